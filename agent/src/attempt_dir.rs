@@ -1,0 +1,125 @@
+//! The folder through which an agent and a keeper talk, so that either can outlive the other.
+//!
+//! | File | Written by | Means |
+//! |---|---|---|
+//! | `brief` | agent | What to run, and where |
+//! | `control` | agent | A FIFO that the keeper holds open for as long as it lives; a byte means stop |
+//! | `started` | keeper, fsynced before it forks | The attempt must never start again |
+//! | `outcome` | keeper, fsynced | How it ended |
+
+use std::fs::{self, File, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use anthill_protocol::disk::{self, At, FileError};
+use anthill_protocol::job::{Launch, Outcome};
+use anthill_protocol::{AttemptId, Name, codec};
+use jiff::Timestamp;
+use nix::sys::stat::Mode;
+use serde::{Deserialize, Serialize};
+
+use crate::containment::Cgroup;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Brief {
+    pub(crate) launch: Launch,
+    pub(crate) node: Name,
+    pub(crate) traces: Traces,
+}
+
+/// What an attempt leaves on the node, by which the agent can clean up if its keeper dies.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Traces {
+    /// Unique to the attempt on this machine. It is in the environment of the job's processes.
+    pub(crate) tag: String,
+    pub(crate) cgroup: Option<Cgroup>,
+    pub(crate) script: PathBuf,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Started {
+    pub(crate) keeper: i32,
+    pub(crate) at: Timestamp,
+    pub(crate) clock_ms: i64,
+    pub(crate) traces: Traces,
+}
+
+#[derive(Clone)]
+pub(crate) struct AttemptDir(pub(crate) PathBuf);
+
+pub(crate) fn root(agent_dir: &Path) -> PathBuf {
+    agent_dir.join("attempts")
+}
+
+impl AttemptDir {
+    pub(crate) fn new(agent_dir: &Path, attempt: AttemptId) -> Self {
+        Self(root(agent_dir).join(attempt.to_string()))
+    }
+
+    pub(crate) fn list(agent_dir: &Path) -> Vec<(AttemptId, Self)> {
+        let entries = fs::read_dir(root(agent_dir)).into_iter().flatten().flatten();
+        let named = |entry: fs::DirEntry| {
+            Some((entry.file_name().to_str()?.parse().ok()?, Self(entry.path())))
+        };
+        entries.filter_map(named).collect()
+    }
+
+    /// Returns the keeper's end of the FIFO. Opening it before the keeper exists leaves no moment
+    /// in which a starting keeper looks dead.
+    pub(crate) fn create(&self, brief: &Brief) -> disk::Result<File> {
+        fs::create_dir(&self.0).at(&self.0)?;
+        let path = self.0.join("brief");
+        disk::create_new(&path)?.write_all(&codec::encode(brief)).at(&path)?;
+        let path = self.0.join("control");
+        nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR).at(&path)?;
+        OpenOptions::new().read(true).write(true).open(&path).at(&path)
+    }
+
+    pub(crate) fn brief(&self) -> disk::Result<Brief> {
+        let path = self.0.join("brief");
+        codec::decode(&fs::read(&path).at(&path)?).map_err(|error| FileError::damaged(&path, error))
+    }
+
+    /// The agent's end of the FIFO, which opens only while the keeper lives.
+    pub(crate) fn reach_keeper(&self) -> Option<File> {
+        let mut options = OpenOptions::new();
+        options.write(true).custom_flags(nix::libc::O_NONBLOCK).open(self.0.join("control")).ok()
+    }
+
+    pub(crate) fn ask_to_stop(&self) {
+        // A keeper that has gone needs no asking.
+        let _ = self.reach_keeper().map(|mut control| control.write(&[0]));
+    }
+
+    pub(crate) fn mark_started(&self, started: &Started) -> disk::Result<()> {
+        disk::save(&self.0.join("started"), started)?;
+        disk::sync_parent(&self.0)
+    }
+
+    pub(crate) fn started(&self) -> disk::Result<Option<Started>> {
+        disk::load(&self.0.join("started"))
+    }
+
+    pub(crate) fn save_outcome(&self, outcome: &Outcome) -> disk::Result<()> {
+        disk::save(&self.0.join("outcome"), outcome)
+    }
+
+    pub(crate) fn outcome(&self) -> Option<Outcome> {
+        disk::load(&self.0.join("outcome")).ok().flatten()
+    }
+
+    pub(crate) fn remove(&self) -> disk::Result<()> {
+        if self.0.exists() { fs::remove_dir_all(&self.0).at(&self.0) } else { Ok(()) }
+    }
+}
+
+/// How many keepers live under an agent's folder, whether or not the agent does.
+pub fn running_jobs(agent_dir: &Path) -> usize {
+    AttemptDir::list(agent_dir).iter().filter(|(_, dir)| dir.reach_keeper().is_some()).count()
+}
+
+/// Asks each of those keepers to stop its job.
+pub fn stop_jobs(agent_dir: &Path) {
+    AttemptDir::list(agent_dir).iter().for_each(|(_, dir)| dir.ask_to_stop());
+}

@@ -1,0 +1,179 @@
+//! One cgroup, in either version.
+
+use std::fs::{self, OpenOptions};
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+
+use anthill_protocol::disk::{self, At};
+use anthill_protocol::job::Resources;
+use serde::{Deserialize, Serialize};
+
+use super::{Memory, field, read};
+use crate::sensors::pressure;
+
+const CPU_PERIOD_USEC: u64 = 100_000;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Cgroup {
+    /// Without the `cpu` controller, CPU time is counted but cannot be limited.
+    V2 { dir: PathBuf, cpu: bool },
+    /// `unified` is a v2 hierarchy beside the v1 controllers, which adds pressure.
+    V1 { memory: PathBuf, cpuacct: PathBuf, cpu: Option<PathBuf>, unified: Option<PathBuf> },
+}
+
+pub(super) fn set(dir: &Path, file: &str, value: impl ToString) -> disk::Result<()> {
+    let path = dir.join(file);
+    let mut file = OpenOptions::new().write(true).open(&path).at(&path)?;
+    file.write_all(value.to_string().as_bytes()).at(&path)
+}
+
+fn unless(kind: ErrorKind, result: disk::Result<()>) -> disk::Result<()> {
+    result.or_else(|error| if error.cause.kind() == kind { Ok(()) } else { Err(error) })
+}
+
+fn number(path: PathBuf) -> Option<u64> {
+    read(path)?.trim().parse().ok()
+}
+
+impl Cgroup {
+    pub(crate) fn child(&self, name: &str) -> Self {
+        match self {
+            Self::V2 { dir, cpu } => Self::V2 { dir: dir.join(name), cpu: *cpu },
+            Self::V1 { memory, cpuacct, cpu, unified } => Self::V1 {
+                memory: memory.join(name),
+                cpuacct: cpuacct.join(name),
+                cpu: cpu.as_ref().map(|dir| dir.join(name)),
+                unified: unified.as_ref().map(|dir| dir.join(name)),
+            },
+        }
+    }
+
+    /// Controllers that are mounted together repeat a folder.
+    fn dirs(&self) -> Vec<&PathBuf> {
+        match self {
+            Self::V2 { dir, .. } => vec![dir],
+            Self::V1 { memory, cpuacct, cpu, unified } => {
+                [memory, cpuacct].into_iter().chain(cpu).chain(unified).collect()
+            }
+        }
+    }
+
+    fn unified(&self) -> Option<&PathBuf> {
+        match self {
+            Self::V2 { dir, .. } => Some(dir),
+            Self::V1 { unified, .. } => unified.as_ref(),
+        }
+    }
+
+    pub(crate) fn limits_cpus(&self) -> bool {
+        matches!(self, Self::V2 { cpu: true, .. } | Self::V1 { cpu: Some(_), .. })
+    }
+
+    pub(crate) fn create(&self, limits: &Resources) -> disk::Result<()> {
+        for dir in self.dirs() {
+            unless(ErrorKind::AlreadyExists, fs::create_dir(dir).at(dir))?;
+        }
+        if let Some(bytes) = limits.memory_bytes {
+            self.limit_memory(bytes)?;
+        }
+        match (self, limits.cpus.map(|cpus| u64::from(cpus) * CPU_PERIOD_USEC)) {
+            (Self::V2 { dir, cpu: true }, Some(quota)) => {
+                set(dir, "cpu.max", format!("{quota} {CPU_PERIOD_USEC}"))
+            }
+            (Self::V1 { cpu: Some(dir), .. }, Some(quota)) => {
+                set(dir, "cpu.cfs_period_us", CPU_PERIOD_USEC)?;
+                // v1 refuses a quota above the parent's, which then is the tighter limit anyway.
+                unless(ErrorKind::InvalidInput, set(dir, "cpu.cfs_quota_us", quota))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Swap is shut off too, or a job over its limit would crawl instead of ending.
+    fn limit_memory(&self, bytes: u64) -> disk::Result<()> {
+        match self {
+            Self::V2 { dir, .. } => {
+                set(dir, "memory.max", bytes)?;
+                unless(ErrorKind::NotFound, set(dir, "memory.swap.max", 0))
+            }
+            Self::V1 { memory, .. } => {
+                set(memory, "memory.limit_in_bytes", bytes)?;
+                set(memory, "memory.memsw.limit_in_bytes", bytes)
+                    .or_else(|_| set(memory, "memory.swappiness", 0))
+            }
+        }
+    }
+
+    /// Moves the calling process in, which is several times faster than being moved.
+    pub(crate) fn join(&self) -> disk::Result<()> {
+        self.dirs().into_iter().try_for_each(|dir| set(dir, "cgroup.procs", 0))
+    }
+
+    /// Also removes any cgroups that the job made beneath its own.
+    pub(crate) fn remove(&self) -> disk::Result<()> {
+        fn remove_tree(dir: &Path) -> disk::Result<()> {
+            for entry in fs::read_dir(dir).at(dir)?.flatten() {
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    remove_tree(&entry.path())?;
+                }
+            }
+            fs::remove_dir(dir).at(dir)
+        }
+        let results =
+            self.dirs().into_iter().map(|dir| unless(ErrorKind::NotFound, remove_tree(dir)));
+        results.collect::<Vec<_>>().into_iter().collect()
+    }
+
+    pub(crate) fn processes(&self) -> Vec<i32> {
+        let list = read(self.dirs()[0].join("cgroup.procs")).unwrap_or_default();
+        // Zero stands for a process in another pid namespace.
+        list.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid > 0).collect()
+    }
+
+    /// Kills all at once where the kernel can (5.14 and later), which no fork bomb outruns.
+    pub(crate) fn try_kill(&self) {
+        let _ = self.unified().map(|dir| set(dir, "cgroup.kill", 1));
+    }
+
+    pub(crate) fn cpu_usec(&self) -> Option<u64> {
+        match self {
+            Self::V2 { dir, .. } => field(&read(dir.join("cpu.stat"))?, "usage_usec"),
+            Self::V1 { cpuacct, .. } => Some(number(cpuacct.join("cpuacct.usage"))? / 1000),
+        }
+    }
+
+    pub(crate) fn memory(&self) -> Option<Memory> {
+        let (dir, names) = match self {
+            Self::V2 { dir, .. } => (dir, ["anon", "shmem", "file", "file_mapped"]),
+            Self::V1 { memory, .. } => {
+                (memory, ["total_rss", "total_shmem", "total_cache", "total_mapped_file"])
+            }
+        };
+        let stat = read(dir.join("memory.stat"))?;
+        let [anon, shmem, files, mapped] = names.map(|name| field(&stat, name));
+        // Both counts of files include shared memory.
+        let shmem = shmem.unwrap_or(0);
+        let [files, mapped] = [files, mapped].map(|bytes| Some(bytes?.saturating_sub(shmem)));
+        Some(Memory { anon: anon?, shmem, cache: files, mapped_files: mapped.unwrap_or(0) })
+    }
+
+    /// The most that was ever charged, page cache included. v2 has it from Linux 5.19.
+    pub(crate) fn charged_peak_bytes(&self) -> Option<u64> {
+        match self {
+            Self::V2 { dir, .. } => number(dir.join("memory.peak")),
+            Self::V1 { memory, .. } => number(memory.join("memory.max_usage_in_bytes")),
+        }
+    }
+
+    pub(crate) fn had_oom_kill(&self) -> bool {
+        let events = match self {
+            Self::V2 { dir, .. } => dir.join("memory.events"),
+            Self::V1 { memory, .. } => memory.join("memory.oom_control"),
+        };
+        read(events).and_then(|text| field(&text, "oom_kill")).is_some_and(|kills| kills > 0)
+    }
+
+    pub(super) fn stalled_usec(&self, resource: &str) -> Option<u64> {
+        pressure::stalled_usec(&read(self.unified()?.join(format!("{resource}.pressure")))?).ok()
+    }
+}

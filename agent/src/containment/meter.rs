@@ -1,0 +1,94 @@
+//! Measures a running job, in whichever tier it is.
+
+use std::time::{Duration, Instant};
+
+use anthill_protocol::sample::Sample;
+use anthill_protocol::{JobId, metric};
+use nix::time::ClockId;
+use procfs::process::Stat;
+
+use super::{Cgroup, Memory, tree};
+use crate::sensors::pressure;
+
+/// Without a cgroup, measuring memory is dear. It may take one part in this many of a CPU.
+const MEMORY_COST_SHARE: u32 = 25;
+
+pub(crate) struct Meter {
+    keeper: i32,
+    cgroup: Option<Cgroup>,
+    /// The last measurement of the tree's memory, and until when it must do.
+    tree_memory: Option<(Memory, Instant)>,
+    /// A sum over processes dips when one is reaped in mid-scan, so the highest is kept.
+    cpu_usec: u64,
+    io_bytes: [u64; 2],
+}
+
+fn thread_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
+}
+
+impl Meter {
+    pub(crate) fn new(keeper: i32, cgroup: Option<Cgroup>) -> Self {
+        Self { keeper, cgroup, tree_memory: None, cpu_usec: 0, io_bytes: [0; 2] }
+    }
+
+    pub(crate) fn memory(&mut self) -> Option<Memory> {
+        if let Some(cgroup) = &self.cgroup {
+            return cgroup.memory();
+        }
+        if self.tree_memory.is_none_or(|(_, until)| Instant::now() >= until) {
+            let before = thread_cpu_time();
+            let memory = tree::memory(&tree::descendants(self.keeper));
+            let cost = thread_cpu_time().saturating_sub(before);
+            self.tree_memory = Some((memory, Instant::now() + cost * MEMORY_COST_SHARE));
+        }
+        self.tree_memory.map(|(memory, _)| memory)
+    }
+
+    /// The job's processes, and the CPU time of all that it has had.
+    fn scan(&self) -> Option<(Vec<Stat>, Option<u64>)> {
+        if let Some(cgroup) = &self.cgroup {
+            let cpu_usec = cgroup.cpu_usec();
+            return Some((
+                cgroup.processes().into_iter().filter_map(tree::stat).collect(),
+                cpu_usec,
+            ));
+        }
+        let keeper = tree::stat(self.keeper)?;
+        let processes = tree::descendants(self.keeper);
+        let cpu_usec = tree::cpu_usec(&keeper, &processes);
+        Some((processes, Some(cpu_usec)))
+    }
+
+    /// Adds the job's series. Returns false, having added none, if it has no processes.
+    pub(crate) fn sample(&mut self, job: JobId, sample: &mut Sample) -> bool {
+        let dipped = |(_, cpu_usec): &(_, Option<u64>)| cpu_usec.is_some_and(|n| n < self.cpu_usec);
+        let scan = self.scan().filter(|scan| !dipped(scan)).or_else(|| self.scan());
+        let Some((processes, cpu_usec)) = scan.filter(|(processes, _)| !processes.is_empty())
+        else {
+            return false;
+        };
+        let mut put =
+            |metric: metric::Metric, value| sample.put_if_known(metric.of_job(job), value);
+
+        self.cpu_usec = self.cpu_usec.max(cpu_usec.unwrap_or(0));
+        put(metric::CPU_USED, cpu_usec.and(Some(self.cpu_usec)));
+        if let Some([read, written]) = tree::total_io_bytes(self.keeper, &processes) {
+            self.io_bytes = [self.io_bytes[0].max(read), self.io_bytes[1].max(written)];
+            put(metric::IO_READ, Some(self.io_bytes[0]));
+            put(metric::IO_WRITTEN, Some(self.io_bytes[1]));
+        }
+        if let Some(memory) = self.memory() {
+            put(metric::MEMORY_USED, Some(memory.need()));
+            put(metric::MEMORY_ANON, Some(memory.anon));
+            put(metric::MEMORY_SHMEM, Some(memory.shmem));
+            put(metric::MEMORY_CACHE, memory.cache);
+        }
+        put(metric::PROCESSES, Some(processes.len() as u64));
+        put(metric::THREADS, Some(processes.iter().map(|stat| stat.num_threads as u64).sum()));
+        for (resource, metric) in pressure::RESOURCES {
+            put(metric, self.cgroup.as_ref().and_then(|cgroup| cgroup.stalled_usec(resource)));
+        }
+        true
+    }
+}

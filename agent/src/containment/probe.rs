@@ -1,0 +1,120 @@
+//! Finds out, by trying, whether jobs can have cgroups beneath our own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anthill_protocol::RandomId;
+use anthill_protocol::disk::{self, At, FileError};
+use procfs::process::MountInfo;
+use procfs::{FromBufRead, ProcessCGroups};
+
+use super::cgroup::set;
+use super::{Cgroup, read};
+
+/// Where the agent steps aside to: v2 gives controllers only to the children of an empty cgroup.
+const AGENT_LEAF: &str = "anthill-agent";
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum NoCgroups {
+    #[error("no cgroup hierarchy offers this process the memory controller")]
+    NotOffered,
+    #[error("this process shares its cgroup, {}, with others", .0.display())]
+    Shared(PathBuf),
+    #[error("cannot create cgroups in {0}")]
+    Refused(#[from] FileError),
+}
+
+/// Our own cgroup's folder under a v1 controller, or with `None`, in the v2 hierarchy.
+fn own_dir(cgroups: &str, mounts: &str, controller: Option<&str>) -> Option<PathBuf> {
+    let groups = ProcessCGroups::from_buf_read(cgroups.as_bytes()).ok()?.0;
+    let group = groups.into_iter().find(|group| match controller {
+        Some(controller) => group.controllers.iter().any(|name| name == controller),
+        None => group.hierarchy == 0,
+    })?;
+    let mounts = mounts.lines().filter_map(|line| MountInfo::from_line(line).ok());
+    let mut hierarchies = mounts.filter(|mount| match controller {
+        Some(controller) => {
+            mount.fs_type == "cgroup" && mount.super_options.contains_key(controller)
+        }
+        None => mount.fs_type == "cgroup2",
+    });
+    // In a container, the mount may show only a part of the hierarchy.
+    hierarchies.find_map(|mount| {
+        Some(mount.mount_point.join(Path::new(&group.pathname).strip_prefix(&mount.root).ok()?))
+    })
+}
+
+fn try_child(dir: &Path) -> disk::Result<()> {
+    let child = dir.join(format!("anthill-probe-{}", RandomId::generate()));
+    fs::create_dir(&child).and_then(|()| fs::remove_dir(&child)).at(dir)
+}
+
+/// The true root has no type, and may hold processes beside its children.
+fn is_root(dir: &Path) -> bool {
+    !dir.join("cgroup.type").exists()
+}
+
+impl Cgroup {
+    /// The cgroup beneath which jobs could go. Nothing is left changed.
+    pub(crate) fn probe() -> Result<Self, NoCgroups> {
+        let [cgroups, mounts] = ["/proc/self/cgroup", "/proc/self/mountinfo"]
+            .map(|path| read(path).unwrap_or_default());
+        let own = |controller| own_dir(&cgroups, &mounts, controller);
+
+        if let Some(dir) = own(None) {
+            let controllers = read(dir.join("cgroup.controllers")).unwrap_or_default();
+            let offers = |wanted| controllers.split_ascii_whitespace().any(|name| name == wanted);
+            if offers("memory") {
+                try_child(&dir)?;
+                let cgroup = Self::V2 { dir: dir.clone(), cpu: offers("cpu") };
+                let alone = is_root(&dir) || cgroup.processes() == [std::process::id() as i32];
+                return if alone { Ok(cgroup) } else { Err(NoCgroups::Shared(dir)) };
+            }
+        }
+        let (memory, cpuacct) =
+            own(Some("memory")).zip(own(Some("cpuacct"))).ok_or(NoCgroups::NotOffered)?;
+        try_child(&memory)?;
+        try_child(&cpuacct)?;
+        let optional = |controller| own(controller).filter(|dir| try_child(dir).is_ok());
+        Ok(Self::V1 { memory, cpuacct, cpu: optional(Some("cpu")), unified: optional(None) })
+    }
+
+    /// Probes, and makes the cgroup ready for jobs. `None` leaves the process tree.
+    pub(crate) fn prepare() -> Option<Self> {
+        let prepared = Self::probe().and_then(|cgroup| match cgroup {
+            Self::V2 { dir, .. } => Ok(enable_controllers(dir)?),
+            v1 => Ok(v1),
+        });
+        prepared.inspect_err(|why| tracing::info!(%why, "jobs get no cgroups")).ok()
+    }
+}
+
+fn enable_controllers(dir: PathBuf) -> disk::Result<Cgroup> {
+    if !is_root(&dir) {
+        let leaf = dir.join(AGENT_LEAF);
+        fs::create_dir_all(&leaf).at(&leaf)?;
+        set(&leaf, "cgroup.procs", 0)?;
+    }
+    set(&dir, "cgroup.subtree_control", "+memory")?;
+    // It may not be delegated, and is refused while real-time tasks run outside the root.
+    let cpu = set(&dir, "cgroup.subtree_control", "+cpu").is_ok();
+    Ok(Cgroup::V2 { dir, cpu })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_folder_is_found_with_joined_controllers_partial_mounts_and_colons() {
+        let cgroups = "4:cpu,cpuacct:/box/a:b\n3:memory:/box/a:b\n0::/slice\n";
+        let mounts = "\
+            30 20 0:1 /box /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n\
+            31 20 0:2 /elsewhere /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n\
+            32 20 0:3 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n";
+        let own = |controller| own_dir(cgroups, mounts, controller);
+        assert_eq!(own(Some("cpuacct")), Some("/sys/fs/cgroup/cpu,cpuacct/a:b".into()));
+        assert_eq!(own(Some("memory")), None);
+        assert_eq!(own(None), Some("/sys/fs/cgroup/unified/slice".into()));
+    }
+}

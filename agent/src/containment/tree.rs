@@ -1,0 +1,127 @@
+//! A keeper's descendants, read from `/proc`. A process that exits in mid-scan is skipped.
+
+use std::fs;
+
+use procfs::FromRead;
+use procfs::process::Stat;
+
+use super::{Memory, field, read};
+
+/// Below this, counting shared pages twice matters less than the cost of finding them.
+const SHARING_MATTERS_BYTES: u64 = 4 << 20;
+
+pub(super) fn stat(pid: i32) -> Option<Stat> {
+    Stat::from_read(&fs::read(format!("/proc/{pid}/stat")).ok()?[..]).ok()
+}
+
+fn numbered_entries(dir: &str) -> impl Iterator<Item = i32> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+fn children(parent: &Stat) -> Vec<i32> {
+    let pid = parent.pid;
+    let threads: Vec<i32> = match parent.num_threads {
+        1 => vec![pid],
+        _ => numbered_entries(&format!("/proc/{pid}/task")).collect(),
+    };
+    let lists =
+        threads.iter().filter_map(|thread| read(format!("/proc/{pid}/task/{thread}/children")));
+    lists
+        .collect::<String>()
+        .split_ascii_whitespace()
+        .filter_map(|child| child.parse().ok())
+        .collect()
+}
+
+/// Every descendant, parents before their children.
+pub(crate) fn descendants(ancestor: i32) -> Vec<Stat> {
+    // Only a kernel built without CONFIG_PROC_CHILDREN makes us look at every process.
+    let lists_children = fs::exists("/proc/thread-self/children").unwrap_or(false);
+    let everyone: Option<Vec<Stat>> =
+        (!lists_children).then(|| numbered_entries("/proc").filter_map(stat).collect());
+    let mut found: Vec<Stat> = stat(ancestor).into_iter().collect();
+    let mut next = 0;
+    while let Some(parent) = found.get(next) {
+        let candidates: Vec<Stat> = match &everyone {
+            Some(all) => all.iter().filter(|child| child.ppid == parent.pid).cloned().collect(),
+            None => children(parent).into_iter().filter_map(stat).collect(),
+        };
+        // A pid that has been reused since it was listed has another parent.
+        let parent = parent.pid;
+        found.extend(candidates.into_iter().filter(|child| child.ppid == parent));
+        next += 1;
+    }
+    found.split_off(found.len().min(1))
+}
+
+/// The processes whose environment holds `variable`, which is `NAME=value`.
+pub(crate) fn tagged(variable: &str) -> Vec<i32> {
+    let is_tagged = |pid: &i32| {
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        environment.split(|&byte| byte == 0).any(|entry| entry == variable.as_bytes())
+    };
+    numbered_entries("/proc").filter(is_tagged).collect()
+}
+
+/// The CPU time of `processes` and of all that they and the keeper have reaped.
+pub(super) fn cpu_usec(keeper: &Stat, processes: &[Stat]) -> u64 {
+    let reaped = |stat: &Stat| (stat.cutime + stat.cstime).max(0) as u64;
+    let live: u64 = processes.iter().map(|stat| stat.utime + stat.stime + reaped(stat)).sum();
+    (reaped(keeper) + live) * 1_000_000 / procfs::ticks_per_second()
+}
+
+/// Bytes read from and written to storage, local or not. Writes count when they are made, unlike
+/// in a cgroup's counters, which also miss network file systems.
+fn io_bytes(path: String) -> Option<[u64; 2]> {
+    let text = read(path)?;
+    Some([field(&text, "read_bytes")?, field(&text, "write_bytes")?])
+}
+
+/// The I/O of `processes` and of all that they and the keeper have reaped.
+pub(crate) fn total_io_bytes(keeper: i32, processes: &[Stat]) -> Option<[u64; 2]> {
+    // A process's counters include its reaped children's, and a thread's do not.
+    let [all_read, all_written] = io_bytes(format!("/proc/{keeper}/io"))?;
+    let [own_read, own_written] = io_bytes(format!("/proc/{keeper}/task/{keeper}/io"))?;
+    let reaped = [all_read.saturating_sub(own_read), all_written.saturating_sub(own_written)];
+    let live = processes.iter().filter_map(|stat| io_bytes(format!("/proc/{}/io", stat.pid)));
+    Some(live.fold(reaped, |[read, written], [r, w]| [read + r, written + w]))
+}
+
+fn resident(pid: i32) -> Option<Memory> {
+    let status = read(format!("/proc/{pid}/status"))?;
+    let [anon, shmem, files] = ["RssAnon", "RssShmem", "RssFile"].map(|name| field(&status, name));
+    Some(Memory { anon: anon? << 10, shmem: shmem? << 10, cache: None, mapped_files: files? << 10 })
+}
+
+/// Resident memory, with each shared page split among its users. The kernel walks page tables
+/// for this, so it takes time in proportion to the memory.
+fn proportional(pid: i32) -> Option<Memory> {
+    let rollup = read(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    // Read second, this also deflates a vfork child that was borrowing its parent's memory.
+    let resident = resident(pid)?;
+    let share = |name, whole: u64| {
+        // Before Linux 5.3 there is only the sum.
+        let kib = field(&rollup, name).or_else(|| field(&rollup, "Pss"));
+        kib.map_or(whole, |kib| whole.min(kib << 10))
+    };
+    let (anon, shmem) = (share("Pss_Anon", resident.anon), share("Pss_Shmem", resident.shmem));
+    Some(Memory { anon, shmem, ..resident })
+}
+
+pub(super) fn memory(processes: &[Stat]) -> Memory {
+    let measure = |one: fn(i32) -> Option<Memory>| -> Vec<Memory> {
+        processes.iter().filter_map(|stat| one(stat.pid)).collect()
+    };
+    let mut each = measure(resident);
+    let needs = each.iter().map(Memory::need);
+    if needs.clone().sum::<u64>() - needs.max().unwrap_or(0) > SHARING_MATTERS_BYTES {
+        each = measure(proportional);
+    }
+    each.into_iter().fold(Memory::default(), |sum, one| Memory {
+        anon: sum.anon + one.anon,
+        shmem: sum.shmem + one.shmem,
+        cache: None,
+        mapped_files: sum.mapped_files.max(one.mapped_files),
+    })
+}

@@ -1,0 +1,45 @@
+//! The line between `anthill run` and its job's keeper.
+//!
+//! `run` listens on an abstract Unix socket that the job names. The keeper calls, and is handed
+//! the job's input and output. From then on neither needs the agent or a collector: `run` sends
+//! [`INTERRUPT`] for Ctrl-C and hangs up to stop the job, and the keeper answers with the outcome.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use nix::sys::socket::{
+    self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt,
+};
+
+use crate::sys;
+
+pub const INTERRUPT: u8 = 2;
+const HANDOVER_DEADLINE: Duration = Duration::from_secs(30);
+
+/// Gives the keeper the job's standard input, output and error.
+pub fn hand_over(keeper: &impl AsRawFd, descriptors: [BorrowedFd; 3]) -> io::Result<()> {
+    let descriptors = descriptors.map(|descriptor| descriptor.as_raw_fd());
+    let rights = [ControlMessage::ScmRights(&descriptors)];
+    let byte = [IoSlice::new(&[0])];
+    socket::sendmsg::<()>(keeper.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None)?;
+    Ok(())
+}
+
+/// Calls `run`, which must belong to the job's user, and takes the descriptors.
+pub(crate) fn call(name: &str, uid: u32) -> io::Result<(UnixStream, [OwnedFd; 3])> {
+    // Without blocking, so that a listener that never accepts cannot hold the keeper.
+    let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+    let line = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+    socket::connect(line.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?)?;
+    if socket::getsockopt(&line, sockopt::PeerCredentials)?.uid() != uid {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    let line = UnixStream::from(line);
+    line.set_nonblocking(false)?;
+    line.set_read_timeout(Some(HANDOVER_DEADLINE))?;
+    let descriptors = sys::receive_descriptors(&line)?;
+    line.set_nonblocking(true)?;
+    Ok((line, descriptors))
+}

@@ -1,0 +1,79 @@
+//! What this machine is, and what an agent could do on it.
+
+use std::fs;
+use std::path::Path;
+
+use anthill_protocol::RandomId;
+use anthill_protocol::disk::{self, At};
+use anthill_protocol::job::Tier;
+use anthill_protocol::node::{Hardware, Inventory};
+use anthill_protocol::sample::Sample;
+use serde::{Deserialize, Serialize};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+
+use crate::Config;
+use crate::containment::{self, Cgroup};
+use crate::sensors::NodeSensors;
+
+pub fn hardware() -> Hardware {
+    let wanted = RefreshKind::nothing()
+        .with_cpu(CpuRefreshKind::nothing())
+        .with_memory(MemoryRefreshKind::nothing().with_ram());
+    let system = System::new_with_specifics(wanted).ok();
+    let cpus = system.as_ref().map_or(&[][..], System::cpus);
+    Hardware {
+        host: System::host_name().ok(),
+        system: System::long_os_version().ok(),
+        kernel: System::kernel_version().ok(),
+        processor: cpus.first().map(|cpu| cpu.brand().trim().to_owned()),
+        cpus: cpus.len() as u32,
+        memory_bytes: system.as_ref().map_or(0, System::total_memory),
+    }
+}
+
+pub(crate) fn take(config: &Config, containment: Tier) -> disk::Result<Inventory> {
+    // It lives among the attempts, because it stands for the memory of them.
+    let attempts = crate::attempt_dir::root(&config.dir);
+    let path = attempts.join("disk");
+    let disk = match disk::load(&path)? {
+        Some(disk) => disk,
+        None => {
+            let disk = RandomId::generate();
+            disk::create_dir(&attempts, 0o700)?;
+            disk::save(&path, &disk)?;
+            disk
+        }
+    };
+    let boot_id = Path::new("/proc/sys/kernel/random/boot_id");
+    Ok(Inventory {
+        disk,
+        boot: fs::read_to_string(boot_id).at(boot_id)?.trim().to_owned(),
+        offered_cpus: config.offered_cpus,
+        offered_memory_bytes: config.offered_memory_bytes,
+        containment,
+        hardware: hardware(),
+    })
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Abilities {
+    pub containment: Tier,
+    /// Why there are no cgroups, if there are none.
+    pub no_cgroups: Option<String>,
+    pub limits_cpus: bool,
+    /// The node metrics that have a value here.
+    pub metrics: Vec<String>,
+}
+
+/// What an agent started by this process would be able to do. Nothing is left changed.
+pub fn abilities() -> Abilities {
+    let cgroup = Cgroup::probe();
+    let mut sample = Sample::default();
+    NodeSensors::new(Path::new("/")).read(&mut sample);
+    Abilities {
+        containment: containment::tier(cgroup.as_ref().ok()),
+        limits_cpus: cgroup.as_ref().is_ok_and(Cgroup::limits_cpus),
+        no_cgroups: cgroup.err().map(|why| why.to_string()),
+        metrics: sample.values.into_iter().map(|(key, _)| key.metric.into_owned()).collect(),
+    }
+}

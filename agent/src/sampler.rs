@@ -1,0 +1,114 @@
+//! Takes a sample on every wall-clock second.
+//!
+//! One thread samples and another writes the spool, so that a busy disk costs no sample.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
+use std::thread;
+use std::time::Duration;
+
+use anthill_protocol::node::Digest;
+use anthill_protocol::sample::{Encoder, Sample};
+use anthill_protocol::{JobId, RandomId, metric};
+use jiff::Timestamp;
+use nix::time::ClockId;
+
+use crate::attempts::Attempts;
+use crate::sensors::NodeSensors;
+use crate::spool::Spool;
+
+/// Samples that may wait for a stalled disk.
+const QUEUE: usize = 300;
+/// CPU time comes in ticks of 10 ms, so a rate over less than this would be noise.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Sampling stops when this is dropped.
+pub(crate) struct Sampling {
+    _stop: SyncSender<()>,
+}
+
+/// The clock that rates divide by. It is the same in every process, and counts through sleep.
+pub(crate) fn clock_ms() -> i64 {
+    let now = ClockId::CLOCK_BOOTTIME.now().expect("Linux has had this clock since 2.6.39");
+    Duration::from(now).as_millis() as i64
+}
+
+fn until_next_second() -> Duration {
+    let past = Timestamp::now().subsec_nanosecond().unsigned_abs();
+    Duration::from_secs(1) - Duration::from_nanos(past.into())
+}
+
+pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>) -> Sampling {
+    let (stop, stopped) = mpsc::sync_channel(0);
+    let (queue, samples) = mpsc::sync_channel(QUEUE);
+    let writer = spool.clone();
+    thread::spawn(move || {
+        let mut encoder = Encoder::new(RandomId::generate());
+        for (sample, digest) in samples {
+            writer.append(encoder.encode(sample), digest);
+        }
+    });
+    thread::spawn(move || {
+        let mut sensors = NodeSensors::new(Path::new("/"));
+        let mut digester = Digester::default();
+        if until_next_second() < SHORTEST_INTERVAL {
+            thread::sleep(until_next_second());
+        }
+        let mut last_second = None;
+        loop {
+            let now = Timestamp::now();
+            if last_second.replace(now.as_second()) != Some(now.as_second()) {
+                let mut sample =
+                    Sample { second: now.as_second(), clock_ms: clock_ms(), values: Vec::new() };
+                sensors.read(&mut sample);
+                attempts.read(&mut sample);
+                let digest = digester.digest(&sample, now);
+                if queue.try_send((sample, digest)).is_err() {
+                    spool.count_lost();
+                }
+            }
+            if stopped.recv_timeout(until_next_second()) != Err(RecvTimeoutError::Timeout) {
+                return;
+            }
+        }
+    });
+    Sampling { _stop: stop }
+}
+
+/// Remembers the last CPU counters of the node (`None`) and of its jobs.
+#[derive(Default)]
+struct Digester {
+    clock_ms: i64,
+    cpu_usec: HashMap<Option<JobId>, i64>,
+}
+
+impl Digester {
+    fn digest(&mut self, sample: &Sample, now: Timestamp) -> Digest {
+        let named = |name| sample.values.iter().filter(move |(key, _)| key.metric == name);
+        let cpu_usec: HashMap<_, _> =
+            named(metric::CPU_USED.name).map(|(key, usec)| (key.job, *usec)).collect();
+        let interval_usec = ((sample.clock_ms - self.clock_ms).max(1) * 1000) as f32;
+        let cores = |who: &Option<JobId>| {
+            let before = self.cpu_usec.get(who).unwrap_or(&0);
+            (cpu_usec[who] - before).max(0) as f32 / interval_usec
+        };
+        let has_rates = self.cpu_usec.contains_key(&None) && cpu_usec.contains_key(&None);
+        let digest = Digest {
+            taken_at_ms: now.as_millisecond(),
+            cpu_used_cores: has_rates.then(|| cores(&None)),
+            job_cpu_cores: cpu_usec
+                .keys()
+                .filter(|who| has_rates && who.is_some())
+                .map(cores)
+                .sum(),
+            memory_available_bytes: named(metric::MEMORY_AVAILABLE.name)
+                .next()
+                .map(|(_, n)| *n as u64),
+            ..Digest::default()
+        };
+        *self = Self { clock_ms: sample.clock_ms, cpu_usec };
+        digest
+    }
+}

@@ -1,0 +1,84 @@
+//! Network interfaces. Only hardware counts, so that bonds and bridges count no byte twice.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anthill_protocol::metric;
+use anthill_protocol::sample::Sample;
+use procfs::FromBufRead;
+use procfs::net::{DeviceStatus, InterfaceDeviceStatus};
+
+use super::source::Source;
+use super::totals::Totals;
+use super::{MAX_DEVICES, Sensor};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Class {
+    Hardware,
+    /// Counted where there is no hardware, as in a container.
+    Virtual,
+    /// Loopback, or built on other interfaces.
+    Internal,
+}
+
+pub(super) struct Network {
+    stats: Source,
+    net: PathBuf,
+    classes: HashMap<String, Class>,
+    totals: Totals,
+}
+
+impl Network {
+    pub(super) fn new(root: &Path) -> Self {
+        Self {
+            stats: Source::new(root.join("proc/net/dev")),
+            net: root.join("sys/class/net"),
+            classes: HashMap::new(),
+            totals: Totals::default(),
+        }
+    }
+}
+
+fn classify(net: &Path, name: &str) -> Class {
+    let dir = net.join(name);
+    let mut entries = fs::read_dir(&dir).into_iter().flatten().flatten();
+    if name == "lo" || entries.any(|e| e.file_name().as_encoded_bytes().starts_with(b"lower_")) {
+        Class::Internal
+    } else if dir.join("device").exists() {
+        Class::Hardware
+    } else {
+        Class::Virtual
+    }
+}
+
+impl Sensor for Network {
+    fn read(&mut self, sample: &mut Sample) {
+        let all = self.stats.read(|text| InterfaceDeviceStatus::from_buf_read(text.as_bytes()));
+        let Some(InterfaceDeviceStatus(all)) = all else { return };
+        self.classes.retain(|name, _| all.contains_key(name));
+        for name in all.keys() {
+            self.classes.entry(name.clone()).or_insert_with(|| classify(&self.net, name));
+        }
+        let has_hardware = self.classes.values().any(|&class| class == Class::Hardware);
+        let wanted = if has_hardware { Class::Hardware } else { Class::Virtual };
+        let mut counted: Vec<&DeviceStatus> =
+            all.values().filter(|status| self.classes[&status.name] == wanted).collect();
+        counted.sort_unstable_by_key(|status| &status.name);
+
+        for status in counted.iter().copied().take(MAX_DEVICES).chain(all.get("lo")) {
+            for (metric, value) in [
+                (metric::INTERFACE_RECEIVED, status.recv_bytes),
+                (metric::INTERFACE_SENT, status.sent_bytes),
+                (metric::INTERFACE_ERRORS, status.recv_errs + status.sent_errs),
+            ] {
+                sample.put(metric.labelled("interface", &status.name), value);
+            }
+        }
+        let counters = counted.iter().map(|s| (s.name.clone(), [s.recv_bytes, s.sent_bytes]));
+        if let Some([received, sent]) = self.totals.advance(counters.collect()) {
+            sample.put(metric::NETWORK_RECEIVED.of_node(), received);
+            sample.put(metric::NETWORK_SENT.of_node(), sent);
+        }
+    }
+}

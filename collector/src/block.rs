@@ -1,0 +1,107 @@
+//! A sealed chunk: columns of deltas, with constants and common divisors taken out, in one zstd
+//! frame. It is lossless.
+
+use std::io;
+
+use anthill_protocol::codec;
+use anthill_protocol::metric::SeriesKey;
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::columns::Columns;
+
+const ZSTD_LEVEL: i32 = 6;
+
+/// Each [`Column`] is encoded on its own, so that a reader can skip it unparsed.
+#[derive(Serialize, Deserialize)]
+struct Block {
+    seconds: Bytes,
+    clocks_ms: Bytes,
+    series: Vec<(SeriesKey, Bytes)>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Column {
+    /// Lengths of runs of known and of unknown values, in turn.
+    runs: Vec<u16>,
+    first: i64,
+    /// Divides every delta. Zero means that the column is constant.
+    divisor: i64,
+    deltas: Vec<i64>,
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+fn pack(values: impl Iterator<Item = Option<i64>>) -> Bytes {
+    let (mut runs, mut known) = (vec![0_u16], Vec::new());
+    for value in values {
+        if value.is_some() == runs.len().is_multiple_of(2) {
+            runs.push(0);
+        }
+        runs.last_mut().into_iter().for_each(|run| *run += 1);
+        known.extend(value);
+    }
+    let deltas = known.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]));
+    let divisor = deltas.clone().map(i64::unsigned_abs).fold(0, gcd) as i64;
+    let deltas = deltas.filter_map(|delta| delta.checked_div(divisor)).collect();
+    let first = known.first().copied().unwrap_or(0);
+    codec::encode_compact(&Column { runs, first, divisor, deltas }).into()
+}
+
+fn unpack(bytes: &[u8]) -> io::Result<Vec<Option<i64>>> {
+    let Column { runs, first, divisor, deltas } = codec::decode(bytes).map_err(io::Error::other)?;
+    let (mut value, mut deltas) = (first, deltas.into_iter());
+    let mut next = || {
+        let step = deltas.next().unwrap_or(0).wrapping_mul(divisor);
+        let following = value.wrapping_add(step);
+        std::mem::replace(&mut value, following)
+    };
+    let mut values = Vec::new();
+    for (known, run) in [true, false].into_iter().cycle().zip(runs) {
+        values.extend((0..run).map(|_| known.then(&mut next)));
+    }
+    Ok(values)
+}
+
+pub(crate) fn encode(columns: Columns) -> io::Result<Vec<u8>> {
+    let series = columns.series.into_iter().map(|(key, values)| (key, pack(values.into_iter())));
+    let block = Block {
+        seconds: pack(columns.seconds.into_iter().map(Some)),
+        clocks_ms: pack(columns.clocks_ms.into_iter().map(Some)),
+        series: series.collect(),
+    };
+    zstd::bulk::compress(&codec::encode_compact(&block), ZSTD_LEVEL)
+}
+
+pub(crate) fn decode(bytes: &[u8], wanted: impl Fn(&SeriesKey) -> bool) -> io::Result<Columns> {
+    let block: Block = codec::decode(&zstd::decode_all(bytes)?).map_err(io::Error::other)?;
+    let series = block.series.into_iter().filter(|(key, _)| wanted(key));
+    Ok(Columns {
+        seconds: unpack(&block.seconds)?.into_iter().flatten().collect(),
+        clocks_ms: unpack(&block.clocks_ms)?.into_iter().flatten().collect(),
+        series: series.map(|(key, bytes)| Ok((key, unpack(&bytes)?))).collect::<io::Result<_>>()?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn columns_are_lossless(
+            values in prop::collection::vec(
+                prop::option::of(prop_oneof![
+                    Just(0), Just(i64::MIN), Just(i64::MAX), (0..9_i64).prop_map(|n| n * 4096), any::<i64>()
+                ]),
+                0..8,
+            )
+        ) {
+            prop_assert_eq!(unpack(&pack(values.iter().copied())).unwrap(), values);
+        }
+    }
+}

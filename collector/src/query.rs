@@ -1,0 +1,206 @@
+//! Series on an even grid of time.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anthill_protocol::Name;
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::metric::{self, Kind, SeriesKey};
+use anthill_protocol::profile::Series;
+use anthill_protocol::request::{Query, Refusal};
+use jiff::Timestamp;
+
+use crate::History;
+use crate::rates::{Reading, Selection};
+
+const DEFAULT_SPAN_SECONDS: i64 = 600;
+const MAX_POINTS_PER_SERIES: u64 = 100_000;
+const MAX_POINTS: usize = 5_000_000;
+
+#[derive(Clone)]
+pub(crate) struct Grid {
+    pub(crate) seconds: Range<i64>,
+    pub(crate) interval: u64,
+    /// Whether a gauge's point is the maximum of its samples, rather than their mean.
+    pub(crate) keeps_peaks: bool,
+}
+
+impl Grid {
+    /// The finest interval that gives at most `points`.
+    pub(crate) fn fitting(seconds: Range<i64>, points: u64) -> Self {
+        let interval = seconds.end.abs_diff(seconds.start).div_ceil(points).max(1);
+        Self { seconds, interval, keeps_peaks: false }
+    }
+
+    fn len(&self) -> usize {
+        ((self.seconds.end - self.seconds.start).max(0) as u64).div_ceil(self.interval) as usize
+    }
+}
+
+/// The mean, extremes and number of some readings.
+#[derive(Clone, Copy)]
+pub(crate) struct Tally {
+    sum: f64,
+    weight: f64,
+    pub(crate) min: f64,
+    pub(crate) max: f64,
+}
+
+impl Tally {
+    pub(crate) const EMPTY: Self = Self { sum: 0.0, weight: 0.0, min: f64::MAX, max: f64::MIN };
+
+    pub(crate) fn add(&mut self, reading: &Reading) {
+        self.sum += reading.value * reading.weight;
+        self.weight += reading.weight;
+        (self.min, self.max) = (self.min.min(reading.value), self.max.max(reading.value));
+    }
+
+    pub(crate) fn mean(&self) -> Option<f64> {
+        (self.weight > 0.0).then(|| (self.sum / self.weight).clamp(self.min, self.max))
+    }
+}
+
+/// Further digits would be noise, and would triple the size of an answer.
+pub(crate) fn rounded(value: f64) -> f64 {
+    if value.abs() < 1e6 { (value * 1e4).round() / 1e4 } else { value.round() }
+}
+
+/// The seconds in which a job may have points. The last is the one after its end.
+pub(crate) fn run_of(job: &JobRecord) -> Range<i64> {
+    let Some(start) = job.started_at else { return 0..0 };
+    let end = job.ended_at.map_or(Timestamp::now().as_second() + 1, |end| end.as_second() + 2);
+    start.as_second() + 1..end
+}
+
+impl History {
+    /// Answers a query over `nodes`. For a job, metrics that only whole nodes have are labelled
+    /// `scope=node`.
+    pub fn query(
+        &self,
+        query: &Query,
+        nodes: &[Name],
+        job: Option<&JobRecord>,
+    ) -> Result<Vec<Series>, Refusal> {
+        let grid = grid(query, job)?;
+        let (mut own, mut node_wide) = (Vec::new(), Vec::new());
+        for name in &query.metrics {
+            let known = metric::ALL.iter().find(|metric| metric.name.eq_ignore_ascii_case(name));
+            let name = known.ok_or_else(|| unknown_metric(name))?.name;
+            if job.is_some() && metric::OF_JOBS.iter().any(|metric| metric.name == name) {
+                own.push(name);
+            } else if metric::is_of_nodes(name) {
+                node_wide.push(name);
+            } else {
+                return Err(Refusal::Invalid(format!("only jobs have {name}, so name a job")));
+            }
+        }
+        let mut series = self.series(nodes, job, &own, &grid)?;
+        for mut one in self.series(nodes, None, &node_wide, &grid)? {
+            one.labels.extend(job.map(|_| ("scope".into(), "node".into())));
+            series.push(one);
+        }
+        if query.to.is_none() {
+            series.iter_mut().for_each(trim_unfinished);
+        }
+        Ok(series)
+    }
+
+    /// A metric with no samples still gets a series, of gaps.
+    pub(crate) fn series(
+        &self,
+        nodes: &[Name],
+        job: Option<&JobRecord>,
+        metrics: &[&str],
+        grid: &Grid,
+    ) -> Result<Vec<Series>, Refusal> {
+        let mut answer = Vec::new();
+        let mut room = MAX_POINTS / grid.len().max(1);
+        for node in nodes.iter().filter(|_| !metrics.is_empty()) {
+            let mut tallies = HashMap::<SeriesKey, Vec<Tally>>::new();
+            let selection = Selection { node, job, metrics, seconds: grid.seconds.clone() };
+            selection.read(&self.samples, |key, readings| {
+                if tallies.len() > room {
+                    return;
+                }
+                let tallies =
+                    tallies.entry(key.clone()).or_insert_with(|| vec![Tally::EMPTY; grid.len()]);
+                for reading in readings {
+                    let point = reading.second.abs_diff(grid.seconds.start) / grid.interval;
+                    tallies[point as usize].add(reading);
+                }
+            })?;
+            for metric in metric::ALL.iter().filter(|metric| metrics.contains(&metric.name)) {
+                if !tallies.keys().any(|key| key.metric == metric.name) {
+                    tallies.insert(metric.of_node(), vec![Tally::EMPTY; grid.len()]);
+                }
+            }
+            room = room
+                .checked_sub(tallies.len())
+                .ok_or_else(|| too_many_points(MAX_POINTS as u64))?;
+            let mut found: Vec<_> = tallies.into_iter().collect();
+            // By length first, so that cpu 2 comes before cpu 10.
+            found.sort_by_cached_key(|(key, _)| {
+                let labels = key.labels.iter().map(|(_, value)| (value.len(), value.clone()));
+                (key.metric.clone(), labels.collect::<Vec<_>>())
+            });
+            answer
+                .extend(found.into_iter().map(|(key, tallies)| series(node, key, &tallies, grid)));
+        }
+        Ok(answer)
+    }
+}
+
+fn series(node: &Name, key: SeriesKey, tallies: &[Tally], grid: &Grid) -> Series {
+    let value = |tally: &Tally| {
+        let mean = tally.mean()?;
+        Some(rounded(match key.kind {
+            Kind::Gauge if key.metric == metric::SAMPLES.name => tally.sum,
+            Kind::Gauge if grid.keeps_peaks => tally.max,
+            _ => mean,
+        }))
+    };
+    let seconds = grid.seconds.clone().step_by(grid.interval as usize);
+    let points = seconds.zip(tallies.iter().map(value)).collect();
+    let labels = key.labels.into_iter().map(|(name, value)| (name.into_owned(), value)).collect();
+    Series { metric: key.metric.into_owned(), node: node.clone(), labels, points }
+}
+
+/// Drops a last point that is still on its way, or that fell after a job's end.
+pub(crate) fn trim_unfinished(series: &mut Series) {
+    series.points.pop_if(|(_, value)| value.is_none());
+}
+
+fn grid(query: &Query, job: Option<&JobRecord>) -> Result<Grid, Refusal> {
+    // A point belongs to the range if its whole second does.
+    let ceiling = |at: Timestamp| at.as_second() + i64::from(at.subsec_nanosecond() > 0);
+    let run = job.map(run_of);
+    let to = query.to.map(ceiling).or(run.as_ref().map(|run| run.end));
+    let to = to.unwrap_or(Timestamp::now().as_second() + 1);
+    let from =
+        query.from.map(ceiling).or(run.map(|run| run.start)).unwrap_or(to - DEFAULT_SPAN_SECONDS);
+    if from > to && query.from.is_some() {
+        return Err(Refusal::Invalid("the range ends before it starts".into()));
+    }
+    let finest = Grid::fitting(from..to.max(from), MAX_POINTS_PER_SERIES);
+    match query.interval_seconds {
+        Some(interval) if interval < finest.interval => Err(too_many_points(MAX_POINTS_PER_SERIES)),
+        Some(interval) => Ok(Grid { interval, ..finest }),
+        None => Ok(finest),
+    }
+}
+
+fn too_many_points(limit: u64) -> Refusal {
+    Refusal::Invalid(format!(
+        "that is over {limit} points, so ask for a longer interval or a shorter range"
+    ))
+}
+
+fn unknown_metric(name: &str) -> Refusal {
+    let topic = name.split(['_', '.', '-']).next().unwrap_or(name).to_ascii_lowercase();
+    let names = metric::ALL.iter().map(|metric| metric.name);
+    let mut similar: Vec<&str> = names.filter(|known| known.starts_with(&topic)).collect();
+    if similar.is_empty() {
+        similar = vec![metric::CPU_USED.name, metric::MEMORY_USED.name, metric::IO_WRITTEN.name];
+    }
+    Refusal::Invalid(format!("there is no metric {name:?}; try {}", similar.join(", ")))
+}

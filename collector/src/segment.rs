@@ -1,0 +1,55 @@
+//! An immutable file of blocks that carries its own index.
+//!
+//! It holds one checksummed record per block, one more for the index, and last the index's offset
+//! as eight little-endian bytes.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anthill_protocol::disk::{self, At, FileError};
+use anthill_protocol::sample::ChunkId;
+use anthill_protocol::{Name, codec};
+use serde::{Deserialize, Serialize};
+
+/// Which samples a copy of a chunk holds.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Extent {
+    pub(crate) node: Name,
+    pub(crate) chunk: ChunkId,
+    pub(crate) frames: u32,
+    pub(crate) seconds: Range<i64>,
+}
+
+/// Each block's extent, and its record's place in the file.
+pub(crate) type Index = Vec<(Extent, Range<u64>)>;
+
+pub(crate) fn write(path: &Path, blocks: &[(Extent, Vec<u8>)]) -> disk::Result<()> {
+    let (mut file, mut index) = (Vec::new(), Index::new());
+    for (extent, block) in blocks {
+        let start = file.len() as u64;
+        disk::put_record(&mut file, block);
+        index.push((extent.clone(), start..file.len() as u64));
+    }
+    let index_offset = file.len() as u64;
+    disk::put_record(&mut file, &codec::encode_compact(&index));
+    file.extend(index_offset.to_le_bytes());
+    disk::replace(path, &file)
+}
+
+pub(crate) fn read_index(path: &Path) -> disk::Result<Index> {
+    let file = File::open(path).at(path)?;
+    let end = file.metadata().at(path)?.len().saturating_sub(8);
+    let mut offset = [0; 8];
+    file.read_exact_at(&mut offset, end).at(path)?;
+    let index = read_record(path, &(u64::from_le_bytes(offset)..end))?;
+    codec::decode(&index).map_err(|error| FileError::damaged(path, error))
+}
+
+pub(crate) fn read_record(path: &Path, place: &Range<u64>) -> disk::Result<Vec<u8>> {
+    let mut bytes = vec![0; place.end.saturating_sub(place.start) as usize];
+    File::open(path).and_then(|file| file.read_exact_at(&mut bytes, place.start)).at(path)?;
+    let record = disk::records(&bytes).next().flatten().map(<[u8]>::to_vec);
+    record.ok_or_else(|| FileError::damaged(path, "a checksum does not match"))
+}

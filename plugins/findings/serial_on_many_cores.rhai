@@ -1,0 +1,11 @@
+// Several CPUs were held, and one was kept busy.
+let cpu = job.metrics.cpu_used_cores;
+let cpus = job.requested.cpus_per_task;
+if cpu == () || cpus < 2 || job.elapsed_seconds < 5.0 { return; }
+if cpu.avg < 0.5 || cpu.max > 1.25 { return; }
+
+#{
+    severity: "warning",
+    message: `The job held ${cpus} CPUs and never used more than one at a time.`,
+    advice: `Ask for --cpus 1, or tell the program to use ${cpus} threads.`,
+}

@@ -1,0 +1,11 @@
+// A job that ran to its end took under a quarter of its limit, and left at least half an hour.
+let asked = job.requested.time_seconds;
+let took = job.elapsed_seconds;
+if job.state != "completed" || asked == () { return; }
+if took > asked / 4.0 || asked - took < 1800.0 { return; }
+
+#{
+    severity: "hint",
+    message: `The job took ${duration(took)} of the ${duration(asked)} that it asked for.`,
+    advice: `Ask for ${time_option(max(60.0, 1.5 * took))}, so that a stuck run is stopped sooner.`,
+}

@@ -1,0 +1,183 @@
+//! Files that survive a crash: checksummed records, atomic replacement and format markers.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::codec;
+
+const FORMAT: &str = "1";
+const HEADER_BYTES: usize = 8;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {cause}", path.display())]
+pub struct FileError {
+    pub path: PathBuf,
+    pub cause: io::Error,
+}
+
+pub type Result<T> = std::result::Result<T, FileError>;
+
+impl FileError {
+    pub fn damaged(path: &Path, why: impl ToString) -> Self {
+        let cause = io::Error::new(io::ErrorKind::InvalidData, why.to_string());
+        Self { path: path.to_owned(), cause }
+    }
+}
+
+/// Attaches the path to an I/O error.
+pub trait At<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> At<T> for std::result::Result<T, E> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|cause| FileError { path: path.to_owned(), cause: cause.into() })
+    }
+}
+
+pub fn create_dir(path: &Path, mode: u32) -> Result<()> {
+    if !path.is_dir() {
+        DirBuilder::new().recursive(true).mode(mode).create(path).at(path)?;
+        sync_parent(path)?;
+    }
+    Ok(())
+}
+
+/// Creates a file that only its owner can read. It must not exist.
+pub fn create_new(path: &Path) -> Result<File> {
+    OpenOptions::new().append(true).create_new(true).mode(0o600).open(path).at(path)
+}
+
+/// Makes the creation or renaming of `path` durable.
+pub fn sync_parent(path: &Path) -> Result<()> {
+    let parent = path.parent().unwrap_or(path);
+    File::open(parent).and_then(|dir| dir.sync_all()).at(parent)
+}
+
+/// Replaces a private file durably: a reader finds the old bytes or the new.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    let draft = path.with_added_extension("draft");
+    let _ = fs::remove_file(&draft);
+    let mut file = create_new(&draft)?;
+    file.write_all(bytes).and_then(|()| file.sync_all()).at(&draft)?;
+    fs::rename(&draft, path).at(path)?;
+    sync_parent(path)
+}
+
+/// Stores one checksummed value durably.
+pub fn save<T: Serialize>(path: &Path, value: &T) -> Result<()> {
+    let mut bytes = Vec::new();
+    put_record(&mut bytes, &codec::encode(value));
+    replace(path, &bytes)
+}
+
+/// Reads what [`save`] stored, or `None` if there is no such file.
+pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        other => other.at(path)?,
+    };
+    let record = records(&bytes).next().flatten();
+    let record = record.ok_or_else(|| FileError::damaged(path, "the checksum does not match"))?;
+    codec::decode(record).map(Some).map_err(|error| FileError::damaged(path, error))
+}
+
+/// Marks a new data folder with our format, and refuses one that has another.
+pub fn claim_format(dir: &Path) -> Result<()> {
+    let path = dir.join("format");
+    match fs::read_to_string(&path) {
+        Ok(found) if found.trim() == FORMAT => Ok(()),
+        Ok(found) => Err(FileError::damaged(
+            &path,
+            format!("the data has format {:?}, and this release reads {FORMAT}", found.trim()),
+        )),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => replace(&path, FORMAT.as_bytes()),
+        Err(error) => Err(error).at(&path),
+    }
+}
+
+/// Appends a record: its length and its CRC-32, both little-endian, then its bytes.
+pub fn put_record(file: &mut Vec<u8>, record: &[u8]) {
+    file.extend((record.len() as u32).to_le_bytes());
+    file.extend(crc32fast::hash(record).to_le_bytes());
+    file.extend(record);
+}
+
+/// The records in `file`; `None` stands for a damaged one. They end at a torn or zeroed tail.
+pub fn records(mut file: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
+    std::iter::from_fn(move || {
+        let (header, rest) = file.split_first_chunk::<HEADER_BYTES>()?;
+        let header = u64::from_le_bytes(*header);
+        let (length, checksum) = (header as u32 as usize, (header >> 32) as u32);
+        let (record, rest) = rest.split_at_checked(length).filter(|_| length > 0)?;
+        file = rest;
+        Some((crc32fast::hash(record) == checksum).then_some(record))
+    })
+}
+
+/// A folder of files named by rising numbers.
+#[derive(Debug, Clone)]
+pub struct NumberedFiles(PathBuf);
+
+impl NumberedFiles {
+    pub fn open(dir: PathBuf) -> Result<Self> {
+        create_dir(&dir, 0o700)?;
+        Ok(Self(dir))
+    }
+
+    pub fn path(&self, number: u64) -> PathBuf {
+        self.0.join(format!("{number:012}"))
+    }
+
+    pub fn list(&self) -> Result<Vec<u64>> {
+        let mut numbers = Vec::new();
+        for entry in fs::read_dir(&self.0).at(&self.0)? {
+            let name = entry.at(&self.0)?.file_name();
+            numbers.extend(name.to_str().and_then(|name| name.parse::<u64>().ok()));
+        }
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn three_records() -> Vec<u8> {
+        let mut file = Vec::new();
+        for record in ["one", "two", "three"] {
+            put_record(&mut file, record.as_bytes());
+        }
+        file
+    }
+
+    #[test]
+    fn a_torn_or_zeroed_tail_ends_the_records() {
+        let mut file = three_records();
+        assert_eq!(records(&file[..file.len() - 1]).count(), 2);
+        file.extend([0; 64]);
+        assert_eq!(records(&file).count(), 3);
+    }
+
+    #[test]
+    fn a_damaged_record_costs_only_itself() {
+        let mut file = three_records();
+        file[2 * HEADER_BYTES + 4] ^= 1;
+        let found: Vec<_> = records(&file).collect();
+        assert_eq!(found, [Some(&b"one"[..]), None, Some(&b"three"[..])]);
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_untouched() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("format"), "2\n").unwrap();
+        assert!(claim_format(dir.path()).unwrap_err().to_string().contains("format \"2\""));
+        assert_eq!(fs::read_to_string(dir.path().join("format")).unwrap(), "2\n");
+    }
+}

@@ -1,0 +1,21 @@
+//! What crosses a wire or rests in a file. Internal to Anthill.
+//!
+//! Start with [`sample`] for history, and [`job`] and [`request`] for decisions.
+//! [`message`] lists what agents and collectors say to each other over a `link`.
+
+pub mod codec;
+pub mod disk;
+mod ids;
+pub mod job;
+#[cfg(feature = "link")]
+pub mod link;
+pub mod message;
+pub mod metric;
+pub mod node;
+pub mod profile;
+pub mod request;
+pub mod sample;
+pub mod units;
+pub mod view;
+
+pub use ids::{AttemptId, BadId, JobId, Name, RandomId, User};

@@ -1,0 +1,51 @@
+//! Messages on a byte stream: a big-endian length, then MessagePack.
+
+use std::io::ErrorKind;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::LinkError;
+use crate::codec;
+
+pub async fn send(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &impl Serialize,
+) -> Result<(), LinkError> {
+    write(stream, codec::encode(message)).await
+}
+
+/// Like [`send`], without field names.
+pub async fn send_compact(
+    stream: &mut (impl AsyncWrite + Unpin),
+    message: &impl Serialize,
+) -> Result<(), LinkError> {
+    write(stream, codec::encode_compact(message)).await
+}
+
+async fn write(stream: &mut (impl AsyncWrite + Unpin), body: Vec<u8>) -> Result<(), LinkError> {
+    let too_large = LinkError::TooLarge { size: body.len(), limit: u32::MAX as usize };
+    let length = u32::try_from(body.len()).map_err(|_| too_large)?;
+    Ok(stream.write_all(&[&length.to_be_bytes()[..], &body].concat()).await?)
+}
+
+/// Reads one message of at most `limit` bytes. Dropping this in mid-message spoils the stream.
+pub async fn receive<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin),
+    limit: usize,
+) -> Result<T, LinkError> {
+    let size = match stream.read_u32().await {
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => return Err(LinkError::Closed),
+        size => size? as usize,
+    };
+    if size > limit {
+        return Err(LinkError::TooLarge { size, limit });
+    }
+    // Memory follows the bytes that arrive, not the length that was claimed.
+    let mut body = Vec::with_capacity(size.min(1 << 16));
+    if stream.take(size as u64).read_to_end(&mut body).await? < size {
+        return Err(LinkError::Closed);
+    }
+    Ok(codec::decode(&body)?)
+}

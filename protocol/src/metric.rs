@@ -1,0 +1,122 @@
+//! The built-in metrics, and the key that names one series.
+
+use std::borrow::Cow;
+
+use serde::{Deserialize, Serialize};
+
+use crate::JobId;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Kind {
+    Gauge,
+    /// Stored as a running total, and read as a rate per second.
+    Counter,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Metric {
+    pub name: &'static str,
+    pub kind: Kind,
+    /// Stored integers count units of ten to this power.
+    pub exponent: i8,
+}
+
+/// A key describes its own values, so that a collector can serve metrics it has never heard of.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SeriesKey {
+    pub metric: Cow<'static, str>,
+    pub kind: Kind,
+    pub exponent: i8,
+    pub job: Option<JobId>,
+    pub labels: Vec<(Cow<'static, str>, String)>,
+}
+
+impl Metric {
+    pub fn of_node(self) -> SeriesKey {
+        let Self { name, kind, exponent } = self;
+        SeriesKey { metric: name.into(), kind, exponent, job: None, labels: Vec::new() }
+    }
+
+    pub fn of_job(self, job: JobId) -> SeriesKey {
+        SeriesKey { job: Some(job), ..self.of_node() }
+    }
+
+    pub fn labelled(self, label: &'static str, value: impl ToString) -> SeriesKey {
+        SeriesKey { labels: vec![(label.into(), value.to_string())], ..self.of_node() }
+    }
+}
+
+macro_rules! metrics {
+    ($($constant:ident = $kind:ident $name:literal, $exponent:literal;)*) => {
+        $(pub const $constant: Metric =
+            Metric { name: $name, kind: Kind::$kind, exponent: $exponent };)*
+
+        pub const ALL: &[Metric] = &[$($constant),*];
+    };
+}
+
+metrics! {
+    CPU_USED = Counter "cpu_used_cores", -6;
+    CPU_USER = Counter "cpu_user_cores", -6;
+    CPU_SYSTEM = Counter "cpu_system_cores", -6;
+    CPU_IOWAIT = Counter "cpu_iowait_cores", -6;
+    CPU_STEAL = Counter "cpu_steal_cores", -6;
+    CORE_USED = Counter "cpu_core_used_ratio", -2;
+    LOAD_1 = Gauge "load1", -2;
+    LOAD_5 = Gauge "load5", -2;
+    LOAD_15 = Gauge "load15", -2;
+    MEMORY_TOTAL = Gauge "memory_total_bytes", 0;
+    MEMORY_USED = Gauge "memory_used_bytes", 0;
+    MEMORY_AVAILABLE = Gauge "memory_available_bytes", 0;
+    MEMORY_ANON = Gauge "memory_anon_bytes", 0;
+    MEMORY_SHMEM = Gauge "memory_shmem_bytes", 0;
+    MEMORY_CACHE = Gauge "memory_cache_bytes", 0;
+    SWAP_TOTAL = Gauge "swap_total_bytes", 0;
+    SWAP_USED = Gauge "swap_used_bytes", 0;
+    PRESSURE_CPU = Counter "pressure_cpu_ratio", -6;
+    PRESSURE_MEMORY = Counter "pressure_memory_ratio", -6;
+    PRESSURE_IO = Counter "pressure_io_ratio", -6;
+    IO_READ = Counter "io_read_bytes_per_second", 0;
+    IO_WRITTEN = Counter "io_written_bytes_per_second", 0;
+    DISK_READ = Counter "disk_read_bytes_per_second", 0;
+    DISK_WRITTEN = Counter "disk_written_bytes_per_second", 0;
+    DISK_READS = Counter "disk_reads_per_second", 0;
+    DISK_WRITES = Counter "disk_writes_per_second", 0;
+    DISK_BUSY = Counter "disk_busy_ratio", -3;
+    FILESYSTEM_SIZE = Gauge "filesystem_size_bytes", 0;
+    FILESYSTEM_USED = Gauge "filesystem_used_bytes", 0;
+    FILESYSTEM_AVAILABLE = Gauge "filesystem_available_bytes", 0;
+    FILESYSTEM_STALLED = Gauge "filesystem_stalled", 0;
+    NETWORK_RECEIVED = Counter "network_received_bytes_per_second", 0;
+    NETWORK_SENT = Counter "network_sent_bytes_per_second", 0;
+    INTERFACE_RECEIVED = Counter "interface_received_bytes_per_second", 0;
+    INTERFACE_SENT = Counter "interface_sent_bytes_per_second", 0;
+    INTERFACE_ERRORS = Counter "interface_errors_per_second", 0;
+    PROCESSES = Gauge "processes", 0;
+    THREADS = Gauge "threads", 0;
+    ELAPSED = Gauge "elapsed_seconds", -3;
+    SAMPLES = Gauge "samples", 0;
+}
+
+/// Those that are measured for each job. The rest exist only for whole nodes.
+pub const OF_JOBS: &[Metric] = &[
+    CPU_USED,
+    MEMORY_USED,
+    MEMORY_ANON,
+    MEMORY_SHMEM,
+    MEMORY_CACHE,
+    IO_READ,
+    IO_WRITTEN,
+    PROCESSES,
+    THREADS,
+    PRESSURE_CPU,
+    PRESSURE_MEMORY,
+    PRESSURE_IO,
+    ELAPSED,
+    SAMPLES,
+];
+
+/// Whether a node has series of its own under this name.
+pub fn is_of_nodes(name: &str) -> bool {
+    ![PROCESSES, THREADS, ELAPSED].iter().any(|metric| metric.name == name)
+}

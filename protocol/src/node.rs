@@ -1,0 +1,43 @@
+//! What an agent says of its node.
+
+use serde::{Deserialize, Serialize};
+
+use crate::RandomId;
+use crate::job::Tier;
+
+/// What changes only when the agent restarts.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inventory {
+    /// Names the agent's data folder. When it changes, the agent has forgotten what it started.
+    pub disk: RandomId,
+    /// The kernel's boot id, which nodes that share a machine have in common.
+    pub boot: String,
+    pub offered_cpus: u32,
+    pub offered_memory_bytes: u64,
+    pub containment: Tier,
+    pub hardware: Hardware,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hardware {
+    pub host: Option<String>,
+    pub system: Option<String>,
+    pub kernel: Option<String>,
+    pub processor: Option<String>,
+    pub cpus: u32,
+    pub memory_bytes: u64,
+}
+
+/// The node's live state, sent with every sample.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Digest {
+    /// The node's clock when it took the sample.
+    pub taken_at_ms: i64,
+    pub cpu_used_cores: Option<f32>,
+    pub job_cpu_cores: f32,
+    pub memory_available_bytes: Option<u64>,
+    /// Every sample before this second is safe with a collector, or lost.
+    pub safe_before: i64,
+    pub spool_bytes: u64,
+    pub lost_samples: u64,
+}

@@ -1,0 +1,114 @@
+//! What a user can ask of a cluster, and the answers.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::job::JobSpec;
+use crate::profile::{Profile, Series};
+use crate::view::{JobView, NodeView, Status};
+use crate::{JobId, Name, RandomId};
+
+pub const MAX_JOBS_PER_PAGE: usize = 1000;
+
+/// Each is safe to repeat.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Request {
+    Status,
+    Nodes,
+    /// Repeats of one `id` create one job.
+    Submit {
+        id: RandomId,
+        spec: JobSpec,
+    },
+    Cancel(Vec<JobId>),
+    Jobs(JobFilter),
+    Job(JobId),
+    /// Answers when the job has finished, or after a second with the job as it is.
+    Wait(JobId),
+    Profile(JobId),
+    Query(Query),
+    /// A link that signs a browser in, to a job's page or the front page.
+    SignIn(Option<JobId>),
+    Token {
+        lifetime_seconds: u64,
+    },
+}
+
+/// Selects jobs, newest first.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct JobFilter {
+    /// Finished jobs too.
+    pub all: bool,
+    pub user: Option<String>,
+    /// Only lower ids, for paging.
+    pub before: Option<JobId>,
+    pub limit: Option<usize>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Query {
+    pub metrics: Vec<String>,
+    pub node: Option<Name>,
+    pub job: Option<JobId>,
+    pub from: Option<Timestamp>,
+    /// Exclusive.
+    pub to: Option<Timestamp>,
+    pub interval_seconds: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Response {
+    Status(Status),
+    Nodes(Vec<NodeView>),
+    Job(Box<JobView>),
+    Jobs(Vec<JobView>),
+    Profile(Box<Profile>),
+    Series(Vec<Series>),
+    Text(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    /// Also the answer for another user's job.
+    #[error("there is no job {0}")]
+    NoSuchJob(JobId),
+    #[error("there is no node {0}")]
+    NoSuchNode(Name),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Forbidden(String),
+    /// The same request may succeed later.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+pub type Answer = Result<Response, Refusal>;
+
+/// The part of a [`Response`] that the caller expects.
+pub trait FromResponse: Sized {
+    fn from_response(response: Response) -> Result<Self, Refusal>;
+}
+
+macro_rules! responses {
+    ($($variant:ident($content:ty)),*) => {$(
+        impl FromResponse for $content {
+            fn from_response(response: Response) -> Result<Self, Refusal> {
+                match response {
+                    Response::$variant(content) => Ok(content),
+                    _ => Err(Refusal::Invalid("the cluster answered another question".into())),
+                }
+            }
+        }
+    )*};
+}
+responses!(
+    Status(Status),
+    Nodes(Vec<NodeView>),
+    Job(Box<JobView>),
+    Jobs(Vec<JobView>),
+    Profile(Box<Profile>),
+    Series(Vec<Series>),
+    Text(String)
+);

@@ -1,0 +1,259 @@
+//! Samples as they travel: frames of deltas, in chunks that each begin with names and absolute
+//! values.
+//!
+//! A stream is one incarnation of one agent, and its samples are numbered from zero. Sample zero
+//! is a baseline, taken off the second so that the first real sample has rates. A frame decodes
+//! only after those before it in its chunk, so whoever holds part of a chunk holds a prefix, and
+//! two copies merge by keeping the longer.
+
+use std::collections::HashMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::metric::SeriesKey;
+use crate::{RandomId, codec};
+
+pub const MAX_CHUNK_FRAMES: u32 = 300;
+/// A chunk covers a compact span of the wall clock, however that clock jumps.
+pub const MAX_STEP_SECONDS: i64 = 60;
+pub const MAX_SAMPLE_SERIES: usize = 20_000;
+const MAX_CHUNK_SERIES: usize = 3 * MAX_SAMPLE_SERIES;
+
+/// What a node looked like at one instant. Counters are raw totals.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Sample {
+    pub second: i64,
+    /// A monotonic clock. Rates divide by it, so that a jump of the wall clock makes no spike.
+    pub clock_ms: i64,
+    pub values: Vec<(SeriesKey, i64)>,
+}
+
+impl Sample {
+    /// Adds a value. Those past [`MAX_SAMPLE_SERIES`] are dropped.
+    pub fn put(&mut self, key: SeriesKey, value: u64) {
+        if self.values.len() < MAX_SAMPLE_SERIES {
+            self.values.push((key, value as i64));
+        }
+    }
+
+    pub fn put_if_known(&mut self, key: SeriesKey, value: Option<u64>) {
+        if let Some(value) = value {
+            self.put(key, value);
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ChunkId {
+    pub incarnation: RandomId,
+    /// The number of the chunk's first sample in its stream.
+    pub first: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Frame {
+    pub chunk: ChunkId,
+    pub index: u32,
+    pub second: i64,
+    body: Bytes,
+    /// Made by the agent, over all of the above.
+    checksum: u32,
+}
+
+impl Frame {
+    fn checksum(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        let ChunkId { incarnation, first } = self.chunk;
+        for field in [incarnation.0, first, self.index.into(), self.second as u64] {
+            hasher.update(&field.to_le_bytes());
+        }
+        hasher.update(&self.body);
+        hasher.finalize()
+    }
+
+    pub fn size(&self) -> usize {
+        self.body.len()
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Body {
+    clock_delta_ms: i64,
+    new_series: Vec<SeriesKey>,
+    /// One for each series of the chunk so far, against that series' last known value.
+    deltas: Vec<Option<i64>>,
+}
+
+/// Turns one incarnation's samples into frames.
+pub struct Encoder {
+    chunk: ChunkId,
+    frames: u32,
+    second: i64,
+    clock_ms: i64,
+    columns: HashMap<SeriesKey, usize>,
+    last: Vec<i64>,
+}
+
+impl Encoder {
+    pub fn new(incarnation: RandomId) -> Self {
+        Self::starting_at(ChunkId { incarnation, first: 0 })
+    }
+
+    fn starting_at(chunk: ChunkId) -> Self {
+        Self { chunk, frames: 0, second: 0, clock_ms: 0, columns: HashMap::new(), last: Vec::new() }
+    }
+
+    /// Makes the next frame the first of a new chunk.
+    pub fn close_chunk(&mut self) {
+        let first = self.chunk.first + u64::from(self.frames);
+        *self = Self::starting_at(ChunkId { first, ..self.chunk });
+    }
+
+    pub fn encode(&mut self, sample: Sample) -> Frame {
+        let mostly_ended = self.last.len() > (2 * sample.values.len()).max(1000);
+        let steady = (0..=MAX_STEP_SECONDS).contains(&(sample.second - self.second));
+        if self.frames == MAX_CHUNK_FRAMES || mostly_ended || !steady {
+            self.close_chunk();
+        }
+        let mut body = Body {
+            clock_delta_ms: sample.clock_ms - self.clock_ms,
+            new_series: Vec::new(),
+            deltas: vec![None; self.last.len()],
+        };
+        for (key, value) in sample.values {
+            let column = *self.columns.entry(key).or_insert_with_key(|key| {
+                body.new_series.push(key.clone());
+                body.deltas.push(None);
+                self.last.push(0);
+                self.last.len() - 1
+            });
+            if body.deltas[column].is_none() {
+                body.deltas[column] = Some(value.wrapping_sub(self.last[column]));
+                self.last[column] = value;
+            }
+        }
+        let body = codec::encode_compact(&body).into();
+        let (chunk, index, second) = (self.chunk, self.frames, sample.second);
+        let frame = Frame { chunk, index, second, body, checksum: 0 };
+        (self.frames, self.second, self.clock_ms) = (index + 1, second, sample.clock_ms);
+        Frame { checksum: frame.checksum(), ..frame }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FrameError {
+    #[error("a frame's checksum does not match")]
+    Checksum,
+    #[error("a frame does not follow the one before it")]
+    OutOfOrder,
+    #[error("a frame's values do not match its series, or pass a limit")]
+    Shape,
+    #[error("a frame is unreadable: {0}")]
+    Unreadable(#[from] codec::DecodeError),
+}
+
+/// Checks and decodes frames in the order that they were made.
+#[derive(Default)]
+pub struct Decoder {
+    previous: Option<(ChunkId, u32, i64)>,
+    clock_ms: i64,
+    last: Vec<i64>,
+}
+
+/// One decoded frame. `values` has a place for every series of the chunk so far.
+pub struct Row {
+    pub clock_ms: i64,
+    pub new_series: Vec<SeriesKey>,
+    pub values: Vec<Option<i64>>,
+}
+
+impl Decoder {
+    pub fn decode(&mut self, frame: &Frame) -> Result<Row, FrameError> {
+        if frame.checksum != frame.checksum() {
+            return Err(FrameError::Checksum);
+        }
+        let follows = |(chunk, index, second): (ChunkId, u32, i64)| {
+            let step = frame.second.saturating_sub(second);
+            (chunk, index + 1) == (frame.chunk, frame.index)
+                && (0..=MAX_STEP_SECONDS).contains(&step)
+        };
+        if frame.index == 0 {
+            *self = Self::default();
+        } else if !self.previous.is_some_and(follows) {
+            return Err(FrameError::OutOfOrder);
+        }
+        let Body { clock_delta_ms, new_series, deltas: mut values } = codec::decode(&frame.body)?;
+        let columns = self.last.len() + new_series.len();
+        let plausible = jiff::Timestamp::from_second(frame.second).is_ok()
+            && frame.chunk.first < u64::MAX / 2
+            && frame.index < MAX_CHUNK_FRAMES;
+        if values.len() != columns || columns > MAX_CHUNK_SERIES || !plausible {
+            return Err(FrameError::Shape);
+        }
+        self.last.resize(columns, 0);
+        for (value, last) in values.iter_mut().zip(&mut self.last) {
+            if let Some(value) = value {
+                *last = last.wrapping_add(*value);
+                *value = *last;
+            }
+        }
+        self.clock_ms = self.clock_ms.wrapping_add(clock_delta_ms);
+        self.previous = Some((frame.chunk, frame.index, frame.second));
+        Ok(Row { clock_ms: self.clock_ms, new_series, values })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::metric::CORE_USED;
+
+    fn sample(second: i64, values: &[Option<i64>]) -> Sample {
+        let series = values.iter().enumerate();
+        let values =
+            series.filter_map(|(n, value)| Some((CORE_USED.labelled("cpu", n), (*value)?)));
+        Sample { second, clock_ms: second * 1000, values: values.collect() }
+    }
+
+    proptest! {
+        #[test]
+        fn samples_survive_while_series_come_and_go(
+            rounds in prop::collection::vec(
+                (-2..70_i64, prop::collection::vec(any::<Option<i64>>(), 0..6)),
+                1..40,
+            )
+        ) {
+            let (mut encoder, mut decoder) = (Encoder::new(RandomId(1)), Decoder::default());
+            let (mut second, mut keys) = (1_000_000, Vec::new());
+            for (number, (step, values)) in rounds.into_iter().enumerate() {
+                second += step;
+                let sent = sample(second, &values);
+                let frame = encoder.encode(sent.clone());
+                prop_assert_eq!(frame.chunk.first + u64::from(frame.index), number as u64);
+                let row = decoder.decode(&frame).unwrap();
+                if frame.index == 0 {
+                    keys.clear();
+                }
+                keys.extend(row.new_series);
+                let pairs = keys.iter().cloned().zip(row.values);
+                let got: HashMap<_, _> = pairs.filter_map(|(key, value)| Some((key, value?))).collect();
+                prop_assert_eq!(row.clock_ms, sent.clock_ms);
+                prop_assert_eq!(got, sent.values.into_iter().collect());
+            }
+        }
+    }
+
+    #[test]
+    fn a_skipped_or_altered_frame_is_refused() {
+        let mut encoder = Encoder::new(RandomId(1));
+        let frames = [100, 101, 102].map(|second| encoder.encode(sample(second, &[Some(second)])));
+        let mut decoder = Decoder::default();
+        decoder.decode(&frames[0]).unwrap();
+        assert!(matches!(decoder.decode(&frames[2]), Err(FrameError::OutOfOrder)));
+        let altered = Frame { second: 102, ..frames[1].clone() };
+        assert!(matches!(decoder.decode(&altered), Err(FrameError::Checksum)));
+    }
+}

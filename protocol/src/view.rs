@@ -1,0 +1,134 @@
+//! Jobs, nodes and the cluster as users see them. These are the JSON that scripts rely on.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::job::{JobState, Tier, Usage};
+use crate::node::Hardware;
+use crate::profile::{Finding, Statistics};
+use crate::{JobId, Name};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct JobView {
+    pub id: JobId,
+    pub name: String,
+    pub user: String,
+    pub attempt: u32,
+    pub nodes: Vec<Name>,
+    pub url: String,
+    pub state: JobState,
+    pub exit_code: Option<i32>,
+    pub reason: Option<String>,
+    pub submitted_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+    pub elapsed_seconds: Option<f64>,
+    pub command: String,
+    pub folder: String,
+    pub output: Option<String>,
+    pub containment: Option<Tier>,
+    pub requested: Requested,
+    pub usage: Usage,
+    /// Empty in lists of jobs, as are `ranks` and `findings`.
+    pub metrics: BTreeMap<String, Statistics>,
+    pub ranks: Vec<Rank>,
+    pub findings: Vec<Finding>,
+}
+
+impl JobView {
+    /// The mean number of busy CPUs.
+    pub fn cpu_cores(&self) -> Option<f64> {
+        if !self.state.is_finished() {
+            return Some(self.metrics.get(crate::metric::CPU_USED.name)?.avg);
+        }
+        Some(self.usage.cpu_seconds? / self.elapsed_seconds.filter(|&elapsed| elapsed > 0.0)?)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Requested {
+    pub nodes: u32,
+    pub tasks: u32,
+    pub cpus_per_task: u32,
+    pub memory_bytes: Option<u64>,
+    pub gpus: u32,
+    pub time_seconds: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Rank {
+    pub rank: u32,
+    pub node: Name,
+    pub cpu_seconds: Option<f64>,
+    pub mpi_fraction: Option<f64>,
+    pub memory_peak_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum MachineState {
+    Up,
+    Unreachable,
+}
+
+impl fmt::Display for MachineState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Up => "up",
+            Self::Unreachable => "unreachable",
+        })
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NodeView {
+    pub name: Name,
+    pub state: MachineState,
+    pub reason: Option<String>,
+    pub seen_at: Option<Timestamp>,
+    pub cpus: u32,
+    pub cpus_allocated: u32,
+    pub cpu_used_cores: Option<f64>,
+    pub foreign_cpu_cores: Option<f64>,
+    pub memory_bytes: u64,
+    pub memory_allocated_bytes: u64,
+    pub memory_available_bytes: Option<u64>,
+    pub jobs: Vec<JobId>,
+    pub containment: Tier,
+    /// How far the node's clock is ahead of the collector's.
+    pub clock_skew_seconds: Option<i64>,
+    pub hardware: Hardware,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Status {
+    pub quorum: bool,
+    pub leader: Option<Name>,
+    pub collectors: Vec<CollectorStatus>,
+    pub nodes: Vec<NodeStatus>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CollectorStatus {
+    pub name: Name,
+    pub state: MachineState,
+    pub url: String,
+    /// In local clusters only.
+    pub pid: Option<u32>,
+    /// Why it cannot store samples, if so.
+    pub problem: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: Name,
+    pub state: MachineState,
+    pub collector: Option<Name>,
+    /// In local clusters only.
+    pub pid: Option<u32>,
+    pub spool_bytes: Option<u64>,
+    pub lost_samples: Option<u64>,
+}

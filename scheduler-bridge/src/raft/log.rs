@@ -1,0 +1,172 @@
+//! Raft's log and vote, in the fsynced files of the `raft-log` crate. sled cannot be trusted with
+//! them through a power cut.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, RangeBounds};
+use std::path::Path;
+use std::sync::Arc;
+
+use anthill_protocol::codec;
+use anthill_protocol::disk::{self, At};
+use openraft::storage::{LogFlushed, RaftLogStorage};
+use openraft::{Entry, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote};
+use parking_lot::Mutex;
+use raft_log::RaftLog;
+use raft_log::api::raft_log_writer::RaftLogWriter;
+use raft_log::codeq::{Decode, Encode};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
+
+use super::{MemberId, Types};
+
+type Stored<T> = Result<T, StorageError<MemberId>>;
+
+/// Stores any of openraft's types as MessagePack.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Packed<T>(T);
+
+impl<T: Serialize> Encode for Packed<T> {
+    fn encode<W: io::Write>(&self, writer: W) -> io::Result<usize> {
+        codec::encode(&self.0).encode(writer)
+    }
+}
+
+impl<T: DeserializeOwned> Decode for Packed<T> {
+    fn decode<R: io::Read>(reader: R) -> io::Result<Self> {
+        let value = codec::decode(&Vec::<u8>::decode(reader)?);
+        value.map(Self).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+    }
+}
+
+struct OnFlush(Box<dyn FnOnce(io::Result<()>) + Send>);
+
+impl raft_log::Callback for OnFlush {
+    fn send(self, result: io::Result<()>) {
+        self.0(result);
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+struct Layout;
+
+impl raft_log::Types for Layout {
+    type LogId = Packed<LogId<MemberId>>;
+    type LogPayload = Vec<u8>;
+    type Vote = Packed<Vote<MemberId>>;
+    type Callback = OnFlush;
+    type UserData = String;
+
+    fn log_index(id: &Self::LogId) -> u64 {
+        id.0.index
+    }
+
+    fn payload_size(payload: &Vec<u8>) -> u64 {
+        payload.len() as u64
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Log(Arc<Mutex<RaftLog<Layout>>>);
+
+fn write_failed(error: io::Error) -> StorageError<MemberId> {
+    StorageIOError::write_logs(&error).into()
+}
+
+impl Log {
+    pub(super) fn open(dir: &Path) -> disk::Result<Self> {
+        disk::create_dir(dir, 0o700)?;
+        let mut config = raft_log::Config::new(dir.display());
+        config.log_cache_capacity = Some(16 << 20);
+        config.wal.chunk_max_size = Some(16 << 20);
+        config.wal.read_buffer_size = Some(1 << 20);
+        Ok(Self(Arc::new(RaftLog::open(Arc::new(config)).at(dir)?.into())))
+    }
+
+    /// Makes a change, and waits until it is on disk.
+    async fn write<T>(
+        &self,
+        change: impl FnOnce(&mut RaftLog<Layout>) -> io::Result<T>,
+    ) -> Stored<()> {
+        let (done, flushed) = oneshot::channel();
+        let done = OnFlush(Box::new(|result| drop(done.send(result))));
+        let queued = {
+            let mut log = self.0.lock();
+            change(&mut log).and_then(|_| log.flush(true, Some(done)))
+        };
+        queued.map_err(write_failed)?;
+        flushed.await.map_err(io::Error::other).flatten().map_err(write_failed)
+    }
+}
+
+impl RaftLogReader<Types> for Log {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> Stored<Vec<Entry<Types>>> {
+        let from = match range.start_bound() {
+            Bound::Included(&index) => index,
+            Bound::Excluded(&index) => index + 1,
+            Bound::Unbounded => 0,
+        };
+        let to = match range.end_bound() {
+            Bound::Included(&index) => index.saturating_add(1),
+            Bound::Excluded(&index) => index,
+            Bound::Unbounded => u64::MAX,
+        };
+        let log = self.0.lock();
+        let entries = log.read(from, to.max(from)).map(|entry| {
+            let (Packed(log_id), payload) = entry?;
+            Ok(Entry { log_id, payload: codec::decode(&payload).map_err(io::Error::other)? })
+        });
+        entries.collect::<io::Result<_>>().map_err(|error| StorageIOError::read_logs(&error).into())
+    }
+}
+
+impl RaftLogStorage<Types> for Log {
+    type LogReader = Self;
+
+    async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
+        let log = self.0.lock();
+        let [last_purged_log_id, last] =
+            [log.log_state().purged(), log.log_state().last()].map(|id| id.map(|id| id.0));
+        Ok(LogState { last_purged_log_id, last_log_id: last.max(last_purged_log_id) })
+    }
+
+    async fn get_log_reader(&mut self) -> Self {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote<MemberId>) -> Stored<()> {
+        self.write(|log| log.save_vote(Packed(*vote))).await
+    }
+
+    async fn read_vote(&mut self) -> Stored<Option<Vote<MemberId>>> {
+        Ok(self.0.lock().log_state().vote().map(|vote| vote.0))
+    }
+
+    async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> Stored<()>
+    where
+        I: IntoIterator<Item = Entry<Types>> + Send,
+        I::IntoIter: Send,
+    {
+        let entries =
+            entries.into_iter().map(|entry| (Packed(entry.log_id), codec::encode(&entry.payload)));
+        let done = OnFlush(Box::new(|result| flushed.log_io_completed(result)));
+        let mut log = self.0.lock();
+        log.append(entries).and_then(|_| log.flush(true, Some(done))).map_err(write_failed)
+    }
+
+    async fn truncate(&mut self, from: LogId<MemberId>) -> Stored<()> {
+        self.write(|log| {
+            let is_past_end = log.log_state().last().is_none_or(|last| from.index > last.0.index);
+            if is_past_end { Ok(()) } else { log.truncate(from.index).map(drop) }
+        })
+        .await
+    }
+
+    async fn purge(&mut self, through: LogId<MemberId>) -> Stored<()> {
+        self.write(|log| log.purge(Packed(through))).await
+    }
+}

@@ -1,0 +1,139 @@
+//! Lays live state over the committed state, to give what users see.
+
+use std::collections::BTreeMap;
+
+use anthill_collector::Sighting;
+use anthill_protocol::job::{JobRecord, JobState};
+use anthill_protocol::view::{
+    CollectorStatus, JobView, MachineState, NodeStatus, NodeView, Requested, Status,
+};
+use anthill_protocol::{JobId, Name};
+use jiff::Timestamp;
+
+use crate::Bridge;
+
+fn state(sighting: Option<&Sighting>) -> MachineState {
+    if sighting.is_some() { MachineState::Up } else { MachineState::Unreachable }
+}
+
+fn hundredths(value: f64) -> f64 {
+    (value * 100.0).round() / 100.0
+}
+
+impl Bridge {
+    fn fresh_sighting(&self, node: &Name) -> Option<Sighting> {
+        self.history.live().sighting(node).filter(Sighting::is_fresh)
+    }
+
+    pub(crate) fn job_url(&self, id: JobId) -> String {
+        format!("{}/jobs/{id}", self.config.url)
+    }
+
+    pub(crate) fn job_view(&self, record: &JobRecord) -> JobView {
+        let silent = record.nodes.iter().find(|node| self.fresh_sighting(node).is_none());
+        let (state, reason) = match (record.state, silent) {
+            (JobState::Pending, _) => {
+                (JobState::Pending, self.waiting.read().get(&record.id).map(ToString::to_string))
+            }
+            (JobState::Running, Some(node)) => {
+                (JobState::Unreachable, Some(format!("{node} is not reporting")))
+            }
+            (state, _) => (state, record.reason.clone()),
+        };
+        let elapsed_seconds = record.elapsed_seconds(Timestamp::now());
+        let record = record.clone();
+        JobView {
+            id: record.id,
+            name: record.name,
+            user: record.user.name,
+            attempt: record.attempt,
+            nodes: record.nodes,
+            url: self.job_url(record.id),
+            state,
+            exit_code: record.exit_code,
+            reason,
+            submitted_at: record.submitted_at,
+            started_at: record.started_at,
+            ended_at: record.ended_at,
+            elapsed_seconds,
+            command: record.command,
+            folder: record.folder,
+            output: record.output,
+            containment: record.containment,
+            requested: Requested {
+                nodes: 1,
+                tasks: 1,
+                cpus_per_task: record.resources.counted_cpus(),
+                memory_bytes: record.resources.memory_bytes,
+                gpus: 0,
+                time_seconds: record.resources.time_seconds,
+            },
+            usage: record.usage,
+            metrics: BTreeMap::new(),
+            ranks: Vec::new(),
+            findings: Vec::new(),
+        }
+    }
+
+    pub(crate) fn node_views(&self, may_see: impl Fn(&JobRecord) -> bool) -> Vec<NodeView> {
+        let scheduler = self.decisions.scheduler();
+        let live = self.live_nodes(&scheduler);
+        let views = scheduler.nodes().iter().map(|(name, node)| {
+            let last = self.history.live().sighting(name);
+            let fresh = last.as_ref().filter(|seen| seen.is_fresh());
+            let cpu_used_cores = fresh.and_then(|seen| seen.digest.cpu_used_cores);
+            let foreign = cpu_used_cores.and(live.get(name)).map(|live| live.foreign_cpu_cores);
+            let jobs = node.jobs.iter().filter_map(|id| scheduler.jobs().get(id));
+            NodeView {
+                name: name.clone(),
+                state: state(fresh),
+                reason: fresh.is_none().then(|| "its agent is not reporting".into()),
+                seen_at: last.as_ref().map(|seen| seen.at),
+                cpus: node.inventory.offered_cpus,
+                cpus_allocated: node.allocated_cpus,
+                cpu_used_cores: cpu_used_cores.map(f64::from).map(hundredths),
+                foreign_cpu_cores: foreign.map(hundredths),
+                memory_bytes: node.inventory.offered_memory_bytes,
+                memory_allocated_bytes: node.allocated_memory_bytes,
+                memory_available_bytes: fresh.and_then(|seen| seen.digest.memory_available_bytes),
+                jobs: jobs.filter(|job| may_see(&job.record)).map(|job| job.record.id).collect(),
+                containment: node.inventory.containment,
+                clock_skew_seconds: fresh.map(|seen| {
+                    seen.digest.taken_at_ms.saturating_sub(seen.at.as_millisecond()) / 1000
+                }),
+                hardware: node.inventory.hardware.clone(),
+            }
+        });
+        views.collect()
+    }
+
+    pub(crate) fn status(&self) -> Status {
+        let us = &self.config.identity.machine;
+        let nodes = self.config.nodes.iter().map(|name| {
+            let has_joined = self.decisions.scheduler().nodes().contains_key(name);
+            let seen = self.fresh_sighting(name).filter(|_| has_joined);
+            NodeStatus {
+                name: name.clone(),
+                state: state(seen.as_ref()),
+                collector: seen.as_ref().map(|_| us.clone()),
+                pid: None,
+                spool_bytes: seen.as_ref().map(|seen| seen.digest.spool_bytes),
+                lost_samples: seen.as_ref().map(|seen| seen.digest.lost_samples),
+            }
+        });
+        let leads = self.decisions.leading_term().is_some();
+        let collector = CollectorStatus {
+            name: us.clone(),
+            state: MachineState::Up,
+            url: self.config.url.clone(),
+            pid: None,
+            problem: self.history.problem(),
+        };
+        Status {
+            quorum: leads,
+            leader: leads.then(|| us.clone()),
+            collectors: vec![collector],
+            nodes: nodes.collect(),
+        }
+    }
+}
