@@ -1,14 +1,16 @@
 //! The line between `anthill run` and its job's keeper.
 //!
-//! `run` listens on an abstract Unix socket that the job names. The keeper calls, and is handed
-//! the job's input and output. From then on neither needs the agent or a collector: `run` sends
-//! [`INTERRUPT`] for Ctrl-C and hangs up to stop the job, and the keeper answers with the outcome.
+//! `run` listens on an abstract Unix socket that the job names. The keeper calls, gives the job's
+//! id as eight big-endian bytes, and is handed its input and output. From then on neither needs the
+//! agent or a collector: `run` sends [`INTERRUPT`] for Ctrl-C and hangs up to stop the job, and the
+//! keeper answers with the outcome.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use anthill_protocol::JobId;
 use nix::sys::socket::{
     self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt,
 };
@@ -28,7 +30,7 @@ pub fn hand_over(keeper: &impl AsRawFd, descriptors: [BorrowedFd; 3]) -> io::Res
 }
 
 /// Calls `run`, which must belong to the job's user, and takes the descriptors.
-pub(crate) fn call(name: &str, uid: u32) -> io::Result<(UnixStream, [OwnedFd; 3])> {
+pub(crate) fn call(name: &str, uid: u32, job: JobId) -> io::Result<(UnixStream, [OwnedFd; 3])> {
     // Without blocking, so that a listener that never accepts cannot hold the keeper.
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let line = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
@@ -36,7 +38,8 @@ pub(crate) fn call(name: &str, uid: u32) -> io::Result<(UnixStream, [OwnedFd; 3]
     if socket::getsockopt(&line, sockopt::PeerCredentials)?.uid() != uid {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    let line = UnixStream::from(line);
+    let mut line = UnixStream::from(line);
+    line.write_all(&job.0.to_be_bytes())?;
     line.set_nonblocking(false)?;
     line.set_read_timeout(Some(HANDOVER_DEADLINE))?;
     let descriptors = sys::receive_descriptors(&line)?;

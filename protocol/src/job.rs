@@ -42,7 +42,7 @@ pub struct Program {
     pub environment: Vec<(OsString, OsString)>,
     pub stack_bytes: Option<u64>,
     pub open_files: Option<u64>,
-    /// The job's log. `%j` stands for its id, and `%%` for a percent sign.
+    /// The job's log, from `folder`. `%j` stands for its id, and `%%` for a percent sign.
     pub output: Option<String>,
     /// The abstract socket on which `anthill run` hands the job its input and output.
     pub foreground: Option<String>,

@@ -22,6 +22,8 @@ pub enum Request {
     },
     Cancel(Vec<JobId>),
     Jobs(JobFilter),
+    /// A job without what its samples add, which is cheap enough to poll.
+    Record(JobId),
     Job(JobId),
     /// Answers when the job has finished, or after a second with the job as it is.
     Wait(JobId),

@@ -150,11 +150,14 @@ pub fn format_size(bytes: u64) -> String {
     format!("{} {name}", digits.strip_suffix(".0").unwrap_or(&digits))
 }
 
-/// `0.05s`, `12.3s`, `2h 30m`: the two largest units.
+/// `50ms`, `12.3s`, `2h 30m`: the two largest units.
 pub fn format_duration(seconds: f64) -> String {
+    if seconds < 0.9995 {
+        return format!("{:.0}ms", seconds * 1000.0);
+    }
     if seconds < 59.95 {
-        let digits = if seconds < 1.0 { format!("{seconds:.2}") } else { format!("{seconds:.1}") };
-        return format!("{}s", digits.trim_end_matches('0').trim_end_matches('.'));
+        let digits = format!("{seconds:.1}");
+        return format!("{}s", digits.strip_suffix(".0").unwrap_or(&digits));
     }
     let seconds = seconds.round() as u64;
     let ((large, large_name), (small, small_name)) = match seconds {
@@ -247,7 +250,7 @@ mod tests {
         assert_eq!([0, 600 << 20, 3 << 29].map(format_size), ["0 B", "600 MiB", "1.5 GiB"]);
         assert_eq!(
             [0.0, 0.05, 10.0, 59.99, 9000.0].map(format_duration),
-            ["0s", "0.05s", "10s", "1m", "2h 30m"]
+            ["0ms", "50ms", "10s", "1m", "2h 30m"]
         );
     }
 }

@@ -49,9 +49,6 @@ type Held = watch::Sender<BTreeMap<AttemptId, Told>>;
 impl Bridge {
     /// Serves the control connection of the agent whose certificate names `node`.
     pub async fn serve_agent(self: Arc<Self>, node: Name, connection: Connection) {
-        if !self.config.nodes.contains(&node) {
-            return connection.close(1_u32.into(), b"this node is not enrolled");
-        }
         if let Some(former) = self.agents.0.lock().insert(node.clone(), connection.clone()) {
             former.close(0_u32.into(), b"replaced by a newer connection");
         }

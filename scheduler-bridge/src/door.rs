@@ -61,6 +61,9 @@ impl Bridge {
             }
             Cancel(jobs) => Response::Jobs(self.cancel(caller, jobs).await?),
             Request::Jobs(filter) => Response::Jobs(self.jobs(caller, filter).await?),
+            Request::Record(id) => {
+                Response::Job(self.job_view(&self.record(caller, id).await?).into())
+            }
             Request::Job(id) => {
                 let record = self.record(caller, id).await?;
                 let mut view = self.job_view(&record);

@@ -84,6 +84,14 @@ impl Bridge {
         }
     }
 
+    pub async fn close(&self) {
+        self.decisions.close().await;
+    }
+
+    pub fn has_enrolled(&self, node: &Name) -> bool {
+        self.config.nodes.contains(node)
+    }
+
     pub fn cluster(&self) -> &Name {
         &self.config.identity.cluster
     }

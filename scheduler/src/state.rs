@@ -1,6 +1,7 @@
 //! The queue and the nodes' books, and the events that change them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::Path;
 use std::sync::Arc;
 
 use anthill_protocol::job::{JobRecord, JobSpec, JobState, Launch, Outcome, Program, Usage};
@@ -199,6 +200,7 @@ impl Change<'_> {
         state.requests_by_age.push_back((stamp.at, key));
 
         let JobSpec { name, resources, program } = spec;
+        let output = program.output_path(id).map(|path| Path::new(&program.folder).join(path));
         let record = JobRecord {
             id,
             revision: stamp.index,
@@ -207,7 +209,7 @@ impl Change<'_> {
             resources,
             command: shown_command(&program),
             folder: program.folder.to_string_lossy().into_owned(),
-            output: program.output_path(id),
+            output: output.map(|path| path.to_string_lossy().into_owned()),
             state: JobState::Pending,
             attempt: 0,
             nodes: Vec::new(),

@@ -82,7 +82,8 @@ fn keep(
     let account = Account::resolve(&launch.user)?;
     let mut descriptors = None;
     if let Some(name) = &program.foreground {
-        let called = foreground::call(name, launch.user.uid).map_err(NotStarted::Foreground)?;
+        let called = foreground::call(name, launch.user.uid, launch.attempt.job)
+            .map_err(NotStarted::Foreground)?;
         (*line, descriptors) = (Some(called.0), Some(called.1));
     }
 

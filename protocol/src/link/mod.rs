@@ -17,6 +17,7 @@ use rustls::server::WebPkiClientVerifier;
 
 pub use authority::{Authority, Credentials, Identity, Role};
 pub use framing::{receive, send, send_compact};
+pub use quinn::Incoming;
 
 use crate::codec::DecodeError;
 use crate::disk::FileError;
@@ -120,7 +121,7 @@ pub fn listen(credentials: &Credentials, address: SocketAddr) -> Result<Endpoint
 
 /// Finishes a handshake, and tells who the peer is and what it came for.
 pub async fn accept(
-    incoming: quinn::Incoming,
+    incoming: Incoming,
     ours: &Identity,
 ) -> Result<(Connection, Identity, Protocol), LinkError> {
     let connection = incoming.await?;

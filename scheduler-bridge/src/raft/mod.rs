@@ -131,6 +131,11 @@ impl Decisions {
         (metrics.running_state.is_ok() && metrics.state.is_leader()).then_some(metrics.current_term)
     }
 
+    pub(crate) async fn close(&self) {
+        // It may have stopped already.
+        let _ = self.raft.shutdown().await;
+    }
+
     /// Completes if Raft stops, which it does when its disk fails.
     pub(crate) async fn failure(&self) -> BridgeError {
         match self.raft.metrics().wait_for(|metrics| metrics.running_state.is_err()).await {
@@ -197,7 +202,7 @@ mod tests {
             decisions.raft.trigger().snapshot().await.unwrap();
             decisions.raft.wait(None).metrics(|m| m.purged.is_some(), "purged").await.unwrap();
             decisions.commit(joined("b")).await.unwrap();
-            decisions.raft.shutdown().await.unwrap();
+            decisions.close().await;
             decisions.scheduler().clone()
         });
         let after = tokio::runtime::Runtime::new().unwrap().block_on(async {

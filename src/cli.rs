@@ -1,0 +1,245 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anthill_protocol::units::{self, UnitError};
+use anthill_protocol::{JobId, Name};
+use clap::error::ErrorKind;
+use clap::{Args, Parser, Subcommand, value_parser};
+use jiff::{Timestamp, ZonedDateTime};
+
+use crate::output::{Format, note};
+
+const WRONG_COMMAND_LINE: u8 = 2;
+
+/// Runs a cluster's jobs, watches its nodes, and shows why a job was slow.
+#[derive(Parser)]
+#[command(
+    name = "anthill",
+    version,
+    after_help = "Try `anthill up --demo`, or `anthill run -- COMMAND`."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+    /// How to print data [default: table]
+    #[arg(long, global = true, ignore_case = true, help_heading = "Common options")]
+    format: Option<Format>,
+    /// Short for --format json
+    #[arg(long, global = true, conflicts_with = "format", help_heading = "Common options")]
+    json: bool,
+    /// The collector to ask
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Common options")]
+    pub(crate) collector: Option<Name>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    #[command(flatten)]
+    User(UserCommand),
+    #[command(flatten)]
+    Internal(Internal),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum UserCommand {
+    /// Start a cluster on this machine, or restart its dead processes
+    Up(Up),
+    /// Stop the local cluster and its jobs; the data stays
+    Down,
+    /// Show the collectors and the nodes' agents
+    Status,
+    /// Show what each node offers and is doing
+    Nodes,
+    /// Check what Anthill can measure and limit here
+    Doctor,
+    /// Run a command as a job in the foreground, and summarise it
+    Run {
+        #[command(flatten)]
+        options: JobOptions,
+        /// The command and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+    /// Queue a script or a command, and print the job's id
+    Submit {
+        #[command(flatten)]
+        options: JobOptions,
+        /// The script, which is copied now, and its arguments
+        #[arg(required_unless_present = "command")]
+        script: Vec<OsString>,
+        /// A command; or after a script, arguments that begin with a dash
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
+    /// Wait for jobs to finish; succeeds if all completed
+    Wait {
+        #[arg(required = true, value_name = "ID")]
+        jobs: Vec<JobId>,
+    },
+    /// Stop jobs, or take them off the queue
+    Cancel {
+        #[arg(required = true, value_name = "ID")]
+        jobs: Vec<JobId>,
+    },
+    /// Print a job's output
+    Logs {
+        id: JobId,
+        /// Keep printing until the job ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// List unfinished jobs
+    Jobs {
+        /// Finished jobs too
+        #[arg(short, long)]
+        all: bool,
+        /// Only this user's jobs
+        #[arg(long, value_name = "NAME")]
+        user: Option<String>,
+    },
+    /// Show a job's usage and findings
+    Job { id: JobId },
+    /// Print a metric's series
+    Query(Query),
+    /// Open a job's page, or the front page, signed in
+    Open {
+        id: Option<JobId>,
+        /// Only print the link
+        #[arg(long)]
+        print: bool,
+    },
+    /// Write a job's profile as one HTML file that opens offline
+    Report {
+        id: JobId,
+        /// The file to write, or - for standard output [default: job-ID.html]
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Print a token for the HTTP API
+    Token {
+        /// How long it lasts
+        #[arg(long = "for", value_name = "DURATION", default_value = "30d", value_parser = units::parse_duration)]
+        lifetime_seconds: u64,
+    },
+}
+
+/// The processes that `up` and the agent start.
+#[derive(Subcommand)]
+pub(crate) enum Internal {
+    #[command(hide = true)]
+    Collector { dir: PathBuf },
+    #[command(hide = true)]
+    Agent { dir: PathBuf },
+    #[command(hide = true)]
+    Keeper { dir: PathBuf },
+    #[command(hide = true)]
+    Janitor { dir: PathBuf },
+    #[command(hide = true)]
+    Probe,
+}
+
+#[derive(Args, Default)]
+pub(crate) struct Up {
+    /// How many collectors to run
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) collectors: Option<u32>,
+    /// How many nodes to run [default: 1]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=256))]
+    pub(crate) nodes: Option<u32>,
+    /// The CPUs that each node offers [default: the machine's]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) cpus: Option<u32>,
+    /// The memory that each node offers [default: the machine's]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    pub(crate) mem: Option<u64>,
+    /// The port for pages (TCP) and agents (UDP); 0 picks a free one [default: 7070]
+    #[arg(long, value_name = "P")]
+    pub(crate) port: Option<u16>,
+    /// Also submit a few programs with different habits
+    #[arg(long)]
+    pub(crate) demo: bool,
+    /// Return when the cluster is ready, and leave it running
+    #[arg(short, long)]
+    pub(crate) detach: bool,
+}
+
+#[derive(Args, Default)]
+pub(crate) struct JobOptions {
+    /// The job's name [default: the command's]
+    #[arg(long)]
+    pub(crate) name: Option<String>,
+    /// How many CPUs it may keep busy [default: counted as 1, not confined]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub(crate) cpus: Option<u32>,
+    /// Its memory limit, such as 512M or 4G [default: none]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    pub(crate) mem: Option<u64>,
+    /// Its time limit, such as 90s, 2h30m or 1-12:00:00; a bare number is minutes [default: none]
+    #[arg(long, value_name = "LIMIT", value_parser = units::parse_time_limit)]
+    pub(crate) time: Option<u64>,
+    /// The nodes that it may run on, separated by commas
+    #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
+    pub(crate) on: Vec<Name>,
+    /// Its log, in which %j stands for its id [default: kept for `anthill logs`]
+    #[arg(long, value_name = "FILE")]
+    pub(crate) output: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct Query {
+    /// Such as cpu_used_cores or memory_used_bytes
+    pub(crate) metric: String,
+    /// Only this node
+    #[arg(long, value_name = "NAME")]
+    pub(crate) node: Option<Name>,
+    /// A job's series, instead of the nodes'
+    #[arg(long, value_name = "ID")]
+    pub(crate) job: Option<JobId>,
+    /// Such as "2027-03-01 14:00" or -2h [default: the job's start, or ten minutes back]
+    #[arg(long, value_name = "T", value_parser = instant, allow_hyphen_values = true)]
+    pub(crate) from: Option<Timestamp>,
+    /// Exclusive [default: the job's end, or now]
+    #[arg(long, value_name = "T", value_parser = instant, allow_hyphen_values = true)]
+    pub(crate) to: Option<Timestamp>,
+    /// Each point is a mean over this long [default: 1s]
+    #[arg(long, value_name = "D", value_parser = units::parse_duration)]
+    pub(crate) interval: Option<u64>,
+}
+
+fn instant(text: &str) -> Result<Timestamp, UnitError> {
+    units::parse_instant(text, &ZonedDateTime::now())
+}
+
+impl Cli {
+    /// On failure, help or one sentence has been printed.
+    pub(crate) fn read() -> Result<Self, ExitCode> {
+        Self::try_parse().map_err(|error| {
+            if error.use_stderr()
+                && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
+            {
+                note(format_args!("anthill: {}", one_sentence(&error.to_string())));
+            } else {
+                let _ = error.print();
+            }
+            if error.use_stderr() { WRONG_COMMAND_LINE.into() } else { ExitCode::SUCCESS }
+        })
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        if self.json { Format::Json } else { self.format.unwrap_or(Format::Table) }
+    }
+}
+
+/// clap's complaint and its spelling suggestion, without the usage.
+fn one_sentence(complaint: &str) -> String {
+    let (fault, rest) = complaint.split_once("\n\n").unwrap_or((complaint, ""));
+    let fault: Vec<&str> = fault.trim_start_matches("error: ").lines().map(str::trim).collect();
+    let tip = rest
+        .lines()
+        .filter(|line| line.contains("similar"))
+        .find_map(|line| line.split_once("tip: "));
+    format!("{}; {}", fault.join(" "), tip.map_or("see --help", |(_, tip)| tip))
+}

@@ -1,0 +1,143 @@
+//! `doctor`: what can be measured and limited on this machine, and whether the cluster is well.
+
+use std::process::ExitCode;
+
+use anthill_agent::Abilities;
+use anthill_protocol::job::Tier;
+use anthill_protocol::metric;
+use anthill_protocol::request::Request;
+use anthill_protocol::units::{format_count, format_size};
+use anthill_protocol::view::{MachineState, NodeView, Status};
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use crate::local::{self, LocalCluster};
+use crate::output::{self, Format};
+
+const LOW_DISK_BYTES: u64 = 256 << 20;
+
+#[derive(Serialize)]
+struct Check {
+    check: String,
+    /// `ok`; `note` for something that works less well here; or `problem`.
+    status: &'static str,
+    detail: String,
+}
+
+fn check(status: &'static str, name: impl ToString, detail: impl ToString) -> Check {
+    Check { check: name.to_string(), status, detail: detail.to_string() }
+}
+
+pub(super) async fn doctor(cluster: &LocalCluster, format: Format) -> Result<ExitCode> {
+    // The probe runs as an agent would, so that it finds the cgroup that an agent would get.
+    let probe = local::as_agent()?.arg("probe").output()?;
+    let abilities: Abilities =
+        serde_json::from_slice(&probe.stdout).context("the probe of this machine failed")?;
+    let mut checks = containment(&abilities);
+    checks.extend([sensors(&abilities), folder(cluster)]);
+    match health(cluster).await {
+        Ok(more) => checks.extend(more),
+        Err(error) => checks.push(check(
+            if cluster.has_processes() { "problem" } else { "note" },
+            "cluster",
+            error,
+        )),
+    }
+    match format {
+        Format::Json => output::json(&checks)?,
+        Format::Csv => output::csv("check status detail", &checks)?,
+        Format::Table => output::table(
+            "CHECK STATUS DETAIL",
+            checks.iter().map(|one| vec![one.check.clone(), one.status.into(), one.detail.clone()]),
+        )?,
+    }
+    Ok(if checks.iter().any(|one| one.status == "problem") {
+        ExitCode::FAILURE
+    } else {
+        ExitCode::SUCCESS
+    })
+}
+
+fn containment(abilities: &Abilities) -> Vec<Check> {
+    let tier = abilities.containment;
+    vec![
+        match &abilities.no_cgroups {
+            None => check("ok", "containment", tier),
+            Some(why) => check("note", "containment", format!("{tier}, because {why}")),
+        },
+        match abilities.limits_cpus {
+            true => check("ok", "cpu limits", "enforced by the kernel"),
+            false => check(
+                "note",
+                "cpu limits",
+                "--cpus is counted, but not enforced without the cpu controller",
+            ),
+        },
+        match tier {
+            Tier::ProcessTree => check(
+                "note",
+                "memory limits",
+                "checked by each job's keeper, so a job can overshoot for up to a second",
+            ),
+            _ => check("ok", "memory limits", "enforced by the kernel"),
+        },
+    ]
+}
+
+fn sensors(abilities: &Abilities) -> Check {
+    let sensors = [
+        ("CPU", metric::CPU_USED),
+        ("load", metric::LOAD_1),
+        ("memory", metric::MEMORY_USED),
+        ("pressure", metric::PRESSURE_CPU),
+        ("disks", metric::IO_READ),
+        ("file systems", metric::FILESYSTEM_SIZE),
+        ("network", metric::NETWORK_SENT),
+    ];
+    let names = |wanted: bool| {
+        let works =
+            |metric: metric::Metric| abilities.metrics.iter().any(|name| name == metric.name);
+        let names =
+            sensors.iter().filter(|(_, metric)| works(*metric) == wanted).map(|(name, _)| *name);
+        names.collect::<Vec<_>>().join(", ")
+    };
+    match names(false) {
+        missing if missing.is_empty() => check("ok", "sensors", names(true)),
+        missing => {
+            check("note", "sensors", format!("{}; unavailable here: {missing}", names(true)))
+        }
+    }
+}
+
+fn folder(cluster: &LocalCluster) -> Check {
+    let dir = cluster.dir();
+    let space = dir.ancestors().find_map(|path| nix::sys::statvfs::statvfs(path).ok());
+    let free = space.map_or(0, |space| space.blocks_available() * space.fragment_size());
+    let status = if free < LOW_DISK_BYTES { "problem" } else { "ok" };
+    check(status, "folder", format!("{}, with {} free", dir.display(), format_size(free)))
+}
+
+async fn health(cluster: &LocalCluster) -> Result<Vec<Check>> {
+    let status: Status = cluster.ask(Request::Status).await?;
+    let nodes: Vec<NodeView> = cluster.ask(Request::Nodes).await?;
+    let collectors = status.collectors.iter().map(|collector| match &collector.problem {
+        Some(why) => check("problem", &collector.name, format!("cannot store samples: {why}")),
+        None => check("ok", &collector.name, &collector.url),
+    });
+    let agents = status.nodes.iter().map(|agent| {
+        let node =
+            nodes.iter().find(|node| node.name == agent.name && node.state == MachineState::Up);
+        match (node, agent.lost_samples) {
+            (None, _) => {
+                check("problem", &agent.name, "not reporting; `anthill up` restarts its agent")
+            }
+            (_, Some(lost @ 1..)) => {
+                check("note", &agent.name, format!("has lost {}", format_count(lost, "sample")))
+            }
+            (Some(node), _) => {
+                check("ok", &agent.name, format!("up, with jobs contained by {}", node.containment))
+            }
+        }
+    });
+    Ok(collectors.chain(agents).collect())
+}

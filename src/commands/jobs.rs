@@ -1,0 +1,86 @@
+//! `jobs`, `job`, `wait` and `cancel`.
+
+use std::process::ExitCode;
+
+use anthill_protocol::JobId;
+use anthill_protocol::job::JobState;
+use anthill_protocol::request::{JobFilter, Request};
+use anthill_protocol::units::{format_duration, format_size};
+use anthill_protocol::view::JobView;
+use anyhow::Result;
+
+use super::summary;
+use crate::local::LocalCluster;
+use crate::output::{self, Format, note, or_dash};
+
+const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at ended_at \
+    elapsed_seconds requested.cpus_per_task requested.memory_bytes requested.time_seconds \
+    usage.cpu_seconds usage.memory_peak_bytes usage.read_bytes usage.written_bytes url";
+
+fn print(jobs: &[JobView], format: Format) -> Result<()> {
+    match format {
+        Format::Json => output::json(&jobs),
+        Format::Csv => output::csv(CSV_COLUMNS, jobs),
+        Format::Table => output::table(
+            "ID NAME USER STATE NODE CPUS TIME MEMORY REASON",
+            jobs.iter().map(|job| {
+                vec![
+                    job.id.to_string(),
+                    format!("{:.40}", job.name),
+                    job.user.clone(),
+                    job.state.to_string(),
+                    output::list(&job.nodes),
+                    job.requested.cpus_per_task.to_string(),
+                    or_dash(job.elapsed_seconds.map(format_duration)),
+                    or_dash(job.usage.memory_peak_bytes.map(format_size)),
+                    job.reason.clone().unwrap_or_default(),
+                ]
+            }),
+        ),
+    }
+}
+
+pub(super) async fn list(cluster: &LocalCluster, filter: JobFilter, format: Format) -> Result<()> {
+    print(&cluster.jobs(filter).await?, format)
+}
+
+pub(super) async fn show(cluster: &LocalCluster, id: JobId, format: Format) -> Result<()> {
+    let job: Box<JobView> = cluster.ask(Request::Job(id)).await?;
+    match format {
+        Format::Json => output::json(&job),
+        Format::Csv => output::csv(CSV_COLUMNS, [job]),
+        Format::Table => summary::in_full(&job),
+    }
+}
+
+pub(super) async fn wait(
+    cluster: &LocalCluster,
+    ids: Vec<JobId>,
+    format: Format,
+) -> Result<ExitCode> {
+    // A wrong id, or a cluster that is down, is reported now and not after a long wait.
+    for &id in &ids {
+        cluster.ask::<Box<JobView>>(Request::Record(id)).await?;
+    }
+    let mut jobs = Vec::new();
+    for id in ids {
+        let job = cluster.wait(id, |_| {}).await?;
+        if job.state != JobState::Completed {
+            note(format_args!("Job {id} {}", summary::state(&job)));
+        }
+        jobs.push(*job);
+    }
+    if format != Format::Table {
+        print(&jobs, format)?;
+    }
+    let all_completed = jobs.iter().all(|job| job.state == JobState::Completed);
+    Ok(if all_completed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+pub(super) async fn cancel(cluster: &LocalCluster, ids: Vec<JobId>) -> Result<()> {
+    let jobs: Vec<JobView> = cluster.ask(Request::Cancel(ids)).await?;
+    for job in jobs.iter().filter(|job| job.state.is_finished()) {
+        note(format_args!("Job {} had already ended as {}.", job.id, job.state));
+    }
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! `logs`. The file is read here, as the caller, so its own permissions decide who may.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Write};
+use std::time::Duration;
+
+use anthill_protocol::JobId;
+use anthill_protocol::request::{Refusal, Request};
+use anthill_protocol::view::JobView;
+use anyhow::{Context, Result, bail};
+
+use super::summary;
+use crate::local::LocalCluster;
+use crate::output::note;
+
+const FOLLOW_EVERY: Duration = Duration::from_millis(200);
+
+pub(super) async fn logs(cluster: &LocalCluster, id: JobId, follow: bool) -> Result<()> {
+    let mut job: Box<JobView> = cluster.ask(Request::Record(id)).await?;
+    let path = job
+        .output
+        .clone()
+        .with_context(|| format!("job {id} ran in the foreground and kept no log"))?;
+    let mut log = None;
+    loop {
+        let finished = job.state.is_finished();
+        // Until the job starts, a file of that name is some earlier job's.
+        if log.is_none() && job.started_at.is_some() {
+            match File::open(&path) {
+                Ok(file) => log = Some(file),
+                Err(error) if error.kind() == ErrorKind::NotFound && !finished => {}
+                Err(error) => bail!(
+                    "cannot read the output of job {id} ({}) in {path}: {error}",
+                    summary::state(&job)
+                ),
+            }
+        }
+        if let Some(log) = &mut log {
+            io::copy(log, &mut io::stdout())?;
+            io::stdout().flush()?;
+        }
+        if finished || !follow {
+            break;
+        }
+        tokio::time::sleep(FOLLOW_EVERY).await;
+        match cluster.ask(Request::Record(id)).await {
+            Err(Refusal::Unavailable(_)) if cluster.has_processes() => {}
+            newer => job = newer?,
+        }
+    }
+    if log.is_none() || (job.state.is_finished() && job.reason.is_some()) {
+        note(format_args!("Job {id} {}", summary::state(&job)));
+    }
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! `submit`, and the making of a job from the submitter's shell.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{IsTerminal, Read};
+use std::path::Path;
+
+use anthill_protocol::job::{JobSpec, MAX_SCRIPT_BYTES, Program, Resources};
+use anthill_protocol::request::Request;
+use anthill_protocol::units::format_size;
+use anthill_protocol::view::JobView;
+use anthill_protocol::{JobId, RandomId};
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{AccessFlags, access};
+
+use crate::cli::JobOptions;
+use crate::local::LocalCluster;
+use crate::output::{self, Format, note};
+
+pub(super) async fn submit(
+    cluster: &LocalCluster,
+    options: JobOptions,
+    script: Vec<OsString>,
+    command: Vec<OsString>,
+    format: Format,
+) -> Result<()> {
+    let text = script.first().map(|path| read_script(Path::new(path))).transpose()?;
+    let program =
+        Program { script: text.map(Into::into), ..as_from_this_shell([script, command].concat())? };
+    // A queued job needs the cluster for longer than any `run` that started it.
+    let _turn =
+        (cluster.is_borrowed() && cluster.is_ours()).then(|| cluster.take_turn()).transpose()?;
+    let job = queue(cluster, options, program).await?;
+    if cluster.is_borrowed() {
+        cluster.keep();
+        note("The local cluster will now keep running; `anthill down` stops it.");
+    }
+    if std::io::stdout().is_terminal() {
+        note(format_args!(
+            "Queued. Follow it with `anthill logs -f {0}` or `anthill open {0}`.",
+            job.id
+        ));
+    }
+    match format {
+        Format::Json => output::json(&job),
+        _ => output::single(format, "id", job.id),
+    }
+}
+
+/// A program with our folder, umask, environment and limits.
+pub(super) fn as_from_this_shell(arguments: Vec<OsString>) -> Result<Program> {
+    let mask = umask(Mode::all());
+    umask(mask);
+    let limit = |resource| getrlimit(resource).ok().map(|(soft, _)| soft);
+    Ok(Program {
+        arguments,
+        folder: std::env::current_dir().context("the current folder cannot be used")?.into(),
+        umask: mask.bits(),
+        environment: std::env::vars_os().collect(),
+        stack_bytes: limit(Resource::RLIMIT_STACK),
+        open_files: limit(Resource::RLIMIT_NOFILE),
+        ..Program::default()
+    })
+}
+
+pub(super) async fn queue(
+    cluster: &LocalCluster,
+    options: JobOptions,
+    mut program: Program,
+) -> Result<Box<JobView>> {
+    let JobOptions { name, cpus, mem, time, on, output } = options;
+    program.output = match output {
+        Some(output) => Some(output),
+        None if cluster.is_ours() && cluster.exists() => {
+            let logs = cluster.subfolder("logs")?;
+            Some(format!("{}/%j.out", logs.to_string_lossy().replace('%', "%%")))
+        }
+        None => program.foreground.is_none().then(|| "anthill-%j.out".into()),
+    };
+    if let Some(path) = program.output_path(JobId(0)) {
+        check_log(&Path::new(&program.folder).join(path))?;
+    }
+    let command = program.arguments.first().and_then(|first| Path::new(first).file_name());
+    let name = name.filter(|name| !name.trim().is_empty());
+    let name =
+        name.unwrap_or_else(|| command.map_or("job".into(), |name| name.display().to_string()));
+    let resources = Resources { cpus, memory_bytes: mem, time_seconds: time, on };
+    let spec = JobSpec { name, resources, program: program.into() };
+    Ok(cluster.ask(Request::Submit { id: RandomId::generate(), spec }).await?)
+}
+
+/// Better refused now than failed after a wait in the queue.
+fn check_log(path: &Path) -> Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    ensure!(
+        folder.is_dir(),
+        "the folder {} does not exist, so create it or choose another --output",
+        folder.display()
+    );
+    ensure!(!path.is_dir(), "{} is a folder, so give --output a file's name", path.display());
+    let target = if path.exists() { path } else { folder };
+    ensure!(
+        access(target, AccessFlags::W_OK).is_ok(),
+        "you cannot write to {}, so choose another --output",
+        target.display()
+    );
+    Ok(())
+}
+
+fn read_script(path: &Path) -> Result<Vec<u8>> {
+    let name = path.display();
+    let mut bytes = Vec::new();
+    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
+    file.and_then(|file| file.take(MAX_SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read the script {name} (a command goes after `--`)"))?;
+    let first_line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    ensure!(
+        !first_line.contains(&0),
+        "{name} is not UTF-8 text; save a script as UTF-8, or put a program after `--`"
+    );
+    ensure!(
+        bytes.len() <= MAX_SCRIPT_BYTES,
+        "the script {name} is over the limit of {}",
+        format_size(MAX_SCRIPT_BYTES as u64)
+    );
+    let script = clean(&bytes);
+    ensure!(!script.trim_ascii().is_empty(), "the script {name} is empty");
+    Ok(script)
+}
+
+/// Undoes what editors add: a byte-order mark, carriage returns, and blank space before `#!`.
+/// A script that carries binary data keeps its carriage returns.
+fn clean(script: &[u8]) -> Vec<u8> {
+    let mut script = script.strip_prefix(b"\xef\xbb\xbf").unwrap_or(script);
+    if script.trim_ascii_start().starts_with(b"#!") {
+        script = script.trim_ascii_start();
+    }
+    let has_line_feeds = script.contains(&b'\n');
+    let has_payload = script.contains(&0);
+    let bytes =
+        script.iter().enumerate().filter_map(|(at, &byte)| match (byte, script.get(at + 1)) {
+            (b'\r', _) if !has_line_feeds => Some(b'\n'),
+            (b'\r', Some(b'\n') | None) if !has_payload => None,
+            _ => Some(byte),
+        });
+    bytes.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::clean;
+
+    #[test]
+    fn a_script_runs_however_an_editor_saved_it() {
+        let script = "#!/bin/bash\necho 'a\rb'\n";
+        for saved in
+            [script, "\u{feff}#!/bin/bash\r\necho 'a\rb'\r\n", "\n \n#!/bin/bash\necho 'a\rb'\r\n"]
+        {
+            assert_eq!(clean(saved.as_bytes()), script.as_bytes(), "{saved:?}");
+        }
+        assert_eq!(clean(b"#!/bin/sh\recho\r"), b"#!/bin/sh\necho\n");
+        assert_eq!(
+            clean(b"exit\n\0\r\n"),
+            b"exit\n\0\r\n",
+            "an archive after a script is left alone"
+        );
+    }
+}

@@ -1,0 +1,256 @@
+//! A local cluster in a scratch folder.
+//!
+//! The system suites set `ANTHILL_TEST_BINARY`, `ANTHILL_TEST_WORKLOAD` and `ANTHILL_TEST_DIR` to
+//! run these tests away from the build, and `ANTHILL_TEST_TIER` to the tier that they expect.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant, SystemTime};
+use std::{env, fs, thread};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub(crate) const MIB: f64 = 1024.0 * 1024.0;
+const DEADLINE: Duration = Duration::from_secs(90);
+
+fn setting(variable: &str, default: &str) -> String {
+    env::var(variable).unwrap_or(default.into())
+}
+
+pub(crate) static WORKLOAD: LazyLock<String> = LazyLock::new(|| {
+    env::var("ANTHILL_TEST_WORKLOAD").unwrap_or_else(|_| {
+        let program = format!("{}/workload", env!("CARGO_TARGET_TMPDIR"));
+        let (source, draft) = (
+            concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workload.c"),
+            format!("{program}.{}", std::process::id()),
+        );
+        assert!(Command::new("cc").args(["-O1", "-o", &draft, source]).status().unwrap().success());
+        fs::rename(draft, &program).unwrap();
+        program
+    })
+});
+
+pub(crate) fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
+}
+
+#[track_caller]
+pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let since = Instant::now();
+    while !holds() {
+        assert!(since.elapsed() < DEADLINE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+pub(crate) fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+pub(crate) fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+pub(crate) fn signal(pid: u32, signal: Signal) {
+    kill(Pid::from_raw(pid as i32), signal).unwrap();
+}
+
+/// A zombie whose threads have all gone counts as dead.
+pub(crate) fn is_alive(pid: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"));
+    status.is_ok_and(|status| !(status.contains("State:\tZ") && status.contains("Threads:\t1\n")))
+}
+
+pub(crate) fn kill_dead(pid: u32) {
+    signal(pid, Signal::SIGKILL);
+    eventually("the process is dead", || !is_alive(pid));
+}
+
+#[track_caller]
+pub(crate) fn succeeded(output: Output) -> String {
+    assert!(output.status.success(), "{}: {}", output.status, text(&output.stderr));
+    text(&output.stdout)
+}
+
+/// Asserts one line of explanation and nothing else, and returns it.
+#[track_caller]
+pub(crate) fn refused(output: Output, status: i32) -> String {
+    let complaint = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{complaint}");
+    assert_eq!(
+        (complaint.lines().count(), text(&output.stdout)),
+        (1, String::new()),
+        "{complaint}"
+    );
+    complaint
+}
+
+pub(crate) struct Cluster {
+    scratch: TempDir,
+}
+
+impl Cluster {
+    pub(crate) fn stopped() -> Self {
+        // Not /tmp, which may be memory.
+        let scratch =
+            tempfile::tempdir_in(setting("ANTHILL_TEST_DIR", env!("CARGO_TARGET_TMPDIR"))).unwrap();
+        fs::set_permissions(&scratch, fs::Permissions::from_mode(0o1777)).unwrap();
+        Self { scratch }
+    }
+
+    /// One node with four CPUs, whatever the machine has.
+    pub(crate) fn start() -> Self {
+        Self::start_with(&["--cpus", "4"])
+    }
+
+    pub(crate) fn start_with(options: &[&str]) -> Self {
+        let cluster = Self::stopped();
+        cluster.ok(&[&["up", "--detach", "--port", "0"], options].concat());
+        if let Ok(tier) = env::var("ANTHILL_TEST_TIER") {
+            assert_eq!(cluster.json(&["nodes"])[0]["containment"], tier);
+        }
+        cluster
+    }
+
+    /// In the folder that commands and jobs run in.
+    pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
+    pub(crate) fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Waits for a job to write a pid to a file.
+    pub(crate) fn pid_in(&self, name: &str) -> u32 {
+        eventually("the job has written a pid", || self.read(name).ends_with('\n'));
+        self.read(name).trim().parse().unwrap()
+    }
+
+    /// A shell in which `$ANTHILL` is the binary.
+    pub(crate) fn shell(&self, script: &str) -> Command {
+        let mut command = self.in_scratch("sh");
+        command.args(["-c", script]).env("ANTHILL", Self::binary());
+        command
+    }
+
+    fn binary() -> String {
+        setting("ANTHILL_TEST_BINARY", env!("CARGO_BIN_EXE_anthill"))
+    }
+
+    fn in_scratch(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.scratch).env("ANTHILL_DIR", self.path("cluster"));
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub(crate) fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.in_scratch(&Self::binary());
+        command.args(arguments);
+        command
+    }
+
+    pub(crate) fn output(&self, arguments: &[&str]) -> Output {
+        self.command(arguments).output().unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn ok(&self, arguments: &[&str]) -> String {
+        succeeded(self.output(arguments))
+    }
+
+    #[track_caller]
+    pub(crate) fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.ok(&[arguments, &["--json"]].concat())).unwrap()
+    }
+
+    #[track_caller]
+    pub(crate) fn submit(&self, options: &[&str], script: &str) -> String {
+        self.ok(&[&["submit"], options, &["--", "sh", "-c", script]].concat()).trim().to_owned()
+    }
+
+    pub(crate) fn submit_workload(&self, options: &[&str], habit: &str, amount: &str) -> String {
+        self.ok(&[&["submit"], options, &["--", &WORKLOAD, habit, amount]].concat())
+            .trim()
+            .to_owned()
+    }
+
+    pub(crate) fn job(&self, id: &str) -> Value {
+        self.json(&["job", id])
+    }
+
+    pub(crate) fn await_state(&self, id: &str, state: &str) {
+        eventually(&format!("job {id} is {state}"), || self.job(id)["state"] == state);
+    }
+
+    /// Waits for the job to end, and checks that `wait` agrees about how.
+    pub(crate) fn finished(&self, id: &str) -> Value {
+        let completed = self.output(&["wait", id]).status.success();
+        let job = self.job(id);
+        assert_eq!(completed, job["state"] == "completed", "{job}");
+        job
+    }
+
+    /// `kind` is `collectors` or `nodes`.
+    pub(crate) fn pid(&self, kind: &str) -> u32 {
+        number(&self.json(&["status"])[kind][0]["pid"]) as u32
+    }
+
+    pub(crate) fn kill_daemons(&self) {
+        [self.pid("nodes"), self.pid("collectors")].into_iter().for_each(kill_dead);
+    }
+
+    /// The first series' points.
+    pub(crate) fn points(&self, query: &[&str]) -> Vec<(i64, Option<f64>)> {
+        serde_json::from_value(self.json(&[&["query"], query].concat())[0]["points"].take())
+            .unwrap()
+    }
+
+    /// The live processes whose command line names this cluster's folder.
+    pub(crate) fn processes(&self) -> Vec<String> {
+        let all = fs::read_dir("/proc").unwrap().flatten();
+        let lines = all.filter_map(|entry| fs::read(entry.path().join("cmdline")).ok());
+        let dir = self.scratch.path().to_str().unwrap();
+        lines.map(|line| text(&line)).filter(|line| line.contains(dir)).collect()
+    }
+
+    pub(crate) fn address(&self) -> String {
+        self.json(&["status"])["collectors"][0]["url"].as_str().unwrap().replace("http://", "")
+    }
+
+    /// `request` is a method and a path. Returns the status and the whole response.
+    pub(crate) fn http(&self, request: &str, header: &str) -> (u16, String) {
+        let mut stream = TcpStream::connect(self.address()).unwrap();
+        let header = if header.is_empty() { "Accept: */*" } else { header };
+        write!(stream, "{request} HTTP/1.0\r\n{header}\r\n\r\n").unwrap();
+        let mut response = String::new();
+        stream.read_to_string(&mut response).unwrap();
+        (response[9..12].parse().unwrap(), response)
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let down = self.output(&["down"]);
+        if thread::panicking() {
+            for daemon in ["collector-1", "node-1"] {
+                eprintln!("{daemon}:\n{}", self.read(&format!("cluster/{daemon}/daemon.log")));
+            }
+        } else {
+            succeeded(down);
+            eventually("no process of the cluster is left", || self.processes().is_empty());
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Limits, and leaving nothing behind.
+
+use std::path::Path;
+
+use crate::harness::{Cluster, MIB, WORKLOAD, is_alive, kill_dead, number};
+
+#[test]
+fn a_job_killed_at_its_memory_limit_ends_out_of_memory() {
+    let cluster = Cluster::start();
+    let job = cluster.finished(&cluster.submit_workload(&["--mem", "64M"], "hog", "300"));
+    assert_eq!((&job["state"], &job["exit_code"]), (&"out_of_memory".into(), &137.into()), "{job}");
+    assert_eq!(job["findings"][0]["kind"], "out_of_memory");
+    assert!(number(&job["usage"]["memory_peak_bytes"]) > 50.0 * MIB, "{job}");
+}
+
+#[test]
+fn a_script_that_carries_on_after_a_child_is_killed_for_memory_ends_too() {
+    let cluster = Cluster::start();
+    let job = cluster.finished(
+        &cluster.submit(&["--mem", "64M"], &format!("'{}' hog 300; sleep 600", *WORKLOAD)),
+    );
+    assert_eq!(job["state"], "out_of_memory", "{job}");
+}
+
+#[test]
+fn page_cache_does_not_count_against_the_memory_limit() {
+    let cluster = Cluster::start();
+    let job = cluster.finished(&cluster.submit_workload(&["--mem", "64M"], "write", "200"));
+    assert_eq!(job["state"], "completed", "{job}");
+}
+
+#[test]
+fn the_time_limit_asks_first_and_then_kills() {
+    let cluster = Cluster::start();
+    let polite =
+        cluster.submit(&["--time", "2s"], "trap 'echo saved; exit 0' TERM; sleep 600 & wait");
+    let deaf = cluster.submit(&["--time", "2s"], "trap '' TERM; sleep 600");
+    for (id, exit_code) in [(&polite, 0), (&deaf, 137)] {
+        let job = cluster.finished(id);
+        assert_eq!((&job["state"], &job["exit_code"]), (&"timeout".into(), &exit_code.into()));
+        assert!(number(&job["elapsed_seconds"]) >= 2.0, "{job}");
+    }
+    assert_eq!(cluster.ok(&["logs", &polite]), "saved\n");
+}
+
+#[test]
+#[ignore = "needs cgroups"]
+fn the_cpu_limit_holds_a_job_that_named_one() {
+    let cluster = Cluster::start();
+    let job = cluster.finished(&cluster.submit_workload(&["--cpus", "1"], "spin-twice", "2"));
+    let cores = number(&job["usage"]["cpu_seconds"]) / number(&job["elapsed_seconds"]);
+    assert!(cores < 1.1, "{job}");
+    let unconfined = cluster.finished(&cluster.submit_workload(&[], "spin-twice", "2"));
+    assert!(number(&unconfined["metrics"]["cpu_used_cores"]["max"]) > 1.2, "{unconfined}");
+}
+
+/// The cgroups that a job's copy of `/proc/self/cgroup` names, and that still exist.
+fn cgroups_left(membership: &str) -> Vec<String> {
+    let lines = membership.lines().filter(|line| line.contains("/anthill-"));
+    let paths = lines.map(|line| line.split_once(':').unwrap().1.replace(':', ""));
+    let candidates = paths.flat_map(|path| {
+        ["/sys/fs/cgroup/", "/sys/fs/cgroup/unified"].map(|root| format!("{root}{path}"))
+    });
+    candidates.filter(|path| Path::new(path).exists()).collect()
+}
+
+const STRAYS: &str = "cat /proc/self/cgroup >membership
+    sleep 600 & echo $! >child
+    (setsid sh -c 'trap \"\" TERM HUP; echo $$ >daemon; exec sleep 600' &)
+    until [ -s daemon ]; do sleep 0.1; done";
+
+#[track_caller]
+fn assert_no_strays(cluster: &Cluster) {
+    assert!(!is_alive(cluster.pid_in("child")) && !is_alive(cluster.pid_in("daemon")));
+    assert_eq!(cgroups_left(&cluster.read("membership")), [""; 0]);
+}
+
+#[test]
+fn what_a_script_leaves_running_is_killed() {
+    let cluster = Cluster::start();
+    assert_eq!(cluster.finished(&cluster.submit(&[], STRAYS))["state"], "completed");
+    assert_no_strays(&cluster);
+}
+
+#[test]
+fn a_killed_keeper_leaves_nothing_behind() {
+    let cluster = Cluster::start();
+    let id = cluster.submit(&[], &format!("{STRAYS}; echo $PPID >keeper; wait"));
+    let keeper = cluster.pid_in("keeper");
+    let has_cgroups = cluster.job(&id)["containment"] != "process_tree";
+    assert_eq!(!cgroups_left(&cluster.read("membership")).is_empty(), has_cgroups);
+    kill_dead(keeper);
+    assert_eq!(cluster.finished(&id)["state"], "node_fail");
+    assert_no_strays(&cluster);
+}
+
+#[test]
+fn down_stops_jobs_even_when_the_daemons_are_dead() {
+    let cluster = Cluster::start();
+    let id = cluster.submit(&[], &format!("{STRAYS}; wait"));
+    cluster.pid_in("daemon");
+    cluster.kill_daemons();
+    cluster.ok(&["down"]);
+    assert_no_strays(&cluster);
+    assert_eq!(cluster.finished(&id)["state"], "cancelled");
+}

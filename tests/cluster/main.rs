@@ -1,0 +1,16 @@
+//! Black-box tests: real clusters of the real binary, running real programs.
+//!
+//! They use whichever containment tier they find. `tests/system/run` repeats them in each tier,
+//! and also runs the ignored ones.
+
+#![allow(clippy::unwrap_used)]
+
+mod accounting;
+mod as_root;
+mod crashes;
+mod foreground;
+mod harness;
+mod limits;
+mod queue;
+mod refusals;
+mod web;

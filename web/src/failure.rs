@@ -1,0 +1,90 @@
+//! A refused request, as JSON for the API and as a page for people.
+
+use anthill_protocol::BadId;
+use anthill_protocol::request::Refusal;
+use askama::Template;
+use axum::Json;
+use axum::extract::Request;
+use axum::extract::rejection::QueryRejection;
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{Html, IntoResponse, Response};
+
+use crate::pages::Frame;
+
+#[derive(Clone)]
+pub(crate) struct Failure {
+    pub(crate) status: StatusCode,
+    pub(crate) message: String,
+}
+
+impl Failure {
+    pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string() }
+    }
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        let status = match refusal {
+            Refusal::NoSuchJob(_) | Refusal::NoSuchNode(_) => StatusCode::NOT_FOUND,
+            Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
+            Refusal::Forbidden(_) => StatusCode::FORBIDDEN,
+            Refusal::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, refusal)
+    }
+}
+
+impl From<BadId> for Failure {
+    fn from(error: BadId) -> Self {
+        Self::new(StatusCode::NOT_FOUND, error)
+    }
+}
+
+impl From<QueryRejection> for Failure {
+    fn from(rejection: QueryRejection) -> Self {
+        Self::new(rejection.status(), rejection.body_text())
+    }
+}
+
+impl From<askama::Error> for Failure {
+    fn from(error: askama::Error) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)
+    }
+}
+
+/// The body is left to [`dress`], which knows what kind of route was asked for.
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        (self.status, axum::Extension(self)).into_response()
+    }
+}
+
+#[derive(Template)]
+#[template(path = "failure.html")]
+struct FailurePage {
+    frame: Frame,
+    failure: Failure,
+}
+
+pub(crate) async fn dress(request: Request, next: Next) -> Response {
+    let is_api = request.uri().path().starts_with("/api/");
+    let mut response = next.run(request).await;
+    let Some(failure) = response.extensions_mut().remove::<Failure>() else { return response };
+    let status = failure.status;
+    let challenge =
+        (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
+    if is_api {
+        return (status, challenge, Json(serde_json::json!({"error": failure.message})))
+            .into_response();
+    }
+    let title =
+        if challenge.is_some() { "Sign in" } else { status.canonical_reason().unwrap_or("Error") };
+    let page = FailurePage { frame: Frame::new(title, false), failure };
+    (status, challenge, Html(page.render().unwrap_or_default())).into_response()
+}
+
+pub(crate) async fn not_found() -> Failure {
+    Failure::new(StatusCode::NOT_FOUND, "there is nothing at this address")
+}
