@@ -121,7 +121,8 @@ pub(crate) enum UserCommand {
     /// Print a token for the HTTP API
     Token {
         /// How long it lasts
-        #[arg(long = "for", value_name = "DURATION", default_value = "30d", value_parser = units::parse_duration)]
+        #[arg(long = "for", value_name = "D", default_value = "30d")]
+        #[arg(value_parser = units::parse_duration)]
         lifetime_seconds: u64,
     },
 }

@@ -76,15 +76,16 @@ impl LocalCluster {
 
     fn unreachable(&self) -> Refusal {
         let dir = self.dir().display();
-        Refusal::Unavailable(match (self.is_running(), self.collector_runs()) {
-            (false, _) => format!("no cluster is running in {dir}; start one with `anthill up`"),
-            (true, false) => format!(
-                "the cluster in {dir} is unreachable because its collector has stopped; restart it with `anthill up`"
-            ),
-            (true, true) => format!(
-                "the cluster in {dir} is unreachable because no agent answers; restart them with `anthill up`"
-            ),
-        })
+        if !self.is_running() {
+            return Refusal::Unavailable(format!(
+                "no cluster is running in {dir}; start one with `anthill up`"
+            ));
+        }
+        let why =
+            if self.collector_runs() { "no agent answers" } else { "its collector has stopped" };
+        Refusal::Unavailable(format!(
+            "the cluster in {dir} is unreachable because {why}; `anthill up` restarts it"
+        ))
     }
 
     /// Every job that the filter selects, oldest first.

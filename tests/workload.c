@@ -116,7 +116,8 @@ int main(int argc, char **argv) {
     } else if (!strcmp(habit, "daemon")) {
         daemonise(amount);
     } else if (!strcmp(habit, "spike")) {
-        rest(1.2);
+        /* Late enough that the keeper's checks are further apart than the spike is long. */
+        rest(20);
         char *memory = touch(amount);
         rest(0.3);
         munmap(memory, amount * MIB);

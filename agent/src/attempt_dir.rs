@@ -3,7 +3,7 @@
 //! | File | Written by | Means |
 //! |---|---|---|
 //! | `brief` | agent | What to run, and where |
-//! | `control` | agent | A FIFO that the keeper holds open for as long as it lives; a byte means stop |
+//! | `control` | agent | A FIFO that the keeper holds open while it lives; a byte means stop |
 //! | `started` | keeper, fsynced before it forks | The attempt must never start again |
 //! | `outcome` | keeper, fsynced | How it ended |
 

@@ -96,7 +96,10 @@ mod tests {
         fn columns_are_lossless(
             values in prop::collection::vec(
                 prop::option::of(prop_oneof![
-                    Just(0), Just(i64::MIN), Just(i64::MAX), (0..9_i64).prop_map(|n| n * 4096), any::<i64>()
+                    Just(i64::MIN),
+                    Just(i64::MAX),
+                    (0..9_i64).prop_map(|n| n * 4096),
+                    any::<i64>(),
                 ]),
                 0..8,
             )

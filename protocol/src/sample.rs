@@ -239,7 +239,8 @@ mod tests {
                 }
                 keys.extend(row.new_series);
                 let pairs = keys.iter().cloned().zip(row.values);
-                let got: HashMap<_, _> = pairs.filter_map(|(key, value)| Some((key, value?))).collect();
+                let got: HashMap<_, _> =
+                    pairs.filter_map(|(key, value)| Some((key, value?))).collect();
                 prop_assert_eq!(row.clock_ms, sent.clock_ms);
                 prop_assert_eq!(got, sent.values.into_iter().collect());
             }

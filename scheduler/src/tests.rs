@@ -162,7 +162,7 @@ proptest! {
                     let fresh = story.scheduler.plan(&story.live).starts;
                     story.apply(Event::Start(std::mem::replace(&mut stale_starts, fresh))).unwrap();
                 }
-                2 => story.running().into_iter().take(1).for_each(|(node, job)| story.end(node, job)),
+                2 => drop(story.running().pop().map(|(node, job)| story.end(node, job))),
                 _ => drop(story.apply(Event::Cancel { jobs: vec![JobId(gib)], by: "u1".into() })),
             }
             for node in story.scheduler.nodes().values() {

@@ -13,8 +13,8 @@ use super::summary;
 use crate::local::LocalCluster;
 use crate::output::{self, Format, note, or_dash};
 
-const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at ended_at \
-    elapsed_seconds requested.cpus_per_task requested.memory_bytes requested.time_seconds \
+const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at \
+    ended_at elapsed_seconds requested.cpus_per_task requested.memory_bytes requested.time_seconds \
     usage.cpu_seconds usage.memory_peak_bytes usage.read_bytes usage.written_bytes url";
 
 fn print(jobs: &[JobView], format: Format) -> Result<()> {
@@ -79,8 +79,12 @@ pub(super) async fn wait(
 
 pub(super) async fn cancel(cluster: &LocalCluster, ids: Vec<JobId>) -> Result<()> {
     let jobs: Vec<JobView> = cluster.ask(Request::Cancel(ids)).await?;
-    for job in jobs.iter().filter(|job| job.state.is_finished()) {
-        note(format_args!("Job {} had already ended as {}.", job.id, job.state));
+    for JobView { id, state, .. } in jobs {
+        if state.is_finished() {
+            note(format_args!("Job {id} had already ended as {state}."));
+        } else if state == JobState::Unreachable {
+            note(format_args!("Job {id} will be stopped when its node reports again."));
+        }
     }
     Ok(())
 }

@@ -31,7 +31,9 @@ pub(super) async fn query(cluster: &LocalCluster, query: Query, format: Format) 
         Format::Csv => output::csv(
             "time metric node labels value",
             points.map(|(time, Series { metric, node, .. }, labels, value)| {
-                json!({"time": time, "metric": metric, "node": node, "labels": labels, "value": value})
+                json!({
+                    "time": time, "metric": metric, "node": node, "labels": labels, "value": value,
+                })
             }),
         ),
         Format::Table => output::table(

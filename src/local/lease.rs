@@ -29,7 +29,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         // Waiting closes the janitor's input first.
         let _ = self.0.wait();
-        // The daemons that we started are our children, and a container may have no init to reap them.
+        // The daemons that we started are our children, and a container may have no init.
         while waitpid(None, Some(WaitPidFlag::WNOHANG)).is_ok_and(|status| status.pid().is_some()) {
         }
     }

@@ -53,24 +53,24 @@ fn own_dir(dir: &Path) -> Result<()> {
         disk::create_dir(dir, mode)?;
         fs::set_permissions(dir, Permissions::from_mode(mode)).at(dir)?;
     }
-    let is_ours = |found: fs::Metadata| found.uid() == geteuid().as_raw();
-    let (link, target) = (dir.symlink_metadata().at(dir)?, dir.metadata().at(dir)?);
-    ensure!(target.is_dir(), "{} is not a folder", dir.display());
-    let planted = link.is_symlink() && link.uid() != 0 && !is_ours(link);
-    // In a folder that others may write to, the sticky bit keeps them from replacing our files.
-    let mode = target.mode();
-    let guarded = || {
-        mode & 0o022 == 0
-            || mode & 0o1000 != 0
-            || fs::set_permissions(dir, Permissions::from_mode(mode | 0o1000)).is_ok()
-    };
-    let usable = is_ours(target.clone()) || (target.uid() == 0 && is_within_our_reach(dir));
-    ensure!(
-        usable && !planted && (guarded() || !geteuid().is_root()),
-        "{} belongs to another user; set ANTHILL_DIR to a folder of your own",
-        dir.display()
-    );
+    let (link, folder) = (dir.symlink_metadata().at(dir)?, dir.metadata().at(dir)?);
+    ensure!(folder.is_dir(), "{} is not a folder", dir.display());
+    let us = geteuid().as_raw();
+    let is_trusted = [link.uid(), folder.uid()].iter().all(|owner| [0, us].contains(owner));
+    ensure!(is_trusted && is_within_our_reach(dir), someone_elses(dir));
+    // Where others may write, the sticky bit keeps them from replacing our files.
+    if folder.uid() == us && folder.mode() & 0o022 != 0 {
+        fs::set_permissions(dir, Permissions::from_mode(folder.mode() | 0o1000)).at(dir)?;
+    }
     Ok(())
+}
+
+fn someone_elses(dir: &Path) -> String {
+    format!("{} belongs to another user; set ANTHILL_DIR to a folder of your own", dir.display())
+}
+
+fn owner(path: &Path) -> std::io::Result<u32> {
+    Ok(path.symlink_metadata()?.uid())
 }
 
 impl LocalCluster {
@@ -95,17 +95,22 @@ impl LocalCluster {
 
     /// False if someone else has started it, or keeps us out.
     pub(crate) fn is_ours(&self) -> bool {
-        match self.settings_path().symlink_metadata() {
-            Ok(settings) => settings.uid() == geteuid().as_raw(),
+        match owner(&self.settings_path()) {
+            Ok(owner) => owner == geteuid().as_raw(),
             Err(error) => error.kind() != std::io::ErrorKind::PermissionDenied,
         }
     }
 
-    /// Includes nodes that an earlier, larger cluster had. A folder that we may not look into
-    /// counts too, so that connecting to it can say so.
+    /// Includes nodes that an earlier, larger cluster had, but no folder that someone else has
+    /// put beside them. If we may not look, the first counts, so that connecting to it can say so.
     pub(crate) fn node_dirs(&self) -> impl Iterator<Item = PathBuf> {
         let dirs = (1..).map(|number| (number, self.dir.join(format!("node-{number}"))));
-        dirs.take_while(|(number, dir)| *number == 1 || dir.exists()).map(|(_, dir)| dir)
+        let clusters_owner = owner(&self.settings_path()).ok();
+        let belongs = move |(number, dir): &(u32, PathBuf)| match owner(dir) {
+            Ok(owner) => Some(owner) == clusters_owner,
+            Err(_) => *number == 1,
+        };
+        dirs.take_while(belongs).map(|(_, dir)| dir)
     }
 
     pub(crate) fn pid_of(&self, machine: &str) -> Option<u32> {
@@ -138,11 +143,7 @@ impl LocalCluster {
 
     /// Waits for our turn to start or stop the cluster, which lasts while the file is open.
     pub(crate) fn take_turn(&self) -> Result<File> {
-        ensure!(
-            self.is_ours(),
-            "the cluster in {} belongs to another user; set ANTHILL_DIR to a folder of your own",
-            self.dir.display()
-        );
+        ensure!(self.is_ours(), someone_elses(&self.dir));
         own_dir(&self.dir)?;
         let turn = self.lock_file("turn.lock")?;
         turn.lock().at(&self.dir)?;

@@ -65,7 +65,10 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
     assert_eq!(get("jobs?all=true"), (200, cluster.json(&["jobs", "--all"])));
     assert_eq!(
         get("jobs/1").1["requested"],
-        serde_json::json!({"nodes": 1, "tasks": 1, "cpus_per_task": 1, "memory_bytes": 100 << 20, "gpus": 0, "time_seconds": 600})
+        serde_json::json!({
+            "nodes": 1, "tasks": 1, "cpus_per_task": 1, "gpus": 0,
+            "memory_bytes": 100 << 20, "time_seconds": 600,
+        })
     );
     for (path, status, cause) in [
         ("jobs/9", 404, "there is no job 9"),

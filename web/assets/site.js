@@ -7,7 +7,7 @@
  * @property {[number, number | null][]} points Unix seconds, and a value or a gap
  *
  * @typedef {{label: string, value: number, is_limit: boolean}} Level
- * @typedef {{id: string, unit: string, traces: Trace[], levels: Level[]}} Chart
+ * @typedef {{id: string, unit: string, span: [number, number], traces: Trace[], levels: Level[]}} Chart
  * @typedef {{react: (plot: Element, data: object[], layout: object, config: object) => void}} Plotter
  */
 
@@ -50,6 +50,7 @@ function line(trace, colour, unit) {
     x: times(trace),
     y,
     mode: "lines+markers",
+    cliponaxis: false,
     marker: { size: sizes, opacity: 1, line: { width: 0 } },
     line: { color: colour, width: 1.8 },
     fill: filled ? "tozeroy" : "none",
@@ -81,20 +82,20 @@ function heatMap(rows) {
 function layout(chart, isHeatMap) {
   const [ink, rule, paper] = dark.matches ? ["#9ba1aa", "#33363c", "#1f2125"] : ["#646a73", "#ecebe6", "#ffffff"];
   const colour = (/** @type {Level} */ level) => (level.is_limit ? LIMIT_COLOUR : ink);
-  const isFlat = chart.levels.length === 0 && chart.traces.every((trace) => !values(trace).some(Boolean));
-  const seconds = chart.traces.flatMap((trace) => trace.points.map(([second]) => second));
-  const [first, last] = [seconds[0], seconds.at(-1) ?? 0];
+  const [first, last] = chart.span;
+  // Without a floor, noise would be blown up to fill the chart.
+  const top = Math.max(...chart.levels.map((level) => level.value * 1.14), chart.unit === "%" ? 10 : 1);
   const valueAxis = {
     gridcolor: rule,
     zerolinecolor: rule,
     rangemode: "tozero",
-    range: isFlat ? [0, 1] : undefined,
-    autorangeoptions: { include: chart.levels.map((level) => level.value * 1.14) },
+    autorangeoptions: { include: top },
+    ticklabelstandoff: 5,
     title: { text: chart.unit, standoff: 6, font: { size: 11 } },
   };
   return {
     uirevision: chart.id,
-    margin: { l: 52, r: 8, t: 26, b: 22 },
+    margin: { l: 52, r: 26, t: 24, b: 24 },
     paper_bgcolor: paper,
     plot_bgcolor: paper,
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: ink },
@@ -105,7 +106,8 @@ function layout(chart, isHeatMap) {
       type: "date",
       showgrid: false,
       nticks: 6,
-      range: last > first ? [new Date(first * 1000), new Date(last * 1000)] : undefined,
+      ticklabelstandoff: 6,
+      range: [first, last].map((second) => new Date(second * 1000)),
       tickformat: last - first < 900 ? "%H:%M:%S" : last - first < 86400 ? "%H:%M" : "%b %e %H:%M",
       hoverformat: "%b %e, %H:%M:%S",
     },
@@ -182,11 +184,15 @@ function adopt(newer) {
 
 async function stayLive() {
   const notice = document.getElementById("freshness");
+  let tookMs = 0;
   for (let live = document.querySelector("[data-live]"); live && notice; ) {
     notice.textContent ||= "Updating live";
-    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+    // A long job's page costs the collector more, so it asks less often.
+    await new Promise((resolve) => setTimeout(resolve, Math.max(REFRESH_MS, 20 * tookMs)));
     if (document.hidden) continue;
+    const asked = performance.now();
     const response = await fetch(location.href).catch(() => null);
+    tookMs = response ? performance.now() - asked : 0;
     const text = response?.ok ? await response.text().catch(() => null) : null;
     notice.textContent = text === null ? "Not updating: the collector does not answer" : "";
     if (text === null) continue;

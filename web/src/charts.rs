@@ -48,13 +48,23 @@ pub(crate) struct Chart {
     #[serde(skip)]
     pub(crate) note: &'static str,
     unit: String,
+    /// The first and last second of the time axis.
+    span: (i64, i64),
     traces: Vec<Trace>,
     levels: Vec<Level>,
 }
 
 impl Chart {
     fn new(id: &'static str, title: &'static str, note: &'static str) -> Self {
-        Self { id, title, note, unit: String::new(), traces: Vec::new(), levels: Vec::new() }
+        Self {
+            id,
+            title,
+            note,
+            unit: String::new(),
+            span: (0, 0),
+            traces: Vec::new(),
+            levels: Vec::new(),
+        }
     }
 
     /// Adds each series of `metric` that has a value. Labelled ones are named by their labels.
@@ -106,6 +116,16 @@ impl Chart {
     }
 }
 
+/// Gives the charts of one page the same time axis.
+fn aligned(mut charts: Vec<Chart>) -> Vec<Chart> {
+    let points = charts.iter().flat_map(|chart| &chart.traces).flat_map(|trace| &trace.points);
+    let seconds = points.map(|&(second, _)| second);
+    let (first, last) = (seconds.clone().min().unwrap_or(0), seconds.max().unwrap_or(0));
+    let span = if first == last { (first - 1, last + 1) } else { (first, last) };
+    charts.iter_mut().for_each(|chart| chart.span = span);
+    charts
+}
+
 fn bytes_level(label: &str, bytes: Option<u64>) -> Option<(String, f64)> {
     bytes.map(|bytes| (format!("{label} {}", format_size(bytes)), bytes as f64))
 }
@@ -134,7 +154,7 @@ fn pressure(series: &[Series]) -> Chart {
 
 pub(crate) fn of_job(Profile { job, series, node_series, .. }: &Profile) -> Vec<Chart> {
     let cpus = job.requested.cpus_per_task;
-    vec![
+    aligned(vec![
         Chart::new("cpu", "CPU", "CPUs kept busy")
             .with(series, metric::CPU_USED, "this job", Style::Area)
             .with(node_series, metric::CPU_USED, "whole node", Style::Optional)
@@ -153,7 +173,7 @@ pub(crate) fn of_job(Profile { job, series, node_series, .. }: &Profile) -> Vec<
             .with(series, metric::PROCESSES, "processes", Style::Area)
             .with(series, metric::THREADS, "threads", Style::Line)
             .in_units(Unit::Named("")),
-    ]
+    ])
 }
 
 pub(crate) fn node_metrics() -> Vec<String> {
@@ -200,7 +220,7 @@ fn fullness(all: &[Series]) -> Vec<Series> {
 
 pub(crate) fn of_node(node: &NodeView, series: &[Series]) -> Vec<Chart> {
     let cpus = node.hardware.cpus;
-    vec![
+    aligned(vec![
         Chart::new("cpu", "CPU", "CPUs kept busy, by anyone")
             .with(series, metric::CPU_USED, "used", Style::Area)
             .with(series, metric::CPU_IOWAIT, "idle, waiting for I/O", Style::Line)
@@ -226,5 +246,5 @@ pub(crate) fn of_node(node: &NodeView, series: &[Series]) -> Vec<Chart> {
             .with(&fullness(series), metric::FILESYSTEM_USED, "", Style::Line)
             .limit(Some(("full".into(), 1.0)))
             .in_units(Unit::Percent),
-    ]
+    ])
 }

@@ -26,3 +26,17 @@ impl Peak {
         self.sampled_need.max(mark.min(charged_peak.unwrap_or(u64::MAX)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spike_that_no_check_saw_is_known_from_its_mark() {
+        let mut peak = Peak::default();
+        peak.observe(Memory { anon: 20, shmem: 5, cache: Some(900), mapped_files: 10 });
+        assert_eq!(peak.bytes(610, None), 600);
+        assert_eq!(peak.bytes(610, Some(400)), 400);
+        assert_eq!(peak.bytes(15, Some(950)), 25);
+    }
+}

@@ -35,7 +35,7 @@ pub(super) fn become_job(
             let mut command = command(brief);
             let name = command.get_program().display().to_string();
             match command.exec() {
-                error if error.kind() == ErrorKind::NotFound => {
+                error if error.kind() == ErrorKind::NotFound || is_off_the_path(&command) => {
                     (127, format!("the command {name:.200} was not found"))
                 }
                 error => (126, format!("the command {name:.200} cannot be run: {error}")),
@@ -44,6 +44,16 @@ pub(super) fn become_job(
     };
     let _ = complain.write_all(complaint.as_bytes());
     status
+}
+
+/// A search of `PATH` reports any folder that it could not enter, where a shell would say that the
+/// command was not found.
+fn is_off_the_path(command: &Command) -> bool {
+    let name = command.get_program();
+    let path =
+        command.get_envs().find_map(|(variable, value)| value.filter(|_| variable == "PATH"));
+    let is_missing = |path| !std::env::split_paths(path).any(|dir| dir.join(name).exists());
+    !name.as_bytes().contains(&b'/') && path.is_some_and(is_missing)
 }
 
 fn failed<E: Into<io::Error>>(to: impl std::fmt::Display) -> impl FnOnce(E) -> String {

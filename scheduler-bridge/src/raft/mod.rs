@@ -156,11 +156,9 @@ mod tests {
     #[tokio::test]
     async fn the_stores_pass_openrafts_own_cases() {
         struct Stores;
+        type Built = (tempfile::TempDir, log::Log, machine::Machine);
         impl StoreBuilder<Types, log::Log, machine::Machine, tempfile::TempDir> for Stores {
-            async fn build(
-                &self,
-            ) -> Result<(tempfile::TempDir, log::Log, machine::Machine), openraft::StorageError<u64>>
-            {
+            async fn build(&self) -> Result<Built, openraft::StorageError<MemberId>> {
                 let dir = tempfile::tempdir().unwrap();
                 let log = log::Log::open(&dir.path().join("log")).unwrap();
                 let machine = machine::Machine::open(dir.path().join("snapshot"), Arc::default());

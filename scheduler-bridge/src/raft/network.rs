@@ -17,8 +17,8 @@ type Call<T, E = openraft::error::Infallible> =
 
 pub(super) struct NoPeers;
 
-fn unreachable<T, E: std::error::Error>() -> Call<T, E> {
-    Err(Unreachable::new(&io::Error::other("this group has one member")).into())
+fn nobody() -> Unreachable {
+    Unreachable::new(&io::Error::other("this group has one member"))
 }
 
 impl RaftNetworkFactory<Types> for NoPeers {
@@ -35,7 +35,7 @@ impl RaftNetwork<Types> for NoPeers {
         _: AppendEntriesRequest<Types>,
         _: RPCOption,
     ) -> Call<AppendEntriesResponse<MemberId>> {
-        unreachable()
+        Err(nobody().into())
     }
 
     async fn install_snapshot(
@@ -43,7 +43,7 @@ impl RaftNetwork<Types> for NoPeers {
         _: InstallSnapshotRequest<Types>,
         _: RPCOption,
     ) -> Call<InstallSnapshotResponse<MemberId>, InstallSnapshotError> {
-        unreachable()
+        Err(nobody().into())
     }
 
     async fn vote(
@@ -51,6 +51,6 @@ impl RaftNetwork<Types> for NoPeers {
         _: VoteRequest<MemberId>,
         _: RPCOption,
     ) -> Call<VoteResponse<MemberId>> {
-        unreachable()
+        Err(nobody().into())
     }
 }
