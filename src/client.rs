@@ -57,6 +57,10 @@ impl LocalCluster {
         let mut retry_until = None;
         let since = Instant::now();
         loop {
+            // An agent would take seconds to find this out.
+            if !self.collector_runs() && self.is_running() {
+                return Err(self.unreachable());
+            }
             for agent in self.node_dirs() {
                 match exchange(&agent, &request).await {
                     Ok(Err(Refusal::Unavailable(_))) if !self.collector_runs() => {

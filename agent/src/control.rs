@@ -50,6 +50,13 @@ impl Control {
         .await;
     }
 
+    /// Gives up the connection without waiting for it to time out, and so makes a new one.
+    pub(crate) fn hang_up(&self) {
+        if let Some(connection) = &*self.connection.borrow() {
+            connection.close(0_u32.into(), b"reconnecting");
+        }
+    }
+
     /// Reports each end once per connection, until an order says to forget it.
     async fn report_ends(&self, mut stream: SendStream) -> Result<Infallible, LinkError> {
         let mut changes = self.attempts.subscribe();

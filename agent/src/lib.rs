@@ -72,7 +72,9 @@ pub async fn run(
     let sampling = sampler::start(spool.clone(), attempts.clone());
     let control = Arc::new(Control::new(inventory, attempts));
 
-    let uplink = tokio::spawn(uplink::run(dialer.clone(), spool.clone()));
+    let to_redial = control.clone();
+    let uplink =
+        tokio::spawn(uplink::run(dialer.clone(), spool.clone(), move || to_redial.hang_up()));
     tokio::select! {
         () = control.run(&dialer) => {}
         () = socket::serve(listener, control.clone()) => {}

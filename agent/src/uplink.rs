@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anthill_protocol::link::{self, Dialer, LinkError, Protocol};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Upload};
-use quinn::{Connection, RecvStream};
+use quinn::{Connection, ConnectionError, RecvStream};
 use tokio::sync::broadcast;
 
 use crate::redial;
@@ -16,15 +16,21 @@ use crate::spool::{Spool, Subscription};
 
 const BACKLOG_BYTES_PER_SECOND: f64 = 2e6;
 
-pub(crate) async fn run(dialer: Dialer, spool: Arc<Spool>) {
-    let spool = &spool;
+/// `on_collector_lost` is called when the collector has gone silent or has restarted.
+pub(crate) async fn run(dialer: Dialer, spool: Arc<Spool>, on_collector_lost: impl Fn() + Sync) {
+    let (spool, on_collector_lost) = (&spool, &on_collector_lost);
     redial::forever(&dialer, Protocol::History, |connection| async move {
         let Subscription { recent, live, backlog } = spool.subscribe();
-        tokio::select! {
+        let failure = tokio::select! {
             biased;
             failure = send_live(&connection, spool, recent, live) => failure,
             failure = send_backlog(&connection, spool, backlog) => failure,
+        };
+        if let Some(ConnectionError::Reset | ConnectionError::TimedOut) = connection.close_reason()
+        {
+            on_collector_lost();
         }
+        failure
     })
     .await;
 }

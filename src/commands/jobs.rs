@@ -66,7 +66,7 @@ pub(super) async fn wait(
     for id in ids {
         let job = cluster.wait(id, |_| {}).await?;
         if job.state != JobState::Completed {
-            note(format_args!("Job {id} {}", summary::state(&job)));
+            note(format_args!("Job {id} {}", summary::news(&job)));
         }
         jobs.push(*job);
     }

@@ -30,8 +30,8 @@ pub(super) async fn logs(cluster: &LocalCluster, id: JobId, follow: bool) -> Res
                 Ok(file) => log = Some(file),
                 Err(error) if error.kind() == ErrorKind::NotFound && !finished => {}
                 Err(error) => bail!(
-                    "cannot read the output of job {id} ({}) in {path}: {error}",
-                    summary::state(&job)
+                    "job {id} {}, and its output cannot be read from {path}: {error}",
+                    summary::news(&job)
                 ),
             }
         }
@@ -49,7 +49,7 @@ pub(super) async fn logs(cluster: &LocalCluster, id: JobId, follow: bool) -> Res
         }
     }
     if log.is_none() || (job.state.is_finished() && job.reason.is_some()) {
-        note(format_args!("Job {id} {}", summary::state(&job)));
+        note(format_args!("Job {id} {}", summary::news(&job)));
     }
     Ok(())
 }

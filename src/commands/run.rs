@@ -106,7 +106,7 @@ async fn until_started(
     let mut told = None;
     let ended = cluster.wait(id, |job| {
         if let Some(reason) = job.reason.as_ref().filter(|&reason| told.as_ref() != Some(reason)) {
-            note(format_args!("Job {id} is {}: {reason}.", job.state));
+            note(format_args!("Job {id} {}", summary::news(job)));
             told = Some(reason.clone());
         }
     });

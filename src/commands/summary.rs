@@ -1,5 +1,6 @@
 //! A job in a few lines, for `run` and `job`.
 
+use anthill_protocol::job::JobState;
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anthill_protocol::view::JobView;
 use anyhow::Result;
@@ -11,12 +12,24 @@ fn row(name: &str, value: impl ToString) -> Vec<String> {
 }
 
 /// `failed with exit code 3`, `timeout: reached its time limit of 1m`.
-pub(super) fn state(job: &JobView) -> String {
+fn state(job: &JobView) -> String {
     match (&job.reason, job.exit_code) {
+        (Some(reason), _) if reason.starts_with(&job.state.to_string()) => reason.clone(),
         (Some(reason), _) => format!("{}: {reason}", job.state),
         (None, Some(code @ 1..)) => format!("{} with exit code {code}", job.state),
         _ => job.state.to_string(),
     }
+}
+
+/// What follows "Job 3" in a sentence.
+pub(super) fn news(job: &JobView) -> String {
+    let verb = match job.state {
+        JobState::Completed | JobState::Failed => "",
+        JobState::Cancelled => "was ",
+        state if state.is_finished() => "ended as ",
+        _ => "is ",
+    };
+    format!("{verb}{}", state(job))
 }
 
 fn usage(job: &JobView) -> Vec<Vec<String>> {
@@ -56,7 +69,7 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
 }
 
 pub(super) fn after_run(job: &JobView, cluster_will_stop: bool) {
-    note(format_args!("Job {} ({}) {}", job.id, job.name, state(job)));
+    note(format_args!("Job {} ({}) {}", job.id, job.name, news(job)));
     let id = job.id;
     let how = match cluster_will_stop {
         true => format!("`anthill open {id}` serves this page, and `anthill report {id}` saves it"),

@@ -22,8 +22,8 @@ pub use quinn::Incoming;
 use crate::codec::DecodeError;
 use crate::disk::FileError;
 
-const KEEP_ALIVE: Duration = Duration::from_secs(2);
-const IDLE_TIMEOUT_MS: u32 = 10_000;
+/// The two ends agree on the lower of their timeouts, so a collector offers the longest.
+const LONGEST_IDLE_MS: u32 = 60_000;
 /// A handshake with a collector that is down would otherwise back off past its return.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const TLS_1_3: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
@@ -66,6 +66,15 @@ pub enum Protocol {
 impl Protocol {
     const ALL: [Self; 2] = [Self::History, Self::Control];
 
+    /// A history link carries a sample every second, which makes it the agent's test of its
+    /// collector. Pinging an idle control link as often would cost the agent as much again.
+    fn idle_timeout_ms(self) -> u32 {
+        match self {
+            Self::History => 6_000,
+            Self::Control => LONGEST_IDLE_MS,
+        }
+    }
+
     fn alpn(self) -> Vec<u8> {
         match self {
             Self::History => b"anthill-history/1".to_vec(),
@@ -81,15 +90,14 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(CryptoProvider { kx_groups: vec![kx_group::X25519], ..default_provider() })
 }
 
-fn transport(keep_alive: Option<Duration>) -> Arc<TransportConfig> {
+fn transport(idle_timeout_ms: u32) -> TransportConfig {
     let mut transport = TransportConfig::default();
     transport
-        .keep_alive_interval(keep_alive)
         .initial_rtt(Duration::from_millis(50))
-        .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(idle_timeout_ms).into()))
         .max_concurrent_bidi_streams(1024_u32.into())
         .max_concurrent_uni_streams(0_u32.into());
-    Arc::new(transport)
+    transport
 }
 
 /// A collector's endpoint.
@@ -104,7 +112,12 @@ pub fn listen(credentials: &Credentials, address: SocketAddr) -> Result<Endpoint
     tls.alpn_protocols = Protocol::ALL.map(Protocol::alpn).into();
     let tls = QuicServerConfig::try_from(tls).map_err(tls_error)?;
     let mut server = quinn::ServerConfig::with_crypto(Arc::new(tls));
-    server.transport_config(transport(None));
+    // An agent that acknowledges at once need not wake again to do it, and waking is most of its cost.
+    let mut at_once = quinn::AckFrequencyConfig::default();
+    at_once.ack_eliciting_threshold(0_u32.into());
+    let mut transport = transport(LONGEST_IDLE_MS);
+    transport.ack_frequency_config(Some(at_once));
+    server.transport_config(transport.into());
 
     // With both keys the same after a restart, the first packet of an old connection draws a
     // reset, and its agent reconnects at once instead of waiting out the idle timeout.
@@ -167,7 +180,10 @@ impl Dialer {
         tls.alpn_protocols = vec![protocol.alpn()];
         let tls = QuicClientConfig::try_from(tls).map_err(tls_error)?;
         let mut config = quinn::ClientConfig::new(Arc::new(tls));
-        config.transport_config(transport(Some(KEEP_ALIVE)));
+        let idle_ms = protocol.idle_timeout_ms();
+        let mut transport = transport(idle_ms);
+        transport.keep_alive_interval(Some(Duration::from_millis((idle_ms / 3).into())));
+        config.transport_config(transport.into());
         let connecting = self.endpoint.connect_with(config, self.address, &self.server_name);
         let handshake = tokio::time::timeout(CONNECT_TIMEOUT, connecting.map_err(tls_error)?);
         Ok(handshake.await.map_err(|_| LinkError::NoAnswer(self.address))??)

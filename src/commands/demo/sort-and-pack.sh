@@ -11,6 +11,6 @@ for round in 1 2; do
     echo "Round $round: sorting"
     LC_ALL=C sort -n -S 600M "$data" >"$data.sorted"
     echo "Round $round: compressing"
-    gzip -9 <"$data.sorted" >"$data.gz"
+    gzip -4 <"$data.sorted" >"$data.gz"
     wc -c "$data.sorted" "$data.gz"
 done
