@@ -1,8 +1,10 @@
 //! Wires the crates into a collector, an agent or a keeper.
 
 use std::fs::File;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anthill_collector::History;
 use anthill_protocol::disk;
@@ -18,6 +20,8 @@ use tracing_subscriber::prelude::*;
 
 use crate::config::{self, AgentConfig, CollectorConfig};
 use crate::local::pid_lock;
+
+const FOLDER_CHECK_EVERY: Duration = Duration::from_secs(10);
 
 fn log_to_stderr() {
     let wanted = Targets::new().with_target("anthill", Level::INFO).with_default(Level::ERROR);
@@ -47,13 +51,29 @@ pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
+/// Completes on a signal, or when our folder has been deleted, after which `down` could not find us.
+fn dismissal(lock: &File) -> Result<impl Future<Output = ()>> {
+    let signal = stop_signal()?;
+    Ok(async move {
+        let deleted = async {
+            while lock.metadata().is_ok_and(|lock| lock.nlink() > 0) {
+                tokio::time::sleep(FOLDER_CHECK_EVERY).await;
+            }
+        };
+        tokio::select! {
+            () = signal => {}
+            () = deleted => {}
+        }
+    })
+}
+
 pub(crate) fn keeper(dir: PathBuf) -> Result<()> {
     log_to_stderr();
     Ok(anthill_agent::keeper::run(dir)?)
 }
 
 pub(crate) fn agent(dir: &Path) -> Result<()> {
-    let (_lock, credentials) = take_over(dir)?;
+    let (lock, credentials) = take_over(dir)?;
     let AgentConfig { collector, cpus, memory_bytes } = config::read(&dir.join(config::FILE))?;
     let config = anthill_agent::Config {
         dir: std::path::absolute(dir)?,
@@ -62,21 +82,26 @@ pub(crate) fn agent(dir: &Path) -> Result<()> {
         offered_memory_bytes: memory_bytes,
     };
     crate::single_threaded(async {
-        Ok(anthill_agent::run(config, credentials, stop_signal()?).await?)
+        Ok(anthill_agent::run(config, credentials, dismissal(&lock)?).await?)
     })
 }
 
 pub(crate) fn collector(dir: &Path) -> Result<()> {
-    let (_lock, credentials) = take_over(dir)?;
+    let (lock, credentials) = take_over(dir)?;
     let config = config::read(&dir.join(config::FILE))?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(collect(dir.join("data"), config, credentials));
+    let result = runtime.block_on(collect(dir.join("data"), config, credentials, &lock));
     runtime.shutdown_background();
     result
 }
 
-async fn collect(dir: PathBuf, config: CollectorConfig, credentials: Credentials) -> Result<()> {
-    let stop = stop_signal()?;
+async fn collect(
+    dir: PathBuf,
+    config: CollectorConfig,
+    credentials: Credentials,
+    lock: &File,
+) -> Result<()> {
+    let stop = dismissal(lock)?;
     let endpoint = link::listen(&credentials, config.listen)?;
     let pages = tokio::net::TcpListener::bind(config.listen).await;
     let pages =

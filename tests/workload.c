@@ -86,12 +86,12 @@ static void write_file(long mib) {
     for (long n = 0; n < mib; n++) require(write(file, block, MIB) == MIB, "write");
 }
 
-static void map_file(long mib) {
+static void map_file(long mib, double seconds) {
     write_file(mib);
     volatile char *memory = mmap(NULL, mib * MIB, PROT_READ, MAP_SHARED, open("written", O_RDONLY), 0);
     require(memory != MAP_FAILED, "mmap");
     for (long at = 0; at < mib * MIB; at += 4096) (void)memory[at];
-    rest(1.5);
+    rest(seconds);
 }
 
 int main(int argc, char **argv) {
@@ -144,7 +144,10 @@ int main(int argc, char **argv) {
     } else if (!strcmp(habit, "write")) {
         write_file(amount);
     } else if (!strcmp(habit, "map")) {
-        map_file(amount);
+        map_file(amount, 1.5);
+    } else if (!strcmp(habit, "map-briefly")) {
+        rest(5);
+        map_file(amount, 0);
     } else {
         require(0, habit);
     }

@@ -2,8 +2,8 @@
 //!
 //! `run` listens on an abstract Unix socket that the job names. The keeper calls, gives the job's
 //! id as eight big-endian bytes, and is handed its input and output. From then on neither needs the
-//! agent or a collector: `run` sends [`INTERRUPT`] for Ctrl-C and hangs up to stop the job, and the
-//! keeper answers with the outcome.
+//! agent or a collector: `run` passes on its terminal's signals, a byte each, and hangs up to stop
+//! the job, and the keeper answers with the outcome.
 
 use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -15,9 +15,9 @@ use nix::sys::socket::{
     self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt,
 };
 
+use crate::inherit::Priority;
 use crate::sys;
 
-pub const INTERRUPT: u8 = 2;
 const HANDOVER_DEADLINE: Duration = Duration::from_secs(30);
 
 /// Gives the keeper the job's standard input, output and error.
@@ -29,13 +29,20 @@ pub fn hand_over(keeper: &impl AsRawFd, descriptors: [BorrowedFd; 3]) -> io::Res
     Ok(())
 }
 
+/// What a foreground job takes over from `run`.
+pub(crate) struct Handover {
+    pub(crate) descriptors: [OwnedFd; 3],
+    pub(crate) priority: Option<Priority>,
+}
+
 /// Calls `run`, which must belong to the job's user, and takes the descriptors.
-pub(crate) fn call(name: &str, uid: u32, job: JobId) -> io::Result<(UnixStream, [OwnedFd; 3])> {
+pub(crate) fn call(name: &str, uid: u32, job: JobId) -> io::Result<(UnixStream, Handover)> {
     // Without blocking, so that a listener that never accepts cannot hold the keeper.
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let line = socket::socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
     socket::connect(line.as_raw_fd(), &UnixAddr::new_abstract(name.as_bytes())?)?;
-    if socket::getsockopt(&line, sockopt::PeerCredentials)?.uid() != uid {
+    let run = socket::getsockopt(&line, sockopt::PeerCredentials)?;
+    if run.uid() != uid {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let mut line = UnixStream::from(line);
@@ -44,5 +51,5 @@ pub(crate) fn call(name: &str, uid: u32, job: JobId) -> io::Result<(UnixStream, 
     line.set_read_timeout(Some(HANDOVER_DEADLINE))?;
     let descriptors = sys::receive_descriptors(&line)?;
     line.set_nonblocking(true)?;
-    Ok((line, descriptors))
+    Ok((line, Handover { descriptors, priority: Priority::of(run.pid()) }))
 }

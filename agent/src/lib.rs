@@ -9,6 +9,7 @@ mod attempts;
 mod containment;
 mod control;
 pub mod foreground;
+mod inherit;
 mod inventory;
 pub mod keeper;
 mod redial;
@@ -28,6 +29,7 @@ use anthill_protocol::disk::{self, FileError};
 use anthill_protocol::link::{Credentials, Dialer, LinkError};
 
 pub use attempt_dir::{running_jobs, stop_jobs};
+pub use inherit::own_limits;
 pub use inventory::{Abilities, abilities, hardware};
 pub use sys::{detach, seal_descriptors};
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anthill_protocol::node::Digest;
 use anthill_protocol::sample::{Encoder, Sample};
@@ -53,10 +53,8 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>) -> Sampling {
     thread::spawn(move || {
         let mut sensors = NodeSensors::new(Path::new("/"));
         let mut digester = Digester::default();
-        if until_next_second() < SHORTEST_INTERVAL {
-            thread::sleep(until_next_second());
-        }
-        let mut last_second = None;
+
+        let (started, mut last_second) = (Instant::now(), None);
         loop {
             let now = Timestamp::now();
             if last_second.replace(now.as_second()) != Some(now.as_second()) {
@@ -69,7 +67,10 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>) -> Sampling {
                     spool.count_lost();
                 }
             }
-            if stopped.recv_timeout(until_next_second()) != Err(RecvTimeoutError::Timeout) {
+            // After a baseline late in its second, the first sample waits a little into the next.
+            let pause =
+                until_next_second().max(SHORTEST_INTERVAL.saturating_sub(started.elapsed()));
+            if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                 return;
             }
         }

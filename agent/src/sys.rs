@@ -53,6 +53,12 @@ pub(crate) fn default_signals() {
     }
 }
 
+/// Sets our niceness, if we may.
+pub(crate) fn set_nice(nice: i32) {
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, nice) };
+}
+
 /// Collects one dead child, if any. `ECHILD` means that we have no children at all.
 /// nix's `waitpid` would lose the status of a child that a real-time signal killed.
 pub(crate) fn reap() -> nix::Result<Option<(Pid, ExitStatus)>> {

@@ -9,11 +9,12 @@ use anthill_protocol::sample::{ChunkId, MAX_STEP_SECONDS};
 use anthill_protocol::{Name, RandomId};
 
 use crate::Result;
-use crate::columns::Columns;
+
 use crate::samples::Samples;
 
-/// CPU time comes in ticks of 10 ms, so a job's rate over less than this could show a false spike.
-const SHORTEST_JOB_INTERVAL_MS: i64 = 250;
+/// CPU time comes in ticks of 10 ms, so over less than this, a job's last moments could show a
+/// false spike. They are then added to its last sample, instead of making a point of their own.
+const SHORTEST_TAIL_MS: i64 = 250;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Reading {
@@ -76,7 +77,13 @@ impl Selection<'_> {
             columns.series.push((count, clocks.iter().map(|clock| clock.and(Some(1))).collect()));
             for (key, values) in &columns.series {
                 let previous = counters.entry(key.clone()).or_default();
-                take(key, readings(chunk, &columns, &clocks, key, values, previous));
+                let mut rows: Vec<Row> = (columns.seconds.iter().zip(&clocks).zip(values))
+                    .map(|((&second, clock_ms), value)| (second, clock_ms.zip(*value)))
+                    .collect();
+                if let Some(job) = self.job {
+                    add_short_tail(job, key, &mut rows);
+                }
+                take(key, readings(chunk, key, rows, previous));
             }
         })?;
         if let Some(job) = self.job {
@@ -88,20 +95,20 @@ impl Selection<'_> {
     }
 }
 
+/// A sample's second, and if the series was in it, the clock and the value.
+type Row = (i64, Option<(i64, i64)>);
+
 fn readings(
     chunk: ChunkId,
-    columns: &Columns,
-    clocks: &[Option<i64>],
     key: &SeriesKey,
-    values: &[Option<i64>],
+    rows: Vec<Row>,
     previous: &mut Option<Previous>,
 ) -> Vec<Reading> {
     // Dividing by a power of ten is exact where multiplying by its inverse is not.
     let per_unit = 10_f64.powi(-i32::from(key.exponent));
-    let rows = (chunk.first..).zip(&columns.seconds).zip(clocks.iter().zip(values));
-    let readings = rows.filter_map(|((number, &second), (&clock_ms, &value))| {
-        let now =
-            Previous { incarnation: chunk.incarnation, second, clock_ms: clock_ms?, value: value? };
+    let readings = (chunk.first..).zip(rows).filter_map(|(number, (second, known))| {
+        let (clock_ms, value) = known?;
+        let now = Previous { incarnation: chunk.incarnation, second, clock_ms, value };
         let before = previous.replace(now);
         let raw = now.value as f64 / per_unit;
         let (value, weight) = match (key.kind, key.job) {
@@ -109,14 +116,11 @@ fn readings(
             // A job's counters start from zero, and run on through a restart of the agent.
             (Kind::Counter, Some(_)) => {
                 let before = before.unwrap_or(Previous { clock_ms: 0, value: 0, ..now });
-                rate(before, now, per_unit, SHORTEST_JOB_INTERVAL_MS)?
+                rate(before, now, per_unit)?
             }
-            (Kind::Counter, None) => rate(
-                before.filter(|before| before.incarnation == now.incarnation)?,
-                now,
-                per_unit,
-                1,
-            )?,
+            (Kind::Counter, None) => {
+                rate(before.filter(|before| before.incarnation == now.incarnation)?, now, per_unit)?
+            }
         };
         (number > 0).then_some(Reading { second, value, weight, raw })
     });
@@ -124,40 +128,57 @@ fn readings(
 }
 
 /// A counter or a clock that went backwards gives no rate.
-fn rate(before: Previous, now: Previous, per_unit: f64, shortest_ms: i64) -> Option<(f64, f64)> {
+fn rate(before: Previous, now: Previous, per_unit: f64) -> Option<(f64, f64)> {
     let step = now.value.checked_sub(before.value).filter(|&step| step >= 0)?;
     let interval_ms = now.clock_ms.checked_sub(before.clock_ms).filter(|&ms| ms >= 0)?;
-    let seconds = interval_ms.max(shortest_ms) as f64 / 1000.0;
+    let seconds = interval_ms.max(1) as f64 / 1000.0;
     Some((step as f64 / per_unit / seconds, seconds))
 }
 
-/// What a finished job's exact totals say about the time after its last sample, which for a short
-/// job is all of it.
-fn last_moments(
-    job: &JobRecord,
-    counters: &HashMap<SeriesKey, Option<Previous>>,
-) -> Vec<(SeriesKey, Reading)> {
-    let (Some(start), Some(end)) = (job.started_at, job.ended_at) else { return Vec::new() };
+/// A finished job's exact totals, each with the stored counts that make one of its units.
+fn totals(job: &JobRecord) -> impl Iterator<Item = (SeriesKey, f64, f64)> {
     let totals = [
         (metric::CPU_USED, job.usage.cpu_seconds),
         (metric::IO_READ, job.usage.read_bytes.map(|bytes| bytes as f64)),
         (metric::IO_WRITTEN, job.usage.written_bytes.map(|bytes| bytes as f64)),
     ];
-    let readings = totals.into_iter().filter_map(|(metric, total)| {
-        let (key, raw) = (metric.of_job(job.id), total?);
-        let (since_ms, counted, shortest_ms) = match counters.get(&key).copied().flatten() {
+    totals.into_iter().filter_map(|(metric, total)| {
+        Some((metric.of_job(job.id), total?, 10_f64.powi(-i32::from(metric.exponent))))
+    })
+}
+
+fn add_short_tail(job: &JobRecord, key: &SeriesKey, rows: &mut [Row]) {
+    let Some(end) = job.ended_at else { return };
+    let tail_ms = i64::from(end.subsec_millisecond());
+    if tail_ms < SHORTEST_TAIL_MS
+        && let Some((_, total, per_unit)) = totals(job).find(|(counter, ..)| counter == key)
+        && let Some((_, Some((clock_ms, value)))) =
+            rows.iter_mut().find(|row| row.0 == end.as_second())
+    {
+        *clock_ms += tail_ms;
+        *value = ((total * per_unit).round() as i64).max(*value);
+    }
+}
+
+/// What the totals say about the time after the last sample, which for a short job is all of it.
+fn last_moments(
+    job: &JobRecord,
+    counters: &HashMap<SeriesKey, Option<Previous>>,
+) -> Vec<(SeriesKey, Reading)> {
+    let (Some(start), Some(end)) = (job.started_at, job.ended_at) else { return Vec::new() };
+    let readings = totals(job).filter_map(|(key, raw, per_unit)| {
+        let (second, since_ms, counted, shortest_ms) = match counters.get(&key).copied().flatten() {
             Some(last) => {
-                let counted = last.value as f64 * 10_f64.powi(metric.exponent.into());
-                (last.second * 1000, counted, SHORTEST_JOB_INTERVAL_MS)
+                (last.second, last.second * 1000, last.value as f64 / per_unit, SHORTEST_TAIL_MS)
             }
-            None => (start.as_millisecond(), 0.0, 1),
+            None => (start.as_second(), start.as_millisecond(), 0.0, 1),
         };
         // Any longer, and samples are missing: that must stay a gap.
-        let interval_ms =
-            Some(end.as_millisecond() - since_ms).filter(|ms| (shortest_ms..1250).contains(ms))?;
+        let interval_ms = Some(end.as_millisecond() - since_ms)
+            .filter(|ms| (shortest_ms..1000 + SHORTEST_TAIL_MS).contains(ms))?;
         let weight = interval_ms as f64 / 1000.0;
         let value = (raw - counted).max(0.0) / weight;
-        Some((key, Reading { second: end.as_second() + 1, value, weight, raw }))
+        Some((key, Reading { second: second + 1, value, weight, raw }))
     });
     readings.collect()
 }

@@ -170,6 +170,10 @@ fn a_jobs_series_cover_its_first_and_last_moments() {
         [None, one, one, one, Some(2.0), None]
     );
 
+    let just_after_a_sample = JobRecord { ended_at: at(4.1), ..job.clone() };
+    let merged = history.values("cpu_used_cores", 3..6, Some(&just_after_a_sample));
+    assert_eq!(merged, [one, Some(1.8182), None], "two CPU seconds in the last 1.1 s");
+
     history.record_jobs(vec![job.clone()]).unwrap();
     for (safe_before, stored) in [(T0 + 4, false), (T0 + 7, true)] {
         history.live.note(&node(), Digest { safe_before, ..Digest::default() });

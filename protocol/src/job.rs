@@ -23,12 +23,30 @@ pub struct Resources {
     pub time_seconds: Option<u64>,
     /// The nodes that it may use; empty means any.
     pub on: Vec<Name>,
+    /// Holds no CPUs, and so waits for none. Only admins may ask for this.
+    pub shares_cpus: bool,
 }
 
 impl Resources {
     pub fn counted_cpus(&self) -> u32 {
         self.cpus.unwrap_or(1)
     }
+
+    pub fn held_cpus(&self) -> u32 {
+        if self.shares_cpus { 0 } else { self.counted_cpus() }
+    }
+}
+
+/// The resource limits that a job takes along.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Limit {
+    AddressSpace,
+    Core,
+    CpuTime,
+    Data,
+    FileSize,
+    OpenFiles,
+    Stack,
 }
 
 /// The process to start, as the submitter's shell would have started it.
@@ -40,8 +58,7 @@ pub struct Program {
     pub folder: OsString,
     pub umask: u32,
     pub environment: Vec<(OsString, OsString)>,
-    pub stack_bytes: Option<u64>,
-    pub open_files: Option<u64>,
+    pub limits: Vec<(Limit, u64)>,
     /// The job's log, from `folder`. `%j` stands for its id, and `%%` for a percent sign.
     pub output: Option<String>,
     /// The abstract socket on which `anthill run` hands the job its input and output.

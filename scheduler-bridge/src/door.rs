@@ -52,7 +52,8 @@ impl Bridge {
         Ok(match request {
             Request::Status => Response::Status(self.status()),
             Request::Nodes => Response::Nodes(self.node_views(|job| self.may_see(caller, job))),
-            Submit { id, spec } => {
+            Submit { id, mut spec } => {
+                spec.resources.shares_cpus &= self.is_admin(caller);
                 self.decisions.scheduler().admits(&spec)?;
                 let event = Event::Submit { request: id, user: caller.user.clone(), spec };
                 let job = self.decisions.commit(event).await?;

@@ -54,9 +54,10 @@ impl Room<'_> {
 
     fn obstacle(&self, wanted: &Resources) -> Option<WaitReason> {
         let memory = wanted.memory_bytes.unwrap_or(0);
-        if let Some(earlier) = self.claimed_by {
+        let takes_room = wanted.held_cpus() > 0 || memory > 0;
+        if let Some(earlier) = self.claimed_by.filter(|_| takes_room) {
             Some(WaitReason::Behind(earlier))
-        } else if wanted.counted_cpus() > self.free.0 {
+        } else if wanted.held_cpus() > self.free.0 {
             Some(WaitReason::Cpus)
         } else if memory > self.free.1 {
             Some(WaitReason::Memory)
@@ -73,7 +74,7 @@ impl Room<'_> {
 
     fn take(&mut self, wanted: &Resources) {
         let memory = wanted.memory_bytes.unwrap_or(0);
-        self.free = (self.free.0 - wanted.counted_cpus(), self.free.1 - memory);
+        self.free = (self.free.0 - wanted.held_cpus(), self.free.1 - memory);
         if let Some(available) = &mut self.live.memory_available_bytes {
             *available -= memory;
         }

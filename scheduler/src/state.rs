@@ -231,7 +231,7 @@ impl Change<'_> {
         let Scheduler { jobs, nodes, pending, .. } = self.state;
         let (Some(job), Some(node)) = (jobs.get_mut(&id), nodes.get_mut(&name)) else { return };
         let record = &mut job.record;
-        let cpus = record.resources.counted_cpus();
+        let cpus = record.resources.held_cpus();
         let memory = record.resources.memory_bytes.unwrap_or(0);
         let (free_cpus, free_memory) = node.free();
         if cpus > free_cpus || memory > free_memory || !pending.remove(&id) {
@@ -288,7 +288,7 @@ impl Change<'_> {
         for name in &record.nodes {
             if let Some(node) = self.state.nodes.get_mut(name) {
                 node.jobs.remove(&id);
-                node.allocated_cpus -= record.resources.counted_cpus();
+                node.allocated_cpus -= record.resources.held_cpus();
                 node.allocated_memory_bytes -= record.resources.memory_bytes.unwrap_or(0);
                 self.effects.push(Effect::Dispatch(name.clone()));
             }

@@ -17,10 +17,9 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 
 pub(super) async fn logs(cluster: &LocalCluster, id: JobId, follow: bool) -> Result<()> {
     let mut job: Box<JobView> = cluster.ask(Request::Record(id)).await?;
-    let path = job
-        .output
-        .clone()
-        .with_context(|| format!("job {id} ran in the foreground and kept no log"))?;
+    let path = job.output.clone().with_context(|| {
+        format!("job {id} ran in the foreground and kept no log; `run --output FILE` keeps one")
+    })?;
     let mut log = None;
     loop {
         let finished = job.state.is_finished();

@@ -1,17 +1,18 @@
-//! Carries a foreground job's output to ours, and keeps a copy as its log.
+//! A foreground job's input and output.
 //!
-//! The job reads our input directly. Where our output is a terminal, the job writes to one too, so
-//! that it keeps its colours and does not buffer its lines.
+//! The job gets our input, and any terminal that we write to, as they are: it keeps its colours,
+//! its pager and its prompts. Other output passes through here, to be copied to the job's log.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io::{self, ErrorKind, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
 use anthill_agent::foreground;
 use anyhow::{Context, Result};
-use nix::sys::termios::{self, OutputFlags};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::{getpgrp, tcgetpgrp};
 use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
@@ -23,7 +24,16 @@ const DEFAULT_LOG_BYTES: u64 = 16 << 20;
 /// The file, and how much more it may take.
 type Log = Arc<Mutex<Option<(File, u64)>>>;
 
-pub(super) struct Relay(JoinSet<io::Result<()>>);
+pub(super) struct Relay {
+    pumps: JoinSet<io::Result<()>>,
+    log: Log,
+    keeps_whole_log: bool,
+}
+
+/// Whether a log that nobody asked for would stay empty.
+pub(super) fn is_all_on_terminal() -> bool {
+    io::stdout().is_terminal() && io::stderr().is_terminal()
+}
 
 impl Relay {
     pub(super) fn hand_over(
@@ -39,64 +49,75 @@ impl Relay {
         });
         let room = if keeps_whole_log { u64::MAX } else { DEFAULT_LOG_BYTES };
         let log = Log::new(Mutex::new(log.map(|file| (file, room))));
+        let mut relay = Self { pumps: JoinSet::new(), log, keeps_whole_log };
 
-        let mut relay = Self(JoinSet::new());
-        let (output, errors) = (duplicate(io::stdout().as_fd())?, duplicate(io::stderr().as_fd())?);
+        // The kernel would not stop the job from reading a terminal that is now the shell's.
+        let in_background = tcgetpgrp(io::stdin()).is_ok_and(|group| group != getpgrp());
+        let input = if in_background { File::open("/dev/null")? } else { duplicate(io::stdin())? };
+        let (output, errors) = (duplicate(io::stdout())?, duplicate(io::stderr())?);
         // Sharing one channel keeps the order of lines that go to one place.
         let place = |file: &File| file.metadata().map(|found| (found.dev(), found.ino()));
         let together = place(&output)? == place(&errors)?;
-        let jobs_output = relay.channel(output, log.clone())?;
-        let jobs_errors =
-            if together { jobs_output.try_clone()? } else { relay.channel(errors, log)? };
-        foreground::hand_over(
-            keeper,
-            [io::stdin().as_fd(), jobs_output.as_fd(), jobs_errors.as_fd()],
-        )?;
+        let output = relay.channel(output)?;
+        let errors = if together { output.try_clone()? } else { relay.channel(errors)? };
+        foreground::hand_over(keeper, [input.as_fd(), output.as_fd(), errors.as_fd()])?;
         Ok(relay)
     }
 
     /// Returns the job's end of a channel to `destination`.
-    fn channel(&mut self, destination: File, log: Log) -> Result<OwnedFd> {
-        let (ours, jobs): (OwnedFd, OwnedFd) = if destination.is_terminal() {
-            let mut settings = termios::tcgetattr(&destination)?;
-            // Our own terminal will process the output.
-            settings.output_flags.remove(OutputFlags::OPOST);
-            let terminal = nix::pty::openpty(window_size(&destination).as_ref(), &settings)?;
-            (terminal.master, terminal.slave)
-        } else {
-            let (reader, writer) = io::pipe()?;
-            (reader.into(), writer.into())
-        };
-        self.0.spawn_blocking(move || pump(ours.into(), destination, &log));
-        Ok(jobs)
+    fn channel(&mut self, destination: File) -> io::Result<OwnedFd> {
+        if destination.is_terminal() && !self.keeps_whole_log {
+            return Ok(destination.into());
+        }
+        let ((source, jobs), log) = (io::pipe()?, self.log.clone());
+        self.pumps.spawn_blocking(move || pump(source, Patient(destination), &log));
+        Ok(jobs.into())
     }
 
     /// Waits until all that the job wrote has been passed on.
     pub(super) async fn finish(self) -> Result<()> {
-        let passed: io::Result<()> = self.0.join_all().await.into_iter().collect();
+        let passed: io::Result<()> = self.pumps.join_all().await.into_iter().collect();
         passed.context("cannot pass on the job's output")
     }
 }
 
-fn duplicate(descriptor: BorrowedFd) -> io::Result<File> {
-    descriptor.try_clone_to_owned().map(File::from)
+fn duplicate(stream: impl AsFd) -> io::Result<File> {
+    stream.as_fd().try_clone_to_owned().map(File::from)
 }
 
-fn window_size(terminal: &File) -> Option<nix::pty::Winsize> {
-    let (width, height) = terminal_size::terminal_size_of(terminal)?;
-    Some(nix::pty::Winsize { ws_row: height.0, ws_col: width.0, ws_xpixel: 0, ws_ypixel: 0 })
+/// Waits for room, even if someone who shares the file has made it non-blocking.
+struct Patient(File);
+
+impl Write for Patient {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        loop {
+            match self.0.write(bytes) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    poll(
+                        &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLOUT)],
+                        PollTimeout::NONE,
+                    )?;
+                }
+                written => return written,
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 /// When the destination closes, so does the source, and the job gets its SIGPIPE.
-fn pump(mut source: File, mut destination: File, log: &Log) -> io::Result<()> {
+fn pump(mut source: impl Read, mut destination: impl Write, log: &Log) -> io::Result<()> {
     let mut buffer = vec![0; 1 << 16];
-    while let Ok(length @ 1..) = source.read(&mut buffer) {
+    while let length @ 1.. = source.read(&mut buffer)? {
         let bytes = &buffer[..length];
         if let Ok(mut log) = log.lock() {
             log.take_if(|(file, room)| append(file, room, bytes).is_err());
         }
         match destination.write_all(bytes) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
             other => other?,
         }
     }
@@ -106,7 +127,7 @@ fn pump(mut source: File, mut destination: File, log: &Log) -> io::Result<()> {
 fn append(log: &mut File, room: &mut u64, bytes: &[u8]) -> io::Result<()> {
     let Some(left) = room.checked_sub(bytes.len() as u64) else {
         log.write_all(b"\n[The log stops here. To keep it all, use --output.]\n")?;
-        return Err(io::ErrorKind::FileTooLarge.into());
+        return Err(ErrorKind::FileTooLarge.into());
     };
     *room = left;
     log.write_all(bytes)

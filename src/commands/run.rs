@@ -4,17 +4,18 @@ use std::ffi::OsString;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::SocketAddr;
 use std::process::ExitCode;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anthill_agent::foreground;
 use anthill_protocol::job::{JobState, Outcome, Program};
 use anthill_protocol::request::Request;
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId, codec};
 use anyhow::Result;
+use nix::sys::signal::{Signal, raise};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::relay::Relay;
@@ -24,21 +25,25 @@ use crate::local::LocalCluster;
 use crate::output::note;
 
 /// How long to wait for the cluster's summary, once the keeper has given the exit status.
-const SUMMARY_PATIENCE: Duration = Duration::from_secs(15);
+const SUMMARY_PATIENCE: Duration = Duration::from_secs(5);
+/// Two Ctrl-Cs this close together cancel a job that handled the first.
+const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
 
-struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
+/// Takes over the signals that a terminal or a supervisor would have sent the command itself.
+fn take_signals() -> std::io::Result<mpsc::Receiver<Signal>> {
+    let (sender, signals) = mpsc::channel(8);
+    for kind in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGTSTP, Signal::SIGWINCH] {
+        let (mut arrivals, sender) = (signal(SignalKind::from_raw(kind as i32))?, sender.clone());
+        tokio::spawn(async move {
+            while arrivals.recv().await.is_some() && sender.send(kind).await.is_ok() {}
+        });
+    }
+    Ok(signals)
 }
 
-impl Signals {
-    /// Waits for one, and tells whether it was Ctrl-C.
-    async fn next(&mut self) -> bool {
-        tokio::select! {
-            _ = self.interrupt.recv() => true,
-            _ = self.terminate.recv() => false,
-        }
-    }
+/// Returns when the shell lets us go on.
+fn suspend() {
+    let _ = raise(Signal::SIGSTOP);
 }
 
 pub(super) async fn run(
@@ -54,10 +59,7 @@ pub(super) async fn run(
         std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
     listener.set_nonblocking(true)?;
     let listener = UnixListener::from_std(listener)?;
-    let mut signals = Signals {
-        interrupt: signal(SignalKind::interrupt())?,
-        terminate: signal(SignalKind::terminate())?,
-    };
+    let mut signals = take_signals()?;
 
     let keeps_whole_log = options.output.is_some();
     let job = submit::queue(cluster, options, program).await?;
@@ -72,19 +74,24 @@ pub(super) async fn run(
         cluster.wait(job.id, |_| {}).await?;
         cluster.ask::<Box<JobView>>(Request::Job(job.id)).await
     };
-    let Some(Outcome { state, exit_code, .. }) = outcome else {
-        let job = described.await?;
-        summary::after_run(&job, cluster.is_borrowed());
-        return Ok(exit_status(job.state, job.exit_code));
+    let job = match outcome {
+        None => described.await?,
+        Some(Outcome { state, exit_code, reason, started_at, ended_at, usage }) => {
+            match timeout(SUMMARY_PATIENCE, described).await {
+                Ok(Ok(job)) => job,
+                _ => {
+                    note(
+                        "The cluster has not recorded the job's end yet; `anthill doctor` may say why.",
+                    );
+                    let elapsed_seconds =
+                        started_at.map(|start| ended_at.duration_since(start).as_secs_f64());
+                    JobView { state, exit_code, reason, elapsed_seconds, usage, ..*job }.into()
+                }
+            }
+        }
     };
-    match timeout(SUMMARY_PATIENCE, described).await {
-        Ok(Ok(job)) => summary::after_run(&job, cluster.is_borrowed()),
-        _ => note(format_args!(
-            "Job {} ended as {state}. The cluster is unreachable; its profile will be at {}",
-            job.id, job.url
-        )),
-    }
-    Ok(exit_status(state, exit_code))
+    summary::after_run(&job, cluster.is_borrowed());
+    Ok(exit_status(job.state, job.exit_code))
 }
 
 /// The job's own, except that only a completed job gives zero.
@@ -101,7 +108,7 @@ async fn until_started(
     cluster: &LocalCluster,
     id: JobId,
     listener: UnixListener,
-    signals: &mut Signals,
+    signals: &mut mpsc::Receiver<Signal>,
 ) -> Result<Option<UnixStream>> {
     let mut told = None;
     let ended = cluster.wait(id, |job| {
@@ -110,10 +117,19 @@ async fn until_started(
             told = Some(reason.clone());
         }
     });
+    let given_up = async {
+        loop {
+            match signals.recv().await {
+                Some(Signal::SIGWINCH) => {}
+                Some(Signal::SIGTSTP) => suspend(),
+                _ => return,
+            }
+        }
+    };
     tokio::select! {
         keeper = keeper_of(id, &listener) => Ok(Some(keeper?)),
         ended = ended => Ok(ended.map(|_| None)?),
-        _ = signals.next() => {
+        () = given_up => {
             cluster.ask::<Vec<JobView>>(Request::Cancel(vec![id])).await?;
             Ok(None)
         }
@@ -131,14 +147,26 @@ async fn keeper_of(id: JobId, listener: &UnixListener) -> std::io::Result<UnixSt
     }
 }
 
-/// Passes signals on until the keeper hangs up. The first Ctrl-C is the job's to handle, and
-/// the second stops it.
-async fn attend(keeper: UnixStream, signals: &mut Signals) -> Option<Outcome> {
+/// Passes signals on until the keeper hangs up.
+async fn attend(keeper: UnixStream, signals: &mut mpsc::Receiver<Signal>) -> Option<Outcome> {
     let (mut from_keeper, mut to_keeper) = keeper.into_split();
     let forward = async {
-        if signals.next().await {
-            let _ = to_keeper.write_u8(foreground::INTERRUPT).await;
-            signals.next().await;
+        let mut interrupted_at = None;
+        while let Some(signal) = signals.recv().await {
+            let is_second_interrupt = signal == Signal::SIGINT
+                && interrupted_at
+                    .replace(Instant::now())
+                    .is_some_and(|at| at.elapsed() < DOUBLE_INTERRUPT);
+            let _ = match signal {
+                _ if signal == Signal::SIGTERM || is_second_interrupt => break,
+                // The job has no shell of its own, so the kernel would discard a SIGTSTP.
+                Signal::SIGTSTP => {
+                    let _ = to_keeper.write_u8(Signal::SIGSTOP as u8).await;
+                    suspend();
+                    to_keeper.write_u8(Signal::SIGCONT as u8).await
+                }
+                _ => to_keeper.write_u8(signal as u8).await,
+            };
         }
         let _ = to_keeper.shutdown().await;
         std::future::pending().await

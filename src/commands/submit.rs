@@ -11,10 +11,11 @@ use anthill_protocol::units::format_size;
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId};
 use anyhow::{Context, Result, ensure};
-use nix::sys::resource::{Resource, getrlimit};
+
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
+use super::relay;
 use crate::cli::JobOptions;
 use crate::local::LocalCluster;
 use crate::output::{self, Format, note};
@@ -53,14 +54,13 @@ pub(super) async fn submit(
 pub(super) fn as_from_this_shell(arguments: Vec<OsString>) -> Result<Program> {
     let mask = umask(Mode::all());
     umask(mask);
-    let limit = |resource| getrlimit(resource).ok().map(|(soft, _)| soft);
+
     Ok(Program {
         arguments,
         folder: std::env::current_dir().context("the current folder cannot be used")?.into(),
         umask: mask.bits(),
         environment: std::env::vars_os().collect(),
-        stack_bytes: limit(Resource::RLIMIT_STACK),
-        open_files: limit(Resource::RLIMIT_NOFILE),
+        limits: anthill_agent::own_limits(),
         ..Program::default()
     })
 }
@@ -71,13 +71,15 @@ pub(super) async fn queue(
     mut program: Program,
 ) -> Result<Box<JobView>> {
     let JobOptions { name, cpus, mem, time, on, output } = options;
+    let is_foreground = program.foreground.is_some();
     program.output = match output {
         Some(output) => Some(output),
+        None if is_foreground && relay::is_all_on_terminal() => None,
         None if cluster.is_ours() && cluster.exists() => {
             let logs = cluster.subfolder("logs")?;
             Some(format!("{}/%j.out", logs.to_string_lossy().replace('%', "%%")))
         }
-        None => program.foreground.is_none().then(|| "anthill-%j.out".into()),
+        None => (!is_foreground).then(|| "anthill-%j.out".into()),
     };
     if let Some(path) = program.output_path(JobId(0)) {
         check_log(&Path::new(&program.folder).join(path))?;
@@ -86,13 +88,24 @@ pub(super) async fn queue(
     let name = name.filter(|name| !name.trim().is_empty());
     let name =
         name.unwrap_or_else(|| command.map_or("job".into(), |name| name.display().to_string()));
-    let resources = Resources { cpus, memory_bytes: mem, time_seconds: time, on };
+    // Nobody meant to queue these, and a pipeline of them, or one inside a job, would deadlock.
+    let is_unqueued = cluster.is_borrowed() || std::env::var_os("ANTHILL_JOB_ID").is_some();
+    let shares_cpus = is_foreground && cpus.is_none() && is_unqueued;
+    let resources = Resources { cpus, memory_bytes: mem, time_seconds: time, on, shares_cpus };
     let spec = JobSpec { name, resources, program: program.into() };
     Ok(cluster.ask(Request::Submit { id: RandomId::generate(), spec }).await?)
 }
 
 /// Better refused now than failed after a wait in the queue.
 fn check_log(path: &Path) -> Result<()> {
+    let is_stream = ["/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self"]
+        .iter()
+        .any(|stream| path.starts_with(stream));
+    ensure!(
+        !is_stream,
+        "a job's log cannot be {}; `anthill run` shows output as it comes",
+        path.display()
+    );
     let folder = path.parent().unwrap_or(path);
     ensure!(
         folder.is_dir(),

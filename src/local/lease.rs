@@ -13,6 +13,7 @@ use anthill_protocol::disk::At;
 use anthill_protocol::request::JobFilter;
 use anyhow::Result;
 use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::{User, geteuid};
 
 use super::LocalCluster;
 use crate::cli::Up;
@@ -97,7 +98,12 @@ pub(crate) async fn janitor(dir: PathBuf) -> Result<()> {
     let share = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     share.unlock()?;
     if cluster.is_borrowed() && cluster.lock_file(BORROWERS)?.try_lock().is_ok() {
-        cluster.stop().await?;
+        // Other users cannot remove the mark, so their jobs speak for them.
+        let unfinished = cluster.jobs(JobFilter::default()).await.unwrap_or_default();
+        let us = User::from_uid(geteuid()).ok().flatten();
+        if us.is_none_or(|us| unfinished.iter().all(|job| job.user == us.name)) {
+            cluster.stop().await?;
+        }
         cluster.keep();
     }
     Ok(())

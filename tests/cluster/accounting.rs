@@ -105,6 +105,13 @@ fn a_mapped_file_is_not_memory() {
 }
 
 #[test]
+#[ignore = "needs cgroups"]
+fn a_file_mapped_between_two_checks_is_not_memory() {
+    let (peak, _) = usage("map-briefly", "200");
+    assert!(peak < 20.0, "{peak} MiB needed");
+}
+
+#[test]
 fn a_running_job_and_its_node_are_sampled() {
     let cluster = Cluster::start();
     let id = cluster.submit(&[], "sleep 600 & sleep 600 & wait");

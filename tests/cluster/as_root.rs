@@ -93,3 +93,16 @@ fn an_ordinary_users_cluster_is_theirs_alone() {
         assert!(refused(output, 1).contains("belongs to another user"));
     }
 }
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn a_borrowed_cluster_stays_up_for_another_users_job() {
+    let cluster = Cluster::stopped();
+    let script = "echo $$ >pid; until [ -e go ]; do sleep 0.1; done";
+    let run = cluster.command(&["run", "sh", "-c", script]).spawn().unwrap();
+    cluster.pid_in("pid");
+    succeeded(as_user(U1, &cluster, &["submit", "--", "sleep", "600"]));
+    cluster.write("go", "");
+    succeeded(run.wait_with_output().unwrap());
+    assert_eq!(cluster.json(&["jobs"])[0]["user"], "u1");
+}

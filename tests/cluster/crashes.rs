@@ -61,7 +61,8 @@ fn a_job_outlives_its_agent_and_is_sampled_whenever_one_runs() {
     kill_dead(agent);
     let dead = seconds_within(now(), let_seconds_pass(2.5));
     cluster.ok(&["up", "--detach"]);
-    let second_life = seconds_within(now(), let_seconds_pass(3.0));
+    // `up` returns after the first sample, so the second in which it does counts too.
+    let second_life = seconds_within(now().floor(), let_seconds_pass(3.0));
     cluster.write("go", "");
 
     assert_ran_once(&cluster, &id);
@@ -192,4 +193,12 @@ fn a_deleted_or_damaged_sled_folder_is_rebuilt_from_the_files() {
         cluster.ok(&["up", "--detach"]);
         assert_eq!(history(), before);
     }
+}
+
+#[test]
+fn daemons_whose_folder_is_deleted_stop_by_themselves() {
+    let cluster = Cluster::start();
+    let daemons = [cluster.pid("nodes"), cluster.pid("collectors")];
+    eventually("the folder is deleted", || fs::remove_dir_all(cluster.path("cluster")).is_ok());
+    eventually("the daemons have stopped", || !daemons.into_iter().any(is_alive));
 }

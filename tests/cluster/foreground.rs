@@ -44,9 +44,6 @@ fn with_no_set_up_a_command_is_profiled_and_reported_afterwards() {
 #[test]
 fn two_at_once_both_work_and_the_last_one_stops_the_cluster() {
     let cluster = Cluster::stopped();
-    // The saved settings give them room to overlap on any machine.
-    cluster.ok(&["up", "--detach", "--port", "0", "--cpus", "2"]);
-    cluster.ok(&["down"]);
     let run = |script| cluster.command(&["run", "sh", "-c", script]).spawn().unwrap();
     let first = run("until [ -e second ]; do sleep 0.1; done; echo one");
     let second = run("touch second; until [ -e go ]; do sleep 0.1; done; echo two");
@@ -65,6 +62,55 @@ fn several_may_race_to_create_the_cluster() {
         assert_eq!(succeeded(run.wait_with_output().unwrap()).trim(), word);
     }
     assert_eq!(cluster.json(&["jobs", "--all"]).as_array().unwrap().len(), 4);
+}
+
+#[test]
+fn pipelines_and_nested_runs_do_not_wait_for_each_other() {
+    let cluster = Cluster::stopped();
+    cluster.ok(&["up", "--detach", "--port", "0", "--cpus", "1"]);
+    let nested = r#"timeout 60 "$ANTHILL" run -- "$ANTHILL" run -- echo inner"#;
+    assert_eq!(succeeded(cluster.shell(nested).output().unwrap()), "inner\n");
+    cluster.ok(&["down"]);
+    let pipeline =
+        r#"run() { timeout 60 "$ANTHILL" run -- "$@"; }; run seq 200000 | run cat | run wc -l"#;
+    assert_eq!(succeeded(cluster.shell(pipeline).output().unwrap()).trim(), "200000");
+}
+
+#[test]
+fn a_job_has_the_priority_and_limits_of_its_own_run() {
+    let cluster = Cluster::start();
+    let look = r#"sh -c 'nice; ulimit -t; grep Cpus_allowed: /proc/self/status'"#;
+    let through = |run: &str| {
+        let confined = format!(
+            "ulimit -St 100; cpu=$(taskset -cp $$ | grep -o '[0-9]*$'); nice -n 7 taskset -c $cpu {run} {look}"
+        );
+        succeeded(cluster.shell(&confined).output().unwrap())
+    };
+    assert_eq!(through(r#""$ANTHILL" run --"#), through(""));
+}
+
+#[test]
+fn on_a_terminal_the_job_reads_and_writes_it_directly() {
+    let cluster = Cluster::start();
+    let terminal = nix::pty::openpty(None, None).unwrap();
+    let script = "[ -t 0 ] && [ -t 1 ] && read -r key <&2 && echo $key >typed";
+    let mut run = cluster.command(&["run", "sh", "-c", script]);
+    let end = || terminal.slave.try_clone().unwrap();
+    nix::unistd::write(&terminal.master, b"q\n").unwrap();
+    assert!(run.stdin(end()).stdout(end()).stderr(end()).status().unwrap().success());
+    assert_eq!(cluster.read("typed"), "q\n");
+}
+
+#[test]
+fn output_that_someone_made_non_blocking_arrives_whole() {
+    let cluster = Cluster::start();
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    nix::fcntl::fcntl(&writer, nix::fcntl::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK)).unwrap();
+    let script = "head -c 100000 /dev/zero; echo $$ >pid; head -c 900000 /dev/zero";
+    let run = cluster.command(&["run", "sh", "-c", script]).stdout(writer).spawn().unwrap();
+    cluster.pid_in("pid");
+    assert_eq!(std::io::copy(&mut reader, &mut std::io::sink()).unwrap(), 1_000_000);
+    succeeded(run.wait_with_output().unwrap());
 }
 
 #[test]
@@ -93,9 +139,15 @@ fn sleeper(cluster: &Cluster) -> (Child, u32) {
 }
 
 #[test]
-fn ctrl_c_reaches_the_job() {
+fn ctrl_z_and_ctrl_c_reach_the_job() {
     let cluster = Cluster::start();
-    let (run, _) = sleeper(&cluster);
+    let (run, job) = sleeper(&cluster);
+    let is_stopped =
+        |pid| std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tT");
+    signal(run.id(), Signal::SIGTSTP);
+    eventually("both are suspended", || is_stopped(job) && is_stopped(run.id()));
+    signal(run.id(), Signal::SIGCONT);
+    eventually("the job goes on", || !is_stopped(job));
     signal(run.id(), Signal::SIGINT);
     assert_eq!(run.wait_with_output().unwrap().status.code(), Some(130));
     assert_eq!(cluster.job("1")["state"], "cancelled");
@@ -119,4 +171,5 @@ fn a_foreground_job_needs_neither_agent_nor_collector() {
     cluster.write("go", "");
     let output = run.wait_with_output().unwrap();
     assert_eq!((output.status.code(), text(&output.stdout)), (Some(9), "done\n".into()));
+    assert!(text(&output.stderr).contains("at its peak"));
 }

@@ -197,7 +197,9 @@ impl Cluster {
 
     /// Waits for the job to end, and checks that `wait` agrees about how.
     pub(crate) fn finished(&self, id: &str) -> Value {
-        let completed = self.output(&["wait", id]).status.success();
+        let mut wait = self.command(&["wait", id]).spawn().unwrap();
+        eventually(&format!("job {id} has ended"), || wait.try_wait().unwrap().is_some());
+        let completed = wait.wait().unwrap().success();
         let job = self.job(id);
         assert_eq!(completed, job["state"] == "completed", "{job}");
         job

@@ -50,8 +50,21 @@ fn the_cpu_limit_holds_a_job_that_named_one() {
     let job = cluster.finished(&cluster.submit_workload(&["--cpus", "1"], "spin-twice", "2"));
     let cores = number(&job["usage"]["cpu_seconds"]) / number(&job["elapsed_seconds"]);
     assert!(cores < 1.1, "{job}");
-    let unconfined = cluster.finished(&cluster.submit_workload(&[], "spin-twice", "2"));
-    assert!(number(&unconfined["metrics"]["cpu_used_cores"]["max"]) > 1.2, "{unconfined}");
+
+    let quotas = |options: &[&str]| {
+        let id = cluster.submit(
+            options,
+            "cat /proc/self/cgroup >in-$ANTHILL_JOB_ID; echo $$ >pid-$ANTHILL_JOB_ID; sleep 600",
+        );
+        cluster.pid_in(&format!("pid-{id}"));
+        let cgroups = cgroups_left(&cluster.read(&format!("in-{id}")));
+        let files = cgroups
+            .iter()
+            .flat_map(|dir| ["cpu.max", "cpu.cfs_quota_us"].map(|file| format!("{dir}/{file}")));
+        files.filter_map(|file| std::fs::read_to_string(file).ok()).collect::<String>()
+    };
+    assert!(quotas(&["--cpus", "2"]).starts_with("200000"));
+    assert!(["max 100000\n", "-1\n"].contains(&quotas(&[]).as_str()));
 }
 
 /// The cgroups that a job's copy of `/proc/self/cgroup` names, and that still exist.

@@ -52,6 +52,7 @@ fn an_unknown_job_or_one_that_cannot_run() {
         ),
         ("submit --on node-9 -- true", "there is no node node-9"),
         ("submit --output missing/log -- true", "missing does not exist"),
+        ("run --output /dev/stdout -- true", "log cannot be /dev/stdout"),
         ("submit missing.sh", "cannot read the script missing.sh"),
         ("submit empty.sh", "is empty"),
         ("submit utf16.sh", "is not UTF-8 text"),

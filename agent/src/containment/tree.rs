@@ -10,7 +10,7 @@ use super::{Memory, field, read};
 /// Below this, counting shared pages twice matters less than the cost of finding them.
 const SHARING_MATTERS_BYTES: u64 = 4 << 20;
 
-pub(super) fn stat(pid: i32) -> Option<Stat> {
+pub(crate) fn stat(pid: i32) -> Option<Stat> {
     Stat::from_read(&fs::read(format!("/proc/{pid}/stat")).ok()?[..]).ok()
 }
 

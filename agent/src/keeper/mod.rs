@@ -59,6 +59,7 @@ pub fn run(dir: PathBuf) -> Result<(), FileError> {
         Outcome::unmeasured(state, error, Timestamp::now())
     });
     remove_traces(&brief.traces);
+    let _ = line.map(|mut line| line.write_all(&codec::encode(&outcome)));
     // On a full disk, the outcome is worth waiting for.
     while let Err(error) = dir.save_outcome(&outcome) {
         if !dir.0.exists() {
@@ -66,7 +67,7 @@ pub fn run(dir: PathBuf) -> Result<(), FileError> {
         }
         thread::sleep(Duration::from_secs(1));
     }
-    let _ = line.map(|mut line| line.write_all(&codec::encode(&outcome)));
+
     Ok(())
 }
 
@@ -80,11 +81,11 @@ fn keep(
     let _ = nix::sys::prctl::set_name(c"anthill-keeper");
     let signals = watch::take_signals().map_err(io::Error::from)?;
     let account = Account::resolve(&launch.user)?;
-    let mut descriptors = None;
+    let mut handover = None;
     if let Some(name) = &program.foreground {
         let called = foreground::call(name, launch.user.uid, launch.attempt.job)
             .map_err(NotStarted::Foreground)?;
-        (*line, descriptors) = (Some(called.0), Some(called.1));
+        (*line, handover) = (Some(called.0), Some(called.1));
     }
 
     let (keeper, clock_ms) = (std::process::id() as i32, sampler::clock_ms());
@@ -102,7 +103,7 @@ fn keep(
 
     let (mut complaints, complain) = io::pipe()?;
     let watch = Watch::new(limits, traces.cgroup.as_ref(), signals);
-    let first = sys::fork(move || start::become_job(brief, &account, descriptors, complain))?;
+    let first = sys::fork(move || start::become_job(brief, &account, handover, complain))?;
     let mut outcome = watch.until_end(first, line.as_ref());
 
     // The pipe closed at `exec`, or holds the reason why there was none.

@@ -5,14 +5,11 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, ErrorKind, PipeWriter, Write};
-use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use anthill_protocol::job::Program;
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd;
@@ -20,16 +17,17 @@ use nix::unistd;
 use super::TAG_VARIABLE;
 use super::account::Account;
 use crate::attempt_dir::Brief;
-use crate::sys;
+use crate::foreground::Handover;
+use crate::{inherit, sys};
 
 /// Returns only on failure, with the status that a shell would give, having said why.
 pub(super) fn become_job(
     brief: &Brief,
     account: &Account,
-    descriptors: Option<[OwnedFd; 3]>,
+    handover: Option<Handover>,
     mut complain: PipeWriter,
 ) -> i32 {
-    let (status, complaint) = match prepare(brief, account, descriptors) {
+    let (status, complaint) = match prepare(brief, account, handover) {
         Err(complaint) => (1, complaint),
         Ok(()) => {
             let mut command = command(brief);
@@ -60,11 +58,7 @@ fn failed<E: Into<io::Error>>(to: impl std::fmt::Display) -> impl FnOnce(E) -> S
     move |error| format!("cannot {:.500}: {}", to.to_string(), error.into())
 }
 
-fn prepare(
-    brief: &Brief,
-    account: &Account,
-    descriptors: Option<[OwnedFd; 3]>,
-) -> Result<(), String> {
+fn prepare(brief: &Brief, account: &Account, handover: Option<Handover>) -> Result<(), String> {
     let program = &brief.launch.spec.program;
     if let Some(cgroup) = &brief.traces.cgroup {
         cgroup.join().map_err(|error| format!("cannot join the job's cgroup: {error}"))?;
@@ -73,7 +67,14 @@ fn prepare(
     sys::default_signals();
     SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
     sys::seal_descriptors().map_err(failed("close the keeper's descriptors"))?;
-    set_limits(program);
+    // Otherwise a log named /dev/stderr would be the agent's own.
+    File::open("/dev/null")
+        .and_then(|null| Ok(unistd::dup2_stdin(&null).and(unistd::dup2_stderr(&null))?))
+        .map_err(failed("let go of the keeper's input and output"))?;
+    if let Some(Handover { priority: Some(priority), .. }) = &handover {
+        priority.assume();
+    }
+    inherit::lift_memory_lock();
     account.assume().map_err(failed(format_args!("become {}", brief.launch.user.name)))?;
     // A change of user clears this, so it comes after.
     nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).map_err(failed("tie the job to its keeper"))?;
@@ -82,8 +83,8 @@ fn prepare(
     let folder = Path::new(&program.folder);
     std::env::set_current_dir(folder)
         .map_err(failed(format_args!("enter {}", folder.display())))?;
-    let [input, output, errors] = match descriptors {
-        Some(descriptors) => descriptors,
+    let [input, output, errors] = match handover {
+        Some(handover) => handover.descriptors,
         None => {
             let path = program.output_path(brief.launch.attempt.job);
             let path = path.as_deref().unwrap_or("/dev/null");
@@ -99,22 +100,10 @@ fn prepare(
     unistd::dup2_stdin(input)
         .and_then(|()| unistd::dup2_stdout(output))
         .and_then(|()| unistd::dup2_stderr(errors))
-        .map_err(failed("connect the job's input and output"))
-}
-
-/// The submitter's limits in place of the daemon's, as far as the node allows. InfiniBand needs
-/// all the locked memory that it can get.
-fn set_limits(program: &Program) {
-    let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
-    for (resource, wanted) in [
-        (Resource::RLIMIT_MEMLOCK, Some(RLIM_INFINITY)),
-        (Resource::RLIMIT_STACK, program.stack_bytes),
-        (Resource::RLIMIT_NOFILE, program.open_files),
-    ] {
-        if let (Some(wanted), Ok((_, hard))) = (wanted, getrlimit(resource)) {
-            let _ = setrlimit(resource, wanted.min(hard), hard);
-        }
-    }
+        .map_err(failed("connect the job's input and output"))?;
+    // Last, since a tight limit could stop the steps above.
+    inherit::set_limits(&program.limits);
+    Ok(())
 }
 
 /// The interpreter and its optional argument, split as the kernel would. Doing it here lets a

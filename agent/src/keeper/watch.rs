@@ -17,10 +17,10 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 
-use super::peak::Peak;
+use super::peak::{self, Peak};
 use super::{KILL_DEADLINE, signal_all};
 use crate::containment::{Cgroup, Meter, tree};
-use crate::{foreground, sys};
+use crate::sys;
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -29,6 +29,9 @@ const GRACE: Duration = Duration::from_secs(5);
 const CHECK_SHARE: u32 = 50;
 const FASTEST_CHECK: Duration = Duration::from_millis(20);
 const SLOWEST_CHECK: Duration = Duration::from_secs(1);
+/// What `anthill run` may pass on.
+const TERMINAL_SIGNALS: [Signal; 4] =
+    [Signal::SIGINT, Signal::SIGSTOP, Signal::SIGCONT, Signal::SIGWINCH];
 
 /// Adopts the job's orphans, and turns signals into something to poll.
 pub(super) fn take_signals() -> nix::Result<SignalFd> {
@@ -48,6 +51,7 @@ pub(super) struct Watch<'a> {
     keeper: i32,
     meter: Meter,
     peak: Peak,
+    huge_page_faults: Option<u64>,
     since: Instant,
     started_at: Timestamp,
     /// Why we are ending the job, and when asking turns into killing.
@@ -69,6 +73,7 @@ impl<'a> Watch<'a> {
             keeper,
             meter: Meter::new(keeper, cgroup.cloned()),
             peak: Peak::default(),
+            huge_page_faults: peak::huge_page_faults(),
             since: Instant::now(),
             started_at: Timestamp::now(),
             ending: None,
@@ -128,9 +133,12 @@ impl<'a> Watch<'a> {
         }
         if let Some(mut caller) = line.filter(|_| called) {
             let mut byte = [0];
-            if matches!(caller.read(&mut byte), Ok(1)) && byte == [foreground::INTERRUPT] {
-                self.interrupted = true;
-                let _ = killpg(first, Signal::SIGINT);
+            let has_spoken = matches!(caller.read(&mut byte), Ok(1));
+            if let Some(signal) =
+                TERMINAL_SIGNALS.into_iter().find(|&signal| has_spoken && byte == [signal as u8])
+            {
+                self.interrupted |= signal == Signal::SIGINT;
+                let _ = killpg(first, signal);
             } else {
                 *line = None;
                 self.end(JobState::Cancelled, "its `anthill run` was stopped".into(), GRACE);
@@ -142,8 +150,10 @@ impl<'a> Watch<'a> {
     }
 
     fn check_memory(&mut self) {
+        // In this order, cache that grows in between lowers the estimate instead of raising it.
+        let charged_peak = self.cgroup.and_then(Cgroup::charged_peak_bytes);
         let memory = self.meter.memory().unwrap_or_default();
-        self.peak.observe(memory);
+        self.peak.observe(memory, charged_peak);
         let limit = self.limits.memory_bytes;
         let exceeded = match self.cgroup {
             Some(cgroup) => cgroup.had_oom_kill(),
@@ -222,11 +232,15 @@ impl<'a> Watch<'a> {
             reaped.map(|all| (all.user_time() + all.system_time()).num_microseconds() as u64);
         let cpu_usec = self.cgroup.and_then(Cgroup::cpu_usec).or(reaped_usec);
         let highest_mark = reaped.map_or(0, |all| all.max_rss() as u64) << 10;
-        let charged_peak = self.cgroup.and_then(Cgroup::charged_peak_bytes);
+        let faults =
+            reaped.map_or(0, |all| (all.minor_page_faults() + all.major_page_faults()) as u64);
+        let huge = peak::huge_page_faults().zip(self.huge_page_faults);
+        let faulted =
+            huge.map(|(now, before)| peak::faulted_bytes(faults, now.saturating_sub(before)));
         let io = tree::total_io_bytes(self.keeper, &[]);
         Usage {
             cpu_seconds: cpu_usec.map(|usec| usec as f64 / 1e6),
-            memory_peak_bytes: Some(self.peak.bytes(highest_mark, charged_peak)),
+            memory_peak_bytes: Some(self.peak.bytes(highest_mark, faulted)),
             read_bytes: io.map(|[read, _]| read),
             written_bytes: io.map(|[_, written]| written),
         }
