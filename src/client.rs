@@ -16,14 +16,16 @@ use nix::unistd::geteuid;
 use crate::local::LocalCluster;
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
-/// How long to repeat a request that an agent took and then dropped, as it does when killed.
-const RETRY_DROPPED: Duration = Duration::from_secs(5);
+/// How long to repeat a request while agents are busy, or drop it as they do when killed.
+const RETRY_FOR: Duration = Duration::from_secs(10);
 /// How long `wait` bears with a cluster that has stopped answering.
 const WAIT_PATIENCE: Duration = Duration::from_secs(300);
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) enum Unanswered {
     NotListening,
+    Busy,
+    /// It may have been carried out.
     Dropped,
 }
 
@@ -34,7 +36,7 @@ pub(crate) async fn exchange(agent_dir: &Path, request: &Request) -> Result<Answ
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             return refused("belongs to another user");
         }
-        Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(Unanswered::Dropped),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(Unanswered::Busy),
         socket => socket.map_err(|_| Unanswered::NotListening)?,
     };
     // A job carries the submitter's environment, which is for root's agent or their own alone.
@@ -54,42 +56,43 @@ pub(crate) async fn exchange(agent_dir: &Path, request: &Request) -> Result<Answ
 
 impl LocalCluster {
     pub(crate) async fn ask<T: FromResponse>(&self, request: Request) -> Result<T, Refusal> {
-        let mut retry_until = None;
         let since = Instant::now();
-        loop {
-            // An agent would take seconds to find this out.
-            if !self.collector_runs() && self.is_running() {
-                return Err(self.unreachable());
-            }
+        let (mut worth_retrying, mut may_have_arrived) = (false, false);
+        let mut why = None;
+        // An agent would take seconds to find out that the collector is gone.
+        'tries: while self.collector_runs() || !self.is_running() {
             for agent in self.node_dirs() {
                 match exchange(&agent, &request).await {
-                    Ok(Err(Refusal::Unavailable(_))) if !self.collector_runs() => {
-                        return Err(self.unreachable());
+                    Ok(Err(Refusal::Unavailable(said))) => {
+                        (why, may_have_arrived) = (self.collector_runs().then_some(said), true);
+                        break 'tries;
                     }
                     Ok(answer) => return T::from_response(answer?),
-                    Err(Unanswered::Dropped) => retry_until = Some(since + RETRY_DROPPED),
+                    Err(Unanswered::Dropped) => (worth_retrying, may_have_arrived) = (true, true),
+                    Err(Unanswered::Busy) => worth_retrying = true,
                     Err(Unanswered::NotListening) => {}
                 }
             }
-            if retry_until.is_none_or(|until| Instant::now() > until) {
-                return Err(self.unreachable());
+            if !worth_retrying || since.elapsed() > RETRY_FOR {
+                break;
             }
             tokio::time::sleep(PAUSE).await;
         }
+        let mut why = why.unwrap_or_else(|| self.why_unreachable());
+        if may_have_arrived && matches!(request, Request::Submit { .. }) {
+            why.push_str("; the job may have been queued, so check `anthill jobs --all` first");
+        }
+        Err(Refusal::Unavailable(why))
     }
 
-    fn unreachable(&self) -> Refusal {
+    fn why_unreachable(&self) -> String {
         let dir = self.dir().display();
         if !self.is_running() {
-            return Refusal::Unavailable(format!(
-                "no cluster is running in {dir}; start one with `anthill up`"
-            ));
+            return format!("no cluster is running in {dir}; start one with `anthill up`");
         }
         let why =
             if self.collector_runs() { "no agent answers" } else { "its collector has stopped" };
-        Refusal::Unavailable(format!(
-            "the cluster in {dir} is unreachable because {why}; `anthill up` restarts it"
-        ))
+        format!("the cluster in {dir} is unreachable because {why}; try `anthill up`")
     }
 
     /// Every job that the filter selects, oldest first.

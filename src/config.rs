@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) const FILE: &str = "anthill.toml";
 pub(crate) const CREDENTIALS: &str = "tls";
+/// Left by `down` in the collector's folder: no job from before it may start.
+pub(crate) const CANCEL_MARK: &str = "cancel-all";
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_collector::History;
-use anthill_protocol::disk;
+use anthill_protocol::disk::{self, At};
 use anthill_protocol::link::{self, Credentials, Identity, Protocol, Role};
 use anthill_scheduler_bridge::Bridge;
 use anyhow::{Context, Result};
@@ -90,13 +90,13 @@ pub(crate) fn collector(dir: &Path) -> Result<()> {
     let (lock, credentials) = take_over(dir)?;
     let config = config::read(&dir.join(config::FILE))?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(collect(dir.join("data"), config, credentials, &lock));
+    let result = runtime.block_on(collect(dir, config, credentials, &lock));
     runtime.shutdown_background();
     result
 }
 
 async fn collect(
-    dir: PathBuf,
+    dir: &Path,
     config: CollectorConfig,
     credentials: Credentials,
     lock: &File,
@@ -107,6 +107,7 @@ async fn collect(
     let pages =
         pages.with_context(|| format!("TCP port {} is not available", config.listen.port()))?;
 
+    let (dir, cancel_mark) = (dir.join("data"), dir.join(config::CANCEL_MARK));
     disk::create_dir(&dir, 0o700)?;
     let history = Arc::new(History::open(&dir)?);
     let identity = credentials.identity;
@@ -118,6 +119,11 @@ async fn collect(
         nodes: config.nodes,
     };
     let bridge = Bridge::start(bridge, history.clone()).await?;
+    if cancel_mark.exists() {
+        bridge.cancel_all("`anthill down`").await?;
+        std::fs::remove_file(&cancel_mark).at(&cancel_mark)?;
+        disk::sync_parent(&cancel_mark)?;
+    }
     tracing::info!(address = %config.listen, "collector ready");
 
     let links = async {

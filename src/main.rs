@@ -11,7 +11,6 @@ mod daemon;
 mod local;
 mod output;
 
-use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -25,11 +24,7 @@ fn main() -> ExitCode {
         Err(status) => return status,
     };
     run(cli).unwrap_or_else(|error| {
-        // Whoever closed our output, such as `head`, has seen enough.
-        if error.downcast_ref().is_some_and(|e: &std::io::Error| e.kind() == ErrorKind::BrokenPipe)
-        {
-            return ExitCode::SUCCESS;
-        }
+        let Err(error) = output::unless_closed(Err(error)) else { return ExitCode::SUCCESS };
         note(format_args!("anthill: {error:#}"));
         ExitCode::FAILURE
     })

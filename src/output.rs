@@ -37,6 +37,14 @@ pub(crate) fn note(message: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&message.to_string()));
 }
 
+/// Whoever closed our output, such as `head`, has seen enough, and that is no failure.
+pub(crate) fn unless_closed(printed: Result<()>) -> Result<()> {
+    printed.or_else(|error| match error.downcast_ref::<io::Error>() {
+        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        _ => Err(error),
+    })
+}
+
 pub(crate) fn json(data: &impl Serialize) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     serde_json::to_writer_pretty(&mut out, data).map_err(io::Error::from)?;

@@ -92,7 +92,7 @@ impl Control {
     /// Puts a request to the cluster. Every request is safe to repeat, so a broken link means
     /// trying the next one.
     pub(crate) async fn relay(&self, relayed: &Relayed) -> Answer {
-        let deadline = Instant::now() + PATIENCE;
+        let mut deadline = None;
         let mut connections = self.connection.subscribe();
         loop {
             let connection = connections.borrow_and_update().clone();
@@ -110,6 +110,8 @@ impl Control {
                     Err(_) => {}
                 }
             }
+            // Patience starts when a link has failed, which itself can take seconds to notice.
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + PATIENCE);
             if timeout_at(deadline, connections.changed()).await.is_err() {
                 let why = "the cluster is unreachable: no collector answers this node's agent";
                 return Err(Refusal::Unavailable(why.into()));

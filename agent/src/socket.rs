@@ -15,6 +15,7 @@ use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Relayed};
 use anthill_protocol::request::{Answer, Refusal};
 use nix::unistd::{self, Uid};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -24,6 +25,7 @@ use crate::control::Control;
 const NAME: &str = "agent.sock";
 /// So that one user cannot use up the agent's descriptors. The rest are told to try again.
 const MAX_REQUESTS_PER_USER: usize = 128;
+const GREETING_DEADLINE: Duration = Duration::from_secs(2);
 const STEP_DEADLINE: Duration = Duration::from_secs(10);
 
 /// A socket's path may have only 107 bytes, so we reach it through its open folder.
@@ -34,9 +36,16 @@ fn short_path(dir: &Path) -> io::Result<(File, PathBuf)> {
 }
 
 /// Connects to the agent whose folder is `dir`. A connection carries one request.
+///
+/// The kernel accepts even for an agent that is frozen, so this waits for its greeting, one byte,
+/// and fails with `WouldBlock` if none comes.
 pub async fn connect(dir: &Path) -> io::Result<UnixStream> {
     let (_dir, path) = short_path(dir)?;
-    UnixStream::connect(path).await
+    let mut stream = UnixStream::connect(path).await?;
+    match timeout(GREETING_DEADLINE, stream.read_u8()).await {
+        Ok(Ok(_)) => Ok(stream),
+        _ => Err(io::ErrorKind::WouldBlock.into()),
+    }
 }
 
 pub(crate) fn bind(dir: &Path) -> disk::Result<UnixListener> {
@@ -68,6 +77,7 @@ pub(crate) async fn serve(listener: UnixListener, control: Arc<Control>) {
         let control = control.clone();
         tokio::spawn(async move {
             let mut stream = stream;
+            let _ = stream.write_u8(0).await;
             let answer = answer(&mut stream, uid, &control).await;
             let _ = timeout(STEP_DEADLINE, link::send(&mut stream, &answer)).await;
             drop(turn);

@@ -6,7 +6,7 @@ use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::metric;
 use anthill_protocol::profile::{Profile, Statistics, Summary};
 use anthill_protocol::request::Refusal;
-use anthill_protocol::view::{JobView, Rank};
+use anthill_protocol::view::{Analysis, JobView, Rank};
 
 use crate::journal::Entry;
 use crate::query::{Grid, Tally, rounded, run_of, trim_unfinished};
@@ -28,7 +28,7 @@ impl History {
             Some(summary) => summary,
             None => self.summarise(job)?,
         };
-        view.metrics = metrics;
+
         view.usage = Usage {
             cpu_seconds: job.usage.cpu_seconds.or(sampled.cpu_seconds),
             memory_peak_bytes: job.usage.memory_peak_bytes.max(sampled.memory_peak_bytes),
@@ -37,7 +37,7 @@ impl History {
         };
         let Usage { cpu_seconds, memory_peak_bytes, .. } = view.usage;
         let ranks = (0..).zip(job.nodes.iter().cloned());
-        view.ranks = ranks
+        let ranks = ranks
             .map(|(rank, node)| Rank {
                 rank,
                 node,
@@ -46,10 +46,15 @@ impl History {
                 memory_peak_bytes,
             })
             .collect();
-        for finding in self.findings.examine(view) {
-            view.findings.extend(finding.inspect_err(|error| tracing::warn!(%error)).ok());
+        // The scripts read the metrics from the view.
+        view.analysis = Some(Analysis { metrics, ranks, findings: Vec::new() });
+        let found = self.findings.examine(view).into_iter();
+        if let Some(Analysis { findings, .. }) = &mut view.analysis {
+            findings.extend(
+                found.filter_map(|one| one.inspect_err(|error| tracing::warn!(%error)).ok()),
+            );
+            findings.sort_by_key(|finding| finding.severity);
         }
-        view.findings.sort_by_key(|finding| finding.severity);
         Ok(())
     }
 

@@ -178,7 +178,7 @@ fn grid(query: &Query, job: Option<&JobRecord>) -> Result<Grid, Refusal> {
     let to = to.unwrap_or(Timestamp::now().as_second() + 1);
     let from =
         query.from.map(ceiling).or(run.map(|run| run.start)).unwrap_or(to - DEFAULT_SPAN_SECONDS);
-    if from > to && query.from.is_some() {
+    if query.from.zip(query.to).is_some_and(|(from, to)| from > to) {
         return Err(Refusal::Invalid("the range ends before it starts".into()));
     }
     let finest = Grid::fitting(from..to.max(from), MAX_POINTS_PER_SERIES);

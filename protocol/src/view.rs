@@ -32,17 +32,28 @@ pub struct JobView {
     pub containment: Option<Tier>,
     pub requested: Requested,
     pub usage: Usage,
-    /// Empty in lists of jobs, as are `ranks` and `findings`.
+    /// Left out of lists of jobs.
+    #[serde(flatten)]
+    pub analysis: Option<Analysis>,
+}
+
+/// What a job's samples add to its record.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Analysis {
     pub metrics: BTreeMap<String, Statistics>,
     pub ranks: Vec<Rank>,
     pub findings: Vec<Finding>,
 }
 
 impl JobView {
+    pub fn findings(&self) -> &[Finding] {
+        self.analysis.as_ref().map_or(&[], |analysis| &analysis.findings)
+    }
+
     /// The mean number of busy CPUs.
     pub fn cpu_cores(&self) -> Option<f64> {
         if !self.state.is_finished() {
-            return Some(self.metrics.get(crate::metric::CPU_USED.name)?.avg);
+            return Some(self.analysis.as_ref()?.metrics.get(crate::metric::CPU_USED.name)?.avg);
         }
         Some(self.usage.cpu_seconds? / self.elapsed_seconds.filter(|&elapsed| elapsed > 0.0)?)
     }

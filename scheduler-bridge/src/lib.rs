@@ -19,6 +19,7 @@ use std::sync::Arc;
 use anthill_collector::History;
 use anthill_protocol::disk::FileError;
 use anthill_protocol::link::Identity;
+use anthill_protocol::request::Refusal;
 use anthill_protocol::{JobId, Name, User};
 use anthill_scheduler::{Event, WaitReason};
 use parking_lot::RwLock;
@@ -82,6 +83,12 @@ impl Bridge {
             never = self.publish_records() => match never {},
             failure = self.decisions.failure() => failure,
         }
+    }
+
+    /// Cancels every unfinished job. Called before [`Self::run`], it lets none of them start.
+    pub async fn cancel_all(&self, by: &str) -> Result<(), Refusal> {
+        let jobs = self.decisions.scheduler().jobs().keys().copied().collect();
+        self.decisions.commit(Event::Cancel { jobs, by: by.into() }).await.map(drop)
     }
 
     pub async fn close(&self) {

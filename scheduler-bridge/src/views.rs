@@ -1,7 +1,5 @@
 //! Lays live state over the committed state, to give what users see.
 
-use std::collections::BTreeMap;
-
 use anthill_collector::Sighting;
 use anthill_protocol::job::{JobRecord, JobState};
 use anthill_protocol::view::{
@@ -69,9 +67,7 @@ impl Bridge {
                 time_seconds: record.resources.time_seconds,
             },
             usage: record.usage,
-            metrics: BTreeMap::new(),
-            ranks: Vec::new(),
-            findings: Vec::new(),
+            analysis: None,
         }
     }
 

@@ -60,9 +60,12 @@ pub(super) async fn down(cluster: &LocalCluster) -> Result<()> {
     let dir = cluster.dir().display();
     let _turn =
         (cluster.exists() || !cluster.is_ours()).then(|| cluster.take_turn()).transpose()?;
-    if cluster.has_processes() {
+    let was_running = cluster.has_processes();
+    if cluster.exists() {
         cluster.stop().await?;
         cluster.keep();
+    }
+    if was_running {
         note(format_args!("The cluster has stopped. Its data stays in {dir}."));
     } else {
         note(format_args!("No cluster is running in {dir}."));

@@ -43,14 +43,14 @@ pub(super) async fn doctor(cluster: &LocalCluster, format: Format) -> Result<Exi
             error,
         )),
     }
-    match format {
-        Format::Json => output::json(&checks)?,
-        Format::Csv => output::csv("check status detail", &checks)?,
+    output::unless_closed(match format {
+        Format::Json => output::json(&checks),
+        Format::Csv => output::csv("check status detail", &checks),
         Format::Table => output::table(
             "CHECK STATUS DETAIL",
             checks.iter().map(|one| vec![one.check.clone(), one.status.into(), one.detail.clone()]),
-        )?,
-    }
+        ),
+    })?;
     Ok(if checks.iter().any(|one| one.status == "problem") {
         ExitCode::FAILURE
     } else {
@@ -128,9 +128,11 @@ async fn health(cluster: &LocalCluster) -> Result<Vec<Check>> {
         let node =
             nodes.iter().find(|node| node.name == agent.name && node.state == MachineState::Up);
         match (node, agent.lost_samples) {
-            (None, _) => {
-                check("problem", &agent.name, "not reporting; `anthill up` restarts its agent")
-            }
+            (None, _) => check(
+                "problem",
+                &agent.name,
+                "not reporting; if its agent is dead, `anthill up` restarts it",
+            ),
             (_, Some(lost @ 1..)) => {
                 check("note", &agent.name, format!("has lost {}", format_count(lost, "sample")))
             }

@@ -4,10 +4,10 @@ use std::process::ExitCode;
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobState;
-use anthill_protocol::request::{JobFilter, Request};
+use anthill_protocol::request::{JobFilter, Refusal, Request};
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::view::JobView;
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::summary;
 use crate::local::LocalCluster;
@@ -71,14 +71,17 @@ pub(super) async fn wait(
         jobs.push(*job);
     }
     if format != Format::Table {
-        print(&jobs, format)?;
+        output::unless_closed(print(&jobs, format))?;
     }
     let all_completed = jobs.iter().all(|job| job.state == JobState::Completed);
     Ok(if all_completed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 pub(super) async fn cancel(cluster: &LocalCluster, ids: Vec<JobId>) -> Result<()> {
-    let jobs: Vec<JobView> = cluster.ask(Request::Cancel(ids)).await?;
+    let jobs: Vec<JobView> = match cluster.ask(Request::Cancel(ids)).await {
+        Err(unknown @ Refusal::NoSuchJob(_)) => bail!("{unknown}, so nothing was cancelled"),
+        answer => answer?,
+    };
     for JobView { id, state, .. } in jobs {
         if state.is_finished() {
             note(format_args!("Job {id} had already ended as {state}."));

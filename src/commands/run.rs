@@ -31,6 +31,8 @@ const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
 
 /// Takes over the signals that a terminal or a supervisor would have sent the command itself.
 fn take_signals() -> std::io::Result<mpsc::Receiver<Signal>> {
+    // With a handler, a log that reaches `ulimit -f` ends with an error instead of killing us.
+    drop(signal(SignalKind::from_raw(Signal::SIGXFSZ as i32))?);
     let (sender, signals) = mpsc::channel(8);
     for kind in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGTSTP, Signal::SIGWINCH] {
         let (mut arrivals, sender) = (signal(SignalKind::from_raw(kind as i32))?, sender.clone());
@@ -63,11 +65,11 @@ pub(super) async fn run(
 
     let keeps_whole_log = options.output.is_some();
     let job = submit::queue(cluster, options, program).await?;
-    let mut outcome = None;
+    let (mut outcome, mut relayed) = (None, Ok(()));
     if let Some(keeper) = until_started(cluster, job.id, listener, &mut signals).await? {
         let relay = Relay::hand_over(&keeper, job.output.as_deref(), keeps_whole_log)?;
         outcome = attend(keeper, &mut signals).await;
-        relay.finish().await?;
+        relayed = relay.finish().await;
     }
 
     let described = async {
@@ -91,6 +93,11 @@ pub(super) async fn run(
         }
     };
     summary::after_run(&job, cluster.is_borrowed());
+    match relayed {
+        Err(error) if job.state == JobState::Completed => return Err(error),
+        Err(error) => note(format_args!("anthill: {error:#}")),
+        Ok(()) => {}
+    }
     Ok(exit_status(job.state, job.exit_code))
 }
 

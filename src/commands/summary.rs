@@ -62,7 +62,7 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
             ),
         ]);
     }
-    for finding in &job.findings {
+    for finding in job.findings() {
         rows.extend([row("Finding", &finding.message), row("", &finding.advice)]);
     }
     rows

@@ -11,7 +11,7 @@ use anthill_protocol::Name;
 use anthill_protocol::disk::At;
 use anthill_protocol::request::{JobFilter, Request, Response};
 use anthill_protocol::view::{JobView, MachineState};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
@@ -21,6 +21,7 @@ use tokio::time::{sleep, timeout};
 use super::{COLLECTOR, LocalCluster, pid_lock};
 use crate::cli::Up;
 use crate::client::exchange;
+use crate::config;
 
 const LOG: &str = "daemon.log";
 const START_DEADLINE: Duration = Duration::from_secs(60);
@@ -81,12 +82,21 @@ impl LocalCluster {
     /// cluster is only `borrowed`, that includes having its first full sample.
     pub(crate) async fn start(&self, options: &Up, borrowed: bool) -> Result<()> {
         let was_running = self.is_running();
+        let mut started = self.try_start(options, borrowed, was_running).await;
+        if started.is_err() && !was_running {
+            // Someone may have taken the port since we tried it. Trying it again moves on, or says so.
+            started = self.try_start(options, borrowed, was_running).await;
+        }
+        started
+    }
+
+    async fn try_start(&self, options: &Up, borrowed: bool, was_running: bool) -> Result<()> {
         let nodes = self.configure(options, borrowed)?.node_names()?;
         anthill_agent::seal_descriptors()?;
         let started = tokio::select! {
             biased;
             failure = self.revive(&nodes) => failure,
-            () = self.ready(&nodes, borrowed) => Ok(()),
+            ready = self.ready(&nodes, borrowed) => ready,
         };
         if started.is_err() && !was_running {
             self.stop_daemons().await?;
@@ -97,9 +107,8 @@ impl LocalCluster {
     /// Keeps looking, since a process that has just been killed holds its lock for a moment more.
     /// Returns only on failure.
     async fn revive(&self, nodes: &[Name]) -> Result<()> {
-        let since = Instant::now();
         let mut children = HashMap::<&str, Child>::new();
-        while since.elapsed() < START_DEADLINE {
+        loop {
             for name in [COLLECTOR].into_iter().chain(nodes.iter().map(Name::as_str)) {
                 let dir = self.dir.join(name);
                 if let Some(child) = children.get_mut(name) {
@@ -120,14 +129,10 @@ impl LocalCluster {
             }
             sleep(POLL).await;
         }
-        bail!(
-            "the cluster was not ready within a minute; see the {LOG} files under {}",
-            self.dir.display()
-        )
     }
 
-    async fn ready(&self, nodes: &[Name], borrowed: bool) {
-        let since = Timestamp::now();
+    async fn ready(&self, nodes: &[Name], borrowed: bool) -> Result<()> {
+        let (since, deadline) = (Timestamp::now(), Instant::now() + START_DEADLINE);
         for name in nodes {
             // Each agent is asked about itself, which proves its socket and both of its links.
             loop {
@@ -139,9 +144,14 @@ impl LocalCluster {
                 {
                     break;
                 }
+                ensure!(
+                    Instant::now() < deadline,
+                    "{name} was not ready within a minute; `anthill down` stops even a stuck process"
+                );
                 sleep(POLL).await;
             }
         }
+        Ok(())
     }
 
     /// Whether any daemon or job is alive.
@@ -154,12 +164,14 @@ impl LocalCluster {
     }
 
     /// Cancels every job and stops the daemons. With the cluster unreachable, running jobs are
-    /// stopped on their nodes, and waiting ones stay queued.
+    /// stopped on their nodes, and the collector cancels the rest when it next starts.
     pub(crate) async fn stop(&self) -> Result<()> {
         if self.collector_runs() {
             let _ = timeout(STOP_DEADLINE / 2, self.cancel_all()).await;
         }
         self.stop_daemons().await?;
+        let mark = self.dir.join(COLLECTOR).join(config::CANCEL_MARK);
+        fs::File::create(&mark).at(&mark)?;
         self.node_dirs().for_each(|dir| anthill_agent::stop_jobs(&dir));
         ensure!(
             within(STOP_DEADLINE, || !self.has_keepers()).await,

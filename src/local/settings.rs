@@ -23,9 +23,10 @@ pub(super) struct Settings {
     /// Without these, a node offers what the machine has when it starts.
     cpus: Option<u32>,
     memory_bytes: Option<u64>,
+    /// What `up` was asked for, where 0 means any.
+    wanted_port: u16,
+    /// The one last used, which links that have been printed name.
     port: u16,
-    /// Whether any port will do, should this one be taken.
-    any_port: bool,
 }
 
 fn loopback(port: u16) -> SocketAddr {
@@ -56,13 +57,17 @@ impl Settings {
             nodes: options.nodes.unwrap_or(self.nodes),
             cpus: options.cpus.or(self.cpus),
             memory_bytes: options.mem.or(self.memory_bytes),
-            port: options.port.filter(|&port| port != 0).unwrap_or(self.port),
-            any_port: options.port.map_or(self.any_port, |port| port == 0),
+            wanted_port: options.port.unwrap_or(self.wanted_port),
+            port: self.port,
         }
     }
 
     /// Finds out now what the collector would otherwise find out in its log.
-    fn settle_port(&mut self, may_move: bool) -> Result<()> {
+    fn settle_port(&mut self, borrowed: bool) -> Result<()> {
+        let may_move = borrowed || self.wanted_port == 0;
+        if !may_move {
+            self.port = self.wanted_port;
+        }
         match try_port(self.port) {
             Ok(()) => {}
             Err(_) if may_move => self.port = free_port()?,
@@ -94,20 +99,22 @@ impl LocalCluster {
                 nodes: if options.demo { DEMO_NODES } else { 1 },
                 cpus: None,
                 memory_bytes: None,
-                port: if options.port == Some(0) { free_port()? } else { DEFAULT_PORT },
-                any_port: false,
+                wanted_port: DEFAULT_PORT,
+                port: free_port()?,
             }
         };
         let mut settings = saved.changed_by(options);
         if self.is_running() {
-            let same = Settings { any_port: saved.any_port, ..settings } == saved;
+            let port_will_do = options.port.is_none_or(|port| [0, saved.port].contains(&port));
+            let same =
+                port_will_do && Settings { wanted_port: saved.wanted_port, ..settings } == saved;
             ensure!(
                 same,
                 "the cluster is running with other settings; stop it first with `anthill down`"
             );
             return Ok(saved);
         }
-        settings.settle_port(settings.any_port || borrowed)?;
+        settings.settle_port(borrowed)?;
         self.prepare_folders(&settings)?;
         config::write(&self.settings_path(), &settings)?;
         Ok(settings)

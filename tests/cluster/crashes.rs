@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::harness::{Cluster, eventually, is_alive, kill_dead, now};
+use nix::sys::signal::Signal;
+
+use crate::harness::{Cluster, eventually, is_alive, kill_dead, now, signal, succeeded};
 
 /// Counts its starts, and exits with 7 once told to.
 const JOB: &str = "echo start >>starts; echo $$ >pid; until [ -e go ]; do sleep 0.1; done; exit 7";
@@ -201,4 +203,34 @@ fn daemons_whose_folder_is_deleted_stop_by_themselves() {
     let daemons = [cluster.pid("nodes"), cluster.pid("collectors")];
     eventually("the folder is deleted", || fs::remove_dir_all(cluster.path("cluster")).is_ok());
     eventually("the daemons have stopped", || !daemons.into_iter().any(is_alive));
+}
+
+#[test]
+fn a_submission_that_a_stalled_collector_takes_late_is_one_job_with_an_id() {
+    let cluster = Cluster::start();
+    let collector = cluster.pid("collectors");
+    signal(collector, Signal::SIGSTOP);
+    let submit = cluster.command(&["submit", "--", "true"]).spawn().unwrap();
+    let_seconds_pass(6.5);
+    signal(collector, Signal::SIGCONT);
+    assert_eq!(succeeded(submit.wait_with_output().unwrap()), "1\n");
+    assert_eq!(cluster.submit(&[], "true"), "2");
+}
+
+#[test]
+fn a_frozen_agent_is_passed_over() {
+    let cluster = Cluster::start_with(&["--nodes", "2"]);
+    signal(cluster.pid("nodes"), Signal::SIGSTOP);
+    succeeded(cluster.shell(r#"timeout 50 "$ANTHILL" status"#).output().unwrap());
+}
+
+#[test]
+fn down_cancels_the_queue_of_a_dead_collector() {
+    let cluster = Cluster::start_with(&["--cpus", "1"]);
+    cluster.submit(&[], JOB);
+    let queued = cluster.submit(&[], "touch ran");
+    kill_dead(cluster.pid("collectors"));
+    cluster.ok(&["down"]);
+    assert_eq!(cluster.finished(&queued)["reason"], "cancelled by `anthill down`");
+    assert!(!cluster.path("ran").exists());
 }

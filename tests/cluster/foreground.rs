@@ -127,6 +127,8 @@ fn input_output_and_status_pass_through() {
         "y\ny\n"
     );
     assert_eq!(cluster.output(&["run", "sh", "-c", "kill -USR1 $$"]).status.code(), Some(138));
+    let limited = r#"ulimit -Sf 100; "$ANTHILL" run seq 100000 | wc -l"#;
+    assert_eq!(succeeded(cluster.shell(limited).output().unwrap()).trim(), "100000");
     let missing = cluster.output(&["run", "no-such-program"]);
     assert_eq!(missing.status.code(), Some(127));
     assert!(text(&missing.stderr).contains("the command no-such-program was not found"));

@@ -24,6 +24,13 @@ fn jobs_wait_their_turn_and_say_why() {
     cluster.ok(&["wait", &first, &second, &third]);
     assert_eq!(cluster.read("order"), "1\n2\n3\n");
     assert_eq!(cluster.finished(&dropped)["state"], "cancelled");
+    let (reader, closed) = std::io::pipe().unwrap();
+    drop(reader);
+    assert_eq!(
+        cluster.command(&["wait", &dropped, "--json"]).stdout(closed).status().unwrap().code(),
+        Some(1)
+    );
+    assert!(cluster.json(&["jobs", "--all"])[0].get("findings").is_none());
     assert_eq!(cluster.json(&["jobs"]), json!([]));
     assert_eq!(cluster.json(&["jobs", "--all"]).as_array().unwrap().len(), 4);
     assert_eq!(cluster.json(&["jobs", "--all", "--user", "no-such-user"]), json!([]));

@@ -72,7 +72,8 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
     );
     for (path, status, cause) in [
         ("jobs/9", 404, "there is no job 9"),
-        ("query", 400, "metric"),
+        ("jobs/1/cancel", 405, "does not take GET"),
+        ("query", 400, "missing field `metric`"),
         ("query?metric=load1&from=whenever", 400, "for `from`"),
     ] {
         let (found, body) = get(path);

@@ -6,7 +6,7 @@ use askama::Template;
 use axum::Json;
 use axum::extract::Request;
 use axum::extract::rejection::QueryRejection;
-use axum::http::{StatusCode, header};
+use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Response};
 
@@ -44,7 +44,8 @@ impl From<BadId> for Failure {
 
 impl From<QueryRejection> for Failure {
     fn from(rejection: QueryRejection) -> Self {
-        Self::new(rejection.status(), rejection.body_text())
+        let cause = std::error::Error::source(&rejection).map(ToString::to_string);
+        Self::new(rejection.status(), format!("bad parameters: {}", cause.unwrap_or_default()))
     }
 }
 
@@ -87,4 +88,8 @@ pub(crate) async fn dress(request: Request, next: Next) -> Response {
 
 pub(crate) async fn not_found() -> Failure {
     Failure::new(StatusCode::NOT_FOUND, "there is nothing at this address")
+}
+
+pub(crate) async fn wrong_method(method: Method) -> Failure {
+    Failure::new(StatusCode::METHOD_NOT_ALLOWED, format!("this address does not take {method}"))
 }

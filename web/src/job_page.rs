@@ -63,7 +63,7 @@ fn tiles(job: &JobView) -> [Tile; 4] {
     let (usage, requested) = (&job.usage, &job.requested);
     let share = |used: Option<f64>, requested: Option<u64>| Some(used? / requested? as f64);
     let against =
-        |limit: Option<String>| limit.map_or("no limit".into(), |limit| format!("of {limit}"));
+        |limit: Option<String>| limit.map_or("(no limit)".into(), |limit| format!("of {limit}"));
     let waited =
         job.started_at.map(|start| start.duration_since(job.submitted_at).as_secs_f64().max(0.0));
     [

@@ -54,6 +54,7 @@ pub async fn serve(listener: tokio::net::TcpListener, bridge: Arc<Bridge>) -> st
         .route("/api/v1/jobs/{id}/cancel", post(api::cancel))
         .route("/api/v1/query", get(api::query))
         .fallback(failure::not_found)
+        .method_not_allowed_fallback(failure::wrong_method)
         .layer(axum::middleware::from_fn_with_state(bridge, sign_in::require))
         .route("/healthz", get("ok\n"))
         .route("/assets/{name}", get(assets::serve))
