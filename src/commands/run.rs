@@ -48,6 +48,17 @@ fn suspend() {
     let _ = raise(Signal::SIGSTOP);
 }
 
+/// While there is no job to pass signals to, completes on one that would have ended us.
+async fn given_up(signals: &mut mpsc::Receiver<Signal>) {
+    loop {
+        match signals.recv().await {
+            Some(Signal::SIGWINCH) => {}
+            Some(Signal::SIGTSTP) => suspend(),
+            _ => return,
+        }
+    }
+}
+
 pub(super) async fn run(
     cluster: &LocalCluster,
     options: JobOptions,
@@ -69,7 +80,10 @@ pub(super) async fn run(
     if let Some(keeper) = until_started(cluster, job.id, listener, &mut signals).await? {
         let relay = Relay::hand_over(&keeper, job.output.as_deref(), keeps_whole_log)?;
         outcome = attend(keeper, &mut signals).await;
-        relayed = relay.finish().await;
+        tokio::select! {
+            finished = relay.finish() => relayed = finished,
+            () = given_up(&mut signals) => {}
+        }
     }
 
     let described = async {
@@ -124,19 +138,11 @@ async fn until_started(
             told = Some(reason.clone());
         }
     });
-    let given_up = async {
-        loop {
-            match signals.recv().await {
-                Some(Signal::SIGWINCH) => {}
-                Some(Signal::SIGTSTP) => suspend(),
-                _ => return,
-            }
-        }
-    };
+
     tokio::select! {
         keeper = keeper_of(id, &listener) => Ok(Some(keeper?)),
         ended = ended => Ok(ended.map(|_| None)?),
-        () = given_up => {
+        () = given_up(signals) => {
             cluster.ask::<Vec<JobView>>(Request::Cancel(vec![id])).await?;
             Ok(None)
         }

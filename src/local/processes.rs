@@ -84,7 +84,7 @@ impl LocalCluster {
         let was_running = self.is_running();
         let mut started = self.try_start(options, borrowed, was_running).await;
         if started.is_err() && !was_running {
-            // Someone may have taken the port since we tried it. Trying it again moves on, or says so.
+            // If the port was taken after we tried it, a second try moves on, or says so.
             started = self.try_start(options, borrowed, was_running).await;
         }
         started
@@ -170,9 +170,9 @@ impl LocalCluster {
             let _ = timeout(STOP_DEADLINE / 2, self.cancel_all()).await;
         }
         self.stop_daemons().await?;
+        self.node_dirs().for_each(|dir| anthill_agent::stop_jobs(&dir));
         let mark = self.dir.join(COLLECTOR).join(config::CANCEL_MARK);
         fs::File::create(&mark).at(&mark)?;
-        self.node_dirs().for_each(|dir| anthill_agent::stop_jobs(&dir));
         ensure!(
             within(STOP_DEADLINE, || !self.has_keepers()).await,
             "some jobs have not stopped yet"
