@@ -11,9 +11,8 @@ use anthill_protocol::request::{
     Answer, FromResponse, JobFilter, MAX_JOBS_PER_PAGE, Refusal, Request,
 };
 use anthill_protocol::view::JobView;
-use nix::unistd::geteuid;
 
-use crate::local::LocalCluster;
+use crate::local::{LocalCluster, is_trusted};
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 /// How long to repeat a request while agents are busy, or drop it as they do when killed.
@@ -40,8 +39,7 @@ pub(crate) async fn exchange(agent_dir: &Path, request: &Request) -> Result<Answ
         socket => socket.map_err(|_| Unanswered::NotListening)?,
     };
     // A job carries the submitter's environment, which is for root's agent or their own alone.
-    let trusted =
-        socket.peer_cred().is_ok_and(|agent| [0, geteuid().as_raw()].contains(&agent.uid()));
+    let trusted = socket.peer_cred().is_ok_and(|agent| is_trusted(agent.uid()));
     if !trusted && matches!(request, Request::Submit { .. }) {
         return refused("belongs to another user, so it cannot run your jobs");
     }

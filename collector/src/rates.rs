@@ -9,7 +9,6 @@ use anthill_protocol::sample::{ChunkId, MAX_STEP_SECONDS};
 use anthill_protocol::{Name, RandomId};
 
 use crate::Result;
-
 use crate::samples::Samples;
 
 /// CPU time comes in ticks of 10 ms, so over less than this, a job's last moments could show a

@@ -18,7 +18,7 @@ pub(super) async fn open(
     print_only: bool,
     format: Format,
 ) -> Result<()> {
-    let lease = if cluster.exists() { cluster.borrow().await? } else { None };
+    let lease = cluster.borrow_existing().await?;
     let link: String = cluster.ask(Request::SignIn(job)).await?;
     if lease.is_some() {
         let _turn = cluster.take_turn()?;

@@ -36,7 +36,7 @@ pub(crate) async fn run(
         command,
         Wait { .. } | Logs { .. } | Jobs { all: true, .. } | Job { .. } | Query(_) | Report { .. }
     );
-    let _lease = if reads_history && cluster.exists() { cluster.borrow().await? } else { None };
+    let _lease = if reads_history { cluster.borrow_existing().await? } else { None };
     match command {
         Up(options) => cluster::up(cluster, &options, format).await?,
         Down => cluster::down(cluster).await?,

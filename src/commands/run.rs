@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use super::relay::Relay;
 use super::{submit, summary};
 use crate::cli::JobOptions;
-use crate::local::LocalCluster;
+use crate::local::{LocalCluster, is_trusted};
 use crate::output::note;
 
 /// How long to wait for the cluster's summary, once the keeper has given the exit status.
@@ -153,7 +153,7 @@ async fn until_started(
 async fn keeper_of(id: JobId, listener: &UnixListener) -> std::io::Result<UnixStream> {
     loop {
         let (mut caller, _) = listener.accept().await?;
-        let trusted = [0, nix::unistd::geteuid().as_raw()].contains(&caller.peer_cred()?.uid());
+        let trusted = is_trusted(caller.peer_cred()?.uid());
         if trusted && caller.read_u64().await.is_ok_and(|job| job == id.0) {
             return Ok(caller);
         }

@@ -11,7 +11,6 @@ use anthill_protocol::units::format_size;
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId};
 use anyhow::{Context, Result, ensure};
-
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 

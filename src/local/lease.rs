@@ -46,6 +46,11 @@ impl LocalCluster {
         let _ = fs::remove_file(self.dir.join(MARK));
     }
 
+    /// Like [`Self::borrow`], but creates no cluster where there has never been one.
+    pub(crate) async fn borrow_existing(&self) -> Result<Option<Lease>> {
+        if self.exists() { self.borrow().await } else { Ok(None) }
+    }
+
     /// Has the cluster run while the lease lasts. One that `up` started needs none.
     pub(crate) async fn borrow(&self) -> Result<Option<Lease>> {
         if !self.is_ours() {

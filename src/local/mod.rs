@@ -22,6 +22,11 @@ pub(crate) struct LocalCluster {
     dir: PathBuf,
 }
 
+/// Whether a file's owner, or a socket's peer, is root or ourselves.
+pub(crate) fn is_trusted(uid: u32) -> bool {
+    uid == 0 || uid == geteuid().as_raw()
+}
+
 /// Whether we could make `path` ours. Root can write anywhere, but should not, so it must own it.
 fn is_within_our_reach(path: &Path) -> bool {
     let Some(existing) = path.ancestors().find(|path| path.exists()) else { return false };
@@ -55,11 +60,12 @@ fn own_dir(dir: &Path) -> Result<()> {
     }
     let (link, folder) = (dir.symlink_metadata().at(dir)?, dir.metadata().at(dir)?);
     ensure!(folder.is_dir(), "{} is not a folder", dir.display());
-    let us = geteuid().as_raw();
-    let is_trusted = [link.uid(), folder.uid()].iter().all(|owner| [0, us].contains(owner));
-    ensure!(is_trusted && is_within_our_reach(dir), someone_elses(dir));
+    ensure!(
+        is_trusted(link.uid()) && is_trusted(folder.uid()) && is_within_our_reach(dir),
+        someone_elses(dir)
+    );
     // Where others may write, the sticky bit keeps them from replacing our files.
-    if folder.uid() == us && folder.mode() & 0o022 != 0 {
+    if folder.uid() == geteuid().as_raw() && folder.mode() & 0o022 != 0 {
         fs::set_permissions(dir, Permissions::from_mode(folder.mode() | 0o1000)).at(dir)?;
     }
     Ok(())
