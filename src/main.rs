@@ -1,21 +1,22 @@
 //! The `anthill` binary: arguments, configuration, wiring and terminal output.
 //!
-//! `cli` says what can be typed and `commands` does it, through a `client` of the `local`
-//! cluster. `daemon` wires the crates into a collector or an agent.
+//! `cli` says what can be typed and `commands` does it, through a `client` of a `local`
+//! cluster or of the one that this `machine` is enrolled in. `daemon` wires the crates into a collector or an agent.
 
 mod cli;
 mod client;
 mod commands;
-mod config;
 mod daemon;
 mod local;
+mod machine;
 mod output;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::cli::{Cli, Command, Internal};
+use crate::cli::{Cli, Command, Process};
+use crate::client::Client;
 use crate::output::note;
 
 fn main() -> ExitCode {
@@ -33,13 +34,22 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> Result<ExitCode> {
     let format = cli.format();
     match cli.command {
-        Command::Internal(Internal::Collector { dir }) => daemon::collector(&dir)?,
-        Command::Internal(Internal::Agent { dir }) => daemon::agent(&dir)?,
-        Command::Internal(Internal::Keeper { dir }) => daemon::keeper(dir)?,
-        Command::Internal(Internal::Janitor { dir }) => single_threaded(local::janitor(dir))?,
-        Command::Internal(Internal::Probe) => output::json(&anthill_agent::abilities())?,
+        Command::Process(process) => match process {
+            Process::Collector { local: Some(dir) } => daemon::collector::local(&dir)?,
+            Process::Collector { local: None } => daemon::collector::enrolled()?,
+            Process::Agent { local: Some(dir), .. } => daemon::agent::local(&dir)?,
+            Process::Agent { local: None, shelter } => daemon::agent::enrolled(shelter)?,
+            Process::Shelter { file } => daemon::shelter(&file)?,
+            Process::Keeper { dir } => daemon::keeper(dir)?,
+            Process::Janitor { dir } => single_threaded(local::janitor(dir))?,
+            Process::Probe => output::json(&anthill_agent::abilities())?,
+        },
+        Command::Setup(command) => single_threaded(commands::set_up(command, cli.collector))?,
+        Command::Admin(command) => {
+            single_threaded(commands::administer(command, format, &Client::find(cli.collector)?))?;
+        }
         Command::User(command) => {
-            return single_threaded(commands::run(command, format, cli.collector));
+            return single_threaded(commands::run(command, format, &Client::find(cli.collector)?));
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -26,6 +26,8 @@ pub(crate) struct Brief {
     pub(crate) launch: Launch,
     pub(crate) node: Name,
     pub(crate) traces: Traces,
+    /// The cgroups that the keeper moves to, out of the agent's.
+    pub(crate) shelter: Vec<PathBuf>,
 }
 
 /// What an attempt leaves on the node, by which the agent can clean up if its keeper dies.

@@ -10,9 +10,9 @@ use std::sync::Arc;
 
 use anthill_protocol::disk::{self, At};
 use anthill_protocol::job::{JobState, Launch, Outcome};
-use anthill_protocol::link::Identity;
+use anthill_protocol::message::Order;
 use anthill_protocol::sample::Sample;
-use anthill_protocol::{AttemptId, metric};
+use anthill_protocol::{AttemptId, Identity, metric};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::io::Interest;
@@ -20,38 +20,61 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use crate::attempt_dir::{AttemptDir, Brief, Traces};
-use crate::containment::{Cgroup, Meter};
-use crate::{keeper, sys};
+use crate::containment::Meter;
+use crate::containment::shelter::Shelter;
+use crate::control::{Held, Jobs};
+use crate::{Config, keeper, sys};
 
 pub(crate) struct Attempts {
     dir: PathBuf,
     identity: Identity,
-    cgroup: Option<Cgroup>,
-    /// An attempt with no outcome is running.
-    held: watch::Sender<BTreeMap<AttemptId, Option<Outcome>>>,
+    shelter: Shelter,
+    allows_root_jobs: bool,
+    held: watch::Sender<Held>,
     /// Each with the clock at the job's start. Only the sampler uses them.
     meters: Mutex<BTreeMap<AttemptId, (i64, Meter)>>,
+}
+
+impl Jobs for Attempts {
+    fn held(&self) -> watch::Receiver<Held> {
+        self.held.subscribe()
+    }
+
+    fn obey(self: Arc<Self>, order: Order) {
+        match order {
+            Order::Launch(launch) => self.launch(*launch),
+            Order::Stop(attempt) => self.stop(attempt),
+            Order::Forget(attempt) => self.forget(attempt),
+        }
+    }
 }
 
 impl Attempts {
     /// Takes over whatever an earlier agent left in `dir`.
     pub(crate) fn adopt(
-        dir: &Path,
+        config: &Config,
         identity: &Identity,
-        cgroup: Option<Cgroup>,
+        shelter: Shelter,
     ) -> disk::Result<Arc<Self>> {
+        let Config { ref dir, allows_root_jobs, .. } = *config;
         // Users may pass through to their own scripts, whatever our umask.
         let scripts = dir.join("scripts");
         disk::create_dir(&scripts, 0o700)?;
         fs::set_permissions(&scripts, Permissions::from_mode(0o711)).at(&scripts)?;
 
         let (held, meters) = (watch::Sender::default(), Mutex::default());
-        let attempts =
-            Arc::new(Self { dir: dir.into(), identity: identity.clone(), cgroup, held, meters });
+        let attempts = Arc::new(Self {
+            dir: dir.into(),
+            identity: identity.clone(),
+            shelter,
+            allows_root_jobs,
+            held,
+            meters,
+        });
         for (attempt, dir) in AttemptDir::list(dir) {
             let control = dir.reach_keeper();
             if control.is_none() && dir.outcome().is_none() && matches!(dir.started(), Ok(None)) {
-                // It never started, so the leader may launch it again.
+                // It never started, so a collector may launch it again.
                 dir.remove()?;
             } else {
                 attempts.set(attempt, None);
@@ -76,21 +99,15 @@ impl Attempts {
         })
     }
 
-    pub(crate) fn held(&self) -> Vec<AttemptId> {
-        self.held.borrow().keys().copied().collect()
-    }
-
-    pub(crate) fn ended(&self) -> BTreeMap<AttemptId, Outcome> {
-        let held = self.held.borrow();
-        held.iter().filter_map(|(&attempt, outcome)| Some((attempt, outcome.clone()?))).collect()
-    }
-
-    pub(crate) fn subscribe(&self) -> watch::Receiver<impl Sized + use<>> {
-        self.held.subscribe()
-    }
-
-    pub(crate) fn launch(self: &Arc<Self>, launch: Launch) {
+    fn launch(self: &Arc<Self>, launch: Launch) {
         let attempt = launch.attempt;
+        if launch.user.uid == 0 && !self.allows_root_jobs {
+            let reason = "this node's anthill.toml does not allow root's jobs";
+            self.claim(
+                attempt,
+                Some(Outcome::unmeasured(JobState::Failed, reason, Timestamp::now())),
+            );
+        }
         if !self.claim(attempt, None) {
             return;
         }
@@ -110,10 +127,10 @@ impl Attempts {
         let Identity { cluster, machine: node, .. } = self.identity.clone();
         let dir = self.dir_of(launch.attempt);
         let tag = format!("anthill-{cluster}-{node}-{}", launch.attempt);
-        let cgroup = self.cgroup.as_ref().map(|parent| parent.child(&tag));
+        let cgroup = self.shelter.cgroup.as_ref().map(|parent| parent.child(&tag));
         let script = self.dir.join("scripts").join(launch.attempt.to_string());
-        let control =
-            dir.create(&Brief { launch, node, traces: Traces { tag, cgroup, script } })?;
+        let (traces, shelter) = (Traces { tag, cgroup, script }, self.shelter.keepers.clone());
+        let control = dir.create(&Brief { launch, node, traces, shelter })?;
 
         // This path still works after the binary has been replaced.
         let program = Path::new("/proc/self/exe");
@@ -144,7 +161,7 @@ impl Attempts {
         });
     }
 
-    pub(crate) fn stop(&self, attempt: AttemptId) {
+    fn stop(&self, attempt: AttemptId) {
         let never_started = Outcome::unmeasured(JobState::Cancelled, "cancelled", Timestamp::now());
         if !self.claim(attempt, Some(never_started)) {
             self.dir_of(attempt).ask_to_stop();
@@ -152,7 +169,7 @@ impl Attempts {
     }
 
     /// An attempt that still runs is stopped instead, and forgotten after its end is reported.
-    pub(crate) fn forget(&self, attempt: AttemptId) {
+    fn forget(&self, attempt: AttemptId) {
         let dir = self.dir_of(attempt);
         if matches!(self.held.borrow().get(&attempt), Some(None)) {
             return dir.ask_to_stop();

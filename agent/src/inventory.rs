@@ -50,6 +50,7 @@ pub(crate) fn take(config: &Config, containment: Tier) -> disk::Result<Inventory
         boot: fs::read_to_string(boot_id).at(boot_id)?.trim().to_owned(),
         offered_cpus: config.offered_cpus,
         offered_memory_bytes: config.offered_memory_bytes,
+        allows_root_jobs: config.allows_root_jobs,
         containment,
         hardware: hardware(),
     })

@@ -1,23 +1,25 @@
 //! The agent, which runs on every node. Internal to Anthill.
 //!
-//! History flows from `sensors` through the `sampler` and the `spool` to the `uplink`. Orders
-//! arrive on `control`, and `attempts` gives each job a [`keeper`] process, which puts it in
-//! its `containment`. Local users reach the cluster through the [`socket`].
+//! The [`Tether`] holds a connection to the collector that `choice` finds best. History flows to
+//! it from `sensors` through the `sampler`, the `spool` and the `uplink`. Orders arrive on
+//! `control`, and `attempts` gives each job a [`keeper`] process, which puts it in its
+//! `containment`. Local users reach the cluster through the [`socket`].
 
 mod attempt_dir;
 mod attempts;
+mod choice;
 mod containment;
 mod control;
 pub mod foreground;
 mod inherit;
 mod inventory;
 pub mod keeper;
-mod redial;
 mod sampler;
 mod sensors;
 pub mod socket;
 mod spool;
 mod sys;
+mod tether;
 mod uplink;
 
 use std::net::SocketAddr;
@@ -25,27 +27,37 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_protocol::Address;
 use anthill_protocol::disk::{self, FileError};
-use anthill_protocol::link::{Credentials, Dialer, LinkError};
+use anthill_protocol::link::{Credentials, Endpoint, LinkError};
 
 pub use attempt_dir::{running_jobs, stop_jobs};
+pub use containment::shelter::offer_shelter;
+pub use control::{Held, Jobs};
 pub use inherit::own_limits;
 pub use inventory::{Abilities, abilities, hardware};
+pub use spool::Spool;
 pub use sys::{detach, seal_descriptors};
+pub use tether::{Tether, enrol};
 
 use crate::attempts::Attempts;
-use crate::control::Control;
-use crate::spool::Spool;
+use crate::containment::shelter::Shelter;
 
-const SPOOL_BUDGET_BYTES: u64 = 256 << 20;
 /// How long a stopping agent waits for its last samples to be safe. The spool keeps the rest.
 const LAST_UPLOAD: Duration = Duration::from_secs(2);
 
 pub struct Config {
     pub dir: PathBuf,
-    pub collector: SocketAddr,
+    /// The local end of its connections.
+    pub bind: SocketAddr,
+    /// Collectors to try besides those that it has learned of.
+    pub seeds: Vec<Address>,
     pub offered_cpus: u32,
     pub offered_memory_bytes: u64,
+    pub spool_bytes: u64,
+    pub allows_root_jobs: bool,
+    /// The file of [`offer_shelter`], if jobs are not to go beneath the agent.
+    pub shelter: Option<PathBuf>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -63,30 +75,33 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), AgentError> {
     disk::claim_format(&config.dir)?;
-    let cgroup = containment::Cgroup::prepare();
-    let inventory = inventory::take(&config, containment::tier(cgroup.as_ref()))?;
+    let shelter = Shelter::find(config.shelter.as_deref()).await?;
+    let inventory = inventory::take(&config, containment::tier(shelter.cgroup.as_ref()))?;
     tracing::info!(containment = %inventory.containment, "agent starting");
 
-    let dialer = Dialer::new(&credentials, config.collector)?;
+    let endpoint = Endpoint::bind(credentials, config.bind)?;
     let listener = socket::bind(&config.dir)?;
-    let attempts = Attempts::adopt(&config.dir, &credentials.identity, cgroup)?;
-    let spool = Arc::new(Spool::open(config.dir.join("spool"), SPOOL_BUDGET_BYTES)?);
-    let sampling = sampler::start(spool.clone(), attempts.clone());
-    let control = Arc::new(Control::new(inventory, attempts));
+    let attempts = Attempts::adopt(&config, endpoint.identity(), shelter)?;
+    let tether = Arc::new(Tether::open(&config, endpoint, inventory, attempts.clone())?);
+    let sampling = sampler::start(tether.spool().clone(), attempts);
 
-    let to_redial = control.clone();
-    let uplink =
-        tokio::spawn(uplink::run(dialer.clone(), spool.clone(), move || to_redial.hang_up()));
+    let relay = tether.clone();
+    let relay = move |relayed| {
+        let tether = relay.clone();
+        async move { tether.relay(relayed).await }
+    };
+    let until_stopped = async {
+        tokio::select! {
+            () = socket::serve(listener, relay) => {}
+            () = stop => {}
+        }
+        drop(sampling);
+        let _ = tokio::time::timeout(LAST_UPLOAD, tether.spool().drained()).await;
+    };
     tokio::select! {
-        () = control.run(&dialer) => {}
-        () = socket::serve(listener, control.clone()) => {}
-        () = stop => {}
+        never = tether.run() => match never {},
+        () = until_stopped => {}
     }
-
-    drop(sampling);
-    let _ = tokio::time::timeout(LAST_UPLOAD, spool.drained()).await;
-    uplink.abort();
-    spool.close();
-    dialer.close();
+    tether.close().await;
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Keeps frames, one file per chunk, until a collector says that they are safe.
+//! Keeps frames, one file per chunk, until two collectors have them.
 //!
 //! Writes are not fsynced, because that would disturb jobs: a killed agent loses nothing, and a
 //! power cut loses what was neither written back nor sent. Past its budget, the oldest chunks go,
@@ -62,7 +62,7 @@ struct Writer {
     saved_lost: u64,
 }
 
-pub(crate) struct Spool {
+pub struct Spool {
     files: NumberedFiles,
     lost_path: PathBuf,
     budget_bytes: u64,
@@ -114,7 +114,8 @@ impl Spool {
         })
     }
 
-    pub(crate) fn append(&self, frame: Frame, digest: Digest) {
+    /// Blocks on the disk.
+    pub fn append(&self, frame: Frame, digest: Digest) {
         let mut writer = self.writer.lock();
         if frame.index == 0 {
             let file = disk::create_new(&self.files.path(writer.next_number));
@@ -144,6 +145,8 @@ impl Spool {
         books.digest = Digest {
             safe_before: books.oldest_unsafe_second().unwrap_or(frame.second),
             spool_bytes: books.bytes(),
+            spool_samples: books.chunks.values().map(|c| u64::from(c.frames - c.safe)).sum::<u64>()
+                - 1,
             lost_samples: books.lost,
             ..digest
         };

@@ -6,33 +6,39 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_protocol::link::{self, Dialer, LinkError, Protocol};
-use anthill_protocol::message::{MAX_MESSAGE_BYTES, Upload};
-use quinn::{Connection, ConnectionError, RecvStream};
+use anthill_protocol::blocking::off_thread;
+use anthill_protocol::link::{self, LinkError};
+use anthill_protocol::message::{MAX_MESSAGE_BYTES, Opening, Receipt, Upload};
+use parking_lot::Mutex;
+use quinn::{Connection, RecvStream, SendStream};
 use tokio::sync::broadcast;
+use tokio::time::Instant;
 
-use crate::redial;
 use crate::spool::{Spool, Subscription};
 
 const BACKLOG_BYTES_PER_SECOND: f64 = 2e6;
+/// It is looked at when the next frame is sent, which needs no timer, so it is just under the two
+/// seconds that it means.
+const RECEIPT_DEADLINE: Duration = Duration::from_millis(1800);
 
-/// `on_collector_lost` is called when the collector has gone silent or has restarted.
-pub(crate) async fn run(dialer: Dialer, spool: Arc<Spool>, on_collector_lost: impl Fn() + Sync) {
-    let (spool, on_collector_lost) = (&spool, &on_collector_lost);
-    redial::forever(&dialer, Protocol::History, |connection| async move {
-        let Subscription { recent, live, backlog } = spool.subscribe();
-        let failure = tokio::select! {
-            biased;
-            failure = send_live(&connection, spool, recent, live) => failure,
-            failure = send_backlog(&connection, spool, backlog) => failure,
-        };
-        if let Some(ConnectionError::Reset | ConnectionError::TimedOut) = connection.close_reason()
-        {
-            on_collector_lost();
-        }
-        failure
-    })
-    .await;
+/// Fails if the collector stops storing live frames while it `expects_receipts`.
+pub(crate) async fn run(
+    connection: &Connection,
+    spool: &Arc<Spool>,
+    expects_receipts: impl Fn() -> bool,
+) -> Result<Infallible, LinkError> {
+    let Subscription { recent, live, backlog } = spool.subscribe();
+    tokio::select! {
+        biased;
+        failure = send_live(connection, spool, recent, live, expects_receipts) => failure,
+        failure = send_backlog(connection, spool, backlog) => failure,
+    }
+}
+
+async fn open(connection: &Connection) -> Result<(SendStream, RecvStream), LinkError> {
+    let (mut uploads, receipts) = connection.open_bi().await?;
+    link::send(&mut uploads, &Opening::Samples).await?;
+    Ok((uploads, receipts))
 }
 
 async fn send_live(
@@ -40,21 +46,39 @@ async fn send_live(
     spool: &Spool,
     recent: Vec<Upload>,
     mut live: broadcast::Receiver<Arc<Upload>>,
+    expects_receipts: impl Fn() -> bool,
 ) -> Result<Infallible, LinkError> {
-    let (mut stream, acknowledgements) = connection.open_bi().await?;
+    let (mut stream, receipts) = open(connection).await?;
     let _ = stream.set_priority(1);
+    // How many frames have been sent, and since when we have waited for word of more.
+    let owed = Mutex::new((0, None::<Instant>));
     let sending = async {
-        for upload in recent {
-            link::send_compact(&mut stream, &upload).await?;
-        }
+        let mut recent = recent.into_iter().map(Arc::new);
         loop {
-            let upload = live.recv().await.map_err(io::Error::other)?;
+            let upload = match recent.next() {
+                Some(upload) => upload,
+                None => live.recv().await.map_err(io::Error::other)?,
+            };
+            {
+                let (sent, since) = &mut *owed.lock();
+                *since = since.filter(|_| expects_receipts());
+                if since.get_or_insert_with(Instant::now).elapsed() > RECEIPT_DEADLINE {
+                    return Err(io::Error::other("the collector has stopped taking samples").into());
+                }
+                *sent += 1;
+            }
             link::send_compact(&mut stream, &upload).await?;
         }
     };
+    let on_received = |received| {
+        let (sent, since) = &mut *owed.lock();
+        *since = (received < *sent).then(Instant::now);
+    };
     tokio::select! {
+        // After a stall of our own, receipts that are waiting count first.
+        biased;
+        failure = take_receipts(receipts, spool, on_received) => failure,
         failure = sending => failure,
-        failure = take_acknowledgements(acknowledgements, spool) => failure,
     }
 }
 
@@ -63,13 +87,14 @@ async fn send_backlog(
     spool: &Arc<Spool>,
     backlog: Vec<u64>,
 ) -> Result<Infallible, LinkError> {
-    let (mut stream, acknowledgements) = connection.open_bi().await?;
+    if backlog.is_empty() {
+        return std::future::pending().await;
+    }
+    let (mut stream, receipts) = open(connection).await?;
     let sending = async {
         for number in backlog {
-            let spool = spool.clone();
-            let frames = tokio::task::spawn_blocking(move || spool.read(number));
-            let mut bytes = 0;
-            for frame in frames.await.map_err(io::Error::other)? {
+            let (spool, mut bytes) = (spool.clone(), 0);
+            for frame in off_thread(move || spool.read(number)).await {
                 bytes += frame.size();
                 link::send_compact(&mut stream, &Upload { frame, digest: None }).await?;
             }
@@ -80,15 +105,18 @@ async fn send_backlog(
     };
     tokio::select! {
         failure = sending => failure,
-        failure = take_acknowledgements(acknowledgements, spool) => failure,
+        failure = take_receipts(receipts, spool, |_| {}) => failure,
     }
 }
 
-async fn take_acknowledgements(
+async fn take_receipts(
     mut stream: RecvStream,
     spool: &Spool,
+    on_received: impl Fn(u64),
 ) -> Result<Infallible, LinkError> {
     loop {
-        spool.acknowledge(link::receive(&mut stream, MAX_MESSAGE_BYTES).await?);
+        let Receipt { received, safe } = link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
+        safe.into_iter().for_each(|safe| spool.acknowledge(safe));
+        on_received(received);
     }
 }

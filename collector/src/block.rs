@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::columns::Columns;
 
-const ZSTD_LEVEL: i32 = 6;
+pub(crate) const TO_KEEP: i32 = 6;
+/// The zstd level for a block that lasts as long as one query.
+pub(crate) const TO_SEND: i32 = 1;
 
 /// Each [`Column`] is encoded on its own, so that a reader can skip it unparsed.
 #[derive(Serialize, Deserialize)]
@@ -65,19 +67,34 @@ fn unpack(bytes: &[u8]) -> io::Result<Vec<Option<i64>>> {
     Ok(values)
 }
 
-pub(crate) fn encode(columns: Columns) -> io::Result<Vec<u8>> {
+pub(crate) fn encode(columns: Columns, zstd_level: i32) -> io::Result<Bytes> {
     let series = columns.series.into_iter().map(|(key, values)| (key, pack(values.into_iter())));
     let block = Block {
         seconds: pack(columns.seconds.into_iter().map(Some)),
         clocks_ms: pack(columns.clocks_ms.into_iter().map(Some)),
         series: series.collect(),
     };
-    zstd::bulk::compress(&codec::encode_compact(&block), ZSTD_LEVEL)
+    compress(&block, zstd_level)
+}
+
+fn compress(block: &Block, level: i32) -> io::Result<Bytes> {
+    zstd::bulk::compress(&codec::encode_compact(block), level).map(Into::into)
+}
+
+fn open(bytes: &[u8], wanted: impl Fn(&SeriesKey) -> bool) -> io::Result<Block> {
+    let mut block: Block = codec::decode(&zstd::decode_all(bytes)?).map_err(io::Error::other)?;
+    block.series.retain(|(key, _)| wanted(key));
+    Ok(block)
+}
+
+/// The same block with only the wanted series.
+pub(crate) fn narrow(bytes: &[u8], wanted: impl Fn(&SeriesKey) -> bool) -> io::Result<Bytes> {
+    compress(&open(bytes, wanted)?, TO_SEND)
 }
 
 pub(crate) fn decode(bytes: &[u8], wanted: impl Fn(&SeriesKey) -> bool) -> io::Result<Columns> {
-    let block: Block = codec::decode(&zstd::decode_all(bytes)?).map_err(io::Error::other)?;
-    let series = block.series.into_iter().filter(|(key, _)| wanted(key));
+    let block = open(bytes, wanted)?;
+    let series = block.series.into_iter();
     Ok(Columns {
         seconds: unpack(&block.seconds)?.into_iter().flatten().collect(),
         clocks_ms: unpack(&block.clocks_ms)?.into_iter().flatten().collect(),

@@ -6,23 +6,34 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use anthill_protocol::disk::At;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::profile::Summary;
-use anthill_protocol::{JobId, codec};
+use anthill_protocol::settings::AdminAction;
+use anthill_protocol::{JobId, Name, RandomId, codec};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Result;
 use crate::journal::Entry;
 use crate::log::Position;
+use crate::segment::Grain;
 
 const CACHE_BYTES: u64 = 32 << 20;
+pub(crate) const HOUR: i64 = 3600;
 
+const ID: &[u8] = b"=id";
+const DOUBTS: &[u8] = b"=doubts";
 const JOURNAL_POSITION: &[u8] = b"=journal";
+/// Followed by a grain.
 const NEXT_SEGMENT: &[u8] = b"=segment";
+/// Followed by a peer's name.
+const BOOKMARK: &[u8] = b"b";
+/// Followed by a time and the action's id.
+const ACTION: &[u8] = b"l";
 /// Followed by a job's id.
 const JOB: &[u8] = b"j";
 const SUMMARY: &[u8] = b"s";
@@ -37,23 +48,48 @@ fn user_prefix(user: &str) -> Vec<u8> {
     [&key(b"u", user.len() as u64), user.as_bytes()].concat()
 }
 
-/// Followed by the numbers of the segments that have samples in the hour of `second`.
-fn hour_prefix(second: i64) -> Vec<u8> {
-    key(b"h", second.max(0) as u64 / 3600)
+/// Followed by the numbers of the segments that have samples in that hour.
+fn hour_prefix(grain: Grain, hour: u64) -> Vec<u8> {
+    key(&[b'h', grain as u8], hour)
 }
 
-fn last_number(key: sled::Result<sled::IVec>) -> Result<u64> {
-    Ok(key?.last_chunk().copied().map_or(0, u64::from_be_bytes))
+pub(crate) fn hours(span: &Range<i64>) -> RangeInclusive<u64> {
+    let hour = |second: i64| (second.max(0) / HOUR) as u64;
+    hour(span.start)..=hour(span.end.max(span.start + 1) - 1)
+}
+
+fn last_number(key: &[u8]) -> u64 {
+    key.last_chunk().copied().map_or(0, u64::from_be_bytes)
+}
+
+/// Where the entry is kept. Another with the same key takes its place if it outranks it.
+fn entry_key(entry: &Entry) -> Vec<u8> {
+    match entry {
+        Entry::Job(record) => key(JOB, record.id.0),
+        Entry::Summary(id, _) => key(SUMMARY, id.0),
+        Entry::Action(action) => {
+            key(&key(ACTION, action.at.as_microsecond().max(0) as u64), action.id.0)
+        }
+    }
 }
 
 #[derive(Clone)]
-pub(crate) struct Catalog(sled::Db);
+pub(crate) struct Catalog {
+    db: sled::Db,
+    /// A peer's bookmarks in our files hold only for as long as this stays the same.
+    pub(crate) id: RandomId,
+}
 
 impl Catalog {
     /// A catalog that will not open, or does not read back, is replaced by an empty one.
     pub(crate) fn open(dir: &Path) -> Result<Self> {
         let open = || -> Result<Self> {
-            let catalog = Self(sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).open()?);
+            let db = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).open()?;
+            let mut catalog = Self { db, id: RandomId::generate() };
+            match catalog.get(ID)? {
+                Some(id) => catalog.id = id,
+                None => catalog.put(ID, &catalog.id)?,
+            }
             catalog.journal_position()?;
             Ok(catalog)
         };
@@ -65,51 +101,104 @@ impl Catalog {
     }
 
     pub(crate) fn flush(&self) -> Result<()> {
-        Ok(self.0.flush().map(drop)?)
+        Ok(self.db.flush().map(drop)?)
+    }
+
+    /// Fails if any write has, since sled then refuses the rest.
+    pub(crate) fn probe(&self) -> Result<()> {
+        self.put(b"=probe", &RandomId::generate()).and_then(|()| self.flush())
     }
 
     fn get<T: DeserializeOwned>(&self, key: &[u8]) -> Result<Option<T>> {
-        Ok(self.0.get(key)?.map(|value| codec::decode(&value)).transpose()?)
+        Ok(self.db.get(key)?.map(|value| codec::decode(&value)).transpose()?)
+    }
+
+    fn put(&self, key: &[u8], value: &impl Serialize) -> Result<()> {
+        Ok(self.db.insert(key, codec::encode(value)).map(drop)?)
+    }
+
+    /// Changes whenever we find that we have lost something, which voids our bookmarks.
+    pub(crate) fn doubts(&self) -> Result<Option<RandomId>> {
+        self.get(DOUBTS)
+    }
+
+    pub(crate) fn doubt_everything(&self) -> Result<()> {
+        self.put(DOUBTS, &RandomId::generate()).and_then(|()| self.flush())
+    }
+
+    /// How far we have read the peer's files of some `kind`.
+    pub(crate) fn bookmark<T: DeserializeOwned>(&self, kind: u8, peer: &Name) -> Result<Option<T>> {
+        self.get(&[BOOKMARK, &[kind], peer.as_str().as_bytes()].concat())
+    }
+
+    pub(crate) fn set_bookmark(&self, kind: u8, peer: &Name, mark: &impl Serialize) -> Result<()> {
+        self.put(&[BOOKMARK, &[kind], peer.as_str().as_bytes()].concat(), mark)
     }
 
     pub(crate) fn journal_position(&self) -> Result<Position> {
         Ok(self.get(JOURNAL_POSITION)?.unwrap_or_default())
     }
 
-    /// Indexes the journal's entries up to `end`.
-    pub(crate) fn index_journal(&self, entries: Vec<Entry>, end: Position) -> Result<()> {
-        let mut batch = sled::Batch::default();
-        let mut revisions = HashMap::new();
+    /// Those of `entries` that outrank what we have, and each other.
+    pub(crate) fn news(&self, entries: Vec<Entry>) -> Result<Vec<Entry>> {
+        let mut best = HashMap::<Vec<u8>, Entry>::new();
         for entry in entries {
+            let key = entry_key(&entry);
+            let known = match best.get(&key) {
+                Some(known) => Some(known.rank()),
+                None => self.get::<Entry>(&key)?.as_ref().map(Entry::rank),
+            };
+            if known < Some(entry.rank()) {
+                best.insert(key, entry);
+            }
+        }
+        let mut news: Vec<_> = best.into_iter().collect();
+        news.sort_by(|(a, _), (b, _)| a.cmp(b));
+        Ok(news.into_iter().map(|(_, entry)| entry).collect())
+    }
+
+    /// Indexes what [`Self::news`] gave of the journal up to `end`.
+    pub(crate) fn index_journal(&self, news: &[Entry], end: Position) -> Result<()> {
+        let mut batch = sled::Batch::default();
+        for entry in news {
+            batch.insert(entry_key(entry), codec::encode(entry));
             match entry {
                 Entry::Job(record) => {
-                    let id = record.id;
-                    let known = match revisions.get(&id) {
-                        Some(&revision) => Some(revision),
-                        None => self.job(id)?.map(|known| known.revision),
-                    };
-                    if known >= Some(record.revision) {
-                        continue;
-                    }
-                    revisions.insert(id, record.revision);
-                    batch.insert(key(JOB, id.0), codec::encode(&record));
-                    batch.insert(key(&user_prefix(&record.user.name), id.0), &[]);
-                    if record.state.is_finished() && record.started_at.is_some() {
-                        batch.insert(key(AWAITS_SUMMARY, id.0), &[]);
+                    batch.insert(key(&user_prefix(&record.user.name), record.id.0), &[]);
+                    let has_run = record.state.is_finished() && record.started_at.is_some();
+                    if has_run && self.summary(record.id)?.is_none() {
+                        batch.insert(key(AWAITS_SUMMARY, record.id.0), &[]);
                     }
                 }
-                Entry::Summary(id, summary) => {
-                    batch.insert(key(SUMMARY, id.0), codec::encode(&summary));
-                    batch.remove(key(AWAITS_SUMMARY, id.0));
-                }
+                // Its key sorts after its job's.
+                Entry::Summary(id, _) => batch.remove(key(AWAITS_SUMMARY, id.0)),
+                Entry::Action(_) => {}
             }
         }
         batch.insert(JOURNAL_POSITION, codec::encode(&end));
-        Ok(self.0.apply_batch(batch)?)
+        Ok(self.db.apply_batch(batch)?)
+    }
+
+    fn entries(&self, prefix: &[u8]) -> impl DoubleEndedIterator<Item = Result<Entry>> + use<> {
+        self.db.scan_prefix(prefix).values().map(|value| Ok(codec::decode(&value?)?))
+    }
+
+    pub(crate) fn all_entries(&self) -> impl Iterator<Item = Result<Entry>> {
+        [JOB, SUMMARY, ACTION].into_iter().flat_map(|prefix| self.entries(prefix))
+    }
+
+    /// The newest so many, newest first.
+    pub(crate) fn actions(&self, limit: usize) -> Result<Vec<AdminAction>> {
+        let actions = self.entries(ACTION).rev().take(limit).filter_map(|entry| match entry {
+            Ok(Entry::Action(action)) => Some(Ok(action)),
+            other => other.err().map(Err),
+        });
+        actions.collect()
     }
 
     pub(crate) fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
-        self.get(&key(JOB, id.0))
+        let Some(Entry::Job(record)) = self.get(&key(JOB, id.0))? else { return Ok(None) };
+        Ok(Some(*record))
     }
 
     pub(crate) fn jobs(
@@ -119,43 +208,61 @@ impl Catalog {
         limit: usize,
     ) -> Result<Vec<JobRecord>> {
         let prefix = user.map_or(JOB.to_vec(), user_prefix);
-        let keys = self.0.range(key(&prefix, 0)..key(&prefix, before.0)).keys().rev().take(limit);
-        keys.filter_map(|key| last_number(key).and_then(|id| self.job(JobId(id))).transpose())
-            .collect()
+        let keys = self.db.range(key(&prefix, 0)..key(&prefix, before.0)).keys().rev().take(limit);
+        let job = |key: sled::Result<sled::IVec>| self.job(JobId(last_number(&key?)));
+        keys.filter_map(|key| job(key).transpose()).collect()
     }
 
     pub(crate) fn summary(&self, id: JobId) -> Result<Option<Summary>> {
-        self.get(&key(SUMMARY, id.0))
+        let Some(Entry::Summary(_, summary)) = self.get(&key(SUMMARY, id.0))? else {
+            return Ok(None);
+        };
+        Ok(Some(summary))
     }
 
-    pub(crate) fn awaiting_summary(&self) -> Result<Vec<JobId>> {
-        self.0.scan_prefix(AWAITS_SUMMARY).keys().map(|key| last_number(key).map(JobId)).collect()
+    pub(crate) fn awaiting_summary(&self) -> Result<Vec<JobRecord>> {
+        let job = |key: sled::Result<sled::IVec>| self.job(JobId(last_number(&key?)));
+        self.db.scan_prefix(AWAITS_SUMMARY).keys().filter_map(|key| job(key).transpose()).collect()
     }
 
     /// Every segment below this number has been indexed.
-    pub(crate) fn next_segment(&self) -> Result<u64> {
-        Ok(self.get(NEXT_SEGMENT)?.unwrap_or(0))
+    pub(crate) fn next_segment(&self, grain: Grain) -> Result<u64> {
+        Ok(self.get(&key(NEXT_SEGMENT, grain as u64))?.unwrap_or(0))
     }
 
-    /// `spans` are the seconds that the segment's blocks cover.
     pub(crate) fn index_segment(
         &self,
+        grain: Grain,
         number: u64,
-        spans: impl Iterator<Item = Range<i64>>,
+        hours: BTreeSet<u64>,
     ) -> Result<()> {
         let mut batch = sled::Batch::default();
-        for span in spans {
-            for second in span.clone().step_by(3600).chain([span.end - 1]) {
-                batch.insert(key(&hour_prefix(second), number), &[]);
-            }
+        for hour in hours {
+            batch.insert(key(&hour_prefix(grain, hour), number), &[]);
         }
-        batch.insert(NEXT_SEGMENT, codec::encode(&(number + 1)));
-        Ok(self.0.apply_batch(batch)?)
+        batch.insert(key(NEXT_SEGMENT, grain as u64), codec::encode(&(number + 1)));
+        Ok(self.db.apply_batch(batch)?)
     }
 
-    /// The segments that may have samples in `span`.
-    pub(crate) fn segments(&self, span: &Range<i64>) -> Result<BTreeSet<u64>> {
-        let keys = hour_prefix(span.start)..key(&hour_prefix(span.end), u64::MAX);
-        self.0.range(keys).keys().map(last_number).collect()
+    /// Each of `hours` with each segment that has samples in it, in order.
+    pub(crate) fn segments(
+        &self,
+        grain: Grain,
+        hours: RangeInclusive<u64>,
+    ) -> impl Iterator<Item = Result<(u64, u64)>> + use<> {
+        let keys =
+            hour_prefix(grain, *hours.start())..=key(&hour_prefix(grain, *hours.end()), u64::MAX);
+        self.db.range(keys).keys().map(|key| {
+            let key = key?;
+            Ok((last_number(&key[..key.len() - size_of::<u64>()]), last_number(&key)))
+        })
+    }
+
+    pub(crate) fn lists(&self, grain: Grain, hour: u64, number: u64) -> Result<bool> {
+        Ok(self.db.contains_key(key(&hour_prefix(grain, hour), number))?)
+    }
+
+    pub(crate) fn unlist(&self, grain: Grain, hour: u64, number: u64) -> Result<()> {
+        Ok(self.db.remove(key(&hour_prefix(grain, hour), number)).map(drop)?)
     }
 }

@@ -1,108 +1,221 @@
-//! Takes frames from agents, and acknowledges them once they are on disk.
+//! Takes frames from agents, and tells them which are received and which are safe.
 //!
-//! One thread writes whatever has queued up with a single fsync. A frame is filed under the name
+//! One task writes whatever has queued up with a single fsync. A frame is filed under the name
 //! in its sender's certificate, so an agent can write only its own streams.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use anthill_protocol::Name;
 use anthill_protocol::link::{self, LinkError};
-use anthill_protocol::message::{MAX_MESSAGE_BYTES, Safe, Upload};
-use anthill_protocol::sample::{Decoder, Frame, FrameError};
-use quinn::{Connection, RecvStream, SendStream};
-use tokio::sync::{mpsc, oneshot};
+use anthill_protocol::message::{MAX_MESSAGE_BYTES, Receipt, Safe, Upload};
+use anthill_protocol::sample::{ChunkId, Decoder, Frame, FrameError};
+use parking_lot::Mutex;
+use quinn::{RecvStream, SendStream};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{sleep, timeout};
 
-use crate::History;
-use crate::samples::Samples;
+use crate::segment::Extent;
+use crate::{History, samples};
 
 const BATCH_FRAMES: usize = 8192;
-/// Frames that one stream may have waiting for the disk.
-const STREAM_WINDOW: usize = 512;
+/// Chunks of one stream that may wait for their second copy. A full spool has fewer.
+const MAX_OPEN_CHUNKS: usize = 20_000;
+/// How long word that a frame is received waits for word that it is safe, to go in one message.
+const LINGER: Duration = Duration::from_millis(300);
+const LOOK_AGAIN: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
-enum IngestError {
+pub enum IngestError {
     #[error(transparent)]
     Link(#[from] LinkError),
     #[error(transparent)]
     Frame(#[from] FrameError),
-    #[error("the chunk has been sealed, and must be sent again from its start")]
-    Sealed,
-    #[error("the collector is stopping")]
-    Stopping,
+    #[error("some frames were not kept, and must be sent again")]
+    Resend,
 }
 
-/// A frame, and where to say that it is safe.
-struct Arrival(Name, Frame, oneshot::Sender<Safe>);
+/// How far one chunk has got.
+pub(crate) struct Progress {
+    /// What the stream has put on our disk.
+    pub(crate) own: Extent,
+    /// How many frames each peer last said that it has on disk.
+    pub(crate) copies: BTreeMap<Name, u32>,
+    told_safe: u32,
+}
 
-pub(crate) struct Ingest(mpsc::Sender<Arrival>);
+#[derive(Default)]
+pub(crate) struct Books {
+    pub(crate) chunks: BTreeMap<ChunkId, Progress>,
+    newest: Option<ChunkId>,
+    received: u64,
+    /// The stream has a hole, which only a new one can fill.
+    pub(crate) is_broken: bool,
+}
+
+/// One stream of frames from an agent.
+pub(crate) struct Feed {
+    pub(crate) node: Name,
+    pub(crate) books: Mutex<Books>,
+    pub(crate) changed: Notify,
+}
+
+impl Books {
+    fn note_stored(&mut self, node: &Name, frame: &Frame) {
+        if let Some(own) = samples::extent(node, std::slice::from_ref(frame)) {
+            let new = Progress { own, copies: BTreeMap::new(), told_safe: 0 };
+            let own = &mut self.chunks.entry(frame.chunk).or_insert(new).own;
+            (own.frames, own.seconds.end) = (frame.index + 1, frame.second + 1);
+        }
+        (self.newest, self.received) = (Some(frame.chunk), self.received + 1);
+    }
+
+    /// What has become safe since the last call. A chunk that is safe and complete is forgotten:
+    /// repair brings it to any home that it has yet to reach.
+    fn take_safe(&mut self, needs_second_copy: bool, targets: &[Name]) -> Vec<Safe> {
+        let mut safe = Vec::new();
+        self.chunks.retain(|&chunk, Progress { own, copies, told_safe }| {
+            let second_copy = copies.values().copied().max().unwrap_or(0);
+            let frames = if needs_second_copy { own.frames.min(second_copy) } else { own.frames };
+            if frames > *told_safe {
+                *told_safe = frames;
+                safe.push(Safe { chunk, frames });
+            }
+            let is_sent = targets.iter().all(|peer| copies.get(peer) >= Some(&own.frames));
+            self.newest == Some(chunk) || *told_safe < own.frames || !is_sent
+        });
+        safe
+    }
+}
+
+type Arrival = (Arc<Feed>, Frame);
+
+pub(crate) struct Ingest {
+    queue: mpsc::Sender<Arrival>,
+    arrivals: tokio::sync::Mutex<mpsc::Receiver<Arrival>>,
+    feeds: Mutex<Vec<Weak<Feed>>>,
+    /// Changes after each batch.
+    pub(crate) stored: watch::Sender<()>,
+}
+
+impl Default for Ingest {
+    fn default() -> Self {
+        let (queue, arrivals) = mpsc::channel(BATCH_FRAMES);
+        let (feeds, stored) = Default::default();
+        Self { queue, arrivals: arrivals.into(), feeds, stored }
+    }
+}
 
 impl Ingest {
-    pub(crate) fn start(samples: Arc<Samples>) -> Self {
-        let (queue, mut arrivals) = mpsc::channel(BATCH_FRAMES);
-        std::thread::spawn(move || {
-            let mut batch = Vec::new();
-            while arrivals.blocking_recv_many(&mut batch, BATCH_FRAMES) > 0 {
-                let held =
-                    samples.append(batch.iter().map(|Arrival(node, frame, _)| (node, frame)));
-                for (Arrival(_, frame, reply), held) in batch.drain(..).zip(held) {
-                    if held > frame.index {
-                        // If the agent has gone, it will send the frame again.
-                        let _ = reply.send(Safe { chunk: frame.chunk, frames: frame.index + 1 });
-                    }
-                }
-            }
-        });
-        Self(queue)
+    pub(crate) fn feeds(&self) -> Vec<Arc<Feed>> {
+        self.feeds.lock().iter().filter_map(Weak::upgrade).collect()
     }
 }
 
 impl History {
-    /// Serves one agent's connection: a live stream and a backlog stream. Nonsense on either
-    /// closes this connection, and no other.
-    pub async fn receive(&self, node: &Name, connection: Connection) {
-        let stream = async || {
-            let (replies, uploads) = connection.accept_bi().await.map_err(LinkError::from)?;
-            let (waiting, awaited) = mpsc::channel(STREAM_WINDOW);
-            tokio::select! {
-                failure = self.take_uploads(node, uploads, waiting) => failure,
-                failure = acknowledge(replies, awaited) => failure,
-            }
-        };
-        let Err(error) = tokio::try_join!(stream(), stream());
-        if connection.close_reason().is_none() {
-            tracing::warn!(%node, %error, "closing an agent's connection");
-            connection.close(1_u32.into(), error.to_string().as_bytes());
+    pub(crate) async fn write_arrivals(&self) -> Infallible {
+        let mut arrivals = self.ingest.arrivals.lock().await;
+        loop {
+            let mut batch = Vec::new();
+            arrivals.recv_many(&mut batch, BATCH_FRAMES).await;
+            self.with_store(move |store| {
+                let frames: Vec<_> =
+                    batch.iter().map(|(feed, frame)| (&feed.node, frame)).collect();
+                let held = store.samples.append(&frames).unwrap_or_default();
+                for (n, (feed, frame)) in batch.iter().enumerate() {
+                    let mut books = feed.books.lock();
+                    books.is_broken |= held.get(n).is_none_or(|&held| held <= frame.index)
+                        || books.chunks.len() > MAX_OPEN_CHUNKS;
+                    if !books.is_broken {
+                        books.note_stored(&feed.node, frame);
+                    }
+                    feed.changed.notify_one();
+                }
+            })
+            .await;
+            self.ingest.stored.send_replace(());
         }
+    }
+
+    /// Serves one stream of frames from `node`, until it fails or sends nonsense.
+    pub async fn receive(
+        &self,
+        node: &Name,
+        receipts: SendStream,
+        uploads: RecvStream,
+    ) -> IngestError {
+        let feed = Feed { node: node.clone(), books: Mutex::default(), changed: Notify::new() };
+        let feed = Arc::new(feed);
+        {
+            let mut feeds = self.ingest.feeds.lock();
+            // Only before it would grow, which keeps a rush of agents from being quadratic.
+            if feeds.len() == feeds.capacity() {
+                feeds.retain(|feed| feed.strong_count() > 0);
+            }
+            feeds.push(Arc::downgrade(&feed));
+        }
+        let Err(error) = tokio::select! {
+            failure = self.take_uploads(&feed, uploads) => failure,
+            failure = self.acknowledge(&feed, receipts) => failure,
+        };
+        error
     }
 
     async fn take_uploads(
         &self,
-        node: &Name,
+        feed: &Arc<Feed>,
         mut uploads: RecvStream,
-        waiting: mpsc::Sender<oneshot::Receiver<Safe>>,
     ) -> Result<Infallible, IngestError> {
         let mut decoder = Decoder::default();
         loop {
             let Upload { frame, digest } = link::receive(&mut uploads, MAX_MESSAGE_BYTES).await?;
             decoder.decode(&frame)?;
-            let (reply, safe) = oneshot::channel();
-            waiting.send(safe).await.map_err(|_| IngestError::Stopping)?;
-            let arrival = Arrival(node.clone(), frame, reply);
-            self.ingest.0.send(arrival).await.map_err(|_| IngestError::Stopping)?;
             if let Some(digest) = digest {
-                self.live.note(node, digest);
+                self.live().note(&feed.node, digest, self.mesh.us(), Duration::ZERO);
             }
+            self.ingest.queue.send((feed.clone(), frame)).await.map_err(|_| IngestError::Resend)?;
         }
     }
-}
 
-async fn acknowledge(
-    mut replies: SendStream,
-    mut awaited: mpsc::Receiver<oneshot::Receiver<Safe>>,
-) -> Result<Infallible, IngestError> {
-    loop {
-        let safe = awaited.recv().await.ok_or(IngestError::Stopping)?;
-        link::send_compact(&mut replies, &safe.await.map_err(|_| IngestError::Sealed)?).await?;
+    async fn acknowledge(
+        &self,
+        feed: &Feed,
+        mut receipts: SendStream,
+    ) -> Result<Infallible, IngestError> {
+        let take_safe = || {
+            let settings = self.mesh.settings();
+            let targets = Self::targets(&settings, &feed.node, &self.mesh.takers());
+            feed.books.lock().take_safe(settings.safe_copies() > 1, &targets)
+        };
+        let mut told = 0;
+        loop {
+            // What it takes to be safe can change too, when a collector is removed.
+            let waits = feed.books.lock().chunks.values().any(|one| one.told_safe < one.own.frames);
+            let _ =
+                timeout(if waits { LOOK_AGAIN } else { Duration::MAX }, feed.changed.notified())
+                    .await;
+            if feed.books.lock().is_broken {
+                // Meanwhile its digests still show that the node is alive.
+                while self.problem().is_some() {
+                    sleep(Duration::from_secs(1)).await;
+                }
+                return Err(IngestError::Resend);
+            }
+            let mut safe = take_safe();
+            if safe.is_empty() && feed.books.lock().received == told {
+                continue;
+            }
+            let lingering = async {
+                while safe.is_empty() {
+                    feed.changed.notified().await;
+                    safe = take_safe();
+                }
+            };
+            let _ = timeout(LINGER, lingering).await;
+            told = feed.books.lock().received;
+            link::send_compact(&mut receipts, &Receipt { received: told, safe }).await?;
+        }
     }
 }

@@ -1,48 +1,56 @@
-//! The collector, which keeps history. Internal to Anthill.
+//! The collector, which keeps history and shares it with its peers. Internal to Anthill.
 //!
-//! Frames arrive through `ingest`, wait in a `log`, and are sealed by `samples` into `segment`
-//! files of column `block`s. Job records and summaries go to the `journal`. The sled `catalog`
-//! indexes both, and can be rebuilt from them. `query` and `profile` read it all back.
+//! Frames arrive through `ingest`, and `forward` copies them to their homes over the [`Mesh`].
+//! `repair` pulls whatever that missed. In the `store`, `samples` logs frames and seals them into
+//! `segment` files of column `block`s on a `shelf`, and job records go to the `journal`; the sled
+//! `catalog` indexes both, and can be rebuilt from them. `retention` turns old samples into
+//! `rollup`s. `query` and `profile` read what `gather` finds on all the collectors.
 //!
-//! Start with [`History`]. Its methods block on the disk unless they are `async`.
+//! Start with [`History`].
 
+mod archive;
 mod block;
+mod calls;
 mod catalog;
 mod columns;
+mod forward;
+mod gather;
 mod ingest;
 mod journal;
 mod live;
 mod log;
+mod mesh;
 mod profile;
 mod query;
 mod rates;
+mod records;
+mod repair;
+mod retention;
+mod rollup;
 mod samples;
 mod segment;
+mod shelf;
+mod space;
+mod store;
 #[cfg(test)]
 mod tests;
+mod upkeep;
 
-use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anthill_plugins::{Findings, ScriptError};
-use anthill_protocol::JobId;
-use anthill_protocol::disk::{self, FileError};
-use anthill_protocol::job::JobRecord;
+use anthill_protocol::blocking::off_thread;
+use anthill_protocol::disk::FileError;
 use anthill_protocol::request::Refusal;
 
+pub use archive::Piece;
 pub use live::{Live, Sighting};
+pub use mesh::{CallError, Mesh, Report, Service, Vote};
+pub use space::has_room;
+pub use store::Store;
 
-use crate::catalog::Catalog;
 use crate::ingest::Ingest;
-use crate::journal::{Entry, Journal};
-use crate::samples::Samples;
-
-const SEAL_EVERY: Duration = Duration::from_secs(300);
-/// A chunk that has not grown for this long is taken to be complete. If it is not, the longer
-/// copy replaces it later.
-const SEAL_WHEN_IDLE: Duration = Duration::from_secs(30);
-const SUMMARISE_EVERY: Duration = Duration::from_secs(2);
+use crate::repair::Rounds;
 
 #[derive(Debug, thiserror::Error)]
 pub enum HistoryError {
@@ -52,6 +60,10 @@ pub enum HistoryError {
     Catalog(#[from] sled::Error),
     #[error("the catalog is damaged, and will be rebuilt if its folder is deleted: {0}")]
     CatalogValue(#[from] anthill_protocol::codec::DecodeError),
+    #[error("{0}")]
+    Full(String),
+    #[error(transparent)]
+    Peer(#[from] CallError),
     #[error(transparent)]
     Script(#[from] ScriptError),
 }
@@ -65,77 +77,61 @@ impl From<HistoryError> for Refusal {
 type Result<T, E = HistoryError> = std::result::Result<T, E>;
 
 pub struct History {
-    catalog: Catalog,
-    journal: Journal,
-    samples: Arc<Samples>,
+    store: Arc<Store>,
+    mesh: Arc<Mesh>,
     ingest: Ingest,
-    live: Live,
-    findings: Findings,
+    rounds: Rounds,
+    findings: Arc<Findings>,
+    disk_budget_bytes: Option<u64>,
 }
 
 impl History {
-    /// Opens the history in `dir`, and brings the catalog up to date with the files.
-    pub fn open(dir: &Path) -> Result<Self> {
-        disk::claim_format(dir)?;
-        let catalog = Catalog::open(&dir.join("sled"))?;
-        let journal = Journal::open(dir.join("journal"), catalog.clone())?;
-        let samples = Arc::new(Samples::open(dir, catalog.clone())?);
-        let ingest = Ingest::start(samples.clone());
-        Ok(Self {
-            catalog,
-            journal,
-            samples,
-            ingest,
-            live: Live::default(),
-            findings: Findings::shipped()?,
-        })
+    /// Without a budget, history may take four fifths of its file system.
+    pub fn new(store: Store, mesh: Arc<Mesh>, disk_budget_bytes: Option<u64>) -> Result<Arc<Self>> {
+        let (store, findings) = (store.into(), Findings::shipped()?.into());
+        let (ingest, rounds) = Default::default();
+        Ok(Arc::new(Self { store, mesh, ingest, rounds, findings, disk_budget_bytes }))
+    }
+
+    pub fn mesh(&self) -> &Arc<Mesh> {
+        &self.mesh
     }
 
     pub fn live(&self) -> &Live {
-        &self.live
+        self.mesh.live()
     }
 
     /// Why samples cannot be stored at the moment, if they cannot.
     pub fn problem(&self) -> Option<String> {
-        self.samples.problem()
+        self.store.space.problem()
     }
 
-    /// Returns once the records are on disk.
-    pub fn record_jobs(&self, records: Vec<JobRecord>) -> Result<()> {
-        self.journal
-            .append(records.into_iter().map(|record| Entry::Job(Box::new(record))).collect())
+    async fn with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Store) -> T + Send + 'static,
+    ) -> T {
+        let store = self.store.clone();
+        off_thread(move || work(&store)).await
     }
 
-    pub fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
-        self.catalog.job(id)
-    }
-
-    /// Up to `limit` jobs below `before`, newest first.
-    pub fn jobs(&self, user: Option<&str>, before: JobId, limit: usize) -> Result<Vec<JobRecord>> {
-        self.catalog.jobs(user, before, limit)
-    }
-
-    /// Seals samples and summarises finished jobs, for as long as it is polled.
-    pub async fn maintain(self: &Arc<Self>) {
-        tokio::join!(
-            self.every(SEAL_EVERY, |history| history.samples.seal(SEAL_WHEN_IDLE)),
-            self.every(SUMMARISE_EVERY, Self::summarise_finished),
-        );
-    }
-
-    async fn every(self: &Arc<Self>, period: Duration, chore: fn(&Self) -> Result<()>) {
-        loop {
-            let history = self.clone();
-            if let Ok(Err(error)) = tokio::task::spawn_blocking(move || chore(&history)).await {
-                tracing::warn!(%error, "upkeep failed, and will be tried again");
-            }
-            tokio::time::sleep(period).await;
+    /// Takes in, copies, repairs and expires history. Returns only if the catalog has failed,
+    /// which sled gets over only by being opened again.
+    pub async fn run(self: &Arc<Self>) -> HistoryError {
+        let history = self.clone();
+        let forward = move |peer| {
+            let history = history.clone();
+            async move { history.forward_to(&peer).await }
+        };
+        tokio::select! {
+            never = self.mesh.run() => match never {},
+            never = self.write_arrivals() => match never {},
+            never = self.mesh.for_each_peer(forward) => match never {},
+            never = self.repair() => match never {},
+            failure = self.keep_up() => failure,
         }
     }
 
-    /// Seals everything, so that the next start has no log to replay.
     pub fn close(&self) -> Result<()> {
-        self.samples.seal(Duration::ZERO)?;
-        self.catalog.flush()
+        self.store.close()
     }
 }

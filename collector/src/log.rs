@@ -3,17 +3,20 @@
 //! Each process starts a file of its own, so nothing is ever appended after a torn tail.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
 use anthill_protocol::codec;
 use anthill_protocol::disk::{self, At, NumberedFiles};
+use anthill_protocol::message::MAX_MESSAGE_BYTES;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 const FILE_BYTES: u64 = 64 << 20;
+/// More than the largest record.
+const PAGE_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 4096;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Position {
     pub(crate) file: u64,
     pub(crate) offset: u64,
@@ -33,33 +36,37 @@ impl Log {
         Ok(Self { files, end: Position { file, offset: 0 }, open: None })
     }
 
+    pub(crate) fn starting_after(self, position: Position) -> Self {
+        let file = position.file + u64::from(position.offset > 0);
+        Self { end: self.end.max(Position { file, offset: 0 }), ..self }
+    }
+
     pub(crate) fn end(&self) -> Position {
         self.end
     }
 
-    /// Gives `take` the entries after `from`, a file at a time, with the position after them.
+    /// Gives `take` the entries after `from`, a page at a time, with the position after them.
+    /// Returns whether they were all intact.
     pub(crate) fn replay<T: DeserializeOwned, E: From<disk::FileError>>(
         &self,
-        from: Position,
+        mut from: Position,
         mut take: impl FnMut(Vec<T>, Position) -> Result<(), E>,
-    ) -> Result<(), E> {
+    ) -> Result<bool, E> {
+        // A killed process may have left these unsynced, and we are about to vouch for them.
         for file in self.files.list()?.into_iter().filter(|&file| file >= from.file) {
             let path = self.files.path(file);
-            let bytes = fs::read(&path).at(&path)?;
-            // A killed process may have left these unsynced, and we are about to vouch for them.
             File::open(&path).and_then(|file| file.sync_data()).at(&path)?;
-            let start = if file == from.file { from.offset as usize } else { 0 };
-            let entries =
-                disk::records(bytes.get(start..).unwrap_or_default()).filter_map(|record| {
-                    let entry = record.and_then(|record| codec::decode(record).ok());
-                    if entry.is_none() {
-                        tracing::error!(path = %path.display(), "skipping a damaged record");
-                    }
-                    entry
-                });
-            take(entries.collect(), Position { file, offset: bytes.len() as u64 })?;
         }
-        Ok(())
+        let mut intact = true;
+        while let Some(page) = self.reader().page(from)? {
+            (from, intact) = (page.next, intact && page.is_intact);
+            take(page.entries, from)?;
+        }
+        Ok(intact)
+    }
+
+    pub(crate) fn reader(&self) -> Reader {
+        Reader { files: self.files.clone(), end: self.end }
     }
 
     /// Appends records made by [`disk::put_record`], and returns once they are on disk.
@@ -96,5 +103,55 @@ impl Log {
         older
             .map(|number| self.files.path(number))
             .try_for_each(|path| fs::remove_file(&path).at(&path))
+    }
+}
+
+pub(crate) struct Page<T> {
+    pub(crate) entries: Vec<T>,
+    pub(crate) next: Position,
+    /// False after a damaged record or a torn tail, which a damaged length looks like.
+    pub(crate) is_intact: bool,
+}
+
+/// Reads what was on disk when it was made, without holding up the writer.
+pub(crate) struct Reader {
+    pub(crate) files: NumberedFiles,
+    end: Position,
+}
+
+impl Reader {
+    /// The next entries after `from`, or `None` at the end.
+    pub(crate) fn page<T: DeserializeOwned>(
+        &self,
+        from: Position,
+    ) -> disk::Result<Option<Page<T>>> {
+        if from >= self.end {
+            return Ok(None);
+        }
+        let file = self.files.list()?.into_iter().find(|&file| file >= from.file);
+        let Some(file) = file.filter(|&file| Position { file, offset: 0 } < self.end) else {
+            return Ok(Some(Page { entries: Vec::new(), next: self.end, is_intact: true }));
+        };
+        let (path, offset) =
+            (self.files.path(file), if file == from.file { from.offset } else { 0 });
+        let room = if file == self.end.file { self.end.offset - offset } else { u64::MAX };
+        let mut bytes = Vec::new();
+        let read = File::open(&path).and_then(|mut file| {
+            file.seek(SeekFrom::Start(offset))?;
+            file.take(room.min(PAGE_BYTES)).read_to_end(&mut bytes)
+        });
+        let is_last = (read.at(&path)? as u64) < PAGE_BYTES;
+        let (length, mut is_intact) = disk::measure_records(&bytes);
+        let next = if is_last || length == 0 {
+            is_intact &= length == bytes.len();
+            Position { file: file + 1, offset: 0 }.min(self.end)
+        } else {
+            Position { file, offset: offset + length as u64 }
+        };
+        if !is_intact {
+            tracing::warn!(path = %path.display(), "skipping a torn or damaged record");
+        }
+        let entries = disk::records(&bytes).filter_map(|record| codec::decode(record?).ok());
+        Ok(Some(Page { entries: entries.collect(), next, is_intact }))
     }
 }

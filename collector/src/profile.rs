@@ -2,19 +2,22 @@
 
 use std::collections::BTreeMap;
 
+use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::metric;
 use anthill_protocol::profile::{Profile, Statistics, Summary};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::view::{Analysis, JobView, Rank};
 
+use crate::gather::{Gathered, Wanted};
 use crate::journal::Entry;
-use crate::query::{Grid, Tally, rounded, run_of, trim_unfinished};
-use crate::rates::Selection;
+use crate::query::{Grid, rounded, run_of, trim_unfinished};
+use crate::rates::{Selection, Tally};
 use crate::{History, Result};
 
 const CHART_POINTS: u64 = 1200;
 const SUMMARIES_PER_PASS: usize = 1000;
+const PATIENCE_SECONDS: i64 = 7 * 24 * 3600;
 
 fn job_metrics() -> Vec<&'static str> {
     let names = metric::OF_JOBS.iter().map(|metric| metric.name);
@@ -23,11 +26,14 @@ fn job_metrics() -> Vec<&'static str> {
 
 impl History {
     /// Fills in what history knows of a job: its metrics, its usage so far, and its findings.
-    pub fn describe(&self, job: &JobRecord, view: &mut JobView) -> Result<()> {
-        let Summary { metrics, usage: sampled } = match self.catalog.summary(job.id)? {
-            Some(summary) => summary,
-            None => self.summarise(job)?,
+    pub async fn describe(&self, job: &JobRecord, mut view: JobView) -> Result<JobView> {
+        let id = job.id;
+        let stored = self.with_store(move |store| store.catalog.summary(id)).await?;
+        let (Summary { metrics, usage: sampled, .. }, gathered) = match stored {
+            Some(summary) => (summary, Vec::new()),
+            None => self.summarise(job).await?,
         };
+        let incomplete = gathered.into_iter().find_map(|node| node.caveat);
 
         view.usage = Usage {
             cpu_seconds: job.usage.cpu_seconds.or(sampled.cpu_seconds),
@@ -47,77 +53,102 @@ impl History {
             })
             .collect();
         // The scripts read the metrics from the view.
-        view.analysis = Some(Analysis { metrics, ranks, findings: Vec::new() });
-        let found = self.findings.examine(view).into_iter();
+        view.analysis = Some(Analysis { metrics, ranks, findings: Vec::new(), incomplete });
+        let scripts = self.findings.clone();
+        let (found, mut view) =
+            off_thread(move || (scripts.examine(&view).into_iter(), view)).await;
         if let Some(Analysis { findings, .. }) = &mut view.analysis {
             findings.extend(
                 found.filter_map(|one| one.inspect_err(|error| tracing::warn!(%error)).ok()),
             );
             findings.sort_by_key(|finding| finding.severity);
         }
-        Ok(())
+        Ok(view)
     }
 
-    pub fn profile(&self, job: &JobRecord, mut view: JobView) -> Result<Profile, Refusal> {
-        self.describe(job, &mut view)?;
+    pub async fn profile(&self, job: &JobRecord, view: JobView) -> Result<Profile, Refusal> {
+        let view = self.describe(job, view).await?;
         let grid = Grid { keeps_peaks: true, ..Grid::fitting(run_of(job), CHART_POINTS) };
+        let grid = grid.over_rollups(self.highest_floor());
         let node_metrics = [metric::CPU_USED, metric::NETWORK_RECEIVED, metric::NETWORK_SENT];
-        let mut series = self.series(&job.nodes, Some(job), &job_metrics(), &grid)?;
+        let mut series = self.series(&job.nodes, Some(job), &job_metrics(), &grid).await?;
         let mut node_series =
-            self.series(&job.nodes, None, &node_metrics.map(|m| m.name), &grid)?;
+            self.series(&job.nodes, None, &node_metrics.map(|m| m.name), &grid).await?;
         series.iter_mut().chain(&mut node_series).for_each(trim_unfinished);
         Ok(Profile { job: view, interval_seconds: grid.interval, series, node_series })
     }
 
-    fn summarise(&self, job: &JobRecord) -> Result<Summary> {
-        // For each metric, its readings and the highest value stored.
-        let mut tallies = BTreeMap::<String, (Tally, f64)>::new();
-        let metrics = job_metrics();
-        for node in &job.nodes {
-            let selection =
-                Selection { node, job: Some(job), metrics: &metrics, seconds: run_of(job) };
-            selection.read(&self.samples, |key, readings| {
-                let (tally, highest) =
-                    tallies.entry(key.metric.to_string()).or_insert((Tally::EMPTY, 0.0));
-                for reading in readings {
-                    tally.add(reading);
-                    *highest = highest.max(reading.raw);
-                }
-            })?;
-        }
-        let highest =
-            |metric: metric::Metric| tallies.get(metric.name).map(|&(_, highest)| highest);
-        let bytes = |metric| highest(metric).map(|bytes| bytes as u64);
-        let usage = Usage {
-            cpu_seconds: highest(metric::CPU_USED),
-            memory_peak_bytes: bytes(metric::MEMORY_USED),
-            read_bytes: bytes(metric::IO_READ),
-            written_bytes: bytes(metric::IO_WRITTEN),
-        };
-        let metrics = tallies.into_iter().filter_map(|(name, (tally, _))| {
-            let [min, avg, max] = [tally.min, tally.mean()?, tally.max].map(rounded);
-            Some((name, Statistics { min, avg, max }))
-        });
-        Ok(Summary { metrics: metrics.collect(), usage })
+    /// Also gives what was gathered, without its blocks.
+    async fn summarise(&self, job: &JobRecord) -> Result<(Summary, Vec<Gathered>)> {
+        let wanted = Wanted::new(Some(job), &[job_metrics(), vec![metric::SAMPLES.name]].concat());
+        let (seconds, job) = (run_of(job), job.clone());
+        let mut gathered = self.gather(&job.nodes, &wanted, &seconds).await?;
+        Ok(off_thread(move || {
+            let mut tallies = Tallies::new();
+            let selection = Selection { wanted: Some(&wanted), job: Some(&job), seconds };
+            for node in &mut gathered {
+                selection.read(&std::mem::take(&mut node.blocks), |key, readings| {
+                    let (tally, total) =
+                        tallies.entry(key.metric.to_string()).or_insert((Tally::EMPTY, None));
+                    readings.iter().for_each(|reading| tally.add(reading));
+                    *total =
+                        readings.iter().filter_map(|one| one.total).chain(*total).reduce(f64::max);
+                });
+            }
+            (summary(tallies), gathered)
+        })
+        .await)
     }
 
-    /// Stores the summaries of finished jobs whose nodes have nothing more to send about them.
-    pub(crate) fn summarise_finished(&self) -> Result<()> {
+    /// Stores the summaries of the finished jobs that fall to us, once all their samples are in.
+    pub(crate) async fn summarise_finished(&self) -> Result<()> {
+        let (settings, now) = (self.mesh.settings(), self.trusted_now());
         let mut entries = Vec::new();
-        for id in self.catalog.awaiting_summary()? {
-            let Some(job) = self.catalog.job(id)? else { continue };
+        for job in self.with_store(|store| store.catalog.awaiting_summary()).await? {
+            let end = run_of(&job).end;
             let has_sent_all = |node| {
-                self.live
-                    .sighting(node)
-                    .is_some_and(|seen| seen.digest.safe_before >= run_of(&job).end)
+                self.live().sighting(node).is_some_and(|seen| seen.digest.safe_before >= end)
             };
-            if job.nodes.iter().all(has_sent_all) {
-                entries.push(Entry::Summary(id, self.summarise(&job)?));
+            // The node may never return, or some collector.
+            let is_overdue =
+                now - end > PATIENCE_SECONDS.min(settings.policy.retention_seconds as i64);
+            let ranked = job.nodes.first().map(|node| settings.homes(node)).unwrap_or_default();
+            let falls_to_us =
+                ranked.into_iter().find(|home| self.mesh.is_alive(home)) == Some(self.mesh.us());
+            let all_answer = self.mesh.reachable().len() + 1 >= settings.collectors.len();
+            if falls_to_us && (is_overdue || all_answer && job.nodes.iter().all(has_sent_all)) {
+                let (summary, gathered) = self.summarise(&job).await?;
+                if gathered
+                    .iter()
+                    .all(|one| one.is_from_everyone || is_overdue && one.caveat.is_none())
+                {
+                    entries.push(Entry::Summary(job.id, summary));
+                }
             }
             if entries.len() == SUMMARIES_PER_PASS {
                 break;
             }
         }
-        self.journal.append(entries)
+        self.with_store(|store| store.journal.merge(entries)).await
     }
+}
+
+/// For each metric, its readings and the highest total that a counter reached.
+type Tallies = BTreeMap<String, (Tally, Option<f64>)>;
+
+fn summary(mut tallies: Tallies) -> Summary {
+    let samples = tallies.remove(metric::SAMPLES.name).map_or(0, |(tally, _)| tally.weight as u64);
+    let total = |metric: metric::Metric| tallies.get(metric.name)?.1;
+    let bytes = |metric| total(metric).map(|bytes| bytes as u64);
+    let usage = Usage {
+        cpu_seconds: total(metric::CPU_USED),
+        memory_peak_bytes: tallies.get(metric::MEMORY_USED.name).map(|(tally, _)| tally.max as u64),
+        read_bytes: bytes(metric::IO_READ),
+        written_bytes: bytes(metric::IO_WRITTEN),
+    };
+    let metrics = tallies.into_iter().filter_map(|(name, (tally, _))| {
+        let [min, avg, max] = [tally.min, tally.mean()?, tally.max].map(rounded);
+        Some((name, Statistics { min, avg, max }))
+    });
+    Summary { metrics: metrics.collect(), usage, samples }
 }

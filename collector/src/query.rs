@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use anthill_protocol::Name;
+use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::metric::{self, Kind, SeriesKey};
 use anthill_protocol::profile::Series;
@@ -11,7 +12,9 @@ use anthill_protocol::request::{Query, Refusal};
 use jiff::Timestamp;
 
 use crate::History;
-use crate::rates::{Reading, Selection};
+use crate::gather::{Gathered, Wanted};
+use crate::rates::{Selection, Tally};
+use crate::rollup::{self, BUCKET_SECONDS};
 
 const DEFAULT_SPAN_SECONDS: i64 = 600;
 const MAX_POINTS_PER_SERIES: u64 = 100_000;
@@ -32,31 +35,17 @@ impl Grid {
         Self { seconds, interval, keeps_peaks: false }
     }
 
+    /// Widened to whole rollups, if it begins before `floor`, where there is nothing finer.
+    pub(crate) fn over_rollups(self, floor: i64) -> Self {
+        if self.seconds.start >= floor || self.seconds.is_empty() {
+            return self;
+        }
+        let interval = self.interval.next_multiple_of(BUCKET_SECONDS as u64);
+        Self { seconds: rollup::bucket_of(self.seconds.start)..self.seconds.end, interval, ..self }
+    }
+
     fn len(&self) -> usize {
         ((self.seconds.end - self.seconds.start).max(0) as u64).div_ceil(self.interval) as usize
-    }
-}
-
-/// The mean, extremes and number of some readings.
-#[derive(Clone, Copy)]
-pub(crate) struct Tally {
-    sum: f64,
-    weight: f64,
-    pub(crate) min: f64,
-    pub(crate) max: f64,
-}
-
-impl Tally {
-    pub(crate) const EMPTY: Self = Self { sum: 0.0, weight: 0.0, min: f64::MAX, max: f64::MIN };
-
-    pub(crate) fn add(&mut self, reading: &Reading) {
-        self.sum += reading.value * reading.weight;
-        self.weight += reading.weight;
-        (self.min, self.max) = (self.min.min(reading.value), self.max.max(reading.value));
-    }
-
-    pub(crate) fn mean(&self) -> Option<f64> {
-        (self.weight > 0.0).then(|| (self.sum / self.weight).clamp(self.min, self.max))
     }
 }
 
@@ -75,13 +64,16 @@ pub(crate) fn run_of(job: &JobRecord) -> Range<i64> {
 impl History {
     /// Answers a query over `nodes`. For a job, metrics that only whole nodes have are labelled
     /// `scope=node`.
-    pub fn query(
+    pub async fn query(
         &self,
         query: &Query,
         nodes: &[Name],
         job: Option<&JobRecord>,
     ) -> Result<Vec<Series>, Refusal> {
-        let grid = grid(query, job)?;
+        let mut grid = grid(query, job)?;
+        if query.interval_seconds.is_none() {
+            grid = grid.over_rollups(self.highest_floor());
+        }
         let (mut own, mut node_wide) = (Vec::new(), Vec::new());
         for name in &query.metrics {
             let known = metric::ALL.iter().find(|metric| metric.name.eq_ignore_ascii_case(name));
@@ -94,8 +86,8 @@ impl History {
                 return Err(Refusal::Invalid(format!("only jobs have {name}, so name a job")));
             }
         }
-        let mut series = self.series(nodes, job, &own, &grid)?;
-        for mut one in self.series(nodes, None, &node_wide, &grid)? {
+        let mut series = self.series(nodes, job, &own, &grid).await?;
+        for mut one in self.series(nodes, None, &node_wide, &grid).await? {
             one.labels.extend(job.map(|_| ("scope".into(), "node".into())));
             series.push(one);
         }
@@ -106,7 +98,7 @@ impl History {
     }
 
     /// A metric with no samples still gets a series, of gaps.
-    pub(crate) fn series(
+    pub(crate) async fn series(
         &self,
         nodes: &[Name],
         job: Option<&JobRecord>,
@@ -114,43 +106,59 @@ impl History {
         grid: &Grid,
     ) -> Result<Vec<Series>, Refusal> {
         let mut answer = Vec::new();
-        let mut room = MAX_POINTS / grid.len().max(1);
-        for node in nodes.iter().filter(|_| !metrics.is_empty()) {
-            let mut tallies = HashMap::<SeriesKey, Vec<Tally>>::new();
-            let selection = Selection { node, job, metrics, seconds: grid.seconds.clone() };
-            selection.read(&self.samples, |key, readings| {
-                if tallies.len() > room {
-                    return;
-                }
-                let tallies =
-                    tallies.entry(key.clone()).or_insert_with(|| vec![Tally::EMPTY; grid.len()]);
-                for reading in readings {
-                    let point = reading.second.abs_diff(grid.seconds.start) / grid.interval;
-                    tallies[point as usize].add(reading);
-                }
-            })?;
-            for metric in metric::ALL.iter().filter(|metric| metrics.contains(&metric.name)) {
-                if !tallies.keys().any(|key| key.metric == metric.name) {
-                    tallies.insert(metric.of_node(), vec![Tally::EMPTY; grid.len()]);
-                }
+        let wanted = Wanted::new(job, metrics);
+        // Enough nodes at a time to save round trips, and few enough to bound the memory.
+        let at_once = 64 * 3600 / grid.seconds.end.abs_diff(grid.seconds.start).max(3600);
+        for nodes in nodes.chunks(at_once.max(1) as usize).filter(|_| !metrics.is_empty()) {
+            for gathered in self.gather(nodes, &wanted, &grid.seconds).await? {
+                let room = MAX_POINTS / grid.len().max(1) - answer.len();
+                let (wanted, job, grid) = (wanted.clone(), job.cloned(), grid.clone());
+                let on_grid = move || on_grid(&gathered, &wanted, job.as_ref(), &grid, room);
+                answer.extend(off_thread(on_grid).await?);
             }
-            room = room
-                .checked_sub(tallies.len())
-                .ok_or_else(|| too_many_points(MAX_POINTS as u64))?;
-            let mut found: Vec<_> = tallies.into_iter().collect();
-            // By length first, so that cpu 2 comes before cpu 10.
-            found.sort_by_cached_key(|(key, _)| {
-                let labels = key.labels.iter().map(|(_, value)| (value.len(), value.clone()));
-                (key.metric.clone(), labels.collect::<Vec<_>>())
-            });
-            answer
-                .extend(found.into_iter().map(|(key, tallies)| series(node, key, &tallies, grid)));
         }
         Ok(answer)
     }
 }
 
-fn series(node: &Name, key: SeriesKey, tallies: &[Tally], grid: &Grid) -> Series {
+/// One node's series, of which there is `room` for so many.
+fn on_grid(
+    gathered: &Gathered,
+    wanted: &Wanted,
+    job: Option<&JobRecord>,
+    grid: &Grid,
+    room: usize,
+) -> Result<Vec<Series>, Refusal> {
+    let mut tallies = HashMap::<SeriesKey, Vec<Tally>>::new();
+    let selection = Selection { wanted: Some(wanted), job, seconds: grid.seconds.clone() };
+    selection.read(&gathered.blocks, |key, readings| {
+        if tallies.len() > room {
+            return;
+        }
+        let tallies = tallies.entry(key.clone()).or_insert_with(|| vec![Tally::EMPTY; grid.len()]);
+        for reading in readings {
+            let point = reading.second.abs_diff(grid.seconds.start) / grid.interval;
+            tallies[point as usize].add(reading);
+        }
+    });
+    for metric in metric::ALL.iter().filter(|metric| wanted.names(metric.name)) {
+        if !tallies.keys().any(|key| key.metric == metric.name) {
+            tallies.insert(metric.of_node(), vec![Tally::EMPTY; grid.len()]);
+        }
+    }
+    if tallies.len() > room {
+        return Err(too_many_points(MAX_POINTS as u64));
+    }
+    let mut found: Vec<_> = tallies.into_iter().collect();
+    // By length first, so that cpu 2 comes before cpu 10.
+    found.sort_by_cached_key(|(key, _)| {
+        let labels = key.labels.iter().map(|(_, value)| (value.len(), value.clone()));
+        (key.metric.clone(), labels.collect::<Vec<_>>())
+    });
+    Ok(found.into_iter().map(|(key, tallies)| series(gathered, key, &tallies, grid)).collect())
+}
+
+fn series(gathered: &Gathered, key: SeriesKey, tallies: &[Tally], grid: &Grid) -> Series {
     let value = |tally: &Tally| {
         let mean = tally.mean()?;
         Some(rounded(match key.kind {
@@ -162,7 +170,8 @@ fn series(node: &Name, key: SeriesKey, tallies: &[Tally], grid: &Grid) -> Series
     let seconds = grid.seconds.clone().step_by(grid.interval as usize);
     let points = seconds.zip(tallies.iter().map(value)).collect();
     let labels = key.labels.into_iter().map(|(name, value)| (name.into_owned(), value)).collect();
-    Series { metric: key.metric.into_owned(), node: node.clone(), labels, points }
+    let (node, incomplete) = (gathered.node.clone(), gathered.caveat.clone());
+    Series { metric: key.metric.into_owned(), node, labels, points, incomplete }
 }
 
 /// Drops a last point that is still on its way, or that fell after a job's end.

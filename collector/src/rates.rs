@@ -1,15 +1,18 @@
 //! Turns stored samples into readings: gauges as they are, and counters as rates.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::metric::{self, Kind, SeriesKey};
-use anthill_protocol::sample::{ChunkId, MAX_STEP_SECONDS};
-use anthill_protocol::{Name, RandomId};
+use anthill_protocol::sample::ChunkId;
+use anthill_protocol::{JobId, RandomId};
 
-use crate::Result;
-use crate::samples::Samples;
+use crate::block;
+use crate::columns::Columns;
+use crate::gather::Wanted;
+use crate::rollup::Rollups;
+use crate::segment::{Block, Grain};
 
 /// CPU time comes in ticks of 10 ms, so over less than this, a job's last moments could show a
 /// false spike. They are then added to its last sample, instead of making a point of their own.
@@ -22,8 +25,39 @@ pub(crate) struct Reading {
     pub(crate) value: f64,
     /// The seconds that it stands for.
     pub(crate) weight: f64,
-    /// The value as stored, in the metric's unit.
-    pub(crate) raw: f64,
+    /// The extremes of a rollup's samples. One sample's are its value.
+    pub(crate) range: (f64, f64),
+    /// A counter's total so far, in the metric's unit. Rollups have none.
+    pub(crate) total: Option<f64>,
+}
+
+impl Reading {
+    fn single(second: i64, (value, weight): (f64, f64), total: f64) -> Self {
+        Self { second, value, weight, range: (value, value), total: Some(total) }
+    }
+}
+
+/// The mean, extremes and weight of some readings.
+#[derive(Clone, Copy)]
+pub(crate) struct Tally {
+    pub(crate) sum: f64,
+    pub(crate) weight: f64,
+    pub(crate) min: f64,
+    pub(crate) max: f64,
+}
+
+impl Tally {
+    pub(crate) const EMPTY: Self = Self { sum: 0.0, weight: 0.0, min: f64::MAX, max: f64::MIN };
+
+    pub(crate) fn add(&mut self, reading: &Reading) {
+        self.sum += reading.value * reading.weight;
+        self.weight += reading.weight;
+        (self.min, self.max) = (self.min.min(reading.range.0), self.max.max(reading.range.1));
+    }
+
+    pub(crate) fn mean(&self) -> Option<f64> {
+        (self.weight > 0.0).then(|| (self.sum / self.weight).max(self.min).min(self.max))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -34,63 +68,72 @@ struct Previous {
     value: i64,
 }
 
-/// The series of one node, or of one job on it.
+/// Some of one node's series.
 pub(crate) struct Selection<'a> {
-    pub(crate) node: &'a Name,
+    /// `None` means all.
+    pub(crate) wanted: Option<&'a Wanted>,
+    /// The job that is wanted, if any.
     pub(crate) job: Option<&'a JobRecord>,
-    pub(crate) metrics: &'a [&'a str],
     pub(crate) seconds: Range<i64>,
 }
 
-impl Selection<'_> {
-    fn has(&self, key: &SeriesKey) -> bool {
-        key.job == self.job.map(|job| job.id) && self.metrics.contains(&&*key.metric)
-    }
+/// The series of each job in `columns`, and with `None`, the node's, have a clock of their own.
+/// A job's rates are over its own time, so that its first second is not diluted.
+fn clocks(columns: &Columns) -> BTreeMap<Option<JobId>, Vec<Option<i64>>> {
+    let of_jobs = columns.series.iter().filter(|(key, _)| key.metric == metric::ELAPSED.name);
+    let of_node = (None, columns.clocks_ms.iter().copied().map(Some).collect());
+    of_jobs.map(|(key, values)| (key.job, values.clone())).chain([of_node]).collect()
+}
 
-    /// Gives `take` every reading, a series and a chunk at a time.
-    pub(crate) fn read(
-        &self,
-        samples: &Samples,
-        mut take: impl FnMut(&SeriesKey, &[Reading]),
-    ) -> Result<()> {
+impl Selection<'_> {
+    /// Gives `take` every reading, a series and a block at a time. `blocks` has one copy of each.
+    pub(crate) fn read(&self, blocks: &[Block], mut take: impl FnMut(&SeriesKey, &[Reading])) {
         let mut take = |key: &SeriesKey, mut readings: Vec<Reading>| {
             readings.retain(|reading| self.seconds.contains(&reading.second));
-            if self.has(key) && !readings.is_empty() {
+            if self.wanted.is_none_or(|wanted| wanted.has(key)) && !readings.is_empty() {
                 take(key, &readings);
             }
         };
-        let job_clock = self.job.map(|job| metric::ELAPSED.of_job(job.id));
-        let wanted = |key: &SeriesKey| self.has(key) || Some(key) == job_clock.as_ref();
-        let with_lead_in = self.seconds.start - MAX_STEP_SECONDS..self.seconds.end;
+        let rollups = Rollups::where_fuller(blocks);
+        rollups.read(&self.seconds, &mut take);
+
+        let mut chunks: Vec<&Block> =
+            blocks.iter().filter(|(e, _)| e.grain == Grain::Raw).collect();
+        // Sample numbers order an incarnation. Only the clock can order two incarnations.
+        chunks.sort_by_key(|(extent, _)| extent.chunk);
+        let mut starts = HashMap::new();
+        for (extent, _) in &chunks {
+            starts.entry(extent.chunk.incarnation).or_insert(extent.seconds.start);
+        }
+        chunks.sort_by_key(|(extent, _)| starts[&extent.chunk.incarnation]);
+
         let mut counters = HashMap::<SeriesKey, Option<Previous>>::new();
-        samples.read(self.node, &with_lead_in, wanted, |chunk, mut columns| {
-            // A job's rates are over its own time, so that its first second is not diluted.
-            let clocks: Vec<Option<i64>> = match &job_clock {
-                None => columns.clocks_ms.iter().copied().map(Some).collect(),
-                Some(clock) => match columns.series.iter().find(|(key, _)| key == clock) {
-                    Some((_, values)) => values.clone(),
-                    None => return,
-                },
-            };
-            let count = SeriesKey { job: self.job.map(|job| job.id), ..metric::SAMPLES.of_node() };
-            columns.series.push((count, clocks.iter().map(|clock| clock.and(Some(1))).collect()));
+        for (extent, bytes) in chunks {
+            let Ok(mut columns) = block::decode(bytes, |_| true) else { continue };
+            let clocks = clocks(&columns);
+            for (&job, clock) in &clocks {
+                let ones = clock.iter().map(|clock| clock.and(Some(1))).collect();
+                columns.series.push((SeriesKey { job, ..metric::SAMPLES.of_node() }, ones));
+            }
             for (key, values) in &columns.series {
+                let Some(clock) = clocks.get(&key.job) else { continue };
                 let previous = counters.entry(key.clone()).or_default();
-                let mut rows: Vec<Row> = (columns.seconds.iter().zip(&clocks).zip(values))
+                let mut rows: Vec<Row> = (columns.seconds.iter().zip(clock).zip(values))
                     .map(|((&second, clock_ms), value)| (second, clock_ms.zip(*value)))
                     .collect();
                 if let Some(job) = self.job {
                     add_short_tail(job, key, &mut rows);
                 }
-                take(key, readings(chunk, key, rows, previous));
+                let mut readings = readings(extent.chunk, key, rows, previous);
+                readings.retain(|reading| !rollups.cover(reading.second));
+                take(key, readings);
             }
-        })?;
+        }
         if let Some(job) = self.job {
             for (key, reading) in last_moments(job, &counters) {
                 take(&key, vec![reading]);
             }
         }
-        Ok(())
     }
 }
 
@@ -110,7 +153,7 @@ fn readings(
         let now = Previous { incarnation: chunk.incarnation, second, clock_ms, value };
         let before = previous.replace(now);
         let raw = now.value as f64 / per_unit;
-        let (value, weight) = match (key.kind, key.job) {
+        let weighted = match (key.kind, key.job) {
             (Kind::Gauge, _) => (raw, 1.0),
             // A job's counters start from zero, and run on through a restart of the agent.
             (Kind::Counter, Some(_)) => {
@@ -121,7 +164,7 @@ fn readings(
                 rate(before.filter(|before| before.incarnation == now.incarnation)?, now, per_unit)?
             }
         };
-        (number > 0).then_some(Reading { second, value, weight, raw })
+        (number > 0).then_some(Reading::single(second, weighted, raw))
     });
     readings.collect()
 }
@@ -177,7 +220,7 @@ fn last_moments(
             .filter(|ms| (shortest_ms..1000 + SHORTEST_TAIL_MS).contains(ms))?;
         let weight = interval_ms as f64 / 1000.0;
         let value = (raw - counted).max(0.0) / weight;
-        Some((key, Reading { second: second + 1, value, weight, raw }))
+        Some((key, Reading::single(second + 1, (value, weight), raw)))
     });
     readings.collect()
 }

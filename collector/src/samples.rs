@@ -1,27 +1,57 @@
-//! Where samples are: recent chunks in memory and in the log, and older ones in segments.
+//! Where samples are: recent chunks in memory and in the log, and older ones on the shelves.
 //!
 //! Every copy of a chunk is a prefix of it, so a reader takes the longest, and nothing is counted
-//! twice however often it was sent or sealed.
+//! twice however often it was sent, forwarded, pulled or sealed.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use anthill_protocol::disk::{self, At, FileError, NumberedFiles};
+use anthill_protocol::disk::{self, FileError};
 use anthill_protocol::metric::SeriesKey;
 use anthill_protocol::sample::{ChunkId, Frame};
 use anthill_protocol::{Name, codec};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use crate::catalog::Catalog;
 use crate::columns::Columns;
 use crate::log::{Log, Position};
-use crate::segment::{self, Extent};
+use crate::segment::{Block, Extent, Grain};
+use crate::shelf::{Place, Shelf};
+use crate::space::Space;
 use crate::{Result, block};
 
-/// A chunk that has not been sealed.
+/// Part of a chunk, on its way from one collector to another.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Parcel {
+    /// Consecutive, and of one chunk.
+    Frames(Name, Vec<Frame>),
+    Block(Block),
+}
+
+impl Parcel {
+    /// For one that begins at the start of its chunk.
+    pub(crate) fn extent(&self) -> Option<Extent> {
+        match self {
+            Self::Frames(node, frames) => extent(node, frames),
+            Self::Block((extent, _)) => Some(extent.clone()),
+        }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Frames(_, frames) => frames.iter().map(|frame| 64 + frame.size()).sum(),
+            Self::Block((_, bytes)) => 64 + bytes.len(),
+        }
+    }
+}
+
+/// A chunk that has not been sealed. All of it is in the log.
 struct Head {
     frames: Vec<Frame>,
     /// The oldest log file that it needs.
@@ -31,11 +61,10 @@ struct Head {
 }
 
 #[derive(Default)]
-struct Heads(HashMap<Name, HashMap<ChunkId, Head>>);
+struct Heads(BTreeMap<Name, BTreeMap<ChunkId, Head>>);
 
 impl Heads {
-    /// Returns how many frames of the chunk are now held.
-    fn push(&mut self, node: &Name, frame: &Frame, log_file: u64, now: Option<Instant>) -> u32 {
+    fn push(&mut self, node: &Name, frame: &Frame, log_file: u64, now: Option<Instant>) {
         let heads = self.0.entry(node.clone()).or_default();
         if frame.index == 0 {
             heads.entry(frame.chunk).or_insert(Head {
@@ -44,16 +73,14 @@ impl Heads {
                 grown_at: now,
             });
         }
-        let Some(head) = heads.get_mut(&frame.chunk) else { return 0 };
-        if frame.index as usize == head.frames.len() {
-            head.frames.push(frame.clone());
+        if let Some(head) = heads.get_mut(&frame.chunk) {
+            head.frames.extend((frame.index as usize == head.frames.len()).then(|| frame.clone()));
+            head.grown_at = now;
         }
-        head.grown_at = now;
-        head.frames.len() as u32
     }
 
-    fn frames(&self, node: &Name, chunk: ChunkId) -> usize {
-        self.0.get(node).and_then(|heads| heads.get(&chunk)).map_or(0, |head| head.frames.len())
+    fn frames(&self, node: &Name, chunk: ChunkId) -> &[Frame] {
+        self.0.get(node).and_then(|heads| heads.get(&chunk)).map_or(&[], |head| &head.frames)
     }
 
     fn all(&self) -> impl Iterator<Item = (&Name, &Head)> {
@@ -61,101 +88,178 @@ impl Heads {
     }
 }
 
-fn extent(node: &Name, frames: &[Frame]) -> Option<Extent> {
+/// The extent of a chunk that begins with `frames`.
+pub(crate) fn extent(node: &Name, frames: &[Frame]) -> Option<Extent> {
     let (first, last) = (frames.first()?, frames.last()?);
-    let seconds = first.second..last.second + 1;
-    Some(Extent { node: node.clone(), chunk: first.chunk, frames: frames.len() as u32, seconds })
+    let (frames, seconds) = (frames.len() as u32, first.second..last.second + 1);
+    Some(Extent { grain: Grain::Raw, node: node.clone(), chunk: first.chunk, frames, seconds })
 }
 
-enum Place {
+/// An agent that sent two different chunks under one id spoils that chunk alone.
+fn to_block(
+    frames: &[Frame],
+    wanted: impl Fn(&SeriesKey) -> bool,
+    level: i32,
+) -> Option<bytes::Bytes> {
+    let columns = Columns::from_frames(frames, wanted).map_err(std::io::Error::other);
+    let block = columns.and_then(|columns| block::encode(columns, level));
+    block.inspect_err(|error| tracing::error!(%error, "some samples are unreadable")).ok()
+}
+
+enum Copy {
     Head(Vec<Frame>),
-    Segment(u64, Range<u64>),
+    Shelved(Place),
 }
 
 pub(crate) struct Samples {
     /// Taken before `heads`, and held while a batch goes to disk.
     log: Mutex<Log>,
     heads: Mutex<Heads>,
-    segments: NumberedFiles,
-    /// Held while sealing.
-    next_segment: Mutex<u64>,
-    catalog: Catalog,
-    problem: Mutex<Option<String>>,
+    shelves: [Shelf; 2],
+    sealing: Mutex<()>,
+    space: Arc<Space>,
 }
 
 impl Samples {
-    pub(crate) fn open(dir: &Path, catalog: Catalog) -> Result<Self> {
-        let segments = NumberedFiles::open(dir.join("segments"))?;
-        let mut next_segment = catalog.next_segment()?;
-        for number in segments.list()? {
-            if number >= next_segment {
-                let index = segment::read_index(&segments.path(number)).inspect_err(report_damage);
-                let spans = index.into_iter().flatten().map(|(extent, _)| extent.seconds);
-                catalog.index_segment(number, spans)?;
-                next_segment = number + 1;
-            }
-        }
+    pub(crate) fn open(dir: &Path, catalog: &Catalog, space: Arc<Space>) -> Result<Self> {
+        let shelves = [
+            Shelf::open(dir.join("segments"), Grain::Raw, catalog)?,
+            Shelf::open(dir.join("rollups"), Grain::Rollup, catalog)?,
+        ];
         // Frames whose chunk began in a file that is gone were sealed before it went.
-        let log = Log::open(dir.join("log"))?;
-        let mut heads = Heads::default();
-        log.replay(Position::default(), |frames: Vec<(Name, Frame)>, end| {
-            for (node, frame) in &frames {
-                heads.push(node, frame, end.file, None);
-            }
+        let (log, mut heads) = (Log::open(dir.join("log"))?, Heads::default());
+        let is_intact = log.replay(Position::default(), |frames: Vec<(Name, Frame)>, end| {
+            // A page that ends its file has its end in the next.
+            let file = end.file.saturating_sub(u64::from(end.offset == 0));
+            frames.iter().for_each(|(node, frame)| heads.push(node, frame, file, None));
             Ok::<_, FileError>(())
         })?;
-        Ok(Self {
-            log: log.into(),
-            heads: heads.into(),
-            segments,
-            next_segment: next_segment.into(),
-            catalog,
-            problem: None.into(),
-        })
+        if !is_intact {
+            catalog.doubt_everything()?;
+        }
+        Ok(Self { log: log.into(), heads: heads.into(), shelves, sealing: Mutex::new(()), space })
     }
 
-    pub(crate) fn problem(&self) -> Option<String> {
-        self.problem.lock().clone()
+    pub(crate) fn shelf(&self, grain: Grain) -> &Shelf {
+        &self.shelves[grain as usize]
     }
 
     /// Stores frames with one fsync, and returns for each how many of its chunk are on disk. That
-    /// is not above its index if the chunk's start is no longer in memory.
-    ///
-    /// While the disk refuses them this does not return, and the agents keep what they have.
-    pub(crate) fn append<'a>(
-        &self,
-        frames: impl Iterator<Item = (&'a Name, &'a Frame)>,
-    ) -> Vec<u32> {
+    /// is not above its index if what precedes it is no longer in memory.
+    pub(crate) fn append(&self, frames: &[(&Name, &Frame)]) -> Result<Vec<u32>> {
+        self.space.admit_samples()?;
         let mut log = self.log.lock();
-        let mut heads = self.heads.lock();
-        let (mut records, now) = (Vec::new(), Some(Instant::now()));
-        let held = frames.map(|(node, frame)| {
-            let before = heads.frames(node, frame.chunk);
-            let held = heads.push(node, frame, log.end().file, now);
-            if held as usize > before {
+        let (mut records, mut lengths) = (Vec::new(), HashMap::new());
+        let heads = self.heads.lock();
+        let held = frames.iter().map(|&(node, frame)| {
+            let length = (lengths.entry((node, frame.chunk)))
+                .or_insert_with(|| heads.frames(node, frame.chunk).len() as u32);
+            if frame.index == *length {
                 disk::put_record(&mut records, &codec::encode_compact(&(node, frame)));
+                *length += 1;
             }
-            held
+            *length
         });
         let held = held.collect();
         drop(heads);
-        while !records.is_empty()
-            && let Err(error) = log.append(&records)
-        {
-            if self.problem.lock().replace(error.to_string()).is_none() {
-                tracing::error!(%error, "cannot store samples");
-            }
-            std::thread::sleep(Duration::from_secs(1));
+        let file = log.end().file;
+        if !records.is_empty() {
+            log.append(&records).inspect_err(|error| self.space.note_failure(error))?;
         }
-        self.problem.lock().take();
-        held
+        // Only now, since whatever is in memory may be vouched for.
+        let (mut heads, now) = (self.heads.lock(), Some(Instant::now()));
+        frames.iter().for_each(|(node, frame)| heads.push(node, frame, file, now));
+        Ok(held)
     }
 
-    /// Moves the chunks that have been idle for `idle` into a segment, and trims the log.
+    /// Stores what a peer sent, and returns for each parcel how much of its chunk is on disk.
+    pub(crate) fn store(&self, parcels: &[Parcel]) -> Result<Vec<u32>> {
+        let (mut frames, mut blocks) = (Vec::new(), Vec::new());
+        for parcel in parcels {
+            match parcel {
+                Parcel::Frames(node, sent) => frames.extend(
+                    sent.iter().take_while(|frame| frame.is_intact()).map(|frame| (node, frame)),
+                ),
+                Parcel::Block(block) => blocks.push(block.clone()),
+            }
+        }
+        let held = self.append(&frames)?;
+        let keys = frames.iter().map(|(node, frame)| (*node, frame.chunk));
+        let held: HashMap<_, _> = keys.zip(held).collect();
+        self.shelve(blocks)?;
+        let held = parcels.iter().map(|parcel| match parcel {
+            Parcel::Frames(node, sent) => {
+                sent.first().and_then(|first| held.get(&(node, first.chunk))).map_or(0, |n| *n)
+            }
+            Parcel::Block((extent, _)) => extent.frames,
+        });
+        Ok(held.collect())
+    }
+
+    /// Shelves those of the blocks that are longer than any copy there.
+    pub(crate) fn shelve(&self, blocks: Vec<Block>) -> Result<()> {
+        let mut wanted = [Vec::new(), Vec::new()];
+        for block in blocks {
+            if self.shelved(&block.0)?.is_none_or(|(ours, _)| ours.frames < block.0.frames) {
+                wanted[block.0.grain as usize].push(block);
+            }
+        }
+        self.shelves.iter().zip(wanted).try_for_each(|(shelf, blocks)| shelf.add(blocks))
+    }
+
+    /// The longest shelved copy of the same chunk.
+    fn shelved(&self, like: &Extent) -> Result<Option<(Extent, Place)>> {
+        let copies = self.shelf(like.grain).find(&like.node, &like.first_second())?.into_iter();
+        Ok(copies.filter(|(copy, _)| copy.chunk == like.chunk).max_by_key(|(copy, _)| copy.frames))
+    }
+
+    /// From which frame on we would need the chunk, if `theirs` is longer than our copy.
+    pub(crate) fn lacks(&self, theirs: &Extent) -> Result<Option<u32>> {
+        let in_memory = match theirs.grain {
+            Grain::Raw => self.heads.lock().frames(&theirs.node, theirs.chunk).len() as u32,
+            Grain::Rollup => 0,
+        };
+        let is_held = in_memory >= theirs.frames
+            || self.shelved(theirs)?.is_some_and(|(ours, _)| ours.frames >= theirs.frames);
+        Ok((!is_held).then_some(in_memory))
+    }
+
+    /// The chunk from frame `from` on, or all of it, if we have as much of it as `wanted`.
+    pub(crate) fn parcel(&self, wanted: &Extent, from: u32) -> Result<Option<Parcel>> {
+        if wanted.grain == Grain::Raw {
+            let heads = self.heads.lock();
+            let frames = heads.frames(&wanted.node, wanted.chunk);
+            if frames.len() >= wanted.frames as usize {
+                let rest = frames.get(from as usize..).unwrap_or_default();
+                return Ok(Some(Parcel::Frames(wanted.node.clone(), rest.to_vec())));
+            }
+        }
+        // If the first try finds damage, the block may have been saved into another segment.
+        for _ in 0..2 {
+            let copy = self.shelved(wanted)?.filter(|(copy, _)| copy.frames >= wanted.frames);
+            if let Some((extent, place)) = copy
+                && let Some(bytes) = self.shelf(wanted.grain).read(&place)?
+            {
+                return Ok(Some(Parcel::Block((extent, bytes))));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn unsealed(&self) -> Vec<Extent> {
+        self.heads.lock().all().filter_map(|(node, head)| extent(node, &head.frames)).collect()
+    }
+
+    pub(crate) fn unsealed_bytes(&self) -> usize {
+        let last_size = |head: &Head| 64 + head.frames.last().map_or(0, Frame::size);
+        self.heads.lock().all().map(|(_, head)| head.frames.len() * last_size(head)).sum()
+    }
+
+    /// Moves the chunks that have been idle for `idle` into segments, and trims the log.
     pub(crate) fn seal(&self, idle: Duration) -> Result<()> {
-        let mut number = self.next_segment.lock();
-        // A full disk holds the log for as long as it lasts, and could not take a segment either.
-        let Some(mut log) = self.log.try_lock_for(Duration::from_secs(5)) else { return Ok(()) };
+        let _sealing = self.sealing.lock();
+        self.space.admit_records(0)?;
+        let mut log = self.log.lock();
         log.rotate();
         let first_new_file = log.end().file;
         drop(log);
@@ -165,101 +269,70 @@ impl Samples {
             .filter(|(_, head)| is_idle(head))
             .filter_map(|(node, head)| Some((extent(node, &head.frames)?, head.frames.clone())))
             .collect();
-        let path = self.segments.path(*number);
-        let mut blocks = Vec::new();
-        for (extent, frames) in &chunks {
-            // An agent that sent two different chunks under one id spoils that chunk alone.
-            if let Ok(columns) = Columns::from_frames(frames, |_| true).inspect_err(report_damage) {
-                blocks.push((extent.clone(), block::encode(columns).at(&path)?));
-            }
-        }
-        if !blocks.is_empty() {
-            segment::write(&path, &blocks)?;
-            let spans = blocks.into_iter().map(|(extent, _)| extent.seconds);
-            self.catalog.index_segment(*number, spans)?;
-            *number += 1;
-        }
+        let blocks = chunks.iter().filter_map(|(extent, frames)| {
+            Some((extent.clone(), to_block(frames, |_| true, block::TO_KEEP)?))
+        });
+        self.shelve(blocks.collect())?;
 
-        let mut heads = self.heads.lock();
+        let (log, mut heads) = (self.log.lock(), self.heads.lock());
         for (Extent { node, chunk, frames, .. }, _) in chunks {
-            if heads.frames(&node, chunk) == frames as usize {
+            if heads.frames(&node, chunk).len() == frames as usize {
                 heads.0.entry(node).or_default().remove(&chunk);
             }
         }
         let needed = heads.all().map(|(_, head)| head.log_file).fold(first_new_file, u64::min);
         drop(heads);
-        let log = self.log.try_lock_for(Duration::from_secs(5));
-        Ok(log.map_or(Ok(()), |log| log.remove_before(needed))?)
+        Ok(log.remove_before(needed)?)
     }
 
-    /// Gives `take` each of the node's chunks that overlaps `span`, in the order of their making.
-    /// A damaged block leaves a gap, unless a shorter copy fills part of it.
+    /// The wanted series of the longest copy of each of the node's chunks and rollups that
+    /// overlaps `span`, if it `is_news`.
     pub(crate) fn read(
         &self,
         node: &Name,
         span: &Range<i64>,
         wanted: impl Fn(&SeriesKey) -> bool,
-        mut take: impl FnMut(ChunkId, Columns),
-    ) -> Result<()> {
-        let mut chunks: Vec<_> = self.copies(node, span)?.into_iter().collect();
-        // Sample numbers order an incarnation. Only the clock can order two incarnations.
-        let mut starts = HashMap::new();
-        for (chunk, copies) in &chunks {
-            starts.entry(chunk.incarnation).or_insert(copies[0].0.seconds.start);
-        }
-        chunks.sort_by_key(|(chunk, _)| (starts[&chunk.incarnation], *chunk));
-        for (chunk, mut copies) in chunks {
-            copies.sort_by_key(|(extent, _)| Reverse(extent.frames));
-            let columns = copies.iter().find_map(|(_, place)| match place {
-                Place::Head(frames) => {
-                    Columns::from_frames(frames, &wanted).inspect_err(report_damage).ok()
+        is_news: impl Fn(&Extent) -> bool,
+    ) -> Result<Vec<Block>> {
+        let mut blocks = BTreeMap::new();
+        // A segment that proves damaged is replaced, and then we look again.
+        for _ in 0..3 {
+            let mut is_settled = true;
+            for (extent, copy) in self.copies(node, span)? {
+                if blocks.contains_key(&extent.key()) || !is_news(&extent) {
+                    continue;
                 }
-                Place::Segment(number, place) => {
-                    let path = self.segments.path(*number);
-                    let block = segment::read_record(&path, place);
-                    block
-                        .and_then(|b| block::decode(&b, &wanted).at(&path))
-                        .inspect_err(report_damage)
-                        .ok()
-                }
-            });
-            columns.into_iter().for_each(|columns| take(chunk, columns));
+                let block = match copy {
+                    Copy::Head(frames) => to_block(&frames, &wanted, block::TO_SEND),
+                    Copy::Shelved(place) => {
+                        let whole = self.shelf(extent.grain).read(&place)?;
+                        is_settled &= whole.is_some();
+                        whole.and_then(|whole| block::narrow(&whole, &wanted).ok())
+                    }
+                };
+                blocks.extend(block.map(|block| (extent.key(), (extent, block))));
+            }
+            if is_settled {
+                break;
+            }
         }
-        Ok(())
+        Ok(blocks.into_values().collect())
     }
 
-    fn copies(
-        &self,
-        node: &Name,
-        span: &Range<i64>,
-    ) -> Result<BTreeMap<ChunkId, Vec<(Extent, Place)>>> {
-        let overlaps =
-            |extent: &Extent| extent.seconds.start < span.end && span.start < extent.seconds.end;
-        let mut copies = BTreeMap::<_, Vec<_>>::new();
-        // Memory first: sealing adds to the catalog before it takes from memory.
-        for head in self.heads.lock().0.get(node).into_iter().flat_map(HashMap::values) {
-            if let Some(extent) = extent(node, &head.frames).filter(overlaps) {
-                copies
-                    .entry(extent.chunk)
-                    .or_default()
-                    .push((extent, Place::Head(head.frames.clone())));
+    /// Longest first.
+    fn copies(&self, node: &Name, span: &Range<i64>) -> Result<Vec<(Extent, Copy)>> {
+        let mut copies = Vec::new();
+        // Memory first: sealing adds to the shelf before it takes from memory.
+        for head in self.heads.lock().0.get(node).into_iter().flat_map(BTreeMap::values) {
+            if let Some(extent) = extent(node, &head.frames).filter(|e| e.overlaps(span)) {
+                copies.push((extent, Copy::Head(head.frames.clone())));
             }
         }
-        for number in self.catalog.segments(span)? {
-            let index = segment::read_index(&self.segments.path(number)).inspect_err(report_damage);
-            for (extent, place) in index.into_iter().flatten() {
-                if extent.node == *node && overlaps(&extent) {
-                    copies
-                        .entry(extent.chunk)
-                        .or_default()
-                        .push((extent, Place::Segment(number, place)));
-                }
-            }
+        for shelf in &self.shelves {
+            let found = shelf.find(node, span)?.into_iter();
+            copies.extend(found.map(|(extent, place)| (extent, Copy::Shelved(place))));
         }
+        copies.sort_by_key(|(extent, _)| Reverse(extent.frames));
         Ok(copies)
     }
-}
-
-fn report_damage(error: &impl std::error::Error) {
-    tracing::error!(%error, "some samples are unreadable");
 }

@@ -1,31 +1,39 @@
 use std::fs;
 use std::ops::Range;
+use std::path::Path;
+use std::sync::LazyLock;
+use std::time::Duration;
 
-use anthill_protocol::job::{JobState, Resources, Usage};
+use anthill_protocol::job::{JobRecord, JobState, Resources, Usage};
 use anthill_protocol::metric::{self, SeriesKey};
 use anthill_protocol::node::Digest;
 use anthill_protocol::request::Query;
 use anthill_protocol::sample::{Encoder, Frame, Sample};
-use anthill_protocol::{Name, RandomId, User};
+
+use anthill_protocol::link::{Authority, Endpoint};
+use anthill_protocol::settings::{Collector, Settings};
+use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User};
 use jiff::Timestamp;
+use tokio::runtime::Runtime;
+use tokio::sync::watch;
 
 use super::*;
 
 /// Ten seconds before an hour ends, so that chunks straddle the catalog's buckets.
-const T0: i64 = 1_800_000_000 - 10;
+static T0: LazyLock<i64> = LazyLock::new(|| (Timestamp::now().as_second() / 3600 - 5) * 3600 - 10);
 
 fn node() -> Name {
     "node-1".parse().unwrap()
 }
 
 fn at(seconds: f64) -> Option<Timestamp> {
-    Timestamp::from_millisecond(T0 * 1000 + (seconds * 1000.0) as i64).ok()
+    Timestamp::from_millisecond(*T0 * 1000 + (seconds * 1000.0) as i64).ok()
 }
 
 /// One incarnation's frames, for the given seconds after `T0`.
 fn frames(seconds: Range<i64>, values: impl Fn(i64) -> Vec<(SeriesKey, i64)>) -> Vec<Frame> {
     let mut encoder = Encoder::new(RandomId::generate());
-    let sample = |n| Sample { second: T0 + n, clock_ms: 1000 * n, values: values(n) };
+    let sample = |n| Sample { second: *T0 + n, clock_ms: 1000 * n, values: values(n) };
     seconds.map(|n| encoder.encode(sample(n))).collect()
 }
 
@@ -36,7 +44,7 @@ fn two_busy_cores(n: i64) -> Vec<(SeriesKey, i64)> {
 fn job(revision: u64, state: JobState) -> JobRecord {
     JobRecord {
         id: JobId(1),
-        revision,
+        revision: Revision { epoch: 0, index: revision },
         name: "solve".into(),
         user: User { name: "u1".into(), uid: 1000 },
         resources: Resources::default(),
@@ -56,10 +64,62 @@ fn job(revision: u64, state: JobState) -> JobRecord {
     }
 }
 
-impl History {
+/// A collector with no peers.
+struct Lone {
+    dir: tempfile::TempDir,
+    history: Arc<History>,
+    runtime: Runtime,
+}
+
+impl Lone {
+    /// Opens what a crash would leave of the given folders, which leaves out sled.
+    fn copy_of(from: &Path, folders: &[&str]) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        for folder in folders {
+            fs::create_dir(dir.path().join(folder)).unwrap();
+            for file in fs::read_dir(from.join(folder)).unwrap().flatten() {
+                fs::copy(file.path(), dir.path().join(folder).join(file.file_name())).unwrap();
+            }
+        }
+        let (runtime, name): (_, Name) = (Runtime::new().unwrap(), "c".parse().unwrap());
+        let (enrolment, address) = (Revision::default(), "127.0.0.1:1".parse().unwrap());
+        let credentials = Authority::generate(name.clone())
+            .unwrap()
+            .enrol((Role::Collector, &name, enrolment), 60);
+        let endpoint = runtime
+            .block_on(async { Endpoint::bind(credentials?, "127.0.0.1:0".parse().unwrap()) });
+        let collectors =
+            [(name, Collector { enrolment, address, url: String::new(), leaving: false })].into();
+        let (_, settings) = watch::channel(Settings { collectors, ..Settings::default() }.into());
+        let mesh = Mesh::new(endpoint.unwrap().into(), settings);
+        let history = History::new(Store::open(dir.path()).unwrap(), mesh, None).unwrap();
+        Self { dir, history, runtime }
+    }
+
+    fn new() -> Self {
+        Self::copy_of(Path::new("/"), &[])
+    }
+
+    fn copy(&self, folders: &[&str]) -> Self {
+        Self::copy_of(self.dir.path(), folders)
+    }
+
+    fn files(&self, folder: &str) -> usize {
+        fs::read_dir(self.dir.path().join(folder)).unwrap().count()
+    }
+
     fn store(&self, frames: &[Frame]) -> Vec<u32> {
         let node = node();
-        self.samples.append(frames.iter().map(|frame| (&node, frame)))
+        let frames: Vec<_> = frames.iter().map(|frame| (&node, frame)).collect();
+        self.history.store.samples.append(&frames).unwrap()
+    }
+
+    fn seal(&self, idle: Duration) {
+        self.history.store.samples.seal(idle).unwrap();
+    }
+
+    fn record(&self, jobs: Vec<JobRecord>) {
+        self.runtime.block_on(self.history.record(jobs, Vec::new())).unwrap();
     }
 
     fn values(
@@ -70,41 +130,32 @@ impl History {
     ) -> Vec<Option<f64>> {
         let (from, to) = (at(seconds.start as f64), at(seconds.end as f64));
         let query = Query { metrics: vec![metric.into()], from, to, ..Query::default() };
-        let series = self.query(&query, &[node()], job).unwrap().remove(0);
+        let series =
+            self.runtime.block_on(self.history.query(&query, &[node()], job)).unwrap().remove(0);
         series.points.into_iter().map(|(_, value)| value).collect()
     }
-}
 
-/// Opens what a crash would leave of the given folders, which leaves out sled.
-fn reopen(from: &Path, folders: &[&str]) -> (tempfile::TempDir, History) {
-    let to = tempfile::tempdir().unwrap();
-    for folder in folders {
-        fs::create_dir(to.path().join(folder)).unwrap();
-        for file in fs::read_dir(from.join(folder)).unwrap().flatten() {
-            fs::copy(file.path(), to.path().join(folder).join(file.file_name())).unwrap();
-        }
+    fn flip_a_byte(&self, file: &str, offset: usize) {
+        let path = self.dir.path().join(file);
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[offset] ^= 1;
+        fs::write(path, bytes).unwrap();
     }
-    let history = History::open(to.path()).unwrap();
-    (to, history)
-}
-
-fn fresh() -> (tempfile::TempDir, History) {
-    reopen(Path::new("/"), &[])
 }
 
 #[test]
 fn a_sample_counts_once_however_often_it_is_sent_and_sealed() {
-    let (dir, history) = fresh();
+    let history = Lone::new();
     let frames = frames(0..700, two_busy_cores);
     history.store(&frames[..400]);
-    history.samples.seal(Duration::ZERO).unwrap();
+    history.seal(Duration::ZERO);
     assert_eq!(history.store(&frames[400..401]), [0], "the start of its chunk is sealed");
     history.store(&frames[..650]);
     history.store(&frames[600..]);
 
-    let (_copy, reopened) = reopen(dir.path(), &["log", "segments"]);
-    history.close().unwrap();
-    assert_eq!(fs::read_dir(dir.path().join("log")).unwrap().count(), 0);
+    let reopened = history.copy(&["log", "segments"]);
+    history.history.close().unwrap();
+    assert_eq!(history.files("log"), 0);
     for history in [history, reopened] {
         assert_eq!(history.values("samples", 1..700, None), [Some(1.0); 699]);
         assert_eq!(history.values("cpu_used_cores", 300..700, None), [Some(2.0); 400]);
@@ -113,19 +164,19 @@ fn a_sample_counts_once_however_often_it_is_sent_and_sealed() {
 
 #[test]
 fn the_log_keeps_what_a_growing_chunk_needs() {
-    let (dir, history) = fresh();
+    let history = Lone::new();
     let frames = frames(0..20, two_busy_cores);
     history.store(&frames[..10]);
-    history.samples.seal(Duration::MAX).unwrap();
+    history.seal(Duration::MAX);
     history.store(&frames[10..]);
-    history.samples.seal(Duration::MAX).unwrap();
-    let (_copy, reopened) = reopen(dir.path(), &["log", "segments"]);
+    history.seal(Duration::MAX);
+    let reopened = history.copy(&["log", "segments"]);
     assert_eq!(reopened.values("samples", 1..20, None), [Some(1.0); 19]);
 }
 
 #[test]
 fn a_restart_or_a_reset_is_a_gap_and_never_a_spike() {
-    let (_dir, history) = fresh();
+    let history = Lone::new();
     history.store(&frames(0..3, two_busy_cores));
     history.store(&frames(4..9, |n| two_busy_cores(if n < 7 { n + 1000 } else { n })));
     let two = Some(2.0);
@@ -138,22 +189,19 @@ fn a_restart_or_a_reset_is_a_gap_and_never_a_spike() {
 
 #[test]
 fn a_damaged_block_is_a_gap_and_the_rest_stands() {
-    let (dir, history) = fresh();
+    let history = Lone::new();
     let frames = frames(0..600, two_busy_cores);
     for chunk in frames.chunks(300) {
         history.store(chunk);
-        history.samples.seal(Duration::ZERO).unwrap();
+        history.seal(Duration::ZERO);
     }
-    let path = dir.path().join("segments/000000000000");
-    let mut bytes = fs::read(&path).unwrap();
-    bytes[20] ^= 1;
-    fs::write(path, bytes).unwrap();
+    history.flip_a_byte("segments/000000000000", 20);
     assert_eq!(history.values("samples", 298..302, None), [None, None, Some(1.0), Some(1.0)]);
 }
 
 #[test]
 fn a_jobs_series_cover_its_first_and_last_moments() {
-    let (dir, history) = fresh();
+    let history = Lone::new();
     let job = job(1, JobState::Completed);
     history.store(&frames(0..8, |n| {
         let elapsed_ms = 1000 * n - 1500;
@@ -174,30 +222,114 @@ fn a_jobs_series_cover_its_first_and_last_moments() {
     let merged = history.values("cpu_used_cores", 3..6, Some(&just_after_a_sample));
     assert_eq!(merged, [one, Some(1.8182), None], "two CPU seconds in the last 1.1 s");
 
-    history.record_jobs(vec![job.clone()]).unwrap();
-    for (safe_before, stored) in [(T0 + 4, false), (T0 + 7, true)] {
-        history.live.note(&node(), Digest { safe_before, ..Digest::default() });
-        history.summarise_finished().unwrap();
-        assert_eq!(history.catalog.summary(job.id).unwrap().is_some(), stored);
+    history.record(vec![job.clone()]);
+    for (safe_before, stored) in [(*T0 + 4, false), (*T0 + 7, true)] {
+        let digest = Digest { safe_before, taken_at_ms: safe_before, ..Digest::default() };
+        history.history.live().note(&node(), digest, &node(), Duration::ZERO);
+        history.runtime.block_on(history.history.summarise_finished()).unwrap();
+        assert_eq!(history.history.store.catalog.summary(job.id).unwrap().is_some(), stored);
     }
-    let (_copy, without_samples) = reopen(dir.path(), &["journal"]);
-    let summary = without_samples.catalog.summary(job.id).unwrap().unwrap();
+    let without_samples = history.copy(&["journal"]);
+    let summary = without_samples.history.store.catalog.summary(job.id).unwrap().unwrap();
     assert_eq!(summary.metrics["cpu_used_cores"].avg, 1.1667);
 }
 
 #[test]
 fn the_catalog_keeps_a_jobs_highest_revision_and_is_rebuilt_from_the_journal() {
-    let (dir, history) = fresh();
+    let history = Lone::new();
     let newest = job(9, JobState::Completed);
-    history.record_jobs(vec![newest.clone(), job(5, JobState::Running)]).unwrap();
-    history.record_jobs(vec![job(3, JobState::Pending)]).unwrap();
-    history.close().unwrap();
-    let (_copy, rebuilt) = reopen(dir.path(), &["journal"]);
+    history.record(vec![newest.clone(), job(5, JobState::Running)]);
+    history.record(vec![job(3, JobState::Pending)]);
+    history.history.close().unwrap();
+    let rebuilt = history.copy(&["journal"]);
     for history in [history, rebuilt] {
         assert_eq!(
-            history.jobs(Some("u1"), JobId(u64::MAX), 10).unwrap(),
+            history.history.store.catalog.jobs(Some("u1"), JobId(u64::MAX), 10).unwrap(),
             std::slice::from_ref(&newest)
         );
-        assert_eq!(history.jobs(Some("u"), JobId(u64::MAX), 10).unwrap(), []);
+        assert_eq!(history.history.store.catalog.jobs(Some("u"), JobId(u64::MAX), 10).unwrap(), []);
     }
+}
+
+#[test]
+fn a_damaged_journal_is_written_again_from_the_catalog() {
+    let history = Lone::new();
+    let jobs = [1, 2].map(|id| JobRecord { id: JobId(id), ..job(9, JobState::Completed) });
+    history.record(jobs.to_vec());
+    history.flip_a_byte("journal/000000000000", 2);
+    assert_eq!(history.copy(&["journal"]).history.store.job(JobId(2)).unwrap(), None);
+    history.history.store.journal.scrub(Default::default()).unwrap();
+    assert_eq!(
+        history.copy(&["journal"]).history.store.job(JobId(2)).unwrap().as_ref(),
+        Some(&jobs[1])
+    );
+}
+
+/// Three whole hours, which begin ten seconds after `T0`, with a spike in a job's memory.
+fn three_hours() -> (Lone, JobRecord) {
+    let history = Lone::new();
+    let job = JobRecord { started_at: at(9.0), ended_at: at(909.5), ..job(1, JobState::Completed) };
+    let frames = frames(9..10 + 3 * 3600, |n| {
+        let of_job = [
+            (metric::ELAPSED, 1000 * (n - 9)),
+            (metric::MEMORY_USED, if n == 400 { 3100 } else { 100 }),
+        ];
+        let of_job = of_job.map(|(metric, value)| (metric.of_job(job.id), value));
+        let noise = (metric::LOAD_1.of_node(), RandomId::generate().0 as i64 % 1_000_000);
+        two_busy_cores(n)
+            .into_iter()
+            .chain([noise])
+            .chain(of_job.into_iter().filter(|_| n < 910))
+            .collect()
+    });
+    history.store(&frames);
+    history.seal(Duration::ZERO);
+    (history, job)
+}
+
+#[test]
+fn old_samples_become_rollups_that_keep_means_peaks_and_counts() {
+    let (history, job) = three_hours();
+    let (store, hour) = (&history.history.store, |n: i64| *T0 + 10 + 3600 * n);
+    store.expire([hour(2) + 1, 0], u64::MAX).unwrap();
+    assert_eq!(
+        (history.files("segments"), history.files("rollups")),
+        (2, 2),
+        "one chunk straddles the floor"
+    );
+    for history in [&history, &history.copy(&["segments", "rollups"])] {
+        history.history.store.expire([hour(2), 0], u64::MAX).unwrap();
+        assert_eq!(history.values("samples", 10..10 + 3 * 3600, None), [Some(300.0); 36]);
+        assert_eq!(history.values("cpu_used_cores", 10..10 + 3 * 3600, None), [Some(2.0); 36]);
+        assert_eq!(history.values("samples", 7210..7213, None), [Some(1.0); 3]);
+        let means = [100.0, 110.0, 100.0].map(Some);
+        assert_eq!(history.values("memory_used_bytes", 10..910, Some(&job)), means);
+    }
+    history.record(vec![job.clone()]);
+    history.history.live().note(
+        &node(),
+        Digest { safe_before: i64::MAX, ..Digest::default() },
+        &node(),
+        Duration::ZERO,
+    );
+    history.runtime.block_on(history.history.summarise_finished()).unwrap();
+    assert_eq!(
+        store.catalog.summary(job.id).unwrap().unwrap().metrics["memory_used_bytes"].max,
+        3100.0
+    );
+
+    store.expire([hour(2), hour(1)], u64::MAX).unwrap();
+    assert_eq!(history.values("samples", 3310..3910, None), [None, Some(300.0)]);
+    assert_eq!(store.job(job.id).unwrap(), Some(job));
+}
+
+#[test]
+fn over_its_budget_a_collector_rolls_up_the_oldest_hours_first() {
+    let (history, _) = three_hours();
+    let store = &history.history.store;
+    store.catalog.flush().unwrap();
+    let used = store.expire([0, 0], u64::MAX).unwrap();
+    assert!(store.expire([0, 0], used - 5000).unwrap() <= used - 5000);
+    assert_eq!(history.values("samples", 10..310, None), [Some(300.0)]);
+    assert_eq!(history.values("samples", 7210..7213, None), [Some(1.0); 3]);
 }

@@ -1,7 +1,7 @@
 //! Files that survive a crash: checksummed records, atomic replacement and format markers.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -26,6 +26,14 @@ impl FileError {
     pub fn damaged(path: &Path, why: impl ToString) -> Self {
         let cause = io::Error::new(io::ErrorKind::InvalidData, why.to_string());
         Self { path: path.to_owned(), cause }
+    }
+
+    /// Whether the bytes are bad or gone, as against out of reach for now.
+    pub fn is_damage(&self) -> bool {
+        use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+        const EIO: i32 = 5;
+        matches!(self.cause.kind(), InvalidData | NotFound | UnexpectedEof)
+            || self.cause.raw_os_error() == Some(EIO)
     }
 }
 
@@ -64,7 +72,8 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     let draft = path.with_added_extension("draft");
     let _ = fs::remove_file(&draft);
     let mut file = create_new(&draft)?;
-    file.write_all(bytes).and_then(|()| file.sync_all()).at(&draft)?;
+    let written = file.write_all(bytes).and_then(|()| file.sync_all());
+    written.inspect_err(|_| drop(fs::remove_file(&draft))).at(&draft)?;
     fs::rename(&draft, path).at(path)?;
     sync_parent(path)
 }
@@ -120,6 +129,28 @@ pub fn records(mut file: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
     })
 }
 
+/// How many of the bytes of `file` are in whole records, and whether all of those are intact.
+pub fn measure_records(file: &[u8]) -> (usize, bool) {
+    let (mut length, mut intact) = (0, true);
+    for record in records(file) {
+        let header = file[length..].first_chunk().copied().map_or(0, u32::from_le_bytes);
+        length += HEADER_BYTES + header as usize;
+        intact &= record.is_some();
+    }
+    (length, intact)
+}
+
+/// Reads one record from a stream.
+pub fn read_record(stream: &mut impl Read) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; HEADER_BYTES];
+    stream.read_exact(&mut bytes)?;
+    let length = bytes.first_chunk().copied().map_or(0, u32::from_le_bytes);
+    stream.take(length.into()).read_to_end(&mut bytes)?;
+    let record = records(&bytes).next().ok_or(io::ErrorKind::UnexpectedEof)?;
+    let mismatch = || io::Error::new(io::ErrorKind::InvalidData, "a checksum does not match");
+    record.map(<[u8]>::to_vec).ok_or_else(mismatch)
+}
+
 /// A folder of files named by rising numbers.
 #[derive(Debug, Clone)]
 pub struct NumberedFiles(PathBuf);
@@ -132,6 +163,15 @@ impl NumberedFiles {
 
     pub fn path(&self, number: u64) -> PathBuf {
         self.0.join(format!("{number:012}"))
+    }
+
+    /// Takes a file out of the numbering, and keeps it for whoever wants to look.
+    pub fn set_aside(&self, number: u64) -> Result<()> {
+        let path = self.path(number);
+        match fs::rename(&path, path.with_extension("damaged")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            renamed => renamed.at(&path),
+        }
     }
 
     pub fn list(&self) -> Result<Vec<u64>> {

@@ -11,6 +11,10 @@ pub enum BadId {
     Job(String),
     #[error("{0:?} is not a machine's name; names are 1 to 63 letters, digits and hyphens")]
     Name(String),
+    #[error("{0:?} is not an address; write a host, host:7070, 10.0.0.1:7070 or [fd00::1]:7070")]
+    Address(String),
+    #[error("{0:?} is not a list of up to 100,000 hosts, such as node[01-64],login")]
+    Hosts(String),
 }
 
 /// A string on the wire and in JSON, which leaves room for the tasks of an array.
@@ -95,6 +99,13 @@ impl FromStr for AttemptId {
         let (job, number) = text.split_once('.').ok_or_else(bad)?;
         Ok(Self { job: job.parse()?, number: number.parse().map_err(|_| bad())? })
     }
+}
+
+/// Where a decision stands. A recovery starts a new epoch, which outranks every older index.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Revision {
+    pub epoch: u64,
+    pub index: u64,
 }
 
 /// Tells apart incarnations, requests and disks. Unique, but not secret.

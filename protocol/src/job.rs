@@ -8,7 +8,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{AttemptId, JobId, Name, User};
+use crate::{AttemptId, JobId, Name, Revision, User};
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_SCRIPT_BYTES: usize = 4 << 20;
@@ -25,6 +25,8 @@ pub struct Resources {
     pub on: Vec<Name>,
     /// Holds no CPUs, and so waits for none. Only admins may ask for this.
     pub shares_cpus: bool,
+    /// Run again if its node falls silent, although the first attempt may still be running there.
+    pub requeue: bool,
 }
 
 impl Resources {
@@ -176,8 +178,8 @@ impl Outcome {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct JobRecord {
     pub id: JobId,
-    /// The index of the decision that last changed it. Readers keep the highest.
-    pub revision: u64,
+    /// The decision that last changed it. Readers keep the highest.
+    pub revision: Revision,
     pub name: String,
     pub user: User,
     pub resources: Resources,

@@ -3,8 +3,13 @@
 //! Start with [`sample`] for history, and [`job`] and [`request`] for decisions.
 //! [`message`] lists what agents and collectors say to each other over a `link`.
 
+mod address;
+#[cfg(feature = "link")]
+pub mod blocking;
 pub mod codec;
 pub mod disk;
+pub mod hosts;
+mod identity;
 mod ids;
 pub mod job;
 #[cfg(feature = "link")]
@@ -15,7 +20,11 @@ pub mod node;
 pub mod profile;
 pub mod request;
 pub mod sample;
+pub mod settings;
+pub mod status;
 pub mod units;
 pub mod view;
 
-pub use ids::{AttemptId, BadId, JobId, Name, RandomId, User};
+pub use address::{Address, DEFAULT_PORT};
+pub use identity::{Identity, Role};
+pub use ids::{AttemptId, BadId, JobId, Name, RandomId, Revision, User};

@@ -1,20 +1,44 @@
 //! What agents and collectors say to each other.
 //!
-//! On a history link, each stream carries [`Upload`]s one way and [`Safe`]s the other. On a control
-//! link, the first stream carries a [`Hello`] and then [`Ended`]s one way and [`Order`]s the other;
-//! every later stream carries one [`Relayed`] request and its answer.
+//! An agent keeps one connection, to one collector. It begins each stream with an [`Opening`],
+//! which says what follows.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::job::{Launch, Outcome};
 use crate::node::{Digest, Inventory};
 use crate::request::Request;
 use crate::sample::{ChunkId, Frame};
-use crate::{AttemptId, User};
+use crate::settings::Roster;
+use crate::{AttemptId, Name, User};
 
 /// The largest message that is not an answer: room for the largest job.
 pub const MAX_MESSAGE_BYTES: usize = 16 << 20;
 pub const MAX_ANSWER_BYTES: usize = 256 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Opening {
+    /// A [`Standing`] comes back, and another whenever it changes.
+    Standing,
+    /// [`Upload`]s follow, and [`Receipt`]s come back.
+    Samples,
+    /// [`Ended`]s follow, and [`Order`]s come back.
+    Control(Box<Hello>),
+    /// One answer comes back.
+    Request(Box<Relayed>),
+    /// A fresh certificate for this key comes back.
+    Renew { public_key: Bytes },
+}
+
+/// What an agent needs to know to choose a collector.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub roster: Roster,
+    pub certificate_lifetime_seconds: u64,
+    pub stores_samples: bool,
+    pub has_quorum: bool,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Upload {
@@ -23,7 +47,16 @@ pub struct Upload {
     pub digest: Option<Digest>,
 }
 
-/// So many frames of the chunk are on a collector's disk, and the spool may let them go.
+/// Both acknowledgements in one message, since each message wakes the agent.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Receipt {
+    /// So many of the stream's frames are on this collector's disk. If this stops rising, the
+    /// agent moves to another.
+    pub received: u64,
+    pub safe: Vec<Safe>,
+}
+
+/// So many frames of the chunk are on two collectors' disks, and the spool may let them go.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Safe {
     pub chunk: ChunkId,
@@ -43,25 +76,28 @@ pub struct Ended {
     pub outcome: Outcome,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Order {
-    /// The sender's Raft term. An agent refuses one below the highest that it has seen.
-    pub term: u64,
-    pub action: Action,
-}
-
 /// Each is safe to repeat.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Action {
+pub enum Order {
     Launch(Box<Launch>),
     Stop(AttemptId),
     /// The attempt's end is committed, so it will never be launched again.
     Forget(AttemptId),
 }
 
-/// A request from a local user, for whom the agent vouches.
-#[derive(Debug, Serialize, Deserialize)]
+/// What the command line puts to a daemon's socket.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Asked {
+    pub request: Request,
+    /// The one that must answer, if any.
+    pub collector: Option<Name>,
+    /// An API token, which counts in place of the machine's word on who is asking.
+    pub token: Option<String>,
+}
+
+/// A request from a local user, for whom the machine vouches.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Relayed {
     pub user: User,
-    pub request: Request,
+    pub asked: Asked,
 }

@@ -14,6 +14,7 @@ pub struct Inventory {
     pub boot: String,
     pub offered_cpus: u32,
     pub offered_memory_bytes: u64,
+    pub allows_root_jobs: bool,
     pub containment: Tier,
     pub hardware: Hardware,
 }
@@ -36,8 +37,10 @@ pub struct Digest {
     pub cpu_used_cores: Option<f32>,
     pub job_cpu_cores: f32,
     pub memory_available_bytes: Option<u64>,
-    /// Every sample before this second is safe with a collector, or lost.
+    /// Every sample before this second is safe with the collectors, or lost.
     pub safe_before: i64,
     pub spool_bytes: u64,
+    /// Those before this one that are not safe yet.
+    pub spool_samples: u64,
     pub lost_samples: u64,
 }

@@ -16,6 +16,9 @@ pub struct Series {
     pub labels: BTreeMap<String, String>,
     /// Unix seconds, evenly spaced. A gap is `None`, never zero.
     pub points: Vec<(i64, Option<f64>)>,
+    /// Why its gaps may hide samples that exist.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incomplete: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -31,6 +34,8 @@ pub struct Summary {
     pub metrics: BTreeMap<String, Statistics>,
     /// As of the last sample. A finished job's record has the exact figures.
     pub usage: Usage,
+    /// Of two summaries of one job, the one made from more samples counts.
+    pub samples: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -68,4 +73,9 @@ pub struct Profile {
     pub series: Vec<Series>,
     /// The whole node's, including the work of others.
     pub node_series: Vec<Series>,
+}
+
+/// What to tell whoever reads these series, if they may lack samples.
+pub fn caveat<'a>(series: impl IntoIterator<Item = &'a Series>) -> Option<&'a str> {
+    series.into_iter().find_map(|one| one.incomplete.as_deref())
 }

@@ -5,7 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::job::JobSpec;
 use crate::profile::{Profile, Series};
-use crate::view::{JobView, NodeView, Status};
+use crate::settings::{AdminAction, Change, SettingsView};
+use crate::status::Status;
+use crate::view::{JobView, NodeView};
 use crate::{JobId, Name, RandomId};
 
 pub const MAX_JOBS_PER_PAGE: usize = 1000;
@@ -21,6 +23,8 @@ pub enum Request {
         spec: JobSpec,
     },
     Cancel(Vec<JobId>),
+    Hold(Vec<JobId>),
+    Release(Vec<JobId>),
     Jobs(JobFilter),
     /// A job without what its samples add, which is cheap enough to poll.
     Record(JobId),
@@ -34,6 +38,29 @@ pub enum Request {
     Token {
         lifetime_seconds: u64,
     },
+    Settings,
+    /// The newest so many of the admins' actions, oldest first.
+    AdminLog(usize),
+    /// Repeats of one `id` take effect once. An invitation is the answer; the rest give no text.
+    Administer {
+        id: RandomId,
+        order: Administration,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Administration {
+    Change(Change),
+    /// With no closure, opens the node again.
+    Node(Name, Option<Closure>),
+}
+
+/// Why a node takes no new jobs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Closure {
+    /// Whether its running jobs are given up too.
+    pub is_down: bool,
+    pub reason: String,
 }
 
 /// Selects jobs, newest first.
@@ -67,6 +94,8 @@ pub enum Response {
     Jobs(Vec<JobView>),
     Profile(Box<Profile>),
     Series(Vec<Series>),
+    Settings(SettingsView),
+    AdminLog(Vec<AdminAction>),
     Text(String),
 }
 
@@ -81,7 +110,10 @@ pub enum Refusal {
     Invalid(String),
     #[error("{0}")]
     Forbidden(String),
-    /// The same request may succeed later.
+    /// Nothing has been changed, and the same request may succeed later.
+    #[error("{0}")]
+    NotNow(String),
+    /// It may or may not have been carried out, and may succeed later.
     #[error("{0}")]
     Unavailable(String),
 }
@@ -112,5 +144,7 @@ responses!(
     Jobs(Vec<JobView>),
     Profile(Box<Profile>),
     Series(Vec<Series>),
+    Settings(SettingsView),
+    AdminLog(Vec<AdminAction>),
     Text(String)
 );

@@ -72,6 +72,10 @@ impl Frame {
         hasher.finalize()
     }
 
+    pub fn is_intact(&self) -> bool {
+        self.checksum == self.checksum()
+    }
+
     pub fn size(&self) -> usize {
         self.body.len()
     }
@@ -170,7 +174,7 @@ pub struct Row {
 
 impl Decoder {
     pub fn decode(&mut self, frame: &Frame) -> Result<Row, FrameError> {
-        if frame.checksum != frame.checksum() {
+        if !frame.is_intact() {
             return Err(FrameError::Checksum);
         }
         let follows = |(chunk, index, second): (ChunkId, u32, i64)| {

@@ -42,6 +42,7 @@ pub fn parse_duration(text: &str) -> Result<u64, UnitError> {
             "h" | "hr" | "hrs" | "hour" | "hours" => HOUR,
             "d" | "day" | "days" => DAY,
             "w" | "week" | "weeks" => 7 * DAY,
+            "y" | "year" | "years" => 365 * DAY,
             _ => return Err(UnitError::Duration),
         };
         seconds += count * unit as f64;

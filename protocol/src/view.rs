@@ -1,4 +1,4 @@
-//! Jobs, nodes and the cluster as users see them. These are the JSON that scripts rely on.
+//! Jobs and nodes as users see them. These are the JSON that scripts rely on.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -43,6 +43,9 @@ pub struct Analysis {
     pub metrics: BTreeMap<String, Statistics>,
     pub ranks: Vec<Rank>,
     pub findings: Vec<Finding>,
+    /// Why these may rest on too few samples.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incomplete: Option<String>,
 }
 
 impl JobView {
@@ -82,13 +85,20 @@ pub struct Rank {
 #[serde(rename_all = "snake_case")]
 pub enum MachineState {
     Up,
+    /// Takes no new jobs, and still has some.
+    Draining,
+    Drained,
     Unreachable,
+    Down,
 }
 
 impl fmt::Display for MachineState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Up => "up",
+            Self::Draining => "draining",
+            Self::Drained => "drained",
+            Self::Down => "down",
             Self::Unreachable => "unreachable",
         })
     }
@@ -108,38 +118,9 @@ pub struct NodeView {
     pub memory_allocated_bytes: u64,
     pub memory_available_bytes: Option<u64>,
     pub jobs: Vec<JobId>,
+    pub workstation: bool,
     pub containment: Tier,
     /// How far the node's clock is ahead of the collector's.
     pub clock_skew_seconds: Option<i64>,
     pub hardware: Hardware,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Status {
-    pub quorum: bool,
-    pub leader: Option<Name>,
-    pub collectors: Vec<CollectorStatus>,
-    pub nodes: Vec<NodeStatus>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct CollectorStatus {
-    pub name: Name,
-    pub state: MachineState,
-    pub url: String,
-    /// In local clusters only.
-    pub pid: Option<u32>,
-    /// Why it cannot store samples, if so.
-    pub problem: Option<String>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct NodeStatus {
-    pub name: Name,
-    pub state: MachineState,
-    pub collector: Option<Name>,
-    /// In local clusters only.
-    pub pid: Option<u32>,
-    pub spool_bytes: Option<u64>,
-    pub lost_samples: Option<u64>,
 }

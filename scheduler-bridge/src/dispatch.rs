@@ -1,102 +1,137 @@
-//! The leader's side of an agent's control connection.
+//! Tells an agent what to run. Any collector can, from its copy of the committed state.
 //!
-//! Orders are not queued. They are derived, whenever the committed state changes, from the
-//! difference between what the node should hold and what it has been told, so a crash or a new
-//! connection loses none. One stream carries them, so a launch never overtakes its own `Forget`.
+//! Orders are not queued. They are derived, whenever that state changes, from the difference
+//! between what the node should hold and what it has been told, so a crash or a new connection
+//! loses none. One stream carries them, so a launch never overtakes its own `Forget`.
+//!
+//! A copy that lags could launch again what another collector has told the agent to forget. So
+//! after the agent's hello, and before any order, we catch up with a majority.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anthill_protocol::link::{self, LinkError};
-use anthill_protocol::message::{Action, Ended, Hello, MAX_MESSAGE_BYTES, Order, Relayed};
+use anthill_protocol::message::{Ended, Hello, MAX_MESSAGE_BYTES, Order};
+use anthill_protocol::node::Inventory;
 use anthill_protocol::request::Refusal;
-use anthill_protocol::{AttemptId, Name};
+use anthill_protocol::{AttemptId, Identity, Name, Role};
 use anthill_scheduler::{Event, Scheduler};
-use parking_lot::Mutex;
-use quinn::{Connection, RecvStream, SendStream};
+use quinn::{RecvStream, SendStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::{Bridge, Caller};
+use crate::Bridge;
 
 /// Ends from one node that may be waiting to be committed together.
 const CONCURRENT_ENDS: usize = 256;
+const RETRY_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
-enum DispatchError {
+pub(crate) enum DispatchError {
     #[error(transparent)]
     Link(#[from] LinkError),
     #[error(transparent)]
     Refused(#[from] Refusal),
-    #[error("this collector is not the leader")]
-    NotLeader,
+    #[error("another agent has joined under this node's name")]
+    Displaced,
 }
-
-/// Each node's current connection.
-#[derive(Default)]
-pub(crate) struct Agents(Mutex<HashMap<Name, Connection>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Told {
     Launch,
     Stop,
+    /// It was launched by a decision that a recovery lost, and is left to run to its end.
+    Nothing,
 }
 
 /// The attempts that a node holds, as far as this connection knows.
 type Held = watch::Sender<BTreeMap<AttemptId, Told>>;
 
-impl Bridge {
-    /// Serves the control connection of the agent whose certificate names `node`.
-    pub async fn serve_agent(self: Arc<Self>, node: Name, connection: Connection) {
-        if let Some(former) = self.agents.0.lock().insert(node.clone(), connection.clone()) {
-            former.close(0_u32.into(), b"replaced by a newer connection");
-        }
-        let Err(error) = self.converse(&node, &connection).await;
-        if connection.close_reason().is_none() {
-            tracing::warn!(%node, %error, "closing an agent's control connection");
-            connection.close(1_u32.into(), error.to_string().as_bytes());
+/// Tries for as long as there is no quorum.
+async fn persist<T, Try>(attempt: impl Fn() -> Try) -> Result<T, Refusal>
+where
+    Try: Future<Output = Result<T, Refusal>>,
+{
+    loop {
+        match attempt().await {
+            Err(Refusal::NotNow(_) | Refusal::Unavailable(_)) => {
+                tokio::time::sleep(RETRY_EVERY).await
+            }
+            done => return done,
         }
     }
+}
 
-    async fn converse(
+impl Bridge {
+    pub(crate) async fn dispatch(
         self: &Arc<Self>,
-        node: &Name,
-        connection: &Connection,
-    ) -> Result<Infallible, DispatchError> {
-        let (orders, mut reports) = connection.accept_bi().await.map_err(LinkError::from)?;
-        let Hello { inventory, held } = link::receive(&mut reports, MAX_MESSAGE_BYTES).await?;
-        let is_known =
-            self.decisions.scheduler().nodes().get(node).is_some_and(|n| n.inventory == inventory);
-        if !is_known {
-            self.decisions
-                .commit(Event::Joined { node: node.clone(), inventory: inventory.into() })
-                .await?;
+        node: &Identity,
+        hello: Hello,
+        orders: SendStream,
+        reports: RecvStream,
+    ) -> DispatchError {
+        let held = match self.take_stock(node, &hello).await {
+            Ok(held) => held,
+            Err(refusal) => return refusal.into(),
+        };
+        let Err(error) = tokio::select! {
+            failure = self.send_orders(&node.machine, &hello.inventory, orders, &held) => failure,
+            failure = self.take_ends(&node.machine, reports, &held) => failure,
+        };
+        error
+    }
+
+    /// Brings the committed state, and our copy of it, up to date with the agent's hello.
+    async fn take_stock(
+        &self,
+        agent: &Identity,
+        Hello { inventory, held }: &Hello,
+    ) -> Result<Held, Refusal> {
+        let (node, is_workstation) = (&agent.machine, agent.role == Role::Workstation);
+        persist(|| self.decisions.catch_up()).await?;
+        let mut events = Vec::new();
+        {
+            let scheduler = self.decisions.scheduler();
+            let known =
+                scheduler.nodes().get(node).map(|node| (&node.inventory, node.is_workstation));
+            if known != Some((inventory, is_workstation)) {
+                let inventory = inventory.clone().into();
+                events.push(Event::Joined { node: node.clone(), inventory, is_workstation });
+            }
+            if scheduler.has_doubts(node, held) {
+                events.push(Event::Found { node: node.clone(), held: held.clone() });
+            }
         }
-        let held = Held::new(held.into_iter().map(|attempt| (attempt, Told::Launch)).collect());
-        tokio::select! {
-            failure = self.send_orders(node, orders, &held) => failure,
-            failure = self.take_ends(node, reports, &held) => failure,
-            failure = self.take_requests(connection) => failure,
+        for event in events {
+            persist(|| self.decisions.commit(event.clone())).await?;
+            persist(|| self.decisions.catch_up()).await?;
         }
+        let scheduler = self.decisions.scheduler();
+        let told = |attempt: &AttemptId| match scheduler.has_lost(attempt.job) {
+            true => (*attempt, Told::Nothing),
+            false => (*attempt, Told::Launch),
+        };
+        Ok(Held::new(held.iter().map(told).collect()))
     }
 
     async fn send_orders(
         &self,
         node: &Name,
+        inventory: &Inventory,
         mut stream: SendStream,
         held: &Held,
     ) -> Result<Infallible, DispatchError> {
         let (mut changes, mut reports) = (self.decisions.changes_on(node), held.subscribe());
         loop {
-            let term = self.decisions.leading_term().ok_or(DispatchError::NotLeader)?;
-            let mut actions = Vec::new();
+            let mut orders = None;
             held.send_if_modified(|held| {
-                actions = reconcile(&self.decisions.scheduler(), node, held);
+                orders = reconcile(&self.decisions.scheduler(), node, inventory, held);
                 false
             });
-            for action in actions {
-                link::send(&mut stream, &Order { term, action }).await?;
+            for order in orders.ok_or(DispatchError::Displaced)? {
+                link::send(&mut stream, &order).await?;
             }
             tokio::select! {
                 _ = changes.changed() => {}
@@ -115,65 +150,48 @@ impl Bridge {
         loop {
             let Ended { attempt, outcome } = link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
             // Even an attempt that we have no use for must be answered with a `Forget`.
-            held.send_modify(|held| _ = held.entry(attempt).or_insert(Told::Launch));
+            held.send_modify(|held| {
+                if held.get(&attempt).is_none_or(|told| *told == Told::Nothing) {
+                    held.insert(attempt, Told::Launch);
+                }
+            });
             while commits.try_join_next().is_some() {}
             if commits.len() >= CONCURRENT_ENDS {
                 commits.join_next().await;
             }
-            let (bridge, event) =
-                (self.clone(), Event::Ended { node: node.clone(), attempt, outcome });
-            commits.spawn(async move {
-                while let Err(error) = bridge.decisions.commit(event.clone()).await {
-                    tracing::warn!(%attempt, %error, "cannot commit the end of a job");
-                    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-                }
-            });
-        }
-    }
-
-    async fn take_requests(
-        self: &Arc<Self>,
-        connection: &Connection,
-    ) -> Result<Infallible, DispatchError> {
-        loop {
-            let (mut answer, mut question) =
-                connection.accept_bi().await.map_err(LinkError::from)?;
-            let bridge = self.clone();
-            tokio::spawn(async move {
-                let reply = match link::receive(&mut question, MAX_MESSAGE_BYTES).await {
-                    Ok(Relayed { user, request }) => {
-                        bridge.handle(&Caller { user, read_only: false }, request).await
-                    }
-                    Err(error) => Err(Refusal::Invalid(error.to_string())),
-                };
-                // An agent that misses the answer asks again.
-                let _ = link::send(&mut answer, &reply).await;
-            });
+            let is_ours = |node: &anthill_scheduler::Node| node.jobs.contains(&attempt.job);
+            if self.decisions.scheduler().nodes().get(node).is_some_and(is_ours) {
+                let (bridge, event) =
+                    (self.clone(), Event::Ended { node: node.clone(), attempt, outcome });
+                commits
+                    .spawn(async move { persist(|| bridge.decisions.commit(event.clone())).await });
+            }
         }
     }
 }
 
-/// The orders that bring a node in line with the committed state. `held` is updated as if they
-/// had been sent.
+/// The orders that bring a node in line with the committed state, unless that state is about
+/// another agent's disk. `held` is updated as if they had been sent.
 fn reconcile(
     scheduler: &Scheduler,
     node: &Name,
+    inventory: &Inventory,
     held: &mut BTreeMap<AttemptId, Told>,
-) -> Vec<Action> {
-    let mut actions = Vec::new();
-    let mut before = std::mem::take(held);
-    let jobs = scheduler.nodes().get(node).into_iter().flat_map(|node| &node.jobs);
-    for job in jobs.filter_map(|id| scheduler.jobs().get(id)) {
+) -> Option<Vec<Order>> {
+    let node = scheduler.nodes().get(node).filter(|node| node.inventory.disk == inventory.disk)?;
+    let (mut orders, mut before) = (Vec::new(), std::mem::take(held));
+    for job in node.jobs.iter().filter_map(|id| scheduler.jobs().get(id)) {
         let attempt = job.record.attempt_id();
         let wanted = if job.cancelled_by.is_some() { Told::Stop } else { Told::Launch };
         if before.remove(&attempt) != Some(wanted) {
-            actions.push(match wanted {
-                Told::Launch => Action::Launch(job.launch().into()),
-                Told::Stop => Action::Stop(attempt),
+            orders.push(match wanted {
+                Told::Stop => Order::Stop(attempt),
+                _ => Order::Launch(job.launch().into()),
             });
         }
         held.insert(attempt, wanted);
     }
-    actions.extend(before.into_keys().map(Action::Forget));
-    actions
+    held.extend(before.extract_if(.., |_, told| *told == Told::Nothing));
+    // First, so that a stale attempt is being stopped before its successor starts beside it.
+    Some(before.into_keys().map(Order::Forget).chain(orders).collect())
 }

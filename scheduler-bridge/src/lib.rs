@@ -1,105 +1,190 @@
 //! Joins the scheduler to monitoring. Internal to Anthill.
 //!
 //! Every request goes through [`Bridge::handle`], the only place that authorises. Decisions are
-//! committed through `raft`. From the committed state, `placement` starts jobs on live nodes,
-//! `dispatch` tells the agents, and `publish` writes job records to history.
+//! committed through `raft` to the `state`: the queue, and the settings with their `amendment`s.
+//! From that, `placement` starts jobs on live nodes, `dispatch` tells the agents, and `publish`
+//! writes job records to history. `connections` serves agents, peers and guests.
+//!
+//! [`folder`] creates, recovers and restores a collector that is not running.
 
+mod admin;
+mod amendment;
+mod backup;
+mod connections;
 mod dispatch;
 mod door;
+mod enrolment;
+pub mod folder;
 mod placement;
 mod publish;
 mod raft;
+mod state;
+mod status;
 mod tokens;
 mod views;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anthill_collector::History;
+use anthill_collector::{History, HistoryError, Mesh, Store};
 use anthill_protocol::disk::FileError;
-use anthill_protocol::link::Identity;
-use anthill_protocol::request::Refusal;
-use anthill_protocol::{JobId, Name, User};
-use anthill_scheduler::{Event, WaitReason};
+use anthill_protocol::link::{Authority, Endpoint, LinkError};
+use anthill_protocol::message::Standing;
+use anthill_protocol::settings::{AdminAction, Settings};
+use anthill_protocol::{JobId, Name, RandomId, User};
+use anthill_scheduler::WaitReason;
+use jiff::Timestamp;
 use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
+pub use backup::Backup;
+pub use state::Declared;
 pub use tokens::Purpose;
 
-use crate::raft::Decisions;
+use crate::raft::{Committed, Decisions};
 use crate::tokens::Tokens;
 
 pub struct Config {
+    /// The collector's folder.
     pub dir: PathBuf,
-    pub identity: Identity,
-    /// Where this collector's pages are, without a trailing slash.
-    pub url: String,
-    /// The uids, besides root's, that may see and cancel every job.
-    pub admins: Vec<u32>,
-    pub nodes: BTreeSet<Name>,
+    /// Who runs the collector, and so can read its keys. On its machine, they count as root.
+    pub owner_uid: u32,
+    pub disk_budget_bytes: Option<u64>,
+    /// For a local cluster.
+    pub declared: Option<Declared>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum BridgeError {
     #[error(transparent)]
     File(#[from] FileError),
+    #[error(transparent)]
+    History(#[from] HistoryError),
+    #[error(transparent)]
+    Link(#[from] LinkError),
     #[error("the queue's log failed: {0}")]
     Raft(String),
+    #[error("{0} has been removed from the cluster, and needs a new invitation to come back")]
+    Removed(Name),
+    #[error("{0}")]
+    Backup(String),
 }
 
-/// Whoever makes a request, as a node or a token vouches for them.
-#[derive(Debug, Clone)]
+/// Whoever makes a request.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Caller {
-    pub user: User,
+    user: User,
+    /// The machine that vouches for them, unless a token does.
+    machine: Option<Name>,
+    is_collectors_root: bool,
     /// True for a browser's cookie, which other programs on the same host can also receive.
-    pub read_only: bool,
+    read_only: bool,
+}
+
+impl Caller {
+    fn action(&self, id: RandomId, action: String) -> AdminAction {
+        let (user, machine) = (self.user.name.clone(), self.machine.clone());
+        AdminAction { id, at: Timestamp::now(), user, machine, action }
+    }
 }
 
 pub struct Bridge {
     config: Config,
+    /// Where this collector's pages are, without a trailing slash.
+    url: String,
+    endpoint: Arc<Endpoint>,
+    authority: Authority,
     history: Arc<History>,
     decisions: Decisions,
     tokens: Tokens,
+    standing: watch::Sender<Standing>,
     /// From the latest plan. Reasons follow live state, so they are never committed.
     waiting: RwLock<BTreeMap<JobId, WaitReason>>,
-    agents: dispatch::Agents,
 }
 
 impl Bridge {
-    /// Returns once the log has been replayed and this collector leads.
-    pub async fn start(config: Config, history: Arc<History>) -> Result<Arc<Self>, BridgeError> {
-        let tokens = Tokens::open(&config.dir.join("token.key"))?;
-        let decisions = Decisions::open(config.dir.join("raft")).await?;
-        let enrolled = decisions.commit(Event::Enrolled(config.nodes.clone())).await;
-        enrolled.map_err(|refusal| BridgeError::Raft(refusal.to_string()))?;
-        let (waiting, agents) = Default::default();
-        Ok(Arc::new(Self { config, history, decisions, tokens, waiting, agents }))
+    /// Opens the collector's history and its log. It serves nobody until it is [`Self::run`].
+    pub async fn start(config: Config, endpoint: Endpoint) -> Result<Arc<Self>, BridgeError> {
+        let (endpoint, authority) = (Arc::new(endpoint), Authority::load(&config.dir)?);
+        let (us, data) = (endpoint.identity().machine.clone(), folder::data(&config.dir));
+        let store = Store::open(&data)?;
+        let committed = Committed::new(folder::settings(&config.dir)?, config.declared.clone());
+        let settings = committed.settings().borrow().clone();
+        let url = settings.collectors.get(&us).ok_or(BridgeError::Removed(us.clone()))?.url.clone();
+        folder::refound_if_alone(&config.dir, &us, &settings, &store)?;
+
+        let mesh = Mesh::new(endpoint.clone(), committed.settings());
+        let history = History::new(store, mesh.clone(), config.disk_budget_bytes)?;
+        let decisions = Decisions::open(&data, committed, mesh).await?;
+        let standing = Standing {
+            roster: settings.roster(),
+            certificate_lifetime_seconds: settings.policy.certificate_lifetime_seconds,
+            stores_samples: true,
+            has_quorum: false,
+        };
+        let (tokens, standing, waiting) =
+            (Tokens::new(&authority), watch::Sender::new(standing), RwLock::default());
+        Ok(Arc::new(Self {
+            config,
+            url,
+            endpoint,
+            authority,
+            history,
+            decisions,
+            tokens,
+            standing,
+            waiting,
+        }))
     }
 
-    /// Places jobs and publishes their records, until the log fails.
-    pub async fn run(&self) -> BridgeError {
+    /// Does all that a collector does but serve pages, until its files fail or it is removed.
+    pub async fn run(self: &Arc<Self>) -> BridgeError {
+        // Its own task, so that a large batch of samples holds up no decision.
+        let history = self.history.clone();
+        let mut history = tokio::task::JoinSet::from_iter([async move { history.run().await }]);
         tokio::select! {
+            Some(failure) = history.join_next() => match failure {
+                Ok(failure) => failure.into(),
+                Err(panic) => std::panic::resume_unwind(panic.into_panic()),
+            },
+            failure = self.decisions.run() => failure,
+            failure = self.follow_settings() => failure,
+            never = self.accept_connections() => match never {},
+            never = self.keep_standing() => match never {},
+            never = self.renew_own_certificate() => match never {},
             never = self.place_jobs() => match never {},
             never = self.publish_records() => match never {},
-            failure = self.decisions.failure() => failure,
+            never = self.archive_jobs() => match never {},
         }
     }
 
-    /// Cancels every unfinished job. Called before [`Self::run`], it lets none of them start.
-    pub async fn cancel_all(&self, by: &str) -> Result<(), Refusal> {
-        let jobs = self.decisions.scheduler().jobs().keys().copied().collect();
-        self.decisions.commit(Event::Cancel { jobs, by: by.into() }).await.map(drop)
-    }
-
-    pub async fn close(&self) {
+    pub async fn close(&self) -> Result<(), BridgeError> {
+        self.endpoint.close().await;
         self.decisions.close().await;
-    }
-
-    pub fn has_enrolled(&self, node: &Name) -> bool {
-        self.config.nodes.contains(node)
+        self.publish().await?;
+        Ok(self.history.close()?)
     }
 
     pub fn cluster(&self) -> &Name {
-        &self.config.identity.cluster
+        &self.endpoint.identity().cluster
     }
+
+    fn us(&self) -> &Name {
+        &self.endpoint.identity().machine
+    }
+
+    fn mesh(&self) -> &Arc<Mesh> {
+        self.history.mesh()
+    }
+
+    fn settings(&self) -> Arc<Settings> {
+        self.mesh().settings()
+    }
+}
+
+/// Whether a collector could start in `dir`. sled cannot be opened on a full disk.
+pub fn has_room(dir: &std::path::Path) -> bool {
+    anthill_collector::has_room(dir, 2 << 20)
 }

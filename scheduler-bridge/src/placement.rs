@@ -1,10 +1,12 @@
 //! Feeds the scheduler live node state, and commits the starts that it proposes.
+//!
+//! Every collector plans, to know why jobs wait. Only the leader commits.
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anthill_protocol::Name;
+use anthill_protocol::{AttemptId, Name};
 use anthill_scheduler::{Event, LiveNode, Scheduler};
 
 use crate::Bridge;
@@ -23,23 +25,44 @@ impl Bridge {
     pub(crate) async fn place_jobs(&self) -> Infallible {
         let (mut changes, mut arrivals) =
             (self.decisions.changes(), self.history.live().arrivals());
+        let mut leaders = self.decisions.leaders();
         loop {
             let plan = {
                 let scheduler = self.decisions.scheduler();
                 scheduler.plan(&self.live_nodes(&scheduler))
             };
             *self.waiting.write() = plan.waiting;
-            if !plan.starts.is_empty()
-                && let Err(error) = self.decisions.commit(Event::Start(plan.starts)).await
-            {
-                tracing::warn!(%error, "cannot start jobs");
+            let leading_since = self.decisions.leading_since();
+            let silent = leading_since.map(|since| self.silent_attempts(since.elapsed()));
+            let events = [
+                (!plan.starts.is_empty()).then_some(Event::Start(plan.starts)),
+                silent.filter(|silent| !silent.is_empty()).map(Event::Silent),
+            ];
+            for event in events.into_iter().flatten().filter(|_| leading_since.is_some()) {
+                if let Err(error) = self.decisions.commit(event).await {
+                    tracing::warn!(%error, "cannot place jobs");
+                }
             }
             tokio::select! {
-                _ = changes.changed() => {}
-                _ = arrivals.changed() => {}
-                () = tokio::time::sleep(REPLAN_EVERY) => {}
-            }
+                            _ = changes.changed() => {}
+                            _ = arrivals.changed() => {}
+            _ = leaders.changed() => {}
+                            () = tokio::time::sleep(REPLAN_EVERY) => {}
+                        }
         }
+    }
+
+    /// Those that asked to be run again, on nodes that are past the timeout. Silence counts only
+    /// while we have led, or an outage of the collectors would pass for one of every node.
+    fn silent_attempts(&self, led_for: Duration) -> Vec<AttemptId> {
+        let timeout = Duration::from_secs(self.settings().policy.node_timeout_seconds);
+        let scheduler = self.decisions.scheduler();
+        let silent = scheduler.nodes().iter().filter(|(name, _)| {
+            led_for > timeout
+                && self.history.live().sighting(name).is_none_or(|seen| seen.age() > timeout)
+        });
+        let jobs = silent.flat_map(|(_, node)| &node.jobs).map(|id| &scheduler.jobs()[id].record);
+        jobs.filter(|job| job.resources.requeue).map(|job| job.attempt_id()).collect()
     }
 
     /// The nodes that are reporting now.

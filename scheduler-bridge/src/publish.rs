@@ -1,48 +1,62 @@
-//! Writes changed job records to history, and then lets finished jobs leave the replicated state.
+//! Writes job records and admins' actions to history, and lets finished jobs leave the replicated
+//! state once their records are safe there.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anthill_protocol::JobId;
+use anthill_collector::HistoryError;
 use anthill_protocol::job::JobRecord;
-use anthill_protocol::request::Refusal;
 use anthill_scheduler::Event;
+use tokio::time::{sleep, timeout};
 
 use crate::Bridge;
 
 /// Readers look in the replicated state first, so there is no hurry, and batches save fsyncs.
 const BATCH_EVERY: Duration = Duration::from_millis(250);
+const RETRY_EVERY: Duration = Duration::from_secs(2);
+const ARCHIVE_BATCH: usize = 5000;
 
 impl Bridge {
+    /// Every collector does this for itself. One that skips ahead by a snapshot has the rest
+    /// repaired.
     pub(crate) async fn publish_records(&self) -> Infallible {
         let mut changes = self.decisions.changes();
-        let mut unpublished = BTreeSet::new();
         loop {
-            unpublished.append(&mut self.decisions.take_unpublished());
-            if unpublished.is_empty() {
-                let _ = changes.changed().await;
-                continue;
+            if let Err(error) = self.publish().await {
+                tracing::warn!(%error, "cannot publish job records");
+                changes.mark_changed();
+                sleep(RETRY_EVERY).await;
             }
-            match self.publish(&unpublished).await {
-                Ok(()) => unpublished.clear(),
-                Err(error) => tracing::warn!(%error, "cannot publish job records"),
-            }
-            tokio::time::sleep(BATCH_EVERY).await;
+            sleep(BATCH_EVERY).await;
+            let _ = changes.changed().await;
         }
     }
 
-    async fn publish(&self, jobs: &BTreeSet<JobId>) -> Result<(), Refusal> {
-        let records: Vec<JobRecord> = {
-            let scheduler = self.decisions.scheduler();
-            jobs.iter().filter_map(|id| Some(scheduler.jobs().get(id)?.record.clone())).collect()
-        };
-        let finished = records.iter().filter(|record| record.state.is_finished());
-        let finished: Vec<JobId> = finished.map(|record| record.id).collect();
-        self.with_history(move |history| Ok(history.record_jobs(records)?)).await?;
-        if !finished.is_empty() {
-            self.decisions.commit(Event::Archived(finished)).await?;
-        }
+    pub(crate) async fn publish(&self) -> Result<(), HistoryError> {
+        let (jobs, actions) = self.decisions.unpublished();
+        self.history.record(jobs.clone(), actions.clone()).await?;
+        self.decisions.mark_published(&jobs, actions.len());
         Ok(())
+    }
+
+    pub(crate) async fn archive_jobs(&self) -> Infallible {
+        let mut changes = self.decisions.changes();
+        loop {
+            let _ = timeout(RETRY_EVERY, changes.changed()).await;
+            sleep(BATCH_EVERY).await;
+            if self.decisions.leading_since().is_none() {
+                continue;
+            }
+            let finished: Vec<JobRecord> = {
+                let scheduler = self.decisions.scheduler();
+                let records = scheduler.jobs().values().map(|job| &job.record);
+                records.filter(|job| job.state.is_finished()).take(ARCHIVE_BATCH).cloned().collect()
+            };
+            let jobs = finished.iter().map(|job| job.id).collect();
+            if !finished.is_empty() && self.history.make_safe(finished).await {
+                // If not, the next leader does it.
+                let _ = self.decisions.commit(Event::Archived(jobs)).await;
+            }
+        }
     }
 }

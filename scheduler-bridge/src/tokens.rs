@@ -2,18 +2,17 @@
 //! cluster's token key.
 
 use std::collections::HashMap;
-use std::io;
-use std::path::Path;
 
-use anthill_protocol::disk::{self, At};
+use anthill_protocol::link::Authority;
 use anthill_protocol::{RandomId, User, codec};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use ring::rand::SystemRandom;
 use ring::{digest, hmac};
 use serde::{Deserialize, Serialize};
+
+use crate::Caller;
 
 pub(crate) const CODE_SECONDS: u64 = 15 * 60;
 pub(crate) const COOKIE_SECONDS: u64 = 7 * 24 * 3600;
@@ -30,11 +29,14 @@ pub enum Purpose {
 struct Claim {
     purpose: Purpose,
     user: User,
+    is_collectors_root: bool,
+    generation: u64,
     expires: i64,
     id: RandomId,
 }
 
 pub(crate) struct Tokens {
+    /// The same on every collector.
     key: hmac::Key,
     /// Codes are signed with a key that dies with the process, as does the memory of their use.
     code_key: hmac::Key,
@@ -42,18 +44,10 @@ pub(crate) struct Tokens {
 }
 
 impl Tokens {
-    pub(crate) fn open(path: &Path) -> disk::Result<Self> {
-        let secret = || -> disk::Result<[u8; digest::SHA256_OUTPUT_LEN]> {
-            let random = ring::rand::generate(&SystemRandom::new());
-            Ok(random.map_err(|_| io::Error::other("no random bytes")).at(path)?.expose())
-        };
-        let kept = match disk::load(path)? {
-            Some(kept) => kept,
-            None => secret().and_then(|new| disk::save(path, &new).map(|()| new))?,
-        };
-        let [key, code_key] =
-            [kept, secret()?].map(|secret| hmac::Key::new(hmac::HMAC_SHA256, &secret));
-        Ok(Self { key, code_key, spent_codes: Mutex::default() })
+    pub(crate) fn new(authority: &Authority) -> Self {
+        let [key, code_key] = ["tokens".into(), format!("codes {}", RandomId::generate())]
+            .map(|purpose| hmac::Key::new(hmac::HMAC_SHA256, &authority.derive_secret(&purpose)));
+        Self { key, code_key, spent_codes: Mutex::default() }
     }
 
     fn key(&self, purpose: Purpose) -> &hmac::Key {
@@ -63,22 +57,32 @@ impl Tokens {
     pub(crate) fn issue(
         &self,
         purpose: Purpose,
-        user: &User,
-        seconds: u64,
-        now: Timestamp,
+        caller: &Caller,
+        generation: u64,
+        expires: i64,
     ) -> String {
-        let expires = now.as_second().saturating_add_unsigned(seconds);
-        let claim = Claim { purpose, user: user.clone(), expires, id: RandomId::generate() };
+        let Caller { user, is_collectors_root, .. } = caller.clone();
+        let id = RandomId::generate();
+        let claim = Claim { purpose, user, is_collectors_root, generation, expires, id };
         let claim = codec::encode_compact(&claim);
         BASE64.encode([&claim, hmac::sign(self.key(purpose), &claim).as_ref()].concat())
     }
 
-    pub(crate) fn check(&self, purpose: Purpose, token: &str, now: Timestamp) -> Option<User> {
+    pub(crate) fn check(
+        &self,
+        purpose: Purpose,
+        token: &str,
+        generation: u64,
+        now: Timestamp,
+    ) -> Option<Caller> {
         let token = BASE64.decode(token).ok()?;
         let (claim, signature) = token.split_last_chunk::<{ digest::SHA256_OUTPUT_LEN }>()?;
         hmac::verify(self.key(purpose), claim, signature).ok()?;
         let claim: Claim = codec::decode(claim).ok()?;
-        if claim.purpose != purpose || claim.expires <= now.as_second() {
+        if claim.purpose != purpose
+            || claim.generation < generation
+            || claim.expires <= now.as_second()
+        {
             return None;
         }
         if purpose == Purpose::Code {
@@ -86,7 +90,8 @@ impl Tokens {
             spent.retain(|_, expires| *expires > now.as_second());
             spent.insert(claim.id, claim.expires).is_none().then_some(())?;
         }
-        Some(claim.user)
+        let Claim { user, is_collectors_root, .. } = claim;
+        Some(Caller { user, machine: None, is_collectors_root, read_only: purpose != Purpose::Api })
     }
 }
 
@@ -96,20 +101,30 @@ mod tests {
 
     #[test]
     fn a_token_is_good_for_its_purpose_its_time_and_its_cluster_alone() {
-        let dir = tempfile::tempdir().unwrap();
-        let [ours, restarted, theirs] =
-            ["a", "a", "b"].map(|key| Tokens::open(&dir.path().join(key)).unwrap());
+        let [a, b] = [(); 2].map(|()| Authority::generate("c".parse().unwrap()).unwrap());
+        let [ours, peers, theirs] = [&a, &a, &b].map(Tokens::new);
         let user = User { name: "u1".into(), uid: 1000 };
-        let [now, later] = [100, 160].map(|second| Timestamp::from_second(second).unwrap());
+        let caller = Caller {
+            user: user.clone(),
+            machine: None,
+            is_collectors_root: false,
+            read_only: false,
+        };
+        let holder = |tokens: &Tokens, purpose, token: &str, generation, second| {
+            let now = Timestamp::from_second(second).unwrap();
+            tokens.check(purpose, token, generation, now).map(|caller| caller.user)
+        };
 
-        let cookie = ours.issue(Purpose::Cookie, &user, 60, now);
-        assert_eq!(restarted.check(Purpose::Cookie, &cookie, now), Some(user.clone()));
-        assert_eq!(ours.check(Purpose::Api, &cookie, now), None);
-        assert_eq!(ours.check(Purpose::Cookie, &cookie, later), None);
-        assert_eq!(theirs.check(Purpose::Cookie, &cookie, now), None);
+        let cookie = ours.issue(Purpose::Cookie, &caller, 0, 160);
+        assert_eq!(holder(&peers, Purpose::Cookie, &cookie, 0, 100), Some(user.clone()));
+        assert_eq!(holder(&ours, Purpose::Api, &cookie, 0, 100), None);
+        assert_eq!(holder(&ours, Purpose::Cookie, &cookie, 1, 100), None);
+        assert_eq!(holder(&ours, Purpose::Cookie, &cookie, 0, 160), None);
+        assert_eq!(holder(&theirs, Purpose::Cookie, &cookie, 0, 100), None);
 
-        let code = ours.issue(Purpose::Code, &user, 60, now);
-        let uses = [&ours, &ours, &restarted].map(|tokens| tokens.check(Purpose::Code, &code, now));
+        let code = ours.issue(Purpose::Code, &caller, 0, 160);
+        let uses =
+            [&ours, &ours, &peers].map(|tokens| holder(tokens, Purpose::Code, &code, 0, 100));
         assert_eq!(uses, [Some(user), None, None]);
     }
 }

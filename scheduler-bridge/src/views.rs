@@ -2,16 +2,22 @@
 
 use anthill_collector::Sighting;
 use anthill_protocol::job::{JobRecord, JobState};
-use anthill_protocol::view::{
-    CollectorStatus, JobView, MachineState, NodeStatus, NodeView, Requested, Status,
-};
+use anthill_protocol::request::Closure;
+use anthill_protocol::view::{JobView, MachineState, NodeView, Requested};
 use anthill_protocol::{JobId, Name};
+use anthill_scheduler::Node;
 use jiff::Timestamp;
 
 use crate::Bridge;
 
-fn state(sighting: Option<&Sighting>) -> MachineState {
-    if sighting.is_some() { MachineState::Up } else { MachineState::Unreachable }
+pub(crate) fn node_state(node: &Node, is_reporting: bool) -> MachineState {
+    match &node.closure {
+        Some(Closure { is_down: true, .. }) => MachineState::Down,
+        _ if !is_reporting => MachineState::Unreachable,
+        Some(_) if node.jobs.is_empty() => MachineState::Drained,
+        Some(_) => MachineState::Draining,
+        None => MachineState::Up,
+    }
 }
 
 fn hundredths(value: f64) -> f64 {
@@ -19,18 +25,18 @@ fn hundredths(value: f64) -> f64 {
 }
 
 impl Bridge {
-    fn fresh_sighting(&self, node: &Name) -> Option<Sighting> {
+    pub(crate) fn fresh_sighting(&self, node: &Name) -> Option<Sighting> {
         self.history.live().sighting(node).filter(Sighting::is_fresh)
     }
 
     pub(crate) fn job_url(&self, id: JobId) -> String {
-        format!("{}/jobs/{id}", self.config.url)
+        format!("{}/jobs/{id}", self.url)
     }
 
     pub(crate) fn job_view(&self, record: &JobRecord) -> JobView {
         let silent = record.nodes.iter().find(|node| self.fresh_sighting(node).is_none());
         let (state, reason) = match (record.state, silent) {
-            (JobState::Pending, _) => {
+            (JobState::Pending, _) if record.reason.is_none() => {
                 (JobState::Pending, self.waiting.read().get(&record.id).map(ToString::to_string))
             }
             (JobState::Running, Some(node)) => {
@@ -82,8 +88,9 @@ impl Bridge {
             let jobs = node.jobs.iter().filter_map(|id| scheduler.jobs().get(id));
             NodeView {
                 name: name.clone(),
-                state: state(fresh),
-                reason: fresh.is_none().then(|| "its agent is not reporting".into()),
+                state: node_state(node, fresh.is_some()),
+                reason: (node.closure.as_ref().map(|closure| closure.reason.clone()))
+                    .or(fresh.is_none().then(|| "its agent is not reporting".into())),
                 seen_at: last.as_ref().map(|seen| seen.at),
                 cpus: node.inventory.offered_cpus,
                 cpus_allocated: node.allocated_cpus,
@@ -93,6 +100,7 @@ impl Bridge {
                 memory_allocated_bytes: node.allocated_memory_bytes,
                 memory_available_bytes: fresh.and_then(|seen| seen.digest.memory_available_bytes),
                 jobs: jobs.filter(|job| may_see(&job.record)).map(|job| job.record.id).collect(),
+                workstation: node.is_workstation,
                 containment: node.inventory.containment,
                 clock_skew_seconds: fresh.map(|seen| {
                     seen.digest.taken_at_ms.saturating_sub(seen.at.as_millisecond()) / 1000
@@ -101,35 +109,5 @@ impl Bridge {
             }
         });
         views.collect()
-    }
-
-    pub(crate) fn status(&self) -> Status {
-        let us = &self.config.identity.machine;
-        let nodes = self.config.nodes.iter().map(|name| {
-            let has_joined = self.decisions.scheduler().nodes().contains_key(name);
-            let seen = self.fresh_sighting(name).filter(|_| has_joined);
-            NodeStatus {
-                name: name.clone(),
-                state: state(seen.as_ref()),
-                collector: seen.as_ref().map(|_| us.clone()),
-                pid: None,
-                spool_bytes: seen.as_ref().map(|seen| seen.digest.spool_bytes),
-                lost_samples: seen.as_ref().map(|seen| seen.digest.lost_samples),
-            }
-        });
-        let leads = self.decisions.leading_term().is_some();
-        let collector = CollectorStatus {
-            name: us.clone(),
-            state: MachineState::Up,
-            url: self.config.url.clone(),
-            pid: None,
-            problem: self.history.problem(),
-        };
-        Status {
-            quorum: leads,
-            leader: leads.then(|| us.clone()),
-            collectors: vec![collector],
-            nodes: nodes.collect(),
-        }
     }
 }

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use anthill_protocol::Name;
 use anthill_protocol::job::{JobSpec, MAX_ARGUMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::units::{format_count, format_size};
+use anthill_protocol::{Name, User};
 
 use crate::Node;
 
 const MAX_UNFINISHED_JOBS: usize = 200_000;
 const MAX_PATH_BYTES: usize = 4096;
+const MAX_LIST_BYTES: usize = 256 << 10;
 /// Less cannot hold a shell, and a job that dies before it starts teaches its owner nothing.
 const MIN_MEMORY_BYTES: u64 = 4 << 20;
 
@@ -28,6 +29,10 @@ enum Rejection {
     QueueFull,
     #[error("the cluster has no nodes yet")]
     NoNodes,
+    #[error("root's jobs run only on managed nodes with `allow_root_jobs = true` in anthill.toml")]
+    Root,
+    #[error("the cluster has only workstations, which run only jobs that name them with --on")]
+    OnlyWorkstations,
     #[error("the job needs {wanted}, but the largest node that it may use has {largest}")]
     NeverFits { wanted: String, largest: String },
 }
@@ -39,6 +44,7 @@ impl From<Rejection> for Refusal {
 }
 
 pub(crate) fn check(
+    user: &User,
     spec: &JobSpec,
     nodes: &BTreeMap<Name, Node>,
     unfinished_jobs: usize,
@@ -53,9 +59,14 @@ pub(crate) fn check(
     }
     let offers = nodes
         .iter()
-        .filter(|(name, _)| wanted.on.is_empty() || wanted.on.contains(name))
+        .filter(|(name, node)| node.is_allowed(name, user, wanted))
         .map(|(_, node)| (node.inventory.offered_cpus, node.inventory.offered_memory_bytes));
-    let most_cpus = offers.clone().map(|(cpus, _)| cpus).max().ok_or(Rejection::NoNodes)?;
+    let none = match user.uid {
+        _ if nodes.is_empty() => Rejection::NoNodes,
+        0 => Rejection::Root,
+        _ => Rejection::OnlyWorkstations,
+    };
+    let most_cpus = offers.clone().map(|(cpus, _)| cpus).max().ok_or(none)?;
     let wide_enough = offers.filter(|&(cpus, _)| cpus >= wanted.counted_cpus());
     match (wide_enough.map(|(_, memory)| memory).max(), wanted.memory_bytes) {
         (None, _) => Err(Rejection::NeverFits {
@@ -87,6 +98,11 @@ fn check_sizes(spec: &JobSpec) -> Result<(), Rejection> {
         ("name", spec.name.len(), MAX_NAME_BYTES),
         ("script", program.script.as_ref().map_or(0, |script| script.len()), MAX_SCRIPT_BYTES),
         ("command with its environment", arguments, MAX_ARGUMENT_BYTES),
+        (
+            "list of nodes",
+            spec.resources.on.iter().map(|n| n.as_str().len() + 1).sum(),
+            MAX_LIST_BYTES,
+        ),
         ("folder's path", program.folder.len(), MAX_PATH_BYTES),
         ("output path", program.output.as_ref().map_or(0, String::len), MAX_PATH_BYTES),
     ];

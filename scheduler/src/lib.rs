@@ -5,7 +5,9 @@
 //! are committed, so a replay needs no metrics.
 
 mod admission;
+mod change;
 mod plan;
+mod recovery;
 mod state;
 #[cfg(test)]
 mod tests;

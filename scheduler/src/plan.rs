@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use anthill_protocol::job::Resources;
+use anthill_protocol::job::{JobRecord, Resources};
 use anthill_protocol::{JobId, Name};
 
-use crate::Scheduler;
+use crate::{Node, Scheduler};
 
 /// What monitoring knows of a node that is reporting now. Silent nodes have none.
 #[derive(Debug, Clone, Copy, Default)]
@@ -17,7 +17,7 @@ pub struct LiveNode {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum WaitReason {
-    #[error("waiting for a node: none that could run it is reporting")]
+    #[error("waiting for a node: none that could run it is up")]
     NoLiveNode,
     #[error("waiting for free CPUs")]
     Cpus,
@@ -38,7 +38,7 @@ pub struct Plan {
 /// A live node's room, as the plan uses it up.
 struct Room<'a> {
     name: &'a Name,
-    offered: (u32, u64),
+    node: &'a Node,
     free: (u32, u64),
     live: LiveNode,
     /// The earliest waiting job that could run here. Later ones may not pass it.
@@ -46,10 +46,10 @@ struct Room<'a> {
 }
 
 impl Room<'_> {
-    fn could_ever_hold(&self, wanted: &Resources) -> bool {
-        (wanted.on.is_empty() || wanted.on.contains(self.name))
-            && wanted.counted_cpus() <= self.offered.0
-            && wanted.memory_bytes.unwrap_or(0) <= self.offered.1
+    fn could_ever_hold(&self, JobRecord { user, resources: wanted, .. }: &JobRecord) -> bool {
+        self.node.is_allowed(self.name, user, wanted)
+            && wanted.counted_cpus() <= self.node.inventory.offered_cpus
+            && wanted.memory_bytes.unwrap_or(0) <= self.node.inventory.offered_memory_bytes
     }
 
     fn obstacle(&self, wanted: &Resources) -> Option<WaitReason> {
@@ -85,14 +85,13 @@ impl Scheduler {
     /// Places waiting jobs in order of arrival, each on the node with the most idle cores.
     pub fn plan(&self, live: &BTreeMap<Name, LiveNode>) -> Plan {
         let rooms = self.nodes.iter().filter_map(|(name, node)| {
-            let offered = (node.inventory.offered_cpus, node.inventory.offered_memory_bytes);
-            let live = *live.get(name)?;
-            Some(Room { name, offered, free: node.free(), live, claimed_by: None })
+            let live = *live.get(name).filter(|_| node.closure.is_none())?;
+            Some(Room { name, node, free: node.free(), live, claimed_by: None })
         });
         let mut rooms: Vec<Room> = rooms.collect();
         let mut plan = Plan::default();
         for &id in &self.pending {
-            match place(id, &self.jobs[&id].record.resources, &mut rooms) {
+            match place(&self.jobs[&id].record, &mut rooms) {
                 Ok(node) => plan.starts.push((id, node)),
                 Err(reason) => drop(plan.waiting.insert(id, reason)),
             }
@@ -101,21 +100,22 @@ impl Scheduler {
     }
 }
 
-fn place(id: JobId, wanted: &Resources, rooms: &mut [Room]) -> Result<Name, WaitReason> {
+fn place(job: &JobRecord, rooms: &mut [Room]) -> Result<Name, WaitReason> {
+    let wanted = &job.resources;
     let open = rooms
         .iter_mut()
-        .filter(|room| room.could_ever_hold(wanted) && room.obstacle(wanted).is_none());
+        .filter(|room| room.could_ever_hold(job) && room.obstacle(wanted).is_none());
     if let Some(room) = open.min_by(|a, b| b.idle_cores().total_cmp(&a.idle_cores())) {
         room.take(wanted);
         return Ok(room.name.clone());
     }
     let mut reason = None;
-    for room in rooms.iter_mut().filter(|room| room.could_ever_hold(wanted)) {
+    for room in rooms.iter_mut().filter(|room| room.could_ever_hold(job)) {
         let obstacle = room.obstacle(wanted);
         reason = reason.or(obstacle);
         // Others' memory may never come free, and holding the node for it would stop the queue.
         if obstacle != Some(WaitReason::ForeignMemory) {
-            room.claimed_by.get_or_insert(id);
+            room.claimed_by.get_or_insert(job.id);
         }
     }
     Err(reason.unwrap_or(WaitReason::NoLiveNode))

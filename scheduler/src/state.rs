@@ -1,21 +1,17 @@
 //! The queue and the nodes' books, and the events that change them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::path::Path;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use anthill_protocol::job::{JobRecord, JobSpec, JobState, Launch, Outcome, Program, Usage};
+use anthill_protocol::job::{JobRecord, JobSpec, Launch, Outcome, Program, Resources};
 use anthill_protocol::node::Inventory;
-use anthill_protocol::request::Refusal;
-use anthill_protocol::{AttemptId, JobId, Name, RandomId, User};
-use jiff::{SignedDuration, Timestamp};
+use anthill_protocol::request::{Closure, Refusal};
+use anthill_protocol::{AttemptId, JobId, Name, RandomId, Revision, User};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::admission;
-
-/// How long a repeated submission still finds its job.
-const REQUEST_MEMORY: SignedDuration = SignedDuration::from_hours(24);
-const MAX_SHOWN_COMMAND_CHARS: usize = 1000;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Event {
@@ -24,7 +20,10 @@ pub enum Event {
     Joined {
         node: Name,
         inventory: Box<Inventory>,
+        is_workstation: bool,
     },
+    /// Without a closure, the node takes jobs again.
+    Close(Name, Option<Closure>),
     Submit {
         request: RandomId,
         user: User,
@@ -35,19 +34,36 @@ pub enum Event {
         jobs: Vec<JobId>,
         by: String,
     },
+    Hold {
+        jobs: Vec<JobId>,
+        by: String,
+    },
+    Release(Vec<JobId>),
     Ended {
         node: Name,
         attempt: AttemptId,
         outcome: Outcome,
     },
+    /// The nodes of these attempts have been silent for the node timeout.
+    Silent(Vec<AttemptId>),
     /// These finished jobs are safe in history, and can leave the state.
     Archived(Vec<JobId>),
+    /// Later decisions have been lost. History knows of jobs up to `highest_job`, and that these ended.
+    Recovered {
+        highest_job: JobId,
+        finished: Vec<JobId>,
+    },
+    /// What a node holds, which settles the doubts that a recovery left.
+    Found {
+        node: Name,
+        held: Vec<AttemptId>,
+    },
 }
 
 /// Where an event stands in the log, and when the leader proposed it.
 #[derive(Debug, Clone, Copy)]
 pub struct Stamp {
-    pub index: u64,
+    pub revision: Revision,
     pub at: Timestamp,
 }
 
@@ -65,9 +81,11 @@ pub enum Effect {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub record: JobRecord,
-    program: Arc<Program>,
+    pub(crate) program: Arc<Program>,
     /// Set once someone has asked to stop the running job.
     pub cancelled_by: Option<String>,
+    /// Since a recovery, it may have run without our knowing, so it must not be launched.
+    pub in_doubt: bool,
 }
 
 impl Job {
@@ -81,12 +99,23 @@ impl Job {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     pub inventory: Inventory,
+    pub is_workstation: bool,
+    pub closure: Option<Closure>,
     pub jobs: BTreeSet<JobId>,
     pub allocated_cpus: u32,
     pub allocated_memory_bytes: u64,
 }
 
 impl Node {
+    /// Whoever owns a workstation may be root there, so a job must name it, and not be root's.
+    pub(crate) fn is_allowed(&self, name: &Name, user: &User, wanted: &Resources) -> bool {
+        match self.is_workstation {
+            true => wanted.on.contains(name) && user.uid != 0,
+            false if user.uid == 0 && !self.inventory.allows_root_jobs => false,
+            false => wanted.on.is_empty() || wanted.on.contains(name),
+        }
+    }
+
     pub(crate) fn free(&self) -> (u32, u64) {
         (
             self.inventory.offered_cpus.saturating_sub(self.allocated_cpus),
@@ -99,13 +128,16 @@ type RequestKey = (u32, RandomId);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scheduler {
-    last_job: u64,
+    pub(crate) last_job: u64,
+    /// Ids that a recovery passed over.
+    pub(crate) skipped: Vec<RangeInclusive<u64>>,
     /// Unfinished jobs, and finished ones until they are archived.
     pub(crate) jobs: BTreeMap<JobId, Job>,
+    /// Those that wait and are not held.
     pub(crate) pending: BTreeSet<JobId>,
     pub(crate) nodes: BTreeMap<Name, Node>,
-    requests: BTreeMap<RequestKey, JobId>,
-    requests_by_age: VecDeque<(Timestamp, RequestKey)>,
+    pub(crate) requests: BTreeMap<RequestKey, JobId>,
+    pub(crate) requests_by_age: VecDeque<(Timestamp, RequestKey)>,
 }
 
 impl Scheduler {
@@ -117,211 +149,13 @@ impl Scheduler {
         &self.nodes
     }
 
+    /// Whether the id has been given out, or passed over.
+    pub fn has_issued(&self, id: JobId) -> bool {
+        (1..=self.last_job).contains(&id.0)
+    }
+
     /// Whether a submission would be accepted now. A refusal found here need not be committed.
-    pub fn admits(&self, spec: &JobSpec) -> Result<(), Refusal> {
-        admission::check(spec, &self.nodes, self.jobs.len())
-    }
-
-    /// An event that no longer makes sense, such as starting a cancelled job, changes nothing.
-    pub fn apply(&mut self, stamp: Stamp, event: Event) -> (Reply, Vec<Effect>) {
-        let mut change = Change { state: self, stamp, effects: Vec::new() };
-        let mut reply = Ok(None);
-        match event {
-            Event::Enrolled(names) => change.on_enrolled(&names),
-            Event::Joined { node, inventory } => change.on_joined(node, *inventory),
-            Event::Submit { request, user, spec } => {
-                reply = change.on_submit(request, user, spec).map(Some);
-            }
-            Event::Start(starts) => starts.into_iter().for_each(|(j, n)| change.on_start(j, n)),
-            Event::Cancel { jobs, by } => jobs.into_iter().for_each(|j| change.on_cancel(j, &by)),
-            Event::Ended { node, attempt, outcome } => change.on_ended(&node, attempt, outcome),
-            Event::Archived(jobs) => jobs.into_iter().for_each(|job| change.on_archived(job)),
-        }
-        (reply, change.effects)
-    }
-}
-
-/// The application of one event.
-struct Change<'a> {
-    state: &'a mut Scheduler,
-    stamp: Stamp,
-    effects: Vec<Effect>,
-}
-
-impl Change<'_> {
-    fn on_enrolled(&mut self, names: &BTreeSet<Name>) {
-        let gone = self.state.nodes.keys().filter(|name| !names.contains(name));
-        for name in gone.cloned().collect::<Vec<_>>() {
-            self.fail_jobs_on(&name, "was removed from the cluster");
-            self.state.nodes.remove(&name);
-        }
-    }
-
-    fn on_joined(&mut self, name: Name, inventory: Inventory) {
-        // Launching again what the node has forgotten could start an attempt twice.
-        if self.state.nodes.get(&name).is_some_and(|node| node.inventory.disk != inventory.disk) {
-            self.fail_jobs_on(&name, "came back without its data");
-        }
-        let node = self.state.nodes.entry(name).or_insert_with(|| Node {
-            inventory: inventory.clone(),
-            jobs: BTreeSet::new(),
-            allocated_cpus: 0,
-            allocated_memory_bytes: 0,
-        });
-        node.inventory = inventory;
-    }
-
-    fn fail_jobs_on(&mut self, name: &Name, why: &str) {
-        for job in self.state.nodes[name].jobs.clone() {
-            let reason = format!("{name} {why}");
-            self.finish(job, Outcome::unmeasured(JobState::NodeFail, reason, self.stamp.at));
-        }
-    }
-
-    fn on_submit(
-        &mut self,
-        request: RandomId,
-        user: User,
-        spec: JobSpec,
-    ) -> Result<JobId, Refusal> {
-        let Self { state, stamp, .. } = self;
-        let is_old = |(at, _): &mut (Timestamp, _)| stamp.at.duration_since(*at) > REQUEST_MEMORY;
-        while let Some((_, key)) = state.requests_by_age.pop_front_if(is_old) {
-            state.requests.remove(&key);
-        }
-        let key = (user.uid, request);
-        if let Some(&id) = state.requests.get(&key) {
-            return Ok(id);
-        }
-        state.admits(&spec)?;
-        state.last_job += 1;
-        let id = JobId(state.last_job);
-        state.requests.insert(key, id);
-        state.requests_by_age.push_back((stamp.at, key));
-
-        let JobSpec { name, resources, program } = spec;
-        let output = program.output_path(id).map(|path| Path::new(&program.folder).join(path));
-        let record = JobRecord {
-            id,
-            revision: stamp.index,
-            name,
-            user,
-            resources,
-            command: shown_command(&program),
-            folder: program.folder.to_string_lossy().into_owned(),
-            output: output.map(|path| path.to_string_lossy().into_owned()),
-            state: JobState::Pending,
-            attempt: 0,
-            nodes: Vec::new(),
-            containment: None,
-            exit_code: None,
-            reason: None,
-            submitted_at: stamp.at,
-            started_at: None,
-            ended_at: None,
-            usage: Usage::default(),
-        };
-        state.jobs.insert(id, Job { record, program, cancelled_by: None });
-        state.pending.insert(id);
-        self.effects.push(Effect::Publish(id));
-        Ok(id)
-    }
-
-    fn on_start(&mut self, id: JobId, name: Name) {
-        let Scheduler { jobs, nodes, pending, .. } = self.state;
-        let (Some(job), Some(node)) = (jobs.get_mut(&id), nodes.get_mut(&name)) else { return };
-        let record = &mut job.record;
-        let cpus = record.resources.held_cpus();
-        let memory = record.resources.memory_bytes.unwrap_or(0);
-        let (free_cpus, free_memory) = node.free();
-        if cpus > free_cpus || memory > free_memory || !pending.remove(&id) {
-            return;
-        }
-        node.jobs.insert(id);
-        node.allocated_cpus += cpus;
-        node.allocated_memory_bytes += memory;
-        record.revision = self.stamp.index;
-        record.state = JobState::Running;
-        record.attempt += 1;
-        record.nodes = vec![name.clone()];
-        record.containment = Some(node.inventory.containment);
-        record.started_at = Some(self.stamp.at);
-        self.effects.extend([Effect::Publish(id), Effect::Dispatch(name)]);
-    }
-
-    fn on_cancel(&mut self, id: JobId, by: &str) {
-        let Some(job) = self.state.jobs.get_mut(&id) else { return };
-        if job.record.state.is_finished() {
-            return;
-        }
-        job.cancelled_by.get_or_insert_with(|| by.to_owned());
-        if job.record.state == JobState::Pending {
-            self.finish(id, Outcome::unmeasured(JobState::Cancelled, "", self.stamp.at));
-        } else {
-            // Its resources stay held until the node says that its processes are gone.
-            self.effects.extend(job.record.nodes.iter().cloned().map(Effect::Dispatch));
-        }
-    }
-
-    fn on_ended(&mut self, node: &Name, attempt: AttemptId, outcome: Outcome) {
-        let held = self.state.jobs.get(&attempt.job).is_some_and(|Job { record, .. }| {
-            record.state == JobState::Running
-                && record.attempt_id() == attempt
-                && record.nodes.contains(node)
-        });
-        if held && outcome.state.is_finished() {
-            self.finish(attempt.job, outcome);
-        }
-    }
-
-    fn on_archived(&mut self, id: JobId) {
-        if self.state.jobs.get(&id).is_some_and(|job| job.record.state.is_finished()) {
-            self.state.jobs.remove(&id);
-        }
-    }
-
-    fn finish(&mut self, id: JobId, outcome: Outcome) {
-        let Some(Job { record, program, cancelled_by }) = self.state.jobs.get_mut(&id) else {
-            return;
-        };
-        self.state.pending.remove(&id);
-        for name in &record.nodes {
-            if let Some(node) = self.state.nodes.get_mut(name) {
-                node.jobs.remove(&id);
-                node.allocated_cpus -= record.resources.held_cpus();
-                node.allocated_memory_bytes -= record.resources.memory_bytes.unwrap_or(0);
-                self.effects.push(Effect::Dispatch(name.clone()));
-            }
-        }
-        *program = Arc::default();
-        record.revision = self.stamp.index;
-        record.state = outcome.state;
-        record.exit_code = outcome.exit_code;
-        record.reason = match cancelled_by {
-            Some(by) if outcome.state == JobState::Cancelled => Some(format!("cancelled by {by}")),
-            _ => outcome.reason,
-        };
-        record.started_at = outcome.started_at.or(record.started_at);
-        record.ended_at = Some(outcome.ended_at);
-        record.usage = outcome.usage;
-        self.effects.push(Effect::Publish(id));
-    }
-}
-
-/// The command as one would type it, cut short so that records stay small.
-fn shown_command(program: &Program) -> String {
-    let words = program.arguments.iter().map(|word| {
-        let word = word.to_string_lossy();
-        let is_plain = |c: char| c.is_alphanumeric() || "-_./=:,+@%".contains(c);
-        if !word.is_empty() && word.chars().all(is_plain) {
-            word.into_owned()
-        } else {
-            format!("'{}'", word.replace('\'', r"'\''"))
-        }
-    });
-    let command = words.collect::<Vec<_>>().join(" ");
-    match command.char_indices().nth(MAX_SHOWN_COMMAND_CHARS) {
-        Some((end, _)) => format!("{}…", &command[..end]),
-        None => command,
+    pub fn admits(&self, user: &User, spec: &JobSpec) -> Result<(), Refusal> {
+        admission::check(user, spec, &self.nodes, self.jobs.len())
     }
 }

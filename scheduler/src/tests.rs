@@ -3,7 +3,8 @@ use std::sync::Arc;
 
 use anthill_protocol::job::{JobSpec, JobState, Outcome, Program, Resources, Tier};
 use anthill_protocol::node::{Hardware, Inventory};
-use anthill_protocol::{AttemptId, JobId, Name, RandomId, User, codec};
+use anthill_protocol::request::Closure;
+use anthill_protocol::{AttemptId, JobId, Name, RandomId, Revision, User, codec};
 use jiff::Timestamp;
 use proptest::prelude::*;
 
@@ -32,7 +33,8 @@ impl Story {
 
     fn apply(&mut self, event: Event) -> Reply {
         self.log.push(event.clone());
-        let stamp = Stamp { index: self.log.len() as u64, at: Timestamp::UNIX_EPOCH };
+        let revision = Revision { epoch: 0, index: self.log.len() as u64 };
+        let stamp = Stamp { revision, at: Timestamp::UNIX_EPOCH };
         self.scheduler.apply(stamp, event).0
     }
 
@@ -42,19 +44,25 @@ impl Story {
             boot: node.into(),
             offered_cpus: 4,
             offered_memory_bytes: 8 * GIB,
+            allows_root_jobs: true,
             containment: Tier::ProcessTree,
             hardware: Hardware::default(),
         });
-        self.apply(Event::Joined { node: name(node), inventory }).unwrap();
+        self.apply(Event::Joined { node: name(node), inventory, is_workstation: node == "desk" })
+            .unwrap();
         self.live.insert(name(node), LiveNode::default());
     }
 
     fn try_submit(&mut self, request: u64, cpus: u32, gib: u64) -> Reply {
         let resources =
             Resources { cpus: Some(cpus), memory_bytes: Some(gib * GIB), ..Resources::default() };
+        self.submit_as(1000, request, resources)
+    }
+
+    fn submit_as(&mut self, uid: u32, request: u64, resources: Resources) -> Reply {
         let program = Arc::new(Program { arguments: vec!["true".into()], ..Program::default() });
         let spec = JobSpec { name: "job".into(), resources, program };
-        let user = User { name: "u1".into(), uid: 1000 };
+        let user = User { name: "u1".into(), uid };
         self.apply(Event::Submit { request: RandomId(request), user, spec })
     }
 
@@ -144,6 +152,58 @@ fn a_node_that_lost_its_disk_is_not_sent_old_launches() {
     assert_eq!(story.state(job), JobState::Running);
     story.join("a", 2);
     assert_eq!((story.state(job), story.running()), (JobState::NodeFail, vec![]));
+}
+
+#[test]
+fn a_workstation_runs_only_jobs_that_name_it_and_none_of_roots() {
+    let mut story = Story::with_nodes(&["a", "desk"]);
+    story.live.remove(&name("a"));
+    story.submit(1, 1);
+    let named = Resources { on: vec![name("desk")], ..Resources::default() };
+    assert!(story.submit_as(0, 98, named.clone()).is_err());
+    let job = story.submit_as(1000, 99, named).unwrap().unwrap();
+    assert_eq!(story.schedule().starts, [(job, name("desk"))]);
+}
+
+#[test]
+fn only_a_job_that_asked_is_run_again_when_its_node_is_silent_or_down() {
+    let mut story = Story::with_nodes(&["a"]);
+    let once = story.submit(1, 1);
+    let requeue = Resources { requeue: true, ..Resources::default() };
+    let again = story.submit_as(1000, 99, requeue).unwrap().unwrap();
+    story.schedule();
+    let silent = Event::Silent([once, again].map(|job| AttemptId { job, number: 1 }).into());
+    story.apply(silent.clone()).unwrap();
+    assert_eq!([once, again].map(|job| story.state(job)), [JobState::Running, JobState::Pending]);
+
+    story.schedule();
+    story.apply(silent).unwrap();
+    story.end(name("a"), again);
+    assert_eq!(story.state(again), JobState::Running, "news of attempt 1 is not news of attempt 2");
+
+    let down = Closure { is_down: true, reason: String::new() };
+    story.apply(Event::Close(name("a"), Some(down))).unwrap();
+    assert_eq!([once, again].map(|job| story.state(job)), [JobState::NodeFail, JobState::Pending]);
+    assert_eq!(story.schedule().starts, []);
+}
+
+#[test]
+fn after_a_recovery_nothing_starts_that_may_have_run() {
+    let mut story = Story::with_nodes(&["a"]);
+    let [runs, vanished, ended] = [(); 3].map(|()| story.submit(1, 1));
+    story.schedule();
+    let [began, waits] = [(); 2].map(|()| story.submit(1, 1));
+    story.apply(Event::Recovered { highest_job: JobId(9), finished: vec![ended] }).unwrap();
+    assert_eq!(story.schedule().starts, []);
+
+    let held = [runs, began].map(|job| AttemptId { job, number: 1 }).into();
+    story.apply(Event::Found { node: name("a"), held }).unwrap();
+    assert_eq!(story.running(), [(name("a"), runs), (name("a"), began)]);
+    assert_eq!(story.state(vanished), JobState::NodeFail);
+    story.apply(Event::Release(vec![waits])).unwrap();
+    assert_eq!(story.schedule().starts, [(waits, name("a"))]);
+    assert_eq!(story.submit(1, 1), JobId(1_000_001));
+    assert!(story.scheduler.has_lost(JobId(7)) && !story.scheduler.has_lost(waits));
 }
 
 proptest! {

@@ -64,7 +64,7 @@ pub(super) async fn submit(cluster: &LocalCluster, node: &NodeView) -> Result<()
             folder: folder.clone().into(),
             ..submit::as_from_this_shell(vec![format!("{name}.sh").into()])?
         };
-        let job = submit::queue(cluster, options, program).await?;
+        let job = submit::queue(&cluster.into(), options, false, program).await?;
         note(format_args!("  Job {}, {name}, {habit}.", job.id));
     }
     Ok(())

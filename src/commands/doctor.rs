@@ -6,12 +6,15 @@ use anthill_agent::Abilities;
 use anthill_protocol::job::Tier;
 use anthill_protocol::metric;
 use anthill_protocol::request::Request;
+use anthill_protocol::status::Status;
 use anthill_protocol::units::{format_count, format_size};
-use anthill_protocol::view::{MachineState, NodeView, Status};
+use anthill_protocol::view::{MachineState, NodeView};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use crate::client::{Client, Site};
 use crate::local::{self, LocalCluster};
+use crate::machine::Daemon;
 use crate::output::{self, Format};
 
 const LOW_DISK_BYTES: u64 = 256 << 20;
@@ -28,17 +31,18 @@ fn check(status: &'static str, name: impl ToString, detail: impl ToString) -> Ch
     Check { check: name.to_string(), status, detail: detail.to_string() }
 }
 
-pub(super) async fn doctor(cluster: &LocalCluster, format: Format) -> Result<ExitCode> {
+pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> {
     // The probe runs as an agent would, so that it finds the cgroup that an agent would get.
     let probe = local::as_agent()?.arg("probe").output()?;
     let abilities: Abilities =
         serde_json::from_slice(&probe.stdout).context("the probe of this machine failed")?;
     let mut checks = containment(&abilities);
-    checks.extend([sensors(&abilities), folder(cluster)]);
-    match health(cluster).await {
+    checks.extend([sensors(&abilities), folder(client)]);
+    checks.extend(certificates(client));
+    match health(client).await {
         Ok(more) => checks.extend(more),
         Err(error) => checks.push(check(
-            if cluster.has_processes() { "problem" } else { "note" },
+            if client.local().is_none_or(LocalCluster::has_processes) { "problem" } else { "note" },
             "cluster",
             error,
         )),
@@ -109,25 +113,49 @@ fn sensors(abilities: &Abilities) -> Check {
     }
 }
 
-fn folder(cluster: &LocalCluster) -> Check {
-    let dir = cluster.dir();
+fn folder(client: &Client) -> Check {
+    let dir = match &client.site {
+        Site::Local(cluster) => cluster.dir(),
+        Site::Enrolled(machine) => machine.data_dir(),
+    };
     let space = dir.ancestors().find_map(|path| nix::sys::statvfs::statvfs(path).ok());
     let free = space.map_or(0, |space| space.blocks_available() * space.fragment_size());
     let status = if free < LOW_DISK_BYTES { "problem" } else { "ok" };
     check(status, "folder", format!("{}, with {} free", dir.display(), format_size(free)))
 }
 
-async fn health(cluster: &LocalCluster) -> Result<Vec<Check>> {
-    let status: Status = cluster.ask(Request::Status).await?;
-    let nodes: Vec<NodeView> = cluster.ask(Request::Nodes).await?;
+/// Only those who can read them are told.
+fn certificates(client: &Client) -> Vec<Check> {
+    let Site::Enrolled(machine) = &client.site else { return Vec::new() };
+    let checks = [Daemon::Collector, Daemon::Agent].into_iter().filter_map(|daemon| {
+        let end = machine.credentials(daemon).ok()??.expires_at();
+        let name = format!("{} certificate", daemon.name());
+        Some(match end > jiff::Timestamp::now() {
+            true => check(
+                "ok",
+                name,
+                format!("good until {}, and renewed by itself", output::local_time(end)),
+            ),
+            false => check("problem", name, "expired; join again with `anthill invite --replace`"),
+        })
+    });
+    checks.collect()
+}
+
+async fn health(client: &Client) -> Result<Vec<Check>> {
+    let status: Status = client.ask(Request::Status).await?;
+    let nodes: Vec<NodeView> = client.ask(Request::Nodes).await?;
     let collectors = status.collectors.iter().map(|collector| match &collector.problem {
         Some(why) => check("problem", &collector.name, format!("cannot store samples: {why}")),
+        None if collector.state != MachineState::Up => {
+            check("problem", &collector.name, "unreachable")
+        }
         None => check("ok", &collector.name, &collector.url),
     });
     let agents = status.nodes.iter().map(|agent| {
-        let node =
-            nodes.iter().find(|node| node.name == agent.name && node.state == MachineState::Up);
+        let node = nodes.iter().find(|node| node.name == agent.name && agent.collector.is_some());
         match (node, agent.lost_samples) {
+            (None, _) if client.local().is_none() => check("problem", &agent.name, "not reporting"),
             (None, _) => check(
                 "problem",
                 &agent.name,
@@ -136,10 +164,28 @@ async fn health(cluster: &LocalCluster) -> Result<Vec<Check>> {
             (_, Some(lost @ 1..)) => {
                 check("note", &agent.name, format!("has lost {}", format_count(lost, "sample")))
             }
-            (Some(node), _) => {
-                check("ok", &agent.name, format!("up, with jobs contained by {}", node.containment))
-            }
+            (Some(node), _) => check(
+                "ok",
+                &agent.name,
+                format!("{}, with jobs contained by {}", node.state, node.containment),
+            ),
         }
     });
-    Ok(collectors.chain(agents).collect())
+    let level = if status.survives_failure {
+        "ok"
+    } else if status.quorum {
+        "note"
+    } else {
+        "problem"
+    };
+    let links = status
+        .links_down
+        .iter()
+        .map(|[a, b]| check("problem", "link", format!("down between {a} and {b}")));
+    Ok([check(level, "cluster", status.verdict())]
+        .into_iter()
+        .chain(links)
+        .chain(collectors)
+        .chain(agents)
+        .collect())
 }

@@ -1,4 +1,4 @@
-//! `jobs`, `job`, `wait` and `cancel`.
+//! `jobs`, `job`, `wait`, `cancel`, `hold` and `release`.
 
 use std::process::ExitCode;
 
@@ -10,7 +10,7 @@ use anthill_protocol::view::JobView;
 use anyhow::{Result, bail};
 
 use super::summary;
-use crate::local::LocalCluster;
+use crate::client::Client;
 use crate::output::{self, Format, note, or_dash};
 
 const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at \
@@ -40,12 +40,12 @@ fn print(jobs: &[JobView], format: Format) -> Result<()> {
     }
 }
 
-pub(super) async fn list(cluster: &LocalCluster, filter: JobFilter, format: Format) -> Result<()> {
-    print(&cluster.jobs(filter).await?, format)
+pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> Result<()> {
+    print(&client.jobs(filter).await?, format)
 }
 
-pub(super) async fn show(cluster: &LocalCluster, id: JobId, format: Format) -> Result<()> {
-    let job: Box<JobView> = cluster.ask(Request::Job(id)).await?;
+pub(super) async fn show(client: &Client, id: JobId, format: Format) -> Result<()> {
+    let job: Box<JobView> = client.ask(Request::Job(id)).await?;
     match format {
         Format::Json => output::json(&job),
         Format::Csv => output::csv(CSV_COLUMNS, [job]),
@@ -53,18 +53,14 @@ pub(super) async fn show(cluster: &LocalCluster, id: JobId, format: Format) -> R
     }
 }
 
-pub(super) async fn wait(
-    cluster: &LocalCluster,
-    ids: Vec<JobId>,
-    format: Format,
-) -> Result<ExitCode> {
+pub(super) async fn wait(client: &Client, ids: Vec<JobId>, format: Format) -> Result<ExitCode> {
     // A wrong id, or a cluster that is down, is reported now and not after a long wait.
     for &id in &ids {
-        cluster.ask::<Box<JobView>>(Request::Record(id)).await?;
+        client.ask::<Box<JobView>>(Request::Record(id)).await?;
     }
     let mut jobs = Vec::new();
     for id in ids {
-        let job = cluster.wait(id, |_| {}).await?;
+        let job = client.wait(id, |_| {}).await?;
         if job.state != JobState::Completed {
             note(format_args!("Job {id} {}", summary::news(&job)));
         }
@@ -77,8 +73,8 @@ pub(super) async fn wait(
     Ok(if all_completed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-pub(super) async fn cancel(cluster: &LocalCluster, ids: Vec<JobId>) -> Result<()> {
-    let jobs: Vec<JobView> = match cluster.ask(Request::Cancel(ids)).await {
+pub(super) async fn cancel(client: &Client, ids: Vec<JobId>) -> Result<()> {
+    let jobs: Vec<JobView> = match client.ask(Request::Cancel(ids)).await {
         Err(unknown @ Refusal::NoSuchJob(_)) => bail!("{unknown}, so nothing was cancelled"),
         answer => answer?,
     };
@@ -88,6 +84,15 @@ pub(super) async fn cancel(cluster: &LocalCluster, ids: Vec<JobId>) -> Result<()
         } else if state == JobState::Unreachable {
             note(format_args!("Job {id} will be stopped when its node reports again."));
         }
+    }
+    Ok(())
+}
+
+/// `request` is a hold or a release, which only jobs that wait can take.
+pub(super) async fn hold_or_release(client: &Client, request: Request) -> Result<()> {
+    let jobs: Vec<JobView> = client.ask(request).await?;
+    for JobView { id, state, .. } in jobs.iter().filter(|job| job.state != JobState::Pending) {
+        note(format_args!("Job {id} is {state}, so it is left as it is."));
     }
     Ok(())
 }

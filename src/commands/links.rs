@@ -9,18 +9,18 @@ use anthill_protocol::profile::Profile;
 use anthill_protocol::request::Request;
 use anyhow::{Context, Result};
 
-use crate::local::LocalCluster;
+use crate::client::Client;
 use crate::output::{self, Format, note};
 
 pub(super) async fn open(
-    cluster: &LocalCluster,
+    client: &Client,
     job: Option<JobId>,
     print_only: bool,
     format: Format,
 ) -> Result<()> {
-    let lease = cluster.borrow_existing().await?;
-    let link: String = cluster.ask(Request::SignIn(job)).await?;
-    if lease.is_some() {
+    let lease = super::borrow_existing(client).await?;
+    let link: String = client.ask(Request::SignIn(job)).await?;
+    if let Some(cluster) = client.local().filter(|_| lease.is_some()) {
         let _turn = cluster.take_turn()?;
         cluster.keep();
         note("The local cluster is now running to serve this page; `anthill down` stops it.");
@@ -40,8 +40,8 @@ pub(super) async fn open(
     Ok(())
 }
 
-pub(super) async fn report(cluster: &LocalCluster, id: JobId, path: Option<PathBuf>) -> Result<()> {
-    let profile: Box<Profile> = cluster.ask(Request::Profile(id)).await?;
+pub(super) async fn report(client: &Client, id: JobId, path: Option<PathBuf>) -> Result<()> {
+    let profile: Box<Profile> = client.ask(Request::Profile(id)).await?;
     let html = anthill_web::report(&profile)?;
     let path = path.unwrap_or_else(|| format!("job-{id}.html").into());
     if path.as_os_str() == "-" {
@@ -52,14 +52,10 @@ pub(super) async fn report(cluster: &LocalCluster, id: JobId, path: Option<PathB
     Ok(())
 }
 
-pub(super) async fn token(
-    cluster: &LocalCluster,
-    lifetime_seconds: u64,
-    format: Format,
-) -> Result<()> {
+pub(super) async fn token(client: &Client, lifetime_seconds: u64, format: Format) -> Result<()> {
     output::single(
         format,
         "token",
-        cluster.ask::<String>(Request::Token { lifetime_seconds }).await?,
+        client.ask::<String>(Request::Token { lifetime_seconds }).await?,
     )
 }

@@ -10,13 +10,13 @@ use anthill_protocol::view::JobView;
 use anyhow::{Context, Result, bail};
 
 use super::summary;
-use crate::local::LocalCluster;
+use crate::client::Client;
 use crate::output::note;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 
-pub(super) async fn logs(cluster: &LocalCluster, id: JobId, follow: bool) -> Result<()> {
-    let mut job: Box<JobView> = cluster.ask(Request::Record(id)).await?;
+pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()> {
+    let mut job: Box<JobView> = client.ask(Request::Record(id)).await?;
     let path = job.output.clone().with_context(|| {
         format!("job {id} ran in the foreground and kept no log; `run --output FILE` keeps one")
     })?;
@@ -42,8 +42,8 @@ pub(super) async fn logs(cluster: &LocalCluster, id: JobId, follow: bool) -> Res
             break;
         }
         tokio::time::sleep(FOLLOW_EVERY).await;
-        match cluster.ask(Request::Record(id)).await {
-            Err(Refusal::Unavailable(_)) if cluster.has_processes() => {}
+        match client.ask(Request::Record(id)).await {
+            Err(Refusal::Unavailable(_)) if client.may_return() => {}
             newer => job = newer?,
         }
     }

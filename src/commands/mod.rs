@@ -1,5 +1,7 @@
 //! What each command does.
 
+mod admin;
+mod backup;
 mod cluster;
 mod demo;
 mod doctor;
@@ -9,55 +11,82 @@ mod logs;
 mod query;
 mod relay;
 mod run;
+mod setup;
+mod status;
 mod submit;
 mod summary;
 
 use std::process::ExitCode;
 
 use anthill_protocol::Name;
-use anthill_protocol::request::JobFilter;
-use anyhow::{Result, bail};
+use anthill_protocol::request::{JobFilter, Request};
+use anyhow::{Context, Result};
 
 use crate::cli::UserCommand::{self, *};
-use crate::local::{COLLECTOR, LocalCluster};
+use crate::cli::admin::{AdminCommand, SetupCommand};
+use crate::client::Client;
+use crate::local::Lease;
 use crate::output::Format;
 
-pub(crate) async fn run(
-    command: UserCommand,
-    format: Format,
-    collector: Option<Name>,
-) -> Result<ExitCode> {
-    if let Some(name) = collector.filter(|name| name.as_str() != COLLECTOR) {
-        bail!("there is no collector {name}; this cluster has {COLLECTOR}");
+/// History outlasts a local cluster, so reading it starts a stopped one for a moment.
+async fn borrow_existing(client: &Client) -> Result<Option<Lease>> {
+    match client.local().filter(|cluster| cluster.exists()) {
+        Some(cluster) => cluster.borrow().await,
+        None => Ok(None),
     }
-    let cluster = &LocalCluster::find()?;
-    // History outlasts the cluster, so reading it starts a stopped one for a moment.
+}
+
+pub(crate) async fn set_up(command: SetupCommand, collector: Option<Name>) -> Result<()> {
+    match command {
+        SetupCommand::Init(place) => setup::init(place).await,
+        SetupCommand::Join { invitation, place } => setup::join(&invitation, place).await,
+        SetupCommand::Restore { file, place } => backup::restore(&file, place).await,
+        SetupCommand::Recover { yes } => backup::recover(yes, collector).await,
+    }
+}
+
+pub(crate) async fn administer(
+    command: AdminCommand,
+    format: Format,
+    client: &Client,
+) -> Result<()> {
+    let reads_history = matches!(command, AdminCommand::Backup { .. });
+    let _lease = if reads_history { borrow_existing(client).await? } else { None };
+    admin::run(client, command, format).await
+}
+
+pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -> Result<ExitCode> {
     let reads_history = matches!(
         command,
         Wait { .. } | Logs { .. } | Jobs { all: true, .. } | Job { .. } | Query(_) | Report { .. }
     );
-    let _lease = if reads_history { cluster.borrow_existing().await? } else { None };
+    let _lease = if reads_history { borrow_existing(client).await? } else { None };
+    let local = || {
+        client.local().context("this machine is enrolled in a cluster; for a local one beside it, set ANTHILL_DIR to another folder")
+    };
     match command {
-        Up(options) => cluster::up(cluster, &options, format).await?,
-        Down => cluster::down(cluster).await?,
-        Status => cluster::status(cluster, format).await?,
-        Nodes => cluster::nodes(cluster, format).await?,
-        Doctor => return doctor::doctor(cluster, format).await,
-        Run { options, command } => return run::run(cluster, options, command).await,
-        Submit { options, script, command } => {
-            submit::submit(cluster, options, script, command, format).await?
+        Up(options) => cluster::up(local()?, &options, format).await?,
+        Down => cluster::down(local()?).await?,
+        Status => status::status(client, format).await?,
+        Nodes => status::nodes(client, format).await?,
+        Doctor => return doctor::doctor(client, format).await,
+        Run { options, command } => return run::run(client, options, command).await,
+        Submit { options, requeue, script, command } => {
+            submit::submit(client, options, requeue, script, command, format).await?
         }
-        Wait { jobs } => return jobs::wait(cluster, jobs, format).await,
-        Cancel { jobs } => jobs::cancel(cluster, jobs).await?,
-        Logs { id, follow } => logs::logs(cluster, id, follow).await?,
+        Wait { jobs } => return jobs::wait(client, jobs, format).await,
+        Cancel { jobs } => jobs::cancel(client, jobs).await?,
+        Hold { jobs } => jobs::hold_or_release(client, Request::Hold(jobs)).await?,
+        Release { jobs } => jobs::hold_or_release(client, Request::Release(jobs)).await?,
+        Logs { id, follow } => logs::logs(client, id, follow).await?,
         Jobs { all, user } => {
-            jobs::list(cluster, JobFilter { all, user, ..JobFilter::default() }, format).await?
+            jobs::list(client, JobFilter { all, user, ..JobFilter::default() }, format).await?
         }
-        Job { id } => jobs::show(cluster, id, format).await?,
-        Query(query) => query::query(cluster, query, format).await?,
-        Open { id, print } => links::open(cluster, id, print, format).await?,
-        Report { id, output } => links::report(cluster, id, output).await?,
-        Token { lifetime_seconds } => links::token(cluster, lifetime_seconds, format).await?,
+        Job { id } => jobs::show(client, id, format).await?,
+        Query(query) => query::query(client, query, format).await?,
+        Open { id, print } => links::open(client, id, print, format).await?,
+        Report { id, output } => links::report(client, id, output).await?,
+        Token { lifetime_seconds } => links::token(client, lifetime_seconds, format).await?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -2,21 +2,24 @@
 
 use std::io::{self, Write};
 
-use anthill_protocol::profile::Series;
+use anthill_protocol::profile::{self, Series};
 use anthill_protocol::request::{self, Request};
 use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
 
 use crate::cli::Query;
-use crate::local::LocalCluster;
-use crate::output::{self, Format, local_time, or_dash};
+use crate::client::Client;
+use crate::output::{self, Format, local_time, note, or_dash};
 
-pub(super) async fn query(cluster: &LocalCluster, query: Query, format: Format) -> Result<()> {
+pub(super) async fn query(client: &Client, query: Query, format: Format) -> Result<()> {
     let Query { metric, node, job, from, to, interval } = query;
     let query =
         request::Query { metrics: vec![metric], node, job, from, to, interval_seconds: interval };
-    let all: Vec<Series> = cluster.ask(Request::Query(query)).await?;
+    let all: Vec<Series> = client.ask(Request::Query(query)).await?;
+    if let Some(caveat) = profile::caveat(&all) {
+        note(format_args!("Note that {caveat}."));
+    }
     let points = all.iter().flat_map(|series| {
         let labels: Vec<String> =
             series.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();

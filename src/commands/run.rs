@@ -10,7 +10,7 @@ use anthill_protocol::job::{JobState, Outcome, Program};
 use anthill_protocol::request::Request;
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId, codec};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::signal::{Signal, raise};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -21,6 +21,7 @@ use tokio::time::timeout;
 use super::relay::Relay;
 use super::{submit, summary};
 use crate::cli::JobOptions;
+use crate::client::{Client, Site};
 use crate::local::{LocalCluster, is_trusted};
 use crate::output::note;
 
@@ -60,14 +61,25 @@ async fn given_up(signals: &mut mpsc::Receiver<Signal>) {
 }
 
 pub(super) async fn run(
-    cluster: &LocalCluster,
-    options: JobOptions,
+    client: &Client,
+    mut options: JobOptions,
     command: Vec<OsString>,
 ) -> Result<ExitCode> {
     let name = format!("anthill-run-{}", RandomId::generate());
     let program =
         Program { foreground: Some(name.clone()), ..submit::as_from_this_shell(command)? };
-    let _lease = cluster.borrow().await?;
+    let _lease = match &client.site {
+        Site::Local(cluster) => cluster.borrow().await?,
+        // The job is handed our own descriptors.
+        Site::Enrolled(machine) => {
+            let here =
+                machine.node().filter(|node| options.on.is_empty() || options.on.contains(node));
+            options.on = vec![here.context(
+                "`run` starts its job on the node that you are on; for another, use `submit`",
+            )?];
+            None
+        }
+    };
     let listener =
         std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
     listener.set_nonblocking(true)?;
@@ -75,9 +87,9 @@ pub(super) async fn run(
     let mut signals = take_signals()?;
 
     let keeps_whole_log = options.output.is_some();
-    let job = submit::queue(cluster, options, program).await?;
+    let job = submit::queue(client, options, false, program).await?;
     let (mut outcome, mut relayed) = (None, Ok(()));
-    if let Some(keeper) = until_started(cluster, job.id, listener, &mut signals).await? {
+    if let Some(keeper) = until_started(client, job.id, listener, &mut signals).await? {
         let relay = Relay::hand_over(&keeper, job.output.as_deref(), keeps_whole_log)?;
         outcome = attend(keeper, &mut signals).await;
         tokio::select! {
@@ -87,8 +99,8 @@ pub(super) async fn run(
     }
 
     let described = async {
-        cluster.wait(job.id, |_| {}).await?;
-        cluster.ask::<Box<JobView>>(Request::Job(job.id)).await
+        client.wait(job.id, |_| {}).await?;
+        client.ask::<Box<JobView>>(Request::Job(job.id)).await
     };
     let job = match outcome {
         None => described.await?,
@@ -106,7 +118,7 @@ pub(super) async fn run(
             }
         }
     };
-    summary::after_run(&job, cluster.is_borrowed());
+    summary::after_run(&job, client.local().is_some_and(LocalCluster::is_borrowed));
     match relayed {
         Err(error) if job.state == JobState::Completed => return Err(error),
         Err(error) => note(format_args!("anthill: {error:#}")),
@@ -126,13 +138,13 @@ fn exit_status(state: JobState, exit_code: Option<i32>) -> ExitCode {
 
 /// Waits for the keeper's call. `None` means that the job ended without one.
 async fn until_started(
-    cluster: &LocalCluster,
+    client: &Client,
     id: JobId,
     listener: UnixListener,
     signals: &mut mpsc::Receiver<Signal>,
 ) -> Result<Option<UnixStream>> {
     let mut told = None;
-    let ended = cluster.wait(id, |job| {
+    let ended = client.wait(id, |job| {
         if let Some(reason) = job.reason.as_ref().filter(|&reason| told.as_ref() != Some(reason)) {
             note(format_args!("Job {id} {}", summary::news(job)));
             told = Some(reason.clone());
@@ -143,7 +155,7 @@ async fn until_started(
         keeper = keeper_of(id, &listener) => Ok(Some(keeper?)),
         ended = ended => Ok(ended.map(|_| None)?),
         () = given_up(signals) => {
-            cluster.ask::<Vec<JobView>>(Request::Cancel(vec![id])).await?;
+            client.ask::<Vec<JobView>>(Request::Cancel(vec![id])).await?;
             Ok(None)
         }
     }

@@ -16,12 +16,13 @@ use nix::unistd::{AccessFlags, access};
 
 use super::relay;
 use crate::cli::JobOptions;
-use crate::local::LocalCluster;
+use crate::client::Client;
 use crate::output::{self, Format, note};
 
 pub(super) async fn submit(
-    cluster: &LocalCluster,
+    client: &Client,
     options: JobOptions,
+    requeue: bool,
     script: Vec<OsString>,
     command: Vec<OsString>,
     format: Format,
@@ -30,10 +31,13 @@ pub(super) async fn submit(
     let program =
         Program { script: text.map(Into::into), ..as_from_this_shell([script, command].concat())? };
     // A queued job needs the cluster for longer than any `run` that started it.
-    let _turn =
-        (cluster.is_borrowed() && cluster.is_ours()).then(|| cluster.take_turn()).transpose()?;
-    let job = queue(cluster, options, program).await?;
-    if cluster.is_borrowed() {
+    let borrowed = || client.local().filter(|cluster| cluster.is_borrowed());
+    let _turn = borrowed()
+        .filter(|cluster| cluster.is_ours())
+        .map(|cluster| cluster.take_turn())
+        .transpose()?;
+    let job = queue(client, options, requeue, program).await?;
+    if let Some(cluster) = borrowed() {
         cluster.keep();
         note("The local cluster will now keep running; `anthill down` stops it.");
     }
@@ -58,27 +62,30 @@ pub(super) fn as_from_this_shell(arguments: Vec<OsString>) -> Result<Program> {
         arguments,
         folder: std::env::current_dir().context("the current folder cannot be used")?.into(),
         umask: mask.bits(),
-        environment: std::env::vars_os().collect(),
+        // A job may run on a workstation, whose owner could read it.
+        environment: std::env::vars_os().filter(|(name, _)| name != "ANTHILL_TOKEN").collect(),
         limits: anthill_agent::own_limits(),
         ..Program::default()
     })
 }
 
 pub(super) async fn queue(
-    cluster: &LocalCluster,
+    client: &Client,
     options: JobOptions,
+    requeue: bool,
     mut program: Program,
 ) -> Result<Box<JobView>> {
     let JobOptions { name, cpus, mem, time, on, output } = options;
     let is_foreground = program.foreground.is_some();
-    program.output = match output {
-        Some(output) => Some(output),
-        None if is_foreground && relay::is_all_on_terminal() => None,
-        None if cluster.is_ours() && cluster.exists() => {
+    let own_cluster = client.local().filter(|cluster| cluster.is_ours() && cluster.exists());
+    program.output = match (output, own_cluster) {
+        (Some(output), _) => Some(output),
+        _ if is_foreground && relay::is_all_on_terminal() => None,
+        (None, Some(cluster)) => {
             let logs = cluster.subfolder("logs")?;
             Some(format!("{}/%j.out", logs.to_string_lossy().replace('%', "%%")))
         }
-        None => (!is_foreground).then(|| "anthill-%j.out".into()),
+        (None, None) => (!is_foreground).then(|| "anthill-%j.out".into()),
     };
     if let Some(path) = program.output_path(JobId(0)) {
         check_log(&Path::new(&program.folder).join(path))?;
@@ -88,11 +95,13 @@ pub(super) async fn queue(
     let name =
         name.unwrap_or_else(|| command.map_or("job".into(), |name| name.display().to_string()));
     // Nobody meant to queue these, and a pipeline of them, or one inside a job, would deadlock.
-    let is_unqueued = cluster.is_borrowed() || std::env::var_os("ANTHILL_JOB_ID").is_some();
+    let is_unqueued = client.local().is_some_and(|cluster| cluster.is_borrowed())
+        || std::env::var_os("ANTHILL_JOB_ID").is_some();
     let shares_cpus = is_foreground && cpus.is_none() && is_unqueued;
-    let resources = Resources { cpus, memory_bytes: mem, time_seconds: time, on, shares_cpus };
+    let resources =
+        Resources { cpus, memory_bytes: mem, time_seconds: time, on, shares_cpus, requeue };
     let spec = JobSpec { name, resources, program: program.into() };
-    Ok(cluster.ask(Request::Submit { id: RandomId::generate(), spec }).await?)
+    Ok(client.ask(Request::Submit { id: RandomId::generate(), spec }).await?)
 }
 
 /// Better refused now than failed after a wait in the queue.

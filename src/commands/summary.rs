@@ -62,6 +62,8 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
             ),
         ]);
     }
+    let caveat = job.analysis.as_ref().and_then(|analysis| analysis.incomplete.as_ref());
+    rows.extend(caveat.map(|caveat| row("Note", caveat)));
     for finding in job.findings() {
         rows.extend([row("Finding", &finding.message), row("", &finding.advice)]);
     }

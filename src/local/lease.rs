@@ -17,6 +17,7 @@ use nix::unistd::{User, geteuid};
 
 use super::LocalCluster;
 use crate::cli::Up;
+use crate::client::Client;
 use crate::output::note;
 
 /// Exists while the cluster is borrowed.
@@ -44,11 +45,6 @@ impl LocalCluster {
     /// Makes a borrowed cluster run until `down`. The caller holds the turn.
     pub(crate) fn keep(&self) {
         let _ = fs::remove_file(self.dir.join(MARK));
-    }
-
-    /// Like [`Self::borrow`], but creates no cluster where there has never been one.
-    pub(crate) async fn borrow_existing(&self) -> Result<Option<Lease>> {
-        if self.exists() { self.borrow().await } else { Ok(None) }
     }
 
     /// Has the cluster run while the lease lasts. One that `up` started needs none.
@@ -82,7 +78,7 @@ impl LocalCluster {
             self.lock_file(MARK)?;
         }
         self.start(&Up::default(), true).await?;
-        if !was_running && !self.jobs(JobFilter::default()).await?.is_empty() {
+        if !was_running && !Client::from(self).jobs(JobFilter::default()).await?.is_empty() {
             self.keep();
         }
         if !self.is_borrowed() {
@@ -104,7 +100,8 @@ pub(crate) async fn janitor(dir: PathBuf) -> Result<()> {
     share.unlock()?;
     if cluster.is_borrowed() && cluster.lock_file(BORROWERS)?.try_lock().is_ok() {
         // Other users cannot remove the mark, so their jobs speak for them.
-        let unfinished = cluster.jobs(JobFilter::default()).await.unwrap_or_default();
+        let unfinished =
+            Client::from(&cluster).jobs(JobFilter::default()).await.unwrap_or_default();
         let us = User::from_uid(geteuid()).ok().flatten();
         if us.is_none_or(|us| unfinished.iter().all(|job| job.user == us.name)) {
             cluster.stop().await?;

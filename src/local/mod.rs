@@ -1,7 +1,7 @@
 //! A local cluster: real, separate processes on this machine, and the folder that holds them.
 
 mod lease;
-pub(crate) mod pid_lock;
+
 mod processes;
 mod settings;
 
@@ -13,10 +13,16 @@ use anthill_protocol::disk::{self, At};
 use anyhow::{Result, ensure};
 use nix::unistd::{self, AccessFlags, User, geteuid};
 
-pub(crate) use lease::janitor;
+pub(crate) use lease::{Lease, janitor};
 pub(crate) use processes::as_agent;
+pub(crate) use settings::Settings;
 
-pub(crate) const COLLECTOR: &str = "collector-1";
+use crate::daemon::pid_lock;
+
+pub(crate) const FIRST_COLLECTOR: &str = "collector-1";
+const MAX_COLLECTORS: u32 = 9;
+
+#[derive(Clone)]
 
 pub(crate) struct LocalCluster {
     dir: PathBuf,
@@ -51,8 +57,8 @@ fn state_dir() -> PathBuf {
 }
 
 /// Creates a folder that nobody else could have planted. With root, other users may pass through
-/// to the agents' sockets.
-fn own_dir(dir: &Path) -> Result<()> {
+/// to the daemons' sockets.
+pub(crate) fn own_dir(dir: &Path) -> Result<()> {
     if !dir.exists() {
         let mode = if geteuid().is_root() { 0o755 } else { 0o700 };
         disk::create_dir(dir, mode)?;
@@ -79,11 +85,21 @@ fn owner(path: &Path) -> std::io::Result<u32> {
     Ok(path.symlink_metadata()?.uid())
 }
 
+/// What `ANTHILL_DIR` names.
+pub(crate) fn named_dir() -> Result<Option<PathBuf>> {
+    let named = std::env::var_os("ANTHILL_DIR").filter(|dir| !dir.is_empty());
+    Ok(named.map(std::path::absolute).transpose()?)
+}
+
 impl LocalCluster {
     /// The one in `ANTHILL_DIR`, or else in the user's state directory.
     pub(crate) fn find() -> Result<Self> {
-        let named = std::env::var_os("ANTHILL_DIR").filter(|dir| !dir.is_empty());
-        Ok(Self { dir: std::path::absolute(named.map_or_else(state_dir, PathBuf::from))? })
+        Ok(Self { dir: named_dir()?.unwrap_or_else(state_dir) })
+    }
+
+    /// The one that a daemon's folder is in.
+    pub(crate) fn around(daemon_dir: &Path) -> Self {
+        Self { dir: daemon_dir.parent().unwrap_or(daemon_dir).into() }
     }
 
     pub(crate) fn dir(&self) -> &Path {
@@ -123,13 +139,20 @@ impl LocalCluster {
         pid_lock::holder(&self.dir.join(machine))
     }
 
-    pub(crate) fn collector_runs(&self) -> bool {
-        self.pid_of(COLLECTOR).is_some()
+    /// One may have been wiped, and those after it not.
+    pub(crate) fn collector_dirs(&self) -> impl Iterator<Item = PathBuf> {
+        let dirs = (1..=MAX_COLLECTORS).map(|number| self.dir.join(format!("collector-{number}")));
+        let clusters_owner = owner(&self.settings_path()).ok();
+        dirs.filter(move |dir| owner(dir).is_ok_and(|owner| Some(owner) == clusters_owner))
+    }
+
+    pub(crate) fn has_collector(&self) -> bool {
+        self.collector_dirs().any(|dir| pid_lock::holder(&dir).is_some())
     }
 
     /// Whether any of its daemons is alive.
     pub(crate) fn is_running(&self) -> bool {
-        self.collector_runs() || self.node_dirs().any(|dir| pid_lock::holder(&dir).is_some())
+        self.has_collector() || self.node_dirs().any(|dir| pid_lock::holder(&dir).is_some())
     }
 
     /// A private folder inside the cluster's.

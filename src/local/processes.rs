@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anthill_protocol::Name;
 use anthill_protocol::disk::At;
-use anthill_protocol::request::{JobFilter, Request, Response};
-use anthill_protocol::view::{JobView, MachineState};
+use anthill_protocol::message::Asked;
+use anthill_protocol::request::{FromResponse, JobFilter, Request};
+use anthill_protocol::status::Status;
+use anthill_protocol::view::{JobView, MachineState, NodeView};
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 use nix::sys::signal::{Signal, kill};
@@ -18,10 +19,10 @@ use nix::unistd::{Pid, geteuid};
 use tokio::process::Child;
 use tokio::time::{sleep, timeout};
 
-use super::{COLLECTOR, LocalCluster, pid_lock};
+use super::{LocalCluster, Settings};
 use crate::cli::Up;
-use crate::client::exchange;
-use crate::config;
+use crate::client::{Client, exchange};
+use crate::daemon::pid_lock;
 
 const LOG: &str = "daemon.log";
 const START_DEADLINE: Duration = Duration::from_secs(60);
@@ -51,7 +52,7 @@ fn spawn(mut command: Command, role: &str, dir: &Path) -> Result<Child> {
     let path = dir.join(LOG);
     let log = OpenOptions::new().append(true).create(true).mode(0o600).open(&path).at(&path)?;
     command
-        .arg(role)
+        .args([role, "--local"])
         .arg(dir)
         .current_dir("/")
         .stdin(Stdio::null())
@@ -91,12 +92,12 @@ impl LocalCluster {
     }
 
     async fn try_start(&self, options: &Up, borrowed: bool, was_running: bool) -> Result<()> {
-        let nodes = self.configure(options, borrowed)?.node_names()?;
+        let settings = self.configure(options, borrowed)?;
         anthill_agent::seal_descriptors()?;
         let started = tokio::select! {
             biased;
-            failure = self.revive(&nodes) => failure,
-            ready = self.ready(&nodes, borrowed) => ready,
+            failure = self.revive(&settings) => failure,
+            ready = self.ready(&settings, borrowed) => ready,
         };
         if started.is_err() && !was_running {
             self.stop_daemons().await?;
@@ -106,10 +107,12 @@ impl LocalCluster {
 
     /// Keeps looking, since a process that has just been killed holds its lock for a moment more.
     /// Returns only on failure.
-    async fn revive(&self, nodes: &[Name]) -> Result<()> {
+    async fn revive(&self, settings: &Settings) -> Result<()> {
+        let (collectors, nodes) = (settings.collector_names()?, settings.node_names()?);
         let mut children = HashMap::<&str, Child>::new();
         loop {
-            for name in [COLLECTOR].into_iter().chain(nodes.iter().map(Name::as_str)) {
+            for machine in collectors.iter().chain(&nodes) {
+                let name = machine.as_str();
                 let dir = self.dir.join(name);
                 if let Some(child) = children.get_mut(name) {
                     ensure!(
@@ -118,11 +121,9 @@ impl LocalCluster {
                         last_words(&dir)
                     );
                 } else if self.pid_of(name).is_none() {
-                    let child = match name {
-                        COLLECTOR => {
-                            spawn(Command::new(std::env::current_exe()?), "collector", &dir)?
-                        }
-                        _ => spawn(as_agent()?, "agent", &dir)?,
+                    let child = match collectors.contains(machine) {
+                        true => spawn(Command::new(std::env::current_exe()?), "collector", &dir)?,
+                        false => spawn(as_agent()?, "agent", &dir)?,
                     };
                     children.insert(name, child);
                 }
@@ -131,27 +132,62 @@ impl LocalCluster {
         }
     }
 
-    async fn ready(&self, nodes: &[Name], borrowed: bool) -> Result<()> {
+    async fn ready(&self, settings: &Settings, borrowed: bool) -> Result<()> {
         let (since, deadline) = (Timestamp::now(), Instant::now() + START_DEADLINE);
-        for name in nodes {
-            // Each agent is asked about itself, which proves its socket and both of its links.
-            loop {
-                if let Ok(Ok(Response::Nodes(all))) =
-                    exchange(&self.dir.join(name.as_str()), &Request::Nodes).await
-                    && let Some(node) = all.iter().find(|node| node.name == *name)
-                    && node.state == MachineState::Up
-                    && (borrowed || (node.seen_at > Some(since) && node.cpu_used_cores.is_some()))
-                {
-                    break;
-                }
-                ensure!(
-                    Instant::now() < deadline,
-                    "{name} was not ready within a minute; `anthill down` stops even a stuck process"
-                );
-                sleep(POLL).await;
-            }
+        // Each collector can be lost once this returns, if there are enough.
+        let voters = (settings.collectors.min(5) as usize - 1) / 2 * 2 + 1;
+        for name in settings.collector_names()? {
+            let is_ready = |status: Status| {
+                let votes = status.collectors.iter().filter(|one| one.voter).count();
+                let has_caught_up = status
+                    .collectors
+                    .iter()
+                    .all(|one| one.decisions_behind.is_some_and(|n| n < 100));
+                // Copying a long history to a new collector is not worth waiting for.
+                let has_settled = voters == 1
+                    || status.survives_failure
+                    || Instant::now() + START_DEADLINE / 6 * 5 > deadline;
+                status.quorum && votes == voters && has_caught_up && has_settled
+            };
+            self.until(name.as_str(), Request::Status, deadline, is_ready).await?;
+        }
+
+        for name in settings.node_names()? {
+            // Each agent is asked about itself, which proves its socket and its link.
+            let is_ready = |nodes: Vec<NodeView>| {
+                nodes.iter().filter(|node| node.name == name).any(|node| {
+                    let has_sampled = node.seen_at > Some(since) && node.cpu_used_cores.is_some();
+                    let is_offering = settings.is_offered_by(node);
+                    is_offering
+                        && (has_sampled || borrowed && node.state != MachineState::Unreachable)
+                })
+            };
+            self.until(name.as_str(), Request::Nodes, deadline, is_ready).await?;
         }
         Ok(())
+    }
+
+    /// Asks one daemon until its answer will do.
+    async fn until<T: FromResponse>(
+        &self,
+        name: &str,
+        request: Request,
+        deadline: Instant,
+        will_do: impl Fn(T) -> bool,
+    ) -> Result<()> {
+        let asked = Asked { request, collector: None, token: None };
+        loop {
+            if let Ok(Ok(response)) = exchange(&self.dir.join(name), &asked).await
+                && will_do(T::from_response(response)?)
+            {
+                return Ok(());
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "{name} was not ready within a minute; `anthill down` stops even a stuck process"
+            );
+            sleep(POLL).await;
+        }
     }
 
     /// Whether any daemon or job is alive.
@@ -164,15 +200,16 @@ impl LocalCluster {
     }
 
     /// Cancels every job and stops the daemons. With the cluster unreachable, running jobs are
-    /// stopped on their nodes, and the collector cancels the rest when it next starts.
+    /// stopped on their nodes, and the collectors cancel the rest when they next start.
     pub(crate) async fn stop(&self) -> Result<()> {
-        if self.collector_runs() {
+        if self.has_collector() {
             let _ = timeout(STOP_DEADLINE / 2, self.cancel_all()).await;
         }
         self.stop_daemons().await?;
         self.node_dirs().for_each(|dir| anthill_agent::stop_jobs(&dir));
-        let mark = self.dir.join(COLLECTOR).join(config::CANCEL_MARK);
-        fs::File::create(&mark).at(&mark)?;
+        let mut settings = self.settings()?;
+        settings.downs += 1;
+        self.save(&settings)?;
         ensure!(
             within(STOP_DEADLINE, || !self.has_keepers()).await,
             "some jobs have not stopped yet"
@@ -181,10 +218,11 @@ impl LocalCluster {
     }
 
     async fn cancel_all(&self) -> Result<()> {
-        let jobs = self.jobs(JobFilter::default()).await?.into_iter().map(|job| job.id).collect();
-        for job in self.ask::<Vec<JobView>>(Request::Cancel(jobs)).await? {
+        let client = Client::from(self);
+        let jobs = client.jobs(JobFilter::default()).await?.into_iter().map(|job| job.id).collect();
+        for job in client.ask::<Vec<JobView>>(Request::Cancel(jobs)).await? {
             if job.nodes.iter().all(|node| self.pid_of(node.as_str()).is_some()) {
-                self.wait(job.id, |_| {}).await?;
+                client.wait(job.id, |_| {}).await?;
             }
         }
         Ok(())
@@ -192,7 +230,7 @@ impl LocalCluster {
 
     /// Agents go first, so that their last samples have somewhere to go.
     async fn stop_daemons(&self) -> Result<()> {
-        for group in [self.node_dirs().collect(), vec![self.dir.join(COLLECTOR)]] {
+        for group in [self.node_dirs().collect(), self.collector_dirs().collect::<Vec<_>>()] {
             let stopped = signal_until_gone(&group, Signal::SIGTERM).await
                 || signal_until_gone(&group, Signal::SIGKILL).await;
             ensure!(stopped, "some of the cluster's processes cannot be stopped");

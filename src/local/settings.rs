@@ -3,30 +3,34 @@
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 
-use anthill_protocol::link::{Authority, Role};
-use anthill_protocol::{Name, RandomId};
+use anthill_protocol::link::{Authority, Credentials};
+use anthill_protocol::settings::{self, Collector, Policy, Roster};
+use anthill_protocol::view::NodeView;
+use anthill_protocol::{Address, Name, RandomId, Revision, Role, disk};
+use anthill_scheduler_bridge::{Declared, folder};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{COLLECTOR, LocalCluster, own_dir};
+use super::{LocalCluster, own_dir};
 use crate::cli::Up;
-use crate::config::{self, AgentConfig, CollectorConfig};
+use crate::machine::config;
 
-const DEFAULT_PORT: u16 = 7070;
 const DEMO_NODES: u32 = 2;
+const DEMO_COLLECTORS: u32 = 3;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Settings {
-    name: Name,
-    nodes: u32,
+pub(crate) struct Settings {
+    pub(crate) collectors: u32,
+    pub(crate) nodes: u32,
     /// Without these, a node offers what the machine has when it starts.
     cpus: Option<u32>,
     memory_bytes: Option<u64>,
-    /// What `up` was asked for, where 0 means any.
+    /// What `up` was asked for, where 0 means any. Further collectors take the ports after it.
     wanted_port: u16,
-    /// The one last used, which links that have been printed name.
-    port: u16,
+    /// The ones last used, which links that have been printed name.
+    ports: Vec<u16>,
+    pub(crate) downs: u64,
 }
 
 fn loopback(port: u16) -> SocketAddr {
@@ -39,114 +43,184 @@ fn try_port(port: u16) -> io::Result<()> {
 }
 
 /// From below the range that the kernel hands out, so that it is still free after a restart.
-fn free_port() -> Result<u16> {
+fn free_port(taken: &[u16]) -> Result<u16> {
     let mut candidates = (0..100).map(|_| fastrand::u16(10_000..32_000));
-    candidates
-        .find(|&port| try_port(port).is_ok())
-        .context("no port on the loopback interface is free")
+    let free = candidates.find(|port| !taken.contains(port) && try_port(*port).is_ok());
+    free.context("no port on the loopback interface is free")
+}
+
+fn names(prefix: &str, count: u32) -> Result<Vec<Name>> {
+    (1..=count).map(|number| Ok(format!("{prefix}-{number}").parse()?)).collect()
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let (cpus, memory_bytes, ports) = (None, None, Vec::new());
+        Self {
+            collectors: 1,
+            nodes: 1,
+            cpus,
+            memory_bytes,
+            wanted_port: anthill_protocol::DEFAULT_PORT,
+            ports,
+            downs: 0,
+        }
+    }
 }
 
 impl Settings {
     pub(super) fn node_names(&self) -> Result<Vec<Name>> {
-        (1..=self.nodes).map(|number| Ok(format!("node-{number}").parse()?)).collect()
+        names("node", self.nodes)
+    }
+
+    pub(crate) fn collector_names(&self) -> Result<Vec<Name>> {
+        names("collector", self.collectors)
+    }
+
+    pub(crate) fn offer(&self) -> Result<(u32, u64)> {
+        crate::daemon::agent::offer(self.cpus, self.memory_bytes)
+    }
+
+    /// Whether the cluster has heard what the node offers now, and not only what it did before.
+    pub(super) fn is_offered_by(&self, node: &NodeView) -> bool {
+        self.cpus.is_none_or(|cpus| cpus == node.cpus)
+            && self.memory_bytes.is_none_or(|bytes| bytes == node.memory_bytes)
+    }
+
+    pub(crate) fn declared(&self) -> Result<Declared> {
+        let collector = |&port: &u16| {
+            let address = Address::from(loopback(port));
+            Collector {
+                enrolment: Revision::default(),
+                url: format!("http://{address}"),
+                address,
+                leaving: false,
+            }
+        };
+        let collectors = self.collector_names()?.into_iter().zip(self.ports.iter().map(collector));
+        Ok(Declared {
+            collectors: collectors.collect(),
+            nodes: self.node_names()?.into_iter().collect(),
+            downs: self.downs,
+        })
     }
 
     fn changed_by(&self, options: &Up) -> Self {
         Self {
-            name: self.name.clone(),
+            collectors: options.collectors.unwrap_or(self.collectors),
             nodes: options.nodes.unwrap_or(self.nodes),
             cpus: options.cpus.or(self.cpus),
             memory_bytes: options.mem.or(self.memory_bytes),
             wanted_port: options.port.unwrap_or(self.wanted_port),
-            port: self.port,
+            ..self.clone()
         }
     }
 
-    /// Finds out now what the collector would otherwise find out in its log.
-    fn settle_port(&mut self, borrowed: bool) -> Result<()> {
-        let may_move = borrowed || self.wanted_port == 0;
-        if !may_move {
-            self.port = self.wanted_port;
-        }
-        match try_port(self.port) {
-            Ok(()) => {}
-            Err(_) if may_move => self.port = free_port()?,
-            Err(error) if error.kind() == ErrorKind::AddrInUse => {
-                bail!(
-                    "port {} is in use; choose another with --port, or any free one with --port 0",
-                    self.port
-                )
-            }
-            Err(error) => bail!("port {} is not available: {error}", self.port),
+    /// Finds out now what the collectors would otherwise find out in their logs.
+    fn settle_ports(&mut self, borrowed: bool) -> Result<()> {
+        let (may_move, before) =
+            (borrowed || self.wanted_port == 0, std::mem::take(&mut self.ports));
+        for number in 0..self.collectors as u16 {
+            let wanted =
+                self.wanted_port.checked_add(number).context("the ports would pass 65535")?;
+            let port =
+                if may_move { before.get(usize::from(number)).copied() } else { Some(wanted) };
+            self.ports.push(match port.map(|port| (port, try_port(port))) {
+                Some((port, Ok(()))) if !self.ports.contains(&port) => port,
+                Some((port, Err(error))) if !may_move && error.kind() == ErrorKind::AddrInUse => {
+                    bail!("port {port} is in use; choose another with --port, or any free one with --port 0")
+                }
+                Some((port, Err(error))) if !may_move => bail!("port {port} is not available: {error}"),
+                _ => free_port(&self.ports)?,
+            });
         }
         Ok(())
     }
 }
 
 impl LocalCluster {
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        config::read(&self.settings_path())
+    }
+
+    pub(crate) fn save(&self, settings: &Settings) -> Result<()> {
+        let text = toml::to_string(settings)?;
+        let text =
+            format!("# Written by `anthill up`; change it with that command's options.\n{text}");
+        Ok(disk::replace(&self.settings_path(), text.as_bytes())?)
+    }
+
     /// Lays `options` over the saved settings, and prepares every daemon's folder.
     /// A `borrowed` cluster takes any port rather than fail.
     pub(super) fn configure(&self, options: &Up, borrowed: bool) -> Result<Settings> {
-        ensure!(
-            options.collectors.is_none_or(|count| count == 1),
-            "a cluster has one collector in this release, so leave out --collectors"
-        );
-        let saved = if self.exists() {
-            config::read(&self.settings_path())?
-        } else {
-            Settings {
-                name: RandomId::generate().to_string().parse()?,
-                nodes: if options.demo { DEMO_NODES } else { 1 },
-                cpus: None,
-                memory_bytes: None,
-                wanted_port: DEFAULT_PORT,
-                port: free_port()?,
-            }
-        };
+        let is_new = !self.exists();
+        let saved = if is_new { Settings::default() } else { self.settings()? };
         let mut settings = saved.changed_by(options);
         if self.is_running() {
-            let port_will_do = options.port.is_none_or(|port| [0, saved.port].contains(&port));
-            let same =
-                port_will_do && Settings { wanted_port: saved.wanted_port, ..settings } == saved;
+            let port_will_do =
+                options.port.is_none_or(|port| port == 0 || saved.ports.first() == Some(&port));
             ensure!(
-                same,
+                port_will_do && Settings { wanted_port: saved.wanted_port, ..settings } == saved,
                 "the cluster is running with other settings; stop it first with `anthill down`"
             );
-            return Ok(saved);
+            return self.prepare_folders(&saved, false, false).map(|()| saved);
         }
-        settings.settle_port(borrowed)?;
-        self.prepare_folders(&settings)?;
-        config::write(&self.settings_path(), &settings)?;
+        if options.demo {
+            settings.collectors =
+                options.collectors.unwrap_or(saved.collectors.max(DEMO_COLLECTORS));
+            settings.nodes = options.nodes.unwrap_or(if is_new { DEMO_NODES } else { saved.nodes });
+        }
+        ensure!(
+            settings.collectors >= saved.collectors,
+            "the cluster in {} has {} collectors, and a local one cannot lose any; delete the folder to start afresh",
+            self.dir.display(),
+            saved.collectors
+        );
+        settings.settle_ports(borrowed)?;
+        if is_new {
+            Authority::generate(RandomId::generate().to_string().parse()?)?.save(&self.dir)?;
+        }
+        self.prepare_folders(&settings, is_new, settings.ports != saved.ports)?;
+        if is_new || settings != saved {
+            self.save(&settings)?;
+        }
         Ok(settings)
     }
 
-    fn prepare_folders(&self, settings: &Settings) -> Result<()> {
-        let (address, nodes) = (loopback(settings.port), settings.node_names()?);
-        let collector = self.dir.join(COLLECTOR);
-        own_dir(&collector)?;
-        let authority = Authority::open(&collector.join(config::CREDENTIALS), &settings.name)?;
-        authority.enrol(
-            &collector.join(config::CREDENTIALS),
-            Role::Collector,
-            &COLLECTOR.parse()?,
-        )?;
-        let admin_uids = vec![nix::unistd::geteuid().as_raw()];
-        let config =
-            CollectorConfig { listen: address, admin_uids, nodes: nodes.iter().cloned().collect() };
-        config::write(&collector.join(config::FILE), &config)?;
-
-        let config = AgentConfig {
-            collector: address,
-            cpus: settings.cpus.unwrap_or(std::thread::available_parallelism()?.get() as u32),
-            memory_bytes: settings
-                .memory_bytes
-                .unwrap_or_else(|| anthill_agent::hardware().memory_bytes),
-        };
-        for node in &nodes {
-            let dir = self.dir.join(node.as_str());
+    /// Gives credentials to each daemon that lacks good ones, after a wipe or a long rest.
+    fn prepare_folders(&self, settings: &Settings, is_new: bool, has_moved: bool) -> Result<()> {
+        let (authority, Declared { collectors, nodes, .. }) =
+            (Authority::load(&self.dir)?, settings.declared()?);
+        let lifetime = Policy::default().certificate_lifetime_seconds;
+        let addresses = collectors.iter().map(|(name, one)| (name.clone(), one.address.clone()));
+        let roster = Roster { epoch: 0, collectors: addresses.collect() };
+        let machines = collectors.keys().map(|name| (Role::Collector, name));
+        for (role, name) in machines.chain(nodes.iter().map(|name| (Role::Node, name))) {
+            let dir = self.dir.join(name.as_str());
             own_dir(&dir)?;
-            authority.enrol(&dir.join(config::CREDENTIALS), Role::Node, node)?;
-            config::write(&dir.join(config::FILE), &config)?;
+            let held = Credentials::load(&dir).ok().flatten().filter(|_| !is_new);
+            let is_good = held.as_ref().is_some_and(|held| !held.is_due_for_renewal(lifetime));
+            if self.pid_of(name.as_str()).is_some()
+                || (is_good && !(has_moved && role == Role::Node))
+            {
+                continue;
+            }
+            let credentials = authority.enrol((role, name, Revision::default()), lifetime)?;
+            match collectors.get(name) {
+                None => anthill_agent::enrol(&dir, &credentials, &roster)?,
+                Some(_) if held.is_some() => credentials.save(&dir)?,
+                Some(first) if is_new && name.as_str() == super::FIRST_COLLECTOR => {
+                    folder::found(
+                        &dir,
+                        &authority,
+                        name,
+                        (first.address.clone(), first.url.clone()),
+                    )?;
+                }
+                Some(_) => {
+                    folder::enrol(&dir, &credentials, &authority, &settings::Settings::default())?
+                }
+            }
         }
         Ok(())
     }

@@ -4,23 +4,13 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Cluster, eventually, is_alive, kill_dead, now, signal, succeeded};
+use crate::harness::{
+    Cluster, eventually, is_alive, kill_dead, let_seconds_pass, now, seconds_within, signal,
+    succeeded,
+};
 
 /// Counts its starts, and exits with 7 once told to.
 const JOB: &str = "echo start >>starts; echo $$ >pid; until [ -e go ]; do sleep 0.1; done; exit 7";
-
-/// Seconds must go by for there to be samples to lose.
-fn let_seconds_pass(count: f64) -> f64 {
-    let until = now() + count;
-    eventually("time has passed", || now() >= until);
-    now()
-}
-
-/// The whole seconds between two readings of our clock. The sample of the last half second may
-/// not have been taken yet.
-fn seconds_within(from: f64, to: f64) -> Vec<i64> {
-    (from.ceil() as i64..=(to - 0.5).floor() as i64).collect()
-}
 
 #[track_caller]
 fn assert_one_point_each(cluster: &Cluster, subject: [&str; 2], seconds: &[i64]) {

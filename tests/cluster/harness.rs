@@ -8,7 +8,7 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, thread};
 
@@ -18,6 +18,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub(crate) const MIB: f64 = 1024.0 * 1024.0;
+const LOCAL: &str = "cluster";
 const DEADLINE: Duration = Duration::from_secs(90);
 
 fn setting(variable: &str, default: &str) -> String {
@@ -73,6 +74,19 @@ pub(crate) fn kill_dead(pid: u32) {
     eventually("the process is dead", || !is_alive(pid));
 }
 
+/// Seconds must go by for there to be samples to lose.
+pub(crate) fn let_seconds_pass(count: f64) -> f64 {
+    let until = now() + count;
+    eventually("time has passed", || now() >= until);
+    now()
+}
+
+/// The whole seconds between two readings of our clock. The sample of the last half second may
+/// not have been taken yet.
+pub(crate) fn seconds_within(from: f64, to: f64) -> Vec<i64> {
+    (from.ceil() as i64..=(to - 0.5).floor() as i64).collect()
+}
+
 #[track_caller]
 pub(crate) fn succeeded(output: Output) -> String {
     assert!(output.status.success(), "{}: {}", output.status, text(&output.stderr));
@@ -93,7 +107,9 @@ pub(crate) fn refused(output: Output, status: i32) -> String {
 }
 
 pub(crate) struct Cluster {
-    scratch: TempDir,
+    scratch: Arc<TempDir>,
+    /// What `ANTHILL_DIR` names, within the scratch folder.
+    dir: String,
 }
 
 impl Cluster {
@@ -102,7 +118,12 @@ impl Cluster {
         let scratch =
             tempfile::tempdir_in(setting("ANTHILL_TEST_DIR", env!("CARGO_TARGET_TMPDIR"))).unwrap();
         fs::set_permissions(&scratch, fs::Permissions::from_mode(0o1777)).unwrap();
-        Self { scratch }
+        Self { scratch: scratch.into(), dir: LOCAL.into() }
+    }
+
+    /// The same commands, as they run on an enrolled machine that shares the scratch folder.
+    pub(crate) fn machine(&self, name: &str) -> Self {
+        Self { scratch: self.scratch.clone(), dir: name.into() }
     }
 
     /// One node with four CPUs, whatever the machine has.
@@ -145,13 +166,13 @@ impl Cluster {
         command
     }
 
-    fn binary() -> String {
+    pub(crate) fn binary() -> String {
         setting("ANTHILL_TEST_BINARY", env!("CARGO_BIN_EXE_anthill"))
     }
 
-    fn in_scratch(&self, program: &str) -> Command {
+    pub(crate) fn in_scratch(&self, program: &str) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(&self.scratch).env("ANTHILL_DIR", self.path("cluster"));
+        command.current_dir(self.scratch.path()).env("ANTHILL_DIR", self.path(&self.dir));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -179,6 +200,28 @@ impl Cluster {
     #[track_caller]
     pub(crate) fn submit(&self, options: &[&str], script: &str) -> String {
         self.ok(&[&["submit"], options, &["--", "sh", "-c", script]].concat()).trim().to_owned()
+    }
+
+    /// `command` has its words separated by spaces.
+    #[track_caller]
+    pub(crate) fn refuses(&self, command: &str, status: i32, cause: &str) {
+        let complaint = refused(self.output(&command.split(' ').collect::<Vec<_>>()), status);
+        assert!(complaint.contains(cause), "`{command}` said: {complaint}");
+    }
+
+    /// The JSON, or null while the command fails.
+    pub(crate) fn try_json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_slice(&self.output(&[arguments, &["--json"]].concat()).stdout)
+            .unwrap_or_default()
+    }
+
+    /// Those of `seconds` in which the node does not have exactly one sample.
+    pub(crate) fn amiss(&self, node: &str, seconds: &[i64]) -> Vec<i64> {
+        let from = seconds[0].to_string();
+        let series = self.try_json(&["query", "samples", "--node", node, "--from", &from]);
+        let points: Vec<(i64, Option<f64>)> =
+            serde_json::from_value(series[0]["points"].clone()).unwrap_or_default();
+        seconds.iter().copied().filter(|&second| !points.contains(&(second, Some(1.0)))).collect()
     }
 
     pub(crate) fn submit_workload(&self, options: &[&str], habit: &str, amount: &str) -> String {
@@ -229,7 +272,10 @@ impl Cluster {
     }
 
     pub(crate) fn address(&self) -> String {
-        self.json(&["status"])["collectors"][0]["url"].as_str().unwrap().replace("http://", "")
+        let status = self.json(&["status"]);
+        let collector =
+            crate::site::named(&status["collectors"], status["answered_by"].as_str().unwrap());
+        collector["address"].as_str().unwrap().into()
     }
 
     /// `request` is a method and a path. Returns the status and the whole response.
@@ -245,6 +291,9 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
+        if self.dir != LOCAL {
+            return;
+        }
         let down = self.output(&["down"]);
         if thread::panicking() {
             for daemon in ["collector-1", "node-1"] {

@@ -2,8 +2,9 @@
 
 use anthill_protocol::profile::{Profile, Series};
 use anthill_protocol::request::{self, JobFilter, Request};
+use anthill_protocol::status::Status;
 use anthill_protocol::units::{self, UnitError};
-use anthill_protocol::view::{JobView, NodeView, Status};
+use anthill_protocol::view::{JobView, NodeView};
 use anthill_protocol::{JobId, Name};
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query};

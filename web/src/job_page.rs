@@ -1,7 +1,7 @@
 //! A job's profile: the verdict, then used against requested, then the charts.
 
 use anthill_protocol::job::JobState;
-use anthill_protocol::profile::Profile;
+use anthill_protocol::profile::{self, Profile};
 use anthill_protocol::request::Request;
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anthill_protocol::view::JobView;
@@ -36,12 +36,14 @@ struct JobPage<'a> {
     tiles: [Tile; 4],
     charts: Vec<Chart>,
     interval_seconds: u64,
+    caveat: Option<&'a str>,
 }
 
 impl<'a> JobPage<'a> {
     fn new(profile: &'a Profile, frame: Frame) -> Self {
         let (job, interval_seconds) = (&profile.job, profile.interval_seconds);
-        Self { frame, job, tiles: tiles(job), charts: charts::of_job(profile), interval_seconds }
+        let (charts, caveat) = (charts::of_job(profile), profile::caveat(&profile.series));
+        Self { frame, job, tiles: tiles(job), charts, interval_seconds, caveat }
     }
 
     /// What to say of the job's state, unless a finding says it better.

@@ -1,8 +1,9 @@
 //! The front page, the job list and a node's page.
 
-use anthill_protocol::profile::Series;
+use anthill_protocol::profile::{self, Series};
 use anthill_protocol::request::{self, JobFilter, Refusal, Request};
-use anthill_protocol::view::{JobView, NodeView, Status};
+use anthill_protocol::status::{NodeStatus, Status};
+use anthill_protocol::view::{JobView, NodeView};
 use anthill_protocol::{JobId, Name, units};
 use askama::Template;
 use axum::Extension;
@@ -52,6 +53,25 @@ struct Overview {
     jobs: Vec<JobView>,
 }
 
+impl Overview {
+    /// Each enrolled node, with what it offers once it has joined.
+    fn rows(&self) -> impl Iterator<Item = (&NodeStatus, Option<&NodeView>)> {
+        self.status.nodes.iter().map(|agent| {
+            let place = self.nodes.binary_search_by_key(&&agent.name, |node| &node.name);
+            (agent, place.ok().map(|place| &self.nodes[place]))
+        })
+    }
+
+    fn tone(&self) -> &'static str {
+        match &self.status {
+            Status { survives_failure: true, .. } => "fine",
+            Status { quorum: false, .. } => "critical",
+            Status { collectors, .. } if collectors.len() == 1 => "hint",
+            _ => "warning",
+        }
+    }
+}
+
 pub(crate) async fn overview(visitor: Extension<Visitor>) -> Page {
     let filter = JobFilter { all: true, limit: Some(JOBS_ON_FRONT_PAGE), ..JobFilter::default() };
     let page = Overview {
@@ -96,6 +116,7 @@ struct NodePage {
     node: NodeView,
     jobs: Vec<JobView>,
     span: &'static str,
+    caveat: Option<String>,
     charts: Vec<Chart>,
 }
 
@@ -135,5 +156,6 @@ pub(crate) async fn node(
     series.iter_mut().for_each(|one| drop(one.points.drain(..unborn.min(one.points.len()))));
 
     let (frame, charts) = (Frame::new(name, span == SPANS[0]), charts::of_node(&node, &series));
-    Ok(Html(NodePage { frame, node, jobs, span, charts }.render()?))
+    let caveat = profile::caveat(&series).map(Into::into);
+    Ok(Html(NodePage { frame, node, jobs, span, caveat, charts }.render()?))
 }

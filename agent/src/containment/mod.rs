@@ -6,6 +6,7 @@
 mod cgroup;
 mod meter;
 mod probe;
+pub(crate) mod shelter;
 pub(crate) mod tree;
 
 use anthill_protocol::job::Tier;

@@ -34,7 +34,11 @@ fn own_dir(cgroups: &str, mounts: &str, controller: Option<&str>) -> Option<Path
     let mounts = mounts.lines().filter_map(|line| MountInfo::from_line(line).ok());
     let mut hierarchies = mounts.filter(|mount| match controller {
         Some(controller) => {
-            mount.fs_type == "cgroup" && mount.super_options.contains_key(controller)
+            mount.fs_type == "cgroup"
+                && match controller.split_once('=') {
+                    Some((key, name)) => mount.super_options.get(key) == Some(&Some(name.into())),
+                    None => mount.super_options.contains_key(controller),
+                }
         }
         None => mount.fs_type == "cgroup2",
     });
@@ -42,6 +46,21 @@ fn own_dir(cgroups: &str, mounts: &str, controller: Option<&str>) -> Option<Path
     hierarchies.find_map(|mount| {
         Some(mount.mount_point.join(Path::new(&group.pathname).strip_prefix(&mount.root).ok()?))
     })
+}
+
+fn own_files() -> [String; 2] {
+    ["/proc/self/cgroup", "/proc/self/mountinfo"].map(|path| read(path).unwrap_or_default())
+}
+
+/// Our own cgroup's folder in every hierarchy that is mounted.
+pub(super) fn own_dirs() -> Vec<PathBuf> {
+    let [cgroups, mounts] = own_files();
+    let groups = ProcessCGroups::from_buf_read(cgroups.as_bytes()).map_or(Vec::new(), |all| all.0);
+    let controllers =
+        groups.iter().map(|group| group.controllers.first().filter(|_| group.hierarchy != 0));
+    controllers
+        .filter_map(|controller| own_dir(&cgroups, &mounts, controller.map(String::as_str)))
+        .collect()
 }
 
 fn try_child(dir: &Path) -> disk::Result<()> {
@@ -57,8 +76,7 @@ fn is_root(dir: &Path) -> bool {
 impl Cgroup {
     /// The cgroup beneath which jobs could go. Nothing is left changed.
     pub(crate) fn probe() -> Result<Self, NoCgroups> {
-        let [cgroups, mounts] = ["/proc/self/cgroup", "/proc/self/mountinfo"]
-            .map(|path| read(path).unwrap_or_default());
+        let [cgroups, mounts] = own_files();
         let own = |controller| own_dir(&cgroups, &mounts, controller);
 
         if let Some(dir) = own(None) {
@@ -107,14 +125,17 @@ mod tests {
 
     #[test]
     fn our_folder_is_found_with_joined_controllers_partial_mounts_and_colons() {
-        let cgroups = "4:cpu,cpuacct:/box/a:b\n3:memory:/box/a:b\n0::/slice\n";
+        let cgroups =
+            "4:cpu,cpuacct:/box/a:b\n3:memory:/box/a:b\n1:name=systemd:/unit\n0::/slice\n";
         let mounts = "\
             30 20 0:1 /box /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n\
             31 20 0:2 /elsewhere /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n\
+            33 20 0:4 / /sys/fs/cgroup/systemd rw - cgroup cgroup rw,name=systemd\n\
             32 20 0:3 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n";
         let own = |controller| own_dir(cgroups, mounts, controller);
         assert_eq!(own(Some("cpuacct")), Some("/sys/fs/cgroup/cpu,cpuacct/a:b".into()));
         assert_eq!(own(Some("memory")), None);
+        assert_eq!(own(Some("name=systemd")), Some("/sys/fs/cgroup/systemd/unit".into()));
         assert_eq!(own(None), Some("/sys/fs/cgroup/unified/slice".into()));
     }
 }

@@ -27,7 +27,7 @@ use nix::unistd::Pid;
 use self::account::{Account, AccountError};
 use self::watch::Watch;
 use crate::attempt_dir::{AttemptDir, Brief, Started, Traces};
-use crate::containment::tree;
+use crate::containment::{shelter, tree};
 use crate::{foreground, sampler, sys};
 
 const TAG_VARIABLE: &str = "ANTHILL_ATTEMPT_TAG";
@@ -79,6 +79,7 @@ fn keep(
     let Brief { launch, traces, .. } = brief;
     let (program, limits) = (&launch.spec.program, &launch.spec.resources);
     let _ = nix::sys::prctl::set_name(c"anthill-keeper");
+    shelter::enter(&brief.shelter)?;
     let signals = watch::take_signals().map_err(io::Error::from)?;
     let account = Account::resolve(&launch.user)?;
     let mut handover = None;

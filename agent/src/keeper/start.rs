@@ -116,7 +116,7 @@ fn interpreter(script: &[u8]) -> Vec<OsString> {
     words.map(|word| OsStr::from_bytes(word.trim_ascii()).to_owned()).collect()
 }
 
-fn command(Brief { launch, node, traces }: &Brief) -> Command {
+fn command(Brief { launch, node, traces, .. }: &Brief) -> Command {
     let program = &launch.spec.program;
     let mut words = program.arguments.clone();
     if let Some(script) = &program.script {

@@ -1,161 +1,111 @@
-//! The cluster's certificate authority, and the credentials that it issues.
+//! The cluster's certificate authority. Every collector holds it.
 
-use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 
+use bytes::Bytes;
+use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    KeyUsagePurpose, PublicKeyData, SignatureAlgorithm,
 };
-use ring::hmac;
-use rustls::RootCertStore;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde::{Deserialize, Serialize};
 
+use super::credentials::{self, Credentials, Key};
 use super::{LinkError, tls_error};
-use crate::Name;
-use crate::disk::{self, At, FileError};
+use crate::disk::{self, At};
+use crate::{Identity, Name, Revision, Role};
 
-const CA_CERTIFICATE: &str = "ca.crt";
-const CA_KEY: &str = "ca.key";
-const CERTIFICATE: &str = "machine.crt";
-const KEY: &str = "machine.key";
+const FILE: &str = "authority";
+const P256_POINT_BYTES: usize = 65;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
-    Collector,
-    /// A managed node, which may vouch for its users.
-    Node,
-}
-
-impl Role {
-    fn label(self) -> &'static str {
-        match self {
-            Self::Collector => "collector",
-            Self::Node => "node",
-        }
-    }
-}
-
-/// What a certificate says, as the DNS name `MACHINE.ROLE.CLUSTER.anthill`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Identity {
-    pub cluster: Name,
-    pub role: Role,
-    pub machine: Name,
-}
-
-impl Identity {
-    fn dns_name(&self) -> String {
-        format!("{}.{}.{}.anthill", self.machine, self.role.label(), self.cluster)
-    }
-
-    /// The second name on every collector's certificate, which is the one that clients ask for.
-    pub(super) fn any_collector(&self) -> String {
-        format!("collector.{}.anthill", self.cluster)
-    }
-
-    pub(super) fn named_by(certificate: &CertificateDer) -> Option<Self> {
-        let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
-        let labels: Vec<&str> = certificate.valid_dns_names().next()?.split('.').collect();
-        let [machine, role, cluster, "anthill"] = labels[..] else { return None };
-        let role = [Role::Collector, Role::Node].into_iter().find(|known| known.label() == role)?;
-        Some(Self { cluster: cluster.parse().ok()?, role, machine: machine.parse().ok()? })
-    }
-}
-
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Authority {
     cluster: Name,
-    issuer: Issuer<'static, KeyPair>,
-    certificate_pem: String,
+    certificate: Bytes,
+    key: Key,
+}
+
+struct P256<'a>(&'a [u8]);
+
+impl PublicKeyData for P256<'_> {
+    fn der_bytes(&self) -> &[u8] {
+        self.0
+    }
+
+    fn algorithm(&self) -> &'static SignatureAlgorithm {
+        &rcgen::PKCS_ECDSA_P256_SHA256
+    }
+}
+
+fn issuer(cluster: &Name, key: &Key) -> Result<(CertificateParams, KeyPair), LinkError> {
+    let mut params = CertificateParams::default();
+    params.distinguished_name.push(DnType::CommonName, format!("Anthill {cluster}"));
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    Ok((params, key.pair()?))
 }
 
 impl Authority {
-    /// Opens the authority kept in `dir`, creating it the first time.
-    pub fn open(dir: &Path, cluster: &Name) -> Result<Self, LinkError> {
-        let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, format!("Anthill cluster {cluster}"));
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    pub fn generate(cluster: Name) -> Result<Self, LinkError> {
+        let key = Key::generate()?;
+        let (params, pair) = issuer(&cluster, &key)?;
+        let certificate = params.self_signed(&pair).map_err(tls_error)?.der().to_vec().into();
+        Ok(Self { cluster, certificate, key })
+    }
 
-        let (certificate_path, key_path) = (dir.join(CA_CERTIFICATE), dir.join(CA_KEY));
-        if !certificate_path.exists() {
-            let key = KeyPair::generate().map_err(tls_error)?;
-            let certificate = params.self_signed(&key).map_err(tls_error)?;
-            disk::create_dir(dir, 0o700)?;
-            disk::replace(&key_path, key.serialize_pem().as_bytes())?;
-            disk::replace(&certificate_path, certificate.pem().as_bytes())?;
+    pub fn load(dir: &Path) -> disk::Result<Self> {
+        let path = dir.join(FILE);
+        disk::load(&path)?.ok_or(std::io::ErrorKind::NotFound).at(&path)
+    }
+
+    pub fn save(&self, dir: &Path) -> disk::Result<()> {
+        disk::save(&dir.join(FILE), self)
+    }
+
+    pub fn cluster(&self) -> &Name {
+        &self.cluster
+    }
+
+    /// The same on every collector.
+    pub fn derive_secret(&self, purpose: &str) -> Vec<u8> {
+        self.key.derive_secret(purpose)
+    }
+
+    /// A certificate is good from long before now, so that a clock that is behind refuses nobody.
+    pub fn certify(
+        &self,
+        identity: &Identity,
+        public_key: &[u8],
+        lifetime_seconds: u64,
+    ) -> Result<Bytes, LinkError> {
+        if public_key.len() != P256_POINT_BYTES {
+            return Err(tls_error("the key is not a P-256 key"));
         }
-        let key = KeyPair::from_pem(&fs::read_to_string(&key_path).at(&key_path)?);
-        let key = key.map_err(|error| FileError::damaged(&key_path, error))?;
-        let certificate_pem = fs::read_to_string(&certificate_path).at(&certificate_path)?;
-        Ok(Self { cluster: cluster.clone(), issuer: Issuer::new(params, key), certificate_pem })
-    }
-
-    /// Gives a machine its credentials in `dir`, unless it has them already.
-    pub fn enrol(&self, dir: &Path, role: Role, machine: &Name) -> Result<(), LinkError> {
-        if dir.join(CERTIFICATE).exists() {
-            return Ok(());
+        let now = Timestamp::now().as_second();
+        let validity = now..now.saturating_add_unsigned(lifetime_seconds);
+        let mut params =
+            CertificateParams::new(credentials::names(identity, &validity)).map_err(tls_error)?;
+        params.not_after =
+            time::OffsetDateTime::from_unix_timestamp(validity.end).map_err(tls_error)?;
+        params.distinguished_name.push(DnType::CommonName, identity.machine.as_str());
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        if identity.role == Role::Collector {
+            params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
-        let identity = Identity { cluster: self.cluster.clone(), role, machine: machine.clone() };
-        let mut names = vec![identity.dns_name()];
-        let mut purposes = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        if role == Role::Collector {
-            names.push(identity.any_collector());
-            purposes.push(ExtendedKeyUsagePurpose::ServerAuth);
-        }
-        let mut params = CertificateParams::new(names).map_err(tls_error)?;
-        params.distinguished_name.push(DnType::CommonName, machine.as_str());
-        params.extended_key_usages = purposes;
-        let key = KeyPair::generate().map_err(tls_error)?;
-        let certificate = params.signed_by(&key, &self.issuer).map_err(tls_error)?;
-
-        disk::create_dir(dir, 0o700)?;
-        disk::replace(&dir.join(CA_CERTIFICATE), self.certificate_pem.as_bytes())?;
-        disk::replace(&dir.join(KEY), key.serialize_pem().as_bytes())?;
-        Ok(disk::replace(&dir.join(CERTIFICATE), certificate.pem().as_bytes())?)
-    }
-}
-
-/// One machine's certificate and key, and the authority that it trusts.
-pub struct Credentials {
-    pub identity: Identity,
-    authority: CertificateDer<'static>,
-    certificate: CertificateDer<'static>,
-    key: PrivateKeyDer<'static>,
-}
-
-impl Credentials {
-    pub fn load(dir: &Path) -> Result<Self, LinkError> {
-        fn read<T: PemObject>(path: &Path) -> disk::Result<T> {
-            T::from_pem_slice(&fs::read(path).at(path)?).map_err(|e| FileError::damaged(path, e))
-        }
-        let certificate = read(&dir.join(CERTIFICATE))?;
-        let identity = Identity::named_by(&certificate).ok_or_else(|| {
-            FileError::damaged(&dir.join(CERTIFICATE), "the certificate names no machine")
-        })?;
-        let (authority, key) = (read(&dir.join(CA_CERTIFICATE))?, read(&dir.join(KEY))?);
-        Ok(Self { identity, authority, certificate, key })
+        let (own, pair) = issuer(&self.cluster, &self.key)?;
+        let certificate = params.signed_by(&P256(public_key), &Issuer::new(own, pair));
+        Ok(certificate.map_err(tls_error)?.der().to_vec().into())
     }
 
-    pub(super) fn roots(&self) -> Result<Arc<RootCertStore>, LinkError> {
-        let mut roots = RootCertStore::empty();
-        roots.add(self.authority.clone()).map_err(tls_error)?;
-        Ok(Arc::new(roots))
-    }
-
-    pub(super) fn chain(&self) -> Vec<CertificateDer<'static>> {
-        vec![self.certificate.clone()]
-    }
-
-    pub(super) fn key(&self) -> PrivateKeyDer<'static> {
-        self.key.clone_key()
-    }
-
-    /// 32 secret bytes that stay the same for as long as the machine's key does.
-    pub(super) fn derive_secret(&self, purpose: &str) -> Vec<u8> {
-        let key = hmac::Key::new(hmac::HMAC_SHA256, self.key.secret_der());
-        hmac::sign(&key, purpose.as_bytes()).as_ref().to_vec()
+    /// Credentials with a new key.
+    pub fn enrol(
+        &self,
+        (role, machine, enrolment): (Role, &Name, Revision),
+        lifetime_seconds: u64,
+    ) -> Result<Credentials, LinkError> {
+        let (cluster, machine, key) = (self.cluster.clone(), machine.clone(), Key::generate()?);
+        let identity = Identity { cluster, role, machine, enrolment };
+        let certificate = self.certify(&identity, &key.public()?, lifetime_seconds)?;
+        Credentials::new(self.certificate.clone(), certificate, key)
     }
 }

@@ -4,9 +4,10 @@
 use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
 
+use anthill_protocol::blocking::off_thread;
 use anthill_protocol::codec;
 use anthill_protocol::disk::{self, At};
 use openraft::storage::{LogFlushed, RaftLogStorage};
@@ -17,11 +18,12 @@ use raft_log::api::raft_log_writer::RaftLogWriter;
 use raft_log::codeq::{Decode, Encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::oneshot;
 
-use super::{MemberId, Types};
+use super::{MemberId, Types, wait_for_room};
 
 type Stored<T> = Result<T, StorageError<MemberId>>;
+
+const BATCH_BYTES: usize = 4 << 20;
 
 /// Stores any of openraft's types as MessagePack.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -68,7 +70,7 @@ impl raft_log::Types for Layout {
 }
 
 #[derive(Clone)]
-pub(super) struct Log(Arc<Mutex<RaftLog<Layout>>>);
+pub(super) struct Log(Arc<Mutex<RaftLog<Layout>>>, PathBuf);
 
 fn write_failed(error: io::Error) -> StorageError<MemberId> {
     StorageIOError::write_logs(&error).into()
@@ -81,22 +83,36 @@ impl Log {
         config.log_cache_capacity = Some(16 << 20);
         config.wal.chunk_max_size = Some(16 << 20);
         config.wal.read_buffer_size = Some(1 << 20);
-        Ok(Self(Arc::new(RaftLog::open(Arc::new(config)).at(dir)?.into())))
+        Ok(Self(Arc::new(RaftLog::open(Arc::new(config)).at(dir)?.into()), dir.into()))
     }
 
-    /// Makes a change, and waits until it is on disk.
+    /// Makes a change of about so many bytes, and waits until it is on disk.
     async fn write<T>(
         &self,
-        change: impl FnOnce(&mut RaftLog<Layout>) -> io::Result<T>,
+        bytes: usize,
+        change: impl FnOnce(&mut RaftLog<Layout>) -> io::Result<T> + Send + 'static,
     ) -> Stored<()> {
-        let (done, flushed) = oneshot::channel();
-        let done = OnFlush(Box::new(|result| drop(done.send(result))));
-        let queued = {
-            let mut log = self.0.lock();
-            change(&mut log).and_then(|_| log.flush(true, Some(done)))
+        wait_for_room(&self.1, bytes).await;
+        let log = self.0.clone();
+        let write = move || {
+            let (done, flushed) = mpsc::channel();
+            let done = OnFlush(Box::new(move |result| drop(done.send(result))));
+            let mut log = log.lock();
+            change(&mut log).and_then(|_| log.flush(true, Some(done)))?;
+            drop(log);
+            flushed.recv().map_err(io::Error::other)?
         };
-        queued.map_err(write_failed)?;
-        flushed.await.map_err(io::Error::other).flatten().map_err(write_failed)
+        off_thread(write).await.map_err(write_failed)
+    }
+
+    /// `to` is exclusive.
+    pub(super) fn entries(&self, from: u64, to: u64) -> io::Result<Vec<Entry<Types>>> {
+        let log = self.0.lock();
+        let entries = log.read(from, to.max(from)).map(|entry| {
+            let (Packed(log_id), payload) = entry?;
+            Ok(Entry { log_id, payload: codec::decode(&payload).map_err(io::Error::other)? })
+        });
+        entries.collect()
     }
 }
 
@@ -115,12 +131,23 @@ impl RaftLogReader<Types> for Log {
             Bound::Excluded(&index) => index,
             Bound::Unbounded => u64::MAX,
         };
-        let log = self.0.lock();
-        let entries = log.read(from, to.max(from)).map(|entry| {
-            let (Packed(log_id), payload) = entry?;
-            Ok(Entry { log_id, payload: codec::decode(&payload).map_err(io::Error::other)? })
-        });
-        entries.collect::<io::Result<_>>().map_err(|error| StorageIOError::read_logs(&error).into())
+        self.entries(from, to).map_err(|error| StorageIOError::read_logs(&error).into())
+    }
+
+    /// Scripts can be large, and a batch is sent whole.
+    async fn limited_get_log_entries(&mut self, from: u64, to: u64) -> Stored<Vec<Entry<Types>>> {
+        let mut bytes = 0;
+        let count = self
+            .0
+            .lock()
+            .read(from, to.max(from))
+            .take_while(|entry| {
+                let has_room = bytes < BATCH_BYTES;
+                bytes += entry.as_ref().map_or(0, |(_, payload)| payload.len());
+                has_room
+            })
+            .count();
+        self.try_get_log_entries(from..to.min(from + count.max(1) as u64)).await
     }
 }
 
@@ -139,11 +166,28 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote<MemberId>) -> Stored<()> {
-        self.write(|log| log.save_vote(Packed(*vote))).await
+        let vote = Packed(*vote);
+        self.write(0, |log| log.save_vote(vote)).await
     }
 
     async fn read_vote(&mut self) -> Stored<Option<Vote<MemberId>>> {
         Ok(self.0.lock().log_state().vote().map(|vote| vote.0))
+    }
+
+    /// Not synced: it only lets a collector that restarts without a quorum show what it knew.
+    async fn save_committed(&mut self, committed: Option<LogId<MemberId>>) -> Stored<()> {
+        let mut log = self.0.lock();
+        let news = committed.filter(|id| log.log_state().committed().is_none_or(|old| old.0 < *id));
+        match news.filter(|_| anthill_collector::has_room(&self.1, 0)) {
+            Some(id) => {
+                log.commit(Packed(id)).and_then(|_| log.flush(false, None)).map_err(write_failed)
+            }
+            None => Ok(()),
+        }
+    }
+
+    async fn read_committed(&mut self) -> Stored<Option<LogId<MemberId>>> {
+        Ok(self.0.lock().log_state().committed().map(|id| id.0))
     }
 
     async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> Stored<()>
@@ -153,13 +197,15 @@ impl RaftLogStorage<Types> for Log {
     {
         let entries =
             entries.into_iter().map(|entry| (Packed(entry.log_id), codec::encode(&entry.payload)));
-        let done = OnFlush(Box::new(|result| flushed.log_io_completed(result)));
-        let mut log = self.0.lock();
-        log.append(entries).and_then(|_| log.flush(true, Some(done))).map_err(write_failed)
+        let entries: Vec<_> = entries.collect();
+        let bytes = entries.iter().map(|(_, payload)| payload.len()).sum();
+        self.write(bytes, |log| log.append(entries)).await?;
+        flushed.log_io_completed(Ok(()));
+        Ok(())
     }
 
     async fn truncate(&mut self, from: LogId<MemberId>) -> Stored<()> {
-        self.write(|log| {
+        self.write(0, move |log| {
             let is_past_end = log.log_state().last().is_none_or(|last| from.index > last.0.index);
             if is_past_end { Ok(()) } else { log.truncate(from.index).map(drop) }
         })
@@ -167,6 +213,6 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn purge(&mut self, through: LogId<MemberId>) -> Stored<()> {
-        self.write(|log| log.purge(Packed(through))).await
+        self.write(0, move |log| log.purge(Packed(through))).await
     }
 }

@@ -1,31 +1,36 @@
-//! Applies committed entries to the scheduler, which lives in memory between snapshots.
+//! Applies committed entries to the state, which lives in memory between snapshots.
 
 use std::io::{self, Cursor};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anthill_protocol::blocking::off_thread;
 use anthill_protocol::{codec, disk};
-use anthill_scheduler::{Effect, Reply, Scheduler, Stamp};
+
 use bytes::Bytes;
 use openraft::storage::RaftStateMachine;
 use openraft::{
-    EmptyNode, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, SnapshotMeta,
+    BasicNode, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, SnapshotMeta,
     StorageError, StorageIOError, StoredMembership,
 };
+use parking_lot::Mutex;
 
-use super::{Committed, MemberId, Proposal, Types};
+use super::{Committed, MemberId, Types, wait_for_room};
+use crate::state::{Decided, Reply, State};
 
 type Stored<T> = Result<T, StorageError<MemberId>>;
-type Meta = SnapshotMeta<MemberId, EmptyNode>;
-type Members = StoredMembership<MemberId, EmptyNode>;
-/// The snapshot file holds this, with the scheduler already encoded.
-type Saved = (Meta, Bytes);
+pub(super) type Meta = SnapshotMeta<MemberId, BasicNode>;
+type Members = StoredMembership<MemberId, BasicNode>;
+/// The snapshot file holds this, with the state already encoded.
+pub(super) type Saved = (Meta, Bytes);
 
 pub(super) struct Machine {
     path: PathBuf,
     committed: Arc<Committed>,
     applied: Option<LogId<MemberId>>,
     members: Members,
+    /// The last entry in the snapshot file, held while that is written.
+    saved: Arc<Mutex<Option<LogId<MemberId>>>>,
 }
 
 fn snapshot_failed(error: impl std::error::Error + 'static) -> StorageError<MemberId> {
@@ -36,15 +41,33 @@ fn into_snapshot((meta, state): Saved) -> Snapshot<Types> {
     Snapshot { meta, snapshot: Box::new(Cursor::new(state.into())) }
 }
 
-async fn off_thread<T: Send + 'static>(
-    work: impl FnOnce() -> disk::Result<T> + Send + 'static,
-) -> Stored<T> {
-    tokio::task::spawn_blocking(work).await.map_err(snapshot_failed)?.map_err(snapshot_failed)
+/// A snapshot of ours that is finished late must not replace a newer one from the leader.
+async fn save(
+    path: PathBuf,
+    in_file: Arc<Mutex<Option<LogId<MemberId>>>>,
+    saved: Saved,
+) -> Stored<()> {
+    wait_for_room(path.parent().unwrap_or(&path), saved.1.len()).await;
+    let write = move || {
+        let mut in_file = in_file.lock();
+        if saved.0.last_log_id >= *in_file {
+            disk::save(&path, &saved)?;
+            *in_file = saved.0.last_log_id;
+        }
+        disk::Result::Ok(())
+    };
+    off_thread(write).await.map_err(snapshot_failed)
 }
 
 impl Machine {
     pub(super) fn open(path: PathBuf, committed: Arc<Committed>) -> disk::Result<Self> {
-        let mut machine = Self { path, committed, applied: None, members: Members::default() };
+        let mut machine = Self {
+            path,
+            committed,
+            applied: None,
+            members: Members::default(),
+            saved: Arc::default(),
+        };
         if let Some(saved) = disk::load(&machine.path)? {
             machine
                 .restore(&saved)
@@ -54,12 +77,8 @@ impl Machine {
     }
 
     fn restore(&mut self, (meta, state): &Saved) -> io::Result<()> {
-        let scheduler: Scheduler = codec::decode(state).map_err(io::Error::other)?;
-        let jobs = scheduler.jobs().keys().copied().map(Effect::Publish);
-        let effects: Vec<_> =
-            jobs.chain(scheduler.nodes().keys().cloned().map(Effect::Dispatch)).collect();
-        *self.committed.scheduler.write() = scheduler;
-        self.committed.announce(effects);
+        let state = codec::decode(state).map_err(io::Error::other)?;
+        self.committed.replace(state, meta.last_log_id.map_or(0, |id| id.index));
         (self.applied, self.members) = (meta.last_log_id, meta.last_membership.clone());
         Ok(())
     }
@@ -80,18 +99,16 @@ impl RaftStateMachine<Types> for Machine {
         let replies = entries.into_iter().map(|Entry { log_id, payload }| {
             self.applied = Some(log_id);
             match payload {
-                EntryPayload::Normal(Proposal { at, event }) => {
-                    let stamp = Stamp { index: log_id.index, at };
-                    let (reply, effects) = self.committed.scheduler.write().apply(stamp, event);
-                    self.committed.announce(effects);
-                    return reply;
+                EntryPayload::Normal(proposal) => {
+                    return self.committed.apply(log_id.index, proposal);
                 }
                 EntryPayload::Membership(members) => {
                     self.members = Members::new(Some(log_id), members)
                 }
                 EntryPayload::Blank => {}
             }
-            Ok(None)
+            self.committed.reach(log_id.index);
+            Ok(Decided::default())
         });
         Ok(replies.collect())
     }
@@ -105,7 +122,8 @@ impl RaftStateMachine<Types> for Machine {
         Builder {
             path: self.path.clone(),
             meta,
-            scheduler: self.committed.scheduler.read().clone().into(),
+            saved: self.saved.clone(),
+            state: self.committed.state().clone().into(),
         }
     }
 
@@ -116,29 +134,30 @@ impl RaftStateMachine<Types> for Machine {
     async fn install_snapshot(&mut self, meta: &Meta, state: Box<Cursor<Vec<u8>>>) -> Stored<()> {
         let (path, saved) = (self.path.clone(), (meta.clone(), state.into_inner().into()));
         self.restore(&saved).map_err(snapshot_failed)?;
-        off_thread(move || disk::save(&path, &saved)).await
+        let index = meta.last_log_id.map_or(0, |id| id.index);
+        tracing::info!("installed the leader's snapshot, up to decision {index}");
+        save(path, self.saved.clone(), saved).await
     }
 
     async fn get_current_snapshot(&mut self) -> Stored<Option<Snapshot<Types>>> {
         let path = self.path.clone();
-        Ok(off_thread(move || disk::load(&path)).await?.map(into_snapshot))
+        Ok(off_thread(move || disk::load(&path)).await.map_err(snapshot_failed)?.map(into_snapshot))
     }
 }
 
 pub(super) struct Builder {
     path: PathBuf,
     meta: Meta,
-    scheduler: Arc<Scheduler>,
+    saved: Arc<Mutex<Option<LogId<MemberId>>>>,
+    state: Arc<State>,
 }
 
 impl RaftSnapshotBuilder<Types> for Builder {
     async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
-        let (path, meta, scheduler) =
-            (self.path.clone(), self.meta.clone(), self.scheduler.clone());
-        off_thread(move || {
-            let saved = (meta, codec::encode(&scheduler).into());
-            disk::save(&path, &saved).map(|()| into_snapshot(saved))
-        })
-        .await
+        let state = self.state.clone();
+        let saved: Saved =
+            (self.meta.clone(), off_thread(move || codec::encode(&state)).await.into());
+        save(self.path.clone(), self.saved.clone(), saved.clone()).await?;
+        Ok(into_snapshot(saved))
     }
 }

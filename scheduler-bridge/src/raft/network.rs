@@ -1,56 +1,179 @@
-//! The network of a group that has one member, and so nobody to call.
+//! Raft's calls between collectors, and the few of ours that go with them.
 
-use std::io;
+use std::sync::Arc;
 
-use openraft::error::{InstallSnapshotError, RPCError, RaftError, Unreachable};
-use openraft::network::RPCOption;
+use anthill_collector::{CallError, Mesh, Service, has_room};
+use anthill_protocol::{Name, codec};
+use bytes::Bytes;
+use openraft::error::{
+    Infallible, InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable,
+};
+use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
     VoteRequest, VoteResponse,
 };
-use openraft::{EmptyNode, RaftNetwork, RaftNetworkFactory};
+use openraft::{BasicNode, LogId, RaftNetwork, RaftNetworkFactory, SnapshotMeta, Vote};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
 
-use super::{MemberId, Types};
+use super::leader::Errand;
+use super::{Decisions, MemberId, Types};
 
-type Call<T, E = openraft::error::Infallible> =
-    Result<T, RPCError<MemberId, EmptyNode, RaftError<MemberId, E>>>;
+type Answered<T, E = Infallible> = Result<T, RPCError<MemberId, BasicNode, RaftError<MemberId, E>>>;
+type Appended = Answered<AppendEntriesResponse<MemberId>>;
 
-pub(super) struct NoPeers;
-
-fn nobody() -> Unreachable {
-    Unreachable::new(&io::Error::other("this group has one member"))
+#[derive(Serialize, Deserialize)]
+pub(super) enum Call {
+    /// For that member, and not for a later one of the same name.
+    Raft(MemberId, Message),
+    Lead(Errand),
+    Applied,
+    Settings,
 }
 
-impl RaftNetworkFactory<Types> for NoPeers {
-    type Network = Self;
+#[derive(Serialize, Deserialize)]
+pub(super) enum Message {
+    Append(AppendEntriesRequest<Types>),
+    Vote(VoteRequest<MemberId>),
+    /// openraft's own request would put each byte of the snapshot in a list.
+    Snapshot {
+        vote: Vote<MemberId>,
+        meta: SnapshotMeta<MemberId, BasicNode>,
+        offset: u64,
+        data: Bytes,
+        done: bool,
+    },
+}
 
-    async fn new_client(&mut self, _: MemberId, _: &EmptyNode) -> Self {
-        Self
+pub(super) async fn call<T: DeserializeOwned>(
+    mesh: &Mesh,
+    peer: &Name,
+    call: &Call,
+) -> Result<T, CallError> {
+    let answer = mesh.call(peer, Service::Decisions, codec::encode(call).into()).await?;
+    codec::decode(&answer).map_err(|error| CallError::Failed(error.to_string()))
+}
+
+impl Decisions {
+    /// Answers a call to [`Service::Decisions`].
+    pub(crate) async fn answer(&self, call: &[u8]) -> Result<Vec<u8>, String> {
+        Ok(match codec::decode(call).map_err(|error| error.to_string())? {
+            Call::Raft(member, _) if member != self.member => {
+                return Err("that member is gone".into());
+            }
+            Call::Raft(..) if !has_room(&self.dir, 0) => return Err("its disk is full".into()),
+            Call::Raft(_, Message::Append(request)) => {
+                codec::encode(&self.raft.append_entries(request).await)
+            }
+            Call::Raft(_, Message::Vote(request)) => codec::encode(&self.raft.vote(request).await),
+            Call::Raft(_, Message::Snapshot { vote, meta, offset, data, done }) => {
+                let request =
+                    InstallSnapshotRequest { vote, meta, offset, data: data.into(), done };
+                codec::encode(&self.raft.install_snapshot(request).await)
+            }
+            Call::Lead(errand) => codec::encode(&self.lead(errand).await),
+            Call::Applied => codec::encode(&self.applied()),
+            Call::Settings => codec::encode(&self.mesh.settings()),
+        })
     }
 }
 
-impl RaftNetwork<Types> for NoPeers {
+pub(super) struct Network(pub(super) Arc<Mesh>);
+
+#[derive(Clone)]
+struct Target {
+    mesh: Arc<Mesh>,
+    member: MemberId,
+    name: String,
+}
+
+/// Where a batch of entries begins, and under which leader.
+type Start = (Vote<MemberId>, Option<LogId<MemberId>>);
+
+pub(super) struct Peer {
+    target: Target,
+    /// A batch that is on its way, with its last entry.
+    sending: Option<(Start, Option<LogId<MemberId>>, JoinSet<Appended>)>,
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Peer;
+
+    async fn new_client(&mut self, member: MemberId, node: &BasicNode) -> Peer {
+        Peer {
+            target: Target { mesh: self.0.clone(), member, name: node.addr.clone() },
+            sending: None,
+        }
+    }
+}
+
+impl Target {
+    async fn send<T, E>(self, message: Message) -> Answered<T, E>
+    where
+        T: DeserializeOwned,
+        E: std::error::Error + DeserializeOwned,
+    {
+        let name = self.name.parse().map_err(|error| Unreachable::new(&error))?;
+        let answer =
+            call::<Result<T, _>>(&self.mesh, &name, &Call::Raft(self.member, message)).await;
+        let answer = answer.map_err(|error| Unreachable::new(&error))?;
+        answer.map_err(|error| match error {
+            RaftError::Fatal(fatal) => Unreachable::new(&fatal).into(),
+            refused => RemoteError::new(self.member, refused).into(),
+        })
+    }
+}
+
+impl RaftNetwork<Types> for Peer {
+    /// openraft gives up on this call after one heartbeat and tries again, so a large batch, or a
+    /// slow disk, would never get through. The batch goes on, and the retry waits for it.
     async fn append_entries(
         &mut self,
-        _: AppendEntriesRequest<Types>,
+        request: AppendEntriesRequest<Types>,
         _: RPCOption,
-    ) -> Call<AppendEntriesResponse<MemberId>> {
-        Err(nobody().into())
+    ) -> Appended {
+        let Some(last) = request.entries.last().map(|entry| entry.log_id) else {
+            return self.target.clone().send(Message::Append(request)).await;
+        };
+        let start = (request.vote, request.prev_log_id);
+        self.sending.take_if(|(earlier, end, _)| *earlier != start || *end > Some(last));
+        let (_, end, task) = self.sending.get_or_insert_with(|| {
+            let send = self.target.clone().send(Message::Append(request));
+            (start, Some(last), JoinSet::from_iter([send]))
+        });
+        let (answer, end) = (task.join_next().await.and_then(Result::ok), *end);
+        self.sending = None;
+        match answer.ok_or_else(|| Unreachable::new(&std::io::Error::other("stopping")))?? {
+            AppendEntriesResponse::Success if end < Some(last) => {
+                Ok(AppendEntriesResponse::PartialSuccess(end))
+            }
+            answer => Ok(answer),
+        }
     }
 
     async fn install_snapshot(
         &mut self,
-        _: InstallSnapshotRequest<Types>,
+        InstallSnapshotRequest { vote, meta, offset, data, done }: InstallSnapshotRequest<Types>,
         _: RPCOption,
-    ) -> Call<InstallSnapshotResponse<MemberId>, InstallSnapshotError> {
-        Err(nobody().into())
+    ) -> Answered<InstallSnapshotResponse<MemberId>, InstallSnapshotError> {
+        self.target
+            .clone()
+            .send(Message::Snapshot { vote, meta, offset, data: data.into(), done })
+            .await
     }
 
     async fn vote(
         &mut self,
-        _: VoteRequest<MemberId>,
+        request: VoteRequest<MemberId>,
         _: RPCOption,
-    ) -> Call<VoteResponse<MemberId>> {
-        Err(nobody().into())
+    ) -> Answered<VoteResponse<MemberId>> {
+        self.target.clone().send(Message::Vote(request)).await
+    }
+
+    /// A call to a peer that is out of reach costs nothing, since it is never sent.
+    fn backoff(&self) -> Backoff {
+        Backoff::new(std::iter::repeat(std::time::Duration::from_millis(100)))
     }
 }

@@ -1,5 +1,7 @@
 //! The command line.
 
+pub(crate) mod admin;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -10,6 +12,7 @@ use clap::error::ErrorKind;
 use clap::{Args, Parser, Subcommand, value_parser};
 use jiff::{Timestamp, ZonedDateTime};
 
+use self::admin::{AdminCommand, SetupCommand};
 use crate::output::{Format, note};
 
 const WRONG_COMMAND_LINE: u8 = 2;
@@ -40,7 +43,11 @@ pub(crate) enum Command {
     #[command(flatten)]
     User(UserCommand),
     #[command(flatten)]
-    Internal(Internal),
+    Setup(SetupCommand),
+    #[command(flatten)]
+    Admin(AdminCommand),
+    #[command(flatten)]
+    Process(Process),
 }
 
 #[derive(Subcommand)]
@@ -49,7 +56,7 @@ pub(crate) enum UserCommand {
     Up(Up),
     /// Stop the local cluster and its jobs; the data stays
     Down,
-    /// Show the collectors and the nodes' agents
+    /// Show the collectors, their links and the agents, and whether a failure can be survived
     Status,
     /// Show what each node offers and is doing
     Nodes,
@@ -67,6 +74,9 @@ pub(crate) enum UserCommand {
     Submit {
         #[command(flatten)]
         options: JobOptions,
+        /// Run it again if its node falls silent, although it may still be running there
+        #[arg(long)]
+        requeue: bool,
         /// The script, which is copied now, and its arguments
         #[arg(required_unless_present = "command")]
         script: Vec<OsString>,
@@ -81,6 +91,16 @@ pub(crate) enum UserCommand {
     },
     /// Stop jobs, or take them off the queue
     Cancel {
+        #[arg(required = true, value_name = "ID")]
+        jobs: Vec<JobId>,
+    },
+    /// Keep waiting jobs from starting
+    Hold {
+        #[arg(required = true, value_name = "ID")]
+        jobs: Vec<JobId>,
+    },
+    /// Let held jobs start
+    Release {
         #[arg(required = true, value_name = "ID")]
         jobs: Vec<JobId>,
     },
@@ -127,13 +147,26 @@ pub(crate) enum UserCommand {
     },
 }
 
-/// The processes that `up` and the agent start.
+/// The processes that systemd, `up` and the agent start.
 #[derive(Subcommand)]
-pub(crate) enum Internal {
+pub(crate) enum Process {
+    /// Run this machine's collector
+    Collector {
+        /// Its folder in a local cluster
+        #[arg(long, hide = true)]
+        local: Option<PathBuf>,
+    },
+    /// Run this machine's agent
+    Agent {
+        /// Its folder in a local cluster
+        #[arg(long, hide = true)]
+        local: Option<PathBuf>,
+        /// The file in which anthill-jobs.service says where jobs go
+        #[arg(long, value_name = "FILE")]
+        shelter: Option<PathBuf>,
+    },
     #[command(hide = true)]
-    Collector { dir: PathBuf },
-    #[command(hide = true)]
-    Agent { dir: PathBuf },
+    Shelter { file: PathBuf },
     #[command(hide = true)]
     Keeper { dir: PathBuf },
     #[command(hide = true)]
@@ -144,8 +177,8 @@ pub(crate) enum Internal {
 
 #[derive(Args, Default)]
 pub(crate) struct Up {
-    /// How many collectors to run
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    /// How many collectors to run [default: 1, or 3 with --demo]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=9))]
     pub(crate) collectors: Option<u32>,
     /// How many nodes to run [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=256))]
@@ -156,7 +189,7 @@ pub(crate) struct Up {
     /// The memory that each node offers [default: the machine's]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     pub(crate) mem: Option<u64>,
-    /// The port for pages (TCP) and agents (UDP); 0 picks a free one [default: 7070]
+    /// The first collector's port for pages (TCP) and agents (UDP); 0 picks free ones [default: 7070]
     #[arg(long, value_name = "P")]
     pub(crate) port: Option<u16>,
     /// Also submit a few programs with different habits

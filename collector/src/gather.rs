@@ -1,0 +1,127 @@
+//! Collects the longest copy of each chunk from all the collectors in reach.
+//!
+//! Not only homes are asked, since a sample stays wherever it first became safe. Each is told
+//! what we have so far, and sends only what is longer, cut down to the wanted series.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::time::Duration;
+
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::metric::{self, SeriesKey};
+use anthill_protocol::sample::{ChunkId, MAX_STEP_SECONDS};
+use anthill_protocol::{JobId, Name};
+use serde::{Deserialize, Serialize};
+
+use crate::calls::Call;
+use crate::rollup::{BUCKET_SECONDS, bucket_of};
+use crate::segment::{Block, Grain};
+use crate::{CallError, History, Result, Store};
+
+/// For a collector that is in reach, and whose disk is not.
+const READ_DEADLINE: Duration = Duration::from_secs(20);
+
+/// Some metrics of a node, or of one job on it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Wanted {
+    job: Option<JobId>,
+    metrics: Vec<String>,
+}
+
+impl Wanted {
+    pub(crate) fn new(job: Option<&JobRecord>, metrics: &[&str]) -> Self {
+        Self { job: job.map(|job| job.id), metrics: metrics.iter().map(|&m| m.into()).collect() }
+    }
+
+    pub(crate) fn names(&self, metric: &str) -> bool {
+        self.metrics.iter().any(|name| name == metric)
+    }
+
+    pub(crate) fn has(&self, key: &SeriesKey) -> bool {
+        key.job == self.job && self.names(&key.metric)
+    }
+
+    /// Also the job's clock, and a rollup's count of samples.
+    fn needs(&self, key: &SeriesKey) -> bool {
+        self.has(key)
+            || (key.job == self.job && key.metric == metric::ELAPSED.name)
+            || (key.job.is_none() && key.metric == metric::SAMPLES.name)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Read {
+    nodes: Vec<Name>,
+    wanted: Wanted,
+    span: Range<i64>,
+    have: Vec<((Name, Grain, ChunkId), u32)>,
+}
+
+impl Read {
+    pub(crate) fn on(self, store: &Store) -> Result<Vec<Block>> {
+        let (have, mut blocks): (HashMap<_, _>, _) = (self.have.into_iter().collect(), Vec::new());
+        for node in &self.nodes {
+            blocks.extend(store.samples.read(
+                node,
+                &self.span,
+                |key| self.wanted.needs(key),
+                |extent| have.get(&extent.key()) < Some(&extent.frames),
+            )?);
+        }
+        Ok(blocks)
+    }
+}
+
+/// What must be read to give the readings in `seconds`: the sample before the first, and whole
+/// buckets, to compare with their rollups.
+pub(crate) fn widened(seconds: &Range<i64>) -> Range<i64> {
+    bucket_of(seconds.start) - MAX_STEP_SECONDS..bucket_of(seconds.end - 1) + BUCKET_SECONDS
+}
+
+pub(crate) struct Gathered {
+    pub(crate) node: Name,
+    pub(crate) blocks: Vec<Block>,
+    pub(crate) is_from_everyone: bool,
+    /// Why samples that were safe may be missing.
+    pub(crate) caveat: Option<String>,
+}
+
+impl History {
+    pub(crate) async fn gather(
+        &self,
+        nodes: &[Name],
+        wanted: &Wanted,
+        seconds: &Range<i64>,
+    ) -> Result<Vec<Gathered>> {
+        let (settings, us) = (self.mesh.settings(), self.mesh.us());
+        let peers = settings.collectors.keys().filter(|name| *name != us);
+        let (mut best, mut silent) = (BTreeMap::<_, Block>::new(), Vec::new());
+        for collector in [us].into_iter().chain(peers) {
+            let have = best.values().map(|(extent, _)| (extent.key(), extent.frames)).collect();
+            let (nodes, wanted) = (nodes.to_vec(), wanted.clone());
+            let call = Call::Read(Read { nodes, wanted, span: widened(seconds), have });
+            let answer =
+                tokio::time::timeout(READ_DEADLINE, self.ask::<Vec<Block>>(collector, &call));
+            match answer.await.unwrap_or(Err(CallError::Silent(collector.clone()).into())) {
+                Ok(blocks) => best.extend(blocks.into_iter().map(|block| (block.0.key(), block))),
+                Err(error) if !self.mesh.has_peers() => return Err(error),
+                Err(_) => silent.push(collector.as_str()),
+            }
+        }
+        // Whatever is safe has two copies, so one silent collector hides nothing.
+        let caveat = (silent.len() >= 2).then(|| {
+            format!("samples may be missing, because {} do not answer", silent.join(" and "))
+        });
+        let mut by_node = BTreeMap::<Name, Vec<Block>>::new();
+        for ((node, ..), block) in best {
+            by_node.entry(node).or_default().push(block);
+        }
+        let gathered = nodes.iter().map(|node| Gathered {
+            node: node.clone(),
+            blocks: by_node.remove(node).unwrap_or_default(),
+            is_from_everyone: silent.is_empty(),
+            caveat: caveat.clone(),
+        });
+        Ok(gathered.collect())
+    }
+}

@@ -1,0 +1,62 @@
+//! Job records and the admins' log, on this collector and on its peers.
+
+use anthill_protocol::JobId;
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::settings::AdminAction;
+
+use crate::calls::Call;
+use crate::journal::Entry;
+use crate::{History, Result};
+
+fn entries(records: Vec<JobRecord>) -> impl Iterator<Item = Entry> {
+    records.into_iter().map(|record| Entry::Job(record.into()))
+}
+
+impl History {
+    /// Returns once they are on this collector's disk.
+    pub async fn record(&self, jobs: Vec<JobRecord>, actions: Vec<AdminAction>) -> Result<()> {
+        let entries = entries(jobs).chain(actions.into_iter().map(Entry::Action)).collect();
+        self.with_store(|store| store.journal.merge(entries)).await
+    }
+
+    /// Returns whether the records are now on as many disks as makes them safe.
+    pub async fn make_safe(&self, jobs: Vec<JobRecord>) -> bool {
+        let (call, mut needed) =
+            (Call::Record(entries(jobs).collect()), self.mesh.settings().safe_copies());
+        for collector in [self.mesh.us().clone()].into_iter().chain(self.mesh.reachable()) {
+            if needed > 0 && self.ask::<()>(&collector, &call).await.is_ok() {
+                needed -= 1;
+            }
+        }
+        needed == 0
+    }
+
+    pub async fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
+        self.with_store(move |store| store.job(id)).await
+    }
+
+    /// The newest record that any peer in reach has, for when ours may have yet to come.
+    pub async fn job_from_peers(&self, id: JobId) -> Option<JobRecord> {
+        let mut records = Vec::new();
+        for peer in self.mesh.reachable() {
+            records
+                .extend(self.ask::<Option<JobRecord>>(&peer, &Call::Job(id)).await.ok().flatten());
+        }
+        records.into_iter().max_by_key(|record| record.revision)
+    }
+
+    /// Up to `limit` jobs below `before`, newest first.
+    pub async fn jobs(
+        &self,
+        user: Option<String>,
+        before: JobId,
+        limit: usize,
+    ) -> Result<Vec<JobRecord>> {
+        self.with_store(move |store| store.catalog.jobs(user.as_deref(), before, limit)).await
+    }
+
+    /// Up to `limit` actions, newest first.
+    pub async fn actions(&self, limit: usize) -> Result<Vec<AdminAction>> {
+        self.with_store(move |store| store.catalog.actions(limit)).await
+    }
+}

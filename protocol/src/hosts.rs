@@ -1,0 +1,62 @@
+//! Lists of hosts as admins write them: `node[01-64,70],login`.
+
+use std::collections::BTreeSet;
+
+use crate::{BadId, Name};
+
+const MAX_HOSTS: usize = 100_000;
+const MAX_PATTERN_BRACKETS: usize = 8;
+
+pub fn parse(text: &str) -> Result<BTreeSet<Name>, BadId> {
+    let bad = || BadId::Hosts(text.into());
+    let mut inside = false;
+    let patterns = text.split(|c: char| {
+        inside = c == '[' || (inside && c != ']');
+        !inside && (c == ',' || c == ';' || c.is_whitespace())
+    });
+    let mut hosts = Vec::new();
+    for pattern in patterns.filter(|pattern| !pattern.is_empty()) {
+        if pattern.matches('[').count() > MAX_PATTERN_BRACKETS {
+            return Err(bad());
+        }
+        expand("", pattern, &mut hosts).ok_or_else(bad)?;
+    }
+    if hosts.is_empty() { Err(bad()) } else { hosts.iter().map(|host| name_of(host)).collect() }
+}
+
+/// A machine goes by the first label of its host name.
+pub fn name_of(host: &str) -> Result<Name, BadId> {
+    host.split('.').next().unwrap_or(host).parse()
+}
+
+fn expand(prefix: &str, pattern: &str, hosts: &mut Vec<String>) -> Option<()> {
+    let Some((text, rest)) = pattern.split_once('[') else {
+        hosts.push([prefix, pattern].concat());
+        return (hosts.len() <= MAX_HOSTS).then_some(());
+    };
+    let (ranges, rest) = rest.split_once(']')?;
+    for range in ranges.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let width = Some(first.trim().len()).filter(|&width| width < 64)?;
+        let (first, last): (u32, u32) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+        for number in (first <= last).then_some(first..=last)? {
+            expand(&format!("{prefix}{text}{number:0width$}"), rest, hosts)?;
+        }
+    }
+    Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranges_keep_their_width_and_nonsense_is_refused() {
+        let hosts = parse("N[08-10, 12], r[1-2]c[9-10] login.example.org,").unwrap();
+        let hosts: Vec<&str> = hosts.iter().map(Name::as_str).collect();
+        assert_eq!(hosts, ["login", "n08", "n09", "n10", "n12", "r1c10", "r1c9", "r2c10", "r2c9"]);
+        for text in ["", "n[1-", "n[3-1]", "n[a]", "n]", "n[1-4000000000]", "n*"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

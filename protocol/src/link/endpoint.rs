@@ -1,0 +1,214 @@
+//! One UDP socket, on which a machine calls collectors, and a collector is called.
+
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::select_ok;
+use parking_lot::Mutex;
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::{
+    AsyncUdpSocket, ClientConfig, Connection, EndpointConfig, Incoming, Runtime, ServerConfig,
+    TokioRuntime, TransportConfig,
+};
+use quinn_proto::HashedConnectionIdGenerator;
+use ring::hmac;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
+use rustls::server::WebPkiClientVerifier;
+use socket2::{Domain, Socket, Type};
+
+use super::credentials::{self, Credentials};
+use super::{LinkError, tls_error};
+use crate::blocking::off_thread;
+use crate::{Address, Identity, Role};
+
+/// It carries the version of the protocol.
+const ALPN: &[u8] = b"anthill/1";
+const IDLE_TIMEOUT_MS: u32 = 6_000;
+/// A handshake with a collector that is down would otherwise back off past its return.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(12);
+/// A cluster's agents all send on the second. The kernel may grant less.
+const RECEIVE_BUFFER_BYTES: usize = 4 << 20;
+const TLS_1_3: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
+
+/// X25519 alone: with P-256 keys it makes several times the handshakes of the default curves.
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, and we pin X25519 anyway")]
+fn provider() -> Arc<CryptoProvider> {
+    use rustls::crypto::ring::{default_provider, kx_group};
+    Arc::new(CryptoProvider { kx_groups: vec![kx_group::X25519], ..default_provider() })
+}
+
+fn transport() -> TransportConfig {
+    let mut transport = TransportConfig::default();
+    transport
+        .initial_rtt(Duration::from_millis(50))
+        .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
+        .max_concurrent_bidi_streams(1024_u32.into())
+        .max_concurrent_uni_streams(0_u32.into());
+    transport
+}
+
+fn server(credentials: &Credentials) -> Result<Option<ServerConfig>, LinkError> {
+    if credentials.identity.role != Role::Collector {
+        return Ok(None);
+    }
+    let verifier = WebPkiClientVerifier::builder_with_provider(credentials.roots()?, provider());
+    let mut tls = rustls::ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(TLS_1_3)
+        .map_err(tls_error)?
+        .with_client_cert_verifier(verifier.build().map_err(tls_error)?)
+        .with_single_cert(credentials.chain(), credentials.private_key())
+        .map_err(tls_error)?;
+    tls.alpn_protocols = vec![ALPN.into()];
+    // A resumed session would outlast its certificate.
+    tls.send_tls13_tickets = 0;
+    let tls = QuicServerConfig::try_from(tls).map_err(tls_error)?;
+    let mut server = ServerConfig::with_crypto(Arc::new(tls));
+    // An agent that acknowledges at once need not wake again to do it, and waking is most of its cost.
+    let mut at_once = quinn::AckFrequencyConfig::default();
+    at_once.ack_eliciting_threshold(0_u32.into());
+    let mut transport = transport();
+    transport.ack_frequency_config(Some(at_once));
+    server.transport_config(transport.into());
+    Ok(Some(server))
+}
+
+fn client(credentials: &Credentials) -> Result<ClientConfig, LinkError> {
+    let mut tls = rustls::ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(TLS_1_3)
+        .map_err(tls_error)?
+        .with_root_certificates(credentials.roots()?)
+        .with_client_auth_cert(credentials.chain(), credentials.private_key())
+        .map_err(tls_error)?;
+    tls.alpn_protocols = vec![ALPN.into()];
+    let mut client =
+        ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(tls_error)?));
+    let mut transport = transport();
+    transport.keep_alive_interval(Some(Duration::from_millis((IDLE_TIMEOUT_MS / 3).into())));
+    client.transport_config(transport.into());
+    Ok(client)
+}
+
+/// A socket bound to `address`. `[::]` takes IPv4 too, and IPv4 alone on a machine without IPv6.
+pub fn bound_socket(address: SocketAddr, kind: Type) -> io::Result<Socket> {
+    let socket = match Socket::new(Domain::for_address(address), kind, None) {
+        Err(_) if address.is_ipv6() && address.ip().is_unspecified() => {
+            return bound_socket((Ipv4Addr::UNSPECIFIED, address.port()).into(), kind);
+        }
+        socket => socket?,
+    };
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(kind == Type::STREAM)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+pub struct Endpoint {
+    quic: quinn::Endpoint,
+    identity: Identity,
+    current: Mutex<(Credentials, ClientConfig)>,
+}
+
+impl Endpoint {
+    pub fn bind(credentials: Credentials, address: SocketAddr) -> Result<Self, LinkError> {
+        let socket = bound_socket(address, Type::DGRAM);
+        let socket = socket.map_err(|cause| LinkError::Bind { address, cause })?;
+        socket.set_recv_buffer_size(RECEIVE_BUFFER_BYTES)?;
+        Self::on_socket(credentials, TokioRuntime.wrap_udp_socket(UdpSocket::from(socket))?, None)
+    }
+
+    /// The simulation brings its own socket, and a seed.
+    pub fn on_socket(
+        credentials: Credentials,
+        socket: Arc<dyn AsyncUdpSocket>,
+        seed: Option<[u8; 32]>,
+    ) -> Result<Self, LinkError> {
+        // With both keys the same after a restart, the first packet of an old connection draws a
+        // reset, and its agent reconnects at once instead of waiting out the idle timeout.
+        let reset_key = hmac::Key::new(hmac::HMAC_SHA256, &credentials.key.derive_secret("reset"));
+        let id_key = credentials.key.derive_secret("connection id");
+        let id_key = u64::from_le_bytes(std::array::from_fn(|n| id_key[n]));
+        let mut config = EndpointConfig::new(Arc::new(reset_key));
+        config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+        config.min_reset_interval(Duration::ZERO).rng_seed(seed);
+
+        let (server, client) = (server(&credentials)?, client(&credentials)?);
+        let runtime = Arc::new(TokioRuntime);
+        let quic = quinn::Endpoint::new_with_abstract_socket(config, server, socket, runtime)?;
+        let identity = credentials.identity.clone();
+        Ok(Self { quic, identity, current: Mutex::new((credentials, client)) })
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        self.current.lock().0.clone()
+    }
+
+    /// Uses a renewed certificate for new connections, and saves it in `dir`.
+    pub async fn renew(&self, certificate: Bytes, dir: &Path) -> Result<(), LinkError> {
+        let Credentials { authority, key, .. } = self.credentials();
+        let (renewed, dir) = (Credentials::new(authority, certificate, key)?, dir.to_owned());
+        let client = client(&renewed)?;
+        let to_save = renewed.clone();
+        off_thread(move || to_save.save(&dir)).await?;
+        self.quic.set_server_config(server(&renewed)?);
+        *self.current.lock() = (renewed, client);
+        Ok(())
+    }
+
+    /// Calls whichever collector is at `address`, on all of its IP addresses at once.
+    pub async fn connect(&self, address: &Address) -> Result<(Connection, Identity), LinkError> {
+        let unknown = |why: String| LinkError::Lookup { host: address.host.clone(), why };
+        let lookup = tokio::net::lookup_host((address.host.as_str(), address.port));
+        let found = tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await.map_err(io::Error::from);
+        let found = found.flatten().map_err(|error| unknown(error.to_string()))?;
+
+        let (client, name) = (self.current.lock().1.clone(), &self.identity.cluster);
+        let name = credentials::any_collector(name);
+        let handshakes: Vec<_> =
+            found.filter_map(|ip| self.quic.connect_with(client.clone(), ip, &name).ok()).collect();
+        if handshakes.is_empty() {
+            return Err(unknown("it has no address that this machine's socket can reach".into()));
+        }
+        let first = tokio::time::timeout(CONNECT_TIMEOUT, select_ok(handshakes)).await;
+        let (connection, _) = first.map_err(|_| LinkError::NoAnswer(address.clone()))??;
+        self.introduce(connection)
+    }
+
+    /// `None` once the endpoint is closed.
+    pub async fn accept(&self) -> Option<Incoming> {
+        self.quic.accept().await
+    }
+
+    /// Finishes a handshake, and tells who is calling.
+    pub async fn greet(&self, incoming: Incoming) -> Result<(Connection, Identity), LinkError> {
+        self.introduce(incoming.await?)
+    }
+
+    fn introduce(&self, connection: Connection) -> Result<(Connection, Identity), LinkError> {
+        let named = || {
+            let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
+            let (peer, _) = credentials::read_names(chain.first()?)?;
+            (peer.cluster == self.identity.cluster).then_some(peer)
+        };
+        named().map(|peer| (connection, peer)).ok_or(LinkError::Stranger)
+    }
+
+    /// Tells every peer that we are leaving, so that none waits for a timeout.
+    pub async fn close(&self) {
+        self.quic.close(0_u32.into(), b"stopping");
+        // Long enough for the packets to go. Waiting for the peers could take seconds.
+        let _ = tokio::time::timeout(Duration::from_millis(10), self.quic.wait_idle()).await;
+    }
+}

@@ -1,0 +1,206 @@
+//! The cluster's settings, as plain data. Raft decides them; reading them needs no quorum.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, Identity, Name, RandomId, Revision, Role};
+
+const DAY: u64 = 24 * 3600;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub revision: Revision,
+    pub collectors: BTreeMap<Name, Collector>,
+    pub nodes: BTreeMap<Name, Node>,
+    pub invitations: BTreeMap<Revision, Invitation>,
+    pub admins: BTreeSet<String>,
+    pub policy: Policy,
+    /// Tokens signed under any other are void.
+    pub token_generation: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Collector {
+    pub enrolment: Revision,
+    pub address: Address,
+    /// Where its pages are, without a trailing slash.
+    pub url: String,
+    /// It is nobody's home any more, and goes once it has handed over its vote and its samples.
+    pub leaving: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub enrolment: Revision,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Invitation {
+    /// The machine's name, or for a diskless credential, its own.
+    pub name: Name,
+    pub role: Role,
+    /// Makes it a diskless credential, with which these hosts may join again and again.
+    pub hosts: Option<BTreeSet<Name>>,
+    /// Whether it may take the place of a machine that is enrolled under the name.
+    pub replaces: bool,
+    pub expires_at: Option<Timestamp>,
+    pub used: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Policy {
+    pub replicas: usize,
+    pub retention_seconds: u64,
+    pub rollup_retention_seconds: u64,
+    pub node_timeout_seconds: u64,
+    pub certificate_lifetime_seconds: u64,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            replicas: 3,
+            retention_seconds: 30 * DAY,
+            rollup_retention_seconds: 5 * 365 * DAY,
+            node_timeout_seconds: 300,
+            certificate_lifetime_seconds: 365 * DAY,
+        }
+    }
+}
+
+/// One field of the [`Policy`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Setting {
+    Replicas(usize),
+    Retention(u64),
+    RollupRetention(u64),
+    NodeTimeout(u64),
+    CertificateLifetime(u64),
+}
+
+/// What an admin may do to the settings.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Change {
+    Invite {
+        name: Name,
+        role: Role,
+        hosts: Option<BTreeSet<Name>>,
+        replaces: bool,
+        lifetime_seconds: Option<u64>,
+    },
+    RevokeNode(Name),
+    RevokeCollector(Name),
+    RevokeInvitation(Name),
+    RevokeTokens,
+    AddAdmin(String),
+    RemoveAdmin(String),
+    Set(Setting),
+}
+
+/// A line of the admins' log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AdminAction {
+    pub id: RandomId,
+    pub at: Timestamp,
+    pub user: String,
+    /// The machine that vouched for the user, unless a token did.
+    pub machine: Option<Name>,
+    pub action: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SettingsView {
+    pub policy: Policy,
+    pub admins: BTreeSet<String>,
+    /// Those that can still be used. Only admins see any.
+    pub invitations: Vec<Invitation>,
+}
+
+/// The part of the settings that an agent keeps.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster {
+    pub epoch: u64,
+    pub collectors: BTreeMap<Name, Address>,
+}
+
+/// The collectors in the order that `node` prefers them. Adding or removing one leaves the order
+/// of the rest alone. Every release must give the same order.
+pub fn rank<'a>(node: &Name, collectors: impl Iterator<Item = &'a Name>) -> Vec<&'a Name> {
+    let half = |name: &Name| u64::from(crc32fast::hash(name.as_str().as_bytes()));
+    let score = |collector: &Name| {
+        // A checksum is linear, so names that differ alike would rank alike without this mixing.
+        let mut score = half(node) << 32 | half(collector);
+        for factor in [0xff51_afd7_ed55_8ccd_u64, 0xc4ce_b9fe_1a85_ec53] {
+            score = (score ^ score >> 33).wrapping_mul(factor);
+        }
+        score ^ score >> 33
+    };
+    let mut ranked: Vec<&Name> = collectors.collect();
+    ranked.sort_by_cached_key(|collector| Reverse(score(collector)));
+    ranked
+}
+
+impl Settings {
+    /// The collectors that are not leaving.
+    pub fn staying(&self) -> impl Iterator<Item = &Name> + Clone {
+        self.collectors.iter().filter(|(_, collector)| !collector.leaving).map(|(name, _)| name)
+    }
+
+    /// The collectors that keep `node`'s samples.
+    pub fn homes(&self, node: &Name) -> Vec<&Name> {
+        let mut homes = rank(node, self.staying());
+        homes.truncate(self.policy.replicas);
+        homes
+    }
+
+    /// Changes whenever any node's homes might.
+    pub fn placement(&self) -> u32 {
+        let names: Vec<&Name> = self.staying().collect();
+        crc32fast::hash(&crate::codec::encode_compact(&(names, self.policy.replicas)))
+    }
+
+    /// On how many collectors' disks history must be before it is safe.
+    pub fn safe_copies(&self) -> usize {
+        self.collectors.len().min(2)
+    }
+
+    pub fn roster(&self) -> Roster {
+        let entry = |name: &Name| (name.clone(), self.collectors[name].address.clone());
+        Roster { epoch: self.revision.epoch, collectors: self.staying().map(entry).collect() }
+    }
+
+    /// Whether the holder of a good certificate still belongs. One that was enrolled after these
+    /// settings does: refusing it could keep us from ever hearing of it.
+    pub fn admits(&self, peer: &Identity) -> bool {
+        let enrolled = match peer.role {
+            Role::Guest => return true,
+            Role::Collector => self.collectors.get(&peer.machine).map(|one| one.enrolment),
+            Role::Node | Role::Workstation => self.nodes.get(&peer.machine).map(|n| n.enrolment),
+        };
+        enrolled == Some(peer.enrolment) || peer.enrolment > self.revision
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_spread_evenly_and_a_lost_collector_moves_only_its_own() {
+        let names = |prefix: &str, count: u32| -> Vec<Name> {
+            (1..=count).map(|n| format!("{prefix}-{n}").parse().unwrap()).collect()
+        };
+        let (collectors, mut firsts) = (names("collector", 5), BTreeMap::<&Name, u32>::new());
+        for node in names("node", 5000) {
+            let mut order = rank(&node, collectors.iter());
+            *firsts.entry(order[0]).or_default() += 1;
+            order.retain(|name| **name != collectors[4]);
+            assert_eq!(rank(&node, collectors[..4].iter()), order);
+        }
+        assert!(firsts.values().all(|count| (900..1100).contains(count)), "{firsts:?}");
+    }
+}

@@ -1,0 +1,104 @@
+//! The health of the cluster, as one collector sees it. This is JSON that scripts rely on.
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::format_duration;
+use crate::view::MachineState;
+use crate::{Address, Name};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Status {
+    /// The collector whose view this is.
+    pub answered_by: Name,
+    pub quorum: bool,
+    pub leader: Option<Name>,
+    /// Whether the queue and all history would stay available if any one collector were lost now.
+    pub survives_failure: bool,
+    /// Why not.
+    pub risks: Vec<String>,
+    /// Pairs of collectors that are both up, and cannot reach each other directly.
+    pub links_down: Vec<[Name; 2]>,
+    pub collectors: Vec<CollectorStatus>,
+    pub nodes: Vec<NodeStatus>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CollectorStatus {
+    pub name: Name,
+    pub state: MachineState,
+    pub address: Address,
+    pub url: String,
+    /// In local clusters only.
+    pub pid: Option<u32>,
+    pub voter: bool,
+    pub leaving: bool,
+    /// Why it cannot store history, if so.
+    pub problem: Option<String>,
+    /// It has all the history that its peers had for it this long ago. Unknown until it first has.
+    pub replication_lag_seconds: Option<f64>,
+    /// How many of the leader's decisions it has yet to apply.
+    pub decisions_behind: Option<u64>,
+    pub disk_bytes: Option<u64>,
+    pub disk_budget_bytes: Option<u64>,
+    /// How far its clock is ahead of the answering collector's.
+    pub clock_skew_seconds: Option<i64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NodeStatus {
+    pub name: Name,
+    pub state: MachineState,
+    pub collector: Option<Name>,
+    /// In local clusters only.
+    pub pid: Option<u32>,
+    pub spool_bytes: Option<u64>,
+    /// Samples that only the node is sure to have.
+    pub spool_samples: Option<u64>,
+    pub lost_samples: Option<u64>,
+}
+
+impl Status {
+    /// Whether one more failure can be survived, as a sentence.
+    pub fn verdict(&self) -> String {
+        match (self.survives_failure, self.quorum) {
+            (true, _) => "The cluster can survive the loss of any one collector.".into(),
+            (_, true) => {
+                format!("The cluster may not survive another failure: {}.", self.risks.join("; "))
+            }
+            _ => format!(
+                "Jobs go on, but nothing can be queued or changed, because {}.",
+                self.risks.join("; ")
+            ),
+        }
+    }
+
+    /// What else is wrong, as sentences.
+    pub fn warnings(&self) -> Vec<String> {
+        let links =
+            self.links_down.iter().map(|[a, b]| format!("The link between {a} and {b} is down."));
+        let mut warnings: Vec<String> = links.collect();
+        for CollectorStatus { name, problem, clock_skew_seconds, .. } in &self.collectors {
+            warnings
+                .extend(problem.as_ref().map(|why| format!("{name} cannot store samples: {why}.")));
+            warnings.extend(clock_skew_seconds.filter(|skew| skew.abs() > 2).map(|skew| {
+                let way = if skew > 0 { "ahead of" } else { "behind" };
+                format!(
+                    "{name}'s clock is {} {way} {}'s.",
+                    format_duration(skew.abs() as f64),
+                    self.answered_by
+                )
+            }));
+        }
+        warnings
+    }
+
+    /// Its part in the queue, in a word.
+    pub fn role_of(&self, collector: &CollectorStatus) -> &'static str {
+        match collector {
+            CollectorStatus { leaving: true, .. } => "leaving",
+            _ if self.leader.as_ref() == Some(&collector.name) => "leader",
+            CollectorStatus { voter: true, .. } => "voter",
+            _ => "learner",
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! What only admins may ask for. Each change that stands is written to their log.
+
+use anthill_protocol::link::Ticket;
+use anthill_protocol::request::{Administration, Closure, Refusal};
+use anthill_protocol::settings::{AdminAction, Change, Setting, SettingsView};
+use anthill_protocol::units::{format_count, format_duration};
+use anthill_protocol::{Name, RandomId, Revision, Role};
+use anthill_scheduler::Event;
+use jiff::Timestamp;
+
+use crate::amendment::{self, Amendment};
+use crate::door::forbidden;
+use crate::state::Decision;
+use crate::{Bridge, Caller};
+
+/// Whether an invitation still holds is for the settings to say, with the reason.
+const GUEST_SECONDS: u64 = 100 * 365 * 24 * 3600;
+const MAX_LOG_LINES: usize = 100_000;
+const MAX_REASON_BYTES: usize = 1000;
+
+fn describe(order: &Administration) -> String {
+    let change = match order {
+        Administration::Node(name, None) => return format!("resumed {name}"),
+        Administration::Node(name, Some(Closure { is_down, reason })) => {
+            return format!(
+                "marked {name} {}: {reason}",
+                if *is_down { "down" } else { "drained" }
+            );
+        }
+        Administration::Change(change) => change,
+    };
+    let lasting =
+        |name, seconds: &u64| format!("set {name} to {}", format_duration(*seconds as f64));
+    match change {
+        Change::Invite { name, role, hosts: Some(hosts), .. } => {
+            format!(
+                "made the credential {name} for {}",
+                format_count(hosts.len() as u64, &role.to_string())
+            )
+        }
+        Change::Invite { name, role, replaces: true, .. } => {
+            format!("invited a {role} to replace {name}")
+        }
+        Change::Invite { name, role, .. } => format!("invited {name} as a {role}"),
+        Change::RevokeNode(name) => format!("revoked the node {name}"),
+        Change::RevokeCollector(name) => format!("revoked the collector {name}"),
+        Change::RevokeInvitation(name) => format!("revoked the invitation {name}"),
+        Change::RevokeTokens => "revoked every token".into(),
+        Change::AddAdmin(user) => format!("made {user} an admin"),
+        Change::RemoveAdmin(user) => format!("removed {user} from the admins"),
+        Change::Set(Setting::Replicas(count)) => format!("set replicas to {count}"),
+        Change::Set(Setting::Retention(seconds)) => lasting("retention", seconds),
+        Change::Set(Setting::RollupRetention(seconds)) => lasting("rollup-retention", seconds),
+        Change::Set(Setting::NodeTimeout(seconds)) => lasting("node-timeout", seconds),
+        Change::Set(Setting::CertificateLifetime(seconds)) => {
+            lasting("certificate-lifetime", seconds)
+        }
+    }
+}
+
+impl Bridge {
+    fn require_admin(&self, caller: &Caller) -> Result<(), Refusal> {
+        if self.is_admin(caller) {
+            return Ok(());
+        }
+        forbidden(format!(
+            "{} is not an admin; admins are root on a collector's machine, and those that \
+             `anthill admin add` has listed",
+            caller.user.name
+        ))
+    }
+
+    pub(crate) fn settings_view(&self, caller: &Caller) -> SettingsView {
+        let (settings, is_admin) = (self.settings(), self.is_admin(caller));
+        let open = settings
+            .invitations
+            .values()
+            .filter(|one| is_admin && amendment::is_open(one, Timestamp::now()));
+        SettingsView {
+            policy: settings.policy,
+            admins: settings.admins.clone(),
+            invitations: open.cloned().collect(),
+        }
+    }
+
+    pub(crate) async fn admin_log(
+        &self,
+        caller: &Caller,
+        limit: usize,
+    ) -> Result<Vec<AdminAction>, Refusal> {
+        self.require_admin(caller)?;
+        let (mut actions, limit) = (self.decisions.unpublished().1, limit.min(MAX_LOG_LINES));
+        actions.extend(self.history.actions(limit).await?);
+        actions.sort_by_key(|action| (action.at, action.id));
+        actions.dedup_by_key(|action| action.id);
+        Ok(actions.split_off(actions.len().saturating_sub(limit)))
+    }
+
+    fn vet(&self, caller: &Caller, order: &Administration) -> Result<(), Refusal> {
+        use Change::{Invite, RevokeCollector, RevokeInvitation, RevokeNode};
+        let invalid = |why: String| Err(Refusal::Invalid(why));
+        self.require_admin(caller)?;
+        match order {
+            Administration::Node(_, Some(closure)) if closure.reason.len() > MAX_REASON_BYTES => {
+                invalid(format!("the reason is over {MAX_REASON_BYTES} bytes"))
+            }
+            Administration::Node(..) => Ok(()),
+            // Tokens cross the network to reach the pages.
+            _ if caller.machine.is_none() => forbidden("a token cannot change the settings"),
+            Administration::Change(Invite { .. } | RevokeNode(_) | RevokeCollector(_) | RevokeInvitation(_))
+                if self.config.declared.is_some() =>
+            {
+                invalid("a local cluster has the machines that `anthill up` gives it; `anthill init` makes one that others can join".into())
+            }
+            Administration::Change(Invite { role: Role::Collector, .. }) if !caller.is_collectors_root => {
+                forbidden("a collector gets the cluster's keys, so only root on a collector's machine may invite one")
+            }
+            // It would be shut out while it still votes, perhaps alone.
+            Administration::Change(Invite { role: Role::Collector, replaces: true, name, .. })
+                if self.mesh().is_alive(name) =>
+            {
+                invalid(format!("{name} is running; stop it first, or add another collector and revoke this one"))
+            }
+            Administration::Change(_) => Ok(()),
+        }
+    }
+
+    /// Returns the invitation, if the order was for one.
+    pub(crate) async fn administer(
+        &self,
+        caller: &Caller,
+        id: RandomId,
+        order: Administration,
+    ) -> Result<String, Refusal> {
+        self.vet(caller, &order)?;
+        let action = Some(caller.action(id, describe(&order)));
+        let decision = match order.clone() {
+            Administration::Node(name, closure) => Decision::Queue(Event::Close(name, closure)),
+            Administration::Change(change) => Decision::Amend(Amendment::Change(change)),
+        };
+        let decided = self.decisions.decide(decision, action).await?;
+        match order {
+            Administration::Change(Change::Invite { name, role, hosts, .. }) => {
+                self.ticket(&name, role, hosts.is_some(), decided.revision)
+            }
+            _ => Ok(String::new()),
+        }
+    }
+
+    fn ticket(
+        &self,
+        name: &Name,
+        role: Role,
+        is_diskless: bool,
+        invitation: Revision,
+    ) -> Result<String, Refusal> {
+        let guest = self.authority.enrol((Role::Guest, name, invitation), GUEST_SECONDS);
+        let guest = guest.map_err(|error| Refusal::Invalid(error.to_string()))?;
+        let mut collectors: Vec<_> = self.settings().roster().collectors.into_iter().collect();
+        collectors.sort_by_key(|(name, _)| !self.mesh().is_alive(name));
+        let collectors = collectors.into_iter().map(|(_, address)| address).collect();
+        Ok(Ticket { guest, role, is_diskless, collectors }.to_string())
+    }
+}

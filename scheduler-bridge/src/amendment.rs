@@ -1,0 +1,199 @@
+//! The rules by which the settings change. A refused amendment changes nothing.
+
+use anthill_protocol::request::Refusal;
+use anthill_protocol::settings::{Change, Collector, Invitation, Node, Policy, Setting, Settings};
+use anthill_protocol::{Address, Name, Revision, Role};
+use anthill_scheduler::Stamp;
+use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::door::forbidden;
+
+const MAX_COLLECTORS: usize = 64;
+/// A spent invitation is kept for this long, to tell whoever tries it what became of it.
+const SPENT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
+const MAX_USER_BYTES: usize = 256;
+const MAX_URL_BYTES: usize = 1024;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Amendment {
+    Change(Change),
+    Enrol {
+        invitation: Revision,
+        name: Name,
+        reachable_at: Option<(Address, String)>,
+    },
+    /// A leaving collector has handed over its vote and its samples.
+    Left(Name),
+}
+
+fn ensure(holds: bool, why: impl FnOnce() -> String) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Refusal::Invalid(why())) }
+}
+
+pub(crate) fn is_open(invitation: &Invitation, now: Timestamp) -> bool {
+    !invitation.used && invitation.expires_at.is_none_or(|end| now < end)
+}
+
+pub(crate) fn apply(
+    settings: &mut Settings,
+    stamp: Stamp,
+    amendment: Amendment,
+) -> Result<(), Refusal> {
+    match amendment {
+        Amendment::Change(change) => change_by_admin(settings, stamp, change),
+        Amendment::Enrol { invitation, name, reachable_at } => {
+            enrol(settings, stamp, invitation, name, reachable_at)
+        }
+        Amendment::Left(name) => {
+            settings.collectors.retain(|other, collector| *other != name || !collector.leaving);
+            Ok(())
+        }
+    }
+}
+
+fn check_vacant(settings: &Settings, name: &Name, role: Role) -> Result<(), Refusal> {
+    let is_taken = match role {
+        Role::Collector => settings.collectors.contains_key(name),
+        _ => settings.nodes.contains_key(name),
+    };
+    ensure(!is_taken, || {
+        format!("{name} is enrolled already; `anthill invite --replace` takes its place")
+    })
+}
+
+fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Result<(), Refusal> {
+    match change {
+        Change::Invite { name, role, hosts, replaces, lifetime_seconds } => {
+            ensure(role != Role::Guest, || "a machine cannot be enrolled as a guest".into())?;
+            ensure(hosts.is_none() || role != Role::Collector, || {
+                "a collector needs a disk, so it cannot join by a list of hosts".into()
+            })?;
+            if hosts.is_none() && !replaces {
+                check_vacant(settings, &name, role)?;
+            }
+            let lifetime =
+                lifetime_seconds.map(|s| SignedDuration::from_secs(s.min(1 << 32) as i64));
+            let expires_at = lifetime.and_then(|lifetime| stamp.at.checked_add(lifetime).ok());
+            settings.invitations.retain(|_, old| {
+                old.expires_at.is_none_or(|end| stamp.at.duration_since(end) < SPENT_FOR)
+            });
+            let invitation = Invitation { name, role, hosts, replaces, expires_at, used: false };
+            settings.invitations.insert(stamp.revision, invitation);
+        }
+        Change::RevokeNode(name) => {
+            settings.nodes.remove(&name).ok_or(Refusal::NoSuchNode(name.clone()))?;
+            // Or it would be back at its next boot.
+            settings.invitations.retain(|_, invitation| match &mut invitation.hosts {
+                Some(hosts) => !hosts.remove(&name) || !hosts.is_empty(),
+                None => {
+                    invitation.used || invitation.name != name || invitation.role == Role::Collector
+                }
+            });
+        }
+        Change::RevokeCollector(name) => {
+            let is_last = settings.staying().all(|other| *other == name);
+            let unknown = || Refusal::Invalid(format!("there is no collector {name}"));
+            let collector = settings.collectors.get_mut(&name).ok_or_else(unknown)?;
+            ensure(!is_last, || format!("{name} is the last collector; add another first"))?;
+            collector.leaving = true;
+        }
+        Change::RevokeInvitation(name) => {
+            let is_meant = |invitation: &Invitation| invitation.name == name && !invitation.used;
+            ensure(settings.invitations.values().any(is_meant), || {
+                format!("there is no unused invitation for {name}; see `anthill invitations`")
+            })?;
+            settings.invitations.retain(|_, invitation| !is_meant(invitation));
+        }
+        Change::RevokeTokens => {
+            // By the clock too, so that restoring an older backup and revoking again voids all.
+            let now = stamp.at.as_second().max(0) as u64;
+            settings.token_generation = (settings.token_generation + 1).max(now);
+        }
+        Change::AddAdmin(user) => {
+            let is_plain =
+                !user.contains(|c: char| c.is_control() || c.is_whitespace() || c == ',');
+            ensure(is_plain && (1..=MAX_USER_BYTES).contains(&user.len()), || {
+                format!("{user:.100?} is not a user's name")
+            })?;
+            settings.admins.insert(user);
+        }
+        Change::RemoveAdmin(user) => {
+            ensure(settings.admins.remove(&user), || format!("{user:.100} is not a listed admin"))?;
+        }
+        Change::Set(setting) => settings.policy = with(settings.policy, setting)?,
+    }
+    Ok(())
+}
+
+fn with(mut policy: Policy, setting: Setting) -> Result<Policy, Refusal> {
+    match setting {
+        Setting::Replicas(count) => policy.replicas = count,
+        Setting::Retention(seconds) => policy.retention_seconds = seconds,
+        Setting::RollupRetention(seconds) => policy.rollup_retention_seconds = seconds,
+        Setting::NodeTimeout(seconds) => policy.node_timeout_seconds = seconds,
+        Setting::CertificateLifetime(seconds) => policy.certificate_lifetime_seconds = seconds,
+    }
+    let rules = [
+        ((2..=MAX_COLLECTORS).contains(&policy.replicas), "replicas must be from 2 to 64"),
+        (policy.retention_seconds >= 3600, "retention must be at least an hour"),
+        (
+            policy.retention_seconds <= policy.rollup_retention_seconds,
+            "rollup-retention cannot be shorter than retention",
+        ),
+        (policy.node_timeout_seconds >= 10, "node-timeout must be at least 10s"),
+        (
+            (15..1 << 32).contains(&policy.certificate_lifetime_seconds),
+            "certificate-lifetime must be from 15s to 100 years",
+        ),
+    ];
+    rules.into_iter().try_for_each(|(holds, why)| ensure(holds, || why.into()))?;
+    Ok(policy)
+}
+
+fn enrol(
+    settings: &mut Settings,
+    stamp: Stamp,
+    id: Revision,
+    name: Name,
+    reachable_at: Option<(Address, String)>,
+) -> Result<(), Refusal> {
+    let invitation = match settings.invitations.get(&id) {
+        None => return forbidden("the invitation has been revoked, or expired long ago"),
+        Some(invitation) if invitation.used => return forbidden("the invitation has been used"),
+        Some(invitation) if !is_open(invitation, stamp.at) => {
+            return forbidden("the invitation has expired");
+        }
+        Some(invitation) => invitation,
+    };
+    match &invitation.hosts {
+        Some(hosts) if hosts.contains(&name) => {}
+        Some(_) => return forbidden(format!("{name} is not among the credential's hosts")),
+        None if name != invitation.name => {
+            return forbidden(format!("the invitation is for {}, not {name}", invitation.name));
+        }
+        None if invitation.replaces => {}
+        None => check_vacant(settings, &name, invitation.role)?,
+    }
+    let (role, enrolment) = (invitation.role, stamp.revision);
+    if role == Role::Collector {
+        let missing = || Refusal::Invalid("a collector must give its address".into());
+        let (address, url) =
+            reachable_at.filter(|(_, url)| url.len() < MAX_URL_BYTES).ok_or_else(missing)?;
+        let mut others = settings.collectors.iter().filter(|(other, _)| **other != name);
+        ensure(others.clone().count() < MAX_COLLECTORS, || {
+            format!("{MAX_COLLECTORS} collectors is the limit")
+        })?;
+        if let Some((other, _)) = others.find(|(_, other)| other.address == address) {
+            return Err(Refusal::Invalid(format!("{other} has the address {address} already")));
+        }
+        settings.collectors.insert(name, Collector { enrolment, address, url, leaving: false });
+    } else {
+        settings.nodes.insert(name, Node { enrolment, role });
+    }
+    settings
+        .invitations
+        .entry(id)
+        .and_modify(|invitation| invitation.used = invitation.hosts.is_none());
+    Ok(())
+}

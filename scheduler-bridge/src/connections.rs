@@ -1,0 +1,195 @@
+//! Serves whoever calls this collector, by the role in their certificate, for as long as the
+//! settings admit them.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_collector::{CallError, Service};
+use anthill_protocol::blocking::off_thread;
+use anthill_protocol::link::{self, LinkError};
+use anthill_protocol::message::{MAX_MESSAGE_BYTES, Opening, Standing};
+use anthill_protocol::request::{Answer, Refusal, Request};
+use anthill_protocol::{Identity, Name, Role, codec};
+use bytes::Bytes;
+use quinn::{Connection, Incoming, RecvStream, SendStream};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use crate::{Bridge, BridgeError, Caller, folder};
+
+const STANDING_EVERY: Duration = Duration::from_millis(250);
+
+impl Bridge {
+    pub(crate) async fn accept_connections(self: &Arc<Self>) -> Infallible {
+        while let Some(incoming) = self.endpoint.accept().await {
+            tokio::spawn(self.clone().serve(incoming));
+        }
+        std::future::pending().await
+    }
+
+    async fn serve(self: Arc<Self>, incoming: Incoming) {
+        let address = incoming.remote_address();
+        let (connection, peer) = match self.endpoint.greet(incoming).await {
+            Ok(greeted) => greeted,
+            Err(error) => return tracing::warn!(%address, %error, "refused a connection"),
+        };
+        let mut settings = self.decisions.settings();
+        let revoked = async { drop(settings.wait_for(|settings| !settings.admits(&peer)).await) };
+        let serve = async {
+            match peer.role {
+                Role::Guest => self.serve_guest(&peer, &connection).await,
+                Role::Node | Role::Workstation => self.serve_agent(&peer, &connection).await,
+                Role::Collector => {
+                    let bridge = self.clone();
+                    let answer = move |service, body| bridge.clone().answer_peer(service, body);
+                    self.mesh().serve(&connection, answer).await;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = revoked => {
+                let why = format!("{} has been revoked or replaced, and needs a new invitation", peer.machine);
+                connection.close(1_u32.into(), why.as_bytes());
+            }
+            () = serve => {}
+        }
+    }
+
+    async fn answer_peer(
+        self: Arc<Self>,
+        service: Service,
+        body: Bytes,
+    ) -> Result<Vec<u8>, String> {
+        match service {
+            Service::History => self.history.answer(body).await,
+            Service::Decisions => self.decisions.answer(&body).await,
+            Service::Door => {
+                let (caller, request) = codec::decode(&body).map_err(|error| error.to_string())?;
+                Ok(codec::encode(&self.handle(&caller, request).await))
+            }
+        }
+    }
+
+    /// Has the collector that the caller named answer instead of us.
+    pub(crate) async fn pass_on(
+        &self,
+        collector: &Name,
+        caller: Caller,
+        request: Request,
+    ) -> Answer {
+        let settings = self.settings();
+        if !settings.collectors.contains_key(collector) {
+            let names: Vec<&str> = settings.collectors.keys().map(Name::as_str).collect();
+            let why =
+                format!("there is no collector {collector}; this cluster has {}", names.join(", "));
+            return Err(Refusal::Invalid(why));
+        }
+        let body = codec::encode(&(caller, request)).into();
+        match self.mesh().call(collector, Service::Door, body).await {
+            Ok(answer) => {
+                codec::decode(&answer).map_err(|error| Refusal::Invalid(error.to_string()))?
+            }
+            Err(error @ CallError::Unreachable(_)) => Err(Refusal::NotNow(error.to_string())),
+            Err(error) => Err(Refusal::Unavailable(error.to_string())),
+        }
+    }
+
+    /// Nonsense on any stream closes this connection, and no other.
+    async fn serve_agent(self: &Arc<Self>, node: &Identity, connection: &Connection) {
+        let mut streams = JoinSet::new();
+        loop {
+            tokio::select! {
+                stream = connection.accept_bi() => {
+                    let Ok((send, receive)) = stream else { return };
+                    streams.spawn(self.clone().serve_stream(node.clone(), send, receive));
+                }
+                Some(ended) = streams.join_next() => {
+                    let Ok(Err(error)) = ended else { continue };
+                    if connection.close_reason().is_none() {
+                        tracing::warn!(node = %node.machine, %error, "closing an agent's connection");
+                    }
+                    return connection.close(1_u32.into(), error.as_bytes());
+                }
+            }
+        }
+    }
+
+    async fn serve_stream(
+        self: Arc<Self>,
+        node: Identity,
+        mut send: SendStream,
+        mut receive: RecvStream,
+    ) -> Result<(), String> {
+        let opening = match link::receive(&mut receive, MAX_MESSAGE_BYTES).await {
+            Ok(opening) => opening,
+            Err(LinkError::Closed | LinkError::Io(_)) => return Ok(()),
+            Err(error) => {
+                let _ =
+                    link::send(&mut send, &Answer::Err(Refusal::Invalid(error.to_string()))).await;
+                return Ok(());
+            }
+        };
+        // An agent that misses an answer asks again.
+        let _ = match opening {
+            Opening::Samples => {
+                return Err(self.history.receive(&node.machine, send, receive).await.to_string());
+            }
+            Opening::Control(hello) => {
+                return Err(self.dispatch(&node, *hello, send, receive).await.to_string());
+            }
+            Opening::Standing => self.tell_standing(send).await,
+            Opening::Request(relayed) => {
+                link::send(&mut send, &self.handle_relayed(&node, *relayed).await).await
+            }
+            Opening::Renew { public_key } => {
+                link::send(&mut send, &self.certify(&node, &public_key)).await
+            }
+        };
+        Ok(())
+    }
+
+    async fn tell_standing(&self, mut stream: SendStream) -> Result<(), LinkError> {
+        let mut changes = self.standing.subscribe();
+        loop {
+            let standing = changes.borrow_and_update().clone();
+            link::send(&mut stream, &standing).await?;
+            changes.changed().await.map_err(std::io::Error::other)?;
+        }
+    }
+
+    pub(crate) async fn keep_standing(&self) -> Infallible {
+        let mut leaders = self.decisions.leaders();
+        loop {
+            let settings = self.settings();
+            let now = Standing {
+                roster: settings.roster(),
+                certificate_lifetime_seconds: settings.policy.certificate_lifetime_seconds,
+                stores_samples: self.history.problem().is_none(),
+                has_quorum: leaders.borrow_and_update().is_some() && self.decisions.is_current(),
+            };
+            self.standing.send_if_modified(|told| std::mem::replace(told, now.clone()) != now);
+            let _ = timeout(STANDING_EVERY, leaders.changed()).await;
+        }
+    }
+
+    /// Keeps the newest settings in a file, from which a collector finds its peers even if it has
+    /// lost its log. Completes when they no longer include us.
+    pub(crate) async fn follow_settings(&self) -> BridgeError {
+        let mut changes = self.decisions.settings();
+        loop {
+            let (settings, dir) = (changes.borrow_and_update().clone(), self.config.dir.clone());
+            let is_removed = !settings.admits(self.endpoint.identity());
+            if let Err(error) = off_thread(move || folder::keep_settings(&dir, &settings)).await {
+                tracing::warn!(%error, "cannot save the settings");
+                changes.mark_changed();
+                sleep(Duration::from_secs(5)).await;
+            }
+            if is_removed {
+                return BridgeError::Removed(self.us().clone());
+            }
+            let _ = changes.changed().await;
+        }
+    }
+}

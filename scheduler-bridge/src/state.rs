@@ -1,0 +1,135 @@
+//! All that Raft replicates: the queue and the settings. Applying a decision does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use anthill_protocol::request::Refusal;
+use anthill_protocol::settings::{AdminAction, Collector, Node, Settings};
+use anthill_protocol::{JobId, Name, RandomId, Revision, Role};
+use anthill_scheduler::{Effect, Event, Scheduler, Stamp};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::amendment::{self, Amendment};
+
+/// So many admins' actions are remembered, for their repeats.
+const REMEMBERED_ACTIONS: usize = 256;
+
+/// A local cluster's machines, which `anthill up` decides while no collector runs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Declared {
+    pub collectors: BTreeMap<Name, Collector>,
+    pub nodes: BTreeSet<Name>,
+    /// How often `anthill down` has been run. No job outlasts that, even if no collector heard it.
+    pub downs: u64,
+}
+
+impl Declared {
+    pub(crate) fn lay_over(&self, settings: &mut Settings) {
+        let node = Node { enrolment: Revision::default(), role: Role::Node };
+        settings.collectors = self.collectors.clone();
+        settings.nodes = self.nodes.iter().map(|name| (name.clone(), node)).collect();
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Decision {
+    Queue(Event),
+    Amend(Amendment),
+    Declare(Declared),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Proposal {
+    /// By the leader's clock.
+    pub(crate) at: Timestamp,
+    pub(crate) decision: Decision,
+    /// For the admins' log, if the decision stands.
+    pub(crate) action: Option<AdminAction>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Decided {
+    pub(crate) revision: Revision,
+    /// The one that a submission created.
+    pub(crate) job: Option<JobId>,
+}
+
+pub(crate) type Reply = Result<Decided, Refusal>;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct State {
+    pub(crate) scheduler: Scheduler,
+    pub(crate) settings: Settings,
+    pub(crate) declared: Option<Declared>,
+    actions: VecDeque<(RandomId, String, Decided)>,
+}
+
+impl State {
+    pub(crate) fn founded_on(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    /// What came of the action, if this is a repeat.
+    pub(crate) fn recall(&self, action: &AdminAction) -> Option<Decided> {
+        let same =
+            self.actions.iter().find(|(id, text, _)| (*id, text) == (action.id, &action.action));
+        same.map(|(.., decided)| *decided)
+    }
+
+    pub(crate) fn apply(&mut self, index: u64, proposal: Proposal) -> (Reply, Vec<Effect>) {
+        let Proposal { at, decision, action } = proposal;
+        if let Some(decided) = action.as_ref().and_then(|action| self.recall(action)) {
+            return (Ok(decided), Vec::new());
+        }
+        let revision = Revision { epoch: self.settings.revision.epoch, index };
+        let (stamp, mut effects) = (Stamp { revision, at }, Vec::new());
+        let reply = self.decide(stamp, decision, &mut effects).map(|job| Decided { revision, job });
+        if let (Ok(decided), Some(AdminAction { id, action, .. })) = (&reply, action) {
+            self.actions.push_front((id, action, *decided));
+            self.actions.truncate(REMEMBERED_ACTIONS);
+        }
+        (reply, effects)
+    }
+
+    fn decide(
+        &mut self,
+        stamp: Stamp,
+        decision: Decision,
+        effects: &mut Vec<Effect>,
+    ) -> anthill_scheduler::Reply {
+        let Self { scheduler, settings, declared, .. } = self;
+        let mut events = Vec::new();
+        match decision {
+            Decision::Queue(Event::Joined { node, .. }) if !settings.nodes.contains_key(&node) => {
+                return Err(Refusal::NoSuchNode(node));
+            }
+            Decision::Queue(event) => {
+                let (reply, more) = scheduler.apply(stamp, event);
+                effects.extend(more);
+                return reply;
+            }
+            Decision::Amend(amendment) => amendment::apply(settings, stamp, amendment)?,
+            Decision::Declare(machines) => {
+                if declared.as_ref().is_some_and(|before| before.downs != machines.downs) {
+                    let jobs = scheduler.jobs().keys().copied().collect();
+                    events.push(Event::Cancel { jobs, by: "`anthill down`".into() });
+                }
+                declared.insert(machines).lay_over(settings);
+            }
+        }
+        settings.revision = stamp.revision;
+        events.push(Event::Enrolled(settings.nodes.keys().cloned().collect()));
+        effects.extend(events.into_iter().flat_map(|event| scheduler.apply(stamp, event).1));
+        Ok(None)
+    }
+
+    /// Starts an epoch that outranks all before it, even if the same state is recovered twice.
+    pub(crate) fn begin_epoch(&mut self, highest_job: JobId, finished: Vec<JobId>, at: Timestamp) {
+        let epoch = (self.settings.revision.epoch + 1).max(at.as_second().max(0) as u64);
+        self.settings.revision = Revision { epoch, index: 0 };
+        // Whether they have been used since is lost.
+        self.settings.invitations.retain(|_, invitation| invitation.hosts.is_some());
+        let stamp = Stamp { revision: self.settings.revision, at };
+        let _ = self.scheduler.apply(stamp, Event::Recovered { highest_job, finished });
+    }
+}

@@ -1,0 +1,147 @@
+//! The cluster's health, from the collectors' reports and the nodes' digests.
+
+use std::collections::BTreeMap;
+
+use anthill_collector::Report;
+use anthill_protocol::Name;
+use anthill_protocol::settings::Settings;
+use anthill_protocol::status::{CollectorStatus, NodeStatus, Status};
+use anthill_protocol::view::MachineState;
+
+use crate::Bridge;
+use crate::views::node_state;
+
+/// Repair goes round every two seconds, so this much means that it is not keeping up.
+const TOLERABLE_LAG_SECONDS: f64 = 30.0;
+
+/// Pairs of collectors that both report, of which one has no link to the other.
+fn links_down(reports: &BTreeMap<Name, Report>) -> Vec<[Name; 2]> {
+    let pairs = reports.iter().flat_map(|a| reports.iter().map(move |b| (a, b)));
+    let down = pairs.filter(|((a, of_a), (b, of_b))| {
+        a < b && !(of_a.links.contains(*b) && of_b.links.contains(*a))
+    });
+    down.map(|((a, _), (b, _))| [a.clone(), b.clone()]).collect()
+}
+
+/// Whether the others would all still reach each other, directly or through one more.
+fn holds_together_without(lost: &Name, reports: &BTreeMap<Name, Report>) -> bool {
+    let rest = || reports.iter().filter(|(name, _)| *name != lost);
+    rest().all(|(a, of_a)| {
+        let through =
+            |b: &Name| rest().any(|(c, of_c)| of_a.links.contains(c) && of_c.links.contains(b));
+        rest().all(|(b, _)| a == b || of_a.links.contains(b) || through(b))
+    })
+}
+
+fn risks(collectors: &[CollectorStatus], reports: &BTreeMap<Name, Report>) -> Vec<String> {
+    let mut risks = Vec::new();
+    let works = |one: &&CollectorStatus| reports.contains_key(&one.name) && one.problem.is_none();
+    let voters = collectors.iter().filter(|one| one.voter);
+    let (all, up) = (voters.clone().count(), voters.filter(works).count());
+    if collectors.len() < 3 {
+        risks.push(format!(
+            "it takes 3 collectors to survive losing one, and the cluster has {}",
+            collectors.len()
+        ));
+    } else if all < 3 {
+        risks.push("the queue has one voter, until two more collectors have caught up".into());
+    } else if up <= all / 2 + 1 {
+        risks.push(format!(
+            "the queue needs {} of its {all} voters, and {up} can serve",
+            all / 2 + 1
+        ));
+    }
+    for one in collectors.iter().filter(|one| reports.contains_key(&one.name)) {
+        if one.problem.is_none()
+            && one.replication_lag_seconds.is_none_or(|lag| lag > TOLERABLE_LAG_SECONDS)
+        {
+            risks.push(format!("{} is still copying history", one.name));
+        }
+        if !holds_together_without(&one.name, reports) {
+            risks.push(format!("some collectors reach each other only through {}", one.name));
+        }
+    }
+    let lost = collectors.len() - collectors.iter().filter(works).count();
+    if risks.is_empty() && lost >= 2 {
+        risks
+            .push(format!("{lost} collectors are out, so some samples may have one copy in reach"));
+    }
+    risks
+}
+
+impl Bridge {
+    pub(crate) fn status(&self) -> Status {
+        let (settings, reports) = (self.settings(), self.mesh().reports());
+        let leader = self.decisions.leader();
+        let collectors = self.collectors(&settings, &reports, leader.as_ref());
+        let risks = match self.decisions.lack_of_quorum() {
+            Some(refusal) => vec![refusal.to_string()],
+            None => risks(&collectors, &reports),
+        };
+        Status {
+            answered_by: self.us().clone(),
+            quorum: leader.is_some(),
+            leader,
+            survives_failure: risks.is_empty(),
+            risks,
+            links_down: links_down(&reports),
+            collectors,
+            nodes: settings.nodes.keys().map(|name| self.node_status(name)).collect(),
+        }
+    }
+
+    fn collectors(
+        &self,
+        settings: &Settings,
+        reports: &BTreeMap<Name, Report>,
+        leader: Option<&Name>,
+    ) -> Vec<CollectorStatus> {
+        let applied = |name: &Name| Some(reports.get(name)?.vote?.applied.map_or(0, |at| at.index));
+        let (voters, placement) = (self.decisions.voters(), settings.placement());
+        let collectors = settings.collectors.iter().map(|(name, collector)| {
+            let report = reports.get(name);
+            let lag_ms =
+                report.and_then(|report| report.lag_ms).filter(|(under, _)| *under == placement);
+            let is_up = report.is_some() || self.mesh().is_alive(name);
+            CollectorStatus {
+                name: name.clone(),
+                state: if is_up { MachineState::Up } else { MachineState::Unreachable },
+                address: collector.address.clone(),
+                url: collector.url.clone(),
+                pid: None,
+                voter: voters.contains(name),
+                leaving: collector.leaving,
+                problem: report.and_then(|report| report.problem.clone()),
+                replication_lag_seconds: lag_ms.map(|(_, ms)| (ms / 100) as f64 / 10.0),
+                decisions_behind: leader
+                    .and_then(applied)
+                    .zip(applied(name))
+                    .map(|(all, own)| all.saturating_sub(own)),
+                disk_bytes: report.and_then(|report| report.disk_bytes),
+                disk_budget_bytes: report.and_then(|report| report.disk_budget_bytes),
+                clock_skew_seconds: report.map(|report| report.skew_ms / 1000),
+            }
+        });
+        collectors.collect()
+    }
+
+    fn node_status(&self, name: &Name) -> NodeStatus {
+        let last = self.history.live().sighting(name);
+        let fresh = last.as_ref().filter(|seen| seen.is_fresh());
+        let state = self
+            .decisions
+            .scheduler()
+            .nodes()
+            .get(name)
+            .map(|node| node_state(node, fresh.is_some()));
+        NodeStatus {
+            name: name.clone(),
+            state: state.unwrap_or(MachineState::Unreachable),
+            collector: fresh.map(|seen| seen.via.clone()),
+            pid: None,
+            spool_bytes: fresh.map(|seen| seen.digest.spool_bytes),
+            spool_samples: fresh.map(|seen| seen.digest.spool_samples),
+            lost_samples: last.map(|seen| seen.digest.lost_samples),
+        }
+    }
+}

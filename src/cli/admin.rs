@@ -1,0 +1,179 @@
+//! The commands that set a cluster up and look after it.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anthill_protocol::units::parse_duration;
+use anthill_protocol::{Address, Name, Role, hosts};
+use clap::{Args, Subcommand};
+
+/// These act on this machine's own files.
+#[derive(Subcommand)]
+pub(crate) enum SetupCommand {
+    /// Create a cluster, with this machine as its first collector
+    Init(Place),
+    /// Enrol this machine with an invitation
+    Join {
+        /// What `anthill invite` printed, a file that holds it, or - for standard input
+        #[arg(required = true)]
+        invitation: Vec<String>,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Make this machine the only collector of the cluster in a backup
+    Restore {
+        /// The backup, or - for standard input
+        file: PathBuf,
+        #[command(flatten)]
+        place: Place,
+    },
+    /// Go on from this collector alone, after a majority has been lost for good
+    Recover {
+        /// Confirm that the other collectors will never come back as they are
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Place {
+    /// This machine's name [default: the invitation's, or the host's]
+    #[arg(long)]
+    pub(crate) name: Option<Name>,
+    /// For a collector: where others reach it, as HOST or HOST:PORT [default: this host, port 7070]
+    #[arg(long)]
+    pub(crate) address: Option<Address>,
+    /// For a collector: where people reach its pages [default: http://ADDRESS]
+    #[arg(long, value_parser = url)]
+    pub(crate) url: Option<String>,
+    /// Do not install and start the systemd units
+    #[arg(long)]
+    pub(crate) no_start: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum AdminCommand {
+    /// Print an invitation with which one machine can join
+    Invite(Invite),
+    /// List the invitations that can still be used
+    Invitations,
+    /// Shut a machine out, or void an invitation or all tokens
+    #[command(subcommand)]
+    Revoke(Revoke),
+    /// Take a node out of service, or put it back
+    #[command(subcommand)]
+    Node(NodeCommand),
+    /// List the admins, change them, or read what they have done
+    #[command(subcommand)]
+    Admin(Admins),
+    /// Show the cluster's settings, or change one
+    Settings {
+        #[command(subcommand)]
+        setting: Option<SettingCommand>,
+    },
+    /// Write the cluster's keys, settings, queue and history to one file
+    Backup {
+        /// The file to write, or - for standard output
+        file: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Invite {
+    /// The machine's name; with --hosts, a name for the credential
+    #[arg(value_parser = hosts::name_of)]
+    pub(crate) name: Name,
+    /// node, workstation or collector
+    #[arg(long, default_value = "node", value_parser = role)]
+    pub(crate) role: Role,
+    /// How long it can be used [default: 1h, or with --hosts, until it is revoked]
+    #[arg(long = "for", value_name = "D", value_parser = parse_duration)]
+    pub(crate) lifetime_seconds: Option<u64>,
+    /// Let it take the place of an enrolled machine of that name
+    #[arg(long, conflicts_with = "hosts")]
+    pub(crate) replace: bool,
+    /// Make a credential with which these diskless nodes join at each boot, such as node[01-64]
+    #[arg(long, value_name = "LIST", value_parser = hosts::parse)]
+    pub(crate) hosts: Option<BTreeSet<Name>>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Revoke {
+    /// Refuse a node's certificate from now on, and give up its jobs
+    Node { name: Name },
+    /// Remove a collector, once it has handed over its vote and its samples
+    Collector { name: Name },
+    /// Void an unused invitation, or a diskless credential
+    Invitation { name: Name },
+    /// Void every API token and sign-in
+    Tokens,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum NodeCommand {
+    /// Start no more jobs on it
+    Drain(Closing),
+    /// Also give up on the jobs that it has
+    Down(Closing),
+    /// Let it take jobs again
+    Resume { name: Name },
+}
+
+#[derive(Args)]
+pub(crate) struct Closing {
+    pub(crate) name: Name,
+    /// Shown beside its state
+    #[arg(long)]
+    pub(crate) reason: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Admins {
+    /// List the admins, besides root on a collector's machine
+    List,
+    /// Make a user an admin
+    Add { user: String },
+    /// Make an admin an ordinary user again
+    Remove { user: String },
+    /// Show what admins have done, oldest first
+    Log {
+        /// Only the newest so many
+        #[arg(long, value_name = "N", default_value = "1000")]
+        last: usize,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum SettingCommand {
+    /// How many collectors keep each node's samples
+    Replicas { count: usize },
+    /// How long samples are kept at full resolution
+    Retention(Lasting),
+    /// How long their rollups are kept
+    RollupRetention(Lasting),
+    /// How long a node may be silent before its --requeue jobs are run again
+    NodeTimeout(Lasting),
+    /// How long a certificate lasts; it is renewed after a third of that
+    CertificateLifetime(Lasting),
+}
+
+#[derive(Args)]
+pub(crate) struct Lasting {
+    /// Such as 90s, 12h, 30d or 2y
+    #[arg(value_name = "DURATION", value_parser = parse_duration)]
+    pub(crate) seconds: u64,
+}
+
+fn role(text: &str) -> Result<Role, &'static str> {
+    Role::from_label(text)
+        .filter(|role| *role != Role::Guest)
+        .ok_or("write node, workstation or collector")
+}
+
+fn url(text: &str) -> Result<String, &'static str> {
+    let url = text.trim().trim_end_matches('/');
+    let host = ["http://", "https://"].iter().find_map(|scheme| url.strip_prefix(scheme));
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
+    (host.filter(|host| host.chars().all(is_plain)).map(|_| url.into()))
+        .ok_or("write a scheme and a host with no path, such as https://anthill.example.org")
+}

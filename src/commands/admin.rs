@@ -1,0 +1,195 @@
+//! The commands with which admins change the cluster, and see what has been changed.
+
+use std::io::IsTerminal;
+use std::time::{Duration, Instant};
+
+use anthill_protocol::request::{Administration, Closure, Request};
+use anthill_protocol::settings::{AdminAction, Change, Policy, Setting, SettingsView};
+use anthill_protocol::status::Status;
+use anthill_protocol::units::{format_count, format_duration};
+use anthill_protocol::{Name, RandomId, Role};
+use anyhow::Result;
+use serde_json::json;
+
+use crate::cli::admin::{
+    AdminCommand, Admins, Closing, Invite, NodeCommand, Revoke, SettingCommand,
+};
+use crate::client::Client;
+use crate::output::{self, Format, local_time, note, or_dash};
+
+const INVITATION_SECONDS: u64 = 3600;
+const LEAVING_PATIENCE: Duration = Duration::from_secs(30);
+
+async fn order(client: &Client, order: Administration) -> Result<String> {
+    Ok(client.ask(Request::Administer { id: RandomId::generate(), order }).await?)
+}
+
+async fn change(client: &Client, change: Change) -> Result<()> {
+    order(client, Administration::Change(change)).await.map(drop)
+}
+
+pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) -> Result<()> {
+    match command {
+        AdminCommand::Invite(invitation) => invite(client, invitation, format).await,
+        AdminCommand::Invitations => invitations(client, format).await,
+        AdminCommand::Revoke(Revoke::Node { name }) => {
+            change(client, Change::RevokeNode(name)).await
+        }
+        AdminCommand::Revoke(Revoke::Collector { name }) => remove_collector(client, name).await,
+        AdminCommand::Revoke(Revoke::Invitation { name }) => {
+            change(client, Change::RevokeInvitation(name)).await
+        }
+        AdminCommand::Revoke(Revoke::Tokens) => change(client, Change::RevokeTokens).await,
+        AdminCommand::Node(command) => node(client, command).await,
+        AdminCommand::Admin(Admins::List) => admins(client, format).await,
+        AdminCommand::Admin(Admins::Add { user }) => change(client, Change::AddAdmin(user)).await,
+        AdminCommand::Admin(Admins::Remove { user }) => {
+            change(client, Change::RemoveAdmin(user)).await
+        }
+        AdminCommand::Admin(Admins::Log { last }) => log(client, last, format).await,
+        AdminCommand::Settings { setting: None } => settings(client, format).await,
+        AdminCommand::Settings { setting: Some(setting) } => {
+            let setting = match setting {
+                SettingCommand::Replicas { count } => Setting::Replicas(count),
+                SettingCommand::Retention(d) => Setting::Retention(d.seconds),
+                SettingCommand::RollupRetention(d) => Setting::RollupRetention(d.seconds),
+                SettingCommand::NodeTimeout(d) => Setting::NodeTimeout(d.seconds),
+                SettingCommand::CertificateLifetime(d) => Setting::CertificateLifetime(d.seconds),
+            };
+            change(client, Change::Set(setting)).await
+        }
+        AdminCommand::Backup { file } => super::backup::backup(client, &file).await,
+    }
+}
+
+async fn invite(client: &Client, invite: Invite, format: Format) -> Result<()> {
+    let Invite { name, role, lifetime_seconds, replace, hosts } = invite;
+    let lifetime_seconds = lifetime_seconds.or(hosts.is_none().then_some(INVITATION_SECONDS));
+    let advice = match (&hosts, lifetime_seconds) {
+        (None, Some(seconds)) => format!(
+            "Within {}, run this as root on {name}{}:\n\nanthill join",
+            format_duration(seconds as f64),
+            if role == Role::Collector { ", with --address if others cannot look up its host name" } else { "" },
+        ),
+        _ => "Put this in a file that only root can read, and name that as `credential` in the nodes' anthill.toml:\n".into(),
+    };
+    let is_diskless = hosts.is_some();
+    let change = Change::Invite { name, role, hosts, replaces: replace, lifetime_seconds };
+    let ticket = order(client, Administration::Change(change)).await?;
+    if format == Format::Table && std::io::stdout().is_terminal() {
+        eprint!("{advice}{}", if is_diskless { "\n" } else { " " });
+    }
+    output::single(format, "invitation", ticket)
+}
+
+async fn invitations(client: &Client, format: Format) -> Result<()> {
+    let invitations = client.ask::<SettingsView>(Request::Settings).await?.invitations;
+    let rows = invitations.iter().map(|one| {
+        json!({"name": one.name, "role": one.role, "hosts": one.hosts, "expires_at": one.expires_at})
+    });
+    match format {
+        Format::Json => output::json(&rows.collect::<Vec<_>>()),
+        Format::Csv => output::csv("name role hosts expires_at", rows),
+        Format::Table => output::table(
+            "NAME ROLE USES EXPIRES",
+            invitations.iter().map(|one| {
+                let hosts =
+                    one.hosts.as_ref().map(|hosts| format_count(hosts.len() as u64, "host"));
+                let uses = hosts.map_or("once".into(), |hosts| format!("each boot of {hosts}"));
+                vec![
+                    one.name.to_string(),
+                    one.role.to_string(),
+                    uses,
+                    or_dash(one.expires_at.map(local_time)),
+                ]
+            }),
+        ),
+    }
+}
+
+async fn remove_collector(client: &Client, name: Name) -> Result<()> {
+    change(client, Change::RevokeCollector(name.clone())).await?;
+    let since = Instant::now();
+    while since.elapsed() < LEAVING_PATIENCE {
+        match client.ask::<Status>(Request::Status).await {
+            Ok(status) if status.collectors.iter().all(|one| one.name != name) => {
+                note(format_args!("{name} has left the cluster."));
+                return Ok(());
+            }
+            Ok(_) => tokio::time::sleep(Duration::from_millis(200)).await,
+            // It may have been the one that we were asking.
+            Err(_) => break,
+        }
+    }
+    note(format_args!(
+        "{name} is handing over. Keep it running while `anthill status` on another machine lists it."
+    ));
+    Ok(())
+}
+
+async fn node(client: &Client, command: NodeCommand) -> Result<()> {
+    let closing = |Closing { name, reason }, is_down| {
+        let reason = reason.unwrap_or_else(|| "taken out by an admin".into());
+        Administration::Node(name, Some(Closure { is_down, reason }))
+    };
+    let wanted = match command {
+        NodeCommand::Drain(node) => closing(node, false),
+        NodeCommand::Down(node) => closing(node, true),
+        NodeCommand::Resume { name } => Administration::Node(name, None),
+    };
+    order(client, wanted).await.map(drop)
+}
+
+async fn admins(client: &Client, format: Format) -> Result<()> {
+    let admins = client.ask::<SettingsView>(Request::Settings).await?.admins;
+    let rows = admins.iter().map(|user| json!({ "user": user }));
+    match format {
+        Format::Json => output::json(&rows.collect::<Vec<_>>()),
+        Format::Csv => output::csv("user", rows),
+        Format::Table => output::table("USER", admins.iter().map(|user| vec![user.clone()])),
+    }
+}
+
+async fn log(client: &Client, last: usize, format: Format) -> Result<()> {
+    let actions: Vec<AdminAction> = client.ask(Request::AdminLog(last)).await?;
+    let rows = actions.iter().map(
+        |one| json!({"at": one.at, "user": one.user, "machine": one.machine, "action": one.action}),
+    );
+    match format {
+        Format::Json => output::json(&rows.collect::<Vec<_>>()),
+        Format::Csv => output::csv("at user machine action", rows),
+        Format::Table => output::table(
+            "TIME USER MACHINE ACTION",
+            actions.iter().map(|one| {
+                vec![
+                    local_time(one.at),
+                    one.user.clone(),
+                    or_dash(one.machine.as_ref()),
+                    one.action.clone(),
+                ]
+            }),
+        ),
+    }
+}
+
+async fn settings(client: &Client, format: Format) -> Result<()> {
+    let policy: Policy = client.ask::<SettingsView>(Request::Settings).await?.policy;
+    let lasting = |seconds: u64| format_duration(seconds as f64);
+    let rows = [
+        ("replicas", policy.replicas.to_string()),
+        ("retention", lasting(policy.retention_seconds)),
+        ("rollup-retention", lasting(policy.rollup_retention_seconds)),
+        ("node-timeout", lasting(policy.node_timeout_seconds)),
+        ("certificate-lifetime", lasting(policy.certificate_lifetime_seconds)),
+    ];
+    match format {
+        Format::Json => output::json(&policy),
+        Format::Csv => output::csv(
+            "replicas retention_seconds rollup_retention_seconds node_timeout_seconds certificate_lifetime_seconds",
+            [policy],
+        ),
+        Format::Table => {
+            output::table("SETTING VALUE", rows.map(|(name, value)| vec![name.into(), value]))
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! `init` and `join`, which enrol this machine.
+
+use std::io::Read;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anthill_protocol::link::{self, Authority, SocketType, Ticket};
+use anthill_protocol::{Address, Name, RandomId, Role};
+use anthill_scheduler_bridge::folder;
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::cli::admin::Place;
+use crate::daemon::{collector, pid_lock};
+use crate::machine::{self, Daemon, Machine};
+use crate::output::note;
+
+const MAX_INVITATION_BYTES: u64 = 1 << 20;
+const START_DEADLINE: Duration = Duration::from_secs(30);
+
+/// Where others will reach this collector and its pages. `former` is where they did.
+pub(super) fn reachable_at(
+    machine: &Machine,
+    place: &Place,
+    former: Option<(Address, String)>,
+) -> Result<(Address, String)> {
+    let config = &machine.config.collector;
+    let (address, url) = match (&place.address, former) {
+        (Some(address), _) => (address.clone(), None),
+        (None, Some((address, url))) => (address, Some(url)),
+        (None, None) => {
+            let address: Address =
+                machine::host()?.parse().context("give this machine's --address")?;
+            (
+                Address {
+                    port: config.listen.map_or(address.port, |listen| listen.port()),
+                    ..address
+                },
+                None,
+            )
+        }
+    };
+    let is_anywhere = address.host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified());
+    ensure!(
+        !is_anywhere,
+        "--address is where others reach this collector, so it cannot be {}",
+        address.host
+    );
+    // Found out now, before the cluster counts on this collector.
+    let listen = config.listen.unwrap_or_else(|| collector::default_listen(&address));
+    let pages = config.pages.unwrap_or(listen);
+    for (kind, name, at) in [(SocketType::DGRAM, "UDP", listen), (SocketType::STREAM, "TCP", pages)]
+    {
+        let unavailable = || {
+            format!(
+                "{name} port {} is not available; choose another with --address HOST:PORT",
+                at.port()
+            )
+        };
+        if !machine.runs(Daemon::Collector) {
+            link::bound_socket(at, kind).with_context(unavailable)?;
+        }
+    }
+    let port = config.pages.map_or(address.port, |pages| pages.port());
+    let url = place
+        .url
+        .clone()
+        .or(url)
+        .unwrap_or_else(|| format!("http://{}", Address { port, ..address.clone() }));
+    Ok((address, url))
+}
+
+/// Starts the daemon, or says how to.
+pub(super) async fn start(machine: &Machine, daemon: Daemon, wanted: bool) -> Result<()> {
+    let name = daemon.name();
+    machine.write_config()?;
+    if !(wanted && machine.has_systemd()) {
+        note(format_args!("Start it with `anthill {name}`."));
+        return Ok(());
+    }
+    machine.start(daemon)?;
+    let since = Instant::now();
+    while anthill_agent::socket::connect(&machine.dir(daemon)).await.is_err() {
+        ensure!(
+            since.elapsed() < START_DEADLINE,
+            "the {name} has not started; see `journalctl -u anthill-{name}`"
+        );
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    note(format_args!("anthill-{name}.service is running, and starts at each boot."));
+    Ok(())
+}
+
+pub(super) fn check_unused(machine: &Machine) -> Result<()> {
+    let dir = machine.dir(Daemon::Collector);
+    ensure!(
+        !dir.join("data").exists() && machine.credentials(Daemon::Collector)?.is_none(),
+        "this machine has a collector already; to start afresh, stop it and move {} away",
+        dir.display()
+    );
+    Ok(())
+}
+
+/// A machine's collector and agent belong to one cluster.
+pub(super) fn check_cluster(machine: &Machine, cluster: &Name) -> Result<()> {
+    for daemon in [Daemon::Collector, Daemon::Agent] {
+        if machine.credentials(daemon)?.is_some_and(|held| held.identity.cluster != *cluster) {
+            let dir = machine.dir(daemon);
+            bail!(
+                "this machine belongs to another cluster; to leave that, stop its {} and move {} away",
+                daemon.name(),
+                dir.display()
+            );
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn init(place: Place) -> Result<()> {
+    let (machine, cluster) = (Machine::find_own()?, RandomId::generate().to_string().parse()?);
+    check_unused(&machine)?;
+    check_cluster(&machine, &cluster)?;
+    let name = place.name.clone().map_or_else(machine::host_name, Ok)?;
+    let (address, url) = reachable_at(&machine, &place, None)?;
+    let dir = machine.prepare(Daemon::Collector)?;
+    let lock = pid_lock::hold(&dir)?;
+    folder::found(&dir, &Authority::generate(cluster)?, &name, (address.clone(), url))?;
+    drop(lock);
+    note(format_args!("Created a cluster, with {name} as its collector at {address}."));
+    start(&machine, Daemon::Collector, !place.no_start).await?;
+    note(
+        "Then add machines with `anthill invite NAME`, and two more collectors with `--role collector`.",
+    );
+    Ok(())
+}
+
+fn read_ticket(words: &[String]) -> Result<Ticket> {
+    let path = match words {
+        [word] if word == "-" => Path::new("/dev/stdin"),
+        [word] if Path::new(word).exists() => Path::new(word),
+        _ => return Ok(words.concat().parse()?),
+    };
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_INVITATION_BYTES).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(String::from_utf8_lossy(&bytes).parse()?)
+}
+
+pub(super) async fn join(invitation: &[String], place: Place) -> Result<()> {
+    let (machine, mut ticket) = (Machine::find_own()?, read_ticket(invitation)?);
+    let (role, guest) = (ticket.role, ticket.guest.identity.clone());
+    let daemon = if role == Role::Collector { Daemon::Collector } else { Daemon::Agent };
+    let name = match place.name.clone() {
+        Some(name) => name,
+        None if ticket.is_diskless => {
+            machine.config.agent.name.clone().map_or_else(machine::host_name, Ok)?
+        }
+        None => guest.machine,
+    };
+    check_cluster(&machine, &guest.cluster)?;
+    if let Some(held) = machine.credentials(daemon)?.filter(|held| held.identity.machine != name) {
+        let (former, dir) = (held.identity.machine, machine.dir(daemon));
+        bail!(
+            "this machine has joined as {former}; to join as {name}, move {} away first",
+            dir.display()
+        );
+    }
+    ensure!(
+        daemon == Daemon::Collector || (place.address.is_none() && place.url.is_none()),
+        "this invitation is for a {role}, and only a collector has an --address or a --url"
+    );
+    // All that could stop us comes before the invitation is used up.
+    machine.check_stoppable(daemon)?;
+    let at =
+        (daemon == Daemon::Collector).then(|| reachable_at(&machine, &place, None)).transpose()?;
+    let dir = machine.prepare(daemon)?;
+    ticket.collectors.extend(machine.config.agent.collectors.iter().cloned());
+    let (credentials, welcome) = ticket.redeem(name.clone(), at).await?;
+
+    machine.stop(daemon)?;
+    let lock = pid_lock::hold(&dir)?;
+    match welcome.secrets {
+        Some((authority, settings)) => folder::enrol(&dir, &credentials, &authority, &settings)?,
+        None => machine.enrol_agent(&credentials, &welcome.roster)?,
+    }
+    drop(lock);
+    note(format_args!("This machine has joined as the {role} {name}."));
+    start(&machine, daemon, !place.no_start).await
+}

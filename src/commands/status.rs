@@ -1,0 +1,117 @@
+//! `status` and `nodes`.
+
+use std::io::{self, Write};
+
+use anthill_protocol::request::Request;
+use anthill_protocol::status::{CollectorStatus, NodeStatus, Status};
+use anthill_protocol::units::{format_duration, format_size};
+use anthill_protocol::view::NodeView;
+use anyhow::Result;
+use serde_json::json;
+
+use crate::client::Client;
+use crate::output::{self, Format, list, or_dash};
+
+pub(super) async fn status(client: &Client, format: Format) -> Result<()> {
+    let mut status: Status = client.ask(Request::Status).await?;
+    if let Some(cluster) = client.local() {
+        status.collectors.iter_mut().for_each(|one| one.pid = cluster.pid_of(one.name.as_str()));
+        status.nodes.iter_mut().for_each(|one| one.pid = cluster.pid_of(one.name.as_str()));
+    }
+    let Status { collectors, nodes, .. } = &status;
+    match format {
+        Format::Json => output::json(&status),
+        Format::Csv => output::csv(
+            "name state pid url problem collector spool_bytes lost_samples spool_samples address \
+             voter replication_lag_seconds decisions_behind disk_bytes disk_budget_bytes",
+            collectors.iter().map(|one| json!(one)).chain(nodes.iter().map(|one| json!(one))),
+        ),
+        Format::Table => in_words(&status, client.local().is_some()),
+    }
+}
+
+fn in_words(status: &Status, with_pids: bool) -> Result<()> {
+    let row = |cells: Vec<String>, pid: Option<u32>| {
+        cells.into_iter().chain(with_pids.then(|| or_dash(pid))).collect()
+    };
+    let header = |names: &str| format!("{names}{}", if with_pids { " PID" } else { "" });
+    let collector = |one: &CollectorStatus| {
+        let disk = one.disk_bytes.map(|used| match one.disk_budget_bytes {
+            Some(budget) => format!("{} of {}", format_size(used), format_size(budget)),
+            None => format_size(used),
+        });
+        let lag = or_dash(one.replication_lag_seconds.map(format_duration));
+        let (name, state, role) =
+            (one.name.to_string(), one.state.to_string(), status.role_of(one).into());
+        row(
+            vec![
+                name,
+                state,
+                role,
+                lag,
+                or_dash(one.decisions_behind),
+                or_dash(disk),
+                one.url.clone(),
+            ],
+            one.pid,
+        )
+    };
+    let node = |one: &NodeStatus| {
+        let spool = one.spool_samples.zip(one.spool_bytes).map(|(samples, bytes)| match samples {
+            0 => "0".into(),
+            _ => format!("{samples} ({})", format_size(bytes)),
+        });
+        let (name, state) = (one.name.to_string(), one.state.to_string());
+        row(
+            vec![
+                name,
+                state,
+                or_dash(one.collector.as_ref()),
+                or_dash(spool),
+                or_dash(one.lost_samples),
+            ],
+            one.pid,
+        )
+    };
+
+    output::aligned(
+        io::stdout(),
+        [status.verdict()].into_iter().chain(status.warnings()).map(|line| vec![line]),
+    )?;
+    writeln!(io::stdout())?;
+    output::table(
+        &header("COLLECTOR STATE ROLE LAG BEHIND DISK PAGES"),
+        status.collectors.iter().map(collector),
+    )?;
+    writeln!(io::stdout())?;
+    output::table(&header("NODE STATE COLLECTOR SPOOLED LOST"), status.nodes.iter().map(node))
+}
+
+pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
+    let nodes: Vec<NodeView> = client.ask(Request::Nodes).await?;
+    let cores = |cores: Option<f64>| or_dash(cores.map(|cores| format!("{cores:.2}")));
+    match format {
+        Format::Json => output::json(&nodes),
+        Format::Csv => output::csv(
+            "name state reason seen_at cpus cpus_allocated cpu_used_cores foreign_cpu_cores \
+             memory_bytes memory_allocated_bytes memory_available_bytes jobs containment",
+            nodes,
+        ),
+        Format::Table => output::table(
+            "NAME STATE CPUS ALLOCATED BUSY FOREIGN MEMORY AVAILABLE JOBS",
+            nodes.iter().map(|node| {
+                vec![
+                    node.name.to_string(),
+                    node.state.to_string(),
+                    node.cpus.to_string(),
+                    node.cpus_allocated.to_string(),
+                    cores(node.cpu_used_cores),
+                    cores(node.foreign_cpu_cores),
+                    format_size(node.memory_bytes),
+                    or_dash(node.memory_available_bytes.map(format_size)),
+                    list(&node.jobs),
+                ]
+            }),
+        ),
+    }
+}

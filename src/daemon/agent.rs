@@ -1,0 +1,109 @@
+//! Configures an agent, and enrols a diskless node's at each boot.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anthill_agent::Config;
+use anthill_protocol::disk::At;
+use anthill_protocol::link::{Credentials, Ticket};
+use anthill_protocol::request::Refusal;
+use anyhow::{Context, Result, ensure};
+use jiff::Timestamp;
+
+use super::{dismissal, take_over};
+use crate::local::LocalCluster;
+use crate::machine::config::AgentConfig;
+use crate::machine::{self, Daemon, Machine};
+
+const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
+
+/// The CPUs and the memory that a node offers.
+pub(crate) fn offer(cpus: Option<u32>, memory_bytes: Option<u64>) -> Result<(u32, u64)> {
+    Ok((
+        cpus.unwrap_or(std::thread::available_parallelism()?.get() as u32),
+        memory_bytes.unwrap_or_else(|| anthill_agent::hardware().memory_bytes),
+    ))
+}
+
+pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
+    let machine = Machine::find_own()?;
+    let AgentConfig { cpus, memory, spool_size, allow_root_jobs, collectors, credential, .. } =
+        &machine.config.agent;
+    let credentials = machine.credentials(Daemon::Agent)?;
+    let credentials =
+        credentials.filter(|own| credential.is_none() || own.expires_at() > Timestamp::now());
+    ensure!(
+        credentials.is_some() || credential.is_some(),
+        "this machine is not a node; see `anthill join`"
+    );
+    let (offered_cpus, offered_memory_bytes) = offer(cpus.map(Into::into), *memory)?;
+    let config = Config {
+        dir: machine.prepare(Daemon::Agent)?,
+        bind: (Ipv6Addr::UNSPECIFIED, 0).into(),
+        seeds: collectors.clone(),
+        offered_cpus,
+        offered_memory_bytes,
+        spool_bytes: spool_size.unwrap_or(DEFAULT_SPOOL_BYTES),
+        allows_root_jobs: *allow_root_jobs,
+        shelter,
+    };
+    let lock = take_over(&config.dir)?;
+    crate::single_threaded(async {
+        let credentials = match (credentials, credential) {
+            (None, Some(file)) => rejoin(&machine, file).await?,
+            (credentials, _) => credentials.context("its credentials are missing")?,
+        };
+        Ok(anthill_agent::run(config, credentials, dismissal(&lock)?).await?)
+    })
+}
+
+/// Keeps trying while the collectors are away, since after a power cut they may boot last.
+async fn rejoin(machine: &Machine, file: &Path) -> Result<Credentials> {
+    let is_private = file.metadata().at(file)?.mode() & 0o077 == 0;
+    ensure!(
+        is_private,
+        "others can read {}, and could join with it; run `chmod 600` on it",
+        file.display()
+    );
+    let ticket = std::fs::read_to_string(file).at(file)?.parse::<Ticket>();
+    let mut ticket = ticket.with_context(|| file.display().to_string())?;
+    ticket.collectors.extend(machine.config.agent.collectors.iter().cloned());
+    ensure!(
+        ticket.is_diskless,
+        "{} is good for one use; make one with `anthill invite --hosts`",
+        file.display()
+    );
+    let name = machine.config.agent.name.clone().map_or_else(machine::host_name, Ok)?;
+    loop {
+        match ticket.redeem(name.clone(), None).await {
+            Err(Refusal::Unavailable(why)) => tracing::warn!(why, "cannot join yet"),
+            joined => {
+                let (credentials, welcome) = joined?;
+                machine.enrol_agent(&credentials, &welcome.roster)?;
+                return Ok(credentials);
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(500..5000))).await;
+    }
+}
+
+pub(crate) fn local(dir: &Path) -> Result<()> {
+    let lock = take_over(dir)?;
+    let credentials = Credentials::load(dir)?.context("its credentials are missing")?;
+    let (offered_cpus, offered_memory_bytes) = LocalCluster::around(dir).settings()?.offer()?;
+    let config = Config {
+        dir: dir.into(),
+        bind: (Ipv4Addr::LOCALHOST, 0).into(),
+        seeds: Vec::new(),
+        offered_cpus,
+        offered_memory_bytes,
+        spool_bytes: DEFAULT_SPOOL_BYTES,
+        allows_root_jobs: true,
+        shelter: None,
+    };
+    crate::single_threaded(async {
+        Ok(anthill_agent::run(config, credentials, dismissal(&lock)?).await?)
+    })
+}

@@ -1,0 +1,98 @@
+//! Setting machines up, and keeping them enrolled.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use crate::harness::{let_seconds_pass, now};
+use crate::impostor::credentials_in;
+use crate::site::{Site, named};
+
+#[test]
+fn enrolment_and_renewal_go_on_without_the_machine_that_ran_init() {
+    let mut site = Site::new(3, 0);
+    site.on("c1").ok(&["settings", "certificate-lifetime", "15s"]);
+    let invitation = site.invite("n1", "c1", &[]);
+    site.kill("c1");
+    fs::remove_dir_all(site.scratch.path("c1")).unwrap();
+    site.configure("n1", "[agent]\nallow_root_jobs = true\n");
+    assert!(site.enrolling("n1", &["join", &invitation]).status.success());
+    site.start("n1");
+    site.add("n2", "c2", &[]);
+
+    let first_expiry = credentials_in(&site.dir("n2")).expires_at().as_second() as f64;
+    assert!(first_expiry < now() + 16.0);
+    let_seconds_pass(first_expiry + 1.0 - now());
+    for machine in ["c2", "n1"] {
+        assert!(
+            (now()..now() + 16.0)
+                .contains(&(credentials_in(&site.dir(machine)).expires_at().as_second() as f64))
+        );
+        site.kill(machine);
+        site.start(machine);
+    }
+    site.await_health();
+    let n1 = site.on("n1");
+    assert_eq!(n1.finished(&n1.submit(&["--on", "n1"], "true"))["state"], "completed");
+    assert_eq!(n1.ok(&["run", "--", "printenv", "ANTHILL_NODE"]), "n1\n");
+    site.on("c2").refuses("run -- true", 1, "use `submit`");
+    n1.refuses("down", 1, "this machine is enrolled");
+}
+
+#[test]
+fn a_diskless_node_joins_at_each_boot_until_it_is_revoked() {
+    let mut site = Site::new(1, 0);
+    let (c1, file) = (site.on("c1"), site.scratch.path("credential"));
+    site.scratch.write("credential", site.invite("rack", "c1", &["--hosts", "n[1-2]"]));
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    let boot = |site: &mut Site, node: &str| {
+        let _ = fs::remove_dir_all(site.scratch.path(node));
+        site.configure(
+            node,
+            &format!("[agent]\ncredential = {file:?}\nname = {node:?}\nallow_root_jobs = true\n"),
+        );
+        site.spawn(node);
+    };
+    let is_refused = |site: &mut Site, node: &str, cause: &str| {
+        boot(site, node);
+        assert!(!site.exited(node) && site.log(node).contains(cause), "{}", site.log(node));
+    };
+    boot(&mut site, "n1");
+    site.await_health();
+    let before = site.occupy("n1");
+    site.kill("n1");
+    anthill_agent::stop_jobs(&site.dir("n1"));
+    crate::harness::eventually("the job is gone", || {
+        anthill_agent::running_jobs(&site.dir("n1")) == 0
+    });
+    boot(&mut site, "n1");
+    assert_eq!(c1.finished(&before)["reason"], "n1 came back without its data");
+    assert_eq!(c1.finished(&c1.submit(&[], "true"))["state"], "completed");
+    assert_eq!(site.starts("n1"), 1);
+
+    is_refused(&mut site, "n3", "n3 is not among the credential's hosts");
+    c1.ok(&["revoke", "node", "n1"]);
+    site.kill("n1");
+    is_refused(&mut site, "n1", "n1 is not among the credential's hosts");
+    c1.ok(&["revoke", "invitation", "rack"]);
+    is_refused(&mut site, "n2", "has been revoked");
+    assert!(named(&site.status("c1")["nodes"], "n2").is_null());
+}
+
+#[test]
+fn a_fault_in_the_configuration_is_named_with_its_line() {
+    let site = Site::empty(None);
+    for (text, cause) in [
+        ("[agent]\n\ncpu = 4\n", "line 3: unknown field `cpu`"),
+        ("\u{feff}# A comment\r\n[agent]\r\nmemory = \"lots\"\r\n", "line 3: write a size"),
+        ("[collector]\nlisten = \"head\"\n", "line 2: write an IP address"),
+        ("[agent]\ncpus = 0\n", "line 2: invalid value"),
+        ("[agent]\ncollectors = [\n\"a b\"]\n", "is not an address"),
+        ("[agent\n", "line 1"),
+    ] {
+        site.configure("n1", text);
+        site.on("n1").refuses("agent", 1, cause);
+    }
+    site.configure("n1", "");
+    site.on("n1").refuses("agent", 1, "this machine is not a node");
+    site.on("n1").refuses("status", 1, "does not answer");
+}

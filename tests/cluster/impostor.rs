@@ -1,0 +1,64 @@
+//! Speaks the agents' protocol with whatever credentials it is given.
+
+use std::path::Path;
+
+use anthill_protocol::link::{self, Credentials, Endpoint, LinkError};
+use anthill_protocol::message::{MAX_MESSAGE_BYTES, Opening, Receipt, Upload};
+use anthill_protocol::metric::SeriesKey;
+use anthill_protocol::sample::{Encoder, Frame, Sample};
+use anthill_protocol::{Address, RandomId};
+use quinn::Connection;
+
+use crate::harness::Cluster;
+
+pub(crate) fn credentials_in(dir: &Path) -> Credentials {
+    Credentials::load(dir).unwrap().unwrap()
+}
+
+/// A baseline, and then a sample in each of `seconds`.
+pub(crate) fn frames(seconds: std::ops::Range<i64>, values: &[(SeriesKey, i64)]) -> Vec<Frame> {
+    let mut encoder = Encoder::new(RandomId::generate());
+    let sample = |second| Sample { second, clock_ms: 1000 * second, values: values.into() };
+    (seconds.start - 1..seconds.end).map(|second| encoder.encode(sample(second))).collect()
+}
+
+/// Runs `talk` on a connection to the collector that answers for `cluster`.
+pub(crate) fn call<T>(
+    cluster: &Cluster,
+    credentials: Credentials,
+    talk: impl AsyncFnOnce(&Connection) -> Result<T, LinkError>,
+) -> Result<T, String> {
+    let address: Address = cluster.address().parse().unwrap();
+    let call = async {
+        let endpoint = Endpoint::bind(credentials, "127.0.0.1:0".parse().unwrap())?;
+        let (connection, _) = endpoint.connect(&address).await?;
+        talk(&connection).await.map_err(|error| error.explained_by(&connection))
+    };
+    tokio::runtime::Runtime::new().unwrap().block_on(call).map_err(|error| error.to_string())
+}
+
+/// Returns once the collector says that the last of the frames is safe.
+pub(crate) fn upload(
+    cluster: &Cluster,
+    credentials: Credentials,
+    frames: &[Frame],
+) -> Result<(), String> {
+    call(cluster, credentials, async |connection| {
+        let (mut uploads, mut receipts) = connection.open_bi().await?;
+        link::send(&mut uploads, &Opening::Samples).await?;
+        for frame in frames {
+            link::send_compact(&mut uploads, &Upload { frame: frame.clone(), digest: None })
+                .await?;
+        }
+        let last = frames.last().unwrap();
+        loop {
+            let Ok(Receipt { safe, .. }) = link::receive(&mut receipts, MAX_MESSAGE_BYTES).await
+            else {
+                return Err(connection.closed().await.into());
+            };
+            if safe.iter().any(|safe| (safe.chunk, safe.frames) == (last.chunk, last.index + 1)) {
+                return Ok(());
+            }
+        }
+    })
+}

@@ -1,0 +1,101 @@
+//! Hosts in network namespaces of their own, on a bridge whose nftables rules drop their packets.
+//!
+//! The first collector goes by an IPv4 address, the second by an IPv6 one, and the third by a name.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::process::{Child, Command, Stdio};
+
+use crate::harness::{eventually, succeeded};
+
+const HUB: &str = "hub";
+const HOSTS: [&str; 7] = ["c1", "c2", "c3", "n1", "n2", "n3", "n4"];
+
+/// Each namespace lasts as long as a process that reads our pipe, so none outlives the test.
+pub(crate) struct Network(BTreeMap<&'static str, Child>);
+
+impl Network {
+    pub(crate) fn new() -> Self {
+        let holders = [HUB].into_iter().chain(HOSTS).map(|name| {
+            let holder = Command::new("unshare")
+                .args(["--net", "--mount", "cat"])
+                .stdin(Stdio::piped())
+                .spawn()
+                .unwrap();
+            let program = format!("/proc/{}/comm", holder.id());
+            eventually("the namespace exists", || fs::read_to_string(&program).unwrap() == "cat\n");
+            (name, holder)
+        });
+        let network = Self(holders.collect());
+        network
+            .shell(HUB, "ip link add switch type bridge mcast_snooping 0; ip link set switch up");
+        network.shell(HUB, "nft 'add table bridge faults; add chain bridge faults all { type filter hook forward priority 0; }'");
+        for (number, host) in (1..).zip(HOSTS) {
+            let pid = network.0[host].id();
+            network.shell(HUB, &format!("ip link add {host} type veth peer eth0 netns {pid}; ip link set {host} master switch up"));
+            network.shell(
+                host,
+                &format!(
+                    "ip link set lo up; ip link set eth0 up
+                     ip address add 10.7.0.{number}/24 dev eth0; ip address add fd07::{number}/64 dev eth0 nodad
+                     hosts=$(mktemp); echo '10.7.0.3 third.test' >$hosts; mount --bind $hosts /etc/hosts; rm $hosts"
+                ),
+            );
+        }
+        network
+    }
+
+    pub(crate) fn address(&self, collector: &str) -> String {
+        BTreeMap::from([("c1", "10.7.0.1"), ("c2", "[fd07::2]:7171"), ("c3", "third.test")])
+            [collector]
+            .into()
+    }
+
+    /// What goes before a command to run it on the host.
+    pub(crate) fn enter(&self, host: &str) -> Vec<String> {
+        ["nsenter", "--net", "--mount", "--target", &self.0[host].id().to_string()]
+            .map(Into::into)
+            .into()
+    }
+
+    #[track_caller]
+    pub(crate) fn shell(&self, host: &str, script: &str) {
+        let words = self.enter(host);
+        succeeded(
+            Command::new(&words[0]).args(&words[1..]).args(["sh", "-ec", script]).output().unwrap(),
+        );
+    }
+
+    fn drop_packets(&self, which: &str) {
+        self.shell(HUB, &format!("nft 'add rule bridge faults all meta l4proto udp {which} drop'"));
+    }
+
+    /// With no `others`, cuts `ones` off from everything.
+    pub(crate) fn cut(&self, ones: &[&str], others: &[&str]) {
+        let [ones, others] =
+            [ones, if others.is_empty() { &HOSTS } else { others }].map(|hosts| hosts.join(", "));
+        self.drop_packets(&format!("iifname {{ {ones} }} oifname {{ {others} }}"));
+        self.drop_packets(&format!("iifname {{ {others} }} oifname {{ {ones} }}"));
+    }
+
+    pub(crate) fn lose(&self, percent: u32) {
+        self.drop_packets(&format!("numgen random mod 100 < {percent} counter"));
+    }
+
+    /// Fails unless [`Self::lose`] has dropped something.
+    pub(crate) fn assert_lossy(&self) {
+        self.shell(HUB, "nft list ruleset | grep -q 'counter packets [1-9]'");
+    }
+
+    pub(crate) fn heal(&self) {
+        self.shell(HUB, "nft flush chain bridge faults all");
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        for holder in self.0.values_mut() {
+            let _ = holder.kill().and_then(|()| holder.wait());
+        }
+    }
+}

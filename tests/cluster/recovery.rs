@@ -1,0 +1,130 @@
+//! After the worst: a majority lost for good, and a restore from a backup.
+
+use std::fs;
+
+use crate::harness::{Cluster, eventually, let_seconds_pass, now, seconds_within, succeeded};
+use crate::site::{LONG_JOB, Site};
+
+#[test]
+fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
+    let mut site = Site::new(3, 1);
+    let (n1, since) = (site.on("n1"), now());
+    let running = site.occupy("n1");
+    let waiting = n1.submit(&["--cpus", "4", "--name", "waiting"], LONG_JOB);
+    site.on("c3").await_state(&waiting, "pending");
+    ["c1", "c2"].iter().for_each(|collector| site.kill(collector));
+    site.await_status("c3", "it has no quorum", |status| status["quorum"] == false);
+    site.on("c3").refuses("submit -- true", 1, "no quorum");
+
+    let c3 = site.on("c3");
+    c3.refuses("recover", 1, "run it with --yes");
+    c3.refuses("recover --yes", 1, "stop it first");
+    site.kill("c3");
+    c3.ok(&["recover", "--yes"]);
+    site.start("c3");
+    site.await_health();
+
+    // The lost majority turns up after all, with a quorum and a queue of its own.
+    ["c1", "c2"].iter().for_each(|collector| site.start(collector));
+    site.await_status("c1", "it has a quorum", |status| status["quorum"] == true);
+    site.scratch.write("go", "");
+    assert_eq!(n1.finished(&running)["state"], "completed");
+    site.kill("c3");
+    eventually("the agent has turned them down", || site.log("n1").contains("left behind"));
+    site.start("c3");
+    ["c1", "c2"].iter().for_each(|collector| site.kill(collector));
+    site.await_health();
+
+    assert!(
+        n1.job(&waiting)["reason"]
+            .as_str()
+            .unwrap()
+            .starts_with("held since the queue was recovered")
+    );
+    assert_eq!(site.starts("waiting"), 0);
+    n1.ok(&["release", &waiting]);
+    assert_eq!(n1.finished(&waiting)["state"], "completed");
+    assert_eq!([site.starts("n1"), site.starts("waiting")], [1, 1]);
+    assert_eq!(n1.submit(&[], "true"), "1000001");
+
+    ["c1", "c2"].iter().for_each(|collector| site.add(collector, "c3", &["--role", "collector"]));
+    site.await_health();
+    assert_eq!(site.on("c1").amiss("n1", &seconds_within(since, now() - 2.0)), [0; 0]);
+}
+
+#[test]
+fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
+    let mut site = Site::new(1, 1);
+    let (c1, since) = (site.on("c1"), now());
+    let finished = c1.submit(&[], "sleep 2");
+    let job = c1.finished(&finished);
+    let running = c1.submit(
+        &["--cpus", "4", "--name", "running"],
+        "echo running >>starts; until [ -e next ]; do sleep 0.1; done",
+    );
+    let waiting = c1.submit(&["--name", "waiting"], LONG_JOB);
+    eventually("the job has started", || site.starts("running") == 1);
+    let seconds = seconds_within(since, let_seconds_pass(2.0) - 1.0);
+    c1.ok(&["backup", "backup"]);
+
+    // All of this is lost with the collector.
+    site.scratch.write("next", "");
+    c1.finished(&running);
+    c1.submit(&["--name", "unknown"], &format!("{LONG_JOB}; echo finished >>starts"));
+    eventually("the jobs have started", || site.starts("waiting") + site.starts("unknown") == 2);
+    c1.refuses("restore backup", 1, "this machine has a collector already");
+    site.kill("c1");
+    fs::remove_dir_all(site.scratch.path("c1")).unwrap();
+
+    let whole = fs::read(site.scratch.path("backup")).unwrap();
+    let mut flipped = whole.clone();
+    flipped[whole.len() - 100] ^= 1;
+    for (bytes, cause) in [
+        (&whole[..whole.len() - 1], "cut short"),
+        (&flipped, "damaged"),
+        (b"#!/bin/sh", "not a backup"),
+    ] {
+        site.scratch.write("bad", bytes);
+        c1.refuses("restore bad --name c1", 1, cause);
+    }
+    c1.ok(&["restore", "backup", "--name", "c1"]);
+    site.start("c1");
+    site.await_health();
+
+    assert_eq!(c1.job(&finished), job);
+    assert_eq!(c1.amiss("n1", &seconds), [0; 0]);
+    assert_eq!(
+        c1.finished(&running)["reason"],
+        "its outcome was lost when the queue was recovered"
+    );
+    c1.await_state(&waiting, "running");
+    site.scratch.write("go", "");
+    assert_eq!(c1.finished(&waiting)["state"], "completed");
+    eventually("the unknown job has been left to finish", || site.starts("finished") == 1);
+    assert_eq!(["running", "waiting", "unknown"].map(|name| site.starts(name)), [1; 3]);
+    assert!(c1.ok(&["admin", "log"]).contains("took a backup"));
+}
+
+#[test]
+fn a_local_cluster_is_restored_elsewhere_and_outlasts_wiped_collectors() {
+    let (cluster, copy) = (Cluster::start_with(&["--collectors", "3"]), Cluster::stopped());
+    let id = cluster.submit(&[], "sleep 1");
+    let usage = cluster.finished(&id)["usage"].take();
+    cluster.ok(&["down"]);
+    fs::remove_dir_all(cluster.path("cluster/collector-1")).unwrap();
+    let backup = cluster.output(&["backup", "-"]);
+    copy.write("backup", &backup.stdout);
+    succeeded(backup);
+
+    copy.ok(&["restore", "backup"]);
+    copy.ok(&["up", "--detach", "--port", "0"]);
+    assert_eq!(copy.json(&["status"])["survives_failure"], true);
+    copy.ok(&["down"]);
+    for lost in ["collector-1", "collector-2"] {
+        fs::remove_dir_all(copy.path("cluster").join(lost)).unwrap();
+    }
+    copy.ok(&["recover", "--yes", "--collector", "collector-3"]);
+    copy.ok(&["up", "--detach"]);
+    assert_eq!(copy.json(&["job", &id, "--collector", "collector-1"])["usage"], usage);
+    assert_eq!(copy.finished(&copy.submit(&[], "true"))["id"], "2000001");
+}

@@ -1,0 +1,262 @@
+//! Copies of history, and collectors that come and go.
+
+use std::fs;
+
+use anthill_protocol::link;
+use anthill_protocol::message::{Asked, MAX_MESSAGE_BYTES};
+use anthill_protocol::request::{Administration, Answer, Request};
+use anthill_protocol::settings::Change;
+use anthill_protocol::{RandomId, metric};
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{
+    Cluster, eventually, is_alive, kill_dead, let_seconds_pass, now, number, seconds_within,
+};
+use crate::impostor::{credentials_in, frames, upload};
+use crate::site::{Site, named};
+
+/// What the collector says of the job, but for the link, which is to its own pages.
+fn profile(collector: &Cluster, id: &str) -> (Value, Vec<(i64, Option<f64>)>) {
+    let mut job = collector.job(id);
+    job["url"].take();
+    (job, collector.points(&["memory_used_bytes", "--job", id]))
+}
+
+/// Runs `look` on each collector while the others are frozen.
+fn each_alone<T>(site: &Site, look: impl Fn(&Cluster) -> T) -> Vec<T> {
+    let collectors = site.running('c');
+    collectors.iter().for_each(|collector| site.signal(collector, Signal::SIGSTOP));
+    let seen = collectors.iter().map(|collector| {
+        site.signal(collector, Signal::SIGCONT);
+        let seen = look(&site.on(collector));
+        site.signal(collector, Signal::SIGSTOP);
+        seen
+    });
+    let seen = seen.collect();
+    collectors.iter().for_each(|collector| site.signal(collector, Signal::SIGCONT));
+    site.await_health();
+    seen
+}
+
+#[test]
+fn five_collectors_keep_three_copies_answer_for_all_and_mend_after_a_replacement() {
+    let (mut site, nodes) = (Site::new(5, 4), ["n1", "n2", "n3", "n4"]);
+    let since = now();
+    let jobs = nodes.map(|node| site.on(node).submit(&["--on", node], "sleep 3"));
+    jobs.iter().for_each(|id| assert_eq!(site.on("c1").finished(id)["state"], "completed"));
+    let seconds = seconds_within(since, now());
+    let_seconds_pass(3.0);
+    let profiles = jobs.each_ref().map(|id| profile(&site.on("c1"), id));
+    assert!(
+        profiles.iter().all(|(_, points)| points
+            .iter()
+            .filter(|(_, value)| value.is_some())
+            .count()
+            >= 2)
+    );
+    let copies = |site: &Site| {
+        let held = each_alone(site, |collector| {
+            nodes.map(|node| collector.amiss(node, &seconds).is_empty())
+        });
+        [0, 1, 2, 3].map(|node| held.iter().filter(|held| held[node]).count())
+    };
+    // An agent that is not with a home yet leaves a copy where it is.
+    let before = copies(&site);
+    assert!(
+        before.iter().all(|&count| count >= 3) && before.iter().any(|&count| count < 5),
+        "{before:?}"
+    );
+
+    // Agents send their open chunks again when they move, which is not the repair under test.
+    nodes.iter().for_each(|node| site.kill(node));
+    for victim in site.running('c') {
+        site.kill(&victim);
+        for collector in site.running('c') {
+            assert_eq!(
+                jobs.each_ref().map(|id| profile(&site.on(&collector), id)),
+                profiles,
+                "{collector} without {victim}"
+            );
+        }
+        site.start(&victim);
+        site.await_health();
+    }
+
+    for (gone, new) in [("c1", "c6"), ("c2", "c7")] {
+        site.kill(gone);
+        site.on("c3").ok(&["revoke", "collector", gone]);
+        site.add(new, "c3", &["--role", "collector"]);
+        site.await_status(new, "it votes", |status| {
+            named(&status["collectors"], new)["voter"] == true
+                && named(&status["collectors"], gone).is_null()
+        });
+        site.await_health();
+    }
+    let after = copies(&site);
+    assert!(after.iter().all(|&count| count >= 3), "{after:?}");
+    assert_eq!(jobs.each_ref().map(|id| profile(&site.on("c7"), id)), profiles);
+}
+
+#[test]
+fn a_cluster_moves_to_another_collector_while_a_job_runs() {
+    let mut site = Site::new(1, 1);
+    let (id, since) = (site.occupy("n1"), now());
+    site.on("c1").refuses("revoke collector c1", 1, "c1 is the last collector");
+    site.on("c1").refuses("invite c1 --role collector --replace", 1, "c1 is running");
+    let seconds = seconds_within(since, let_seconds_pass(2.5));
+    site.add("c2", "c1", &["--role", "collector"]);
+    site.await_health();
+    site.on("c2").ok(&["revoke", "collector", "c1"]);
+    // If it has not heard that it is out, it only hears that it is refused.
+    eventually("c1 knows", || {
+        ["has been removed", "has been revoked"].iter().any(|news| site.log("c1").contains(news))
+    });
+    site.kill("c1");
+    site.await_health();
+    assert_eq!(site.on("c2").amiss("n1", &seconds), [0; 0]);
+    site.scratch.write("go", "");
+    assert_eq!(
+        (&site.on("n1").finished(&id)["state"], site.starts("n1")),
+        (&"completed".into(), 1)
+    );
+}
+
+#[test]
+fn a_dead_nodes_last_samples_are_on_its_jobs_page() {
+    let mut site = Site::new(3, 1);
+    let (id, since) = (site.occupy("n1"), now());
+    let collector = site.status("c1")["nodes"][0]["collector"].as_str().unwrap().to_owned();
+    let died = let_seconds_pass(5.0);
+    site.kill("n1");
+    fs::remove_dir_all(site.dir("n1").join("spool")).unwrap();
+    site.kill(&collector);
+
+    let survivor = site.on(&site.running('c')[0]);
+    let page = |state: &str| {
+        survivor.await_state(&id, state);
+        let header = format!("Authorization: Bearer {}", survivor.ok(&["token"]).trim());
+        let (status, page) = survivor.http(&format!("GET /jobs/{id}"), &header);
+        assert_eq!(status, 200);
+        for second in seconds_within(since, died - 1.5) {
+            assert!(
+                page.contains(&format!("[{second},")) && !page.contains(&format!("[{second},null")),
+                "second {second}"
+            );
+        }
+    };
+    page("unreachable");
+    survivor.ok(&["node", "down", "n1"]);
+    page("node_fail");
+    assert!(number(&survivor.job(&id)["usage"]["memory_peak_bytes"]) > 0.0);
+}
+
+#[test]
+fn only_a_job_that_asked_is_run_again_on_silence_and_its_stale_attempt_is_killed() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
+    cluster.ok(&["settings", "node-timeout", "10s"]);
+    cluster.ok(&["node", "drain", "node-2"]);
+    let job = |name: &str| {
+        format!("echo $$ >{name}-$ANTHILL_ATTEMPT; until [ -e go ]; do sleep 0.2; done")
+    };
+    let (once, again) =
+        (cluster.submit(&[], &job("once")), cluster.submit(&["--requeue"], &job("again")));
+    let [kept, stale] = ["once-1", "again-1"].map(|file| cluster.pid_in(file));
+    kill_dead(cluster.pid("nodes"));
+    cluster.ok(&["node", "resume", "node-2"]);
+    cluster.pid_in("again-2");
+    assert_eq!(
+        (&cluster.job(&again)["nodes"], &cluster.job(&once)["state"]),
+        (&json!(["node-2"]), &"unreachable".into())
+    );
+
+    cluster.ok(&["up", "--detach"]);
+    eventually("the stale attempt is killed", || !is_alive(stale));
+    assert!(is_alive(kept));
+    cluster.write("go", "");
+    let ends = [once, again]
+        .map(|id| cluster.finished(&id))
+        .map(|job| json!([job["state"], job["attempt"]]));
+    assert_eq!(ends, [json!(["completed", 1]), json!(["completed", 2])]);
+}
+
+#[test]
+fn expired_samples_stay_expired_and_their_rollups_are_repaired() {
+    let mut site = Site::new(3, 1);
+    let hour = (now() as i64 / 3600 - 4) * 3600;
+    let old = frames(hour..hour + 600, &[(metric::LOAD_1.of_node(), 150)]);
+    upload(&site.on("c1"), credentials_in(&site.dir("n1")), &old).unwrap();
+    let (from, to) = (hour.to_string(), (hour + 600).to_string());
+    let read = |collector: &Cluster, options: &[&str]| {
+        collector.points(&[&["load1", "--from", &from, "--to", &to], options].concat())
+    };
+    let is_whole = |collector: &Cluster| {
+        read(collector, &["--interval", "1s"]).iter().all(|(_, value)| value.is_some())
+    };
+    eventually("all three have them", || each_alone(&site, is_whole) == [true; 3]);
+
+    site.kill("c3");
+    site.on("c1").ok(&["settings", "retention", "2h"]);
+    // A restart seals them, and runs expiry without waiting for its turn.
+    for collector in ["c1", "c2"] {
+        site.signal(collector, Signal::SIGTERM);
+        assert!(site.exited(collector));
+        site.start(collector);
+    }
+    let rolled_up = [(hour, Some(1.5)), (hour + 300, Some(1.5))];
+    eventually("they are rolled up", || {
+        read(&site.on("c1"), &[]) == rolled_up && !is_whole(&site.on("c1"))
+    });
+
+    site.kill("c2");
+    fs::remove_dir_all(site.dir("c2").join("data")).unwrap();
+    ["c2", "c3"].iter().for_each(|collector| site.start(collector));
+    site.await_health();
+    let alone = each_alone(&site, |collector| {
+        (is_whole(collector), read(collector, &["--interval", "5m"]))
+    });
+    assert_eq!(alone[..2], [(false, rolled_up.to_vec()), (false, rolled_up.to_vec())]);
+}
+
+#[test]
+#[ignore = "takes thousands of decisions, which needs the release binary"]
+fn a_collector_that_was_away_past_the_logs_compaction_catches_up_by_snapshot() {
+    let mut site = Site::new(3, 1);
+    site.kill("c3");
+    let id = site.on("n1").submit(&[], "true");
+    site.on("n1").finished(&id);
+    let (dir, snapshot) = (site.dir("c1"), site.dir("c1").join("data/raft/snapshot"));
+    let first_snapshot = fs::read(&snapshot).unwrap();
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let admin = async |dir: std::path::PathBuf, number: u32| {
+            for _ in 0..150 {
+                let order = Administration::Change(Change::AddAdmin(format!("u{number}")));
+                let request = Request::Administer { id: RandomId::generate(), order };
+                let mut socket = anthill_agent::socket::connect(&dir).await.unwrap();
+                link::send(&mut socket, &Asked { request, collector: None, token: None })
+                    .await
+                    .unwrap();
+                link::receive::<Answer>(&mut socket, MAX_MESSAGE_BYTES).await.unwrap().unwrap();
+            }
+        };
+        tokio::task::JoinSet::from_iter((0..40).map(|number| admin(dir.clone(), number)))
+            .join_all()
+            .await;
+    });
+    eventually("a snapshot is taken", || fs::read(&snapshot).unwrap() != first_snapshot);
+    site.start("c3");
+    site.await_health();
+    assert!(
+        site.log("c3").contains("installed the leader's snapshot, up to decision 5")
+            || site.log("c3").contains("up to decision 4999"),
+        "{}",
+        site.log("c3")
+    );
+
+    site.running('c').iter().for_each(|collector| site.kill(collector));
+    site.start("c3");
+    let c3 = site.on("c3");
+    assert_eq!(c3.json(&["admin", "list"]).as_array().unwrap().len(), 40);
+    assert!(c3.json(&["admin", "log", "--last", "9999"]).as_array().unwrap().len() > 6000);
+    assert_eq!(c3.job(&id)["state"], "completed");
+}
