@@ -30,6 +30,11 @@ impl Sighting {
         self.age_when_noted + self.noted.elapsed()
     }
 
+    /// How far the node's clock is ahead of ours.
+    pub fn clock_skew_seconds(&self) -> i64 {
+        self.digest.taken_at_ms.saturating_sub(self.at.as_millisecond()) / 1000
+    }
+
     pub fn is_fresh(&self) -> bool {
         self.age() < SILENT_AFTER
     }

@@ -55,7 +55,7 @@ impl History {
             never = every(SEAL_EVERY, 0, seal) => never,
             never = every(seconds(5), 0, seal_early) => never,
             never = every(seconds(300), 0, save_clock) => never,
-            never = every(seconds(2), 1, || self.summarise_finished()) => never,
+            never = every(seconds(2), 10, || self.summarise_finished()) => never,
             never = every(seconds(10), 20, || self.expire()) => never,
             never = every(seconds(20), 10, || self.scrub()) => never,
         };
@@ -107,7 +107,9 @@ impl History {
     async fn scrub(&self) -> Result<()> {
         let mut next = Some(Position::default());
         while let Some(from) = next {
+            let since = Instant::now();
             next = self.with_store(move |store| store.journal.scrub(from)).await?;
+            sleep(4 * since.elapsed()).await;
         }
         for grain in [Grain::Raw, Grain::Rollup] {
             for number in self.with_store(move |s| s.samples.shelf(grain).all_numbers()).await? {

@@ -55,6 +55,7 @@ pub struct NodeStatus {
     /// Samples that only the node is sure to have.
     pub spool_samples: Option<u64>,
     pub lost_samples: Option<u64>,
+    pub clock_skew_seconds: Option<i64>,
 }
 
 impl Status {
@@ -77,18 +78,24 @@ impl Status {
         let links =
             self.links_down.iter().map(|[a, b]| format!("The link between {a} and {b} is down."));
         let mut warnings: Vec<String> = links.collect();
-        for CollectorStatus { name, problem, clock_skew_seconds, .. } in &self.collectors {
+        for CollectorStatus { name, problem, .. } in &self.collectors {
             warnings
                 .extend(problem.as_ref().map(|why| format!("{name} cannot store samples: {why}.")));
-            warnings.extend(clock_skew_seconds.filter(|skew| skew.abs() > 2).map(|skew| {
-                let way = if skew > 0 { "ahead of" } else { "behind" };
-                format!(
-                    "{name}'s clock is {} {way} {}'s.",
-                    format_duration(skew.abs() as f64),
-                    self.answered_by
-                )
-            }));
         }
+        let clocks = (self.collectors.iter().map(|one| (&one.name, one.clock_skew_seconds)))
+            .chain(self.nodes.iter().map(|one| (&one.name, one.clock_skew_seconds)));
+        let mut wrong =
+            clocks.filter_map(|(name, skew)| Some((name, skew.filter(|skew| skew.abs() > 3)?)));
+        warnings.extend(wrong.by_ref().take(5).map(|(name, skew)| {
+            let (by, way) =
+                (format_duration(skew.abs() as f64), if skew > 0 { "ahead of" } else { "behind" });
+            format!("{name}'s clock is {by} {way} {}'s.", self.answered_by)
+        }));
+        warnings.extend(
+            Some(wrong.count())
+                .filter(|&n| n > 0)
+                .map(|n| format!("So are those of {n} more machines.")),
+        );
         warnings
     }
 

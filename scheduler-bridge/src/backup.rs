@@ -122,6 +122,15 @@ impl<R: Read> Backup<R> {
         Some((collector.address, collector.url))
     }
 
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.state.settings.collectors.values().map(|collector| &collector.address)
+    }
+
+    /// One of its collectors that is still running, if any can be reached.
+    pub async fn running_collector(&self) -> Result<Option<Name>, BridgeError> {
+        folder::find_running(&self.authority, &self.state.settings, None).await
+    }
+
     /// Reads to the end, and returns why samples may be missing, if they may.
     pub fn drain(
         &mut self,

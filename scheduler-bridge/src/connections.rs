@@ -19,6 +19,8 @@ use tokio::time::{sleep, timeout};
 use crate::{Bridge, BridgeError, Caller, folder};
 
 const STANDING_EVERY: Duration = Duration::from_millis(250);
+/// Longer than an election.
+const GONE_AFTER: Duration = Duration::from_secs(6);
 
 impl Bridge {
     pub(crate) async fn accept_connections(self: &Arc<Self>) -> Infallible {
@@ -171,6 +173,24 @@ impl Bridge {
             };
             self.standing.send_if_modified(|told| std::mem::replace(told, now.clone()) != now);
             let _ = timeout(STANDING_EVERY, leaders.changed()).await;
+        }
+    }
+
+    /// Completes when we have left. The decision that says so also shuts us out, so as a rule we
+    /// know it only by losing sight of the leader.
+    pub(crate) async fn await_leaving(&self) -> BridgeError {
+        let mut leaders = self.decisions.leaders();
+        loop {
+            sleep(STANDING_EVERY).await;
+            let has_handed_over = || {
+                self.settings().collectors.get(self.us()).is_some_and(|us| us.leaving)
+                    && !self.decisions.voters().contains(self.us())
+            };
+            if has_handed_over()
+                && timeout(GONE_AFTER, leaders.wait_for(Option::is_some)).await.is_err()
+            {
+                return BridgeError::Removed(self.us().clone());
+            }
         }
     }
 

@@ -1,27 +1,13 @@
-//! The one door: every request, from any front, is authorised and answered here.
-//!
-//! Admins see and may cancel every job, and other users their own. Someone else's job is
-//! answered as if it did not exist.
+//! The one door: every request, from any front, comes in here, and its caller is established.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
-use anthill_protocol::job::JobRecord;
 use anthill_protocol::message::Relayed;
-use anthill_protocol::profile::Series;
-use anthill_protocol::request::{
-    Answer, JobFilter, MAX_JOBS_PER_PAGE, Query, Refusal, Request, Response,
-};
-use anthill_protocol::view::JobView;
-use anthill_protocol::{Identity, JobId, Name, RandomId, Role};
+use anthill_protocol::request::{Answer, Refusal, Request, Response};
+use anthill_protocol::{Identity, Role};
 use anthill_scheduler::Event;
 use jiff::Timestamp;
 
-use crate::state::Decision;
 use crate::tokens::{CODE_SECONDS, COOKIE_SECONDS};
 use crate::{Bridge, Caller, Purpose};
-
-const WAIT_ROUND: Duration = Duration::from_secs(1);
 
 pub(crate) fn forbidden<T>(why: impl ToString) -> Result<T, Refusal> {
     Err(Refusal::Forbidden(why.to_string()))
@@ -92,17 +78,7 @@ impl Bridge {
                 let is_admin = self.is_admin(caller);
                 Response::Nodes(self.node_views(|job| is_admin || job.user.uid == caller.user.uid))
             }
-            Submit { id, mut spec } => {
-                spec.resources.shares_cpus &= self.is_admin(caller);
-                let user = caller.user.clone();
-                let admitted = self.decisions.scheduler().admits(&user, &spec);
-                // What we know of the nodes may be out of date, and then the cause is another.
-                admitted.map_err(|refusal| self.decisions.lack_of_quorum().unwrap_or(refusal))?;
-                let job =
-                    self.decisions.commit(Event::Submit { request: id, user, spec }).await?.job;
-                let job = job.ok_or_else(|| Refusal::Invalid("the queue created no job".into()))?;
-                Response::Job(self.job_view(&self.record(caller, job).await?).into())
-            }
+            Submit { id, spec } => Response::Job(self.submit(caller, id, spec).await?.into()),
             Cancel(jobs) => {
                 let event = Event::Cancel { jobs: jobs.clone(), by };
                 Response::Jobs(self.act_on(caller, &jobs, "cancelled", event).await?)
@@ -156,131 +132,5 @@ impl Bridge {
 
     pub(crate) fn is_admin(&self, caller: &Caller) -> bool {
         caller.is_collectors_root || self.settings().admins.contains(&caller.user.name)
-    }
-
-    /// The newest of what the replicated state and history have. A job leaves that state only once
-    /// two collectors have its last record, but we may not be one of them yet.
-    async fn record(&self, caller: &Caller, id: JobId) -> Result<JobRecord, Refusal> {
-        let current = self.decisions.record(id);
-        let is_current = current.is_some();
-        let newest = |records: [Option<JobRecord>; 2]| {
-            records.into_iter().flatten().max_by_key(|record| record.revision)
-        };
-        let mut record = newest([current, self.history.job(id).await?]);
-        if !is_current && record.as_ref().is_none_or(|record| !record.state.is_finished()) {
-            record = newest([record, self.history.job_from_peers(id).await]);
-        }
-        if record.is_none()
-            && self.decisions.lack_of_quorum().is_some()
-            && !self.decisions.scheduler().has_issued(id)
-        {
-            let why = format!(
-                "{} knows of no job {id}, but has no quorum and may be out of date",
-                self.us()
-            );
-            return Err(Refusal::NotNow(why));
-        }
-        let is_admin = self.is_admin(caller);
-        record
-            .filter(|job| is_admin || job.user.uid == caller.user.uid)
-            .ok_or(Refusal::NoSuchJob(id))
-    }
-
-    /// Acts on all of `jobs`, or on none if one is unknown. Returns them as they were.
-    async fn act_on(
-        &self,
-        caller: &Caller,
-        jobs: &[JobId],
-        verb: &str,
-        event: Event,
-    ) -> Result<Vec<JobView>, Refusal> {
-        let (mut views, mut others) = (Vec::new(), Vec::new());
-        for &id in jobs {
-            let record = self.record(caller, id).await?;
-            if record.user.uid != caller.user.uid && !record.state.is_finished() {
-                others.push(format!("job {id} of {}", record.user.name));
-            }
-            views.push(self.job_view(&record));
-        }
-        if views.iter().any(|job| !job.state.is_finished()) {
-            let more = others.split_off(others.len().min(100)).len();
-            others.extend((more > 0).then(|| format!("{more} more")));
-            let action = (!others.is_empty()).then(|| {
-                caller.action(RandomId::generate(), format!("{verb} {}", others.join(", ")))
-            });
-            self.decisions.decide(Decision::Queue(event), action).await?;
-        }
-        Ok(views)
-    }
-
-    async fn wait(&self, caller: &Caller, id: JobId) -> Result<JobView, Refusal> {
-        self.record(caller, id).await?;
-        let is_finished = |_: &_| {
-            self.decisions
-                .scheduler()
-                .jobs()
-                .get(&id)
-                .is_none_or(|job| job.record.state.is_finished())
-        };
-        let mut changes = self.decisions.changes();
-        let _ = tokio::time::timeout(WAIT_ROUND, changes.wait_for(is_finished)).await;
-        Ok(self.job_view(&self.record(caller, id).await?))
-    }
-
-    async fn jobs(&self, caller: &Caller, filter: JobFilter) -> Result<Vec<JobView>, Refusal> {
-        let user = match filter.user {
-            _ if self.is_admin(caller) => filter.user,
-            Some(other) if other != caller.user.name => return Ok(Vec::new()),
-            _ => Some(caller.user.name.clone()),
-        };
-        let before = filter.before.unwrap_or(JobId(u64::MAX));
-        let limit = filter.limit.unwrap_or(MAX_JOBS_PER_PAGE).min(MAX_JOBS_PER_PAGE);
-        let mut records: BTreeMap<JobId, JobRecord> = {
-            let scheduler = self.decisions.scheduler();
-            let records = scheduler.jobs().range(..before).rev().map(|(_, job)| &job.record);
-            let wanted = records.filter(|record| {
-                (filter.all || !record.state.is_finished())
-                    && user.as_ref().is_none_or(|user| record.user.name == *user)
-            });
-            wanted.take(limit).map(|record| (record.id, record.clone())).collect()
-        };
-        if filter.all {
-            // Taken first, since a record leaves it only once history has it.
-            let mut others = self.decisions.unpublished().0;
-            others.retain(|job| {
-                job.id < before && user.as_ref().is_none_or(|user| job.user.name == *user)
-            });
-            for record in others.into_iter().chain(self.history.jobs(user, before, limit).await?) {
-                if records.get(&record.id).is_none_or(|known| known.revision < record.revision) {
-                    records.insert(record.id, record);
-                }
-            }
-        }
-        let is_admin = self.is_admin(caller);
-        let visible =
-            records.values().rev().filter(|job| is_admin || job.user.uid == caller.user.uid);
-        Ok(visible.take(limit).map(|record| self.job_view(record)).collect())
-    }
-
-    async fn query(&self, caller: &Caller, query: Query) -> Result<Vec<Series>, Refusal> {
-        let job = match query.job {
-            Some(id) => Some(self.record(caller, id).await?),
-            None => None,
-        };
-        let mut nodes: Vec<Name> = match &job {
-            Some(job) => job.nodes.clone(),
-            None => self.settings().nodes.keys().cloned().collect(),
-        };
-        if let Some(node) = &query.node {
-            nodes.retain(|name| name == node);
-            match &job {
-                _ if !nodes.is_empty() => {}
-                Some(job) => {
-                    return Err(Refusal::Invalid(format!("job {} has not run on {node}", job.id)));
-                }
-                None => return Err(Refusal::NoSuchNode(node.clone())),
-            }
-        }
-        self.history.query(&query, &nodes, job.as_ref()).await
     }
 }

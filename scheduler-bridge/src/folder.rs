@@ -4,14 +4,17 @@
 //! peers again by itself.
 
 use std::io::ErrorKind;
+use std::net::Ipv6Addr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anthill_collector::Store;
 use anthill_protocol::disk::{self, At};
-use anthill_protocol::link::{Authority, Credentials};
+use anthill_protocol::link::{Authority, Credentials, Endpoint};
 use anthill_protocol::settings::{Collector, Settings};
 use anthill_protocol::{Address, JobId, Name, Revision, Role};
 use jiff::Timestamp;
+use tokio::task::JoinSet;
 
 use crate::BridgeError;
 use crate::raft::founding;
@@ -124,6 +127,32 @@ pub(crate) fn refound_if_alone(
     }
     tracing::error!("the queue's log is gone, so unfinished jobs are forgotten");
     refound(dir, name, State::founded_on(settings.clone()), store)
+}
+
+/// One of the cluster's other collectors that is running, if any can be reached.
+pub(crate) async fn find_running(
+    authority: &Authority,
+    settings: &Settings,
+    us: Option<&Name>,
+) -> Result<Option<Name>> {
+    let guest = authority.enrol((Role::Guest, authority.cluster(), Revision::default()), 3600)?;
+    let endpoint = Arc::new(Endpoint::bind(guest, (Ipv6Addr::UNSPECIFIED, 0).into())?);
+    let others = settings.collectors.iter().filter(|(name, _)| Some(*name) != us);
+    let mut calls = JoinSet::from_iter(others.map(|(_, Collector { address, .. })| {
+        let (endpoint, address) = (endpoint.clone(), address.clone());
+        async move { endpoint.connect(&address).await.map(|(_, found)| found.machine) }
+    }));
+    while let Some(call) = calls.join_next().await {
+        if let Ok(Ok(name)) = call {
+            return Ok(Some(name));
+        }
+    }
+    Ok(None)
+}
+
+/// A peer that is running, and would go on deciding beside this collector if it were recovered.
+pub async fn running_peer(dir: &Path, name: &Name) -> Result<Option<Name>> {
+    find_running(&Authority::load(dir)?, &settings(dir)?, Some(name)).await
 }
 
 /// Makes this collector the cluster's only one, from all that its log has, committed or not.

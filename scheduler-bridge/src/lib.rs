@@ -15,6 +15,7 @@ mod dispatch;
 mod door;
 mod enrolment;
 pub mod folder;
+mod jobs;
 mod placement;
 mod publish;
 mod raft;
@@ -151,6 +152,7 @@ impl Bridge {
             },
             failure = self.decisions.run() => failure,
             failure = self.follow_settings() => failure,
+            failure = self.await_leaving() => failure,
             never = self.accept_connections() => match never {},
             never = self.keep_standing() => match never {},
             never = self.renew_own_certificate() => match never {},

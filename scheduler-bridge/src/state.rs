@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use anthill_protocol::job::JobRecord;
 use anthill_protocol::request::Refusal;
 use anthill_protocol::settings::{AdminAction, Collector, Node, Settings};
 use anthill_protocol::{JobId, Name, RandomId, Revision, Role};
@@ -47,11 +48,13 @@ pub(crate) struct Proposal {
     pub(crate) action: Option<AdminAction>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Decided {
     pub(crate) revision: Revision,
     /// The one that a submission created.
     pub(crate) job: Option<JobId>,
+    /// Its record, unless that has been archived, for a collector whose own copy is behind.
+    pub(crate) record: Option<Box<JobRecord>>,
 }
 
 pub(crate) type Reply = Result<Decided, Refusal>;
@@ -73,7 +76,7 @@ impl State {
     pub(crate) fn recall(&self, action: &AdminAction) -> Option<Decided> {
         let same =
             self.actions.iter().find(|(id, text, _)| (*id, text) == (action.id, &action.action));
-        same.map(|(.., decided)| *decided)
+        same.map(|(.., decided)| decided.clone())
     }
 
     pub(crate) fn apply(&mut self, index: u64, proposal: Proposal) -> (Reply, Vec<Effect>) {
@@ -83,9 +86,13 @@ impl State {
         }
         let revision = Revision { epoch: self.settings.revision.epoch, index };
         let (stamp, mut effects) = (Stamp { revision, at }, Vec::new());
-        let reply = self.decide(stamp, decision, &mut effects).map(|job| Decided { revision, job });
+        let reply = self.decide(stamp, decision, &mut effects).map(|job| {
+            let record =
+                job.and_then(|id| Some(self.scheduler.jobs().get(&id)?.record.clone().into()));
+            Decided { revision, job, record }
+        });
         if let (Ok(decided), Some(AdminAction { id, action, .. })) = (&reply, action) {
-            self.actions.push_front((id, action, *decided));
+            self.actions.push_front((id, action, decided.clone()));
             self.actions.truncate(REMEMBERED_ACTIONS);
         }
         (reply, effects)

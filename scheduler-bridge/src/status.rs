@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anthill_collector::Report;
+use anthill_collector::{Report, Sighting};
 use anthill_protocol::Name;
 use anthill_protocol::settings::Settings;
 use anthill_protocol::status::{CollectorStatus, NodeStatus, Status};
@@ -141,6 +141,7 @@ impl Bridge {
             pid: None,
             spool_bytes: fresh.map(|seen| seen.digest.spool_bytes),
             spool_samples: fresh.map(|seen| seen.digest.spool_samples),
+            clock_skew_seconds: fresh.map(Sighting::clock_skew_seconds),
             lost_samples: last.map(|seen| seen.digest.lost_samples),
         }
     }

@@ -102,9 +102,7 @@ impl Bridge {
                 jobs: jobs.filter(|job| may_see(&job.record)).map(|job| job.record.id).collect(),
                 workstation: node.is_workstation,
                 containment: node.inventory.containment,
-                clock_skew_seconds: fresh.map(|seen| {
-                    seen.digest.taken_at_ms.saturating_sub(seen.at.as_millisecond()) / 1000
-                }),
+                clock_skew_seconds: fresh.map(Sighting::clock_skew_seconds),
                 hardware: node.inventory.hardware.clone(),
             }
         });

@@ -149,11 +149,6 @@ impl Scheduler {
         &self.nodes
     }
 
-    /// Whether the id has been given out, or passed over.
-    pub fn has_issued(&self, id: JobId) -> bool {
-        (1..=self.last_job).contains(&id.0)
-    }
-
     /// Whether a submission would be accepted now. A refusal found here need not be committed.
     pub fn admits(&self, user: &User, spec: &JobSpec) -> Result<(), Refusal> {
         admission::check(user, spec, &self.nodes, self.jobs.len())

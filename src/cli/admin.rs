@@ -24,6 +24,9 @@ pub(crate) enum SetupCommand {
     Restore {
         /// The backup, or - for standard input
         file: PathBuf,
+        /// Restore it at another address while the cluster itself runs on
+        #[arg(long)]
+        drill: bool,
         #[command(flatten)]
         place: Place,
     },

@@ -89,7 +89,7 @@ fn note_doubts(unfinished: usize) {
     }
 }
 
-pub(super) async fn restore(path: &Path, place: Place) -> Result<()> {
+pub(super) async fn restore(path: &Path, is_drill: bool, place: Place) -> Result<()> {
     let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path }).at(path)?;
     let backup = Backup::open(BufReader::with_capacity(1 << 20, file))
         .with_context(|| path.display().to_string())?;
@@ -98,9 +98,19 @@ pub(super) async fn restore(path: &Path, place: Place) -> Result<()> {
     }
     let machine = Machine::find_own()?;
     setup::check_unused(&machine)?;
+    machine.check_startable(!place.no_start)?;
     setup::check_cluster(&machine, backup.authority().cluster())?;
     let name = place.name.clone().map_or_else(machine::host_name, Ok)?;
     let (address, url) = setup::reachable_at(&machine, &place, backup.place_of(&name))?;
+    if !is_drill && let Some(running) = backup.running_collector().await? {
+        bail!(
+            "{running} is still running; to add this machine to its cluster, use `anthill invite`, or to try the backup out, --drill"
+        );
+    }
+    ensure!(
+        !is_drill || backup.addresses().all(|former| *former != address),
+        "the cluster's agents would call {address}, so give a drill another --address"
+    );
     let dir = machine.prepare(Daemon::Collector)?;
     let lock = pid_lock::hold(&dir)?;
     let restored = backup.restore(&dir, &name, (address.clone(), url));
@@ -160,6 +170,9 @@ pub(super) async fn recover(is_confirmed: bool, collector: Option<Name>) -> Resu
         .context("this machine is not a collector")?
         .identity
         .machine;
+    if let Some(running) = folder::running_peer(&machine.dir(Daemon::Collector), &name).await? {
+        bail!("{running} is still running; stop every other collector first");
+    }
     machine.stop(Daemon::Collector)?;
     let lock = pid_lock::hold(&machine.dir(Daemon::Collector))?;
     let unfinished = folder::recover(&machine.dir(Daemon::Collector), &name)?;

@@ -40,7 +40,7 @@ pub(crate) async fn set_up(command: SetupCommand, collector: Option<Name>) -> Re
     match command {
         SetupCommand::Init(place) => setup::init(place).await,
         SetupCommand::Join { invitation, place } => setup::join(&invitation, place).await,
-        SetupCommand::Restore { file, place } => backup::restore(&file, place).await,
+        SetupCommand::Restore { file, drill, place } => backup::restore(&file, drill, place).await,
         SetupCommand::Recover { yes } => backup::recover(yes, collector).await,
     }
 }

@@ -118,6 +118,7 @@ pub(super) fn check_cluster(machine: &Machine, cluster: &Name) -> Result<()> {
 pub(super) async fn init(place: Place) -> Result<()> {
     let (machine, cluster) = (Machine::find_own()?, RandomId::generate().to_string().parse()?);
     check_unused(&machine)?;
+    machine.check_startable(!place.no_start)?;
     check_cluster(&machine, &cluster)?;
     let name = place.name.clone().map_or_else(machine::host_name, Ok)?;
     let (address, url) = reachable_at(&machine, &place, None)?;
@@ -171,6 +172,7 @@ pub(super) async fn join(invitation: &[String], place: Place) -> Result<()> {
     );
     // All that could stop us comes before the invitation is used up.
     machine.check_stoppable(daemon)?;
+    machine.check_startable(!place.no_start)?;
     let at =
         (daemon == Daemon::Collector).then(|| reachable_at(&machine, &place, None)).transpose()?;
     let dir = machine.prepare(daemon)?;

@@ -1,5 +1,6 @@
 //! Starts and stops a machine's daemons through systemd, where it has that.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -55,6 +56,22 @@ impl Machine {
         ensure!(
             self.has_systemd() || !self.runs(daemon),
             "this machine's {name} is running; stop it first"
+        );
+        Ok(())
+    }
+
+    /// Whoever could replace this binary would be root at the next boot.
+    pub(crate) fn check_startable(&self, is_wanted: bool) -> Result<()> {
+        let binary = std::env::current_exe()?;
+        let is_roots = |path: &Path| {
+            path.metadata().is_ok_and(|found| {
+                found.uid() == 0 && (found.mode() & 0o002 == 0 || found.mode() & 0o1000 != 0)
+            })
+        };
+        ensure!(
+            !(is_wanted && self.has_systemd()) || binary.ancestors().all(is_roots),
+            "systemd would run {0} as root, and others can change it; run `install {0} /usr/local/bin/`, and use that copy",
+            binary.display()
         );
         Ok(())
     }

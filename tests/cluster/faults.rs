@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
+use anthill_protocol::settings::rank;
 use nix::sys::signal::Signal;
 use serde_json::json;
 
@@ -175,7 +176,8 @@ fn each_collector_is_killed_in_turn_and_agents_spread_out_again() {
     let spread = |site: &Site| {
         NODES.map(|node| named(&site.status("c1")["nodes"], node)["collector"].clone())
     };
-    let before = spread(&trial.site);
+    let collectors = COLLECTORS.map(|name| name.parse().unwrap());
+    let first_choices = NODES.map(|node| json!(rank(&node.parse().unwrap(), collectors.iter())[0]));
     let leader = trial.site.leader();
     for victim in
         [&*leader].into_iter().chain(COLLECTORS.into_iter().filter(|name| *name != leader))
@@ -190,8 +192,8 @@ fn each_collector_is_killed_in_turn_and_agents_spread_out_again() {
         trial.site.start(victim);
         trial.site.await_health();
     }
-    eventually("agents are back with their first choices", || spread(&trial.site) == before);
-    assert!(before.iter().any(|collector| *collector != before[0]));
+    eventually("agents are back with their first choices", || spread(&trial.site) == first_choices);
+    assert!(first_choices.iter().any(|collector| *collector != first_choices[0]));
     trial.judge();
 }
 

@@ -29,7 +29,7 @@ impl Network {
         let network = Self(holders.collect());
         network
             .shell(HUB, "ip link add switch type bridge mcast_snooping 0; ip link set switch up");
-        network.shell(HUB, "nft 'add table bridge faults; add chain bridge faults all { type filter hook forward priority 0; }'");
+        network.shell(HUB, "nft 'add table bridge faults; add chain bridge faults traffic { type filter hook forward priority 0; }'");
         for (number, host) in (1..).zip(HOSTS) {
             let pid = network.0[host].id();
             network.shell(HUB, &format!("ip link add {host} type veth peer eth0 netns {pid}; ip link set {host} master switch up"));
@@ -67,7 +67,10 @@ impl Network {
     }
 
     fn drop_packets(&self, which: &str) {
-        self.shell(HUB, &format!("nft 'add rule bridge faults all meta l4proto udp {which} drop'"));
+        self.shell(
+            HUB,
+            &format!("nft 'add rule bridge faults traffic meta l4proto udp {which} drop'"),
+        );
     }
 
     /// With no `others`, cuts `ones` off from everything.
@@ -88,7 +91,7 @@ impl Network {
     }
 
     pub(crate) fn heal(&self) {
-        self.shell(HUB, "nft flush chain bridge faults all");
+        self.shell(HUB, "nft flush chain bridge faults traffic");
     }
 }
 

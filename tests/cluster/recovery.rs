@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use crate::harness::{Cluster, eventually, let_seconds_pass, now, seconds_within, succeeded};
+use crate::harness::{
+    Cluster, eventually, let_seconds_pass, now, refused, seconds_within, succeeded,
+};
 use crate::site::{LONG_JOB, Site};
 
 #[test]
@@ -12,6 +14,7 @@ fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
     let running = site.occupy("n1");
     let waiting = n1.submit(&["--cpus", "4", "--name", "waiting"], LONG_JOB);
     site.on("c3").await_state(&waiting, "pending");
+    site.on("c3").refuses("recover --yes", 1, "is still running");
     ["c1", "c2"].iter().for_each(|collector| site.kill(collector));
     site.await_status("c3", "it has no quorum", |status| status["quorum"] == false);
     site.on("c3").refuses("submit -- true", 1, "no quorum");
@@ -29,7 +32,15 @@ fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
     site.await_status("c1", "it has a quorum", |status| status["quorum"] == true);
     site.scratch.write("go", "");
     assert_eq!(n1.finished(&running)["state"], "completed");
-    site.kill("c3");
+    ["c3", "n1"].iter().for_each(|machine| site.kill(machine));
+    site.configure(
+        "n1",
+        &format!(
+            "[agent]\ncpus = 4\nallow_root_jobs = true\ncollectors = [{:?}]\n",
+            site.on("c1").address()
+        ),
+    );
+    site.start("n1");
     eventually("the agent has turned them down", || site.log("n1").contains("left behind"));
     site.start("c3");
     ["c1", "c2"].iter().for_each(|collector| site.kill(collector));
@@ -73,6 +84,11 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
     c1.submit(&["--name", "unknown"], &format!("{LONG_JOB}; echo finished >>starts"));
     eventually("the jobs have started", || site.starts("waiting") + site.starts("unknown") == 2);
     c1.refuses("restore backup", 1, "this machine has a collector already");
+    assert!(
+        refused(site.enrolling("c2", &["restore", "backup", "--name", "c2"]), 1)
+            .contains("c1 is still running")
+    );
+    succeeded(site.enrolling("c2", &["restore", "backup", "--name", "c2", "--drill"]));
     site.kill("c1");
     fs::remove_dir_all(site.scratch.path("c1")).unwrap();
 
@@ -127,4 +143,19 @@ fn a_local_cluster_is_restored_elsewhere_and_outlasts_wiped_collectors() {
     copy.ok(&["up", "--detach"]);
     assert_eq!(copy.json(&["job", &id, "--collector", "collector-1"])["usage"], usage);
     assert_eq!(copy.finished(&copy.submit(&[], "true"))["id"], "2000001");
+}
+
+#[test]
+fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
+    let mut site = Site::new(1, 1);
+    let (id, c1) = (site.occupy("n1"), site.on("c1"));
+    site.signal("c1", nix::sys::signal::Signal::SIGTERM);
+    assert!(site.exited("c1"));
+    fs::remove_dir_all(site.dir("c1").join("data/raft")).unwrap();
+    site.start("c1");
+    site.await_health();
+    assert_eq!(c1.finished(&id)["reason"], "it was lost track of when the queue was recovered");
+    assert_eq!(c1.submit(&[], "true"), "1000001");
+    assert_eq!(c1.finished("1000001")["state"], "completed");
+    assert_eq!(anthill_agent::running_jobs(&site.dir("n1")), 1);
 }

@@ -87,6 +87,7 @@ fn an_unreachable_cluster() {
     let (agent, collector) = (cluster.pid("nodes"), cluster.pid("collectors"));
     kill_dead(agent);
     assert_eq!(cluster.json(&["status"])["nodes"][0]["pid"], serde_json::Value::Null);
+    cluster.ok(&["up", "--detach"]);
     kill_dead(collector);
     cluster.refuses("submit -- true", 1, "unreachable because no collector is running");
 }

@@ -108,11 +108,7 @@ fn a_cluster_moves_to_another_collector_while_a_job_runs() {
     site.add("c2", "c1", &["--role", "collector"]);
     site.await_health();
     site.on("c2").ok(&["revoke", "collector", "c1"]);
-    // If it has not heard that it is out, it only hears that it is refused.
-    eventually("c1 knows", || {
-        ["has been removed", "has been revoked"].iter().any(|news| site.log("c1").contains(news))
-    });
-    site.kill("c1");
+    assert!(site.exited("c1") && site.log("c1").contains("c1 has been removed"));
     site.await_health();
     assert_eq!(site.on("c2").amiss("n1", &seconds), [0; 0]);
     site.scratch.write("go", "");

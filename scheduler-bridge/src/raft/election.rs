@@ -147,7 +147,7 @@ impl Decisions {
 
     /// A local cluster's leader first commits what `anthill up` has declared.
     async fn confirm(&self) -> bool {
-        if self.raft.ensure_linearizable().await.is_err() {
+        if !has_room(&self.dir, 0) || self.raft.ensure_linearizable().await.is_err() {
             return false;
         }
         let declared = self.declared.clone().filter(|_| self.state().declared != self.declared);
@@ -171,9 +171,10 @@ impl Decisions {
             .into_iter()
             .filter_map(|(name, report)| Some((report.vote?.leads?, name)));
         let leader = claims.max().map(|(_, name)| name);
-        self.raft
-            .runtime_config()
-            .elect(leader.is_none() && self.reaches_majority() && has_room(&self.dir, 0));
+        // A leader whose disk is full falls silent, so that another is elected.
+        let (switches, can_write) = (self.raft.runtime_config(), has_room(&self.dir, 0));
+        switches.heartbeat(can_write);
+        switches.elect(can_write && leader.is_none() && self.reaches_majority());
         if self.leaders.send_if_modified(|known| std::mem::replace(known, leader.clone()) != leader)
         {
             tracing::info!(
@@ -184,13 +185,17 @@ impl Decisions {
     }
 
     pub(super) async fn watch_leader(&self) -> Infallible {
-        // A lone voter has nobody to wait for.
-        if self.members().voter_ids().eq([self.member]) && self.term_led().is_none() {
-            let _ = self.raft.trigger().elect().await;
-        }
+        let (mut roles, mut has_stood) = (self.raft.server_metrics(), false);
         loop {
+            // A lone voter has nobody to wait for.
+            if !has_stood
+                && self.members().voter_ids().eq([self.member])
+                && self.term_led().is_none()
+            {
+                has_stood = self.raft.trigger().elect().await.is_ok();
+            }
             self.look();
-            sleep(LOOK_EVERY).await;
+            let _ = timeout(LOOK_EVERY, roles.changed()).await;
         }
     }
 

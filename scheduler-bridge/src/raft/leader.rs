@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anthill_collector::CallError;
+use anthill_collector::{CallError, has_room};
 use anthill_protocol::Revision;
 use anthill_protocol::request::Refusal;
 use anthill_protocol::settings::AdminAction;
@@ -40,8 +40,10 @@ impl Decisions {
     pub(super) async fn lead(&self, Errand(errand): Errand) -> Led {
         // Asking a majority first keeps a refused decision from lying in the log, to be committed
         // long after its caller was told no.
-        let confirmed = async { self.leading_since().zip(self.raft.get_read_log_id().await.ok()) };
-        let Some((_, (read, _))) = confirmed.await else { return Led::NotProposed };
+        if self.leading_since().is_none() || !has_room(&self.dir, 0) {
+            return Led::NotProposed;
+        }
+        let Ok((read, _)) = self.raft.get_read_log_id().await else { return Led::NotProposed };
         let Some((decision, action)) = errand else {
             return Led::Done(Ok(Default::default()), read.map_or(0, |id| id.index));
         };

@@ -30,7 +30,7 @@ function stored(metric, job) {
 let browser, solver, hostile;
 
 before(async () => {
-  anthill("up", "--detach", "--port", "0", "--cpus", "4");
+  anthill("up", "--detach", "--port", "0", "--cpus", "4", "--collectors", "3");
   const phases = `${workload} spin 4; ${workload} write 100; ${workload} share 200; ${workload} spin 2`;
   solver = submit("solver", phases, "--cpus", "2", "--mem", "512M", "--time", "1m");
   hostile = submit(HOSTILE, `sleep 2 # "><img src=x onerror=alert(2)>`);
@@ -160,4 +160,22 @@ test("a node's page draws its series", () =>
     }
     await page.locator("#chart-cores .hm image").waitFor();
     await shoot(page, "node");
+  }));
+
+test("the front page follows the loss of collectors, and of the quorum", () =>
+  visit(anthill("open", "--print"), async (page) => {
+    const { collectors } = JSON.parse(anthill("status", "--json"));
+    const others = collectors.filter(({ url }) => !page.url().startsWith(url));
+    await page.getByText("can survive the loss of any one collector").waitFor();
+    process.kill(others[0].pid, "SIGKILL");
+    await page.getByText("may not survive another failure").waitFor();
+    await page.locator("#collectors tr", { hasText: others[0].name }).getByText("unreachable").waitFor();
+    await shoot(page, "overview-degraded");
+    process.kill(others[1].pid, "SIGKILL");
+    await page.getByText("has no quorum").waitFor();
+    await page.locator("#nodes td:nth-child(7)", { hasText: /^[1-9]/ }).waitFor();
+    await shoot(page, "overview-no-quorum");
+    await page.getByRole("link", { name: "solver" }).click();
+    await page.getByText("Samples may be missing").waitFor();
+    await assertDrawnFromStoredData(page);
   }));

@@ -1,0 +1,197 @@
+//! Submits, finds and lists jobs for a caller.
+//!
+//! Admins see and may act on every job, and other users on their own. Someone else's job is
+//! answered as if it did not exist.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anthill_protocol::job::{JobRecord, JobSpec, JobState};
+use anthill_protocol::profile::Series;
+use anthill_protocol::request::{JobFilter, MAX_JOBS_PER_PAGE, Query, Refusal};
+use anthill_protocol::view::JobView;
+use anthill_protocol::{JobId, Name, RandomId};
+use anthill_scheduler::Event;
+use jiff::Timestamp;
+
+use crate::state::{Decided, Decision};
+use crate::{Bridge, Caller};
+
+const WAIT_ROUND: Duration = Duration::from_secs(1);
+
+impl Bridge {
+    pub(crate) async fn submit(
+        &self,
+        caller: &Caller,
+        request: RandomId,
+        mut spec: JobSpec,
+    ) -> Result<JobView, Refusal> {
+        spec.resources.shares_cpus &= self.is_admin(caller);
+        let user = caller.user.clone();
+        if self.decisions.scheduler().admits(&user, &spec).is_err() {
+            // What we know of the nodes may be out of date.
+            self.decisions.catch_up().await?;
+            self.decisions.scheduler().admits(&user, &spec)?;
+        }
+        let Decided { job, record, .. } =
+            self.decisions.commit(Event::Submit { request, user, spec }).await?;
+        let id = job.ok_or_else(|| Refusal::Invalid("the queue created no job".into()))?;
+        let unread = |why| {
+            Refusal::Unavailable(format!("it is job {id}, whose record cannot be read: {why}"))
+        };
+        Ok(self.job_view(&match record {
+            Some(record) => *record,
+            None => self.record(caller, id).await.map_err(unread)?,
+        }))
+    }
+
+    /// The newest of what the replicated state and history have. A job leaves that state only once
+    /// two collectors have its last record, but we may not be one of them yet.
+    async fn find(&self, id: JobId) -> Result<Option<JobRecord>, Refusal> {
+        let current = self.decisions.record(id);
+        let is_current = current.is_some();
+        let newest = |records: [Option<JobRecord>; 2]| {
+            records.into_iter().flatten().max_by_key(|record| record.revision)
+        };
+        let record = newest([current, self.history.job(id).await?]);
+        if is_current || record.as_ref().is_some_and(|record| record.state.is_finished()) {
+            return Ok(record);
+        }
+        let record = newest([record, self.history.job_from_peers(id).await]);
+        Ok(record.map(|record| self.unless_lost(record)))
+    }
+
+    /// A recovery renews the record of every job that it keeps. History may know of others, whose
+    /// ends it will never hear.
+    fn unless_lost(&self, record: JobRecord) -> JobRecord {
+        let epoch = self.decisions.state().settings.revision.epoch;
+        if record.state.is_finished() || record.revision.epoch >= epoch {
+            return record;
+        }
+        // An epoch is numbered by when it began.
+        let ended_at = Timestamp::from_second(epoch as i64).ok().max(record.started_at);
+        let reason = Some("it was lost track of when the queue was recovered".into());
+        JobRecord { state: JobState::NodeFail, reason, ended_at, ..record }
+    }
+
+    pub(crate) async fn record(&self, caller: &Caller, id: JobId) -> Result<JobRecord, Refusal> {
+        let mut record = self.find(id).await?;
+        if record.is_none() {
+            // Only a copy that is up to date can say that there is no such job.
+            let unsure =
+                |why| Refusal::NotNow(format!("{} knows of no job {id}, but {why}", self.us()));
+            self.decisions.catch_up().await.map_err(unsure)?;
+            record = self.find(id).await?;
+        }
+        let is_admin = self.is_admin(caller);
+        record
+            .filter(|job| is_admin || job.user.uid == caller.user.uid)
+            .ok_or(Refusal::NoSuchJob(id))
+    }
+
+    /// Acts on all of `jobs`, or on none if one is unknown. Returns them as they were.
+    pub(crate) async fn act_on(
+        &self,
+        caller: &Caller,
+        jobs: &[JobId],
+        verb: &str,
+        event: Event,
+    ) -> Result<Vec<JobView>, Refusal> {
+        let (mut views, mut others) = (Vec::new(), Vec::new());
+        for &id in jobs {
+            let record = self.record(caller, id).await?;
+            if record.user.uid != caller.user.uid && !record.state.is_finished() {
+                others.push(format!("job {id} of {}", record.user.name));
+            }
+            views.push(self.job_view(&record));
+        }
+        if views.iter().any(|job| !job.state.is_finished()) {
+            let more = others.split_off(others.len().min(100)).len();
+            others.extend((more > 0).then(|| format!("{more} more")));
+            let action = (!others.is_empty()).then(|| {
+                caller.action(RandomId::generate(), format!("{verb} {}", others.join(", ")))
+            });
+            self.decisions.decide(Decision::Queue(event), action).await?;
+        }
+        Ok(views)
+    }
+
+    pub(crate) async fn wait(&self, caller: &Caller, id: JobId) -> Result<JobView, Refusal> {
+        self.record(caller, id).await?;
+        let is_finished = |_: &_| {
+            self.decisions
+                .scheduler()
+                .jobs()
+                .get(&id)
+                .is_none_or(|job| job.record.state.is_finished())
+        };
+        let mut changes = self.decisions.changes();
+        let _ = tokio::time::timeout(WAIT_ROUND, changes.wait_for(is_finished)).await;
+        Ok(self.job_view(&self.record(caller, id).await?))
+    }
+
+    pub(crate) async fn jobs(
+        &self,
+        caller: &Caller,
+        filter: JobFilter,
+    ) -> Result<Vec<JobView>, Refusal> {
+        let user = match filter.user {
+            _ if self.is_admin(caller) => filter.user,
+            Some(other) if other != caller.user.name => return Ok(Vec::new()),
+            _ => Some(caller.user.name.clone()),
+        };
+        let before = filter.before.unwrap_or(JobId(u64::MAX));
+        let limit = filter.limit.unwrap_or(MAX_JOBS_PER_PAGE).min(MAX_JOBS_PER_PAGE);
+        let mut records: BTreeMap<JobId, JobRecord> = {
+            let scheduler = self.decisions.scheduler();
+            let records = scheduler.jobs().range(..before).rev().map(|(_, job)| &job.record);
+            let wanted = records.filter(|record| {
+                (filter.all || !record.state.is_finished())
+                    && user.as_ref().is_none_or(|user| record.user.name == *user)
+            });
+            wanted.take(limit).map(|record| (record.id, record.clone())).collect()
+        };
+        if filter.all {
+            // Taken first, since a record leaves it only once history has it.
+            let mut others = self.decisions.unpublished().0;
+            others.retain(|job| {
+                job.id < before && user.as_ref().is_none_or(|user| job.user.name == *user)
+            });
+            for record in others.into_iter().chain(self.history.jobs(user, before, limit).await?) {
+                if records.get(&record.id).is_none_or(|known| known.revision < record.revision) {
+                    records.insert(record.id, self.unless_lost(record));
+                }
+            }
+        }
+        let is_admin = self.is_admin(caller);
+        let visible =
+            records.values().rev().filter(|job| is_admin || job.user.uid == caller.user.uid);
+        Ok(visible.take(limit).map(|record| self.job_view(record)).collect())
+    }
+
+    pub(crate) async fn query(
+        &self,
+        caller: &Caller,
+        query: Query,
+    ) -> Result<Vec<Series>, Refusal> {
+        let job = match query.job {
+            Some(id) => Some(self.record(caller, id).await?),
+            None => None,
+        };
+        let mut nodes: Vec<Name> = match &job {
+            Some(job) => job.nodes.clone(),
+            None => self.settings().nodes.keys().cloned().collect(),
+        };
+        if let Some(node) = &query.node {
+            nodes.retain(|name| name == node);
+            match &job {
+                _ if !nodes.is_empty() => {}
+                Some(job) => {
+                    return Err(Refusal::Invalid(format!("job {} has not run on {node}", job.id)));
+                }
+                None => return Err(Refusal::NoSuchNode(node.clone())),
+            }
+        }
+        self.history.query(&query, &nodes, job.as_ref()).await
+    }
+}
