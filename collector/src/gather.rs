@@ -87,6 +87,35 @@ pub(crate) struct Gathered {
 }
 
 impl History {
+    /// Why some of the node's samples may be only on the `silent` collectors, if they may.
+    ///
+    /// Whatever is safe has had two copies, so one silent collector hides nothing, unless the other
+    /// homes are newer than it, or have lost their copies, and have yet to compare with it.
+    pub fn caveat(&self, silent: &[&Name], node: &Name) -> Option<String> {
+        let why = match silent {
+            [] => return None,
+            [one] => {
+                let (settings, reports) = (self.mesh.settings(), self.mesh.reports());
+                let enrolment =
+                    |name: &Name| settings.collectors.get(name).map(|one| one.enrolment);
+                let has_all = |home: &Name| {
+                    let has_compared =
+                        reports.get(home).is_some_and(|report| report.compared_with.contains(*one));
+                    has_compared || enrolment(home) < enrolment(one)
+                };
+                if settings.homes(node).into_iter().any(|home| home != *one && has_all(home)) {
+                    return None;
+                }
+                format!("{one} does not answer, and the others have yet to copy from it")
+            }
+            several => format!(
+                "{} do not answer",
+                several.iter().map(|name| name.as_str()).collect::<Vec<_>>().join(" and ")
+            ),
+        };
+        Some(format!("samples may be missing, because {why}"))
+    }
+
     pub(crate) async fn gather(
         &self,
         nodes: &[Name],
@@ -105,13 +134,9 @@ impl History {
             match answer.await.unwrap_or(Err(CallError::Silent(collector.clone()).into())) {
                 Ok(blocks) => best.extend(blocks.into_iter().map(|block| (block.0.key(), block))),
                 Err(error) if !self.mesh.has_peers() => return Err(error),
-                Err(_) => silent.push(collector.as_str()),
+                Err(_) => silent.push(collector),
             }
         }
-        // Whatever is safe has two copies, so one silent collector hides nothing.
-        let caveat = (silent.len() >= 2).then(|| {
-            format!("samples may be missing, because {} do not answer", silent.join(" and "))
-        });
         let mut by_node = BTreeMap::<Name, Vec<Block>>::new();
         for ((node, ..), block) in best {
             by_node.entry(node).or_default().push(block);
@@ -120,7 +145,7 @@ impl History {
             node: node.clone(),
             blocks: by_node.remove(node).unwrap_or_default(),
             is_from_everyone: silent.is_empty(),
-            caveat: caveat.clone(),
+            caveat: self.caveat(&silent, node),
         });
         Ok(gathered.collect())
     }

@@ -10,17 +10,22 @@ use std::time::Duration;
 
 use anthill_protocol::Name;
 use anthill_protocol::link::{self, LinkError};
-use anthill_protocol::message::{MAX_MESSAGE_BYTES, Receipt, Safe, Upload};
+use anthill_protocol::message::{Receipt, Safe, Upload};
 use anthill_protocol::sample::{ChunkId, Decoder, Frame, FrameError};
 use parking_lot::Mutex;
 use quinn::{RecvStream, SendStream};
 use tokio::sync::{Notify, mpsc, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::segment::Extent;
 use crate::{History, samples};
 
 const BATCH_FRAMES: usize = 8192;
+/// Room for a first frame with the most series that a sample may have.
+const MAX_UPLOAD_BYTES: usize = 4 << 20;
+/// Twice the rate at which an agent sends its backlog.
+const NODE_BYTES_PER_SECOND: f64 = 4e6;
+const BURST: Duration = Duration::from_secs(1);
 /// Chunks of one stream that may wait for their second copy. A full spool has fewer.
 const MAX_OPEN_CHUNKS: usize = 20_000;
 /// How long word that a frame is received waits for word that it is safe, to go in one message.
@@ -96,6 +101,8 @@ pub(crate) struct Ingest {
     queue: mpsc::Sender<Arrival>,
     arrivals: tokio::sync::Mutex<mpsc::Receiver<Arrival>>,
     feeds: Mutex<Vec<Weak<Feed>>>,
+    /// When each node will have paid for what it has sent, over all its streams.
+    paid_at: Mutex<BTreeMap<Name, Instant>>,
     /// Changes after each batch.
     pub(crate) stored: watch::Sender<()>,
 }
@@ -103,12 +110,21 @@ pub(crate) struct Ingest {
 impl Default for Ingest {
     fn default() -> Self {
         let (queue, arrivals) = mpsc::channel(BATCH_FRAMES);
-        let (feeds, stored) = Default::default();
-        Self { queue, arrivals: arrivals.into(), feeds, stored }
+        let (feeds, paid_at, stored) = Default::default();
+        Self { queue, arrivals: arrivals.into(), feeds, paid_at, stored }
     }
 }
 
 impl Ingest {
+    /// Until when a node that sends too fast must wait.
+    fn pace(&self, node: &Name, bytes: usize) -> Option<Instant> {
+        let (now, mut paid_at) = (Instant::now(), self.paid_at.lock());
+        let paid_at = paid_at.entry(node.clone()).or_insert(now);
+        *paid_at = now.max(*paid_at)
+            + Duration::from_secs_f64((size_of::<Frame>() + bytes) as f64 / NODE_BYTES_PER_SECOND);
+        (*paid_at > now + BURST).then(|| *paid_at - BURST)
+    }
+
     pub(crate) fn feeds(&self) -> Vec<Arc<Feed>> {
         self.feeds.lock().iter().filter_map(Weak::upgrade).collect()
     }
@@ -170,7 +186,10 @@ impl History {
     ) -> Result<Infallible, IngestError> {
         let mut decoder = Decoder::default();
         loop {
-            let Upload { frame, digest } = link::receive(&mut uploads, MAX_MESSAGE_BYTES).await?;
+            let Upload { frame, digest } = link::receive(&mut uploads, MAX_UPLOAD_BYTES).await?;
+            if let Some(until) = self.ingest.pace(&feed.node, frame.size()) {
+                sleep_until(until).await;
+            }
             decoder.decode(&frame)?;
             if let Some(digest) = digest {
                 self.live().note(&feed.node, digest, self.mesh.us(), Duration::ZERO);

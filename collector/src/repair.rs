@@ -3,7 +3,7 @@
 //! Segments and journals only grow, so a bookmark in each peer's files keeps a round as small as
 //! what is new. A bookmark holds only while the homes stay the same, and we have lost nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -24,6 +24,9 @@ enum Kind {
     Samples,
     Journal,
 }
+
+/// A third kind of bookmark, which holds the doubts under which a round was last complete.
+const COMPARED: u8 = 2;
 
 /// The placement and the catalog's doubts, under which a bookmark was made.
 type Premise = (u32, Option<RandomId>);
@@ -69,6 +72,9 @@ impl History {
     pub(crate) async fn lag(&self) -> Option<(u32, Duration)> {
         let premise = self.premise().await.ok()?;
         let (peers, rounds) = (self.mesh.reachable(), self.rounds.0.lock());
+        if peers.is_empty() && self.mesh.has_peers() {
+            return None;
+        }
         let mut lag = Duration::ZERO;
         for peer in peers {
             for kind in [Kind::Samples, Kind::Journal] {
@@ -78,6 +84,21 @@ impl History {
             }
         }
         Some((premise.0, lag))
+    }
+
+    /// The peers with which a round has been complete since we last lost anything.
+    pub(crate) async fn compared_with(&self) -> Result<BTreeSet<Name>> {
+        let settings = self.mesh.settings();
+        self.with_store(move |store| {
+            let (doubts, mut peers) = (store.catalog.doubts()?, BTreeSet::new());
+            for peer in settings.collectors.keys() {
+                peers.extend(
+                    (store.catalog.bookmark(COMPARED, peer)? == Some(doubts)).then(|| peer.clone()),
+                );
+            }
+            Ok(peers)
+        })
+        .await
     }
 
     async fn bookmark<T>(&self, kind: Kind, peer: &Name, premise: Premise) -> Result<Option<T>>
@@ -100,7 +121,16 @@ impl History {
     async fn round(&self, kind: Kind, peer: &Name) -> Result<Premise> {
         let premise = self.premise().await?;
         match kind {
-            Kind::Samples => self.pull_samples(peer, premise).await?,
+            Kind::Samples => {
+                self.pull_samples(peer, premise).await?;
+                if !self.compared_with().await?.contains(peer) {
+                    let peer = peer.clone();
+                    self.with_store(move |store| {
+                        store.catalog.set_bookmark(COMPARED, &peer, &premise.1)
+                    })
+                    .await?;
+                }
+            }
             Kind::Journal => self.pull_journal(peer, premise).await?,
         }
         Ok(premise)

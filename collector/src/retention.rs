@@ -13,9 +13,12 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::catalog::HOUR;
+use crate::catalog::{self, HOUR};
 use crate::segment::Grain;
 use crate::{History, Result, Store, gather, rollup};
+
+/// In 2020. A machine that shows an earlier time has yet to learn it.
+const CLOCK_NOT_SET_BEFORE: i64 = 1_600_000_000;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Saved {
@@ -34,7 +37,10 @@ pub(crate) struct Floors {
 impl Floors {
     pub(crate) fn open(path: PathBuf) -> Self {
         let new = Saved { floors: [0; 2], clock: Timestamp::now().as_second() };
-        let saved = disk::load(&path).ok().flatten().unwrap_or(new);
+        let mut saved: Saved = disk::load(&path).ok().flatten().unwrap_or(new);
+        if saved.clock < CLOCK_NOT_SET_BEFORE {
+            saved.clock = new.clock;
+        }
         Self { path, saved: Mutex::new((saved, Instant::now())) }
     }
 
@@ -78,12 +84,25 @@ fn bytes_in(path: &Path) -> u64 {
 impl Store {
     /// Expires the oldest hour of a grain, if it ends by `limit`. Returns whether it did.
     fn expire_oldest(&self, grain: Grain, limit: i64) -> Result<bool> {
-        let shelf = self.samples.shelf(grain);
-        let Some(hour) = shelf.oldest_hour()? else { return Ok(false) };
-        let seconds = hour as i64 * HOUR..(hour as i64 + 1) * HOUR;
-        if seconds.end > limit {
+        let oldest = self.samples.shelf(grain).first_hour_from(0)?;
+        let Some(hour) = oldest.filter(|&hour| (hour as i64 + 1) * HOUR <= limit) else {
             return Ok(false);
-        }
+        };
+        self.expire_hour(grain, hour, true).map(|()| true)
+    }
+
+    /// Rolls up an hour that is days away, so that one node's clock crowds out nobody's samples.
+    fn expire_future(&self, now: i64) -> Result<bool> {
+        let soon = *catalog::hours(&(now..now + 48 * HOUR)).end();
+        let Some(hour) = self.samples.shelf(Grain::Raw).first_hour_from(soon)? else {
+            return Ok(false);
+        };
+        self.expire_hour(Grain::Raw, hour, false).map(|()| true)
+    }
+
+    fn expire_hour(&self, grain: Grain, hour: u64, raises_floor: bool) -> Result<()> {
+        let (shelf, seconds) =
+            (self.samples.shelf(grain), hour as i64 * HOUR..(hour as i64 + 1) * HOUR);
         // Any segment that comes later waits for the next pass.
         let numbers = shelf.numbers_in(&seconds)?;
         if grain == Grain::Raw {
@@ -98,9 +117,10 @@ impl Store {
             }
             self.samples.shelve(rollups)?;
         }
-        self.floors.raise(grain, seconds.end)?;
-        numbers.into_iter().try_for_each(|number| shelf.expire(hour, number))?;
-        Ok(true)
+        if raises_floor {
+            self.floors.raise(grain, seconds.end)?;
+        }
+        numbers.into_iter().try_for_each(|number| shelf.expire(hour, number))
     }
 
     /// Expires what is older than `limits`, and then what is over budget. Returns the bytes used.
@@ -118,7 +138,8 @@ impl Store {
             // An hour of rollups is small, so they go only once they take half. The hour that is
             // being written never goes, and neither do job records.
             let rollups_crowd = bytes_in(&self.dir.join("rollups")) > budget_bytes / 2;
-            if !(rollups_crowd && self.expire_oldest(Grain::Rollup, now)?
+            if !(self.expire_future(now.max(self.floors.now().clock))?
+                || rollups_crowd && self.expire_oldest(Grain::Rollup, now)?
                 || self.expire_oldest(Grain::Raw, now)?)
             {
                 return Ok(used);
@@ -145,7 +166,9 @@ impl History {
     pub(crate) fn age_limits(&self) -> [i64; 2] {
         let Policy { retention_seconds, rollup_retention_seconds, .. } =
             self.mesh.settings().policy;
-        let now = self.trusted_now();
+        // Alone, we could not tell that our own clock has been wrong from the start.
+        let has_majority = self.mesh.reports().len() > self.mesh.settings().collectors.len() / 2;
+        let now = if has_majority { self.trusted_now() } else { 0 };
         [retention_seconds, rollup_retention_seconds].map(|age| now.saturating_sub_unsigned(age))
     }
 

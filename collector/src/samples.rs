@@ -54,6 +54,7 @@ impl Parcel {
 /// A chunk that has not been sealed. All of it is in the log.
 struct Head {
     frames: Vec<Frame>,
+    bytes: usize,
     /// The oldest log file that it needs.
     log_file: u64,
     /// `None` if it has not grown since we started.
@@ -69,12 +70,16 @@ impl Heads {
         if frame.index == 0 {
             heads.entry(frame.chunk).or_insert(Head {
                 frames: Vec::new(),
+                bytes: 0,
                 log_file,
                 grown_at: now,
             });
         }
-        if let Some(head) = heads.get_mut(&frame.chunk) {
-            head.frames.extend((frame.index as usize == head.frames.len()).then(|| frame.clone()));
+        if let Some(head) =
+            heads.get_mut(&frame.chunk).filter(|head| head.frames.len() == frame.index as usize)
+        {
+            head.frames.push(frame.clone());
+            head.bytes += size_of::<Frame>() + frame.size();
             head.grown_at = now;
         }
     }
@@ -251,8 +256,7 @@ impl Samples {
     }
 
     pub(crate) fn unsealed_bytes(&self) -> usize {
-        let last_size = |head: &Head| 64 + head.frames.last().map_or(0, Frame::size);
-        self.heads.lock().all().map(|(_, head)| head.frames.len() * last_size(head)).sum()
+        self.heads.lock().all().map(|(_, head)| head.bytes).sum()
     }
 
     /// Moves the chunks that have been idle for `idle` into segments, and trims the log.

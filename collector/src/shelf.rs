@@ -185,8 +185,8 @@ impl Shelf {
         Ok(self.files.set_aside(number)?)
     }
 
-    pub(crate) fn oldest_hour(&self) -> Result<Option<u64>> {
-        let first = self.catalog.segments(self.grain, 0..=u64::MAX).next();
+    pub(crate) fn first_hour_from(&self, hour: u64) -> Result<Option<u64>> {
+        let first = self.catalog.segments(self.grain, hour..=u64::MAX).next();
         Ok(first.transpose()?.map(|(hour, _)| hour))
     }
 

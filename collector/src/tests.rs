@@ -89,7 +89,7 @@ impl Lone {
         let endpoint = runtime
             .block_on(async { Endpoint::bind(credentials?, "127.0.0.1:0".parse().unwrap()) });
         let collectors =
-            [(name, Collector { enrolment, address, url: String::new(), leaving: false })].into();
+            [(name, Collector { enrolment, address, url: String::new(), leaving: None })].into();
         let (_, settings) = watch::channel(Settings { collectors, ..Settings::default() }.into());
         let mesh = Mesh::new(endpoint.unwrap().into(), settings);
         let history = History::new(Store::open(dir.path()).unwrap(), mesh, None).unwrap();

@@ -40,9 +40,10 @@ impl History {
         let seconds = Duration::from_secs;
         let seal = || self.with_store(|store| store.samples.seal(SEAL_WHEN_IDLE));
         let seal_early = || {
-            self.with_store(|store| match store.samples.unsealed_bytes() > MAX_UNSEALED_BYTES {
-                true => store.samples.seal(SEAL_WHEN_IDLE / 6),
-                false => Ok(()),
+            self.with_store(|store| match store.samples.unsealed_bytes() / MAX_UNSEALED_BYTES {
+                0 => Ok(()),
+                1..4 => store.samples.seal(SEAL_WHEN_IDLE / 6),
+                _ => store.samples.seal(Duration::ZERO),
             })
         };
         let save_clock = || {
@@ -82,7 +83,9 @@ impl History {
             had_problem = problem.is_some();
             let lag = self.lag().await.map(|(placement, lag)| (placement, lag.as_millis() as u64));
             let (trusted_second, floor) = (self.trusted_now(), self.store.floors.get(Grain::Raw));
+            let compared_with = self.compared_with().await.unwrap_or_default();
             self.mesh.amend_report(|report| {
+                report.compared_with = compared_with;
                 (report.problem, report.lag_ms) = (problem, lag);
                 (report.trusted_second, report.floor) = (trusted_second, floor);
             });

@@ -28,8 +28,16 @@ pub struct Collector {
     pub address: Address,
     /// Where its pages are, without a trailing slash.
     pub url: String,
-    /// It is nobody's home any more, and goes once it has handed over its vote and its samples.
-    pub leaving: bool,
+    /// One that is leaving is nobody's home any more.
+    pub leaving: Option<Leaving>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Leaving {
+    /// It goes once the others have its vote and its samples, however long that takes.
+    HandingOver,
+    /// It was out of reach when it was revoked, so nobody waits for its samples.
+    Dead,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -93,7 +101,8 @@ pub enum Change {
         lifetime_seconds: Option<u64>,
     },
     RevokeNode(Name),
-    RevokeCollector(Name),
+    /// The collector that takes the request fills in how.
+    RevokeCollector(Name, Leaving),
     RevokeInvitation(Name),
     RevokeTokens,
     AddAdmin(String),
@@ -147,7 +156,10 @@ pub fn rank<'a>(node: &Name, collectors: impl Iterator<Item = &'a Name>) -> Vec<
 impl Settings {
     /// The collectors that are not leaving.
     pub fn staying(&self) -> impl Iterator<Item = &Name> + Clone {
-        self.collectors.iter().filter(|(_, collector)| !collector.leaving).map(|(name, _)| name)
+        self.collectors
+            .iter()
+            .filter(|(_, collector)| collector.leaving.is_none())
+            .map(|(name, _)| name)
     }
 
     /// The collectors that keep `node`'s samples.

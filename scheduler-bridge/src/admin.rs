@@ -2,7 +2,7 @@
 
 use anthill_protocol::link::Ticket;
 use anthill_protocol::request::{Administration, Closure, Refusal};
-use anthill_protocol::settings::{AdminAction, Change, Setting, SettingsView};
+use anthill_protocol::settings::{AdminAction, Change, Leaving, Setting, SettingsView};
 use anthill_protocol::units::{format_count, format_duration};
 use anthill_protocol::{Name, RandomId, Revision, Role};
 use anthill_scheduler::Event;
@@ -43,7 +43,12 @@ fn describe(order: &Administration) -> String {
         }
         Change::Invite { name, role, .. } => format!("invited {name} as a {role}"),
         Change::RevokeNode(name) => format!("revoked the node {name}"),
-        Change::RevokeCollector(name) => format!("revoked the collector {name}"),
+        Change::RevokeCollector(name, Leaving::HandingOver) => {
+            format!("revoked the collector {name}")
+        }
+        Change::RevokeCollector(name, Leaving::Dead) => {
+            format!("revoked the unreachable collector {name}")
+        }
         Change::RevokeInvitation(name) => format!("revoked the invitation {name}"),
         Change::RevokeTokens => "revoked every token".into(),
         Change::AddAdmin(user) => format!("made {user} an admin"),
@@ -107,7 +112,7 @@ impl Bridge {
             Administration::Node(..) => Ok(()),
             // Tokens cross the network to reach the pages.
             _ if caller.machine.is_none() => forbidden("a token cannot change the settings"),
-            Administration::Change(Invite { .. } | RevokeNode(_) | RevokeCollector(_) | RevokeInvitation(_))
+            Administration::Change(Invite { .. } | RevokeNode(_) | RevokeCollector(..) | RevokeInvitation(_))
                 if self.config.declared.is_some() =>
             {
                 invalid("a local cluster has the machines that `anthill up` gives it; `anthill init` makes one that others can join".into())
@@ -130,9 +135,12 @@ impl Bridge {
         &self,
         caller: &Caller,
         id: RandomId,
-        order: Administration,
+        mut order: Administration,
     ) -> Result<String, Refusal> {
         self.vet(caller, &order)?;
+        if let Administration::Change(Change::RevokeCollector(name, how)) = &mut order {
+            *how = if self.mesh().is_alive(name) { Leaving::HandingOver } else { Leaving::Dead };
+        }
         let action = Some(caller.action(id, describe(&order)));
         let decision = match order.clone() {
             Administration::Node(name, closure) => Decision::Queue(Event::Close(name, closure)),

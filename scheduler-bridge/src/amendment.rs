@@ -46,7 +46,9 @@ pub(crate) fn apply(
             enrol(settings, stamp, invitation, name, reachable_at)
         }
         Amendment::Left(name) => {
-            settings.collectors.retain(|other, collector| *other != name || !collector.leaving);
+            settings
+                .collectors
+                .retain(|other, collector| *other != name || collector.leaving.is_none());
             Ok(())
         }
     }
@@ -91,12 +93,12 @@ fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Res
                 }
             });
         }
-        Change::RevokeCollector(name) => {
+        Change::RevokeCollector(name, how) => {
             let is_last = settings.staying().all(|other| *other == name);
             let unknown = || Refusal::Invalid(format!("there is no collector {name}"));
             let collector = settings.collectors.get_mut(&name).ok_or_else(unknown)?;
             ensure(!is_last, || format!("{name} is the last collector; add another first"))?;
-            collector.leaving = true;
+            collector.leaving = Some(how);
         }
         Change::RevokeInvitation(name) => {
             let is_meant = |invitation: &Invitation| invitation.name == name && !invitation.used;
@@ -187,7 +189,7 @@ fn enrol(
         if let Some((other, _)) = others.find(|(_, other)| other.address == address) {
             return Err(Refusal::Invalid(format!("{other} has the address {address} already")));
         }
-        settings.collectors.insert(name, Collector { enrolment, address, url, leaving: false });
+        settings.collectors.insert(name, Collector { enrolment, address, url, leaving: None });
     } else {
         settings.nodes.insert(name, Node { enrolment, role });
     }

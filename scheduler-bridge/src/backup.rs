@@ -20,7 +20,7 @@ enum Record {
     /// First.
     Cluster(Authority, Box<State>),
     History(Piece),
-    /// Last, with why samples may be missing, if they may.
+    /// Last, with what it may lack.
     End(Option<String>),
     Failed(String),
 }
@@ -50,7 +50,19 @@ impl Bridge {
         self.decisions.refresh().await;
         let mut state = self.decisions.state().clone();
         state.settings = (*self.settings()).clone();
-        let silent = state.settings.collectors.len() - 1 - self.mesh().reachable().len();
+        let (settings, reachable) = (self.settings(), self.mesh().reachable());
+        let silent = settings
+            .collectors
+            .keys()
+            .filter(|name| *name != self.us() && !reachable.contains(*name));
+        let silent: Vec<&Name> = silent.collect();
+        let stale = self
+            .decisions
+            .lack_of_quorum()
+            .map(|why| format!("the queue may be out of date, because {why}"));
+        let partial = settings.nodes.keys().find_map(|node| self.history.caveat(&silent, node));
+        let caveat =
+            stale.into_iter().chain(partial).reduce(|one, other| format!("{one}; and {other}"));
         out.write_all(FIRST_LINE).await?;
         write(out, Record::Cluster(self.authority.clone(), state.into())).await?;
 
@@ -63,8 +75,6 @@ impl Bridge {
         };
         let (exported, copied) = tokio::join!(self.history.export(sender), copy);
         copied?;
-        let caveat = (silent >= 2)
-            .then(|| format!("{silent} collectors did not answer, so samples may be missing"));
         write(
             out,
             exported
@@ -131,7 +141,7 @@ impl<R: Read> Backup<R> {
         folder::find_running(&self.authority, &self.state.settings, None).await
     }
 
-    /// Reads to the end, and returns why samples may be missing, if they may.
+    /// Reads to the end, and returns what it may lack.
     pub fn drain(
         &mut self,
         mut take: impl FnMut(Piece) -> Result<(), BridgeError>,

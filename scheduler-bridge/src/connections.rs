@@ -19,8 +19,6 @@ use tokio::time::{sleep, timeout};
 use crate::{Bridge, BridgeError, Caller, folder};
 
 const STANDING_EVERY: Duration = Duration::from_millis(250);
-/// Longer than an election.
-const GONE_AFTER: Duration = Duration::from_secs(6);
 
 impl Bridge {
     pub(crate) async fn accept_connections(self: &Arc<Self>) -> Infallible {
@@ -53,7 +51,7 @@ impl Bridge {
             biased;
             () = revoked => {
                 let why = format!("{} has been revoked or replaced, and needs a new invitation", peer.machine);
-                connection.close(1_u32.into(), why.as_bytes());
+                connection.close(link::REVOKED, why.as_bytes());
             }
             () = serve => {}
         }
@@ -177,21 +175,14 @@ impl Bridge {
     }
 
     /// Completes when we have left. The decision that says so also shuts us out, so as a rule we
-    /// know it only by losing sight of the leader.
+    /// know it only by being refused.
     pub(crate) async fn await_leaving(&self) -> BridgeError {
-        let mut leaders = self.decisions.leaders();
-        loop {
+        let is_leaving =
+            || self.settings().collectors.get(self.us()).is_some_and(|us| us.leaving.is_some());
+        while !(is_leaving() && self.mesh().is_shut_out()) {
             sleep(STANDING_EVERY).await;
-            let has_handed_over = || {
-                self.settings().collectors.get(self.us()).is_some_and(|us| us.leaving)
-                    && !self.decisions.voters().contains(self.us())
-            };
-            if has_handed_over()
-                && timeout(GONE_AFTER, leaders.wait_for(Option::is_some)).await.is_err()
-            {
-                return BridgeError::Removed(self.us().clone());
-            }
         }
+        BridgeError::Removed(self.us().clone())
     }
 
     /// Keeps the newest settings in a file, from which a collector finds its peers even if it has

@@ -16,7 +16,7 @@ use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{Ended, Hello, MAX_MESSAGE_BYTES, Order};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::request::Refusal;
-use anthill_protocol::{AttemptId, Identity, Name, Role};
+use anthill_protocol::{AttemptId, Identity, Name, Role, codec};
 use anthill_scheduler::{Event, Scheduler};
 use quinn::{RecvStream, SendStream};
 use tokio::sync::watch;
@@ -26,6 +26,8 @@ use crate::Bridge;
 
 /// Ends from one node that may be waiting to be committed together.
 const CONCURRENT_ENDS: usize = 256;
+/// Of an agent's own words, which go into the log and the journal.
+const MAX_TEXT_BYTES: usize = 4096;
 const RETRY_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
@@ -90,6 +92,11 @@ impl Bridge {
         Hello { inventory, held }: &Hello,
     ) -> Result<Held, Refusal> {
         let (node, is_workstation) = (&agent.machine, agent.role == Role::Workstation);
+        if codec::encode(inventory).len() > MAX_TEXT_BYTES {
+            return Err(Refusal::Invalid(format!(
+                "the node's inventory is over {MAX_TEXT_BYTES} bytes"
+            )));
+        }
         persist(|| self.decisions.catch_up()).await?;
         let mut events = Vec::new();
         {
@@ -148,7 +155,11 @@ impl Bridge {
     ) -> Result<Infallible, DispatchError> {
         let mut commits = JoinSet::new();
         loop {
-            let Ended { attempt, outcome } = link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
+            let Ended { attempt, mut outcome } =
+                link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
+            if let Some(reason) = &mut outcome.reason {
+                reason.truncate(reason.floor_char_boundary(MAX_TEXT_BYTES));
+            }
             // Even an attempt that we have no use for must be answered with a `Forget`.
             held.send_modify(|held| {
                 if held.get(&attempt).is_none_or(|told| *told == Told::Nothing) {

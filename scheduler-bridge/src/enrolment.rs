@@ -6,7 +6,7 @@ use std::time::Duration;
 use anthill_protocol::link::{self, Application, LinkError, Welcome};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::settings::AdminAction;
-use anthill_protocol::{Identity, Role};
+use anthill_protocol::{Identity, RandomId, Role};
 use anthill_scheduler::Stamp;
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -76,6 +76,9 @@ impl Bridge {
         let amendment = Amendment::Enrol { invitation, name: name.clone(), reachable_at };
         let action = format!("enrolled {name} by invitation {}", invitation.index);
         let (at, user) = (Timestamp::now(), format!("guest:{}", guest.machine));
+        // Admins can read this id, so it must not let them repeat the application.
+        let secret = self.authority.derive_secret(&format!("application {id} {public_key:x}"));
+        let id = RandomId(u64::from_le_bytes(std::array::from_fn(|n| secret[n])));
         let action = AdminAction { id, at, user, machine: Some(name.clone()), action };
         {
             // Tried on a copy first, so that whoever has a spent invitation cannot fill the log.
@@ -83,6 +86,13 @@ impl Bridge {
             if state.recall(&action).is_none() {
                 let stamp = Stamp { revision: invitation, at };
                 amendment::apply(&mut state.settings.clone(), stamp, amendment.clone())?;
+                let role = state.settings.invitations.get(&invitation).map(|one| one.role);
+                if role == Some(Role::Collector)
+                    && state.settings.collectors.contains_key(&name)
+                    && self.mesh().is_alive(&name)
+                {
+                    return forbidden(format!("the collector {name} is running; stop it first"));
+                }
             }
         }
         let enrolment =

@@ -61,6 +61,10 @@ pub fn enrol(
     Ok(credentials.save(dir)?)
 }
 
+pub fn has_decisions(dir: &Path) -> bool {
+    founding::exists(&data(dir))
+}
+
 /// Has the collector come back as a new member.
 pub fn forget_decisions(dir: &Path) -> Result<()> {
     Ok(founding::forget(&data(dir))?)
@@ -79,7 +83,7 @@ pub(crate) fn found_on(
     let lifetime = state.settings.policy.certificate_lifetime_seconds;
     let credentials = authority.enrol((Role::Collector, name, enrolment), lifetime)?;
     state.settings.collectors =
-        [(name.clone(), Collector { enrolment, address, url, leaving: false })].into();
+        [(name.clone(), Collector { enrolment, address, url, leaving: None })].into();
     authority.save(dir)?;
     founding::found(&data(dir), &state, name)?;
     keep_settings(dir, &state.settings)?;
@@ -109,7 +113,7 @@ pub(crate) fn begin_epoch(state: &mut State, store: &Store) -> Result<()> {
 fn refound(dir: &Path, name: &Name, mut state: State, store: &Store) -> Result<()> {
     begin_epoch(&mut state, store)?;
     state.settings.collectors.retain(|other, _| other == name);
-    state.settings.collectors.values_mut().for_each(|us| us.leaving = false);
+    state.settings.collectors.values_mut().for_each(|us| us.leaving = None);
     founding::found(&data(dir), &state, name)?;
     Ok(keep_settings(dir, &state.settings)?)
 }

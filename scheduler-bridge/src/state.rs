@@ -67,6 +67,10 @@ pub(crate) struct State {
     actions: VecDeque<(RandomId, String, Decided)>,
 }
 
+fn is_enrolled(settings: &Settings, name: &Name, is_workstation: bool) -> bool {
+    settings.nodes.get(name).is_some_and(|node| (node.role == Role::Workstation) == is_workstation)
+}
+
 impl State {
     pub(crate) fn founded_on(settings: Settings) -> Self {
         Self { settings, ..Self::default() }
@@ -107,7 +111,9 @@ impl State {
         let Self { scheduler, settings, declared, .. } = self;
         let mut events = Vec::new();
         match decision {
-            Decision::Queue(Event::Joined { node, .. }) if !settings.nodes.contains_key(&node) => {
+            Decision::Queue(Event::Joined { node, is_workstation, .. })
+                if !is_enrolled(settings, &node, is_workstation) =>
+            {
                 return Err(Refusal::NoSuchNode(node));
             }
             Decision::Queue(event) => {
@@ -125,7 +131,12 @@ impl State {
             }
         }
         settings.revision = stamp.revision;
-        events.push(Event::Enrolled(settings.nodes.keys().cloned().collect()));
+        // One that has been enrolled again in another role is a stranger until it has joined.
+        let nodes = scheduler
+            .nodes()
+            .iter()
+            .filter(|(name, node)| is_enrolled(settings, name, node.is_workstation));
+        events.push(Event::Enrolled(nodes.map(|(name, _)| name.clone()).collect()));
         effects.extend(events.into_iter().flat_map(|event| scheduler.apply(stamp, event).1));
         Ok(None)
     }

@@ -110,7 +110,7 @@ impl Bridge {
                 url: collector.url.clone(),
                 pid: None,
                 voter: voters.contains(name),
-                leaving: collector.leaving,
+                leaving: collector.leaving.is_some(),
                 problem: report.and_then(|report| report.problem.clone()),
                 replication_lag_seconds: lag_ms.map(|(_, ms)| (ms / 100) as f64 / 10.0),
                 decisions_behind: leader

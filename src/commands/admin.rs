@@ -4,9 +4,10 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anthill_protocol::request::{Administration, Closure, Request};
-use anthill_protocol::settings::{AdminAction, Change, Policy, Setting, SettingsView};
+use anthill_protocol::settings::{AdminAction, Change, Leaving, Policy, Setting, SettingsView};
 use anthill_protocol::status::Status;
 use anthill_protocol::units::{format_count, format_duration};
+use anthill_protocol::view::MachineState;
 use anthill_protocol::{Name, RandomId, Role};
 use anyhow::Result;
 use serde_json::json;
@@ -18,6 +19,7 @@ use crate::client::Client;
 use crate::output::{self, Format, local_time, note, or_dash};
 
 const INVITATION_SECONDS: u64 = 3600;
+const GOSSIP_DELAY: Duration = Duration::from_secs(8);
 const LEAVING_PATIENCE: Duration = Duration::from_secs(30);
 
 async fn order(client: &Client, order: Administration) -> Result<String> {
@@ -108,22 +110,33 @@ async fn invitations(client: &Client, format: Format) -> Result<()> {
 }
 
 async fn remove_collector(client: &Client, name: Name) -> Result<()> {
-    change(client, Change::RevokeCollector(name.clone())).await?;
-    let since = Instant::now();
-    while since.elapsed() < LEAVING_PATIENCE {
-        match client.ask::<Status>(Request::Status).await {
-            Ok(status) if status.collectors.iter().all(|one| one.name != name) => {
-                note(format_args!("{name} has left the cluster."));
-                return Ok(());
-            }
-            Ok(_) => tokio::time::sleep(Duration::from_millis(200)).await,
-            // It may have been the one that we were asking.
-            Err(_) => break,
+    let revoke = || change(client, Change::RevokeCollector(name.clone(), Leaving::HandingOver));
+    let (since, before) = (Instant::now(), client.ask::<Status>(Request::Status).await?);
+    let is_up = |status: &Status| {
+        status.collectors.iter().any(|one| one.name == name && one.state == MachineState::Up)
+    };
+    let mut seemed_up = is_up(&before);
+    revoke().await?;
+    // If the one that we were asking has gone, it was that one.
+    while let Ok(status) = client.ask::<Status>(Request::Status).await {
+        if status.collectors.iter().all(|one| one.name != name) {
+            break;
         }
+        if since.elapsed() > LEAVING_PATIENCE {
+            note(format_args!(
+                "{name} leaves once every other collector has copied its samples. Keep it running \
+                 while `anthill status` lists it; if it dies for good, revoke it again."
+            ));
+            return Ok(());
+        }
+        // It takes gossip a few seconds to find that one has died.
+        if seemed_up && !is_up(&status) && since.elapsed() < GOSSIP_DELAY {
+            seemed_up = false;
+            revoke().await?;
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
     }
-    note(format_args!(
-        "{name} is handing over. Keep it running while `anthill status` on another machine lists it."
-    ));
+    note(format_args!("{name} has left the cluster."));
     Ok(())
 }
 

@@ -175,6 +175,9 @@ pub(super) async fn recover(is_confirmed: bool, collector: Option<Name>) -> Resu
     }
     machine.stop(Daemon::Collector)?;
     let lock = pid_lock::hold(&machine.dir(Daemon::Collector))?;
+    if !folder::has_decisions(&machine.dir(Daemon::Collector)) {
+        note(format_args!("{name} has no copy of the queue, so unfinished jobs are forgotten."));
+    }
     let unfinished = folder::recover(&machine.dir(Daemon::Collector), &name)?;
     drop(lock);
     note(format_args!(

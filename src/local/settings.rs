@@ -94,7 +94,7 @@ impl Settings {
                 enrolment: Revision::default(),
                 url: format!("http://{address}"),
                 address,
-                leaving: false,
+                leaving: None,
             }
         };
         let collectors = self.collector_names()?.into_iter().zip(self.ports.iter().map(collector));

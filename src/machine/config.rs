@@ -35,6 +35,7 @@ pub(crate) struct CollectorConfig {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct AgentConfig {
+    #[serde(deserialize_with = "count")]
     pub(crate) cpus: Option<NonZeroU32>,
     #[serde(deserialize_with = "size")]
     pub(crate) memory: Option<u64>,
@@ -46,12 +47,21 @@ pub(crate) struct AgentConfig {
     pub(crate) name: Option<Name>,
 }
 
+/// With or without quotes.
+fn as_written<'de, D: Deserializer<'de>>(value: D) -> Result<String, D::Error> {
+    Ok(match toml::Value::deserialize(value)? {
+        toml::Value::String(text) => text,
+        other => other.to_string(),
+    })
+}
+
+fn count<'de, D: Deserializer<'de>>(value: D) -> Result<Option<NonZeroU32>, D::Error> {
+    let count = as_written(value)?.trim().parse();
+    count.map(Some).map_err(|_| D::Error::custom("write a whole number above zero"))
+}
+
 fn size<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
-    let bytes = match toml::Value::deserialize(value)? {
-        toml::Value::String(text) => units::parse_size(&text),
-        number => units::parse_size(&number.to_string()),
-    };
-    match bytes.map_err(D::Error::custom)? {
+    match units::parse_size(&as_written(value)?).map_err(D::Error::custom)? {
         ..MIN_SIZE_BYTES => Err(D::Error::custom("the size must be at least 1M")),
         bytes => Ok(Some(bytes)),
     }

@@ -85,7 +85,7 @@ fn a_fault_in_the_configuration_is_named_with_its_line() {
         ("[agent]\n\ncpu = 4\n", "line 3: unknown field `cpu`"),
         ("\u{feff}# A comment\r\n[agent]\r\nmemory = \"lots\"\r\n", "line 3: write a size"),
         ("[collector]\nlisten = \"head\"\n", "line 2: write an IP address"),
-        ("[agent]\ncpus = 0\n", "line 2: invalid value"),
+        ("[agent]\ncpus = 0\n", "line 2: write a whole number"),
         ("[agent]\ncollectors = [\n\"a b\"]\n", "is not an address"),
         ("[agent\n", "line 1"),
     ] {

@@ -53,6 +53,7 @@ fn keep_submitting(
 struct Trial {
     site: Site,
     since: f64,
+    n1_was_down: Vec<i64>,
     long_jobs: Vec<String>,
     stop: Arc<AtomicBool>,
     submitters: Vec<JoinHandle<Vec<(String, Told)>>>,
@@ -71,7 +72,14 @@ impl Trial {
             thread::spawn(move || keep_submitting(node, machine, stop))
         });
         let_seconds_pass(3.0);
-        Self { site, since, long_jobs, stop, submitters: submitters.into() }
+        Self {
+            site,
+            since,
+            n1_was_down: Vec::new(),
+            long_jobs,
+            stop,
+            submitters: submitters.into(),
+        }
     }
 
     fn network(&self) -> &Network {
@@ -126,6 +134,8 @@ impl Trial {
         // A report is the whole page, with every series.
         let same_on_all = || {
             for node in NODES {
+                let mut seconds = seconds.clone();
+                seconds.retain(|second| node != "n1" || !self.n1_was_down.contains(second));
                 for collector in COLLECTORS {
                     assert_eq!(
                         site.on(collector).amiss(node, &seconds),
@@ -330,13 +340,12 @@ fn bytes_are_flipped_in_segments_and_the_journal() {
     let mut trial = Trial::begin();
     let_seconds_pass(5.0);
     // An agent's restart ends its chunk, so that it will not simply send that again.
-    for machine in ["n1", "c2"] {
-        trial.site.signal(machine, Signal::SIGTERM);
-        assert!(trial.site.exited(machine));
-        if machine == "n1" {
-            trial.site.start(machine);
-        }
-    }
+    let stopped = now();
+    trial.site.stop("n1");
+    trial.site.start("n1");
+    trial.n1_was_down = seconds_within(stopped - 1.0, let_seconds_pass(1.5) + 0.5);
+    // A collector seals all that it has when it stops.
+    trial.site.stop("c2");
     let data = trial.site.dir("c2").join("data");
     for file in
         ["segments", "journal"].iter().flat_map(|folder| fs::read_dir(data.join(folder)).unwrap())
@@ -347,21 +356,12 @@ fn bytes_are_flipped_in_segments_and_the_journal() {
         bytes[..blocks].iter_mut().skip(20).step_by(100).for_each(|byte| *byte ^= 0x10);
         fs::write(path, bytes).unwrap();
     }
-    let (before, restarted) = (seconds_within(trial.since, trial.since + 6.0), now());
     trial.site.start("c2");
-    assert_eq!(trial.site.on("c2").amiss("n1", &before).len(), 0);
     eventually("the damage is found", || {
         ["segments", "journal"]
             .iter()
             .all(|folder| data.join(folder).join("000000000000.damaged").exists())
     });
-    trial.site.await_health();
-    let_seconds_pass(3.0);
-    trial.network().cut(&["c2"], &[]);
-    trial.site.await_status("c2", "it is alone", |status| status["quorum"] == false);
-    assert_eq!(trial.site.on("c2").amiss("n1", &before), [0; 0]);
-    trial.network().heal();
-    trial.since = restarted + 1.0;
     trial.judge();
 }
 

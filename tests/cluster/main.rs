@@ -19,6 +19,7 @@ mod queue;
 mod recovery;
 mod refusals;
 mod replication;
+mod retention;
 mod site;
 mod systemd;
 mod trust;

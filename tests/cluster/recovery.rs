@@ -149,8 +149,7 @@ fn a_local_cluster_is_restored_elsewhere_and_outlasts_wiped_collectors() {
 fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
     let mut site = Site::new(1, 1);
     let (id, c1) = (site.occupy("n1"), site.on("c1"));
-    site.signal("c1", nix::sys::signal::Signal::SIGTERM);
-    assert!(site.exited("c1"));
+    site.stop("c1");
     fs::remove_dir_all(site.dir("c1").join("data/raft")).unwrap();
     site.start("c1");
     site.await_health();

@@ -2,18 +2,19 @@
 
 use std::fs;
 
+use anthill_protocol::RandomId;
 use anthill_protocol::link;
 use anthill_protocol::message::{Asked, MAX_MESSAGE_BYTES};
 use anthill_protocol::request::{Administration, Answer, Request};
 use anthill_protocol::settings::Change;
-use anthill_protocol::{RandomId, metric};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{
     Cluster, eventually, is_alive, kill_dead, let_seconds_pass, now, number, seconds_within,
+    succeeded,
 };
-use crate::impostor::{credentials_in, frames, upload};
+
 use crate::site::{Site, named};
 
 /// What the collector says of the job, but for the link, which is to its own pages.
@@ -24,7 +25,7 @@ fn profile(collector: &Cluster, id: &str) -> (Value, Vec<(i64, Option<f64>)>) {
 }
 
 /// Runs `look` on each collector while the others are frozen.
-fn each_alone<T>(site: &Site, look: impl Fn(&Cluster) -> T) -> Vec<T> {
+pub(crate) fn each_alone<T>(site: &Site, look: impl Fn(&Cluster) -> T) -> Vec<T> {
     let collectors = site.running('c');
     collectors.iter().for_each(|collector| site.signal(collector, Signal::SIGSTOP));
     let seen = collectors.iter().map(|collector| {
@@ -177,41 +178,54 @@ fn only_a_job_that_asked_is_run_again_on_silence_and_its_stale_attempt_is_killed
 }
 
 #[test]
-fn expired_samples_stay_expired_and_their_rollups_are_repaired() {
-    let mut site = Site::new(3, 1);
-    let hour = (now() as i64 / 3600 - 4) * 3600;
-    let old = frames(hour..hour + 600, &[(metric::LOAD_1.of_node(), 150)]);
-    upload(&site.on("c1"), credentials_in(&site.dir("n1")), &old).unwrap();
-    let (from, to) = (hour.to_string(), (hour + 600).to_string());
-    let read = |collector: &Cluster, options: &[&str]| {
-        collector.points(&[&["load1", "--from", &from, "--to", &to], options].concat())
+fn a_learner_takes_a_dead_voters_place_and_the_leader_can_be_removed() {
+    let mut site = Site::new(4, 1);
+    let id = site.occupy("n1");
+    let voters = |site: &Site| {
+        let (status, mut running) = (site.status("n1"), site.running('c'));
+        running.retain(|name| named(&status["collectors"], name)["voter"] == true);
+        running
     };
-    let is_whole = |collector: &Cluster| {
-        read(collector, &["--interval", "1s"]).iter().all(|(_, value)| value.is_some())
-    };
-    eventually("all three have them", || each_alone(&site, is_whole) == [true; 3]);
+    let dead = voters(&site).pop().unwrap();
+    site.kill(&dead);
+    eventually("the three that live all vote", || voters(&site).len() == 3);
+    site.start(&dead);
+    site.await_health();
 
-    site.kill("c3");
-    site.on("c1").ok(&["settings", "retention", "2h"]);
-    // A restart seals them, and runs expiry without waiting for its turn.
-    for collector in ["c1", "c2"] {
-        site.signal(collector, Signal::SIGTERM);
-        assert!(site.exited(collector));
-        site.start(collector);
-    }
-    let rolled_up = [(hour, Some(1.5)), (hour + 300, Some(1.5))];
-    eventually("they are rolled up", || {
-        read(&site.on("c1"), &[]) == rolled_up && !is_whole(&site.on("c1"))
-    });
+    let leader = site.leader();
+    site.on(&leader).ok(&["revoke", "collector", &leader]);
+    assert!(site.exited(&leader));
+    site.await_health();
+    site.scratch.write("go", "");
+    assert_eq!(
+        (&site.on("n1").finished(&id)["state"], site.starts("n1")),
+        (&"completed".into(), 1)
+    );
+}
+
+#[test]
+fn a_newcomer_says_that_it_lacks_samples_and_a_leaver_waits_for_it() {
+    let mut site = Site::new(1, 1);
+    let seconds = seconds_within(now(), let_seconds_pass(3.0));
+    site.kill("n1");
+    succeeded(site.enrolling("c2", &["join", &site.invite("c2", "c1", &["--role", "collector"])]));
+    site.kill("c1");
+    site.start("c2");
+    let series = site.on("c2").json(&["query", "load1"]);
+    assert!(series[0]["incomplete"].as_str().unwrap().contains("c1 does not answer"), "{series}");
 
     site.kill("c2");
-    fs::remove_dir_all(site.dir("c2").join("data")).unwrap();
-    ["c2", "c3"].iter().for_each(|collector| site.start(collector));
-    site.await_health();
-    let alone = each_alone(&site, |collector| {
-        (is_whole(collector), read(collector, &["--interval", "5m"]))
+    site.start("c1");
+    site.await_status("c1", "it leads", |status| status["quorum"] == true);
+    let mut revoke = site.on("c1").command(&["revoke", "collector", "c1"]).spawn().unwrap();
+    site.await_status("c1", "it is leaving", |status| {
+        named(&status["collectors"], "c1")["leaving"] == true
     });
-    assert_eq!(alone[..2], [(false, rolled_up.to_vec()), (false, rolled_up.to_vec())]);
+    revoke.kill().and_then(|()| revoke.wait()).unwrap();
+    site.stop("c1");
+    ["c2", "c1"].iter().for_each(|collector| site.start(collector));
+    assert!(site.exited("c1"));
+    assert_eq!(site.on("c2").amiss("n1", &seconds), [0; 0]);
 }
 
 #[test]

@@ -97,7 +97,7 @@ impl Site {
 
     /// Has `host` invite the machine, which joins and starts.
     pub(crate) fn add(&mut self, machine: &str, host: &str, options: &[&str]) {
-        self.configure(machine, "[agent]\ncpus = 4\nallow_root_jobs = true\n");
+        self.configure(machine, "[agent]\ncpus = \"4\"\nallow_root_jobs = true\n");
         succeeded(self.enrolling(machine, &["join", &self.invite(machine, host, options)]));
         self.start(machine);
     }
@@ -139,6 +139,11 @@ impl Site {
         signal(self.daemons[machine].id(), kind);
     }
 
+    pub(crate) fn stop(&mut self, machine: &str) {
+        self.signal(machine, Signal::SIGTERM);
+        assert!(self.exited(machine));
+    }
+
     /// Waits for the daemon to exit, and returns whether it did so with success.
     pub(crate) fn exited(&mut self, machine: &str) -> bool {
         let mut daemon = self.daemons.remove(machine).unwrap();
@@ -171,8 +176,9 @@ impl Site {
                     node["state"] == "up" && node["spool_samples"] == 0
                 };
                 let has_copied = |one: &String| {
-                    named(&status["collectors"], one)["replication_lag_seconds"].as_f64()
-                        < Some(5.0)
+                    named(&status["collectors"], one)["replication_lag_seconds"]
+                        .as_f64()
+                        .is_some_and(|lag| lag < 5.0)
                 };
                 status["quorum"] == true
                     && (collectors.len() < 3 || status["survives_failure"] == true)

@@ -170,6 +170,12 @@ fn a_revoked_or_replaced_node_is_shut_out() {
     }
     site.await_health();
     assert_eq!(number(&c1.finished(&c1.submit(&["--on", "n2"], "true"))["exit_code"]), 0.0);
+
+    // As a workstation, it has none of its former trust even before it says what it is.
+    site.kill("n2");
+    let invitation = site.invite("n2", "c1", &["--replace", "--role", "workstation"]);
+    succeeded(site.enrolling("n2", &["join", &invitation]));
+    c1.refuses("submit --on n2 -- true", 1, "there is no node n2");
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn miscount(
     world: &mut World,
     collector: usize,
     node: usize,
-    truth: &BTreeMap<i64, u32>,
+    truth: &BTreeMap<i64, (u32, u32)>,
 ) -> Option<String> {
     let (name, seconds): (_, Vec<i64>) =
         (world.hosts[node].name.clone(), truth.keys().copied().collect());
@@ -70,11 +70,9 @@ fn miscount(
         let points: BTreeMap<i64, Option<f64>> = series[0].points.iter().copied().collect();
         run.iter().find_map(|second| {
             let (found, taken) =
-                (points.get(second).copied().flatten().unwrap_or(0.0) as u32, truth[second]);
-            // A clock that went back may repeat a second whose samples are not in the ledger.
-            let may_have_more =
-                world.has_lost_a_node || world.hosts[node].samples.get(second) != Some(&taken);
-            let is_right = found == taken || (found > taken && may_have_more);
+                (points.get(second).copied().flatten().unwrap_or(0.0) as u32, truth[second].0);
+            // A clock that went back may have repeated the second since `truth` was copied.
+            let is_right = (taken..=world.hosts[node].samples[second].1).contains(&found);
             (!is_right).then(|| {
                 format!(
                     "{} has {found} of the {taken} samples that {name} took at {second}",
@@ -124,8 +122,9 @@ fn check_jobs(world: &mut World) {
             None | Some(Err(Refusal::Unavailable(_))) => {}
             Some(other) => panic!("{name} was answered with {other:?}"),
         }
-        for (_, _, state, _) in records {
-            let was_lost = *state == JobState::NodeFail && world.has_lost_a_node;
+        for (_, _, state, nodes) in records {
+            let was_lost = *state == JobState::NodeFail
+                && world.hosts.iter().any(|host| host.was_wiped && nodes.contains(&host.name));
             assert!(
                 was_lost || (*state, started) == (JobState::Completed, 1),
                 "{name} is {state} after {started} starts"

@@ -43,9 +43,10 @@ pub(crate) struct Host {
     pub(crate) frozen_ms: Option<u64>,
     pub(crate) skew_ms: i64,
     disk: RandomId,
+    pub(crate) was_wiped: bool,
     pub(crate) keepers: Arc<Keepers>,
-    /// How many samples it took in each second of its own clock, since it last lost its disk.
-    pub(crate) samples: BTreeMap<i64, u32>,
+    /// How many samples it took in each second of its own clock: since it last lost its disk, and ever.
+    pub(crate) samples: BTreeMap<i64, (u32, u32)>,
 }
 
 pub(crate) struct World {
@@ -57,7 +58,7 @@ pub(crate) struct World {
     pub(crate) now_ms: u64,
     /// Each submission's name, and what its submitter was told, once they have been.
     pub(crate) submissions: Arc<Mutex<BTreeMap<String, Option<Answer>>>>,
-    pub(crate) has_lost_a_node: bool,
+
     declared: Declared,
     _scratch: tempfile::TempDir,
 }
@@ -97,6 +98,7 @@ impl World {
             frozen_ms: None,
             skew_ms: 0,
             disk: RandomId::generate(),
+            was_wiped: false,
             keepers: Arc::default(),
             samples: BTreeMap::new(),
         });
@@ -105,7 +107,7 @@ impl World {
             let (address, enrolment) = (network::address(host).into(), Revision::default());
             (
                 hosts[host].name.clone(),
-                Collector { enrolment, address, url: String::new(), leaving: false },
+                Collector { enrolment, address, url: String::new(), leaving: None },
             )
         };
         let nodes = hosts[collectors..].iter().map(|host| host.name.clone()).collect();
@@ -121,7 +123,7 @@ impl World {
             collectors,
             now_ms: 0,
             submissions: Arc::default(),
-            has_lost_a_node: false,
+
             _scratch: scratch,
         };
         world.enrol();
@@ -241,9 +243,10 @@ impl World {
         } else {
             "spool"
         }));
-        (host.disk, host.samples) = (RandomId::generate(), BTreeMap::new());
+        host.disk = RandomId::generate();
+        host.samples.values_mut().for_each(|(surely, _)| *surely = 0);
         host.keepers.lose_disk();
-        self.has_lost_a_node |= number >= self.collectors;
+        host.was_wiped = true;
     }
 
     pub(crate) fn thaw(&mut self, host: usize) {
@@ -270,7 +273,8 @@ impl World {
             let frame = encoder.encode(Sample { second, clock_ms: self.now_ms as i64, values });
             tether.spool().append(frame, Digest { taken_at_ms, ..Digest::default() });
             if std::mem::replace(has_baseline, true) {
-                *host.samples.entry(second).or_default() += 1;
+                let (surely, ever) = host.samples.entry(second).or_default();
+                (*surely, *ever) = (*surely + 1, *ever + 1);
             }
         }
     }

@@ -10,6 +10,7 @@ mod pulse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anthill_protocol::link::{self, Endpoint};
@@ -69,14 +70,15 @@ pub struct Mesh {
     links: watch::Sender<BTreeMap<Name, Connection>>,
     own_report: Mutex<Report>,
     heard: Mutex<BTreeMap<Name, Heard>>,
+    is_shut_out: AtomicBool,
     gossip: Gossip,
     live: Live,
 }
 
 impl Mesh {
     pub fn new(endpoint: Arc<Endpoint>, settings: watch::Receiver<Arc<Settings>>) -> Arc<Self> {
-        let (links, own_report, heard, gossip, live) = Default::default();
-        Arc::new(Self { endpoint, settings, links, own_report, heard, gossip, live })
+        let (links, own_report, heard, is_shut_out, gossip, live) = Default::default();
+        Arc::new(Self { endpoint, settings, links, own_report, heard, is_shut_out, gossip, live })
     }
 
     pub fn us(&self) -> &Name {
@@ -128,6 +130,11 @@ impl Mesh {
                 return std::future::pending().await;
             }
         }
+    }
+
+    /// Whether a peer has told us that we have been revoked.
+    pub fn is_shut_out(&self) -> bool {
+        self.is_shut_out.load(Ordering::Relaxed)
     }
 
     /// Whether gossip, or our own link, says so.

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anthill_protocol::link::{self, LinkError};
@@ -40,6 +41,8 @@ pub struct Report {
     pub vote: Option<Vote>,
     pub(crate) trusted_second: i64,
     pub(crate) floor: i64,
+    /// The peers with which it has compared all its samples since it last lost any.
+    pub(crate) compared_with: BTreeSet<Name>,
 }
 
 /// A collector's part in the decisions.
@@ -153,6 +156,7 @@ impl Mesh {
         loop {
             let since = Instant::now();
             let Err(error) = self.link_once(peer).await;
+            self.is_shut_out.fetch_or(error.is_revocation(), Ordering::Relaxed);
             if error.to_string() != last_complaint {
                 last_complaint = error.to_string();
                 tracing::warn!(%peer, %error, "no link to a collector");

@@ -159,6 +159,9 @@ impl Endpoint {
     pub async fn renew(&self, certificate: Bytes, dir: &Path) -> Result<(), LinkError> {
         let Credentials { authority, key, .. } = self.credentials();
         let (renewed, dir) = (Credentials::new(authority, certificate, key)?, dir.to_owned());
+        if renewed.expires_at() < jiff::Timestamp::now() {
+            return Err(tls_error("the new certificate has expired already, so a clock is wrong"));
+        }
         let client = client(&renewed)?;
         let to_save = renewed.clone();
         off_thread(move || to_save.save(&dir)).await?;

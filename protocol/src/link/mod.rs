@@ -11,7 +11,7 @@ mod joining;
 
 use std::net::SocketAddr;
 
-use quinn::Connection;
+use quinn::{Connection, ConnectionError, VarInt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -25,6 +25,9 @@ pub use socket2::Type as SocketType;
 use crate::Address;
 use crate::codec::DecodeError;
 use crate::disk::FileError;
+
+/// The code with which a collector closes the connection of a machine that no longer belongs.
+pub const REVOKED: VarInt = VarInt::from_u32(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
@@ -53,6 +56,10 @@ pub enum LinkError {
 }
 
 impl LinkError {
+    pub fn is_revocation(&self) -> bool {
+        matches!(self, Self::Connection(ConnectionError::ApplicationClosed(close)) if close.error_code == REVOKED)
+    }
+
     /// A stream's error says only that its connection is gone. The connection knows why.
     pub fn explained_by(self, connection: &Connection) -> Self {
         connection.close_reason().map_or(self, Self::from)

@@ -38,7 +38,7 @@ pub(super) struct Mandate {
 pub(super) type Members = Membership<MemberId, BasicNode>;
 
 /// The members that the reports come from.
-pub(super) fn reporting(reports: &BTreeMap<Name, Report>) -> BTreeSet<MemberId> {
+fn reporting(reports: &BTreeMap<Name, Report>) -> BTreeSet<MemberId> {
     reports.values().filter_map(|report| Some(report.vote?.member)).collect()
 }
 

@@ -12,6 +12,8 @@ use anthill_protocol::disk::{self, At, FileError};
 use anthill_protocol::{Name, RandomId, codec};
 use openraft::{BasicNode, EntryPayload, LogId, Membership, StoredMembership};
 
+use tokio::sync::watch;
+
 use super::log::Log;
 use super::machine::{Machine, Meta, Saved};
 use super::{Committed, MemberId};
@@ -26,7 +28,7 @@ fn dir(data: &Path) -> PathBuf {
 }
 
 pub(crate) fn exists(data: &Path) -> bool {
-    dir(data).join(MEMBER).exists()
+    [MEMBER, LOG, SNAPSHOT].iter().all(|part| dir(data).join(part).exists())
 }
 
 fn remove(dir: &Path) -> disk::Result<()> {
@@ -77,7 +79,8 @@ pub(super) fn open(
             disk::save(&dir.join(MEMBER), &member).map(|()| member)?
         }
     };
-    Ok((member, Log::open(&dir.join(LOG))?, Machine::open(dir.join(SNAPSHOT), committed)?))
+    let machine = Machine::open(dir.join(SNAPSHOT), committed)?;
+    Ok((member, Log::open(&dir.join(LOG), machine.in_file())?, machine))
 }
 
 /// The snapshot with all of the log. An entry that we never saw committed may have been.
@@ -87,7 +90,7 @@ pub(crate) fn last_known_state(data: &Path) -> disk::Result<State> {
     let mut state: State =
         codec::decode(&state).map_err(|error| FileError::damaged(&path, error))?;
     let first = meta.last_log_id.map_or(0, |id| id.index + 1);
-    for entry in Log::open(&log)?.entries(first, u64::MAX).at(&log)? {
+    for entry in Log::open(&log, watch::channel(None).1)?.entries(first, u64::MAX).at(&log)? {
         if let EntryPayload::Normal(proposal) = entry.payload {
             let _ = state.apply(entry.log_id.index, proposal);
         }

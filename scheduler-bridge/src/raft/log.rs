@@ -18,6 +18,7 @@ use raft_log::api::raft_log_writer::RaftLogWriter;
 use raft_log::codeq::{Decode, Encode};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
 use super::{MemberId, Types, wait_for_room};
 
@@ -70,20 +71,29 @@ impl raft_log::Types for Layout {
 }
 
 #[derive(Clone)]
-pub(super) struct Log(Arc<Mutex<RaftLog<Layout>>>, PathBuf);
+pub(super) struct Log {
+    log: Arc<Mutex<RaftLog<Layout>>>,
+    dir: PathBuf,
+    /// The last index in the snapshot's file.
+    in_snapshot: watch::Receiver<Option<u64>>,
+}
 
 fn write_failed(error: io::Error) -> StorageError<MemberId> {
     StorageIOError::write_logs(&error).into()
 }
 
 impl Log {
-    pub(super) fn open(dir: &Path) -> disk::Result<Self> {
+    pub(super) fn open(
+        dir: &Path,
+        in_snapshot: watch::Receiver<Option<u64>>,
+    ) -> disk::Result<Self> {
         disk::create_dir(dir, 0o700)?;
         let mut config = raft_log::Config::new(dir.display());
         config.log_cache_capacity = Some(16 << 20);
         config.wal.chunk_max_size = Some(16 << 20);
         config.wal.read_buffer_size = Some(1 << 20);
-        Ok(Self(Arc::new(RaftLog::open(Arc::new(config)).at(dir)?.into()), dir.into()))
+        let log = Arc::new(RaftLog::open(Arc::new(config)).at(dir)?.into());
+        Ok(Self { log, dir: dir.into(), in_snapshot })
     }
 
     /// Makes a change of about so many bytes, and waits until it is on disk.
@@ -92,8 +102,8 @@ impl Log {
         bytes: usize,
         change: impl FnOnce(&mut RaftLog<Layout>) -> io::Result<T> + Send + 'static,
     ) -> Stored<()> {
-        wait_for_room(&self.1, bytes).await;
-        let log = self.0.clone();
+        wait_for_room(&self.dir, bytes).await;
+        let log = self.log.clone();
         let write = move || {
             let (done, flushed) = mpsc::channel();
             let done = OnFlush(Box::new(move |result| drop(done.send(result))));
@@ -107,7 +117,7 @@ impl Log {
 
     /// `to` is exclusive.
     pub(super) fn entries(&self, from: u64, to: u64) -> io::Result<Vec<Entry<Types>>> {
-        let log = self.0.lock();
+        let log = self.log.lock();
         let entries = log.read(from, to.max(from)).map(|entry| {
             let (Packed(log_id), payload) = entry?;
             Ok(Entry { log_id, payload: codec::decode(&payload).map_err(io::Error::other)? })
@@ -138,7 +148,7 @@ impl RaftLogReader<Types> for Log {
     async fn limited_get_log_entries(&mut self, from: u64, to: u64) -> Stored<Vec<Entry<Types>>> {
         let mut bytes = 0;
         let count = self
-            .0
+            .log
             .lock()
             .read(from, to.max(from))
             .take_while(|entry| {
@@ -155,7 +165,7 @@ impl RaftLogStorage<Types> for Log {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> Stored<LogState<Types>> {
-        let log = self.0.lock();
+        let log = self.log.lock();
         let [last_purged_log_id, last] =
             [log.log_state().purged(), log.log_state().last()].map(|id| id.map(|id| id.0));
         Ok(LogState { last_purged_log_id, last_log_id: last.max(last_purged_log_id) })
@@ -171,14 +181,14 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn read_vote(&mut self) -> Stored<Option<Vote<MemberId>>> {
-        Ok(self.0.lock().log_state().vote().map(|vote| vote.0))
+        Ok(self.log.lock().log_state().vote().map(|vote| vote.0))
     }
 
     /// Not synced: it only lets a collector that restarts without a quorum show what it knew.
     async fn save_committed(&mut self, committed: Option<LogId<MemberId>>) -> Stored<()> {
-        let mut log = self.0.lock();
+        let mut log = self.log.lock();
         let news = committed.filter(|id| log.log_state().committed().is_none_or(|old| old.0 < *id));
-        match news.filter(|_| anthill_collector::has_room(&self.1, 0)) {
+        match news.filter(|_| anthill_collector::has_room(&self.dir, 0)) {
             Some(id) => {
                 log.commit(Packed(id)).and_then(|_| log.flush(false, None)).map_err(write_failed)
             }
@@ -187,7 +197,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn read_committed(&mut self) -> Stored<Option<LogId<MemberId>>> {
-        Ok(self.0.lock().log_state().committed().map(|id| id.0))
+        Ok(self.log.lock().log_state().committed().map(|id| id.0))
     }
 
     async fn append<I>(&mut self, entries: I, flushed: LogFlushed<Types>) -> Stored<()>
@@ -212,7 +222,12 @@ impl RaftLogStorage<Types> for Log {
         .await
     }
 
+    /// openraft purges while the leader's snapshot is still being saved. A crash between the two
+    /// would leave neither.
     async fn purge(&mut self, through: LogId<MemberId>) -> Stored<()> {
+        let saved =
+            self.in_snapshot.wait_for(|saved| *saved >= Some(through.index)).await.map(drop);
+        saved.map_err(|stopped| write_failed(io::Error::other(stopped)))?;
         self.write(0, move |log| log.purge(Packed(through))).await
     }
 }

@@ -14,6 +14,7 @@ use openraft::{
     StorageError, StorageIOError, StoredMembership,
 };
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use super::{Committed, MemberId, Types, wait_for_room};
 use crate::state::{Decided, Reply, State};
@@ -29,9 +30,11 @@ pub(super) struct Machine {
     committed: Arc<Committed>,
     applied: Option<LogId<MemberId>>,
     members: Members,
-    /// The last entry in the snapshot file, held while that is written.
-    saved: Arc<Mutex<Option<LogId<MemberId>>>>,
+    saved: InFile,
 }
+
+/// The last index in the snapshot file. The lock is held while that is written.
+type InFile = Arc<Mutex<watch::Sender<Option<u64>>>>;
 
 fn snapshot_failed(error: impl std::error::Error + 'static) -> StorageError<MemberId> {
     StorageIOError::write_snapshot(None, &error).into()
@@ -42,17 +45,13 @@ fn into_snapshot((meta, state): Saved) -> Snapshot<Types> {
 }
 
 /// A snapshot of ours that is finished late must not replace a newer one from the leader.
-async fn save(
-    path: PathBuf,
-    in_file: Arc<Mutex<Option<LogId<MemberId>>>>,
-    saved: Saved,
-) -> Stored<()> {
+async fn save(path: PathBuf, in_file: InFile, saved: Saved) -> Stored<()> {
     wait_for_room(path.parent().unwrap_or(&path), saved.1.len()).await;
     let write = move || {
-        let mut in_file = in_file.lock();
-        if saved.0.last_log_id >= *in_file {
+        let (in_file, index) = (in_file.lock(), saved.0.last_log_id.map(|id| id.index));
+        if index >= *in_file.borrow() {
             disk::save(&path, &saved)?;
-            *in_file = saved.0.last_log_id;
+            in_file.send_replace(index);
         }
         disk::Result::Ok(())
     };
@@ -73,7 +72,12 @@ impl Machine {
                 .restore(&saved)
                 .map_err(|error| disk::FileError::damaged(&machine.path, error))?;
         }
+        machine.saved.lock().send_replace(machine.applied.map(|id| id.index));
         Ok(machine)
+    }
+
+    pub(super) fn in_file(&self) -> watch::Receiver<Option<u64>> {
+        self.saved.lock().subscribe()
     }
 
     fn restore(&mut self, (meta, state): &Saved) -> io::Result<()> {
@@ -148,7 +152,7 @@ impl RaftStateMachine<Types> for Machine {
 pub(super) struct Builder {
     path: PathBuf,
     meta: Meta,
-    saved: Arc<Mutex<Option<LogId<MemberId>>>>,
+    saved: InFile,
     state: Arc<State>,
 }
 

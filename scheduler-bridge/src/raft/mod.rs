@@ -135,7 +135,9 @@ mod tests {
         impl StoreBuilder<Types, log::Log, machine::Machine, tempfile::TempDir> for Stores {
             async fn build(&self) -> Result<Built, openraft::StorageError<MemberId>> {
                 let dir = tempfile::tempdir().unwrap();
-                let log = log::Log::open(&dir.path().join("log")).unwrap();
+                // The cases purge without making snapshots.
+                let log = log::Log::open(&dir.path().join("log"), watch::channel(Some(u64::MAX)).1)
+                    .unwrap();
                 let machine = machine::Machine::open(
                     dir.path().join("snapshot"),
                     Committed::new(Settings::default(), None),
@@ -156,5 +158,20 @@ mod tests {
             apply_multiple
         }
         Suite::transfer_snapshot(&Stores).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn the_log_is_not_purged_past_the_snapshot_that_is_on_disk() {
+        use openraft::storage::RaftLogStorage;
+        let (dir, (saved, in_snapshot)) = (tempfile::tempdir().unwrap(), watch::channel(Some(6)));
+        let mut log = log::Log::open(dir.path(), in_snapshot).unwrap();
+        let through = openraft::LogId { index: 7, ..Default::default() };
+        assert!(
+            tokio::time::timeout(Duration::from_millis(200), log.purge(through)).await.is_err()
+        );
+        assert_eq!(log.get_log_state().await.unwrap().last_purged_log_id, None);
+        saved.send_replace(Some(7));
+        log.purge(through).await.unwrap();
+        assert_eq!(log.get_log_state().await.unwrap().last_purged_log_id, Some(through));
     }
 }

@@ -8,11 +8,11 @@ use std::time::Duration;
 
 use anthill_collector::Report;
 use anthill_protocol::Name;
-use anthill_protocol::settings::Settings;
+use anthill_protocol::settings::{Leaving, Settings};
 use openraft::{BasicNode, ChangeMembers};
 use tokio::time::{sleep, timeout};
 
-use super::election::{Members, is_majority, reporting};
+use super::election::{Members, is_majority};
 use super::{Decisions, MemberId};
 use crate::amendment::Amendment;
 use crate::state::Decision;
@@ -95,18 +95,20 @@ impl Decisions {
         let votes = |name: &Name| members.voter_ids().any(|id| current.get(&id) == Some(&name));
         let has_handed_over = |leaver: &Name| {
             let has_copied = |report: &Report| {
-                report.lag_ms.is_some_and(|(under, _)| under == settings.placement())
+                report.links.contains(leaver)
+                    && report.lag_ms.is_some_and(|(under, _)| under == settings.placement())
             };
-            !self.mesh.is_alive(leaver)
-                || settings.staying().filter_map(|name| reports.get(name)).all(has_copied)
+            settings.collectors[leaver].leaving == Some(Leaving::Dead)
+                || settings.staying().all(|name| reports.get(name).is_some_and(has_copied))
         };
-        let mut leavers = settings.collectors.iter().filter(|(_, collector)| collector.leaving);
+        let mut leavers =
+            settings.collectors.iter().filter(|(_, collector)| collector.leaving.is_some());
         leavers
             .find(|(name, _)| !votes(name) && has_handed_over(name))
             .map(|(name, _)| Step::Left(name.clone()))
     }
 
-    /// Voters stay voters while they live. A learner that has caught up takes a dead one's place.
+    /// Voters stay voters while they live and can write. If not, a learner takes their place.
     fn best_voters(
         &self,
         settings: &Settings,
@@ -126,11 +128,13 @@ impl Decisions {
             |name: &Name| reports.get(name).is_some_and(|report| report.problem.is_none());
         let mut candidates: Vec<_> = (current.iter())
             .filter(|&(&id, name)| {
-                !settings.collectors[*name].leaving
+                settings.collectors[*name].leaving.is_none()
                     && (is_voter(id) || is_caught_up(id) && can_write(name))
             })
             .map(|(&id, name)| {
-                (id != self.member, !self.mesh.is_alive(name), !is_voter(id), name, id)
+                let is_out =
+                    !self.mesh.is_alive(name) || reports.contains_key(*name) && !can_write(name);
+                (is_out, id != self.member, !is_voter(id), !is_caught_up(id), name, id)
             })
             .collect();
         candidates.sort_unstable();
@@ -138,6 +142,7 @@ impl Decisions {
         let wanted = voter_count(settings.staying().count());
         let count = voter_count(candidates.len()).max(wanted.min(members.voter_ids().count()));
         let voters = candidates.get(..count)?.iter().map(|&(.., id)| id).collect();
-        is_majority(&voters, &reporting(reports)).then_some(voters)
+        let able = current.iter().filter(|(_, name)| can_write(name)).map(|(&id, _)| id);
+        is_majority(&voters, &able.collect()).then_some(voters)
     }
 }
