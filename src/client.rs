@@ -151,17 +151,22 @@ impl Client {
         let cluster = match &self.site {
             Site::Local(cluster) => cluster,
             Site::Enrolled(machine) => {
-                let daemon = if machine.dir(Daemon::Agent).exists() {
-                    Daemon::Agent
-                } else {
-                    Daemon::Collector
+                let daemons = [Daemon::Agent, Daemon::Collector].into_iter();
+                let daemon =
+                    daemons.min_by_key(|&one| (!machine.runs(one), !machine.dir(one).exists()));
+                let (runs, name) =
+                    daemon.map_or((false, ""), |one| (machine.runs(one), one.name()));
+                return match (machine.has_systemd(), runs) {
+                    (true, _) => format!(
+                        "this machine's {name} does not answer; see `systemctl status anthill-{name}`"
+                    ),
+                    (false, true) => {
+                        format!("this machine's {name} is running, but does not answer")
+                    }
+                    (false, false) => format!(
+                        "this machine's {name} does not answer, because `anthill {name}` is not running"
+                    ),
                 };
-                let how = if machine.has_systemd() {
-                    "see `systemctl status anthill-"
-                } else {
-                    "start it with `anthill "
-                };
-                return format!("this machine's {0} does not answer; {how}{0}`", daemon.name());
             }
         };
         let dir = cluster.dir().display();

@@ -16,6 +16,7 @@ use anthill_protocol::request::{Answer, Refusal};
 use anthill_protocol::settings::{self, Roster};
 use anthill_protocol::{Address, Name, disk};
 use bytes::Bytes;
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use quinn::{Connection, RecvStream};
 use tokio::sync::watch;
@@ -115,6 +116,9 @@ impl Tether {
                 None => self.choose(ranked, true).await,
             };
             let why = match line {
+                Err(_) if self.endpoint.credentials().expires_at() < Timestamp::now() => {
+                    "its certificate has expired; join again with `anthill invite --replace`".into()
+                }
                 Err(why) => why,
                 Ok(line) => {
                     let (since, connection) = (Instant::now(), line.connection.clone());

@@ -15,6 +15,8 @@ pub struct Settings {
     pub revision: Revision,
     pub collectors: BTreeMap<Name, Collector>,
     pub nodes: BTreeMap<Name, Node>,
+    /// Nodes that are no longer enrolled, whose history can still be read.
+    pub former_nodes: BTreeSet<Name>,
     pub invitations: BTreeMap<Revision, Invitation>,
     pub admins: BTreeSet<String>,
     pub policy: Policy,
@@ -95,7 +97,8 @@ pub enum Setting {
 pub enum Change {
     Invite {
         name: Name,
-        role: Role,
+        /// Without one, a node, or what the node that it replaces is.
+        role: Option<Role>,
         hosts: Option<BTreeSet<Name>>,
         replaces: bool,
         lifetime_seconds: Option<u64>,

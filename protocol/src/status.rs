@@ -36,7 +36,7 @@ pub struct CollectorStatus {
     pub problem: Option<String>,
     /// It has all the history that its peers had for it this long ago. Unknown until it first has.
     pub replication_lag_seconds: Option<f64>,
-    /// How many of the leader's decisions it has yet to apply.
+    /// How many decisions it is behind the furthest collector in reach.
     pub decisions_behind: Option<u64>,
     pub disk_bytes: Option<u64>,
     pub disk_budget_bytes: Option<u64>,

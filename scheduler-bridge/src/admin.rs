@@ -32,16 +32,16 @@ fn describe(order: &Administration) -> String {
     let lasting =
         |name, seconds: &u64| format!("set {name} to {}", format_duration(*seconds as f64));
     match change {
-        Change::Invite { name, role, hosts: Some(hosts), .. } => {
-            format!(
-                "made the credential {name} for {}",
-                format_count(hosts.len() as u64, &role.to_string())
-            )
+        Change::Invite { name, role, hosts, replaces, .. } => {
+            match (role.unwrap_or(Role::Node), hosts) {
+                (role, Some(hosts)) => format!(
+                    "made the credential {name} for {}",
+                    format_count(hosts.len() as u64, &role.to_string())
+                ),
+                (role, None) if *replaces => format!("invited a {role} to replace {name}"),
+                (role, None) => format!("invited {name} as a {role}"),
+            }
         }
-        Change::Invite { name, role, replaces: true, .. } => {
-            format!("invited a {role} to replace {name}")
-        }
-        Change::Invite { name, role, .. } => format!("invited {name} as a {role}"),
         Change::RevokeNode(name) => format!("revoked the node {name}"),
         Change::RevokeCollector(name, Leaving::HandingOver) => {
             format!("revoked the collector {name}")
@@ -101,6 +101,10 @@ impl Bridge {
         Ok(actions.split_off(actions.len().saturating_sub(limit)))
     }
 
+    pub(crate) fn is_in_reach(&self, collector: &Name) -> bool {
+        self.mesh().reports().contains_key(collector)
+    }
+
     fn vet(&self, caller: &Caller, order: &Administration) -> Result<(), Refusal> {
         use Change::{Invite, RevokeCollector, RevokeInvitation, RevokeNode};
         let invalid = |why: String| Err(Refusal::Invalid(why));
@@ -117,12 +121,12 @@ impl Bridge {
             {
                 invalid("a local cluster has the machines that `anthill up` gives it; `anthill init` makes one that others can join".into())
             }
-            Administration::Change(Invite { role: Role::Collector, .. }) if !caller.is_collectors_root => {
+            Administration::Change(Invite { role: Some(Role::Collector), .. }) if !caller.is_collectors_root => {
                 forbidden("a collector gets the cluster's keys, so only root on a collector's machine may invite one")
             }
             // It would be shut out while it still votes, perhaps alone.
-            Administration::Change(Invite { role: Role::Collector, replaces: true, name, .. })
-                if self.mesh().is_alive(name) =>
+            Administration::Change(Invite { role: Some(Role::Collector), replaces: true, name, .. })
+                if self.is_in_reach(name) =>
             {
                 invalid(format!("{name} is running; stop it first, or add another collector and revoke this one"))
             }
@@ -138,8 +142,21 @@ impl Bridge {
         mut order: Administration,
     ) -> Result<String, Refusal> {
         self.vet(caller, &order)?;
-        if let Administration::Change(Change::RevokeCollector(name, how)) = &mut order {
-            *how = if self.mesh().is_alive(name) { Leaving::HandingOver } else { Leaving::Dead };
+        match &mut order {
+            Administration::Change(Change::RevokeCollector(name, how)) => {
+                *how =
+                    if self.mesh().is_alive(name) { Leaving::HandingOver } else { Leaving::Dead };
+            }
+            // Reinstalling a workstation must not make it a node that vouches.
+            Administration::Change(Change::Invite {
+                name,
+                role: role @ None,
+                replaces: true,
+                ..
+            }) => {
+                *role = self.settings().nodes.get(name).map(|node| node.role);
+            }
+            _ => {}
         }
         let action = Some(caller.action(id, describe(&order)));
         let decision = match order.clone() {
@@ -149,7 +166,7 @@ impl Bridge {
         let decided = self.decisions.decide(decision, action).await?;
         match order {
             Administration::Change(Change::Invite { name, role, hosts, .. }) => {
-                self.ticket(&name, role, hosts.is_some(), decided.revision)
+                self.ticket(&name, role.unwrap_or(Role::Node), hosts.is_some(), decided.revision)
             }
             _ => Ok(String::new()),
         }

@@ -67,11 +67,17 @@ fn check_vacant(settings: &Settings, name: &Name, role: Role) -> Result<(), Refu
 fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Result<(), Refusal> {
     match change {
         Change::Invite { name, role, hosts, replaces, lifetime_seconds } => {
+            let role = role.unwrap_or(Role::Node);
             ensure(role != Role::Guest, || "a machine cannot be enrolled as a guest".into())?;
             ensure(hosts.is_none() || role != Role::Collector, || {
                 "a collector needs a disk, so it cannot join by a list of hosts".into()
             })?;
-            if hosts.is_none() && !replaces {
+            if replaces {
+                let kind = if role == Role::Collector { "collector" } else { "node" };
+                ensure(check_vacant(settings, &name, role).is_err(), || {
+                    format!("there is no {kind} {name} to replace")
+                })?;
+            } else if hosts.is_none() {
                 check_vacant(settings, &name, role)?;
             }
             let lifetime =
@@ -170,6 +176,9 @@ fn enrol(
     };
     match &invitation.hosts {
         Some(hosts) if hosts.contains(&name) => {}
+        Some(_) if settings.former_nodes.contains(&name) => {
+            return forbidden(format!("{name} has been revoked"));
+        }
         Some(_) => return forbidden(format!("{name} is not among the credential's hosts")),
         None if name != invitation.name => {
             return forbidden(format!("the invitation is for {}, not {name}", invitation.name));

@@ -174,12 +174,10 @@ impl Bridge {
         }
     }
 
-    /// Completes when we have left. The decision that says so also shuts us out, so as a rule we
-    /// know it only by being refused.
-    pub(crate) async fn await_leaving(&self) -> BridgeError {
-        let is_leaving =
-            || self.settings().collectors.get(self.us()).is_some_and(|us| us.leaving.is_some());
-        while !(is_leaving() && self.mesh().is_shut_out()) {
+    /// Completes when a peer refuses us: we have left, been replaced, or been left behind by a
+    /// recovery. The decision that says so also shuts us out, so as a rule this is how we hear.
+    pub(crate) async fn await_dismissal(&self) -> BridgeError {
+        while !self.mesh().is_shut_out() {
             sleep(STANDING_EVERY).await;
         }
         BridgeError::Removed(self.us().clone())

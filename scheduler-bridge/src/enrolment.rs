@@ -89,7 +89,7 @@ impl Bridge {
                 let role = state.settings.invitations.get(&invitation).map(|one| one.role);
                 if role == Some(Role::Collector)
                     && state.settings.collectors.contains_key(&name)
-                    && self.mesh().is_alive(&name)
+                    && self.is_in_reach(&name)
                 {
                     return forbidden(format!("the collector {name} is running; stop it first"));
                 }

@@ -35,8 +35,10 @@ pub(crate) fn settings(dir: &Path) -> disk::Result<Settings> {
 
 /// Where others reach the collector.
 pub fn address(dir: &Path, name: &Name, declared: Option<&Declared>) -> Result<Address> {
-    let mut collectors =
-        declared.map_or(settings(dir)?.collectors, |declared| declared.collectors.clone());
+    let mut collectors = match declared {
+        Some(declared) => declared.collectors.clone(),
+        None => settings(dir).map_err(BridgeError::Settings)?.collectors,
+    };
     Ok(collectors.remove(name).ok_or(BridgeError::Removed(name.clone()))?.address)
 }
 

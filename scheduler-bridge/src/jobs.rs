@@ -178,9 +178,10 @@ impl Bridge {
             Some(id) => Some(self.record(caller, id).await?),
             None => None,
         };
+        let settings = self.settings();
         let mut nodes: Vec<Name> = match &job {
             Some(job) => job.nodes.clone(),
-            None => self.settings().nodes.keys().cloned().collect(),
+            None => settings.nodes.keys().chain(&settings.former_nodes).cloned().collect(),
         };
         if let Some(node) = &query.node {
             nodes.retain(|name| name == node);
@@ -192,6 +193,11 @@ impl Bridge {
                 None => return Err(Refusal::NoSuchNode(node.clone())),
             }
         }
-        self.history.query(&query, &nodes, job.as_ref()).await
+        let mut series = self.history.query(&query, &nodes, job.as_ref()).await?;
+        if job.is_none() && query.node.is_none() {
+            let has_samples = |one: &Series| one.points.iter().any(|(_, value)| value.is_some());
+            series.retain(|one| settings.nodes.contains_key(&one.node) || has_samples(one));
+        }
+        Ok(series)
     }
 }

@@ -65,6 +65,12 @@ pub enum BridgeError {
     History(#[from] HistoryError),
     #[error(transparent)]
     Link(#[from] LinkError),
+    #[error(
+        "{0}; if that is damaged, delete the folder data/raft, and it is copied from the other collectors"
+    )]
+    Unopened(String),
+    #[error("{0}; if that is damaged, join again with `anthill invite --replace`")]
+    Settings(FileError),
     #[error("the queue's log failed: {0}")]
     Raft(String),
     #[error("{0} has been removed from the cluster, and needs a new invitation to come back")]
@@ -152,7 +158,7 @@ impl Bridge {
             },
             failure = self.decisions.run() => failure,
             failure = self.follow_settings() => failure,
-            failure = self.await_leaving() => failure,
+            failure = self.await_dismissal() => failure,
             never = self.accept_connections() => match never {},
             never = self.keep_standing() => match never {},
             never = self.renew_own_certificate() => match never {},

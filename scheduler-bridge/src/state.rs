@@ -109,7 +109,10 @@ impl State {
         effects: &mut Vec<Effect>,
     ) -> anthill_scheduler::Reply {
         let Self { scheduler, settings, declared, .. } = self;
-        let mut events = Vec::new();
+        let (mut events, mut before) = (Vec::new(), Vec::new());
+        if !matches!(decision, Decision::Queue(_)) {
+            before.extend(settings.nodes.keys().cloned());
+        }
         match decision {
             Decision::Queue(Event::Joined { node, is_workstation, .. })
                 if !is_enrolled(settings, &node, is_workstation) =>
@@ -131,6 +134,10 @@ impl State {
             }
         }
         settings.revision = stamp.revision;
+        settings
+            .former_nodes
+            .extend(before.into_iter().filter(|name| !settings.nodes.contains_key(name)));
+        settings.former_nodes.retain(|name| !settings.nodes.contains_key(name));
         // One that has been enrolled again in another role is a stranger until it has joined.
         let nodes = scheduler
             .nodes()

@@ -73,7 +73,7 @@ impl Bridge {
     pub(crate) fn status(&self) -> Status {
         let (settings, reports) = (self.settings(), self.mesh().reports());
         let leader = self.decisions.leader();
-        let collectors = self.collectors(&settings, &reports, leader.as_ref());
+        let collectors = self.collectors(&settings, &reports);
         let risks = match self.decisions.lack_of_quorum() {
             Some(refusal) => vec![refusal.to_string()],
             None => risks(&collectors, &reports),
@@ -94,9 +94,9 @@ impl Bridge {
         &self,
         settings: &Settings,
         reports: &BTreeMap<Name, Report>,
-        leader: Option<&Name>,
     ) -> Vec<CollectorStatus> {
         let applied = |name: &Name| Some(reports.get(name)?.vote?.applied.map_or(0, |at| at.index));
+        let furthest = reports.keys().filter_map(applied).max();
         let (voters, placement) = (self.decisions.voters(), settings.placement());
         let collectors = settings.collectors.iter().map(|(name, collector)| {
             let report = reports.get(name);
@@ -113,8 +113,7 @@ impl Bridge {
                 leaving: collector.leaving.is_some(),
                 problem: report.and_then(|report| report.problem.clone()),
                 replication_lag_seconds: lag_ms.map(|(_, ms)| (ms / 100) as f64 / 10.0),
-                decisions_behind: leader
-                    .and_then(applied)
+                decisions_behind: furthest
                     .zip(applied(name))
                     .map(|(all, own)| all.saturating_sub(own)),
                 disk_bytes: report.and_then(|report| report.disk_bytes),

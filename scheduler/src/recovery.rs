@@ -11,13 +11,16 @@ use crate::change::Change;
 
 /// Ids go on from a multiple of this, at least half of it past any that is known.
 const ID_STRIDE: u64 = 1_000_000;
+/// And by the clock, up to so many strides more, so that restoring one backup twice does not give
+/// out the same ids twice.
+const STRIDES: u64 = 900;
 const HELD: &str = "held since the queue was recovered, because it may have run already";
 const LOST: &str = "its outcome was lost when the queue was recovered";
 
 impl Scheduler {
     /// Whether the job was submitted, if at all, by a decision that has been lost.
     pub fn has_lost(&self, id: JobId) -> bool {
-        self.skipped.iter().any(|ids| ids.contains(&id.0))
+        id.0 > self.last_job || self.skipped.iter().any(|ids| ids.contains(&id.0))
     }
 
     /// Whether [`crate::Event::Found`] would settle anything.
@@ -31,8 +34,9 @@ impl Scheduler {
 impl Change<'_> {
     pub(crate) fn on_recovered(&mut self, highest_job: JobId, finished: &[JobId]) {
         let known = self.state.last_job;
-        self.state.last_job =
-            (known.max(highest_job.0) + ID_STRIDE / 2).next_multiple_of(ID_STRIDE);
+        self.state.last_job = (known.max(highest_job.0) + ID_STRIDE / 2)
+            .next_multiple_of(ID_STRIDE)
+            + self.stamp.at.as_second().unsigned_abs() % STRIDES * ID_STRIDE;
         self.state.skipped.push(known + 1..=self.state.last_job);
         for &id in finished {
             if self.state.jobs.contains_key(&id) {

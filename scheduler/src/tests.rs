@@ -203,7 +203,8 @@ fn after_a_recovery_nothing_starts_that_may_have_run() {
     story.apply(Event::Release(vec![waits])).unwrap();
     assert_eq!(story.schedule().starts, [(waits, name("a"))]);
     assert_eq!(story.submit(1, 1), JobId(1_000_001));
-    assert!(story.scheduler.has_lost(JobId(7)) && !story.scheduler.has_lost(waits));
+    let lost = [JobId(7), JobId(5_000_001), waits].map(|id| story.scheduler.has_lost(id));
+    assert_eq!(lost, [true, true, false]);
 }
 
 proptest! {

@@ -35,6 +35,9 @@ pub(crate) enum SetupCommand {
         /// Confirm that the other collectors will never come back as they are
         #[arg(long)]
         yes: bool,
+        /// Go on although this collector has lost its copy of the queue
+        #[arg(long)]
+        without_queue: bool,
     },
 }
 
@@ -86,9 +89,9 @@ pub(crate) struct Invite {
     /// The machine's name; with --hosts, a name for the credential
     #[arg(value_parser = hosts::name_of)]
     pub(crate) name: Name,
-    /// node, workstation or collector
-    #[arg(long, default_value = "node", value_parser = role)]
-    pub(crate) role: Role,
+    /// node, workstation or collector [default: node, or with --replace, what that node is]
+    #[arg(long, value_parser = role)]
+    pub(crate) role: Option<Role>,
     /// How long it can be used [default: 1h, or with --hosts, until it is revoked]
     #[arg(long = "for", value_name = "D", value_parser = parse_duration)]
     pub(crate) lifetime_seconds: Option<u64>,

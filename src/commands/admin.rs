@@ -44,7 +44,7 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
         AdminCommand::Revoke(Revoke::Tokens) => change(client, Change::RevokeTokens).await,
         AdminCommand::Node(command) => node(client, command).await,
         AdminCommand::Admin(Admins::List) => admins(client, format).await,
-        AdminCommand::Admin(Admins::Add { user }) => change(client, Change::AddAdmin(user)).await,
+        AdminCommand::Admin(Admins::Add { user }) => add_admin(client, user).await,
         AdminCommand::Admin(Admins::Remove { user }) => {
             change(client, Change::RemoveAdmin(user)).await
         }
@@ -71,7 +71,7 @@ async fn invite(client: &Client, invite: Invite, format: Format) -> Result<()> {
         (None, Some(seconds)) => format!(
             "Within {}, run this as root on {name}{}:\n\nanthill join",
             format_duration(seconds as f64),
-            if role == Role::Collector { ", with --address if others cannot look up its host name" } else { "" },
+            if role == Some(Role::Collector) { ", with --address if others cannot look up its host name" } else { "" },
         ),
         _ => "Put this in a file that only root can read, and name that as `credential` in the nodes' anthill.toml:\n".into(),
     };
@@ -151,6 +151,18 @@ async fn node(client: &Client, command: NodeCommand) -> Result<()> {
         NodeCommand::Resume { name } => Administration::Node(name, None),
     };
     order(client, wanted).await.map(drop)
+}
+
+async fn add_admin(client: &Client, user: String) -> Result<()> {
+    change(client, Change::AddAdmin(user.clone())).await?;
+    match nix::unistd::User::from_name(&user) {
+        Ok(None) => note(format_args!("Listed, although this machine knows no user {user}.")),
+        Ok(Some(found)) if found.uid.is_root() => {
+            note("Root on every managed node is now an admin.")
+        }
+        _ => {}
+    }
+    Ok(())
 }
 
 async fn admins(client: &Client, format: Format) -> Result<()> {

@@ -134,10 +134,7 @@ fn restore_local(backup: Backup<impl Read>) -> Result<()> {
         cluster.dir().display()
     );
     let declared = backup.declared().context("the backup names no machines")?;
-    let mut settings = Settings::default();
-    (settings.collectors, settings.nodes) =
-        (declared.collectors.len() as u32, declared.nodes.len() as u32);
-    settings.downs = declared.downs;
+    let settings = Settings::declaring(declared);
     let (authority, at) = (
         backup.authority().clone(),
         backup.place_of(&name).context("the backup names no collector")?,
@@ -155,14 +152,18 @@ fn restore_local(backup: Backup<impl Read>) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn recover(is_confirmed: bool, collector: Option<Name>) -> Result<()> {
+pub(super) async fn recover(
+    is_confirmed: bool,
+    without_queue: bool,
+    collector: Option<Name>,
+) -> Result<()> {
     ensure!(
         is_confirmed,
         "this drops every other collector, and the decisions that only they had; if a majority is \
          gone for good, run it with --yes on the survivor that is least behind"
     );
     if let Site::Local(cluster) = &Client::find(None)?.site {
-        return recover_local(cluster, collector);
+        return recover_local(cluster, without_queue, collector);
     }
     let machine = Machine::find_own()?;
     let name = machine
@@ -170,14 +171,12 @@ pub(super) async fn recover(is_confirmed: bool, collector: Option<Name>) -> Resu
         .context("this machine is not a collector")?
         .identity
         .machine;
+    check_queue(&machine.dir(Daemon::Collector), &name, without_queue)?;
     if let Some(running) = folder::running_peer(&machine.dir(Daemon::Collector), &name).await? {
         bail!("{running} is still running; stop every other collector first");
     }
     machine.stop(Daemon::Collector)?;
     let lock = pid_lock::hold(&machine.dir(Daemon::Collector))?;
-    if !folder::has_decisions(&machine.dir(Daemon::Collector)) {
-        note(format_args!("{name} has no copy of the queue, so unfinished jobs are forgotten."));
-    }
     let unfinished = folder::recover(&machine.dir(Daemon::Collector), &name)?;
     drop(lock);
     note(format_args!(
@@ -187,7 +186,19 @@ pub(super) async fn recover(is_confirmed: bool, collector: Option<Name>) -> Resu
     setup::start(&machine, Daemon::Collector, true).await
 }
 
-fn recover_local(cluster: &LocalCluster, survivor: Option<Name>) -> Result<()> {
+fn check_queue(dir: &Path, name: &Name, without_queue: bool) -> Result<()> {
+    ensure!(
+        without_queue || folder::has_decisions(dir),
+        "{name} has lost its copy of the queue; use another survivor, or --without-queue to forget unfinished jobs"
+    );
+    Ok(())
+}
+
+fn recover_local(
+    cluster: &LocalCluster,
+    without_queue: bool,
+    survivor: Option<Name>,
+) -> Result<()> {
     ensure!(cluster.exists(), "this machine is not a collector");
     let _turn = cluster.take_turn()?;
     let survivor = survivor.context("name the survivor with --collector")?;
@@ -197,6 +208,7 @@ fn recover_local(cluster: &LocalCluster, survivor: Option<Name>) -> Result<()> {
         !cluster.has_collector(),
         "collectors are running; stop them first with `anthill down`"
     );
+    check_queue(&cluster.dir().join(survivor.as_str()), &survivor, without_queue)?;
     let unfinished = folder::recover(&cluster.dir().join(survivor.as_str()), &survivor)?;
     for other in names.iter().filter(|name| **name != survivor) {
         folder::forget_decisions(&cluster.dir().join(other.as_str()))?;

@@ -41,7 +41,9 @@ pub(crate) async fn set_up(command: SetupCommand, collector: Option<Name>) -> Re
         SetupCommand::Init(place) => setup::init(place).await,
         SetupCommand::Join { invitation, place } => setup::join(&invitation, place).await,
         SetupCommand::Restore { file, drill, place } => backup::restore(&file, drill, place).await,
-        SetupCommand::Recover { yes } => backup::recover(yes, collector).await,
+        SetupCommand::Recover { yes, without_queue } => {
+            backup::recover(yes, without_queue, collector).await
+        }
     }
 }
 

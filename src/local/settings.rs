@@ -69,6 +69,13 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// For a restored cluster, which takes its former ports if they are free.
+    pub(crate) fn declaring(Declared { collectors, nodes, downs }: &Declared) -> Self {
+        let ports = collectors.values().map(|collector| collector.address.port).collect();
+        let (collectors, nodes) = (collectors.len() as u32, nodes.len() as u32);
+        Self { collectors, nodes, wanted_port: 0, ports, downs: *downs, ..Self::default() }
+    }
+
     pub(super) fn node_names(&self) -> Result<Vec<Name>> {
         names("node", self.nodes)
     }

@@ -72,7 +72,7 @@ fn a_diskless_node_joins_at_each_boot_until_it_is_revoked() {
     is_refused(&mut site, "n3", "n3 is not among the credential's hosts");
     c1.ok(&["revoke", "node", "n1"]);
     site.kill("n1");
-    is_refused(&mut site, "n1", "n1 is not among the credential's hosts");
+    is_refused(&mut site, "n1", "n1 has been revoked");
     c1.ok(&["revoke", "invitation", "rack"]);
     is_refused(&mut site, "n2", "has been revoked");
     assert!(named(&site.status("c1")["nodes"], "n2").is_null());

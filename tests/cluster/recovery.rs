@@ -26,24 +26,23 @@ fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
     c3.ok(&["recover", "--yes"]);
     site.start("c3");
     site.await_health();
-
-    // The lost majority turns up after all, with a quorum and a queue of its own.
-    ["c1", "c2"].iter().for_each(|collector| site.start(collector));
-    site.await_status("c1", "it has a quorum", |status| status["quorum"] == true);
+    let seconds = seconds_within(since, now() - 1.0);
     site.scratch.write("go", "");
     assert_eq!(n1.finished(&running)["state"], "completed");
+
+    // The lost majority turns up after all, with a quorum and a queue of its own.
     ["c3", "n1"].iter().for_each(|machine| site.kill(machine));
+    ["c1", "c2"].iter().for_each(|collector| site.start(collector));
+    site.await_status("c1", "it has a quorum", |status| status["quorum"] == true);
+    let seed = site.on("c1").address();
     site.configure(
         "n1",
-        &format!(
-            "[agent]\ncpus = 4\nallow_root_jobs = true\ncollectors = [{:?}]\n",
-            site.on("c1").address()
-        ),
+        &format!("[agent]\ncpus = 4\nallow_root_jobs = true\ncollectors = [{seed:?}]\n"),
     );
     site.start("n1");
     eventually("the agent has turned them down", || site.log("n1").contains("left behind"));
     site.start("c3");
-    ["c1", "c2"].iter().for_each(|collector| site.kill(collector));
+    assert!(site.exited("c1") && site.exited("c2"));
     site.await_health();
 
     assert!(
@@ -56,11 +55,11 @@ fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
     n1.ok(&["release", &waiting]);
     assert_eq!(n1.finished(&waiting)["state"], "completed");
     assert_eq!([site.starts("n1"), site.starts("waiting")], [1, 1]);
-    assert_eq!(n1.submit(&[], "true"), "1000001");
+    assert!(n1.submit(&[], "true").ends_with("000001"));
 
     ["c1", "c2"].iter().for_each(|collector| site.add(collector, "c3", &["--role", "collector"]));
     site.await_health();
-    assert_eq!(site.on("c1").amiss("n1", &seconds_within(since, now() - 2.0)), [0; 0]);
+    assert_eq!(site.on("c1").amiss("n1", &seconds), [0; 0]);
 }
 
 #[test]
@@ -119,6 +118,22 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
     eventually("the unknown job has been left to finish", || site.starts("finished") == 1);
     assert_eq!(["running", "waiting", "unknown"].map(|name| site.starts(name)), [1; 3]);
     assert!(c1.ok(&["admin", "log"]).contains("took a backup"));
+
+    // A second restore of it knows nothing of the first one's jobs, and leaves them alone.
+    let later = c1.submit(
+        &[],
+        "echo later >>starts; until [ -e last ]; do sleep 0.1; done; echo over >>starts",
+    );
+    eventually("the job has started", || site.starts("later") == 1);
+    site.kill("c1");
+    fs::remove_dir_all(site.scratch.path("c1")).unwrap();
+    c1.ok(&["restore", "backup", "--name", "c1"]);
+    site.start("c1");
+    site.await_health();
+    let next = c1.submit(&[], "true");
+    assert!(next != later && c1.finished(&next)["state"] == "completed");
+    site.scratch.write("last", "");
+    eventually("it has been left to finish", || site.starts("over") == 1);
 }
 
 #[test]
@@ -139,10 +154,11 @@ fn a_local_cluster_is_restored_elsewhere_and_outlasts_wiped_collectors() {
     for lost in ["collector-1", "collector-2"] {
         fs::remove_dir_all(copy.path("cluster").join(lost)).unwrap();
     }
+    copy.refuses("recover --yes --collector collector-1", 1, "has lost its copy of the queue");
     copy.ok(&["recover", "--yes", "--collector", "collector-3"]);
     copy.ok(&["up", "--detach"]);
     assert_eq!(copy.json(&["job", &id, "--collector", "collector-1"])["usage"], usage);
-    assert_eq!(copy.finished(&copy.submit(&[], "true"))["id"], "2000001");
+    assert_eq!(copy.finished(&copy.submit(&[], "true"))["state"], "completed");
 }
 
 #[test]
@@ -154,7 +170,7 @@ fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
     site.start("c1");
     site.await_health();
     assert_eq!(c1.finished(&id)["reason"], "it was lost track of when the queue was recovered");
-    assert_eq!(c1.submit(&[], "true"), "1000001");
-    assert_eq!(c1.finished("1000001")["state"], "completed");
+    let next = c1.submit(&[], "true");
+    assert!(next.ends_with("000001") && c1.finished(&next)["state"] == "completed");
     assert_eq!(anthill_agent::running_jobs(&site.dir("n1")), 1);
 }

@@ -4,7 +4,7 @@ use anthill_protocol::job::{JobState, Outcome, Tier};
 use anthill_protocol::link::{self, Authority, Credentials};
 use anthill_protocol::message::{Ended, Hello, MAX_MESSAGE_BYTES, Opening, Order};
 use anthill_protocol::node::{Hardware, Inventory};
-use anthill_protocol::{AttemptId, RandomId, codec, metric};
+use anthill_protocol::{AttemptId, RandomId, Role, codec, metric};
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde_json::json;
@@ -150,10 +150,15 @@ fn a_revoked_or_replaced_node_is_shut_out() {
     let mut site = Site::new(1, 2);
     let (id, c1) = (site.occupy("n1"), site.on("c1"));
     let [revoked, replaced] = ["n1", "n2"].map(|node| credentials_in(&site.dir(node)));
+    let has_history =
+        || c1.points(&["load1", "--node", "n1"]).iter().any(|(_, value)| value.is_some());
+    eventually("it has a sample", has_history);
     c1.ok(&["revoke", "node", "n1"]);
     assert_eq!(c1.finished(&id)["reason"], "n1 was removed from the cluster");
     eventually("its connection is closed", || site.log("n1").contains("n1 has been revoked"));
     site.on("n1").refuses("jobs", 1, "n1 has been revoked");
+    assert!(has_history());
+    c1.refuses("invite n9 --replace", 1, "there is no node n9 to replace");
 
     site.kill("n2");
     c1.refuses("invite n2", 1, "n2 is enrolled already");
@@ -176,6 +181,10 @@ fn a_revoked_or_replaced_node_is_shut_out() {
     let invitation = site.invite("n2", "c1", &["--replace", "--role", "workstation"]);
     succeeded(site.enrolling("n2", &["join", &invitation]));
     c1.refuses("submit --on n2 -- true", 1, "there is no node n2");
+    assert_eq!(
+        site.invite("n2", "c1", &["--replace"]).parse::<link::Ticket>().unwrap().role,
+        Role::Workstation
+    );
 }
 
 #[test]

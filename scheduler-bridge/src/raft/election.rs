@@ -116,7 +116,18 @@ impl Decisions {
         let trouble =
             reports.iter().find_map(|(name, report)| Some((name, report.problem.as_ref()?)));
         let why = match trouble {
-            _ if all == 0 => format!("{} has yet to hear from a leader", self.mesh.us()),
+            _ if all == 0 => format!(
+                "{} has no copy of the queue, and has yet to hear from a leader",
+                self.mesh.us()
+            ),
+            _ if !self.reaches_majority()
+                && missing.iter().all(|name| reports.keys().any(|up| up.as_str() == *name)) =>
+            {
+                format!(
+                    "{} lost the queue's log, and cannot vote; see `anthill recover`",
+                    missing.join(" and ")
+                )
+            }
             _ if !self.reaches_majority() => format!(
                 "{} reaches {} of the {all} voters, and not {}",
                 self.mesh.us(),

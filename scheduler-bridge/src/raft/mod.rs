@@ -85,10 +85,14 @@ impl Decisions {
             ..Default::default()
         };
         let config = Arc::new(config.validate().map_err(raft_error)?);
-        let (member, log, machine) = founding::open(data, committed.clone())?;
+        let (member, log, machine) = founding::open(data, committed.clone())
+            .map_err(|error| BridgeError::Unopened(error.to_string()))?;
         let raft = Raft::new(member, config, network::Network(mesh.clone()), log, machine);
-        let (raft, mandate, leaders) =
-            (raft.await.map_err(raft_error)?, Mutex::default(), watch::Sender::default());
+        let (raft, mandate, leaders) = (
+            raft.await.map_err(|error| BridgeError::Unopened(error.to_string()))?,
+            Mutex::default(),
+            watch::Sender::default(),
+        );
         Ok(Self { raft, member, dir: data.into(), committed, mesh, mandate, leaders })
     }
 
