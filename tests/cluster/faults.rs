@@ -86,6 +86,12 @@ impl Trial {
         self.site.network.as_ref().unwrap()
     }
 
+    fn leader_first(&self) -> [&'static str; 3] {
+        let (leader, mut collectors) = (self.site.leader(), COLLECTORS);
+        collectors.sort_by_key(|name| *name != leader);
+        collectors
+    }
+
     /// The collector shows fresh samples from the nodes, and they can run a job from start to end.
     #[track_caller]
     fn assert_serves(&self, collector: &str, nodes: &[&str]) {
@@ -262,25 +268,28 @@ fn a_node_is_cut_off_for_a_minute() {
 #[ignore = "needs root and nftables"]
 fn the_link_between_the_leader_and_a_follower_is_cut() {
     let trial = Trial::begin();
-    assert_eq!(trial.site.leader(), "c1");
-    trial.network().cut(&["c1"], &["c2"]);
+    let [leader, follower, third] = trial.leader_first();
+    let (one, other) = (leader.min(follower), leader.max(follower));
+    trial.network().cut(&[leader], &[follower]);
     for collector in COLLECTORS {
         trial.site.await_status(collector, "the link is down", |status| {
-            status["links_down"] == json!([["c1", "c2"]])
+            status["links_down"] == json!([[one, other]])
         });
         trial.assert_serves(collector, &NODES);
-        let status = trial.site.status(collector);
-        assert!(
-            COLLECTORS.iter().all(|name| named(&status["collectors"], name)["state"] == "up"),
-            "{status}"
-        );
-        assert!(
-            NODES.iter().all(|name| named(&status["nodes"], name)["state"] == "up"),
-            "{status}"
-        );
-        assert_eq!((&status["quorum"], &status["survives_failure"]), (&true.into(), &false.into()));
+        trial.site.await_status(collector, "all are up, but not safe", |status| {
+            COLLECTORS.iter().all(|name| named(&status["collectors"], name)["state"] == "up")
+                && NODES.iter().all(|name| named(&status["nodes"], name)["state"] == "up")
+                && status["quorum"] == true
+                && status["survives_failure"] == false
+        });
     }
-    assert!(trial.site.on("c3").ok(&["status"]).contains("The link between c1 and c2 is down."));
+    assert!(
+        trial
+            .site
+            .on(third)
+            .ok(&["status"])
+            .contains(&format!("The link between {one} and {other} is down."))
+    );
     trial.network().heal();
     trial.judge();
 }
@@ -289,13 +298,15 @@ fn the_link_between_the_leader_and_a_follower_is_cut() {
 #[ignore = "needs root and nftables"]
 fn the_cluster_is_split_with_its_leader_in_the_minority() {
     let trial = Trial::begin();
-    assert_eq!(trial.site.leader(), "c1");
-    trial.network().cut(&["c1", "n1", "n2"], &["c2", "c3", "n3", "n4"]);
-    trial.assert_serves("c2", &["n3", "n4"]);
-    let second = [now().ceil() as i64];
-    eventually("the minority takes samples", || {
-        trial.site.on("c1").amiss("n2", &second).is_empty()
-    });
+    let [leader, second, third] = trial.leader_first();
+    trial.network().cut(&[leader, "n1", "n2"], &[second, third, "n3", "n4"]);
+    trial.assert_serves(second, &["n3", "n4"]);
+    let next = [now().ceil() as i64];
+    for node in ["n1", "n2"] {
+        eventually("the minority takes samples", || {
+            trial.site.on(leader).amiss(node, &next).is_empty()
+        });
+    }
     trial.site.on("n1").refuses("submit -- true", 1, "no quorum");
     trial.network().heal();
     trial.judge();

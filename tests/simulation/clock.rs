@@ -6,8 +6,10 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::mem::transmute;
+use std::sync::atomic::{AtomicPtr, Ordering};
 
-use nix::libc::{self, c_int, c_uint, c_void, clockid_t, timespec};
+use nix::libc::{self, c_int, c_long, c_uint, c_void, clockid_t, timespec};
 
 thread_local! {
     static WALL_MS: Cell<Option<i64>> = const { Cell::new(None) };
@@ -18,7 +20,7 @@ pub(crate) fn set_wall(ms: i64) {
     WALL_MS.set(Some(ms));
 }
 
-/// Hash maps, ids and tokio's choices among ready branches all draw on this.
+/// Hash maps, ids, keys and tokio's choices among ready branches all draw on this.
 pub(crate) fn seed_randomness(seed: u64) {
     RANDOM.set(Some(seed));
     fastrand::seed(seed);
@@ -37,17 +39,47 @@ unsafe extern "C" fn clock_gettime(clock: clockid_t, time: *mut timespec) -> c_i
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getrandom(bytes: *mut c_void, length: usize, flags: c_uint) -> isize {
-    let Some(seed) = RANDOM.get().filter(|_| length > 0) else {
-        // SAFETY: this is the call that the caller meant, with its own arguments.
-        return unsafe { libc::syscall(libc::SYS_getrandom, bytes, length, flags) } as isize;
+    // SAFETY: this is the call that the caller meant, with its own arguments.
+    unsafe { libc::syscall(libc::SYS_getrandom, bytes, length, flags) as isize }
+}
+
+type Syscall = unsafe extern "C" fn(c_long, usize, usize, usize, usize, usize, usize) -> c_long;
+
+/// ring asks for its keys this way. On Linux, a variadic call passes integers as this one takes them.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn syscall(
+    number: c_long,
+    a: usize,
+    b: usize,
+    c: usize,
+    d: usize,
+    e: usize,
+    f: usize,
+) -> c_long {
+    // Not a `OnceLock`, whose waiting would come back here.
+    static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+    let Some(seed) = RANDOM.get().filter(|_| number == libc::SYS_getrandom) else {
+        if REAL.load(Ordering::Relaxed).is_null() {
+            // SAFETY: the name ends with a zero.
+            REAL.store(
+                unsafe { libc::dlsym(libc::RTLD_NEXT, c"syscall".as_ptr()) },
+                Ordering::Relaxed,
+            );
+        }
+        // SAFETY: it is the C library's function, which gets the caller's own arguments.
+        return unsafe {
+            transmute::<*mut c_void, Syscall>(REAL.load(Ordering::Relaxed))(
+                number, a, b, c, d, e, f,
+            )
+        };
     };
     let mut random = fastrand::Rng::with_seed(seed);
-    for offset in 0..length {
-        // SAFETY: the caller gives a place for `length` bytes.
-        unsafe { bytes.cast::<u8>().add(offset).write(random.u8(..)) };
+    for place in a..a + b {
+        // SAFETY: the caller gives a place for so many bytes.
+        unsafe { (place as *mut u8).write(random.u8(..)) };
     }
     RANDOM.set(Some(random.u64(..)));
-    length as isize
+    b as c_long
 }
 
 // A crash here kills a process and not its machine, so waiting for the disk would change nothing.

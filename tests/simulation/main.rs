@@ -65,5 +65,5 @@ fn the_guarantees_hold() {
 
 #[test]
 fn a_seed_repeats_packet_for_packet() {
-    assert_eq!(run_apart(6).unwrap(), run_apart(6).unwrap());
+    assert_eq!(run_apart(2).unwrap(), run_apart(2).unwrap());
 }

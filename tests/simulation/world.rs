@@ -183,9 +183,8 @@ impl World {
             .unwrap();
         let (credentials, dir) = (Credentials::load(&host.dir).unwrap().unwrap(), host.dir.clone());
         let process = runtime.block_on(async {
-            let (socket, seed) =
-                (Socket::plug_in(number, &self.network), [(); 32].map(|()| fastrand::u8(..)));
-            let endpoint = Endpoint::on_socket(credentials, socket, Some(seed)).unwrap();
+            let endpoint =
+                Endpoint::on_socket(credentials, Socket::plug_in(number, &self.network)).unwrap();
             if number < self.collectors {
                 let declared = Some(self.declared.clone());
                 let config = anthill_scheduler_bridge::Config {

@@ -122,14 +122,13 @@ impl Endpoint {
         let socket = bound_socket(address, Type::DGRAM);
         let socket = socket.map_err(|cause| LinkError::Bind { address, cause })?;
         socket.set_recv_buffer_size(RECEIVE_BUFFER_BYTES)?;
-        Self::on_socket(credentials, TokioRuntime.wrap_udp_socket(UdpSocket::from(socket))?, None)
+        Self::on_socket(credentials, TokioRuntime.wrap_udp_socket(UdpSocket::from(socket))?)
     }
 
-    /// The simulation brings its own socket, and a seed.
+    /// The simulation brings its own socket.
     pub fn on_socket(
         credentials: Credentials,
         socket: Arc<dyn AsyncUdpSocket>,
-        seed: Option<[u8; 32]>,
     ) -> Result<Self, LinkError> {
         // With both keys the same after a restart, the first packet of an old connection draws a
         // reset, and its agent reconnects at once instead of waiting out the idle timeout.
@@ -138,7 +137,7 @@ impl Endpoint {
         let id_key = u64::from_le_bytes(std::array::from_fn(|n| id_key[n]));
         let mut config = EndpointConfig::new(Arc::new(reset_key));
         config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
-        config.min_reset_interval(Duration::ZERO).rng_seed(seed);
+        config.min_reset_interval(Duration::ZERO);
 
         let (server, client) = (server(&credentials)?, client(&credentials)?);
         let runtime = Arc::new(TokioRuntime);

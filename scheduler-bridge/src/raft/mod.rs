@@ -73,12 +73,10 @@ impl Decisions {
         committed: Arc<Committed>,
         mesh: Arc<Mesh>,
     ) -> Result<Self, BridgeError> {
-        // openraft draws this once, from a generator that the simulation cannot seed.
-        let election_timeout = fastrand::u64(800..1100);
         let config = openraft::Config {
             heartbeat_interval: 400,
-            election_timeout_min: election_timeout,
-            election_timeout_max: election_timeout + 1,
+            election_timeout_min: 800,
+            election_timeout_max: 1100,
             enable_elect: false,
             snapshot_policy: SnapshotPolicy::LogsSinceLast(SNAPSHOT_EVERY_ENTRIES),
             install_snapshot_timeout: 60_000,
