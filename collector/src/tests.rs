@@ -81,6 +81,10 @@ impl Lone {
                 fs::copy(file.path(), dir.path().join(folder).join(file.file_name())).unwrap();
             }
         }
+        Self::open(dir)
+    }
+
+    fn open(dir: tempfile::TempDir) -> Self {
         let (runtime, name): (_, Name) = (Runtime::new().unwrap(), "c".parse().unwrap());
         let (enrolment, address) = (Revision::default(), "127.0.0.1:1".parse().unwrap());
         let credentials = Authority::generate(name.clone())
@@ -332,4 +336,15 @@ fn over_its_budget_a_collector_rolls_up_the_oldest_hours_first() {
     assert!(store.expire([0, 0], used - 5000).unwrap() <= used - 5000);
     assert_eq!(history.values("samples", 10..310, None), [Some(300.0)]);
     assert_eq!(history.values("samples", 7210..7213, None), [Some(1.0); 3]);
+}
+
+#[test]
+fn a_wall_clock_that_has_jumped_ahead_ages_nothing() {
+    const DAY: i64 = 24 * 3600;
+    let (dir, now) = (tempfile::tempdir().unwrap(), Timestamp::now().as_second());
+    let age_limit = |lone: Lone| (lone.history.age_limits()[0] - now + DAY / 2).div_euclid(DAY);
+    assert_eq!(age_limit(Lone::new()), -30);
+    // When it last ran, the time was a hundred days earlier.
+    anthill_protocol::disk::save(&dir.path().join("floors"), &([0, 0], now - 100 * DAY)).unwrap();
+    assert_eq!(age_limit(Lone::open(dir)), -130);
 }

@@ -100,6 +100,17 @@ fn five_collectors_keep_three_copies_answer_for_all_and_mend_after_a_replacement
 }
 
 #[test]
+fn the_demo_has_three_collectors_and_survives_losing_one() {
+    let cluster = Cluster::start_with(&["--demo"]);
+    let status = cluster.json(&["status"]);
+    assert_eq!(status["collectors"].as_array().unwrap().len(), 3);
+    kill_dead(
+        number(&named(&status["collectors"], status["leader"].as_str().unwrap())["pid"]) as u32
+    );
+    assert_eq!(cluster.submit(&[], "true"), "5");
+}
+
+#[test]
 fn a_cluster_moves_to_another_collector_while_a_job_runs() {
     let mut site = Site::new(1, 1);
     let (id, since) = (site.occupy("n1"), now());
