@@ -257,10 +257,11 @@ impl Cluster {
         [self.pid("nodes"), self.pid("collectors")].into_iter().for_each(kill_dead);
     }
 
-    /// The first series' points.
+    /// The first series' points. A job that has yet to start has no series.
     pub(crate) fn points(&self, query: &[&str]) -> Vec<(i64, Option<f64>)> {
-        serde_json::from_value(self.json(&[&["query"], query].concat())[0]["points"].take())
-            .unwrap()
+        let series = self.json(&[&["query"], query].concat());
+        let points = |one: &Value| serde_json::from_value(one["points"].clone()).unwrap();
+        series.get(0).map_or(Vec::new(), points)
     }
 
     /// The live processes whose command line names this cluster's folder.
