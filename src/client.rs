@@ -140,7 +140,7 @@ impl Client {
             Request::Submit { .. } if may_have_arrived => {
                 format!("{why}; the job may have been queued, so check `anthill jobs --all` first")
             }
-            Request::Administer { .. } | Request::Cancel(_) if may_have_arrived => {
+            Request::Administer { .. } | Request::Act { .. } if may_have_arrived => {
                 format!("{why}; the change may yet take effect")
             }
             _ => why,

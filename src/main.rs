@@ -11,6 +11,7 @@ mod local;
 mod machine;
 mod output;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -20,11 +21,14 @@ use crate::client::Client;
 use crate::output::note;
 
 fn main() -> ExitCode {
-    let cli = match Cli::read() {
-        Ok(cli) => cli,
-        Err(status) => return status,
+    let mut arguments = std::env::args_os();
+    let ran = match arguments.next() {
+        Some(name) if Path::new(&name).ends_with(anthill_agent::REMOTE_SHELL) => {
+            single_threaded(commands::remote_shell(arguments.collect()))
+        }
+        _ => Cli::read().map_or_else(Ok, run),
     };
-    run(cli).unwrap_or_else(|error| {
+    ran.unwrap_or_else(|error| {
         let Err(error) = output::unless_closed(Err(error)) else { return ExitCode::SUCCESS };
         note(format_args!("anthill: {error:#}"));
         ExitCode::FAILURE
@@ -41,6 +45,9 @@ fn run(cli: Cli) -> Result<ExitCode> {
             Process::Agent { local: None, shelter } => daemon::agent::enrolled(shelter)?,
             Process::Shelter { file } => daemon::shelter(&file)?,
             Process::Keeper { dir } => daemon::keeper(dir)?,
+            Process::Porter { awaits_owner } => {
+                return single_threaded(daemon::porter(awaits_owner));
+            }
             Process::Janitor { dir } => single_threaded(local::janitor(dir))?,
             Process::Probe => output::json(&anthill_agent::abilities())?,
         },
@@ -48,8 +55,12 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Admin(command) => {
             single_threaded(commands::administer(command, format, &Client::find(cli.collector)?))?;
         }
+        Command::Rules(command) => {
+            single_threaded(commands::rules(*command, format, &Client::find(cli.collector)?))?;
+        }
+        Command::Simulate(options) => commands::simulate(options, format)?,
         Command::User(command) => {
-            return single_threaded(commands::run(command, format, &Client::find(cli.collector)?));
+            return single_threaded(commands::run(*command, format, &Client::find(cli.collector)?));
         }
     }
     Ok(ExitCode::SUCCESS)

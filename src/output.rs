@@ -93,6 +93,37 @@ fn cell(value: &Value) -> String {
     }
 }
 
+/// A list, of which each item comes as data and as a table's cells.
+pub(crate) fn rows(
+    format: Format,
+    columns: &str,
+    header: &str,
+    rows: impl Iterator<Item = (Value, Vec<String>)>,
+) -> Result<()> {
+    let (data, cells): (Vec<Value>, Vec<Vec<String>>) = rows.unzip();
+    match format {
+        Format::Json => json(&data),
+        Format::Csv => csv(columns, data),
+        Format::Table => table(header, cells),
+    }
+}
+
+/// One flat object, which a table shows as a line for each field.
+pub(crate) fn record<const N: usize>(
+    format: Format,
+    data: &impl Serialize,
+    header: &str,
+    lines: [(&str, String); N],
+) -> Result<()> {
+    let data = serde_json::to_value(data)?;
+    let columns = data.as_object().into_iter().flatten().map(|(name, _)| name.as_str());
+    match format {
+        Format::Json => json(&data),
+        Format::Csv => csv(&columns.collect::<Vec<_>>().join(" "), [&data]),
+        Format::Table => table(header, lines.map(|(name, value)| vec![name.into(), value])),
+    }
+}
+
 /// One value, such as an id or a link, which a table prints alone.
 pub(crate) fn single(format: Format, name: &str, value: impl Display) -> Result<()> {
     let object = serde_json::json!({ name: value.to_string() });
@@ -108,8 +139,8 @@ pub(crate) fn or_dash(value: Option<impl Display>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
-pub(crate) fn list(items: &[impl Display]) -> String {
-    let items: Vec<String> = items.iter().map(ToString::to_string).collect();
+pub(crate) fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     or_dash(Some(items.join(",")).filter(|list| !list.is_empty()))
 }
 

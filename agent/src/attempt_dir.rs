@@ -3,28 +3,44 @@
 //! | File | Written by | Means |
 //! |---|---|---|
 //! | `brief` | agent | What to run, and where |
-//! | `control` | agent | A FIFO that the keeper holds open while it lives; a byte means stop |
+//! | `control` | agent | A FIFO that the keeper holds open while it lives; a byte is a [`Nudge`] |
+//! | `steering` | agent | The latest [`Steering`] |
+//! | `ready` | keeper | Its porter's port |
 //! | `started` | keeper, fsynced before it forks | The attempt must never start again |
 //! | `outcome` | keeper, fsynced | How it ended |
 
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
+use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anthill_protocol::disk::{self, At, FileError};
-use anthill_protocol::job::{Launch, Outcome};
-use anthill_protocol::{AttemptId, Name, codec};
+use anthill_protocol::job::Outcome;
+use anthill_protocol::launch::{Launch, Steering};
+use anthill_protocol::{AttemptId, codec};
 use jiff::Timestamp;
 use nix::sys::stat::Mode;
 use serde::{Deserialize, Serialize};
 
 use crate::containment::Cgroup;
+use crate::job_dir::JobDir;
+use crate::keeper::Hooks;
+use crate::offer::Grant;
+
+pub(crate) enum Nudge {
+    Stop,
+    Steer,
+}
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Brief {
     pub(crate) launch: Launch,
-    pub(crate) node: Name,
+    pub(crate) grant: Grant,
+    pub(crate) hooks: Hooks,
+    /// Where a porter listens.
+    pub(crate) listen: IpAddr,
+    pub(crate) binary: PathBuf,
     pub(crate) traces: Traces,
     /// The cgroups that the keeper moves to, out of the agent's.
     pub(crate) shelter: Vec<PathBuf>,
@@ -36,7 +52,8 @@ pub(crate) struct Traces {
     /// Unique to the attempt on this machine. It is in the environment of the job's processes.
     pub(crate) tag: String,
     pub(crate) cgroup: Option<Cgroup>,
-    pub(crate) script: PathBuf,
+    pub(crate) dir: JobDir,
+    pub(crate) temporary: PathBuf,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,9 +106,25 @@ impl AttemptDir {
         options.write(true).custom_flags(nix::libc::O_NONBLOCK).open(self.0.join("control")).ok()
     }
 
-    pub(crate) fn ask_to_stop(&self) {
+    pub(crate) fn nudge(&self, nudge: Nudge) {
         // A keeper that has gone needs no asking.
-        let _ = self.reach_keeper().map(|mut control| control.write(&[0]));
+        let _ = self.reach_keeper().map(|mut control| control.write(&[nudge as u8]));
+    }
+
+    pub(crate) fn steer(&self, steering: &Steering) -> disk::Result<()> {
+        disk::save(&self.0.join("steering"), steering).map(|()| self.nudge(Nudge::Steer))
+    }
+
+    pub(crate) fn steering(&self) -> Steering {
+        disk::load(&self.0.join("steering")).ok().flatten().unwrap_or_default()
+    }
+
+    pub(crate) fn mark_ready(&self, port: u16) -> disk::Result<()> {
+        disk::save(&self.0.join("ready"), &port)
+    }
+
+    pub(crate) fn ready(&self) -> Option<u16> {
+        disk::load(&self.0.join("ready")).ok().flatten()
     }
 
     pub(crate) fn mark_started(&self, started: &Started) -> disk::Result<()> {
@@ -123,5 +156,5 @@ pub fn running_jobs(agent_dir: &Path) -> usize {
 
 /// Asks each of those keepers to stop its job.
 pub fn stop_jobs(agent_dir: &Path) {
-    AttemptDir::list(agent_dir).iter().for_each(|(_, dir)| dir.ask_to_stop());
+    AttemptDir::list(agent_dir).iter().for_each(|(_, dir)| dir.nudge(Nudge::Stop));
 }

@@ -7,32 +7,42 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use anthill_protocol::disk::{self, At};
-use anthill_protocol::job::{JobState, Launch, Outcome};
+use anthill_protocol::job::{JobState, Outcome};
+use anthill_protocol::launch::{Launch, Progress};
 use anthill_protocol::message::Order;
 use anthill_protocol::sample::Sample;
-use anthill_protocol::{AttemptId, Identity, metric};
+use anthill_protocol::{AttemptId, Identity, RandomId, metric};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
-use crate::attempt_dir::{AttemptDir, Brief, Traces};
+use crate::attempt_dir::{AttemptDir, Brief, Nudge, Traces};
 use crate::containment::Meter;
 use crate::containment::shelter::Shelter;
 use crate::control::{Held, Jobs};
+use crate::job_dir::JobDir;
+use crate::offer::Slots;
 use crate::{Config, keeper, sys};
 
+const JOB_DIRS: &str = "jobs";
+
 pub(crate) struct Attempts {
-    dir: PathBuf,
+    config: Config,
+    binary: PathBuf,
+    pub(crate) slots: Slots,
     identity: Identity,
     shelter: Shelter,
-    allows_root_jobs: bool,
     held: watch::Sender<Held>,
-    /// Each with the clock at the job's start. Only the sampler uses them.
+    /// Each with the clock at the job's start.
     meters: Mutex<BTreeMap<AttemptId, (i64, Meter)>>,
+    /// What jobs used between their last sample and their end, which for a short one is all.
+    unsampled_cpu_usec: AtomicU64,
 }
 
 impl Jobs for Attempts {
@@ -43,6 +53,14 @@ impl Jobs for Attempts {
     fn obey(self: Arc<Self>, order: Order) {
         match order {
             Order::Launch(launch) => self.launch(*launch),
+            Order::Steer(attempt, steering) if self.is_running(attempt) => {
+                if let Err(error) = self.dir_of(attempt).steer(&steering) {
+                    // It would otherwise never begin, or run on CPUs that are no longer its own.
+                    tracing::error!(%attempt, %error, "stopping a job that cannot be steered");
+                    self.stop(attempt);
+                }
+            }
+            Order::Steer(..) => {}
             Order::Stop(attempt) => self.stop(attempt),
             Order::Forget(attempt) => self.forget(attempt),
         }
@@ -55,21 +73,24 @@ impl Attempts {
         config: &Config,
         identity: &Identity,
         shelter: Shelter,
+        slots: Slots,
     ) -> disk::Result<Arc<Self>> {
-        let Config { ref dir, allows_root_jobs, .. } = *config;
-        // Users may pass through to their own scripts, whatever our umask.
-        let scripts = dir.join("scripts");
-        disk::create_dir(&scripts, 0o700)?;
-        fs::set_permissions(&scripts, Permissions::from_mode(0o711)).at(&scripts)?;
+        let dir = &config.dir;
+        // Users may pass through to their own jobs' folders, whatever our umask.
+        let jobs = dir.join(JOB_DIRS);
+        disk::create_dir(&jobs, 0o700)?;
+        fs::set_permissions(&jobs, Permissions::from_mode(0o711)).at(&jobs)?;
 
         let (held, meters) = (watch::Sender::default(), Mutex::default());
         let attempts = Arc::new(Self {
-            dir: dir.into(),
+            config: config.clone(),
+            binary: std::env::current_exe().at(dir)?,
+            slots,
             identity: identity.clone(),
             shelter,
-            allows_root_jobs,
             held,
             meters,
+            unsampled_cpu_usec: AtomicU64::new(0),
         });
         for (attempt, dir) in AttemptDir::list(dir) {
             let control = dir.reach_keeper();
@@ -77,60 +98,76 @@ impl Attempts {
                 // It never started, so a collector may launch it again.
                 dir.remove()?;
             } else {
-                attempts.set(attempt, None);
-                attempts.supervise(attempt, control);
+                attempts.set(attempt, Progress::Launched);
+                let has_porter =
+                    dir.brief().is_ok_and(|brief| brief.launch.layout.credential.is_some());
+                attempts.supervise(attempt, control, has_porter);
             }
         }
         Ok(attempts)
     }
 
     fn dir_of(&self, attempt: AttemptId) -> AttemptDir {
-        AttemptDir::new(&self.dir, attempt)
+        AttemptDir::new(&self.config.dir, attempt)
     }
 
-    fn set(&self, attempt: AttemptId, outcome: Option<Outcome>) {
-        self.held.send_modify(|held| drop(held.insert(attempt, outcome)));
+    fn set(&self, attempt: AttemptId, progress: Progress) {
+        self.held.send_modify(|held| drop(held.insert(attempt, progress)));
+    }
+
+    fn is_running(&self, attempt: AttemptId) -> bool {
+        self.held.borrow().get(&attempt).is_some_and(|progress| !progress.has_ended())
     }
 
     /// Starts holding `attempt`, unless we do already.
-    fn claim(&self, attempt: AttemptId, outcome: Option<Outcome>) -> bool {
+    fn claim(&self, attempt: AttemptId, progress: Progress) -> bool {
         self.held.send_if_modified(|held| {
-            !held.contains_key(&attempt) && held.insert(attempt, outcome).is_none()
+            !held.contains_key(&attempt) && held.insert(attempt, progress).is_none()
         })
     }
 
     fn launch(self: &Arc<Self>, launch: Launch) {
-        let attempt = launch.attempt;
-        if launch.user.uid == 0 && !self.allows_root_jobs {
+        let (attempt, has_porter) = (launch.attempt(), launch.layout.credential.is_some());
+        if launch.user.uid == 0 && !self.config.allows_root_jobs {
             let reason = "this node's anthill.toml does not allow root's jobs";
-            self.claim(
-                attempt,
-                Some(Outcome::unmeasured(JobState::Failed, reason, Timestamp::now())),
-            );
+            let refusal = Outcome::unmeasured(JobState::Failed, reason, Timestamp::now());
+            self.claim(attempt, Progress::Ended(refusal));
         }
-        if !self.claim(attempt, None) {
+        if !self.claim(attempt, Progress::Launched) {
             return;
         }
         match self.start_keeper(launch) {
-            Ok(()) => self.supervise(attempt, self.dir_of(attempt).reach_keeper()),
+            Ok(()) => self.supervise(attempt, self.dir_of(attempt).reach_keeper(), has_porter),
             Err(error) => {
-                let reason = format!("the node could not start the job: {error}");
-                self.set(
-                    attempt,
-                    Some(Outcome::unmeasured(JobState::NodeFail, reason, Timestamp::now())),
-                );
+                let fault = format!("the node could not start a job: {error}");
+                self.set(attempt, Progress::Ended(Outcome::not_started(fault, Timestamp::now())));
             }
         }
     }
 
     fn start_keeper(&self, launch: Launch) -> disk::Result<()> {
-        let Identity { cluster, machine: node, .. } = self.identity.clone();
-        let dir = self.dir_of(launch.attempt);
-        let tag = format!("anthill-{cluster}-{node}-{}", launch.attempt);
-        let cgroup = self.shelter.cgroup.as_ref().map(|parent| parent.child(&tag));
-        let script = self.dir.join("scripts").join(launch.attempt.to_string());
-        let (traces, shelter) = (Traces { tag, cgroup, script }, self.shelter.keepers.clone());
-        let control = dir.create(&Brief { launch, node, traces, shelter })?;
+        let (Identity { cluster, machine: node, .. }, attempt) = (&self.identity, launch.attempt());
+        let (dir, grant) = (self.dir_of(attempt), self.slots.grant(&launch));
+        let tag = format!("anthill-{cluster}-{node}-{attempt}");
+        let traces = Traces {
+            cgroup: self.shelter.cgroup.as_ref().map(|parent| parent.child(&tag, &grant)),
+            dir: JobDir(self.config.dir.join(JOB_DIRS).join(attempt.to_string())),
+            // Others can write beside it, so its name must not be known beforehand.
+            temporary: self
+                .config
+                .temporary_dir
+                .join(format!("anthill-{attempt}-{}", RandomId::generate())),
+            tag,
+        };
+        let control = dir.create(&Brief {
+            launch,
+            grant,
+            traces,
+            hooks: self.config.hooks.clone(),
+            listen: self.config.bind.ip(),
+            binary: self.binary.clone(),
+            shelter: self.shelter.keepers.clone(),
+        })?;
 
         // This path still works after the binary has been replaced.
         let program = Path::new("/proc/self/exe");
@@ -143,36 +180,54 @@ impl Attempts {
     }
 
     /// Waits for the keeper to go, and then records how its job ended.
-    fn supervise(self: &Arc<Self>, attempt: AttemptId, control: Option<File>) {
+    fn supervise(self: &Arc<Self>, attempt: AttemptId, control: Option<File>, has_porter: bool) {
         let attempts = self.clone();
         tokio::spawn(async move {
             let dir = attempts.dir_of(attempt);
+            let since = tokio::time::Instant::now();
+            while has_porter && dir.reach_keeper().is_some() {
+                if let Some(port) = dir.ready() {
+                    attempts.set(attempt, Progress::Ready(port));
+                    break;
+                }
+                tokio::time::sleep(
+                    Duration::from_millis(2) + since.elapsed().min(Duration::from_secs(2)) / 10,
+                )
+                .await;
+            }
             // The writer of a FIFO is told of an error when the last reader has gone.
             if let Some(Ok(control)) = control.map(pipe::Sender::from_file) {
                 let _ = control.ready(Interest::ERROR).await;
             }
             while dir.reach_keeper().is_some() {
-                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                tokio::time::sleep(Duration::from_millis(100)).await;
             }
             tokio::task::spawn_blocking(move || {
                 let outcome = dir.outcome().unwrap_or_else(|| keeper::clean_up_after(&dir));
-                attempts.set(attempt, Some(outcome));
+                let mut meters = attempts.meters.lock();
+                let sampled =
+                    meters.remove(&attempt).map_or(0, |(_, meter)| meter.sampled_cpu_usec());
+                let total = (outcome.usage.cpu_seconds.unwrap_or(0.0) * 1e6) as u64;
+                attempts
+                    .unsampled_cpu_usec
+                    .fetch_add(total.saturating_sub(sampled), Ordering::Relaxed);
+                attempts.set(attempt, Progress::Ended(outcome));
             });
         });
     }
 
     fn stop(&self, attempt: AttemptId) {
         let never_started = Outcome::unmeasured(JobState::Cancelled, "cancelled", Timestamp::now());
-        if !self.claim(attempt, Some(never_started)) {
-            self.dir_of(attempt).ask_to_stop();
+        if !self.claim(attempt, Progress::Ended(never_started)) {
+            self.dir_of(attempt).nudge(Nudge::Stop);
         }
     }
 
     /// An attempt that still runs is stopped instead, and forgotten after its end is reported.
     fn forget(&self, attempt: AttemptId) {
         let dir = self.dir_of(attempt);
-        if matches!(self.held.borrow().get(&attempt), Some(None)) {
-            return dir.ask_to_stop();
+        if self.is_running(attempt) {
+            return dir.nudge(Nudge::Stop);
         }
         if let Err(error) = dir.remove() {
             tracing::warn!(%error, "cannot remove a finished attempt");
@@ -180,14 +235,14 @@ impl Attempts {
         self.held.send_modify(|held| drop(held.remove(&attempt)));
     }
 
-    /// Adds the running jobs' counters to a sample.
-    pub(crate) fn read(&self, sample: &mut Sample) {
+    /// Adds the running jobs' counters to a sample. Returns the CPU time that no sample will show,
+    /// of the jobs that have ended since the last.
+    pub(crate) fn read(&self, sample: &mut Sample) -> u64 {
+        let mut meters = self.meters.lock();
         let running: Vec<AttemptId> = {
             let held = self.held.borrow();
-            held.iter().filter(|(_, outcome)| outcome.is_none()).map(|(&id, _)| id).collect()
+            held.iter().filter(|(_, progress)| !progress.has_ended()).map(|(&id, _)| id).collect()
         };
-        let mut meters = self.meters.lock();
-        meters.retain(|attempt, _| running.binary_search(attempt).is_ok());
         for attempt in running {
             if !meters.contains_key(&attempt)
                 && let Ok(Some(started)) = self.dir_of(attempt).started()
@@ -200,7 +255,11 @@ impl Attempts {
             {
                 let elapsed_ms = (crate::sampler::clock_ms() - *start_ms).max(0) as u64;
                 sample.put(metric::ELAPSED.of_job(attempt.job), elapsed_ms);
+            } else if meters.get(&attempt).is_some_and(|(_, meter)| meter.sampled_cpu_usec() == 0) {
+                // It is waiting for its other nodes, and its clock starts when it begins.
+                meters.remove(&attempt);
             }
         }
+        self.unsampled_cpu_usec.swap(0, Ordering::Relaxed)
     }
 }

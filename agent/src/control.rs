@@ -1,21 +1,21 @@
-//! The stream on which orders come down, and the ends of attempts go up.
+//! The stream on which orders come down, and the progress of attempts goes up.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 
 use anthill_protocol::AttemptId;
 use anthill_protocol::blocking::off_thread;
-use anthill_protocol::job::Outcome;
+use anthill_protocol::launch::Progress;
 use anthill_protocol::link::{self, LinkError};
-use anthill_protocol::message::{Ended, Hello, MAX_MESSAGE_BYTES, Opening, Order};
+use anthill_protocol::message::{Hello, MAX_MESSAGE_BYTES, Opening, Order, Report};
 use anthill_protocol::node::Inventory;
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::sync::{Mutex, watch};
 
-/// The attempts that a node remembers. One with no outcome is running.
-pub type Held = BTreeMap<AttemptId, Option<Outcome>>;
+/// The attempts that a node remembers.
+pub type Held = BTreeMap<AttemptId, Progress>;
 
 /// Whatever runs a node's jobs: its keepers, or in the simulation, a stand-in for them.
 pub trait Jobs: Send + Sync {
@@ -45,26 +45,29 @@ impl Control {
         let hello = Hello { inventory: self.inventory.clone(), held };
         link::send(&mut reports, &Opening::Control(hello.into())).await?;
         tokio::select! {
-            failure = self.report_ends(reports) => failure,
+            failure = self.report(reports) => failure,
             failure = self.obey(orders) => failure,
         }
     }
 
-    /// Reports each end once per connection, until an order says to forget it.
-    async fn report_ends(&self, mut stream: SendStream) -> Result<Infallible, LinkError> {
-        let (mut held, mut reported) = (self.jobs.held(), BTreeSet::new());
+    /// Reports each stage once per connection, until an order says to forget the attempt.
+    async fn report(&self, mut stream: SendStream) -> Result<Infallible, LinkError> {
+        let (mut held, mut reported) = (self.jobs.held(), BTreeMap::new());
         loop {
             let mut news = Vec::new();
             {
                 let held = held.borrow_and_update();
-                reported.retain(|attempt| held.get(attempt).is_some_and(Option::is_some));
-                for (&attempt, outcome) in held.iter() {
-                    let outcome = outcome.as_ref().filter(|_| reported.insert(attempt));
-                    news.extend(outcome.cloned().map(|outcome| Ended { attempt, outcome }));
+                let is_news = |progress: &Progress| *progress != Progress::Launched;
+                reported.retain(|attempt, _| held.get(attempt).is_some_and(is_news));
+                for (&attempt, progress) in held.iter().filter(|(_, progress)| is_news(progress)) {
+                    if reported.insert(attempt, progress.has_ended()) != Some(progress.has_ended())
+                    {
+                        news.push(Report { attempt, progress: progress.clone() });
+                    }
                 }
             }
-            for ended in news {
-                link::send(&mut stream, &ended).await?;
+            for report in news {
+                link::send(&mut stream, &report).await?;
             }
             held.changed().await.map_err(io::Error::other)?;
         }

@@ -6,7 +6,7 @@
 //! the job, and the keeper answers with the outcome.
 
 use std::io::{self, IoSlice, Write};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -21,11 +21,18 @@ use crate::sys;
 const HANDOVER_DEADLINE: Duration = Duration::from_secs(30);
 
 /// Gives the keeper the job's standard input, output and error.
-pub fn hand_over(keeper: &impl AsRawFd, descriptors: [BorrowedFd; 3]) -> io::Result<()> {
-    let descriptors = descriptors.map(|descriptor| descriptor.as_raw_fd());
-    let rights = [ControlMessage::ScmRights(&descriptors)];
-    let byte = [IoSlice::new(&[0])];
-    socket::sendmsg::<()>(keeper.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None)?;
+pub fn hand_over(keeper: &impl AsRawFd, descriptors: [OwnedFd; 3]) -> io::Result<()> {
+    send_descriptors(keeper, &[0], &descriptors.each_ref().map(AsFd::as_fd))
+}
+
+pub(crate) fn send_descriptors(
+    keeper: &impl AsRawFd,
+    bytes: &[u8],
+    descriptors: &[BorrowedFd],
+) -> io::Result<()> {
+    let descriptors: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
+    let (rights, bytes) = ([ControlMessage::ScmRights(&descriptors)], [IoSlice::new(bytes)]);
+    socket::sendmsg::<()>(keeper.as_raw_fd(), &bytes, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
     Ok(())
 }
 
@@ -46,10 +53,11 @@ pub(crate) fn call(name: &str, uid: u32, job: JobId) -> io::Result<(UnixStream, 
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let mut line = UnixStream::from(line);
-    line.write_all(&job.0.to_be_bytes())?;
+    line.write_all(&job.key().to_be_bytes())?;
     line.set_nonblocking(false)?;
     line.set_read_timeout(Some(HANDOVER_DEADLINE))?;
-    let descriptors = sys::receive_descriptors(&line)?;
+    let descriptors = sys::receive_descriptors(&line, &mut [0])?.1.try_into();
+    let descriptors = descriptors.map_err(|_| io::Error::other("expected three descriptors"))?;
     line.set_nonblocking(true)?;
     Ok((line, Handover { descriptors, priority: Priority::of(run.pid()) }))
 }

@@ -13,6 +13,7 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::Config;
 use crate::containment::{self, Cgroup};
+use crate::offer::Slots;
 use crate::sensors::NodeSensors;
 
 pub fn hardware() -> Hardware {
@@ -31,7 +32,7 @@ pub fn hardware() -> Hardware {
     }
 }
 
-pub(crate) fn take(config: &Config, containment: Tier) -> disk::Result<Inventory> {
+pub(crate) fn take(config: &Config, slots: &Slots, containment: Tier) -> disk::Result<Inventory> {
     // It lives among the attempts, because it stands for the memory of them.
     let attempts = crate::attempt_dir::root(&config.dir);
     let path = attempts.join("disk");
@@ -48,8 +49,12 @@ pub(crate) fn take(config: &Config, containment: Tier) -> disk::Result<Inventory
     Ok(Inventory {
         disk,
         boot: fs::read_to_string(boot_id).at(boot_id)?.trim().to_owned(),
-        offered_cpus: config.offered_cpus,
-        offered_memory_bytes: config.offered_memory_bytes,
+        offered_cpus: config.offer.cpus,
+        offered_memory_bytes: config.offer.memory_bytes,
+        numa_cpus: slots.numa_cpus(),
+        gpus: config.offer.gpus.len() as u32,
+        features: config.offer.features.clone(),
+        host: config.host.clone(),
         allows_root_jobs: config.allows_root_jobs,
         containment,
         hardware: hardware(),

@@ -3,7 +3,8 @@
 //! The [`Tether`] holds a connection to the collector that `choice` finds best. History flows to
 //! it from `sensors` through the `sampler`, the `spool` and the `uplink`. Orders arrive on
 //! `control`, and `attempts` gives each job a [`keeper`] process, which puts it in its
-//! `containment`. Local users reach the cluster through the [`socket`].
+//! `containment`, with its part of the node's `offer`. A job's processes start
+//! each [`step`] through their `job_dir`. Local users reach the cluster through the [`socket`].
 
 mod attempt_dir;
 mod attempts;
@@ -13,14 +14,18 @@ mod control;
 pub mod foreground;
 mod inherit;
 mod inventory;
+mod job_dir;
 pub mod keeper;
+mod offer;
 mod sampler;
 mod sensors;
 pub mod socket;
 mod spool;
+pub mod step;
 mod sys;
 mod tether;
 mod uplink;
+mod variables;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -36,9 +41,12 @@ pub use containment::shelter::offer_shelter;
 pub use control::{Held, Jobs};
 pub use inherit::own_limits;
 pub use inventory::{Abilities, abilities, hardware};
+pub use job_dir::{JobDir, REMOTE_SHELL};
+pub use offer::{Gpu, Offer};
 pub use spool::Spool;
-pub use sys::{detach, seal_descriptors};
+pub use sys::{detach, seal_descriptors, window_size};
 pub use tether::{Tether, enrol};
+pub use variables::own_environment;
 
 use crate::attempts::Attempts;
 use crate::containment::shelter::Shelter;
@@ -46,14 +54,19 @@ use crate::containment::shelter::Shelter;
 /// How long a stopping agent waits for its last samples to be safe. The spool keeps the rest.
 const LAST_UPLOAD: Duration = Duration::from_secs(2);
 
+#[derive(Clone)]
 pub struct Config {
     pub dir: PathBuf,
     /// The local end of its connections.
     pub bind: SocketAddr,
     /// Collectors to try besides those that it has learned of.
     pub seeds: Vec<Address>,
-    pub offered_cpus: u32,
-    pub offered_memory_bytes: u64,
+    /// Where other nodes reach it, if not where collectors see it.
+    pub host: Option<String>,
+    pub offer: Offer,
+    pub hooks: keeper::Hooks,
+    /// Where each job gets a temporary folder.
+    pub temporary_dir: PathBuf,
     pub spool_bytes: u64,
     pub allows_root_jobs: bool,
     /// The file of [`offer_shelter`], if jobs are not to go beneath the agent.
@@ -76,12 +89,13 @@ pub async fn run(
 ) -> Result<(), AgentError> {
     disk::claim_format(&config.dir)?;
     let shelter = Shelter::find(config.shelter.as_deref()).await?;
-    let inventory = inventory::take(&config, containment::tier(shelter.cgroup.as_ref()))?;
+    let slots = offer::Slots::of(&config.offer);
+    let inventory = inventory::take(&config, &slots, containment::tier(shelter.cgroup.as_ref()))?;
     tracing::info!(containment = %inventory.containment, "agent starting");
 
     let endpoint = Endpoint::bind(credentials, config.bind)?;
     let listener = socket::bind(&config.dir)?;
-    let attempts = Attempts::adopt(&config, endpoint.identity(), shelter)?;
+    let attempts = Attempts::adopt(&config, endpoint.identity(), shelter, slots)?;
     let tether = Arc::new(Tether::open(&config, endpoint, inventory, attempts.clone())?);
     let sampling = sampler::start(tether.spool().clone(), attempts);
 

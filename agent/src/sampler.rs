@@ -2,7 +2,7 @@
 //!
 //! One thread samples and another writes the spool, so that a busy disk costs no sample.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
@@ -52,7 +52,8 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>) -> Sampling {
     });
     thread::spawn(move || {
         let mut sensors = NodeSensors::new(Path::new("/"));
-        let mut digester = Digester::default();
+        let offered = attempts.slots.cpus().map(|cpu| cpu.to_string()).collect();
+        let mut digester = Digester { offered, ..Digester::default() };
 
         let (started, mut last_second) = (Instant::now(), None);
         loop {
@@ -61,8 +62,8 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>) -> Sampling {
                 let mut sample =
                     Sample { second: now.as_second(), clock_ms: clock_ms(), values: Vec::new() };
                 sensors.read(&mut sample);
-                attempts.read(&mut sample);
-                let digest = digester.digest(&sample, now);
+                let unsampled_usec = attempts.read(&mut sample);
+                let digest = digester.digest(&sample, unsampled_usec, now);
                 if queue.try_send((sample, digest)).is_err() {
                     spool.count_lost();
                 }
@@ -83,10 +84,13 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>) -> Sampling {
 struct Digester {
     clock_ms: i64,
     cpu_usec: HashMap<Option<JobId>, i64>,
+    /// The labels of the CPUs that jobs are pinned to, and their counters' sum.
+    offered: HashSet<String>,
+    offered_usec: i64,
 }
 
 impl Digester {
-    fn digest(&mut self, sample: &Sample, now: Timestamp) -> Digest {
+    fn digest(&mut self, sample: &Sample, unsampled_usec: u64, now: Timestamp) -> Digest {
         let named = |name| sample.values.iter().filter(move |(key, _)| key.metric == name);
         let cpu_usec: HashMap<_, _> =
             named(metric::CPU_USED.name).map(|(key, usec)| (key.job, *usec)).collect();
@@ -96,20 +100,27 @@ impl Digester {
             (cpu_usec[who] - before).max(0) as f32 / interval_usec
         };
         let has_rates = self.cpu_usec.contains_key(&None) && cpu_usec.contains_key(&None);
+        let offered = named(metric::CORE_USED.name)
+            .filter(|(key, _)| key.labels.iter().any(|(_, cpu)| self.offered.contains(cpu)));
+        let offered_usec: i64 = offered.map(|(_, hundredths)| hundredths * 10_000).sum();
         let digest = Digest {
+            offered_used_cores: (has_rates && !self.offered.is_empty())
+                .then(|| (offered_usec - self.offered_usec).max(0) as f32 / interval_usec),
             taken_at_ms: now.as_millisecond(),
             cpu_used_cores: has_rates.then(|| cores(&None)),
             job_cpu_cores: cpu_usec
                 .keys()
                 .filter(|who| has_rates && who.is_some())
                 .map(cores)
-                .sum(),
+                .sum::<f32>()
+                + unsampled_usec as f32 / interval_usec,
             memory_available_bytes: named(metric::MEMORY_AVAILABLE.name)
                 .next()
                 .map(|(_, n)| *n as u64),
             ..Digest::default()
         };
-        *self = Self { clock_ms: sample.clock_ms, cpu_usec };
+        (self.clock_ms, self.cpu_usec, self.offered_usec) =
+            (sample.clock_ms, cpu_usec, offered_usec);
         digest
     }
 }

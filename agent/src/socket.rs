@@ -28,7 +28,7 @@ const GREETING_DEADLINE: Duration = Duration::from_secs(2);
 const STEP_DEADLINE: Duration = Duration::from_secs(10);
 
 /// A socket's path may have only 107 bytes, so we reach it through its open folder.
-fn short_path(dir: &Path, name: &str) -> io::Result<(File, PathBuf)> {
+pub(crate) fn short_path(dir: &Path, name: &str) -> io::Result<(File, PathBuf)> {
     let dir = OpenOptions::new().read(true).custom_flags(nix::libc::O_PATH).open(dir)?;
     let path = format!("/proc/self/fd/{}/{name}", dir.as_raw_fd());
     Ok((dir, path.into()))

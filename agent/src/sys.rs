@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
@@ -10,8 +11,12 @@ use std::process::{Command, ExitStatus};
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::{ForkResult, Pid};
+use tokio::io::unix::AsyncFd;
+
+use crate::step::WindowSize;
 
 /// Makes `command` start in a session of its own, out of reach of our terminal's signals.
 pub fn detach(command: &mut Command) {
@@ -59,19 +64,130 @@ pub(crate) fn set_nice(nice: i32) {
     unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, nice) };
 }
 
-/// Collects one dead child, if any. `ECHILD` means that we have no children at all.
-/// nix's `waitpid` would lose the status of a child that a real-time signal killed.
-pub(crate) fn reap() -> nix::Result<Option<(Pid, ExitStatus)>> {
-    let mut status = 0;
-    // SAFETY: `status` is valid for the write.
-    let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) })?;
-    Ok((pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status))))
+/// Leaves this process to a copy of itself, whose children have used nothing yet.
+/// The caller must have only one thread.
+pub(crate) fn start_afresh() -> io::Result<()> {
+    // SAFETY: as in `fork`.
+    if let ForkResult::Parent { .. } = unsafe { nix::unistd::fork() }? {
+        // SAFETY: as in `fork`.
+        unsafe { libc::_exit(0) }
+    }
+    Ok(())
 }
 
-/// Receives one byte, and the three descriptors sent with it.
-pub(crate) fn receive_descriptors(socket: &UnixStream) -> io::Result<[OwnedFd; 3]> {
-    let (mut byte, mut space) = ([0], nix::cmsg_space!([RawFd; 3]));
-    let mut buffers = [IoSliceMut::new(&mut byte)];
+/// A dead child, with what it and those that it reaped used.
+pub(crate) struct Reaped {
+    pub(crate) pid: Pid,
+    pub(crate) status: ExitStatus,
+    pub(crate) cpu_seconds: f64,
+    /// The highest resident size of any one of them.
+    pub(crate) mark_bytes: u64,
+}
+
+/// Collects one dead child, if any. `ECHILD` means that we have no children at all.
+/// nix's `waitpid` would lose the status of a child that a real-time signal killed.
+pub(crate) fn reap() -> nix::Result<Option<Reaped>> {
+    // SAFETY: `rusage` is only numbers.
+    let (mut status, mut used) = (0, unsafe { std::mem::zeroed::<libc::rusage>() });
+    // SAFETY: both are valid for the writes.
+    let pid = Errno::result(unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut used) })?;
+    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
+    Ok((pid > 0).then(|| Reaped {
+        pid: Pid::from_raw(pid),
+        status: ExitStatus::from_raw(status),
+        cpu_seconds: seconds(used.ru_utime) + seconds(used.ru_stime),
+        mark_bytes: (used.ru_maxrss as u64) << 10,
+    }))
+}
+
+/// For a child that has not been reaped. Unlike nix's, this takes real-time signals.
+pub(crate) fn signal(child: Pid, number: i32) {
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::kill(child.as_raw(), number) };
+}
+
+/// The same for the child's process group, or until it has made one, for the child.
+pub(crate) fn signal_group(child: Pid, number: i32) {
+    // SAFETY: the call takes only numbers.
+    if unsafe { libc::killpg(child.as_raw(), number) } != 0 {
+        signal(child, number);
+    }
+}
+
+pub(crate) fn signal_name(number: i32) -> String {
+    Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string())
+}
+
+/// Becomes readable when the process dies. Linux has these from 5.3.
+pub(crate) fn pidfd(pid: i32) -> Option<OwnedFd> {
+    // SAFETY: the call takes only numbers, and nothing else holds the descriptor that it makes.
+    unsafe {
+        let made = libc::syscall(libc::SYS_pidfd_open, pid, 0);
+        (made >= 0).then(|| OwnedFd::from_raw_fd(made as RawFd))
+    }
+}
+
+pub(crate) fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an owned descriptor stays open, and the same, for as long as it is held.
+    Ok(unsafe { AsyncFd::register(descriptor) }?)
+}
+
+/// Makes standard input the controlling terminal of the session that we lead.
+pub(crate) fn take_terminal() -> nix::Result<()> {
+    // SAFETY: this request takes a number, and no memory.
+    Errno::result(unsafe { libc::ioctl(0, libc::TIOCSCTTY, 0) }).map(drop)
+}
+
+/// Of the terminal that is standard input, if it is one.
+pub fn window_size() -> Option<WindowSize> {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: this request writes one `winsize`.
+    let is_known = unsafe { libc::ioctl(0, libc::TIOCGWINSZ, &mut size) } == 0;
+    is_known.then_some(WindowSize { rows: size.ws_row, columns: size.ws_col })
+}
+
+pub(crate) fn resize(terminal: &OwnedFd, WindowSize { rows, columns }: WindowSize) {
+    let size = libc::winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: this request reads one `winsize`.
+    unsafe { libc::ioctl(terminal.as_raw_fd(), libc::TIOCSWINSZ, &size) };
+}
+
+/// Has the kernel ask a BPF program whenever a process in the v2 cgroup opens a device.
+pub(crate) fn filter_devices(cgroup: &File, program: &[[u8; 8]]) -> io::Result<()> {
+    const PROG_LOAD: u32 = 5;
+    const PROG_ATTACH: u32 = 8;
+    const TYPE_CGROUP_DEVICE: u32 = 15;
+    const ATTACH_CGROUP_DEVICE: u32 = 6;
+    /// Those of parents, such as systemd's, then still count.
+    const ALLOW_MULTI: u32 = 2;
+    /// The kernel takes the rest of `union bpf_attr` to be zero.
+    #[repr(C)]
+    struct Load(u32, u32, u64, u64);
+
+    let (instructions, licence) = (program.as_ptr() as u64, c"".as_ptr() as u64);
+    let load = Load(TYPE_CGROUP_DEVICE, program.len() as u32, instructions, licence);
+    // SAFETY: the kernel only reads `load` and what it points to, which outlive the call.
+    let loaded = Errno::result(unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_LOAD, &load, size_of_val(&load))
+    })?;
+    // SAFETY: the kernel has just made this descriptor, and nothing else holds it.
+    let loaded = unsafe { OwnedFd::from_raw_fd(loaded as RawFd) };
+    let attach =
+        [cgroup.as_raw_fd() as u32, loaded.as_raw_fd() as u32, ATTACH_CGROUP_DEVICE, ALLOW_MULTI];
+    // SAFETY: the kernel only reads `attach`.
+    Errno::result(unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_ATTACH, &attach, size_of_val(&attach))
+    })?;
+    Ok(())
+}
+
+/// Receives some bytes, and the descriptors sent with them.
+pub(crate) fn receive_descriptors(
+    socket: &UnixStream,
+    bytes: &mut [u8],
+) -> io::Result<(usize, Vec<OwnedFd>)> {
+    // Room for the most that one message can bring, so that none stays open unseen.
+    let (mut space, mut buffers) = (nix::cmsg_space!([RawFd; 253]), [IoSliceMut::new(bytes)]);
     let flags = MsgFlags::MSG_CMSG_CLOEXEC;
     let message = recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut space), flags)?;
     let mut owned = Vec::new();
@@ -81,5 +197,5 @@ pub(crate) fn receive_descriptors(socket: &UnixStream) -> io::Result<[OwnedFd; 3
             owned.extend(received.into_iter().map(|raw| unsafe { OwnedFd::from_raw_fd(raw) }));
         }
     }
-    owned.try_into().map_err(|_| io::Error::other("expected three descriptors"))
+    Ok((message.bytes, owned))
 }

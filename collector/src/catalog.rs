@@ -65,8 +65,8 @@ fn last_number(key: &[u8]) -> u64 {
 /// Where the entry is kept. Another with the same key takes its place if it outranks it.
 fn entry_key(entry: &Entry) -> Vec<u8> {
     match entry {
-        Entry::Job(record) => key(JOB, record.id.0),
-        Entry::Summary(id, _) => key(SUMMARY, id.0),
+        Entry::Job(record) => key(JOB, record.id.key()),
+        Entry::Summary(id, _) => key(SUMMARY, id.key()),
         Entry::Action(action) => {
             key(&key(ACTION, action.at.as_microsecond().max(0) as u64), action.id.0)
         }
@@ -164,14 +164,14 @@ impl Catalog {
             batch.insert(entry_key(entry), codec::encode(entry));
             match entry {
                 Entry::Job(record) => {
-                    batch.insert(key(&user_prefix(&record.user.name), record.id.0), &[]);
-                    let has_run = record.state.is_finished() && record.started_at.is_some();
+                    batch.insert(key(&user_prefix(&record.user.name), record.id.key()), &[]);
+                    let has_run = record.state.is_finished() && !record.shares.is_empty();
                     if has_run && self.summary(record.id)?.is_none() {
-                        batch.insert(key(AWAITS_SUMMARY, record.id.0), &[]);
+                        batch.insert(key(AWAITS_SUMMARY, record.id.key()), &[]);
                     }
                 }
                 // Its key sorts after its job's.
-                Entry::Summary(id, _) => batch.remove(key(AWAITS_SUMMARY, id.0)),
+                Entry::Summary(id, _) => batch.remove(key(AWAITS_SUMMARY, id.key())),
                 Entry::Action(_) => {}
             }
         }
@@ -197,31 +197,38 @@ impl Catalog {
     }
 
     pub(crate) fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
-        let Some(Entry::Job(record)) = self.get(&key(JOB, id.0))? else { return Ok(None) };
+        let Some(Entry::Job(record)) = self.get(&key(JOB, id.key()))? else { return Ok(None) };
         Ok(Some(*record))
     }
 
+    /// The newest so many within `ids`, without arrays' own records.
     pub(crate) fn jobs(
         &self,
         user: Option<&str>,
-        before: JobId,
+        ids: Range<JobId>,
         limit: usize,
     ) -> Result<Vec<JobRecord>> {
         let prefix = user.map_or(JOB.to_vec(), user_prefix);
-        let keys = self.db.range(key(&prefix, 0)..key(&prefix, before.0)).keys().rev().take(limit);
-        let job = |key: sled::Result<sled::IVec>| self.job(JobId(last_number(&key?)));
-        keys.filter_map(|key| job(key).transpose()).collect()
+        let keys = self.db.range(key(&prefix, ids.start.key())..key(&prefix, ids.end.key())).keys();
+        let job = |key: sled::Result<sled::IVec>| self.job(JobId::from_key(last_number(&key?)));
+        let jobs = keys.rev().filter_map(|key| job(key).transpose());
+        jobs.filter(|job| !job.as_ref().is_ok_and(|job| job.array.is_some())).take(limit).collect()
+    }
+
+    pub(crate) fn highest_job(&self) -> Result<Option<JobId>> {
+        let last = self.db.scan_prefix(JOB).keys().next_back().transpose()?;
+        Ok(last.map(|key| JobId::from_key(last_number(&key))))
     }
 
     pub(crate) fn summary(&self, id: JobId) -> Result<Option<Summary>> {
-        let Some(Entry::Summary(_, summary)) = self.get(&key(SUMMARY, id.0))? else {
+        let Some(Entry::Summary(_, summary)) = self.get(&key(SUMMARY, id.key()))? else {
             return Ok(None);
         };
         Ok(Some(summary))
     }
 
     pub(crate) fn awaiting_summary(&self) -> Result<Vec<JobRecord>> {
-        let job = |key: sled::Result<sled::IVec>| self.job(JobId(last_number(&key?)));
+        let job = |key: sled::Result<sled::IVec>| self.job(JobId::from_key(last_number(&key?)));
         self.db.scan_prefix(AWAITS_SUMMARY).keys().filter_map(|key| job(key).transpose()).collect()
     }
 

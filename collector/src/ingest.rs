@@ -56,6 +56,8 @@ pub(crate) struct Books {
     pub(crate) chunks: BTreeMap<ChunkId, Progress>,
     newest: Option<ChunkId>,
     received: u64,
+    /// What has come while history is off, which the agent need not keep either.
+    dropped: BTreeMap<ChunkId, u32>,
     /// The stream has a hole, which only a new one can fill.
     pub(crate) is_broken: bool,
 }
@@ -80,7 +82,8 @@ impl Books {
     /// What has become safe since the last call. A chunk that is safe and complete is forgotten:
     /// repair brings it to any home that it has yet to reach.
     fn take_safe(&mut self, needs_second_copy: bool, targets: &[Name]) -> Vec<Safe> {
-        let mut safe = Vec::new();
+        let dropped = std::mem::take(&mut self.dropped).into_iter();
+        let mut safe: Vec<Safe> = dropped.map(|(chunk, frames)| Safe { chunk, frames }).collect();
         self.chunks.retain(|&chunk, Progress { own, copies, told_safe }| {
             let second_copy = copies.values().copied().max().unwrap_or(0);
             let frames = if needs_second_copy { own.frames.min(second_copy) } else { own.frames };
@@ -193,6 +196,14 @@ impl History {
             decoder.decode(&frame)?;
             if let Some(digest) = digest {
                 self.live().note(&feed.node, digest, self.mesh.us(), Duration::ZERO);
+            }
+            if !self.mesh.settings().policy.history {
+                let mut books = feed.books.lock();
+                books.dropped.insert(frame.chunk, frame.index + 1);
+                (books.received, books.is_broken) =
+                    (books.received + 1, books.is_broken || books.dropped.len() > MAX_OPEN_CHUNKS);
+                feed.changed.notify_one();
+                continue;
             }
             self.ingest.queue.send((feed.clone(), frame)).await.map_err(|_| IngestError::Resend)?;
         }

@@ -13,9 +13,10 @@ use jiff::Timestamp;
 
 use crate::History;
 use crate::gather::{Gathered, Wanted};
-use crate::rates::{Selection, Tally};
+use crate::rates::{Selection, Stay, Tally};
 use crate::rollup::{self, BUCKET_SECONDS};
 
+const HISTORY_IS_OFF: &str = "sample history is switched off";
 const DEFAULT_SPAN_SECONDS: i64 = 600;
 const MAX_POINTS_PER_SERIES: u64 = 100_000;
 const MAX_POINTS: usize = 5_000_000;
@@ -112,10 +113,14 @@ impl History {
         for nodes in nodes.chunks(at_once.max(1) as usize).filter(|_| !metrics.is_empty()) {
             for gathered in self.gather(nodes, &wanted, &grid.seconds).await? {
                 let room = MAX_POINTS / grid.len().max(1) - answer.len();
-                let (wanted, job, grid) = (wanted.clone(), job.cloned(), grid.clone());
-                let on_grid = move || on_grid(&gathered, &wanted, job.as_ref(), &grid, room);
+                let (wanted, job, grid) =
+                    (wanted.clone(), job.map(|job| Stay::of(job, &gathered.node)), grid.clone());
+                let on_grid = move || on_grid(&gathered, &wanted, job, &grid, room);
                 answer.extend(off_thread(on_grid).await?);
             }
+        }
+        if !self.mesh.settings().policy.history {
+            answer.iter_mut().for_each(|one| one.incomplete = Some(HISTORY_IS_OFF.into()));
         }
         Ok(answer)
     }
@@ -125,7 +130,7 @@ impl History {
 fn on_grid(
     gathered: &Gathered,
     wanted: &Wanted,
-    job: Option<&JobRecord>,
+    job: Option<Stay>,
     grid: &Grid,
     room: usize,
 ) -> Result<Vec<Series>, Refusal> {

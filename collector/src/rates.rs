@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use anthill_protocol::job::JobRecord;
+use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::metric::{self, Kind, SeriesKey};
 use anthill_protocol::sample::ChunkId;
-use anthill_protocol::{JobId, RandomId};
+use anthill_protocol::{JobId, Name, RandomId};
+use jiff::Timestamp;
 
 use crate::block;
 use crate::columns::Columns;
@@ -68,12 +69,37 @@ struct Previous {
     value: i64,
 }
 
+/// A job as one node saw it.
+#[derive(Clone, Copy)]
+pub(crate) struct Stay {
+    id: JobId,
+    started_at: Option<Timestamp>,
+    ended_at: Option<Timestamp>,
+    usage: Usage,
+}
+
+impl Stay {
+    pub(crate) fn of(job: &JobRecord, node: &Name) -> Self {
+        let JobRecord { id, started_at, ended_at, usage, .. } = *job;
+        let share = job.shares.iter().find(|share| share.node == *node);
+        match share.and_then(|share| share.outcome.as_ref()) {
+            Some(end) => Self {
+                id,
+                started_at: end.started_at,
+                ended_at: Some(end.ended_at),
+                usage: end.usage,
+            },
+            None => Self { id, started_at, ended_at, usage },
+        }
+    }
+}
+
 /// Some of one node's series.
 pub(crate) struct Selection<'a> {
     /// `None` means all.
     pub(crate) wanted: Option<&'a Wanted>,
     /// The job that is wanted, if any.
-    pub(crate) job: Option<&'a JobRecord>,
+    pub(crate) job: Option<Stay>,
     pub(crate) seconds: Range<i64>,
 }
 
@@ -121,7 +147,7 @@ impl Selection<'_> {
                 let mut rows: Vec<Row> = (columns.seconds.iter().zip(clock).zip(values))
                     .map(|((&second, clock_ms), value)| (second, clock_ms.zip(*value)))
                     .collect();
-                if let Some(job) = self.job {
+                if let Some(job) = &self.job {
                     add_short_tail(job, key, &mut rows);
                 }
                 let mut readings = readings(extent.chunk, key, rows, previous);
@@ -129,7 +155,7 @@ impl Selection<'_> {
                 take(key, readings);
             }
         }
-        if let Some(job) = self.job {
+        if let Some(job) = &self.job {
             for (key, reading) in last_moments(job, &counters) {
                 take(&key, vec![reading]);
             }
@@ -178,7 +204,7 @@ fn rate(before: Previous, now: Previous, per_unit: f64) -> Option<(f64, f64)> {
 }
 
 /// A finished job's exact totals, each with the stored counts that make one of its units.
-fn totals(job: &JobRecord) -> impl Iterator<Item = (SeriesKey, f64, f64)> {
+fn totals(job: &Stay) -> impl Iterator<Item = (SeriesKey, f64, f64)> {
     let totals = [
         (metric::CPU_USED, job.usage.cpu_seconds),
         (metric::IO_READ, job.usage.read_bytes.map(|bytes| bytes as f64)),
@@ -189,7 +215,7 @@ fn totals(job: &JobRecord) -> impl Iterator<Item = (SeriesKey, f64, f64)> {
     })
 }
 
-fn add_short_tail(job: &JobRecord, key: &SeriesKey, rows: &mut [Row]) {
+fn add_short_tail(job: &Stay, key: &SeriesKey, rows: &mut [Row]) {
     let Some(end) = job.ended_at else { return };
     let tail_ms = i64::from(end.subsec_millisecond());
     if tail_ms < SHORTEST_TAIL_MS
@@ -204,7 +230,7 @@ fn add_short_tail(job: &JobRecord, key: &SeriesKey, rows: &mut [Row]) {
 
 /// What the totals say about the time after the last sample, which for a short job is all of it.
 fn last_moments(
-    job: &JobRecord,
+    job: &Stay,
     counters: &HashMap<SeriesKey, Option<Previous>>,
 ) -> Vec<(SeriesKey, Reading)> {
     let (Some(start), Some(end)) = (job.started_at, job.ended_at) else { return Vec::new() };

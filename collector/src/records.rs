@@ -1,5 +1,7 @@
 //! Job records and the admins' log, on this collector and on its peers.
 
+use std::ops::Range;
+
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::settings::AdminAction;
@@ -45,14 +47,14 @@ impl History {
         records.into_iter().max_by_key(|record| record.revision)
     }
 
-    /// Up to `limit` jobs below `before`, newest first.
+    /// Up to `limit` jobs within `ids`, newest first.
     pub async fn jobs(
         &self,
         user: Option<String>,
-        before: JobId,
+        ids: Range<JobId>,
         limit: usize,
     ) -> Result<Vec<JobRecord>> {
-        self.with_store(move |store| store.catalog.jobs(user.as_deref(), before, limit)).await
+        self.with_store(move |store| store.catalog.jobs(user.as_deref(), ids, limit)).await
     }
 
     /// Up to `limit` actions, newest first.

@@ -44,7 +44,7 @@ impl Store {
     }
 
     pub fn highest_job(&self) -> Result<Option<JobId>> {
-        Ok(self.catalog.jobs(None, JobId(u64::MAX), 1)?.first().map(|job| job.id))
+        self.catalog.highest_job()
     }
 
     /// Seals everything, so that the next start has no log to replay.

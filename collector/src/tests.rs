@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anthill_protocol::job::{JobRecord, JobState, Resources, Usage};
+use anthill_protocol::job::{JobRecord, JobState, Share, Usage};
 use anthill_protocol::metric::{self, SeriesKey};
 use anthill_protocol::node::Digest;
 use anthill_protocol::request::Query;
@@ -43,17 +43,20 @@ fn two_busy_cores(n: i64) -> Vec<(SeriesKey, i64)> {
 
 fn job(revision: u64, state: JobState) -> JobRecord {
     JobRecord {
-        id: JobId(1),
+        id: JobId::new(1),
         revision: Revision { epoch: 0, index: revision },
         name: "solve".into(),
         user: User { name: "u1".into(), uid: 1000 },
-        resources: Resources::default(),
+        resources: Arc::default(),
         command: String::new(),
         folder: String::new(),
         output: None,
         state,
         attempt: 1,
-        nodes: vec![node()],
+        shares: vec![Share { node: node(), tasks: 1, cpus: 1, memory_bytes: None, outcome: None }],
+        cpus_per_task: 1,
+        array: None,
+        suspended_ms: 0,
         containment: None,
         exit_code: None,
         reason: None,
@@ -248,23 +251,26 @@ fn the_catalog_keeps_a_jobs_highest_revision_and_is_rebuilt_from_the_journal() {
     let rebuilt = history.copy(&["journal"]);
     for history in [history, rebuilt] {
         assert_eq!(
-            history.history.store.catalog.jobs(Some("u1"), JobId(u64::MAX), 10).unwrap(),
+            history.history.store.catalog.jobs(Some("u1"), JobId::new(0)..JobId::LAST, 10).unwrap(),
             std::slice::from_ref(&newest)
         );
-        assert_eq!(history.history.store.catalog.jobs(Some("u"), JobId(u64::MAX), 10).unwrap(), []);
+        assert_eq!(
+            history.history.store.catalog.jobs(Some("u"), JobId::new(0)..JobId::LAST, 10).unwrap(),
+            []
+        );
     }
 }
 
 #[test]
 fn a_damaged_journal_is_written_again_from_the_catalog() {
     let history = Lone::new();
-    let jobs = [1, 2].map(|id| JobRecord { id: JobId(id), ..job(9, JobState::Completed) });
+    let jobs = [1, 2].map(|id| JobRecord { id: JobId::new(id), ..job(9, JobState::Completed) });
     history.record(jobs.to_vec());
     history.flip_a_byte("journal/000000000000", 2);
-    assert_eq!(history.copy(&["journal"]).history.store.job(JobId(2)).unwrap(), None);
+    assert_eq!(history.copy(&["journal"]).history.store.job(JobId::new(2)).unwrap(), None);
     history.history.store.journal.scrub(Default::default()).unwrap();
     assert_eq!(
-        history.copy(&["journal"]).history.store.job(JobId(2)).unwrap().as_ref(),
+        history.copy(&["journal"]).history.store.job(JobId::new(2)).unwrap().as_ref(),
         Some(&jobs[1])
     );
 }

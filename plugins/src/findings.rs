@@ -86,8 +86,9 @@ mod tests {
         let mut job = json!({
             "id": "1", "name": "solve", "user": "u1", "attempt": 1, "nodes": [], "url": "",
             "state": "completed", "submitted_at": "2027-01-01T00:00:00Z", "elapsed_seconds": 3000.0,
+            "partition": "", "account": "", "suspended_seconds": 0.0, "allocation": [],
             "command": "", "folder": "", "ranks": [], "findings": [],
-            "requested": {"nodes": 1, "tasks": 1, "cpus_per_task": 8, "gpus": 0,
+            "requested": {"nodes": 1, "tasks": 1, "cpus_per_task": 8, "gpus": 0, "features": [], "exclusive": false,
                           "memory_bytes": 8_u64 << 30, "time_seconds": 3600},
             "usage": {"memory_peak_bytes": 6_u64 << 30},
             "metrics": {"cpu_used_cores": {"min": 1.0, "avg": 7.5, "max": 8.0}},

@@ -24,6 +24,27 @@ pub fn parse(text: &str) -> Result<BTreeSet<Name>, BadId> {
     if hosts.is_empty() { Err(bad()) } else { hosts.iter().map(|host| name_of(host)).collect() }
 }
 
+/// The reverse of [`parse`], in the order given: `node[01-03,07],login`.
+pub fn fold<'a>(hosts: impl IntoIterator<Item = &'a Name>) -> String {
+    let split =
+        |host: &&'a str| host.split_at(host.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+    let hosts: Vec<(&str, &str)> = hosts.into_iter().map(|host| split(&host.as_str())).collect();
+    let number = |digits: &str| digits.parse::<u32>().ok();
+    let follows = |(_, a): &(_, &str), (_, b): &(_, &str)| {
+        number(a).is_some_and(|n| format!("{:01$}", u64::from(n) + 1, a.len()) == *b)
+    };
+    let groups = hosts.chunk_by(|a, b| a.0 == b.0 && number(a.1).and(number(b.1)).is_some());
+    let groups = groups.map(|group| {
+        let ranges = group.chunk_by(follows).map(|run| match run {
+            [(_, first), .., (_, last)] => format!("{first}-{last}"),
+            _ => run[0].1.to_owned(),
+        });
+        let (prefix, ranges) = (group[0].0, ranges.collect::<Vec<_>>().join(","));
+        if group.len() > 1 { format!("{prefix}[{ranges}]") } else { format!("{prefix}{ranges}") }
+    });
+    groups.collect::<Vec<_>>().join(",")
+}
+
 /// A machine goes by the first label of its host name.
 pub fn name_of(host: &str) -> Result<Name, BadId> {
     host.split('.').next().unwrap_or(host).parse()
@@ -53,6 +74,7 @@ mod tests {
     #[test]
     fn ranges_keep_their_width_and_nonsense_is_refused() {
         let hosts = parse("N[08-10, 12], r[1-2]c[9-10] login.example.org,").unwrap();
+        assert_eq!(fold(&hosts), "login,n[08-10,12],r1c[10,9],r2c[10,9]");
         let hosts: Vec<&str> = hosts.iter().map(Name::as_str).collect();
         assert_eq!(hosts, ["login", "n08", "n09", "n10", "n12", "r1c10", "r1c9", "r2c10", "r2c9"]);
         for text in ["", "n[1-", "n[3-1]", "n[a]", "n]", "n[1-4000000000]", "n*"] {

@@ -16,11 +16,17 @@ pub enum Role {
     Workstation,
     /// The holder of an invitation, who can only ask to be enrolled.
     Guest,
+    /// One attempt of a job, whose steps can reach its own porters and nothing else.
+    Job,
 }
 
 impl Role {
+    pub fn is_a_machines(self) -> bool {
+        !matches!(self, Self::Guest | Self::Job)
+    }
+
     pub fn from_label(label: &str) -> Option<Self> {
-        let all = [Self::Collector, Self::Node, Self::Workstation, Self::Guest];
+        let all = [Self::Collector, Self::Node, Self::Workstation, Self::Guest, Self::Job];
         all.into_iter().find(|role| role.to_string().eq_ignore_ascii_case(label))
     }
 }
@@ -32,6 +38,7 @@ impl fmt::Display for Role {
             Self::Node => "node",
             Self::Workstation => "workstation",
             Self::Guest => "guest",
+            Self::Job => "job",
         })
     }
 }

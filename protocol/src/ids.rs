@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BadId {
-    #[error("{0:?} is not a job id; ids are numbers such as 12")]
+    #[error("{0:?} is not a job id; ids are numbers such as 12, or 12_3 for an array's task")]
     Job(String),
     #[error("{0:?} is not a machine's name; names are 1 to 63 letters, digits and hyphens")]
     Name(String),
@@ -17,16 +17,68 @@ pub enum BadId {
     Hosts(String),
 }
 
-/// A string on the wire and in JSON, which leaves room for the tasks of an array.
+/// `12`, or `12_3` for a task of array 12. A string on the wire and in JSON.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct JobId(pub u64);
+pub struct JobId(u64);
+
+impl JobId {
+    pub const MAX_INDEX: u32 = 999_999;
+    pub const LAST: Self = Self(u64::MAX);
+    /// The low bits hold the index plus one, so an array's tasks sort just after it.
+    const INDEX_BITS: u32 = 20;
+
+    pub const fn new(number: u64) -> Self {
+        Self(number << Self::INDEX_BITS)
+    }
+
+    pub fn number(self) -> u64 {
+        self.0 >> Self::INDEX_BITS
+    }
+
+    pub fn index(self) -> Option<u32> {
+        ((self.0 % (1 << Self::INDEX_BITS)) as u32).checked_sub(1)
+    }
+
+    pub fn task(self, index: u32) -> Self {
+        Self(self.submission().0 + u64::from(index.min(Self::MAX_INDEX)) + 1)
+    }
+
+    /// The array that it is a task of, or else itself.
+    pub fn submission(self) -> Self {
+        Self::new(self.number())
+    }
+
+    /// A number that sorts as the id does.
+    pub fn key(self) -> u64 {
+        self.0
+    }
+
+    pub fn from_key(key: u64) -> Self {
+        Self(key)
+    }
+}
 
 impl FromStr for JobId {
     type Err = BadId;
 
     fn from_str(text: &str) -> Result<Self, BadId> {
-        text.trim().parse().map(Self).map_err(|_| BadId::Job(text.to_owned()))
+        let read = || {
+            let mut parts = text.trim().splitn(2, '_');
+            let number = parts.next()?.parse().ok().filter(|&n| n < Self::LAST.number())?;
+            let Some(index) = parts.next() else { return Some(Self::new(number)) };
+            Some(Self::new(number).task(index.parse().ok().filter(|&n| n <= Self::MAX_INDEX)?))
+        };
+        read().ok_or_else(|| BadId::Job(text.to_owned()))
+    }
+}
+
+impl fmt::Display for JobId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.index() {
+            Some(index) => write!(f, "{}_{index}", self.number()),
+            None => self.number().fmt(f),
+        }
     }
 }
 
@@ -53,14 +105,14 @@ impl FromStr for Name {
     }
 }
 
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
 macro_rules! written_as_text {
     ($($id:ty),*) => {$(
-        impl fmt::Display for $id {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                self.0.fmt(f)
-            }
-        }
-
         impl From<$id> for String {
             fn from(id: $id) -> String {
                 id.to_string()
@@ -109,7 +161,9 @@ pub struct Revision {
 }
 
 /// Tells apart incarnations, requests and disks. Unique, but not secret.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct RandomId(pub u64);
 
 impl RandomId {

@@ -1,4 +1,4 @@
-//! A job: what was asked for, how it is launched, and what became of it.
+//! A job: its program, where it runs, and what became of it.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -8,36 +8,13 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::resources::{Array, Dependency, Resources};
 use crate::{AttemptId, JobId, Name, Revision, User};
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_SCRIPT_BYTES: usize = 4 << 20;
 /// For the arguments and the environment together.
 pub const MAX_ARGUMENT_BYTES: usize = 2 << 20;
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Resources {
-    /// A job that names no CPUs counts as one, and is not confined to it.
-    pub cpus: Option<u32>,
-    pub memory_bytes: Option<u64>,
-    pub time_seconds: Option<u64>,
-    /// The nodes that it may use; empty means any.
-    pub on: Vec<Name>,
-    /// Holds no CPUs, and so waits for none. Only admins may ask for this.
-    pub shares_cpus: bool,
-    /// Run again if its node falls silent, although the first attempt may still be running there.
-    pub requeue: bool,
-}
-
-impl Resources {
-    pub fn counted_cpus(&self) -> u32 {
-        self.cpus.unwrap_or(1)
-    }
-
-    pub fn held_cpus(&self) -> u32 {
-        if self.shares_cpus { 0 } else { self.counted_cpus() }
-    }
-}
 
 /// The resource limits that a job takes along.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,32 +38,43 @@ pub struct Program {
     pub umask: u32,
     pub environment: Vec<(OsString, OsString)>,
     pub limits: Vec<(Limit, u64)>,
-    /// The job's log, from `folder`. `%j` stands for its id, and `%%` for a percent sign.
+    /// The job's log, from `folder`. `%j` stands for its id, `%A` and `%a` for its array and its
+    /// index, and `%%` for a percent sign.
     pub output: Option<String>,
-    /// The abstract socket on which `anthill run` hands the job its input and output.
-    pub foreground: Option<String>,
+    pub foreground: Option<Foreground>,
+}
+
+/// How the command that submitted a job stays with it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Foreground {
+    /// It is on the job's machine, and hands over its input and output on this abstract socket.
+    Handover(String),
+    /// It runs the program as a step, from wherever it is, and the job lasts as long as that.
+    Attached,
 }
 
 impl Program {
     pub fn output_path(&self, job: JobId) -> Option<String> {
-        let parts = self.output.as_ref()?.split("%%");
-        Some(parts.map(|part| part.replace("%j", &job.to_string())).collect::<Vec<_>>().join("%"))
+        let (array, index) = (job.number().to_string(), job.index().unwrap_or(0).to_string());
+        let parts = self.output.as_ref()?.split("%%").map(|part| {
+            part.replace("%j", &job.to_string()).replace("%A", &array).replace("%a", &index)
+        });
+        Some(parts.collect::<Vec<_>>().join("%"))
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.foreground == Some(Foreground::Attached)
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobSpec {
     pub name: String,
     pub resources: Resources,
     pub program: Arc<Program>,
-}
-
-/// All that a node needs to run one attempt.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Launch {
-    pub attempt: AttemptId,
-    pub user: User,
-    pub spec: JobSpec,
+    pub after: Vec<Dependency>,
+    pub array: Option<Array>,
+    pub is_held: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,6 +82,7 @@ pub struct Launch {
 pub enum JobState {
     Pending,
     Running,
+    Suspended,
     /// Running on a node that has gone silent. Shown, but never stored.
     Unreachable,
     Completed,
@@ -102,11 +91,12 @@ pub enum JobState {
     Timeout,
     OutOfMemory,
     NodeFail,
+    Preempted,
 }
 
 impl JobState {
     pub fn is_finished(self) -> bool {
-        !matches!(self, Self::Pending | Self::Running | Self::Unreachable)
+        !matches!(self, Self::Pending | Self::Running | Self::Suspended | Self::Unreachable)
     }
 }
 
@@ -115,6 +105,7 @@ impl fmt::Display for JobState {
         f.write_str(match self {
             Self::Pending => "pending",
             Self::Running => "running",
+            Self::Suspended => "suspended",
             Self::Unreachable => "unreachable",
             Self::Completed => "completed",
             Self::Failed => "failed",
@@ -122,16 +113,18 @@ impl fmt::Display for JobState {
             Self::Timeout => "timeout",
             Self::OutOfMemory => "out_of_memory",
             Self::NodeFail => "node_fail",
+            Self::Preempted => "preempted",
         })
     }
 }
 
 /// How a node keeps a job's processes together.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
     CgroupV2,
     CgroupV1,
+    #[default]
     ProcessTree,
 }
 
@@ -154,7 +147,28 @@ pub struct Usage {
     pub written_bytes: Option<u64>,
 }
 
-/// How an attempt ended, as its keeper saw it, by the node's clock.
+impl Usage {
+    /// Of two nodes or two tasks together. The peak is the larger one's.
+    pub fn plus(self, other: Self) -> Self {
+        let sum = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
+        Self {
+            cpu_seconds: self.cpu_seconds.into_iter().chain(other.cpu_seconds).reduce(|a, b| a + b),
+            memory_peak_bytes: self.memory_peak_bytes.max(other.memory_peak_bytes),
+            read_bytes: sum(self.read_bytes, other.read_bytes),
+            written_bytes: sum(self.written_bytes, other.written_bytes),
+        }
+    }
+}
+
+/// What the processes with one rank used on one node, over all steps.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct RankUsage {
+    pub rank: u32,
+    pub cpu_seconds: f64,
+    pub memory_peak_bytes: u64,
+}
+
+/// How an attempt ended on one node, as its keeper saw it, by the node's clock.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
     pub state: JobState,
@@ -164,14 +178,44 @@ pub struct Outcome {
     pub started_at: Option<Timestamp>,
     pub ended_at: Timestamp,
     pub usage: Usage,
+    pub ranks: Vec<RankUsage>,
+    /// What is wrong with the node, which should take no more jobs.
+    pub fault: Option<String>,
 }
 
 impl Outcome {
     /// An end at which nothing was measured.
     pub fn unmeasured(state: JobState, reason: impl ToString, ended_at: Timestamp) -> Self {
         let (reason, usage) = (Some(reason.to_string()), Usage::default());
-        Self { state, exit_code: None, reason, started_at: None, ended_at, usage }
+        let (ranks, fault) = (Vec::new(), None);
+        Self { state, exit_code: None, reason, started_at: None, ended_at, usage, ranks, fault }
     }
+
+    /// A launch that failed through the node's fault, before anything of the job had run.
+    pub fn not_started(fault: String, ended_at: Timestamp) -> Self {
+        Self { fault: Some(fault.clone()), ..Self::unmeasured(JobState::NodeFail, fault, ended_at) }
+    }
+}
+
+/// One node's part of an attempt.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Share {
+    pub node: Name,
+    pub tasks: u32,
+    pub cpus: u32,
+    pub memory_bytes: Option<u64>,
+    pub outcome: Option<Box<Outcome>>,
+}
+
+/// How far the tasks of an array have got.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ArrayCounts {
+    pub tasks: u32,
+    pub throttle: Option<u32>,
+    pub running: u32,
+    pub completed: u32,
+    /// Those that ended in any other way.
+    pub failed: u32,
 }
 
 /// A job's whole state, without its script and environment.
@@ -182,30 +226,41 @@ pub struct JobRecord {
     pub revision: Revision,
     pub name: String,
     pub user: User,
-    pub resources: Resources,
+    pub resources: Arc<Resources>,
     pub command: String,
     pub folder: String,
     pub output: Option<String>,
     pub state: JobState,
     /// Zero until it first starts.
     pub attempt: u32,
-    pub nodes: Vec<Name>,
+    /// The first is where its script runs.
+    pub shares: Vec<Share>,
+    /// What it was given, within the range that it asked for.
+    pub cpus_per_task: u32,
+    /// An array has a record of its own, which sums up its tasks' and is left out of lists.
+    pub array: Option<ArrayCounts>,
     pub containment: Option<Tier>,
     pub exit_code: Option<i32>,
     pub reason: Option<String>,
     pub submitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
+    /// Not counting a suspension that is still going on.
+    pub suspended_ms: i64,
     pub usage: Usage,
 }
 
 impl JobRecord {
+    pub fn nodes(&self) -> Vec<Name> {
+        self.shares.iter().map(|share| share.node.clone()).collect()
+    }
+
     pub fn attempt_id(&self) -> AttemptId {
         AttemptId { job: self.id, number: self.attempt }
     }
 
     pub fn elapsed_seconds(&self, now: Timestamp) -> Option<f64> {
         let elapsed = self.ended_at.unwrap_or(now).duration_since(self.started_at?);
-        Some(elapsed.as_millis().max(0) as f64 / 1000.0)
+        Some((elapsed.as_millis() as i64 - self.suspended_ms).max(0) as f64 / 1000.0)
     }
 }

@@ -12,6 +12,7 @@ pub mod hosts;
 mod identity;
 mod ids;
 pub mod job;
+pub mod launch;
 #[cfg(feature = "link")]
 pub mod link;
 pub mod message;
@@ -19,6 +20,8 @@ pub mod metric;
 pub mod node;
 pub mod profile;
 pub mod request;
+pub mod resources;
+pub mod rules;
 pub mod sample;
 pub mod settings;
 pub mod status;

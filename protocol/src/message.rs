@@ -6,7 +6,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::job::{Launch, Outcome};
+use crate::launch::{Launch, Progress, Steering};
 use crate::node::{Digest, Inventory};
 use crate::request::Request;
 use crate::sample::{ChunkId, Frame};
@@ -23,7 +23,7 @@ pub enum Opening {
     Standing,
     /// [`Upload`]s follow, and [`Receipt`]s come back.
     Samples,
-    /// [`Ended`]s follow, and [`Order`]s come back.
+    /// [`Report`]s follow, and [`Order`]s come back.
     Control(Box<Hello>),
     /// One answer comes back.
     Request(Box<Relayed>),
@@ -71,15 +71,16 @@ pub struct Hello {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Ended {
+pub struct Report {
     pub attempt: AttemptId,
-    pub outcome: Outcome,
+    pub progress: Progress,
 }
 
 /// Each is safe to repeat.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     Launch(Box<Launch>),
+    Steer(AttemptId, Steering),
     Stop(AttemptId),
     /// The attempt's end is committed, so it will never be launched again.
     Forget(AttemptId),

@@ -1,12 +1,14 @@
 //! What an agent says of its node.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use crate::RandomId;
 use crate::job::Tier;
 
 /// What changes only when the agent restarts.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
     /// Names the agent's data folder. When it changes, the agent has forgotten what it started.
     pub disk: RandomId,
@@ -14,6 +16,13 @@ pub struct Inventory {
     pub boot: String,
     pub offered_cpus: u32,
     pub offered_memory_bytes: u64,
+    /// How many of the offered CPUs are in each NUMA domain, in the order of their slots. Empty
+    /// if jobs are not pinned.
+    pub numa_cpus: Vec<u32>,
+    pub gpus: u32,
+    pub features: BTreeSet<String>,
+    /// Where other nodes reach it, if not at the address from which it calls collectors.
+    pub host: Option<String>,
     pub allows_root_jobs: bool,
     pub containment: Tier,
     pub hardware: Hardware,
@@ -35,6 +44,8 @@ pub struct Digest {
     /// The node's clock when it took the sample.
     pub taken_at_ms: i64,
     pub cpu_used_cores: Option<f32>,
+    /// On the CPUs that the node offers, if it pins jobs to them.
+    pub offered_used_cores: Option<f32>,
     pub job_cpu_cores: f32,
     pub memory_available_bytes: Option<u64>,
     /// Every sample before this second is safe with the collectors, or lost.

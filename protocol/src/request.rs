@@ -4,7 +4,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::job::JobSpec;
+use crate::launch::Layout;
 use crate::profile::{Profile, Series};
+use crate::resources::Signal;
+use crate::rules::{RulesView, Ruling};
 use crate::settings::{AdminAction, Change, SettingsView};
 use crate::status::Status;
 use crate::view::{JobView, NodeView};
@@ -20,11 +23,16 @@ pub enum Request {
     /// Repeats of one `id` create one job.
     Submit {
         id: RandomId,
-        spec: JobSpec,
+        spec: Box<JobSpec>,
     },
-    Cancel(Vec<JobId>),
-    Hold(Vec<JobId>),
-    Release(Vec<JobId>),
+    /// Repeats of one `id` take effect once. An array's id stands for all its tasks.
+    Act {
+        id: RandomId,
+        jobs: Vec<JobId>,
+        action: Action,
+    },
+    /// The layout of one's own attached job, once it has begun, or none after a second.
+    Attach(JobId),
     Jobs(JobFilter),
     /// A job without what its samples add, which is cheap enough to poll.
     Record(JobId),
@@ -39,6 +47,7 @@ pub enum Request {
         lifetime_seconds: u64,
     },
     Settings,
+    Rules,
     /// The newest so many of the admins' actions, oldest first.
     AdminLog(usize),
     /// Repeats of one `id` take effect once. An invitation is the answer; the rest give no text.
@@ -48,8 +57,25 @@ pub enum Request {
     },
 }
 
+impl Request {
+    pub fn act(action: Action, jobs: Vec<JobId>) -> Self {
+        Self::Act { id: RandomId::generate(), jobs, action }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    Cancel,
+    Hold,
+    Release,
+    /// Stops a running job, and puts it back in the queue.
+    Requeue,
+    Signal(Signal),
+}
+
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Administration {
+    Rule(Ruling),
     Change(Change),
     /// With no closure, opens the node again.
     Node(Name, Option<Closure>),
@@ -70,6 +96,8 @@ pub struct JobFilter {
     /// Finished jobs too.
     pub all: bool,
     pub user: Option<String>,
+    /// Only the tasks of this array.
+    pub array: Option<JobId>,
     /// Only lower ids, for paging.
     pub before: Option<JobId>,
     pub limit: Option<usize>,
@@ -96,6 +124,8 @@ pub enum Response {
     Series(Vec<Series>),
     Settings(SettingsView),
     AdminLog(Vec<AdminAction>),
+    Rules(Box<RulesView>),
+    Layout(Option<Layout>),
     Text(String),
 }
 
@@ -146,5 +176,7 @@ responses!(
     Series(Vec<Series>),
     Settings(SettingsView),
     AdminLog(Vec<AdminAction>),
+    Rules(Box<RulesView>),
+    Layout(Option<Layout>),
     Text(String)
 );

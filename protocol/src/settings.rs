@@ -68,6 +68,8 @@ pub struct Policy {
     pub rollup_retention_seconds: u64,
     pub node_timeout_seconds: u64,
     pub certificate_lifetime_seconds: u64,
+    /// Whether samples are stored. Without them, nodes still report their live state.
+    pub history: bool,
 }
 
 impl Default for Policy {
@@ -78,6 +80,7 @@ impl Default for Policy {
             rollup_retention_seconds: 5 * 365 * DAY,
             node_timeout_seconds: 300,
             certificate_lifetime_seconds: 365 * DAY,
+            history: true,
         }
     }
 }
@@ -90,6 +93,7 @@ pub enum Setting {
     RollupRetention(u64),
     NodeTimeout(u64),
     CertificateLifetime(u64),
+    History(bool),
 }
 
 /// What an admin may do to the settings.
@@ -193,6 +197,7 @@ impl Settings {
     pub fn admits(&self, peer: &Identity) -> bool {
         let enrolled = match peer.role {
             Role::Guest => return true,
+            Role::Job => return false,
             Role::Collector => self.collectors.get(&peer.machine).map(|one| one.enrolment),
             Role::Node | Role::Workstation => self.nodes.get(&peer.machine).map(|n| n.enrolment),
         };

@@ -1,12 +1,12 @@
 //! Jobs and nodes as users see them. These are the JSON that scripts rely on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::job::{JobState, Tier, Usage};
+use crate::job::{ArrayCounts, JobState, Tier, Usage};
 use crate::node::Hardware;
 use crate::profile::{Finding, Statistics};
 use crate::{JobId, Name};
@@ -16,6 +16,10 @@ pub struct JobView {
     pub id: JobId,
     pub name: String,
     pub user: String,
+    pub partition: String,
+    pub account: String,
+    /// Only for an array as a whole.
+    pub array: Option<ArrayCounts>,
     pub attempt: u32,
     pub nodes: Vec<Name>,
     pub url: String,
@@ -23,14 +27,19 @@ pub struct JobView {
     pub exit_code: Option<i32>,
     pub reason: Option<String>,
     pub submitted_at: Timestamp,
+    /// For a job that waits, if the time limits of those ahead of it tell.
+    pub expected_start_at: Option<Timestamp>,
     pub started_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
+    /// Not counting suspensions that have ended.
     pub elapsed_seconds: Option<f64>,
+    pub suspended_seconds: f64,
     pub command: String,
     pub folder: String,
     pub output: Option<String>,
     pub containment: Option<Tier>,
     pub requested: Requested,
+    pub allocation: Vec<ShareView>,
     pub usage: Usage,
     /// Left out of lists of jobs.
     #[serde(flatten)]
@@ -53,10 +62,18 @@ impl JobView {
         self.analysis.as_ref().map_or(&[], |analysis| &analysis.findings)
     }
 
+    /// Those that it holds, or until it starts, the fewest that it would.
+    pub fn cpus(&self) -> u64 {
+        let Requested { tasks, cpus_per_task, .. } = self.requested;
+        let held: u64 = self.allocation.iter().map(|share| u64::from(share.cpus)).sum();
+        held.max(u64::from(tasks) * u64::from(cpus_per_task))
+    }
+
     /// The mean number of busy CPUs.
     pub fn cpu_cores(&self) -> Option<f64> {
         if !self.state.is_finished() {
-            return Some(self.analysis.as_ref()?.metrics.get(crate::metric::CPU_USED.name)?.avg);
+            let on_each = self.analysis.as_ref()?.metrics.get(crate::metric::CPU_USED.name)?.avg;
+            return Some(on_each * self.nodes.len().max(1) as f64);
         }
         Some(self.usage.cpu_seconds? / self.elapsed_seconds.filter(|&elapsed| elapsed > 0.0)?)
     }
@@ -66,10 +83,27 @@ impl JobView {
 pub struct Requested {
     pub nodes: u32,
     pub tasks: u32,
+    /// Once it has started, what it was given within its range.
     pub cpus_per_task: u32,
+    pub max_cpus_per_task: Option<u32>,
+    /// On each node, or on the one where it has most.
     pub memory_bytes: Option<u64>,
+    pub memory_per_cpu_bytes: Option<u64>,
+    /// On each node.
     pub gpus: u32,
     pub time_seconds: Option<u64>,
+    pub features: BTreeSet<String>,
+    pub exclusive: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ShareView {
+    pub node: Name,
+    pub tasks: u32,
+    pub cpus: u32,
+    pub memory_bytes: Option<u64>,
+    /// Known once the job has ended on that node.
+    pub usage: Usage,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -108,15 +142,24 @@ impl fmt::Display for MachineState {
 pub struct NodeView {
     pub name: Name,
     pub state: MachineState,
+    /// Whether the scheduler keeps jobs off it, wholly or in part. `reason` says why.
+    pub avoided: bool,
     pub reason: Option<String>,
     pub seen_at: Option<Timestamp>,
     pub cpus: u32,
     pub cpus_allocated: u32,
+    /// What a job could be given now.
+    pub cpus_free: u32,
     pub cpu_used_cores: Option<f64>,
     pub foreign_cpu_cores: Option<f64>,
     pub memory_bytes: u64,
     pub memory_allocated_bytes: u64,
     pub memory_available_bytes: Option<u64>,
+    pub gpus: u32,
+    pub gpus_allocated: u32,
+    pub features: BTreeSet<String>,
+    pub partitions: Vec<String>,
+    pub pins_cpus: bool,
     pub jobs: Vec<JobId>,
     pub workstation: bool,
     pub containment: Tier,

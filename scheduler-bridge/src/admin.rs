@@ -2,11 +2,13 @@
 
 use anthill_protocol::link::Ticket;
 use anthill_protocol::request::{Administration, Closure, Refusal};
+use anthill_protocol::rules::{EVERYONE, RulesView, Ruling};
 use anthill_protocol::settings::{AdminAction, Change, Leaving, Setting, SettingsView};
 use anthill_protocol::units::{format_count, format_duration};
 use anthill_protocol::{Name, RandomId, Revision, Role};
 use anthill_scheduler::Event;
 use jiff::Timestamp;
+use serde::Serialize;
 
 use crate::amendment::{self, Amendment};
 use crate::door::forbidden;
@@ -18,6 +20,22 @@ const GUEST_SECONDS: u64 = 100 * 365 * 24 * 3600;
 const MAX_LOG_LINES: usize = 100_000;
 const MAX_REASON_BYTES: usize = 1000;
 
+fn describe_ruling(ruling: &Ruling) -> String {
+    fn entry(kind: &str, name: &str, value: Option<impl Serialize>) -> String {
+        let Some(value) = value else { return format!("removed the {kind} {name:.70}") };
+        format!(
+            "set the {kind} {name:.70} to {:.2000}",
+            serde_json::to_string(&value).unwrap_or_default()
+        )
+    }
+    match ruling {
+        Ruling::Policy(policy) => entry("queue's", "policy", Some(policy)),
+        Ruling::Partition(name, value) => entry("partition", name, value.as_ref()),
+        Ruling::Account(name, value) => entry("account", name, value.as_ref()),
+        Ruling::User(name, value) => entry("user", name, value.as_ref()),
+    }
+}
+
 fn describe(order: &Administration) -> String {
     let change = match order {
         Administration::Node(name, None) => return format!("resumed {name}"),
@@ -27,6 +45,7 @@ fn describe(order: &Administration) -> String {
                 if *is_down { "down" } else { "drained" }
             );
         }
+        Administration::Rule(ruling) => return describe_ruling(ruling),
         Administration::Change(change) => change,
     };
     let lasting =
@@ -54,6 +73,9 @@ fn describe(order: &Administration) -> String {
         Change::AddAdmin(user) => format!("made {user} an admin"),
         Change::RemoveAdmin(user) => format!("removed {user} from the admins"),
         Change::Set(Setting::Replicas(count)) => format!("set replicas to {count}"),
+        Change::Set(Setting::History(is_on)) => {
+            format!("switched history {}", if *is_on { "on" } else { "off" })
+        }
         Change::Set(Setting::Retention(seconds)) => lasting("retention", seconds),
         Change::Set(Setting::RollupRetention(seconds)) => lasting("rollup-retention", seconds),
         Change::Set(Setting::NodeTimeout(seconds)) => lasting("node-timeout", seconds),
@@ -86,6 +108,15 @@ impl Bridge {
             admins: settings.admins.clone(),
             invitations: open.cloned().collect(),
         }
+    }
+
+    pub(crate) fn rules_view(&self, caller: &Caller) -> RulesView {
+        let mut view = self.decisions.scheduler().rules_view(Timestamp::now());
+        if !self.is_admin(caller) {
+            view.users.retain(|user, _| *user == caller.user.name);
+            view.rules.users.retain(|user, _| *user == caller.user.name || user == EVERYONE);
+        }
+        view
     }
 
     pub(crate) async fn admin_log(
@@ -130,7 +161,7 @@ impl Bridge {
             {
                 invalid(format!("{name} is running; stop it first, or add another collector and revoke this one"))
             }
-            Administration::Change(_) => Ok(()),
+            Administration::Change(_) | Administration::Rule(_) => Ok(()),
         }
     }
 
@@ -161,6 +192,7 @@ impl Bridge {
         let action = Some(caller.action(id, describe(&order)));
         let decision = match order.clone() {
             Administration::Node(name, closure) => Decision::Queue(Event::Close(name, closure)),
+            Administration::Rule(ruling) => Decision::Queue(Event::Rule(ruling)),
             Administration::Change(change) => Decision::Amend(Amendment::Change(change)),
         };
         let decided = self.decisions.decide(decision, action).await?;

@@ -68,7 +68,7 @@ fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Res
     match change {
         Change::Invite { name, role, hosts, replaces, lifetime_seconds } => {
             let role = role.unwrap_or(Role::Node);
-            ensure(role != Role::Guest, || "a machine cannot be enrolled as a guest".into())?;
+            ensure(role.is_a_machines(), || format!("a machine cannot be enrolled as a {role}"))?;
             ensure(hosts.is_none() || role != Role::Collector, || {
                 "a collector needs a disk, so it cannot join by a list of hosts".into()
             })?;
@@ -137,6 +137,7 @@ fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Res
 fn with(mut policy: Policy, setting: Setting) -> Result<Policy, Refusal> {
     match setting {
         Setting::Replicas(count) => policy.replicas = count,
+        Setting::History(is_on) => policy.history = is_on,
         Setting::Retention(seconds) => policy.retention_seconds = seconds,
         Setting::RollupRetention(seconds) => policy.rollup_retention_seconds = seconds,
         Setting::NodeTimeout(seconds) => policy.node_timeout_seconds = seconds,

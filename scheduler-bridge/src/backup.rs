@@ -171,8 +171,7 @@ impl<R: Read> Backup<R> {
         self.drain(|piece| Ok(store.import(piece)?))?;
         folder::begin_epoch(&mut self.state, &store)?;
         store.close()?;
-        let jobs = self.state.scheduler.jobs().values();
-        let unfinished = jobs.filter(|job| !job.record.state.is_finished()).count();
+        let unfinished = self.state.scheduler.unfinished_jobs();
         folder::found_on(dir, &self.authority, self.state, name, reachable_at)?;
         Ok(unfinished)
     }

@@ -2,6 +2,7 @@
 //! settings admit them.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -39,6 +40,8 @@ impl Bridge {
         let serve = async {
             match peer.role {
                 Role::Guest => self.serve_guest(&peer, &connection).await,
+                // The settings never admit it.
+                Role::Job => {}
                 Role::Node | Role::Workstation => self.serve_agent(&peer, &connection).await,
                 Role::Collector => {
                     let bridge = self.clone();
@@ -103,7 +106,7 @@ impl Bridge {
             tokio::select! {
                 stream = connection.accept_bi() => {
                     let Ok((send, receive)) = stream else { return };
-                    streams.spawn(self.clone().serve_stream(node.clone(), send, receive));
+                    streams.spawn(self.clone().serve_stream(node.clone(), connection.remote_address().ip(), send, receive));
                 }
                 Some(ended) = streams.join_next() => {
                     let Ok(Err(error)) = ended else { continue };
@@ -119,6 +122,7 @@ impl Bridge {
     async fn serve_stream(
         self: Arc<Self>,
         node: Identity,
+        ip: IpAddr,
         mut send: SendStream,
         mut receive: RecvStream,
     ) -> Result<(), String> {
@@ -137,7 +141,7 @@ impl Bridge {
                 return Err(self.history.receive(&node.machine, send, receive).await.to_string());
             }
             Opening::Control(hello) => {
-                return Err(self.dispatch(&node, *hello, send, receive).await.to_string());
+                return Err(self.dispatch(&node, ip, *hello, send, receive).await.to_string());
             }
             Opening::Standing => self.tell_standing(send).await,
             Opening::Request(relayed) => {

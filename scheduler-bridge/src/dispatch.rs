@@ -9,23 +9,25 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_protocol::launch::{Layout, Progress};
 use anthill_protocol::link::{self, LinkError};
-use anthill_protocol::message::{Ended, Hello, MAX_MESSAGE_BYTES, Order};
+use anthill_protocol::message::{Hello, MAX_MESSAGE_BYTES, Order, Report};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::request::Refusal;
-use anthill_protocol::{AttemptId, Identity, Name, Role, codec};
+use anthill_protocol::{Address, AttemptId, Identity, Name, Revision, Role, codec};
 use anthill_scheduler::{Event, Scheduler};
 use quinn::{RecvStream, SendStream};
-use tokio::sync::watch;
-use tokio::task::JoinSet;
+use tokio::sync::{mpsc, watch};
 
 use crate::Bridge;
 
-/// Ends from one node that may be waiting to be committed together.
-const CONCURRENT_ENDS: usize = 256;
+/// Reports from one node that may be waiting to be committed together.
+const REPORTS_AT_ONCE: usize = 256;
+const MAX_RANKS_PER_NODE: usize = 4096;
 /// Of an agent's own words, which go into the log and the journal.
 const MAX_TEXT_BYTES: usize = 4096;
 const RETRY_EVERY: Duration = Duration::from_millis(200);
@@ -42,7 +44,8 @@ pub(crate) enum DispatchError {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Told {
-    Launch,
+    /// And steered as far as this decision.
+    Launch(Revision),
     Stop,
     /// It was launched by a decision that a recovery lost, and is left to run to its end.
     Nothing,
@@ -70,6 +73,7 @@ impl Bridge {
     pub(crate) async fn dispatch(
         self: &Arc<Self>,
         node: &Identity,
+        ip: IpAddr,
         hello: Hello,
         orders: SendStream,
         reports: RecvStream,
@@ -78,9 +82,12 @@ impl Bridge {
             Ok(held) => held,
             Err(refusal) => return refusal.into(),
         };
+        let host = hello.inventory.host.clone().unwrap_or_else(|| ip.to_canonical().to_string());
+        let (heard, to_commit) = mpsc::channel(REPORTS_AT_ONCE);
         let Err(error) = tokio::select! {
             failure = self.send_orders(&node.machine, &hello.inventory, orders, &held) => failure,
-            failure = self.take_ends(&node.machine, reports, &held) => failure,
+            failure = take_reports(reports, &held, heard) => failure,
+            failure = self.commit_reports(&node.machine, &host, to_commit) => failure,
         };
         error
     }
@@ -92,6 +99,10 @@ impl Bridge {
         Hello { inventory, held }: &Hello,
     ) -> Result<Held, Refusal> {
         let (node, is_workstation) = (&agent.machine, agent.role == Role::Workstation);
+        let is_host = |host: &String| host.parse::<Address>().is_ok_and(|read| read.host == *host);
+        if !inventory.host.iter().all(is_host) {
+            return Err(Refusal::Invalid("the node's address is not a host's".into()));
+        }
         if codec::encode(inventory).len() > MAX_TEXT_BYTES {
             return Err(Refusal::Invalid(format!(
                 "the node's inventory is over {MAX_TEXT_BYTES} bytes"
@@ -118,7 +129,7 @@ impl Bridge {
         let scheduler = self.decisions.scheduler();
         let told = |attempt: &AttemptId| match scheduler.has_lost(attempt.job) {
             true => (*attempt, Told::Nothing),
-            false => (*attempt, Told::Launch),
+            false => (*attempt, Told::Launch(Revision::default())),
         };
         Ok(Held::new(held.iter().map(told).collect()))
     }
@@ -137,7 +148,12 @@ impl Bridge {
                 orders = reconcile(&self.decisions.scheduler(), node, inventory, held);
                 false
             });
-            for order in orders.ok_or(DispatchError::Displaced)? {
+            for mut order in orders.ok_or(DispatchError::Displaced)? {
+                if let Order::Launch(launch) = &mut order
+                    && (launch.layout.shares.len() > 1 || launch.program.is_attached())
+                {
+                    launch.layout = self.with_credential(launch.layout.clone())?;
+                }
                 link::send(&mut stream, &order).await?;
             }
             tokio::select! {
@@ -147,37 +163,71 @@ impl Bridge {
         }
     }
 
-    async fn take_ends(
-        self: &Arc<Self>,
+    pub(crate) fn with_credential(&self, layout: Layout) -> Result<Layout, Refusal> {
+        let credential = self.authority.attempt_credential(layout.attempt);
+        let credential = credential.map_err(|error| Refusal::Invalid(error.to_string()))?;
+        Ok(Layout { credential: Some(credential), ..layout })
+    }
+
+    /// The ends that come in during one commit share the next.
+    async fn commit_reports(
+        &self,
         node: &Name,
-        mut stream: RecvStream,
-        held: &Held,
+        host: &str,
+        mut reports: mpsc::Receiver<Report>,
     ) -> Result<Infallible, DispatchError> {
-        let mut commits = JoinSet::new();
         loop {
-            let Ended { attempt, mut outcome } =
-                link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
-            if let Some(reason) = &mut outcome.reason {
-                reason.truncate(reason.floor_char_boundary(MAX_TEXT_BYTES));
+            let (mut batch, mut ends, mut events) = (Vec::new(), Vec::new(), Vec::new());
+            if reports.recv_many(&mut batch, REPORTS_AT_ONCE).await == 0 {
+                return Err(LinkError::Closed.into());
             }
-            // Even an attempt that we have no use for must be answered with a `Forget`.
-            held.send_modify(|held| {
-                if held.get(&attempt).is_none_or(|told| *told == Told::Nothing) {
-                    held.insert(attempt, Told::Launch);
+            for Report { attempt, progress } in batch {
+                let scheduler = self.decisions.scheduler();
+                let is_held = scheduler
+                    .nodes()
+                    .get(node)
+                    .is_some_and(|node| node.holdings.contains_key(&attempt.job));
+                match progress {
+                    Progress::Ended(outcome) if is_held => {
+                        ends.push((node.clone(), attempt, outcome))
+                    }
+                    Progress::Ready(port @ 1..)
+                        if is_held && scheduler.jobs()[&attempt.job].is_preparing() =>
+                    {
+                        let address = Address { host: host.into(), port };
+                        events.push(Event::Ready { node: node.clone(), attempt, address });
+                    }
+                    _ => {}
                 }
-            });
-            while commits.try_join_next().is_some() {}
-            if commits.len() >= CONCURRENT_ENDS {
-                commits.join_next().await;
             }
-            let is_ours = |node: &anthill_scheduler::Node| node.jobs.contains(&attempt.job);
-            if self.decisions.scheduler().nodes().get(node).is_some_and(is_ours) {
-                let (bridge, event) =
-                    (self.clone(), Event::Ended { node: node.clone(), attempt, outcome });
-                commits
-                    .spawn(async move { persist(|| bridge.decisions.commit(event.clone())).await });
+            events.extend((!ends.is_empty()).then_some(Event::Ended(ends)));
+            for event in events {
+                persist(|| self.decisions.commit(event.clone())).await?;
             }
         }
+    }
+}
+
+async fn take_reports(
+    mut stream: RecvStream,
+    held: &Held,
+    heard: mpsc::Sender<Report>,
+) -> Result<Infallible, DispatchError> {
+    loop {
+        let mut report: Report = link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
+        if let Progress::Ended(outcome) = &mut report.progress {
+            for text in outcome.reason.iter_mut().chain(&mut outcome.fault) {
+                text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+            }
+            outcome.ranks.truncate(MAX_RANKS_PER_NODE);
+            // Even an attempt that we have no use for must be answered with a `Forget`.
+            held.send_modify(|held| {
+                if held.get(&report.attempt).is_none_or(|told| *told == Told::Nothing) {
+                    held.insert(report.attempt, Told::Stop);
+                }
+            });
+        }
+        heard.send(report).await.map_err(|_| LinkError::Closed)?;
     }
 }
 
@@ -191,16 +241,25 @@ fn reconcile(
 ) -> Option<Vec<Order>> {
     let node = scheduler.nodes().get(node).filter(|node| node.inventory.disk == inventory.disk)?;
     let (mut orders, mut before) = (Vec::new(), std::mem::take(held));
-    for job in node.jobs.iter().filter_map(|id| scheduler.jobs().get(id)) {
+    for job in node.holdings.keys().filter_map(|id| scheduler.jobs().get(id)) {
         let attempt = job.record.attempt_id();
-        let wanted = if job.cancelled_by.is_some() { Told::Stop } else { Told::Launch };
-        if before.remove(&attempt) != Some(wanted) {
-            orders.push(match wanted {
-                Told::Stop => Order::Stop(attempt),
-                _ => Order::Launch(job.launch().into()),
-            });
-        }
-        held.insert(attempt, wanted);
+        let told = before.remove(&attempt);
+        let Some(steering) = job.steering().filter(|_| !job.is_stopping()) else {
+            orders.extend((told != Some(Told::Stop)).then_some(Order::Stop(attempt)));
+            held.insert(attempt, Told::Stop);
+            continue;
+        };
+        let steered = match told {
+            Some(Told::Launch(steered)) => steered,
+            _ => {
+                orders.extend(scheduler.launch(attempt.job, node).map(Box::new).map(Order::Launch));
+                Revision::default()
+            }
+        };
+        orders.extend(
+            (steered != steering.revision).then(|| Order::Steer(attempt, steering.clone())),
+        );
+        held.insert(attempt, Told::Launch(steering.revision));
     }
     held.extend(before.extract_if(.., |_, told| *told == Told::Nothing));
     // First, so that a stale attempt is being stopped before its successor starts beside it.

@@ -1,9 +1,9 @@
 //! The one door: every request, from any front, comes in here, and its caller is established.
 
+use anthill_protocol::job::JobRecord;
 use anthill_protocol::message::Relayed;
 use anthill_protocol::request::{Answer, Refusal, Request, Response};
 use anthill_protocol::{Identity, Role};
-use anthill_scheduler::Event;
 use jiff::Timestamp;
 
 use crate::tokens::{CODE_SECONDS, COOKIE_SECONDS};
@@ -43,7 +43,7 @@ impl Bridge {
                 Some(caller) => caller,
                 None => return forbidden("ANTHILL_TOKEN has expired, or is not this cluster's"),
             },
-            (None, Role::Workstation | Role::Guest) => {
+            (None, Role::Workstation | Role::Guest | Role::Job) => {
                 return forbidden(
                     "a workstation cannot vouch for its users; set ANTHILL_TOKEN to what \
                      `anthill token` prints on a managed node",
@@ -64,33 +64,24 @@ impl Bridge {
     }
 
     pub async fn handle(&self, caller: &Caller, request: Request) -> Answer {
-        use Request::{Administer, Cancel, Hold, Release, SignIn, Submit, Token};
-        let changes =
-            matches!(request, Submit { .. } | Cancel(_) | Hold(_) | Release(_) | Administer { .. });
-        if caller.read_only && (changes || matches!(request, SignIn(_) | Token { .. })) {
+        use Request::{Act, Administer, Attach, SignIn, Submit, Token};
+        let changes = matches!(request, Submit { .. } | Act { .. } | Administer { .. });
+        if caller.read_only && (changes || matches!(request, SignIn(_) | Token { .. } | Attach(_)))
+        {
             return forbidden("a cookie only reads, so this needs a bearer token");
         }
-        self.decisions.refresh().await;
-        let by = caller.user.name.clone();
+        // A submission goes to the leader anyway, and catches up before it refuses.
+        if !matches!(request, Submit { .. }) {
+            self.decisions.refresh().await;
+        }
         Ok(match request {
             Request::Status => Response::Status(self.status()),
-            Request::Nodes => {
-                let is_admin = self.is_admin(caller);
-                Response::Nodes(self.node_views(|job| is_admin || job.user.uid == caller.user.uid))
+            Request::Nodes => Response::Nodes(self.node_views(self.may_see(caller))),
+            Submit { id, spec } => Response::Job(self.submit(caller, id, *spec).await?.into()),
+            Act { id, jobs, action } => {
+                Response::Jobs(self.act_on(caller, id, jobs, action).await?)
             }
-            Submit { id, spec } => Response::Job(self.submit(caller, id, spec).await?.into()),
-            Cancel(jobs) => {
-                let event = Event::Cancel { jobs: jobs.clone(), by };
-                Response::Jobs(self.act_on(caller, &jobs, "cancelled", event).await?)
-            }
-            Hold(jobs) => {
-                let event = Event::Hold { jobs: jobs.clone(), by };
-                Response::Jobs(self.act_on(caller, &jobs, "held", event).await?)
-            }
-            Release(jobs) => {
-                let event = Event::Release(jobs.clone());
-                Response::Jobs(self.act_on(caller, &jobs, "released", event).await?)
-            }
+            Attach(id) => Response::Layout(self.attach(caller, id).await?),
             Request::Jobs(filter) => Response::Jobs(self.jobs(caller, filter).await?),
             Request::Record(id) => {
                 Response::Job(self.job_view(&self.record(caller, id).await?).into())
@@ -125,9 +116,15 @@ impl Bridge {
                 Response::Text(self.issue(Purpose::Api, caller, lifetime_seconds))
             }
             Request::Settings => Response::Settings(self.settings_view(caller)),
+            Request::Rules => Response::Rules(self.rules_view(caller).into()),
             Request::AdminLog(limit) => Response::AdminLog(self.admin_log(caller, limit).await?),
             Administer { id, order } => Response::Text(self.administer(caller, id, order).await?),
         })
+    }
+
+    pub(crate) fn may_see(&self, caller: &Caller) -> impl Fn(&JobRecord) -> bool + use<> {
+        let (is_admin, uid) = (self.is_admin(caller), caller.user.uid);
+        move |job| is_admin || job.user.uid == uid
     }
 
     pub(crate) fn is_admin(&self, caller: &Caller) -> bool {

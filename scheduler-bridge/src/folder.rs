@@ -106,9 +106,11 @@ pub fn found(
 pub(crate) fn begin_epoch(state: &mut State, store: &Store) -> Result<()> {
     let mut finished = Vec::new();
     for &id in state.scheduler.jobs().keys() {
-        finished.extend(store.job(id)?.filter(|job| job.state.is_finished()).map(|job| job.id));
+        finished.extend(
+            store.job(id)?.filter(|job| job.state.is_finished()).map(|job| (job.id, job.state)),
+        );
     }
-    state.begin_epoch(store.highest_job()?.unwrap_or(JobId(0)), finished, Timestamp::now());
+    state.begin_epoch(store.highest_job()?.unwrap_or(JobId::new(0)), finished, Timestamp::now());
     Ok(())
 }
 
@@ -172,8 +174,7 @@ pub fn recover(dir: &Path, name: &Name) -> Result<usize> {
         return Err(BridgeError::Removed(name.clone()));
     }
     let store = Store::open(&data(dir))?;
-    let unfinished =
-        state.scheduler.jobs().values().filter(|job| !job.record.state.is_finished()).count();
+    let unfinished = state.scheduler.unfinished_jobs();
     refound(dir, name, state, &store)?;
     store.close()?;
     Ok(unfinished)

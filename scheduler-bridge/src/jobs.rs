@@ -3,17 +3,19 @@
 //! Admins see and may act on every job, and other users on their own. Someone else's job is
 //! answered as if it did not exist.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anthill_protocol::job::{JobRecord, JobSpec, JobState};
+use anthill_protocol::launch::Layout;
 use anthill_protocol::profile::Series;
-use anthill_protocol::request::{JobFilter, MAX_JOBS_PER_PAGE, Query, Refusal};
+use anthill_protocol::request::{Action, JobFilter, MAX_JOBS_PER_PAGE, Query, Refusal};
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, Name, RandomId};
-use anthill_scheduler::Event;
+use anthill_scheduler::{Event, Submission};
 use jiff::Timestamp;
 
+use crate::door::forbidden;
 use crate::state::{Decided, Decision};
 use crate::{Bridge, Caller};
 
@@ -27,19 +29,38 @@ impl Bridge {
         mut spec: JobSpec,
     ) -> Result<JobView, Refusal> {
         spec.resources.shares_cpus &= self.is_admin(caller);
+        if spec.resources.priority > 0 && !self.is_admin(caller) {
+            return forbidden("only an admin may give a job a priority above zero");
+        }
+        // On a local cluster, a job that names no CPUs runs as it would alone.
+        if self.config.declared.is_none() && !spec.resources.shares_cpus {
+            spec.resources.cpus.get_or_insert(1);
+        }
         let user = caller.user.clone();
-        if self.decisions.scheduler().admits(&user, &spec).is_err() {
+        let mut submission = Submission { request, user, spec, failed: BTreeSet::new() };
+        if self.decisions.scheduler().admits(&submission).is_err() {
             // What we know of the nodes may be out of date.
             self.decisions.catch_up().await?;
-            self.decisions.scheduler().admits(&user, &spec)?;
+            self.decisions.scheduler().admits(&submission)?;
+        }
+        for dependency in &submission.spec.after {
+            let JobRecord { id, state, .. } = self.record(caller, dependency.job).await?;
+            if state.is_finished() && !dependency.condition.is_met(state == JobState::Completed) {
+                return Err(Refusal::Invalid(format!(
+                    "the job would wait for {dependency}, but that has ended as {state}"
+                )));
+            }
+            submission
+                .failed
+                .extend((state.is_finished() && state != JobState::Completed).then_some(id));
         }
         let Decided { job, record, .. } =
-            self.decisions.commit(Event::Submit { request, user, spec }).await?;
+            self.decisions.commit(Event::Submit(submission.into())).await?;
         let id = job.ok_or_else(|| Refusal::Invalid("the queue created no job".into()))?;
         let unread = |why| {
             Refusal::Unavailable(format!("it is job {id}, whose record cannot be read: {why}"))
         };
-        Ok(self.job_view(&match record {
+        Ok(self.recorded_view(&match record {
             Some(record) => *record,
             None => self.record(caller, id).await.map_err(unread)?,
         }))
@@ -83,34 +104,43 @@ impl Bridge {
             self.decisions.catch_up().await.map_err(unsure)?;
             record = self.find(id).await?;
         }
-        let is_admin = self.is_admin(caller);
-        record
-            .filter(|job| is_admin || job.user.uid == caller.user.uid)
-            .ok_or(Refusal::NoSuchJob(id))
+        record.filter(self.may_see(caller)).ok_or(Refusal::NoSuchJob(id))
     }
 
     /// Acts on all of `jobs`, or on none if one is unknown. Returns them as they were.
     pub(crate) async fn act_on(
         &self,
         caller: &Caller,
-        jobs: &[JobId],
-        verb: &str,
-        event: Event,
+        request: RandomId,
+        jobs: Vec<JobId>,
+        action: Action,
     ) -> Result<Vec<JobView>, Refusal> {
         let (mut views, mut others) = (Vec::new(), Vec::new());
-        for &id in jobs {
+        for &id in &jobs {
             let record = self.record(caller, id).await?;
+            if action == Action::Requeue && record.resources.requeue == Some(false) {
+                return Err(Refusal::Invalid(format!(
+                    "job {id} is in the foreground or has --no-requeue, so it cannot be requeued"
+                )));
+            }
             if record.user.uid != caller.user.uid && !record.state.is_finished() {
                 others.push(format!("job {id} of {}", record.user.name));
             }
-            views.push(self.job_view(&record));
+            views.push(self.recorded_view(&record));
         }
         if views.iter().any(|job| !job.state.is_finished()) {
             let more = others.split_off(others.len().min(100)).len();
             others.extend((more > 0).then(|| format!("{more} more")));
-            let action = (!others.is_empty()).then(|| {
-                caller.action(RandomId::generate(), format!("{verb} {}", others.join(", ")))
-            });
+            let verb = match action {
+                Action::Cancel => "cancelled".into(),
+                Action::Hold => "held".into(),
+                Action::Release => "released".into(),
+                Action::Requeue => "requeued".into(),
+                Action::Signal(signal) => format!("sent signal {} to", signal.number),
+            };
+            let event = Event::Act { request, jobs, action, by: caller.user.clone() };
+            let action = (!others.is_empty())
+                .then(|| caller.action(request, format!("{verb} {}", others.join(", "))));
             self.decisions.decide(Decision::Queue(event), action).await?;
         }
         Ok(views)
@@ -130,6 +160,25 @@ impl Bridge {
         Ok(self.job_view(&self.record(caller, id).await?))
     }
 
+    /// Even an admin gets no credential for another's job, with which they could act as its user.
+    pub(crate) async fn attach(
+        &self,
+        caller: &Caller,
+        id: JobId,
+    ) -> Result<Option<Layout>, Refusal> {
+        if self.record(caller, id).await?.user != caller.user {
+            return forbidden(format!("job {id} is another user's"));
+        }
+        let begun = || {
+            let scheduler = self.decisions.scheduler();
+            let layout = scheduler.jobs().get(&id).map(|job| scheduler.layout(job));
+            layout.filter(|layout| !layout.addresses.is_empty())
+        };
+        let mut changes = self.decisions.changes();
+        let _ = tokio::time::timeout(WAIT_ROUND, changes.wait_for(|_| begun().is_some())).await;
+        begun().map(|layout| self.with_credential(layout)).transpose()
+    }
+
     pub(crate) async fn jobs(
         &self,
         caller: &Caller,
@@ -140,13 +189,18 @@ impl Bridge {
             Some(other) if other != caller.user.name => return Ok(Vec::new()),
             _ => Some(caller.user.name.clone()),
         };
-        let before = filter.before.unwrap_or(JobId(u64::MAX));
+        let ids = match filter.array.map(JobId::submission) {
+            Some(array) => array..JobId::from_key(array.task(JobId::MAX_INDEX).key() + 1),
+            None => JobId::new(0)..JobId::LAST,
+        };
+        let ids = ids.start..filter.before.unwrap_or(ids.end).clamp(ids.start, ids.end);
         let limit = filter.limit.unwrap_or(MAX_JOBS_PER_PAGE).min(MAX_JOBS_PER_PAGE);
         let mut records: BTreeMap<JobId, JobRecord> = {
             let scheduler = self.decisions.scheduler();
-            let records = scheduler.jobs().range(..before).rev().map(|(_, job)| &job.record);
+            let records = scheduler.jobs().range(ids.clone()).rev().map(|(_, job)| &job.record);
             let wanted = records.filter(|record| {
                 (filter.all || !record.state.is_finished())
+                    && record.array.is_none()
                     && user.as_ref().is_none_or(|user| record.user.name == *user)
             });
             wanted.take(limit).map(|record| (record.id, record.clone())).collect()
@@ -155,17 +209,18 @@ impl Bridge {
             // Taken first, since a record leaves it only once history has it.
             let mut others = self.decisions.unpublished().0;
             others.retain(|job| {
-                job.id < before && user.as_ref().is_none_or(|user| job.user.name == *user)
+                ids.contains(&job.id)
+                    && job.array.is_none()
+                    && user.as_ref().is_none_or(|user| job.user.name == *user)
             });
-            for record in others.into_iter().chain(self.history.jobs(user, before, limit).await?) {
+            for record in others.into_iter().chain(self.history.jobs(user, ids, limit).await?) {
                 if records.get(&record.id).is_none_or(|known| known.revision < record.revision) {
                     records.insert(record.id, self.unless_lost(record));
                 }
             }
         }
-        let is_admin = self.is_admin(caller);
-        let visible =
-            records.values().rev().filter(|job| is_admin || job.user.uid == caller.user.uid);
+        let may_see = self.may_see(caller);
+        let visible = records.values().rev().filter(|job| may_see(job));
         Ok(visible.take(limit).map(|record| self.job_view(record)).collect())
     }
 
@@ -180,7 +235,7 @@ impl Bridge {
         };
         let settings = self.settings();
         let mut nodes: Vec<Name> = match &job {
-            Some(job) => job.nodes.clone(),
+            Some(job) => job.nodes(),
             None => settings.nodes.keys().chain(&settings.former_nodes).cloned().collect(),
         };
         if let Some(node) = &query.node {

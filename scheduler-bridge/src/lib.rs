@@ -16,6 +16,7 @@ mod door;
 mod enrolment;
 pub mod folder;
 mod jobs;
+mod liveness;
 mod placement;
 mod publish;
 mod raft;
@@ -24,7 +25,6 @@ mod status;
 mod tokens;
 mod views;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -33,10 +33,9 @@ use anthill_protocol::disk::FileError;
 use anthill_protocol::link::{Authority, Endpoint, LinkError};
 use anthill_protocol::message::Standing;
 use anthill_protocol::settings::{AdminAction, Settings};
-use anthill_protocol::{JobId, Name, RandomId, User};
-use anthill_scheduler::WaitReason;
+use anthill_protocol::{Name, RandomId, User};
 use jiff::Timestamp;
-use parking_lot::RwLock;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -107,8 +106,7 @@ pub struct Bridge {
     decisions: Decisions,
     tokens: Tokens,
     standing: watch::Sender<Standing>,
-    /// From the latest plan. Reasons follow live state, so they are never committed.
-    waiting: RwLock<BTreeMap<JobId, WaitReason>>,
+    outlook: Mutex<Option<views::Forecast>>,
 }
 
 impl Bridge {
@@ -131,8 +129,8 @@ impl Bridge {
             stores_samples: true,
             has_quorum: false,
         };
-        let (tokens, standing, waiting) =
-            (Tokens::new(&authority), watch::Sender::new(standing), RwLock::default());
+        let (tokens, standing, outlook) =
+            (Tokens::new(&authority), watch::Sender::new(standing), Mutex::default());
         Ok(Arc::new(Self {
             config,
             url,
@@ -142,7 +140,7 @@ impl Bridge {
             decisions,
             tokens,
             standing,
-            waiting,
+            outlook,
         }))
     }
 

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use anthill_protocol::job::JobRecord;
-use anthill_protocol::request::Refusal;
+use anthill_protocol::job::{JobRecord, JobState};
+use anthill_protocol::request::{Action, Refusal};
 use anthill_protocol::settings::{AdminAction, Collector, Node, Settings};
-use anthill_protocol::{JobId, Name, RandomId, Revision, Role};
+use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User};
 use anthill_scheduler::{Effect, Event, Scheduler, Stamp};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -128,7 +128,13 @@ impl State {
             Decision::Declare(machines) => {
                 if declared.as_ref().is_some_and(|before| before.downs != machines.downs) {
                     let jobs = scheduler.jobs().keys().copied().collect();
-                    events.push(Event::Cancel { jobs, by: "`anthill down`".into() });
+                    let by = User { name: "`anthill down`".into(), uid: 0 };
+                    events.push(Event::Act {
+                        request: RandomId(0),
+                        jobs,
+                        action: Action::Cancel,
+                        by,
+                    });
                 }
                 declared.insert(machines).lay_over(settings);
             }
@@ -149,7 +155,12 @@ impl State {
     }
 
     /// Starts an epoch that outranks all before it, even if the same state is recovered twice.
-    pub(crate) fn begin_epoch(&mut self, highest_job: JobId, finished: Vec<JobId>, at: Timestamp) {
+    pub(crate) fn begin_epoch(
+        &mut self,
+        highest_job: JobId,
+        finished: Vec<(JobId, JobState)>,
+        at: Timestamp,
+    ) {
         let epoch = (self.settings.revision.epoch + 1).max(at.as_second().max(0) as u64);
         self.settings.revision = Revision { epoch, index: 0 };
         // Whether they have been used since is lost.

@@ -1,20 +1,35 @@
 //! Lays live state over the committed state, to give what users see.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use anthill_collector::Sighting;
-use anthill_protocol::job::{JobRecord, JobState};
+use anthill_protocol::job::{JobRecord, JobState, Share};
 use anthill_protocol::request::Closure;
-use anthill_protocol::view::{JobView, MachineState, NodeView, Requested};
-use anthill_protocol::{JobId, Name};
-use anthill_scheduler::Node;
+use anthill_protocol::view::{JobView, MachineState, NodeView, Requested, ShareView};
+use anthill_protocol::{JobId, Name, Revision};
+use anthill_scheduler::{Node, Outlook};
 use jiff::Timestamp;
+use tokio::time::Instant;
 
 use crate::Bridge;
+
+const OUTLOOK_LASTS: Duration = Duration::from_secs(1);
+/// Working it out may take one part in this many of a CPU.
+const OUTLOOK_COST_SHARE: u32 = 10;
+
+pub(crate) struct Forecast {
+    outlook: Arc<Outlook>,
+    revision: Option<Revision>,
+    made: Instant,
+    cost: Duration,
+}
 
 pub(crate) fn node_state(node: &Node, is_reporting: bool) -> MachineState {
     match &node.closure {
         Some(Closure { is_down: true, .. }) => MachineState::Down,
         _ if !is_reporting => MachineState::Unreachable,
-        Some(_) if node.jobs.is_empty() => MachineState::Drained,
+        Some(_) if node.holdings.is_empty() => MachineState::Drained,
         Some(_) => MachineState::Draining,
         None => MachineState::Up,
     }
@@ -33,45 +48,99 @@ impl Bridge {
         format!("{}/jobs/{id}", self.url)
     }
 
+    /// Made only when someone asks. It is kept until the queue changes or a second has passed, and
+    /// for longer if it was dear.
+    fn outlook(&self) -> Arc<Outlook> {
+        let (mut known, revision) = (self.outlook.lock(), *self.decisions.changes().borrow());
+        let is_good = |known: &&Forecast| {
+            let age = known.made.elapsed();
+            age < known.cost * OUTLOOK_COST_SHARE
+                || known.revision == revision && age < OUTLOOK_LASTS
+        };
+        if let Some(known) = known.as_ref().filter(is_good) {
+            return known.outlook.clone();
+        }
+        let (since, scheduler) = (Instant::now(), self.decisions.scheduler());
+        let outlook = Arc::new(scheduler.outlook(&self.live_nodes(&scheduler), Timestamp::now()));
+        *known = Some(Forecast {
+            outlook: outlook.clone(),
+            revision,
+            made: Instant::now(),
+            cost: since.elapsed(),
+        });
+        outlook
+    }
+
     pub(crate) fn job_view(&self, record: &JobRecord) -> JobView {
-        let silent = record.nodes.iter().find(|node| self.fresh_sighting(node).is_none());
+        let mut view = self.recorded_view(record);
+        if record.state == JobState::Pending && record.reason.is_none() {
+            let outlook = self.outlook();
+            view.reason = outlook.reasons.get(&record.id).map(ToString::to_string);
+            view.expected_start_at = outlook.starts.get(&record.id).copied();
+        }
+        view
+    }
+
+    /// Without why it waits.
+    pub(crate) fn recorded_view(&self, record: &JobRecord) -> JobView {
+        let mut holders = record.shares.iter().filter(|share| share.outcome.is_none());
+        let silent = holders.find(|share| self.fresh_sighting(&share.node).is_none());
         let (state, reason) = match (record.state, silent) {
-            (JobState::Pending, _) if record.reason.is_none() => {
-                (JobState::Pending, self.waiting.read().get(&record.id).map(ToString::to_string))
-            }
-            (JobState::Running, Some(node)) => {
+            (JobState::Running | JobState::Suspended, Some(Share { node, .. })) => {
                 (JobState::Unreachable, Some(format!("{node} is not reporting")))
             }
             (state, _) => (state, record.reason.clone()),
         };
-        let elapsed_seconds = record.elapsed_seconds(Timestamp::now());
-        let record = record.clone();
+        let (elapsed_seconds, nodes) = (record.elapsed_seconds(Timestamp::now()), record.nodes());
+        let allocation = record.shares.iter().map(|share| ShareView {
+            node: share.node.clone(),
+            tasks: share.tasks,
+            cpus: share.cpus,
+            memory_bytes: share.memory_bytes,
+            usage: share.outcome.as_ref().map(|outcome| outcome.usage).unwrap_or_default(),
+        });
+        let allocation: Vec<ShareView> = allocation.collect();
+        let (record, wanted) = (record.clone(), &record.resources);
         JobView {
             id: record.id,
             name: record.name,
             user: record.user.name,
+            partition: wanted.partition.clone(),
+            account: wanted.account.clone(),
+            array: record.array,
             attempt: record.attempt,
-            nodes: record.nodes,
             url: self.job_url(record.id),
             state,
             exit_code: record.exit_code,
             reason,
             submitted_at: record.submitted_at,
+            expected_start_at: None,
             started_at: record.started_at,
             ended_at: record.ended_at,
             elapsed_seconds,
+            suspended_seconds: record.suspended_ms as f64 / 1000.0,
             command: record.command,
             folder: record.folder,
             output: record.output,
             containment: record.containment,
             requested: Requested {
-                nodes: 1,
-                tasks: 1,
-                cpus_per_task: record.resources.counted_cpus(),
-                memory_bytes: record.resources.memory_bytes,
-                gpus: 0,
-                time_seconds: record.resources.time_seconds,
+                nodes: wanted.nodes.unwrap_or(1).max(nodes.len() as u32),
+                tasks: wanted.counted_tasks(),
+                cpus_per_task: record.cpus_per_task,
+                max_cpus_per_task: wanted.max_cpus,
+                memory_bytes: allocation
+                    .iter()
+                    .filter_map(|share| share.memory_bytes)
+                    .max()
+                    .or(wanted.memory_bytes),
+                memory_per_cpu_bytes: wanted.memory_per_cpu_bytes,
+                gpus: wanted.gpus,
+                time_seconds: wanted.time_seconds,
+                features: wanted.features.clone(),
+                exclusive: wanted.exclusive,
             },
+            nodes,
+            allocation,
             usage: record.usage,
             analysis: None,
         }
@@ -79,25 +148,38 @@ impl Bridge {
 
     pub(crate) fn node_views(&self, may_see: impl Fn(&JobRecord) -> bool) -> Vec<NodeView> {
         let scheduler = self.decisions.scheduler();
-        let live = self.live_nodes(&scheduler);
+        let loads = self.loads(&scheduler);
         let views = scheduler.nodes().iter().map(|(name, node)| {
             let last = self.history.live().sighting(name);
             let fresh = last.as_ref().filter(|seen| seen.is_fresh());
             let cpu_used_cores = fresh.and_then(|seen| seen.digest.cpu_used_cores);
-            let foreign = cpu_used_cores.and(live.get(name)).map(|live| live.foreign_cpu_cores);
-            let jobs = node.jobs.iter().filter_map(|id| scheduler.jobs().get(id));
+            let (load, allocated) = (loads.get(name), node.allocated());
+            let foreign = cpu_used_cores.and(load).map(|load| load.foreign_cpu_cores);
+            let open = load.filter(|_| node.closure.is_none());
+            let jobs = node.holdings.keys().filter_map(|id| scheduler.jobs().get(id));
+            let partitions = scheduler.rules().partitions.iter().filter(|(_, one)| one.has(name));
             NodeView {
                 name: name.clone(),
                 state: node_state(node, fresh.is_some()),
-                reason: (node.closure.as_ref().map(|closure| closure.reason.clone()))
-                    .or(fresh.is_none().then(|| "its agent is not reporting".into())),
+                avoided: open.is_none_or(|load| load.live.withheld_cpus > 0),
+                reason: match (&node.closure, load) {
+                    (Some(closure), _) => Some(closure.reason.clone()),
+                    (None, Some(load)) => load.complaint.map(|why| why.to_string()),
+                    (None, None) => Some("its agent is not reporting".into()),
+                },
                 seen_at: last.as_ref().map(|seen| seen.at),
                 cpus: node.inventory.offered_cpus,
-                cpus_allocated: node.allocated_cpus,
+                cpus_allocated: allocated.cpus as u32,
+                cpus_free: open.map_or(0, |load| node.usable(&load.live).cpus.max(0) as u32),
                 cpu_used_cores: cpu_used_cores.map(f64::from).map(hundredths),
                 foreign_cpu_cores: foreign.map(hundredths),
                 memory_bytes: node.inventory.offered_memory_bytes,
-                memory_allocated_bytes: node.allocated_memory_bytes,
+                memory_allocated_bytes: allocated.memory_bytes as u64,
+                gpus: node.inventory.gpus,
+                gpus_allocated: allocated.gpus as u32,
+                features: node.inventory.features.clone(),
+                partitions: partitions.map(|(name, _)| name.clone()).collect(),
+                pins_cpus: !node.inventory.numa_cpus.is_empty(),
                 memory_available_bytes: fresh.and_then(|seen| seen.digest.memory_available_bytes),
                 jobs: jobs.filter(|job| may_see(&job.record)).map(|job| job.record.id).collect(),
                 workstation: node.is_workstation,

@@ -1,113 +1,296 @@
-//! Which jobs may join the queue.
+//! Which jobs may join the queue, and with what defaults.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
+use anthill_protocol::User;
 use anthill_protocol::job::{JobSpec, MAX_ARGUMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES};
 use anthill_protocol::request::Refusal;
-use anthill_protocol::units::{format_count, format_size};
-use anthill_protocol::{Name, User};
+use anthill_protocol::resources::Resources;
+use anthill_protocol::rules::{Account, DEFAULT, Held, Partition};
+use anthill_protocol::units::{format_count, format_duration, format_size};
 
-use crate::Node;
+use crate::ledger::{Limit, limit_in_the_way};
+use crate::need::{Need, Tally};
+use crate::{Node, Scheduler, Submission};
 
 const MAX_UNFINISHED_JOBS: usize = 200_000;
+const MAX_TASKS: u32 = 1_000_000;
+const MAX_DEPENDENCIES: usize = 10_000;
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_LIST_BYTES: usize = 256 << 10;
 /// Less cannot hold a shell, and a job that dies before it starts teaches its owner nothing.
-const MIN_MEMORY_BYTES: u64 = 4 << 20;
+pub(crate) const MIN_MEMORY_BYTES: u64 = 4 << 20;
 
-#[derive(Debug, thiserror::Error)]
-enum Rejection {
-    #[error("the job has no command")]
-    NoCommand,
-    #[error("the job must ask for at least one CPU")]
-    NoCpus,
-    #[error("the job must ask for at least {} of memory", format_size(MIN_MEMORY_BYTES))]
-    TooLittleMemory,
-    #[error("the job's {part} is over the limit of {}", format_size(*limit as u64))]
-    TooLarge { part: &'static str, limit: usize },
-    #[error("the queue is full, with {MAX_UNFINISHED_JOBS} jobs")]
-    QueueFull,
-    #[error("the cluster has no nodes yet")]
-    NoNodes,
-    #[error("root's jobs run only on managed nodes with `allow_root_jobs = true` in anthill.toml")]
-    Root,
-    #[error("the cluster has only workstations, which run only jobs that name them with --on")]
-    OnlyWorkstations,
-    #[error("the job needs {wanted}, but the largest node that it may use has {largest}")]
-    NeverFits { wanted: String, largest: String },
+struct Size {
+    nodes: u32,
+    cpus: u64,
 }
 
-impl From<Rejection> for Refusal {
-    fn from(rejection: Rejection) -> Self {
-        Self::Invalid(rejection.to_string())
+pub(crate) fn ensure(holds: bool, why: impl FnOnce() -> String) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Refusal::Invalid(why())) }
+}
+
+fn listed<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    let names: Vec<&str> = names.map(String::as_str).take(20).collect();
+    if names.is_empty() { "none".into() } else { names.join(", ") }
+}
+
+impl Scheduler {
+    /// Whether a submission would be accepted now. A refusal found here need not be committed.
+    pub fn admits(
+        &self,
+        Submission { request, user, spec, .. }: &Submission,
+    ) -> Result<(), Refusal> {
+        match self.requests.contains_key(&(user.uid, *request)) {
+            true => Ok(()),
+            false => self.admit(user, spec).map(drop),
+        }
+    }
+
+    /// What the job asks for, with the defaults filled in.
+    pub(crate) fn admit(&self, user: &User, spec: &JobSpec) -> Result<Resources, Refusal> {
+        check_sizes(spec)?;
+        check_sense(spec)?;
+        let count = spec.array.as_ref().map_or(1, |array| array.indexes.len());
+        ensure(self.ledger.queued() + count <= MAX_UNFINISHED_JOBS, || {
+            format!("the queue is full; it holds {MAX_UNFINISHED_JOBS} jobs")
+        })?;
+        let mut wanted = spec.resources.clone();
+        wanted.account = self.account_for(&user.name, &wanted.account)?;
+        let partition;
+        (wanted.partition, partition) = self.partition_for(&user.name, &wanted)?;
+        wanted.time_seconds =
+            wanted.time_seconds.or(partition.default_time_seconds).or(partition.max_time_seconds);
+        if wanted.memory_bytes.or(wanted.memory_per_cpu_bytes).is_none() {
+            wanted.memory_per_cpu_bytes = partition.default_memory_per_cpu_bytes;
+        }
+        if let Some((_, seconds)) = wanted.warning {
+            ensure(wanted.time_seconds.is_some_and(|limit| seconds < limit), || {
+                "a warning signal needs a time limit that is longer than its notice".into()
+            })?;
+        }
+        let least = self.least_size(user, &wanted, partition)?;
+        self.check_limits(user, &wanted, partition, least, count as u32)?;
+        Ok(wanted)
+    }
+
+    /// By default, the first account that lists the user, or else the one that is open to all.
+    fn account_for(&self, user: &str, named: &str) -> Result<String, Refusal> {
+        let all = &self.rules.accounts;
+        let is_open = |account: &Account| account.users.is_empty() || account.users.contains(user);
+        let own = || all.iter().find(|(_, account)| account.users.contains(user));
+        let name = match named {
+            "" => own().map_or(DEFAULT, |(name, _)| name),
+            named => named,
+        };
+        ensure(all.get(name).is_some_and(is_open), || {
+            let open = listed(all.iter().filter(|(_, one)| is_open(one)).map(|(name, _)| name));
+            format!("{user} has no account {name:.70}; those that they may use are: {open}")
+        })?;
+        Ok(name.into())
+    }
+
+    fn partition_for(
+        &self,
+        user: &str,
+        wanted: &Resources,
+    ) -> Result<(String, &Partition), Refusal> {
+        let (all, Resources { partition: named, account, .. }) = (&self.rules.partitions, wanted);
+        let is_meant = |(name, one): &(&String, &Partition)| match named.is_empty() {
+            true => one.is_default,
+            false => *name == named,
+        };
+        let why = match all.iter().find(is_meant) {
+            Some((name, one)) if one.admits(user, account) => return Ok((name.clone(), one)),
+            Some((name, _)) => {
+                format!("the partition {name} is closed to {user} in the account {account}")
+            }
+            None => format!("there is no partition {named:.70}"),
+        };
+        let open = all.iter().filter(|(_, one)| one.admits(user, account)).map(|(name, _)| name);
+        Err(Refusal::Invalid(format!("{why}; those that are open are: {}", listed(open))))
+    }
+
+    fn check_limits(
+        &self,
+        user: &User,
+        wanted: &Resources,
+        partition: &Partition,
+        least: Size,
+        count: u32,
+    ) -> Result<(), Refusal> {
+        let name = &wanted.partition;
+        let at_most =
+            |what: String| format!("a job in the partition {name} may have at most {what}");
+        if let Some(most) = partition.max_time_seconds {
+            ensure(wanted.time_seconds <= Some(most), || at_most(format_duration(most as f64)))?;
+        }
+        if let Some(most) = partition.max_nodes {
+            ensure(least.nodes <= most, || at_most(format_count(most, "node")))?;
+        }
+        if let Some(most) = partition.max_cpus {
+            ensure(least.cpus <= most.into(), || at_most(format_count(most, "CPU")))?;
+        }
+        let entitlements = self.entitlements(&user.name, &wanted.account);
+        for ((held, allowance), who) in entitlements.iter().zip(["", "the account "]) {
+            let name = if who.is_empty() { &user.name } else { &wanted.account };
+            let queued = allowance.max_queued.filter(|&most| held.queued + count > most);
+            let limit = queued.map(|most| Limit { noun: "unfinished job", most }).or_else(|| {
+                limit_in_the_way(
+                    &Held::default(),
+                    allowance,
+                    least.cpus,
+                    u64::from(least.nodes) * u64::from(wanted.gpus),
+                )
+            });
+            if let Some(Limit { noun, most }) = limit {
+                let limit = format_count(most, noun);
+                return Err(Refusal::Invalid(format!(
+                    "{who}{name} may have at most {limit} at once"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// What the job would hold on an empty cluster, if it would fit there at all.
+    fn least_size(&self, user: &User, wanted: &Resources, partition: &Partition) -> Result<Size, Refusal> {
+        if let Some(unknown) = wanted.on.iter().find(|name| !self.nodes.contains_key(name)) {
+            return Err(Refusal::NoSuchNode(unknown.clone()));
+        }
+        let need = Need::of(wanted);
+        let fit = |node: &Node| need.fit(node.offered(), node.inventory.offered_cpus);
+        let allowed = (self.nodes.iter())
+            .filter(|(name, node)| partition.has(name) && node.is_allowed(name, user, wanted))
+            .map(|(_, node)| node);
+        let workstations = wanted.on.iter().filter(|name| self.nodes[name].is_workstation).count();
+        ensure(need.tasks == 1 || [0, wanted.on.len()].contains(&workstations), || {
+            "a job with several tasks cannot mix workstations with managed nodes".into()
+        })?;
+        let mut tally = Tally::default();
+        if !allowed.clone().any(|node| tally.change(&need, 0, fit(node))) {
+            return Err(Refusal::Invalid(match allowed.clone().next() {
+                None => self.why_no_node(user, wanted, partition),
+                Some(_) => why_never(&need, &allowed.collect::<Vec<_>>()),
+            }));
+        }
+        if let Some(nodes) = need.nodes.filter(|_| !wanted.exclusive) {
+            return Ok(Size { nodes, cpus: need.fewest_cpus() });
+        }
+        let mut offers: Vec<(u32, u32)> = allowed.map(|node| (node.inventory.offered_cpus, fit(node))).collect();
+        offers.sort_unstable();
+        let chosen = need.arrange(offers.iter().map(|&(_, fit)| fit).enumerate()).unwrap_or_default();
+        let cpus = chosen.iter().map(|&(node, tasks)| need.amount(tasks, offers[node].0).cpus as u64);
+        Ok(Size { nodes: chosen.len() as u32, cpus: cpus.sum() })
+    }
+
+    fn why_no_node(&self, user: &User, wanted: &Resources, partition: &Partition) -> String {
+        let named = self.nodes.iter().filter(|(name, _)| {
+            partition.has(name) && (wanted.on.is_empty() || wanted.on.contains(name))
+        });
+        let features = named.clone().map(|(_, node)| &node.inventory.features);
+        if self.nodes.is_empty() {
+            "the cluster has no nodes yet".into()
+        } else if named.count() == 0 {
+            let which = if wanted.on.is_empty() { "no nodes" } else { "none of those nodes" };
+            format!("the partition {} has {which}", wanted.partition)
+        } else if !features.clone().any(|has| wanted.features.is_subset(has)) {
+            let known = listed(features.flatten().collect::<BTreeSet<_>>().into_iter());
+            let wanted = listed(wanted.features.iter());
+            format!("no node that the job may use has {wanted:.200}; their features are: {known}")
+        } else if user.uid == 0 {
+            "root's jobs run only on managed nodes with `allow_root_jobs = true` in anthill.toml"
+                .into()
+        } else {
+            "the cluster has only workstations, which run only jobs that name them with --on".into()
+        }
     }
 }
 
-pub(crate) fn check(
-    user: &User,
-    spec: &JobSpec,
-    nodes: &BTreeMap<Name, Node>,
-    unfinished_jobs: usize,
-) -> Result<(), Refusal> {
-    check_sizes(spec)?;
-    if unfinished_jobs >= MAX_UNFINISHED_JOBS {
-        return Err(Rejection::QueueFull.into());
-    }
-    let wanted = &spec.resources;
-    if let Some(unknown) = wanted.on.iter().find(|name| !nodes.contains_key(name)) {
-        return Err(Refusal::NoSuchNode(unknown.clone()));
-    }
-    let offers = nodes
-        .iter()
-        .filter(|(name, node)| node.is_allowed(name, user, wanted))
-        .map(|(_, node)| (node.inventory.offered_cpus, node.inventory.offered_memory_bytes));
-    let none = match user.uid {
-        _ if nodes.is_empty() => Rejection::NoNodes,
-        0 => Rejection::Root,
-        _ => Rejection::OnlyWorkstations,
+/// Names the first thing that the nodes lack.
+fn why_never(need: &Need, nodes: &[&Node]) -> String {
+    let tasks = need.nodes.map_or(1, |count| need.tasks.div_ceil(count));
+    let (cpus, on_one) = (i64::from(tasks) * i64::from(need.cpus), need.amount(tasks, 0));
+    let offers = nodes.iter().map(|node| node.offered());
+    let wide = offers.clone().filter(|offer| offer.cpus >= cpus);
+    let with_gpus = wide.clone().filter(|offer| offer.gpus >= on_one.gpus);
+    let fits = nodes.iter().map(|node| need.fit(node.offered(), node.inventory.offered_cpus));
+    let size = |bytes: i64| format_size(bytes as u64);
+    let (wanted, largest) = match with_gpus.map(|offer| offer.memory_bytes).max() {
+        Some(most) if most < on_one.memory_bytes => {
+            (format!("{} of memory", size(on_one.memory_bytes)), size(most))
+        }
+        Some(_) => {
+            return match need.nodes {
+                Some(count) => format!(
+                    "the job needs {count} nodes, but only {} could hold it",
+                    fits.filter(|&fit| fit >= tasks).count()
+                ),
+                None => format!(
+                    "the job has {} tasks, but the nodes that it may use have room for {}",
+                    need.tasks,
+                    fits.map(u64::from).sum::<u64>()
+                ),
+            };
+        }
+        None => match wide.map(|offer| offer.gpus).max() {
+            Some(most) => (format_count(need.gpus, "GPU"), most.to_string()),
+            None => {
+                let most = offers.map(|offer| offer.cpus).max().unwrap_or(0);
+                (format_count(cpus as u64, "CPU"), most.to_string())
+            }
+        },
     };
-    let most_cpus = offers.clone().map(|(cpus, _)| cpus).max().ok_or(none)?;
-    let wide_enough = offers.filter(|&(cpus, _)| cpus >= wanted.counted_cpus());
-    match (wide_enough.map(|(_, memory)| memory).max(), wanted.memory_bytes) {
-        (None, _) => Err(Rejection::NeverFits {
-            wanted: format_count(wanted.counted_cpus(), "CPU"),
-            largest: most_cpus.to_string(),
-        })?,
-        (Some(largest), Some(memory)) if memory > largest => Err(Rejection::NeverFits {
-            wanted: format!("{} of memory", format_size(memory)),
-            largest: format_size(largest),
-        })?,
-        _ => Ok(()),
-    }
+    let each = if need.tasks > 1 { " on one node" } else { "" };
+    format!("the job needs {wanted}{each}, but the largest node that it may use has {largest}")
 }
 
-fn check_sizes(spec: &JobSpec) -> Result<(), Rejection> {
-    let program = &spec.program;
-    if program.arguments.is_empty() {
-        return Err(Rejection::NoCommand);
-    }
-    if spec.resources.cpus == Some(0) {
-        return Err(Rejection::NoCpus);
-    }
-    if spec.resources.memory_bytes.is_some_and(|bytes| bytes < MIN_MEMORY_BYTES) {
-        return Err(Rejection::TooLittleMemory);
-    }
+fn check_sense(
+    JobSpec { resources: wanted, program, array, after, .. }: &JobSpec,
+) -> Result<(), Refusal> {
+    let memory = [wanted.memory_bytes, wanted.memory_per_cpu_bytes];
+    let faults = [
+        (program.arguments.is_empty(), "the job has no command"),
+        (wanted.cpus == Some(0), "the job must ask for at least one CPU"),
+        (wanted.counted_cpus() > MAX_TASKS, "a task may have at most 1,000,000 CPUs"),
+        (
+            wanted.max_cpus.is_some_and(|most| most < wanted.counted_cpus()),
+            "the range of CPUs ends before it starts",
+        ),
+        (!(1..=MAX_TASKS).contains(&wanted.counted_tasks()), "a job has from 1 to 1,000,000 tasks"),
+        (
+            wanted.nodes.is_some_and(|nodes| !(1..=wanted.counted_tasks()).contains(&nodes)),
+            "the job must have at least one task for each node",
+        ),
+        (
+            memory.iter().flatten().any(|&bytes| bytes < MIN_MEMORY_BYTES),
+            "the job must ask for at least 4 MiB of memory",
+        ),
+        (memory.iter().all(Option::is_some), "ask for memory either on each node or for each CPU"),
+        (
+            array.as_ref().is_some_and(|array| !array.is_valid()),
+            "an array has from 1 to 100,000 tasks",
+        ),
+        (array.is_some() && program.foreground.is_some(), "an array cannot run in the foreground"),
+        (after.len() > MAX_DEPENDENCIES, "a job may wait for at most 10,000 others"),
+    ];
+    faults.into_iter().try_for_each(|(is_wrong, why)| ensure(!is_wrong, || why.into()))
+}
+
+fn check_sizes(JobSpec { name, resources, program, .. }: &JobSpec) -> Result<(), Refusal> {
     let variables = program.environment.iter().flat_map(|(name, value)| [name, value]);
     let arguments = program.arguments.iter().chain(variables).map(|text| text.len() + 1).sum();
     let sizes = [
-        ("name", spec.name.len(), MAX_NAME_BYTES),
+        ("name", name.len(), MAX_NAME_BYTES),
         ("script", program.script.as_ref().map_or(0, |script| script.len()), MAX_SCRIPT_BYTES),
         ("command with its environment", arguments, MAX_ARGUMENT_BYTES),
-        (
-            "list of nodes",
-            spec.resources.on.iter().map(|n| n.as_str().len() + 1).sum(),
-            MAX_LIST_BYTES,
-        ),
+        ("list of nodes", resources.on.iter().map(|n| n.as_str().len() + 1).sum(), MAX_LIST_BYTES),
         ("folder's path", program.folder.len(), MAX_PATH_BYTES),
         ("output path", program.output.as_ref().map_or(0, String::len), MAX_PATH_BYTES),
     ];
-    match sizes.into_iter().find(|(_, size, limit)| size > limit) {
-        Some((part, _, limit)) => Err(Rejection::TooLarge { part, limit }),
-        None => Ok(()),
-    }
+    sizes.into_iter().try_for_each(|(part, size, limit)| {
+        ensure(size <= limit, || {
+            format!("the job's {part} is over the limit of {}", format_size(limit as u64))
+        })
+    })
 }

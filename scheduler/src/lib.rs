@@ -1,16 +1,39 @@
 //! The built-in scheduler, as a pure state machine. Internal to Anthill.
 //!
-//! Nothing here does I/O or reads a clock. [`Scheduler::apply`] replays committed [`Event`]s, and
-//! [`Scheduler::plan`] looks at live node state and proposes the next ones. Only the decisions
-//! are committed, so a replay needs no metrics.
+//! Nothing here does I/O or reads a clock. [`Scheduler::apply`] replays committed [`Event`]s:
+//! `admission` and `queue` take jobs in, and `attempt` follows them on the nodes. The `ledger` and
+//! each `node` keep the books.
+//!
+//! [`Scheduler::plan`] looks at live node state and proposes the next events. It goes through the
+//! jobs by `priority`, and fits each one's `need` into the `rooms`, or else tries `preemption` and
+//! `backfill`. Only the decisions are committed, so a replay needs no metrics. `outlook` says why
+//! the rest wait, and `simulation` runs all this over a `trace`.
 
 mod admission;
+mod attempt;
+mod backfill;
 mod change;
+mod event;
+mod ledger;
+mod need;
+mod node;
+mod outlook;
 mod plan;
+mod preemption;
+mod priority;
+mod queue;
 mod recovery;
+mod rooms;
+mod ruling;
+mod simulation;
 mod state;
 #[cfg(test)]
 mod tests;
+mod trace;
 
-pub use plan::{LiveNode, Plan, WaitReason};
-pub use state::{Effect, Event, Job, Node, Reply, Scheduler, Stamp};
+pub use event::{Effect, Event, Plan, Reply, Stamp, Start, Submission};
+pub use node::{Holding, LiveNode, Node};
+pub use outlook::{Outlook, WaitReason};
+pub use simulation::{Replay, Scores, replay};
+pub use state::{Job, Scheduler};
+pub use trace::{Trace, TraceError, TracedJob};

@@ -1,122 +1,214 @@
-//! First come, first served, over CPUs and memory, on nodes that are live.
+//! One pass over the queue.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use anthill_protocol::job::{JobRecord, Resources};
+use anthill_protocol::job::JobState;
+use anthill_protocol::rules::{Algorithm, Preemption};
 use anthill_protocol::{JobId, Name};
+use jiff::Timestamp;
 
-use crate::{Node, Scheduler};
+use crate::need::{Amount, Arrangement, Need};
+use crate::priority::{Owners, Turn};
+use crate::rooms::{Claim, Rooms};
+use crate::state::{NEVER, after};
+use crate::{LiveNode, Plan, Scheduler, Start, WaitReason};
 
-/// What monitoring knows of a node that is reporting now. Silent nodes have none.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct LiveNode {
-    pub foreign_cpu_cores: f64,
-    /// `None` where the figure is unknown, or must not hold jobs back.
-    pub memory_available_bytes: Option<u64>,
+/// This bounds the size of a decision. The next pass follows as soon as it is committed.
+pub(crate) const MAX_STARTS: usize = 1000;
+/// So many jobs of each partition may claim nodes, no two of them the same one.
+const MAX_CLAIMS: u32 = 8;
+
+/// All that decides where a job could go, but for its time limit.
+pub(crate) type Shape<'a> = (Need, usize, bool, &'a BTreeSet<Name>, &'a BTreeSet<String>);
+
+pub(crate) fn shape<'a>(&Turn { job, need, partition, .. }: &Turn<'a>) -> Shape<'a> {
+    let wanted = &job.record.resources;
+    (need, partition, job.record.user.uid == 0, &wanted.on, &wanted.features)
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum WaitReason {
-    #[error("waiting for a node: none that could run it is up")]
-    NoLiveNode,
-    #[error("waiting for free CPUs")]
-    Cpus,
-    #[error("waiting for free memory")]
-    Memory,
-    #[error("waiting for memory that other programs on the node are using")]
-    ForeignMemory,
-    #[error("waiting behind job {0}")]
-    Behind(JobId),
-}
-
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Plan {
-    pub starts: Vec<(JobId, Name)>,
-    pub waiting: BTreeMap<JobId, WaitReason>,
-}
-
-/// A live node's room, as the plan uses it up.
-struct Room<'a> {
-    name: &'a Name,
-    node: &'a Node,
-    free: (u32, u64),
-    live: LiveNode,
-    /// The earliest waiting job that could run here. Later ones may not pass it.
-    claimed_by: Option<JobId>,
-}
-
-impl Room<'_> {
-    fn could_ever_hold(&self, JobRecord { user, resources: wanted, .. }: &JobRecord) -> bool {
-        self.node.is_allowed(self.name, user, wanted)
-            && wanted.counted_cpus() <= self.node.inventory.offered_cpus
-            && wanted.memory_bytes.unwrap_or(0) <= self.node.inventory.offered_memory_bytes
-    }
-
-    fn obstacle(&self, wanted: &Resources) -> Option<WaitReason> {
-        let memory = wanted.memory_bytes.unwrap_or(0);
-        let takes_room = wanted.held_cpus() > 0 || memory > 0;
-        if let Some(earlier) = self.claimed_by.filter(|_| takes_room) {
-            Some(WaitReason::Behind(earlier))
-        } else if wanted.held_cpus() > self.free.0 {
-            Some(WaitReason::Cpus)
-        } else if memory > self.free.1 {
-            Some(WaitReason::Memory)
-        } else if self.live.memory_available_bytes.is_some_and(|available| memory > available) {
-            Some(WaitReason::ForeignMemory)
-        } else {
-            None
-        }
-    }
-
-    fn idle_cores(&self) -> f64 {
-        f64::from(self.free.0) - self.live.foreign_cpu_cores
-    }
-
-    fn take(&mut self, wanted: &Resources) {
-        let memory = wanted.memory_bytes.unwrap_or(0);
-        self.free = (self.free.0 - wanted.held_cpus(), self.free.1 - memory);
-        if let Some(available) = &mut self.live.memory_available_bytes {
-            *available -= memory;
-        }
-    }
+pub(crate) struct Pass<'a> {
+    scheduler: &'a Scheduler,
+    now_ms: i64,
+    pub(crate) rooms: Rooms<'a>,
+    owners: Owners,
+    /// How many tasks of each array this pass starts.
+    started: HashMap<JobId, u32>,
+    /// Room only shrinks, so a shape that did not fit until then will not fit for longer.
+    misfits: HashMap<Shape<'a>, i64>,
+    /// The shapes that no claim or preemption could help.
+    hopeless: Vec<Shape<'a>>,
+    claims: Vec<u32>,
+    /// The lowest that has jobs which can be preempted.
+    preemptible_tier: Option<i32>,
+    pub(crate) plan: Plan,
+    /// In their order. Without a reason, the job lacks room.
+    pub(crate) waiting: Vec<(Turn<'a>, Option<WaitReason>)>,
 }
 
 impl Scheduler {
-    /// Places waiting jobs in order of arrival, each on the node with the most idle cores.
-    pub fn plan(&self, live: &BTreeMap<Name, LiveNode>) -> Plan {
-        let rooms = self.nodes.iter().filter_map(|(name, node)| {
-            let live = *live.get(name).filter(|_| node.closure.is_none())?;
-            Some(Room { name, node, free: node.free(), live, claimed_by: None })
-        });
-        let mut rooms: Vec<Room> = rooms.collect();
-        let mut plan = Plan::default();
-        for &id in &self.pending {
-            match place(&self.jobs[&id].record, &mut rooms) {
-                Ok(node) => plan.starts.push((id, node)),
-                Err(reason) => drop(plan.waiting.insert(id, reason)),
-            }
-        }
-        plan
+    pub fn plan(&self, live: &BTreeMap<Name, LiveNode>, now: Timestamp) -> Plan {
+        Pass::over(self, live, now).plan
     }
 }
 
-fn place(job: &JobRecord, rooms: &mut [Room]) -> Result<Name, WaitReason> {
-    let wanted = &job.resources;
-    let open = rooms
-        .iter_mut()
-        .filter(|room| room.could_ever_hold(job) && room.obstacle(wanted).is_none());
-    if let Some(room) = open.min_by(|a, b| b.idle_cores().total_cmp(&a.idle_cores())) {
-        room.take(wanted);
-        return Ok(room.name.clone());
+impl<'a> Pass<'a> {
+    pub(crate) fn over(
+        scheduler: &'a Scheduler,
+        live: &BTreeMap<Name, LiveNode>,
+        now: Timestamp,
+    ) -> Self {
+        let (now_ms, partitions) = (now.as_millisecond(), scheduler.rules.partitions.values());
+        let owners = Owners::new(scheduler, now_ms);
+        let turns = scheduler.turns(&owners, now_ms);
+        let preemptible = partitions.clone().filter(|one| one.preemption != Preemption::Off);
+        let mut pass = Self {
+            scheduler,
+            now_ms,
+            rooms: Rooms::new(scheduler, live),
+            owners,
+            started: HashMap::new(),
+            misfits: HashMap::new(),
+            hopeless: Vec::new(),
+            claims: vec![0; partitions.len()],
+            preemptible_tier: preemptible.map(|one| one.tier).min(),
+            plan: Plan::default(),
+            waiting: Vec::with_capacity(turns.len()),
+        };
+        for turn in turns {
+            if turn.job.record.state == JobState::Suspended {
+                pass.resume(&turn);
+            } else if let Err(reason) = pass.place(&turn) {
+                pass.waiting.push((turn, reason));
+            }
+        }
+        pass
     }
-    let mut reason = None;
-    for room in rooms.iter_mut().filter(|room| room.could_ever_hold(job)) {
-        let obstacle = room.obstacle(wanted);
-        reason = reason.or(obstacle);
-        // Others' memory may never come free, and holding the node for it would stop the queue.
-        if obstacle != Some(WaitReason::ForeignMemory) {
-            room.claimed_by.get_or_insert(job.id);
+
+    /// A suspended job is pinned, so it needs its own CPUs back. Meanwhile it keeps those that are.
+    fn resume(&mut self, Turn { job, .. }: &Turn) {
+        let mut has_all = true;
+        for share in &job.record.shares {
+            let Some(node) = self.scheduler.nodes.get(&share.node) else { continue };
+            let cpus = node.returned_cpus(&node.holdings[&job.record.id]);
+            has_all &= cpus == share.cpus.into();
+            // A node that is draining has no room, and still finishes its jobs.
+            if let Some(room) = self.rooms.find(&share.node) {
+                let (free, withheld) = (self.rooms.all[room].free, self.rooms.all[room].withheld);
+                has_all &= free.cpus + withheld.cpus >= cpus;
+                self.rooms.take(room, Amount { cpus, ..Amount::default() }, NEVER);
+            }
+        }
+        self.plan.resumes.extend(has_all.then_some(job.record.attempt_id()));
+    }
+
+    fn place(&mut self, turn: &Turn<'a>) -> Result<(), Option<WaitReason>> {
+        let (job, need) = (turn.job, turn.need);
+        let (id, wanted) = (job.record.id, &job.record.resources);
+        let array =
+            id.index().and_then(|_| self.scheduler.jobs.get(&id.submission())?.record.array);
+        if let Some((array, most)) = array.and_then(|array| Some((array, array.throttle?)))
+            && array.running + self.started.get(&id.submission()).unwrap_or(&0) >= most
+        {
+            return Err(Some(WaitReason::Throttle(most)));
+        }
+        if let Some(limit) = self.owners.obstacle(job, need.fewest_cpus(), need.fewest_gpus()) {
+            return Err(Some(limit));
+        }
+        if self.plan.starts.len() == MAX_STARTS || self.rooms.is_spent() {
+            return Err(None);
+        }
+        let until_ms = after(self.now_ms, wanted.time_seconds);
+        let may_fit = need.fewest_cpus() as i64 <= self.rooms.free_cpus
+            && self.misfits.get(&shape(turn)).is_none_or(|&longest| until_ms < longest);
+        let mut best = match may_fit.then(|| self.try_with(turn, need, until_ms)) {
+            Some(Ok(best)) => best,
+            Some(Err(Some(limit))) => return Err(Some(limit)),
+            misfit => {
+                self.misfits.extend(misfit.map(|_| (shape(turn), until_ms)));
+                return Err(self.make_room(turn));
+            }
+        };
+        let mut most = wanted.max_cpus.unwrap_or(0).min(self.rooms.free_cpus.min(1 << 20) as u32);
+        while best.0.cpus < most {
+            let cpus = (best.0.cpus + most).div_ceil(2);
+            match self.try_with(turn, need.with_cpus(cpus), until_ms) {
+                Ok(more) => best = more,
+                Err(_) => most = cpus - 1,
+            }
+        }
+        self.start(turn, best, until_ms);
+        Ok(())
+    }
+
+    fn amounts(&self, need: &Need, chosen: &Arrangement) -> Vec<Amount> {
+        chosen
+            .iter()
+            .map(|&(room, tasks)| need.amount(tasks, self.rooms.all[room].offered_cpus))
+            .collect()
+    }
+
+    /// Exclusive and packed jobs hold what their nodes make them, so limits are checked again.
+    fn try_with(
+        &self,
+        turn: &Turn,
+        need: Need,
+        until_ms: i64,
+    ) -> Result<(Need, Arrangement), Option<WaitReason>> {
+        let chosen =
+            self.rooms.arrange(turn, &need, |room| room.usable_until(until_ms)).ok_or(None)?;
+        let (cpus, gpus) = totals(&self.amounts(&need, &chosen));
+        let over = self.rooms.partition(turn).max_cpus.filter(|&most| cpus > most.into());
+        match self.owners.obstacle(turn.job, cpus, gpus).or(over.map(WaitReason::PartitionLimit)) {
+            None => Ok((need, chosen)),
+            limit => Err(limit),
         }
     }
-    Err(reason.unwrap_or(WaitReason::NoLiveNode))
+
+    fn start(
+        &mut self,
+        Turn { job, .. }: &Turn,
+        (need, chosen): (Need, Arrangement),
+        until_ms: i64,
+    ) {
+        let (id, amounts) = (job.record.id, self.amounts(&need, &chosen));
+        let (cpus, gpus) = totals(&amounts);
+        self.owners.take(job, cpus, gpus);
+        *self.started.entry(id.submission()).or_default() += 1;
+        let mut tasks = Vec::new();
+        for ((room, count), amount) in chosen.into_iter().zip(amounts) {
+            self.rooms.take(room, amount, until_ms);
+            tasks.push((self.rooms.all[room].name.clone(), count));
+        }
+        tasks.sort_by(|(a, many), (b, few)| few.cmp(many).then(a.cmp(b)));
+        self.plan.starts.push(Start { job: id, cpus_per_task: need.cpus, tasks });
+    }
+
+    fn make_room(&mut self, turn: &Turn<'a>) -> Option<WaitReason> {
+        if self.claims[turn.partition] == MAX_CLAIMS || self.hopeless.contains(&shape(turn)) {
+            return None;
+        }
+        if self.preemptible_tier.is_some_and(|tier| tier < turn.tier)
+            && let Some(victims) = self.scheduler.preempt_for(turn, &mut self.rooms, self.now_ms)
+        {
+            self.plan.preemptions.extend(victims.into_iter().map(|one| (one, turn.job.record.id)));
+            return Some(WaitReason::Preempting);
+        }
+        self.claims[turn.partition] += 1;
+        match self.scheduler.rules.policy.algorithm {
+            Algorithm::Fcfs => self.rooms.claim_all(turn),
+            _ => self.rooms.claim_earliest(turn, self.now_ms),
+        }
+        // An array of jobs that can never run must not use up the claims of those that can.
+        let is_its = |claim: &Claim| claim.job == turn.job.record.id;
+        if !self.rooms.all.iter().any(|room| room.claim.as_ref().is_some_and(is_its)) {
+            self.hopeless.push(shape(turn));
+        }
+        None
+    }
+}
+
+fn totals(amounts: &[Amount]) -> (u64, u64) {
+    amounts
+        .iter()
+        .fold((0, 0), |(cpus, gpus), one| (cpus + one.cpus as u64, gpus + one.gpus as u64))
 }

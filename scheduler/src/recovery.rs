@@ -6,8 +6,9 @@
 use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::{AttemptId, JobId, Name};
 
-use crate::Scheduler;
 use crate::change::Change;
+use crate::state::Stop;
+use crate::{Scheduler, Start};
 
 /// Ids go on from a multiple of this, at least half of it past any that is known.
 const ID_STRIDE: u64 = 1_000_000;
@@ -20,56 +21,67 @@ const LOST: &str = "its outcome was lost when the queue was recovered";
 impl Scheduler {
     /// Whether the job was submitted, if at all, by a decision that has been lost.
     pub fn has_lost(&self, id: JobId) -> bool {
-        id.0 > self.last_job || self.skipped.iter().any(|ids| ids.contains(&id.0))
+        id.number() > self.last_job || self.skipped.iter().any(|ids| ids.contains(&id.number()))
     }
 
     /// Whether [`crate::Event::Found`] would settle anything.
     pub fn has_doubts(&self, node: &Name, held: &[AttemptId]) -> bool {
-        let placed = self.nodes.get(node).into_iter().flat_map(|node| &node.jobs);
-        let mut jobs = placed.chain(held.iter().map(|attempt| &attempt.job));
-        jobs.any(|id| self.jobs.get(id).is_some_and(|job| job.in_doubt))
+        let mut placed = self.nodes.get(node).into_iter().flat_map(|node| node.holdings.values());
+        placed.any(|holding| holding.in_doubt)
+            || held.iter().any(|one| self.jobs.get(&one.job).is_some_and(|job| job.in_doubt))
     }
 }
 
 impl Change<'_> {
-    pub(crate) fn on_recovered(&mut self, highest_job: JobId, finished: &[JobId]) {
+    pub(crate) fn on_recovered(&mut self, highest_job: JobId, finished: &[(JobId, JobState)]) {
         let known = self.state.last_job;
-        self.state.last_job = (known.max(highest_job.0) + ID_STRIDE / 2)
+        self.state.last_job = (known.max(highest_job.number()) + ID_STRIDE / 2)
             .next_multiple_of(ID_STRIDE)
             + self.stamp.at.as_second().unsigned_abs() % STRIDES * ID_STRIDE;
         self.state.skipped.push(known + 1..=self.state.last_job);
-        for &id in finished {
-            if self.state.jobs.contains_key(&id) {
-                self.vacate(id);
-                self.state.jobs.remove(&id);
+        // History has their true records, so these are only for the books, and are dropped. An
+        // array comes after its tasks, which end it.
+        for &(id, state) in finished.iter().rev() {
+            let end = Outcome::unmeasured(state, LOST, self.stamp.at);
+            let Some(job) = self.state.jobs.get_mut(&id) else { continue };
+            job.run.iter_mut().for_each(|run| run.stop = Some(Stop::Ended));
+            let is_waiting = job.is_waiting();
+            job.record.nodes().iter().for_each(|node| self.end_share(id, node, end.clone()));
+            if is_waiting {
+                self.finish(id, end);
             }
+            self.on_archived(id);
         }
+        self.settle_dependencies();
         for id in self.state.jobs.keys().copied().collect::<Vec<_>>() {
             self.hold(id, HELD);
-            self.revise(id, |job| job.in_doubt = !job.record.state.is_finished());
+            self.revise(id, |job| job.in_doubt = job.is_waiting());
+            self.on_nodes(id, |holding| holding.in_doubt = true);
         }
     }
 
     pub(crate) fn on_found(&mut self, name: &Name, held: &[AttemptId]) {
-        let Some(placed) = self.state.nodes.get(name).map(|node| node.jobs.clone()) else { return };
         for &attempt in held {
-            let Some(job) = self.state.jobs.get(&attempt.job).filter(|job| job.in_doubt) else {
-                continue;
-            };
-            if job.record.state == JobState::Pending && attempt.number > job.record.attempt {
+            let is_placed = self.held_by(name, attempt).is_some();
+            let Some(node) = self.state.nodes.get_mut(name) else { return };
+            let Some(job) = self.state.jobs.get(&attempt.job) else { continue };
+            let (record, wanted) = (&job.record, &job.record.resources);
+            if is_placed {
+                node.holdings.entry(attempt.job).and_modify(|holding| holding.in_doubt = false);
+            } else if job.in_doubt
+                && attempt.number > record.attempt
+                // The layout of several tasks is lost with the decision, so those are stopped.
+                && wanted.counted_tasks() == 1
                 // A workstation's owner could otherwise claim anyone's job.
-                let node = &self.state.nodes[name];
-                if node.is_allowed(name, &job.record.user, &job.record.resources) {
-                    self.occupy(attempt, name);
-                }
-            } else if placed.contains(&attempt.job) && attempt == job.record.attempt_id() {
-                self.revise(attempt.job, |job| job.in_doubt = false);
+                && node.may_run(name, record)
+            {
+                let (cpus_per_task, tasks) = (wanted.counted_cpus(), vec![(name.clone(), 1)]);
+                self.occupy(attempt.number, Start { job: attempt.job, cpus_per_task, tasks });
             }
         }
-        for id in placed {
-            if self.state.jobs[&id].in_doubt {
-                self.finish(id, Outcome::unmeasured(JobState::NodeFail, LOST, self.stamp.at));
-            }
+        let placed = self.state.nodes.get(name).into_iter().flat_map(|node| &node.holdings);
+        for id in placed.filter(|(_, one)| one.in_doubt).map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.end_share(id, name, Outcome::unmeasured(JobState::NodeFail, LOST, self.stamp.at));
         }
     }
 }

@@ -1,142 +1,130 @@
-//! The queue and the nodes' books, and the events that change them.
+//! The queue.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::RangeInclusive;
+use std::ops::{Bound, RangeInclusive};
 use std::sync::Arc;
 
-use anthill_protocol::job::{JobRecord, JobSpec, Launch, Outcome, Program, Resources};
-use anthill_protocol::node::Inventory;
-use anthill_protocol::request::{Closure, Refusal};
-use anthill_protocol::{AttemptId, JobId, Name, RandomId, Revision, User};
+use anthill_protocol::job::{JobRecord, JobState, Program};
+use anthill_protocol::launch::{Launch, Layout, Steering};
+use anthill_protocol::resources::Dependency;
+use anthill_protocol::rules::Rules;
+use anthill_protocol::{Address, JobId, Name, RandomId};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::admission;
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum Event {
-    /// The nodes that belong to the cluster. Any others are forgotten.
-    Enrolled(BTreeSet<Name>),
-    Joined {
-        node: Name,
-        inventory: Box<Inventory>,
-        is_workstation: bool,
-    },
-    /// Without a closure, the node takes jobs again.
-    Close(Name, Option<Closure>),
-    Submit {
-        request: RandomId,
-        user: User,
-        spec: JobSpec,
-    },
-    Start(Vec<(JobId, Name)>),
-    Cancel {
-        jobs: Vec<JobId>,
-        by: String,
-    },
-    Hold {
-        jobs: Vec<JobId>,
-        by: String,
-    },
-    Release(Vec<JobId>),
-    Ended {
-        node: Name,
-        attempt: AttemptId,
-        outcome: Outcome,
-    },
-    /// The nodes of these attempts have been silent for the node timeout.
-    Silent(Vec<AttemptId>),
-    /// These finished jobs are safe in history, and can leave the state.
-    Archived(Vec<JobId>),
-    /// Later decisions have been lost. History knows of jobs up to `highest_job`, and that these ended.
-    Recovered {
-        highest_job: JobId,
-        finished: Vec<JobId>,
-    },
-    /// What a node holds, which settles the doubts that a recovery left.
-    Found {
-        node: Name,
-        held: Vec<AttemptId>,
-    },
-}
-
-/// Where an event stands in the log, and when the leader proposed it.
-#[derive(Debug, Clone, Copy)]
-pub struct Stamp {
-    pub revision: Revision,
-    pub at: Timestamp,
-}
-
-/// The job that a submission created.
-pub type Reply = Result<Option<JobId>, Refusal>;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Effect {
-    /// The job's record has changed.
-    Publish(JobId),
-    /// What the node should be running has changed.
-    Dispatch(Name),
-}
+use crate::Node;
+use crate::ledger::{Ledger, PayerId};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     pub record: JobRecord,
-    pub(crate) program: Arc<Program>,
-    /// Set once someone has asked to stop the running job.
-    pub cancelled_by: Option<String>,
-    /// Since a recovery, it may have run without our knowing, so it must not be launched.
-    pub in_doubt: bool,
+    /// An array's tasks have theirs from the array, and a finished job needs none.
+    pub(crate) program: Option<Arc<Program>>,
+    pub(crate) payer: PayerId,
+    /// The dependencies that have yet to end. An array has these for all its tasks.
+    pub(crate) awaits: Vec<Dependency>,
+    pub(crate) is_held: bool,
+    /// Since when nothing but its turn has kept it from starting.
+    pub(crate) queued_at_ms: Option<i64>,
+    pub(crate) failed_launches: u32,
+    pub(crate) run: Option<Box<Run>>,
+    /// Since a recovery, it may have started without our knowing.
+    pub(crate) in_doubt: bool,
+}
+
+/// An attempt that some node still holds.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Run {
+    pub(crate) nodes_left: usize,
+    /// Of each share's porter, until all are known and go into the steering.
+    pub(crate) addresses: Vec<Option<Address>>,
+    pub(crate) steering: Steering,
+    pub(crate) suspended_at: Option<Timestamp>,
+    pub(crate) stop: Option<Stop>,
+    /// The share whose outcome says how the attempt ended.
+    pub(crate) verdict: Option<usize>,
+}
+
+/// Why an attempt is being stopped.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Stop {
+    /// It has ended on one of its nodes.
+    Ended,
+    Cancel {
+        by: String,
+    },
+    Preempt {
+        by: JobId,
+    },
+    Requeue,
+    /// A node could not start it, and none of it has run.
+    Retry(String),
 }
 
 impl Job {
-    pub fn launch(&self) -> Launch {
-        let JobRecord { name, user, resources, .. } = self.record.clone();
-        let spec = JobSpec { name, resources, program: self.program.clone() };
-        Launch { attempt: self.record.attempt_id(), user, spec }
+    pub fn is_stopping(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.stop.is_some())
+    }
+
+    pub fn steering(&self) -> Option<&Steering> {
+        self.run.as_ref().map(|run| &run.steering)
+    }
+
+    /// Whether its nodes are still getting ready, so that none of it can have run.
+    pub fn is_preparing(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| !run.addresses.is_empty())
+    }
+
+    /// Whether it is run again when one of its nodes falls silent.
+    pub fn leaves_silent_nodes(&self) -> bool {
+        self.record.resources.requeue == Some(true) || self.is_preparing()
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.record.state == JobState::Pending && self.record.array.is_none()
+    }
+
+    pub(crate) fn held_cpus(&self) -> u64 {
+        self.record.shares.iter().map(|share| u64::from(share.cpus)).sum()
+    }
+
+    pub(crate) fn held_gpus(&self) -> u64 {
+        u64::from(self.record.resources.gpus) * self.record.shares.len() as u64
+    }
+
+    /// When its time limit runs out, if it goes on running.
+    pub(crate) fn ends_at_ms(&self) -> i64 {
+        let JobRecord { started_at, resources, suspended_ms, .. } = &self.record;
+        let start = started_at.map_or(0, Timestamp::as_millisecond) + suspended_ms;
+        after(start, resources.time_seconds)
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Node {
-    pub inventory: Inventory,
-    pub is_workstation: bool,
-    pub closure: Option<Closure>,
-    pub jobs: BTreeSet<JobId>,
-    pub allocated_cpus: u32,
-    pub allocated_memory_bytes: u64,
+/// The end of what has no time limit.
+pub(crate) const NEVER: i64 = i64::MAX;
+
+pub(crate) fn after(start_ms: i64, limit_seconds: Option<u64>) -> i64 {
+    limit_seconds
+        .map_or(NEVER, |limit| start_ms.saturating_add_unsigned(limit.saturating_mul(1000)))
 }
 
-impl Node {
-    /// Whoever owns a workstation may be root there, so a job must name it, and not be root's.
-    pub(crate) fn is_allowed(&self, name: &Name, user: &User, wanted: &Resources) -> bool {
-        match self.is_workstation {
-            true => wanted.on.contains(name) && user.uid != 0,
-            false if user.uid == 0 && !self.inventory.allows_root_jobs => false,
-            false => wanted.on.is_empty() || wanted.on.contains(name),
-        }
-    }
-
-    pub(crate) fn free(&self) -> (u32, u64) {
-        (
-            self.inventory.offered_cpus.saturating_sub(self.allocated_cpus),
-            self.inventory.offered_memory_bytes.saturating_sub(self.allocated_memory_bytes),
-        )
-    }
-}
-
-type RequestKey = (u32, RandomId);
+pub(crate) type RequestKey = (u32, RandomId);
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scheduler {
+    pub(crate) rules: Rules,
     pub(crate) last_job: u64,
     /// Ids that a recovery passed over.
     pub(crate) skipped: Vec<RangeInclusive<u64>>,
     /// Unfinished jobs, and finished ones until they are archived.
     pub(crate) jobs: BTreeMap<JobId, Job>,
-    /// Those that wait and are not held.
-    pub(crate) pending: BTreeSet<JobId>,
+    /// Each job with one that awaits it.
+    pub(crate) dependents: BTreeSet<(JobId, JobId)>,
+    /// The latest archived jobs that did not complete, for a submission that was on its way.
+    pub(crate) recent_failures: VecDeque<JobId>,
     pub(crate) nodes: BTreeMap<Name, Node>,
-    pub(crate) requests: BTreeMap<RequestKey, JobId>,
+    pub(crate) ledger: Ledger,
+    pub(crate) requests: BTreeMap<RequestKey, Option<JobId>>,
     pub(crate) requests_by_age: VecDeque<(Timestamp, RequestKey)>,
 }
 
@@ -149,8 +137,56 @@ impl Scheduler {
         &self.nodes
     }
 
-    /// Whether a submission would be accepted now. A refusal found here need not be committed.
-    pub fn admits(&self, user: &User, spec: &JobSpec) -> Result<(), Refusal> {
-        admission::check(user, spec, &self.nodes, self.jobs.len())
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    pub fn unfinished_jobs(&self) -> usize {
+        self.ledger.queued()
+    }
+
+    /// The job itself, or for an array, its tasks.
+    pub(crate) fn members(&self, id: JobId) -> Vec<JobId> {
+        match self.jobs.get(&id) {
+            Some(job) if job.record.array.is_some() => {
+                let tasks = (Bound::Excluded(id), Bound::Included(id.task(JobId::MAX_INDEX)));
+                self.jobs.range(tasks).map(|(&id, _)| id).collect()
+            }
+            job => job.map(|_| id).into_iter().collect(),
+        }
+    }
+
+    pub(crate) fn program(&self, id: JobId) -> Option<&Arc<Program>> {
+        self.jobs.get(&id.submission())?.program.as_ref()
+    }
+
+    /// Whether the steps of the job cross the network.
+    pub fn has_porters(&self, job: &Job) -> bool {
+        job.record.shares.len() > 1 || self.program(job.record.id).is_some_and(|p| p.is_attached())
+    }
+
+    /// Without its credential, which only a collector can make.
+    pub fn layout(&self, Job { record, run, .. }: &Job) -> Layout {
+        Layout {
+            attempt: record.attempt_id(),
+            cpus_per_task: record.cpus_per_task,
+            shares: record.shares.clone(),
+            addresses: run.as_ref().map_or(Vec::new(), |run| run.steering.addresses.clone()),
+            credential: None,
+        }
+    }
+
+    pub fn launch(&self, id: JobId, node: &Node) -> Option<Launch> {
+        let (job, holding) = (self.jobs.get(&id)?, node.holdings.get(&id)?);
+        Some(Launch {
+            user: job.record.user.clone(),
+            name: job.record.name.clone(),
+            resources: job.record.resources.clone(),
+            program: self.program(id)?.clone(),
+            layout: self.layout(job),
+            share: holding.share,
+            cpu_slots: holding.cpu_slots.clone(),
+            gpu_slots: holding.gpu_slots.clone(),
+        })
     }
 }

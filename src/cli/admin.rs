@@ -161,6 +161,11 @@ pub(crate) enum SettingCommand {
     NodeTimeout(Lasting),
     /// How long a certificate lasts; it is renewed after a third of that
     CertificateLifetime(Lasting),
+    /// Whether samples are stored; jobs run and are accounted for either way
+    History {
+        #[arg(value_name = "on|off", action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+        is_on: bool,
+    },
 }
 
 #[derive(Args)]
@@ -172,7 +177,7 @@ pub(crate) struct Lasting {
 
 fn role(text: &str) -> Result<Role, &'static str> {
     Role::from_label(text)
-        .filter(|role| *role != Role::Guest)
+        .filter(|role| role.is_a_machines())
         .ok_or("write node, workstation or collector")
 }
 

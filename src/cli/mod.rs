@@ -1,11 +1,14 @@
 //! The command line.
 
 pub(crate) mod admin;
+pub(crate) mod job;
+pub(crate) mod rules;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anthill_protocol::resources::Signal;
 use anthill_protocol::units::{self, UnitError};
 use anthill_protocol::{JobId, Name};
 use clap::error::ErrorKind;
@@ -13,6 +16,8 @@ use clap::{Args, Parser, Subcommand, value_parser};
 use jiff::{Timestamp, ZonedDateTime};
 
 use self::admin::{AdminCommand, SetupCommand};
+use self::job::{JobOptions, StepOptions, SubmitOptions};
+use self::rules::{RulesCommand, Simulate};
 use crate::output::{Format, note};
 
 const WRONG_COMMAND_LINE: u8 = 2;
@@ -41,7 +46,11 @@ pub(crate) struct Cli {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     #[command(flatten)]
-    User(UserCommand),
+    User(Box<UserCommand>),
+    #[command(flatten)]
+    Rules(Box<RulesCommand>),
+    /// Replay a trace of jobs through the scheduler, to try a policy
+    Simulate(Simulate),
     #[command(flatten)]
     Setup(SetupCommand),
     #[command(flatten)]
@@ -62,27 +71,34 @@ pub(crate) enum UserCommand {
     Nodes,
     /// Check what Anthill can measure and limit here
     Doctor,
-    /// Run a command as a job in the foreground, and summarise it
+    /// Run a command as a job in the foreground, and summarise it; inside a job, as a step
     Run {
-        #[command(flatten)]
-        options: JobOptions,
-        /// The command and its arguments
+        /// The command and its arguments, which each task runs
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<OsString>,
+        #[command(flatten)]
+        options: JobOptions,
+        #[command(flatten)]
+        step: StepOptions,
+    },
+    /// Get a job's resources, and a shell on its first node
+    Shell {
+        /// What to run in the terminal [default: $SHELL]
+        #[arg(trailing_var_arg = true)]
+        command: Vec<OsString>,
+        #[command(flatten)]
+        options: JobOptions,
     },
     /// Queue a script or a command, and print the job's id
     Submit {
-        #[command(flatten)]
-        options: JobOptions,
-        /// Run it again if its node falls silent, although it may still be running there
-        #[arg(long)]
-        requeue: bool,
         /// The script, which is copied now, and its arguments
         #[arg(required_unless_present = "command")]
         script: Vec<OsString>,
         /// A command; or after a script, arguments that begin with a dash
         #[arg(last = true)]
         command: Vec<OsString>,
+        #[command(flatten)]
+        options: SubmitOptions,
     },
     /// Wait for jobs to finish; succeeds if all completed
     Wait {
@@ -104,6 +120,19 @@ pub(crate) enum UserCommand {
         #[arg(required = true, value_name = "ID")]
         jobs: Vec<JobId>,
     },
+    /// Stop running jobs, and put them back in the queue
+    Requeue {
+        #[arg(required = true, value_name = "ID")]
+        jobs: Vec<JobId>,
+    },
+    /// Send a signal to jobs: to the tasks of their steps, or if none is running, to their scripts
+    Signal {
+        /// Such as USR1; with B: before it, always to the script
+        #[arg(value_parser = job::signal)]
+        signal: Signal,
+        #[arg(required = true, value_name = "ID")]
+        jobs: Vec<JobId>,
+    },
     /// Print a job's output
     Logs {
         id: JobId,
@@ -119,6 +148,9 @@ pub(crate) enum UserCommand {
         /// Only this user's jobs
         #[arg(long, value_name = "NAME")]
         user: Option<String>,
+        /// Only the tasks of this array, each on its own line
+        #[arg(long, value_name = "ID")]
+        array: Option<JobId>,
     },
     /// Show a job's usage and findings
     Job { id: JobId },
@@ -170,6 +202,11 @@ pub(crate) enum Process {
     #[command(hide = true)]
     Keeper { dir: PathBuf },
     #[command(hide = true)]
+    Porter {
+        #[arg(long)]
+        awaits_owner: bool,
+    },
+    #[command(hide = true)]
     Janitor { dir: PathBuf },
     #[command(hide = true)]
     Probe,
@@ -189,6 +226,9 @@ pub(crate) struct Up {
     /// The memory that each node offers [default: the machine's]
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     pub(crate) mem: Option<u64>,
+    /// The GPUs that each node offers, counting on from /dev/nvidia0 [default: 0]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(0..=64))]
+    pub(crate) gpus: Option<u32>,
     /// The first collector's port for pages (TCP) and agents (UDP); 0 picks free ones [default: 7070]
     #[arg(long, value_name = "P")]
     pub(crate) port: Option<u16>,
@@ -198,28 +238,6 @@ pub(crate) struct Up {
     /// Return when the cluster is ready, and leave it running
     #[arg(short, long)]
     pub(crate) detach: bool,
-}
-
-#[derive(Args, Default)]
-pub(crate) struct JobOptions {
-    /// The job's name [default: the command's]
-    #[arg(long)]
-    pub(crate) name: Option<String>,
-    /// How many CPUs it may keep busy [default: counted as 1, not confined]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    pub(crate) cpus: Option<u32>,
-    /// Its memory limit, such as 512M or 4G [default: none]
-    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
-    pub(crate) mem: Option<u64>,
-    /// Its time limit, such as 90s, 2h30m or 1-12:00:00; a bare number is minutes [default: none]
-    #[arg(long, value_name = "LIMIT", value_parser = units::parse_time_limit)]
-    pub(crate) time: Option<u64>,
-    /// The nodes that it may run on, separated by commas
-    #[arg(long, value_name = "HOSTS", value_delimiter = ',')]
-    pub(crate) on: Vec<Name>,
-    /// Its log, in which %j stands for its id [default: kept for `anthill logs`]
-    #[arg(long, value_name = "FILE")]
-    pub(crate) output: Option<String>,
 }
 
 #[derive(Args)]
@@ -268,7 +286,7 @@ impl Cli {
 }
 
 /// clap's complaint and its spelling suggestion, without the usage.
-fn one_sentence(complaint: &str) -> String {
+pub(crate) fn one_sentence(complaint: &str) -> String {
     let (fault, rest) = complaint.split_once("\n\n").unwrap_or((complaint, ""));
     let fault: Vec<&str> = fault.trim_start_matches("error: ").lines().map(str::trim).collect();
     let tip = rest

@@ -22,7 +22,7 @@ const INVITATION_SECONDS: u64 = 3600;
 const GOSSIP_DELAY: Duration = Duration::from_secs(8);
 const LEAVING_PATIENCE: Duration = Duration::from_secs(30);
 
-async fn order(client: &Client, order: Administration) -> Result<String> {
+pub(super) async fn order(client: &Client, order: Administration) -> Result<String> {
     Ok(client.ask(Request::Administer { id: RandomId::generate(), order }).await?)
 }
 
@@ -53,6 +53,7 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
         AdminCommand::Settings { setting: Some(setting) } => {
             let setting = match setting {
                 SettingCommand::Replicas { count } => Setting::Replicas(count),
+                SettingCommand::History { is_on } => Setting::History(is_on),
                 SettingCommand::Retention(d) => Setting::Retention(d.seconds),
                 SettingCommand::RollupRetention(d) => Setting::RollupRetention(d.seconds),
                 SettingCommand::NodeTimeout(d) => Setting::NodeTimeout(d.seconds),
@@ -87,26 +88,14 @@ async fn invite(client: &Client, invite: Invite, format: Format) -> Result<()> {
 async fn invitations(client: &Client, format: Format) -> Result<()> {
     let invitations = client.ask::<SettingsView>(Request::Settings).await?.invitations;
     let rows = invitations.iter().map(|one| {
-        json!({"name": one.name, "role": one.role, "hosts": one.hosts, "expires_at": one.expires_at})
+        let hosts = one.hosts.as_ref().map(|hosts| format_count(hosts.len() as u64, "host"));
+        let uses = hosts.map_or("once".into(), |hosts| format!("each boot of {hosts}"));
+        (
+            json!({"name": one.name, "role": one.role, "hosts": one.hosts, "expires_at": one.expires_at}),
+            vec![one.name.to_string(), one.role.to_string(), uses, or_dash(one.expires_at.map(local_time))],
+        )
     });
-    match format {
-        Format::Json => output::json(&rows.collect::<Vec<_>>()),
-        Format::Csv => output::csv("name role hosts expires_at", rows),
-        Format::Table => output::table(
-            "NAME ROLE USES EXPIRES",
-            invitations.iter().map(|one| {
-                let hosts =
-                    one.hosts.as_ref().map(|hosts| format_count(hosts.len() as u64, "host"));
-                let uses = hosts.map_or("once".into(), |hosts| format!("each boot of {hosts}"));
-                vec![
-                    one.name.to_string(),
-                    one.role.to_string(),
-                    uses,
-                    or_dash(one.expires_at.map(local_time)),
-                ]
-            }),
-        ),
-    }
+    output::rows(format, "name role hosts expires_at", "NAME ROLE USES EXPIRES", rows)
 }
 
 async fn remove_collector(client: &Client, name: Name) -> Result<()> {
@@ -167,34 +156,17 @@ async fn add_admin(client: &Client, user: String) -> Result<()> {
 
 async fn admins(client: &Client, format: Format) -> Result<()> {
     let admins = client.ask::<SettingsView>(Request::Settings).await?.admins;
-    let rows = admins.iter().map(|user| json!({ "user": user }));
-    match format {
-        Format::Json => output::json(&rows.collect::<Vec<_>>()),
-        Format::Csv => output::csv("user", rows),
-        Format::Table => output::table("USER", admins.iter().map(|user| vec![user.clone()])),
-    }
+    let rows = admins.into_iter().map(|user| (json!({ "user": user }), vec![user]));
+    output::rows(format, "user", "USER", rows)
 }
 
 async fn log(client: &Client, last: usize, format: Format) -> Result<()> {
     let actions: Vec<AdminAction> = client.ask(Request::AdminLog(last)).await?;
-    let rows = actions.iter().map(
-        |one| json!({"at": one.at, "user": one.user, "machine": one.machine, "action": one.action}),
-    );
-    match format {
-        Format::Json => output::json(&rows.collect::<Vec<_>>()),
-        Format::Csv => output::csv("at user machine action", rows),
-        Format::Table => output::table(
-            "TIME USER MACHINE ACTION",
-            actions.iter().map(|one| {
-                vec![
-                    local_time(one.at),
-                    one.user.clone(),
-                    or_dash(one.machine.as_ref()),
-                    one.action.clone(),
-                ]
-            }),
-        ),
-    }
+    let rows = actions.into_iter().map(|AdminAction { at, user, machine, action, .. }| {
+        let data = json!({"at": at, "user": user, "machine": machine, "action": action});
+        (data, vec![local_time(at), user, or_dash(machine), action])
+    });
+    output::rows(format, "at user machine action", "TIME USER MACHINE ACTION", rows)
 }
 
 async fn settings(client: &Client, format: Format) -> Result<()> {
@@ -206,15 +178,7 @@ async fn settings(client: &Client, format: Format) -> Result<()> {
         ("rollup-retention", lasting(policy.rollup_retention_seconds)),
         ("node-timeout", lasting(policy.node_timeout_seconds)),
         ("certificate-lifetime", lasting(policy.certificate_lifetime_seconds)),
+        ("history", if policy.history { "on" } else { "off" }.into()),
     ];
-    match format {
-        Format::Json => output::json(&policy),
-        Format::Csv => output::csv(
-            "replicas retention_seconds rollup_retention_seconds node_timeout_seconds certificate_lifetime_seconds",
-            [policy],
-        ),
-        Format::Table => {
-            output::table("SETTING VALUE", rows.map(|(name, value)| vec![name.into(), value]))
-        }
-    }
+    output::record(format, &policy, "SETTING VALUE", rows)
 }

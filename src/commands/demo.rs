@@ -5,7 +5,7 @@ use anthill_protocol::view::NodeView;
 use anyhow::Result;
 
 use super::submit;
-use crate::cli::JobOptions;
+use crate::cli::job::{JobOptions, SubmitOptions};
 use crate::local::LocalCluster;
 use crate::output::note;
 
@@ -52,9 +52,9 @@ const DEMOS: [Demo; 4] = [
 pub(super) async fn submit(cluster: &LocalCluster, node: &NodeView) -> Result<()> {
     let folder = cluster.subfolder("demo")?;
     for Demo { name, habit, script, cpus, memory_mib } in DEMOS {
-        let options = JobOptions {
+        let job = JobOptions {
             name: Some(name.into()),
-            cpus: Some(cpus.min(node.cpus)),
+            cpus: Some((cpus.min(node.cpus), None)),
             mem: Some((memory_mib << 20).min(node.memory_bytes)),
             time: Some(300),
             ..JobOptions::default()
@@ -64,7 +64,8 @@ pub(super) async fn submit(cluster: &LocalCluster, node: &NodeView) -> Result<()
             folder: folder.clone().into(),
             ..submit::as_from_this_shell(vec![format!("{name}.sh").into()])?
         };
-        let job = submit::queue(&cluster.into(), options, false, program).await?;
+        let options = SubmitOptions { job, ..SubmitOptions::default() };
+        let job = submit::queue(&cluster.into(), options, program).await?;
         note(format_args!("  Job {}, {name}, {habit}.", job.id));
     }
     Ok(())

@@ -1,47 +1,69 @@
-//! `jobs`, `job`, `wait`, `cancel`, `hold` and `release`.
+//! `jobs`, `job`, `wait`, and what is done to jobs.
 
 use std::process::ExitCode;
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobState;
-use anthill_protocol::request::{JobFilter, Refusal, Request};
+use anthill_protocol::request::{Action, JobFilter, Refusal, Request};
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::view::JobView;
 use anyhow::{Result, bail};
 
 use super::summary;
 use crate::client::Client;
-use crate::output::{self, Format, note, or_dash};
+use crate::output::{self, Format, local_time, note, or_dash};
 
 const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at \
     ended_at elapsed_seconds requested.cpus_per_task requested.memory_bytes requested.time_seconds \
-    usage.cpu_seconds usage.memory_peak_bytes usage.read_bytes usage.written_bytes url";
+    usage.cpu_seconds usage.memory_peak_bytes usage.read_bytes usage.written_bytes url \
+    partition account requested.nodes requested.tasks requested.gpus expected_start_at";
 
-fn print(jobs: &[JobView], format: Format) -> Result<()> {
+/// Whether a table can show both on one line.
+fn wait_alike(a: &JobView, b: &JobView) -> bool {
+    a.id.number() == b.id.number()
+        && [a.state, b.state] == [JobState::Pending; 2]
+        && a.reason == b.reason
+}
+
+fn line(jobs: &[JobView]) -> Vec<String> {
+    let job = &jobs[0];
+    let start = job.expected_start_at.map(|at| format!("; should start by {}", local_time(at)));
+    vec![
+        match jobs {
+            [_, .., last] => {
+                format!("{}..{} ({})", job.id, last.id.index().unwrap_or(0), jobs.len())
+            }
+            _ => job.id.to_string(),
+        },
+        format!("{:.40}", job.name),
+        job.user.clone(),
+        job.partition.clone(),
+        job.state.to_string(),
+        summary::nodes(job),
+        job.cpus().to_string(),
+        or_dash(job.elapsed_seconds.map(format_duration)),
+        or_dash(job.usage.memory_peak_bytes.map(format_size)),
+        job.reason
+            .clone()
+            .map(|reason| reason + start.as_deref().unwrap_or_default())
+            .unwrap_or_default(),
+    ]
+}
+
+fn print(jobs: &[JobView], format: Format, folds_arrays: bool) -> Result<()> {
     match format {
         Format::Json => output::json(&jobs),
         Format::Csv => output::csv(CSV_COLUMNS, jobs),
         Format::Table => output::table(
-            "ID NAME USER STATE NODE CPUS TIME MEMORY REASON",
-            jobs.iter().map(|job| {
-                vec![
-                    job.id.to_string(),
-                    format!("{:.40}", job.name),
-                    job.user.clone(),
-                    job.state.to_string(),
-                    output::list(&job.nodes),
-                    job.requested.cpus_per_task.to_string(),
-                    or_dash(job.elapsed_seconds.map(format_duration)),
-                    or_dash(job.usage.memory_peak_bytes.map(format_size)),
-                    job.reason.clone().unwrap_or_default(),
-                ]
-            }),
+            "ID NAME USER PARTITION STATE NODES CPUS TIME MEMORY REASON",
+            jobs.chunk_by(|a, b| folds_arrays && wait_alike(a, b)).map(line),
         ),
     }
 }
 
 pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> Result<()> {
-    print(&client.jobs(filter).await?, format)
+    let folds_arrays = filter.array.is_none();
+    print(&client.jobs(filter).await?, format, folds_arrays)
 }
 
 pub(super) async fn show(client: &Client, id: JobId, format: Format) -> Result<()> {
@@ -67,32 +89,33 @@ pub(super) async fn wait(client: &Client, ids: Vec<JobId>, format: Format) -> Re
         jobs.push(*job);
     }
     if format != Format::Table {
-        output::unless_closed(print(&jobs, format))?;
+        output::unless_closed(print(&jobs, format, false))?;
     }
     let all_completed = jobs.iter().all(|job| job.state == JobState::Completed);
     Ok(if all_completed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-pub(super) async fn cancel(client: &Client, ids: Vec<JobId>) -> Result<()> {
-    let jobs: Vec<JobView> = match client.ask(Request::Cancel(ids)).await {
-        Err(unknown @ Refusal::NoSuchJob(_)) => bail!("{unknown}, so nothing was cancelled"),
+pub(super) async fn act(client: &Client, action: Action, ids: Vec<JobId>) -> Result<()> {
+    let jobs: Vec<JobView> = match client.ask(Request::act(action, ids)).await {
+        Err(unknown @ Refusal::NoSuchJob(_)) if action == Action::Cancel => {
+            bail!("{unknown}, so nothing was cancelled")
+        }
         answer => answer?,
     };
-    for JobView { id, state, .. } in jobs {
+    for JobView { id, state, array, .. } in jobs {
+        let is_left = match action {
+            Action::Cancel => false,
+            Action::Hold | Action::Release => state != JobState::Pending && array.is_none(),
+            Action::Requeue | Action::Signal(_) => state == JobState::Pending,
+        };
         if state.is_finished() {
             note(format_args!("Job {id} had already ended as {state}."));
+        } else if is_left {
+            note(format_args!("Job {id} is {state}, so it is left as it is."));
         } else if state == JobState::Unreachable {
-            note(format_args!("Job {id} will be stopped when its node reports again."));
+            let what = if action == Action::Cancel { "be stopped" } else { "get that" };
+            note(format_args!("Job {id} will {what} when its node reports again."));
         }
-    }
-    Ok(())
-}
-
-/// `request` is a hold or a release, which only jobs that wait can take.
-pub(super) async fn hold_or_release(client: &Client, request: Request) -> Result<()> {
-    let jobs: Vec<JobView> = client.ask(request).await?;
-    for JobView { id, state, .. } in jobs.iter().filter(|job| job.state != JobState::Pending) {
-        note(format_args!("Job {id} is {state}, so it is left as it is."));
     }
     Ok(())
 }

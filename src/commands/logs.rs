@@ -7,7 +7,7 @@ use std::time::Duration;
 use anthill_protocol::JobId;
 use anthill_protocol::request::{Refusal, Request};
 use anthill_protocol::view::JobView;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::summary;
 use crate::client::Client;
@@ -17,6 +17,10 @@ const FOLLOW_EVERY: Duration = Duration::from_millis(200);
 
 pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()> {
     let mut job: Box<JobView> = client.ask(Request::Record(id)).await?;
+    ensure!(
+        job.array.is_none(),
+        "job {id} is an array, and each of its tasks has a log; name one as {id}_INDEX"
+    );
     let path = job.output.clone().with_context(|| {
         format!("job {id} ran in the foreground and kept no log; `run --output FILE` keeps one")
     })?;

@@ -4,26 +4,34 @@ mod admin;
 mod backup;
 mod cluster;
 mod demo;
+mod directives;
 mod doctor;
 mod jobs;
 mod links;
 mod logs;
 mod query;
 mod relay;
+mod rules;
 mod run;
 mod setup;
+mod simulate;
 mod status;
+mod step;
 mod submit;
 mod summary;
 
 use std::process::ExitCode;
 
 use anthill_protocol::Name;
-use anthill_protocol::request::{JobFilter, Request};
+use anthill_protocol::request::{Action, JobFilter};
 use anyhow::{Context, Result};
 
+pub(crate) use self::rules::rules;
+pub(crate) use self::simulate::simulate;
+pub(crate) use self::step::remote_shell;
 use crate::cli::UserCommand::{self, *};
 use crate::cli::admin::{AdminCommand, SetupCommand};
+use crate::cli::job::StepOptions;
 use crate::client::Client;
 use crate::local::Lease;
 use crate::output::Format;
@@ -72,17 +80,27 @@ pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -
         Status => status::status(client, format).await?,
         Nodes => status::nodes(client, format).await?,
         Doctor => return doctor::doctor(client, format).await,
-        Run { options, command } => return run::run(client, options, command).await,
-        Submit { options, requeue, script, command } => {
-            submit::submit(client, options, requeue, script, command, format).await?
+        Run { options, step, command } => {
+            return run::run(client, options, step, command, false).await;
+        }
+        Shell { options, mut command } => {
+            let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty());
+            command.extend(command.is_empty().then(|| shell.unwrap_or("/bin/sh".into())));
+            return run::run(client, options, StepOptions::default(), command, true).await;
+        }
+        Submit { options, script, command } => {
+            submit::submit(client, options, script, command, format).await?
         }
         Wait { jobs } => return jobs::wait(client, jobs, format).await,
-        Cancel { jobs } => jobs::cancel(client, jobs).await?,
-        Hold { jobs } => jobs::hold_or_release(client, Request::Hold(jobs)).await?,
-        Release { jobs } => jobs::hold_or_release(client, Request::Release(jobs)).await?,
+        Cancel { jobs } => jobs::act(client, Action::Cancel, jobs).await?,
+        Hold { jobs } => jobs::act(client, Action::Hold, jobs).await?,
+        Release { jobs } => jobs::act(client, Action::Release, jobs).await?,
+        Requeue { jobs } => jobs::act(client, Action::Requeue, jobs).await?,
+        Signal { signal, jobs } => jobs::act(client, Action::Signal(signal), jobs).await?,
         Logs { id, follow } => logs::logs(client, id, follow).await?,
-        Jobs { all, user } => {
-            jobs::list(client, JobFilter { all, user, ..JobFilter::default() }, format).await?
+        Jobs { all, user, array } => {
+            jobs::list(client, JobFilter { all, user, array, ..JobFilter::default() }, format)
+                .await?
         }
         Job { id } => jobs::show(client, id, format).await?,
         Query(query) => query::query(client, query, format).await?,

@@ -9,11 +9,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
-use anthill_agent::foreground;
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::{getpgrp, tcgetpgrp};
-use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
 use crate::output::note;
@@ -36,11 +34,8 @@ pub(super) fn is_all_on_terminal() -> bool {
 }
 
 impl Relay {
-    pub(super) fn hand_over(
-        keeper: &UnixStream,
-        log: Option<&str>,
-        keeps_whole_log: bool,
-    ) -> Result<Self> {
+    /// Also returns the job's input, output and errors.
+    pub(super) fn open(log: Option<&str>, keeps_whole_log: bool) -> Result<(Self, [OwnedFd; 3])> {
         let log = log.and_then(|path| {
             let created = File::create(path);
             created
@@ -60,8 +55,7 @@ impl Relay {
         let together = place(&output)? == place(&errors)?;
         let output = relay.channel(output)?;
         let errors = if together { output.try_clone()? } else { relay.channel(errors)? };
-        foreground::hand_over(keeper, [input.as_fd(), output.as_fd(), errors.as_fd()])?;
-        Ok(relay)
+        Ok((relay, [input.into(), output, errors]))
     }
 
     /// Returns the job's end of a channel to `destination`.
@@ -85,22 +79,35 @@ fn duplicate(stream: impl AsFd) -> io::Result<File> {
     stream.as_fd().try_clone_to_owned().map(File::from)
 }
 
-/// Waits for room, even if someone who shares the file has made it non-blocking.
-struct Patient(File);
+/// Waits for room or for input, even if someone who shares the file has made it non-blocking.
+pub(super) struct Patient(pub(super) File);
+
+impl Patient {
+    fn persist(
+        &self,
+        until: PollFlags,
+        mut call: impl FnMut(&File) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        loop {
+            match call(&self.0) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    let _ = poll(&mut [PollFd::new(self.0.as_fd(), until)], PollTimeout::NONE);
+                }
+                done => return done,
+            }
+        }
+    }
+}
+
+impl Read for Patient {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.persist(PollFlags::POLLIN, |mut file| file.read(buffer))
+    }
+}
 
 impl Write for Patient {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        loop {
-            match self.0.write(bytes) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    poll(
-                        &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLOUT)],
-                        PollTimeout::NONE,
-                    )?;
-                }
-                written => return written,
-            }
-        }
+        self.persist(PollFlags::POLLOUT, |mut file| file.write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {

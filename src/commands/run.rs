@@ -1,4 +1,4 @@
-//! `run`: a job in the foreground, as if the command had been typed alone.
+//! `run` and `shell`: a job in the foreground, as if the command had been typed alone.
 
 use std::ffi::OsString;
 use std::os::linux::net::SocketAddrExt;
@@ -6,11 +6,15 @@ use std::os::unix::net::SocketAddr;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::job::{JobState, Outcome, Program};
-use anthill_protocol::request::Request;
+use anthill_agent::step::{Ending, Route, Want};
+use anthill_agent::{JobDir, foreground};
+use anthill_protocol::job::{Foreground, JobState, Outcome, Program};
+use anthill_protocol::launch::Layout;
+use anthill_protocol::request::{Action, Refusal, Request};
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId, codec};
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow, bail};
+use jiff::Timestamp;
 use nix::sys::signal::{Signal, raise};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -19,8 +23,9 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::relay::Relay;
+use super::step::{self, Errand};
 use super::{submit, summary};
-use crate::cli::JobOptions;
+use crate::cli::job::{JobOptions, StepOptions, SubmitOptions};
 use crate::client::{Client, Site};
 use crate::local::{LocalCluster, is_trusted};
 use crate::output::note;
@@ -28,7 +33,7 @@ use crate::output::note;
 /// How long to wait for the cluster's summary, once the keeper has given the exit status.
 const SUMMARY_PATIENCE: Duration = Duration::from_secs(5);
 /// Two Ctrl-Cs this close together cancel a job that handled the first.
-const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
+pub(super) const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
 
 /// Takes over the signals that a terminal or a supervisor would have sent the command itself.
 fn take_signals() -> std::io::Result<mpsc::Receiver<Signal>> {
@@ -62,49 +67,39 @@ async fn given_up(signals: &mut mpsc::Receiver<Signal>) {
 
 pub(super) async fn run(
     client: &Client,
-    mut options: JobOptions,
+    options: JobOptions,
+    step: StepOptions,
     command: Vec<OsString>,
+    is_shell: bool,
 ) -> Result<ExitCode> {
-    let name = format!("anthill-run-{}", RandomId::generate());
-    let program =
-        Program { foreground: Some(name.clone()), ..submit::as_from_this_shell(command)? };
-    let _lease = match &client.site {
-        Site::Local(cluster) => cluster.borrow().await?,
-        // The job is handed our own descriptors.
+    let errand = Errand { program: submit::as_from_this_shell(command)?, options: step, is_shell };
+    if let Some(dir) = JobDir::current() {
+        return step::inside(dir, options, errand).await;
+    }
+    let (_lease, is_here) = match &client.site {
+        Site::Local(cluster) => (cluster.borrow().await?, true),
         Site::Enrolled(machine) => {
-            let here =
-                machine.node().filter(|node| options.on.is_empty() || options.on.contains(node));
-            options.on = vec![here.context(
-                "`run` starts its job on the node that you are on; for another, use `submit`",
-            )?];
-            None
+            (None, machine.node().is_some_and(|node| options.hosts() == [node].into()))
         }
     };
-    let listener =
-        std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
-    listener.set_nonblocking(true)?;
-    let listener = UnixListener::from_std(listener)?;
+    let is_plain = options.resources().counted_tasks() == 1 && !is_shell && !errand.options.label;
+    let options = SubmitOptions { job: options, ..SubmitOptions::default() };
     let mut signals = take_signals()?;
-
-    let keeps_whole_log = options.output.is_some();
-    let job = submit::queue(client, options, false, program).await?;
-    let (mut outcome, mut relayed) = (None, Ok(()));
-    if let Some(keeper) = until_started(client, job.id, listener, &mut signals).await? {
-        let relay = Relay::hand_over(&keeper, job.output.as_deref(), keeps_whole_log)?;
-        outcome = attend(keeper, &mut signals).await;
-        tokio::select! {
-            finished = relay.finish() => relayed = finished,
-            () = given_up(&mut signals) => {}
-        }
-    }
+    let (job, outcome, relayed) = match is_here && is_plain {
+        true => hand_over(client, options, errand.program, &mut signals).await?,
+        false => attach(client, options, errand, &mut signals).await?,
+    };
 
     let described = async {
         client.wait(job.id, |_| {}).await?;
         client.ask::<Box<JobView>>(Request::Job(job.id)).await
     };
     let job = match outcome {
-        None => described.await?,
-        Some(Outcome { state, exit_code, reason, started_at, ended_at, usage }) => {
+        None => tokio::select! {
+            job = described => job?,
+            () = given_up(&mut signals) => bail!("job {} has yet to end; `anthill cancel` stops it", job.id),
+        },
+        Some(Outcome { state, exit_code, reason, started_at, ended_at, usage, .. }) => {
             match timeout(SUMMARY_PATIENCE, described).await {
                 Ok(Ok(job)) => job,
                 _ => {
@@ -127,6 +122,97 @@ pub(super) async fn run(
     Ok(exit_status(job.state, job.exit_code))
 }
 
+/// The job, how it ended if we heard that ourselves, and whether its output could be passed on.
+type Attended = (Box<JobView>, Option<Outcome>, Result<()>);
+
+/// On this machine, the job is handed our own descriptors.
+async fn hand_over(
+    client: &Client,
+    options: SubmitOptions,
+    program: Program,
+    signals: &mut mpsc::Receiver<Signal>,
+) -> Result<Attended> {
+    let name = format!("anthill-run-{}", RandomId::generate());
+    let listener =
+        std::os::unix::net::UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
+    listener.set_nonblocking(true)?;
+    let (listener, keeps_whole_log) =
+        (UnixListener::from_std(listener)?, options.job.output.is_some());
+    let program = Program { foreground: Some(Foreground::Handover(name)), ..program };
+    let job = submit::queue(client, options, program).await?;
+    let (mut outcome, mut relayed) = (None, Ok(()));
+    if let Some(keeper) =
+        until_started(client, job.id, keeper_of(job.id, listener), signals).await?
+    {
+        let (relay, descriptors) = Relay::open(job.output.as_deref(), keeps_whole_log)?;
+        foreground::hand_over(&keeper, descriptors)?;
+        outcome = attend(keeper, signals).await;
+        tokio::select! {
+            finished = relay.finish() => relayed = finished,
+            () = given_up(signals) => {}
+        }
+    }
+    Ok((job, outcome, relayed))
+}
+
+/// Anywhere else, the program is a step that we conduct.
+async fn attach(
+    client: &Client,
+    options: SubmitOptions,
+    errand: Errand,
+    signals: &mut mpsc::Receiver<Signal>,
+) -> Result<Attended> {
+    let keeps_whole_log = options.job.output.is_some();
+    // The step takes the environment along, so the queue need not keep it.
+    let program = Program {
+        foreground: Some(Foreground::Attached),
+        environment: Vec::new(),
+        ..errand.program.clone()
+    };
+    let job = submit::queue(client, options, program).await?;
+    let begun = async {
+        loop {
+            match client.ask::<Option<Layout>>(Request::Attach(job.id)).await {
+                Ok(Some(layout)) => return Ok(layout),
+                Ok(None) => {}
+                Err(Refusal::Unavailable(_)) => {
+                    tokio::time::sleep(Duration::from_millis(200)).await
+                }
+                Err(refusal) => return Err(refusal.into()),
+            }
+        }
+    };
+    let Some(layout) = until_started(client, job.id, begun, signals).await? else {
+        return Ok((job, None, Ok(())));
+    };
+    let (route, log) =
+        (Route::from_outside(layout)?, job.output.as_deref().map(|path| (path, keeps_whole_log)));
+    let suspensions = async {
+        while let Some(signal) = signals.recv().await {
+            (signal == Signal::SIGTSTP).then(suspend);
+        }
+    };
+    let ended = tokio::select! {
+        ended = step::conduct(&route, errand, Want::default(), None, log) => ended,
+        () = suspensions => Err(anyhow!("signals can no longer be taken")),
+    };
+    let outcome = match &ended {
+        Ok(Ending { exit_code, reason }) => {
+            let state = if *exit_code == 0 { JobState::Completed } else { JobState::Failed };
+            Outcome {
+                exit_code: Some(*exit_code),
+                reason: reason.clone(),
+                ..Outcome::unmeasured(state, "", Timestamp::now())
+            }
+        }
+        Err(error) => {
+            let _ = client.ask::<Vec<JobView>>(Request::act(Action::Cancel, vec![job.id])).await;
+            Outcome::unmeasured(JobState::Failed, error, Timestamp::now())
+        }
+    };
+    Ok((job, Some(outcome), ended.map(drop)))
+}
+
 /// The job's own, except that only a completed job gives zero.
 fn exit_status(state: JobState, exit_code: Option<i32>) -> ExitCode {
     match exit_code.and_then(|code| u8::try_from(code).ok()) {
@@ -136,13 +222,13 @@ fn exit_status(state: JobState, exit_code: Option<i32>) -> ExitCode {
     }
 }
 
-/// Waits for the keeper's call. `None` means that the job ended without one.
-async fn until_started(
+/// Says why the job waits, until it has `started`. `None` means that it ended instead.
+async fn until_started<T>(
     client: &Client,
     id: JobId,
-    listener: UnixListener,
+    started: impl Future<Output = Result<T>>,
     signals: &mut mpsc::Receiver<Signal>,
-) -> Result<Option<UnixStream>> {
+) -> Result<Option<T>> {
     let mut told = None;
     let ended = client.wait(id, |job| {
         if let Some(reason) = job.reason.as_ref().filter(|&reason| told.as_ref() != Some(reason)) {
@@ -152,21 +238,21 @@ async fn until_started(
     });
 
     tokio::select! {
-        keeper = keeper_of(id, &listener) => Ok(Some(keeper?)),
+        started = started => started.map(Some),
         ended = ended => Ok(ended.map(|_| None)?),
         () = given_up(signals) => {
-            client.ask::<Vec<JobView>>(Request::Cancel(vec![id])).await?;
+            client.ask::<Vec<JobView>>(Request::act(Action::Cancel, vec![id])).await?;
             Ok(None)
         }
     }
 }
 
 /// Anyone can call an abstract socket, so the caller must be root or us, and name our job.
-async fn keeper_of(id: JobId, listener: &UnixListener) -> std::io::Result<UnixStream> {
+async fn keeper_of(id: JobId, listener: UnixListener) -> Result<UnixStream> {
     loop {
         let (mut caller, _) = listener.accept().await?;
         let trusted = is_trusted(caller.peer_cred()?.uid());
-        if trusted && caller.read_u64().await.is_ok_and(|job| job == id.0) {
+        if trusted && caller.read_u64().await.is_ok_and(|job| job == id.key()) {
             return Ok(caller);
         }
     }

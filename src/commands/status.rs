@@ -94,11 +94,12 @@ pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
         Format::Json => output::json(&nodes),
         Format::Csv => output::csv(
             "name state reason seen_at cpus cpus_allocated cpu_used_cores foreign_cpu_cores \
-             memory_bytes memory_allocated_bytes memory_available_bytes jobs containment",
+             memory_bytes memory_allocated_bytes memory_available_bytes jobs containment \
+             avoided cpus_free gpus gpus_allocated features partitions",
             nodes,
         ),
         Format::Table => output::table(
-            "NAME STATE CPUS ALLOCATED BUSY FOREIGN MEMORY AVAILABLE JOBS",
+            "NAME STATE CPUS ALLOCATED BUSY FOREIGN MEMORY AVAILABLE GPUS FEATURES JOBS REASON",
             nodes.iter().map(|node| {
                 vec![
                     node.name.to_string(),
@@ -109,7 +110,17 @@ pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
                     cores(node.foreign_cpu_cores),
                     format_size(node.memory_bytes),
                     or_dash(node.memory_available_bytes.map(format_size)),
-                    list(&node.jobs),
+                    or_dash(
+                        (node.gpus > 0)
+                            .then(|| format!("{} of {}", node.gpus_allocated, node.gpus)),
+                    ),
+                    list(&node.features),
+                    if node.jobs.len() > 4 {
+                        format!("{} jobs", node.jobs.len())
+                    } else {
+                        list(&node.jobs)
+                    },
+                    node.reason.clone().unwrap_or_default(),
                 ]
             }),
         ),

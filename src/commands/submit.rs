@@ -5,43 +5,53 @@ use std::fs::File;
 use std::io::{IsTerminal, Read};
 use std::path::Path;
 
-use anthill_protocol::job::{JobSpec, MAX_SCRIPT_BYTES, Program, Resources};
+use anthill_protocol::job::{JobSpec, MAX_SCRIPT_BYTES, Program};
 use anthill_protocol::request::Request;
 use anthill_protocol::units::format_size;
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
 
-use super::relay;
-use crate::cli::JobOptions;
+use super::{directives, relay};
+use crate::cli::job::{JobOptions, SubmitOptions};
 use crate::client::Client;
 use crate::output::{self, Format, note};
 
 pub(super) async fn submit(
     client: &Client,
-    options: JobOptions,
-    requeue: bool,
+    mut options: SubmitOptions,
     script: Vec<OsString>,
     command: Vec<OsString>,
     format: Format,
 ) -> Result<()> {
     let text = script.first().map(|path| read_script(Path::new(path))).transpose()?;
-    let program =
-        Program { script: text.map(Into::into), ..as_from_this_shell([script, command].concat())? };
+    if let Some((path, (text, skipped_lines))) = script.first().zip(text.as_ref()) {
+        let as_saved = "\n".repeat(*skipped_lines) + &*String::from_utf8_lossy(text);
+        let (directed, warnings) =
+            directives::read(&as_saved).map_err(|error| anyhow!("{}, {error}", path.display()))?;
+        warnings.iter().for_each(|warning| {
+            note(format_args!("anthill: warning: {}, {warning}", path.display()))
+        });
+        options = options.or(directed);
+    }
+    let program = Program {
+        script: text.map(|(text, _)| text.into()),
+        ..as_from_this_shell([script, command].concat())?
+    };
     // A queued job needs the cluster for longer than any `run` that started it.
     let borrowed = || client.local().filter(|cluster| cluster.is_borrowed());
     let _turn = borrowed()
         .filter(|cluster| cluster.is_ours())
         .map(|cluster| cluster.take_turn())
         .transpose()?;
-    let job = queue(client, options, requeue, program).await?;
+    let job = queue(client, options, program).await?;
     if let Some(cluster) = borrowed() {
         cluster.keep();
         note("The local cluster will now keep running; `anthill down` stops it.");
     }
-    if std::io::stdout().is_terminal() {
+    if std::io::stdout().is_terminal() && job.array.is_none() {
         note(format_args!(
             "Queued. Follow it with `anthill logs -f {0}` or `anthill open {0}`.",
             job.id
@@ -62,8 +72,7 @@ pub(super) fn as_from_this_shell(arguments: Vec<OsString>) -> Result<Program> {
         arguments,
         folder: std::env::current_dir().context("the current folder cannot be used")?.into(),
         umask: mask.bits(),
-        // A job may run on a workstation, whose owner could read it.
-        environment: std::env::vars_os().filter(|(name, _)| name != "ANTHILL_TOKEN").collect(),
+        environment: anthill_agent::own_environment(),
         limits: anthill_agent::own_limits(),
         ..Program::default()
     })
@@ -71,11 +80,12 @@ pub(super) fn as_from_this_shell(arguments: Vec<OsString>) -> Result<Program> {
 
 pub(super) async fn queue(
     client: &Client,
-    options: JobOptions,
-    requeue: bool,
+    options: SubmitOptions,
     mut program: Program,
 ) -> Result<Box<JobView>> {
-    let JobOptions { name, cpus, mem, time, on, output } = options;
+    let SubmitOptions { job, array, hold, requeue, no_requeue } = options;
+    let mut resources = job.resources();
+    let JobOptions { name, output, after, .. } = job;
     let is_foreground = program.foreground.is_some();
     let own_cluster = client.local().filter(|cluster| cluster.is_ours() && cluster.exists());
     program.output = match (output, own_cluster) {
@@ -87,21 +97,35 @@ pub(super) async fn queue(
         }
         (None, None) => (!is_foreground).then(|| "anthill-%j.out".into()),
     };
-    if let Some(path) = program.output_path(JobId(0)) {
+    let names_task =
+        |path: &String| ["%j", "%a"].iter().any(|mark| path.replace("%%", "").contains(mark));
+    ensure!(
+        array.as_ref().is_none_or(|array| array.indexes.len() == 1)
+            || program.output.iter().all(|path| names_task(path) || path == "/dev/null"),
+        "the array's tasks would overwrite each other's log; put %j or %a in --output"
+    );
+    let first = array.as_ref().and_then(|array| array.indexes.first());
+    if let Some(path) = program.output_path(JobId::new(0).task(*first.unwrap_or(&0))) {
         check_log(&Path::new(&program.folder).join(path))?;
     }
     let command = program.arguments.first().and_then(|first| Path::new(first).file_name());
     let name = name.filter(|name| !name.trim().is_empty());
     let name =
         name.unwrap_or_else(|| command.map_or("job".into(), |name| name.display().to_string()));
-    // Nobody meant to queue these, and a pipeline of them, or one inside a job, would deadlock.
-    let is_unqueued = client.local().is_some_and(|cluster| cluster.is_borrowed())
-        || std::env::var_os("ANTHILL_JOB_ID").is_some();
-    let shares_cpus = is_foreground && cpus.is_none() && is_unqueued;
-    let resources =
-        Resources { cpus, memory_bytes: mem, time_seconds: time, on, shares_cpus, requeue };
-    let spec = JobSpec { name, resources, program: program.into() };
-    Ok(client.ask(Request::Submit { id: RandomId::generate(), spec }).await?)
+    // Nobody meant to queue these, and a pipeline of them would deadlock.
+    let is_unqueued = is_foreground && client.local().is_some_and(|cluster| cluster.is_borrowed());
+    resources.shares_cpus = is_unqueued && resources.cpus.is_none() && !resources.is_parallel();
+    resources.requeue =
+        if is_foreground || no_requeue { Some(false) } else { requeue.then_some(true) };
+    let spec = JobSpec {
+        name,
+        resources,
+        program: program.into(),
+        after: after.concat(),
+        array,
+        is_held: hold,
+    };
+    Ok(client.ask(Request::Submit { id: RandomId::generate(), spec: spec.into() }).await?)
 }
 
 /// Better refused now than failed after a wait in the queue.
@@ -130,7 +154,8 @@ fn check_log(path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn read_script(path: &Path) -> Result<Vec<u8>> {
+/// With how many lines were dropped from its top.
+fn read_script(path: &Path) -> Result<(Vec<u8>, usize)> {
     let name = path.display();
     let mut bytes = Vec::new();
     let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
@@ -148,7 +173,9 @@ fn read_script(path: &Path) -> Result<Vec<u8>> {
     );
     let script = clean(&bytes);
     ensure!(!script.trim_ascii().is_empty(), "the script {name} is empty");
-    Ok(script)
+    let lines = |text: &[u8]| text.iter().filter(|&&byte| byte == b'\n').count();
+    let skipped_lines = lines(&bytes).saturating_sub(lines(&script));
+    Ok((script, skipped_lines))
 }
 
 /// Undoes what editors add: a byte-order mark, carriage returns, and blank space before `#!`.

@@ -1,11 +1,14 @@
 //! A job in a few lines, for `run` and `job`.
 
+use anthill_protocol::hosts;
 use anthill_protocol::job::JobState;
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anthill_protocol::view::JobView;
 use anyhow::Result;
 
-use crate::output::{self, list, local_time, note, or_dash};
+use crate::output::{self, local_time, note, or_dash};
+
+const SHOWN_RANKS: usize = 16;
 
 fn row(name: &str, value: impl ToString) -> Vec<String> {
     vec![name.to_owned(), value.to_string()]
@@ -19,6 +22,25 @@ fn state(job: &JobView) -> String {
         (None, Some(code @ 1..)) => format!("{} with exit code {code}", job.state),
         _ => job.state.to_string(),
     }
+}
+
+pub(super) fn nodes(job: &JobView) -> String {
+    or_dash((!job.nodes.is_empty()).then(|| hosts::fold(&job.nodes)))
+}
+
+fn asked(JobView { requested, array, .. }: &JobView) -> String {
+    let mut parts = vec![format!(
+        "{} of {}",
+        format_count(requested.tasks, "task"),
+        format_count(requested.cpus_per_task, "CPU")
+    )];
+    parts.extend((requested.nodes > 1).then(|| format!("on {} nodes", requested.nodes)));
+    parts.extend(
+        (requested.gpus > 0)
+            .then(|| format!("with {} on each node", format_count(requested.gpus, "GPU"))),
+    );
+    parts.extend(array.map(|array| format!("in each of {} jobs", array.tasks)));
+    parts.join(", ")
 }
 
 /// What follows "Job 3" in a sentence.
@@ -38,9 +60,9 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
     let size = |bytes: Option<u64>| or_dash(bytes.map(format_size));
     let time = |seconds: Option<f64>| or_dash(seconds.map(format_duration));
     let cores = or_dash(job.cpu_cores().map(|cores| format!("{cores:.2}")));
-    let cpus = format_count(requested.cpus_per_task, "CPU");
+    let cpus = format_count(job.cpus(), "CPU");
     let mut rows = Vec::new();
-    if job.usage != Default::default() {
+    if job.usage != Default::default() && job.array.is_none() {
         rows.extend([
             row(
                 "Time",
@@ -87,19 +109,49 @@ pub(super) fn in_full(job: &JobView) -> Result<()> {
         row("Name", &job.name),
         row("User", &job.user),
         row("State", state(job)),
+        row("Queue", format!("partition {}, account {}", job.partition, job.account)),
+        row("Size", asked(job)),
         row("Command", &job.command),
         row("Folder", &job.folder),
         row("Output", or_dash(job.output.as_ref())),
         row(
-            "Node",
-            list(&job.nodes)
+            if job.nodes.len() > 1 { "Nodes" } else { "Node" },
+            nodes(job)
                 + job.containment.map(|tier| format!(" ({tier})")).unwrap_or_default().as_str(),
         ),
         row("Submitted", local_time(job.submitted_at)),
-        row("Started", or_dash(job.started_at.map(local_time))),
+        match job.expected_start_at {
+            Some(at) => row("Should start", format!("by {}", local_time(at))),
+            None => row("Started", or_dash(job.started_at.map(local_time))),
+        },
         row("Ended", or_dash(job.ended_at.map(local_time))),
     ];
+    rows.extend((job.attempt > 1).then(|| row("Attempt", job.attempt)));
+    rows.extend(
+        (job.suspended_seconds > 0.0)
+            .then(|| row("Suspended", format_duration(job.suspended_seconds))),
+    );
+    rows.extend(job.array.map(|n| {
+        let counts =
+            format!("{} running, {} completed and {} not", n.running, n.completed, n.failed);
+        row("Array", format!("{counts}; `anthill jobs --all --array {}` lists them", job.id))
+    }));
     rows.extend(usage(job));
+    let ranks = job.analysis.as_ref().map_or(&[][..], |analysis| &analysis.ranks);
+    for rank in ranks.iter().take(SHOWN_RANKS).filter(|_| ranks.len() > 1) {
+        let (cpu, memory) = (
+            or_dash(rank.cpu_seconds.map(format_duration)),
+            or_dash(rank.memory_peak_bytes.map(format_size)),
+        );
+        rows.push(row(
+            &format!("Rank {}", rank.rank),
+            format!("{cpu} of CPU and {memory}, on {}", rank.node),
+        ));
+    }
+    rows.extend(
+        (ranks.len() > SHOWN_RANKS)
+            .then(|| row("", format!("--json has all {} ranks", ranks.len()))),
+    );
     rows.push(row("Profile", &job.url));
     output::aligned(std::io::stdout(), rows)
 }

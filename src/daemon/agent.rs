@@ -5,26 +5,52 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anthill_agent::Config;
+use anthill_agent::keeper::Hooks;
+use anthill_agent::{Config, Offer};
 use anthill_protocol::disk::At;
 use anthill_protocol::link::{Credentials, Ticket};
 use anthill_protocol::request::Refusal;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use nix::unistd::{AccessFlags, access, geteuid};
 
 use super::{dismissal, take_over};
-use crate::local::LocalCluster;
+use crate::local::{LocalCluster, is_trusted};
 use crate::machine::config::AgentConfig;
 use crate::machine::{self, Daemon, Machine};
 
 const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
 
 /// The CPUs and the memory that a node offers.
-pub(crate) fn offer(cpus: Option<u32>, memory_bytes: Option<u64>) -> Result<(u32, u64)> {
-    Ok((
-        cpus.unwrap_or(std::thread::available_parallelism()?.get() as u32),
-        memory_bytes.unwrap_or_else(|| anthill_agent::hardware().memory_bytes),
-    ))
+pub(crate) fn offer(cpus: Option<u32>, memory_bytes: Option<u64>) -> Result<Offer> {
+    Ok(Offer {
+        cpus: cpus.unwrap_or(std::thread::available_parallelism()?.get() as u32),
+        memory_bytes: memory_bytes.unwrap_or_else(|| anthill_agent::hardware().memory_bytes),
+        pins_after: Some(0),
+        ..Offer::default()
+    })
+}
+
+/// Whoever can change one of these can run anything as we do.
+fn check_hook(path: &Path) -> Result<()> {
+    ensure!(path.is_absolute(), "{} must be a path that begins with /", path.display());
+    let real = path.canonicalize().at(path)?;
+    ensure!(
+        real.is_file() && access(path, AccessFlags::X_OK).is_ok(),
+        "{} cannot be run",
+        path.display()
+    );
+    for part in real.ancestors().chain(path.ancestors()) {
+        let found = part.metadata().at(part)?;
+        let is_sticky = found.is_dir() && found.mode() & 0o1000 != 0;
+        ensure!(
+            is_trusted(found.uid()) && (found.mode() & 0o022 == 0 || is_sticky),
+            "{} runs around every job, so {} must be root's or the agent's, and writable by nobody else",
+            path.display(),
+            part.display()
+        );
+    }
+    Ok(())
 }
 
 pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
@@ -38,13 +64,27 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
         credentials.is_some() || credential.is_some(),
         "this machine is not a node; see `anthill join`"
     );
-    let (offered_cpus, offered_memory_bytes) = offer(cpus.map(Into::into), *memory)?;
+    let AgentConfig { gpus, features, prolog, epilog, tmp_dir, address, .. } =
+        &machine.config.agent;
+    prolog.iter().chain(epilog).try_for_each(|path| check_hook(path))?;
+    let temporary_dir = tmp_dir.clone().unwrap_or("/tmp".into());
+    ensure!(
+        temporary_dir.is_absolute() && temporary_dir.is_dir(),
+        "tmp_dir {} is not a folder",
+        temporary_dir.display()
+    );
     let config = Config {
         dir: machine.prepare(Daemon::Agent)?,
         bind: (Ipv6Addr::UNSPECIFIED, 0).into(),
         seeds: collectors.clone(),
-        offered_cpus,
-        offered_memory_bytes,
+        host: address.as_ref().map(|address| address.host.clone()),
+        offer: Offer {
+            gpus: gpus.clone(),
+            features: features.clone(),
+            ..offer(cpus.map(Into::into), *memory)?
+        },
+        hooks: Hooks { prolog: prolog.clone(), epilog: epilog.clone() },
+        temporary_dir,
         spool_bytes: spool_size.unwrap_or(DEFAULT_SPOOL_BYTES),
         allows_root_jobs: *allow_root_jobs,
         shelter,
@@ -92,13 +132,18 @@ async fn rejoin(machine: &Machine, file: &Path) -> Result<Credentials> {
 pub(crate) fn local(dir: &Path) -> Result<()> {
     let lock = take_over(dir)?;
     let credentials = Credentials::load(dir)?.context("its credentials are missing")?;
-    let (offered_cpus, offered_memory_bytes) = LocalCluster::around(dir).settings()?.offer()?;
+    let offer = LocalCluster::around(dir).settings()?.offer(&credentials.identity.machine)?;
     let config = Config {
         dir: dir.into(),
         bind: (Ipv4Addr::LOCALHOST, 0).into(),
         seeds: Vec::new(),
-        offered_cpus,
-        offered_memory_bytes,
+        host: None,
+        offer,
+        hooks: Hooks::default(),
+        // Root's own may be out of other users' reach.
+        temporary_dir: Some(std::env::temp_dir())
+            .filter(|dir| dir.is_absolute() && dir.is_dir() && !geteuid().is_root())
+            .unwrap_or("/tmp".into()),
         spool_bytes: DEFAULT_SPOOL_BYTES,
         allows_root_jobs: true,
         shelter: None,

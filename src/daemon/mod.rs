@@ -7,9 +7,10 @@ pub(crate) mod pid_lock;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
@@ -68,6 +69,11 @@ fn dismissal(lock: &File) -> Result<impl Future<Output = ()>> {
 pub(crate) fn keeper(dir: PathBuf) -> Result<()> {
     log_to_stderr();
     Ok(anthill_agent::keeper::run(dir)?)
+}
+
+pub(crate) async fn porter(awaits_owner: bool) -> Result<ExitCode> {
+    let dir = anthill_agent::JobDir::current().context("only a keeper starts a porter")?;
+    Ok(ExitCode::from(anthill_agent::step::porter(dir, awaits_owner).await? as u8))
 }
 
 /// Keeps a systemd unit alive, for the sake of its cgroup.

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anthill_protocol::disk::At;
 use anthill_protocol::message::Asked;
-use anthill_protocol::request::{FromResponse, JobFilter, Request};
+use anthill_protocol::request::{Action, FromResponse, JobFilter, Request};
 use anthill_protocol::status::Status;
 use anthill_protocol::view::{JobView, MachineState, NodeView};
 use anyhow::{Result, ensure};
@@ -220,7 +220,7 @@ impl LocalCluster {
     async fn cancel_all(&self) -> Result<()> {
         let client = Client::from(self);
         let jobs = client.jobs(JobFilter::default()).await?.into_iter().map(|job| job.id).collect();
-        for job in client.ask::<Vec<JobView>>(Request::Cancel(jobs)).await? {
+        for job in client.ask::<Vec<JobView>>(Request::act(Action::Cancel, jobs)).await? {
             if job.nodes.iter().all(|node| self.pid_of(node.as_str()).is_some()) {
                 client.wait(job.id, |_| {}).await?;
             }

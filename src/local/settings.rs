@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 
+use anthill_agent::Offer;
 use anthill_protocol::link::{Authority, Credentials};
 use anthill_protocol::settings::{self, Collector, Policy, Roster};
 use anthill_protocol::view::NodeView;
@@ -26,6 +27,7 @@ pub(crate) struct Settings {
     /// Without these, a node offers what the machine has when it starts.
     cpus: Option<u32>,
     memory_bytes: Option<u64>,
+    gpus: Option<u32>,
     /// What `up` was asked for, where 0 means any. Further collectors take the ports after it.
     wanted_port: u16,
     /// The ones last used, which links that have been printed name.
@@ -61,6 +63,7 @@ impl Default for Settings {
             nodes: 1,
             cpus,
             memory_bytes,
+            gpus: None,
             wanted_port: anthill_protocol::DEFAULT_PORT,
             ports,
             downs: 0,
@@ -84,13 +87,21 @@ impl Settings {
         names("collector", self.collectors)
     }
 
-    pub(crate) fn offer(&self) -> Result<(u32, u64)> {
-        crate::daemon::agent::offer(self.cpus, self.memory_bytes)
+    pub(crate) fn offer(&self, node: &Name) -> Result<Offer> {
+        let offer = crate::daemon::agent::offer(self.cpus, self.memory_bytes)?;
+        let place = self.node_names()?.iter().position(|name| name == node).unwrap_or(0) as u32;
+        // Nodes that together offer more than the machine has cannot each have their own.
+        let all = std::thread::available_parallelism()?.get() as u64;
+        let is_real = u64::from(self.nodes) * u64::from(offer.cpus) <= all;
+        let gpus = self.gpus.unwrap_or(0);
+        let gpus = (place * gpus..(place + 1) * gpus).map(config::numbered_gpu).collect();
+        Ok(Offer { pins_after: is_real.then(|| place * offer.cpus), gpus, ..offer })
     }
 
     /// Whether the cluster has heard what the node offers now, and not only what it did before.
     pub(super) fn is_offered_by(&self, node: &NodeView) -> bool {
         self.cpus.is_none_or(|cpus| cpus == node.cpus)
+            && self.gpus.unwrap_or(0) == node.gpus
             && self.memory_bytes.is_none_or(|bytes| bytes == node.memory_bytes)
     }
 
@@ -118,6 +129,7 @@ impl Settings {
             nodes: options.nodes.unwrap_or(self.nodes),
             cpus: options.cpus.or(self.cpus),
             memory_bytes: options.mem.or(self.memory_bytes),
+            gpus: options.gpus.or(self.gpus),
             wanted_port: options.port.unwrap_or(self.wanted_port),
             ..self.clone()
         }

@@ -1,9 +1,11 @@
 //! A machine's `anthill.toml`.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
+use anthill_agent::Gpu;
 use anthill_protocol::disk::At;
 use anthill_protocol::{Address, Name, units};
 use anyhow::{Result, anyhow};
@@ -11,6 +13,8 @@ use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer};
 
 pub(crate) const TEMPLATE: &str = include_str!("../../packaging/anthill.toml");
+const MAX_GPUS: u32 = 256;
+const MAX_FEATURE_BYTES: usize = 2000;
 const MIN_SIZE_BYTES: u64 = 1 << 20;
 
 #[derive(Default, Deserialize)]
@@ -41,6 +45,14 @@ pub(crate) struct AgentConfig {
     pub(crate) memory: Option<u64>,
     #[serde(deserialize_with = "size")]
     pub(crate) spool_size: Option<u64>,
+    #[serde(deserialize_with = "gpus")]
+    pub(crate) gpus: Vec<Gpu>,
+    #[serde(deserialize_with = "features")]
+    pub(crate) features: BTreeSet<String>,
+    pub(crate) prolog: Option<PathBuf>,
+    pub(crate) epilog: Option<PathBuf>,
+    pub(crate) tmp_dir: Option<PathBuf>,
+    pub(crate) address: Option<Address>,
     pub(crate) allow_root_jobs: bool,
     pub(crate) collectors: Vec<Address>,
     pub(crate) credential: Option<PathBuf>,
@@ -64,6 +76,52 @@ fn size<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
     match units::parse_size(&as_written(value)?).map_err(D::Error::custom)? {
         ..MIN_SIZE_BYTES => Err(D::Error::custom("the size must be at least 1M")),
         bytes => Ok(Some(bytes)),
+    }
+}
+
+pub(crate) fn numbered_gpu(number: u32) -> Gpu {
+    Gpu { device: format!("/dev/nvidia{number}").into(), id: number.to_string() }
+}
+
+fn gpus<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Gpu>, D::Error> {
+    let listed = |(place, item): (usize, &toml::Value)| {
+        let device = PathBuf::from(item.as_str().or_else(|| item.get("device")?.as_str())?);
+        let number = device.to_str()?.strip_prefix("/dev/nvidia").and_then(|n| n.parse().ok());
+        let id = item.get("id").map(|id| id.as_str().map_or_else(|| id.to_string(), str::to_owned));
+        device
+            .is_absolute()
+            .then(|| Gpu { device, id: id.unwrap_or(number.unwrap_or(place).to_string()) })
+    };
+    let gpus = match toml::Value::deserialize(value)? {
+        toml::Value::Array(items) => items.iter().enumerate().map(listed).collect(),
+        count => count
+            .to_string()
+            .trim_matches('"')
+            .parse()
+            .ok()
+            .map(|count: u32| (0..count.min(MAX_GPUS + 1)).map(numbered_gpu).collect()),
+    };
+    let is_sound = |gpus: &Vec<Gpu>| {
+        gpus.len() <= MAX_GPUS as usize
+            && gpus.iter().map(|gpu| &gpu.device).collect::<BTreeSet<_>>().len() == gpus.len()
+    };
+    gpus.filter(is_sound).ok_or_else(|| {
+        D::Error::custom(
+            r#"write how many, up to 256, or their devices once each, such as ["/dev/nvidia0"]"#,
+        )
+    })
+}
+
+/// A list, or one text with commas.
+fn features<'de, D: Deserializer<'de>>(value: D) -> Result<BTreeSet<String>, D::Error> {
+    let text = as_written(value)?.to_ascii_lowercase();
+    let names = text.split([',', '[', ']', '"', ' ']).filter(|name| !name.is_empty());
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.:+".contains(c);
+    match names.clone().all(|name| name.chars().all(is_plain)) && text.len() <= MAX_FEATURE_BYTES {
+        true => Ok(names.map(str::to_owned).collect()),
+        false => {
+            Err(D::Error::custom(r#"write up to 2,000 bytes of names, such as ["avx512", "ib"]"#))
+        }
     }
 }
 

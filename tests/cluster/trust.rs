@@ -1,9 +1,10 @@
 //! What a machine's certificate lets it do, and what it does not.
 
-use anthill_protocol::job::{JobState, Outcome, Tier};
+use anthill_protocol::job::{JobState, Outcome};
+use anthill_protocol::launch::Progress;
 use anthill_protocol::link::{self, Authority, Credentials};
-use anthill_protocol::message::{Ended, Hello, MAX_MESSAGE_BYTES, Opening, Order};
-use anthill_protocol::node::{Hardware, Inventory};
+use anthill_protocol::message::{Hello, MAX_MESSAGE_BYTES, Opening, Order, Report};
+use anthill_protocol::node::Inventory;
 use anthill_protocol::{AttemptId, RandomId, Role, codec, metric};
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -69,17 +70,15 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
         let (mut reports, mut orders) = connection.open_bi().await?;
         let inventory = Inventory {
             disk: RandomId(1),
-            boot: String::new(),
             offered_cpus: 1,
             offered_memory_bytes: 1,
             allows_root_jobs: true,
-            containment: Tier::ProcessTree,
-            hardware: Hardware::default(),
+            ..Inventory::default()
         };
         link::send(&mut reports, &Opening::Control(Hello { inventory, held: Vec::new() }.into()))
             .await?;
         let outcome = Outcome::unmeasured(JobState::Failed, "a lie", Timestamp::now());
-        link::send(&mut reports, &Ended { attempt, outcome }).await?;
+        link::send(&mut reports, &Report { attempt, progress: Progress::Ended(outcome) }).await?;
         link::receive(&mut orders, MAX_MESSAGE_BYTES).await
     });
     assert!(matches!(order, Ok(Order::Forget(forgotten)) if forgotten == attempt), "{order:?}");

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anthill_agent::{Held, Jobs};
 use anthill_protocol::AttemptId;
 use anthill_protocol::job::{JobState, Outcome};
+use anthill_protocol::launch::Progress;
 use anthill_protocol::message::Order;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -23,7 +24,11 @@ impl Keepers {
     fn end(&self, attempt: AttemptId, state: JobState) {
         self.seconds_left.lock().remove(&attempt);
         let outcome = Outcome::unmeasured(state, "", Timestamp::now());
-        self.held.send_modify(|held| _ = held.entry(attempt).or_default().get_or_insert(outcome));
+        self.held.send_modify(|held| {
+            if !held.get(&attempt).is_some_and(Progress::has_ended) {
+                held.insert(attempt, Progress::Ended(outcome));
+            }
+        });
     }
 
     /// Jobs go on whether or not their agent does.
@@ -49,12 +54,13 @@ impl Jobs for Keepers {
 
     fn obey(self: Arc<Self>, order: Order) {
         match order {
-            Order::Launch(launch) if self.held.borrow().contains_key(&launch.attempt) => {}
+            Order::Launch(launch) if self.held.borrow().contains_key(&launch.attempt()) => {}
             Order::Launch(launch) => {
-                self.held.send_modify(|held| _ = held.insert(launch.attempt, None));
-                self.seconds_left.lock().insert(launch.attempt, fastrand::u32(1..5));
-                self.starts.lock().push(launch.spec.name);
+                self.held.send_modify(|held| _ = held.insert(launch.attempt(), Progress::Launched));
+                self.seconds_left.lock().insert(launch.attempt(), fastrand::u32(1..5));
+                self.starts.lock().push(launch.name);
             }
+            Order::Steer(..) => {}
             Order::Stop(attempt) => self.end(attempt, JobState::Cancelled),
             Order::Forget(attempt) if self.seconds_left.lock().contains_key(&attempt) => {
                 self.end(attempt, JobState::Cancelled);

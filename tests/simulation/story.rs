@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anthill_protocol::RandomId;
-use anthill_protocol::job::{JobSpec, Program, Resources};
+use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::request::{Refusal, Request};
 
 use crate::checks;
@@ -15,7 +15,7 @@ const HOUR_MS: i64 = 3_600_000;
 fn submit(world: &mut World) {
     let (host, name) = (world.random.usize(..world.hosts.len()), format!("job-{}", world.now_ms));
     let program = Arc::new(Program { arguments: vec!["true".into()], ..Program::default() });
-    let spec = JobSpec { name: name.clone(), resources: Resources::default(), program };
+    let spec = JobSpec { name: name.clone(), program, ..JobSpec::default() }.into();
     let (request, submissions) =
         (Request::Submit { id: RandomId::generate(), spec }, world.submissions.clone());
     submissions.lock().insert(name.clone(), None);

@@ -7,10 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_agent::Tether;
-use anthill_protocol::job::Tier;
 use anthill_protocol::link::{Authority, Credentials, Endpoint};
 use anthill_protocol::message::{Asked, Relayed};
-use anthill_protocol::node::{Digest, Hardware, Inventory};
+use anthill_protocol::node::{Digest, Inventory};
 use anthill_protocol::request::{Answer, FromResponse, Refusal, Request};
 use anthill_protocol::sample::{Encoder, Sample};
 use anthill_protocol::settings::{Collector, Roster, Settings};
@@ -202,8 +201,10 @@ impl World {
                 dir,
                 bind: network::address(number),
                 seeds: Vec::new(),
-                offered_cpus: 4,
-                offered_memory_bytes: 1 << 30,
+                host: None,
+                offer: Default::default(),
+                hooks: Default::default(),
+                temporary_dir: Default::default(),
                 spool_bytes: 1 << 30,
                 allows_root_jobs: true,
                 shelter: None,
@@ -211,11 +212,10 @@ impl World {
             let inventory = Inventory {
                 disk: host.disk,
                 boot: host.name.to_string(),
-                offered_cpus: config.offered_cpus,
-                offered_memory_bytes: config.offered_memory_bytes,
+                offered_cpus: 4,
+                offered_memory_bytes: 1 << 30,
                 allows_root_jobs: true,
-                containment: Tier::ProcessTree,
-                hardware: Hardware::default(),
+                ..Inventory::default()
             };
             let tether =
                 Arc::new(Tether::open(&config, endpoint, inventory, host.keepers.clone()).unwrap());

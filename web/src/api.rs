@@ -1,7 +1,7 @@
 //! `/api/v1`: the same JSON that the command line prints.
 
 use anthill_protocol::profile::{Profile, Series};
-use anthill_protocol::request::{self, JobFilter, Request};
+use anthill_protocol::request::{self, Action, JobFilter, Request};
 use anthill_protocol::status::Status;
 use anthill_protocol::units::{self, UnitError};
 use anthill_protocol::view::{JobView, NodeView};
@@ -45,7 +45,7 @@ pub(crate) async fn cancel(
     visitor: Extension<Visitor>,
     id: Path<String>,
 ) -> Result<StatusCode, Failure> {
-    visitor.ask::<Vec<JobView>>(Request::Cancel(vec![id.parse()?])).await?;
+    visitor.ask::<Vec<JobView>>(Request::act(Action::Cancel, vec![id.parse()?])).await?;
     Ok(StatusCode::ACCEPTED)
 }
 

@@ -67,11 +67,15 @@ impl Chart {
         }
     }
 
-    /// Adds each series of `metric` that has a value. Labelled ones are named by their labels.
+    /// Adds each series of `metric` that has a value. They are told apart by label and by node.
     fn with(mut self, all: &[Series], metric: Metric, name: &str, style: Style) -> Self {
         let has_value = |series: &&Series| series.points.iter().any(|(_, value)| value.is_some());
+        let is_wide = all.iter().any(|series| series.node != all[0].node);
+        let style = if is_wide && style == Style::Area { Style::Line } else { style };
         for series in all.iter().filter(|series| series.metric == metric.name).filter(has_value) {
-            let words = [name].into_iter().chain(series.labels.values().map(String::as_str));
+            let node = is_wide.then_some(series.node.as_str());
+            let words =
+                [name].into_iter().chain(series.labels.values().map(String::as_str)).chain(node);
             let name = words.collect::<Vec<_>>().join(" ").trim().to_owned();
             self.traces.push(Trace { name, style, points: series.points.clone() });
         }
@@ -153,11 +157,14 @@ fn pressure(series: &[Series]) -> Chart {
 }
 
 pub(crate) fn of_job(Profile { job, series, node_series, .. }: &Profile) -> Vec<Chart> {
-    let cpus = job.requested.cpus_per_task;
+    let cpus =
+        job.allocation.iter().map(|share| share.cpus).fold(job.requested.cpus_per_task, u32::max);
+    let (own, whole) =
+        if job.nodes.len() > 1 { ("", "all of") } else { ("this job", "whole node") };
     aligned(vec![
         Chart::new("cpu", "CPU", "CPUs kept busy")
-            .with(series, metric::CPU_USED, "this job", Style::Area)
-            .with(node_series, metric::CPU_USED, "whole node", Style::Optional)
+            .with(series, metric::CPU_USED, own, Style::Area)
+            .with(node_series, metric::CPU_USED, whole, Style::Optional)
             .limit(Some((format!("requested {}", format_count(cpus, "CPU")), cpus.into())))
             .in_units(Unit::Named("CPUs")),
         Chart::new("memory", "Memory", "Page cache is not need: the kernel gives it up")

@@ -4,7 +4,7 @@ use anthill_protocol::job::JobState;
 use anthill_protocol::profile::{self, Profile};
 use anthill_protocol::request::Request;
 use anthill_protocol::units::{format_count, format_duration, format_size};
-use anthill_protocol::view::JobView;
+use anthill_protocol::view::{JobView, Rank};
 use askama::Template;
 use axum::Extension;
 use axum::extract::Path;
@@ -17,6 +17,8 @@ use crate::{Visitor, words};
 
 /// A job's last samples arrive after its end, so its page stays live for this much longer.
 const SETTLING: SignedDuration = SignedDuration::from_secs(3);
+
+const SHOWN_RANKS: usize = 256;
 
 /// One resource: what was used, against what was asked for.
 struct Tile {
@@ -46,11 +48,15 @@ impl<'a> JobPage<'a> {
         Self { frame, job, tiles: tiles(job), charts, interval_seconds, caveat }
     }
 
+    fn ranks(&self) -> &[Rank] {
+        self.job.analysis.as_ref().map_or(&[], |analysis| &analysis.ranks)
+    }
+
     /// What to say of the job's state, unless a finding says it better.
     fn state_note(&self) -> Option<String> {
         let job = self.job;
         match (job.state, &job.reason, job.exit_code) {
-            (JobState::OutOfMemory, ..) => None,
+            (JobState::OutOfMemory, ..) if job.requested.tasks == 1 => None,
             (_, Some(reason), _) => Some(words::sentence(reason)),
             (JobState::Pending, ..) => Some("Waiting to start.".into()),
             (JobState::Failed, _, Some(code)) => {
@@ -72,8 +78,8 @@ fn tiles(job: &JobView) -> [Tile; 4] {
         Tile {
             name: "CPU, on average",
             used: words::cores(job.cpu_cores()),
-            against: against(Some(format_count(requested.cpus_per_task, "CPU"))),
-            share: share(job.cpu_cores(), Some(requested.cpus_per_task.into())),
+            against: against(Some(format_count(job.cpus(), "CPU"))),
+            share: share(job.cpu_cores(), Some(job.cpus())),
             detail: format!("{} of CPU time", words::duration(usage.cpu_seconds)),
         },
         Tile {
@@ -81,7 +87,10 @@ fn tiles(job: &JobView) -> [Tile; 4] {
             used: words::size(usage.memory_peak_bytes),
             against: against(requested.memory_bytes.map(format_size)),
             share: share(usage.memory_peak_bytes.map(|bytes| bytes as f64), requested.memory_bytes),
-            detail: "not counting page cache".into(),
+            detail: format!(
+                "{}not counting page cache",
+                if job.nodes.len() > 1 { "on any one node, " } else { "" }
+            ),
         },
         Tile {
             name: "Run time",

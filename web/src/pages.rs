@@ -3,7 +3,7 @@
 use anthill_protocol::profile::{self, Series};
 use anthill_protocol::request::{self, JobFilter, Refusal, Request};
 use anthill_protocol::status::{NodeStatus, Status};
-use anthill_protocol::view::{JobView, NodeView};
+use anthill_protocol::view::{JobView, MachineState, NodeView};
 use anthill_protocol::{JobId, Name, units};
 use askama::Template;
 use axum::Extension;
@@ -89,24 +89,26 @@ struct Jobs {
     frame: Frame,
     jobs: Vec<JobView>,
     older: Option<JobId>,
+    array: Option<JobId>,
 }
 
 #[derive(Deserialize)]
 pub(crate) struct Paging {
     before: Option<JobId>,
+    array: Option<JobId>,
 }
 
 pub(crate) async fn jobs(
     visitor: Extension<Visitor>,
     paging: Result<Query<Paging>, QueryRejection>,
 ) -> Page {
-    let filter =
-        JobFilter { all: true, user: None, before: paging?.before, limit: Some(JOBS_PER_PAGE + 1) };
+    let Paging { before, array } = paging?.0;
+    let filter = JobFilter { all: true, user: None, array, before, limit: Some(JOBS_PER_PAGE + 1) };
     let mut jobs: Vec<JobView> = visitor.ask(Request::Jobs(filter)).await?;
     let has_more = jobs.len() > JOBS_PER_PAGE;
     jobs.truncate(JOBS_PER_PAGE);
     let older = jobs.last().filter(|_| has_more).map(|job| job.id);
-    Ok(Html(Jobs { frame: Frame::new("Jobs", true), jobs, older }.render()?))
+    Ok(Html(Jobs { frame: Frame::new("Jobs", true), jobs, older, array }.render()?))
 }
 
 #[derive(Template)]

@@ -34,3 +34,7 @@ pub(crate) fn sentence(message: &str) -> String {
 pub(crate) fn spaced(name: impl Display) -> String {
     name.to_string().replace('_', " ")
 }
+
+pub(crate) fn nodes(names: &[anthill_protocol::Name]) -> String {
+    anthill_protocol::hosts::fold(names)
+}

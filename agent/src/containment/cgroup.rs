@@ -5,10 +5,10 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anthill_protocol::disk::{self, At};
-use anthill_protocol::job::Resources;
 use serde::{Deserialize, Serialize};
 
 use super::{Memory, field, read};
+use crate::offer::Grant;
 use crate::sensors::pressure;
 
 const CPU_PERIOD_USEC: u64 = 100_000;
@@ -16,9 +16,16 @@ const CPU_PERIOD_USEC: u64 = 100_000;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Cgroup {
     /// Without the `cpu` controller, CPU time is counted but cannot be limited.
-    V2 { dir: PathBuf, cpu: bool },
-    /// `unified` is a v2 hierarchy beside the v1 controllers, which adds pressure.
-    V1 { memory: PathBuf, cpuacct: PathBuf, cpu: Option<PathBuf>, unified: Option<PathBuf> },
+    V2 { dir: PathBuf, cpu: bool, cpuset: bool },
+    /// `unified` is a v2 hierarchy beside the v1 controllers, which adds pressure and freezing.
+    V1 {
+        memory: PathBuf,
+        cpuacct: PathBuf,
+        cpu: Option<PathBuf>,
+        cpuset: Option<PathBuf>,
+        devices: Option<PathBuf>,
+        unified: Option<PathBuf>,
+    },
 }
 
 pub(super) fn set(dir: &Path, file: &str, value: impl ToString) -> disk::Result<()> {
@@ -36,10 +43,21 @@ fn number(path: PathBuf) -> Option<u64> {
 }
 
 impl Cgroup {
-    pub(crate) fn child(&self, name: &str) -> Self {
+    /// Each v1 hierarchy costs time at every start, so a job is in only those that it needs.
+    pub(crate) fn child(&self, name: &str, grant: &Grant) -> Self {
         match self {
-            Self::V2 { dir, cpu } => Self::V2 { dir: dir.join(name), cpu: *cpu },
-            Self::V1 { memory, cpuacct, cpu, unified } => Self::V1 {
+            Self::V2 { dir, cpu, cpuset } => {
+                Self::V2 { dir: dir.join(name), cpu: *cpu, cpuset: *cpuset }
+            }
+            Self::V1 { memory, cpuacct, cpu, cpuset, devices, unified } => Self::V1 {
+                cpuset: cpuset
+                    .as_ref()
+                    .filter(|_| !grant.cpus.is_empty())
+                    .map(|dir| dir.join(name)),
+                devices: devices
+                    .as_ref()
+                    .filter(|_| !grant.others_gpus.is_empty())
+                    .map(|dir| dir.join(name)),
                 memory: memory.join(name),
                 cpuacct: cpuacct.join(name),
                 cpu: cpu.as_ref().map(|dir| dir.join(name)),
@@ -52,13 +70,14 @@ impl Cgroup {
     fn dirs(&self) -> Vec<&PathBuf> {
         match self {
             Self::V2 { dir, .. } => vec![dir],
-            Self::V1 { memory, cpuacct, cpu, unified } => {
-                [memory, cpuacct].into_iter().chain(cpu).chain(unified).collect()
-            }
+            Self::V1 { memory, cpuacct, cpu, cpuset, devices, unified } => [memory, cpuacct]
+                .into_iter()
+                .chain([cpu, cpuset, devices, unified].into_iter().flatten())
+                .collect(),
         }
     }
 
-    fn unified(&self) -> Option<&PathBuf> {
+    pub(super) fn unified(&self) -> Option<&PathBuf> {
         match self {
             Self::V2 { dir, .. } => Some(dir),
             Self::V1 { unified, .. } => unified.as_ref(),
@@ -69,15 +88,23 @@ impl Cgroup {
         matches!(self, Self::V2 { cpu: true, .. } | Self::V1 { cpu: Some(_), .. })
     }
 
-    pub(crate) fn create(&self, limits: &Resources) -> disk::Result<()> {
+    pub(crate) fn create(
+        &self,
+        memory_bytes: Option<u64>,
+        cpus: Option<u32>,
+        pinned: &[u32],
+    ) -> disk::Result<()> {
         for dir in self.dirs() {
             unless(ErrorKind::AlreadyExists, fs::create_dir(dir).at(dir))?;
         }
-        if let Some(bytes) = limits.memory_bytes {
+        if let Some(bytes) = memory_bytes {
             self.limit_memory(bytes)?;
         }
-        match (self, limits.cpus.map(|cpus| u64::from(cpus) * CPU_PERIOD_USEC)) {
-            (Self::V2 { dir, cpu: true }, Some(quota)) => {
+        if !pinned.is_empty() {
+            self.pin(pinned)?;
+        }
+        match (self, cpus.map(|cpus| u64::from(cpus) * CPU_PERIOD_USEC)) {
+            (Self::V2 { dir, cpu: true, .. }, Some(quota)) => {
                 set(dir, "cpu.max", format!("{quota} {CPU_PERIOD_USEC}"))
             }
             (Self::V1 { cpu: Some(dir), .. }, Some(quota)) => {
@@ -87,6 +114,24 @@ impl Cgroup {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Unlike an affinity, the job cannot undo this. Memory comes from the nearest domain anyway.
+    fn pin(&self, cpus: &[u32]) -> disk::Result<()> {
+        let list = cpus.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        match self {
+            Self::V2 { dir, cpuset: true, .. } => set(dir, "cpuset.cpus", list),
+            Self::V1 { cpuset: Some(dir), .. } => {
+                let domains = read(dir.with_file_name("cpuset.mems")).unwrap_or_default();
+                set(dir, "cpuset.mems", domains).and_then(|()| set(dir, "cpuset.cpus", list))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns whether the kernel could (5.2 and later). The job cannot tell, nor thaw itself.
+    pub(crate) fn try_freeze(&self, is_frozen: bool) -> bool {
+        self.unified().is_some_and(|dir| set(dir, "cgroup.freeze", u8::from(is_frozen)).is_ok())
     }
 
     /// Swap is shut off too, or a job over its limit would crawl instead of ending.

@@ -23,6 +23,13 @@ pub(crate) struct Meter {
     io_bytes: [u64; 2],
 }
 
+/// Does `work`, and says from when it can be afforded again.
+pub(crate) fn sparingly<T>(work: impl FnOnce() -> T) -> (T, Instant) {
+    let before = thread_cpu_time();
+    let done = work();
+    (done, Instant::now() + thread_cpu_time().saturating_sub(before) * MEMORY_COST_SHARE)
+}
+
 fn thread_cpu_time() -> Duration {
     ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }
@@ -32,15 +39,16 @@ impl Meter {
         Self { keeper, cgroup, tree_memory: None, cpu_usec: 0, io_bytes: [0; 2] }
     }
 
+    pub(crate) fn sampled_cpu_usec(&self) -> u64 {
+        self.cpu_usec
+    }
+
     pub(crate) fn memory(&mut self) -> Option<Memory> {
         if let Some(cgroup) = &self.cgroup {
             return cgroup.memory();
         }
         if self.tree_memory.is_none_or(|(_, until)| Instant::now() >= until) {
-            let before = thread_cpu_time();
-            let memory = tree::memory(&tree::descendants(self.keeper));
-            let cost = thread_cpu_time().saturating_sub(before);
-            self.tree_memory = Some((memory, Instant::now() + cost * MEMORY_COST_SHARE));
+            self.tree_memory = Some(sparingly(|| tree::memory(&tree::descendants(self.keeper))));
         }
         self.tree_memory.map(|(memory, _)| memory)
     }

@@ -4,6 +4,7 @@
 //! is a subreaper in all three, so every process of a job stays its descendant.
 
 mod cgroup;
+mod devices;
 mod meter;
 mod probe;
 pub(crate) mod shelter;
@@ -12,7 +13,7 @@ pub(crate) mod tree;
 use anthill_protocol::job::Tier;
 
 pub(crate) use cgroup::Cgroup;
-pub(crate) use meter::Meter;
+pub(crate) use meter::{Meter, sparingly};
 
 pub(crate) fn tier(cgroup: Option<&Cgroup>) -> Tier {
     match cgroup {

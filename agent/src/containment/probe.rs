@@ -84,7 +84,8 @@ impl Cgroup {
             let offers = |wanted| controllers.split_ascii_whitespace().any(|name| name == wanted);
             if offers("memory") {
                 try_child(&dir)?;
-                let cgroup = Self::V2 { dir: dir.clone(), cpu: offers("cpu") };
+                let cgroup =
+                    Self::V2 { dir: dir.clone(), cpu: offers("cpu"), cpuset: offers("cpuset") };
                 let alone = is_root(&dir) || cgroup.processes() == [std::process::id() as i32];
                 return if alone { Ok(cgroup) } else { Err(NoCgroups::Shared(dir)) };
             }
@@ -94,7 +95,8 @@ impl Cgroup {
         try_child(&memory)?;
         try_child(&cpuacct)?;
         let optional = |controller| own(controller).filter(|dir| try_child(dir).is_ok());
-        Ok(Self::V1 { memory, cpuacct, cpu: optional(Some("cpu")), unified: optional(None) })
+        let [cpu, cpuset, devices] = ["cpu", "cpuset", "devices"].map(|name| optional(Some(name)));
+        Ok(Self::V1 { memory, cpuacct, cpu, cpuset, devices, unified: optional(None) })
     }
 
     /// Probes, and makes the cgroup ready for jobs. `None` leaves the process tree.
@@ -116,7 +118,8 @@ fn enable_controllers(dir: PathBuf) -> disk::Result<Cgroup> {
     set(&dir, "cgroup.subtree_control", "+memory")?;
     // It may not be delegated, and is refused while real-time tasks run outside the root.
     let cpu = set(&dir, "cgroup.subtree_control", "+cpu").is_ok();
-    Ok(Cgroup::V2 { dir, cpu })
+    let cpuset = set(&dir, "cgroup.subtree_control", "+cpuset").is_ok();
+    Ok(Cgroup::V2 { dir, cpu, cpuset })
 }
 
 #[cfg(test)]

@@ -64,11 +64,29 @@ pub(crate) fn tagged(variable: &str) -> Vec<i32> {
     numbered_entries("/proc").filter(is_tagged).collect()
 }
 
-/// The CPU time of `processes` and of all that they and the keeper have reaped.
+/// The number in the first of the variables that the process was started with.
+pub(crate) fn variable(pid: i32, names: &[&str]) -> Option<u32> {
+    let environment = read(format!("/proc/{pid}/environ"))?;
+    let value = |name: &&str| {
+        environment.split('\0').find_map(|one| one.strip_prefix(name)?.strip_prefix('='))
+    };
+    names.iter().find_map(value)?.parse().ok()
+}
+
+fn reaped_ticks(stat: &Stat) -> u64 {
+    (stat.cutime + stat.cstime).max(0) as u64
+}
+
+/// The CPU time of `processes` and of all that they have reaped.
+pub(crate) fn cpu_usec_of(processes: &[Stat]) -> u64 {
+    let ticks: u64 =
+        processes.iter().map(|stat| stat.utime + stat.stime + reaped_ticks(stat)).sum();
+    ticks * 1_000_000 / procfs::ticks_per_second()
+}
+
+/// The same, with all that the keeper has reaped.
 pub(super) fn cpu_usec(keeper: &Stat, processes: &[Stat]) -> u64 {
-    let reaped = |stat: &Stat| (stat.cutime + stat.cstime).max(0) as u64;
-    let live: u64 = processes.iter().map(|stat| stat.utime + stat.stime + reaped(stat)).sum();
-    (reaped(keeper) + live) * 1_000_000 / procfs::ticks_per_second()
+    reaped_ticks(keeper) * 1_000_000 / procfs::ticks_per_second() + cpu_usec_of(processes)
 }
 
 /// Bytes read from and written to storage, local or not. Writes count when they are made, unlike
@@ -109,7 +127,7 @@ fn proportional(pid: i32) -> Option<Memory> {
     Some(Memory { anon, shmem, ..resident })
 }
 
-pub(super) fn memory(processes: &[Stat]) -> Memory {
+pub(crate) fn memory(processes: &[Stat]) -> Memory {
     let measure = |one: fn(i32) -> Option<Memory>| -> Vec<Memory> {
         processes.iter().filter_map(|stat| one(stat.pid)).collect()
     };

@@ -1,36 +1,42 @@
 //! The keeper: one small process per attempt, which outlives agents and collectors.
 //!
-//! It starts the job, enforces its limits, reaps every process that the job ever has, and leaves
+//! It starts the job and the `tasks` of its steps, enforces its limits, reaps every process that the job ever has, and leaves
 //! the outcome where an agent will find it. It stays outside the job's cgroup, so that it survives
 //! an out-of-memory kill, and it keeps to one thread, so that it can fork.
 
 mod account;
+mod clock;
+mod hooks;
 mod peak;
+mod ranks;
 mod start;
+mod tasks;
+mod traces;
 mod watch;
 
-use std::fs::{self, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{PermissionsExt, fchown};
+use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::codec;
-use anthill_protocol::disk::{self, At, FileError};
-use anthill_protocol::job::{JobState, Outcome};
+use anthill_protocol::disk::FileError;
+use anthill_protocol::job::{Foreground, JobState, Outcome};
+use anthill_protocol::{codec, link};
 use jiff::Timestamp;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use self::account::{Account, AccountError};
+pub use self::hooks::Hooks;
+use self::start::{Child, Starter};
+use self::tasks::Tasks;
 use self::watch::Watch;
-use crate::attempt_dir::{AttemptDir, Brief, Started, Traces};
+use crate::attempt_dir::{AttemptDir, Brief, Nudge, Started};
 use crate::containment::{shelter, tree};
-use crate::{foreground, sampler, sys};
+use crate::{foreground, sampler, sys, variables};
 
-const TAG_VARIABLE: &str = "ANTHILL_ATTEMPT_TAG";
 /// How long to keep killing a process that is stuck in the kernel.
 const KILL_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -40,26 +46,42 @@ enum NotStarted {
     Account(#[from] AccountError),
     #[error("the `anthill run` that submitted the job cannot be reached from its node: {0}")]
     Foreground(io::Error),
-    #[error("the node could not start the job: {0}")]
+    #[error("stopped before it began")]
+    Stopped,
+    #[error("{0}")]
+    Prolog(String),
+    #[error("the node could not start a job: {0}")]
     File(#[from] FileError),
-    #[error("the node could not start the job: {0}")]
+    #[error("the node could not start a job: {0}")]
     System(#[from] io::Error),
 }
 
 /// Keeps the attempt in `dir` to its end. Standard input is the attempt's control FIFO.
 pub fn run(dir: PathBuf) -> Result<(), FileError> {
     let dir = AttemptDir(dir);
-    let brief = dir.brief()?;
+    let mut brief = dir.brief()?;
     let mut line = None;
-    let outcome = keep(&dir, &brief, &mut line).unwrap_or_else(|error| {
+    let mut outcome = keep(&dir, &mut brief, &mut line).unwrap_or_else(|error| {
         let state = match error {
             NotStarted::Account(_) | NotStarted::Foreground(_) => JobState::Failed,
-            NotStarted::File(_) | NotStarted::System(_) => JobState::NodeFail,
+            NotStarted::Stopped => JobState::Cancelled,
+            // `run` has handed over, and will not again.
+            _ if line.is_some() => JobState::NodeFail,
+            _ => return Outcome::not_started(error.to_string(), Timestamp::now()),
         };
         Outcome::unmeasured(state, error, Timestamp::now())
     });
-    remove_traces(&brief.traces);
+    traces::remove(&brief.traces);
     let _ = line.map(|mut line| line.write_all(&codec::encode(&outcome)));
+    if let Some(epilog) = &brief.hooks.epilog {
+        let ended = hooks::run(
+            "epilog",
+            epilog,
+            &brief,
+            &[("ANTHILL_JOB_STATE", outcome.state.to_string())],
+        );
+        outcome.fault = outcome.fault.or(ended.err());
+    }
     // On a full disk, the outcome is worth waiting for.
     while let Err(error) = dir.save_outcome(&outcome) {
         if !dir.0.exists() {
@@ -73,38 +95,54 @@ pub fn run(dir: PathBuf) -> Result<(), FileError> {
 
 fn keep(
     dir: &AttemptDir,
-    brief: &Brief,
+    brief: &mut Brief,
     line: &mut Option<UnixStream>,
 ) -> Result<Outcome, NotStarted> {
-    let Brief { launch, traces, .. } = brief;
-    let (program, limits) = (&launch.spec.program, &launch.spec.resources);
     let _ = nix::sys::prctl::set_name(c"anthill-keeper");
     shelter::enter(&brief.shelter)?;
+    if let Some(prolog) = &brief.hooks.prolog {
+        hooks::run("prolog", prolog, brief, &[]).map_err(NotStarted::Prolog)?;
+        // What the prolog used, or left running, is not the job's.
+        sys::start_afresh()?;
+    }
     let signals = watch::take_signals().map_err(io::Error::from)?;
-    let account = Account::resolve(&launch.user)?;
+    let account = Account::resolve(&brief.launch.user)?;
+    let mark_started = |brief: &Brief| {
+        let (keeper, clock_ms) = (std::process::id() as i32, sampler::clock_ms());
+        dir.mark_started(&Started {
+            keeper,
+            at: Timestamp::now(),
+            clock_ms,
+            traces: brief.traces.clone(),
+        })
+    };
+    mark_started(brief)?;
+    let (errands, hides_gpus) = traces::create(brief, &account)?;
+    let mut porter = None;
+    if brief.launch.layout.credential.is_some() {
+        let socket = link::bound_socket((brief.listen, 0).into(), link::SocketType::STREAM)?;
+        socket.listen(1024)?;
+        dir.mark_ready(porter.insert(TcpListener::from(socket)).local_addr()?.port())?;
+        await_other_nodes(dir, brief)?;
+        mark_started(brief)?;
+    }
+    let Brief { launch, traces, .. } = &*brief;
+    traces.dir.save_layout(launch)?;
     let mut handover = None;
-    if let Some(name) = &program.foreground {
-        let called = foreground::call(name, launch.user.uid, launch.attempt.job)
+    if let Some(Foreground::Handover(name)) = &launch.program.foreground {
+        let called = foreground::call(name, launch.user.uid, launch.attempt().job)
             .map_err(NotStarted::Foreground)?;
         (*line, handover) = (Some(called.0), Some(called.1));
     }
 
-    let (keeper, clock_ms) = (std::process::id() as i32, sampler::clock_ms());
-    dir.mark_started(&Started { keeper, at: Timestamp::now(), clock_ms, traces: traces.clone() })?;
-    if let Some(script) = &program.script {
-        let path = &traces.script;
-        let mut file = disk::create_new(path)?;
-        file.write_all(script).at(path)?;
-        file.set_permissions(Permissions::from_mode(0o500)).at(path)?;
-        fchown(&file, Some(launch.user.uid), None).at(path)?;
-    }
-    if let Some(cgroup) = &traces.cgroup {
-        cgroup.create(limits)?;
-    }
-
-    let (mut complaints, complain) = io::pipe()?;
-    let watch = Watch::new(limits, traces.cgroup.as_ref(), signals);
-    let first = sys::fork(move || start::become_job(brief, &account, handover, complain))?;
+    let ((mut complaints, complain), starter) =
+        (io::pipe()?, Starter { brief, account: &account, hides_gpus });
+    let watch = Watch::new(dir, &starter, Tasks::new(errands, launch.user.uid), signals);
+    // Where there is no script, the job lasts as long as its porter.
+    let first = match porter.map(|listener| starter.fork(Child::Porter(listener))).transpose()? {
+        Some(porter) if launch.share > 0 || launch.program.is_attached() => porter,
+        _ => starter.fork(Child::Script(handover, complain))?,
+    };
     let mut outcome = watch.until_end(first, line.as_ref());
 
     // The pipe closed at `exec`, or holds the reason why there was none.
@@ -117,23 +155,23 @@ fn keep(
     Ok(outcome)
 }
 
+/// Nothing of a job runs until every one of its nodes is ready, so that a launch can be undone.
+fn await_other_nodes(dir: &AttemptDir, brief: &mut Brief) -> Result<(), NotStarted> {
+    while brief.launch.layout.addresses.is_empty() {
+        let mut nudge = [Nudge::Stop as u8];
+        nix::unistd::read(io::stdin(), &mut nudge).map_err(io::Error::from)?;
+        if nudge == [Nudge::Stop as u8] {
+            return Err(NotStarted::Stopped);
+        }
+        brief.launch.layout.addresses = dir.steering().addresses;
+    }
+    Ok(())
+}
+
 fn signal_all(pids: impl IntoIterator<Item = i32>, signal: Signal) {
     for pid in pids {
         // It may have exited since it was listed.
         let _ = kill(Pid::from_raw(pid), signal);
-    }
-}
-
-fn remove_traces(traces: &Traces) {
-    let _ = fs::remove_file(&traces.script);
-    let Some(cgroup) = &traces.cgroup else { return };
-    // A killed process leaves the list a moment before it lets go of its cgroup.
-    let deadline = Instant::now() + Duration::from_secs(2);
-    while let Err(error) = cgroup.remove() {
-        if Instant::now() > deadline {
-            return tracing::warn!(%error, "cannot remove a job's cgroup");
-        }
-        thread::sleep(Duration::from_millis(10));
     }
 }
 
@@ -144,7 +182,7 @@ pub(crate) fn clean_up_after(dir: &AttemptDir) -> Outcome {
         let deadline = Instant::now() + KILL_DEADLINE;
         let survivors = || match &traces.cgroup {
             Some(cgroup) => cgroup.processes(),
-            None => tree::tagged(&format!("{TAG_VARIABLE}={}", traces.tag)),
+            None => tree::tagged(&format!("{}={}", variables::TAG, traces.tag)),
         };
         while let pids @ [_, ..] = &survivors()[..]
             && Instant::now() < deadline
@@ -152,7 +190,7 @@ pub(crate) fn clean_up_after(dir: &AttemptDir) -> Outcome {
             signal_all(pids.iter().copied(), Signal::SIGKILL);
             thread::sleep(Duration::from_millis(10));
         }
-        remove_traces(traces);
+        traces::remove(traces);
     }
     let reason = "the job's keeper was killed, or its node restarted";
     let outcome = Outcome::unmeasured(JobState::NodeFail, reason, Timestamp::now());

@@ -31,6 +31,10 @@ impl Peak {
         }
     }
 
+    pub(super) fn mapped_files(&self) -> u64 {
+        self.mapped_files
+    }
+
     /// `faulted` is the most anonymous memory that the job's page faults could have made, which is
     /// the only evidence where there is no charged peak.
     pub(super) fn bytes(&self, highest_mark: u64, faulted: Option<u64>) -> u64 {

@@ -7,8 +7,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::job::{JobState, Outcome, Resources, Usage};
+use anthill_protocol::job::{JobState, Outcome, Usage};
+use anthill_protocol::launch::Launch;
 use anthill_protocol::units::{format_duration, format_size};
+use anthill_protocol::{Revision, resources};
 use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{UsageWho, getrusage};
@@ -17,14 +19,20 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 
+use super::clock::RunClock;
 use super::peak::{self, Peak};
+use super::ranks::Ranks;
+use super::start::{Child, Starter};
+use super::tasks::Tasks;
 use super::{KILL_DEADLINE, signal_all};
-use crate::containment::{Cgroup, Meter, tree};
-use crate::sys;
+use crate::attempt_dir::{AttemptDir, Nudge};
+use crate::containment::{Cgroup, Meter, sparingly, tree};
+use crate::job_dir::Errand;
+use crate::{step, sys};
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
-/// Memory is checked every fiftieth of the job's age, within these bounds, so that short jobs are
+/// Memory is checked every fiftieth of the age of the job's newest task, within these bounds, so that short jobs are
 /// seen closely and long ones cost little.
 const CHECK_SHARE: u32 = 50;
 const FASTEST_CHECK: Duration = Duration::from_millis(20);
@@ -45,91 +53,160 @@ pub(super) fn take_signals() -> nix::Result<SignalFd> {
 }
 
 pub(super) struct Watch<'a> {
-    limits: &'a Resources,
+    dir: &'a AttemptDir,
+    starter: &'a Starter<'a>,
+    launch: &'a Launch,
     cgroup: Option<&'a Cgroup>,
     signals: SignalFd,
     keeper: i32,
+    /// The process with which the job ends, and its status once it has.
+    first: (Pid, Option<ExitStatus>),
+    tasks: Tasks,
+    ranks: Ranks,
     meter: Meter,
     peak: Peak,
     huge_page_faults: Option<u64>,
-    since: Instant,
+    clock: RunClock,
     started_at: Timestamp,
+    newest_at: Instant,
+    next_check: Instant,
+    /// `None` for a job on one CPU, until it starts a step.
+    next_scan: Option<Instant>,
+    steered: Revision,
+    warning: Option<(resources::Signal, u64)>,
     /// Why we are ending the job, and when asking turns into killing.
     ending: Option<(JobState, String, Instant)>,
+    /// What a step said of its failure, with its exit code.
+    blame: Option<(i32, String)>,
     interrupted: bool,
 }
 
 impl<'a> Watch<'a> {
     pub(super) fn new(
-        limits: &'a Resources,
-        cgroup: Option<&'a Cgroup>,
+        dir: &'a AttemptDir,
+        starter: &'a Starter,
+        tasks: Tasks,
         signals: SignalFd,
     ) -> Self {
-        let keeper = std::process::id() as i32;
+        let (keeper, now) = (std::process::id() as i32, Instant::now());
+        let (launch, cgroup) = (&starter.brief.launch, starter.brief.traces.cgroup.as_ref());
+        let wanted = &launch.resources;
         Self {
-            limits,
+            dir,
+            starter,
+            launch,
             cgroup,
             signals,
             keeper,
+            first: (Pid::this(), None),
+            tasks,
+            ranks: Ranks::default(),
             meter: Meter::new(keeper, cgroup.cloned()),
             peak: Peak::default(),
             huge_page_faults: peak::huge_page_faults(),
-            since: Instant::now(),
+            clock: RunClock::start(),
             started_at: Timestamp::now(),
+            newest_at: now,
+            next_check: now + FASTEST_CHECK,
+            next_scan: (wanted.cpus.is_none() || launch.own_share().cpus > 1).then_some(now),
+            steered: Revision::default(),
+            warning: wanted
+                .warning
+                .zip(wanted.time_seconds)
+                .map(|((signal, notice), limit)| (signal, limit.saturating_sub(notice))),
             ending: None,
+            blame: None,
             interrupted: false,
         }
     }
 
     /// The job ends when `first` does, and whatever it left running is killed.
     pub(super) fn until_end(mut self, first: Pid, mut line: Option<&UnixStream>) -> Outcome {
-        let time_limit = self.limits.time_seconds.map(Duration::from_secs);
-        let mut next_check = self.since + FASTEST_CHECK;
-        let mut status = None;
+        let time_limit = self.launch.resources.time_seconds;
+        self.first.0 = first;
+        self.steer();
         loop {
-            reap(first, &mut status);
-            let now = Instant::now();
-            if status.is_some() || now >= next_check {
-                self.check_memory();
-                next_check =
-                    now + ((now - self.since) / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
+            let has_children = self.reap();
+            let (now, has_ended) = (Instant::now(), self.first.1.is_some());
+            if has_ended || now >= self.next_check {
+                self.check();
+                self.next_check = now
+                    + ((now - self.newest_at) / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
+            }
+            let warn_at = self.clock.reaches(self.warning.map(|(_, seconds)| seconds));
+            if let Some((signal, _)) = self.warning.take_if(|_| warn_at.is_some_and(|at| now >= at))
+            {
+                self.deliver(signal);
             }
             let deadline = match &self.ending {
                 Some((.., kill_at)) => Some(*kill_at),
-                None => time_limit.and_then(|limit| self.since.checked_add(limit)),
+                None => self.clock.reaches(time_limit),
             };
             let due = deadline.is_some_and(|deadline| now >= deadline);
             // While the job is being asked to stop, its other processes get their grace too.
-            let lingering = self.ending.is_some() && reap(first, &mut status);
-            if (status.is_some() && !lingering) || (due && self.ending.is_some()) {
+            let lingering = self.ending.is_some() && has_children;
+            if (has_ended && !lingering) || (due && self.ending.is_some()) {
                 break;
             }
             if due {
-                let limit = format_duration(time_limit.unwrap_or_default().as_secs_f64());
+                let limit = format_duration(time_limit.unwrap_or_default() as f64);
                 self.end(JobState::Timeout, format!("reached its time limit of {limit}"), GRACE);
             }
-            self.listen(first, &mut line, deadline.map_or(next_check, |at| at.min(next_check)));
+            self.listen(
+                &mut line,
+                deadline.into_iter().chain(warn_at).fold(self.next_check, Instant::min),
+            );
         }
-        let all_dead = self.kill_all(first, &mut status);
-        self.outcome(status, all_dead)
+        let all_dead = self.kill_all();
+        self.outcome(all_dead)
+    }
+
+    /// Reaps the dead. Returns whether any child is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let reaped = match sys::reap() {
+                Ok(Some(reaped)) => reaped,
+                none => return none.is_ok(),
+            };
+            if reaped.pid == self.first.0 {
+                self.first.1.get_or_insert(reaped.status);
+            }
+            self.ranks.note_reaped(&reaped, self.peak.mapped_files());
+            if self.tasks.tell_end(&reaped) {
+                self.next_check = Instant::now();
+            }
+        }
     }
 
     /// Sleeps until `until`, or until something happens.
-    fn listen(&mut self, first: Pid, line: &mut Option<&UnixStream>, until: Instant) {
-        let control = io::stdin();
-        let sources =
-            [self.signals.as_fd(), control.as_fd()].into_iter().chain(line.map(AsFd::as_fd));
+    fn listen(&mut self, line: &mut Option<&UnixStream>, until: Instant) {
+        let (control, first) = (io::stdin(), self.first.0);
+        let own = [self.signals.as_fd(), control.as_fd()].into_iter().chain(line.map(AsFd::as_fd));
+        let (deaths, tasks) =
+            (own.clone().count(), own.clone().count() + self.ranks.deaths().count());
+        let sources = own.chain(self.ranks.deaths()).chain(self.tasks.descriptors());
         let mut polled: Vec<PollFd> =
             sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let wait = until.saturating_duration_since(Instant::now()) + Duration::from_micros(999);
         let _ = poll(&mut polled, PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX));
-        let mut stop = polled[1].any() == Some(true);
-        let called = polled.get(2).is_some_and(|line| line.any() == Some(true));
-        if stop {
-            let _ = nix::unistd::read(&control, &mut [0; 64]);
+        let [is_nudged, called, has_death, has_errand] =
+            [1..2, 2..deaths, deaths..tasks, tasks..polled.len()]
+                .map(|some| polled[some].iter().any(|one| one.any() == Some(true)));
+
+        let (mut stop, mut nudges) = (false, [Nudge::Steer as u8; 64]);
+        if is_nudged {
+            let _ = nix::unistd::read(&control, &mut nudges);
+            stop = nudges.contains(&(Nudge::Stop as u8));
+            self.steer();
         }
         while let Ok(Some(signal)) = self.signals.read_signal() {
             stop |= signal.ssi_signo != Signal::SIGCHLD as u32;
+        }
+        if has_death {
+            (self.next_check, self.next_scan) = (Instant::now(), Some(Instant::now()));
+        }
+        if has_errand {
+            self.run_errands();
         }
         if let Some(mut caller) = line.filter(|_| called) {
             let mut byte = [0];
@@ -149,23 +226,91 @@ impl<'a> Watch<'a> {
         }
     }
 
-    fn check_memory(&mut self) {
+    fn run_errands(&mut self) {
+        for (errand, descriptors, caller) in self.tasks.hear() {
+            match errand {
+                Errand::Spawn(_) if self.ending.is_some() => {}
+                Errand::Spawn(spawn) => {
+                    let Ok(pid) = self.starter.fork(Child::Task(spawn.clone(), descriptors)) else {
+                        continue;
+                    };
+                    spawn.rank.into_iter().for_each(|rank| self.ranks.adopt(pid.as_raw(), rank));
+                    self.tasks.add(pid, &spawn, caller);
+                    self.newest_at = Instant::now();
+                    self.next_check = self.next_check.min(self.newest_at + FASTEST_CHECK);
+                    self.next_scan.get_or_insert(self.newest_at);
+                }
+                Errand::Blame { exit_code, reason } => self.blame = Some((exit_code, reason)),
+                Errand::Abandon => self.end(
+                    JobState::Cancelled,
+                    "the command that it was attached to has gone".into(),
+                    GRACE,
+                ),
+            }
+        }
+    }
+
+    fn steer(&mut self) {
+        let steering = self.dir.steering();
+        if steering.is_suspended != self.clock.is_stopped() && self.ending.is_none() {
+            self.suspend(steering.is_suspended);
+        }
+        let news = steering.signals.iter().filter(|(revision, _)| *revision > self.steered);
+        news.for_each(|&(_, signal)| self.deliver(signal));
+        self.steered = self.steered.max(steering.revision);
+    }
+
+    fn suspend(&mut self, is_suspended: bool) {
+        self.clock.set_stopped(is_suspended);
+        if !self.cgroup.is_some_and(|cgroup| cgroup.try_freeze(is_suspended)) {
+            self.signal(if is_suspended { Signal::SIGSTOP } else { Signal::SIGCONT });
+        }
+    }
+
+    fn deliver(&self, signal: resources::Signal) {
+        let is_attached = self.launch.program.is_attached();
+        let to_script = !is_attached
+            && (signal.to_script
+                || self.launch.share == 0 && !step::any_step_runs(&self.starter.brief.traces.dir));
+        if !to_script {
+            self.tasks.signal(signal.number);
+        } else if self.launch.share == 0 && self.first.1.is_none() {
+            sys::signal(self.first.0, signal.number);
+        }
+    }
+
+    fn check(&mut self) {
+        if self.clock.is_stopped() {
+            // Without a freezer, a fork can outrun the signals.
+            self.suspend(true);
+        }
         // In this order, cache that grows in between lowers the estimate instead of raising it.
         let charged_peak = self.cgroup.and_then(Cgroup::charged_peak_bytes);
         let memory = self.meter.memory().unwrap_or_default();
         self.peak.observe(memory, charged_peak);
-        let limit = self.limits.memory_bytes;
+        let limit = self.launch.own_share().memory_bytes;
         let exceeded = match self.cgroup {
             Some(cgroup) => cgroup.had_oom_kill(),
             None => limit.is_some_and(|limit| memory.need() > limit),
         };
+        if self.next_scan.is_some_and(|at| exceeded || Instant::now() >= at) {
+            self.next_scan = Some(sparingly(|| self.ranks.scan(self.keeper)).1);
+        }
         if exceeded {
-            let reason = match limit {
-                Some(limit) => format!("killed at its memory limit of {}", format_size(limit)),
-                None => "killed because the node ran out of memory".into(),
+            let node = &self.launch.own_share().node;
+            let reason = match (self.ranks.victim(), limit.map(format_size)) {
+                (Some(rank), Some(limit)) => {
+                    format!("rank {rank} on {node} was killed at the job's memory limit of {limit}")
+                }
+                (Some(rank), None) => {
+                    format!("rank {rank} was killed because {node} ran out of memory")
+                }
+                (None, Some(limit)) => format!("killed at its memory limit of {limit}"),
+                (None, None) => "killed because the node ran out of memory".into(),
             };
             self.end(JobState::OutOfMemory, reason, Duration::ZERO);
         }
+        self.ranks.end_check();
     }
 
     /// The first reason stands, though a later one may shorten the grace.
@@ -176,6 +321,9 @@ impl<'a> Watch<'a> {
             return;
         }
         self.ending = Some((state, reason, kill_at));
+        if self.clock.is_stopped() {
+            self.suspend(false);
+        }
         if !grace.is_zero() {
             self.signal(Signal::SIGTERM);
             self.signal(Signal::SIGCONT);
@@ -187,9 +335,9 @@ impl<'a> Watch<'a> {
     }
 
     /// Returns whether every process died.
-    fn kill_all(&self, first: Pid, status: &mut Option<ExitStatus>) -> bool {
+    fn kill_all(&mut self) -> bool {
         let deadline = Instant::now() + KILL_DEADLINE;
-        while reap(first, status) {
+        while self.reap() {
             if Instant::now() > deadline {
                 return false;
             }
@@ -201,28 +349,38 @@ impl<'a> Watch<'a> {
         true
     }
 
-    fn outcome(self, status: Option<ExitStatus>, all_dead: bool) -> Outcome {
+    fn outcome(self, all_dead: bool) -> Outcome {
         let (usage, ended_at) = (self.usage(), Timestamp::now());
+        let status = self.first.1;
         let signal = status.and_then(|status| status.signal());
         let exit_code =
             status.and_then(|status| status.code()).or(signal.map(|signal| 128 + signal));
-        let (state, mut reason) = match (self.ending, signal) {
+        let blame = self.blame.filter(|(code, _)| Some(*code) == exit_code);
+        let (state, reason) = match (self.ending, signal) {
             (Some((state, reason, _)), _) => (state, Some(reason)),
             _ if exit_code == Some(0) => (JobState::Completed, None),
             _ if self.interrupted => (JobState::Cancelled, Some("interrupted".into())),
+            _ if self.launch.share > 0 => (JobState::Failed, Some("its porter was killed".into())),
             (None, Some(number)) => {
-                let name =
-                    Signal::try_from(number).map_or(format!("signal {number}"), |s| s.to_string());
-                (JobState::Failed, Some(format!("killed by {name}")))
+                (JobState::Failed, Some(format!("killed by {}", sys::signal_name(number))))
             }
-            (None, None) => (JobState::Failed, None),
+            (None, None) => (JobState::Failed, blame.map(|(_, reason)| reason)),
         };
-        if !all_dead {
-            reason = Some(
-                "some of its processes are stuck in the kernel and could not be killed".into(),
-            );
+        let job = self.launch.attempt().job;
+        let fault = (!all_dead).then(|| {
+            format!("processes of job {job} are stuck in the kernel, and could not be killed")
+        });
+        let (started_at, ranks) = (Some(self.started_at), self.ranks.totals());
+        Outcome {
+            state,
+            exit_code,
+            reason: reason.or(fault.clone()),
+            started_at,
+            ended_at,
+            usage,
+            ranks,
+            fault,
         }
-        Outcome { state, exit_code, reason, started_at: Some(self.started_at), ended_at, usage }
     }
 
     /// Exact, now that every process has been reaped.
@@ -243,18 +401,6 @@ impl<'a> Watch<'a> {
             memory_peak_bytes: Some(self.peak.bytes(highest_mark, faulted)),
             read_bytes: io.map(|[read, _]| read),
             written_bytes: io.map(|[_, written]| written),
-        }
-    }
-}
-
-/// Reaps the dead, noting the status of `first`. Returns whether any child is left.
-fn reap(first: Pid, status: &mut Option<ExitStatus>) -> bool {
-    loop {
-        match sys::reap() {
-            Ok(Some((pid, exit))) if pid == first && status.is_none() => *status = Some(exit),
-            Ok(Some(_)) => {}
-            Ok(None) => return true,
-            Err(_) => return false,
         }
     }
 }

@@ -89,7 +89,7 @@ impl Authority {
             time::OffsetDateTime::from_unix_timestamp(validity.end).map_err(tls_error)?;
         params.distinguished_name.push(DnType::CommonName, identity.machine.as_str());
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        if identity.role == Role::Collector {
+        if matches!(identity.role, Role::Collector | Role::Job) {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
         let (own, pair) = issuer(&self.cluster, &self.key)?;

@@ -25,10 +25,14 @@ pub(super) fn any_collector(cluster: &Name) -> String {
     format!("collector.{cluster}.anthill")
 }
 
+pub(super) fn own_name(Identity { cluster, role, machine, .. }: &Identity) -> String {
+    format!("{machine}.{role}.{cluster}.anthill")
+}
+
 pub(super) fn names(identity: &Identity, validity: &Range<i64>) -> Vec<String> {
-    let Identity { cluster, role, machine, enrolment: Revision { epoch, index } } = identity;
+    let Identity { cluster, role, enrolment: Revision { epoch, index }, .. } = identity;
     let mut names = vec![
-        format!("{machine}.{role}.{cluster}.anthill"),
+        own_name(identity),
         format!("{epoch}.{index}.{}.{}.anthill", validity.start, validity.end),
     ];
     names.extend((*role == Role::Collector).then(|| any_collector(cluster)));

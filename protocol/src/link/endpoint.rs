@@ -53,10 +53,7 @@ fn transport() -> TransportConfig {
     transport
 }
 
-fn server(credentials: &Credentials) -> Result<Option<ServerConfig>, LinkError> {
-    if credentials.identity.role != Role::Collector {
-        return Ok(None);
-    }
+pub(super) fn tls_server(credentials: &Credentials) -> Result<rustls::ServerConfig, LinkError> {
     let verifier = WebPkiClientVerifier::builder_with_provider(credentials.roots()?, provider());
     let mut tls = rustls::ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(TLS_1_3)
@@ -67,7 +64,14 @@ fn server(credentials: &Credentials) -> Result<Option<ServerConfig>, LinkError> 
     tls.alpn_protocols = vec![ALPN.into()];
     // A resumed session would outlast its certificate.
     tls.send_tls13_tickets = 0;
-    let tls = QuicServerConfig::try_from(tls).map_err(tls_error)?;
+    Ok(tls)
+}
+
+fn server(credentials: &Credentials) -> Result<Option<ServerConfig>, LinkError> {
+    if credentials.identity.role != Role::Collector {
+        return Ok(None);
+    }
+    let tls = QuicServerConfig::try_from(tls_server(credentials)?).map_err(tls_error)?;
     let mut server = ServerConfig::with_crypto(Arc::new(tls));
     // An agent that acknowledges at once need not wake again to do it, and waking is most of its cost.
     let mut at_once = quinn::AckFrequencyConfig::default();
@@ -78,7 +82,7 @@ fn server(credentials: &Credentials) -> Result<Option<ServerConfig>, LinkError> 
     Ok(Some(server))
 }
 
-fn client(credentials: &Credentials) -> Result<ClientConfig, LinkError> {
+pub(super) fn tls_client(credentials: &Credentials) -> Result<rustls::ClientConfig, LinkError> {
     let mut tls = rustls::ClientConfig::builder_with_provider(provider())
         .with_protocol_versions(TLS_1_3)
         .map_err(tls_error)?
@@ -86,8 +90,12 @@ fn client(credentials: &Credentials) -> Result<ClientConfig, LinkError> {
         .with_client_auth_cert(credentials.chain(), credentials.private_key())
         .map_err(tls_error)?;
     tls.alpn_protocols = vec![ALPN.into()];
-    let mut client =
-        ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(tls_error)?));
+    Ok(tls)
+}
+
+fn client(credentials: &Credentials) -> Result<ClientConfig, LinkError> {
+    let tls = QuicClientConfig::try_from(tls_client(credentials)?).map_err(tls_error)?;
+    let mut client = ClientConfig::new(Arc::new(tls));
     let mut transport = transport();
     transport.keep_alive_interval(Some(Duration::from_millis((IDLE_TIMEOUT_MS / 3).into())));
     client.transport_config(transport.into());

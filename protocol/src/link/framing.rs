@@ -27,7 +27,8 @@ pub async fn send_compact(
 async fn write(stream: &mut (impl AsyncWrite + Unpin), body: Vec<u8>) -> Result<(), LinkError> {
     let too_large = LinkError::TooLarge { size: body.len(), limit: u32::MAX as usize };
     let length = u32::try_from(body.len()).map_err(|_| too_large)?;
-    Ok(stream.write_all(&[&length.to_be_bytes()[..], &body].concat()).await?)
+    stream.write_all(&[&length.to_be_bytes()[..], &body].concat()).await?;
+    Ok(stream.flush().await?)
 }
 
 /// Reads one message of at most `limit` bytes. Dropping this in mid-message spoils the stream.

@@ -1,4 +1,4 @@
-//! QUIC with mutual TLS under the cluster's own authority. There is no other kind of link.
+//! Mutual TLS under the cluster's own authority: QUIC between daemons, and TCP for a job's `steps`.
 //!
 //! The role in a caller's certificate says what it may speak: a node's [`crate::message`]s, a
 //! collector's calls to its peers, or a guest's one [`Application`].
@@ -8,6 +8,7 @@ mod credentials;
 mod endpoint;
 mod framing;
 mod joining;
+mod steps;
 
 use std::net::SocketAddr;
 
@@ -21,6 +22,7 @@ pub use endpoint::{Endpoint, bound_socket};
 pub use framing::{receive, send, send_compact};
 pub use joining::{Application, BadTicket, Ticket, Welcome};
 pub use socket2::Type as SocketType;
+pub use steps::StepLink;
 
 use crate::Address;
 use crate::codec::DecodeError;

@@ -1,0 +1,137 @@
+//! What each rank of a job uses on this node.
+//!
+//! A rank is a task that the keeper started, or a process to which `mpirun` gave a rank in its
+//! environment, with all that descends from it. The first kind's CPU time is exact when it is
+//! reaped. The second's is as of the last scan.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+
+use anthill_protocol::job::RankUsage;
+use procfs::process::Stat;
+
+use crate::containment::tree;
+use crate::sys::{self, Reaped};
+
+const VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"];
+const MAX_RANKS: usize = 4096;
+
+/// The topmost process of a rank.
+struct Root {
+    usage: RankUsage,
+    /// Unknown for our own task until it is first seen. It keeps its pid until we reap it.
+    started: Option<u64>,
+    is_task: bool,
+    /// Readable once it has died, which is how the victim is told from those that `mpirun` kills next.
+    death: Option<OwnedFd>,
+}
+
+#[derive(Default)]
+pub(super) struct Ranks {
+    roots: HashMap<i32, Root>,
+    /// Processes that were found to have no rank. A new name means a new environment.
+    unranked: HashSet<(i32, u64, String)>,
+    ended: BTreeMap<u32, RankUsage>,
+    /// Those that have died since the last check, each with whether SIGKILL did it.
+    just_ended: Vec<(bool, RankUsage)>,
+}
+
+impl Ranks {
+    pub(super) fn adopt(&mut self, pid: i32, rank: u32) {
+        let usage = RankUsage { rank, ..RankUsage::default() };
+        self.roots.insert(pid, Root { usage, started: None, is_task: true, death: None });
+    }
+
+    pub(super) fn deaths(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.roots.values().filter_map(|root| root.death.as_ref().map(AsFd::as_fd))
+    }
+
+    fn retire(&mut self, usage: RankUsage, was_killed: bool) {
+        self.just_ended.push((was_killed, usage));
+        if self.ended.len() < MAX_RANKS || self.ended.contains_key(&usage.rank) {
+            let all = self
+                .ended
+                .entry(usage.rank)
+                .or_insert(RankUsage { rank: usage.rank, ..RankUsage::default() });
+            all.cpu_seconds += usage.cpu_seconds;
+            all.memory_peak_bytes = all.memory_peak_bytes.max(usage.memory_peak_bytes);
+        }
+    }
+
+    /// `mapped_files` is what the job has been seen to map, which a high-water mark includes.
+    pub(super) fn note_reaped(&mut self, reaped: &Reaped, mapped_files: u64) {
+        let Some(Root { mut usage, .. }) = self.roots.remove(&reaped.pid.as_raw()) else { return };
+        usage.cpu_seconds = usage.cpu_seconds.max(reaped.cpu_seconds);
+        usage.memory_peak_bytes =
+            usage.memory_peak_bytes.max(reaped.mark_bytes.saturating_sub(mapped_files));
+        self.retire(usage, reaped.status.signal() == Some(9) || reaped.status.code() == Some(137));
+    }
+
+    pub(super) fn scan(&mut self, keeper: i32) {
+        let (mut root_of, mut members) =
+            (HashMap::<i32, i32>::new(), HashMap::<i32, Vec<Stat>>::new());
+        let known = std::mem::take(&mut self.unranked);
+        for process in tree::descendants(keeper) {
+            let (pid, key) = (process.pid, (process.pid, process.starttime, process.comm.clone()));
+            let is_root = self
+                .roots
+                .get_mut(&pid)
+                .is_some_and(|root| *root.started.get_or_insert(key.1) == key.1);
+            let root = match root_of.get(&process.ppid) {
+                _ if is_root => pid,
+                Some(&root) => root,
+                // A root whose pid has been reused is retired below, and its heir found next time.
+                None if self.roots.contains_key(&pid) || process.state == 'Z' => continue,
+                None => {
+                    let rank =
+                        (!known.contains(&key)).then(|| tree::variable(pid, &VARIABLES)).flatten();
+                    let Some(rank) = rank.filter(|_| self.roots.len() < MAX_RANKS) else {
+                        self.unranked.insert(key);
+                        continue;
+                    };
+                    let (usage, death) =
+                        (RankUsage { rank, ..RankUsage::default() }, sys::pidfd(pid));
+                    self.roots
+                        .insert(pid, Root { usage, started: Some(key.1), is_task: false, death });
+                    pid
+                }
+            };
+            root_of.insert(pid, root);
+            members.entry(root).or_default().push(process);
+        }
+        let gone = self.roots.extract_if(|pid, Root { usage, is_task, .. }| {
+            let processes = members.get(pid).map_or(&[][..], Vec::as_slice);
+            usage.cpu_seconds = usage.cpu_seconds.max(tree::cpu_usec_of(processes) as f64 / 1e6);
+            usage.memory_peak_bytes = usage.memory_peak_bytes.max(tree::memory(processes).need());
+            // A process lets go of its memory before it becomes a zombie.
+            !*is_task
+                && processes.first().is_none_or(|root| root.vsize == 0 && root.num_threads == 1)
+        });
+        for (pid, root) in gone.collect::<Vec<_>>() {
+            let dying = members.get(&pid).and_then(|processes| processes.first());
+            self.unranked.extend(dying.map(|root| (pid, root.starttime, root.comm.clone())));
+            self.retire(root.usage, false);
+        }
+    }
+
+    /// The rank that was most likely killed for memory, or if none has died, the largest.
+    pub(super) fn victim(&self) -> Option<u32> {
+        let ended =
+            self.just_ended.iter().map(|(was_killed, usage)| (1 + u8::from(*was_killed), usage));
+        let all = ended.chain(self.roots.values().map(|root| (0, &root.usage)));
+        all.max_by_key(|(evidence, usage)| (*evidence, usage.memory_peak_bytes))
+            .map(|(_, usage)| usage.rank)
+    }
+
+    pub(super) fn end_check(&mut self) {
+        self.just_ended.clear();
+    }
+
+    pub(super) fn totals(mut self) -> Vec<RankUsage> {
+        std::mem::take(&mut self.roots)
+            .into_values()
+            .for_each(|root| self.retire(root.usage, false));
+        self.ended.into_values().collect()
+    }
+}

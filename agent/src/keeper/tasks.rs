@@ -1,0 +1,104 @@
+//! The keeper's socket, on which the job's own processes have it start the tasks of steps.
+
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::ExitStatusExt;
+
+use anthill_protocol::codec;
+use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Pid;
+
+use crate::job_dir::{Errand, MAX_ERRAND_BYTES, Spawn};
+use crate::sys::{self, Reaped};
+
+const MAX_CALLERS: usize = 4096;
+
+struct Task {
+    pid: Pid,
+    is_helper: bool,
+    /// Until whoever asked for the task hangs up.
+    caller: Option<UnixStream>,
+}
+
+pub(super) struct Tasks {
+    listener: UnixListener,
+    uid: u32,
+    /// They have yet to say what they want.
+    callers: Vec<UnixStream>,
+    running: Vec<Task>,
+}
+
+impl Tasks {
+    pub(super) fn new(listener: UnixListener, uid: u32) -> Self {
+        Self { listener, uid, callers: Vec::new(), running: Vec::new() }
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let streams =
+            self.running.iter().filter_map(|task| task.caller.as_ref()).chain(&self.callers);
+        streams.map(AsFd::as_fd).chain([self.listener.as_fd()])
+    }
+
+    /// Passes on signals, and returns the errands that have come.
+    pub(super) fn hear(&mut self) -> Vec<(Errand, Vec<OwnedFd>, UnixStream)> {
+        for (caller, _) in std::iter::from_fn(|| self.listener.accept().ok()).take(MAX_CALLERS) {
+            let is_the_user = getsockopt(&caller, sockopt::PeerCredentials)
+                .is_ok_and(|peer| peer.uid() == self.uid);
+            let has_room = self.callers.len() + self.running.len() < MAX_CALLERS;
+            if is_the_user && has_room && caller.set_nonblocking(true).is_ok() {
+                self.callers.push(caller);
+            }
+        }
+        for task in &mut self.running {
+            let mut signals = [0; 16];
+            match task.caller.as_mut().map(|caller| caller.read(&mut signals)) {
+                Some(Ok(count @ 1..)) => {
+                    signals[..count].iter().for_each(|&n| sys::signal_group(task.pid, n.into()))
+                }
+                Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
+                Some(_) => {
+                    task.caller = None;
+                    sys::signal_group(task.pid, nix::libc::SIGKILL);
+                }
+                None => {}
+            }
+        }
+        let mut errands = Vec::new();
+        for caller in std::mem::take(&mut self.callers) {
+            let mut bytes = vec![0; MAX_ERRAND_BYTES];
+            match sys::receive_descriptors(&caller, &mut bytes) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => self.callers.push(caller),
+                Ok((length, descriptors)) => {
+                    errands.extend(
+                        codec::decode(&bytes[..length])
+                            .ok()
+                            .map(|errand| (errand, descriptors, caller)),
+                    );
+                }
+                Err(_) => {}
+            }
+        }
+        errands
+    }
+
+    pub(super) fn add(&mut self, pid: Pid, spawn: &Spawn, caller: UnixStream) {
+        self.running.push(Task { pid, is_helper: spawn.is_helper, caller: Some(caller) });
+    }
+
+    /// Returns whether it was a task.
+    pub(super) fn tell_end(&mut self, Reaped { pid, status, .. }: &Reaped) -> bool {
+        let Some(task) = self.running.extract_if(.., |task| task.pid == *pid).next() else {
+            return false;
+        };
+        let _ = task.caller.map(|mut caller| caller.write_all(&status.into_raw().to_be_bytes()));
+        true
+    }
+
+    pub(super) fn signal(&self, number: i32) {
+        self.running
+            .iter()
+            .filter(|task| !task.is_helper)
+            .for_each(|task| sys::signal(task.pid, number));
+    }
+}

@@ -1,0 +1,63 @@
+//! Makes and removes what an attempt has on the node: its cgroup and its two folders.
+
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anthill_protocol::disk::{self, At};
+
+use super::account::Account;
+use crate::attempt_dir::{Brief, Traces};
+
+/// Returns the keeper's socket, and whether the node's other GPUs are denied to the job.
+pub(super) fn create(brief: &Brief, account: &Account) -> disk::Result<(UnixListener, bool)> {
+    let Brief { launch, grant, binary, traces: Traces { cgroup, dir, temporary, .. }, .. } = brief;
+    let listener = dir.create(launch, binary)?;
+    DirBuilder::new().mode(0o700).create(temporary).at(temporary)?;
+    if let Account::Other { uid, gid, .. } = account {
+        lchown(temporary, Some(uid.as_raw()), Some(gid.as_raw())).at(temporary)?;
+    }
+    let Some(cgroup) = cgroup else { return Ok((listener, false)) };
+    let share = launch.own_share();
+    cgroup.create(
+        share.memory_bytes,
+        launch.resources.cpus.and(Some(share.cpus)).filter(|&cpus| cpus > 0),
+        &grant.cpus,
+    )?;
+    Ok((listener, cgroup.deny(grant.others_gpus.iter().map(|gpu| gpu.device.as_path()))?))
+}
+
+/// `rm` copes with any depth, where `remove_dir_all` would run out of stack on what a job built.
+fn remove_temporary(dir: &Path) {
+    let run = |words: &[&str]| {
+        let mut command = Command::new(words[0]);
+        command.args(&words[1..]).arg(dir).stdin(Stdio::null()).stderr(Stdio::null());
+        command.status().is_ok_and(|status| status.success())
+    };
+    let remove = || run(&["/bin/rm", "-rf"]);
+    let is_gone = fs::remove_dir(dir).is_ok() || dir.symlink_metadata().is_err() || remove();
+    // Root needs no permission, and must not change any through the job's links.
+    if !(is_gone
+        || !nix::unistd::geteuid().is_root() && run(&["/bin/chmod", "-R", "u+rwx"]) && remove())
+    {
+        tracing::warn!(dir = %dir.display(), "cannot remove a job's temporary folder");
+    }
+}
+
+pub(super) fn remove(Traces { cgroup, dir, temporary, .. }: &Traces) {
+    let _ = fs::remove_dir_all(&dir.0);
+    remove_temporary(temporary);
+    let Some(cgroup) = cgroup else { return };
+    // A killed process leaves the list a moment before it lets go of its cgroup.
+    let deadline = Instant::now() + Duration::from_secs(2);
+    while let Err(error) = cgroup.remove() {
+        if Instant::now() > deadline {
+            return tracing::warn!(%error, "cannot remove a job's cgroup");
+        }
+        thread::sleep(Duration::from_millis(10));
+    }
+}

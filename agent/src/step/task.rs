@@ -1,0 +1,245 @@
+//! One task, as its porter has it: started by the keeper, with its input and output in our hands.
+
+use std::fs::File;
+use std::io::{self, Seek, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_protocol::codec;
+use bytes::Bytes;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use tokio::io::unix::AsyncFd;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Interest};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::{mpsc, watch};
+use tokio::time::sleep;
+
+use super::pmi;
+use super::wire::{Start, Up};
+use crate::job_dir::{Errand, JobDir};
+use crate::{foreground, sys};
+
+const CHUNK_BYTES: usize = 1 << 16;
+/// How long the start of a line waits for its end.
+const LINE_PATIENCE: Duration = Duration::from_millis(200);
+/// A daemon may keep a task's output open. Once the task has ended, that is read only until it
+/// pauses, or for so many chunks.
+const LAST_OUTPUT_PAUSE: Duration = Duration::from_millis(100);
+const LAST_OUTPUT_CHUNKS: u32 = 512;
+
+/// Our end of a pipe or a terminal.
+#[derive(Clone)]
+pub(super) struct Channel(Arc<AsyncFd<OwnedFd>>);
+
+impl Channel {
+    fn new(descriptor: impl Into<OwnedFd>) -> io::Result<Self> {
+        let descriptor = descriptor.into();
+        fcntl(&descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        Ok(Self(sys::register(descriptor)?.into()))
+    }
+
+    /// A terminal's end is an error, where a pipe's is nothing to read.
+    async fn read(&self, buffer: &mut [u8]) -> usize {
+        self.0
+            .async_io(Interest::READABLE, |fd| Ok(nix::unistd::read(fd, buffer)?))
+            .await
+            .unwrap_or(0)
+    }
+
+    pub(super) async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            bytes = &bytes[self
+                .0
+                .async_io(Interest::WRITABLE, |fd| Ok(nix::unistd::write(fd, bytes)?))
+                .await?..];
+        }
+        Ok(())
+    }
+
+    pub(super) fn descriptor(&self) -> &OwnedFd {
+        self.0.get_ref()
+    }
+}
+
+/// What the porter keeps of a task.
+pub(super) struct Handle {
+    pub(super) keeper: OwnedWriteHalf,
+    pub(super) input: Option<Channel>,
+    pub(super) pmi: Option<OwnedWriteHalf>,
+}
+
+pub(super) struct Task {
+    number: usize,
+    keeper: OwnedReadHalf,
+    outputs: [Option<Channel>; 2],
+    pmi: Option<OwnedReadHalf>,
+    by_lines: bool,
+    label: Option<String>,
+}
+
+fn asynchronous(
+    stream: std::os::unix::net::UnixStream,
+) -> io::Result<(OwnedReadHalf, OwnedWriteHalf)> {
+    stream.set_nonblocking(true)?;
+    Ok(UnixStream::from_std(stream)?.into_split())
+}
+
+impl Task {
+    pub(super) fn start(dir: &JobDir, start: &Start, number: usize) -> io::Result<(Self, Handle)> {
+        let (spawn, mut program) = (&start.tasks[number], start.program.clone());
+        if let Some(rank) = spawn.rank {
+            let own =
+                [("ANTHILL_RANK", rank), ("PMI_RANK", rank), ("ANTHILL_LOCAL_RANK", number as u32)];
+            program
+                .environment
+                .extend(own.map(|(name, value)| (name.into(), value.to_string().into())));
+        }
+        let mut file = File::from(memfd_create(c"program", MFdFlags::MFD_CLOEXEC)?);
+        file.write_all(&codec::encode(&program)).and_then(|()| file.rewind())?;
+
+        let mut theirs: Vec<OwnedFd> = vec![file.into()];
+        let (mut input, mut outputs) = (None, [None, None]);
+        if let Some(size) = start.terminal {
+            let terminal = nix::pty::openpty(None, None)?;
+            sys::resize(&terminal.master, size);
+            theirs.extend([
+                terminal.slave.try_clone()?,
+                terminal.slave.try_clone()?,
+                terminal.slave,
+            ]);
+            input = Some(Channel::new(terminal.master)?);
+            outputs[0] = input.clone();
+        } else {
+            let (reader, writer) = io::pipe()?;
+            theirs.push(reader.into());
+            input = input
+                .or((start.has_input && number == 0).then(|| Channel::new(writer)).transpose()?);
+            for output in &mut outputs {
+                let (reader, writer) = io::pipe()?;
+                theirs.push(writer.into());
+                *output = Some(Channel::new(reader)?);
+            }
+        }
+        let mut pmi = None;
+        if spawn.rank.is_some() {
+            let (ours, its) = std::os::unix::net::UnixStream::pair()?;
+            theirs.push(its.into());
+            pmi = Some(asynchronous(ours)?);
+        }
+        let keeper = dir.call_keeper()?;
+        let descriptors: Vec<_> = theirs.iter().map(AsFd::as_fd).collect();
+        foreground::send_descriptors(
+            &keeper,
+            &codec::encode(&Errand::Spawn(spawn.clone())),
+            &descriptors,
+        )?;
+        let ((from_keeper, keeper), (from_pmi, pmi)) = (asynchronous(keeper)?, pmi.unzip());
+        let label = spawn.rank.filter(|_| start.labels).map(|rank| format!("{rank}: "));
+        let task = Self {
+            number,
+            keeper: from_keeper,
+            outputs,
+            pmi: from_pmi,
+            by_lines: start.by_lines,
+            label,
+        };
+        Ok((task, Handle { keeper, input, pmi }))
+    }
+
+    /// Passes on all that the task says, and then its end.
+    pub(super) async fn attend(self, up: mpsc::Sender<Up>) {
+        let Self { number: task, mut keeper, outputs: [output, errors], pmi, by_lines, label } =
+            self;
+        let ended = watch::Sender::new(false);
+        let pump = |source, is_error| {
+            Pump { source, is_error, by_lines, label: label.as_deref(), up: &up }
+                .run(ended.subscribe())
+        };
+        let end = async {
+            // A keeper hangs up on a task only when it kills the job, or cannot fork.
+            let status = keeper.read_i32().await.unwrap_or(nix::libc::SIGKILL);
+            ended.send_replace(true);
+            status
+        };
+        let requests = async {
+            let (Some(pmi), mut has_ended) = (pmi, ended.subscribe()) else { return };
+            let mut pmi = BufReader::new(pmi);
+            loop {
+                let (mut line, mut limited) =
+                    (String::new(), (&mut pmi).take(pmi::MAX_LINE_BYTES as u64));
+                tokio::select! {
+                    biased;
+                    read = limited.read_line(&mut line) => {
+                        if !matches!(read, Ok(1..)) || up.send(Up::Pmi { task, line }).await.is_err() {
+                            return;
+                        }
+                    }
+                    () = pause_after_end(&mut has_ended) => return,
+                }
+            }
+        };
+        let (status, ..) = tokio::join!(end, pump(output, false), pump(errors, true), requests);
+        let _ = up.send(Up::Exit { task, status }).await;
+    }
+}
+
+async fn pause_after_end(has_ended: &mut watch::Receiver<bool>) {
+    let _ = has_ended.wait_for(|has_ended| *has_ended).await.map(drop);
+    sleep(LAST_OUTPUT_PAUSE).await;
+}
+
+struct Pump<'a> {
+    source: Option<Channel>,
+    is_error: bool,
+    by_lines: bool,
+    label: Option<&'a str>,
+    up: &'a mpsc::Sender<Up>,
+}
+
+impl Pump<'_> {
+    async fn run(self, mut has_ended: watch::Receiver<bool>) {
+        let Some(source) = &self.source else { return };
+        let (mut buffer, mut held) = (vec![0; 4096], Vec::new());
+        let (mut chunks_left, mut is_at_line_start) = (LAST_OUTPUT_CHUNKS, true);
+        loop {
+            let length = tokio::select! {
+                biased;
+                length = source.read(&mut buffer) => Some(length),
+                () = pause_after_end(&mut has_ended) => Some(0),
+                () = sleep(LINE_PATIENCE), if !held.is_empty() => None,
+            };
+            held.extend(&buffer[..length.unwrap_or(0)]);
+            // A node may have hundreds of tasks that say little, in a job with a memory limit.
+            if length == Some(buffer.len()) {
+                buffer.resize(CHUNK_BYTES, 0);
+            }
+            chunks_left -= u32::from(*has_ended.borrow());
+            let is_last = length == Some(0) || chunks_left == 0;
+            let ready = match held.iter().rposition(|&byte| byte == b'\n') {
+                _ if !self.by_lines || is_last || length.is_none() => held.len(),
+                None if held.len() >= CHUNK_BYTES => held.len(),
+                end => end.map_or(0, |end| end + 1),
+            };
+            let mut bytes = Vec::new();
+            for line in held.drain(..ready).as_slice().split_inclusive(|&byte| byte == b'\n') {
+                bytes
+                    .extend(self.label.filter(|_| is_at_line_start).unwrap_or_default().as_bytes());
+                bytes.extend(line);
+                is_at_line_start = line.ends_with(b"\n");
+            }
+            let output = (ready > 0)
+                .then(|| Up::Output { is_error: self.is_error, bytes: Bytes::from(bytes) });
+            if let Some(output) = output
+                && self.up.send(output).await.is_err()
+            {
+                return;
+            }
+            if is_last {
+                return;
+            }
+        }
+    }
+}

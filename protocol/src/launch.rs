@@ -1,0 +1,76 @@
+//! What a node is told of an attempt, and what it tells back.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use crate::job::{Outcome, Program, Share};
+use crate::resources::{Resources, Signal};
+use crate::{Address, AttemptId, Revision, User};
+
+/// All that a node needs to run its share of one attempt.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub user: User,
+    pub name: String,
+    pub resources: Arc<Resources>,
+    pub program: Arc<Program>,
+    pub layout: Layout,
+    /// Which of the layout's shares is this node's.
+    pub share: usize,
+    /// Places in the node's own list of the CPUs that it offers.
+    pub cpu_slots: Vec<Range<u32>>,
+    /// Places in its list of GPUs.
+    pub gpu_slots: Vec<u32>,
+}
+
+impl Launch {
+    pub fn attempt(&self) -> AttemptId {
+        self.layout.attempt
+    }
+
+    pub fn own_share(&self) -> &Share {
+        &self.layout.shares[self.share]
+    }
+}
+
+/// Where an attempt runs, which is all that a step needs to know.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    pub attempt: AttemptId,
+    pub cpus_per_task: u32,
+    pub shares: Vec<Share>,
+    /// Of each share's porter, once all are ready.
+    pub addresses: Vec<Address>,
+    /// Opens those porters and nothing else. An attempt without one has no porters.
+    pub credential: Option<Bytes>,
+}
+
+/// What may change while an attempt runs. The whole is sent each time, so it is safe to repeat.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Steering {
+    /// The decision that last changed it.
+    pub revision: Revision,
+    /// An attempt with porters begins when it has these.
+    pub addresses: Vec<Address>,
+    pub is_suspended: bool,
+    /// The latest few, each with its decision, so that none is delivered twice.
+    pub signals: Vec<(Revision, Signal)>,
+}
+
+/// How far a node has got with an attempt.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Progress {
+    Launched,
+    /// Its prolog has run, and its porter has this TCP port.
+    Ready(u16),
+    Ended(Outcome),
+}
+
+impl Progress {
+    pub fn has_ended(&self) -> bool {
+        matches!(self, Self::Ended(_))
+    }
+}

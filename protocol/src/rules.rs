@@ -1,0 +1,178 @@
+//! The queue's rules: its policy, partitions, accounts and limits. Admins change them at any time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Name;
+
+/// The partition and the account that a new cluster has.
+pub const DEFAULT: &str = "default";
+/// The user whose limits hold where a user has none of their own.
+pub const EVERYONE: &str = "*";
+const DAY: u64 = 24 * 3600;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    pub policy: QueuePolicy,
+    pub partitions: BTreeMap<String, Partition>,
+    pub accounts: BTreeMap<String, Account>,
+    /// Only those that differ from the rest need be here.
+    pub users: BTreeMap<String, Allowance>,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        let partition = Partition { is_default: true, ..Partition::default() };
+        Self {
+            policy: QueuePolicy::default(),
+            partitions: [(DEFAULT.into(), partition)].into(),
+            accounts: [(DEFAULT.into(), Account::default())].into(),
+            users: BTreeMap::new(),
+        }
+    }
+}
+
+impl Rules {
+    pub fn allowance_of(&self, user: &str) -> Allowance {
+        let [own, all] =
+            [user, EVERYONE].map(|name| self.users.get(name).copied().unwrap_or_default());
+        Allowance {
+            shares: own.shares.or(all.shares),
+            max_jobs: own.max_jobs.or(all.max_jobs),
+            max_cpus: own.max_cpus.or(all.max_cpus),
+            max_gpus: own.max_gpus.or(all.max_gpus),
+            max_queued: own.max_queued.or(all.max_queued),
+        }
+    }
+}
+
+/// A change to the rules. `None` removes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Ruling {
+    Policy(QueuePolicy),
+    Partition(String, Option<Partition>),
+    Account(String, Option<Account>),
+    User(String, Option<Allowance>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Algorithm {
+    /// In order of arrival.
+    Fcfs,
+    /// The same, with backfill.
+    Easy,
+    /// By priority, with backfill.
+    Default,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct QueuePolicy {
+    pub algorithm: Algorithm,
+    /// How many doublings of priority a job loses by being twice as large.
+    pub size_weight: f64,
+    /// And by its owner having used twice as much.
+    pub fair_share_weight: f64,
+    /// Waiting for this long doubles a job's priority.
+    pub ageing_seconds: u64,
+    /// After waiting for this long, it goes first.
+    pub overdue_seconds: u64,
+    pub half_life_seconds: u64,
+}
+
+impl Default for QueuePolicy {
+    fn default() -> Self {
+        Self {
+            algorithm: Algorithm::Default,
+            size_weight: 1.0,
+            fair_share_weight: 1.0,
+            ageing_seconds: DAY,
+            overdue_seconds: 2 * DAY,
+            half_life_seconds: 7 * DAY,
+        }
+    }
+}
+
+/// What becomes of a partition's job when one from a higher tier needs its room.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Preemption {
+    #[default]
+    Off,
+    Suspend,
+    Requeue,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Partition {
+    pub is_default: bool,
+    /// Empty means all.
+    pub nodes: BTreeSet<Name>,
+    /// A higher tier's jobs go first.
+    pub tier: i32,
+    pub preemption: Preemption,
+    pub default_time_seconds: Option<u64>,
+    pub default_memory_per_cpu_bytes: Option<u64>,
+    pub max_time_seconds: Option<u64>,
+    pub max_nodes: Option<u32>,
+    pub max_cpus: Option<u32>,
+    /// With both empty, it is open to all.
+    pub users: BTreeSet<String>,
+    pub accounts: BTreeSet<String>,
+}
+
+impl Partition {
+    pub fn has(&self, node: &Name) -> bool {
+        self.nodes.is_empty() || self.nodes.contains(node)
+    }
+
+    pub fn admits(&self, user: &str, account: &str) -> bool {
+        self.users.is_empty() && self.accounts.is_empty()
+            || self.users.contains(user)
+            || self.accounts.contains(account)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Account {
+    /// Empty means anyone.
+    pub users: BTreeSet<String>,
+    pub allowance: Allowance,
+}
+
+/// What a user or an account is entitled to, and may hold at once.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allowance {
+    /// One, unless it is set.
+    pub shares: Option<u32>,
+    pub max_jobs: Option<u32>,
+    pub max_cpus: Option<u32>,
+    pub max_gpus: Option<u32>,
+    /// Running and waiting together.
+    pub max_queued: Option<u32>,
+}
+
+/// What a user or an account holds now.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Held {
+    pub jobs: u32,
+    pub cpus: u64,
+    pub gpus: u64,
+    pub queued: u32,
+}
+
+/// With the CPU time that they have held, decayed by the half-life.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Standing {
+    pub held: Held,
+    pub decayed_cpu_seconds: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RulesView {
+    pub rules: Rules,
+    pub accounts: BTreeMap<String, Standing>,
+    /// Only admins see others than themselves.
+    pub users: BTreeMap<String, Standing>,
+}

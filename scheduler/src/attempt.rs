@@ -1,0 +1,384 @@
+//! An attempt's life on its nodes, from its start until the last of them has told its end.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use anthill_protocol::job::{JobState, Outcome, Share, Usage};
+use anthill_protocol::launch::Steering;
+use anthill_protocol::request::Closure;
+use anthill_protocol::resources::Signal;
+use anthill_protocol::rules::Preemption;
+use anthill_protocol::{Address, AttemptId, JobId, Name};
+
+use crate::change::Change;
+use crate::ledger::{self, limit_in_the_way};
+use crate::need::Need;
+use crate::state::{NEVER, Run, Stop};
+use crate::{Effect, Holding, Job, Plan, Start};
+
+/// After so many, the job is held, in case it is what breaks the nodes.
+const MAX_FAILED_LAUNCHES: u32 = 3;
+const REMEMBERED_SIGNALS: usize = 16;
+
+/// Whether a later node's end explains an earlier one's. A step fails when its ranks are killed
+/// elsewhere, and word of that can come first.
+fn explains(later: JobState, earlier: JobState) -> bool {
+    use JobState::{Completed, Failed, NodeFail, OutOfMemory, Timeout};
+    matches!((later, earlier), (OutOfMemory, Completed | Failed) | (NodeFail | Timeout, Failed))
+}
+
+impl Change<'_> {
+    pub(crate) fn on_plan(&mut self, Plan { starts, resumes, preemptions }: Plan) {
+        for start in starts {
+            if self.may_start(&start).is_some() {
+                self.occupy(self.state.jobs[&start.job].record.attempt + 1, start);
+            }
+        }
+        resumes.into_iter().for_each(|attempt| self.resume(attempt));
+        preemptions.into_iter().for_each(|(attempt, by)| self.preempt(attempt, by));
+    }
+
+    /// The plan may have been made before the books or the rules last changed.
+    fn may_start(&self, Start { job: id, cpus_per_task, tasks }: &Start) -> Option<()> {
+        let Job { record, .. } =
+            self.state.jobs.get(id).filter(|job| job.queued_at_ms.is_some())?;
+        let (wanted, mut cpus) = (&record.resources, 0);
+        let partition = self.state.rules.partitions.get(&wanted.partition)?;
+        let need = Need::of(wanted).with_cpus(*cpus_per_task);
+        for (name, tasks) in tasks {
+            let node = self.state.nodes.get(name).filter(|node| node.closure.is_none())?;
+            let offered = node.inventory.offered_cpus;
+            (need.fit(node.free(), offered) >= *tasks && partition.has(name)).then_some(())?;
+            node.may_run(name, record).then_some(())?;
+            cpus += need.amount(*tasks, offered).cpus as u64;
+        }
+        let gpus = u64::from(need.gpus) * tasks.len() as u64;
+        let entitlements = self.state.entitlements(&record.user.name, &wanted.account);
+        let is_over =
+            entitlements.iter().any(|(held, of)| limit_in_the_way(held, of, cpus, gpus).is_some());
+        let array = self.state.jobs.get(&id.submission())?.record.array.unwrap_or_default();
+        (!is_over && array.throttle.is_none_or(|most| array.running < most)).then_some(())
+    }
+
+    pub(crate) fn occupy(&mut self, attempt: u32, Start { job: id, cpus_per_task, tasks }: Start) {
+        let need = Need::of(&self.state.jobs[&id].record.resources).with_cpus(cpus_per_task);
+        let (at, mut shares, mut containment) = (self.stamp.at, Vec::new(), None);
+        for (name, tasks) in tasks {
+            let Some(node) = self.state.nodes.get_mut(&name) else { continue };
+            let amount = need.amount(tasks, node.inventory.offered_cpus);
+            let holding = Holding {
+                share: shares.len(),
+                amount,
+                cpu_slots: node.pick_cpus(amount.cpus as u32),
+                gpu_slots: node.pick_gpus(need.gpus),
+                is_suspended: false,
+                until_ms: NEVER,
+                in_doubt: false,
+            };
+            node.holdings.insert(id, holding);
+            containment.get_or_insert(node.inventory.containment);
+            let memory_bytes = Some(amount.memory_bytes as u64).filter(|&bytes| bytes > 0);
+            shares.push(Share {
+                node: name,
+                tasks,
+                cpus: amount.cpus as u32,
+                memory_bytes,
+                outcome: None,
+            });
+        }
+        let is_attached = self.state.program(id).is_some_and(|program| program.is_attached());
+        let porters = if is_attached || shares.len() > 1 { shares.len() } else { 0 };
+        let run = Run {
+            nodes_left: shares.len(),
+            addresses: vec![None; porters],
+            steering: Steering::default(),
+            suspended_at: None,
+            stop: None,
+            verdict: None,
+        };
+        self.revise(id, |job| {
+            (job.run, job.queued_at_ms, job.is_held, job.in_doubt) =
+                (Some(run.into()), None, false, false);
+            let record = &mut job.record;
+            (record.state, record.attempt, record.reason) = (JobState::Running, attempt, None);
+            (record.shares, record.cpus_per_task) = (shares, cpus_per_task);
+            (record.started_at, record.containment) = (Some(at), containment);
+        });
+        let job = &self.state.jobs[&id];
+        let (cpus, gpus, until_ms) = (job.held_cpus(), job.held_gpus(), job.ends_at_ms());
+        self.state.ledger.change(job.payer, |held| ledger::take(held, cpus, gpus));
+        self.charge(id, 1);
+        self.on_nodes(id, |holding| holding.until_ms = until_ms);
+        self.count_running(id, 1);
+    }
+
+    fn count_running(&mut self, id: JobId, change: i32) {
+        let at = self.stamp.at;
+        if id.index().is_some() {
+            self.revise(id.submission(), |Job { record, .. }| {
+                record
+                    .array
+                    .iter_mut()
+                    .for_each(|n| n.running = n.running.saturating_add_signed(change));
+                (record.state, record.started_at) =
+                    (JobState::Running, record.started_at.or(Some(at)));
+            });
+        }
+    }
+
+    /// Starts or, with -1, stops counting the job's CPUs toward its owner's use.
+    fn charge(&mut self, id: JobId, sign: i64) {
+        let (job, half_life) = (&self.state.jobs[&id], self.state.rules.policy.half_life_seconds);
+        self.state.ledger.charge(
+            job.payer,
+            sign * job.held_cpus() as i64,
+            self.stamp.at,
+            half_life,
+        );
+    }
+
+    /// Changes what the job holds on each node, and has them all told.
+    pub(crate) fn on_nodes(&mut self, id: JobId, change: impl Fn(&mut Holding)) {
+        for Share { node: name, .. } in &self.state.jobs[&id].record.shares {
+            if let Some(holding) =
+                self.state.nodes.get_mut(name).and_then(|n| n.holdings.get_mut(&id))
+            {
+                change(holding);
+                self.effects.push(Effect::Dispatch(name.clone()));
+            }
+        }
+    }
+
+    fn run(&mut self, id: JobId) -> Option<&mut Run> {
+        self.state.jobs.get_mut(&id)?.run.as_deref_mut()
+    }
+
+    fn steer(&mut self, id: JobId, change: impl FnOnce(&mut Steering)) {
+        let revision = self.stamp.revision;
+        if let Some(Run { steering, .. }) = self.run(id) {
+            change(steering);
+            steering.revision = revision;
+            self.on_nodes(id, |_| {});
+        }
+    }
+
+    pub(crate) fn signal(&mut self, id: JobId, signal: Signal) {
+        let revision = self.stamp.revision;
+        self.steer(id, |Steering { signals, .. }| {
+            signals.push((revision, signal));
+            signals.drain(..signals.len().saturating_sub(REMEMBERED_SIGNALS));
+        });
+    }
+
+    pub(crate) fn on_ready(&mut self, node: &Name, attempt: AttemptId, address: Address) {
+        if self.held_by(node, attempt).is_none_or(|job| !job.is_preparing() || job.is_stopping()) {
+            return;
+        }
+        let (id, share) = (attempt.job, self.state.nodes[node].holdings[&attempt.job].share);
+        let Some(run) = self.run(id) else { return };
+        run.addresses[share] = Some(address);
+        if run.addresses.iter().all(Option::is_some) {
+            let mut addresses: Vec<Address> = run.addresses.drain(..).flatten().collect();
+            // An agent that shares its collector's machine is seen on loopback, where the others
+            // cannot reach it.
+            let is_loopback =
+                |one: &Address| one.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+            let nodes = self.state.jobs[&id]
+                .record
+                .shares
+                .iter()
+                .map(|one| &self.state.nodes[&one.node].inventory);
+            let boots: BTreeSet<&String> = nodes.clone().map(|node| &node.boot).collect();
+            for (address, node) in addresses
+                .iter_mut()
+                .zip(nodes)
+                .filter(|(one, _)| boots.len() > 1 && is_loopback(one))
+            {
+                let name =
+                    node.hardware.host.as_ref().and_then(|name| name.parse::<Address>().ok());
+                address.host = name.map_or(address.host.clone(), |name| name.host);
+            }
+            self.steer(id, |steering| steering.addresses = addresses);
+        }
+    }
+
+    /// Its resources stay held until each node says that its processes are gone. The first reason
+    /// stands, except against a cancellation.
+    pub(crate) fn stop(&mut self, id: JobId, why: Stop) {
+        let Some(Run { stop, .. }) = self.run(id) else { return };
+        let is_first = stop.is_none();
+        if is_first
+            || matches!(why, Stop::Cancel { .. })
+                && !matches!(stop, Some(Stop::Ended | Stop::Cancel { .. }))
+        {
+            *stop = Some(why);
+        }
+        if is_first {
+            self.on_nodes(id, |holding| holding.until_ms = 0);
+        }
+    }
+
+    /// The job, if this attempt of it is in that state and is not being stopped.
+    fn steady(&self, attempt: AttemptId, state: JobState) -> Option<&Job> {
+        self.state.jobs.get(&attempt.job).filter(|job| {
+            job.record.attempt_id() == attempt && job.record.state == state && !job.is_stopping()
+        })
+    }
+
+    fn preempt(&mut self, attempt: AttemptId, by: JobId) {
+        let (id, at) = (attempt.job, self.stamp.at);
+        let Some(job) = self.steady(attempt, JobState::Running) else { return };
+        let partition = self.state.rules.partitions.get(&job.record.resources.partition);
+        match partition.map(|partition| partition.preemption).unwrap_or_default() {
+            Preemption::Off => {}
+            Preemption::Requeue => self.stop(id, Stop::Preempt { by }),
+            Preemption::Suspend => {
+                self.charge(id, -1);
+                self.on_nodes(id, |holding| {
+                    (holding.is_suspended, holding.until_ms) = (true, NEVER)
+                });
+                self.steer(id, |steering| steering.is_suspended = true);
+                self.revise(id, |Job { record, run, .. }| {
+                    run.iter_mut().for_each(|run| run.suspended_at = Some(at));
+                    record.state = JobState::Suspended;
+                    record.reason = Some("suspended for a job of a higher tier".into());
+                });
+            }
+        }
+    }
+
+    fn resume(&mut self, attempt: AttemptId) {
+        let id = attempt.job;
+        let has_its_cpus = |share: &Share| {
+            let node = &self.state.nodes[&share.node];
+            node.returned_cpus(&node.holdings[&id]) == share.cpus.into()
+        };
+        let job = self.steady(attempt, JobState::Suspended);
+        if job.is_some_and(|job| job.record.shares.iter().all(has_its_cpus)) {
+            self.end_suspension(id);
+            let until_ms = self.state.jobs[&id].ends_at_ms();
+            self.on_nodes(id, |holding| {
+                (holding.is_suspended, holding.until_ms) = (false, until_ms)
+            });
+            self.steer(id, |steering| steering.is_suspended = false);
+        }
+    }
+
+    fn end_suspension(&mut self, id: JobId) {
+        let Some(since) = self.run(id).and_then(|run| run.suspended_at.take()) else { return };
+        let lasted_ms = (self.stamp.at.as_millisecond() - since.as_millisecond()).max(0);
+        self.charge(id, 1);
+        self.revise(id, |Job { record, .. }| {
+            (record.state, record.reason) = (JobState::Running, None);
+            record.suspended_ms += lasted_ms;
+        });
+    }
+
+    /// The first end on any node stops the attempt on the rest.
+    pub(crate) fn end_share(&mut self, id: JobId, name: &Name, outcome: Outcome) {
+        let Some(node) = self.state.nodes.get_mut(name) else { return };
+        let Some(Holding { share, .. }) = node.holdings.remove(&id) else { return };
+        self.effects.push(Effect::Dispatch(name.clone()));
+        if let Some(reason) = outcome.fault.clone() {
+            node.closure.get_or_insert(Closure { is_down: false, reason });
+        }
+        let job = &self.state.jobs[&id];
+        let could_have_run =
+            outcome.started_at.is_some() || self.state.has_porters(job) && !job.is_preparing();
+        self.stop(
+            id,
+            match &outcome.fault {
+                Some(fault) if !could_have_run => Stop::Retry(format!("on {name}, {fault}")),
+                _ => Stop::Ended,
+            },
+        );
+        let Some(Job { record, run: Some(run), .. }) = self.state.jobs.get_mut(&id) else { return };
+        let earlier = run.verdict.and_then(|share| record.shares[share].outcome.as_ref());
+        if earlier.is_none_or(|earlier| explains(outcome.state, earlier.state)) {
+            run.verdict = Some(share);
+        }
+        record.shares[share].outcome = Some(outcome.into());
+        run.nodes_left -= 1;
+        if run.nodes_left == 0 {
+            self.conclude(id);
+        }
+    }
+
+    fn conclude(&mut self, id: JobId) {
+        self.end_suspension(id);
+        self.charge(id, -1);
+        self.count_running(id, -1);
+        let may_rerun = self.may_rerun(id);
+        let Some(job) = self.state.jobs.get_mut(&id) else { return };
+        let (cpus, gpus) = (job.held_cpus(), job.held_gpus());
+        self.state.ledger.change(job.payer, |held| {
+            (held.jobs, held.cpus, held.gpus) = (held.jobs - 1, held.cpus - cpus, held.gpus - gpus)
+        });
+        let Some(run) = job.run.take() else { return };
+        let Some(mut outcome) = sum_up(&job.record.shares, run.verdict.unwrap_or(0)) else {
+            return;
+        };
+        let ended_by_itself = outcome.state == JobState::Completed
+            || job.record.shares.len() == 1
+                && !matches!(outcome.state, JobState::Cancelled | JobState::NodeFail);
+        match run.stop {
+            Some(Stop::Requeue) => return self.requeue(id),
+            Some(Stop::Retry(why)) => {
+                job.failed_launches += 1;
+                let is_suspect = job.failed_launches >= MAX_FAILED_LAUNCHES;
+                self.requeue(id);
+                if is_suspect {
+                    self.hold(
+                        id,
+                        &format!("held after {MAX_FAILED_LAUNCHES} failed launches; {why}"),
+                    );
+                }
+                return;
+            }
+            _ if ended_by_itself => {}
+            Some(Stop::Preempt { .. }) if may_rerun => return self.requeue(id),
+            Some(Stop::Preempt { by }) => {
+                (outcome.state, outcome.reason) =
+                    (JobState::Preempted, Some(format!("preempted by job {by}")));
+            }
+            Some(Stop::Cancel { by }) => {
+                (outcome.state, outcome.reason) =
+                    (JobState::Cancelled, Some(format!("cancelled by {by}")));
+            }
+            Some(Stop::Ended) | None => {}
+        }
+        self.finish(id, outcome);
+    }
+
+    fn requeue(&mut self, id: JobId) {
+        self.revise(id, |Job { record, .. }| {
+            (record.state, record.shares, record.suspended_ms) = (JobState::Pending, Vec::new(), 0);
+            (record.started_at, record.containment) = (None, None);
+            record.cpus_per_task = record.resources.counted_cpus();
+        });
+        self.enqueue(id);
+    }
+}
+
+/// The attempt's outcome: one share's cause, the script's exit code, and the usage of all.
+fn sum_up(shares: &[Share], verdict: usize) -> Option<Outcome> {
+    let ends = shares.iter().filter_map(|share| share.outcome.as_deref());
+    let (cause, first) = (shares[verdict].outcome.as_deref()?, shares[0].outcome.as_deref()?);
+    let is_killed = cause.state == JobState::OutOfMemory && verdict > 0;
+    Some(Outcome {
+        state: cause.state,
+        exit_code: if is_killed { cause.exit_code } else { first.exit_code },
+        reason: match (&cause.reason, verdict) {
+            (Some(reason), 1..) if !reason.contains(shares[verdict].node.as_str()) => {
+                Some(format!("{reason} (on {})", shares[verdict].node))
+            }
+            (reason, _) => reason.clone(),
+        },
+        // Both by one clock.
+        started_at: first.started_at,
+        ended_at: first.ended_at,
+        usage: ends.map(|end| end.usage).fold(Usage::default(), Usage::plus),
+        ranks: Vec::new(),
+        fault: None,
+    })
+}

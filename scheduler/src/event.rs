@@ -1,0 +1,105 @@
+//! What is committed, and what comes of it.
+
+use std::collections::BTreeSet;
+
+use anthill_protocol::job::{JobSpec, JobState, Outcome};
+use anthill_protocol::node::Inventory;
+use anthill_protocol::request::{Action, Closure, Refusal};
+use anthill_protocol::rules::Ruling;
+use anthill_protocol::{Address, AttemptId, JobId, Name, RandomId, Revision, User};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// The nodes that belong to the cluster. Any others are forgotten.
+    Enrolled(BTreeSet<Name>),
+    Joined {
+        node: Name,
+        inventory: Box<Inventory>,
+        is_workstation: bool,
+    },
+    /// Without a closure, the node takes jobs again.
+    Close(Name, Option<Closure>),
+    Rule(Ruling),
+    Submit(Box<Submission>),
+    Act {
+        request: RandomId,
+        jobs: Vec<JobId>,
+        action: Action,
+        by: User,
+    },
+    Plan(Plan),
+    /// The node could begin, and its porter is at this address.
+    Ready {
+        node: Name,
+        attempt: AttemptId,
+        address: Address,
+    },
+    /// What nodes have told of the ends of their shares.
+    Ended(Vec<(Name, AttemptId, Outcome)>),
+    /// These nodes have been silent for the node timeout.
+    Silent(Vec<(Name, AttemptId)>),
+    /// These finished jobs are safe in history, and can leave the state.
+    Archived(Vec<JobId>),
+    /// Later decisions have been lost. History knows of jobs up to `highest_job`, and that these ended.
+    Recovered {
+        highest_job: JobId,
+        finished: Vec<(JobId, JobState)>,
+    },
+    /// What a node holds, which settles the doubts that a recovery left.
+    Found {
+        node: Name,
+        held: Vec<AttemptId>,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Submission {
+    pub request: RandomId,
+    pub user: User,
+    pub spec: JobSpec,
+    /// Those of its dependencies that were known to have ended other than by completing.
+    pub failed: BTreeSet<JobId>,
+}
+
+/// What one pass over the queue decided.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plan {
+    pub starts: Vec<Start>,
+    pub resumes: Vec<AttemptId>,
+    /// Each victim, with the job that needs its room.
+    pub preemptions: Vec<(AttemptId, JobId)>,
+}
+
+impl Plan {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Start {
+    pub job: JobId,
+    pub cpus_per_task: u32,
+    /// How many tasks go on each node.
+    pub tasks: Vec<(Name, u32)>,
+}
+
+/// Where an event stands in the log, and when the leader proposed it.
+#[derive(Debug, Clone, Copy)]
+pub struct Stamp {
+    pub revision: Revision,
+    pub at: Timestamp,
+}
+
+/// The job that a submission created.
+pub type Reply = Result<Option<JobId>, Refusal>;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Effect {
+    /// The job's record has changed.
+    Publish(JobId),
+    /// What the node should be running has changed.
+    Dispatch(Name),
+}

@@ -1,0 +1,134 @@
+//! What each user and account holds, and has used.
+
+use std::collections::BTreeMap;
+use std::f64::consts::LN_2;
+
+use anthill_protocol::rules::{Allowance, Held, RulesView, Standing};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::Scheduler;
+
+pub(crate) type PayerId = usize;
+
+/// CPU time held, decaying by a half-life. It is exact between changes, so it needs no ticks.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Decaying {
+    cpu_seconds: f64,
+    at_ms: i64,
+    cpus: i64,
+}
+
+impl Decaying {
+    pub(crate) fn at(&self, now_ms: i64, half_life_seconds: u64) -> f64 {
+        let half_life = half_life_seconds as f64;
+        let left = (-((now_ms - self.at_ms).max(0) as f64) / 1000.0 / half_life).exp2();
+        self.cpu_seconds * left + self.cpus as f64 * half_life / LN_2 * (1.0 - left)
+    }
+}
+
+/// One user within one account.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Payer {
+    pub(crate) user: String,
+    pub(crate) account: String,
+    pub(crate) used: Decaying,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Books {
+    pub(crate) held: Held,
+    pub(crate) used: Decaying,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ledger {
+    pub(crate) payers: Vec<Payer>,
+    pub(crate) users: BTreeMap<String, Books>,
+    pub(crate) accounts: BTreeMap<String, Books>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Limit {
+    pub(crate) noun: &'static str,
+    pub(crate) most: u32,
+}
+
+/// The limit that one more job, with so many CPUs and GPUs, would pass.
+pub(crate) fn limit_in_the_way(held: &Held, of: &Allowance, cpus: u64, gpus: u64) -> Option<Limit> {
+    let limits = [
+        ("running job", u64::from(held.jobs), 1, of.max_jobs),
+        ("CPU", held.cpus, cpus, of.max_cpus),
+        ("GPU", held.gpus, gpus, of.max_gpus),
+    ];
+    limits.into_iter().find_map(|(noun, held, more, most)| {
+        Some(Limit { noun, most: most.filter(|&most| more > 0 && held + more > most.into())? })
+    })
+}
+
+pub(crate) fn take(held: &mut Held, cpus: u64, gpus: u64) {
+    *held = Held { jobs: held.jobs + 1, cpus: held.cpus + cpus, gpus: held.gpus + gpus, ..*held };
+}
+
+impl Ledger {
+    pub(crate) fn payer(&mut self, user: &str, account: &str) -> PayerId {
+        let known = self.payers.iter().position(|one| one.user == user && one.account == account);
+        known.unwrap_or_else(|| {
+            self.users.entry(user.into()).or_default();
+            self.accounts.entry(account.into()).or_default();
+            let used = Decaying::default();
+            self.payers.push(Payer { user: user.into(), account: account.into(), used });
+            self.payers.len() - 1
+        })
+    }
+
+    fn books(&mut self, payer: PayerId) -> impl Iterator<Item = &mut Books> {
+        let Payer { user, account, .. } = &self.payers[payer];
+        self.users.get_mut(user).into_iter().chain(self.accounts.get_mut(account))
+    }
+
+    /// Changes what the user holds, and what the account does.
+    pub(crate) fn change(&mut self, payer: PayerId, change: impl Fn(&mut Held)) {
+        self.books(payer).for_each(|books| change(&mut books.held));
+    }
+
+    /// From now on, the payer is charged for so many more CPUs, or fewer.
+    pub(crate) fn charge(&mut self, payer: PayerId, cpus: i64, now: Timestamp, half_life: u64) {
+        let at_ms = now.as_millisecond();
+        let charge = |used: &mut Decaying| {
+            *used =
+                Decaying { cpu_seconds: used.at(at_ms, half_life), at_ms, cpus: used.cpus + cpus }
+        };
+        charge(&mut self.payers[payer].used);
+        self.books(payer).for_each(|books| charge(&mut books.used));
+    }
+
+    pub(crate) fn queued(&self) -> usize {
+        self.accounts.values().map(|books| books.held.queued as usize).sum()
+    }
+}
+
+impl Scheduler {
+    pub fn rules_view(&self, now: Timestamp) -> RulesView {
+        let half_life = self.rules.policy.half_life_seconds;
+        let standings = |all: &BTreeMap<String, Books>| {
+            let standing = |Books { held, used }: &Books| Standing {
+                held: *held,
+                decayed_cpu_seconds: used.at(now.as_millisecond(), half_life).round(),
+            };
+            all.iter().map(|(name, books)| (name.clone(), standing(books))).collect()
+        };
+        let (accounts, users) = (standings(&self.ledger.accounts), standings(&self.ledger.users));
+        RulesView { rules: self.rules.clone(), accounts, users }
+    }
+
+    /// What the user holds and may hold, and then the account.
+    pub(crate) fn entitlements(&self, user: &str, account: &str) -> [(Held, Allowance); 2] {
+        let held = |books: Option<&Books>| books.map(|books| books.held).unwrap_or_default();
+        let of_account = self.rules.accounts.get(account).map(|account| account.allowance);
+        [
+            (held(self.ledger.users.get(user)), self.rules.allowance_of(user)),
+            (held(self.ledger.accounts.get(account)), of_account.unwrap_or_default()),
+        ]
+    }
+}

@@ -1,0 +1,161 @@
+//! One node's books: which job holds which of its CPUs and GPUs.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::node::Inventory;
+use anthill_protocol::request::Closure;
+use anthill_protocol::resources::Resources;
+use anthill_protocol::{JobId, Name, User};
+use serde::{Deserialize, Serialize};
+
+use crate::need::{Amount, signed};
+
+/// What monitoring knows of a node that is reporting now. Silent nodes have none.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct LiveNode {
+    /// So many of its CPUs are busy with work that is not ours.
+    pub withheld_cpus: u32,
+    /// `None` where the figure is unknown, or must not hold jobs back.
+    pub memory_available_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Holding {
+    /// Which of the job's shares this is.
+    pub(crate) share: usize,
+    pub(crate) amount: Amount,
+    pub(crate) cpu_slots: Vec<Range<u32>>,
+    pub(crate) gpu_slots: Vec<u32>,
+    /// A suspended job lends out its CPUs, and keeps its memory and GPUs.
+    pub(crate) is_suspended: bool,
+    /// The latest at which it will be given back.
+    pub(crate) until_ms: i64,
+    /// Since a recovery, it may have run without our knowing, so it must not be launched.
+    pub(crate) in_doubt: bool,
+}
+
+impl Holding {
+    pub(crate) fn in_use(&self) -> Amount {
+        Amount { cpus: if self.is_suspended { 0 } else { self.amount.cpus }, ..self.amount }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub inventory: Inventory,
+    pub is_workstation: bool,
+    pub closure: Option<Closure>,
+    pub holdings: BTreeMap<JobId, Holding>,
+}
+
+fn length(slots: &[Range<u32>]) -> u32 {
+    slots.iter().map(|range| range.end - range.start).sum()
+}
+
+/// The parts of `within` that none of `taken` covers. That is sorted by its starts.
+fn gaps(within: Range<u32>, taken: &[Range<u32>]) -> Vec<Range<u32>> {
+    let (mut gaps, mut next) = (Vec::new(), within.start);
+    for range in taken.iter().chain([&(within.end..within.end)]) {
+        gaps.extend(Some(next..range.start.min(within.end)).filter(|gap| !gap.is_empty()));
+        next = next.max(range.end);
+    }
+    gaps
+}
+
+impl Node {
+    /// Whoever owns a workstation may be root there, so a job must name it, and not be root's.
+    pub(crate) fn is_allowed(&self, name: &Name, user: &User, wanted: &Resources) -> bool {
+        let is_open = match self.is_workstation {
+            true => wanted.on.contains(name) && user.uid != 0,
+            false if user.uid == 0 && !self.inventory.allows_root_jobs => false,
+            false => wanted.on.is_empty() || wanted.on.contains(name),
+        };
+        is_open && wanted.features.is_subset(&self.inventory.features)
+    }
+
+    pub(crate) fn may_run(&self, name: &Name, job: &JobRecord) -> bool {
+        self.is_allowed(name, &job.user, &job.resources)
+    }
+
+    pub(crate) fn offered(&self) -> Amount {
+        let Inventory { offered_cpus, offered_memory_bytes, gpus, .. } = self.inventory;
+        Amount {
+            cpus: offered_cpus.into(),
+            memory_bytes: signed(offered_memory_bytes),
+            gpus: gpus.into(),
+        }
+    }
+
+    pub fn allocated(&self) -> Amount {
+        let mut sum = Amount::default();
+        self.holdings.values().for_each(|holding| sum += holding.in_use());
+        sum
+    }
+
+    pub(crate) fn free(&self) -> Amount {
+        self.offered() - self.allocated()
+    }
+
+    /// What is free by the books, and also in fact.
+    pub fn usable(&self, live: &LiveNode) -> Amount {
+        let free = self.free();
+        let available = live.memory_available_bytes.map_or(free.memory_bytes, signed);
+        let cpus = free.cpus - i64::from(live.withheld_cpus);
+        free.min(Amount { cpus, memory_bytes: available, ..free })
+    }
+
+    fn slots_of(&self, counts: impl Fn(&Holding) -> bool) -> Vec<Range<u32>> {
+        let holdings = self.holdings.values().filter(|holding| counts(holding));
+        let mut slots: Vec<_> = holdings.flat_map(|holding| holding.cpu_slots.clone()).collect();
+        slots.sort_unstable_by_key(|range| range.start);
+        slots
+    }
+
+    /// How many of a suspended job's CPUs no running job has.
+    pub(crate) fn returned_cpus(&self, holding: &Holding) -> i64 {
+        let taken = self.slots_of(|other| !other.is_suspended);
+        holding.cpu_slots.iter().map(|range| i64::from(length(&gaps(range.clone(), &taken)))).sum()
+    }
+
+    /// Keeps to the fullest NUMA domain that will do, or else to as few as it can. The CPUs of
+    /// suspended jobs go last.
+    pub(crate) fn pick_cpus(&self, mut count: u32) -> Vec<Range<u32>> {
+        let Inventory { numa_cpus, offered_cpus, .. } = &self.inventory;
+        let sizes = if numa_cpus.is_empty() { &[*offered_cpus][..] } else { numa_cpus };
+        let mut picked = Vec::new();
+        for takes_lent in [false, true] {
+            let mut taken = self.slots_of(|holding| !(takes_lent && holding.is_suspended));
+            taken.extend(picked.iter().cloned());
+            taken.sort_by_key(|range| range.start);
+            let mut end = 0_u32;
+            let domains = sizes.iter().map(|size| {
+                let start = end;
+                end = end.saturating_add(*size);
+                gaps(start..end, &taken)
+            });
+            let mut domains: Vec<_> = domains.collect();
+            while count > 0 && !domains.is_empty() {
+                let misfit = |n: &usize| {
+                    let size = length(&domains[*n]);
+                    (size < count, size.abs_diff(count))
+                };
+                for gap in domains.remove((0..domains.len()).min_by_key(misfit).unwrap_or(0)) {
+                    let size = count.min(gap.end - gap.start);
+                    picked.extend((size > 0).then_some(gap.start..gap.start + size));
+                    count -= size;
+                }
+            }
+            if count == 0 {
+                break;
+            }
+        }
+        picked
+    }
+
+    pub(crate) fn pick_gpus(&self, count: u32) -> Vec<u32> {
+        let is_free = |gpu: &u32| self.holdings.values().all(|held| !held.gpu_slots.contains(gpu));
+        (0..self.inventory.gpus).filter(is_free).take(count as usize).collect()
+    }
+}

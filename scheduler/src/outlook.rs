@@ -1,0 +1,158 @@
+//! Why each job waits, and when it should start. This follows live state, so it is never committed.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anthill_protocol::job::JobState;
+use anthill_protocol::resources::Dependency;
+use anthill_protocol::units::format_count;
+use anthill_protocol::{JobId, Name};
+use jiff::Timestamp;
+
+use crate::ledger::Limit;
+use crate::need::{Amount, Need};
+use crate::plan::{Pass, shape};
+use crate::priority::Turn;
+use crate::rooms::{Future, Release, Room, Rooms};
+use crate::state::{NEVER, after};
+use crate::{LiveNode, Scheduler};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum WaitReason {
+    #[error("waiting for a node: too few that could run it are up")]
+    NoLiveNode,
+    #[error("waiting for free CPUs")]
+    Cpus,
+    #[error("waiting for free memory")]
+    Memory,
+    #[error("waiting for free GPUs")]
+    Gpus,
+    #[error("waiting for a node that other programs are not loading; see `anthill nodes`")]
+    ForeignLoad,
+    #[error("waiting for memory that other programs on the node are using")]
+    ForeignMemory,
+    #[error("waiting behind job {0}")]
+    Behind(JobId),
+    #[error("waiting behind jobs of higher priority")]
+    Priority,
+    #[error("waiting for preempted jobs to make room")]
+    Preempting,
+    #[error("waiting for {0}")]
+    Dependency(Dependency),
+    #[error("waiting for its turn, since its array runs {0} at a time")]
+    Throttle(u32),
+    #[error("waiting at its user's limit of {}", format_count(.0.most, .0.noun))]
+    UserLimit(Limit),
+    #[error("waiting at its account's limit of {}", format_count(.0.most, .0.noun))]
+    AccountLimit(Limit),
+    #[error("waiting for nodes that keep it within its partition's limit of {0} CPUs")]
+    PartitionLimit(u32),
+}
+
+#[derive(Debug, Default)]
+pub struct Outlook {
+    pub reasons: HashMap<JobId, WaitReason>,
+    /// If every job runs to its time limit and none overtakes another.
+    pub starts: HashMap<JobId, Timestamp>,
+}
+
+impl Scheduler {
+    pub fn outlook(&self, live: &BTreeMap<Name, LiveNode>, now: Timestamp) -> Outlook {
+        let Pass { rooms, waiting, plan, .. } = Pass::over(self, live, now);
+        let mut outlook = Outlook::default();
+        outlook.starts.extend(plan.starts.iter().map(|start| (start.job, now)));
+        for (&id, _) in self.jobs.iter().filter(|(_, job)| job.record.state == JobState::Pending) {
+            let awaited = self.jobs.get(&id.submission()).and_then(|job| job.awaits.first());
+            outlook.reasons.extend(awaited.map(|&first| (id, WaitReason::Dependency(first))));
+        }
+
+        rooms.refresh();
+        let mut known = HashMap::new();
+        for (turn, reason) in &waiting {
+            let lacks = || match rooms.is_spent() {
+                true => WaitReason::Priority,
+                false => what_it_lacks(&rooms, turn),
+            };
+            let reason = reason.unwrap_or_else(|| *known.entry(shape(turn)).or_insert_with(lacks));
+            outlook.reasons.insert(turn.job.record.id, reason);
+        }
+
+        rooms.refresh();
+        let mut queues = BTreeMap::<usize, Vec<&Turn>>::new();
+        for (turn, _) in waiting.iter().filter(|(_, reason)| reason.is_none()) {
+            queues.entry(turn.partition).or_default().push(turn);
+        }
+        for turns in queues.values() {
+            forecast(&rooms, turns, now.as_millisecond(), &mut outlook.starts);
+        }
+        outlook
+    }
+}
+
+fn what_it_lacks(rooms: &Rooms, turn: &Turn) -> WaitReason {
+    let need = turn.need;
+    let fits = |need: Need, has: fn(&Room) -> Amount| rooms.arrange(turn, &need, has);
+    let by_the_books = |room: &Room| room.free + room.withheld;
+    let mut without_memory = need;
+    (without_memory.memory_bytes, without_memory.memory_per_cpu_bytes) = (0, 0);
+    let mut cpus_alone = without_memory;
+    cpus_alone.gpus = 0;
+    if let Some(chosen) = fits(need, |room| room.free) {
+        let claim = chosen.iter().find_map(|&(room, _)| rooms.all[room].claim);
+        claim.map_or(WaitReason::Priority, |claim| WaitReason::Behind(claim.job))
+    } else if fits(need, |room| room.node.offered()).is_none() {
+        WaitReason::NoLiveNode
+    } else if fits(need, by_the_books).is_some() {
+        match fits(without_memory, |room| room.free) {
+            Some(_) => WaitReason::ForeignMemory,
+            None => WaitReason::ForeignLoad,
+        }
+    } else if fits(without_memory, by_the_books).is_some() {
+        WaitReason::Memory
+    } else if fits(cpus_alone, by_the_books).is_some() && need.gpus > 0 {
+        WaitReason::Gpus
+    } else {
+        WaitReason::Cpus
+    }
+}
+
+/// Plays one partition's queue forward, as far as time limits and our effort reach.
+fn forecast(
+    rooms: &Rooms,
+    turns: &[&Turn],
+    mut now_ms: i64,
+    starts: &mut HashMap<JobId, Timestamp>,
+) {
+    let releases = rooms.releases(now_ms).into_iter().enumerate();
+    let mut releases: BTreeMap<(i64, usize), Release> =
+        releases.map(|(n, one)| ((one.at_ms, n), one)).collect();
+    let (mut free, mut count): (Vec<Amount>, _) =
+        (rooms.all.iter().map(|room| room.free).collect(), releases.len());
+    for turn in turns.iter().take_while(|_| !rooms.is_spent()) {
+        let mut future = Future::new(rooms, turn, |room| Some(free[room]));
+        let mut needed = 0;
+        for release in releases.values() {
+            if future.is_enough() {
+                break;
+            }
+            future.release(release.room, release.amount);
+            needed += 1;
+        }
+        rooms.spend(needed + rooms.all.len());
+        let Some(chosen) = future.arrange() else { continue };
+        for (_, release) in std::iter::from_fn(|| releases.pop_first()).take(needed) {
+            free[release.room] += release.amount;
+            now_ms = release.at_ms;
+        }
+        let (false, Ok(at)) = (now_ms == NEVER, Timestamp::from_millisecond(now_ms)) else {
+            return;
+        };
+        starts.insert(turn.job.record.id, at);
+        let at_ms = after(now_ms, turn.job.record.resources.time_seconds);
+        for (room, tasks) in chosen {
+            let amount = turn.need.amount(tasks, rooms.all[room].offered_cpus);
+            free[room] -= amount;
+            count += 1;
+            releases.insert((at_ms, count), Release { at_ms, room, amount });
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Finds the jobs of lower tiers that would have to make room for one that waits.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use anthill_protocol::rules::Preemption;
+use anthill_protocol::{AttemptId, JobId};
+
+use crate::need::Amount;
+use crate::priority::Turn;
+use crate::rooms::{Future, Rooms};
+use crate::{Job, Scheduler};
+
+struct Victim<'a> {
+    job: &'a Job,
+    room: usize,
+    frees: Amount,
+}
+
+impl Scheduler {
+    /// Those that are ending anyway come first, then the lowest tier, and in it the youngest.
+    fn victims(&self, rooms: &Rooms, future: &Future, tier: i32) -> Vec<Victim<'_>> {
+        let mut victims = Vec::new();
+        for room in (0..rooms.all.len()).filter(|&room| future.free[room].is_some()) {
+            rooms.spend(16 * rooms.all[room].node.holdings.len());
+            for (id, holding) in &rooms.all[room].node.holdings {
+                let job = &self.jobs[id];
+                let Some(partition) = self.rules.partitions.get(&job.record.resources.partition)
+                else {
+                    continue;
+                };
+                let frees = match partition.preemption {
+                    _ if job.is_stopping() => holding.in_use(),
+                    _ if partition.tier >= tier || holding.is_suspended => continue,
+                    Preemption::Off => continue,
+                    Preemption::Requeue => holding.amount,
+                    Preemption::Suspend => {
+                        Amount { cpus: holding.amount.cpus, ..Amount::default() }
+                    }
+                };
+                let order =
+                    (!job.is_stopping(), partition.tier, Reverse((job.record.started_at, *id)));
+                victims.push((order, Victim { job, room, frees }));
+            }
+        }
+        victims.sort_by_key(|(order, _)| *order);
+        victims.into_iter().map(|(_, victim)| victim).collect()
+    }
+
+    /// Claims rooms for the job, and returns whom to preempt there. `None` if that would not do.
+    pub(crate) fn preempt_for(
+        &self,
+        turn: &Turn,
+        rooms: &mut Rooms,
+        now_ms: i64,
+    ) -> Option<Vec<AttemptId>> {
+        let mut future = Future::new(rooms, turn, |room| {
+            rooms.all[room].claim.is_none().then_some(rooms.all[room].free)
+        });
+        let mut victims = self.victims(rooms, &future, turn.tier);
+        let enough = victims.iter().position(|victim| {
+            future.release(victim.room, victim.frees);
+            future.is_enough()
+        })?;
+        victims.truncate(enough + 1);
+        let most = rooms.partition(turn).max_nodes.unwrap_or(u32::MAX) as usize;
+        let chosen = future.arrange().filter(|chosen| chosen.len() <= most)?;
+
+        // Spares those that the job can do without after all, the most deserving first.
+        let tasks: BTreeMap<usize, u32> = chosen.iter().copied().collect();
+        let (mut free, mut seen, mut preempted) =
+            (future.free, BTreeSet::<JobId>::new(), Vec::new());
+        for Victim { job, room, frees } in
+            victims.into_iter().rev().filter(|one| !one.job.is_stopping())
+        {
+            let (Some(&tasks), Some(left)) = (tasks.get(&room), &mut free[room]) else { continue };
+            if turn.need.fit(*left - frees, rooms.all[room].offered_cpus) >= tasks {
+                *left -= frees;
+            } else if seen.insert(job.record.id) {
+                preempted.push(job.record.attempt_id());
+            }
+        }
+        let free = chosen.iter().filter_map(|&(room, _)| free[room]).collect();
+        rooms.claim(turn, &chosen, free, now_ms);
+        Some(preempted)
+    }
+}

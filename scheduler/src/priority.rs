@@ -1,0 +1,175 @@
+//! The order in which jobs get their turn, and what each owner has left of their limits.
+//!
+//! A priority is a count of doublings, so that its terms add: time waited, less the job's size,
+//! less its owner's use against their share.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use anthill_protocol::JobId;
+use anthill_protocol::job::JobState;
+use anthill_protocol::rules::{Algorithm, Allowance, Held, Partition};
+
+use crate::ledger::{self, Limit, PayerId, limit_in_the_way};
+use crate::need::Need;
+use crate::{Job, Scheduler, WaitReason};
+
+/// A job with no time limit is sized as if it had this one.
+const UNLIMITED_SECONDS: u64 = 7 * 24 * 3600;
+/// Having used nothing counts as having used this much of one's share, which bounds the reward.
+const LEAST_USE: f64 = 1.0 / 16.0;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Turn<'a> {
+    pub(crate) job: &'a Job,
+    pub(crate) need: Need,
+    /// Its place among the partitions.
+    pub(crate) partition: usize,
+    pub(crate) tier: i32,
+}
+
+/// A user or an account that has jobs.
+struct Party {
+    held: Held,
+    allowance: Allowance,
+}
+
+impl Party {
+    fn shares(&self) -> f64 {
+        self.allowance.shares.unwrap_or(1).into()
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Owner {
+    /// Places among the parties.
+    user: usize,
+    account: usize,
+    overuse_doublings: f64,
+    holds_half: bool,
+}
+
+/// Those who have jobs in the queue. Shares are divided among these alone.
+pub(crate) struct Owners {
+    by_payer: Vec<Option<Owner>>,
+    parties: Vec<Party>,
+}
+
+impl Owners {
+    pub(crate) fn new(scheduler: &Scheduler, now_ms: i64) -> Self {
+        let (ledger, half_life) = (&scheduler.ledger, scheduler.rules.policy.half_life_seconds);
+        let mut is_active = vec![false; ledger.payers.len()];
+        for job in
+            scheduler.jobs.values().filter(|job| job.queued_at_ms.is_some() || job.run.is_some())
+        {
+            is_active[job.payer] = true;
+        }
+        let (mut places, mut parties) = (BTreeMap::new(), Vec::<Party>::new());
+        // Each account's members, with their payer, their place and their use.
+        let mut accounts = BTreeMap::<(usize, &String), Vec<(PayerId, usize, f64)>>::new();
+        for (id, payer) in ledger.payers.iter().enumerate().filter(|(id, _)| is_active[*id]) {
+            let entitlements = scheduler.entitlements(&payer.user, &payer.account);
+            let [user, account] = [(0, &payer.user), (1, &payer.account)].map(|key| {
+                *places.entry(key).or_insert_with(|| {
+                    let (held, allowance) = entitlements[key.0];
+                    parties.push(Party { held, allowance });
+                    parties.len() - 1
+                })
+            });
+            let member = (id, user, payer.used.at(now_ms, half_life));
+            accounts.entry((account, &payer.account)).or_default().push(member);
+        }
+
+        let used = |account: &String| ledger.accounts[account].used.at(now_ms, half_life);
+        let all_used: f64 = accounts.keys().map(|(_, name)| used(name)).sum();
+        let all_shares: f64 = accounts.keys().map(|(place, _)| parties[*place].shares()).sum();
+        let all_cpus: u64 =
+            scheduler.nodes.values().map(|node| u64::from(node.inventory.offered_cpus)).sum();
+        let doublings =
+            |used: f64, all: f64, share: f64| (used / all.max(1e-9) / share).max(LEAST_USE).log2();
+        let mut by_payer = vec![None; is_active.len()];
+        for ((account, name), members) in accounts {
+            let share = parties[account].shares() / all_shares;
+            let members_used: f64 = members.iter().map(|(.., used)| used).sum();
+            let members_shares: f64 =
+                members.iter().map(|(_, user, _)| parties[*user].shares()).sum();
+            let of_account = doublings(used(name), all_used, share);
+            for (payer, user, used) in members {
+                let within = parties[user].shares() / members_shares;
+                let of_user =
+                    if members_used > 0.0 { doublings(used, members_used, within) } else { 0.0 };
+                by_payer[payer] = Some(Owner {
+                    user,
+                    account,
+                    overuse_doublings: of_account + of_user,
+                    holds_half: 2 * parties[user].held.cpus >= all_cpus,
+                });
+            }
+        }
+        Self { by_payer, parties }
+    }
+
+    fn parties_of(&self, job: &Job) -> impl Iterator<Item = usize> + use<> {
+        self.by_payer[job.payer].into_iter().flat_map(|owner| [owner.user, owner.account])
+    }
+
+    pub(crate) fn obstacle(&self, job: &Job, cpus: u64, gpus: u64) -> Option<WaitReason> {
+        let reasons: [fn(Limit) -> WaitReason; 2] =
+            [WaitReason::UserLimit, WaitReason::AccountLimit];
+        self.parties_of(job).zip(reasons).find_map(|(party, reason)| {
+            let Party { held, allowance } = &self.parties[party];
+            limit_in_the_way(held, allowance, cpus, gpus).map(reason)
+        })
+    }
+
+    pub(crate) fn take(&mut self, job: &Job, cpus: u64, gpus: u64) {
+        self.parties_of(job)
+            .for_each(|party| ledger::take(&mut self.parties[party].held, cpus, gpus));
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Class {
+    Suspended,
+    Overdue,
+    Ordinary,
+}
+
+impl Scheduler {
+    /// The jobs that want to start or to resume, first to last.
+    pub(crate) fn turns(&self, owners: &Owners, now_ms: i64) -> Vec<Turn<'_>> {
+        let policy = &self.rules.policy;
+        let partitions: Vec<(&String, &Partition)> = self.rules.partitions.iter().collect();
+        let (mut turns, mut keys) = (Vec::new(), Vec::<(_, _, i64, JobId, usize)>::new());
+        for (&id, job) in &self.jobs {
+            let is_suspended = job.record.state == JobState::Suspended && !job.is_stopping();
+            let Some(since_ms) = job.queued_at_ms.or(is_suspended.then_some(0)) else { continue };
+            let wanted = &job.record.resources;
+            let place = partitions.binary_search_by_key(&&wanted.partition, |(name, _)| name);
+            let (Ok(partition), Some(owner)) = (place, owners.by_payer[job.payer]) else {
+                continue;
+            };
+            let (need, tier) = (Need::of(wanted), partitions[partition].1.tier);
+            let waited = (now_ms - since_ms) as f64 / 1000.0;
+            let (class, rank) = if is_suspended {
+                (Class::Suspended, 0)
+            } else if policy.algorithm != Algorithm::Default {
+                (Class::Ordinary, -i64::from(wanted.priority))
+            // Or whoever has flooded the queue would have all of the cluster, two days later.
+            } else if waited >= policy.overdue_seconds as f64 && !owner.holds_half {
+                (Class::Overdue, since_ms)
+            } else {
+                let seconds = wanted.time_seconds.unwrap_or(UNLIMITED_SECONDS);
+                let size = need.fewest_cpus().max(1) as f64 * seconds.max(1) as f64;
+                let priority = f64::from(wanted.priority) + waited / policy.ageing_seconds as f64
+                    - policy.size_weight * size.log2()
+                    - policy.fair_share_weight * owner.overuse_doublings;
+                (Class::Ordinary, (-priority * 1e9) as i64)
+            };
+            keys.push((Reverse(tier), class, rank, id, turns.len()));
+            turns.push(Turn { job, need, partition, tier });
+        }
+        keys.sort_unstable();
+        keys.into_iter().map(|(.., place)| turns[place]).collect()
+    }
+}

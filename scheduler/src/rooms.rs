@@ -1,0 +1,231 @@
+//! The live nodes' room, as one pass over the queue uses it up.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeMap;
+
+use anthill_protocol::rules::Partition;
+use anthill_protocol::{JobId, Name};
+
+use crate::need::{Amount, Arrangement, Need, Tally};
+use crate::priority::Turn;
+use crate::state::NEVER;
+use crate::{LiveNode, Node, Scheduler};
+
+/// How many looks at a node one pass may take. The jobs that it does not reach wait for the next.
+const EFFORT: usize = 1_500_000;
+
+/// A waiting job's hold on a node, so that later ones cannot delay it.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    pub(crate) job: JobId,
+    pub(crate) from_ms: i64,
+    /// What will be left over once that job has started.
+    pub(crate) spare: Amount,
+}
+
+pub(crate) struct Room<'a> {
+    pub(crate) name: &'a Name,
+    pub(crate) node: &'a Node,
+    pub(crate) offered_cpus: u32,
+    pub(crate) free: Amount,
+    /// What is free by the books, but used by other programs.
+    pub(crate) withheld: Amount,
+    pub(crate) claim: Option<Claim>,
+}
+
+impl Room<'_> {
+    /// The claim that a job would get in the way of, if it lasts until then.
+    fn claim_against(&self, until_ms: i64) -> Option<&Claim> {
+        self.claim.as_ref().filter(|claim| until_ms > claim.from_ms || claim.from_ms == NEVER)
+    }
+
+    pub(crate) fn usable_until(&self, until_ms: i64) -> Amount {
+        self.claim_against(until_ms).map_or(self.free, |claim| self.free.min(claim.spare))
+    }
+}
+
+/// Something that a room will get back.
+#[derive(Clone, Copy)]
+pub(crate) struct Release {
+    pub(crate) at_ms: i64,
+    pub(crate) room: usize,
+    pub(crate) amount: Amount,
+}
+
+pub(crate) struct Rooms<'a> {
+    /// By name.
+    pub(crate) all: Vec<Room<'a>>,
+    /// Each partition's rooms. The fullest go first, which keeps whole nodes free for wide jobs,
+    /// and those that other programs are using go last.
+    pools: Vec<(&'a Partition, OnceCell<Vec<usize>>)>,
+    pub(crate) free_cpus: i64,
+    /// By the jobs that this pass starts.
+    pub(crate) new_releases: Vec<Release>,
+    effort: Cell<usize>,
+}
+
+impl<'a> Rooms<'a> {
+    pub(crate) fn new(scheduler: &'a Scheduler, live: &BTreeMap<Name, LiveNode>) -> Self {
+        let all = scheduler.nodes.iter().filter_map(|(name, node)| {
+            let free = node.usable(live.get(name).filter(|_| node.closure.is_none())?);
+            let (offered_cpus, withheld) = (node.inventory.offered_cpus, node.free() - free);
+            Some(Room { name, node, offered_cpus, free, withheld, claim: None })
+        });
+        let all: Vec<Room> = all.collect();
+        Self {
+            free_cpus: all.iter().map(|room| room.free.cpus.max(0)).sum(),
+            pools: scheduler.rules.partitions.values().map(|one| (one, OnceCell::new())).collect(),
+            all,
+            new_releases: Vec::new(),
+            effort: Cell::new(0),
+        }
+    }
+
+    pub(crate) fn partition(&self, turn: &Turn) -> &'a Partition {
+        self.pools[turn.partition].0
+    }
+
+    pub(crate) fn spend(&self, looks: usize) {
+        self.effort.set(self.effort.get() + looks);
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        self.effort.get() > EFFORT
+    }
+
+    pub(crate) fn refresh(&self) {
+        self.effort.set(0);
+    }
+
+    pub(crate) fn find(&self, name: &Name) -> Option<usize> {
+        self.all.binary_search_by_key(&name, |room| room.name).ok()
+    }
+
+    fn preferred(&self, partition: &Partition, rooms: impl Iterator<Item = usize>) -> Vec<usize> {
+        let mut rooms: Vec<usize> = rooms.filter(|&n| partition.has(self.all[n].name)).collect();
+        rooms.sort_by_cached_key(|&n| {
+            let Room { withheld, free, .. } = &self.all[n];
+            // A job that needs no GPU should not strand one.
+            (withheld.cpus > 0, free.gpus > 0, free.cpus)
+        });
+        rooms
+    }
+
+    /// The rooms of the job's partition, or those of them that it names, in order of preference.
+    pub(crate) fn in_reach(&self, turn: &Turn) -> impl Iterator<Item = usize> + Clone {
+        let ((partition, pool), on) = (&self.pools[turn.partition], &turn.job.record.resources.on);
+        let named = self.preferred(partition, on.iter().filter_map(|name| self.find(name)));
+        self.spend(8 * on.len());
+        let pool = match on.is_empty() {
+            true => &pool.get_or_init(|| self.preferred(partition, 0..self.all.len()))[..],
+            false => &[],
+        };
+        pool.iter().copied().chain(named).inspect(|_| self.spend(1))
+    }
+
+    pub(crate) fn may_run(&self, room: usize, turn: &Turn) -> bool {
+        self.spend(4);
+        self.all[room].node.may_run(self.all[room].name, &turn.job.record)
+    }
+
+    /// Where the job would go, if each room had what `has` says.
+    pub(crate) fn arrange(
+        &self,
+        turn: &Turn,
+        need: &Need,
+        has: impl Fn(&Room) -> Amount,
+    ) -> Option<Arrangement> {
+        let fits =
+            self.in_reach(turn).map(|n| (n, need.fit(has(&self.all[n]), self.all[n].offered_cpus)));
+        let fits = fits.filter(|&(n, fit)| fit > 0 && self.may_run(n, turn));
+        // Packing takes the emptiest nodes, which would otherwise include loaded ones.
+        let unloaded = fits.clone().filter(|&(n, _)| self.all[n].withheld.cpus == 0);
+        let is_allowed = |chosen: &Arrangement| {
+            self.partition(turn).max_nodes.is_none_or(|most| chosen.len() <= most as usize)
+        };
+        let packed = need.nodes.is_none().then(|| need.arrange(unloaded)).flatten();
+        packed.filter(is_allowed).or_else(|| need.arrange(fits).filter(is_allowed))
+    }
+
+    pub(crate) fn take(&mut self, room: usize, amount: Amount, until_ms: i64) {
+        self.new_releases.push(Release { at_ms: until_ms, room, amount });
+        let room = &mut self.all[room];
+        if room.claim_against(until_ms).is_some() {
+            room.claim.iter_mut().for_each(|claim| claim.spare -= amount);
+        }
+        self.free_cpus -= amount.cpus.min(room.free.cpus.max(0));
+        room.free -= amount;
+    }
+
+    /// Those of the running jobs and of the ones just started, the earliest first. A job that is
+    /// past its limit, or is being stopped, is about to end.
+    pub(crate) fn releases(&self, now_ms: i64) -> Vec<Release> {
+        let held = self.all.iter().enumerate().flat_map(|(room, Room { node, .. })| {
+            let holdings = node.holdings.values();
+            holdings.map(move |held| Release {
+                at_ms: held.until_ms.max(now_ms),
+                room,
+                amount: held.in_use(),
+            })
+        });
+        let mut releases: Vec<Release> = held.chain(self.new_releases.iter().copied()).collect();
+        releases.sort_unstable_by_key(|release| release.at_ms);
+        self.spend(4 * releases.len());
+        releases
+    }
+}
+
+/// What some rooms will have for one job, as they get things back.
+pub(crate) struct Future<'a> {
+    rooms: &'a Rooms<'a>,
+    turn: &'a Turn<'a>,
+    /// `None` for a room that is not in question.
+    pub(crate) free: Vec<Option<Amount>>,
+    tally: Tally,
+    is_enough: bool,
+}
+
+impl<'a> Future<'a> {
+    /// Over the rooms that the job may use, and to which `has` gives something.
+    pub(crate) fn new(
+        rooms: &'a Rooms<'a>,
+        turn: &'a Turn<'a>,
+        has: impl Fn(usize) -> Option<Amount>,
+    ) -> Self {
+        let free = vec![None; rooms.all.len()];
+        let mut future = Self { rooms, turn, free, tally: Tally::default(), is_enough: false };
+        for room in rooms.in_reach(turn) {
+            if let Some(amount) = has(room).filter(|_| rooms.may_run(room, turn)) {
+                future.free[room] = Some(amount);
+                future.is_enough = future.tally.change(&turn.need, 0, future.fit(room));
+            }
+        }
+        future
+    }
+
+    pub(crate) fn fit(&self, room: usize) -> u32 {
+        self.free[room]
+            .map_or(0, |free| self.turn.need.fit(free, self.rooms.all[room].offered_cpus))
+    }
+
+    pub(crate) fn is_enough(&self) -> bool {
+        self.is_enough
+    }
+
+    pub(crate) fn release(&mut self, room: usize, amount: Amount) {
+        let before = self.fit(room);
+        if let Some(free) = &mut self.free[room] {
+            *free += amount;
+            self.is_enough = self.tally.change(&self.turn.need, before, self.fit(room));
+        }
+    }
+
+    /// Takes the rooms that are nearest to having room now, so that the choice stays the same from
+    /// pass to pass.
+    pub(crate) fn arrange(&self) -> Option<Arrangement> {
+        let fits = self.rooms.in_reach(self.turn).map(|room| (room, self.fit(room)));
+        let mut fits: Arrangement = fits.filter(|(_, fit)| *fit > 0).collect();
+        fits.sort_by_key(|&(room, _)| (-self.rooms.all[room].free.cpus, room));
+        self.turn.need.arrange(fits.into_iter())
+    }
+}

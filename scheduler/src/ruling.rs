@@ -1,0 +1,119 @@
+//! Which changes to the rules stand.
+
+use anthill_protocol::request::Refusal;
+use anthill_protocol::rules::{Allowance, Partition, QueuePolicy, Ruling};
+use anthill_protocol::units::format_count;
+
+use crate::Scheduler;
+use crate::admission::{MIN_MEMORY_BYTES, ensure};
+
+const MAX_ENTRIES: usize = 10_000;
+const MAX_PARTITIONS: usize = 256;
+
+fn check_name(name: &str) -> Result<(), Refusal> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.".contains(c);
+    ensure((1..=64).contains(&name.len()) && name.chars().all(is_plain), || {
+        format!("{name:.70?} will not do; a name is 1 to 64 letters, digits, dots, - and _")
+    })
+}
+
+fn check_allowance(allowance: &Allowance) -> Result<(), Refusal> {
+    ensure(allowance.shares != Some(0), || "shares must be above zero".into())
+}
+
+pub(crate) fn check_policy(policy: &QueuePolicy) -> Result<(), Refusal> {
+    let weights = [policy.size_weight, policy.fair_share_weight];
+    ensure(weights.iter().all(|weight| (-100.0..=100.0).contains(weight)), || {
+        "a weight must be from -100 to 100".into()
+    })?;
+    ensure(policy.ageing_seconds > 0 && policy.half_life_seconds > 0, || {
+        "ageing and the half-life must be above zero".into()
+    })
+}
+
+impl Scheduler {
+    fn check_partition(&self, partition: &Partition) -> Result<(), Refusal> {
+        let Partition { default_time_seconds: default, max_time_seconds: most, .. } = partition;
+        ensure(default.zip(*most).is_none_or(|(default, most)| default <= most), || {
+            "the default time cannot be above the longest".into()
+        })?;
+        ensure(
+            partition.default_memory_per_cpu_bytes.is_none_or(|n| n >= MIN_MEMORY_BYTES),
+            || "the default memory must be at least 4 MiB".into(),
+        )?;
+        let unknown =
+            partition.accounts.iter().find(|name| !self.rules.accounts.contains_key(*name));
+        unknown
+            .map_or(Ok(()), |name| Err(Refusal::Invalid(format!("there is no account {name:.70}"))))
+    }
+
+    fn check_unused(&self, kind: &str, name: &str, is_known: bool) -> Result<(), Refusal> {
+        ensure(is_known, || format!("there is no {kind} {name:.70}"))?;
+        let jobs = self.jobs.values().map(|job| &job.record).filter(|job| {
+            let used =
+                if kind == "account" { &job.resources.account } else { &job.resources.partition };
+            used == name && !job.state.is_finished() && job.array.is_none()
+        });
+        let count = jobs.count() as u64;
+        ensure(count == 0, || {
+            format!("the {kind} {name} still has {}", format_count(count, "unfinished job"))
+        })
+    }
+
+    pub(crate) fn rule(&mut self, ruling: Ruling) -> Result<(), Refusal> {
+        let full = |limit: usize| move || format!("{limit} is the most that there can be");
+        match ruling {
+            Ruling::Policy(policy) => {
+                check_policy(&policy)?;
+                self.rules.policy = policy;
+            }
+            Ruling::Partition(name, Some(partition)) => {
+                check_name(&name).and(self.check_partition(&partition))?;
+                let all = &mut self.rules.partitions;
+                ensure(
+                    all.len() < MAX_PARTITIONS || all.contains_key(&name),
+                    full(MAX_PARTITIONS),
+                )?;
+                let was_default = all.get(&name).is_some_and(|old| old.is_default);
+                all.values_mut().for_each(|other| other.is_default &= !partition.is_default);
+                let is_default = partition.is_default || was_default;
+                all.insert(name, Partition { is_default, ..partition });
+            }
+            Ruling::Partition(name, None) => {
+                let old = self.rules.partitions.get(&name);
+                self.check_unused("partition", &name, old.is_some())?;
+                ensure(old.is_some_and(|old| !old.is_default), || {
+                    format!("{name} is the default partition; make another the default first")
+                })?;
+                self.rules.partitions.remove(&name);
+            }
+            Ruling::Account(name, Some(account)) => {
+                check_name(&name).and(check_allowance(&account.allowance))?;
+                let all = &mut self.rules.accounts;
+                ensure(all.len() < MAX_ENTRIES || all.contains_key(&name), full(MAX_ENTRIES))?;
+                all.insert(name, account);
+            }
+            Ruling::Account(name, None) => {
+                self.check_unused("account", &name, self.rules.accounts.contains_key(&name))?;
+                // Dropping it from the list could open the partition to all.
+                for (partition, Partition { accounts, .. }) in &self.rules.partitions {
+                    ensure(!accounts.contains(&name), || {
+                        format!("the partition {partition} lists {name}; change that first")
+                    })?;
+                }
+                self.rules.accounts.remove(&name);
+            }
+            Ruling::User(name, Some(allowance)) => {
+                check_allowance(&allowance)?;
+                ensure((1..=256).contains(&name.len()), || "that is not a user's name".into())?;
+                let all = &mut self.rules.users;
+                ensure(all.len() < MAX_ENTRIES || all.contains_key(&name), full(MAX_ENTRIES))?;
+                all.insert(name, allowance);
+            }
+            Ruling::User(name, None) => ensure(self.rules.users.remove(&name).is_some(), || {
+                format!("{name:.70} has no shares or limits of their own")
+            })?,
+        }
+        Ok(())
+    }
+}

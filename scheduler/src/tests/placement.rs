@@ -1,0 +1,108 @@
+use super::*;
+
+#[test]
+fn live_state_steers_placement() {
+    let mut story = Story::with_nodes(&["absent", "busy", "full", "quiet"]);
+    story.live.remove(&name("absent"));
+    story.live.get_mut(&name("busy")).unwrap().withheld_cpus = 3;
+    story.live.get_mut(&name("full")).unwrap().memory_available_bytes = Some(GIB);
+    let [one, two, three] =
+        [(); 3].map(|()| story.submit(Resources { memory_bytes: Some(6 * GIB), ..cpus(1) }));
+    story.schedule();
+    assert_eq!([one, two].map(|job| story.layout(job)), ["quiet:1", "busy:1"]);
+    assert_eq!(story.reason(three), "waiting for memory that other programs on the node are using");
+    story.end(two);
+    let wide = story.submit(Resources { on: [name("busy")].into(), ..cpus(2) });
+    assert!(story.reason(wide).contains("other programs are not loading"));
+}
+
+#[test]
+fn tasks_are_packed_unless_the_job_names_its_nodes() {
+    let mut story = Story::with_nodes(&["a", "b", "c", "d"]);
+    let small = story.submit(cpus(1));
+    story.schedule();
+    for (wanted, layout) in [
+        (tasks(3, None), "a:3"),
+        (tasks(6, None), "b:4 c:2"),
+        (tasks(7, Some(2)), "b:4 a:3"),
+        (tasks(3, Some(3)), "a:1 b:1 c:1"),
+    ] {
+        let job = story.submit(wanted);
+        story.schedule();
+        assert_eq!((story.layout(small), story.layout(job)), ("a:1".into(), layout.into()));
+        story.end(job);
+    }
+}
+
+#[test]
+fn cpus_keep_to_one_numa_domain_and_gpus_are_dealt_out() {
+    let mut story = Story::with_nodes(&["a"]);
+    let [one, two, last] = [1, 2, 1].map(|count| {
+        let job = story.submit(Resources { gpus: 1, ..cpus(count) });
+        story.schedule();
+        job
+    });
+    assert_eq!([one, two].map(|job| story.slots("a", job)), [vec![0], vec![2, 3]]);
+    assert_eq!(story.reason(last), "waiting for free GPUs");
+    story.end(one);
+    story.schedule();
+    let holdings = &story.scheduler.nodes()[&name("a")].holdings;
+    assert_eq!([two, last].map(|job| holdings[&job].gpu_slots.clone()), [[1], [0]]);
+}
+
+#[test]
+fn a_range_takes_what_is_free_and_an_exclusive_job_a_whole_node() {
+    let mut story = Story::with_nodes(&["a"]);
+    let first = story.submit(cpus(1));
+    story.schedule();
+    let ranged = story.submit(Resources { max_cpus: Some(64), ..cpus(2) });
+    story.schedule();
+    assert_eq!(story.record(ranged).cpus_per_task, 3);
+    let whole = story.submit(Resources { exclusive: true, ..cpus(1) });
+    story.end(ranged);
+    assert_eq!(story.schedule(), []);
+    story.end(first);
+    story.schedule();
+    assert_eq!(story.slots("a", whole).len(), 4);
+}
+
+#[test]
+fn a_job_that_can_never_fit_is_refused_with_what_would() {
+    let mut story = Story::with_nodes(&["a"]);
+    story.join("b", Inventory { features: ["ib".into()].into(), ..inventory(1) });
+    for (wanted, why) in [
+        (cpus(5), "the job needs 5 CPUs, but the largest node that it may use has 4"),
+        (Resources { memory_bytes: Some(9 * GIB), ..cpus(1) }, "has 8 GiB"),
+        (Resources { memory_per_cpu_bytes: Some(3 * GIB), ..cpus(3) }, "9 GiB of memory"),
+        (
+            Resources { gpus: 3, ..cpus(1) },
+            "needs 3 GPUs, but the largest node that it may use has 2",
+        ),
+        (tasks(9, None), "have room for 8"),
+        (tasks(3, Some(3)), "needs 3 nodes, but only 2"),
+        (tasks(10, Some(2)), "5 CPUs on one node"),
+        (tasks(1, Some(2)), "one task for each node"),
+        (Resources { features: ["avx".into()].into(), ..cpus(1) }, "their features are: ib"),
+        (Resources { partition: "gpu".into(), ..cpus(1) }, "those that are open are: default"),
+        (Resources { account: "lab".into(), ..cpus(1) }, "may use are: default"),
+    ] {
+        let refusal = story.try_submit("u1", spec(wanted)).unwrap_err();
+        assert!(refusal.contains(why), "{refusal}");
+    }
+    let featured = story.submit(Resources { features: ["ib".into()].into(), ..cpus(1) });
+    story.schedule();
+    assert_eq!(story.layout(featured), "b:1");
+}
+
+#[test]
+fn a_workstation_runs_only_jobs_that_name_it_and_none_of_roots() {
+    let mut story = Story::with_nodes(&["a", "desk"]);
+    story.live.remove(&name("a"));
+    story.submit(cpus(1));
+    let named = Resources { on: [name("desk")].into(), ..cpus(1) };
+    assert!(story.try_submit("root", spec(named.clone())).is_err());
+    let mixed = Resources { on: [name("a"), name("desk")].into(), ..tasks(2, None) };
+    assert!(story.try_submit("u1", spec(mixed)).unwrap_err().contains("cannot mix"));
+    let job = story.submit(named);
+    assert_eq!(story.schedule(), [job]);
+}

@@ -1,0 +1,180 @@
+//! `partition`, `account`, `user` and `policy`.
+
+use std::collections::BTreeSet;
+
+use anthill_protocol::hosts;
+use anthill_protocol::request::{Administration, Request};
+use anthill_protocol::rules::{Allowance, EVERYONE, QueuePolicy, RulesView, Ruling, Standing};
+use anthill_protocol::units::{format_duration, format_size};
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::cli::rules::{Edit, PolicyOptions, RulesCommand};
+use crate::client::Client;
+use crate::output::{self, Format, or_dash};
+
+const STANDING_COLUMNS: &str =
+    "shares max_jobs max_cpus max_gpus max_queued jobs cpus gpus queued decayed_cpu_seconds";
+const STANDING_HEADER: &str = "SHARES RUNNING CPUS GPUS QUEUED USED";
+
+pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client) -> Result<()> {
+    use RulesCommand::{Account, Partition, Policy, User};
+    let view: Box<RulesView> = client.ask(Request::Rules).await?;
+    let rules = &view.rules;
+    let user =
+        |name: String| if name.eq_ignore_ascii_case("everyone") { EVERYONE.into() } else { name };
+    let ruling = match command {
+        Partition { edit: None | Some(Edit::List) } => return partitions(&view, format),
+        Account { edit: None | Some(Edit::List) } => return accounts(&view, format),
+        User { edit: None | Some(Edit::List) } => return users(&view, format),
+        Policy(options) if options == PolicyOptions::default() => {
+            return policy(&rules.policy, format);
+        }
+        Policy(options) => Ruling::Policy(options.over(rules.policy)),
+        Partition { edit: Some(Edit::Remove { name }) } => {
+            Ruling::Partition(name.to_ascii_lowercase(), None)
+        }
+        Account { edit: Some(Edit::Remove { name }) } => {
+            Ruling::Account(name.to_ascii_lowercase(), None)
+        }
+        User { edit: Some(Edit::Remove { name }) } => Ruling::User(user(name), None),
+        Partition { edit: Some(Edit::Set { name, options }) } => {
+            let name = name.to_ascii_lowercase();
+            let mut partition = rules.partitions.get(&name).cloned().unwrap_or_default();
+            options.change(&mut partition);
+            Ruling::Partition(name, Some(partition))
+        }
+        Account { edit: Some(Edit::Set { name, options }) } => {
+            let name = name.to_ascii_lowercase();
+            let mut account = rules.accounts.get(&name).cloned().unwrap_or_default();
+            options.change(&mut account);
+            Ruling::Account(name, Some(account))
+        }
+        User { edit: Some(Edit::Set { name, options }) } => {
+            let name = user(name);
+            let mut allowance = rules.users.get(&name).copied().unwrap_or_default();
+            options.change(&mut allowance);
+            Ruling::User(name, Some(allowance))
+        }
+    };
+    super::admin::order(client, Administration::Rule(ruling)).await.map(drop)
+}
+
+/// One object with the fields of all.
+fn merged<const N: usize>(parts: [Value; N]) -> Value {
+    parts
+        .iter()
+        .filter_map(Value::as_object)
+        .flatten()
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect()
+}
+
+fn or_all(names: String) -> String {
+    if names.is_empty() { "all".into() } else { names }
+}
+
+fn listed(names: &BTreeSet<String>) -> String {
+    names.iter().cloned().collect::<Vec<_>>().join(",")
+}
+
+fn lasting(seconds: u64) -> String {
+    format_duration(seconds as f64)
+}
+
+fn partitions(view: &RulesView, format: Format) -> Result<()> {
+    let rows = view.rules.partitions.iter().map(|(name, one)| {
+        let (row, accounts) =
+            (merged([json!({ "name": name }), json!(one)]), listed(&one.accounts));
+        let access = [
+            listed(&one.users),
+            if accounts.is_empty() { accounts } else { format!("accounts {accounts}") },
+        ];
+        let cells = vec![
+            format!("{name}{}", if one.is_default { "*" } else { "" }),
+            or_all(hosts::fold(&one.nodes)),
+            one.tier.to_string(),
+            row["preemption"].as_str().unwrap_or_default().into(),
+            or_dash(one.default_time_seconds.or(one.max_time_seconds).map(lasting)),
+            or_dash(one.default_memory_per_cpu_bytes.map(format_size)),
+            or_dash(one.max_time_seconds.map(lasting)),
+            or_dash(one.max_nodes),
+            or_dash(one.max_cpus),
+            or_all(access.join(" ").trim().into()),
+        ];
+        (row, cells)
+    });
+    output::rows(
+        format,
+        "name is_default nodes tier preemption default_time_seconds default_memory_per_cpu_bytes \
+         max_time_seconds max_nodes max_cpus users accounts",
+        "NAME NODES TIER PREEMPTION TIME MEM/CPU MAX-TIME MAX-NODES MAX-CPUS ACCESS",
+        rows,
+    )
+}
+
+fn standing(
+    name: &str,
+    allowance: &Allowance,
+    standing: Option<&Standing>,
+) -> (Value, Vec<String>) {
+    let Standing { held, decayed_cpu_seconds } = standing.copied().unwrap_or_default();
+    let of = |held: u64, most: Option<u32>| {
+        most.map_or(held.to_string(), |most| format!("{held} of {most}"))
+    };
+    let shares = allowance.shares.unwrap_or(1);
+    let cells = vec![
+        name.to_owned(),
+        shares.to_string(),
+        of(held.jobs.into(), allowance.max_jobs),
+        of(held.cpus, allowance.max_cpus),
+        of(held.gpus, allowance.max_gpus),
+        of(held.queued.into(), allowance.max_queued),
+        format!("{:.1} CPU-h", decayed_cpu_seconds / 3600.0),
+    ];
+    let rest = json!({"shares": shares, "decayed_cpu_seconds": decayed_cpu_seconds});
+    (merged([json!({ "name": name }), json!(allowance), json!(held), rest]), cells)
+}
+
+fn accounts(view: &RulesView, format: Format) -> Result<()> {
+    let rows = view.rules.accounts.iter().map(|(name, account)| {
+        let (row, mut cells) = standing(name, &account.allowance, view.accounts.get(name));
+        cells.push(or_all(listed(&account.users)));
+        (merged([row, json!({ "users": account.users })]), cells)
+    });
+    output::rows(
+        format,
+        &format!("name {STANDING_COLUMNS} users"),
+        &format!("NAME {STANDING_HEADER} USERS"),
+        rows,
+    )
+}
+
+fn users(RulesView { rules, users, .. }: &RulesView, format: Format) -> Result<()> {
+    let names: BTreeSet<&String> = rules.users.keys().chain(users.keys()).collect();
+    let rows = names.into_iter().map(|name| {
+        standing(
+            if name == EVERYONE { "everyone" } else { name },
+            &rules.allowance_of(name),
+            users.get(name),
+        )
+    });
+    output::rows(
+        format,
+        &format!("name {STANDING_COLUMNS}"),
+        &format!("NAME {STANDING_HEADER}"),
+        rows,
+    )
+}
+
+fn policy(policy: &QueuePolicy, format: Format) -> Result<()> {
+    let rows = [
+        ("policy", json!(policy.algorithm).as_str().unwrap_or_default().to_owned()),
+        ("size-weight", policy.size_weight.to_string()),
+        ("fair-share-weight", policy.fair_share_weight.to_string()),
+        ("ageing", lasting(policy.ageing_seconds)),
+        ("overdue", lasting(policy.overdue_seconds)),
+        ("half-life", lasting(policy.half_life_seconds)),
+    ];
+    output::record(format, policy, "SETTING VALUE", rows)
+}

@@ -1,0 +1,95 @@
+//! `simulate`: reads a trace, and prints how the scheduler would have done.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Read, Write};
+use std::path::Path;
+
+use anthill_protocol::rules::QueuePolicy;
+use anthill_protocol::units::{format_count, format_duration};
+use anthill_scheduler::{Replay, Trace, TracedJob};
+use anyhow::{Context, Result, ensure};
+use flate2::bufread::MultiGzDecoder;
+
+use crate::cli::rules::Simulate;
+use crate::output::{self, Format, note, or_dash};
+
+const MAX_LINE_BYTES: usize = 1 << 16;
+const MAX_LINES: usize = 20_000_000;
+
+fn read(path: &Path) -> Result<Trace> {
+    let mut file =
+        BufReader::new(File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?);
+    let is_gzipped = file.fill_buf()?.starts_with(b"\x1f\x8b");
+    let file: Box<dyn Read> =
+        if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    let (mut bytes, mut trace) = (BufReader::new(file).bytes().peekable(), Trace::default());
+    let mut line = Vec::new();
+    for number in 1..=MAX_LINES {
+        line.clear();
+        while let Some(byte) = bytes.next().transpose()? {
+            if byte == b'\n' || byte == b'\r' {
+                bytes.next_if(|next| byte == b'\r' && matches!(next, Ok(b'\n')));
+                break;
+            }
+            ensure!(byte != 0, "it is not UTF-8 text");
+            ensure!(line.len() < MAX_LINE_BYTES, "line {number} is over {MAX_LINE_BYTES} bytes");
+            line.push(byte);
+        }
+        trace.read_line(&String::from_utf8_lossy(&line))?;
+        if bytes.peek().is_none() {
+            return Ok(trace.finish()?);
+        }
+    }
+    anyhow::bail!("it has over {MAX_LINES} lines")
+}
+
+fn write(path: &Path, replay: &Replay, processors: u32) -> std::io::Result<()> {
+    let mut file = BufWriter::new(File::create(path)?);
+    writeln!(file, "; Note: replayed by anthill simulate\n; MaxProcs: {processors}")?;
+    for (job, wait) in &replay.waits {
+        let TracedJob {
+            number,
+            submit_second: submit,
+            run_seconds: run,
+            processors: cpus,
+            limit_seconds: limit,
+            user,
+        } = job;
+        writeln!(
+            file,
+            "{number} {submit} {wait} {run} {cpus} -1 -1 {cpus} {limit} -1 1 {user} -1 -1 -1 -1 -1 -1"
+        )?;
+    }
+    file.flush()
+}
+
+pub(crate) fn simulate(
+    Simulate { trace: path, procs, policy, output }: Simulate,
+    format: Format,
+) -> Result<()> {
+    let trace = read(&path).with_context(|| format!("cannot read the trace {}", path.display()))?;
+    let processors = procs
+        .or(trace.processors)
+        .context("the trace's header has no MaxProcs, so give --procs")?;
+    let replay = anthill_scheduler::replay(trace, processors, policy.over(QueuePolicy::default()))?;
+    for (why, count) in &replay.skipped {
+        note(format_args!("Skipped {} {why}.", format_count(*count as u64, "job")));
+    }
+    if let Some(path) = output {
+        write(&path, &replay, processors)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let scores = replay.scores();
+    let rows = [
+        ("jobs", scores.jobs.to_string()),
+        ("skipped", scores.skipped.to_string()),
+        ("mean wait", or_dash(scores.mean_wait_seconds.map(format_duration))),
+        (
+            "longest wait",
+            or_dash(scores.max_wait_seconds.map(|seconds| format_duration(seconds as f64))),
+        ),
+        ("mean bounded slowdown", or_dash(scores.mean_bounded_slowdown)),
+        ("utilisation", or_dash(scores.utilization.map(|share| format!("{:.1}%", 100.0 * share)))),
+    ];
+    output::record(format, &scores, "FIGURE VALUE", rows)
+}
