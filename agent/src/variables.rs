@@ -14,7 +14,7 @@ pub(crate) const STEP: &str = "ANTHILL_STEP";
 type Variables = Vec<(&'static str, OsString)>;
 
 /// Those that are true of one job, one node or one task, besides most that begin with `ANTHILL_`.
-const NOT_INHERITED: [&str; 14] = [
+const NOT_INHERITED: [&str; 12] = [
     "TMPDIR",
     "CUDA_VISIBLE_DEVICES",
     "PMI_FD",
@@ -27,8 +27,6 @@ const NOT_INHERITED: [&str; 14] = [
     "OMPI_MCA_orte_default_hostfile",
     "PRTE_MCA_plm_ssh_agent",
     "PRTE_MCA_prte_default_hostfile",
-    "OMPI_MCA_btl_vader_backing_directory",
-    "OMPI_MCA_btl_sm_backing_directory",
 ];
 const OF_A_TASK: [&str; 8] =
     ["STEP", "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "NODE_RANK", "GPUS", "ARRAY_"];
@@ -128,6 +126,8 @@ pub(crate) fn of_job(brief: &Brief, hides_gpus: bool) -> Variables {
 pub(crate) fn defaults(brief: &Brief) -> Variables {
     let mut defaults = Variables::new();
     if brief.launch.resources.is_parallel() {
+        // The remote shell carries the environment. MPICH would lay the first node's over it.
+        defaults.push(("HYDRA_ENV", "none".into()));
         // Otherwise other nodes would run the remote shell by its path on the first.
         defaults.extend(
             ["OMPI_MCA_plm_rsh_no_tree_spawn", "PRTE_MCA_plm_ssh_no_tree_spawn"]
@@ -140,9 +140,11 @@ pub(crate) fn defaults(brief: &Brief) -> Variables {
         );
     }
     if brief.launch.layout.shares.len() > 1 && brief.listen.is_loopback() {
-        // It names shared memory by the host, which a local cluster's nodes have in common.
-        let names = ["OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory"];
-        defaults.extend(names.map(|name| (name, brief.traces.temporary.clone().into())));
+        // Open MPI names shared memory by the host, which a local cluster's nodes have in common.
+        defaults.push(("OMPI_MCA_btl", "self,tcp".into()));
+        let interfaces =
+            ["OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include", "HYDRA_IFACE"];
+        defaults.extend(interfaces.map(|name| (name, "lo".into())));
     }
     defaults
 }

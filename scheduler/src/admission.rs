@@ -154,7 +154,12 @@ impl Scheduler {
     }
 
     /// What the job would hold on an empty cluster, if it would fit there at all.
-    fn least_size(&self, user: &User, wanted: &Resources, partition: &Partition) -> Result<Size, Refusal> {
+    fn least_size(
+        &self,
+        user: &User,
+        wanted: &Resources,
+        partition: &Partition,
+    ) -> Result<Size, Refusal> {
         if let Some(unknown) = wanted.on.iter().find(|name| !self.nodes.contains_key(name)) {
             return Err(Refusal::NoSuchNode(unknown.clone()));
         }
@@ -177,10 +182,13 @@ impl Scheduler {
         if let Some(nodes) = need.nodes.filter(|_| !wanted.exclusive) {
             return Ok(Size { nodes, cpus: need.fewest_cpus() });
         }
-        let mut offers: Vec<(u32, u32)> = allowed.map(|node| (node.inventory.offered_cpus, fit(node))).collect();
+        let mut offers: Vec<(u32, u32)> =
+            allowed.map(|node| (node.inventory.offered_cpus, fit(node))).collect();
         offers.sort_unstable();
-        let chosen = need.arrange(offers.iter().map(|&(_, fit)| fit).enumerate()).unwrap_or_default();
-        let cpus = chosen.iter().map(|&(node, tasks)| need.amount(tasks, offers[node].0).cpus as u64);
+        let chosen =
+            need.arrange(offers.iter().map(|&(_, fit)| fit).enumerate()).unwrap_or_default();
+        let cpus =
+            chosen.iter().map(|&(node, tasks)| need.amount(tasks, offers[node].0).cpus as u64);
         Ok(Size { nodes: chosen.len() as u32, cpus: cpus.sum() })
     }
 

@@ -18,7 +18,7 @@ impl Network {
     pub(crate) fn new() -> Self {
         let holders = [HUB].into_iter().chain(HOSTS).map(|name| {
             let holder = Command::new("unshare")
-                .args(["--net", "--mount", "cat"])
+                .args(["--net", "--mount", "--uts", "cat"])
                 .stdin(Stdio::piped())
                 .spawn()
                 .unwrap();
@@ -38,7 +38,8 @@ impl Network {
                 &format!(
                     "ip link set lo up; ip link set eth0 up
                      ip address add 10.7.0.{number}/24 dev eth0; ip address add fd07::{number}/64 dev eth0 nodad
-                     hosts=$(mktemp); echo '10.7.0.3 third.test' >$hosts; mount --bind $hosts /etc/hosts; rm $hosts"
+                     hosts=$(mktemp); printf '10.7.0.%s\\n' '3 third.test' '4 n1' '5 n2' >$hosts
+                     hostname {host}; mount --bind $hosts /etc/hosts; rm $hosts"
                 ),
             );
         }
@@ -53,7 +54,7 @@ impl Network {
 
     /// What goes before a command to run it on the host.
     pub(crate) fn enter(&self, host: &str) -> Vec<String> {
-        ["nsenter", "--net", "--mount", "--target", &self.0[host].id().to_string()]
+        ["nsenter", "--net", "--mount", "--uts", "--target", &self.0[host].id().to_string()]
             .map(Into::into)
             .into()
     }

@@ -7,6 +7,7 @@ use crate::harness::{Cluster, eventually, succeeded, text};
 #[test]
 fn jobs_wait_their_turn_and_say_why() {
     let cluster = Cluster::start_with(&["--cpus", "2", "--mem", "256M"]);
+    cluster.says("policy --policy fcfs");
     let first =
         cluster.submit(&["--mem", "200M"], "until [ -e go ]; do sleep 0.1; done; echo 1 >>order");
     let second = cluster.submit(&["--mem", "200M", "--cpus", "2"], "echo 2 >>order");

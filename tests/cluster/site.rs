@@ -65,7 +65,7 @@ impl Site {
     }
 
     /// A command that uses the machine's network.
-    fn on_network(&self, machine: &str, arguments: &[&str]) -> Command {
+    pub(crate) fn on_network(&self, machine: &str, arguments: &[&str]) -> Command {
         let mut words = self.network.as_ref().map_or(Vec::new(), |network| network.enter(machine));
         words.push(Cluster::binary());
         let mut command = self.on(machine).in_scratch(&words[0]);

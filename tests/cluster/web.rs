@@ -67,7 +67,8 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
         get("jobs/1").1["requested"],
         serde_json::json!({
             "nodes": 1, "tasks": 1, "cpus_per_task": 1, "gpus": 0,
-            "memory_bytes": 100 << 20, "time_seconds": 600,
+            "memory_bytes": 100 << 20, "time_seconds": 600, "max_cpus_per_task": null,
+            "memory_per_cpu_bytes": null, "features": [], "exclusive": false,
         })
     );
     for (path, status, cause) in [

@@ -108,7 +108,10 @@ impl<'a> Watch<'a> {
             started_at: Timestamp::now(),
             newest_at: now,
             next_check: now + FASTEST_CHECK,
-            next_scan: (wanted.cpus.is_none() || launch.own_share().cpus > 1).then_some(now),
+            next_scan: (wanted.cpus.is_none()
+                || wanted.is_parallel()
+                || launch.own_share().cpus > 1)
+                .then_some(now),
             steered: Revision::default(),
             warning: wanted
                 .warning

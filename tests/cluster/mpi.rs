@@ -1,0 +1,183 @@
+//! Real MPI programs under both families, across nodes in network namespaces of their own.
+//! `tests/system/run` builds them.
+
+use serde_json::Value;
+
+use crate::harness::{Cluster, eventually, now, number, text};
+use crate::namespaces::Network;
+use crate::site::Site;
+
+/// Each way to start an MPI program, with how many ranks it gets. Over TCP, Debian's MPICH often
+/// hangs in `MPI_Finalize` with more than two.
+const LAUNCHES: [(&str, &str); 3] = [
+    ("2", "UCX_TLS=tcp,self \"$ANTHILL\" run -- \"$MPI.mpich\""),
+    ("2", "UCX_TLS=tcp,self mpirun.mpich \"$MPI.mpich\""),
+    (
+        "4",
+        "mpirun.openmpi --allow-run-as-root --mca pml ob1 --mca mpi_yield_when_idle 1 \"$MPI.openmpi\"",
+    ),
+];
+
+fn program() -> String {
+    std::env::var("ANTHILL_TEST_MPI").unwrap()
+}
+
+fn submit(cluster: &Cluster, options: &[&str], script: &str) -> String {
+    let script = format!("ANTHILL='{}' MPI='{}'; {script}", Cluster::binary(), program());
+    cluster.submit(&[&["--nodes", "2", "--time", "80s"], options].concat(), &script)
+}
+
+fn last_number(file: &str) -> f64 {
+    file.lines().last().and_then(|line| line.parse().ok()).unwrap_or(0.0)
+}
+
+/// Checks the job against what its ranks printed of themselves.
+#[track_caller]
+fn assert_attributed(cluster: &Cluster, id: &str, size: usize) {
+    let (job, log) = (cluster.finished(id), cluster.ok(&["logs", id]));
+    assert_eq!(job["state"], "completed", "{job}\n{log}");
+    let mut said: Vec<Vec<&str>> = log.lines().map(|line| line.split(' ').collect()).collect();
+    said.retain(|words| words.len() == 4 && words[1] == size.to_string());
+    said.sort();
+    assert_eq!((said.len(), job["ranks"].as_array().unwrap().len()), (size, size), "{job}\n{log}");
+    let cpu = |words: &Vec<&str>| words[3].parse::<f64>().unwrap();
+    for (rank, words) in job["ranks"].as_array().unwrap().iter().zip(&said) {
+        assert_eq!(
+            (rank["rank"].to_string().as_str(), &rank["node"]),
+            (words[0], &Value::from(words[2]))
+        );
+        // What it used after it printed, in MPI_Finalize, comes on top.
+        assert!(
+            (0.85 * cpu(words) - 0.1..cpu(words) + 2.0).contains(&number(&rank["cpu_seconds"])),
+            "{job}\n{log}"
+        );
+    }
+    for share in job["allocation"].as_array().unwrap() {
+        let own: Vec<f64> =
+            said.iter().filter(|words| share["node"] == words[2]).map(cpu).collect();
+        assert_eq!(own.len(), size / 2, "{log}");
+        assert!(number(&share["usage"]["cpu_seconds"]) >= own.iter().sum(), "{job}");
+        let node = share["node"].as_str().unwrap();
+        eventually("the job's samples on that node show it busy", || {
+            let points = cluster.points(&["cpu_used_cores", "--job", id, "--node", node]);
+            points.iter().filter_map(|(_, cores)| *cores).sum::<f64>()
+                > 0.5 * own.iter().sum::<f64>()
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs root and MPI"]
+fn both_families_run_across_nodes_and_each_ranks_cpu_is_its_own() {
+    let site = Site::empty(Some(Network::new())).with(1, 2);
+    let cluster = site.on("n1");
+    for (ranks, launch) in LAUNCHES {
+        let id = submit(&cluster, &["--tasks", ranks], &format!("{launch} work 0.6"));
+        assert_attributed(&cluster, &id, ranks.parse().unwrap());
+    }
+
+    // From a machine that is not a node, and with ranks that share one.
+    let run = |family: &str| {
+        site.on_network(
+            "c1",
+            &[
+                "run",
+                "--nodes",
+                "2",
+                "--tasks",
+                "4",
+                "--",
+                &format!("{}.{family}", program()),
+                "work",
+                "0",
+            ],
+        )
+        .output()
+        .unwrap()
+    };
+    let direct = run("mpich");
+    assert_eq!(text(&direct.stdout).matches(" 4 n").count(), 4, "{}", text(&direct.stderr));
+    let mistaken = text(&run("openmpi").stderr);
+    assert!(mistaken.contains("uses Open MPI") && mistaken.contains("`mpirun "), "{mistaken}");
+    assert!(!text(&direct.stderr).contains("warning"));
+}
+
+#[test]
+#[ignore = "needs root and MPI"]
+fn they_run_on_without_any_collector_and_through_an_agents_restart() {
+    let mut site = Site::empty(Some(Network::new())).with(3, 2);
+    let cluster = site.on("n1");
+    let jobs = LAUNCHES.iter().enumerate().map(|(n, (ranks, launch))| {
+        // A step that starts in the outage needs no daemon either.
+        let script = format!(
+            "mkdir {n}; cd {n}; {launch} until ../go && \"$ANTHILL\" run -- true && touch done"
+        );
+        submit(&cluster, &["--tasks", ranks], &script)
+    });
+    let jobs: Vec<String> = jobs.collect();
+    let all_go_round = || {
+        let since = now();
+        eventually("all go round", || {
+            (0..jobs.len())
+                .all(|n| last_number(&cluster.read(&format!("{n}/rounds"))) > since + 1.0)
+        });
+    };
+    all_go_round();
+    site.kill("n2");
+    all_go_round();
+    site.start("n2");
+    ["c1", "c2", "c3"].into_iter().for_each(|collector| site.kill(collector));
+    all_go_round();
+    site.stop("n1");
+    site.start("n1");
+    cluster.write("go", "");
+    eventually("all have ended", || {
+        (0..jobs.len()).all(|n| cluster.path(format!("{n}/done")).exists())
+    });
+
+    ["c1", "c2", "c3"].into_iter().for_each(|collector| site.start(collector));
+    site.await_health();
+    for (id, (ranks, _)) in jobs.iter().zip(LAUNCHES) {
+        let job = cluster.finished(id);
+        assert_eq!((&job["state"], &job["attempt"]), (&"completed".into(), &1.into()), "{job}");
+        assert_eq!(job["ranks"].as_array().unwrap().len().to_string(), ranks, "{job}");
+    }
+}
+
+#[test]
+#[ignore = "needs root and MPI"]
+fn a_rank_that_dies_ends_the_job_and_is_named() {
+    let site = Site::empty(Some(Network::new())).with(1, 2);
+    let cluster = site.on("n1");
+    for (ranks, launch) in LAUNCHES {
+        let last = if ranks == "2" { "1" } else { "3" };
+        let job = cluster.finished(&submit(
+            &cluster,
+            &["--tasks", ranks, "--mem", "128M"],
+            &format!("{launch} hog {last}"),
+        ));
+        let ended: jiff::Timestamp = job["ended_at"].as_str().unwrap().parse().unwrap();
+        let took = ended.as_millisecond() as f64 / 1000.0 - last_number(&cluster.read("struck"));
+        assert_eq!(job["state"], "out_of_memory", "{job}");
+        assert!(
+            job["reason"].as_str().unwrap().starts_with(&format!("rank {last} on n2 was killed")),
+            "{job}"
+        );
+        assert!(took < 5.0, "{launch} took {took} s");
+    }
+    let job = cluster.finished(&submit(&cluster, &[], &format!("{} crash 1", LAUNCHES[0].1)));
+    assert_eq!(
+        (&job["exit_code"], &job["reason"]),
+        (&139.into(), &"rank 1 on n2 was killed by SIGSEGV".into())
+    );
+}
+
+#[test]
+#[ignore = "needs root and MPI"]
+fn they_run_across_the_nodes_of_a_local_cluster_too() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
+    for (ranks, launch) in LAUNCHES {
+        let id = submit(&cluster, &["--tasks", ranks], &format!("{launch} work 0.4"));
+        assert_attributed(&cluster, &id, ranks.parse().unwrap());
+    }
+}
