@@ -21,10 +21,13 @@ use crate::client::Client;
 use crate::output::note;
 
 fn main() -> ExitCode {
-    let mut arguments = std::env::args_os();
-    let ran = match arguments.next() {
-        Some(name) if Path::new(&name).ends_with(anthill_agent::REMOTE_SHELL) => {
-            single_threaded(commands::remote_shell(arguments.collect()))
+    let ran = match &std::env::args_os().collect::<Vec<_>>()[..] {
+        [name, arguments @ ..] if Path::new(name).ends_with(anthill_agent::REMOTE_SHELL) => {
+            single_threaded(commands::remote_shell(arguments.into()))
+        }
+        // Every job starts one, and building the whole command line would cost it time and memory.
+        [_, process, dir] if process == "keeper" => {
+            daemon::keeper(dir.into()).map(|()| ExitCode::SUCCESS)
         }
         _ => Cli::read().map_or_else(Ok, run),
     };
@@ -44,7 +47,6 @@ fn run(cli: Cli) -> Result<ExitCode> {
             Process::Agent { local: Some(dir), .. } => daemon::agent::local(&dir)?,
             Process::Agent { local: None, shelter } => daemon::agent::enrolled(shelter)?,
             Process::Shelter { file } => daemon::shelter(&file)?,
-            Process::Keeper { dir } => daemon::keeper(dir)?,
             Process::Porter { awaits_owner } => {
                 return single_threaded(daemon::porter(awaits_owner));
             }

@@ -1,4 +1,5 @@
-//! The scheduler's speed, beside Slurm's where that is installed. `cargo bench --bench scheduler`.
+//! The scheduler's speed, beside Slurm's where that is installed. `cargo bench --bench scheduler`;
+//! add `-- pass` to leave out the clusters.
 
 #![allow(clippy::unwrap_used)]
 
@@ -51,10 +52,14 @@ fn measure(name: &str, queue: &dyn Queue, arrays: usize) {
 
 fn main() {
     println!("Targets: 50 ms to start, 150 jobs a second, 100 ms a pass, 5 s for KTH");
-    measure("Anthill", &Anthill::start(), ARRAYS);
-    match Slurm::start() {
-        Some(slurm) => measure("Slurm", &slurm, 1),
-        None => println!("Slurm: skipped, since it needs root, slurmctld, slurmd and slurm-client"),
+    if !env::args().any(|word| word == "pass") {
+        measure("Anthill", &Anthill::start(), ARRAYS);
+        match Slurm::start() {
+            Some(slurm) => measure("Slurm", &slurm, 1),
+            None => {
+                println!("Slurm: skipped, since it needs root, slurmctld, slurmd and slurm-client")
+            }
+        }
     }
     for (case, times) in pass::measure() {
         let (median, worst) = spread(times);

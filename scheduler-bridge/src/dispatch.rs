@@ -24,6 +24,7 @@ use quinn::{RecvStream, SendStream};
 use tokio::sync::{mpsc, watch};
 
 use crate::Bridge;
+use crate::placement::gathering;
 
 /// Reports from one node that may be waiting to be committed together.
 const REPORTS_AT_ONCE: usize = 256;
@@ -204,6 +205,9 @@ impl Bridge {
             for event in events {
                 persist(|| self.decisions.commit(event.clone())).await?;
             }
+            let running =
+                self.decisions.scheduler().nodes().get(node).map_or(0, |node| node.holdings.len());
+            tokio::time::sleep(gathering(running)).await;
         }
     }
 }

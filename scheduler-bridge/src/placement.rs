@@ -15,6 +15,12 @@ use crate::Bridge;
 /// Live state changes with every sample, so waiting jobs are looked at again this often.
 const REPLAN_EVERY: Duration = Duration::from_secs(1);
 
+/// How long to gather starts or ends for the next commit, among so many running jobs. A commit
+/// costs more than a short job does, and the more are running, the less a pause leaves idle.
+pub(crate) fn gathering(running_jobs: usize) -> Duration {
+    Duration::from_millis(running_jobs.min(60) as u64)
+}
+
 impl Bridge {
     pub(crate) async fn place_jobs(self: &Arc<Self>) -> Infallible {
         let (mut changes, mut arrivals) =
@@ -26,7 +32,9 @@ impl Bridge {
                     (self.clone(), Instant::now(), leading_since.elapsed());
                 let events = off_thread(move || bridge.propose(led_for)).await;
                 // A pass holds up the decisions that are being applied, so it gets half the time.
-                let rested = since + 2 * since.elapsed();
+                let running =
+                    if events.is_empty() { 0 } else { self.decisions.scheduler().running_jobs() };
+                let rested = since + (2 * since.elapsed()).max(gathering(running));
                 for event in events {
                     if let Err(error) = self.decisions.commit(event).await {
                         tracing::warn!(%error, "cannot place jobs");

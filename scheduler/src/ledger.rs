@@ -32,6 +32,7 @@ impl Decaying {
 pub(crate) struct Payer {
     pub(crate) user: String,
     pub(crate) account: String,
+    pub(crate) queued: u32,
     pub(crate) used: Decaying,
 }
 
@@ -77,7 +78,7 @@ impl Ledger {
             self.users.entry(user.into()).or_default();
             self.accounts.entry(account.into()).or_default();
             let used = Decaying::default();
-            self.payers.push(Payer { user: user.into(), account: account.into(), used });
+            self.payers.push(Payer { user: user.into(), account: account.into(), queued: 0, used });
             self.payers.len() - 1
         })
     }
@@ -90,6 +91,12 @@ impl Ledger {
     /// Changes what the user holds, and what the account does.
     pub(crate) fn change(&mut self, payer: PayerId, change: impl Fn(&mut Held)) {
         self.books(payer).for_each(|books| change(&mut books.held));
+    }
+
+    pub(crate) fn count_queued(&mut self, payer: PayerId, change: i32) {
+        let count = |queued: &mut u32| *queued = queued.saturating_add_signed(change);
+        count(&mut self.payers[payer].queued);
+        self.change(payer, |held| count(&mut held.queued));
     }
 
     /// From now on, the payer is charged for so many more CPUs, or fewer.
@@ -109,6 +116,10 @@ impl Ledger {
 }
 
 impl Scheduler {
+    pub fn running_jobs(&self) -> usize {
+        self.ledger.accounts.values().map(|books| books.held.jobs as usize).sum()
+    }
+
     pub fn rules_view(&self, now: Timestamp) -> RulesView {
         let half_life = self.rules.policy.half_life_seconds;
         let standings = |all: &BTreeMap<String, Books>| {

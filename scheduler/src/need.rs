@@ -99,6 +99,29 @@ impl Need {
         if self.shares_cpus { 0 } else { u64::from(self.tasks) * u64::from(self.cpus) }
     }
 
+    pub(crate) fn fewest_tasks_on_a_node(&self) -> u32 {
+        self.nodes.map_or(1, |nodes| self.tasks / nodes)
+    }
+
+    /// Whether this is sure to fit wherever `other` does.
+    pub(crate) fn is_within(&self, other: &Self) -> bool {
+        let has_less = self.cpus <= other.cpus
+            && self.memory_bytes <= other.memory_bytes
+            && self.memory_per_cpu_bytes <= other.memory_per_cpu_bytes
+            && self.gpus <= other.gpus
+            && (other.exclusive || !self.exclusive)
+            && (self.shares_cpus || !other.shares_cpus);
+        has_less
+            && match self.nodes {
+                None => self.tasks <= other.tasks,
+                Some(nodes) => {
+                    self == other
+                        || nodes <= other.nodes.unwrap_or(1)
+                            && self.tasks.div_ceil(nodes) <= other.fewest_tasks_on_a_node()
+                }
+            }
+    }
+
     pub(crate) fn fewest_gpus(&self) -> u64 {
         u64::from(self.gpus) * u64::from(self.nodes.unwrap_or(1))
     }

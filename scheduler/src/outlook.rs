@@ -58,7 +58,8 @@ pub struct Outlook {
 impl Scheduler {
     pub fn outlook(&self, live: &BTreeMap<Name, LiveNode>, now: Timestamp) -> Outlook {
         let Pass { rooms, waiting, plan, .. } = Pass::over(self, live, now);
-        let mut outlook = Outlook::default();
+        let mut outlook =
+            Outlook { reasons: HashMap::with_capacity(waiting.len()), ..Outlook::default() };
         outlook.starts.extend(plan.starts.iter().map(|start| (start.job, now)));
         for (&id, _) in self.jobs.iter().filter(|(_, job)| job.record.state == JobState::Pending) {
             let awaited = self.jobs.get(&id.submission()).and_then(|job| job.awaits.first());
@@ -68,12 +69,11 @@ impl Scheduler {
         rooms.refresh();
         let mut known = HashMap::new();
         for (turn, reason) in &waiting {
-            let lacks = || match rooms.is_spent() {
+            let reason = reason.unwrap_or_else(|| match rooms.is_spent() {
                 true => WaitReason::Priority,
-                false => what_it_lacks(&rooms, turn),
-            };
-            let reason = reason.unwrap_or_else(|| *known.entry(shape(turn)).or_insert_with(lacks));
-            outlook.reasons.insert(turn.job.record.id, reason);
+                false => *known.entry(shape(turn)).or_insert_with(|| what_it_lacks(&rooms, turn)),
+            });
+            outlook.reasons.insert(turn.id, reason);
         }
 
         rooms.refresh();

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use anthill_protocol::job::JobState;
 use anthill_protocol::rules::{Algorithm, Preemption};
 use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
@@ -10,7 +9,7 @@ use jiff::Timestamp;
 use crate::need::{Amount, Arrangement, Need};
 use crate::priority::{Owners, Turn};
 use crate::rooms::{Claim, Rooms};
-use crate::state::{NEVER, after};
+use crate::state::NEVER;
 use crate::{LiveNode, Plan, Scheduler, Start, WaitReason};
 
 /// This bounds the size of a decision. The next pass follows as soon as it is committed.
@@ -26,6 +25,19 @@ pub(crate) fn shape<'a>(&Turn { job, need, partition, .. }: &Turn<'a>) -> Shape<
     (need, partition, job.record.user.uid == 0, &wanted.on, &wanted.features)
 }
 
+/// Whether, where `misfit` found no room, `other` is sure to find none.
+fn rules_out(misfit: &Turn, other: &Turn) -> bool {
+    let has_same_nodes = || {
+        let ((.., is_root, on, features), (.., others_root, others_on, others_features)) =
+            (shape(misfit), shape(other));
+        (is_root, on, features) == (others_root, others_on, others_features)
+    };
+    misfit.until_ms <= other.until_ms
+        && misfit.need.is_within(&other.need)
+        && misfit.partition == other.partition
+        && (misfit.is_ordinary && other.is_ordinary || has_same_nodes())
+}
+
 pub(crate) struct Pass<'a> {
     scheduler: &'a Scheduler,
     now_ms: i64,
@@ -33,8 +45,8 @@ pub(crate) struct Pass<'a> {
     owners: Owners,
     /// How many tasks of each array this pass starts.
     started: HashMap<JobId, u32>,
-    /// Room only shrinks, so a shape that did not fit until then will not fit for longer.
-    misfits: HashMap<Shape<'a>, i64>,
+    /// Room only shrinks, so what is larger or longer than one of these will not fit either.
+    misfits: Vec<Turn<'a>>,
     /// The shapes that no claim or preemption could help.
     hopeless: Vec<Shape<'a>>,
     claims: Vec<u32>,
@@ -67,7 +79,7 @@ impl<'a> Pass<'a> {
             rooms: Rooms::new(scheduler, live),
             owners,
             started: HashMap::new(),
-            misfits: HashMap::new(),
+            misfits: Vec::new(),
             hopeless: Vec::new(),
             claims: vec![0; partitions.len()],
             preemptible_tier: preemptible.map(|one| one.tier).min(),
@@ -75,7 +87,7 @@ impl<'a> Pass<'a> {
             waiting: Vec::with_capacity(turns.len()),
         };
         for turn in turns {
-            if turn.job.record.state == JobState::Suspended {
+            if turn.is_suspended {
                 pass.resume(&turn);
             } else if let Err(reason) = pass.place(&turn) {
                 pass.waiting.push((turn, reason));
@@ -102,8 +114,7 @@ impl<'a> Pass<'a> {
     }
 
     fn place(&mut self, turn: &Turn<'a>) -> Result<(), Option<WaitReason>> {
-        let (job, need) = (turn.job, turn.need);
-        let (id, wanted) = (job.record.id, &job.record.resources);
+        let &Turn { job, id, need, .. } = turn;
         let array =
             id.index().and_then(|_| self.scheduler.jobs.get(&id.submission())?.record.array);
         if let Some((array, most)) = array.and_then(|array| Some((array, array.throttle?)))
@@ -111,33 +122,49 @@ impl<'a> Pass<'a> {
         {
             return Err(Some(WaitReason::Throttle(most)));
         }
-        if let Some(limit) = self.owners.obstacle(job, need.fewest_cpus(), need.fewest_gpus()) {
+        if let Some(limit) =
+            self.owners.obstacle(turn.payer, need.fewest_cpus(), need.fewest_gpus())
+        {
             return Err(Some(limit));
         }
         if self.plan.starts.len() == MAX_STARTS || self.rooms.is_spent() {
             return Err(None);
         }
-        let until_ms = after(self.now_ms, wanted.time_seconds);
-        let may_fit = need.fewest_cpus() as i64 <= self.rooms.free_cpus
-            && self.misfits.get(&shape(turn)).is_none_or(|&longest| until_ms < longest);
-        let mut best = match may_fit.then(|| self.try_with(turn, need, until_ms)) {
+        let may_fit =
+            need.fewest_cpus() as i64 <= self.rooms.free_cpus && !self.is_known_misfit(turn);
+        let mut best = match may_fit.then(|| self.try_with(turn, need)) {
             Some(Ok(best)) => best,
             Some(Err(Some(limit))) => return Err(Some(limit)),
             misfit => {
-                self.misfits.extend(misfit.map(|_| (shape(turn), until_ms)));
+                if misfit.is_some() {
+                    self.misfits.retain(|other| !rules_out(turn, other));
+                    self.misfits.push(*turn);
+                }
                 return Err(self.make_room(turn));
             }
         };
-        let mut most = wanted.max_cpus.unwrap_or(0).min(self.rooms.free_cpus.min(1 << 20) as u32);
+        let mut most = job
+            .record
+            .resources
+            .max_cpus
+            .unwrap_or(0)
+            .min(self.rooms.free_cpus.min(1 << 20) as u32);
         while best.0.cpus < most {
             let cpus = (best.0.cpus + most).div_ceil(2);
-            match self.try_with(turn, need.with_cpus(cpus), until_ms) {
+            match self.try_with(turn, need.with_cpus(cpus)) {
                 Ok(more) => best = more,
                 Err(_) => most = cpus - 1,
             }
         }
-        self.start(turn, best, until_ms);
+        self.start(turn, best);
         Ok(())
+    }
+
+    fn is_known_misfit(&mut self, turn: &Turn) -> bool {
+        let found = self.misfits.iter().position(|misfit| rules_out(misfit, turn));
+        self.rooms.spend(found.unwrap_or(self.misfits.len()) / 4);
+        // Those that rule out most move to the front.
+        found.inspect(|&place| self.misfits.swap(place, place / 2)).is_some()
     }
 
     fn amounts(&self, need: &Need, chosen: &Arrangement) -> Vec<Amount> {
@@ -148,31 +175,21 @@ impl<'a> Pass<'a> {
     }
 
     /// Exclusive and packed jobs hold what their nodes make them, so limits are checked again.
-    fn try_with(
-        &self,
-        turn: &Turn,
-        need: Need,
-        until_ms: i64,
-    ) -> Result<(Need, Arrangement), Option<WaitReason>> {
-        let chosen =
-            self.rooms.arrange(turn, &need, |room| room.usable_until(until_ms)).ok_or(None)?;
+    fn try_with(&self, turn: &Turn, need: Need) -> Result<(Need, Arrangement), Option<WaitReason>> {
+        let chosen = self.rooms.place(turn, &need).ok_or(None)?;
         let (cpus, gpus) = totals(&self.amounts(&need, &chosen));
         let over = self.rooms.partition(turn).max_cpus.filter(|&most| cpus > most.into());
-        match self.owners.obstacle(turn.job, cpus, gpus).or(over.map(WaitReason::PartitionLimit)) {
+        match self.owners.obstacle(turn.payer, cpus, gpus).or(over.map(WaitReason::PartitionLimit))
+        {
             None => Ok((need, chosen)),
             limit => Err(limit),
         }
     }
 
-    fn start(
-        &mut self,
-        Turn { job, .. }: &Turn,
-        (need, chosen): (Need, Arrangement),
-        until_ms: i64,
-    ) {
+    fn start(&mut self, &Turn { job, until_ms, .. }: &Turn, (need, chosen): (Need, Arrangement)) {
         let (id, amounts) = (job.record.id, self.amounts(&need, &chosen));
         let (cpus, gpus) = totals(&amounts);
-        self.owners.take(job, cpus, gpus);
+        self.owners.take(job.payer, cpus, gpus);
         *self.started.entry(id.submission()).or_default() += 1;
         let mut tasks = Vec::new();
         for ((room, count), amount) in chosen.into_iter().zip(amounts) {

@@ -12,6 +12,7 @@ use anthill_protocol::rules::{Algorithm, Allowance, Held, Partition};
 
 use crate::ledger::{self, Limit, PayerId, limit_in_the_way};
 use crate::need::Need;
+use crate::state::after;
 use crate::{Job, Scheduler, WaitReason};
 
 /// A job with no time limit is sized as if it had this one.
@@ -19,9 +20,17 @@ const UNLIMITED_SECONDS: u64 = 7 * 24 * 3600;
 /// Having used nothing counts as having used this much of one's share, which bounds the reward.
 const LEAST_USE: f64 = 1.0 / 16.0;
 
+/// With all that it takes to pass a job over, since looking at the job itself misses the cache.
 #[derive(Clone, Copy)]
 pub(crate) struct Turn<'a> {
     pub(crate) job: &'a Job,
+    pub(crate) id: JobId,
+    pub(crate) payer: PayerId,
+    pub(crate) is_suspended: bool,
+    /// If it started now.
+    pub(crate) until_ms: i64,
+    /// Whether it may use just the nodes that any ordinary job in its partition may.
+    pub(crate) is_ordinary: bool,
     pub(crate) need: Need,
     /// Its place among the partitions.
     pub(crate) partition: usize,
@@ -58,16 +67,10 @@ pub(crate) struct Owners {
 impl Owners {
     pub(crate) fn new(scheduler: &Scheduler, now_ms: i64) -> Self {
         let (ledger, half_life) = (&scheduler.ledger, scheduler.rules.policy.half_life_seconds);
-        let mut is_active = vec![false; ledger.payers.len()];
-        for job in
-            scheduler.jobs.values().filter(|job| job.queued_at_ms.is_some() || job.run.is_some())
-        {
-            is_active[job.payer] = true;
-        }
         let (mut places, mut parties) = (BTreeMap::new(), Vec::<Party>::new());
         // Each account's members, with their payer, their place and their use.
         let mut accounts = BTreeMap::<(usize, &String), Vec<(PayerId, usize, f64)>>::new();
-        for (id, payer) in ledger.payers.iter().enumerate().filter(|(id, _)| is_active[*id]) {
+        for (id, payer) in ledger.payers.iter().enumerate().filter(|(_, payer)| payer.queued > 0) {
             let entitlements = scheduler.entitlements(&payer.user, &payer.account);
             let [user, account] = [(0, &payer.user), (1, &payer.account)].map(|key| {
                 *places.entry(key).or_insert_with(|| {
@@ -87,7 +90,7 @@ impl Owners {
             scheduler.nodes.values().map(|node| u64::from(node.inventory.offered_cpus)).sum();
         let doublings =
             |used: f64, all: f64, share: f64| (used / all.max(1e-9) / share).max(LEAST_USE).log2();
-        let mut by_payer = vec![None; is_active.len()];
+        let mut by_payer = vec![None; ledger.payers.len()];
         for ((account, name), members) in accounts {
             let share = parties[account].shares() / all_shares;
             let members_used: f64 = members.iter().map(|(.., used)| used).sum();
@@ -109,21 +112,21 @@ impl Owners {
         Self { by_payer, parties }
     }
 
-    fn parties_of(&self, job: &Job) -> impl Iterator<Item = usize> + use<> {
-        self.by_payer[job.payer].into_iter().flat_map(|owner| [owner.user, owner.account])
+    fn parties_of(&self, payer: PayerId) -> impl Iterator<Item = usize> + use<> {
+        self.by_payer[payer].into_iter().flat_map(|owner| [owner.user, owner.account])
     }
 
-    pub(crate) fn obstacle(&self, job: &Job, cpus: u64, gpus: u64) -> Option<WaitReason> {
+    pub(crate) fn obstacle(&self, payer: PayerId, cpus: u64, gpus: u64) -> Option<WaitReason> {
         let reasons: [fn(Limit) -> WaitReason; 2] =
             [WaitReason::UserLimit, WaitReason::AccountLimit];
-        self.parties_of(job).zip(reasons).find_map(|(party, reason)| {
+        self.parties_of(payer).zip(reasons).find_map(|(party, reason)| {
             let Party { held, allowance } = &self.parties[party];
             limit_in_the_way(held, allowance, cpus, gpus).map(reason)
         })
     }
 
-    pub(crate) fn take(&mut self, job: &Job, cpus: u64, gpus: u64) {
-        self.parties_of(job)
+    pub(crate) fn take(&mut self, payer: PayerId, cpus: u64, gpus: u64) {
+        self.parties_of(payer)
             .for_each(|party| ledger::take(&mut self.parties[party].held, cpus, gpus));
     }
 }
@@ -167,7 +170,20 @@ impl Scheduler {
                 (Class::Ordinary, (-priority * 1e9) as i64)
             };
             keys.push((Reverse(tier), class, rank, id, turns.len()));
-            turns.push(Turn { job, need, partition, tier });
+            let is_ordinary =
+                wanted.on.is_empty() && wanted.features.is_empty() && job.record.user.uid != 0;
+            let (payer, until_ms) = (job.payer, after(now_ms, wanted.time_seconds));
+            turns.push(Turn {
+                job,
+                id,
+                payer,
+                is_suspended,
+                until_ms,
+                is_ordinary,
+                need,
+                partition,
+                tier,
+            });
         }
         keys.sort_unstable();
         keys.into_iter().map(|(.., place)| turns[place]).collect()

@@ -98,7 +98,7 @@ impl Change<'_> {
             job.record.reason = None;
         }
         let count = job.record.array.map_or(1, |array| array.tasks);
-        self.state.ledger.change(payer, |held| held.queued += count);
+        self.state.ledger.count_queued(payer, count as i32);
         self.state.jobs.insert(id, Job { program: Some(program), ..job });
         self.effects.push(Effect::Publish(id));
         self.await_dependencies(id, after, &failed);
@@ -227,7 +227,7 @@ impl Change<'_> {
         let Outcome { state, exit_code, reason, started_at, ended_at, usage, .. } = outcome;
         let Some(job) = self.state.jobs.get(&id) else { return };
         if job.record.array.is_none() {
-            self.state.ledger.change(job.payer, |held| held.queued -= 1);
+            self.state.ledger.count_queued(job.payer, -1);
         }
         for dependency in &job.awaits {
             self.state.dependents.remove(&(dependency.job, id));

@@ -12,7 +12,7 @@ use crate::state::NEVER;
 use crate::{LiveNode, Node, Scheduler};
 
 /// How many looks at a node one pass may take. The jobs that it does not reach wait for the next.
-const EFFORT: usize = 1_500_000;
+const EFFORT: usize = 1_000_000;
 
 /// A waiting job's hold on a node, so that later ones cannot delay it.
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl Room<'_> {
         self.claim.as_ref().filter(|claim| until_ms > claim.from_ms || claim.from_ms == NEVER)
     }
 
-    pub(crate) fn usable_until(&self, until_ms: i64) -> Amount {
+    fn usable_until(&self, until_ms: i64) -> Amount {
         self.claim_against(until_ms).map_or(self.free, |claim| self.free.min(claim.spare))
     }
 }
@@ -52,13 +52,19 @@ pub(crate) struct Release {
     pub(crate) amount: Amount,
 }
 
+/// Rooms in groups, each with the CPUs that it had free when first looked at, in order of those.
+type Pool = [Vec<(i64, usize)>; 4];
+
 pub(crate) struct Rooms<'a> {
     /// By name.
     pub(crate) all: Vec<Room<'a>>,
     /// Each partition's rooms. The fullest go first, which keeps whole nodes free for wide jobs,
     /// and those that other programs are using go last.
-    pools: Vec<(&'a Partition, OnceCell<Vec<usize>>)>,
+    pools: Vec<(&'a Partition, OnceCell<Pool>)>,
+    /// By the jobs that were running before it, the earliest first.
+    old_releases: OnceCell<Vec<Release>>,
     pub(crate) free_cpus: i64,
+    has_loaded: bool,
     /// By the jobs that this pass starts.
     pub(crate) new_releases: Vec<Release>,
     effort: Cell<usize>,
@@ -74,8 +80,10 @@ impl<'a> Rooms<'a> {
         let all: Vec<Room> = all.collect();
         Self {
             free_cpus: all.iter().map(|room| room.free.cpus.max(0)).sum(),
+            has_loaded: all.iter().any(|room| room.withheld.cpus > 0),
             pools: scheduler.rules.partitions.values().map(|one| (one, OnceCell::new())).collect(),
             all,
+            old_releases: OnceCell::new(),
             new_releases: Vec::new(),
             effort: Cell::new(0),
         }
@@ -101,26 +109,40 @@ impl<'a> Rooms<'a> {
         self.all.binary_search_by_key(&name, |room| room.name).ok()
     }
 
-    fn preferred(&self, partition: &Partition, rooms: impl Iterator<Item = usize>) -> Vec<usize> {
-        let mut rooms: Vec<usize> = rooms.filter(|&n| partition.has(self.all[n].name)).collect();
-        rooms.sort_by_cached_key(|&n| {
+    fn pool(&self, partition: &Partition, rooms: impl Iterator<Item = usize>) -> Pool {
+        let mut pool = Pool::default();
+        for n in rooms.filter(|&n| partition.has(self.all[n].name)) {
             let Room { withheld, free, .. } = &self.all[n];
             // A job that needs no GPU should not strand one.
-            (withheld.cpus > 0, free.gpus > 0, free.cpus)
-        });
-        rooms
+            pool[2 * usize::from(withheld.cpus > 0) + usize::from(free.gpus > 0)]
+                .push((free.cpus, n));
+        }
+        pool.iter_mut().for_each(|group| group.sort_unstable());
+        pool
     }
 
     /// The rooms of the job's partition, or those of them that it names, in order of preference.
     pub(crate) fn in_reach(&self, turn: &Turn) -> impl Iterator<Item = usize> + Clone {
+        self.in_reach_with(turn, i64::MIN)
+    }
+
+    /// The same, without some that have fewer CPUs free.
+    fn in_reach_with(&self, turn: &Turn, cpus: i64) -> impl Iterator<Item = usize> + Clone {
         let ((partition, pool), on) = (&self.pools[turn.partition], &turn.job.record.resources.on);
-        let named = self.preferred(partition, on.iter().filter_map(|name| self.find(name)));
+        let named = self.pool(partition, on.iter().filter_map(|name| self.find(name)));
         self.spend(8 * on.len());
-        let pool = match on.is_empty() {
-            true => &pool.get_or_init(|| self.preferred(partition, 0..self.all.len()))[..],
+        let groups = match on.is_empty() {
+            true => &pool.get_or_init(|| self.pool(partition, 0..self.all.len()))[..],
             false => &[],
         };
-        pool.iter().copied().chain(named).inspect(|_| self.spend(1))
+        let rooms = groups
+            .iter()
+            .flat_map(move |group| &group[group.partition_point(|(free, _)| *free < cpus)..]);
+        rooms
+            .copied()
+            .chain(named.into_iter().flatten())
+            .map(|(_, room)| room)
+            .inspect(|_| self.spend(1))
     }
 
     pub(crate) fn may_run(&self, room: usize, turn: &Turn) -> bool {
@@ -135,15 +157,32 @@ impl<'a> Rooms<'a> {
         need: &Need,
         has: impl Fn(&Room) -> Amount,
     ) -> Option<Arrangement> {
-        let fits =
-            self.in_reach(turn).map(|n| (n, need.fit(has(&self.all[n]), self.all[n].offered_cpus)));
+        self.choose(turn, need, self.in_reach(turn), has)
+    }
+
+    /// Where it can go now.
+    pub(crate) fn place(&self, turn: &Turn, need: &Need) -> Option<Arrangement> {
+        let cpus = need.amount(need.fewest_tasks_on_a_node(), 0).cpus;
+        let rooms = self.in_reach_with(turn, if cpus > 0 { cpus } else { i64::MIN });
+        self.choose(turn, need, rooms, |room| room.usable_until(turn.until_ms))
+    }
+
+    fn choose(
+        &self,
+        turn: &Turn,
+        need: &Need,
+        rooms: impl Iterator<Item = usize> + Clone,
+        has: impl Fn(&Room) -> Amount,
+    ) -> Option<Arrangement> {
+        let fits = rooms.map(|n| (n, need.fit(has(&self.all[n]), self.all[n].offered_cpus)));
         let fits = fits.filter(|&(n, fit)| fit > 0 && self.may_run(n, turn));
         // Packing takes the emptiest nodes, which would otherwise include loaded ones.
         let unloaded = fits.clone().filter(|&(n, _)| self.all[n].withheld.cpus == 0);
         let is_allowed = |chosen: &Arrangement| {
             self.partition(turn).max_nodes.is_none_or(|most| chosen.len() <= most as usize)
         };
-        let packed = need.nodes.is_none().then(|| need.arrange(unloaded)).flatten();
+        let packed =
+            (need.nodes.is_none() && self.has_loaded).then(|| need.arrange(unloaded)).flatten();
         packed.filter(is_allowed).or_else(|| need.arrange(fits).filter(is_allowed))
     }
 
@@ -160,17 +199,22 @@ impl<'a> Rooms<'a> {
     /// Those of the running jobs and of the ones just started, the earliest first. A job that is
     /// past its limit, or is being stopped, is about to end.
     pub(crate) fn releases(&self, now_ms: i64) -> Vec<Release> {
-        let held = self.all.iter().enumerate().flat_map(|(room, Room { node, .. })| {
-            let holdings = node.holdings.values();
-            holdings.map(move |held| Release {
-                at_ms: held.until_ms.max(now_ms),
-                room,
-                amount: held.in_use(),
-            })
+        let old = self.old_releases.get_or_init(|| {
+            let held = self.all.iter().enumerate().flat_map(|(room, Room { node, .. })| {
+                let holdings = node.holdings.values();
+                holdings.map(move |held| Release {
+                    at_ms: held.until_ms.max(now_ms),
+                    room,
+                    amount: held.in_use(),
+                })
+            });
+            let mut releases: Vec<Release> = held.collect();
+            releases.sort_unstable_by_key(|release| release.at_ms);
+            releases
         });
-        let mut releases: Vec<Release> = held.chain(self.new_releases.iter().copied()).collect();
-        releases.sort_unstable_by_key(|release| release.at_ms);
-        self.spend(4 * releases.len());
+        let mut releases = [old, &self.new_releases[..]].concat();
+        releases.sort_by_key(|release| release.at_ms);
+        self.spend(releases.len() / 4);
         releases
     }
 }

@@ -200,8 +200,6 @@ pub(crate) enum Process {
     #[command(hide = true)]
     Shelter { file: PathBuf },
     #[command(hide = true)]
-    Keeper { dir: PathBuf },
-    #[command(hide = true)]
     Porter {
         #[arg(long)]
         awaits_owner: bool,

@@ -74,7 +74,7 @@ fn containment(abilities: &Abilities) -> Vec<Check> {
             false => check(
                 "note",
                 "cpu limits",
-                "--cpus is counted, but not enforced without the cpu controller",
+                "a job can leave the CPUs that it is pinned to, without the cpu controller",
             ),
         },
         match tier {

@@ -65,6 +65,7 @@ pub(super) struct Watch<'a> {
     ranks: Ranks,
     meter: Meter,
     peak: Peak,
+    /// At the start, where there is no cgroup's peak to go by.
     huge_page_faults: Option<u64>,
     clock: RunClock,
     started_at: Timestamp,
@@ -103,7 +104,9 @@ impl<'a> Watch<'a> {
             ranks: Ranks::default(),
             meter: Meter::new(keeper, cgroup.cloned()),
             peak: Peak::default(),
-            huge_page_faults: peak::huge_page_faults(),
+            huge_page_faults: cgroup
+                .and_then(Cgroup::charged_peak_bytes)
+                .map_or_else(peak::huge_page_faults, |_| None),
             clock: RunClock::start(),
             started_at: Timestamp::now(),
             newest_at: now,
@@ -395,7 +398,8 @@ impl<'a> Watch<'a> {
         let highest_mark = reaped.map_or(0, |all| all.max_rss() as u64) << 10;
         let faults =
             reaped.map_or(0, |all| (all.minor_page_faults() + all.major_page_faults()) as u64);
-        let huge = peak::huge_page_faults().zip(self.huge_page_faults);
+        let huge =
+            self.huge_page_faults.and_then(|before| Some((peak::huge_page_faults()?, before)));
         let faulted =
             huge.map(|(now, before)| peak::faulted_bytes(faults, now.saturating_sub(before)));
         let io = tree::total_io_bytes(self.keeper, &[]);

@@ -8,6 +8,7 @@ use proptest::option::weighted;
 use proptest::prelude::*;
 
 use super::*;
+use crate::need::{Amount, Need};
 
 const NODES: [&str; 3] = ["a", "b", "c"];
 const USER_LIMITS: [u32; 3] = [4, 8, 3];
@@ -222,5 +223,24 @@ proptest! {
             }
             prop_assert_eq!(&replay.scheduler, &story.scheduler);
         }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
+
+    /// A pass relies on this to skip jobs without trying them.
+    #[test]
+    fn a_need_that_is_within_another_fits_wherever_that_does(
+        specs in [any_spec(), any_spec()],
+        rooms in prop::collection::vec((0..=4_i64, 0..=8_i64, 0..=2_i64), 1..6),
+    ) {
+        let needs = specs.map(|spec| Need::of(&spec.resources));
+        prop_assume!(needs.iter().all(|need| need.fewest_tasks_on_a_node() > 0));
+        let [small, large] = needs.map(|need| {
+            let free = rooms.iter().map(|&(cpus, gib, gpus)| Amount { cpus, memory_bytes: gib << 30, gpus });
+            need.arrange(free.map(|free| need.fit(free, 4)).enumerate()).is_some()
+        });
+        prop_assert!(small || !large || !needs[0].is_within(&needs[1]));
     }
 }
