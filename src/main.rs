@@ -25,7 +25,7 @@ fn main() -> ExitCode {
         [name, arguments @ ..] if Path::new(name).ends_with(anthill_agent::REMOTE_SHELL) => {
             single_threaded(commands::remote_shell(arguments.into()))
         }
-        // Every job starts one, and building the whole command line would cost it time and memory.
+        // Every keeper would inherit the memory that building the whole command line takes.
         [_, process, dir] if process == "keeper" => {
             daemon::keeper(dir.into()).map(|()| ExitCode::SUCCESS)
         }

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -27,8 +25,9 @@ use crate::containment::Meter;
 use crate::containment::shelter::Shelter;
 use crate::control::{Held, Jobs};
 use crate::job_dir::JobDir;
+use crate::keeper::nursery::Nursery;
 use crate::offer::Slots;
-use crate::{Config, keeper, sys};
+use crate::{Config, keeper};
 
 const JOB_DIRS: &str = "jobs";
 
@@ -38,6 +37,7 @@ pub(crate) struct Attempts {
     pub(crate) slots: Slots,
     identity: Identity,
     shelter: Shelter,
+    nursery: Nursery,
     held: watch::Sender<Held>,
     /// Each with the clock at the job's start.
     meters: Mutex<BTreeMap<AttemptId, (i64, Meter)>>,
@@ -88,6 +88,7 @@ impl Attempts {
             slots,
             identity: identity.clone(),
             shelter,
+            nursery: Nursery::default(),
             held,
             meters,
             unsampled_cpu_usec: AtomicU64::new(0),
@@ -168,15 +169,7 @@ impl Attempts {
             binary: self.binary.clone(),
             shelter: self.shelter.keepers.clone(),
         })?;
-
-        // This path still works after the binary has been replaced.
-        let program = Path::new("/proc/self/exe");
-        let mut command = Command::new(program);
-        command.arg0("anthill").arg("keeper").arg(&dir.0).stdin(control).stdout(Stdio::null());
-        sys::detach(&mut command);
-        let mut keeper = tokio::process::Command::from(command).spawn().at(program)?;
-        tokio::spawn(async move { keeper.wait().await });
-        Ok(())
+        self.nursery.start_keeper(&self.config.dir, &dir, control).at(&dir.0)
     }
 
     /// Waits for the keeper to go, and then records how its job ended.

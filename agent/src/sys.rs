@@ -58,6 +58,12 @@ pub(crate) fn default_signals() {
     }
 }
 
+/// Has the kernel reap our children.
+pub(crate) fn disown_children() {
+    // SAFETY: ignoring a signal runs none of our code.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
 /// Sets our niceness, if we may.
 pub(crate) fn set_nice(nice: i32) {
     // SAFETY: the call takes only numbers.

@@ -95,8 +95,6 @@ impl History {
 
     async fn expire(&self) -> Result<()> {
         let (limits, budget) = (self.age_limits(), self.disk_budget_bytes);
-        // A job that is summarised later still has its rollups.
-        self.summarise_finished().await?;
         let usage = self.with_store(move |store| -> Result<_> {
             let budget = budget.or(store.space.size_bytes().map(|size| size / 5 * 4));
             Ok((store.expire(limits, budget.unwrap_or(u64::MAX))?, budget))

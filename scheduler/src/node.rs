@@ -72,7 +72,8 @@ impl Node {
             false if user.uid == 0 && !self.inventory.allows_root_jobs => false,
             false => wanted.on.is_empty() || wanted.on.contains(name),
         };
-        is_open && wanted.features.is_subset(&self.inventory.features)
+        is_open
+            && (wanted.features.is_empty() || wanted.features.is_subset(&self.inventory.features))
     }
 
     pub(crate) fn may_run(&self, name: &Name, job: &JobRecord) -> bool {

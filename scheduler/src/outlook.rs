@@ -57,7 +57,9 @@ pub struct Outlook {
 
 impl Scheduler {
     pub fn outlook(&self, live: &BTreeMap<Name, LiveNode>, now: Timestamp) -> Outlook {
-        let Pass { rooms, waiting, plan, .. } = Pass::over(self, live, now);
+        let mut waiting = Vec::new();
+        let Pass { rooms, plan, .. } =
+            Pass::over(self, live, now, |turn, reason| waiting.push((turn, reason)));
         let mut outlook =
             Outlook { reasons: HashMap::with_capacity(waiting.len()), ..Outlook::default() };
         outlook.starts.extend(plan.starts.iter().map(|start| (start.job, now)));

@@ -53,21 +53,21 @@ pub(crate) struct Pass<'a> {
     /// The lowest that has jobs which can be preempted.
     preemptible_tier: Option<i32>,
     pub(crate) plan: Plan,
-    /// In their order. Without a reason, the job lacks room.
-    pub(crate) waiting: Vec<(Turn<'a>, Option<WaitReason>)>,
 }
 
 impl Scheduler {
     pub fn plan(&self, live: &BTreeMap<Name, LiveNode>, now: Timestamp) -> Plan {
-        Pass::over(self, live, now).plan
+        Pass::over(self, live, now, |_, _| {}).plan
     }
 }
 
 impl<'a> Pass<'a> {
+    /// `waits` is told of the jobs that stay, in their order. Without a reason, one lacks room.
     pub(crate) fn over(
         scheduler: &'a Scheduler,
         live: &BTreeMap<Name, LiveNode>,
         now: Timestamp,
+        mut waits: impl FnMut(Turn<'a>, Option<WaitReason>),
     ) -> Self {
         let (now_ms, partitions) = (now.as_millisecond(), scheduler.rules.partitions.values());
         let owners = Owners::new(scheduler, now_ms);
@@ -84,13 +84,12 @@ impl<'a> Pass<'a> {
             claims: vec![0; partitions.len()],
             preemptible_tier: preemptible.map(|one| one.tier).min(),
             plan: Plan::default(),
-            waiting: Vec::with_capacity(turns.len()),
         };
         for turn in turns {
             if turn.is_suspended {
                 pass.resume(&turn);
             } else if let Err(reason) = pass.place(&turn) {
-                pass.waiting.push((turn, reason));
+                waits(turn, reason);
             }
         }
         pass

@@ -140,10 +140,15 @@ enum Class {
 
 impl Scheduler {
     /// The jobs that want to start or to resume, first to last.
-    pub(crate) fn turns(&self, owners: &Owners, now_ms: i64) -> Vec<Turn<'_>> {
+    pub(crate) fn turns(
+        &self,
+        owners: &Owners,
+        now_ms: i64,
+    ) -> impl Iterator<Item = Turn<'_>> + use<'_> {
         let policy = &self.rules.policy;
         let partitions: Vec<(&String, &Partition)> = self.rules.partitions.iter().collect();
-        let (mut turns, mut keys) = (Vec::new(), Vec::<(_, _, i64, JobId, usize)>::new());
+        let (mut turns, mut keys) =
+            (Vec::with_capacity(self.jobs.len()), Vec::with_capacity(self.jobs.len()));
         for (&id, job) in &self.jobs {
             let is_suspended = job.record.state == JobState::Suspended && !job.is_stopping();
             let Some(since_ms) = job.queued_at_ms.or(is_suspended.then_some(0)) else { continue };
@@ -169,7 +174,7 @@ impl Scheduler {
                     - policy.fair_share_weight * owner.overuse_doublings;
                 (Class::Ordinary, (-priority * 1e9) as i64)
             };
-            keys.push((Reverse(tier), class, rank, id, turns.len()));
+            keys.push((Reverse(tier), class, rank, turns.len()));
             let is_ordinary =
                 wanted.on.is_empty() && wanted.features.is_empty() && job.record.user.uid != 0;
             let (payer, until_ms) = (job.payer, after(now_ms, wanted.time_seconds));
@@ -186,6 +191,6 @@ impl Scheduler {
             });
         }
         keys.sort_unstable();
-        keys.into_iter().map(|(.., place)| turns[place]).collect()
+        keys.into_iter().map(move |(.., place)| turns[place])
     }
 }

@@ -68,7 +68,7 @@ fn dismissal(lock: &File) -> Result<impl Future<Output = ()>> {
 
 pub(crate) fn keeper(dir: PathBuf) -> Result<()> {
     log_to_stderr();
-    Ok(anthill_agent::keeper::run(dir)?)
+    Ok(anthill_agent::keeper::nursery::run(&dir)?)
 }
 
 pub(crate) async fn porter(awaits_owner: bool) -> Result<ExitCode> {

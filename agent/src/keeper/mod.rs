@@ -1,12 +1,13 @@
 //! The keeper: one small process per attempt, which outlives agents and collectors.
 //!
-//! It starts the job and the `tasks` of its steps, enforces its limits, reaps every process that the job ever has, and leaves
-//! the outcome where an agent will find it. It stays outside the job's cgroup, so that it survives
-//! an out-of-memory kill, and it keeps to one thread, so that it can fork.
+//! It starts the job and the `tasks` of its steps, enforces its limits, reaps every process that
+//! the job ever has, and leaves the outcome where an agent will find it. It stays outside the job's
+//! cgroup, so that it survives an out-of-memory kill, and it keeps to one thread, so that it can fork.
 
 mod account;
 mod clock;
 mod hooks;
+pub mod nursery;
 mod peak;
 mod ranks;
 mod start;
@@ -17,7 +18,6 @@ mod watch;
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -57,11 +57,10 @@ enum NotStarted {
 }
 
 /// Keeps the attempt in `dir` to its end. Standard input is the attempt's control FIFO.
-pub fn run(dir: PathBuf) -> Result<(), FileError> {
-    let dir = AttemptDir(dir);
+fn run(dir: &AttemptDir) -> Result<(), FileError> {
     let mut brief = dir.brief()?;
     let mut line = None;
-    let mut outcome = keep(&dir, &mut brief, &mut line).unwrap_or_else(|error| {
+    let mut outcome = keep(dir, &mut brief, &mut line).unwrap_or_else(|error| {
         let state = match error {
             NotStarted::Account(_) | NotStarted::Foreground(_) => JobState::Failed,
             NotStarted::Stopped => JobState::Cancelled,

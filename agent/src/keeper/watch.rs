@@ -44,11 +44,9 @@ const TERMINAL_SIGNALS: [Signal; 4] =
 /// Adopts the job's orphans, and turns signals into something to poll.
 pub(super) fn take_signals() -> nix::Result<SignalFd> {
     nix::sys::prctl::set_child_subreaper(true)?;
-    // An inherited, ignored SIGCHLD would have the kernel discard exit statuses.
-    sys::default_signals();
     let signals =
         SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
-    (signals | Signal::SIGPIPE).thread_block()?;
+    signals.thread_block()?;
     SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)
 }
 
