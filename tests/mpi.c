@@ -73,6 +73,8 @@ int main(int argc, char **argv) {
     }
     go_round();
     printf("%d %d %s %f\n", rank, size, getenv("ANTHILL_NODE"), seconds(CLOCK_PROCESS_CPUTIME_ID));
+    /* Over TCP, MPICH hangs if one rank gets through MPI_Finalize while another is still polling. */
+    usleep(300000);
     MPI_Finalize();
     return 0;
 }

@@ -9,6 +9,10 @@ use crate::attempt_dir::Brief;
 use crate::job_dir::{self, JobDir, MPICH_HOSTS, OPEN_MPI_HOSTS, REMOTE_SHELL};
 
 pub(crate) const TAG: &str = "ANTHILL_ATTEMPT_TAG";
+pub(crate) const CPUS: &str = "ANTHILL_CPUS";
+pub(crate) const CUDA: &str = "CUDA_VISIBLE_DEVICES";
+/// What the job was given as that, by which a step can tell that the script has changed it.
+const CUDA_AS_GIVEN: &str = "ANTHILL_GPUS_VISIBLE";
 pub(crate) const STEP: &str = "ANTHILL_STEP";
 
 type Variables = Vec<(&'static str, OsString)>;
@@ -16,7 +20,7 @@ type Variables = Vec<(&'static str, OsString)>;
 /// Those that are true of one job, one node or one task, besides most that begin with `ANTHILL_`.
 const NOT_INHERITED: [&str; 12] = [
     "TMPDIR",
-    "CUDA_VISIBLE_DEVICES",
+    CUDA,
     "PMI_FD",
     "PMI_RANK",
     "PMI_SIZE",
@@ -45,6 +49,12 @@ pub fn own_environment() -> Vec<(OsString, OsString)> {
     std::env::vars_os().filter(|(name, _)| !stays(name)).collect()
 }
 
+/// The GPUs that the script has picked for a step, if it has.
+pub(crate) fn picked_gpus() -> Option<(OsString, OsString)> {
+    let picked = std::env::var_os(CUDA).filter(|_| JobDir::current().is_some())?;
+    (Some(&picked) != std::env::var_os(CUDA_AS_GIVEN).as_ref()).then(|| (CUDA.into(), picked))
+}
+
 fn joined(items: impl Iterator<Item = impl ToString>) -> String {
     items.map(|item| item.to_string()).collect::<Vec<_>>().join(",")
 }
@@ -66,7 +76,13 @@ pub(crate) fn of_attempt(Brief { launch, grant, .. }: &Brief) -> Variables {
         ("ANTHILL_NODES", hosts::fold(layout.shares.iter().map(|share| &share.node))),
         ("ANTHILL_NODE_COUNT", layout.shares.len().to_string()),
         ("ANTHILL_TASKS", launch.resources.counted_tasks().to_string()),
-        ("ANTHILL_CPUS", layout.cpus_per_task.to_string()),
+        (
+            CPUS,
+            layout
+                .cpus_per_task
+                .max(launch.own_share().cpus / launch.own_share().tasks.max(1))
+                .to_string(),
+        ),
         ("ANTHILL_FIRST_NODE", layout.shares[0].node.to_string()),
         ("ANTHILL_FIRST_ADDRESS", host(layout, 0).into()),
         // Below the ports that the kernel hands out, and apart for jobs that are close in time.
@@ -104,7 +120,8 @@ pub(crate) fn of_job(brief: &Brief, hides_gpus: bool) -> Variables {
             Ok(_) if hides_gpus => n.to_string(),
             _ => gpu.id.clone(),
         });
-        variables.push(("CUDA_VISIBLE_DEVICES", joined(ids).into()));
+        let ids = joined(ids);
+        variables.extend([CUDA, CUDA_AS_GIVEN].map(|name| (name, (&ids).into())));
     }
     if launch.resources.is_parallel() {
         let [shell, open_mpi, mpich] = [REMOTE_SHELL, OPEN_MPI_HOSTS, MPICH_HOSTS]

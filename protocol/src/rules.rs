@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::Name;
+use crate::resources::Resources;
 
 /// The partition and the account that a new cluster has.
 pub const DEFAULT: &str = "default";
@@ -125,6 +126,12 @@ pub struct Partition {
 impl Partition {
     pub fn has(&self, node: &Name) -> bool {
         self.nodes.is_empty() || self.nodes.contains(node)
+    }
+
+    /// Whether a job that was admitted earlier still would be, as far as its user and time go.
+    pub fn takes(&self, user: &str, wanted: &Resources) -> bool {
+        let fits = |most| wanted.time_seconds.is_some_and(|seconds| seconds <= most);
+        self.admits(user, &wanted.account) && self.max_time_seconds.is_none_or(fits)
     }
 
     pub fn admits(&self, user: &str, account: &str) -> bool {

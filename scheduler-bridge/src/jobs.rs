@@ -123,6 +123,14 @@ impl Bridge {
                     "job {id} is in the foreground or has --no-requeue, so it cannot be requeued"
                 )));
             }
+            if action == Action::Release
+                && !self.is_admin(caller)
+                && self.decisions.scheduler().is_held_firmly(id)
+            {
+                return forbidden(format!(
+                    "job {id} was not held by you, so only an admin may release it"
+                ));
+            }
             if record.user.uid != caller.user.uid && !record.state.is_finished() {
                 others.push(format!("job {id} of {}", record.user.name));
             }

@@ -44,6 +44,7 @@ impl Change<'_> {
             self.state.jobs.get(id).filter(|job| job.queued_at_ms.is_some())?;
         let (wanted, mut cpus) = (&record.resources, 0);
         let partition = self.state.rules.partitions.get(&wanted.partition)?;
+        partition.takes(&record.user.name, wanted).then_some(())?;
         let need = Need::of(wanted).with_cpus(*cpus_per_task);
         for (name, tasks) in tasks {
             let node = self.state.nodes.get(name).filter(|node| node.closure.is_none())?;
@@ -99,6 +100,7 @@ impl Change<'_> {
         self.revise(id, |job| {
             (job.run, job.queued_at_ms, job.is_held, job.in_doubt) =
                 (Some(run.into()), None, false, false);
+            job.is_held_firmly = false;
             let record = &mut job.record;
             (record.state, record.attempt, record.reason) = (JobState::Running, attempt, None);
             (record.shares, record.cpus_per_task) = (shares, cpus_per_task);
@@ -331,6 +333,7 @@ impl Change<'_> {
                     self.hold(
                         id,
                         &format!("held after {MAX_FAILED_LAUNCHES} failed launches; {why}"),
+                        true,
                     );
                 }
                 return;

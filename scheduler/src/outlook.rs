@@ -18,8 +18,10 @@ use crate::{LiveNode, Scheduler};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
 pub enum WaitReason {
-    #[error("waiting for a node: too few that could run it are up")]
+    #[error("waiting for a node: too few that could run it are up and in its partition")]
     NoLiveNode,
+    #[error("waiting for its partition to allow its user, account and time limit again")]
+    Barred,
     #[error("waiting for free CPUs")]
     Cpus,
     #[error("waiting for free memory")]
@@ -80,7 +82,14 @@ impl Scheduler {
 
         rooms.refresh();
         let mut queues = BTreeMap::<usize, Vec<&Turn>>::new();
-        for (turn, _) in waiting.iter().filter(|(_, reason)| reason.is_none()) {
+        let is_throttled = |turn: &Turn| {
+            let array =
+                turn.id.index().and_then(|_| self.jobs.get(&turn.id.submission())?.record.array);
+            array.is_some_and(|array| array.throttle.is_some())
+        };
+        for (turn, _) in
+            waiting.iter().filter(|(turn, reason)| reason.is_none() && !is_throttled(turn))
+        {
             queues.entry(turn.partition).or_default().push(turn);
         }
         for turns in queues.values() {

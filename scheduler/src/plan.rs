@@ -114,6 +114,9 @@ impl<'a> Pass<'a> {
 
     fn place(&mut self, turn: &Turn<'a>) -> Result<(), Option<WaitReason>> {
         let &Turn { job, id, need, .. } = turn;
+        if turn.is_barred {
+            return Err(Some(WaitReason::Barred));
+        }
         let array =
             id.index().and_then(|_| self.scheduler.jobs.get(&id.submission())?.record.array);
         if let Some((array, most)) = array.and_then(|array| Some((array, array.throttle?)))
@@ -124,6 +127,9 @@ impl<'a> Pass<'a> {
         if let Some(limit) =
             self.owners.obstacle(turn.payer, need.fewest_cpus(), need.fewest_gpus())
         {
+            if turn.has_waited_long {
+                self.owners.set_aside(turn.payer, need.fewest_cpus(), need.fewest_gpus());
+            }
             return Err(Some(limit));
         }
         if self.plan.starts.len() == MAX_STARTS || self.rooms.is_spent() {

@@ -27,6 +27,9 @@ pub(crate) struct Turn<'a> {
     pub(crate) id: JobId,
     pub(crate) payer: PayerId,
     pub(crate) is_suspended: bool,
+    pub(crate) has_waited_long: bool,
+    /// Whether its partition has stopped taking such jobs.
+    pub(crate) is_barred: bool,
     /// If it started now.
     pub(crate) until_ms: i64,
     /// Whether it may use just the nodes that any ordinary job in its partition may.
@@ -125,6 +128,22 @@ impl Owners {
         })
     }
 
+    /// Keeps later jobs from taking the part of their limits that this one is waiting for.
+    pub(crate) fn set_aside(&mut self, payer: PayerId, cpus: u64, gpus: u64) {
+        let is_over = |held: &Held, party: &Party| {
+            limit_in_the_way(held, &party.allowance, cpus, gpus).is_some()
+        };
+        let parties = || self.parties_of(payer).map(|party| &self.parties[party]);
+        if parties().any(|party| is_over(&Held::default(), party)) {
+            return;
+        }
+        // One that is at its own limit must not hold up the rest of its account.
+        let full = self
+            .parties_of(payer)
+            .find(|&party| is_over(&self.parties[party].held, &self.parties[party]));
+        full.into_iter().for_each(|party| ledger::take(&mut self.parties[party].held, cpus, gpus));
+    }
+
     pub(crate) fn take(&mut self, payer: PayerId, cpus: u64, gpus: u64) {
         self.parties_of(payer)
             .for_each(|party| ledger::take(&mut self.parties[party].held, cpus, gpus));
@@ -159,12 +178,13 @@ impl Scheduler {
             };
             let (need, tier) = (Need::of(wanted), partitions[partition].1.tier);
             let waited = (now_ms - since_ms) as f64 / 1000.0;
+            let has_waited_long = waited >= policy.overdue_seconds as f64;
             let (class, rank) = if is_suspended {
                 (Class::Suspended, 0)
             } else if policy.algorithm != Algorithm::Default {
                 (Class::Ordinary, -i64::from(wanted.priority))
             // Or whoever has flooded the queue would have all of the cluster, two days later.
-            } else if waited >= policy.overdue_seconds as f64 && !owner.holds_half {
+            } else if has_waited_long && !owner.holds_half {
                 (Class::Overdue, since_ms)
             } else {
                 let seconds = wanted.time_seconds.unwrap_or(UNLIMITED_SECONDS);
@@ -183,6 +203,8 @@ impl Scheduler {
                 id,
                 payer,
                 is_suspended,
+                has_waited_long,
+                is_barred: !partitions[partition].1.takes(&job.record.user.name, wanted),
                 until_ms,
                 is_ordinary,
                 need,

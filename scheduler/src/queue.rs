@@ -82,6 +82,7 @@ impl Change<'_> {
             payer,
             awaits: Vec::new(),
             is_held,
+            is_held_firmly: false,
             queued_at_ms: None,
             failed_launches: 0,
             run: None,
@@ -193,11 +194,14 @@ impl Change<'_> {
                     );
                 }
                 Action::Cancel => self.stop(id, Stop::Cancel { by: by.name.clone() }),
-                Action::Hold => self.hold(id, &format!("held by {}", by.name)),
+                Action::Hold => {
+                    let is_firm = *by != self.state.jobs[&id].record.user;
+                    self.hold(id, &format!("held by {}", by.name), is_firm);
+                }
                 Action::Release if is_waiting && self.state.jobs[&id].is_held => {
                     self.revise(id, |job| {
                         (job.is_held, job.in_doubt, job.failed_launches) = (false, false, 0);
-                        job.record.reason = None;
+                        (job.record.reason, job.is_held_firmly) = (None, false);
                     });
                     self.enqueue(id);
                 }
@@ -213,9 +217,11 @@ impl Change<'_> {
         self.state.jobs[&id].record.resources.requeue != Some(false)
     }
 
-    pub(crate) fn hold(&mut self, id: JobId, reason: &str) {
-        if self.state.jobs.get(&id).is_some_and(|job| job.is_waiting() && !job.is_held) {
+    pub(crate) fn hold(&mut self, id: JobId, reason: &str, is_firm: bool) {
+        let is_news = |job: &Job| !job.is_held || is_firm && !job.is_held_firmly;
+        if self.state.jobs.get(&id).is_some_and(|job| job.is_waiting() && is_news(job)) {
             self.revise(id, |job| {
+                job.is_held_firmly = is_firm;
                 (job.is_held, job.queued_at_ms, job.record.reason) =
                     (true, None, Some(reason.into()))
             });

@@ -54,7 +54,7 @@ impl Change<'_> {
         }
         self.settle_dependencies();
         for id in self.state.jobs.keys().copied().collect::<Vec<_>>() {
-            self.hold(id, HELD);
+            self.hold(id, HELD, false);
             self.revise(id, |job| job.in_doubt = job.is_waiting());
             self.on_nodes(id, |holding| holding.in_doubt = true);
         }

@@ -24,6 +24,8 @@ pub struct Job {
     /// The dependencies that have yet to end. An array has these for all its tasks.
     pub(crate) awaits: Vec<Dependency>,
     pub(crate) is_held: bool,
+    /// Whether it takes an admin to release it.
+    pub(crate) is_held_firmly: bool,
     /// Since when nothing but its turn has kept it from starting.
     pub(crate) queued_at_ms: Option<i64>,
     pub(crate) failed_launches: u32,
@@ -158,6 +160,11 @@ impl Scheduler {
 
     pub(crate) fn program(&self, id: JobId) -> Option<&Arc<Program>> {
         self.jobs.get(&id.submission())?.program.as_ref()
+    }
+
+    /// Whether it, or a task of its, has a hold that only an admin may release.
+    pub fn is_held_firmly(&self, id: JobId) -> bool {
+        self.members(id).iter().any(|id| self.jobs[id].is_held_firmly && self.jobs[id].is_waiting())
     }
 
     /// Whether the steps of the job cross the network.

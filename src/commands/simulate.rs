@@ -67,6 +67,11 @@ pub(crate) fn simulate(
     Simulate { trace: path, procs, policy, output }: Simulate,
     format: Format,
 ) -> Result<()> {
+    let place = |path: &Path| path.canonicalize().ok();
+    ensure!(
+        output.as_deref().and_then(place).is_none_or(|output| Some(output) != place(&path)),
+        "that would overwrite the trace, so give -o another file"
+    );
     let trace = read(&path).with_context(|| format!("cannot read the trace {}", path.display()))?;
     let processors = procs
         .or(trace.processors)

@@ -29,6 +29,7 @@ use crate::output::note;
 
 /// Each of these starts its own ranks, so it is run once.
 const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
+const WRAPPERS: [&str; 6] = ["time", "env", "nice", "nohup", "stdbuf", "timeout"];
 /// Open MPI's C library, which every program of its needs, as its releases have named it. MPICH's is `.so.12`.
 const OPEN_MPI_LIBRARIES: [&[u8]; 4] =
     [b"libmpi.so.40", b"libmpi.so.20", b"libmpi.so.80", b"libmpi_mpifh.so"];
@@ -42,8 +43,13 @@ pub(super) struct Errand {
     pub(super) is_shell: bool,
 }
 
-fn is_launcher(command: &OsStr) -> bool {
-    Path::new(command).file_stem().is_some_and(|stem| LAUNCHERS.iter().any(|name| stem == *name))
+fn is_launcher(words: &[OsString]) -> bool {
+    let is_among = |word: &OsStr, names: &[&str]| {
+        Path::new(word).file_stem().is_some_and(|stem| names.iter().any(|name| stem == *name))
+    };
+    let Some(first) = words.first() else { return false };
+    let reach = if is_among(first, &WRAPPERS) { words.len() } else { 1 };
+    words[..reach].iter().any(|word| is_among(word, &LAUNCHERS))
 }
 
 fn uses_open_mpi(command: &OsStr) -> bool {
@@ -123,7 +129,12 @@ pub(super) async fn conduct(
     let Errand { program, options, is_shell } = errand;
     let terminal = anthill_agent::window_size().filter(|_| is_shell && io::stdout().is_terminal());
     let command = &program.arguments[0];
-    let kind = if is_shell || is_launcher(command) {
+    let kind = if is_shell || is_launcher(&program.arguments) {
+        if !is_shell && want.tasks.or(want.nodes).is_some() {
+            note(
+                "anthill: warning: mpirun counts its own ranks, so give it -n instead of --tasks or --nodes",
+            );
+        }
         Kind::Lone { terminal }
     } else {
         if want.tasks.or(want.nodes).unwrap_or(route.tasks()) > 1 && uses_open_mpi(command) {

@@ -88,8 +88,8 @@ fn gpus<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Gpu>, D::Error> {
         let device = PathBuf::from(item.as_str().or_else(|| item.get("device")?.as_str())?);
         let number = device.to_str()?.strip_prefix("/dev/nvidia").and_then(|n| n.parse().ok());
         let id = item.get("id").map(|id| id.as_str().map_or_else(|| id.to_string(), str::to_owned));
-        device
-            .is_absolute()
+        let mut keys = item.as_table().into_iter().flat_map(|table| table.keys());
+        (device.is_absolute() && keys.all(|key| key == "device" || key == "id"))
             .then(|| Gpu { device, id: id.unwrap_or(number.unwrap_or(place).to_string()) })
     };
     let gpus = match toml::Value::deserialize(value)? {

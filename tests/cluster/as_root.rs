@@ -106,3 +106,14 @@ fn a_borrowed_cluster_stays_up_for_another_users_job() {
     succeeded(run.wait_with_output().unwrap());
     assert_eq!(cluster.json(&["jobs"])[0]["user"], "u1");
 }
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn a_user_cannot_release_an_admins_hold() {
+    let cluster = Cluster::start();
+    succeeded(as_user(U1, &cluster, &["submit", "--hold", "--", "true"]));
+    cluster.ok(&["hold", "1"]);
+    assert!(refused(as_user(U1, &cluster, &["release", "1"]), 1).contains("only an admin"));
+    cluster.ok(&["release", "1"]);
+    assert_eq!(cluster.finished("1")["state"], "completed");
+}

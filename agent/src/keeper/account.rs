@@ -22,6 +22,13 @@ pub(super) enum AccountError {
     Directory(#[from] nix::Error),
 }
 
+impl AccountError {
+    /// A user who is unknown on every node must not be able to drain them all.
+    pub(super) fn is_the_nodes_fault(&self) -> bool {
+        matches!(self, Self::Directory(_))
+    }
+}
+
 pub(super) enum Account {
     /// The keeper is not root, and the job is its own user's.
     Ours,

@@ -17,6 +17,7 @@ mod watch;
 
 use std::io::{self, Read, Write};
 use std::net::TcpListener;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -25,6 +26,7 @@ use anthill_protocol::disk::FileError;
 use anthill_protocol::job::{Foreground, JobState, Outcome};
 use anthill_protocol::{codec, link};
 use jiff::Timestamp;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -62,7 +64,8 @@ fn run(dir: &AttemptDir) -> Result<(), FileError> {
     let mut line = None;
     let mut outcome = keep(dir, &mut brief, &mut line).unwrap_or_else(|error| {
         let state = match error {
-            NotStarted::Account(_) | NotStarted::Foreground(_) => JobState::Failed,
+            NotStarted::Account(ref why) if !why.is_the_nodes_fault() => JobState::Failed,
+            NotStarted::Foreground(_) => JobState::Failed,
             NotStarted::Stopped => JobState::Cancelled,
             // `run` has handed over, and will not again.
             _ if line.is_some() => JobState::NodeFail,
@@ -103,6 +106,7 @@ fn keep(
         hooks::run("prolog", prolog, brief, &[]).map_err(NotStarted::Prolog)?;
         // What the prolog used, or left running, is not the job's.
         sys::start_afresh()?;
+        unless_stopped(PollTimeout::ZERO)?;
     }
     let signals = watch::take_signals().map_err(io::Error::from)?;
     let account = Account::resolve(&brief.launch.user)?;
@@ -154,14 +158,19 @@ fn keep(
     Ok(outcome)
 }
 
+/// Takes the nudges that have come, waiting so long for one.
+fn unless_stopped(patience: PollTimeout) -> Result<(), NotStarted> {
+    let (control, mut nudges) = (io::stdin(), [Nudge::Steer as u8; 64]);
+    if poll(&mut [PollFd::new(control.as_fd(), PollFlags::POLLIN)], patience) == Ok(1) {
+        nix::unistd::read(&control, &mut nudges).map_err(io::Error::from)?;
+    }
+    if nudges.contains(&(Nudge::Stop as u8)) { Err(NotStarted::Stopped) } else { Ok(()) }
+}
+
 /// Nothing of a job runs until every one of its nodes is ready, so that a launch can be undone.
 fn await_other_nodes(dir: &AttemptDir, brief: &mut Brief) -> Result<(), NotStarted> {
     while brief.launch.layout.addresses.is_empty() {
-        let mut nudge = [Nudge::Stop as u8];
-        nix::unistd::read(io::stdin(), &mut nudge).map_err(io::Error::from)?;
-        if nudge == [Nudge::Stop as u8] {
-            return Err(NotStarted::Stopped);
-        }
+        unless_stopped(PollTimeout::NONE)?;
         brief.launch.layout.addresses = dir.steering().addresses;
     }
     Ok(())

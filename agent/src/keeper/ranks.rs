@@ -17,6 +17,14 @@ use crate::sys::{self, Reaped};
 const VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"];
 const MAX_RANKS: usize = 4096;
 
+/// A process and the program that it is running. `exec` changes the name before it sets up the
+/// environment, so where that ends counts too.
+type Image = (i32, u64, String, Option<u64>);
+
+fn image(process: &Stat) -> Image {
+    (process.pid, process.starttime, process.comm.clone(), process.env_end)
+}
+
 /// The topmost process of a rank.
 struct Root {
     usage: RankUsage,
@@ -30,8 +38,8 @@ struct Root {
 #[derive(Default)]
 pub(super) struct Ranks {
     roots: HashMap<i32, Root>,
-    /// Processes that were found to have no rank. A new name means a new environment.
-    unranked: HashSet<(i32, u64, String)>,
+    /// Processes that were found to have no rank.
+    unranked: HashSet<Image>,
     ended: BTreeMap<u32, RankUsage>,
     /// Those that have died since the last check, each with whether SIGKILL did it.
     just_ended: Vec<(bool, RankUsage)>,
@@ -73,7 +81,7 @@ impl Ranks {
             (HashMap::<i32, i32>::new(), HashMap::<i32, Vec<Stat>>::new());
         let known = std::mem::take(&mut self.unranked);
         for process in tree::descendants(keeper) {
-            let (pid, key) = (process.pid, (process.pid, process.starttime, process.comm.clone()));
+            let (pid, key) = (process.pid, image(&process));
             let is_root = self
                 .roots
                 .get_mut(&pid)
@@ -110,7 +118,7 @@ impl Ranks {
         });
         for (pid, root) in gone.collect::<Vec<_>>() {
             let dying = members.get(&pid).and_then(|processes| processes.first());
-            self.unranked.extend(dying.map(|root| (pid, root.starttime, root.comm.clone())));
+            self.unranked.extend(dying.map(image));
             self.retire(root.usage, false);
         }
     }

@@ -172,6 +172,11 @@ impl Starter<'_> {
                 .filter(|(name, _)| spawn.rank.is_some() && own.iter().any(|own| name == own))
                 .cloned(),
         );
+        command
+            .envs(program.environment.iter().filter(|(name, _)| name == variables::CUDA).cloned());
+        command.envs(
+            (!spawn.seats.is_empty()).then(|| (variables::CPUS, spawn.seats.len().to_string())),
+        );
         if let Some(pmi) = pmi {
             fcntl(&pmi, FcntlArg::F_SETFD(FdFlag::empty()))
                 .map_err(failed("pass on PMI's socket"))?;

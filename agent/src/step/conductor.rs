@@ -161,6 +161,8 @@ impl Step {
         program
             .environment
             .extend(own.map(|(name, value)| (name.into(), value.to_string().into())));
+        program.environment.retain(|(name, _)| name != variables::CUDA);
+        program.environment.extend(variables::picked_gpus().filter(|_| step.is_some()));
         let terminal = if let Kind::Lone { terminal } = self.kind { terminal } else { None };
         let tasks = (first_rank..).zip(seats).map(|(rank, seats)| Spawn {
             rank: is_ranked.then_some(rank),

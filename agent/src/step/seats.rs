@@ -6,6 +6,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use anthill_protocol::launch::Layout;
@@ -43,7 +44,9 @@ fn is_free(file: &File, at: u64) -> bool {
 }
 
 pub(crate) fn any_step_runs(dir: &JobDir) -> bool {
-    File::open(dir.seats()).is_ok_and(|file| !is_free(&file, RUNNING))
+    // The file is the user's, who could hold up the keeper with a lease on it.
+    let file = File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(dir.seats());
+    file.is_ok_and(|file| !is_free(&file, RUNNING))
 }
 
 fn seats_on(layout: &Layout, share: usize) -> u32 {

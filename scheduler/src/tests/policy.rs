@@ -231,3 +231,36 @@ fn a_trace_is_replayed_and_what_cannot_be_is_counted() {
         (3, 2, Some(1.66), Some(0.9833))
     );
 }
+
+#[test]
+fn a_job_at_its_users_limit_is_not_starved_by_their_smaller_ones() {
+    let mut story = Story::with_nodes(&["a"]);
+    story.rule(Ruling::User(
+        "u1".into(),
+        Some(Allowance { max_cpus: Some(2), ..Allowance::default() }),
+    ));
+    let first = story.submit(cpus(1));
+    story.schedule();
+    let wide = story.submit(cpus(2));
+    story.second += 49 * HOUR;
+    story.submit(cpus(1));
+    let other = story.try_submit("u2", spec(cpus(1))).unwrap();
+    assert_eq!(story.schedule(), [other]);
+    story.end(first);
+    assert_eq!(story.schedule(), [wide]);
+}
+
+#[test]
+fn a_partitions_new_rules_hold_for_jobs_that_are_waiting() {
+    let mut story = Story::with_nodes(&["a"]);
+    let job = story.submit(timed(1, 2));
+    let short = Partition { max_time_seconds: Some(HOUR), ..Partition::default() };
+    let closed = Partition { users: ["u2".into()].into(), ..Partition::default() };
+    for partition in [short, closed] {
+        story.rule(Ruling::Partition("default".into(), Some(partition)));
+        assert_eq!(story.schedule(), []);
+        assert!(story.reason(job).contains("its partition to allow"));
+    }
+    story.rule(Ruling::Partition("default".into(), Some(Partition::default())));
+    assert_eq!(story.schedule(), [job]);
+}
