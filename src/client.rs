@@ -6,9 +6,8 @@ use std::time::{Duration, Instant};
 
 use anthill_protocol::link;
 use anthill_protocol::message::{Asked, MAX_ANSWER_BYTES};
-use anthill_protocol::request::{
-    Answer, FromResponse, JobFilter, MAX_JOBS_PER_PAGE, Refusal, Request,
-};
+use anthill_protocol::request::{Answer, FromResponse, Refusal, Request};
+use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, Name};
 

@@ -39,7 +39,7 @@ fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
-    let format = cli.format();
+    let (format, given) = (cli.format(), cli.given_format());
     match cli.command {
         Command::Process(process) => match process {
             Process::Collector { local: Some(dir) } => daemon::collector::local(&dir)?,
@@ -59,6 +59,13 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         Command::Rules(command) => {
             single_threaded(commands::rules(*command, format, &Client::find(cli.collector)?))?;
+        }
+        Command::History(command) => {
+            single_threaded(commands::history(
+                *command,
+                (format, given),
+                &Client::find(cli.collector)?,
+            ))?;
         }
         Command::Simulate(options) => commands::simulate(options, format)?,
         Command::User(command) => {

@@ -3,32 +3,21 @@
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
+use std::path::Path;
 
-use anyhow::Result;
+use anthill_web::files::{self, printable};
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::Serialize;
 use serde_json::Value;
 use tabwriter::TabWriter;
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
     Table,
     Csv,
     Json,
-}
-
-/// Spells out whatever could move the cursor, retitle the window or reverse the text.
-fn printable(text: &str) -> String {
-    let mut shown = String::new();
-    for c in text.chars() {
-        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown
 }
 
 /// One line on standard error.
@@ -70,27 +59,17 @@ pub(crate) fn table(header: &str, rows: impl IntoIterator<Item = Vec<String>>) -
 
 /// `columns` has paths into each row's JSON, such as `usage.cpu_seconds`, separated by spaces.
 pub(crate) fn csv(columns: &str, rows: impl IntoIterator<Item = impl Serialize>) -> Result<()> {
-    let mut out = csv::Writer::from_writer(Vec::new());
-    out.write_record(columns.split(' '))?;
-    for row in rows {
-        let row = serde_json::to_value(row)?;
-        let field = |path: &str| path.split('.').fold(&row, |value, key| &value[key]);
-        out.write_record(columns.split(' ').map(|path| cell(field(path))))?;
-    }
-    Ok(io::stdout().write_all(&out.into_inner()?)?)
+    Ok(io::stdout().write_all(&files::csv(columns, rows)?)?)
 }
 
-fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        // A spreadsheet would run these as formulas.
-        Value::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
-            format!("'{}", printable(text))
-        }
-        Value::String(text) => printable(text),
-        Value::Array(items) => items.iter().map(cell).collect::<Vec<_>>().join(" "),
-        other => other.to_string(),
+/// To a file, or for `-`, to standard output.
+pub(crate) fn save(path: &Path, bytes: &[u8]) -> Result<()> {
+    if path.as_os_str() == "-" {
+        return Ok(io::stdout().write_all(bytes)?);
     }
+    std::fs::write(path, bytes).with_context(|| format!("cannot write {}", path.display()))?;
+    note(format_args!("Wrote {}", path.display()));
+    Ok(())
 }
 
 /// A list, of which each item comes as data and as a table's cells.

@@ -1,12 +1,14 @@
 /* An MPI program for the tests, built with each family's compiler.
  *
  *   mpi work SECONDS   rank N first spins for (N + 1) * SECONDS of CPU
+ *   mpi skew FACTOR    steps of work between barriers; the last rank has FACTOR times the work
+ *   mpi chatter SECONDS   rounds, with no work between them
  *   mpi until FILE     goes round and round, counting in the file `rounds`, until FILE exists
  *   mpi hog RANK       that rank writes the time to `struck` and takes 300 MiB; the rest spin
  *   mpi crash RANK     the same, with SIGSEGV
  *
  * A round is a ring and an all-to-all, both checked. Each rank ends by printing its rank, the
- * size, its node and its CPU time. */
+ * size, its node and its CPU time. With `skew`, it also prints the share of that spent in MPI. */
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
@@ -43,6 +45,19 @@ static void go_round(void) {
         if (in[from] != 100 * from + rank) MPI_Abort(MPI_COMM_WORLD, 71);
 }
 
+static void work_in_steps(double factor) {
+    double worked = 0;
+    for (int step = 0; step < 50; step++) {
+        double start = seconds(CLOCK_PROCESS_CPUTIME_ID), length = rank == size - 1 ? 0.1 : 0.1 / factor;
+        while (seconds(CLOCK_PROCESS_CPUTIME_ID) < start + length)
+            for (volatile int n = 0; n < 100000; n++) {
+            }
+        worked += seconds(CLOCK_PROCESS_CPUTIME_ID) - start;
+        MPI_Barrier(MPI_COMM_WORLD);
+    }
+    printf("share %d %f\n", rank, 1 - worked / seconds(CLOCK_PROCESS_CPUTIME_ID));
+}
+
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
@@ -52,6 +67,14 @@ int main(int argc, char **argv) {
 
     if (!strcmp(argv[1], "work")) {
         while (seconds(CLOCK_PROCESS_CPUTIME_ID) < (rank + 1) * atof(argv[2])) {
+        }
+    } else if (!strcmp(argv[1], "skew")) {
+        work_in_steps(atof(argv[2]));
+    } else if (!strcmp(argv[1], "chatter")) {
+        for (int is_done = 0; !is_done;) {
+            for (int n = 0; n < 100; n++) go_round();
+            is_done = seconds(CLOCK_PROCESS_CPUTIME_ID) > atof(argv[2]);
+            MPI_Bcast(&is_done, 1, MPI_INT, 0, MPI_COMM_WORLD);
         }
     } else if (!strcmp(argv[1], "until")) {
         for (int is_done = 0; !is_done; usleep(100000)) {

@@ -2,11 +2,18 @@
  * prints "cpu SECONDS": the kernel's own account of it and of the children that it reaped. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <pthread.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -94,8 +101,52 @@ static void map_file(long mib, double seconds) {
     rest(seconds);
 }
 
+static double clock_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+static void *compute(void *until) {
+    while (clock_seconds() < *(double *)until)
+        for (volatile int n = 0; n < 100000; n++) {
+        }
+    return NULL;
+}
+
+static void compute_in_threads(int count, double seconds) {
+    double until = clock_seconds() + seconds;
+    pthread_t thread;
+    while (--count > 0) require(pthread_create(&thread, NULL, compute, &until) == 0, "pthread_create");
+    compute(&until);
+}
+
+static void write_in_small_pieces(double seconds) {
+    char *block = touch(1);
+    int file = open("pieces", O_WRONLY | O_CREAT | O_TRUNC | O_SYNC, 0600);
+    for (double until = clock_seconds() + seconds; clock_seconds() < until;)
+        require(write(file, block, 4096) == 4096, "write");
+}
+
+/* As a container's default rules do. */
+static void forbid_sampling(void) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_perf_event_open, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
+    require(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0, "prctl");
+    require(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0, "seccomp");
+}
+
 int main(int argc, char **argv) {
-    require(argc == 3, "usage: workload HABIT AMOUNT");
+    if (argc > 2 && !strcmp(argv[1], "unsampled")) {
+        forbid_sampling();
+        require(execv(argv[2], argv + 2) == 0, argv[2]);
+    }
+    require(argc == 3, "usage: workload HABIT AMOUNT, or workload unsampled COMMAND...");
     const char *habit = argv[1];
     double amount = atof(argv[2]);
 
@@ -105,6 +156,12 @@ int main(int argc, char **argv) {
         int is_child = in_child();
         spin(amount);
         if (is_child) _exit(0);
+    } else if (!strcmp(habit, "threads")) {
+        compute_in_threads(amount, 6);
+    } else if (!strcmp(habit, "leak")) {
+        for (double until = clock_seconds() + amount; clock_seconds() < until; spin(0.05)) touch(1);
+    } else if (!strcmp(habit, "sync")) {
+        write_in_small_pieces(amount);
     } else if (!strcmp(habit, "children")) {
         for (int n = 0; n < amount; n++) {
             if (in_child()) {

@@ -7,6 +7,8 @@
 //! | `steering` | agent | The latest [`Steering`] |
 //! | `ready` | keeper | Its porter's port |
 //! | `started` | keeper, fsynced before it forks | The attempt must never start again |
+//! | `dossier` | keeper, each second | What it has seen so far |
+//! | `tail` | keeper, when nudged | The end of the job's log |
 //! | `outcome` | keeper, fsynced | How it ended |
 
 use std::fs::{self, File, OpenOptions};
@@ -16,6 +18,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use anthill_protocol::disk::{self, At, FileError};
+use anthill_protocol::dossier::Dossier;
 use anthill_protocol::job::Outcome;
 use anthill_protocol::launch::{Launch, Steering};
 use anthill_protocol::{AttemptId, codec};
@@ -28,9 +31,12 @@ use crate::job_dir::JobDir;
 use crate::keeper::Hooks;
 use crate::offer::Grant;
 
+const TAIL_PATIENCE_MS: u32 = 500;
+
 pub(crate) enum Nudge {
     Stop,
     Steer,
+    Tail,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -134,6 +140,29 @@ impl AttemptDir {
 
     pub(crate) fn started(&self) -> disk::Result<Option<Started>> {
         disk::load(&self.0.join("started"))
+    }
+
+    pub(crate) fn create_dossier(&self) -> std::io::Result<File> {
+        File::options().write(true).create_new(true).mode(0o600).open(self.0.join("dossier"))
+    }
+
+    /// A read that meets the keeper's write fails its checksum, and is tried again.
+    pub(crate) fn dossier(&self) -> Option<Dossier> {
+        let load = || disk::load(&self.0.join("dossier"));
+        load().or_else(|_| load()).ok().flatten()
+    }
+
+    pub(crate) fn tail(&self) -> PathBuf {
+        self.0.join("tail")
+    }
+
+    pub(crate) fn ask_for_tail(&self) -> Option<String> {
+        let _ = fs::remove_file(self.tail());
+        self.reach_keeper().map(|_| self.nudge(Nudge::Tail))?;
+        (0..TAIL_PATIENCE_MS / 5).find_map(|_| {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+            fs::read_to_string(self.tail()).ok()
+        })
     }
 
     pub(crate) fn save_outcome(&self, outcome: &Outcome) -> disk::Result<()> {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anthill_protocol::disk::{self, At};
+use anthill_protocol::dossier::{Inquiry, Testimony};
 use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::launch::{Launch, Progress};
 use anthill_protocol::message::Order;
@@ -63,6 +64,26 @@ impl Jobs for Attempts {
             Order::Steer(..) => {}
             Order::Stop(attempt) => self.stop(attempt),
             Order::Forget(attempt) => self.forget(attempt),
+        }
+    }
+
+    fn testify(&self, inquiry: Inquiry) -> Testimony {
+        match inquiry {
+            Inquiry::Totals => {
+                let meters = self.meters.lock();
+                Testimony::Totals(
+                    meters.iter().map(|(&attempt, (_, meter))| (attempt, meter.usage())).collect(),
+                )
+            }
+            Inquiry::Dossier { attempt, with_output } => {
+                let dir = self.dir_of(attempt);
+                let (tail, mut dossier) =
+                    (with_output.then(|| dir.ask_for_tail()).flatten(), dir.dossier());
+                if tail.is_some() {
+                    dossier.get_or_insert_default().output_tail = tail;
+                }
+                Testimony::Dossier(dossier.map(Box::new))
+            }
         }
     }
 }
@@ -248,6 +269,9 @@ impl Attempts {
             {
                 let elapsed_ms = (crate::sampler::clock_ms() - *start_ms).max(0) as u64;
                 sample.put(metric::ELAPSED.of_job(attempt.job), elapsed_ms);
+                if let Some(dossier) = self.dir_of(attempt).dossier() {
+                    meter.efforts.sample(attempt.job, &dossier, sample);
+                }
             } else if meters.get(&attempt).is_some_and(|(_, meter)| meter.sampled_cpu_usec() == 0) {
                 // It is waiting for its other nodes, and its clock starts when it begins.
                 meters.remove(&attempt);

@@ -1,4 +1,4 @@
-//! The stream on which orders come down, and the progress of attempts goes up.
+//! The streams on which orders and inquiries come down, and the progress of attempts goes up.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anthill_protocol::AttemptId;
 use anthill_protocol::blocking::off_thread;
+use anthill_protocol::dossier::{Inquiry, Testimony};
 use anthill_protocol::launch::Progress;
 use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{Hello, MAX_MESSAGE_BYTES, Opening, Order, Report};
@@ -23,6 +24,9 @@ pub trait Jobs: Send + Sync {
 
     /// May block.
     fn obey(self: Arc<Self>, order: Order);
+
+    /// May block.
+    fn testify(&self, inquiry: Inquiry) -> Testimony;
 }
 
 pub(crate) struct Control {
@@ -47,6 +51,7 @@ impl Control {
         tokio::select! {
             failure = self.report(reports) => failure,
             failure = self.obey(orders) => failure,
+            failure = self.take_inquiries(connection) => failure,
         }
     }
 
@@ -62,14 +67,36 @@ impl Control {
                 for (&attempt, progress) in held.iter().filter(|(_, progress)| is_news(progress)) {
                     if reported.insert(attempt, progress.has_ended()) != Some(progress.has_ended())
                     {
-                        news.push(Report { attempt, progress: progress.clone() });
+                        news.push(Report { attempt, progress: progress.clone(), dossier: None });
                     }
                 }
             }
-            for report in news {
+            for mut report in news {
+                if matches!(&report.progress, Progress::Ended(outcome) if outcome.has_dossier) {
+                    let (jobs, inquiry) = (
+                        self.jobs.clone(),
+                        Inquiry::Dossier { attempt: report.attempt, with_output: false },
+                    );
+                    if let Testimony::Dossier(dossier) =
+                        off_thread(move || jobs.testify(inquiry)).await
+                    {
+                        report.dossier = dossier;
+                    }
+                }
                 link::send(&mut stream, &report).await?;
             }
             held.changed().await.map_err(io::Error::other)?;
+        }
+    }
+
+    async fn take_inquiries(&self, connection: &Connection) -> Result<Infallible, LinkError> {
+        loop {
+            let ((mut send, mut receive), jobs) =
+                (connection.accept_bi().await?, self.jobs.clone());
+            tokio::spawn(async move {
+                let inquiry = link::receive(&mut receive, MAX_MESSAGE_BYTES).await?;
+                link::send(&mut send, &off_thread(move || jobs.testify(inquiry)).await).await
+            });
         }
     }
 

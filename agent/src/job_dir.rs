@@ -10,7 +10,7 @@
 //! | `hosts.*`, `anthill-rsh` | For `mpirun` |
 
 use std::fs::{self, Permissions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::{PermissionsExt, fchown, lchown, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -42,6 +42,8 @@ pub(crate) enum Errand {
     Blame { exit_code: i32, reason: String },
     /// The command that the job was attached to has gone.
     Abandon,
+    /// For the job's timeline.
+    Mark(String),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -52,6 +54,8 @@ pub(crate) struct Spawn {
     pub(crate) has_terminal: bool,
     /// Signals for the job pass over `mpirun`'s daemons.
     pub(crate) is_helper: bool,
+    /// Its step's number and command, for the job's timeline.
+    pub(crate) step: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -121,6 +125,13 @@ impl JobDir {
     pub(crate) fn layout(&self) -> disk::Result<(Layout, usize)> {
         let path = self.0.join("layout");
         codec::decode(&fs::read(&path).at(&path)?).map_err(|error| FileError::damaged(&path, error))
+    }
+
+    /// Returns once the keeper has taken it.
+    pub fn mark(&self, label: &str) -> std::io::Result<()> {
+        let mut keeper = self.call_keeper()?;
+        keeper.write_all(&codec::encode(&Errand::Mark(label.into())))?;
+        keeper.read(&mut [0]).map(drop)
     }
 
     pub(crate) fn call_keeper(&self) -> std::io::Result<UnixStream> {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::gather::Read;
 use crate::journal::Entry;
 use crate::log::Position;
+use crate::papers::Topic;
 use crate::samples::Parcel;
 use crate::segment::{Extent, Grain};
 use crate::{CallError, History, Result, Service, Store};
@@ -31,6 +32,8 @@ pub(crate) enum Call {
     Journal(Option<JournalMark>),
     /// Gives the job's record, if any.
     Job(JobId),
+    /// Gives those of the job's papers that are there.
+    Papers(JobId, Vec<Topic>),
 }
 
 /// A catalog's id, and the first segment of each grain that has not been listed.
@@ -92,8 +95,14 @@ fn answer(store: &Store, call: Call) -> Result<Vec<u8>> {
             let id = store.catalog.id;
             let from = mark.filter(|(theirs, _)| *theirs == id).map(|(_, from)| from);
             let page = store.journal.page(from.unwrap_or_default())?;
-            codec::encode(&page.map(|page| (page.entries, (id, page.next))))
+            codec::encode(&page.map(|page| {
+                (
+                    page.entries.into_iter().map(|(entry, _)| entry).collect::<Vec<_>>(),
+                    (id, page.next),
+                )
+            }))
         }
+        Call::Papers(job, topics) => codec::encode(&store.journal.papers(job, &topics)?),
         Call::Job(id) => codec::encode(&store.job(id)?),
     })
 }

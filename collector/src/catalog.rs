@@ -4,23 +4,26 @@
 //! position in the files that it reaches, and opening replays from there. All keys share one tree,
 //! which makes a batch atomic.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use anthill_protocol::disk::At;
+use anthill_protocol::import::Origin;
 use anthill_protocol::job::JobRecord;
-use anthill_protocol::profile::Summary;
 use anthill_protocol::settings::AdminAction;
-use anthill_protocol::{JobId, Name, RandomId, codec};
+use anthill_protocol::{JobId, Name, RandomId, Revision, codec};
+use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Result;
 use crate::journal::Entry;
 use crate::log::Position;
+use crate::papers::{Paper, Topic};
 use crate::segment::Grain;
+use crate::shelf::Place;
 
 const CACHE_BYTES: u64 = 32 << 20;
 pub(crate) const HOUR: i64 = 3600;
@@ -36,16 +39,26 @@ const BOOKMARK: &[u8] = b"b";
 const ACTION: &[u8] = b"l";
 /// Followed by a job's id.
 const JOB: &[u8] = b"j";
-const SUMMARY: &[u8] = b"s";
 const AWAITS_SUMMARY: &[u8] = b"a";
+/// Followed by a job's id and a topic.
+const PAPER: &[u8] = b"p";
+/// Followed by a cluster's name, a job's id there, and its start.
+const ORIGIN: &[u8] = b"o";
 
 fn key(prefix: &[u8], number: u64) -> Vec<u8> {
     [prefix, &number.to_be_bytes()].concat()
 }
 
-/// Followed by the ids of the user's jobs.
-fn user_prefix(user: &str) -> Vec<u8> {
-    [&key(b"u", user.len() as u64), user.as_bytes()].concat()
+fn paper_key(job: JobId, topic: &Topic) -> Vec<u8> {
+    [key(PAPER, job.key()), codec::encode_compact(topic)].concat()
+}
+
+/// A paper can be large, so we keep only its rank and where it is in the journal.
+type Filed = (u64, Place);
+
+fn origin_key(origin: &Origin, started_at: Option<Timestamp>) -> Vec<u8> {
+    let second = started_at.map_or(0, Timestamp::as_second) as u64;
+    key(&key(&[ORIGIN, origin.cluster.as_bytes()].concat(), origin.job), second)
 }
 
 /// Followed by the numbers of the segments that have samples in that hour.
@@ -66,7 +79,7 @@ fn last_number(key: &[u8]) -> u64 {
 fn entry_key(entry: &Entry) -> Vec<u8> {
     match entry {
         Entry::Job(record) => key(JOB, record.id.key()),
-        Entry::Summary(id, _) => key(SUMMARY, id.key()),
+        Entry::Paper(paper) => paper_key(paper.job, &paper.topic),
         Entry::Action(action) => {
             key(&key(ACTION, action.at.as_microsecond().max(0) as u64), action.id.0)
         }
@@ -140,39 +153,50 @@ impl Catalog {
     }
 
     /// Those of `entries` that outrank what we have, and each other.
-    pub(crate) fn news(&self, entries: Vec<Entry>) -> Result<Vec<Entry>> {
-        let mut best = HashMap::<Vec<u8>, Entry>::new();
-        for entry in entries {
+    pub(crate) fn news<T>(&self, entries: Vec<(Entry, T)>) -> Result<Vec<(Entry, T)>> {
+        let mut best = BTreeMap::<Vec<u8>, (Entry, T)>::new();
+        for (entry, with) in entries {
             let key = entry_key(&entry);
-            let known = match best.get(&key) {
-                Some(known) => Some(known.rank()),
-                None => self.get::<Entry>(&key)?.as_ref().map(Entry::rank),
+            let known = match (best.get(&key), &entry) {
+                (Some((known, _)), _) => Some(known.rank()),
+                (None, Entry::Paper(_)) => {
+                    self.get::<Filed>(&key)?.map(|(rank, _)| (Revision::default(), rank))
+                }
+                (None, _) => self.get::<Entry>(&key)?.as_ref().map(Entry::rank),
             };
             if known < Some(entry.rank()) {
-                best.insert(key, entry);
+                best.insert(key, (entry, with));
             }
         }
-        let mut news: Vec<_> = best.into_iter().collect();
-        news.sort_by(|(a, _), (b, _)| a.cmp(b));
-        Ok(news.into_iter().map(|(_, entry)| entry).collect())
+        Ok(best.into_values().collect())
     }
 
     /// Indexes what [`Self::news`] gave of the journal up to `end`.
-    pub(crate) fn index_journal(&self, news: &[Entry], end: Position) -> Result<()> {
+    pub(crate) fn index_journal(&self, news: &[(Entry, Place)], end: Position) -> Result<()> {
         let mut batch = sled::Batch::default();
-        for entry in news {
-            batch.insert(entry_key(entry), codec::encode(entry));
+        for (entry, place) in news {
+            let value = match entry {
+                Entry::Paper(paper) => codec::encode_compact(&(paper.rank, place)),
+                _ => codec::encode(entry),
+            };
+            batch.insert(entry_key(entry), value);
             match entry {
                 Entry::Job(record) => {
-                    batch.insert(key(&user_prefix(&record.user.name), record.id.key()), &[]);
                     let has_run = record.state.is_finished() && !record.shares.is_empty();
-                    if has_run && self.summary(record.id)?.is_none() {
+                    if let Some(origin) = &record.origin {
+                        batch.insert(
+                            origin_key(origin, record.started_at),
+                            codec::encode(&record.id),
+                        );
+                    } else if has_run && self.paper(record.id, &Topic::Summary)?.is_none() {
                         batch.insert(key(AWAITS_SUMMARY, record.id.key()), &[]);
                     }
                 }
                 // Its key sorts after its job's.
-                Entry::Summary(id, _) => batch.remove(key(AWAITS_SUMMARY, id.key())),
-                Entry::Action(_) => {}
+                Entry::Paper(Paper { job, topic: Topic::Summary, .. }) => {
+                    batch.remove(key(AWAITS_SUMMARY, job.key()))
+                }
+                _ => {}
             }
         }
         batch.insert(JOURNAL_POSITION, codec::encode(&end));
@@ -183,8 +207,9 @@ impl Catalog {
         self.db.scan_prefix(prefix).values().map(|value| Ok(codec::decode(&value?)?))
     }
 
+    /// Without the papers.
     pub(crate) fn all_entries(&self) -> impl Iterator<Item = Result<Entry>> {
-        [JOB, SUMMARY, ACTION].into_iter().flat_map(|prefix| self.entries(prefix))
+        [JOB, ACTION].into_iter().flat_map(|prefix| self.entries(prefix))
     }
 
     /// The newest so many, newest first.
@@ -201,18 +226,15 @@ impl Catalog {
         Ok(Some(*record))
     }
 
-    /// The newest so many within `ids`, without arrays' own records.
-    pub(crate) fn jobs(
-        &self,
-        user: Option<&str>,
-        ids: Range<JobId>,
-        limit: usize,
-    ) -> Result<Vec<JobRecord>> {
-        let prefix = user.map_or(JOB.to_vec(), user_prefix);
-        let keys = self.db.range(key(&prefix, ids.start.key())..key(&prefix, ids.end.key())).keys();
-        let job = |key: sled::Result<sled::IVec>| self.job(JobId::from_key(last_number(&key?)));
-        let jobs = keys.rev().filter_map(|key| job(key).transpose());
-        jobs.filter(|job| !job.as_ref().is_ok_and(|job| job.array.is_some())).take(limit).collect()
+    pub(crate) fn all_jobs(&self) -> impl Iterator<Item = Result<JobRecord>> + use<> {
+        self.entries(JOB).filter_map(|entry| match entry {
+            Ok(Entry::Job(record)) => Some(Ok(*record)),
+            other => other.err().map(Err),
+        })
+    }
+
+    pub(crate) fn imported(&self, origin: &Origin, started_at: Timestamp) -> Result<Option<JobId>> {
+        self.get(&origin_key(origin, Some(started_at)))
     }
 
     pub(crate) fn highest_job(&self) -> Result<Option<JobId>> {
@@ -220,16 +242,25 @@ impl Catalog {
         Ok(last.map(|key| JobId::from_key(last_number(&key))))
     }
 
-    pub(crate) fn summary(&self, id: JobId) -> Result<Option<Summary>> {
-        let Some(Entry::Summary(_, summary)) = self.get(&key(SUMMARY, id.key()))? else {
-            return Ok(None);
-        };
-        Ok(Some(summary))
+    pub(crate) fn paper(&self, job: JobId, topic: &Topic) -> Result<Option<Place>> {
+        Ok(self.get::<Filed>(&paper_key(job, topic))?.map(|(_, place)| place))
     }
 
-    pub(crate) fn awaiting_summary(&self) -> Result<Vec<JobRecord>> {
-        let job = |key: sled::Result<sled::IVec>| self.job(JobId::from_key(last_number(&key?)));
-        self.db.scan_prefix(AWAITS_SUMMARY).keys().filter_map(|key| job(key).transpose()).collect()
+    /// Each with its key, for [`Self::unfile`].
+    pub(crate) fn all_papers(&self) -> impl Iterator<Item = Result<(sled::IVec, Place)>> {
+        self.db.scan_prefix(PAPER).map(|pair| {
+            let (key, value) = pair?;
+            Ok((key, codec::decode::<Filed>(&value)?.1))
+        })
+    }
+
+    pub(crate) fn unfile(&self, key: &[u8]) -> Result<()> {
+        Ok(self.db.remove(key).map(drop)?)
+    }
+
+    pub(crate) fn awaiting_summary(&self) -> Result<Vec<JobId>> {
+        let keys = self.db.scan_prefix(AWAITS_SUMMARY).keys();
+        keys.map(|key| Ok(JobId::from_key(last_number(&key?)))).collect()
     }
 
     /// Every segment below this number has been indexed.

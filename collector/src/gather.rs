@@ -25,12 +25,17 @@ const READ_DEADLINE: Duration = Duration::from_secs(20);
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Wanted {
     job: Option<JobId>,
+    /// None means all.
     metrics: Vec<String>,
+    /// The whole node's, beside a job's.
+    of_node: Vec<String>,
 }
 
 impl Wanted {
-    pub(crate) fn new(job: Option<&JobRecord>, metrics: &[&str]) -> Self {
-        Self { job: job.map(|job| job.id), metrics: metrics.iter().map(|&m| m.into()).collect() }
+    pub(crate) fn new(job: Option<&JobRecord>, metrics: &[&str], of_node: &[&str]) -> Self {
+        let [metrics, of_node] =
+            [metrics, of_node].map(|names| names.iter().map(|&name| name.into()).collect());
+        Self { job: job.map(|job| job.id), metrics, of_node }
     }
 
     pub(crate) fn names(&self, metric: &str) -> bool {
@@ -38,7 +43,8 @@ impl Wanted {
     }
 
     pub(crate) fn has(&self, key: &SeriesKey) -> bool {
-        key.job == self.job && self.names(&key.metric)
+        key.job == self.job && (self.metrics.is_empty() || self.names(&key.metric))
+            || key.job.is_none() && self.of_node.iter().any(|name| *name == key.metric)
     }
 
     /// Also the job's clock, and a rollup's count of samples.
@@ -76,6 +82,11 @@ impl Read {
 /// buckets, to compare with their rollups.
 pub(crate) fn widened(seconds: &Range<i64>) -> Range<i64> {
     bucket_of(seconds.start) - MAX_STEP_SECONDS..bucket_of(seconds.end - 1) + BUCKET_SECONDS
+}
+
+/// Enough nodes at a time to save round trips, and few enough to bound the memory.
+pub(crate) fn nodes_at_once(seconds: &Range<i64>) -> usize {
+    (64 * 3600 / seconds.end.abs_diff(seconds.start).max(3600)).max(1) as usize
 }
 
 pub(crate) struct Gathered {

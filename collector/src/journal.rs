@@ -1,4 +1,4 @@
-//! Job records, summaries and the admins' log, which every collector keeps for good. The catalog
+//! Job records, their papers and the admins' log, which every collector keeps for good. The catalog
 //! is only their index.
 //!
 //! Only an entry that outranks what we have is appended, so collectors can read each other's
@@ -7,24 +7,27 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anthill_protocol::disk::NumberedFiles;
 use anthill_protocol::job::JobRecord;
-use anthill_protocol::profile::Summary;
 use anthill_protocol::settings::AdminAction;
 use anthill_protocol::{JobId, Revision, codec, disk};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
 use crate::catalog::Catalog;
 use crate::log::{Log, Page, Position};
+use crate::papers::{Paper, Topic};
+use crate::roll::Roll;
+use crate::shelf::Place;
 use crate::space::Space;
+use crate::{Result, segment};
 
-const REWRITE_BATCH_BYTES: usize = 4 << 20;
+const REWRITE_BATCH: usize = 256;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Entry {
     Job(Box<JobRecord>),
-    Summary(JobId, Summary),
+    Paper(Paper),
     Action(AdminAction),
 }
 
@@ -32,7 +35,7 @@ impl Entry {
     pub(crate) fn rank(&self) -> (Revision, u64) {
         match self {
             Self::Job(record) => (record.revision, 0),
-            Self::Summary(_, summary) => (Revision::default(), summary.samples),
+            Self::Paper(paper) => (Revision::default(), paper.rank),
             Self::Action(_) => Default::default(),
         }
     }
@@ -40,7 +43,9 @@ impl Entry {
 
 pub(crate) struct Journal {
     log: Mutex<Log>,
+    files: NumberedFiles,
     catalog: Catalog,
+    pub(crate) roll: Roll,
     space: Arc<Space>,
 }
 
@@ -49,23 +54,62 @@ impl Journal {
         let log = Log::open(dir)?;
         // Even if files are gone, a new one must not take a number that readers have passed.
         let log = log.starting_after(catalog.journal_position()?);
-        log.replay(catalog.journal_position()?, |entries, end| {
-            catalog.index_journal(&catalog.news(entries)?, end)
+        log.replay(catalog.journal_position()?, |page| {
+            catalog.index_journal(&catalog.news(page.entries)?, page.next)
         })?;
-        Ok(Self { log: Mutex::new(log), catalog, space })
+        let (files, roll) = (log.reader().files, Roll::new(catalog.clone()));
+        Ok(Self { log: Mutex::new(log), files, catalog, roll, space })
     }
 
     /// Returns once the entries, or ones that outrank them, are on disk.
     pub(crate) fn merge(&self, entries: Vec<Entry>) -> Result<()> {
         let mut log = self.log.lock();
-        let (news, mut records) = (self.catalog.news(entries)?, Vec::new());
-        if news.is_empty() {
+        let news = self.catalog.news(entries.into_iter().map(|entry| (entry, ())).collect())?;
+        self.append(&mut log, news.into_iter().map(|(entry, ())| entry).collect())
+    }
+
+    fn append(&self, log: &mut Log, entries: Vec<Entry>) -> Result<()> {
+        if entries.is_empty() {
             return Ok(());
         }
-        news.iter().for_each(|entry| disk::put_record(&mut records, &codec::encode(entry)));
+        let (mut records, mut spans) = (Vec::new(), Vec::new());
+        for entry in &entries {
+            let start = records.len() as u64;
+            disk::put_record(&mut records, &codec::encode(entry));
+            spans.push(start..records.len() as u64);
+        }
         self.space.admit_records(records.len())?;
         log.append(&records)?;
-        self.catalog.index_journal(&news, log.end())
+        let (end, start) = (log.end(), log.end().offset - records.len() as u64);
+        let places = spans.into_iter().map(|span| (end.file, start + span.start..start + span.end));
+        let placed: Vec<_> = entries.into_iter().zip(places).collect();
+        self.catalog.index_journal(&placed, end)?;
+        self.roll.enter(placed.iter().filter_map(|(entry, _)| match entry {
+            Entry::Job(record) => Some(&**record),
+            _ => None,
+        }));
+        Ok(())
+    }
+
+    /// One that is damaged is left to [`Self::scrub`].
+    fn paper_at(&self, (file, span): &Place) -> Result<Option<Paper>> {
+        match segment::read_record(&self.files.path(*file), span) {
+            Err(error) if error.is_damage() => Ok(None),
+            record => Ok(match codec::decode(&record?)? {
+                Entry::Paper(paper) => Some(paper),
+                _ => None,
+            }),
+        }
+    }
+
+    pub(crate) fn papers(&self, job: JobId, topics: &[Topic]) -> Result<Vec<Paper>> {
+        let mut papers = Vec::new();
+        for topic in topics {
+            if let Some(place) = self.catalog.paper(job, topic)? {
+                papers.extend(self.paper_at(&place)?);
+            }
+        }
+        Ok(papers)
     }
 
     pub(crate) fn page(&self, from: Position) -> Result<Option<Page<Entry>>> {
@@ -83,15 +127,21 @@ impl Journal {
         self.catalog.doubt_everything()?;
         let mut log = self.log.lock();
         log.rotate();
-        let (files, first_new, mut records) = (log.reader().files, log.end().file, Vec::new());
-        let mut entries = self.catalog.all_entries().peekable();
-        while let Some(entry) = entries.next() {
-            disk::put_record(&mut records, &codec::encode(&entry?));
-            if records.len() > REWRITE_BATCH_BYTES || entries.peek().is_none() {
-                self.space.admit_samples()?;
-                log.append(&std::mem::take(&mut records))?;
-            }
+        let (files, first_new) = (&self.files, log.end().file);
+        let papers = self.catalog.all_papers().filter_map(|filed| {
+            let read = filed.and_then(|(key, place)| match self.paper_at(&place)? {
+                None => self.catalog.unfile(&key).map(|()| None),
+                paper => Ok(paper),
+            });
+            read.transpose().map(|paper| paper.map(Entry::Paper))
+        });
+        let mut entries = self.catalog.all_entries().chain(papers).peekable();
+        while entries.peek().is_some() {
+            self.space.admit_samples()?;
+            self.append(&mut log, entries.by_ref().take(REWRITE_BATCH).collect::<Result<_>>()?)?;
         }
+        // Again, now that the damaged papers are known to be missing.
+        self.catalog.doubt_everything()?;
         self.catalog.index_journal(&[], log.end())?;
         if let Some(damaged) = files.list()?.into_iter().find(|&file| file >= from.file) {
             files.set_aside(damaged)?;

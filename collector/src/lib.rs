@@ -4,53 +4,67 @@
 //! `repair` pulls whatever that missed. In the `store`, `samples` logs frames and seals them into
 //! `segment` files of column `block`s on a `shelf`, and job records go to the `journal`; the sled
 //! `catalog` indexes both, and can be rebuilt from them. `retention` turns old samples into
-//! `rollup`s. `query` and `profile` read what `gather` finds on all the collectors.
+//! `rollup`s. `query` and `summary` read what `gather` finds on all the collectors, and `profile`
+//! adds a job's `papers` to that. Searches and `usage` go through the `roll` of jobs.
 //!
 //! Start with [`History`].
 
+mod analysis;
 mod archive;
 mod block;
 mod calls;
 mod catalog;
+pub mod clustercockpit;
 mod columns;
 mod forward;
 mod gather;
+mod imported;
 mod ingest;
 mod journal;
 mod live;
 mod log;
 mod mesh;
+mod papers;
 mod profile;
 mod query;
 mod rates;
 mod records;
 mod repair;
 mod retention;
+mod roll;
 mod rollup;
 mod samples;
 mod segment;
 mod shelf;
+mod sketcher;
 mod space;
 mod store;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod upkeep;
+mod usage;
 
 use std::sync::Arc;
 
-use anthill_plugins::{Findings, ScriptError};
 use anthill_protocol::blocking::off_thread;
 use anthill_protocol::disk::FileError;
 use anthill_protocol::request::Refusal;
+use parking_lot::Mutex;
 
+pub use anthill_plugins::Findings;
 pub use archive::Piece;
 pub use live::{Live, Sighting};
 pub use mesh::{CallError, Mesh, Report, Service, Vote};
+pub use papers::shown_script;
+pub use profile::Subject;
 pub use space::has_room;
 pub use store::Store;
+pub use usage::Present;
 
 use crate::ingest::Ingest;
 use crate::repair::Rounds;
+use crate::summary::Settled;
 
 #[derive(Debug, thiserror::Error)]
 pub enum HistoryError {
@@ -64,8 +78,6 @@ pub enum HistoryError {
     Full(String),
     #[error(transparent)]
     Peer(#[from] CallError),
-    #[error(transparent)]
-    Script(#[from] ScriptError),
 }
 
 impl From<HistoryError> for Refusal {
@@ -76,21 +88,28 @@ impl From<HistoryError> for Refusal {
 
 type Result<T, E = HistoryError> = std::result::Result<T, E>;
 
+#[derive(Default)]
+pub struct Config {
+    /// Without one, history may take four fifths of its file system.
+    pub disk_budget_bytes: Option<u64>,
+    /// Whether all the nodes are, as in a local cluster.
+    pub is_one_machine: bool,
+}
+
 pub struct History {
+    config: Config,
     store: Arc<Store>,
     mesh: Arc<Mesh>,
     ingest: Ingest,
     rounds: Rounds,
-    findings: Arc<Findings>,
-    disk_budget_bytes: Option<u64>,
+    settled: Settled,
+    findings: Mutex<Option<profile::Compiled>>,
 }
 
 impl History {
-    /// Without a budget, history may take four fifths of its file system.
-    pub fn new(store: Store, mesh: Arc<Mesh>, disk_budget_bytes: Option<u64>) -> Result<Arc<Self>> {
-        let (store, findings) = (store.into(), Findings::shipped()?.into());
-        let (ingest, rounds) = Default::default();
-        Ok(Arc::new(Self { store, mesh, ingest, rounds, findings, disk_budget_bytes }))
+    pub fn new(store: Store, mesh: Arc<Mesh>, config: Config) -> Arc<Self> {
+        let (ingest, rounds, settled, findings) = Default::default();
+        Arc::new(Self { config, store: store.into(), mesh, ingest, rounds, settled, findings })
     }
 
     pub fn mesh(&self) -> &Arc<Mesh> {

@@ -12,6 +12,8 @@ use anthill_protocol::message::MAX_MESSAGE_BYTES;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::shelf::Place;
+
 const FILE_BYTES: u64 = 64 << 20;
 /// More than the largest record.
 const PAGE_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 4096;
@@ -45,12 +47,11 @@ impl Log {
         self.end
     }
 
-    /// Gives `take` the entries after `from`, a page at a time, with the position after them.
-    /// Returns whether they were all intact.
+    /// Gives `take` the pages after `from`. Returns whether they were all intact.
     pub(crate) fn replay<T: DeserializeOwned, E: From<disk::FileError>>(
         &self,
         mut from: Position,
-        mut take: impl FnMut(Vec<T>, Position) -> Result<(), E>,
+        mut take: impl FnMut(Page<T>) -> Result<(), E>,
     ) -> Result<bool, E> {
         // A killed process may have left these unsynced, and we are about to vouch for them.
         for file in self.files.list()?.into_iter().filter(|&file| file >= from.file) {
@@ -60,7 +61,7 @@ impl Log {
         let mut intact = true;
         while let Some(page) = self.reader().page(from)? {
             (from, intact) = (page.next, intact && page.is_intact);
-            take(page.entries, from)?;
+            take(page)?;
         }
         Ok(intact)
     }
@@ -107,7 +108,7 @@ impl Log {
 }
 
 pub(crate) struct Page<T> {
-    pub(crate) entries: Vec<T>,
+    pub(crate) entries: Vec<(T, Place)>,
     pub(crate) next: Position,
     /// False after a damaged record or a torn tail, which a damaged length looks like.
     pub(crate) is_intact: bool,
@@ -151,7 +152,11 @@ impl Reader {
         if !is_intact {
             tracing::warn!(path = %path.display(), "skipping a torn or damaged record");
         }
-        let entries = disk::records(&bytes).filter_map(|record| codec::decode(record?).ok());
+        let entries = disk::records(&bytes).flatten().filter_map(|record| {
+            let end = offset + (record.as_ptr_range().end.addr() - bytes.as_ptr().addr()) as u64;
+            let start = end - (disk::HEADER_BYTES + record.len()) as u64;
+            Some((codec::decode(record).ok()?, (file, start..end)))
+        });
         Ok(Some(Page { entries: entries.collect(), next, is_intact }))
     }
 }

@@ -1,173 +1,145 @@
-//! A job's summary and profile. Each costs what the job's own samples cost.
+//! A job's analysis and its page's data, from its summary and its keepers' dossiers.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
+use anthill_plugins::{Findings, ScriptError};
+use anthill_protocol::Name;
 use anthill_protocol::blocking::off_thread;
-use anthill_protocol::job::{JobRecord, Share, Usage};
-use anthill_protocol::profile::{Profile, Statistics, Summary};
+use anthill_protocol::dossier::Dossier;
+use anthill_protocol::import::Recording;
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::profile::{Finding, Profile};
 use anthill_protocol::request::Refusal;
-use anthill_protocol::view::{Analysis, JobView, Rank};
-use anthill_protocol::{Name, metric};
+use anthill_protocol::view::JobView;
 
-use crate::gather::{Gathered, Wanted};
-use crate::journal::Entry;
-use crate::query::{Grid, rounded, run_of, trim_unfinished};
-use crate::rates::{Selection, Stay, Tally};
-use crate::{History, Result};
+use crate::query::{Grid, run_of};
+use crate::summary::{FEW_POINTS, POINTS, Summary, is_cheap, samples_in};
+use crate::{History, Result, analysis, imported};
 
-const CHART_POINTS: u64 = 1200;
-const SUMMARIES_PER_PASS: usize = 1000;
-const PATIENCE_SECONDS: i64 = 7 * 24 * 3600;
+/// For a job on up to so many nodes, whose charts have few lines.
+const NARROW: (usize, u64) = (8, 1200);
+/// Reading more would keep the viewer waiting, so a wider zoom has the summary's points.
+const MAX_ZOOM_SAMPLES: u64 = 500 * 3600;
 
-fn job_metrics() -> Vec<&'static str> {
-    let names = metric::OF_JOBS.iter().map(|metric| metric.name);
-    names.filter(|name| ![metric::ELAPSED.name, metric::SAMPLES.name].contains(name)).collect()
+/// A job, with the dossiers of the nodes on which it is still running.
+pub struct Subject {
+    pub record: JobRecord,
+    pub view: JobView,
+    pub dossiers: Vec<(Name, Dossier)>,
+}
+
+/// The site's scripts, and those with the shipped ones, compiled.
+pub(crate) type Compiled = (BTreeMap<String, Arc<str>>, Arc<Findings>);
+
+fn points_for(job: &JobRecord) -> u64 {
+    if job.shares.len() <= NARROW.0 { NARROW.1 } else { POINTS }
 }
 
 impl History {
-    /// Fills in what history knows of a job: its metrics, its usage so far, and its findings.
-    pub async fn describe(&self, job: &JobRecord, mut view: JobView) -> Result<JobView> {
-        let id = job.id;
-        let stored = self.with_store(move |store| store.catalog.summary(id)).await?;
-        let (Summary { metrics, usage: sampled, .. }, gathered) = match stored {
-            Some(summary) => (summary, Vec::new()),
-            None => self.summarise(job).await?,
-        };
-        let incomplete = gathered.into_iter().find_map(|node| node.caveat);
+    fn findings(&self) -> Arc<Findings> {
+        let (settings, mut known) = (self.mesh.settings(), self.findings.lock());
+        known.take_if(|(scripts, _)| *scripts != settings.scripts);
+        let compile = || (settings.scripts.clone(), Findings::with(&settings.scripts).into());
+        known.get_or_insert_with(compile).1.clone()
+    }
 
-        view.usage = Usage {
-            cpu_seconds: job.usage.cpu_seconds.or(sampled.cpu_seconds),
-            memory_peak_bytes: job.usage.memory_peak_bytes.max(sampled.memory_peak_bytes),
-            read_bytes: job.usage.read_bytes.or(sampled.read_bytes),
-            written_bytes: job.usage.written_bytes.or(sampled.written_bytes),
-        };
-        let ranks = ranks(job, &view.usage);
-        // The scripts read the metrics from the view.
-        view.analysis = Some(Analysis { metrics, ranks, findings: Vec::new(), incomplete });
-        let scripts = self.findings.clone();
-        let (found, mut view) =
-            off_thread(move || (scripts.examine(&view).into_iter(), view)).await;
-        if let Some(Analysis { findings, .. }) = &mut view.analysis {
-            findings.extend(
-                found.filter_map(|one| one.inspect_err(|error| tracing::warn!(%error)).ok()),
-            );
-            findings.sort_by_key(|finding| finding.severity);
+    async fn summary_or_recording(&self, job: &JobRecord) -> Result<(Summary, Option<Recording>)> {
+        if job.origin.is_none() {
+            return Ok((self.summary(job).await?, None));
         }
-        Ok(view)
-    }
-
-    pub async fn profile(&self, job: &JobRecord, view: JobView) -> Result<Profile, Refusal> {
-        let view = self.describe(job, view).await?;
-        let grid = Grid { keeps_peaks: true, ..Grid::fitting(run_of(job), CHART_POINTS) };
-        let grid = grid.over_rollups(self.highest_floor());
-        let node_metrics = [metric::CPU_USED, metric::NETWORK_RECEIVED, metric::NETWORK_SENT];
-        let nodes = job.nodes();
-        let mut series = self.series(&nodes, Some(job), &job_metrics(), &grid).await?;
-        let mut node_series =
-            self.series(&nodes, None, &node_metrics.map(|m| m.name), &grid).await?;
-        series.iter_mut().chain(&mut node_series).for_each(trim_unfinished);
-        Ok(Profile { job: view, interval_seconds: grid.interval, series, node_series })
-    }
-
-    /// Also gives what was gathered, without its blocks.
-    async fn summarise(&self, job: &JobRecord) -> Result<(Summary, Vec<Gathered>)> {
-        let wanted = Wanted::new(Some(job), &[job_metrics(), vec![metric::SAMPLES.name]].concat());
-        let (seconds, job) = (run_of(job), job.clone());
-        let mut gathered = self.gather(&job.nodes(), &wanted, &seconds).await?;
+        let (recording, job) = (self.recording(job.id).await?, job.clone());
         Ok(off_thread(move || {
-            let mut tallies = Tallies::new();
-            for node in &mut gathered {
-                let (job, mut highest) = (Some(Stay::of(&job, &node.node)), BTreeMap::new());
-                let selection = Selection { wanted: Some(&wanted), job, seconds: seconds.clone() };
-                selection.read(&std::mem::take(&mut node.blocks), |key, readings| {
-                    let (tally, _) =
-                        tallies.entry(key.metric.to_string()).or_insert((Tally::EMPTY, None));
-                    readings.iter().for_each(|reading| tally.add(reading));
-                    let total: &mut Option<f64> =
-                        highest.entry(key.metric.to_string()).or_default();
-                    *total =
-                        readings.iter().filter_map(|one| one.total).chain(*total).reduce(f64::max);
-                });
-                for (metric, (_, sum)) in &mut tallies {
-                    let total = highest.remove(metric).flatten();
-                    *sum = sum.iter().copied().chain(total).reduce(|a, b| a + b);
-                }
-            }
-            (summary(tallies), gathered)
+            let run = imported::run_of(&recording, &job);
+            let grid = Grid::doubling(run.seconds, points_for(&job) + 1, run.interval);
+            (imported::summary(&recording, &job, grid), Some(recording))
         })
         .await)
     }
 
-    /// Stores the summaries of the finished jobs that fall to us, once all their samples are in.
-    pub(crate) async fn summarise_finished(&self) -> Result<()> {
-        let (settings, now) = (self.mesh.settings(), self.trusted_now());
-        let mut entries = Vec::new();
-        for job in self.with_store(|store| store.catalog.awaiting_summary()).await? {
-            let (end, nodes) = (run_of(&job).end, job.nodes());
-            let has_sent_all = |node| {
-                self.live().sighting(node).is_some_and(|seen| seen.digest.safe_before >= end)
-            };
-            // The node may never return, or some collector.
-            let is_overdue =
-                now - end > PATIENCE_SECONDS.min(settings.policy.retention_seconds as i64);
-            let ranked = nodes.first().map(|node| settings.homes(node)).unwrap_or_default();
-            let falls_to_us =
-                ranked.into_iter().find(|home| self.mesh.is_alive(home)) == Some(self.mesh.us());
-            let all_answer = self.mesh.reachable().len() + 1 >= settings.collectors.len();
-            if falls_to_us && (is_overdue || all_answer && nodes.iter().all(has_sent_all)) {
-                let (summary, gathered) = self.summarise(&job).await?;
-                if gathered
-                    .iter()
-                    .all(|one| one.is_from_everyone || is_overdue && one.caveat.is_none())
-                {
-                    entries.push(Entry::Summary(job.id, summary));
-                }
-            }
-            if entries.len() == SUMMARIES_PER_PASS {
-                break;
-            }
+    async fn analyse(
+        &self,
+        Subject { record, view, mut dossiers }: Subject,
+        summary: &Summary,
+        recording: Option<&Recording>,
+        scripts: Arc<Findings>,
+    ) -> Result<(JobView, Vec<ScriptError>)> {
+        dossiers.extend(self.dossiers(&record, usize::MAX).await?);
+        let mut view = analysis::of(&record, view, summary, recording, &dossiers);
+        let facts = analysis::facts(&mut view, summary, FEW_POINTS as usize);
+        let (findings, failures) = off_thread(move || scripts.examine(&facts)).await;
+        view.analysis.get_or_insert_default().findings = findings;
+        Ok((view, failures))
+    }
+
+    async fn with_findings(
+        &self,
+        job: Subject,
+        summary: &Summary,
+        recording: Option<&Recording>,
+    ) -> Result<JobView> {
+        let (view, failures) = self.analyse(job, summary, recording, self.findings()).await?;
+        failures.iter().for_each(|error| tracing::warn!(job = %view.id, %error));
+        Ok(view)
+    }
+
+    /// Fills in what history knows of a job: its metrics, its usage so far, and its findings.
+    pub async fn describe(&self, job: Subject) -> Result<JobView> {
+        let (summary, recording) = self.summary_or_recording(&job.record).await?;
+        self.with_findings(job, &summary, recording.as_ref()).await
+    }
+
+    pub async fn try_script(
+        &self,
+        kind: &str,
+        source: &str,
+        job: Subject,
+    ) -> Result<Vec<Finding>, Refusal> {
+        let invalid = |error: ScriptError| Refusal::Invalid(error.to_string());
+        let script = Findings::only(kind, source).map_err(invalid)?;
+        let (summary, recording) = self.summary_or_recording(&job.record).await?;
+        let (view, mut failures) =
+            self.analyse(job, &summary, recording.as_ref(), script.into()).await?;
+        failures.pop().map_or(Ok(view.findings().into()), |error| Err(invalid(error)))
+    }
+
+    /// Over the job's whole run, or over those of `seconds` that are within it.
+    pub async fn profile(&self, job: Subject, seconds: Option<Range<i64>>) -> Result<Profile> {
+        let (record, run) = (job.record.clone(), run_of(&job.record));
+        let clamp = |second: i64| second.clamp(run.start - 1, run.end.max(run.start));
+        let zoom = seconds
+            .map(|seconds| clamp(seconds.start)..clamp(seconds.end))
+            .filter(|zoom| !zoom.is_empty());
+        let (seconds, points) = (zoom.clone().unwrap_or(run.clone()), points_for(&record));
+        let is_in_reach = if zoom.is_some() {
+            samples_in(&record, &seconds) <= MAX_ZOOM_SAMPLES
+        } else {
+            is_cheap(&record)
+        };
+        let mut fine = None;
+        if record.origin.is_none() && is_in_reach {
+            fine = Some(self.read_summary(&record, self.grid(seconds.clone(), points)).await?);
         }
-        self.with_store(|store| store.journal.merge(entries)).await
+        let (summary, recording) = match &fine {
+            Some(fine) if zoom.is_none() && !record.state.is_finished() => (fine.clone(), None),
+            _ => self.summary_or_recording(&record).await?,
+        };
+        let mut finest = if seconds.start < self.highest_floor() { u64::MAX } else { 1 };
+        if let Some(recording) = &recording {
+            let run = imported::run_of(recording, &record);
+            let from =
+                seconds.start - (seconds.start - run.seconds.start).rem_euclid(run.interval as i64);
+            let grid = Grid::doubling(from..seconds.end, points, run.interval);
+            (fine, finest) =
+                (zoom.is_some().then(|| imported::summary(recording, &record, grid)), run.interval);
+        }
+        let job = self.with_findings(job, &summary, recording.as_ref()).await?;
+        // The summary outlasts the samples and their rollups.
+        let fine = fine.filter(|fine| fine.samples > 0 || summary.samples == 0);
+        let mut sketch = fine.unwrap_or(summary).sketch;
+        zoom.iter().for_each(|zoom| sketch.crop(zoom.start, zoom.end));
+        sketch.trim();
+        Ok(Profile { job, has_finer: sketch.interval_seconds > finest, sketch })
     }
-}
-
-/// Those that the keepers saw. A job that started no ranks is one itself.
-fn ranks(job: &JobRecord, usage: &Usage) -> Vec<Rank> {
-    let rank = |rank, node: &Name, cpu_seconds, memory_peak_bytes| Rank {
-        rank,
-        node: node.clone(),
-        cpu_seconds,
-        mpi_fraction: None,
-        memory_peak_bytes,
-    };
-    let seen = job.shares.iter().flat_map(|Share { node, outcome, .. }| {
-        let all = outcome.iter().flat_map(|outcome| &outcome.ranks);
-        all.map(move |one| rank(one.rank, node, Some(one.cpu_seconds), Some(one.memory_peak_bytes)))
-    });
-    let mut ranks: Vec<Rank> = seen.collect();
-    if let ([], [Share { node, tasks: 1, .. }]) = (&ranks[..], &job.shares[..]) {
-        ranks.push(rank(0, node, usage.cpu_seconds, usage.memory_peak_bytes));
-    }
-    ranks.sort_by_key(|one| one.rank);
-    ranks
-}
-
-/// For each metric, its readings and the totals that a counter reached, summed over the nodes.
-type Tallies = BTreeMap<String, (Tally, Option<f64>)>;
-
-fn summary(mut tallies: Tallies) -> Summary {
-    let samples = tallies.remove(metric::SAMPLES.name).map_or(0, |(tally, _)| tally.weight as u64);
-    let total = |metric: metric::Metric| tallies.get(metric.name)?.1;
-    let bytes = |metric| total(metric).map(|bytes| bytes as u64);
-    let usage = Usage {
-        cpu_seconds: total(metric::CPU_USED),
-        memory_peak_bytes: tallies.get(metric::MEMORY_USED.name).map(|(tally, _)| tally.max as u64),
-        read_bytes: bytes(metric::IO_READ),
-        written_bytes: bytes(metric::IO_WRITTEN),
-    };
-    let metrics = tallies.into_iter().filter_map(|(name, (tally, _))| {
-        let [min, avg, max] = [tally.min, tally.mean()?, tally.max].map(rounded);
-        Some((name, Statistics { min, avg, max }))
-    });
-    Summary { metrics: metrics.collect(), usage, samples }
 }

@@ -11,29 +11,35 @@ use anthill_protocol::profile::Series;
 use anthill_protocol::request::{Query, Refusal};
 use jiff::Timestamp;
 
-use crate::History;
-use crate::gather::{Gathered, Wanted};
+use crate::gather::{Gathered, Wanted, nodes_at_once};
 use crate::rates::{Selection, Stay, Tally};
 use crate::rollup::{self, BUCKET_SECONDS};
+use crate::{History, imported};
 
-const HISTORY_IS_OFF: &str = "sample history is switched off";
+pub(crate) const HISTORY_IS_OFF: &str = "sample history is switched off";
 const DEFAULT_SPAN_SECONDS: i64 = 600;
 const MAX_POINTS_PER_SERIES: u64 = 100_000;
 const MAX_POINTS: usize = 5_000_000;
+/// About as many as a job has, besides its ranks'.
+const SERIES_PER_NODE: usize = 24;
 
 #[derive(Clone)]
 pub(crate) struct Grid {
     pub(crate) seconds: Range<i64>,
     pub(crate) interval: u64,
-    /// Whether a gauge's point is the maximum of its samples, rather than their mean.
-    pub(crate) keeps_peaks: bool,
 }
 
 impl Grid {
     /// The finest interval that gives at most `points`.
     pub(crate) fn fitting(seconds: Range<i64>, points: u64) -> Self {
         let interval = seconds.end.abs_diff(seconds.start).div_ceil(points).max(1);
-        Self { seconds, interval, keeps_peaks: false }
+        Self { seconds, interval }
+    }
+
+    /// The same, with an interval of `step` times a power of two, so that it can be halved.
+    pub(crate) fn doubling(seconds: Range<i64>, points: u64, step: u64) -> Self {
+        let Self { seconds, interval } = Self::fitting(seconds, points);
+        Self { seconds, interval: interval.div_ceil(step).next_power_of_two() * step }
     }
 
     /// Widened to whole rollups, if it begins before `floor`, where there is nothing finer.
@@ -42,10 +48,10 @@ impl Grid {
             return self;
         }
         let interval = self.interval.next_multiple_of(BUCKET_SECONDS as u64);
-        Self { seconds: rollup::bucket_of(self.seconds.start)..self.seconds.end, interval, ..self }
+        Self { seconds: rollup::bucket_of(self.seconds.start)..self.seconds.end, interval }
     }
 
-    fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         ((self.seconds.end - self.seconds.start).max(0) as u64).div_ceil(self.interval) as usize
     }
 }
@@ -72,14 +78,24 @@ impl History {
         job: Option<&JobRecord>,
     ) -> Result<Vec<Series>, Refusal> {
         let mut grid = grid(query, job)?;
+        if let Some(job) = job.filter(|job| job.origin.is_some()) {
+            return imported::series(&self.recording(job.id).await?, job, query, nodes);
+        }
+        let wants_all = job.filter(|_| query.metrics.is_empty());
         if query.interval_seconds.is_none() {
+            if let Some(job) = wants_all {
+                let series = SERIES_PER_NODE * nodes.len() + job.resources.counted_tasks() as usize;
+                let points =
+                    ((MAX_POINTS / 2 / series.max(1)) as u64).clamp(1, MAX_POINTS_PER_SERIES);
+                grid = Grid::fitting(grid.seconds, points);
+            }
             grid = grid.over_rollups(self.highest_floor());
         }
         let (mut own, mut node_wide) = (Vec::new(), Vec::new());
         for name in &query.metrics {
             let known = metric::ALL.iter().find(|metric| metric.name.eq_ignore_ascii_case(name));
             let name = known.ok_or_else(|| unknown_metric(name))?.name;
-            if job.is_some() && metric::OF_JOBS.iter().any(|metric| metric.name == name) {
+            if job.is_some() && metric::is_of_jobs(name) {
                 own.push(name);
             } else if metric::is_of_nodes(name) {
                 node_wide.push(name);
@@ -87,10 +103,18 @@ impl History {
                 return Err(Refusal::Invalid(format!("only jobs have {name}, so name a job")));
             }
         }
-        let mut series = self.series(nodes, job, &own, &grid).await?;
-        for mut one in self.series(nodes, None, &node_wide, &grid).await? {
-            one.labels.extend(job.map(|_| ("scope".into(), "node".into())));
-            series.push(one);
+        let mut series = Vec::new();
+        if wants_all.is_some() || !own.is_empty() {
+            series = self.series(nodes, job, &own, &grid).await?;
+        }
+        if wants_all.is_some() {
+            node_wide = [metric::NETWORK_RECEIVED.name, metric::NETWORK_SENT.name].into();
+        }
+        if !node_wide.is_empty() {
+            for mut one in self.series(nodes, None, &node_wide, &grid).await? {
+                one.labels.extend(job.map(|_| ("scope".into(), "node".into())));
+                series.push(one);
+            }
         }
         if query.to.is_none() {
             series.iter_mut().for_each(trim_unfinished);
@@ -99,7 +123,7 @@ impl History {
     }
 
     /// A metric with no samples still gets a series, of gaps.
-    pub(crate) async fn series(
+    async fn series(
         &self,
         nodes: &[Name],
         job: Option<&JobRecord>,
@@ -107,10 +131,8 @@ impl History {
         grid: &Grid,
     ) -> Result<Vec<Series>, Refusal> {
         let mut answer = Vec::new();
-        let wanted = Wanted::new(job, metrics);
-        // Enough nodes at a time to save round trips, and few enough to bound the memory.
-        let at_once = 64 * 3600 / grid.seconds.end.abs_diff(grid.seconds.start).max(3600);
-        for nodes in nodes.chunks(at_once.max(1) as usize).filter(|_| !metrics.is_empty()) {
+        let wanted = Wanted::new(job, metrics, &[]);
+        for nodes in nodes.chunks(nodes_at_once(&grid.seconds)) {
             for gathered in self.gather(nodes, &wanted, &grid.seconds).await? {
                 let room = MAX_POINTS / grid.len().max(1) - answer.len();
                 let (wanted, job, grid) =
@@ -168,7 +190,6 @@ fn series(gathered: &Gathered, key: SeriesKey, tallies: &[Tally], grid: &Grid) -
         let mean = tally.mean()?;
         Some(rounded(match key.kind {
             Kind::Gauge if key.metric == metric::SAMPLES.name => tally.sum,
-            Kind::Gauge if grid.keeps_peaks => tally.max,
             _ => mean,
         }))
     };
@@ -176,15 +197,15 @@ fn series(gathered: &Gathered, key: SeriesKey, tallies: &[Tally], grid: &Grid) -
     let points = seconds.zip(tallies.iter().map(value)).collect();
     let labels = key.labels.into_iter().map(|(name, value)| (name.into_owned(), value)).collect();
     let (node, incomplete) = (gathered.node.clone(), gathered.caveat.clone());
-    Series { metric: key.metric.into_owned(), node, labels, points, incomplete }
+    Series { metric: key.metric.into_owned(), node, labels, points, unit: None, incomplete }
 }
 
 /// Drops a last point that is still on its way, or that fell after a job's end.
-pub(crate) fn trim_unfinished(series: &mut Series) {
+fn trim_unfinished(series: &mut Series) {
     series.points.pop_if(|(_, value)| value.is_none());
 }
 
-fn grid(query: &Query, job: Option<&JobRecord>) -> Result<Grid, Refusal> {
+pub(crate) fn grid(query: &Query, job: Option<&JobRecord>) -> Result<Grid, Refusal> {
     // A point belongs to the range if its whole second does.
     let ceiling = |at: Timestamp| at.as_second() + i64::from(at.subsec_nanosecond() > 0);
     let run = job.map(run_of);

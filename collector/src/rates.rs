@@ -5,13 +5,16 @@ use std::ops::Range;
 
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::metric::{self, Kind, SeriesKey};
+use anthill_protocol::profile::Statistics;
 use anthill_protocol::sample::ChunkId;
 use anthill_protocol::{JobId, Name, RandomId};
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use crate::block;
 use crate::columns::Columns;
 use crate::gather::Wanted;
+use crate::query::rounded;
 use crate::rollup::Rollups;
 use crate::segment::{Block, Grain};
 
@@ -33,13 +36,13 @@ pub(crate) struct Reading {
 }
 
 impl Reading {
-    fn single(second: i64, (value, weight): (f64, f64), total: f64) -> Self {
+    pub(crate) fn single(second: i64, (value, weight): (f64, f64), total: f64) -> Self {
         Self { second, value, weight, range: (value, value), total: Some(total) }
     }
 }
 
 /// The mean, extremes and weight of some readings.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Tally {
     pub(crate) sum: f64,
     pub(crate) weight: f64,
@@ -54,6 +57,16 @@ impl Tally {
         self.sum += reading.value * reading.weight;
         self.weight += reading.weight;
         (self.min, self.max) = (self.min.min(reading.range.0), self.max.max(reading.range.1));
+    }
+
+    pub(crate) fn merge(&mut self, other: &Self) {
+        (self.sum, self.weight) = (self.sum + other.sum, self.weight + other.weight);
+        (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
+    }
+
+    pub(crate) fn statistics(&self) -> Option<Statistics> {
+        let [min, avg, max] = [self.min, self.mean()?, self.max].map(rounded);
+        Some(Statistics { min, avg, max })
     }
 
     pub(crate) fn mean(&self) -> Option<f64> {

@@ -1,9 +1,10 @@
 //! Job records and the admins' log, on this collector and on its peers.
 
-use std::ops::Range;
+use std::collections::BTreeSet;
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobRecord;
+use anthill_protocol::search::JobFilter;
 use anthill_protocol::settings::AdminAction;
 
 use crate::calls::Call;
@@ -23,8 +24,11 @@ impl History {
 
     /// Returns whether the records are now on as many disks as makes them safe.
     pub async fn make_safe(&self, jobs: Vec<JobRecord>) -> bool {
-        let (call, mut needed) =
-            (Call::Record(entries(jobs).collect()), self.mesh.settings().safe_copies());
+        self.spread(entries(jobs).collect()).await
+    }
+
+    pub(crate) async fn spread(&self, entries: Vec<Entry>) -> bool {
+        let (call, mut needed) = (Call::Record(entries), self.mesh.settings().safe_copies());
         for collector in [self.mesh.us().clone()].into_iter().chain(self.mesh.reachable()) {
             if needed > 0 && self.ask::<()>(&collector, &call).await.is_ok() {
                 needed -= 1;
@@ -47,14 +51,13 @@ impl History {
         records.into_iter().max_by_key(|record| record.revision)
     }
 
-    /// Up to `limit` jobs within `ids`, newest first.
-    pub async fn jobs(
-        &self,
-        user: Option<String>,
-        ids: Range<JobId>,
-        limit: usize,
-    ) -> Result<Vec<JobRecord>> {
-        self.with_store(move |store| store.catalog.jobs(user.as_deref(), ids, limit)).await
+    /// A page of the jobs that the filter selects, newest first, leaving out `known` ones.
+    pub async fn jobs(&self, filter: JobFilter, known: BTreeSet<JobId>) -> Result<Vec<JobRecord>> {
+        self.with_store(move |store| {
+            let ids = store.journal.roll.read()?.search(&filter, &known);
+            ids.into_iter().filter_map(|id| store.job(id).transpose()).collect()
+        })
+        .await
     }
 
     /// Up to `limit` actions, newest first.

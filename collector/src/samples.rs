@@ -20,7 +20,7 @@ use tokio::time::Instant;
 
 use crate::catalog::Catalog;
 use crate::columns::Columns;
-use crate::log::{Log, Position};
+use crate::log::{Log, Page, Position};
 use crate::segment::{Block, Extent, Grain};
 use crate::shelf::{Place, Shelf};
 use crate::space::Space;
@@ -133,10 +133,10 @@ impl Samples {
         ];
         // Frames whose chunk began in a file that is gone were sealed before it went.
         let (log, mut heads) = (Log::open(dir.join("log"))?, Heads::default());
-        let is_intact = log.replay(Position::default(), |frames: Vec<(Name, Frame)>, end| {
-            // A page that ends its file has its end in the next.
-            let file = end.file.saturating_sub(u64::from(end.offset == 0));
-            frames.iter().for_each(|(node, frame)| heads.push(node, frame, file, None));
+        let is_intact = log.replay(Position::default(), |page: Page<(Name, Frame)>| {
+            page.entries
+                .iter()
+                .for_each(|((node, frame), (file, _))| heads.push(node, frame, *file, None));
             Ok::<_, FileError>(())
         })?;
         if !is_intact {

@@ -21,7 +21,7 @@ use crate::segment::{self, Block, Extent, Grain, Index};
 /// The indexes in memory hold about this many blocks at most.
 const CACHED_EXTENTS: usize = 500_000;
 
-/// A segment's number, and a record's place in it.
+/// A file's number, and a record's place in it.
 pub(crate) type Place = (u64, Range<u64>);
 
 pub(crate) struct Shelf {

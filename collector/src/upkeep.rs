@@ -51,7 +51,9 @@ impl History {
                 store.space.admit_records(0).and_then(|()| Ok(store.floors.save()?))
             })
         };
+        let load_roll = || self.with_store(|store| store.journal.roll.read().map(drop));
         let never = tokio::select! {
+            never = every(SEAL_EVERY, 0, load_roll) => never,
             failure = self.watch_disk() => return failure,
             never = every(SEAL_EVERY, 0, seal) => never,
             never = every(seconds(5), 0, seal_early) => never,
@@ -94,7 +96,7 @@ impl History {
     }
 
     async fn expire(&self) -> Result<()> {
-        let (limits, budget) = (self.age_limits(), self.disk_budget_bytes);
+        let (limits, budget) = (self.age_limits(), self.config.disk_budget_bytes);
         let usage = self.with_store(move |store| -> Result<_> {
             let budget = budget.or(store.space.size_bytes().map(|size| size / 5 * 4));
             Ok((store.expire(limits, budget.unwrap_or(u64::MAX))?, budget))

@@ -1,21 +1,25 @@
 // Most of the CPUs held went unused. A busy serial job is serial_on_many_cores instead.
 let cpu = job.metrics.cpu_used_cores;
-let cpus = job.requested.cpus_per_task;
-if cpu == () || cpus < 2 || job.elapsed_seconds < 5.0 { return; }
-// The metric is over each node's samples, and --cpus is for each task.
-let share = job.requested.nodes.to_float() / job.requested.tasks;
-cpu = #{ avg: cpu.avg * share, max: cpu.max * share };
-let who = if job.requested.tasks > 1 { "Each task" } else { "The job" };
-if cpu.avg >= 0.5 * cpus || (cpu.avg >= 0.5 && cpu.max <= 1.25) { return; }
+let held = nodes.reduce(|sum, node| sum + node.cpus, 0);
+if cpu == () || held < 2 || job.elapsed_seconds < 5.0 { return; }
+// The metric is for each node, and --cpus is for each task.
+let tasks = job.requested.tasks;
+let cpus = held / tasks;
+let busy = cpu.avg * nodes.len() / tasks;
+let most = cpu.max * nodes.len() / tasks;
+if busy >= 0.5 * cpus || (cpus > 1 && busy >= 0.5 && most <= 1.25) { return; }
 
-let enough = max(1, (cpu.max - 0.1).ceiling().to_int());
+let enough = max(1, (most - 0.1).ceiling().to_int());
+let needed = max(1, (most * tasks - 0.1).ceiling().to_int());
 #{
     severity: "warning",
-    message: `${who} kept ${decimal(cpu.avg)} of its ${cpus} CPUs busy on average, `
-        + `and ${decimal(cpu.max)} at most.`,
+    message: `The job kept ${decimal(busy * tasks)} of its ${held} CPUs busy on average.`,
     advice: if enough < cpus {
         `Ask for --cpus ${enough}.`
+    } else if needed < tasks {
+        `Start all ${tasks} tasks with mpirun or anthill run, or ask for --tasks ${needed}.`
     } else {
         "It needs them all only briefly: run the parallel part as a job of its own."
     },
+    evidence: #{ cpus_held: held, mean_cpus_busy: busy * tasks, most_cpus_busy_on_a_node: cpu.max },
 }

@@ -2,15 +2,22 @@
 if job.state != "out_of_memory" { return; }
 
 let limit = job.requested.memory_bytes;
-if limit == () {
-    return #{
-        severity: "critical",
-        message: "The node ran out of memory, and the kernel killed part of the job.",
-        advice: "Say what the job needs with --mem, so that it waits for a node with room.",
-    };
-}
+let peak = job.usage.memory_peak_bytes;
+let fullest = job.allocation.filter(|share| share.usage.memory_peak_bytes == peak);
 #{
     severity: "critical",
-    message: `The job was killed when it reached its memory limit of ${size(limit)}.`,
-    advice: `It needs more than that: try ${mem_option(2.0 * limit)}.`,
+    message: if limit == () {
+        "The node ran out of memory, and the kernel killed part of the job."
+    } else {
+        `The job was killed when it reached its memory limit of ${size(limit)}.`
+    },
+    advice: if limit != () {
+        `It needs more than that: try ${mem_option(2.0 * limit)}.`
+    } else if peak != () {
+        `Say what it needs, so that it waits for a node with room: try ${mem_option(2.0 * peak)}.`
+    } else {
+        "Say what the job needs with --mem, so that it waits for a node with room."
+    },
+    evidence: #{ limit_bytes: limit, peak_bytes: peak },
+    nodes: if fullest.is_empty() { job.nodes } else { fullest.map(|share| share.node) },
 }

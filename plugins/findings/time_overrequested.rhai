@@ -7,5 +7,6 @@ if took > asked / 4.0 || asked - took < 1800.0 { return; }
 #{
     severity: "hint",
     message: `The job took ${duration(took)} of the ${duration(asked)} that it asked for.`,
-    advice: `Ask for ${time_option(max(60.0, 1.5 * took))}, so that a stuck run is stopped sooner.`,
+    advice: `Ask for ${time_option(max(60.0, 1.5 * took))}, and it can start in gaps that a long job would not fit.`,
+    evidence: #{ limit_seconds: asked, elapsed_seconds: took },
 }

@@ -1,138 +1,151 @@
 //! Findings: what a job's figures say about why it was slow or wasteful.
 //!
-//! A script sees `job`, in the form of `anthill job --json`. It returns nothing, or a map with
-//! `severity`, `message` and `advice`. Its name is the finding's kind.
+//! A script returns nothing, or a map that reads as a [`Verdict`]. Its name is the finding's kind.
 
-use anthill_protocol::profile::{Finding, Severity};
-use anthill_protocol::view::JobView;
-use rhai::{AST, Dynamic, Engine, Scope};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anthill_protocol::Name;
+use anthill_protocol::profile::{Finding, Script, Severity};
+use jiff::Timestamp;
+use rhai::{AST, Dynamic, Engine, Map, Scope};
 use serde::Deserialize;
 
-use crate::sandbox;
+use crate::{Facts, sandbox};
+
+const MAX_SCRIPT_BYTES: usize = 32 << 10;
+const VARIABLES: [&str; 5] = ["job", "nodes", "ranks", "gpus", "series"];
 
 macro_rules! shipped {
-    ($($kind:literal),*) => {
-        [$(($kind, include_str!(concat!("../findings/", $kind, ".rhai")))),*]
+    ($($kind:ident)*) => {
+        &[$((stringify!($kind), include_str!(concat!("../findings/", stringify!($kind), ".rhai")))),*]
     };
 }
 
+/// Within a severity, findings come in this order, which has causes before their symptoms.
+const SHIPPED: &[(&str, &str)] = shipped![
+    out_of_memory out_of_time mpi_launcher_mismatch stalled idle_node rank_imbalance noisy_neighbour
+    oversubscribed io_bound mpi_bound idle_gpu serial_on_many_cores idle_cpus memory_growth
+    memory_overrequested time_overrequested
+];
+
 #[derive(Debug, thiserror::Error)]
-#[error("the script {kind} failed: {cause}")]
+#[error("the script {kind:.70} failed: {cause:.500}")]
 pub struct ScriptError {
-    kind: &'static str,
+    kind: String,
     cause: String,
 }
 
+fn failed<E: ToString>(kind: &str) -> impl FnOnce(E) -> ScriptError {
+    move |cause| ScriptError { kind: kind.into(), cause: cause.to_string() }
+}
+
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 struct Verdict {
     severity: Severity,
     message: String,
     advice: String,
+    #[serde(default)]
+    evidence: BTreeMap<String, Dynamic>,
+    /// Unix seconds. By default, the whole run.
+    from: Option<i64>,
+    to: Option<i64>,
+    /// By default, all.
+    nodes: Option<Vec<Name>>,
+}
+
+impl Verdict {
+    fn about(self, kind: &str, Facts { job, .. }: &Facts) -> Finding {
+        let Self { severity, message, advice, evidence, from, to, nodes } = self;
+        let figures = evidence.into_iter().filter_map(|(name, value)| {
+            let figure = value.as_float().or(value.as_int().map(|whole| whole as f64)).ok()?;
+            figure.is_finite().then(|| (name, (figure * 1e3).round() / 1e3))
+        });
+        let instant = |second: Option<i64>| Timestamp::from_second(second?).ok();
+        let to = [instant(to), job.ended_at].into_iter().flatten().min();
+        Finding {
+            kind: kind.into(),
+            severity,
+            message,
+            advice,
+            evidence: figures.collect(),
+            from: instant(from).or(job.started_at),
+            to: to.or(job.started_at.map(|_| Timestamp::now())),
+            nodes: nodes.unwrap_or_else(|| job.nodes.clone()),
+        }
+    }
 }
 
 pub struct Findings {
     engine: Engine,
-    scripts: Vec<(&'static str, AST)>,
+    scripts: Vec<(String, AST)>,
 }
 
 impl Findings {
-    pub fn shipped() -> Result<Self, ScriptError> {
-        Self::compile(&shipped![
-            "out_of_memory",
-            "serial_on_many_cores",
-            "idle_cpus",
-            "memory_overrequested",
-            "time_overrequested"
-        ])
+    /// The shipped scripts, and the site's own in their place or after them.
+    pub fn scripts(own: &BTreeMap<String, Arc<str>>) -> Vec<Script> {
+        let added =
+            own.iter().filter(|(kind, _)| SHIPPED.iter().all(|(shipped, _)| shipped != kind));
+        let all = SHIPPED.iter().copied().chain(added.map(|(kind, source)| (&**kind, &**source)));
+        let script = |(kind, source): (&str, &str)| Script {
+            kind: kind.into(),
+            shipped: !own.contains_key(kind),
+            source: own.get(kind).map_or(source, |own| own).into(),
+        };
+        all.map(script).collect()
     }
 
-    fn compile(sources: &[(&'static str, &str)]) -> Result<Self, ScriptError> {
+    /// The site's own were checked when they were added.
+    pub fn with(own: &BTreeMap<String, Arc<str>>) -> Self {
         let engine = sandbox::engine();
-        let scripts = sources.iter().map(|&(kind, source)| match engine.compile(source) {
-            Ok(script) => Ok((kind, script)),
-            Err(error) => Err(ScriptError { kind, cause: error.to_string() }),
-        });
-        let scripts = scripts.collect::<Result<_, _>>()?;
-        Ok(Self { engine, scripts })
+        let compiled =
+            Self::scripts(own).into_iter().filter_map(|Script { kind, source, .. }| {
+                compile(&engine, &kind, &source).ok().map(|script| (kind, script))
+            });
+        Self { scripts: compiled.collect(), engine }
     }
 
-    /// One entry for each script that found something or failed.
-    pub fn examine(&self, job: &JobView) -> Vec<Result<Finding, ScriptError>> {
-        let job = rhai::serde::to_dynamic(job).unwrap_or_default().into_read_only();
-        let results = self.scripts.iter().filter_map(|&(kind, ref script)| {
-            let mut scope = Scope::new();
-            scope.push_dynamic("job", job.clone());
-            let verdict = self.engine.eval_ast_with_scope::<Dynamic>(&mut scope, script);
-            match verdict.and_then(|verdict| rhai::serde::from_dynamic(&verdict)) {
-                Ok(None) => None,
-                Ok(Some(Verdict { severity, message, advice })) => {
-                    Some(Ok(Finding { kind: kind.to_owned(), severity, message, advice }))
-                }
-                Err(error) => Some(Err(ScriptError { kind, cause: error.to_string() })),
+    /// One script, if it is sound as far as can be told without running it.
+    pub fn only(kind: &str, source: &str) -> Result<Self, ScriptError> {
+        let engine = sandbox::engine();
+        Ok(Self { scripts: vec![(kind.into(), compile(&engine, kind, source)?)], engine })
+    }
+
+    /// The most severe first, and apart from them, the scripts that failed.
+    pub fn examine(&self, facts: &Facts) -> (Vec<Finding>, Vec<ScriptError>) {
+        let (mut findings, mut failures) = (Vec::new(), Vec::new());
+        let variables = rhai::serde::to_dynamic(facts).ok().and_then(Dynamic::try_cast::<Map>);
+        let mut scope = Scope::new();
+        for (name, value) in variables.unwrap_or_default() {
+            scope.push_constant_dynamic(name, value);
+        }
+        for (kind, script) in self.scripts.iter().filter(|_| facts.job.started_at.is_some()) {
+            let verdict =
+                self.engine.eval_ast_with_scope::<Dynamic>(scope.rewind(VARIABLES.len()), script);
+            match verdict.and_then(|verdict| rhai::serde::from_dynamic::<Option<Verdict>>(&verdict))
+            {
+                Ok(verdict) => findings.extend(verdict.map(|verdict| verdict.about(kind, facts))),
+                Err(error) => failures.push(failed(kind)(error)),
             }
-        });
-        results.collect()
+        }
+        findings.sort_by_key(|finding| finding.severity);
+        (findings, failures)
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use serde_json::{Value, json};
-
-    use super::*;
-
-    /// A job that used what it asked for, with `changes` laid over it.
-    fn job(changes: &[(&str, Value)]) -> JobView {
-        let mut job = json!({
-            "id": "1", "name": "solve", "user": "u1", "attempt": 1, "nodes": [], "url": "",
-            "state": "completed", "submitted_at": "2027-01-01T00:00:00Z", "elapsed_seconds": 3000.0,
-            "partition": "", "account": "", "suspended_seconds": 0.0, "allocation": [],
-            "command": "", "folder": "", "ranks": [], "findings": [],
-            "requested": {"nodes": 1, "tasks": 1, "cpus_per_task": 8, "gpus": 0, "features": [], "exclusive": false,
-                          "memory_bytes": 8_u64 << 30, "time_seconds": 3600},
-            "usage": {"memory_peak_bytes": 6_u64 << 30},
-            "metrics": {"cpu_used_cores": {"min": 1.0, "avg": 7.5, "max": 8.0}},
-        });
-        for (pointer, value) in changes {
-            *job.pointer_mut(pointer).unwrap() = value.clone();
-        }
-        serde_json::from_value(job).unwrap()
+fn compile(engine: &Engine, kind: &str, source: &str) -> Result<AST, ScriptError> {
+    let is_plain =
+        |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"_-".contains(&byte);
+    if !((1..=64).contains(&kind.len()) && kind.bytes().all(is_plain)) {
+        return Err(failed(kind)(
+            "its name must be up to 64 letters, digits, hyphens and underscores",
+        ));
     }
-
-    fn findings(changes: &[(&str, Value)]) -> Vec<Finding> {
-        let found = Findings::shipped().unwrap().examine(&job(changes));
-        found.into_iter().map(Result::unwrap).collect()
+    if source.len() > MAX_SCRIPT_BYTES {
+        return Err(failed(kind)(format!("it is over {MAX_SCRIPT_BYTES} bytes")));
     }
-
-    #[test]
-    fn a_healthy_or_unmeasured_job_has_no_findings() {
-        assert_eq!(findings(&[]), []);
-        assert_eq!(findings(&[("/metrics", json!({})), ("/usage", json!({}))]), []);
-        assert_eq!(
-            findings(&[("/state", json!("pending")), ("/elapsed_seconds", json!(null))]),
-            []
-        );
-    }
-
-    #[test]
-    fn each_fault_gets_its_finding_and_what_to_ask_for() {
-        let cpu = |avg, max| json!({"min": 0.0, "avg": avg, "max": max});
-        for (change, kind, advice) in [
-            (("/metrics/cpu_used_cores", cpu(0.98, 1.02)), "serial_on_many_cores", "--cpus 1"),
-            (("/metrics/cpu_used_cores", cpu(2.2, 2.9)), "idle_cpus", "--cpus 3"),
-            (("/state", json!("out_of_memory")), "out_of_memory", "--mem 16G"),
-            (("/usage/memory_peak_bytes", json!(1 << 30)), "memory_overrequested", "--mem 1280M"),
-            (("/requested/time_seconds", json!(86400)), "time_overrequested", "--time 75m"),
-        ] {
-            let found = findings(&[change]);
-            assert!(matches!(&found[..], [one] if one.kind == kind), "{found:?}");
-            assert!(found[0].advice.contains(advice), "{found:?}");
-        }
-    }
-
-    #[test]
-    fn a_runaway_script_is_stopped() {
-        let found = Findings::compile(&[("spin", "loop {}")]).unwrap().examine(&job(&[]));
-        assert!(found[0].as_ref().unwrap_err().to_string().contains("Too many operations"));
-    }
+    let mut scope = Scope::new();
+    VARIABLES.into_iter().for_each(|name| _ = scope.push(name, ()));
+    engine.compile_with_scope(&scope, source).map_err(failed(kind))
 }

@@ -1,17 +1,19 @@
 //! The engine that scripts run in: no files, no clock, no imports, and bounded work.
 
 use anthill_protocol::units::{format_duration, format_size};
-use rhai::Engine;
+use anthill_protocol::{Name, hosts};
+use rhai::{Array, Dynamic, Engine, Map};
 
 pub(crate) fn engine() -> Engine {
     let mut engine = Engine::new();
     engine
-        .set_max_operations(100_000)
+        .set_max_operations(2_000_000)
+        .set_strict_variables(true)
         .set_max_call_levels(16)
-        .set_max_expr_depths(64, 32)
-        .set_max_string_size(64 << 10)
-        .set_max_array_size(10_000)
-        .set_max_map_size(10_000)
+        .set_max_expr_depths(64, 48)
+        .set_max_string_size(8 << 20)
+        .set_max_array_size(1_000_000)
+        .set_max_map_size(1_000_000)
         .disable_symbol("eval")
         .on_print(|_| {})
         .on_debug(|_, _, _| {});
@@ -21,9 +23,34 @@ pub(crate) fn engine() -> Engine {
         .register_fn("duration", |seconds: i64| format_duration(seconds as f64))
         .register_fn("decimal", |number: f64| format!("{number:.1}"))
         .register_fn("percent", |ratio: f64| format!("{:.0}%", ratio * 100.0))
+        .register_fn("size", |bytes: f64| format_size(bytes as u64))
+        .register_fn("longest", longest)
+        .register_fn("hosts", |names: Array| {
+            let names: Vec<Name> =
+                names.into_iter().filter_map(|name| name.to_string().parse().ok()).collect();
+            hosts::fold(&names)
+        })
         .register_fn("mem_option", mem_option)
         .register_fn("time_option", |seconds: f64| format!("--time {}m", (seconds / 60.0).ceil()));
     engine
+}
+
+/// The longest unbroken stretch of a series' points that are from `low` to `high`.
+fn longest(points: Array, low: f64, high: f64) -> Map {
+    let points = points
+        .into_iter()
+        .filter_map(|point| rhai::serde::from_dynamic::<(i64, f64, i64)>(&point).ok());
+    let (mut best, mut current) = (0..0_i64, 0..0_i64);
+    for (second, _, length) in points.filter(|(_, value, _)| (low..=high).contains(value)) {
+        current = if current.end == second { current.start } else { second }
+            ..second.saturating_add(length);
+        if current.end.abs_diff(current.start) > best.end.abs_diff(best.start) {
+            best = current.clone();
+        }
+    }
+    let fields =
+        [("from", best.start), ("to", best.end), ("seconds", best.end.saturating_sub(best.start))];
+    fields.into_iter().map(|(name, value)| (name.into(), Dynamic::from(value))).collect()
 }
 
 /// `--mem` for at least so many bytes, rounded up to a figure that one would type.

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::codec;
 
 const FORMAT: &str = "1";
-const HEADER_BYTES: usize = 8;
+pub const HEADER_BYTES: usize = 8;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {cause}", path.display())]

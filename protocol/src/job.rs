@@ -6,8 +6,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::dossier::Moment;
+use crate::import::Origin;
 use crate::resources::{Array, Dependency, Resources};
 use crate::{AttemptId, JobId, Name, Revision, User};
 
@@ -77,7 +80,7 @@ pub struct JobSpec {
     pub is_held: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum JobState {
     Pending,
@@ -119,7 +122,7 @@ impl fmt::Display for JobState {
 }
 
 /// How a node keeps a job's processes together.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
     CgroupV2,
@@ -138,7 +141,7 @@ impl fmt::Display for Tier {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
     pub cpu_seconds: Option<f64>,
     /// Anonymous and shared memory, without page cache: comparable with `--mem`.
@@ -160,14 +163,6 @@ impl Usage {
     }
 }
 
-/// What the processes with one rank used on one node, over all steps.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub struct RankUsage {
-    pub rank: u32,
-    pub cpu_seconds: f64,
-    pub memory_peak_bytes: u64,
-}
-
 /// How an attempt ended on one node, as its keeper saw it, by the node's clock.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Outcome {
@@ -178,7 +173,8 @@ pub struct Outcome {
     pub started_at: Option<Timestamp>,
     pub ended_at: Timestamp,
     pub usage: Usage,
-    pub ranks: Vec<RankUsage>,
+    /// Whether the keeper left a dossier, which goes to history and not through the queue.
+    pub has_dossier: bool,
     /// What is wrong with the node, which should take no more jobs.
     pub fault: Option<String>,
 }
@@ -187,8 +183,17 @@ impl Outcome {
     /// An end at which nothing was measured.
     pub fn unmeasured(state: JobState, reason: impl ToString, ended_at: Timestamp) -> Self {
         let (reason, usage) = (Some(reason.to_string()), Usage::default());
-        let (ranks, fault) = (Vec::new(), None);
-        Self { state, exit_code: None, reason, started_at: None, ended_at, usage, ranks, fault }
+        let (has_dossier, fault) = (false, None);
+        Self {
+            state,
+            exit_code: None,
+            reason,
+            started_at: None,
+            ended_at,
+            usage,
+            has_dossier,
+            fault,
+        }
     }
 
     /// A launch that failed through the node's fault, before anything of the job had run.
@@ -207,8 +212,15 @@ pub struct Share {
     pub outcome: Option<Box<Outcome>>,
 }
 
+impl Share {
+    /// Known once the job has ended on that node.
+    pub fn usage(&self) -> Usage {
+        self.outcome.as_ref().map(|outcome| outcome.usage).unwrap_or_default()
+    }
+}
+
 /// How far the tasks of an array have got.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ArrayCounts {
     pub tasks: u32,
     pub throttle: Option<u32>,
@@ -248,6 +260,24 @@ pub struct JobRecord {
     /// Not counting a suspension that is still going on.
     pub suspended_ms: i64,
     pub usage: Usage,
+    /// The latest things that were done to this attempt.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub events: Vec<Moment>,
+    /// The attempts that ran before this one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Stint>,
+    /// For an imported job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Box<Origin>>,
+}
+
+/// What an attempt held and used before it was requeued.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Stint {
+    pub started_at: Timestamp,
+    pub ended_at: Timestamp,
+    pub suspended_ms: i64,
+    pub shares: Vec<Share>,
 }
 
 impl JobRecord {

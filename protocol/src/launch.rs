@@ -18,6 +18,8 @@ pub struct Launch {
     pub resources: Arc<Resources>,
     pub program: Arc<Program>,
     pub layout: Layout,
+    /// Whether an earlier attempt has run, so that the log is to be added to.
+    pub has_run: bool,
     /// Which of the layout's shares is this node's.
     pub share: usize,
     /// Places in the node's own list of the CPUs that it offers.

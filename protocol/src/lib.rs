@@ -8,9 +8,11 @@ mod address;
 pub mod blocking;
 pub mod codec;
 pub mod disk;
+pub mod dossier;
 pub mod hosts;
 mod identity;
 mod ids;
+pub mod import;
 pub mod job;
 pub mod launch;
 #[cfg(feature = "link")]
@@ -23,11 +25,16 @@ pub mod request;
 pub mod resources;
 pub mod rules;
 pub mod sample;
+mod schema;
+pub mod search;
 pub mod settings;
+pub mod sketch;
 pub mod status;
 pub mod units;
+pub mod usage;
 pub mod view;
 
 pub use address::{Address, DEFAULT_PORT};
 pub use identity::{Identity, Role};
 pub use ids::{AttemptId, BadId, JobId, Name, RandomId, Revision, User};
+pub use schema::Rfc3339;

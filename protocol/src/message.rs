@@ -1,11 +1,12 @@
 //! What agents and collectors say to each other.
 //!
 //! An agent keeps one connection, to one collector. It begins each stream with an [`Opening`],
-//! which says what follows.
+//! which says what follows. A stream that the collector begins has one inquiry and its answer.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::dossier::Dossier;
 use crate::launch::{Launch, Progress, Steering};
 use crate::node::{Digest, Inventory};
 use crate::request::Request;
@@ -74,6 +75,8 @@ pub struct Hello {
 pub struct Report {
     pub attempt: AttemptId,
     pub progress: Progress,
+    /// With an end.
+    pub dossier: Option<Box<Dossier>>,
 }
 
 /// Each is safe to repeat.

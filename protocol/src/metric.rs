@@ -94,12 +94,23 @@ metrics! {
     INTERFACE_ERRORS = Counter "interface_errors_per_second", 0;
     PROCESSES = Gauge "processes", 0;
     THREADS = Gauge "threads", 0;
+    CPU_WAIT = Counter "cpu_waiting_threads", -3;
+    IO_WAIT = Counter "io_waiting_threads", -3;
+    IN_PROGRAM = Counter "cpu_program_cores", -3;
+    IN_MPI = Counter "cpu_mpi_cores", -3;
+    IN_MATHS = Counter "cpu_maths_cores", -3;
+    IN_LIBRARIES = Counter "cpu_libraries_cores", -3;
+    IN_KERNEL = Counter "cpu_kernel_cores", -3;
+    RANK_WORK = Counter "rank_work_cores", -3;
     ELAPSED = Gauge "elapsed_seconds", -3;
     SAMPLES = Gauge "samples", 0;
 }
 
-/// Those that are measured for each job. The rest exist only for whole nodes.
-pub const OF_JOBS: &[Metric] = &[
+/// In the order of [`crate::dossier::TimeSplit::parts`].
+pub const OF_TIME_SPLIT: [Metric; 5] = [IN_PROGRAM, IN_MPI, IN_MATHS, IN_LIBRARIES, IN_KERNEL];
+
+const OF_JOBS_ONLY: &[Metric] = &[PROCESSES, THREADS, ELAPSED, CPU_WAIT, IO_WAIT, RANK_WORK];
+const OF_BOTH: &[Metric] = &[
     CPU_USED,
     MEMORY_USED,
     MEMORY_ANON,
@@ -107,16 +118,23 @@ pub const OF_JOBS: &[Metric] = &[
     MEMORY_CACHE,
     IO_READ,
     IO_WRITTEN,
-    PROCESSES,
-    THREADS,
     PRESSURE_CPU,
     PRESSURE_MEMORY,
     PRESSURE_IO,
-    ELAPSED,
     SAMPLES,
 ];
 
+/// In a job's profile, what goes before the name of a whole node's metric, and of that less the
+/// job's own part.
+pub const WHOLE_NODE: &str = "node_";
+pub const OTHERS: &str = "others_";
+
+/// Whether it is measured for each job.
+pub fn is_of_jobs(name: &str) -> bool {
+    !is_of_nodes(name) || OF_BOTH.iter().any(|metric| metric.name == name)
+}
+
 /// Whether a node has series of its own under this name.
 pub fn is_of_nodes(name: &str) -> bool {
-    ![PROCESSES, THREADS, ELAPSED].iter().any(|metric| metric.name == name)
+    !OF_JOBS_ONLY.iter().chain(&OF_TIME_SPLIT).any(|metric| metric.name == name)
 }

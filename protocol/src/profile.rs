@@ -3,42 +3,39 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Name;
-use crate::job::Usage;
+use crate::sketch::Sketch;
 use crate::view::JobView;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Series {
     pub metric: String,
     pub node: Name,
     pub labels: BTreeMap<String, String>,
     /// Unix seconds, evenly spaced. A gap is `None`, never zero.
     pub points: Vec<(i64, Option<f64>)>,
+    /// For an imported metric.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unit: Option<String>,
     /// Why its gaps may hide samples that exist.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub incomplete: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Statistics {
     pub min: f64,
     pub avg: f64,
     pub max: f64,
 }
 
-/// A job's samples, boiled down.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Summary {
-    pub metrics: BTreeMap<String, Statistics>,
-    /// As of the last sample. A finished job's record has the exact figures.
-    pub usage: Usage,
-    /// Of two summaries of one job, the one made from more samples counts.
-    pub samples: u64,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Severity {
     Critical,
@@ -56,23 +53,37 @@ impl fmt::Display for Severity {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     pub kind: String,
     pub severity: Severity,
     pub message: String,
     pub advice: String,
+    /// The figures that it rests on.
+    pub evidence: BTreeMap<String, f64>,
+    #[schemars(with = "Option<crate::Rfc3339>")]
+    pub from: Option<Timestamp>,
+    #[schemars(with = "Option<crate::Rfc3339>")]
+    pub to: Option<Timestamp>,
+    pub nodes: Vec<Name>,
 }
 
 /// All that a job's page shows.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Profile {
     pub job: JobView,
-    /// Each point is a mean over this long, or for levels such as memory, the maximum.
-    pub interval_seconds: u64,
-    pub series: Vec<Series>,
-    /// The whole node's, including the work of others.
-    pub node_series: Vec<Series>,
+    pub sketch: Sketch,
+    /// Whether a narrower range would have finer points.
+    pub has_finer: bool,
+}
+
+/// A finding's script.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Script {
+    pub kind: String,
+    /// False for one that the site has added or changed.
+    pub shipped: bool,
+    pub source: String,
 }
 
 /// What to tell whoever reads these series, if they may lack samples.

@@ -1,19 +1,22 @@
 //! What a user can ask of a cluster, and the answers.
 
+use std::ops::Range;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::import::{Imported, ImportedJob};
 use crate::job::JobSpec;
 use crate::launch::Layout;
-use crate::profile::{Profile, Series};
+use crate::profile::{Finding, Profile, Script, Series};
 use crate::resources::Signal;
 use crate::rules::{RulesView, Ruling};
+use crate::search::JobFilter;
 use crate::settings::{AdminAction, Change, SettingsView};
 use crate::status::Status;
+use crate::usage::{UsageQuery, UsageReport};
 use crate::view::{JobView, NodeView};
 use crate::{JobId, Name, RandomId};
-
-pub const MAX_JOBS_PER_PAGE: usize = 1000;
 
 /// Each is safe to repeat.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -39,13 +42,30 @@ pub enum Request {
     Job(JobId),
     /// Answers when the job has finished, or after a second with the job as it is.
     Wait(JobId),
-    Profile(JobId),
+    /// Over its whole run, or over some Unix seconds of it.
+    Profile(JobId, Option<Range<i64>>),
+    Script(JobId),
+    /// The end of its log.
+    Output(JobId),
+    Usage(UsageQuery),
+    Import(Box<ImportedJob>),
+    /// The findings' scripts.
+    Scripts,
+    /// What a script would find in a job.
+    TryScript {
+        kind: String,
+        source: String,
+        job: JobId,
+    },
     Query(Query),
     /// A link that signs a browser in, to a job's page or the front page.
     SignIn(Option<JobId>),
     Token {
         lifetime_seconds: u64,
+        /// Whether it may change the settings, if its user may.
+        administers: bool,
     },
+    Revoke(Revocation),
     Settings,
     Rules,
     /// The newest so many of the admins' actions, oldest first.
@@ -74,6 +94,13 @@ pub enum Action {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Revocation {
+    Token(String),
+    /// Every token and sign-in of a user, or of the caller.
+    AllOf(Option<String>),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Administration {
     Rule(Ruling),
     Change(Change),
@@ -89,22 +116,9 @@ pub struct Closure {
     pub reason: String,
 }
 
-/// Selects jobs, newest first.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct JobFilter {
-    /// Finished jobs too.
-    pub all: bool,
-    pub user: Option<String>,
-    /// Only the tasks of this array.
-    pub array: Option<JobId>,
-    /// Only lower ids, for paging.
-    pub before: Option<JobId>,
-    pub limit: Option<usize>,
-}
-
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Query {
+    /// For a job, none means all of its own.
     pub metrics: Vec<String>,
     pub node: Option<Name>,
     pub job: Option<JobId>,
@@ -126,6 +140,10 @@ pub enum Response {
     AdminLog(Vec<AdminAction>),
     Rules(Box<RulesView>),
     Layout(Option<Layout>),
+    Usage(UsageReport),
+    Imported(Imported),
+    Scripts(Vec<Script>),
+    Findings(Vec<Finding>),
     Text(String),
 }
 
@@ -178,5 +196,9 @@ responses!(
     AdminLog(Vec<AdminAction>),
     Rules(Box<RulesView>),
     Layout(Option<Layout>),
+    Usage(UsageReport),
+    Imported(Imported),
+    Scripts(Vec<Script>),
+    Findings(Vec<Finding>),
     Text(String)
 );

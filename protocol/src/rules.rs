@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Name;
@@ -13,7 +14,7 @@ pub const DEFAULT: &str = "default";
 pub const EVERYONE: &str = "*";
 const DAY: u64 = 24 * 3600;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Rules {
     pub policy: QueuePolicy,
     pub partitions: BTreeMap<String, Partition>,
@@ -57,7 +58,7 @@ pub enum Ruling {
     User(String, Option<Allowance>),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Algorithm {
     /// In order of arrival.
@@ -68,7 +69,7 @@ pub enum Algorithm {
     Default,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct QueuePolicy {
     pub algorithm: Algorithm,
     /// How many doublings of priority a job loses by being twice as large.
@@ -96,7 +97,7 @@ impl Default for QueuePolicy {
 }
 
 /// What becomes of a partition's job when one from a higher tier needs its room.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Preemption {
     #[default]
@@ -105,7 +106,8 @@ pub enum Preemption {
     Requeue,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct Partition {
     pub is_default: bool,
     /// Empty means all.
@@ -141,7 +143,8 @@ impl Partition {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct Account {
     /// Empty means anyone.
     pub users: BTreeSet<String>,
@@ -149,7 +152,8 @@ pub struct Account {
 }
 
 /// What a user or an account is entitled to, and may hold at once.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Allowance {
     /// One, unless it is set.
     pub shares: Option<u32>,
@@ -161,7 +165,7 @@ pub struct Allowance {
 }
 
 /// What a user or an account holds now.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Held {
     pub jobs: u32,
     pub cpus: u64,
@@ -170,13 +174,13 @@ pub struct Held {
 }
 
 /// With the CPU time that they have held, decayed by the half-life.
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Standing {
     pub held: Held,
     pub decayed_cpu_seconds: f64,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RulesView {
     pub rules: Rules,
     pub accounts: BTreeMap<String, Standing>,

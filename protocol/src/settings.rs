@@ -2,8 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Address, Identity, Name, RandomId, Revision, Role};
@@ -22,6 +24,21 @@ pub struct Settings {
     pub policy: Policy,
     /// Tokens signed under any other are void.
     pub token_generation: u64,
+    /// By user.
+    #[serde(default)]
+    pub revocations: BTreeMap<String, Revocations>,
+    /// The site's own findings, by kind. Each takes the place of a shipped one of that kind.
+    #[serde(default)]
+    pub scripts: BTreeMap<String, Arc<str>>,
+}
+
+/// Which of one user's tokens and sign-ins are void.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Revocations {
+    /// All that were made under earlier settings.
+    pub before: Revision,
+    /// Each with the Unix second at which it expires anyway.
+    pub tokens: BTreeMap<RandomId, i64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -48,7 +65,7 @@ pub struct Node {
     pub role: Role,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Invitation {
     /// The machine's name, or for a diskless credential, its own.
     pub name: Name,
@@ -57,11 +74,12 @@ pub struct Invitation {
     pub hosts: Option<BTreeSet<Name>>,
     /// Whether it may take the place of a machine that is enrolled under the name.
     pub replaces: bool,
+    #[schemars(with = "Option<crate::Rfc3339>")]
     pub expires_at: Option<Timestamp>,
     pub used: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Policy {
     pub replicas: usize,
     pub retention_seconds: u64,
@@ -70,6 +88,9 @@ pub struct Policy {
     pub certificate_lifetime_seconds: u64,
     /// Whether samples are stored. Without them, nodes still report their live state.
     pub history: bool,
+    /// Whether users see each other's jobs, though never their scripts or output.
+    #[serde(default)]
+    pub open_jobs: bool,
 }
 
 impl Default for Policy {
@@ -81,6 +102,7 @@ impl Default for Policy {
             node_timeout_seconds: 300,
             certificate_lifetime_seconds: 365 * DAY,
             history: true,
+            open_jobs: false,
         }
     }
 }
@@ -94,6 +116,7 @@ pub enum Setting {
     NodeTimeout(u64),
     CertificateLifetime(u64),
     History(bool),
+    OpenJobs(bool),
 }
 
 /// What an admin may do to the settings.
@@ -112,15 +135,21 @@ pub enum Change {
     RevokeCollector(Name, Leaving),
     RevokeInvitation(Name),
     RevokeTokens,
+    /// One of the user's, with its expiry, or else all of them.
+    RevokeTokensOf(String, Option<(RandomId, i64)>),
+    /// Without a source, removes the site's own.
+    Script(String, Option<String>),
     AddAdmin(String),
     RemoveAdmin(String),
     Set(Setting),
 }
 
 /// A line of the admins' log.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AdminAction {
+    #[schemars(with = "u64")]
     pub id: RandomId,
+    #[schemars(with = "crate::Rfc3339")]
     pub at: Timestamp,
     pub user: String,
     /// The machine that vouched for the user, unless a token did.
@@ -128,7 +157,7 @@ pub struct AdminAction {
     pub action: String,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SettingsView {
     pub policy: Policy,
     pub admins: BTreeSet<String>,

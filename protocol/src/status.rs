@@ -1,12 +1,13 @@
 //! The health of the cluster, as one collector sees it. This is JSON that scripts rely on.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::units::format_duration;
 use crate::view::MachineState;
 use crate::{Address, Name};
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     /// The collector whose view this is.
     pub answered_by: Name,
@@ -22,7 +23,7 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct CollectorStatus {
     pub name: Name,
     pub state: MachineState,
@@ -44,7 +45,7 @@ pub struct CollectorStatus {
     pub clock_skew_seconds: Option<i64>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct NodeStatus {
     pub name: Name,
     pub state: MachineState,

@@ -1,6 +1,7 @@
 //! Durations, sizes and instants, as people type and read them.
 
 use jiff::civil::{Date, DateTime, Time};
+use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 
 const MINUTE: u64 = 60;
@@ -20,6 +21,8 @@ pub enum UnitError {
     Instant,
     #[error("a daylight-saving change skips or repeats that local time, so add its UTC offset")]
     AmbiguousInstant,
+    #[error("write a time zone such as Europe/Berlin or UTC")]
+    Zone,
 }
 
 /// Splits `1.5 GiB` into 1.5 and ` GiB`.
@@ -117,9 +120,25 @@ pub fn parse_instant(text: &str, now: &ZonedDateTime) -> Result<Timestamp, UnitE
     instant.map_err(|_| UnitError::AmbiguousInstant)
 }
 
+fn date(text: &str) -> Option<Date> {
+    Date::strptime("%Y-%m-%d", text.replace('/', "-")).ok().filter(|date| date.year() > 999)
+}
+
+/// By its name, such as `Europe/Berlin`, or by a POSIX rule. Without either, this machine's.
+pub fn parse_zone(name: Option<&str>) -> Result<TimeZone, UnitError> {
+    let Some(name) = name.map(str::trim) else { return Ok(TimeZone::system()) };
+    TimeZone::get(name).or_else(|_| TimeZone::posix(name)).map_err(|_| UnitError::Zone)
+}
+
 fn local_time(text: &str, today: Date) -> Option<DateTime> {
     if let Ok(local) = text.parse() {
         return Some(local);
+    }
+    // A month or a year stands for its first day.
+    let firsts = [("-01", 6..=7), ("-01-01", 4..=4)].into_iter();
+    let mut firsts = firsts.filter(|(_, lengths)| lengths.contains(&text.len()));
+    if let Some(first) = firsts.find_map(|(rest, _)| date(&format!("{text}{rest}"))) {
+        return Some(first.into());
     }
     let (day, clock) = match text.split_once(' ') {
         Some(both) => both,
@@ -130,7 +149,7 @@ fn local_time(text: &str, today: Date) -> Option<DateTime> {
         "today" => today,
         "tomorrow" => today.tomorrow().ok()?,
         "yesterday" => today.yesterday().ok()?,
-        _ => Date::strptime("%Y-%m-%d", day.replace('/', "-")).ok().filter(|d| d.year() > 999)?,
+        _ => date(day)?,
     };
     let clock = ["%H:%M:%S", "%H:%M"].iter().find_map(|f| Time::strptime(f, clock.trim()).ok())?;
     Some(day.to_datetime(clock))
@@ -172,6 +191,14 @@ pub fn format_duration(seconds: f64) -> String {
     }
 }
 
+/// Seconds as hours, with about three digits and no unit: `0.004`, `12.3`, `1234`.
+pub fn format_hours(seconds: f64) -> String {
+    let hours = seconds / HOUR as f64;
+    let decimals =
+        [100.0, 10.0, 1.0].iter().filter(|&&bound| hours != 0.0 && hours < bound).count();
+    format!("{hours:.decimals$}")
+}
+
 /// `1 CPU`, `2 CPUs`.
 pub fn format_count(count: impl Into<u64>, noun: &str) -> String {
     match count.into() {
@@ -182,8 +209,6 @@ pub fn format_count(count: impl Into<u64>, noun: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use jiff::tz::TimeZone;
-
     use super::*;
 
     #[test]
@@ -232,6 +257,8 @@ mod tests {
             ("2027/3/1 9:05", "2027-03-01T08:05:00Z"),
             ("2027-03-01T14:00:00+02:00", "2027-03-01T12:00:00Z"),
             ("2027-07-01", "2027-06-30T22:00:00Z"),
+            ("2027-7", "2027-06-30T22:00:00Z"),
+            ("2027", "2026-12-31T23:00:00Z"),
             ("Tomorrow 9:00", "2027-03-02T08:00:00Z"),
             ("14:30", "2027-03-01T13:30:00Z"),
             ("+10m", "2027-03-01T12:10:00Z"),

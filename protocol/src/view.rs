@@ -4,14 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::dossier::{Moment, Mpi, TimeSplit};
+use crate::import::Origin;
 use crate::job::{ArrayCounts, JobState, Tier, Usage};
 use crate::node::Hardware;
 use crate::profile::{Finding, Statistics};
 use crate::{JobId, Name};
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct JobView {
     pub id: JobId,
     pub name: String,
@@ -26,10 +29,14 @@ pub struct JobView {
     pub state: JobState,
     pub exit_code: Option<i32>,
     pub reason: Option<String>,
+    #[schemars(with = "crate::Rfc3339")]
     pub submitted_at: Timestamp,
     /// For a job that waits, if the time limits of those ahead of it tell.
+    #[schemars(with = "Option<crate::Rfc3339>")]
     pub expected_start_at: Option<Timestamp>,
+    #[schemars(with = "Option<crate::Rfc3339>")]
     pub started_at: Option<Timestamp>,
+    #[schemars(with = "Option<crate::Rfc3339>")]
     pub ended_at: Option<Timestamp>,
     /// Not counting suspensions that have ended.
     pub elapsed_seconds: Option<f64>,
@@ -40,17 +47,32 @@ pub struct JobView {
     pub containment: Option<Tier>,
     pub requested: Requested,
     pub allocation: Vec<ShareView>,
+    /// Of its last attempt.
     pub usage: Usage,
+    pub earlier_attempts: Vec<EarlierAttempt>,
+    /// For an imported job.
+    pub origin: Option<Origin>,
     /// Left out of lists of jobs.
     #[serde(flatten)]
     pub analysis: Option<Analysis>,
 }
 
 /// What a job's samples add to its record.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Analysis {
     pub metrics: BTreeMap<String, Statistics>,
+    /// Of the imported metrics.
+    pub units: BTreeMap<String, String>,
     pub ranks: Vec<Rank>,
+    /// Over all its processes.
+    pub time: Spent,
+    /// Why some node could not sample where the time goes.
+    pub unsampled: Option<String>,
+    /// The library that its processes loaded.
+    pub mpi: Option<Mpi>,
+    /// The busiest first.
+    pub commands: Vec<CommandUsage>,
+    pub timeline: Vec<Moment>,
     pub findings: Vec<Finding>,
     /// Why these may rest on too few samples.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -71,15 +93,16 @@ impl JobView {
 
     /// The mean number of busy CPUs.
     pub fn cpu_cores(&self) -> Option<f64> {
-        if !self.state.is_finished() {
-            let on_each = self.analysis.as_ref()?.metrics.get(crate::metric::CPU_USED.name)?.avg;
-            return Some(on_each * self.nodes.len().max(1) as f64);
+        let sampled =
+            self.analysis.as_ref().and_then(|all| all.metrics.get(crate::metric::CPU_USED.name));
+        if let Some(on_each) = sampled.filter(|_| !self.state.is_finished()) {
+            return Some(on_each.avg * self.nodes.len().max(1) as f64);
         }
         Some(self.usage.cpu_seconds? / self.elapsed_seconds.filter(|&elapsed| elapsed > 0.0)?)
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Requested {
     pub nodes: u32,
     pub tasks: u32,
@@ -96,7 +119,7 @@ pub struct Requested {
     pub exclusive: bool,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ShareView {
     pub node: Name,
     pub tasks: u32,
@@ -106,16 +129,45 @@ pub struct ShareView {
     pub usage: Usage,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Rank {
     pub rank: u32,
     pub node: Name,
     pub cpu_seconds: Option<f64>,
     pub mpi_fraction: Option<f64>,
     pub memory_peak_bytes: Option<u64>,
+    /// Its CPU time outside MPI.
+    pub work_seconds: Option<f64>,
+    pub time: Spent,
+    /// The family of its launcher, if that is not its program's.
+    pub wrong_launcher: Option<Mpi>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+/// Where the time went. Waits are summed over threads.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Spent {
+    pub sampled: Option<TimeSplit>,
+    pub cpu_wait_seconds: Option<f64>,
+    pub io_wait_seconds: Option<f64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct CommandUsage {
+    pub name: String,
+    pub cpu_seconds: f64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct EarlierAttempt {
+    #[schemars(with = "crate::Rfc3339")]
+    pub started_at: Timestamp,
+    #[schemars(with = "crate::Rfc3339")]
+    pub ended_at: Timestamp,
+    pub suspended_seconds: f64,
+    pub allocation: Vec<ShareView>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum MachineState {
     Up,
@@ -138,13 +190,14 @@ impl fmt::Display for MachineState {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct NodeView {
     pub name: Name,
     pub state: MachineState,
     /// Whether the scheduler keeps jobs off it, wholly or in part. `reason` says why.
     pub avoided: bool,
     pub reason: Option<String>,
+    #[schemars(with = "Option<crate::Rfc3339>")]
     pub seen_at: Option<Timestamp>,
     pub cpus: u32,
     pub cpus_allocated: u32,

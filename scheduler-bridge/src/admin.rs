@@ -1,5 +1,6 @@
 //! What only admins may ask for. Each change that stands is written to their log.
 
+use anthill_collector::Findings;
 use anthill_protocol::link::Ticket;
 use anthill_protocol::request::{Administration, Closure, Refusal};
 use anthill_protocol::rules::{EVERYONE, RulesView, Ruling};
@@ -70,6 +71,13 @@ fn describe(order: &Administration) -> String {
         }
         Change::RevokeInvitation(name) => format!("revoked the invitation {name}"),
         Change::RevokeTokens => "revoked every token".into(),
+        Change::RevokeTokensOf(user, None) => format!("revoked every token of {user}"),
+        Change::RevokeTokensOf(user, Some(_)) => format!("revoked a token of {user}"),
+        Change::Script(kind, None) => format!("removed the script {kind:.70}"),
+        Change::Script(kind, Some(_)) => format!("added the script {kind:.70}"),
+        Change::Set(Setting::OpenJobs(is_on)) => {
+            format!("switched open-jobs {}", if *is_on { "on" } else { "off" })
+        }
         Change::AddAdmin(user) => format!("made {user} an admin"),
         Change::RemoveAdmin(user) => format!("removed {user} from the admins"),
         Change::Set(Setting::Replicas(count)) => format!("set replicas to {count}"),
@@ -86,7 +94,7 @@ fn describe(order: &Administration) -> String {
 }
 
 impl Bridge {
-    fn require_admin(&self, caller: &Caller) -> Result<(), Refusal> {
+    pub(crate) fn require_admin(&self, caller: &Caller) -> Result<(), Refusal> {
         if self.is_admin(caller) {
             return Ok(());
         }
@@ -95,6 +103,17 @@ impl Bridge {
              `anthill admin add` has listed",
             caller.user.name
         ))
+    }
+
+    pub(crate) fn require_administration(&self, caller: &Caller) -> Result<(), Refusal> {
+        self.require_admin(caller)?;
+        // Tokens end up in scripts, and cross the network to reach the pages.
+        if !caller.may_administer {
+            return forbidden(
+                "a token cannot change the settings, unless `anthill token --admin` made it",
+            );
+        }
+        Ok(())
     }
 
     pub(crate) fn settings_view(&self, caller: &Caller) -> SettingsView {
@@ -139,20 +158,24 @@ impl Bridge {
     fn vet(&self, caller: &Caller, order: &Administration) -> Result<(), Refusal> {
         use Change::{Invite, RevokeCollector, RevokeInvitation, RevokeNode};
         let invalid = |why: String| Err(Refusal::Invalid(why));
-        self.require_admin(caller)?;
+        match order {
+            Administration::Node(..) => self.require_admin(caller)?,
+            _ => self.require_administration(caller)?,
+        }
         match order {
             Administration::Node(_, Some(closure)) if closure.reason.len() > MAX_REASON_BYTES => {
                 invalid(format!("the reason is over {MAX_REASON_BYTES} bytes"))
             }
             Administration::Node(..) => Ok(()),
-            // Tokens cross the network to reach the pages.
-            _ if caller.machine.is_none() => forbidden("a token cannot change the settings"),
+            Administration::Change(Change::Script(kind, Some(source))) => {
+                Findings::only(kind, source).map(drop).or_else(|error| invalid(error.to_string()))
+            }
             Administration::Change(Invite { .. } | RevokeNode(_) | RevokeCollector(..) | RevokeInvitation(_))
                 if self.config.declared.is_some() =>
             {
                 invalid("a local cluster has the machines that `anthill up` gives it; `anthill init` makes one that others can join".into())
             }
-            Administration::Change(Invite { role: Some(Role::Collector), .. }) if !caller.is_collectors_root => {
+            Administration::Change(Invite { role: Some(Role::Collector), .. }) if !caller.is_collectors_root || caller.machine.is_none() => {
                 forbidden("a collector gets the cluster's keys, so only root on a collector's machine may invite one")
             }
             // It would be shut out while it still votes, perhaps alone.

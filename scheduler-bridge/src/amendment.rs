@@ -14,6 +14,8 @@ const MAX_COLLECTORS: usize = 64;
 const SPENT_FOR: SignedDuration = SignedDuration::from_hours(7 * 24);
 const MAX_USER_BYTES: usize = 256;
 const MAX_URL_BYTES: usize = 1024;
+const MAX_REVOKED_TOKENS: usize = 100;
+const MAX_SCRIPTS: usize = 64;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) enum Amendment {
@@ -118,6 +120,33 @@ fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Res
             let now = stamp.at.as_second().max(0) as u64;
             settings.token_generation = (settings.token_generation + 1).max(now);
         }
+        Change::RevokeTokensOf(user, token) => {
+            ensure(user.len() <= MAX_USER_BYTES, || format!("{user:.100?} is not a user's name"))?;
+            let mut revoked = settings.revocations.get(&user).cloned().unwrap_or_default();
+            revoked.tokens.retain(|_, expires| token.is_some() && *expires > stamp.at.as_second());
+            revoked.tokens.extend(token);
+            ensure(revoked.tokens.len() <= MAX_REVOKED_TOKENS, || {
+                format!(
+                    "{user} has revoked {MAX_REVOKED_TOKENS} tokens one by one; revoke them all instead"
+                )
+            })?;
+            if token.is_none() {
+                revoked.before = stamp.revision;
+            }
+            settings.revocations.insert(user, revoked);
+        }
+        Change::Script(kind, Some(source)) => {
+            ensure(
+                settings.scripts.len() < MAX_SCRIPTS || settings.scripts.contains_key(&kind),
+                || format!("{MAX_SCRIPTS} scripts is the limit"),
+            )?;
+            settings.scripts.insert(kind, source.into());
+        }
+        Change::Script(kind, None) => ensure(settings.scripts.remove(&kind).is_some(), || {
+            format!(
+                "the site has added no script {kind:.70}; to silence a shipped one, add an empty file of its name"
+            )
+        })?,
         Change::AddAdmin(user) => {
             let is_plain =
                 !user.contains(|c: char| c.is_control() || c.is_whitespace() || c == ',');
@@ -138,6 +167,7 @@ fn with(mut policy: Policy, setting: Setting) -> Result<Policy, Refusal> {
     match setting {
         Setting::Replicas(count) => policy.replicas = count,
         Setting::History(is_on) => policy.history = is_on,
+        Setting::OpenJobs(is_on) => policy.open_jobs = is_on,
         Setting::Retention(seconds) => policy.retention_seconds = seconds,
         Setting::RollupRetention(seconds) => policy.rollup_retention_seconds = seconds,
         Setting::NodeTimeout(seconds) => policy.node_timeout_seconds = seconds,

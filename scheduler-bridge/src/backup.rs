@@ -39,6 +39,7 @@ impl Bridge {
             user,
             machine: Some(self.us().clone()),
             is_collectors_root: true,
+            may_administer: false,
             read_only: true,
         };
         let action = caller.action(RandomId::generate(), "took a backup".into());

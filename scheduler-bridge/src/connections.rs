@@ -42,7 +42,10 @@ impl Bridge {
                 Role::Guest => self.serve_guest(&peer, &connection).await,
                 // The settings never admit it.
                 Role::Job => {}
-                Role::Node | Role::Workstation => self.serve_agent(&peer, &connection).await,
+                Role::Node | Role::Workstation => {
+                    self.agents.lock().insert(peer.machine.clone(), connection.clone());
+                    self.serve_agent(&peer, &connection).await;
+                }
                 Role::Collector => {
                     let bridge = self.clone();
                     let answer = move |service, body| bridge.clone().answer_peer(service, body);
@@ -58,6 +61,13 @@ impl Bridge {
             }
             () = serve => {}
         }
+        let mut agents = self.agents.lock();
+        if agents
+            .get(&peer.machine)
+            .is_some_and(|known| known.stable_id() == connection.stable_id())
+        {
+            agents.remove(&peer.machine);
+        }
     }
 
     async fn answer_peer(
@@ -68,6 +78,10 @@ impl Bridge {
         match service {
             Service::History => self.history.answer(body).await,
             Service::Decisions => self.decisions.answer(&body).await,
+            Service::Agents => {
+                let (nodes, inquiry) = codec::decode(&body).map_err(|error| error.to_string())?;
+                Ok(codec::encode(&self.inquire_here(nodes, inquiry).await))
+            }
             Service::Door => {
                 let (caller, request) = codec::decode(&body).map_err(|error| error.to_string())?;
                 Ok(codec::encode(&self.handle(&caller, request).await))

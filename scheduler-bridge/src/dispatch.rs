@@ -13,6 +13,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_protocol::dossier::MAX_DOSSIER_BYTES;
 use anthill_protocol::launch::{Layout, Progress};
 use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{Hello, MAX_MESSAGE_BYTES, Order, Report};
@@ -28,7 +29,6 @@ use crate::placement::gathering;
 
 /// Reports from one node that may be waiting to be committed together.
 const REPORTS_AT_ONCE: usize = 256;
-const MAX_RANKS_PER_NODE: usize = 4096;
 /// Of an agent's own words, which go into the log and the journal.
 const MAX_TEXT_BYTES: usize = 4096;
 const RETRY_EVERY: Duration = Duration::from_millis(200);
@@ -182,7 +182,8 @@ impl Bridge {
             if reports.recv_many(&mut batch, REPORTS_AT_ONCE).await == 0 {
                 return Err(LinkError::Closed.into());
             }
-            for Report { attempt, progress } in batch {
+            let mut dossiers = Vec::new();
+            for Report { attempt, progress, dossier } in batch {
                 let scheduler = self.decisions.scheduler();
                 let is_held = scheduler
                     .nodes()
@@ -190,7 +191,8 @@ impl Bridge {
                     .is_some_and(|node| node.holdings.contains_key(&attempt.job));
                 match progress {
                     Progress::Ended(outcome) if is_held => {
-                        ends.push((node.clone(), attempt, outcome))
+                        dossiers.extend(dossier.map(|dossier| (attempt, dossier)));
+                        ends.push((node.clone(), attempt, outcome));
                     }
                     Progress::Ready(port @ 1..)
                         if is_held && scheduler.jobs()[&attempt.job].is_preparing() =>
@@ -200,6 +202,10 @@ impl Bridge {
                     }
                     _ => {}
                 }
+            }
+            // First, since the agent forgets them with the attempt. A job's end waits for no disk.
+            if !self.history.keep_dossiers(node, dossiers).await {
+                tracing::warn!(%node, "too few collectors could store the details of some jobs");
             }
             events.extend((!ends.is_empty()).then_some(Event::Ended(ends)));
             for event in events {
@@ -223,7 +229,8 @@ async fn take_reports(
             for text in outcome.reason.iter_mut().chain(&mut outcome.fault) {
                 text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
             }
-            outcome.ranks.truncate(MAX_RANKS_PER_NODE);
+            report.dossier.take_if(|dossier| codec::encode(dossier).len() > MAX_DOSSIER_BYTES);
+            outcome.has_dossier = report.dossier.is_some();
             // Even an attempt that we have no use for must be answered with a `Forget`.
             held.send_modify(|held| {
                 if held.get(&report.attempt).is_none_or(|told| *told == Told::Nothing) {

@@ -1,11 +1,15 @@
 //! The one door: every request, from any front, comes in here, and its caller is established.
 
+use anthill_collector::Findings;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::message::Relayed;
-use anthill_protocol::request::{Answer, Refusal, Request, Response};
-use anthill_protocol::{Identity, Role};
+use anthill_protocol::request::{Administration, Answer, Refusal, Request, Response, Revocation};
+use anthill_protocol::settings::Change;
+use anthill_protocol::{Identity, RandomId, Role};
 use jiff::Timestamp;
 
+use crate::amendment::Amendment;
+use crate::state::Decision;
 use crate::tokens::{CODE_SECONDS, COOKIE_SECONDS};
 use crate::{Bridge, Caller, Purpose};
 
@@ -16,12 +20,12 @@ pub(crate) fn forbidden<T>(why: impl ToString) -> Result<T, Refusal> {
 impl Bridge {
     /// Who holds this cookie or API token.
     pub fn authenticate(&self, purpose: Purpose, token: &str) -> Option<Caller> {
-        self.tokens.check(purpose, token, self.settings().token_generation, Timestamp::now())
+        self.tokens.check(purpose, token, &self.settings(), Timestamp::now())
     }
 
     fn issue(&self, purpose: Purpose, caller: &Caller, seconds: u64) -> String {
         let expires = Timestamp::now().as_second().saturating_add_unsigned(seconds);
-        self.tokens.issue(purpose, caller, self.settings().token_generation, expires)
+        self.tokens.issue(purpose, caller, &self.settings(), expires)
     }
 
     /// Trades a sign-in code for a cookie, and tells how many seconds that will last.
@@ -41,7 +45,11 @@ impl Bridge {
         let caller = match (&asked.token, machine.role) {
             (Some(token), _) => match self.authenticate(Purpose::Api, token) {
                 Some(caller) => caller,
-                None => return forbidden("ANTHILL_TOKEN has expired, or is not this cluster's"),
+                None => {
+                    return forbidden(
+                        "ANTHILL_TOKEN has expired or been revoked, or is not this cluster's",
+                    );
+                }
             },
             (None, Role::Workstation | Role::Guest | Role::Job) => {
                 return forbidden(
@@ -54,7 +62,7 @@ impl Bridge {
                 let is_ours = role == Role::Collector || self.config.declared.is_some();
                 let is_collectors_root = is_ours && [0, self.config.owner_uid].contains(&user.uid);
                 let machine = Some(machine.machine.clone());
-                Caller { user, machine, is_collectors_root, read_only: false }
+                Caller { user, machine, is_collectors_root, may_administer: true, read_only: false }
             }
         };
         match asked.collector.filter(|name| name != self.us()) {
@@ -64,8 +72,11 @@ impl Bridge {
     }
 
     pub async fn handle(&self, caller: &Caller, request: Request) -> Answer {
-        use Request::{Act, Administer, Attach, SignIn, Submit, Token};
-        let changes = matches!(request, Submit { .. } | Act { .. } | Administer { .. });
+        use Request::{Act, Administer, Attach, Import, Revoke, SignIn, Submit, Token};
+        let changes = matches!(
+            request,
+            Submit { .. } | Act { .. } | Administer { .. } | Import(_) | Revoke(_)
+        );
         if caller.read_only && (changes || matches!(request, SignIn(_) | Token { .. } | Attach(_)))
         {
             return forbidden("a cookie only reads, so this needs a bearer token");
@@ -87,14 +98,23 @@ impl Bridge {
                 Response::Job(self.job_view(&self.record(caller, id).await?).into())
             }
             Request::Job(id) => {
-                let record = self.record(caller, id).await?;
-                Response::Job(self.history.describe(&record, self.job_view(&record)).await?.into())
+                Response::Job(self.history.describe(self.subject(caller, id).await?).await?.into())
             }
             Request::Wait(id) => Response::Job(self.wait(caller, id).await?.into()),
-            Request::Profile(id) => {
-                let record = self.record(caller, id).await?;
-                Response::Profile(
-                    self.history.profile(&record, self.job_view(&record)).await?.into(),
+            Request::Profile(id, seconds) => Response::Profile(
+                self.history.profile(self.subject(caller, id).await?, seconds).await?.into(),
+            ),
+            Request::Script(id) => Response::Text(self.script(caller, id).await?),
+            Request::Output(id) => Response::Text(self.output(caller, id).await?),
+            Request::Usage(query) => Response::Usage(self.usage(caller, query).await?),
+            Import(job) => Response::Imported(self.import(caller, *job).await?),
+            Request::Scripts => Response::Scripts(Findings::scripts(&self.settings().scripts)),
+            Request::TryScript { kind, source, job } => {
+                self.require_admin(caller)?;
+                Response::Findings(
+                    self.history
+                        .try_script(&kind, &source, self.subject(caller, job).await?)
+                        .await?,
                 )
             }
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
@@ -112,8 +132,15 @@ impl Bridge {
             Token { .. } if caller.machine.is_none() => {
                 return forbidden("a token cannot make another");
             }
-            Token { lifetime_seconds } => {
-                Response::Text(self.issue(Purpose::Api, caller, lifetime_seconds))
+            Token { lifetime_seconds, administers } => {
+                if administers {
+                    self.require_admin(caller)?;
+                }
+                let holder = Caller { may_administer: administers, ..caller.clone() };
+                Response::Text(self.issue(Purpose::Api, &holder, lifetime_seconds))
+            }
+            Revoke(revocation) => {
+                Response::Text(self.revoke(caller, revocation).await.map(|()| String::new())?)
             }
             Request::Settings => Response::Settings(self.settings_view(caller)),
             Request::Rules => Response::Rules(self.rules_view(caller).into()),
@@ -122,9 +149,29 @@ impl Bridge {
         })
     }
 
+    /// Whoever has a token may void it, as they could have used it.
+    async fn revoke(&self, caller: &Caller, revocation: Revocation) -> Result<(), Refusal> {
+        let change = match revocation {
+            Revocation::Token(token) => self.tokens.revocation(token.trim()),
+            Revocation::AllOf(Some(user)) if user != caller.user.name => {
+                let order = Administration::Change(Change::RevokeTokensOf(user, None));
+                return self.administer(caller, RandomId::generate(), order).await.map(drop);
+            }
+            Revocation::AllOf(_) => Some(Change::RevokeTokensOf(caller.user.name.clone(), None)),
+        };
+        let change = change
+            .ok_or_else(|| Refusal::Invalid("that is not one of this cluster's tokens".into()))?;
+        self.decisions.decide(Decision::Amend(Amendment::Change(change)), None).await.map(drop)
+    }
+
+    pub(crate) fn sees_all(&self, caller: &Caller) -> bool {
+        self.is_admin(caller) || self.settings().policy.open_jobs
+    }
+
+    /// By name, since a proxy's users and imported jobs have no uid.
     pub(crate) fn may_see(&self, caller: &Caller) -> impl Fn(&JobRecord) -> bool + use<> {
-        let (is_admin, uid) = (self.is_admin(caller), caller.user.uid);
-        move |job| is_admin || job.user.uid == uid
+        let (sees_all, name) = (self.sees_all(caller), caller.user.name.clone());
+        move |job| sees_all || job.user.name == name
     }
 
     pub(crate) fn is_admin(&self, caller: &Caller) -> bool {

@@ -1,17 +1,16 @@
-//! Submits, finds and lists jobs for a caller.
+//! Submits and finds jobs for a caller, and acts on them.
 //!
 //! Admins see and may act on every job, and other users on their own. Someone else's job is
-//! answered as if it did not exist.
+//! answered as if it did not exist, unless the site lets users see each other's.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anthill_protocol::job::{JobRecord, JobSpec, JobState};
 use anthill_protocol::launch::Layout;
-use anthill_protocol::profile::Series;
-use anthill_protocol::request::{Action, JobFilter, MAX_JOBS_PER_PAGE, Query, Refusal};
+use anthill_protocol::request::{Action, Refusal};
 use anthill_protocol::view::JobView;
-use anthill_protocol::{JobId, Name, RandomId};
+use anthill_protocol::{JobId, RandomId};
 use anthill_scheduler::{Event, Submission};
 use jiff::Timestamp;
 
@@ -36,7 +35,7 @@ impl Bridge {
         if self.config.declared.is_none() && !spec.resources.shares_cpus {
             spec.resources.cpus.get_or_insert(1);
         }
-        let user = caller.user.clone();
+        let (user, script) = (caller.user.clone(), spec.program.script.clone());
         let mut submission = Submission { request, user, spec, failed: BTreeSet::new() };
         if self.decisions.scheduler().admits(&submission).is_err() {
             // What we know of the nodes may be out of date.
@@ -57,6 +56,11 @@ impl Bridge {
         let Decided { job, record, .. } =
             self.decisions.commit(Event::Submit(submission.into())).await?;
         let id = job.ok_or_else(|| Refusal::Invalid("the queue created no job".into()))?;
+        if let Some(script) = script
+            && let Err(error) = self.history.keep_script(id, &script).await
+        {
+            tracing::warn!(job = %id, %error, "cannot keep a script for its job's page");
+        }
         let unread = |why| {
             Refusal::Unavailable(format!("it is job {id}, whose record cannot be read: {why}"))
         };
@@ -84,7 +88,7 @@ impl Bridge {
 
     /// A recovery renews the record of every job that it keeps. History may know of others, whose
     /// ends it will never hear.
-    fn unless_lost(&self, record: JobRecord) -> JobRecord {
+    pub(crate) fn unless_lost(&self, record: JobRecord) -> JobRecord {
         let epoch = self.decisions.state().settings.revision.epoch;
         if record.state.is_finished() || record.revision.epoch >= epoch {
             return record;
@@ -107,6 +111,19 @@ impl Bridge {
         record.filter(self.may_see(caller)).ok_or(Refusal::NoSuchJob(id))
     }
 
+    /// For what only a job's owner and admins may do or read.
+    pub(crate) async fn own_record(
+        &self,
+        caller: &Caller,
+        id: JobId,
+    ) -> Result<JobRecord, Refusal> {
+        let record = self.record(caller, id).await?;
+        if record.user.name != caller.user.name && !self.is_admin(caller) {
+            return forbidden(format!("job {id} is another user's"));
+        }
+        Ok(record)
+    }
+
     /// Acts on all of `jobs`, or on none if one is unknown. Returns them as they were.
     pub(crate) async fn act_on(
         &self,
@@ -117,7 +134,7 @@ impl Bridge {
     ) -> Result<Vec<JobView>, Refusal> {
         let (mut views, mut others) = (Vec::new(), Vec::new());
         for &id in &jobs {
-            let record = self.record(caller, id).await?;
+            let record = self.own_record(caller, id).await?;
             if action == Action::Requeue && record.resources.requeue == Some(false) {
                 return Err(Refusal::Invalid(format!(
                     "job {id} is in the foreground or has --no-requeue, so it cannot be requeued"
@@ -185,82 +202,5 @@ impl Bridge {
         let mut changes = self.decisions.changes();
         let _ = tokio::time::timeout(WAIT_ROUND, changes.wait_for(|_| begun().is_some())).await;
         begun().map(|layout| self.with_credential(layout)).transpose()
-    }
-
-    pub(crate) async fn jobs(
-        &self,
-        caller: &Caller,
-        filter: JobFilter,
-    ) -> Result<Vec<JobView>, Refusal> {
-        let user = match filter.user {
-            _ if self.is_admin(caller) => filter.user,
-            Some(other) if other != caller.user.name => return Ok(Vec::new()),
-            _ => Some(caller.user.name.clone()),
-        };
-        let ids = match filter.array.map(JobId::submission) {
-            Some(array) => array..JobId::from_key(array.task(JobId::MAX_INDEX).key() + 1),
-            None => JobId::new(0)..JobId::LAST,
-        };
-        let ids = ids.start..filter.before.unwrap_or(ids.end).clamp(ids.start, ids.end);
-        let limit = filter.limit.unwrap_or(MAX_JOBS_PER_PAGE).min(MAX_JOBS_PER_PAGE);
-        let mut records: BTreeMap<JobId, JobRecord> = {
-            let scheduler = self.decisions.scheduler();
-            let records = scheduler.jobs().range(ids.clone()).rev().map(|(_, job)| &job.record);
-            let wanted = records.filter(|record| {
-                (filter.all || !record.state.is_finished())
-                    && record.array.is_none()
-                    && user.as_ref().is_none_or(|user| record.user.name == *user)
-            });
-            wanted.take(limit).map(|record| (record.id, record.clone())).collect()
-        };
-        if filter.all {
-            // Taken first, since a record leaves it only once history has it.
-            let mut others = self.decisions.unpublished().0;
-            others.retain(|job| {
-                ids.contains(&job.id)
-                    && job.array.is_none()
-                    && user.as_ref().is_none_or(|user| job.user.name == *user)
-            });
-            for record in others.into_iter().chain(self.history.jobs(user, ids, limit).await?) {
-                if records.get(&record.id).is_none_or(|known| known.revision < record.revision) {
-                    records.insert(record.id, self.unless_lost(record));
-                }
-            }
-        }
-        let may_see = self.may_see(caller);
-        let visible = records.values().rev().filter(|job| may_see(job));
-        Ok(visible.take(limit).map(|record| self.job_view(record)).collect())
-    }
-
-    pub(crate) async fn query(
-        &self,
-        caller: &Caller,
-        query: Query,
-    ) -> Result<Vec<Series>, Refusal> {
-        let job = match query.job {
-            Some(id) => Some(self.record(caller, id).await?),
-            None => None,
-        };
-        let settings = self.settings();
-        let mut nodes: Vec<Name> = match &job {
-            Some(job) => job.nodes(),
-            None => settings.nodes.keys().chain(&settings.former_nodes).cloned().collect(),
-        };
-        if let Some(node) = &query.node {
-            nodes.retain(|name| name == node);
-            match &job {
-                _ if !nodes.is_empty() => {}
-                Some(job) => {
-                    return Err(Refusal::Invalid(format!("job {} has not run on {node}", job.id)));
-                }
-                None => return Err(Refusal::NoSuchNode(node.clone())),
-            }
-        }
-        let mut series = self.history.query(&query, &nodes, job.as_ref()).await?;
-        if job.is_none() && query.node.is_none() {
-            let has_samples = |one: &Series| one.points.iter().any(|(_, value)| value.is_some());
-            series.retain(|one| settings.nodes.contains_key(&one.node) || has_samples(one));
-        }
-        Ok(series)
     }
 }

@@ -3,7 +3,8 @@
 //! Every request goes through [`Bridge::handle`], the only place that authorises. Decisions are
 //! committed through `raft` to the `state`: the queue, and the settings with their `amendment`s.
 //! From that, `placement` starts jobs on live nodes, `dispatch` tells the agents, and `publish`
-//! writes job records to history. `connections` serves agents, peers and guests.
+//! writes job records to history. `connections` serves agents, peers and guests, and `reading`
+//! joins history to the queue and to `inquiries` of the agents.
 //!
 //! [`folder`] creates, recovers and restores a collector that is not running.
 
@@ -15,16 +16,20 @@ mod dispatch;
 mod door;
 mod enrolment;
 pub mod folder;
+mod import;
+mod inquiries;
 mod jobs;
 mod liveness;
 mod placement;
 mod publish;
 mod raft;
+mod reading;
 mod state;
 mod status;
 mod tokens;
 mod views;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -36,6 +41,7 @@ use anthill_protocol::settings::{AdminAction, Settings};
 use anthill_protocol::{Name, RandomId, User};
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use quinn::Connection;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -52,6 +58,9 @@ pub struct Config {
     /// Who runs the collector, and so can read its keys. On its machine, they count as root.
     pub owner_uid: u32,
     pub disk_budget_bytes: Option<u64>,
+    /// Where people reach its pages, if not where it said when it was enrolled.
+    pub url: Option<String>,
+    pub serves_https: bool,
     /// For a local cluster.
     pub declared: Option<Declared>,
 }
@@ -85,11 +94,29 @@ pub struct Caller {
     /// The machine that vouches for them, unless a token does.
     machine: Option<Name>,
     is_collectors_root: bool,
+    /// False for a token, unless it was made to.
+    may_administer: bool,
     /// True for a browser's cookie, which other programs on the same host can also receive.
     read_only: bool,
 }
 
 impl Caller {
+    /// Someone whom the site's proxy has signed in. Like a cookie, that only reads.
+    pub fn behind_proxy(name: String) -> Self {
+        let user = User { name, uid: u32::MAX };
+        Self {
+            user,
+            machine: None,
+            is_collectors_root: false,
+            may_administer: false,
+            read_only: true,
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.user.name
+    }
+
     fn action(&self, id: RandomId, action: String) -> AdminAction {
         let (user, machine) = (self.user.name.clone(), self.machine.clone());
         AdminAction { id, at: Timestamp::now(), user, machine, action }
@@ -107,6 +134,8 @@ pub struct Bridge {
     tokens: Tokens,
     standing: watch::Sender<Standing>,
     outlook: Mutex<Option<views::Forecast>>,
+    /// The agents that are connected to us.
+    agents: Mutex<BTreeMap<Name, Connection>>,
 }
 
 impl Bridge {
@@ -118,10 +147,18 @@ impl Bridge {
         let committed = Committed::new(folder::settings(&config.dir)?, config.declared.clone());
         let settings = committed.settings().borrow().clone();
         let url = settings.collectors.get(&us).ok_or(BridgeError::Removed(us.clone()))?.url.clone();
+        let url = if config.serves_https { url.replacen("http://", "https://", 1) } else { url };
+        let url = config.url.clone().unwrap_or(url);
         folder::refound_if_alone(&config.dir, &us, &settings, &store)?;
 
         let mesh = Mesh::new(endpoint.clone(), committed.settings());
-        let history = History::new(store, mesh.clone(), config.disk_budget_bytes)?;
+        let (disk_budget_bytes, is_one_machine) =
+            (config.disk_budget_bytes, config.declared.is_some());
+        let history = History::new(
+            store,
+            mesh.clone(),
+            anthill_collector::Config { disk_budget_bytes, is_one_machine },
+        );
         let decisions = Decisions::open(&data, committed, mesh).await?;
         let standing = Standing {
             roster: settings.roster(),
@@ -141,6 +178,7 @@ impl Bridge {
             tokens,
             standing,
             outlook,
+            agents: Mutex::default(),
         }))
     }
 
@@ -162,6 +200,7 @@ impl Bridge {
             never = self.renew_own_certificate() => match never {},
             never = self.place_jobs() => match never {},
             never = self.publish_records() => match never {},
+            never = self.prepare_profiles() => match never {},
             never = self.archive_jobs() => match never {},
         }
     }
@@ -175,6 +214,10 @@ impl Bridge {
 
     pub fn cluster(&self) -> &Name {
         &self.endpoint.identity().cluster
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
     }
 
     fn us(&self) -> &Name {

@@ -4,7 +4,8 @@
 use std::collections::HashMap;
 
 use anthill_protocol::link::Authority;
-use anthill_protocol::{RandomId, User, codec};
+use anthill_protocol::settings::{Change, Settings};
+use anthill_protocol::{RandomId, Revision, User, codec};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
 use jiff::Timestamp;
@@ -30,7 +31,9 @@ struct Claim {
     purpose: Purpose,
     user: User,
     is_collectors_root: bool,
+    may_administer: bool,
     generation: u64,
+    issued: Revision,
     expires: i64,
     id: RandomId,
 }
@@ -58,30 +61,53 @@ impl Tokens {
         &self,
         purpose: Purpose,
         caller: &Caller,
-        generation: u64,
+        settings: &Settings,
         expires: i64,
     ) -> String {
-        let Caller { user, is_collectors_root, .. } = caller.clone();
-        let id = RandomId::generate();
-        let claim = Claim { purpose, user, is_collectors_root, generation, expires, id };
+        let Caller { user, is_collectors_root, may_administer, .. } = caller.clone();
+        let (id, generation, issued) =
+            (RandomId::generate(), settings.token_generation, settings.revision);
+        let claim = Claim {
+            purpose,
+            user,
+            is_collectors_root,
+            may_administer,
+            generation,
+            issued,
+            expires,
+            id,
+        };
         let claim = codec::encode_compact(&claim);
         BASE64.encode([&claim, hmac::sign(self.key(purpose), &claim).as_ref()].concat())
+    }
+
+    fn read(&self, purpose: Purpose, token: &str) -> Option<Claim> {
+        let token = BASE64.decode(token).ok()?;
+        let (claim, signature) = token.split_last_chunk::<{ digest::SHA256_OUTPUT_LEN }>()?;
+        hmac::verify(self.key(purpose), claim, signature).ok()?;
+        codec::decode(claim).ok().filter(|claim: &Claim| claim.purpose == purpose)
+    }
+
+    /// The change that would void an API token.
+    pub(crate) fn revocation(&self, token: &str) -> Option<Change> {
+        let Claim { user, id, expires, .. } = self.read(Purpose::Api, token)?;
+        Some(Change::RevokeTokensOf(user.name, Some((id, expires))))
     }
 
     pub(crate) fn check(
         &self,
         purpose: Purpose,
         token: &str,
-        generation: u64,
+        settings: &Settings,
         now: Timestamp,
     ) -> Option<Caller> {
-        let token = BASE64.decode(token).ok()?;
-        let (claim, signature) = token.split_last_chunk::<{ digest::SHA256_OUTPUT_LEN }>()?;
-        hmac::verify(self.key(purpose), claim, signature).ok()?;
-        let claim: Claim = codec::decode(claim).ok()?;
-        if claim.purpose != purpose
-            || claim.generation < generation
+        let claim = self.read(purpose, token)?;
+        let revoked = settings.revocations.get(&claim.user.name);
+        if claim.generation < settings.token_generation
             || claim.expires <= now.as_second()
+            || revoked.is_some_and(|revoked| {
+                claim.issued < revoked.before || revoked.tokens.contains_key(&claim.id)
+            })
         {
             return None;
         }
@@ -90,8 +116,14 @@ impl Tokens {
             spent.retain(|_, expires| *expires > now.as_second());
             spent.insert(claim.id, claim.expires).is_none().then_some(())?;
         }
-        let Claim { user, is_collectors_root, .. } = claim;
-        Some(Caller { user, machine: None, is_collectors_root, read_only: purpose != Purpose::Api })
+        let Claim { user, is_collectors_root, may_administer, .. } = claim;
+        Some(Caller {
+            user,
+            machine: None,
+            is_collectors_root,
+            may_administer,
+            read_only: purpose != Purpose::Api,
+        })
     }
 }
 
@@ -108,21 +140,29 @@ mod tests {
             user: user.clone(),
             machine: None,
             is_collectors_root: false,
+            may_administer: false,
             read_only: false,
         };
         let holder = |tokens: &Tokens, purpose, token: &str, generation, second| {
             let now = Timestamp::from_second(second).unwrap();
-            tokens.check(purpose, token, generation, now).map(|caller| caller.user)
+            tokens
+                .check(
+                    purpose,
+                    token,
+                    &Settings { token_generation: generation, ..Settings::default() },
+                    now,
+                )
+                .map(|caller| caller.user)
         };
 
-        let cookie = ours.issue(Purpose::Cookie, &caller, 0, 160);
+        let cookie = ours.issue(Purpose::Cookie, &caller, &Settings::default(), 160);
         assert_eq!(holder(&peers, Purpose::Cookie, &cookie, 0, 100), Some(user.clone()));
         assert_eq!(holder(&ours, Purpose::Api, &cookie, 0, 100), None);
         assert_eq!(holder(&ours, Purpose::Cookie, &cookie, 1, 100), None);
         assert_eq!(holder(&ours, Purpose::Cookie, &cookie, 0, 160), None);
         assert_eq!(holder(&theirs, Purpose::Cookie, &cookie, 0, 100), None);
 
-        let code = ours.issue(Purpose::Code, &caller, 0, 160);
+        let code = ours.issue(Purpose::Code, &caller, &Settings::default(), 160);
         let uses =
             [&ours, &ours, &peers].map(|tokens| holder(tokens, Purpose::Code, &code, 0, 100));
         assert_eq!(uses, [Some(user), None, None]);

@@ -6,7 +6,9 @@ use std::time::Duration;
 use anthill_collector::Sighting;
 use anthill_protocol::job::{JobRecord, JobState, Share};
 use anthill_protocol::request::Closure;
-use anthill_protocol::view::{JobView, MachineState, NodeView, Requested, ShareView};
+use anthill_protocol::view::{
+    EarlierAttempt, JobView, MachineState, NodeView, Requested, ShareView,
+};
 use anthill_protocol::{JobId, Name, Revision};
 use anthill_scheduler::{Node, Outlook};
 use jiff::Timestamp;
@@ -33,6 +35,17 @@ pub(crate) fn node_state(node: &Node, is_reporting: bool) -> MachineState {
         Some(_) => MachineState::Draining,
         None => MachineState::Up,
     }
+}
+
+fn share_views(shares: &[Share]) -> Vec<ShareView> {
+    let view = |share @ &Share { tasks, cpus, memory_bytes, .. }: &Share| ShareView {
+        node: share.node.clone(),
+        tasks,
+        cpus,
+        memory_bytes,
+        usage: share.usage(),
+    };
+    shares.iter().map(view).collect()
 }
 
 fn hundredths(value: f64) -> f64 {
@@ -92,14 +105,14 @@ impl Bridge {
             (state, _) => (state, record.reason.clone()),
         };
         let (elapsed_seconds, nodes) = (record.elapsed_seconds(Timestamp::now()), record.nodes());
-        let allocation = record.shares.iter().map(|share| ShareView {
-            node: share.node.clone(),
-            tasks: share.tasks,
-            cpus: share.cpus,
-            memory_bytes: share.memory_bytes,
-            usage: share.outcome.as_ref().map(|outcome| outcome.usage).unwrap_or_default(),
+        let allocation = share_views(&record.shares);
+        let earlier = record.earlier.iter().map(|stint| EarlierAttempt {
+            started_at: stint.started_at,
+            ended_at: stint.ended_at,
+            suspended_seconds: stint.suspended_ms as f64 / 1000.0,
+            allocation: share_views(&stint.shares),
         });
-        let allocation: Vec<ShareView> = allocation.collect();
+        let earlier_attempts = earlier.collect();
         let (record, wanted) = (record.clone(), &record.resources);
         JobView {
             id: record.id,
@@ -142,6 +155,8 @@ impl Bridge {
             nodes,
             allocation,
             usage: record.usage,
+            earlier_attempts,
+            origin: record.origin.map(|origin| *origin),
             analysis: None,
         }
     }

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use anthill_protocol::job::{JobState, Outcome, Share, Usage};
+use anthill_protocol::dossier::{Moment, MomentKind};
+use anthill_protocol::job::{JobState, Outcome, Share, Stint, Usage};
 use anthill_protocol::launch::Steering;
 use anthill_protocol::request::Closure;
 use anthill_protocol::resources::Signal;
@@ -19,6 +20,7 @@ use crate::{Effect, Holding, Job, Plan, Start};
 /// After so many, the job is held, in case it is what breaks the nodes.
 const MAX_FAILED_LAUNCHES: u32 = 3;
 const REMEMBERED_SIGNALS: usize = 16;
+const REMEMBERED_EVENTS: usize = 32;
 
 /// Whether a later node's end explains an earlier one's. A step fails when its ranks are killed
 /// elsewhere, and word of that can come first.
@@ -164,8 +166,20 @@ impl Change<'_> {
         }
     }
 
+    /// Puts something on a running job's timeline.
+    fn note(&mut self, id: JobId, label: String) {
+        let event = Moment { kind: MomentKind::Event, label, at: self.stamp.at, until: None };
+        if self.run(id).is_some() {
+            self.revise(id, |Job { record, .. }| {
+                record.events.push(event);
+                record.events.drain(..record.events.len().saturating_sub(REMEMBERED_EVENTS));
+            });
+        }
+    }
+
     pub(crate) fn signal(&mut self, id: JobId, signal: Signal) {
         let revision = self.stamp.revision;
+        self.note(id, format!("sent signal {}", signal.number));
         self.steer(id, |Steering { signals, .. }| {
             signals.push((revision, signal));
             signals.drain(..signals.len().saturating_sub(REMEMBERED_SIGNALS));
@@ -235,6 +249,7 @@ impl Change<'_> {
             Preemption::Off => {}
             Preemption::Requeue => self.stop(id, Stop::Preempt { by }),
             Preemption::Suspend => {
+                self.note(id, "suspended".into());
                 self.charge(id, -1);
                 self.on_nodes(id, |holding| {
                     (holding.is_suspended, holding.until_ms) = (true, NEVER)
@@ -253,10 +268,11 @@ impl Change<'_> {
         let id = attempt.job;
         let has_its_cpus = |share: &Share| {
             let node = &self.state.nodes[&share.node];
-            node.returned_cpus(&node.holdings[&id]) == share.cpus.into()
+            node.returned_cpus(&node.holdings[&id]) == i64::from(share.cpus)
         };
         let job = self.steady(attempt, JobState::Suspended);
         if job.is_some_and(|job| job.record.shares.iter().all(has_its_cpus)) {
+            self.note(id, "resumed".into());
             self.end_suspension(id);
             let until_ms = self.state.jobs[&id].ends_at_ms();
             self.on_nodes(id, |holding| {
@@ -355,7 +371,20 @@ impl Change<'_> {
 
     fn requeue(&mut self, id: JobId) {
         self.revise(id, |Job { record, .. }| {
-            (record.state, record.shares, record.suspended_ms) = (JobState::Pending, Vec::new(), 0);
+            let (shares, suspended_ms) = (std::mem::take(&mut record.shares), record.suspended_ms);
+            // A node that was given up on never told when it started, and may have run for days.
+            let first = shares.first().and_then(|share| share.outcome.as_ref());
+            let ran = first.and_then(|first| {
+                let is_lost = first.state == JobState::NodeFail && first.fault.is_none();
+                Some((first.started_at.or(record.started_at.filter(|_| is_lost))?, first.ended_at))
+            });
+            record.earlier.extend(ran.map(|(started_at, ended_at)| Stint {
+                started_at,
+                ended_at,
+                suspended_ms,
+                shares,
+            }));
+            (record.state, record.events, record.suspended_ms) = (JobState::Pending, Vec::new(), 0);
             (record.started_at, record.containment) = (None, None);
             record.cpus_per_task = record.resources.counted_cpus();
         });
@@ -381,7 +410,7 @@ fn sum_up(shares: &[Share], verdict: usize) -> Option<Outcome> {
         started_at: first.started_at,
         ended_at: first.ended_at,
         usage: ends.map(|end| end.usage).fold(Usage::default(), Usage::plus),
-        ranks: Vec::new(),
+        has_dossier: false,
         fault: None,
     })
 }

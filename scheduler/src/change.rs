@@ -23,6 +23,7 @@ impl Scheduler {
             Event::Close(node, closure) => reply = change.on_close(&node, closure).map(|()| None),
             Event::Rule(ruling) => reply = change.state.rule(ruling).map(|()| None),
             Event::Submit(submission) => reply = change.on_submit(*submission),
+            Event::Number(request) => reply = Ok(change.on_number(request)),
             Event::Act { request, jobs, action, by } => change.on_act(request, &jobs, action, &by),
             Event::Plan(plan) => change.on_plan(plan),
             Event::Ready { node, attempt, address } => change.on_ready(&node, attempt, address),

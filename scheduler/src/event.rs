@@ -23,6 +23,8 @@ pub enum Event {
     Close(Name, Option<Closure>),
     Rule(Ruling),
     Submit(Box<Submission>),
+    /// Takes an id for a job that only history will have. A repeat gets the same.
+    Number(RandomId),
     Act {
         request: RandomId,
         jobs: Vec<JobId>,

@@ -101,7 +101,7 @@ impl<'a> Pass<'a> {
         for share in &job.record.shares {
             let Some(node) = self.scheduler.nodes.get(&share.node) else { continue };
             let cpus = node.returned_cpus(&node.holdings[&job.record.id]);
-            has_all &= cpus == share.cpus.into();
+            has_all &= cpus == i64::from(share.cpus);
             // A node that is draining has no room, and still finishes its jobs.
             if let Some(room) = self.rooms.find(&share.node) {
                 let (free, withheld) = (self.rooms.all[room].free, self.rooms.all[room].withheld);

@@ -35,6 +35,16 @@ impl Change<'_> {
         state.requests_by_age.push_back((stamp.at, key));
     }
 
+    pub(crate) fn on_number(&mut self, request: RandomId) -> Option<JobId> {
+        // No user has this uid, so nobody's own request can be taken for it.
+        let key = (u32::MAX, request);
+        if !self.state.requests.contains_key(&key) {
+            self.state.last_job += 1;
+            self.remember(key, Some(JobId::new(self.state.last_job)));
+        }
+        self.state.requests[&key]
+    }
+
     pub(crate) fn on_submit(
         &mut self,
         Submission { request, user, spec, failed }: Submission,
@@ -73,6 +83,9 @@ impl Change<'_> {
             ended_at: None,
             suspended_ms: 0,
             usage: Usage::default(),
+            events: Vec::new(),
+            earlier: Vec::new(),
+            origin: None,
             user,
             resources,
         };

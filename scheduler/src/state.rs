@@ -158,7 +158,7 @@ impl Scheduler {
         }
     }
 
-    pub(crate) fn program(&self, id: JobId) -> Option<&Arc<Program>> {
+    pub fn program(&self, id: JobId) -> Option<&Arc<Program>> {
         self.jobs.get(&id.submission())?.program.as_ref()
     }
 
@@ -191,6 +191,7 @@ impl Scheduler {
             resources: job.record.resources.clone(),
             program: self.program(id)?.clone(),
             layout: self.layout(job),
+            has_run: !job.record.earlier.is_empty(),
             share: holding.share,
             cpu_slots: holding.cpu_slots.clone(),
             gpu_slots: holding.gpu_slots.clone(),

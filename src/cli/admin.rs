@@ -162,10 +162,16 @@ pub(crate) enum SettingCommand {
     /// How long a certificate lasts; it is renewed after a third of that
     CertificateLifetime(Lasting),
     /// Whether samples are stored; jobs run and are accounted for either way
-    History {
-        #[arg(value_name = "on|off", action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
-        is_on: bool,
-    },
+    History(Switch),
+    /// Whether users see each other's jobs and usage, though never their scripts or output
+    OpenJobs(Switch),
+}
+
+#[derive(Args)]
+pub(crate) struct Switch {
+    #[arg(value_name = "on|off", action = clap::ArgAction::Set, hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    pub(crate) is_on: bool,
 }
 
 #[derive(Args)]
@@ -181,10 +187,12 @@ fn role(text: &str) -> Result<Role, &'static str> {
         .ok_or("write node, workstation or collector")
 }
 
-fn url(text: &str) -> Result<String, &'static str> {
+pub(crate) fn url(text: &str) -> Result<String, &'static str> {
     let url = text.trim().trim_end_matches('/');
     let host = ["http://", "https://"].iter().find_map(|scheme| url.strip_prefix(scheme));
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._:[]".contains(c);
-    (host.filter(|host| host.chars().all(is_plain)).map(|_| url.into()))
-        .ok_or("write a scheme and a host with no path, such as https://anthill.example.org")
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-._:[]/~".contains(c);
+    (host
+        .filter(|host| host.chars().all(is_plain) && !host.contains("//") && !host.starts_with('/'))
+        .map(|_| url.into()))
+    .ok_or("write a scheme, a host and any path, such as https://hpc.example.org/anthill")
 }

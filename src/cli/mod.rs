@@ -1,6 +1,7 @@
 //! The command line.
 
 pub(crate) mod admin;
+pub(crate) mod history;
 pub(crate) mod job;
 pub(crate) mod rules;
 
@@ -12,10 +13,11 @@ use anthill_protocol::resources::Signal;
 use anthill_protocol::units::{self, UnitError};
 use anthill_protocol::{JobId, Name};
 use clap::error::ErrorKind;
-use clap::{Args, Parser, Subcommand, value_parser};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use jiff::{Timestamp, ZonedDateTime};
 
 use self::admin::{AdminCommand, SetupCommand};
+use self::history::{HistoryCommand, JobSearch, TokenCommand};
 use self::job::{JobOptions, StepOptions, SubmitOptions};
 use self::rules::{RulesCommand, Simulate};
 use crate::output::{Format, note};
@@ -32,9 +34,9 @@ const WRONG_COMMAND_LINE: u8 = 2;
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// How to print data [default: table]
+    /// How to print data; parquet and swf are for `usage` [default: table]
     #[arg(long, global = true, ignore_case = true, help_heading = "Common options")]
-    format: Option<Format>,
+    format: Option<AnyFormat>,
     /// Short for --format json
     #[arg(long, global = true, conflicts_with = "format", help_heading = "Common options")]
     json: bool,
@@ -43,10 +45,21 @@ pub(crate) struct Cli {
     pub(crate) collector: Option<Name>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum AnyFormat {
+    Table,
+    Csv,
+    Json,
+    Parquet,
+    Swf,
+}
+
 #[derive(Subcommand)]
 pub(crate) enum Command {
     #[command(flatten)]
     User(Box<UserCommand>),
+    #[command(flatten)]
+    History(Box<HistoryCommand>),
     #[command(flatten)]
     Rules(Box<RulesCommand>),
     /// Replay a trace of jobs through the scheduler, to try a policy
@@ -140,17 +153,14 @@ pub(crate) enum UserCommand {
         #[arg(short, long)]
         follow: bool,
     },
-    /// List unfinished jobs
-    Jobs {
-        /// Finished jobs too
-        #[arg(short, long)]
-        all: bool,
-        /// Only this user's jobs
-        #[arg(long, value_name = "NAME")]
-        user: Option<String>,
-        /// Only the tasks of this array, each on its own line
-        #[arg(long, value_name = "ID")]
-        array: Option<JobId>,
+    /// List unfinished jobs, or search all
+    Jobs(JobSearch),
+    /// Watch the nodes and the queue, until q is pressed
+    Top,
+    /// Inside a job, put a label on its timeline
+    Mark {
+        #[arg(required = true)]
+        label: Vec<String>,
     },
     /// Show a job's usage and findings
     Job { id: JobId },
@@ -170,12 +180,18 @@ pub(crate) enum UserCommand {
         #[arg(short, long, value_name = "FILE")]
         output: Option<PathBuf>,
     },
-    /// Print a token for the HTTP API
+    /// Print a token for the HTTP API, or revoke tokens
+    #[command(args_conflicts_with_subcommands = true)]
     Token {
         /// How long it lasts
         #[arg(long = "for", value_name = "D", default_value = "30d")]
         #[arg(value_parser = units::parse_duration)]
         lifetime_seconds: u64,
+        /// Let it change the cluster's settings and rules too
+        #[arg(long)]
+        admin: bool,
+        #[command(subcommand)]
+        revoke: Option<TokenCommand>,
     },
 }
 
@@ -266,7 +282,16 @@ fn instant(text: &str) -> Result<Timestamp, UnitError> {
 impl Cli {
     /// On failure, help or one sentence has been printed.
     pub(crate) fn read() -> Result<Self, ExitCode> {
-        Self::try_parse().map_err(|error| {
+        let suited = Self::try_parse().and_then(|cli| {
+            let is_usage = matches!(&cli.command, Command::History(command) if matches!(**command, HistoryCommand::Usage(_)));
+            match cli.format {
+                Some(AnyFormat::Parquet | AnyFormat::Swf) if !is_usage => {
+                    Err(Self::command().error(ErrorKind::InvalidValue, "only `usage` has the formats parquet and swf"))
+                }
+                _ => Ok(cli),
+            }
+        });
+        suited.map_err(|error| {
             if error.use_stderr()
                 && error.kind() != ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand
             {
@@ -278,8 +303,16 @@ impl Cli {
         })
     }
 
+    pub(crate) fn given_format(&self) -> Option<AnyFormat> {
+        self.json.then_some(AnyFormat::Json).or(self.format)
+    }
+
     pub(crate) fn format(&self) -> Format {
-        if self.json { Format::Json } else { self.format.unwrap_or(Format::Table) }
+        match self.given_format() {
+            Some(AnyFormat::Json) => Format::Json,
+            Some(AnyFormat::Csv) => Format::Csv,
+            _ => Format::Table,
+        }
     }
 }
 

@@ -53,7 +53,8 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
         AdminCommand::Settings { setting: Some(setting) } => {
             let setting = match setting {
                 SettingCommand::Replicas { count } => Setting::Replicas(count),
-                SettingCommand::History { is_on } => Setting::History(is_on),
+                SettingCommand::History(switch) => Setting::History(switch.is_on),
+                SettingCommand::OpenJobs(switch) => Setting::OpenJobs(switch.is_on),
                 SettingCommand::Retention(d) => Setting::Retention(d.seconds),
                 SettingCommand::RollupRetention(d) => Setting::RollupRetention(d.seconds),
                 SettingCommand::NodeTimeout(d) => Setting::NodeTimeout(d.seconds),
@@ -179,6 +180,7 @@ async fn settings(client: &Client, format: Format) -> Result<()> {
         ("node-timeout", lasting(policy.node_timeout_seconds)),
         ("certificate-lifetime", lasting(policy.certificate_lifetime_seconds)),
         ("history", if policy.history { "on" } else { "off" }.into()),
+        ("open-jobs", if policy.open_jobs { "on" } else { "off" }.into()),
     ];
     output::record(format, &policy, "SETTING VALUE", rows)
 }

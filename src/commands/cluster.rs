@@ -42,7 +42,9 @@ pub(super) async fn up(cluster: &LocalCluster, options: &Up, format: Format) -> 
         }
     }
     note("Open this link, which signs you in once (`anthill open` makes another):");
-    output::single(format, "url", client.ask::<String>(Request::SignIn(None)).await?)?;
+    let link: String = client.ask(Request::SignIn(None)).await?;
+    output::single(format, "url", &link)?;
+    super::links::explain_tunnel(&link);
 
     let Some((stop, mut hangup)) = signals else { return Ok(()) };
     note("Press Ctrl-C to stop the cluster.");

@@ -4,7 +4,8 @@ use std::process::ExitCode;
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobState;
-use anthill_protocol::request::{Action, JobFilter, Refusal, Request};
+use anthill_protocol::request::{Action, Refusal, Request};
+use anthill_protocol::search::JobFilter;
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::view::JobView;
 use anyhow::{Result, bail};
@@ -13,7 +14,7 @@ use super::summary;
 use crate::client::Client;
 use crate::output::{self, Format, local_time, note, or_dash};
 
-const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at \
+pub(super) const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at \
     ended_at elapsed_seconds requested.cpus_per_task requested.memory_bytes requested.time_seconds \
     usage.cpu_seconds usage.memory_peak_bytes usage.read_bytes usage.written_bytes url \
     partition account requested.nodes requested.tasks requested.gpus expected_start_at";

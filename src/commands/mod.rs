@@ -1,6 +1,7 @@
 //! What each command does.
 
 mod admin;
+mod archives;
 mod backup;
 mod cluster;
 mod demo;
@@ -9,6 +10,7 @@ mod doctor;
 mod jobs;
 mod links;
 mod logs;
+mod plugins;
 mod query;
 mod relay;
 mod rules;
@@ -19,18 +21,22 @@ mod status;
 mod step;
 mod submit;
 mod summary;
+mod top;
+mod usage;
 
 use std::process::ExitCode;
 
 use anthill_protocol::Name;
-use anthill_protocol::request::{Action, JobFilter};
+use anthill_protocol::request::Action;
 use anyhow::{Context, Result};
 
 pub(crate) use self::rules::rules;
 pub(crate) use self::simulate::simulate;
 pub(crate) use self::step::remote_shell;
+use crate::cli::AnyFormat;
 use crate::cli::UserCommand::{self, *};
 use crate::cli::admin::{AdminCommand, SetupCommand};
+use crate::cli::history::{Export, HistoryCommand, Import, JobSearch};
 use crate::cli::job::StepOptions;
 use crate::client::Client;
 use crate::local::Lease;
@@ -65,10 +71,36 @@ pub(crate) async fn administer(
     admin::run(client, command, format).await
 }
 
+pub(crate) async fn history(
+    command: HistoryCommand,
+    formats: (Format, Option<AnyFormat>),
+    client: &Client,
+) -> Result<()> {
+    let _lease = match (&command, client.local()) {
+        (HistoryCommand::Import(_), Some(cluster)) => cluster.borrow().await?,
+        _ => borrow_existing(client).await?,
+    };
+    match command {
+        HistoryCommand::Usage(options) => usage::usage(client, options, formats.1).await,
+        HistoryCommand::Import(Import::Clustercockpit { dir }) => {
+            archives::import(client, &dir, formats.0).await
+        }
+        HistoryCommand::Export(Export::Clustercockpit { dir, cluster, jobs }) => {
+            archives::export(client, &dir, &cluster, jobs.into()).await
+        }
+        HistoryCommand::Plugin(command) => plugins::run(client, command, formats.0).await,
+    }
+}
+
 pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -> Result<ExitCode> {
     let reads_history = matches!(
         command,
-        Wait { .. } | Logs { .. } | Jobs { all: true, .. } | Job { .. } | Query(_) | Report { .. }
+        Wait { .. }
+            | Logs { .. }
+            | Jobs(JobSearch { all: true, .. } | JobSearch { state: Some(_), .. })
+            | Job { .. }
+            | Query(_)
+            | Report { .. }
     );
     let _lease = if reads_history { borrow_existing(client).await? } else { None };
     let local = || {
@@ -98,15 +130,17 @@ pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -
         Requeue { jobs } => jobs::act(client, Action::Requeue, jobs).await?,
         Signal { signal, jobs } => jobs::act(client, Action::Signal(signal), jobs).await?,
         Logs { id, follow } => logs::logs(client, id, follow).await?,
-        Jobs { all, user, array } => {
-            jobs::list(client, JobFilter { all, user, array, ..JobFilter::default() }, format)
-                .await?
-        }
+        Jobs(search) => jobs::list(client, search.into(), format).await?,
+        Top => top::top(client, format).await?,
+        Mark { label } => step::mark(&label.join(" "))?,
         Job { id } => jobs::show(client, id, format).await?,
         Query(query) => query::query(client, query, format).await?,
         Open { id, print } => links::open(client, id, print, format).await?,
         Report { id, output } => links::report(client, id, output).await?,
-        Token { lifetime_seconds } => links::token(client, lifetime_seconds, format).await?,
+        Token { lifetime_seconds, admin, revoke: None } => {
+            links::token(client, lifetime_seconds, admin, format).await?
+        }
+        Token { revoke: Some(command), .. } => links::revoke(client, command).await?,
     }
     Ok(ExitCode::SUCCESS)
 }

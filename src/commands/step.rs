@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use anthill_agent::JobDir;
 use anthill_agent::step::{Ending, Kind, Route, Steer, Step, Want};
+use anthill_protocol::dossier::MAX_LABEL_BYTES;
 use anthill_protocol::hosts;
 use anthill_protocol::job::Program;
 use anthill_protocol::units::format_duration;
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal::{
     self, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH,
 };
@@ -64,10 +65,10 @@ fn uses_open_mpi(command: &OsStr) -> bool {
 }
 
 /// Our terminal passes on every key as it is, until this is dropped.
-struct RawTerminal(Termios);
+pub(super) struct RawTerminal(Termios);
 
 impl RawTerminal {
-    fn enter() -> nix::Result<Self> {
+    pub(super) fn enter() -> nix::Result<Self> {
         let before = tcgetattr(io::stdin())?;
         let mut raw = before.clone();
         cfmakeraw(&mut raw);
@@ -198,6 +199,13 @@ pub(super) async fn inside(dir: JobDir, job: JobOptions, errand: Errand) -> Resu
     Ok(exit(
         conduct(&route, errand, want, job.time, log.as_deref().map(|path| (path, true))).await?,
     ))
+}
+
+pub(super) fn mark(label: &str) -> Result<()> {
+    let dir = JobDir::current()
+        .context("a mark goes on a job's timeline, so make it from inside a job")?;
+    ensure!(label.len() <= MAX_LABEL_BYTES, "a label may have {MAX_LABEL_BYTES} bytes");
+    dir.mark(label).context("the job's keeper cannot be reached")
 }
 
 /// Takes what rsh would: options, a host, and the words of a command for its shell.

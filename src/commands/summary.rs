@@ -1,9 +1,10 @@
 //! A job in a few lines, for `run` and `job`.
 
+use anthill_protocol::dossier::TimeSplit;
 use anthill_protocol::hosts;
 use anthill_protocol::job::JobState;
 use anthill_protocol::units::{format_count, format_duration, format_size};
-use anthill_protocol::view::JobView;
+use anthill_protocol::view::{Analysis, JobView};
 use anyhow::Result;
 
 use crate::output::{self, local_time, note, or_dash};
@@ -54,6 +55,38 @@ pub(super) fn news(job: &JobView) -> String {
     format!("{verb}{}", state(job))
 }
 
+fn where_time_went(Analysis { time, unsampled, commands, .. }: &Analysis) -> Vec<Vec<String>> {
+    let split = time.sampled.map(|split| {
+        let parts = split
+            .parts()
+            .into_iter()
+            .map(|seconds| 100.0 * seconds / split.total())
+            .zip(TimeSplit::OWNERS);
+        parts
+            .filter(|(percent, _)| *percent >= 0.5)
+            .map(|(percent, owner)| format!("{percent:.0}% in {owner}"))
+            .collect::<Vec<_>>()
+            .join(", ")
+    });
+    let waits = time.cpu_wait_seconds.zip(time.io_wait_seconds).filter(|(cpu, io)| cpu + io >= 0.5);
+    let busiest: Vec<String> = commands
+        .iter()
+        .take(3)
+        .map(|one| format!("{} {}", one.name, format_duration(one.cpu_seconds)))
+        .collect();
+    let rows = [
+        ("Spent", split.or(unsampled.as_ref().map(|why| format!("not known: {why}")))),
+        (
+            "Waited",
+            waits.map(|(cpu, io)| {
+                format!("{} for a CPU, {} for I/O", format_duration(cpu), format_duration(io))
+            }),
+        ),
+        ("Busiest", (busiest.len() > 1).then(|| busiest.join(", "))),
+    ];
+    rows.into_iter().filter_map(|(name, text)| Some(row(name, text?))).collect()
+}
+
 fn usage(job: &JobView) -> Vec<Vec<String>> {
     let (usage, requested) = (&job.usage, &job.requested);
     let of = |limit: Option<String>| limit.map(|limit| format!(" of {limit}")).unwrap_or_default();
@@ -84,10 +117,17 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
             ),
         ]);
     }
+    rows.extend(
+        job.analysis.iter().filter(|_| usage.cpu_seconds >= Some(1.0)).flat_map(where_time_went),
+    );
     let caveat = job.analysis.as_ref().and_then(|analysis| analysis.incomplete.as_ref());
     rows.extend(caveat.map(|caveat| row("Note", caveat)));
     for finding in job.findings() {
         rows.extend([row("Finding", &finding.message), row("", &finding.advice)]);
+        let when = finding.from.zip(finding.to).filter(|_| finding.from != job.started_at);
+        rows.extend(when.map(|(from, to)| {
+            row("", format!("From {} to {}.", local_time(from), local_time(to)))
+        }));
     }
     rows
 }
@@ -126,6 +166,11 @@ pub(super) fn in_full(job: &JobView) -> Result<()> {
         },
         row("Ended", or_dash(job.ended_at.map(local_time))),
     ];
+    rows.extend(
+        job.origin
+            .as_ref()
+            .map(|origin| row("Imported", format!("job {} of {}", origin.job, origin.cluster))),
+    );
     rows.extend((job.attempt > 1).then(|| row("Attempt", job.attempt)));
     rows.extend(
         (job.suspended_seconds > 0.0)
@@ -143,9 +188,13 @@ pub(super) fn in_full(job: &JobView) -> Result<()> {
             or_dash(rank.cpu_seconds.map(format_duration)),
             or_dash(rank.memory_peak_bytes.map(format_size)),
         );
+        let mpi = rank
+            .mpi_fraction
+            .map(|share| format!(" ({:.0}% in MPI)", 100.0 * share))
+            .unwrap_or_default();
         rows.push(row(
             &format!("Rank {}", rank.rank),
-            format!("{cpu} of CPU and {memory}, on {}", rank.node),
+            format!("{cpu} of CPU{mpi} and {memory}, on {}", rank.node),
         ));
     }
     rows.extend(

@@ -1,6 +1,7 @@
 //! Wires the crates into a collector.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -9,9 +10,11 @@ use std::time::{Duration, Instant};
 
 use anthill_agent::socket;
 use anthill_protocol::Address;
+use anthill_protocol::disk::At;
 use anthill_protocol::link::{self, Credentials, Endpoint, SocketType};
 use anthill_scheduler_bridge::{Bridge, BridgeError, Config, Declared, folder, has_room};
-use anyhow::{Context, Result, ensure};
+use anthill_web::{Https, Proxy};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use tokio::net::{TcpListener, UnixListener};
 
@@ -22,6 +25,7 @@ use crate::machine::{Daemon, Machine};
 
 /// Whoever connects to it is sent a backup.
 pub(crate) const BACKUP_SOCKET: &str = "backup.sock";
+const MIN_SECRET_BYTES: usize = 16;
 /// A collector that fails sooner than this would only fail again.
 const STEADY_AFTER: Duration = Duration::from_secs(10);
 
@@ -90,6 +94,32 @@ fn run(
     }
 }
 
+fn https(config: &CollectorConfig) -> Result<Option<Https>> {
+    match (config.certificate.clone(), config.key.clone()) {
+        (Some(certificate), Some(key)) => Ok(Some(Https::load([certificate, key])?)),
+        (None, None) => Ok(None),
+        _ => bail!("HTTPS needs both `certificate` and `key` in anthill.toml"),
+    }
+}
+
+fn proxy(config: &CollectorConfig) -> Result<Option<Proxy>> {
+    let Some(path) = &config.proxy_secret_file else { return Ok(None) };
+    let (secret, mode) =
+        (std::fs::read_to_string(path).at(path)?, path.metadata().at(path)?.mode());
+    let secret = secret.trim_start_matches('\u{feff}').trim();
+    ensure!(
+        mode & 0o007 == 0,
+        "{} lets anyone sign in as anyone, so others must not be able to read it",
+        path.display()
+    );
+    ensure!(
+        secret.len() >= MIN_SECRET_BYTES,
+        "{} must hold a secret of {MIN_SECRET_BYTES} bytes or more",
+        path.display()
+    );
+    Ok(Some(Proxy::new(config.proxy_user_header.as_deref().unwrap_or("X-Remote-User"), secret)))
+}
+
 async fn serve(
     dir: &Path,
     credentials: Credentials,
@@ -105,8 +135,10 @@ async fn serve(
         .with_context(|| format!("TCP port {} is not available", pages.port()))?;
 
     let owner_uid = geteuid().as_raw();
+    let (https, proxy, url) = (https(config)?, proxy(config)?, config.url.clone());
+    let (disk_budget_bytes, serves_https) = (config.disk_budget, https.is_some());
     let config =
-        Config { dir: dir.into(), owner_uid, disk_budget_bytes: config.disk_budget, declared };
+        Config { dir: dir.into(), owner_uid, disk_budget_bytes, url, serves_https, declared };
     let bridge = Bridge::start(config, endpoint).await?;
     let (requests, backups) = (socket::bind(dir)?, socket::bind_as(dir, BACKUP_SOCKET, 0o600)?);
     tracing::info!(%listen, "collector ready");
@@ -121,7 +153,7 @@ async fn serve(
         () = socket::serve(requests, door) => Ok(()),
         () = serve_backups(backups, &bridge) => Ok(()),
         failure = bridge.run() => Err(failure.into()),
-        served = anthill_web::serve(pages, bridge.clone()) => Ok(served?),
+        served = anthill_web::serve(pages, bridge.clone(), https, proxy) => Ok(served?),
     };
     let closed = bridge.close().await;
     ended.and(

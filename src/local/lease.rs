@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use anthill_protocol::disk::At;
-use anthill_protocol::request::JobFilter;
+use anthill_protocol::search::JobFilter;
 use anyhow::Result;
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{User, geteuid};

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use anthill_protocol::disk::At;
 use anthill_protocol::message::Asked;
-use anthill_protocol::request::{Action, FromResponse, JobFilter, Request};
+use anthill_protocol::request::{Action, FromResponse, Request};
+use anthill_protocol::search::JobFilter;
 use anthill_protocol::status::Status;
 use anthill_protocol::view::{JobView, MachineState, NodeView};
 use anyhow::{Result, ensure};

@@ -34,6 +34,12 @@ pub(crate) struct CollectorConfig {
     pub(crate) pages: Option<SocketAddr>,
     #[serde(deserialize_with = "size")]
     pub(crate) disk_budget: Option<u64>,
+    #[serde(deserialize_with = "url")]
+    pub(crate) url: Option<String>,
+    pub(crate) certificate: Option<PathBuf>,
+    pub(crate) key: Option<PathBuf>,
+    pub(crate) proxy_secret_file: Option<PathBuf>,
+    pub(crate) proxy_user_header: Option<String>,
 }
 
 #[derive(Default, Deserialize)]
@@ -123,6 +129,10 @@ fn features<'de, D: Deserializer<'de>>(value: D) -> Result<BTreeSet<String>, D::
             Err(D::Error::custom(r#"write up to 2,000 bytes of names, such as ["avx512", "ib"]"#))
         }
     }
+}
+
+fn url<'de, D: Deserializer<'de>>(value: D) -> Result<Option<String>, D::Error> {
+    crate::cli::admin::url(&String::deserialize(value)?).map(Some).map_err(D::Error::custom)
 }
 
 fn interface<'de, D: Deserializer<'de>>(value: D) -> Result<Option<SocketAddr>, D::Error> {

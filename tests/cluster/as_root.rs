@@ -1,13 +1,14 @@
 //! Root's cluster, running other users' jobs. `tests/system/run` provides the accounts.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::Output;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::harness::{Cluster, refused, succeeded};
+use crate::harness::{Cluster, eventually, refused, succeeded, text};
 
 /// `u1` is also in the group `lab`.
 const U1: u32 = 61001;
@@ -50,6 +51,83 @@ fn a_jobs_output_is_opened_with_its_users_rights() {
     assert_eq!(cluster.read("roots"), "untouched");
 }
 
+/// Every page, and every route that the API describes, with job 1 or its owner in the path.
+fn all_requests(cluster: &Cluster) -> Vec<String> {
+    let api: Value = serde_json::from_str(&cluster.get("/api/v1/openapi.json")).unwrap();
+    let routes = api["paths"].as_object().unwrap().iter().flat_map(|(path, methods)| {
+        let path = path.replace("{id}", "1").replace("{name}", "u1").replace("{kind}", "stalled");
+        let methods = methods.as_object().unwrap().keys();
+        methods.map(move |method| format!("{} /api/v1{path}", method.to_uppercase()))
+    });
+    let others = "/ /nodes /nodes/node-1 /queue /jobs /jobs?user=u1 /jobs?array=2 /jobs/1 /jobs/2 \
+        /jobs/2_1 /jobs/1/compare?with=3 /jobs/3/compare?with=1 /users/u1 /usage /usage?by=job \
+        /usage?by=job&user=u1 /api/v1/jobs?all=true /api/v1/usage?by=job \
+        /api/v1/query?metric=threads&job=1";
+    routes.chain(others.split(' ').map(|path| format!("GET {path}"))).collect()
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn nothing_of_one_users_job_reaches_another_until_the_site_opens_jobs_up() {
+    let cluster = Cluster::start();
+    cluster.write("job.sh", "echo secret-script >/dev/null; echo \"$A-output\"; sleep 600");
+    for more in ["--cpus=1", "--array=1-2"] {
+        let mut submit =
+            cluster.command(&["submit", more, "--name=secret-name", "job.sh", "secret-argument"]);
+        succeeded(
+            submit.env("A", "secret").env("B", "secret-variable").uid(U1).gid(U1).output().unwrap(),
+        );
+    }
+    succeeded(as_user(U2, &cluster, &["run", "true"]));
+    eventually("it has printed", || cluster.read("anthill-1.out").contains("secret-output"));
+    let commands = [
+        "job 1",
+        "job 2_1",
+        "logs 1",
+        "report 1 -o -",
+        "open 1 --print",
+        "jobs --all --json",
+        "jobs --user u1 --json",
+        "top --json",
+        "nodes --json",
+        "usage --by job --json",
+        "query threads --job 1",
+        "cancel 1",
+        "hold 1",
+        "requeue 1",
+        "cancel 2",
+        "admin log",
+    ];
+    let seen_by = |uid: u32, methods: &str| -> BTreeSet<&str> {
+        let token = succeeded(as_user(uid, &cluster, &["token"]));
+        let token = format!("Authorization: Bearer {}", token.trim());
+        let requests = all_requests(&cluster).into_iter().filter(|one| one.starts_with(methods));
+        let mut all: String = requests.map(|request| cluster.http(&request, &token).1).collect();
+        for command in commands.iter().filter(|_| uid == U2) {
+            let output = as_user(uid, &cluster, &command.split(' ').collect::<Vec<_>>());
+            assert_ne!(output.status.code(), Some(2), "{output:?}");
+            all += &(text(&output.stdout) + &text(&output.stderr));
+        }
+        let parts = ["argument", "name", "output", "script", "variable"].into_iter();
+        parts.filter(|part| all.contains(&format!("secret-{part}"))).collect()
+    };
+    assert_eq!(seen_by(U1, "GET"), ["argument", "name", "output", "script"].into());
+    assert_eq!(seen_by(U2, ""), [].into());
+    let usage = succeeded(as_user(U2, &cluster, &["usage", "--json"]));
+    assert!(usage.contains("u2") && !usage.contains("u1"), "{usage}");
+    cluster.ok(&["settings", "open-jobs", "on"]);
+    assert_eq!(seen_by(U2, ""), ["name"].into());
+    for id in ["1", "2_1", "2_2"] {
+        assert_eq!(
+            (&cluster.job(id)["state"], &cluster.job(id)["attempt"]),
+            (&json!("running"), &json!(1))
+        );
+    }
+    cluster.ok(&["cancel", "1", "2"]);
+    cluster.finished("1");
+    assert_eq!(seen_by(U2, "GET"), ["name"].into());
+}
+
 #[test]
 #[ignore = "needs root and test accounts"]
 fn one_user_cannot_see_or_stop_anothers_job_or_the_cluster() {
@@ -57,17 +135,6 @@ fn one_user_cannot_see_or_stop_anothers_job_or_the_cluster() {
     succeeded(as_user(U1, &cluster, &["submit", "--", "sleep", "600"]));
     for command in ["job", "cancel", "logs", "wait", "report", "open"] {
         assert!(refused(as_user(U2, &cluster, &[command, "1"]), 1).contains("there is no job 1"));
-    }
-    assert_eq!(
-        succeeded(as_user(U2, &cluster, &["jobs", "--all", "--user", "u1", "--json"])),
-        "[]\n"
-    );
-    let token =
-        format!("Authorization: Bearer {}", succeeded(as_user(U2, &cluster, &["token"])).trim());
-    for request in
-        ["GET /jobs/1", "GET /api/v1/query?metric=threads&job=1", "POST /api/v1/jobs/1/cancel"]
-    {
-        assert_eq!(cluster.http(request, &token).0, 404, "{request}");
     }
     assert!(refused(as_user(U2, &cluster, &["down"]), 1).contains("belongs to another user"));
     let readable = cluster

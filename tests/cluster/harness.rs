@@ -32,7 +32,13 @@ pub(crate) static WORKLOAD: LazyLock<String> = LazyLock::new(|| {
             concat!(env!("CARGO_MANIFEST_DIR"), "/tests/workload.c"),
             format!("{program}.{}", std::process::id()),
         );
-        assert!(Command::new("cc").args(["-O1", "-o", &draft, source]).status().unwrap().success());
+        assert!(
+            Command::new("cc")
+                .args(["-O1", "-pthread", "-o", &draft, source])
+                .status()
+                .unwrap()
+                .success()
+        );
         fs::rename(draft, &program).unwrap();
         program
     })
@@ -277,6 +283,18 @@ impl Cluster {
         let collector =
             crate::site::named(&status["collectors"], status["answered_by"].as_str().unwrap());
         collector["address"].as_str().unwrap().into()
+    }
+
+    pub(crate) fn bearer(&self) -> String {
+        format!("Authorization: Bearer {}", self.ok(&["token"]).trim())
+    }
+
+    /// The body of a page or a route.
+    #[track_caller]
+    pub(crate) fn get(&self, path: &str) -> String {
+        let (status, response) = self.http(&format!("GET {path}"), &self.bearer());
+        assert_eq!(status, 200, "{path}: {response}");
+        response.split_once("\r\n\r\n").unwrap().1.into()
     }
 
     /// `request` is a method and a path. Returns the status and the whole response.

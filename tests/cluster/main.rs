@@ -6,16 +6,20 @@
 #![allow(clippy::unwrap_used)]
 
 mod accounting;
+mod archives;
 mod as_root;
 mod crashes;
 mod enrolment;
 mod faults;
+mod findings;
 mod foreground;
+mod front;
 mod harness;
 mod impostor;
 mod limits;
 mod mpi;
 mod namespaces;
+mod profiles;
 mod queue;
 mod recovery;
 mod refusals;
@@ -27,4 +31,5 @@ mod site;
 mod steps;
 mod systemd;
 mod trust;
+mod usage;
 mod web;

@@ -78,7 +78,11 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
         link::send(&mut reports, &Opening::Control(Hello { inventory, held: Vec::new() }.into()))
             .await?;
         let outcome = Outcome::unmeasured(JobState::Failed, "a lie", Timestamp::now());
-        link::send(&mut reports, &Report { attempt, progress: Progress::Ended(outcome) }).await?;
+        link::send(
+            &mut reports,
+            &Report { dossier: Default::default(), attempt, progress: Progress::Ended(outcome) },
+        )
+        .await?;
         link::receive(&mut orders, MAX_MESSAGE_BYTES).await
     });
     assert!(matches!(order, Ok(Order::Forget(forgotten)) if forgotten == attempt), "{order:?}");

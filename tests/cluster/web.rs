@@ -1,12 +1,8 @@
 //! Signing in, and the API. `tests/system/browser` looks at the pages in a real browser.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::harness::Cluster;
-
-fn bearer(cluster: &Cluster) -> String {
-    format!("Authorization: Bearer {}", cluster.ok(&["token"]).trim())
-}
+use crate::harness::{Cluster, succeeded, text};
 
 #[test]
 fn a_request_with_no_token_or_a_wrong_one_is_refused() {
@@ -14,7 +10,7 @@ fn a_request_with_no_token_or_a_wrong_one_is_refused() {
     cluster.finished(&cluster.submit(&["--name", "private"], "true"));
     let pages = ["/", "/jobs", "/jobs/1", "/nodes/node-1"].map(String::from);
     let api = ["status", "nodes", "jobs", "jobs/1", "jobs/1/profile", "query?metric=load1"];
-    let headers = ["", "Authorization: Bearer nonsense", &bearer(&other)];
+    let headers = ["", "Authorization: Bearer nonsense", &other.bearer()];
     for path in pages.into_iter().chain(api.map(|route| format!("/api/v1/{route}"))) {
         for header in headers {
             let (status, response) = cluster.http(&format!("GET {path}"), header);
@@ -23,7 +19,7 @@ fn a_request_with_no_token_or_a_wrong_one_is_refused() {
                 "{path} with {header:?}: {response}"
             );
         }
-        assert_eq!(cluster.http(&format!("GET {path}"), &bearer(&cluster)).0, 200, "{path}");
+        assert_eq!(cluster.http(&format!("GET {path}"), &cluster.bearer()).0, 200, "{path}");
     }
     assert_eq!(cluster.http("GET /healthz", "").0, 200);
 }
@@ -49,14 +45,14 @@ fn a_link_signs_in_once_and_its_cookie_only_reads() {
     assert_eq!(cluster.http("GET /jobs/1", &as_cookie).0, 200);
     assert_eq!(cluster.http("POST /api/v1/jobs/1/cancel", &as_cookie).0, 403);
     assert_eq!(cluster.http("POST /api/v1/jobs/1/cancel", &as_token).0, 401);
-    assert_eq!(cluster.http("POST /api/v1/jobs/1/cancel", &bearer(&cluster)).0, 202);
+    assert_eq!(cluster.http("POST /api/v1/jobs/1/cancel", &cluster.bearer()).0, 202);
     assert_eq!(cluster.finished(&id)["state"], "cancelled");
 }
 
 #[test]
 fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
     let cluster = Cluster::start();
-    let token = bearer(&cluster);
+    let token = cluster.bearer();
     let get = |path: &str| {
         let (status, response) = cluster.http(&format!("GET /api/v1/{path}"), &token);
         (status, serde_json::from_str::<Value>(response.split_once("\r\n\r\n").unwrap().1).unwrap())
@@ -65,7 +61,7 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
     assert_eq!(get("jobs?all=true"), (200, cluster.json(&["jobs", "--all"])));
     assert_eq!(
         get("jobs/1").1["requested"],
-        serde_json::json!({
+        json!({
             "nodes": 1, "tasks": 1, "cpus_per_task": 1, "gpus": 0,
             "memory_bytes": 100 << 20, "time_seconds": 600, "max_cpus_per_task": null,
             "memory_per_cpu_bytes": null, "features": [], "exclusive": false,
@@ -83,4 +79,53 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
             "{path}: {body}"
         );
     }
+}
+
+#[test]
+fn a_token_is_revoked_alone_or_with_all_of_its_users() {
+    let cluster = Cluster::start();
+    let [first, second] = [(); 2].map(|()| cluster.bearer());
+    let statuses = || [&first, &second].map(|token| cluster.http("GET /api/v1/status", token).0);
+    cluster.ok(&["token", "revoke", first.rsplit(' ').next().unwrap()]);
+    assert_eq!(statuses(), [401, 200]);
+    cluster.kill_daemons();
+    cluster.ok(&["up", "--detach"]);
+    assert_eq!(statuses(), [401, 200]);
+    cluster.ok(&["token", "revoke", "--all"]);
+    assert_eq!(statuses(), [401, 401]);
+    cluster.get("/api/v1/status");
+}
+
+#[test]
+fn the_api_submits_and_only_an_admins_token_administers() {
+    let cluster = Cluster::start();
+    let post = |path: &str, token: &str, body: Value| {
+        let body = body.to_string();
+        let rest = format!("{token}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        cluster.http(&format!("POST /api/v1/{path}"), &rest).0
+    };
+    let job = json!({"script": "#!/bin/sh\r\necho $1 $B\r\n", "command": ["a"], "request_id": 7,
+        "environment": {"B": "b"}, "folder": cluster.path("")});
+    for _ in 0..2 {
+        assert_eq!(post("jobs", &cluster.bearer(), job.clone()), 200);
+    }
+    cluster.finished("1");
+    assert_eq!(cluster.ok(&["logs", "1"]), "a b\n");
+    cluster.refuses("job 2", 1, "no job 2");
+
+    let admin = format!("Authorization: Bearer {}", cluster.ok(&["token", "--admin"]).trim());
+    assert_eq!(post("nodes/node-1/drain", &cluster.bearer(), json!({})), 403);
+    assert_eq!(post("nodes/node-1/drain", &admin, json!({"reason": "fan"})), 202);
+    assert_eq!(cluster.json(&["nodes"])[0]["reason"], "fan");
+}
+
+#[test]
+fn over_ssh_open_prints_the_link_and_the_tunnel() {
+    let cluster = Cluster::start();
+    let mut open = cluster.command(&["open"]);
+    let output = open.env("SSH_CONNECTION", "192.0.2.1 5000 192.0.2.2 2222").output().unwrap();
+    let (address, advice) = (cluster.address(), text(&output.stderr));
+    let port = address.rsplit(':').next().unwrap();
+    assert!(advice.contains(&format!("ssh -N -L {port}:{address} -p 2222 ")), "{advice}");
+    assert!(succeeded(output).starts_with(&format!("http://{address}/?code=")));
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anthill_agent::{Held, Jobs};
 use anthill_protocol::AttemptId;
+use anthill_protocol::dossier::{Inquiry, Testimony};
 use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::launch::Progress;
 use anthill_protocol::message::Order;
@@ -50,6 +51,10 @@ impl Keepers {
 impl Jobs for Keepers {
     fn held(&self) -> watch::Receiver<Held> {
         self.held.subscribe()
+    }
+
+    fn testify(&self, _: Inquiry) -> Testimony {
+        Testimony::Dossier(None)
     }
 
     fn obey(self: Arc<Self>, order: Order) {

@@ -190,6 +190,8 @@ impl World {
                     dir,
                     owner_uid: 0,
                     disk_budget_bytes: None,
+                    url: None,
+                    serves_https: false,
                     declared,
                 };
                 let bridge = Bridge::start(config, endpoint).await.unwrap();

@@ -1,15 +1,17 @@
 //! A refused request, as JSON for the API and as a page for people.
 
+use std::sync::Arc;
+
 use anthill_protocol::BadId;
 use anthill_protocol::request::Refusal;
 use askama::Template;
 use axum::Json;
-use axum::extract::Request;
-use axum::extract::rejection::QueryRejection;
+use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Response};
 
+use crate::Site;
 use crate::pages::Frame;
 
 #[derive(Clone)]
@@ -21,6 +23,10 @@ pub(crate) struct Failure {
 impl Failure {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
         Self { status, message: message.to_string() }
+    }
+
+    pub(crate) fn bad(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
     }
 }
 
@@ -42,10 +48,9 @@ impl From<BadId> for Failure {
     }
 }
 
-impl From<QueryRejection> for Failure {
-    fn from(rejection: QueryRejection) -> Self {
-        let cause = std::error::Error::source(&rejection).map(ToString::to_string);
-        Self::new(rejection.status(), format!("bad parameters: {}", cause.unwrap_or_default()))
+impl From<std::io::Error> for Failure {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, error)
     }
 }
 
@@ -69,7 +74,7 @@ struct FailurePage {
     failure: Failure,
 }
 
-pub(crate) async fn dress(request: Request, next: Next) -> Response {
+pub(crate) async fn dress(site: State<Arc<Site>>, request: Request, next: Next) -> Response {
     let is_api = request.uri().path().starts_with("/api/");
     let mut response = next.run(request).await;
     let Some(failure) = response.extensions_mut().remove::<Failure>() else { return response };
@@ -82,7 +87,8 @@ pub(crate) async fn dress(request: Request, next: Next) -> Response {
     }
     let title =
         if challenge.is_some() { "Sign in" } else { status.canonical_reason().unwrap_or("Error") };
-    let page = FailurePage { frame: Frame::new(title, false), failure };
+    let page =
+        FailurePage { frame: Frame { base: site.base.clone(), ..Frame::new(title) }, failure };
     (status, challenge, Html(page.render().unwrap_or_default())).into_response()
 }
 

@@ -1,14 +1,17 @@
 //! Pages and the HTTP API. Internal to Anthill.
 //!
-//! Both only put requests to the bridge, after `sign_in` has said who is asking. Text is rendered
-//! here; `assets/site.js` draws the `charts`, and keeps a live page fresh by fetching it again.
+//! Both only put requests to the bridge, after `sign_in` has said who is asking. The `pages` are
+//! rendered here; `assets/charts.js` draws their `charts`, and `assets/site.js` keeps a live one
+//! fresh by fetching it again. The [`files`] are what people download, and the command line writes.
 
 mod api;
 mod assets;
 mod charts;
 mod failure;
-mod job_page;
+pub mod files;
+mod https;
 mod pages;
+mod parameters;
 mod sign_in;
 mod words;
 
@@ -17,50 +20,79 @@ use std::sync::Arc;
 use anthill_protocol::request::{FromResponse, Refusal, Request};
 use anthill_scheduler_bridge::{Bridge, Caller};
 use axum::Router;
+use axum::extract::{self, State};
 use axum::http::{HeaderValue, header};
+use axum::middleware::{from_fn_with_state, map_request_with_state, map_response};
 use axum::response::Response;
-use axum::routing::{get, post};
+use axum::routing::get;
+use tokio::net::TcpListener;
 
-pub use job_page::report;
+pub use https::{Https, HttpsError};
+pub use pages::job::report;
+pub use sign_in::Proxy;
 
 /// plotly.js sets inline styles. Nothing may come from, or go to, another host.
 const POLICY: &str = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; \
                       base-uri 'none'; form-action 'self'; frame-ancestors 'none'";
 
+struct Site {
+    bridge: Arc<Bridge>,
+    /// The path of the public URL, without a trailing slash. Every link begins with it.
+    base: String,
+    proxy: Option<Proxy>,
+}
+
 /// A signed-in caller's way to the bridge.
 #[derive(Clone)]
 struct Visitor {
-    bridge: Arc<Bridge>,
+    site: Arc<Site>,
     caller: Caller,
 }
 
 impl Visitor {
     async fn ask<T: FromResponse>(&self, request: Request) -> Result<T, Refusal> {
-        T::from_response(self.bridge.handle(&self.caller, request).await?)
+        T::from_response(self.site.bridge.handle(&self.caller, request).await?)
     }
 }
 
-pub async fn serve(listener: tokio::net::TcpListener, bridge: Arc<Bridge>) -> std::io::Result<()> {
-    let router = Router::new()
-        .route("/", get(pages::overview))
-        .route("/jobs", get(pages::jobs))
-        .route("/jobs/{id}", get(job_page::page))
-        .route("/nodes/{name}", get(pages::node))
-        .route("/api/v1/status", get(api::status))
-        .route("/api/v1/nodes", get(api::nodes))
-        .route("/api/v1/jobs", get(api::jobs))
-        .route("/api/v1/jobs/{id}", get(api::job))
-        .route("/api/v1/jobs/{id}/profile", get(api::profile))
-        .route("/api/v1/jobs/{id}/cancel", post(api::cancel))
-        .route("/api/v1/query", get(api::query))
+pub async fn serve(
+    listener: TcpListener,
+    bridge: Arc<Bridge>,
+    https: Option<Https>,
+    proxy: Option<Proxy>,
+) -> std::io::Result<()> {
+    let base =
+        bridge.url().splitn(4, '/').nth(3).map(|path| format!("/{path}")).unwrap_or_default();
+    let site = Arc::new(Site { bridge, base, proxy });
+    let routes = pages::routes()
+        .merge(api::routes(&site.base))
         .fallback(failure::not_found)
         .method_not_allowed_fallback(failure::wrong_method)
-        .layer(axum::middleware::from_fn_with_state(bridge, sign_in::require))
+        .layer(from_fn_with_state(site.clone(), sign_in::require))
         .route("/healthz", get("ok\n"))
         .route("/assets/{name}", get(assets::serve))
-        .layer(axum::middleware::from_fn(failure::dress))
-        .layer(axum::middleware::map_response(add_safety_headers));
-    axum::serve(listener, router).await
+        .layer(from_fn_with_state(site.clone(), failure::dress))
+        .layer(map_response(add_safety_headers));
+    // A router's own layers come after routing, which is too late to change the path.
+    let router =
+        Router::new().fallback_service(routes).layer(map_request_with_state(site, strip_base));
+    match https {
+        Some(https) => axum::serve(https.listen(listener), router).await,
+        None => axum::serve(listener, router).await,
+    }
+}
+
+/// A proxy may or may not have done so already.
+async fn strip_base(site: State<Arc<Site>>, mut request: extract::Request) -> extract::Request {
+    let rest =
+        request.uri().path_and_query().and_then(|whole| whole.as_str().strip_prefix(&site.base));
+    let rest = rest.filter(|rest| rest.is_empty() || rest.starts_with(['/', '?']));
+    if let Some(Ok(uri)) =
+        rest.map(|rest| format!("/{}", rest.strip_prefix('/').unwrap_or(rest)).parse())
+    {
+        *request.uri_mut() = uri;
+    }
+    request
 }
 
 async fn add_safety_headers(mut response: Response) -> Response {

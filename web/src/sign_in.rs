@@ -1,22 +1,49 @@
-//! Finds out who is asking: from a bearer token, a cookie, or a sign-in code in the link.
+//! Finds out who is asking: from a bearer token, a cookie, a sign-in code in the link, or the
+//! site's proxy.
 //!
 //! Listening on loopback is no login, since a login node has many users.
 
 use std::sync::Arc;
 
 use anthill_scheduler_bridge::{Bridge, Caller, Purpose};
-use axum::extract::{Query, Request, State};
+use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Redirect, Response};
+use ring::digest::{Digest, SHA256, digest};
 use serde::Deserialize;
 
-use crate::Visitor;
 use crate::failure::Failure;
+use crate::{Site, Visitor, parameters};
 
 #[derive(Deserialize)]
 struct Link {
     code: String,
+}
+
+const SECRET_HEADER: &str = "x-anthill-proxy-secret";
+
+/// A server in front of ours, which has signed its users in.
+pub struct Proxy {
+    user_header: String,
+    secret: Digest,
+}
+
+impl Proxy {
+    pub fn new(user_header: &str, secret: &str) -> Self {
+        Self { user_header: user_header.into(), secret: digest(&SHA256, secret.as_bytes()) }
+    }
+
+    fn identify(&self, headers: &HeaderMap) -> Option<Caller> {
+        // How long it takes to compare two digests tells nothing of the secret.
+        let offered = digest(&SHA256, headers.get(SECRET_HEADER)?.as_bytes());
+        // A second name would be the visitor's own, which the proxy failed to take out.
+        let [name] = headers.get_all(&self.user_header).iter().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let name = str::from_utf8(name.as_bytes()).ok().filter(|name| !name.is_empty())?;
+        (offered.as_ref() == self.secret.as_ref()).then(|| Caller::behind_proxy(name.into()))
+    }
 }
 
 /// Cookies ignore ports, so each cluster on a host needs a name of its own.
@@ -40,28 +67,41 @@ fn identify(bridge: &Bridge, headers: &HeaderMap) -> Option<Caller> {
 }
 
 pub(crate) async fn require(
-    State(bridge): State<Arc<Bridge>>,
+    State(site): State<Arc<Site>>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    let caller = identify(&bridge, request.headers());
-    let Ok(Query(Link { code })) = Query::try_from_uri(request.uri()) else {
+    let (bridge, headers) = (&site.bridge, request.headers());
+    let caller = site.proxy.as_ref().and_then(|proxy| proxy.identify(headers));
+    // A token says more than a proxy does, and a proxy more than an old cookie.
+    let caller = match headers.contains_key(header::AUTHORIZATION) {
+        true => identify(bridge, headers).or(caller),
+        false => caller.or_else(|| identify(bridge, headers)),
+    };
+    let Ok(Link { code }) = parameters::read(request.uri().query()) else {
         let Some(caller) = caller else {
             let message =
                 "this needs a valid token from `anthill token`, or a link from `anthill open`";
             return Failure::new(StatusCode::UNAUTHORIZED, message).into_response();
         };
-        request.extensions_mut().insert(Visitor { bridge, caller });
+        request.extensions_mut().insert(Visitor { site, caller });
         return next.run(request).await;
     };
 
     // The code leaves the address bar. One leading slash keeps the redirect on this host.
-    let page = Redirect::to(&format!("/{}", request.uri().path().trim_start_matches(['/', '\\'])));
+    let page = Redirect::to(&format!(
+        "{}/{}",
+        site.base,
+        request.uri().path().trim_start_matches(['/', '\\'])
+    ));
     match (bridge.redeem(&code), caller) {
         (Some((token, seconds)), _) => {
-            let name = cookie_name(&bridge);
-            let cookie =
-                format!("{name}={token}; Path=/; Max-Age={seconds}; HttpOnly; SameSite=Lax");
+            let (name, path) =
+                (cookie_name(bridge), if site.base.is_empty() { "/" } else { &site.base });
+            let secure = if bridge.url().starts_with("https:") { "; Secure" } else { "" };
+            let cookie = format!(
+                "{name}={token}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}"
+            );
             ([(header::SET_COOKIE, cookie)], page).into_response()
         }
         (None, Some(_)) => page.into_response(),

@@ -3,7 +3,9 @@
 use std::borrow::Borrow;
 use std::fmt::Display;
 
-use anthill_protocol::units::{format_duration, format_size};
+use anthill_protocol::units::{format_duration, format_hours, format_size};
+use anthill_protocol::usage::UsageRow;
+use anthill_protocol::view::NodeView;
 
 const UNKNOWN: &str = "–";
 
@@ -37,4 +39,57 @@ pub(crate) fn spaced(name: impl Display) -> String {
 
 pub(crate) fn nodes(names: &[anthill_protocol::Name]) -> String {
     anthill_protocol::hosts::fold(names)
+}
+
+pub(crate) fn percent(share: impl Borrow<Option<f64>>) -> String {
+    share.borrow().map_or(UNKNOWN.into(), |share| format!("{:.0}%", 100.0 * share))
+}
+
+pub(crate) fn hours(seconds: impl Borrow<Option<f64>>) -> String {
+    seconds.borrow().map_or(UNKNOWN.into(), format_hours)
+}
+
+/// The share of the allocated CPU time that was used.
+pub(crate) fn efficiency(row: &UsageRow) -> Option<f64> {
+    row.cpu_seconds
+        .zip(row.cpu_seconds_wasted)
+        .map(|(used, wasted)| used / (used + wasted))
+        .filter(|share| share.is_finite())
+}
+
+/// A figure of a finding's evidence, in the unit that its name ends with.
+pub(crate) fn figure(name: &str, value: &f64) -> String {
+    let (name, value) = match name.rsplit_once('_') {
+        _ if name.ends_with("bytes_per_second") => {
+            ("rate", format!("{}/s", format_size(*value as u64)))
+        }
+        Some((name, "bytes")) => (name, format_size(*value as u64)),
+        Some((name, "seconds")) => (name, format_duration(*value)),
+        _ => (name, ((value * 100.0).round() / 100.0).to_string()),
+    };
+    format!(
+        "{} {value}",
+        spaced(name)
+            .replace("cpu", "CPU")
+            .replace("gpu", "GPU")
+            .replace("mpi", "MPI")
+            .replace("io ", "I/O ")
+    )
+}
+
+/// How busy a node is, in percent of the CPUs that it offers.
+pub(crate) fn load(node: &NodeView) -> f64 {
+    (100.0 * node.cpu_used_cores.unwrap_or(0.0) / f64::from(node.cpus.max(1))).min(100.0).round()
+}
+
+pub(crate) fn limit(seconds: impl Borrow<Option<u64>>) -> String {
+    seconds.borrow().map_or("none".into(), |seconds| format_duration(seconds as f64))
+}
+
+pub(crate) fn part(share: impl Borrow<f64>) -> String {
+    percent(Some(*share.borrow()))
+}
+
+pub(crate) fn seconds(seconds: impl Borrow<f64>) -> String {
+    format_duration(*seconds.borrow())
 }

@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use anthill_protocol::job::Usage;
 use anthill_protocol::sample::Sample;
 use anthill_protocol::{JobId, metric};
 use nix::time::ClockId;
 use procfs::process::Stat;
 
+use super::efforts::Efforts;
 use super::{Cgroup, Memory, tree};
 use crate::sensors::pressure;
 
@@ -21,6 +23,8 @@ pub(crate) struct Meter {
     /// A sum over processes dips when one is reaped in mid-scan, so the highest is kept.
     cpu_usec: u64,
     io_bytes: [u64; 2],
+    peak_bytes: Option<u64>,
+    pub(crate) efforts: Efforts,
 }
 
 /// Does `work`, and says from when it can be afforded again.
@@ -36,11 +40,30 @@ fn thread_cpu_time() -> Duration {
 
 impl Meter {
     pub(crate) fn new(keeper: i32, cgroup: Option<Cgroup>) -> Self {
-        Self { keeper, cgroup, tree_memory: None, cpu_usec: 0, io_bytes: [0; 2] }
+        Self {
+            keeper,
+            cgroup,
+            tree_memory: None,
+            cpu_usec: 0,
+            io_bytes: [0; 2],
+            peak_bytes: None,
+            efforts: Efforts::default(),
+        }
     }
 
     pub(crate) fn sampled_cpu_usec(&self) -> u64 {
         self.cpu_usec
+    }
+
+    /// As of the last sample.
+    pub(crate) fn usage(&self) -> Usage {
+        let [read_bytes, written_bytes] = self.io_bytes.map(Some);
+        Usage {
+            cpu_seconds: Some(self.cpu_usec as f64 / 1e6),
+            memory_peak_bytes: self.peak_bytes,
+            read_bytes,
+            written_bytes,
+        }
     }
 
     pub(crate) fn memory(&mut self) -> Option<Memory> {
@@ -87,6 +110,7 @@ impl Meter {
             put(metric::IO_WRITTEN, Some(self.io_bytes[1]));
         }
         if let Some(memory) = self.memory() {
+            self.peak_bytes = self.peak_bytes.max(Some(memory.need()));
             put(metric::MEMORY_USED, Some(memory.need()));
             put(metric::MEMORY_ANON, Some(memory.anon));
             put(metric::MEMORY_SHMEM, Some(memory.shmem));

@@ -5,6 +5,7 @@
 
 mod cgroup;
 mod devices;
+mod efforts;
 mod meter;
 mod probe;
 pub(crate) mod shelter;
@@ -49,6 +50,6 @@ fn field(text: &str, name: &str) -> Option<u64> {
 }
 
 /// A kernel file as text. A process's name may hold any bytes.
-fn read(path: impl AsRef<std::path::Path>) -> Option<String> {
+pub(crate) fn read(path: impl AsRef<std::path::Path>) -> Option<String> {
     std::fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -19,6 +19,17 @@ fn numbered_entries(dir: &str) -> impl Iterator<Item = i32> + use<> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+/// Each has its own id for a pid.
+pub(crate) fn threads(process: &Stat) -> Vec<Stat> {
+    let pid = process.pid;
+    let stat =
+        |tid| Stat::from_read(&fs::read(format!("/proc/{pid}/task/{tid}/stat")).ok()?[..]).ok();
+    match process.num_threads {
+        1 => vec![process.clone()],
+        _ => numbered_entries(&format!("/proc/{pid}/task")).filter_map(stat).collect(),
+    }
+}
+
 fn children(parent: &Stat) -> Vec<i32> {
     let pid = parent.pid;
     let threads: Vec<i32> = match parent.num_threads {
@@ -64,13 +75,13 @@ pub(crate) fn tagged(variable: &str) -> Vec<i32> {
     numbered_entries("/proc").filter(is_tagged).collect()
 }
 
-/// The number in the first of the variables that the process was started with.
-pub(crate) fn variable(pid: i32, names: &[&str]) -> Option<u32> {
+/// The number in the first of the variables that the process was started with, and that one's tag.
+pub(crate) fn variable<T: Copy>(pid: i32, names: &[(&str, T)]) -> Option<(u32, T)> {
     let environment = read(format!("/proc/{pid}/environ"))?;
-    let value = |name: &&str| {
+    let value = |name: &str| {
         environment.split('\0').find_map(|one| one.strip_prefix(name)?.strip_prefix('='))
     };
-    names.iter().find_map(value)?.parse().ok()
+    names.iter().find_map(|&(name, tag)| Some((value(name)?.parse().ok()?, tag)))
 }
 
 fn reaped_ticks(stat: &Stat) -> u64 {

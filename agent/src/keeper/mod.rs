@@ -8,10 +8,14 @@ mod account;
 mod clock;
 mod hooks;
 pub mod nursery;
+mod observer;
 mod peak;
+mod profiler;
 mod ranks;
 mod start;
+mod tail;
 mod tasks;
+mod totals;
 mod traces;
 mod watch;
 
@@ -33,6 +37,7 @@ use nix::unistd::Pid;
 use self::account::{Account, AccountError};
 pub use self::hooks::Hooks;
 use self::start::{Child, Starter};
+use self::tail::Tail;
 use self::tasks::Tasks;
 use self::watch::Watch;
 use crate::attempt_dir::{AttemptDir, Brief, Nudge, Started};
@@ -140,11 +145,12 @@ fn keep(
 
     let ((mut complaints, complain), starter) =
         (io::pipe()?, Starter { brief, account: &account, hides_gpus });
-    let watch = Watch::new(dir, &starter, Tasks::new(errands, launch.user.uid), signals);
+    let (tail, log_line) = Tail::new()?;
+    let watch = Watch::new(dir, &starter, Tasks::new(errands, launch.user.uid), tail, signals);
     // Where there is no script, the job lasts as long as its porter.
     let first = match porter.map(|listener| starter.fork(Child::Porter(listener))).transpose()? {
         Some(porter) if launch.share > 0 || launch.program.is_attached() => porter,
-        _ => starter.fork(Child::Script(handover, complain))?,
+        _ => starter.fork(Child::Script(handover, complain, log_line))?,
     };
     let mut outcome = watch.until_end(first, line.as_ref());
 

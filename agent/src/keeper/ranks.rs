@@ -8,13 +8,15 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 
-use anthill_protocol::job::RankUsage;
+use anthill_protocol::dossier::{Mpi, RankUsage};
 use procfs::process::Stat;
 
 use crate::containment::tree;
 use crate::sys::{self, Reaped};
 
-const VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"];
+/// Each with the family of the launchers that set it.
+const VARIABLES: [(&str, Mpi); 3] =
+    [("OMPI_COMM_WORLD_RANK", Mpi::OpenMpi), ("PMIX_RANK", Mpi::OpenMpi), ("PMI_RANK", Mpi::Mpich)];
 const MAX_RANKS: usize = 4096;
 
 /// A process and the program that it is running. `exec` changes the name before it sets up the
@@ -43,12 +45,27 @@ pub(super) struct Ranks {
     ended: BTreeMap<u32, RankUsage>,
     /// Those that have died since the last check, each with whether SIGKILL did it.
     just_ended: Vec<(bool, RankUsage)>,
+    /// The families of the launchers of each rank: whether MPICH's, and whether Open MPI's.
+    launchers: HashMap<u32, [bool; 2]>,
 }
 
 impl Ranks {
     pub(super) fn adopt(&mut self, pid: i32, rank: u32) {
         let usage = RankUsage { rank, ..RankUsage::default() };
         self.roots.insert(pid, Root { usage, started: None, is_task: true, death: None });
+        self.note_launcher(rank, Mpi::Mpich);
+    }
+
+    fn note_launcher(&mut self, rank: u32, launcher: Mpi) {
+        if self.launchers.len() < MAX_RANKS || self.launchers.contains_key(&rank) {
+            self.launchers.entry(rank).or_default()[launcher as usize] = true;
+        }
+    }
+
+    /// The rank's launcher, unless some launcher of its was of its program's family.
+    pub(super) fn wrong_launcher(&self, rank: u32, program: Mpi) -> Option<Mpi> {
+        let other = if program == Mpi::Mpich { Mpi::OpenMpi } else { Mpi::Mpich };
+        (!self.launchers.get(&rank)?[program as usize]).then_some(other)
     }
 
     pub(super) fn deaths(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -57,14 +74,7 @@ impl Ranks {
 
     fn retire(&mut self, usage: RankUsage, was_killed: bool) {
         self.just_ended.push((was_killed, usage));
-        if self.ended.len() < MAX_RANKS || self.ended.contains_key(&usage.rank) {
-            let all = self
-                .ended
-                .entry(usage.rank)
-                .or_insert(RankUsage { rank: usage.rank, ..RankUsage::default() });
-            all.cpu_seconds += usage.cpu_seconds;
-            all.memory_peak_bytes = all.memory_peak_bytes.max(usage.memory_peak_bytes);
-        }
+        add(&mut self.ended, usage);
     }
 
     /// `mapped_files` is what the job has been seen to map, which a high-water mark includes.
@@ -76,12 +86,14 @@ impl Ranks {
         self.retire(usage, reaped.status.signal() == Some(9) || reaped.status.code() == Some(137));
     }
 
-    pub(super) fn scan(&mut self, keeper: i32) {
+    /// Returns all of the job's processes, each with its rank.
+    pub(super) fn scan(&mut self, keeper: i32) -> Vec<(Stat, Option<u32>)> {
         let (mut root_of, mut members) =
             (HashMap::<i32, i32>::new(), HashMap::<i32, Vec<Stat>>::new());
         let known = std::mem::take(&mut self.unranked);
-        for process in tree::descendants(keeper) {
-            let (pid, key) = (process.pid, image(&process));
+        let processes = tree::descendants(keeper);
+        for process in &processes {
+            let (pid, key) = (process.pid, image(process));
             let is_root = self
                 .roots
                 .get_mut(&pid)
@@ -94,10 +106,12 @@ impl Ranks {
                 None => {
                     let rank =
                         (!known.contains(&key)).then(|| tree::variable(pid, &VARIABLES)).flatten();
-                    let Some(rank) = rank.filter(|_| self.roots.len() < MAX_RANKS) else {
+                    let Some((rank, launcher)) = rank.filter(|_| self.roots.len() < MAX_RANKS)
+                    else {
                         self.unranked.insert(key);
                         continue;
                     };
+                    self.note_launcher(rank, launcher);
                     let (usage, death) =
                         (RankUsage { rank, ..RankUsage::default() }, sys::pidfd(pid));
                     self.roots
@@ -106,8 +120,14 @@ impl Ranks {
                 }
             };
             root_of.insert(pid, root);
-            members.entry(root).or_default().push(process);
+            members.entry(root).or_default().push(process.clone());
         }
+        let rank = |pid| {
+            Some(self.roots.get(root_of.get(&pid)?)?.usage.rank)
+                .filter(|rank| self.launchers.contains_key(rank))
+        };
+        let ranked = processes.into_iter().map(|process| (rank(process.pid), process));
+        let ranked = ranked.map(|(rank, process)| (process, rank)).collect();
         let gone = self.roots.extract_if(|pid, Root { usage, is_task, .. }| {
             let processes = members.get(pid).map_or(&[][..], Vec::as_slice);
             usage.cpu_seconds = usage.cpu_seconds.max(tree::cpu_usec_of(processes) as f64 / 1e6);
@@ -121,6 +141,7 @@ impl Ranks {
             self.unranked.extend(dying.map(image));
             self.retire(root.usage, false);
         }
+        ranked
     }
 
     /// The rank that was most likely killed for memory, or if none has died, the largest.
@@ -136,10 +157,19 @@ impl Ranks {
         self.just_ended.clear();
     }
 
-    pub(super) fn totals(mut self) -> Vec<RankUsage> {
-        std::mem::take(&mut self.roots)
-            .into_values()
-            .for_each(|root| self.retire(root.usage, false));
-        self.ended.into_values().collect()
+    pub(super) fn totals(&self) -> impl Iterator<Item = RankUsage> + use<> {
+        let mut all = self.ended.clone();
+        self.roots.values().for_each(|root| add(&mut all, root.usage));
+        all.into_values()
+    }
+}
+
+fn add(ranks: &mut BTreeMap<u32, RankUsage>, usage: RankUsage) {
+    if ranks.len() < MAX_RANKS || ranks.contains_key(&usage.rank) {
+        let all = ranks
+            .entry(usage.rank)
+            .or_insert(RankUsage { rank: usage.rank, ..RankUsage::default() });
+        all.cpu_seconds += usage.cpu_seconds;
+        all.memory_peak_bytes = all.memory_peak_bytes.max(usage.memory_peak_bytes);
     }
 }

@@ -8,6 +8,7 @@ use std::io::{self, ErrorKind, PipeWriter, Read, Write};
 use std::net::TcpListener;
 use std::os::fd::{IntoRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -21,14 +22,15 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, Pid};
 
 use super::account::Account;
+use super::tail;
 use crate::attempt_dir::Brief;
 use crate::foreground::Handover;
 use crate::job_dir::Spawn;
 use crate::{inherit, sys, variables};
 
 pub(super) enum Child {
-    /// It writes why it could not start, if so, to the pipe.
-    Script(Option<Handover>, PipeWriter),
+    /// It writes why it could not start, if so, to the pipe, and offers its log on the socket.
+    Script(Option<Handover>, PipeWriter, UnixStream),
     Porter(TcpListener),
     /// With the descriptors of its errand.
     Task(Spawn, Vec<OwnedFd>),
@@ -52,8 +54,8 @@ impl Starter<'_> {
     pub(super) fn fork(&self, child: Child) -> io::Result<Pid> {
         sys::fork(move || {
             let (Err((status, why)), mut complain): (_, Box<dyn Write>) = match child {
-                Child::Script(handover, complain) => {
-                    (self.become_script(handover), Box::new(complain))
+                Child::Script(handover, complain, line) => {
+                    (self.become_script(handover, &line), Box::new(complain))
                 }
                 Child::Porter(listener) => (self.become_porter(listener), Box::new(io::sink())),
                 Child::Task(spawn, descriptors) => {
@@ -102,18 +104,22 @@ impl Starter<'_> {
         SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))
     }
 
-    fn become_script(&self, handover: Option<Handover>) -> Result<Never, Failure> {
+    fn become_script(
+        &self,
+        handover: Option<Handover>,
+        line: &UnixStream,
+    ) -> Result<Never, Failure> {
         let launch = &self.brief.launch;
         self.enter(&[], handover.as_ref())?;
         settle_in(&launch.program)?;
+        let path = launch.program.output_path(launch.attempt().job);
         connect(match handover {
             Some(handover) => handover.descriptors,
             None => {
-                let path = launch.program.output_path(launch.attempt().job);
                 let path = path.as_deref().unwrap_or("/dev/null");
                 let open = || -> io::Result<[File; 3]> {
                     // A job that is run again adds to its log.
-                    if launch.attempt().number == 1 {
+                    if !launch.has_run {
                         File::create(path)?;
                     }
                     let log = File::options().create(true).append(true).open(path)?;
@@ -124,6 +130,7 @@ impl Starter<'_> {
                     .map(Into::into)
             }
         })?;
+        path.iter().for_each(|path| tail::offer(line, path));
         let mut words = launch.program.arguments.clone();
         if let Some(script) = &launch.program.script {
             let path = self.brief.traces.dir.script().into_os_string();

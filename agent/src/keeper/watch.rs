@@ -7,33 +7,32 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::job::{JobState, Outcome, Usage};
+use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::launch::Launch;
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::{Revision, resources};
 use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 
 use super::clock::RunClock;
-use super::peak::{self, Peak};
-use super::ranks::Ranks;
+use super::observer::Observer;
 use super::start::{Child, Starter};
+use super::tail::Tail;
 use super::tasks::Tasks;
+use super::totals::Totals;
 use super::{KILL_DEADLINE, signal_all};
 use crate::attempt_dir::{AttemptDir, Nudge};
-use crate::containment::{Cgroup, Meter, sparingly, tree};
+use crate::containment::{Cgroup, tree};
 use crate::job_dir::Errand;
 use crate::{step, sys};
 
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
-/// Memory is checked every fiftieth of the age of the job's newest task, within these bounds, so that short jobs are
-/// seen closely and long ones cost little.
+/// Memory is checked every fiftieth of the age of the job's newest task, within these bounds, so
+/// that short jobs are seen closely and long ones cost little.
 const CHECK_SHARE: u32 = 50;
 const FASTEST_CHECK: Duration = Duration::from_millis(20);
 const SLOWEST_CHECK: Duration = Duration::from_secs(1);
@@ -60,17 +59,13 @@ pub(super) struct Watch<'a> {
     /// The process with which the job ends, and its status once it has.
     first: (Pid, Option<ExitStatus>),
     tasks: Tasks,
-    ranks: Ranks,
-    meter: Meter,
-    peak: Peak,
-    /// At the start, where there is no cgroup's peak to go by.
-    huge_page_faults: Option<u64>,
+    observer: Observer<'a>,
+    totals: Totals<'a>,
+    tail: Tail,
     clock: RunClock,
     started_at: Timestamp,
     newest_at: Instant,
     next_check: Instant,
-    /// `None` for a job on one CPU, until it starts a step.
-    next_scan: Option<Instant>,
     steered: Revision,
     warning: Option<(resources::Signal, u64)>,
     /// Why we are ending the job, and when asking turns into killing.
@@ -85,6 +80,7 @@ impl<'a> Watch<'a> {
         dir: &'a AttemptDir,
         starter: &'a Starter,
         tasks: Tasks,
+        tail: Tail,
         signals: SignalFd,
     ) -> Self {
         let (keeper, now) = (std::process::id() as i32, Instant::now());
@@ -99,20 +95,13 @@ impl<'a> Watch<'a> {
             keeper,
             first: (Pid::this(), None),
             tasks,
-            ranks: Ranks::default(),
-            meter: Meter::new(keeper, cgroup.cloned()),
-            peak: Peak::default(),
-            huge_page_faults: cgroup
-                .and_then(Cgroup::charged_peak_bytes)
-                .map_or_else(peak::huge_page_faults, |_| None),
+            observer: Observer::new(dir),
+            totals: Totals::new(keeper, cgroup),
+            tail,
             clock: RunClock::start(),
             started_at: Timestamp::now(),
             newest_at: now,
             next_check: now + FASTEST_CHECK,
-            next_scan: (wanted.cpus.is_none()
-                || wanted.is_parallel()
-                || launch.own_share().cpus > 1)
-                .then_some(now),
             steered: Revision::default(),
             warning: wanted
                 .warning
@@ -134,8 +123,9 @@ impl<'a> Watch<'a> {
             let (now, has_ended) = (Instant::now(), self.first.1.is_some());
             if has_ended || now >= self.next_check {
                 self.check();
-                self.next_check = now
-                    + ((now - self.newest_at) / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
+                let pause =
+                    ((now - self.newest_at) / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
+                self.next_check = (now + pause).min(self.observer.due());
             }
             let warn_at = self.clock.reaches(self.warning.map(|(_, seconds)| seconds));
             if let Some((signal, _)) = self.warning.take_if(|_| warn_at.is_some_and(|at| now >= at))
@@ -175,7 +165,9 @@ impl<'a> Watch<'a> {
             if reaped.pid == self.first.0 {
                 self.first.1.get_or_insert(reaped.status);
             }
-            self.ranks.note_reaped(&reaped, self.peak.mapped_files());
+            self.observer.ranks.note_reaped(&reaped, self.totals.peak.mapped_files());
+            self.observer.task_ended(reaped.pid);
+            self.tail.note_reaped(reaped.pid);
             if self.tasks.tell_end(&reaped) {
                 self.next_check = Instant::now();
             }
@@ -187,8 +179,8 @@ impl<'a> Watch<'a> {
         let (control, first) = (io::stdin(), self.first.0);
         let own = [self.signals.as_fd(), control.as_fd()].into_iter().chain(line.map(AsFd::as_fd));
         let (deaths, tasks) =
-            (own.clone().count(), own.clone().count() + self.ranks.deaths().count());
-        let sources = own.chain(self.ranks.deaths()).chain(self.tasks.descriptors());
+            (own.clone().count(), own.clone().count() + self.observer.ranks.deaths().count());
+        let sources = own.chain(self.observer.ranks.deaths()).chain(self.tasks.descriptors());
         let mut polled: Vec<PollFd> =
             sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let wait = until.saturating_duration_since(Instant::now()) + Duration::from_micros(999);
@@ -201,13 +193,17 @@ impl<'a> Watch<'a> {
         if is_nudged {
             let _ = nix::unistd::read(&control, &mut nudges);
             stop = nudges.contains(&(Nudge::Stop as u8));
+            if nudges.contains(&(Nudge::Tail as u8)) {
+                self.tail.tell(self.dir);
+            }
             self.steer();
         }
         while let Ok(Some(signal)) = self.signals.read_signal() {
             stop |= signal.ssi_signo != Signal::SIGCHLD as u32;
         }
         if has_death {
-            (self.next_check, self.next_scan) = (Instant::now(), Some(Instant::now()));
+            self.next_check = Instant::now();
+            self.observer.hurry();
         }
         if has_errand {
             self.run_errands();
@@ -238,12 +234,12 @@ impl<'a> Watch<'a> {
                     let Ok(pid) = self.starter.fork(Child::Task(spawn.clone(), descriptors)) else {
                         continue;
                     };
-                    spawn.rank.into_iter().for_each(|rank| self.ranks.adopt(pid.as_raw(), rank));
+                    self.observer.task_started(pid, spawn.rank, spawn.step.as_deref());
                     self.tasks.add(pid, &spawn, caller);
                     self.newest_at = Instant::now();
                     self.next_check = self.next_check.min(self.newest_at + FASTEST_CHECK);
-                    self.next_scan.get_or_insert(self.newest_at);
                 }
+                Errand::Mark(label) => self.observer.mark(&label),
                 Errand::Blame { exit_code, reason } => self.blame = Some((exit_code, reason)),
                 Errand::Abandon => self.end(
                     JobState::Cancelled,
@@ -288,21 +284,19 @@ impl<'a> Watch<'a> {
             // Without a freezer, a fork can outrun the signals.
             self.suspend(true);
         }
-        // In this order, cache that grows in between lowers the estimate instead of raising it.
-        let charged_peak = self.cgroup.and_then(Cgroup::charged_peak_bytes);
-        let memory = self.meter.memory().unwrap_or_default();
-        self.peak.observe(memory, charged_peak);
+        let memory = self.totals.check_memory();
         let limit = self.launch.own_share().memory_bytes;
         let exceeded = match self.cgroup {
             Some(cgroup) => cgroup.had_oom_kill(),
             None => limit.is_some_and(|limit| memory.need() > limit),
         };
-        if self.next_scan.is_some_and(|at| exceeded || Instant::now() >= at) {
-            self.next_scan = Some(sparingly(|| self.ranks.scan(self.keeper)).1);
+        if exceeded {
+            self.observer.hurry();
         }
+        self.observer.check();
         if exceeded {
             let node = &self.launch.own_share().node;
-            let reason = match (self.ranks.victim(), limit.map(format_size)) {
+            let reason = match (self.observer.ranks.victim(), limit.map(format_size)) {
                 (Some(rank), Some(limit)) => {
                     format!("rank {rank} on {node} was killed at the job's memory limit of {limit}")
                 }
@@ -314,7 +308,7 @@ impl<'a> Watch<'a> {
             };
             self.end(JobState::OutOfMemory, reason, Duration::ZERO);
         }
-        self.ranks.end_check();
+        self.observer.ranks.end_check();
     }
 
     /// The first reason stands, though a later one may shorten the grace.
@@ -354,7 +348,7 @@ impl<'a> Watch<'a> {
     }
 
     fn outcome(self, all_dead: bool) -> Outcome {
-        let (usage, ended_at) = (self.usage(), Timestamp::now());
+        let (usage, ended_at) = (self.totals.usage(), Timestamp::now());
         let status = self.first.1;
         let signal = status.and_then(|status| status.signal());
         let exit_code =
@@ -374,7 +368,8 @@ impl<'a> Watch<'a> {
         let fault = (!all_dead).then(|| {
             format!("processes of job {job} are stuck in the kernel, and could not be killed")
         });
-        let (started_at, ranks) = (Some(self.started_at), self.ranks.totals());
+        let (started_at, has_dossier) =
+            (Some(self.started_at), self.observer.finish(self.tail.finish()));
         Outcome {
             state,
             exit_code,
@@ -382,30 +377,8 @@ impl<'a> Watch<'a> {
             started_at,
             ended_at,
             usage,
-            ranks,
+            has_dossier,
             fault,
-        }
-    }
-
-    /// Exact, now that every process has been reaped.
-    fn usage(&self) -> Usage {
-        let reaped = getrusage(UsageWho::RUSAGE_CHILDREN).ok();
-        let reaped_usec =
-            reaped.map(|all| (all.user_time() + all.system_time()).num_microseconds() as u64);
-        let cpu_usec = self.cgroup.and_then(Cgroup::cpu_usec).or(reaped_usec);
-        let highest_mark = reaped.map_or(0, |all| all.max_rss() as u64) << 10;
-        let faults =
-            reaped.map_or(0, |all| (all.minor_page_faults() + all.major_page_faults()) as u64);
-        let huge =
-            self.huge_page_faults.and_then(|before| Some((peak::huge_page_faults()?, before)));
-        let faulted =
-            huge.map(|(now, before)| peak::faulted_bytes(faults, now.saturating_sub(before)));
-        let io = tree::total_io_bytes(self.keeper, &[]);
-        Usage {
-            cpu_seconds: cpu_usec.map(|usec| usec as f64 / 1e6),
-            memory_peak_bytes: Some(self.peak.bytes(highest_mark, faulted)),
-            read_bytes: io.map(|[read, _]| read),
-            written_bytes: io.map(|[_, written]| written),
         }
     }
 }

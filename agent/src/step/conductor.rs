@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::ExitStatus;
 use std::time::Duration;
 
@@ -164,11 +165,15 @@ impl Step {
         program.environment.retain(|(name, _)| name != variables::CUDA);
         program.environment.extend(variables::picked_gpus().filter(|_| step.is_some()));
         let terminal = if let Kind::Lone { terminal } = self.kind { terminal } else { None };
+        let command = program.arguments.first().and_then(|path| Path::new(path).file_name());
+        let label = step
+            .map(|step| format!("{step}: {:.40}", command.unwrap_or_default().to_string_lossy()));
         let tasks = (first_rank..).zip(seats).map(|(rank, seats)| Spawn {
             rank: is_ranked.then_some(rank),
             seats: seats.clone(),
             has_terminal: terminal.is_some(),
             is_helper: step.is_none(),
+            step: label.clone(),
         });
         let (labels, by_lines) = (self.labels, self.labels || size > 1);
         Start {

@@ -50,6 +50,8 @@ pub enum Service {
     Decisions,
     /// A user's request, for the collector that they named.
     Door,
+    /// Inquiries for the agents that are connected to it.
+    Agents,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,3 +1,5 @@
+mod jobs;
+
 use std::fs;
 use std::ops::Range;
 use std::path::Path;
@@ -5,12 +7,12 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use anthill_protocol::job::{JobRecord, JobState, Share, Usage};
+use anthill_protocol::link::{Authority, Endpoint};
 use anthill_protocol::metric::{self, SeriesKey};
 use anthill_protocol::node::Digest;
 use anthill_protocol::request::Query;
 use anthill_protocol::sample::{Encoder, Frame, Sample};
-
-use anthill_protocol::link::{Authority, Endpoint};
+use anthill_protocol::search::JobFilter;
 use anthill_protocol::settings::{Collector, Settings};
 use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User};
 use jiff::Timestamp;
@@ -64,6 +66,9 @@ fn job(revision: u64, state: JobState) -> JobRecord {
         started_at: at(1.5),
         ended_at: at(4.5),
         usage: Usage { cpu_seconds: Some(3.5), ..Usage::default() },
+        events: Vec::new(),
+        earlier: Vec::new(),
+        origin: None,
     }
 }
 
@@ -99,7 +104,7 @@ impl Lone {
             [(name, Collector { enrolment, address, url: String::new(), leaving: None })].into();
         let (_, settings) = watch::channel(Settings { collectors, ..Settings::default() }.into());
         let mesh = Mesh::new(endpoint.unwrap().into(), settings);
-        let history = History::new(Store::open(dir.path()).unwrap(), mesh, None).unwrap();
+        let history = History::new(Store::open(dir.path()).unwrap(), mesh, Config::default());
         Self { dir, history, runtime }
     }
 
@@ -127,6 +132,15 @@ impl Lone {
 
     fn record(&self, jobs: Vec<JobRecord>) {
         self.runtime.block_on(self.history.record(jobs, Vec::new())).unwrap();
+    }
+
+    fn summary(&self, job: &JobRecord) -> Option<summary::Summary> {
+        self.runtime.block_on(self.history.stored_summary(job)).unwrap()
+    }
+
+    fn jobs_of(&self, user: &str) -> Vec<JobRecord> {
+        let filter = JobFilter { all: true, user: Some(user.into()), ..JobFilter::default() };
+        self.runtime.block_on(self.history.jobs(filter, Default::default())).unwrap()
     }
 
     fn values(
@@ -234,11 +248,11 @@ fn a_jobs_series_cover_its_first_and_last_moments() {
         let digest = Digest { safe_before, taken_at_ms: safe_before, ..Digest::default() };
         history.history.live().note(&node(), digest, &node(), Duration::ZERO);
         history.runtime.block_on(history.history.summarise_finished()).unwrap();
-        assert_eq!(history.history.store.catalog.summary(job.id).unwrap().is_some(), stored);
+        assert_eq!(history.summary(&job).is_some(), stored);
     }
     let without_samples = history.copy(&["journal"]);
-    let summary = without_samples.history.store.catalog.summary(job.id).unwrap().unwrap();
-    assert_eq!(summary.metrics["cpu_used_cores"].avg, 1.1667);
+    let summary = without_samples.summary(&job).unwrap();
+    assert_eq!(summary.tallies["cpu_used_cores"].statistics().unwrap().avg, 1.1667);
 }
 
 #[test]
@@ -250,14 +264,8 @@ fn the_catalog_keeps_a_jobs_highest_revision_and_is_rebuilt_from_the_journal() {
     history.history.close().unwrap();
     let rebuilt = history.copy(&["journal"]);
     for history in [history, rebuilt] {
-        assert_eq!(
-            history.history.store.catalog.jobs(Some("u1"), JobId::new(0)..JobId::LAST, 10).unwrap(),
-            std::slice::from_ref(&newest)
-        );
-        assert_eq!(
-            history.history.store.catalog.jobs(Some("u"), JobId::new(0)..JobId::LAST, 10).unwrap(),
-            []
-        );
+        assert_eq!(history.jobs_of("u1"), std::slice::from_ref(&newest));
+        assert_eq!(history.jobs_of("u"), []);
     }
 }
 
@@ -323,10 +331,7 @@ fn old_samples_become_rollups_that_keep_means_peaks_and_counts() {
         Duration::ZERO,
     );
     history.runtime.block_on(history.history.summarise_finished()).unwrap();
-    assert_eq!(
-        store.catalog.summary(job.id).unwrap().unwrap().metrics["memory_used_bytes"].max,
-        3100.0
-    );
+    assert_eq!(history.summary(&job).unwrap().tallies["memory_used_bytes"].max, 3100.0);
 
     store.expire([hour(2), hour(1)], u64::MAX).unwrap();
     assert_eq!(history.values("samples", 3310..3910, None), [None, Some(300.0)]);

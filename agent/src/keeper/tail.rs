@@ -1,0 +1,86 @@
+//! The end of a job's log. The job's first process opens that as its user, and sends us the
+//! descriptor, so that root never follows a path that the user chose.
+//!
+//! A read can hang on a file server, so the keeper never does one itself.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::unistd::Pid;
+
+use crate::attempt_dir::AttemptDir;
+use crate::{foreground, sys};
+
+const TAIL_BYTES: u64 = 8 << 10;
+const DEADLINE: Duration = Duration::from_secs(2);
+
+pub(super) struct Tail {
+    line: UnixStream,
+    log: Option<File>,
+    reader: Option<Pid>,
+}
+
+/// In the job's first process, once it is the user's.
+pub(super) fn offer(line: &UnixStream, path: &str) {
+    let log = File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY)
+        .open(path);
+    if let Some(log) = log.ok().filter(|log| log.metadata().is_ok_and(|found| found.is_file())) {
+        let _ = foreground::send_descriptors(line, &[0], &[log.as_fd()]);
+    }
+}
+
+/// From the start of a line, if it is not the whole.
+fn read(log: &File) -> io::Result<String> {
+    let (start, mut bytes) =
+        (log.metadata()?.len().saturating_sub(TAIL_BYTES), vec![0; TAIL_BYTES as usize]);
+    let length = log.read_at(&mut bytes, start)?;
+    let text = String::from_utf8_lossy(&bytes[..length]);
+    let whole_lines = text.split_once('\n').filter(|(_, rest)| start > 0 && !rest.is_empty());
+    Ok(whole_lines.map_or(&*text, |(_, rest)| rest).into())
+}
+
+impl Tail {
+    /// With the line on which to [`offer`] the log.
+    pub(super) fn new() -> io::Result<(Self, UnixStream)> {
+        let (line, theirs) = UnixStream::pair()?;
+        line.set_nonblocking(true)?;
+        Ok((Self { line, log: None, reader: None }, theirs))
+    }
+
+    fn receive(&mut self) {
+        if let Ok((_, mut sent)) = sys::receive_descriptors(&self.line, &mut [0]) {
+            self.log = self.log.take().or(sent.pop().map(File::from));
+        }
+    }
+
+    /// Has a child leave it for the agent.
+    pub(super) fn tell(&mut self, dir: &AttemptDir) {
+        self.receive();
+        let (path, draft) = (dir.tail(), dir.tail().with_extension("draft"));
+        let leave = |text: String| fs::write(&draft, text).and_then(|()| fs::rename(&draft, &path));
+        match &self.log {
+            None => drop(leave(String::new())),
+            Some(_) if self.reader.is_some() => {}
+            Some(log) => self.reader = sys::fork(|| read(log).and_then(leave).is_err().into()).ok(),
+        }
+    }
+
+    pub(super) fn note_reaped(&mut self, pid: Pid) {
+        self.reader.take_if(|reader| *reader == pid);
+    }
+
+    /// For when the keeper has no more forking to do.
+    pub(super) fn finish(mut self) -> Option<String> {
+        self.receive();
+        let (log, (tell, told)) = (self.log?, mpsc::sync_channel(1));
+        std::thread::Builder::new().spawn(move || tell.send(read(&log))).ok()?;
+        told.recv_timeout(DEADLINE).ok()?.ok().filter(|text| !text.is_empty())
+    }
+}

@@ -1,0 +1,242 @@
+//! Writes one job, and the description of its cluster, as the schemas want them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anthill_protocol::metric::{self, Metric};
+use anthill_protocol::profile::{Series, Statistics};
+use anthill_protocol::request::Query;
+use anthill_protocol::view::JobView;
+use anthill_protocol::{Name, hosts};
+use serde_json::{Map, Value, json};
+
+use super::split_unit;
+use crate::query::rounded;
+use crate::rates::{Reading, Tally};
+
+/// The schemas demand these. One that was not measured has no series, and zeros for statistics.
+const REQUIRED: [(&str, &str); 6] = [
+    ("cpu_user", ""),
+    ("cpu_load", ""),
+    ("mem_used", "GB"),
+    ("flops_any", "GF/s"),
+    ("mem_bw", "GB/s"),
+    ("net_bw", "MB/s"),
+];
+/// Each of their metrics with its unit, the factor from ours, and those of ours that add up to it.
+const TRANSLATIONS: [(&str, &str, f64, &[Metric]); 6] = [
+    ("cpu_user", "", 100.0, &[metric::CPU_USED]),
+    ("cpu_load", "", 1.0, &[metric::CPU_USED, metric::CPU_WAIT, metric::IO_WAIT]),
+    ("mem_used", "GB", 1e-9, &[metric::MEMORY_USED]),
+    ("net_bw", "MB/s", 1e-6, &[metric::NETWORK_RECEIVED, metric::NETWORK_SENT]),
+    ("io_read_bw", "MB/s", 1e-6, &[metric::IO_READ]),
+    ("io_write_bw", "MB/s", 1e-6, &[metric::IO_WRITTEN]),
+];
+const SUB_CLUSTER: &str = "all";
+
+pub struct Exported {
+    /// Where its files go in the archive. The first part is its cluster.
+    pub folder: [String; 4],
+    pub meta: Value,
+    pub data: Value,
+}
+
+/// For the series that [`write`] needs.
+pub fn export_query(job: &JobView) -> Query {
+    let query = Query { job: Some(job.id), ..Query::default() };
+    if job.origin.is_some() {
+        return query;
+    }
+    let metrics: BTreeSet<&str> =
+        TRANSLATIONS.iter().flat_map(|(.., ours)| ours.iter().map(|one| one.name)).collect();
+    let interval =
+        [60, 10].into_iter().find(|&seconds| job.elapsed_seconds > Some(60.0 * seconds as f64));
+    Query {
+        metrics: metrics.into_iter().map(Into::into).collect(),
+        interval_seconds: interval.or(Some(1)),
+        ..query
+    }
+}
+
+fn translated(job: &JobView, ours: &[Series]) -> Vec<Series> {
+    let by_name: BTreeMap<_, _> = ours.iter().map(|one| ((&*one.metric, &one.node), one)).collect();
+    let all = TRANSLATIONS
+        .iter()
+        .flat_map(|translation| job.allocation.iter().map(move |share| (translation, share)));
+    let all = all.filter_map(|(&(name, unit, factor, parts), share)| {
+        let parts: Vec<&Series> = parts
+            .iter()
+            .filter_map(|part| by_name.get(&(part.name, &share.node)).copied())
+            .collect();
+        let factor =
+            if name == "cpu_user" { factor / f64::from(share.cpus.max(1)) } else { factor };
+        let points = parts.first()?.points.iter().enumerate().map(|(point, &(second, first))| {
+            let sum: f64 = parts.iter().filter_map(|part| part.points.get(point)?.1).sum();
+            (second, first.and(Some(rounded(sum * factor))))
+        });
+        let (metric, unit, points) = (name.into(), Some(unit.into()), points.collect());
+        Some(Series {
+            metric,
+            node: share.node.clone(),
+            labels: BTreeMap::new(),
+            points,
+            unit,
+            incomplete: None,
+        })
+    });
+    all.collect()
+}
+
+fn unit(text: &str) -> Value {
+    match split_unit(text) {
+        (Some((prefix, _)), base) => json!({"base": base, "prefix": prefix}),
+        (None, base) => json!({"base": base}),
+    }
+}
+
+fn statistics<'a>(series: impl IntoIterator<Item = &'a Series>) -> Option<Statistics> {
+    let mut tally = Tally::EMPTY;
+    let values = series.into_iter().flat_map(|one| &one.points).filter_map(|(_, value)| *value);
+    values.for_each(|value| tally.add(&Reading::single(0, (value.max(0.0), 1.0), 0.0)));
+    tally.statistics()
+}
+
+/// A metric's entries in `meta.json` and in `data.json`.
+fn metric(unit_text: &str, series: &[&Series], stated: Option<Statistics>) -> (Value, Value) {
+    let step =
+        series.iter().find_map(|one| Some(one.points.get(1)?.0 - one.points[0].0)).unwrap_or(1);
+    let entries = series.iter().filter_map(|one| {
+        let data: Vec<Option<f64>> = one.points.iter().map(|(_, value)| *value).collect();
+        let mut entry =
+            json!({"hostname": one.node, "statistics": statistics([*one])?, "data": data});
+        one.labels.get("gpu").into_iter().for_each(|id| entry["id"] = json!(id));
+        Some(entry)
+    });
+    let scope = if series.iter().any(|one| one.labels.contains_key("gpu")) {
+        "accelerator"
+    } else {
+        "node"
+    };
+    let all = stated.or_else(|| statistics(series.iter().copied()));
+    let [min, avg, max] =
+        all.map_or([0.0; 3], |all| [all.min, all.avg, all.max].map(|value| value.max(0.0)));
+    let data =
+        json!({"unit": unit(unit_text), "timestep": step, "series": entries.collect::<Vec<_>>()});
+    (json!({"unit": unit(unit_text), "min": min, "avg": avg, "max": max}), json!({ scope: data }))
+}
+
+/// `None` for a job that has not run to an end. `cluster` is for those that were not imported.
+pub fn write(
+    job: &JobView,
+    series: Vec<Series>,
+    script: Option<&str>,
+    cluster: &str,
+) -> Option<Exported> {
+    let (start, end) =
+        (job.started_at?.as_second(), job.ended_at.filter(|_| !job.nodes.is_empty())?.as_second());
+    let series = if job.origin.is_some() { series } else { translated(job, &series) };
+    let analysis = job.analysis.as_ref().filter(|_| job.origin.is_some());
+    let mut units: BTreeMap<&str, &str> =
+        REQUIRED.into_iter().chain(TRANSLATIONS.map(|(name, unit, ..)| (name, unit))).collect();
+    units.extend(
+        analysis.into_iter().flat_map(|all| &all.units).map(|(name, unit)| (&**name, &**unit)),
+    );
+    let (mut figures, mut data) = (Map::new(), Map::new());
+    for (name, unit) in units {
+        let own: Vec<&Series> = series.iter().filter(|one| one.metric == name).collect();
+        let (stated, all) =
+            metric(unit, &own, analysis.and_then(|all| all.metrics.get(name).copied()));
+        figures.insert(name.into(), stated);
+        data.insert(name.into(), all);
+    }
+    // Our figures are over all file systems, and the schema has no type for that.
+    let [read, written] = ["io_read_bw", "io_write_bw"].map(|name| data[name].clone());
+    data.insert(
+        "filesystems".into(),
+        json!([{"name": "all", "type": "nfs", "read_bw": read, "write_bw": written}]),
+    );
+
+    // An id must be a number.
+    let own_id = job
+        .id
+        .index()
+        .map_or(job.id.number(), |index| job.id.number() * 1_000_000 + u64::from(index));
+    let (cluster, id) =
+        job.origin.as_ref().map_or((cluster, own_id), |origin| (&origin.cluster, origin.job));
+    let mut meta = json!({
+        "jobId": id, "user": job.user, "project": job.account, "cluster": cluster, "partition": job.partition,
+        "subCluster": job.origin.as_ref().and_then(|origin| origin.sub_cluster.as_deref()).unwrap_or(SUB_CLUSTER),
+        "numNodes": job.nodes.len(), "shared": if job.requested.exclusive { "none" } else { "multi_user" },
+        "jobState": job.state, "submitTime": job.submitted_at.as_second(), "startTime": start, "duration": (end - start).max(1),
+        "resources": job.nodes.iter().map(|node| json!({"hostname": node})).collect::<Vec<_>>(),
+        "metaData": {"jobName": job.name, "jobScript": script.unwrap_or_default()},
+        "statistics": figures,
+    });
+    for (name, value) in [
+        ("arrayJobId", job.id.index().and(Some(job.id.number()))),
+        ("numHwthreads", Some(job.cpus())),
+        ("numAcc", Some(u64::from(job.requested.gpus) * job.nodes.len() as u64)),
+        ("walltime", job.requested.time_seconds),
+        ("requestedMemory", job.requested.memory_bytes.map(|bytes| bytes >> 20)),
+    ] {
+        value.filter(|&value| value > 0).into_iter().for_each(|value| meta[name] = value.into());
+    }
+    let is_plain = |c: char| c.is_alphanumeric() || "-_".contains(c);
+    let folder = [
+        cluster.replace(|c| !is_plain(c), "_"),
+        (id / 1000).to_string(),
+        format!("{:03}", id % 1000),
+        start.to_string(),
+    ];
+    Some(Exported { folder, meta, data: data.into() })
+}
+
+/// What the jobs written so far show of their clusters, by folder.
+#[derive(Default)]
+pub struct Clusters(BTreeMap<String, Cluster>);
+
+#[derive(Default)]
+struct Cluster {
+    name: Value,
+    /// Each with its unit and its highest value.
+    metrics: BTreeMap<String, (Value, f64)>,
+    /// Each with its nodes, and the most CPUs that a job had on one.
+    parts: BTreeMap<String, (BTreeSet<Name>, u32)>,
+}
+
+impl Clusters {
+    pub fn note(&mut self, job: &JobView, Exported { folder, meta, .. }: &Exported) {
+        let cluster = self.0.entry(folder[0].clone()).or_default();
+        cluster.name = meta["cluster"].clone();
+        for (name, figures) in meta["statistics"].as_object().into_iter().flatten() {
+            let (_, peak) =
+                cluster.metrics.entry(name.clone()).or_insert((figures["unit"].clone(), 0.0));
+            *peak = peak.max(figures["max"].as_f64().unwrap_or(0.0));
+        }
+        let (nodes, cpus) = cluster
+            .parts
+            .entry(meta["subCluster"].as_str().unwrap_or_default().into())
+            .or_default();
+        nodes.extend(job.nodes.iter().cloned());
+        *cpus = job.allocation.iter().map(|share| share.cpus).fold(*cpus, u32::max);
+    }
+
+    /// Each folder with its `cluster.json`.
+    pub fn descriptions(self) -> impl Iterator<Item = (String, Value)> {
+        self.0.into_iter().map(|(folder, Cluster { name, metrics, parts })| {
+            let metrics = metrics.into_iter().map(|(name, (unit, peak))| json!({
+                "name": name, "unit": unit, "scope": "node", "timestep": 60, "aggregation": "avg",
+                "peak": peak, "normal": peak / 2.0, "caution": 0, "alert": 0,
+            }));
+            let parts = parts.into_iter().map(|(name, (nodes, cpus))| {
+                let threads: Vec<u32> = (0..cpus.max(1)).collect();
+                json!({
+                    "name": name, "nodes": hosts::fold(&nodes), "processorType": "", "socketsPerNode": 1,
+                    "coresPerSocket": threads.len(), "threadsPerCore": 1,
+                    "flopRateScalar": {}, "flopRateSimd": {}, "memoryBandwidth": {},
+                    "topology": {"node": threads, "socket": [threads], "memoryDomain": [threads]},
+                })
+            });
+            (folder, json!({"name": name, "metricConfig": metrics.collect::<Vec<_>>(), "subClusters": parts.collect::<Vec<_>>()}))
+        })
+    }
+}

@@ -1,0 +1,182 @@
+//! Every job in about 200 bytes of memory, so that a search or a usage report can go through a
+//! million in a moment. It is read from the catalog when the collector starts.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use anthill_protocol::job::{JobRecord, JobState, Share};
+use anthill_protocol::search::{Candidate, JobFilter};
+use anthill_protocol::{JobId, Revision};
+use jiff::Timestamp;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+use crate::Result;
+use crate::catalog::Catalog;
+
+/// A place among the [`Words`].
+pub(crate) type Word = u32;
+
+/// Each name once.
+#[derive(Default)]
+pub(crate) struct Words {
+    texts: Vec<Arc<str>>,
+    places: HashMap<Arc<str>, Word>,
+}
+
+impl Words {
+    fn enter(&mut self, text: &str) -> Word {
+        self.find(text).unwrap_or_else(|| {
+            let (text, place) = (Arc::<str>::from(text), self.texts.len() as Word);
+            self.texts.push(text.clone());
+            *self.places.entry(text).or_insert(place)
+        })
+    }
+
+    pub(crate) fn find(&self, text: &str) -> Option<Word> {
+        self.places.get(text).copied()
+    }
+
+    pub(crate) fn text(&self, word: Word) -> &str {
+        &self.texts[word as usize]
+    }
+}
+
+/// One attempt on one node. An unknown figure is NaN, which keeps this small.
+#[derive(Clone, Copy)]
+pub(crate) struct Part {
+    pub(crate) node: Word,
+    pub(crate) cpus: u32,
+    pub(crate) start_ms: i64,
+    /// [`OPEN`] while it runs.
+    pub(crate) end_ms: i64,
+    pub(crate) suspended_ms: i64,
+    pub(crate) cpu_seconds: f64,
+    pub(crate) memory_bytes: f64,
+    pub(crate) memory_peak_bytes: f64,
+}
+
+pub(crate) const OPEN: i64 = i64::MAX;
+
+pub(crate) struct Line {
+    revision: Revision,
+    pub(crate) name: Word,
+    pub(crate) user: Word,
+    pub(crate) account: Word,
+    pub(crate) partition: Word,
+    pub(crate) state: JobState,
+    pub(crate) is_imported: bool,
+    /// On each node.
+    pub(crate) gpus: u32,
+    /// Zero for none.
+    pub(crate) time_limit_seconds: u32,
+    pub(crate) submitted_ms: i64,
+    ended_ms: i64,
+    /// The earliest attempt's first.
+    pub(crate) parts: Box<[Part]>,
+}
+
+#[derive(Default)]
+pub(crate) struct Lines {
+    pub(crate) jobs: BTreeMap<JobId, Line>,
+    pub(crate) words: Words,
+}
+
+impl Lines {
+    fn enter(&mut self, job: &JobRecord) {
+        if job.array.is_some()
+            || self.jobs.get(&job.id).is_some_and(|known| known.revision > job.revision)
+        {
+            return;
+        }
+        let (words, ended_ms) =
+            (&mut self.words, job.ended_at.map_or(OPEN, Timestamp::as_millisecond));
+        let earlier = job.earlier.iter().map(|one| {
+            (one.started_at, one.ended_at.as_millisecond(), one.suspended_ms, &one.shares)
+        });
+        let last = job.started_at.map(|start| (start, ended_ms, job.suspended_ms, &job.shares));
+        let mut parts = Vec::new();
+        for (start, end_ms, suspended_ms, shares) in earlier.chain(last) {
+            let start_ms = start.as_millisecond();
+            parts.extend(shares.iter().map(|share @ Share { node, cpus, memory_bytes, .. }| {
+                Part {
+                    node: words.enter(node.as_str()),
+                    cpus: *cpus,
+                    start_ms,
+                    end_ms: end_ms.max(start_ms),
+                    suspended_ms,
+                    cpu_seconds: share.usage().cpu_seconds.unwrap_or(f64::NAN),
+                    memory_bytes: memory_bytes.unwrap_or(0) as f64,
+                    memory_peak_bytes: share
+                        .usage()
+                        .memory_peak_bytes
+                        .map_or(f64::NAN, |bytes| bytes as f64),
+                }
+            }));
+        }
+        let line = Line {
+            revision: job.revision,
+            name: words.enter(&job.name),
+            user: words.enter(&job.user.name),
+            account: words.enter(&job.resources.account),
+            partition: words.enter(&job.resources.partition),
+            state: job.state,
+            is_imported: job.origin.is_some(),
+            gpus: job.resources.gpus,
+            time_limit_seconds: job.resources.time_seconds.unwrap_or(0).min(u32::MAX.into()) as u32,
+            submitted_ms: job.submitted_at.as_millisecond(),
+            ended_ms,
+            parts: parts.into(),
+        };
+        self.jobs.insert(job.id, line);
+    }
+
+    pub(crate) fn search(&self, filter: &JobFilter, known: &BTreeSet<JobId>) -> Vec<JobId> {
+        let text = |word| self.words.text(word);
+        let is_selected = |line: &Line| {
+            filter.selects(Candidate {
+                user: text(line.user),
+                account: text(line.account),
+                partition: text(line.partition),
+                name: text(line.name),
+                state: line.state,
+                nodes: line.parts.iter().map(|part| text(part.node)),
+                submitted_ms: line.submitted_ms,
+                ended_ms: Some(line.ended_ms),
+            })
+        };
+        let found = self
+            .jobs
+            .range(filter.ids())
+            .rev()
+            .filter(|(id, line)| is_selected(line) && !known.contains(id));
+        found.map(|(&id, _)| id).take(filter.page_size()).collect()
+    }
+}
+
+pub(crate) struct Roll {
+    catalog: Catalog,
+    lines: RwLock<Lines>,
+    is_loaded: Mutex<bool>,
+}
+
+impl Roll {
+    pub(crate) fn new(catalog: Catalog) -> Self {
+        Self { catalog, lines: RwLock::default(), is_loaded: Mutex::new(false) }
+    }
+
+    pub(crate) fn enter<'a>(&self, jobs: impl Iterator<Item = &'a JobRecord>) {
+        jobs.for_each(|job| self.lines.write().enter(job));
+    }
+
+    /// The first call loads it, while new records go on being entered.
+    pub(crate) fn read(&self) -> Result<RwLockReadGuard<'_, Lines>> {
+        let mut is_loaded = self.is_loaded.lock();
+        if !*is_loaded {
+            self.catalog
+                .all_jobs()
+                .try_for_each(|job| job.map(|job| self.lines.write().enter(&job)))?;
+            *is_loaded = true;
+        }
+        Ok(self.lines.read())
+    }
+}

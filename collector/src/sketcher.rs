@@ -1,0 +1,215 @@
+//! Boils a job's readings down to a summary, one node at a time.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anthill_protocol::Name;
+use anthill_protocol::metric::{self, Metric, OTHERS, SeriesKey, WHOLE_NODE};
+use anthill_protocol::sketch::{Line, Row, Sketch, Track};
+
+use crate::gather::{Gathered, Wanted};
+use crate::query::{Grid, rounded};
+use crate::rates::{Selection, Stay, Tally};
+use crate::summary::{Member, Summary};
+
+/// What the whole node did, less what the job did, is what others did.
+const SHARED: [Metric; 4] =
+    [metric::CPU_USED, metric::MEMORY_USED, metric::IO_READ, metric::IO_WRITTEN];
+const NETWORK: [Metric; 2] = [metric::NETWORK_RECEIVED, metric::NETWORK_SENT];
+/// Besides those with labels and those that were imported, these get a row for each node.
+const WITH_ROWS: [Metric; 5] =
+    [metric::CPU_USED, metric::MEMORY_USED, metric::IO_READ, metric::IO_WRITTEN, metric::CPU_WAIT];
+const MAX_ROWS: usize = 256;
+/// A node must not be able to make a summary of any size.
+const MAX_TRACKS: usize = 64;
+
+pub(crate) fn node_metrics() -> Vec<&'static str> {
+    SHARED.iter().chain(&NETWORK).map(|metric| metric.name).collect()
+}
+
+#[derive(Default)]
+struct Draft {
+    min: Line,
+    max: Line,
+    members: Vec<(Member, Line)>,
+}
+
+pub(crate) struct Sketcher {
+    nodes: Vec<Name>,
+    grid: Grid,
+    drafts: BTreeMap<String, Draft>,
+    samples: u64,
+}
+
+/// Three digits are all that a colour can show, and they compress well.
+fn coarse(value: f32) -> f32 {
+    let scale = 10_f64.powi(2 - value.abs().max(1e-4).log10().floor() as i32);
+    ((f64::from(value) * scale).round() / scale) as f32
+}
+
+fn at(lines: &[&Line], point: usize) -> impl Iterator<Item = f32> {
+    lines.iter().filter_map(move |line| line[point])
+}
+
+impl Sketcher {
+    pub(crate) fn new(nodes: Vec<Name>, grid: Grid) -> Self {
+        Self { nodes, grid, drafts: BTreeMap::new(), samples: 0 }
+    }
+
+    pub(crate) fn read(&mut self, gathered: &Gathered, wanted: &Wanted, stay: Stay) {
+        let (grid, mut series) =
+            (&self.grid, HashMap::<SeriesKey, (Vec<Tally>, Option<f64>)>::new());
+        let selection =
+            Selection { wanted: Some(wanted), job: Some(stay), seconds: grid.seconds.clone() };
+        selection.read(&gathered.blocks, |key, readings| {
+            let (cells, total) =
+                series.entry(key.clone()).or_insert_with(|| (vec![Tally::EMPTY; grid.len()], None));
+            for reading in readings {
+                cells[(reading.second.abs_diff(grid.seconds.start) / grid.interval) as usize]
+                    .add(reading);
+            }
+            *total =
+                readings.iter().filter_map(|reading| reading.total).chain(*total).reduce(f64::max);
+        });
+        for (key, (cells, total)) in series {
+            if key.metric == metric::SAMPLES.name {
+                self.samples += cells.iter().map(|cell| cell.weight).sum::<f64>() as u64;
+            } else if key.metric != metric::ELAPSED.name {
+                let name =
+                    format!("{}{}", if key.job.is_none() { WHOLE_NODE } else { "" }, key.metric);
+                let label = key.labels.first().map(|(label, value)| format!("{label} {value}"));
+                self.add(&name, &gathered.node, label, &cells, total);
+            }
+        }
+    }
+
+    pub(crate) fn add(
+        &mut self,
+        metric: &str,
+        node: &Name,
+        label: Option<String>,
+        cells: &[Tally],
+        total: Option<f64>,
+    ) {
+        if self.drafts.len() == MAX_TRACKS && !self.drafts.contains_key(metric) {
+            return;
+        }
+        let (draft, mut tally) = (self.drafts.entry(metric.into()).or_default(), Tally::EMPTY);
+        draft.min.resize(cells.len(), None);
+        draft.max.resize(cells.len(), None);
+        for ((cell, min), max) in cells.iter().zip(&mut draft.min).zip(&mut draft.max) {
+            if cell.weight > 0.0 {
+                let [low, high] = [cell.min, cell.max].map(|value| rounded(value) as f32);
+                (*min, *max) =
+                    (Some(min.unwrap_or(low).min(low)), Some(max.unwrap_or(high).max(high)));
+                tally.merge(cell);
+            }
+        }
+        let means = cells.iter().map(|cell| cell.mean().map(|mean| rounded(mean) as f32));
+        draft.members.push((Member { node: node.clone(), label, tally, total }, means.collect()));
+    }
+
+    /// Where all the nodes are one machine, none of the job's parts is another's neighbour.
+    fn subtract(&mut self, metric: Metric, is_one_machine: bool) {
+        let Some(whole) = self.drafts.remove(&format!("{WHOLE_NODE}{}", metric.name)) else {
+            return;
+        };
+        let Some(own) = self.drafts.remove(metric.name) else { return };
+        let by_node: HashMap<&Name, &Line> =
+            own.members.iter().map(|(member, line)| (&member.node, line)).collect();
+        let all: Vec<&Line> = own.members.iter().map(|(_, line)| line).collect();
+        for (Member { node, .. }, line) in &whole.members {
+            let ours = if is_one_machine {
+                all.clone()
+            } else {
+                Vec::from_iter(by_node.get(node).copied())
+            };
+            let cells = line.iter().enumerate().map(|(point, used)| {
+                let Some((used, ours)) = used.zip(at(&ours, point).reduce(|a, b| a + b)) else {
+                    return Tally::EMPTY;
+                };
+                let (rest, weight) = (f64::from(used - ours).max(0.0), self.grid.interval as f64);
+                Tally { sum: rest * weight, weight, min: rest, max: rest }
+            });
+            self.add(
+                &format!("{OTHERS}{}", metric.name),
+                node,
+                None,
+                &cells.collect::<Vec<_>>(),
+                None,
+            );
+        }
+        self.drafts.insert(metric.name.into(), own);
+    }
+
+    /// A node with no samples gets a row of gaps.
+    fn rows(&self, members: &[(Member, Line)]) -> Vec<Row> {
+        let gaps = vec![None; self.grid.len()];
+        let mut named: Vec<(String, &Line)> = Vec::new();
+        if members.iter().any(|(member, _)| member.label.is_some()) {
+            named.extend(members.iter().map(|(member, line)| (member.name(), line)));
+            named.sort_by(|(a, _), (b, _)| (a.len(), a).cmp(&(b.len(), b)));
+        } else {
+            let by_node: HashMap<&Name, &Line> =
+                members.iter().map(|(member, line)| (&member.node, line)).collect();
+            named.extend(
+                self.nodes
+                    .iter()
+                    .map(|node| (node.to_string(), *by_node.get(node).unwrap_or(&&gaps))),
+            );
+        }
+        let groups =
+            named.chunks(named.len().div_ceil(MAX_ROWS).max(1)).filter(|_| named.len() > 1);
+        let rows = groups.map(|group| {
+            let lines: Vec<&Line> = group.iter().map(|(_, line)| *line).collect();
+            let mean = |point| {
+                Some(coarse(
+                    at(&lines, point).reduce(|a, b| a + b)? / at(&lines, point).count() as f32,
+                ))
+            };
+            let name = match group {
+                [(first, _), .., (last, _)] => format!("{first} to {last}"),
+                _ => group[0].0.clone(),
+            };
+            Row { name, values: (0..self.grid.len()).map(mean).collect() }
+        });
+        rows.collect()
+    }
+
+    pub(crate) fn finish(mut self, is_one_machine: bool) -> Summary {
+        SHARED.into_iter().for_each(|metric| self.subtract(metric, is_one_machine));
+        let (from, interval_seconds, points) =
+            (self.grid.seconds.start, self.grid.interval, self.grid.len());
+        let sketch = Sketch { from, interval_seconds, points, ..Sketch::default() };
+        let mut summary = Summary { sketch, samples: self.samples, ..Summary::default() };
+        for (name, Draft { min, max, members }) in std::mem::take(&mut self.drafts) {
+            let lines: Vec<&Line> = members.iter().map(|(_, line)| line).collect();
+            let median = (0..points).map(|point| {
+                let mut values: Vec<f32> = at(&lines, point).collect();
+                values.sort_unstable_by(f32::total_cmp);
+                Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
+            });
+            let is_ours = metric::ALL.iter().any(|metric| name.ends_with(metric.name));
+            let has_rows = !is_ours
+                || name == metric::RANK_WORK.name
+                || WITH_ROWS.iter().any(|metric| metric.name == name);
+            let rows = if has_rows { self.rows(&members) } else { Vec::new() };
+            let track = Track {
+                unit: None,
+                members: members.len(),
+                median: median.collect(),
+                min,
+                max,
+                rows,
+            };
+            summary.sketch.tracks.insert(name.clone(), track);
+            let tally = summary.tallies.entry(name.clone()).or_insert(Tally::EMPTY);
+            members.iter().for_each(|(member, _)| tally.merge(&member.tally));
+            if has_rows && name != metric::RANK_WORK.name || name.starts_with(OTHERS) {
+                summary
+                    .members
+                    .insert(name, members.into_iter().map(|(member, _)| member).collect());
+            }
+        }
+        summary
+    }
+}

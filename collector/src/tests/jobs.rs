@@ -1,0 +1,168 @@
+//! Summaries, papers and usage.
+
+use anthill_protocol::job::{Outcome, Stint};
+use anthill_protocol::usage::{Every, Grouping, Ranking, UsageQuery, UsageReport};
+
+use super::*;
+
+const HOUR: i64 = 3600;
+
+#[test]
+fn a_summary_that_grew_with_its_job_is_the_one_read_at_the_end_and_keeps_a_spike() {
+    let (history, nodes) = (Lone::new(), ["a", "b", "c"].map(|name| name.parse::<Name>().unwrap()));
+    let (start, spike) = (-10 * HOUR, -HOUR - 7);
+    let shares = nodes
+        .iter()
+        .map(|node| Share { node: node.clone(), ..job(1, JobState::Running).shares.remove(0) });
+    let job = JobRecord {
+        shares: shares.collect(),
+        started_at: at(start as f64),
+        ..job(1, JobState::Running)
+    };
+    for (cores, node) in (1..).zip(&nodes) {
+        let frames = frames(start..4 * HOUR, |n| {
+            let memory = if (cores, n) == (2, spike) { 9000 } else { 100 };
+            let own = [
+                (metric::ELAPSED, 1000 * (n - start)),
+                (metric::CPU_USED, cores * 1_000_000 * (n - start)),
+                (metric::MEMORY_USED, memory),
+            ];
+            let own = own.map(|(metric, value)| (metric.of_job(job.id), value));
+            own.into_iter().chain([(metric::CPU_USED.of_node(), 4_000_000 * (n - start))]).collect()
+        });
+        history
+            .history
+            .store
+            .samples
+            .append(&frames.iter().map(|frame| (node, frame)).collect::<Vec<_>>())
+            .unwrap();
+    }
+    history.seal(Duration::ZERO);
+    let until = |end: i64| {
+        for node in &nodes {
+            let digest =
+                Digest { safe_before: *T0 + end, taken_at_ms: *T0 + end, ..Digest::default() };
+            history.history.live().note(node, digest, node, Duration::ZERO);
+        }
+        let job = JobRecord { ended_at: at(end as f64), usage: Usage::default(), ..job.clone() };
+        (history.runtime.block_on(history.history.summary(&job)).unwrap(), job)
+    };
+    let (grown, job) = [-HOUR / 2, HOUR + 13, 3 * HOUR + 1234, 4 * HOUR - 10]
+        .map(until)
+        .into_iter()
+        .last()
+        .unwrap();
+    let grid = history.history.grid(query::run_of(&job), summary::POINTS);
+    let whole = history.runtime.block_on(history.history.read_summary(&job, grid)).unwrap();
+
+    assert_eq!(
+        (grown.samples, grown.usage(), grown.sketch.points),
+        (whole.samples, whole.usage(), whole.sketch.points)
+    );
+    let tracks = &grown.sketch.tracks;
+    assert_eq!(tracks["cpu_used_cores"], whole.sketch.tracks["cpu_used_cores"]);
+    let bands = |metric: &str| {
+        [&tracks[metric].min, &tracks[metric].median, &tracks[metric].max]
+            .map(|line| line[5].unwrap())
+    };
+    assert_eq!([bands("cpu_used_cores"), bands("others_cpu_used_cores")], [[1.0, 2.0, 3.0]; 2]);
+    let point = (spike - start - 1) as usize / grown.sketch.interval_seconds as usize;
+    assert_eq!(
+        (grown.sketch.interval_seconds, tracks["memory_used_bytes"].max[point]),
+        (256, Some(9000.0))
+    );
+}
+
+#[test]
+fn a_damaged_paper_is_given_up_so_that_a_peers_copy_is_taken_and_the_others_stand() {
+    let (history, ids) = (Lone::new(), [1, 2].map(JobId::new));
+    let keep = |id| history.runtime.block_on(history.history.keep_script(id, b"echo")).unwrap();
+    let scripts =
+        || ids.map(|id| history.runtime.block_on(history.history.script(id)).unwrap().is_some());
+    ids.into_iter().for_each(keep);
+    history.flip_a_byte("journal/000000000000", 20);
+    history.history.store.journal.scrub(Default::default()).unwrap();
+    assert_eq!(scripts(), [false, true]);
+    keep(ids[0]);
+    assert_eq!(scripts(), [true, true]);
+    let rebuilt = history.copy(&["journal"]);
+    assert_eq!(rebuilt.runtime.block_on(rebuilt.history.script(ids[1])).unwrap().unwrap(), "echo");
+}
+
+fn share(cpus: u32, cpu_seconds: f64) -> Share {
+    let usage = Usage { cpu_seconds: Some(cpu_seconds), ..Usage::default() };
+    let outcome =
+        Outcome { usage, ..Outcome::unmeasured(JobState::Completed, "", Timestamp::UNIX_EPOCH) };
+    Share { node: node(), tasks: 1, cpus, memory_bytes: None, outcome: Some(outcome.into()) }
+}
+
+#[test]
+fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
+    let instant = |text: &str| text.parse::<Timestamp>().unwrap();
+    let ran = |id, from, to, shares| JobRecord {
+        id: JobId::new(id),
+        submitted_at: instant(from) - Duration::from_secs(60 * id),
+        started_at: Some(instant(from)),
+        ended_at: Some(instant(to)),
+        shares,
+        ..job(1, JobState::Completed)
+    };
+    // Its middle day has 23 hours.
+    let across =
+        ran(1, "2025-03-29T23:00+01:00", "2025-03-31T01:00+02:00", vec![share(2, 25.0 * 3600.0)]);
+    let (started_at, ended_at) = (instant("2025-03-29T10:00Z"), instant("2025-03-29T12:00Z"));
+    let earlier =
+        vec![Stint { started_at, ended_at, suspended_ms: 3_600_000, shares: vec![share(8, 0.0)] }];
+    let requeued = JobRecord {
+        earlier,
+        ..ran(2, "2025-03-29T13:00Z", "2025-03-29T14:00Z", vec![share(1, 3600.0)])
+    };
+    let open = |id| JobRecord {
+        ended_at: None,
+        state: JobState::Running,
+        ..ran(id, "2025-03-31T08:00Z", "2025-03-31T08:00Z", vec![share(1, 0.0)])
+    };
+    let history = Lone::new();
+    history.record(vec![across, requeued, open(3), open(4)]);
+
+    let so_far = Usage { cpu_seconds: Some(1800.0), ..Usage::default() };
+    let running = [(JobId::new(3), vec![(node(), so_far)])].into();
+    let present = Present { nodes: [(node(), 10)].into(), running, ..Present::default() };
+    let report = |query: UsageQuery| {
+        let query = UsageQuery { zone: Some("CET-1CEST,M3.5.0,M10.5.0/3".into()), ..query };
+        usage::report(
+            &history.history.store.journal.roll.read().unwrap(),
+            &query,
+            &present,
+            instant("2025-03-31T10:00Z"),
+        )
+        .unwrap()
+    };
+    let hours = |UsageReport { rows, .. }| -> Vec<_> {
+        let row = |row: anthill_protocol::usage::UsageRow| {
+            let [held, used] = [row.cpu_seconds_allocated, row.cpu_seconds.unwrap()]
+                .map(|seconds| seconds / 3600.0);
+            (row.period.unwrap_or(row.key), row.jobs, row.jobs_started, held, used)
+        };
+        rows.into_iter().map(row).collect()
+    };
+    let days = report(UsageQuery { every: Some(Every::Day), ..UsageQuery::default() });
+    assert_eq!(days.rows[1].utilization, Some(0.2));
+    assert_eq!(
+        hours(days),
+        [
+            ("2025-03-29".into(), 2, 2, 11.0, 2.0),
+            ("2025-03-30".into(), 1, 0, 46.0, 23.0),
+            ("2025-03-31".into(), 2, 1, 4.0, 1.5)
+        ]
+    );
+    assert_eq!(hours(report(UsageQuery::default())), [("u1".into(), 3, 3, 61.0, 26.5)]);
+    let worst = report(UsageQuery {
+        by: Grouping::Job,
+        sort: Ranking::Wasted,
+        top: Some(2),
+        ..UsageQuery::default()
+    });
+    assert_eq!(worst.totals[0].max_wait_seconds, Some(180.0));
+    assert_eq!(hours(worst), [("1".into(), 1, 1, 50.0, 25.0), ("2".into(), 1, 1, 9.0, 1.0)]);
+}

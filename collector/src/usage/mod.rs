@@ -1,0 +1,272 @@
+//! Usage statistics: one pass over the roll of jobs.
+//!
+//! A job that crosses the edge of a period is split in proportion to the time on each side.
+
+mod calendar;
+mod sum;
+
+use std::collections::{BTreeMap, HashMap};
+
+use anthill_protocol::job::Usage;
+use anthill_protocol::request::Refusal;
+use anthill_protocol::usage::{Grouping, JobFacts, Ranking, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::{JobId, Name, units};
+use jiff::Timestamp;
+
+use self::calendar::Calendar;
+use self::sum::Sum;
+use crate::History;
+use crate::roll::{Line, Lines, OPEN, Part, Word};
+
+/// In one answer. Rows by job come in several.
+const MAX_ROWS: usize = 50_000;
+const MAX_GROUPED_ROWS: usize = 400_000;
+
+/// What only the queue and the nodes know.
+#[derive(Default)]
+pub struct Present {
+    /// The CPUs that each node and each partition offers.
+    pub nodes: BTreeMap<Name, u64>,
+    pub partitions: BTreeMap<String, u64>,
+    /// Each running job, with what it has used so far on the nodes that say.
+    pub running: HashMap<JobId, Vec<(Name, Usage)>>,
+}
+
+/// A period, and a word or a job's id.
+type Key = (usize, u64);
+
+struct Pass<'a> {
+    lines: &'a Lines,
+    query: &'a UsageQuery,
+    present: &'a Present,
+    node_cpus: BTreeMap<Word, u64>,
+    calendar: Calendar,
+    /// From the cluster's first job until now, outside which it had nothing to offer.
+    lifetime_ms: (i64, i64),
+}
+
+impl History {
+    pub async fn usage(&self, query: UsageQuery, present: Present) -> Result<UsageReport, Refusal> {
+        self.with_store(move |store| {
+            report(&*store.journal.roll.read()?, &query, &present, Timestamp::now())
+        })
+        .await
+    }
+}
+
+pub(crate) fn report(
+    lines: &Lines,
+    query: &UsageQuery,
+    present: &Present,
+    now: Timestamp,
+) -> Result<UsageReport, Refusal> {
+    let zone = units::parse_zone(query.zone.as_deref())
+        .map_err(|error| Refusal::Invalid(error.to_string()))?;
+    if query.from.zip(query.to).is_some_and(|(from, to)| from > to) {
+        return Err(Refusal::Invalid("the period ends before it starts".into()));
+    }
+    let now_ms = now.as_millisecond();
+    let (mut first_ms, mut first_own_ms, mut last_ms) = (now_ms, now_ms, now_ms);
+    for line in lines.jobs.values() {
+        let (Some(first), Some(last)) = (line.parts.first(), line.parts.last()) else { continue };
+        first_ms = first_ms.min(first.start_ms);
+        first_own_ms = first_own_ms.min(if line.is_imported { now_ms } else { first.start_ms });
+        last_ms = last_ms.max(if last.end_ms == OPEN { last.start_ms } else { last.end_ms });
+    }
+    let from_ms = query.from.map_or(first_ms, Timestamp::as_millisecond);
+    let to_ms = query.to.map_or(last_ms + 1, Timestamp::as_millisecond);
+    let nodes = present
+        .nodes
+        .iter()
+        .filter_map(|(name, &cpus)| Some((lines.words.find(name.as_str())?, cpus)));
+    let pass = Pass {
+        lines,
+        query,
+        present,
+        node_cpus: nodes.collect(),
+        calendar: Calendar::new(from_ms, to_ms, query.every, &zone)?,
+        lifetime_ms: (first_own_ms, now_ms),
+    };
+    let zone = zone.iana_name().or(query.zone.as_deref()).unwrap_or("local time").into();
+    Ok(UsageReport { zone, ..pass.run()? })
+}
+
+impl Pass<'_> {
+    fn run(&self) -> Result<UsageReport, Refusal> {
+        let (UsageQuery { by, sort, .. }, words) = (self.query, &self.lines.words);
+        let top = self.query.top.map(|top| top.min(MAX_ROWS));
+        if *by == Grouping::Job && top.is_none() && *sort != Ranking::Key {
+            return Err(Refusal::Invalid(
+                "to sort jobs, say how many of the top ones to give".into(),
+            ));
+        }
+        let wanted = [&self.query.user, &self.query.account, &self.query.partition];
+        let wanted = wanted.map(|name| name.as_ref().map(|name| words.find(name)));
+        let (mut totals, mut groups) =
+            (vec![Sum::NONE; self.calendar.labels.len()], HashMap::new());
+        let (mut rows, mut pieces, mut next) = (Vec::<(Key, Sum)>::new(), Vec::new(), None);
+        for (&id, line) in self.lines.jobs.range(self.query.resume_at.unwrap_or(JobId::new(0))..) {
+            let owners = [line.user, line.account, line.partition];
+            if wanted
+                .iter()
+                .zip(owners)
+                .any(|(wanted, own)| wanted.is_some_and(|word| word != Some(own)))
+            {
+                continue;
+            }
+            if top.is_none() && rows.len() >= MAX_ROWS {
+                next = Some(id);
+                break;
+            }
+            self.split(id, line, &mut pieces);
+            let first = line.parts.first().map_or(0, |part| part.start_ms);
+            let (began_in, wait) =
+                (self.calendar.period_of(first), (first - line.submitted_ms).max(0) as f64 / 1e3);
+            for in_period in pieces.chunk_by(|a, b| a.0.0 == b.0.0) {
+                let period = in_period[0].0.0;
+                let whole = |pieces: &[(Key, Sum)]| {
+                    let mut sum = Sum::NONE;
+                    pieces.iter().for_each(|(_, piece)| sum.add(piece));
+                    sum.as_one_job((began_in == Some(period)).then_some(wait))
+                };
+                totals[period].add(&whole(in_period));
+                for alike in in_period.chunk_by(|a, b| a.0 == b.0) {
+                    match by {
+                        Grouping::Job => rows.push((alike[0].0, whole(alike))),
+                        _ => groups.entry(alike[0].0).or_insert(Sum::NONE).add(&whole(alike)),
+                    }
+                }
+            }
+            if groups.len() > MAX_GROUPED_ROWS {
+                return Err(Refusal::Invalid(format!(
+                    "that is over {MAX_GROUPED_ROWS} rows, so ask for fewer periods"
+                )));
+            }
+            if let Some(top) = top.filter(|top| rows.len() > 2 * top + 1000) {
+                self.keep_first(&mut rows, top);
+            }
+        }
+        rows.extend(groups);
+        self.keep_first(&mut rows, top.unwrap_or(usize::MAX));
+        rows.sort_by_key(|((period, _), _)| *period);
+
+        let cpus = self.present.nodes.values().sum();
+        let totals = totals
+            .iter()
+            .enumerate()
+            .map(|(period, sum)| self.row("total".into(), period, sum, cpus));
+        let rows = rows.iter().map(|(key, sum)| self.keyed_row(*key, sum, cpus));
+        Ok(UsageReport {
+            rows: rows.collect(),
+            totals: totals.collect(),
+            zone: String::new(),
+            cpus,
+            next,
+        })
+    }
+
+    /// Fills `pieces` with what the job adds under each key, in their order.
+    fn split(&self, id: JobId, line: &Line, pieces: &mut Vec<(Key, Sum)>) {
+        pieces.clear();
+        for part in line.parts.iter().filter_map(|part| self.as_of_now(id, part)) {
+            let seconds = (part.end_ms - part.start_ms - part.suspended_ms).max(0) as f64 / 1e3;
+            let is_here = !line.is_imported && self.node_cpus.contains_key(&part.node);
+            let key = match self.query.by {
+                Grouping::User => line.user.into(),
+                Grouping::Account => line.account.into(),
+                Grouping::Partition => line.partition.into(),
+                Grouping::Node => part.node.into(),
+                Grouping::Job => id.key(),
+            };
+            pieces.extend(self.calendar.shares(part.start_ms, part.end_ms).map(
+                |(period, share)| {
+                    let allocated = f64::from(part.cpus) * seconds * share;
+                    let sum = Sum {
+                        allocated,
+                        allocated_here: if is_here { allocated } else { 0.0 },
+                        used: part.cpu_seconds * share,
+                        measured: if part.cpu_seconds.is_nan() { f64::NAN } else { allocated },
+                        memory: part.memory_bytes * seconds * share,
+                        memory_peak: part.memory_peak_bytes,
+                        gpus: f64::from(line.gpus) * seconds * share,
+                        ..Sum::NONE
+                    };
+                    ((period, key), sum)
+                },
+            ));
+        }
+        pieces.sort_by_key(|(key, _)| *key);
+    }
+
+    /// A part that is open counts only if the queue has its job running.
+    fn as_of_now(&self, id: JobId, part: &Part) -> Option<Part> {
+        if part.end_ms != OPEN {
+            return Some(*part);
+        }
+        let node = self.lines.words.text(part.node);
+        let so_far = self.present.running.get(&id)?.iter().find(|(name, _)| name.as_str() == node);
+        let usage = so_far.map(|(_, usage)| *usage).unwrap_or_default();
+        Some(Part {
+            end_ms: self.lifetime_ms.1.max(part.start_ms),
+            cpu_seconds: usage.cpu_seconds.unwrap_or(part.cpu_seconds),
+            memory_peak_bytes: usage
+                .memory_peak_bytes
+                .map_or(part.memory_peak_bytes, |bytes| bytes as f64),
+            ..*part
+        })
+    }
+
+    fn keep_first(&self, rows: &mut Vec<(Key, Sum)>, count: usize) {
+        let name = |&(_, key): &Key| match self.query.by {
+            Grouping::Job => ("", key),
+            _ => (self.lines.words.text(key as Word), 0),
+        };
+        let weight = |sum: &Sum| sum.weight(self.query.sort);
+        rows.sort_by(|(a, ours), (b, theirs)| {
+            weight(theirs).total_cmp(&weight(ours)).then_with(|| name(a).cmp(&name(b)))
+        });
+        rows.truncate(count);
+    }
+
+    fn row(&self, key: String, period: usize, sum: &Sum, cpus: u64) -> UsageRow {
+        let offered = cpus as f64 * self.calendar.seconds(period, self.lifetime_ms);
+        sum.row(key, self.calendar.labels[period].clone(), offered)
+    }
+
+    fn keyed_row(&self, (period, key): Key, sum: &Sum, all_cpus: u64) -> UsageRow {
+        if self.query.by == Grouping::Job {
+            let id = JobId::from_key(key);
+            return UsageRow {
+                job: self.facts(id),
+                ..self.row(id.to_string(), period, sum, all_cpus)
+            };
+        }
+        let name = self.lines.words.text(key as Word);
+        let cpus = match self.query.by {
+            Grouping::Node => self.node_cpus.get(&(key as Word)).copied(),
+            Grouping::Partition => self.present.partitions.get(name).copied(),
+            _ => Some(all_cpus),
+        };
+        self.row(name.into(), period, sum, cpus.unwrap_or(0))
+    }
+
+    fn facts(&self, id: JobId) -> Option<JobFacts> {
+        let (line, text) =
+            (self.lines.jobs.get(&id)?, |word| self.lines.words.text(word).to_owned());
+        let last = line.parts.iter().rev().find_map(|part| self.as_of_now(id, part))?;
+        let with_it = line.parts.iter().filter(|part| part.start_ms == last.start_ms);
+        Some(JobFacts {
+            name: text(line.name),
+            user: text(line.user),
+            account: text(line.account),
+            partition: text(line.partition),
+            state: line.state,
+            submitted_at: Timestamp::from_millisecond(line.submitted_ms).ok()?,
+            started_at: Timestamp::from_millisecond(last.start_ms).ok()?,
+            elapsed_seconds: (last.end_ms - last.start_ms - last.suspended_ms).max(0) as f64 / 1e3,
+            cpus: with_it.map(|part| u64::from(part.cpus)).sum(),
+            time_limit_seconds: (line.time_limit_seconds > 0)
+                .then_some(line.time_limit_seconds.into()),
+        })
+    }
+}

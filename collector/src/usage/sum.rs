@@ -1,0 +1,110 @@
+//! What some jobs held and used in one period.
+
+use anthill_protocol::usage::{Ranking, UsageRow};
+
+/// An unknown figure is NaN.
+#[derive(Clone, Copy)]
+pub(super) struct Sum {
+    pub(super) jobs: u64,
+    pub(super) jobs_started: u64,
+    pub(super) allocated: f64,
+    /// On nodes that the cluster has today.
+    pub(super) allocated_here: f64,
+    pub(super) used: f64,
+    /// The part of `allocated` of which the use is known.
+    pub(super) measured: f64,
+    pub(super) wasted: f64,
+    pub(super) memory: f64,
+    pub(super) memory_peak: f64,
+    pub(super) gpus: f64,
+    pub(super) waited: f64,
+    pub(super) longest_wait: f64,
+}
+
+fn plus(a: f64, b: f64) -> f64 {
+    if a.is_nan() {
+        b
+    } else if b.is_nan() {
+        a
+    } else {
+        a + b
+    }
+}
+
+fn known(value: f64) -> Option<f64> {
+    value.is_finite().then(|| (value * 1e6).round() / 1e6)
+}
+
+impl Sum {
+    pub(super) const NONE: Self = Self {
+        jobs: 0,
+        jobs_started: 0,
+        allocated: 0.0,
+        allocated_here: 0.0,
+        used: f64::NAN,
+        measured: f64::NAN,
+        wasted: f64::NAN,
+        memory: 0.0,
+        memory_peak: f64::NAN,
+        gpus: 0.0,
+        waited: 0.0,
+        longest_wait: f64::NAN,
+    };
+
+    pub(super) fn add(&mut self, other: &Self) {
+        self.jobs += other.jobs;
+        self.jobs_started += other.jobs_started;
+        self.allocated += other.allocated;
+        self.allocated_here += other.allocated_here;
+        self.used = plus(self.used, other.used);
+        self.measured = plus(self.measured, other.measured);
+        self.wasted = plus(self.wasted, other.wasted);
+        self.memory += other.memory;
+        self.memory_peak = self.memory_peak.max(other.memory_peak);
+        self.gpus += other.gpus;
+        self.waited += other.waited;
+        self.longest_wait = self.longest_wait.max(other.longest_wait);
+    }
+
+    /// Makes the sum of one job's parts count as that job. `wait` is known if it started here.
+    pub(super) fn as_one_job(mut self, wait: Option<f64>) -> Self {
+        self.wasted = if self.used > self.measured { 0.0 } else { self.measured - self.used };
+        (self.jobs, self.jobs_started) = (1, wait.is_some().into());
+        (self.waited, self.longest_wait) = (wait.unwrap_or(0.0), wait.unwrap_or(f64::NAN));
+        self
+    }
+
+    /// The highest goes first.
+    pub(super) fn weight(&self, ranking: Ranking) -> f64 {
+        match ranking {
+            Ranking::Key => 0.0,
+            Ranking::Allocated => self.allocated,
+            Ranking::Wasted => self.wasted.max(-1.0),
+        }
+    }
+
+    pub(super) fn row(
+        &self,
+        key: String,
+        period: Option<String>,
+        offered_cpu_seconds: f64,
+    ) -> UsageRow {
+        UsageRow {
+            key,
+            period,
+            jobs: self.jobs,
+            jobs_started: self.jobs_started,
+            cpu_seconds_allocated: known(self.allocated).unwrap_or(0.0),
+            cpu_seconds: known(self.used),
+            cpu_seconds_wasted: known(self.wasted),
+            memory_byte_seconds_allocated: self.memory.round(),
+            memory_peak_bytes: known(self.memory_peak).map(|_| self.memory_peak as u64),
+            gpu_seconds_allocated: known(self.gpus).unwrap_or(0.0),
+            energy_joules: None,
+            mean_wait_seconds: known(self.waited / self.jobs_started as f64),
+            max_wait_seconds: known(self.longest_wait),
+            utilization: known(self.allocated_here / offered_cpu_seconds),
+            job: None,
+        }
+    }
+}

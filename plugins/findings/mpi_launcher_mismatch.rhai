@@ -1,0 +1,22 @@
+// An MPI program was started by the other family's launcher, or by none, so its ranks never met.
+if job.mpi == () { return; }
+let count = ranks?.count ?? 0;
+let program = if job.mpi == "open_mpi" { "Open MPI" } else { "MPICH" };
+let fix = if job.mpi == "open_mpi" { "Open MPI's mpirun" } else { "anthill run, or MPICH's mpirun" };
+
+if count > 1 && ranks.wrong_launcher != () {
+    #{
+        severity: "critical",
+        message: `The program uses ${program} and its launcher did not, so each of the ${count} `
+            + "copies ran alone, as rank 0 of 1.",
+        advice: `Start it with ${fix}, and the ${count} will share the work.`,
+        evidence: #{ copies: count },
+    }
+} else if count == 0 && job.requested.tasks > 1 {
+    #{
+        severity: "warning",
+        message: `The job had room for ${job.requested.tasks} ranks, and ran its ${program} program as one.`,
+        advice: `Start it with ${fix}, or ask for --tasks 1.`,
+        evidence: #{ tasks: job.requested.tasks },
+    }
+}

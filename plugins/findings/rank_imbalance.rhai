@@ -1,0 +1,18 @@
+// One rank had much more to do than the typical one. Ranks spin while they wait, so this goes by
+// their CPU time outside MPI.
+if ranks == () || ranks.count < 2 { return; }
+let slow = ranks.busiest;
+let typical = ranks.median.work_seconds;
+let extra = slow.work_seconds - typical;
+if slow.work_seconds < 1.5 * typical || extra < 1.0 || extra < 0.15 * job.elapsed_seconds { return; }
+
+let even = ranks.mean_work_seconds;
+#{
+    severity: "warning",
+    message: `Rank ${slow.rank} on ${slow.node} worked for ${duration(slow.work_seconds)}, `
+        + `where the typical rank worked for ${duration(typical)} and then waited.`,
+    advice: `Give rank ${slow.rank} less to do. Shared evenly, the work would take ${duration(even)}, `
+        + `which is ${percent(1.0 - even / slow.work_seconds)} less.`,
+    evidence: #{ rank: slow.rank, work_seconds: slow.work_seconds, median_work_seconds: typical },
+    nodes: [slow.node],
+}

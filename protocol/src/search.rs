@@ -1,0 +1,103 @@
+//! Which jobs to list.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::job::{JobRecord, JobState};
+use crate::{JobId, Name};
+
+pub const MAX_JOBS_PER_PAGE: usize = 1000;
+
+/// Selects jobs, newest first.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobFilter {
+    /// Finished jobs too.
+    pub all: bool,
+    pub user: Option<String>,
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    /// Part of the name, in either case.
+    pub name: Option<String>,
+    pub state: Option<JobState>,
+    pub node: Option<Name>,
+    /// Those that had not ended by then.
+    pub from: Option<Timestamp>,
+    /// Those that were submitted before then.
+    pub to: Option<Timestamp>,
+    /// Only the tasks of this array.
+    pub array: Option<JobId>,
+    /// Only lower ids, for paging.
+    pub before: Option<JobId>,
+    pub limit: Option<usize>,
+    /// Whether to ask the nodes what running jobs have used so far.
+    pub is_live: bool,
+}
+
+/// What a filter looks at.
+pub struct Candidate<'a, Nodes> {
+    pub user: &'a str,
+    pub account: &'a str,
+    pub partition: &'a str,
+    pub name: &'a str,
+    pub state: JobState,
+    pub nodes: Nodes,
+    pub submitted_ms: i64,
+    pub ended_ms: Option<i64>,
+}
+
+impl JobFilter {
+    pub fn wants_finished(&self) -> bool {
+        self.state.map_or(self.all, JobState::is_finished)
+    }
+
+    pub fn selects<'a>(&self, mut job: Candidate<'a, impl Iterator<Item = &'a str>>) -> bool {
+        let is =
+            |wanted: &Option<String>, found| wanted.as_ref().is_none_or(|wanted| wanted == found);
+        let is_in_name = |part: &String| match part.is_ascii() {
+            true => job
+                .name
+                .as_bytes()
+                .windows(part.len().max(1))
+                .any(|some| some.eq_ignore_ascii_case(part.as_bytes())),
+            false => job.name.to_lowercase().contains(&part.to_lowercase()),
+        };
+        // Only a view can tell those two apart.
+        let stored = |state| if state == JobState::Unreachable { JobState::Running } else { state };
+        self.state.map_or(self.all || !job.state.is_finished(), |state| stored(state) == job.state)
+            && self.to.is_none_or(|to| job.submitted_ms < to.as_millisecond())
+            && self.from.zip(job.ended_ms).is_none_or(|(from, end)| end >= from.as_millisecond())
+            && is(&self.user, job.user)
+            && is(&self.account, job.account)
+            && is(&self.partition, job.partition)
+            && self.name.as_ref().is_none_or(is_in_name)
+            && self.node.as_ref().is_none_or(|wanted| job.nodes.any(|node| node == wanted.as_str()))
+    }
+
+    /// An array's own record is never listed.
+    pub fn selects_record(&self, job: &JobRecord) -> bool {
+        job.array.is_none()
+            && self.selects(Candidate {
+                user: &job.user.name,
+                account: &job.resources.account,
+                partition: &job.resources.partition,
+                name: &job.name,
+                state: job.state,
+                nodes: job.shares.iter().map(|share| share.node.as_str()),
+                submitted_ms: job.submitted_at.as_millisecond(),
+                ended_ms: job.ended_at.map(Timestamp::as_millisecond),
+            })
+    }
+
+    pub fn ids(&self) -> std::ops::Range<JobId> {
+        let ids = match self.array.map(JobId::submission) {
+            Some(array) => array..JobId::from_key(array.task(JobId::MAX_INDEX).key() + 1),
+            None => JobId::new(0)..JobId::LAST,
+        };
+        ids.start..self.before.unwrap_or(ids.end).clamp(ids.start, ids.end)
+    }
+
+    pub fn page_size(&self) -> usize {
+        self.limit.unwrap_or(MAX_JOBS_PER_PAGE).min(MAX_JOBS_PER_PAGE)
+    }
+}

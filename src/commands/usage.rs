@@ -1,0 +1,124 @@
+//! `usage`.
+
+use std::io::IsTerminal;
+use std::path::Path;
+
+use anthill_protocol::request::Request;
+use anthill_protocol::units::{self, format_duration, format_hours, format_size};
+use anthill_protocol::usage::{Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
+use anthill_web::files::{self, UsageFormat};
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use jiff::Timestamp;
+use jiff::tz::TimeZone;
+
+use crate::cli::AnyFormat;
+use crate::cli::history::{Owners, UsageOptions};
+use crate::client::Client;
+use crate::output::{self, or_dash};
+
+const SORTED_JOBS: usize = 100;
+
+fn table(report: &UsageReport, query: &UsageQuery) -> Result<Vec<u8>> {
+    let line = |row: &UsageRow| {
+        let key =
+            row.job.as_ref().map_or(row.key.clone(), |job| format!("{} {:.30}", row.key, job.name));
+        let cells = [
+            key,
+            row.jobs.to_string(),
+            format_hours(row.cpu_seconds_allocated),
+            or_dash(row.cpu_seconds.map(format_hours)),
+            or_dash(row.cpu_seconds_wasted.map(format_hours)),
+            or_dash(row.utilization.map(|share| format!("{:.1}%", 100.0 * share))),
+            or_dash(row.memory_peak_bytes.map(format_size)),
+            format_hours(row.gpu_seconds_allocated),
+            or_dash(row.mean_wait_seconds.map(format_duration)),
+        ];
+        row.period.iter().cloned().chain(cells).collect()
+    };
+    let by = format!("{:?}", query.by).to_ascii_uppercase();
+    let names = [
+        &*by,
+        "JOBS",
+        "CORE-HOURS",
+        "USED",
+        "WASTED",
+        "UTILISATION",
+        "PEAK MEMORY",
+        "GPU-HOURS",
+        "MEAN WAIT",
+    ];
+    let header = query.every.map(|_| "PERIOD").into_iter().chain(names).map(Into::into).collect();
+    let total = report.totals.iter().filter(|_| query.every.is_none() && report.rows.len() > 1);
+    let mut text = Vec::new();
+    output::aligned(
+        &mut text,
+        [header].into_iter().chain(report.rows.iter().chain(total).map(line)),
+    )?;
+    Ok(text)
+}
+
+pub(super) async fn usage(
+    client: &Client,
+    options: UsageOptions,
+    format: Option<AnyFormat>,
+) -> Result<()> {
+    let UsageOptions {
+        by,
+        from,
+        to,
+        every,
+        zone,
+        owners: Owners { user, account, partition },
+        sort,
+        top,
+        output,
+    } = options;
+    let own_zone = || TimeZone::system().iana_name().map(Into::into).or(std::env::var("TZ").ok());
+    let zone = zone.or_else(|| own_zone().filter(|name| units::parse_zone(Some(name)).is_ok()));
+    let now = Timestamp::now()
+        .to_zoned_datetime(units::parse_zone(zone.as_deref()).context("for --zone")?);
+    let instant =
+        |text: Option<String>| text.map(|text| units::parse_instant(&text, &now)).transpose();
+    let (from, to) = (instant(from).context("for --from")?, instant(to).context("for --to")?);
+    let top = top.or((by == Grouping::Job && sort != Ranking::Key).then_some(SORTED_JOBS));
+    let mut query = UsageQuery {
+        by,
+        from,
+        to,
+        every,
+        zone,
+        user,
+        account,
+        partition,
+        sort,
+        top,
+        resume_at: None,
+    };
+
+    let ending = output
+        .as_deref()
+        .and_then(|path| AnyFormat::from_str(path.extension()?.to_str()?, true).ok());
+    let format = match format.or(ending).unwrap_or(AnyFormat::Table) {
+        AnyFormat::Table => None,
+        AnyFormat::Csv => Some(UsageFormat::Csv),
+        AnyFormat::Json => Some(UsageFormat::Json),
+        AnyFormat::Parquet => Some(UsageFormat::Parquet),
+        AnyFormat::Swf => Some(UsageFormat::Swf),
+    };
+    let path = output.as_deref().unwrap_or(Path::new("-"));
+    ensure!(
+        format != Some(UsageFormat::Parquet) || path != "-" || !std::io::stdout().is_terminal(),
+        "Parquet is not text, so name a file with -o"
+    );
+    if format == Some(UsageFormat::Swf) {
+        query = files::for_trace(query);
+    }
+    let report =
+        files::whole_usage(query.clone(), |query| client.ask(Request::Usage(query))).await?;
+    let bytes = match format {
+        Some(format) => files::usage(&report, query.by, format)?,
+        None => table(&report, &query)?,
+    };
+    output::save(path, &bytes)
+}

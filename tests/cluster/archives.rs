@@ -1,0 +1,96 @@
+//! ClusterCockpit archives. `tests/system/browser/files.test.js` has a real one, and the schemas.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, WORKLOAD, number, text};
+
+/// Writes a job of an archive. `more` goes over the fields of a plain one.
+pub(crate) fn archive(cluster: &Cluster, id: u64, more: Value, data: Value) {
+    let mut meta = json!({
+        "jobId": id, "cluster": "old", "user": "u1", "project": "lab", "partition": "work",
+        "startTime": 1_700_000_000, "duration": 3600, "jobState": "completed", "shared": "none",
+        "resources": [{"hostname": "a1"}], "numHwthreads": 4,
+    });
+    meta.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    let folder = format!("archive/old/0/{id}/0");
+    fs::create_dir_all(cluster.path(&folder)).unwrap();
+    cluster.write(&format!("{folder}/meta.json"), meta.to_string());
+    cluster.write(&format!("{folder}/data.json"), data.to_string());
+}
+
+pub(crate) fn import(cluster: &Cluster) -> Value {
+    cluster.json(&["import", "clustercockpit", "archive"])
+}
+
+#[test]
+fn recorded_series_show_an_idle_gpu() {
+    let cluster = Cluster::start();
+    for (id, second) in [(1, 1.0), (2, 80.0)] {
+        let gpu = |id, load: f64| json!({"hostname": "a1", "id": id, "data": vec![load; 60]});
+        let series = [gpu("0", 95.0), gpu("1", second)];
+        let data = json!({"acc_utilization": {"accelerator": {"timestep": 60, "series": series}}});
+        archive(&cluster, id, json!({"numAcc": 2}), data);
+    }
+    import(&cluster);
+    let finding = &cluster.job("1")["findings"][0];
+    assert_eq!((&finding["kind"], &finding["nodes"]), (&json!("idle_gpu"), &json!(["a1"])));
+    assert!(finding["advice"].as_str().unwrap().contains("--gpus 1"));
+    assert_eq!(cluster.job("2")["findings"], json!([]));
+}
+
+#[test]
+fn a_spike_survives_downsampling_and_a_zoom_has_every_point() {
+    let cluster = Cluster::start();
+    let load: Vec<_> = (0..20_000).map(|n| if n == 12_345 { 50 } else { 1 }).collect();
+    let series = [json!({"hostname": "a1", "data": load})];
+    let data = json!({"cpu_load": {"node": {"timestep": 1, "series": series}}});
+    archive(&cluster, 1, json!({"duration": 20_000}), data);
+    import(&cluster);
+    let look = |zoom: &str| {
+        let profile: Value =
+            serde_json::from_str(&cluster.get(&format!("/api/v1/jobs/1/profile{zoom}"))).unwrap();
+        let highest = |line: &str| {
+            let line = profile["sketch"]["tracks"]["cpu_load"][line].as_array().unwrap();
+            line.iter().filter_map(Value::as_f64).fold(0.0, f64::max)
+        };
+        (number(&profile["sketch"]["interval_seconds"]), highest("median"), highest("max"))
+    };
+    let (interval, mean, most) = look("");
+    assert!(interval >= 16.0 && mean < 5.0 && most == 50.0, "{interval} {mean} {most}");
+    assert_eq!(look("?from=1700012300&to=1700012400"), (1.0, 50.0, 50.0));
+}
+
+#[test]
+fn a_bad_job_is_named_and_the_rest_come_in_once() {
+    let cluster = Cluster::start();
+    archive(&cluster, 1, json!({"startTime": "yesterday"}), json!({}));
+    archive(&cluster, 2, json!({}), json!({}));
+    for result in ["imported", "already there"] {
+        let output = cluster.output(&["import", "clustercockpit", "archive"]);
+        assert_eq!(output.status.code(), Some(1));
+        assert!(text(&output.stderr).contains("archive/old/0/1/0"), "{output:?}");
+        assert!(text(&output.stdout).contains(result), "{output:?}");
+    }
+    assert_eq!(cluster.json(&["jobs", "--all"]).as_array().unwrap().len(), 1);
+    assert_eq!(cluster.submit(&[], "true"), "2");
+    cluster.refuses("import clustercockpit nowhere", 1, "nowhere");
+}
+
+#[test]
+fn an_exported_job_is_the_same_job_in_another_cluster() {
+    let (cluster, other) = (Cluster::start(), Cluster::start());
+    cluster.write("job.sh", format!("{} spin 3", *WORKLOAD));
+    cluster.ok(&["submit", "--cpus", "2", "--name", "solve", "job.sh"]);
+    let job = cluster.finished("1");
+    cluster.ok(&["export", "clustercockpit", other.path("archive").to_str().unwrap()]);
+    import(&other);
+    let copy = other.job("1");
+    for field in ["name", "user", "state", "nodes"] {
+        assert_eq!(copy[field], job[field], "{field}");
+    }
+    let [used, copied] = [&job, &copy].map(|job| number(&job["usage"]["cpu_seconds"]));
+    assert!((used - copied).abs() < 0.4 * used, "{job}\n{copy}");
+    assert_eq!(other.get("/api/v1/jobs/1/script"), cluster.read("job.sh"));
+}

@@ -1,0 +1,151 @@
+//! Each finding, from a real program with that fault. They need two cores to themselves, so
+//! `tests/system/run` runs them one at a time. `archives` has the finding about GPUs.
+
+use serde_json::Value;
+
+use crate::harness::{Cluster, WORKLOAD, eventually, number};
+
+const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --mca pml ob1";
+
+fn submit(cluster: &Cluster, options: &str, script: &str) -> String {
+    let mpi = std::env::var("ANTHILL_TEST_MPI").unwrap();
+    let script = format!("A='{}' W='{}' MPI='{mpi}'; {script}", Cluster::binary(), *WORKLOAD);
+    cluster.submit(&options.split_whitespace().collect::<Vec<_>>(), &script)
+}
+
+fn run(cluster: &Cluster, options: &str, script: &str) -> Value {
+    cluster.finished(&submit(cluster, options, script))
+}
+
+fn warnings(job: &Value) -> Vec<&str> {
+    let all = job["findings"].as_array().unwrap().iter();
+    all.filter(|one| one["severity"] != "hint").map(|one| one["kind"].as_str().unwrap()).collect()
+}
+
+/// Checks that it is whole, and that its advice has `advice` in it.
+#[track_caller]
+fn found<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
+    let finding = job["findings"].as_array().unwrap().iter().find(|one| one["kind"] == kind);
+    let finding = finding.unwrap_or_else(|| panic!("no {kind} in {job}"));
+    assert!(finding["advice"].as_str().unwrap().contains(advice), "{finding}");
+    assert!(!finding["evidence"].as_object().unwrap().is_empty(), "{finding}");
+    assert!(finding["nodes"][0].is_string(), "{finding}");
+    assert!(finding["from"].is_string() && finding["to"].is_string(), "{finding}");
+    finding
+}
+
+/// The same, of a job that has no other warning.
+#[track_caller]
+fn only<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
+    assert_eq!(warnings(job), [kind], "{job}");
+    found(job, kind, advice)
+}
+
+#[test]
+#[ignore = "needs a quiet machine and MPI"]
+fn healthy_programs_get_no_warning() {
+    let cluster = Cluster::start();
+    for (options, script) in [
+        ("--cpus 1 --mem 200M --time 2m", "$W threads 1"),
+        ("--cpus 2", "$W threads 2"),
+        ("--tasks 2", "$A run -- $MPI.mpich skew 1"),
+        ("--tasks 2", &format!("{OPEN_MPI} $MPI.openmpi skew 1")),
+    ] {
+        let job = run(&cluster, options, script);
+        assert!(job["state"] == "completed" && warnings(&job).is_empty(), "{script}: {job}");
+        let sampled = number(&job["time"]["sampled"]["program_seconds"]);
+        assert!(sampled > 0.7 * number(&job["usage"]["cpu_seconds"]), "{script}: {job}");
+    }
+}
+
+#[test]
+#[ignore = "needs a quiet machine and MPI"]
+fn jobs_that_ask_for_too_much_or_stand_still() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "16"]);
+    let [stuck, idle, serial] = [
+        ("", "$W spin 0.5; mkfifo never; timeout 13 cat never; true"),
+        ("--cpus 4", "for n in 1 2 3 4 5 6; do $W spin 0.1; sleep 1; done"),
+        ("--cpus 4 --mem 2G --time 5h", "$W threads 1"),
+    ]
+    .map(|(options, script)| submit(&cluster, options, script));
+    only(&cluster.finished(&idle), "idle_cpus", "--cpus 1");
+    let job = cluster.finished(&serial);
+    let advice = only(&job, "serial_on_many_cores", "--cpus 1")["advice"].as_str().unwrap();
+    assert!(cluster.ok(&["job", &serial]).contains(advice));
+    found(&job, "memory_overrequested", "--mem ");
+    found(&job, "time_overrequested", "--time 1m");
+
+    let job = run(&cluster, "--nodes 2", "$W spin 4");
+    assert_eq!(found(&job, "idle_node", "--nodes 1")["nodes"][0], job["nodes"][1]);
+    let job = cluster.finished(&stuck);
+    let idle_seconds = number(&only(&job, "stalled", "--time ")["evidence"]["idle_seconds"]);
+    assert!((10.0..=14.0).contains(&idle_seconds), "{job}");
+}
+
+#[test]
+#[ignore = "needs a quiet machine and MPI"]
+fn jobs_that_run_short_of_memory_or_time() {
+    let cluster = Cluster::start();
+    let leak = submit(&cluster, "", "$W leak 10");
+    only(&run(&cluster, "--mem 100M", "$W hog 300"), "out_of_memory", "--mem 200M");
+    only(&run(&cluster, "--time 2s", "sleep 60"), "out_of_time", "--time ");
+    let job = cluster.finished(&leak);
+    let rate = number(&only(&job, "memory_growth", "--mem ")["evidence"]["bytes_per_second"]);
+    assert!((10e6..25e6).contains(&rate), "{job}");
+}
+
+#[test]
+#[ignore = "needs a quiet machine and MPI"]
+fn jobs_that_wait_for_a_cpu_or_a_disk() {
+    let cluster = Cluster::start();
+    let job = run(&cluster, "--cpus 1", "taskset -c 0 $W threads 4");
+    only(&job, "oversubscribed", "--cpus 4");
+    assert!(number(&job["time"]["cpu_wait_seconds"]) > 12.0, "{job}");
+
+    let mut stranger = cluster.shell(&format!("exec taskset -c 0 {} threads 1", *WORKLOAD));
+    let mut stranger = stranger.spawn().unwrap();
+    let job = run(&cluster, "", "taskset -c 0 $W threads 1");
+    stranger.wait().unwrap();
+    only(&job, "noisy_neighbour", "--exclusive");
+
+    only(&run(&cluster, "", "$W sync 6"), "io_bound", "--cpus 1");
+}
+
+#[test]
+#[ignore = "needs a quiet machine and MPI"]
+fn each_ranks_share_in_mpi_is_what_it_measures_and_the_slow_one_is_named() {
+    let cluster = Cluster::start();
+    for launch in [
+        "$A run -- $MPI.mpich",
+        "UCX_TLS=tcp,self MPIR_CVAR_NOLOCAL=1 mpirun.mpich $MPI.mpich",
+        &format!("{OPEN_MPI} --mca btl vader,self $MPI.openmpi"),
+        &format!("{OPEN_MPI} --mca btl tcp,self --mca btl_tcp_if_include lo $MPI.openmpi"),
+    ] {
+        let job = run(&cluster, "--tasks 2", &format!("{launch} skew 4"));
+        let log = cluster.ok(&["logs", job["id"].as_str().unwrap()]);
+        for (rank, expected) in [(0, 0.6..0.85), (1, 0.0..0.15)] {
+            let line = log.lines().find_map(|line| line.strip_prefix(&format!("share {rank} ")));
+            let truth: f64 = line.unwrap_or_else(|| panic!("{launch}: {log}")).parse().unwrap();
+            let ours = number(&job["ranks"][rank]["mpi_fraction"]);
+            println!("{launch}: rank {rank} measured {truth:.3}, and was given {ours:.3}");
+            assert!(expected.contains(&truth) && (ours - truth).abs() < 0.1, "{job}\n{log}");
+        }
+        assert_eq!(only(&job, "rank_imbalance", "rank 1 ")["evidence"]["rank"], 1);
+    }
+}
+
+#[test]
+#[ignore = "needs a quiet machine and MPI"]
+fn ranks_that_only_talk_or_never_meet() {
+    let cluster = Cluster::start();
+    let id = submit(&cluster, "--tasks 2", "$A run -- $MPI.mpich chatter 4");
+    eventually("it is found while the job runs", || warnings(&cluster.job(&id)) == ["mpi_bound"]);
+    only(&cluster.finished(&id), "mpi_bound", "--tasks 1");
+    for (script, advice) in [
+        (&*format!("{OPEN_MPI} $MPI.mpich work 1"), "MPICH's mpirun"),
+        ("OMPI_ALLOW_RUN_AS_ROOT=1 mpirun.mpich $MPI.openmpi work 1", "Open MPI's mpirun"),
+        ("$MPI.mpich work 1", "--tasks 1"),
+    ] {
+        found(&run(&cluster, "--tasks 2", script), "mpi_launcher_mismatch", advice);
+    }
+}

@@ -1,0 +1,92 @@
+//! The pages as a site serves them: over HTTPS, beneath a path, and behind its own sign-in.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
+
+use rustls::pki_types::CertificateDer;
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
+
+use crate::harness::Cluster;
+use crate::site::Site;
+
+const SECRET: &str = "X-Anthill-Proxy-Secret: correct horse battery";
+
+fn new_certificate(cluster: &Cluster) -> CertificateDer<'static> {
+    let made = rcgen::generate_simple_self_signed(["hpc.test".into()]).unwrap();
+    cluster.write("key.pem", made.signing_key.serialize_pem());
+    cluster.write("chain.pem", made.cert.pem());
+    made.cert.der().clone()
+}
+
+/// The whole response, from a server that has that certificate.
+#[expect(deprecated, reason = "ring is what the product uses")]
+fn https(address: &str, trusted: &CertificateDer<'static>, request: &str, header: &str) -> String {
+    let mut roots = RootCertStore::empty();
+    roots.add(trusted.clone()).unwrap();
+    let config =
+        ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+    let connection = ClientConnection::new(config.into(), "hpc.test".try_into().unwrap()).unwrap();
+    let mut stream = StreamOwned::new(connection, TcpStream::connect(address).unwrap());
+    write!(stream, "{request} HTTP/1.0\r\nAccept: */*\r\n{header}\r\n\r\n").unwrap();
+    let mut response = String::new();
+    stream.read_to_string(&mut response).unwrap();
+    response
+}
+
+#[test]
+fn https_beneath_a_path_with_a_proxy_that_names_the_user() {
+    let mut site = Site::new(1, 1);
+    let cluster = site.on("c1");
+    let address = cluster.address();
+    let mut certificate = new_certificate(&cluster);
+    cluster.write("secret", "correct horse battery\n");
+    fs::set_permissions(cluster.path("secret"), fs::Permissions::from_mode(0o600)).unwrap();
+    let [chain, key, secret] = ["chain.pem", "key.pem", "secret"].map(|name| cluster.path(name));
+    site.stop("c1");
+    site.configure(
+        "c1",
+        &format!(
+            "[collector]\nurl = \"https://hpc.test/anthill/\"\ncertificate = {chain:?}\n\
+             key = {key:?}\nproxy_secret_file = {secret:?}\n"
+        ),
+    );
+    site.start("c1");
+    site.await_health();
+    let job = cluster.finished(&cluster.submit(&[], "true"));
+    assert_eq!(job["url"], "https://hpc.test/anthill/jobs/1");
+
+    // A caller who says nothing holds up nobody.
+    let _silent = TcpStream::connect(&address).unwrap();
+    let link = cluster.ok(&["open", "1", "--print"]);
+    let follow = link.trim().replace("https://hpc.test", "GET ");
+    let response = https(&address, &certificate, &follow, "A: b");
+    assert!(response.contains("location: /anthill/jobs/1\r\n"), "{response}");
+    assert!(response.contains("Path=/anthill;") && response.contains("; Secure"), "{response}");
+
+    certificate = new_certificate(&cluster);
+    let ask = |request: &str, header: &str| https(&address, &certificate, request, header);
+    let owner = format!("X-Remote-User: {}", job["user"].as_str().unwrap());
+    let proxied = format!("{SECRET}\r\n{owner}");
+    for page in ["/", "/jobs", "/jobs/1", "/queue", "/nodes/n1", "/usage"] {
+        let response = ask(&format!("GET /anthill{page}"), &proxied);
+        assert_eq!(&response[9..12], "200", "{response}");
+        let mut links = response.split("=\"/").skip(1);
+        assert!(links.all(|link| link.starts_with("anthill/")), "{page}: {response}");
+    }
+    for (request, header, status) in [
+        ("GET /jobs/1", &proxied, "200"),
+        ("GET /jobs/1", &owner, "401"),
+        ("GET /jobs/1", &format!("{SECRET}!\r\n{owner}"), "401"),
+        ("GET /jobs/1", &format!("{proxied}\r\nX-Remote-User: other"), "401"),
+        ("GET /jobs/1", &format!("{SECRET}\r\nX-Remote-User: other"), "404"),
+        ("POST /api/v1/jobs/1/cancel", &proxied, "403"),
+    ] {
+        assert_eq!(&ask(request, header)[9..12], status, "{request} with {header}");
+    }
+}

@@ -1,0 +1,101 @@
+//! What a job's page is made of, a site's own findings, and `top`.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, WORKLOAD, eventually, number, succeeded};
+
+#[test]
+fn steps_marks_script_and_output_show_while_a_job_runs_and_outlast_its_files() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "2"]);
+    let script = format!(
+        "#!/bin/sh\nA={}\n$A mark 'read <input>'\n$A run -- $A mark solve\nseq 100000\n\
+         until [ -e go ]; do sleep 0.1; done\n",
+        Cluster::binary()
+    );
+    cluster.write("job.sh", &script);
+    cluster.ok(&["submit", "--nodes", "2", "job.sh"]);
+    let check = || {
+        let job = cluster.job("1");
+        let of_kind = |kind: &str| -> Vec<&Value> {
+            let all = job["timeline"].as_array().unwrap().iter();
+            all.filter(|one| one["kind"] == kind).map(|one| &one["label"]).collect()
+        };
+        assert_eq!(of_kind("mark"), ["read <input>", "solve", "solve"], "{job}");
+        assert_eq!(of_kind("step").len(), 1, "{job}");
+        assert_eq!(cluster.get("/api/v1/jobs/1/script"), script);
+        let tail = cluster.get("/api/v1/jobs/1/output");
+        assert!(tail.ends_with("99999\n100000\n") && tail.len() < 70_000, "{}", tail.len());
+        let page = cluster.get("/jobs/1");
+        assert!(page.contains("99999\n100000") && !page.contains("<input>"));
+    };
+    eventually("it has printed", || cluster.read("anthill-1.out").ends_with("100000\n"));
+    check();
+    cluster.write("go", "");
+    cluster.finished("1");
+    ["job.sh", "anthill-1.out"].map(|name| std::fs::remove_file(cluster.path(name)).unwrap());
+    cluster.kill_daemons();
+    cluster.ok(&["up", "--detach"]);
+    check();
+    cluster.refuses("mark outside", 1, "inside a job");
+}
+
+#[test]
+fn the_busiest_command_is_named_even_where_the_kernel_forbids_sampling() {
+    let cluster = Cluster::stopped();
+    let mut up = cluster.in_scratch(&WORKLOAD);
+    up.args(["unsampled", &Cluster::binary(), "up", "--detach", "--port", "0"]);
+    succeeded(up.output().unwrap());
+    let job = cluster.finished(&cluster.submit(&[], &format!("{} spin 2; true", *WORKLOAD)));
+    assert_eq!(job["commands"][0]["name"], "workload", "{job}");
+    assert!((1.0..2.2).contains(&number(&job["commands"][0]["cpu_seconds"])), "{job}");
+    assert_eq!(job["time"]["sampled"], Value::Null);
+    for shown in [cluster.get("/jobs/1"), cluster.ok(&["job", "1"])] {
+        assert!(shown.contains("the kernel forbids sampling"), "{shown}");
+    }
+}
+
+#[test]
+fn a_site_adds_findings_and_tunes_the_shipped_ones() {
+    let cluster = Cluster::start();
+    cluster.finished(&cluster.submit(&["--name", "mine", "--time", "5h"], "true"));
+    let kinds = || -> Vec<Value> {
+        let job = cluster.job("1");
+        job["findings"].as_array().unwrap().iter().map(|one| one["kind"].clone()).collect()
+    };
+    assert_eq!(kinds(), ["time_overrequested"]);
+    cluster.write(
+        "named.rhai",
+        "#{ severity: \"warning\", message: `It is ${job.name}.`, advice: \"Rename it.\" }",
+    );
+    let tried = cluster.json(&["plugin", "check", "named.rhai", "--job", "1"]);
+    assert_eq!((&tried[0]["message"], kinds().len()), (&json!("It is mine."), 1));
+    cluster.ok(&["plugin", "add", "named.rhai"]);
+    assert_eq!(kinds(), ["named", "time_overrequested"]);
+
+    let shipped = cluster.ok(&["plugin", "show", "time_overrequested"]);
+    cluster.write("time_overrequested.rhai", shipped.replace("1800.0", "86400.0"));
+    cluster.ok(&["plugin", "add", "time_overrequested.rhai"]);
+    cluster.write("endless.rhai", "loop {}");
+    cluster.refuses("plugin check endless.rhai --job 1", 1, "operations");
+    cluster.ok(&["plugin", "add", "endless.rhai"]);
+    assert_eq!(kinds(), ["named"]);
+    cluster.ok(&["plugin", "remove", "time_overrequested"]);
+    assert_eq!(kinds(), ["named", "time_overrequested"]);
+
+    cluster.write("broken.rhai", "let a = 1;\nlet = 2;");
+    cluster.refuses("plugin add broken.rhai", 1, "line 2");
+    cluster.refuses("plugin remove stalled", 1, "stalled");
+}
+
+#[test]
+fn top_shows_the_nodes_and_why_jobs_wait() {
+    let cluster = Cluster::start();
+    cluster
+        .await_state(&cluster.submit(&["--name", "first", "--cpus", "4"], "sleep 600"), "running");
+    cluster.submit(&["--name", "second"], "true");
+    eventually("the second has a reason", || cluster.ok(&["top"]).contains("free CPUs"));
+    let screen = cluster.ok(&["top"]);
+    assert!(screen.contains("1 of 1 node up, 1 running, 1 waiting"), "{screen}");
+    assert!(screen.contains("4/4"), "{screen}");
+    assert_eq!(cluster.json(&["top"])["jobs"][1]["name"], "second");
+}

@@ -1,0 +1,86 @@
+//! Rows as a Parquet file. A column's type follows from its name, as units do in our JSON.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parquet::basic::Compression;
+use parquet::data_type::{ByteArrayType, DataType, DoubleType, Int64Type};
+use parquet::errors::{ParquetError, Result};
+use parquet::file::properties::WriterProperties;
+use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
+use parquet::schema::parser::parse_message_type;
+use serde::Serialize;
+use serde_json::Value;
+
+const GROUP_ROWS: usize = 50_000;
+
+enum Kind {
+    Text,
+    Whole,
+    Real,
+    Instant,
+}
+
+fn kind(column: &str) -> Kind {
+    match column {
+        "jobs" | "jobs_started" | "cpus" | "time_limit_seconds" => Kind::Whole,
+        _ if column.ends_with("_bytes") => Kind::Whole,
+        _ if column.ends_with("_at") => Kind::Instant,
+        _ if column == "utilization" || column.contains('_') => Kind::Real,
+        _ => Kind::Text,
+    }
+}
+
+fn put<T: DataType>(
+    column: &mut SerializedColumnWriter,
+    cells: impl Iterator<Item = Option<T::T>>,
+) -> Result<usize> {
+    let cells: Vec<Option<T::T>> = cells.collect();
+    let is_known: Vec<i16> = cells.iter().map(|cell| cell.is_some().into()).collect();
+    column.typed::<T>().write_batch(
+        &cells.into_iter().flatten().collect::<Vec<_>>(),
+        Some(&is_known),
+        None,
+    )
+}
+
+pub(super) fn write(columns: &str, rows: &[impl Serialize]) -> Result<Vec<u8>> {
+    let fields = columns.split(' ').map(|name| match kind(name) {
+        Kind::Text => format!("OPTIONAL BINARY {name} (STRING);"),
+        Kind::Whole => format!("OPTIONAL INT64 {name};"),
+        Kind::Real => format!("OPTIONAL DOUBLE {name};"),
+        Kind::Instant => format!("OPTIONAL INT64 {name} (TIMESTAMP(MILLIS,true));"),
+    });
+    let schema =
+        parse_message_type(&format!("message usage {{ {} }}", fields.collect::<String>()))?;
+    let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+    let mut file = SerializedFileWriter::new(Vec::new(), Arc::new(schema), Arc::new(properties))?;
+    for rows in rows.chunks(GROUP_ROWS) {
+        let rows: Vec<Value> = rows
+            .iter()
+            .map(serde_json::to_value)
+            .collect::<Result<_, _>>()
+            .map_err(|error| ParquetError::External(error.into()))?;
+        let mut group = file.next_row_group()?;
+        for name in columns.split(' ') {
+            let (Some(mut column), cells) =
+                (group.next_column()?, rows.iter().map(|row| &row[name]))
+            else {
+                break;
+            };
+            let instant = |cell: &Value| cell.as_str()?.parse().ok().map(Timestamp::as_millisecond);
+            match kind(name) {
+                Kind::Text => put::<ByteArrayType>(
+                    &mut column,
+                    cells.map(|cell| cell.as_str().map(Into::into)),
+                ),
+                Kind::Whole => put::<Int64Type>(&mut column, cells.map(Value::as_i64)),
+                Kind::Real => put::<DoubleType>(&mut column, cells.map(Value::as_f64)),
+                Kind::Instant => put::<Int64Type>(&mut column, cells.map(instant)),
+            }?;
+            column.close()?;
+        }
+        group.close()?;
+    }
+    file.into_inner()
+}

@@ -1,0 +1,125 @@
+//! The pages that list jobs: the queue, a search, and a user's.
+
+use anthill_protocol::job::JobState::{self, *};
+use anthill_protocol::request::Request;
+use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
+use anthill_protocol::usage::{Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::view::JobView;
+use askama::Template;
+use axum::Extension;
+use axum::extract::{Path, RawQuery};
+use jiff::{SignedDuration, Timestamp};
+
+use super::{Frame, Page, Tile, shown, usage};
+use crate::parameters::{self, Search};
+use crate::{Visitor, words};
+
+const JOBS_PER_PAGE: usize = 100;
+const JOBS_ON_A_USERS_PAGE: usize = 25;
+const STATES: [JobState; 10] = [
+    Pending,
+    Running,
+    Suspended,
+    Completed,
+    Failed,
+    Cancelled,
+    Timeout,
+    OutOfMemory,
+    NodeFail,
+    Preempted,
+];
+
+#[derive(Template)]
+#[template(path = "jobs.html")]
+struct SearchPage {
+    frame: Frame,
+    search: Search,
+    jobs: Vec<JobView>,
+    /// The queries of the first page and of the next.
+    newest: Option<String>,
+    older: Option<String>,
+}
+
+pub(super) async fn search(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
+    let search: Search = parameters::read(query.as_deref())?;
+    let size = search.limit.unwrap_or(JOBS_PER_PAGE).clamp(1, MAX_JOBS_PER_PAGE - 1);
+    let filter =
+        JobFilter { all: true, limit: Some(size + 1), is_live: true, ..search.clone().filter()? };
+    let mut jobs: Vec<JobView> = visitor.ask(Request::Jobs(filter)).await?;
+    let from = |before| parameters::written(&Search { before, ..search.clone() });
+    let older = jobs.get(size).map(|_| from(Some(jobs[size - 1].id)));
+    jobs.truncate(size);
+    let (newest, is_live) = (search.before.map(|_| from(None)), search.before.is_none());
+    shown(SearchPage { frame: visitor.frame("Jobs", is_live), search, jobs, newest, older })
+}
+
+#[derive(Template)]
+#[template(path = "queue.html")]
+struct Queue {
+    frame: Frame,
+    running: Vec<JobView>,
+    waiting: Vec<JobView>,
+}
+
+impl Queue {
+    /// The tasks of an array that wait alike are one row. Those that should start soonest go first.
+    fn rows(&self) -> Vec<&[JobView]> {
+        let alike =
+            |a: &JobView, b: &JobView| (a.id.number(), &a.reason) == (b.id.number(), &b.reason);
+        let mut rows: Vec<&[JobView]> = self.waiting.chunk_by(alike).collect();
+        rows.sort_by_key(|jobs| (jobs[0].expected_start_at.unwrap_or(Timestamp::MAX), jobs[0].id));
+        rows
+    }
+}
+
+pub(super) async fn queue(visitor: Extension<Visitor>) -> Page {
+    let of = |state| {
+        Request::Jobs(JobFilter { state: Some(state), is_live: true, ..JobFilter::default() })
+    };
+    let (mut running, mut waiting): (Vec<_>, Vec<_>) =
+        (visitor.ask(of(Suspended)).await?, visitor.ask(of(Pending)).await?);
+    running.extend(visitor.ask::<Vec<JobView>>(of(Running)).await?);
+    waiting.reverse();
+    shown(Queue { frame: visitor.frame("Queue", true), running, waiting })
+}
+
+#[derive(Template)]
+#[template(path = "user.html")]
+struct UserPage {
+    frame: Frame,
+    name: String,
+    tiles: [Tile; 4],
+    wasteful: Vec<UsageRow>,
+    jobs: Vec<JobView>,
+}
+
+pub(super) async fn user(visitor: Extension<Visitor>, Path(name): Path<String>) -> Page {
+    let (user, from) = (
+        Some(name.clone()),
+        Timestamp::now().checked_sub(SignedDuration::from_hours(30 * 24)).ok(),
+    );
+    let query = UsageQuery {
+        by: Grouping::Job,
+        user: user.clone(),
+        from,
+        sort: Ranking::Wasted,
+        top: Some(5),
+        ..UsageQuery::default()
+    };
+    let report: UsageReport = visitor.ask(Request::Usage(query)).await?;
+    let filter = JobFilter {
+        all: true,
+        user,
+        limit: Some(JOBS_ON_A_USERS_PAGE),
+        is_live: true,
+        ..JobFilter::default()
+    };
+    let (tiles, jobs) = (usage::tiles(&report), visitor.ask(Request::Jobs(filter)).await?);
+    shown(UserPage {
+        frame: visitor.frame(&name, true),
+        name,
+        tiles,
+        wasteful: usage::wasteful(report),
+        jobs,
+    })
+}

@@ -1,0 +1,72 @@
+//! A node's page.
+
+use anthill_protocol::profile::{self, Series};
+use anthill_protocol::request::{self, Refusal, Request};
+use anthill_protocol::search::JobFilter;
+use anthill_protocol::view::{JobView, NodeView};
+use anthill_protocol::{Name, units};
+use askama::Template;
+use axum::Extension;
+use axum::extract::{Path, RawQuery};
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::{Frame, Page, shown};
+use crate::charts::{self, Chart};
+use crate::{Visitor, parameters, words};
+
+const NODE_CHART_POINTS: u64 = 600;
+/// The spans that a node's page offers. Only the first is cheap enough to keep live.
+const SPANS: [&str; 3] = ["10m", "1h", "1d"];
+
+#[derive(Template)]
+#[template(path = "node.html")]
+struct NodePage {
+    frame: Frame,
+    node: NodeView,
+    jobs: Vec<JobView>,
+    span: &'static str,
+    caveat: Option<String>,
+    charts: Vec<Chart>,
+}
+
+#[derive(Deserialize)]
+struct Span {
+    last: Option<String>,
+}
+
+pub(super) async fn page(
+    visitor: Extension<Visitor>,
+    name: Path<String>,
+    RawQuery(query): RawQuery,
+) -> Page {
+    let (name, asked): (Name, _) =
+        (name.parse()?, parameters::read::<Span>(query.as_deref())?.last);
+    let nodes: Vec<NodeView> = visitor.ask(Request::Nodes).await?;
+    let node = nodes
+        .into_iter()
+        .find(|node| node.name == name)
+        .ok_or(Refusal::NoSuchNode(name.clone()))?;
+    let filter = JobFilter { node: Some(name.clone()), is_live: true, ..JobFilter::default() };
+    let jobs = visitor.ask(Request::Jobs(filter)).await?;
+
+    let span = SPANS.into_iter().find(|&span| asked.as_deref() == Some(span)).unwrap_or(SPANS[0]);
+    let seconds = units::parse_duration(span).unwrap_or(NODE_CHART_POINTS);
+    let query = request::Query {
+        metrics: charts::node::metrics(),
+        node: Some(name.clone()),
+        from: Timestamp::from_second(Timestamp::now().as_second() - seconds as i64).ok(),
+        interval_seconds: Some(seconds / NODE_CHART_POINTS),
+        ..request::Query::default()
+    };
+    let mut series: Vec<Series> = visitor.ask(Request::Query(query)).await?;
+    // A node that is younger than the span would be drawn as a sliver at the right.
+    let gaps =
+        series.iter().filter_map(|one| one.points.iter().position(|(_, value)| value.is_some()));
+    let unborn = gaps.min().unwrap_or(0);
+    series.iter_mut().for_each(|one| drop(one.points.drain(..unborn.min(one.points.len()))));
+
+    let (frame, charts) = (visitor.frame(name, span == SPANS[0]), charts::node::of(&node, &series));
+    let caveat = profile::caveat(&series).map(Into::into);
+    shown(NodePage { frame, node, jobs, span, caveat, charts })
+}
