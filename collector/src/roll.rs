@@ -149,7 +149,7 @@ impl Lines {
             .range(filter.ids())
             .rev()
             .filter(|(id, line)| is_selected(line) && !known.contains(id));
-        found.map(|(&id, _)| id).take(filter.page_size()).collect()
+        filter.page(found.map(|(&id, _)| id), |&id| id).collect()
     }
 }
 

@@ -123,11 +123,15 @@ impl Sketcher {
             } else {
                 Vec::from_iter(by_node.get(node).copied())
             };
+            // A job's write counts when it is made, and the node's when it reaches the disk.
+            let (is_delayed, mut owed) = (metric.name == metric::IO_WRITTEN.name, 0.0);
             let cells = line.iter().enumerate().map(|(point, used)| {
                 let Some((used, ours)) = used.zip(at(&ours, point).reduce(|a, b| a + b)) else {
                     return Tally::EMPTY;
                 };
-                let (rest, weight) = (f64::from(used - ours).max(0.0), self.grid.interval as f64);
+                let rest = f64::from(used - ours) - owed;
+                owed = if is_delayed { (-rest).max(0.0) } else { 0.0 };
+                let (rest, weight) = (rest.max(0.0), self.grid.interval as f64);
                 Tally { sum: rest * weight, weight, min: rest, max: rest }
             });
             self.add(

@@ -10,14 +10,17 @@ let most = cpu.max * nodes.len() / tasks;
 if busy >= 0.5 * cpus || (cpus > 1 && busy >= 0.5 && most <= 1.25) { return; }
 
 let enough = max(1, (most - 0.1).ceiling().to_int());
-let needed = max(1, (most * tasks - 0.1).ceiling().to_int());
+let peaks = nodes.reduce(|sum, node| sum + (node.metrics.cpu_used_cores?.max ?? 0.0), 0.0);
+let needed = max(1, (peaks - 0.1).ceiling().to_int());
 #{
     severity: "warning",
     message: `The job kept ${decimal(busy * tasks)} of its ${held} CPUs busy on average.`,
     advice: if enough < cpus {
         `Ask for --cpus ${enough}.`
-    } else if needed < tasks {
+    } else if needed < tasks && (ranks?.count ?? 0) < tasks {
         `Start all ${tasks} tasks with mpirun or anthill run, or ask for --tasks ${needed}.`
+    } else if needed < tasks {
+        `Its tasks have little to do: try --tasks ${needed}.`
     } else {
         "It needs them all only briefly: run the parallel part as a job of its own."
     },

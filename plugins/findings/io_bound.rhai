@@ -6,8 +6,8 @@ let took = job.elapsed_seconds;
 if waited == () || cpu == () || took < 3.0 { return; }
 let moved = (job.usage.read_bytes ?? 0) + (job.usage.written_bytes ?? 0);
 let copying = if moved / took > 50e6 { job.time.sampled?.kernel_seconds ?? 0.0 } else { 0.0 };
-let share = (waited + copying) / max(0.01, waited + cpu);
-if share < 0.4 || waited + copying < 0.25 * took { return; }
+let share = (waited + copying) / max(0.01, waited + cpu + (job.time.cpu_wait_seconds ?? 0.0));
+if share < 0.4 || waited + copying < 0.25 * took * nodes.len() { return; }
 
 let tasks = job.requested.tasks;
 let enough = max(1, ((job.metrics.cpu_used_cores?.max ?? 1.0) * nodes.len() / tasks - 0.1).ceiling().to_int());

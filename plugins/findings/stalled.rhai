@@ -7,6 +7,8 @@ let is_inside = |point| point[0] >= quiet.from && point[0] < quiet.to;
 for line in [series.io_read_bytes_per_second?.max, series.io_written_bytes_per_second?.max] {
     if (line ?? []).some(|point| is_inside.call(point) && point[1] > 100e3) { return; }
 }
+// Threads that wait for a CPU are starved, and not stuck.
+if (series.cpu_waiting_threads?.max ?? []).some(|point| is_inside.call(point) && point[1] > 0.5) { return; }
 if gpus.some(|gpu| gpu.utilization > 0.05) { return; }
 
 let worked = max(0.0, job.elapsed_seconds - quiet.seconds);

@@ -28,10 +28,10 @@ pub(crate) fn engine() -> Engine {
         .register_fn("hosts", |names: Array| {
             let names: Vec<Name> =
                 names.into_iter().filter_map(|name| name.to_string().parse().ok()).collect();
-            hosts::fold(&names)
+            hosts::brief(&names)
         })
         .register_fn("mem_option", mem_option)
-        .register_fn("time_option", |seconds: f64| format!("--time {}m", (seconds / 60.0).ceil()));
+        .register_fn("time_option", time_option);
     engine
 }
 
@@ -58,5 +58,12 @@ fn mem_option(bytes: f64) -> String {
     match (bytes / f64::from(1 << 20)).ceil() as u64 {
         mib @ 4096.. => format!("--mem {}G", mib.div_ceil(1024)),
         mib => format!("--mem {}M", mib.max(1).next_multiple_of(64)),
+    }
+}
+
+fn time_option(seconds: f64) -> String {
+    match (seconds / 60.0).ceil() as u64 {
+        minutes @ 240.. => format!("--time {}h", minutes.div_ceil(60)),
+        minutes => format!("--time {minutes}m"),
     }
 }

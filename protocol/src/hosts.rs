@@ -45,6 +45,14 @@ pub fn fold<'a>(hosts: impl IntoIterator<Item = &'a Name>) -> String {
     groups.collect::<Vec<_>>().join(",")
 }
 
+/// For a sentence: where the list would be long, its first hosts and how many more there are.
+pub fn brief(hosts: &[Name]) -> String {
+    match fold(hosts) {
+        list if list.len() <= 60 || hosts.len() < 5 => list,
+        _ => format!("{} and {} more", fold(&hosts[..3]), hosts.len() - 3),
+    }
+}
+
 /// A machine goes by the first label of its host name.
 pub fn name_of(host: &str) -> Result<Name, BadId> {
     host.split('.').next().unwrap_or(host).parse()
@@ -70,6 +78,14 @@ fn expand(prefix: &str, pattern: &str, hosts: &mut Vec<String>) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn hosts_sort_by_their_numbers_and_a_long_list_is_cut() {
+        let hosts = Vec::from_iter(parse("n[10-120],n[1-9],login").unwrap());
+        assert_eq!(brief(&hosts), "login,n[1-120]");
+        let odd: Vec<Name> = hosts.into_iter().skip(1).step_by(2).collect();
+        assert_eq!(brief(&odd), "n[1,3,5] and 57 more");
+    }
 
     #[test]
     fn ranges_keep_their_width_and_nonsense_is_refused() {

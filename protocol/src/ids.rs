@@ -1,5 +1,6 @@
 //! The identities of jobs, machines and users.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
@@ -83,9 +84,27 @@ impl fmt::Display for JobId {
 }
 
 /// The name of a node, a collector or a cluster: one DNS label, so that a certificate can hold it.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Name(String);
+
+/// As people count: `n9` comes before `n10`.
+impl Ord for Name {
+    fn cmp(&self, other: &Self) -> Ordering {
+        fn key(Name(name): &Name) -> (&[u8], usize, &[u8]) {
+            let stem = name.bytes().rposition(|byte| !byte.is_ascii_digit()).map_or(0, |at| at + 1);
+            let (stem, number) = name.as_bytes().split_at(stem);
+            (stem, number.len(), number)
+        }
+        key(self).cmp(&key(other))
+    }
+}
+
+impl PartialOrd for Name {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 impl Name {
     pub fn as_str(&self) -> &str {

@@ -32,6 +32,8 @@ pub struct JobFilter {
     pub limit: Option<usize>,
     /// Whether to ask the nodes what running jobs have used so far.
     pub is_live: bool,
+    /// Whether an array stands in for all of its tasks that are selected.
+    pub folds_arrays: bool,
 }
 
 /// What a filter looks at.
@@ -95,6 +97,17 @@ impl JobFilter {
             None => JobId::new(0)..JobId::LAST,
         };
         ids.start..self.before.unwrap_or(ids.end).clamp(ids.start, ids.end)
+    }
+
+    /// The first page of jobs that come newest first. Of a folded array, it has one task.
+    pub fn page<T>(
+        &self,
+        jobs: impl Iterator<Item = T>,
+        id: impl Fn(&T) -> JobId,
+    ) -> impl Iterator<Item = T> {
+        let (mut last, folds) = (None, self.folds_arrays);
+        jobs.filter(move |job| !folds || last.replace(id(job).number()) != Some(id(job).number()))
+            .take(self.page_size())
     }
 
     pub fn page_size(&self) -> usize {

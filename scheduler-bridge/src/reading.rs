@@ -42,7 +42,10 @@ impl Bridge {
             let scheduler = self.decisions.scheduler();
             let records = scheduler.jobs().range(filter.ids()).rev().map(|(_, job)| &job.record);
             let wanted = records.filter(|record| filter.selects_record(record));
-            wanted.take(filter.page_size()).map(|record| (record.id, record.clone())).collect()
+            filter
+                .page(wanted, |record| record.id)
+                .map(|record| (record.id, record.clone()))
+                .collect()
         };
         if filter.wants_finished() {
             // Taken first, since a record leaves it only once history has it.
@@ -55,7 +58,11 @@ impl Bridge {
                 }
             }
         }
-        let page: Vec<JobRecord> = records.into_values().rev().take(filter.page_size()).collect();
+        let mut page: Vec<JobRecord> =
+            filter.page(records.into_values().rev(), |job| job.id).collect();
+        for task in page.iter_mut().filter(|job| filter.folds_arrays && job.id.index().is_some()) {
+            *task = self.record(caller, task.id.submission()).await?;
+        }
         let totals = self
             .live_totals(page.iter().filter(|_| filter.is_live).filter_map(if_running).collect())
             .await;

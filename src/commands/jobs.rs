@@ -20,22 +20,26 @@ pub(super) const CSV_COLUMNS: &str = "id name user state exit_code reason nodes 
     partition account requested.nodes requested.tasks requested.gpus expected_start_at";
 
 /// Whether a table can show both on one line.
-fn wait_alike(a: &JobView, b: &JobView) -> bool {
+pub(super) fn wait_alike(a: &JobView, b: &JobView) -> bool {
     a.id.number() == b.id.number()
         && [a.state, b.state] == [JobState::Pending; 2]
         && a.reason == b.reason
+}
+
+pub(super) fn ids(jobs: &[JobView]) -> String {
+    match jobs {
+        [first, .., last] => {
+            format!("{}..{} ({})", first.id, last.id.index().unwrap_or(0), jobs.len())
+        }
+        _ => jobs[0].id.to_string(),
+    }
 }
 
 fn line(jobs: &[JobView]) -> Vec<String> {
     let job = &jobs[0];
     let start = job.expected_start_at.map(|at| format!("; should start by {}", local_time(at)));
     vec![
-        match jobs {
-            [_, .., last] => {
-                format!("{}..{} ({})", job.id, last.id.index().unwrap_or(0), jobs.len())
-            }
-            _ => job.id.to_string(),
-        },
+        ids(jobs),
         format!("{:.40}", job.name),
         job.user.clone(),
         job.partition.clone(),

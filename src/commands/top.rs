@@ -55,9 +55,10 @@ fn node_line(node: &NodeView) -> Vec<String> {
     ]
 }
 
-fn job_line(job: &JobView) -> Vec<String> {
+fn job_line(alike: &[JobView]) -> Vec<String> {
+    let job = &alike[0];
     vec![
-        job.id.to_string(),
+        jobs::ids(alike),
         format!("{:.24}", job.name),
         job.user.clone(),
         job.state.to_string(),
@@ -80,8 +81,9 @@ fn screen((nodes, jobs): &View, lines: usize) -> Result<String> {
     let mut text =
         format!("{now}  {up} of {all} up, {} running, {} waiting\n\n", count(false), count(true))
             .into_bytes();
+    let rows: Vec<&[JobView]> = jobs.chunk_by(jobs::wait_alike).collect();
     let room = lines.saturating_sub(6);
-    let for_nodes = nodes.len().min((room / 2).max(room.saturating_sub(jobs.len())));
+    let for_nodes = nodes.len().min((room / 2).max(room.saturating_sub(rows.len())));
     let header = |names: &str| [names.split(' ').map(Into::into).collect()].into_iter();
     output::aligned(
         &mut text,
@@ -91,7 +93,7 @@ fn screen((nodes, jobs): &View, lines: usize) -> Result<String> {
     output::aligned(
         &mut text,
         header("ID NAME USER STATE CPUS MEMORY TIME WHERE")
-            .chain(jobs.iter().take(room - for_nodes).map(job_line)),
+            .chain(rows.into_iter().take(room - for_nodes).map(job_line)),
     )?;
     Ok(String::from_utf8(text)?)
 }

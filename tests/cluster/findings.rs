@@ -87,7 +87,7 @@ fn jobs_that_ask_for_too_much_or_stand_still() {
 fn jobs_that_run_short_of_memory_or_time() {
     let cluster = Cluster::start();
     let leak = submit(&cluster, "", "$W leak 10");
-    only(&run(&cluster, "--mem 100M", "$W hog 300"), "out_of_memory", "--mem 200M");
+    only(&run(&cluster, "--mem 100M", "$W hog 300"), "out_of_memory", "--mem 256M");
     only(&run(&cluster, "--time 2s", "sleep 60"), "out_of_time", "--time ");
     let job = cluster.finished(&leak);
     let rate = number(&only(&job, "memory_growth", "--mem ")["evidence"]["bytes_per_second"]);
@@ -130,7 +130,7 @@ fn each_ranks_share_in_mpi_is_what_it_measures_and_the_slow_one_is_named() {
             println!("{launch}: rank {rank} measured {truth:.3}, and was given {ours:.3}");
             assert!(expected.contains(&truth) && (ours - truth).abs() < 0.1, "{job}\n{log}");
         }
-        assert_eq!(only(&job, "rank_imbalance", "rank 1 ")["evidence"]["rank"], 1);
+        assert_eq!(only(&job, "rank_imbalance", "rank 1 ")["evidence"]["rank"], 1.0);
     }
 }
 

@@ -13,7 +13,7 @@ fn steps_marks_script_and_output_show_while_a_job_runs_and_outlast_its_files() {
         Cluster::binary()
     );
     cluster.write("job.sh", &script);
-    cluster.ok(&["submit", "--nodes", "2", "job.sh"]);
+    cluster.ok(&["submit", "--nodes", "2", "--output", "log", "job.sh"]);
     let check = || {
         let job = cluster.job("1");
         let of_kind = |kind: &str| -> Vec<&Value> {
@@ -28,11 +28,11 @@ fn steps_marks_script_and_output_show_while_a_job_runs_and_outlast_its_files() {
         let page = cluster.get("/jobs/1");
         assert!(page.contains("99999\n100000") && !page.contains("<input>"));
     };
-    eventually("it has printed", || cluster.read("anthill-1.out").ends_with("100000\n"));
+    eventually("it has printed", || cluster.read("log").ends_with("100000\n"));
     check();
     cluster.write("go", "");
     cluster.finished("1");
-    ["job.sh", "anthill-1.out"].map(|name| std::fs::remove_file(cluster.path(name)).unwrap());
+    ["job.sh", "log"].iter().for_each(|name| std::fs::remove_file(cluster.path(name)).unwrap());
     cluster.kill_daemons();
     cluster.ok(&["up", "--detach"]);
     check();
@@ -92,10 +92,10 @@ fn top_shows_the_nodes_and_why_jobs_wait() {
     let cluster = Cluster::start();
     cluster
         .await_state(&cluster.submit(&["--name", "first", "--cpus", "4"], "sleep 600"), "running");
-    cluster.submit(&["--name", "second"], "true");
+    cluster.submit(&["--name", "second", "--array", "1-3"], "true");
     eventually("the second has a reason", || cluster.ok(&["top"]).contains("free CPUs"));
     let screen = cluster.ok(&["top"]);
-    assert!(screen.contains("1 of 1 node up, 1 running, 1 waiting"), "{screen}");
-    assert!(screen.contains("4/4"), "{screen}");
+    assert!(screen.contains("1 of 1 node up, 1 running, 3 waiting"), "{screen}");
+    assert!(screen.contains("4/4") && screen.contains("2_1..3 (3)"), "{screen}");
     assert_eq!(cluster.json(&["top"])["jobs"][1]["name"], "second");
 }

@@ -67,7 +67,7 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
     let mut site = Site::new(1, 1);
     let (c1, since) = (site.on("c1"), now());
     let finished = c1.submit(&[], "sleep 2");
-    let job = c1.finished(&finished);
+    c1.finished(&finished);
     let running = c1.submit(
         &["--cpus", "4", "--name", "running"],
         "echo running >>starts; until [ -e next ]; do sleep 0.1; done",
@@ -75,6 +75,7 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
     let waiting = c1.submit(&["--name", "waiting"], LONG_JOB);
     eventually("the job has started", || site.starts("running") == 1);
     let seconds = seconds_within(since, let_seconds_pass(2.0) - 1.0);
+    let job = c1.job(&finished);
     c1.ok(&["backup", "backup"]);
 
     // All of this is lost with the collector.

@@ -143,14 +143,13 @@ fn a_dead_nodes_last_samples_are_on_its_jobs_page() {
     let survivor = site.on(&site.running('c')[0]);
     let page = |state: &str| {
         survivor.await_state(&id, state);
-        let header = format!("Authorization: Bearer {}", survivor.ok(&["token"]).trim());
-        let (status, page) = survivor.http(&format!("GET /jobs/{id}"), &header);
-        assert_eq!(status, 200);
+        survivor.get(&format!("/jobs/{id}"));
+        let profile = survivor.get(&format!("/api/v1/jobs/{id}/profile"));
+        let sketch = &serde_json::from_str::<Value>(&profile).unwrap()["sketch"];
         for second in seconds_within(since, died - 1.5) {
-            assert!(
-                page.contains(&format!("[{second},")) && !page.contains(&format!("[{second},null")),
-                "second {second}"
-            );
+            let point = (second - sketch["from"].as_i64().unwrap()) as usize;
+            let value = &sketch["tracks"]["memory_used_bytes"]["max"][point];
+            assert!(value.is_number(), "second {second} of {sketch}");
         }
     };
     page("unreachable");

@@ -114,7 +114,8 @@ fn the_api_submits_and_only_an_admins_token_administers() {
     cluster.refuses("job 2", 1, "no job 2");
 
     let admin = format!("Authorization: Bearer {}", cluster.ok(&["token", "--admin"]).trim());
-    assert_eq!(post("nodes/node-1/drain", &cluster.bearer(), json!({})), 403);
+    assert_eq!(post("settings", &cluster.bearer(), json!({"open_jobs": true})), 403);
+    assert_eq!(post("settings", &admin, json!({"open_jobs": true})), 202);
     assert_eq!(post("nodes/node-1/drain", &admin, json!({"reason": "fan"})), 202);
     assert_eq!(cluster.json(&["nodes"])[0]["reason"], "fan");
 }

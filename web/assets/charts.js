@@ -32,7 +32,7 @@ const COLOURS = ["#3b82dc", "#e08a1e", "#2fa36b", "#a266d6", "#d6558a", "#1fa5b3
 const OWNERS = ["the program", "MPI", "maths libraries", "other libraries", "the kernel"];
 const LIMIT_COLOUR = "#d65252";
 /** The same in every chart, so that the cursor can be placed without asking plotly. */
-const MARGIN = { l: 70, r: 26, t: 24, b: 24, autoexpand: false };
+const MARGIN = { l: 70, r: 26, t: 10, b: 24, autoexpand: false };
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 
 /** The seconds that the viewer has zoomed to, where the server has not taken that over. @type {[number, number] | null} */
@@ -90,7 +90,6 @@ function line(chart, trace, colour) {
   const range = trace.band ? " (%{customdata[0]:,.2~f} to %{customdata[1]:,.2~f})" : "";
   return {
     name: asText(trace.name),
-    legendgroup: trace.name,
     x: times(chart, trace),
     y,
     customdata: trace.band?.[0].map((low, n) => [low, trace.band?.[1][n]]),
@@ -122,7 +121,7 @@ function band(chart, trace, colour) {
   }
   return [{
     x: corners.map(([x]) => x), y: corners.map(([, y]) => y), mode: "lines", fill: "toself", fillcolor: `${colour}30`,
-    line: { color: `${colour}66`, width: 0.5 }, legendgroup: trace.name, showlegend: false, hoverinfo: "skip",
+    line: { color: `${colour}66`, width: 0.5 }, hoverinfo: "skip",
   }];
 }
 
@@ -138,8 +137,8 @@ function heatMap(chart) {
     zmax: chart.unit === "%" ? 100 : most || 1,
     hoverongaps: false,
     colorscale: [[0, palette().cold], [1, COLOURS[0]]],
-    colorbar: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", ypad: 2, lenmode: "pixels", len: 220,
-      thickness: 6, outlinewidth: 0, nticks: 3, ticklabelposition: "outside", ticksuffix: ` ${asText(chart.unit)}` },
+    colorbar: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", ypad: 8, lenmode: "pixels", len: 220,
+      thickness: 6, outlinewidth: 0, nticks: 3, ticksuffix: ` ${asText(chart.unit)}` },
     hovertemplate: `%{y}: %{z:,.2~f} ${asText(chart.unit)}<extra></extra>`,
   };
 }
@@ -147,8 +146,9 @@ function heatMap(chart) {
 /**
  * Steps are bars, and marks and events are points, each kind on a line of its own.
  * @param {Chart} chart
+ * @param {number} width In pixels
  */
-function timeline({ moments, span }) {
+function timeline({ moments, span }, width) {
   const clamp = (/** @type {string | null} */ at) => new Date(Math.min(Math.max(at ? Date.parse(at) : Infinity, span[0] * 1000), span[1] * 1000));
   const isShown = (/** @type {Moment} */ { kind, at, until }) =>
     Date.parse(at) <= span[1] * 1000 + 2000 && (kind === "step" && !until || Date.parse(until ?? at) >= span[0] * 1000 - 2000);
@@ -159,11 +159,20 @@ function timeline({ moments, span }) {
       x: all.flatMap(({ at, until }) => [clamp(at), clamp(until), null]), y: all.flatMap(() => [y, y, null]),
       mode: "lines", line: { color: `${COLOURS[n]}66`, width: 9 }, hoverinfo: "skip",
     };
+    // A label that would run into the one before it is left to the pointer.
+    let taken = -Infinity;
+    const labels = all.map(({ at, label }, place) => {
+      const pixel = ((clamp(at).getTime() / 1000 - span[0]) / (span[1] - span[0])) * width;
+      if (pixel < taken) return "";
+      taken = pixel + 7 * label.length + 12;
+      return text[place];
+    });
     const points = {
-      x: all.map(({ at }) => clamp(at)), y: all.map(() => y), text, mode: all.length <= 12 ? "markers+text" : "markers",
+      x: all.map(({ at }) => clamp(at)), y: all.map(() => y), text: labels, mode: "markers+text",
+      hovertext: all.map(({ at }) => text.filter((_, other) => Math.abs(clamp(all[other].at).getTime() - clamp(at).getTime()) < 1000).slice(0, 8).join("<br>")),
       textposition: all.map(({ at }) => (Date.parse(at) / 1000 > 0.1 * span[0] + 0.9 * span[1] ? "top left" : "top right")),
       marker: { color: COLOURS[n], size: 9, symbol: kind === "step" ? "square" : "diamond" }, cliponaxis: false,
-      hovertemplate: "%{text}<br>%{x}<extra></extra>",
+      hovertemplate: "%{hovertext}<br>%{x}<extra></extra>",
     };
     return all.length === 0 ? [] : kind === "step" ? [bars, points] : [points];
   });
@@ -190,15 +199,14 @@ function layout(chart, hasRows) {
   };
   const marks = hasRows ? [] : chart.moments.map(({ at }) => new Date(at));
   return {
-    legend: { orientation: "h", x: 1, xanchor: "right", y: 1, yanchor: "bottom", traceorder: "normal", uirevision: chart.id },
-    margin: { ...MARGIN, t: hasRows ? 32 : MARGIN.t },
+    margin: { ...MARGIN, t: hasRows ? 38 : MARGIN.t },
     paper_bgcolor: paper,
     plot_bgcolor: paper,
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: ink },
     hovermode: hasRows ? "closest" : "x",
-    showlegend: !hasRows && chart.traces.length + chart.levels.length > 0 && (chart.traces.length > 1 || chart.id !== "cpu"),
+    showlegend: false,
     xaxis: {
-      showgrid: false, zeroline: false, nticks: 6, tickangle: 0, ticklabelstandoff: 6,
+      showgrid: false, zeroline: false, ticks: "", nticks: innerWidth < 600 ? 3 : 6, tickangle: 0, ticklabelstandoff: 6,
       range: [first, last].map((second) => place(chart, second)),
       ...(chart.is_elapsed ? { ticksuffix: elapsedUnit(chart)[1] } : timeAxis),
     },
@@ -242,6 +250,30 @@ function zoomTo(seconds) {
 /** What each figure that has come near the window was last drawn from. @type {Map<HTMLElement, string>} */
 const seen = new Map();
 
+/**
+ * Gives each trace a button that hides it, and returns those that show. Plotly's own legend does
+ * not wrap on a phone, and takes no keys.
+ * @param {HTMLElement} figure
+ * @param {[Trace, string][]} traces Each with its colour
+ */
+function legend(figure, traces) {
+  const list = figure.querySelector(".legend");
+  return traces.filter(([{ name }, colour]) => {
+    let button = [...(list?.children ?? [])].find((one) => one.textContent === name);
+    if (!button && name !== figure.querySelector("h2")?.textContent) {
+      const made = Object.assign(document.createElement("button"), { ariaPressed: "true" });
+      made.append(Object.assign(document.createElement("i"), { style: `background: ${colour}` }), name);
+      made.addEventListener("click", () => {
+        made.ariaPressed = String(made.ariaPressed === "false");
+        seen.set(figure, "");
+        draw(figure);
+      });
+      button = list?.appendChild(made);
+    }
+    return button?.ariaPressed !== "false";
+  });
+}
+
 /** @param {HTMLElement} figure */
 function draw(figure) {
   const source = `${zoom} ${palette().paper} ${figure.dataset.chart}`;
@@ -254,9 +286,10 @@ function draw(figure) {
   if (isNew && chart.traces.length + chart.moments.length === 0) return;
   const hasRows = (chart.traces[0]?.style ?? "row") === "row";
   const colour = (/** @type {Trace} */ trace, /** @type {number} */ n) => COLOURS[trace.style === "stacked" ? OWNERS.indexOf(trace.name) : n % COLOURS.length];
+  const shown = hasRows ? [] : legend(figure, chart.traces.map((trace, n) => [trace, colour(trace, n)]));
   const data = hasRows
-    ? chart.traces.length > 0 ? [heatMap(chart)] : timeline(chart)
-    : [...chart.traces.map((trace, n) => line(chart, trace, colour(trace, n))), ...chart.traces.flatMap((trace, n) => band(chart, trace, colour(trace, n)))];
+    ? chart.traces.length > 0 ? [heatMap(chart)] : timeline(chart, plot.clientWidth - MARGIN.l - MARGIN.r)
+    : [...shown.map((one) => line(chart, ...one)), ...shown.flatMap((one) => band(chart, ...one))];
   const plotter = /** @type {Plotter} */ (Reflect.get(window, "Plotly"));
   plotter.react(plot, data, layout(chart, hasRows), { displayModeBar: false, responsive: true, doubleClick: false, showTips: false });
   if (isNew) {

@@ -96,7 +96,7 @@ impl Search {
             array,
             before,
             limit,
-            is_live: false,
+            ..JobFilter::default()
         })
     }
 }

@@ -1,88 +1,39 @@
-// Real pages of real jobs, in headless Chromium. Screenshots go to target/screenshots.
+// Real pages of real jobs, in headless Chromium.
 
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
-import { existsSync, mkdtempSync, writeFileSync } from "node:fs";
-import { delimiter, join } from "node:path";
+import { readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
 import { after, before, test } from "node:test";
 import { pathToFileURL } from "node:url";
 
-import { chromium } from "playwright-core";
+import { browse, drawn, shoot } from "./browsing.js";
+import { binary, scratchCluster, workload } from "./cluster.js";
 
-const { ANTHILL_TEST_BINARY: binary, ANTHILL_TEST_WORKLOAD: workload, ANTHILL_TEST_DIR: scratch } = process.env;
 const HOSTILE = "<script>alert(1)</script>";
-const folder = mkdtempSync(join(scratch, "browser-"));
-const screenshots = join(import.meta.dirname, "../../../target/screenshots");
-
-function anthill(...words) {
-  const env = { ...process.env, ANTHILL_DIR: join(folder, "cluster") };
-  return execFileSync(binary, words, { env, cwd: folder, encoding: "utf8", stdio: "pipe" }).trim();
-}
-
-function submit(name, script, ...options) {
-  return anthill("submit", "--name", name, ...options, "--", "sh", "-c", script);
-}
+const { folder, anthill, submit } = scratchCluster();
+const visit = browse();
 
 function stored(metric, job) {
   return JSON.parse(anthill("query", metric, "--job", job, "--json"))[0].points;
 }
 
-let browser, solver, hostile;
+let solver, hostile;
 
 before(async () => {
   anthill("up", "--detach", "--port", "0", "--cpus", "4", "--collectors", "3");
-  const phases = `${workload} spin 4; ${workload} write 100; ${workload} share 200; ${workload} spin 2`;
+  const phases = `${workload} spin 4; ${binary} mark writing; ${workload} write 100; ${workload} share 200; ${workload} spin 2`;
   solver = submit("solver", phases, "--cpus", "2", "--mem", "512M", "--time", "1m");
   hostile = submit(HOSTILE, `sleep 2 # "><img src=x onerror=alert(2)>`);
   anthill("wait", solver, hostile);
-  const executablePath = process.env.PATH.split(delimiter).map((dir) => join(dir, "chromium")).find(existsSync);
-  assert.ok(executablePath, "chromium is not on the PATH");
-  browser = await chromium.launch({ executablePath });
 });
 
-after(async () => {
-  await browser?.close();
-  anthill("down");
-});
-
-// Opens a page, and fails on any console error, dialog, or request to another host.
-async function visit(url, check, options = {}) {
-  const context = await browser.newContext({ viewport: { width: 1280, height: 1400 }, ...options });
-  const page = await context.newPage();
-  const faults = [];
-  page.on("console", (message) => message.type() === "error" && faults.push(message.text()));
-  page.on("pageerror", (error) => faults.push(error.message));
-  page.on("dialog", (dialog) => faults.push(`dialog: ${dialog.message()}`) && dialog.dismiss());
-  page.on("request", (request) => {
-    const allowed = url.startsWith("file:") ? url : `${new URL(url).origin}/`;
-    if (![allowed, "data:"].some((start) => request.url().startsWith(start))) faults.push(request.url());
-  });
-  await page.goto(url);
-  await check(page);
-  await context.close();
-  assert.deepEqual(faults, []);
-}
-
-function shoot(page, name) {
-  return page.screenshot({ path: join(screenshots, `${name}.png`), fullPage: true });
-}
-
-// What plotly has drawn, once a line with some length is on the screen.
-async function drawn(page, chart) {
-  await page.locator(`#chart-${chart} .js-line[d*="L"]`).first().waitFor({ state: "attached" });
-  return page.locator(`#chart-${chart} .plot`).evaluate((plot) => ({
-    points: plot.data[0].x.map((time, n) => [time / 1000, plot.data[0].y[n]]),
-    unit: plot.layout.yaxis.title.text,
-    levels: plot.layout.shapes.map((shape) => shape.y0),
-  }));
-}
+after(() => anthill("down"));
 
 async function assertDrawnFromStoredData(page) {
   const charts = {
     cpu: "cpu_used_cores",
     memory: "memory_used_bytes",
     io: "io_written_bytes_per_second",
-    network: "network_received_bytes_per_second",
   };
   for (const [chart, metric] of Object.entries(charts)) {
     const { points, unit } = await drawn(page, chart);
@@ -141,6 +92,10 @@ test("a page follows its job from the queue to its end", () => {
   return visit(anthill("open", job, "--print"), async (page) => {
     await page.getByText("Waiting for free CPUs").waitFor();
     await shoot(page, "pending");
+    await page.getByRole("link", { name: "Queue" }).click();
+    await page.locator("#waiting").getByText("waiting for free CPUs").waitFor();
+    await shoot(page, "queue-phone");
+    await page.getByRole("link", { name: "live" }).click();
     writeFileSync(join(folder, "start"), "");
     const { points } = await drawn(page, "cpu");
     const plot = await page.locator("#chart-cpu .plot").elementHandle();
@@ -150,6 +105,85 @@ test("a page follows its job from the queue to its end", () => {
     writeFileSync(join(folder, "stop"), "");
     await page.locator("h1 .state", { hasText: "completed" }).waitFor();
   }, { viewport: { width: 390, height: 800 } });
+});
+
+test("dragging zooms every chart, the pointer shows in all, and a legend hides a line", () =>
+  visit(anthill("open", solver, "--print"), async (page) => {
+    const whole = (await drawn(page, "cpu")).points.length;
+    await page.locator("#chart-timeline").getByText("writing").waitFor();
+    const box = await page.locator("#chart-cpu .plot").boundingBox();
+    await page.mouse.move(box.x + 0.4 * box.width, box.y + 60);
+    const cursors = await page.locator("#chart-cpu .cursor, #chart-io .cursor").evaluateAll((all) => all.map((one) => one.offsetLeft));
+    assert.ok(cursors.length === 2 && cursors[0] > 100 && cursors[0] === cursors[1], `${cursors}`);
+    await page.mouse.down();
+    await page.mouse.move(box.x + 0.6 * box.width, box.y + 60, { steps: 5 });
+    await page.mouse.up();
+    await page.getByRole("link", { name: "Whole run" }).waitFor();
+    const [cpu, memory] = [await drawn(page, "cpu"), await drawn(page, "memory")];
+    assert.ok(cpu.points.length < 0.7 * whole && cpu.range[1] - cpu.range[0] < 0.7 * whole, JSON.stringify(cpu));
+    assert.deepEqual(memory.range, cpu.range);
+    await page.goBack();
+    await page.getByRole("link", { name: "Whole run" }).waitFor({ state: "detached" });
+    assert.equal((await drawn(page, "cpu")).points.length, whole);
+
+    await page.getByRole("button", { name: "page cache" }).press("Enter");
+    assert.deepEqual(await page.locator("#chart-memory .plot").evaluate((plot) => plot.data.map((one) => one.name)), ["needed"]);
+    await page.getByLabel("Switch between light and dark").press("Enter");
+    await page.reload();
+    await drawn(page, "cpu");
+    assert.equal(await page.evaluate(() => getComputedStyle(document.body).backgroundColor), "rgb(22, 23, 26)");
+    await shoot(page, "job-dark");
+  }, { timezoneId: "Asia/Kolkata" }));
+
+test("a job's data and the usage download, and two jobs compare", () =>
+  visit(anthill("open", solver, "--print"), async (page) => {
+    const download = async (name) => {
+      const [file] = await Promise.all([page.waitForEvent("download"), page.getByRole("link", { name, exact: true }).click()]);
+      return readFileSync(await file.path(), "utf8");
+    };
+    const series = JSON.parse(await download("JSON")).find(({ metric }) => metric === "cpu_used_cores");
+    assert.deepEqual(series.points, stored("cpu_used_cores", solver));
+    assert.ok((await download("CSV")).split("\n").filter((line) => line.includes("cpu_used_cores")).length >= 8);
+    await page.getByLabel("Compare with job").fill(hostile);
+    await page.keyboard.press("Enter");
+    await page.getByRole("button", { name: `job ${hostile}` }).first().waitFor();
+    await shoot(page, "comparison");
+    await page.getByRole("link", { name: "Usage" }).click();
+    await page.getByLabel(/^By/).selectOption("job");
+    await page.getByRole("button", { name: "Show" }).click();
+    await page.locator("#usage").getByText("solver").waitFor();
+    assert.match(await download("CSV"), /^key,.*\n1,.*,solver,/);
+    await shoot(page, "usage");
+  }));
+
+test("jobs are searched and paged through, and an array is one row that leads to its tasks", () => {
+  const array = submit("Sweep", 'test "$ANTHILL_ARRAY_INDEX" != 3', "--array", "1-5");
+  assert.throws(() => anthill("wait", array));
+  return visit(anthill("open", "--print"), async (page) => {
+    const ids = () => page.locator("#jobs tbody td:first-child").allInnerTexts();
+    const search = async () => {
+      await Promise.all([page.waitForEvent("load"), page.getByRole("button", { name: "Search" }).click()]);
+      return ids();
+    };
+    await page.goto(new URL("/jobs?limit=2", page.url()).href);
+    const pages = [await ids()];
+    while (await page.getByRole("link", { name: "Older jobs" }).isVisible()) {
+      await Promise.all([page.waitForEvent("load"), page.getByRole("link", { name: "Older jobs" }).click()]);
+      pages.push(await ids());
+    }
+    assert.deepEqual(pages.flat().map(Number), Array.from({ length: array }, (_, n) => array - n));
+    await page.getByLabel("Name").fill("swee");
+    assert.deepEqual(await search(), [array]);
+    await page.getByLabel("State").selectOption("failed");
+    assert.deepEqual(await search(), [`${array}_3`]);
+    await page.getByRole("link", { name: "Sweep" }).click();
+    await page.locator(".byline").getByRole("link", { name: array }).click();
+    await page.getByText("1 of its 5 tasks did not complete").waitFor();
+    await shoot(page, "array");
+    await page.locator(".byline a").first().click();
+    await page.getByText("Most wasted").waitFor();
+    await shoot(page, "user");
+  });
 });
 
 test("a node's page draws its series", () =>

@@ -55,8 +55,10 @@ fn heats(sketch: &Sketch) -> Vec<(&str, &str, Unit<'_>)> {
         .iter()
         .filter(|(name, _)| HEATS.iter().all(|(metric, ..)| metric.name != *name));
     let all = ours.chain(others.map(|(name, track)| (&**name, &**name, unit_of(track))));
-    all.filter(|(name, ..)| sketch.tracks.get(*name).is_some_and(|track| !track.rows.is_empty()))
-        .collect()
+    let has_rows = |name: &str| sketch.tracks.get(name).is_some_and(|track| !track.rows.is_empty());
+    let mut all: Vec<_> = all.filter(|(name, ..)| has_rows(name)).collect();
+    all.sort_by_key(|(name, ..)| !["cpu_load", "cpu_user"].contains(name));
+    all
 }
 
 pub(crate) fn heat_choices(sketch: &Sketch) -> Vec<(&str, &str)> {

@@ -120,9 +120,9 @@ impl Chart {
     /// A heat map or a timeline grows with its rows.
     pub(crate) fn height(&self) -> usize {
         match self.traces.first() {
-            Some(Trace { style: Style::Row, .. }) => (60 + 16 * self.traces.len()).clamp(120, 420),
+            Some(Trace { style: Style::Row, .. }) => (70 + 16 * self.traces.len()).clamp(120, 420),
             None if !self.moments.is_empty() => 130,
-            _ => 200,
+            _ => 185,
         }
     }
 

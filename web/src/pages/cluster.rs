@@ -106,6 +106,7 @@ pub(super) async fn overview(visitor: Extension<Visitor>) -> Page {
         all: true,
         limit: Some(JOBS_ON_FRONT_PAGE),
         is_live: true,
+        folds_arrays: true,
         ..JobFilter::default()
     };
     page(&visitor, "Cluster", Some(visitor.ask(Request::Jobs(filter)).await?)).await

@@ -6,7 +6,6 @@ use anthill_protocol::dossier::TimeSplit;
 use anthill_protocol::job::JobState;
 use anthill_protocol::profile::{Finding, Profile};
 use anthill_protocol::request::Request;
-use anthill_protocol::units::{format_count, format_duration, format_size};
 use anthill_protocol::view::{Analysis, JobView, Rank};
 use askama::Template;
 use axum::Extension;
@@ -14,7 +13,7 @@ use axum::extract::{Path, RawQuery};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Frame, Page, Tile, array, shown};
+use super::{Frame, Page, Tile, array, shown, tiles};
 use crate::charts::{Chart, job as charts};
 use crate::parameters::{self, Zoom};
 use crate::{Visitor, words};
@@ -63,7 +62,7 @@ impl<'a> JobPage<'a> {
             analysis,
             view,
             heat,
-            tiles: tiles(job),
+            tiles: tiles::of(job, analysis),
             charts: charts::of(profile, heat),
             script,
             output,
@@ -164,57 +163,6 @@ impl<'a> JobPage<'a> {
             _ => None,
         }
     }
-}
-
-fn tiles(job: &JobView) -> [Tile; 4] {
-    let (usage, requested) = (&job.usage, &job.requested);
-    let share = |used: Option<f64>, requested: Option<u64>| {
-        Some(used? / requested.filter(|&all| all > 0)? as f64)
-    };
-    let against =
-        |limit: Option<String>| limit.map_or("(no limit)".into(), |limit| format!("of {limit}"));
-    let waited =
-        job.started_at.map(|start| start.duration_since(job.submitted_at).as_secs_f64().max(0.0));
-    [
-        Tile {
-            name: "CPU, on average",
-            used: words::cores(job.cpu_cores()),
-            against: if job.cpus() > 0 {
-                against(Some(format_count(job.cpus(), "CPU")))
-            } else {
-                String::new()
-            },
-            share: share(job.cpu_cores(), Some(job.cpus())),
-            detail: format!("{} of CPU time", words::duration(usage.cpu_seconds)),
-        },
-        Tile {
-            name: "Memory, at its peak",
-            used: words::size(usage.memory_peak_bytes),
-            against: against(requested.memory_bytes.map(format_size)),
-            share: share(usage.memory_peak_bytes.map(|bytes| bytes as f64), requested.memory_bytes),
-            detail: format!(
-                "{}not counting page cache",
-                if job.nodes.len() > 1 { "on any one node, " } else { "" }
-            ),
-        },
-        Tile {
-            name: "Run time",
-            used: words::duration(job.elapsed_seconds),
-            against: against(requested.time_seconds.map(|seconds| format_duration(seconds as f64))),
-            share: share(job.elapsed_seconds, requested.time_seconds),
-            detail: format!(
-                "after {} in the queue",
-                words::duration(waited.filter(|&seconds| seconds > 0.0 || job.origin.is_none()))
-            ),
-        },
-        Tile {
-            name: "I/O",
-            used: words::size(usage.written_bytes),
-            against: "written".into(),
-            share: None,
-            detail: format!("and {} read", words::size(usage.read_bytes)),
-        },
-    ]
 }
 
 fn title(job: &JobView) -> String {

@@ -43,8 +43,15 @@ struct SearchPage {
 pub(super) async fn search(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
     let search: Search = parameters::read(query.as_deref())?;
     let size = search.limit.unwrap_or(JOBS_PER_PAGE).clamp(1, MAX_JOBS_PER_PAGE - 1);
-    let filter =
-        JobFilter { all: true, limit: Some(size + 1), is_live: true, ..search.clone().filter()? };
+    // Tasks differ in these.
+    let folds_arrays = search.state.is_none() && search.node.is_none() && search.array.is_none();
+    let filter = JobFilter {
+        all: true,
+        limit: Some(size + 1),
+        is_live: true,
+        folds_arrays,
+        ..search.clone().filter()?
+    };
     let mut jobs: Vec<JobView> = visitor.ask(Request::Jobs(filter)).await?;
     let from = |before| parameters::written(&Search { before, ..search.clone() });
     let older = jobs.get(size).map(|_| from(Some(jobs[size - 1].id)));
@@ -112,6 +119,7 @@ pub(super) async fn user(visitor: Extension<Visitor>, Path(name): Path<String>) 
         user,
         limit: Some(JOBS_ON_A_USERS_PAGE),
         is_live: true,
+        folds_arrays: true,
         ..JobFilter::default()
     };
     let (tiles, jobs) = (usage::tiles(&report), visitor.ask(Request::Jobs(filter)).await?);

@@ -6,6 +6,7 @@ mod comparison;
 pub(crate) mod job;
 mod lists;
 mod node;
+mod tiles;
 mod usage;
 
 use askama::Template;

@@ -1,0 +1,159 @@
+//! Makes up a history that would take a year to gather: a day of samples of one wide job, which the
+//! real agents then send, and a million records, which go straight into the stopped collector.
+
+use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+
+use anthill_collector::{Config, History, Mesh, Store};
+use anthill_protocol::dossier::{Dossier, RankUsage};
+use anthill_protocol::import::Origin;
+use anthill_protocol::job::{JobRecord, JobState, Outcome, Share, Usage};
+use anthill_protocol::link::{Authority, Endpoint};
+use anthill_protocol::resources::Resources;
+use anthill_protocol::sample::{Encoder, Sample};
+use anthill_protocol::settings::{Collector, Settings};
+use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User, codec, disk, metric};
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+pub(crate) const NODES: u32 = 256;
+pub(crate) const JOBS: u64 = 1_000_000;
+pub(crate) const WIDE_JOB: JobId = JobId::new(JOBS + 1);
+const DAY: i64 = 86_400;
+const RANKS_PER_NODE: u32 = 4;
+
+fn ranks(node: u32) -> std::ops::Range<u32> {
+    (node - 1) * RANKS_PER_NODE..node * RANKS_PER_NODE
+}
+
+/// Every second of the day before `end`, with what a job and its node have that a page reads.
+pub(crate) fn spool(dir: &Path, node: u32, end: i64) {
+    use metric::*;
+    let counters = [CPU_USED, IN_PROGRAM, IN_MPI, IN_KERNEL, CPU_WAIT, IO_READ, IO_WRITTEN];
+    let counters = (counters.map(|one| one.of_job(WIDE_JOB)).into_iter())
+        .chain([CPU_USED, IO_READ, IO_WRITTEN, NETWORK_RECEIVED, NETWORK_SENT].map(Metric::of_node))
+        .chain(
+            ranks(node)
+                .map(|rank| SeriesKey { job: Some(WIDE_JOB), ..RANK_WORK.labelled("rank", rank) }),
+        );
+    let mut counters: Vec<_> = counters.map(|key| (key, 0)).collect();
+    let gauges = [MEMORY_USED, MEMORY_CACHE, PROCESSES, THREADS].map(|one| one.of_job(WIDE_JOB));
+    let (mut encoder, mut chunks) = (Encoder::new(RandomId::generate()), Vec::<Vec<u8>>::new());
+    for second in end - DAY..=end {
+        counters.iter_mut().for_each(|(_, total)| *total += fastrand::i64(900_000..1_000_000));
+        let gauges = gauges.iter().cloned().chain([MEMORY_USED.of_node()]);
+        let values = gauges.map(|key| (key, fastrand::i64(1000..1100))).chain(counters.clone());
+        let values = values.chain([(ELAPSED.of_job(WIDE_JOB), 1000 * (second - end + DAY))]);
+        let frame =
+            encoder.encode(Sample { second, clock_ms: 1000 * second, values: values.collect() });
+        chunks.extend((frame.index == 0).then(Vec::new));
+        disk::put_record(chunks.last_mut().unwrap(), &codec::encode_compact(&frame));
+    }
+    for (number, chunk) in (1_000_000_u64..).zip(&chunks) {
+        fs::write(dir.join(format!("{number:012}")), chunk).unwrap();
+    }
+}
+
+fn with_history(dir: &Path, work: impl AsyncFnOnce(&Arc<History>)) {
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let (name, enrolment): (Name, _) = ("collector-1".parse().unwrap(), Revision::default());
+        let authority = Authority::generate(name.clone()).unwrap();
+        let credentials = authority.enrol((Role::Collector, &name, enrolment), 60).unwrap();
+        let endpoint = Endpoint::bind(credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
+        let address = "127.0.0.1:1".parse().unwrap();
+        let us = Collector { enrolment, address, url: String::new(), leaving: None };
+        let settings = Settings { collectors: [(name, us)].into(), ..Settings::default() };
+        let mesh = Mesh::new(endpoint.into(), watch::channel(settings.into()).1);
+        let history = History::new(Store::open(dir).unwrap(), mesh, Config::default());
+        work(&history).await;
+        history.close().unwrap();
+    });
+}
+
+fn finished(id: JobId, seconds: std::ops::Range<i64>, nodes: std::ops::Range<u32>) -> JobRecord {
+    let [start, end] = [seconds.start, seconds.end].map(|at| Timestamp::from_second(at).unwrap());
+    let (number, cpu_seconds) = (id.number(), (seconds.end - seconds.start) as f64 * 3.0);
+    let state = if number.is_multiple_of(13) { JobState::Failed } else { JobState::Completed };
+    let usage = Usage {
+        cpu_seconds: Some(cpu_seconds),
+        memory_peak_bytes: Some(1 << 30),
+        ..Usage::default()
+    };
+    let outcome =
+        Outcome { usage, has_dossier: id == WIDE_JOB, ..Outcome::unmeasured(state, "", end) };
+    let share = |node| Share {
+        node: format!("node-{node}").parse().unwrap(),
+        tasks: RANKS_PER_NODE,
+        cpus: RANKS_PER_NODE,
+        memory_bytes: Some(4 << 30),
+        outcome: Some(outcome.clone().into()),
+    };
+    let account = format!("a{}", number % 50);
+    JobRecord {
+        id,
+        revision: Revision { epoch: u64::MAX, index: 2 },
+        name: format!("run-{number:07}"),
+        user: User { name: format!("u{}", number % 500), uid: 1000 },
+        resources: Resources { account, partition: "default".into(), ..Resources::default() }
+            .into(),
+        command: "./solve --input case.dat".into(),
+        folder: "/home/someone/case".into(),
+        output: None,
+        state,
+        attempt: 1,
+        usage: Usage { cpu_seconds: Some(cpu_seconds * nodes.len() as f64), ..usage },
+        shares: nodes.map(share).collect(),
+        cpus_per_task: 1,
+        array: None,
+        containment: None,
+        exit_code: None,
+        reason: None,
+        submitted_at: start - std::time::Duration::from_secs(number % 900),
+        started_at: Some(start),
+        ended_at: Some(end),
+        suspended_ms: 0,
+        events: Vec::new(),
+        earlier: Vec::new(),
+        origin: None,
+    }
+}
+
+pub(crate) fn record_wide_job(dir: &Path, end: i64, has_ended: bool) {
+    let mut job = finished(WIDE_JOB, end - DAY..end, 1..NODES + 1);
+    if !has_ended {
+        (job.state, job.ended_at, job.revision.index) = (JobState::Running, None, 1);
+    }
+    with_history(dir, async |history| {
+        for (node, share) in (1..).zip(&job.shares) {
+            let used = |rank| {
+                let cpu_seconds = if rank == 76 { 86_000.0 } else { 40_000.0 };
+                RankUsage { rank, cpu_seconds, ..RankUsage::default() }
+            };
+            let dossier = Dossier { ranks: ranks(node).map(used).collect(), ..Dossier::default() };
+            assert!(
+                history.keep_dossiers(&share.node, vec![(job.attempt_id(), dossier.into())]).await
+            );
+        }
+        history.record(vec![job], Vec::new()).await.unwrap();
+    });
+}
+
+/// Over 2025, of up to a day each. One in ten is on eight nodes. They count as imported, so that the
+/// collector does not look for their samples.
+pub(crate) fn record_a_year(dir: &Path) {
+    let year = "2025-01-01T00:00Z".parse::<Timestamp>().unwrap().as_second();
+    let job = |number: u64| {
+        let (start, node) =
+            (year + number as i64 * 365 * DAY / JOBS as i64, fastrand::u32(1..NODES - 7));
+        let nodes = node..node + if number.is_multiple_of(10) { 8 } else { 1 };
+        let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
+        let job = finished(JobId::new(number), start..start + fastrand::i64(1..DAY), nodes);
+        JobRecord { origin: Some(origin.into()), ..job }
+    };
+    with_history(dir, async |history| {
+        for first in (1..=JOBS).step_by(1000) {
+            history.record((first..first + 1000).map(job).collect(), Vec::new()).await.unwrap();
+        }
+    });
+}

@@ -1,0 +1,152 @@
+//! What sampling costs a job, and how soon pages come from a large history.
+//! `cargo bench --bench profiles [-- sampling|pages]`.
+
+#![allow(clippy::unwrap_used)]
+
+mod history;
+mod sampling;
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::history::{JOBS, NODES, WIDE_JOB};
+
+const ANTHILL: &str = env!("CARGO_BIN_EXE_anthill");
+const ROUNDS: usize = 11;
+
+struct Cluster(tempfile::TempDir);
+
+impl Cluster {
+    fn new() -> Self {
+        Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn run(&self, program: &str, arguments: &[&str]) -> String {
+        let output = Command::new(program)
+            .args(arguments)
+            .env("ANTHILL_DIR", self.0.path())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        String::from_utf8(output.stdout).unwrap().trim().into()
+    }
+
+    fn status(&self) -> Value {
+        serde_json::from_str(&self.run(ANTHILL, &["status", "--json"])).unwrap()
+    }
+
+    /// Prints how long the whole answer takes, the first time and after that.
+    fn time(&self, what: &str, path: &str, expected: &str) {
+        let (status, token) = (self.status(), self.run(ANTHILL, &["token"]));
+        let mut bytes = 0;
+        let get = |_| {
+            let (since, mut response) = (Instant::now(), String::new());
+            let address = status["collectors"][0]["address"].as_str().unwrap();
+            let mut stream = TcpStream::connect(address).unwrap();
+            write!(stream, "GET {path} HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
+            bytes = stream.read_to_string(&mut response).unwrap();
+            let took = since.elapsed().as_secs_f64() * 1e3;
+            assert!(&response[9..12] == "200" && response.contains(expected), "{response:.2000}");
+            took
+        };
+        let mut times: Vec<f64> = (0..=ROUNDS).map(get).collect();
+        let first = times.remove(0);
+        times.sort_by(f64::total_cmp);
+        let (median, worst, size) = (times[ROUNDS / 2], times[ROUNDS - 1], bytes / 1000);
+        println!("{what:<40} {median:.0} ms, at worst {worst:.0}, at first {first:.0}; {size} kB");
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        self.run(ANTHILL, &["down"]);
+    }
+}
+
+fn pages() {
+    let (cluster, nodes, page) = (Cluster::new(), NODES.to_string(), format!("/jobs/{WIDE_JOB}"));
+    let up = || cluster.run(ANTHILL, &["up", "--detach", "--port", "0", "--nodes", &nodes]);
+    let end = Timestamp::now().as_second() - 10;
+    let data = cluster.path("collector-1/data");
+    up();
+    cluster.run(ANTHILL, &["down"]);
+    (1..=NODES)
+        .for_each(|node| history::spool(&cluster.path(&format!("node-{node}/spool")), node, end));
+    history::record_wide_job(&data, end, false);
+    up();
+    while cluster.status()["nodes"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .any(|node| node["spool_samples"] != 0)
+    {
+        thread::sleep(Duration::from_secs(2));
+    }
+    println!("Target: 200 ms for a job of {NODES} nodes and 24 hours");
+    cluster.time("Its page, while it runs", &page, "Rank 76 on node-20");
+
+    cluster.run(ANTHILL, &["down"]);
+    history::record_wide_job(&data, end, true);
+    history::record_a_year(&data);
+    up();
+    // Its summary is stored once, in the background.
+    cluster.time("Its data, just after a restart", &format!("/api/v1{page}/profile"), "Rank 76");
+    thread::sleep(Duration::from_secs(30));
+    cluster.time("Its data", &format!("/api/v1{page}/profile"), "Rank 76 on node-20");
+    cluster.time("Its page", &page, "Rank 76 on node-20");
+    let zoom = format!("{page}?from={}&to={}", end - 7300, end - 7000);
+    cluster.time("Five minutes of it, by the second", &zoom, "A point is 1s");
+
+    println!("Target: 1,000 ms with {JOBS} jobs stored");
+    let year = "from=2025&to=2026&zone=Europe/Berlin";
+    for (what, path, expected) in [
+        ("Search, the newest", "/jobs", "run-"),
+        ("Search by user and state", "/jobs?user=u7&state=failed", "run-"),
+        ("Search that only the oldest matches", "/jobs?name=RUN-0000001", "run-0000001"),
+        ("Search by node, with no match", "/jobs?node=nowhere", "No job"),
+        ("A year by user", &format!("/api/v1/usage?{year}"), "u499"),
+        (
+            "A year by node and month",
+            &format!("/api/v1/usage?{year}&by=node&every=month"),
+            "2025-12",
+        ),
+        (
+            "A year by account and day",
+            &format!("/api/v1/usage?{year}&by=account&every=day"),
+            "2025-12-31",
+        ),
+        ("A year's page, by job", &format!("/usage?{year}&by=job"), "run-"),
+    ] {
+        cluster.time(what, path, expected);
+    }
+    let status =
+        fs::read_to_string(format!("/proc/{}/status", cluster.status()["collectors"][0]["pid"]));
+    println!(
+        "The collector's {}",
+        status.unwrap().lines().find(|line| line.starts_with("VmRSS")).unwrap()
+    );
+}
+
+fn main() {
+    let is_asked = |word: &str| env::args().any(|one| one == word);
+    if is_asked("compute") {
+        return sampling::compute();
+    }
+    if !is_asked("pages") {
+        sampling::measure();
+    }
+    if !is_asked("sampling") {
+        pages();
+    }
+}

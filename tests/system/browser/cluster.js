@@ -1,0 +1,17 @@
+// A local cluster in a scratch folder, for the suites here.
+
+import { execFileSync } from "node:child_process";
+import { mkdtempSync } from "node:fs";
+import { join } from "node:path";
+
+export const { ANTHILL_TEST_BINARY: binary, ANTHILL_TEST_WORKLOAD: workload } = process.env;
+export const clustercockpit = join(process.env.ANTHILL_TEST_DATA, "clustercockpit");
+
+export function scratchCluster() {
+  const folder = mkdtempSync(join(process.env.ANTHILL_TEST_DIR, "browser-"));
+  const env = { ...process.env, ANTHILL_DIR: join(folder, "cluster") };
+  const anthill = (...words) => execFileSync(binary, words, { env, cwd: folder, encoding: "utf8", stdio: "pipe", maxBuffer: 2 ** 28 }).trim();
+  const json = (...words) => JSON.parse(anthill(...words, "--json"));
+  const submit = (name, script, ...options) => anthill("submit", "--name", name, ...options, "--", "sh", "-c", script);
+  return { folder, anthill, json, submit };
+}

@@ -1,0 +1,56 @@
+// The pages of wide jobs: a real one on 256 agents, and a day on 32 nodes from an archive.
+
+import assert from "node:assert/strict";
+import { join } from "node:path";
+import { after, before, test } from "node:test";
+
+import { browse, drawn, shoot } from "./browsing.js";
+import { binary, clustercockpit, scratchCluster, workload } from "./cluster.js";
+
+const { anthill, json, submit } = scratchCluster();
+const visit = browse();
+
+before(() => anthill("up", "--detach", "--port", "0", "--nodes", "256", "--cpus", "2"));
+after(() => anthill("down"));
+
+async function heatMap(page) {
+  await page.locator("#chart-heat .hm image").waitFor();
+  return page.locator("#chart-heat .plot").evaluate(({ data: [{ y, z }] }) => z.map((row, n) => [y[n], row.reduce((sum, value) => sum + value, 0)]));
+}
+
+test("the one busy rank of 256 is named, and is the stripe in the heat map", () => {
+  const task = `if [ $ANTHILL_RANK = 77 ]; then exec ${workload} spin 6; fi; sleep 4`;
+  const job = submit("wide", `${binary} run -- sh -c '${task}'`, "--nodes", "256");
+  anthill("wait", job);
+  return visit(anthill("open", job, "--print"), async (page) => {
+    await page.getByText("Rank 77 on node-78 worked").waitFor();
+    const busiest = async () => (await heatMap(page)).sort(([, a], [, b]) => b - a);
+    assert.deepEqual([(await busiest()).length, (await busiest())[0][0]], [256, "rank 77"]);
+    await drawn(page, "network");
+    await shoot(page, "job-256");
+    await page.getByRole("link", { name: "CPU", exact: true }).press("Enter");
+    await page.getByText("CPU, by node").waitFor();
+    assert.equal((await busiest())[0][0], "node-78");
+    await page.getByRole("link", { name: "Cluster" }).click();
+    await page.locator("#map-node-256.up").waitFor();
+    anthill("node", "drain", "node-9");
+    await page.locator("#map-node-9.drained").waitFor();
+    await shoot(page, "overview-256");
+  });
+});
+
+test("the real job's page has every metric, and zooming fetches its finest points", () => {
+  const [{ id }] = json("import", "clustercockpit", join(clustercockpit, "archive"));
+  return visit(anthill("open", id, "--print"), async (page) => {
+    assert.match(await page.locator(".tiles").innerText(), /18\.4[^]*34\.9 GiB[^]*1d[^]*225\.6\s+GF/);
+    assert.deepEqual([(await heatMap(page)).length, await page.locator("figure").count()], [32, 10]);
+    const interval = async () => (await drawn(page, "metric-8")).points.map(([second]) => second).slice(0, 2).reduce((a, b) => b - a);
+    assert.equal(await interval(), 240);
+    await shoot(page, "job-imported");
+    for (const point of ["2m", "1m"]) {
+      await page.getByRole("link", { name: "Zoom in" }).press("Enter");
+      await page.getByText(`A point is ${point}.`).waitFor();
+    }
+    assert.equal(await interval(), 60);
+  });
+});
