@@ -95,7 +95,7 @@ impl Bridge {
             Attach(id) => Response::Layout(self.attach(caller, id).await?),
             Request::Jobs(filter) => Response::Jobs(self.jobs(caller, filter).await?),
             Request::Record(id) => {
-                Response::Job(self.job_view(&self.record(caller, id).await?).into())
+                Response::Job(self.view_for(caller, &self.record(caller, id).await?).into())
             }
             Request::Job(id) => {
                 Response::Job(self.history.describe(self.subject(caller, id).await?).await?.into())

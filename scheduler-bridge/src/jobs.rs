@@ -182,7 +182,7 @@ impl Bridge {
         };
         let mut changes = self.decisions.changes();
         let _ = tokio::time::timeout(WAIT_ROUND, changes.wait_for(is_finished)).await;
-        Ok(self.job_view(&self.record(caller, id).await?))
+        Ok(self.view_for(caller, &self.record(caller, id).await?))
     }
 
     /// Even an admin gets no credential for another's job, with which they could act as its user.

@@ -68,7 +68,10 @@ impl Bridge {
             .await;
         let views = page.iter().map(|record| {
             let so_far = totals.get(&record.id).into_iter().flatten().map(|(_, usage)| *usage);
-            JobView { usage: so_far.fold(record.usage, Usage::plus), ..self.job_view(record) }
+            JobView {
+                usage: so_far.fold(record.usage, Usage::plus),
+                ..self.view_for(caller, record)
+            }
         });
         Ok(views.collect())
     }
@@ -76,7 +79,7 @@ impl Bridge {
     pub(crate) async fn subject(&self, caller: &Caller, id: JobId) -> Result<Subject, Refusal> {
         let record = self.record(caller, id).await?;
         let dossiers = self.live_dossiers(&record, usize::MAX, false).await;
-        Ok(Subject { view: self.job_view(&record), record, dossiers })
+        Ok(Subject { view: self.view_for(caller, &record), record, dossiers })
     }
 
     /// Empty for a job that was a command.

@@ -14,7 +14,7 @@ use anthill_scheduler::{Node, Outlook};
 use jiff::Timestamp;
 use tokio::time::Instant;
 
-use crate::Bridge;
+use crate::{Bridge, Caller};
 
 const OUTLOOK_LASTS: Duration = Duration::from_secs(1);
 /// Working it out may take one part in this many of a CPU.
@@ -84,7 +84,16 @@ impl Bridge {
         outlook
     }
 
-    pub(crate) fn job_view(&self, record: &JobRecord) -> JobView {
+    /// Where a site lets users see each other's jobs, a command is as private as a script.
+    pub(crate) fn view_for(&self, caller: &Caller, record: &JobRecord) -> JobView {
+        let view = self.job_view(record);
+        if record.user.name == caller.user.name || self.is_admin(caller) {
+            return view;
+        }
+        JobView { command: String::new(), folder: String::new(), output: None, ..view }
+    }
+
+    fn job_view(&self, record: &JobRecord) -> JobView {
         let mut view = self.recorded_view(record);
         if record.state == JobState::Pending && record.reason.is_none() {
             let outlook = self.outlook();

@@ -21,6 +21,8 @@ pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()>
         job.array.is_none(),
         "job {id} is an array, and each of its tasks has a log; name one as {id}_INDEX"
     );
+    ensure!(job.origin.is_none(), "job {id} was imported without its output");
+    ensure!(!job.command.is_empty(), "job {id} is another user's");
     let path = job.output.clone().with_context(|| {
         format!("job {id} ran in the foreground and kept no log; `run --output FILE` keeps one")
     })?;

@@ -151,8 +151,8 @@ pub(super) fn in_full(job: &JobView) -> Result<()> {
         row("State", state(job)),
         row("Queue", format!("partition {}, account {}", job.partition, job.account)),
         row("Size", asked(job)),
-        row("Command", &job.command),
-        row("Folder", &job.folder),
+        row("Command", or_dash(Some(&job.command).filter(|text| !text.is_empty()))),
+        row("Folder", or_dash(Some(&job.folder).filter(|text| !text.is_empty()))),
         row("Output", or_dash(job.output.as_ref())),
         row(
             if job.nodes.len() > 1 { "Nodes" } else { "Node" },

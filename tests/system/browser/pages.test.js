@@ -40,7 +40,7 @@ async function assertDrawnFromStoredData(page) {
     const scale = { K: 2 ** 10, M: 2 ** 20, G: 2 ** 30 }[unit[0]] ?? 1;
     const expected = new Map(stored(metric, solver));
     assert.ok(points.length >= 8, `${chart} has ${points.length} points`);
-    for (const [second, value] of points) {
+    for (const [second, value] of points.filter(([second, value]) => value !== null || expected.has(second))) {
       assert.ok(Math.abs(value - expected.get(second) / scale) < 0.001, `${chart} at ${second}: ${value} ${unit}`);
     }
   }

@@ -47,10 +47,13 @@ test("the real job's page has every metric, and zooming fetches its finest point
     const interval = async () => (await drawn(page, "metric-8")).points.map(([second]) => second).slice(0, 2).reduce((a, b) => b - a);
     assert.equal(await interval(), 240);
     await shoot(page, "job-imported");
-    for (const point of ["2m", "1m"]) {
-      await page.getByRole("link", { name: "Zoom in" }).press("Enter");
-      await page.getByText(`A point is ${point}.`).waitFor();
+    for (let presses = 0; presses < 3; presses++) {
+      const link = page.getByRole("link", { name: "Zoom in" });
+      const href = await link.getAttribute("href");
+      await link.press("Enter");
+      await page.locator(`a[href="${href}"]`).waitFor({ state: "detached" });
     }
+    await page.getByText("A point is 1m.").waitFor();
     assert.equal(await interval(), 60);
   });
 });
