@@ -7,9 +7,12 @@ use anthill_protocol::Name;
 use anthill_protocol::dossier::{Dossier, Effort, Moment, MomentKind, RankUsage};
 use anthill_protocol::import::Recording;
 use anthill_protocol::job::{JobRecord, Share, Usage};
+use anthill_protocol::metric;
+use anthill_protocol::profile::Statistics;
 use anthill_protocol::sketch::{Line, Sketch, Track};
 use anthill_protocol::view::{Analysis, CommandUsage, JobView, Rank, Spent};
 
+use crate::clustercockpit::split_unit;
 use crate::query::rounded;
 use crate::summary::Summary;
 
@@ -207,5 +210,41 @@ pub(crate) fn facts(view: &mut JobView, summary: &Summary, points: usize) -> Fac
     let hidden = if all.len() > MAX_RANKS_FOR_SCRIPTS { std::mem::take(all) } else { Vec::new() };
     let job = view.clone();
     view.analysis.get_or_insert_default().ranks.extend(hidden);
-    Facts { job, nodes, ranks, gpus: gpus.collect(), series: series(&summary.sketch, points) }
+    let mut facts =
+        Facts { job, nodes, ranks, gpus: gpus.collect(), series: series(&summary.sketch, points) };
+    if view.origin.is_some() {
+        translate(&mut facts);
+    }
+    facts
+}
+
+/// Gives scripts an imported job's CPU and memory under our names too.
+fn translate(Facts { job, nodes, series, .. }: &mut Facts) {
+    let (all, cpus) =
+        (job.analysis.get_or_insert_default(), nodes.first().map_or(0, |one| one.cpus));
+    let bytes =
+        all.units.get("mem_used").and_then(|unit| split_unit(unit).0).map_or(1.0, |unit| unit.1);
+    let cpu = if cpus > 0 && all.metrics.contains_key("cpu_user") {
+        ("cpu_user", f64::from(cpus) / 100.0)
+    } else {
+        ("cpu_load", 1.0)
+    };
+    for (ours, (theirs, factor)) in
+        [(metric::CPU_USED, cpu), (metric::MEMORY_USED, ("mem_used", bytes))]
+    {
+        for metrics in nodes.iter_mut().map(|node| &mut node.metrics).chain([&mut all.metrics]) {
+            if let Some(&Statistics { min, avg, max }) = metrics.get(theirs) {
+                let [min, avg, max] = [min, avg, max].map(|value| value * factor);
+                metrics.insert(ours.name.into(), Statistics { min, avg, max });
+            }
+        }
+        if let Some(SeriesFacts { min, median, max }) = series.get(theirs) {
+            let [min, median, max] = [min, median, max].map(|line| {
+                line.iter()
+                    .map(|&(second, value, length)| (second, value * factor, length))
+                    .collect()
+            });
+            series.insert(ours.name.into(), SeriesFacts { min, median, max });
+        }
+    }
 }

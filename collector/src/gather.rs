@@ -136,10 +136,17 @@ impl History {
         let (settings, us) = (self.mesh.settings(), self.mesh.us());
         let peers = settings.collectors.keys().filter(|name| *name != us);
         let (mut best, mut silent) = (BTreeMap::<_, Block>::new(), Vec::new());
+        // Rollups are made an hour at a time, just before their samples expire.
+        let has_rollups = seconds.start < self.highest_floor().saturating_add(3 * 3600);
+        let span = if has_rollups {
+            widened(seconds)
+        } else {
+            seconds.start - MAX_STEP_SECONDS..seconds.end
+        };
         for collector in [us].into_iter().chain(peers) {
             let have = best.values().map(|(extent, _)| (extent.key(), extent.frames)).collect();
             let (nodes, wanted) = (nodes.to_vec(), wanted.clone());
-            let call = Call::Read(Read { nodes, wanted, span: widened(seconds), have });
+            let call = Call::Read(Read { nodes, wanted, span: span.clone(), have });
             let answer =
                 tokio::time::timeout(READ_DEADLINE, self.ask::<Vec<Block>>(collector, &call));
             match answer.await.unwrap_or(Err(CallError::Silent(collector.clone()).into())) {

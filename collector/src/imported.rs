@@ -41,7 +41,7 @@ fn cells(start: i64, step: u64, series: &RecordedSeries, grid: &Grid) -> Vec<Tal
 }
 
 pub(crate) fn summary(recording: &Recording, job: &JobRecord, grid: Grid) -> Summary {
-    let mut sketcher = Sketcher::new(job.nodes(), grid.clone());
+    let mut sketcher = Sketcher::new(job, grid.clone());
     for (name, metric) in &recording.0 {
         for series in &metric.series {
             let (gpu, cells) = (

@@ -60,6 +60,7 @@ pub use papers::shown_script;
 pub use profile::Subject;
 pub use space::has_room;
 pub use store::Store;
+pub use summary::is_wide;
 pub use usage::Present;
 
 use crate::ingest::Ingest;

@@ -71,6 +71,8 @@ pub(crate) struct Line {
     pub(crate) time_limit_seconds: u32,
     pub(crate) submitted_ms: i64,
     ended_ms: i64,
+    /// [`OPEN`] unless it is suspended now.
+    pub(crate) suspended_at_ms: i64,
     /// The earliest attempt's first.
     pub(crate) parts: Box<[Part]>,
 }
@@ -125,6 +127,7 @@ impl Lines {
             time_limit_seconds: job.resources.time_seconds.unwrap_or(0).min(u32::MAX.into()) as u32,
             submitted_ms: job.submitted_at.as_millisecond(),
             ended_ms,
+            suspended_at_ms: job.suspended_at().map_or(OPEN, Timestamp::as_millisecond),
             parts: parts.into(),
         };
         self.jobs.insert(job.id, line);

@@ -1,10 +1,13 @@
 //! Boils a job's readings down to a summary, one node at a time.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
 
 use anthill_protocol::Name;
-use anthill_protocol::metric::{self, Metric, OTHERS, SeriesKey, WHOLE_NODE};
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::metric::{self, Kind, Metric, OTHERS, SeriesKey, WHOLE_NODE};
 use anthill_protocol::sketch::{Line, Row, Sketch, Track};
+use jiff::Timestamp;
 
 use crate::gather::{Gathered, Wanted};
 use crate::query::{Grid, rounded};
@@ -35,6 +38,8 @@ struct Draft {
 
 pub(crate) struct Sketcher {
     nodes: Vec<Name>,
+    /// The job's rates in these seconds are left out, or it would seem idle.
+    suspensions: Vec<RangeInclusive<i64>>,
     grid: Grid,
     drafts: BTreeMap<String, Draft>,
     samples: u64,
@@ -51,8 +56,12 @@ fn at(lines: &[&Line], point: usize) -> impl Iterator<Item = f32> {
 }
 
 impl Sketcher {
-    pub(crate) fn new(nodes: Vec<Name>, grid: Grid) -> Self {
-        Self { nodes, grid, drafts: BTreeMap::new(), samples: 0 }
+    pub(crate) fn new(job: &JobRecord, grid: Grid) -> Self {
+        let seconds = |(from, to): (Timestamp, Option<Timestamp>)| {
+            from.as_second() + 1..=to.map_or(i64::MAX, |to| to.as_second() + 1)
+        };
+        let suspensions = job.suspensions().into_iter().map(seconds).collect();
+        Self { nodes: job.nodes(), suspensions, grid, drafts: BTreeMap::new(), samples: 0 }
     }
 
     pub(crate) fn read(&mut self, gathered: &Gathered, wanted: &Wanted, stay: Stay) {
@@ -63,7 +72,10 @@ impl Sketcher {
         selection.read(&gathered.blocks, |key, readings| {
             let (cells, total) =
                 series.entry(key.clone()).or_insert_with(|| (vec![Tally::EMPTY; grid.len()], None));
-            for reading in readings {
+            let is_own_rate = key.job.is_some() && key.kind == Kind::Counter;
+            let is_suspended = |second| self.suspensions.iter().any(|all| all.contains(&second));
+            for reading in readings.iter().filter(|one| !(is_own_rate && is_suspended(one.second)))
+            {
                 cells[(reading.second.abs_diff(grid.seconds.start) / grid.interval) as usize]
                     .add(reading);
             }

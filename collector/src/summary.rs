@@ -117,6 +117,12 @@ pub(crate) fn is_cheap(job: &JobRecord) -> bool {
     samples_in(job, &run_of(job)) <= CHEAP_SAMPLES
 }
 
+/// Whether its summary is kept up to date while it runs. A narrower job's is quick to bring up to
+/// date, and there can be too many to keep.
+pub fn is_wide(job: &JobRecord) -> bool {
+    job.shares.len() >= 8
+}
+
 impl History {
     pub(crate) fn grid(&self, seconds: Range<i64>, points: u64) -> Grid {
         Grid::doubling(seconds, points, 1).over_rollups(self.highest_floor())
@@ -126,7 +132,7 @@ impl History {
     pub(crate) async fn read_summary(&self, job: &JobRecord, grid: Grid) -> Result<Summary> {
         let (nodes, wanted) = (job.nodes(), Wanted::new(Some(job), &[], &sketcher::node_metrics()));
         let (mut sketcher, mut incomplete, mut is_partial) =
-            (Sketcher::new(nodes.clone(), grid.clone()), None, false);
+            (Sketcher::new(job, grid.clone()), None, false);
         for nodes in nodes.chunks(nodes_at_once(&grid.seconds)).filter(|_| !grid.seconds.is_empty())
         {
             let gathered = self.gather(nodes, &wanted, &grid.seconds).await?;
@@ -207,10 +213,12 @@ impl History {
         let mut summary = self.settle(job).await?;
         let (from, interval) =
             (summary.sketch.second(summary.sketch.points), summary.sketch.interval_seconds);
-        summary.append(
-            self.read_summary(job, Grid { seconds: from..run_of(job).end.max(from), interval })
-                .await?,
-        );
+        let seconds = from..run_of(job).end.max(from);
+        // A wide job's last two points would cost more to read than all the rest of its page.
+        let is_nearly_whole = seconds.end - seconds.start <= 2 * interval as i64 + 5;
+        if !(is_nearly_whole && is_wide(job) && !job.state.is_finished()) {
+            summary.append(self.read_summary(job, Grid { seconds, interval }).await?);
+        }
         while summary.sketch.points as u64 > POINTS {
             summary.sketch.halve();
         }

@@ -8,6 +8,8 @@ let cpus = held / tasks;
 let busy = cpu.avg * nodes.len() / tasks;
 let most = cpu.max * nodes.len() / tasks;
 if busy >= 0.5 * cpus || (cpus > 1 && busy >= 0.5 && most <= 1.25) { return; }
+// Threads that are waiting for a CPU are not idle.
+if busy + (job.metrics.cpu_waiting_threads?.avg ?? 0.0) * nodes.len() / tasks >= 0.5 * cpus { return; }
 
 let enough = max(1, (most - 0.1).ceiling().to_int());
 let peaks = nodes.reduce(|sum, node| sum + (node.metrics.cpu_used_cores?.max ?? 0.0), 0.0);

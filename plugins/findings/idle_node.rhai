@@ -1,5 +1,5 @@
-// Some of the job's nodes did nothing while others worked. An imported job has cpu_load instead.
-let load = |node| (node.metrics.cpu_used_cores ?? node.metrics.cpu_load)?.avg;
+// Some of the job's nodes did nothing while others worked.
+let load = |node| node.metrics.cpu_used_cores?.avg;
 let loads = nodes.map(|node| load.call(node) ?? 0.0);
 let busiest = loads.reduce(|most, one| max(most, one), 0.0);
 if busiest < 0.3 || job.elapsed_seconds < 3.0 { return; }

@@ -12,13 +12,14 @@ for quarter in 0..4 {
 }
 
 let rate = rise / (last[0] - first[0]);
-let limit = job.requested.time_seconds;
+// A job that has ended says more about its next run than its limit does.
+let limit = if job.ended_at == () { job.requested.time_seconds };
 let longer = limit?.to_float() ?? 2.0 * job.elapsed_seconds;
 let need = last[1] + rate * max(0.0, longer - job.elapsed_seconds);
 #{
     severity: "warning",
     message: `Memory grew steadily from ${size(first[1])} to ${size(last[1])}, by ${size(60.0 * rate)} a minute.`,
-    advice: `Look for a leak. At that rate, a run of ${duration(longer)} needs ${mem_option(1.1 * need)}.`,
+    advice: `If it should not, look for a leak. At that rate, a run of ${duration(longer)} needs ${mem_option(1.1 * need)}.`,
     evidence: #{ first_bytes: first[1], last_bytes: last[1], bytes_per_second: rate },
     from: first[0],
     to: last[0] + last[2],

@@ -12,7 +12,7 @@ let even = ranks.mean_work_seconds;
     message: `Rank ${slow.rank} on ${slow.node} worked for ${duration(slow.work_seconds)}, `
         + `where the typical rank worked for ${duration(typical)} and then waited.`,
     advice: `Give rank ${slow.rank} less to do. Shared evenly, the work would take ${duration(even)}, `
-        + `which is ${percent(1.0 - even / slow.work_seconds)} less.`,
+        + `which is ${percent(min(0.99, 1.0 - even / slow.work_seconds))} less.`,
     evidence: #{ rank: slow.rank, work_seconds: slow.work_seconds, median_work_seconds: typical },
     nodes: [slow.node],
 }

@@ -1,14 +1,14 @@
 // For a long stretch, no node of the job computed, read or wrote anything.
 let cpu = series.cpu_used_cores?.max;
 if cpu == () { return; }
-let quiet = longest(cpu, 0.0, 0.03);
-if quiet.seconds < 10 || quiet.seconds < min(1800.0, 0.3 * job.elapsed_seconds) { return; }
-let is_inside = |point| point[0] >= quiet.from && point[0] < quiet.to;
-for line in [series.io_read_bytes_per_second?.max, series.io_written_bytes_per_second?.max] {
-    if (line ?? []).some(|point| is_inside.call(point) && point[1] > 100e3) { return; }
-}
+let above = |line, level| (line?.max ?? []).filter(|point| point[1] > level).map(|point| point[0]);
 // Threads that wait for a CPU are starved, and not stuck.
-if (series.cpu_waiting_threads?.max ?? []).some(|point| is_inside.call(point) && point[1] > 0.5) { return; }
+let active = above.call(series.cpu_waiting_threads, 0.5)
+    + above.call(series.io_read_bytes_per_second, 100e3)
+    + above.call(series.io_written_bytes_per_second, 100e3);
+let quiet = longest(cpu.filter(|point| point[0] !in active), 0.0, 0.03);
+quiet.seconds = min(quiet.seconds, job.elapsed_seconds.to_int());
+if quiet.seconds < 10 || quiet.seconds < min(1800.0, 0.3 * job.elapsed_seconds) { return; }
 if gpus.some(|gpu| gpu.utilization > 0.05) { return; }
 
 let worked = max(0.0, job.elapsed_seconds - quiet.seconds);

@@ -2,7 +2,7 @@
 
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::{Name, hosts};
-use rhai::{Array, Dynamic, Engine, Map};
+use rhai::{Array, Dynamic, Engine, EvalAltResult, Map};
 
 pub(crate) fn engine() -> Engine {
     let mut engine = Engine::new();
@@ -24,6 +24,9 @@ pub(crate) fn engine() -> Engine {
         .register_fn("decimal", |number: f64| format!("{number:.1}"))
         .register_fn("percent", |ratio: f64| format!("{:.0}%", ratio * 100.0))
         .register_fn("size", |bytes: f64| format_size(bytes as u64))
+        // Rhai's own would outlast any limit on operations.
+        .register_fn("sleep", |_: i64| refuse_sleep())
+        .register_fn("sleep", |_: f64| refuse_sleep())
         .register_fn("longest", longest)
         .register_fn("hosts", |names: Array| {
             let names: Vec<Name> =
@@ -33,6 +36,10 @@ pub(crate) fn engine() -> Engine {
         .register_fn("mem_option", mem_option)
         .register_fn("time_option", time_option);
     engine
+}
+
+fn refuse_sleep() -> Result<(), Box<EvalAltResult>> {
+    Err("a script cannot sleep".into())
 }
 
 /// The longest unbroken stretch of a series' points that are from `low` to `high`.

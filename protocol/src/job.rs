@@ -14,6 +14,10 @@ use crate::import::Origin;
 use crate::resources::{Array, Dependency, Resources};
 use crate::{AttemptId, JobId, Name, Revision, User};
 
+/// The labels of two of a job's events.
+pub const SUSPENDED: &str = "suspended";
+pub const RESUMED: &str = "resumed";
+
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_SCRIPT_BYTES: usize = 4 << 20;
 /// For the arguments and the environment together.
@@ -289,8 +293,27 @@ impl JobRecord {
         AttemptId { job: self.id, number: self.attempt }
     }
 
+    /// When each began and ended, as far as its events go back.
+    pub fn suspensions(&self) -> Vec<(Timestamp, Option<Timestamp>)> {
+        let mut all = Vec::new();
+        for Moment { label, at, .. } in &self.events {
+            match (&**label, all.last_mut()) {
+                (SUSPENDED, _) => all.push((*at, None)),
+                (RESUMED, Some((_, end))) => *end = Some(*at),
+                _ => {}
+            }
+        }
+        all
+    }
+
+    /// The start of a suspension that is still going on.
+    pub fn suspended_at(&self) -> Option<Timestamp> {
+        (self.state == JobState::Suspended).then(|| Some(self.suspensions().pop()?.0))?
+    }
+
     pub fn elapsed_seconds(&self, now: Timestamp) -> Option<f64> {
-        let elapsed = self.ended_at.unwrap_or(now).duration_since(self.started_at?);
+        let elapsed =
+            self.ended_at.or(self.suspended_at()).unwrap_or(now).duration_since(self.started_at?);
         Some((elapsed.as_millis() as i64 - self.suspended_ms).max(0) as f64 / 1000.0)
     }
 }

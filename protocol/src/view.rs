@@ -38,7 +38,7 @@ pub struct JobView {
     pub started_at: Option<Timestamp>,
     #[schemars(with = "Option<crate::Rfc3339>")]
     pub ended_at: Option<Timestamp>,
-    /// Not counting suspensions that have ended.
+    /// Not counting suspensions.
     pub elapsed_seconds: Option<f64>,
     pub suspended_seconds: f64,
     pub command: String,

@@ -76,6 +76,21 @@ fn record(id: JobId, revision: Revision, job: &ImportedJob) -> JobRecord {
 }
 
 impl Bridge {
+    /// The job of ours, or the task of an array, that this is an export of.
+    async fn exported_from_here(&self, caller: &Caller, job: &ImportedJob) -> Option<JobId> {
+        let number = job.origin.job;
+        let ids = [number.to_string(), format!("{}_{}", number / 1_000_000, number % 1_000_000)];
+        for id in ids.iter().filter_map(|id| id.parse().ok()) {
+            if let Ok(ours) = self.record(caller, id).await
+                && (&ours.user.name, &ours.name, &ours.origin) == (&job.user, &job.name, &None)
+                && ours.started_at.is_some_and(|at| at.as_second() == job.started_at.as_second())
+            {
+                return Some(id);
+            }
+        }
+        None
+    }
+
     pub(crate) async fn import(
         &self,
         caller: &Caller,
@@ -94,6 +109,9 @@ impl Bridge {
             )));
         }
         if let Some(id) = self.history.imported(job.origin.clone(), job.started_at).await? {
+            return Ok(Imported { id, is_new: false });
+        }
+        if let Some(id) = self.exported_from_here(caller, &job).await {
             return Ok(Imported { id, is_new: false });
         }
         // Another collector may have taken it a moment ago, and the queue then gives the same id.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anthill_collector::{Present, Subject, shown_script};
+use anthill_collector::{Present, Subject, is_wide, shown_script};
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::profile::Series;
 use anthill_protocol::request::{Query, Refusal};
@@ -16,8 +16,6 @@ use anthill_protocol::{AttemptId, JobId, Name};
 use crate::{Bridge, Caller};
 
 const PREPARE_EVERY: Duration = Duration::from_secs(30);
-/// A narrower job's summary is quick to bring up to date, and there can be too many to keep.
-const PREPARED_FROM_NODES: usize = 8;
 
 fn if_running(job: &JobRecord) -> Option<(AttemptId, Vec<Name>)> {
     (!job.shares.is_empty() && !job.state.is_finished()).then(|| (job.attempt_id(), job.nodes()))
@@ -144,12 +142,7 @@ impl Bridge {
             let wide: Vec<JobRecord> = {
                 let scheduler = self.decisions.scheduler();
                 let records = scheduler.jobs().values().map(|job| &job.record);
-                records
-                    .filter(|job| {
-                        job.shares.len() >= PREPARED_FROM_NODES && !job.state.is_finished()
-                    })
-                    .cloned()
-                    .collect()
+                records.filter(|job| is_wide(job) && !job.state.is_finished()).cloned().collect()
             };
             for job in wide {
                 // Whoever opens its page is told.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anthill_protocol::dossier::{Moment, MomentKind};
-use anthill_protocol::job::{JobState, Outcome, Share, Stint, Usage};
+use anthill_protocol::job::{JobState, Outcome, RESUMED, SUSPENDED, Share, Stint, Usage};
 use anthill_protocol::launch::Steering;
 use anthill_protocol::request::Closure;
 use anthill_protocol::resources::Signal;
@@ -249,7 +249,7 @@ impl Change<'_> {
             Preemption::Off => {}
             Preemption::Requeue => self.stop(id, Stop::Preempt { by }),
             Preemption::Suspend => {
-                self.note(id, "suspended".into());
+                self.note(id, SUSPENDED.into());
                 self.charge(id, -1);
                 self.on_nodes(id, |holding| {
                     (holding.is_suspended, holding.until_ms) = (true, NEVER)
@@ -272,7 +272,7 @@ impl Change<'_> {
         };
         let job = self.steady(attempt, JobState::Suspended);
         if job.is_some_and(|job| job.record.shares.iter().all(has_its_cpus)) {
-            self.note(id, "resumed".into());
+            self.note(id, RESUMED.into());
             self.end_suspension(id);
             let until_ms = self.state.jobs[&id].ends_at_ms();
             self.on_nodes(id, |holding| {

@@ -74,12 +74,14 @@ fn read(dir: &Path) -> Result<ImportedJob> {
 /// One job that cannot be read does not stop the rest.
 pub(super) async fn import(client: &Client, dir: &Path, format: Format) -> Result<()> {
     let (mut dirs, mut rows, mut failures) = (Vec::new(), Vec::new(), 0_u64);
+    let mut uncounted = 0;
     find_jobs(dir, 0, &mut dirs)?;
     ensure!(!dirs.is_empty(), "there is no meta.json in or beneath {}", dir.display());
     for dir in dirs {
         let imported = async {
             let job = read(&dir)?;
             let origin = job.origin.clone();
+            uncounted += u64::from(job.nodes.iter().all(|(_, cpus)| *cpus == 0));
             anyhow::Ok((client.ask::<Imported>(Request::Import(job.into())).await?, origin))
         };
         match imported.await {
@@ -105,6 +107,12 @@ pub(super) async fn import(client: &Client, dir: &Path, format: Format) -> Resul
         }
     }
     output::rows(format, "id cluster job is_new", "ID CLUSTER JOB RESULT", rows.into_iter())?;
+    if uncounted > 0 {
+        let jobs = format_count(uncounted, "job");
+        note(format_args!(
+            "The archive gives no CPUs for {jobs}, so usage has no core-hours for that."
+        ));
+    }
     if failures > 0 {
         bail!("{} could not be imported", format_count(failures, "job"));
     }

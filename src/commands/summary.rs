@@ -30,6 +30,9 @@ pub(super) fn nodes(job: &JobView) -> String {
 }
 
 fn asked(JobView { requested, array, .. }: &JobView) -> String {
+    if requested.cpus_per_task == 0 {
+        return format_count(requested.nodes, "node");
+    }
     let mut parts = vec![format!(
         "{} of {}",
         format_count(requested.tasks, "task"),
@@ -102,7 +105,14 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
                 time(job.elapsed_seconds)
                     + of(requested.time_seconds.map(|s| format_duration(s as f64))).as_str(),
             ),
-            row("CPU", format!("{}, on average {cores} of {cpus}", time(usage.cpu_seconds))),
+            row(
+                "CPU",
+                or_dash(
+                    usage.cpu_seconds.map(|all| {
+                        format!("{}, on average {cores} of {cpus}", format_duration(all))
+                    }),
+                ),
+            ),
             row(
                 "Memory",
                 format!(

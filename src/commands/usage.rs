@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anthill_protocol::request::Request;
 use anthill_protocol::units::{self, format_duration, format_hours, format_size};
-use anthill_protocol::usage::{Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::usage::{UsageQuery, UsageReport, UsageRow};
 use anthill_web::files::{self, UsageFormat};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -16,8 +16,6 @@ use crate::cli::AnyFormat;
 use crate::cli::history::{Owners, UsageOptions};
 use crate::client::Client;
 use crate::output::{self, or_dash};
-
-const SORTED_JOBS: usize = 100;
 
 fn table(report: &UsageReport, query: &UsageQuery) -> Result<Vec<u8>> {
     let line = |row: &UsageRow| {
@@ -81,7 +79,6 @@ pub(super) async fn usage(
     let instant =
         |text: Option<String>| text.map(|text| units::parse_instant(&text, &now)).transpose();
     let (from, to) = (instant(from).context("for --from")?, instant(to).context("for --to")?);
-    let top = top.or((by == Grouping::Job && sort != Ranking::Key).then_some(SORTED_JOBS));
     let mut query = UsageQuery {
         by,
         from,
@@ -96,10 +93,13 @@ pub(super) async fn usage(
         resume_at: None,
     };
 
-    let ending = output
-        .as_deref()
-        .and_then(|path| AnyFormat::from_str(path.extension()?.to_str()?, true).ok());
-    let format = match format.or(ending).unwrap_or(AnyFormat::Table) {
+    let ending = output.as_deref().and_then(|path| path.extension()?.to_str());
+    let format = format.or_else(|| match ending {
+        None | Some("txt") => Some(AnyFormat::Table),
+        Some(ending) => AnyFormat::from_str(ending, true).ok(),
+    });
+    let advice = "give --format, or a file that ends in .csv, .json, .parquet, .swf or .txt";
+    let format = match format.context(advice)? {
         AnyFormat::Table => None,
         AnyFormat::Csv => Some(UsageFormat::Csv),
         AnyFormat::Json => Some(UsageFormat::Json),

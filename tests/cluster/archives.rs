@@ -41,6 +41,27 @@ fn recorded_series_show_an_idle_gpu() {
 }
 
 #[test]
+fn an_imported_job_gets_the_findings_about_cpu_and_memory_and_keeps_its_hosts_apart() {
+    let cluster = Cluster::start();
+    let hosts = ["n1.a.test", "n1.b.test"];
+    let metric = |prefix: &str, value: &dyn Fn(u32) -> u32| {
+        let data: Vec<u32> = (0..60).map(value).collect();
+        let series = hosts.map(|host| json!({"hostname": host, "data": data}));
+        json!({"node": {"timestep": 60, "unit": {"base": "B", "prefix": prefix}, "series": series}})
+    };
+    let data = json!({"cpu_user": metric("", &|n| 90 * u32::from(n < 10)), "mem_used": metric("G", &|n| n)});
+    let resources = hosts.map(|host| json!({"hostname": host}));
+    archive(&cluster, 1, json!({"resources": resources, "numHwthreads": 16}), data);
+    import(&cluster);
+    let job = cluster.job("1");
+    let kinds: Vec<&Value> =
+        job["findings"].as_array().unwrap().iter().map(|one| &one["kind"]).collect();
+    assert_eq!(kinds, ["stalled", "idle_cpus", "memory_growth"], "{job}");
+    assert_eq!(job["nodes"], json!(["n1-a-test", "n1-b-test"]));
+    assert_eq!(cluster.json(&["usage"])[0]["mean_wait_seconds"], Value::Null);
+}
+
+#[test]
 fn a_spike_survives_downsampling_and_a_zoom_has_every_point() {
     let cluster = Cluster::start();
     let load: Vec<_> = (0..20_000).map(|n| if n == 12_345 { 50 } else { 1 }).collect();
@@ -70,7 +91,10 @@ fn a_bad_job_is_named_and_the_rest_come_in_once() {
     for result in ["imported", "already there"] {
         let output = cluster.output(&["import", "clustercockpit", "archive"]);
         assert_eq!(output.status.code(), Some(1));
-        assert!(text(&output.stderr).contains("archive/old/0/1/0"), "{output:?}");
+        assert!(
+            text(&output.stderr).contains("0/1/0: its meta.json is not a job's: startTime"),
+            "{output:?}"
+        );
         assert!(text(&output.stdout).contains(result), "{output:?}");
     }
     assert_eq!(cluster.json(&["jobs", "--all"]).as_array().unwrap().len(), 1);
@@ -86,6 +110,9 @@ fn an_exported_job_is_the_same_job_in_another_cluster() {
     let job = cluster.finished("1");
     cluster.ok(&["export", "clustercockpit", other.path("archive").to_str().unwrap()]);
     import(&other);
+    let again =
+        cluster.json(&["import", "clustercockpit", other.path("archive").to_str().unwrap()]);
+    assert_eq!((&again[0]["id"], &again[0]["is_new"]), (&json!("1"), &json!(false)));
     let copy = other.job("1");
     for field in ["name", "user", "state", "nodes"] {
         assert_eq!(copy[field], job[field], "{field}");

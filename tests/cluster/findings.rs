@@ -63,7 +63,7 @@ fn healthy_programs_get_no_warning() {
 fn jobs_that_ask_for_too_much_or_stand_still() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "16"]);
     let [stuck, idle, serial] = [
-        ("", "$W spin 0.5; mkfifo never; timeout 13 cat never; true"),
+        ("", "$W spin 0.5; $W write 1; mkfifo never; timeout 13 cat never; true"),
         ("--cpus 4", "for n in 1 2 3 4 5 6; do $W spin 0.1; sleep 1; done"),
         ("--cpus 4 --mem 2G --time 5h", "$W threads 1"),
     ]

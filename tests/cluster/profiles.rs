@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, WORKLOAD, eventually, number, succeeded};
+use crate::harness::{Cluster, WORKLOAD, eventually, let_seconds_pass, number, succeeded};
 
 #[test]
 fn steps_marks_script_and_output_show_while_a_job_runs_and_outlast_its_files() {
@@ -77,6 +77,8 @@ fn a_site_adds_findings_and_tunes_the_shipped_ones() {
     cluster.ok(&["plugin", "add", "time_overrequested.rhai"]);
     cluster.write("endless.rhai", "loop {}");
     cluster.refuses("plugin check endless.rhai --job 1", 1, "operations");
+    cluster.write("nap.rhai", "sleep(600);");
+    cluster.refuses("plugin check nap.rhai --job 1", 1, "cannot sleep");
     cluster.ok(&["plugin", "add", "endless.rhai"]);
     assert_eq!(kinds(), ["named"]);
     cluster.ok(&["plugin", "remove", "time_overrequested"]);
@@ -85,6 +87,32 @@ fn a_site_adds_findings_and_tunes_the_shipped_ones() {
     cluster.write("broken.rhai", "let a = 1;\nlet = 2;");
     cluster.refuses("plugin add broken.rhai", 1, "line 2");
     cluster.refuses("plugin remove stalled", 1, "stalled");
+}
+
+#[test]
+fn time_suspended_is_neither_charged_nor_taken_for_idleness() {
+    let cluster = Cluster::start();
+    cluster.ok(&["partition", "set", "low", "--preemption", "suspend"]);
+    cluster.ok(&["partition", "set", "high", "--tier", "5"]);
+    let script = "until [ -e stop ]; do :; done";
+    let id = cluster.submit(&["--partition", "low"], script);
+    eventually("it has been busy", || cluster.points(&["cpu_used_cores", "--job", &id]).len() > 2);
+    cluster.submit(&["--partition", "high", "--cpus", "4"], "until [ -e go ]; do sleep 0.1; done");
+    cluster.await_state(&id, "suspended");
+    let figures = || {
+        let (job, usage) = (cluster.job(&id), cluster.json(&["usage", "--by", "job"]));
+        [&job["elapsed_seconds"], &usage[0]["cpu_seconds_allocated"]].map(number)
+    };
+    let before = figures();
+    let_seconds_pass(12.0);
+    assert_eq!(figures(), before);
+    cluster.write("stop", "");
+    cluster.write("go", "");
+    let job = cluster.finished(&id);
+    let mean = number(&job["usage"]["cpu_seconds"]) / number(&job["elapsed_seconds"]);
+    assert!(number(&job["metrics"]["cpu_used_cores"]["avg"]) > 0.5 * mean, "{job}");
+    assert!(number(&job["time"]["io_wait_seconds"]) < 4.0, "{job}");
+    assert!(!job["findings"].to_string().contains("stalled"), "{job}");
 }
 
 #[test]

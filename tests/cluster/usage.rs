@@ -73,6 +73,8 @@ fn every_grouping_is_the_sum_over_jobs_and_the_months_add_up_to_the_year() {
     let served = cluster.get("/api/v1/usage?by=account&from=2025&to=2026&zone=Europe/Berlin");
     let served: Vec<Value> = serde_json::from_str(&served).unwrap();
     assert_eq!(served, usage(&cluster, &format!("--by account {year}")));
+    cluster.get("/api/v1/usage?by=job&sort=wasted");
+    cluster.refuses("usage -o usage.xlsx", 1, ".csv");
     cluster.refuses("usage --zone Mars/Olympus", 1, "write a time zone");
 }
 

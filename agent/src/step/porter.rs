@@ -32,6 +32,8 @@ const MAX_REASON_CHARS: usize = 1000;
 /// Serves the listening socket that is its standard input, and returns its exit code. With
 /// `awaits_owner`, it is the first process of an attached job.
 pub async fn run(dir: JobDir, awaits_owner: bool) -> Result<i32, StepError> {
+    // It is among the job's commands, where it would show as "exe".
+    let _ = nix::sys::prctl::set_name(c"anthill-porter");
     super::raise_descriptor_limit();
     let link = StepLink::new(&dir.layout()?.0.credential.unwrap_or_default())?;
     let listener = std::net::TcpListener::from(io::stdin().as_fd().try_clone_to_owned()?);

@@ -13,7 +13,7 @@ const PREFIXES: [(&str, f64); 6] =
 const BASES: [&str; 11] = ["B", "F", "B/s", "F/s", "CPI", "IPC", "Hz", "W", "J", "°C", ""];
 
 /// `GB/s` as the prefix `G` with its factor, and `B/s`. A unit that the schema lacks has neither.
-fn split_unit(unit: &str) -> (Option<(&'static str, f64)>, &str) {
+pub(crate) fn split_unit(unit: &str) -> (Option<(&'static str, f64)>, &str) {
     let prefixed = PREFIXES.into_iter().find_map(|prefix| {
         Some((Some(prefix), unit.strip_prefix(prefix.0).filter(|base| BASES.contains(base))?))
     });

@@ -1,6 +1,7 @@
 //! Reads one job of an archive. Real ones lack fields that the schemas require, so little is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use anthill_protocol::import::{
     ImportedJob, MAX_IMPORTED_VALUES, Origin, Recorded, RecordedSeries, Recording,
@@ -21,7 +22,7 @@ const SCOPES: [&str; 6] = ["accelerator", "node", "socket", "memoryDomain", "cor
 #[derive(Debug, thiserror::Error)]
 pub enum ArchiveError {
     #[error("its meta.json is not a job's: {0}")]
-    Meta(serde_json::Error),
+    Meta(serde_path_to_error::Error<serde_json::Error>),
     #[error("its metric {0} cannot be read: {1}")]
     Metric(String, serde_json::Error),
     #[error("it had not ended when it was archived")]
@@ -57,6 +58,8 @@ struct Meta {
     meta_data: Value,
     #[serde(default)]
     statistics: Value,
+    #[serde(skip)]
+    has_whole_names: bool,
 }
 
 #[derive(Deserialize)]
@@ -81,9 +84,20 @@ struct MetricSeries {
     data: Vec<Option<f64>>,
 }
 
-fn node(host: &str) -> Result<Name, ArchiveError> {
-    hosts::name_of(&host.replace('_', "-"))
-        .map_err(|error| ArchiveError::Invalid(error.to_string()))
+impl Meta {
+    /// Addresses, and hosts that differ only in their domains, keep their whole names.
+    fn note_hosts(&mut self) {
+        let hosts = self.resources.iter().map(|one| &*one.hostname);
+        let firsts: BTreeSet<_> = hosts.clone().map(|host| host.split('.').next()).collect();
+        self.has_whole_names = hosts.clone().any(|host| host.parse::<IpAddr>().is_ok())
+            || firsts.len() < hosts.collect::<BTreeSet<_>>().len();
+    }
+
+    fn node(&self, host: &str) -> Result<Name, ArchiveError> {
+        let separators: &[char] = if self.has_whole_names { &['_', '.', ':'] } else { &['_'] };
+        hosts::name_of(&host.replace(separators, "-"))
+            .map_err(|error| ArchiveError::Invalid(error.to_string()))
+    }
 }
 
 /// Older archives have it as one text.
@@ -103,6 +117,7 @@ fn merged(values: impl Iterator<Item = f64>, is_sum: bool) -> Option<f64> {
 }
 
 fn series(
+    meta: &Meta,
     scope: &str,
     all: Vec<MetricSeries>,
     is_sum: bool,
@@ -112,7 +127,7 @@ fn series(
         let gpu = (scope == SCOPES[0]).then(|| {
             id.as_str().map_or(id.as_u64().unwrap_or(place as u64).to_string(), Into::into)
         });
-        groups.entry((node(&hostname)?, gpu)).or_default().push(data);
+        groups.entry((meta.node(&hostname)?, gpu)).or_default().push(data);
     }
     let series = groups.into_iter().map(|((node, gpu), parts)| {
         let at = |point| merged(parts.iter().filter_map(|part| *part.get(point)?), is_sum);
@@ -152,6 +167,7 @@ fn recording(meta: &Meta, data: &Value, cluster: &Value) -> Result<Recording, Ar
         let unit = units.into_iter().find_map(unit).unwrap_or_default();
         let adds_up = ["B", "F", "B/s", "F/s", "W", "J"].contains(&split_unit(&unit).1);
         let series = series(
+            meta,
             scope,
             metric.series,
             config["aggregation"].as_str().map_or(adds_up, |how| how == "sum"),
@@ -204,7 +220,8 @@ fn state(text: &str) -> Result<JobState, ArchiveError> {
 
 /// `data` and `cluster` may be null.
 pub fn read(meta: &Value, data: &Value, cluster: &Value) -> Result<ImportedJob, ArchiveError> {
-    let meta = Meta::deserialize(meta).map_err(ArchiveError::Meta)?;
+    let mut meta: Meta = serde_path_to_error::deserialize(meta).map_err(ArchiveError::Meta)?;
+    meta.note_hosts();
     let invalid = |why: &str| ArchiveError::Invalid(why.into());
     let state = state(meta.job_state.as_deref().unwrap_or("completed"))?;
     let end =
@@ -228,7 +245,8 @@ pub fn read(meta: &Value, data: &Value, cluster: &Value) -> Result<ImportedJob, 
         .filter(|_| is_exclusive)
         .map(|threads| threads.len() as u32);
     let nodes = meta.resources.iter().map(|Resource { hostname, hwthreads }| {
-        let (name, listed) = (node(hostname)?, hwthreads.as_ref().map(|list| list.len() as u32));
+        let (name, listed) =
+            (meta.node(hostname)?, hwthreads.as_ref().map(|list| list.len() as u32));
         let guesses = [
             listed,
             meta.num_hwthreads.map(|all| all / count),

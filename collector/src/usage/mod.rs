@@ -20,6 +20,7 @@ use crate::roll::{Line, Lines, OPEN, Part, Word};
 
 /// In one answer. Rows by job come in several.
 const MAX_ROWS: usize = 50_000;
+const SORTED_JOBS: usize = 100;
 const MAX_GROUPED_ROWS: usize = 400_000;
 
 /// What only the queue and the nodes know.
@@ -94,12 +95,8 @@ pub(crate) fn report(
 impl Pass<'_> {
     fn run(&self) -> Result<UsageReport, Refusal> {
         let (UsageQuery { by, sort, .. }, words) = (self.query, &self.lines.words);
-        let top = self.query.top.map(|top| top.min(MAX_ROWS));
-        if *by == Grouping::Job && top.is_none() && *sort != Ranking::Key {
-            return Err(Refusal::Invalid(
-                "to sort jobs, say how many of the top ones to give".into(),
-            ));
-        }
+        let by_default = (*by == Grouping::Job && *sort != Ranking::Key).then_some(SORTED_JOBS);
+        let top = self.query.top.or(by_default).map(|top| top.min(MAX_ROWS));
         let wanted = [&self.query.user, &self.query.account, &self.query.partition];
         let wanted = wanted.map(|name| name.as_ref().map(|name| words.find(name)));
         let (mut totals, mut groups) =
@@ -122,6 +119,8 @@ impl Pass<'_> {
             let first = line.parts.first().map_or(0, |part| part.start_ms);
             let (began_in, wait) =
                 (self.calendar.period_of(first), (first - line.submitted_ms).max(0) as f64 / 1e3);
+            // An archive need not say when a job was submitted.
+            let wait = if line.is_imported && wait == 0.0 { f64::NAN } else { wait };
             for in_period in pieces.chunk_by(|a, b| a.0.0 == b.0.0) {
                 let period = in_period[0].0.0;
                 let whole = |pieces: &[(Key, Sum)]| {
@@ -207,7 +206,11 @@ impl Pass<'_> {
         let so_far = self.present.running.get(&id)?.iter().find(|(name, _)| name.as_str() == node);
         let usage = so_far.map(|(_, usage)| *usage).unwrap_or_default();
         Some(Part {
-            end_ms: self.lifetime_ms.1.max(part.start_ms),
+            end_ms: self
+                .lifetime_ms
+                .1
+                .min(self.lines.jobs.get(&id)?.suspended_at_ms)
+                .max(part.start_ms),
             cpu_seconds: usage.cpu_seconds.unwrap_or(part.cpu_seconds),
             memory_peak_bytes: usage
                 .memory_peak_bytes

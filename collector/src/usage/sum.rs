@@ -17,6 +17,8 @@ pub(super) struct Sum {
     pub(super) memory: f64,
     pub(super) memory_peak: f64,
     pub(super) gpus: f64,
+    /// Of the jobs that started, those whose wait is known.
+    pub(super) waits: u32,
     pub(super) waited: f64,
     pub(super) longest_wait: f64,
 }
@@ -47,6 +49,7 @@ impl Sum {
         memory: 0.0,
         memory_peak: f64::NAN,
         gpus: 0.0,
+        waits: 0,
         waited: 0.0,
         longest_wait: f64::NAN,
     };
@@ -62,14 +65,17 @@ impl Sum {
         self.memory += other.memory;
         self.memory_peak = self.memory_peak.max(other.memory_peak);
         self.gpus += other.gpus;
+        self.waits += other.waits;
         self.waited += other.waited;
         self.longest_wait = self.longest_wait.max(other.longest_wait);
     }
 
-    /// Makes the sum of one job's parts count as that job. `wait` is known if it started here.
+    /// Makes the sum of one job's parts count as that job. It has a `wait` if it started here.
     pub(super) fn as_one_job(mut self, wait: Option<f64>) -> Self {
         self.wasted = if self.used > self.measured { 0.0 } else { self.measured - self.used };
         (self.jobs, self.jobs_started) = (1, wait.is_some().into());
+        let wait = wait.filter(|seconds| !seconds.is_nan());
+        self.waits = wait.is_some().into();
         (self.waited, self.longest_wait) = (wait.unwrap_or(0.0), wait.unwrap_or(f64::NAN));
         self
     }
@@ -101,7 +107,7 @@ impl Sum {
             memory_peak_bytes: known(self.memory_peak).map(|_| self.memory_peak as u64),
             gpu_seconds_allocated: known(self.gpus).unwrap_or(0.0),
             energy_joules: None,
-            mean_wait_seconds: known(self.waited / self.jobs_started as f64),
+            mean_wait_seconds: known(self.waited / f64::from(self.waits)),
             max_wait_seconds: known(self.longest_wait),
             utilization: known(self.allocated_here / offered_cpu_seconds),
             job: None,

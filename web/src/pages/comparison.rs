@@ -26,7 +26,7 @@ fn whole(count: Option<f64>) -> String {
 const FIGURES: [Figure; 11] = [
     ("Run time", |job| job.elapsed_seconds, words::duration),
     ("Nodes", |job| Some(job.nodes.len() as f64), whole),
-    ("CPUs held", |job| Some(job.cpus() as f64), whole),
+    ("CPUs held", |job| (job.cpus() > 0).then(|| job.cpus() as f64), whole),
     ("CPUs busy", JobView::cpu_cores, words::cores),
     ("CPU time", |job| job.usage.cpu_seconds, words::duration),
     (

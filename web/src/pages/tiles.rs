@@ -44,10 +44,15 @@ fn memory(job: &JobView) -> Tile {
 
 fn time(job: &JobView) -> Tile {
     let limit = job.requested.time_seconds;
-    let waited = job.started_at.map(|start| start.duration_since(job.submitted_at).as_secs_f64());
+    let queued_at = job.earlier_attempts.last().map_or(job.submitted_at, |last| last.ended_at);
+    let waited = job.started_at.map(|start| start.duration_since(queued_at).as_secs_f64());
     let waited = waited.filter(|&seconds| seconds > 0.0).map(format_duration);
     Tile {
-        name: "Run time",
+        name: if job.earlier_attempts.is_empty() {
+            "Run time"
+        } else {
+            "Run time, since it was requeued"
+        },
         used: words::duration(job.elapsed_seconds),
         against: against(job, limit.map(|seconds| format_duration(seconds as f64))),
         share: share(job.elapsed_seconds, limit),
