@@ -92,7 +92,7 @@ mod tests {
         let hosts = parse("N[08-10, 12], r[1-2]c[9-10] login.example.org,").unwrap();
         assert_eq!(fold(&hosts), "login,n[08-10,12],r1c[9-10],r2c[9-10]");
         let hosts: Vec<&str> = hosts.iter().map(Name::as_str).collect();
-        assert_eq!(hosts, ["login", "n08", "n09", "n10", "n12", "r1c10", "r1c9", "r2c10", "r2c9"]);
+        assert_eq!(hosts, ["login", "n08", "n09", "n10", "n12", "r1c9", "r1c10", "r2c9", "r2c10"]);
         for text in ["", "n[1-", "n[3-1]", "n[a]", "n]", "n[1-4000000000]", "n*"] {
             assert!(parse(text).is_err(), "{text}");
         }
