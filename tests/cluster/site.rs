@@ -6,6 +6,8 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::{TcpListener, UdpSocket};
 use std::process::{Child, Command, Output};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use nix::sys::signal::Signal;
 use serde_json::Value;
@@ -28,10 +30,12 @@ fn daemon_of(machine: &str) -> &'static str {
     if machine.starts_with('c') { "collector" } else { "agent" }
 }
 
-/// From below the range that the kernel hands out, so that it is still free after a restart.
-fn free_address() -> String {
+/// From below the range that the kernel hands out, and never the same twice, so that it is still
+/// free after a restart.
+pub(crate) fn free_address() -> String {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(10_000..30_000).into());
     let mut addresses =
-        std::iter::repeat_with(|| format!("127.0.0.1:{}", fastrand::u16(10_000..32_000)));
+        std::iter::repeat_with(|| format!("127.0.0.1:{}", NEXT.fetch_add(1, Ordering::Relaxed)));
     addresses.find(|at| TcpListener::bind(at).is_ok() && UdpSocket::bind(at).is_ok()).unwrap()
 }
 
