@@ -12,7 +12,7 @@ use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, Name};
 
 use crate::local::{LocalCluster, is_trusted};
-use crate::machine::{Daemon, Machine};
+use crate::machine::{Daemon, Machine, PLUGINS};
 
 const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 /// How long to repeat a request while daemons are busy, or drop it as they do when killed.
@@ -76,6 +76,13 @@ impl Client {
             _ => Site::Local(LocalCluster::find()?),
         };
         Ok(Self { site, collector })
+    }
+
+    pub(crate) fn plugins_dir(&self) -> PathBuf {
+        match &self.site {
+            Site::Local(cluster) => cluster.dir().join(PLUGINS),
+            Site::Enrolled(machine) => machine.plugins_dir(),
+        }
     }
 
     pub(crate) fn local(&self) -> Option<&LocalCluster> {

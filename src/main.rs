@@ -67,6 +67,13 @@ fn run(cli: Cli) -> Result<ExitCode> {
                 &Client::find(cli.collector)?,
             ))?;
         }
+        Command::Watch(command) => {
+            return single_threaded(commands::watch(
+                *command,
+                format,
+                &Client::find(cli.collector)?,
+            ));
+        }
         Command::Simulate(options) => commands::simulate(options, format)?,
         Command::User(command) => {
             return single_threaded(commands::run(*command, format, &Client::find(cli.collector)?));

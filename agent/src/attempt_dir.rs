@@ -9,6 +9,7 @@
 //! | `started` | keeper, fsynced before it forks | The attempt must never start again |
 //! | `dossier` | keeper, each second | What it has seen so far |
 //! | `tail` | keeper, when nudged | The end of the job's log |
+//! | `energy` | agent | The job's joules so far, and the CPU time that they cover |
 //! | `outcome` | keeper, fsynced | How it ended |
 
 use std::fs::{self, File, OpenOptions};
@@ -150,6 +151,15 @@ impl AttemptDir {
     pub(crate) fn dossier(&self) -> Option<Dossier> {
         let load = || disk::load(&self.0.join("dossier"));
         load().or_else(|_| load()).ok().flatten()
+    }
+
+    /// Not fsynced, since it is an estimate, and a power cut ends the job anyway.
+    pub(crate) fn note_energy(&self, joules: f64, cpu_usec: u64) {
+        let _ = fs::write(self.0.join("energy"), codec::encode_compact(&(joules, cpu_usec)));
+    }
+
+    pub(crate) fn energy(&self) -> Option<(f64, u64)> {
+        codec::decode(&fs::read(self.0.join("energy")).ok()?).ok()
     }
 
     pub(crate) fn tail(&self) -> PathBuf {

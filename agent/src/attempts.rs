@@ -1,11 +1,9 @@
-//! The attempts that this node holds: starts their keepers, meters them, and notices their ends.
+//! The attempts that this node holds: starts their keepers, and notices their ends.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anthill_protocol::disk::{self, At};
@@ -14,7 +12,7 @@ use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::launch::{Launch, Progress};
 use anthill_protocol::message::Order;
 use anthill_protocol::sample::Sample;
-use anthill_protocol::{AttemptId, Identity, RandomId, metric};
+use anthill_protocol::{AttemptId, Identity, RandomId};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::io::Interest;
@@ -22,11 +20,11 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use crate::attempt_dir::{AttemptDir, Brief, Nudge, Traces};
-use crate::containment::Meter;
 use crate::containment::shelter::Shelter;
 use crate::control::{Held, Jobs};
 use crate::job_dir::JobDir;
 use crate::keeper::nursery::Nursery;
+use crate::metering::Metering;
 use crate::offer::Slots;
 use crate::{Config, keeper};
 
@@ -40,10 +38,7 @@ pub(crate) struct Attempts {
     shelter: Shelter,
     nursery: Nursery,
     held: watch::Sender<Held>,
-    /// Each with the clock at the job's start.
-    meters: Mutex<BTreeMap<AttemptId, (i64, Meter)>>,
-    /// What jobs used between their last sample and their end, which for a short one is all.
-    unsampled_cpu_usec: AtomicU64,
+    pub(crate) metering: Mutex<Metering>,
 }
 
 impl Jobs for Attempts {
@@ -69,12 +64,7 @@ impl Jobs for Attempts {
 
     fn testify(&self, inquiry: Inquiry) -> Testimony {
         match inquiry {
-            Inquiry::Totals => {
-                let meters = self.meters.lock();
-                Testimony::Totals(
-                    meters.iter().map(|(&attempt, (_, meter))| (attempt, meter.usage())).collect(),
-                )
-            }
+            Inquiry::Totals => Testimony::Totals(self.metering.lock().totals()),
             Inquiry::Dossier { attempt, with_output } => {
                 let dir = self.dir_of(attempt);
                 let (tail, mut dossier) =
@@ -102,7 +92,7 @@ impl Attempts {
         disk::create_dir(&jobs, 0o700)?;
         fs::set_permissions(&jobs, Permissions::from_mode(0o711)).at(&jobs)?;
 
-        let (held, meters) = (watch::Sender::default(), Mutex::default());
+        let (held, metering) = (watch::Sender::default(), Mutex::default());
         let attempts = Arc::new(Self {
             config: config.clone(),
             binary: std::env::current_exe().at(dir)?,
@@ -111,8 +101,7 @@ impl Attempts {
             shelter,
             nursery: Nursery::default(),
             held,
-            meters,
-            unsampled_cpu_usec: AtomicU64::new(0),
+            metering,
         });
         for (attempt, dir) in AttemptDir::list(dir) {
             let control = dir.reach_keeper();
@@ -217,14 +206,10 @@ impl Attempts {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             tokio::task::spawn_blocking(move || {
-                let outcome = dir.outcome().unwrap_or_else(|| keeper::clean_up_after(&dir));
-                let mut meters = attempts.meters.lock();
-                let sampled =
-                    meters.remove(&attempt).map_or(0, |(_, meter)| meter.sampled_cpu_usec());
-                let total = (outcome.usage.cpu_seconds.unwrap_or(0.0) * 1e6) as u64;
-                attempts
-                    .unsampled_cpu_usec
-                    .fetch_add(total.saturating_sub(sampled), Ordering::Relaxed);
+                let mut outcome = dir.outcome().unwrap_or_else(|| keeper::clean_up_after(&dir));
+                // Held until the end is set, or the next sample would meter the job afresh.
+                let mut metering = attempts.metering.lock();
+                metering.end(attempt, &dir, &mut outcome.usage);
                 attempts.set(attempt, Progress::Ended(outcome));
             });
         });
@@ -249,34 +234,14 @@ impl Attempts {
         self.held.send_modify(|held| drop(held.remove(&attempt)));
     }
 
-    /// Adds the running jobs' counters to a sample. Returns the CPU time that no sample will show,
-    /// of the jobs that have ended since the last.
+    /// See [`Metering::read`].
     pub(crate) fn read(&self, sample: &mut Sample) -> u64 {
-        let mut meters = self.meters.lock();
-        let running: Vec<AttemptId> = {
+        let mut metering = self.metering.lock();
+        let running = {
             let held = self.held.borrow();
-            held.iter().filter(|(_, progress)| !progress.has_ended()).map(|(&id, _)| id).collect()
+            let running = held.iter().filter(|(_, progress)| !progress.has_ended());
+            running.map(|(&attempt, _)| (attempt, self.dir_of(attempt))).collect()
         };
-        for attempt in running {
-            if !meters.contains_key(&attempt)
-                && let Ok(Some(started)) = self.dir_of(attempt).started()
-            {
-                let meter = Meter::new(started.keeper, started.traces.cgroup);
-                meters.insert(attempt, (started.clock_ms, meter));
-            }
-            if let Some((start_ms, meter)) = meters.get_mut(&attempt)
-                && meter.sample(attempt.job, sample)
-            {
-                let elapsed_ms = (crate::sampler::clock_ms() - *start_ms).max(0) as u64;
-                sample.put(metric::ELAPSED.of_job(attempt.job), elapsed_ms);
-                if let Some(dossier) = self.dir_of(attempt).dossier() {
-                    meter.efforts.sample(attempt.job, &dossier, sample);
-                }
-            } else if meters.get(&attempt).is_some_and(|(_, meter)| meter.sampled_cpu_usec() == 0) {
-                // It is waiting for its other nodes, and its clock starts when it begins.
-                meters.remove(&attempt);
-            }
-        }
-        self.unsampled_cpu_usec.swap(0, Ordering::Relaxed)
+        metering.read(running, sample)
     }
 }

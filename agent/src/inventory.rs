@@ -1,8 +1,10 @@
 //! What this machine is, and what an agent could do on it.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use anthill_plugins::{Local, Sensors};
 use anthill_protocol::RandomId;
 use anthill_protocol::disk::{self, At};
 use anthill_protocol::job::Tier;
@@ -14,7 +16,7 @@ use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 use crate::Config;
 use crate::containment::{self, Cgroup};
 use crate::offer::Slots;
-use crate::sensors::NodeSensors;
+use crate::sensors::{self, NodeSensors};
 
 pub fn hardware() -> Hardware {
     let wanted = RefreshKind::nothing()
@@ -71,11 +73,29 @@ pub struct Abilities {
     pub metrics: Vec<String>,
 }
 
+/// One reading of every sensor, with those in the `plugins` folders, and what is wrong with these.
+/// `root` stands in for the one that holds `proc` and `sys`.
+pub fn read_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> (Sample, Vec<String>) {
+    let hardware = root.map_or_else(sensors::hardware_root, Path::to_owned);
+    let mut built_in = NodeSensors::new(root.unwrap_or(Path::new("/")), &hardware);
+    let (mut sample, mut added) = (Sample::default(), Sensors::new(Local::new(plugins).into()));
+    built_in.begin(&mut sample);
+    built_in.finish(&mut sample, Duration::from_secs(10));
+    loop {
+        let mut whole = sample.clone();
+        let problems = added.read(&mut whole);
+        if added.have_all_answered() {
+            anthill_plugins::stop_programs();
+            return (whole, problems);
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
 /// What an agent started by this process would be able to do. Nothing is left changed.
 pub fn abilities() -> Abilities {
     let cgroup = Cgroup::probe();
-    let mut sample = Sample::default();
-    NodeSensors::new(Path::new("/")).read(&mut sample);
+    let (sample, _) = read_once(None, Vec::new());
     Abilities {
         containment: containment::tier(cgroup.as_ref().ok()),
         limits_cpus: cgroup.as_ref().is_ok_and(Cgroup::limits_cpus),

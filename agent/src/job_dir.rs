@@ -6,6 +6,7 @@
 //! | `script` | The job's script |
 //! | `layout` | Its nodes, their porters and its credential, and which node this is |
 //! | `keeper.sock` | Where the keeper takes an [`Errand`] |
+//! | `metrics` | What the job publishes |
 //! | `seats` | Locked by the steps that are running |
 //! | `hosts.*`, `anthill-rsh` | For `mpirun` |
 
@@ -75,6 +76,10 @@ impl JobDir {
         self.0.join("seats")
     }
 
+    pub(crate) fn metrics(&self) -> PathBuf {
+        self.0.join("metrics")
+    }
+
     fn put(&self, path: &Path, bytes: &[u8], mode: u32, uid: u32) -> disk::Result<()> {
         let mut file = disk::create_new(path)?;
         file.write_all(bytes)
@@ -88,6 +93,7 @@ impl JobDir {
         fs::create_dir(&self.0)
             .and_then(|()| fs::set_permissions(&self.0, Permissions::from_mode(0o711)))
             .at(&self.0)?;
+        self.put(&self.metrics(), &[], 0o600, uid)?;
         if launch.share == 0 {
             self.put(&self.seats(), &[], 0o600, uid)?;
             launch

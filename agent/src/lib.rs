@@ -5,6 +5,9 @@
 //! `control`, and `attempts` gives each job a [`keeper`] process, which puts it in its
 //! `containment`, with its part of the node's `offer`. A job's processes start
 //! each [`step`] through their `job_dir`. Local users reach the cluster through the [`socket`].
+//!
+//! `metering` adds each job's series, with its `portion` of the hardware's and those that it has
+//! `published`. The `outpost` runs the reactions that are marked for agents.
 
 mod attempt_dir;
 mod attempts;
@@ -16,7 +19,11 @@ mod inherit;
 mod inventory;
 mod job_dir;
 pub mod keeper;
+mod metering;
 mod offer;
+mod outpost;
+mod portion;
+mod published;
 mod sampler;
 mod sensors;
 pub mod socket;
@@ -40,9 +47,10 @@ pub use attempt_dir::{running_jobs, stop_jobs};
 pub use containment::shelter::offer_shelter;
 pub use control::{Held, Jobs};
 pub use inherit::own_limits;
-pub use inventory::{Abilities, abilities, hardware};
+pub use inventory::{Abilities, abilities, hardware, read_once};
 pub use job_dir::{JobDir, REMOTE_SHELL};
 pub use offer::{Gpu, Offer};
+pub use sensors::find_gpus;
 pub use spool::Spool;
 pub use sys::{detach, seal_descriptors, window_size};
 pub use tether::{Tether, enrol};
@@ -50,6 +58,7 @@ pub use variables::own_environment;
 
 use crate::attempts::Attempts;
 use crate::containment::shelter::Shelter;
+use crate::outpost::Outpost;
 
 /// How long a stopping agent waits for its last samples to be safe. The spool keeps the rest.
 const LAST_UPLOAD: Duration = Duration::from_secs(2);
@@ -67,6 +76,8 @@ pub struct Config {
     pub hooks: keeper::Hooks,
     /// Where each job gets a temporary folder.
     pub temporary_dir: PathBuf,
+    /// The folders that hold the machine's own sensors and commands.
+    pub plugins: Vec<PathBuf>,
     pub spool_bytes: u64,
     pub allows_root_jobs: bool,
     /// The file of [`offer_shelter`], if jobs are not to go beneath the agent.
@@ -96,8 +107,10 @@ pub async fn run(
     let endpoint = Endpoint::bind(credentials, config.bind)?;
     let listener = socket::bind(&config.dir)?;
     let attempts = Attempts::adopt(&config, endpoint.identity(), shelter, slots)?;
+    let node = endpoint.identity().machine.clone();
     let tether = Arc::new(Tether::open(&config, endpoint, inventory, attempts.clone())?);
-    let sampling = sampler::start(tether.spool().clone(), attempts);
+    let outpost = Outpost::open(&config, node, tether.clone(), attempts.clone());
+    let sampling = sampler::start(tether.spool().clone(), attempts, outpost.clone());
 
     let relay = tether.clone();
     let relay = move |relayed| {
@@ -114,8 +127,11 @@ pub async fn run(
     };
     tokio::select! {
         never = tether.run() => match never {},
+        never = anthill_plugins::reactions::react(outpost.clone()) => match never {},
+        never = outpost.report() => match never {},
         () = until_stopped => {}
     }
+    anthill_plugins::stop_programs();
     tether.close().await;
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! Takes a sample on every wall-clock second.
 //!
-//! One thread samples and another writes the spool, so that a busy disk costs no sample.
+//! One thread samples and another adds what admins' sensors have and writes the spool, so that a
+//! busy disk costs no sample.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -9,14 +10,16 @@ use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::node::Digest;
+use anthill_plugins::Sensors;
+use anthill_protocol::node::{Digest, MAX_PROBLEM_BYTES, MAX_PROBLEMS};
 use anthill_protocol::sample::{Encoder, Sample};
 use anthill_protocol::{JobId, RandomId, metric};
 use jiff::Timestamp;
 use nix::time::ClockId;
 
 use crate::attempts::Attempts;
-use crate::sensors::NodeSensors;
+use crate::outpost::Outpost;
+use crate::sensors::{self, NodeSensors};
 use crate::spool::Spool;
 
 /// Samples that may wait for a stalled disk.
@@ -40,18 +43,24 @@ fn until_next_second() -> Duration {
     Duration::from_secs(1) - Duration::from_nanos(past.into())
 }
 
-pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>) -> Sampling {
+pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>, outpost: Arc<Outpost>) -> Sampling {
     let (stop, stopped) = mpsc::sync_channel(0);
     let (queue, samples) = mpsc::sync_channel(QUEUE);
     let writer = spool.clone();
     thread::spawn(move || {
         let mut encoder = Encoder::new(RandomId::generate());
-        for (sample, digest) in samples {
-            writer.append(encoder.encode(sample), digest);
+        let mut added = Sensors::new(outpost.local.clone());
+        for (mut sample, digest) in samples {
+            let problems = added.read(&mut sample).into_iter().take(MAX_PROBLEMS);
+            let problems =
+                problems.map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into());
+            outpost.follow(&sample);
+            writer
+                .append(encoder.encode(sample), Digest { problems: problems.collect(), ..digest });
         }
     });
     thread::spawn(move || {
-        let mut sensors = NodeSensors::new(Path::new("/"));
+        let mut sensors = NodeSensors::new(Path::new("/"), &sensors::hardware_root());
         let offered = attempts.slots.cpus().map(|cpu| cpu.to_string()).collect();
         let mut digester = Digester { offered, ..Digester::default() };
 
@@ -61,8 +70,10 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>) -> Sampling {
             if last_second.replace(now.as_second()) != Some(now.as_second()) {
                 let mut sample =
                     Sample { second: now.as_second(), clock_ms: clock_ms(), values: Vec::new() };
-                sensors.read(&mut sample);
+                sensors.begin(&mut sample);
                 let unsampled_usec = attempts.read(&mut sample);
+                let gpu_users = sensors.finish(&mut sample, sensors::PATIENCE);
+                attempts.metering.lock().apportion(&gpu_users, &mut sample);
                 let digest = digester.digest(&sample, unsampled_usec, now);
                 if queue.try_send((sample, digest)).is_err() {
                     spool.count_lost();

@@ -205,3 +205,25 @@ pub(crate) fn receive_descriptors(
     }
     Ok((message.bytes, owned))
 }
+
+/// Counts an event of `perf_event_open` on one CPU. A read gives the count, and for how long it has
+/// been enabled and counting.
+pub(crate) fn count_on_cpu(kind: u32, event: u32, cpu: i32) -> nix::Result<File> {
+    use perf_event_open_sys::bindings as perf;
+    let mut wanted =
+        perf::perf_event_attr { size: perf::PERF_ATTR_SIZE_VER5, ..Default::default() };
+    (wanted.type_, wanted.config) = (kind, event.into());
+    wanted.read_format =
+        (perf::PERF_FORMAT_TOTAL_TIME_ENABLED | perf::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+    // SAFETY: the kernel reads `wanted`, and nothing else holds the descriptor that it makes.
+    unsafe {
+        let made = perf_event_open_sys::perf_event_open(
+            &mut wanted,
+            -1,
+            cpu,
+            -1,
+            perf::PERF_FLAG_FD_CLOEXEC.into(),
+        );
+        Ok(File::from_raw_fd(Errno::result(made)?))
+    }
+}

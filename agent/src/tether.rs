@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_protocol::alert::Reactions;
 use anthill_protocol::blocking::off_thread;
 use anthill_protocol::link::{self, Credentials, Endpoint, LinkError};
 use anthill_protocol::message::{MAX_ANSWER_BYTES, MAX_MESSAGE_BYTES, Opening, Relayed, Standing};
@@ -28,6 +29,7 @@ use crate::spool::Spool;
 use crate::{Config, uplink};
 
 const ROSTER: &str = "roster";
+const REACTIONS: &str = "reactions";
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// How long to bear with a collector that is unwell, which in an election they all are.
@@ -52,6 +54,8 @@ pub struct Tether {
     endpoint: Arc<Endpoint>,
     seeds: Vec<Address>,
     roster: Mutex<Roster>,
+    /// Those that agents run, as last heard.
+    pub(crate) reactions: watch::Sender<Reactions>,
     spool: Arc<Spool>,
     control: Control,
     /// Or why there is none.
@@ -70,6 +74,9 @@ impl Tether {
             endpoint: endpoint.into(),
             seeds: config.seeds.clone(),
             roster: Mutex::new(disk::load(&config.dir.join(ROSTER))?.unwrap_or_default()),
+            reactions: watch::Sender::new(
+                disk::load(&config.dir.join(REACTIONS)).ok().flatten().unwrap_or_default(),
+            ),
             spool: Spool::open(config.dir.join("spool"), config.spool_bytes)?.into(),
             control: Control::new(inventory, jobs),
             connection: watch::Sender::new(Err("it is still connecting".into())),
@@ -150,7 +157,7 @@ impl Tether {
     async fn stay(&self, line: Line) -> Result<Line, LinkError> {
         let Line { collector, connection, standing, updates } = line;
         tracing::info!(%collector, "connected");
-        self.learn(&standing.roster).await;
+        self.learn(&standing).await;
         let standing = watch::Sender::new(standing);
         self.connection.send_modify(|current| *current = Ok(connection.clone()));
         // With nowhere else to go, or where nothing is stored, late receipts are no reason to leave.
@@ -176,12 +183,21 @@ impl Tether {
     ) -> Result<Infallible, LinkError> {
         loop {
             let newer: Standing = link::receive(&mut updates, MAX_MESSAGE_BYTES).await?;
-            self.learn(&newer.roster).await;
+            self.learn(&newer).await;
             standing.send_replace(newer);
         }
     }
 
-    async fn learn(&self, roster: &Roster) {
+    async fn learn(&self, Standing { roster, reactions, .. }: &Standing) {
+        if self
+            .reactions
+            .send_if_modified(|known| std::mem::replace(known, reactions.clone()) != *reactions)
+        {
+            let (path, reactions) = (self.dir.join(REACTIONS), reactions.clone());
+            if let Err(error) = off_thread(move || disk::save(&path, &reactions)).await {
+                tracing::warn!(%error, "cannot save the reactions");
+            }
+        }
         if std::mem::replace(&mut *self.roster.lock(), roster.clone()) != *roster {
             let (path, roster) = (self.dir.join(ROSTER), roster.clone());
             if let Err(error) = off_thread(move || disk::save(&path, &roster)).await {
@@ -241,6 +257,17 @@ impl Tether {
                 timeout(Duration::from_secs((lifetime / 30).clamp(1, 3600)), standing.changed())
                     .await;
         }
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.connection.borrow().is_ok()
+    }
+
+    /// Tries once, on the link that there is now.
+    pub(crate) async fn tell(&self, opening: Opening) -> Result<(), Refusal> {
+        let connection = self.connection.borrow().clone().map_err(Refusal::NotNow)?;
+        let answer = link::exchange(&connection, &opening, MAX_MESSAGE_BYTES).await;
+        answer.unwrap_or_else(|error| Err(Refusal::Unavailable(error.to_string())))
     }
 
     /// Puts a request to the cluster. Every request is safe to repeat, so a broken link means

@@ -32,8 +32,17 @@ const NOT_INHERITED: [&str; 12] = [
     "PRTE_MCA_plm_ssh_agent",
     "PRTE_MCA_prte_default_hostfile",
 ];
-const OF_A_TASK: [&str; 8] =
-    ["STEP", "RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE", "NODE_RANK", "GPUS", "ARRAY_"];
+const OF_A_TASK: [&str; 9] = [
+    "METRICS_FILE",
+    "STEP",
+    "RANK",
+    "SIZE",
+    "LOCAL_RANK",
+    "LOCAL_SIZE",
+    "NODE_RANK",
+    "GPUS",
+    "ARRAY_",
+];
 
 /// This process's environment, for a job or a step to take along.
 pub fn own_environment() -> Vec<(OsString, OsString)> {
@@ -112,6 +121,7 @@ pub(crate) fn of_job(brief: &Brief, hides_gpus: bool) -> Variables {
         ("ANTHILL_JOB_NAME", launch.name.clone().into()),
         (TAG, traces.tag.clone().into()),
         (job_dir::VARIABLE, traces.dir.0.clone().into()),
+        ("ANTHILL_METRICS_FILE", traces.dir.metrics().into()),
         ("TMPDIR", traces.temporary.clone().into()),
     ]);
     if !(grant.gpus.is_empty() && grant.others_gpus.is_empty()) {

@@ -21,7 +21,8 @@ const SHOWN_MOMENTS: usize = 1000;
 /// Scripts see a wider job's ranks only through their extremes.
 const MAX_RANKS_FOR_SCRIPTS: usize = 1024;
 /// Ours and ClusterCockpit's, each with its value for a GPU that is always busy.
-const GPU_METRICS: [(&str, f64); 2] = [("gpu_utilization_ratio", 1.0), ("acc_utilization", 100.0)];
+const GPU_METRICS: [(&str, f64); 2] =
+    [(metric::GPU_UTILIZATION.name, 1.0), ("acc_utilization", 100.0)];
 
 fn spent(effort: &Effort) -> Spent {
     let mut sampled = effort.sampled;
@@ -92,8 +93,9 @@ fn commands(dossiers: &[(Name, Dossier)]) -> Vec<CommandUsage> {
 }
 
 /// A step is on it once, however many nodes it was on.
-fn timeline(job: &JobRecord, dossiers: &[(Name, Dossier)]) -> Vec<Moment> {
-    let (mut moments, mut steps) = (job.events.clone(), BTreeMap::<&String, Moment>::new());
+fn timeline(job: &JobRecord, dossiers: &[(Name, Dossier)], notes: Vec<Moment>) -> Vec<Moment> {
+    let (mut moments, mut steps) =
+        ([job.events.clone(), notes].concat(), BTreeMap::<&String, Moment>::new());
     for moment in dossiers.iter().flat_map(|(_, dossier)| &dossier.moments) {
         if moment.kind == MomentKind::Step {
             let step = steps.entry(&moment.label).or_insert_with(|| moment.clone());
@@ -115,7 +117,7 @@ pub(crate) fn of(
     view: JobView,
     summary: &Summary,
     recording: Option<&Recording>,
-    dossiers: &[(Name, Dossier)],
+    (dossiers, notes): (&[(Name, Dossier)], Vec<Moment>),
 ) -> JobView {
     let sampled = summary.usage();
     let usage = Usage {
@@ -123,6 +125,7 @@ pub(crate) fn of(
         memory_peak_bytes: job.usage.memory_peak_bytes.max(sampled.memory_peak_bytes),
         read_bytes: job.usage.read_bytes.or(sampled.read_bytes),
         written_bytes: job.usage.written_bytes.or(sampled.written_bytes),
+        energy_joules: job.usage.energy_joules.or(sampled.energy_joules),
     };
     let (recorded, mut effort) =
         (recording.into_iter().flat_map(|recording| &recording.0), Effort::default());
@@ -130,7 +133,7 @@ pub(crate) fn of(
     let metrics = summary
         .tallies
         .iter()
-        .filter_map(|(name, tally)| Some((name.clone(), tally.statistics()?)));
+        .filter_map(|(name, tally)| Some((name.clone(), tally.statistics_of(name)?)));
     let analysis = Analysis {
         metrics: metrics
             .chain(recorded.clone().map(|(name, metric)| (name.clone(), metric.statistics)))
@@ -143,7 +146,7 @@ pub(crate) fn of(
         }),
         mpi: dossiers.iter().find_map(|(_, dossier)| dossier.mpi),
         commands: commands(dossiers),
-        timeline: timeline(job, dossiers),
+        timeline: timeline(job, dossiers, notes),
         findings: Vec::new(),
         incomplete: summary.sketch.incomplete.clone(),
     };
@@ -187,7 +190,7 @@ pub(crate) fn facts(view: &mut JobView, summary: &Summary, points: usize) -> Fac
             by_node
                 .entry(&member.node)
                 .or_default()
-                .extend(member.tally.statistics().map(|all| (metric.clone(), all)));
+                .extend(member.tally.statistics_of(metric).map(|all| (metric.clone(), all)));
         }
     }
     let nodes = view.allocation.iter().map(|share| NodeFacts {

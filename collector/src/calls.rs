@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::gather::Read;
 use crate::journal::Entry;
+use crate::latest::Question;
 use crate::log::Position;
 use crate::papers::Topic;
 use crate::samples::Parcel;
@@ -34,6 +35,7 @@ pub(crate) enum Call {
     Job(JobId),
     /// Gives those of the job's papers that are there.
     Papers(JobId, Vec<Topic>),
+    Latest(Question),
 }
 
 /// A catalog's id, and the first segment of each grain that has not been listed.
@@ -103,6 +105,7 @@ fn answer(store: &Store, call: Call) -> Result<Vec<u8>> {
             }))
         }
         Call::Papers(job, topics) => codec::encode(&store.journal.papers(job, &topics)?),
+        Call::Latest(question) => codec::encode_compact(&store.latest.answer(question)),
         Call::Job(id) => codec::encode(&store.job(id)?),
     })
 }

@@ -29,13 +29,20 @@ pub(crate) struct Wanted {
     metrics: Vec<String>,
     /// The whole node's, beside a job's.
     of_node: Vec<String>,
+    /// Whether the node's and all its jobs' are wanted.
+    #[serde(default)]
+    is_everyones: bool,
 }
 
 impl Wanted {
     pub(crate) fn new(job: Option<&JobRecord>, metrics: &[&str], of_node: &[&str]) -> Self {
         let [metrics, of_node] =
             [metrics, of_node].map(|names| names.iter().map(|&name| name.into()).collect());
-        Self { job: job.map(|job| job.id), metrics, of_node }
+        Self { job: job.map(|job| job.id), metrics, of_node, is_everyones: false }
+    }
+
+    pub(crate) fn of_everyone(metrics: Vec<String>) -> Self {
+        Self { job: None, metrics, of_node: Vec::new(), is_everyones: true }
     }
 
     pub(crate) fn names(&self, metric: &str) -> bool {
@@ -43,7 +50,8 @@ impl Wanted {
     }
 
     pub(crate) fn has(&self, key: &SeriesKey) -> bool {
-        key.job == self.job && (self.metrics.is_empty() || self.names(&key.metric))
+        (self.is_everyones || key.job == self.job)
+            && (self.metrics.is_empty() || self.names(&key.metric))
             || key.job.is_none() && self.of_node.iter().any(|name| *name == key.metric)
     }
 

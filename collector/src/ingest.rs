@@ -11,14 +11,16 @@ use std::time::Duration;
 use anthill_protocol::Name;
 use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{Receipt, Safe, Upload};
-use anthill_protocol::sample::{ChunkId, Decoder, Frame, FrameError};
+use anthill_protocol::node::{MAX_PROBLEM_BYTES, MAX_PROBLEMS};
+use anthill_protocol::sample::{ChunkId, Decoder, Frame, FrameError, Row};
 use parking_lot::Mutex;
 use quinn::{RecvStream, SendStream};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::latest::{Keys, Newest};
 use crate::segment::Extent;
-use crate::{History, samples};
+use crate::{History, Sighting, samples};
 
 const BATCH_FRAMES: usize = 8192;
 /// Room for a first frame with the most series that a sample may have.
@@ -30,6 +32,8 @@ const BURST: Duration = Duration::from_secs(1);
 const MAX_OPEN_CHUNKS: usize = 20_000;
 /// How long word that a frame is received waits for word that it is safe, to go in one message.
 const LINGER: Duration = Duration::from_millis(300);
+/// The collector that it has left may have had so much still to pass on.
+const RESENT_SECONDS: i64 = 3;
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -187,14 +191,29 @@ impl History {
         feed: &Arc<Feed>,
         mut uploads: RecvStream,
     ) -> Result<Infallible, IngestError> {
-        let mut decoder = Decoder::default();
+        let (mut decoder, mut keys) = (Decoder::default(), Keys::default());
         loop {
             let Upload { frame, digest } = link::receive(&mut uploads, MAX_UPLOAD_BYTES).await?;
             if let Some(until) = self.ingest.pace(&feed.node, frame.size()) {
                 sleep_until(until).await;
             }
-            decoder.decode(&frame)?;
-            if let Some(digest) = digest {
+            let Row { clock_ms, new_series, values } = decoder.decode(&frame)?;
+            if frame.index == 0 {
+                keys = Keys::default();
+            }
+            self.store.latest.extend(&mut keys, new_series);
+            let newest = Newest { keys: keys.clone(), values, clock_ms };
+            // An agent that has moved sends its chunk again, and the receivers have had most of that.
+            let is_new = |seen: Sighting| {
+                frame.second >= seen.digest.safe_before.saturating_sub(RESENT_SECONDS)
+            };
+            if digest.is_some() || self.live().sighting(&feed.node).is_none_or(is_new) {
+                self.outlets.offer(&feed.node, frame.second, &newest);
+            }
+            if let Some(mut digest) = digest {
+                digest.problems.truncate(MAX_PROBLEMS);
+                digest.problems.retain(|problem| problem.len() <= MAX_PROBLEM_BYTES);
+                self.store.latest.note(&feed.node, newest);
                 self.live().note(&feed.node, digest, self.mesh.us(), Duration::ZERO);
             }
             if !self.mesh.settings().policy.history {

@@ -1,5 +1,5 @@
-//! Job records, their papers and the admins' log, which every collector keeps for good. The catalog
-//! is only their index.
+//! Job records, their papers, alerts and the admins' log, which every collector keeps for good. The
+//! catalog is only their index.
 //!
 //! Only an entry that outranks what we have is appended, so collectors can read each other's
 //! journals for ever without an echo.
@@ -7,6 +7,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anthill_protocol::alert::Alert;
 use anthill_protocol::disk::NumberedFiles;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::settings::AdminAction;
@@ -29,6 +30,7 @@ pub(crate) enum Entry {
     Job(Box<JobRecord>),
     Paper(Paper),
     Action(AdminAction),
+    Alert(Box<Alert>),
 }
 
 impl Entry {
@@ -36,6 +38,7 @@ impl Entry {
         match self {
             Self::Job(record) => (record.revision, 0),
             Self::Paper(paper) => (Revision::default(), paper.rank),
+            Self::Alert(alert) => (Revision::default(), alert.rank()),
             Self::Action(_) => Default::default(),
         }
     }
@@ -46,6 +49,8 @@ pub(crate) struct Journal {
     files: NumberedFiles,
     catalog: Catalog,
     pub(crate) roll: Roll,
+    /// Until the reactions have taken them.
+    pub(crate) changed_alerts: Mutex<Vec<Alert>>,
     space: Arc<Space>,
 }
 
@@ -58,7 +63,14 @@ impl Journal {
             catalog.index_journal(&catalog.news(page.entries)?, page.next)
         })?;
         let (files, roll) = (log.reader().files, Roll::new(catalog.clone()));
-        Ok(Self { log: Mutex::new(log), files, catalog, roll, space })
+        Ok(Self {
+            log: Mutex::new(log),
+            files,
+            catalog,
+            roll,
+            changed_alerts: Mutex::default(),
+            space,
+        })
     }
 
     /// Returns once the entries, or ones that outrank them, are on disk.
@@ -88,6 +100,12 @@ impl Journal {
             Entry::Job(record) => Some(&**record),
             _ => None,
         }));
+        self.changed_alerts.lock().extend(placed.into_iter().filter_map(
+            |(entry, _)| match entry {
+                Entry::Alert(alert) => Some(*alert),
+                _ => None,
+            },
+        ));
         Ok(())
     }
 

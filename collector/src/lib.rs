@@ -7,8 +7,12 @@
 //! `rollup`s. `query` and `summary` read what `gather` finds on all the collectors, and `profile`
 //! adds a job's `papers` to that. Searches and `usage` go through the `roll` of jobs.
 //!
+//! Reactions and the `exposition` for Prometheus read the `latest` samples, and `remote_write` passes
+//! them on. `alerts` are in the journal too, and `replay` shows a reaction the past.
+//!
 //! Start with [`History`].
 
+mod alerts;
 mod analysis;
 mod archive;
 mod block;
@@ -16,11 +20,13 @@ mod calls;
 mod catalog;
 pub mod clustercockpit;
 mod columns;
+mod exposition;
 mod forward;
 mod gather;
 mod imported;
 mod ingest;
 mod journal;
+mod latest;
 mod live;
 mod log;
 mod mesh;
@@ -29,7 +35,9 @@ mod profile;
 mod query;
 mod rates;
 mod records;
+mod remote_write;
 mod repair;
+mod replay;
 mod retention;
 mod roll;
 mod rollup;
@@ -52,8 +60,9 @@ use anthill_protocol::disk::FileError;
 use anthill_protocol::request::Refusal;
 use parking_lot::Mutex;
 
-pub use anthill_plugins::Findings;
 pub use archive::Piece;
+pub use exposition::Exposition;
+pub use latest::Layouts;
 pub use live::{Live, Sighting};
 pub use mesh::{CallError, Mesh, Report, Service, Vote};
 pub use papers::shown_script;
@@ -64,6 +73,7 @@ pub use summary::is_wide;
 pub use usage::Present;
 
 use crate::ingest::Ingest;
+use crate::remote_write::Outlets;
 use crate::repair::Rounds;
 use crate::summary::Settled;
 
@@ -104,13 +114,23 @@ pub struct History {
     ingest: Ingest,
     rounds: Rounds,
     settled: Settled,
+    pub outlets: Outlets,
     findings: Mutex<Option<profile::Compiled>>,
 }
 
 impl History {
     pub fn new(store: Store, mesh: Arc<Mesh>, config: Config) -> Arc<Self> {
-        let (ingest, rounds, settled, findings) = Default::default();
-        Arc::new(Self { config, store: store.into(), mesh, ingest, rounds, settled, findings })
+        let (ingest, rounds, settled, outlets, findings) = Default::default();
+        Arc::new(Self {
+            config,
+            store: store.into(),
+            mesh,
+            ingest,
+            rounds,
+            settled,
+            outlets,
+            findings,
+        })
     }
 
     pub fn mesh(&self) -> &Arc<Mesh> {

@@ -66,7 +66,12 @@ impl History {
         scripts: Arc<Findings>,
     ) -> Result<(JobView, Vec<ScriptError>)> {
         dossiers.extend(self.dossiers(&record, usize::MAX).await?);
-        let mut view = analysis::of(&record, view, summary, recording, &dossiers);
+        let mut notes = self.annotations(record.id).await?;
+        notes.retain(|note| {
+            record.started_at.is_some_and(|start| start <= note.at)
+                && record.ended_at.is_none_or(|end| note.at <= end)
+        });
+        let mut view = analysis::of(&record, view, summary, recording, (&dossiers, notes));
         let facts = analysis::facts(&mut view, summary, FEW_POINTS as usize);
         let (findings, failures) = off_thread(move || scripts.examine(&facts)).await;
         view.analysis.get_or_insert_default().findings = findings;

@@ -61,6 +61,11 @@ pub(crate) fn rounded(value: f64) -> f64 {
     if value.abs() < 1e6 { (value * 1e4).round() / 1e4 } else { value.round() }
 }
 
+/// The same, unless the metric is one that a job has published, which may be of any size.
+pub(crate) fn rounded_for(metric: &str, value: f64) -> f64 {
+    if metric.starts_with(metric::PUBLISHED) { value } else { rounded(value) }
+}
+
 /// The seconds in which a job may have points. The last is the one after its end.
 pub(crate) fn run_of(job: &JobRecord) -> Range<i64> {
     let Some(start) = job.started_at else { return 0..0 };
@@ -93,8 +98,8 @@ impl History {
         }
         let (mut own, mut node_wide) = (Vec::new(), Vec::new());
         for name in &query.metrics {
-            let known = metric::ALL.iter().find(|metric| metric.name.eq_ignore_ascii_case(name));
-            let name = known.ok_or_else(|| unknown_metric(name))?.name;
+            let name =
+                metric::built_in(&name.to_ascii_lowercase()).map_or(&**name, |known| known.name);
             if job.is_some() && metric::is_of_jobs(name) {
                 own.push(name);
             } else if metric::is_of_nodes(name) {
@@ -115,6 +120,13 @@ impl History {
                 one.labels.extend(job.map(|_| ("scope".into(), "node".into())));
                 series.push(one);
             }
+        }
+        // Only its samples can show that an added metric exists.
+        if let [name] = &query.metrics[..]
+            && series.is_empty()
+            && metric::built_in(&name.to_ascii_lowercase()).is_none()
+        {
+            return Err(unknown_metric(name));
         }
         if query.to.is_none() {
             series.iter_mut().for_each(trim_unfinished);
@@ -188,10 +200,11 @@ fn on_grid(
 fn series(gathered: &Gathered, key: SeriesKey, tallies: &[Tally], grid: &Grid) -> Series {
     let value = |tally: &Tally| {
         let mean = tally.mean()?;
-        Some(rounded(match key.kind {
-            Kind::Gauge if key.metric == metric::SAMPLES.name => tally.sum,
-            _ => mean,
-        }))
+        Some(match key.kind {
+            _ if key.is_external() => mean,
+            Kind::Gauge if key.metric == metric::SAMPLES.name => rounded(tally.sum),
+            _ => rounded(mean),
+        })
     };
     let seconds = grid.seconds.clone().step_by(grid.interval as usize);
     let points = seconds.zip(tallies.iter().map(value)).collect();
@@ -237,5 +250,8 @@ fn unknown_metric(name: &str) -> Refusal {
     if similar.is_empty() {
         similar = vec![metric::CPU_USED.name, metric::MEMORY_USED.name, metric::IO_WRITTEN.name];
     }
-    Refusal::Invalid(format!("there is no metric {name:?}; try {}", similar.join(", ")))
+    Refusal::Invalid(format!(
+        "there is no metric {name:.100?} in that range; try {}",
+        similar.join(", ")
+    ))
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::block;
 use crate::columns::Columns;
 use crate::gather::Wanted;
-use crate::query::rounded;
+use crate::query::rounded_for;
 use crate::rollup::Rollups;
 use crate::segment::{Block, Grain};
 
@@ -65,7 +65,12 @@ impl Tally {
     }
 
     pub(crate) fn statistics(&self) -> Option<Statistics> {
-        let [min, avg, max] = [self.min, self.mean()?, self.max].map(rounded);
+        self.statistics_of("")
+    }
+
+    pub(crate) fn statistics_of(&self, metric: &str) -> Option<Statistics> {
+        let [min, avg, max] =
+            [self.min, self.mean()?, self.max].map(|value| rounded_for(metric, value));
         Some(Statistics { min, avg, max })
     }
 
@@ -191,7 +196,7 @@ fn readings(
         let (clock_ms, value) = known?;
         let now = Previous { incarnation: chunk.incarnation, second, clock_ms, value };
         let before = previous.replace(now);
-        let raw = now.value as f64 / per_unit;
+        let raw = Some(key.value(now.value)).filter(|raw| !raw.is_nan())?;
         let weighted = match (key.kind, key.job) {
             (Kind::Gauge, _) => (raw, 1.0),
             // A job's counters start from zero, and run on through a restart of the agent.
@@ -220,6 +225,7 @@ fn rate(before: Previous, now: Previous, per_unit: f64) -> Option<(f64, f64)> {
 fn totals(job: &Stay) -> impl Iterator<Item = (SeriesKey, f64, f64)> {
     let totals = [
         (metric::CPU_USED, job.usage.cpu_seconds),
+        (metric::ESTIMATED_POWER, job.usage.energy_joules),
         (metric::IO_READ, job.usage.read_bytes.map(|bytes| bytes as f64)),
         (metric::IO_WRITTEN, job.usage.written_bytes.map(|bytes| bytes as f64)),
     ];

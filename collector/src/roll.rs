@@ -53,6 +53,7 @@ pub(crate) struct Part {
     pub(crate) cpu_seconds: f64,
     pub(crate) memory_bytes: f64,
     pub(crate) memory_peak_bytes: f64,
+    pub(crate) energy_joules: f64,
 }
 
 pub(crate) const OPEN: i64 = i64::MAX;
@@ -107,6 +108,7 @@ impl Lines {
                     end_ms: end_ms.max(start_ms),
                     suspended_ms,
                     cpu_seconds: share.usage().cpu_seconds.unwrap_or(f64::NAN),
+                    energy_joules: share.usage().energy_joules.unwrap_or(f64::NAN),
                     memory_bytes: memory_bytes.unwrap_or(0) as f64,
                     memory_peak_bytes: share
                         .usage()

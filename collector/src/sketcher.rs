@@ -10,23 +10,42 @@ use anthill_protocol::sketch::{Line, Row, Sketch, Track};
 use jiff::Timestamp;
 
 use crate::gather::{Gathered, Wanted};
-use crate::query::{Grid, rounded};
+use crate::query::{Grid, rounded_for};
 use crate::rates::{Selection, Stay, Tally};
 use crate::summary::{Member, Summary};
 
 /// What the whole node did, less what the job did, is what others did.
 const SHARED: [Metric; 4] =
     [metric::CPU_USED, metric::MEMORY_USED, metric::IO_READ, metric::IO_WRITTEN];
-const NETWORK: [Metric; 2] = [metric::NETWORK_RECEIVED, metric::NETWORK_SENT];
+/// These cannot be told apart by job.
+const WHOLE: [Metric; 10] = [
+    metric::NETWORK_RECEIVED,
+    metric::NETWORK_SENT,
+    metric::INFINIBAND_RECEIVED,
+    metric::INFINIBAND_SENT,
+    metric::NFS_READ,
+    metric::NFS_WRITTEN,
+    metric::LUSTRE_READ,
+    metric::LUSTRE_WRITTEN,
+    metric::CYCLES,
+    metric::INSTRUCTIONS,
+];
 /// Besides those with labels and those that were imported, these get a row for each node.
-const WITH_ROWS: [Metric; 5] =
-    [metric::CPU_USED, metric::MEMORY_USED, metric::IO_READ, metric::IO_WRITTEN, metric::CPU_WAIT];
+const WITH_ROWS: [Metric; 7] = [
+    metric::CPU_USED,
+    metric::MEMORY_USED,
+    metric::IO_READ,
+    metric::IO_WRITTEN,
+    metric::CPU_WAIT,
+    metric::GPU_UTILIZATION,
+    metric::ESTIMATED_POWER,
+];
 const MAX_ROWS: usize = 256;
 /// A node must not be able to make a summary of any size.
-const MAX_TRACKS: usize = 64;
+const MAX_TRACKS: usize = 96;
 
 pub(crate) fn node_metrics() -> Vec<&'static str> {
-    SHARED.iter().chain(&NETWORK).map(|metric| metric.name).collect()
+    SHARED.iter().chain(&WHOLE).map(|metric| metric.name).collect()
 }
 
 #[derive(Default)]
@@ -47,8 +66,35 @@ pub(crate) struct Sketcher {
 
 /// Three digits are all that a colour can show, and they compress well.
 fn coarse(value: f32) -> f32 {
-    let scale = 10_f64.powi(2 - value.abs().max(1e-4).log10().floor() as i32);
+    let scale = 10_f64.powi(2 - value.abs().max(1e-20).log10().floor() as i32);
     ((f64::from(value) * scale).round() / scale) as f32
+}
+
+type Cells = (Vec<Tally>, Option<f64>);
+
+/// Makes one series of a node's ports, and of its mounts. Ours come first, so that what a job has
+/// published cannot crowd them out.
+fn summed(series: HashMap<SeriesKey, Cells>) -> Vec<(SeriesKey, Cells)> {
+    let mut sums = HashMap::<SeriesKey, Cells>::new();
+    for (mut key, (cells, total)) in series {
+        key.labels.retain(|_| key.job.is_some());
+        let (sum, _) = sums.entry(key).or_insert_with(|| (vec![Tally::EMPTY; cells.len()], total));
+        for (sum, more) in sum.iter_mut().zip(cells) {
+            *sum = match sum.mean().zip(more.mean()) {
+                Some((a, b)) => Tally {
+                    sum: (a + b) * sum.weight,
+                    weight: sum.weight,
+                    min: sum.min + more.min,
+                    max: sum.max + more.max,
+                },
+                None if sum.weight > 0.0 => *sum,
+                None => more,
+            };
+        }
+    }
+    let mut all: Vec<_> = sums.into_iter().collect();
+    all.sort_by_key(|(key, _)| key.is_external());
+    all
 }
 
 fn at(lines: &[&Line], point: usize) -> impl Iterator<Item = f32> {
@@ -82,13 +128,17 @@ impl Sketcher {
             *total =
                 readings.iter().filter_map(|reading| reading.total).chain(*total).reduce(f64::max);
         });
-        for (key, (cells, total)) in series {
+        for (key, (cells, total)) in summed(series) {
             if key.metric == metric::SAMPLES.name {
                 self.samples += cells.iter().map(|cell| cell.weight).sum::<f64>() as u64;
             } else if key.metric != metric::ELAPSED.name {
                 let name =
                     format!("{}{}", if key.job.is_none() { WHOLE_NODE } else { "" }, key.metric);
-                let label = key.labels.first().map(|(label, value)| format!("{label} {value}"));
+                let label = key
+                    .labels
+                    .iter()
+                    .map(|(label, value)| format!("{label} {value}"))
+                    .reduce(|a, b| format!("{a}, {b}"));
                 self.add(&name, &gathered.node, label, &cells, total);
             }
         }
@@ -110,13 +160,15 @@ impl Sketcher {
         draft.max.resize(cells.len(), None);
         for ((cell, min), max) in cells.iter().zip(&mut draft.min).zip(&mut draft.max) {
             if cell.weight > 0.0 {
-                let [low, high] = [cell.min, cell.max].map(|value| rounded(value) as f32);
+                let [low, high] =
+                    [cell.min, cell.max].map(|value| rounded_for(metric, value) as f32);
                 (*min, *max) =
                     (Some(min.unwrap_or(low).min(low)), Some(max.unwrap_or(high).max(high)));
                 tally.merge(cell);
             }
         }
-        let means = cells.iter().map(|cell| cell.mean().map(|mean| rounded(mean) as f32));
+        let means =
+            cells.iter().map(|cell| cell.mean().map(|mean| rounded_for(metric, mean) as f32));
         draft.members.push((Member { node: node.clone(), label, tally, total }, means.collect()));
     }
 
@@ -204,7 +256,8 @@ impl Sketcher {
                 values.sort_unstable_by(f32::total_cmp);
                 Some(values.get(values.len() / 2)?.midpoint(values[(values.len() - 1) / 2]))
             });
-            let is_ours = metric::ALL.iter().any(|metric| name.ends_with(metric.name));
+            let is_ours = !name.starts_with(metric::PUBLISHED)
+                && metric::ALL.iter().any(|metric| name.ends_with(metric.name));
             let has_rows = !is_ours
                 || name == metric::RANK_WORK.name
                 || WITH_ROWS.iter().any(|metric| metric.name == name);

@@ -10,6 +10,7 @@ use anthill_protocol::{JobId, disk};
 use crate::Result;
 use crate::catalog::Catalog;
 use crate::journal::Journal;
+use crate::latest::Latest;
 use crate::retention::Floors;
 use crate::samples::Samples;
 use crate::space::Space;
@@ -19,6 +20,7 @@ pub struct Store {
     pub(crate) catalog: Catalog,
     pub(crate) journal: Journal,
     pub(crate) samples: Samples,
+    pub(crate) latest: Latest,
     pub(crate) floors: Floors,
     pub(crate) space: Arc<Space>,
 }
@@ -33,6 +35,7 @@ impl Store {
             dir: dir.into(),
             journal: Journal::open(dir.join("journal"), catalog.clone(), space.clone())?,
             samples: Samples::open(dir, &catalog, space.clone())?,
+            latest: Latest::default(),
             floors: Floors::open(dir.join("floors")),
             catalog,
             space,

@@ -100,6 +100,7 @@ impl Summary {
                 .map(|tally| tally.max as u64),
             read_bytes: total(metric::IO_READ).map(|bytes| bytes as u64),
             written_bytes: total(metric::IO_WRITTEN).map(|bytes| bytes as u64),
+            energy_joules: total(metric::ESTIMATED_POWER),
         }
     }
 }

@@ -6,14 +6,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anthill_protocol::Name;
-use anthill_protocol::profile::{Finding, Script, Severity};
+use anthill_protocol::profile::{Finding, Script, ScriptStatus, ScriptType, Severity};
 use jiff::Timestamp;
 use rhai::{AST, Dynamic, Engine, Map, Scope};
 use serde::Deserialize;
 
-use crate::{Facts, sandbox};
+use crate::Facts;
+use crate::sandbox::{self, ScriptError, failed};
 
-const MAX_SCRIPT_BYTES: usize = 32 << 10;
 const VARIABLES: [&str; 5] = ["job", "nodes", "ranks", "gpus", "series"];
 
 macro_rules! shipped {
@@ -28,17 +28,6 @@ const SHIPPED: &[(&str, &str)] = shipped![
     oversubscribed io_bound mpi_bound idle_gpu serial_on_many_cores idle_cpus memory_growth
     memory_overrequested time_overrequested
 ];
-
-#[derive(Debug, thiserror::Error)]
-#[error("the script {kind:.70} failed: {cause:.500}")]
-pub struct ScriptError {
-    kind: String,
-    cause: String,
-}
-
-fn failed<E: ToString>(kind: &str) -> impl FnOnce(E) -> ScriptError {
-    move |cause| ScriptError { kind: kind.into(), cause: cause.to_string() }
-}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -90,6 +79,8 @@ impl Findings {
         let all = SHIPPED.iter().copied().chain(added.map(|(kind, source)| (&**kind, &**source)));
         let script = |(kind, source): (&str, &str)| Script {
             kind: kind.into(),
+            r#type: ScriptType::Finding,
+            status: ScriptStatus::On,
             shipped: !own.contains_key(kind),
             source: own.get(kind).map_or(source, |own| own).into(),
         };
@@ -135,16 +126,7 @@ impl Findings {
 }
 
 fn compile(engine: &Engine, kind: &str, source: &str) -> Result<AST, ScriptError> {
-    let is_plain =
-        |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"_-".contains(&byte);
-    if !((1..=64).contains(&kind.len()) && kind.bytes().all(is_plain)) {
-        return Err(failed(kind)(
-            "its name must be up to 64 letters, digits, hyphens and underscores",
-        ));
-    }
-    if source.len() > MAX_SCRIPT_BYTES {
-        return Err(failed(kind)(format!("it is over {MAX_SCRIPT_BYTES} bytes")));
-    }
+    sandbox::admit(kind, source)?;
     let mut scope = Scope::new();
     VARIABLES.into_iter().for_each(|name| _ = scope.push(name, ()));
     engine.compile_with_scope(&scope, source).map_err(failed(kind))

@@ -4,6 +4,38 @@ use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::{Name, hosts};
 use rhai::{Array, Dynamic, Engine, EvalAltResult, Map};
 
+const MAX_SCRIPT_BYTES: usize = 32 << 10;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the script {kind:.70} failed: {cause:.500}")]
+pub struct ScriptError {
+    kind: String,
+    cause: String,
+}
+
+pub(crate) fn failed<E: ToString>(kind: &str) -> impl FnOnce(E) -> ScriptError {
+    move |cause| ScriptError { kind: kind.into(), cause: cause.to_string() }
+}
+
+pub(crate) fn is_plugin_name(name: &str) -> bool {
+    let is_plain =
+        |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"_-".contains(&byte);
+    (1..=64).contains(&name.len()) && name.bytes().all(is_plain)
+}
+
+/// Checks a script's name and size.
+pub(crate) fn admit(name: &str, source: &str) -> Result<(), ScriptError> {
+    if !is_plugin_name(name) {
+        return Err(failed(name)(
+            "its name must be up to 64 letters, digits, hyphens and underscores",
+        ));
+    }
+    if source.len() > MAX_SCRIPT_BYTES {
+        return Err(failed(name)(format!("it is over {MAX_SCRIPT_BYTES} bytes")));
+    }
+    Ok(())
+}
+
 pub(crate) fn engine() -> Engine {
     let mut engine = Engine::new();
     engine
@@ -22,6 +54,7 @@ pub(crate) fn engine() -> Engine {
         .register_fn("duration", format_duration)
         .register_fn("duration", |seconds: i64| format_duration(seconds as f64))
         .register_fn("decimal", |number: f64| format!("{number:.1}"))
+        .register_fn("whole", |number: f64| format!("{number:.0}"))
         .register_fn("percent", |ratio: f64| format!("{:.0}%", ratio * 100.0))
         .register_fn("size", |bytes: f64| format_size(bytes as u64))
         // Rhai's own would outlast any limit on operations.

@@ -112,6 +112,8 @@ pub enum MomentKind {
     Mark,
     /// What was done to the job.
     Event,
+    /// A reaction's annotation.
+    Alert,
 }
 
 /// Something on a job's timeline.

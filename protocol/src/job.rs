@@ -152,14 +152,19 @@ pub struct Usage {
     pub memory_peak_bytes: Option<u64>,
     pub read_bytes: Option<u64>,
     pub written_bytes: Option<u64>,
+    /// An estimate: its share of what its nodes' CPUs and memory drew, and what its GPUs did.
+    #[serde(default)]
+    pub energy_joules: Option<f64>,
 }
 
 impl Usage {
     /// Of two nodes or two tasks together. The peak is the larger one's.
     pub fn plus(self, other: Self) -> Self {
         let sum = |a: Option<u64>, b| a.into_iter().chain(b).reduce(u64::saturating_add);
+        let add = |a: Option<f64>, b| a.into_iter().chain(b).reduce(|a, b| a + b);
         Self {
-            cpu_seconds: self.cpu_seconds.into_iter().chain(other.cpu_seconds).reduce(|a, b| a + b),
+            cpu_seconds: add(self.cpu_seconds, other.cpu_seconds),
+            energy_joules: add(self.energy_joules, other.energy_joules),
             memory_peak_bytes: self.memory_peak_bytes.max(other.memory_peak_bytes),
             read_bytes: sum(self.read_bytes, other.read_bytes),
             written_bytes: sum(self.written_bytes, other.written_bytes),

@@ -4,6 +4,7 @@
 //! [`message`] lists what agents and collectors say to each other over a `link`.
 
 mod address;
+pub mod alert;
 #[cfg(feature = "link")]
 pub mod blocking;
 pub mod codec;
@@ -21,6 +22,7 @@ pub mod message;
 pub mod metric;
 pub mod node;
 pub mod profile;
+pub mod readings;
 pub mod request;
 pub mod resources;
 pub mod rules;

@@ -6,6 +6,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::alert::{Bulletin, Intervention, Reactions};
 use crate::dossier::Dossier;
 use crate::launch::{Launch, Progress, Steering};
 use crate::node::{Digest, Inventory};
@@ -29,7 +30,12 @@ pub enum Opening {
     /// One answer comes back.
     Request(Box<Relayed>),
     /// A fresh certificate for this key comes back.
-    Renew { public_key: Bytes },
+    Renew {
+        public_key: Bytes,
+    },
+    /// Both come from the reactions that the agent runs. An empty answer comes back.
+    Alerts(Bulletin),
+    Intervene(Intervention),
 }
 
 /// What an agent needs to know to choose a collector.
@@ -39,6 +45,9 @@ pub struct Standing {
     pub certificate_lifetime_seconds: u64,
     pub stores_samples: bool,
     pub has_quorum: bool,
+    /// Those that agents run.
+    #[serde(default)]
+    pub reactions: Reactions,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

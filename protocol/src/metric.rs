@@ -31,6 +31,44 @@ pub struct SeriesKey {
     pub labels: Vec<(Cow<'static, str>, String)>,
 }
 
+/// The exponent of a series whose stored integers are the bits of floats.
+const FLOAT_BITS: i8 = i8::MIN;
+
+impl SeriesKey {
+    /// For a value from outside, which may be of any size, and is kept as it was given.
+    pub fn external(
+        metric: impl Into<Cow<'static, str>>,
+        labels: Vec<(Cow<'static, str>, String)>,
+    ) -> Self {
+        Self { metric: metric.into(), kind: Kind::Gauge, exponent: FLOAT_BITS, job: None, labels }
+    }
+
+    pub fn is_external(&self) -> bool {
+        self.exponent == FLOAT_BITS
+    }
+
+    /// What a stored integer stands for, in the metric's unit. NaN is unknown.
+    pub fn value(&self, stored: i64) -> f64 {
+        match self.exponent {
+            FLOAT_BITS => {
+                Some(f64::from_bits(stored as u64)).filter(|n| n.is_finite()).unwrap_or(f64::NAN)
+            }
+            0 => stored as f64,
+            // Dividing by a power of ten is exact where multiplying by its inverse is not.
+            exponent => stored as f64 / 10_f64.powi(-i32::from(exponent)),
+        }
+    }
+
+    pub fn label(&self, name: &str) -> Option<&str> {
+        self.labels.iter().find(|(label, _)| label == name).map(|(_, value)| &**value)
+    }
+
+    pub fn with(mut self, label: &'static str, value: impl ToString) -> Self {
+        self.labels.push((label.into(), value.to_string()));
+        self
+    }
+}
+
 impl Metric {
     pub fn of_node(self) -> SeriesKey {
         let Self { name, kind, exponent } = self;
@@ -42,7 +80,7 @@ impl Metric {
     }
 
     pub fn labelled(self, label: &'static str, value: impl ToString) -> SeriesKey {
-        SeriesKey { labels: vec![(label.into(), value.to_string())], ..self.of_node() }
+        self.of_node().with(label, value)
     }
 }
 
@@ -92,6 +130,35 @@ metrics! {
     INTERFACE_RECEIVED = Counter "interface_received_bytes_per_second", 0;
     INTERFACE_SENT = Counter "interface_sent_bytes_per_second", 0;
     INTERFACE_ERRORS = Counter "interface_errors_per_second", 0;
+    GPU_UTILIZATION = Gauge "gpu_utilization_ratio", -2;
+    GPU_MEMORY_USED = Gauge "gpu_memory_used_bytes", 0;
+    GPU_MEMORY_TOTAL = Gauge "gpu_memory_total_bytes", 0;
+    GPU_POWER = Gauge "gpu_power_watts", -3;
+    GPU_TEMPERATURE = Gauge "gpu_temperature_celsius", -3;
+    GPU_ECC_UNCORRECTED = Counter "gpu_ecc_uncorrected_errors_per_second", 0;
+    GPU_ALLOCATED = Gauge "gpu_allocated", 0;
+    INFINIBAND_RECEIVED = Counter "infiniband_received_bytes_per_second", 0;
+    INFINIBAND_SENT = Counter "infiniband_sent_bytes_per_second", 0;
+    INFINIBAND_ERRORS = Counter "infiniband_errors_per_second", 0;
+    INFINIBAND_ACTIVE = Gauge "infiniband_active", 0;
+    NFS_READ = Counter "nfs_read_bytes_per_second", 0;
+    NFS_WRITTEN = Counter "nfs_written_bytes_per_second", 0;
+    NFS_REQUESTS = Counter "nfs_requests_per_second", 0;
+    NFS_RETRANSMISSIONS = Counter "nfs_retransmissions_per_second", 0;
+    LUSTRE_READ = Counter "lustre_read_bytes_per_second", 0;
+    LUSTRE_WRITTEN = Counter "lustre_written_bytes_per_second", 0;
+    LUSTRE_METADATA = Counter "lustre_metadata_operations_per_second", 0;
+    RAPL_POWER = Counter "rapl_power_watts", -6;
+    POWER = Counter "power_watts", -6;
+    ESTIMATED_POWER = Counter "estimated_power_watts", -3;
+    TEMPERATURE = Gauge "temperature_celsius", -3;
+    ECC_CORRECTED = Counter "ecc_corrected_errors_per_second", 0;
+    ECC_UNCORRECTED = Counter "ecc_uncorrected_errors_per_second", 0;
+    CYCLES = Counter "cpu_cycles_per_second", 0;
+    INSTRUCTIONS = Counter "cpu_instructions_per_second", 0;
+    CACHE_MISSES = Counter "cpu_cache_misses_per_second", 0;
+    SENSOR_UP = Gauge "sensor_up", 0;
+    SENSOR_DURATION = Gauge "sensor_duration_seconds", -3;
     PROCESSES = Gauge "processes", 0;
     THREADS = Gauge "threads", 0;
     CPU_WAIT = Counter "cpu_waiting_threads", -3;
@@ -109,7 +176,8 @@ metrics! {
 /// In the order of [`crate::dossier::TimeSplit::parts`].
 pub const OF_TIME_SPLIT: [Metric; 5] = [IN_PROGRAM, IN_MPI, IN_MATHS, IN_LIBRARIES, IN_KERNEL];
 
-const OF_JOBS_ONLY: &[Metric] = &[PROCESSES, THREADS, ELAPSED, CPU_WAIT, IO_WAIT, RANK_WORK];
+const OF_JOBS_ONLY: &[Metric] =
+    &[PROCESSES, THREADS, ELAPSED, CPU_WAIT, IO_WAIT, RANK_WORK, GPU_ALLOCATED, ESTIMATED_POWER];
 const OF_BOTH: &[Metric] = &[
     CPU_USED,
     MEMORY_USED,
@@ -121,6 +189,9 @@ const OF_BOTH: &[Metric] = &[
     PRESSURE_CPU,
     PRESSURE_MEMORY,
     PRESSURE_IO,
+    GPU_UTILIZATION,
+    GPU_MEMORY_USED,
+    GPU_POWER,
     SAMPLES,
 ];
 
@@ -129,6 +200,19 @@ const OF_BOTH: &[Metric] = &[
 pub const WHOLE_NODE: &str = "node_";
 pub const OTHERS: &str = "others_";
 
+/// What goes before the name of a metric that a job has published.
+pub const PUBLISHED: &str = "app_";
+
+pub fn built_in(name: &str) -> Option<Metric> {
+    ALL.iter().copied().find(|metric| metric.name == name)
+}
+
+/// Whether Prometheus would take it for a metric's name.
+pub fn is_name(text: &str) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_:".contains(&byte))
+        && text.starts_with(|c: char| !c.is_ascii_digit())
+}
+
 /// Whether it is measured for each job.
 pub fn is_of_jobs(name: &str) -> bool {
     !is_of_nodes(name) || OF_BOTH.iter().any(|metric| metric.name == name)
@@ -136,5 +220,6 @@ pub fn is_of_jobs(name: &str) -> bool {
 
 /// Whether a node has series of its own under this name.
 pub fn is_of_nodes(name: &str) -> bool {
-    !OF_JOBS_ONLY.iter().chain(&OF_TIME_SPLIT).any(|metric| metric.name == name)
+    !name.starts_with(PUBLISHED)
+        && !OF_JOBS_ONLY.iter().chain(&OF_TIME_SPLIT).any(|metric| metric.name == name)
 }

@@ -39,6 +39,9 @@ pub struct Hardware {
     pub memory_bytes: u64,
 }
 
+pub const MAX_PROBLEMS: usize = 8;
+pub const MAX_PROBLEM_BYTES: usize = 300;
+
 /// The node's live state, sent with every sample.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Digest {
@@ -55,4 +58,7 @@ pub struct Digest {
     /// Those before this one that are not safe yet.
     pub spool_samples: u64,
     pub lost_samples: u64,
+    /// What is wrong with the sensors that admins have added.
+    #[serde(default)]
+    pub problems: Vec<String>,
 }

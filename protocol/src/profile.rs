@@ -77,13 +77,32 @@ pub struct Profile {
     pub has_finer: bool,
 }
 
-/// A finding's script.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Script {
+    /// Its name, which for a finding is the kind that it finds.
     pub kind: String,
+    pub r#type: ScriptType,
     /// False for one that the site has added or changed.
     pub shipped: bool,
+    pub status: ScriptStatus,
+    /// Only admins see those of the reactions that the site has added, which may hold secrets.
     pub source: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ScriptType {
+    Finding,
+    Reaction,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ScriptStatus {
+    On,
+    DryRun,
+    /// A shipped reaction, which does nothing until it is added.
+    Example,
 }
 
 /// What to tell whoever reads these series, if they may lack samples.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::alert::{AlertFilter, AlertView, Replay, Silence};
 use crate::import::{Imported, ImportedJob};
 use crate::job::JobSpec;
 use crate::launch::Layout;
@@ -49,7 +50,7 @@ pub enum Request {
     Output(JobId),
     Usage(UsageQuery),
     Import(Box<ImportedJob>),
-    /// The findings' scripts.
+    /// The findings' scripts, and the reactions'.
     Scripts,
     /// What a script would find in a job.
     TryScript {
@@ -57,7 +58,16 @@ pub enum Request {
         source: String,
         job: JobId,
     },
+    /// Newest first.
+    Alerts(AlertFilter),
+    Silences,
+    /// The alerts that a script would have raised, oldest first.
+    Replay(Box<Replay>),
     Query(Query),
+    /// Of the metrics that a node is sending now.
+    MetricNames(Name),
+    /// The newest values of nodes, jobs and the cluster itself, as Prometheus reads them.
+    Exposition,
     /// A link that signs a browser in, to a job's page or the front page.
     SignIn(Option<JobId>),
     Token {
@@ -70,7 +80,8 @@ pub enum Request {
     Rules,
     /// The newest so many of the admins' actions, oldest first.
     AdminLog(usize),
-    /// Repeats of one `id` take effect once. An invitation is the answer; the rest give no text.
+    /// Repeats of one `id` take effect once. An invitation or a silence's id is the answer; the rest
+    /// give no text.
     Administer {
         id: RandomId,
         order: Administration,
@@ -144,6 +155,9 @@ pub enum Response {
     Imported(Imported),
     Scripts(Vec<Script>),
     Findings(Vec<Finding>),
+    Alerts(Vec<AlertView>),
+    Silences(Vec<Silence>),
+    Names(Vec<String>),
     Text(String),
 }
 
@@ -200,5 +214,8 @@ responses!(
     Imported(Imported),
     Scripts(Vec<Script>),
     Findings(Vec<Finding>),
+    Alerts(Vec<AlertView>),
+    Silences(Vec<Silence>),
+    Names(Vec<String>),
     Text(String)
 );

@@ -39,6 +39,9 @@ pub struct Resources {
     pub priority: i32,
     /// With how many seconds before the time limit.
     pub warning: Option<(Signal, u64)>,
+    /// Who is told when it ends: an address, or a user's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mail: Option<String>,
 }
 
 impl Resources {

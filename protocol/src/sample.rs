@@ -37,6 +37,11 @@ impl Sample {
         }
     }
 
+    /// For a key from [`SeriesKey::external`].
+    pub fn put_float(&mut self, key: SeriesKey, value: f64) {
+        self.put(key, value.to_bits());
+    }
+
     pub fn put_if_known(&mut self, key: SeriesKey, value: Option<u64>) {
         if let Some(value) = value {
             self.put(key, value);

@@ -8,6 +8,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::alert::{Installed, Reactions, Silence};
+use crate::units::{format_count, format_duration};
 use crate::{Address, Identity, Name, RandomId, Revision, Role};
 
 const DAY: u64 = 24 * 3600;
@@ -30,6 +32,8 @@ pub struct Settings {
     /// The site's own findings, by kind. Each takes the place of a shipped one of that kind.
     #[serde(default)]
     pub scripts: BTreeMap<String, Arc<str>>,
+    #[serde(default)]
+    pub reactions: Reactions,
 }
 
 /// Which of one user's tokens and sign-ins are void.
@@ -91,6 +95,30 @@ pub struct Policy {
     /// Whether users see each other's jobs, though never their scripts or output.
     #[serde(default)]
     pub open_jobs: bool,
+    #[serde(default)]
+    pub reaction_cap: Cap,
+}
+
+/// How much reactions may take out of service within any one period.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Cap {
+    pub nodes: u32,
+    pub jobs: u32,
+    pub period_seconds: u64,
+}
+
+impl Default for Cap {
+    fn default() -> Self {
+        Self { nodes: 4, jobs: 20, period_seconds: 3600 }
+    }
+}
+
+impl std::fmt::Display for Cap {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (nodes, jobs) = (format_count(self.nodes, "node"), format_count(self.jobs, "job"));
+        write!(f, "{nodes} and {jobs} in {}", format_duration(self.period_seconds as f64))
+    }
 }
 
 impl Default for Policy {
@@ -103,6 +131,7 @@ impl Default for Policy {
             certificate_lifetime_seconds: 365 * DAY,
             history: true,
             open_jobs: false,
+            reaction_cap: Cap::default(),
         }
     }
 }
@@ -117,6 +146,7 @@ pub enum Setting {
     CertificateLifetime(u64),
     History(bool),
     OpenJobs(bool),
+    ReactionCap(Cap),
 }
 
 /// What an admin may do to the settings.
@@ -137,8 +167,11 @@ pub enum Change {
     RevokeTokens,
     /// One of the user's, with its expiry, or else all of them.
     RevokeTokensOf(String, Option<(RandomId, i64)>),
-    /// Without a source, removes the site's own.
+    /// A finding. Without a source, removes the site's own, or the reaction of that name.
     Script(String, Option<String>),
+    Reaction(String, Installed),
+    Silence(Silence),
+    EndSilence(u64),
     AddAdmin(String),
     RemoveAdmin(String),
     Set(Setting),

@@ -33,6 +33,8 @@ pub struct CollectorStatus {
     pub pid: Option<u32>,
     pub voter: bool,
     pub leaving: bool,
+    /// Whether it is the one that carries out reactions' actions.
+    pub runs_reactions: bool,
     /// Why it cannot store history, if so.
     pub problem: Option<String>,
     /// It has all the history that its peers had for it this long ago. Unknown until it first has.

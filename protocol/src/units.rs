@@ -200,6 +200,15 @@ pub fn format_hours(seconds: f64) -> String {
 }
 
 /// `1 CPU`, `2 CPUs`.
+/// `850 J`, `1.2 Wh` or `3.4 kWh`.
+pub fn format_energy(joules: f64) -> String {
+    match joules / 3600.0 {
+        ..1.0 => format!("{joules:.0} J"),
+        watt_hours @ ..1000.0 => format!("{watt_hours:.1} Wh"),
+        watt_hours => format!("{:.1} kWh", watt_hours / 1000.0),
+    }
+}
+
 pub fn format_count(count: impl Into<u64>, noun: &str) -> String {
     match count.into() {
         1 => format!("1 {noun}"),

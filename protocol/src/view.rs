@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::dossier::{Moment, Mpi, TimeSplit};
+use crate::dossier::{Moment, MomentKind, Mpi, TimeSplit};
 use crate::import::Origin;
 use crate::job::{ArrayCounts, JobState, Tier, Usage};
 use crate::node::Hardware;
@@ -80,6 +80,12 @@ pub struct Analysis {
 }
 
 impl JobView {
+    /// What reactions have noted on it.
+    pub fn annotations(&self) -> impl Iterator<Item = &Moment> {
+        let timeline = self.analysis.iter().flat_map(|analysis| &analysis.timeline);
+        timeline.filter(|moment| moment.kind == MomentKind::Alert)
+    }
+
     pub fn findings(&self) -> &[Finding] {
         self.analysis.as_ref().map_or(&[], |analysis| &analysis.findings)
     }
@@ -219,4 +225,6 @@ pub struct NodeView {
     /// How far the node's clock is ahead of the collector's.
     pub clock_skew_seconds: Option<i64>,
     pub hardware: Hardware,
+    /// What is wrong with its added sensors. Only admins are told.
+    pub problems: Vec<String>,
 }

@@ -1,6 +1,5 @@
 //! What only admins may ask for. Each change that stands is written to their log.
 
-use anthill_collector::Findings;
 use anthill_protocol::link::Ticket;
 use anthill_protocol::request::{Administration, Closure, Refusal};
 use anthill_protocol::rules::{EVERYONE, RulesView, Ruling};
@@ -11,7 +10,8 @@ use anthill_scheduler::Event;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::amendment::{self, Amendment};
+use crate::alerts::vet_script;
+use crate::amendment::{self, Amendment, MAX_REASON_BYTES};
 use crate::door::forbidden;
 use crate::state::Decision;
 use crate::{Bridge, Caller};
@@ -19,7 +19,6 @@ use crate::{Bridge, Caller};
 /// Whether an invitation still holds is for the settings to say, with the reason.
 const GUEST_SECONDS: u64 = 100 * 365 * 24 * 3600;
 const MAX_LOG_LINES: usize = 100_000;
-const MAX_REASON_BYTES: usize = 1000;
 
 fn describe_ruling(ruling: &Ruling) -> String {
     fn entry(kind: &str, name: &str, value: Option<impl Serialize>) -> String {
@@ -75,6 +74,18 @@ fn describe(order: &Administration) -> String {
         Change::RevokeTokensOf(user, Some(_)) => format!("revoked a token of {user}"),
         Change::Script(kind, None) => format!("removed the script {kind:.70}"),
         Change::Script(kind, Some(_)) => format!("added the script {kind:.70}"),
+        Change::Reaction(name, script) => format!(
+            "added the reaction {name:.70}{}",
+            if script.is_dry_run { ", as a dry run" } else { "" }
+        ),
+        Change::Silence(silence) => format!(
+            "silenced {} until {:.0}: {:.1000}",
+            silence.scope(),
+            silence.until,
+            silence.reason
+        ),
+        Change::EndSilence(id) => format!("ended the silence {id}"),
+        Change::Set(Setting::ReactionCap(cap)) => format!("set reaction-cap to {cap}"),
         Change::Set(Setting::OpenJobs(is_on)) => {
             format!("switched open-jobs {}", if *is_on { "on" } else { "off" })
         }
@@ -159,7 +170,10 @@ impl Bridge {
         use Change::{Invite, RevokeCollector, RevokeInvitation, RevokeNode};
         let invalid = |why: String| Err(Refusal::Invalid(why));
         match order {
-            Administration::Node(..) => self.require_admin(caller)?,
+            Administration::Node(..)
+            | Administration::Change(Change::Silence(_) | Change::EndSilence(_)) => {
+                self.require_admin(caller)?
+            }
             _ => self.require_administration(caller)?,
         }
         match order {
@@ -167,9 +181,6 @@ impl Bridge {
                 invalid(format!("the reason is over {MAX_REASON_BYTES} bytes"))
             }
             Administration::Node(..) => Ok(()),
-            Administration::Change(Change::Script(kind, Some(source))) => {
-                Findings::only(kind, source).map(drop).or_else(|error| invalid(error.to_string()))
-            }
             Administration::Change(Invite { .. } | RevokeNode(_) | RevokeCollector(..) | RevokeInvitation(_))
                 if self.config.declared.is_some() =>
             {
@@ -188,7 +199,7 @@ impl Bridge {
         }
     }
 
-    /// Returns the invitation, if the order was for one.
+    /// Returns the invitation or the silence's id, if the order was for one.
     pub(crate) async fn administer(
         &self,
         caller: &Caller,
@@ -210,6 +221,10 @@ impl Bridge {
             }) => {
                 *role = self.settings().nodes.get(name).map(|node| node.role);
             }
+            Administration::Change(Change::Silence(silence)) => {
+                silence.by = caller.user.name.clone()
+            }
+            Administration::Change(change) => vet_script(change)?,
             _ => {}
         }
         let action = Some(caller.action(id, describe(&order)));
@@ -223,6 +238,7 @@ impl Bridge {
             Administration::Change(Change::Invite { name, role, hosts, .. }) => {
                 self.ticket(&name, role.unwrap_or(Role::Node), hosts.is_some(), decided.revision)
             }
+            Administration::Change(Change::Silence(_)) => Ok(decided.revision.index.to_string()),
             _ => Ok(String::new()),
         }
     }

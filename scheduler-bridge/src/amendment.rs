@@ -1,5 +1,7 @@
 //! The rules by which the settings change. A refused amendment changes nothing.
 
+use anthill_plugins::Findings;
+use anthill_protocol::alert::{JOB_ENDED, Reactions, Silence};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::settings::{Change, Collector, Invitation, Node, Policy, Setting, Settings};
 use anthill_protocol::{Address, Name, Revision, Role};
@@ -16,6 +18,8 @@ const MAX_USER_BYTES: usize = 256;
 const MAX_URL_BYTES: usize = 1024;
 const MAX_REVOKED_TOKENS: usize = 100;
 const MAX_SCRIPTS: usize = 64;
+const MAX_SILENCES: usize = 200;
+pub(crate) const MAX_REASON_BYTES: usize = 1000;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) enum Amendment {
@@ -140,11 +144,34 @@ fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Res
                 settings.scripts.len() < MAX_SCRIPTS || settings.scripts.contains_key(&kind),
                 || format!("{MAX_SCRIPTS} scripts is the limit"),
             )?;
+            ensure(!settings.reactions.scripts.contains_key(&kind), || {
+                format!(
+                    "{kind} is a reaction, and this has no `fn fires`; remove the reaction first to make it a finding"
+                )
+            })?;
             settings.scripts.insert(kind, source.into());
         }
+        Change::Reaction(name, script) => {
+            let all = &mut settings.reactions.scripts;
+            ensure(all.len() < MAX_SCRIPTS || all.contains_key(&name), || {
+                format!("{MAX_SCRIPTS} reactions is the limit")
+            })?;
+            ensure(
+                Findings::scripts(&settings.scripts).iter().all(|finding| finding.kind != name),
+                || format!("there is a finding called {name}, so give the reaction another name"),
+            )?;
+            all.insert(name, script);
+        }
+        Change::Silence(silence) => silence_alerts(settings, stamp, silence)?,
+        Change::EndSilence(id) => {
+            ensure(settings.reactions.silences.remove(&id).is_some(), || {
+                format!("there is no silence {id}; see `anthill silence list`")
+            })?
+        }
+        Change::Script(name, None) if settings.reactions.scripts.remove(&name).is_some() => {}
         Change::Script(kind, None) => ensure(settings.scripts.remove(&kind).is_some(), || {
             format!(
-                "the site has added no script {kind:.70}; to silence a shipped one, add an empty file of its name"
+                "the site has added no script {kind:.70}; to switch off a shipped finding, add an empty file of its name"
             )
         })?,
         Change::AddAdmin(user) => {
@@ -163,11 +190,33 @@ fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Res
     Ok(())
 }
 
+fn silence_alerts(settings: &mut Settings, stamp: Stamp, silence: Silence) -> Result<(), Refusal> {
+    if let Some(unknown) = silence.nodes.iter().find(|node| !settings.nodes.contains_key(node)) {
+        return Err(Refusal::NoSuchNode(unknown.clone()));
+    }
+    let Reactions { scripts, silences } = &mut settings.reactions;
+    for plugin in silence.plugin.iter().filter(|plugin| *plugin != JOB_ENDED) {
+        ensure(scripts.contains_key(plugin), || {
+            format!("no reaction {plugin:.70} has been added; see `anthill plugin list`")
+        })?;
+    }
+    ensure(silence.until > stamp.at, || "the silence would have ended already".into())?;
+    ensure(silence.reason.len() <= MAX_REASON_BYTES, || {
+        format!("the reason is over {MAX_REASON_BYTES} bytes")
+    })?;
+    let lasting = silences.values().filter(|one| one.until > stamp.at).count();
+    ensure(lasting < MAX_SILENCES, || format!("{MAX_SILENCES} silences is the limit"))?;
+    silences.retain(|_, one| one.until > stamp.at);
+    silences.insert(stamp.revision.index, Silence { id: stamp.revision.index, ..silence });
+    Ok(())
+}
+
 fn with(mut policy: Policy, setting: Setting) -> Result<Policy, Refusal> {
     match setting {
         Setting::Replicas(count) => policy.replicas = count,
         Setting::History(is_on) => policy.history = is_on,
         Setting::OpenJobs(is_on) => policy.open_jobs = is_on,
+        Setting::ReactionCap(cap) => policy.reaction_cap = cap,
         Setting::Retention(seconds) => policy.retention_seconds = seconds,
         Setting::RollupRetention(seconds) => policy.rollup_retention_seconds = seconds,
         Setting::NodeTimeout(seconds) => policy.node_timeout_seconds = seconds,
@@ -180,6 +229,7 @@ fn with(mut policy: Policy, setting: Setting) -> Result<Policy, Refusal> {
             policy.retention_seconds <= policy.rollup_retention_seconds,
             "rollup-retention cannot be shorter than retention",
         ),
+        (policy.reaction_cap.period_seconds > 0, "the period of reaction-cap must be above zero"),
         (policy.node_timeout_seconds >= 10, "node-timeout must be at least 10s"),
         (
             (15..1 << 32).contains(&policy.certificate_lifetime_seconds),

@@ -161,6 +161,12 @@ impl Bridge {
             Opening::Request(relayed) => {
                 link::send(&mut send, &self.handle_relayed(&node, *relayed).await).await
             }
+            Opening::Alerts(bulletin) => {
+                link::send(&mut send, &self.take_bulletin(&node.machine, bulletin).await).await
+            }
+            Opening::Intervene(order) => {
+                link::send(&mut send, &self.intervene_for(&node.machine, order).await).await
+            }
             Opening::Renew { public_key } => {
                 link::send(&mut send, &self.certify(&node, &public_key)).await
             }
@@ -186,6 +192,7 @@ impl Bridge {
                 certificate_lifetime_seconds: settings.policy.certificate_lifetime_seconds,
                 stores_samples: self.history.problem().is_none(),
                 has_quorum: leaders.borrow_and_update().is_some() && self.decisions.is_current(),
+                reactions: settings.reactions.only(true),
             };
             self.standing.send_if_modified(|told| std::mem::replace(told, now.clone()) != now);
             let _ = timeout(STANDING_EVERY, leaders.changed()).await;

@@ -1,6 +1,5 @@
 //! The one door: every request, from any front, comes in here, and its caller is established.
 
-use anthill_collector::Findings;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::message::Relayed;
 use anthill_protocol::request::{Administration, Answer, Refusal, Request, Response, Revocation};
@@ -87,7 +86,7 @@ impl Bridge {
         }
         Ok(match request {
             Request::Status => Response::Status(self.status()),
-            Request::Nodes => Response::Nodes(self.node_views(self.may_see(caller))),
+            Request::Nodes => Response::Nodes(self.node_views(caller)),
             Submit { id, spec } => Response::Job(self.submit(caller, id, *spec).await?.into()),
             Act { id, jobs, action } => {
                 Response::Jobs(self.act_on(caller, id, jobs, action).await?)
@@ -108,7 +107,7 @@ impl Bridge {
             Request::Output(id) => Response::Text(self.output(caller, id).await?),
             Request::Usage(query) => Response::Usage(self.usage(caller, query).await?),
             Import(job) => Response::Imported(self.import(caller, *job).await?),
-            Request::Scripts => Response::Scripts(Findings::scripts(&self.settings().scripts)),
+            Request::Scripts => Response::Scripts(self.scripts(caller)),
             Request::TryScript { kind, source, job } => {
                 self.require_admin(caller)?;
                 Response::Findings(
@@ -117,6 +116,18 @@ impl Bridge {
                         .await?,
                 )
             }
+            Request::Alerts(filter) => Response::Alerts(self.alerts(caller, filter).await?),
+            Request::Silences => {
+                let settings = self.settings();
+                let silences = settings.reactions.silences.values();
+                let shown = silences.filter(|one| {
+                    one.until > Timestamp::now() && (one.job.is_none() || self.sees_all(caller))
+                });
+                Response::Silences(shown.cloned().collect())
+            }
+            Request::Replay(replay) => Response::Alerts(self.replay(caller, *replay).await?),
+            Request::MetricNames(node) => Response::Names(self.metric_names(node).await?),
+            Request::Exposition => Response::Text(self.exposition(caller).await?),
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
             SignIn(job) => {
                 let page = match job {

@@ -35,6 +35,9 @@ impl Bridge {
         if self.config.declared.is_none() && !spec.resources.shares_cpus {
             spec.resources.cpus.get_or_insert(1);
         }
+        if let Some(to) = &mut spec.resources.mail {
+            self.vet_mail(to, &caller.user.name)?;
+        }
         let (user, script) = (caller.user.clone(), spec.program.script.clone());
         let mut submission = Submission { request, user, spec, failed: BTreeSet::new() };
         if self.decisions.scheduler().admits(&submission).is_err() {
@@ -145,7 +148,7 @@ impl Bridge {
                 && self.decisions.scheduler().is_held_firmly(id)
             {
                 return forbidden(format!(
-                    "job {id} was not held by you, so only an admin may release it"
+                    "job {id} was not held or suspended by you, so only an admin may release it"
                 ));
             }
             if record.user.uid != caller.user.uid && !record.state.is_finished() {

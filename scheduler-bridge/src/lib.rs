@@ -4,11 +4,13 @@
 //! committed through `raft` to the `state`: the queue, and the settings with their `amendment`s.
 //! From that, `placement` starts jobs on live nodes, `dispatch` tells the agents, and `publish`
 //! writes job records to history. `connections` serves agents, peers and guests, and `reading`
-//! joins history to the queue and to `inquiries` of the agents.
+//! joins history to the queue and to `inquiries` of the agents. The `warden` runs the reactions,
+//! whose `alerts` also carry the `letters` at jobs' ends.
 //!
 //! [`folder`] creates, recovers and restores a collector that is not running.
 
 mod admin;
+mod alerts;
 mod amendment;
 mod backup;
 mod connections;
@@ -19,7 +21,9 @@ pub mod folder;
 mod import;
 mod inquiries;
 mod jobs;
+mod letters;
 mod liveness;
+mod metrics;
 mod placement;
 mod publish;
 mod raft;
@@ -28,12 +32,14 @@ mod state;
 mod status;
 mod tokens;
 mod views;
+mod warden;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anthill_collector::{History, HistoryError, Mesh, Store};
+use anthill_plugins::{Local, reactions};
 use anthill_protocol::disk::FileError;
 use anthill_protocol::link::{Authority, Endpoint, LinkError};
 use anthill_protocol::message::Standing;
@@ -45,12 +51,14 @@ use quinn::Connection;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+pub use anthill_plugins::reactions::is_reaction;
 pub use backup::Backup;
 pub use state::Declared;
 pub use tokens::Purpose;
 
 use crate::raft::{Committed, Decisions};
 use crate::tokens::Tokens;
+use crate::warden::Warden;
 
 pub struct Config {
     /// The collector's folder.
@@ -61,6 +69,8 @@ pub struct Config {
     /// Where people reach its pages, if not where it said when it was enrolled.
     pub url: Option<String>,
     pub serves_https: bool,
+    /// The folders that hold the machine's own commands, mail server and receivers.
+    pub plugins: Vec<PathBuf>,
     /// For a local cluster.
     pub declared: Option<Declared>,
 }
@@ -132,6 +142,8 @@ pub struct Bridge {
     history: Arc<History>,
     decisions: Decisions,
     tokens: Tokens,
+    local: Arc<Local>,
+    started: tokio::time::Instant,
     standing: watch::Sender<Standing>,
     outlook: Mutex<Option<views::Forecast>>,
     /// The agents that are connected to us.
@@ -165,10 +177,13 @@ impl Bridge {
             certificate_lifetime_seconds: settings.policy.certificate_lifetime_seconds,
             stores_samples: true,
             has_quorum: false,
+            reactions: settings.reactions.only(true),
         };
         let (tokens, standing, outlook) =
             (Tokens::new(&authority), watch::Sender::new(standing), Mutex::default());
         Ok(Arc::new(Self {
+            local: Local::new(config.plugins.clone()).into(),
+            started: tokio::time::Instant::now(),
             config,
             url,
             endpoint,
@@ -202,10 +217,13 @@ impl Bridge {
             never = self.publish_records() => match never {},
             never = self.prepare_profiles() => match never {},
             never = self.archive_jobs() => match never {},
+            never = reactions::react(Warden::new(self.clone())) => match never {},
+            never = self.history.outlets.follow(self.local.clone()) => match never {},
         }
     }
 
     pub async fn close(&self) -> Result<(), BridgeError> {
+        anthill_plugins::stop_programs();
         self.endpoint.close().await;
         self.decisions.close().await;
         self.publish().await?;

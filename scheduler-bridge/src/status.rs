@@ -111,6 +111,7 @@ impl Bridge {
                 pid: None,
                 voter: voters.contains(name),
                 leaving: collector.leaving.is_some(),
+                runs_reactions: report.is_some_and(|report| report.runs_reactions),
                 problem: report.and_then(|report| report.problem.clone()),
                 replication_lag_seconds: lag_ms.map(|(_, ms)| (ms / 100) as f64 / 10.0),
                 decisions_behind: furthest

@@ -170,7 +170,8 @@ impl Bridge {
         }
     }
 
-    pub(crate) fn node_views(&self, may_see: impl Fn(&JobRecord) -> bool) -> Vec<NodeView> {
+    pub(crate) fn node_views(&self, caller: &Caller) -> Vec<NodeView> {
+        let (may_see, is_admin) = (self.may_see(caller), self.is_admin(caller));
         let scheduler = self.decisions.scheduler();
         let loads = self.loads(&scheduler);
         let views = scheduler.nodes().iter().map(|(name, node)| {
@@ -210,6 +211,9 @@ impl Bridge {
                 containment: node.inventory.containment,
                 clock_skew_seconds: fresh.map(Sighting::clock_skew_seconds),
                 hardware: node.inventory.hardware.clone(),
+                problems: fresh
+                    .filter(|_| is_admin)
+                    .map_or(Vec::new(), |seen| seen.digest.problems.clone()),
             }
         });
         views.collect()

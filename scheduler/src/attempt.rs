@@ -96,6 +96,7 @@ impl Change<'_> {
             addresses: vec![None; porters],
             steering: Steering::default(),
             suspended_at: None,
+            suspended_by: BTreeSet::new(),
             stop: None,
             verdict: None,
         };
@@ -153,7 +154,7 @@ impl Change<'_> {
         }
     }
 
-    fn run(&mut self, id: JobId) -> Option<&mut Run> {
+    pub(crate) fn run(&mut self, id: JobId) -> Option<&mut Run> {
         self.state.jobs.get_mut(&id)?.run.as_deref_mut()
     }
 
@@ -242,26 +243,26 @@ impl Change<'_> {
     }
 
     fn preempt(&mut self, attempt: AttemptId, by: JobId) {
-        let (id, at) = (attempt.job, self.stamp.at);
+        let id = attempt.job;
         let Some(job) = self.steady(attempt, JobState::Running) else { return };
         let partition = self.state.rules.partitions.get(&job.record.resources.partition);
         match partition.map(|partition| partition.preemption).unwrap_or_default() {
             Preemption::Off => {}
             Preemption::Requeue => self.stop(id, Stop::Preempt { by }),
-            Preemption::Suspend => {
-                self.note(id, SUSPENDED.into());
-                self.charge(id, -1);
-                self.on_nodes(id, |holding| {
-                    (holding.is_suspended, holding.until_ms) = (true, NEVER)
-                });
-                self.steer(id, |steering| steering.is_suspended = true);
-                self.revise(id, |Job { record, run, .. }| {
-                    run.iter_mut().for_each(|run| run.suspended_at = Some(at));
-                    record.state = JobState::Suspended;
-                    record.reason = Some("suspended for a job of a higher tier".into());
-                });
-            }
+            Preemption::Suspend => self.suspend(id, "suspended for a job of a higher tier".into()),
         }
+    }
+
+    pub(crate) fn suspend(&mut self, id: JobId, reason: String) {
+        let at = self.stamp.at;
+        self.note(id, SUSPENDED.into());
+        self.charge(id, -1);
+        self.on_nodes(id, |holding| (holding.is_suspended, holding.until_ms) = (true, NEVER));
+        self.steer(id, |steering| steering.is_suspended = true);
+        self.revise(id, |Job { record, run, .. }| {
+            run.iter_mut().for_each(|run| run.suspended_at = Some(at));
+            (record.state, record.reason) = (JobState::Suspended, Some(reason));
+        });
     }
 
     fn resume(&mut self, attempt: AttemptId) {
@@ -270,7 +271,7 @@ impl Change<'_> {
             let node = &self.state.nodes[&share.node];
             node.returned_cpus(&node.holdings[&id]) == i64::from(share.cpus)
         };
-        let job = self.steady(attempt, JobState::Suspended);
+        let job = self.steady(attempt, JobState::Suspended).filter(|job| !job.is_kept_suspended());
         if job.is_some_and(|job| job.record.shares.iter().all(has_its_cpus)) {
             self.note(id, RESUMED.into());
             self.end_suspension(id);
@@ -298,6 +299,8 @@ impl Change<'_> {
         let Some(Holding { share, .. }) = node.holdings.remove(&id) else { return };
         self.effects.push(Effect::Dispatch(name.clone()));
         if let Some(reason) = outcome.fault.clone() {
+            // A reaction's recovery says nothing of this fault.
+            node.closure.take_if(|_| !std::mem::take(&mut node.drained_by).is_empty());
             node.closure.get_or_insert(Closure { is_down: false, reason });
         }
         let job = &self.state.jobs[&id];

@@ -25,6 +25,9 @@ impl Scheduler {
             Event::Submit(submission) => reply = change.on_submit(*submission),
             Event::Number(request) => reply = Ok(change.on_number(request)),
             Event::Act { request, jobs, action, by } => change.on_act(request, &jobs, action, &by),
+            Event::Intervene(order, cap) => {
+                reply = change.on_intervention(*order, cap).map(|()| None)
+            }
             Event::Plan(plan) => change.on_plan(plan),
             Event::Ready { node, attempt, address } => change.on_ready(&node, attempt, address),
             Event::Ended(ends) => {
@@ -83,6 +86,7 @@ impl Change<'_> {
     fn on_close(&mut self, name: &Name, closure: Option<Closure>) -> Result<(), Refusal> {
         let node = self.state.nodes.get_mut(name).ok_or(Refusal::NoSuchNode(name.clone()))?;
         node.closure = closure;
+        node.drained_by.clear();
         if node.closure.as_ref().is_some_and(|closure| closure.is_down) {
             self.give_up_all_on(name, "was marked down");
         }

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use anthill_protocol::alert::Intervention;
 use anthill_protocol::job::{JobSpec, JobState, Outcome};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::request::{Action, Closure, Refusal};
 use anthill_protocol::rules::Ruling;
+use anthill_protocol::settings::Cap;
 use anthill_protocol::{Address, AttemptId, JobId, Name, RandomId, Revision, User};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -31,6 +33,7 @@ pub enum Event {
         action: Action,
         by: User,
     },
+    Intervene(Box<Intervention>, Cap),
     Plan(Plan),
     /// The node could begin, and its porter is at this address.
     Ready {

@@ -2,7 +2,7 @@
 //!
 //! Nothing here does I/O or reads a clock. [`Scheduler::apply`] replays committed [`Event`]s:
 //! `admission` and `queue` take jobs in, and `attempt` follows them on the nodes. The `ledger` and
-//! each `node` keep the books.
+//! each `node` keep the books, and `intervention` carries out what reactions ask.
 //!
 //! [`Scheduler::plan`] looks at live node state and proposes the next events. It goes through the
 //! jobs by `priority`, and fits each one's `need` into the `rooms`, or else tries `preemption` and
@@ -14,6 +14,7 @@ mod attempt;
 mod backfill;
 mod change;
 mod event;
+mod intervention;
 mod ledger;
 mod need;
 mod node;

@@ -47,6 +47,9 @@ pub struct Node {
     pub inventory: Inventory,
     pub is_workstation: bool,
     pub closure: Option<Closure>,
+    /// The alerts that the closure belongs to, each with its reason.
+    #[serde(default)]
+    pub(crate) drained_by: BTreeMap<String, String>,
     pub holdings: BTreeMap<JobId, Holding>,
 }
 

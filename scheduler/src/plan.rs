@@ -97,7 +97,7 @@ impl<'a> Pass<'a> {
 
     /// A suspended job is pinned, so it needs its own CPUs back. Meanwhile it keeps those that are.
     fn resume(&mut self, Turn { job, .. }: &Turn) {
-        let mut has_all = true;
+        let mut has_all = !job.is_kept_suspended();
         for share in &job.record.shares {
             let Some(node) = self.scheduler.nodes.get(&share.node) else { continue };
             let cpus = node.returned_cpus(&node.holdings[&job.record.id]);

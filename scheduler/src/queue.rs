@@ -23,7 +23,7 @@ const RECENT_FAILURES: usize = 50_000;
 const MAX_SHOWN_COMMAND_CHARS: usize = 1000;
 
 impl Change<'_> {
-    fn remember(&mut self, key: RequestKey, job: Option<JobId>) {
+    pub(crate) fn remember(&mut self, key: RequestKey, job: Option<JobId>) {
         let Self { state, stamp, .. } = self;
         let is_old = |(at, _): &mut (Timestamp, _)| stamp.at.duration_since(*at) > REQUEST_MEMORY;
         while state.requests_by_age.len() > LATEST_REQUESTS
@@ -218,7 +218,9 @@ impl Change<'_> {
                     });
                     self.enqueue(id);
                 }
-                Action::Release => {}
+                Action::Release => {
+                    self.run(id).into_iter().for_each(|run| run.suspended_by.clear())
+                }
                 Action::Requeue if self.may_rerun(id) => self.stop(id, Stop::Requeue),
                 Action::Requeue => {}
                 Action::Signal(signal) => self.signal(id, signal),

@@ -13,6 +13,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::Node;
+use crate::intervention::TakenOut;
 use crate::ledger::{Ledger, PayerId};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -42,6 +43,9 @@ pub(crate) struct Run {
     pub(crate) addresses: Vec<Option<Address>>,
     pub(crate) steering: Steering,
     pub(crate) suspended_at: Option<Timestamp>,
+    /// The alerts that keep it suspended.
+    #[serde(default)]
+    pub(crate) suspended_by: BTreeSet<String>,
     pub(crate) stop: Option<Stop>,
     /// The share whose outcome says how the attempt ended.
     pub(crate) verdict: Option<usize>,
@@ -66,6 +70,10 @@ pub(crate) enum Stop {
 impl Job {
     pub fn is_stopping(&self) -> bool {
         self.run.as_ref().is_some_and(|run| run.stop.is_some())
+    }
+
+    pub(crate) fn is_kept_suspended(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| !run.suspended_by.is_empty())
     }
 
     pub fn steering(&self) -> Option<&Steering> {
@@ -128,6 +136,9 @@ pub struct Scheduler {
     pub(crate) ledger: Ledger,
     pub(crate) requests: BTreeMap<RequestKey, Option<JobId>>,
     pub(crate) requests_by_age: VecDeque<(Timestamp, RequestKey)>,
+    /// By reactions, within the period of their cap.
+    #[serde(default)]
+    pub(crate) taken_out: Vec<(Timestamp, TakenOut)>,
 }
 
 impl Scheduler {
@@ -162,9 +173,10 @@ impl Scheduler {
         self.jobs.get(&id.submission())?.program.as_ref()
     }
 
-    /// Whether it, or a task of its, has a hold that only an admin may release.
+    /// Whether it, or a task of its, has a hold or a suspension that only an admin may release.
     pub fn is_held_firmly(&self, id: JobId) -> bool {
-        self.members(id).iter().any(|id| self.jobs[id].is_held_firmly && self.jobs[id].is_waiting())
+        let mut jobs = self.members(id).into_iter().map(|id| &self.jobs[&id]);
+        jobs.any(|job| job.is_held_firmly && job.is_waiting() || job.is_kept_suspended())
     }
 
     /// Whether the steps of the job cross the network.

@@ -165,6 +165,16 @@ pub(crate) enum SettingCommand {
     History(Switch),
     /// Whether users see each other's jobs and usage, though never their scripts or output
     OpenJobs(Switch),
+    /// How many nodes and jobs reactions may take out within a period; what is left out stays
+    ReactionCap {
+        #[arg(long, value_name = "N", required_unless_present_any = ["jobs", "per"])]
+        nodes: Option<u32>,
+        #[arg(long, value_name = "N")]
+        jobs: Option<u32>,
+        /// Such as 1h
+        #[arg(long, value_name = "D", value_parser = parse_duration)]
+        per: Option<u64>,
+    },
 }
 
 #[derive(Args)]

@@ -1,4 +1,4 @@
-//! The commands that search, sum up, export and judge what has run.
+//! The commands that search, sum up and export what has run.
 
 use std::path::PathBuf;
 
@@ -22,9 +22,6 @@ pub(crate) enum HistoryCommand {
     /// Write finished jobs for another system
     #[command(subcommand)]
     Export(Export),
-    /// List, try and change the scripts behind the findings
-    #[command(subcommand)]
-    Plugin(PluginCommand),
 }
 
 /// One of the words that JSON has for the type.
@@ -147,25 +144,6 @@ pub(crate) enum Export {
         #[command(flatten)]
         jobs: JobSearch,
     },
-}
-
-#[derive(Subcommand)]
-pub(crate) enum PluginCommand {
-    /// List the scripts
-    List,
-    /// Print one, to start from
-    Show { kind: String },
-    /// Check a script without adding it
-    Check {
-        file: PathBuf,
-        /// Also show what it finds in this job
-        #[arg(long, value_name = "ID")]
-        job: Option<JobId>,
-    },
-    /// Add a script to the cluster, in the place of any of the same name
-    Add { file: PathBuf },
-    /// Remove one that was added, which brings back any shipped one
-    Remove { kind: String },
 }
 
 #[derive(Subcommand)]

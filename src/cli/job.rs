@@ -57,6 +57,9 @@ pub(crate) struct JobOptions {
     /// Send a signal so long before the time limit, such as USR1@5m; with B:, always to the script
     #[arg(long, value_name = "[B:]SIGNAL[@TIME]", value_parser = warning)]
     pub(crate) signal: Option<(Signal, u64)>,
+    /// Send e-mail when it ends, with its findings: to an address, or to `me`
+    #[arg(long, value_name = "ADDRESS|me")]
+    pub(crate) mail: Option<String>,
     /// Its log, in which %j stands for its id [default: kept for `anthill logs`]
     #[arg(long, value_name = "FILE")]
     pub(crate) output: Option<String>,
@@ -119,6 +122,7 @@ impl JobOptions {
             account: self.account.clone().unwrap_or_default(),
             priority: self.priority.unwrap_or(0),
             warning: self.signal,
+            mail: self.mail.as_ref().map(|to| to.trim().into()),
         }
     }
 }
@@ -130,7 +134,7 @@ impl SubmitOptions {
         macro_rules! fill {
             ($($field:ident)*) => { $(job.$field = job.$field.take().or(more.$field);)* };
         }
-        fill!(name nodes tasks cpus gpus time partition account priority signal output);
+        fill!(name nodes tasks cpus gpus time partition account priority signal mail output);
         if job.mem.or(job.mem_per_cpu).is_none() {
             fill!(mem mem_per_cpu);
         }

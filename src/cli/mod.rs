@@ -3,6 +3,7 @@
 pub(crate) mod admin;
 pub(crate) mod history;
 pub(crate) mod job;
+pub(crate) mod plugins;
 pub(crate) mod rules;
 
 use std::ffi::OsString;
@@ -19,6 +20,7 @@ use jiff::{Timestamp, ZonedDateTime};
 use self::admin::{AdminCommand, SetupCommand};
 use self::history::{HistoryCommand, JobSearch, TokenCommand};
 use self::job::{JobOptions, StepOptions, SubmitOptions};
+use self::plugins::WatchCommand;
 use self::rules::{RulesCommand, Simulate};
 use crate::output::{Format, note};
 
@@ -60,6 +62,8 @@ pub(crate) enum Command {
     User(Box<UserCommand>),
     #[command(flatten)]
     History(Box<HistoryCommand>),
+    #[command(flatten)]
+    Watch(Box<WatchCommand>),
     #[command(flatten)]
     Rules(Box<RulesCommand>),
     /// Replay a trace of jobs through the scheduler, to try a policy

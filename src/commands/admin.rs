@@ -4,7 +4,9 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use anthill_protocol::request::{Administration, Closure, Request};
-use anthill_protocol::settings::{AdminAction, Change, Leaving, Policy, Setting, SettingsView};
+use anthill_protocol::settings::{
+    AdminAction, Cap, Change, Leaving, Policy, Setting, SettingsView,
+};
 use anthill_protocol::status::Status;
 use anthill_protocol::units::{format_count, format_duration};
 use anthill_protocol::view::MachineState;
@@ -57,6 +59,16 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
                 SettingCommand::OpenJobs(switch) => Setting::OpenJobs(switch.is_on),
                 SettingCommand::Retention(d) => Setting::Retention(d.seconds),
                 SettingCommand::RollupRetention(d) => Setting::RollupRetention(d.seconds),
+                SettingCommand::ReactionCap { nodes, jobs, per } => {
+                    let cap =
+                        client.ask::<SettingsView>(Request::Settings).await?.policy.reaction_cap;
+                    let (nodes, jobs) = (nodes.unwrap_or(cap.nodes), jobs.unwrap_or(cap.jobs));
+                    Setting::ReactionCap(Cap {
+                        nodes,
+                        jobs,
+                        period_seconds: per.unwrap_or(cap.period_seconds),
+                    })
+                }
                 SettingCommand::NodeTimeout(d) => Setting::NodeTimeout(d.seconds),
                 SettingCommand::CertificateLifetime(d) => Setting::CertificateLifetime(d.seconds),
             };
@@ -181,6 +193,7 @@ async fn settings(client: &Client, format: Format) -> Result<()> {
         ("certificate-lifetime", lasting(policy.certificate_lifetime_seconds)),
         ("history", if policy.history { "on" } else { "off" }.into()),
         ("open-jobs", if policy.open_jobs { "on" } else { "off" }.into()),
+        ("reaction-cap", policy.reaction_cap.to_string()),
     ];
     output::record(format, &policy, "SETTING VALUE", rows)
 }

@@ -39,6 +39,12 @@ pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> 
     let mut checks = containment(&abilities);
     checks.extend([sensors(&abilities), folder(client)]);
     checks.extend(certificates(client));
+    let plugins = anthill_plugins::Local::new(vec![client.plugins_dir()]).problems();
+    // Others may not be able to read them.
+    let is_owner = client.local().is_some() || nix::unistd::geteuid().is_root();
+    checks.extend(
+        plugins.into_iter().filter(|_| is_owner).map(|why| check("problem", "plugins", why)),
+    );
     match health(client).await {
         Ok(more) => checks.extend(more),
         Err(error) => checks.push(check(
@@ -98,11 +104,25 @@ fn sensors(abilities: &Abilities) -> Check {
         ("file systems", metric::FILESYSTEM_SIZE),
         ("network", metric::NETWORK_SENT),
     ];
+    // Not every machine has these, so their absence is no news.
+    let hardware = [
+        ("GPUs", metric::GPU_MEMORY_TOTAL),
+        ("InfiniBand", metric::INFINIBAND_ACTIVE),
+        ("NFS", metric::NFS_REQUESTS),
+        ("Lustre", metric::LUSTRE_READ),
+        ("energy", metric::POWER),
+        ("temperatures", metric::TEMPERATURE),
+        ("ECC", metric::ECC_CORRECTED),
+        ("CPU counters", metric::CYCLES),
+    ];
     let names = |wanted: bool| {
         let works =
             |metric: metric::Metric| abilities.metrics.iter().any(|name| name == metric.name);
-        let names =
-            sensors.iter().filter(|(_, metric)| works(*metric) == wanted).map(|(name, _)| *name);
+        let names = sensors
+            .iter()
+            .chain(hardware.iter().filter(|_| wanted))
+            .filter(|(_, metric)| works(*metric) == wanted)
+            .map(|(name, _)| *name);
         names.collect::<Vec<_>>().join(", ")
     };
     match names(false) {
@@ -161,6 +181,9 @@ async fn health(client: &Client) -> Result<Vec<Check>> {
                 &agent.name,
                 "not reporting; if its agent is dead, `anthill up` restarts it",
             ),
+            (Some(node), _) if !node.problems.is_empty() => {
+                check("problem", &agent.name, node.problems.join("; "))
+            }
             (_, Some(lost @ 1..)) => {
                 check("note", &agent.name, format!("has lost {}", format_count(lost, "sample")))
             }

@@ -1,6 +1,7 @@
 //! What each command does.
 
 mod admin;
+mod alerts;
 mod archives;
 mod backup;
 mod cluster;
@@ -15,6 +16,7 @@ mod query;
 mod relay;
 mod rules;
 mod run;
+mod sensors;
 mod setup;
 mod simulate;
 mod status;
@@ -38,6 +40,7 @@ use crate::cli::UserCommand::{self, *};
 use crate::cli::admin::{AdminCommand, SetupCommand};
 use crate::cli::history::{Export, HistoryCommand, Import, JobSearch};
 use crate::cli::job::StepOptions;
+use crate::cli::plugins::{PluginCommand, WatchCommand};
 use crate::client::Client;
 use crate::local::Lease;
 use crate::output::Format;
@@ -88,8 +91,28 @@ pub(crate) async fn history(
         HistoryCommand::Export(Export::Clustercockpit { dir, cluster, jobs }) => {
             archives::export(client, &dir, &cluster, jobs.into()).await
         }
-        HistoryCommand::Plugin(command) => plugins::run(client, command, formats.0).await,
     }
+}
+
+pub(crate) async fn watch(
+    command: WatchCommand,
+    format: Format,
+    client: &Client,
+) -> Result<ExitCode> {
+    use WatchCommand::*;
+    let needs_no_cluster = matches!(
+        command,
+        Sensors { .. }
+            | Plugin(PluginCommand::Test { .. } | PluginCommand::Check { job: None, .. })
+    );
+    let _lease = if needs_no_cluster { None } else { borrow_existing(client).await? };
+    match command {
+        Plugin(command) => return plugins::run(client, command, format).await,
+        Sensors { root } => return sensors::sensors(client, root, format),
+        Alerts(options) => alerts::list(client, options, format).await?,
+        Silence(command) => alerts::silence(client, command, format).await?,
+    }
+    Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -> Result<ExitCode> {

@@ -1,69 +1,204 @@
-//! `plugin`: the scripts behind the findings.
+//! `plugin`: the scripts behind reactions and findings.
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
-use anthill_collector::Findings;
-use anthill_protocol::profile::{Finding, Script};
+use anthill_plugins::Findings;
+use anthill_plugins::reactions::{self, Fact, Reaction, is_reaction};
+use anthill_protocol::alert::{AlertView, Installed, Reactions, Replay};
+use anthill_protocol::profile::{Finding, Script, ScriptType};
 use anthill_protocol::request::{Administration, Request};
 use anthill_protocol::settings::Change;
-use anyhow::{Context, Result};
+use anthill_protocol::{JobId, metric};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
 
 use super::admin::order;
-use crate::cli::history::PluginCommand;
+use crate::cli::plugins::PluginCommand;
 use crate::client::Client;
 use crate::output::{self, Format, note};
 
-/// With its kind, which is its file's name.
-fn read(path: &Path) -> Result<(String, String)> {
-    let source =
-        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-    let kind = path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-    Findings::only(&kind, &source)?;
-    Ok((kind, source))
+/// A script that has passed its check.
+struct File {
+    /// Its file's, without the ending.
+    name: String,
+    source: String,
+    /// None for a finding.
+    reaction: Option<Reaction>,
 }
 
-pub(super) async fn run(client: &Client, command: PluginCommand, format: Format) -> Result<()> {
+impl File {
+    /// Where there is no such file, `path` may name a shipped reaction.
+    fn read(path: &Path) -> Result<Self> {
+        let source = std::fs::read_to_string(path).or_else(|error| {
+            let mut shipped = reactions::scripts(&Reactions::default()).into_iter();
+            shipped
+                .find(|script| path.as_os_str().eq_ignore_ascii_case(&script.kind))
+                .map(|script| script.source)
+                .ok_or(error)
+        });
+        let source = source.with_context(|| format!("cannot read {}", path.display()))?;
+        let source =
+            source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let name = path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        let reaction = match is_reaction(&source) {
+            true => Some(Reaction::check(&name, &source)?),
+            false => Findings::only(&name, &source).map(|_| None)?,
+        };
+        Ok(Self { name, source, reaction })
+    }
+
+    fn read_reaction(path: &Path) -> Result<Self> {
+        let file = Self::read(path)?;
+        ensure!(
+            file.reaction.is_some(),
+            "{} has no `fn fires`, so it is a finding; `anthill plugin check --job ID` tries one",
+            path.display()
+        );
+        Ok(file)
+    }
+
+    /// Those that it reads, and that `is_meant`.
+    fn metrics(&self, is_meant: impl Fn(&str) -> bool) -> Option<String> {
+        let all = self.reaction.iter().flat_map(Reaction::metrics);
+        all.filter(|name| is_meant(name)).reduce(|a, b| format!("{a}, {b}"))
+    }
+
+    /// A slip in a metric's name would otherwise be a condition that never holds.
+    fn note_unknown_metrics(&self) {
+        let is_ours = |name: &str| {
+            metric::built_in(name).is_some() || Fact::is_named(name) || name.starts_with("check_")
+        };
+        if let Some(names) = self.metrics(|name| !is_ours(name)) {
+            note(format_args!("Not built in, so a sensor or a job must give: {names}."));
+        }
+    }
+}
+
+async fn check(client: &Client, file: File, job: Option<JobId>, format: Format) -> Result<()> {
+    let Some(job) = job else {
+        file.note_unknown_metrics();
+        note(match file.reaction {
+            Some(_) => "It is a sound reaction. `anthill plugin test` and `replay` run it.",
+            None => "It compiles, as a finding. With --job, this also runs it.",
+        });
+        return Ok(());
+    };
+    ensure!(
+        file.reaction.is_none(),
+        "--job is for findings; `anthill plugin replay` tries a reaction"
+    );
+    let found: Vec<Finding> =
+        client.ask(Request::TryScript { kind: file.name, source: file.source, job }).await?;
+    let rows = found
+        .into_iter()
+        .map(|one| (json!(one), vec![one.severity.to_string(), one.message, one.advice]));
+    output::rows(format, "kind severity message advice", "SEVERITY MESSAGE ADVICE", rows)
+}
+
+fn test(paths: &[PathBuf], format: Format) -> Result<ExitCode> {
+    let (mut rows, mut failed) = (Vec::new(), 0);
+    for path in paths {
+        let File { name, source, .. } = File::read_reaction(path)?;
+        for verdict in reactions::test(&name, &source, &path.with_extension("test.toml"))
+            .map_err(|why| anyhow!(why))?
+        {
+            let [expected, happened] = [&verdict.expected, &verdict.happened]
+                .map(|all| if all.is_empty() { "nothing".into() } else { all.join("; ") });
+            let (result, events) = match verdict.passed {
+                true => ("ok", happened),
+                false => ("FAILED", format!("{happened}, and not {expected}")),
+            };
+            failed += u32::from(!verdict.passed);
+            let mut data = json!(verdict);
+            data["plugin"] = name.clone().into();
+            rows.push((data, vec![name.clone(), result.into(), verdict.case, events]));
+        }
+    }
+    let all = rows.len();
+    output::rows(
+        format,
+        "plugin case passed expected happened",
+        "PLUGIN RESULT CASE EVENTS",
+        rows.into_iter(),
+    )?;
+    ensure!(all > 0, "there is no [[case]] to run");
+    ensure!(failed == 0, "{failed} of {all} cases failed");
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(super) async fn run(
+    client: &Client,
+    command: PluginCommand,
+    format: Format,
+) -> Result<ExitCode> {
     let scripts = || client.ask::<Vec<Script>>(Request::Scripts);
-    let change = match command {
+    let change = async |change| order(client, Administration::Change(change)).await.map(drop);
+    match command {
         PluginCommand::List => {
-            let rows = scripts().await?.into_iter().map(|Script { kind, shipped, .. }| {
-                (
-                    json!({"kind": kind, "shipped": shipped}),
-                    vec![kind, if shipped { "shipped" } else { "the site" }.into()],
-                )
-            });
-            return output::rows(format, "kind shipped", "KIND FROM", rows);
+            let rows = scripts().await?.into_iter().map(
+                |Script { kind, r#type, shipped, status, .. }| {
+                    let data =
+                        json!({"kind": kind, "type": r#type, "shipped": shipped, "status": status});
+                    let [what, status] = ["type", "status"]
+                        .map(|field| data[field].as_str().unwrap_or_default().replace('_', " "));
+                    (
+                        data,
+                        vec![
+                            kind,
+                            what,
+                            if shipped { "shipped" } else { "the site" }.into(),
+                            status,
+                        ],
+                    )
+                },
+            );
+            output::rows(format, "kind shipped type status", "NAME TYPE FROM STATUS", rows)?
         }
         PluginCommand::Show { kind } => {
             let script = scripts().await?.into_iter().find(|script| script.kind == kind);
             let script = script
                 .with_context(|| format!("there is no script {kind}; see `anthill plugin list`"))?;
-            return Ok(std::io::stdout().write_all(script.source.as_bytes())?);
+            let is_hidden = script.source.is_empty() && script.r#type == ScriptType::Reaction;
+            ensure!(!is_hidden, "only admins may read the site's own reactions");
+            std::io::stdout().write_all(script.source.as_bytes())?
         }
         PluginCommand::Check { file, job } => {
-            let (kind, source) = read(&file)?;
-            let Some(job) = job else {
-                note("It compiles. With --job, this also runs it.");
-                return Ok(());
+            check(client, File::read(&file)?, job, format).await?
+        }
+        PluginCommand::Test { files } => return test(&files, format),
+        PluginCommand::Replay { file, on, from, to } => {
+            let file = File::read_reaction(&file)?;
+            file.note_unknown_metrics();
+            if let Some(names) =
+                file.metrics(|name| Fact::is_named(name) && !Fact::is_in_history(name))
+            {
+                note(format_args!("Not kept in history, and so unknown here: {names}."));
+            }
+            let replay = Replay {
+                name: file.name,
+                source: file.source,
+                nodes: on.unwrap_or_default(),
+                from,
+                to,
             };
-            let found: Vec<Finding> = client.ask(Request::TryScript { kind, source, job }).await?;
-            let rows = found
-                .into_iter()
-                .map(|one| (json!(one), vec![one.severity.to_string(), one.message, one.advice]));
-            return output::rows(
-                format,
-                "kind severity message advice",
-                "SEVERITY MESSAGE ADVICE",
-                rows,
-            );
+            let alerts: Vec<AlertView> = client.ask(Request::Replay(replay.into())).await?;
+            super::alerts::print(&alerts, false, format)?
         }
-        PluginCommand::Add { file } => {
-            read(&file).map(|(kind, source)| Change::Script(kind, Some(source)))?
+        PluginCommand::Add { file, dry_run } => {
+            let file = if dry_run { File::read_reaction(&file)? } else { File::read(&file)? };
+            file.note_unknown_metrics();
+            change(match file.reaction {
+                Some(Reaction { is_on_agents, .. }) => Change::Reaction(
+                    file.name,
+                    Installed { source: file.source.into(), is_dry_run: dry_run, is_on_agents },
+                ),
+                None => Change::Script(file.name, Some(file.source)),
+            })
+            .await?
         }
-        PluginCommand::Remove { kind } => Change::Script(kind, None),
-    };
-    order(client, Administration::Change(change)).await.map(drop)
+        PluginCommand::Remove { kind } => change(Change::Script(kind, None)).await?,
+    }
+    Ok(ExitCode::SUCCESS)
 }

@@ -3,7 +3,7 @@
 use anthill_protocol::dossier::TimeSplit;
 use anthill_protocol::hosts;
 use anthill_protocol::job::JobState;
-use anthill_protocol::units::{format_count, format_duration, format_size};
+use anthill_protocol::units::{format_count, format_duration, format_energy, format_size};
 use anthill_protocol::view::{Analysis, JobView};
 use anyhow::Result;
 
@@ -128,10 +128,19 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
         ]);
     }
     rows.extend(
+        usage
+            .energy_joules
+            .map(|joules| row("Energy", format!("{}, estimated", format_energy(joules)))),
+    );
+    rows.extend(
         job.analysis.iter().filter(|_| usage.cpu_seconds >= Some(1.0)).flat_map(where_time_went),
     );
     let caveat = job.analysis.as_ref().and_then(|analysis| analysis.incomplete.as_ref());
     rows.extend(caveat.map(|caveat| row("Note", caveat)));
+    rows.extend(
+        job.annotations()
+            .map(|note| row("Alert", format!("{}, {}", local_time(note.at), note.label))),
+    );
     for finding in job.findings() {
         rows.extend([row("Finding", &finding.message), row("", &finding.advice)]);
         let when = finding.from.zip(finding.to).filter(|_| finding.from != job.started_at);

@@ -10,12 +10,12 @@ use anthill_agent::{Config, Offer};
 use anthill_protocol::disk::At;
 use anthill_protocol::link::{Credentials, Ticket};
 use anthill_protocol::request::Refusal;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use jiff::Timestamp;
-use nix::unistd::{AccessFlags, access, geteuid};
+use nix::unistd::geteuid;
 
-use super::{dismissal, take_over};
-use crate::local::{LocalCluster, is_trusted};
+use super::{dismissal, local_plugins, take_over};
+use crate::local::LocalCluster;
 use crate::machine::config::AgentConfig;
 use crate::machine::{self, Daemon, Machine};
 
@@ -31,28 +31,6 @@ pub(crate) fn offer(cpus: Option<u32>, memory_bytes: Option<u64>) -> Result<Offe
     })
 }
 
-/// Whoever can change one of these can run anything as we do.
-fn check_hook(path: &Path) -> Result<()> {
-    ensure!(path.is_absolute(), "{} must be a path that begins with /", path.display());
-    let real = path.canonicalize().at(path)?;
-    ensure!(
-        real.is_file() && access(path, AccessFlags::X_OK).is_ok(),
-        "{} cannot be run",
-        path.display()
-    );
-    for part in real.ancestors().chain(path.ancestors()) {
-        let found = part.metadata().at(part)?;
-        let is_sticky = found.is_dir() && found.mode() & 0o1000 != 0;
-        ensure!(
-            is_trusted(found.uid()) && (found.mode() & 0o022 == 0 || is_sticky),
-            "{} runs around every job, so {} must be root's or the agent's, and writable by nobody else",
-            path.display(),
-            part.display()
-        );
-    }
-    Ok(())
-}
-
 pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
     let machine = Machine::find_own()?;
     let AgentConfig { cpus, memory, spool_size, allow_root_jobs, collectors, credential, .. } =
@@ -66,7 +44,10 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
     );
     let AgentConfig { gpus, features, prolog, epilog, tmp_dir, address, .. } =
         &machine.config.agent;
-    prolog.iter().chain(epilog).try_for_each(|path| check_hook(path))?;
+    for path in prolog.iter().chain(epilog) {
+        anthill_plugins::check_program(path)
+            .map_err(|why| anyhow!("a prolog or an epilog runs around every job, and {why}"))?;
+    }
     let temporary_dir = tmp_dir.clone().unwrap_or("/tmp".into());
     ensure!(
         temporary_dir.is_absolute() && temporary_dir.is_dir(),
@@ -79,12 +60,13 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
         seeds: collectors.clone(),
         host: address.as_ref().map(|address| address.host.clone()),
         offer: Offer {
-            gpus: gpus.clone(),
+            gpus: gpus.clone().unwrap_or_else(anthill_agent::find_gpus),
             features: features.clone(),
             ..offer(cpus.map(Into::into), *memory)?
         },
         hooks: Hooks { prolog: prolog.clone(), epilog: epilog.clone() },
         temporary_dir,
+        plugins: vec![machine.plugins_dir()],
         spool_bytes: spool_size.unwrap_or(DEFAULT_SPOOL_BYTES),
         allows_root_jobs: *allow_root_jobs,
         shelter,
@@ -144,6 +126,7 @@ pub(crate) fn local(dir: &Path) -> Result<()> {
         temporary_dir: Some(std::env::temp_dir())
             .filter(|dir| dir.is_absolute() && dir.is_dir() && !geteuid().is_root())
             .unwrap_or("/tmp".into()),
+        plugins: local_plugins(dir),
         spool_bytes: DEFAULT_SPOOL_BYTES,
         allows_root_jobs: true,
         shelter: None,

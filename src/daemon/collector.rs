@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,7 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use tokio::net::{TcpListener, UnixListener};
 
-use super::{dismissal, take_over};
+use super::{dismissal, local_plugins, take_over};
 use crate::local::{LocalCluster, is_trusted};
 use crate::machine::config::CollectorConfig;
 use crate::machine::{Daemon, Machine};
@@ -40,14 +40,19 @@ pub(crate) fn enrolled() -> Result<()> {
     let credentials = machine.credentials(Daemon::Collector)?;
     let credentials = credentials
         .context("this machine is not a collector; see `anthill init` and `anthill join`")?;
-    run(&machine.dir(Daemon::Collector), credentials, &machine.config.collector, None)
+    run(
+        &machine.dir(Daemon::Collector),
+        credentials,
+        (&machine.config.collector, vec![machine.plugins_dir()]),
+        None,
+    )
 }
 
 pub(crate) fn local(dir: &Path) -> Result<()> {
     ensure!(has_room(dir), "the disk that holds {} is full", dir.display());
     let declared = LocalCluster::around(dir).settings()?.declared()?;
     let credentials = Credentials::load(dir)?.context("its credentials are missing")?;
-    run(dir, credentials, &CollectorConfig::default(), Some(declared))
+    run(dir, credentials, (&CollectorConfig::default(), local_plugins(dir)), Some(declared))
 }
 
 fn wait_for_room(dir: &Path) {
@@ -62,7 +67,7 @@ fn wait_for_room(dir: &Path) {
 fn run(
     dir: &Path,
     credentials: Credentials,
-    config: &CollectorConfig,
+    config: (&CollectorConfig, Vec<PathBuf>),
     declared: Option<Declared>,
 ) -> Result<()> {
     let lock = take_over(dir)?;
@@ -123,7 +128,7 @@ fn proxy(config: &CollectorConfig) -> Result<Option<Proxy>> {
 async fn serve(
     dir: &Path,
     credentials: Credentials,
-    config: &CollectorConfig,
+    (config, plugins): (&CollectorConfig, Vec<PathBuf>),
     declared: Option<Declared>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
@@ -137,8 +142,15 @@ async fn serve(
     let owner_uid = geteuid().as_raw();
     let (https, proxy, url) = (https(config)?, proxy(config)?, config.url.clone());
     let (disk_budget_bytes, serves_https) = (config.disk_budget, https.is_some());
-    let config =
-        Config { dir: dir.into(), owner_uid, disk_budget_bytes, url, serves_https, declared };
+    let config = Config {
+        dir: dir.into(),
+        owner_uid,
+        disk_budget_bytes,
+        url,
+        serves_https,
+        plugins,
+        declared,
+    };
     let bridge = Bridge::start(config, endpoint).await?;
     let (requests, backups) = (socket::bind(dir)?, socket::bind_as(dir, BACKUP_SOCKET, 0o600)?);
     tracing::info!(%listen, "collector ready");

@@ -18,6 +18,8 @@ use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
+use crate::machine::PLUGINS;
+
 const FOLDER_CHECK_EVERY: Duration = Duration::from_secs(10);
 
 fn log_to_stderr() {
@@ -36,6 +38,11 @@ fn take_over(dir: &Path) -> Result<File> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     pid_lock::hold(dir)
+}
+
+/// In a local cluster, a daemon has the plugins of the whole cluster's folder, and those of its own.
+fn local_plugins(dir: &Path) -> Vec<PathBuf> {
+    vec![dir.with_file_name(PLUGINS), dir.join(PLUGINS)]
 }
 
 /// Completes on SIGTERM or Ctrl-C.

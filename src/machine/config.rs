@@ -6,7 +6,6 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anthill_agent::Gpu;
-use anthill_protocol::disk::At;
 use anthill_protocol::{Address, Name, units};
 use anyhow::{Result, anyhow};
 use serde::de::{DeserializeOwned, Error};
@@ -52,7 +51,7 @@ pub(crate) struct AgentConfig {
     #[serde(deserialize_with = "size")]
     pub(crate) spool_size: Option<u64>,
     #[serde(deserialize_with = "gpus")]
-    pub(crate) gpus: Vec<Gpu>,
+    pub(crate) gpus: Option<Vec<Gpu>>,
     #[serde(deserialize_with = "features")]
     pub(crate) features: BTreeSet<String>,
     pub(crate) prolog: Option<PathBuf>,
@@ -89,7 +88,7 @@ pub(crate) fn numbered_gpu(number: u32) -> Gpu {
     Gpu { device: format!("/dev/nvidia{number}").into(), id: number.to_string() }
 }
 
-fn gpus<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Gpu>, D::Error> {
+fn gpus<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Vec<Gpu>>, D::Error> {
     let listed = |(place, item): (usize, &toml::Value)| {
         let device = PathBuf::from(item.as_str().or_else(|| item.get("device")?.as_str())?);
         let number = device.to_str()?.strip_prefix("/dev/nvidia").and_then(|n| n.parse().ok());
@@ -111,7 +110,7 @@ fn gpus<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Gpu>, D::Error> {
         gpus.len() <= MAX_GPUS as usize
             && gpus.iter().map(|gpu| &gpu.device).collect::<BTreeSet<_>>().len() == gpus.len()
     };
-    gpus.filter(is_sound).ok_or_else(|| {
+    gpus.filter(is_sound).map(Some).ok_or_else(|| {
         D::Error::custom(
             r#"write how many, up to 256, or their devices once each, such as ["/dev/nvidia0"]"#,
         )
@@ -146,12 +145,7 @@ fn interface<'de, D: Deserializer<'de>>(value: D) -> Result<Option<SocketAddr>, 
 }
 
 pub(crate) fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = std::fs::read_to_string(path).at(path)?;
-    toml::from_str(&text).map_err(|error| {
-        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-        let line = before.matches('\n').count() + 1;
-        anyhow!("{}, line {line}: {}", path.display(), error.message().trim().replace('\n', "; "))
-    })
+    anthill_plugins::from_toml(path).map_err(|why| anyhow!(why))
 }
 
 #[cfg(test)]

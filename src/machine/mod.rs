@@ -19,6 +19,8 @@ use self::config::Config;
 use crate::local::{LocalCluster, is_trusted, named_dir, own_dir};
 
 const FILE: &str = "anthill.toml";
+/// The folder beside it, or in a local cluster's, with the machine's own sensors and commands.
+pub(crate) const PLUGINS: &str = "plugins";
 const SYSTEM_CONFIG_DIR: &str = "/etc/anthill";
 const SYSTEM_DATA_DIR: &str = "/var/lib/anthill";
 /// In the agent's folder, for users, who cannot read its certificate.
@@ -102,6 +104,10 @@ impl Machine {
 
     pub(crate) fn data_dir(&self) -> &Path {
         &self.data_dir
+    }
+
+    pub(crate) fn plugins_dir(&self) -> PathBuf {
+        self.file.with_file_name(PLUGINS)
     }
 
     pub(crate) fn dir(&self, daemon: Daemon) -> PathBuf {

@@ -62,7 +62,7 @@ fn all_requests(cluster: &Cluster) -> Vec<String> {
     let others = "/ /nodes /nodes/node-1 /queue /jobs /jobs?user=u1 /jobs?array=2 /jobs/1 /jobs/2 \
         /jobs/2_1 /jobs/1/compare?with=3 /jobs/3/compare?with=1 /users/u1 /usage /usage?by=job \
         /usage?by=job&user=u1 /api/v1/jobs?all=true /api/v1/usage?by=job \
-        /api/v1/query?metric=threads&job=1";
+        /api/v1/query?metric=threads&job=1 /metrics /alerts /alerts?job=1 /api/v1/alerts?all=true";
     routes.chain(others.split(' ').map(|path| format!("GET {path}"))).collect()
 }
 
@@ -80,7 +80,13 @@ fn nothing_of_one_users_job_reaches_another_until_the_site_opens_jobs_up() {
     }
     succeeded(as_user(U2, &cluster, &["run", "true"]));
     eventually("it has printed", || cluster.read("anthill-1.out").contains("secret-output"));
+    cluster.add_reaction("names", r#"fn fires(job) { true } fn message(job) { job.name } fn on_fire(job) { annotate() } // secret-script"#);
+    cluster.await_actions("names/job=1", "annotate done");
     let commands = [
+        "alerts --all --json",
+        "alerts --job 1",
+        "plugin show names",
+        "plugin replay names.rhai",
         "job 1",
         "job 2_1",
         "logs 1",
@@ -106,7 +112,7 @@ fn nothing_of_one_users_job_reaches_another_until_the_site_opens_jobs_up() {
         for command in commands.iter().filter(|_| uid == U2) {
             let output = as_user(uid, &cluster, &command.split(' ').collect::<Vec<_>>());
             assert_ne!(output.status.code(), Some(2), "{output:?}");
-            all += &(text(&output.stdout) + &text(&output.stderr));
+            all.extend([text(&output.stdout), text(&output.stderr)]);
         }
         let parts = ["argument", "name", "output", "script", "variable"].into_iter();
         parts.filter(|part| all.contains(&format!("secret-{part}"))).collect()

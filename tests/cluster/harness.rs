@@ -3,6 +3,7 @@
 //! The system suites set `ANTHILL_TEST_BINARY`, `ANTHILL_TEST_WORKLOAD` and `ANTHILL_TEST_DIR` to
 //! run these tests away from the build, and `ANTHILL_TEST_TIER` to the tier that they expect.
 
+use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
@@ -43,6 +44,10 @@ pub(crate) static WORKLOAD: LazyLock<String> = LazyLock::new(|| {
         program
     })
 });
+
+pub(crate) fn own_name() -> String {
+    nix::unistd::User::from_uid(nix::unistd::geteuid()).unwrap().unwrap().name
+}
 
 pub(crate) fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
@@ -157,6 +162,69 @@ impl Cluster {
 
     pub(crate) fn write(&self, name: &str, content: impl AsRef<[u8]>) {
         fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Makes any folders too, and never shows a reader half of it.
+    pub(crate) fn replace(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        self.write("draft", content);
+        fs::rename(self.path("draft"), self.path(name)).unwrap();
+    }
+
+    /// Gives the daemons of `machine` a sensor that reads `NAME.prom` each second.
+    pub(crate) fn add_gauge(&self, machine: &str, name: &str) {
+        let (file, user) = (self.path(format!("{name}.prom")), own_name());
+        let sensor = format!(
+            "[sensors.{name}]\ncommand = ['/bin/cat', {file:?}]\ninterval = 1\nuser = '{user}'"
+        );
+        self.replace(&format!("{machine}/plugins/{name}.toml"), sensor);
+    }
+
+    #[track_caller]
+    pub(crate) fn add_reaction(&self, name: &str, source: &str) {
+        self.write(&format!("{name}.rhai"), source);
+        self.ok(&["plugin", "add", &format!("{name}.rhai")]);
+    }
+
+    /// The newest alert with this id, or null.
+    pub(crate) fn alert(&self, id: &str) -> Value {
+        let alerts = self.try_json(&["alerts", "--all"]);
+        alerts
+            .as_array()
+            .into_iter()
+            .flatten()
+            .rfind(|alert| alert["id"] == id)
+            .cloned()
+            .unwrap_or_default()
+    }
+
+    /// Until its actions are these, each as `ACTION OUTCOME`.
+    #[track_caller]
+    pub(crate) fn await_actions(&self, id: &str, wanted: &str) -> Value {
+        eventually(&format!("the actions of {id} are: {wanted}"), || {
+            let (alert, word) =
+                (self.alert(id), |value: &Value| value.as_str().unwrap().to_owned());
+            let actions = alert["actions"].as_array().into_iter().flatten();
+            let actions: Vec<_> = actions
+                .map(|one| format!("{} {}", word(&one["action"]), word(&one["outcome"])))
+                .collect();
+            actions.join(", ") == wanted
+        });
+        self.alert(id)
+    }
+
+    /// The newest value of each series, by its labels' values.
+    pub(crate) fn latest(&self, query: &[&str]) -> BTreeMap<String, f64> {
+        let all = self.try_json(&[&["query"], query].concat());
+        let newest = all.as_array().into_iter().flatten().filter_map(|series| {
+            let labels: Vec<_> =
+                series["labels"].as_object()?.values().filter_map(Value::as_str).collect();
+            Some((
+                labels.join(" "),
+                series["points"].as_array()?.iter().rev().find_map(|point| point[1].as_f64())?,
+            ))
+        });
+        newest.collect()
     }
 
     /// Waits for a job to write a pid to a file.

@@ -47,7 +47,7 @@ fn jobs_and_their_tasks_are_pinned_to_cpus_of_their_own() {
     });
     cluster.ok(&["wait", &jobs[0], &jobs[1]]);
     let of_tasks = cluster.ok(&["run", "--tasks", "2", "--cpus", "1", "sh", "-c", own]);
-    for cpus in [cluster.read("cpu-1") + &cluster.read("cpu-2"), of_tasks] {
+    for cpus in [cluster.read("cpu-1") + &*cluster.read("cpu-2"), of_tasks] {
         let cpus: Vec<u32> = cpus.lines().map(|cpu| cpu.parse().unwrap()).collect();
         assert_eq!(cpus[0] != cpus[1], is_pinned, "{cpus:?}");
     }

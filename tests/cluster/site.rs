@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::net::{TcpListener, UdpSocket};
+use std::path::PathBuf;
 use std::process::{Child, Command, Output};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
@@ -23,6 +24,8 @@ pub(crate) struct Site {
     daemons: BTreeMap<String, Child>,
     machines: Vec<String>,
     pub(crate) network: Option<Network>,
+    /// For the daemons' environment.
+    pub(crate) variables: Vec<(&'static str, PathBuf)>,
     pub(crate) scratch: Cluster,
 }
 
@@ -45,6 +48,7 @@ impl Site {
             daemons: BTreeMap::new(),
             machines: Vec::new(),
             network,
+            variables: Vec::new(),
             scratch: Cluster::stopped(),
         }
     }
@@ -111,8 +115,12 @@ impl Site {
             .append(true)
             .create(true)
             .open(self.scratch.path(format!("{machine}.log")));
-        let daemon =
-            self.on_network(machine, &[daemon_of(machine)]).stderr(log.unwrap()).spawn().unwrap();
+        let daemon = self
+            .on_network(machine, &[daemon_of(machine)])
+            .envs(self.variables.clone())
+            .stderr(log.unwrap())
+            .spawn()
+            .unwrap();
         assert!(self.daemons.insert(machine.into(), daemon).is_none());
         self.machines.push(machine.into());
     }
@@ -126,7 +134,7 @@ impl Site {
         });
     }
 
-    pub(crate) fn dir(&self, machine: &str) -> std::path::PathBuf {
+    pub(crate) fn dir(&self, machine: &str) -> PathBuf {
         self.scratch.path(machine).join(daemon_of(machine))
     }
 

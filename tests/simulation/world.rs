@@ -192,6 +192,7 @@ impl World {
                     disk_budget_bytes: None,
                     url: None,
                     serves_https: false,
+                    plugins: Vec::new(),
                     declared,
                 };
                 let bridge = Bridge::start(config, endpoint).await.unwrap();
@@ -207,6 +208,7 @@ impl World {
                 offer: Default::default(),
                 hooks: Default::default(),
                 temporary_dir: Default::default(),
+                plugins: Vec::new(),
                 spool_bytes: 1 << 30,
                 allows_root_jobs: true,
                 shelter: None,

@@ -152,7 +152,7 @@ function timeline({ moments, span }, width) {
   const clamp = (/** @type {string | null} */ at) => new Date(Math.min(Math.max(at ? Date.parse(at) : Infinity, span[0] * 1000), span[1] * 1000));
   const isShown = (/** @type {Moment} */ { kind, at, until }) =>
     Date.parse(at) <= span[1] * 1000 + 2000 && (kind === "step" && !until || Date.parse(until ?? at) >= span[0] * 1000 - 2000);
-  return ["step", "mark", "event"].flatMap((kind, n) => {
+  return ["step", "mark", "event", "alert"].flatMap((kind, n) => {
     const all = moments.filter((moment) => moment.kind === kind && isShown(moment));
     const [y, text] = [`${kind}s`, all.map(({ label }) => asText(label))];
     const bars = {

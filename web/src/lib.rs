@@ -19,12 +19,12 @@ use std::sync::Arc;
 
 use anthill_protocol::request::{FromResponse, Refusal, Request};
 use anthill_scheduler_bridge::{Bridge, Caller};
-use axum::Router;
 use axum::extract::{self, State};
 use axum::http::{HeaderValue, header};
 use axum::middleware::{from_fn_with_state, map_request_with_state, map_response};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::{Extension, Router};
 use tokio::net::TcpListener;
 
 pub use https::{Https, HttpsError};
@@ -66,6 +66,7 @@ pub async fn serve(
     let site = Arc::new(Site { bridge, base, proxy });
     let routes = pages::routes()
         .merge(api::routes(&site.base))
+        .route("/metrics", get(metrics))
         .fallback(failure::not_found)
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(from_fn_with_state(site.clone(), sign_in::require))
@@ -80,6 +81,11 @@ pub async fn serve(
         Some(https) => axum::serve(https.listen(listener), router).await,
         None => axum::serve(listener, router).await,
     }
+}
+
+async fn metrics(visitor: Extension<Visitor>) -> Result<impl IntoResponse, failure::Failure> {
+    let text: String = visitor.ask(Request::Exposition).await?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
 /// A proxy may or may not have done so already.

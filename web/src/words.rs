@@ -17,6 +17,10 @@ pub(crate) fn duration(seconds: impl Borrow<Option<f64>>) -> String {
     seconds.borrow().map_or(UNKNOWN.into(), format_duration)
 }
 
+pub(crate) fn energy(joules: impl Borrow<Option<f64>>) -> String {
+    known(&joules.borrow().map(anthill_protocol::units::format_energy))
+}
+
 pub(crate) fn cores(cores: impl Borrow<Option<f64>>) -> String {
     cores.borrow().map_or(UNKNOWN.into(), |cores| format!("{cores:.2}"))
 }

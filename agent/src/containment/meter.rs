@@ -25,6 +25,8 @@ pub(crate) struct Meter {
     io_bytes: [u64; 2],
     peak_bytes: Option<u64>,
     pub(crate) efforts: Efforts,
+    /// At the last sample.
+    pub(crate) pids: Vec<i32>,
 }
 
 /// Does `work`, and says from when it can be afforded again.
@@ -48,6 +50,7 @@ impl Meter {
             io_bytes: [0; 2],
             peak_bytes: None,
             efforts: Efforts::default(),
+            pids: Vec::new(),
         }
     }
 
@@ -63,6 +66,7 @@ impl Meter {
             memory_peak_bytes: self.peak_bytes,
             read_bytes,
             written_bytes,
+            energy_joules: None,
         }
     }
 
@@ -116,6 +120,7 @@ impl Meter {
             put(metric::MEMORY_SHMEM, Some(memory.shmem));
             put(metric::MEMORY_CACHE, memory.cache);
         }
+        self.pids = processes.iter().map(|stat| stat.pid).collect();
         put(metric::PROCESSES, Some(processes.len() as u64));
         put(metric::THREADS, Some(processes.iter().map(|stat| stat.num_threads as u64).sum()));
         for (resource, metric) in pressure::RESOURCES {

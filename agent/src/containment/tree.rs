@@ -1,11 +1,13 @@
 //! A keeper's descendants, read from `/proc`. A process that exits in mid-scan is skipped.
 
 use std::fs;
+use std::sync::LazyLock;
 
 use procfs::FromRead;
 use procfs::process::Stat;
 
 use super::{Memory, field, read};
+use crate::sensors::hardware_root;
 
 /// Below this, counting shared pages twice matters less than the cost of finding them.
 const SHARING_MATTERS_BYTES: u64 = 4 << 20;
@@ -103,8 +105,16 @@ pub(super) fn cpu_usec(keeper: &Stat, processes: &[Stat]) -> u64 {
 /// Bytes read from and written to storage, local or not. Writes count when they are made, unlike
 /// in a cgroup's counters, which also miss network file systems.
 fn io_bytes(path: String) -> Option<[u64; 2]> {
+    /// Their clients do not tell the kernel, so all that a process reads and writes must count.
+    static HAS_UNCOUNTED_STORAGE: LazyLock<bool> = LazyLock::new(|| {
+        let modules = hardware_root().join("sys/module");
+        ["lustre", "mmfs26", "beegfs"].iter().any(|module| modules.join(module).exists())
+    });
     let text = read(path)?;
-    Some([field(&text, "read_bytes")?, field(&text, "write_bytes")?])
+    let counted = |stored, asked| {
+        field(&text, stored).max(field(&text, asked).filter(|_| *HAS_UNCOUNTED_STORAGE))
+    };
+    Some([counted("read_bytes", "rchar")?, counted("write_bytes", "wchar")?])
 }
 
 /// The I/O of `processes` and of all that they and the keeper have reaped.

@@ -14,7 +14,6 @@ use crate::attempt_dir::Brief;
 use crate::variables;
 
 const DEADLINE: Duration = Duration::from_secs(300);
-const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Hooks {
@@ -35,7 +34,7 @@ pub(super) fn run(
     let mut command = Command::new(program);
     command
         .env_clear()
-        .env("PATH", PATH)
+        .env("PATH", anthill_plugins::SYSTEM_PATH)
         .envs(variables::of_attempt(brief))
         .envs(more.iter().cloned());
     command.current_dir("/").stdin(Stdio::null()).stdout(std::io::stderr()).process_group(0);

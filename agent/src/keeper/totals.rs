@@ -57,6 +57,7 @@ impl<'a> Totals<'a> {
             memory_peak_bytes: Some(self.peak.bytes(highest_mark, faulted)),
             read_bytes: io.map(|[read, _]| read),
             written_bytes: io.map(|[_, written]| written),
+            energy_joules: None,
         }
     }
 }

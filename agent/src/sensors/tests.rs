@@ -7,12 +7,17 @@ use super::*;
 struct Tree {
     root: tempfile::TempDir,
     sensors: NodeSensors,
+    patience: Duration,
 }
 
 impl Tree {
     fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
-        Self { sensors: NodeSensors::new(root.path()), root }
+        Self {
+            sensors: NodeSensors::new(root.path(), root.path()),
+            root,
+            patience: Duration::from_secs(60),
+        }
     }
 
     fn write(&self, path: &str, text: &str) {
@@ -24,7 +29,12 @@ impl Tree {
     /// Values by `metric` or `metric:label`.
     fn read(&mut self) -> BTreeMap<String, i64> {
         let mut sample = Sample::default();
-        self.sensors.read(&mut sample);
+        self.sensors.begin(&mut sample);
+        self.sensors.finish(&mut sample, self.patience);
+        // The machine itself may have a GPU.
+        sample
+            .values
+            .retain(|(key, _)| key.label("device").is_none_or(|name| !name.starts_with("nvidia")));
         let named = sample.values.into_iter().map(|(key, value)| match key.labels.first() {
             Some((_, label)) => (format!("{}:{label}", key.metric), value),
             None => (key.metric.into_owned(), value),
@@ -88,4 +98,99 @@ fn network_totals_leave_out_bonds_containers_and_loopback() {
     assert_eq!(values["network_received_bytes_per_second"], 100);
     assert!(!values.contains_key("interface_received_bytes_per_second:veth1"));
     assert_eq!(after(3)["network_received_bytes_per_second"], 100, "a reset makes no step");
+}
+
+#[test]
+fn infiniband_counts_words_and_a_port_without_counters_has_none() {
+    let mut tree = Tree::new();
+    tree.write("sys/class/infiniband/mlx5_0/ports/1/counters/port_rcv_data", "10\n");
+    tree.write("sys/class/infiniband/i40iw0/ports/1/counters/port_rcv_data", "N/A (no PMA)\n");
+    assert_eq!(tree.read(), [("infiniband_received_bytes_per_second:mlx5_0:1".into(), 40)].into());
+}
+
+#[test]
+fn energy_counts_packages_and_memory_once_through_a_wrap_and_a_reset() {
+    let mut tree = Tree::new();
+    let zones = [
+        ("intel-rapl:0", "package-0"),
+        ("intel-rapl:0:0", "core"),
+        ("intel-rapl:0:1", "dram"),
+        ("intel-rapl:1", "psys"),
+        ("intel-rapl-mmio:0", "package-0"),
+    ];
+    let mut after = |microjoules: u64| {
+        for (zone, name) in zones {
+            for (file, text) in [
+                ("name", name),
+                ("energy_uj", &microjoules.to_string()),
+                ("max_energy_range_uj", "262000000000"),
+            ] {
+                tree.write(&format!("sys/class/powercap/{zone}/{file}"), text);
+            }
+        }
+        tree.read()["power_watts"]
+    };
+    assert_eq!([261_999_999_990, 5, 1000, 0].map(&mut after), [0, 30, 2020, 2020]);
+}
+
+#[test]
+fn lustre_and_amds_gpus_are_read() {
+    let mut tree = Tree::new();
+    let stats = "snapshot_time 1.5 secs.nsecs\nread_bytes 2 samples [bytes] 4096 8192 12288 83886080\n\
+                 read 2 samples [usecs] 1 2 3 5\nopen 7 samples [usecs] 1 2 9 20\ngetattr 3 samples [regs]\n";
+    tree.write("sys/kernel/debug/lustre/llite/my-scratch-ffff8800/stats", stats);
+    for (file, text) in [
+        ("gpu_busy_percent", "42"),
+        ("mem_info_vram_total", "64"),
+        ("unique_id", "ab12"),
+        ("hwmon/hwmon3/power1_input", "95000000"),
+    ] {
+        tree.write(&format!("sys/class/drm/renderD129/device/{file}"), text);
+    }
+    tree.write("sys/class/drm/renderD128/device/vendor", "0x8086");
+    let wanted = [
+        ("gpu_memory_total_bytes:renderD129", 64),
+        ("gpu_power_watts:renderD129", 95_000),
+        ("gpu_utilization_ratio:renderD129", 42),
+        ("lustre_metadata_operations_per_second:my-scratch", 10),
+        ("lustre_read_bytes_per_second:my-scratch", 12288),
+        ("lustre_written_bytes_per_second:my-scratch", 0),
+    ];
+    assert_eq!(tree.read(), wanted.map(|(name, value)| (name.into(), value)).into());
+}
+
+#[test]
+fn a_driver_that_hangs_loses_only_its_own_metrics() {
+    let mut tree = Tree::new();
+    tree.write("sys/devices/system/edac/mc/mc0/ce_count", "3");
+    tree.write("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
+    assert_eq!(tree.read().len(), 2);
+    // Opening a pipe that nobody writes to never returns.
+    let state = tree.root.path().join("sys/class/infiniband/mlx5_0/ports/1/state");
+    fs::remove_file(&state).unwrap();
+    nix::unistd::mkfifo(&state, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    tree.patience = Duration::from_secs(1);
+    let last = (0..4).map(|_| tree.read()).last().unwrap();
+    assert_eq!(last, [("ecc_corrected_errors_per_second:0".into(), 3)].into());
+}
+
+#[test]
+fn idle_time_that_steps_back_changes_nothing_and_churn_is_bounded() {
+    let mut tree = Tree::new();
+    let mut after = |idle: u64| {
+        tree.write(
+            "proc/stat",
+            &format!("cpu  30 0 10 {idle} {idle} 0 0 0 0 0\nctxt 1\nbtime 1\nprocesses 1\n"),
+        );
+        let lines: String = (0..500)
+            .map(|n| format!("veth{idle}x{n}: 1 0 0 0 0 0 0 0 0 0 0 0 0 0 0 0\n"))
+            .collect();
+        tree.write("proc/net/dev", &format!("title\ntitle\n{lines}"));
+        let values = tree.read();
+        (
+            values["cpu_used_cores"],
+            values.keys().filter(|name| name.starts_with("interface_sent")).count(),
+        )
+    };
+    assert_eq!([900, 800].map(&mut after), [(400_000, MAX_DEVICES); 2]);
 }

@@ -39,6 +39,11 @@ pub struct Report {
     /// How far its wall clock is ahead of that of whoever holds the report.
     pub skew_ms: i64,
     pub vote: Option<Vote>,
+    /// Since when, by its own clock, it has been able to judge reactions' conditions.
+    #[serde(default)]
+    pub watching_since_ms: Option<i64>,
+    #[serde(default)]
+    pub runs_reactions: bool,
     pub(crate) trusted_second: i64,
     pub(crate) floor: i64,
     /// The peers with which it has compared all its samples since it last lost any.

@@ -187,6 +187,7 @@ impl Pass<'_> {
                         measured: if part.cpu_seconds.is_nan() { f64::NAN } else { allocated },
                         memory: part.memory_bytes * seconds * share,
                         memory_peak: part.memory_peak_bytes,
+                        energy: part.energy_joules * share,
                         gpus: f64::from(line.gpus) * seconds * share,
                         ..Sum::NONE
                     };
@@ -212,6 +213,7 @@ impl Pass<'_> {
                 .min(self.lines.jobs.get(&id)?.suspended_at_ms)
                 .max(part.start_ms),
             cpu_seconds: usage.cpu_seconds.unwrap_or(part.cpu_seconds),
+            energy_joules: usage.energy_joules.unwrap_or(part.energy_joules),
             memory_peak_bytes: usage
                 .memory_peak_bytes
                 .map_or(part.memory_peak_bytes, |bytes| bytes as f64),

@@ -17,6 +17,7 @@ pub(super) struct Sum {
     pub(super) memory: f64,
     pub(super) memory_peak: f64,
     pub(super) gpus: f64,
+    pub(super) energy: f64,
     /// Of the jobs that started, those whose wait is known.
     pub(super) waits: u32,
     pub(super) waited: f64,
@@ -49,6 +50,7 @@ impl Sum {
         memory: 0.0,
         memory_peak: f64::NAN,
         gpus: 0.0,
+        energy: f64::NAN,
         waits: 0,
         waited: 0.0,
         longest_wait: f64::NAN,
@@ -65,6 +67,7 @@ impl Sum {
         self.memory += other.memory;
         self.memory_peak = self.memory_peak.max(other.memory_peak);
         self.gpus += other.gpus;
+        self.energy = plus(self.energy, other.energy);
         self.waits += other.waits;
         self.waited += other.waited;
         self.longest_wait = self.longest_wait.max(other.longest_wait);
@@ -106,7 +109,7 @@ impl Sum {
             memory_byte_seconds_allocated: self.memory.round(),
             memory_peak_bytes: known(self.memory_peak).map(|_| self.memory_peak as u64),
             gpu_seconds_allocated: known(self.gpus).unwrap_or(0.0),
-            energy_joules: None,
+            energy_joules: known(self.energy),
             mean_wait_seconds: known(self.waited / f64::from(self.waits)),
             max_wait_seconds: known(self.longest_wait),
             utilization: known(self.allocated_here / offered_cpu_seconds),

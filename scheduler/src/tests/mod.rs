@@ -1,6 +1,7 @@
 //! Stories told to the scheduler, in virtual time.
 
 mod attempts;
+mod interventions;
 mod placement;
 mod policy;
 mod properties;

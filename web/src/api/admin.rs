@@ -2,26 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::profile::{Finding, Script};
 use anthill_protocol::request::{Administration, Closure, Request, Revocation};
 use anthill_protocol::rules::{RulesView, Ruling};
-use anthill_protocol::settings::{AdminAction, Change, Leaving, Setting, SettingsView};
+use anthill_protocol::settings::{AdminAction, Cap, Change, Leaving, Setting, SettingsView};
 use anthill_protocol::status::Status;
 use anthill_protocol::view::NodeView;
-use anthill_protocol::{JobId, Name, RandomId, Role};
+use anthill_protocol::{Name, RandomId, Role};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{Api, Nothing};
 use crate::failure::Failure;
 
-type Asked = Result<Request, Failure>;
+pub(super) type Asked = Result<Request, Failure>;
 
 fn order(order: Administration) -> Asked {
     Ok(Request::Administer { id: RandomId::generate(), order })
 }
 
-fn change(change: Change) -> Asked {
+pub(super) fn change(change: Change) -> Asked {
     order(Administration::Change(change))
 }
 
@@ -51,6 +50,7 @@ struct OneSetting {
     certificate_lifetime_seconds: Option<u64>,
     history: Option<bool>,
     open_jobs: Option<bool>,
+    reaction_cap: Option<Cap>,
 }
 
 fn set(_: &str, wanted: OneSetting) -> Asked {
@@ -62,6 +62,7 @@ fn set(_: &str, wanted: OneSetting) -> Asked {
         wanted.certificate_lifetime_seconds.map(Setting::CertificateLifetime),
         wanted.history.map(Setting::History),
         wanted.open_jobs.map(Setting::OpenJobs),
+        wanted.reaction_cap.map(Setting::ReactionCap),
     ];
     match all.into_iter().flatten().collect::<Vec<_>>()[..] {
         [setting] => change(Change::Set(setting)),
@@ -90,19 +91,6 @@ fn invite(_: &str, Invite { name, role, hosts, replace, lifetime_seconds }: Invi
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Source {
-    source: String,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Trial {
-    source: String,
-    job: JobId,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
 struct Token {
     token: String,
 }
@@ -122,6 +110,11 @@ pub(super) fn routes(api: &mut Api) {
         "GET /nodes",
         "What each node offers and is doing",
         |_, Nothing {}| Ok(Request::Nodes),
+    );
+    api.asks::<_, Vec<String>>(
+        "GET /nodes/{name}/metrics",
+        "The names of the metrics that a node is sending",
+        |name, Nothing {}| Ok(Request::MetricNames(name.parse()?)),
     );
     api.orders("POST /nodes/{name}/drain", "Start no more jobs on a node", |name, why| {
         close(name, false, why)
@@ -199,19 +192,4 @@ pub(super) fn routes(api: &mut Api) {
         |name, Nothing {}| Ok(Request::Revoke(Revocation::AllOf(Some(name.into())))),
     );
     api.orders("DELETE /tokens", "Void everyone's", |_, Nothing {}| change(Change::RevokeTokens));
-
-    api.asks::<_, Vec<Script>>("GET /plugins", "The findings' scripts", |_, Nothing {}| {
-        Ok(Request::Scripts)
-    });
-    api.orders("PUT /plugins/{kind}", "Add or replace a script", |kind, Source { source }| {
-        change(Change::Script(kind.into(), Some(source)))
-    });
-    api.orders("DELETE /plugins/{kind}", "Remove the site's own script", |kind, Nothing {}| {
-        change(Change::Script(kind.into(), None))
-    });
-    api.asks::<_, Vec<Finding>>(
-        "POST /plugins/{kind}/check",
-        "Try a script on a job",
-        |kind, Trial { source, job }| Ok(Request::TryScript { kind: kind.into(), source, job }),
-    );
 }

@@ -53,6 +53,8 @@ struct Submission {
     hold: bool,
     /// True is `--requeue`, and false is `--no-requeue`.
     requeue: Option<bool>,
+    /// Who is told when it ends: an address, a user's name, or `me`.
+    mail: Option<String>,
     /// Repeats with the same number create one job.
     request_id: Option<u64>,
 }
@@ -98,7 +100,7 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
         features,
         ..
     } = job;
-    let Submission { exclusive, partition, account, priority, requeue, .. } = job;
+    let Submission { exclusive, partition, account, priority, requeue, mail, .. } = job;
     let (cpus, max_cpus) = (job.cpus_per_task, job.max_cpus_per_task);
     let resources = Resources {
         nodes,
@@ -116,6 +118,7 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
         partition,
         account,
         priority,
+        mail,
         ..Resources::default()
     };
     let refused = |name| move |why| Failure::bad(format!("for `{name}`, {why}"));

@@ -5,6 +5,7 @@
 mod admin;
 mod downloads;
 mod jobs;
+mod plugins;
 
 use std::sync::Arc;
 
@@ -193,6 +194,7 @@ pub(crate) fn routes(base: &str) -> Router {
     jobs::routes(&mut api);
     downloads::routes(&mut api);
     admin::routes(&mut api);
+    plugins::routes(&mut api);
     let refusal = json!({"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]});
     let document = json!({
         "openapi": "3.1.0",

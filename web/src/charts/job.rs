@@ -11,13 +11,15 @@ use super::{Chart, Style, Trace, Unit, Values, aligned, bytes_level};
 /// More lines than this across a chart would hide it.
 const MAX_MARKS: usize = 30;
 /// What a heat map can show, besides imported metrics. The first that a job has is the default.
-const HEATS: [(Metric, &str, Unit); 6] = [
+const HEATS: [(Metric, &str, Unit); 8] = [
     (metric::RANK_WORK, "Work outside MPI", Unit::Named("CPUs")),
     (metric::CPU_USED, "CPU", Unit::Named("CPUs")),
     (metric::MEMORY_USED, "Memory", Unit::Bytes("")),
     (metric::IO_READ, "Reads", Unit::Bytes("/s")),
     (metric::IO_WRITTEN, "Writes", Unit::Bytes("/s")),
     (metric::CPU_WAIT, "Waiting for a CPU", Unit::Named("threads")),
+    (metric::GPU_UTILIZATION, "GPU use", Unit::Percent),
+    (metric::ESTIMATED_POWER, "Estimated power", Unit::Named("W")),
 ];
 
 fn values(line: &Line) -> Values {
@@ -44,7 +46,7 @@ fn trace(sketch: &Sketch, metric: &str, name: &str, style: Style) -> Option<Trac
 }
 
 fn unit_of(track: &Track) -> Unit<'_> {
-    Unit::Named(track.unit.as_deref().unwrap_or_default())
+    track.unit.as_deref().map_or(Unit::Unknown, Unit::Named)
 }
 
 /// The metrics that have rows, each with its title and unit.
@@ -69,7 +71,11 @@ fn heat_map(sketch: &Sketch, wanted: &str) -> Option<Chart> {
     let (name, title, unit) = heats(sketch).into_iter().find(|(name, ..)| *name == wanted)?;
     let rows =
         sketch.tracks[name].rows.iter().map(|row| line(sketch, &row.name, Style::Row, &row.values));
-    let each = if name == metric::RANK_WORK.name { "rank" } else { "node" };
+    let each = match name {
+        _ if name == metric::RANK_WORK.name => "rank",
+        _ if name == metric::GPU_UTILIZATION.name => "GPU",
+        _ => "node",
+    };
     let chart = Chart::new(
         "heat",
         &format!("{title}, by {each}"),
@@ -93,7 +99,7 @@ fn measured(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
             .is_some_and(|track| track.max.iter().flatten().any(|&most| most > 0.0))
     });
     let each = if job.nodes.len() > 1 { ", on each node" } else { "" };
-    vec![
+    let mut charts = vec![
         Chart::new("cpu", "CPU", &format!("CPUs kept busy{each}"))
             .with(own(metric::CPU_USED, "this job", Style::Area))
             .limit(Some((format!("requested {}", format_count(cpus, "CPU")), cpus.into())))
@@ -129,7 +135,50 @@ fn measured(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
             .with(with(OTHERS, metric::IO_WRITTEN, "others wrote"))
             .with(with(OTHERS, metric::IO_READ, "others read"))
             .in_units(Unit::Bytes("/s")),
-    ]
+    ];
+    let optional = [
+        Chart::new("gpus", "GPUs", "Share of the time that they were busy")
+            .with(own(metric::GPU_UTILIZATION, "busy", Style::Area))
+            .in_units(Unit::Percent),
+        Chart::new("gpu-memory", "GPU memory", "On each GPU")
+            .with(own(metric::GPU_MEMORY_USED, "used", Style::Area))
+            .in_units(Unit::Bytes("")),
+        Chart::new(
+            "power",
+            "Power, estimated",
+            &format!("Its share of the CPUs and memory, and its GPUs{each}"),
+        )
+        .with(own(metric::ESTIMATED_POWER, "this job", Style::Area))
+        .in_units(Unit::Named("W")),
+        Chart::new("fabric", "InfiniBand, NFS and Lustre", "These are the whole node's")
+            .with(with(WHOLE_NODE, metric::INFINIBAND_RECEIVED, "received"))
+            .with(with(WHOLE_NODE, metric::INFINIBAND_SENT, "sent"))
+            .with(with(WHOLE_NODE, metric::NFS_READ, "NFS read"))
+            .with(with(WHOLE_NODE, metric::NFS_WRITTEN, "NFS written"))
+            .with(with(WHOLE_NODE, metric::LUSTRE_READ, "Lustre read"))
+            .with(with(WHOLE_NODE, metric::LUSTRE_WRITTEN, "Lustre written"))
+            .in_units(Unit::Bytes("/s")),
+        Chart::new("counters", "CPU counters", "These are the whole node's")
+            .with(with(WHOLE_NODE, metric::INSTRUCTIONS, "instructions"))
+            .with(with(WHOLE_NODE, metric::CYCLES, "cycles"))
+            .in_units(Unit::Named("/s")),
+    ];
+    // A job that asked for GPUs is told that they could not be measured.
+    charts.extend(
+        optional
+            .into_iter()
+            .filter(|chart| !chart.is_empty() || chart.id == "gpus" && job.requested.gpus > 0),
+    );
+    let published = sketch
+        .tracks
+        .keys()
+        .filter_map(|metric| Some((metric, metric.strip_prefix(metric::PUBLISHED)?)));
+    let published = published.map(|(metric, name)| {
+        Chart::new(metric, name, "Published by the job")
+            .with(trace(sketch, metric, name, Style::Line))
+            .in_units(Unit::of(name))
+    });
+    published.chain(charts).collect()
 }
 
 fn imported(sketch: &Sketch) -> Vec<Chart> {
@@ -153,7 +202,7 @@ pub(crate) fn of(profile: &Profile, heat: &str) -> Vec<Chart> {
     let timeline = (!timeline.is_empty()).then(|| Chart {
         is_wide: true,
         moments: timeline.into(),
-        ..Chart::new("timeline", "Timeline", "Steps, events and your own marks")
+        ..Chart::new("timeline", "Timeline", "Steps, events, alerts and your own marks")
     });
     aligned(timeline.into_iter().chain(heat_map(sketch, heat)).chain(charts).collect())
 }
@@ -161,7 +210,11 @@ pub(crate) fn of(profile: &Profile, heat: &str) -> Vec<Chart> {
 /// Two jobs, against the time since each started.
 pub(crate) fn comparing(profiles: [&Profile; 2]) -> Vec<Chart> {
     let ours = HEATS.iter().skip(1).map(|(metric, title, unit)| (metric.name, *title, *unit));
-    let tracks = profiles[0].sketch.tracks.iter().filter(|(_, track)| track.unit.is_some());
+    let tracks = profiles[0]
+        .sketch
+        .tracks
+        .iter()
+        .filter(|(name, track)| track.unit.is_some() || name.starts_with(metric::PUBLISHED));
     let charts =
         ours.chain(tracks.map(|(name, track)| (&**name, &**name, unit_of(track)))).enumerate();
     let charts = charts.map(|(place, (metric, title, unit))| {

@@ -24,6 +24,20 @@ enum Unit<'a> {
     Percent,
     /// Scaled to suit the figures, and followed by this.
     Bytes(&'static str),
+    /// Of a metric from outside, whose figures may be of any size, and so are not rounded.
+    Unknown,
+}
+
+impl Unit<'_> {
+    /// As far as a name says, by Prometheus's habits.
+    fn of(metric: &str) -> Self {
+        match metric {
+            _ if metric.ends_with("_bytes") => Self::Bytes(""),
+            _ if metric.ends_with("_bytes_per_second") => Self::Bytes("/s"),
+            _ if metric.ends_with("_ratio") => Self::Percent,
+            _ => Self::Unknown,
+        }
+    }
 }
 
 type Values = Vec<Option<f64>>;
@@ -101,6 +115,7 @@ impl Chart {
         let mut values: Vec<&mut f64> = lines.flatten().flatten().chain(levels).collect();
         let (divisor, name) = match unit {
             Unit::Named(name) => (1.0, name.to_owned()),
+            Unit::Unknown => return self,
             Unit::Percent => (0.01, "%".to_owned()),
             Unit::Bytes(suffix) => {
                 let (divisor, name) =

@@ -9,10 +9,18 @@ use super::{Chart, Style, Trace, Unit, aligned, bytes_level};
 
 /// One for each series of `metric`. They are told apart by their labels.
 fn traces(all: &[Series], metric: Metric, name: &str, style: Style) -> Vec<Trace> {
-    let traces = all.iter().filter(|series| series.metric == metric.name).filter_map(
+    named_traces(all, metric.name, name, style)
+}
+
+fn named_traces(all: &[Series], metric: &str, name: &str, style: Style) -> Vec<Trace> {
+    let traces = all.iter().filter(|series| series.metric == metric).filter_map(
         |Series { labels, points, .. }| {
+            // A GPU's device is shorter than its UUID.
+            let shown = labels
+                .iter()
+                .filter(|(label, _)| *label != "gpu" || !labels.contains_key("device"));
             let words: Vec<&str> =
-                [name].into_iter().chain(labels.values().map(String::as_str)).collect();
+                [name].into_iter().chain(shown.map(|(_, value)| &**value)).collect();
             let (from, values) =
                 (points.first()?.0, points.iter().map(|(_, value)| *value).collect());
             let interval = points.get(1).map_or(1, |(second, _)| second.abs_diff(from));
@@ -51,7 +59,141 @@ fn pressure(series: &[Series]) -> Chart {
         .in_units(Unit::Percent)
 }
 
-pub(crate) fn metrics() -> Vec<String> {
+/// Each chart of hardware that only some nodes have: its id, title, note and unit, and its metrics
+/// with their traces' names.
+type Optional =
+    (&'static str, &'static str, &'static str, Unit<'static>, &'static [(Metric, &'static str)]);
+
+const HARDWARE: [Optional; 10] = {
+    use metric::*;
+    let per_second = Unit::Bytes("/s");
+    [
+        (
+            "gpus",
+            "GPUs",
+            "Share of the time that each was busy",
+            Unit::Percent,
+            &[(GPU_UTILIZATION, "")],
+        ),
+        ("gpu-memory", "GPU memory", "In use on each", Unit::Bytes(""), &[(GPU_MEMORY_USED, "")]),
+        (
+            "power",
+            "Power",
+            "As the hardware counts it",
+            Unit::Named("W"),
+            &[(POWER, "CPUs and memory"), (GPU_POWER, "")],
+        ),
+        (
+            "temperatures",
+            "Temperatures",
+            "",
+            Unit::Named("°C"),
+            &[(TEMPERATURE, ""), (GPU_TEMPERATURE, "")],
+        ),
+        (
+            "infiniband",
+            "InfiniBand",
+            "On each port",
+            per_second,
+            &[(INFINIBAND_RECEIVED, "received"), (INFINIBAND_SENT, "sent")],
+        ),
+        (
+            "nfs",
+            "NFS",
+            "To and from each server",
+            per_second,
+            &[(NFS_READ, "read"), (NFS_WRITTEN, "written")],
+        ),
+        (
+            "lustre",
+            "Lustre",
+            "What programs asked for",
+            per_second,
+            &[(LUSTRE_READ, "read"), (LUSTRE_WRITTEN, "written")],
+        ),
+        (
+            "ecc",
+            "Memory errors",
+            "By controller",
+            Unit::Named("/s"),
+            &[(ECC_CORRECTED, "corrected"), (ECC_UNCORRECTED, "uncorrected")],
+        ),
+        (
+            "counters",
+            "CPU counters",
+            "Summed over the CPUs",
+            Unit::Named("/s"),
+            &[(INSTRUCTIONS, "instructions"), (CYCLES, "cycles")],
+        ),
+        ("sensors", "Added sensors", "1 while each works", Unit::Named(""), &[(SENSOR_UP, "")]),
+    ]
+};
+const MAX_ADDED_CHARTS: usize = 12;
+const MAX_TRACES: usize = 16;
+
+/// Those of a node's metrics that get a chart of their own: the chosen one, and the first few of its
+/// added sensors'.
+pub(crate) fn added(names: &[String], chosen: Option<&str>) -> Vec<String> {
+    let is_added = |name: &&str| {
+        metric::built_in(name).is_none() && !name.starts_with("sensor_") && Some(*name) != chosen
+    };
+    let added = names.iter().map(String::as_str).filter(is_added);
+    // A whole exporter's first few would be arbitrary.
+    let is_few = added.clone().count() <= 4 * MAX_ADDED_CHARTS;
+    chosen
+        .into_iter()
+        .chain(added.take(if is_few { MAX_ADDED_CHARTS } else { 0 }))
+        .map(Into::into)
+        .collect()
+}
+
+/// With the highest traces, if there are too many to tell apart.
+fn limited(mut chart: Chart) -> Chart {
+    if chart.traces.len() > MAX_TRACES {
+        let peak = |trace: &Trace| trace.values.iter().flatten().fold(f64::MIN, |a, b| a.max(*b));
+        chart.note = format!("The highest {MAX_TRACES} of {}", chart.traces.len());
+        chart.traces.sort_by(|a, b| peak(b).total_cmp(&peak(a)));
+        chart.traces.truncate(MAX_TRACES);
+    }
+    chart
+}
+
+/// A total is drawn as its growth over the minute before each point, since a sensor is read less
+/// often than there are points.
+fn as_rate(trace: Trace) -> Trace {
+    let back = (60 / trace.interval.max(1)).max(1) as usize;
+    let rate = |point: usize| {
+        let (first, before) = (point.saturating_sub(back)..point)
+            .find_map(|earlier| Some((earlier, trace.values[earlier]?)))?;
+        Some((trace.values[point]? - before) / ((point - first) as u64 * trace.interval) as f64)
+            .filter(|rate| *rate >= 0.0)
+    };
+    Trace { values: (0..trace.values.len()).map(rate).collect(), ..trace }
+}
+
+fn of_metric(series: &[Series], name: &str) -> Chart {
+    let is_total = name.ends_with("_total");
+    let all = named_traces(series, name, "", Style::Line)
+        .into_iter()
+        .map(|one| if is_total { as_rate(one) } else { one });
+    let all =
+        all.map(
+            |trace| {
+                if trace.name.is_empty() { Trace { name: name.into(), ..trace } } else { trace }
+            },
+        );
+    let chart = Chart::new(
+        &format!("metric-{name}"),
+        name,
+        if is_total { "A second, over the last minute" } else { "" },
+    );
+    limited(chart.with(all)).in_units(Unit::of(
+        &name.replace("_total", if is_total { "_per_second" } else { "_total" }),
+    ))
+}
+
+/// Those that a node's page always has, and those of its hardware that are among `names`.
+pub(crate) fn metrics(names: &[String]) -> Vec<String> {
     use metric::*;
     let metrics = [
         CPU_USED,
@@ -72,7 +214,11 @@ pub(crate) fn metrics() -> Vec<String> {
         FILESYSTEM_USED,
         FILESYSTEM_AVAILABLE,
     ];
-    metrics.map(|metric| metric.name.to_owned()).into()
+    let hardware = HARDWARE.iter().flat_map(|(.., metrics)| *metrics).map(|(metric, _)| *metric);
+    // For a node that is silent, there is no telling.
+    let hardware =
+        hardware.filter(|metric| names.is_empty() || names.iter().any(|name| name == metric.name));
+    metrics.into_iter().chain(hardware).map(|metric| metric.name.to_owned()).collect()
 }
 
 /// Used over used plus available, as `df` counts it.
@@ -93,9 +239,14 @@ fn fullness(all: &[Series]) -> Vec<Series> {
     series.collect()
 }
 
-pub(crate) fn of(node: &NodeView, series: &[Series]) -> Vec<Chart> {
+pub(crate) fn of(
+    node: &NodeView,
+    series: &[Series],
+    added: &[String],
+    has_chosen: bool,
+) -> Vec<Chart> {
     let cpus = node.hardware.cpus;
-    aligned(vec![
+    let mut charts = vec![
         Chart::new("cpu", "CPU", "CPUs kept busy, by anyone")
             .with(traces(series, metric::CPU_USED, "used", Style::Area))
             .with(traces(series, metric::CPU_IOWAIT, "idle, waiting for I/O", Style::Line))
@@ -121,5 +272,14 @@ pub(crate) fn of(node: &NodeView, series: &[Series]) -> Vec<Chart> {
             .with(traces(&fullness(series), metric::FILESYSTEM_USED, "", Style::Line))
             .limit(Some(("full".into(), 1.0)))
             .in_units(Unit::Percent),
-    ])
+    ];
+    let hardware = HARDWARE.iter().map(|(id, title, note, unit, metrics)| {
+        let all =
+            metrics.iter().flat_map(|(metric, name)| traces(series, *metric, name, Style::Line));
+        limited(Chart::new(id, title, note).with(all)).in_units(*unit)
+    });
+    charts.extend(hardware.filter(|chart| !chart.is_empty()));
+    let mut added = added.iter().map(|name| of_metric(series, name));
+    let chosen = has_chosen.then(|| added.next()).flatten();
+    aligned(chosen.into_iter().chain(charts).chain(added).collect())
 }

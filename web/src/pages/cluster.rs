@@ -1,5 +1,6 @@
 //! The front page with its map of the nodes, and the full list of them.
 
+use anthill_protocol::alert::{AlertFilter, AlertView};
 use anthill_protocol::request::Request;
 use anthill_protocol::search::JobFilter;
 use anthill_protocol::status::{NodeStatus, Status};
@@ -21,6 +22,7 @@ struct Overview {
     frame: Frame,
     status: Status,
     nodes: Vec<NodeView>,
+    alerts: Vec<AlertView>,
     /// `None` on the page that lists all the nodes.
     jobs: Option<Vec<JobView>>,
 }
@@ -86,6 +88,10 @@ impl Overview {
         ]
     }
 
+    fn firing(&self) -> String {
+        format_count(self.alerts.len() as u64, "alert")
+    }
+
     fn tone(&self) -> &'static str {
         match &self.status {
             Status { survives_failure: true, .. } => "fine",
@@ -98,7 +104,8 @@ impl Overview {
 
 async fn page(visitor: &Visitor, title: &str, jobs: Option<Vec<JobView>>) -> Page {
     let (status, nodes) = (visitor.ask(Request::Status).await?, visitor.ask(Request::Nodes).await?);
-    shown(Overview { frame: visitor.frame(title, true), status, nodes, jobs })
+    let alerts = visitor.ask(Request::Alerts(AlertFilter::default())).await?;
+    shown(Overview { frame: visitor.frame(title, true), status, nodes, alerts, jobs })
 }
 
 pub(super) async fn overview(visitor: Extension<Visitor>) -> Page {

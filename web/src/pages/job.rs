@@ -2,6 +2,7 @@
 //! charts.
 
 use anthill_protocol::blocking::off_thread;
+use anthill_protocol::dossier::Moment;
 use anthill_protocol::dossier::TimeSplit;
 use anthill_protocol::job::JobState;
 use anthill_protocol::profile::{Finding, Profile};
@@ -22,6 +23,7 @@ use crate::{Visitor, words};
 const SETTLING: SignedDuration = SignedDuration::from_secs(3);
 /// Of more ranks, half of these are the busiest and half the idlest.
 const SHOWN_RANKS: usize = 32;
+const SHOWN_ANNOTATIONS: usize = 3;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct View {
@@ -67,6 +69,11 @@ impl<'a> JobPage<'a> {
             script,
             output,
         })
+    }
+
+    /// The timeline has the rest.
+    fn annotations(&self) -> Vec<&Moment> {
+        self.job.annotations().take(SHOWN_ANNOTATIONS).collect()
     }
 
     fn link(&self, view: View) -> String {

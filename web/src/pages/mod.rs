@@ -1,5 +1,6 @@
 //! The pages, and what they all have around their content.
 
+mod alerts;
 mod array;
 mod cluster;
 mod comparison;
@@ -29,6 +30,7 @@ pub(crate) fn routes() -> Router {
         .route("/jobs/{id}", get(job::page))
         .route("/jobs/{id}/compare", get(comparison::page))
         .route("/users/{name}", get(lists::user))
+        .route("/alerts", get(alerts::page))
         .route("/usage", get(usage::page))
 }
 

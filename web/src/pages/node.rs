@@ -1,5 +1,6 @@
 //! A node's page.
 
+use anthill_protocol::alert::{AlertFilter, AlertView};
 use anthill_protocol::profile::{self, Series};
 use anthill_protocol::request::{self, Refusal, Request};
 use anthill_protocol::search::JobFilter;
@@ -16,6 +17,7 @@ use crate::charts::{self, Chart};
 use crate::{Visitor, parameters, words};
 
 const NODE_CHART_POINTS: u64 = 600;
+const SHOWN_ALERTS: usize = 10;
 /// The spans that a node's page offers. Only the first is cheap enough to keep live.
 const SPANS: [&str; 3] = ["10m", "1h", "1d"];
 
@@ -28,11 +30,16 @@ struct NodePage {
     span: &'static str,
     caveat: Option<String>,
     charts: Vec<Chart>,
+    alerts: Vec<AlertView>,
+    /// Of the metrics that it is sending.
+    names: Vec<String>,
+    chosen: Option<String>,
 }
 
 #[derive(Deserialize)]
 struct Span {
     last: Option<String>,
+    metric: Option<String>,
 }
 
 pub(super) async fn page(
@@ -40,8 +47,8 @@ pub(super) async fn page(
     name: Path<String>,
     RawQuery(query): RawQuery,
 ) -> Page {
-    let (name, asked): (Name, _) =
-        (name.parse()?, parameters::read::<Span>(query.as_deref())?.last);
+    let (name, Span { last: asked, metric: chosen }): (Name, _) =
+        (name.parse()?, parameters::read(query.as_deref())?);
     let nodes: Vec<NodeView> = visitor.ask(Request::Nodes).await?;
     let node = nodes
         .into_iter()
@@ -52,8 +59,10 @@ pub(super) async fn page(
 
     let span = SPANS.into_iter().find(|&span| asked.as_deref() == Some(span)).unwrap_or(SPANS[0]);
     let seconds = units::parse_duration(span).unwrap_or(NODE_CHART_POINTS);
+    let names: Vec<String> = visitor.ask(Request::MetricNames(name.clone())).await?;
+    let added = charts::node::added(&names, chosen.as_deref());
     let query = request::Query {
-        metrics: charts::node::metrics(),
+        metrics: [charts::node::metrics(&names), added.clone()].concat(),
         node: Some(name.clone()),
         from: Timestamp::from_second(Timestamp::now().as_second() - seconds as i64).ok(),
         interval_seconds: Some(seconds / NODE_CHART_POINTS),
@@ -66,7 +75,15 @@ pub(super) async fn page(
     let unborn = gaps.min().unwrap_or(0);
     series.iter_mut().for_each(|one| drop(one.points.drain(..unborn.min(one.points.len()))));
 
-    let (frame, charts) = (visitor.frame(name, span == SPANS[0]), charts::node::of(&node, &series));
+    let alerts = visitor
+        .ask(Request::Alerts(AlertFilter {
+            node: Some(name.clone()),
+            last: Some(SHOWN_ALERTS),
+            ..AlertFilter::default()
+        }))
+        .await?;
+    let charts = charts::node::of(&node, &series, &added, chosen.is_some());
+    let frame = visitor.frame(name, span == SPANS[0]);
     let caveat = profile::caveat(&series).map(Into::into);
-    shown(NodePage { frame, node, jobs, span, caveat, charts })
+    shown(NodePage { frame, node, jobs, span, caveat, charts, alerts, names, chosen })
 }

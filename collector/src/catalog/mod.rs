@@ -4,6 +4,8 @@
 //! position in the files that it reaches, and opening replays from there. All keys share one tree,
 //! which makes a batch atomic.
 
+mod alerts;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::ops::{Range, RangeInclusive};
@@ -40,6 +42,12 @@ const ACTION: &[u8] = b"l";
 /// Followed by a job's id.
 const JOB: &[u8] = b"j";
 const AWAITS_SUMMARY: &[u8] = b"a";
+const AWAITS_MAIL: &[u8] = b"m";
+/// Followed by a time and the alert's spell.
+const ALERT: &[u8] = b"r";
+/// Followed by such a key, and by a job's id and such a key.
+const OPEN_ALERT: &[u8] = b"f";
+const JOBS_ALERT: &[u8] = b"k";
 /// Followed by a job's id and a topic.
 const PAPER: &[u8] = b"p";
 /// Followed by a cluster's name, a job's id there, and its start.
@@ -80,6 +88,7 @@ fn entry_key(entry: &Entry) -> Vec<u8> {
     match entry {
         Entry::Job(record) => key(JOB, record.id.key()),
         Entry::Paper(paper) => paper_key(paper.job, &paper.topic),
+        Entry::Alert(alert) => alerts::alert_key(alert.since, alert.spell),
         Entry::Action(action) => {
             key(&key(ACTION, action.at.as_microsecond().max(0) as u64), action.id.0)
         }
@@ -182,6 +191,7 @@ impl Catalog {
             batch.insert(entry_key(entry), value);
             match entry {
                 Entry::Job(record) => {
+                    self.index_mail(record, &mut batch)?;
                     let has_run = record.state.is_finished() && !record.shares.is_empty();
                     if let Some(origin) = &record.origin {
                         batch.insert(
@@ -192,6 +202,7 @@ impl Catalog {
                         batch.insert(key(AWAITS_SUMMARY, record.id.key()), &[]);
                     }
                 }
+                Entry::Alert(alert) => alerts::index(alert, &mut batch),
                 // Its key sorts after its job's.
                 Entry::Paper(Paper { job, topic: Topic::Summary, .. }) => {
                     batch.remove(key(AWAITS_SUMMARY, job.key()))
@@ -209,7 +220,7 @@ impl Catalog {
 
     /// Without the papers.
     pub(crate) fn all_entries(&self) -> impl Iterator<Item = Result<Entry>> {
-        [JOB, ACTION].into_iter().flat_map(|prefix| self.entries(prefix))
+        [JOB, ACTION, ALERT].into_iter().flat_map(|prefix| self.entries(prefix))
     }
 
     /// The newest so many, newest first.

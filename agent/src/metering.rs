@@ -1,0 +1,135 @@
+//! Follows the jobs that are running here, and adds their series to each sample.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anthill_plugins::reactions::JobFacts;
+use anthill_protocol::job::Usage;
+use anthill_protocol::sample::Sample;
+use anthill_protocol::{AttemptId, metric};
+
+use crate::attempt_dir::{AttemptDir, Brief};
+use crate::containment::Meter;
+use crate::portion::{Portion, Tariff};
+use crate::published::Published;
+use crate::sampler;
+use crate::sensors::GpuUser;
+
+/// Between notes of a job's energy, which a restarted agent goes on from.
+const SAVE_EVERY_SECONDS: i64 = 10;
+
+struct Followed {
+    dir: AttemptDir,
+    /// The clock at the job's start.
+    start_ms: i64,
+    facts: Arc<JobFacts>,
+    meter: Meter,
+    portion: Portion,
+    published: Published,
+}
+
+impl Followed {
+    fn find(dir: AttemptDir) -> Option<Self> {
+        let started = dir.started().ok()??;
+        let Brief { launch, grant, .. } = dir.brief().ok()?;
+        let facts = JobFacts::placed(
+            launch.attempt().job,
+            (&launch.user.name, &launch.name),
+            &launch.resources,
+            &launch.layout.shares,
+        );
+        Some(Self {
+            start_ms: started.clock_ms,
+            facts: facts.into(),
+            portion: Portion { gpus: grant.gpus, clock_ms: Some(started.clock_ms), ..paid(&dir) },
+            published: Published::new(started.traces.dir.metrics()),
+            meter: Meter::new(started.keeper, started.traces.cgroup),
+            dir,
+        })
+    }
+}
+
+fn paid(dir: &AttemptDir) -> Portion {
+    let (joules, cpu_usec) = dir.energy().unzip();
+    Portion { joules, cpu_usec: cpu_usec.unwrap_or(0), ..Portion::default() }
+}
+
+#[derive(Default)]
+pub(crate) struct Metering {
+    jobs: BTreeMap<AttemptId, Followed>,
+    tariff: Tariff,
+    /// What jobs used between their last sample and their end, which for a short one is all.
+    unsampled_cpu_usec: u64,
+}
+
+impl Metering {
+    pub(crate) fn totals(&self) -> Vec<(AttemptId, Usage)> {
+        let usage =
+            |job: &Followed| Usage { energy_joules: job.portion.joules, ..job.meter.usage() };
+        self.jobs.iter().map(|(&attempt, job)| (attempt, usage(job))).collect()
+    }
+
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = (Arc<JobFacts>, AttemptDir)> {
+        self.jobs.values().map(|job| (job.facts.clone(), job.dir.clone()))
+    }
+
+    /// Returns the CPU time that no sample will show, of the jobs that have ended since the last.
+    pub(crate) fn read(
+        &mut self,
+        running: Vec<(AttemptId, AttemptDir)>,
+        sample: &mut Sample,
+    ) -> u64 {
+        for (attempt, dir) in running {
+            let Some(mut job) = self.jobs.remove(&attempt).or_else(|| Followed::find(dir)) else {
+                continue;
+            };
+            if job.meter.sample(attempt.job, sample) {
+                let elapsed_ms = (sampler::clock_ms() - job.start_ms).max(0) as u64;
+                sample.put(metric::ELAPSED.of_job(attempt.job), elapsed_ms);
+                if let Some(dossier) = job.dir.dossier() {
+                    job.meter.efforts.sample(attempt.job, &dossier, sample);
+                }
+                job.published.sample(attempt.job, sample);
+            } else if job.meter.sampled_cpu_usec() == 0 {
+                // It is waiting for its other nodes, and its clock starts when it begins.
+                continue;
+            }
+            self.jobs.insert(attempt, job);
+        }
+        std::mem::take(&mut self.unsampled_cpu_usec)
+    }
+
+    /// Once the sample has the hardware's values too.
+    pub(crate) fn apportion(&mut self, gpu_users: &[GpuUser], sample: &mut Sample) {
+        let unpaid = self
+            .jobs
+            .values()
+            .map(|job| job.meter.sampled_cpu_usec().saturating_sub(job.portion.cpu_usec));
+        self.tariff.update(sample, unpaid.sum());
+        let of_gpus = sample
+            .values
+            .iter()
+            .filter(|(key, _)| !self.jobs.is_empty() && key.metric.starts_with("gpu_"));
+        let of_gpus: Vec<_> = of_gpus.cloned().collect();
+        for (attempt, Followed { dir, meter, portion, .. }) in &mut self.jobs {
+            portion.pay(meter.sampled_cpu_usec(), self.tariff.watts_per_cpu);
+            portion.sample(attempt.job, &meter.pids, (&of_gpus, gpu_users), sample);
+            if let Some(joules) = portion.joules.filter(|_| sample.second % SAVE_EVERY_SECONDS == 0)
+            {
+                dir.note_energy(joules, portion.cpu_usec);
+            }
+        }
+    }
+
+    /// Adds the energy to a keeper's totals.
+    pub(crate) fn end(&mut self, attempt: AttemptId, dir: &AttemptDir, usage: &mut Usage) {
+        let job = self.jobs.remove(&attempt);
+        let (sampled, mut portion) =
+            job.map_or_else(|| (0, paid(dir)), |job| (job.meter.sampled_cpu_usec(), job.portion));
+        if let Some(total) = usage.cpu_seconds.map(|seconds| (seconds * 1e6) as u64) {
+            self.unsampled_cpu_usec += total.saturating_sub(sampled);
+            portion.pay(total, self.tariff.watts_per_cpu);
+        }
+        usage.energy_joules = portion.joules;
+    }
+}

@@ -1,0 +1,83 @@
+//! The metrics that a job writes to its `ANTHILL_METRICS_FILE`. Each keeps its last value.
+//!
+//! The keeper made the file, in a folder that the job cannot change, so it is nothing else.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
+
+use anthill_plugins::prometheus;
+use anthill_protocol::JobId;
+use anthill_protocol::metric::{PUBLISHED, SeriesKey};
+use anthill_protocol::sample::Sample;
+
+const MAX_SERIES: usize = 32;
+const MAX_NAME_BYTES: usize = 200;
+/// Only so much of its end is read.
+const TAIL_BYTES: u64 = 16 << 10;
+/// Past this it is emptied, for the sake of jobs that append.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+pub(crate) struct Published {
+    path: PathBuf,
+    /// Its size and time of change, and whether all of that has been read.
+    seen: ((u64, i64, i64), bool),
+    values: HashMap<SeriesKey, f64>,
+    refused_lines: usize,
+}
+
+impl Published {
+    pub(crate) fn new(path: PathBuf) -> Self {
+        Self { path, seen: Default::default(), values: HashMap::new(), refused_lines: 0 }
+    }
+
+    fn read(&mut self) -> Option<()> {
+        let found = self.path.metadata().ok().filter(|found| found.len() > 0)?;
+        let stamp = (found.len(), found.ctime(), found.ctime_nsec());
+        (self.seen != (stamp, true)).then_some(())?;
+        let (file, start) = (
+            File::options().read(true).write(true).open(&self.path).ok()?,
+            found.len().saturating_sub(TAIL_BYTES),
+        );
+        let mut bytes = vec![0; (found.len() - start) as usize];
+        file.read_exact_at(&mut bytes, start).ok()?;
+        let text = String::from_utf8_lossy(&bytes);
+        let text = if start > 0 { text.split_once('\n')?.1 } else { &text };
+        // A last line without an end may be half written, until it has stayed so for a second.
+        let whole = if self.seen.0 == stamp {
+            text
+        } else {
+            &text[..text.rfind('\n').map_or(0, |end| end + 1)]
+        };
+        self.seen = (stamp, whole.len() == text.len());
+        self.refused_lines = prometheus::lines(whole)
+            .filter(|line| !line.as_ref().is_ok_and(|(key, value)| self.take(key, *value)))
+            .count();
+        (found.len() > MAX_FILE_BYTES && self.seen.1 || found.len() > 4 * MAX_FILE_BYTES)
+            .then(|| file.set_len(0).ok())?
+    }
+
+    fn take(&mut self, key: &SeriesKey, value: f64) -> bool {
+        let name =
+            format!("{PUBLISHED}{}", key.metric.strip_prefix(PUBLISHED).unwrap_or(&key.metric));
+        let bytes = name.len()
+            + key.labels.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>();
+        let key = SeriesKey { metric: name.into(), ..key.clone() };
+        let fits = bytes <= MAX_NAME_BYTES
+            && (self.values.len() < MAX_SERIES || self.values.contains_key(&key));
+        self.values.extend(fits.then_some((key, value)));
+        fits
+    }
+
+    pub(crate) fn sample(&mut self, job: JobId, sample: &mut Sample) {
+        self.read();
+        let refused = (self.refused_lines > 0).then(|| {
+            (SeriesKey::external("app_refused_lines", Vec::new()), self.refused_lines as f64)
+        });
+        let values = self.values.iter().map(|(key, value)| (key.clone(), *value)).chain(refused);
+        for (key, value) in values.filter(|(_, value)| value.is_finite()) {
+            sample.put_float(SeriesKey { job: Some(job), ..key }, value);
+        }
+    }
+}

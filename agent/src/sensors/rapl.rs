@@ -1,0 +1,54 @@
+//! The energy that CPUs and memory have drawn, by their own count. Only root may read it.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anthill_protocol::metric;
+use anthill_protocol::sample::Sample;
+
+use super::{MAX_DEVICES, Sensor, sysfs};
+
+/// No zone draws this much, so a step that would need more is a reset and not a wrap.
+const MOST_MICROJOULES: u64 = 20_000_000_000;
+
+pub(super) struct Rapl {
+    dir: PathBuf,
+    /// Each zone's last reading, and the same without its wraps.
+    zones: HashMap<String, (u64, u64)>,
+    total: u64,
+}
+
+impl Rapl {
+    pub(super) fn new(root: &Path) -> Self {
+        Self { dir: root.join("sys/class/powercap"), zones: HashMap::new(), total: 0 }
+    }
+}
+
+impl Sensor for Rapl {
+    fn read(&mut self, sample: &mut Sample) {
+        let mut has_total = false;
+        // AMD's go by the same name. `intel-rapl-mmio` counts the same energy again.
+        for (entry, dir) in sysfs::entries(&self.dir, "intel-rapl:").into_iter().take(MAX_DEVICES) {
+            let (Some(name), Some(now)) =
+                (sysfs::text(dir.join("name")), sysfs::count(dir.join("energy_uj")))
+            else {
+                continue;
+            };
+            let zone = entry["intel-rapl:".len()..].to_owned();
+            let (last, total) = self.zones.entry(zone.clone()).or_insert((now, now));
+            let wrapped =
+                || (sysfs::count(dir.join("max_energy_range_uj"))? + now).checked_sub(*last);
+            let step = now
+                .checked_sub(*last)
+                .or_else(|| wrapped().filter(|step| *step < MOST_MICROJOULES))
+                .unwrap_or(0);
+            (*last, *total) = (now, *total + step);
+            // The cores are part of their package, and `psys` has the packages in it.
+            if name.starts_with("package") || name == "dram" {
+                (self.total, has_total) = (self.total + step, true);
+            }
+            sample.put(metric::RAPL_POWER.labelled("domain", name).with("zone", zone), *total);
+        }
+        sample.put_if_known(metric::POWER.of_node(), has_total.then_some(self.total));
+    }
+}

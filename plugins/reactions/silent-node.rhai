@@ -1,0 +1,8 @@
+// A node has not been heard from for a minute. The scheduler avoids it already, so this only tells.
+const CLEAR_HOLD = "10s";
+
+fn fires(node) { node.value("silent_seconds") >= 60 }
+fn message(node) { `${node.name} has been silent for ${duration(node.value("silent_seconds"))}` }
+
+fn on_fire(node) { log(); annotate(); }
+fn on_recover(node) { log(`${node.name} is back`); }

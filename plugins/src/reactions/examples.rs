@@ -1,0 +1,230 @@
+//! Runs a reaction over the example series in its `NAME.test.toml`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anthill_protocol::JobId;
+use anthill_protocol::alert::{Alert, AlertState};
+use anthill_protocol::metric::{self, Kind, SeriesKey};
+use anthill_protocol::readings::Readings;
+use anthill_protocol::units::parse_duration;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::script::Kind::Job;
+use super::{JobFacts, JobNow, NodeNow, Reaction, Rehearsal, World};
+use crate::sensors::prometheus;
+
+const LONGEST_SECONDS: usize = 7 * 24 * 3600;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    #[serde(alias = "cases")]
+    case: Vec<Case>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Case {
+    name: String,
+    series: BTreeMap<String, Points>,
+    /// How often the series are played.
+    repeat: Option<usize>,
+    expect: Vec<Event>,
+}
+
+/// Stretches, each with its first and last value and its seconds.
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Points(Vec<(f64, f64, usize)>);
+
+impl TryFrom<String> for Points {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, &'static str> {
+        let number = |text: &str| {
+            if text.trim() == "none" { Some(f64::NAN) } else { text.trim().parse().ok() }
+        };
+        let stretch = |text: &str| {
+            let (values, length) = text.split_once(" for ")?;
+            let (first, last) = values.split_once(" to ").unwrap_or((values, values));
+            Some((number(first)?, number(last)?, parse_duration(length).ok()? as usize))
+        };
+        let text = text.to_ascii_lowercase();
+        let stretches =
+            text.split([',', ';', '\n']).filter(|part| !part.trim().is_empty()).map(stretch);
+        stretches
+            .collect::<Option<_>>()
+            .map(Self)
+            .ok_or(r#"write stretches such as "70 for 1m, 70 to 95 for 30s, none for 10s""#)
+    }
+}
+
+impl Points {
+    fn seconds(&self) -> usize {
+        self.0.iter().map(|(.., seconds)| seconds).sum()
+    }
+
+    /// The last value goes on for as long as the case does.
+    fn at(&self, mut second: usize) -> f64 {
+        for &(first, last, seconds) in &self.0 {
+            match second.checked_sub(seconds) {
+                Some(later) => second = later,
+                None => {
+                    return first + (last - first) * second as f64 / (seconds - 1).max(1) as f64;
+                }
+            }
+        }
+        self.0.last().map_or(f64::NAN, |(_, last, _)| *last)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Event {
+    state: AlertState,
+    second: i64,
+    /// Not compared if they are left out.
+    actions: Option<Vec<String>>,
+}
+
+impl TryFrom<String> for Event {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, &'static str> {
+        let text = text.to_ascii_lowercase();
+        let (when, actions) =
+            text.split_once(':').map_or((&*text, None), |(when, list)| (when, Some(list)));
+        let read = || {
+            let (state, time) = when.split_once(" at ")?;
+            let state = [AlertState::Firing, AlertState::Resolved]
+                .into_iter()
+                .find(|one| one.to_string() == state.trim())?;
+            let second = if ["0", "0s"].contains(&time.trim()) {
+                0
+            } else {
+                parse_duration(time).ok()? as i64
+            };
+            let names = |list: &str| {
+                list.split([',', ' ']).filter(|name| !name.is_empty()).map(Into::into).collect()
+            };
+            Some(Self { state, second, actions: actions.map(names) })
+        };
+        read().ok_or(r#"write an event such as "firing at 1m30s: drain, log" or "resolved at 5m""#)
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.second / 60, self.second % 60) {
+            (0, seconds) => write!(f, "{} at {seconds}s", self.state),
+            (minutes, 0) => write!(f, "{} at {minutes}m", self.state),
+            (minutes, seconds) => write!(f, "{} at {minutes}m{seconds}s", self.state),
+        }?;
+        self.actions
+            .iter()
+            .filter(|all| !all.is_empty())
+            .try_for_each(|all| write!(f, ": {}", all.join(", ")))
+    }
+}
+
+#[derive(Serialize)]
+pub struct Verdict {
+    pub case: String,
+    pub passed: bool,
+    pub expected: Vec<String>,
+    pub happened: Vec<String>,
+    pub messages: Vec<String>,
+}
+
+fn events(alert: &Alert) -> impl Iterator<Item = Event> {
+    let changes =
+        [(AlertState::Firing, Some(alert.since)), (AlertState::Resolved, alert.resolved_at)];
+    changes.into_iter().filter_map(|(state, at)| {
+        let deeds = alert.deeds.iter().filter(|deed| deed.on == state);
+        let actions = Some(deeds.map(|deed| deed.action.name().into()).collect());
+        Some(Event { state, second: at?.as_second(), actions })
+    })
+}
+
+impl Case {
+    /// On one node, with one job.
+    fn play(&self, name: &str, source: &str, reaction: &Reaction) -> Result<Vec<Alert>, String> {
+        let job = Arc::new(JobFacts::bare(JobId::new(1), "user".into(), "job".into()));
+        let keys = self.series.keys().map(|text| {
+            let (name, labels, _) =
+                prometheus::selector(text.trim()).map_err(|why| format!("{text:.100}: {why}"))?;
+            if !reaction.metrics().contains(name) {
+                return Err(format!("the script does not read {name}"));
+            }
+            let is_jobs = if reaction.kind == Job {
+                metric::is_of_jobs(name)
+            } else {
+                !metric::is_of_nodes(name)
+            };
+            let kind = metric::built_in(name).map_or(Kind::Gauge, |metric| metric.kind);
+            Ok(SeriesKey {
+                kind,
+                job: is_jobs.then_some(job.id),
+                ..SeriesKey::external(name.to_owned(), labels)
+            })
+        });
+        let keys: Arc<[SeriesKey]> = keys.collect::<Result<_, String>>()?;
+        let length = self.series.values().map(Points::seconds).max().unwrap_or(0).max(1);
+        let whole =
+            length.checked_mul(self.repeat.unwrap_or(1)).filter(|all| *all <= LONGEST_SECONDS);
+        let (mut rehearsal, mut totals) = (Rehearsal::new(name, source), vec![0.0; keys.len()]);
+        let node: anthill_protocol::Name = "node".parse().map_err(|_| "")?;
+        // The second before the first gives counters something to count from.
+        for second in -1..whole.ok_or("a case may last a week")? as i64 {
+            let given =
+                self.series.values().map(|points| points.at(second.max(0) as usize % length));
+            let values = keys.iter().zip(given).zip(&mut totals).map(|((key, value), total)| {
+                match key.kind {
+                    Kind::Counter if !value.is_nan() => {
+                        *total += value;
+                        *total
+                    }
+                    _ if second < 0 => f64::NAN,
+                    _ => value,
+                }
+            });
+            let samples = Some(Readings {
+                clock_ms: second * 1000,
+                keys: keys.clone(),
+                values: values.collect(),
+            });
+            let nodes =
+                vec![NodeNow { name: node.clone(), samples, facts: None, jobs: vec![job.id] }];
+            let jobs = vec![JobNow { facts: job.clone(), nodes: vec![0], is_suspended: false }];
+            let at = Timestamp::from_second(second).unwrap_or_default();
+            rehearsal.step(&World { at, second, nodes, jobs, facts: None }, second >= 0);
+        }
+        Ok(rehearsal.alerts())
+    }
+}
+
+pub fn test(name: &str, source: &str, cases: &Path) -> Result<Vec<Verdict>, String> {
+    let reaction = Reaction::check(name, source).map_err(|error| error.to_string())?;
+    let verdicts = crate::from_toml::<File>(cases)?.case.into_iter().map(|case| {
+        let alerts = case.play(name, source, &reaction);
+        let alerts = alerts
+            .map_err(|why| format!("{}, case {:.100?}: {why}", cases.display(), case.name))?;
+        let mut happened: Vec<Event> = alerts.iter().flat_map(events).collect();
+        happened.sort_by_key(|event| event.second);
+        let agrees = |(wanted, got): (&Event, &Event)| {
+            (wanted.state, wanted.second) == (got.state, got.second)
+                && (wanted.actions.is_none() || wanted.actions == got.actions)
+        };
+        let passed =
+            case.expect.len() == happened.len() && case.expect.iter().zip(&happened).all(agrees);
+        let [expected, happened] =
+            [case.expect, happened].map(|all| all.iter().map(Event::to_string).collect());
+        let messages = alerts.into_iter().map(|alert| alert.message).collect();
+        Ok(Verdict { case: case.name, passed, expected, happened, messages })
+    });
+    verdicts.collect()
+}

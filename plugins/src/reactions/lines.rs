@@ -1,0 +1,225 @@
+//! One node's series, as far as one script's terms need them.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use anthill_protocol::JobId;
+use anthill_protocol::metric::{Kind, SeriesKey};
+use anthill_protocol::readings::Readings;
+
+use super::terms::{Function, Term};
+
+/// A window moves in so many steps, so that a long one costs no more than a short one.
+const STEPS: u64 = 10;
+/// How long a series that has stopped keeps its window, at the least.
+const KEPT_SECONDS: i64 = 60;
+
+#[derive(Clone, Copy)]
+struct Tally {
+    sum: f64,
+    count: f64,
+    min: f64,
+    max: f64,
+    increase: f64,
+}
+
+impl Tally {
+    const EMPTY: Self = Self { sum: 0.0, count: 0.0, min: f64::NAN, max: f64::NAN, increase: 0.0 };
+
+    fn plus(self, other: &Self) -> Self {
+        Self {
+            sum: self.sum + other.sum,
+            count: self.count + other.count,
+            min: self.min.min(other.min),
+            max: self.max.max(other.max),
+            increase: self.increase + other.increase,
+        }
+    }
+}
+
+struct Window {
+    /// Since when the series has had no gap as long as the window.
+    since: i64,
+    /// The last second of the step that `open` is for.
+    step_end: i64,
+    open: Tally,
+    /// Each with its last second, and then their sum.
+    closed: VecDeque<(i64, Tally)>,
+    settled: Tally,
+}
+
+impl Window {
+    fn new(now: i64) -> Box<Self> {
+        let (open, settled, closed) = (Tally::EMPTY, Tally::EMPTY, VecDeque::new());
+        Self { since: now, step_end: now - 1, open, closed, settled }.into()
+    }
+
+    fn add(&mut self, now: i64, length: i64, value: f64, increase: f64) {
+        if now > self.step_end {
+            self.closed.push_back((self.step_end, std::mem::replace(&mut self.open, Tally::EMPTY)));
+            self.closed.retain(|(end, _)| *end > now - length);
+            self.settled = self.closed.iter().fold(Tally::EMPTY, |sum, (_, one)| sum.plus(one));
+            self.step_end = now - 1 + (length as u64).div_ceil(STEPS) as i64;
+        }
+        self.open =
+            self.open.plus(&Tally { sum: value, count: 1.0, min: value, max: value, increase });
+    }
+}
+
+pub(super) struct Line {
+    term: usize,
+    pub(super) job: Option<JobId>,
+    /// The value of the label by which the script tells its subjects apart.
+    pub(super) part: Option<String>,
+    is_counter: bool,
+    /// A gauge's, or a counter's rate. NaN unless the latest sample had it.
+    value: f64,
+    /// The last that was known, as it was given, with the node's clock and our second.
+    last: Option<(f64, i64, i64)>,
+    window: Option<Box<Window>>,
+    key: Box<SeriesKey>,
+}
+
+impl Line {
+    pub(super) fn is_current(&self) -> bool {
+        !self.value.is_nan()
+    }
+
+    fn note(&mut self, given: f64, clock_ms: i64, now: i64, length: i64) {
+        self.value = f64::NAN;
+        if given.is_nan() {
+            return;
+        }
+        let last = self.last.replace((given, clock_ms, now));
+        let step = last.map_or(f64::NAN, |(before, ..)| given - before);
+        self.value = match last {
+            _ if !self.is_counter => given,
+            Some((_, then, _)) if step >= 0.0 && clock_ms > then => {
+                step * 1e3 / clock_ms.abs_diff(then) as f64
+            }
+            _ => return,
+        };
+        if length > 0 {
+            self.window.take_if(|_| last.is_some_and(|(.., then)| now - then > length.max(5)));
+            // A total that has gone back has been reset, and what it lost is unknown.
+            self.window.get_or_insert_with(|| Window::new(now)).add(
+                now,
+                length,
+                self.value,
+                step.max(0.0),
+            );
+        }
+    }
+
+    fn answer(&self, Term { function, window_seconds, .. }: &Term, now: i64) -> f64 {
+        let Some(window) = self.window.as_ref().filter(|_| self.is_current()) else {
+            return self.value;
+        };
+        let (all, watched) = (window.settled.plus(&window.open), now - window.since + 1);
+        match function {
+            Function::Increase => all.increase,
+            _ if watched < *window_seconds => f64::NAN,
+            Function::Min => all.min,
+            Function::Max => all.max,
+            Function::Rate if !self.is_counter => all.increase / all.count,
+            _ => all.sum / all.count,
+        }
+    }
+}
+
+/// The lines of one source: a node's samples, or its facts.
+#[derive(Default)]
+pub(super) struct Feed {
+    keys: Option<Arc<[SeriesKey]>>,
+    clock_ms: Option<i64>,
+    /// Each with its place among the keys, unless it has stopped.
+    lines: Vec<(Option<usize>, Line)>,
+}
+
+/// What decides which lines a script has.
+#[derive(Clone, Copy)]
+pub(super) struct Interest<'a> {
+    pub(super) terms: &'a [Term],
+    pub(super) is_for_jobs: bool,
+    pub(super) each: Option<&'a str>,
+}
+
+impl Feed {
+    pub(super) fn lines(&self) -> impl Iterator<Item = &Line> + Clone {
+        self.lines.iter().map(|(_, line)| line)
+    }
+
+    pub(super) fn follow(&mut self, readings: Option<&Readings>, interest: Interest, now: i64) {
+        let Some(Readings { clock_ms, keys, values }) = readings else {
+            return self.lines.iter_mut().for_each(|(_, line)| line.value = f64::NAN);
+        };
+        if self.clock_ms.replace(*clock_ms) == Some(*clock_ms) {
+            return;
+        }
+        if !self.keys.as_ref().is_some_and(|known| Arc::ptr_eq(known, keys)) {
+            self.lay_out(keys, interest, now);
+        }
+        for (column, line) in &mut self.lines {
+            let given = column.and_then(|column| values.get(column).copied()).unwrap_or(f64::NAN);
+            line.note(given, *clock_ms, now, interest.terms[line.term].window_seconds);
+        }
+    }
+
+    fn lay_out(&mut self, keys: &Arc<[SeriesKey]>, interest: Interest, now: i64) {
+        let mut wanted = HashMap::new();
+        for (term, asked) in interest.terms.iter().enumerate() {
+            let covered =
+                keys.iter().enumerate().filter(|(_, key)| asked.covers(key, interest.is_for_jobs));
+            wanted.extend(covered.map(|(column, key)| ((term, key.clone()), column)));
+        }
+        self.lines.retain_mut(|(column, line)| {
+            *column = wanted.remove(&(line.term, (*line.key).clone()));
+            column.is_some() || line.last.is_some_and(|(.., then)| now - then < KEPT_SECONDS)
+        });
+        self.lines.extend(wanted.into_iter().map(|((term, key), column)| {
+            let part = interest.each.and_then(|label| key.label(label)).map(Into::into);
+            let (job, is_counter, key) = (key.job, key.kind == Kind::Counter, key.into());
+            (
+                Some(column),
+                Line {
+                    term,
+                    job,
+                    part,
+                    is_counter,
+                    value: f64::NAN,
+                    last: None,
+                    window: None,
+                    key,
+                },
+            )
+        }));
+        self.keys = Some(keys.clone());
+    }
+}
+
+/// Fills `answers` with each term's, over a subject's lines. NaN is unknown.
+pub(super) fn answer<'a>(
+    terms: &[Term],
+    lines: impl Iterator<Item = &'a Line> + Clone,
+    (now, is_reporting): (i64, bool),
+    answers: &mut Vec<f64>,
+) {
+    answers.clear();
+    answers.extend(terms.iter().enumerate().map(|(place, term)| {
+        let own = lines.clone().filter(|line| line.term == place && line.is_current());
+        let (mut count, mut sum, mut min, mut max) = (0.0, 0.0, f64::NAN, f64::NAN);
+        // One series whose window is not yet full leaves only a sum or a mean unknown.
+        for value in own.map(|line| line.answer(term, now)) {
+            (count, sum, min, max) = (count + 1.0, sum + value, min.min(value), max.max(value));
+        }
+        match term.function {
+            Function::Absent if count > 0.0 => 0.0,
+            Function::Absent if is_reporting => 1.0,
+            _ if count == 0.0 => f64::NAN,
+            Function::Value | Function::Max => max,
+            Function::Lowest | Function::Min => min,
+            Function::Avg => sum / count,
+            _ => sum,
+        }
+    }));
+}

@@ -1,0 +1,148 @@
+use std::path::Path;
+use std::sync::Arc;
+
+use anthill_protocol::JobId;
+use anthill_protocol::alert::Installed;
+use anthill_protocol::metric::{self, SeriesKey};
+use anthill_protocol::readings::Readings;
+
+use super::book::Book;
+use super::watcher::Watcher;
+use super::*;
+
+#[test]
+fn every_shipped_reaction_passes_its_examples() {
+    for (name, source) in SHIPPED {
+        let cases =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("reactions/{name}.test.toml"));
+        let verdicts = test(name, source, &cases).unwrap();
+        assert!(verdicts.len() > 1);
+        for Verdict { case, passed, happened, .. } in verdicts {
+            assert!(passed, "{name}, {case}: {happened:?}");
+        }
+    }
+}
+
+#[test]
+fn a_slip_is_refused_with_its_line() {
+    let fires = "fn fires(node) { true }";
+    let slips = [
+        ("fn fires(node) { node.valeu(\"load1\") > 1 }", "valeu"),
+        ("fn fires(node) { node.load1 > 1 }", "is read as"),
+        ("fn fires(node) { node.value(\"load\" + node.name) > 1 }", "in quotes"),
+        ("fn fires(node) { node.avg(\"load1\", \"5x\") > 1 }", "write a duration"),
+        ("fn fires(node) { drain(); true }", "actions belong"),
+        ("fn fires(thing) { true }", "node, job or cluster"),
+        ("fn fires(node) { let f = || 1; true }", "|"),
+        ("fn fires(node) { open_file(\"/etc/passwd\"); true }", "open_file"),
+        ("fn fires(job) { true } fn on_fire(job) { drain() }", "about a node"),
+        (&format!("const HOLD_FOR = \"1m\"; {fires}"), "never used"),
+        (&format!("const HOLD = \"soon\"; {fires}"), "write a duration"),
+        (&format!("fn on_fired(node) {{ }} {fires}"), "never called"),
+        (&format!("fn on_fire(node) {{ webhook(\"file:///etc\") }} {fires}"), "write a URL"),
+        (
+            &format!("fn on_fire(node) {{ email(\"a@b.org\\nBcc: c@d.org\") }} {fires}"),
+            "one e-mail address",
+        ),
+        (&format!("import \"other\"; {fires}"), "import"),
+    ];
+    for (source, cause) in slips {
+        let error =
+            Reaction::check("slip", &format!("// A comment.\n{source}")).err().unwrap().to_string();
+        assert!(error.contains(cause) && error.contains("line 2"), "{source}: {error}");
+    }
+}
+
+/// Two nodes that share job 1, with these values of one series.
+fn world(second: i64, key: &SeriesKey, values: [Option<f64>; 2]) -> World {
+    let nodes = ["n1", "n2"].into_iter().zip(values).map(|(name, value)| NodeNow {
+        name: name.parse().unwrap(),
+        samples: value.map(|value| Readings {
+            clock_ms: second * 1000,
+            keys: [key.clone()].into(),
+            values: vec![value],
+        }),
+        facts: None,
+        jobs: vec![JobId::new(1)],
+    });
+    let facts = Arc::new(JobFacts::bare(JobId::new(1), "u1".into(), "solve".into()));
+    let at = jiff::Timestamp::from_second(second).unwrap();
+    World {
+        at,
+        second,
+        nodes: nodes.collect(),
+        jobs: vec![JobNow { facts, nodes: vec![0, 1], is_suspended: false }],
+        facts: None,
+    }
+}
+
+/// Each alert's id, and the seconds at which it fired and was resolved.
+fn play(
+    source: &str,
+    key: SeriesKey,
+    values: impl Fn(i64) -> [Option<f64>; 2],
+) -> Vec<(String, i64, Option<i64>)> {
+    Reaction::check("r", source).unwrap();
+    let mut rehearsal = Rehearsal::new("r", source);
+    (0..100).for_each(|second| _ = rehearsal.step(&world(second, &key, values(second)), true));
+    rehearsal
+        .alerts()
+        .iter()
+        .map(|one| (one.id(), one.since.as_second(), one.resolved_at.map(|at| at.as_second())))
+        .collect()
+}
+
+#[test]
+fn a_jobs_rate_is_over_all_its_nodes_and_a_reset_is_no_spike() {
+    let key = metric::CPU_USED.of_job(JobId::new(1));
+    let totals =
+        |second: i64| [Some((second % 50) as f64), Some(3.0 * (second - 20).max(0) as f64)];
+    let script = |limit| {
+        format!("const LIMIT = {limit}; fn fires(job) {{ job.sum(\"cpu_used_cores\") > LIMIT }}")
+    };
+    assert_eq!(play(&script(3.5), key.clone(), totals), [("r/job=1".into(), 21, None)]);
+    assert_eq!(play(&script(4.5), key, totals), []);
+}
+
+#[test]
+fn a_totals_rate_and_the_whole_clusters_lowest_value_can_be_asked() {
+    let key = SeriesKey::external("errors_total", Vec::new());
+    let totals = |second: i64| [Some((second / 5 * 10) as f64), Some(7.0)];
+    let rate = "fn fires(node) { node.rate(\"errors_total\", \"10s\") == 2 }";
+    assert_eq!(play(rate, key.clone(), totals), [("r/n1".into(), 10, None)]);
+    let lowest = "fn fires(cluster) { cluster.lowest(\"errors_total\") == 7 }";
+    assert_eq!(play(lowest, key, totals), [("r".into(), 5, None)]);
+}
+
+#[test]
+fn a_metric_is_absent_only_from_a_node_that_reports() {
+    let values =
+        |second| [Some(if second < 10 { 1.0 } else { f64::NAN }), (second < 10).then_some(1.0)];
+    let script = "const HOLD = 5; fn fires(node) { node.absent(\"load1\") }";
+    assert_eq!(play(script, metric::LOAD_1.of_node(), values), [("r/n1".into(), 15, None)]);
+}
+
+#[test]
+fn with_one_threshold_a_hovering_value_still_does_not_flap() {
+    let values = |second: i64| [Some(if second < 60 && second % 7 < 2 { 2.0 } else { 0.5 }), None];
+    let script = "fn fires(node) { node.value(\"load1\") > 1 }";
+    assert_eq!(play(script, metric::LOAD_1.of_node(), values), [("r/n1".into(), 0, Some(88))]);
+}
+
+#[test]
+fn the_next_in_line_fires_on_time_although_the_node_was_silent_for_a_moment() {
+    let source = "const HOLD = 20; fn fires(node) { node.value(\"load1\") > 1 }".into();
+    let (mut watcher, mut book) = (Watcher::default(), Book::default());
+    watcher.install(
+        &[("r".into(), Installed { source, is_dry_run: false, is_on_agents: false })].into(),
+    );
+    for second in 0..30 {
+        let value = Some(2.0).filter(|_| !(10..15).contains(&second));
+        watcher.watch(
+            &world(second, &metric::LOAD_1.of_node(), [value, None]),
+            &mut book,
+            second >= 13,
+        );
+    }
+    assert_eq!(book.firing().map(|alert| alert.since.as_second()).collect::<Vec<_>>(), [20]);
+}

@@ -1,0 +1,187 @@
+//! Keeps each reaction's lines up to date, and takes it through its subjects.
+//!
+//! Every collector does so all the time, and only one acts. The next in line thus takes over with
+//! its windows full and its holds half run.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use anthill_protocol::alert::{Installed, Subject};
+use anthill_protocol::{JobId, Name, RandomId};
+
+use super::book::Book;
+use super::lines::Feed;
+use super::round::{Round, Sight, Tracks};
+use super::script::Kind;
+use super::{Reaction, World};
+
+struct Running {
+    installed: Installed,
+    reaction: Reaction,
+    /// The names of the nodes, and for each, its samples and facts, and its tracks.
+    names: Vec<Name>,
+    feeds: Vec<[Feed; 2]>,
+    nodes: Vec<Tracks>,
+    jobs: HashMap<JobId, Tracks>,
+    cluster: (Feed, Tracks),
+    missing_since: HashMap<RandomId, i64>,
+    failed_at: Option<i64>,
+}
+
+#[derive(Default)]
+pub(super) struct Watcher {
+    /// On an agent, its node, which every subject is on.
+    pub(super) agent: Option<Name>,
+    running: BTreeMap<String, Running>,
+}
+
+impl Watcher {
+    pub(super) fn install(&mut self, scripts: &BTreeMap<String, Installed>) {
+        self.running.retain(|name, running| {
+            let same = scripts.get(name).filter(|script| script.source == running.installed.source);
+            same.map(|script| running.installed = script.clone()).is_some()
+        });
+        for (name, script) in scripts {
+            // It was checked when it was added.
+            if !self.running.contains_key(name)
+                && let Ok(reaction) = Reaction::compile(name, &script.source)
+            {
+                self.running.insert(name.clone(), Running::new(script.clone(), reaction));
+            }
+        }
+    }
+
+    pub(super) fn metrics(&self) -> BTreeSet<String> {
+        self.running.values().flat_map(|running| running.reaction.metrics()).collect()
+    }
+
+    pub(super) fn follow(&mut self, world: &World) {
+        self.running.values_mut().for_each(|running| running.follow(world));
+    }
+
+    pub(super) fn watch(&mut self, world: &World, book: &mut Book, acts: bool) {
+        let (mut firing, mut orphans) = (HashMap::<&str, HashMap<_, _>>::new(), Vec::new());
+        for alert in book.firing() {
+            let running = self.running.get_key_value(&alert.plugin);
+            match running.filter(|(_, running)| running.installed.is_dry_run || !alert.is_dry_run) {
+                // Two collectors that could not reach each other may each have raised it.
+                Some((name, _)) => orphans.extend(
+                    firing.entry(name).or_default().insert(alert.subject.clone(), alert.spell),
+                ),
+                None => orphans.push(alert.spell),
+            }
+        }
+        let mut firing: HashMap<String, _> =
+            firing.into_iter().map(|(name, all)| (name.into(), all)).collect();
+        orphans
+            .into_iter()
+            .filter(|_| acts)
+            .for_each(|spell| book.resolve(spell, Vec::new(), world.at));
+        book.confirmed.clear();
+        for (name, running) in &mut self.running {
+            running.watch(
+                name,
+                (world, book),
+                (self.agent.as_ref(), acts),
+                firing.remove(name).unwrap_or_default(),
+            );
+        }
+    }
+}
+
+impl Running {
+    fn new(installed: Installed, reaction: Reaction) -> Self {
+        let (names, feeds, nodes, jobs, cluster, missing_since) = Default::default();
+        Self {
+            installed,
+            reaction,
+            names,
+            feeds,
+            nodes,
+            jobs,
+            cluster,
+            missing_since,
+            failed_at: None,
+        }
+    }
+
+    fn follow(&mut self, world: &World) {
+        if !self.names.iter().eq(world.nodes.iter().map(|node| &node.name)) {
+            let states = self.feeds.drain(..).zip(self.nodes.drain(..));
+            let mut known: HashMap<Name, _> = self.names.drain(..).zip(states).collect();
+            self.names = world.nodes.iter().map(|node| node.name.clone()).collect();
+            (self.feeds, self.nodes) =
+                self.names.iter().map(|name| known.remove(name).unwrap_or_default()).unzip();
+        }
+        let (interest, now) = (self.reaction.interest(), world.second);
+        let has_facts = interest.terms.iter().any(|term| term.is_fact);
+        for ([samples, facts], node) in self.feeds.iter_mut().zip(&world.nodes) {
+            samples.follow(node.samples.as_ref(), interest, now);
+            facts.follow(node.facts.as_ref().filter(|_| has_facts), interest, now);
+        }
+        self.cluster.0.follow(world.facts.as_ref(), interest, now);
+    }
+
+    fn watch(
+        &mut self,
+        name: &str,
+        (world, book): (&World, &mut Book),
+        (agent, acts): (Option<&Name>, bool),
+        firing: HashMap<Subject, RandomId>,
+    ) {
+        self.follow(world);
+        let Self { installed, reaction, feeds, nodes, jobs, cluster: (facts, cluster), .. } = self;
+        let (failures, answers, is_dry_run) =
+            (Default::default(), Vec::new(), installed.is_dry_run);
+        let mut round = Round {
+            name,
+            reaction,
+            world,
+            book,
+            agent,
+            acts,
+            is_dry_run,
+            firing,
+            failures,
+            answers,
+        };
+        let lines_of = |node: usize| feeds[node][0].lines().chain(feeds[node][1].lines());
+        match reaction.kind {
+            Kind::Node => {
+                for (place, (tracks, node)) in nodes.iter_mut().zip(&world.nodes).enumerate() {
+                    let sight = Sight {
+                        node: Some(node),
+                        is_reporting: node.samples.is_some(),
+                        ..Sight::default()
+                    };
+                    round.visit(tracks, sight, lines_of(place).chain(facts.lines()));
+                }
+            }
+            Kind::Job => {
+                let mut before = std::mem::take(jobs);
+                for job in &world.jobs {
+                    let (id, is_suspended) = (job.facts.id, job.is_suspended);
+                    let is_reporting =
+                        job.nodes.iter().any(|&node| world.nodes[node].samples.is_some());
+                    let own = job
+                        .nodes
+                        .iter()
+                        .flat_map(|&node| lines_of(node))
+                        .filter(|line| line.job.is_none_or(|job| job == id));
+                    let tracks = jobs.entry(id).or_insert(before.remove(&id).unwrap_or_default());
+                    round.visit(
+                        tracks,
+                        Sight { node: None, job: Some(&job.facts), is_reporting, is_suspended },
+                        own.chain(facts.lines()),
+                    );
+                }
+            }
+            Kind::Cluster => {
+                let is_reporting = world.nodes.iter().any(|node| node.samples.is_some());
+                let all = (0..feeds.len()).flat_map(lines_of).chain(facts.lines());
+                round.visit(cluster, Sight { is_reporting, ..Sight::default() }, all);
+            }
+        }
+        round.report_failures(&mut self.failed_at);
+        round.resolve_missing(&mut self.missing_since);
+    }
+}

@@ -1,0 +1,351 @@
+//! The sensors that admins add, the metrics that jobs publish, and hardware that this machine lacks.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    Cluster, MIB, WORKLOAD, eventually, is_alive, kill_dead, let_seconds_pass, now, number,
+    own_name, seconds_within, succeeded, text,
+};
+use crate::receivers::Receiver;
+use crate::site::Site;
+
+fn shell_sensor(name: &str, script: &str, more: &str) -> String {
+    format!(
+        "[sensors.{name}]\ncommand = ['/bin/sh', '-c', \'\'\'{script}\'\'\']\ninterval = 1\nuser = '{}'\n{more}\n",
+        own_name()
+    )
+}
+
+fn by_label<const N: usize>(pairs: [(&str, f64); N]) -> BTreeMap<String, f64> {
+    pairs.map(|(label, value)| (label.into(), value)).into()
+}
+
+#[track_caller]
+fn await_values<const N: usize>(cluster: &Cluster, query: &[&str], wanted: [(&str, f64); N]) {
+    eventually(&format!("{query:?} gives {wanted:?}"), || {
+        cluster.latest(query) == by_label(wanted)
+    });
+}
+
+#[test]
+fn each_kind_of_sensor_is_in_queries_charts_and_reactions_with_no_restart() {
+    let (cluster, exporter, user) = (Cluster::start(), Receiver::http(), own_name());
+    exporter.answer(200, "# TYPE requests_total counter\nrequests_total{code=\"200\"} 1.5e15\n");
+    cluster.replace("texts/backup.prom", "\u{feff}backup_ok 1\r\n");
+    let check = "['/bin/sh', '-c', 'echo \"CRITICAL | lag=250ms;1;2\"; exit 2']";
+    let config = [
+        shell_sensor("own", "echo 'drift{clock=\"a\"} -3e-9'", ""),
+        format!("[sensors.ntp]\nnagios = {check}\nuser = '{user}'\n"),
+        format!("[sensors.texts]\nfolder = {:?}\nuser = '{user}'\n", cluster.path("texts")),
+        format!("[sensors.web]\nurl = '{}'\n", exporter.url()),
+    ];
+    cluster.replace("cluster/plugins/all.toml", config.concat());
+    cluster.add_reaction("check", r#"fn fires(node) { node.value("check_status{check=ntp}") == 2 } fn on_fire(node) { log() }"#);
+
+    await_values(&cluster, &["drift"], [("a", -3e-9)]);
+    await_values(&cluster, &["check_seconds"], [("ntp lag", 0.25)]);
+    await_values(&cluster, &["backup_ok"], [("", 1.0)]);
+    await_values(&cluster, &["requests_total"], [("200", 1.5e15)]);
+    cluster.await_actions("check/node-1", "log done");
+    let page = cluster.get("/nodes/node-1");
+    assert!(
+        ["drift", "check_status", "backup_ok", "requests_total"]
+            .iter()
+            .all(|name| page.contains(&format!("chart-metric-{name}")))
+    );
+    assert!(
+        cluster
+            .get("/metrics")
+            .contains("\nrequests_total{code=\"200\",node=\"node-1\"} 1500000000000000.0\n")
+    );
+    cluster.refuses("query drif", 1, "there is no metric");
+
+    cluster.replace(
+        "cluster/plugins/all.toml",
+        config.concat().replace("interval = 1", "interval = 'soon'"),
+    );
+    eventually("the broken update is reported", || {
+        cluster.json(&["nodes"])[0]["problems"][0]
+            .as_str()
+            .is_some_and(|why| why.contains("all.toml, line 3"))
+    });
+    let since = (now() as i64 + 1).to_string();
+    await_values(&cluster, &["drift", "--from", &since], [("a", -3e-9)]);
+}
+
+#[test]
+fn a_sensor_that_hangs_crashes_or_floods_is_stopped_and_reported_and_costs_no_sample() {
+    let cluster = Cluster::start();
+    let hang = format!("sleep 600 & echo $! >>{:?}; wait", cluster.path("sleepers"));
+    let config = [
+        shell_sensor("hangs", &hang, "deadline = '2s'"),
+        shell_sensor("crashes", "echo half 1; echo bye >&2; kill -SEGV $$", ""),
+        shell_sensor("floods", "exec cat /dev/zero", ""),
+        shell_sensor("many", "seq -f \"many{n=%g} 1\" 11", "series_limit = 10"),
+        shell_sensor("garbles", "echo whole 1; echo load1 9; echo ???", ""),
+        shell_sensor("works", "echo works 1", ""),
+    ];
+    let since = now();
+    cluster.replace("cluster/plugins/all.toml", config.concat());
+    let up = [
+        ("crashes", 0.0),
+        ("floods", 0.0),
+        ("garbles", 0.0),
+        ("hangs", 0.0),
+        ("many", 0.0),
+        ("works", 1.0),
+    ];
+    await_values(&cluster, &["sensor_up"], up);
+    let problems = || cluster.json(&["nodes"])[0]["problems"].to_string();
+    for cause in
+        ["deadline of 2", "SIGSEGV", ": bye", "over 4", "series_limit of 10", "load1 is kept"]
+    {
+        eventually(&format!("the node says {cause}"), || problems().contains(cause));
+    }
+    await_values(&cluster, &["whole"], [("", 1.0)]);
+    assert!(cluster.latest(&["half"]).is_empty() && cluster.latest(&["many"]).is_empty());
+
+    let sleepers =
+        || cluster.read("sleepers").lines().map(|pid| pid.parse().unwrap()).collect::<Vec<u32>>();
+    eventually("it has been tried again", || sleepers().len() > 1);
+    assert!(!is_alive(sleepers()[0]));
+    let seconds = seconds_within(since, now());
+    eventually("no sample is missing", || cluster.amiss("node-1", &seconds).is_empty());
+    cluster.ok(&["down"]);
+    eventually("none is left", || !sleepers().into_iter().any(is_alive));
+}
+
+#[test]
+fn a_job_publishes_metrics_under_a_prefix_and_within_a_limit() {
+    let cluster = Cluster::start();
+    let script = r#"exec >>"$ANTHILL_METRICS_FILE"; echo loss 0.5; echo 'rate{phase="a"} 7'; printf 'load1 3\nloss 3e-7'
+        until [ -e go ]; do sleep 0.1; done; echo; seq -f 'many{n=%g} 1' 40; sleep 600"#;
+    let id = cluster.submit(&[], script);
+    await_values(&cluster, &["app_loss", "--job", &id], [("", 3e-7)]);
+    await_values(&cluster, &["app_rate", "--job", &id], [("a", 7.0)]);
+    assert_eq!(cluster.job(&id)["metrics"]["app_load1"]["max"], 3.0);
+    assert_eq!(cluster.job(&id)["metrics"]["app_loss"]["min"], 3e-7);
+    assert!(cluster.get(&format!("/jobs/{id}")).contains("chart-app_loss"));
+    cluster.write("go", "");
+    await_values(&cluster, &["app_refused_lines", "--job", &id], [("", 11.0)]);
+}
+
+/// With the variables that point its agent at made-up hardware.
+fn start_on(cluster: &Cluster, options: &[&str]) {
+    let mut up =
+        cluster.command(&[&["up", "--detach", "--port", "0", "--cpus", "4"], options].concat());
+    up.env("ANTHILL_HARDWARE_ROOT", cluster.path("root"))
+        .env("LD_LIBRARY_PATH", cluster.path(""))
+        .env("NVML_PID_FILE", cluster.path("pid"));
+    succeeded(up.output().unwrap());
+}
+
+fn build_nvml(cluster: &Cluster) {
+    cluster.write("nvml.c", include_str!("../nvml.c"));
+    succeeded(cluster.shell("cc -shared -fPIC -o libnvidia-ml.so.1 nvml.c").output().unwrap());
+}
+
+#[test]
+fn gpus_go_by_uuid_unknown_is_not_zero_and_an_allocation_shows_without_a_process() {
+    let cluster = Cluster::stopped();
+    build_nvml(&cluster);
+    start_on(&cluster, &["--gpus", "3"]);
+    // In the order of their devices.
+    let [mig, busy, idle] = [(); 3].map(|()| cluster.submit(&["--gpus", "1"], "sleep 600"));
+    await_values(
+        &cluster,
+        &["gpu_utilization_ratio"],
+        [("nvidia1 GPU-busy", 0.87), ("nvidia2 GPU-idle", 0.0)],
+    );
+    await_values(&cluster, &["gpu_utilization_ratio", "--job", &busy], [("GPU-busy", 0.87)]);
+    await_values(&cluster, &["gpu_utilization_ratio", "--job", &idle], [("GPU-idle", 0.0)]);
+    await_values(&cluster, &["gpu_allocated", "--job", &mig], [("GPU-mig", 1.0)]);
+    assert_eq!(cluster.job(&mig)["metrics"]["gpu_utilization_ratio"], Value::Null);
+
+    let_seconds_pass(3.0);
+    cluster.ok(&["cancel", &busy]);
+    let job = cluster.finished(&busy);
+    let watts = number(&job["usage"]["energy_joules"]) / number(&job["elapsed_seconds"]);
+    assert!((150.0..301.0).contains(&watts), "{job}");
+}
+
+#[test]
+fn a_node_offers_the_gpus_that_it_finds_and_a_job_that_was_given_none_is_charged_for_those_it_uses()
+{
+    let cluster = Cluster::stopped();
+    build_nvml(&cluster);
+    start_on(&cluster, &[]);
+    let (user, other) =
+        (cluster.submit(&[], "echo $$ >pid; exec sleep 600"), cluster.submit(&[], "sleep 600"));
+    await_values(
+        &cluster,
+        &["gpu_memory_used_bytes", "--job", &user],
+        [("GPU-busy", 2.0 * 1024_f64.powi(3))],
+    );
+    await_values(&cluster, &["gpu_utilization_ratio", "--job", &user], [("GPU-busy", 0.87)]);
+    assert!(cluster.latest(&["gpu_memory_used_bytes", "--job", &other]).is_empty());
+
+    let mut site = Site::new(1, 0);
+    site.variables.push(("LD_LIBRARY_PATH", cluster.path("")));
+    site.variables.push(("NVML_PID_FILE", cluster.path("pid")));
+    site.add("n1", "c1", &[]);
+    site.await_health();
+    let visible =
+        site.on("n1").ok(&["run", "--gpus", "3", "--", "printenv", "CUDA_VISIBLE_DEVICES"]);
+    assert_eq!(visible, "GPU-busy,GPU-mig,GPU-idle\n");
+}
+
+#[test]
+fn energy_survives_a_wrap_and_goes_to_the_job_that_used_the_cpu_as_an_estimate() {
+    const WATTS: f64 = 100.0;
+    const RANGE_MICROJOULES: u64 = 350_000_000;
+    let (cluster, is_done) = (Cluster::stopped(), AtomicBool::new(false));
+    let zone = "root/sys/class/powercap/intel-rapl:0";
+    cluster.replace(&format!("{zone}/name"), "package-0");
+    cluster.replace(&format!("{zone}/max_energy_range_uj"), RANGE_MICROJOULES.to_string());
+    let draw = || {
+        cluster.replace(
+            &format!("{zone}/energy_uj"),
+            ((now() * WATTS * 1e6) as u64 % RANGE_MICROJOULES).to_string(),
+        )
+    };
+    draw();
+    let [busy, idle] = thread::scope(|scope| {
+        let since = now();
+        let (draw, is_done) = (&draw, &is_done);
+        scope.spawn(move || {
+            while !is_done.load(Ordering::Relaxed) && now() < since + 120.0 {
+                draw();
+                let_seconds_pass(0.01);
+            }
+        });
+        start_on(&cluster, &[]);
+        let jobs = [cluster.submit_workload(&[], "spin", "4"), cluster.submit(&[], "sleep 4")]
+            .map(|id| cluster.finished(&id));
+        is_done.store(true, Ordering::Relaxed);
+        jobs
+    });
+    let joules = |job: &Value| number(&job["usage"]["energy_joules"]);
+    assert!(
+        joules(&busy) > 10.0 * joules(&idle)
+            && joules(&busy) < WATTS * (number(&busy["elapsed_seconds"]) + 2.0),
+        "{busy}"
+    );
+    let watts: Vec<f64> =
+        cluster.points(&["power_watts"]).into_iter().filter_map(|(_, value)| value).collect();
+    assert!(watts.len() > 3 && watts.iter().all(|watts| *watts < 3.5 * WATTS), "{watts:?}");
+    let total = number(&cluster.json(&["usage"])[0]["energy_joules"]);
+    assert!((total - joules(&busy) - joules(&idle)).abs() < 0.01, "{total}");
+    assert!(
+        cluster.ok(&["job", "1"]).contains(", estimated")
+            && cluster.get("/jobs/1").contains("Power, estimated")
+    );
+}
+
+#[test]
+fn beside_lustre_reads_that_the_kernel_does_not_count_are_the_jobs() {
+    let cluster = Cluster::stopped();
+    cluster.replace("root/sys/module/lustre/version", "2.15");
+    start_on(&cluster, &[]);
+    let job =
+        cluster.finished(&cluster.submit(&[], "dd if=/dev/zero of=/dev/null bs=1M count=300"));
+    assert!(number(&job["usage"]["read_bytes"]) >= 300.0 * MIB, "{job}");
+}
+
+#[test]
+fn odd_process_names_and_a_missing_node_leave_the_rest_of_a_profile_standing() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
+    let script =
+        r#"name=$(printf 'a) S 1 (b\377'); ln -s "$0" "$name"; "./$name" spin 2; sleep 600"#;
+    let id = cluster.submit(&["--nodes", "2"], &script.replace("$0", &WORKLOAD));
+    let processes = |node: &str, from: &str| {
+        cluster.latest(&["processes", "--job", &id, "--node", node, "--from", from])
+    };
+    eventually("both nodes are sampled", || {
+        ["node-1", "node-2"].iter().all(|node| !processes(node, "-1m").is_empty())
+    });
+    let busiest = || cluster.job(&id)["commands"].to_string();
+    eventually("the odd name is read whole", || busiest().contains("a) S 1 (b\u{fffd}"));
+
+    kill_dead(number(&cluster.json(&["status"])["nodes"][1]["pid"]) as u32);
+    let since = (let_seconds_pass(2.0) as i64).to_string();
+    let_seconds_pass(2.0);
+    let profile: Value =
+        serde_json::from_str(&cluster.get(&format!("/api/v1/jobs/{id}/profile?from={since}")))
+            .unwrap();
+    let rows = &profile["sketch"]["tracks"]["memory_used_bytes"]["rows"];
+    assert!(rows[0]["values"][0].is_number() && rows[1]["values"][0] == json!(null), "{rows}");
+}
+
+#[test]
+#[ignore = "needs root and FUSE"]
+fn a_mount_that_really_hangs_is_a_metric_and_costs_no_sample() {
+    let cluster = Cluster::stopped();
+    // Nobody reads the device, so no request is ever answered.
+    let script = "mkdir hung; exec 3<>/dev/fuse; mount -i -t fuse.sshfs -o fd=3,rootmode=40000,user_id=0,group_id=0 server: hung
+        $ANTHILL up --detach --port 0 3<&-; echo $$ >pid; read -r _";
+    let mut holder = cluster.in_scratch("unshare");
+    holder
+        .args(["--mount", "sh", "-ec", script])
+        .env("ANTHILL", Cluster::binary())
+        .stdin(std::process::Stdio::piped());
+    let mut holder = holder.spawn().unwrap();
+    cluster.pid_in("pid");
+    let since = now();
+    eventually("the hang shows", || {
+        cluster.latest(&["filesystem_stalled"]).into_values().eq([1.0])
+    });
+    let seconds = seconds_within(since, let_seconds_pass(8.0));
+    eventually("no sample is missing", || cluster.amiss("node-1", &seconds).is_empty());
+    let threads = fs::read_dir(format!("/proc/{}/task", cluster.pid("nodes"))).unwrap().flatten();
+    let stuck = threads.filter(|thread| {
+        fs::read_to_string(thread.path().join("syscall"))
+            .is_ok_and(|call| call.starts_with(&format!("{} ", nix::libc::SYS_statfs)))
+    });
+    assert_eq!(stuck.count(), 1);
+    drop(holder.stdin.take());
+    holder.wait().unwrap();
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn a_sensor_has_its_users_rights_and_only_roots_files_are_obeyed() {
+    let cluster = Cluster::stopped();
+    cluster.replace("texts/readable.prom", "open 1");
+    let setup = "echo 'secret 1' >secret; chmod 600 secret; ln -s ../secret texts/secret.prom
+        printf '#!/bin/sh\\necho theirs 1' >theirs; chmod 755 theirs; chown u1 theirs";
+    succeeded(cluster.shell(setup).output().unwrap());
+    let id = "command = ['/bin/sh', '-c', 'echo \"uid{groups=\\\"$(id -G)\\\"} $(id -u)\"']";
+    let config = format!(
+        "[sensors.default]\n{id}\n[sensors.named]\n{id}\nuser = 'u2'\n[sensors.texts]\nfolder = {:?}\n[sensors.theirs]\ncommand = [{:?}]\nuser = 'root'",
+        cluster.path("texts"),
+        cluster.path("theirs")
+    );
+    cluster.replace("cluster/plugins/a.toml", config);
+    cluster.replace("cluster/plugins/b.toml", "[sensors.planted]\ncommand = '/bin/echo planted 1'");
+    succeeded(cluster.shell("chown u1 cluster/plugins/b.toml").output().unwrap());
+
+    let read = cluster.output(&["sensors"]);
+    let (values, problems) = (text(&read.stdout), text(&read.stderr));
+    let lines: Vec<String> =
+        values.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    for wanted in ["uid 65534 groups=65534", "uid 61002 groups=61002", "open 1"] {
+        assert!(lines.iter().any(|line| line == wanted), "{values}");
+    }
+    assert!(
+        !lines.iter().any(|line| ["secret ", "theirs ", "planted "]
+            .iter()
+            .any(|name| line.starts_with(name))),
+        "{values}"
+    );
+    for cause in
+        ["secret.prom: Permission denied", "theirs must be root's", "b.toml must be root's"]
+    {
+        assert!(problems.contains(cause), "{problems}");
+    }
+}

@@ -1,0 +1,45 @@
+/* A stand-in for NVIDIA's library, with the calls and layouts of nvml.h.
+ *
+ * GPU 0 is /dev/nvidia1, busy, with the process whose id is in the file that NVML_PID_FILE names.
+ * GPU 1 is /dev/nvidia0, in MIG mode. GPU 2 is /dev/nvidia2, and idle. */
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
+typedef const int *device;
+struct memory { unsigned version; unsigned long long total, reserved, free, used; };
+struct process { unsigned pid; unsigned long long bytes; unsigned gpu_instance, compute_instance; };
+static const int indexes[] = {0, 1, 2};
+
+int nvmlInit_v2(void) { return SUCCESS; }
+int nvmlShutdown(void) { return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *gpu) { *gpu = &indexes[index]; return SUCCESS; }
+int nvmlDeviceGetMinorNumber(device gpu, unsigned *minor) { *minor = *gpu == 2 ? 2 : !*gpu; return SUCCESS; }
+int nvmlDeviceGetPowerUsage(device gpu, unsigned *milliwatts) { *milliwatts = *gpu ? 50000 : 300000; return SUCCESS; }
+
+int nvmlDeviceGetUUID(device gpu, char *uuid, unsigned room) {
+    snprintf(uuid, room, "GPU-%s", (const char *[]){"busy", "mig", "idle"}[*gpu]);
+    return SUCCESS;
+}
+
+int nvmlDeviceGetUtilizationRates(device gpu, unsigned percent[2]) {
+    percent[0] = percent[1] = *gpu ? 0 : 87;
+    return *gpu == 1 ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(device gpu, struct memory *memory) {
+    memory->total = 80ULL << 30;
+    memory->used = *gpu ? 0 : 3ULL << 30;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(device gpu, unsigned *count, struct process *processes) {
+    unsigned pid = 0, room = *count;
+    FILE *file = *gpu ? NULL : fopen(getenv("NVML_PID_FILE"), "r");
+    *count = file && fscanf(file, "%u", &pid) == 1;
+    if (file) fclose(file);
+    if (*count > room) return INSUFFICIENT_SIZE;
+    if (*count) processes[0] = (struct process){pid, 2ULL << 30, ~0U, ~0U};
+    return SUCCESS;
+}
