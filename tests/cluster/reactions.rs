@@ -137,7 +137,7 @@ fn killing_the_collector_in_charge_during_the_hold_or_after_it_loses_nothing() {
 
     // Whoever comes next knows of the alert, and ends it.
     site.start(&first);
-    site.await_health();
+    site.await_status(&first, "it has caught up", |status| status["survives_failure"] == true);
     let second = in_charge(&site);
     site.kill(&second);
     set_heat(&site.scratch, "n1", 20);
@@ -345,7 +345,7 @@ fn a_jobs_name_reaches_a_command_a_header_and_a_label_as_text_and_its_owner_is_t
     );
     cluster.add_reaction("names", &script);
     let id = cluster.submit(
-        &["--name", name, "--mail", "me", "--mem", "64M"],
+        &[&format!("--name={name}"), "--mail", "me", "--mem", "64M"],
         &format!("until [ -e go ]; do sleep 0.2; done; {} hog 200", *WORKLOAD),
     );
     cluster.await_actions(

@@ -10,7 +10,7 @@ use anthill_protocol::{Name, RandomId};
 use super::book::Book;
 use super::engine::About;
 use super::lines::{self, Line};
-use super::script::{CLEARS, FIRES, ON_FIRE, ON_RECOVER};
+use super::script::{CLEARS, Caller, FIRES, ON_FIRE, ON_RECOVER};
 use super::{JobFacts, NodeNow, Reaction, World};
 
 /// A hold runs on through a gap as long as this, such as an agent's move to another collector.
@@ -51,6 +51,7 @@ pub(super) struct Sight<'a> {
 pub(super) struct Round<'a> {
     pub(super) name: &'a str,
     pub(super) reaction: &'a Reaction,
+    pub(super) caller: Caller<'a>,
     pub(super) world: &'a World,
     pub(super) book: &'a mut Book,
     pub(super) agent: Option<&'a Name>,
@@ -146,7 +147,7 @@ impl Round<'_> {
         };
         if !track.answers.as_ref().is_some_and(is_same) {
             track.answers.get_or_insert_default().clone_from(&self.answers);
-            track.fires = reaction.judge(FIRES, &track.about, &self.answers)?;
+            track.fires = self.caller.judge(FIRES, &track.about, &self.answers)?;
         }
         if std::mem::replace(&mut track.was_firing, spell.is_some()) != spell.is_some() {
             track.held = None;
@@ -156,9 +157,10 @@ impl Round<'_> {
             (None, fires) => {
                 (fires.map(|fires| fires && !sight.is_suspended), reaction.hold_seconds)
             }
-            (Some(_), Some(false)) if reaction.has(CLEARS) => {
-                (reaction.judge(CLEARS, &track.about, &self.answers)?, reaction.clear_hold_seconds)
-            }
+            (Some(_), Some(false)) if reaction.has(CLEARS) => (
+                self.caller.judge(CLEARS, &track.about, &self.answers)?,
+                reaction.clear_hold_seconds,
+            ),
             (Some(_), fires) => (fires.map(|fires| !fires), reaction.clear_hold_seconds),
         };
         track.held = track
@@ -194,8 +196,8 @@ impl Round<'_> {
     }
 
     fn fire(&mut self, about: &Arc<About>, Sight { node, job, .. }: Sight) -> Result<(), String> {
-        let message = self.reaction.message(self.name, about, &self.answers)?;
-        let actions = self.reaction.actions(ON_FIRE, about, &self.answers, &message)?;
+        let message = self.caller.message(self.name, about, &self.answers)?;
+        let actions = self.caller.actions(ON_FIRE, about, &self.answers, &message)?;
         let jobs = node.map_or(Vec::from_iter(about.subject.job), |node| node.jobs.clone());
         let owner = job.map(|job| Owner { user: job.user.clone(), job_name: job.name.clone() });
         self.book
@@ -206,7 +208,7 @@ impl Round<'_> {
     /// The alert is resolved even if the script fails.
     fn recover(&mut self, spell: RandomId, about: &Arc<About>) -> Result<(), String> {
         let message = format!("{} no longer holds for {}", self.name, about.subject);
-        let actions = self.reaction.actions(ON_RECOVER, about, &self.answers, &message);
+        let actions = self.caller.actions(ON_RECOVER, about, &self.answers, &message);
         self.book.resolve(spell, actions.clone().unwrap_or_default(), self.world.at);
         actions.map(drop)
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use anthill_protocol::JobId;
 use anthill_protocol::alert::{Action, JOB_ENDED, Measure, Subject};
 use anthill_protocol::units::parse_duration;
-use rhai::{AST, CallFnOptions, Dynamic, Engine, EvalAltResult, Scope};
+use rhai::{AST, Caches, Dynamic, Engine, EvalAltResult, EvalContext, GlobalRuntimeState, Scope};
 
 use super::JobFacts;
 use super::engine::{self, About, Orders, Seen};
@@ -136,14 +136,14 @@ impl Reaction {
             label: reaction.each.clone().map(|label| (label, "part".into())),
         };
         let about = Arc::new(About { subject, job });
-        let answers = vec![1.0; reaction.terms.len()];
+        let (answers, mut caller) = (vec![1.0; reaction.terms.len()], reaction.caller());
         for function in [FIRES, CLEARS].into_iter().filter(|function| reaction.has(function)) {
-            reaction.judge(function, &about, &answers).map_err(failed(name))?;
+            caller.judge(function, &about, &answers).map_err(failed(name))?;
         }
-        let message = reaction.message(name, &about, &answers).map_err(failed(name))?;
+        let message = caller.message(name, &about, &answers).map_err(failed(name))?;
         for function in [ON_FIRE, ON_RECOVER] {
             let actions =
-                reaction.actions(function, &about, &answers, &message).map_err(failed(name))?;
+                caller.actions(function, &about, &answers, &message).map_err(failed(name))?;
             let misfit = actions.iter().find(|action| match (action, reaction.kind) {
                 (Action::Queue(_) | Action::Annotate(_), Kind::Cluster) => true,
                 (Action::Queue(Measure::Drain(_)), Kind::Job) => !reaction.is_on_agents,
@@ -248,25 +248,38 @@ impl Reaction {
         self.functions.contains(&function)
     }
 
+    pub(super) fn caller(&self) -> Caller<'_> {
+        let mut state = ENGINE.new_global_runtime_state();
+        state.lib.push(self.script.shared_lib().clone());
+        Caller { reaction: self, state, caches: Caches::new(), scope: self.constants.clone() }
+    }
+}
+
+/// Makes many calls of one script. Rhai's own way looks every function up afresh for each.
+pub(super) struct Caller<'a> {
+    reaction: &'a Reaction,
+    state: GlobalRuntimeState,
+    caches: Caches,
+    scope: Scope<'static>,
+}
+
+impl Caller<'_> {
     /// Also says whether it read anything unknown.
     fn call(
-        &self,
+        &mut self,
         function: &str,
         about: &Arc<About>,
         answers: &[f64],
         tag: Dynamic,
     ) -> Result<(Dynamic, bool), String> {
-        let (about, terms, answers) = (about.clone(), self.terms.clone(), answers.to_vec());
+        let (about, terms, answers) =
+            (about.clone(), self.reaction.terms.clone(), answers.to_vec());
         let seen = Arc::new(Seen { about, terms, answers, has_missed: false.into() });
-        let (options, mut scope) =
-            (CallFnOptions::new().eval_ast(false).with_tag(tag), self.constants.clone());
-        let result = ENGINE.call_fn_with_options(
-            options,
-            &mut scope,
-            &self.script,
-            function,
-            (seen.clone(),),
-        );
+        (self.state.tag, self.state.num_operations) = (tag, Default::default());
+        let mut context =
+            EvalContext::new(&ENGINE, &mut self.state, &mut self.caches, &mut self.scope, None);
+        let result =
+            context.call_fn_raw(function, false, false, &mut [&mut Dynamic::from(seen.clone())]);
         Ok((
             result.map_err(|error| format!("in {function}, {}", explain(&error)))?,
             seen.has_missed.load(Ordering::Relaxed),
@@ -275,7 +288,7 @@ impl Reaction {
 
     /// Every comparison with an unknown value is false, so a false that rests on one says nothing.
     pub(super) fn judge(
-        &self,
+        &mut self,
         function: &str,
         about: &Arc<About>,
         answers: &[f64],
@@ -288,26 +301,26 @@ impl Reaction {
     }
 
     pub(super) fn message(
-        &self,
+        &mut self,
         name: &str,
         about: &Arc<About>,
         answers: &[f64],
     ) -> Result<String, String> {
-        Ok(one_line(&match self.has(MESSAGE) {
+        Ok(one_line(&match self.reaction.has(MESSAGE) {
             true => self.call(MESSAGE, about, answers, Dynamic::UNIT)?.0.to_string(),
             false => format!("{name} holds for {}", about.subject),
         }))
     }
 
     pub(super) fn actions(
-        &self,
+        &mut self,
         function: &str,
         about: &Arc<About>,
         answers: &[f64],
         message: &str,
     ) -> Result<Vec<Action>, String> {
         let orders = Orders(Arc::default());
-        if self.has(function) {
+        if self.reaction.has(function) {
             _ = self.call(function, about, answers, Dynamic::from(orders.clone()))?;
         }
         let mut actions = std::mem::take(&mut *orders.0.lock());

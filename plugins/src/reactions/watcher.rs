@@ -135,6 +135,7 @@ impl Running {
         let mut round = Round {
             name,
             reaction,
+            caller: reaction.caller(),
             world,
             book,
             agent,
