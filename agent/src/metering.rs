@@ -33,7 +33,7 @@ impl Followed {
         let started = dir.started().ok()??;
         let Brief { launch, grant, .. } = dir.brief().ok()?;
         let facts = JobFacts::placed(
-            launch.attempt().job,
+            launch.attempt(),
             (&launch.user.name, &launch.name),
             &launch.resources,
             &launch.layout.shares,

@@ -11,12 +11,13 @@ use anthill_plugins::prometheus;
 use anthill_protocol::JobId;
 use anthill_protocol::metric::{PUBLISHED, SeriesKey};
 use anthill_protocol::sample::Sample;
+use nix::fcntl::{FallocateFlags, fallocate};
 
 const MAX_SERIES: usize = 32;
 const MAX_NAME_BYTES: usize = 200;
 /// Only so much of its end is read.
 const TAIL_BYTES: u64 = 16 << 10;
-/// Past this it is emptied, for the sake of jobs that append.
+/// Past this on disk, all but its end is given back, for the sake of jobs that append.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Published {
@@ -54,8 +55,10 @@ impl Published {
         self.refused_lines = prometheus::lines(whole)
             .filter(|line| !line.as_ref().is_ok_and(|(key, value)| self.take(key, *value)))
             .count();
-        (found.len() > MAX_FILE_BYTES && self.seen.1 || found.len() > 4 * MAX_FILE_BYTES)
-            .then(|| file.set_len(0).ok())?
+        // Emptying it instead would confuse a job that keeps its place in the file.
+        let flags = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+        (found.blocks() * 512 > MAX_FILE_BYTES)
+            .then(|| fallocate(&file, flags, 0, start as _).ok())?
     }
 
     fn take(&mut self, key: &SeriesKey, value: f64) -> bool {

@@ -37,7 +37,7 @@ pub(crate) fn labels(node: &Name, key: &SeriesKey) -> BTreeMap<String, String> {
     let own = key.labels.iter().filter(|(name, _)| {
         metric::is_name(name) && !name.contains(':') && !name.starts_with("__")
     });
-    let own = own.map(|(name, value)| match &**name {
+    let own = own.map(|(name, value)| match name.trim_start_matches("exported_") {
         "node" | "job_id" => (format!("exported_{name}"), value.clone()),
         _ => (name.to_string(), value.clone()),
     });

@@ -3,7 +3,7 @@
 //! Only a live frame comes here, so a backlog is never taken for the present. Nodes mostly have the
 //! same series, so each key is held once, and each list of keys crosses a link once.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
@@ -149,7 +149,7 @@ impl History {
         (metrics, node): (Option<BTreeSet<String>>, Option<Name>),
         Layouts(layouts): &mut Layouts,
         patience: Duration,
-    ) -> BTreeMap<Name, Readings> {
+    ) -> HashMap<Name, Readings> {
         let call = Call::Latest(Question {
             metrics,
             node,

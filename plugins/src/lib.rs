@@ -21,7 +21,7 @@ mod tests;
 
 pub use facts::{Facts, Gpu, NodeFacts, Ranks, SeriesFacts};
 pub use findings::Findings;
-pub use local::{Local, RemoteWrite, from_toml};
+pub use local::{Local, RemoteWrite, as_written, from_toml};
 pub use program::{SYSTEM_PATH, check_program, stop_programs};
 pub use sandbox::ScriptError;
 pub use sensors::{Sensors, prometheus};

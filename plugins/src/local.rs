@@ -25,6 +25,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 /// The error names the file and the line.
 pub fn from_toml<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
     let text = std::fs::read_to_string(path).at(path).map_err(|error| error.to_string())?;
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     toml::from_str(&text).map_err(|error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
@@ -32,10 +33,23 @@ pub fn from_toml<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
     })
 }
 
+/// With or without quotes.
+pub fn as_written<'de, D: Deserializer<'de>>(value: D) -> Result<String, D::Error> {
+    let value = Value::deserialize(value)?;
+    Ok(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
+}
+
+pub(crate) fn count<'de, D: Deserializer<'de>>(value: D) -> Result<Option<usize>, D::Error> {
+    as_written(value)?
+        .trim()
+        .parse()
+        .map(Some)
+        .map_err(|_| D::Error::custom("write a whole number"))
+}
+
 /// A bare number is seconds.
 pub(crate) fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
-    let value = Value::deserialize(value)?;
-    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let text = as_written(value)?;
     let seconds = parse_duration(&text).or_else(|_| parse_duration(&format!("{text}s")));
     Ok(Some(Duration::from_secs(seconds.map_err(D::Error::custom)?)))
 }

@@ -106,7 +106,13 @@ pub(crate) fn run(
     command.current_dir("/").process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     match &account {
-        Some(user) => _ = command.uid(user.uid.as_raw()).gid(user.gid.as_raw()),
+        Some(user) => {
+            _ = command
+                .uid(user.uid.as_raw())
+                .gid(user.gid.as_raw())
+                .env("HOME", &user.dir)
+                .env("USER", &user.name)
+        }
         None if geteuid().is_root() => check_program(Path::new(program))?,
         None => {}
     }

@@ -2,7 +2,7 @@
 
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::{Name, hosts};
-use rhai::{Array, Dynamic, Engine, EvalAltResult, Map};
+use rhai::{Array, Dynamic, Engine, EvalAltResult, ImmutableString, Map};
 
 const MAX_SCRIPT_BYTES: usize = 32 << 10;
 
@@ -55,11 +55,21 @@ pub(crate) fn engine() -> Engine {
         .register_fn("duration", |seconds: i64| format_duration(seconds as f64))
         .register_fn("decimal", |number: f64| format!("{number:.1}"))
         .register_fn("whole", |number: f64| format!("{number:.0}"))
+        .register_fn("whole", |number: i64| number.to_string())
+        .register_fn("decimal", |number: i64| format!("{number}.0"))
+        .register_fn("percent", |ratio: i64| format!("{:.0}%", ratio as f64 * 100.0))
         .register_fn("percent", |ratio: f64| format!("{:.0}%", ratio * 100.0))
         .register_fn("size", |bytes: f64| format_size(bytes as u64))
         // Rhai's own would outlast any limit on operations.
         .register_fn("sleep", |_: i64| refuse_sleep())
         .register_fn("sleep", |_: f64| refuse_sleep())
+        // With empty padding, Rhai's own never returns.
+        .register_fn(
+            "pad",
+            |_: &mut ImmutableString, _: i64, _: &str| -> Result<(), Box<EvalAltResult>> {
+                Err("pad with a character, such as ' '".into())
+            },
+        )
         .register_fn("longest", longest)
         .register_fn("hosts", |names: Array| {
             let names: Vec<Name> =

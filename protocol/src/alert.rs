@@ -70,8 +70,8 @@ impl Silence {
         )
     }
 
-    fn covers(&self, Alert { plugin, subject, .. }: &Alert) -> bool {
-        let has_node = subject.node.as_ref().is_some_and(|node| self.nodes.contains(node));
+    fn covers(&self, Alert { plugin, subject, nodes, .. }: &Alert) -> bool {
+        let has_node = subject.node.iter().chain(nodes).any(|node| self.nodes.contains(node));
         self.plugin.as_ref().map_or(plugin != JOB_ENDED, |ours| ours == plugin)
             && (self.nodes.is_empty() || has_node)
             && self.job.is_none_or(|job| subject.is_of(job))
@@ -230,6 +230,9 @@ pub struct Alert {
     /// The subject, or the jobs that were on it when the alert fired.
     pub jobs: Vec<JobId>,
     pub owner: Option<Owner>,
+    /// Of the job that is the subject, as are `nodes`.
+    pub attempt: u32,
+    pub nodes: Vec<Name>,
     pub message: String,
     pub since: Timestamp,
     pub resolved_at: Option<Timestamp>,
@@ -380,7 +383,9 @@ impl AlertFilter {
         let has = |job| alert.jobs.iter().any(|own| [*own, own.submission()].contains(&job));
         (self.all || alert.resolved_at.is_none())
             && self.plugin.as_ref().is_none_or(|plugin| *plugin == alert.plugin)
-            && (self.node.is_none() || self.node == alert.subject.node)
+            && self.node.as_ref().is_none_or(|node| {
+                alert.subject.node.iter().chain(&alert.nodes).any(|own| own == node)
+            })
             && self.job.is_none_or(has)
             && self.to.is_none_or(|to| alert.since < to)
     }

@@ -96,6 +96,12 @@ impl Ord for Name {
             let (stem, number) = name.as_bytes().split_at(stem);
             (stem, number.len(), number)
         }
+        // Names of one length that differ only in their numbers, as most do, sort as their bytes.
+        let (a, b) = (self.0.as_bytes(), other.0.as_bytes());
+        let same = a.iter().zip(b).take_while(|(a, b)| a == b).count();
+        if a.len() == b.len() && a[same..].iter().chain(&b[same..]).all(u8::is_ascii_digit) {
+            return a.get(same).cmp(&b.get(same));
+        }
         key(self).cmp(&key(other))
     }
 }

@@ -160,7 +160,7 @@ impl Bridge {
         let mut alerts: Vec<Alert> =
             changed.into_iter().filter(is_sound).take(MAX_BULLETIN_ALERTS).collect();
         for alert in &mut alerts {
-            alert.owner = None;
+            (alert.owner, alert.nodes) = (None, Vec::new());
             for id in std::mem::take(&mut alert.jobs) {
                 let record = match self.decisions.record(id) {
                     None => self.history.job(id).await?,

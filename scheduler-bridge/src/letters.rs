@@ -43,6 +43,8 @@ fn notice(job: &JobRecord, ended_at: Timestamp, to: String) -> Alert {
         subject: alert::Subject { job: Some(job.id), ..Default::default() },
         jobs: vec![job.id],
         owner: Some(Owner { user: job.user.name.clone(), job_name: job.name.clone() }),
+        attempt: job.attempt,
+        nodes: Vec::new(),
         message: headline(job),
         since: ended_at,
         resolved_at: Some(ended_at),

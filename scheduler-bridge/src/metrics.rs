@@ -178,7 +178,7 @@ impl Bridge {
         let jobs = self.add_jobs(&mut text, caller);
         let nodes = self.history.readings((None, None), &mut Layouts::default(), PATIENCE).await;
         Ok(off_thread(move || {
-            for (node, readings) in &nodes {
+            for (node, readings) in BTreeMap::from_iter(&nodes) {
                 let shown = readings
                     .known()
                     .filter(|(key, _)| key.job.is_none_or(|job| jobs.contains(&job)));

@@ -3,7 +3,7 @@
 //! All of them watch. The one that has been able to for longest is in charge, which takes no
 //! quorum, and leaves one that has just come back, and may lack alerts, last in line.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,7 +84,7 @@ impl Watch {
     fn survey(
         &mut self,
         bridge: &Bridge,
-        mut samples: BTreeMap<Name, Readings>,
+        mut samples: HashMap<Name, Readings>,
         wanted: &BTreeSet<String>,
         second: i64,
     ) -> World {
@@ -115,8 +115,10 @@ impl Watch {
             ];
             for record in held.clone().map(|id| &scheduler.jobs()[&id].record) {
                 let job = jobs.entry(record.id).or_insert_with(|| {
-                    let facts =
-                        before.remove(&record.id).unwrap_or_else(|| JobFacts::of(record).into());
+                    let facts = before
+                        .remove(&record.id)
+                        .filter(|known| known.attempt == record.attempt)
+                        .unwrap_or_else(|| JobFacts::of(record).into());
                     self.jobs.insert(record.id, facts.clone());
                     JobNow {
                         facts,

@@ -7,6 +7,7 @@ use anthill_protocol::alert::{Intervention, Measure, alert_id};
 use anthill_protocol::job::JobState;
 use anthill_protocol::request::{Closure, Refusal};
 use anthill_protocol::settings::Cap;
+use anthill_protocol::units::format_count;
 use anthill_protocol::{JobId, Name};
 use serde::{Deserialize, Serialize};
 
@@ -41,9 +42,16 @@ impl Change<'_> {
             (Measure::Drain(_), None) => return needless("the alert is about no one node"),
             (Measure::Resume, node) => self.let_go(&alert, node.as_ref(), &jobs)?,
             (measure, _) => {
-                let mut count = 0;
+                let mut count = 0_u32;
                 for id in jobs {
-                    count += u32::from(self.take_job(id, &measure, (&plugin, &alert), cap)?);
+                    let taken = self.take_job(id, &measure, (&plugin, &alert), cap);
+                    let cut_short = |why| {
+                        Refusal::Forbidden(format!(
+                            "it was done to {}, and {why}",
+                            format_count(count, "job")
+                        ))
+                    };
+                    count += u32::from(taken.map_err(cut_short)?);
                 }
                 if count == 0 {
                     return needless("it has no running job to which that can be done");

@@ -172,7 +172,7 @@ pub(super) async fn run(
             let file = File::read_reaction(&file)?;
             file.note_unknown_metrics();
             if let Some(names) =
-                file.metrics(|name| Fact::is_named(name) && !Fact::is_in_history(name))
+                file.metrics(|name| Fact::is_named(name) && !Fact::is_the_nodes_own(name))
             {
                 note(format_args!("Not kept in history, and so unknown here: {names}."));
             }
@@ -189,6 +189,11 @@ pub(super) async fn run(
         PluginCommand::Add { file, dry_run } => {
             let file = if dry_run { File::read_reaction(&file)? } else { File::read(&file)? };
             file.note_unknown_metrics();
+            if file.reaction.is_none() {
+                note(
+                    "It has no `fn fires`, so it is a finding, which is judged on each job's page.",
+                );
+            }
             change(match file.reaction {
                 Some(Reaction { is_on_agents, .. }) => Change::Reaction(
                     file.name,

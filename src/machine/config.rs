@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use anthill_agent::Gpu;
+use anthill_plugins::as_written;
 use anthill_protocol::{Address, Name, units};
 use anyhow::{Result, anyhow};
 use serde::de::{DeserializeOwned, Error};
@@ -62,14 +63,6 @@ pub(crate) struct AgentConfig {
     pub(crate) collectors: Vec<Address>,
     pub(crate) credential: Option<PathBuf>,
     pub(crate) name: Option<Name>,
-}
-
-/// With or without quotes.
-fn as_written<'de, D: Deserializer<'de>>(value: D) -> Result<String, D::Error> {
-    Ok(match toml::Value::deserialize(value)? {
-        toml::Value::String(text) => text,
-        other => other.to_string(),
-    })
 }
 
 fn count<'de, D: Deserializer<'de>>(value: D) -> Result<Option<NonZeroU32>, D::Error> {

@@ -285,7 +285,10 @@ fn jobs_are_suspended_resumed_requeued_and_annotated() {
     cluster.await_state(&again, "running");
     cluster.ok(&["node", "drain", "node-1"]);
     cluster.add_reaction("cool", script);
+    let silence = cluster.ok(&["silence", "add", "--on", "node-1"]);
     set_heat(&cluster, "gauge", 95);
+    cluster.await_actions(&format!("cool/job={pauses}"), "annotate waiting, suspend waiting");
+    cluster.ok(&["silence", "remove", silence.trim()]);
     cluster.await_state(&pauses, "suspended");
     cluster.await_state(&again, "pending");
     cluster

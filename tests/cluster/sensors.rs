@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
@@ -123,8 +124,9 @@ fn a_sensor_that_hangs_crashes_or_floods_is_stopped_and_reported_and_costs_no_sa
 #[test]
 fn a_job_publishes_metrics_under_a_prefix_and_within_a_limit() {
     let cluster = Cluster::start();
-    let script = r#"exec >>"$ANTHILL_METRICS_FILE"; echo loss 0.5; echo 'rate{phase="a"} 7'; printf 'load1 3\nloss 3e-7'
-        until [ -e go ]; do sleep 0.1; done; echo; seq -f 'many{n=%g} 1' 40; sleep 600"#;
+    let script = r#"exec >"$ANTHILL_METRICS_FILE"; echo loss 0.5; echo 'rate{phase="a"} 7'; printf 'load1 3\nloss 3e-7'
+        until [ -e go ]; do sleep 0.1; done; echo; yes loss 1 | head -n 400000; sleep 2; echo loss 2
+        until [ -e more ]; do sleep 0.1; done; yes loss 3 | head -n 4000; seq -f 'many{n=%g} 1' 40; sleep 600"#;
     let id = cluster.submit(&[], script);
     await_values(&cluster, &["app_loss", "--job", &id], [("", 3e-7)]);
     await_values(&cluster, &["app_rate", "--job", &id], [("a", 7.0)]);
@@ -132,6 +134,12 @@ fn a_job_publishes_metrics_under_a_prefix_and_within_a_limit() {
     assert_eq!(cluster.job(&id)["metrics"]["app_loss"]["min"], 3e-7);
     assert!(cluster.get(&format!("/jobs/{id}")).contains("chart-app_loss"));
     cluster.write("go", "");
+    await_values(&cluster, &["app_loss", "--job", &id], [("", 2.0)]);
+    assert!(
+        fs::metadata(cluster.path(format!("cluster/node-1/jobs/{id}.1/metrics"))).unwrap().blocks()
+            < 2100
+    );
+    cluster.write("more", "");
     await_values(&cluster, &["app_refused_lines", "--job", &id], [("", 11.0)]);
 }
 

@@ -42,9 +42,14 @@ fn deed(alert: &Alert, action: Action, at: Timestamp) -> Deed {
     Deed { action, on: alert.state(), outcome, detail: None, at }
 }
 
-/// Whether the two must happen in the order in which they were asked for.
-fn share_a_queue(a: &Action, b: &Action) -> bool {
-    a == b || matches!((a, b), (Action::Queue(_), Action::Queue(_)))
+/// For one alert id, the actions in one lane happen in the order in which they were asked for, so
+/// that no receiver is left with an older state.
+fn lane(action: &Action) -> (&str, &str) {
+    match action {
+        Action::Queue(_) => ("queue", ""),
+        Action::Webhook(to) | Action::Alertmanager(to) | Action::Email(to) => (action.name(), to),
+        _ => (action.name(), ""),
+    }
 }
 
 impl Book {
@@ -155,19 +160,16 @@ impl Book {
         }
         let is_ending = self.open.values().any(|alert| alert.resolved_at.is_some());
         let firing = self.firing().filter(|_| is_ending).map(Alert::id).collect();
-        for (&spell, alert) in &self.open {
+        let (mut oldest_first, mut lanes) = (Vec::from_iter(&self.open), HashSet::new());
+        oldest_first.sort_by_key(|(_, alert)| alert.since);
+        for (&spell, alert) in oldest_first {
             for (place, deed) in alert.deeds.iter().enumerate() {
                 let effort = self.efforts.get(&(spell, place));
                 let is_reminder = matches!(deed.action, Action::Alertmanager(_))
                     && (deed.outcome, alert.state()) == (DeedOutcome::Done, AlertState::Firing);
-                let is_waiting = |one: &Deed| one.outcome == DeedOutcome::Waiting;
-                let is_behind = alert.deeds[..place]
-                    .iter()
-                    .any(|one| is_waiting(one) && share_a_queue(&one.action, &deed.action));
-                if !(is_waiting(deed) || is_reminder)
-                    || is_behind
-                    || effort.is_some_and(|effort| effort.next.is_none())
-                {
+                let is_next = deed.outcome == DeedOutcome::Waiting
+                    && lanes.insert((&alert.plugin, &alert.subject, lane(&deed.action)));
+                if !(is_next || is_reminder) || effort.is_some_and(|effort| effort.next.is_none()) {
                     continue;
                 }
                 let obstacle = self.obstacle(alert, deed, reactions.silences(alert, at), &firing);

@@ -1,19 +1,26 @@
 //! What a reaction's script can call, and the tight limits of something that runs every second.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use anthill_protocol::alert::{Action, Measure, Subject, is_recipient};
 use parking_lot::Mutex;
 use rhai::{Dynamic, Engine, EvalAltResult, NativeCallContext};
 
 use super::JobFacts;
+use super::lines::LACKING;
 use super::terms::{Function, OF_NOW, OF_WINDOWS, Term};
 use crate::{http, sandbox};
 
 const MAX_OPERATIONS: u64 = 5000;
 const MAX_ACTIONS: usize = 16;
 const MAX_URL_BYTES: usize = 2000;
+
+pub(super) const TEXT_AND_NUMBER: &str = "a number cannot be compared with text";
+
+pub(super) const KNOWN: u8 = 1;
+pub(super) const MISSED: u8 = 2;
+pub(super) const LACKED: u8 = 4;
 
 type Fallible<T> = Result<T, Box<EvalAltResult>>;
 
@@ -27,8 +34,8 @@ pub(super) struct Seen {
     pub(super) about: Arc<About>,
     pub(super) terms: Arc<[Term]>,
     pub(super) answers: Vec<f64>,
-    /// Whether the script has been given an answer that is unknown.
-    pub(super) has_missed: AtomicBool,
+    /// The kinds of answer that the script has been given.
+    pub(super) read: AtomicU8,
 }
 
 impl Seen {
@@ -37,7 +44,8 @@ impl Seen {
         let place = self.terms.iter().position(is_it);
         let answer =
             self.answers[place.ok_or(r#"ask with a dot and quotes, as in node.value("load1")"#)?];
-        self.has_missed.fetch_or(answer.is_nan(), Ordering::Relaxed);
+        let unknown = if answer.to_bits() == LACKING.to_bits() { LACKED } else { MISSED };
+        self.read.fetch_or(if answer.is_nan() { unknown } else { KNOWN }, Ordering::Relaxed);
         Ok(answer)
     }
 
@@ -94,6 +102,35 @@ fn command(text: &str) -> Fallible<String> {
     Ok(name.ok_or(
         "give the name that the command has under [commands] in the machine's plugins folder",
     )?)
+}
+
+/// With comparisons of our own. In Rhai's, NaN equals zero, and a number is silently unlike any text.
+pub(super) fn strict() -> Engine {
+    use std::cmp::Ordering::{self, Equal, Greater, Less};
+    const OPERATORS: [(&str, &[Ordering]); 6] = [
+        ("==", &[Equal]),
+        ("!=", &[Less, Greater]),
+        ("<", &[Less]),
+        ("<=", &[Less, Equal]),
+        (">", &[Greater]),
+        (">=", &[Greater, Equal]),
+    ];
+    let mut engine = engine();
+    engine.set_fast_operators(false);
+    for (operator, wanted) in OPERATORS {
+        let holds = |a: f64, b: f64| {
+            let is_close = (a - b).abs() <= f64::EPSILON * a.abs().max(b.abs());
+            (if is_close { Some(Equal) } else { a.partial_cmp(&b) })
+                .is_some_and(|order| wanted.contains(&order))
+        };
+        engine
+            .register_fn(operator, holds)
+            .register_fn(operator, move |a: f64, b: i64| holds(a, b as f64))
+            .register_fn(operator, move |a: i64, b: f64| holds(a as f64, b))
+            .register_fn(operator, |_: f64, _: &str| Fallible::<bool>::Err(TEXT_AND_NUMBER.into()))
+            .register_fn(operator, |_: &str, _: f64| Fallible::<bool>::Err(TEXT_AND_NUMBER.into()));
+    }
+    engine
 }
 
 pub(super) fn engine() -> Engine {

@@ -32,6 +32,7 @@ struct Case {
     name: String,
     series: BTreeMap<String, Points>,
     /// How often the series are played.
+    #[serde(default, deserialize_with = "crate::local::count")]
     repeat: Option<usize>,
     expect: Vec<Event>,
 }

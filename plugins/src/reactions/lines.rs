@@ -11,8 +11,13 @@ use super::terms::{Function, Term};
 
 /// A window moves in so many steps, so that a long one costs no more than a short one.
 const STEPS: u64 = 10;
-/// How long a series that has stopped keeps its window, at the least.
+/// How long a series that has stopped is remembered. A node's own are for longer, while they are few.
 const KEPT_SECONDS: i64 = 60;
+const FEW_LINES: usize = 256;
+/// A series is absent only after so long, since a restarted agent's sensors take a moment.
+const ABSENT_SECONDS: i64 = 10;
+/// The NaN that answers for a metric which the subject has never had.
+pub(super) const LACKING: f64 = f64::from_bits(f64::NAN.to_bits() | 1);
 
 #[derive(Clone, Copy)]
 struct Tally {
@@ -81,7 +86,11 @@ pub(super) struct Line {
 }
 
 impl Line {
-    pub(super) fn is_current(&self) -> bool {
+    pub(super) fn is_recent(&self, now: i64) -> bool {
+        self.last.is_some_and(|(.., then)| now - then <= ABSENT_SECONDS)
+    }
+
+    fn is_current(&self) -> bool {
         !self.value.is_nan()
     }
 
@@ -132,6 +141,8 @@ impl Line {
 pub(super) struct Feed {
     keys: Option<Arc<[SeriesKey]>>,
     clock_ms: Option<i64>,
+    /// Since when there have been readings without a break.
+    since: Option<i64>,
     /// Each with its place among the keys, unless it has stopped.
     lines: Vec<(Option<usize>, Line)>,
 }
@@ -149,7 +160,20 @@ impl Feed {
         self.lines.iter().map(|(_, line)| line)
     }
 
+    /// Whether it has been reporting for long enough to tell what it lacks.
+    pub(super) fn is_steady(&self, now: i64) -> bool {
+        self.since.is_some_and(|since| now - since >= ABSENT_SECONDS)
+    }
+
+    /// What was seen of a job's earlier attempt says nothing of this one.
+    pub(super) fn forget(&mut self, job: JobId) {
+        for (_, line) in self.lines.iter_mut().filter(|(_, line)| line.job == Some(job)) {
+            (line.value, line.last, line.window) = (f64::NAN, None, None);
+        }
+    }
+
     pub(super) fn follow(&mut self, readings: Option<&Readings>, interest: Interest, now: i64) {
+        self.since = readings.and(self.since.or(Some(now)));
         let Some(Readings { clock_ms, keys, values }) = readings else {
             return self.lines.iter_mut().for_each(|(_, line)| line.value = f64::NAN);
         };
@@ -172,9 +196,12 @@ impl Feed {
                 keys.iter().enumerate().filter(|(_, key)| asked.covers(key, interest.is_for_jobs));
             wanted.extend(covered.map(|(column, key)| ((term, key.clone()), column)));
         }
+        let is_few = self.lines.len() <= FEW_LINES;
         self.lines.retain_mut(|(column, line)| {
             *column = wanted.remove(&(line.term, (*line.key).clone()));
-            column.is_some() || line.last.is_some_and(|(.., then)| now - then < KEPT_SECONDS)
+            column.is_some()
+                || is_few && line.job.is_none()
+                || line.last.is_some_and(|(.., then)| now - then < KEPT_SECONDS)
         });
         self.lines.extend(wanted.into_iter().map(|((term, key), column)| {
             let part = interest.each.and_then(|label| key.label(label)).map(Into::into);
@@ -201,20 +228,22 @@ impl Feed {
 pub(super) fn answer<'a>(
     terms: &[Term],
     lines: impl Iterator<Item = &'a Line> + Clone,
-    (now, is_reporting): (i64, bool),
+    (now, is_steady): (i64, bool),
     answers: &mut Vec<f64>,
 ) {
     answers.clear();
     answers.extend(terms.iter().enumerate().map(|(place, term)| {
-        let own = lines.clone().filter(|line| line.term == place && line.is_current());
+        let mut own = lines.clone().filter(|line| line.term == place);
         let (mut count, mut sum, mut min, mut max) = (0.0, 0.0, f64::NAN, f64::NAN);
         // One series whose window is not yet full leaves only a sum or a mean unknown.
-        for value in own.map(|line| line.answer(term, now)) {
+        for value in own.clone().filter(|line| line.is_current()).map(|line| line.answer(term, now))
+        {
             (count, sum, min, max) = (count + 1.0, sum + value, min.min(value), max.max(value));
         }
         match term.function {
-            Function::Absent if count > 0.0 => 0.0,
-            Function::Absent if is_reporting => 1.0,
+            Function::Absent if own.any(|line| line.is_recent(now)) => 0.0,
+            Function::Absent if is_steady => 1.0,
+            _ if count == 0.0 && is_steady && own.next().is_none() => LACKING,
             _ if count == 0.0 => f64::NAN,
             Function::Value | Function::Max => max,
             Function::Lowest | Function::Min => min,

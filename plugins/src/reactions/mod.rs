@@ -1,12 +1,13 @@
 //! Reactions: scripts that watch live values, raise alerts and act on them.
 //!
 //! A `script` is read once, for its settings and the `terms` that it asks about. Each second the
-//! `watcher` keeps the `lines` behind those terms, and a `round` calls the script through its `engine`
-//! and opens and resolves alerts in the `book`. The `reactor` does that on a [`Post`], an agent's or a
+//! `watcher` keeps the `lines` behind those terms, and a `round` has the `caller` run the script in its
+//! `engine`, and opens and resolves alerts in the `book`. The `reactor` does that on a [`Post`], an agent's or a
 //! collector's, and sees to the `delivery` of each action. A [`Rehearsal`] does it over stored
 //! samples or a script's `examples`, and carries nothing out.
 
 mod book;
+mod caller;
 mod delivery;
 mod engine;
 mod examples;

@@ -8,10 +8,11 @@ use anthill_protocol::alert::{Action, Alert, Owner, Subject};
 use anthill_protocol::{Name, RandomId};
 
 use super::book::Book;
+use super::caller::{Caller, one_line};
 use super::engine::About;
 use super::lines::{self, Line};
-use super::script::{CLEARS, Caller, FIRES, ON_FIRE, ON_RECOVER};
-use super::{JobFacts, NodeNow, Reaction, World};
+use super::script::{CLEARS, FIRES, ON_FIRE, ON_RECOVER};
+use super::{JobFacts, JobNow, NodeNow, Reaction, World};
 
 /// A hold runs on through a gap as long as this, such as an agent's move to another collector.
 const GAP_SECONDS: i64 = 10;
@@ -21,6 +22,8 @@ const REST_SECONDS: i64 = 60;
 const MAX_FAILURES_PER_SECOND: u32 = 20;
 /// Before an alert is resolved because its node or job is gone, and because its label is.
 const GONE_SECONDS: (i64, i64) = (3, 300);
+/// Of a job's, so many are kept with its alert.
+const MAX_NODES: usize = 256;
 const FAULT: (&str, &str) = ("fault", "script");
 
 /// One subject of one reaction.
@@ -43,9 +46,8 @@ pub(super) type Tracks = BTreeMap<String, Track>;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Sight<'a> {
     pub(super) node: Option<&'a NodeNow>,
-    pub(super) job: Option<&'a Arc<JobFacts>>,
-    pub(super) is_reporting: bool,
-    pub(super) is_suspended: bool,
+    pub(super) job: Option<&'a JobNow>,
+    pub(super) is_steady: bool,
 }
 
 pub(super) struct Round<'a> {
@@ -75,7 +77,7 @@ impl Round<'_> {
         }
         let mut parts = BTreeMap::<Option<&str>, Vec<&Line>>::new();
         lines
-            .filter(|line| line.is_current())
+            .filter(|line| line.is_recent(self.world.second))
             .for_each(|line| parts.entry(line.part.as_deref()).or_default().push(line));
         let shared = parts.remove(&None).unwrap_or_default();
         for (part, own) in parts {
@@ -99,7 +101,7 @@ impl Round<'_> {
         lines::answer(
             &self.reaction.terms,
             lines,
-            (self.world.second, sight.is_reporting),
+            (self.world.second, sight.is_steady),
             &mut self.answers,
         );
         let track = match tracks.get_mut(part) {
@@ -120,10 +122,10 @@ impl Round<'_> {
     fn new_track(&self, part: &str, Sight { node, job, .. }: Sight) -> Track {
         let subject = Subject {
             node: node.map(|node| &node.name).or(self.agent).cloned(),
-            job: job.map(|job| job.id),
+            job: job.map(|job| job.facts.id),
             label: self.reaction.each.clone().map(|label| (label, part.into())),
         };
-        let about = About { subject, job: job.cloned() }.into();
+        let about = About { subject, job: job.map(|job| job.facts.clone()) }.into();
         Track {
             about,
             answers: None,
@@ -142,6 +144,12 @@ impl Round<'_> {
         sight: Sight,
     ) -> Result<(), String> {
         let (reaction, now) = (self.reaction, self.world.second);
+        let attempts = spell.and_then(|spell| self.book.get(spell)).zip(sight.job);
+        if let Some((alert, _)) = attempts.filter(|(alert, job)| alert.attempt != job.facts.attempt)
+        {
+            // The attempt that it was about has ended.
+            return if self.acts { self.recover(alert.spell, &track.about) } else { Ok(()) };
+        }
         let is_same = |known: &Vec<f64>| {
             known.iter().zip(&self.answers).all(|(a, b)| a.to_bits() == b.to_bits())
         };
@@ -154,10 +162,11 @@ impl Round<'_> {
         }
         self.book.confirmed.extend(spell.filter(|_| track.fires == Some(true)));
         let (is_called_for, hold) = match (spell, track.fires) {
-            (None, fires) => {
-                (fires.map(|fires| fires && !sight.is_suspended), reaction.hold_seconds)
-            }
-            (Some(_), Some(false)) if reaction.has(CLEARS) => (
+            (None, fires) => (
+                fires.map(|fires| fires && !sight.job.is_some_and(|job| job.is_suspended)),
+                reaction.hold_seconds,
+            ),
+            (Some(_), Some(false) | None) if reaction.has(CLEARS) => (
                 self.caller.judge(CLEARS, &track.about, &self.answers)?,
                 reaction.clear_hold_seconds,
             ),
@@ -186,6 +195,8 @@ impl Round<'_> {
             subject,
             jobs: Vec::new(),
             owner: None,
+            attempt: 0,
+            nodes: Vec::new(),
             message,
             since: self.world.at,
             resolved_at: None,
@@ -195,22 +206,33 @@ impl Round<'_> {
         }
     }
 
+    /// The alert is raised even if the script then fails.
     fn fire(&mut self, about: &Arc<About>, Sight { node, job, .. }: Sight) -> Result<(), String> {
-        let message = self.caller.message(self.name, about, &self.answers)?;
-        let actions = self.caller.actions(ON_FIRE, about, &self.answers, &message)?;
-        let jobs = node.map_or(Vec::from_iter(about.subject.job), |node| node.jobs.clone());
-        let owner = job.map(|job| Owner { user: job.user.clone(), job_name: job.name.clone() });
-        self.book
-            .raise(Alert { jobs, owner, ..self.alert(about.subject.clone(), message) }, actions);
-        Ok(())
+        let worded = self.caller.message(about, &self.answers);
+        let plain = || one_line(&format!("{} holds for {}", self.name, about.subject));
+        let message = worded.clone().ok().flatten().unwrap_or_else(plain);
+        let (actions, ended) = self.caller.actions(ON_FIRE, about, &self.answers, &message);
+        let mut alert = self.alert(about.subject.clone(), message);
+        alert.jobs = node.map_or(Vec::from_iter(about.subject.job), |node| node.jobs.clone());
+        if let Some(JobNow { facts, nodes, .. }) = job {
+            alert.owner = Some(Owner { user: facts.user.clone(), job_name: facts.name.clone() });
+            alert.nodes = nodes
+                .iter()
+                .take(MAX_NODES)
+                .map(|&node| self.world.nodes[node].name.clone())
+                .collect();
+            alert.attempt = facts.attempt;
+        }
+        self.book.raise(alert, actions);
+        worded.and(ended)
     }
 
     /// The alert is resolved even if the script fails.
     fn recover(&mut self, spell: RandomId, about: &Arc<About>) -> Result<(), String> {
         let message = format!("{} no longer holds for {}", self.name, about.subject);
-        let actions = self.caller.actions(ON_RECOVER, about, &self.answers, &message);
-        self.book.resolve(spell, actions.clone().unwrap_or_default(), self.world.at);
-        actions.map(drop)
+        let (actions, ended) = self.caller.actions(ON_RECOVER, about, &self.answers, &message);
+        self.book.resolve(spell, actions, self.world.at);
+        ended
     }
 
     /// A script that fails has an alert of its own, until it is replaced or has stopped failing.

@@ -1,32 +1,33 @@
-//! One reaction, compiled: its settings, and calls to its functions.
+//! One reaction, compiled and checked, with its settings.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use anthill_protocol::JobId;
 use anthill_protocol::alert::{Action, JOB_ENDED, Measure, Subject};
 use anthill_protocol::units::parse_duration;
-use rhai::{AST, Caches, Dynamic, Engine, EvalAltResult, EvalContext, GlobalRuntimeState, Scope};
+use anthill_protocol::{JobId, metric};
+use rhai::{AST, Scope};
 
-use super::JobFacts;
-use super::engine::{self, About, Orders, Seen};
+use super::caller::{Caller, ENGINE, explain};
+use super::engine::{self, About, TEXT_AND_NUMBER};
 use super::lines::Interest;
 use super::terms::{self, Term};
+use super::{Fact, JobFacts};
 use crate::sandbox::{self, ScriptError, failed};
 
 pub(super) const FIRES: &str = "fires";
 pub(super) const CLEARS: &str = "clears";
 pub(super) const ON_FIRE: &str = "on_fire";
 pub(super) const ON_RECOVER: &str = "on_recover";
-const MESSAGE: &str = "message";
+pub(super) const MESSAGE: &str = "message";
 const FUNCTIONS: [&str; 5] = [FIRES, CLEARS, MESSAGE, ON_FIRE, ON_RECOVER];
 const SETTINGS: [&str; 4] = ["HOLD", "CLEAR_HOLD", "EACH", "ON_AGENT"];
 /// Without a second threshold, only time keeps a hovering value from flapping.
 const LEAST_CLEAR_HOLD_SECONDS: i64 = 30;
-const MAX_TEXT_CHARS: usize = 200;
-
-static ENGINE: LazyLock<Engine> = LazyLock::new(engine::engine);
+const SLIPS: [&str; 3] = ["Function not found", "there is no field", TEXT_AND_NUMBER];
+/// Those of the built-in metrics.
+const LABELS: &str =
+    "chip controller cpu device domain filesystem gpu interface mount port rank sensor zone";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -36,8 +37,9 @@ pub(super) enum Kind {
 }
 
 pub struct Reaction {
-    script: AST,
-    constants: Scope<'static>,
+    pub(super) source: String,
+    pub(super) script: AST,
+    pub(super) constants: Scope<'static>,
     functions: Vec<&'static str>,
     pub(super) terms: Arc<[Term]>,
     pub(super) kind: Kind,
@@ -55,25 +57,13 @@ fn words(source: &str) -> impl Iterator<Item = &str> {
 pub fn is_reaction(source: &str) -> bool {
     let code: Vec<&str> =
         source.lines().filter_map(|line| line.split("//").next()).flat_map(words).collect();
-    code.windows(2).any(|pair| pair[0] == "fn" && [FIRES, ON_FIRE].contains(&pair[1]))
-}
-
-/// One short line, whatever a job was called.
-fn one_line(text: &str) -> String {
-    text.chars().take(MAX_TEXT_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
-}
-
-/// Rhai puts no line on a script that has run out of depth or room, so the call's own is kept.
-fn explain(error: &EvalAltResult) -> String {
-    let inner = error.unwrap_inner();
-    match inner.position().is_none() {
-        true => one_line(&error.to_string()),
-        false => inner.to_string().replace("Runtime error: ", ""),
-    }
+    code.windows(2).any(|pair| {
+        pair[0] == "fn" && (FUNCTIONS.contains(&pair[1]) && pair[1] != MESSAGE || pair[1] == "fire")
+    })
 }
 
 /// With the line on which a name is first used.
-fn naming(source: &str, name: &str, why: impl std::fmt::Display) -> String {
+pub(super) fn naming(source: &str, name: &str, why: impl std::fmt::Display) -> String {
     let has_it = |line: &str| {
         words(line.split("//").next().unwrap_or_default())
             .any(|word| word.eq_ignore_ascii_case(name))
@@ -136,28 +126,40 @@ impl Reaction {
             label: reaction.each.clone().map(|label| (label, "part".into())),
         };
         let about = Arc::new(About { subject, job });
-        let (answers, mut caller) = (vec![1.0; reaction.terms.len()], reaction.caller());
-        for function in [FIRES, CLEARS].into_iter().filter(|function| reaction.has(function)) {
-            caller.judge(function, &about, &answers).map_err(failed(name))?;
+        reaction.try_on(&about, 1.0).map_err(failed(name))?;
+        // These may not be values that it was written for, so only a slip in its words counts.
+        let is_slip = |why: &String| SLIPS.iter().any(|slip| why.contains(slip));
+        let slip = [0.0, 1e9]
+            .into_iter()
+            .filter_map(|value| reaction.try_on(&about, value).err())
+            .find(is_slip);
+        slip.map_or(Ok(()), |why| Err(failed(name)(why)))?;
+        Ok(reaction)
+    }
+
+    fn try_on(&self, about: &Arc<About>, value: f64) -> Result<(), String> {
+        let (answers, mut caller) = (vec![value; self.terms.len()], Caller::strict(self));
+        for function in [FIRES, CLEARS].into_iter().filter(|function| self.has(function)) {
+            caller.judge(function, about, &answers)?;
         }
-        let message = caller.message(name, &about, &answers).map_err(failed(name))?;
+        let message = caller.message(about, &answers)?.unwrap_or_default();
         for function in [ON_FIRE, ON_RECOVER] {
-            let actions =
-                caller.actions(function, &about, &answers, &message).map_err(failed(name))?;
-            let misfit = actions.iter().find(|action| match (action, reaction.kind) {
+            let (actions, ended) = caller.actions(function, about, &answers, &message);
+            ended?;
+            let misfit = actions.iter().find(|action| match (action, self.kind) {
                 (Action::Queue(_) | Action::Annotate(_), Kind::Cluster) => true,
-                (Action::Queue(Measure::Drain(_)), Kind::Job) => !reaction.is_on_agents,
+                (Action::Queue(Measure::Drain(_)), Kind::Job) => !self.is_on_agents,
                 _ => false,
             });
             if let Some(action) = misfit.map(Action::name) {
-                return Err(failed(name)(naming(
-                    source,
+                return Err(naming(
+                    &self.source,
                     action,
                     format!("{action} needs a reaction that is about a node"),
-                )));
+                ));
             }
         }
-        Ok(reaction)
+        Ok(())
     }
 
     pub(super) fn compile(name: &str, source: &str) -> Result<Self, ScriptError> {
@@ -217,8 +219,31 @@ impl Reaction {
         let hold_seconds = seconds("HOLD")?.unwrap_or(0);
         let least = if functions.contains(&CLEARS) { 0 } else { LEAST_CLEAR_HOLD_SECONDS };
         let clear_hold_seconds = seconds("CLEAR_HOLD")?.unwrap_or(hold_seconds.max(least));
-        let (terms, each) = (terms::find(&script)?.into(), setting("EACH"));
+        let (terms, each): (Arc<[Term]>, _) = (terms::find(&script)?.into(), setting("EACH"));
+        let is_built_in =
+            terms.iter().all(|term| term.is_fact || metric::built_in(&term.metric).is_some());
+        if each
+            .as_ref()
+            .is_some_and(|label| is_built_in && !LABELS.split(' ').any(|known| known == label))
+        {
+            return Err(naming(
+                source,
+                "EACH",
+                format!("its metrics have no such label; there are {LABELS}"),
+            ));
+        }
+        if let Some(Term { metric, .. }) = terms
+            .iter()
+            .find(|term| is_on_agents && term.is_fact && !Fact::is_the_nodes_own(&term.metric))
+        {
+            return Err(naming(
+                source,
+                metric,
+                format!("only collectors know {metric}, so ON_AGENT must be false"),
+            ));
+        }
         Ok(Self {
+            source: source.into(),
             script,
             constants,
             functions,
@@ -246,92 +271,5 @@ impl Reaction {
 
     pub(super) fn has(&self, function: &str) -> bool {
         self.functions.contains(&function)
-    }
-
-    pub(super) fn caller(&self) -> Caller<'_> {
-        let mut state = ENGINE.new_global_runtime_state();
-        state.lib.push(self.script.shared_lib().clone());
-        Caller { reaction: self, state, caches: Caches::new(), scope: self.constants.clone() }
-    }
-}
-
-/// Makes many calls of one script. Rhai's own way looks every function up afresh for each.
-pub(super) struct Caller<'a> {
-    reaction: &'a Reaction,
-    state: GlobalRuntimeState,
-    caches: Caches,
-    scope: Scope<'static>,
-}
-
-impl Caller<'_> {
-    /// Also says whether it read anything unknown.
-    fn call(
-        &mut self,
-        function: &str,
-        about: &Arc<About>,
-        answers: &[f64],
-        tag: Dynamic,
-    ) -> Result<(Dynamic, bool), String> {
-        let (about, terms, answers) =
-            (about.clone(), self.reaction.terms.clone(), answers.to_vec());
-        let seen = Arc::new(Seen { about, terms, answers, has_missed: false.into() });
-        (self.state.tag, self.state.num_operations) = (tag, Default::default());
-        let mut context =
-            EvalContext::new(&ENGINE, &mut self.state, &mut self.caches, &mut self.scope, None);
-        let result =
-            context.call_fn_raw(function, false, false, &mut [&mut Dynamic::from(seen.clone())]);
-        Ok((
-            result.map_err(|error| format!("in {function}, {}", explain(&error)))?,
-            seen.has_missed.load(Ordering::Relaxed),
-        ))
-    }
-
-    /// Every comparison with an unknown value is false, so a false that rests on one says nothing.
-    pub(super) fn judge(
-        &mut self,
-        function: &str,
-        about: &Arc<About>,
-        answers: &[f64],
-    ) -> Result<Option<bool>, String> {
-        let (verdict, has_missed) = self.call(function, about, answers, Dynamic::UNIT)?;
-        let holds = verdict
-            .as_bool()
-            .map_err(|other| format!("{function} must give true or false, and gave {other}"))?;
-        Ok((holds || !has_missed).then_some(holds))
-    }
-
-    pub(super) fn message(
-        &mut self,
-        name: &str,
-        about: &Arc<About>,
-        answers: &[f64],
-    ) -> Result<String, String> {
-        Ok(one_line(&match self.reaction.has(MESSAGE) {
-            true => self.call(MESSAGE, about, answers, Dynamic::UNIT)?.0.to_string(),
-            false => format!("{name} holds for {}", about.subject),
-        }))
-    }
-
-    pub(super) fn actions(
-        &mut self,
-        function: &str,
-        about: &Arc<About>,
-        answers: &[f64],
-        message: &str,
-    ) -> Result<Vec<Action>, String> {
-        let orders = Orders(Arc::default());
-        if self.reaction.has(function) {
-            _ = self.call(function, about, answers, Dynamic::from(orders.clone()))?;
-        }
-        let mut actions = std::mem::take(&mut *orders.0.lock());
-        for action in &mut actions {
-            if let Action::Log(text)
-            | Action::Annotate(text)
-            | Action::Queue(Measure::Drain(text)) = action
-            {
-                *text = one_line(if text.is_empty() { message } else { text });
-            }
-        }
-        Ok(actions)
     }
 }

@@ -32,6 +32,15 @@ fn a_slip_is_refused_with_its_line() {
         ("fn fires(node) { node.value(\"load\" + node.name) > 1 }", "in quotes"),
         ("fn fires(node) { node.avg(\"load1\", \"5x\") > 1 }", "write a duration"),
         ("fn fires(node) { drain(); true }", "actions belong"),
+        ("fn fires(node) { node.value(\"load1\") > \"5\" }", "compared with text"),
+        ("fn fires(node) { node.value(\"load1\") > 5 && node.nme == \"a\" }", "no field nme"),
+        ("fn fires(node) { let s = node.name; s.pad(20, \"\"); true }", "pad with a character"),
+        ("fn fires(node) { loop {} }", "Too many operations"),
+        ("const EACH = \"mont\"; fn fires(node) { node.value(\"load1\") > 5 }", "no such label"),
+        (
+            "const ON_AGENT = true; fn fires(node) { node.value(\"drained\") > 0 }",
+            "only collectors",
+        ),
         ("fn fires(thing) { true }", "node, job or cluster"),
         ("fn fires(node) { let f = || 1; true }", "|"),
         ("fn fires(node) { open_file(\"/etc/passwd\"); true }", "open_file"),
@@ -119,7 +128,7 @@ fn a_metric_is_absent_only_from_a_node_that_reports() {
     let values =
         |second| [Some(if second < 10 { 1.0 } else { f64::NAN }), (second < 10).then_some(1.0)];
     let script = "const HOLD = 5; fn fires(node) { node.absent(\"load1\") }";
-    assert_eq!(play(script, metric::LOAD_1.of_node(), values), [("r/n1".into(), 15, None)]);
+    assert_eq!(play(script, metric::LOAD_1.of_node(), values), [("r/n1".into(), 25, None)]);
 }
 
 #[test]
@@ -145,4 +154,70 @@ fn the_next_in_line_fires_on_time_although_the_node_was_silent_for_a_moment() {
         );
     }
     assert_eq!(book.firing().map(|alert| alert.since.as_second()).collect::<Vec<_>>(), [20]);
+}
+
+#[test]
+fn an_unknown_value_is_not_zero_nor_anything_else() {
+    for comparison in ["== 0", "<= 0.0", ">= 0", "!= 0", "< 1", "+ 1 > 0"] {
+        let script = format!("fn fires(node) {{ node.value(\"load1\") {comparison} }}");
+        assert_eq!(
+            play(&script, metric::LOAD_1.of_node(), |_| [Some(f64::NAN), None]),
+            [],
+            "{comparison}"
+        );
+    }
+    let counted = "fn fires(node) { node.absent(\"cpu_used_cores\") }";
+    assert_eq!(play(counted, metric::CPU_USED.of_node(), |_| [Some(1.0), None]), []);
+}
+
+#[test]
+fn a_metric_that_a_node_never_had_keeps_no_alert_firing_and_a_faulty_message_loses_none() {
+    let script = r#"fn fires(node) { node.value("load1") > 1 || node.value("gpu_temperature_celsius") > 90 }
+        fn message(node) { if node.value("load1") == 2 { node.nmae } }"#;
+    let alerts = play(script, metric::LOAD_1.of_node(), |second| {
+        [Some(if second < 5 { 2.0 } else { 0.0 }), None]
+    });
+    assert_eq!(alerts, [("r/fault=script".into(), 0, None), ("r/n1".into(), 0, Some(90))]);
+}
+
+#[test]
+fn a_jobs_next_attempt_is_judged_afresh() {
+    let mut rehearsal = Rehearsal::new("r", r#"fn fires(job) { job.min("threads", "5s") > 0 }"#);
+    for second in 0..30 {
+        let mut world = world(second, &metric::THREADS.of_job(JobId::new(1)), [Some(1.0), None]);
+        Arc::make_mut(&mut world.jobs[0].facts).attempt += u32::from(second >= 10);
+        rehearsal.step(&world, true);
+    }
+    let spells = rehearsal
+        .alerts()
+        .into_iter()
+        .map(|one| (one.since.as_second(), one.resolved_at.map(|at| at.as_second())));
+    assert_eq!(spells.collect::<Vec<_>>(), [(4, Some(10)), (15, None)]);
+}
+
+#[test]
+fn a_receiver_is_told_of_one_alerts_spells_in_order_and_a_dry_run_ends_them_idly() {
+    let source = r#"const CLEAR_HOLD = 0; fn fires(node) { node.value("load1") > 1 }
+        fn on_fire(node) { webhook("http://127.0.0.1/") } fn on_recover(node) { webhook("http://127.0.0.1/") }"#;
+    let (mut watcher, mut book, mut told) = (Watcher::default(), Book::default(), Vec::new());
+    for second in 0..6 {
+        let script =
+            Installed { source: source.into(), is_dry_run: second == 5, is_on_agents: false };
+        watcher.install(&[("r".into(), script)].into());
+        watcher.watch(
+            &world(
+                second,
+                &metric::LOAD_1.of_node(),
+                [Some(2.0 * ((second + 1) % 2) as f64), None],
+            ),
+            &mut book,
+            true,
+        );
+    }
+    let now = jiff::Timestamp::now();
+    while let [(alert, place)] = &book.due(&Reactions::default(), now)[..] {
+        told.push(alert.deeds[*place].at.as_second());
+        book.settle((alert.spell, *place), (anthill_protocol::alert::DeedOutcome::Done, None), now);
+    }
+    assert_eq!(told, [0, 1, 2, 3, 4]);
 }

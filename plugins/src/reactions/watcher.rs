@@ -9,10 +9,11 @@ use anthill_protocol::alert::{Installed, Subject};
 use anthill_protocol::{JobId, Name, RandomId};
 
 use super::book::Book;
+use super::caller::Caller;
 use super::lines::Feed;
 use super::round::{Round, Sight, Tracks};
 use super::script::Kind;
-use super::{Reaction, World};
+use super::{JobNow, Reaction, World};
 
 struct Running {
     installed: Installed,
@@ -21,7 +22,8 @@ struct Running {
     names: Vec<Name>,
     feeds: Vec<[Feed; 2]>,
     nodes: Vec<Tracks>,
-    jobs: HashMap<JobId, Tracks>,
+    /// Each with its attempt.
+    jobs: HashMap<JobId, (u32, Tracks)>,
     cluster: (Feed, Tracks),
     missing_since: HashMap<RandomId, i64>,
     failed_at: Option<i64>,
@@ -62,7 +64,7 @@ impl Watcher {
         let (mut firing, mut orphans) = (HashMap::<&str, HashMap<_, _>>::new(), Vec::new());
         for alert in book.firing() {
             let running = self.running.get_key_value(&alert.plugin);
-            match running.filter(|(_, running)| running.installed.is_dry_run || !alert.is_dry_run) {
+            match running.filter(|(_, running)| running.installed.is_dry_run == alert.is_dry_run) {
                 // Two collectors that could not reach each other may each have raised it.
                 Some((name, _)) => orphans.extend(
                     firing.entry(name).or_default().insert(alert.subject.clone(), alert.spell),
@@ -119,6 +121,14 @@ impl Running {
             facts.follow(node.facts.as_ref().filter(|_| has_facts), interest, now);
         }
         self.cluster.0.follow(world.facts.as_ref(), interest, now);
+        let mut before = std::mem::take(&mut self.jobs);
+        for JobNow { facts, nodes, .. } in world.jobs.iter().filter(|_| interest.is_for_jobs) {
+            let known = before.remove(&facts.id).filter(|(attempt, _)| *attempt == facts.attempt);
+            if known.is_none() && facts.attempt > 1 {
+                nodes.iter().for_each(|&node| self.feeds[node][0].forget(facts.id));
+            }
+            self.jobs.insert(facts.id, known.unwrap_or((facts.attempt, Tracks::new())));
+        }
     }
 
     fn watch(
@@ -135,7 +145,7 @@ impl Running {
         let mut round = Round {
             name,
             reaction,
-            caller: reaction.caller(),
+            caller: Caller::new(reaction),
             world,
             book,
             agent,
@@ -146,40 +156,31 @@ impl Running {
             answers,
         };
         let lines_of = |node: usize| feeds[node][0].lines().chain(feeds[node][1].lines());
+        let is_steady = |node: usize| feeds[node][0].is_steady(world.second);
         match reaction.kind {
             Kind::Node => {
                 for (place, (tracks, node)) in nodes.iter_mut().zip(&world.nodes).enumerate() {
-                    let sight = Sight {
-                        node: Some(node),
-                        is_reporting: node.samples.is_some(),
-                        ..Sight::default()
-                    };
+                    let sight = Sight { node: Some(node), job: None, is_steady: is_steady(place) };
                     round.visit(tracks, sight, lines_of(place).chain(facts.lines()));
                 }
             }
             Kind::Job => {
-                let mut before = std::mem::take(jobs);
                 for job in &world.jobs {
-                    let (id, is_suspended) = (job.facts.id, job.is_suspended);
-                    let is_reporting =
-                        job.nodes.iter().any(|&node| world.nodes[node].samples.is_some());
-                    let own = job
-                        .nodes
-                        .iter()
-                        .flat_map(|&node| lines_of(node))
-                        .filter(|line| line.job.is_none_or(|job| job == id));
-                    let tracks = jobs.entry(id).or_insert(before.remove(&id).unwrap_or_default());
-                    round.visit(
-                        tracks,
-                        Sight { node: None, job: Some(&job.facts), is_reporting, is_suspended },
-                        own.chain(facts.lines()),
-                    );
+                    let Some((_, tracks)) = jobs.get_mut(&job.facts.id) else { continue };
+                    let own = job.nodes.iter().flat_map(|&node| lines_of(node));
+                    let own = own.filter(|line| line.job.is_none_or(|id| id == job.facts.id));
+                    let sight = Sight {
+                        node: None,
+                        job: Some(job),
+                        is_steady: job.nodes.iter().copied().all(is_steady),
+                    };
+                    round.visit(tracks, sight, own.chain(facts.lines()));
                 }
             }
             Kind::Cluster => {
-                let is_reporting = world.nodes.iter().any(|node| node.samples.is_some());
+                let is_steady = (0..feeds.len()).any(is_steady);
                 let all = (0..feeds.len()).flat_map(lines_of).chain(facts.lines());
-                round.visit(cluster, Sight { is_reporting, ..Sight::default() }, all);
+                round.visit(cluster, Sight { is_steady, ..Sight::default() }, all);
             }
         }
         round.report_failures(&mut self.failed_at);

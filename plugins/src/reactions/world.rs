@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, LazyLock};
 
+use anthill_protocol::job::{JobRecord, Share};
 use anthill_protocol::metric::SeriesKey;
 use anthill_protocol::readings::Readings;
-use anthill_protocol::{JobId, Name};
+use anthill_protocol::resources::Resources;
+use anthill_protocol::{AttemptId, JobId, Name};
 use jiff::Timestamp;
 
 #[derive(Default)]
@@ -39,6 +41,7 @@ pub struct JobNow {
 #[derive(Debug, Clone, PartialEq)]
 pub struct JobFacts {
     pub id: JobId,
+    pub attempt: u32,
     pub name: String,
     pub user: String,
     pub account: String,
@@ -53,23 +56,23 @@ impl JobFacts {
     /// For a job of which nothing else is known.
     pub(super) fn bare(id: JobId, user: String, name: String) -> Self {
         let (account, partition) = Default::default();
-        Self { id, name, user, account, partition, cpus: 1, gpus: 1, nodes: 1 }
+        Self { id, attempt: 1, name, user, account, partition, cpus: 1, gpus: 1, nodes: 1 }
     }
 
-    pub fn of(job: &anthill_protocol::job::JobRecord) -> Self {
-        Self::placed(job.id, (&job.user.name, &job.name), &job.resources, &job.shares)
+    pub fn of(job: &JobRecord) -> Self {
+        Self::placed(job.attempt_id(), (&job.user.name, &job.name), &job.resources, &job.shares)
     }
 
     pub fn placed(
-        id: JobId,
+        AttemptId { job: id, number: attempt }: AttemptId,
         (user, name): (&str, &str),
-        wanted: &anthill_protocol::resources::Resources,
-        shares: &[anthill_protocol::job::Share],
+        wanted: &Resources,
+        shares: &[Share],
     ) -> Self {
         let (nodes, cpus) = (shares.len() as u32, shares.iter().map(|share| share.cpus).sum());
         let (account, partition) = (wanted.account.clone(), wanted.partition.clone());
         let (user, name, gpus) = (user.into(), name.into(), wanted.gpus * nodes);
-        Self { id, name, user, account, partition, cpus, gpus, nodes }
+        Self { id, attempt, name, user, account, partition, cpus, gpus, nodes }
     }
 }
 
@@ -107,8 +110,8 @@ impl Fact {
         NAMES.contains(&name)
     }
 
-    /// Whether it can be worked out from stored samples.
-    pub fn is_in_history(name: &str) -> bool {
+    /// Whether an agent knows it, and stored samples tell it.
+    pub fn is_the_nodes_own(name: &str) -> bool {
         [Self::SilentSeconds, Self::Jobs].iter().any(|fact| NAMES[*fact as usize] == name)
     }
 }

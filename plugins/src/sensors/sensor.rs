@@ -12,10 +12,12 @@ use serde::Deserialize;
 
 use super::{MAX_SERIES, nagios, prometheus};
 use crate::program::{self, MAX_OUTPUT_BYTES, too_much};
+use crate::reactions::Fact;
 use crate::{http, local};
 
 const INTERVAL: Duration = Duration::from_secs(15);
 const DEADLINE: Duration = Duration::from_secs(10);
+const NAGIOS_UNKNOWN: i32 = 3;
 const SERIES_LIMIT: usize = 5000;
 
 #[derive(Default, Deserialize)]
@@ -33,6 +35,7 @@ struct Written {
     #[serde(deserialize_with = "local::duration")]
     deadline: Option<Duration>,
     user: Option<String>,
+    #[serde(deserialize_with = "local::count")]
     series_limit: Option<usize>,
 }
 
@@ -95,6 +98,7 @@ impl Reading {
         for line in prometheus::lines(&String::from_utf8_lossy(text)) {
             let line = line.and_then(|(key, value)| match &key.metric {
                 name if metric::built_in(name).is_some()
+                    || Fact::is_named(name)
                     || !metric::is_of_nodes(name)
                     || name.starts_with("anthill_") =>
                 {
@@ -134,10 +138,19 @@ impl Sensor {
             },
             Source::Nagios(words) => {
                 let ran = run(words)?;
-                let status =
-                    ran.status.code().filter(|code| *code <= 3).ok_or_else(|| ran.complaint())?;
-                reading.series =
-                    nagios::series(name, status, &String::from_utf8_lossy(&ran.output));
+                let status = ran
+                    .status
+                    .code()
+                    .filter(|code| *code <= NAGIOS_UNKNOWN)
+                    .ok_or_else(|| ran.complaint())?;
+                let output = String::from_utf8_lossy(&ran.output);
+                reading.series = nagios::series(name, status, &output);
+                reading.problem = (status == NAGIOS_UNKNOWN).then(|| match output.lines().next() {
+                    Some(line) if !line.starts_with("Usage") => {
+                        format!("it could not tell: {line:.120}")
+                    }
+                    _ => ran.complaint(),
+                });
             }
             Source::Folder(dir) => self.read_folder(dir, &mut reading)?,
             Source::Url(url) => reading.take_text("", &http::get(url, self.deadline)?, limit),

@@ -129,7 +129,7 @@ const HARDWARE: [Optional; 10] = {
     ]
 };
 const MAX_ADDED_CHARTS: usize = 12;
-const MAX_TRACES: usize = 16;
+const MAX_TRACES: usize = 8;
 
 /// Those of a node's metrics that get a chart of their own: the chosen one, and the first few of its
 /// added sensors'.
