@@ -173,3 +173,53 @@ fn add(ranks: &mut BTreeMap<u32, RankUsage>, usage: RankUsage) {
         all.memory_peak_bytes = all.memory_peak_bytes.max(usage.memory_peak_bytes);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Child, Command, Stdio};
+
+    use super::*;
+
+    /// A stand-in for the keeper, with rank 3 below it until its input is closed. The rank runs
+    /// `meanwhile` over and over.
+    fn keeper_of_a_rank(meanwhile: &str) -> (Child, i32) {
+        let rank = format!("echo $$; while {meanwhile}; do :; done & read -r _; kill $!");
+        let mut keeper = Command::new("sh");
+        keeper.args(["-c", "PMI_RANK=3 sh -c \"$0\"; true", &rank]);
+        let mut keeper =
+            keeper.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().expect("sh starts");
+        let output = BufReader::new(keeper.stdout.take().expect("it is piped"));
+        let pid = output.lines().next().and_then(|line| line.ok()?.parse().ok());
+        (keeper, pid.expect("the rank prints its pid"))
+    }
+
+    fn rank_of(ranks: &mut Ranks, keeper: &Child, pid: i32) -> Option<u32> {
+        ranks.scan(keeper.id() as i32).into_iter().find(|(process, _)| process.pid == pid)?.1
+    }
+
+    #[test]
+    fn a_process_that_reuses_a_ranks_pid_is_not_that_rank() {
+        let (mut keeper, pid) = keeper_of_a_rank("sleep 1");
+        let mut ranks = Ranks::default();
+        let usage = RankUsage { rank: 7, cpu_seconds: 50.0, ..RankUsage::default() };
+        ranks.roots.insert(pid, Root { usage, started: Some(0), is_task: false, death: None });
+        ranks.note_launcher(7, Mpi::Mpich);
+
+        let seen = [(); 2].map(|()| rank_of(&mut ranks, &keeper, pid));
+        keeper.wait().expect("it ends");
+        assert_eq!(seen, [None, Some(3)]);
+        let totals: Vec<_> = ranks.totals().collect();
+        assert_eq!((totals[0].rank, totals[1]), (3, usage));
+        assert!(totals[0].cpu_seconds < 50.0);
+    }
+
+    #[test]
+    fn processes_that_exit_in_mid_scan_leave_the_others_standing() {
+        let (mut keeper, pid) = keeper_of_a_rank("env true");
+        let mut ranks = Ranks::default();
+        let seen: HashSet<_> = (0..1000).map(|_| rank_of(&mut ranks, &keeper, pid)).collect();
+        keeper.wait().expect("it ends");
+        assert_eq!(seen, HashSet::from([Some(3)]));
+    }
+}
