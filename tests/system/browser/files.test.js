@@ -95,7 +95,7 @@ test("the OpenAPI document is valid, and every GET answers as it says", async ()
   for (const [path, { get }] of routes) {
     for (const id of path.includes("{id}") ? [own, emmy] : [own]) {
       const query = { "/query": "?metric=load1", "/jobs": "?all=true" }[path] ?? "";
-      const response = await fetch(root + path.replace("{id}", id) + query, { headers });
+      const response = await fetch(root + path.replace("{id}", id).replace("{name}", "node-1") + query, { headers });
       const described = get.responses[response.status]?.content[response.headers.get("content-type").split(";")[0]];
       assert.ok(described, `${path} gave ${response.status}`);
       const schema = described.schema && { ...described.schema, components: document.components };
