@@ -25,6 +25,9 @@ fn main() -> ExitCode {
         [name, arguments @ ..] if Path::new(name).ends_with(anthill_agent::REMOTE_SHELL) => {
             single_threaded(commands::remote_shell(arguments.into()))
         }
+        [name, arguments @ ..] if let Some(name) = commands::slurm::named(name) => {
+            single_threaded(commands::slurm::run(name, arguments.into()))
+        }
         // Every keeper would inherit the memory that building the whole command line takes.
         [_, process, dir] if process == "keeper" => {
             daemon::keeper(dir.into()).map(|()| ExitCode::SUCCESS)

@@ -25,6 +25,7 @@ use anthill_protocol::launch::{Launch, Steering};
 use anthill_protocol::{AttemptId, codec};
 use jiff::Timestamp;
 use nix::sys::stat::Mode;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::containment::Cgroup;
@@ -84,7 +85,11 @@ impl AttemptDir {
     }
 
     pub(crate) fn list(agent_dir: &Path) -> Vec<(AttemptId, Self)> {
-        let entries = fs::read_dir(root(agent_dir)).into_iter().flatten().flatten();
+        Self::list_in(&root(agent_dir))
+    }
+
+    pub(crate) fn list_in(folder: &Path) -> Vec<(AttemptId, Self)> {
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
         let named = |entry: fs::DirEntry| {
             Some((entry.file_name().to_str()?.parse().ok()?, Self(entry.path())))
         };
@@ -93,7 +98,7 @@ impl AttemptDir {
 
     /// Returns the keeper's end of the FIFO. Opening it before the keeper exists leaves no moment
     /// in which a starting keeper looks dead.
-    pub(crate) fn create(&self, brief: &Brief) -> disk::Result<File> {
+    pub(crate) fn create(&self, brief: &impl Serialize) -> disk::Result<File> {
         fs::create_dir(&self.0).at(&self.0)?;
         let path = self.0.join("brief");
         disk::create_new(&path)?.write_all(&codec::encode(brief)).at(&path)?;
@@ -103,6 +108,10 @@ impl AttemptDir {
     }
 
     pub(crate) fn brief(&self) -> disk::Result<Brief> {
+        self.read_brief()
+    }
+
+    pub(crate) fn read_brief<T: DeserializeOwned>(&self) -> disk::Result<T> {
         let path = self.0.join("brief");
         codec::decode(&fs::read(&path).at(&path)?).map_err(|error| FileError::damaged(&path, error))
     }
@@ -195,5 +204,6 @@ pub fn running_jobs(agent_dir: &Path) -> usize {
 
 /// Asks each of those keepers to stop its job.
 pub fn stop_jobs(agent_dir: &Path) {
-    AttemptDir::list(agent_dir).iter().for_each(|(_, dir)| dir.nudge(Nudge::Stop));
+    let shadows = AttemptDir::list_in(&agent_dir.join(crate::slurm::FOLDER));
+    AttemptDir::list(agent_dir).iter().chain(&shadows).for_each(|(_, dir)| dir.nudge(Nudge::Stop));
 }

@@ -1,11 +1,13 @@
 //! The attempts that this node holds: starts their keepers, and notices their ends.
 
+use std::convert::Infallible;
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_protocol::blocking::off_thread;
 use anthill_protocol::disk::{self, At};
 use anthill_protocol::dossier::{Inquiry, Testimony};
 use anthill_protocol::job::{JobState, Outcome};
@@ -26,6 +28,7 @@ use crate::job_dir::JobDir;
 use crate::keeper::nursery::Nursery;
 use crate::metering::Metering;
 use crate::offer::Slots;
+use crate::slurm::{self, Shadows};
 use crate::{Config, keeper};
 
 const JOB_DIRS: &str = "jobs";
@@ -37,6 +40,7 @@ pub(crate) struct Attempts {
     identity: Identity,
     shelter: Shelter,
     nursery: Nursery,
+    pub(crate) shadows: Shadows,
     held: watch::Sender<Held>,
     pub(crate) metering: Mutex<Metering>,
 }
@@ -58,6 +62,8 @@ impl Jobs for Attempts {
             }
             Order::Steer(..) => {}
             Order::Stop(attempt) => self.stop(attempt),
+            Order::Follow(launch) => self.metering.lock().follow(&launch),
+            Order::Settle(attempt, next_start) => self.settle(attempt, next_start),
             Order::Forget(attempt) => self.forget(attempt),
         }
     }
@@ -66,7 +72,10 @@ impl Jobs for Attempts {
         match inquiry {
             Inquiry::Totals => Testimony::Totals(self.metering.lock().totals()),
             Inquiry::Dossier { attempt, with_output } => {
-                let dir = self.dir_of(attempt);
+                let own = Some(self.dir_of(attempt)).filter(|dir| dir.0.exists());
+                let Some(dir) = own.or_else(|| self.shadows.dir_of(attempt.job)) else {
+                    return Testimony::Dossier(None);
+                };
                 let (tail, mut dossier) =
                     (with_output.then(|| dir.ask_for_tail()).flatten(), dir.dossier());
                 if tail.is_some() {
@@ -98,6 +107,7 @@ impl Attempts {
             binary: std::env::current_exe().at(dir)?,
             slots,
             identity: identity.clone(),
+            shadows: Shadows::adopt(dir, identity.machine.clone(), shelter.keepers.clone()),
             shelter,
             nursery: Nursery::default(),
             held,
@@ -222,6 +232,34 @@ impl Attempts {
         }
     }
 
+    /// From here on, one of Slurm's jobs is held as one of ours that has ended.
+    fn settle(self: Arc<Self>, attempt: AttemptId, next_start: Option<Timestamp>) {
+        if !self.claim(attempt, Progress::Launched) {
+            return;
+        }
+        tokio::task::spawn_blocking(move || {
+            let job = (attempt.job, next_start);
+            let seen = self.shadows.settle(job, &self.dir_of(attempt), &self.metering);
+            let unseen = || Outcome::unmeasured(JobState::Completed, "", Timestamp::now());
+            self.set(attempt, Progress::Ended(seen.unwrap_or_else(unseen)));
+        });
+    }
+
+    /// Looks for Slurm's jobs for as long as the collectors last said to.
+    pub(crate) async fn shadow_slurm(
+        self: &Arc<Self>,
+        mut follows: watch::Receiver<bool>,
+    ) -> Infallible {
+        loop {
+            if self.shadows.is_idle() {
+                let _ = follows.wait_for(|follows| *follows).await;
+            }
+            let (us, follows) = (self.clone(), *follows.borrow());
+            off_thread(move || us.shadows.tend(follows, &us.nursery, &us.metering)).await;
+            tokio::time::sleep(slurm::LOOK_EVERY).await;
+        }
+    }
+
     /// An attempt that still runs is stopped instead, and forgotten after its end is reported.
     fn forget(&self, attempt: AttemptId) {
         let dir = self.dir_of(attempt);
@@ -231,6 +269,7 @@ impl Attempts {
         if let Err(error) = dir.remove() {
             tracing::warn!(%error, "cannot remove a finished attempt");
         }
+        self.metering.lock().forget(attempt);
         self.held.send_modify(|held| drop(held.remove(&attempt)));
     }
 

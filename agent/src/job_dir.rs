@@ -8,6 +8,7 @@
 //! | `keeper.sock` | Where the keeper takes an [`Errand`] |
 //! | `metrics` | What the job publishes |
 //! | `seats` | Locked by the steps that are running |
+//! | `bin/` | Slurm's commands, for a job that came through them |
 //! | `hosts.*`, `anthill-rsh` | For `mpirun` |
 
 use std::fs::{self, Permissions};
@@ -16,9 +17,9 @@ use std::os::unix::fs::{PermissionsExt, fchown, lchown, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::codec;
 use anthill_protocol::disk::{self, At, FileError};
 use anthill_protocol::launch::{Launch, Layout};
+use anthill_protocol::{codec, slurm};
 use serde::{Deserialize, Serialize};
 
 use crate::socket::short_path;
@@ -76,6 +77,10 @@ impl JobDir {
         self.0.join("seats")
     }
 
+    pub(crate) fn commands(&self) -> PathBuf {
+        self.0.join("bin")
+    }
+
     pub(crate) fn metrics(&self) -> PathBuf {
         self.0.join("metrics")
     }
@@ -102,7 +107,12 @@ impl JobDir {
                 .iter()
                 .try_for_each(|script| self.put(&self.script(), script, 0o500, uid))?;
         }
-        if launch.resources.is_parallel() {
+        if launch.resources.slurm.is_some() {
+            let dir = self.commands();
+            disk::create_dir(&dir, 0o755)?;
+            fs::set_permissions(&dir, Permissions::from_mode(0o755)).at(&dir)?;
+            slurm::COMMANDS.iter().try_for_each(|name| symlink(binary, dir.join(name))).at(&dir)?;
+        } else if launch.resources.is_parallel() {
             for (file, between) in [(OPEN_MPI_HOSTS, " slots="), (MPICH_HOSTS, ":")] {
                 let lines = launch
                     .layout

@@ -7,13 +7,15 @@
 //! each [`step`] through their `job_dir`. Local users reach the cluster through the [`socket`].
 //!
 //! `metering` adds each job's series, with its `portion` of the hardware's and those that it has
-//! `published`. The `outpost` runs the reactions that are marked for agents.
+//! `published`. The `outpost` runs the reactions that are marked for agents. Beside `slurm`, its
+//! jobs are found and measured instead.
 
 mod attempt_dir;
 mod attempts;
 mod choice;
 mod containment;
 mod control;
+mod files;
 pub mod foreground;
 mod inherit;
 mod inventory;
@@ -26,6 +28,7 @@ mod portion;
 mod published;
 mod sampler;
 mod sensors;
+mod slurm;
 pub mod socket;
 mod spool;
 pub mod step;
@@ -46,11 +49,13 @@ use anthill_protocol::link::{Credentials, Endpoint, LinkError};
 pub use attempt_dir::{running_jobs, stop_jobs};
 pub use containment::shelter::offer_shelter;
 pub use control::{Held, Jobs};
+pub use files::open_log;
 pub use inherit::own_limits;
 pub use inventory::{Abilities, abilities, hardware, read_once};
 pub use job_dir::{JobDir, REMOTE_SHELL};
 pub use offer::{Gpu, Offer};
 pub use sensors::find_gpus;
+pub use slurm::slurm_layout;
 pub use spool::Spool;
 pub use sys::{detach, seal_descriptors, window_size};
 pub use tether::{Tether, enrol};
@@ -110,7 +115,7 @@ pub async fn run(
     let node = endpoint.identity().machine.clone();
     let tether = Arc::new(Tether::open(&config, endpoint, inventory, attempts.clone())?);
     let outpost = Outpost::open(&config, node, tether.clone(), attempts.clone());
-    let sampling = sampler::start(tether.spool().clone(), attempts, outpost.clone());
+    let sampling = sampler::start(tether.spool().clone(), attempts.clone(), outpost.clone());
 
     let relay = tether.clone();
     let relay = move |relayed| {
@@ -128,6 +133,7 @@ pub async fn run(
     tokio::select! {
         never = tether.run() => match never {},
         never = anthill_plugins::reactions::react(outpost.clone()) => match never {},
+        never = attempts.shadow_slurm(tether.follows_slurm.subscribe()) => match never {},
         never = outpost.report() => match never {},
         () = until_stopped => {}
     }

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anthill_plugins::reactions::JobFacts;
 use anthill_protocol::job::Usage;
+use anthill_protocol::launch::Launch;
 use anthill_protocol::sample::Sample;
-use anthill_protocol::{AttemptId, metric};
+use anthill_protocol::{AttemptId, JobId, metric};
 
 use crate::attempt_dir::{AttemptDir, Brief};
 use crate::containment::Meter;
@@ -14,6 +15,7 @@ use crate::portion::{Portion, Tariff};
 use crate::published::Published;
 use crate::sampler;
 use crate::sensors::GpuUser;
+use crate::slurm::Vigil;
 
 /// Between notes of a job's energy, which a restarted agent goes on from.
 const SAVE_EVERY_SECONDS: i64 = 10;
@@ -22,31 +24,31 @@ struct Followed {
     dir: AttemptDir,
     /// The clock at the job's start.
     start_ms: i64,
-    facts: Arc<JobFacts>,
+    /// None for a shadow, whose job is known only if a collector has told of it.
+    facts: Option<Arc<JobFacts>>,
     meter: Meter,
     portion: Portion,
-    published: Published,
+    published: Option<Published>,
 }
 
 impl Followed {
     fn find(dir: AttemptDir) -> Option<Self> {
         let started = dir.started().ok()??;
         let Brief { launch, grant, .. } = dir.brief().ok()?;
-        let facts = JobFacts::placed(
-            launch.attempt(),
-            (&launch.user.name, &launch.name),
-            &launch.resources,
-            &launch.layout.shares,
-        );
         Some(Self {
             start_ms: started.clock_ms,
-            facts: facts.into(),
+            facts: Some(facts(&launch)),
             portion: Portion { gpus: grant.gpus, clock_ms: Some(started.clock_ms), ..paid(&dir) },
-            published: Published::new(started.traces.dir.metrics()),
+            published: Some(Published::new(started.traces.dir.metrics())),
             meter: Meter::new(started.keeper, started.traces.cgroup),
             dir,
         })
     }
+}
+
+fn facts(launch: &Launch) -> Arc<JobFacts> {
+    let names = (&*launch.user.name, &*launch.name);
+    JobFacts::placed(launch.attempt(), names, &launch.resources, &launch.layout.shares).into()
 }
 
 fn paid(dir: &AttemptDir) -> Portion {
@@ -57,6 +59,8 @@ fn paid(dir: &AttemptDir) -> Portion {
 #[derive(Default)]
 pub(crate) struct Metering {
     jobs: BTreeMap<AttemptId, Followed>,
+    /// Those of Slurm's jobs that a collector has told of.
+    told: BTreeMap<JobId, Arc<JobFacts>>,
     tariff: Tariff,
     /// What jobs used between their last sample and their end, which for a short one is all.
     unsampled_cpu_usec: u64,
@@ -66,19 +70,58 @@ impl Metering {
     pub(crate) fn totals(&self) -> Vec<(AttemptId, Usage)> {
         let usage =
             |job: &Followed| Usage { energy_joules: job.portion.joules, ..job.meter.usage() };
-        self.jobs.iter().map(|(&attempt, job)| (attempt, usage(job))).collect()
+        let attempt = |facts: &JobFacts| AttemptId { job: facts.id, number: facts.attempt };
+        self.known().map(|(facts, job)| (attempt(facts), usage(job))).collect()
     }
 
     pub(crate) fn jobs(&self) -> impl Iterator<Item = (Arc<JobFacts>, AttemptDir)> {
-        self.jobs.values().map(|job| (job.facts.clone(), job.dir.clone()))
+        self.known().map(|(facts, job)| (facts.clone(), job.dir.clone()))
+    }
+
+    fn known(&self) -> impl Iterator<Item = (&Arc<JobFacts>, &Followed)> {
+        let all = self.jobs.iter();
+        all.filter_map(|(key, job)| Some((job.facts.as_ref().or(self.told.get(&key.job))?, job)))
+    }
+
+    pub(crate) fn follow(&mut self, launch: &Launch) {
+        self.told.insert(launch.attempt().job, facts(launch));
+    }
+
+    pub(crate) fn forget(&mut self, attempt: AttemptId) {
+        self.told
+            .extract_if(attempt.job..=attempt.job, |_, told| told.attempt == attempt.number)
+            .for_each(drop);
+    }
+
+    pub(crate) fn followed(&self) -> impl Iterator<Item = JobId> {
+        self.told.keys().copied()
+    }
+
+    /// Samples the jobs of these shadows, until they [`Self::end`].
+    pub(crate) fn shadow<'a>(
+        &mut self,
+        shadows: impl Iterator<Item = (AttemptId, &'a AttemptDir, &'a Vigil)>,
+    ) {
+        for (key, dir, vigil) in shadows {
+            self.jobs.entry(key).or_insert_with(|| Followed {
+                start_ms: vigil.start_ms,
+                facts: None,
+                portion: Portion { clock_ms: Some(vigil.start_ms), ..paid(dir) },
+                published: None,
+                meter: Meter::of_slurms(vigil.quarters.clone()),
+                dir: dir.clone(),
+            });
+        }
     }
 
     /// Returns the CPU time that no sample will show, of the jobs that have ended since the last.
     pub(crate) fn read(
         &mut self,
-        running: Vec<(AttemptId, AttemptDir)>,
+        mut running: Vec<(AttemptId, AttemptDir)>,
         sample: &mut Sample,
     ) -> u64 {
+        let shadows = self.jobs.iter().filter(|(_, job)| job.facts.is_none());
+        running.extend(shadows.map(|(&key, job)| (key, job.dir.clone())));
         for (attempt, dir) in running {
             let Some(mut job) = self.jobs.remove(&attempt).or_else(|| Followed::find(dir)) else {
                 continue;
@@ -89,8 +132,8 @@ impl Metering {
                 if let Some(dossier) = job.dir.dossier() {
                     job.meter.efforts.sample(attempt.job, &dossier, sample);
                 }
-                job.published.sample(attempt.job, sample);
-            } else if job.meter.sampled_cpu_usec() == 0 {
+                job.published.iter_mut().for_each(|own| own.sample(attempt.job, sample));
+            } else if job.meter.sampled_cpu_usec() == 0 && job.facts.is_some() {
                 // It is waiting for its other nodes, and its clock starts when it begins.
                 continue;
             }

@@ -46,12 +46,17 @@ fn until_next_second() -> Duration {
 pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>, outpost: Arc<Outpost>) -> Sampling {
     let (stop, stopped) = mpsc::sync_channel(0);
     let (queue, samples) = mpsc::sync_channel(QUEUE);
-    let writer = spool.clone();
+    let (writer, slurm) = (spool.clone(), attempts.clone());
     thread::spawn(move || {
         let mut encoder = Encoder::new(RandomId::generate());
         let mut added = Sensors::new(outpost.local.clone());
         for (mut sample, digest) in samples {
-            let problems = added.read(&mut sample).into_iter().take(MAX_PROBLEMS);
+            let problems = slurm
+                .shadows
+                .problem()
+                .into_iter()
+                .chain(added.read(&mut sample))
+                .take(MAX_PROBLEMS);
             let problems =
                 problems.map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into());
             outpost.follow(&sample);

@@ -54,6 +54,7 @@ pub struct Tether {
     endpoint: Arc<Endpoint>,
     seeds: Vec<Address>,
     roster: Mutex<Roster>,
+    pub(crate) follows_slurm: watch::Sender<bool>,
     /// Those that agents run, as last heard.
     pub(crate) reactions: watch::Sender<Reactions>,
     spool: Arc<Spool>,
@@ -69,11 +70,13 @@ impl Tether {
         inventory: Inventory,
         jobs: Arc<dyn Jobs>,
     ) -> disk::Result<Self> {
+        let roster: Roster = disk::load(&config.dir.join(ROSTER))?.unwrap_or_default();
         Ok(Self {
             dir: config.dir.clone(),
             endpoint: endpoint.into(),
             seeds: config.seeds.clone(),
-            roster: Mutex::new(disk::load(&config.dir.join(ROSTER))?.unwrap_or_default()),
+            follows_slurm: watch::Sender::new(roster.follows_slurm),
+            roster: Mutex::new(roster),
             reactions: watch::Sender::new(
                 disk::load(&config.dir.join(REACTIONS)).ok().flatten().unwrap_or_default(),
             ),
@@ -198,6 +201,7 @@ impl Tether {
                 tracing::warn!(%error, "cannot save the reactions");
             }
         }
+        self.follows_slurm.send_replace(roster.follows_slurm);
         if std::mem::replace(&mut *self.roster.lock(), roster.clone()) != *roster {
             let (path, roster) = (self.dir.join(ROSTER), roster.clone());
             if let Err(error) = off_thread(move || disk::save(&path, &roster)).await {

@@ -116,6 +116,8 @@ fn finished(id: JobId, seconds: std::ops::Range<i64>, nodes: std::ops::Range<u32
         events: Vec::new(),
         earlier: Vec::new(),
         origin: None,
+        errors: None,
+        slurm_id: None,
     }
 }
 

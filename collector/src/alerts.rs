@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use anthill_protocol::JobId;
 use anthill_protocol::alert::{Action, Alert, AlertFilter, DeedOutcome, JOB_ENDED};
 use anthill_protocol::dossier::{Moment, MomentKind};
+use anthill_protocol::{JobId, RandomId};
 use futures_util::future::join_all;
 
 use crate::calls::Call;
@@ -64,8 +64,8 @@ impl History {
         .await
     }
 
-    /// The finished jobs whose owners have asked to be told, and have no alert for that yet.
-    pub async fn awaiting_mail(&self) -> Result<Vec<JobId>> {
+    /// The jobs whose owners have asked to be told, each with the spell of an alert yet to be made.
+    pub async fn awaiting_mail(&self) -> Result<Vec<(JobId, RandomId)>> {
         self.with_store(|store| store.catalog.awaiting_mail()).await
     }
 

@@ -118,24 +118,24 @@ impl History {
         Ok(named.collect())
     }
 
-    pub async fn imported(&self, origin: Origin, started_at: Timestamp) -> Result<Option<JobId>> {
-        self.with_store(move |store| store.catalog.imported(&origin, started_at)).await
+    pub async fn imported(&self, jobs: Vec<(Origin, Timestamp)>) -> Result<Vec<Option<JobId>>> {
+        self.with_store(move |store| {
+            jobs.iter().map(|(origin, start)| store.catalog.imported(origin, *start)).collect()
+        })
+        .await
     }
 
-    /// Returns whether it is now safe.
-    pub async fn keep_import(
-        &self,
-        job: JobRecord,
-        script: Option<String>,
-        recording: Recording,
-    ) -> bool {
+    /// Each with its script. Returns whether they are now safe.
+    pub async fn keep_imports(&self, jobs: Vec<(JobRecord, Option<String>, Recording)>) -> bool {
         let entries = off_thread(move || {
-            let script = script
-                .map(|text| Paper::entry(job.id, Topic::Script, 0, &shown_script(text.as_bytes())));
-            [Paper::entry(job.id, Topic::Recording, 0, &recording), Entry::Job(job.into())]
-                .into_iter()
-                .chain(script)
-                .collect()
+            let each = jobs.into_iter().flat_map(|(job, script, recording)| {
+                let script = script.map(|text| shown_script(text.as_bytes()));
+                let script = script.map(|text| Paper::entry(job.id, Topic::Script, 0, &text));
+                let recording = (!recording.0.is_empty())
+                    .then(|| Paper::entry(job.id, Topic::Recording, 0, &recording));
+                recording.into_iter().chain([Entry::Job(job.into())]).chain(script)
+            });
+            each.collect()
         });
         self.spread(entries.await).await
     }

@@ -41,6 +41,11 @@ impl History {
         self.with_store(move |store| store.job(id)).await
     }
 
+    /// See [`JobRecord::alias`].
+    pub async fn aliased(&self, alias: JobId) -> Result<Option<JobId>> {
+        self.with_store(move |store| store.catalog.aliased(alias)).await
+    }
+
     /// The newest record that any peer in reach has, for when ours may have yet to come.
     pub async fn job_from_peers(&self, id: JobId) -> Option<JobRecord> {
         let mut records = Vec::new();

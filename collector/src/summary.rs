@@ -228,7 +228,11 @@ impl History {
 
     pub(crate) async fn stored_summary(&self, job: &JobRecord) -> Result<Option<Summary>> {
         let mut found = self.papers(job.id, vec![Topic::Summary], false).await?;
-        Ok(found.pop().map(|(_, summary)| summary))
+        // Slurm can run a finished job again.
+        let is_current =
+            |summary: &Summary| summary.sketch.second(summary.sketch.points) >= run_of(job).start;
+        let found = found.pop().map(|(_, summary)| summary);
+        Ok(found.filter(|summary| !job.is_followed() || is_current(summary)))
     }
 
     pub(crate) async fn summary(&self, job: &JobRecord) -> Result<Summary> {

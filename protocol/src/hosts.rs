@@ -8,6 +8,11 @@ const MAX_HOSTS: usize = 100_000;
 const MAX_PATTERN_BRACKETS: usize = 8;
 
 pub fn parse(text: &str) -> Result<BTreeSet<Name>, BadId> {
+    in_order(text)?.iter().map(|host| name_of(host)).collect()
+}
+
+/// As they were written, with any that repeat.
+pub fn in_order(text: &str) -> Result<Vec<String>, BadId> {
     let bad = || BadId::Hosts(text.into());
     let mut inside = false;
     let patterns = text.split(|c: char| {
@@ -21,7 +26,7 @@ pub fn parse(text: &str) -> Result<BTreeSet<Name>, BadId> {
         }
         expand("", pattern, &mut hosts).ok_or_else(bad)?;
     }
-    if hosts.is_empty() { Err(bad()) } else { hosts.iter().map(|host| name_of(host)).collect() }
+    if hosts.is_empty() { Err(bad()) } else { Ok(hosts) }
 }
 
 /// The reverse of [`parse`], in the order given: `node[01-03,07],login`.

@@ -28,6 +28,8 @@ impl JobId {
     pub const LAST: Self = Self(u64::MAX);
     /// The low bits hold the index plus one, so an array's tasks sort just after it.
     const INDEX_BITS: u32 = 20;
+    /// No queue gets this far, so numbers from here on can stand for tasks.
+    const PLAIN_TASKS: u64 = 1_000_000_000_000;
 
     pub const fn new(number: u64) -> Self {
         Self(number << Self::INDEX_BITS)
@@ -50,6 +52,12 @@ impl JobId {
         Self::new(self.number())
     }
 
+    /// For programs that need a job's id to be a number. It can be read back.
+    pub fn plain_number(self) -> u64 {
+        let task = |index| Self::PLAIN_TASKS + self.number() * 1_000_000 + u64::from(index);
+        self.index().map_or(self.number(), task)
+    }
+
     /// A number that sorts as the id does.
     pub fn key(self) -> u64 {
         self.0
@@ -66,8 +74,15 @@ impl FromStr for JobId {
     fn from_str(text: &str) -> Result<Self, BadId> {
         let read = || {
             let mut parts = text.trim().splitn(2, '_');
-            let number = parts.next()?.parse().ok().filter(|&n| n < Self::LAST.number())?;
-            let Some(index) = parts.next() else { return Some(Self::new(number)) };
+            let number: u64 = parts.next()?.parse().ok()?;
+            let index = match (number.checked_sub(Self::PLAIN_TASKS), parts.next()) {
+                (None, None) => return Some(Self::new(number)),
+                (None, Some(index)) => index,
+                (Some(task), None) if task / 1_000_000 < Self::PLAIN_TASKS => {
+                    return Some(Self::new(task / 1_000_000).task((task % 1_000_000) as u32));
+                }
+                (Some(_), _) => return None,
+            };
             Some(Self::new(number).task(index.parse().ok().filter(|&n| n <= Self::MAX_INDEX)?))
         };
         read().ok_or_else(|| BadId::Job(text.to_owned()))

@@ -12,6 +12,8 @@ use crate::{JobId, Name};
 
 /// More would not fit in a message.
 pub const MAX_IMPORTED_VALUES: usize = 1_500_000;
+pub const MAX_IMPORTED_NODES: usize = 20_000;
+pub const MAX_BATCH: usize = 2000;
 
 /// What the job was called where it ran. With its start, that tells it from every other.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -29,6 +31,10 @@ pub struct ImportedJob {
     pub account: String,
     pub partition: String,
     pub state: JobState,
+    #[serde(default)]
+    pub exit_code: Option<i32>,
+    #[serde(default)]
+    pub suspended_seconds: u64,
     pub submitted_at: Option<Timestamp>,
     pub started_at: Timestamp,
     pub ended_at: Timestamp,

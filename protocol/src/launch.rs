@@ -7,6 +7,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::job::{Outcome, Program, Share};
+use crate::pattern::Blanks;
 use crate::resources::{Resources, Signal};
 use crate::{Address, AttemptId, Revision, User};
 
@@ -31,6 +32,17 @@ pub struct Launch {
 impl Launch {
     pub fn attempt(&self) -> AttemptId {
         self.layout.attempt
+    }
+
+    /// For the files of its script.
+    pub fn blanks(&self) -> Blanks<'_> {
+        Blanks {
+            slurm: self.resources.slurm.as_deref(),
+            name: &self.name,
+            user: &self.user.name,
+            node: Some((&self.own_share().node, self.share)),
+            ..Blanks::of(self.attempt().job)
+        }
     }
 
     pub fn own_share(&self) -> &Share {

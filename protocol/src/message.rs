@@ -4,6 +4,7 @@
 //! which says what follows. A stream that the collector begins has one inquiry and its answer.
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::alert::{Bulletin, Intervention, Reactions};
@@ -94,6 +95,10 @@ pub enum Order {
     Launch(Box<Launch>),
     Steer(AttemptId, Steering),
     Stop(AttemptId),
+    /// Slurm runs this, and here is whose it is.
+    Follow(Box<Launch>),
+    /// Slurm has ended this, so what it used is to be reported. With the next attempt's start.
+    Settle(AttemptId, Option<Timestamp>),
     /// The attempt's end is committed, so it will never be launched again.
     Forget(AttemptId),
 }

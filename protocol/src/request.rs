@@ -49,7 +49,8 @@ pub enum Request {
     /// The end of its log.
     Output(JobId),
     Usage(UsageQuery),
-    Import(Box<ImportedJob>),
+    /// Up to [`crate::import::MAX_BATCH`], of which none is taken if one is unsound.
+    Import(Vec<ImportedJob>),
     /// The findings' scripts, and the reactions'.
     Scripts,
     /// What a script would find in a job.
@@ -91,6 +92,19 @@ pub enum Request {
 impl Request {
     pub fn act(action: Action, jobs: Vec<JobId>) -> Self {
         Self::Act { id: RandomId::generate(), jobs, action }
+    }
+
+    /// Those that it names.
+    pub fn jobs_mut(&mut self) -> &mut [JobId] {
+        use Request::*;
+        match self {
+            Act { jobs, .. } => jobs,
+            Record(job) | Job(job) | Wait(job) | Profile(job, _) | Script(job) | Output(job) => {
+                std::slice::from_mut(job)
+            }
+            SignIn(job) | Query(self::Query { job, .. }) => job.as_mut_slice(),
+            _ => &mut [],
+        }
     }
 }
 
@@ -152,7 +166,7 @@ pub enum Response {
     Rules(Box<RulesView>),
     Layout(Option<Layout>),
     Usage(UsageReport),
-    Imported(Imported),
+    Imported(Vec<Imported>),
     Scripts(Vec<Script>),
     Findings(Vec<Finding>),
     Alerts(Vec<AlertView>),
@@ -199,6 +213,15 @@ macro_rules! responses {
         }
     )*};
 }
+
+/// For a batch of one.
+impl FromResponse for Imported {
+    fn from_response(response: Response) -> Result<Self, Refusal> {
+        let only = Vec::<Self>::from_response(response)?.pop();
+        only.ok_or_else(|| Refusal::Invalid("no job was imported".into()))
+    }
+}
+
 responses!(
     Status(Status),
     Nodes(Vec<NodeView>),
@@ -211,7 +234,7 @@ responses!(
     Rules(Box<RulesView>),
     Layout(Option<Layout>),
     Usage(UsageReport),
-    Imported(Imported),
+    Imported(Vec<Imported>),
     Scripts(Vec<Script>),
     Findings(Vec<Finding>),
     Alerts(Vec<AlertView>),

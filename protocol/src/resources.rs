@@ -4,8 +4,11 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
+use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::slurm::Dialect;
 use crate::{JobId, Name};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +29,8 @@ pub struct Resources {
     pub time_seconds: Option<u64>,
     /// The nodes that it may use; empty means any.
     pub on: BTreeSet<Name>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub not_on: BTreeSet<Name>,
     pub features: BTreeSet<String>,
     pub exclusive: bool,
     /// Holds no CPUs, and so waits for none. Only admins may ask for this.
@@ -42,6 +47,24 @@ pub struct Resources {
     /// Who is told when it ends: an address, or a user's name.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mail: Option<String>,
+    /// Empty means at its end.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub mail_on: BTreeSet<Occasion>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_before: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slurm: Option<Box<Dialect>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Occasion {
+    Begin,
+    End,
+    Fail,
+    Requeue,
+    Timeout,
+    /// The others hold for each task, and not for the array.
+    ArrayTasks,
 }
 
 impl Resources {
@@ -66,7 +89,7 @@ pub struct Signal {
     pub to_script: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Condition {
     Ok,
@@ -80,7 +103,7 @@ impl Condition {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Dependency {
     pub condition: Condition,
     pub job: JobId,

@@ -97,6 +97,29 @@ pub struct Policy {
     pub open_jobs: bool,
     #[serde(default)]
     pub reaction_cap: Cap,
+    #[serde(default)]
+    pub scheduler: Scheduling,
+}
+
+/// What runs the cluster's jobs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Scheduling {
+    #[default]
+    Builtin,
+    /// We follow its jobs, and pass on what is done to them.
+    Slurm,
+    Off,
+}
+
+impl std::fmt::Display for Scheduling {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Builtin => "builtin",
+            Self::Slurm => "slurm",
+            Self::Off => "off",
+        })
+    }
 }
 
 /// How much reactions may take out of service within any one period.
@@ -132,6 +155,7 @@ impl Default for Policy {
             history: true,
             open_jobs: false,
             reaction_cap: Cap::default(),
+            scheduler: Scheduling::default(),
         }
     }
 }
@@ -147,6 +171,7 @@ pub enum Setting {
     History(bool),
     OpenJobs(bool),
     ReactionCap(Cap),
+    Scheduler(Scheduling),
 }
 
 /// What an admin may do to the settings.
@@ -203,6 +228,8 @@ pub struct SettingsView {
 pub struct Roster {
     pub epoch: u64,
     pub collectors: BTreeMap<Name, Address>,
+    #[serde(default)]
+    pub follows_slurm: bool,
 }
 
 /// The collectors in the order that `node` prefers them. Adding or removing one leaves the order
@@ -251,7 +278,11 @@ impl Settings {
 
     pub fn roster(&self) -> Roster {
         let entry = |name: &Name| (name.clone(), self.collectors[name].address.clone());
-        Roster { epoch: self.revision.epoch, collectors: self.staying().map(entry).collect() }
+        Roster {
+            epoch: self.revision.epoch,
+            collectors: self.staying().map(entry).collect(),
+            follows_slurm: self.policy.scheduler == Scheduling::Slurm,
+        }
     }
 
     /// Whether the holder of a good certificate still belongs. One that was enrolled after these

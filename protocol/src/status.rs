@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::settings::Scheduling;
 use crate::units::format_duration;
 use crate::view::MachineState;
 use crate::{Address, Name};
@@ -17,6 +18,9 @@ pub struct Status {
     pub survives_failure: bool,
     /// Why not.
     pub risks: Vec<String>,
+    pub scheduler: Scheduling,
+    /// Why Slurm's jobs cannot be followed, if so.
+    pub slurm_problem: Option<String>,
     /// Pairs of collectors that are both up, and cannot reach each other directly.
     pub links_down: Vec<[Name; 2]>,
     pub collectors: Vec<CollectorStatus>,
@@ -81,6 +85,7 @@ impl Status {
         let links =
             self.links_down.iter().map(|[a, b]| format!("The link between {a} and {b} is down."));
         let mut warnings: Vec<String> = links.collect();
+        warnings.extend(self.slurm_problem.as_ref().map(|why| format!("Following Slurm: {why}.")));
         for CollectorStatus { name, problem, .. } in &self.collectors {
             warnings
                 .extend(problem.as_ref().map(|why| format!("{name} cannot store samples: {why}.")));

@@ -12,6 +12,8 @@ use crate::import::Origin;
 use crate::job::{ArrayCounts, JobState, Tier, Usage};
 use crate::node::Hardware;
 use crate::profile::{Finding, Statistics};
+use crate::resources::Dependency;
+use crate::slurm::Dialect;
 use crate::{JobId, Name};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -28,7 +30,13 @@ pub struct JobView {
     pub url: String,
     pub state: JobState,
     pub exit_code: Option<i32>,
+    /// The one that ended its script or command.
+    pub signal: Option<i32>,
     pub reason: Option<String>,
+    /// The kind of reason, for a job that waits.
+    pub waits_for: Option<Obstacle>,
+    /// The dependencies that have yet to end.
+    pub after: Vec<Dependency>,
     #[schemars(with = "crate::Rfc3339")]
     pub submitted_at: Timestamp,
     /// For a job that waits, if the time limits of those ahead of it tell.
@@ -44,6 +52,8 @@ pub struct JobView {
     pub command: String,
     pub folder: String,
     pub output: Option<String>,
+    /// Where its errors go, if not with its output.
+    pub errors: Option<String>,
     pub containment: Option<Tier>,
     pub requested: Requested,
     pub allocation: Vec<ShareView>,
@@ -52,9 +62,26 @@ pub struct JobView {
     pub earlier_attempts: Vec<EarlierAttempt>,
     /// For an imported job.
     pub origin: Option<Origin>,
+    /// For a job that Slurm runs: its id as Slurm shows it.
+    pub slurm_id: Option<String>,
     /// Left out of lists of jobs.
     #[serde(flatten)]
     pub analysis: Option<Analysis>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Obstacle {
+    Resources,
+    Priority,
+    Nodes,
+    Dependency,
+    Begin,
+    Throttle,
+    Limit,
+    Partition,
+    Hold,
+    AdminHold,
 }
 
 /// What a job's samples add to its record.
@@ -123,6 +150,15 @@ pub struct Requested {
     pub time_seconds: Option<u64>,
     pub features: BTreeSet<String>,
     pub exclusive: bool,
+    /// The nodes that it may use, if it has named any, and those that it may not.
+    pub on: BTreeSet<Name>,
+    pub not_on: BTreeSet<Name>,
+    #[schemars(with = "Option<crate::Rfc3339>")]
+    pub not_before: Option<Timestamp>,
+    pub may_requeue: bool,
+    pub sends_mail: bool,
+    /// For a job that came through Slurm's commands or directives.
+    pub slurm: Option<Dialect>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

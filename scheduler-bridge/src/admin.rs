@@ -85,6 +85,7 @@ fn describe(order: &Administration) -> String {
             silence.reason
         ),
         Change::EndSilence(id) => format!("ended the silence {id}"),
+        Change::Set(Setting::Scheduler(now)) => format!("set scheduler to {now}"),
         Change::Set(Setting::ReactionCap(cap)) => format!("set reaction-cap to {cap}"),
         Change::Set(Setting::OpenJobs(is_on)) => {
             format!("switched open-jobs {}", if *is_on { "on" } else { "off" })
@@ -234,6 +235,7 @@ impl Bridge {
             Administration::Change(change) => Decision::Amend(Amendment::Change(change)),
         };
         let decided = self.decisions.decide(decision, action).await?;
+        self.await_errands(decided.revision).await?;
         match order {
             Administration::Change(Change::Invite { name, role, hosts, .. }) => {
                 self.ticket(&name, role.unwrap_or(Role::Node), hosts.is_some(), decided.revision)

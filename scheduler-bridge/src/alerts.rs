@@ -116,7 +116,8 @@ impl Bridge {
     pub(crate) async fn intervene(&self, order: Intervention) -> Result<(), Refusal> {
         self.decisions.lack_of_quorum().map_or(Ok(()), Err)?;
         let cap = self.settings().policy.reaction_cap;
-        self.decisions.commit(Event::Intervene(order.into(), cap)).await.map(drop)
+        let decided = self.decisions.commit(Event::Intervene(order.into(), cap)).await?;
+        self.await_errands(decided.revision).await
     }
 
     /// An agent may act on its own node and the jobs on it, as a script that it was given says.

@@ -256,14 +256,18 @@ fn reconcile(
         let attempt = job.record.attempt_id();
         let told = before.remove(&attempt);
         let Some(steering) = job.steering().filter(|_| !job.is_stopping()) else {
-            orders.extend((told != Some(Told::Stop)).then_some(Order::Stop(attempt)));
+            orders.extend((told != Some(Told::Stop)).then(|| match job.record.is_followed() {
+                true => Order::Settle(attempt, job.next_start()),
+                false => Order::Stop(attempt),
+            }));
             held.insert(attempt, Told::Stop);
             continue;
         };
         let steered = match told {
             Some(Told::Launch(steered)) => steered,
             _ => {
-                orders.extend(scheduler.launch(attempt.job, node).map(Box::new).map(Order::Launch));
+                let order = if job.record.is_followed() { Order::Follow } else { Order::Launch };
+                orders.extend(scheduler.launch(attempt.job, node).map(Box::new).map(order));
                 Revision::default()
             }
         };

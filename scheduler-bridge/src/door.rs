@@ -70,7 +70,7 @@ impl Bridge {
         }
     }
 
-    pub async fn handle(&self, caller: &Caller, request: Request) -> Answer {
+    pub async fn handle(&self, caller: &Caller, mut request: Request) -> Answer {
         use Request::{Act, Administer, Attach, Import, Revoke, SignIn, Submit, Token};
         let changes = matches!(
             request,
@@ -84,6 +84,7 @@ impl Bridge {
         if !matches!(request, Submit { .. }) {
             self.decisions.refresh().await;
         }
+        self.resolve_aliases(request.jobs_mut()).await?;
         Ok(match request {
             Request::Status => Response::Status(self.status()),
             Request::Nodes => Response::Nodes(self.node_views(caller)),
@@ -106,7 +107,7 @@ impl Bridge {
             Request::Script(id) => Response::Text(self.script(caller, id).await?),
             Request::Output(id) => Response::Text(self.output(caller, id).await?),
             Request::Usage(query) => Response::Usage(self.usage(caller, query).await?),
-            Import(job) => Response::Imported(self.import(caller, *job).await?),
+            Import(jobs) => Response::Imported(self.import(caller, jobs).await?),
             Request::Scripts => Response::Scripts(self.scripts(caller)),
             Request::TryScript { kind, source, job } => {
                 self.require_admin(caller)?;

@@ -1,7 +1,9 @@
 //! Takes in finished jobs from another system's archive. Each gets an id from the queue, and goes
 //! straight to history.
 
-use anthill_protocol::import::{Imported, ImportedJob};
+use std::collections::BTreeMap;
+
+use anthill_protocol::import::{Imported, ImportedJob, MAX_BATCH, MAX_IMPORTED_NODES};
 use anthill_protocol::job::{JobRecord, MAX_NAME_BYTES, Outcome, Share, Usage};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::resources::Resources;
@@ -14,16 +16,14 @@ use crate::{Bridge, Caller};
 
 /// What leaves room in the journal's largest record.
 const MAX_BYTES: usize = 15 << 20;
-const MAX_NODES: usize = 20_000;
 
 fn record(id: JobId, revision: Revision, job: &ImportedJob) -> JobRecord {
     let all_cpus: f64 = job.nodes.iter().map(|(_, cpus)| f64::from(*cpus)).sum();
     let shares = job.nodes.iter().map(|(node, cpus)| {
+        let part = |all: f64| all * f64::from(*cpus) / all_cpus.max(1.0);
         let usage = Usage {
-            cpu_seconds: job
-                .usage
-                .cpu_seconds
-                .map(|all| all * f64::from(*cpus) / all_cpus.max(1.0)),
+            cpu_seconds: job.usage.cpu_seconds.map(part),
+            energy_joules: job.usage.energy_joules.map(part),
             ..job.usage
         };
         let outcome =
@@ -46,90 +46,107 @@ fn record(id: JobId, revision: Revision, job: &ImportedJob) -> JobRecord {
         account: job.account.clone(),
         ..Resources::default()
     };
+    // An archive has no uids.
+    let user = User { name: job.user.clone(), uid: u32::MAX };
+    let submitted_at = job.submitted_at.unwrap_or(job.started_at);
     JobRecord {
-        id,
         revision,
         name: job.name[..job.name.floor_char_boundary(MAX_NAME_BYTES)].into(),
-        // An archive has no uids.
-        user: User { name: job.user.clone(), uid: u32::MAX },
-        resources: resources.into(),
-        command: String::new(),
-        folder: String::new(),
-        output: None,
         state: job.state,
         attempt: 1,
         shares: shares.collect(),
         cpus_per_task: job.nodes.iter().map(|(_, cpus)| *cpus).min().unwrap_or(0),
-        array: None,
-        containment: None,
-        exit_code: None,
-        reason: None,
-        submitted_at: job.submitted_at.unwrap_or(job.started_at),
+        exit_code: job.exit_code,
         started_at: Some(job.started_at),
         ended_at: Some(job.ended_at),
-        suspended_ms: 0,
+        suspended_ms: job.suspended_seconds.min(u32::MAX.into()) as i64 * 1000,
         usage: job.usage,
-        events: Vec::new(),
-        earlier: Vec::new(),
         origin: Some(job.origin.clone().into()),
+        ..JobRecord::new(id, user, resources.into(), submitted_at)
     }
 }
 
+fn is_sound(job: &ImportedJob) -> bool {
+    let names = [&job.user, &job.account, &job.partition, &job.origin.cluster];
+    job.state.is_finished()
+        && job.started_at <= job.ended_at
+        && (1..=MAX_IMPORTED_NODES).contains(&job.nodes.len())
+        && names.iter().all(|name| name.len() <= MAX_NAME_BYTES)
+}
+
 impl Bridge {
-    /// The job of ours, or the task of an array, that this is an export of.
-    async fn exported_from_here(&self, caller: &Caller, job: &ImportedJob) -> Option<JobId> {
+    /// The job of ours or of Slurm's, or the task of an array, that this is an export of.
+    async fn exported_from_here(&self, job: &ImportedJob) -> Result<Option<JobId>, Refusal> {
         let number = job.origin.job;
         let ids = [number.to_string(), format!("{}_{}", number / 1_000_000, number % 1_000_000)];
-        for id in ids.iter().filter_map(|id| id.parse().ok()) {
-            if let Ok(ours) = self.record(caller, id).await
+        let mut ids: Vec<JobId> = ids.iter().filter_map(|id| id.parse().ok()).collect();
+        self.resolve_aliases(&mut ids).await?;
+        for id in ids {
+            if let Some(ours) = self.decisions.record(id).or(self.history.job(id).await?)
                 && (&ours.user.name, &ours.name, &ours.origin) == (&job.user, &job.name, &None)
                 && ours.started_at.is_some_and(|at| at.as_second() == job.started_at.as_second())
             {
-                return Some(id);
+                return Ok(Some(id));
             }
         }
-        None
+        Ok(None)
     }
 
     pub(crate) async fn import(
         &self,
         caller: &Caller,
-        job: ImportedJob,
-    ) -> Result<Imported, Refusal> {
+        jobs: Vec<ImportedJob>,
+    ) -> Result<Vec<Imported>, Refusal> {
         self.require_administration(caller)?;
-        let names = [&job.user, &job.account, &job.partition, &job.origin.cluster];
-        let is_sound = job.state.is_finished()
-            && job.started_at <= job.ended_at
-            && (1..=MAX_NODES).contains(&job.nodes.len())
-            && names.iter().all(|name| name.len() <= MAX_NAME_BYTES)
-            && codec::encode(&job).len() <= MAX_BYTES;
-        if !is_sound {
+        if !jobs.iter().all(is_sound)
+            || jobs.len() > MAX_BATCH
+            || codec::encode(&jobs).len() > MAX_BYTES
+        {
             return Err(Refusal::Invalid(format!(
-                "an imported job must have ended, on up to {MAX_NODES} nodes, with names of up to {MAX_NAME_BYTES} bytes and {MAX_BYTES} in all"
+                "an imported job must have ended, on up to {MAX_IMPORTED_NODES} nodes, with names of up to {MAX_NAME_BYTES} bytes and {MAX_BYTES} in all"
             )));
         }
-        if let Some(id) = self.history.imported(job.origin.clone(), job.started_at).await? {
-            return Ok(Imported { id, is_new: false });
+        let key = |job: &ImportedJob| (job.origin.cluster.clone(), job.origin.job, job.started_at);
+        let origins = jobs.iter().map(|job| (job.origin.clone(), job.started_at)).collect();
+        let (mut ids, mut new, keys) =
+            (BTreeMap::new(), Vec::new(), Vec::from_iter(jobs.iter().map(key)));
+        for (job, known) in jobs.into_iter().zip(self.history.imported(origins).await?) {
+            let known = if known.is_some() { known } else { self.exported_from_here(&job).await? };
+            let is_first =
+                ids.insert(key(&job), known.map(|id| Imported { id, is_new: false })).is_none();
+            new.extend((is_first && known.is_none()).then_some(job));
         }
-        if let Some(id) = self.exported_from_here(caller, &job).await {
-            return Ok(Imported { id, is_new: false });
+        if let Some(ImportedJob { origin, .. }) = new.first() {
+            // Another collector may have taken them a moment ago, and the queue then gives the same ids.
+            let hash = digest::digest(
+                &digest::SHA256,
+                &codec::encode(&Vec::from_iter(new.iter().map(key))),
+            );
+            let request =
+                RandomId(hash.as_ref().first_chunk().copied().map_or(0, u64::from_le_bytes));
+            let more =
+                if new.len() > 1 { format!(" and {} more", new.len() - 1) } else { String::new() };
+            let action = caller.action(
+                request,
+                format!("imported job {} of {}{more}", origin.job, origin.cluster),
+            );
+            let numbers = Decision::Queue(Event::Numbers(request, new.len() as u32));
+            let decided = self.decisions.decide(numbers, Some(action)).await?;
+            let first =
+                decided.job.ok_or_else(|| Refusal::Invalid("the queue gave no id".into()))?;
+            let records = (first.number()..).map(JobId::new).zip(new).map(|(id, job)| {
+                ids.insert(key(&job), Some(Imported { id, is_new: true }));
+                (record(id, decided.revision, &job), job.script, job.recording)
+            });
+            if !self.history.keep_imports(records.collect()).await {
+                return Err(Refusal::Unavailable("too few collectors could store the job".into()));
+            }
         }
-        // Another collector may have taken it a moment ago, and the queue then gives the same id.
-        let key = codec::encode(&(&job.origin.cluster, job.origin.job, job.started_at));
-        let hash = digest::digest(&digest::SHA256, &key);
-        let request = RandomId(hash.as_ref().first_chunk().copied().map_or(0, u64::from_le_bytes));
-        let action = caller
-            .action(request, format!("imported job {} of {}", job.origin.job, job.origin.cluster));
-        let decided =
-            self.decisions.decide(Decision::Queue(Event::Number(request)), Some(action)).await?;
-        let id = decided.job.ok_or_else(|| Refusal::Invalid("the queue gave no id".into()))?;
-        match self
-            .history
-            .keep_import(record(id, decided.revision, &job), job.script, job.recording)
-            .await
-        {
-            true => Ok(Imported { id, is_new: true }),
-            false => Err(Refusal::Unavailable("too few collectors could store the job".into())),
-        }
+        // A job that came twice is new only once.
+        let answers = keys.iter().filter_map(|key| {
+            let known = ids.get_mut(key)?.as_mut()?;
+            Some(std::mem::replace(known, Imported { is_new: false, ..*known }))
+        });
+        Ok(answers.collect())
     }
 }

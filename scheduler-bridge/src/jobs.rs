@@ -35,6 +35,8 @@ impl Bridge {
         if self.config.declared.is_none() && !spec.resources.shares_cpus {
             spec.resources.cpus.get_or_insert(1);
         }
+        // Slurm takes such a job, and `sbatch` warns.
+        spec.resources.mail.take_if(|_| spec.resources.slurm.is_some() && !self.local.has_mail());
         if let Some(to) = &mut spec.resources.mail {
             self.vet_mail(to, &caller.user.name)?;
         }
@@ -75,7 +77,7 @@ impl Bridge {
 
     /// The newest of what the replicated state and history have. A job leaves that state only once
     /// two collectors have its last record, but we may not be one of them yet.
-    async fn find(&self, id: JobId) -> Result<Option<JobRecord>, Refusal> {
+    pub(crate) async fn find(&self, id: JobId) -> Result<Option<JobRecord>, Refusal> {
         let current = self.decisions.record(id);
         let is_current = current.is_some();
         let newest = |records: [Option<JobRecord>; 2]| {
@@ -151,6 +153,13 @@ impl Bridge {
                     "job {id} was not held or suspended by you, so only an admin may release it"
                 ));
             }
+            // We ask Slurm as root, who could undo its admins' holds.
+            let is_of_holds = matches!(action, Action::Hold | Action::Release);
+            if is_of_holds && record.is_followed() && !self.is_admin(caller) {
+                return forbidden(format!(
+                    "job {id} is Slurm's, so hold or release it with scontrol"
+                ));
+            }
             if record.user.uid != caller.user.uid && !record.state.is_finished() {
                 others.push(format!("job {id} of {}", record.user.name));
             }
@@ -169,7 +178,8 @@ impl Bridge {
             let event = Event::Act { request, jobs, action, by: caller.user.clone() };
             let action = (!others.is_empty())
                 .then(|| caller.action(request, format!("{verb} {}", others.join(", "))));
-            self.decisions.decide(Decision::Queue(event), action).await?;
+            let decided = self.decisions.decide(Decision::Queue(event), action).await?;
+            self.await_errands(decided.revision).await?;
         }
         Ok(views)
     }

@@ -1,4 +1,4 @@
-//! The e-mail at a job's end. It goes as an alert's action, and so is retried and handed over alike.
+//! The e-mail at a job's end, or its start or requeue. It goes as an alert's action, and so is retried and handed over alike.
 
 use std::fmt::Write;
 
@@ -8,9 +8,10 @@ use anthill_protocol::alert::{
 };
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::request::Refusal;
+use anthill_protocol::resources::Occasion;
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::view::JobView;
-use anthill_protocol::{JobId, RandomId, hosts};
+use anthill_protocol::{JobId, hosts};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::Bridge;
@@ -19,16 +20,17 @@ use crate::Bridge;
 const DELAY: SignedDuration = SignedDuration::from_secs(2);
 const PER_SECOND: usize = 200;
 
-fn headline(job: &JobRecord) -> String {
-    format!(
-        "Job {} ({}) has ended: {}",
-        job.id,
-        job.name.replace(char::is_control, " "),
-        job.state.to_string().replace('_', " ")
-    )
+fn headline(job: &JobRecord, occasion: Occasion) -> String {
+    let news = match occasion {
+        Occasion::Begin => "has started".into(),
+        Occasion::Requeue => "has been requeued".into(),
+        _ => format!("has ended: {}", job.state.to_string().replace('_', " ")),
+    };
+    format!("Job {} ({}) {news}", job.id, job.name.replace(char::is_control, " "))
 }
 
-fn notice(job: &JobRecord, ended_at: Timestamp, to: String) -> Alert {
+fn notice(job: &JobRecord, letter: (Occasion, u32), to: String) -> Alert {
+    let (since, spell) = job.letter_key(letter);
     let deed = Deed {
         action: Action::Email(to),
         on: AlertState::Resolved,
@@ -37,7 +39,7 @@ fn notice(job: &JobRecord, ended_at: Timestamp, to: String) -> Alert {
         at: Timestamp::now(),
     };
     Alert {
-        spell: RandomId(job.id.key()),
+        spell,
         version: 0,
         plugin: JOB_ENDED.into(),
         subject: alert::Subject { job: Some(job.id), ..Default::default() },
@@ -45,9 +47,9 @@ fn notice(job: &JobRecord, ended_at: Timestamp, to: String) -> Alert {
         owner: Some(Owner { user: job.user.name.clone(), job_name: job.name.clone() }),
         attempt: job.attempt,
         nodes: Vec::new(),
-        message: headline(job),
-        since: ended_at,
-        resolved_at: Some(ended_at),
+        message: headline(job, letter.0),
+        since,
+        resolved_at: Some(since),
         is_dry_run: false,
         is_agents: false,
         deeds: vec![deed],
@@ -99,25 +101,27 @@ impl Bridge {
         self.local.has_mail().then_some(()).ok_or_else(unset)
     }
 
-    /// For the jobs that have ended, and whose owners have asked.
+    /// For the jobs whose owners have asked.
     pub(crate) async fn notices(&self) -> Result<Vec<Alert>, HistoryError> {
         let mut notices = Vec::new();
-        for id in self.history.awaiting_mail().await?.into_iter().take(PER_SECOND) {
+        for (id, spell) in self.history.awaiting_mail().await?.into_iter().take(PER_SECOND) {
             let Some(job) = self.history.job(id).await? else { continue };
-            let is_due = |end: &Timestamp| Timestamp::now().duration_since(*end).abs() >= DELAY;
-            notices.extend(
-                job.ended_at
-                    .filter(is_due)
-                    .zip(job.resources.mail.clone())
-                    .map(|(end, to)| notice(&job, end, to)),
-            );
+            let is_due = |letter: &(Occasion, u32)| {
+                let (since, own) = job.letter_key(*letter);
+                own == spell && Timestamp::now().duration_since(since).abs() >= DELAY
+            };
+            let due = job.letters().into_iter().find(is_due).zip(job.resources.mail.clone());
+            notices.extend(due.map(|(letter, to)| notice(&job, letter, to)));
         }
         Ok(notices)
     }
 
-    pub(crate) async fn letter(&self, id: JobId) -> Option<String> {
+    pub(crate) async fn letter(&self, id: JobId, alert: &Alert) -> Option<String> {
         let record = self.history.job(id).await.ok()??;
-        let (headline, view) = (headline(&record), self.recorded_view(&record));
+        let (headline, view) = (alert.message.clone(), self.recorded_view(&record));
+        if record.ended_at != Some(alert.since) {
+            return Some(format!("{headline}.\n"));
+        }
         let described = self
             .history
             .describe(Subject { record, view: view.clone(), dossiers: Vec::new() })

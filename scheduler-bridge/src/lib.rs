@@ -5,7 +5,7 @@
 //! From that, `placement` starts jobs on live nodes, `dispatch` tells the agents, and `publish`
 //! writes job records to history. `connections` serves agents, peers and guests, and `reading`
 //! joins history to the queue and to `inquiries` of the agents. The `warden` runs the reactions,
-//! whose `alerts` also carry the `letters` at jobs' ends.
+//! whose `alerts` also carry the `letters` at jobs' ends. Beside `slurm`, its jobs fill the queue's books.
 //!
 //! [`folder`] creates, recovers and restores a collector that is not running.
 
@@ -28,6 +28,7 @@ mod placement;
 mod publish;
 mod raft;
 mod reading;
+mod slurm;
 mod state;
 mod status;
 mod tokens;
@@ -53,6 +54,7 @@ use tokio::sync::watch;
 
 pub use anthill_plugins::reactions::is_reaction;
 pub use backup::Backup;
+pub use slurm::{ASKS_SLURM, Accounting, AccountingError, Passed, SlurmConfig};
 pub use state::Declared;
 pub use tokens::Purpose;
 
@@ -71,6 +73,7 @@ pub struct Config {
     pub serves_https: bool,
     /// The folders that hold the machine's own commands, mail server and receivers.
     pub plugins: Vec<PathBuf>,
+    pub slurm: SlurmConfig,
     /// For a local cluster.
     pub declared: Option<Declared>,
 }
@@ -214,6 +217,7 @@ impl Bridge {
             never = self.keep_standing() => match never {},
             never = self.renew_own_certificate() => match never {},
             never = self.place_jobs() => match never {},
+            never = self.follow_slurm() => match never {},
             never = self.publish_records() => match never {},
             never = self.prepare_profiles() => match never {},
             never = self.archive_jobs() => match never {},

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anthill_protocol::blocking::off_thread;
 use anthill_protocol::{AttemptId, Name};
-use anthill_scheduler::Event;
+use anthill_scheduler::{Event, Plan};
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
@@ -56,7 +56,10 @@ impl Bridge {
     fn propose(&self, led_for: Duration) -> Vec<Event> {
         let plan = {
             let scheduler = self.decisions.scheduler();
-            scheduler.plan(&self.live_nodes(&scheduler), Timestamp::now())
+            match scheduler.following() {
+                Some(_) => Plan::default(),
+                None => scheduler.plan(&self.live_nodes(&scheduler), Timestamp::now()),
+            }
         };
         let silent = self.silent_attempts(led_for);
         let events = [

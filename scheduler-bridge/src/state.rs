@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use anthill_protocol::job::{JobRecord, JobState};
 use anthill_protocol::request::{Action, Refusal};
-use anthill_protocol::settings::{AdminAction, Collector, Node, Settings};
+use anthill_protocol::settings::{AdminAction, Change, Collector, Node, Setting, Settings};
 use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User};
 use anthill_scheduler::{Effect, Event, Scheduler, Stamp};
 use jiff::Timestamp;
@@ -124,10 +124,16 @@ impl State {
                 effects.extend(more);
                 return reply;
             }
+            Decision::Amend(Amendment::Change(change @ Change::Set(Setting::Scheduler(now)))) => {
+                let (reply, more) = scheduler.apply(stamp, Event::Scheduling(now));
+                effects.extend(more);
+                reply.and_then(|_| amendment::apply(settings, stamp, Amendment::Change(change)))?;
+            }
             Decision::Amend(amendment) => amendment::apply(settings, stamp, amendment)?,
             Decision::Declare(machines) => {
                 if declared.as_ref().is_some_and(|before| before.downs != machines.downs) {
-                    let jobs = scheduler.jobs().keys().copied().collect();
+                    let ours = scheduler.jobs().iter().filter(|(_, job)| !job.record.is_followed());
+                    let jobs = ours.map(|(&id, _)| id).collect();
                     let by = User { name: "`anthill down`".into(), uid: 0 };
                     events.push(Event::Act {
                         request: RandomId(0),

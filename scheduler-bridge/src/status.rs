@@ -84,6 +84,8 @@ impl Bridge {
             leader,
             survives_failure: risks.is_empty(),
             risks,
+            scheduler: self.settings().policy.scheduler,
+            slurm_problem: self.decisions.scheduler().following().and_then(|it| it.problem.clone()),
             links_down: links_down(&reports),
             collectors,
             nodes: settings.nodes.keys().map(|name| self.node_status(name)).collect(),

@@ -7,7 +7,7 @@ use anthill_collector::Sighting;
 use anthill_protocol::job::{JobRecord, JobState, Share};
 use anthill_protocol::request::Closure;
 use anthill_protocol::view::{
-    EarlierAttempt, JobView, MachineState, NodeView, Requested, ShareView,
+    EarlierAttempt, JobView, MachineState, NodeView, Obstacle, Requested, ShareView,
 };
 use anthill_protocol::{JobId, Name, Revision};
 use anthill_scheduler::{Node, Outlook};
@@ -86,11 +86,18 @@ impl Bridge {
 
     /// Where a site lets users see each other's jobs, a command is as private as a script.
     pub(crate) fn view_for(&self, caller: &Caller, record: &JobRecord) -> JobView {
-        let view = self.job_view(record);
+        let mut view = self.job_view(record);
         if record.user.name == caller.user.name || self.is_admin(caller) {
             return view;
         }
-        JobView { command: String::new(), folder: String::new(), output: None, ..view }
+        view.requested.slurm.iter_mut().for_each(|slurm| slurm.comment = None);
+        JobView {
+            command: String::new(),
+            folder: String::new(),
+            output: None,
+            errors: None,
+            ..view
+        }
     }
 
     fn job_view(&self, record: &JobRecord) -> JobView {
@@ -98,7 +105,17 @@ impl Bridge {
         if record.state == JobState::Pending && record.reason.is_none() {
             let outlook = self.outlook();
             view.reason = outlook.reasons.get(&record.id).map(ToString::to_string);
+            view.waits_for = outlook.reasons.get(&record.id).map(|why| why.kind());
             view.expected_start_at = outlook.starts.get(&record.id).copied();
+        }
+        if record.state == JobState::Pending {
+            let scheduler = self.decisions.scheduler();
+            let job = |id| scheduler.jobs().get(&id);
+            view.after = job(record.id.submission()).map_or(Vec::new(), |job| job.awaits().into());
+            if job(record.id).is_some_and(|job| job.is_held()) {
+                let is_firm = scheduler.is_held_firmly(record.id);
+                view.waits_for = Some(if is_firm { Obstacle::AdminHold } else { Obstacle::Hold });
+            }
         }
         view
     }
@@ -108,7 +125,10 @@ impl Bridge {
         let mut holders = record.shares.iter().filter(|share| share.outcome.is_none());
         let silent = holders.find(|share| self.fresh_sighting(&share.node).is_none());
         let (state, reason) = match (record.state, silent) {
-            (JobState::Running | JobState::Suspended, Some(Share { node, .. })) => {
+            // Slurm's word stands, and its nodes need not all have agents.
+            (JobState::Running | JobState::Suspended, Some(Share { node, .. }))
+                if !record.is_followed() =>
+            {
                 (JobState::Unreachable, Some(format!("{node} is not reporting")))
             }
             (state, _) => (state, record.reason.clone()),
@@ -122,6 +142,7 @@ impl Bridge {
             allocation: share_views(&stint.shares),
         });
         let earlier_attempts = earlier.collect();
+        let signal = record.exit_code.filter(|_| record.was_signalled()).map(|code| code - 128);
         let (record, wanted) = (record.clone(), &record.resources);
         JobView {
             id: record.id,
@@ -134,7 +155,10 @@ impl Bridge {
             url: self.job_url(record.id),
             state,
             exit_code: record.exit_code,
+            signal,
             reason,
+            waits_for: None,
+            after: Vec::new(),
             submitted_at: record.submitted_at,
             expected_start_at: None,
             started_at: record.started_at,
@@ -144,6 +168,7 @@ impl Bridge {
             command: record.command,
             folder: record.folder,
             output: record.output,
+            errors: record.errors,
             containment: record.containment,
             requested: Requested {
                 nodes: wanted.nodes.unwrap_or(1).max(nodes.len() as u32),
@@ -160,12 +185,19 @@ impl Bridge {
                 time_seconds: wanted.time_seconds,
                 features: wanted.features.clone(),
                 exclusive: wanted.exclusive,
+                on: wanted.on.clone(),
+                not_on: wanted.not_on.clone(),
+                not_before: wanted.not_before,
+                may_requeue: wanted.requeue != Some(false),
+                sends_mail: wanted.mail.is_some(),
+                slurm: wanted.slurm.as_deref().cloned(),
             },
             nodes,
             allocation,
             usage: record.usage,
             earlier_attempts,
             origin: record.origin.map(|origin| *origin),
+            slurm_id: record.slurm_id,
             analysis: None,
         }
     }

@@ -250,7 +250,8 @@ impl Post for Warden {
         let Some(job) = alert.subject.job else {
             return (Some(format!("{}/alerts", self.bridge.url)), None);
         };
-        let letter = if alert.plugin == JOB_ENDED { self.bridge.letter(job).await } else { None };
+        let letter =
+            if alert.plugin == JOB_ENDED { self.bridge.letter(job, alert).await } else { None };
         (Some(self.bridge.job_url(job)), letter)
     }
 }

@@ -7,6 +7,7 @@ use anthill_protocol::job::{JobSpec, MAX_ARGUMENT_BYTES, MAX_NAME_BYTES, MAX_SCR
 use anthill_protocol::request::Refusal;
 use anthill_protocol::resources::Resources;
 use anthill_protocol::rules::{Account, DEFAULT, Held, Partition};
+use anthill_protocol::settings::Scheduling;
 use anthill_protocol::units::{format_count, format_duration, format_size};
 
 use crate::ledger::{Limit, limit_in_the_way};
@@ -49,6 +50,10 @@ impl Scheduler {
 
     /// What the job asks for, with the defaults filled in.
     pub(crate) fn admit(&self, user: &User, spec: &JobSpec) -> Result<Resources, Refusal> {
+        ensure(self.scheduling == Scheduling::Builtin, || match self.scheduling {
+            Scheduling::Slurm => "Slurm runs this cluster's jobs, so submit to Slurm".into(),
+            _ => "the scheduler is switched off; see `anthill settings scheduler`".into(),
+        })?;
         check_sizes(spec)?;
         check_sense(spec)?;
         let count = spec.array.as_ref().map_or(1, |array| array.indexes.len());
@@ -64,7 +69,8 @@ impl Scheduler {
         if wanted.memory_bytes.or(wanted.memory_per_cpu_bytes).is_none() {
             wanted.memory_per_cpu_bytes = partition.default_memory_per_cpu_bytes;
         }
-        if let Some((_, seconds)) = wanted.warning {
+        // Slurm takes these, and workflow tools ask for a warning whatever the limit.
+        if let Some((_, seconds)) = wanted.warning.filter(|_| wanted.slurm.is_none()) {
             ensure(wanted.time_seconds.is_some_and(|limit| seconds < limit), || {
                 "a warning signal needs a time limit that is longer than its notice".into()
             })?;
@@ -194,13 +200,18 @@ impl Scheduler {
 
     fn why_no_node(&self, user: &User, wanted: &Resources, partition: &Partition) -> String {
         let named = self.nodes.iter().filter(|(name, _)| {
-            partition.has(name) && (wanted.on.is_empty() || wanted.on.contains(name))
+            let is_named = wanted.on.is_empty() || wanted.on.contains(name);
+            partition.has(name) && is_named && !wanted.not_on.contains(name)
         });
         let features = named.clone().map(|(_, node)| &node.inventory.features);
         if self.nodes.is_empty() {
             "the cluster has no nodes yet".into()
         } else if named.count() == 0 {
-            let which = if wanted.on.is_empty() { "no nodes" } else { "none of those nodes" };
+            let which = match (wanted.on.is_empty(), wanted.not_on.is_empty()) {
+                (true, true) => "no nodes",
+                (true, false) => "no other nodes",
+                (false, _) => "none of those nodes",
+            };
             format!("the partition {} has {which}", wanted.partition)
         } else if !features.clone().any(|has| wanted.features.is_subset(has)) {
             let known = listed(features.flatten().collect::<BTreeSet<_>>().into_iter());
@@ -288,13 +299,17 @@ fn check_sense(
 fn check_sizes(JobSpec { name, resources, program, .. }: &JobSpec) -> Result<(), Refusal> {
     let variables = program.environment.iter().flat_map(|(name, value)| [name, value]);
     let arguments = program.arguments.iter().chain(variables).map(|text| text.len() + 1).sum();
+    let hosts = resources.on.iter().chain(&resources.not_on).map(|n| n.as_str().len() + 1).sum();
+    let files = [&program.output, &program.errors, &program.input].into_iter().flatten();
+    let comment = resources.slurm.as_ref().and_then(|slurm| slurm.comment.as_ref());
     let sizes = [
         ("name", name.len(), MAX_NAME_BYTES),
         ("script", program.script.as_ref().map_or(0, |script| script.len()), MAX_SCRIPT_BYTES),
         ("command with its environment", arguments, MAX_ARGUMENT_BYTES),
-        ("list of nodes", resources.on.iter().map(|n| n.as_str().len() + 1).sum(), MAX_LIST_BYTES),
+        ("list of nodes", hosts, MAX_LIST_BYTES),
         ("folder's path", program.folder.len(), MAX_PATH_BYTES),
-        ("output path", program.output.as_ref().map_or(0, String::len), MAX_PATH_BYTES),
+        ("output path", files.map(String::len).max().unwrap_or(0), MAX_PATH_BYTES),
+        ("comment", comment.map_or(0, String::len), MAX_PATH_BYTES),
     ];
     sizes.into_iter().try_for_each(|(part, size, limit)| {
         ensure(size <= limit, || {

@@ -89,17 +89,11 @@ impl Change<'_> {
                 outcome: None,
             });
         }
-        let is_attached = self.state.program(id).is_some_and(|program| program.is_attached());
+        let program = self.state.program(id).cloned().unwrap_or_default();
+        let is_attached = program.is_attached();
         let porters = if is_attached || shares.len() > 1 { shares.len() } else { 0 };
-        let run = Run {
-            nodes_left: shares.len(),
-            addresses: vec![None; porters],
-            steering: Steering::default(),
-            suspended_at: None,
-            suspended_by: BTreeSet::new(),
-            stop: None,
-            verdict: None,
-        };
+        let run =
+            Run { nodes_left: shares.len(), addresses: vec![None; porters], ..Run::default() };
         self.revise(id, |job| {
             (job.run, job.queued_at_ms, job.is_held, job.in_doubt) =
                 (Some(run.into()), None, false, false);
@@ -108,6 +102,7 @@ impl Change<'_> {
             (record.state, record.attempt, record.reason) = (JobState::Running, attempt, None);
             (record.shares, record.cpus_per_task) = (shares, cpus_per_task);
             (record.started_at, record.containment) = (Some(at), containment);
+            record.name_files(&program);
         });
         let job = &self.state.jobs[&id];
         let (cpus, gpus, until_ms) = (job.held_cpus(), job.held_gpus(), job.ends_at_ms());
@@ -168,7 +163,7 @@ impl Change<'_> {
     }
 
     /// Puts something on a running job's timeline.
-    fn note(&mut self, id: JobId, label: String) {
+    pub(crate) fn note(&mut self, id: JobId, label: String) {
         let event = Moment { kind: MomentKind::Event, label, at: self.stamp.at, until: None };
         if self.run(id).is_some() {
             self.revise(id, |Job { record, .. }| {
@@ -298,6 +293,9 @@ impl Change<'_> {
         let Some(node) = self.state.nodes.get_mut(name) else { return };
         let Some(Holding { share, .. }) = node.holdings.remove(&id) else { return };
         self.effects.push(Effect::Dispatch(name.clone()));
+        if self.state.jobs[&id].record.is_followed() {
+            return self.on_measured(id, share, outcome);
+        }
         if let Some(reason) = outcome.fault.clone() {
             // A reaction's recovery says nothing of this fault.
             node.closure.take_if(|_| !std::mem::take(&mut node.drained_by).is_empty());
@@ -367,7 +365,7 @@ impl Change<'_> {
                 (outcome.state, outcome.reason) =
                     (JobState::Cancelled, Some(format!("cancelled by {by}")));
             }
-            Some(Stop::Ended) | None => {}
+            Some(Stop::Ended | Stop::Listed(_)) | None => {}
         }
         self.finish(id, outcome);
     }
@@ -403,6 +401,7 @@ fn sum_up(shares: &[Share], verdict: usize) -> Option<Outcome> {
     Some(Outcome {
         state: cause.state,
         exit_code: if is_killed { cause.exit_code } else { first.exit_code },
+        was_signalled: first.was_signalled,
         reason: match (&cause.reason, verdict) {
             (Some(reason), 1..) if !reason.contains(shares[verdict].node.as_str()) => {
                 Some(format!("{reason} (on {})", shares[verdict].node))

@@ -8,11 +8,16 @@ use anthill_protocol::request::{Closure, Refusal};
 use anthill_protocol::{AttemptId, JobId, Name};
 
 use crate::state::Stop;
-use crate::{Effect, Event, Job, Reply, Scheduler, Stamp};
+use crate::{Effect, Errand, Event, Job, Reply, Scheduler, Stamp};
 
 impl Scheduler {
     /// An event that no longer makes sense, such as starting a cancelled job, changes nothing.
     pub fn apply(&mut self, stamp: Stamp, event: Event) -> (Reply, Vec<Effect>) {
+        if matches!(event, Event::Close(..) | Event::Act { .. } | Event::Intervene(..))
+            && let Err(refusal) = self.ensure_room_for_errands()
+        {
+            return (Err(refusal), Vec::new());
+        }
         let mut change = Change { state: self, stamp, effects: Vec::new(), ended: Vec::new() };
         let mut reply = Ok(None);
         match event {
@@ -23,7 +28,9 @@ impl Scheduler {
             Event::Close(node, closure) => reply = change.on_close(&node, closure).map(|()| None),
             Event::Rule(ruling) => reply = change.state.rule(ruling).map(|()| None),
             Event::Submit(submission) => reply = change.on_submit(*submission),
-            Event::Number(request) => reply = Ok(change.on_number(request)),
+            Event::Numbers(request, count) => reply = Ok(change.on_number(request, count)),
+            Event::Scheduling(now) => reply = change.on_scheduling(now).map(|()| None),
+            Event::Listing(listing) => change.on_listing(*listing),
             Event::Act { request, jobs, action, by } => change.on_act(request, &jobs, action, &by),
             Event::Intervene(order, cap) => {
                 reply = change.on_intervention(*order, cap).map(|()| None)
@@ -85,9 +92,11 @@ impl Change<'_> {
 
     fn on_close(&mut self, name: &Name, closure: Option<Closure>) -> Result<(), Refusal> {
         let node = self.state.nodes.get_mut(name).ok_or(Refusal::NoSuchNode(name.clone()))?;
-        node.closure = closure;
+        node.closure = closure.clone();
         node.drained_by.clear();
-        if node.closure.as_ref().is_some_and(|closure| closure.is_down) {
+        if self.state.following.is_some() {
+            self.ask_slurm(Errand::Node(name.clone(), closure));
+        } else if closure.is_some_and(|closure| closure.is_down) {
             self.give_up_all_on(name, "was marked down");
         }
         Ok(())

@@ -7,10 +7,12 @@ use anthill_protocol::job::{JobSpec, JobState, Outcome};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::request::{Action, Closure, Refusal};
 use anthill_protocol::rules::Ruling;
-use anthill_protocol::settings::Cap;
+use anthill_protocol::settings::{Cap, Scheduling};
 use anthill_protocol::{Address, AttemptId, JobId, Name, RandomId, Revision, User};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+
+use crate::Listing;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Event {
@@ -25,8 +27,10 @@ pub enum Event {
     Close(Name, Option<Closure>),
     Rule(Ruling),
     Submit(Box<Submission>),
-    /// Takes an id for a job that only history will have. A repeat gets the same.
-    Number(RandomId),
+    /// Takes so many ids, for jobs that only history will have. A repeat gets the same.
+    Numbers(RandomId, u32),
+    Scheduling(Scheduling),
+    Listing(Box<Listing>),
     Act {
         request: RandomId,
         jobs: Vec<JobId>,

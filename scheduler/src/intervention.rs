@@ -5,12 +5,13 @@
 
 use anthill_protocol::alert::{Intervention, Measure, alert_id};
 use anthill_protocol::job::JobState;
-use anthill_protocol::request::{Closure, Refusal};
+use anthill_protocol::request::{Action, Closure, Refusal};
 use anthill_protocol::settings::Cap;
 use anthill_protocol::units::format_count;
 use anthill_protocol::{JobId, Name};
 use serde::{Deserialize, Serialize};
 
+use crate::Errand;
 use crate::change::Change;
 use crate::state::Stop;
 
@@ -83,21 +84,31 @@ impl Change<'_> {
         if let Some(node) = self.state.nodes.get_mut(name) {
             node.closure = Some(Closure { is_down: false, reason: reason.clone() });
             node.drained_by.insert(by, reason);
+            let errand = Errand::Node(name.clone(), node.closure.clone());
+            self.ask_slurm(errand);
         }
         Ok(())
     }
 
     fn let_go(&mut self, alert: &str, node: Option<&Name>, jobs: &[JobId]) -> Result<(), Refusal> {
         let mut had_any = false;
-        if let Some(node) = node.and_then(|name| self.state.nodes.get_mut(name))
+        if let Some(name) = node
+            && let Some(node) = self.state.nodes.get_mut(name)
             && node.drained_by.remove(alert).is_some()
         {
             let reason = node.drained_by.values().next().cloned();
             (node.closure, had_any) =
                 (reason.map(|reason| Closure { is_down: false, reason }), true);
+            let errand = Errand::Node(name.clone(), node.closure.clone());
+            self.ask_slurm(errand);
         }
         for &id in jobs {
-            had_any |= self.run(id).is_some_and(|run| run.suspended_by.remove(alert));
+            if self.run(id).is_some_and(|run| run.suspended_by.remove(alert)) {
+                let job = &self.state.jobs[&id];
+                let name = job.record.slurm_id.clone().filter(|_| !job.is_kept_suspended());
+                name.into_iter().for_each(|name| self.ask_slurm(Errand::Resume(name)));
+                had_any = true;
+            }
         }
         if had_any { Ok(()) } else { needless("nothing is drained or suspended by this alert") }
     }
@@ -116,14 +127,19 @@ impl Change<'_> {
         };
         let (by, is_running) =
             (format!("the plugin {plugin}"), job.record.state == JobState::Running);
+        let slurm_id = job.record.slurm_id.clone();
         self.count_against(cap, TakenOut::Job)?;
-        match measure {
-            Measure::Requeue => self.stop(id, Stop::Requeue),
-            Measure::Cancel => self.stop(id, Stop::Cancel { by }),
-            _ => {
+        match (measure, slurm_id) {
+            (Measure::Requeue, Some(name)) => self.ask_slurm(Errand::Act(name, Action::Requeue)),
+            (Measure::Cancel, Some(name)) => self.ask_slurm(Errand::Act(name, Action::Cancel)),
+            (Measure::Requeue, None) => self.stop(id, Stop::Requeue),
+            (Measure::Cancel, None) => self.stop(id, Stop::Cancel { by }),
+            (_, slurm_id) => {
                 self.run(id).into_iter().for_each(|run| _ = run.suspended_by.insert(alert.into()));
-                if is_running {
-                    self.suspend(id, format!("suspended by {by}"));
+                match slurm_id {
+                    _ if !is_running => {}
+                    Some(name) => self.ask_slurm(Errand::Suspend(name)),
+                    None => self.suspend(id, format!("suspended by {by}")),
                 }
             }
         }

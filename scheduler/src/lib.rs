@@ -8,12 +8,15 @@
 //! jobs by `priority`, and fits each one's `need` into the `rooms`, or else tries `preemption` and
 //! `backfill`. Only the decisions are committed, so a replay needs no metrics. `outlook` says why
 //! the rest wait, and `simulation` runs all this over a `trace`.
+//!
+//! Beside Slurm, nothing is planned, and the books are `following` its own.
 
 mod admission;
 mod attempt;
 mod backfill;
 mod change;
 mod event;
+mod following;
 mod intervention;
 mod ledger;
 mod need;
@@ -33,6 +36,7 @@ mod tests;
 mod trace;
 
 pub use event::{Effect, Event, Plan, Reply, Stamp, Start, Submission};
+pub use following::{Errand, Following, Listing};
 pub use node::{Holding, LiveNode, Node};
 pub use outlook::{Outlook, WaitReason};
 pub use simulation::{Replay, Scores, replay};

@@ -21,7 +21,7 @@ pub struct LiveNode {
     pub memory_available_bytes: Option<u64>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Holding {
     /// Which of the job's shares this is.
     pub(crate) share: usize,
@@ -76,6 +76,7 @@ impl Node {
             false => wanted.on.is_empty() || wanted.on.contains(name),
         };
         is_open
+            && !wanted.not_on.contains(name)
             && (wanted.features.is_empty() || wanted.features.is_subset(&self.inventory.features))
     }
 

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use anthill_protocol::job::JobState;
 use anthill_protocol::resources::Dependency;
 use anthill_protocol::units::format_count;
+use anthill_protocol::view::Obstacle;
 use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
 
@@ -48,6 +49,28 @@ pub enum WaitReason {
     AccountLimit(Limit),
     #[error("waiting for nodes that keep it within its partition's limit of {0} CPUs")]
     PartitionLimit(u32),
+    #[error("waiting until {0:.0}")]
+    Begin(Timestamp),
+}
+
+impl WaitReason {
+    pub fn kind(self) -> Obstacle {
+        match self {
+            Self::NoLiveNode => Obstacle::Nodes,
+            Self::Barred | Self::PartitionLimit(_) => Obstacle::Partition,
+            Self::Behind(_) | Self::Priority => Obstacle::Priority,
+            Self::Dependency(_) => Obstacle::Dependency,
+            Self::Throttle(_) => Obstacle::Throttle,
+            Self::UserLimit(_) | Self::AccountLimit(_) => Obstacle::Limit,
+            Self::Begin(_) => Obstacle::Begin,
+            Self::Cpus
+            | Self::Memory
+            | Self::Gpus
+            | Self::ForeignLoad
+            | Self::ForeignMemory
+            | Self::Preempting => Obstacle::Resources,
+        }
+    }
 }
 
 #[derive(Debug, Default)]

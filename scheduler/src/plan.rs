@@ -18,11 +18,11 @@ pub(crate) const MAX_STARTS: usize = 1000;
 const MAX_CLAIMS: u32 = 8;
 
 /// All that decides where a job could go, but for its time limit.
-pub(crate) type Shape<'a> = (Need, usize, bool, &'a BTreeSet<Name>, &'a BTreeSet<String>);
+pub(crate) type Shape<'a> = (Need, usize, bool, [&'a BTreeSet<Name>; 2], &'a BTreeSet<String>);
 
 pub(crate) fn shape<'a>(&Turn { job, need, partition, .. }: &Turn<'a>) -> Shape<'a> {
     let wanted = &job.record.resources;
-    (need, partition, job.record.user.uid == 0, &wanted.on, &wanted.features)
+    (need, partition, job.record.user.uid == 0, [&wanted.on, &wanted.not_on], &wanted.features)
 }
 
 /// Whether, where `misfit` found no room, `other` is sure to find none.
@@ -116,6 +116,9 @@ impl<'a> Pass<'a> {
         let &Turn { job, id, need, .. } = turn;
         if turn.is_barred {
             return Err(Some(WaitReason::Barred));
+        }
+        if let Some(at) = turn.not_before {
+            return Err(Some(WaitReason::Begin(at)));
         }
         let array =
             id.index().and_then(|_| self.scheduler.jobs.get(&id.submission())?.record.array);

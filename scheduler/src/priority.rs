@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobState;
 use anthill_protocol::rules::{Algorithm, Allowance, Held, Partition};
+use jiff::Timestamp;
 
 use crate::ledger::{self, Limit, PayerId, limit_in_the_way};
 use crate::need::Need;
@@ -30,6 +31,8 @@ pub(crate) struct Turn<'a> {
     pub(crate) has_waited_long: bool,
     /// Whether its partition has stopped taking such jobs.
     pub(crate) is_barred: bool,
+    /// While that is still to come.
+    pub(crate) not_before: Option<Timestamp>,
     /// If it started now.
     pub(crate) until_ms: i64,
     /// Whether it may use just the nodes that any ordinary job in its partition may.
@@ -177,6 +180,7 @@ impl Scheduler {
                 continue;
             };
             let (need, tier) = (Need::of(wanted), partitions[partition].1.tier);
+            let since_ms = since_ms.max(wanted.not_before.map_or(0, Timestamp::as_millisecond));
             let waited = (now_ms - since_ms) as f64 / 1000.0;
             let has_waited_long = waited >= policy.overdue_seconds as f64;
             let (class, rank) = if is_suspended {
@@ -195,8 +199,10 @@ impl Scheduler {
                 (Class::Ordinary, (-priority * 1e9) as i64)
             };
             keys.push((Reverse(tier), class, rank, turns.len()));
-            let is_ordinary =
-                wanted.on.is_empty() && wanted.features.is_empty() && job.record.user.uid != 0;
+            let is_ordinary = wanted.not_on.is_empty()
+                && wanted.on.is_empty()
+                && wanted.features.is_empty()
+                && job.record.user.uid != 0;
             let (payer, until_ms) = (job.payer, after(now_ms, wanted.time_seconds));
             turns.push(Turn {
                 job,
@@ -205,6 +211,7 @@ impl Scheduler {
                 is_suspended,
                 has_waited_long,
                 is_barred: !partitions[partition].1.takes(&job.record.user.name, wanted),
+                not_before: wanted.not_before.filter(|at| at.as_millisecond() > now_ms),
                 until_ms,
                 is_ordinary,
                 need,

@@ -1,7 +1,6 @@
 //! A job's life off the nodes: its submission, what people do to it, its dependencies and its end.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::sync::Arc;
 
 use anthill_protocol::job::{ArrayCounts, JobRecord, JobSpec, JobState, Outcome, Program, Usage};
@@ -11,8 +10,8 @@ use anthill_protocol::{JobId, RandomId, User};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::change::Change;
-use crate::state::{RequestKey, Stop};
-use crate::{Effect, Job, Reply, Submission};
+use crate::state::{RequestKey, Run, Stop};
+use crate::{Effect, Errand, Job, Reply, Submission};
 
 /// How long a repeated request is still known.
 const REQUEST_MEMORY: SignedDuration = SignedDuration::from_hours(24);
@@ -35,12 +34,12 @@ impl Change<'_> {
         state.requests_by_age.push_back((stamp.at, key));
     }
 
-    pub(crate) fn on_number(&mut self, request: RandomId) -> Option<JobId> {
+    pub(crate) fn on_number(&mut self, request: RandomId, count: u32) -> Option<JobId> {
         // No user has this uid, so nobody's own request can be taken for it.
         let key = (u32::MAX, request);
         if !self.state.requests.contains_key(&key) {
-            self.state.last_job += 1;
-            self.remember(key, Some(JobId::new(self.state.last_job)));
+            let first = self.state.take_numbers(count.into());
+            self.remember(key, Some(JobId::new(first)));
         }
         self.state.requests[&key]
     }
@@ -58,58 +57,28 @@ impl Change<'_> {
         self.remember((user.uid, request), Some(id));
 
         let JobSpec { name, program, after, array, is_held, .. } = spec;
-        let output = |id| {
-            let path = Path::new(&program.folder).join(program.output_path(id)?);
-            Some(path.to_string_lossy().into_owned())
-        };
         let payer = self.state.ledger.payer(&user.name, &resources.account);
         let record = JobRecord {
-            id,
             revision: self.stamp.revision,
             name,
             command: shown_command(&program),
             folder: program.folder.to_string_lossy().into_owned(),
-            output: output(id).filter(|_| array.is_none()),
-            state: JobState::Pending,
-            attempt: 0,
-            shares: Vec::new(),
-            cpus_per_task: resources.counted_cpus(),
-            array: None,
-            containment: None,
-            exit_code: None,
             reason: is_held.then(|| format!("held by {}", user.name)),
-            submitted_at: self.stamp.at,
-            started_at: None,
-            ended_at: None,
-            suspended_ms: 0,
-            usage: Usage::default(),
-            events: Vec::new(),
-            earlier: Vec::new(),
-            origin: None,
-            user,
-            resources,
+            ..JobRecord::new(id, user, resources, self.stamp.at)
         };
-        let mut job = Job {
-            record,
-            program: None,
-            payer,
-            awaits: Vec::new(),
-            is_held,
-            is_held_firmly: false,
-            queued_at_ms: None,
-            failed_launches: 0,
-            run: None,
-            in_doubt: false,
-        };
+        let mut job = Job { is_held, ..Job::new(record, payer) };
         if let Some(array) = array {
             // History hears of a task when something happens to it.
             for task in array.indexes.iter().map(|&index| id.task(index)) {
-                let record = JobRecord { id: task, output: output(task), ..job.record.clone() };
+                let mut record = JobRecord { id: task, ..job.record.clone() };
+                record.name_files(&program);
                 self.state.jobs.insert(task, Job { record, ..job.clone() });
             }
             let (tasks, throttle) = (array.indexes.len() as u32, array.throttle);
             job.record.array = Some(ArrayCounts { tasks, throttle, ..ArrayCounts::default() });
             job.record.reason = None;
+        } else {
+            job.record.name_files(&program);
         }
         let count = job.record.array.map_or(1, |array| array.tasks);
         self.state.ledger.count_queued(payer, count as i32);
@@ -189,7 +158,7 @@ impl Change<'_> {
 
     pub(crate) fn on_act(&mut self, request: RandomId, jobs: &[JobId], action: Action, by: &User) {
         // Done twice, the others change nothing.
-        if matches!(action, Action::Requeue | Action::Signal(_)) {
+        if matches!(action, Action::Requeue | Action::Signal(_)) || self.state.following.is_some() {
             if self.state.requests.contains_key(&(by.uid, request)) {
                 return;
             }
@@ -197,6 +166,18 @@ impl Change<'_> {
         }
         let members: BTreeSet<JobId> = jobs.iter().flat_map(|&id| self.state.members(id)).collect();
         for id in members {
+            if let Some(Job { record: JobRecord { slurm_id: Some(name), .. }, run, .. }) =
+                self.state.jobs.get_mut(&id)
+            {
+                let is_kept =
+                    |run: &mut Box<Run>| !std::mem::take(&mut run.suspended_by).is_empty();
+                let errand = match action == Action::Release && run.as_mut().is_some_and(is_kept) {
+                    true => Errand::Resume(name.clone()),
+                    false => Errand::Act(name.clone(), action),
+                };
+                self.ask_slurm(errand);
+                continue;
+            }
             let is_waiting = self.state.jobs[&id].is_waiting();
             match action {
                 Action::Cancel if is_waiting => {

@@ -21,7 +21,8 @@ const LOST: &str = "its outcome was lost when the queue was recovered";
 impl Scheduler {
     /// Whether the job was submitted, if at all, by a decision that has been lost.
     pub fn has_lost(&self, id: JobId) -> bool {
-        id.number() > self.last_job || self.skipped.iter().any(|ids| ids.contains(&id.number()))
+        let is_skipped = self.skipped.iter().any(|ids| ids.contains(&id.number()));
+        self.following.is_none() && (id.number() > self.last_job || is_skipped)
     }
 
     /// Whether [`crate::Event::Found`] would settle anything.
@@ -35,6 +36,9 @@ impl Scheduler {
 impl Change<'_> {
     pub(crate) fn on_recovered(&mut self, highest_job: JobId, finished: &[(JobId, JobState)]) {
         let known = self.state.last_job;
+        if self.state.following.is_some() {
+            return self.recover_following(highest_job, finished);
+        }
         self.state.last_job = (known.max(highest_job.number()) + ID_STRIDE / 2)
             .next_multiple_of(ID_STRIDE)
             + self.stamp.at.as_second().unsigned_abs() % STRIDES * ID_STRIDE;

@@ -8,13 +8,14 @@ use anthill_protocol::job::{JobRecord, JobState, Program};
 use anthill_protocol::launch::{Launch, Layout, Steering};
 use anthill_protocol::resources::Dependency;
 use anthill_protocol::rules::Rules;
+use anthill_protocol::settings::Scheduling;
 use anthill_protocol::{Address, JobId, Name, RandomId};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::Node;
 use crate::intervention::TakenOut;
 use crate::ledger::{Ledger, PayerId};
+use crate::{Following, Node};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -36,7 +37,7 @@ pub struct Job {
 }
 
 /// An attempt that some node still holds.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Run {
     pub(crate) nodes_left: usize,
     /// Of each share's porter, until all are known and go into the steering.
@@ -65,9 +66,48 @@ pub(crate) enum Stop {
     Requeue,
     /// A node could not start it, and none of it has run.
     Retry(String),
+    /// Slurm has ended it, and now lists the job as this.
+    Listed(Box<JobRecord>),
 }
 
 impl Job {
+    pub(crate) fn new(record: JobRecord, payer: PayerId) -> Self {
+        Self {
+            record,
+            program: None,
+            payer,
+            awaits: Vec::new(),
+            is_held: false,
+            is_held_firmly: false,
+            queued_at_ms: None,
+            failed_launches: 0,
+            run: None,
+            in_doubt: false,
+        }
+    }
+
+    /// For a followed job whose attempt is over: when the next began, if it has.
+    pub fn next_start(&self) -> Option<Timestamp> {
+        let Stop::Listed(listed) = self.run.as_ref()?.stop.as_ref()? else { return None };
+        listed.started_at.filter(|_| listed.started_at != self.record.started_at)
+    }
+
+    /// Whether Slurm has said how it ended, though its nodes may have yet to.
+    pub fn is_over_in_slurm(&self) -> bool {
+        match self.run.as_ref().and_then(|run| run.stop.as_ref()) {
+            Some(Stop::Listed(listed)) => listed.state.is_finished(),
+            _ => self.record.state.is_finished(),
+        }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.is_held
+    }
+
+    pub fn awaits(&self) -> &[Dependency] {
+        &self.awaits
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.run.as_ref().is_some_and(|run| run.stop.is_some())
     }
@@ -85,8 +125,12 @@ impl Job {
         self.run.as_ref().is_some_and(|run| !run.addresses.is_empty())
     }
 
-    /// Whether it is run again when one of its nodes falls silent.
+    /// Whether it is run again when one of its nodes falls silent, or if Slurm has ended it,
+    /// whether it does without that node's figures.
     pub fn leaves_silent_nodes(&self) -> bool {
+        if self.record.is_followed() {
+            return self.is_stopping();
+        }
         self.record.resources.requeue == Some(true) || self.is_preparing()
     }
 
@@ -139,6 +183,10 @@ pub struct Scheduler {
     /// By reactions, within the period of their cap.
     #[serde(default)]
     pub(crate) taken_out: Vec<(Timestamp, TakenOut)>,
+    #[serde(default)]
+    pub(crate) scheduling: Scheduling,
+    #[serde(default)]
+    pub(crate) following: Option<Following>,
 }
 
 impl Scheduler {
@@ -201,7 +249,10 @@ impl Scheduler {
             user: job.record.user.clone(),
             name: job.record.name.clone(),
             resources: job.record.resources.clone(),
-            program: self.program(id)?.clone(),
+            program: match job.record.is_followed() {
+                true => Arc::default(),
+                false => self.program(id)?.clone(),
+            },
             layout: self.layout(job),
             has_run: !job.record.earlier.is_empty(),
             share: holding.share,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use anthill_protocol::settings::Scheduling;
 use anthill_protocol::units::parse_duration;
 use anthill_protocol::{Address, Name, Role, hosts};
 use clap::{Args, Subcommand};
@@ -165,6 +166,11 @@ pub(crate) enum SettingCommand {
     History(Switch),
     /// Whether users see each other's jobs and usage, though never their scripts or output
     OpenJobs(Switch),
+    /// What runs the jobs: the built-in queue; Slurm, whose jobs are then followed; or nothing
+    Scheduler {
+        #[arg(value_name = "builtin|slurm|off", value_parser = scheduling)]
+        scheduler: Scheduling,
+    },
     /// How many nodes and jobs reactions may take out within a period; what is left out stays
     ReactionCap {
         #[arg(long, value_name = "N", required_unless_present_any = ["jobs", "per"])]
@@ -205,4 +211,9 @@ pub(crate) fn url(text: &str) -> Result<String, &'static str> {
         .filter(|host| host.chars().all(is_plain) && !host.contains("//") && !host.starts_with('/'))
         .map(|_| url.into()))
     .ok_or("write a scheme, a host and any path, such as https://hpc.example.org/anthill")
+}
+
+fn scheduling(text: &str) -> Result<Scheduling, &'static str> {
+    let word = text.trim().to_ascii_lowercase().replace('-', "");
+    serde_json::from_value(word.into()).map_err(|_| "write builtin, slurm or off")
 }

@@ -131,6 +131,17 @@ pub(crate) struct UsageOptions {
 pub(crate) enum Import {
     /// From a ClusterCockpit job archive, or any folder within one
     Clustercockpit { dir: PathBuf },
+    /// From what `sacct --allusers --parsable2 --starttime DATE --format ALL` printed
+    Sacct {
+        /// It may be gzipped, and - is standard input
+        file: PathBuf,
+        /// The time zone that sacct printed in, such as Europe/Berlin [default: yours]
+        #[arg(long, value_name = "NAME")]
+        zone: Option<String>,
+        /// The cluster's name, if the file has no column for it
+        #[arg(long, value_name = "NAME", default_value = "slurm")]
+        cluster: String,
+    },
 }
 
 #[derive(Subcommand)]

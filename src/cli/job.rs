@@ -6,6 +6,8 @@ use anthill_protocol::resources::{Array, Dependency, Resources, Signal};
 use anthill_protocol::{Name, hosts, units};
 use clap::{Args, value_parser};
 
+use crate::commands::slurm::Extras;
+
 #[derive(Args, Default, Clone)]
 #[command(next_help_heading = "Job options")]
 pub(crate) struct JobOptions {
@@ -82,6 +84,8 @@ pub(crate) struct SubmitOptions {
     /// Never run it again, even if it is preempted
     #[arg(long, conflicts_with = "requeue")]
     pub(crate) no_requeue: bool,
+    #[arg(skip)]
+    pub(crate) slurm: Option<Extras>,
 }
 
 #[derive(Args, Default)]
@@ -116,13 +120,12 @@ impl JobOptions {
             on: self.hosts(),
             features: self.features.iter().cloned().collect(),
             exclusive: self.exclusive,
-            shares_cpus: false,
-            requeue: None,
             partition: self.partition.clone().unwrap_or_default(),
             account: self.account.clone().unwrap_or_default(),
             priority: self.priority.unwrap_or(0),
             warning: self.signal,
             mail: self.mail.as_ref().map(|to| to.trim().into()),
+            ..Resources::default()
         }
     }
 }
@@ -149,7 +152,8 @@ impl SubmitOptions {
         if !(self.requeue || self.no_requeue) {
             (self.requeue, self.no_requeue) = (others.requeue, others.no_requeue);
         }
-        Self { array: self.array.or(others.array), hold: self.hold || others.hold, ..self }
+        let (array, slurm) = (self.array.or(others.array), self.slurm.or(others.slurm));
+        Self { array, slurm, hold: self.hold || others.hold, ..self }
     }
 }
 
@@ -183,7 +187,7 @@ pub(crate) fn signal(text: &str) -> Result<Signal, &'static str> {
 }
 
 /// As in Slurm, a bare number is seconds here, and the default is a minute.
-fn warning(text: &str) -> Result<(Signal, u64), String> {
+pub(crate) fn warning(text: &str) -> Result<(Signal, u64), String> {
     let (name, notice) = text.split_once('@').unwrap_or((text, "60"));
     let seconds = notice.trim().parse().or_else(|_| units::parse_duration(notice));
     Ok((signal(name)?, seconds.map_err(|error| error.to_string())?))

@@ -88,6 +88,8 @@ pub(crate) enum UserCommand {
     Nodes,
     /// Check what Anthill can measure and limit here
     Doctor,
+    /// Make sbatch, srun, squeue and the rest of Slurm's commands, as links to this program
+    SlurmLinks { dir: PathBuf },
     /// Run a command as a job in the foreground, and summarise it; inside a job, as a step
     Run {
         /// The command and its arguments, which each task runs
@@ -115,7 +117,7 @@ pub(crate) enum UserCommand {
         #[arg(last = true)]
         command: Vec<OsString>,
         #[command(flatten)]
-        options: SubmitOptions,
+        options: Box<SubmitOptions>,
     },
     /// Wait for jobs to finish; succeeds if all completed
     Wait {

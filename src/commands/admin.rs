@@ -57,6 +57,7 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
                 SettingCommand::Replicas { count } => Setting::Replicas(count),
                 SettingCommand::History(switch) => Setting::History(switch.is_on),
                 SettingCommand::OpenJobs(switch) => Setting::OpenJobs(switch.is_on),
+                SettingCommand::Scheduler { scheduler } => Setting::Scheduler(scheduler),
                 SettingCommand::Retention(d) => Setting::Retention(d.seconds),
                 SettingCommand::RollupRetention(d) => Setting::RollupRetention(d.seconds),
                 SettingCommand::ReactionCap { nodes, jobs, per } => {
@@ -186,6 +187,7 @@ async fn settings(client: &Client, format: Format) -> Result<()> {
     let policy: Policy = client.ask::<SettingsView>(Request::Settings).await?.policy;
     let lasting = |seconds: u64| format_duration(seconds as f64);
     let rows = [
+        ("scheduler", policy.scheduler.to_string()),
         ("replicas", policy.replicas.to_string()),
         ("retention", lasting(policy.retention_seconds)),
         ("rollup-retention", lasting(policy.rollup_retention_seconds)),

@@ -82,7 +82,7 @@ pub(super) async fn import(client: &Client, dir: &Path, format: Format) -> Resul
             let job = read(&dir)?;
             let origin = job.origin.clone();
             uncounted += u64::from(job.nodes.iter().all(|(_, cpus)| *cpus == 0));
-            anyhow::Ok((client.ask::<Imported>(Request::Import(job.into())).await?, origin))
+            anyhow::Ok((client.ask::<Imported>(Request::Import(vec![job])).await?, origin))
         };
         match imported.await {
             Ok((Imported { id, is_new }, origin)) => rows.push((

@@ -6,6 +6,7 @@ use anthill_agent::Abilities;
 use anthill_protocol::job::Tier;
 use anthill_protocol::metric;
 use anthill_protocol::request::Request;
+use anthill_protocol::settings::Scheduling;
 use anthill_protocol::status::Status;
 use anthill_protocol::units::{format_count, format_size};
 use anthill_protocol::view::{MachineState, NodeView};
@@ -162,6 +163,28 @@ fn certificates(client: &Client) -> Vec<Check> {
     checks.collect()
 }
 
+fn beside_slurm(client: &Client, status: &Status) -> Vec<Check> {
+    if status.scheduler != Scheduling::Slurm {
+        return Vec::new();
+    }
+    let followed = match &status.slurm_problem {
+        Some(why) => check("problem", "slurm", why),
+        None => check("ok", "slurm", "its jobs are followed"),
+    };
+    let node = match &client.site {
+        Site::Enrolled(machine) => machine.node().map(|name| name.to_string()),
+        Site::Local(_) => Some(String::new()),
+    };
+    let layout = node.map(|node| match anthill_agent::slurm_layout(&node) {
+        Ok(Some(tier)) => check("ok", "slurm's cgroups", tier),
+        Ok(None) => {
+            check("note", "slurm's cgroups", "none found; run this again while a job runs here")
+        }
+        Err(why) => check("problem", "slurm's cgroups", why),
+    });
+    [followed].into_iter().chain(layout).collect()
+}
+
 async fn health(client: &Client) -> Result<Vec<Check>> {
     let status: Status = client.ask(Request::Status).await?;
     let nodes: Vec<NodeView> = client.ask(Request::Nodes).await?;
@@ -207,6 +230,7 @@ async fn health(client: &Client) -> Result<Vec<Check>> {
         .map(|[a, b]| check("problem", "link", format!("down between {a} and {b}")));
     Ok([check(level, "cluster", status.verdict())]
         .into_iter()
+        .chain(beside_slurm(client, &status))
         .chain(links)
         .chain(collectors)
         .chain(agents)

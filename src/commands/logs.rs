@@ -22,6 +22,10 @@ pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()>
         "job {id} is an array, and each of its tasks has a log; name one as {id}_INDEX"
     );
     ensure!(job.origin.is_none(), "job {id} was imported without its output");
+    if job.slurm_id.is_some() {
+        note(format_args!("Slurm runs job {id}, so this is only the end of its output."));
+        return Ok(write!(io::stdout(), "{}", client.ask::<String>(Request::Output(id)).await?)?);
+    }
     ensure!(!job.command.is_empty(), "job {id} is another user's");
     let path = job.output.clone().with_context(|| {
         format!("job {id} ran in the foreground and kept no log; `run --output FILE` keeps one")

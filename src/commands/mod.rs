@@ -1,5 +1,6 @@
 //! What each command does.
 
+mod accounting;
 mod admin;
 mod alerts;
 mod archives;
@@ -16,9 +17,11 @@ mod query;
 mod relay;
 mod rules;
 mod run;
+mod script;
 mod sensors;
 mod setup;
 mod simulate;
+pub(crate) mod slurm;
 mod status;
 mod step;
 mod submit;
@@ -51,6 +54,10 @@ async fn borrow_existing(client: &Client) -> Result<Option<Lease>> {
         Some(cluster) => cluster.borrow().await,
         None => Ok(None),
     }
+}
+
+fn own_shell() -> std::ffi::OsString {
+    std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or("/bin/sh".into())
 }
 
 pub(crate) async fn set_up(command: SetupCommand, collector: Option<Name>) -> Result<()> {
@@ -87,6 +94,9 @@ pub(crate) async fn history(
         HistoryCommand::Usage(options) => usage::usage(client, options, formats.1).await,
         HistoryCommand::Import(Import::Clustercockpit { dir }) => {
             archives::import(client, &dir, formats.0).await
+        }
+        HistoryCommand::Import(Import::Sacct { file, zone, cluster }) => {
+            accounting::import(client, &file, (zone, cluster), formats.0).await
         }
         HistoryCommand::Export(Export::Clustercockpit { dir, cluster, jobs }) => {
             archives::export(client, &dir, &cluster, jobs.into()).await
@@ -135,16 +145,17 @@ pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -
         Status => status::status(client, format).await?,
         Nodes => status::nodes(client, format).await?,
         Doctor => return doctor::doctor(client, format).await,
+        SlurmLinks { dir } => slurm::links(&dir)?,
         Run { options, step, command } => {
-            return run::run(client, options, step, command, false).await;
+            return run::run(client, options, step, command, step::Role::Tasks).await;
         }
         Shell { options, mut command } => {
-            let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty());
-            command.extend(command.is_empty().then(|| shell.unwrap_or("/bin/sh".into())));
-            return run::run(client, options, StepOptions::default(), command, true).await;
+            command.extend(command.is_empty().then(own_shell));
+            return run::run(client, options, StepOptions::default(), command, step::Role::Shell)
+                .await;
         }
         Submit { options, script, command } => {
-            submit::submit(client, options, script, command, format).await?
+            submit::submit(client, *options, script, command, format).await?
         }
         Wait { jobs } => return jobs::wait(client, jobs, format).await,
         Cancel { jobs } => jobs::act(client, Action::Cancel, jobs).await?,

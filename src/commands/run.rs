@@ -23,7 +23,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::relay::Relay;
-use super::step::{self, Errand};
+use super::step::{self, Errand, Role};
 use super::{submit, summary};
 use crate::cli::job::{JobOptions, StepOptions, SubmitOptions};
 use crate::client::{Client, Site};
@@ -31,12 +31,12 @@ use crate::local::{LocalCluster, is_trusted};
 use crate::output::note;
 
 /// How long to wait for the cluster's summary, once the keeper has given the exit status.
-const SUMMARY_PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const SUMMARY_PATIENCE: Duration = Duration::from_secs(5);
 /// Two Ctrl-Cs this close together cancel a job that handled the first.
 pub(super) const DOUBLE_INTERRUPT: Duration = Duration::from_secs(2);
 
 /// Takes over the signals that a terminal or a supervisor would have sent the command itself.
-fn take_signals() -> std::io::Result<mpsc::Receiver<Signal>> {
+pub(super) fn take_signals() -> std::io::Result<mpsc::Receiver<Signal>> {
     // With a handler, a log that reaches `ulimit -f` ends with an error instead of killing us.
     drop(signal(SignalKind::from_raw(Signal::SIGXFSZ as i32))?);
     let (sender, signals) = mpsc::channel(8);
@@ -70,20 +70,31 @@ pub(super) async fn run(
     options: JobOptions,
     step: StepOptions,
     command: Vec<OsString>,
-    is_shell: bool,
+    role: Role,
 ) -> Result<ExitCode> {
-    let errand = Errand { program: submit::as_from_this_shell(command)?, options: step, is_shell };
+    let errand =
+        Errand { program: submit::as_from_this_shell(command)?, options: step, role, srun: None };
     if let Some(dir) = JobDir::current() {
         return step::inside(dir, options, errand).await;
     }
+    foreground(client, SubmitOptions { job: options, ..SubmitOptions::default() }, errand).await
+}
+
+pub(super) async fn foreground(
+    client: &Client,
+    options: SubmitOptions,
+    errand: Errand,
+) -> Result<ExitCode> {
     let (_lease, is_here) = match &client.site {
         Site::Local(cluster) => (cluster.borrow().await?, true),
         Site::Enrolled(machine) => {
-            (None, machine.node().is_some_and(|node| options.hosts() == [node].into()))
+            (None, machine.node().is_some_and(|node| options.job.hosts() == [node].into()))
         }
     };
-    let is_plain = options.resources().counted_tasks() == 1 && !is_shell && !errand.options.label;
-    let options = SubmitOptions { job: options, ..SubmitOptions::default() };
+    let is_srun = errand.srun.is_some();
+    let is_plain = options.job.resources().counted_tasks() == 1
+        && errand.role == Role::Tasks
+        && !(errand.options.label || is_srun);
     let mut signals = take_signals()?;
     let (job, outcome, relayed) = match is_here && is_plain {
         true => hand_over(client, options, errand.program, &mut signals).await?,
@@ -113,7 +124,13 @@ pub(super) async fn run(
             }
         }
     };
-    summary::after_run(&job, client.local().is_some_and(LocalCluster::is_borrowed));
+    match is_srun {
+        true if job.reason.is_some() => {
+            note(format_args!("srun: error: job {} {}", job.id, summary::news(&job)))
+        }
+        true => {}
+        false => summary::after_run(&job, client.local().is_some_and(LocalCluster::is_borrowed)),
+    }
     match relayed {
         Err(error) if job.state == JobState::Completed => return Err(error),
         Err(error) => note(format_args!("anthill: {error:#}")),
@@ -155,19 +172,19 @@ async fn hand_over(
     Ok((job, outcome, relayed))
 }
 
-/// Anywhere else, the program is a step that we conduct.
-async fn attach(
+/// Queues a job that has only porters. Without a layout, it has ended instead of beginning.
+pub(super) async fn allocate(
     client: &Client,
     options: SubmitOptions,
-    errand: Errand,
+    program: &Program,
     signals: &mut mpsc::Receiver<Signal>,
-) -> Result<Attended> {
-    let keeps_whole_log = options.job.output.is_some();
-    // The step takes the environment along, so the queue need not keep it.
+) -> Result<(Box<JobView>, Option<Layout>)> {
+    // Its steps take the environment along, so the queue need not keep it.
     let program = Program {
         foreground: Some(Foreground::Attached),
         environment: Vec::new(),
-        ..errand.program.clone()
+        errors: None,
+        ..program.clone()
     };
     let job = submit::queue(client, options, program).await?;
     let begun = async {
@@ -182,9 +199,20 @@ async fn attach(
             }
         }
     };
-    let Some(layout) = until_started(client, job.id, begun, signals).await? else {
-        return Ok((job, None, Ok(())));
-    };
+    let layout = until_started(client, job.id, begun, signals).await?;
+    Ok((job, layout))
+}
+
+/// Anywhere else, the program is a step that we conduct.
+async fn attach(
+    client: &Client,
+    options: SubmitOptions,
+    errand: Errand,
+    signals: &mut mpsc::Receiver<Signal>,
+) -> Result<Attended> {
+    let keeps_whole_log = options.job.output.is_some();
+    let (job, layout) = allocate(client, options, &errand.program, signals).await?;
+    let Some(layout) = layout else { return Ok((job, None, Ok(()))) };
     let (route, log) =
         (Route::from_outside(layout)?, job.output.as_deref().map(|path| (path, keeps_whole_log)));
     let suspensions = async {

@@ -9,10 +9,12 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anthill_agent::JobDir;
-use anthill_agent::step::{Ending, Kind, Route, Steer, Step, Want};
+use anthill_agent::step::{Ending, Kind, Route, Srun, Steer, Step, Want};
 use anthill_protocol::dossier::MAX_LABEL_BYTES;
 use anthill_protocol::hosts;
 use anthill_protocol::job::Program;
+use anthill_protocol::pattern::Blanks;
+use anthill_protocol::slurm::MPI_LAUNCHERS;
 use anthill_protocol::units::format_duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal::{
@@ -28,8 +30,6 @@ use super::submit::as_from_this_shell;
 use crate::cli::job::{JobOptions, StepOptions};
 use crate::output::note;
 
-/// Each of these starts its own ranks, so it is run once.
-const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
 const WRAPPERS: [&str; 6] = ["time", "env", "nice", "nohup", "stdbuf", "timeout"];
 /// Open MPI's C library, which every program of its needs, as its releases have named it. MPICH's is `.so.12`.
 const OPEN_MPI_LIBRARIES: [&[u8]; 4] =
@@ -41,7 +41,16 @@ const HEAD_BYTES: u64 = 16 << 20;
 pub(super) struct Errand {
     pub(super) program: Program,
     pub(super) options: StepOptions,
-    pub(super) is_shell: bool,
+    pub(super) role: Role,
+    pub(super) srun: Option<Srun>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Tasks,
+    Shell,
+    /// `mpirun`'s, through `srun`.
+    Daemons,
 }
 
 fn is_launcher(words: &[OsString]) -> bool {
@@ -50,7 +59,7 @@ fn is_launcher(words: &[OsString]) -> bool {
     };
     let Some(first) = words.first() else { return false };
     let reach = if is_among(first, &WRAPPERS) { words.len() } else { 1 };
-    words[..reach].iter().any(|word| is_among(word, &LAUNCHERS))
+    words[..reach].iter().any(|word| is_among(word, &MPI_LAUNCHERS))
 }
 
 fn uses_open_mpi(command: &OsStr) -> bool {
@@ -127,11 +136,14 @@ pub(super) async fn conduct(
     time_seconds: Option<u64>,
     log: Option<(&str, bool)>,
 ) -> Result<Ending> {
-    let Errand { program, options, is_shell } = errand;
+    let Errand { program, options, role, srun } = errand;
+    let is_shell = role == Role::Shell;
     let terminal = anthill_agent::window_size().filter(|_| is_shell && io::stdout().is_terminal());
     let command = &program.arguments[0];
-    let kind = if is_shell || is_launcher(&program.arguments) {
-        if !is_shell && want.tasks.or(want.nodes).is_some() {
+    let kind = if role == Role::Daemons {
+        Kind::Daemons(want)
+    } else if is_shell || is_launcher(&program.arguments) {
+        if !is_shell && srun.is_none() && want.tasks.or(want.nodes).is_some() {
             note(
                 "anthill: warning: mpirun counts its own ranks, so give it -n instead of --tasks or --nodes",
             );
@@ -156,6 +168,7 @@ pub(super) async fn conduct(
         errors: Box::new(Patient(errors.into())),
         labels: options.label,
         keeps_going: options.keep_going,
+        srun,
     };
     let mut steers = steers(time_seconds, terminal.is_some())?;
     let _raw = terminal.map(|_| RawTerminal::enter()).transpose()?;
@@ -193,9 +206,16 @@ pub(super) async fn inside(dir: JobDir, job: JobOptions, errand: Errand) -> Resu
         );
     }
     let (nodes, tasks, cpus) = (job.nodes, job.tasks, job.cpus.map(|(cpus, _)| cpus));
-    let want = Want { nodes, tasks, cpus, on: job.hosts(), overlaps: errand.options.overlap };
+    let want = Want {
+        nodes,
+        tasks,
+        cpus,
+        on: job.hosts(),
+        overlaps: errand.options.overlap,
+        spreads: false,
+    };
     let route = Route::from_inside(dir)?;
-    let log = Program { output: job.output, ..Program::default() }.output_path(route.job());
+    let log = job.output.map(|pattern| Blanks::of(route.job()).fill(&pattern));
     Ok(exit(
         conduct(&route, errand, want, job.time, log.as_deref().map(|path| (path, true))).await?,
     ))
@@ -224,6 +244,7 @@ pub(crate) async fn remote_shell(arguments: Vec<OsString>) -> Result<ExitCode> {
         errors: Box::new(io::stderr()),
         labels: false,
         keeps_going: false,
+        srun: None,
     };
     Ok(exit(step.run(&route, &mut steers(None, false)?, || {}).await?))
 }

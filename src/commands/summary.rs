@@ -190,6 +190,8 @@ pub(super) fn in_full(job: &JobView) -> Result<()> {
             .as_ref()
             .map(|origin| row("Imported", format!("job {} of {}", origin.job, origin.cluster))),
     );
+    rows.extend(job.errors.as_ref().map(|path| row("Errors", path)));
+    rows.extend(job.slurm_id.as_ref().map(|name| row("Run by Slurm", format!("as job {name}"))));
     rows.extend((job.attempt > 1).then(|| row("Attempt", job.attempt)));
     rows.extend(
         (job.suspended_seconds > 0.0)

@@ -142,7 +142,12 @@ async fn serve(
     let owner_uid = geteuid().as_raw();
     let (https, proxy, url) = (https(config)?, proxy(config)?, config.url.clone());
     let (disk_budget_bytes, serves_https) = (config.disk_budget, https.is_some());
+    let slurm = anthill_scheduler_bridge::SlurmConfig {
+        commands: config.slurm_commands.clone(),
+        interval: config.slurm_interval,
+    };
     let config = Config {
+        slurm,
         dir: dir.into(),
         owner_uid,
         disk_budget_bytes,

@@ -212,7 +212,7 @@ impl LocalCluster {
             (Authority::load(&self.dir)?, settings.declared()?);
         let lifetime = Policy::default().certificate_lifetime_seconds;
         let addresses = collectors.iter().map(|(name, one)| (name.clone(), one.address.clone()));
-        let roster = Roster { epoch: 0, collectors: addresses.collect() };
+        let roster = Roster { follows_slurm: false, epoch: 0, collectors: addresses.collect() };
         let machines = collectors.keys().map(|name| (Role::Collector, name));
         for (role, name) in machines.chain(nodes.iter().map(|name| (Role::Node, name))) {
             let dir = self.dir.join(name.as_str());

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anthill_agent::Gpu;
 use anthill_plugins::as_written;
@@ -40,6 +41,9 @@ pub(crate) struct CollectorConfig {
     pub(crate) key: Option<PathBuf>,
     pub(crate) proxy_secret_file: Option<PathBuf>,
     pub(crate) proxy_user_header: Option<String>,
+    pub(crate) slurm_commands: Option<PathBuf>,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) slurm_interval: Option<Duration>,
 }
 
 #[derive(Default, Deserialize)]
@@ -75,6 +79,13 @@ fn size<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
         ..MIN_SIZE_BYTES => Err(D::Error::custom("the size must be at least 1M")),
         bytes => Ok(Some(bytes)),
     }
+}
+
+fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    let text = as_written(value)?;
+    let seconds =
+        units::parse_duration(&text).or_else(|_| units::parse_duration(&format!("{text}s")));
+    seconds.map(|seconds| Some(Duration::from_secs(seconds))).map_err(D::Error::custom)
 }
 
 pub(crate) fn numbered_gpu(number: u32) -> Gpu {

@@ -240,6 +240,16 @@ impl Cluster {
         command
     }
 
+    /// The same, with Slurm's commands as links to the binary.
+    pub(crate) fn slurm_shell(&self, script: &str) -> Command {
+        if !self.path("links").exists() {
+            self.ok(&["slurm-links", "links"]);
+        }
+        let mut command = self.shell(script);
+        command.env("PATH", format!("{}:{}", self.path("links").display(), setting("PATH", "")));
+        command
+    }
+
     pub(crate) fn binary() -> String {
         setting("ANTHILL_TEST_BINARY", env!("CARGO_BIN_EXE_anthill"))
     }

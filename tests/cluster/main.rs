@@ -32,6 +32,7 @@ mod retention;
 mod scheduling;
 mod sensors;
 mod site;
+mod slurm;
 mod steps;
 mod systemd;
 mod trust;

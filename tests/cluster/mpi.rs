@@ -18,7 +18,7 @@ const LAUNCHES: [(&str, &str); 3] = [
     ),
 ];
 
-fn program() -> String {
+pub(crate) fn program() -> String {
     std::env::var("ANTHILL_TEST_MPI").unwrap()
 }
 
@@ -33,7 +33,7 @@ fn last_number(file: &str) -> f64 {
 
 /// Checks the job against what its ranks printed of themselves.
 #[track_caller]
-fn assert_attributed(cluster: &Cluster, id: &str, size: usize) {
+pub(crate) fn assert_attributed(cluster: &Cluster, id: &str, size: usize) {
     let (job, log) = (cluster.finished(id), cluster.ok(&["logs", id]));
     assert_eq!(job["state"], "completed", "{job}\n{log}");
     let mut said: Vec<Vec<&str>> = log.lines().map(|line| line.split(' ').collect()).collect();

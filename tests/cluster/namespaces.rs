@@ -38,7 +38,8 @@ impl Network {
                 &format!(
                     "ip link set lo up; ip link set eth0 up
                      ip address add 10.7.0.{number}/24 dev eth0; ip address add fd07::{number}/64 dev eth0 nodad
-                     hosts=$(mktemp); printf '10.7.0.%s\\n' '3 third.test' '4 n1' '5 n2' >$hosts
+                     hosts=$(mktemp); printf '10.7.0.%s\\n' '1 c1' '3 third.test' '4 n1' '5 n2' >$hosts
+                     echo 127.0.0.1 localhost >>$hosts
                      hostname {host}; mount --bind $hosts /etc/hosts; rm $hosts"
                 ),
             );

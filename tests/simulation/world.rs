@@ -134,7 +134,7 @@ impl World {
     fn enrol(&self) {
         let authority = Authority::generate("simulated".parse().unwrap()).unwrap();
         let first = (self.hosts[0].name.clone(), network::address(0).into());
-        let roster = Roster { epoch: 0, collectors: [first].into() };
+        let roster = Roster { follows_slurm: false, epoch: 0, collectors: [first].into() };
         for (host, Host { name, dir, .. }) in self.hosts.iter().enumerate() {
             let credentials =
                 |role| authority.enrol((role, name, Revision::default()), YEAR_SECONDS).unwrap();
@@ -192,6 +192,7 @@ impl World {
                     disk_budget_bytes: None,
                     url: None,
                     serves_https: false,
+                    slurm: Default::default(),
                     plugins: Vec::new(),
                     declared,
                 };

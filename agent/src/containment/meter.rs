@@ -11,6 +11,7 @@ use procfs::process::Stat;
 use super::efforts::Efforts;
 use super::{Cgroup, Memory, tree};
 use crate::sensors::pressure;
+use crate::slurm::{Gauge, Quarters};
 
 /// Without a cgroup, measuring memory is dear. It may take one part in this many of a CPU.
 const MEMORY_COST_SHARE: u32 = 25;
@@ -18,6 +19,8 @@ const MEMORY_COST_SHARE: u32 = 25;
 pub(crate) struct Meter {
     keeper: i32,
     cgroup: Option<Cgroup>,
+    /// In place of a keeper, for one of Slurm's jobs.
+    gauge: Option<Gauge>,
     /// The last measurement of the tree's memory, and until when it must do.
     tree_memory: Option<(Memory, Instant)>,
     /// A sum over processes dips when one is reaped in mid-scan, so the highest is kept.
@@ -45,6 +48,7 @@ impl Meter {
         Self {
             keeper,
             cgroup,
+            gauge: None,
             tree_memory: None,
             cpu_usec: 0,
             io_bytes: [0; 2],
@@ -52,6 +56,11 @@ impl Meter {
             efforts: Efforts::default(),
             pids: Vec::new(),
         }
+    }
+
+    pub(crate) fn of_slurms(quarters: Quarters) -> Self {
+        let counters = Some(quarters.counters.clone());
+        Self { gauge: Some(Gauge::new(quarters)), ..Self::new(0, counters) }
     }
 
     pub(crate) fn sampled_cpu_usec(&self) -> u64 {
@@ -81,7 +90,10 @@ impl Meter {
     }
 
     /// The job's processes, and the CPU time of all that it has had.
-    fn scan(&self) -> Option<(Vec<Stat>, Option<u64>)> {
+    fn scan(&mut self) -> Option<(Vec<Stat>, Option<u64>)> {
+        if let Some(gauge) = &mut self.gauge {
+            return Some((gauge.scan(), Some(gauge.cpu_usec())));
+        }
         if let Some(cgroup) = &self.cgroup {
             let cpu_usec = cgroup.cpu_usec();
             return Some((
@@ -97,7 +109,8 @@ impl Meter {
 
     /// Adds the job's series. Returns false, having added none, if it has no processes.
     pub(crate) fn sample(&mut self, job: JobId, sample: &mut Sample) -> bool {
-        let dipped = |(_, cpu_usec): &(_, Option<u64>)| cpu_usec.is_some_and(|n| n < self.cpu_usec);
+        let before = self.cpu_usec;
+        let dipped = |(_, cpu_usec): &(_, Option<u64>)| cpu_usec.is_some_and(|n| n < before);
         let scan = self.scan().filter(|scan| !dipped(scan)).or_else(|| self.scan());
         let Some((processes, cpu_usec)) = scan.filter(|(processes, _)| !processes.is_empty())
         else {
@@ -108,12 +121,16 @@ impl Meter {
 
         self.cpu_usec = self.cpu_usec.max(cpu_usec.unwrap_or(0));
         put(metric::CPU_USED, cpu_usec.and(Some(self.cpu_usec)));
-        if let Some([read, written]) = tree::total_io_bytes(self.keeper, &processes) {
+        let (io_bytes, memory) = match &self.gauge {
+            Some(gauge) => (Some(gauge.io_bytes()), Some(gauge.memory(&processes))),
+            None => (tree::total_io_bytes(self.keeper, &processes), self.memory()),
+        };
+        if let Some([read, written]) = io_bytes {
             self.io_bytes = [self.io_bytes[0].max(read), self.io_bytes[1].max(written)];
             put(metric::IO_READ, Some(self.io_bytes[0]));
             put(metric::IO_WRITTEN, Some(self.io_bytes[1]));
         }
-        if let Some(memory) = self.memory() {
+        if let Some(memory) = memory {
             self.peak_bytes = self.peak_bytes.max(Some(memory.need()));
             put(metric::MEMORY_USED, Some(memory.need()));
             put(metric::MEMORY_ANON, Some(memory.anon));

@@ -77,6 +77,19 @@ pub(crate) fn tagged(variable: &str) -> Vec<i32> {
     numbered_entries("/proc").filter(is_tagged).collect()
 }
 
+pub(crate) fn named(name: &str) -> Vec<Stat> {
+    numbered_entries("/proc").filter_map(stat).filter(|process| process.comm == name).collect()
+}
+
+pub(crate) fn real_uid(pid: i32) -> Option<u32> {
+    field(&read(format!("/proc/{pid}/status"))?, "Uid")?.try_into().ok()
+}
+
+/// The most that it has had resident.
+pub(crate) fn high_water_bytes(pid: i32) -> Option<u64> {
+    Some(field(&read(format!("/proc/{pid}/status"))?, "VmHWM")? << 10)
+}
+
 /// The number in the first of the variables that the process was started with, and that one's tag.
 pub(crate) fn variable<T: Copy>(pid: i32, names: &[(&str, T)]) -> Option<(u32, T)> {
     let environment = read(format!("/proc/{pid}/environ"))?;
@@ -117,13 +130,18 @@ fn io_bytes(path: String) -> Option<[u64; 2]> {
     Some([counted("read_bytes", "rchar")?, counted("write_bytes", "wchar")?])
 }
 
+/// With that of all that it has reaped.
+pub(crate) fn io_bytes_of(pid: i32) -> Option<[u64; 2]> {
+    io_bytes(format!("/proc/{pid}/io"))
+}
+
 /// The I/O of `processes` and of all that they and the keeper have reaped.
 pub(crate) fn total_io_bytes(keeper: i32, processes: &[Stat]) -> Option<[u64; 2]> {
     // A process's counters include its reaped children's, and a thread's do not.
-    let [all_read, all_written] = io_bytes(format!("/proc/{keeper}/io"))?;
+    let [all_read, all_written] = io_bytes_of(keeper)?;
     let [own_read, own_written] = io_bytes(format!("/proc/{keeper}/task/{keeper}/io"))?;
     let reaped = [all_read.saturating_sub(own_read), all_written.saturating_sub(own_written)];
-    let live = processes.iter().filter_map(|stat| io_bytes(format!("/proc/{}/io", stat.pid)));
+    let live = processes.iter().filter_map(|stat| io_bytes_of(stat.pid));
     Some(live.fold(reaped, |[read, written], [r, w]| [read + r, written + w]))
 }
 

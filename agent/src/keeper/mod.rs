@@ -12,6 +12,7 @@ mod observer;
 mod peak;
 mod profiler;
 mod ranks;
+mod shadow;
 mod start;
 mod tail;
 mod tasks;

@@ -15,8 +15,8 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::socket::{self, AddressFamily, SockFlag, SockType};
 use parking_lot::Mutex;
 
-use crate::attempt_dir::{self, AttemptDir};
-use crate::{foreground, sys};
+use crate::attempt_dir::AttemptDir;
+use crate::{foreground, slurm, sys};
 
 /// The agent's line to it, from the first job on. It exits when that closes.
 #[derive(Default)]
@@ -30,7 +30,7 @@ impl Nursery {
         dir: &AttemptDir,
         control: File,
     ) -> io::Result<()> {
-        let name = dir.0.file_name().unwrap_or_default().as_bytes();
+        let name = dir.0.strip_prefix(agent_dir).unwrap_or(&dir.0).as_os_str().as_bytes();
         let order = |line: &OwnedFd| foreground::send_descriptors(line, name, &[control.as_fd()]);
         let mut line = self.0.lock();
         if line.as_ref().is_none_or(|line| order(line).is_err()) {
@@ -61,14 +61,16 @@ pub fn run(agent_dir: &Path) -> io::Result<()> {
         let (length, mut descriptors) = sys::receive_descriptors(&line, &mut name)?;
         let Some(control) = descriptors.pop() else { return Ok(()) };
         drop(line);
-        let dir = AttemptDir(attempt_dir::root(agent_dir).join(OsStr::from_bytes(&name[..length])));
+        let name = Path::new(OsStr::from_bytes(&name[..length]));
+        let dir = AttemptDir(agent_dir.join(name));
         let forked = sys::fork(|| {
             sys::default_signals();
             let _ = SigSet::from(Signal::SIGPIPE).thread_block();
             if nix::unistd::dup2_stdin(control).and(nix::unistd::setsid()).is_err() {
                 return 1;
             }
-            let kept = super::run(&dir);
+            let is_shadow = name.starts_with(slurm::FOLDER);
+            let kept = if is_shadow { super::shadow::run(&dir) } else { super::run(&dir) };
             i32::from(kept.inspect_err(|error| tracing::error!(%error, "a keeper failed")).is_err())
         });
         if let Err(error) = forked {

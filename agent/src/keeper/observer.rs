@@ -10,11 +10,12 @@ use anthill_protocol::dossier::{Dossier, MAX_LABEL_BYTES, Moment, MomentKind, Ra
 use anthill_protocol::{codec, disk};
 use jiff::Timestamp;
 use nix::unistd::Pid;
+use procfs::process::Stat;
 
 use super::profiler::{Profiler, YOUNG_DRAIN};
 use super::ranks::Ranks;
 use crate::attempt_dir::AttemptDir;
-use crate::containment::sparingly;
+use crate::containment::{sparingly, tree};
 
 /// A job that ends sooner, and starts no ranks, costs no look at all.
 const FIRST_SCAN: Duration = Duration::from_millis(100);
@@ -61,6 +62,11 @@ impl<'a> Observer<'a> {
         }
     }
 
+    /// For a job that Slurm has started already.
+    pub(super) fn of_slurms(dir: &'a AttemptDir) -> Self {
+        Self { ranks: Ranks::of_slurms(), rests_until: Instant::now(), ..Self::new(dir) }
+    }
+
     /// When it needs a [`Self::check`], whether or not the keeper does.
     pub(super) fn due(&self) -> Instant {
         let drain = self
@@ -76,9 +82,14 @@ impl<'a> Observer<'a> {
     }
 
     pub(super) fn check(&mut self) {
+        self.check_among(|| tree::descendants(std::process::id() as i32));
+    }
+
+    /// `processes` gives parents before their children.
+    pub(super) fn check_among(&mut self, processes: impl FnOnce() -> Vec<Stat>) {
         let now = Instant::now();
         if now >= self.rests_until {
-            let scan = || self.profiler.scan(&self.ranks.scan(std::process::id() as i32));
+            let scan = || self.profiler.scan(&self.ranks.scan(processes()));
             (self.scanned_at, self.rests_until) = (Some(now), sparingly(scan).1);
         }
         if now >= self.next_write {

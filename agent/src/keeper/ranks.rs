@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 
 use anthill_protocol::dossier::{Mpi, RankUsage};
+use anthill_protocol::slurm::{MPI_DAEMONS, MPI_LAUNCHERS};
 use procfs::process::Stat;
 
 use crate::containment::tree;
@@ -47,9 +48,30 @@ pub(super) struct Ranks {
     just_ended: Vec<(bool, RankUsage)>,
     /// The families of the launchers of each rank: whether MPICH's, and whether Open MPI's.
     launchers: HashMap<u32, [bool; 2]>,
+    /// Whether Slurm's own `srun` starts the tasks, so that we are not told of them.
+    is_slurms: bool,
 }
 
 impl Ranks {
+    pub(super) fn of_slurms() -> Self {
+        Self { is_slurms: true, ..Self::default() }
+    }
+
+    /// With the family of its launcher, if it has one.
+    fn rank_of(&self, Stat { pid, comm, .. }: &Stat) -> Option<(u32, Option<Mpi>)> {
+        let is_launcher =
+            MPI_DAEMONS.iter().chain(&MPI_LAUNCHERS).any(|name| comm.starts_with(name));
+        if self.is_slurms && is_launcher {
+            return None;
+        }
+        let by_mpi = tree::variable(*pid, &VARIABLES).map(|(rank, family)| (rank, Some(family)));
+        by_mpi.or_else(|| {
+            // The script has a rank too, but no step.
+            self.is_slurms.then(|| tree::variable(*pid, &[("SLURM_STEP_ID", ())]))??;
+            tree::variable(*pid, &[("SLURM_PROCID", None)])
+        })
+    }
+
     pub(super) fn adopt(&mut self, pid: i32, rank: u32) {
         let usage = RankUsage { rank, ..RankUsage::default() };
         self.roots.insert(pid, Root { usage, started: None, is_task: true, death: None });
@@ -87,11 +109,10 @@ impl Ranks {
     }
 
     /// Returns all of the job's processes, each with its rank.
-    pub(super) fn scan(&mut self, keeper: i32) -> Vec<(Stat, Option<u32>)> {
+    pub(super) fn scan(&mut self, processes: Vec<Stat>) -> Vec<(Stat, Option<u32>)> {
         let (mut root_of, mut members) =
             (HashMap::<i32, i32>::new(), HashMap::<i32, Vec<Stat>>::new());
         let known = std::mem::take(&mut self.unranked);
-        let processes = tree::descendants(keeper);
         for process in &processes {
             let (pid, key) = (process.pid, image(process));
             let is_root = self
@@ -104,14 +125,15 @@ impl Ranks {
                 // A root whose pid has been reused is retired below, and its heir found next time.
                 None if self.roots.contains_key(&pid) || process.state == 'Z' => continue,
                 None => {
-                    let rank =
-                        (!known.contains(&key)).then(|| tree::variable(pid, &VARIABLES)).flatten();
+                    let rank = (!known.contains(&key)).then(|| self.rank_of(process)).flatten();
                     let Some((rank, launcher)) = rank.filter(|_| self.roots.len() < MAX_RANKS)
                     else {
                         self.unranked.insert(key);
                         continue;
                     };
-                    self.note_launcher(rank, launcher);
+                    let any = [Mpi::Mpich, Mpi::OpenMpi].into_iter();
+                    any.filter(|&one| launcher.is_none_or(|known| known == one))
+                        .for_each(|launcher| self.note_launcher(rank, launcher));
                     let (usage, death) =
                         (RankUsage { rank, ..RankUsage::default() }, sys::pidfd(pid));
                     self.roots
@@ -195,7 +217,11 @@ mod tests {
     }
 
     fn rank_of(ranks: &mut Ranks, keeper: &Child, pid: i32) -> Option<u32> {
-        ranks.scan(keeper.id() as i32).into_iter().find(|(process, _)| process.pid == pid)?.1
+        ranks
+            .scan(tree::descendants(keeper.id() as i32))
+            .into_iter()
+            .find(|(process, _)| process.pid == pid)?
+            .1
     }
 
     #[test]

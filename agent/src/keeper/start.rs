@@ -26,7 +26,9 @@ use super::tail;
 use crate::attempt_dir::Brief;
 use crate::foreground::Handover;
 use crate::job_dir::Spawn;
-use crate::{inherit, sys, variables};
+use crate::{files, inherit, sys, variables};
+
+const NOTHING: &str = "/dev/null";
 
 pub(super) enum Child {
     /// It writes why it could not start, if so, to the pipe, and offers its log on the socket.
@@ -78,7 +80,7 @@ impl Starter<'_> {
     fn enter(&self, seats: &[u32], handover: Option<&Handover>) -> Result<(), Failure> {
         let Brief { launch, traces, grant, .. } = self.brief;
         // Otherwise a log named /dev/stderr would be the agent's own.
-        File::open("/dev/null")
+        File::open(NOTHING)
             .and_then(|null| Ok(unistd::dup2_stdin(&null).and(unistd::dup2_stderr(&null))?))
             .map_err(failed("let go of the keeper's input and output"))?;
         if let Some(cgroup) = &traces.cgroup {
@@ -112,22 +114,27 @@ impl Starter<'_> {
         let launch = &self.brief.launch;
         self.enter(&[], handover.as_ref())?;
         settle_in(&launch.program)?;
-        let path = launch.program.output_path(launch.attempt().job);
+        let Program { input, output, errors, appends, .. } = &*launch.program;
+        let [input, path, errors] =
+            [input, output, errors].map(|name| Some(launch.blanks().fill(name.as_ref()?)));
         connect(match handover {
             Some(handover) => handover.descriptors,
             None => {
-                let path = path.as_deref().unwrap_or("/dev/null");
-                let open = || -> io::Result<[File; 3]> {
+                let write = |path: &str| {
                     // A job that is run again adds to its log.
-                    if !launch.has_run {
-                        File::create(path)?;
-                    }
-                    let log = File::options().create(true).append(true).open(path)?;
-                    Ok([File::open("/dev/null")?, log.try_clone()?, log])
+                    files::open_log(Path::new(path), *appends || launch.has_run)
+                        .map_err(failed(format_args!("write the job's output to {path}")))
                 };
-                open()
-                    .map_err(failed(format_args!("write the job's output to {path}")))?
-                    .map(Into::into)
+                let (input, log) = (
+                    input.as_deref().unwrap_or(NOTHING),
+                    write(path.as_deref().unwrap_or(NOTHING))?,
+                );
+                let errors = match errors.filter(|errors| Some(errors) != path.as_ref()) {
+                    Some(path) => write(&path)?,
+                    None => log.try_clone().map_err(failed("share the job's log"))?,
+                };
+                let input = File::open(input).map_err(failed(format_args!("read {input}")))?;
+                [input, log, errors].map(Into::into)
             }
         })?;
         path.iter().for_each(|path| tail::offer(line, path));
@@ -136,7 +143,9 @@ impl Starter<'_> {
             let path = self.brief.traces.dir.script().into_os_string();
             words.splice(..words.len().min(1), interpreter(script).into_iter().chain([path]));
         }
-        exec(self.command(&launch.program, words), &launch.program)
+        let mut command = self.command(&launch.program, words);
+        command.envs(variables::slurm::of_script(launch));
+        exec(command, &launch.program)
     }
 
     fn become_porter(&self, listener: TcpListener) -> Result<Never, Failure> {
@@ -200,7 +209,8 @@ impl Starter<'_> {
             .env_clear()
             .envs(variables::defaults(self.brief))
             .envs(program.environment.iter().cloned())
-            .envs(variables::of_job(self.brief, self.hides_gpus));
+            .envs(variables::of_job(self.brief, self.hides_gpus))
+            .envs(variables::slurm::of_job(self.brief, program));
         command
     }
 }

@@ -54,6 +54,11 @@ impl Tail {
         Ok((Self { line, log: None, reader: None }, theirs))
     }
 
+    /// For a job that we did not start.
+    pub(super) fn keep(&mut self, log: File) {
+        self.log = Some(log);
+    }
+
     fn receive(&mut self) {
         if let Ok((_, mut sent)) = sys::receive_descriptors(&self.line, &mut [0]) {
             self.log = self.log.take().or(sent.pop().map(File::from));

@@ -269,9 +269,11 @@ impl<'a> Watch<'a> {
 
     fn deliver(&self, signal: resources::Signal) {
         let is_attached = self.launch.program.is_attached();
+        // Slurm would drop it, and a script that has not asked for a signal dies of it.
+        let stands_in = self.launch.share == 0 && self.launch.resources.slurm.is_none();
         let to_script = !is_attached
             && (signal.to_script
-                || self.launch.share == 0 && !step::any_step_runs(&self.starter.brief.traces.dir));
+                || stands_in && !step::any_step_runs(&self.starter.brief.traces.dir));
         if !to_script {
             self.tasks.signal(signal.number);
         } else if self.launch.share == 0 && self.first.1.is_none() {
@@ -373,6 +375,7 @@ impl<'a> Watch<'a> {
         Outcome {
             state,
             exit_code,
+            was_signalled: signal.is_some(),
             reason: reason.or(fault.clone()),
             started_at,
             ended_at,

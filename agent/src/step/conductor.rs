@@ -1,5 +1,6 @@
 //! Runs one step from its start to its end, and says how it went.
 
+use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -17,11 +18,11 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
+use super::opening::{Srun, is_scattered};
 use super::pmi::{Pmi, Reaction};
-use super::wire::{Call, Down, Farewell, Line, Place, Seating, Start, Up, Want, WindowSize};
+use super::wire::{Call, Down, Farewell, Line, Place, Seating, Up, Want, WindowSize};
 use super::{Route, StepError};
-use crate::job_dir::Spawn;
-use crate::{sys, variables};
+use crate::{open_log, sys, variables};
 
 /// Between SIGTERM and SIGKILL, for the tasks that are left when one has failed.
 const GRACE: Duration = Duration::from_secs(2);
@@ -33,6 +34,8 @@ pub enum Kind {
     Lone { terminal: Option<WindowSize> },
     /// One of `mpirun`'s daemons.
     Helper(Name),
+    /// Several, which hold no CPUs and have no ranks.
+    Daemons(Want),
 }
 
 pub struct Step {
@@ -44,6 +47,8 @@ pub struct Step {
     pub labels: bool,
     /// Whether the other tasks go on when one fails.
     pub keeps_going: bool,
+    /// With it, the program's files count, and the step's exit code is its tasks' highest.
+    pub srun: Option<Srun>,
 }
 
 /// What may happen to the command that runs the step.
@@ -80,6 +85,7 @@ struct Conductor<'a> {
     pmi: Pmi,
     is_ranked: bool,
     keeps_going: bool,
+    takes_highest: bool,
     /// A rank that has ended well, and so will never reach a barrier.
     departed: Option<(usize, u32)>,
     failure: Option<Ending>,
@@ -105,6 +111,7 @@ impl Step {
             Kind::Lone { .. } => {
                 (Want::default(), Some(route.here.as_ref().map_or(0, |here| here.1)))
             }
+            Kind::Daemons(want) => (Want { overlaps: true, ..want.clone() }, None),
             // A step within a task would wait for its own parent.
             Kind::Ranks(want) => (
                 Want {
@@ -115,7 +122,7 @@ impl Step {
             ),
         };
         want.on.iter().try_for_each(|node| route.share_of(node).map(drop))?;
-        let mut first = route.call(0, &Call::Reserve { want, owns: route.here.is_none() }).await?;
+        let mut first = route.call(0, &Call::Reserve { want, owns: route.owns }).await?;
         let (step, places) = loop {
             let seating = tokio::select! {
                 seating = link::receive(&mut first, MAX_MESSAGE_BYTES) => seating.map_err(route.lost(0))?,
@@ -141,67 +148,43 @@ impl Step {
         ended
     }
 
-    fn start_on(
-        &self,
-        step: Option<u64>,
-        places: &[Place],
-        number: usize,
-        first_rank: u32,
-        size: usize,
-    ) -> Start {
-        let (mut program, seats) = (self.program.clone(), &places[number].seats);
-        let is_ranked = matches!(self.kind, Kind::Ranks(_));
-        let own = [
-            (variables::STEP, step.unwrap_or(0) as usize),
-            ("ANTHILL_SIZE", size),
-            ("PMI_SIZE", size),
-            ("ANTHILL_LOCAL_SIZE", seats.len()),
-            ("ANTHILL_NODE_RANK", number),
-        ];
-        let own = own.into_iter().filter(|_| is_ranked);
-        program
-            .environment
-            .extend(own.map(|(name, value)| (name.into(), value.to_string().into())));
-        program.environment.retain(|(name, _)| name != variables::CUDA);
-        program.environment.extend(variables::picked_gpus().filter(|_| step.is_some()));
-        let terminal = if let Kind::Lone { terminal } = self.kind { terminal } else { None };
-        let command = program.arguments.first().and_then(|path| Path::new(path).file_name());
-        let label = step
-            .map(|step| format!("{step}: {:.40}", command.unwrap_or_default().to_string_lossy()));
-        let tasks = (first_rank..).zip(seats).map(|(rank, seats)| Spawn {
-            rank: is_ranked.then_some(rank),
-            seats: seats.clone(),
-            has_terminal: terminal.is_some(),
-            is_helper: step.is_none(),
-            step: label.clone(),
+    /// Those of `srun`'s files that all tasks share.
+    fn open_files(&mut self, route: &Route, step: Option<u64>) -> Result<(), StepError> {
+        let Some(srun) = &self.srun else { return Ok(()) };
+        let Program { input, output, errors, appends, .. } = &self.program;
+        let [input, output, errors] = [input, output, errors].map(|name| {
+            let name = name.as_ref().filter(|name| !is_scattered(name))?;
+            Some(Path::new(&self.program.folder).join(srun.blanks(route, step).fill(name)))
         });
-        let (labels, by_lines) = (self.labels, self.labels || size > 1);
-        Start {
-            program,
-            tasks: tasks.collect(),
-            has_input: number == 0,
-            terminal,
-            by_lines,
-            labels,
+        let refused = |path: &Path, error| {
+            StepError::Refused(format!("cannot open {}: {error}", path.display()))
+        };
+        if let Some(path) = input {
+            self.input = Box::new(File::open(&path).map_err(|error| refused(&path, error))?);
         }
+        for (path, stream) in [(output, &mut self.output), (errors, &mut self.errors)] {
+            if let Some(path) = path {
+                *stream =
+                    Box::new(open_log(&path, *appends).map_err(|error| refused(&path, error))?);
+            }
+        }
+        Ok(())
     }
 
     async fn conduct(
-        self,
+        mut self,
         route: &Route,
         step: Option<u64>,
         places: Vec<Place>,
         steers: &mut mpsc::Receiver<Steer>,
     ) -> Result<Ending, StepError> {
+        self.open_files(route, step)?;
         let counts: Vec<u32> = places.iter().map(|place| place.seats.len() as u32).collect();
         let (size, mut next_rank) = (counts.iter().sum::<u32>() as usize, 0);
         let calls = places.iter().enumerate().map(|(number, &Place { share, .. })| {
             let first_rank = next_rank;
             next_rank += counts[number];
-            let mut start = self.start_on(step, &places, number, first_rank, size);
-            start.program.environment.extend(
-                route.variables(&places).into_iter().filter(|_| start.tasks[0].rank.is_some()),
-            );
+            let start = self.start_on(route, step, &places, number);
             let running = start.tasks.len();
             async move {
                 let (reader, line) =
@@ -214,7 +197,7 @@ impl Step {
             futures_util::future::try_join_all(calls).await?.into_iter().unzip();
 
         let ((tell, mut news), (show, shown)) = (mpsc::channel(64), mpsc::channel(4));
-        let Self { input, output, errors, keeps_going, kind, .. } = self;
+        let Self { input, output, errors, keeps_going, kind, srun, .. } = self;
         let (failed, typed) = (tell.clone(), tell.clone());
         let writer =
             tokio::task::spawn_blocking(move || write_out(shown, [output, errors], &failed));
@@ -232,6 +215,7 @@ impl Step {
             pmi: Pmi::new(name, &counts),
             is_ranked: matches!(kind, Kind::Ranks(_)) && size > 1,
             keeps_going,
+            takes_highest: srun.is_some(),
             departed: None,
             failure: None,
             is_ending: false,
@@ -406,6 +390,8 @@ impl Conductor<'_> {
         };
         if self.keeps_going && !self.pmi.is_active(rank) {
             self.departed = Some((part, rank));
+            let counts = self.takes_highest && !self.is_ending;
+            self.failure.take_if(|first| counts && first.exit_code < failure.exit_code);
             self.failure.get_or_insert(failure);
         } else {
             self.end(failure).await;

@@ -6,6 +6,7 @@
 //! tasks' `pmi` requests. All of this runs as the job's user, and says the things in `wire`.
 
 mod conductor;
+mod opening;
 mod pmi;
 mod porter;
 mod route;
@@ -18,8 +19,9 @@ use anthill_protocol::disk::FileError;
 use anthill_protocol::link::LinkError;
 
 pub use conductor::{Ending, Kind, Steer, Step};
+pub use opening::{Srun, is_scattered};
 pub use porter::run as porter;
-pub use route::Route;
+pub use route::{Route, Tenancy};
 pub(crate) use seats::any_step_runs;
 pub use wire::{Want, WindowSize};
 

@@ -17,7 +17,7 @@ use tokio::time::{sleep, timeout};
 
 use super::StepError;
 use super::seats::Seats;
-use super::task::Task;
+use super::task::{Files, Task};
 use super::wire::{Call, Down, Farewell, Line, Seating, Start, Up, Want};
 use crate::job_dir::{Errand, JobDir};
 use crate::sys;
@@ -86,14 +86,29 @@ async fn tell_keeper(dir: &JobDir, errand: &Errand) -> io::Result<()> {
 pub(super) async fn serve(mut line: Line, dir: JobDir) -> Result<Option<i32>, LinkError> {
     match link::receive(&mut line, MAX_MESSAGE_BYTES).await? {
         Call::Start(start) => carry(line, &dir, &start).await.map(|()| None),
-        Call::Reserve { want, owns } => {
-            let ended = hold_seats(&mut line, &dir, &want).await;
-            if owns && ended.is_err() {
-                tell_keeper(&dir, &Errand::Abandon).await?;
-            }
-            Ok(Some(ended?).filter(|_| owns))
+        Call::Reserve { want, owns: false } => {
+            hold_seats(&mut line, &dir, &want).await.map(|_| None)
+        }
+        Call::Reserve { want, .. } => {
+            as_owner(&dir, hold_seats(&mut line, &dir, &want).await).await
+        }
+        Call::Own => {
+            let held = async {
+                link::send(&mut line, &()).await?;
+                let Farewell { exit_code, .. } =
+                    link::receive(&mut line, MAX_MESSAGE_BYTES).await?;
+                link::send(&mut line, &()).await.map(|()| exit_code)
+            };
+            as_owner(&dir, held.await).await
         }
     }
+}
+
+async fn as_owner(dir: &JobDir, ended: Result<i32, LinkError>) -> Result<Option<i32>, LinkError> {
+    if ended.is_err() {
+        tell_keeper(dir, &Errand::Abandon).await?;
+    }
+    ended.map(Some)
 }
 
 async fn hold_seats(line: &mut Line, dir: &JobDir, want: &Want) -> Result<i32, LinkError> {
@@ -129,8 +144,9 @@ async fn carry(line: Line, dir: &JobDir, start: &Start) -> Result<(), LinkError>
     let ((mut from_conductor, mut to_conductor), (up, mut news)) =
         (tokio::io::split(line), mpsc::channel(4));
     let (mut tasks, mut handles) = (JoinSet::new(), Vec::new());
+    let mut files = Files::default();
     for number in 0..start.tasks.len() {
-        match Task::start(dir, start, number) {
+        match Task::start(dir, start, number, &mut files) {
             Ok((task, handle)) => {
                 tasks.spawn(task.attend(up.clone()));
                 handles.push(handle);

@@ -4,9 +4,10 @@ use std::ffi::OsString;
 
 use anthill_protocol::launch::Layout;
 use anthill_protocol::link::{self, LinkError, StepLink};
+use anthill_protocol::message::MAX_MESSAGE_BYTES;
 use anthill_protocol::{JobId, Name, hosts};
 
-use super::wire::{Call, Line, Place};
+use super::wire::{Call, Farewell, Line, Place};
 use super::{StepError, porter};
 use crate::job_dir::JobDir;
 use crate::variables;
@@ -18,17 +19,50 @@ pub struct Route {
     link: Option<StepLink>,
     /// The share that we are inside, if any.
     pub(super) here: Option<(JobDir, usize)>,
+    /// Whether the job is there for the one step that takes this route.
+    pub(super) owns: bool,
+}
+
+/// An attached job lasts as long as this does.
+pub struct Tenancy(Line);
+
+impl Tenancy {
+    /// Completes if the job ends first.
+    pub async fn lapse(&mut self) {
+        let _ = link::receive::<()>(&mut self.0, MAX_MESSAGE_BYTES).await;
+    }
+
+    pub async fn end(mut self, exit_code: i32) {
+        if link::send(&mut self.0, &Farewell { exit_code, reason: None }).await.is_ok() {
+            self.lapse().await;
+        }
+    }
 }
 
 impl Route {
     pub fn from_outside(layout: Layout) -> Result<Self, StepError> {
         let link = layout.credential.as_deref().map(StepLink::new).transpose()?;
-        Ok(Self { layout, link, here: None })
+        Ok(Self { layout, link, here: None, owns: true })
+    }
+
+    /// To a job that something else keeps going.
+    pub fn as_guest(layout: Layout) -> Result<Self, StepError> {
+        Ok(Self { owns: false, ..Self::from_outside(layout)? })
+    }
+
+    pub async fn occupy(&self) -> Result<Tenancy, StepError> {
+        let mut line = self.call(0, &Call::Own).await?;
+        link::receive::<()>(&mut line, MAX_MESSAGE_BYTES).await.map_err(self.lost(0))?;
+        Ok(Tenancy(line))
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
     }
 
     pub fn from_inside(dir: JobDir) -> Result<Self, StepError> {
         let (layout, share) = dir.layout()?;
-        Ok(Self { here: Some((dir, share)), ..Self::from_outside(layout)? })
+        Ok(Self { here: Some((dir, share)), ..Self::as_guest(layout)? })
     }
 
     pub fn job(&self) -> JobId {

@@ -106,7 +106,9 @@ fn choose(
             all.len()
         ));
     }
-    let sizes = want.cpus.map_or(1..=layout.cpus_per_task, |cpus| cpus.max(1)..=cpus);
+    let widest = all.iter().map(|(_, seats)| seats.len() as u32).max().filter(|_| want.spreads);
+    let sizes =
+        want.cpus.map_or(1..=widest.unwrap_or(layout.cpus_per_task), |cpus| cpus.max(1)..=cpus);
     let Some(cpus) = sizes.rev().find(|&cpus| arrange(&all, want.nodes, tasks, cpus).is_some())
     else {
         if !want.overlaps || tasks / nodes > MAX_TASKS_PER_NODE {

@@ -1,15 +1,19 @@
 //! One task, as its porter has it: started by the keeper, with its input and output in our hands.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::codec;
+use anthill_protocol::job::Program;
 use bytes::Bytes;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::stat::{Mode, umask};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Interest};
 use tokio::net::UnixStream;
@@ -20,7 +24,7 @@ use tokio::time::sleep;
 use super::pmi;
 use super::wire::{Start, Up};
 use crate::job_dir::{Errand, JobDir};
-use crate::{foreground, sys};
+use crate::{foreground, open_log, sys};
 
 const CHUNK_BYTES: usize = 1 << 16;
 /// How long the start of a line waits for its end.
@@ -71,6 +75,22 @@ pub(super) struct Handle {
     pub(super) pmi: Option<OwnedWriteHalf>,
 }
 
+/// Those that a step's tasks on this node write to, each emptied only once.
+#[derive(Default)]
+pub(super) struct Files(HashMap<String, File>);
+
+impl Files {
+    fn open(&mut self, name: &str, program: &Program) -> io::Result<File> {
+        if !self.0.contains_key(name) {
+            umask(Mode::from_bits_truncate(program.umask));
+            let file = open_log(&Path::new(&program.folder).join(name), program.appends);
+            let named = |error: io::Error| io::Error::new(error.kind(), format!("{name}: {error}"));
+            self.0.insert(name.into(), file.map_err(named)?);
+        }
+        self.0[name].try_clone()
+    }
+}
+
 pub(super) struct Task {
     number: usize,
     keeper: OwnedReadHalf,
@@ -88,7 +108,12 @@ fn asynchronous(
 }
 
 impl Task {
-    pub(super) fn start(dir: &JobDir, start: &Start, number: usize) -> io::Result<(Self, Handle)> {
+    pub(super) fn start(
+        dir: &JobDir,
+        start: &Start,
+        number: usize,
+        files: &mut Files,
+    ) -> io::Result<(Self, Handle)> {
         let (spawn, mut program) = (&start.tasks[number], start.program.clone());
         if let Some(rank) = spawn.rank {
             let own =
@@ -96,6 +121,10 @@ impl Task {
             program
                 .environment
                 .extend(own.map(|(name, value)| (name.into(), value.to_string().into())));
+        }
+        if let Some(first) = start.first_number {
+            let own = [("SLURM_PROCID", first + number as u32), ("SLURM_LOCALID", number as u32)];
+            program.environment.extend(own.map(|(name, n)| (name.into(), n.to_string().into())));
         }
         let mut file = File::from(memfd_create(c"program", MFdFlags::MFD_CLOEXEC)?);
         file.write_all(&codec::encode(&program)).and_then(|()| file.rewind())?;
@@ -117,7 +146,13 @@ impl Task {
             theirs.push(reader.into());
             input = input
                 .or((start.has_input && number == 0).then(|| Channel::new(writer)).transpose()?);
-            for output in &mut outputs {
+            for (output, path) in
+                outputs.iter_mut().zip(start.files.get(number).unwrap_or(&[None, None]))
+            {
+                if let Some(path) = path {
+                    theirs.push(files.open(path, &program)?.into());
+                    continue;
+                }
                 let (reader, writer) = io::pipe()?;
                 theirs.push(writer.into());
                 *output = Some(Channel::new(reader)?);
@@ -137,7 +172,9 @@ impl Task {
             &descriptors,
         )?;
         let ((from_keeper, keeper), (from_pmi, pmi)) = (asynchronous(keeper)?, pmi.unzip());
-        let label = spawn.rank.filter(|_| start.labels).map(|rank| format!("{rank}: "));
+        let rank = spawn.rank.or(start.first_number.map(|first| first + number as u32));
+        let label =
+            rank.filter(|_| start.labels).map(|rank| format!("{rank:0$}: ", start.label_width));
         let task = Self {
             number,
             keeper: from_keeper,

@@ -23,6 +23,9 @@ pub struct Want {
     pub on: BTreeSet<Name>,
     /// Whether it takes CPUs that other steps hold, and more than the job has.
     pub overlaps: bool,
+    /// Without `cpus`, whether its tasks divide all the CPUs of their nodes, as `srun`'s do.
+    #[serde(default)]
+    pub spreads: bool,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -37,6 +40,8 @@ pub(super) enum Call {
     /// To the first node. [`Seating`]s come back, and the seats are held until a [`Farewell`] has
     /// been answered or the line closes. A step that `owns` its job ends that too.
     Reserve { want: Want, owns: bool },
+    /// To the first node of an attached job, which then lasts until a [`Farewell`].
+    Own,
     /// [`Down`]s follow, and [`Up`]s come back.
     Start(Box<Start>),
 }
@@ -72,6 +77,14 @@ pub(super) struct Start {
     /// Whether to pass on whole lines, so that those of different tasks do not mix.
     pub(super) by_lines: bool,
     pub(super) labels: bool,
+    #[serde(default)]
+    pub(super) label_width: usize,
+    /// For a step of `srun`, the number of the first task. A daemon of `mpirun` has one, and no rank.
+    #[serde(default)]
+    pub(super) first_number: Option<u32>,
+    /// For each task, the files that take its output and errors in place of the conductor.
+    #[serde(default)]
+    pub(super) files: Vec<[Option<String>; 2]>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -13,6 +13,10 @@ pub(super) fn alert_key(since: Timestamp, spell: RandomId) -> Vec<u8> {
     key(&key(ALERT, since.as_microsecond().max(0) as u64), spell.0)
 }
 
+fn mail_key(job: JobId, spell: RandomId) -> Vec<u8> {
+    key(&key(AWAITS_MAIL, job.key()), spell.0)
+}
+
 pub(super) fn index(alert: &Alert, batch: &mut sled::Batch) {
     let own = alert_key(alert.since, alert.spell);
     match alert.is_open() {
@@ -23,7 +27,7 @@ pub(super) fn index(alert: &Alert, batch: &mut sled::Batch) {
         batch.insert([key(JOBS_ALERT, job.submission().key()), own.clone()].concat(), &[]);
         // Its key sorts after its job's.
         if alert.plugin == JOB_ENDED {
-            batch.remove(key(AWAITS_MAIL, job.key()));
+            batch.remove(mail_key(*job, alert.spell));
         }
     }
 }
@@ -38,25 +42,23 @@ fn only_alerts(value: sled::Result<Option<sled::IVec>>) -> Option<Result<Alert>>
 
 /// Each list is newest first.
 impl Catalog {
-    /// The alert for a job's e-mail is the same whoever makes it: its spell is the job's id, and it
-    /// fires at the job's end. An array has one for all its tasks.
     pub(super) fn index_mail(&self, job: &JobRecord, batch: &mut sled::Batch) -> Result<()> {
-        let is_wanted =
-            job.resources.mail.is_some() && job.state.is_finished() && job.id.index().is_none();
-        if let Some(end) = job.ended_at.filter(|_| is_wanted)
-            && !self.db.contains_key(alert_key(end, RandomId(job.id.key())))?
-        {
-            batch.insert(key(AWAITS_MAIL, job.id.key()), &[]);
+        for (since, spell) in job.letters().into_iter().map(|letter| job.letter_key(letter)) {
+            if !self.db.contains_key(alert_key(since, spell))? {
+                batch.insert(mail_key(job.id, spell), &[]);
+            }
         }
         Ok(())
     }
 
-    pub(crate) fn awaiting_mail(&self) -> Result<Vec<JobId>> {
-        self.db
-            .scan_prefix(AWAITS_MAIL)
-            .keys()
-            .map(|key| Ok(JobId::from_key(last_number(&key?))))
-            .collect()
+    /// Each job with the spell of a letter.
+    pub(crate) fn awaiting_mail(&self) -> Result<Vec<(JobId, RandomId)>> {
+        let letters = self.db.scan_prefix(AWAITS_MAIL).keys().map(|key| {
+            let key = key?;
+            let job = last_number(&key[..key.len() - size_of::<u64>()]);
+            Ok((JobId::from_key(job), RandomId(last_number(&key))))
+        });
+        letters.collect()
     }
 
     fn alerts_under(&self, prefix: Vec<u8>) -> impl Iterator<Item = Result<Alert>> {

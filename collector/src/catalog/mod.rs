@@ -42,6 +42,9 @@ const ACTION: &[u8] = b"l";
 /// Followed by a job's id.
 const JOB: &[u8] = b"j";
 const AWAITS_SUMMARY: &[u8] = b"a";
+/// Followed by an id such as `12_3`, where Slurm's job has another number.
+const ALIAS: &[u8] = b"y";
+/// Followed by a job's id and a letter's spell.
 const AWAITS_MAIL: &[u8] = b"m";
 /// Followed by a time and the alert's spell.
 const ALERT: &[u8] = b"r";
@@ -192,6 +195,9 @@ impl Catalog {
             match entry {
                 Entry::Job(record) => {
                     self.index_mail(record, &mut batch)?;
+                    if let Some(alias) = record.alias() {
+                        batch.insert(key(ALIAS, alias.key()), codec::encode(&record.id));
+                    }
                     let has_run = record.state.is_finished() && !record.shares.is_empty();
                     if let Some(origin) = &record.origin {
                         batch.insert(
@@ -242,6 +248,10 @@ impl Catalog {
             Ok(Entry::Job(record)) => Some(Ok(*record)),
             other => other.err().map(Err),
         })
+    }
+
+    pub(crate) fn aliased(&self, alias: JobId) -> Result<Option<JobId>> {
+        self.get(&key(ALIAS, alias.key()))
     }
 
     pub(crate) fn imported(&self, origin: &Origin, started_at: Timestamp) -> Result<Option<JobId>> {

@@ -274,6 +274,8 @@ pub fn read(meta: &Value, data: &Value, cluster: &Value) -> Result<ImportedJob, 
         meta.meta_data[name].as_str().map(str::to_owned).filter(|text| !text.is_empty())
     };
     Ok(ImportedJob {
+        exit_code: None,
+        suspended_seconds: 0,
         name: text("jobName").unwrap_or_else(|| format!("{} {}", meta.cluster, meta.job_id)),
         script: text("jobScript"),
         origin: Origin { cluster: meta.cluster, sub_cluster: meta.sub_cluster, job: meta.job_id },

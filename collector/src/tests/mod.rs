@@ -69,6 +69,8 @@ fn job(revision: u64, state: JobState) -> JobRecord {
         events: Vec::new(),
         earlier: Vec::new(),
         origin: None,
+        errors: None,
+        slurm_id: None,
     }
 }
 

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::request::{Administration, Closure, Request, Revocation};
 use anthill_protocol::rules::{RulesView, Ruling};
-use anthill_protocol::settings::{AdminAction, Cap, Change, Leaving, Setting, SettingsView};
+use anthill_protocol::settings::{
+    AdminAction, Cap, Change, Leaving, Scheduling, Setting, SettingsView,
+};
 use anthill_protocol::status::Status;
 use anthill_protocol::view::NodeView;
 use anthill_protocol::{Name, RandomId, Role};
@@ -51,6 +53,7 @@ struct OneSetting {
     history: Option<bool>,
     open_jobs: Option<bool>,
     reaction_cap: Option<Cap>,
+    scheduler: Option<Scheduling>,
 }
 
 fn set(_: &str, wanted: OneSetting) -> Asked {
@@ -63,6 +66,7 @@ fn set(_: &str, wanted: OneSetting) -> Asked {
         wanted.history.map(Setting::History),
         wanted.open_jobs.map(Setting::OpenJobs),
         wanted.reaction_cap.map(Setting::ReactionCap),
+        wanted.scheduler.map(Setting::Scheduler),
     ];
     match all.into_iter().flatten().collect::<Vec<_>>()[..] {
         [setting] => change(Change::Set(setting)),

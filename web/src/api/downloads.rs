@@ -144,9 +144,9 @@ pub(super) fn routes(api: &mut Api) {
         "POST /imports/clustercockpit",
         "Import a job",
         |_, Archived { meta, data, cluster }| {
-            Ok(Request::Import(
-                clustercockpit::read(&meta, &data, &cluster).map_err(Failure::bad)?.into(),
-            ))
+            Ok(Request::Import(vec![
+                clustercockpit::read(&meta, &data, &cluster).map_err(Failure::bad)?,
+            ]))
         },
     );
 }

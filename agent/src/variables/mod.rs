@@ -1,5 +1,7 @@
 //! The environment variables that tell a job, and `mpirun` in it, what it has.
 
+pub(crate) mod slurm;
+
 use std::ffi::{OsStr, OsString};
 
 use anthill_protocol::hosts;
@@ -133,7 +135,8 @@ pub(crate) fn of_job(brief: &Brief, hides_gpus: bool) -> Variables {
         let ids = joined(ids);
         variables.extend([CUDA, CUDA_AS_GIVEN].map(|name| (name, (&ids).into())));
     }
-    if launch.resources.is_parallel() {
+    // With Slurm's variables, `mpirun` goes through `srun`.
+    if launch.resources.is_parallel() && launch.resources.slurm.is_none() {
         let [shell, open_mpi, mpich] = [REMOTE_SHELL, OPEN_MPI_HOSTS, MPICH_HOSTS]
             .map(|file| traces.dir.0.join(file).into_os_string());
         variables.extend([

@@ -1,5 +1,7 @@
 //! A job: its program, where it runs, and what became of it.
 
+mod record;
+
 use std::ffi::OsString;
 use std::fmt;
 use std::sync::Arc;
@@ -9,10 +11,9 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::dossier::Moment;
-use crate::import::Origin;
+pub use self::record::{JobRecord, Stint};
+use crate::Name;
 use crate::resources::{Array, Dependency, Resources};
-use crate::{AttemptId, JobId, Name, Revision, User};
 
 /// The labels of two of a job's events.
 pub const SUSPENDED: &str = "suspended";
@@ -45,9 +46,16 @@ pub struct Program {
     pub umask: u32,
     pub environment: Vec<(OsString, OsString)>,
     pub limits: Vec<(Limit, u64)>,
-    /// The job's log, from `folder`. `%j` stands for its id, `%A` and `%a` for its array and its
-    /// index, and `%%` for a percent sign.
+    /// The job's log, from `folder`. This and the next two are [patterns](crate::pattern).
     pub output: Option<String>,
+    /// Without it, errors go where output does.
+    #[serde(default)]
+    pub errors: Option<String>,
+    #[serde(default)]
+    pub input: Option<String>,
+    /// Whether files that are there already are added to.
+    #[serde(default)]
+    pub appends: bool,
     pub foreground: Option<Foreground>,
 }
 
@@ -61,14 +69,6 @@ pub enum Foreground {
 }
 
 impl Program {
-    pub fn output_path(&self, job: JobId) -> Option<String> {
-        let (array, index) = (job.number().to_string(), job.index().unwrap_or(0).to_string());
-        let parts = self.output.as_ref()?.split("%%").map(|part| {
-            part.replace("%j", &job.to_string()).replace("%A", &array).replace("%a", &index)
-        });
-        Some(parts.collect::<Vec<_>>().join("%"))
-    }
-
     pub fn is_attached(&self) -> bool {
         self.foreground == Some(Foreground::Attached)
     }
@@ -178,6 +178,9 @@ pub struct Outcome {
     pub state: JobState,
     /// 128 + N after signal N.
     pub exit_code: Option<i32>,
+    /// Whether it was a signal, and not the program's own choice of such a code.
+    #[serde(default)]
+    pub was_signalled: bool,
     pub reason: Option<String>,
     pub started_at: Option<Timestamp>,
     pub ended_at: Timestamp,
@@ -196,6 +199,7 @@ impl Outcome {
         Self {
             state,
             exit_code: None,
+            was_signalled: false,
             reason,
             started_at: None,
             ended_at,
@@ -237,88 +241,4 @@ pub struct ArrayCounts {
     pub completed: u32,
     /// Those that ended in any other way.
     pub failed: u32,
-}
-
-/// A job's whole state, without its script and environment.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct JobRecord {
-    pub id: JobId,
-    /// The decision that last changed it. Readers keep the highest.
-    pub revision: Revision,
-    pub name: String,
-    pub user: User,
-    pub resources: Arc<Resources>,
-    pub command: String,
-    pub folder: String,
-    pub output: Option<String>,
-    pub state: JobState,
-    /// Zero until it first starts.
-    pub attempt: u32,
-    /// The first is where its script runs.
-    pub shares: Vec<Share>,
-    /// What it was given, within the range that it asked for.
-    pub cpus_per_task: u32,
-    /// An array has a record of its own, which sums up its tasks' and is left out of lists.
-    pub array: Option<ArrayCounts>,
-    pub containment: Option<Tier>,
-    pub exit_code: Option<i32>,
-    pub reason: Option<String>,
-    pub submitted_at: Timestamp,
-    pub started_at: Option<Timestamp>,
-    pub ended_at: Option<Timestamp>,
-    /// Not counting a suspension that is still going on.
-    pub suspended_ms: i64,
-    pub usage: Usage,
-    /// The latest things that were done to this attempt.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub events: Vec<Moment>,
-    /// The attempts that ran before this one.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub earlier: Vec<Stint>,
-    /// For an imported job.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub origin: Option<Box<Origin>>,
-}
-
-/// What an attempt held and used before it was requeued.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Stint {
-    pub started_at: Timestamp,
-    pub ended_at: Timestamp,
-    pub suspended_ms: i64,
-    pub shares: Vec<Share>,
-}
-
-impl JobRecord {
-    pub fn nodes(&self) -> Vec<Name> {
-        self.shares.iter().map(|share| share.node.clone()).collect()
-    }
-
-    pub fn attempt_id(&self) -> AttemptId {
-        AttemptId { job: self.id, number: self.attempt }
-    }
-
-    /// When each began and ended, as far as its events go back.
-    pub fn suspensions(&self) -> Vec<(Timestamp, Option<Timestamp>)> {
-        let mut all = Vec::new();
-        for Moment { label, at, .. } in &self.events {
-            match (&**label, all.last_mut()) {
-                (SUSPENDED, _) => all.push((*at, None)),
-                (RESUMED, Some((_, end))) => *end = Some(*at),
-                _ => {}
-            }
-        }
-        all
-    }
-
-    /// The start of a suspension that is still going on.
-    pub fn suspended_at(&self) -> Option<Timestamp> {
-        (self.state == JobState::Suspended).then(|| Some(self.suspensions().pop()?.0))?
-    }
-
-    pub fn elapsed_seconds(&self, now: Timestamp) -> Option<f64> {
-        let elapsed =
-            self.ended_at.or(self.suspended_at()).unwrap_or(now).duration_since(self.started_at?);
-        Some((elapsed.as_millis() as i64 - self.suspended_ms).max(0) as f64 / 1000.0)
-    }
 }

@@ -1,0 +1,168 @@
+//! A keeper for a job that Slurm runs. It only watches, and leaves a dossier and totals as any does.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::time::{Duration, Instant};
+
+use anthill_protocol::disk::{At, FileError};
+use anthill_protocol::job::{JobState, Outcome, Usage};
+use jiff::Timestamp;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::Pid;
+use procfs::process::Stat;
+
+use super::observer::Observer;
+use super::peak::Peak;
+use super::tail::Tail;
+use crate::attempt_dir::{AttemptDir, Nudge};
+use crate::containment::{shelter, sparingly, tree};
+use crate::slurm::{Gauge, Vigil};
+use crate::sys;
+
+/// Slurm removes the counters with the job, so what it uses after our last look is missed. We look
+/// as soon as a task ends, and otherwise every fiftieth of the job's age, within these bounds.
+const CHECK_SHARE: u32 = 50;
+const FASTEST_CHECK: Duration = Duration::from_millis(20);
+const SLOWEST_CHECK: Duration = Duration::from_millis(250);
+/// How long a node without the script waits for another step, if no collector says that it is over.
+const BETWEEN_STEPS: Duration = Duration::from_secs(3600);
+const MAX_TASKS: usize = 512;
+/// What Slurm calls its copy of a job's script.
+const SCRIPT: &str = "slurm_script";
+
+struct Shadow<'a> {
+    gauge: Gauge,
+    observer: Observer<'a>,
+    tail: Tail,
+    peak: Peak,
+    highest_mark: u64,
+    /// The processes that Slurm started itself, each with what is readable once it has died.
+    tasks: HashMap<i32, Option<OwnedFd>>,
+    processes: Vec<Stat>,
+    has_script: bool,
+}
+
+/// The file that the script writes to, if that is its user's own.
+fn log_of(script: i32) -> Option<File> {
+    let path = format!("/proc/{script}/fd/1");
+    let only_named = File::options().read(true).custom_flags(nix::libc::O_PATH).open(path).ok()?;
+    let found = only_named.metadata().ok()?;
+    (found.is_file() && Some(found.uid()) == tree::real_uid(script)).then_some(())?;
+    let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&only_named));
+    File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path).ok()
+}
+
+impl Shadow<'_> {
+    fn scan(&mut self) {
+        self.processes = self.gauge.scan();
+        let by_pid: HashMap<i32, &Stat> = self.processes.iter().map(|one| (one.pid, one)).collect();
+        for (pid, _) in self.tasks.extract_if(|pid, _| !by_pid.contains_key(pid)) {
+            self.observer.task_ended(Pid::from_raw(pid));
+        }
+        for process in &self.processes {
+            let pid = process.pid;
+            self.highest_mark = self.highest_mark.max(tree::high_water_bytes(pid).unwrap_or(0));
+            let is_new_task = !by_pid.contains_key(&process.ppid) && !self.tasks.contains_key(&pid);
+            if !is_new_task || self.tasks.len() == MAX_TASKS {
+                continue;
+            }
+            self.tasks.insert(pid, sys::pidfd(pid));
+            let step = tree::variable(pid, &[("SLURM_STEP_ID", ())]);
+            let label = step.map(|(number, ())| format!("{number}: {}", process.comm));
+            self.observer.task_started(Pid::from_raw(pid), None, label.as_deref());
+            if !self.has_script && self.gauge.quarters.members.join("step_batch").exists() {
+                self.has_script =
+                    process.comm == SCRIPT || step.is_none() && process.comm != "sleep";
+                log_of(pid)
+                    .filter(|_| self.has_script)
+                    .into_iter()
+                    .for_each(|log| self.tail.keep(log));
+            }
+        }
+        if !self.processes.is_empty() {
+            self.peak.observe(
+                self.gauge.memory(&self.processes),
+                self.gauge.quarters.counters.charged_peak_bytes(),
+            );
+        }
+    }
+
+    /// Returns whether a task has ended, and the nudges that came.
+    fn listen(&mut self, pause: Duration) -> (bool, Vec<u8>) {
+        let (control, mut nudges) = (io::stdin(), vec![0; 64]);
+        let watched: Vec<_> =
+            self.tasks.iter().filter_map(|(&pid, fd)| Some((pid, fd.as_ref()?))).collect();
+        let sources = [control.as_fd()].into_iter().chain(watched.iter().map(|(_, fd)| fd.as_fd()));
+        let mut polled: Vec<PollFd> =
+            sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let _ = poll(&mut polled, PollTimeout::try_from(pause).unwrap_or(PollTimeout::MAX));
+        let is_ready = |one: &PollFd| one.any() == Some(true);
+        let ended = watched.iter().zip(&polled[1..]).filter(|(_, one)| is_ready(one));
+        let ended: Vec<i32> = ended.map(|((pid, _), _)| *pid).collect();
+        let count = is_ready(&polled[0]).then(|| nix::unistd::read(&control, &mut nudges).ok());
+        nudges.truncate(count.flatten().unwrap_or(0));
+        ended.iter().for_each(|&pid| drop(self.tasks.insert(pid, None)));
+        (!ended.is_empty(), nudges)
+    }
+}
+
+/// Standard input is the folder's control FIFO.
+pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
+    let Vigil { quarters, started_at, shelter, .. } = dir.read_brief()?;
+    let _ = nix::sys::prctl::set_name(c"anthill-shadow");
+    shelter::enter(&shelter)?;
+    let mut shadow = Shadow {
+        gauge: Gauge::new(quarters),
+        observer: Observer::of_slurms(dir),
+        tail: Tail::new().at(&dir.0)?.0,
+        peak: Peak::default(),
+        highest_mark: 0,
+        tasks: HashMap::new(),
+        processes: Vec::new(),
+        has_script: false,
+    };
+    let (began, mut rests_until) = (Instant::now(), Instant::now());
+    let (mut seen, mut has_news) = ((began, Timestamp::now()), true);
+    loop {
+        shadow.gauge.cpu_usec();
+        if has_news || Instant::now() >= rests_until {
+            rests_until = sparingly(|| shadow.scan()).1;
+        }
+        shadow.observer.check_among(|| shadow.processes.clone());
+        shadow.observer.ranks.end_check();
+        if has_news || !shadow.processes.is_empty() {
+            seen = (Instant::now(), Timestamp::now());
+        }
+        let is_over = shadow.has_script || seen.0.elapsed() > BETWEEN_STEPS;
+        if is_over && shadow.processes.is_empty() {
+            break;
+        }
+        let pause = (began.elapsed() / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
+        let due = shadow.observer.due().saturating_duration_since(Instant::now());
+        let nudges;
+        (has_news, nudges) = shadow.listen(pause.min(due) + Duration::from_millis(1));
+        while let Ok(Some(reader)) = sys::reap() {
+            shadow.tail.note_reaped(reader.pid);
+        }
+        if nudges.contains(&(Nudge::Stop as u8)) {
+            break;
+        } else if nudges.contains(&(Nudge::Tail as u8)) {
+            shadow.tail.tell(dir);
+        }
+    }
+    let Shadow { mut gauge, observer, tail, peak, highest_mark, .. } = shadow;
+    let [read_bytes, written_bytes] = gauge.io_bytes().map(Some);
+    let usage = Usage {
+        cpu_seconds: Some(gauge.cpu_usec() as f64 / 1e6),
+        memory_peak_bytes: Some(peak.bytes(highest_mark, None)),
+        read_bytes,
+        written_bytes,
+        energy_joules: None,
+    };
+    let (started_at, has_dossier) = (Some(started_at), observer.finish(tail.finish()));
+    let end = Outcome::unmeasured(JobState::Completed, "", seen.1);
+    dir.save_outcome(&Outcome { started_at, usage, has_dossier, ..end })
+}

@@ -1,0 +1,306 @@
+//! One job as Slurm's commands print it, under the names of `sacct`'s columns.
+
+use anthill_protocol::job::{JobRecord, JobState, MAX_NAME_BYTES, Outcome, Share};
+use anthill_protocol::resources::Resources;
+use anthill_protocol::{JobId, Name, User, hosts, units};
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+
+const MAX_TEXT_BYTES: usize = 4096;
+/// What stands for no value.
+const BLANKS: [&str; 8] =
+    ["", "Unknown", "None", "N/A", "(null)", "None assigned", "UNLIMITED", "NOT_SET"];
+
+pub(super) struct Row<'a> {
+    /// In lower case.
+    pub(super) columns: &'a [String],
+    pub(super) cells: Vec<String>,
+    pub(super) zone: &'a TimeZone,
+}
+
+pub(super) enum Phase {
+    In(JobState),
+    /// Between two states, of which it does not say the next.
+    Passing,
+    /// An attempt after which it was queued again.
+    Requeued,
+}
+
+type Read<T> = Result<T, String>;
+
+pub(super) fn cut(text: &str, bytes: usize) -> String {
+    text[..text.floor_char_boundary(bytes)].into()
+}
+
+/// `[DAYS-][HOURS:]MINUTES:SECONDS[.FRACTION]`.
+fn clock(text: &str) -> Option<f64> {
+    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
+    let parts = clock.rsplit(':').map(|part| part.replace(',', ".").parse::<f64>().ok());
+    let parts: Vec<f64> = parts.collect::<Option<_>>()?;
+    let seconds: f64 = parts.iter().zip([1.0, 60.0, 3600.0]).map(|(n, unit)| n * unit).sum();
+    let seconds = seconds + f64::from(days.parse::<u16>().ok()?) * 86400.0;
+    ((2..=3).contains(&parts.len()) && (0.0..1e12).contains(&seconds)).then_some(seconds)
+}
+
+/// Slurm prints the year first. A spreadsheet may have changed the marks between the parts.
+fn local(text: &str) -> Option<DateTime> {
+    let plain = text.replace('/', "-").replace(['T', 't'], " ");
+    let formats = ["%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M", "%d.%m.%Y %H:%M:%S", "%d.%m.%Y %H:%M"];
+    let read = formats.iter().filter_map(|format| DateTime::strptime(format, &plain).ok());
+    read.into_iter().find(|time| time.year() >= 1970)
+}
+
+/// `12`, `12_3`, or `12+1` for a part of a heterogeneous job, which has the next number.
+fn number(text: &str) -> Option<u64> {
+    let (id, part) = text.split_once('+').unwrap_or((text, "0"));
+    let id = id.split_once("_[").map_or(id, |(array, _)| array);
+    Some(id.parse::<JobId>().ok()?.plain_number() + u64::from(part.parse::<u16>().ok()?))
+}
+
+impl Row<'_> {
+    /// Of the first of these columns that has a value.
+    pub(super) fn text(&self, names: &str) -> Option<&str> {
+        names.split(' ').find_map(|name| {
+            let place = self.columns.iter().position(|column| column.eq_ignore_ascii_case(name))?;
+            let text = self.cells.get(place)?.trim();
+            let is_blank = BLANKS.iter().any(|blank| blank.eq_ignore_ascii_case(text));
+            (!is_blank || name == "JobName").then_some(text)
+        })
+    }
+
+    fn value<T>(&self, names: &str, read: impl Fn(&str) -> Option<T>) -> Read<Option<T>> {
+        let name = names.split(' ').find(|name| self.text(name).is_some()).unwrap_or(names);
+        let value = |text| read(text).ok_or_else(|| format!("{name} cannot be {text:.80?}"));
+        self.text(names).map(value).transpose()
+    }
+
+    fn needed<T>(&self, names: &str, read: impl Fn(&str) -> Option<T>) -> Read<T> {
+        let name = names.split(' ').next().unwrap_or(names);
+        self.value(names, read)?.ok_or_else(|| format!("it has no {name}"))
+    }
+
+    /// The job's own id, if this is one of its steps.
+    pub(super) fn step_of(&self) -> Option<&str> {
+        Some(self.text("JobIDRaw JobID")?.split_once('.')?.0)
+    }
+
+    pub(super) fn number(&self) -> Read<u64> {
+        self.needed("JobIDRaw JobID", number)
+    }
+
+    pub(super) fn phase(&self) -> Read<Phase> {
+        use JobState::*;
+        self.needed("State", |text| {
+            let word = text.split([' ', '+']).next()?.to_ascii_uppercase();
+            Some(Phase::In(match &*word {
+                "PENDING" | "CONFIGURING" | "REQUEUE_HOLD" | "REQUEUE_FED" | "RESV_DEL_HOLD"
+                | "SPECIAL_EXIT" => Pending,
+                "RUNNING" => Running,
+                "SUSPENDED" | "STOPPED" => Suspended,
+                "COMPLETED" => Completed,
+                "FAILED" | "LAUNCH_FAILED" => Failed,
+                "CANCELLED" | "REVOKED" => Cancelled,
+                "TIMEOUT" | "DEADLINE" => Timeout,
+                "OUT_OF_MEMORY" | "OUT_OF_ME" => OutOfMemory,
+                "NODE_FAIL" | "BOOT_FAIL" => NodeFail,
+                "PREEMPTED" => Preempted,
+                "REQUEUED" => return Some(Phase::Requeued),
+                "COMPLETING" | "RESIZING" | "SIGNALING" | "STAGE_OUT" | "UPDATE_DB"
+                | "POWER_UP_NODE" | "RECONFIG_FAIL" | "EXPEDITING" => return Some(Phase::Passing),
+                _ => return None,
+            }))
+        })
+    }
+
+    /// Twice, since a daylight-saving change repeats an hour: the earlier and the later.
+    fn instants(&self, name: &str) -> Read<Option<[Timestamp; 2]>> {
+        let read = self.value(name, |text| {
+            let exact = text.parse().ok().filter(|&second: &i64| second >= 100_000_000);
+            let exact = exact.and_then(|second| Timestamp::from_second(second).ok());
+            exact.or(text.parse().ok()).map(|at| [at; 2]).or_else(|| {
+                let both = self.zone.to_ambiguous_timestamp(local(text)?);
+                Some([both.earlier().ok()?, both.later().ok()?])
+            })
+        });
+        read.map_err(|why| format!("{why}; write the year first, as in 2027-03-01T14:00:00"))
+    }
+
+    pub(super) fn instant(&self, name: &str) -> Read<Option<Timestamp>> {
+        Ok(self.instants(name)?.map(|[earlier, _]| earlier))
+    }
+
+    pub(super) fn seconds(&self, name: &str) -> Read<Option<f64>> {
+        self.value(name, clock)
+    }
+
+    /// Its start and its end, which `Elapsed` gives or tells apart.
+    pub(super) fn span(&self) -> Read<Option<(Timestamp, Timestamp)>> {
+        let (starts, ends) = (self.instants("Start")?, self.instants("End")?);
+        let raw = self.value("ElapsedRaw", |text| text.parse::<u32>().ok().map(f64::from))?;
+        let suspended = self.seconds("Suspended")?.unwrap_or(0.0);
+        let lasted = raw.or(self.seconds("Elapsed")?).map(|ran| (ran + suspended) as i64);
+        let Some(starts) = starts else { return Ok(None) };
+        let after = |start: Timestamp| Timestamp::from_second(start.as_second() + lasted?).ok();
+        let ends = ends.or(after(starts[0]).map(|end| [end; 2])).ok_or("it has no End")?;
+        let spans = starts.into_iter().flat_map(|start| ends.map(|end| (start, end)));
+        let misfit = |(start, end): &(Timestamp, Timestamp)| {
+            (end.as_second() - start.as_second()).abs_diff(lasted.unwrap_or(0))
+        };
+        let span = spans.filter(|(start, end)| start <= end).min_by_key(misfit);
+        span.map(Some).ok_or("it ends before it starts".into())
+    }
+
+    /// One of the amounts in a list such as `cpu=6,mem=400M,gres/gpu=2`.
+    fn resource(&self, name: &str) -> Option<&str> {
+        let mut amounts =
+            self.text("AllocTRES ReqTRES")?.split(',').filter_map(|it| it.split_once('='));
+        Some(amounts.find(|(key, _)| key.trim().eq_ignore_ascii_case(name))?.1.trim())
+    }
+
+    pub(super) fn count(&self, names: &str) -> Read<Option<u64>> {
+        // Slurm abbreviates some counts, as 2K.
+        self.value(names, |text| match text.parse() {
+            Ok(count) => Some(count),
+            Err(_) => units::parse_size(text).ok().filter(|_| text.ends_with(['K', 'M', 'k', 'm'])),
+        })
+    }
+
+    /// Where a bare number is bytes.
+    pub(super) fn bytes(&self, name: &str) -> Read<Option<u64>> {
+        self.value(name, |text| match text.trim_end_matches(char::is_alphabetic).parse::<f64>() {
+            Ok(0.0) => Some(0),
+            _ => text.parse().ok().or(units::parse_size(&text.replace(',', ".")).ok()),
+        })
+    }
+
+    pub(super) fn cpus(&self) -> Read<u32> {
+        let listed = self.resource("cpu").and_then(|cpus| cpus.parse().ok());
+        let cpus = self.count("AllocCPUS NCPUS")?.or(listed).unwrap_or(0);
+        u32::try_from(cpus).map_err(|_| format!("it cannot have {cpus} CPUs"))
+    }
+
+    /// Slurm says only how many CPUs there are in all, so they are spread evenly.
+    pub(super) fn nodes(&self) -> Read<Vec<(Name, u32)>> {
+        let names = self.value("NodeList", |text| hosts::parse(&text.replace('_', "-")).ok())?;
+        let names = names.unwrap_or_default();
+        let (cpus, count) = (self.cpus()?, names.len() as u32);
+        Ok(names.into_iter().zip(0..).map(|(name, n)| (name, part(cpus, count, n))).collect())
+    }
+
+    /// On each node. Before 21.08, `ReqMem` ended in `n` or `c`, for each node or each CPU.
+    pub(super) fn memory_bytes(&self, nodes: usize) -> Read<Option<u64>> {
+        let nodes = nodes.max(1) as u64;
+        let whole = self.resource("mem").and_then(|size| units::parse_size(size).ok());
+        let asked = self.text("ReqMem").and_then(|text| {
+            let size = units::parse_size(text.trim_end_matches(['n', 'c'])).ok()?;
+            Some(size.saturating_mul(match text.chars().last() {
+                Some('n') => nodes,
+                Some('c') => self.cpus().ok()?.into(),
+                _ => 1,
+            }))
+        });
+        Ok(whole.or(asked).map(|bytes| bytes / nodes))
+    }
+
+    pub(super) fn gpus(&self, nodes: usize) -> u32 {
+        let all = self.resource("gres/gpu").and_then(|count| count.parse::<u32>().ok());
+        all.unwrap_or(0).div_ceil(nodes.max(1) as u32)
+    }
+
+    pub(super) fn time_limit(&self) -> Option<u64> {
+        let raw = || Some(self.text("TimelimitRaw")?.parse::<u32>().ok()? as u64 * 60);
+        self.text("Timelimit").and_then(clock).map(|seconds| seconds as u64).or_else(raw)
+    }
+
+    /// With whether a signal gave it. `sacct` has `CODE:SIGNAL`, and `squeue` the wait status.
+    pub(super) fn exit_code(&self) -> Option<(i32, bool)> {
+        let (code, signal) = match self.text("WaitStatus") {
+            Some(status) => status.parse().ok().map(|all: u16| (all >> 8, all & 0x7f))?,
+            None => {
+                let mut parts = self.text("ExitCode")?.split(':').map(|part| part.parse().ok());
+                (parts.next()??, parts.next()??)
+            }
+        };
+        // Slurm has 125 for a job that ran out of memory, which is no signal.
+        Some(match signal {
+            0 => (code.into(), false),
+            1..=64 => (128 + i32::from(signal), true),
+            _ => (128 + 9, true),
+        })
+    }
+
+    pub(super) fn user(&self) -> Read<String> {
+        self.needed("User UID", |name| Some(cut(name, MAX_NAME_BYTES)))
+    }
+
+    pub(super) fn word(&self, name: &str) -> String {
+        cut(self.text(name).unwrap_or_default(), MAX_NAME_BYTES)
+    }
+
+    /// For a job that is followed. It has no revision or attempt yet.
+    pub(super) fn record(&self, state: JobState) -> Read<JobRecord> {
+        let number = self.number()?;
+        let nodes = if state == JobState::Pending { Vec::new() } else { self.nodes()? };
+        let count = self.resource("node").and_then(|n| n.parse().ok()).unwrap_or(1);
+        let count = if nodes.is_empty() { count } else { nodes.len() as u32 };
+        let (cpus, memory_bytes) = (self.cpus()?, self.memory_bytes(count as usize)?);
+        let tasks = (self.count("NTasks")?.unwrap_or(0) as u32).clamp(count, cpus.max(count));
+        let resources = Resources {
+            nodes: Some(count),
+            tasks: Some(tasks),
+            cpus: Some((cpus / tasks.max(1)).max(1)),
+            memory_bytes,
+            gpus: self.gpus(count as usize),
+            time_seconds: self.time_limit(),
+            exclusive: self.text("OverSubscribe") == Some("NO"),
+            partition: self.word("Partition").to_ascii_lowercase(),
+            account: self.word("Account").to_ascii_lowercase(),
+            ..Resources::default()
+        };
+        let submitted_at = self.instant("Submit")?.ok_or("it has no Submit")?;
+        let has_run = !nodes.is_empty();
+        let (exit_code, was_signalled) =
+            self.exit_code().filter(|_| has_run && state.is_finished()).unzip();
+        let ended_at = self.instant("End")?.filter(|_| state.is_finished());
+        let end = ended_at.map(|at| Outcome {
+            was_signalled: was_signalled.unwrap_or(false),
+            ..Outcome::unmeasured(state, "", at)
+        });
+        let shares = nodes.into_iter().zip(0..).map(|((node, cpus), n)| Share {
+            node,
+            tasks: part(tasks, count, n),
+            cpus,
+            memory_bytes,
+            outcome: end.clone().map(Box::new),
+        });
+        let uid = self.count("UID")?.map_or(u32::MAX, |uid| uid as u32);
+        let (user, long) = (User { name: self.user()?, uid }, |name| {
+            self.text(name).map(|text| cut(text, MAX_TEXT_BYTES))
+        });
+        let reason = (state == JobState::Pending).then(|| match long("Reason") {
+            Some(why) => format!("waiting in Slurm's queue: {why}"),
+            None => "waiting in Slurm's queue".into(),
+        });
+        Ok(JobRecord {
+            name: self.word("JobName"),
+            command: long("Command").unwrap_or_default(),
+            folder: long("WorkDir").unwrap_or_default(),
+            state,
+            shares: shares.collect(),
+            exit_code,
+            reason,
+            started_at: self.instant("Start")?.filter(|_| has_run),
+            ended_at: ended_at.or(state.is_finished().then_some(submitted_at)),
+            slurm_id: long("JobID")
+                .filter(|id| id.len() < MAX_TEXT_BYTES)
+                .or(Some(number.to_string())),
+            ..JobRecord::new(JobId::new(number), user, resources.into(), submitted_at)
+        })
+    }
+}
+
+/// The `n`th of so many even parts.
+fn part(whole: u32, parts: u32, n: u32) -> u32 {
+    whole / parts + u32::from(n < whole % parts)
+}

@@ -1,0 +1,105 @@
+//! A job's script, read from a file as an editor has saved it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anthill_protocol::job::MAX_SCRIPT_BYTES;
+use anthill_protocol::units::format_size;
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::directives;
+use crate::cli::job::SubmitOptions;
+use crate::output::note;
+
+pub(super) struct Script {
+    pub(super) name: String,
+    pub(super) text: Vec<u8>,
+    /// How many were dropped from its top.
+    pub(super) skipped_lines: usize,
+}
+
+impl Script {
+    pub(super) fn of(name: &str, text: Vec<u8>) -> Self {
+        Self { name: name.into(), text, skipped_lines: 0 }
+    }
+
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        let name = path.display();
+        let mut bytes = Vec::new();
+        let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
+        file.and_then(|file| file.take(MAX_SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .with_context(|| {
+                format!("cannot read the script {name} (a command goes after `--`)")
+            })?;
+        let first_line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        ensure!(
+            !first_line.contains(&0),
+            "{name} is not UTF-8 text; save a script as UTF-8, or put a program after `--`"
+        );
+        ensure!(
+            bytes.len() <= MAX_SCRIPT_BYTES,
+            "the script {name} is over the limit of {}",
+            format_size(MAX_SCRIPT_BYTES as u64)
+        );
+        let script = clean(&bytes);
+        ensure!(!script.trim_ascii().is_empty(), "the script {name} is empty");
+        let lines = |text: &[u8]| text.iter().filter(|&&byte| byte == b'\n').count();
+        let skipped_lines = lines(&bytes).saturating_sub(lines(&script));
+        Ok(Self { skipped_lines, ..Self::of(&name.to_string(), script) })
+    }
+
+    /// For reading directives, with each line at the number that an editor shows.
+    pub(super) fn as_saved(&self) -> String {
+        "\n".repeat(self.skipped_lines) + &*String::from_utf8_lossy(&self.text)
+    }
+
+    pub(super) fn own_directives(&self) -> Result<SubmitOptions> {
+        let name = &self.name;
+        let (options, warnings) =
+            directives::read(&self.as_saved()).map_err(|error| anyhow!("{name}, {error}"))?;
+        warnings
+            .iter()
+            .for_each(|warning| note(format_args!("anthill: warning: {name}, {warning}")));
+        Ok(options)
+    }
+}
+
+/// Undoes what editors add: a byte-order mark, carriage returns, and blank space before `#!`.
+/// A script that carries binary data keeps its carriage returns.
+fn clean(script: &[u8]) -> Vec<u8> {
+    let mut script = script.strip_prefix(b"\xef\xbb\xbf").unwrap_or(script);
+    if script.trim_ascii_start().starts_with(b"#!") {
+        script = script.trim_ascii_start();
+    }
+    let has_line_feeds = script.contains(&b'\n');
+    let has_payload = script.contains(&0);
+    let bytes =
+        script.iter().enumerate().filter_map(|(at, &byte)| match (byte, script.get(at + 1)) {
+            (b'\r', _) if !has_line_feeds => Some(b'\n'),
+            (b'\r', Some(b'\n') | None) if !has_payload => None,
+            _ => Some(byte),
+        });
+    bytes.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::clean;
+
+    #[test]
+    fn a_script_runs_however_an_editor_saved_it() {
+        let script = "#!/bin/bash\necho 'a\rb'\n";
+        for saved in
+            [script, "\u{feff}#!/bin/bash\r\necho 'a\rb'\r\n", "\n \n#!/bin/bash\necho 'a\rb'\r\n"]
+        {
+            assert_eq!(clean(saved.as_bytes()), script.as_bytes(), "{saved:?}");
+        }
+        assert_eq!(clean(b"#!/bin/sh\recho\r"), b"#!/bin/sh\necho\n");
+        assert_eq!(
+            clean(b"exit\n\0\r\n"),
+            b"exit\n\0\r\n",
+            "an archive after a script is left alone"
+        );
+    }
+}

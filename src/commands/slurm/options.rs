@@ -1,0 +1,57 @@
+//! Which options `sbatch`, `srun` and `salloc` have, and which of those we cannot honour.
+
+pub(super) const OF_A_JOB: &str = "account,A= begin,b= chdir,D= clusters,M= comment= constraint,C= \
+    cpus-per-gpu= cpus-per-task,c= dependency,d= exclude,x= exclusive? gpus,G= gpus-per-node= \
+    gpus-per-task= gres= hold,H job-name,J= mail-type= mail-user= mem= mem-per-cpu= mem-per-gpu= \
+    nice? nodelist,w= nodes,N= ntasks,n= ntasks-per-gpu= ntasks-per-node= tasks-per-node= \
+    oversubscribe,s partition,p= quiet,Q signal= time,t= time-min= use-min-nodes verbose,v \
+    wait-all-nodes= distribution,m=";
+
+pub(super) const OF_FILES: &str = "error,e= export= input,i= open-mode= output,o=";
+
+pub(super) const OF_SBATCH: &str =
+    "array,a= ignore-pbs kill-on-invalid-dep= no-requeue parsable requeue wait,W wrap=";
+
+pub(super) const OF_SRUN: &str = "cpu-bind= cpu_bind= exact external-launcher jobid= \
+    kill-on-bad-exit,K? label,l mpi= overcommit,O overlap preserve-env,E pty unbuffered,u whole";
+
+/// The job gets what it would have without them, so they are warned of.
+pub(super) const IGNORED: &str = "accel-bind= acctg-freq= bell delay-boot= disable-status,X \
+    get-user-env? gpu-bind= gres-flags= hint= kill-command? mcs-label= mem-bind= msg-timeout= \
+    no-bell no-kill,k? ntasks-per-core= ntasks-per-socket= prefer= priority= profile= propagate? \
+    qos,q= quit-on-interrupt slurmd-debug= spread-job switches= threads-per-core= wckey=";
+pub(super) const IGNORED_BY_SRUN: &str = "threads,T= wait,W=";
+
+/// They would change what the job gets, so they are errors.
+pub(super) const REFUSED: &str = "batch= bb= bbf= bcast? cluster-constraint= container= contiguous \
+    core-spec,S= cores-per-socket= cpu-freq= deadline= epilog= export-file= extra-node-info,B= gid= \
+    gpu-freq= gpus-per-socket= het-group= immediate,I? licenses,L= mincpus= multi-prog network= \
+    no-allocate,Z no-shell nodefile,F= overcommit,O power= prolog= reboot relative,r= reservation= \
+    resv-ports? sockets-per-node= task-epilog= task-prolog= test-only thread-spec= tmp= uid= x11?";
+
+/// After `SBATCH_` or `SALLOC_`, with the option that each stands for.
+pub(super) const VARIABLES: [(&str, &str); 19] = [
+    ("ACCOUNT", "account"),
+    ("ARRAY_INX", "array"),
+    ("CLUSTERS", "clusters"),
+    ("CONSTRAINT", "constraint"),
+    ("ERROR", "error"),
+    ("EXCLUSIVE", "exclusive"),
+    ("EXPORT", "export"),
+    ("GPUS", "gpus"),
+    ("GPUS_PER_NODE", "gpus-per-node"),
+    ("GRES", "gres"),
+    ("JOB_NAME", "job-name"),
+    ("MEM_PER_CPU", "mem-per-cpu"),
+    ("MEM_PER_NODE", "mem"),
+    ("OUTPUT", "output"),
+    ("PARTITION", "partition"),
+    ("QOS", "qos"),
+    ("RESERVATION", "reservation"),
+    ("SIGNAL", "signal"),
+    ("TIMELIMIT", "time"),
+];
+
+pub(super) fn has(table: &str, name: &str) -> bool {
+    table.split_whitespace().any(|entry| entry.split([',', '=', '?']).next() == Some(name))
+}

@@ -1,0 +1,138 @@
+//! Times, sizes and states, as Slurm reads and prints them.
+
+use anthill_protocol::job::JobState::{self, *};
+use anthill_protocol::units::{self, UnitError};
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ZonedDateTime};
+
+/// Each with its name and its code. Slurm shows a job on a silent node as running.
+const STATES: [(JobState, &str, &str); 11] = [
+    (Pending, "PENDING", "PD"),
+    (Running, "RUNNING", "R"),
+    (Unreachable, "RUNNING", "R"),
+    (Suspended, "SUSPENDED", "S"),
+    (Completed, "COMPLETED", "CD"),
+    (Failed, "FAILED", "F"),
+    (Cancelled, "CANCELLED", "CA"),
+    (Timeout, "TIMEOUT", "TO"),
+    (OutOfMemory, "OUT_OF_MEMORY", "OOM"),
+    (NodeFail, "NODE_FAIL", "NF"),
+    (Preempted, "PREEMPTED", "PR"),
+];
+/// No job of ours is ever in one of these.
+const OTHER_STATES: &str = "BF BOOT_FAIL CF CONFIGURING CG COMPLETING DL DEADLINE RD RESV_DEL_HOLD \
+    RF REQUEUE_FED RH REQUEUE_HOLD RQ REQUEUED RS RESIZING RV REVOKED SE SPECIAL_EXIT SI SIGNALING \
+    SO STAGE_OUT ST STOPPED";
+
+pub(super) fn state(state: JobState) -> (&'static str, &'static str) {
+    STATES.iter().find(|(one, ..)| *one == state).map_or(("", ""), |&(_, name, code)| (name, code))
+}
+
+pub(super) fn states(list: &str) -> Result<Vec<JobState>, String> {
+    let mut states = Vec::new();
+    for word in list.to_ascii_uppercase().split(',').map(str::trim) {
+        let before = states.len();
+        let named = STATES.iter().filter(|(_, name, code)| ["ALL", name, code].contains(&word));
+        states.extend(named.map(|(state, ..)| state));
+        if states.len() == before && !OTHER_STATES.split(' ').any(|other| other == word) {
+            return Err(format!("{word} is not a job's state"));
+        }
+    }
+    Ok(states)
+}
+
+/// As `sacct` has it: `[DAYS-]HH:MM:SS`.
+pub(super) fn long_time(seconds: u64) -> String {
+    let clock = format!("{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+    if seconds < 86400 { clock } else { format!("{}-{clock}", seconds / 86400) }
+}
+
+/// As `squeue` has it: `[[DAYS-]H:]M:SS`.
+pub(super) fn short_time(seconds: u64) -> String {
+    match seconds {
+        ..3600 => format!("{}:{:02}", seconds / 60, seconds % 60),
+        3600..86400 => format!("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60),
+        _ => long_time(seconds),
+    }
+}
+
+pub(super) fn cpu_time(seconds: f64) -> String {
+    match (seconds * 1000.0) as u64 {
+        ms @ 1..3_600_000 => format!("{:02}:{:02}.{:03}", ms / 60_000, ms / 1000 % 60, ms % 1000),
+        ms => long_time(ms / 1000),
+    }
+}
+
+/// In the largest unit that keeps it whole or a half: `200M`, `4G`, `1.50G`.
+pub(super) fn size(bytes: u64) -> String {
+    let (mut count, mut units) = (bytes.div_ceil(1 << 20) as f64, "MGTP");
+    while count >= 1024.0 && count % 512.0 == 0.0 && units.len() > 1 {
+        (count, units) = (count / 1024.0, &units[1..]);
+    }
+    format!("{count:.*}{}", if count.fract() == 0.0 { 0 } else { 2 }, &units[..1])
+}
+
+/// In `SLURM_TIME_FORMAT`, if that is a format.
+pub(super) fn time(at: Option<Timestamp>, otherwise: &str) -> String {
+    let Some(at) = at.map(|at| at.to_zoned_datetime(TimeZone::system())) else {
+        return otherwise.into();
+    };
+    let own = std::env::var("SLURM_TIME_FORMAT").ok().filter(|format| format.contains('%'));
+    let own = own.and_then(|format| jiff::fmt::strtime::format(format, &at).ok());
+    own.unwrap_or_else(|| at.strftime("%FT%T").to_string())
+}
+
+/// What `-l` prints above a list.
+pub(super) fn date_line() -> String {
+    ZonedDateTime::now().strftime("%a %b %d %T %Y").to_string()
+}
+
+/// Slurm's forms, and ours. With `is_ahead`, a time of day that has passed is tomorrow's.
+pub(super) fn instant(text: &str, is_ahead: bool) -> Result<Timestamp, UnitError> {
+    let (now, text) = (ZonedDateTime::now(), text.trim().to_ascii_lowercase());
+    let named = [("midnight", "0:00"), ("noon", "12:00"), ("fika", "15:00"), ("teatime", "16:00")];
+    let text =
+        named.iter().find(|(name, _)| *name == text).map_or(text, |(_, time)| (*time).into());
+    let (day, clock) = text.split_once('-').unwrap_or((&text, "0:00"));
+    let ours = match day.split('/').collect::<Vec<_>>()[..] {
+        _ if text.starts_with("now") && text.ends_with(|c: char| c.is_ascii_digit()) => {
+            format!("{text}s")
+        }
+        [month, day] if month.len() <= 2 => format!("{}-{month}-{day} {clock}", now.year()),
+        [month, day, year] if month.len() <= 2 && year.len() == 2 => {
+            format!("20{year}-{month}-{day} {clock}")
+        }
+        _ => text.clone(),
+    };
+    let at = units::parse_instant(&ours, &now)?;
+    match is_ahead && at < now.timestamp() && ours.chars().all(|c| c.is_ascii_digit() || c == ':') {
+        true => units::parse_instant(&format!("tomorrow {ours}"), &now),
+        false => Ok(at),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_and_sizes_are_printed_as_slurm_prints_them() {
+        assert_eq!([61, 5460, 90061].map(short_time), ["1:01", "1:31:00", "1-01:01:01"]);
+        assert_eq!([0.0, 61.25, 3600.5].map(cpu_time), ["00:00:00", "01:01.250", "01:00:00"]);
+        assert_eq!(
+            [200, 1500, 1536, 4096].map(|mib| size(mib << 20)),
+            ["200M", "1500M", "1.50G", "4G"]
+        );
+    }
+
+    #[test]
+    fn slurms_instants_are_read() {
+        let ahead = |text| instant(text, true).unwrap().as_second() - Timestamp::now().as_second();
+        assert!(
+            (3599..=3600).contains(&ahead("now+1hour")) && (59..=60).contains(&ahead("now+60"))
+        );
+        assert!((0..=25 * 3600).contains(&ahead("midnight")));
+        assert_eq!(instant("03/01/27-14:00", false), instant("2027-03-01T14:00", false));
+        assert!(instant("soon", true).is_err());
+    }
+}

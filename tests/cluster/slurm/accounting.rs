@@ -1,0 +1,134 @@
+//! `import sacct`.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, text};
+
+const FILE: &str = "\
+JobID|JobIDRaw|User|Account|Partition|State|Submit|Start|End|Elapsed|Timelimit|NodeList|NNodes|NTasks|AllocTRES|TotalCPU|MaxRSS|ExitCode|JobName
+41|41|u1|Lab|gpu|COMPLETED|2025-03-01T09:00:00|2025-03-01T10:00:00|2025-03-01T12:00:00|02:00:00|1-00:00:00|n[01-02]|2||billing=8,cpu=8,gres/gpu=2,mem=16G,node=2|12:00:00||0:0|größe
+41.batch|41.batch||Lab||COMPLETED|2025-03-01T10:00:00|2025-03-01T10:00:00|2025-03-01T12:00:00|02:00:00||n01|1|1|cpu=4,mem=8G,node=1|00:01.500|2048K|0:0|batch
+41.0|41.0||Lab||COMPLETED|2025-03-01T10:00:00|2025-03-01T10:00:00|2025-03-01T12:00:00|02:00:00||n[01-02]|2|8|cpu=8,mem=16G,node=2|11:59:58|1.50G|0:0|solve
+42_7|43|u2|lab|cpu|CANCELLED by 1000|2025-10-26T01:00:00|2025-10-26T02:50:00|2025-10-26T02:10:00|00:20:00|UNLIMITED|n03|1||cpu=1,node=1|00:00:00||0:15|over the change
+44|44|u2|lab|cpu|CANCELLED by 1000|2025-10-27T01:00:00|None|2025-10-27T02:00:00|00:00:00|10:00|None assigned|1|||00:00:00||0:0|never
+45|45|u2|lab|cpu|RUNNING|2025-10-27T01:00:00|2025-10-27T01:00:00|Unknown|00:05:00|10:00|n03|1||cpu=1,node=1|00:00:00||0:0|still
+";
+
+fn import(cluster: &Cluster, content: &str) -> Value {
+    cluster.write("sacct.txt", content);
+    cluster.json(&["import", "sacct", "sacct.txt", "--zone", "CET-1CEST,M3.5.0,M10.5.0/3"])
+}
+
+fn counts(imported: u32, already_there: u32) -> Value {
+    json!({"imported": imported, "already_there": already_there, "unfinished": 1, "never_ran": 1, "faulty": 0})
+}
+
+#[test]
+fn past_jobs_come_in_once_with_their_usage_however_the_file_was_saved() {
+    let cluster = Cluster::start();
+    assert_eq!(import(&cluster, FILE), counts(2, 0));
+    let (wide, short) = (cluster.job("1"), cluster.job("2"));
+    let wanted = &wide["requested"];
+    assert_eq!(
+        json!([
+            wide["name"],
+            wide["origin"]["job"],
+            wide["started_at"],
+            wide["nodes"],
+            wide["account"],
+            wanted["gpus"],
+            wanted["memory_bytes"],
+            wanted["time_seconds"]
+        ]),
+        json!(["größe", 41, "2025-03-01T09:00:00Z", ["n01", "n02"], "lab", 1, 8_u64 << 30, 86400])
+    );
+    assert_eq!(
+        json!([wide["usage"]["cpu_seconds"], wide["usage"]["memory_peak_bytes"]]),
+        json!([43200.0, 6_u64 << 30])
+    );
+    assert_eq!(
+        json!([
+            short["state"],
+            short["exit_code"],
+            short["elapsed_seconds"],
+            short["usage"]["cpu_seconds"]
+        ]),
+        json!(["cancelled", 143, 1200.0, null])
+    );
+    let usage = cluster.json(&["usage", "--by", "user", "--from", "2025", "--to", "2026"]);
+    assert_eq!(
+        json!([usage[0]["key"], usage[0]["cpu_seconds_allocated"], usage[0]["cpu_seconds"]]),
+        json!(["u1", 57600.0, 43200.0])
+    );
+
+    let quoted = |between: &str| {
+        FILE.lines()
+            .map(|line| format!("\"{}\"\r\n", line.replace('|', &format!("\"{between}\""))))
+            .collect::<String>()
+    };
+    let (header, rows) = FILE.split_once('\n').unwrap();
+    let saved = [
+        format!("\u{feff}Our jobs, 2025\n\n{}", FILE.replace('\n', "|\r\n\r\n")),
+        format!(
+            "{}\n{}",
+            header.to_uppercase(),
+            rows.replace("T0", " 0").replace("T1", " 1").replace("2025-03-01", "2025/3/1")
+        ),
+        FILE.replace('|', "\t").replace("2025-03-01T", "01.03.2025 ").replace('\n', "\r"),
+        quoted(",") + ",,,\r\n",
+        quoted(";"),
+    ];
+    for (number, content) in saved.iter().enumerate() {
+        assert_eq!(import(&cluster, content), counts(0, 2), "{content}");
+        // Under another cluster's name, they are new, and must be the same.
+        let name = format!("other{number}");
+        cluster.ok(&[
+            "import",
+            "sacct",
+            "sacct.txt",
+            "--zone",
+            "CET-1CEST,M3.5.0,M10.5.0/3",
+            "--cluster",
+            &name,
+        ]);
+        let again = cluster.job(&(3 + 2 * number).to_string());
+        for field in ["name", "user", "started_at", "ended_at", "requested", "allocation", "usage"]
+        {
+            assert_eq!(again[field], wide[field], "{content}");
+        }
+    }
+}
+
+#[test]
+fn a_faulty_line_is_named_and_the_rest_still_come_in() {
+    let cluster = Cluster::start();
+    cluster.write(
+        "sacct.txt",
+        FILE.replace("größe", "a|b").replace("2025-10-26T02:50:00", "10/11/25 02:50")
+            + "46|46|u2\n",
+    );
+    let output = cluster.output(&["import", "sacct", "sacct.txt"]);
+    let said = text(&output.stderr);
+    assert!(
+        said.contains("line 5: Start cannot be") && said.contains("line 8: it has 3 columns"),
+        "{said}"
+    );
+    assert_eq!((output.status.code(), &cluster.job("1")["name"]), (Some(1), &json!("a|b")));
+
+    cluster.write("sacct.txt", "JobID|JobName|State\n1|a|COMPLETED\n");
+    cluster.refuses(
+        "import sacct sacct.txt",
+        1,
+        "lacks the columns User, Start, End, NodeList, AllocCPUS",
+    );
+    cluster.write("sacct.txt", FILE.split_once('\n').unwrap().1);
+    cluster.refuses("import sacct sacct.txt", 1, "no header");
+
+    // What our own sacct prints under dashes is read too, and is known already.
+    let id = cluster.submit(&[], "true");
+    cluster.finished(&id);
+    let table = format!(
+        "sacct -j {id} -o jobid,jobname,user%30,state,start,end,nodelist,ncpus | $ANTHILL import sacct - --json"
+    );
+    assert!(cluster.slurm_says(&table).contains("\"already_there\": 1"));
+}

@@ -1,0 +1,206 @@
+//! Anthill beside a real Slurm.
+
+use serde_json::{Value, json};
+
+use super::daemons::{Slurm, on_host};
+use crate::harness::{Cluster, WORKLOAD, eventually, number, succeeded, text};
+use crate::namespaces::Network;
+use crate::site::{Site, named};
+
+struct Beside {
+    /// First, so that it has gone before its folder does.
+    slurm: Slurm,
+    site: Site,
+    cluster: Cluster,
+}
+
+impl Beside {
+    fn start() -> Self {
+        let mut site = Site::empty(Some(Network::new()));
+        let slurm = Slurm::start(&site);
+        site.variables.push(("SLURM_CONF", slurm.config.clone()));
+        site.configure("c1", "[collector]\nslurm_interval = 1");
+        let site = site.with(1, 2);
+        let cluster = site.on("c1");
+        cluster.ok(&["settings", "scheduler", "slurm"]);
+        Self { slurm, site, cluster }
+    }
+
+    #[track_caller]
+    fn says(&self, script: &str) -> String {
+        succeeded(self.slurm.shell(&self.site, script).output().unwrap()).trim().into()
+    }
+
+    #[track_caller]
+    fn submit(&self, options: &str, script: &str) -> String {
+        self.cluster.write("job.sh", format!("#!/bin/sh\n{script}\n"));
+        self.says(&format!("sbatch --parsable {options} job.sh"))
+    }
+
+    #[track_caller]
+    fn once(&self, id: &str, state: &str) -> Value {
+        eventually(&format!("job {id} is {state}"), || {
+            self.cluster.try_json(&["job", id])["state"] == state
+        });
+        self.cluster.job(id)
+    }
+
+    /// What the job's programs printed of the kernel's account of them.
+    fn own_account(&self, id: &str) -> f64 {
+        let log = self.cluster.read(&format!("slurm-{id}.out"));
+        log.lines().filter_map(|line| line.strip_prefix("cpu ")?.parse::<f64>().ok()).sum()
+    }
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn its_jobs_are_measured_apart_and_even_the_shortest_is_listed() {
+    let mut beside = Beside::start();
+    let (cluster, workload) = (beside.site.on("c1"), &*WORKLOAD);
+    let busy =
+        beside.submit("-w n1 -J 'a|b\nc' -t 5", &format!("{workload} spin 4; echo the last line"));
+    let roomy = beside
+        .submit("-w n1 --mem 400", &format!("{workload} hog 200 & {workload} spin 1.5; wait"));
+    let wide = beside
+        .submit("-N2 -n2", &format!("srun {workload} spin 1.5; sleep 1; srun {workload} spin 1.5"));
+    let short = beside.submit("-w n2 -a 4-5", "exit 3");
+    beside.once(&busy, "running");
+    beside.site.kill("n1");
+    beside.site.start("n1");
+
+    let jobs = [&busy, &roomy, &wide].map(|id| beside.once(id, "completed"));
+    for job in &jobs {
+        let (ours, kernels) =
+            (number(&job["usage"]["cpu_seconds"]), beside.own_account(job["id"].as_str().unwrap()));
+        println!("job {}: {ours} s, against {kernels} s", job["id"]);
+        assert!((ours / kernels - 1.0).abs() < 0.05, "{kernels}: {job}");
+    }
+    let peaks = jobs.each_ref().map(|job| number(&job["usage"]["memory_peak_bytes"]) / 1048576.0);
+    assert!(peaks[0] < 20.0 && (195.0..220.0).contains(&peaks[1]), "{peaks:?}");
+    let [first, _, parallel] = &jobs;
+    assert_eq!(
+        json!([first["name"], first["requested"]["time_seconds"], first["commands"][0]["name"]]),
+        json!(["a|b\nc", 300, "workload"])
+    );
+    let ranks = parallel["ranks"].as_array().unwrap().iter();
+    assert_eq!(
+        Vec::from_iter(
+            ranks
+                .map(|rank| (rank["node"].as_str().unwrap(), number(&rank["cpu_seconds"]).round()))
+        ),
+        [("n1", 3.0), ("n2", 3.0)]
+    );
+    eventually("its samples are in", || {
+        let points = cluster.points(&["cpu_used_cores", "--job", &wide, "--node", "n2"]);
+        (2.5..3.5).contains(&points.iter().filter_map(|(_, cores)| *cores).sum::<f64>())
+    });
+    assert!(cluster.ok(&["logs", &busy]).ends_with("the last line\n"));
+    let page =
+        succeeded(beside.site.on_network("c1", &["report", &busy, "-o", "-"]).output().unwrap());
+    assert!(page.contains("run by Slurm") && page.contains("Peak memory"));
+    let task = beside.once(&format!("{short}_4"), "failed");
+    assert_eq!(
+        json!([task["exit_code"], task["slurm_id"], task["nodes"]]),
+        json!([3, format!("{short}_4"), ["n2"]])
+    );
+    beside.once(&format!("{short}_5"), "failed");
+    let usage = &cluster.json(&["usage", "--by", "user"])[0];
+    assert!(usage["jobs"] == 5 && number(&usage["cpu_seconds"]) > 11.0, "{usage}");
+
+    let greedy = beside.submit("--mem 50", &format!("{workload} hog 200"));
+    assert_eq!(beside.once(&greedy, "out_of_memory")["findings"][0]["kind"], "out_of_memory");
+
+    // Slurm's own accounts are read whole, and hold nothing new.
+    eventually("its accounts have them all", || {
+        beside.says("sacct -nX -s CD,F,OOM -S now-1hour -E now | wc -l") == "6"
+    });
+    beside.says("sacct --allusers --parsable2 --starttime 2020-01-01 --format ALL | tr -d '\\r' | sed -z 's/a|b\\nc/a/' >accounts");
+    let counts = cluster.json(&["import", "sacct", "accounts"]);
+    assert_eq!(
+        json!([counts["imported"], counts["already_there"]]),
+        json!([1, 5]),
+        "one was renamed"
+    );
+    let imported = cluster.job("1");
+    assert_eq!(
+        json!([imported["started_at"], imported["allocation"][0]["cpus"]]),
+        json!([first["started_at"], 1])
+    );
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn what_people_and_reactions_do_goes_to_it_and_an_outage_loses_nothing() {
+    let mut beside = Beside::start();
+    let cluster = beside.site.on("c1");
+    let state = |node: &str| named(&cluster.json(&["nodes"]), node)["state"].clone();
+    cluster.ok(&["node", "drain", "n2", "--reason", "a \"fan\"; $(x)"]);
+    assert!(beside.says("sinfo -h -n n2 -o '%T %E'").starts_with("drained a \"fan\"; $(x)"));
+    beside.says("scontrol update nodename=n2 state=resume");
+    eventually("n2 is up", || state("n2") == "up");
+    cluster.refuses("node resume n2", 1, "scontrol failed");
+
+    let array = beside.submit("-w n1 -a 1-2", "sleep 600");
+    let [first, last] = [1, 2].map(|index| format!("{array}_{index}"));
+    [&first, &last].into_iter().for_each(|task| drop(beside.once(task, "running")));
+    assert_eq!(named(&cluster.json(&["nodes"]), "n1")["cpus_allocated"], 2);
+    let doctor = text(&beside.site.on_network("n1", &["doctor"]).output().unwrap().stdout);
+    assert!(
+        doctor
+            .lines()
+            .any(|line| line.starts_with("slurm's cgroups") && line.ends_with("cgroup v1")),
+        "{doctor}"
+    );
+    // The last task has the array's own number, and must still go alone.
+    cluster.ok(&["cancel", &last]);
+    beside.once(&last, "cancelled");
+    assert_eq!(beside.says("squeue -h -t R -o %i"), first);
+    beside.says(&format!("scontrol suspend {first}"));
+    beside.once(&first, "suspended");
+    beside.says(&format!("scontrol resume {first}"));
+    beside.once(&first, "running");
+    cluster.ok(&["requeue", &first]);
+    assert_eq!(beside.once(&first, "pending")["earlier_attempts"].as_array().unwrap().len(), 1);
+    cluster.ok(&["cancel", &first]);
+
+    cluster.add_reaction("stop", r#"fn fires(job) { job.name == "bad" && job.value("processes") > 0 } fn on_fire(job) { cancel(); }"#);
+    cluster.add_reaction("out", r#"fn fires(node) { node.name == "n2" && node.value("jobs") > 0 } fn on_fire(node) { drain(); } fn on_recover(node) { resume(); }"#);
+    let kept = beside.submit("-w n2", "until [ -e go ]; do sleep 0.1; done");
+    let bad = beside.submit("-w n1 -J bad", "sleep 600");
+    beside.once(&bad, "cancelled");
+    eventually("Slurm drains n2", || beside.says("sinfo -h -p main -n n2 -o %T") == "draining");
+    cluster.write("go", "");
+    beside.once(&kept, "completed");
+    eventually("Slurm resumes n2", || beside.says("sinfo -h -p main -n n2 -o %T") == "idle");
+
+    beside.site.kill("c1");
+    let unseen = beside.submit("-W -w n1", &format!("{} spin 2", *WORKLOAD));
+    beside.site.start("c1");
+    let job = beside.once(&unseen, "completed");
+    assert!(
+        (number(&job["usage"]["cpu_seconds"]) / beside.own_account(&unseen) - 1.0).abs() < 0.05,
+        "{job}"
+    );
+    eventually("its samples are in", || {
+        cluster.points(&["processes", "--job", &unseen]).iter().any(|(_, n)| n.is_some())
+    });
+
+    // With its cgroups hidden from an agent, that node's doctor says so.
+    let hidden = beside.submit("-w n1", "sleep 600");
+    beside.once(&hidden, "running");
+    let doctor = format!(
+        "unshare --mount sh -c 'mount -t tmpfs tmpfs /sys/fs/cgroup; {} doctor'",
+        Cluster::binary()
+    );
+    let doctor = on_host(&beside.site, "n1", &doctor).output().unwrap();
+    assert!(
+        !doctor.status.success()
+            && text(&doctor.stdout).contains("not in a layout that Anthill knows")
+    );
+
+    // Moving over, ids go on from Slurm's.
+    cluster.ok(&["settings", "scheduler", "builtin"]);
+    let own = cluster.submit(&[], "true");
+    assert_eq!(own.parse::<u32>(), hidden.parse().map(|id: u32| id + 1));
+    assert_eq!(cluster.finished(&own)["state"], "completed");
+}

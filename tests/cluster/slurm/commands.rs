@@ -1,0 +1,182 @@
+//! Slurm's commands on a local cluster. `in_place` compares them with the real ones.
+
+use crate::harness::{Cluster, eventually, now, own_name, refused, text};
+use crate::receivers::Receiver;
+
+#[test]
+fn nextflows_calls_submit_poll_warn_and_cancel() {
+    let cluster = Cluster::start();
+    let script = |more: &str, body: &str| {
+        let directives = "-J nf-align_(1)\n-o .command.log\n--no-requeue\n--signal B:USR2@30\n-c 2\n--mem 64M\n-p default -A default";
+        let directives = format!("{directives}\n{more}").replace('\n', "\n#SBATCH ");
+        cluster.write(".command.run", format!("#!/bin/bash\n#SBATCH {directives}\n{body}"));
+        let said = cluster.slurm_says("sbatch .command.run");
+        said.strip_prefix("Submitted batch job ").unwrap().to_owned()
+    };
+    let poll =
+        || cluster.slurm_says(&format!("squeue --noheader -o '%i %t' -t all -u {}", own_name()));
+    let long = script("-t 01:00:00", "sleep 600");
+    let array =
+        script("--array 0-1", "until [ -e go ]; do sleep 0.1; done; exit $SLURM_ARRAY_TASK_ID");
+    eventually("one task runs", || poll() == format!("{array}_[1] PD\n{long} R\n{array}_0 R"));
+    cluster.write("go", "");
+    cluster.slurm_says(&format!("scancel {long}"));
+    eventually("all have ended", || poll() == format!("{long} CA\n{array}_0 CD\n{array}_1 F"));
+
+    // A limit is in whole minutes, so this warning is due after a second.
+    let warned =
+        script("-t 1 --signal B:USR2@59", "trap 'exit 140' USR2; while :; do sleep 0.1; done");
+    assert_eq!(cluster.finished(&warned)["exit_code"], 140);
+}
+
+#[test]
+fn a_job_can_name_itself_to_any_command_and_requeue_itself() {
+    let cluster = Cluster::start();
+    let script = "echo ${SLURM_RESTART_COUNT:-0} $(squeue -h -j $SLURM_JOB_ID -o %i) $(expr $SLURM_JOB_ID \\* 0)
+        [ -n \"$SLURM_RESTART_COUNT\" ] || { scontrol requeue ${SLURM_ARRAY_JOB_ID}_3; sleep 600; }";
+    cluster.write("job.sh", format!("#!/bin/sh\n[ $SLURM_ARRAY_TASK_ID = 3 ] || exit 0\n{script}"));
+    // The job finds its commands without our links.
+    let id = cluster.slurm_says("links/sbatch --export=NONE -W --parsable -a 3-4 job.sh");
+    let log = cluster.read(&format!("slurm-{id}_3.out")).replace("Terminated\n", "");
+    assert_eq!(log, format!("0 {id}_3 0\n1 {id}_3 0\n"));
+    let seff = cluster.slurm_says(&format!("seff {id}_3"));
+    assert!(
+        seff.contains("State: COMPLETED (exit code 0)") && seff.contains("CPU Efficiency: "),
+        "{seff}"
+    );
+
+    // A job that it submits is not mistaken for it.
+    cluster.slurm_says("sbatch -W -n 2 --wrap 'sbatch -W -o inner --wrap \"printenv SLURM_NTASKS; printenv SLURM_JOB_NAME\"'");
+    assert_eq!(cluster.read("inner"), "wrap\n");
+}
+
+#[test]
+fn a_job_waits_for_its_time_its_namesakes_and_the_nodes_that_it_allows() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "2", "--gpus", "2"]);
+    let submit = |options: &str, body: &str| {
+        cluster.slurm_says(&format!("sbatch --parsable {options} --wrap '{body}'"))
+    };
+    let (before, late) = (now(), submit("--begin now+3 -x node-1", "date +%s"));
+    let first = submit("-J one", "until [ -e go ]; do sleep 0.1; done");
+    let second = submit("-J one -d singleton", "true");
+    assert_eq!(
+        cluster.slurm_says(&format!("squeue -h -j {second} -o '%r %E'")),
+        format!("Dependency afterany:{first}(unfulfilled)")
+    );
+    cluster.write("go", "");
+    assert_eq!(cluster.finished(&second)["state"], "completed");
+    assert_eq!(cluster.finished(&late)["nodes"][0], "node-2");
+    assert!(
+        cluster.read(&format!("slurm-{late}.out")).trim().parse::<f64>().unwrap() > before + 2.0
+    );
+
+    for (options, gpus) in [
+        ("--gres=gpu", 1),
+        ("-N2 -G4", 2),
+        ("-N2 -n2 --gpus-per-task=1", 1),
+        ("--gpus-per-node 2", 2),
+    ] {
+        assert_eq!(
+            cluster.job(&submit(&format!("-H {options}"), "true"))["requested"]["gpus"],
+            gpus,
+            "{options}"
+        );
+    }
+    assert!(refused(cluster.slurm("sbatch -N2 -G3 --wrap true"), 255).contains("same number"));
+    assert!(refused(cluster.slurm("sbatch --gres=gpu:a100:1 --wrap true"), 1).contains("a100"));
+}
+
+#[test]
+fn mail_goes_on_the_occasions_that_were_asked_for() {
+    let (cluster, mail) = (Cluster::start(), Receiver::mail());
+    cluster.replace(
+        "cluster/plugins/site.toml",
+        format!("[mail]\nserver = '{}'\nfrom = 'a@example.org'", mail.address),
+    );
+    eventually("mail is set up", || {
+        cluster.output(&["submit", "--hold", "--mail", "me", "--", "true"]).status.success()
+    });
+    let run = |options: &str, body: &str| {
+        cluster.slurm(&format!("sbatch -W -o /dev/null {options} --wrap '{body}'"))
+    };
+    run("-J quiet --mail-user=q@example.org", "true");
+    run("-J fine --mail-type=FAIL", "true");
+    run("-J broken --mail-type=fail --mail-user=b@example.org", "false");
+    run("-J whole -a 1-3 --mail-type=END", "true");
+    run("-J each -a 1-2 --mail-type=END,ARRAY_TASKS", "true");
+    run(
+        "-J all --mail-type=ALL",
+        "[ -n \"$SLURM_RESTART_COUNT\" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; }",
+    );
+    let subjects = || {
+        let letters = mail.taken().into_iter().map(|(_, letter)| letter);
+        let each = letters
+            .map(|it| it.split_once(" (").unwrap().1.lines().next().unwrap().replace(')', ""));
+        let mut all: Vec<String> = each.collect();
+        all.sort();
+        all
+    };
+    eventually("all have been sent", || subjects().len() >= 8);
+    let all = ["has been requeued", "has ended: completed", "has started", "has started"]
+        .map(|it| format!("all {it}"));
+    let others = [
+        "broken has ended: failed",
+        "each has ended: completed",
+        "each has ended: completed",
+        "whole has ended: completed",
+    ];
+    assert_eq!(subjects(), [&all[..], &others.map(String::from)].concat());
+    mail.await_message("RCPT TO:<b@example.org>");
+}
+
+#[test]
+fn accounts_are_read_from_the_rules_and_links_replace_nothing_else() {
+    let (cluster, me) = (Cluster::start(), own_name());
+    cluster.ok(&["account", "set", "lab", "--users", &me, "--shares", "3"]);
+    cluster.ok(&["account", "set", "closed", "--users", "someone"]);
+    let words = |command: &str| {
+        cluster.slurm_says(command).split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(words(&format!("sacctmgr -n -s list user {me} format=account%256")), "default lab");
+    assert_eq!(words("sshare -U --format Account%256 --noheader"), "default lab");
+    assert_eq!(words(&format!("sacctmgr -nP show user {me}")), format!("{me}|lab"));
+    assert_eq!(
+        words("sacctmgr -nP show assoc where account=closed format=account,user"),
+        "closed| closed|someone"
+    );
+    assert_eq!(
+        words("sshare -nP -A lab -o account,user,rawshares,normshares"),
+        format!("lab||3|0.600000 lab|{me}|1|0.600000")
+    );
+    refused(cluster.slurm("sacctmgr add account other"), 1);
+
+    cluster.slurm_says("sbatch -H -J \"$(printf 'a\\033[2Jb\\nc')\" --wrap true");
+    let shown = cluster.slurm_says("squeue -h -o %j; sacct -nP -o jobname; scontrol -o show job");
+    assert!(!shown.contains('\x1b') && shown.lines().count() == 3, "{shown:?}");
+
+    cluster.ok(&["slurm-links", "links"]);
+    cluster.replace("bin/srun", "Slurm's own");
+    cluster.refuses("slurm-links bin", 1, "bin/srun is there already");
+    assert_eq!(
+        (cluster.read("bin/srun").as_str(), cluster.path("bin/sacct").exists()),
+        ("Slurm's own", false)
+    );
+}
+
+#[test]
+fn with_the_scheduler_off_nothing_is_queued_and_our_own_links_are_not_taken_for_slurm() {
+    let cluster = Cluster::stopped();
+    cluster.slurm_says("$ANTHILL up --detach --port 0");
+    let held = cluster.submit(&["--hold"], "true");
+    cluster.refuses("settings scheduler off", 1, "queue is not empty");
+    cluster.ok(&["cancel", &held]);
+    cluster.ok(&["settings", "scheduler", "off"]);
+    cluster.refuses("submit -- true", 1, "switched off");
+    cluster.ok(&["settings", "scheduler", "Slurm"]);
+    cluster.refuses("submit -- true", 1, "submit to Slurm");
+    eventually("doctor says why", || {
+        text(&cluster.output(&["doctor"]).stdout).contains("this is Anthill's squeue")
+    });
+    cluster.ok(&["settings", "scheduler", "builtin"]);
+    assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
+}

@@ -1,0 +1,60 @@
+//! A real Slurm on the hosts of a [`Network`].
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use crate::namespaces::Network;
+use crate::site::Site;
+
+pub(super) const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/system/slurm");
+
+/// Its first job has this id.
+pub(super) const FIRST_JOB: u32 = 701;
+
+pub(super) struct Slurm {
+    pub(super) config: PathBuf,
+    daemons: Vec<Child>,
+}
+
+/// A command that runs on one of the site's hosts, in its scratch folder.
+pub(super) fn on_host(site: &Site, host: &str, script: &str) -> Command {
+    let words = site.network.as_ref().map(|network: &Network| network.enter(host)).unwrap();
+    let mut command = site.on(host).in_scratch(&words[0]);
+    let folder = format!("--wd={}", site.scratch.path("").display());
+    command.args(&words[1..]).args([&folder, "sh", "-c", script]);
+    command
+}
+
+impl Slurm {
+    pub(super) fn start(site: &Site) -> Self {
+        let dir = site.scratch.path("slurm");
+        let mut slurm = Self { config: dir.join("slurm.conf"), daemons: Vec::new() };
+        for (hosts, role) in [(&["c1"][..], "controller"), (&["n1", "n2"], "node")] {
+            for host in hosts {
+                let mut command =
+                    on_host(site, host, &format!("exec '{FOLDER}/daemons' {dir:?} {role}"));
+                slurm
+                    .daemons
+                    .push(command.stdin(Stdio::piped()).stderr(Stdio::inherit()).spawn().unwrap());
+            }
+            for output in slurm.daemons.iter_mut().filter_map(|daemon| daemon.stdout.take()) {
+                assert_eq!(BufReader::new(output).lines().next().unwrap().unwrap(), "ready");
+            }
+        }
+        slurm
+    }
+
+    pub(super) fn shell(&self, site: &Site, script: &str) -> Command {
+        let mut command = on_host(site, "c1", script);
+        command.env("SLURM_CONF", &self.config);
+        command
+    }
+}
+
+impl Drop for Slurm {
+    /// `wait` closes each one's input.
+    fn drop(&mut self) {
+        self.daemons.iter_mut().rev().for_each(|daemon| drop(daemon.wait()));
+    }
+}

@@ -1,0 +1,129 @@
+//! Anthill in Slurm's place: against a real Slurm, under real workflow tools, and with MPI.
+
+use super::daemons::{FIRST_JOB, FOLDER, Slurm, on_host};
+use crate::harness::{Cluster, succeeded, text};
+use crate::mpi::{assert_attributed, program};
+use crate::namespaces::Network;
+use crate::site::Site;
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
+    let site = Site::empty(Some(Network::new())).with(1, 2);
+    let (cluster, slurm) = (site.on("c1"), Slurm::start(&site));
+    for rule in [
+        "set main --default --default-mem-per-cpu 100M",
+        "set short --nodes n2 --max-time 10m",
+        "remove default",
+    ] {
+        cluster.slurm_says(&format!("$ANTHILL partition {rule}"));
+    }
+    // So that no id can be taken for a count.
+    let past = (1..FIRST_JOB).map(|id| format!("{id}|u|COMPLETED|2020-01-01T00:00:00|0|n|1\n"));
+    cluster.write(
+        "past",
+        format!("JobID|User|State|Start|ElapsedRaw|NodeList|NCPUS\n{}", past.collect::<String>()),
+    );
+    cluster.ok(&["import", "sacct", "past"]);
+
+    let script = |folder: &str| {
+        format!("mkdir {folder}; cd {folder}; exec '{FOLDER}/compare.sh' >../{folder}.txt")
+    };
+    let real = slurm.shell(&site, &script("real")).spawn().unwrap();
+    succeeded(
+        on_host(&site, "c1", &format!("PATH=$PWD/links:$PATH; {}", script("ours")))
+            .output()
+            .unwrap(),
+    );
+    succeeded(real.wait_with_output().unwrap());
+    let differences = text(&cluster.shell("diff -U2 real.txt ours.txt").output().unwrap().stdout);
+    assert!(differences.is_empty(), "{differences}\n{}", cluster.read("ours/errors"));
+    let transcript = cluster.read("real.txt");
+    assert!(
+        transcript.contains("\nhighest 2\n") && !transcript.contains("never was"),
+        "{transcript}"
+    );
+}
+
+#[test]
+#[ignore = "needs root and MPI"]
+fn mpirun_of_both_families_and_srun_work_across_nodes_in_a_script() {
+    let site = Site::empty(Some(Network::new())).with(1, 2);
+    let cluster = site.on("n1");
+    let launches = [
+        (2, "UCX_TLS=tcp,self srun \"$MPI.mpich\""),
+        (2, "UCX_TLS=tcp,self mpirun.mpich \"$MPI.mpich\""),
+        (
+            4,
+            "mpirun.openmpi --allow-run-as-root --mca pml ob1 --mca mpi_yield_when_idle 1 \"$MPI.openmpi\"",
+        ),
+    ];
+    for (ranks, launch) in launches {
+        cluster.write(
+            "job.sh",
+            format!(
+                "#!/bin/sh\n#SBATCH -N 2 -n {ranks} -t 2\nMPI='{}'\n{launch} work 0.6",
+                program()
+            ),
+        );
+        assert_attributed(&cluster, &cluster.slurm_says("sbatch --parsable job.sh"), ranks);
+    }
+}
+
+/// Runs one of `workflows/`, which checks its own results, and returns the states of its jobs.
+fn workflow(name: &str) -> Vec<String> {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
+    let tools = std::env::var("ANTHILL_TEST_CLIENTS").unwrap();
+    let script = format!(
+        "export HOME=$PWD PATH='{tools}/bin':$PATH; timeout 240 python '{FOLDER}/workflows/with_{name}.py'"
+    );
+    let output = cluster.slurm(&script);
+    assert!(
+        output.status.success(),
+        "{}\n{}\n{}",
+        text(&output.stdout),
+        text(&output.stderr),
+        cluster.ok(&["jobs", "--all"])
+    );
+    let jobs = cluster.json(&["jobs", "--all"]);
+    let states = jobs.as_array().unwrap().iter().map(|job| {
+        let (id, job) =
+            (job["id"].as_str().unwrap(), cluster.finished(job["id"].as_str().unwrap()));
+        assert!(job["usage"]["cpu_seconds"].as_f64() > Some(0.0), "{job}");
+        assert!(cluster.get(&format!("/jobs/{id}")).contains("Peak memory"), "{job}");
+        job["state"].as_str().unwrap().to_owned()
+    });
+    let mut states: Vec<String> = states.collect();
+    states.sort();
+    states
+}
+
+#[test]
+#[ignore = "needs Snakemake"]
+fn snakemake_runs_a_workflow() {
+    assert_eq!(
+        workflow("snakemake"),
+        ["cancelled", "completed", "completed", "completed", "failed"]
+    );
+}
+
+#[test]
+#[ignore = "needs submitit"]
+fn submitit_runs_a_workflow() {
+    assert_eq!(
+        workflow("submitit"),
+        ["cancelled", "completed", "completed", "completed", "completed", "completed", "failed"]
+    );
+}
+
+#[test]
+#[ignore = "needs dask-jobqueue"]
+fn dask_runs_a_workflow() {
+    assert_eq!(workflow("dask"), ["cancelled", "failed"]);
+}
+
+#[test]
+#[ignore = "needs Parsl"]
+fn parsl_runs_a_workflow() {
+    assert_eq!(workflow("parsl"), ["cancelled", "failed"]);
+}

@@ -1,0 +1,131 @@
+//! `#SBATCH` lines as people save them, and the options that we cannot honour.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, text};
+
+const CLEAN: &str = "#!/bin/bash
+#SBATCH --job-name=größe
+#SBATCH --time=0-2
+#SBATCH --mem=100M
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --array=0-2
+#SBATCH --output=out-%x-%a
+echo $SLURM_JOB_NAME $SLURM_NTASKS $SLURM_MEM_PER_NODE
+";
+
+fn asked(cluster: &Cluster, command: &str) -> Value {
+    let job = cluster.job(&format!("{}_2", cluster.slurm_says(command)));
+    json!([job["name"], job["requested"], job["output"]])
+}
+
+#[test]
+fn a_script_gives_the_same_job_however_it_was_saved() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
+    cluster.write("job.sh", CLEAN);
+    let clean = asked(&cluster, "sbatch -H --parsable job.sh");
+    let wanted = &clean[1];
+    assert_eq!(
+        json!([
+            clean[0],
+            wanted["time_seconds"],
+            wanted["memory_bytes"],
+            wanted["nodes"],
+            wanted["tasks"]
+        ]),
+        json!(["größe", 7200, 100 << 20, 2, 4])
+    );
+    let short = CLEAN
+        .replace("--job-name=", "-J ")
+        .replace("--time=", "-t")
+        .replace("--nodes=2\n#SBATCH", "-N 2");
+    let saved = [
+        CLEAN.replace('\n', "\r\n"),
+        format!("\u{feff}{CLEAN}"),
+        format!("\u{feff}\r\n{}", CLEAN.replace('\n', "\r\n \t\r\n")),
+        CLEAN
+            .replace("\n#SBATCH --n", "   # it's \"so\"\n#SBATCH --n")
+            .replace("100M", "100M#enough"),
+        CLEAN.replace("=größe", "=\"größe\"").replace("=0-2", "='0-2'"),
+        CLEAN.replace('=', " "),
+        CLEAN.replace("H --", "H\t\u{a0}--").replace("100M", "100mb"),
+        CLEAN
+            .replace("\n#SBATCH --mem", "\n\n##SBATCH --gres=gpu:9\n# SBATCH -c 99\n#SBATCH --mem"),
+        short.clone(),
+    ];
+    for script in &saved {
+        cluster.write("job.sh", script);
+        assert_eq!(asked(&cluster, "sbatch -H --parsable job.sh"), clean, "{script:?}");
+    }
+    assert_eq!(asked(&cluster, "$ANTHILL submit --hold job.sh"), clean);
+    assert_eq!(asked(&cluster, "sbatch -H --pars <job.sh"), clean);
+    // The command line wins over a variable, and that over the script.
+    let overruled =
+        asked(&cluster, "SBATCH_JOB_NAME=b SBATCH_TIMELIMIT=9 sbatch -H --parsable -J a job.sh");
+    assert_eq!(json!([overruled[0], overruled[1]["time_seconds"]]), json!(["a", 540]));
+
+    cluster.write("job.sh", &saved[2]);
+    cluster.slurm_says("sbatch --wait job.sh");
+    assert_eq!(cluster.read("out-größe-1"), "größe 4 100\n");
+}
+
+#[test]
+fn what_cannot_be_honoured_is_an_error_or_a_warning_that_names_its_line() {
+    let cluster = Cluster::start();
+    let refused = [
+        "--licenses=matlab",
+        "--reservation=r",
+        "--gres=fpga:1",
+        "--tmp=1G",
+        "--mem=lots",
+        "--time=soon",
+        "--dependency=aftercorr:1",
+        "--constraint='[a*2&b]'",
+        "--job-name two words",
+        "–mem=1G",
+        "-J 'open",
+        "--mail-type=SOON",
+        "--nodes=0",
+        "--nonsense",
+        "--mem",
+        "--clusters=other",
+        "hetjob",
+    ];
+    let ignored = [
+        "--qos=high",
+        "--wckey=k",
+        "--hint=nomultithread",
+        "--mail-type=TIME_LIMIT_50",
+        "-m cyclic",
+    ];
+    let lines = refused.map(|it| (format!("#SBATCH {it}"), false)).into_iter();
+    let lines = lines.chain(ignored.map(|it| (format!("#SBATCH {it}"), true)));
+    let unread = [" #SBATCH -c 2", "#sbatch -c 2", "#PBS -l nodes=2"].map(|it| (it.into(), true));
+    for (line, is_taken) in lines.chain(unread) {
+        cluster.write("job.sh", format!("\r\n#!/bin/sh\r\n{line}\r\ntrue\r\n"));
+        for command in ["sbatch -H job.sh", "$ANTHILL submit --hold job.sh"] {
+            let output = cluster.slurm(command);
+            let said = text(&output.stderr);
+            assert_eq!(
+                (output.status.success(), said.contains("warning")),
+                (is_taken, is_taken),
+                "{line}: {said}"
+            );
+            assert!(
+                said.contains("job.sh, line 3: ") && said.lines().count() == 1,
+                "{line}: {said}"
+            );
+        }
+    }
+    assert_eq!(cluster.json(&["jobs"]).as_array().unwrap().len(), 2 * (ignored.len() + 3));
+    cluster.write("job.sh", "#!/bin/sh\ntrue\n#SBATCH -c 2\n");
+    assert!(
+        text(&cluster.slurm("sbatch -H job.sh").stderr)
+            .contains("line 3: this directive is ignored")
+    );
+    assert!(
+        text(&cluster.slurm("sbatch -H --mail-type=END --wrap true").stderr)
+            .contains("no mail server")
+    );
+}
