@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::Tier;
-use procfs::process::MountInfo;
+use procfs::process::{MountInfo, Stat};
 use serde::{Deserialize, Serialize};
 
 use crate::containment::{Cgroup, read, tree};
@@ -128,7 +128,10 @@ impl Layout {
 
 /// The jobs that have a step with processes, going by titles such as `slurmstepd: [12.batch]`.
 fn with_steps() -> BTreeSet<JobId> {
-    let jobs = tree::named("slurmstepd").into_iter().filter_map(|daemon| {
+    // A container with a host name of its own is another node. Only root can tell.
+    let host = |process: &str| fs::read_link(format!("/proc/{process}/ns/uts")).ok();
+    let is_here = |one: &Stat| host(&one.pid.to_string()).is_none_or(|its| Some(its) == host("self"));
+    let jobs = tree::named("slurmstepd").into_iter().filter(is_here).filter_map(|daemon| {
         let title = read(format!("/proc/{}/cmdline", daemon.pid))?;
         let (number, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;
         // Anyone can take that name, but not as root.

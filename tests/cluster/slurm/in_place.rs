@@ -9,8 +9,11 @@ use crate::site::Site;
 #[test]
 #[ignore = "needs root and Slurm"]
 fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
-    let site = Site::empty(Some(Network::new())).with(1, 2);
-    let (cluster, slurm) = (site.on("c1"), Slurm::start(&site));
+    let site = Site::empty(Some(Network::new()));
+    // It takes over the nodes' cgroup mounts, so the agents come after.
+    let slurm = Slurm::start(&site);
+    let site = site.with(1, 2);
+    let (cluster, slurm) = (site.on("c1"), slurm);
     for rule in [
         "set main --default --default-mem-per-cpu 100M",
         "set short --nodes n2 --max-time 10m",
@@ -27,7 +30,7 @@ fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
     cluster.ok(&["import", "sacct", "past"]);
 
     let script = |folder: &str| {
-        format!("mkdir {folder}; cd {folder}; exec '{FOLDER}/compare.sh' >../{folder}.txt")
+        format!("mkdir {folder}; cd {folder}; exec timeout 240 '{FOLDER}/compare.sh' >../{folder}.txt")
     };
     let real = slurm.shell(&site, &script("real")).spawn().unwrap();
     succeeded(

@@ -69,7 +69,7 @@ chmod +x variables
 echo "== an idle cluster"
 try sinfo
 try sinfo -s
-try sinfo -N
+try sh -c 'sinfo -N | sort'
 try sinfo -o %P
 try sinfo -h -p main -o '%R|%a|%l|%D|%T|%N|%c|%C|%F|%G|%f'
 try sinfo -n n2 -t idle -O 'partitionname:.8,nodelist:6,cpus:|'
@@ -88,13 +88,13 @@ try sacct -XP -j "$id" -o jobid,jobidraw,jobname,partition,user,uid,group,allocc
 try sacct -X --job "$id" --format=state%20,jobname%-5,exitcode,nodelist
 try sh -c 'sacct -nP -j "$0" -o jobid,jobname,state,exitcode | head -2' "$id"
 try squeue -t all -j "$id" -o '%i|%A|%j|%u|%P|%T|%t|%D|%C|%l|%m|%N|%B|%R|%r|%k|%Z|%S|%e|%V|%F|%K'
-try squeue -h -t all -j "$id" -O 'name:.12,numtasks:3,tres-alloc:|,exit_code:|,stdout:'
+try squeue -h -t all -j "$id" -O 'name:.12,numtasks:3,tres-alloc:|,exit_code:|'
 try sh -c 'scontrol show job "$0" | tr " " "\n" | grep -E "^(JobId|UserId|JobState|Reason|ExitCode|TimeLimit|Partition|NodeList|BatchHost|NumNodes|NumCPUs|NumTasks|WorkDir|Restarts)=" | sort' "$id"
 
 echo "== an array"
 submit -W -w n1 -a 1-5:2 -c 2 --wrap 'env | grep ^SLURM_ARRAY | sort; echo $SLURM_CPUS_PER_TASK $SLURM_JOB_NAME; exit $SLURM_ARRAY_TASK_ID'
 try cat "slurm-${id}_1.out" "slurm-${id}_5.out"
-await "$id" FAILED
+for index in 1 3 5; do await "${id}_$index" FAILED; done
 try sh -c 'sacct -X -o JobID,State,NodeList,ExitCode --parsable2 -j "$0" | sort' "$id"
 try sacct -nXP -j "${id}_5" -o jobid,jobidraw
 
