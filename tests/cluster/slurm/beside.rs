@@ -97,7 +97,7 @@ fn its_jobs_are_measured_apart_and_even_the_shortest_is_listed() {
     assert!(cluster.ok(&["logs", &busy]).ends_with("the last line\n"));
     let page =
         succeeded(beside.site.on_network("c1", &["report", &busy, "-o", "-"]).output().unwrap());
-    assert!(page.contains("run by Slurm") && page.contains("Peak memory"));
+    assert!(page.contains("run by Slurm") && page.contains("Memory, at its peak"));
     let task = beside.once(&format!("{short}_4"), "failed");
     assert_eq!(
         json!([task["exit_code"], task["slurm_id"], task["nodes"]]),
@@ -112,7 +112,7 @@ fn its_jobs_are_measured_apart_and_even_the_shortest_is_listed() {
 
     // Slurm's own accounts are read whole, and hold nothing new.
     eventually("its accounts have them all", || {
-        beside.says("sacct -nX -s CD,F,OOM -S now-1hour -E now | wc -l") == "6"
+        beside.says("sacct -nX -o jobid -s CD,F,OOM -S now-1hour -E now | wc -l") == "6"
     });
     beside.says("sacct --allusers --parsable2 --starttime 2020-01-01 --format ALL | tr -d '\\r' | sed -z 's/a|b\\nc/a/' >accounts");
     let counts = cluster.json(&["import", "sacct", "accounts"]);

@@ -93,7 +93,7 @@ fn workflow(name: &str) -> Vec<String> {
         let (id, job) =
             (job["id"].as_str().unwrap(), cluster.finished(job["id"].as_str().unwrap()));
         assert!(job["usage"]["cpu_seconds"].as_f64() > Some(0.0), "{job}");
-        assert!(cluster.get(&format!("/jobs/{id}")).contains("Peak memory"), "{job}");
+        assert!(cluster.get(&format!("/jobs/{id}")).contains("Memory, at its peak"), "{job}");
         job["state"].as_str().unwrap().to_owned()
     });
     let mut states: Vec<String> = states.collect();
