@@ -130,7 +130,8 @@ impl Layout {
 fn with_steps() -> BTreeSet<JobId> {
     // A container with a host name of its own is another node. Only root can tell.
     let host = |process: &str| fs::read_link(format!("/proc/{process}/ns/uts")).ok();
-    let is_here = |one: &Stat| host(&one.pid.to_string()).is_none_or(|its| Some(its) == host("self"));
+    let is_here =
+        |one: &Stat| host(&one.pid.to_string()).is_none_or(|its| Some(its) == host("self"));
     let jobs = tree::named("slurmstepd").into_iter().filter(is_here).filter_map(|daemon| {
         let title = read(format!("/proc/{}/cmdline", daemon.pid))?;
         let (number, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;

@@ -11,6 +11,7 @@ use super::row::{Phase, Row};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const MAX_TITLE_LINES: u64 = 50;
+const MAX_ROW_LINES: usize = 200;
 const SEPARATORS: [u8; 4] = *b"|\t;,";
 /// Each needs one of its names.
 const NEEDED: [&str; 7] = [
@@ -62,6 +63,8 @@ pub struct Accounting<R> {
     cluster: String,
     /// The row that has ended the job before it.
     ahead: Option<Result<Vec<String>, String>>,
+    /// A line that turned out not to continue the one before it.
+    unread: Option<String>,
 }
 
 impl Shape {
@@ -96,7 +99,7 @@ impl Shape {
     fn of_dashes(line: &str) -> Self {
         let mut next = 0;
         let columns = line.split(' ').map(|dashes| {
-            let start = std::mem::replace(&mut next, 0);
+            let start = next;
             next = start + dashes.len() + 1;
             start..start + dashes.len()
         });
@@ -112,7 +115,8 @@ impl<R: BufRead> Accounting<R> {
     /// Times that name no zone are in `zone`, and jobs that name no cluster are `cluster`'s.
     pub fn open(input: R, zone: TimeZone, cluster: String) -> Result<Self, AccountingError> {
         let (shape, columns) = (Shape::Separated(b'|'), Vec::new());
-        let mut file = Self { input, line: 0, shape, columns, zone, cluster, ahead: None };
+        let mut file =
+            Self { input, line: 0, shape, columns, zone, cluster, ahead: None, unread: None };
         while file.columns.is_empty() {
             let line = file.next_line()?.filter(|_| file.line <= MAX_TITLE_LINES);
             let line = line.ok_or(AccountingError::NoHeader)?;
@@ -145,6 +149,9 @@ impl<R: BufRead> Accounting<R> {
     fn next_line(&mut self) -> Result<Option<String>, AccountingError> {
         let (mut bytes, mut limited) = (Vec::new(), (&mut self.input).take(MAX_LINE_BYTES));
         self.line += 1;
+        if self.unread.is_some() {
+            return Ok(self.unread.take());
+        }
         let end = loop {
             let some = limited.fill_buf()?;
             let end = some.iter().position(|byte| b"\r\n".contains(byte));
@@ -177,6 +184,7 @@ impl<R: BufRead> Accounting<R> {
             if cells.iter().all(is_filler) || id.is_some_and(|id| is_id(id)) {
                 continue;
             }
+            self.rejoin(line, &mut cells)?;
             let (found, wanted) = (cells.len(), self.columns.len());
             match (&self.shape, self.free_text()) {
                 (Shape::Aligned(_), _) => {
@@ -202,6 +210,29 @@ impl<R: BufRead> Accounting<R> {
             return Ok(Some(Ok(cells)));
         }
         Ok(None)
+    }
+
+    /// `sacct` prints a command's line breaks as they are, and so does a spreadsheet within quotes.
+    fn rejoin(&mut self, mut line: String, cells: &mut Vec<String>) -> Result<(), AccountingError> {
+        let wanted = self.columns.len();
+        let first_text =
+            ["jobname", "submitline"].into_iter().filter_map(|it| self.place(it)).min();
+        if first_text.is_none_or(|at| cells.len() <= at) {
+            return Ok(());
+        }
+        for _ in 0..MAX_ROW_LINES {
+            if cells.len() >= wanted || line.len() as u64 > MAX_LINE_BYTES {
+                break;
+            }
+            let Some(next) = self.next_line()? else { break };
+            if self.shape.cells(&next).len() >= wanted {
+                (self.unread, self.line) = (Some(next), self.line - 1);
+                break;
+            }
+            line.extend(["\n", &next]);
+            *cells = self.shape.cells(&line);
+        }
+        Ok(())
     }
 
     /// The column to which separators within a value belong. A pipe is most often in a command.

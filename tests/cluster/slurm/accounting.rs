@@ -115,6 +115,17 @@ fn a_faulty_line_is_named_and_the_rest_still_come_in() {
     );
     assert_eq!((output.status.code(), &cluster.job("1")["name"]), (Some(1), &json!("a|b")));
 
+    let rows = [
+        "JobID|User|SubmitLine|State|Start|ElapsedRaw|NodeList|NCPUS",
+        "51|u1|sbatch --wrap a | b\n\nc|FAILED|2025-01-01T00:00:00|60|n1|2",
+        "52|u1|sbatch cut-short",
+        "53|u1|sbatch job.sh|COMPLETED|2025-01-01T00:00:00|60|n1|3",
+    ];
+    cluster.write("sacct.txt", rows.join("\n"));
+    let said = text(&cluster.output(&["import", "sacct", "sacct.txt"]).stderr);
+    assert!(said.contains("line 5: it has 3 columns") && said.contains("1 line could"), "{said}");
+    assert_eq!(["2", "3"].map(|id| cluster.job(id)["allocation"][0]["cpus"].clone()), [2, 3]);
+
     cluster.write("sacct.txt", "JobID|JobName|State\n1|a|COMPLETED\n");
     cluster.refuses(
         "import sacct sacct.txt",

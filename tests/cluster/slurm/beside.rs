@@ -112,14 +112,19 @@ fn its_jobs_are_measured_apart_and_even_the_shortest_is_listed() {
 
     // Slurm's own accounts are read whole, and hold nothing new.
     eventually("its accounts have them all", || {
-        beside.says("sacct -nX -o jobid -s CD,F,OOM -S now-1hour -E now | wc -l") == "6"
+        beside
+            .says("sacct -nXP -o end -S 2020-01-01")
+            .lines()
+            .filter(|end| end.contains(':'))
+            .count()
+            == 6
     });
     beside.says("sacct --allusers --parsable2 --starttime 2020-01-01 --format ALL | tr -d '\\r' | sed -z 's/a|b\\nc/a/' >accounts");
     let counts = cluster.json(&["import", "sacct", "accounts"]);
     assert_eq!(
         json!([counts["imported"], counts["already_there"]]),
         json!([1, 5]),
-        "one was renamed"
+        "one was renamed: {counts}"
     );
     let imported = cluster.job("1");
     assert_eq!(
@@ -164,7 +169,7 @@ fn what_people_and_reactions_do_goes_to_it_and_an_outage_loses_nothing() {
     cluster.ok(&["cancel", &first]);
 
     cluster.add_reaction("stop", r#"fn fires(job) { job.name == "bad" && job.value("processes") > 0 } fn on_fire(job) { cancel(); }"#);
-    cluster.add_reaction("out", r#"fn fires(node) { node.name == "n2" && node.value("jobs") > 0 } fn on_fire(node) { drain(); } fn on_recover(node) { resume(); }"#);
+    cluster.add_reaction("out", r#"const CLEAR_HOLD = "1s"; fn fires(node) { node.name == "n2" && node.value("jobs") > 0 } fn on_fire(node) { drain(); } fn on_recover(node) { resume(); }"#);
     let kept = beside.submit("-w n2", "until [ -e go ]; do sleep 0.1; done");
     let bad = beside.submit("-w n1 -J bad", "sleep 600");
     beside.once(&bad, "cancelled");

@@ -30,7 +30,9 @@ fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
     cluster.ok(&["import", "sacct", "past"]);
 
     let script = |folder: &str| {
-        format!("mkdir {folder}; cd {folder}; exec timeout 240 '{FOLDER}/compare.sh' >../{folder}.txt")
+        format!(
+            "mkdir {folder}; cd {folder}; exec timeout 240 '{FOLDER}/compare.sh' >../{folder}.txt"
+        )
     };
     let real = slurm.shell(&site, &script("real")).spawn().unwrap();
     succeeded(
