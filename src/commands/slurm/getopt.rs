@@ -198,7 +198,7 @@ mod tests {
     #[test]
     fn options_cluster_abbreviate_and_follow_other_words() {
         assert_eq!(
-            seen("7 -nu me --us=x -K1 -J=a --mem 1", false),
+            seen("7 -nu me --use=x -K1 -J=a --mem 1", false),
             r#"noheader= user=me user=x kill=1 job-name==a mem=1 ["7"]"#
         );
         assert_eq!(seen("-K ls -n", true), r#"kill= ["ls", "-n"]"#);
