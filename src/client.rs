@@ -146,7 +146,12 @@ impl Client {
             Request::Submit { .. } if may_have_arrived => {
                 format!("{why}; the job may have been queued, so check `anthill jobs --all` first")
             }
-            Request::Administer { .. } | Request::Act { .. } if may_have_arrived => {
+            Request::Administer { .. }
+            | Request::Act { .. }
+            | Request::Reserve { .. }
+            | Request::Rebook { .. }
+                if may_have_arrived =>
+            {
                 format!("{why}; the change may yet take effect")
             }
             _ => why,

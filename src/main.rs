@@ -63,6 +63,9 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Rules(command) => {
             single_threaded(commands::rules(*command, format, &Client::find(cli.collector)?))?;
         }
+        Command::Calendar(command) => {
+            single_threaded(commands::calendar(*command, format, &Client::find(cli.collector)?))?;
+        }
         Command::History(command) => {
             single_threaded(commands::history(
                 *command,

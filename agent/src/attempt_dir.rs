@@ -54,6 +54,17 @@ pub(crate) struct Brief {
     pub(crate) shelter: Vec<PathBuf>,
 }
 
+impl Brief {
+    /// A framework's task names no folder, and runs in its temporary one.
+    pub(crate) fn give_sandbox(&mut self) {
+        if self.launch.program.folder.is_empty() {
+            let program = std::sync::Arc::make_mut(&mut self.launch.program);
+            program.folder = self.traces.temporary.clone().into();
+            program.environment.push(("MESOS_SANDBOX".into(), program.folder.clone()));
+        }
+    }
+}
+
 /// What an attempt leaves on the node, by which the agent can clean up if its keeper dies.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Traces {
@@ -204,6 +215,6 @@ pub fn running_jobs(agent_dir: &Path) -> usize {
 
 /// Asks each of those keepers to stop its job.
 pub fn stop_jobs(agent_dir: &Path) {
-    let shadows = AttemptDir::list_in(&agent_dir.join(crate::slurm::FOLDER));
+    let shadows = AttemptDir::list_in(&agent_dir.join(crate::shadows::FOLDER));
     AttemptDir::list(agent_dir).iter().chain(&shadows).for_each(|(_, dir)| dir.nudge(Nudge::Stop));
 }

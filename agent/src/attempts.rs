@@ -28,7 +28,8 @@ use crate::job_dir::JobDir;
 use crate::keeper::nursery::Nursery;
 use crate::metering::Metering;
 use crate::offer::Slots;
-use crate::slurm::{self, Shadows};
+use crate::shadows::{self, Shadows};
+use crate::tenancy::Tenancies;
 use crate::{Config, keeper};
 
 const JOB_DIRS: &str = "jobs";
@@ -41,6 +42,7 @@ pub(crate) struct Attempts {
     shelter: Shelter,
     nursery: Nursery,
     pub(crate) shadows: Shadows,
+    pub(crate) tenancies: Tenancies,
     held: watch::Sender<Held>,
     pub(crate) metering: Mutex<Metering>,
 }
@@ -63,6 +65,10 @@ impl Jobs for Attempts {
             Order::Steer(..) => {}
             Order::Stop(attempt) => self.stop(attempt),
             Order::Follow(launch) => self.metering.lock().follow(&launch),
+            Order::Watch(tenancy) => {
+                self.metering.lock().follow(&tenancy.launch);
+                self.tenancies.learn(*tenancy);
+            }
             Order::Settle(attempt, next_start) => self.settle(attempt, next_start),
             Order::Forget(attempt) => self.forget(attempt),
         }
@@ -108,6 +114,7 @@ impl Attempts {
             slots,
             identity: identity.clone(),
             shadows: Shadows::adopt(dir, identity.machine.clone(), shelter.keepers.clone()),
+            tenancies: Tenancies::new(config),
             shelter,
             nursery: Nursery::default(),
             held,
@@ -232,8 +239,9 @@ impl Attempts {
         }
     }
 
-    /// From here on, one of Slurm's jobs is held as one of ours that has ended.
+    /// From here on, a reservation or one of Slurm's jobs is held as a job of ours that has ended.
     fn settle(self: Arc<Self>, attempt: AttemptId, next_start: Option<Timestamp>) {
+        self.tenancies.end(attempt.job);
         if !self.claim(attempt, Progress::Launched) {
             return;
         }
@@ -245,18 +253,25 @@ impl Attempts {
         });
     }
 
-    /// Looks for Slurm's jobs for as long as the collectors last said to.
-    pub(crate) async fn shadow_slurm(
+    /// Looks for Slurm's jobs for as long as the collectors last said to, and looks after reservations.
+    pub(crate) async fn tend_shadows(
         self: &Arc<Self>,
         mut follows: watch::Receiver<bool>,
     ) -> Infallible {
         loop {
             if self.shadows.is_idle() {
-                let _ = follows.wait_for(|follows| *follows).await;
+                tokio::select! {
+                    _ = follows.wait_for(|follows| *follows) => {}
+                    () = self.tenancies.any() => {}
+                }
             }
             let (us, follows) = (self.clone(), *follows.borrow());
-            off_thread(move || us.shadows.tend(follows, &us.nursery, &us.metering)).await;
-            tokio::time::sleep(slurm::LOOK_EVERY).await;
+            off_thread(move || {
+                let crowds = us.tenancies.tend(&us.metering);
+                us.shadows.tend(follows, crowds, &us.nursery, &us.metering)
+            })
+            .await;
+            tokio::time::sleep(shadows::LOOK_EVERY).await;
         }
     }
 

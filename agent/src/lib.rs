@@ -7,8 +7,8 @@
 //! each [`step`] through their `job_dir`. Local users reach the cluster through the [`socket`].
 //!
 //! `metering` adds each job's series, with its `portion` of the hardware's and those that it has
-//! `published`. The `outpost` runs the reactions that are marked for agents. Beside `slurm`, its
-//! jobs are found and measured instead.
+//! `published`. The `outpost` runs the reactions that are marked for agents. What we did not
+//! start is measured by `shadows`: the jobs of `slurm`, and the people of a `tenancy`.
 
 mod attempt_dir;
 mod attempts;
@@ -28,11 +28,13 @@ mod portion;
 mod published;
 mod sampler;
 mod sensors;
+mod shadows;
 mod slurm;
 pub mod socket;
 mod spool;
 pub mod step;
 mod sys;
+mod tenancy;
 mod tether;
 mod uplink;
 mod variables;
@@ -87,6 +89,10 @@ pub struct Config {
     pub allows_root_jobs: bool,
     /// The file of [`offer_shelter`], if jobs are not to go beneath the agent.
     pub shelter: Option<PathBuf>,
+    /// The cgroup whose processes are the node's. Without it, all are.
+    pub root_cgroup: Option<PathBuf>,
+    /// Whether it may confine or stop those who intrude on a reservation.
+    pub may_enforce: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -133,7 +139,7 @@ pub async fn run(
     tokio::select! {
         never = tether.run() => match never {},
         never = anthill_plugins::reactions::react(outpost.clone()) => match never {},
-        never = attempts.shadow_slurm(tether.follows_slurm.subscribe()) => match never {},
+        never = attempts.tend_shadows(tether.follows_slurm.subscribe()) => match never {},
         never = outpost.report() => match never {},
         () = until_stopped => {}
     }

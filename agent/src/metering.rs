@@ -15,7 +15,7 @@ use crate::portion::{Portion, Tariff};
 use crate::published::Published;
 use crate::sampler;
 use crate::sensors::GpuUser;
-use crate::slurm::Vigil;
+use crate::shadows::Vigil;
 
 /// Between notes of a job's energy, which a restarted agent goes on from.
 const SAVE_EVERY_SECONDS: i64 = 10;
@@ -59,9 +59,11 @@ fn paid(dir: &AttemptDir) -> Portion {
 #[derive(Default)]
 pub(crate) struct Metering {
     jobs: BTreeMap<AttemptId, Followed>,
-    /// Those of Slurm's jobs that a collector has told of.
+    /// The reservations, and those of Slurm's jobs, that a collector has told of.
     told: BTreeMap<JobId, Arc<JobFacts>>,
     tariff: Tariff,
+    /// At the last sample.
+    pub(crate) gpu_users: Vec<GpuUser>,
     /// What jobs used between their last sample and their end, which for a short one is all.
     unsampled_cpu_usec: u64,
 }
@@ -94,7 +96,7 @@ impl Metering {
     }
 
     pub(crate) fn followed(&self) -> impl Iterator<Item = JobId> {
-        self.told.keys().copied()
+        self.told.keys().copied().filter(|id| !id.is_reservation())
     }
 
     /// Samples the jobs of these shadows, until they [`Self::end`].
@@ -108,7 +110,7 @@ impl Metering {
                 facts: None,
                 portion: Portion { clock_ms: Some(vigil.start_ms), ..paid(dir) },
                 published: None,
-                meter: Meter::of_slurms(vigil.quarters.clone()),
+                meter: Meter::of_shadow(vigil),
                 dir: dir.clone(),
             });
         }
@@ -143,7 +145,7 @@ impl Metering {
     }
 
     /// Once the sample has the hardware's values too.
-    pub(crate) fn apportion(&mut self, gpu_users: &[GpuUser], sample: &mut Sample) {
+    pub(crate) fn apportion(&mut self, gpu_users: Vec<GpuUser>, sample: &mut Sample) {
         let unpaid = self
             .jobs
             .values()
@@ -156,12 +158,13 @@ impl Metering {
         let of_gpus: Vec<_> = of_gpus.cloned().collect();
         for (attempt, Followed { dir, meter, portion, .. }) in &mut self.jobs {
             portion.pay(meter.sampled_cpu_usec(), self.tariff.watts_per_cpu);
-            portion.sample(attempt.job, &meter.pids, (&of_gpus, gpu_users), sample);
+            portion.sample(attempt.job, &meter.pids, (&of_gpus, &gpu_users), sample);
             if let Some(joules) = portion.joules.filter(|_| sample.second % SAVE_EVERY_SECONDS == 0)
             {
                 dir.note_energy(joules, portion.cpu_usec);
             }
         }
+        self.gpu_users = gpu_users;
     }
 
     /// Adds the energy to a keeper's totals.

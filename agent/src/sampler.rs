@@ -46,12 +46,12 @@ fn until_next_second() -> Duration {
 pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>, outpost: Arc<Outpost>) -> Sampling {
     let (stop, stopped) = mpsc::sync_channel(0);
     let (queue, samples) = mpsc::sync_channel(QUEUE);
-    let (writer, slurm) = (spool.clone(), attempts.clone());
+    let (writer, watchers) = (spool.clone(), attempts.clone());
     thread::spawn(move || {
         let mut encoder = Encoder::new(RandomId::generate());
         let mut added = Sensors::new(outpost.local.clone());
         for (mut sample, digest) in samples {
-            let problems = slurm
+            let problems = watchers
                 .shadows
                 .problem()
                 .into_iter()
@@ -60,8 +60,8 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>, outpost: Arc<Out
             let problems =
                 problems.map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into());
             outpost.follow(&sample);
-            writer
-                .append(encoder.encode(sample), Digest { problems: problems.collect(), ..digest });
+            let (problems, presences) = (problems.collect(), watchers.tenancies.presences());
+            writer.append(encoder.encode(sample), Digest { problems, presences, ..digest });
         }
     });
     thread::spawn(move || {
@@ -78,7 +78,7 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>, outpost: Arc<Out
                 sensors.begin(&mut sample);
                 let unsampled_usec = attempts.read(&mut sample);
                 let gpu_users = sensors.finish(&mut sample, sensors::PATIENCE);
-                attempts.metering.lock().apportion(&gpu_users, &mut sample);
+                attempts.metering.lock().apportion(gpu_users, &mut sample);
                 let digest = digester.digest(&sample, unsampled_usec, now);
                 if queue.try_send((sample, digest)).is_err() {
                     spool.count_lost();

@@ -227,3 +227,10 @@ pub(crate) fn count_on_cpu(kind: u32, event: u32, cpu: i32) -> nix::Result<File>
         Ok(File::from_raw_fd(Errno::result(made)?))
     }
 }
+
+/// Gives a thread only the CPU time that nothing else wants, or makes it ordinary again.
+pub(crate) fn set_idle(thread: i32, is_idle: bool) {
+    let policy = if is_idle { libc::SCHED_IDLE } else { libc::SCHED_OTHER };
+    // SAFETY: the parameters are plain numbers, for which zero is valid, and are only read.
+    unsafe { libc::sched_setscheduler(thread, policy, &std::mem::zeroed()) };
+}

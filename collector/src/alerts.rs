@@ -69,6 +69,16 @@ impl History {
         self.with_store(|store| store.catalog.awaiting_mail()).await
     }
 
+    /// Those that have not been written yet.
+    pub async fn unknown_alerts(&self, alerts: Vec<Alert>) -> Result<Vec<Alert>> {
+        self.with_store(move |store| {
+            let known =
+                alerts.into_iter().map(|one| Ok((!store.catalog.has_alert(&one)?).then_some(one)));
+            known.filter_map(Result::transpose).collect()
+        })
+        .await
+    }
+
     pub(crate) async fn annotations(&self, job: JobId) -> Result<Vec<Moment>> {
         let alerts = self
             .alerts(AlertFilter { all: true, job: Some(job), ..AlertFilter::default() }, |_| true)

@@ -18,6 +18,17 @@ use crate::query::{Grid, run_of};
 use crate::summary::{FEW_POINTS, POINTS, Summary, is_cheap, samples_in};
 use crate::{History, Result, analysis, imported};
 
+/// These findings are about what a job asked for, or take a pause for a fault.
+const OF_JOBS_ALONE: [&str; 7] = [
+    "idle_cpus",
+    "idle_gpu",
+    "idle_node",
+    "memory_overrequested",
+    "serial_on_many_cores",
+    "stalled",
+    "time_overrequested",
+];
+
 /// For a job on up to so many nodes, whose charts have few lines.
 const NARROW: (usize, u64) = (8, 1200);
 /// Reading more would keep the viewer waiting, so a wider zoom has the summary's points.
@@ -73,7 +84,8 @@ impl History {
         });
         let mut view = analysis::of(&record, view, summary, recording, (&dossiers, notes));
         let facts = analysis::facts(&mut view, summary, FEW_POINTS as usize);
-        let (findings, failures) = off_thread(move || scripts.examine(&facts)).await;
+        let (mut findings, failures) = off_thread(move || scripts.examine(&facts)).await;
+        findings.retain(|one| !(record.id.is_reservation() && OF_JOBS_ALONE.contains(&&*one.kind)));
         view.analysis.get_or_insert_default().findings = findings;
         Ok((view, failures))
     }

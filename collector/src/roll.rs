@@ -96,7 +96,9 @@ impl Lines {
         let earlier = job.earlier.iter().map(|one| {
             (one.started_at, one.ended_at.as_millisecond(), one.suspended_ms, &one.shares)
         });
-        let last = job.started_at.map(|start| (start, ended_ms, job.suspended_ms, &job.shares));
+        let cpus: i64 = job.shares.iter().map(|share| i64::from(share.cpus)).sum();
+        let uncounted_ms = job.suspended_ms + job.lent_cpu_ms.unwrap_or(0) / cpus.max(1);
+        let last = job.started_at.map(|start| (start, ended_ms, uncounted_ms, &job.shares));
         let mut parts = Vec::new();
         for (start, end_ms, suspended_ms, shares) in earlier.chain(last) {
             let start_ms = start.as_millisecond();

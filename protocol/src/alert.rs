@@ -12,6 +12,13 @@ use crate::{JobId, Name, RandomId, Rfc3339, hosts};
 
 /// What stands for the plugin in the alert that carries the e-mail at a job's end.
 pub const JOB_ENDED: &str = "job-ended";
+/// And in those that carry a reservation's reminders, and word of its intruders.
+pub const RESERVATION: &str = "reservation";
+
+/// Whether no script is behind the name.
+pub fn is_notice(plugin: &str) -> bool {
+    [JOB_ENDED, RESERVATION].contains(&plugin)
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reactions {
@@ -72,7 +79,7 @@ impl Silence {
 
     fn covers(&self, Alert { plugin, subject, nodes, .. }: &Alert) -> bool {
         let has_node = subject.node.iter().chain(nodes).any(|node| self.nodes.contains(node));
-        self.plugin.as_ref().map_or(plugin != JOB_ENDED, |ours| ours == plugin)
+        self.plugin.as_ref().map_or(!is_notice(plugin), |ours| ours == plugin)
             && (self.nodes.is_empty() || has_node)
             && self.job.is_none_or(|job| subject.is_of(job))
     }
@@ -97,8 +104,8 @@ impl Subject {
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.job, &self.node) {
-            (Some(job), Some(node)) => write!(f, "job {job} on {node}"),
-            (Some(job), None) => write!(f, "job {job}"),
+            (Some(job), Some(node)) => write!(f, "{} {job} on {node}", job.noun()),
+            (Some(job), None) => write!(f, "{} {job}", job.noun()),
             (None, Some(node)) => node.fmt(f),
             (None, None) => f.write_str("the cluster"),
         }?;

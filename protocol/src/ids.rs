@@ -8,8 +8,12 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Debug, thiserror::Error)]
 pub enum BadId {
-    #[error("{0:?} is not a job id; ids are numbers such as 12, or 12_3 for an array's task")]
+    #[error(
+        "{0:?} is not a job id; ids are numbers such as 12, 12_3 for an array's task, or r12 for a reservation"
+    )]
     Job(String),
+    #[error("{0:?} is not a reservation's id, such as r12")]
+    Reservation(String),
     #[error("{0:?} is not a machine's name; names are 1 to 63 letters, digits and hyphens")]
     Name(String),
     #[error("{0:?} is not an address; write a host, host:7070, 10.0.0.1:7070 or [fd00::1]:7070")]
@@ -19,6 +23,8 @@ pub enum BadId {
 }
 
 /// `12`, or `12_3` for a task of array 12. A string on the wire and in JSON.
+///
+/// A reservation has samples and a profile as a job does, so it has one of these too: `r12`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct JobId(u64);
@@ -31,8 +37,31 @@ impl JobId {
     /// No queue gets this far, so numbers from here on can stand for tasks.
     const PLAIN_TASKS: u64 = 1_000_000_000_000;
 
+    /// Reservations are numbered from here, so they sort after every job.
+    const RESERVATIONS: u64 = 1 << 43;
+
     pub const fn new(number: u64) -> Self {
         Self(number << Self::INDEX_BITS)
+    }
+
+    pub const fn reservation(number: u64) -> Self {
+        Self::new(Self::RESERVATIONS + number)
+    }
+
+    pub fn is_reservation(self) -> bool {
+        self.number() >= Self::RESERVATIONS
+    }
+
+    /// Where only a reservation can be meant, its `r` may be left out.
+    pub fn parse_reservation(text: &str) -> Result<Self, BadId> {
+        let number = text.trim().strip_prefix(['r', 'R']).unwrap_or(text.trim());
+        let number = number.parse().ok().filter(|&number| number < Self::PLAIN_TASKS);
+        number.map(Self::reservation).ok_or_else(|| BadId::Reservation(text.to_owned()))
+    }
+
+    /// `job` or `reservation`.
+    pub fn noun(self) -> &'static str {
+        if self.is_reservation() { "reservation" } else { "job" }
     }
 
     pub fn number(self) -> u64 {
@@ -73,6 +102,9 @@ impl FromStr for JobId {
 
     fn from_str(text: &str) -> Result<Self, BadId> {
         let read = || {
+            if text.trim().starts_with(['r', 'R']) {
+                return Self::parse_reservation(text).ok();
+            }
             let mut parts = text.trim().splitn(2, '_');
             let number: u64 = parts.next()?.parse().ok()?;
             let index = match (number.checked_sub(Self::PLAIN_TASKS), parts.next()) {
@@ -93,6 +125,7 @@ impl fmt::Display for JobId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.index() {
             Some(index) => write!(f, "{}_{index}", self.number()),
+            None if self.is_reservation() => write!(f, "r{}", self.number() - Self::RESERVATIONS),
             None => self.number().fmt(f),
         }
     }
@@ -226,4 +259,11 @@ impl fmt::Display for RandomId {
 pub struct User {
     pub name: String,
     pub uid: u32,
+}
+
+impl User {
+    /// One whose uid is not known, and who can therefore run nothing.
+    pub fn named(name: String) -> Self {
+        Self { name, uid: u32::MAX }
+    }
 }

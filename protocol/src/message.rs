@@ -14,6 +14,7 @@ use crate::node::{Digest, Inventory};
 use crate::request::Request;
 use crate::sample::{ChunkId, Frame};
 use crate::settings::Roster;
+use crate::tenancy::Tenancy;
 use crate::{AttemptId, Name, User};
 
 /// The largest message that is not an answer: room for the largest job.
@@ -97,7 +98,9 @@ pub enum Order {
     Stop(AttemptId),
     /// Slurm runs this, and here is whose it is.
     Follow(Box<Launch>),
-    /// Slurm has ended this, so what it used is to be reported. With the next attempt's start.
+    /// A reservation has begun, or has changed.
+    Watch(Box<Tenancy>),
+    /// One of those two has ended, so what it used is to be reported. With the next attempt's start.
     Settle(AttemptId, Option<Timestamp>),
     /// The attempt's end is committed, so it will never be launched again.
     Forget(AttemptId),

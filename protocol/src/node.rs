@@ -1,12 +1,14 @@
 //! What an agent says of its node.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::RandomId;
 use crate::job::Tier;
+use crate::tenancy::Presence;
 
 /// What changes only when the agent restarts.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +29,9 @@ pub struct Inventory {
     pub allows_root_jobs: bool,
     pub containment: Tier,
     pub hardware: Hardware,
+    /// The cgroup that holds all of the node, if that is less than its machine.
+    #[serde(default)]
+    pub root_cgroup: Option<PathBuf>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -61,4 +66,6 @@ pub struct Digest {
     /// What is wrong with the sensors that admins have added.
     #[serde(default)]
     pub problems: Vec<String>,
+    #[serde(default)]
+    pub presences: Vec<Presence>,
 }

@@ -10,13 +10,14 @@ use crate::import::{Imported, ImportedJob};
 use crate::job::JobSpec;
 use crate::launch::Layout;
 use crate::profile::{Finding, Profile, Script, Series};
+use crate::reservation::{Clash, Rebooking, ReservationView, Wish};
 use crate::resources::Signal;
 use crate::rules::{RulesView, Ruling};
 use crate::search::JobFilter;
 use crate::settings::{AdminAction, Change, SettingsView};
 use crate::status::Status;
 use crate::usage::{UsageQuery, UsageReport};
-use crate::view::{JobView, NodeView};
+use crate::view::{FrameworkView, JobView, NodeView};
 use crate::{JobId, Name, RandomId};
 
 /// Each is safe to repeat.
@@ -64,6 +65,23 @@ pub enum Request {
     Silences,
     /// The alerts that a script would have raised, oldest first.
     Replay(Box<Replay>),
+    /// Those that overlap a period, the earliest first.
+    Reservations(Range<Timestamp>),
+    Reservation(JobId),
+    /// Repeats of one `id` book once. The answer has each occurrence.
+    Reserve {
+        id: RandomId,
+        wish: Box<Wish>,
+    },
+    /// Repeats of one `id` take effect once.
+    Rebook {
+        id: RandomId,
+        reservation: JobId,
+        change: Rebooking,
+    },
+    /// A link from which a calendar program can read the reservations, and nothing else.
+    Feed,
+    Frameworks,
     Query(Query),
     /// Of the metrics that a node is sending now.
     MetricNames(Name),
@@ -171,6 +189,8 @@ pub enum Response {
     Findings(Vec<Finding>),
     Alerts(Vec<AlertView>),
     Silences(Vec<Silence>),
+    Reservations(Vec<ReservationView>),
+    Frameworks(Vec<FrameworkView>),
     Names(Vec<String>),
     Text(String),
 }
@@ -178,7 +198,7 @@ pub enum Response {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
     /// Also the answer for another user's job.
-    #[error("there is no job {0}")]
+    #[error("there is no {} {}", .0.noun(), .0)]
     NoSuchJob(JobId),
     #[error("there is no node {0}")]
     NoSuchNode(Name),
@@ -186,6 +206,8 @@ pub enum Refusal {
     Invalid(String),
     #[error("{0}")]
     Forbidden(String),
+    #[error("{0}")]
+    Clash(Box<Clash>),
     /// Nothing has been changed, and the same request may succeed later.
     #[error("{0}")]
     NotNow(String),
@@ -222,6 +244,13 @@ impl FromResponse for Imported {
     }
 }
 
+impl FromResponse for ReservationView {
+    fn from_response(response: Response) -> Result<Self, Refusal> {
+        let first = Vec::<Self>::from_response(response)?.into_iter().next();
+        first.ok_or_else(|| Refusal::Invalid("the reservation has been forgotten".into()))
+    }
+}
+
 responses!(
     Status(Status),
     Nodes(Vec<NodeView>),
@@ -239,6 +268,8 @@ responses!(
     Findings(Vec<Finding>),
     Alerts(Vec<AlertView>),
     Silences(Vec<Silence>),
+    Reservations(Vec<ReservationView>),
+    Frameworks(Vec<FrameworkView>),
     Names(Vec<String>),
     Text(String)
 );

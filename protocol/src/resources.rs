@@ -54,6 +54,9 @@ pub struct Resources {
     pub not_before: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub slurm: Option<Box<Dialect>>,
+    /// The one that it runs in.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reservation: Option<JobId>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

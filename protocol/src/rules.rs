@@ -45,6 +45,8 @@ impl Rules {
             max_cpus: own.max_cpus.or(all.max_cpus),
             max_gpus: own.max_gpus.or(all.max_gpus),
             max_queued: own.max_queued.or(all.max_queued),
+            max_reservations: own.max_reservations.or(all.max_reservations),
+            max_reserved_cpu_hours: own.max_reserved_cpu_hours.or(all.max_reserved_cpu_hours),
         }
     }
 }
@@ -70,6 +72,7 @@ pub enum Algorithm {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 pub struct QueuePolicy {
     pub algorithm: Algorithm,
     /// How many doublings of priority a job loses by being twice as large.
@@ -81,6 +84,25 @@ pub struct QueuePolicy {
     /// After waiting for this long, it goes first.
     pub overdue_seconds: u64,
     pub half_life_seconds: u64,
+    pub enforcement: Enforcement,
+    /// From telling an intruder to confining or stopping them.
+    pub warning_seconds: u64,
+    /// A reservation that nobody has used by then is released.
+    pub no_show_seconds: Option<u64>,
+    /// Before a reservation's start, and before its end.
+    pub reminder_seconds: Option<u64>,
+    /// How long a framework may keep an offer.
+    pub offer_seconds: u64,
+}
+
+/// What happens to someone who uses what another has booked, or overstays.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Enforcement {
+    #[default]
+    Tell,
+    Confine,
+    Stop,
 }
 
 impl Default for QueuePolicy {
@@ -92,12 +114,17 @@ impl Default for QueuePolicy {
             ageing_seconds: DAY,
             overdue_seconds: 2 * DAY,
             half_life_seconds: 7 * DAY,
+            enforcement: Enforcement::Tell,
+            warning_seconds: 60,
+            no_show_seconds: None,
+            reminder_seconds: Some(15 * 60),
+            offer_seconds: 30,
         }
     }
 }
 
 /// What becomes of a partition's job when one from a higher tier needs its room.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Preemption {
     #[default]
@@ -136,6 +163,11 @@ impl Partition {
         self.admits(user, &wanted.account) && self.max_time_seconds.is_none_or(fits)
     }
 
+    /// How a job makes way for a reservation. One with a time limit is planned around instead.
+    pub fn yields(&self, time_seconds: Option<u64>) -> Preemption {
+        if time_seconds.is_some() { Preemption::Off } else { self.preemption }
+    }
+
     pub fn admits(&self, user: &str, account: &str) -> bool {
         self.users.is_empty() && self.accounts.is_empty()
             || self.users.contains(user)
@@ -162,6 +194,9 @@ pub struct Allowance {
     pub max_gpus: Option<u32>,
     /// Running and waiting together.
     pub max_queued: Option<u32>,
+    /// These two count what has yet to end.
+    pub max_reservations: Option<u32>,
+    pub max_reserved_cpu_hours: Option<u32>,
 }
 
 /// What a user or an account holds now.

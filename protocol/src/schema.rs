@@ -29,7 +29,7 @@ macro_rules! texts {
 
 texts! {
     Rfc3339: "format" = "date-time",
-    JobId: "pattern" = "^[0-9]+(_[0-9]+)?$",
+    JobId: "pattern" = "^(r[0-9]+|[0-9]+(_[0-9]+)?)$",
     Name: "pattern" = "^[A-Za-z0-9-]{1,63}$",
     Address: "description" = "HOST:PORT",
 }

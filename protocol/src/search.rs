@@ -94,7 +94,7 @@ impl JobFilter {
     pub fn ids(&self) -> std::ops::Range<JobId> {
         let ids = match self.array.map(JobId::submission) {
             Some(array) => array..JobId::from_key(array.task(JobId::MAX_INDEX).key() + 1),
-            None => JobId::new(0)..JobId::LAST,
+            None => JobId::new(0)..JobId::reservation(0),
         };
         ids.start..self.before.unwrap_or(ids.end).clamp(ids.start, ids.end)
     }

@@ -80,6 +80,7 @@ pub enum Obstacle {
     Throttle,
     Limit,
     Partition,
+    Reservation,
     Hold,
     AdminHold,
 }
@@ -155,6 +156,8 @@ pub struct Requested {
     pub not_on: BTreeSet<Name>,
     #[schemars(with = "Option<crate::Rfc3339>")]
     pub not_before: Option<Timestamp>,
+    /// The one that it runs in.
+    pub reservation: Option<JobId>,
     pub may_requeue: bool,
     pub sends_mail: bool,
     /// For a job that came through Slurm's commands or directives.
@@ -256,6 +259,8 @@ pub struct NodeView {
     pub partitions: Vec<String>,
     pub pins_cpus: bool,
     pub jobs: Vec<JobId>,
+    /// Those that hold some of it now.
+    pub reservations: Vec<JobId>,
     pub workstation: bool,
     pub containment: Tier,
     /// How far the node's clock is ahead of the collector's.
@@ -263,4 +268,16 @@ pub struct NodeView {
     pub hardware: Hardware,
     /// What is wrong with its added sensors. Only admins are told.
     pub problems: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct FrameworkView {
+    pub id: String,
+    pub name: String,
+    pub user: String,
+    pub account: String,
+    #[schemars(with = "crate::Rfc3339")]
+    pub registered_at: Timestamp,
+    /// The job of each task that has yet to end, by the framework's name for it.
+    pub tasks: BTreeMap<String, JobId>,
 }

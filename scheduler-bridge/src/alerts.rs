@@ -5,7 +5,7 @@ use anthill_plugins::Findings;
 use anthill_plugins::reactions::{self, Reaction};
 use anthill_protocol::alert::{
     Action, Alert, AlertFilter, AlertView, Bulletin, DeedOutcome, Intervention, JOB_ENDED, Measure,
-    Owner, Replay,
+    Owner, Replay, is_notice,
 };
 use anthill_protocol::profile::{Script, ScriptType};
 use anthill_protocol::request::Refusal;
@@ -155,7 +155,7 @@ impl Bridge {
             |alert: &Alert| alert.is_agents && alert.subject.node.as_ref() == Some(node);
         let is_sound = |alert: &Alert| {
             is_its_own(alert)
-                && alert.plugin != JOB_ENDED
+                && !is_notice(&alert.plugin)
                 && codec::encode(alert).len() <= MAX_ALERT_BYTES
         };
         let mut alerts: Vec<Alert> =
@@ -188,7 +188,7 @@ impl Bridge {
 
     /// For the collector in charge, once a second.
     pub(crate) async fn tend_alerts(&self) -> Result<(), HistoryError> {
-        let mut alerts = self.notices().await?;
+        let mut alerts = [self.notices().await?, self.reminders().await?].concat();
         if Timestamp::now().as_second() % SWEEP_SECONDS == 0 {
             let nodes = &self.settings().nodes;
             let is_orphan = |alert: &Alert| {

@@ -1,7 +1,7 @@
 //! The rules by which the settings change. A refused amendment changes nothing.
 
 use anthill_plugins::Findings;
-use anthill_protocol::alert::{JOB_ENDED, Reactions, Silence};
+use anthill_protocol::alert::{Reactions, Silence, is_notice};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::settings::{Change, Collector, Invitation, Node, Policy, Setting, Settings};
 use anthill_protocol::{Address, Name, Revision, Role};
@@ -195,7 +195,7 @@ fn silence_alerts(settings: &mut Settings, stamp: Stamp, silence: Silence) -> Re
         return Err(Refusal::NoSuchNode(unknown.clone()));
     }
     let Reactions { scripts, silences } = &mut settings.reactions;
-    for plugin in silence.plugin.iter().filter(|plugin| *plugin != JOB_ENDED) {
+    for plugin in silence.plugin.iter().filter(|plugin| !is_notice(plugin)) {
         ensure(scripts.contains_key(plugin), || {
             format!("no reaction {plugin:.70} has been added; see `anthill plugin list`")
         })?;

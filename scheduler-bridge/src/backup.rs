@@ -41,6 +41,7 @@ impl Bridge {
             is_collectors_root: true,
             may_administer: false,
             read_only: true,
+            may_book: false,
         };
         let action = caller.action(RandomId::generate(), "took a backup".into());
         if let Err(error) =

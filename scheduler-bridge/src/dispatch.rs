@@ -246,23 +246,30 @@ async fn take_reports(
 /// another agent's disk. `held` is updated as if they had been sent.
 fn reconcile(
     scheduler: &Scheduler,
-    node: &Name,
+    name: &Name,
     inventory: &Inventory,
     held: &mut BTreeMap<AttemptId, Told>,
 ) -> Option<Vec<Order>> {
-    let node = scheduler.nodes().get(node).filter(|node| node.inventory.disk == inventory.disk)?;
+    let node = scheduler.nodes().get(name).filter(|node| node.inventory.disk == inventory.disk)?;
     let (mut orders, mut before) = (Vec::new(), std::mem::take(held));
     for job in node.holdings.keys().filter_map(|id| scheduler.jobs().get(id)) {
         let attempt = job.record.attempt_id();
         let told = before.remove(&attempt);
         let Some(steering) = job.steering().filter(|_| !job.is_stopping()) else {
-            orders.extend((told != Some(Told::Stop)).then(|| match job.record.is_followed() {
+            orders.extend((told != Some(Told::Stop)).then(|| match job.record.is_watched() {
                 true => Order::Settle(attempt, job.next_start()),
                 false => Order::Stop(attempt),
             }));
             held.insert(attempt, Told::Stop);
             continue;
         };
+        if attempt.job.is_reservation() {
+            held.insert(attempt, Told::Launch(steering.revision));
+            let is_news = told != Some(Told::Launch(steering.revision));
+            let tenancy = is_news.then(|| scheduler.tenancy(attempt.job, name)).flatten();
+            orders.extend(tenancy.map(|tenancy| Order::Watch(tenancy.into())));
+            continue;
+        }
         let steered = match told {
             Some(Told::Launch(steered)) => steered,
             _ => {

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 
 use crate::amendment::Amendment;
 use crate::state::Decision;
-use crate::tokens::{CODE_SECONDS, COOKIE_SECONDS};
+use crate::tokens::{CODE_SECONDS, COOKIE_SECONDS, FEED_SECONDS};
 use crate::{Bridge, Caller, Purpose};
 
 pub(crate) fn forbidden<T>(why: impl ToString) -> Result<T, Refusal> {
@@ -27,10 +27,16 @@ impl Bridge {
         self.tokens.issue(purpose, caller, &self.settings(), expires)
     }
 
-    /// Trades a sign-in code for a cookie, and tells how many seconds that will last.
-    pub fn redeem(&self, code: &str) -> Option<(String, u64)> {
+    /// Trades a sign-in code for a cookie and a booking key, and tells how many seconds they last.
+    pub fn redeem(&self, code: &str) -> Option<(String, String, u64)> {
         let caller = self.authenticate(Purpose::Code, code)?;
-        Some((self.issue(Purpose::Cookie, &caller, COOKIE_SECONDS), COOKIE_SECONDS))
+        let cookie = self.issue(Purpose::Cookie, &caller, COOKIE_SECONDS);
+        Some((cookie, self.booking_key(&caller), COOKIE_SECONDS))
+    }
+
+    /// Not for a caller who has only a cookie.
+    pub fn booking_key(&self, caller: &Caller) -> String {
+        self.issue(Purpose::Booking, caller, COOKIE_SECONDS)
     }
 
     /// Answers a user of this collector's own machine.
@@ -61,7 +67,14 @@ impl Bridge {
                 let is_ours = role == Role::Collector || self.config.declared.is_some();
                 let is_collectors_root = is_ours && [0, self.config.owner_uid].contains(&user.uid);
                 let machine = Some(machine.machine.clone());
-                Caller { user, machine, is_collectors_root, may_administer: true, read_only: false }
+                Caller {
+                    user,
+                    machine,
+                    is_collectors_root,
+                    may_administer: true,
+                    read_only: false,
+                    may_book: false,
+                }
             }
         };
         match asked.collector.filter(|name| name != self.us()) {
@@ -76,8 +89,9 @@ impl Bridge {
             request,
             Submit { .. } | Act { .. } | Administer { .. } | Import(_) | Revoke(_)
         );
-        if caller.read_only && (changes || matches!(request, SignIn(_) | Token { .. } | Attach(_)))
-        {
+        let books = matches!(request, Request::Reserve { .. } | Request::Rebook { .. });
+        let empowers = matches!(request, SignIn(_) | Token { .. } | Attach(_) | Request::Feed);
+        if caller.read_only && (changes || empowers || books && !caller.may_book) {
             return forbidden("a cookie only reads, so this needs a bearer token");
         }
         // A submission goes to the leader anyway, and catches up before it refuses.
@@ -127,6 +141,19 @@ impl Bridge {
                 Response::Silences(shown.cloned().collect())
             }
             Request::Replay(replay) => Response::Alerts(self.replay(caller, *replay).await?),
+            Request::Reservations(period) => {
+                Response::Reservations(self.reservations(caller, period))
+            }
+            Request::Reservation(id) => {
+                Response::Reservations(self.reservation_views(caller, id, false)?)
+            }
+            Request::Reserve { id, wish } => {
+                Response::Reservations(self.reserve(caller, id, wish).await?)
+            }
+            Request::Rebook { id, reservation, change } => {
+                Response::Reservations(self.rebook(caller, id, reservation, change).await?)
+            }
+            Request::Frameworks => Response::Frameworks(self.framework_views(caller)),
             Request::MetricNames(node) => Response::Names(self.metric_names(node).await?),
             Request::Exposition => Response::Text(self.exposition(caller).await?),
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
@@ -141,8 +168,12 @@ impl Bridge {
                 ))
             }
             // Or a stolen one would never expire.
-            Token { .. } if caller.machine.is_none() => {
+            Token { .. } | Request::Feed if caller.machine.is_none() => {
                 return forbidden("a token cannot make another");
+            }
+            Request::Feed => {
+                let key = self.issue(Purpose::Feed, caller, FEED_SECONDS);
+                Response::Text(format!("{}/reservations.ics?key={key}", self.url))
             }
             Token { lifetime_seconds, administers } => {
                 if administers {
@@ -186,7 +217,7 @@ impl Bridge {
         move |job| sees_all || job.user.name == name
     }
 
-    pub(crate) fn is_admin(&self, caller: &Caller) -> bool {
+    pub fn is_admin(&self, caller: &Caller) -> bool {
         caller.is_collectors_root || self.settings().admins.contains(&caller.user.name)
     }
 }

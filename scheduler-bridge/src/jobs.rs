@@ -11,7 +11,7 @@ use anthill_protocol::launch::Layout;
 use anthill_protocol::request::{Action, Refusal};
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId};
-use anthill_scheduler::{Event, Submission};
+use anthill_scheduler::{Event, Reservation, Submission};
 use jiff::Timestamp;
 
 use crate::door::forbidden;
@@ -49,6 +49,9 @@ impl Bridge {
         }
         for dependency in &submission.spec.after {
             let JobRecord { id, state, .. } = self.record(caller, dependency.job).await?;
+            if id.is_reservation() {
+                return Err(Refusal::Invalid(format!("to run in {id}, use --reservation")));
+            }
             if state.is_finished() && !dependency.condition.is_met(state == JobState::Completed) {
                 return Err(Refusal::Invalid(format!(
                     "the job would wait for {dependency}, but that has ended as {state}"
@@ -87,6 +90,10 @@ impl Bridge {
         if is_current || record.as_ref().is_some_and(|record| record.state.is_finished()) {
             return Ok(record);
         }
+        let booked = self.decisions.scheduler().reservations().get(&id).map(Reservation::record);
+        if booked.as_ref().is_some_and(|booked| booked.started_at.is_none() || record.is_none()) {
+            return Ok(booked);
+        }
         let record = newest([record, self.history.job_from_peers(id).await]);
         Ok(record.map(|record| self.unless_lost(record)))
     }
@@ -113,7 +120,10 @@ impl Bridge {
             self.decisions.catch_up().await.map_err(unsure)?;
             record = self.find(id).await?;
         }
-        record.filter(self.may_see(caller)).ok_or(Refusal::NoSuchJob(id))
+        let is_tenant = self.decisions.scheduler().is_tenant(id, caller.name());
+        record
+            .filter(|record| is_tenant || self.may_see(caller)(record))
+            .ok_or(Refusal::NoSuchJob(id))
     }
 
     /// For what only a job's owner and admins may do or read.
@@ -139,6 +149,11 @@ impl Bridge {
     ) -> Result<Vec<JobView>, Refusal> {
         let (mut views, mut others) = (Vec::new(), Vec::new());
         for &id in &jobs {
+            if id.is_reservation() {
+                return Err(Refusal::Invalid(format!(
+                    "{id} is a reservation; see `anthill reservation --help`"
+                )));
+            }
             let record = self.own_record(caller, id).await?;
             if action == Action::Requeue && record.resources.requeue == Some(false) {
                 return Err(Refusal::Invalid(format!(

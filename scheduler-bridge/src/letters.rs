@@ -1,17 +1,22 @@
-//! The e-mail at a job's end, or its start or requeue. It goes as an alert's action, and so is retried and handed over alike.
+//! The e-mail at a job's end, start or requeue, and about reservations. It goes as an alert's action,
+//! and so is retried and handed over alike.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use anthill_collector::{HistoryError, Subject};
 use anthill_protocol::alert::{
-    self, Action, Alert, AlertState, Deed, DeedOutcome, JOB_ENDED, Owner, is_recipient,
+    self, Action, Alert, AlertState, Deed, DeedOutcome, JOB_ENDED, Owner, RESERVATION, is_recipient,
 };
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::request::Refusal;
+use anthill_protocol::reservation::{Intrusion, ReservationView, clock_time};
 use anthill_protocol::resources::Occasion;
+use anthill_protocol::tenancy::Trespass;
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::view::JobView;
-use anthill_protocol::{JobId, hosts};
+use anthill_protocol::{JobId, RandomId, hosts};
+use anthill_scheduler::Notice;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::Bridge;
@@ -19,6 +24,9 @@ use crate::Bridge;
 /// For the last samples, on which findings rest.
 const DELAY: SignedDuration = SignedDuration::from_secs(2);
 const PER_SECOND: usize = 200;
+/// After an outage, a reminder that is so late is not sent.
+const STALE: SignedDuration = SignedDuration::from_mins(15);
+const MAX_RECIPIENTS: usize = 100;
 
 fn headline(job: &JobRecord, occasion: Occasion) -> String {
     let news = match occasion {
@@ -29,30 +37,64 @@ fn headline(job: &JobRecord, occasion: Occasion) -> String {
     format!("Job {} ({}) {news}", job.id, job.name.replace(char::is_control, " "))
 }
 
-fn notice(job: &JobRecord, letter: (Occasion, u32), to: String) -> Alert {
-    let (since, spell) = job.letter_key(letter);
-    let deed = Deed {
+/// An alert that is over at once, and only carries a message.
+fn carrier(
+    plugin: &str,
+    (id, owner): (JobId, Owner),
+    (since, spell): (Timestamp, RandomId),
+    message: String,
+    to: impl Iterator<Item = String>,
+) -> Alert {
+    let deeds = to.map(|to| Deed {
         action: Action::Email(to),
         on: AlertState::Resolved,
         outcome: DeedOutcome::Waiting,
         detail: None,
         at: Timestamp::now(),
-    };
+    });
     Alert {
         spell,
         version: 0,
-        plugin: JOB_ENDED.into(),
-        subject: alert::Subject { job: Some(job.id), ..Default::default() },
-        jobs: vec![job.id],
-        owner: Some(Owner { user: job.user.name.clone(), job_name: job.name.clone() }),
-        attempt: job.attempt,
+        plugin: plugin.into(),
+        subject: alert::Subject { job: Some(id), ..Default::default() },
+        jobs: vec![id],
+        owner: Some(owner),
+        attempt: 0,
         nodes: Vec::new(),
-        message: headline(job, letter.0),
+        message,
         since,
         resolved_at: Some(since),
         is_dry_run: false,
         is_agents: false,
-        deeds: vec![deed],
+        deeds: deeds.collect(),
+    }
+}
+
+fn notice(job: &JobRecord, letter: (Occasion, u32), to: String) -> Alert {
+    let owner = Owner { user: job.user.name.clone(), job_name: job.name.clone() };
+    let (key, message) = (job.letter_key(letter), headline(job, letter.0));
+    Alert {
+        attempt: job.attempt,
+        ..carrier(JOB_ENDED, (job.id, owner), key, message, [to].into_iter())
+    }
+}
+
+fn reminder(of: &ReservationView, notice: Notice) -> String {
+    let ReservationView { id, holder, .. } = of;
+    let (name, nodes, until) =
+        (of.name.replace(char::is_control, " "), of.nodes(), clock_time(of.until));
+    match notice {
+        Notice::Starts => {
+            format!("Reservation {id} ({name}) of {nodes} starts at {}", clock_time(of.from))
+        }
+        Notice::Ends => format!("Reservation {id} ({name}) of {nodes} ends at {until}"),
+        Notice::Released(why) => format!("Reservation {id} ({name}) is over: {why}"),
+        Notice::Trespass(Intrusion { kind: Trespass::Overstay, user, node, .. }) => {
+            format!("{user} is still at work on {node}, though reservation {id} ended at {until}")
+        }
+        Notice::Trespass(Intrusion { user, node, .. }) => {
+            format!("{user} is using {node}, which {holder} has booked until {until} ({id})")
+        }
     }
 }
 
@@ -114,6 +156,42 @@ impl Bridge {
             notices.extend(due.map(|(letter, to)| notice(&job, letter, to)));
         }
         Ok(notices)
+    }
+
+    /// Each goes to a reservation's people, or to whoever has trespassed on it.
+    pub(crate) async fn reminders(&self) -> Result<Vec<Alert>, HistoryError> {
+        let (now, has_mail) = (Timestamp::now(), || self.local.has_mail());
+        let due: Vec<Alert> = {
+            let scheduler = self.decisions.scheduler();
+            let fresh = scheduler
+                .notices(now)
+                .into_iter()
+                .filter(|(_, at, _)| now.duration_since(*at) < STALE);
+            let alerts = fresh.map(|(one, since, notice)| {
+                let (view, mut to) =
+                    (one.view(), scheduler.tenants(one).cloned().collect::<Vec<_>>());
+                let mut mark = format!("{} {since}", one.id);
+                if let Notice::Trespass(Intrusion { user, node, .. }) = notice {
+                    (to, mark) = (vec![user.clone()], format!("{mark} {user} {node}"));
+                }
+                let digest = ring::digest::digest(&ring::digest::SHA256, mark.as_bytes());
+                let spell =
+                    digest.as_ref().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+                let owner = Owner { user: to[0].clone(), job_name: view.name.clone() };
+                let to =
+                    BTreeSet::from_iter(to).into_iter().filter(|to| is_recipient(to) && has_mail());
+                let message = reminder(&view, notice);
+                carrier(
+                    RESERVATION,
+                    (one.id, owner),
+                    (since, RandomId(spell)),
+                    message,
+                    to.take(MAX_RECIPIENTS),
+                )
+            });
+            alerts.collect()
+        };
+        if due.is_empty() { Ok(due) } else { self.history.unknown_alerts(due).await }
     }
 
     pub(crate) async fn letter(&self, id: JobId, alert: &Alert) -> Option<String> {

@@ -6,6 +6,7 @@
 //! writes job records to history. `connections` serves agents, peers and guests, and `reading`
 //! joins history to the queue and to `inquiries` of the agents. The `warden` runs the reactions,
 //! whose `alerts` also carry the `letters` at jobs' ends. Beside `slurm`, its jobs fill the queue's books.
+//! `reservations` are booked through the same door, and frameworks get their offers from `mesos`.
 //!
 //! [`folder`] creates, recovers and restores a collector that is not running.
 
@@ -23,11 +24,13 @@ mod inquiries;
 mod jobs;
 mod letters;
 mod liveness;
+mod mesos;
 mod metrics;
 mod placement;
 mod publish;
 mod raft;
 mod reading;
+mod reservations;
 mod slurm;
 mod state;
 mod status;
@@ -54,7 +57,8 @@ use tokio::sync::watch;
 
 pub use anthill_plugins::reactions::is_reaction;
 pub use backup::Backup;
-pub use slurm::{ASKS_SLURM, Accounting, AccountingError, Passed, SlurmConfig};
+pub use mesos::{MesosCall, MesosReply};
+pub use slurm::{ASKS_SLURM, Accounting, AccountingError, Passed, SlurmConfig, Strays};
 pub use state::Declared;
 pub use tokens::Purpose;
 
@@ -111,18 +115,21 @@ pub struct Caller {
     may_administer: bool,
     /// True for a browser's cookie, which other programs on the same host can also receive.
     read_only: bool,
+    /// Whether it may change reservations all the same.
+    #[serde(default)]
+    may_book: bool,
 }
 
 impl Caller {
     /// Someone whom the site's proxy has signed in. Like a cookie, that only reads.
     pub fn behind_proxy(name: String) -> Self {
-        let user = User { name, uid: u32::MAX };
         Self {
-            user,
+            user: User::named(name),
             machine: None,
             is_collectors_root: false,
             may_administer: false,
             read_only: true,
+            may_book: false,
         }
     }
 
@@ -151,6 +158,7 @@ pub struct Bridge {
     outlook: Mutex<Option<views::Forecast>>,
     /// The agents that are connected to us.
     agents: Mutex<BTreeMap<Name, Connection>>,
+    frameworks: mesos::Subscribers,
 }
 
 impl Bridge {
@@ -197,6 +205,7 @@ impl Bridge {
             standing,
             outlook,
             agents: Mutex::default(),
+            frameworks: mesos::Subscribers::default(),
         }))
     }
 
@@ -217,6 +226,7 @@ impl Bridge {
             never = self.keep_standing() => match never {},
             never = self.renew_own_certificate() => match never {},
             never = self.place_jobs() => match never {},
+            never = self.serve_frameworks() => match never {},
             never = self.follow_slurm() => match never {},
             never = self.publish_records() => match never {},
             never = self.prepare_profiles() => match never {},

@@ -48,14 +48,29 @@ impl Bridge {
                 _ = changes.changed() => {}
                 _ = arrivals.changed() => {}
                 _ = leaders.changed() => {}
-                () = sleep(REPLAN_EVERY) => {}
+                () = sleep(self.pause()) => {}
             }
         }
     }
 
+    /// Reservations begin on the wall clock's seconds.
+    fn pause(&self) -> Duration {
+        let past = Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into());
+        match self.decisions.scheduler().reservations().is_empty() {
+            true => REPLAN_EVERY,
+            false => REPLAN_EVERY + Duration::from_millis(1) - past,
+        }
+    }
+
     fn propose(&self, led_for: Duration) -> Vec<Event> {
+        let words;
         let plan = {
             let scheduler = self.decisions.scheduler();
+            if scheduler.is_due(Timestamp::now()) {
+                return vec![Event::Tick];
+            }
+            let presences = |node: &Name| Some(self.fresh_sighting(node)?.digest.presences);
+            words = scheduler.hear(Timestamp::now(), presences);
             match scheduler.following() {
                 Some(_) => Plan::default(),
                 None => scheduler.plan(&self.live_nodes(&scheduler), Timestamp::now()),
@@ -64,6 +79,7 @@ impl Bridge {
         let silent = self.silent_attempts(led_for);
         let events = [
             (!plan.is_empty()).then_some(Event::Plan(plan)),
+            (!words.is_empty()).then_some(Event::Witnessed(words)),
             (!silent.is_empty()).then_some(Event::Silent(silent)),
         ];
         events.into_iter().flatten().collect()

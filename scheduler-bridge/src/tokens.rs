@@ -17,6 +17,7 @@ use crate::Caller;
 
 pub(crate) const CODE_SECONDS: u64 = 15 * 60;
 pub(crate) const COOKIE_SECONDS: u64 = 7 * 24 * 3600;
+pub(crate) const FEED_SECONDS: u64 = 5 * 366 * 24 * 3600;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Purpose {
@@ -24,6 +25,10 @@ pub enum Purpose {
     Code,
     Cookie,
     Api,
+    /// Lets a signed-in page change reservations. It is kept by the page's origin, port and all.
+    Booking,
+    /// Reads the calendar's feed.
+    Feed,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,9 +93,10 @@ impl Tokens {
         codec::decode(claim).ok().filter(|claim: &Claim| claim.purpose == purpose)
     }
 
-    /// The change that would void an API token.
+    /// The change that would void an API token, or a feed's.
     pub(crate) fn revocation(&self, token: &str) -> Option<Change> {
-        let Claim { user, id, expires, .. } = self.read(Purpose::Api, token)?;
+        let Claim { user, id, expires, .. } =
+            self.read(Purpose::Api, token).or_else(|| self.read(Purpose::Feed, token))?;
         Some(Change::RevokeTokensOf(user.name, Some((id, expires))))
     }
 
@@ -123,6 +129,7 @@ impl Tokens {
             is_collectors_root,
             may_administer,
             read_only: purpose != Purpose::Api,
+            may_book: purpose == Purpose::Booking,
         })
     }
 }
@@ -142,6 +149,7 @@ mod tests {
             is_collectors_root: false,
             may_administer: false,
             read_only: false,
+            may_book: false,
         };
         let holder = |tokens: &Tokens, purpose, token: &str, generation, second| {
             let now = Timestamp::from_second(second).unwrap();

@@ -127,7 +127,7 @@ impl Bridge {
         let (state, reason) = match (record.state, silent) {
             // Slurm's word stands, and its nodes need not all have agents.
             (JobState::Running | JobState::Suspended, Some(Share { node, .. }))
-                if !record.is_followed() =>
+                if !record.is_watched() =>
             {
                 (JobState::Unreachable, Some(format!("{node} is not reporting")))
             }
@@ -188,6 +188,7 @@ impl Bridge {
                 on: wanted.on.clone(),
                 not_on: wanted.not_on.clone(),
                 not_before: wanted.not_before,
+                reservation: wanted.reservation,
                 may_requeue: wanted.requeue != Some(false),
                 sends_mail: wanted.mail.is_some(),
                 slurm: wanted.slurm.as_deref().cloned(),
@@ -205,7 +206,7 @@ impl Bridge {
     pub(crate) fn node_views(&self, caller: &Caller) -> Vec<NodeView> {
         let (may_see, is_admin) = (self.may_see(caller), self.is_admin(caller));
         let scheduler = self.decisions.scheduler();
-        let loads = self.loads(&scheduler);
+        let (loads, now) = (self.loads(&scheduler), Timestamp::now());
         let views = scheduler.nodes().iter().map(|(name, node)| {
             let last = self.history.live().sighting(name);
             let fresh = last.as_ref().filter(|seen| seen.is_fresh());
@@ -213,7 +214,11 @@ impl Bridge {
             let (load, allocated) = (loads.get(name), node.allocated());
             let foreign = cpu_used_cores.and(load).map(|load| load.foreign_cpu_cores);
             let open = load.filter(|_| node.closure.is_none());
-            let jobs = node.holdings.keys().filter_map(|id| scheduler.jobs().get(id));
+            let jobs = node
+                .holdings
+                .keys()
+                .filter(|id| !id.is_reservation())
+                .filter_map(|id| scheduler.jobs().get(id));
             let partitions = scheduler.rules().partitions.iter().filter(|(_, one)| one.has(name));
             NodeView {
                 name: name.clone(),
@@ -227,7 +232,8 @@ impl Bridge {
                 seen_at: last.as_ref().map(|seen| seen.at),
                 cpus: node.inventory.offered_cpus,
                 cpus_allocated: allocated.cpus as u32,
-                cpus_free: open.map_or(0, |load| node.usable(&load.live).cpus.max(0) as u32),
+                cpus_free: open
+                    .map_or(0, |load| node.usable_at(&load.live, now).cpus.max(0) as u32),
                 cpu_used_cores: cpu_used_cores.map(f64::from).map(hundredths),
                 foreign_cpu_cores: foreign.map(hundredths),
                 memory_bytes: node.inventory.offered_memory_bytes,
@@ -239,6 +245,7 @@ impl Bridge {
                 pins_cpus: !node.inventory.numa_cpus.is_empty(),
                 memory_available_bytes: fresh.and_then(|seen| seen.digest.memory_available_bytes),
                 jobs: jobs.filter(|job| may_see(&job.record)).map(|job| job.record.id).collect(),
+                reservations: node.reserved_by(now).collect(),
                 workstation: node.is_workstation,
                 containment: node.inventory.containment,
                 clock_skew_seconds: fresh.map(Sighting::clock_skew_seconds),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anthill_collector::Layouts;
 use anthill_plugins::Local;
 use anthill_plugins::reactions::{Fact, JobFacts, JobNow, NodeNow, Post, World, facts};
-use anthill_protocol::alert::{Alert, Intervention, JOB_ENDED, Reactions};
+use anthill_protocol::alert::{Alert, Intervention, JOB_ENDED, RESERVATION, Reactions};
 use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::JobState;
 use anthill_protocol::readings::Readings;
@@ -250,6 +250,10 @@ impl Post for Warden {
         let Some(job) = alert.subject.job else {
             return (Some(format!("{}/alerts", self.bridge.url)), None);
         };
+        if alert.plugin == RESERVATION {
+            let link = format!("{}/reservations", self.bridge.url);
+            return (Some(link), Some(format!("{}.\n", alert.message)));
+        }
         let letter =
             if alert.plugin == JOB_ENDED { self.bridge.letter(job, alert).await } else { None };
         (Some(self.bridge.job_url(job)), letter)

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::User;
 use anthill_protocol::job::{JobSpec, MAX_ARGUMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::resources::Resources;
 use anthill_protocol::rules::{Account, DEFAULT, Held, Partition};
 use anthill_protocol::settings::Scheduling;
 use anthill_protocol::units::{format_count, format_duration, format_size};
+use anthill_protocol::{JobId, User};
 
 use crate::ledger::{Limit, limit_in_the_way};
 use crate::need::{Need, Tally};
@@ -48,12 +48,16 @@ impl Scheduler {
         }
     }
 
-    /// What the job asks for, with the defaults filled in.
-    pub(crate) fn admit(&self, user: &User, spec: &JobSpec) -> Result<Resources, Refusal> {
+    pub(crate) fn ensure_builtin(&self) -> Result<(), Refusal> {
         ensure(self.scheduling == Scheduling::Builtin, || match self.scheduling {
             Scheduling::Slurm => "Slurm runs this cluster's jobs, so submit to Slurm".into(),
             _ => "the scheduler is switched off; see `anthill settings scheduler`".into(),
-        })?;
+        })
+    }
+
+    /// What the job asks for, with the defaults filled in.
+    pub(crate) fn admit(&self, user: &User, spec: &JobSpec) -> Result<Resources, Refusal> {
+        self.ensure_builtin()?;
         check_sizes(spec)?;
         check_sense(spec)?;
         let count = spec.array.as_ref().map_or(1, |array| array.indexes.len());
@@ -62,6 +66,9 @@ impl Scheduler {
         })?;
         let mut wanted = spec.resources.clone();
         wanted.account = self.account_for(&user.name, &wanted.account)?;
+        if let Some(id) = wanted.reservation {
+            return self.admit_within(id, user, wanted);
+        }
         let partition;
         (wanted.partition, partition) = self.partition_for(&user.name, &wanted)?;
         wanted.time_seconds =
@@ -80,8 +87,46 @@ impl Scheduler {
         Ok(wanted)
     }
 
+    /// No partition's limits hold in a reservation. One that is over stands for its next occurrence.
+    fn admit_within(
+        &self,
+        id: JobId,
+        user: &User,
+        wanted: Resources,
+    ) -> Result<Resources, Refusal> {
+        self.reservations.get(&id).ok_or(Refusal::NoSuchJob(id))?;
+        let one = self.onward(id).find(|one| !one.state.is_over());
+        let one = one.ok_or_else(|| Refusal::Invalid(format!("the reservation {id} is over")))?;
+        let id = one.id;
+        if !self.is_tenant(id, &user.name) {
+            let holder = &one.holder.name;
+            return Err(Refusal::Forbidden(format!("the reservation {id} is {holder}'s")));
+        }
+        let length = one.until.duration_since(one.from).as_secs_f64();
+        ensure(wanted.time_seconds.is_none_or(|seconds| seconds as f64 <= length), || {
+            format!("the reservation {id} lasts only {}", format_duration(length))
+        })?;
+        let (need, mut tally) = (Need::of(&wanted), Tally::default());
+        self.check_named(&wanted, &need)?;
+        let mut berths = one.berths.iter().filter_map(|(name, &amount)| {
+            let node = self.nodes.get(name).filter(|node| node.is_allowed(name, user, &wanted))?;
+            Some(need.fit(amount, node.inventory.offered_cpus))
+        });
+        ensure(berths.any(|fit| tally.change(&need, 0, fit)), || {
+            let view = one.view();
+            format!(
+                "the job does not fit in the reservation {id}: {} ({})",
+                view.nodes(),
+                view.size()
+            )
+        })?;
+        let mut partitions = self.rules.partitions.iter();
+        let partition = partitions.find(|(_, one)| one.is_default).map(|(name, _)| name.clone());
+        Ok(Resources { reservation: Some(id), partition: partition.unwrap_or_default(), ..wanted })
+    }
+
     /// By default, the first account that lists the user, or else the one that is open to all.
-    fn account_for(&self, user: &str, named: &str) -> Result<String, Refusal> {
+    pub(crate) fn account_for(&self, user: &str, named: &str) -> Result<String, Refusal> {
         let all = &self.rules.accounts;
         let is_open = |account: &Account| account.users.is_empty() || account.users.contains(user);
         let own = || all.iter().find(|(_, account)| account.users.contains(user));
@@ -96,7 +141,7 @@ impl Scheduler {
         Ok(name.into())
     }
 
-    fn partition_for(
+    pub(crate) fn partition_for(
         &self,
         user: &str,
         wanted: &Resources,
@@ -159,6 +204,16 @@ impl Scheduler {
         Ok(())
     }
 
+    fn check_named(&self, wanted: &Resources, need: &Need) -> Result<(), Refusal> {
+        if let Some(unknown) = wanted.on.iter().find(|name| !self.nodes.contains_key(name)) {
+            return Err(Refusal::NoSuchNode(unknown.clone()));
+        }
+        let workstations = wanted.on.iter().filter(|name| self.nodes[name].is_workstation).count();
+        ensure(need.tasks == 1 || [0, wanted.on.len()].contains(&workstations), || {
+            "a job with several tasks cannot mix workstations with managed nodes".into()
+        })
+    }
+
     /// What the job would hold on an empty cluster, if it would fit there at all.
     fn least_size(
         &self,
@@ -166,18 +221,12 @@ impl Scheduler {
         wanted: &Resources,
         partition: &Partition,
     ) -> Result<Size, Refusal> {
-        if let Some(unknown) = wanted.on.iter().find(|name| !self.nodes.contains_key(name)) {
-            return Err(Refusal::NoSuchNode(unknown.clone()));
-        }
         let need = Need::of(wanted);
+        self.check_named(wanted, &need)?;
         let fit = |node: &Node| need.fit(node.offered(), node.inventory.offered_cpus);
         let allowed = (self.nodes.iter())
             .filter(|(name, node)| partition.has(name) && node.is_allowed(name, user, wanted))
             .map(|(_, node)| node);
-        let workstations = wanted.on.iter().filter(|name| self.nodes[name].is_workstation).count();
-        ensure(need.tasks == 1 || [0, wanted.on.len()].contains(&workstations), || {
-            "a job with several tasks cannot mix workstations with managed nodes".into()
-        })?;
         let mut tally = Tally::default();
         if !allowed.clone().any(|node| tally.change(&need, 0, fit(node))) {
             return Err(Refusal::Invalid(match allowed.clone().next() {

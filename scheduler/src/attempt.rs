@@ -11,10 +11,11 @@ use anthill_protocol::resources::Signal;
 use anthill_protocol::rules::Preemption;
 use anthill_protocol::{Address, AttemptId, JobId, Name};
 
+use crate::calendar::Stay;
 use crate::change::Change;
 use crate::ledger::{self, limit_in_the_way};
 use crate::need::Need;
-use crate::state::{NEVER, Run, Stop};
+use crate::state::{NEVER, Run, Stop, after};
 use crate::{Effect, Holding, Job, Plan, Start};
 
 /// After so many, the job is held, in case it is what breaks the nodes.
@@ -31,13 +32,15 @@ fn explains(later: JobState, earlier: JobState) -> bool {
 
 impl Change<'_> {
     pub(crate) fn on_plan(&mut self, Plan { starts, resumes, preemptions }: Plan) {
-        for start in starts {
-            if self.may_start(&start).is_some() {
-                self.occupy(self.state.jobs[&start.job].record.attempt + 1, start);
-            }
-        }
+        starts.into_iter().for_each(|start| self.try_start(start));
         resumes.into_iter().for_each(|attempt| self.resume(attempt));
         preemptions.into_iter().for_each(|(attempt, by)| self.preempt(attempt, by));
+    }
+
+    pub(crate) fn try_start(&mut self, start: Start) {
+        if self.may_start(&start).is_some() {
+            self.occupy(self.state.jobs[&start.job].record.attempt + 1, start);
+        }
     }
 
     /// The plan may have been made before the books or the rules last changed.
@@ -46,25 +49,44 @@ impl Change<'_> {
             self.state.jobs.get(id).filter(|job| job.queued_at_ms.is_some())?;
         let (wanted, mut cpus) = (&record.resources, 0);
         let partition = self.state.rules.partitions.get(&wanted.partition)?;
-        partition.takes(&record.user.name, wanted).then_some(())?;
+        let (within, now_ms) = (wanted.reservation, self.stamp.at.as_millisecond());
+        match within {
+            Some(id) => self.state.wait_to_enter(id, &record.user.name, now_ms).is_none(),
+            None => partition.takes(&record.user.name, wanted),
+        }
+        .then_some(())?;
+        let until_ms = after(now_ms, wanted.time_seconds);
+        let stay = Stay { until_ms, yields: partition.yields(wanted.time_seconds) };
         let need = Need::of(wanted).with_cpus(*cpus_per_task);
         for (name, tasks) in tasks {
             let node = self.state.nodes.get(name).filter(|node| node.closure.is_none())?;
             let offered = node.inventory.offered_cpus;
-            (need.fit(node.free(), offered) >= *tasks && partition.has(name)).then_some(())?;
+            let room = match within {
+                Some(id) => node.left_in(id),
+                None => partition.has(name).then(|| node.calendar(now_ms).spare(stay))?,
+            };
+            (need.fit(node.free().min(room), offered) >= *tasks).then_some(())?;
             node.may_run(name, record).then_some(())?;
             cpus += need.amount(*tasks, offered).cpus as u64;
         }
         let gpus = u64::from(need.gpus) * tasks.len() as u64;
         let entitlements = self.state.entitlements(&record.user.name, &wanted.account);
-        let is_over =
-            entitlements.iter().any(|(held, of)| limit_in_the_way(held, of, cpus, gpus).is_some());
+        let is_over = within.is_none()
+            && entitlements
+                .iter()
+                .any(|(held, of)| limit_in_the_way(held, of, cpus, gpus).is_some());
         let array = self.state.jobs.get(&id.submission())?.record.array.unwrap_or_default();
         (!is_over && array.throttle.is_none_or(|most| array.running < most)).then_some(())
     }
 
     pub(crate) fn occupy(&mut self, attempt: u32, Start { job: id, cpus_per_task, tasks }: Start) {
-        let need = Need::of(&self.state.jobs[&id].record.resources).with_cpus(cpus_per_task);
+        let wanted = &self.state.jobs[&id].record.resources;
+        let (need, within) = (Need::of(wanted).with_cpus(cpus_per_task), wanted.reservation);
+        let partition = self.state.rules.partitions.get(&wanted.partition);
+        let yields = partition.map(|one| one.yields(wanted.time_seconds)).unwrap_or_default();
+        if let Some(one) = within.and_then(|id| self.state.reservations.get_mut(&id)) {
+            one.is_used = true;
+        }
         let (at, mut shares, mut containment) = (self.stamp.at, Vec::new(), None);
         for (name, tasks) in tasks {
             let Some(node) = self.state.nodes.get_mut(&name) else { continue };
@@ -77,6 +99,8 @@ impl Change<'_> {
                 is_suspended: false,
                 until_ms: NEVER,
                 in_doubt: false,
+                within,
+                yields,
             };
             node.holdings.insert(id, holding);
             containment.get_or_insert(node.inventory.containment);
@@ -126,9 +150,13 @@ impl Change<'_> {
         }
     }
 
-    /// Starts or, with -1, stops counting the job's CPUs toward its owner's use.
-    fn charge(&mut self, id: JobId, sign: i64) {
+    /// Starts or, with -1, stops counting the job's CPUs toward its owner's use. Those of a
+    /// job in a reservation are counted already.
+    pub(crate) fn charge(&mut self, id: JobId, sign: i64) {
         let (job, half_life) = (&self.state.jobs[&id], self.state.rules.policy.half_life_seconds);
+        if job.record.resources.reservation.is_some() {
+            return;
+        }
         self.state.ledger.charge(
             job.payer,
             sign * job.held_cpus() as i64,
@@ -153,7 +181,7 @@ impl Change<'_> {
         self.state.jobs.get_mut(&id)?.run.as_deref_mut()
     }
 
-    fn steer(&mut self, id: JobId, change: impl FnOnce(&mut Steering)) {
+    pub(crate) fn steer(&mut self, id: JobId, change: impl FnOnce(&mut Steering)) {
         let revision = self.stamp.revision;
         if let Some(Run { steering, .. }) = self.run(id) {
             change(steering);
@@ -261,10 +289,12 @@ impl Change<'_> {
     }
 
     fn resume(&mut self, attempt: AttemptId) {
-        let id = attempt.job;
+        let (id, now_ms) = (attempt.job, self.stamp.at.as_millisecond());
         let has_its_cpus = |share: &Share| {
             let node = &self.state.nodes[&share.node];
+            let job = &self.state.jobs[&id];
             node.returned_cpus(&node.holdings[&id]) == i64::from(share.cpus)
+                && job.may_resume_on(node, &node.calendar(now_ms), now_ms)
         };
         let job = self.steady(attempt, JobState::Suspended).filter(|job| !job.is_kept_suspended());
         if job.is_some_and(|job| job.record.shares.iter().all(has_its_cpus)) {
@@ -293,7 +323,7 @@ impl Change<'_> {
         let Some(node) = self.state.nodes.get_mut(name) else { return };
         let Some(Holding { share, .. }) = node.holdings.remove(&id) else { return };
         self.effects.push(Effect::Dispatch(name.clone()));
-        if self.state.jobs[&id].record.is_followed() {
+        if self.state.jobs[&id].record.is_watched() {
             return self.on_measured(id, share, outcome);
         }
         if let Some(reason) = outcome.fault.clone() {
@@ -327,6 +357,7 @@ impl Change<'_> {
         self.end_suspension(id);
         self.charge(id, -1);
         self.count_running(id, -1);
+        self.count_as_lent(id);
         let may_rerun = self.may_rerun(id);
         let Some(job) = self.state.jobs.get_mut(&id) else { return };
         let (cpus, gpus) = (job.held_cpus(), job.held_gpus());
@@ -359,7 +390,11 @@ impl Change<'_> {
             Some(Stop::Preempt { .. }) if may_rerun => return self.requeue(id),
             Some(Stop::Preempt { by }) => {
                 (outcome.state, outcome.reason) =
-                    (JobState::Preempted, Some(format!("preempted by job {by}")));
+                    (JobState::Preempted, Some(format!("preempted by {} {by}", by.noun())));
+            }
+            Some(Stop::Expired(of)) => {
+                (outcome.state, outcome.reason) =
+                    (JobState::Timeout, Some(format!("its reservation, {of}, was over")));
             }
             Some(Stop::Cancel { by }) => {
                 (outcome.state, outcome.reason) =
@@ -390,6 +425,11 @@ impl Change<'_> {
             record.cpus_per_task = record.resources.counted_cpus();
         });
         self.enqueue(id);
+        let within = self.state.jobs[&id].record.resources.reservation;
+        if let Some(own) = within {
+            let next = self.state.onward(own).find(|one| !one.state.is_over()).map(|one| one.id);
+            (next != within).then(|| self.strand(id, own, next));
+        }
     }
 }
 

@@ -16,7 +16,12 @@ impl Rooms<'_> {
             return;
         }
         let mut from_ms = now_ms;
-        for release in self.releases(now_ms) {
+        let mut releases = self.releases(now_ms);
+        if !self.booked.is_empty() {
+            releases.extend(self.hindrances(turn, now_ms));
+            releases.sort_by_key(|release| release.at_ms);
+        }
+        for release in releases {
             if future.is_enough() && release.at_ms > from_ms && self.is_within_limits(turn, &future)
             {
                 break;

@@ -26,7 +26,19 @@ impl Scheduler {
                 change.on_joined(node, *inventory, is_workstation);
             }
             Event::Close(node, closure) => reply = change.on_close(&node, closure).map(|()| None),
-            Event::Rule(ruling) => reply = change.state.rule(ruling).map(|()| None),
+            Event::Rule(ruling) => {
+                reply = change.state.rule(ruling).map(|()| None);
+                change.renew_tenancies();
+            }
+            Event::Reserve { request, user, wish } => {
+                reply = change.on_reserve(request, user, *wish)
+            }
+            Event::Rebook { request, by, reservation, change: how } => {
+                reply = change.on_rebook(request, &by, reservation, how).map(|()| None)
+            }
+            Event::Tick => change.on_tick(),
+            Event::Witnessed(words) => words.into_iter().for_each(|word| change.on_word(word)),
+            Event::Framework(id, event) => reply = change.on_framework(id, event).map(|()| None),
             Event::Submit(submission) => reply = change.on_submit(*submission),
             Event::Numbers(request, count) => reply = Ok(change.on_number(request, count)),
             Event::Scheduling(now) => reply = change.on_scheduling(now).map(|()| None),
@@ -77,6 +89,7 @@ impl Change<'_> {
         let gone = self.state.nodes.keys().filter(|name| !names.contains(name));
         for name in gone.cloned().collect::<Vec<_>>() {
             self.give_up_all_on(&name, "was removed from the cluster");
+            self.forget_berths_on(&name);
             self.state.nodes.remove(&name);
         }
     }

@@ -6,13 +6,14 @@ use anthill_protocol::alert::Intervention;
 use anthill_protocol::job::{JobSpec, JobState, Outcome};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::request::{Action, Closure, Refusal};
+use anthill_protocol::reservation::{Rebooking, Wish};
 use anthill_protocol::rules::Ruling;
 use anthill_protocol::settings::{Cap, Scheduling};
 use anthill_protocol::{Address, AttemptId, JobId, Name, RandomId, Revision, User};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::Listing;
+use crate::{FrameworkEvent, Listing, Word};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Event {
@@ -38,6 +39,21 @@ pub enum Event {
         by: User,
     },
     Intervene(Box<Intervention>, Cap),
+    Reserve {
+        request: RandomId,
+        user: User,
+        wish: Box<Wish>,
+    },
+    Rebook {
+        request: RandomId,
+        by: User,
+        reservation: JobId,
+        change: Rebooking,
+    },
+    /// The time has come for some reservation to begin or end, or for jobs to make way.
+    Tick,
+    Witnessed(Vec<Word>),
+    Framework(RandomId, FrameworkEvent),
     Plan(Plan),
     /// The node could begin, and its porter is at this address.
     Ready {
@@ -102,7 +118,7 @@ pub struct Stamp {
     pub at: Timestamp,
 }
 
-/// The job that a submission created.
+/// The job that a submission created, or the first reservation that a booking did.
 pub type Reply = Result<Option<JobId>, Refusal>;
 
 #[derive(Debug, Clone, PartialEq, Eq)]

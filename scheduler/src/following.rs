@@ -91,6 +91,9 @@ impl Change<'_> {
                 "the built-in queue is not empty; wait for its jobs ({unfinished}) or cancel them"
             )
         })?;
+        ensure(self.state.reservations.values().all(|one| one.state.is_over()), || {
+            "there are reservations; release them first".into()
+        })?;
         let left = self.state.jobs.values().filter(|job| !job.record.state.is_finished());
         for mut record in left.map(|job| job.record.clone()).collect::<Vec<_>>() {
             let (id, nodes) = (record.id, record.nodes());
@@ -161,7 +164,7 @@ impl Change<'_> {
     }
 
     /// An attempt is told from the next by its start.
-    fn on_listed(&mut self, listed: JobRecord) {
+    pub(crate) fn on_listed(&mut self, listed: JobRecord) {
         let id = listed.id;
         let known = self.state.jobs.get(&id);
         let is_same_attempt = known.is_some_and(|job| job.record.started_at == listed.started_at);
@@ -219,6 +222,8 @@ impl Change<'_> {
                     memory_bytes: signed(memory_bytes.unwrap_or(0)),
                     gpus: record.resources.gpus.into(),
                 };
+                // A reservation's are in the node's bookings.
+                let amount = if id.is_reservation() { Amount::default() } else { amount };
                 let holding = Holding { share, amount, until_ms: NEVER, ..Holding::default() };
                 nodes_left += usize::from(node.holdings.insert(id, holding).is_none());
             }

@@ -122,6 +122,7 @@ impl Change<'_> {
         cap: Cap,
     ) -> Result<bool, Refusal> {
         let job = self.state.jobs.get(&id).filter(|job| job.run.is_some() && !job.is_stopping());
+        let job = job.filter(|_| !id.is_reservation());
         let Some(job) = job.filter(|_| *measure != Measure::Requeue || self.may_rerun(id)) else {
             return Ok(false);
         };

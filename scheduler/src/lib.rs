@@ -9,16 +9,24 @@
 //! `backfill`. Only the decisions are committed, so a replay needs no metrics. `outlook` says why
 //! the rest wait, and `simulation` runs all this over a `trace`.
 //!
+//! A `booking` makes a `reservation`, which goes in each of its nodes' `calendar`, and whose life
+//! the `timetable` runs. `witness` takes the nodes' word on who is there. What the queue leaves over,
+//! the `market` offers to `frameworks`.
+//!
 //! Beside Slurm, nothing is planned, and the books are `following` its own.
 
 mod admission;
 mod attempt;
 mod backfill;
+mod booking;
+mod calendar;
 mod change;
 mod event;
 mod following;
+mod frameworks;
 mod intervention;
 mod ledger;
+mod market;
 mod need;
 mod node;
 mod outlook;
@@ -27,18 +35,26 @@ mod preemption;
 mod priority;
 mod queue;
 mod recovery;
+mod reservation;
 mod rooms;
 mod ruling;
 mod simulation;
 mod state;
 #[cfg(test)]
 mod tests;
+mod timetable;
 mod trace;
+mod witness;
 
 pub use event::{Effect, Event, Plan, Reply, Stamp, Start, Submission};
 pub use following::{Errand, Following, Listing};
+pub use frameworks::{Framework, FrameworkEvent, Task, TaskEnd, TaskOrder};
+pub use market::{Market, News, Offer};
+pub use need::Amount;
 pub use node::{Holding, LiveNode, Node};
 pub use outlook::{Outlook, WaitReason};
+pub use reservation::{Notice, Reservation};
 pub use simulation::{Replay, Scores, replay};
 pub use state::{Job, Scheduler};
 pub use trace::{Trace, TraceError, TracedJob};
+pub use witness::Word;

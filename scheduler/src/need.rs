@@ -19,6 +19,9 @@ pub(crate) fn signed(bytes: u64) -> i64 {
 }
 
 impl Amount {
+    /// More than any node has.
+    pub(crate) const ALL: Self = Self { cpus: 1 << 60, memory_bytes: 1 << 60, gpus: 1 << 60 };
+
     fn with(self, other: Self, combine: fn(i64, i64) -> i64) -> Self {
         Self {
             cpus: combine(self.cpus, other.cpus),
@@ -29,6 +32,26 @@ impl Amount {
 
     pub(crate) fn min(self, other: Self) -> Self {
         self.with(other, i64::min)
+    }
+
+    pub(crate) fn max(self, other: Self) -> Self {
+        self.with(other, i64::max)
+    }
+
+    /// A debt in something of which `other` has none does not count.
+    pub fn covers(self, other: Self) -> bool {
+        self.max(Self::default()).min(other) == other
+    }
+
+    /// Whether it has any of something in which `balance` is below zero.
+    pub(crate) fn relieves(self, balance: Self) -> bool {
+        self.min(Self::default() - balance).max(Self::default()) != Self::default()
+    }
+}
+
+impl std::iter::Sum for Amount {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), Add::add)
     }
 }
 

@@ -7,9 +7,12 @@ use anthill_protocol::job::JobRecord;
 use anthill_protocol::node::Inventory;
 use anthill_protocol::request::Closure;
 use anthill_protocol::resources::Resources;
+use anthill_protocol::rules::Preemption;
 use anthill_protocol::{JobId, Name, User};
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::calendar::{Booking, Stay};
 use crate::need::{Amount, signed};
 
 /// What monitoring knows of a node that is reporting now. Silent nodes have none.
@@ -34,6 +37,12 @@ pub struct Holding {
     pub(crate) until_ms: i64,
     /// Since a recovery, it may have run without our knowing, so it must not be launched.
     pub(crate) in_doubt: bool,
+    /// The reservation out of which it is held.
+    #[serde(default)]
+    pub(crate) within: Option<JobId>,
+    /// How it makes way for a reservation.
+    #[serde(default)]
+    pub(crate) yields: Preemption,
 }
 
 impl Holding {
@@ -51,6 +60,9 @@ pub struct Node {
     #[serde(default)]
     pub(crate) drained_by: BTreeMap<String, String>,
     pub holdings: BTreeMap<JobId, Holding>,
+    /// Of the reservations that have yet to end.
+    #[serde(default)]
+    pub(crate) bookings: BTreeMap<JobId, Booking>,
 }
 
 fn length(slots: &[Range<u32>]) -> u32 {
@@ -94,9 +106,7 @@ impl Node {
     }
 
     pub fn allocated(&self) -> Amount {
-        let mut sum = Amount::default();
-        self.holdings.values().for_each(|holding| sum += holding.in_use());
-        sum
+        self.holdings.values().map(Holding::in_use).sum()
     }
 
     pub(crate) fn free(&self) -> Amount {
@@ -104,11 +114,17 @@ impl Node {
     }
 
     /// What is free by the books, and also in fact.
-    pub fn usable(&self, live: &LiveNode) -> Amount {
+    pub(crate) fn usable(&self, live: &LiveNode) -> Amount {
         let free = self.free();
         let available = live.memory_available_bytes.map_or(free.memory_bytes, signed);
         let cpus = free.cpus - i64::from(live.withheld_cpus);
         free.min(Amount { cpus, memory_bytes: available, ..free })
+    }
+
+    /// Of that, what no reservation holds.
+    pub fn usable_at(&self, live: &LiveNode, now: Timestamp) -> Amount {
+        let (now_ms, yields) = (now.as_millisecond(), Preemption::Off);
+        self.usable(live).min(self.calendar(now_ms).spare(Stay { until_ms: now_ms, yields }))
     }
 
     fn slots_of(&self, counts: impl Fn(&Holding) -> bool) -> Vec<Range<u32>> {

@@ -10,7 +10,7 @@ use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
 
 use crate::ledger::Limit;
-use crate::need::{Amount, Need};
+use crate::need::{Amount, Arrangement, Need};
 use crate::plan::{Pass, shape};
 use crate::priority::Turn;
 use crate::rooms::{Future, Release, Room, Rooms};
@@ -51,6 +51,18 @@ pub enum WaitReason {
     PartitionLimit(u32),
     #[error("waiting until {0:.0}")]
     Begin(Timestamp),
+    #[error("waiting for its reservation, {0}, to begin")]
+    Reservation(JobId),
+    #[error("waiting for room in its reservation, {0}")]
+    RoomWithin(JobId),
+    #[error("waiting for the reservation {0} to be its user's again")]
+    Stranger(JobId),
+    #[error("waiting for the reservation {0} to end, since it might not finish before that begins")]
+    Booked(JobId),
+    #[error("waiting for the reservation {0} to end; with a time limit, it might run before")]
+    BookedAndUnlimited(JobId),
+    #[error("waiting for the reservation {0} to end")]
+    Reserved(JobId),
 }
 
 impl WaitReason {
@@ -63,6 +75,8 @@ impl WaitReason {
             Self::Throttle(_) => Obstacle::Throttle,
             Self::UserLimit(_) | Self::AccountLimit(_) => Obstacle::Limit,
             Self::Begin(_) => Obstacle::Begin,
+            Self::Reservation(_) | Self::RoomWithin(_) | Self::Stranger(_) => Obstacle::Reservation,
+            Self::Booked(_) | Self::BookedAndUnlimited(_) | Self::Reserved(_) => Obstacle::Nodes,
             Self::Cpus
             | Self::Memory
             | Self::Gpus
@@ -98,8 +112,14 @@ impl Scheduler {
         for (turn, reason) in &waiting {
             let reason = reason.unwrap_or_else(|| match rooms.is_spent() {
                 true => WaitReason::Priority,
-                false => *known.entry(shape(turn)).or_insert_with(|| what_it_lacks(&rooms, turn)),
+                false => *known
+                    .entry((shape(turn), (!rooms.booked.is_empty()).then_some(turn.stay)))
+                    .or_insert_with(|| what_it_lacks(&rooms, turn, now.as_millisecond())),
             });
+            if let WaitReason::Reservation(id) = reason {
+                let start = self.reservations.get(&id).map(|one| (turn.id, one.from));
+                outlook.starts.extend(start.filter(|(_, at)| *at > now));
+            }
             outlook.reasons.insert(turn.id, reason);
         }
 
@@ -122,7 +142,25 @@ impl Scheduler {
     }
 }
 
-fn what_it_lacks(rooms: &Rooms, turn: &Turn) -> WaitReason {
+/// The first reservation on these rooms that a job which fits there would run into.
+fn booking_in_the_way(
+    rooms: &Rooms,
+    turn: &Turn,
+    chosen: &Arrangement,
+    now_ms: i64,
+) -> Option<WaitReason> {
+    let unbooked = |room: &Room| room.free.min(room.calendar.spare(turn.stay));
+    rooms.arrange(turn, &turn.need, unbooked).is_none().then_some(())?;
+    let bookings = chosen.iter().flat_map(|&(room, _)| &rooms.all[room].node.bookings);
+    let (&id, first) = bookings.min_by_key(|(_, one)| one.from_ms)?;
+    Some(match turn.stay.until_ms {
+        _ if first.from_ms <= now_ms => WaitReason::Reserved(id),
+        NEVER => WaitReason::BookedAndUnlimited(id),
+        _ => WaitReason::Booked(id),
+    })
+}
+
+fn what_it_lacks(rooms: &Rooms, turn: &Turn, now_ms: i64) -> WaitReason {
     let need = turn.need;
     let fits = |need: Need, has: fn(&Room) -> Amount| rooms.arrange(turn, &need, has);
     let by_the_books = |room: &Room| room.free + room.withheld;
@@ -132,7 +170,8 @@ fn what_it_lacks(rooms: &Rooms, turn: &Turn) -> WaitReason {
     cpus_alone.gpus = 0;
     if let Some(chosen) = fits(need, |room| room.free) {
         let claim = chosen.iter().find_map(|&(room, _)| rooms.all[room].claim);
-        claim.map_or(WaitReason::Priority, |claim| WaitReason::Behind(claim.job))
+        let behind = claim.map_or(WaitReason::Priority, |claim| WaitReason::Behind(claim.job));
+        booking_in_the_way(rooms, turn, &chosen, now_ms).unwrap_or(behind)
     } else if fits(need, |room| room.node.offered()).is_none() {
         WaitReason::NoLiveNode
     } else if fits(need, by_the_books).is_some() {
@@ -163,20 +202,30 @@ fn forecast(
         (rooms.all.iter().map(|room| room.free).collect(), releases.len());
     for turn in turns.iter().take_while(|_| !rooms.is_spent()) {
         let mut future = Future::new(rooms, turn, |room| Some(free[room]));
-        let mut needed = 0;
-        for release in releases.values() {
+        let (mut needed, mut from_ms, mut ends) = (0, now_ms, releases.values().peekable());
+        let mut hindrances = rooms.hindrances(turn, now_ms).into_iter().peekable();
+        loop {
+            while let Some(one) = hindrances.next_if(|one| one.at_ms <= from_ms) {
+                future.release(one.room, one.amount);
+            }
+            let next_ms = hindrances.peek().map(|one| one.at_ms);
             if future.is_enough() {
                 break;
+            } else if let Some(end) = ends.next_if(|end| next_ms.is_none_or(|at| end.at_ms <= at)) {
+                future.release(end.room, end.amount);
+                (needed, from_ms) = (needed + 1, from_ms.max(end.at_ms));
+            } else if let Some(at_ms) = next_ms {
+                from_ms = at_ms;
+            } else {
+                break;
             }
-            future.release(release.room, release.amount);
-            needed += 1;
         }
         rooms.spend(needed + rooms.all.len());
         let Some(chosen) = future.arrange() else { continue };
         for (_, release) in std::iter::from_fn(|| releases.pop_first()).take(needed) {
             free[release.room] += release.amount;
-            now_ms = release.at_ms;
         }
+        now_ms = from_ms;
         let (false, Ok(at)) = (now_ms == NEVER, Timestamp::from_millisecond(now_ms)) else {
             return;
         };

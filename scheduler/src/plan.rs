@@ -6,6 +6,7 @@ use anthill_protocol::rules::{Algorithm, Preemption};
 use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
 
+use crate::calendar::Stay;
 use crate::need::{Amount, Arrangement, Need};
 use crate::priority::{Owners, Turn};
 use crate::rooms::{Claim, Rooms};
@@ -32,7 +33,8 @@ fn rules_out(misfit: &Turn, other: &Turn) -> bool {
             (shape(misfit), shape(other));
         (is_root, on, features) == (others_root, others_on, others_features)
     };
-    misfit.until_ms <= other.until_ms
+    misfit.stay.until_ms <= other.stay.until_ms
+        && (misfit.stay.yields, misfit.within) == (other.stay.yields, other.within)
         && misfit.need.is_within(&other.need)
         && misfit.partition == other.partition
         && (misfit.is_ordinary && other.is_ordinary || has_same_nodes())
@@ -76,7 +78,7 @@ impl<'a> Pass<'a> {
         let mut pass = Self {
             scheduler,
             now_ms,
-            rooms: Rooms::new(scheduler, live),
+            rooms: Rooms::new(scheduler, live, now_ms),
             owners,
             started: HashMap::new(),
             misfits: Vec::new(),
@@ -96,7 +98,20 @@ impl<'a> Pass<'a> {
     }
 
     /// A suspended job is pinned, so it needs its own CPUs back. Meanwhile it keeps those that are.
-    fn resume(&mut self, Turn { job, .. }: &Turn) {
+    fn resume(&mut self, Turn { job, within, .. }: &Turn) {
+        let mut nodes = job.record.shares.iter().filter_map(|share| {
+            Some((
+                share,
+                self.scheduler.nodes.get(&share.node).filter(|it| !it.bookings.is_empty())?,
+            ))
+        });
+        let may_resume = nodes.all(|(share, node)| match self.rooms.find(&share.node) {
+            Some(room) => job.may_resume_on(node, &self.rooms.all[room].calendar, self.now_ms),
+            None => job.may_resume_on(node, &node.calendar(self.now_ms), self.now_ms),
+        });
+        if !may_resume {
+            return;
+        }
         let mut has_all = !job.is_kept_suspended();
         for share in &job.record.shares {
             let Some(node) = self.scheduler.nodes.get(&share.node) else { continue };
@@ -106,7 +121,8 @@ impl<'a> Pass<'a> {
             if let Some(room) = self.rooms.find(&share.node) {
                 let (free, withheld) = (self.rooms.all[room].free, self.rooms.all[room].withheld);
                 has_all &= free.cpus + withheld.cpus >= cpus;
-                self.rooms.take(room, Amount { cpus, ..Amount::default() }, NEVER);
+                let stay = Stay { until_ms: NEVER, ..job.stay_on(node, self.now_ms) };
+                self.rooms.take(room, Amount { cpus, ..Amount::default() }, stay, *within);
             }
         }
         self.plan.resumes.extend(has_all.then_some(job.record.attempt_id()));
@@ -120,6 +136,12 @@ impl<'a> Pass<'a> {
         if let Some(at) = turn.not_before {
             return Err(Some(WaitReason::Begin(at)));
         }
+        let user = &job.record.user.name;
+        if let Some(reason) =
+            turn.within.and_then(|id| self.scheduler.wait_to_enter(id, user, self.now_ms))
+        {
+            return Err(Some(reason));
+        }
         let array =
             id.index().and_then(|_| self.scheduler.jobs.get(&id.submission())?.record.array);
         if let Some((array, most)) = array.and_then(|array| Some((array, array.throttle?)))
@@ -127,8 +149,9 @@ impl<'a> Pass<'a> {
         {
             return Err(Some(WaitReason::Throttle(most)));
         }
-        if let Some(limit) =
-            self.owners.obstacle(turn.payer, need.fewest_cpus(), need.fewest_gpus())
+        if turn.within.is_none()
+            && let Some(limit) =
+                self.owners.obstacle(turn.payer, need.fewest_cpus(), need.fewest_gpus())
         {
             if turn.has_waited_long {
                 self.owners.set_aside(turn.payer, need.fewest_cpus(), need.fewest_gpus());
@@ -138,8 +161,8 @@ impl<'a> Pass<'a> {
         if self.plan.starts.len() == MAX_STARTS || self.rooms.is_spent() {
             return Err(None);
         }
-        let may_fit =
-            need.fewest_cpus() as i64 <= self.rooms.free_cpus && !self.is_known_misfit(turn);
+        let may_fit = (turn.within.is_some() || need.fewest_cpus() as i64 <= self.rooms.free_cpus)
+            && !self.is_known_misfit(turn);
         let mut best = match may_fit.then(|| self.try_with(turn, need)) {
             Some(Ok(best)) => best,
             Some(Err(Some(limit))) => return Err(Some(limit)),
@@ -185,6 +208,9 @@ impl<'a> Pass<'a> {
     /// Exclusive and packed jobs hold what their nodes make them, so limits are checked again.
     fn try_with(&self, turn: &Turn, need: Need) -> Result<(Need, Arrangement), Option<WaitReason>> {
         let chosen = self.rooms.place(turn, &need).ok_or(None)?;
+        if turn.within.is_some() {
+            return Ok((need, chosen));
+        }
         let (cpus, gpus) = totals(&self.amounts(&need, &chosen));
         let over = self.rooms.partition(turn).max_cpus.filter(|&most| cpus > most.into());
         match self.owners.obstacle(turn.payer, cpus, gpus).or(over.map(WaitReason::PartitionLimit))
@@ -194,14 +220,18 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn start(&mut self, &Turn { job, until_ms, .. }: &Turn, (need, chosen): (Need, Arrangement)) {
+    fn start(
+        &mut self,
+        &Turn { job, stay, within, .. }: &Turn,
+        (need, chosen): (Need, Arrangement),
+    ) {
         let (id, amounts) = (job.record.id, self.amounts(&need, &chosen));
         let (cpus, gpus) = totals(&amounts);
         self.owners.take(job.payer, cpus, gpus);
         *self.started.entry(id.submission()).or_default() += 1;
         let mut tasks = Vec::new();
         for ((room, count), amount) in chosen.into_iter().zip(amounts) {
-            self.rooms.take(room, amount, until_ms);
+            self.rooms.take(room, amount, stay, within);
             tasks.push((self.rooms.all[room].name.clone(), count));
         }
         tasks.sort_by(|(a, many), (b, few)| few.cmp(many).then(a.cmp(b)));
@@ -209,6 +239,9 @@ impl<'a> Pass<'a> {
     }
 
     fn make_room(&mut self, turn: &Turn<'a>) -> Option<WaitReason> {
+        if let Some(id) = turn.within {
+            return Some(WaitReason::RoomWithin(id));
+        }
         if self.claims[turn.partition] == MAX_CLAIMS || self.hopeless.contains(&shape(turn)) {
             return None;
         }

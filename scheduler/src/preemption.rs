@@ -23,7 +23,10 @@ impl Scheduler {
         let mut victims = Vec::new();
         for room in (0..rooms.all.len()).filter(|&room| future.free[room].is_some()) {
             rooms.spend(16 * rooms.all[room].node.holdings.len());
-            for (id, holding) in &rooms.all[room].node.holdings {
+            let holdings = rooms.all[room].node.holdings.iter();
+            for (id, holding) in
+                holdings.filter(|(id, it)| it.within.is_none() && !id.is_reservation())
+            {
                 let job = &self.jobs[id];
                 let Some(partition) = self.rules.partitions.get(&job.record.resources.partition)
                 else {
@@ -57,6 +60,9 @@ impl Scheduler {
         let mut future = Future::new(rooms, turn, |room| {
             rooms.all[room].claim.is_none().then_some(rooms.all[room].free)
         });
+        for one in rooms.hindrances(turn, now_ms).iter().take_while(|one| one.at_ms <= now_ms) {
+            future.release(one.room, one.amount);
+        }
         let mut victims = self.victims(rooms, &future, turn.tier);
         let enough = victims.iter().position(|victim| {
             future.release(victim.room, victim.frees);

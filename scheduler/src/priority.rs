@@ -11,6 +11,7 @@ use anthill_protocol::job::JobState;
 use anthill_protocol::rules::{Algorithm, Allowance, Held, Partition};
 use jiff::Timestamp;
 
+use crate::calendar::Stay;
 use crate::ledger::{self, Limit, PayerId, limit_in_the_way};
 use crate::need::Need;
 use crate::state::after;
@@ -34,7 +35,9 @@ pub(crate) struct Turn<'a> {
     /// While that is still to come.
     pub(crate) not_before: Option<Timestamp>,
     /// If it started now.
-    pub(crate) until_ms: i64,
+    pub(crate) stay: Stay,
+    /// The reservation that it is for.
+    pub(crate) within: Option<JobId>,
     /// Whether it may use just the nodes that any ordinary job in its partition may.
     pub(crate) is_ordinary: bool,
     pub(crate) need: Need,
@@ -179,7 +182,9 @@ impl Scheduler {
             let (Ok(partition), Some(owner)) = (place, owners.by_payer[job.payer]) else {
                 continue;
             };
-            let (need, tier) = (Need::of(wanted), partitions[partition].1.tier);
+            let (need, within, rules) =
+                (Need::of(wanted), wanted.reservation, partitions[partition].1);
+            let tier = if within.is_some() { i32::MAX } else { rules.tier.min(i32::MAX - 1) };
             let since_ms = since_ms.max(wanted.not_before.map_or(0, Timestamp::as_millisecond));
             let waited = (now_ms - since_ms) as f64 / 1000.0;
             let has_waited_long = waited >= policy.overdue_seconds as f64;
@@ -210,9 +215,10 @@ impl Scheduler {
                 payer,
                 is_suspended,
                 has_waited_long,
-                is_barred: !partitions[partition].1.takes(&job.record.user.name, wanted),
+                is_barred: within.is_none() && !rules.takes(&job.record.user.name, wanted),
                 not_before: wanted.not_before.filter(|at| at.as_millisecond() > now_ms),
-                until_ms,
+                stay: Stay { until_ms, yields: rules.yields(wanted.time_seconds) },
+                within,
                 is_ordinary,
                 need,
                 partition,

@@ -10,6 +10,7 @@ use anthill_protocol::{JobId, RandomId, User};
 use jiff::{SignedDuration, Timestamp};
 
 use crate::change::Change;
+use crate::reservation::released_by;
 use crate::state::{RequestKey, Run, Stop};
 use crate::{Effect, Errand, Job, Reply, Submission};
 
@@ -178,6 +179,10 @@ impl Change<'_> {
                 self.ask_slurm(errand);
                 continue;
             }
+            if id.is_reservation() {
+                (action == Action::Cancel).then(|| self.close(id, Some(released_by(by))));
+                continue;
+            }
             let is_waiting = self.state.jobs[&id].is_waiting();
             match action {
                 Action::Cancel if is_waiting => {
@@ -243,6 +248,7 @@ impl Change<'_> {
             (record.usage, job.in_doubt) = (usage, false);
         });
         self.ended.push((id, state == JobState::Completed));
+        self.end_task(id);
         if id.index().is_some() {
             self.count_in_array(id.submission(), state, usage);
         }

@@ -22,7 +22,9 @@ impl Scheduler {
     /// Whether the job was submitted, if at all, by a decision that has been lost.
     pub fn has_lost(&self, id: JobId) -> bool {
         let is_skipped = self.skipped.iter().any(|ids| ids.contains(&id.number()));
-        self.following.is_none() && (id.number() > self.last_job || is_skipped)
+        self.following.is_none()
+            && !id.is_reservation()
+            && (id.number() > self.last_job || is_skipped)
     }
 
     /// Whether [`crate::Event::Found`] would settle anything.
@@ -43,12 +45,15 @@ impl Change<'_> {
             .next_multiple_of(ID_STRIDE)
             + self.stamp.at.as_second().unsigned_abs() % STRIDES * ID_STRIDE;
         self.state.skipped.push(known + 1..=self.state.last_job);
+        self.state.last_reservation = self.state.last_reservation.max(self.state.last_job);
         // History has their true records, so these are only for the books, and are dropped. An
         // array comes after its tasks, which end it.
         for &(id, state) in finished.iter().rev() {
             let end = Outcome::unmeasured(state, LOST, self.stamp.at);
+            self.close(id, None);
             let Some(job) = self.state.jobs.get_mut(&id) else { continue };
-            job.run.iter_mut().for_each(|run| run.stop = Some(Stop::Ended));
+            let runs = job.run.iter_mut().filter(|_| !id.is_reservation());
+            runs.for_each(|run| run.stop = Some(Stop::Ended));
             let is_waiting = job.is_waiting();
             job.record.nodes().iter().for_each(|node| self.end_share(id, node, end.clone()));
             if is_waiting {
@@ -60,7 +65,7 @@ impl Change<'_> {
         for id in self.state.jobs.keys().copied().collect::<Vec<_>>() {
             self.hold(id, HELD, false);
             self.revise(id, |job| job.in_doubt = job.is_waiting());
-            self.on_nodes(id, |holding| holding.in_doubt = true);
+            self.on_nodes(id, |holding| holding.in_doubt = !id.is_reservation());
         }
     }
 

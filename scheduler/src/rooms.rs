@@ -3,12 +3,13 @@
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 
-use anthill_protocol::rules::Partition;
+use anthill_protocol::rules::{Partition, Preemption};
 use anthill_protocol::{JobId, Name};
 
+use crate::calendar::{Calendar, LEAD_MS, MARGIN_MS, Stay};
 use crate::need::{Amount, Arrangement, Need, Tally};
 use crate::priority::Turn;
-use crate::state::NEVER;
+use crate::state::{NEVER, after};
 use crate::{LiveNode, Node, Scheduler};
 
 /// How many looks at a node one pass may take. The jobs that it does not reach wait for the next.
@@ -31,6 +32,9 @@ pub(crate) struct Room<'a> {
     /// What is free by the books, but used by other programs.
     pub(crate) withheld: Amount,
     pub(crate) claim: Option<Claim>,
+    pub(crate) calendar: Calendar,
+    /// What this pass has started in each reservation.
+    lent: Vec<(JobId, Amount)>,
 }
 
 impl Room<'_> {
@@ -39,8 +43,16 @@ impl Room<'_> {
         self.claim.as_ref().filter(|claim| until_ms > claim.from_ms || claim.from_ms == NEVER)
     }
 
-    fn usable_until(&self, until_ms: i64) -> Amount {
-        self.claim_against(until_ms).map_or(self.free, |claim| self.free.min(claim.spare))
+    /// What neither a waiting job nor a reservation would need, of `free`.
+    pub(crate) fn unpromised(&self, free: Amount, stay: Stay) -> Amount {
+        let free = self.claim_against(stay.until_ms).map_or(free, |claim| free.min(claim.spare));
+        if self.calendar.is_empty() { free } else { free.min(self.calendar.spare(stay)) }
+    }
+
+    /// Other programs' load does not count, since it is as a rule the holder's own.
+    fn left_in(&self, id: JobId) -> Amount {
+        let lent = self.lent.iter().filter(|(of, _)| *of == id).map(|(_, amount)| *amount);
+        (self.node.left_in(id) - lent.sum()).min(self.free + self.withheld)
     }
 }
 
@@ -65,21 +77,29 @@ pub(crate) struct Rooms<'a> {
     old_releases: OnceCell<Vec<Release>>,
     pub(crate) free_cpus: i64,
     has_loaded: bool,
+    /// Those that have reservations, now or later.
+    pub(crate) booked: Vec<usize>,
     /// By the jobs that this pass starts.
     pub(crate) new_releases: Vec<Release>,
     effort: Cell<usize>,
 }
 
 impl<'a> Rooms<'a> {
-    pub(crate) fn new(scheduler: &'a Scheduler, live: &BTreeMap<Name, LiveNode>) -> Self {
+    pub(crate) fn new(
+        scheduler: &'a Scheduler,
+        live: &BTreeMap<Name, LiveNode>,
+        now_ms: i64,
+    ) -> Self {
         let all = scheduler.nodes.iter().filter_map(|(name, node)| {
             let free = node.usable(live.get(name).filter(|_| node.closure.is_none())?);
             let (offered_cpus, withheld) = (node.inventory.offered_cpus, node.free() - free);
-            Some(Room { name, node, offered_cpus, free, withheld, claim: None })
+            let (calendar, lent) = (node.calendar(now_ms), Vec::new());
+            Some(Room { name, node, offered_cpus, free, withheld, claim: None, calendar, lent })
         });
         let all: Vec<Room> = all.collect();
         Self {
             free_cpus: all.iter().map(|room| room.free.cpus.max(0)).sum(),
+            booked: (0..all.len()).filter(|&room| !all[room].calendar.is_empty()).collect(),
             has_loaded: all.iter().any(|room| room.withheld.cpus > 0),
             pools: scheduler.rules.partitions.values().map(|one| (one, OnceCell::new())).collect(),
             all,
@@ -162,9 +182,17 @@ impl<'a> Rooms<'a> {
 
     /// Where it can go now.
     pub(crate) fn place(&self, turn: &Turn, need: &Need) -> Option<Arrangement> {
+        if let Some(id) = turn.within {
+            self.spend(self.booked.len());
+            let rooms = self.booked.iter().map(|&n| (n, &self.all[n]));
+            let own = rooms
+                .filter(|(n, room)| room.node.bookings.contains_key(&id) && self.may_run(*n, turn));
+            return need
+                .arrange(own.map(|(n, room)| (n, need.fit(room.left_in(id), room.offered_cpus))));
+        }
         let cpus = need.amount(need.fewest_tasks_on_a_node(), 0).cpus;
         let rooms = self.in_reach_with(turn, if cpus > 0 { cpus } else { i64::MIN });
-        self.choose(turn, need, rooms, |room| room.usable_until(turn.until_ms))
+        self.choose(turn, need, rooms, |room| room.unpromised(room.free, turn.stay))
     }
 
     fn choose(
@@ -186,14 +214,51 @@ impl<'a> Rooms<'a> {
         packed.filter(is_allowed).or_else(|| need.arrange(fits).filter(is_allowed))
     }
 
-    pub(crate) fn take(&mut self, room: usize, amount: Amount, until_ms: i64) {
-        self.new_releases.push(Release { at_ms: until_ms, room, amount });
-        let room = &mut self.all[room];
-        if room.claim_against(until_ms).is_some() {
-            room.claim.iter_mut().for_each(|claim| claim.spare -= amount);
+    pub(crate) fn take(&mut self, place: usize, amount: Amount, stay: Stay, within: Option<JobId>) {
+        let room = &mut self.all[place];
+        if let Some(id) = within {
+            room.lent.push((id, amount));
+        } else {
+            self.new_releases.push(Release { at_ms: stay.until_ms, room: place, amount });
+            room.calendar.take(amount, stay);
+            if room.claim_against(stay.until_ms).is_some() {
+                room.claim.iter_mut().for_each(|claim| claim.spare -= amount);
+            }
         }
         self.free_cpus -= amount.cpus.min(room.free.cpus.max(0));
         room.free -= amount;
+    }
+
+    /// How reservations change what each room has for the job, by when it would start. A booking
+    /// is in its way from as long before as the job lasts, and covers the jobs that are in it.
+    pub(crate) fn hindrances(&self, turn: &Turn, now_ms: i64) -> Vec<Release> {
+        let lasts_ms = match turn.stay.yields {
+            Preemption::Off => after(MARGIN_MS, turn.job.record.resources.time_seconds),
+            _ => LEAD_MS,
+        };
+        let mut all = Vec::new();
+        for &room in &self.booked {
+            let Room { node, lent, .. } = &self.all[room];
+            let amount = node.lent(None) + lent.iter().map(|(_, amount)| *amount).sum();
+            all.push(Release { at_ms: now_ms, room, amount });
+            let mut changes = BTreeMap::<i64, Amount>::new();
+            for one in node.bookings.values() {
+                let from_ms = one.from_ms.saturating_sub(lasts_ms).max(now_ms);
+                *changes.entry(from_ms).or_default() += one.amount;
+                *changes.entry(one.until_ms.max(now_ms)).or_default() -= one.amount;
+            }
+            // Bookings that follow each other are both in the way, but do not add up.
+            let booked = node.booked(now_ms, None).into_iter().map(|(_, amount)| amount);
+            let (peak, mut sum) = (booked.fold(Amount::default(), Amount::max), Amount::default());
+            for (at_ms, change) in changes {
+                let before = sum.min(peak);
+                sum += change;
+                all.push(Release { at_ms, room, amount: before - sum.min(peak) });
+            }
+        }
+        self.spend(4 * all.len());
+        all.sort_by_key(|one| one.at_ms);
+        all
     }
 
     /// Those of the running jobs and of the ones just started, the earliest first. A job that is
@@ -201,7 +266,7 @@ impl<'a> Rooms<'a> {
     pub(crate) fn releases(&self, now_ms: i64) -> Vec<Release> {
         let old = self.old_releases.get_or_init(|| {
             let held = self.all.iter().enumerate().flat_map(|(room, Room { node, .. })| {
-                let holdings = node.holdings.values();
+                let holdings = node.holdings.values().filter(|held| held.within.is_none());
                 holdings.map(move |held| Release {
                     at_ms: held.until_ms.max(now_ms),
                     room,

@@ -28,6 +28,12 @@ pub(crate) fn check_policy(policy: &QueuePolicy) -> Result<(), Refusal> {
     })?;
     ensure(policy.ageing_seconds > 0 && policy.half_life_seconds > 0, || {
         "ageing and the half-life must be above zero".into()
+    })?;
+    let QueuePolicy { warning_seconds, no_show_seconds, reminder_seconds, offer_seconds, .. } =
+        *policy;
+    let times = [Some(warning_seconds), no_show_seconds, reminder_seconds, Some(offer_seconds)];
+    ensure(times.iter().flatten().all(|seconds| (1..=366 * 24 * 3600).contains(seconds)), || {
+        "a warning, a grace, a reminder or an offer must be from a second to a year".into()
     })
 }
 

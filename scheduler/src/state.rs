@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::intervention::TakenOut;
 use crate::ledger::{Ledger, PayerId};
-use crate::{Following, Node};
+use crate::{Following, Framework, Node, Reservation};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -34,6 +34,9 @@ pub struct Job {
     pub(crate) run: Option<Box<Run>>,
     /// Since a recovery, it may have started without our knowing.
     pub(crate) in_doubt: bool,
+    /// The framework that launched it, with its name for it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) task: Option<Box<(RandomId, String)>>,
 }
 
 /// An attempt that some node still holds.
@@ -64,9 +67,11 @@ pub(crate) enum Stop {
         by: JobId,
     },
     Requeue,
+    /// The reservation that it ran in is over.
+    Expired(JobId),
     /// A node could not start it, and none of it has run.
     Retry(String),
-    /// Slurm has ended it, and now lists the job as this.
+    /// Slurm has ended it, and now lists the job as this. A reservation ends in the same way.
     Listed(Box<JobRecord>),
 }
 
@@ -83,6 +88,7 @@ impl Job {
             failed_launches: 0,
             run: None,
             in_doubt: false,
+            task: None,
         }
     }
 
@@ -128,7 +134,7 @@ impl Job {
     /// Whether it is run again when one of its nodes falls silent, or if Slurm has ended it,
     /// whether it does without that node's figures.
     pub fn leaves_silent_nodes(&self) -> bool {
-        if self.record.is_followed() {
+        if self.record.is_watched() {
             return self.is_stopping();
         }
         self.record.resources.requeue == Some(true) || self.is_preparing()
@@ -187,6 +193,13 @@ pub struct Scheduler {
     pub(crate) scheduling: Scheduling,
     #[serde(default)]
     pub(crate) following: Option<Following>,
+    #[serde(default)]
+    pub(crate) last_reservation: u64,
+    /// With those that have ended lately.
+    #[serde(default)]
+    pub(crate) reservations: BTreeMap<JobId, Reservation>,
+    #[serde(default)]
+    pub(crate) frameworks: BTreeMap<RandomId, Framework>,
 }
 
 impl Scheduler {
@@ -249,7 +262,7 @@ impl Scheduler {
             user: job.record.user.clone(),
             name: job.record.name.clone(),
             resources: job.record.resources.clone(),
-            program: match job.record.is_followed() {
+            program: match job.record.is_watched() {
                 true => Arc::default(),
                 false => self.program(id)?.clone(),
             },

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anthill_protocol::resources::{Array, Dependency, Resources, Signal};
-use anthill_protocol::{Name, hosts, units};
+use anthill_protocol::{JobId, Name, hosts, units};
 use clap::{Args, value_parser};
 
 use crate::commands::slurm::Extras;
@@ -50,6 +50,9 @@ pub(crate) struct JobOptions {
     /// What it is charged to [default: yours]
     #[arg(long, value_name = "NAME", value_parser = label)]
     pub(crate) account: Option<String>,
+    /// Run it in this reservation, as soon as that has begun
+    #[arg(long, value_name = "ID", value_parser = JobId::parse_reservation)]
+    pub(crate) reservation: Option<JobId>,
     /// Each step doubles or halves its priority; only admins may go above 0
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = value_parser!(i32).range(-1000..=1000))]
     pub(crate) priority: Option<i32>,
@@ -123,6 +126,7 @@ impl JobOptions {
             partition: self.partition.clone().unwrap_or_default(),
             account: self.account.clone().unwrap_or_default(),
             priority: self.priority.unwrap_or(0),
+            reservation: self.reservation,
             warning: self.signal,
             mail: self.mail.as_ref().map(|to| to.trim().into()),
             ..Resources::default()
@@ -137,7 +141,7 @@ impl SubmitOptions {
         macro_rules! fill {
             ($($field:ident)*) => { $(job.$field = job.$field.take().or(more.$field);)* };
         }
-        fill!(name nodes tasks cpus gpus time partition account priority signal mail output);
+        fill!(name nodes tasks cpus gpus time partition account reservation priority signal mail output);
         if job.mem.or(job.mem_per_cpu).is_none() {
             fill!(mem mem_per_cpu);
         }

@@ -4,6 +4,7 @@ pub(crate) mod admin;
 pub(crate) mod history;
 pub(crate) mod job;
 pub(crate) mod plugins;
+pub(crate) mod reservations;
 pub(crate) mod rules;
 
 use std::ffi::OsString;
@@ -21,6 +22,7 @@ use self::admin::{AdminCommand, SetupCommand};
 use self::history::{HistoryCommand, JobSearch, TokenCommand};
 use self::job::{JobOptions, StepOptions, SubmitOptions};
 use self::plugins::WatchCommand;
+use self::reservations::CalendarCommand;
 use self::rules::{RulesCommand, Simulate};
 use crate::output::{Format, note};
 
@@ -60,6 +62,8 @@ pub(crate) enum AnyFormat {
 pub(crate) enum Command {
     #[command(flatten)]
     User(Box<UserCommand>),
+    #[command(flatten)]
+    Calendar(Box<CalendarCommand>),
     #[command(flatten)]
     History(Box<HistoryCommand>),
     #[command(flatten)]
@@ -161,6 +165,8 @@ pub(crate) enum UserCommand {
     },
     /// List unfinished jobs, or search all
     Jobs(JobSearch),
+    /// List the frameworks that take offers, with their tasks' jobs
+    Frameworks,
     /// Watch the nodes and the queue, until q is pressed
     Top,
     /// Inside a job, put a label on its timeline

@@ -3,7 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use anthill_protocol::rules::{Algorithm, Allowance, Partition, Preemption, QueuePolicy};
+use anthill_protocol::rules::{
+    Algorithm, Allowance, Enforcement, Partition, Preemption, QueuePolicy,
+};
 use anthill_protocol::units::{parse_duration, parse_size, parse_time_limit};
 use anthill_protocol::{Name, hosts};
 use clap::{Args, Subcommand, value_parser};
@@ -30,8 +32,13 @@ pub(crate) enum RulesCommand {
         #[command(subcommand)]
         edit: Option<Edit<AllowanceOptions>>,
     },
-    /// Show how the queue is ordered, or change that
-    Policy(PolicyOptions),
+    /// Show how the queue is ordered and how firm reservations are, or change that
+    Policy {
+        #[command(flatten)]
+        queue: PolicyOptions,
+        #[command(flatten)]
+        terms: TermsOptions,
+    },
 }
 
 #[derive(Subcommand)]
@@ -50,7 +57,7 @@ pub(crate) enum Edit<Options: Args> {
 }
 
 /// A value, or `none`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Setting<T>(Option<T>);
 
 fn or_none<T, E: ToString>(
@@ -68,7 +75,7 @@ fn count(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "write a whole number")
 }
 
-fn names(text: &str) -> Result<BTreeSet<String>, &'static str> {
+pub(super) fn names(text: &str) -> Result<BTreeSet<String>, &'static str> {
     let names = text.split([',', ';', ' ']).filter(|name| !name.is_empty()).map(str::to_owned);
     Some(names.collect::<BTreeSet<_>>())
         .filter(|names| !names.is_empty())
@@ -169,6 +176,12 @@ pub(crate) struct AllowanceOptions {
     /// The most jobs that may be running or waiting
     #[arg(long, value_name = "N", value_parser = or_none(count))]
     max_queued: Option<Setting<u32>>,
+    /// The most reservations that may have yet to end, counting each repeat
+    #[arg(long, value_name = "N", value_parser = or_none(count))]
+    max_reservations: Option<Setting<u32>>,
+    /// The most CPU-hours that those may have left
+    #[arg(long, value_name = "N", value_parser = or_none(count))]
+    max_reserved_cpu_hours: Option<Setting<u32>>,
 }
 
 impl AllowanceOptions {
@@ -178,6 +191,8 @@ impl AllowanceOptions {
         set(&mut allowance.max_cpus, self.max_cpus);
         set(&mut allowance.max_gpus, self.max_gpus);
         set(&mut allowance.max_queued, self.max_queued);
+        set(&mut allowance.max_reservations, self.max_reservations);
+        set(&mut allowance.max_reserved_cpu_hours, self.max_reserved_cpu_hours);
     }
 }
 
@@ -212,7 +227,39 @@ impl PolicyOptions {
             ageing_seconds: self.ageing.unwrap_or(old.ageing_seconds),
             overdue_seconds: self.overdue.unwrap_or(old.overdue_seconds),
             half_life_seconds: self.half_life.unwrap_or(old.half_life_seconds),
+            ..old
         }
+    }
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Reservations and offers")]
+pub(crate) struct TermsOptions {
+    /// What happens to someone who intrudes or overstays: tell, confine or stop [default: tell]
+    #[arg(long, value_name = "HOW", value_parser = enforcement)]
+    enforcement: Option<Enforcement>,
+    /// From telling them to confining or stopping them [default: 1m]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    warning: Option<u64>,
+    /// Release a reservation that nobody has used after this long [default: none]
+    #[arg(long, value_name = "D", value_parser = or_none(parse_duration))]
+    no_show: Option<Setting<u64>>,
+    /// Remind people this long before a start and an end [default: 15m]
+    #[arg(long, value_name = "D", value_parser = or_none(parse_duration))]
+    reminder: Option<Setting<u64>>,
+    /// How long a framework may keep an offer [default: 30s]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    offer_timeout: Option<u64>,
+}
+
+impl TermsOptions {
+    pub(crate) fn over(self, mut policy: QueuePolicy) -> QueuePolicy {
+        policy.enforcement = self.enforcement.unwrap_or(policy.enforcement);
+        policy.warning_seconds = self.warning.unwrap_or(policy.warning_seconds);
+        policy.offer_seconds = self.offer_timeout.unwrap_or(policy.offer_seconds);
+        set(&mut policy.no_show_seconds, self.no_show);
+        set(&mut policy.reminder_seconds, self.reminder);
+        policy
     }
 }
 
@@ -230,7 +277,7 @@ pub(crate) struct Simulate {
     pub(crate) output: Option<PathBuf>,
 }
 
-fn named<T: serde::de::DeserializeOwned>(text: &str) -> Option<T> {
+pub(super) fn named<T: serde::de::DeserializeOwned>(text: &str) -> Option<T> {
     serde_json::from_value(label(text).ok()?.into()).ok()
 }
 
@@ -240,4 +287,8 @@ fn algorithm(text: &str) -> Result<Algorithm, &'static str> {
 
 fn preemption(text: &str) -> Result<Preemption, &'static str> {
     named(text).ok_or("write off, suspend or requeue")
+}
+
+fn enforcement(text: &str) -> Result<Enforcement, &'static str> {
+    named(text).ok_or("write tell, confine or stop")
 }

@@ -42,14 +42,23 @@ pub(super) async fn import(
     format: Format,
 ) -> Result<()> {
     let name = || format!("cannot import {}", path.display());
-    let file =
-        File::open(if path == "-" { Path::new("/dev/stdin") } else { path }).with_context(name)?;
-    let input: Box<dyn BufRead> = match path.extension().is_some_and(|ending| ending == "gz") {
-        true => Box::new(BufReader::new(MultiGzDecoder::new(file))),
-        false => Box::new(BufReader::new(file)),
+    let (source, zone) = (
+        if path == "-" { Path::new("/dev/stdin") } else { path },
+        units::parse_zone(zone.as_deref())?,
+    );
+    let open = || {
+        let file = File::open(source)?;
+        let input: Box<dyn BufRead> = match path.extension().is_some_and(|ending| ending == "gz") {
+            true => Box::new(BufReader::new(MultiGzDecoder::new(file))),
+            false => Box::new(BufReader::new(file)),
+        };
+        Accounting::open(input, zone.clone(), cluster.clone())
     };
-    let mut jobs =
-        Accounting::open(input, units::parse_zone(zone.as_deref())?, cluster).with_context(name)?;
+    let mut jobs = open().with_context(name)?;
+    // A pipe can be read only once.
+    if path != "-" && path.is_file() {
+        jobs = jobs.with_strays(open().and_then(Accounting::strays).with_context(name)?);
+    }
     let (mut counts, mut batch, mut nodes) = (Counts::default(), Vec::new(), 0);
     while let Some(job) = jobs.next_job().with_context(name)? {
         match job {

@@ -7,7 +7,7 @@ use anthill_protocol::job::JobState;
 use anthill_protocol::request::{Action, Refusal, Request};
 use anthill_protocol::search::JobFilter;
 use anthill_protocol::units::{format_duration, format_size};
-use anthill_protocol::view::JobView;
+use anthill_protocol::view::{FrameworkView, JobView};
 use anyhow::{Result, bail};
 
 use super::summary;
@@ -123,4 +123,19 @@ pub(super) async fn act(client: &Client, action: Action, ids: Vec<JobId>) -> Res
         }
     }
     Ok(())
+}
+
+pub(super) async fn frameworks(client: &Client, format: Format) -> Result<()> {
+    let all: Vec<FrameworkView> = client.ask(Request::Frameworks).await?;
+    let rows = all.into_iter().map(|one| {
+        let (data, jobs) = (serde_json::json!(one), one.tasks.values());
+        let jobs = if jobs.len() > 8 { format!("{} jobs", jobs.len()) } else { output::list(jobs) };
+        (data, vec![one.id, one.name, one.user, one.account, local_time(one.registered_at), jobs])
+    });
+    output::rows(
+        format,
+        "id name user account registered_at tasks",
+        "ID NAME USER ACCOUNT REGISTERED JOBS",
+        rows,
+    )
 }

@@ -22,8 +22,11 @@ pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()>
         "job {id} is an array, and each of its tasks has a log; name one as {id}_INDEX"
     );
     ensure!(job.origin.is_none(), "job {id} was imported without its output");
-    if job.slurm_id.is_some() {
-        note(format_args!("Slurm runs job {id}, so this is only the end of its output."));
+    ensure!(!id.is_reservation(), "{id} is a reservation, and has no log");
+    let is_task = job.folder.is_empty() && !job.command.is_empty();
+    if job.slurm_id.is_some() || is_task {
+        let runner = if is_task { "A framework" } else { "Slurm" };
+        note(format_args!("{runner} runs job {id}, so this is only the end of its output."));
         return Ok(write!(io::stdout(), "{}", client.ask::<String>(Request::Output(id)).await?)?);
     }
     ensure!(!job.command.is_empty(), "job {id} is another user's");

@@ -15,6 +15,7 @@ mod logs;
 mod plugins;
 mod query;
 mod relay;
+mod reservations;
 mod rules;
 mod run;
 mod script;
@@ -35,6 +36,7 @@ use anthill_protocol::Name;
 use anthill_protocol::request::Action;
 use anyhow::{Context, Result};
 
+pub(crate) use self::reservations::calendar;
 pub(crate) use self::rules::rules;
 pub(crate) use self::simulate::simulate;
 pub(crate) use self::step::remote_shell;
@@ -149,7 +151,8 @@ pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -
         Run { options, step, command } => {
             return run::run(client, options, step, command, step::Role::Tasks).await;
         }
-        Shell { options, mut command } => {
+        Shell { mut options, mut command } => {
+            reservations::fill(client, &mut options).await?;
             command.extend(command.is_empty().then(own_shell));
             return run::run(client, options, StepOptions::default(), command, step::Role::Shell)
                 .await;
@@ -165,6 +168,7 @@ pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -
         Signal { signal, jobs } => jobs::act(client, Action::Signal(signal), jobs).await?,
         Logs { id, follow } => logs::logs(client, id, follow).await?,
         Jobs(search) => jobs::list(client, search.into(), format).await?,
+        Frameworks => jobs::frameworks(client, format).await?,
         Top => top::top(client, format).await?,
         Mark { label } => step::mark(&label.join(" "))?,
         Job { id } => jobs::show(client, id, format).await?,

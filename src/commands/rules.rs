@@ -5,17 +5,17 @@ use std::collections::BTreeSet;
 use anthill_protocol::hosts;
 use anthill_protocol::request::{Administration, Request};
 use anthill_protocol::rules::{Allowance, EVERYONE, QueuePolicy, RulesView, Ruling, Standing};
-use anthill_protocol::units::{format_duration, format_size};
+use anthill_protocol::units::{format_count, format_duration, format_size};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::cli::rules::{Edit, PolicyOptions, RulesCommand};
+use crate::cli::rules::{Edit, PolicyOptions, RulesCommand, TermsOptions};
 use crate::client::Client;
 use crate::output::{self, Format, or_dash};
 
-const STANDING_COLUMNS: &str =
-    "shares max_jobs max_cpus max_gpus max_queued jobs cpus gpus queued decayed_cpu_seconds";
-const STANDING_HEADER: &str = "SHARES RUNNING CPUS GPUS QUEUED USED";
+const STANDING_COLUMNS: &str = "shares max_jobs max_cpus max_gpus max_queued jobs cpus gpus queued decayed_cpu_seconds \
+    max_reservations max_reserved_cpu_hours";
+const STANDING_HEADER: &str = "SHARES RUNNING CPUS GPUS QUEUED USED MAY-BOOK";
 
 pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client) -> Result<()> {
     use RulesCommand::{Account, Partition, Policy, User};
@@ -27,10 +27,12 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
         Partition { edit: None | Some(Edit::List) } => return partitions(&view, format),
         Account { edit: None | Some(Edit::List) } => return accounts(&view, format),
         User { edit: None | Some(Edit::List) } => return users(&view, format),
-        Policy(options) if options == PolicyOptions::default() => {
+        Policy { queue, terms }
+            if (&queue, &terms) == (&PolicyOptions::default(), &TermsOptions::default()) =>
+        {
             return policy(&rules.policy, format);
         }
-        Policy(options) => Ruling::Policy(options.over(rules.policy)),
+        Policy { queue, terms } => Ruling::Policy(terms.over(queue.over(rules.policy))),
         Partition { edit: Some(Edit::Remove { name }) } => {
             Ruling::Partition(name.to_ascii_lowercase(), None)
         }
@@ -131,6 +133,14 @@ fn standing(
         of(held.gpus, allowance.max_gpus),
         of(held.queued.into(), allowance.max_queued),
         format!("{:.1} CPU-h", decayed_cpu_seconds / 3600.0),
+        output::list(
+            [
+                allowance.max_reservations.map(|most| format_count(most, "reservation")),
+                allowance.max_reserved_cpu_hours.map(|most| format!("{most} CPU-h")),
+            ]
+            .into_iter()
+            .flatten(),
+        ),
     ];
     let rest = json!({"shares": shares, "decayed_cpu_seconds": decayed_cpu_seconds});
     (merged([json!({ "name": name }), json!(allowance), json!(held), rest]), cells)
@@ -175,6 +185,11 @@ fn policy(policy: &QueuePolicy, format: Format) -> Result<()> {
         ("ageing", lasting(policy.ageing_seconds)),
         ("overdue", lasting(policy.overdue_seconds)),
         ("half-life", lasting(policy.half_life_seconds)),
+        ("enforcement", json!(policy.enforcement).as_str().unwrap_or_default().to_owned()),
+        ("warning", lasting(policy.warning_seconds)),
+        ("no-show", policy.no_show_seconds.map_or("none".into(), lasting)),
+        ("reminder", policy.reminder_seconds.map_or("none".into(), lasting)),
+        ("offer-timeout", lasting(policy.offer_seconds)),
     ];
     output::record(format, policy, "SETTING VALUE", rows)
 }

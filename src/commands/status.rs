@@ -95,7 +95,7 @@ pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
         Format::Csv => output::csv(
             "name state reason seen_at cpus cpus_allocated cpu_used_cores foreign_cpu_cores \
              memory_bytes memory_allocated_bytes memory_available_bytes jobs containment \
-             avoided cpus_free gpus gpus_allocated features partitions",
+             avoided cpus_free gpus gpus_allocated features partitions reservations",
             nodes,
         ),
         Format::Table => output::table(
@@ -120,7 +120,10 @@ pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
                     } else {
                         list(&node.jobs)
                     },
-                    node.reason.clone().unwrap_or_default(),
+                    node.reason.clone().unwrap_or_else(|| match node.reservations.is_empty() {
+                        true => String::new(),
+                        false => format!("booked as {}", list(&node.reservations)),
+                    }),
                 ]
             }),
         ),

@@ -164,7 +164,7 @@ pub(super) fn after_run(job: &JobView, cluster_will_stop: bool) {
 
 pub(super) fn in_full(job: &JobView) -> Result<()> {
     let mut rows = vec![
-        row("Job", job.id),
+        row(if job.id.is_reservation() { "Reservation" } else { "Job" }, job.id),
         row("Name", &job.name),
         row("User", &job.user),
         row("State", state(job)),
@@ -190,6 +190,7 @@ pub(super) fn in_full(job: &JobView) -> Result<()> {
             .as_ref()
             .map(|origin| row("Imported", format!("job {} of {}", origin.job, origin.cluster))),
     );
+    rows.extend(job.requested.reservation.map(|id| row("Reservation", id)));
     rows.extend(job.errors.as_ref().map(|path| row("Errors", path)));
     rows.extend(job.slurm_id.as_ref().map(|name| row("Run by Slurm", format!("as job {name}"))));
     rows.extend((job.attempt > 1).then(|| row("Attempt", job.attempt)));

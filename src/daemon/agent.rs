@@ -54,6 +54,11 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
         "tmp_dir {} is not a folder",
         temporary_dir.display()
     );
+    let root_cgroup = machine.config.agent.root_cgroup.clone();
+    if let Some(dir) = &root_cgroup {
+        let is_cgroup = dir.is_absolute() && dir.join("cgroup.procs").exists();
+        ensure!(is_cgroup, "root_cgroup {} is not a cgroup's folder", dir.display());
+    }
     let config = Config {
         dir: machine.prepare(Daemon::Agent)?,
         bind: (Ipv6Addr::UNSPECIFIED, 0).into(),
@@ -70,6 +75,8 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
         spool_bytes: spool_size.unwrap_or(DEFAULT_SPOOL_BYTES),
         allows_root_jobs: *allow_root_jobs,
         shelter,
+        root_cgroup,
+        may_enforce: true,
     };
     let lock = take_over(&config.dir)?;
     crate::single_threaded(async {
@@ -130,6 +137,9 @@ pub(crate) fn local(dir: &Path) -> Result<()> {
         spool_bytes: DEFAULT_SPOOL_BYTES,
         allows_root_jobs: true,
         shelter: None,
+        root_cgroup: None,
+        // Whoever tries Anthill on a machine has not been put in charge of its other users.
+        may_enforce: false,
     };
     crate::single_threaded(async {
         Ok(anthill_agent::run(config, credentials, dismissal(&lock)?).await?)

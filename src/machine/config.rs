@@ -62,6 +62,7 @@ pub(crate) struct AgentConfig {
     pub(crate) prolog: Option<PathBuf>,
     pub(crate) epilog: Option<PathBuf>,
     pub(crate) tmp_dir: Option<PathBuf>,
+    pub(crate) root_cgroup: Option<PathBuf>,
     pub(crate) address: Option<Address>,
     pub(crate) allow_root_jobs: bool,
     pub(crate) collectors: Vec<Address>,

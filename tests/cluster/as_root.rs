@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use crate::harness::{Cluster, eventually, refused, succeeded, text};
 
 /// `u1` is also in the group `lab`.
-const U1: u32 = 61001;
-const U2: u32 = 61002;
+pub(crate) const U1: u32 = 61001;
+pub(crate) const U2: u32 = 61002;
 const NAMELESS: u32 = 61999;
 
 /// The process has no supplementary groups, so any that its job has came from NSS.
-fn as_user(uid: u32, cluster: &Cluster, arguments: &[&str]) -> Output {
+pub(crate) fn as_user(uid: u32, cluster: &Cluster, arguments: &[&str]) -> Output {
     cluster.command(arguments).uid(uid).gid(uid).output().unwrap()
 }
 

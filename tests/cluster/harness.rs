@@ -250,6 +250,15 @@ impl Cluster {
         command
     }
 
+    /// One of the scripts in `tests/system/clients`, with the libraries that it needs.
+    pub(crate) fn client(&self, library: &str) -> Command {
+        let mut command = self.in_scratch("timeout");
+        let python = format!("{}/bin/python", env::var("ANTHILL_TEST_CLIENTS").unwrap());
+        let script = format!("{}/tests/system/clients/with_{library}.py", env!("CARGO_MANIFEST_DIR"));
+        command.args(["120", &python, &script]);
+        command
+    }
+
     pub(crate) fn binary() -> String {
         setting("ANTHILL_TEST_BINARY", env!("CARGO_BIN_EXE_anthill"))
     }
@@ -306,6 +315,12 @@ impl Cluster {
         let points: Vec<(i64, Option<f64>)> =
             serde_json::from_value(series[0]["points"].clone()).unwrap_or_default();
         seconds.iter().copied().filter(|&second| !points.contains(&(second, Some(1.0)))).collect()
+    }
+
+    /// `command` has its words separated by spaces.
+    #[track_caller]
+    pub(crate) fn says(&self, command: &str) -> String {
+        self.ok(&command.split(' ').collect::<Vec<_>>()).trim().to_owned()
     }
 
     pub(crate) fn submit_workload(&self, options: &[&str], habit: &str, amount: &str) -> String {

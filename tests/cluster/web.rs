@@ -34,7 +34,7 @@ fn a_link_signs_in_once_and_its_cookie_only_reads() {
     let (status, response) = cluster.http(&follow, "");
     assert!(
         status == 303
-            && response.contains("location: /jobs/1\r\n")
+            && response.contains("location: /jobs/1#key=")
             && response.contains("HttpOnly")
     );
     assert_eq!(cluster.http(&follow, "").0, 401);
@@ -64,6 +64,8 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
         json!({
             "nodes": 1, "tasks": 1, "cpus_per_task": 1, "gpus": 0,
             "memory_bytes": 100 << 20, "time_seconds": 600, "max_cpus_per_task": null,
+            "on": [], "not_on": [], "not_before": null, "reservation": null, "may_requeue": true,
+            "sends_mail": false, "slurm": null,
             "memory_per_cpu_bytes": null, "features": [], "exclusive": false,
         })
     );

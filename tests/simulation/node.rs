@@ -65,7 +65,7 @@ impl Jobs for Keepers {
                 self.seconds_left.lock().insert(launch.attempt(), fastrand::u32(1..5));
                 self.starts.lock().push(launch.name);
             }
-            Order::Steer(..) | Order::Follow(_) | Order::Settle(..) => {}
+            Order::Steer(..) | Order::Follow(_) | Order::Watch(_) | Order::Settle(..) => {}
             Order::Stop(attempt) => self.end(attempt, JobState::Cancelled),
             Order::Forget(attempt) if self.seconds_left.lock().contains_key(&attempt) => {
                 self.end(attempt, JobState::Cancelled);

@@ -213,6 +213,8 @@ impl World {
                 spool_bytes: 1 << 30,
                 allows_root_jobs: true,
                 shelter: None,
+                may_enforce: false,
+                root_cgroup: None,
             };
             let inventory = Inventory {
                 disk: host.disk,

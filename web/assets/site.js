@@ -1,5 +1,6 @@
 // Keeps a page fresh, follows links within it without loading it anew, and switches the theme.
 // It tells charts.js of changes with "anthill:change", and that asks for a page with "anthill:go".
+// calendar.js hears the same, and asks for "anthill:refresh".
 
 const REFRESH_MS = 2000;
 const notice = document.getElementById("freshness");
@@ -102,9 +103,14 @@ document.addEventListener("click", (event) => {
     go(link.href);
   }
 });
+document.addEventListener("anthill:refresh", refresh);
 document.addEventListener("anthill:go", (event) => event instanceof CustomEvent && go(event.detail));
 addEventListener("popstate", () => document.querySelector("[data-zoomable]") && refresh());
 document.getElementById("theme")?.addEventListener("click", switchTheme);
+if (location.hash.startsWith("#key=")) {
+  localStorage.setItem("anthill-key", location.hash.slice("#key=".length));
+  history.replaceState(null, "", location.pathname + location.search);
+}
 useTheme(localStorage.getItem("anthill-theme"));
 useLocalTime(document);
 stayLive();

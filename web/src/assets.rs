@@ -12,11 +12,12 @@ use crate::failure;
 pub(crate) const STYLE: &str = include_str!("../assets/site.css");
 pub(crate) const SCRIPT: &str = include_str!("../assets/site.js");
 pub(crate) const CHARTS: &str = include_str!("../assets/charts.js");
+const CALENDAR: &str = include_str!("../assets/calendar.js");
 const PLOTLY_GZIP: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plotly.js.gz"));
 
 /// Goes in each asset's address, so that browsers can keep assets until they change.
 pub(crate) static VERSION: LazyLock<u32> = LazyLock::new(|| {
-    crc32fast::hash(&[STYLE.as_bytes(), SCRIPT.as_bytes(), CHARTS.as_bytes(), PLOTLY_GZIP].concat())
+    crc32fast::hash(&[[STYLE, SCRIPT, CHARTS, CALENDAR].concat().as_bytes(), PLOTLY_GZIP].concat())
 });
 
 pub(crate) fn plotly() -> String {
@@ -37,6 +38,7 @@ pub(crate) async fn serve(name: Path<String>, headers: HeaderMap) -> Response {
         "site.css" => (kind("text/css; charset=utf-8"), STYLE).into_response(),
         "site.js" => (script, SCRIPT).into_response(),
         "charts.js" => (script, CHARTS).into_response(),
+        "calendar.js" => (script, CALENDAR).into_response(),
         "plotly.js" if encodings.is_some_and(|list| list.contains("gzip")) => {
             (script, [(header::CONTENT_ENCODING, "gzip")], PLOTLY_GZIP).into_response()
         }

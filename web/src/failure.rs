@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use anthill_protocol::BadId;
 use anthill_protocol::request::Refusal;
+use anthill_protocol::reservation::Clash;
 use askama::Template;
 use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Response};
+use serde_json::json;
 
 use crate::Site;
 use crate::pages::Frame;
@@ -18,11 +20,12 @@ use crate::pages::Frame;
 pub(crate) struct Failure {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
+    clash: Option<Box<Clash>>,
 }
 
 impl Failure {
     pub(crate) fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string() }
+        Self { status, message: message.to_string(), clash: None }
     }
 
     pub(crate) fn bad(message: impl ToString) -> Self {
@@ -36,9 +39,12 @@ impl From<Refusal> for Failure {
             Refusal::NoSuchJob(_) | Refusal::NoSuchNode(_) => StatusCode::NOT_FOUND,
             Refusal::Invalid(_) => StatusCode::BAD_REQUEST,
             Refusal::Forbidden(_) => StatusCode::FORBIDDEN,
+            Refusal::Clash(_) => StatusCode::CONFLICT,
             Refusal::NotNow(_) | Refusal::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
-        Self::new(status, refusal)
+        let failure = Self::new(status, &refusal);
+        let Refusal::Clash(clash) = refusal else { return failure };
+        Self { clash: Some(clash), ..failure }
     }
 }
 
@@ -82,8 +88,9 @@ pub(crate) async fn dress(site: State<Arc<Site>>, request: Request, next: Next) 
     let challenge =
         (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
     if is_api {
-        return (status, challenge, Json(serde_json::json!({"error": failure.message})))
-            .into_response();
+        let mut body = json!({"error": failure.message});
+        failure.clash.iter().for_each(|clash| body["clash"] = json!(clash));
+        return (status, challenge, Json(body)).into_response();
     }
     let title =
         if challenge.is_some() { "Sign in" } else { status.canonical_reason().unwrap_or("Error") };

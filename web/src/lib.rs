@@ -3,6 +3,7 @@
 //! Both only put requests to the bridge, after `sign_in` has said who is asking. The `pages` are
 //! rendered here; `assets/charts.js` draws their `charts`, and `assets/site.js` keeps a live one
 //! fresh by fetching it again. The [`files`] are what people download, and the command line writes.
+//! Frameworks come in by `mesos`.
 
 mod api;
 mod assets;
@@ -10,6 +11,7 @@ mod charts;
 mod failure;
 pub mod files;
 mod https;
+mod mesos;
 mod pages;
 mod parameters;
 mod sign_in;
@@ -23,7 +25,7 @@ use axum::extract::{self, State};
 use axum::http::{HeaderValue, header};
 use axum::middleware::{from_fn_with_state, map_request_with_state, map_response};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Extension, Router};
 use tokio::net::TcpListener;
 
@@ -47,6 +49,8 @@ struct Site {
 struct Visitor {
     site: Arc<Site>,
     caller: Caller,
+    /// Whether the proxy has vouched for this very request.
+    is_proxied: bool,
 }
 
 impl Visitor {
@@ -70,6 +74,8 @@ pub async fn serve(
         .fallback(failure::not_found)
         .method_not_allowed_fallback(failure::wrong_method)
         .layer(from_fn_with_state(site.clone(), sign_in::require))
+        .route("/reservations.ics", get(pages::calendar::feed).with_state(site.clone()))
+        .route("/api/v1/scheduler", post(mesos::call).with_state(site.clone()))
         .route("/healthz", get("ok\n"))
         .route("/assets/{name}", get(assets::serve))
         .layer(from_fn_with_state(site.clone(), failure::dress))

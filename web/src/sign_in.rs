@@ -22,6 +22,8 @@ struct Link {
 }
 
 const SECRET_HEADER: &str = "x-anthill-proxy-secret";
+/// Not `Authorization`, which a proxy may need for itself.
+const KEY_HEADER: &str = "x-anthill-key";
 
 /// A server in front of ours, which has signed its users in.
 pub struct Proxy {
@@ -73,6 +75,7 @@ pub(crate) async fn require(
 ) -> Response {
     let (bridge, headers) = (&site.bridge, request.headers());
     let caller = site.proxy.as_ref().and_then(|proxy| proxy.identify(headers));
+    let is_proxied = caller.is_some() && !headers.contains_key(header::AUTHORIZATION);
     // A token says more than a proxy does, and a proxy more than an old cookie.
     let caller = match headers.contains_key(header::AUTHORIZATION) {
         true => identify(bridge, headers).or(caller),
@@ -84,27 +87,28 @@ pub(crate) async fn require(
                 "this needs a valid token from `anthill token`, or a link from `anthill open`";
             return Failure::new(StatusCode::UNAUTHORIZED, message).into_response();
         };
-        request.extensions_mut().insert(Visitor { site, caller });
+        let key = headers.get(KEY_HEADER).and_then(|key| key.to_str().ok());
+        let booker = key.and_then(|key| bridge.authenticate(Purpose::Booking, key));
+        let caller = booker.filter(|booker| booker.name() == caller.name()).unwrap_or(caller);
+        request.extensions_mut().insert(Visitor { site, caller, is_proxied });
         return next.run(request).await;
     };
 
     // The code leaves the address bar. One leading slash keeps the redirect on this host.
-    let page = Redirect::to(&format!(
-        "{}/{}",
-        site.base,
-        request.uri().path().trim_start_matches(['/', '\\'])
-    ));
+    let page = format!("{}/{}", site.base, request.uri().path().trim_start_matches(['/', '\\']));
     match (bridge.redeem(&code), caller) {
-        (Some((token, seconds)), _) => {
+        (Some((token, key, seconds)), _) => {
             let (name, path) =
                 (cookie_name(bridge), if site.base.is_empty() { "/" } else { &site.base });
             let secure = if bridge.url().starts_with("https:") { "; Secure" } else { "" };
             let cookie = format!(
                 "{name}={token}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Lax{secure}"
             );
+            // A fragment reaches the page's script, and no server.
+            let page = Redirect::to(&format!("{page}#key={key}"));
             ([(header::SET_COOKIE, cookie)], page).into_response()
         }
-        (None, Some(_)) => page.into_response(),
+        (None, Some(_)) => Redirect::to(&page).into_response(),
         (None, None) => {
             let message = "this link has been used or has expired; `anthill open` makes a new one";
             Failure::new(StatusCode::UNAUTHORIZED, message).into_response()

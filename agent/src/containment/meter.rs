@@ -11,7 +11,7 @@ use procfs::process::Stat;
 use super::efforts::Efforts;
 use super::{Cgroup, Memory, tree};
 use crate::sensors::pressure;
-use crate::slurm::{Gauge, Quarters};
+use crate::shadows::{Gauge, Vigil};
 
 /// Without a cgroup, measuring memory is dear. It may take one part in this many of a CPU.
 const MEMORY_COST_SHARE: u32 = 25;
@@ -19,7 +19,7 @@ const MEMORY_COST_SHARE: u32 = 25;
 pub(crate) struct Meter {
     keeper: i32,
     cgroup: Option<Cgroup>,
-    /// In place of a keeper, for one of Slurm's jobs.
+    /// In place of a keeper, for processes that we did not start.
     gauge: Option<Gauge>,
     /// The last measurement of the tree's memory, and until when it must do.
     tree_memory: Option<(Memory, Instant)>,
@@ -58,9 +58,8 @@ impl Meter {
         }
     }
 
-    pub(crate) fn of_slurms(quarters: Quarters) -> Self {
-        let counters = Some(quarters.counters.clone());
-        Self { gauge: Some(Gauge::new(quarters)), ..Self::new(0, counters) }
+    pub(crate) fn of_shadow(vigil: &Vigil) -> Self {
+        Self { gauge: Some(Gauge::new(vigil)), ..Self::new(0, vigil.quarry.counters().cloned()) }
     }
 
     pub(crate) fn sampled_cpu_usec(&self) -> u64 {
@@ -83,8 +82,13 @@ impl Meter {
         if let Some(cgroup) = &self.cgroup {
             return cgroup.memory();
         }
+        let keeper = self.keeper;
+        self.now_and_then(|| tree::memory(&tree::descendants(keeper)))
+    }
+
+    fn now_and_then(&mut self, measure: impl FnOnce() -> Memory) -> Option<Memory> {
         if self.tree_memory.is_none_or(|(_, until)| Instant::now() >= until) {
-            self.tree_memory = Some(sparingly(|| tree::memory(&tree::descendants(self.keeper))));
+            self.tree_memory = Some(sparingly(measure));
         }
         self.tree_memory.map(|(memory, _)| memory)
     }
@@ -107,12 +111,13 @@ impl Meter {
         Some((processes, Some(cpu_usec)))
     }
 
-    /// Adds the job's series. Returns false, having added none, if it has no processes.
+    /// Adds the job's series. Returns false, having added none, if a job has no processes.
     pub(crate) fn sample(&mut self, job: JobId, sample: &mut Sample) -> bool {
         let before = self.cpu_usec;
         let dipped = |(_, cpu_usec): &(_, Option<u64>)| cpu_usec.is_some_and(|n| n < before);
         let scan = self.scan().filter(|scan| !dipped(scan)).or_else(|| self.scan());
-        let Some((processes, cpu_usec)) = scan.filter(|(processes, _)| !processes.is_empty())
+        let Some((processes, cpu_usec)) =
+            scan.filter(|(all, _)| !all.is_empty() || job.is_reservation())
         else {
             return false;
         };
@@ -122,7 +127,10 @@ impl Meter {
         self.cpu_usec = self.cpu_usec.max(cpu_usec.unwrap_or(0));
         put(metric::CPU_USED, cpu_usec.and(Some(self.cpu_usec)));
         let (io_bytes, memory) = match &self.gauge {
-            Some(gauge) => (Some(gauge.io_bytes()), Some(gauge.memory(&processes))),
+            Some(gauge) => (Some(gauge.io_bytes()), {
+                let counted = self.cgroup.as_ref().and_then(Cgroup::memory);
+                counted.or_else(|| self.now_and_then(|| tree::memory(&processes)))
+            }),
             None => (tree::total_io_bytes(self.keeper, &processes), self.memory()),
         };
         if let Some([read, written]) = io_bytes {

@@ -1,6 +1,7 @@
 //! A keeper's descendants, read from `/proc`. A process that exits in mid-scan is skipped.
 
 use std::fs;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use procfs::FromRead;
@@ -11,6 +12,8 @@ use crate::sensors::hardware_root;
 
 /// Below this, counting shared pages twice matters less than the cost of finding them.
 const SHARING_MATTERS_BYTES: u64 = 4 << 20;
+/// Slurm's cgroups go four deep, and systemd's a few more.
+const MAX_DEPTH: u32 = 12;
 
 pub(crate) fn stat(pid: i32) -> Option<Stat> {
     Stat::from_read(&fs::read(format!("/proc/{pid}/stat")).ok()?[..]).ok()
@@ -19,6 +22,29 @@ pub(crate) fn stat(pid: i32) -> Option<Stat> {
 fn numbered_entries(dir: &str) -> impl Iterator<Item = i32> + use<> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub(crate) fn everyone() -> Vec<i32> {
+    numbered_entries("/proc").collect()
+}
+
+/// Those in a cgroup, or beneath it.
+pub(crate) fn beneath(cgroup: &Path) -> Vec<i32> {
+    let (mut pids, mut dirs) = (Vec::new(), vec![(cgroup.to_owned(), 0)]);
+    while let Some((dir, depth)) = dirs.pop() {
+        let list = read(dir.join("cgroup.procs")).unwrap_or_default();
+        pids.extend(list.lines().filter_map(|line| line.parse().ok()).filter(|&pid: &i32| pid > 0));
+        let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+        let inner = entries
+            .filter(|it| depth < MAX_DEPTH && it.file_type().is_ok_and(|kind| kind.is_dir()));
+        dirs.extend(inner.map(|entry| (entry.path(), depth + 1)));
+    }
+    pids
+}
+
+/// By the clock that samples have.
+pub(crate) fn start_ms(process: &Stat) -> i64 {
+    (process.starttime * 1000 / procfs::ticks_per_second()) as i64
 }
 
 /// Each has its own id for a pid.

@@ -68,6 +68,7 @@ enum NotStarted {
 fn run(dir: &AttemptDir) -> Result<(), FileError> {
     let mut brief = dir.brief()?;
     let mut line = None;
+    brief.give_sandbox();
     let mut outcome = keep(dir, &mut brief, &mut line).unwrap_or_else(|error| {
         let state = match error {
             NotStarted::Account(ref why) if !why.is_the_nodes_fault() => JobState::Failed,

@@ -16,7 +16,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType};
 use parking_lot::Mutex;
 
 use crate::attempt_dir::AttemptDir;
-use crate::{foreground, slurm, sys};
+use crate::{foreground, shadows, sys};
 
 /// The agent's line to it, from the first job on. It exits when that closes.
 #[derive(Default)]
@@ -69,7 +69,7 @@ pub fn run(agent_dir: &Path) -> io::Result<()> {
             if nix::unistd::dup2_stdin(control).and(nix::unistd::setsid()).is_err() {
                 return 1;
             }
-            let is_shadow = name.starts_with(slurm::FOLDER);
+            let is_shadow = name.starts_with(shadows::FOLDER);
             let kept = if is_shadow { super::shadow::run(&dir) } else { super::run(&dir) };
             i32::from(kept.inspect_err(|error| tracing::error!(%error, "a keeper failed")).is_err())
         });

@@ -1,4 +1,5 @@
-//! A keeper for a job that Slurm runs. It only watches, and leaves a dossier and totals as any does.
+//! A keeper for a job that Slurm runs, or for a reservation's people. It only watches, and leaves a
+//! dossier and totals as any does.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -18,8 +19,8 @@ use super::observer::Observer;
 use super::peak::Peak;
 use super::tail::Tail;
 use crate::attempt_dir::{AttemptDir, Nudge};
-use crate::containment::{shelter, sparingly, tree};
-use crate::slurm::{Gauge, Vigil};
+use crate::containment::{Cgroup, shelter, sparingly, tree};
+use crate::shadows::{Gauge, Vigil};
 use crate::sys;
 
 /// Slurm removes the counters with the job, so what it uses after our last look is missed. We look
@@ -73,7 +74,8 @@ impl Shadow<'_> {
             let step = tree::variable(pid, &[("SLURM_STEP_ID", ())]);
             let label = step.map(|(number, ())| format!("{number}: {}", process.comm));
             self.observer.task_started(Pid::from_raw(pid), None, label.as_deref());
-            if !self.has_script && self.gauge.quarters.members.join("step_batch").exists() {
+            let quarters = self.gauge.quarry.quarters().filter(|_| !self.has_script);
+            if quarters.is_some_and(|quarters| quarters.members.join("step_batch").exists()) {
                 self.has_script =
                     process.comm == SCRIPT || step.is_none() && process.comm != "sleep";
                 log_of(pid)
@@ -85,7 +87,7 @@ impl Shadow<'_> {
         if !self.processes.is_empty() {
             self.peak.observe(
                 self.gauge.memory(&self.processes),
-                self.gauge.quarters.counters.charged_peak_bytes(),
+                self.gauge.quarry.counters().and_then(Cgroup::charged_peak_bytes),
             );
         }
     }
@@ -111,11 +113,12 @@ impl Shadow<'_> {
 
 /// Standard input is the folder's control FIFO.
 pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
-    let Vigil { quarters, started_at, shelter, .. } = dir.read_brief()?;
+    let vigil: Vigil = dir.read_brief()?;
+    let (started_at, is_slurms) = (vigil.started_at, vigil.quarry.quarters().is_some());
     let _ = nix::sys::prctl::set_name(c"anthill-shadow");
-    shelter::enter(&shelter)?;
+    shelter::enter(&vigil.shelter)?;
     let mut shadow = Shadow {
-        gauge: Gauge::new(quarters),
+        gauge: Gauge::new(&vigil),
         observer: Observer::of_slurms(dir),
         tail: Tail::new().at(&dir.0)?.0,
         peak: Peak::default(),
@@ -137,10 +140,11 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
             seen = (Instant::now(), Timestamp::now());
         }
         let is_over = shadow.has_script || seen.0.elapsed() > BETWEEN_STEPS;
-        if is_over && shadow.processes.is_empty() {
+        if is_slurms && is_over && shadow.processes.is_empty() {
             break;
         }
         let pause = (began.elapsed() / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
+        let pause = if is_slurms { pause } else { Duration::from_secs(1) };
         let due = shadow.observer.due().saturating_duration_since(Instant::now());
         let nudges;
         (has_news, nudges) = shadow.listen(pause.min(due) + Duration::from_millis(1));

@@ -34,8 +34,9 @@ const NOT_INHERITED: [&str; 12] = [
     "PRTE_MCA_plm_ssh_agent",
     "PRTE_MCA_prte_default_hostfile",
 ];
-const OF_A_TASK: [&str; 9] = [
+const OF_A_TASK: [&str; 10] = [
     "METRICS_FILE",
+    "RESERVATION",
     "STEP",
     "RANK",
     "SIZE",
@@ -109,6 +110,8 @@ pub(crate) fn of_attempt(Brief { launch, grant, .. }: &Brief) -> Variables {
         variables.push(("ANTHILL_ARRAY_ID", attempt.job.number().to_string()));
         variables.push(("ANTHILL_ARRAY_INDEX", index.to_string()));
     }
+    variables
+        .extend(launch.resources.reservation.map(|id| ("ANTHILL_RESERVATION", id.to_string())));
     if !grant.gpus.is_empty() {
         variables.push(("ANTHILL_GPUS", joined(grant.gpus.iter().map(|gpu| &gpu.id))));
     }

@@ -51,6 +51,10 @@ impl Catalog {
         Ok(())
     }
 
+    pub(crate) fn has_alert(&self, alert: &Alert) -> Result<bool> {
+        Ok(self.db.contains_key(alert_key(alert.since, alert.spell))?)
+    }
+
     /// Each job with the spell of a letter.
     pub(crate) fn awaiting_mail(&self) -> Result<Vec<(JobId, RandomId)>> {
         let letters = self.db.scan_prefix(AWAITS_MAIL).keys().map(|key| {

@@ -259,7 +259,12 @@ impl Catalog {
     }
 
     pub(crate) fn highest_job(&self) -> Result<Option<JobId>> {
-        let last = self.db.scan_prefix(JOB).keys().next_back().transpose()?;
+        let last = self
+            .db
+            .range(key(JOB, 0)..key(JOB, JobId::reservation(0).key()))
+            .keys()
+            .next_back()
+            .transpose()?;
         Ok(last.map(|key| JobId::from_key(last_number(&key))))
     }
 

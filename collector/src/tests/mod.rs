@@ -59,6 +59,7 @@ fn job(revision: u64, state: JobState) -> JobRecord {
         cpus_per_task: 1,
         array: None,
         suspended_ms: 0,
+        lent_cpu_ms: None,
         containment: None,
         exit_code: None,
         reason: None,

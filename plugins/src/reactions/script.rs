@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anthill_protocol::alert::{Action, JOB_ENDED, Measure, Subject};
+use anthill_protocol::alert::{Action, Measure, Subject, is_notice};
 use anthill_protocol::units::parse_duration;
 use anthill_protocol::{JobId, metric};
 use rhai::{AST, Scope};
@@ -164,8 +164,8 @@ impl Reaction {
 
     pub(super) fn compile(name: &str, source: &str) -> Result<Self, ScriptError> {
         sandbox::admit(name, source)?;
-        if name == JOB_ENDED {
-            return Err(failed(name)("that name is kept for the e-mail at a job's end"));
+        if is_notice(name) {
+            return Err(failed(name)("that name is kept for Anthill's own e-mail"));
         }
         Self::read(source).map_err(failed(name))
     }

@@ -57,6 +57,9 @@ pub struct JobRecord {
     /// For a job that Slurm runs and we follow: its id as Slurm shows it, such as `12_3`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slurm_id: Option<String>,
+    /// For a reservation: the CPU time that jobs in it have held, which counts as theirs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lent_cpu_ms: Option<i64>,
 }
 
 /// What an attempt held and used before it was requeued.
@@ -98,6 +101,7 @@ impl JobRecord {
             earlier: Vec::new(),
             origin: None,
             slurm_id: None,
+            lent_cpu_ms: None,
         }
     }
 
@@ -109,6 +113,11 @@ impl JobRecord {
 
     pub fn is_followed(&self) -> bool {
         self.slurm_id.is_some()
+    }
+
+    /// Whether agents only measure its processes, and neither start nor stop them.
+    pub fn is_watched(&self) -> bool {
+        self.is_followed() || self.id.is_reservation()
     }
 
     /// For a task of one of Slurm's arrays, the id that its users know it by.

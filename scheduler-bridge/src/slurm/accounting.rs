@@ -1,5 +1,6 @@
 //! Reads a file that `sacct` has printed, and that a spreadsheet may have saved since.
 
+use std::collections::HashMap;
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
 
@@ -23,6 +24,11 @@ const NEEDED: [&str; 7] = [
     "NodeList",
     "AllocCPUS NCPUS AllocTRES",
 ];
+/// The columns whose values may hold the separator, the likeliest first.
+const FREE_TEXTS: [&str; 6] =
+    ["submitline", "constraints", "comment", "admincomment", "workdir", "jobname"];
+/// Of the ways to share a row's surplus separators out among those.
+const MAX_GUESSES: usize = 500;
 const EXAMPLE: &str = "sacct --allusers --parsable2 --starttime 2020-01-01 --format ALL";
 
 #[derive(Debug, thiserror::Error)]
@@ -65,6 +71,15 @@ pub struct Accounting<R> {
     ahead: Option<Result<Vec<String>, String>>,
     /// A line that turned out not to continue the one before it.
     unread: Option<String>,
+    /// By job, what the steps used that a sort has moved away from it. None unless the file has
+    /// been through [`Self::strays`].
+    strays: Option<Strays>,
+}
+
+pub type Strays = HashMap<String, Result<Usage, String>>;
+
+fn add(sum: Option<Result<Usage, String>>, more: Result<Usage, String>) -> Result<Usage, String> {
+    Ok(sum.transpose()?.unwrap_or_default().plus(more?))
 }
 
 impl Shape {
@@ -115,8 +130,17 @@ impl<R: BufRead> Accounting<R> {
     /// Times that name no zone are in `zone`, and jobs that name no cluster are `cluster`'s.
     pub fn open(input: R, zone: TimeZone, cluster: String) -> Result<Self, AccountingError> {
         let (shape, columns) = (Shape::Separated(b'|'), Vec::new());
-        let mut file =
-            Self { input, line: 0, shape, columns, zone, cluster, ahead: None, unread: None };
+        let mut file = Self {
+            input,
+            line: 0,
+            shape,
+            columns,
+            zone,
+            cluster,
+            ahead: None,
+            unread: None,
+            strays: None,
+        };
         while file.columns.is_empty() {
             let line = file.next_line()?.filter(|_| file.line <= MAX_TITLE_LINES);
             let line = line.ok_or(AccountingError::NoHeader)?;
@@ -186,7 +210,7 @@ impl<R: BufRead> Accounting<R> {
             }
             self.rejoin(line, &mut cells)?;
             let (found, wanted) = (cells.len(), self.columns.len());
-            match (&self.shape, self.free_text()) {
+            match (&self.shape, &self.free_texts()[..]) {
                 (Shape::Aligned(_), _) => {
                     let mut named = self.columns.iter().zip(&cells);
                     let is_cut = |(name, cell): &(&String, &String)| {
@@ -197,9 +221,8 @@ impl<R: BufRead> Accounting<R> {
                     }
                 }
                 _ if found >= wanted && cells[wanted..].iter().all(String::is_empty) => {}
-                (Shape::Separated(separator), Some(at)) if found > wanted => {
-                    let pieces: Vec<String> = cells.drain(at..=at + found - wanted).collect();
-                    cells.insert(at, pieces.join(&char::from(*separator).to_string()));
+                (Shape::Separated(separator), texts @ [_, ..]) if found > wanted => {
+                    cells = self.mend(&cells, texts, &char::from(*separator).to_string());
                 }
                 _ => {
                     return Ok(Some(Err(format!(
@@ -235,13 +258,65 @@ impl<R: BufRead> Accounting<R> {
         Ok(())
     }
 
-    /// The column to which separators within a value belong. A pipe is most often in a command.
-    fn free_text(&self) -> Option<usize> {
-        self.place("submitline").or(self.place("jobname"))
+    fn free_texts(&self) -> Vec<usize> {
+        FREE_TEXTS.into_iter().filter_map(|name| self.place(name)).collect()
+    }
+
+    /// Joins surplus cells to the columns of free text, in the first way that lets the rest be read.
+    fn mend(&self, cells: &[String], texts: &[usize], separator: &str) -> Vec<String> {
+        let surplus = cells.len() - self.columns.len();
+        // For each surplus cell, its place among `texts`, in ascending order.
+        let guesses = std::iter::successors(Some(vec![0; surplus]), |last: &Vec<usize>| {
+            let place = last.iter().rposition(|&text| text + 1 < texts.len())?;
+            Some([&last[..place], &vec![last[place] + 1; surplus - place]].concat())
+        });
+        let mut rows = guesses.take(MAX_GUESSES.min(1 + 10 * MAX_GUESSES / surplus)).map(|guess| {
+            let mut cells = cells.iter().map(String::as_str);
+            let width = |column| 1 + guess.iter().filter(|&&text| texts[text] == column).count();
+            let joined = (0..self.columns.len()).map(|column| {
+                cells.by_ref().take(width(column)).collect::<Vec<_>>().join(separator)
+            });
+            joined.collect::<Vec<String>>()
+        });
+        let is_sound = |cells: &Vec<String>| {
+            let row = self.row(cells.clone());
+            (row.step_of().is_some() || row.number().is_ok())
+                && row.phase().is_ok()
+                && row.span().is_ok()
+                && row.nodes().is_ok()
+                && usage(&row).is_ok()
+        };
+        let first = rows.next().unwrap_or_default();
+        if is_sound(&first) { first } else { rows.find(is_sound).unwrap_or(first) }
     }
 
     fn row(&self, cells: Vec<String>) -> Row<'_> {
         Row { columns: &self.columns, cells, zone: &self.zone }
+    }
+
+    /// Reads the whole file for the steps that do not follow their jobs.
+    pub fn strays(mut self) -> Result<Strays, AccountingError> {
+        let (mut strays, mut last_job) = (Strays::new(), String::new());
+        while let Some(cells) = self.next_cells()? {
+            let Ok(row) = cells.map(|cells| self.row(cells)) else { continue };
+            match row.step_of() {
+                None => last_job = row.word("JobIDRaw JobID"),
+                Some(job) if job != last_job => {
+                    let sum = add(strays.remove(job), self.step_usage(&row));
+                    strays.insert(job.into(), sum);
+                }
+                Some(_) => {}
+            }
+        }
+        Ok(strays)
+    }
+
+    pub fn with_strays(self, strays: Strays) -> Self {
+        Self { strays: Some(strays), ..self }
+    }
+
+    fn step_usage(&self, step: &Row) -> Result<Usage, String> {
+        usage(step).map_err(|why| format!("in its step on line {}, {why}", self.line))
     }
 
     /// `None` at the end.
@@ -251,21 +326,31 @@ impl<R: BufRead> Accounting<R> {
                 self.ahead.take().map_or_else(|| self.next_cells(), |ahead| Ok(Some(ahead)))?;
             match next {
                 None => return Ok(None),
-                Some(Ok(cells)) if self.row(cells.clone()).step_of().is_some() => {}
+                Some(Ok(cells)) if self.row(cells.clone()).step_of().is_some() => {
+                    if self.strays.is_none() {
+                        let why = "this step does not follow its job; import it from a file".into();
+                        return Ok(Some(Err(Passed::Faulty { line: self.line, why })));
+                    }
+                }
                 Some(cells) => break (cells, self.line),
             }
         };
-        let mut steps = Vec::new();
+        let id = first.clone().map(|cells| self.row(cells).word("JobIDRaw JobID")).ok();
+        let mut steps = id.as_ref().and_then(|id| self.strays.as_mut()?.remove(id));
         while let Some(next) = self.next_cells()? {
-            let step = next.as_ref().ok().map(|cells| self.row(cells.clone()));
-            let Some(step) = step.filter(|row| row.step_of().is_some()) else {
-                self.ahead = Some(next);
-                break;
-            };
-            let sum = [steps.pop(), usage(&step).ok()].into_iter().flatten().reduce(Usage::plus);
-            steps.extend(sum);
+            let row = next.as_ref().ok().map(|cells| self.row(cells.clone()));
+            match row.as_ref().and_then(|row| Some((row, row.step_of()?))) {
+                Some((step, job)) if id.as_ref().is_none_or(|id| id == job) => {
+                    steps = Some(add(steps, self.step_usage(step)))
+                }
+                Some(_) if self.strays.is_some() => {}
+                _ => {
+                    self.ahead = Some(next);
+                    break;
+                }
+            }
         }
-        let job = first.and_then(|cells| job(&self.row(cells), steps.pop(), &self.cluster));
+        let job = first.and_then(|cells| job(&self.row(cells), steps.transpose()?, &self.cluster));
         Ok(Some(job.unwrap_or_else(|why| Err(Passed::Faulty { line, why }))))
     }
 }
@@ -299,6 +384,7 @@ fn job(
     let Some((started_at, ended_at)) = row.span()?.filter(|_| !nodes.is_empty()) else {
         return Ok(Err(Passed::NeverRan));
     };
+    row.check_limits()?;
     let (own, steps) = (usage(row)?, steps.unwrap_or_default());
     let energy = row.count("ConsumedEnergyRaw")?.filter(|joules| (1..1 << 60).contains(joules));
     let cluster = row.text("Cluster").map_or(cluster.into(), |_| row.word("Cluster"));

@@ -8,5 +8,5 @@ mod commands;
 mod follow;
 mod row;
 
-pub use accounting::{Accounting, AccountingError, Passed};
+pub use accounting::{Accounting, AccountingError, Passed, Strays};
 pub use commands::{ASKS_SLURM, SlurmConfig};

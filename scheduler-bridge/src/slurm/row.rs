@@ -213,6 +213,19 @@ impl Row<'_> {
         self.text("Timelimit").and_then(clock).map(|seconds| seconds as u64).or_else(raw)
     }
 
+    /// Whether its time limit and its memory can be read, if it has any.
+    pub(super) fn check_limits(&self) -> Read<()> {
+        let is_inherited =
+            |text: &str| ["partition_limit", "invalid"].contains(&&*text.to_ascii_lowercase());
+        self.value("Timelimit", |text| {
+            (is_inherited(text) || clock(text).is_some()).then_some(())
+        })?;
+        let is_size = |text: &str| {
+            text.starts_with('0') || units::parse_size(text.trim_end_matches(['n', 'c'])).is_ok()
+        };
+        self.value("ReqMem", |text| is_size(text).then_some(())).map(drop)
+    }
+
     /// With whether a signal gave it. `sacct` has `CODE:SIGNAL`, and `squeue` the wait status.
     pub(super) fn exit_code(&self) -> Option<(i32, bool)> {
         let (code, signal) = match self.text("WaitStatus") {

@@ -2,10 +2,13 @@
 
 mod attempts;
 mod interventions;
+mod offers;
 mod placement;
 mod policy;
 mod properties;
+mod punctuality;
 mod queue;
+mod reservations;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,6 +16,7 @@ use std::sync::Arc;
 use anthill_protocol::job::{JobRecord, JobSpec, JobState, Outcome, Program};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::request::Action;
+use anthill_protocol::reservation::{Extent, Rebooking, Wish};
 use anthill_protocol::resources::Resources;
 use anthill_protocol::rules::{Partition, Preemption, Ruling};
 use anthill_protocol::{AttemptId, JobId, Name, RandomId, Revision, User};
@@ -46,6 +50,20 @@ fn tasks(count: u32, nodes: Option<u32>) -> Resources {
 fn spec(resources: Resources) -> JobSpec {
     let program = Arc::new(Program { arguments: vec!["true".into()], ..Program::default() });
     JobSpec { resources, program, ..JobSpec::default() }
+}
+
+fn hour(count: u64) -> Timestamp {
+    Timestamp::from_second((count * HOUR) as i64).unwrap()
+}
+
+/// For so many CPUs of one node, or else all of it.
+fn wish(from_hour: u64, until_hour: u64, cpus: Option<u32>) -> Wish {
+    let periods = vec![(hour(from_hour), hour(until_hour))];
+    Wish { periods, extent: Extent { cpus, ..Extent::default() }, ..Wish::default() }
+}
+
+fn within(reservation: JobId, resources: Resources) -> Resources {
+    Resources { reservation: Some(reservation), ..resources }
 }
 
 /// 4 CPUs in two NUMA domains, 8 GiB and 2 GPUs.
@@ -119,6 +137,18 @@ impl Story {
         self.try_submit("u1", spec(resources)).unwrap()
     }
 
+    fn try_reserve(&mut self, who: &str, wish: Wish) -> Result<JobId, String> {
+        let (request, user) = (RandomId(self.log.len() as u64), user(who));
+        let reply = self.apply(Event::Reserve { request, user, wish: wish.into() });
+        reply.map(Option::unwrap).map_err(|refusal| refusal.to_string())
+    }
+
+    fn rebook(&mut self, reservation: JobId, change: Rebooking) -> Result<(), String> {
+        let (request, by) = (RandomId(self.log.len() as u64), user("u1"));
+        let reply = self.apply(Event::Rebook { request, by, reservation, change });
+        reply.map(drop).map_err(|refusal| refusal.to_string())
+    }
+
     fn act(&mut self, action: Action, job: JobId) {
         let request = RandomId(self.log.len() as u64);
         self.apply(Event::Act { request, jobs: vec![job], action, by: user("u1") }).unwrap();
@@ -126,6 +156,10 @@ impl Story {
 
     /// Returns the jobs that start, and has their nodes say that they are ready.
     fn schedule(&mut self) -> Vec<JobId> {
+        if self.scheduler.is_due(self.now()) {
+            self.apply(Event::Tick).unwrap();
+            assert!(!self.scheduler.is_due(self.now()), "a tick does all that is due");
+        }
         let plan = self.scheduler.plan(&self.live, self.now());
         let started: Vec<JobId> = plan.starts.iter().map(|start| start.job).collect();
         self.apply(Event::Plan(plan)).unwrap();

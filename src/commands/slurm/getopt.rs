@@ -171,6 +171,28 @@ pub(super) fn plain(
     Ok((all, others.iter().map(|word| word.to_string_lossy().into()).collect()))
 }
 
+/// The options in `tables` that the listed variables stand for. A switch is off if its variable is 0.
+pub(super) fn from_prefixed(
+    (table, rest): (&Table, &Table),
+    prefix: &str,
+    list: &str,
+) -> Vec<Given> {
+    let all = [table, rest].concat();
+    let given = list.split_whitespace().filter_map(|item| {
+        let (variable, name) = item.split_once('=').unwrap_or((item, item));
+        let entry =
+            entries(&all).find(|it| it.name == name.to_ascii_lowercase().replace('_', "-"))?;
+        let given = from_variables(&[(format!("{prefix}{variable}"), entry.name)]).next()?;
+        let is_switch = entry.takes.is_none() || entry.name == "exclusive";
+        match given.text() {
+            "0" | "no" if is_switch => None,
+            "1" | "yes" if is_switch => Some(Given { value: None, ..given }),
+            _ => Some(given),
+        }
+    });
+    given.collect()
+}
+
 pub(super) fn from_variables(
     names: &[(impl AsRef<str>, &'static str)],
 ) -> impl Iterator<Item = Given> {

@@ -204,6 +204,7 @@ impl Listed {
             (Some(Obstacle::Throttle), _) => "JobArrayTaskLimit",
             (Some(Obstacle::Limit), _) => "AssociationResourceLimit",
             (Some(Obstacle::Partition), _) => "PartitionConfig",
+            (Some(Obstacle::Reservation), _) => "Reservation",
             (Some(Obstacle::Hold), _) => "JobHeldUser",
             (Some(Obstacle::AdminHold), _) => "JobHeldAdmin",
             (_, JobState::Failed) if self.signal.is_some() => "JobLaunchFailure",

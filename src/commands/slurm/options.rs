@@ -4,7 +4,7 @@ pub(super) const OF_A_JOB: &str = "account,A= begin,b= chdir,D= clusters,M= comm
     cpus-per-gpu= cpus-per-task,c= dependency,d= exclude,x= exclusive? gpus,G= gpus-per-node= \
     gpus-per-task= gres= hold,H job-name,J= mail-type= mail-user= mem= mem-per-cpu= mem-per-gpu= \
     nice? nodelist,w= nodes,N= ntasks,n= ntasks-per-gpu= ntasks-per-node= tasks-per-node= \
-    oversubscribe,s partition,p= quiet,Q signal= time,t= time-min= use-min-nodes verbose,v \
+    oversubscribe,s partition,p= quiet,Q reservation= signal= time,t= time-min= use-min-nodes verbose,v \
     wait-all-nodes= distribution,m=";
 
 pub(super) const OF_FILES: &str = "error,e= export= input,i= open-mode= output,o=";
@@ -26,31 +26,27 @@ pub(super) const IGNORED_BY_SRUN: &str = "threads,T= wait,W=";
 pub(super) const REFUSED: &str = "batch= bb= bbf= bcast? cluster-constraint= container= contiguous \
     core-spec,S= cores-per-socket= cpu-freq= deadline= epilog= export-file= extra-node-info,B= gid= \
     gpu-freq= gpus-per-socket= het-group= immediate,I? licenses,L= mincpus= multi-prog network= \
-    no-allocate,Z no-shell nodefile,F= overcommit,O power= prolog= reboot relative,r= reservation= \
+    no-allocate,Z no-shell nodefile,F= overcommit,O power= prolog= reboot relative,r= \
     resv-ports? sockets-per-node= task-epilog= task-prolog= test-only thread-spec= tmp= uid= x11?";
 
-/// After `SBATCH_` or `SALLOC_`, with the option that each stands for.
-pub(super) const VARIABLES: [(&str, &str); 19] = [
-    ("ACCOUNT", "account"),
-    ("ARRAY_INX", "array"),
-    ("CLUSTERS", "clusters"),
-    ("CONSTRAINT", "constraint"),
-    ("ERROR", "error"),
-    ("EXCLUSIVE", "exclusive"),
-    ("EXPORT", "export"),
-    ("GPUS", "gpus"),
-    ("GPUS_PER_NODE", "gpus-per-node"),
-    ("GRES", "gres"),
-    ("JOB_NAME", "job-name"),
-    ("MEM_PER_CPU", "mem-per-cpu"),
-    ("MEM_PER_NODE", "mem"),
-    ("OUTPUT", "output"),
-    ("PARTITION", "partition"),
-    ("QOS", "qos"),
-    ("RESERVATION", "reservation"),
-    ("SIGNAL", "signal"),
-    ("TIMELIMIT", "time"),
-];
+/// After `SBATCH_` or `SALLOC_`. Each stands for the option of that name, or the one after `=`.
+pub(super) const VARIABLES: &str = "ACCOUNT ACCTG_FREQ ARRAY_INX=array BATCH CLUSTERS CONSTRAINT \
+    CONTAINER CORE_SPEC CPUS_PER_GPU DELAY_BOOT DISTRIBUTION ERROR EXCLUSIVE EXPORT GET_USER_ENV \
+    GPU_BIND GPU_FREQ GPUS GPUS_PER_NODE GPUS_PER_TASK GRES GRES_FLAGS HINT INPUT JOB_NAME MEM_BIND \
+    MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE=mem NETWORK NO_KILL NO_REQUEUE OPEN_MODE OUTPUT OVERCOMMIT \
+    PARTITION POWER PROFILE QOS REQ_SWITCH=switches REQUEUE RESERVATION SIGNAL SPREAD_JOB \
+    THREAD_SPEC THREADS_PER_CORE TIMELIMIT=time WAIT WCKEY";
+/// After `SLURM_`, for any `srun`.
+pub(super) const VARIABLES_OF_STEPS: &str = "BCAST CPU_FREQ_REQ=cpu-freq EPILOG EXACT \
+    KILL_BAD_EXIT=kill-on-bad-exit LABELIO=label MPI_TYPE=mpi OPEN_MODE OVERCOMMIT OVERLAP PROLOG \
+    REMOTE_CWD=chdir STDERRMODE=error STDINMODE=input STDOUTMODE=output TASK_EPILOG TASK_PROLOG \
+    TIMELIMIT=time";
+/// And for one outside a job. Inside, these describe the job.
+pub(super) const VARIABLES_OF_JOBS: &str = "ACCOUNT CLUSTERS CONSTRAINT CORE_SPEC CPUS_PER_GPU \
+    DEPENDENCY DISTRIBUTION EXCLUSIVE GPU_BIND GPU_FREQ GPUS GPUS_PER_NODE GPUS_PER_TASK GRES HINT \
+    IMMEDIATE JOB_NAME MEM_PER_CPU MEM_PER_GPU MEM_PER_NODE=mem NETWORK NNODES=nodes \
+    JOB_NUM_NODES=nodes NPROCS=ntasks NTASKS NTASKS_PER_GPU NTASKS_PER_NODE PARTITION QOS \
+    RESERVATION SIGNAL THREAD_SPEC THREADS_PER_CORE WCKEY";
 
 pub(super) fn has(table: &str, name: &str) -> bool {
     table.split_whitespace().any(|entry| entry.split([',', '=', '?']).next() == Some(name))

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use anthill_protocol::job::JobState;
 use anthill_protocol::search::JobFilter;
+use anthill_protocol::view::JobView;
 use anyhow::{Result, bail};
 
 use super::columns::{Layout, Of, field};
@@ -113,7 +114,7 @@ static FIELDS: &[Of<Row>] = &[
     field("ncpus", "NCPUS", 10, |row| row.job.cpus().to_string()),
     field("nnodes", "NNodes", 8, |row| row.job.requested.nodes.to_string()),
     field("nodelist", "NodeList", 15, |row| or(row.job.node_list(), "None assigned")),
-    field("ntasks", "NTasks", 8, |row| if row.is_step { row.job.nodes.len().to_string() } else { String::new() }),
+    field("ntasks", "NTasks", 8, |row| if row.is_step { "1".into() } else { String::new() }),
     field("partition", "Partition", 10, |row| row.of_job(&row.job.partition)),
     field("qos", "QOS", 10, |row| row.of_job("normal")),
     field("reason", "Reason", 22, |row| row.of_job(if row.job.state.is_finished() { "None".into() } else { row.job.why() })),
@@ -121,9 +122,11 @@ static FIELDS: &[Of<Row>] = &[
     field("reqmem", "ReqMem", 10, |row| row.of_job(row.job.memory_bytes().map_or(String::new(), |all| row.size(all, words::size)))),
     field("reqnodes", "ReqNodes", 8, |row| row.job.requested.nodes.to_string()),
     field("reqtres", "ReqTRES", 10, |row| row.of_job(row.amounts())),
+    field("reservation", "Reservation", 20, |row| row.of_job(row.job.requested.reservation.map_or(String::new(), |id| id.to_string()))),
     field("start", "Start", 19, |row| time(row.job.started_at, if row.job.state.is_finished() { "None" } else { "Unknown" })),
     field("state", "State", 10, Row::state),
     field("submit", "Submit", 19, |row| time(Some(row.job.submitted_at), "")),
+    field("submitline", "SubmitLine", 20, |row| row.of_job(&row.job.command)),
     field("suspended", "Suspended", 10, |row| long_time(row.job.suspended_seconds as u64)),
     field("timelimit", "Timelimit", 10, |row| row.limit(long_time)),
     field("timelimitraw", "TimelimitRaw", 12, |row| row.limit(|seconds| seconds.div_ceil(60).to_string())),
@@ -133,6 +136,8 @@ static FIELDS: &[Of<Row>] = &[
     field("workdir", "WorkDir", 20, |row| row.of_job(&row.job.folder)),
     // We do not know these, and scripts that ask for them among others should still run.
     field("avecpu", "AveCPU", 10, |_| String::new()),
+    field("avediskread", "AveDiskRead", 14, |_| String::new()),
+    field("avediskwrite", "AveDiskWrite", 14, |_| String::new()),
     field("averss", "AveRSS", 10, |_| String::new()),
     field("avevmsize", "AveVMSize", 10, |_| String::new()),
     field("maxvmsize", "MaxVMSize", 10, |_| String::new()),
@@ -185,6 +190,8 @@ pub(super) async fn run(client: &Client, words: Vec<OsString>) -> Result<()> {
     let instant =
         |name| get(name).map(|it| it.read(|text| words::instant(text, false))).transpose();
     let (from, to) = (instant("starttime")?, instant("endtime")?);
+    // With a period, a state is one that the job was in at some time during it.
+    let states = choice.states.take_if(|_| from.or(to).is_some());
     let from = from.or(words::instant("today", false).ok().filter(|_| choice.ids.is_empty()));
     // Its end is the whole of that second.
     let to = to.map(|to| to + jiff::SignedDuration::from_secs(1));
@@ -201,6 +208,12 @@ pub(super) async fn run(client: &Client, words: Vec<OsString>) -> Result<()> {
     let _lease = crate::commands::borrow_existing(client).await?;
     let mut jobs =
         choice.find(client, JobFilter { all: true, from, to, ..JobFilter::default() }).await?;
+    let was_in = |job: &JobView, state: &JobState| match state {
+        JobState::Pending => job.started_at.is_none_or(|start| Some(start) >= from),
+        JobState::Running => job.started_at.is_some_and(|start| to.is_none_or(|to| start < to)),
+        _ => job.state == *state && job.ended_at.zip(to).is_none_or(|(end, to)| end < to),
+    };
+    jobs.retain(|job| states.as_ref().is_none_or(|all| all.iter().any(|state| was_in(job, state))));
     jobs.retain(|job| {
         job.ended_at.is_none_or(|end| Some(end) >= from)
             && to.is_none_or(|to| job.submitted_at < to)

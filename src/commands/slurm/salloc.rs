@@ -13,8 +13,7 @@ use nix::unistd::Pid;
 use tokio::process::Command;
 
 use super::getopt::{self, Table};
-use super::options::{IGNORED, OF_A_JOB, REFUSED, has};
-use super::sbatch::from_variables;
+use super::options::{IGNORED, OF_A_JOB, REFUSED, VARIABLES};
 use super::wish::Wish;
 use crate::client::Client;
 use crate::commands::run::{SUMMARY_PATIENCE, allocate, take_signals};
@@ -25,8 +24,7 @@ const TABLES: (&Table, &Table) = (&[OF_A_JOB], &[IGNORED, REFUSED]);
 
 pub(super) async fn run(client: &Client, words: Vec<OsString>) -> Result<ExitCode> {
     let (typed, mut command) = getopt::read(TABLES, words, true, "")?;
-    let mut given = from_variables("SALLOC_");
-    given.retain(|option| [OF_A_JOB, IGNORED, REFUSED].iter().any(|table| has(table, option.name)));
+    let given = getopt::from_prefixed(TABLES, "SALLOC_", VARIABLES);
     let wish = Wish::new("salloc", [given, typed].concat(), "")?;
     let (mut options, is_shell) = (wish.job(client, "interactive").await?, command.is_empty());
     options.job.name.get_or_insert("interactive".into());

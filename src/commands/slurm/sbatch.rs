@@ -44,12 +44,6 @@ pub(in crate::commands) async fn directed(
     wish.job(client, &file_name(&script.name)).await.map(Some)
 }
 
-/// For `SBATCH_ACCOUNT` and its like.
-pub(super) fn from_variables(prefix: &str) -> Vec<Given> {
-    getopt::from_variables(&VARIABLES.map(|(name, option)| (format!("{prefix}{name}"), option)))
-        .collect()
-}
-
 /// As Slurm's: the highest of an array's, and 1 for a signal.
 async fn wait(client: &Client, job: &JobView) -> Result<ExitCode> {
     let mut ended = vec![*client.wait(job.id, |_| {}).await?];
@@ -83,7 +77,9 @@ pub(super) async fn run(client: &Client, words: Vec<OsString>) -> Result<ExitCod
     );
     arguments.extend(arguments.is_empty().then(|| script.name.clone().into()));
     let directed = if wrapped.is_some() { None } else { read("sbatch", &script)? };
-    let given = [directed.unwrap_or_default(), from_variables("SBATCH_"), typed].concat();
+    let given =
+        [directed.unwrap_or_default(), getopt::from_prefixed(TABLES, "SBATCH_", VARIABLES), typed]
+            .concat();
     let wish = Wish::new("sbatch", given, OF_SBATCH)?;
     if let Some(option) = wish.get("wrap").filter(|option| !option.place.is_empty()) {
         return Err(option.fault("this is for the command line").into());

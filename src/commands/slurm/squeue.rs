@@ -76,7 +76,7 @@ static FIELDS: &[Of<Listed>] = &[
     field("r reason", "REASON", 0, Listed::why),
     field("R reasonlist", "NODELIST(REASON)", 0, place),
     field("n reqnodes", "REQ_NODES", 0, |job| hosts::fold(&job.requested.on)),
-    field("v reservation", "RESERVATION", 0, |_| "(null)".into()),
+    field("v reservation", "RESERVATION", 0, |job| job.requested.reservation.map_or("(null)".into(), |id| id.to_string())),
     field("restartcnt", "RESTART_COUNT", 0, |job| job.earlier_attempts.len().to_string()),
     field("Y schednodes", "SCHEDNODES", 0, |_| "(null)".into()),
     field("S starttime", "START_TIME", 0, |job| time(job.start(), "N/A")),

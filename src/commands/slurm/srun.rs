@@ -14,7 +14,10 @@ use anthill_protocol::view::JobView;
 use anyhow::{Context, Result, ensure};
 
 use super::getopt::{self, Misuse, Table};
-use super::options::{IGNORED, IGNORED_BY_SRUN, OF_A_JOB, OF_FILES, OF_SRUN, REFUSED};
+use super::options::{
+    IGNORED, IGNORED_BY_SRUN, OF_A_JOB, OF_FILES, OF_SRUN, REFUSED, VARIABLES_OF_JOBS,
+    VARIABLES_OF_STEPS,
+};
 use super::own_name;
 use super::wish::Wish;
 use crate::cli::job::StepOptions;
@@ -26,19 +29,16 @@ use crate::output::note;
 
 const TABLES: (&Table, &Table) =
     (&[OF_A_JOB, OF_FILES, OF_SRUN], &[IGNORED, IGNORED_BY_SRUN, REFUSED]);
-/// Inside a job, the later of each pair wins.
-const INHERITED: [(&str, &str); 7] = [
+/// The later of each pair wins.
+const INHERITED: [(&str, &str); 4] = [
     ("SLURM_CPUS_PER_TASK", "cpus-per-task"),
     ("SRUN_CPUS_PER_TASK", "cpus-per-task"),
     ("SLURM_EXPORT_ENV", "export"),
     ("SRUN_EXPORT_ENV", "export"),
-    ("SLURM_KILL_BAD_EXIT", "kill-on-bad-exit"),
-    ("SLURM_OVERLAP", "overlap"),
-    ("SLURM_EXACT", "exact"),
 ];
 /// A step has what its job has.
 const OF_JOBS_ONLY: &str = "account begin comment constraint cpus-per-gpu dependency hold job-name \
-    mail-type mail-user mem mem-per-cpu mem-per-gpu nice ntasks-per-gpu partition signal";
+    mail-type mail-user mem mem-per-cpu mem-per-gpu nice ntasks-per-gpu partition reservation signal";
 
 fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok()?.parse().ok()
@@ -66,13 +66,26 @@ fn want(wish: &Wish, layout: &Layout) -> Result<Want, Misuse> {
     let (all_nodes, all_tasks) =
         (shares.len() as u32, shares.iter().map(|one| one.tasks).sum::<u32>());
     let (mut on, not_on) = (wish.hosts("nodelist")?, wish.hosts("exclude")?);
-    if on.is_empty() && !not_on.is_empty() {
-        on = shares.iter().map(|one| one.node.clone()).filter(|it| !not_on.contains(it)).collect();
+    if let Some(option) = wish.get("exclude") {
+        if !on.is_disjoint(&not_on) {
+            return Err(option.fault("--nodelist names one of these too"));
+        } else if on.is_empty() {
+            on = shares
+                .iter()
+                .map(|one| one.node.clone())
+                .filter(|it| !not_on.contains(it))
+                .collect();
+        }
+        if on.is_empty() {
+            return Err(option.fault("that leaves none of the job's nodes"));
+        }
     }
     let usable = if on.is_empty() { all_nodes } else { on.len() as u32 };
     let each = wish.count("ntasks-per-node tasks-per-node")?;
     if wish.get("nodes nodelist ntasks").is_none() {
         (nodes, tasks) = (each.and(Some(usable)), each.map(|each| each.saturating_mul(usable)));
+        // The script may have changed it.
+        tasks = tasks.or(variable("SLURM_NTASKS").filter(|&count| count > 0 && count != all_tasks));
     } else if tasks.is_none()
         && (nodes != Some(all_nodes) || variable::<u32>("SLURM_NTASKS").is_none())
     {
@@ -131,7 +144,16 @@ pub(super) async fn run(client: &Client, words: Vec<OsString>) -> Result<ExitCod
     let name = command.first().context(Misuse("no command was given".into()))?;
     let name = Path::new(name).file_name().unwrap_or_default().to_string_lossy().into_owned();
     let is_inside = JobDir::current().is_some() || std::env::var_os("SLURM_JOB_ID").is_some();
-    let inherited = getopt::from_variables(&INHERITED).filter(|_| is_inside);
+    ensure!(
+        !command
+            .windows(2)
+            .any(|pair| pair[0] == ":" && pair[1].as_encoded_bytes().starts_with(b"-")),
+        Misuse("Anthill has no heterogeneous jobs, whose parts a colon separates".into())
+    );
+    let variables =
+        format!("{VARIABLES_OF_STEPS} {}", if is_inside { "" } else { VARIABLES_OF_JOBS });
+    let inherited = getopt::from_variables(&INHERITED)
+        .chain(getopt::from_prefixed(TABLES, "SLURM_", &variables));
     let wish = Wish::new("srun", inherited.chain(typed).collect(), OF_SRUN)?;
     let role = match wish.get("pty") {
         Some(_) => Role::Shell,
@@ -175,7 +197,13 @@ pub(super) async fn run(client: &Client, words: Vec<OsString>) -> Result<ExitCod
         wish.warn(option, "a step has what its job has, so this is ignored");
     }
     if let Some((option, count, _)) = wish.gpus()? {
-        let on_node = variable("SLURM_GPUS_ON_NODE").unwrap_or(count);
+        let on_node = match JobDir::current() {
+            Some(_) => {
+                variable::<String>("ANTHILL_GPUS").map_or(0, |ids| ids.split(',').count() as u32)
+            }
+            None => client.ask::<Box<JobView>>(Request::Record(route.job())).await?.requested.gpus,
+        };
+        ensure!(on_node > 0, option.fault("the step's job has no GPUs"));
         let is_all =
             [1, route.layout().shares.len() as u32].iter().any(|nodes| count == on_node * nodes);
         if option.name == "gpus-per-task" && count < on_node {

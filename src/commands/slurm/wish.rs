@@ -6,7 +6,7 @@ use anthill_protocol::request::Request;
 use anthill_protocol::resources::{Dependency, Occasion};
 use anthill_protocol::search::JobFilter;
 use anthill_protocol::view::NodeView;
-use anthill_protocol::{Name, hosts, units};
+use anthill_protocol::{JobId, Name, hosts, units};
 use anyhow::Result;
 
 use super::getopt::{Given, Misuse};
@@ -17,13 +17,16 @@ use crate::client::Client;
 use crate::output::note;
 
 /// Of each of these groups, only the last counts.
-const RIVALS: [&[&str]; 5] = [
+const RIVALS: [&[&str]; 4] = [
     &["mem", "mem-per-cpu", "mem-per-gpu"],
-    &["gres", "gpus", "gpus-per-node", "gpus-per-task"],
     &["requeue", "no-requeue"],
     &["ntasks-per-node", "tasks-per-node"],
     &["cpu-bind", "cpu_bind"],
 ];
+
+/// An empty value takes most options back. For these, it is a template's unset variable.
+const NEVER_EMPTY: &str =
+    "cpus-per-task mem mem-per-cpu mem-per-gpu nodes ntasks ntasks-per-node time";
 
 pub(super) struct Wish {
     /// Whose warnings these are.
@@ -51,6 +54,21 @@ impl Wish {
         let mut wish = Self { command, given: Vec::new() };
         for option in all {
             let rivals = RIVALS.iter().find(|group| group.contains(&option.name));
+            let level = |it: &Given| (it.place.is_empty(), it.place.contains(", line "));
+            let is_typed = level(&option) != (false, false);
+            if is_typed && has(NEVER_EMPTY, option.name) && option.text().trim().is_empty() {
+                return Err(option.fault("it needs a value"));
+            }
+            let is_rival = |it: &&Given| {
+                it.name != option.name
+                    && RIVALS[0].contains(&it.name)
+                    && level(it) == level(&option)
+            };
+            if let Some(rival) =
+                wish.given.iter().find(is_rival).filter(|_| RIVALS[0].contains(&option.name))
+            {
+                return Err(option.fault(format_args!("it cannot go with --{}", rival.name)));
+            }
             wish.given.retain(|it| {
                 it.name != option.name && !rivals.is_some_and(|all| all.contains(&it.name))
             });
@@ -121,10 +139,21 @@ impl Wish {
         Ok(limit?.flatten().map(|seconds| seconds.next_multiple_of(60)))
     }
 
+    /// Those that say how many a node has come first, and the first decides.
+    fn all_gpus(&self) -> Result<Vec<Gpus<'_>>, Misuse> {
+        let options = ["gres", "gpus-per-node", "gpus", "gpus-per-task"].map(|name| self.get(name));
+        options
+            .into_iter()
+            .flatten()
+            .filter_map(|option| Self::gpus_in(option).transpose())
+            .collect()
+    }
+
     pub(super) fn gpus(&self) -> Result<Option<Gpus<'_>>, Misuse> {
-        let Some(option) = self.get("gres gpus gpus-per-node gpus-per-task") else {
-            return Ok(None);
-        };
+        Ok(self.all_gpus()?.into_iter().next())
+    }
+
+    fn gpus_in(option: &Given) -> Result<Option<Gpus<'_>>, Misuse> {
         let text = option.text().trim().to_ascii_lowercase();
         let mut parts: Vec<&str> =
             text.trim_start_matches("gres:").trim_start_matches("gres/").split(':').collect();
@@ -194,16 +223,20 @@ impl Wish {
             nodes.get_or_insert(1);
         }
         let width = nodes.unwrap_or(1);
-        let all = match option.name {
+        let total = |option: &Given, count: u32| match option.name {
             "gpus" => count,
             "gpus-per-task" => count.saturating_mul(tasks.unwrap_or(width)),
             _ => count.saturating_mul(width),
         };
+        let all = total(option, count);
+        if let Some((other, ..)) = self.all_gpus()?.iter().find(|(it, n, _)| total(it, *n) > all) {
+            return Err(other.fault(format_args!("that is more GPUs than --{} gives", option.name)));
+        }
         if all % width != 0 {
             return Err(
                 option.fault("each node gets the same number of GPUs, so use --gpus-per-node")
             );
-        } else if option.name == "gpus-per-task" && tasks > Some(width) {
+        } else if let Some(option) = self.get("gpus-per-task").filter(|_| tasks > Some(width)) {
             self.warn(
                 option,
                 "each task sees all of the job's GPUs on its node; choose by SLURM_LOCALID",
@@ -317,14 +350,26 @@ impl Wish {
         (job.nodes, job.tasks, job.cpus) = (nodes, tasks, cpus.map(|cpus| (cpus, None)));
         (job.gpus, job.time, job.output) =
             ((gpus > 0).then_some(gpus), self.time_seconds()?, output);
-        job.features =
-            features.into_iter().chain(self.gpus()?.and_then(|(.., kind)| kind)).collect();
+        job.features = features
+            .into_iter()
+            .chain(self.all_gpus()?.into_iter().filter_map(|(.., kind)| kind))
+            .collect();
         (job.name, job.account) = (self.text("job-name"), self.read("account", label)?);
         job.partition = self.get("partition").and_then(|it| label(&it.list().next()?).ok());
         if let Some(option) = self.get("partition").filter(|it| it.list().count() > 1) {
             self.warn(option, "a job waits in one partition, so this takes the first");
         }
         job.exclusive = self.get("exclusive").is_some();
+        if let Some(option) =
+            self.get("exclusive").filter(|it| !["", "exclusive"].contains(&it.text()))
+        {
+            return Err(unsupported(
+                option,
+                "sharing of a node by user or label; leave out the value",
+            )
+            .into());
+        }
+        job.reservation = self.read("reservation", JobId::parse_reservation)?;
         job.priority = self.read("nice", |text| match text {
             "" => Ok(-1),
             _ => text.parse().map(|nice: i32| -nice.signum()).map_err(|_| "write a number"),

@@ -67,6 +67,7 @@ fn past_jobs_come_in_once_with_their_usage_however_the_file_was_saved() {
             .collect::<String>()
     };
     let (header, rows) = FILE.split_once('\n').unwrap();
+    let row = |number| rows.lines().nth(number).unwrap();
     let saved = [
         format!("\u{feff}Our jobs, 2025\n\n{}", FILE.replace('\n', "|\r\n\r\n")),
         format!(
@@ -77,6 +78,14 @@ fn past_jobs_come_in_once_with_their_usage_however_the_file_was_saved() {
         FILE.replace('|', "\t").replace("2025-03-01T", "01.03.2025 ").replace('\n', "\r"),
         quoted(",") + ",,,\r\n",
         quoted(";"),
+        [header].into_iter().chain([2, 1, 0, 5, 4, 3].map(row)).collect::<Vec<_>>().join("\n"),
+        [header].into_iter().chain([0, 3, 1, 4, 2, 5].map(row)).collect::<Vec<_>>().join("\n"),
+        FILE.lines()
+            .map(|line| match line == header {
+                true => format!("Constraints|{line}|SubmitLine\n"),
+                false => format!("intel|amd|{line}|sbatch -C intel|amd job.sh\n"),
+            })
+            .collect(),
     ];
     for (number, content) in saved.iter().enumerate() {
         assert_eq!(import(&cluster, content), counts(0, 2), "{content}");
@@ -125,6 +134,15 @@ fn a_faulty_line_is_named_and_the_rest_still_come_in() {
     let said = text(&cluster.output(&["import", "sacct", "sacct.txt"]).stderr);
     assert!(said.contains("line 5: it has 3 columns") && said.contains("1 line could"), "{said}");
     assert_eq!(["2", "3"].map(|id| cluster.job(id)["allocation"][0]["cpus"].clone()), [2, 3]);
+
+    for (good, bad, cause) in [
+        ("2048K", "#VALUE!", "line 2: in its step on line 3, MaxRSS cannot be"),
+        ("1-00:00:00", "soon", "line 2: Timelimit cannot be"),
+    ] {
+        cluster.write("sacct.txt", FILE.replace(good, bad));
+        let said = text(&cluster.output(&["import", "sacct", "sacct.txt"]).stderr);
+        assert!(said.contains(cause), "{said}");
+    }
 
     cluster.write("sacct.txt", "JobID|JobName|State\n1|a|COMPLETED\n");
     cluster.refuses(

@@ -87,6 +87,11 @@ fn what_cannot_be_honoured_is_an_error_or_a_warning_that_names_its_line() {
         "-J 'open",
         "--mail-type=SOON",
         "--nodes=0",
+        "--time=",
+        "--exclusive=user",
+        "--mem=1G --mem-per-cpu=1G",
+        "--gres=fpga:1 --gpus=1",
+        "--gres=gpu:1 --gpus-per-task=2",
         "--nonsense",
         "--mem",
         "--clusters=other",
@@ -127,5 +132,35 @@ fn what_cannot_be_honoured_is_an_error_or_a_warning_that_names_its_line() {
     assert!(
         text(&cluster.slurm("sbatch -H --mail-type=END --wrap true").stderr)
             .contains("no mail server")
+    );
+}
+
+#[test]
+fn variables_count_as_options_and_a_step_gets_what_it_asks_for_or_fails() {
+    let cluster = Cluster::start();
+    let in_a_job = |step: &str| format!("salloc -n4 sh -c '{step}'");
+    let faults = [
+        ("SBATCH_GPUS_PER_TASK=1 sbatch --wrap true".into(), "needs 1 GPU"),
+        ("SBATCH_CONTAINER=x sbatch --wrap true".into(), "SBATCH_CONTAINER: --container"),
+        ("sbatch --gres=gpu:4 --gpus-per-task=1 --wrap true".into(), "needs 4 GPUs"),
+        ("SLURM_PARTITION=nowhere srun true".into(), "no partition nowhere"),
+        ("srun -n1 true : -n1 true".into(), "heterogeneous"),
+        (in_a_job("srun --gres=gpu:3 true"), "has no GPUs"),
+        (in_a_job("srun -x node-1 true"), "none of the job's nodes"),
+    ];
+    for (command, cause) in faults {
+        let output = cluster.slurm(&command);
+        assert!(
+            !output.status.success() && text(&output.stderr).contains(cause),
+            "{command}: {output:?}"
+        );
+    }
+    assert_eq!(cluster.slurm("SBATCH_WAIT=1 sbatch --wrap 'exit 3'").status.code(), Some(3));
+    let labelled =
+        cluster.slurm_says(&in_a_job("SLURM_LABELIO=1 SLURM_NTASKS=2 srun echo x | sort"));
+    assert_eq!(labelled, "0: x\n1: x");
+    assert_eq!(
+        cluster.slurm_says("sacct -nXP -o state -s R -S now-10minutes -E now | tail -1"),
+        "COMPLETED"
     );
 }

@@ -25,7 +25,8 @@ async function visit(url, check, options = {}) {
   const context = await browser.newContext({ viewport: { width: 1280, height: 1400 }, ...options });
   const page = await context.newPage();
   const faults = [];
-  page.on("console", (message) => message.type() === "error" && faults.push(message.text()));
+  const isClash = (message) => message.text().includes("409 (Conflict)");
+  page.on("console", (message) => message.type() === "error" && !isClash(message) && faults.push(message.text()));
   page.on("pageerror", (error) => faults.push(error.message));
   page.on("dialog", (dialog) => faults.push(`dialog: ${dialog.message()}`) && dialog.dismiss());
   page.on("request", (request) => {

@@ -46,6 +46,8 @@ struct Submission {
     partition: String,
     account: String,
     priority: i32,
+    /// The one to run in.
+    reservation: Option<JobId>,
     /// Such as `1-100%10`.
     array: Option<String>,
     /// Such as `ok:12,any:14`.
@@ -119,6 +121,7 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
         account,
         priority,
         mail,
+        reservation: job.reservation,
         ..Resources::default()
     };
     let refused = |name| move |why| Failure::bad(format!("for `{name}`, {why}"));

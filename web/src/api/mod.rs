@@ -6,10 +6,12 @@ mod admin;
 mod downloads;
 mod jobs;
 mod plugins;
+mod reservations;
 
 use std::sync::Arc;
 
 use anthill_protocol::request::{self, FromResponse, Request};
+use anthill_protocol::reservation::Clash;
 use axum::body::Bytes;
 use axum::extract::{self, RawPathParams};
 use axum::http::StatusCode;
@@ -195,7 +197,9 @@ pub(crate) fn routes(base: &str) -> Router {
     downloads::routes(&mut api);
     admin::routes(&mut api);
     plugins::routes(&mut api);
-    let refusal = json!({"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]});
+    reservations::routes(&mut api);
+    let clash = api.schemas[1].subschema_for::<Clash>();
+    let refusal = json!({"type": "object", "properties": {"error": {"type": "string"}, "clash": clash}, "required": ["error"]});
     let document = json!({
         "openapi": "3.1.0",
         "info": {"title": "Anthill", "version": env!("CARGO_PKG_VERSION")},

@@ -1,5 +1,6 @@
 //! Tables as files for other programs, in which users' text stays text.
 
+mod icalendar;
 mod parquet;
 mod swf;
 
@@ -12,6 +13,8 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+pub use self::icalendar::{feed_of, icalendar};
 
 const USAGE_COLUMNS: &str = "key period jobs jobs_started cpu_seconds_allocated cpu_seconds cpu_seconds_wasted \
     memory_byte_seconds_allocated memory_peak_bytes gpu_seconds_allocated energy_joules mean_wait_seconds \

@@ -7,6 +7,7 @@ use anthill_protocol::dossier::TimeSplit;
 use anthill_protocol::job::JobState;
 use anthill_protocol::profile::{Finding, Profile};
 use anthill_protocol::request::Request;
+use anthill_protocol::reservation::{Intrusion, ReservationView};
 use anthill_protocol::view::{Analysis, JobView, Rank};
 use askama::Template;
 use axum::Extension;
@@ -47,6 +48,8 @@ struct JobPage<'a> {
     /// These two are empty for whoever may not read them.
     script: String,
     output: String,
+    /// On a reservation.
+    intrusions: Vec<Intrusion>,
 }
 
 impl<'a> JobPage<'a> {
@@ -68,6 +71,7 @@ impl<'a> JobPage<'a> {
             charts: charts::of(profile, heat),
             script,
             output,
+            intrusions: Vec::new(),
         })
     }
 
@@ -173,7 +177,8 @@ impl<'a> JobPage<'a> {
 }
 
 fn title(job: &JobView) -> String {
-    format!("Job {}: {}", job.id, job.name)
+    let kind = if job.id.is_reservation() { "Reservation" } else { "Job" };
+    format!("{kind} {}: {}", job.id, job.name)
 }
 
 pub(super) async fn page(
@@ -195,8 +200,15 @@ pub(super) async fn page(
     if let Some(counts) = profile.job.array {
         return array::page(&visitor, frame, profile.job, counts).await;
     }
-    off_thread(move || shown(JobPage { script, output, ..JobPage::new(&profile, frame, view)? }))
-        .await
+    let mut intrusions = Vec::new();
+    if id.is_reservation() {
+        let booked = visitor.ask::<ReservationView>(Request::Reservation(id)).await;
+        intrusions.extend(booked.into_iter().flat_map(|booked| booked.intrusions));
+    }
+    off_thread(move || {
+        shown(JobPage { script, output, intrusions, ..JobPage::new(&profile, frame, view)? })
+    })
+    .await
 }
 
 /// The job's page as one HTML file that needs no network. It is for passing on, so it has neither

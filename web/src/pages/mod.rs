@@ -2,6 +2,7 @@
 
 mod alerts;
 mod array;
+pub(crate) mod calendar;
 mod cluster;
 mod comparison;
 pub(crate) mod job;
@@ -26,6 +27,7 @@ pub(crate) fn routes() -> Router {
         .route("/nodes", get(cluster::nodes))
         .route("/nodes/{name}", get(node::page))
         .route("/queue", get(lists::queue))
+        .route("/reservations", get(calendar::page))
         .route("/jobs", get(lists::search))
         .route("/jobs/{id}", get(job::page))
         .route("/jobs/{id}/compare", get(comparison::page))

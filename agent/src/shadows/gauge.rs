@@ -1,20 +1,25 @@
-//! Counts what one of Slurm's jobs has used, though we reap none of its processes.
+//! Counts what some processes have used, though we reap none of them.
 
 use std::collections::HashMap;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 use procfs::process::Stat;
+use serde::{Deserialize, Serialize};
 
-use super::Quarters;
-use crate::containment::{Memory, read, tree};
+use super::Vigil;
+use crate::containment::{Cgroup, Memory, tree};
+use crate::slurm::Quarters;
+use crate::tenancy::Crowd;
 
 /// CPU microseconds, and bytes read and written.
 type Counts = [u64; 3];
 
-/// Slurm's steps and tasks go four deep, and a job may make more of its own.
-const MAX_DEPTH: u32 = 8;
+/// Whose processes a shadow follows.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Quarry {
+    Slurms(Quarters),
+    People(Crowd),
+}
 
 struct Seen {
     started: u64,
@@ -23,7 +28,11 @@ struct Seen {
 }
 
 pub(crate) struct Gauge {
-    pub(crate) quarters: Quarters,
+    pub(crate) quarry: Quarry,
+    /// Until the first scan, the clock from which use counts.
+    start_ms: Option<i64>,
+    /// What people's processes had used before that.
+    earlier: Counts,
     seen: HashMap<i32, Seen>,
     /// Of the processes that have gone without being reaped by another of the job's.
     departed: Counts,
@@ -32,28 +41,33 @@ pub(crate) struct Gauge {
     counted: Option<(u64, u64, u64)>,
 }
 
-fn members(dir: &Path, depth: u32, pids: &mut Vec<i32>) {
-    let list = read(dir.join("cgroup.procs")).unwrap_or_default();
-    pids.extend(list.lines().filter_map(|line| line.parse().ok()).filter(|&pid: &i32| pid > 0));
-    for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
-        if depth < MAX_DEPTH && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            members(&entry.path(), depth + 1, pids);
-        }
-    }
-}
-
 fn plus(a: Counts, b: Counts) -> Counts {
     [a[0] + b[0], a[1] + b[1], a[2] + b[2]]
 }
 
-impl Quarters {
-    /// Without Slurm's own, and with parents before their children.
+impl Quarry {
+    pub(crate) fn quarters(&self) -> Option<&Quarters> {
+        match self {
+            Self::Slurms(quarters) => Some(quarters),
+            Self::People(_) => None,
+        }
+    }
+
+    pub(crate) fn counters(&self) -> Option<&Cgroup> {
+        self.quarters().map(|quarters| &quarters.counters)
+    }
+
+    /// With parents before their children.
     pub(crate) fn processes(&self) -> Vec<Stat> {
-        let mut pids = Vec::new();
-        members(&self.members, 0, &mut pids);
-        let is_slurms = |one: &Stat| one.comm == "slurmstepd" && tree::real_uid(one.pid) == Some(0);
-        let mut all: Vec<Stat> =
-            pids.into_iter().filter_map(tree::stat).filter(|one| !is_slurms(one)).collect();
+        let mut all = match self {
+            Self::Slurms(Quarters { members, .. }) => {
+                let is_slurms =
+                    |one: &Stat| one.comm == "slurmstepd" && tree::real_uid(one.pid) == Some(0);
+                let all = tree::beneath(members).into_iter().filter_map(tree::stat);
+                all.filter(|one| !is_slurms(one)).collect()
+            }
+            Self::People(crowd) => crowd.processes(),
+        };
         all.sort_by_key(|one| (one.starttime, one.pid));
         all.dedup_by_key(|one| one.pid);
         all
@@ -61,13 +75,15 @@ impl Quarters {
 }
 
 impl Gauge {
-    pub(crate) fn new(quarters: Quarters) -> Self {
-        Self { quarters, seen: HashMap::new(), departed: [0; 3], counted: None }
+    pub(crate) fn new(Vigil { quarry, start_ms, .. }: &Vigil) -> Self {
+        let start_ms = quarry.quarters().is_none().then_some(*start_ms);
+        let (seen, departed, earlier, counted) = Default::default();
+        Self { quarry: quarry.clone(), start_ms, earlier, seen, departed, counted }
     }
 
     /// Looks at every process, and returns them.
     pub(crate) fn scan(&mut self) -> Vec<Stat> {
-        let processes = self.quarters.processes();
+        let processes = self.quarry.processes();
         let now = processes.iter().map(|process| {
             let before = self.seen.get(&process.pid).filter(|it| it.started == process.starttime);
             let known = before.map(|before| [before.counts[1], before.counts[2]]);
@@ -77,6 +93,10 @@ impl Gauge {
         });
         let now = now.collect();
         let before = std::mem::replace(&mut self.seen, now);
+        if let Some(start_ms) = self.start_ms.take() {
+            let older = processes.iter().filter(|process| tree::start_ms(process) < start_ms);
+            self.earlier = older.map(|process| self.seen[&process.pid].counts).fold([0; 3], plus);
+        }
         let lives =
             |pid: i32| self.seen.get(&pid).is_some_and(|it| it.started == before[&pid].started);
         for (&pid, gone) in &before {
@@ -92,13 +112,16 @@ impl Gauge {
     }
 
     fn counts(&self) -> Counts {
-        self.seen.values().map(|one| one.counts).fold(self.departed, plus)
+        let all = self.seen.values().map(|one| one.counts).fold(self.departed, plus);
+        [0, 1, 2].map(|n| all[n].saturating_sub(self.earlier[n]))
     }
 
     /// By the kernel's count now, or where Slurm asks it for none, as of the last scan.
     pub(crate) fn cpu_usec(&mut self) -> u64 {
-        let inode = self.quarters.members.metadata().map(|found| found.ino());
-        if let (Ok(inode), Some(usec)) = (inode, self.quarters.counters.cpu_usec()) {
+        if let Some(Quarters { members, counters }) = self.quarry.quarters()
+            && let (Ok(inode), Some(usec)) =
+                (members.metadata().map(|it| it.ino()), counters.cpu_usec())
+        {
             let (known, last, earlier) = self.counted.unwrap_or((inode, 0, 0));
             self.counted =
                 Some((inode, usec, if known == inode { earlier } else { earlier + last }));
@@ -112,6 +135,6 @@ impl Gauge {
     }
 
     pub(crate) fn memory(&self, processes: &[Stat]) -> Memory {
-        self.quarters.counters.memory().unwrap_or_else(|| tree::memory(processes))
+        self.quarry.counters().and_then(Cgroup::memory).unwrap_or_else(|| tree::memory(processes))
     }
 }

@@ -1,11 +1,11 @@
-//! Measures the jobs that Slurm runs on this node, and never touches them.
+//! Measures processes that we did not start, and never touches them: Slurm's jobs, and the people
+//! of a reservation.
 //!
-//! They are found by the `layout` of their cgroups, with no collector's help. Each gets a shadow,
-//! which is a keeper that only watches, and a `gauge` in the agent for its samples. A collector
-//! later says whose the job is, and when Slurm has ended it, asks for what its shadows saw.
+//! Each gets a shadow, which is a keeper that only watches, and a `gauge` in the agent for its
+//! samples. Slurm's jobs are found by their cgroups, with no collector's help, and one later says
+//! whose they are. At the end, a collector asks for what the shadows saw.
 
 mod gauge;
-mod layout;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -19,14 +19,14 @@ use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::gauge::Gauge;
-use self::layout::Layout;
-pub(crate) use self::layout::Quarters;
-pub use self::layout::slurm_layout;
+pub(crate) use self::gauge::{Gauge, Quarry};
 use crate::attempt_dir::{AttemptDir, Nudge};
+use crate::containment::tree;
 use crate::keeper::nursery::Nursery;
 use crate::metering::Metering;
 use crate::sampler;
+use crate::slurm::{Layout, slurm_layout};
+use crate::tenancy::Crowd;
 
 pub(crate) const FOLDER: &str = "shadows";
 pub(crate) const LOOK_EVERY: Duration = Duration::from_millis(500);
@@ -38,8 +38,8 @@ const JUDGE_EVERY: Duration = Duration::from_secs(30);
 /// A shadow's brief.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Vigil {
-    pub(crate) quarters: Quarters,
-    /// Of the job's oldest process, by both clocks.
+    pub(crate) quarry: Quarry,
+    /// By both clocks. For one of Slurm's jobs, that of its oldest process.
     pub(crate) started_at: Timestamp,
     pub(crate) start_ms: i64,
     pub(crate) shelter: Vec<PathBuf>,
@@ -104,29 +104,50 @@ impl Shadows {
         self.all.lock().is_empty()
     }
 
-    /// Notices the shadows that have ended, and if Slurm is followed, gives new jobs theirs.
-    pub(crate) fn tend(&self, follows: bool, nursery: &Nursery, metering: &Mutex<Metering>) {
+    /// Notices the shadows that have ended, and gives theirs to reservations and, if Slurm is
+    /// followed, to its new jobs. `crowds` has all that we have been told of, with whom to measure.
+    pub(crate) fn tend(
+        &self,
+        follows: bool,
+        crowds: BTreeMap<JobId, Option<Crowd>>,
+        nursery: &Nursery,
+        metering: &Mutex<Metering>,
+    ) {
         let found = if follows { Layout::mounted().jobs(self.node.as_str()) } else { [].into() };
         let mut all = self.all.lock();
         all.retain(|&key, shadow| {
             shadow.notice_end(key, metering);
-            (!follows).then(|| shadow.dir.nudge(Nudge::Stop));
+            let is_wanted = match (&shadow.vigil.quarry, crowds.get(&key.job)) {
+                (Quarry::Slurms(_), _) => follows,
+                (Quarry::People(own), Some(now)) => {
+                    now.as_ref().is_some_and(|now| now.uids == own.uids)
+                }
+                (Quarry::People(own), None) => Timestamp::now() < own.until,
+            };
+            (!is_wanted).then(|| shadow.dir.nudge(Nudge::Stop));
             let is_old = |dir: &AttemptDir| {
                 let changed = dir.0.metadata().and_then(|found| found.modified()).ok();
                 let changed = changed.and_then(|at| Timestamp::try_from(at).ok());
                 changed.is_none_or(|at| Timestamp::now().duration_since(at) > UNCLAIMED)
             };
-            !(shadow.has_ended && (!follows || is_old(&shadow.dir)) && shadow.dir.remove().is_ok())
+            let is_unclaimed = !follows && !key.job.is_reservation();
+            !(shadow.has_ended
+                && (is_unclaimed || is_old(&shadow.dir))
+                && shadow.dir.remove().is_ok())
         });
-        for (job, quarters) in found {
+        let people =
+            crowds.into_iter().filter_map(|(id, crowd)| Some((id, Quarry::People(crowd?))));
+        for (job, quarry) in
+            found.into_iter().map(|(id, it)| (id, Quarry::Slurms(it))).chain(people)
+        {
             let last = all.range(of_job(job)).next_back();
             if last.is_some_and(|(_, shadow)| !shadow.has_ended) {
                 continue;
             }
             let key = AttemptId { job, number: last.map_or(0, |(key, _)| key.number + 1) };
-            match self.start(key, quarters, nursery) {
+            match self.start(key, quarry, nursery) {
                 Ok(shadow) => all.extend(shadow.map(|shadow| (key, shadow))),
-                Err(error) => tracing::debug!(%job, %error, "cannot watch one of Slurm's jobs"),
+                Err(error) => tracing::debug!(%job, %error, "cannot start a shadow"),
             }
         }
         metering.lock().shadow(
@@ -143,14 +164,17 @@ impl Shadows {
     fn start(
         &self,
         key: AttemptId,
-        quarters: Quarters,
+        quarry: Quarry,
         nursery: &Nursery,
     ) -> disk::Result<Option<Shadow>> {
-        let Some(oldest) = quarters.processes().into_iter().next() else { return Ok(None) };
-        let start_ms = (oldest.starttime * 1000 / procfs::ticks_per_second()) as i64;
+        let start_ms = match quarry.quarters().map(|_| quarry.processes().into_iter().next()) {
+            Some(Some(oldest)) => tree::start_ms(&oldest),
+            Some(None) => return Ok(None),
+            None => sampler::clock_ms(),
+        };
         let age = SignedDuration::from_millis((sampler::clock_ms() - start_ms).max(0));
         let started_at = Timestamp::now().checked_sub(age).unwrap_or_else(|_| Timestamp::now());
-        let vigil = Vigil { quarters, started_at, start_ms, shelter: self.shelter.clone() };
+        let vigil = Vigil { quarry, started_at, start_ms, shelter: self.shelter.clone() };
         let folder = self.agent_dir.join(FOLDER);
         disk::create_dir(&folder, 0o700)?;
         let dir = AttemptDir(folder.join(key.to_string()));

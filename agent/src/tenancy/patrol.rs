@@ -1,0 +1,319 @@
+//! Judges who is using what another has booked, or has overstayed.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anthill_protocol::JobId;
+use anthill_protocol::reservation::clock_time;
+use anthill_protocol::rules::Enforcement;
+use anthill_protocol::tenancy::{MAX_PRESENCES, Presence, Tenancy, Trespass};
+use anthill_protocol::units::format_duration;
+use jiff::Timestamp;
+use nix::unistd::User;
+use procfs::process::Stat;
+
+use super::crowd::{self, Crowd};
+use super::measures::{self, Confinement};
+use crate::containment::tree;
+use crate::{Config, sampler};
+
+const EVERY: Duration = Duration::from_secs(2);
+/// A trespass must last through so many looks, so that a login or a quick command is none.
+const LOOKS: u32 = 2;
+/// Using less is not using the node: CPUs, a part of its memory, and GPUs.
+const SLACK: Load = [0.3, 0.05, 0.5];
+/// A process that uses less is left alone when its user is stopped, as their shell should be.
+const IDLE: Load = [0.02, 0.01, 0.5];
+const KILL_AFTER: Duration = Duration::from_secs(5);
+
+/// CPUs, memory as a part of the node's, and GPUs.
+type Load = [f64; 3];
+
+fn with(a: Load, b: Load, combine: impl Fn(f64, f64) -> f64) -> Load {
+    [0, 1, 2].map(|n| combine(a[n], b[n]))
+}
+
+fn sum(loads: impl Iterator<Item = Load>) -> Load {
+    loads.fold([0.0; 3], |a, b| with(a, b, |a, b| a + b))
+}
+
+fn excess(load: Load, allowed: Load) -> Load {
+    with(load, allowed, |load, allowed| (load - allowed).max(0.0))
+}
+
+/// Whether `load` is above `least` in something that is `scarce`.
+fn matters(load: Load, least: Load, scarce: [bool; 3]) -> bool {
+    (0..3).any(|n| scarce[n] && load[n] > least[n])
+}
+
+#[derive(Default)]
+struct Person {
+    load: Load,
+    processes: Vec<(Stat, Load)>,
+}
+
+/// One person's trespass on one reservation.
+#[derive(Default)]
+struct Case {
+    looks: u32,
+    told_at: Option<Instant>,
+    stopped_at: Option<Instant>,
+}
+
+/// By pid and time of start.
+type CpuTimes = HashMap<(i32, u64), u64>;
+
+pub(super) struct Patrol {
+    root: Option<PathBuf>,
+    may_enforce: bool,
+    offered: Load,
+    memory_bytes: f64,
+    uids: HashMap<String, Option<u32>>,
+    /// When we last looked, and what we saw.
+    last: Option<(Instant, CpuTimes)>,
+    used: BTreeSet<JobId>,
+    reminded: BTreeSet<(JobId, Timestamp)>,
+    cases: BTreeMap<(JobId, u32), Case>,
+    /// Until that reservation no longer gives cause, since confining hides the use.
+    confined: BTreeMap<u32, (JobId, Trespass, Confinement)>,
+}
+
+impl Patrol {
+    pub(super) fn new(Config { offer, root_cgroup, may_enforce, .. }: &Config) -> Self {
+        let (uids, last, used, reminded, cases, confined) = Default::default();
+        Self {
+            root: root_cgroup.clone(),
+            may_enforce: *may_enforce,
+            offered: [offer.cpus.into(), 1.0, offer.gpus.len() as f64],
+            memory_bytes: offer.memory_bytes.max(1) as f64,
+            uids,
+            last,
+            used,
+            reminded,
+            cases,
+            confined,
+        }
+    }
+
+    pub(super) fn crowd_of(&mut self, tenancy: &Tenancy) -> Crowd {
+        let uids = tenancy.users.iter().filter_map(|name| {
+            if !self.uids.contains_key(name) {
+                let found = User::from_name(name).ok()?.map(|user| user.uid.as_raw());
+                self.uids.insert(name.clone(), found);
+            }
+            self.uids[name]
+        });
+        let age_ms = Timestamp::now().duration_since(tenancy.from).as_millis() as i64;
+        let (uids, from_ms) = (uids.collect(), sampler::clock_ms() - age_ms);
+        Crowd { uids, root: self.root.clone(), from_ms, until: tenancy.until }
+    }
+
+    fn booked(&self, Tenancy { berth, .. }: &Tenancy) -> Load {
+        [berth.cpus.into(), berth.memory_bytes as f64 / self.memory_bytes, berth.gpus.into()]
+    }
+
+    /// What each person has been using since the last look.
+    fn survey(
+        &mut self,
+        wants: impl Fn(u32) -> bool,
+        gpu_users: &[(i32, String)],
+    ) -> BTreeMap<u32, Person> {
+        let (last, mut ticks) = (self.last.take(), HashMap::new());
+        let (mut people, mut gpus) = (BTreeMap::<u32, Person>::new(), BTreeSet::new());
+        let processes = crowd::outside_jobs(self.root.as_deref(), wants);
+        let seconds = last.as_ref().map_or(f64::INFINITY, |(at, _)| at.elapsed().as_secs_f64());
+        let to_cores = 1.0 / procfs::ticks_per_second() as f64 / seconds;
+        for (uid, process) in processes {
+            // With its children's, so that a script of short commands counts.
+            let total =
+                process.utime + process.stime + (process.cutime + process.cstime).max(0) as u64;
+            let key = (process.pid, process.starttime);
+            let before = last.as_ref().and_then(|(_, before)| before.get(&key)).unwrap_or(&0);
+            let cores = total.saturating_sub(*before) as f64 * to_cores;
+            ticks.insert(key, total);
+            let own_gpus = gpu_users.iter().filter(|(pid, _)| *pid == process.pid);
+            let new_gpus = own_gpus.clone().filter(|(_, gpu)| gpus.insert((uid, gpu))).count();
+            let own_gpus = own_gpus.count();
+            let memory = (process.rss * procfs::page_size()) as f64 / self.memory_bytes;
+            let person = people.entry(uid).or_default();
+            person.load = sum([person.load, [cores, memory, new_gpus as f64]].into_iter());
+            person.processes.push((process, [cores, memory, own_gpus as f64]));
+        }
+        // A child's whole time reaches its parent at once, and is not what it used just now.
+        people.values_mut().for_each(|one| one.load[0] = one.load[0].min(self.offered[0]));
+        self.last = Some((Instant::now(), ticks));
+        people
+    }
+
+    /// Returns who is there, unless it is too soon to look again.
+    pub(super) fn walk(
+        &mut self,
+        all: &[(JobId, &Tenancy, Crowd)],
+        gpu_users: Vec<(i32, String)>,
+        now: Timestamp,
+    ) -> Option<Vec<Presence>> {
+        if all.is_empty() && self.confined.is_empty() {
+            (self.uids, self.last, self.used, self.reminded, self.cases) = Default::default();
+            return Some(Vec::new());
+        } else if !all.is_empty() && self.last.as_ref().is_some_and(|(at, _)| at.elapsed() < EVERY)
+        {
+            return None;
+        }
+        let is_tenant = |uid| all.iter().any(|(.., crowd)| crowd.uids.contains(&uid));
+        let people = self.survey(|uid| !crowd::is_system(uid) || is_tenant(uid), &gpu_users);
+        let active = || all.iter().filter(|(_, one, _)| now < one.until);
+        let mut presences: Vec<Presence> = active()
+            .filter_map(|(id, one, crowd)| self.attend(*id, one, crowd, &people, now))
+            .collect();
+
+        let beyond_their_own = |(&uid, person): (&u32, &Person)| {
+            let own = active().filter(|(.., crowd)| crowd.uids.contains(&uid));
+            (uid, excess(person.load, sum(own.map(|(_, one, _)| self.booked(one)))))
+        };
+        let beyond: Vec<(u32, Load)> = people
+            .iter()
+            .filter(|(uid, _)| !crowd::is_system(**uid))
+            .map(beyond_their_own)
+            .collect();
+        let unbooked = excess(self.offered, sum(active().map(|(_, one, _)| self.booked(one))));
+        let overflow = excess(sum(beyond.iter().map(|(_, load)| *load)), unbooked);
+        let is_short = [0, 1, 2].map(|n| overflow[n] > SLACK[n]);
+        let mut found = BTreeMap::new();
+        for &(uid, load) in &beyond {
+            let has = |crowd: &Crowd| crowd.uids.contains(&uid);
+            let ended = all.iter().filter(|(_, one, crowd)| one.until <= now && has(crowd));
+            let last = ended.max_by_key(|(_, one, _)| one.until);
+            let is_at_work =
+                matters(load, SLACK, [true, false, true]) && !active().any(|it| has(&it.2));
+            let is_in_the_way = matters(load, SLACK, is_short);
+            let wronged = active().filter(|(.., crowd)| is_in_the_way && !has(crowd));
+            found.extend(wronged.map(|(id, ..)| ((*id, uid), (Trespass::Intrusion, is_short))));
+            let overstay = (Trespass::Overstay, [true, false, true]);
+            found.extend(last.filter(|_| is_at_work).map(|(id, ..)| ((*id, uid), overstay)));
+        }
+        self.cases.retain(|key, _| found.contains_key(key));
+
+        for ((id, uid), (kind, scarce)) in found {
+            let (_, tenancy, _) = all.iter().find(|(own, ..)| *own == id)?;
+            let measure =
+                self.pursue((id, uid), kind, tenancy, (&people[&uid], scarce), unbooked[0]);
+            presences.extend(measure.map(|measure| Presence {
+                reservation: id,
+                user:
+                    User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |it| it.name),
+                trespass: Some(kind),
+                cpu_cores: people[&uid].load[0] as f32,
+                memory_bytes: (people[&uid].load[1] * self.memory_bytes) as u64,
+                measure,
+            }));
+        }
+        self.confined.retain(|uid, (id, kind, confinement)| {
+            let cause = all.iter().find(|(own, ..)| own == id).filter(|(_, one, crowd)| {
+                let is_welcome = match kind {
+                    Trespass::Intrusion => one.until <= now || crowd.uids.contains(uid),
+                    Trespass::Overstay => active().any(|(.., crowd)| crowd.uids.contains(uid)),
+                };
+                one.enforcement == Enforcement::Confine && !is_welcome
+            });
+            let processes = people.get(uid).into_iter().flat_map(|one| &one.processes);
+            processes.for_each(|(process, _)| confinement.apply(process, cause.is_some()));
+            cause.is_some()
+        });
+        presences.truncate(MAX_PRESENCES);
+        Some(presences)
+    }
+
+    /// Reminds a reservation's people of its end. Returns word that they have come, if they have.
+    fn attend(
+        &mut self,
+        id: JobId,
+        tenancy: &Tenancy,
+        crowd: &Crowd,
+        people: &BTreeMap<u32, Person>,
+        now: Timestamp,
+    ) -> Option<Presence> {
+        let (left, length) =
+            (tenancy.until.duration_since(now), tenancy.until.duration_since(tenancy.from));
+        let is_near = |seconds| (left.as_secs()..length.as_secs()).contains(&(seconds as i64));
+        let reminds = tenancy.reminder_seconds.is_some_and(is_near)
+            && self.reminded.insert((id, tenancy.until));
+        for (uid, person) in crowd.uids.iter().filter_map(|uid| Some((*uid, people.get(uid)?))) {
+            let mut own = person.processes.iter().filter(|(process, _)| crowd.has(uid, process));
+            if reminds {
+                let text = format!("your reservation {id} ends at {}", clock_time(tenancy.until));
+                measures::tell(uid, own.clone().map(|(process, _)| process), &text);
+            }
+            // A shell that was left open last week is no use of it.
+            let is_at_work = |(process, load): &(Stat, Load)| {
+                tree::start_ms(process) >= crowd.from_ms
+                    || matters(*load, IDLE, [true, false, true])
+            };
+            self.used.extend(own.any(is_at_work).then_some(id));
+        }
+        self.used.contains(&id).then(|| Presence {
+            reservation: id,
+            user: String::new(),
+            trespass: None,
+            cpu_cores: 0.0,
+            memory_bytes: 0,
+            measure: Enforcement::Tell,
+        })
+    }
+
+    /// Returns how far it has gone, once there is a case.
+    fn pursue(
+        &mut self,
+        (id, uid): (JobId, u32),
+        kind: Trespass,
+        tenancy: &Tenancy,
+        (person, scarce): (&Person, [bool; 3]),
+        unbooked_cpus: f64,
+    ) -> Option<Enforcement> {
+        let case = self.cases.entry((id, uid)).or_default();
+        case.looks += 1;
+        (case.looks >= LOOKS).then_some(())?;
+        let firmness = if self.may_enforce { tenancy.enforcement } else { Enforcement::Tell };
+        let told_at = *case.told_at.get_or_insert_with(|| {
+            let processes = person.processes.iter().map(|(process, _)| process);
+            measures::tell(uid, processes, &warning(id, kind, tenancy, firmness));
+            Instant::now()
+        });
+        if told_at.elapsed().as_secs() < tenancy.warning_seconds {
+            return Some(Enforcement::Tell);
+        }
+        match firmness {
+            Enforcement::Tell => {}
+            Enforcement::Confine => {
+                self.confined.entry(uid).or_insert((
+                    id,
+                    kind,
+                    Confinement::to(unbooked_cpus as usize),
+                ));
+            }
+            Enforcement::Stop => {
+                let is_last =
+                    case.stopped_at.get_or_insert_with(Instant::now).elapsed() >= KILL_AFTER;
+                let busy = person.processes.iter().filter(|(_, load)| matters(*load, IDLE, scarce));
+                busy.for_each(|(process, _)| measures::stop(uid, process, is_last));
+            }
+        }
+        Some(firmness)
+    }
+}
+
+fn warning(id: JobId, kind: Trespass, tenancy: &Tenancy, firmness: Enforcement) -> String {
+    let (holder, until) = (&tenancy.launch.user.name, clock_time(tenancy.until));
+    let fault = match kind {
+        Trespass::Intrusion => {
+            format!("you are using what {holder} has booked until {until} ({id})")
+        }
+        Trespass::Overstay => format!("your reservation {id} ended at {until}"),
+    };
+    let delay = format_duration(tenancy.warning_seconds as f64);
+    match firmness {
+        Enforcement::Tell => format!("{fault}; please stop your programs"),
+        Enforcement::Confine => format!("{fault}; in {delay}, your programs will be slowed down"),
+        Enforcement::Stop => format!("{fault}; in {delay}, your busy programs will be stopped"),
+    }
+}

@@ -1,0 +1,261 @@
+//! What frameworks send, in the JSON of Mesos's v1 scheduler API, and the job that a task comes to.
+
+use std::collections::BTreeMap;
+
+use anthill_protocol::job::{JobSpec, Program};
+use anthill_protocol::resources::Resources;
+use anthill_protocol::{Name, RandomId};
+use anthill_scheduler::TaskOrder;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+const MAX_TASK_ID_BYTES: usize = 255;
+const LEAST_MEMORY_MIB: f64 = 4.0;
+pub(super) const MIB: f64 = (1 << 20) as f64;
+
+#[derive(Debug, Clone, Default, Deserialize)]
+pub(super) struct Id {
+    pub(super) value: String,
+}
+
+impl Id {
+    /// For one that we gave out.
+    pub(super) fn number(&self) -> Option<RandomId> {
+        u64::from_str_radix(&self.value, 16).ok().map(RandomId)
+    }
+}
+
+/// A field that we have no use for is passed over, as Mesos passes over those of later versions.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct MesosCall {
+    #[serde(rename = "type")]
+    pub(super) kind: String,
+    pub(super) framework_id: Option<Id>,
+    pub(super) subscribe: Option<Subscribe>,
+    pub(super) accept: Option<Answer>,
+    pub(super) decline: Option<Answer>,
+    pub(super) kill: Option<OfTask>,
+    pub(super) acknowledge: Option<OfTask>,
+    pub(super) reconcile: Option<Reconcile>,
+}
+
+impl MesosCall {
+    /// The mesoshttp client puts its secret here.
+    pub fn secret(&self) -> Option<&str> {
+        Some(&self.subscribe.as_ref()?.credentials.first()?.secret)
+    }
+}
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Subscribe {
+    pub(super) framework_info: FrameworkInfo,
+    #[serde(default)]
+    pub(super) suppressed_roles: Vec<String>,
+    #[serde(default)]
+    credentials: Vec<Credential>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Credential {
+    secret: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct FrameworkInfo {
+    pub(super) id: Option<Id>,
+    pub(super) name: String,
+    pub(super) failover_timeout: f64,
+    pub(super) role: Option<String>,
+    pub(super) roles: Vec<String>,
+    pub(super) capabilities: Vec<Kind>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Kind {
+    #[serde(rename = "type")]
+    pub(super) kind: String,
+}
+
+/// To offers.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Answer {
+    pub(super) offer_ids: Vec<Id>,
+    pub(super) operations: Vec<Operation>,
+    filters: Option<Filters>,
+}
+
+impl Answer {
+    /// As in Mesos, five seconds unless it says otherwise, and at most a year.
+    pub(super) fn refuse_ms(&self) -> i64 {
+        let asked = self.filters.as_ref().and_then(|filters| filters.refuse_seconds);
+        (asked.filter(|seconds| *seconds >= 0.0).unwrap_or(5.0).min(31_536_000.0) * 1e3) as i64
+    }
+}
+
+#[derive(Debug, Deserialize)]
+struct Filters {
+    refuse_seconds: Option<f64>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Operation {
+    #[serde(rename = "type")]
+    pub(super) kind: String,
+    #[serde(default)]
+    pub(super) launch: Launch,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Launch {
+    pub(super) task_infos: Vec<TaskInfo>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(super) struct OfTask {
+    pub(super) task_id: Id,
+    pub(super) uuid: Option<String>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Reconcile {
+    pub(super) tasks: Vec<OfTask>,
+}
+
+#[derive(Debug, Deserialize)]
+pub(super) struct TaskInfo {
+    #[serde(default)]
+    name: String,
+    pub(super) task_id: Id,
+    agent_id: Option<Id>,
+    /// Its name before version 1.
+    slave_id: Option<Id>,
+    #[serde(default)]
+    resources: Vec<Resource>,
+    command: Option<Command>,
+    executor: Option<IgnoredAny>,
+    container: Option<IgnoredAny>,
+    health_check: Option<IgnoredAny>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Resource {
+    name: String,
+    scalar: Option<Scalar>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Scalar {
+    value: f64,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Command {
+    shell: Option<bool>,
+    value: String,
+    arguments: Vec<String>,
+    environment: Environment,
+    user: Option<String>,
+    uris: Vec<IgnoredAny>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Environment {
+    variables: Vec<Variable>,
+}
+
+#[derive(Debug, Deserialize)]
+struct Variable {
+    name: String,
+    /// None for a secret.
+    value: Option<String>,
+}
+
+impl TaskInfo {
+    pub(super) fn node(&self) -> Option<Name> {
+        self.agent_id.as_ref().or(self.slave_id.as_ref())?.value.parse().ok()
+    }
+
+    /// CPUs, MiB and GPUs, as it asks for them.
+    pub(super) fn asks(&self) -> Result<[f64; 3], String> {
+        let mut sums = [0.0; 3];
+        for Resource { name, scalar } in &self.resources {
+            let value = scalar.as_ref().map(|it| it.value).filter(|value| *value >= 0.0);
+            match (["cpus", "mem", "gpus"].iter().position(|known| known == name), value) {
+                (Some(place), Some(value)) => sums[place] += value,
+                (None, Some(0.0)) => {}
+                _ => return Err(format!("it asks for {name:.70} that was not offered")),
+            }
+        }
+        match sums {
+            [0.0, ..] | [_, 0.0, _] => Err("it must ask for cpus and mem".into()),
+            [.., gpus] if gpus.fract() != 0.0 => Err("gpus must be a whole number".into()),
+            _ => Ok(sums),
+        }
+    }
+
+    /// A job holds whole CPUs, so a part of one is rounded up.
+    pub(super) fn order(&self, user: &str) -> Result<TaskOrder, String> {
+        let ([cpus, mib, gpus], id) = (self.asks()?, &self.task_id.value);
+        let command = self.command.as_ref().filter(|command| !command.value.is_empty());
+        let faults = [
+            (!(1..=MAX_TASK_ID_BYTES).contains(&id.len()), "its id must have 1 to 255 bytes"),
+            (self.executor.is_some(), "executors are not supported; give a command"),
+            (self.container.is_some(), "containers are not supported"),
+            (self.health_check.is_some(), "health checks are not supported"),
+            (command.is_some_and(|it| !it.uris.is_empty()), "uris are not fetched"),
+            (
+                command.and_then(|it| it.user.as_ref()).is_some_and(|other| other != user),
+                "it can only run as the token's user",
+            ),
+        ];
+        faults
+            .into_iter()
+            .try_for_each(|(is_wrong, why)| if is_wrong { Err(why) } else { Ok(()) })?;
+        let Command { shell, value, arguments, environment, .. } =
+            command.ok_or("it has no command")?;
+        let arguments = match shell {
+            // The first is the program's name for itself.
+            Some(false) => {
+                [value].into_iter().chain(arguments.iter().skip(1)).map(Into::into).collect()
+            }
+            _ => ["/bin/sh", "-c", value].map(Into::into).into(),
+        };
+        let mut variables = BTreeMap::from([("PATH", PATH), ("USER", user), ("MESOS_TASK_ID", id)]);
+        for Variable { name, value } in &environment.variables {
+            variables.insert(name, value.as_ref().ok_or("secrets are not supported")?);
+        }
+        let program = Program {
+            arguments,
+            umask: 0o022,
+            environment: variables
+                .into_iter()
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+            output: Some("stdout".into()),
+            ..Program::default()
+        };
+        let resources = Resources {
+            cpus: Some(cpus.ceil() as u32),
+            memory_bytes: Some((mib.max(LEAST_MEMORY_MIB) * MIB) as u64),
+            gpus: gpus as u32,
+            ..Resources::default()
+        };
+        let name = if self.name.is_empty() { id } else { &self.name }.clone();
+        Ok(TaskOrder {
+            id: id.clone(),
+            launch: RandomId::generate(),
+            node: self.node().ok_or("it names no agent")?,
+            spec: JobSpec { name, resources, program: program.into(), ..JobSpec::default() },
+        })
+    }
+}

@@ -1,0 +1,169 @@
+//! Reservations among several people, who work on the node outside any job.
+
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Child;
+
+use serde_json::json;
+
+use crate::as_root::{U1, U2, as_user};
+use crate::harness::{Cluster, WORKLOAD, eventually, is_alive, number, refused, succeeded, text};
+use crate::site::Site;
+
+/// The account `daemon`.
+const SYSTEM_USER: u32 = 1;
+const SCHED_IDLE: &str = "5";
+
+/// A node's root cgroup, beneath our own, and people's programs.
+struct Logins {
+    cgroup: PathBuf,
+    programs: Vec<Child>,
+}
+
+impl Logins {
+    fn new() -> Self {
+        let is_v2 = Path::new("/sys/fs/cgroup/cgroup.procs").exists();
+        let (mount, mark) = if is_v2 { ("", "0::") } else { ("/pids", ":pids:") };
+        let own = fs::read_to_string("/proc/self/cgroup").unwrap();
+        let own = own.lines().find_map(|line| line.split_once(mark)).unwrap().1;
+        let cgroup = Path::new(&format!("/sys/fs/cgroup{mount}{own}"))
+            .join(format!("anthill-logins-{}", fastrand::u32(..)));
+        fs::create_dir(&cgroup).unwrap();
+        Self { cgroup, programs: Vec::new() }
+    }
+
+    fn site(&self) -> Site {
+        let mut site = Site::new(1, 0);
+        site.configure("n1", &format!("[agent]\nroot_cgroup = {:?}\n", self.cgroup));
+        succeeded(site.enrolling("n1", &["join", &site.invite("n1", "c1", &[])]));
+        site.start("n1");
+        site.await_health();
+        site
+    }
+
+    fn spin_elsewhere(&mut self, uid: u32) -> u32 {
+        let mut program = std::process::Command::new(&*WORKLOAD);
+        self.programs.push(program.args(["spin", "300"]).uid(uid).gid(uid).spawn().unwrap());
+        self.programs.last().unwrap().id()
+    }
+
+    fn spin(&mut self, uid: u32) -> u32 {
+        let pid = self.spin_elsewhere(uid);
+        fs::write(self.cgroup.join("cgroup.procs"), pid.to_string()).unwrap();
+        pid
+    }
+
+    fn end_all(&mut self) {
+        for mut program in self.programs.drain(..) {
+            let _ = program.kill().and_then(|()| program.wait());
+        }
+    }
+}
+
+impl Drop for Logins {
+    fn drop(&mut self) {
+        self.end_all();
+        let _ = fs::remove_dir(&self.cgroup);
+    }
+}
+
+fn is_confined(pid: u32) -> bool {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    stat.split(' ').nth(40) == Some(SCHED_IDLE)
+}
+
+#[track_caller]
+fn await_trespass(cluster: &Cluster, wanted: [&str; 3]) {
+    eventually(&format!("the reservation shows {wanted:?}"), || {
+        let all = cluster.json(&["reservation", "show", "r1"])["intrusions"].take();
+        let mut all = all.as_array().unwrap().iter();
+        all.any(|one| json!([one["user"], one["kind"], one["measure"]]) == json!(wanted))
+    });
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn the_holders_process_is_in_the_profile_and_anothers_is_an_intrusion() {
+    let mut logins = Logins::new();
+    let site = logins.site();
+    let cluster = site.on("n1");
+    succeeded(as_user(U1, &cluster, &["reserve", "--for", "1h"]));
+    logins.spin(U1);
+    let intruder = logins.spin(U2);
+    await_trespass(&cluster, ["u2", "intrusion", "tell"]);
+    eventually("the profile has the holder's work", || {
+        let cores = cluster.points(&["cpu_used_cores", "--job", "r1"]).into_iter();
+        cores.filter(|(_, cores)| cores.is_some_and(|it| (0.5..1.2).contains(&it))).count() >= 3
+    });
+    assert!(site.on("c1").get("/jobs/r1").contains("u2 intruded on n1"));
+    assert!(succeeded(as_user(U2, &cluster, &["reservations"])).contains("u2 intruded on n1"));
+    assert!(refused(as_user(U2, &cluster, &["job", "r1"]), 1).contains("r1"));
+    assert!(is_alive(intruder) && !is_confined(intruder));
+
+    succeeded(as_user(U1, &cluster, &["reservation", "release", "r1"]));
+    await_trespass(&cluster, ["u1", "overstay", "tell"]);
+    eventually("its totals are in", || cluster.job("r1")["usage"]["cpu_seconds"].as_f64() > Some(2.0));
+    let record = cluster.job("r1");
+    let at = |name: &str| record[name].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
+    let lasted = at("ended_at").duration_since(at("started_at")).as_secs_f64();
+    assert!(number(&record["usage"]["cpu_seconds"]) < lasted + 1.5, "{record}");
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn enforcement_spares_system_users_and_what_is_outside_the_root_cgroup() {
+    let mut logins = Logins::new();
+    let site = logins.site();
+    let (cluster, admin) = (site.on("n1"), site.on("c1"));
+    admin.says("policy --enforcement confine --warning 1s");
+    succeeded(as_user(U1, &cluster, &["reserve", "--for", "1h"]));
+    let (intruder, spared) = (logins.spin(U2), [logins.spin(SYSTEM_USER), logins.spin_elsewhere(U2)]);
+    await_trespass(&cluster, ["u2", "intrusion", "confine"]);
+    assert!(is_confined(intruder));
+    assert_eq!(spared.map(is_confined), [false; 2]);
+    admin.says("policy --enforcement tell");
+    eventually("that is lifted", || !is_confined(intruder));
+    admin.says("policy --enforcement stop");
+    eventually("the intruder is stopped", || !is_alive(intruder));
+    assert_eq!(spared.map(is_alive), [true; 2]);
+
+    logins.end_all();
+    admin.says("policy --no-show 1s");
+    eventually("the holder has not come, so it is released", || {
+        cluster.json(&["reservation", "show", "r1"])["state"] == "released"
+    });
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn of_two_people_who_book_one_slot_through_different_collectors_one_gets_it() {
+    let cluster = Cluster::start_with(&["--collectors", "3"]);
+    for day in 1..=10 {
+        let racers = [(U1, "collector-1"), (U2, "collector-2")].map(|(uid, collector)| {
+            let mut reserve = cluster.command(&["--collector", collector, "reserve", "--for", "1h"]);
+            reserve.args(["--at", &format!("+{day}d")]).uid(uid).gid(uid).spawn().unwrap()
+        });
+        let outputs = racers.map(|racer| racer.wait_with_output().unwrap());
+        let [winner, loser] = if outputs[0].status.success() { [0, 1] } else { [1, 0] };
+        assert_eq!(text(&outputs[winner].stdout), format!("r{day}\n"), "{outputs:?}");
+        let complaint = refused(outputs[loser].clone(), 1);
+        assert!(complaint.contains(&format!("u{} has booked node-1", winner + 1)), "{complaint}");
+    }
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn a_reservation_is_its_holders_to_change_and_its_groups_to_use() {
+    let cluster = Cluster::start();
+    let run = |uid, command: &str| as_user(uid, &cluster, &command.split(' ').collect::<Vec<_>>());
+    succeeded(run(U2, "reserve --for 1h --cpus 1 --group lab"));
+    succeeded(run(U1, "reserve --for 1h --cpus 1"));
+    succeeded(run(U1, "run --reservation r1 true"));
+    assert!(refused(run(U2, "submit --reservation r2 -- true"), 1).contains("r2"));
+    assert!(refused(run(U1, "reservation release r1"), 1).contains("is u2's"));
+    assert!(refused(run(U1, "reserve --maintenance --at +2h --for 1h"), 1).contains("admin"));
+    succeeded(run(U1, "reservation hand-over r2 u2"));
+    succeeded(run(U2, "run --reservation r2 true"));
+    assert!(refused(run(U1, "reservation extend r2 1h"), 1).contains("is u2's"));
+}

@@ -1,0 +1,78 @@
+//! `/api/v1/scheduler`: the HTTP of Mesos's scheduler API. The bridge gives its calls their meaning.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anthill_scheduler_bridge::{MesosCall, MesosReply};
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::{HeaderMap, HeaderName, StatusCode, header};
+use axum::response::{IntoResponse, Redirect, Response};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
+use crate::Site;
+use crate::failure::Failure;
+
+const STREAM_ID: HeaderName = HeaderName::from_static("mesos-stream-id");
+/// It is read before we know who has sent it.
+const MAX_CALL_BYTES: usize = 8 << 20;
+const JSON: &str = "application/json";
+
+/// A bearer token, or the password of basic authentication.
+fn token(authorization: &str) -> Option<String> {
+    let (scheme, value) = authorization.split_once(' ')?;
+    if !scheme.eq_ignore_ascii_case("basic") {
+        return scheme.eq_ignore_ascii_case("bearer").then(|| value.trim().into());
+    }
+    let pair = String::from_utf8(BASE64.decode(value.trim()).ok()?).ok()?;
+    Some(pair.split_once(':')?.1.trim().into())
+}
+
+pub(crate) async fn call(
+    site: State<Arc<Site>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response, Failure> {
+    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let is_protobuf =
+        |name| text(name).is_some_and(|it| it.contains("protobuf") && !it.contains(JSON));
+    if is_protobuf(header::CONTENT_TYPE) || is_protobuf(header::ACCEPT) {
+        return Err(Failure::new(
+            StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            "calls and events are in JSON only",
+        ));
+    }
+    let too_large = |_| {
+        Failure::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("the call is over {MAX_CALL_BYTES} bytes"),
+        )
+    };
+    let body = axum::body::to_bytes(body, MAX_CALL_BYTES).await.map_err(too_large)?;
+    let call: MesosCall = serde_json::from_slice(&body)
+        .map_err(|error| Failure::bad(format!("bad JSON: {error}")))?;
+    let token = text(header::AUTHORIZATION).and_then(token).or(call.secret().map(Into::into));
+    let (bridge, stream) = (site.bridge.clone(), text(STREAM_ID).map(str::to_owned));
+    // A call that has begun is seen through, even if its sender hangs up.
+    let reply = tokio::spawn(async move {
+        bridge.handle_mesos(call, token.as_deref(), stream.as_deref()).await
+    });
+    Ok(match reply.await.map_err(std::io::Error::other)?? {
+        MesosReply::Subscribed(id, mut records) => {
+            let records = futures_util::stream::poll_fn(move |context| {
+                records.poll_recv(context).map(|next| next.map(Ok::<_, Infallible>))
+            });
+            let headers = [(STREAM_ID, id.as_str()), (header::CONTENT_TYPE, JSON)];
+            (headers, Body::from_stream(records)).into_response()
+        }
+        MesosReply::Accepted => StatusCode::ACCEPTED.into_response(),
+        MesosReply::Redirect(url) => {
+            Redirect::temporary(&format!("{url}/api/v1/scheduler")).into_response()
+        }
+        MesosReply::Unknown => {
+            let why = "this needs a token from `anthill token`, as a bearer token or a password";
+            return Err(Failure::new(StatusCode::UNAUTHORIZED, why));
+        }
+    })
+}
