@@ -10,6 +10,7 @@ use crate::{Address, Name};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
+    pub cluster: Name,
     /// The collector whose view this is.
     pub answered_by: Name,
     pub quorum: bool,

@@ -79,6 +79,7 @@ impl Bridge {
             None => risks(&collectors, &reports),
         };
         Status {
+            cluster: self.cluster().clone(),
             answered_by: self.us().clone(),
             quorum: leader.is_some(),
             leader,

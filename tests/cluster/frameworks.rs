@@ -75,12 +75,16 @@ impl Framework {
     }
 
     fn launch(&self, offer: &Value, name: &str, size: [f64; 2], script: &str) {
-        let part = |name, value| json!({"name": name, "type": "SCALAR", "scalar": {"value": value}});
+        let part =
+            |name, value| json!({"name": name, "type": "SCALAR", "scalar": {"value": value}});
         let task = json!({"task_id": {"value": name}, "agent_id": offer["agent_id"],
             "resources": [part("cpus", size[0]), part("mem", size[1])], "command": {"value": script}});
         let operations = json!([{"type": "LAUNCH", "launch": {"task_infos": [task]}}]);
         let filters = json!({"refuse_seconds": 0});
-        self.call("accept", json!({"offer_ids": [offer["id"]], "operations": operations, "filters": filters}));
+        self.call(
+            "accept",
+            json!({"offer_ids": [offer["id"]], "operations": operations, "filters": filters}),
+        );
     }
 
     /// Acknowledges each update on the way.
@@ -110,7 +114,8 @@ fn two_frameworks_settle_at_equal_dominant_shares() {
         for (framework, size, tasks, has_declined) in &mut frameworks {
             for event in framework.events.try_iter() {
                 let Some(offer) = event.pointer("/offers/offers/0") else { continue };
-                let has = |n: usize| offer["resources"][n]["scalar"]["value"].as_f64() >= Some(size[n]);
+                let has =
+                    |n: usize| offer["resources"][n]["scalar"]["value"].as_f64() >= Some(size[n]);
                 *has_declined = !(has(0) && has(1));
                 if *has_declined {
                     framework.call("decline", json!({"offer_ids": [offer["id"]]}));
@@ -177,7 +182,8 @@ fn tasks_are_jobs_that_their_framework_hears_of_kills_and_tears_down() {
 #[test]
 fn a_framework_needs_a_token_and_then_its_own_stream() {
     let cluster = Cluster::start();
-    let post = |header: &str, call| cluster.http("POST /api/v1/scheduler", &request(header, &call)).0;
+    let post =
+        |header: &str, call| cluster.http("POST /api/v1/scheduler", &request(header, &call)).0;
     // The password is `wrong`.
     for header in ["Accept: */*", "Authorization: Basic dTp3cm9uZw=="] {
         assert_eq!(post(header, subscription()), 401);
@@ -198,7 +204,9 @@ fn a_mesos_client_carries_on_after_a_leader_change_with_no_task_lost_or_doubled(
     let mut collectors = site.status("c1")["collectors"].as_array().unwrap().clone();
     collectors.sort_by_key(|one| one["name"] == leader);
     let mut client = cluster.client("mesoshttp");
-    client.arg(cluster.says("token")).args(collectors.iter().map(|one| one["url"].as_str().unwrap()));
+    client
+        .arg(cluster.says("token"))
+        .args(collectors.iter().map(|one| one["url"].as_str().unwrap()));
     let client = client.spawn().unwrap();
     eventually("four tasks run", || cluster.read("starts").lines().count() == 4);
     site.kill(&leader);
@@ -225,10 +233,13 @@ fn the_example_runs_an_mpi_ring_on_two_nodes() {
     example.args(["--", &format!("{}.mpich", crate::mpi::program()), "work", "0.5"]);
     let output = example.env("ANTHILL_TOKEN", cluster.says("token")).env("UCX_TLS", "tcp,self");
     let output = output.output().unwrap();
-    let said = text(&output.stderr) + &succeeded(output);
+    let said = [text(&output.stderr), succeeded(output)].concat();
     for (rank, node) in ["n1", "n2"].into_iter().enumerate() {
         assert!(said.contains(&format!("{rank} 2 {node} ")), "{said}");
         let job = cluster.finished(&(rank + 1).to_string());
-        assert!(job["nodes"][0] == node && job["usage"]["cpu_seconds"].as_f64() > Some(0.5), "{job}");
+        assert!(
+            job["nodes"][0] == node && job["usage"]["cpu_seconds"].as_f64() > Some(0.5),
+            "{job}"
+        );
     }
 }

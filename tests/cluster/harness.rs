@@ -254,7 +254,8 @@ impl Cluster {
     pub(crate) fn client(&self, library: &str) -> Command {
         let mut command = self.in_scratch("timeout");
         let python = format!("{}/bin/python", env::var("ANTHILL_TEST_CLIENTS").unwrap());
-        let script = format!("{}/tests/system/clients/with_{library}.py", env!("CARGO_MANIFEST_DIR"));
+        let script =
+            format!("{}/tests/system/clients/with_{library}.py", env!("CARGO_MANIFEST_DIR"));
         command.args(["120", &python, &script]);
         command
     }

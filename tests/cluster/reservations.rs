@@ -31,7 +31,8 @@ fn a_reservation_is_booked_changed_and_released_and_a_clash_says_what_would_do()
     cluster.kill_daemons();
     cluster.ok(&["up", "--detach"]);
     let gist = |one: &Value| json!([one["from"], one["until"], one["allocation"][0]["node"]]);
-    let all = || cluster.json(&["reservations"]).as_array().unwrap().iter().map(gist).collect::<Value>();
+    let all =
+        || cluster.json(&["reservations"]).as_array().unwrap().iter().map(gist).collect::<Value>();
     assert_eq!(
         all(),
         json!([[at("14:00"), at("17:00"), "node-1"], [at("18:00"), at("19:30"), "node-2"]])
@@ -49,7 +50,9 @@ fn repeats_keep_their_local_time_across_daylight_saving() {
     let cluster = Cluster::start();
     let at = format!("{}-03-20 14:00", next_year());
     let mut reserve = cluster.command(&["reserve", "--at", &at, "--until", "15:30", "--json"]);
-    reserve.args(["--repeat", "fortnightly", "--times", "2"]).env("TZ", "CET-1CEST,M3.5.0,M10.5.0/3");
+    reserve
+        .args(["--repeat", "fortnightly", "--times", "2"])
+        .env("TZ", "CET-1CEST,M3.5.0,M10.5.0/3");
     let all: Vec<Value> = serde_json::from_str(&succeeded(reserve.output().unwrap())).unwrap();
     let times = all.iter().flat_map(|one| [&one["from"], &one["until"]]);
     assert_eq!(
@@ -68,7 +71,8 @@ fn a_reservation_reminds_its_holder_stops_its_jobs_at_the_end_and_is_counted_onc
     });
     cluster.says("policy --reminder 5s");
     cluster.says("reserve --at +9s --for 8s --name lecture");
-    let job = cluster.submit(&["--reservation", "r1", "--cpus", "4"], "echo $ANTHILL_RESERVATION; sleep 600");
+    let job = cluster
+        .submit(&["--reservation", "r1", "--cpus", "4"], "echo $ANTHILL_RESERVATION; sleep 600");
     assert_eq!(cluster.finished(&job)["state"], "timeout");
     assert_eq!(cluster.ok(&["logs", &job]), "r1\n");
     for event in ["starts", "ends"] {

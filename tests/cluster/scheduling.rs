@@ -9,11 +9,6 @@ const UNTIL_GO: &str = "until [ -e go ]; do sleep 0.1; done";
 impl Cluster {
     /// `command` has its words separated by spaces.
     #[track_caller]
-    pub(crate) fn says(&self, command: &str) -> String {
-        self.ok(&command.split(' ').collect::<Vec<_>>())
-    }
-
-    #[track_caller]
     fn await_reason(&self, id: &str, reason: &str) {
         eventually(&format!("job {id} is {reason}"), || self.job(id)["reason"] == reason);
     }

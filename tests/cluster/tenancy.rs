@@ -103,7 +103,9 @@ fn the_holders_process_is_in_the_profile_and_anothers_is_an_intrusion() {
 
     succeeded(as_user(U1, &cluster, &["reservation", "release", "r1"]));
     await_trespass(&cluster, ["u1", "overstay", "tell"]);
-    eventually("its totals are in", || cluster.job("r1")["usage"]["cpu_seconds"].as_f64() > Some(2.0));
+    eventually("its totals are in", || {
+        cluster.job("r1")["usage"]["cpu_seconds"].as_f64() > Some(2.0)
+    });
     let record = cluster.job("r1");
     let at = |name: &str| record[name].as_str().unwrap().parse::<jiff::Timestamp>().unwrap();
     let lasted = at("ended_at").duration_since(at("started_at")).as_secs_f64();
@@ -118,7 +120,8 @@ fn enforcement_spares_system_users_and_what_is_outside_the_root_cgroup() {
     let (cluster, admin) = (site.on("n1"), site.on("c1"));
     admin.says("policy --enforcement confine --warning 1s");
     succeeded(as_user(U1, &cluster, &["reserve", "--for", "1h"]));
-    let (intruder, spared) = (logins.spin(U2), [logins.spin(SYSTEM_USER), logins.spin_elsewhere(U2)]);
+    let (intruder, spared) =
+        (logins.spin(U2), [logins.spin(SYSTEM_USER), logins.spin_elsewhere(U2)]);
     await_trespass(&cluster, ["u2", "intrusion", "confine"]);
     assert!(is_confined(intruder));
     assert_eq!(spared.map(is_confined), [false; 2]);
@@ -141,7 +144,8 @@ fn of_two_people_who_book_one_slot_through_different_collectors_one_gets_it() {
     let cluster = Cluster::start_with(&["--collectors", "3"]);
     for day in 1..=10 {
         let racers = [(U1, "collector-1"), (U2, "collector-2")].map(|(uid, collector)| {
-            let mut reserve = cluster.command(&["--collector", collector, "reserve", "--for", "1h"]);
+            let mut reserve =
+                cluster.command(&["--collector", collector, "reserve", "--for", "1h"]);
             reserve.args(["--at", &format!("+{day}d")]).uid(uid).gid(uid).spawn().unwrap()
         });
         let outputs = racers.map(|racer| racer.wait_with_output().unwrap());

@@ -8,8 +8,16 @@ use super::*;
 
 #[derive(Debug, Clone)]
 enum Move {
-    Submit { resources: Box<Resources>, inside: Option<usize> },
-    Reserve { after_hours: u64, hours: u64, cpus: Option<u32>, nodes: u32 },
+    Submit {
+        resources: Box<Resources>,
+        inside: Option<usize>,
+    },
+    Reserve {
+        after_hours: u64,
+        hours: u64,
+        cpus: Option<u32>,
+        nodes: u32,
+    },
     Stretch(usize, i64),
     Release(usize),
     /// Until the next full hour, which is when reservations begin.
