@@ -7,7 +7,6 @@ use crate::harness::{Cluster, eventually, let_seconds_pass, number, refused, tex
 const UNTIL_GO: &str = "until [ -e go ]; do sleep 0.1; done";
 
 impl Cluster {
-    /// `command` has its words separated by spaces.
     #[track_caller]
     fn await_reason(&self, id: &str, reason: &str) {
         eventually(&format!("job {id} is {reason}"), || self.job(id)["reason"] == reason);
