@@ -33,8 +33,8 @@ fn enrolment_and_renewal_go_on_without_the_machine_that_ran_init() {
     site.await_health();
     let n1 = site.on("n1");
     assert_eq!(n1.finished(&n1.submit(&["--on", "n1"], "true"))["state"], "completed");
-    assert_eq!(n1.says("run --on n1 printenv ANTHILL_NODE"), "n1\n");
-    assert_eq!(site.on("c2").says("run --on n2 printenv ANTHILL_NODE"), "n2\n");
+    assert_eq!(n1.says("run --on n1 printenv ANTHILL_NODE"), "n1");
+    assert_eq!(site.on("c2").says("run --on n2 printenv ANTHILL_NODE"), "n2");
     n1.refuses("down", 1, "this machine is enrolled");
 }
 

@@ -66,7 +66,7 @@ fn https_beneath_a_path_with_a_proxy_that_names_the_user() {
     let link = cluster.ok(&["open", "1", "--print"]);
     let follow = link.trim().replace("https://hpc.test", "GET ");
     let response = https(&address, &certificate, &follow, "A: b");
-    assert!(response.contains("location: /anthill/jobs/1\r\n"), "{response}");
+    assert!(response.contains("location: /anthill/jobs/1#key="), "{response}");
     assert!(response.contains("Path=/anthill;") && response.contains("; Secure"), "{response}");
 
     certificate = new_certificate(&cluster);

@@ -40,7 +40,7 @@ fn an_array_runs_under_its_throttle_and_its_dependents_follow() {
     );
     assert_eq!(
         (cluster.says("logs 1_2"), cluster.read("out-1-8")),
-        ("1_2 1\n".into(), "1_8 1\n".into())
+        ("1_2 1".into(), "1_8 1\n".into())
     );
     assert_eq!(cluster.json(&["jobs", "--all", "--array", "1"]).as_array().unwrap().len(), 5);
     cluster.refuses("submit --after 1_4 -- true", 1, "that has ended as failed");
@@ -60,7 +60,7 @@ fn directives_set_options_under_those_of_the_command_line() {
     );
     assert!(job["reason"].as_str().unwrap().starts_with("held by"));
     cluster.says("release 1");
-    assert_eq!(cluster.says("logs --follow 1"), "3\n");
+    assert_eq!(cluster.says("logs --follow 1"), "3");
 
     cluster.write("job.sh", "#!/bin/sh\n#ANTHILL --time 10m is enough\n");
     assert!(
@@ -77,7 +77,7 @@ fn a_short_job_is_backfilled_and_a_waiting_one_says_when_it_should_start() {
     let wide = cluster.submit(&["--cpus", "4", "--time", "10m"], "true");
     let long = cluster.submit(&["--time", "2h"], "true");
     let ranged = cluster.submit(&["--cpus", "1-4", "--time", "50m"], "echo $ANTHILL_CPUS");
-    assert_eq!(cluster.says(&format!("logs --follow {ranged}")), "1\n");
+    assert_eq!(cluster.says(&format!("logs --follow {ranged}")), "1");
     cluster.await_reason(&long, &format!("waiting behind job {wide}"));
     let second = |id: &str, field: &str| {
         cluster.job(id)[field].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second()

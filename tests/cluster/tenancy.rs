@@ -87,7 +87,7 @@ fn await_trespass(cluster: &Cluster, wanted: [&str; 3]) {
 fn the_holders_process_is_in_the_profile_and_anothers_is_an_intrusion() {
     let mut logins = Logins::new();
     let site = logins.site();
-    let cluster = site.on("n1");
+    let cluster = site.on("c1");
     succeeded(as_user(U1, &cluster, &["reserve", "--for", "1h"]));
     logins.spin(U1);
     let intruder = logins.spin(U2);
@@ -96,7 +96,7 @@ fn the_holders_process_is_in_the_profile_and_anothers_is_an_intrusion() {
         let cores = cluster.points(&["cpu_used_cores", "--job", "r1"]).into_iter();
         cores.filter(|(_, cores)| cores.is_some_and(|it| (0.5..1.2).contains(&it))).count() >= 3
     });
-    assert!(site.on("c1").get("/jobs/r1").contains("u2 intruded on n1"));
+    assert!(cluster.get("/jobs/r1").contains("u2 intruded on n1"));
     assert!(succeeded(as_user(U2, &cluster, &["reservations"])).contains("u2 intruded on n1"));
     assert!(refused(as_user(U2, &cluster, &["job", "r1"]), 1).contains("r1"));
     assert!(is_alive(intruder) && !is_confined(intruder));

@@ -28,11 +28,10 @@ impl Fair {
     }
 
     fn offer(&mut self) -> Option<Offer> {
-        let offers = self.round().into_iter().filter_map(|news| match news {
+        self.round().into_iter().rev().find_map(|news| match news {
             News::Offered(offer) => Some(offer),
             News::Rescinded(_) => None,
-        });
-        offers.last()
+        })
     }
 
     fn answer(&mut self, offer: &Offer, used: Option<Amount>, refuse_ms: i64) {

@@ -87,6 +87,7 @@ proptest! {
         moves in prop::collection::vec(any_move(), 1..60),
     ) {
         let mut story = Story::with_nodes(&["a", "b"]);
+        story.second = HOUR;
         story.let_urgent_jobs(Preemption::Suspend);
         let scavenger = Partition { tier: -1, preemption: Preemption::Requeue, ..Partition::default() };
         story.rule(Ruling::Partition("scavenger".into(), Some(scavenger)));

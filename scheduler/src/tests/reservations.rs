@@ -39,9 +39,9 @@ fn the_queue_plans_around_a_reservation_and_its_jobs_start_and_stop_with_it() {
     assert_eq!(BTreeSet::from_iter(story.schedule()), [short, beside].into());
     let starts = story.scheduler.outlook(&story.live, story.now()).starts;
     assert_eq!([inside, long].map(|job| starts[&job]), [hour(2), hour(4)]);
-    assert!(story.reason(unlimited).contains("r1"), "{}", story.reason(unlimited));
 
     story.end(short);
+    assert!(story.reason(unlimited).contains("r1"), "{}", story.reason(unlimited));
     story.second = 2 * HOUR - 1;
     assert_eq!(story.schedule(), []);
     story.second += 1;
