@@ -128,6 +128,21 @@ static void write_in_small_pieces(double seconds) {
         require(write(file, block, 4096) == 4096, "write");
 }
 
+/* Adds a byte to a file ten times a second, until there is a file `go`. */
+static void tick(const char *name) {
+    int file = open(name, O_WRONLY | O_CREAT | O_APPEND, 0644);
+    for (; access("go", F_OK) != 0; rest(0.1)) require(write(file, ".", 1) == 1, name);
+}
+
+/* Spins until then, and notes in a file each hundredth of a second in which it ran. */
+static void note_running(const char *name) {
+    int file = open(name, O_WRONLY | O_CREAT | O_APPEND, 0644);
+    for (long last = 0; access("go", F_OK) != 0;) {
+        long now = clock_seconds() * 100;
+        if (now != last) dprintf(file, "%ld\n", last = now);
+    }
+}
+
 /* As a container's default rules do. */
 static void forbid_sampling(void) {
     struct sock_filter rules[] = {
@@ -156,6 +171,10 @@ int main(int argc, char **argv) {
         int is_child = in_child();
         spin(amount);
         if (is_child) _exit(0);
+    } else if (!strcmp(habit, "tick")) {
+        tick(argv[2]);
+    } else if (!strcmp(habit, "note-running")) {
+        note_running(argv[2]);
     } else if (!strcmp(habit, "threads")) {
         compute_in_threads(amount, 6);
     } else if (!strcmp(habit, "leak")) {

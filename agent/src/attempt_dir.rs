@@ -5,6 +5,7 @@
 //! | `brief` | agent | What to run, and where |
 //! | `control` | agent | A FIFO that the keeper holds open while it lives; a byte is a [`Nudge`] |
 //! | `steering` | agent | The latest [`Steering`] |
+//! | `recall` | agent | The [`Notice`] that keeps it suspended for the machine's owner |
 //! | `ready` | keeper | Its porter's port |
 //! | `started` | keeper, fsynced before it forks | The attempt must never start again |
 //! | `dossier` | keeper, each second | What it has seen so far |
@@ -17,11 +18,13 @@ use std::io::Write;
 use std::net::IpAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anthill_protocol::disk::{self, At, FileError};
 use anthill_protocol::dossier::Dossier;
 use anthill_protocol::job::Outcome;
 use anthill_protocol::launch::{Launch, Steering};
+use anthill_protocol::owner::Recall;
 use anthill_protocol::{AttemptId, codec};
 use jiff::Timestamp;
 use nix::sys::stat::Mode;
@@ -39,6 +42,18 @@ pub(crate) enum Nudge {
     Stop,
     Steer,
     Tail,
+    /// It is another job's turn. This holds for a [`TURN_LEASE`], so a dead agent freezes nothing.
+    Wait,
+    Go,
+}
+
+pub(crate) const TURN_LEASE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Notice {
+    pub(crate) why: Recall,
+    /// By the clock that samples have. The keeper then ends the job, with or without an agent.
+    pub(crate) leaves_at_ms: i64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,6 +67,9 @@ pub(crate) struct Brief {
     pub(crate) traces: Traces,
     /// The cgroups that the keeper moves to, out of the agent's.
     pub(crate) shelter: Vec<PathBuf>,
+    /// Whether it gets only what the machine's owner leaves.
+    #[serde(default)]
+    pub(crate) is_guest: bool,
 }
 
 impl Brief {
@@ -146,6 +164,17 @@ impl AttemptDir {
         disk::load(&self.0.join("steering")).ok().flatten().unwrap_or_default()
     }
 
+    pub(crate) fn give_notice(&self, notice: Option<&Notice>) -> disk::Result<()> {
+        let path = self.0.join("recall");
+        notice.map_or_else(|| fs::remove_file(&path).at(&path), |it| disk::save(&path, it))?;
+        self.nudge(Nudge::Steer);
+        Ok(())
+    }
+
+    pub(crate) fn notice(&self) -> Option<Notice> {
+        disk::load(&self.0.join("recall")).ok().flatten()
+    }
+
     pub(crate) fn mark_ready(&self, port: u16) -> disk::Result<()> {
         disk::save(&self.0.join("ready"), &port)
     }
@@ -190,7 +219,7 @@ impl AttemptDir {
         let _ = fs::remove_file(self.tail());
         self.reach_keeper().map(|_| self.nudge(Nudge::Tail))?;
         (0..TAIL_PATIENCE_MS / 5).find_map(|_| {
-            std::thread::sleep(std::time::Duration::from_millis(5));
+            std::thread::sleep(Duration::from_millis(5));
             fs::read_to_string(self.tail()).ok()
         })
     }

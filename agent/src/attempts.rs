@@ -30,6 +30,7 @@ use crate::metering::Metering;
 use crate::offer::Slots;
 use crate::shadows::{self, Shadows};
 use crate::tenancy::Tenancies;
+use crate::turns::Turns;
 use crate::{Config, keeper};
 
 const JOB_DIRS: &str = "jobs";
@@ -43,6 +44,7 @@ pub(crate) struct Attempts {
     nursery: Nursery,
     pub(crate) shadows: Shadows,
     pub(crate) tenancies: Tenancies,
+    pub(crate) turns: Arc<Turns>,
     held: watch::Sender<Held>,
     pub(crate) metering: Mutex<Metering>,
 }
@@ -115,6 +117,7 @@ impl Attempts {
             identity: identity.clone(),
             shadows: Shadows::adopt(dir, identity.machine.clone(), shelter.keepers.clone()),
             tenancies: Tenancies::new(config),
+            turns: Arc::default(),
             shelter,
             nursery: Nursery::default(),
             held,
@@ -127,8 +130,9 @@ impl Attempts {
                 dir.remove()?;
             } else {
                 attempts.set(attempt, Progress::Launched);
-                let has_porter =
-                    dir.brief().is_ok_and(|brief| brief.launch.layout.credential.is_some());
+                let launch = dir.brief().ok().map(|brief| brief.launch);
+                launch.iter().for_each(|launch| attempts.turns.admit(launch, &dir));
+                let has_porter = launch.is_some_and(|launch| launch.layout.credential.is_some());
                 attempts.supervise(attempt, control, has_porter);
             }
         }
@@ -187,7 +191,7 @@ impl Attempts {
                 .join(format!("anthill-{attempt}-{}", RandomId::generate())),
             tag,
         };
-        let control = dir.create(&Brief {
+        let brief = Brief {
             launch,
             grant,
             traces,
@@ -195,8 +199,11 @@ impl Attempts {
             listen: self.config.bind.ip(),
             binary: self.binary.clone(),
             shelter: self.shelter.keepers.clone(),
-        })?;
-        self.nursery.start_keeper(&self.config.dir, &dir, control).at(&dir.0)
+            is_guest: self.config.owner.is_some(),
+        };
+        self.nursery.start_keeper(&self.config.dir, &dir, dir.create(&brief)?).at(&dir.0)?;
+        self.turns.admit(&brief.launch, &dir);
+        Ok(())
     }
 
     /// Waits for the keeper to go, and then records how its job ended.
@@ -223,6 +230,7 @@ impl Attempts {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
             tokio::task::spawn_blocking(move || {
+                attempts.turns.dismiss(attempt);
                 let mut outcome = dir.outcome().unwrap_or_else(|| keeper::clean_up_after(&dir));
                 // Held until the end is set, or the next sample would meter the job afresh.
                 let mut metering = attempts.metering.lock();
@@ -288,14 +296,15 @@ impl Attempts {
         self.held.send_modify(|held| drop(held.remove(&attempt)));
     }
 
+    pub(crate) fn running(&self) -> Vec<(AttemptId, AttemptDir)> {
+        let held = self.held.borrow();
+        let running = held.iter().filter(|(_, progress)| !progress.has_ended());
+        running.map(|(&attempt, _)| (attempt, self.dir_of(attempt))).collect()
+    }
+
     /// See [`Metering::read`].
     pub(crate) fn read(&self, sample: &mut Sample) -> u64 {
         let mut metering = self.metering.lock();
-        let running = {
-            let held = self.held.borrow();
-            let running = held.iter().filter(|(_, progress)| !progress.has_ended());
-            running.map(|(&attempt, _)| (attempt, self.dir_of(attempt))).collect()
-        };
-        metering.read(running, sample)
+        metering.read(self.running(), sample)
     }
 }

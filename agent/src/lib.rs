@@ -9,6 +9,8 @@
 //! `metering` adds each job's series, with its `portion` of the hardware's and those that it has
 //! `published`. The `outpost` runs the reactions that are marked for agents. What we did not
 //! start is measured by `shadows`: the jobs of `slurm`, and the people of a `tenancy`.
+//!
+//! On a workstation, jobs give way to its [`owner`]. Those that share CPUs take `turns`.
 
 mod attempt_dir;
 mod attempts;
@@ -24,6 +26,7 @@ pub mod keeper;
 mod metering;
 mod offer;
 mod outpost;
+pub mod owner;
 mod portion;
 mod published;
 mod sampler;
@@ -36,6 +39,7 @@ pub mod step;
 mod sys;
 mod tenancy;
 mod tether;
+mod turns;
 mod uplink;
 mod variables;
 
@@ -93,6 +97,8 @@ pub struct Config {
     pub root_cgroup: Option<PathBuf>,
     /// Whether it may confine or stop those who intrude on a reservation.
     pub may_enforce: bool,
+    /// For a workstation.
+    pub owner: Option<owner::Owner>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -111,17 +117,21 @@ pub async fn run(
 ) -> Result<(), AgentError> {
     disk::claim_format(&config.dir)?;
     let shelter = Shelter::find(config.shelter.as_deref()).await?;
-    let slots = offer::Slots::of(&config.offer);
+    // A pinned job would wait behind the owner while another CPU was idle.
+    let pins_after = config.offer.pins_after.filter(|_| config.owner.is_none());
+    let slots = offer::Slots::of(&Offer { pins_after, ..config.offer.clone() });
     let inventory = inventory::take(&config, &slots, containment::tier(shelter.cgroup.as_ref()))?;
     tracing::info!(containment = %inventory.containment, "agent starting");
 
     let endpoint = Endpoint::bind(credentials, config.bind)?;
     let listener = socket::bind(&config.dir)?;
+    let steward = owner::Steward::open(&config, &shelter)?;
     let attempts = Attempts::adopt(&config, endpoint.identity(), shelter, slots)?;
     let node = endpoint.identity().machine.clone();
     let tether = Arc::new(Tether::open(&config, endpoint, inventory, attempts.clone())?);
     let outpost = Outpost::open(&config, node, tether.clone(), attempts.clone());
-    let sampling = sampler::start(tether.spool().clone(), attempts.clone(), outpost.clone());
+    let sampling =
+        sampler::start(tether.spool().clone(), attempts.clone(), outpost.clone(), steward.clone());
 
     let relay = tether.clone();
     let relay = move |relayed| {
@@ -140,9 +150,12 @@ pub async fn run(
         never = tether.run() => match never {},
         never = anthill_plugins::reactions::react(outpost.clone()) => match never {},
         never = attempts.tend_shadows(tether.follows_slurm.subscribe()) => match never {},
+        failure = owner::serve(steward, attempts.clone()) => return Err(failure.into()),
+        never = attempts.turns.keep_time(&tether) => match never {},
         never = outpost.report() => match never {},
         () = until_stopped => {}
     }
+    attempts.turns.let_all_go();
     anthill_plugins::stop_programs();
     tether.close().await;
     Ok(())

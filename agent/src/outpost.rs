@@ -96,7 +96,7 @@ impl Outpost {
                 }
             };
             let sent = bulletin.changed.clone();
-            if self.tether.tell(Opening::Alerts(bulletin)).await.is_err() {
+            if self.tether.tell::<()>(Opening::Alerts(bulletin)).await.is_err() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
             }

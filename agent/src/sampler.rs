@@ -19,6 +19,7 @@ use nix::time::ClockId;
 
 use crate::attempts::Attempts;
 use crate::outpost::Outpost;
+use crate::owner::Steward;
 use crate::sensors::{self, NodeSensors};
 use crate::spool::Spool;
 
@@ -43,7 +44,12 @@ fn until_next_second() -> Duration {
     Duration::from_secs(1) - Duration::from_nanos(past.into())
 }
 
-pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>, outpost: Arc<Outpost>) -> Sampling {
+pub(crate) fn start(
+    spool: Arc<Spool>,
+    attempts: Arc<Attempts>,
+    outpost: Arc<Outpost>,
+    steward: Option<Arc<Steward>>,
+) -> Sampling {
     let (stop, stopped) = mpsc::sync_channel(0);
     let (queue, samples) = mpsc::sync_channel(QUEUE);
     let (writer, watchers) = (spool.clone(), attempts.clone());
@@ -60,8 +66,9 @@ pub(crate) fn start(spool: Arc<Spool>, attempts: Arc<Attempts>, outpost: Arc<Out
             let problems =
                 problems.map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into());
             outpost.follow(&sample);
+            let spare = steward.as_ref().map(|steward| steward.follow(&digest, &watchers));
             let (problems, presences) = (problems.collect(), watchers.tenancies.presences());
-            writer.append(encoder.encode(sample), Digest { problems, presences, ..digest });
+            writer.append(encoder.encode(sample), Digest { problems, presences, spare, ..digest });
         }
     });
     thread::spawn(move || {

@@ -2,6 +2,7 @@
 //! kernel says who is calling.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -17,6 +18,7 @@ use anthill_protocol::message::{MAX_MESSAGE_BYTES, Relayed};
 use anthill_protocol::request::{Answer, Refusal};
 use nix::unistd::{self, Uid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::UCred;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -25,7 +27,7 @@ const NAME: &str = "requests.sock";
 /// So that one user cannot use up the agent's descriptors. The rest are told to try again.
 const MAX_REQUESTS_PER_USER: usize = 128;
 const GREETING_DEADLINE: Duration = Duration::from_secs(2);
-const STEP_DEADLINE: Duration = Duration::from_secs(10);
+pub(crate) const STEP_DEADLINE: Duration = Duration::from_secs(10);
 
 /// A socket's path may have only 107 bytes, so we reach it through its open folder.
 pub(crate) fn short_path(dir: &Path, name: &str) -> io::Result<(File, PathBuf)> {
@@ -52,8 +54,12 @@ pub async fn connect(dir: &Path) -> io::Result<UnixStream> {
 }
 
 pub fn bind(dir: &Path) -> disk::Result<UnixListener> {
-    // Only root can run jobs for others.
-    bind_as(dir, NAME, if unistd::geteuid().is_root() { 0o666 } else { 0o600 })
+    bind_as(dir, NAME, mode())
+}
+
+/// Only root can run jobs for others.
+pub(crate) fn mode() -> u32 {
+    if unistd::geteuid().is_root() { 0o666 } else { 0o600 }
 }
 
 pub fn bind_as(dir: &Path, name: &str, mode: u32) -> disk::Result<UnixListener> {
@@ -71,31 +77,41 @@ pub async fn serve<Answering>(
 ) where
     Answering: Future<Output = Answer> + Send + 'static,
 {
+    let talk = move |mut stream: UnixStream, caller: UCred| {
+        let handle = handle.clone();
+        async move {
+            let _ = stream.write_u8(0).await;
+            let answer = match hear(&mut stream, caller.uid()).await {
+                Ok(relayed) => handle(relayed).await,
+                Err(refusal) => Err(refusal),
+            };
+            let _ = timeout(STEP_DEADLINE, link::send(&mut stream, &answer)).await;
+        }
+    };
+    match take_calls(listener, talk).await {}
+}
+
+pub(crate) async fn take_calls<Talk: Future<Output: Send> + Send + 'static>(
+    listener: UnixListener,
+    talk: impl Fn(UnixStream, UCred) -> Talk,
+) -> Infallible {
     let mut turns = HashMap::<u32, Arc<Semaphore>>::new();
     loop {
         let accepted = listener.accept().await;
-        let (stream, uid) = match accepted.and_then(|(s, _)| s.peer_cred().map(|c| (s, c.uid()))) {
-            Ok(caller) => caller,
+        let (stream, caller) = match accepted.and_then(|(s, _)| s.peer_cred().map(|c| (s, c))) {
+            Ok(call) => call,
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a local request");
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             }
         };
-        let turns =
-            turns.entry(uid).or_insert_with(|| Semaphore::new(MAX_REQUESTS_PER_USER).into());
+        let turns = turns
+            .entry(caller.uid())
+            .or_insert_with(|| Semaphore::new(MAX_REQUESTS_PER_USER).into());
         let Ok(turn) = turns.clone().try_acquire_owned() else { continue };
-        let handle = handle.clone();
-        tokio::spawn(async move {
-            let mut stream = stream;
-            let _ = stream.write_u8(0).await;
-            let answer = match hear(&mut stream, uid).await {
-                Ok(relayed) => handle(relayed).await,
-                Err(refusal) => Err(refusal),
-            };
-            let _ = timeout(STEP_DEADLINE, link::send(&mut stream, &answer)).await;
-            drop(turn);
-        });
+        let talk = talk(stream, caller);
+        tokio::spawn(async move { drop((talk.await, turn)) });
     }
 }
 

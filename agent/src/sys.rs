@@ -234,3 +234,28 @@ pub(crate) fn set_idle(thread: i32, is_idle: bool) {
     // SAFETY: the parameters are plain numbers, for which zero is valid, and are only read.
     unsafe { libc::sched_setscheduler(thread, policy, &std::mem::zeroed()) };
 }
+
+/// Gives this process only the disk time that nothing else wants, under a scheduler that cares.
+pub(crate) fn set_io_idle() {
+    const WHO_PROCESS: libc::c_int = 1;
+    const CLASS_IDLE: libc::c_int = 3 << 13;
+    // SAFETY: the call takes only numbers.
+    unsafe { libc::syscall(libc::SYS_ioprio_set, WHO_PROCESS, 0, CLASS_IDLE) };
+}
+
+/// Has this thread run as soon as it wakes, even on a busy CPU. Its children do not inherit that.
+pub(crate) fn be_punctual() {
+    let wanted = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: libc::SCHED_FLAG_RESET_ON_FORK as u64,
+        sched_nice: if nix::unistd::geteuid().is_root() { -20 } else { 0 },
+        sched_priority: 0,
+        // From Linux 6.12, a short slice goes ahead of long ones.
+        sched_runtime: 200_000,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the kernel only reads `wanted`.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &wanted, 0) };
+}

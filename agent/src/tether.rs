@@ -20,6 +20,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use quinn::{Connection, RecvStream};
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
@@ -268,7 +269,7 @@ impl Tether {
     }
 
     /// Tries once, on the link that there is now.
-    pub(crate) async fn tell(&self, opening: Opening) -> Result<(), Refusal> {
+    pub(crate) async fn tell<T: DeserializeOwned>(&self, opening: Opening) -> Result<T, Refusal> {
         let connection = self.connection.borrow().clone().map_err(Refusal::NotNow)?;
         let answer = link::exchange(&connection, &opening, MAX_MESSAGE_BYTES).await;
         answer.unwrap_or_else(|error| Err(Refusal::Unavailable(error.to_string())))

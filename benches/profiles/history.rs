@@ -119,6 +119,7 @@ fn finished(id: JobId, seconds: std::ops::Range<i64>, nodes: std::ops::Range<u32
         errors: None,
         slurm_id: None,
         lent_cpu_ms: None,
+        placement: None,
     }
 }
 

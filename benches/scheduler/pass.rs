@@ -1,6 +1,6 @@
 //! One scheduling pass with 100,000 jobs waiting and 10,000 nodes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Instant;
@@ -51,9 +51,7 @@ impl Site {
             };
             let spec = JobSpec { resources, program: program.clone(), ..JobSpec::default() };
             let (request, user) = (RandomId(random.u64(..)), User { name: format!("u{uid}"), uid });
-            self.apply(Event::Submit(
-                Submission { request, user, spec, failed: BTreeSet::new() }.into(),
-            ));
+            self.apply(Event::Submit(Submission::new(request, user, spec).into()));
         }
     }
 

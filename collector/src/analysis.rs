@@ -141,6 +141,7 @@ pub(crate) fn of(
         units: recorded.map(|(name, metric)| (name.clone(), metric.unit.clone())).collect(),
         ranks: ranks(job, &usage, dossiers),
         time: if dossiers.is_empty() { Spent::default() } else { spent(&effort) },
+        lost: crate::losses::of(&view, summary, dossiers),
         unsampled: dossiers.iter().find_map(|(node, dossier)| {
             Some(format!("on {node}, {}", dossier.unsampled.as_ref()?))
         }),

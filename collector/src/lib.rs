@@ -29,6 +29,7 @@ mod journal;
 mod latest;
 mod live;
 mod log;
+mod losses;
 mod mesh;
 mod papers;
 mod profile;

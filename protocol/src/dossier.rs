@@ -141,6 +141,17 @@ pub struct Dossier {
     /// Why the instruction pointer could not be sampled.
     pub unsampled: Option<String>,
     pub output_tail: Option<String>,
+    pub pauses: Pauses,
+}
+
+/// For how long a keeper has had its job frozen, by cause.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pauses {
+    /// Only on a workstation.
+    pub owner_seconds: Option<f64>,
+    /// For others' turns on its CPUs.
+    pub turns_seconds: f64,
 }
 
 /// What a collector may ask an agent about jobs that are still running.

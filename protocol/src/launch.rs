@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::job::{Outcome, Program, Share};
 use crate::pattern::Blanks;
 use crate::resources::{Resources, Signal};
+use crate::rota::Rota;
 use crate::{Address, AttemptId, Revision, User};
 
 /// All that a node needs to run its share of one attempt.
@@ -27,6 +28,8 @@ pub struct Launch {
     pub cpu_slots: Vec<Range<u32>>,
     /// Places in its list of GPUs.
     pub gpu_slots: Vec<u32>,
+    #[serde(default)]
+    pub rota: Option<Rota>,
 }
 
 impl Launch {
@@ -72,6 +75,9 @@ pub struct Steering {
     pub is_suspended: bool,
     /// The latest few, each with its decision, so that none is delivered twice.
     pub signals: Vec<(Revision, Signal)>,
+    /// Whether it is suspended because the owner of one of its nodes needs that.
+    #[serde(default)]
+    pub is_recalled: bool,
 }
 
 /// How far a node has got with an attempt.

@@ -38,6 +38,8 @@ pub enum Opening {
     /// Both come from the reactions that the agent runs. An empty answer comes back.
     Alerts(Bulletin),
     Intervene(Intervention),
+    /// The answer to [`Request::Clock`] comes back, from the collector whose clock all go by.
+    Clock,
 }
 
 /// What an agent needs to know to choose a collector.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::RandomId;
 use crate::job::Tier;
+use crate::owner::Spare;
 use crate::tenancy::Presence;
 
 /// What changes only when the agent restarts.
@@ -32,6 +33,9 @@ pub struct Inventory {
     /// The cgroup that holds all of the node, if that is less than its machine.
     #[serde(default)]
     pub root_cgroup: Option<PathBuf>,
+    /// Whether its jobs give way to someone who works at it.
+    #[serde(default)]
+    pub has_owner: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -68,4 +72,6 @@ pub struct Digest {
     pub problems: Vec<String>,
     #[serde(default)]
     pub presences: Vec<Presence>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spare: Option<Spare>,
 }

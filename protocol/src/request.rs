@@ -24,6 +24,7 @@ use crate::{JobId, Name, RandomId};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Request {
     Status,
+    Clock,
     Nodes,
     /// Repeats of one `id` create one job.
     Submit {
@@ -174,6 +175,7 @@ pub struct Query {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Response {
     Status(Status),
+    Clock(Timestamp),
     Nodes(Vec<NodeView>),
     Job(Box<JobView>),
     Jobs(Vec<JobView>),
@@ -253,6 +255,7 @@ impl FromResponse for ReservationView {
 
 responses!(
     Status(Status),
+    Clock(Timestamp),
     Nodes(Vec<NodeView>),
     Job(Box<JobView>),
     Jobs(Vec<JobView>),

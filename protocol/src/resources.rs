@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::placement::Kind;
 use crate::slurm::Dialect;
 use crate::{JobId, Name};
 
@@ -57,6 +58,19 @@ pub struct Resources {
     /// The one that it runs in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reservation: Option<JobId>,
+    /// Whether it runs on people's workstations, and nowhere else.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub workstations: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kind: Option<Kind>,
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub prefer: BTreeSet<Name>,
+    /// It prefers the nodes on which that one wrote.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub near: Option<JobId>,
+    /// How long it waits for those.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefer_seconds: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Name;
 use crate::resources::Resources;
+use crate::rota::TimeSharing;
 
 /// The partition and the account that a new cluster has.
 pub const DEFAULT: &str = "default";
@@ -84,6 +85,8 @@ pub struct QueuePolicy {
     /// After waiting for this long, it goes first.
     pub overdue_seconds: u64,
     pub half_life_seconds: u64,
+    /// Whether jobs' kinds steer where they go.
+    pub places_by_kind: bool,
     pub enforcement: Enforcement,
     /// From telling an intruder to confining or stopping them.
     pub warning_seconds: u64,
@@ -114,6 +117,7 @@ impl Default for QueuePolicy {
             ageing_seconds: DAY,
             overdue_seconds: 2 * DAY,
             half_life_seconds: 7 * DAY,
+            places_by_kind: true,
             enforcement: Enforcement::Tell,
             warning_seconds: 60,
             no_show_seconds: None,
@@ -150,6 +154,7 @@ pub struct Partition {
     /// With both empty, it is open to all.
     pub users: BTreeSet<String>,
     pub accounts: BTreeSet<String>,
+    pub time_sharing: TimeSharing,
 }
 
 impl Partition {

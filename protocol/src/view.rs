@@ -11,6 +11,8 @@ use crate::dossier::{Moment, MomentKind, Mpi, TimeSplit};
 use crate::import::Origin;
 use crate::job::{ArrayCounts, JobState, Tier, Usage};
 use crate::node::Hardware;
+use crate::owner::Recall;
+use crate::placement::Kind;
 use crate::profile::{Finding, Statistics};
 use crate::resources::Dependency;
 use crate::slurm::Dialect;
@@ -57,6 +59,10 @@ pub struct JobView {
     pub containment: Option<Tier>,
     pub requested: Requested,
     pub allocation: Vec<ShareView>,
+    /// Why it was put there.
+    pub placement: Option<String>,
+    /// What it was placed as: declared, or learned from an earlier run.
+    pub kind: Option<Kind>,
     /// Of its last attempt.
     pub usage: Usage,
     pub earlier_attempts: Vec<EarlierAttempt>,
@@ -94,6 +100,7 @@ pub struct Analysis {
     pub ranks: Vec<Rank>,
     /// Over all its processes.
     pub time: Spent,
+    pub lost: Lost,
     /// Why some node could not sample where the time goes.
     pub unsampled: Option<String>,
     /// The library that its processes loaded.
@@ -105,6 +112,29 @@ pub struct Analysis {
     /// Why these may rest on too few samples.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub incomplete: Option<String>,
+}
+
+/// How much later it ends, on the node that lost most to each.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Lost {
+    /// Suspended for a workstation's owner, or waiting behind their programs.
+    pub owner_seconds: f64,
+    /// Suspended for any other reason.
+    pub suspension_seconds: f64,
+    /// Frozen for others' turns, or waiting behind them for a CPU or for storage.
+    pub neighbours_seconds: f64,
+}
+
+impl Lost {
+    /// Those that are worth a mention, each with to whom.
+    pub fn parts(&self) -> Vec<(&'static str, f64)> {
+        let all = [
+            ("the owner", self.owner_seconds),
+            ("suspension", self.suspension_seconds),
+            ("neighbours", self.neighbours_seconds),
+        ];
+        all.into_iter().filter(|(_, seconds)| *seconds >= 0.5).collect()
+    }
 }
 
 impl JobView {
@@ -158,6 +188,9 @@ pub struct Requested {
     pub not_before: Option<Timestamp>,
     /// The one that it runs in.
     pub reservation: Option<JobId>,
+    pub workstations: bool,
+    pub prefer_nodes: BTreeSet<Name>,
+    pub near: Option<JobId>,
     pub may_requeue: bool,
     pub sends_mail: bool,
     /// For a job that came through Slurm's commands or directives.
@@ -262,6 +295,8 @@ pub struct NodeView {
     /// Those that hold some of it now.
     pub reservations: Vec<JobId>,
     pub workstation: bool,
+    /// Why its owner has it to themselves, if so.
+    pub recalled: Option<Recall>,
     pub containment: Tier,
     /// How far the node's clock is ahead of the collector's.
     pub clock_skew_seconds: Option<i64>,

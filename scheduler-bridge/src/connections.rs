@@ -113,6 +113,16 @@ impl Bridge {
         }
     }
 
+    /// By the clock of the first collector that is up, which all collectors agree on.
+    async fn cluster_time(&self) -> Answer {
+        let (settings, nobody) = (self.settings(), Caller::behind_proxy(String::new()));
+        let first = settings.collectors.keys().find(|name| self.mesh().is_alive(name));
+        match first.filter(|name| *name != self.us()) {
+            Some(first) => self.pass_on(first, nobody, Request::Clock).await,
+            None => self.handle(&nobody, Request::Clock).await,
+        }
+    }
+
     /// Nonsense on any stream closes this connection, and no other.
     async fn serve_agent(self: &Arc<Self>, node: &Identity, connection: &Connection) {
         let mut streams = JoinSet::new();
@@ -167,6 +177,7 @@ impl Bridge {
             Opening::Intervene(order) => {
                 link::send(&mut send, &self.intervene_for(&node.machine, order).await).await
             }
+            Opening::Clock => link::send(&mut send, &self.cluster_time().await).await,
             Opening::Renew { public_key } => {
                 link::send(&mut send, &self.certify(&node, &public_key)).await
             }

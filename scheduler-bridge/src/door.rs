@@ -95,12 +95,13 @@ impl Bridge {
             return forbidden("a cookie only reads, so this needs a bearer token");
         }
         // A submission goes to the leader anyway, and catches up before it refuses.
-        if !matches!(request, Submit { .. }) {
+        if !matches!(request, Submit { .. } | Request::Clock) {
             self.decisions.refresh().await;
         }
         self.resolve_aliases(request.jobs_mut()).await?;
         Ok(match request {
             Request::Status => Response::Status(self.status()),
+            Request::Clock => Response::Clock(Timestamp::now()),
             Request::Nodes => Response::Nodes(self.node_views(caller)),
             Submit { id, spec } => Response::Job(self.submit(caller, id, *spec).await?.into()),
             Act { id, jobs, action } => {

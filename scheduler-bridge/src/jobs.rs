@@ -3,15 +3,15 @@
 //! Admins see and may act on every job, and other users on their own. Someone else's job is
 //! answered as if it did not exist, unless the site lets users see each other's.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anthill_protocol::job::{JobRecord, JobSpec, JobState};
 use anthill_protocol::launch::Layout;
 use anthill_protocol::request::{Action, Refusal};
+use anthill_protocol::search::JobFilter;
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId};
-use anthill_scheduler::{Event, Reservation, Submission};
+use anthill_scheduler::{Event, Footprint, Reservation, Submission};
 use jiff::Timestamp;
 
 use crate::door::forbidden;
@@ -41,7 +41,7 @@ impl Bridge {
             self.vet_mail(to, &caller.user.name)?;
         }
         let (user, script) = (caller.user.clone(), spec.program.script.clone());
-        let mut submission = Submission { request, user, spec, failed: BTreeSet::new() };
+        let mut submission = Submission::new(request, user, spec);
         if self.decisions.scheduler().admits(&submission).is_err() {
             // What we know of the nodes may be out of date.
             self.decisions.catch_up().await?;
@@ -61,6 +61,9 @@ impl Bridge {
                 .failed
                 .extend((state.is_finished() && state != JobState::Completed).then_some(id));
         }
+        if let Some(near) = submission.spec.resources.near {
+            submission.footprint = self.footprint(caller, near).await?;
+        }
         let Decided { job, record, .. } =
             self.decisions.commit(Event::Submit(submission.into())).await?;
         let id = job.ok_or_else(|| Refusal::Invalid("the queue created no job".into()))?;
@@ -76,6 +79,24 @@ impl Bridge {
             Some(record) => *record,
             None => self.record(caller, id).await.map_err(unread)?,
         }))
+    }
+
+    /// Of an array, its last page of tasks stands for all.
+    async fn footprint(&self, caller: &Caller, id: JobId) -> Result<Footprint, Refusal> {
+        let record = self.record(caller, id).await?;
+        let tasks = JobFilter { all: true, array: Some(id), ..JobFilter::default() };
+        let jobs = match record.array {
+            Some(_) => self.jobs(caller, tasks).await?,
+            None => vec![self.recorded_view(&record)],
+        };
+        let mut footprint = Footprint::new();
+        for share in
+            jobs.into_iter().filter(|job| job.state.is_finished()).flat_map(|job| job.allocation)
+        {
+            let bytes = footprint.entry(share.node).or_default();
+            *bytes = bytes.saturating_add(share.usage.written_bytes.unwrap_or(0));
+        }
+        Ok(footprint)
     }
 
     /// The newest of what the replicated state and history have. A job leaves that state only once

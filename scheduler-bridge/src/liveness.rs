@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anthill_protocol::Name;
 use anthill_protocol::node::{Digest, Inventory};
+use anthill_protocol::owner::{Recall, Spare};
 use anthill_protocol::units::format_size;
 use anthill_scheduler::{LiveNode, Scheduler};
 
@@ -23,6 +24,10 @@ pub(crate) enum Complaint {
     Busy(f64),
     #[error("it is short of memory, with {} available", format_size(*.0))]
     ShortOfMemory(u64),
+    #[error("its owner is using {0:.1} of its CPUs")]
+    Owner(f64),
+    #[error(transparent)]
+    Recalled(Recall),
 }
 
 pub(crate) struct Load {
@@ -39,8 +44,25 @@ struct Machine {
     job_cpu_cores: f64,
 }
 
+/// A workstation's agent has decided already.
+fn left_by_owner(node: &Inventory, spare: Spare) -> Load {
+    let Spare { recall, owner_cpu_cores, cpus, memory_bytes } = spare;
+    let foreign_cpu_cores = f64::from(owner_cpu_cores).max(0.0);
+    let withheld_cpus = node.offered_cpus.saturating_sub(if recall.is_some() { 0 } else { cpus });
+    let in_use = (withheld_cpus > 0).then_some(Complaint::Owner(foreign_cpu_cores));
+    let (memory_available_bytes, is_recalled) = (Some(memory_bytes), recall.is_some());
+    Load {
+        foreign_cpu_cores,
+        complaint: recall.map(Complaint::Recalled).or(in_use),
+        live: LiveNode { withheld_cpus, memory_available_bytes, is_recalled },
+    }
+}
+
 /// Whoever offered more than the machine has did not mean its real state to count.
 fn load(node: &Inventory, machine: &Machine, digest: &Digest, has_choice: bool) -> Load {
+    if let Some(spare) = digest.spare.filter(|_| node.has_owner) {
+        return left_by_owner(node, spare);
+    }
     let on_machine = f64::from(digest.cpu_used_cores.unwrap_or(0.0)) - machine.job_cpu_cores;
     let on_own_cpus = digest.offered_used_cores.map(|used| f64::from(used - digest.job_cpu_cores));
     let foreign_cpu_cores = on_own_cpus.unwrap_or(on_machine).min(on_machine).max(0.0);
@@ -58,12 +80,12 @@ fn load(node: &Inventory, machine: &Machine, digest: &Digest, has_choice: bool) 
     let withheld_cpus = match complaint {
         Some(Complaint::ShortOfMemory(_)) => node.offered_cpus,
         Some(Complaint::Busy(cores)) => cores.round() as u32,
-        None => 0,
+        _ => 0,
     };
     Load {
         foreign_cpu_cores,
         complaint,
-        live: LiveNode { withheld_cpus, memory_available_bytes: available },
+        live: LiveNode { withheld_cpus, memory_available_bytes: available, is_recalled: false },
     }
 }
 

@@ -205,7 +205,9 @@ impl Scheduler {
     }
 
     fn check_named(&self, wanted: &Resources, need: &Need) -> Result<(), Refusal> {
-        if let Some(unknown) = wanted.on.iter().find(|name| !self.nodes.contains_key(name)) {
+        if let Some(unknown) =
+            wanted.on.iter().chain(&wanted.prefer).find(|name| !self.nodes.contains_key(name))
+        {
             return Err(Refusal::NoSuchNode(unknown.clone()));
         }
         let workstations = wanted.on.iter().filter(|name| self.nodes[name].is_workstation).count();
@@ -266,11 +268,16 @@ impl Scheduler {
             let known = listed(features.flatten().collect::<BTreeSet<_>>().into_iter());
             let wanted = listed(wanted.features.iter());
             format!("no node that the job may use has {wanted:.200}; their features are: {known}")
+        } else if wanted.workstations && !self.nodes.values().any(|node| node.is_workstation) {
+            "the cluster has no workstations".into()
         } else if user.uid == 0 {
             "root's jobs run only on managed nodes with `allow_root_jobs = true` in anthill.toml"
                 .into()
+        } else if wanted.workstations {
+            "none of the nodes that the job may use is a workstation".into()
         } else {
-            "the cluster has only workstations, which run only jobs that name them with --on".into()
+            "it has only workstations to go on, which run only jobs that ask for --workstations"
+                .into()
         }
     }
 }
@@ -348,7 +355,8 @@ fn check_sense(
 fn check_sizes(JobSpec { name, resources, program, .. }: &JobSpec) -> Result<(), Refusal> {
     let variables = program.environment.iter().flat_map(|(name, value)| [name, value]);
     let arguments = program.arguments.iter().chain(variables).map(|text| text.len() + 1).sum();
-    let hosts = resources.on.iter().chain(&resources.not_on).map(|n| n.as_str().len() + 1).sum();
+    let hosts = [&resources.on, &resources.not_on, &resources.prefer].into_iter().flatten();
+    let hosts = hosts.map(|n| n.as_str().len() + 1).sum();
     let files = [&program.output, &program.errors, &program.input].into_iter().flatten();
     let comment = resources.slurm.as_ref().and_then(|slurm| slurm.comment.as_ref());
     let sizes = [

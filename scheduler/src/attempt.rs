@@ -4,34 +4,41 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anthill_protocol::dossier::{Moment, MomentKind};
-use anthill_protocol::job::{JobState, Outcome, RESUMED, SUSPENDED, Share, Stint, Usage};
+use anthill_protocol::job::{Delays, JobState, Outcome, Share, Stint, Usage};
 use anthill_protocol::launch::Steering;
+use anthill_protocol::placement::Placement;
 use anthill_protocol::request::Closure;
 use anthill_protocol::resources::Signal;
-use anthill_protocol::rules::Preemption;
 use anthill_protocol::{Address, AttemptId, JobId, Name};
 
 use crate::calendar::Stay;
 use crate::change::Change;
 use crate::ledger::{self, limit_in_the_way};
 use crate::need::Need;
+use crate::rota::rota;
 use crate::state::{NEVER, Run, Stop, after};
 use crate::{Effect, Holding, Job, Plan, Start};
 
 /// After so many, the job is held, in case it is what breaks the nodes.
 const MAX_FAILED_LAUNCHES: u32 = 3;
+/// Or one that outgrows every workstation would go round them for good.
+const MAX_EVICTIONS: usize = 20;
 const REMEMBERED_SIGNALS: usize = 16;
 const REMEMBERED_EVENTS: usize = 32;
 
 /// Whether a later node's end explains an earlier one's. A step fails when its ranks are killed
 /// elsewhere, and word of that can come first.
 fn explains(later: JobState, earlier: JobState) -> bool {
-    use JobState::{Completed, Failed, NodeFail, OutOfMemory, Timeout};
-    matches!((later, earlier), (OutOfMemory, Completed | Failed) | (NodeFail | Timeout, Failed))
+    use JobState::{Completed, Failed, NodeFail, OutOfMemory, Preempted, Timeout};
+    matches!(
+        (later, earlier),
+        (OutOfMemory, Completed | Failed) | (NodeFail | Timeout | Preempted, Failed)
+    )
 }
 
 impl Change<'_> {
-    pub(crate) fn on_plan(&mut self, Plan { starts, resumes, preemptions }: Plan) {
+    pub(crate) fn on_plan(&mut self, Plan { starts, resumes, preemptions, recalls }: Plan) {
+        recalls.iter().for_each(|(attempt, node)| self.recall(*attempt, node));
         starts.into_iter().for_each(|start| self.try_start(start));
         resumes.into_iter().for_each(|attempt| self.resume(attempt));
         preemptions.into_iter().for_each(|(attempt, by)| self.preempt(attempt, by));
@@ -44,7 +51,7 @@ impl Change<'_> {
     }
 
     /// The plan may have been made before the books or the rules last changed.
-    fn may_start(&self, Start { job: id, cpus_per_task, tasks }: &Start) -> Option<()> {
+    fn may_start(&self, Start { job: id, cpus_per_task, tasks, row, .. }: &Start) -> Option<()> {
         let Job { record, .. } =
             self.state.jobs.get(id).filter(|job| job.queued_at_ms.is_some())?;
         let (wanted, mut cpus) = (&record.resources, 0);
@@ -58,6 +65,7 @@ impl Change<'_> {
         let until_ms = after(now_ms, wanted.time_seconds);
         let stay = Stay { until_ms, yields: partition.yields(wanted.time_seconds) };
         let need = Need::of(wanted).with_cpus(*cpus_per_task);
+        let rota = rota(wanted, partition, *row);
         for (name, tasks) in tasks {
             let node = self.state.nodes.get(name).filter(|node| node.closure.is_none())?;
             let offered = node.inventory.offered_cpus;
@@ -65,7 +73,8 @@ impl Change<'_> {
                 Some(id) => node.left_in(id),
                 None => partition.has(name).then(|| node.calendar(now_ms).spare(stay))?,
             };
-            (need.fit(node.free().min(room), offered) >= *tasks).then_some(())?;
+            let free = node.free() + node.second_helping(rota.as_ref());
+            (need.fit(free.min(room), offered) >= *tasks).then_some(())?;
             node.may_run(name, record).then_some(())?;
             cpus += need.amount(*tasks, offered).cpus as u64;
         }
@@ -79,11 +88,15 @@ impl Change<'_> {
         (!is_over && array.throttle.is_none_or(|most| array.running < most)).then_some(())
     }
 
-    pub(crate) fn occupy(&mut self, attempt: u32, Start { job: id, cpus_per_task, tasks }: Start) {
+    pub(crate) fn occupy(&mut self, attempt: u32, start: Start) {
+        let Start { job: id, cpus_per_task, tasks, row, grounds } = start;
+        let placement =
+            Placement { grounds, ..self.state.placement_of(&self.state.jobs[&id].record) };
         let wanted = &self.state.jobs[&id].record.resources;
         let (need, within) = (Need::of(wanted).with_cpus(cpus_per_task), wanted.reservation);
         let partition = self.state.rules.partitions.get(&wanted.partition);
         let yields = partition.map(|one| one.yields(wanted.time_seconds)).unwrap_or_default();
+        let rota = partition.and_then(|partition| rota(wanted, partition, row));
         if let Some(one) = within.and_then(|id| self.state.reservations.get_mut(&id)) {
             one.is_used = true;
         }
@@ -94,13 +107,16 @@ impl Change<'_> {
             let holding = Holding {
                 share: shares.len(),
                 amount,
-                cpu_slots: node.pick_cpus(amount.cpus as u32),
+                cpu_slots: node.pick_cpus_in(rota.as_ref(), amount.cpus as u32),
                 gpu_slots: node.pick_gpus(need.gpus),
                 is_suspended: false,
                 until_ms: NEVER,
                 in_doubt: false,
                 within,
                 yields,
+                kind: placement.kind,
+                rota: rota.clone().map(Box::new),
+                shared_cpus: 0,
             };
             node.holdings.insert(id, holding);
             containment.get_or_insert(node.inventory.containment);
@@ -126,6 +142,7 @@ impl Change<'_> {
             (record.state, record.attempt, record.reason) = (JobState::Running, attempt, None);
             (record.shares, record.cpus_per_task) = (shares, cpus_per_task);
             (record.started_at, record.containment) = (Some(at), containment);
+            record.placement = Some(placement.into());
             record.name_files(&program);
         });
         let job = &self.state.jobs[&id];
@@ -168,12 +185,11 @@ impl Change<'_> {
     /// Changes what the job holds on each node, and has them all told.
     pub(crate) fn on_nodes(&mut self, id: JobId, change: impl Fn(&mut Holding)) {
         for Share { node: name, .. } in &self.state.jobs[&id].record.shares {
-            if let Some(holding) =
-                self.state.nodes.get_mut(name).and_then(|n| n.holdings.get_mut(&id))
-            {
-                change(holding);
-                self.effects.push(Effect::Dispatch(name.clone()));
-            }
+            let Some(node) = self.state.nodes.get_mut(name) else { continue };
+            let Some(holding) = node.holdings.get_mut(&id) else { continue };
+            change(holding);
+            holding.rota.is_some().then(|| node.count_shared_cpus());
+            self.effects.push(Effect::Dispatch(name.clone()));
         }
     }
 
@@ -258,70 +274,11 @@ impl Change<'_> {
         }
     }
 
-    /// The job, if this attempt of it is in that state and is not being stopped.
-    fn steady(&self, attempt: AttemptId, state: JobState) -> Option<&Job> {
-        self.state.jobs.get(&attempt.job).filter(|job| {
-            job.record.attempt_id() == attempt && job.record.state == state && !job.is_stopping()
-        })
-    }
-
-    fn preempt(&mut self, attempt: AttemptId, by: JobId) {
-        let id = attempt.job;
-        let Some(job) = self.steady(attempt, JobState::Running) else { return };
-        let partition = self.state.rules.partitions.get(&job.record.resources.partition);
-        match partition.map(|partition| partition.preemption).unwrap_or_default() {
-            Preemption::Off => {}
-            Preemption::Requeue => self.stop(id, Stop::Preempt { by }),
-            Preemption::Suspend => self.suspend(id, "suspended for a job of a higher tier".into()),
-        }
-    }
-
-    pub(crate) fn suspend(&mut self, id: JobId, reason: String) {
-        let at = self.stamp.at;
-        self.note(id, SUSPENDED.into());
-        self.charge(id, -1);
-        self.on_nodes(id, |holding| (holding.is_suspended, holding.until_ms) = (true, NEVER));
-        self.steer(id, |steering| steering.is_suspended = true);
-        self.revise(id, |Job { record, run, .. }| {
-            run.iter_mut().for_each(|run| run.suspended_at = Some(at));
-            (record.state, record.reason) = (JobState::Suspended, Some(reason));
-        });
-    }
-
-    fn resume(&mut self, attempt: AttemptId) {
-        let (id, now_ms) = (attempt.job, self.stamp.at.as_millisecond());
-        let has_its_cpus = |share: &Share| {
-            let node = &self.state.nodes[&share.node];
-            let job = &self.state.jobs[&id];
-            node.returned_cpus(&node.holdings[&id]) == i64::from(share.cpus)
-                && job.may_resume_on(node, &node.calendar(now_ms), now_ms)
-        };
-        let job = self.steady(attempt, JobState::Suspended).filter(|job| !job.is_kept_suspended());
-        if job.is_some_and(|job| job.record.shares.iter().all(has_its_cpus)) {
-            self.note(id, RESUMED.into());
-            self.end_suspension(id);
-            let until_ms = self.state.jobs[&id].ends_at_ms();
-            self.on_nodes(id, |holding| {
-                (holding.is_suspended, holding.until_ms) = (false, until_ms)
-            });
-            self.steer(id, |steering| steering.is_suspended = false);
-        }
-    }
-
-    fn end_suspension(&mut self, id: JobId) {
-        let Some(since) = self.run(id).and_then(|run| run.suspended_at.take()) else { return };
-        let lasted_ms = (self.stamp.at.as_millisecond() - since.as_millisecond()).max(0);
-        self.charge(id, 1);
-        self.revise(id, |Job { record, .. }| {
-            (record.state, record.reason) = (JobState::Running, None);
-            record.suspended_ms += lasted_ms;
-        });
-    }
-
     /// The first end on any node stops the attempt on the rest.
     pub(crate) fn end_share(&mut self, id: JobId, name: &Name, outcome: Outcome) {
         let Some(node) = self.state.nodes.get_mut(name) else { return };
-        let Some(Holding { share, .. }) = node.holdings.remove(&id) else { return };
+        let Some(Holding { share, rota, .. }) = node.holdings.remove(&id) else { return };
+        rota.is_some().then(|| node.count_shared_cpus());
         self.effects.push(Effect::Dispatch(name.clone()));
         if self.state.jobs[&id].record.is_watched() {
             return self.on_measured(id, share, outcome);
@@ -368,6 +325,12 @@ impl Change<'_> {
         let Some(mut outcome) = sum_up(&job.record.shares, run.verdict.unwrap_or(0)) else {
             return;
         };
+        let ran_ms =
+            outcome.started_at.map_or(0, |at| outcome.ended_at.duration_since(at).as_millis());
+        let unheard_ms = outcome.delays.suspended_ms.min(ran_ms.max(0) as u64) as i64;
+        job.record.suspended_ms = job.record.suspended_ms.max(unheard_ms);
+        let is_evicted =
+            outcome.state == JobState::Preempted && job.record.earlier.len() < MAX_EVICTIONS;
         let ended_by_itself = outcome.state == JobState::Completed
             || job.record.shares.len() == 1
                 && !matches!(outcome.state, JobState::Cancelled | JobState::NodeFail);
@@ -386,6 +349,7 @@ impl Change<'_> {
                 }
                 return;
             }
+            Some(Stop::Ended) if is_evicted && may_rerun => return self.requeue(id),
             _ if ended_by_itself => {}
             Some(Stop::Preempt { .. }) if may_rerun => return self.requeue(id),
             Some(Stop::Preempt { by }) => {
@@ -421,7 +385,7 @@ impl Change<'_> {
                 shares,
             }));
             (record.state, record.events, record.suspended_ms) = (JobState::Pending, Vec::new(), 0);
-            (record.started_at, record.containment) = (None, None);
+            (record.started_at, record.containment, record.placement) = (None, None, None);
             record.cpus_per_task = record.resources.counted_cpus();
         });
         self.enqueue(id);
@@ -451,6 +415,10 @@ fn sum_up(shares: &[Share], verdict: usize) -> Option<Outcome> {
         // Both by one clock.
         started_at: first.started_at,
         ended_at: first.ended_at,
+        delays: Delays {
+            suspended_ms: ends.clone().map(|end| end.delays.suspended_ms).max().unwrap_or(0),
+            ..Delays::default()
+        },
         usage: ends.map(|end| end.usage).fold(Usage::default(), Usage::plus),
         has_dossier: false,
         fault: None,

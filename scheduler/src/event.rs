@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anthill_protocol::alert::Intervention;
 use anthill_protocol::job::{JobSpec, JobState, Outcome};
 use anthill_protocol::node::Inventory;
+use anthill_protocol::placement::Grounds;
 use anthill_protocol::request::{Action, Closure, Refusal};
 use anthill_protocol::reservation::{Rebooking, Wish};
 use anthill_protocol::rules::Ruling;
@@ -13,7 +14,7 @@ use anthill_protocol::{Address, AttemptId, JobId, Name, RandomId, Revision, User
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{FrameworkEvent, Listing, Word};
+use crate::{Footprint, FrameworkEvent, Listing, Word};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Event {
@@ -86,6 +87,15 @@ pub struct Submission {
     pub spec: JobSpec,
     /// Those of its dependencies that were known to have ended other than by completing.
     pub failed: BTreeSet<JobId>,
+    /// Of the job that it wants to be near, as far as that had ended.
+    #[serde(default)]
+    pub footprint: Footprint,
+}
+
+impl Submission {
+    pub fn new(request: RandomId, user: User, spec: JobSpec) -> Self {
+        Self { request, user, spec, failed: BTreeSet::new(), footprint: Footprint::new() }
+    }
 }
 
 /// What one pass over the queue decided.
@@ -95,6 +105,9 @@ pub struct Plan {
     pub resumes: Vec<AttemptId>,
     /// Each victim, with the job that needs its room.
     pub preemptions: Vec<(AttemptId, JobId)>,
+    /// Each to be suspended, with the workstation that is not being shared.
+    #[serde(default)]
+    pub recalls: Vec<(AttemptId, Name)>,
 }
 
 impl Plan {
@@ -109,6 +122,22 @@ pub struct Start {
     pub cpus_per_task: u32,
     /// How many tasks go on each node.
     pub tasks: Vec<(Name, u32)>,
+    /// In a partition whose jobs take turns.
+    #[serde(default)]
+    pub row: u32,
+    #[serde(default)]
+    pub grounds: Grounds,
+}
+
+impl Start {
+    pub(crate) fn new(
+        job: JobId,
+        cpus_per_task: u32,
+        tasks: Vec<(Name, u32)>,
+        grounds: Grounds,
+    ) -> Self {
+        Self { job, cpus_per_task, tasks, row: 0, grounds }
+    }
 }
 
 /// Where an event stands in the log, and when the leader proposed it.

@@ -1,8 +1,9 @@
 //! The frameworks and their tasks. A task is a job, of which its framework must hear the end.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anthill_protocol::job::{JobSpec, JobState, MAX_NAME_BYTES};
+use anthill_protocol::placement::Grounds;
 use anthill_protocol::request::{Action, Refusal};
 use anthill_protocol::resources::Resources;
 use anthill_protocol::{JobId, Name, RandomId, User};
@@ -155,13 +156,9 @@ impl Change<'_> {
         let wanted = &mut spec.resources;
         (wanted.on, wanted.requeue) = ([node.clone()].into(), Some(false));
         wanted.account = own.account.clone();
-        let start = |job| Start {
-            job,
-            cpus_per_task: spec.resources.counted_cpus(),
-            tasks: vec![(node.clone(), 1)],
-        };
-        let submission =
-            Submission { request: launch, user, spec: spec.clone(), failed: BTreeSet::new() };
+        let cpus = spec.resources.counted_cpus();
+        let start = |job| Start::new(job, cpus, vec![(node.clone(), 1)], Grounds::Offered);
+        let submission = Submission::new(launch, user, spec.clone());
         let (job, end) = match self.on_submit(submission) {
             Ok(job) => (job, None),
             Err(why) => (

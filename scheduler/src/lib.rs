@@ -9,6 +9,9 @@
 //! `backfill`. Only the decisions are committed, so a replay needs no metrics. `outlook` says why
 //! the rest wait, and `simulation` runs all this over a `trace`.
 //!
+//! Among rooms that would do, `affinity` chooses by a job's `habit` and its `locality`. With none
+//! free, it may join a `rota`. A workstation's owner can `recall` theirs.
+//!
 //! A `booking` makes a `reservation`, which goes in each of its nodes' `calendar`, and whose life
 //! the `timetable` runs. `witness` takes the nodes' word on who is there. What the queue leaves over,
 //! the `market` offers to `frameworks`.
@@ -16,6 +19,7 @@
 //! Beside Slurm, nothing is planned, and the books are `following` its own.
 
 mod admission;
+mod affinity;
 mod attempt;
 mod backfill;
 mod booking;
@@ -24,8 +28,10 @@ mod change;
 mod event;
 mod following;
 mod frameworks;
+mod habit;
 mod intervention;
 mod ledger;
+mod locality;
 mod market;
 mod need;
 mod node;
@@ -34,12 +40,15 @@ mod plan;
 mod preemption;
 mod priority;
 mod queue;
+mod recall;
 mod recovery;
 mod reservation;
 mod rooms;
+mod rota;
 mod ruling;
 mod simulation;
 mod state;
+mod suspension;
 #[cfg(test)]
 mod tests;
 mod timetable;
@@ -49,6 +58,7 @@ mod witness;
 pub use event::{Effect, Event, Plan, Reply, Stamp, Start, Submission};
 pub use following::{Errand, Following, Listing};
 pub use frameworks::{Framework, FrameworkEvent, Task, TaskEnd, TaskOrder};
+pub use locality::Footprint;
 pub use market::{Market, News, Offer};
 pub use need::Amount;
 pub use node::{Holding, LiveNode, Node};

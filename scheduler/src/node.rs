@@ -5,8 +5,10 @@ use std::ops::Range;
 
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::node::Inventory;
+use anthill_protocol::placement::Kind;
 use anthill_protocol::request::Closure;
 use anthill_protocol::resources::Resources;
+use anthill_protocol::rota::Rota;
 use anthill_protocol::rules::Preemption;
 use anthill_protocol::{JobId, Name, User};
 use jiff::Timestamp;
@@ -22,6 +24,8 @@ pub struct LiveNode {
     pub withheld_cpus: u32,
     /// `None` where the figure is unknown, or must not hold jobs back.
     pub memory_available_bytes: Option<u64>,
+    /// Whether its owner has it to themselves.
+    pub is_recalled: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -43,11 +47,19 @@ pub struct Holding {
     /// How it makes way for a reservation.
     #[serde(default)]
     pub(crate) yields: Preemption,
+    #[serde(default)]
+    pub(crate) kind: Option<Kind>,
+    #[serde(default)]
+    pub(crate) rota: Option<Box<Rota>>,
+    /// So many of its CPUs are counted against another job that shares them.
+    #[serde(default)]
+    pub(crate) shared_cpus: i64,
 }
 
 impl Holding {
     pub(crate) fn in_use(&self) -> Amount {
-        Amount { cpus: if self.is_suspended { 0 } else { self.amount.cpus }, ..self.amount }
+        let cpus = if self.is_suspended { 0 } else { self.amount.cpus - self.shared_cpus };
+        Amount { cpus, ..self.amount }
     }
 }
 
@@ -80,11 +92,14 @@ fn gaps(within: Range<u32>, taken: &[Range<u32>]) -> Vec<Range<u32>> {
 }
 
 impl Node {
-    /// Whoever owns a workstation may be root there, so a job must name it, and not be root's.
+    /// Whoever owns a workstation may be root there, so a job must opt in, and not be root's.
     pub(crate) fn is_allowed(&self, name: &Name, user: &User, wanted: &Resources) -> bool {
         let is_open = match self.is_workstation {
-            true => wanted.on.contains(name) && user.uid != 0,
+            true if user.uid == 0 => false,
+            true => wanted.on.contains(name) || wanted.workstations && wanted.on.is_empty(),
             false if user.uid == 0 && !self.inventory.allows_root_jobs => false,
+            // A local cluster's nodes can have an owner, and still be trusted.
+            false if wanted.workstations && !self.inventory.has_owner => false,
             false => wanted.on.is_empty() || wanted.on.contains(name),
         };
         is_open
@@ -116,6 +131,9 @@ impl Node {
     /// What is free by the books, and also in fact.
     pub(crate) fn usable(&self, live: &LiveNode) -> Amount {
         let free = self.free();
+        if live.is_recalled {
+            return Amount::default().min(free);
+        }
         let available = live.memory_available_bytes.map_or(free.memory_bytes, signed);
         let cpus = free.cpus - i64::from(live.withheld_cpus);
         free.min(Amount { cpus, memory_bytes: available, ..free })
@@ -134,10 +152,22 @@ impl Node {
         slots
     }
 
-    /// How many of a suspended job's CPUs no running job has.
-    pub(crate) fn returned_cpus(&self, holding: &Holding) -> i64 {
-        let taken = self.slots_of(|other| !other.is_suspended);
-        holding.cpu_slots.iter().map(|range| i64::from(length(&gaps(range.clone(), &taken)))).sum()
+    /// How many of a suspended job's CPUs no running job has, and how many it could have again,
+    /// which counts those that it takes turns on.
+    pub(crate) fn returned_cpus(&self, holding: &Holding) -> [i64; 2] {
+        [None, holding.rota.as_deref()].map(|rota| {
+            let taken = self.slots_of(|other| !other.is_suspended && !other.alternates_with(rota));
+            let free = holding.cpu_slots.iter().map(|range| length(&gaps(range.clone(), &taken)));
+            free.map(i64::from).sum()
+        })
+    }
+
+    /// Free CPUs go before those that other rows have.
+    pub(crate) fn pick_cpus_in(&self, rota: Option<&Rota>, count: u32) -> Vec<Range<u32>> {
+        let mut picked = self.pick_cpus(count);
+        let shared = rota.into_iter().flat_map(|rota| self.shareable(rota));
+        picked.extend(shared.take((count - length(&picked)) as usize).map(|slot| slot..slot + 1));
+        picked
     }
 
     /// Keeps to the fullest NUMA domain that will do, or else to as few as it can. The CPUs of

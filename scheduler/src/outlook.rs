@@ -51,6 +51,10 @@ pub enum WaitReason {
     PartitionLimit(u32),
     #[error("waiting until {0:.0}")]
     Begin(Timestamp),
+    #[error("waiting for the nodes that it prefers, until {0:.0} at the latest")]
+    Preference(Timestamp),
+    #[error("waiting for workstations that their owners can spare; see `anthill nodes`")]
+    Owners,
     #[error("waiting for its reservation, {0}, to begin")]
     Reservation(JobId),
     #[error("waiting for room in its reservation, {0}")]
@@ -82,6 +86,8 @@ impl WaitReason {
             | Self::Gpus
             | Self::ForeignLoad
             | Self::ForeignMemory
+            | Self::Preference(_)
+            | Self::Owners
             | Self::Preempting => Obstacle::Resources,
         }
     }
@@ -174,8 +180,9 @@ fn what_it_lacks(rooms: &Rooms, turn: &Turn, now_ms: i64) -> WaitReason {
         booking_in_the_way(rooms, turn, &chosen, now_ms).unwrap_or(behind)
     } else if fits(need, |room| room.node.offered()).is_none() {
         WaitReason::NoLiveNode
-    } else if fits(need, by_the_books).is_some() {
+    } else if let Some(chosen) = fits(need, by_the_books) {
         match fits(without_memory, |room| room.free) {
+            _ if rooms.all[chosen[0].0].node.inventory.has_owner => WaitReason::Owners,
             Some(_) => WaitReason::ForeignMemory,
             None => WaitReason::ForeignLoad,
         }

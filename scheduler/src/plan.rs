@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use anthill_protocol::placement::Grounds;
 use anthill_protocol::rules::{Algorithm, Preemption};
 use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
@@ -19,19 +20,20 @@ pub(crate) const MAX_STARTS: usize = 1000;
 const MAX_CLAIMS: u32 = 8;
 
 /// All that decides where a job could go, but for its time limit.
-pub(crate) type Shape<'a> = (Need, usize, bool, [&'a BTreeSet<Name>; 2], &'a BTreeSet<String>);
+pub(crate) type Shape<'a> = (Need, usize, [bool; 2], [&'a BTreeSet<Name>; 2], &'a BTreeSet<String>);
 
 pub(crate) fn shape<'a>(&Turn { job, need, partition, .. }: &Turn<'a>) -> Shape<'a> {
     let wanted = &job.record.resources;
-    (need, partition, job.record.user.uid == 0, [&wanted.on, &wanted.not_on], &wanted.features)
+    let trust = [job.record.user.uid == 0, wanted.workstations];
+    (need, partition, trust, [&wanted.on, &wanted.not_on], &wanted.features)
 }
 
 /// Whether, where `misfit` found no room, `other` is sure to find none.
 fn rules_out(misfit: &Turn, other: &Turn) -> bool {
     let has_same_nodes = || {
-        let ((.., is_root, on, features), (.., others_root, others_on, others_features)) =
+        let ((.., trust, on, features), (.., others_trust, others_on, others_features)) =
             (shape(misfit), shape(other));
-        (is_root, on, features) == (others_root, others_on, others_features)
+        (trust, on, features) == (others_trust, others_on, others_features)
     };
     misfit.stay.until_ms <= other.stay.until_ms
         && (misfit.stay.yields, misfit.within) == (other.stay.yields, other.within)
@@ -85,11 +87,11 @@ impl<'a> Pass<'a> {
             hopeless: Vec::new(),
             claims: vec![0; partitions.len()],
             preemptible_tier: preemptible.map(|one| one.tier).min(),
-            plan: Plan::default(),
+            plan: Plan { recalls: scheduler.recalls(live), ..Plan::default() },
         };
         for turn in turns {
             if turn.is_suspended {
-                pass.resume(&turn);
+                pass.resume(&turn, scheduler.recaller(turn.job, live).is_none());
             } else if let Err(reason) = pass.place(&turn) {
                 waits(turn, reason);
             }
@@ -98,7 +100,7 @@ impl<'a> Pass<'a> {
     }
 
     /// A suspended job is pinned, so it needs its own CPUs back. Meanwhile it keeps those that are.
-    fn resume(&mut self, Turn { job, within, .. }: &Turn) {
+    fn resume(&mut self, Turn { job, within, .. }: &Turn, is_welcome: bool) {
         let mut nodes = job.record.shares.iter().filter_map(|share| {
             Some((
                 share,
@@ -112,11 +114,11 @@ impl<'a> Pass<'a> {
         if !may_resume {
             return;
         }
-        let mut has_all = !job.is_kept_suspended();
+        let mut has_all = is_welcome && !job.is_kept_suspended();
         for share in &job.record.shares {
             let Some(node) = self.scheduler.nodes.get(&share.node) else { continue };
-            let cpus = node.returned_cpus(&node.holdings[&job.record.id]);
-            has_all &= cpus == i64::from(share.cpus);
+            let [cpus, usable] = node.returned_cpus(&node.holdings[&job.record.id]);
+            has_all &= usable == i64::from(share.cpus);
             // A node that is draining has no room, and still finishes its jobs.
             if let Some(room) = self.rooms.find(&share.node) {
                 let (free, withheld) = (self.rooms.all[room].free, self.rooms.all[room].withheld);
@@ -171,7 +173,11 @@ impl<'a> Pass<'a> {
                     self.misfits.retain(|other| !rules_out(turn, other));
                     self.misfits.push(*turn);
                 }
-                return Err(self.make_room(turn));
+                let in_turns = self.rooms.place_in_turns(turn, &need);
+                let in_turns = in_turns.filter(|(_, it)| self.limit_on(turn, &need, it).is_none());
+                let Some((row, chosen)) = in_turns else { return Err(self.make_room(turn)) };
+                self.start(turn, (need, chosen), (row, Grounds::TimeShared));
+                return Ok(());
             }
         };
         let mut most = job
@@ -187,7 +193,13 @@ impl<'a> Pass<'a> {
                 Err(_) => most = cpus - 1,
             }
         }
-        self.start(turn, best);
+        let (need, plain) = best;
+        let (better, grounds) =
+            self.scheduler.refine(&self.rooms, (turn, &need), &plain, self.now_ms)?;
+        match better.filter(|better| self.limit_on(turn, &need, better).is_none()) {
+            Some(better) => self.start(turn, (need, better), (0, grounds)),
+            None => self.start(turn, (need, plain), (0, grounds)),
+        }
         Ok(())
     }
 
@@ -205,37 +217,37 @@ impl<'a> Pass<'a> {
             .collect()
     }
 
-    /// Exclusive and packed jobs hold what their nodes make them, so limits are checked again.
     fn try_with(&self, turn: &Turn, need: Need) -> Result<(Need, Arrangement), Option<WaitReason>> {
         let chosen = self.rooms.place(turn, &need).ok_or(None)?;
-        if turn.within.is_some() {
-            return Ok((need, chosen));
-        }
-        let (cpus, gpus) = totals(&self.amounts(&need, &chosen));
+        self.limit_on(turn, &need, &chosen).map_or(Ok((need, chosen)), |limit| Err(Some(limit)))
+    }
+
+    /// Exclusive and packed jobs hold what their nodes make them, so limits are checked again.
+    fn limit_on(&self, turn: &Turn, need: &Need, chosen: &Arrangement) -> Option<WaitReason> {
+        turn.within.is_none().then_some(())?;
+        let (cpus, gpus) = totals(&self.amounts(need, chosen));
         let over = self.rooms.partition(turn).max_cpus.filter(|&most| cpus > most.into());
-        match self.owners.obstacle(turn.payer, cpus, gpus).or(over.map(WaitReason::PartitionLimit))
-        {
-            None => Ok((need, chosen)),
-            limit => Err(limit),
-        }
+        self.owners.obstacle(turn.payer, cpus, gpus).or(over.map(WaitReason::PartitionLimit))
     }
 
     fn start(
         &mut self,
         &Turn { job, stay, within, .. }: &Turn,
         (need, chosen): (Need, Arrangement),
+        (row, grounds): (u32, Grounds),
     ) {
         let (id, amounts) = (job.record.id, self.amounts(&need, &chosen));
         let (cpus, gpus) = totals(&amounts);
         self.owners.take(job.payer, cpus, gpus);
         *self.started.entry(id.submission()).or_default() += 1;
-        let mut tasks = Vec::new();
+        let (mut tasks, kind) = (Vec::new(), self.scheduler.placement_of(&job.record).kind);
         for ((room, count), amount) in chosen.into_iter().zip(amounts) {
             self.rooms.take(room, amount, stay, within);
+            kind.into_iter().for_each(|kind| self.rooms.count_kind(room, kind));
             tasks.push((self.rooms.all[room].name.clone(), count));
         }
         tasks.sort_by(|(a, many), (b, few)| few.cmp(many).then(a.cmp(b)));
-        self.plan.starts.push(Start { job: id, cpus_per_task: need.cpus, tasks });
+        self.plan.starts.push(Start { job: id, cpus_per_task: need.cpus, tasks, row, grounds });
     }
 
     fn make_room(&mut self, turn: &Turn<'a>) -> Option<WaitReason> {

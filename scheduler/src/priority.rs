@@ -207,6 +207,7 @@ impl Scheduler {
             let is_ordinary = wanted.not_on.is_empty()
                 && wanted.on.is_empty()
                 && wanted.features.is_empty()
+                && !wanted.workstations
                 && job.record.user.uid != 0;
             let (payer, until_ms) = (job.payer, after(now_ms, wanted.time_seconds));
             turns.push(Turn {

@@ -47,7 +47,7 @@ impl Change<'_> {
 
     pub(crate) fn on_submit(
         &mut self,
-        Submission { request, user, spec, failed }: Submission,
+        Submission { request, user, spec, failed, footprint }: Submission,
     ) -> Reply {
         if let Some(&job) = self.state.requests.get(&(user.uid, request)) {
             return Ok(job);
@@ -58,7 +58,8 @@ impl Change<'_> {
         self.remember((user.uid, request), Some(id));
 
         let JobSpec { name, program, after, array, is_held, .. } = spec;
-        let payer = self.state.ledger.payer(&user.name, &resources.account);
+        let (payer, near) =
+            (self.state.ledger.payer(&user.name, &resources.account), resources.near);
         let record = JobRecord {
             revision: self.stamp.revision,
             name,
@@ -85,6 +86,9 @@ impl Change<'_> {
         self.state.ledger.count_queued(payer, count as i32);
         self.state.jobs.insert(id, Job { program: Some(program), ..job });
         self.effects.push(Effect::Publish(id));
+        if let Some(near) = near {
+            self.state.follow_footprint(id, near, footprint);
+        }
         self.await_dependencies(id, after, &failed);
         Ok(Some(id))
     }
@@ -247,6 +251,8 @@ impl Change<'_> {
                 (started_at.or(record.started_at), Some(ended_at));
             (record.usage, job.in_doubt) = (usage, false);
         });
+        self.state.learn_from(id);
+        self.state.leave_footprint(id);
         self.ended.push((id, state == JobState::Completed));
         self.end_task(id);
         if id.index().is_some() {

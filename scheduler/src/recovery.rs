@@ -85,7 +85,10 @@ impl Change<'_> {
                 && node.may_run(name, record)
             {
                 let (cpus_per_task, tasks) = (wanted.counted_cpus(), vec![(name.clone(), 1)]);
-                self.occupy(attempt.number, Start { job: attempt.job, cpus_per_task, tasks });
+                self.occupy(
+                    attempt.number,
+                    Start::new(attempt.job, cpus_per_task, tasks, Default::default()),
+                );
             }
         }
         let placed = self.state.nodes.get(name).into_iter().flat_map(|node| &node.holdings);

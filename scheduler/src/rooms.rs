@@ -3,6 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 
+use anthill_protocol::placement::Kind;
 use anthill_protocol::rules::{Partition, Preemption};
 use anthill_protocol::{JobId, Name};
 
@@ -35,6 +36,10 @@ pub(crate) struct Room<'a> {
     pub(crate) calendar: Calendar,
     /// What this pass has started in each reservation.
     lent: Vec<(JobId, Amount)>,
+    /// How many jobs of each kind it has.
+    pub(crate) kinds: [u32; 4],
+    /// By this pass.
+    pub(crate) has_changed: bool,
 }
 
 impl Room<'_> {
@@ -77,6 +82,7 @@ pub(crate) struct Rooms<'a> {
     old_releases: OnceCell<Vec<Release>>,
     pub(crate) free_cpus: i64,
     has_loaded: bool,
+    pub(crate) has_kind: [bool; 4],
     /// Those that have reservations, now or later.
     pub(crate) booked: Vec<usize>,
     /// By the jobs that this pass starts.
@@ -94,13 +100,30 @@ impl<'a> Rooms<'a> {
             let free = node.usable(live.get(name).filter(|_| node.closure.is_none())?);
             let (offered_cpus, withheld) = (node.inventory.offered_cpus, node.free() - free);
             let (calendar, lent) = (node.calendar(now_ms), Vec::new());
-            Some(Room { name, node, offered_cpus, free, withheld, claim: None, calendar, lent })
+            let (claim, mut kinds, has_changed) = (None, [0; 4], false);
+            node.holdings
+                .values()
+                .filter_map(|held| held.kind)
+                .for_each(|it| kinds[it as usize] += 1);
+            Some(Room {
+                name,
+                node,
+                offered_cpus,
+                free,
+                withheld,
+                claim,
+                calendar,
+                lent,
+                kinds,
+                has_changed,
+            })
         });
         let all: Vec<Room> = all.collect();
         Self {
             free_cpus: all.iter().map(|room| room.free.cpus.max(0)).sum(),
             booked: (0..all.len()).filter(|&room| !all[room].calendar.is_empty()).collect(),
             has_loaded: all.iter().any(|room| room.withheld.cpus > 0),
+            has_kind: std::array::from_fn(|kind| all.iter().any(|room| room.kinds[kind] > 0)),
             pools: scheduler.rules.partitions.values().map(|one| (one, OnceCell::new())).collect(),
             all,
             old_releases: OnceCell::new(),
@@ -190,12 +213,21 @@ impl<'a> Rooms<'a> {
             return need
                 .arrange(own.map(|(n, room)| (n, need.fit(room.left_in(id), room.offered_cpus))));
         }
-        let cpus = need.amount(need.fewest_tasks_on_a_node(), 0).cpus;
-        let rooms = self.in_reach_with(turn, if cpus > 0 { cpus } else { i64::MIN });
+        let rooms = self.with_room_for(turn, need);
         self.choose(turn, need, rooms, |room| room.unpromised(room.free, turn.stay))
     }
 
-    fn choose(
+    /// Those that may have enough CPUs free now.
+    pub(crate) fn with_room_for(
+        &self,
+        turn: &Turn,
+        need: &Need,
+    ) -> impl Iterator<Item = usize> + Clone {
+        let cpus = need.amount(need.fewest_tasks_on_a_node(), 0).cpus;
+        self.in_reach_with(turn, if cpus > 0 { cpus } else { i64::MIN })
+    }
+
+    pub(crate) fn choose(
         &self,
         turn: &Turn,
         need: &Need,
@@ -226,7 +258,12 @@ impl<'a> Rooms<'a> {
             }
         }
         self.free_cpus -= amount.cpus.min(room.free.cpus.max(0));
-        room.free -= amount;
+        (room.free, room.has_changed) = (room.free - amount, true);
+    }
+
+    pub(crate) fn count_kind(&mut self, place: usize, kind: Kind) {
+        self.all[place].kinds[kind as usize] += 1;
+        self.has_kind[kind as usize] = true;
     }
 
     /// How reservations change what each room has for the job, by when it would start. A booking

@@ -1,11 +1,13 @@
 //! Which changes to the rules stand.
 
 use anthill_protocol::request::Refusal;
+use anthill_protocol::rota::TimeSharing;
 use anthill_protocol::rules::{Allowance, Partition, QueuePolicy, Ruling};
 use anthill_protocol::units::format_count;
 
 use crate::Scheduler;
 use crate::admission::{MIN_MEMORY_BYTES, ensure};
+use crate::rota::MAX_JOBS_PER_CPU;
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_PARTITIONS: usize = 256;
@@ -47,6 +49,14 @@ impl Scheduler {
             partition.default_memory_per_cpu_bytes.is_none_or(|n| n >= MIN_MEMORY_BYTES),
             || "the default memory must be at least 4 MiB".into(),
         )?;
+        let TimeSharing { jobs_per_cpu, slice_ms, local_percent, .. } = partition.time_sharing;
+        ensure((1..=MAX_JOBS_PER_CPU).contains(&jobs_per_cpu), || {
+            format!("from 1 to {MAX_JOBS_PER_CPU} jobs may share a CPU")
+        })?;
+        ensure((10..=60_000).contains(&slice_ms), || {
+            "a slice lasts from 10 ms to a minute".into()
+        })?;
+        ensure(local_percent <= 90, || "the local share may be up to 90%".into())?;
         let unknown =
             partition.accounts.iter().find(|name| !self.rules.accounts.contains_key(*name));
         unknown

@@ -3,7 +3,7 @@
 //! A trace counts only processors, so the machine is one node that has them all.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap, HashMap};
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::sync::Arc;
 
 use anthill_protocol::job::{JobSpec, JobState, Outcome, Program};
@@ -51,12 +51,9 @@ impl Machine {
     fn submit(&mut self, place: usize, job: &TracedJob, program: &Arc<Program>) -> Reply {
         let (tasks, time_seconds) = (Some(job.processors), Some(job.limit_seconds));
         let resources = Resources { tasks, time_seconds, ..Resources::default() };
-        self.apply(Event::Submit(Box::new(Submission {
-            request: RandomId(place as u64),
-            user: User { name: job.user.to_string(), uid: 1 },
-            spec: JobSpec { resources, program: program.clone(), ..JobSpec::default() },
-            failed: BTreeSet::new(),
-        })))
+        let user = User { name: job.user.to_string(), uid: 1 };
+        let spec = JobSpec { resources, program: program.clone(), ..JobSpec::default() };
+        self.apply(Event::Submit(Submission::new(RandomId(place as u64), user, spec).into()))
     }
 }
 

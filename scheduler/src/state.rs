@@ -13,9 +13,10 @@ use anthill_protocol::{Address, JobId, Name, RandomId};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::habit::Habits;
 use crate::intervention::TakenOut;
 use crate::ledger::{Ledger, PayerId};
-use crate::{Following, Framework, Node, Reservation};
+use crate::{Following, Footprint, Framework, Node, Reservation};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -37,6 +38,9 @@ pub struct Job {
     /// The framework that launched it, with its name for it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) task: Option<Box<(RandomId, String)>>,
+    /// Of the job that it wants to be near. An array has this for all its tasks.
+    #[serde(default, skip_serializing_if = "Footprint::is_empty")]
+    pub(crate) footprint: Footprint,
 }
 
 /// An attempt that some node still holds.
@@ -89,6 +93,7 @@ impl Job {
             run: None,
             in_doubt: false,
             task: None,
+            footprint: Footprint::new(),
         }
     }
 
@@ -200,6 +205,11 @@ pub struct Scheduler {
     pub(crate) reservations: BTreeMap<JobId, Reservation>,
     #[serde(default)]
     pub(crate) frameworks: BTreeMap<RandomId, Framework>,
+    #[serde(default)]
+    pub(crate) habits: Habits,
+    /// Each job with one that wants to be near it.
+    #[serde(default)]
+    pub(crate) followers: BTreeSet<(JobId, JobId)>,
 }
 
 impl Scheduler {
@@ -271,6 +281,7 @@ impl Scheduler {
             share: holding.share,
             cpu_slots: holding.cpu_slots.clone(),
             gpu_slots: holding.gpu_slots.clone(),
+            rota: holding.rota.as_deref().cloned(),
         })
     }
 }

@@ -20,6 +20,7 @@ use crate::calendar::{Booking, LEAD_MS, MARGIN_MS};
 use crate::change::Change;
 use crate::need::Amount;
 use crate::reservation::released_by;
+use crate::rota::MAX_JOBS_PER_CPU;
 use crate::state::Stop;
 use crate::{Reply, Reservation, Scheduler, WaitReason};
 
@@ -218,8 +219,19 @@ impl Change<'_> {
         Ok(())
     }
 
+    /// A job that makes way shows the next of those that share its CPUs.
     pub(crate) fn on_tick(&mut self) {
-        for (id, chore) in self.state.chores(self.stamp.at) {
+        for _ in 0..MAX_JOBS_PER_CPU {
+            let chores = self.state.chores(self.stamp.at);
+            if chores.is_empty() {
+                break;
+            }
+            self.do_chores(chores);
+        }
+    }
+
+    fn do_chores(&mut self, chores: Vec<(JobId, Chore)>) {
+        for (id, chore) in chores {
             match chore {
                 Chore::Open => self.open(id),
                 Chore::Close => self.close(id, None),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use anthill_protocol::placement::Kind;
 use anthill_protocol::resources::{Array, Dependency, Resources, Signal};
 use anthill_protocol::{JobId, Name, hosts, units};
 use clap::{Args, value_parser};
@@ -41,6 +42,21 @@ pub(crate) struct JobOptions {
     /// What each of its nodes must have, separated by commas
     #[arg(long, visible_alias = "feature", value_name = "LIST", value_delimiter = ',', value_parser = label)]
     pub(crate) features: Vec<String>,
+    /// Run on people's workstations, whose owners come first and can read all of it
+    #[arg(long, alias = "workstation")]
+    pub(crate) workstations: bool,
+    /// What bounds it: cpu, memory, io or communication [default: as in your last job of this name]
+    #[arg(long, value_name = "KIND", value_parser = kind)]
+    pub(crate) kind: Option<Kind>,
+    /// The nodes that it would rather run on
+    #[arg(long, value_name = "HOSTS", value_parser = hosts::parse)]
+    pub(crate) prefer_nodes: Option<BTreeSet<Name>>,
+    /// Prefer the nodes on which this job or array wrote most
+    #[arg(long, value_name = "ID")]
+    pub(crate) near: Option<JobId>,
+    /// How long it waits for the nodes that it prefers [default: 5m]
+    #[arg(long, value_name = "D", value_parser = super::wait)]
+    pub(crate) prefer_wait: Option<u64>,
     /// Take whole nodes
     #[arg(long)]
     pub(crate) exclusive: bool,
@@ -127,6 +143,11 @@ impl JobOptions {
             account: self.account.clone().unwrap_or_default(),
             priority: self.priority.unwrap_or(0),
             reservation: self.reservation,
+            workstations: self.workstations,
+            kind: self.kind,
+            prefer: self.prefer_nodes.clone().unwrap_or_default(),
+            near: self.near,
+            prefer_seconds: self.prefer_wait,
             warning: self.signal,
             mail: self.mail.as_ref().map(|to| to.trim().into()),
             ..Resources::default()
@@ -142,6 +163,7 @@ impl SubmitOptions {
             ($($field:ident)*) => { $(job.$field = job.$field.take().or(more.$field);)* };
         }
         fill!(name nodes tasks cpus gpus time partition account reservation priority signal mail output);
+        fill!(kind prefer_nodes near prefer_wait);
         if job.mem.or(job.mem_per_cpu).is_none() {
             fill!(mem mem_per_cpu);
         }
@@ -153,6 +175,7 @@ impl SubmitOptions {
         }));
         job.after.extend(more.after);
         job.exclusive |= more.exclusive;
+        job.workstations |= more.workstations;
         if !(self.requeue || self.no_requeue) {
             (self.requeue, self.no_requeue) = (others.requeue, others.no_requeue);
         }
@@ -164,6 +187,12 @@ impl SubmitOptions {
 /// The name of a partition, an account or a feature, in which case does not count.
 pub(crate) fn label(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_ascii_lowercase()).filter(|name| !name.is_empty()).ok_or("write a name")
+}
+
+fn kind(text: &str) -> Result<Kind, &'static str> {
+    let text = text.to_ascii_lowercase().replace(['/', '-', ' '], "");
+    super::rules::named(text.trim_end_matches("bound"))
+        .ok_or("write cpu, memory, io or communication")
 }
 
 fn cpu_range(text: &str) -> Result<(u32, Option<u32>), &'static str> {

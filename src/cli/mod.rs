@@ -6,6 +6,7 @@ pub(crate) mod job;
 pub(crate) mod plugins;
 pub(crate) mod reservations;
 pub(crate) mod rules;
+pub(crate) mod sharing;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -167,6 +168,8 @@ pub(crate) enum UserCommand {
     Jobs(JobSearch),
     /// List the frameworks that take offers, with their tasks' jobs
     Frameworks,
+    /// On a workstation, show how it is shared with the cluster, pause that, or set your terms
+    Sharing(sharing::SharingOptions),
     /// Watch the nodes and the queue, until q is pressed
     Top,
     /// Inside a job, put a label on its timeline
@@ -258,6 +261,10 @@ pub(crate) struct Up {
     /// The first collector's port for pages (TCP) and agents (UDP); 0 picks free ones [default: 7070]
     #[arg(long, value_name = "P")]
     pub(crate) port: Option<u16>,
+    /// Put your own work first: jobs get what you leave, and stop when you need it; see `sharing`
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    pub(crate) workstation: Option<bool>,
     /// Also submit a few programs with different habits
     #[arg(long)]
     pub(crate) demo: bool,
@@ -289,6 +296,12 @@ pub(crate) struct Query {
 
 fn instant(text: &str) -> Result<Timestamp, UnitError> {
     units::parse_instant(text, &ZonedDateTime::now())
+}
+
+/// A duration that may be zero.
+fn wait(text: &str) -> Result<u64, UnitError> {
+    let is_zero = text.trim().trim_end_matches(char::is_alphabetic).parse() == Ok(0_u8);
+    if is_zero { Ok(0) } else { units::parse_duration(text) }
 }
 
 impl Cli {

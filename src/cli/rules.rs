@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use anthill_protocol::rota::Coscheduling;
 use anthill_protocol::rules::{
     Algorithm, Allowance, Enforcement, Partition, Preemption, QueuePolicy,
 };
@@ -60,7 +61,7 @@ pub(crate) enum Edit<Options: Args> {
 #[derive(Clone, PartialEq)]
 pub(crate) struct Setting<T>(Option<T>);
 
-fn or_none<T, E: ToString>(
+pub(super) fn or_none<T, E: ToString>(
     parse: fn(&str) -> Result<T, E>,
 ) -> impl Fn(&str) -> Result<Setting<T>, String> + Clone {
     move |text| match text.trim().to_ascii_lowercase().as_str() {
@@ -82,7 +83,7 @@ pub(super) fn names(text: &str) -> Result<BTreeSet<String>, &'static str> {
         .ok_or("write names, separated by commas")
 }
 
-fn set<T>(field: &mut Option<T>, to: Option<Setting<T>>) {
+pub(super) fn set<T>(field: &mut Option<T>, to: Option<Setting<T>>) {
     to.into_iter().for_each(|Setting(value)| *field = value);
 }
 
@@ -125,6 +126,18 @@ pub(crate) struct PartitionOptions {
     /// The accounts whose jobs may use it
     #[arg(long, value_name = "LIST", value_parser = or_none(|text| names(&text.to_ascii_lowercase())))]
     accounts: Option<Setting<BTreeSet<String>>>,
+    /// How many of its jobs may share a CPU when none is free [default: 1]
+    #[arg(long, value_name = "N", value_parser = count)]
+    jobs_per_cpu: Option<u32>,
+    /// How they take turns: none, explicit or implicit [default: none]
+    #[arg(long, value_name = "HOW", value_parser = coscheduling)]
+    coscheduling: Option<Coscheduling>,
+    /// The longest turn, such as 100ms or 2s [default: 100ms]
+    #[arg(long, value_name = "D", value_parser = milliseconds)]
+    slice: Option<u32>,
+    /// With coscheduling, the time kept for other work on its nodes; jobs go first in the rest [default: 0%]
+    #[arg(long, value_name = "PERCENT", value_parser = |text: &str| count(text.trim().trim_end_matches('%')))]
+    local_share: Option<u32>,
 }
 
 impl PartitionOptions {
@@ -140,6 +153,11 @@ impl PartitionOptions {
         set(&mut partition.max_time_seconds, self.max_time);
         set(&mut partition.max_nodes, self.max_nodes);
         set(&mut partition.max_cpus, self.max_cpus);
+        let terms = &mut partition.time_sharing;
+        terms.jobs_per_cpu = self.jobs_per_cpu.unwrap_or(terms.jobs_per_cpu);
+        terms.coscheduling = self.coscheduling.unwrap_or(terms.coscheduling);
+        terms.slice_ms = self.slice.unwrap_or(terms.slice_ms);
+        terms.local_percent = self.local_share.unwrap_or(terms.local_percent);
     }
 }
 
@@ -216,6 +234,9 @@ pub(crate) struct PolicyOptions {
     /// Past use counts half after this long [default: 7d]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     half_life: Option<u64>,
+    /// Whether jobs that compete are kept apart, and those that complement each other paired [default: on]
+    #[arg(long, value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
+    by_kind: Option<bool>,
 }
 
 impl PolicyOptions {
@@ -227,6 +248,7 @@ impl PolicyOptions {
             ageing_seconds: self.ageing.unwrap_or(old.ageing_seconds),
             overdue_seconds: self.overdue.unwrap_or(old.overdue_seconds),
             half_life_seconds: self.half_life.unwrap_or(old.half_life_seconds),
+            places_by_kind: self.by_kind.unwrap_or(old.places_by_kind),
             ..old
         }
     }
@@ -291,4 +313,15 @@ fn preemption(text: &str) -> Result<Preemption, &'static str> {
 
 fn enforcement(text: &str) -> Result<Enforcement, &'static str> {
     named(text).ok_or("write tell, confine or stop")
+}
+
+fn coscheduling(text: &str) -> Result<Coscheduling, &'static str> {
+    named(text).ok_or("write none, explicit or implicit")
+}
+
+fn milliseconds(text: &str) -> Result<u32, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let in_seconds = || parse_duration(&text).ok()?.saturating_mul(1000).try_into().ok();
+    let read = text.strip_suffix("ms").map_or_else(in_seconds, |ms| count(ms).ok());
+    read.ok_or("write a time such as 100ms or 2s")
 }

@@ -40,6 +40,7 @@ pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> 
     let mut checks = containment(&abilities);
     checks.extend([sensors(&abilities), folder(client)]);
     checks.extend(certificates(client));
+    checks.extend(owners_priority(client).await);
     let plugins = anthill_plugins::Local::new(vec![client.plugins_dir()]).problems();
     // Others may not be able to read them.
     let is_owner = client.local().is_some() || nix::unistd::geteuid().is_root();
@@ -93,6 +94,17 @@ fn containment(abilities: &Abilities) -> Vec<Check> {
             _ => check("ok", "memory limits", "enforced by the kernel"),
         },
     ]
+}
+
+/// Only a workstation's agent answers.
+async fn owners_priority(client: &Client) -> Option<Check> {
+    let (_, dir) = super::sharing::agents(client).into_iter().next()?;
+    Some(match anthill_agent::owner::ask(&dir, None).await.ok()?.ok()?.weakness {
+        None => check("ok", "owner's priority", "jobs give way to all other work on this machine"),
+        Some(why) => {
+            check("note", "owner's priority", format!("{why}, and otherwise by suspension"))
+        }
+    })
 }
 
 fn sensors(abilities: &Abilities) -> Check {

@@ -21,6 +21,7 @@ mod run;
 mod script;
 mod sensors;
 mod setup;
+mod sharing;
 mod simulate;
 pub(crate) mod slurm;
 mod status;
@@ -169,6 +170,7 @@ pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -
         Logs { id, follow } => logs::logs(client, id, follow).await?,
         Jobs(search) => jobs::list(client, search.into(), format).await?,
         Frameworks => jobs::frameworks(client, format).await?,
+        Sharing(options) => sharing::sharing(client, options, format).await?,
         Top => top::top(client, format).await?,
         Mark { label } => step::mark(&label.join(" "))?,
         Job { id } => jobs::show(client, id, format).await?,

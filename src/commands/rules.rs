@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::hosts;
 use anthill_protocol::request::{Administration, Request};
+use anthill_protocol::rota::TimeSharing;
 use anthill_protocol::rules::{Allowance, EVERYONE, QueuePolicy, RulesView, Ruling, Standing};
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anyhow::Result;
@@ -103,14 +104,24 @@ fn partitions(view: &RulesView, format: Format) -> Result<()> {
             or_dash(one.max_nodes),
             or_dash(one.max_cpus),
             or_all(access.join(" ").trim().into()),
+            or_dash(one.time_sharing.is_on().then(|| {
+                let TimeSharing { jobs_per_cpu, slice_ms, local_percent, .. } = one.time_sharing;
+                match row["time_sharing"]["coscheduling"].as_str().unwrap_or_default() {
+                    "none" => format!("{jobs_per_cpu} a CPU"),
+                    how => {
+                        format!("{jobs_per_cpu} a CPU, {how}, {slice_ms}ms, {local_percent}% local")
+                    }
+                }
+            })),
         ];
         (row, cells)
     });
     output::rows(
         format,
         "name is_default nodes tier preemption default_time_seconds default_memory_per_cpu_bytes \
-         max_time_seconds max_nodes max_cpus users accounts",
-        "NAME NODES TIER PREEMPTION TIME MEM/CPU MAX-TIME MAX-NODES MAX-CPUS ACCESS",
+         max_time_seconds max_nodes max_cpus users accounts time_sharing.jobs_per_cpu \
+         time_sharing.coscheduling time_sharing.slice_ms time_sharing.local_percent",
+        "NAME NODES TIER PREEMPTION TIME MEM/CPU MAX-TIME MAX-NODES MAX-CPUS ACCESS TURNS",
         rows,
     )
 }
@@ -185,6 +196,7 @@ fn policy(policy: &QueuePolicy, format: Format) -> Result<()> {
         ("ageing", lasting(policy.ageing_seconds)),
         ("overdue", lasting(policy.overdue_seconds)),
         ("half-life", lasting(policy.half_life_seconds)),
+        ("by-kind", if policy.places_by_kind { "on" } else { "off" }.into()),
         ("enforcement", json!(policy.enforcement).as_str().unwrap_or_default().to_owned()),
         ("warning", lasting(policy.warning_seconds)),
         ("no-show", policy.no_show_seconds.map_or("none".into(), lasting)),

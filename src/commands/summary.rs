@@ -135,6 +135,10 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
     rows.extend(
         job.analysis.iter().filter(|_| usage.cpu_seconds >= Some(1.0)).flat_map(where_time_went),
     );
+    let lost = job.analysis.iter().flat_map(|analysis| analysis.lost.parts());
+    let lost: Vec<_> =
+        lost.map(|(to, seconds)| format!("{} to {to}", format_duration(seconds))).collect();
+    rows.extend((!lost.is_empty()).then(|| row("Lost", lost.join(", "))));
     let caveat = job.analysis.as_ref().and_then(|analysis| analysis.incomplete.as_ref());
     rows.extend(caveat.map(|caveat| row("Note", caveat)));
     rows.extend(
@@ -190,6 +194,7 @@ pub(super) fn in_full(job: &JobView) -> Result<()> {
             .as_ref()
             .map(|origin| row("Imported", format!("job {} of {}", origin.job, origin.cluster))),
     );
+    rows.extend(job.placement.as_ref().map(|why| row("Placed", why)));
     rows.extend(job.requested.reservation.map(|id| row("Reservation", id)));
     rows.extend(job.errors.as_ref().map(|path| row("Errors", path)));
     rows.extend(job.slurm_id.as_ref().map(|name| row("Run by Slurm", format!("as job {name}"))));

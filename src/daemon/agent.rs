@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anthill_agent::keeper::Hooks;
+use anthill_agent::owner::Owner;
 use anthill_agent::{Config, Offer};
+use anthill_protocol::Role;
 use anthill_protocol::disk::At;
 use anthill_protocol::link::{Credentials, Ticket};
 use anthill_protocol::request::Refusal;
@@ -77,6 +79,7 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
         shelter,
         root_cgroup,
         may_enforce: true,
+        owner: None,
     };
     let lock = take_over(&config.dir)?;
     crate::single_threaded(async {
@@ -84,7 +87,10 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
             (None, Some(file)) => rejoin(&machine, file).await?,
             (credentials, _) => credentials.context("its credentials are missing")?,
         };
-        Ok(anthill_agent::run(config, credentials, dismissal(&lock)?).await?)
+        let users = machine.config.agent.owners.clone();
+        let owner = Owner { users, siblings: Vec::new() };
+        let owner = (credentials.identity.role == Role::Workstation).then_some(owner);
+        Ok(anthill_agent::run(Config { owner, ..config }, credentials, dismissal(&lock)?).await?)
     })
 }
 
@@ -121,7 +127,10 @@ async fn rejoin(machine: &Machine, file: &Path) -> Result<Credentials> {
 pub(crate) fn local(dir: &Path) -> Result<()> {
     let lock = take_over(dir)?;
     let credentials = Credentials::load(dir)?.context("its credentials are missing")?;
-    let offer = LocalCluster::around(dir).settings()?.offer(&credentials.identity.machine)?;
+    let cluster = LocalCluster::around(dir);
+    let settings = cluster.settings()?;
+    let offer = settings.offer(&credentials.identity.machine)?;
+    let siblings = cluster.node_dirs().filter(|other| other != dir).collect();
     let config = Config {
         dir: dir.into(),
         bind: (Ipv4Addr::LOCALHOST, 0).into(),
@@ -140,6 +149,7 @@ pub(crate) fn local(dir: &Path) -> Result<()> {
         root_cgroup: None,
         // Whoever tries Anthill on a machine has not been put in charge of its other users.
         may_enforce: false,
+        owner: settings.workstation.then_some(Owner { siblings, ..Owner::default() }),
     };
     crate::single_threaded(async {
         Ok(anthill_agent::run(config, credentials, dismissal(&lock)?).await?)

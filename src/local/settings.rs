@@ -28,6 +28,8 @@ pub(crate) struct Settings {
     cpus: Option<u32>,
     memory_bytes: Option<u64>,
     gpus: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) workstation: bool,
     /// What `up` was asked for, where 0 means any. Further collectors take the ports after it.
     wanted_port: u16,
     /// The ones last used, which links that have been printed name.
@@ -64,6 +66,7 @@ impl Default for Settings {
             cpus,
             memory_bytes,
             gpus: None,
+            workstation: false,
             wanted_port: anthill_protocol::DEFAULT_PORT,
             ports,
             downs: 0,
@@ -130,6 +133,7 @@ impl Settings {
             cpus: options.cpus.or(self.cpus),
             memory_bytes: options.mem.or(self.memory_bytes),
             gpus: options.gpus.or(self.gpus),
+            workstation: options.workstation.unwrap_or(self.workstation),
             wanted_port: options.port.unwrap_or(self.wanted_port),
             ..self.clone()
         }

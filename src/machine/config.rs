@@ -63,6 +63,8 @@ pub(crate) struct AgentConfig {
     pub(crate) epilog: Option<PathBuf>,
     pub(crate) tmp_dir: Option<PathBuf>,
     pub(crate) root_cgroup: Option<PathBuf>,
+    #[serde(deserialize_with = "users")]
+    pub(crate) owners: BTreeSet<String>,
     pub(crate) address: Option<Address>,
     pub(crate) allow_root_jobs: bool,
     pub(crate) collectors: Vec<Address>,
@@ -133,6 +135,13 @@ fn features<'de, D: Deserializer<'de>>(value: D) -> Result<BTreeSet<String>, D::
             Err(D::Error::custom(r#"write up to 2,000 bytes of names, such as ["avx512", "ib"]"#))
         }
     }
+}
+
+/// A list, or one text with commas.
+fn users<'de, D: Deserializer<'de>>(value: D) -> Result<BTreeSet<String>, D::Error> {
+    let text = as_written(value)?;
+    let names = text.split([',', ';', '[', ']', '"', ' ']).filter(|name| !name.is_empty());
+    Ok(names.map(str::to_owned).collect())
 }
 
 fn url<'de, D: Deserializer<'de>>(value: D) -> Result<Option<String>, D::Error> {

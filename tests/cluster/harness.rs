@@ -250,6 +250,26 @@ impl Cluster {
         command
     }
 
+    /// Builds one of the project's C files into the scratch folder.
+    pub(crate) fn compile(&self, compiler: &str, source: &str, program: &str) {
+        let source = format!("{}/{source}", env!("CARGO_MANIFEST_DIR"));
+        succeeded(
+            self.shell(&format!("{compiler} -O2 -Wall -Werror -o {program} '{source}'"))
+                .output()
+                .unwrap(),
+        );
+    }
+
+    /// One of the scripts in `examples/kmers`, with its arguments.
+    pub(crate) fn count_kmers(&self, script: &str) -> String {
+        let _ = std::os::unix::fs::symlink(Self::binary(), self.path("anthill"));
+        let examples = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/kmers");
+        let mut shell = self.shell(&format!("PATH=$PWD:$PATH '{examples}'/{script}"));
+        shell.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+        shell.envs([("MPIRUN", "mpirun.openmpi"), ("OMPI_MCA_pml", "ob1")]);
+        succeeded(shell.output().unwrap())
+    }
+
     /// One of the scripts in `tests/system/clients`, with the libraries that it needs.
     pub(crate) fn client(&self, library: &str) -> Command {
         let mut command = self.in_scratch("timeout");

@@ -26,6 +26,8 @@ pub(crate) struct Site {
     pub(crate) network: Option<Network>,
     /// For the daemons' environment.
     pub(crate) variables: Vec<(&'static str, PathBuf)>,
+    /// What goes before a machine's commands, such as `taskset`.
+    pub(crate) launchers: BTreeMap<String, Vec<String>>,
     pub(crate) scratch: Cluster,
 }
 
@@ -49,6 +51,7 @@ impl Site {
             machines: Vec::new(),
             network,
             variables: Vec::new(),
+            launchers: BTreeMap::new(),
             scratch: Cluster::stopped(),
         }
     }
@@ -75,6 +78,7 @@ impl Site {
     /// A command that uses the machine's network.
     pub(crate) fn on_network(&self, machine: &str, arguments: &[&str]) -> Command {
         let mut words = self.network.as_ref().map_or(Vec::new(), |network| network.enter(machine));
+        words.extend(self.launchers.get(machine).into_iter().flatten().cloned());
         words.push(Cluster::binary());
         let mut command = self.on(machine).in_scratch(&words[0]);
         command.args(&words[1..]).args(arguments);
@@ -105,9 +109,30 @@ impl Site {
 
     /// Has `host` invite the machine, which joins and starts.
     pub(crate) fn add(&mut self, machine: &str, host: &str, options: &[&str]) {
-        self.configure(machine, "[agent]\ncpus = \"4\"\nallow_root_jobs = true\n");
+        self.enrol((machine, host), "cpus = \"4\"\nallow_root_jobs = true", options);
+    }
+
+    /// The same through `c1`, with these settings for its agent.
+    pub(crate) fn add_with(&mut self, machine: &str, settings: &str, options: &[&str]) {
+        self.enrol((machine, "c1"), settings, options);
+    }
+
+    fn enrol(&mut self, (machine, host): (&str, &str), settings: &str, options: &[&str]) {
+        self.configure(machine, &format!("[agent]\n{settings}\n"));
         succeeded(self.enrolling(machine, &["join", &self.invite(machine, host, options)]));
         self.start(machine);
+    }
+
+    /// Two nodes of one CPU, each on its own of the machine's.
+    pub(crate) fn add_pinned_pair(&mut self) {
+        for (node, cpu) in [("n1", "0"), ("n2", "1")] {
+            self.launchers
+                .entry(node.into())
+                .or_default()
+                .extend(["taskset", "-c", cpu].map(Into::into));
+            self.add_with(node, "cpus = 1\nallow_root_jobs = true", &[]);
+        }
+        self.await_health();
     }
 
     pub(crate) fn spawn(&mut self, machine: &str) {

@@ -75,5 +75,12 @@ fn restarting_the_agent_leaves_its_jobs_running_and_limited() {
     run(&["wait", &greedy.0, &modest.0]);
     assert_eq!(json(&["job", &greedy.0])["state"], "out_of_memory");
     assert_eq!(json(&["job", &modest.0])["exit_code"], 7);
+
+    systemctl(&["stop", "anthill-agent"]);
+    anthill(&["join", &anthill(&["invite", "head", "--replace", "--role", "workstation"])]);
+    eventually("its jobs are idle beside all other work", || {
+        fs::read_to_string("/sys/fs/cgroup/anthill.slice/cpu.idle").is_ok_and(|it| it == "1\n")
+    });
+    assert!(crate::harness::text(&run(&["doctor"]).stdout).contains("give way to all other work"));
     systemctl(&["stop", "anthill-agent", "anthill-collector"]);
 }

@@ -2,71 +2,16 @@
 
 use std::fs;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::Child;
 
 use serde_json::json;
 
 use crate::as_root::{U1, U2, as_user};
-use crate::harness::{Cluster, WORKLOAD, eventually, is_alive, number, refused, succeeded, text};
-use crate::site::Site;
+use crate::harness::{Cluster, eventually, is_alive, number, refused, succeeded, text};
+use crate::logins::Logins;
 
 /// The account `daemon`.
 const SYSTEM_USER: u32 = 1;
 const SCHED_IDLE: &str = "5";
-
-/// A node's root cgroup, beneath our own, and people's programs.
-struct Logins {
-    cgroup: PathBuf,
-    programs: Vec<Child>,
-}
-
-impl Logins {
-    fn new() -> Self {
-        let is_v2 = Path::new("/sys/fs/cgroup/cgroup.procs").exists();
-        let (mount, mark) = if is_v2 { ("", "0::") } else { ("/pids", ":pids:") };
-        let own = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let own = own.lines().find_map(|line| line.split_once(mark)).unwrap().1;
-        let cgroup = Path::new(&format!("/sys/fs/cgroup{mount}{own}"))
-            .join(format!("anthill-logins-{}", fastrand::u32(..)));
-        fs::create_dir(&cgroup).unwrap();
-        Self { cgroup, programs: Vec::new() }
-    }
-
-    fn site(&self) -> Site {
-        let mut site = Site::new(1, 0);
-        site.configure("n1", &format!("[agent]\nroot_cgroup = {:?}\n", self.cgroup));
-        succeeded(site.enrolling("n1", &["join", &site.invite("n1", "c1", &[])]));
-        site.start("n1");
-        site.await_health();
-        site
-    }
-
-    fn spin_elsewhere(&mut self, uid: u32) -> u32 {
-        let mut program = std::process::Command::new(&*WORKLOAD);
-        self.programs.push(program.args(["spin", "300"]).uid(uid).gid(uid).spawn().unwrap());
-        self.programs.last().unwrap().id()
-    }
-
-    fn spin(&mut self, uid: u32) -> u32 {
-        let pid = self.spin_elsewhere(uid);
-        fs::write(self.cgroup.join("cgroup.procs"), pid.to_string()).unwrap();
-        pid
-    }
-
-    fn end_all(&mut self) {
-        for mut program in self.programs.drain(..) {
-            let _ = program.kill().and_then(|()| program.wait());
-        }
-    }
-}
-
-impl Drop for Logins {
-    fn drop(&mut self) {
-        self.end_all();
-        let _ = fs::remove_dir(&self.cgroup);
-    }
-}
 
 fn is_confined(pid: u32) -> bool {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();

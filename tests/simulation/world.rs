@@ -215,6 +215,7 @@ impl World {
                 shelter: None,
                 may_enforce: false,
                 root_cgroup: None,
+                owner: None,
             };
             let inventory = Inventory {
                 disk: host.disk,

@@ -38,7 +38,7 @@ fn unless(kind: ErrorKind, result: disk::Result<()>) -> disk::Result<()> {
     result.or_else(|error| if error.cause.kind() == kind { Ok(()) } else { Err(error) })
 }
 
-fn number(path: PathBuf) -> Option<u64> {
+pub(super) fn number(path: PathBuf) -> Option<u64> {
     read(path)?.trim().parse().ok()
 }
 

@@ -69,7 +69,7 @@ fn try_child(dir: &Path) -> disk::Result<()> {
 }
 
 /// The true root has no type, and may hold processes beside its children.
-fn is_root(dir: &Path) -> bool {
+pub(super) fn is_root(dir: &Path) -> bool {
     !dir.join("cgroup.type").exists()
 }
 

@@ -43,6 +43,11 @@ impl Shelter {
         }
         Err(std::io::Error::other("anthill-jobs.service has not started")).at(file)
     }
+
+    pub(crate) fn is_beneath(&self, cgroup: &Path) -> bool {
+        let dirs = if self.keepers.is_empty() { &probe::own_dirs() } else { &self.keepers };
+        dirs.iter().any(|dir| dir.starts_with(cgroup))
+    }
 }
 
 pub(crate) fn enter(cgroups: &[PathBuf]) -> disk::Result<()> {

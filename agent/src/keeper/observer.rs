@@ -6,7 +6,9 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::dossier::{Dossier, MAX_LABEL_BYTES, Moment, MomentKind, RankUsage};
+use anthill_protocol::dossier::{
+    Dossier, Effort, MAX_LABEL_BYTES, Moment, MomentKind, Pauses, RankUsage,
+};
 use anthill_protocol::{codec, disk};
 use jiff::Timestamp;
 use nix::unistd::Pid;
@@ -28,6 +30,7 @@ const SHOWN_COMMANDS: usize = 24;
 pub(super) struct Observer<'a> {
     dir: &'a AttemptDir,
     pub(super) ranks: Ranks,
+    pub(super) pauses: Pauses,
     profiler: Profiler,
     moments: Vec<Moment>,
     /// For each running task, its step's place among the moments.
@@ -52,6 +55,7 @@ impl<'a> Observer<'a> {
         Self {
             dir,
             ranks,
+            pauses: Pauses::default(),
             profiler,
             moments,
             tasks,
@@ -74,6 +78,10 @@ impl<'a> Observer<'a> {
             .filter(|_| self.profiler.has_young_threads())
             .map(|at| at + YOUNG_DRAIN);
         drain.map_or(self.next_write, |drain| drain.max(self.rests_until).min(self.next_write))
+    }
+
+    pub(super) fn effort(&self) -> Effort {
+        self.profiler.all.effort
     }
 
     /// Has the next check look, whatever that costs.
@@ -152,6 +160,7 @@ impl<'a> Observer<'a> {
             moments: self.moments.clone(),
             unsampled: self.profiler.why_unsampled(),
             output_tail,
+            pauses: self.pauses,
         };
         if self.scanned_at.is_none() && dossier == Dossier::default() {
             return false;

@@ -26,7 +26,7 @@ use super::tail;
 use crate::attempt_dir::Brief;
 use crate::foreground::Handover;
 use crate::job_dir::Spawn;
-use crate::{files, inherit, sys, variables};
+use crate::{containment, files, inherit, sys, variables};
 
 const NOTHING: &str = "/dev/null";
 
@@ -92,6 +92,7 @@ impl Starter<'_> {
         if let Some(Handover { priority: Some(priority), .. }) = handover {
             priority.assume();
         }
+        self.brief.is_guest.then(containment::priority::go_last);
         let mut cpus = CpuSet::new();
         let own =
             (0..).zip(&grant.cpus).filter(|(seat, _)| seats.is_empty() || seats.contains(seat));

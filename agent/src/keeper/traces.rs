@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anthill_protocol::disk::{self, At};
+use anthill_protocol::rota::Coscheduling;
 
 use super::account::Account;
 use crate::attempt_dir::{Brief, Traces};
@@ -28,6 +29,12 @@ pub(super) fn create(brief: &Brief, account: &Account) -> disk::Result<(UnixList
         launch.resources.cpus.and(Some(share.cpus)).filter(|&cpus| cpus > 0),
         &grant.cpus,
     )?;
+    let terms = launch.rota.as_ref().map(|rota| rota.terms).unwrap_or_default();
+    if brief.is_guest {
+        cgroup.go_last();
+    } else if terms.coscheduling != Coscheduling::None && terms.local_percent > 0 {
+        cgroup.go_first();
+    }
     Ok((listener, cgroup.deny(grant.others_gpus.iter().map(|gpu| gpu.device.as_path()))?))
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::job::{JobState, Outcome};
+use anthill_protocol::job::{Delays, JobState, Outcome};
 use anthill_protocol::launch::Launch;
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::{Revision, resources};
@@ -17,7 +17,7 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
-use super::clock::RunClock;
+use super::brake::Brake;
 use super::observer::Observer;
 use super::start::{Child, Starter};
 use super::tail::Tail;
@@ -62,7 +62,7 @@ pub(super) struct Watch<'a> {
     observer: Observer<'a>,
     totals: Totals<'a>,
     tail: Tail,
-    clock: RunClock,
+    brake: Brake<'a>,
     started_at: Timestamp,
     newest_at: Instant,
     next_check: Instant,
@@ -98,7 +98,7 @@ impl<'a> Watch<'a> {
             observer: Observer::new(dir),
             totals: Totals::new(keeper, cgroup),
             tail,
-            clock: RunClock::start(),
+            brake: Brake::new(cgroup, starter.brief.is_guest),
             started_at: Timestamp::now(),
             newest_at: now,
             next_check: now + FASTEST_CHECK,
@@ -127,14 +127,14 @@ impl<'a> Watch<'a> {
                     ((now - self.newest_at) / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
                 self.next_check = (now + pause).min(self.observer.due());
             }
-            let warn_at = self.clock.reaches(self.warning.map(|(_, seconds)| seconds));
+            let warn_at = self.brake.reaches(self.warning.map(|(_, seconds)| seconds));
             if let Some((signal, _)) = self.warning.take_if(|_| warn_at.is_some_and(|at| now >= at))
             {
                 self.deliver(signal);
             }
             let deadline = match &self.ending {
                 Some((.., kill_at)) => Some(*kill_at),
-                None => self.clock.reaches(time_limit),
+                None => self.brake.reaches(time_limit),
             };
             let due = deadline.is_some_and(|deadline| now >= deadline);
             // While the job is being asked to stop, its other processes get their grace too.
@@ -151,6 +151,8 @@ impl<'a> Watch<'a> {
                 deadline.into_iter().chain(warn_at).fold(self.next_check, Instant::min),
             );
         }
+        self.brake.release();
+        self.observer.pauses = self.brake.pauses();
         let all_dead = self.kill_all();
         self.outcome(all_dead)
     }
@@ -189,15 +191,7 @@ impl<'a> Watch<'a> {
             [1..2, 2..deaths, deaths..tasks, tasks..polled.len()]
                 .map(|some| polled[some].iter().any(|one| one.any() == Some(true)));
 
-        let (mut stop, mut nudges) = (false, [Nudge::Steer as u8; 64]);
-        if is_nudged {
-            let _ = nix::unistd::read(&control, &mut nudges);
-            stop = nudges.contains(&(Nudge::Stop as u8));
-            if nudges.contains(&(Nudge::Tail as u8)) {
-                self.tail.tell(self.dir);
-            }
-            self.steer();
-        }
+        let mut stop = is_nudged && self.take_nudges();
         while let Ok(Some(signal)) = self.signals.read_signal() {
             stop |= signal.ssi_signo != Signal::SIGCHLD as u32;
         }
@@ -226,6 +220,23 @@ impl<'a> Watch<'a> {
         }
     }
 
+    /// Returns whether one says to stop.
+    fn take_nudges(&mut self) -> bool {
+        let mut nudges = [0; 64];
+        let count = nix::unistd::read(io::stdin(), &mut nudges).unwrap_or(0);
+        let (nudges, turns) = (&nudges[..count], [Nudge::Wait as u8, Nudge::Go as u8]);
+        if let Some(&turn) = nudges.iter().rfind(|nudge| turns.contains(nudge)) {
+            self.brake.wait_for_turn(turn == Nudge::Wait as u8);
+        }
+        if nudges.contains(&(Nudge::Tail as u8)) {
+            self.tail.tell(self.dir);
+        }
+        if nudges.contains(&(Nudge::Steer as u8)) {
+            self.steer();
+        }
+        nudges.contains(&(Nudge::Stop as u8))
+    }
+
     fn run_errands(&mut self) {
         for (errand, descriptors, caller) in self.tasks.hear() {
             match errand {
@@ -252,19 +263,10 @@ impl<'a> Watch<'a> {
 
     fn steer(&mut self) {
         let steering = self.dir.steering();
-        if steering.is_suspended != self.clock.is_stopped() && self.ending.is_none() {
-            self.suspend(steering.is_suspended);
-        }
+        self.brake.steer(&steering, self.dir.notice());
         let news = steering.signals.iter().filter(|(revision, _)| *revision > self.steered);
         news.for_each(|&(_, signal)| self.deliver(signal));
         self.steered = self.steered.max(steering.revision);
-    }
-
-    fn suspend(&mut self, is_suspended: bool) {
-        self.clock.set_stopped(is_suspended);
-        if !self.cgroup.is_some_and(|cgroup| cgroup.try_freeze(is_suspended)) {
-            self.signal(if is_suspended { Signal::SIGSTOP } else { Signal::SIGCONT });
-        }
     }
 
     fn deliver(&self, signal: resources::Signal) {
@@ -282,10 +284,11 @@ impl<'a> Watch<'a> {
     }
 
     fn check(&mut self) {
-        if self.clock.is_stopped() {
-            // Without a freezer, a fork can outrun the signals.
-            self.suspend(true);
+        if let Some(why) = self.brake.check() {
+            let node = &self.launch.own_share().node;
+            self.end(JobState::Preempted, format!("had to leave {node}, since {why}"), GRACE);
         }
+        self.observer.pauses = self.brake.pauses();
         let memory = self.totals.check_memory();
         let limit = self.launch.own_share().memory_bytes;
         let exceeded = match self.cgroup {
@@ -321,9 +324,7 @@ impl<'a> Watch<'a> {
             return;
         }
         self.ending = Some((state, reason, kill_at));
-        if self.clock.is_stopped() {
-            self.suspend(false);
-        }
+        self.brake.release();
         if !grace.is_zero() {
             self.signal(Signal::SIGTERM);
             self.signal(Signal::SIGCONT);
@@ -370,6 +371,12 @@ impl<'a> Watch<'a> {
         let fault = (!all_dead).then(|| {
             format!("processes of job {job} are stuck in the kernel, and could not be killed")
         });
+        let effort = self.observer.effort();
+        let delays = Delays {
+            suspended_ms: self.brake.uncharged_ms(),
+            io_seconds: effort.io_wait_seconds as f32,
+            mpi_seconds: effort.sampled.mpi_seconds as f32,
+        };
         let (started_at, has_dossier) =
             (Some(self.started_at), self.observer.finish(self.tail.finish()));
         Outcome {
@@ -382,6 +389,7 @@ impl<'a> Watch<'a> {
             usage,
             has_dossier,
             fault,
+            delays,
         }
     }
 }

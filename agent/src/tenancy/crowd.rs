@@ -49,6 +49,11 @@ fn is_in_a_job(pid: i32, known: &mut HashMap<i32, bool>) -> bool {
     is_in
 }
 
+/// Whether someone has started it at the machine itself. One that has gone could have been a job's.
+pub(crate) fn is_a_persons(pid: i32, uid: u32) -> bool {
+    !is_system(uid) && !is_in_a_job(pid, &mut HashMap::new()) && owner(pid) == Some(uid)
+}
+
 /// The node's processes whose users are wanted, each with its uid, without ours and our jobs'.
 pub(super) fn outside_jobs(root: Option<&Path>, wants: impl Fn(u32) -> bool) -> Vec<(u32, Stat)> {
     let (pids, mut known) = (root.map_or_else(tree::everyone, tree::beneath), HashMap::new());

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-pub(crate) use self::crowd::Crowd;
+pub(crate) use self::crowd::{Crowd, is_a_persons};
 use self::patrol::Patrol;
 use crate::Config;
 use crate::metering::Metering;

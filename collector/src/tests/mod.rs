@@ -60,6 +60,7 @@ fn job(revision: u64, state: JobState) -> JobRecord {
         array: None,
         suspended_ms: 0,
         lent_cpu_ms: None,
+        placement: None,
         containment: None,
         exit_code: None,
         reason: None,

@@ -189,6 +189,17 @@ pub struct Outcome {
     pub has_dossier: bool,
     /// What is wrong with the node, which should take no more jobs.
     pub fault: Option<String>,
+    #[serde(default)]
+    pub delays: Delays,
+}
+
+/// What kept an attempt from computing on one node. Waits are summed over threads.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Delays {
+    /// The node may have suspended it, or slept, with no collector in reach.
+    pub suspended_ms: u64,
+    pub io_seconds: f32,
+    pub mpi_seconds: f32,
 }
 
 impl Outcome {
@@ -206,6 +217,7 @@ impl Outcome {
             usage,
             has_dossier,
             fault,
+            delays: Delays::default(),
         }
     }
 

@@ -10,6 +10,7 @@ use super::{ArrayCounts, JobState, Program, RESUMED, SUSPENDED, Share, Tier, Usa
 use crate::dossier::Moment;
 use crate::import::Origin;
 use crate::pattern::Blanks;
+use crate::placement::Placement;
 use crate::resources::{Occasion, Resources};
 use crate::{AttemptId, JobId, Name, RandomId, Revision, User};
 
@@ -60,6 +61,9 @@ pub struct JobRecord {
     /// For a reservation: the CPU time that jobs in it have held, which counts as theirs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lent_cpu_ms: Option<i64>,
+    /// Of its last attempt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placement: Option<Box<Placement>>,
 }
 
 /// What an attempt held and used before it was requeued.
@@ -102,6 +106,7 @@ impl JobRecord {
             origin: None,
             slurm_id: None,
             lent_cpu_ms: None,
+            placement: None,
         }
     }
 

@@ -1,5 +1,6 @@
 //! Stories told to the scheduler, in virtual time.
 
+mod affinity;
 mod attempts;
 mod interventions;
 mod offers;
@@ -9,6 +10,7 @@ mod properties;
 mod punctuality;
 mod queue;
 mod reservations;
+mod sharing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -127,9 +129,8 @@ impl Story {
     }
 
     fn try_submit(&mut self, who: &str, spec: JobSpec) -> Result<JobId, String> {
-        let (request, failed) = (RandomId(self.log.len() as u64), BTreeSet::new());
-        let reply =
-            self.apply(Event::Submit(Submission { request, user: user(who), spec, failed }.into()));
+        let request = RandomId(self.log.len() as u64);
+        let reply = self.apply(Event::Submit(Submission::new(request, user(who), spec).into()));
         reply.map(Option::unwrap).map_err(|refusal| refusal.to_string())
     }
 

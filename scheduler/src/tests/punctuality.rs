@@ -6,6 +6,8 @@ use proptest::prelude::*;
 
 use super::*;
 
+const PARTITIONS: [&str; 3] = ["default", "scavenger", "urgent"];
+
 #[derive(Debug, Clone)]
 enum Move {
     Submit {
@@ -29,7 +31,7 @@ fn any_move() -> impl Strategy<Value = Move> {
     let booking = (0..4_u64, 1..4_u64, weighted(0.6, 1..=4_u32), 1..=2_u32);
     prop_oneof![
         6 => job.prop_map(|(count, halves, partition, inside)| {
-            let partition = ["default", "scavenger", "urgent"][partition].into();
+            let partition = PARTITIONS[partition].into();
             let time_seconds = halves.map(|halves| halves * HOUR / 2);
             Move::Submit { resources: Resources { time_seconds, partition, ..cpus(count) }.into(), inside }
         }),
@@ -65,8 +67,16 @@ fn check(story: &Story) {
                 (job.state, job.resources.reservation) == (JobState::Running, reservation)
                     && !job.id.is_reservation()
             });
-            let shares = jobs.flat_map(|job| &job.shares);
-            shares.filter(|share| share.node == *node).map(|share| share.cpus).sum()
+            let holdings =
+                jobs.filter_map(|job| story.scheduler.nodes()[node].holdings.get(&job.id));
+            let seats: Vec<(u32, u32)> = holdings
+                .flat_map(|held| {
+                    let row = held.rota.as_ref().map_or(0, |rota| rota.row);
+                    held.cpu_slots.iter().cloned().flatten().map(move |slot| (slot, row))
+                })
+                .collect();
+            assert_eq!(BTreeSet::from_iter(&seats).len(), seats.len(), "{seats:?} on {node}");
+            BTreeSet::from_iter(seats.iter().map(|(slot, _)| slot)).len() as u32
         };
         let mut promised = used_in(None);
         for one in &begun {
@@ -85,12 +95,14 @@ proptest! {
     #[test]
     fn nothing_is_promised_twice_and_every_reservation_is_free_on_time(
         moves in prop::collection::vec(any_move(), 1..60),
+        sharing in weighted(0.5, 0..3_usize),
     ) {
         let mut story = Story::with_nodes(&["a", "b"]);
         story.second = HOUR;
         story.let_urgent_jobs(Preemption::Suspend);
         let scavenger = Partition { tier: -1, preemption: Preemption::Requeue, ..Partition::default() };
         story.rule(Ruling::Partition("scavenger".into(), Some(scavenger)));
+        sharing.into_iter().for_each(|which| story.share_time(PARTITIONS[which]));
         for step in moves {
             let (now, all) = (story.second / HOUR, story.scheduler.reservations());
             let pick = |n: usize| all.keys().nth(n % all.len().max(1)).copied();

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anthill_protocol::job::{JobSpec, Program};
+use anthill_protocol::placement::Kind;
 use anthill_protocol::profile::{Profile, Series};
 use anthill_protocol::request::{Action, Query, Request};
 use anthill_protocol::resources::{Dependency, Resources, Signal};
@@ -48,6 +49,12 @@ struct Submission {
     priority: i32,
     /// The one to run in.
     reservation: Option<JobId>,
+    workstations: bool,
+    kind: Option<Kind>,
+    prefer_nodes: BTreeSet<Name>,
+    /// It prefers the nodes on which that job wrote.
+    near: Option<JobId>,
+    prefer_wait_seconds: Option<u64>,
     /// Such as `1-100%10`.
     array: Option<String>,
     /// Such as `ok:12,any:14`.
@@ -122,6 +129,11 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
         priority,
         mail,
         reservation: job.reservation,
+        workstations: job.workstations,
+        kind: job.kind,
+        prefer: job.prefer_nodes,
+        near: job.near,
+        prefer_seconds: job.prefer_wait_seconds,
         ..Resources::default()
     };
     let refused = |name| move |why| Failure::bad(format!("for `{name}`, {why}"));

@@ -1,0 +1,143 @@
+//! Watches a job's TCP connections to other hosts from outside, through `sock_diag(7)`.
+//!
+//! Reading `/proc/net/tcp` walks the kernel's whole table, so it is done only when the job's sockets
+//! have changed. A poll asks for each connection by its addresses.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use nix::libc;
+use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType};
+use procfs::net::TcpState;
+use procfs::process::{FDTarget, Process, Stat};
+
+use super::implicit::Signs;
+
+/// Each costs a few microseconds at every poll. A job that has more is judged by so many.
+const MAX_CONNECTIONS: usize = 32;
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const INET_DIAG_INFO: u16 = 2;
+/// Offsets in an answer, of `idiag_rqueue` and the attributes, and in `tcp_info`.
+const UNREAD_AT: usize = 72;
+const ATTRIBUTES_AT: usize = 88;
+const BYTES_RECEIVED_AT: usize = 128;
+
+pub(super) struct Probe(OwnedFd);
+
+/// A netlink header, and an `inet_diag_req_v2`.
+fn question(local: SocketAddr, remote: SocketAddr) -> Vec<u8> {
+    let address = |at: SocketAddr| match at.ip() {
+        IpAddr::V4(ip) => [&ip.octets()[..], &[0; 12]].concat(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    };
+    let family = if local.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 };
+    let parts: [&[u8]; 12] = [
+        &72_u32.to_ne_bytes(),
+        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
+        &(libc::NLM_F_REQUEST as u16).to_ne_bytes(),
+        &[0; 8],
+        &[family as u8, libc::IPPROTO_TCP as u8, 1 << (INET_DIAG_INFO - 1), 0],
+        &u32::MAX.to_ne_bytes(),
+        &local.port().to_be_bytes(),
+        &remote.port().to_be_bytes(),
+        &address(local),
+        &address(remote),
+        &[0; 4],
+        &[0xff; 8],
+    ];
+    parts.concat()
+}
+
+fn at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+impl Probe {
+    pub(super) fn open() -> Option<Self> {
+        let (flags, diag) =
+            (SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, SockProtocol::NetlinkSockDiag);
+        socket::socket(AddressFamily::Netlink, SockType::Datagram, flags, diag).ok().map(Self)
+    }
+
+    /// The bytes that are unread, and all that have been received.
+    fn ask(&self, question: &[u8]) -> Option<(u32, u64)> {
+        let mut answer = [0; 1024];
+        socket::send(self.0.as_raw_fd(), question, MsgFlags::empty()).ok()?;
+        let length = socket::recv(self.0.as_raw_fd(), &mut answer, MsgFlags::empty()).ok()?;
+        let (answer, mut offset) = (&answer[..length], ATTRIBUTES_AT);
+        (u16::from_ne_bytes(at(answer, 4)?) == SOCK_DIAG_BY_FAMILY).then_some(())?;
+        while u16::from_ne_bytes(at(answer, offset + 2)?) != INET_DIAG_INFO {
+            offset +=
+                usize::from(u16::from_ne_bytes(at(answer, offset)?)).max(4).next_multiple_of(4);
+        }
+        let received = u64::from_ne_bytes(at(answer, offset + 4 + BYTES_RECEIVED_AT)?);
+        Some((u32::from_ne_bytes(at(answer, UNREAD_AT)?), received))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Sockets {
+    inodes: BTreeSet<u64>,
+    questions: Vec<Vec<u8>>,
+    received_bytes: u64,
+}
+
+impl Sockets {
+    pub(super) fn is_empty(&self) -> bool {
+        self.questions.is_empty()
+    }
+
+    pub(super) fn find(&mut self, processes: &[Stat]) {
+        let open = processes.iter().filter_map(|one| Process::new(one.pid).ok()?.fd().ok());
+        let inodes = open.flatten().filter_map(|file| match file.ok()?.target {
+            FDTarget::Socket(inode) => Some(inode),
+            _ => None,
+        });
+        let inodes = inodes.collect();
+        if self.inodes != inodes {
+            let all = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
+            let own = all.filter(|it| it.state != TcpState::Listen && inodes.contains(&it.inode));
+            let mut own: Vec<_> = own.map(|it| (it.local_address, it.remote_address)).collect();
+            // Those to other hosts go first, but in a local cluster there are none.
+            own.sort_by_key(|(local, remote)| local.ip() == remote.ip());
+            own.truncate(MAX_CONNECTIONS);
+            self.questions =
+                own.into_iter().map(|(local, remote)| question(local, remote)).collect();
+            self.inodes = inodes;
+        }
+    }
+
+    pub(super) fn read(&mut self, probe: Option<&Probe>) -> Signs {
+        let answers = self.questions.iter().filter_map(|question| probe?.ask(question));
+        let (has_unread, received_bytes) =
+            answers.fold((false, 0), |(any, sum), (unread, more)| (any || unread > 0, sum + more));
+        let before = std::mem::replace(&mut self.received_bytes, received_bytes);
+        Signs { has_unread, has_received: received_bytes > before }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_message_shows_as_received_once_and_as_unread_until_it_is_read() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut sender = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (mut receiver, probe) = (listener.accept().unwrap().0, Probe::open());
+        let mut sockets = Sockets::default();
+        sockets.find(&[Process::myself().unwrap().stat().unwrap()]);
+        let mut look =
+            || Some(sockets.read(probe.as_ref())).map(|it| (it.has_received, it.has_unread));
+        look();
+        sender.write_all(b"ping").unwrap();
+        receiver.peek(&mut [0]).unwrap();
+        assert_eq!([look(), look()], [Some((true, true)), Some((false, true))]);
+        receiver.read_exact(&mut [0; 4]).unwrap();
+        assert_eq!(look(), Some((false, false)));
+    }
+}

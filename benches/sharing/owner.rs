@@ -1,0 +1,35 @@
+//! What a workstation's owner feels while a job has all its CPUs.
+
+use crate::harness::{Cluster, eventually, succeeded};
+use crate::{figures, medians};
+
+/// Each with the cluster's options, and a command for it.
+const CASES: [(&str, Option<&[&str]>, &str); 4] = [
+    ("no cluster", None, ""),
+    ("protected", Some(&["--workstation"]), "sharing"),
+    ("idle priority alone", Some(&["--workstation"]), "sharing set --busy 1000"),
+    ("protection off", Some(&[]), "nodes"),
+];
+
+pub(crate) fn measure(repeats: usize) {
+    let cpus = std::thread::available_parallelism().unwrap().to_string();
+    let all = medians(&CASES, repeats, |(_, options, command)| {
+        let cluster = options.map_or_else(Cluster::stopped, Cluster::start_with);
+        cluster.compile("cc", "benches/sharing/loads.c", "loads");
+        if options.is_some() {
+            cluster.says(command);
+            cluster.submit(
+                &["--cpus", &cpus],
+                &format!("for n in $(seq {cpus}); do ./loads guest & done; wait"),
+            );
+            eventually("the job is at work", || cluster.path("started").exists());
+        }
+        let said = succeeded(cluster.shell("./loads typing; ./loads computing").output().unwrap());
+        figures(&said)
+    });
+    println!("| The owner's tasks | Response, 99th percentile | Ratio | Run time | Ratio |");
+    for ((name, ..), own) in CASES.iter().zip(&all) {
+        let [p99, run] = [0, 1].map(|n| (own[n], own[n] / all[0][n]));
+        println!("| {name} | {:.2} ms | {:.2} | {:.2} s | {:.2} |", p99.0, p99.1, run.0, run.1);
+    }
+}

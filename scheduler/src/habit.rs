@@ -1,0 +1,86 @@
+//! Learns what bounds a job from the last run of the same user's job of that name.
+
+use std::collections::BTreeMap;
+
+use anthill_protocol::JobId;
+use anthill_protocol::job::{JobRecord, JobState};
+use anthill_protocol::placement::{Kind, Placement};
+use serde::{Deserialize, Serialize};
+
+use crate::Scheduler;
+
+/// Past so many, the older half are forgotten.
+const MAX_HABITS: usize = 20_000;
+const SHORTEST_SECONDS: f64 = 1.0;
+/// Of its threads' time, spent waiting for storage or in MPI.
+const TELLING_SHARE: f64 = 0.3;
+/// On one node. Buffered writes make nobody wait but the neighbours.
+const HEAVY_BYTES_PER_SECOND: f64 = 50e6;
+const LEAST_MEMORY_BYTES: f64 = (1 << 30) as f64;
+
+/// By user and then by name, with the run that showed it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Habits {
+    known: BTreeMap<String, BTreeMap<String, (Kind, JobId)>>,
+    count: usize,
+}
+
+impl Habits {
+    fn learn(&mut self, job: &JobRecord, kind: Kind) {
+        let own = self.known.entry(job.user.name.clone()).or_default();
+        self.count += usize::from(own.insert(job.name.clone(), (kind, job.id)).is_none());
+        if self.count > MAX_HABITS {
+            let all = self.known.values().flat_map(BTreeMap::values);
+            let mut runs: Vec<JobId> = all.map(|(_, run)| *run).collect();
+            let (.., &mut middle, newer) = runs.select_nth_unstable(MAX_HABITS / 2);
+            self.count = newer.len();
+            self.known.values_mut().for_each(|own| own.retain(|_, (_, run)| *run > middle));
+            self.known.retain(|_, own| !own.is_empty());
+        }
+    }
+}
+
+impl Scheduler {
+    /// With no grounds yet.
+    pub(crate) fn placement_of(&self, job: &JobRecord) -> Placement {
+        let learned = || self.habits.known.get(&job.user.name)?.get(&job.name);
+        let (kind, learned_from) = match job.resources.kind {
+            None => learned().copied().unzip(),
+            declared => (declared, None),
+        };
+        Placement { kind, learned_from, ..Placement::default() }
+    }
+
+    pub(crate) fn learn_from(&mut self, id: JobId) {
+        let Some(job) = self.jobs.get(&id).map(|job| &job.record) else { return };
+        if let Some(kind) = self.kind_of(job) {
+            self.habits.learn(job, kind);
+        }
+    }
+
+    fn kind_of(&self, job: &JobRecord) -> Option<Kind> {
+        let seconds = job.elapsed_seconds(job.ended_at?).filter(|&n| n >= SHORTEST_SECONDS)?;
+        matches!(job.state, JobState::Completed | JobState::Timeout).then_some(())?;
+        let (mut io, mut mpi, mut is_large) = (0.0, 0.0, false);
+        for share in &job.shares {
+            let (outcome, node) = (share.outcome.as_ref()?, self.nodes.get(&share.node)?.offered());
+            io += f64::from(outcome.delays.io_seconds);
+            mpi += f64::from(outcome.delays.mpi_seconds);
+            let its_part = node.memory_bytes as f64 * f64::from(share.cpus) / node.cpus as f64;
+            let peak = outcome.usage.memory_peak_bytes.unwrap_or(0) as f64;
+            is_large |= peak >= LEAST_MEMORY_BYTES.max(its_part / 2.0);
+        }
+        let moved = [job.usage.read_bytes, job.usage.written_bytes].into_iter().flatten();
+        let rate = moved.map(|bytes| bytes as f64).sum::<f64>() / seconds / job.shares.len() as f64;
+        let busy = io + job.usage.cpu_seconds?;
+        if rate >= HEAVY_BYTES_PER_SECOND || io >= TELLING_SHARE * busy.max(seconds) {
+            Some(Kind::Io)
+        } else if busy < TELLING_SHARE * seconds {
+            None
+        } else if mpi >= TELLING_SHARE * busy {
+            Some(Kind::Communication)
+        } else {
+            Some(if is_large { Kind::Memory } else { Kind::Cpu })
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Jobs that take turns on the same CPUs.
+
+use std::collections::BTreeSet;
+
+use crate::harness::{Cluster, WORKLOAD, eventually, number};
+use crate::namespaces::Network;
+use crate::site::Site;
+
+fn hundredths(cluster: &Cluster, name: &str) -> BTreeSet<i64> {
+    cluster.read(name).lines().filter_map(|line| line.parse().ok()).collect()
+}
+
+#[test]
+fn a_dead_agent_leaves_no_job_frozen_and_the_next_takes_up_the_turns() {
+    let cluster = Cluster::start_with(&["--cpus", "1"]);
+    cluster.says("partition set default --jobs-per-cpu 2 --coscheduling explicit --slice 1s");
+    let names = ["a", "b"];
+    let [first, second] = names.map(|name| cluster.submit_workload(&[], "tick", name));
+    let third = cluster.submit(&[], "true");
+    let both_go_on = || {
+        let before = names.map(|name| cluster.read(name).len());
+        eventually("both go on", || (0..2).all(|n| cluster.read(names[n]).len() > before[n] + 15));
+    };
+    both_go_on();
+    assert_eq!(cluster.job(&third)["state"], "pending");
+    assert!(cluster.job(&second)["placement"].to_string().contains("taking turns"));
+    crate::harness::kill_dead(cluster.pid("nodes"));
+    both_go_on();
+    cluster.says("up --detach");
+    let lost = || cluster.job(&first)["lost"]["neighbours_seconds"].as_f64().unwrap_or(0.0);
+    let before = lost();
+    eventually("it waits for the other again", || lost() > before + 2.0);
+    cluster.write("go", "");
+    assert_eq!(cluster.finished(&third)["state"], "completed");
+}
+
+#[test]
+#[ignore = "needs root and two quiet cores"]
+fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
+    let mut site = Site::new(1, 0);
+    let cluster = site.on("c1");
+    cluster.compile("cc -shared -fPIC", "tests/skew.c", "skew.so");
+    let preload = format!("LD_PRELOAD={}", cluster.path("skew.so").display());
+    site.launchers.insert("n2".into(), vec!["env".into(), preload]);
+    site.add_pinned_pair();
+    cluster
+        .says("partition set default --jobs-per-cpu 2 --coscheduling explicit --local-share 20%");
+    for job in ["a", "b"] {
+        let task = format!("exec {} note-running {job}.$ANTHILL_NODE", *WORKLOAD);
+        cluster.submit(&["--nodes", "2"], &format!("{} run -- sh -c '{task}'", Cluster::binary()));
+    }
+    let names = ["a.n1", "a.n2", "b.n1", "b.n2"];
+    eventually("all have run for a while", || {
+        names.iter().all(|name| hundredths(&cluster, name).len() > 250)
+    });
+    let all = names.map(|name| hundredths(&cluster, name));
+    let end = *all.iter().map(|one| one.last().unwrap()).min().unwrap();
+    let [a1, a2, b1, b2] = all.map(|one| BTreeSet::from_iter(one.range(end - 400..end).copied()));
+    let both =
+        |one: &BTreeSet<i64>, other| one.intersection(other).count() as f64 / one.len() as f64;
+    let (together, apart) = ([both(&a1, &a2), both(&b1, &b2)], [both(&a1, &b2), both(&b1, &a2)]);
+    assert!(
+        together.iter().all(|it| *it > 0.8) && apart.iter().all(|it| *it < 0.2),
+        "{together:?} {apart:?}"
+    );
+    // Each has 8 hundredths of every 20, and may touch one more at either end.
+    assert!([a1, a2, b1, b2].iter().all(|one| (130..=195).contains(&one.len())));
+}
+
+#[test]
+#[ignore = "needs root and MPI"]
+fn two_mpi_jobs_follow_their_messages_and_both_finish() {
+    let mut site = Site::empty(Some(Network::new())).with(1, 0);
+    site.add_pinned_pair();
+    let cluster = site.on("c1");
+    cluster.says("partition set default --jobs-per-cpu 2 --coscheduling implicit");
+    let script = format!(
+        "UCX_TLS=tcp,self {} run -- {}.mpich chatter 2",
+        Cluster::binary(),
+        crate::mpi::program()
+    );
+    for id in [(); 2].map(|()| cluster.submit(&["--nodes", "2", "--time", "60s"], &script)) {
+        let job = cluster.finished(&id);
+        assert_eq!(job["state"], "completed", "{job}");
+        let (waited, lost) = (&job["time"]["cpu_wait_seconds"], &job["lost"]["neighbours_seconds"]);
+        assert!(
+            number(lost) > 1.0 && number(waited) < number(lost),
+            "it was frozen, and did not queue: {job}"
+        );
+    }
+}

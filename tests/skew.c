@@ -1,0 +1,15 @@
+/* Preloaded, it puts a program's wall clock a tenth of a second ahead. */
+#define _GNU_SOURCE
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    if (syscall(SYS_clock_gettime, clock, now) != 0) return -1;
+    if (clock == CLOCK_REALTIME) {
+        long nanoseconds = now->tv_nsec + 100000000;
+        now->tv_sec += nanoseconds / 1000000000;
+        now->tv_nsec = nanoseconds % 1000000000;
+    }
+    return 0;
+}
