@@ -79,6 +79,7 @@ impl Brief {
             let program = std::sync::Arc::make_mut(&mut self.launch.program);
             program.folder = self.traces.temporary.clone().into();
             program.environment.push(("MESOS_SANDBOX".into(), program.folder.clone()));
+            program.environment.insert(0, ("HOME".into(), program.folder.clone()));
         }
     }
 }

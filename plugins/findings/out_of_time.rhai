@@ -1,6 +1,6 @@
 // The job was stopped at its time limit. What it needed is unknown, so the advice is to double.
 let limit = job.requested.time_seconds;
-if job.state != "timeout" || limit == () { return; }
+if job.state != "timeout" || limit == () || job.elapsed_seconds < limit - 1.0 && job.requested.reservation != () { return; }
 
 #{
     severity: "critical",

@@ -17,7 +17,9 @@ pub enum UnitError {
     TimeLimit,
     #[error("write a size such as 512M, 1.5G or 4GiB, above zero")]
     Size,
-    #[error("write an instant such as \"2027-03-01 14:00\", \"tomorrow 9:00\", -10m or RFC 3339")]
+    #[error(
+        "write an instant such as \"2027-03-01 14:00\", \"tomorrow 9:00\", +10m, -2h or RFC 3339"
+    )]
     Instant,
     #[error("a daylight-saving change skips or repeats that local time, so add its UTC offset")]
     AmbiguousInstant,
@@ -141,17 +143,25 @@ fn local_time(text: &str, today: Date) -> Option<DateTime> {
         return Some(first.into());
     }
     let (day, clock) = match text.split_once(' ') {
-        Some(both) => both,
-        None if text.contains(':') => ("today", text),
-        None => (text, "0:00"),
+        Some(both) if !matches!(both.1, "am" | "pm") => both,
+        _ if text.contains(':') || text.ends_with('m') => ("today", text),
+        _ => (text, "0:00"),
     };
     let day = match day {
         "today" => today,
         "tomorrow" => today.tomorrow().ok()?,
         "yesterday" => today.yesterday().ok()?,
-        _ => date(day)?,
+        _ => date(day).or_else(|| {
+            let mut week = today.series(jiff::Span::new().days(1)).skip(1).take(7);
+            week.find(|next| {
+                day.len() >= 3 && next.strftime("%A").to_string().to_lowercase().starts_with(day)
+            })
+        })?,
     };
-    let clock = ["%H:%M:%S", "%H:%M"].iter().find_map(|f| Time::strptime(f, clock.trim()).ok())?;
+    let clock = clock.replace(' ', "");
+    let clock = ["%H:%M:%S", "%H:%M", "%I:%M%P", "%I%P"]
+        .iter()
+        .find_map(|f| Time::strptime(f, &clock).ok())?;
     Some(day.to_datetime(clock))
 }
 
@@ -269,6 +279,9 @@ mod tests {
             ("2027-7", "2027-06-30T22:00:00Z"),
             ("2027", "2026-12-31T23:00:00Z"),
             ("Tomorrow 9:00", "2027-03-02T08:00:00Z"),
+            ("2 PM", "2027-03-01T13:00:00Z"),
+            ("Monday 9:30am", "2027-03-08T08:30:00Z"),
+            ("wed", "2027-03-02T23:00:00Z"),
             ("14:30", "2027-03-01T13:30:00Z"),
             ("+10m", "2027-03-01T12:10:00Z"),
             ("now-2h", "2027-03-01T10:00:00Z"),

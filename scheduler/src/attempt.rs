@@ -52,7 +52,7 @@ impl Change<'_> {
 
     /// The plan may have been made before the books or the rules last changed.
     fn may_start(&self, Start { job: id, cpus_per_task, tasks, row, .. }: &Start) -> Option<()> {
-        let Job { record, .. } =
+        let job @ Job { record, .. } =
             self.state.jobs.get(id).filter(|job| job.queued_at_ms.is_some())?;
         let (wanted, mut cpus) = (&record.resources, 0);
         let partition = self.state.rules.partitions.get(&wanted.partition)?;
@@ -63,7 +63,7 @@ impl Change<'_> {
         }
         .then_some(())?;
         let until_ms = after(now_ms, wanted.time_seconds);
-        let stay = Stay { until_ms, yields: partition.yields(wanted.time_seconds) };
+        let stay = Stay { until_ms, yields: job.yields_in(partition) };
         let need = Need::of(wanted).with_cpus(*cpus_per_task);
         let rota = rota(wanted, partition, *row);
         for (name, tasks) in tasks {
@@ -95,7 +95,7 @@ impl Change<'_> {
         let wanted = &self.state.jobs[&id].record.resources;
         let (need, within) = (Need::of(wanted).with_cpus(cpus_per_task), wanted.reservation);
         let partition = self.state.rules.partitions.get(&wanted.partition);
-        let yields = partition.map(|one| one.yields(wanted.time_seconds)).unwrap_or_default();
+        let yields = partition.map(|one| self.state.jobs[&id].yields_in(one)).unwrap_or_default();
         let rota = partition.and_then(|partition| rota(wanted, partition, row));
         if let Some(one) = within.and_then(|id| self.state.reservations.get_mut(&id)) {
             one.is_used = true;

@@ -28,6 +28,8 @@ const LATENESS: SignedDuration = SignedDuration::from_mins(1);
 /// How many looks at a booking or a job the search for free slots may take.
 const EFFORT: usize = 2_000_000;
 
+const DAY_MS: i64 = 24 * 3600 * 1000;
+
 /// In milliseconds.
 type Period = (i64, i64);
 
@@ -96,7 +98,7 @@ impl Search<'_> {
         (chosen.len() == self.count).then_some(chosen)
     }
 
-    /// One before, and two after. A nearest slot begins where something ends, or the reverse.
+    /// One before, and up to two after. A nearest slot begins where something ends, or the reverse.
     fn free_starts(&self, (from_ms, until_ms): Period) -> Vec<Timestamp> {
         let (length_ms, mut starts, mut looks) = (until_ms - from_ms, BTreeSet::new(), 1);
         for (_, node, _) in &self.candidates {
@@ -112,8 +114,11 @@ impl Search<'_> {
         let tries = (EFFORT / looks).max(2);
         let before =
             starts.range(self.now_ms.min(from_ms)..from_ms).rev().take(tries).find(is_free);
-        let after = starts.range(from_ms + 1..).take(tries).filter(is_free).take(2);
-        before.into_iter().chain(after).filter_map(|&start| instant(start)).collect()
+        let mut after = starts.range(from_ms + 1..).take(tries).filter(is_free);
+        let first = after.next();
+        let second =
+            after.next().filter(|&&start| first.is_some_and(|first| start - first <= DAY_MS));
+        [before, first, second].into_iter().flatten().filter_map(|&start| instant(start)).collect()
     }
 
     fn run(&self, periods: &[Period]) -> Result<BTreeMap<Name, Amount>, Refusal> {
@@ -316,12 +321,16 @@ impl Scheduler {
         let count = nodes.map_or(on.len().max(1), |count| count as usize);
         ensure(candidates.len() >= count, || {
             let (wanted, allowed) = (format_count(count as u64, "node"), allowed.count());
+            let (which, holder) =
+                (if features.is_empty() { "" } else { " with those features" }, &one.holder.name);
             match allowed < count {
                 true => format!(
-                    "it needs {wanted}, but {} may book only {allowed} such",
-                    one.holder.name
+                    "it needs {wanted}{which}, but the partitions open to {holder} have {allowed}"
                 ),
-                false => format!("it needs {wanted}, but only {} are that large", candidates.len()),
+                false => format!(
+                    "it needs {wanted} with those CPUs, memory and GPUs, but there are {}",
+                    candidates.len()
+                ),
             }
         })?;
         candidates.sort_by_key(|(name, node, amount)| {

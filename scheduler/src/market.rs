@@ -16,7 +16,7 @@ use crate::ledger::limit_in_the_way;
 use crate::need::Amount;
 use crate::plan::Pass;
 use crate::rooms::Room;
-use crate::state::after;
+use crate::state::{after, yields};
 use crate::{Framework, LiveNode, Scheduler};
 
 /// Less is not worth an offer.
@@ -64,6 +64,8 @@ struct Claimant<'a> {
     partition: &'a Partition,
     stay: Stay,
     weight: f64,
+    /// What its user's and its account's limits leave.
+    allowed: Amount,
     /// By its tasks and its offers.
     held: Amount,
     /// The frameworks of one user in one account have one share between them.
@@ -162,10 +164,31 @@ impl Market {
             let is_at_limit =
                 entitlements.iter().any(|(held, of)| limit_in_the_way(held, of, 1, 0).is_some());
             let limit = partition.default_time_seconds.or(partition.max_time_seconds);
-            let stay = Stay { until_ms: after(now_ms, limit), yields: partition.yields(limit) };
+            let stay =
+                Stay { until_ms: after(now_ms, limit), yields: yields(partition, limit, true) };
             let shares = entitlements.iter().map(|(_, of)| f64::from(of.shares.unwrap_or(1)));
             let weight = if is_at_limit { 0.0 } else { shares.product() };
-            claimants.push(Claimant { id, framework, partition, stay, weight, held, owner });
+            let left = |held: u64, most: Option<u32>| {
+                most.map_or(Amount::ALL.cpus, |most| i64::from(most) - held as i64)
+            };
+            let allowed = entitlements.iter().fold(Amount::ALL, |least, (held, of)| {
+                least.min(Amount {
+                    cpus: left(held.cpus, of.max_cpus),
+                    gpus: left(held.gpus, of.max_gpus),
+                    ..least
+                })
+            });
+            let allowed = allowed - offered.get(&id).copied().unwrap_or_default();
+            claimants.push(Claimant {
+                id,
+                framework,
+                partition,
+                stay,
+                weight,
+                allowed,
+                held,
+                owner,
+            });
         }
         (claimants, owners)
     }
@@ -231,7 +254,7 @@ impl Market {
                 .min_by(|(a, ..), (b, ..)| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
             let Some((_, place, amount)) = first else { continue };
             let winner = &mut claimants[place];
-            winner.held += amount;
+            (winner.held, winner.allowed) = (winner.held + amount, winner.allowed - amount);
             owners[winner.owner] += amount;
             self.last_offer += 1;
             self.bidders.entry(winner.id).and_modify(|bidder| bidder.served = self.last_offer);
@@ -257,7 +280,8 @@ impl Bidder {
             && claimant.weight > 0.0
             && claimant.partition.has(room.name)
             && room.node.is_allowed(room.name, &claimant.framework.user, &Resources::default());
-        let free = is_open.then(|| room.unpromised(room.free, claimant.stay))?;
+        let free =
+            is_open.then(|| room.unpromised(room.free, claimant.stay).min(claimant.allowed))?;
         let (memory_bytes, gpus) =
             (free.memory_bytes >> 20 << 20, if self.takes_gpus { free.gpus.max(0) } else { 0 });
         let amount = Amount { memory_bytes, gpus, ..free };

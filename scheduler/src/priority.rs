@@ -218,7 +218,7 @@ impl Scheduler {
                 has_waited_long,
                 is_barred: within.is_none() && !rules.takes(&job.record.user.name, wanted),
                 not_before: wanted.not_before.filter(|at| at.as_millisecond() > now_ms),
-                stay: Stay { until_ms, yields: rules.yields(wanted.time_seconds) },
+                stay: Stay { until_ms, yields: job.yields_in(rules) },
                 within,
                 is_ordinary,
                 need,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anthill_protocol::job::{JobRecord, JobState, Program};
 use anthill_protocol::launch::{Launch, Layout, Steering};
 use anthill_protocol::resources::Dependency;
-use anthill_protocol::rules::Rules;
+use anthill_protocol::rules::{Partition, Preemption, Rules};
 use anthill_protocol::settings::Scheduling;
 use anthill_protocol::{Address, JobId, Name, RandomId};
 use jiff::Timestamp;
@@ -145,6 +145,10 @@ impl Job {
         self.record.resources.requeue == Some(true) || self.is_preparing()
     }
 
+    pub(crate) fn yields_in(&self, partition: &Partition) -> Preemption {
+        yields(partition, self.record.resources.time_seconds, self.task.is_some())
+    }
+
     pub(crate) fn is_waiting(&self) -> bool {
         self.record.state == JobState::Pending && self.record.array.is_none()
     }
@@ -163,6 +167,11 @@ impl Job {
         let start = started_at.map_or(0, Timestamp::as_millisecond) + suspended_ms;
         after(start, resources.time_seconds)
     }
+}
+
+/// A framework can launch a task again, and has no way to give it a time limit.
+pub(crate) fn yields(partition: &Partition, limit: Option<u64>, is_task: bool) -> Preemption {
+    if is_task && limit.is_none() { Preemption::Requeue } else { partition.yields(limit) }
 }
 
 /// The end of what has no time limit.

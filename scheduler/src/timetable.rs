@@ -52,13 +52,22 @@ impl Scheduler {
             .then_some(WaitReason::Reservation(id))
     }
 
-    /// The jobs in it must stop at its end, or a little before if another reservation follows.
+    /// The jobs in it must stop at its end, or a little before if the next one needs their room.
     fn is_past_last_call(&self, one: &Reservation, now_ms: i64) -> bool {
         let until_ms = one.until.as_millisecond();
-        let nodes = one.berths.keys().filter_map(|name| self.nodes.get(name));
-        let mut bookings = nodes.flat_map(|node| node.bookings.values());
-        let is_near = |next: &Booking| (until_ms..=now_ms + LEAD_MS).contains(&next.from_ms);
-        until_ms <= now_ms || until_ms <= now_ms + LEAD_MS && bookings.any(is_near)
+        let is_needed = |(name, &ours): (&Name, &Amount)| {
+            let Some(node) = self.nodes.get(name) else { return false };
+            let mut near = node
+                .booked(until_ms, None)
+                .into_iter()
+                .take_while(|(at_ms, _)| *at_ms <= now_ms + LEAD_MS);
+            near.any(|(at_ms, booked)| {
+                let held = node.holdings.values().filter(|held| held.within != Some(one.id));
+                let others: Amount = held.map(|held| held.kept_at(at_ms)).sum();
+                booked.min(ours).relieves(node.offered() - booked - others - ours)
+            })
+        };
+        until_ms <= now_ms || until_ms <= now_ms + LEAD_MS && one.berths.iter().any(is_needed)
     }
 
     /// Ends come first, since they make room for starts.

@@ -6,9 +6,7 @@ use anthill_protocol::reservation::Cadence;
 use anthill_protocol::units::{parse_size, parse_time_limit};
 use anthill_protocol::{JobId, Name, hosts};
 use clap::{Args, Subcommand, value_parser};
-use jiff::Timestamp;
 
-use super::instant;
 use super::job::label;
 use super::rules::{named, names};
 
@@ -28,10 +26,10 @@ pub(crate) struct Reserve {
     /// Its start, such as 14:00, "tomorrow 9:00", "2027-03-01 14:00" or +2h
     #[arg(long, visible_alias = "from", value_name = "T", default_value = "now")]
     pub(crate) at: String,
-    /// Its length, such as 2h; a bare number is minutes
-    #[arg(long = "for", value_name = "D", value_parser = parse_time_limit, required_unless_present = "until")]
+    /// Its length, such as 2h or 1h30m; a bare number is minutes
+    #[arg(long = "for", value_name = "D", value_parser = length, required_unless_present = "until")]
     pub(crate) seconds: Option<u64>,
-    /// Or its end; a time alone is on the day that it starts
+    /// Or its end; a time alone is the next such after its start
     #[arg(long, value_name = "T", conflicts_with = "seconds")]
     pub(crate) until: Option<String>,
     /// What it is for, which everyone can see
@@ -105,7 +103,7 @@ pub(crate) struct Stretch {
     #[command(flatten)]
     pub(crate) of: Id,
     /// By how much, such as 30m
-    #[arg(value_name = "D", value_parser = parse_time_limit)]
+    #[arg(value_name = "D", value_parser = length)]
     pub(crate) seconds: u64,
 }
 
@@ -122,12 +120,15 @@ pub(crate) enum Change {
     Move {
         #[command(flatten)]
         of: Id,
-        /// Its new start; alone, that keeps its length
-        #[arg(long, value_name = "T", value_parser = instant, group = "place")]
-        at: Option<Timestamp>,
-        /// Its new end
-        #[arg(long, value_name = "T", value_parser = instant, group = "place")]
-        until: Option<Timestamp>,
+        /// Its new start: a time on its own day, a date and a time, or a shift such as +1h
+        #[arg(long, value_name = "T", allow_hyphen_values = true, group = "place")]
+        at: Option<String>,
+        /// Its new end [default: it keeps its length]
+        #[arg(long, value_name = "T", group = "place")]
+        until: Option<String>,
+        /// The zone of these times [default: this machine's]
+        #[arg(long, value_name = "NAME")]
+        zone: Option<String>,
         /// Its new nodes
         #[arg(long, value_name = "HOSTS", value_parser = hosts::parse, group = "place")]
         on: Option<BTreeSet<Name>>,
@@ -154,4 +155,12 @@ pub(crate) enum Change {
 
 fn cadence(text: &str) -> Result<Cadence, &'static str> {
     named(text).ok_or("write daily, weekdays, weekly or fortnightly")
+}
+
+/// To Slurm, 1:30 is 90 seconds, and to most people, 90 minutes.
+fn length(text: &str) -> Result<u64, String> {
+    match text.matches(':').count() == 1 && !text.contains('-') {
+        true => Err("that could be hours or minutes; write it as in 1h30m".into()),
+        false => parse_time_limit(text).map_err(|error| error.to_string()),
+    }
 }

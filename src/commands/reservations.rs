@@ -8,6 +8,7 @@ use anthill_protocol::reservation::{Extent, Rebooking, Repeat, ReservationView, 
 use anthill_protocol::rules::RulesView;
 use anthill_protocol::status::Status;
 use anthill_protocol::units::{format_count, parse_instant, parse_zone};
+use anthill_protocol::view::{MachineState, NodeView};
 use anthill_protocol::{RandomId, User};
 use anyhow::{Context, Result};
 use jiff::{SignedDuration, Timestamp, ZonedDateTime};
@@ -33,23 +34,33 @@ pub(crate) async fn calendar(
     }
 }
 
+/// A time with no day is on that of `near`, and so is the start of a `+`.
+fn read(name: &str, text: &str, near: &ZonedDateTime) -> Result<Timestamp> {
+    let has_day =
+        text.trim().to_lowercase().trim_end_matches(['a', 'p', 'm']).contains(char::is_alphabetic);
+    let now = Timestamp::now().to_zoned_datetime(near.time_zone().clone());
+    let base = if has_day && !text.starts_with(['+', '-']) { &now } else { near };
+    parse_instant(text, base).with_context(|| format!("--{name} cannot be {text:.100?}"))
+}
+
+/// A time that comes before the start's is on the next day.
+fn read_end(text: &str, from: &ZonedDateTime) -> Result<Timestamp> {
+    match read("until", text, from)? {
+        until if until <= from.timestamp() => read("until", text, &from.tomorrow()?),
+        until => Ok(until),
+    }
+}
+
 fn periods(options: &Reserve) -> Result<Vec<(Timestamp, Timestamp)>> {
     let zone = parse_zone(options.zone.as_deref())?;
-    let read = |name: &str, text: &str, now: Timestamp| {
-        let now: ZonedDateTime = now.to_zoned_datetime(zone.clone());
-        parse_instant(text, &now).with_context(|| format!("--{name} cannot be {text:.100?}"))
-    };
-    let from = read("at", &options.at, Timestamp::now())?;
+    let now = Timestamp::now().to_zoned_datetime(zone.clone());
+    let from = read("at", &options.at, &now)?;
     let until = match &options.until {
-        Some(text) if text.contains(char::is_alphabetic) && !text.starts_with('+') => {
-            read("until", text, Timestamp::now())?
-        }
-        Some(text) => read("until", text, from)?,
+        Some(text) => read_end(text, &from.to_zoned_datetime(zone.clone()))?,
         None => from.checked_add(SignedDuration::from_secs(options.seconds.unwrap_or(0) as i64))?,
     };
     let Some(every) = options.repeat else { return Ok(vec![(from, until)]) };
-    let last =
-        options.last.as_ref().map(|text| read("last", text, Timestamp::now())).transpose()?;
+    let last = options.last.as_ref().map(|text| read("last", text, &now)).transpose()?;
     let last = last.map(|day| day.to_zoned_datetime(zone.clone()).end_of_day()).transpose()?;
     let until_day = last.map(|end| end.timestamp());
     let repeat =
@@ -95,6 +106,12 @@ async fn reserve(client: &Client, options: Reserve, format: Format) -> Result<()
     {
         let _turn = cluster.take_turn()?;
         cluster.keep();
+    }
+    let nodes: Vec<NodeView> = client.ask(Request::Nodes).await.unwrap_or_default();
+    let is_ours =
+        |node: &&NodeView| !maintenance && first.allocation.iter().any(|it| it.node == node.name);
+    for node in nodes.iter().filter(is_ours).filter(|node| node.state != MachineState::Up).take(3) {
+        note(format_args!("anthill: warning: {} is {} at present", node.name, node.state));
     }
     if std::io::stdout().is_terminal() {
         note(format_args!("Booked {}.", gist(first)));
@@ -172,8 +189,13 @@ async fn rebook(client: &Client, change: Change, format: Format) -> Result<()> {
         Change::Show(of) => return show(&client.ask(Request::Reservation(of.id)).await?, format),
         Change::Extend(Stretch { of, seconds }) => (of, Rebooking::Stretch(signed(seconds))),
         Change::Shorten(Stretch { of, seconds }) => (of, Rebooking::Stretch(-signed(seconds))),
-        Change::Move { of, at, until, on } => {
-            (of, Rebooking::Move { from: at, until, on: on.unwrap_or_default() })
+        Change::Move { of, at, until, on, zone } => {
+            let old: ReservationView = client.ask(Request::Reservation(of.id)).await?;
+            let zone = parse_zone(zone.as_deref())?;
+            let local = |at: Timestamp| at.to_zoned_datetime(zone.clone());
+            let from = at.map(|text| read("at", &text, &local(old.from))).transpose()?;
+            let until = until.map(|text| read_end(&text, &local(from.unwrap_or(old.from))));
+            (of, Rebooking::Move { from, until: until.transpose()?, on: on.unwrap_or_default() })
         }
         Change::HandOver { of, user, onward } => {
             (of, Rebooking::HandOver { to: known_user(&user)?, onward })

@@ -64,7 +64,8 @@ fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
         "{together:?} {apart:?}"
     );
     // Each has 8 hundredths of every 20, and may touch one more at either end.
-    assert!([a1, a2, b1, b2].iter().all(|one| (130..=195).contains(&one.len())));
+    let counts = [&a1, &a2, &b1, &b2].map(|one| one.len());
+    assert!(counts.iter().all(|count| (130..=195).contains(count)), "{counts:?} {a1:?}");
 }
 
 #[test]

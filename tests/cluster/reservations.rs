@@ -26,7 +26,9 @@ fn a_reservation_is_booked_changed_and_released_and_a_clash_says_what_would_do()
     cluster.refuses("reserve --at 2020-01-01 --for 1h", 1, "in the past");
 
     cluster.says("reservation extend r1 1h");
-    cluster.says(&format!("reservation move r2 --at {}", at("18:00")));
+    cluster.says("reservation move r2 --at 11pm --until 1:00 --zone UTC");
+    cluster.says("reservation move r2 --at 18:00 --zone UTC");
+    cluster.refuses("reservation extend r2 1:30", 2, "1h30m");
     cluster.says("reservation shorten r2 30m");
     cluster.kill_daemons();
     cluster.ok(&["up", "--detach"]);

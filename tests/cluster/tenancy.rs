@@ -61,7 +61,7 @@ fn the_holders_process_is_in_the_profile_and_anothers_is_an_intrusion() {
 #[ignore = "needs root and test accounts"]
 fn enforcement_spares_system_users_and_what_is_outside_the_root_cgroup() {
     let mut logins = Logins::new();
-    let site = logins.site();
+    let mut site = logins.site();
     let (cluster, admin) = (site.on("n1"), site.on("c1"));
     admin.says("policy --enforcement confine --warning 1s");
     succeeded(as_user(U1, &cluster, &["reserve", "--for", "1h"]));
@@ -72,6 +72,12 @@ fn enforcement_spares_system_users_and_what_is_outside_the_root_cgroup() {
     assert_eq!(spared.map(is_confined), [false; 2]);
     admin.says("policy --enforcement tell");
     eventually("that is lifted", || !is_confined(intruder));
+    admin.says("policy --enforcement confine");
+    eventually("it is confined again", || is_confined(intruder));
+    site.stop("n1");
+    admin.says("policy --enforcement tell");
+    site.start("n1");
+    eventually("the next agent lifts that", || !is_confined(intruder));
     admin.says("policy --enforcement stop");
     eventually("the intruder is stopped", || !is_alive(intruder));
     assert_eq!(spared.map(is_alive), [true; 2]);

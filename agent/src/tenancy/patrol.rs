@@ -4,17 +4,18 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::JobId;
 use anthill_protocol::reservation::clock_time;
 use anthill_protocol::rules::Enforcement;
 use anthill_protocol::tenancy::{MAX_PRESENCES, Presence, Tenancy, Trespass};
 use anthill_protocol::units::format_duration;
+use anthill_protocol::{JobId, disk};
 use jiff::Timestamp;
 use nix::unistd::User;
 use procfs::process::Stat;
 
 use super::crowd::{self, Crowd};
 use super::measures::{self, Confinement};
+use super::survey::{Load, Person, Survey, excess, matters, sum};
 use crate::containment::tree;
 use crate::{Config, sampler};
 
@@ -27,32 +28,6 @@ const SLACK: Load = [0.3, 0.05, 0.5];
 const IDLE: Load = [0.02, 0.01, 0.5];
 const KILL_AFTER: Duration = Duration::from_secs(5);
 
-/// CPUs, memory as a part of the node's, and GPUs.
-type Load = [f64; 3];
-
-fn with(a: Load, b: Load, combine: impl Fn(f64, f64) -> f64) -> Load {
-    [0, 1, 2].map(|n| combine(a[n], b[n]))
-}
-
-fn sum(loads: impl Iterator<Item = Load>) -> Load {
-    loads.fold([0.0; 3], |a, b| with(a, b, |a, b| a + b))
-}
-
-fn excess(load: Load, allowed: Load) -> Load {
-    with(load, allowed, |load, allowed| (load - allowed).max(0.0))
-}
-
-/// Whether `load` is above `least` in something that is `scarce`.
-fn matters(load: Load, least: Load, scarce: [bool; 3]) -> bool {
-    (0..3).any(|n| scarce[n] && load[n] > least[n])
-}
-
-#[derive(Default)]
-struct Person {
-    load: Load,
-    processes: Vec<(Stat, Load)>,
-}
-
 /// One person's trespass on one reservation.
 #[derive(Default)]
 struct Case {
@@ -61,38 +36,43 @@ struct Case {
     stopped_at: Option<Instant>,
 }
 
-/// By pid and time of start.
-type CpuTimes = HashMap<(i32, u64), u64>;
-
 pub(super) struct Patrol {
     root: Option<PathBuf>,
     may_enforce: bool,
     offered: Load,
     memory_bytes: f64,
     uids: HashMap<String, Option<u32>>,
-    /// When we last looked, and what we saw.
-    last: Option<(Instant, CpuTimes)>,
+    survey: Survey,
     used: BTreeSet<JobId>,
     reminded: BTreeSet<(JobId, Timestamp)>,
     cases: BTreeMap<(JobId, u32), Case>,
     /// Until that reservation no longer gives cause, since confining hides the use.
     confined: BTreeMap<u32, (JobId, Trespass, Confinement)>,
+    /// Has their uids, so that the next agent can let them go.
+    confined_file: PathBuf,
 }
 
 impl Patrol {
-    pub(super) fn new(Config { offer, root_cgroup, may_enforce, .. }: &Config) -> Self {
-        let (uids, last, used, reminded, cases, confined) = Default::default();
+    pub(super) fn new(Config { dir, offer, root_cgroup, may_enforce, .. }: &Config) -> Self {
+        let confined_file = dir.join("confined");
+        if let Ok(Some(uids)) = disk::load::<BTreeSet<u32>>(&confined_file) {
+            let processes = crowd::outside_jobs(root_cgroup.as_deref(), |uid| uids.contains(&uid));
+            processes.iter().for_each(|(_, process)| Confinement::to(1).apply(process, false));
+            let _ = std::fs::remove_file(&confined_file);
+        }
+        let (uids, survey, used, reminded, cases, confined) = Default::default();
         Self {
             root: root_cgroup.clone(),
             may_enforce: *may_enforce,
             offered: [offer.cpus.into(), 1.0, offer.gpus.len() as f64],
             memory_bytes: offer.memory_bytes.max(1) as f64,
             uids,
-            last,
+            survey,
             used,
             reminded,
             cases,
             confined,
+            confined_file,
         }
     }
 
@@ -113,39 +93,6 @@ impl Patrol {
         [berth.cpus.into(), berth.memory_bytes as f64 / self.memory_bytes, berth.gpus.into()]
     }
 
-    /// What each person has been using since the last look.
-    fn survey(
-        &mut self,
-        wants: impl Fn(u32) -> bool,
-        gpu_users: &[(i32, String)],
-    ) -> BTreeMap<u32, Person> {
-        let (last, mut ticks) = (self.last.take(), HashMap::new());
-        let (mut people, mut gpus) = (BTreeMap::<u32, Person>::new(), BTreeSet::new());
-        let processes = crowd::outside_jobs(self.root.as_deref(), wants);
-        let seconds = last.as_ref().map_or(f64::INFINITY, |(at, _)| at.elapsed().as_secs_f64());
-        let to_cores = 1.0 / procfs::ticks_per_second() as f64 / seconds;
-        for (uid, process) in processes {
-            // With its children's, so that a script of short commands counts.
-            let total =
-                process.utime + process.stime + (process.cutime + process.cstime).max(0) as u64;
-            let key = (process.pid, process.starttime);
-            let before = last.as_ref().and_then(|(_, before)| before.get(&key)).unwrap_or(&0);
-            let cores = total.saturating_sub(*before) as f64 * to_cores;
-            ticks.insert(key, total);
-            let own_gpus = gpu_users.iter().filter(|(pid, _)| *pid == process.pid);
-            let new_gpus = own_gpus.clone().filter(|(_, gpu)| gpus.insert((uid, gpu))).count();
-            let own_gpus = own_gpus.count();
-            let memory = (process.rss * procfs::page_size()) as f64 / self.memory_bytes;
-            let person = people.entry(uid).or_default();
-            person.load = sum([person.load, [cores, memory, new_gpus as f64]].into_iter());
-            person.processes.push((process, [cores, memory, own_gpus as f64]));
-        }
-        // A child's whole time reaches its parent at once, and is not what it used just now.
-        people.values_mut().for_each(|one| one.load[0] = one.load[0].min(self.offered[0]));
-        self.last = Some((Instant::now(), ticks));
-        people
-    }
-
     /// Returns who is there, unless it is too soon to look again.
     pub(super) fn walk(
         &mut self,
@@ -154,14 +101,17 @@ impl Patrol {
         now: Timestamp,
     ) -> Option<Vec<Presence>> {
         if all.is_empty() && self.confined.is_empty() {
-            (self.uids, self.last, self.used, self.reminded, self.cases) = Default::default();
+            (self.uids, self.survey, self.used, self.reminded, self.cases) = Default::default();
             return Some(Vec::new());
-        } else if !all.is_empty() && self.last.as_ref().is_some_and(|(at, _)| at.elapsed() < EVERY)
-        {
+        } else if !all.is_empty() && self.survey.is_younger_than(EVERY) {
             return None;
         }
         let is_tenant = |uid| all.iter().any(|(.., crowd)| crowd.uids.contains(&uid));
-        let people = self.survey(|uid| !crowd::is_system(uid) || is_tenant(uid), &gpu_users);
+        let wanted =
+            |uid| !crowd::is_system(uid) || is_tenant(uid) || self.confined.contains_key(&uid);
+        let processes = crowd::outside_jobs(self.root.as_deref(), wanted);
+        let people = self.survey.take(processes, &gpu_users, self.memory_bytes);
+        let were_confined: BTreeSet<u32> = self.confined.keys().copied().collect();
         let active = || all.iter().filter(|(_, one, _)| now < one.until);
         let mut presences: Vec<Presence> = active()
             .filter_map(|(id, one, crowd)| self.attend(*id, one, crowd, &people, now))
@@ -184,20 +134,25 @@ impl Patrol {
             let has = |crowd: &Crowd| crowd.uids.contains(&uid);
             let ended = all.iter().filter(|(_, one, crowd)| one.until <= now && has(crowd));
             let last = ended.max_by_key(|(_, one, _)| one.until);
-            let is_at_work =
-                matters(load, SLACK, [true, false, true]) && !active().any(|it| has(&it.2));
             let is_in_the_way = matters(load, SLACK, is_short);
             let wronged = active().filter(|(.., crowd)| is_in_the_way && !has(crowd));
-            found.extend(wronged.map(|(id, ..)| ((*id, uid), (Trespass::Intrusion, is_short))));
-            let overstay = (Trespass::Overstay, [true, false, true]);
-            found.extend(last.filter(|_| is_at_work).map(|(id, ..)| ((*id, uid), overstay)));
+            let intrusion = || (Trespass::Intrusion, people[&uid].started_by(i64::MAX), is_short);
+            found.extend(wronged.map(|(id, ..)| ((*id, uid), intrusion())));
+            // What they start afterwards is no different from anyone else's.
+            let Some((id, one, _)) = last.filter(|_| !active().any(|it| has(&it.2))) else {
+                continue;
+            };
+            let ended_ms = sampler::clock_ms() - now.duration_since(one.until).as_millis() as i64;
+            let (left, at_work) = (people[&uid].started_by(ended_ms), [true, false, true]);
+            if matters(left.load, SLACK, at_work) {
+                found.insert((*id, uid), (Trespass::Overstay, left, at_work));
+            }
         }
         self.cases.retain(|key, _| found.contains_key(key));
 
-        for ((id, uid), (kind, scarce)) in found {
+        for ((id, uid), (kind, person, scarce)) in found {
             let (_, tenancy, _) = all.iter().find(|(own, ..)| *own == id)?;
-            let measure =
-                self.pursue((id, uid), kind, tenancy, (&people[&uid], scarce), unbooked[0]);
+            let measure = self.pursue((id, uid), kind, tenancy, (&person, scarce), unbooked[0]);
             presences.extend(measure.map(|measure| Presence {
                 reservation: id,
                 user:
@@ -208,6 +163,23 @@ impl Patrol {
                 measure,
             }));
         }
+        self.review_confinements(all, &people, now);
+        if !self.confined.keys().eq(&were_confined) {
+            let uids: BTreeSet<&u32> = self.confined.keys().collect();
+            let _ =
+                disk::save(&self.confined_file, &uids).inspect_err(|error| tracing::warn!(%error));
+        }
+        presences.truncate(MAX_PRESENCES);
+        Some(presences)
+    }
+
+    fn review_confinements(
+        &mut self,
+        all: &[(JobId, &Tenancy, Crowd)],
+        people: &BTreeMap<u32, Person>,
+        now: Timestamp,
+    ) {
+        let active = || all.iter().filter(|(_, one, _)| now < one.until);
         self.confined.retain(|uid, (id, kind, confinement)| {
             let cause = all.iter().find(|(own, ..)| own == id).filter(|(_, one, crowd)| {
                 let is_welcome = match kind {
@@ -220,8 +192,6 @@ impl Patrol {
             processes.for_each(|(process, _)| confinement.apply(process, cause.is_some()));
             cause.is_some()
         });
-        presences.truncate(MAX_PRESENCES);
-        Some(presences)
     }
 
     /// Reminds a reservation's people of its end. Returns word that they have come, if they have.

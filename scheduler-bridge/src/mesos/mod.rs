@@ -74,11 +74,15 @@ fn sort_out(tasks: &[&TaskInfo], offers: &[Offer], user: &str) -> (Vec<TaskOrder
         let covered = task.order(user).and_then(|order| {
             let (asks, left) =
                 (task.asks()?, left.get_mut(&order.node).ok_or("no offer is of its agent")?);
+            (!orders.iter().any(|other: &TaskOrder| other.id == order.id))
+                .then_some(())
+                .ok_or("another task in this call has its id")?;
+            let asks = [asks[0].ceil(), asks[1], asks[2]];
             // Mesos counts in thousandths.
             let rest = [0, 1, 2].map(|n| left[n] - asks[n]);
             *left = Some(rest)
                 .filter(|it| it.iter().all(|n| *n > -0.0005))
-                .ok_or("it asks for more than was offered")?;
+                .ok_or("it asks for more than was offered, with each task's CPUs rounded up")?;
             Ok(order)
         });
         match covered {

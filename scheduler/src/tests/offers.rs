@@ -77,7 +77,7 @@ fn an_offer_is_rescinded_for_the_queue_for_a_reservation_and_when_it_expires() {
     let [News::Rescinded(lost), News::Offered(second)] = &fair.round()[..] else { panic!() };
     assert_eq!((lost, second.amount.cpus), (&first, 3));
 
-    fair.story.try_reserve("u2", wish(5, 6, Some(2))).unwrap();
+    fair.story.try_reserve("u2", wish(0, 6, Some(2))).unwrap();
     let [News::Rescinded(_), News::Offered(third)] = &fair.round()[..] else { panic!() };
     assert_eq!(third.amount.cpus, 1);
     fair.story.second = 30;
@@ -109,4 +109,20 @@ fn what_was_declined_is_held_back_until_the_filter_ends_or_is_lifted() {
     assert_eq!(fair.offer(), None);
     fair.market.revive(framework);
     assert!(fair.offer().is_some());
+}
+
+#[test]
+fn offers_keep_within_limits_and_tasks_make_way_for_a_reservation() {
+    let mut fair = Fair::new(4, 8, 1);
+    fair.story.rule(Ruling::User(
+        "u1".into(),
+        Some(Allowance { max_cpus: Some(3), ..Allowance::default() }),
+    ));
+    fair.story.try_reserve("u2", wish(5, 6, None)).unwrap();
+    assert_eq!(fair.settle(&[(2, 1)]), [1]);
+    assert_eq!(fair.story.scheduler.jobs().len(), 1, "no second task waits at the limit");
+    fair.story.try_reserve("u2", wish(2, 3, None)).unwrap();
+    fair.story.second = 2 * HOUR - 7;
+    fair.story.schedule();
+    assert!(fair.story.scheduler.jobs()[&JobId::new(1)].is_stopping());
 }

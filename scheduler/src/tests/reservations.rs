@@ -153,3 +153,17 @@ fn one_that_nobody_uses_is_released_but_not_while_its_node_is_silent() {
         [ReservationState::Released, ReservationState::Active]
     );
 }
+
+#[test]
+fn its_jobs_stop_early_only_for_a_next_one_that_needs_their_room() {
+    for (next_cpus, must_stop) in [(3, false), (4, true)] {
+        let mut story = Story::with_nodes(&["a"]);
+        let held = story.try_reserve("u1", wish(0, 1, Some(1))).unwrap();
+        story.try_reserve("u2", wish(1, 2, Some(next_cpus))).unwrap();
+        let job = story.submit(within(held, cpus(1)));
+        story.schedule();
+        story.second = HOUR - 5;
+        story.schedule();
+        assert_eq!(story.scheduler.jobs()[&job].is_stopping(), must_stop);
+    }
+}
