@@ -243,19 +243,24 @@ pub(crate) fn set_io_idle() {
     unsafe { libc::syscall(libc::SYS_ioprio_set, WHO_PROCESS, 0, CLASS_IDLE) };
 }
 
-/// Has this thread run as soon as it wakes, even on a busy CPU. Its children do not inherit that.
-pub(crate) fn be_punctual() {
-    let wanted = libc::sched_attr {
-        size: size_of::<libc::sched_attr>() as u32,
-        sched_policy: libc::SCHED_OTHER as u32,
-        sched_flags: libc::SCHED_FLAG_RESET_ON_FORK as u64,
-        sched_nice: if nix::unistd::geteuid().is_root() { -20 } else { 0 },
-        sched_priority: 0,
-        // From Linux 6.12, a short slice goes ahead of long ones.
-        sched_runtime: 200_000,
-        sched_deadline: 0,
-        sched_period: 0,
+/// Has this thread run as soon as it wakes, even on a busy CPU, or again only in its turn. Its
+/// children do not inherit that.
+pub(crate) fn set_punctual(is_punctual: bool) {
+    let set = |policy: libc::c_int, sched_priority, sched_runtime| {
+        let wanted = libc::sched_attr {
+            size: size_of::<libc::sched_attr>() as u32,
+            sched_policy: policy as u32,
+            sched_flags: libc::SCHED_FLAG_RESET_ON_FORK as u64,
+            sched_nice: 0,
+            sched_priority,
+            sched_runtime,
+            sched_deadline: 0,
+            sched_period: 0,
+        };
+        // SAFETY: the kernel only reads `wanted`.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &wanted, 0) == 0 }
     };
-    // SAFETY: the kernel only reads `wanted`.
-    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &wanted, 0) };
+    // Real time takes root. From Linux 6.12, a short slice at least goes ahead of long ones.
+    let _ = is_punctual && (set(libc::SCHED_FIFO, 1, 0) || set(libc::SCHED_OTHER, 0, 200_000))
+        || set(libc::SCHED_OTHER, 0, 0);
 }

@@ -65,7 +65,7 @@ fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
     );
     // Each has 8 hundredths of every 20, and may touch one more at either end.
     let counts = [&a1, &a2, &b1, &b2].map(|one| one.len());
-    assert!(counts.iter().all(|count| (130..=195).contains(count)), "{counts:?} {a1:?}");
+    assert!(counts.iter().all(|count| (130..=195).contains(count)), "{counts:?}");
 }
 
 #[test]

@@ -116,7 +116,6 @@ fn keep(
         unless_stopped(PollTimeout::ZERO)?;
     }
     let signals = watch::take_signals().map_err(io::Error::from)?;
-    brief.launch.rota.is_some().then(sys::be_punctual);
     let account = Account::resolve(&brief.launch.user)?;
     let mark_started = |brief: &Brief| {
         let (keeper, clock_ms) = (std::process::id() as i32, sampler::clock_ms());

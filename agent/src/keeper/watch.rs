@@ -186,12 +186,16 @@ impl<'a> Watch<'a> {
         let mut polled: Vec<PollFd> =
             sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let wait = until.saturating_duration_since(Instant::now()) + Duration::from_micros(999);
+        // A turn must end on time, and nothing else that a keeper does may hold a CPU.
+        let takes_turns = self.launch.rota.is_some();
+        takes_turns.then(|| sys::set_punctual(true));
         let _ = poll(&mut polled, PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX));
         let [is_nudged, called, has_death, has_errand] =
             [1..2, 2..deaths, deaths..tasks, tasks..polled.len()]
                 .map(|some| polled[some].iter().any(|one| one.any() == Some(true)));
 
         let mut stop = is_nudged && self.take_nudges();
+        takes_turns.then(|| sys::set_punctual(false));
         while let Ok(Some(signal)) = self.signals.read_signal() {
             stop |= signal.ssi_signo != Signal::SIGCHLD as u32;
         }

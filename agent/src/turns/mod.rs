@@ -109,7 +109,6 @@ impl Turns {
     }
 
     fn run(&self) {
-        sys::be_punctual();
         let (mut circles, mut known) = (Vec::new(), Vec::new());
         let (probe, mut review_at) = (Probe::open(), Instant::now());
         loop {
@@ -122,7 +121,10 @@ impl Turns {
             if Instant::now() >= review_at || !members.keys().eq(&known) {
                 (known, review_at) =
                     (members.keys().copied().collect(), Instant::now() + REVIEW_EVERY);
+                // How long this takes is up to the jobs.
+                sys::set_punctual(false);
                 circles = regroup(members, circles);
+                sys::set_punctual(true);
             }
             let pauses =
                 circles.iter_mut().map(|circle| self.serve(circle, members, probe.as_ref()));
