@@ -36,8 +36,10 @@ fn run(cluster: &Cluster, pattern: &str, mode: &str, is_loaded: bool) -> Vec<f64
     jobs.iter().for_each(|id| assert_eq!(cluster.finished(id)["state"], "completed"));
     let local =
         loads.into_iter().map(|load| figures(&succeeded(load.wait_with_output().unwrap()))[0]);
-    let (local, [a, b]) =
-        (local.sum::<f64>() / 2.0, ["a", "b"].map(|name| figures(&cluster.read(name))));
+    let (local, [a, b]) = (
+        local.fold(0.0, |sum, one| sum + one / 2.0),
+        ["a", "b"].map(|name| figures(&cluster.read(name))),
+    );
     ["a", "b", "start", "go"].iter().for_each(|name| fs::remove_file(cluster.path(name)).unwrap());
     vec![a[0].min(b[0]), a[0].max(b[0]), a[1].max(b[1]), local]
 }

@@ -9,7 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define STEPS 8000
+#define STEPS 12000
 #define GRAIN 100e-6
 #define BYTES 1024
 

@@ -15,23 +15,34 @@ fn a_dead_agent_leaves_no_job_frozen_and_the_next_takes_up_the_turns() {
     let cluster = Cluster::start_with(&["--cpus", "1"]);
     cluster.says("partition set default --jobs-per-cpu 2 --coscheduling explicit --slice 1s");
     let names = ["a", "b"];
-    let [first, second] = names.map(|name| cluster.submit_workload(&[], "tick", name));
+    let [first, second] = names.map(|name| cluster.submit_workload(&[], "note-running", name));
     let third = cluster.submit(&[], "true");
     let both_go_on = || {
         let before = names.map(|name| cluster.read(name).len());
-        eventually("both go on", || (0..2).all(|n| cluster.read(names[n]).len() > before[n] + 15));
+        eventually("both go on", || (0..2).all(|n| cluster.read(names[n]).len() > before[n] + 100));
     };
     both_go_on();
     assert_eq!(cluster.job(&third)["state"], "pending");
     assert!(cluster.job(&second)["placement"].to_string().contains("taking turns"));
+    let lost = || cluster.job(&first)["lost"]["neighbours_seconds"].as_f64().unwrap_or(0.0);
+    eventually("it has waited for the other", || lost() > 1.0);
     crate::harness::kill_dead(cluster.pid("nodes"));
     both_go_on();
     cluster.says("up --detach");
-    let lost = || cluster.job(&first)["lost"]["neighbours_seconds"].as_f64().unwrap_or(0.0);
     let before = lost();
     eventually("it waits for the other again", || lost() > before + 2.0);
     cluster.write("go", "");
     assert_eq!(cluster.finished(&third)["state"], "completed");
+}
+
+#[test]
+#[ignore = "needs a quiet machine"]
+fn a_job_that_is_idle_keeps_nobody_waiting() {
+    let cluster = Cluster::start_with(&["--cpus", "1"]);
+    cluster.says("partition set default --jobs-per-cpu 2 --coscheduling explicit");
+    cluster.await_state(&cluster.submit(&[], "sleep 60"), "running");
+    let job = cluster.finished(&cluster.submit_workload(&[], "spin", "4"));
+    assert!(number(&job["lost"]["neighbours_seconds"]) < 1.0, "{job}");
 }
 
 #[test]

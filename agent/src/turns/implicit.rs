@@ -3,7 +3,7 @@
 
 use anthill_protocol::rota::TimeSharing;
 
-pub(super) const POLL_MS: f64 = 2.0;
+const POLL_MS: f64 = 2.0;
 /// A turn lasts at least so long, so that other nodes can follow before we give it up.
 const GRACE_MS: f64 = 4.0 * POLL_MS;
 /// How much the newest pause counts in the prediction of the next.
@@ -88,16 +88,27 @@ impl Arbiter {
         self.all.iter_mut().for_each(|one| one.served_ms = one.served_ms.max(least_ms));
     }
 
+    fn talks(&self, one: &Contender) -> bool {
+        one.quiet_ms < 2.0 * self.slice_ms
+    }
+
+    /// While no job is talking, only the ends of turns matter.
+    pub(super) fn poll_ms(&self) -> f64 {
+        if self.all.iter().any(|one| self.talks(one)) { POLL_MS } else { 10.0 * POLL_MS }
+    }
+
     /// Local work has no signs, and always has something to do.
     fn may_cut_in(&self, place: usize, signs: Option<&Signs>) -> bool {
         let (holder, other) = (&self.all[self.holder], &self.all[place]);
-        let talks = |one: &Contender| one.quiet_ms < 2.0 * self.slice_ms;
-        let is_awaited = signs.is_none_or(|it| it.has_unread) || talks(other);
+        let is_awaited = signs.is_none_or(|it| it.has_unread) || self.talks(other);
+        // Or two that hand the CPUs to and fro would keep them from a third.
+        let rest = self.all.iter().enumerate().filter(|(one, _)| *one != place);
+        let least_ms = rest.map(|(_, one)| one.served_ms).fold(f64::INFINITY, f64::min);
         // Two nodes that each run the job that the other waits for must not both give way.
         let patience_ms = 1.5 * holder.pause_ms + if place > self.holder { POLL_MS } else { 0.0 };
-        (is_awaited || talks(holder))
+        (is_awaited || self.talks(holder))
             && self.turn_ms >= GRACE_MS
             && holder.quiet_ms > patience_ms
-            && other.served_ms < holder.served_ms + self.slice_ms / 2.0
+            && other.served_ms < least_ms + self.slice_ms / 2.0
     }
 }

@@ -22,7 +22,7 @@ use anthill_protocol::rota::{Coscheduling, Rota};
 use parking_lot::Mutex;
 
 use self::clock::Clock;
-use self::implicit::{Arbiter, POLL_MS};
+use self::implicit::Arbiter;
 use self::traffic::{Probe, Sockets};
 use crate::attempt_dir::{AttemptDir, Nudge, TURN_LEASE};
 use crate::containment::tree;
@@ -30,8 +30,10 @@ use crate::sys;
 
 /// For who is suspended and which sockets they have.
 const REVIEW_EVERY: Duration = Duration::from_millis(250);
-/// While no job has a socket, only the ends of turns matter.
-const IDLE_POLL: Duration = Duration::from_millis(10);
+/// A job that uses less of one CPU while it may run is not worth keeping others waiting for.
+const IDLE_SHARE: f64 = 0.1;
+/// CPU time comes in ticks of 10 ms.
+const SHORTEST_TRIAL: Duration = Duration::from_millis(80);
 
 #[derive(Default)]
 pub(crate) struct Turns {
@@ -48,6 +50,15 @@ struct Member {
     sockets: Sockets,
     /// When it was last told to wait, unless it has been told to go since.
     waits_since: Option<Instant>,
+    trial: Trial,
+}
+
+/// Whether a job uses the time that it is given.
+struct Trial {
+    is_busy: bool,
+    cpu_usec: u64,
+    given: Duration,
+    counted_at: Instant,
 }
 
 /// Jobs that are linked by the CPUs that they share.
@@ -60,14 +71,22 @@ impl Member {
     /// Returns whether it wants its CPUs.
     fn review(&mut self) -> bool {
         self.keeper = self.keeper.or_else(|| Some(self.dir.started().ok()??.keeper));
-        if let (Some(keeper), Coscheduling::Implicit) = (self.keeper, self.rota.terms.coscheduling)
-        {
-            self.sockets.find(&tree::descendants(keeper));
+        let processes = self.keeper.map_or(Vec::new(), tree::descendants);
+        if self.rota.terms.coscheduling == Coscheduling::Implicit {
+            self.sockets.find(&processes);
         }
-        !self.dir.steering().is_suspended && self.dir.notice().is_none()
+        let Trial { is_busy, cpu_usec, given, .. } = &mut self.trial;
+        if *given >= SHORTEST_TRIAL {
+            let before = std::mem::replace(cpu_usec, tree::cpu_usec_of(&processes));
+            *is_busy = cpu_usec.abs_diff(before) as f64
+                > IDLE_SHARE * std::mem::take(given).as_micros() as f64;
+        }
+        *is_busy && !self.dir.steering().is_suspended && self.dir.notice().is_none()
     }
 
     fn tell(&mut self, waits: bool) {
+        let passed = std::mem::replace(&mut self.trial.counted_at, Instant::now()).elapsed();
+        self.trial.given += if self.waits_since.is_none() { passed } else { Duration::ZERO };
         let is_due = self.waits_since.is_none_or(|since| since.elapsed() > TURN_LEASE / 4);
         if waits && is_due {
             self.dir.nudge(Nudge::Wait);
@@ -89,10 +108,12 @@ impl Turns {
         // An earlier agent may have left it waiting.
         let (dir, sockets, waits_since) =
             (dir.clone(), Sockets::default(), Instant::now().checked_sub(TURN_LEASE));
+        let trial =
+            Trial { is_busy: true, cpu_usec: 0, given: Duration::ZERO, counted_at: Instant::now() };
         let (members, is_running) = &mut *self.members.lock();
         members.insert(
             launch.attempt(),
-            Member { dir, rota, slots, keeper: None, sockets, waits_since },
+            Member { dir, rota, slots, keeper: None, sockets, waits_since, trial },
         );
         if !std::mem::replace(is_running, true) {
             let turns = self.clone();
@@ -150,10 +171,8 @@ impl Turns {
             for id in &*attempts {
                 signs.extend(members.get_mut(id).map(|one| one.sockets.read(probe)));
             }
-            let has_sockets = attempts.iter().any(|id| !members[id].sockets.is_empty());
-            let pause =
-                if has_sockets { Duration::from_secs_f64(POLL_MS / 1000.0) } else { IDLE_POLL };
-            (arbiter.step(clock::own_time().as_secs_f64() * 1000.0, &signs), pause)
+            let order = arbiter.step(clock::own_time().as_secs_f64() * 1000.0, &signs);
+            (order, Duration::from_secs_f64(arbiter.poll_ms() / 1000.0))
         };
         // Whoever comes later still runs, if it needs no CPU that is taken.
         let (mut taken, mut going) = (BTreeSet::new(), Vec::new());

@@ -5,7 +5,7 @@
 
 use anthill_protocol::rota::TimeSharing;
 
-use super::implicit::{Arbiter, POLL_MS, Signs};
+use super::implicit::{Arbiter, Signs};
 
 const TICK_MS: f64 = 0.1;
 const TICKS: usize = 100_000;
@@ -50,12 +50,11 @@ fn run(nodes: usize, grains: &[Option<u32>], terms: Option<TimeSharing>, seed: u
                     has_unread: a + b > rank.read,
                     has_received: a + b > std::mem::replace(&mut rank.polled, a + b),
                 });
-                let (signs, poll): (Vec<Signs>, _) =
-                    (signs.collect(), (POLL_MS / TICK_MS) as usize);
+                let signs: Vec<Signs> = signs.collect();
                 (holders[node], polls[node]) = match &mut arbiters[node] {
                     Some(arbiter) => {
                         let first = arbiter.step(tick as f64 * TICK_MS, &signs).first().copied();
-                        (first, tick + poll + random.usize(..4))
+                        (first, tick + (arbiter.poll_ms() / TICK_MS) as usize + random.usize(..4))
                     }
                     None => {
                         (holders[node].map(|job| (job + 1) % jobs), tick + random.usize(30..50))
@@ -124,4 +123,11 @@ fn local_work_keeps_its_share() {
     let silent: f64 = run(2, &[SILENT; 2], Some(terms), 0).useful.iter().sum();
     let talking: f64 = run(2, &[Some(1); 2], Some(terms), 0).useful.iter().sum();
     assert!((0.73..0.77).contains(&silent) && (0.5..0.77).contains(&talking), "{silent} {talking}");
+}
+
+#[test]
+fn a_talker_and_local_work_cannot_keep_the_cpus_between_them() {
+    let terms = TimeSharing { local_percent: 33, ..TimeSharing::default() };
+    let Run { useful, longest_wait_ms } = run(2, &[Some(80), SILENT], Some(terms), 0);
+    assert!(useful[1] > 0.3 && longest_wait_ms < 500.0, "{useful:?}, waiting {longest_wait_ms} ms");
 }

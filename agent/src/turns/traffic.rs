@@ -16,6 +16,9 @@ use super::implicit::Signs;
 
 /// Each costs a few microseconds at every poll. A job that has more is judged by so many.
 const MAX_CONNECTIONS: usize = 32;
+/// Most carry only a launcher's commands. After so many silent polls, one is asked at every so many.
+const DORMANT_AFTER: u32 = 200;
+const DORMANT_EVERY: u32 = 10;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_INFO: u16 = 2;
 /// Offsets in an answer, of `idiag_rqueue` and the attributes, and in `tcp_info`.
@@ -76,18 +79,19 @@ impl Probe {
     }
 }
 
+struct Connection {
+    question: Vec<u8>,
+    received_bytes: Option<u64>,
+    silent_polls: u32,
+}
+
 #[derive(Default)]
 pub(super) struct Sockets {
     inodes: BTreeSet<u64>,
-    questions: Vec<Vec<u8>>,
-    received_bytes: u64,
+    connections: Vec<Connection>,
 }
 
 impl Sockets {
-    pub(super) fn is_empty(&self) -> bool {
-        self.questions.is_empty()
-    }
-
     pub(super) fn find(&mut self, processes: &[Stat]) {
         let open = processes.iter().filter_map(|one| Process::new(one.pid).ok()?.fd().ok());
         let inodes = open.flatten().filter_map(|file| match file.ok()?.target {
@@ -102,18 +106,32 @@ impl Sockets {
             // Those to other hosts go first, but in a local cluster there are none.
             own.sort_by_key(|(local, remote)| local.ip() == remote.ip());
             own.truncate(MAX_CONNECTIONS);
-            self.questions =
-                own.into_iter().map(|(local, remote)| question(local, remote)).collect();
+            let watch = |(local, remote)| Connection {
+                question: question(local, remote),
+                received_bytes: None,
+                silent_polls: 0,
+            };
+            self.connections = own.into_iter().map(watch).collect();
             self.inodes = inodes;
         }
     }
 
     pub(super) fn read(&mut self, probe: Option<&Probe>) -> Signs {
-        let answers = self.questions.iter().filter_map(|question| probe?.ask(question));
-        let (has_unread, received_bytes) =
-            answers.fold((false, 0), |(any, sum), (unread, more)| (any || unread > 0, sum + more));
-        let before = std::mem::replace(&mut self.received_bytes, received_bytes);
-        Signs { has_unread, has_received: received_bytes > before }
+        let mut signs = Signs::default();
+        for Connection { question, received_bytes, silent_polls } in &mut self.connections {
+            *silent_polls = silent_polls.wrapping_add(1);
+            let is_due =
+                *silent_polls < DORMANT_AFTER || silent_polls.is_multiple_of(DORMANT_EVERY);
+            let Some((unread, received)) = probe.filter(|_| is_due).and_then(|it| it.ask(question))
+            else {
+                continue;
+            };
+            signs.has_unread |= unread > 0;
+            if received_bytes.replace(received).is_some_and(|before| before != received) {
+                (signs.has_received, *silent_polls) = (true, 0);
+            }
+        }
+        signs
     }
 }
 
