@@ -9,7 +9,11 @@ mod commands;
 mod daemon;
 mod local;
 mod machine;
+#[cfg(test)]
+#[path = "../tests/fuzz/mutation.rs"]
+mod mutation;
 mod output;
+mod progress;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -80,6 +84,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
                 &Client::find(cli.collector)?,
             ));
         }
+        Command::Completions { shell } => commands::manual::completions(shell)?,
+        Command::ManPages { dir } => commands::manual::man_pages(&dir)?,
         Command::Simulate(options) => commands::simulate(options, format)?,
         Command::User(command) => {
             return single_threaded(commands::run(*command, format, &Client::find(cli.collector)?));

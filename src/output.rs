@@ -23,7 +23,7 @@ pub(crate) enum Format {
 /// One line on standard error.
 pub(crate) fn note(message: impl Display) {
     // With nowhere to complain to, there is nothing more to do.
-    let _ = writeln!(io::stderr(), "{}", printable(&message.to_string()));
+    crate::progress::aside(|| drop(writeln!(io::stderr(), "{}", printable(&message.to_string()))));
 }
 
 /// Whoever closed our output, such as `head`, has seen enough, and that is no failure.

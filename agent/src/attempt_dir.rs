@@ -203,6 +203,14 @@ impl AttemptDir {
         load().or_else(|_| load()).ok().flatten()
     }
 
+    /// The same for the sampler, where no other keeper will ever have this folder.
+    pub(crate) fn kept_dossier(&self) -> Option<Dossier> {
+        let bytes = crate::kept::read(self.0.join("dossier"))?;
+        let whole =
+            disk::records(&bytes).next().flatten().and_then(|record| codec::decode(record).ok());
+        whole.or_else(|| self.dossier())
+    }
+
     /// Not fsynced, since it is an estimate, and a power cut ends the job anyway.
     pub(crate) fn note_energy(&self, joules: f64, cpu_usec: u64) {
         let _ = fs::write(self.0.join("energy"), codec::encode_compact(&(joules, cpu_usec)));

@@ -57,7 +57,10 @@ pub(crate) fn call(name: &str, uid: u32, job: JobId) -> io::Result<(UnixStream, 
     line.set_nonblocking(false)?;
     line.set_read_timeout(Some(HANDOVER_DEADLINE))?;
     let descriptors = sys::receive_descriptors(&line, &mut [0])?.1.try_into();
-    let descriptors = descriptors.map_err(|_| io::Error::other("expected three descriptors"))?;
+    // They are left open, since closing them could take as long as their sender likes.
+    let descriptors = descriptors
+        .map_err(std::mem::forget)
+        .map_err(|()| io::Error::other("expected three descriptors"))?;
     line.set_nonblocking(true)?;
     Ok((line, Handover { descriptors, priority: Priority::of(run.pid()) }))
 }

@@ -60,6 +60,7 @@ pub(crate) fn take(config: &Config, slots: &Slots, containment: Tier) -> disk::R
         allows_root_jobs: config.allows_root_jobs,
         containment,
         hardware: hardware(),
+        version: Some(anthill_protocol::VERSION.into()),
         has_owner: config.owner.is_some(),
         root_cgroup: config.root_cgroup.clone(),
     })

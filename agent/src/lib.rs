@@ -23,7 +23,11 @@ mod inherit;
 mod inventory;
 mod job_dir;
 pub mod keeper;
+mod kept;
 mod metering;
+#[cfg(test)]
+#[path = "../../tests/fuzz/mutation.rs"]
+mod mutation;
 mod offer;
 mod outpost;
 pub mod owner;
@@ -73,6 +77,7 @@ use crate::outpost::Outpost;
 
 /// How long a stopping agent waits for its last samples to be safe. The spool keeps the rest.
 const LAST_UPLOAD: Duration = Duration::from_secs(2);
+const STARTED_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Config {
@@ -116,6 +121,8 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<(), AgentError> {
     disk::claim_format(&config.dir)?;
+    // A sensor that reads files as another user would keep root's groups. Only root can drop them.
+    let _ = nix::unistd::setgroups(&[]);
     let shelter = Shelter::find(config.shelter.as_deref()).await?;
     // A pinned job would wait behind the owner while another CPU was idle.
     let pins_after = config.offer.pins_after.filter(|_| config.owner.is_none());
@@ -131,7 +138,13 @@ pub async fn run(
     let tether = Arc::new(Tether::open(&config, endpoint, inventory, attempts.clone())?);
     let outpost = Outpost::open(&config, node, tether.clone(), attempts.clone());
     let sampling =
-        sampler::start(tether.spool().clone(), attempts.clone(), outpost.clone(), steward.clone());
+        sampler::start(tether.clone(), attempts.clone(), outpost.clone(), steward.clone());
+
+    // Most of the code that starting up has run, the handshake's included, is not needed again.
+    tokio::spawn(async {
+        tokio::time::sleep(STARTED_AFTER).await;
+        sys::release_code();
+    });
 
     let relay = tether.clone();
     let relay = move |relayed| {

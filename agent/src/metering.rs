@@ -131,7 +131,9 @@ impl Metering {
             if job.meter.sample(attempt.job, sample) {
                 let elapsed_ms = (sampler::clock_ms() - job.start_ms).max(0) as u64;
                 sample.put(metric::ELAPSED.of_job(attempt.job), elapsed_ms);
-                if let Some(dossier) = job.dir.dossier() {
+                let dossier =
+                    if job.facts.is_some() { job.dir.kept_dossier() } else { job.dir.dossier() };
+                if let Some(dossier) = dossier {
                     job.meter.efforts.sample(attempt.job, &dossier, sample);
                 }
                 job.published.iter_mut().for_each(|own| own.sample(attempt.job, sample));

@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use anthill_plugins::prometheus;
@@ -37,8 +37,14 @@ impl Published {
         let found = self.path.metadata().ok().filter(|found| found.len() > 0)?;
         let stamp = (found.len(), found.ctime(), found.ctime_nsec());
         (self.seen != (stamp, true)).then_some(())?;
+        // The job could hold up the whole node's sampling with a lease on the file.
         let (file, start) = (
-            File::options().read(true).write(true).open(&self.path).ok()?,
+            File::options()
+                .read(true)
+                .write(true)
+                .custom_flags(nix::libc::O_NONBLOCK)
+                .open(&self.path)
+                .ok()?,
             found.len().saturating_sub(TAIL_BYTES),
         );
         let mut bytes = vec![0; (found.len() - start) as usize];

@@ -21,7 +21,7 @@ use crate::attempts::Attempts;
 use crate::outpost::Outpost;
 use crate::owner::Steward;
 use crate::sensors::{self, NodeSensors};
-use crate::spool::Spool;
+use crate::tether::Tether;
 
 /// Samples that may wait for a stalled disk.
 const QUEUE: usize = 300;
@@ -45,14 +45,14 @@ fn until_next_second() -> Duration {
 }
 
 pub(crate) fn start(
-    spool: Arc<Spool>,
+    tether: Arc<Tether>,
     attempts: Arc<Attempts>,
     outpost: Arc<Outpost>,
     steward: Option<Arc<Steward>>,
 ) -> Sampling {
     let (stop, stopped) = mpsc::sync_channel(0);
     let (queue, samples) = mpsc::sync_channel(QUEUE);
-    let (writer, watchers) = (spool.clone(), attempts.clone());
+    let (spool, watchers) = (tether.spool().clone(), attempts.clone());
     thread::spawn(move || {
         let mut encoder = Encoder::new(RandomId::generate());
         let mut added = Sensors::new(outpost.local.clone());
@@ -66,9 +66,13 @@ pub(crate) fn start(
             let problems =
                 problems.map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into());
             outpost.follow(&sample);
-            let spare = steward.as_ref().map(|steward| steward.follow(&digest, &watchers));
+            let spare = steward
+                .as_ref()
+                .map(|steward| steward.follow(&digest, &watchers, tether.is_connected()));
             let (problems, presences) = (problems.collect(), watchers.tenancies.presences());
-            writer.append(encoder.encode(sample), Digest { problems, presences, spare, ..digest });
+            tether
+                .spool()
+                .append(encoder.encode(sample), Digest { problems, presences, spare, ..digest });
         }
     });
     thread::spawn(move || {
@@ -82,6 +86,7 @@ pub(crate) fn start(
             if last_second.replace(now.as_second()) != Some(now.as_second()) {
                 let mut sample =
                     Sample { second: now.as_second(), clock_ms: clock_ms(), values: Vec::new() };
+                crate::kept::begin_round();
                 sensors.begin(&mut sample);
                 let unsampled_usec = attempts.read(&mut sample);
                 let gpu_users = sensors.finish(&mut sample, sensors::PATIENCE);

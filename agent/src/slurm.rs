@@ -133,11 +133,11 @@ fn with_steps() -> BTreeSet<JobId> {
     let is_here =
         |one: &Stat| host(&one.pid.to_string()).is_none_or(|its| Some(its) == host("self"));
     let jobs = tree::named("slurmstepd").into_iter().filter(is_here).filter_map(|daemon| {
+        // Anyone can take that name, but not as root.
+        tree::real_uid(daemon.pid).filter(|&uid| uid == 0)?;
         let title = read(format!("/proc/{}/cmdline", daemon.pid))?;
         let (number, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;
-        // Anyone can take that name, but not as root.
-        let is_real = tree::real_uid(daemon.pid) == Some(0);
-        (is_real && !tree::descendants(daemon.pid).is_empty()).then(|| number.parse().ok())?
+        (!tree::descendants(daemon.pid).is_empty()).then(|| number.parse().ok())?
     });
     jobs.collect()
 }

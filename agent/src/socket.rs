@@ -26,6 +26,9 @@ use tokio::time::timeout;
 const NAME: &str = "requests.sock";
 /// So that one user cannot use up the agent's descriptors. The rest are told to try again.
 const MAX_REQUESTS_PER_USER: usize = 128;
+/// For the large requests that are on their way in.
+static ROOM: Semaphore = Semaphore::const_new(4 * MAX_MESSAGE_BYTES);
+const SMALL_BYTES: usize = 256 << 10;
 const GREETING_DEADLINE: Duration = Duration::from_secs(2);
 pub(crate) const STEP_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -116,7 +119,13 @@ pub(crate) async fn take_calls<Talk: Future<Output: Send> + Send + 'static>(
 }
 
 async fn hear(stream: &mut UnixStream, uid: u32) -> Result<Relayed, Refusal> {
-    let asked = timeout(STEP_DEADLINE, link::receive(stream, MAX_MESSAGE_BYTES)).await;
+    let receive = async {
+        let size = stream.read_u32().await?;
+        let is_large = (SMALL_BYTES..=MAX_MESSAGE_BYTES).contains(&(size as usize));
+        let _room = if is_large { ROOM.acquire_many(size).await.ok() } else { None };
+        link::receive(&mut size.to_be_bytes().chain(stream), MAX_MESSAGE_BYTES).await
+    };
+    let asked = timeout(STEP_DEADLINE, receive).await;
     let asked = asked.unwrap_or(Err(LinkError::Closed));
     let asked = asked.map_err(|error| Refusal::Invalid(error.to_string()))?;
     Ok(Relayed { user: look_up(uid).await?, asked })

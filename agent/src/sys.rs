@@ -264,3 +264,22 @@ pub(crate) fn set_punctual(is_punctual: bool) {
     let _ = is_punctual && (set(libc::SCHED_FIFO, 1, 0) || set(libc::SCHED_OTHER, 0, 200_000))
         || set(libc::SCHED_OTHER, 0, 0);
 }
+
+/// Unmaps the pages of our own binary. Those that are needed again come back from the cache.
+pub(crate) fn release_code() {
+    use procfs::process::{MMPermissions, MMapPath, Process};
+    let Ok(us) = Process::myself() else { return };
+    let (Ok(binary), Ok(maps)) = (us.exe(), us.smaps()) else { return };
+    for map in maps {
+        let is_as_on_disk =
+            ["Anonymous", "Swap"].iter().all(|name| map.extension.map.get(*name) == Some(&0));
+        if matches!(&map.pathname, MMapPath::Path(path) if *path == binary)
+            && !map.perms.contains(MMPermissions::WRITE)
+            && is_as_on_disk
+        {
+            let (start, end) = map.address;
+            // SAFETY: nothing has written or can write to the range, so it will read as it does now.
+            unsafe { libc::madvise(start as *mut _, (end - start) as usize, libc::MADV_DONTNEED) };
+        }
+    }
+}

@@ -31,7 +31,7 @@ fn run(cluster: &Cluster, pattern: &str, mode: &str, is_loaded: bool) -> Vec<f64
         |cpu| cluster.shell(&format!("setsid taskset -c {cpu} ./loads local")).spawn().unwrap();
     let loads: Vec<_> = (0..2).filter(|_| is_loaded).map(load).collect();
     cluster.write("start", "");
-    eventually("one has ended", || ["a", "b"].iter().any(|name| !cluster.read(name).is_empty()));
+    eventually("both have ended", || ["a", "b"].iter().all(|name| !cluster.read(name).is_empty()));
     cluster.write("go", "");
     jobs.iter().for_each(|id| assert_eq!(cluster.finished(id)["state"], "completed"));
     let local =

@@ -3,6 +3,7 @@
  *   typing        wakes every 10 ms for half a millisecond's work: the 99th percentile of its response, in ms
  *   computing     a fixed amount of work: its run time
  *   guest         sweeps 64 MiB, as a job
+ *   light-guest   sweeps 16 KiB, which the nearest cache holds
  *   local         spins: its share of a CPU
  *   batch         reads 256 KiB, and waits 20 ms as if it computed: MB a second
  *   interactive   reads 32 KiB every 20 ms: the 99th percentile of its response, in ms
@@ -80,10 +81,11 @@ int main(int argc, char **argv) {
     } else if (!strcmp(load, "computing")) {
         work(6000000000);
         printf("%f\n", now() - start);
-    } else if (!strcmp(load, "guest")) {
-        volatile char *memory = malloc(64 * KIB * KIB);
+    } else if (strstr(load, "guest")) {
+        long bytes = strcmp(load, "guest") ? 16 * KIB : 64 * KIB * KIB;
+        volatile char *memory = malloc(bytes);
         for (close(creat("started", 0644)); goes_on();)
-            for (long at = 0; at < 64 * KIB * KIB; at += 64) memory[at]++;
+            for (long at = 0; at < 64 * KIB * KIB; at += 64) memory[at & (bytes - 1)]++;
     } else if (!strcmp(load, "local")) {
         while (goes_on()) work(300000);
         printf("%f\n", seconds(CLOCK_PROCESS_CPUTIME_ID) / (now() - start));

@@ -3,24 +3,25 @@
 use crate::harness::{Cluster, eventually, succeeded};
 use crate::{figures, medians};
 
-/// Each with the cluster's options, and a command for it.
-const CASES: [(&str, Option<&[&str]>, &str); 4] = [
-    ("no cluster", None, ""),
-    ("protected", Some(&["--workstation"]), "sharing"),
-    ("idle priority alone", Some(&["--workstation"]), "sharing set --busy 1000"),
-    ("protection off", Some(&[]), "nodes"),
+/// Each with the cluster's options, a command for it, and its job's load.
+const CASES: [(&str, Option<&[&str]>, &str, &str); 5] = [
+    ("no cluster", None, "", ""),
+    ("protected", Some(&["--workstation"]), "sharing", "guest"),
+    ("protected, from a light job", Some(&["--workstation"]), "sharing", "light-guest"),
+    ("idle priority alone", Some(&["--workstation"]), "sharing set --busy 1000", "guest"),
+    ("protection off", Some(&[]), "nodes", "guest"),
 ];
 
 pub(crate) fn measure(repeats: usize) {
     let cpus = std::thread::available_parallelism().unwrap().to_string();
-    let all = medians(&CASES, repeats, |(_, options, command)| {
+    let all = medians(&CASES, repeats, |(_, options, command, load)| {
         let cluster = options.map_or_else(Cluster::stopped, Cluster::start_with);
         cluster.compile("cc", "benches/sharing/loads.c", "loads");
         if options.is_some() {
             cluster.says(command);
             cluster.submit(
                 &["--cpus", &cpus],
-                &format!("for n in $(seq {cpus}); do ./loads guest & done; wait"),
+                &format!("for n in $(seq {cpus}); do ./loads {load} & done; wait"),
             );
             eventually("the job is at work", || cluster.path("started").exists());
         }

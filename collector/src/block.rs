@@ -14,6 +14,9 @@ pub(crate) const TO_KEEP: i32 = 6;
 /// The zstd level for a block that lasts as long as one query.
 pub(crate) const TO_SEND: i32 = 1;
 
+/// Far more than a chunk or a rollup has.
+const MAX_ROWS: u64 = u16::MAX as u64;
+
 /// Each [`Column`] is encoded on its own, so that a reader can skip it unparsed.
 #[derive(Serialize, Deserialize)]
 struct Block {
@@ -54,6 +57,9 @@ fn pack(values: impl Iterator<Item = Option<i64>>) -> Bytes {
 
 fn unpack(bytes: &[u8]) -> io::Result<Vec<Option<i64>>> {
     let Column { runs, first, divisor, deltas } = codec::decode(bytes).map_err(io::Error::other)?;
+    if runs.iter().map(|&run| u64::from(run)).sum::<u64>() > MAX_ROWS {
+        return Err(io::Error::other("a column is longer than any chunk"));
+    }
     let (mut value, mut deltas) = (first, deltas.into_iter());
     let mut next = || {
         let step = deltas.next().unwrap_or(0).wrapping_mul(divisor);
@@ -123,5 +129,31 @@ mod tests {
         ) {
             prop_assert_eq!(unpack(&pack(values.iter().copied())).unwrap(), values);
         }
+
+        #[test]
+        fn a_damaged_column_is_read_or_refused_within_bounds(
+            runs in prop::collection::vec(any::<u16>(), 0..4),
+            numbers in any::<(i64, i64, Vec<i64>)>(),
+            damage in any::<(usize, u8)>(),
+        ) {
+            let (first, divisor, deltas) = numbers;
+            let mut bytes = codec::encode_compact(&Column { runs, first, divisor, deltas });
+            *bytes.get_mut(damage.0 % 32).unwrap_or(&mut 0) = damage.1;
+            prop_assert!(unpack(&bytes).map_or(0, |values| values.len() as u64) <= MAX_ROWS);
+        }
+    }
+
+    #[test]
+    fn a_fuzzed_block_is_read_or_refused() {
+        let key = anthill_protocol::metric::CORE_USED.labelled("cpu", 1);
+        let columns = Columns {
+            seconds: vec![5, 6, 7],
+            clocks_ms: vec![0, 999, 2000],
+            series: vec![(key, vec![Some(4), None, Some(48)])],
+        };
+        let plain = zstd::decode_all(&encode(columns, TO_SEND).unwrap()[..]).unwrap();
+        crate::mutation::fuzz(&[plain], |bytes| {
+            decode(&zstd::bulk::compress(bytes, TO_SEND).unwrap(), |_| true).is_ok()
+        });
     }
 }

@@ -202,7 +202,7 @@ impl History {
                 keys = Keys::default();
             }
             self.store.latest.extend(&mut keys, new_series);
-            let newest = Newest { keys: keys.clone(), values, clock_ms };
+            let newest = Newest { keys: keys.clone(), values: values.into(), clock_ms };
             // An agent that has moved sends its chunk again, and the receivers have had most of that.
             let is_new = |seen: Sighting| {
                 frame.second >= seen.digest.safe_before.saturating_sub(RESENT_SECONDS)

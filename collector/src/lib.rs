@@ -31,6 +31,9 @@ mod live;
 mod log;
 mod losses;
 mod mesh;
+#[cfg(test)]
+#[path = "../../tests/fuzz/mutation.rs"]
+mod mutation;
 mod papers;
 mod profile;
 mod query;

@@ -145,13 +145,21 @@ impl History {
         let mut answer = Vec::new();
         let wanted = Wanted::new(job, metrics, &[]);
         for nodes in nodes.chunks(nodes_at_once(&grid.seconds)) {
-            for gathered in self.gather(nodes, &wanted, &grid.seconds).await? {
-                let room = MAX_POINTS / grid.len().max(1) - answer.len();
-                let (wanted, job, grid) =
-                    (wanted.clone(), job.map(|job| Stay::of(job, &gathered.node)), grid.clone());
-                let on_grid = move || on_grid(&gathered, &wanted, job, &grid, room);
-                answer.extend(off_thread(on_grid).await?);
-            }
+            let (all, room) = (
+                self.gather(nodes, &wanted, &grid.seconds).await?,
+                MAX_POINTS / grid.len().max(1) - answer.len(),
+            );
+            let (wanted, grid) = (wanted.clone(), grid.clone());
+            let stays: Vec<_> =
+                all.iter().map(|one| job.map(|job| Stay::of(job, &one.node))).collect();
+            let on_grids = move || {
+                let mut some = Vec::new();
+                for (gathered, stay) in all.iter().zip(stays) {
+                    some.extend(on_grid(gathered, &wanted, stay, &grid, room - some.len())?);
+                }
+                Ok::<_, Refusal>(some)
+            };
+            answer.extend(off_thread(on_grids).await?);
         }
         if !self.mesh.settings().policy.history {
             answer.iter_mut().for_each(|one| one.incomplete = Some(HISTORY_IS_OFF.into()));

@@ -82,3 +82,33 @@ pub(crate) fn read_record(path: &Path, place: &Range<u64>) -> disk::Result<Bytes
     let record = disk::records(&bytes).next().flatten().map(Bytes::copy_from_slice);
     record.ok_or_else(|| FileError::damaged(path, "a checksum does not match"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fuzzed_segment_yields_only_the_blocks_that_were_written() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, chunk) = (
+            dir.path().join("0"),
+            ChunkId { incarnation: anthill_protocol::RandomId(1), first: 0 },
+        );
+        let extent = Extent {
+            grain: Grain::Raw,
+            node: "n1".parse().unwrap(),
+            chunk,
+            frames: 3,
+            seconds: 0..3,
+        };
+        write(&path, &[(extent.clone(), "one".into()), (extent, "two".into())]).unwrap();
+        crate::mutation::fuzz(&[std::fs::read(&path).unwrap()], |bytes| {
+            std::fs::write(&path, bytes).unwrap();
+            let index = read_index(&path).unwrap_or_default();
+            let blocks: Vec<_> =
+                index.iter().flat_map(|(_, place)| read_record(&path, place)).collect();
+            assert!(blocks.iter().all(|block| block == "one" || block == "two"));
+            blocks.len() == 2
+        });
+    }
+}

@@ -10,7 +10,7 @@ use crate::segment::Grain;
 use crate::{History, HistoryError, Result};
 
 const TICK: Duration = Duration::from_millis(500);
-const SEAL_EVERY: Duration = Duration::from_secs(300);
+const SEAL_EVERY: Duration = Duration::from_secs(60);
 /// A chunk that has not grown for this long is taken to be complete. If it is not, the longer
 /// copy replaces it later.
 const SEAL_WHEN_IDLE: Duration = Duration::from_secs(30);

@@ -49,7 +49,7 @@ static void count_part(const char *path, long part, long parts) {
     }
     require(!ferror(file), path);
     /* It is read once, so it should not push others' files out of memory. */
-    posix_fadvise(fileno(file), 0, 0, POSIX_FADV_DONTNEED);
+    posix_fadvise(fileno(file), from, to - from, POSIX_FADV_DONTNEED);
     fclose(file);
 }
 

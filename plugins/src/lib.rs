@@ -12,6 +12,9 @@ mod findings;
 pub mod http;
 mod local;
 mod mail;
+#[cfg(test)]
+#[path = "../../tests/fuzz/mutation.rs"]
+mod mutation;
 mod program;
 pub mod reactions;
 mod sandbox;
@@ -22,6 +25,6 @@ mod tests;
 pub use facts::{Facts, Gpu, NodeFacts, Ranks, SeriesFacts};
 pub use findings::Findings;
 pub use local::{Local, RemoteWrite, as_written, from_toml};
-pub use program::{SYSTEM_PATH, check_program, stop_programs};
+pub use program::{SYSTEM_PATH, check_owners, check_program, stop_programs};
 pub use sandbox::ScriptError;
 pub use sensors::{Sensors, prometheus};

@@ -29,15 +29,19 @@ pub fn stop_programs() {
 }
 
 /// Whoever can change such a file, or a folder above it, can run anything as we do.
-pub(crate) fn check_owners(path: &Path) -> Result<(), String> {
-    let real = path.canonicalize().at(path).map_err(|error| error.to_string())?;
+pub fn check_owners(path: &Path) -> Result<(), String> {
+    // This refuses a loop of links.
+    path.metadata().at(path).map_err(|error| error.to_string())?;
     // Most systems give each ordinary user a group of their own.
     let shared = if geteuid().is_root() { 0o022 } else { 0o002 };
-    for part in real.ancestors().chain(path.ancestors()) {
-        let found = part.metadata().at(part).map_err(|error| error.to_string())?;
+    for part in path.ancestors().filter(|part| !part.as_os_str().is_empty()) {
+        let found = part.symlink_metadata().at(part).map_err(|error| error.to_string())?;
+        if let Ok(target) = part.read_link() {
+            check_owners(&part.parent().unwrap_or(part).join(target))?;
+        }
         let is_sticky = found.is_dir() && found.mode() & 0o1000 != 0;
         let is_ours = [0, geteuid().as_raw()].contains(&found.uid());
-        if !(is_ours && (found.mode() & shared == 0 || is_sticky)) {
+        if !(is_ours && (found.mode() & shared == 0 || is_sticky || found.is_symlink())) {
             let part = part.display();
             return Err(format!(
                 "{part} must be root's or the daemon's, and writable by nobody else"

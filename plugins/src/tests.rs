@@ -18,7 +18,7 @@ fn facts(changes: &[(&str, Value)]) -> Facts {
         "units": {}, "time": {}, "commands": [], "timeline": [],
         "requested": {"nodes": 1, "tasks": 1, "cpus_per_task": 8, "gpus": 0, "features": [], "exclusive": false,
                       "memory_bytes": 8_u64 << 30, "time_seconds": 3600, "on": [], "not_on": [],
-                      "may_requeue": true, "sends_mail": false},
+                      "workstations": false, "prefer_nodes": [], "may_requeue": true, "sends_mail": false},
         "after": [],
         "usage": {"memory_peak_bytes": 6_u64 << 30},
         "metrics": {"cpu_used_cores": {"min": 1.0, "avg": 7.5, "max": 8.0}},

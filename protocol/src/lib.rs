@@ -10,6 +10,8 @@ pub mod blocking;
 pub mod codec;
 pub mod disk;
 pub mod dossier;
+#[cfg(test)]
+mod fuzz;
 pub mod hosts;
 mod hours;
 mod identity;
@@ -21,6 +23,9 @@ pub mod launch;
 pub mod link;
 pub mod message;
 pub mod metric;
+#[cfg(test)]
+#[path = "../../tests/fuzz/mutation.rs"]
+mod mutation;
 pub mod node;
 pub mod owner;
 pub mod pattern;
@@ -49,3 +54,6 @@ pub use hours::Hours;
 pub use identity::{Identity, Role};
 pub use ids::{AttemptId, BadId, JobId, Name, RandomId, Revision, User};
 pub use schema::Rfc3339;
+
+/// Of this release.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

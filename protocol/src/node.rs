@@ -36,6 +36,9 @@ pub struct Inventory {
     /// Whether its jobs give way to someone who works at it.
     #[serde(default)]
     pub has_owner: bool,
+    /// Of its agent.
+    #[serde(default)]
+    pub version: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

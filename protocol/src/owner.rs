@@ -50,6 +50,10 @@ pub enum Recall {
     Busy,
     #[error("its memory is down to its owner's reserve")]
     Memory,
+    /// Of one job, and not of the machine: another of its nodes is not being shared, or was not.
+    #[error("it has been suspended for too long")]
+    #[schemars(skip)]
+    Elsewhere,
 }
 
 /// What all of a workstation's jobs together may have now.
@@ -60,6 +64,9 @@ pub struct Spare {
     pub cpus: u32,
     /// Besides what they are using.
     pub memory_bytes: u64,
+    /// What they have taken so far of the memory that they were promised.
+    #[serde(default)]
+    pub taken_bytes: u64,
 }
 
 /// What the owner's socket answers.

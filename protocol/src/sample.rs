@@ -86,12 +86,15 @@ impl Frame {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Body {
     clock_delta_ms: i64,
     new_series: Vec<SeriesKey>,
-    /// One for each series of the chunk so far, against that series' last known value.
-    deltas: Vec<Option<i64>>,
+    /// The series that have become unknown, or known again. A new one starts out known.
+    toggled: Vec<u32>,
+    /// For each series whose value has changed: how many have not since the last that has, and the
+    /// difference from its last known value. Most of a node's series stand still in most seconds.
+    changes: Vec<i64>,
 }
 
 /// Turns one incarnation's samples into frames.
@@ -102,6 +105,7 @@ pub struct Encoder {
     clock_ms: i64,
     columns: HashMap<SeriesKey, usize>,
     last: Vec<i64>,
+    known: Vec<bool>,
 }
 
 impl Encoder {
@@ -110,7 +114,8 @@ impl Encoder {
     }
 
     fn starting_at(chunk: ChunkId) -> Self {
-        Self { chunk, frames: 0, second: 0, clock_ms: 0, columns: HashMap::new(), last: Vec::new() }
+        let (frames, second, clock_ms, columns, last, known) = Default::default();
+        Self { chunk, frames, second, clock_ms, columns, last, known }
     }
 
     /// Makes the next frame the first of a new chunk.
@@ -125,21 +130,27 @@ impl Encoder {
         if self.frames == MAX_CHUNK_FRAMES || mostly_ended || !steady {
             self.close_chunk();
         }
-        let mut body = Body {
-            clock_delta_ms: sample.clock_ms - self.clock_ms,
-            new_series: Vec::new(),
-            deltas: vec![None; self.last.len()],
-        };
+        let mut body = Body { clock_delta_ms: sample.clock_ms - self.clock_ms, ..Body::default() };
+        let mut values = vec![None; self.last.len()];
         for (key, value) in sample.values {
             let column = *self.columns.entry(key).or_insert_with_key(|key| {
                 body.new_series.push(key.clone());
-                body.deltas.push(None);
-                self.last.push(0);
-                self.last.len() - 1
+                values.push(None);
+                values.len() - 1
             });
-            if body.deltas[column].is_none() {
-                body.deltas[column] = Some(value.wrapping_sub(self.last[column]));
-                self.last[column] = value;
+            values[column].get_or_insert(value);
+        }
+        self.last.resize(values.len(), 0);
+        self.known.resize(values.len(), true);
+        let mut next = 0;
+        for (column, value) in values.into_iter().enumerate() {
+            if std::mem::replace(&mut self.known[column], value.is_some()) != value.is_some() {
+                body.toggled.push(column as u32);
+            }
+            if let Some(value) = value.filter(|value| *value != self.last[column]) {
+                body.changes
+                    .extend([(column - next) as i64, value.wrapping_sub(self.last[column])]);
+                (self.last[column], next) = (value, column + 1);
             }
         }
         let body = codec::encode_compact(&body).into();
@@ -158,6 +169,8 @@ pub enum FrameError {
     OutOfOrder,
     #[error("a frame's values do not match its series, or pass a limit")]
     Shape,
+    #[error("a chunk is over the limit of {MAX_CHUNK_SERIES} series")]
+    TooManySeries,
     #[error("a frame is unreadable: {0}")]
     Unreadable(#[from] codec::DecodeError),
 }
@@ -168,17 +181,18 @@ pub struct Decoder {
     previous: Option<(ChunkId, u32, i64)>,
     clock_ms: i64,
     last: Vec<i64>,
+    values: Vec<Option<i64>>,
 }
 
 /// One decoded frame. `values` has a place for every series of the chunk so far.
-pub struct Row {
+pub struct Row<'a> {
     pub clock_ms: i64,
     pub new_series: Vec<SeriesKey>,
-    pub values: Vec<Option<i64>>,
+    pub values: &'a [Option<i64>],
 }
 
 impl Decoder {
-    pub fn decode(&mut self, frame: &Frame) -> Result<Row, FrameError> {
+    pub fn decode(&mut self, frame: &Frame) -> Result<Row<'_>, FrameError> {
         if !frame.is_intact() {
             return Err(FrameError::Checksum);
         }
@@ -192,24 +206,34 @@ impl Decoder {
         } else if !self.previous.is_some_and(follows) {
             return Err(FrameError::OutOfOrder);
         }
-        let Body { clock_delta_ms, new_series, deltas: mut values } = codec::decode(&frame.body)?;
+        let Body { clock_delta_ms, new_series, toggled, changes } = codec::decode(&frame.body)?;
         let columns = self.last.len() + new_series.len();
         let plausible = jiff::Timestamp::from_second(frame.second).is_ok()
             && frame.chunk.first < u64::MAX / 2
             && frame.index < MAX_CHUNK_FRAMES;
-        if values.len() != columns || columns > MAX_CHUNK_SERIES || !plausible {
+        if columns > MAX_CHUNK_SERIES {
+            return Err(FrameError::TooManySeries);
+        }
+        if changes.len() % 2 != 0 || !plausible {
             return Err(FrameError::Shape);
         }
         self.last.resize(columns, 0);
-        for (value, last) in values.iter_mut().zip(&mut self.last) {
-            if let Some(value) = value {
-                *last = last.wrapping_add(*value);
-                *value = *last;
-            }
+        self.values.resize(columns, Some(0));
+        for column in toggled.into_iter().map(|column| column as usize) {
+            let value = self.values.get_mut(column).ok_or(FrameError::Shape)?;
+            *value = value.xor(Some(self.last[column]));
+        }
+        let mut next = 0_usize;
+        for &[skipped, delta] in changes.as_chunks().0 {
+            let column = next.saturating_add(skipped as usize);
+            let value =
+                self.values.get_mut(column).and_then(Option::as_mut).ok_or(FrameError::Shape)?;
+            *value = value.wrapping_add(delta);
+            (self.last[column], next) = (*value, column + 1);
         }
         self.clock_ms = self.clock_ms.wrapping_add(clock_delta_ms);
         self.previous = Some((frame.chunk, frame.index, frame.second));
-        Ok(Row { clock_ms: self.clock_ms, new_series, values })
+        Ok(Row { clock_ms: self.clock_ms, new_series, values: &self.values })
     }
 }
 
@@ -231,7 +255,7 @@ mod tests {
         #[test]
         fn samples_survive_while_series_come_and_go(
             rounds in prop::collection::vec(
-                (-2..70_i64, prop::collection::vec(any::<Option<i64>>(), 0..6)),
+                (-2..70_i64, prop::collection::vec(prop::option::of(prop_oneof![0..2_i64, any::<i64>()]), 0..6)),
                 1..40,
             )
         ) {
@@ -247,13 +271,36 @@ mod tests {
                     keys.clear();
                 }
                 keys.extend(row.new_series);
-                let pairs = keys.iter().cloned().zip(row.values);
+                let pairs = keys.iter().cloned().zip(row.values.iter().copied());
                 let got: HashMap<_, _> =
                     pairs.filter_map(|(key, value)| Some((key, value?))).collect();
                 prop_assert_eq!(row.clock_ms, sent.clock_ms);
                 prop_assert_eq!(got, sent.values.into_iter().collect());
             }
         }
+
+        #[test]
+        fn a_frame_with_any_body_is_read_or_refused(
+            series in 0..4_usize,
+            toggled in prop::collection::vec(0..5_u32, 0..4),
+            changes in prop::collection::vec(prop_oneof![-1..3_i64, any::<i64>()], 0..7),
+            damage in prop::option::of(any::<(usize, u8)>()),
+        ) {
+            let new_series = (0..series).map(|n| CORE_USED.labelled("cpu", n)).collect();
+            let mut body = codec::encode_compact(&Body { clock_delta_ms: 0, new_series, toggled, changes });
+            damage.into_iter().for_each(|(place, byte)| *body.get_mut(place % 64).unwrap_or(&mut 0) = byte);
+            let frame = Frame { body: body.into(), ..Encoder::new(RandomId(1)).encode(sample(1, &[])) };
+            if let Ok(row) = Decoder::default().decode(&Frame { checksum: frame.checksum(), ..frame }) {
+                prop_assert_eq!(row.values.len(), row.new_series.len());
+            }
+        }
+    }
+
+    #[test]
+    fn a_series_that_stands_still_costs_nothing() {
+        let mut encoder = Encoder::new(RandomId(1));
+        let [_, second] = [1, 2].map(|second| encoder.encode(sample(second, &[Some(7); 500])));
+        assert!(second.size() < 10, "{}", second.size());
     }
 
     #[test]

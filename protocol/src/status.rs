@@ -1,5 +1,7 @@
 //! The health of the cluster, as one collector sees it. This is JSON that scripts rely on.
 
+use std::collections::BTreeSet;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +34,7 @@ pub struct Status {
 pub struct CollectorStatus {
     pub name: Name,
     pub state: MachineState,
+    pub version: Option<String>,
     pub address: Address,
     pub url: String,
     /// In local clusters only.
@@ -56,6 +59,7 @@ pub struct CollectorStatus {
 pub struct NodeStatus {
     pub name: Name,
     pub state: MachineState,
+    pub version: Option<String>,
     pub collector: Option<Name>,
     /// In local clusters only.
     pub pid: Option<u32>,
@@ -91,6 +95,17 @@ impl Status {
             warnings
                 .extend(problem.as_ref().map(|why| format!("{name} cannot store samples: {why}.")));
         }
+        let versions = self
+            .collectors
+            .iter()
+            .map(|one| &one.version)
+            .chain(self.nodes.iter().map(|one| &one.version));
+        let versions =
+            Vec::from_iter(versions.flatten().map(String::as_str).collect::<BTreeSet<_>>());
+        warnings.extend(
+            (versions.len() > 1)
+                .then(|| format!("Machines run different versions: {}.", versions.join(", "))),
+        );
         let clocks = (self.collectors.iter().map(|one| (&one.name, one.clock_skew_seconds)))
             .chain(self.nodes.iter().map(|one| (&one.name, one.clock_skew_seconds)));
         let mut wrong =

@@ -18,6 +18,7 @@ use crate::door::forbidden;
 use crate::{Bridge, Caller};
 
 const MAX_BULLETIN_ALERTS: usize = 100;
+const MAX_OPEN_ON_A_NODE: usize = 1000;
 const MAX_ALERT_BYTES: usize = 128 << 10;
 /// Between looks for the alerts of agents that have been revoked.
 const SWEEP_SECONDS: i64 = 30;
@@ -133,7 +134,10 @@ impl Bridge {
         });
         let is_sound =
             order.subject.node.as_ref() == Some(node) && codec::encode(&order).len() < 8 << 10;
-        if !is_sound || !(is_scripted || order.measure == Measure::Resume) {
+        // A script that has been removed still lets go of what it held.
+        let is_undoing =
+            order.measure == Measure::Resume && script.is_none_or(|one| one.is_on_agents);
+        if !is_sound || !(is_scripted || is_undoing) {
             return forbidden("no reaction that agents run asks for that");
         }
         {
@@ -158,8 +162,19 @@ impl Bridge {
                 && !is_notice(&alert.plugin)
                 && codec::encode(alert).len() <= MAX_ALERT_BYTES
         };
-        let mut alerts: Vec<Alert> =
-            changed.into_iter().filter(is_sound).take(MAX_BULLETIN_ALERTS).collect();
+        let (settings, mut held) = (self.settings(), self.history.open_alerts().await?);
+        held.retain(is_its_own);
+        // The key is the agent's choice, so it must be new or the agent's own.
+        let is_held = |alert: &Alert| {
+            held.iter().any(|one| (one.since, one.spell) == (alert.since, alert.spell))
+        };
+        let (mut alerts, mut new): (Vec<Alert>, Vec<Alert>) =
+            changed.into_iter().filter(is_sound).take(MAX_BULLETIN_ALERTS).partition(is_held);
+        new.retain(|alert| {
+            settings.reactions.scripts.get(&alert.plugin).is_some_and(|one| one.is_on_agents)
+        });
+        new.truncate(MAX_OPEN_ON_A_NODE.saturating_sub(held.len()));
+        alerts.extend(self.history.unknown_alerts(new).await?);
         for alert in &mut alerts {
             (alert.owner, alert.nodes) = (None, Vec::new());
             for id in std::mem::take(&mut alert.jobs) {
@@ -176,13 +191,8 @@ impl Bridge {
                 }
             }
         }
-        let forgotten = self
-            .history
-            .open_alerts()
-            .await?
-            .into_iter()
-            .filter(|alert| is_its_own(alert) && !open.contains(&alert.spell));
-        alerts.extend(forgotten.map(abandon));
+        alerts.retain(|alert| alert.subject.job.is_none_or(|job| alert.jobs.contains(&job)));
+        alerts.extend(held.into_iter().filter(|alert| !open.contains(&alert.spell)).map(abandon));
         Ok(self.history.keep_alerts(alerts).await?)
     }
 

@@ -14,27 +14,42 @@ use anthill_protocol::request::{Answer, Refusal, Request};
 use anthill_protocol::{Identity, Name, Role, codec};
 use bytes::Bytes;
 use quinn::{Connection, Incoming, RecvStream, SendStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use crate::{Bridge, BridgeError, Caller, folder};
 
+/// About a second's work. After a restart, callers behind more would give up before their turn.
+const MAX_HANDSHAKES: usize = 1024;
 const STANDING_EVERY: Duration = Duration::from_millis(250);
 
 impl Bridge {
     pub(crate) async fn accept_connections(self: &Arc<Self>) -> Infallible {
+        let turns = Arc::new(Semaphore::new(MAX_HANDSHAKES));
         while let Some(incoming) = self.endpoint.accept().await {
-            tokio::spawn(self.clone().serve(incoming));
+            match turns.clone().try_acquire_owned() {
+                Err(_) => incoming.refuse(),
+                // A forged address cannot answer this, so it takes no turn.
+                Ok(_)
+                    if turns.available_permits() < MAX_HANDSHAKES / 2
+                        && !incoming.remote_address_validated() =>
+                {
+                    drop(incoming.retry())
+                }
+                Ok(turn) => drop(tokio::spawn(self.clone().serve(incoming, turn))),
+            }
         }
         std::future::pending().await
     }
 
-    async fn serve(self: Arc<Self>, incoming: Incoming) {
+    async fn serve(self: Arc<Self>, incoming: Incoming, turn: OwnedSemaphorePermit) {
         let address = incoming.remote_address();
         let (connection, peer) = match self.endpoint.greet(incoming).await {
             Ok(greeted) => greeted,
             Err(error) => return tracing::warn!(%address, %error, "refused a connection"),
         };
+        drop(turn);
         let mut settings = self.decisions.settings();
         let revoked = async { drop(settings.wait_for(|settings| !settings.admits(&peer)).await) };
         let serve = async {
@@ -47,6 +62,7 @@ impl Bridge {
                     self.serve_agent(&peer, &connection).await;
                 }
                 Role::Collector => {
+                    connection.set_max_concurrent_bi_streams(link::MANY_STREAMS.into());
                     let bridge = self.clone();
                     let answer = move |service, body| bridge.clone().answer_peer(service, body);
                     self.mesh().serve(&connection, answer).await;
@@ -130,6 +146,9 @@ impl Bridge {
             tokio::select! {
                 stream = connection.accept_bi() => {
                     let Ok((send, receive)) = stream else { return };
+                    if streams.len() == link::FEW_STREAMS as usize / 2 {
+                        connection.set_max_concurrent_bi_streams(link::MANY_STREAMS.into());
+                    }
                     streams.spawn(self.clone().serve_stream(node.clone(), connection.remote_address().ip(), send, receive));
                 }
                 Some(ended) = streams.join_next() => {

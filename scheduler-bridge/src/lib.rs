@@ -26,6 +26,9 @@ mod letters;
 mod liveness;
 mod mesos;
 mod metrics;
+#[cfg(test)]
+#[path = "../../tests/fuzz/mutation.rs"]
+mod mutation;
 mod placement;
 mod publish;
 mod raft;

@@ -46,7 +46,7 @@ struct Machine {
 
 /// A workstation's agent has decided already.
 fn left_by_owner(node: &Inventory, spare: Spare) -> Load {
-    let Spare { recall, owner_cpu_cores, cpus, memory_bytes } = spare;
+    let Spare { recall, owner_cpu_cores, cpus, memory_bytes, .. } = spare;
     let foreign_cpu_cores = f64::from(owner_cpu_cores).max(0.0);
     let withheld_cpus = node.offered_cpus.saturating_sub(if recall.is_some() { 0 } else { cpus });
     let in_use = (withheld_cpus > 0).then_some(Complaint::Owner(foreign_cpu_cores));
@@ -99,7 +99,12 @@ impl Bridge {
             let offered = node.inventory.offered_memory_bytes;
             machine.offered_memory_bytes = machine.offered_memory_bytes.saturating_add(offered);
             machine.offered_cpus += u64::from(node.inventory.offered_cpus);
-            if let Some(seen) = self.fresh_sighting(name) {
+            if let Some(mut seen) = self.fresh_sighting(name) {
+                if let Some(spare) = &mut seen.digest.spare {
+                    let promised =
+                        (node.allocated().memory_bytes as u64).saturating_sub(spare.taken_bytes);
+                    spare.memory_bytes = spare.memory_bytes.saturating_sub(promised);
+                }
                 machine.job_cpu_cores += f64::from(seen.digest.job_cpu_cores);
                 reporting.push((name, &node.inventory, seen.digest));
             }

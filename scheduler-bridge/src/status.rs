@@ -109,6 +109,7 @@ impl Bridge {
             CollectorStatus {
                 name: name.clone(),
                 state: if is_up { MachineState::Up } else { MachineState::Unreachable },
+                version: report.and_then(|report| report.version.clone()),
                 address: collector.address.clone(),
                 url: collector.url.clone(),
                 pid: None,
@@ -131,15 +132,12 @@ impl Bridge {
     fn node_status(&self, name: &Name) -> NodeStatus {
         let last = self.history.live().sighting(name);
         let fresh = last.as_ref().filter(|seen| seen.is_fresh());
-        let state = self
-            .decisions
-            .scheduler()
-            .nodes()
-            .get(name)
-            .map(|node| node_state(node, fresh.is_some()));
+        let scheduler = self.decisions.scheduler();
+        let node = scheduler.nodes().get(name);
         NodeStatus {
             name: name.clone(),
-            state: state.unwrap_or(MachineState::Unreachable),
+            state: node.map_or(MachineState::Unreachable, |node| node_state(node, fresh.is_some())),
+            version: node.and_then(|node| node.inventory.version.clone()),
             collector: fresh.map(|seen| seen.via.clone()),
             pid: None,
             spool_bytes: fresh.map(|seen| seen.digest.spool_bytes),

@@ -107,7 +107,7 @@ impl Change<'_> {
             let holding = Holding {
                 share: shares.len(),
                 amount,
-                cpu_slots: node.pick_cpus_in(rota.as_ref(), amount.cpus as u32),
+                cpu_slots: node.pick_cpus_in(rota.as_ref(), amount.cpus as u32, &placement.grounds),
                 gpu_slots: node.pick_gpus(need.gpus),
                 is_suspended: false,
                 until_ms: NEVER,

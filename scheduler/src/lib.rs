@@ -33,6 +33,9 @@ mod intervention;
 mod ledger;
 mod locality;
 mod market;
+#[cfg(test)]
+#[path = "../../tests/fuzz/mutation.rs"]
+mod mutation;
 mod need;
 mod node;
 mod outlook;

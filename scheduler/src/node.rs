@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::node::Inventory;
-use anthill_protocol::placement::Kind;
+use anthill_protocol::placement::{Grounds, Kind};
 use anthill_protocol::request::Closure;
 use anthill_protocol::resources::Resources;
 use anthill_protocol::rota::Rota;
@@ -162,11 +162,23 @@ impl Node {
         })
     }
 
-    /// Free CPUs go before those that other rows have.
-    pub(crate) fn pick_cpus_in(&self, rota: Option<&Rota>, count: u32) -> Vec<Range<u32>> {
-        let mut picked = self.pick_cpus(count);
-        let shared = rota.into_iter().flat_map(|rota| self.shareable(rota));
-        picked.extend(shared.take((count - length(&picked)) as usize).map(|slot| slot..slot + 1));
+    /// Free CPUs go before those that other rows have, unless the owner may be using them.
+    pub(crate) fn pick_cpus_in(
+        &self,
+        rota: Option<&Rota>,
+        count: u32,
+        grounds: &Grounds,
+    ) -> Vec<Range<u32>> {
+        let shared = rota.map(|rota| self.shareable(rota)).unwrap_or_default();
+        let shares_first = self.inventory.has_owner && *grounds == Grounds::TimeShared;
+        let mut picked = self.pick_cpus(count.saturating_sub(if shares_first {
+            shared.len() as u32
+        } else {
+            0
+        }));
+        picked.extend(
+            shared.into_iter().take((count - length(&picked)) as usize).map(|slot| slot..slot + 1),
+        );
         picked
     }
 

@@ -173,9 +173,14 @@ impl<'a> Pass<'a> {
                     self.misfits.retain(|other| !rules_out(turn, other));
                     self.misfits.push(*turn);
                 }
-                let in_turns = self.rooms.place_in_turns(turn, &need);
+                let shares = self.rooms.partition(turn).time_sharing.jobs_per_cpu > 1;
+                let preferred = || self.scheduler.preferred(job).into_iter().collect();
+                let in_turns =
+                    shares.then(|| self.rooms.place_in_turns(turn, &need, &preferred())).flatten();
                 let in_turns = in_turns.filter(|(_, it)| self.limit_on(turn, &need, it).is_none());
                 let Some((row, chosen)) = in_turns else { return Err(self.make_room(turn)) };
+                // This has it wait for the nodes that it prefers.
+                self.scheduler.refine(&self.rooms, (turn, &need), &chosen, self.now_ms)?;
                 self.start(turn, (need, chosen), (row, Grounds::TimeShared));
                 return Ok(());
             }

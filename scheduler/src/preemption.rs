@@ -15,6 +15,8 @@ struct Victim<'a> {
     job: &'a Job,
     room: usize,
     frees: Amount,
+    /// Its CPUs there, if other jobs may have them too.
+    shared_slots: Vec<u32>,
 }
 
 impl Scheduler {
@@ -43,10 +45,24 @@ impl Scheduler {
                 };
                 let order =
                     (!job.is_stopping(), partition.tier, Reverse((job.record.started_at, *id)));
-                victims.push((order, Victim { job, room, frees }));
+                let takes_turns = holding.rota.is_some() && !holding.is_suspended;
+                let shared_slots = holding.slots().take_while(|_| takes_turns).collect();
+                victims.push((order, Victim { job, room, frees, shared_slots }));
             }
         }
         victims.sort_by_key(|(order, _)| *order);
+        // A shared CPU is freed by the last of its jobs to go.
+        let mut gone = BTreeSet::new();
+        for (_, Victim { job, room, frees, shared_slots }) in
+            victims.iter_mut().filter(|(_, one)| !one.shared_slots.is_empty())
+        {
+            gone.insert((*room, job.record.id));
+            let holdings = rooms.all[*room].node.holdings.iter();
+            let staying =
+                holdings.filter(|(id, held)| !held.is_suspended && !gone.contains(&(*room, **id)));
+            let kept: BTreeSet<u32> = staying.flat_map(|(_, held)| held.slots()).collect();
+            frees.cpus = shared_slots.iter().filter(|slot| !kept.contains(slot)).count() as i64;
+        }
         victims.into_iter().map(|(_, victim)| victim).collect()
     }
 
@@ -76,14 +92,18 @@ impl Scheduler {
         let tasks: BTreeMap<usize, u32> = chosen.iter().copied().collect();
         let (mut free, mut seen, mut preempted) =
             (future.free, BTreeSet::<JobId>::new(), Vec::new());
-        for Victim { job, room, frees } in
+        let mut needed = BTreeSet::new();
+        for Victim { job, room, frees, shared_slots } in
             victims.into_iter().rev().filter(|one| !one.job.is_stopping())
         {
             let (Some(&tasks), Some(left)) = (tasks.get(&room), &mut free[room]) else { continue };
-            if turn.need.fit(*left - frees, rooms.all[room].offered_cpus) >= tasks {
+            let is_in_the_way = shared_slots.iter().any(|slot| needed.contains(&(room, *slot)));
+            if !is_in_the_way && turn.need.fit(*left - frees, rooms.all[room].offered_cpus) >= tasks
+            {
                 *left -= frees;
-            } else if seen.insert(job.record.id) {
-                preempted.push(job.record.attempt_id());
+            } else {
+                needed.extend(shared_slots.into_iter().map(|slot| (room, slot)));
+                preempted.extend(seen.insert(job.record.id).then(|| job.record.attempt_id()));
             }
         }
         let free = chosen.iter().filter_map(|&(room, _)| free[room]).collect();

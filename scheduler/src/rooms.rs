@@ -32,6 +32,7 @@ pub(crate) struct Room<'a> {
     pub(crate) free: Amount,
     /// What is free by the books, but used by other programs.
     pub(crate) withheld: Amount,
+    is_recalled: bool,
     pub(crate) claim: Option<Claim>,
     pub(crate) calendar: Calendar,
     /// What this pass has started in each reservation.
@@ -57,7 +58,11 @@ impl Room<'_> {
     /// Other programs' load does not count, since it is as a rule the holder's own.
     fn left_in(&self, id: JobId) -> Amount {
         let lent = self.lent.iter().filter(|(of, _)| *of == id).map(|(_, amount)| *amount);
-        (self.node.left_in(id) - lent.sum()).min(self.free + self.withheld)
+        (self.node.left_in(id) - lent.sum()).min(if self.is_recalled {
+            self.free
+        } else {
+            self.free + self.withheld
+        })
     }
 }
 
@@ -97,7 +102,8 @@ impl<'a> Rooms<'a> {
         now_ms: i64,
     ) -> Self {
         let all = scheduler.nodes.iter().filter_map(|(name, node)| {
-            let free = node.usable(live.get(name).filter(|_| node.closure.is_none())?);
+            let live = live.get(name).filter(|_| node.closure.is_none())?;
+            let free = node.usable(live);
             let (offered_cpus, withheld) = (node.inventory.offered_cpus, node.free() - free);
             let (calendar, lent) = (node.calendar(now_ms), Vec::new());
             let (claim, mut kinds, has_changed) = (None, [0; 4], false);
@@ -111,6 +117,7 @@ impl<'a> Rooms<'a> {
                 offered_cpus,
                 free,
                 withheld,
+                is_recalled: live.is_recalled,
                 claim,
                 calendar,
                 lent,

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeSet;
 
+use anthill_protocol::Name;
 use anthill_protocol::resources::Resources;
 use anthill_protocol::rota::Rota;
 use anthill_protocol::rules::Partition;
@@ -29,7 +30,7 @@ pub(crate) fn rota(wanted: &Resources, partition: &Partition, row: u32) -> Optio
 }
 
 impl Holding {
-    fn slots(&self) -> impl Iterator<Item = u32> {
+    pub(crate) fn slots(&self) -> impl Iterator<Item = u32> {
         self.cpu_slots.iter().cloned().flatten()
     }
 
@@ -67,16 +68,30 @@ impl Node {
 }
 
 impl Rooms<'_> {
-    /// The first row in which the job fits on other rows' CPUs, and where.
-    pub(crate) fn place_in_turns(&self, turn: &Turn, need: &Need) -> Option<(u32, Arrangement)> {
+    /// The first row in which the job fits on other rows' CPUs, and where. The `preferred` nodes go first.
+    pub(crate) fn place_in_turns(
+        &self,
+        turn: &Turn,
+        need: &Need,
+        preferred: &BTreeSet<&Name>,
+    ) -> Option<(u32, Arrangement)> {
         let (wanted, partition) = (&turn.job.record.resources, self.partition(turn));
         let rows = partition.time_sharing.jobs_per_cpu;
-        let mut rotas =
-            (0..rows).filter(|_| rows > 1).map_while(|row| rota(wanted, partition, row));
-        rotas.find_map(|rota| {
-            let chosen = self.arrange(turn, need, |room| self.in_row(room, &rota, turn.stay))?;
-            Some((rota.row, chosen))
-        })
+        let among = |is_open: &dyn Fn(&Room) -> bool| {
+            let mut rotas = (0..rows).map_while(|row| rota(wanted, partition, row));
+            rotas.find_map(|rota| {
+                let has = |room: &Room| {
+                    if is_open(room) {
+                        self.in_row(room, &rota, turn.stay)
+                    } else {
+                        Amount::default()
+                    }
+                };
+                Some((rota.row, self.arrange(turn, need, has)?))
+            })
+        };
+        let near = (!preferred.is_empty()).then(|| among(&|room| preferred.contains(room.name)));
+        near.flatten().or_else(|| among(&|_| true))
     }
 
     /// The books do not show what this pass has started, so such a room waits for the next.

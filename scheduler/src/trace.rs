@@ -109,3 +109,23 @@ impl Trace {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_traces_are_replayed_or_refused() {
+        let seed = "; MaxProcs: 8\n1 0 5 100 4 -1 -1 4 200 -1 1 3 1 1 1 1 1 1\n2 7 0 50 8 -1 -1 8 60 -1 1 4 1 1 1 1 1 1\n";
+        crate::mutation::fuzz_text(
+            &[seed, &seed.replace(" -1 ", ",-1,").replace(' ', ",")],
+            |text| {
+                let mut trace = Trace::default();
+                let is_read = text.lines().all(|line| trace.read_line(line).is_ok());
+                let (count, processors) = (trace.jobs.len(), trace.processors.unwrap_or(8));
+                let replay = crate::replay(trace, processors, Default::default());
+                replay.inspect(|replay| assert!(replay.scores().jobs <= count)).is_ok() && is_read
+            },
+        );
+    }
+}

@@ -79,6 +79,10 @@ pub(crate) enum Command {
     Admin(AdminCommand),
     #[command(flatten)]
     Process(Process),
+    /// Print the script with which a shell completes these commands
+    Completions { shell: clap_complete::Shell },
+    /// Write a manual page for each command into a folder
+    ManPages { dir: PathBuf },
 }
 
 #[derive(Subcommand)]

@@ -1,6 +1,5 @@
 //! `import sacct`.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::Path;
 
@@ -14,6 +13,7 @@ use serde::Serialize;
 
 use crate::client::Client;
 use crate::output::{self, Format, note};
+use crate::progress;
 
 const SHOWN_FAULTS: u64 = 20;
 
@@ -42,22 +42,19 @@ pub(super) async fn import(
     format: Format,
 ) -> Result<()> {
     let name = || format!("cannot import {}", path.display());
-    let (source, zone) = (
-        if path == "-" { Path::new("/dev/stdin") } else { path },
-        units::parse_zone(zone.as_deref())?,
-    );
-    let open = || {
-        let file = File::open(source)?;
+    let zone = units::parse_zone(zone.as_deref())?;
+    let open = |doing| {
+        let file = progress::reading(doing, path)?;
         let input: Box<dyn BufRead> = match path.extension().is_some_and(|ending| ending == "gz") {
             true => Box::new(BufReader::new(MultiGzDecoder::new(file))),
             false => Box::new(BufReader::new(file)),
         };
         Accounting::open(input, zone.clone(), cluster.clone())
     };
-    let mut jobs = open().with_context(name)?;
+    let mut jobs = open("Importing").with_context(name)?;
     // A pipe can be read only once.
     if path != "-" && path.is_file() {
-        jobs = jobs.with_strays(open().and_then(Accounting::strays).with_context(name)?);
+        jobs = jobs.with_strays(open("Checking").and_then(Accounting::strays).with_context(name)?);
     }
     let (mut counts, mut batch, mut nodes) = (Counts::default(), Vec::new(), 0);
     while let Some(job) = jobs.next_job().with_context(name)? {
@@ -81,6 +78,7 @@ pub(super) async fn import(
         }
     }
     send(client, &mut batch, &mut counts).await?;
+    drop(jobs);
     let lines = [
         ("imported", counts.imported),
         ("already there", counts.already_there),

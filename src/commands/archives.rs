@@ -20,6 +20,7 @@ use serde_json::{Value, json};
 
 use crate::client::Client;
 use crate::output::{self, Format, note};
+use crate::progress;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 /// A job is four folders down, which leaves room for a few around the archive.
@@ -77,7 +78,7 @@ pub(super) async fn import(client: &Client, dir: &Path, format: Format) -> Resul
     let mut uncounted = 0;
     find_jobs(dir, 0, &mut dirs)?;
     ensure!(!dirs.is_empty(), "there is no meta.json in or beneath {}", dir.display());
-    for dir in dirs {
+    for dir in progress::over("Importing", dirs) {
         let imported = async {
             let job = read(&dir)?;
             let origin = job.origin.clone();
@@ -138,7 +139,8 @@ pub(super) async fn export(
 ) -> Result<()> {
     let (mut clusters, mut count) = (Clusters::default(), 0_u64);
     fs::create_dir_all(dir).at(dir)?;
-    for listed in client.jobs(JobFilter { all: true, ..filter }).await? {
+    for listed in progress::over("Exporting", client.jobs(JobFilter { all: true, ..filter }).await?)
+    {
         if listed.ended_at.is_none() || listed.nodes.is_empty() {
             continue;
         }

@@ -17,6 +17,7 @@ use crate::daemon::{collector, pid_lock};
 use crate::local::{FIRST_COLLECTOR, LocalCluster, Settings, own_dir};
 use crate::machine::{self, Daemon, Machine};
 use crate::output::note;
+use crate::progress;
 
 /// Writes what is read through it.
 struct Tee<R, W>(R, W, u64);
@@ -31,7 +32,7 @@ impl<R: Read, W: Write> Read for Tee<R, W> {
 
 /// Copies a backup, checking every record, and returns its size.
 fn copy(source: impl Read, destination: impl Write) -> Result<u64> {
-    let mut tee = Tee(source, destination, 0);
+    let mut tee = Tee(progress::bytes("Backing up", None).wrap_read(source), destination, 0);
     if let Some(caveat) =
         Backup::open(BufReader::with_capacity(1 << 20, &mut tee))?.drain(|_| Ok(()))?
     {
@@ -90,7 +91,7 @@ fn note_doubts(unfinished: usize) {
 }
 
 pub(super) async fn restore(path: &Path, is_drill: bool, place: Place) -> Result<()> {
-    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path }).at(path)?;
+    let file = progress::reading("Restoring", path).at(path)?;
     let backup = Backup::open(BufReader::with_capacity(1 << 20, file))
         .with_context(|| path.display().to_string())?;
     if backup.declared().is_some() {

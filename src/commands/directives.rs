@@ -83,4 +83,12 @@ mod tests {
             assert!(error.starts_with("line 2: ") && error.contains(cause), "{error}");
         }
     }
+
+    #[test]
+    fn fuzzed_directives_are_read_or_refused_by_line() {
+        let seed = "#!/bin/sh\n#ANTHILL --time=4:00 --name 'a #b' --cpus 2-4 --mem 1.5G\n#ANTHILL --array 1-9%2 --after ok:3 --on n[1-2]\nls";
+        crate::mutation::fuzz_text(&[seed], |text| {
+            read(text).inspect_err(|why| assert!(why.to_string().starts_with("line "))).is_ok()
+        });
+    }
 }

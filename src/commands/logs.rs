@@ -2,18 +2,36 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::Duration;
 
 use anthill_protocol::JobId;
 use anthill_protocol::request::{Refusal, Request};
 use anthill_protocol::view::JobView;
 use anyhow::{Context, Result, bail, ensure};
+use nix::unistd::{Uid, User};
 
 use super::summary;
 use crate::client::Client;
 use crate::output::note;
 
 const FOLLOW_EVERY: Duration = Duration::from_millis(200);
+
+/// Another user chose the path, and could have made it a link to a secret or a device.
+fn open(path: &str, user: &str) -> io::Result<File> {
+    let is_users =
+        |uid: Uid| User::from_uid(uid).ok().flatten().map_or(uid.to_string(), |it| it.name) == user;
+    if is_users(Uid::effective()) {
+        return File::open(path);
+    }
+    let only_named = File::options().read(true).custom_flags(nix::libc::O_PATH).open(path)?;
+    let found = only_named.metadata()?;
+    if !(found.is_file() && is_users(found.uid().into())) {
+        return Err(io::Error::other(format!("it is not a file of {user}'s")));
+    }
+    File::open(format!("/proc/self/fd/{}", only_named.as_raw_fd()))
+}
 
 pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()> {
     let mut job: Box<JobView> = client.ask(Request::Record(id)).await?;
@@ -38,7 +56,7 @@ pub(super) async fn logs(client: &Client, id: JobId, follow: bool) -> Result<()>
         let finished = job.state.is_finished();
         // Until the job starts, a file of that name is some earlier job's.
         if log.is_none() && job.started_at.is_some() {
-            match File::open(&path) {
+            match open(&path, &job.user) {
                 Ok(file) => log = Some(file),
                 Err(error) if error.kind() == ErrorKind::NotFound && !finished => {}
                 Err(error) => bail!(

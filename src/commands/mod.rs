@@ -12,6 +12,7 @@ mod doctor;
 mod jobs;
 mod links;
 mod logs;
+pub(crate) mod manual;
 mod plugins;
 mod query;
 mod relay;

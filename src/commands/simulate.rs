@@ -12,13 +12,13 @@ use flate2::bufread::MultiGzDecoder;
 
 use crate::cli::rules::Simulate;
 use crate::output::{self, Format, note, or_dash};
+use crate::progress;
 
 const MAX_LINE_BYTES: usize = 1 << 16;
 const MAX_LINES: usize = 20_000_000;
 
 fn read(path: &Path) -> Result<Trace> {
-    let mut file =
-        BufReader::new(File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?);
+    let mut file = BufReader::new(progress::reading("Reading", path)?);
     let is_gzipped = file.fill_buf()?.starts_with(b"\x1f\x8b");
     let file: Box<dyn Read> =
         if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
@@ -76,7 +76,9 @@ pub(crate) fn simulate(
     let processors = procs
         .or(trace.processors)
         .context("the trace's header has no MaxProcs, so give --procs")?;
+    let replaying = progress::waiting("Replaying");
     let replay = anthill_scheduler::replay(trace, processors, policy.over(QueuePolicy::default()))?;
+    drop(replaying);
     for (why, count) in &replay.skipped {
         note(format_args!("Skipped {} {why}.", format_count(*count as u64, "job")));
     }

@@ -23,7 +23,7 @@ pub(super) async fn status(client: &Client, format: Format) -> Result<()> {
         Format::Json => output::json(&status),
         Format::Csv => output::csv(
             "name state pid url problem collector spool_bytes lost_samples spool_samples address \
-             voter replication_lag_seconds decisions_behind disk_bytes disk_budget_bytes",
+             voter replication_lag_seconds decisions_behind disk_bytes disk_budget_bytes version",
             collectors.iter().map(|one| json!(one)).chain(nodes.iter().map(|one| json!(one))),
         ),
         Format::Table => in_words(&status, client.local().is_some()),
@@ -51,6 +51,7 @@ fn in_words(status: &Status, with_pids: bool) -> Result<()> {
                 lag,
                 or_dash(one.decisions_behind),
                 or_dash(disk),
+                or_dash(one.version.as_ref()),
                 one.url.clone(),
             ],
             one.pid,
@@ -69,6 +70,7 @@ fn in_words(status: &Status, with_pids: bool) -> Result<()> {
                 or_dash(one.collector.as_ref()),
                 or_dash(spool),
                 or_dash(one.lost_samples),
+                or_dash(one.version.as_ref()),
             ],
             one.pid,
         )
@@ -80,11 +82,14 @@ fn in_words(status: &Status, with_pids: bool) -> Result<()> {
     )?;
     writeln!(io::stdout())?;
     output::table(
-        &header("COLLECTOR STATE ROLE LAG BEHIND DISK PAGES"),
+        &header("COLLECTOR STATE ROLE LAG BEHIND DISK VERSION PAGES"),
         status.collectors.iter().map(collector),
     )?;
     writeln!(io::stdout())?;
-    output::table(&header("NODE STATE COLLECTOR SPOOLED LOST"), status.nodes.iter().map(node))
+    output::table(
+        &header("NODE STATE COLLECTOR SPOOLED LOST VERSION"),
+        status.nodes.iter().map(node),
+    )
 }
 
 pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {

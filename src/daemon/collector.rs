@@ -170,7 +170,7 @@ async fn serve(
         () = socket::serve(requests, door) => Ok(()),
         () = serve_backups(backups, &bridge) => Ok(()),
         failure = bridge.run() => Err(failure.into()),
-        served = anthill_web::serve(pages, bridge.clone(), https, proxy) => Ok(served?),
+        never = anthill_web::serve(pages, bridge.clone(), https, proxy) => match never {},
     };
     let closed = bridge.close().await;
     ended.and(

@@ -88,6 +88,9 @@ impl Machine {
                 "{} must be yours or root's, and writable by nobody else",
                 machine.file.display()
             );
+            if geteuid().is_root() {
+                anthill_plugins::check_owners(&machine.file).map_err(anyhow::Error::msg)?;
+            }
         }
         Ok(machine)
     }

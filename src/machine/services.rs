@@ -65,7 +65,9 @@ impl Machine {
         let binary = std::env::current_exe()?;
         let is_roots = |path: &Path| {
             path.metadata().is_ok_and(|found| {
-                found.uid() == 0 && (found.mode() & 0o002 == 0 || found.mode() & 0o1000 != 0)
+                // Debian's group `staff`, which is for admins, may have /usr/local.
+                let shared = if found.gid() < 100 { 0o002 } else { 0o022 };
+                found.uid() == 0 && (found.mode() & shared == 0 || found.mode() & 0o1000 != 0)
             })
         };
         ensure!(

@@ -190,3 +190,54 @@ fn a_user_cannot_release_an_admins_hold() {
     cluster.ok(&["release", "1"]);
     assert_eq!(cluster.finished("1")["state"], "completed");
 }
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn root_neither_shows_nor_deletes_what_a_job_has_put_in_its_way() {
+    let cluster = Cluster::start();
+    let prepare =
+        "mkdir -p own/roots; echo secret >own/roots/key; chmod 600 own/roots/key; chown u1 own";
+    succeeded(cluster.shell(prepare).output().unwrap());
+    let script = "echo $TMPDIR >where; mv own $TMPDIR; ln -sf $TMPDIR/own/roots/key log";
+    succeeded(as_user(U1, &cluster, &["submit", "--output", "log", "--", "sh", "-c", script]));
+    cluster.finished("1");
+    let left = cluster.read("where");
+    let (shown, key) = (
+        cluster.output(&["logs", "1"]),
+        fs::read_to_string(format!("{}/own/roots/key", left.trim())),
+    );
+    let _ = fs::remove_dir_all(left.trim());
+    assert_eq!(key.unwrap(), "secret\n");
+    assert!(refused(shown, 1).contains("not a file of u1's"));
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn one_user_cannot_reach_anothers_steps_or_borrow_their_name() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "2"]);
+    let script = "$0 run true && echo $ANTHILL_JOB_DIR >dir; sleep 600";
+    succeeded(as_user(
+        U1,
+        &cluster,
+        &["submit", "--nodes", "2", "--", "sh", "-c", script, &Cluster::binary()],
+    ));
+    eventually("it has run a step", || cluster.read("dir").ends_with('\n'));
+    for (uid, is_let_in) in [(U2, false), (U1, true)] {
+        for command in ["mark here", "run true"] {
+            let mut shell = cluster
+                .shell(&format!("ANTHILL_JOB_DIR=$(cat dir) ANTHILL_JOB_ID=1 $ANTHILL {command}"));
+            let output = shell.uid(uid).gid(uid).output().unwrap();
+            assert_eq!(output.status.success(), is_let_in, "{output:?}");
+        }
+    }
+    let mut forged = cluster.command(&["submit", "--", "true"]);
+    let id = succeeded(
+        forged
+            .envs([("USER", "root"), ("LOGNAME", "root"), ("SUDO_UID", "0")])
+            .uid(U2)
+            .gid(U2)
+            .output()
+            .unwrap(),
+    );
+    assert_eq!(cluster.job(id.trim())["user"], "u2");
+}

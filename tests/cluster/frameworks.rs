@@ -161,7 +161,8 @@ fn tasks_are_jobs_that_their_framework_hears_of_kills_and_tears_down() {
     assert_eq!(cluster.ok(&["logs", id]), "hello from greeting\n");
     assert!(cluster.get(&format!("/jobs/{id}")).contains("Memory, at its peak"));
     launch("greedy", [5.0, 64.0], "true");
-    assert_eq!(framework.await_state("TASK_ERROR")["message"], "it asks for more than was offered");
+    let why = "it asks for more than was offered, with each task's CPUs rounded up";
+    assert_eq!(framework.await_state("TASK_ERROR")["message"], why);
 
     launch("long", [1.0, 64.0], "sleep 600");
     framework.await_state("TASK_RUNNING");

@@ -28,6 +28,8 @@ pub(crate) struct Site {
     pub(crate) variables: Vec<(&'static str, PathBuf)>,
     /// What goes before a machine's commands, such as `taskset`.
     pub(crate) launchers: BTreeMap<String, Vec<String>>,
+    /// What the daemons run.
+    pub(crate) binary: String,
     pub(crate) scratch: Cluster,
 }
 
@@ -52,6 +54,7 @@ impl Site {
             network,
             variables: Vec::new(),
             launchers: BTreeMap::new(),
+            binary: Cluster::binary(),
             scratch: Cluster::stopped(),
         }
     }
@@ -79,7 +82,7 @@ impl Site {
     pub(crate) fn on_network(&self, machine: &str, arguments: &[&str]) -> Command {
         let mut words = self.network.as_ref().map_or(Vec::new(), |network| network.enter(machine));
         words.extend(self.launchers.get(machine).into_iter().flatten().cloned());
-        words.push(Cluster::binary());
+        words.push(self.binary.clone());
         let mut command = self.on(machine).in_scratch(&words[0]);
         command.args(&words[1..]).args(arguments);
         command
@@ -172,8 +175,12 @@ impl Site {
         daemon.kill().and_then(|()| daemon.wait()).unwrap();
     }
 
+    pub(crate) fn pid(&self, machine: &str) -> u32 {
+        self.daemons[machine].id()
+    }
+
     pub(crate) fn signal(&self, machine: &str, kind: Signal) {
-        signal(self.daemons[machine].id(), kind);
+        signal(self.pid(machine), kind);
     }
 
     pub(crate) fn stop(&mut self, machine: &str) {

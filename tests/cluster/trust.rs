@@ -73,6 +73,7 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
             offered_cpus: 1,
             offered_memory_bytes: 1,
             allows_root_jobs: true,
+            version: Some("9.9.9".into()),
             ..Inventory::default()
         };
         link::send(&mut reports, &Opening::Control(Hello { inventory, held: Vec::new() }.into()))
@@ -86,6 +87,7 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
         link::receive(&mut orders, MAX_MESSAGE_BYTES).await
     });
     assert!(matches!(order, Ok(Order::Forget(forgotten)) if forgotten == attempt), "{order:?}");
+    assert!(c1.ok(&["status"]).contains("Machines run different versions"));
     site.scratch.write("go", "");
     assert_eq!(c1.finished(&id)["state"], "completed");
 }

@@ -65,7 +65,7 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
             "nodes": 1, "tasks": 1, "cpus_per_task": 1, "gpus": 0,
             "memory_bytes": 100 << 20, "time_seconds": 600, "max_cpus_per_task": null,
             "on": [], "not_on": [], "not_before": null, "reservation": null, "may_requeue": true,
-            "sends_mail": false, "slurm": null,
+            "sends_mail": false, "slurm": null, "workstations": false, "prefer_nodes": [], "near": null,
             "memory_per_cpu_bytes": null, "features": [], "exclusive": false,
         })
     );

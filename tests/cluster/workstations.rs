@@ -49,11 +49,11 @@ fn await_standstill<T: PartialEq>(progress: impl Fn() -> T) {
 #[test]
 fn an_owner_pauses_jobs_with_no_collector_and_that_time_is_not_charged() {
     let cluster = undisturbed("1");
-    let id = ticking(&cluster, "ticks", &[]);
+    let id = ticking(&cluster, "ticks", &["--time", "15s"]);
     kill_dead(cluster.pid("collectors"));
     assert!(cluster.says("sharing pause").contains("its owner has paused sharing"));
     await_standstill(|| cluster.read("ticks"));
-    let_seconds_pass(1.0);
+    let_seconds_pass(14.0);
     assert_eq!(cluster.json(&["sharing", "resume"])[0]["recalled"], Value::Null);
     await_tick(&cluster, "ticks");
     cluster.write("go", "");
@@ -65,6 +65,50 @@ fn an_owner_pauses_jobs_with_no_collector_and_that_time_is_not_charged() {
         "{job}"
     );
     assert!(cluster.get(&format!("/jobs/{id}")).contains("to the owner"));
+}
+
+#[test]
+fn a_job_that_the_cluster_has_suspended_goes_on_without_it() {
+    let cluster = undisturbed("1");
+    let id = ticking(&cluster, "ticks", &[]);
+    cluster.says("sharing pause");
+    cluster.await_state(&id, "suspended");
+    await_standstill(|| cluster.read("ticks"));
+    kill_dead(cluster.pid("collectors"));
+    cluster.says("sharing resume");
+    await_tick(&cluster, "ticks");
+    cluster.write("go", "");
+    cluster.says("up --detach");
+    assert_eq!(cluster.finished(&id)["state"], "completed");
+}
+
+#[test]
+fn a_job_leaves_its_other_nodes_when_one_stays_away() {
+    let cluster = undisturbed("2");
+    cluster.says("sharing set --patience 2s");
+    let id = cluster.submit(&["--nodes", "2", "--no-requeue"], "echo $$ >pid; exec sleep 600");
+    let (script, other) =
+        (cluster.pid_in("pid"), number(&cluster.json(&["status"])["nodes"][1]["pid"]));
+    kill_dead(other as u32);
+    eventually("the script has been ended", || !crate::harness::is_alive(script));
+    cluster.says("up --detach");
+    assert_eq!(cluster.finished(&id)["state"], "preempted");
+}
+
+#[test]
+fn memory_that_a_job_has_yet_to_touch_is_not_offered_again() {
+    let cluster = undisturbed("1");
+    let spare = number(&cluster.json(&["sharing"])[0]["spare_memory_bytes"]);
+    cluster.says(&format!("sharing set --reserve {:.0}M", spare / 2.0 / crate::harness::MIB));
+    // The collector hears of the reserve with the next sample.
+    let_seconds_pass(3.0);
+    let size = format!("{:.0}M", 0.35 * spare / crate::harness::MIB);
+    let first = ticking(&cluster, "ticks", &["--mem", &size]);
+    let second = cluster.submit(&["--mem", &size], "true");
+    let_seconds_pass(3.0);
+    assert_eq!(cluster.job(&second)["state"], "pending");
+    cluster.ok(&["cancel", &first]);
+    assert_eq!(cluster.finished(&second)["state"], "completed");
 }
 
 #[test]

@@ -1,24 +1,13 @@
 //! TLS with the site's own certificate, which is read again when its file changes.
 
-use std::io;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use axum::serve::Listener;
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
-use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
-
-const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
-/// Further callers wait in the kernel's queue.
-const MAX_HANDSHAKES: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{} cannot be used for HTTPS: {cause}", path.display())]
@@ -59,7 +48,7 @@ impl Https {
         Ok(Self { files, read_at, acceptor: Arc::new(config).into() })
     }
 
-    fn refresh(&mut self) {
+    pub(crate) fn acceptor(&mut self) -> TlsAcceptor {
         let now = changed_at(&self.files);
         if std::mem::replace(&mut self.read_at, now) != now {
             match Self::load(self.files.clone()) {
@@ -67,42 +56,6 @@ impl Https {
                 Err(error) => tracing::warn!(%error, "keeping the former certificate"),
             }
         }
-    }
-
-    pub(crate) fn listen(self, tcp: TcpListener) -> impl Listener<Addr = SocketAddr> {
-        Secured { https: self, tcp, handshakes: JoinSet::new() }
-    }
-}
-
-struct Secured {
-    https: Https,
-    tcp: TcpListener,
-    /// Side by side, so that a caller who says nothing holds up nobody.
-    handshakes: JoinSet<Option<(TlsStream<TcpStream>, SocketAddr)>>,
-}
-
-impl Listener for Secured {
-    type Io = TlsStream<TcpStream>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            tokio::select! {
-                (stream, address) = Listener::accept(&mut self.tcp), if self.handshakes.len() < MAX_HANDSHAKES => {
-                    self.https.refresh();
-                    let handshake = timeout(HANDSHAKE_DEADLINE, self.https.acceptor.accept(stream));
-                    self.handshakes.spawn(async move { Some((handshake.await.ok()?.ok()?, address)) });
-                }
-                Some(ended) = self.handshakes.join_next() => {
-                    if let Ok(Some(secured)) = ended {
-                        return secured;
-                    }
-                }
-            }
-        }
-    }
-
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.tcp.local_addr()
+        self.acceptor.clone()
     }
 }

@@ -3,18 +3,21 @@
 //! Both only put requests to the bridge, after `sign_in` has said who is asking. The `pages` are
 //! rendered here; `assets/charts.js` draws their `charts`, and `assets/site.js` keeps a live one
 //! fresh by fetching it again. The [`files`] are what people download, and the command line writes.
-//! Frameworks come in by `mesos`.
+//! Frameworks come in by `mesos`. `connections`, `uploads` and `pace` bound what a caller can take.
 
 mod api;
 mod assets;
 mod charts;
+mod connections;
 mod failure;
 pub mod files;
 mod https;
 mod mesos;
+mod pace;
 mod pages;
 mod parameters;
 mod sign_in;
+mod uploads;
 mod words;
 
 use std::sync::Arc;
@@ -42,6 +45,7 @@ struct Site {
     /// The path of the public URL, without a trailing slash. Every link begins with it.
     base: String,
     proxy: Option<Proxy>,
+    pace: pace::Pace,
 }
 
 /// A signed-in caller's way to the bridge.
@@ -64,10 +68,10 @@ pub async fn serve(
     bridge: Arc<Bridge>,
     https: Option<Https>,
     proxy: Option<Proxy>,
-) -> std::io::Result<()> {
+) -> std::convert::Infallible {
     let base =
         bridge.url().splitn(4, '/').nth(3).map(|path| format!("/{path}")).unwrap_or_default();
-    let site = Arc::new(Site { bridge, base, proxy });
+    let site = Arc::new(Site { bridge, base, proxy, pace: Default::default() });
     let routes = pages::routes()
         .merge(api::routes(&site.base))
         .route("/metrics", get(metrics))
@@ -83,10 +87,7 @@ pub async fn serve(
     // A router's own layers come after routing, which is too late to change the path.
     let router =
         Router::new().fallback_service(routes).layer(map_request_with_state(site, strip_base));
-    match https {
-        Some(https) => axum::serve(https.listen(listener), router).await,
-        None => axum::serve(listener, router).await,
-    }
+    connections::serve(listener, https, router).await
 }
 
 async fn metrics(visitor: Extension<Visitor>) -> Result<impl IntoResponse, failure::Failure> {

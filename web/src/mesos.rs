@@ -13,10 +13,11 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 
 use crate::Site;
 use crate::failure::Failure;
+use crate::uploads::Uploads;
 
 const STREAM_ID: HeaderName = HeaderName::from_static("mesos-stream-id");
-/// It is read before we know who has sent it.
-const MAX_CALL_BYTES: usize = 8 << 20;
+/// One is read before we know who has sent it, so these have room of their own.
+static CALLS: Uploads = Uploads::of_up_to(8 << 20);
 const JSON: &str = "application/json";
 
 /// A bearer token, or the password of basic authentication.
@@ -43,13 +44,7 @@ pub(crate) async fn call(
             "calls and events are in JSON only",
         ));
     }
-    let too_large = |_| {
-        Failure::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the call is over {MAX_CALL_BYTES} bytes"),
-        )
-    };
-    let body = axum::body::to_bytes(body, MAX_CALL_BYTES).await.map_err(too_large)?;
+    let (body, _room) = CALLS.read(body).await?;
     let call: MesosCall = serde_json::from_slice(&body)
         .map_err(|error| Failure::bad(format!("bad JSON: {error}")))?;
     let token = text(header::AUTHORIZATION).and_then(token).or(call.secret().map(Into::into));

@@ -87,6 +87,9 @@ pub(crate) async fn require(
                 "this needs a valid token from `anthill token`, or a link from `anthill open`";
             return Failure::new(StatusCode::UNAUTHORIZED, message).into_response();
         };
+        if let Err(refusal) = site.pace.admit(caller.name(), std::time::Instant::now()) {
+            return refusal.into_response();
+        }
         let key = headers.get(KEY_HEADER).and_then(|key| key.to_str().ok());
         let booker = key.and_then(|key| bridge.authenticate(Purpose::Booking, key));
         let caller = booker.filter(|booker| booker.name() == caller.name()).unwrap_or(caller);

@@ -8,6 +8,7 @@ use anthill_protocol::disk::{self, At};
 use serde::{Deserialize, Serialize};
 
 use super::{Memory, field, read};
+use crate::kept;
 use crate::offer::Grant;
 use crate::sensors::pressure;
 
@@ -39,7 +40,7 @@ fn unless(kind: ErrorKind, result: disk::Result<()>) -> disk::Result<()> {
 }
 
 pub(super) fn number(path: PathBuf) -> Option<u64> {
-    read(path)?.trim().parse().ok()
+    kept::text(path)?.trim().parse().ok()
 }
 
 impl Cgroup {
@@ -182,7 +183,7 @@ impl Cgroup {
 
     pub(crate) fn cpu_usec(&self) -> Option<u64> {
         match self {
-            Self::V2 { dir, .. } => field(&read(dir.join("cpu.stat"))?, "usage_usec"),
+            Self::V2 { dir, .. } => field(&kept::text(dir.join("cpu.stat"))?, "usage_usec"),
             Self::V1 { cpuacct, .. } => Some(number(cpuacct.join("cpuacct.usage"))? / 1000),
         }
     }
@@ -194,7 +195,7 @@ impl Cgroup {
                 (memory, ["total_rss", "total_shmem", "total_cache", "total_mapped_file"])
             }
         };
-        let stat = read(dir.join("memory.stat"))?;
+        let stat = kept::text(dir.join("memory.stat"))?;
         let [anon, shmem, files, mapped] = names.map(|name| field(&stat, name));
         // Both counts of files include shared memory.
         let shmem = shmem.unwrap_or(0);
@@ -219,6 +220,7 @@ impl Cgroup {
     }
 
     pub(super) fn stalled_usec(&self, resource: &str) -> Option<u64> {
-        pressure::stalled_usec(&read(self.unified()?.join(format!("{resource}.pressure")))?).ok()
+        pressure::stalled_usec(&kept::text(self.unified()?.join(format!("{resource}.pressure")))?)
+            .ok()
     }
 }

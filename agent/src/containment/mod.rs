@@ -12,6 +12,8 @@ mod probe;
 pub(crate) mod shelter;
 pub(crate) mod tree;
 
+use std::io::Read;
+
 use anthill_protocol::job::Tier;
 
 pub(crate) use cgroup::Cgroup;
@@ -50,7 +52,12 @@ fn field(text: &str, name: &str) -> Option<u64> {
     })
 }
 
+/// A process chooses the size of its `environ`, `cmdline` and `maps`.
+const MAX_FILE_BYTES: u64 = 8 << 20;
+
 /// A kernel file as text. A process's name may hold any bytes.
 pub(crate) fn read(path: impl AsRef<std::path::Path>) -> Option<String> {
-    std::fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    let mut bytes = Vec::with_capacity(4096);
+    std::fs::File::open(path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -8,6 +8,7 @@ use procfs::FromRead;
 use procfs::process::Stat;
 
 use super::{Memory, field, read};
+use crate::kept;
 use crate::sensors::hardware_root;
 
 /// Below this, counting shared pages twice matters less than the cost of finding them.
@@ -16,7 +17,7 @@ const SHARING_MATTERS_BYTES: u64 = 4 << 20;
 const MAX_DEPTH: u32 = 12;
 
 pub(crate) fn stat(pid: i32) -> Option<Stat> {
-    Stat::from_read(&fs::read(format!("/proc/{pid}/stat")).ok()?[..]).ok()
+    Stat::from_read(&kept::read(format!("/proc/{pid}/stat"))?[..]).ok()
 }
 
 fn numbered_entries(dir: &str) -> impl Iterator<Item = i32> + use<> {
@@ -97,8 +98,8 @@ pub(crate) fn descendants(ancestor: i32) -> Vec<Stat> {
 /// The processes whose environment holds `variable`, which is `NAME=value`.
 pub(crate) fn tagged(variable: &str) -> Vec<i32> {
     let is_tagged = |pid: &i32| {
-        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        environment.split(|&byte| byte == 0).any(|entry| entry == variable.as_bytes())
+        let environment = read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        environment.split('\0').any(|entry| entry == variable)
     };
     numbered_entries("/proc").filter(is_tagged).collect()
 }
@@ -149,7 +150,7 @@ fn io_bytes(path: String) -> Option<[u64; 2]> {
         let modules = hardware_root().join("sys/module");
         ["lustre", "mmfs26", "beegfs"].iter().any(|module| modules.join(module).exists())
     });
-    let text = read(path)?;
+    let text = kept::text(path)?;
     let counted = |stored, asked| {
         field(&text, stored).max(field(&text, asked).filter(|_| *HAS_UNCOUNTED_STORAGE))
     };

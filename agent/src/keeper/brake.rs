@@ -46,6 +46,8 @@ impl<'a> Brake<'a> {
 
     pub(super) fn steer(&mut self, steering: &Steering, notice: Option<Notice>) {
         let cause = if steering.is_recalled { Cause::Owner } else { Cause::Queue };
+        // The agent takes this one back only at its next round, and the other ranks are going on.
+        let notice = notice.filter(|it| it.why != Recall::Elsewhere || steering.is_recalled);
         (self.steered, self.notice) = (steering.is_suspended.then_some(cause), notice);
         self.settle();
     }

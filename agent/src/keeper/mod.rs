@@ -33,7 +33,7 @@ use anthill_protocol::{codec, link};
 use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, alarm};
 
 use self::account::{Account, AccountError};
 pub use self::hooks::Hooks;
@@ -47,6 +47,7 @@ use crate::{foreground, sampler, sys, variables};
 
 /// How long to keep killing a process that is stuck in the kernel.
 const KILL_DEADLINE: Duration = Duration::from_secs(60);
+const CLOSE_DEADLINE_SECONDS: u32 = 30;
 
 #[derive(Debug, thiserror::Error)]
 enum NotStarted {
@@ -81,7 +82,7 @@ fn run(dir: &AttemptDir) -> Result<(), FileError> {
         Outcome::unmeasured(state, error, Timestamp::now())
     });
     traces::remove(&brief.traces);
-    let _ = line.map(|mut line| line.write_all(&codec::encode(&outcome)));
+    let _ = warily(|| line.map(|mut line| line.write_all(&codec::encode(&outcome))));
     if let Some(epilog) = &brief.hooks.epilog {
         let ended = hooks::run(
             "epilog",
@@ -152,7 +153,7 @@ fn keep(
     // Where there is no script, the job lasts as long as its porter.
     let first = match porter.map(|listener| starter.fork(Child::Porter(listener))).transpose()? {
         Some(porter) if launch.share > 0 || launch.program.is_attached() => porter,
-        _ => starter.fork(Child::Script(handover, complain, log_line))?,
+        _ => warily(|| starter.fork(Child::Script(handover, complain, log_line)))?,
     };
     let mut outcome = watch.until_end(first, line.as_ref());
 
@@ -182,6 +183,16 @@ fn await_other_nodes(dir: &AttemptDir, brief: &mut Brief) -> Result<(), NotStart
         brief.launch.layout.addresses = dir.steering().addresses;
     }
     Ok(())
+}
+
+/// For work that closes what a job has sent us. Closing a lingering socket, or a file of the user's
+/// own FUSE, waits for as long as they like, and no limit would be enforced meanwhile. So the keeper
+/// dies instead, and the agent ends the job.
+fn warily<T>(work: impl FnOnce() -> T) -> T {
+    let outer = alarm::set(CLOSE_DEADLINE_SECONDS);
+    let done = work();
+    outer.map_or_else(alarm::cancel, alarm::set);
+    done
 }
 
 fn signal_all(pids: impl IntoIterator<Item = i32>, signal: Signal) {

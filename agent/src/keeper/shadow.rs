@@ -48,10 +48,13 @@ struct Shadow<'a> {
 
 /// The file that the script writes to, if that is its user's own.
 fn log_of(script: i32) -> Option<File> {
-    let path = format!("/proc/{script}/fd/1");
+    // A user can name any file with O_PATH, and then become root by way of sudo's prompt. From
+    // there they cannot change their descriptors, so the order of these checks leaves them no race.
+    let (uid, path) = (tree::real_uid(script)?, format!("/proc/{script}/fd/1"));
+    let is_for_writing = std::fs::symlink_metadata(&path).ok()?.mode() & 0o200 != 0;
     let only_named = File::options().read(true).custom_flags(nix::libc::O_PATH).open(path).ok()?;
     let found = only_named.metadata().ok()?;
-    (found.is_file() && Some(found.uid()) == tree::real_uid(script)).then_some(())?;
+    (is_for_writing && found.is_file() && found.uid() == uid).then_some(())?;
     let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&only_named));
     File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path).ok()
 }
@@ -169,4 +172,24 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
     let (started_at, has_dossier) = (Some(started_at), observer.finish(tail.finish()));
     let end = Outcome::unmeasured(JobState::Completed, "", seen.1);
     dir.save_outcome(&Outcome { started_at, usage, has_dossier, ..end })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_file_that_the_script_could_write_is_its_log() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let only_named =
+            File::options().read(true).custom_flags(nix::libc::O_PATH).open(&file).unwrap();
+        let found = [file.reopen().unwrap(), only_named].map(|output| {
+            let mut script =
+                std::process::Command::new("sleep").arg("60").stdout(output).spawn().unwrap();
+            let log = log_of(script.id() as i32);
+            script.kill().and_then(|()| script.wait()).unwrap();
+            log.is_some()
+        });
+        assert_eq!(found, [true, false]);
+    }
 }

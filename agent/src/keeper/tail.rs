@@ -11,6 +11,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use nix::unistd::Pid;
 
 use crate::attempt_dir::AttemptDir;
@@ -38,6 +39,10 @@ pub(super) fn offer(line: &UnixStream, path: &str) {
 
 /// From the start of a line, if it is not the whole.
 fn read(log: &File) -> io::Result<String> {
+    // The kernel's own files show more to root than to whoever opened them.
+    if [PROC_SUPER_MAGIC, SYSFS_MAGIC].contains(&fstatfs(log)?.filesystem_type()) {
+        return Ok(String::new());
+    }
     let (start, mut bytes) =
         (log.metadata()?.len().saturating_sub(TAIL_BYTES), vec![0; TAIL_BYTES as usize]);
     let length = log.read_at(&mut bytes, start)?;

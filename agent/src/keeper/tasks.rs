@@ -13,6 +13,8 @@ use crate::job_dir::{Errand, MAX_ERRAND_BYTES, Spawn};
 use crate::sys::{self, Reaped};
 
 const MAX_CALLERS: usize = 4096;
+/// Those of an [`Errand::Spawn`].
+const MAX_DESCRIPTORS: usize = 5;
 
 struct Task {
     pid: Pid,
@@ -69,7 +71,8 @@ impl Tasks {
             let mut bytes = vec![0; MAX_ERRAND_BYTES];
             match sys::receive_descriptors(&caller, &mut bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.callers.push(caller),
-                Ok((length, descriptors)) => {
+                Ok((length, mut descriptors)) => {
+                    descriptors.truncate(MAX_DESCRIPTORS);
                     errands.extend(
                         codec::decode(&bytes[..length])
                             .ok()

@@ -1,8 +1,9 @@
 //! Makes and removes what an attempt has on the node: its cgroup and its two folders.
 
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
 use std::os::unix::net::UnixListener;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread;
@@ -38,19 +39,23 @@ pub(super) fn create(brief: &Brief, account: &Account) -> disk::Result<(UnixList
     Ok((listener, cgroup.deny(grant.others_gpus.iter().map(|gpu| gpu.device.as_path()))?))
 }
 
-/// `rm` copes with any depth, where `remove_dir_all` would run out of stack on what a job built.
+/// `rm` copes with any depth, where `remove_dir_all` would run out of stack on what a job built. It
+/// runs as the user, who may have moved in, or mounted, what they could not delete.
 fn remove_temporary(dir: &Path) {
+    let Some(found) = fs::remove_dir(dir).err().and_then(|_| dir.symlink_metadata().ok()) else {
+        return;
+    };
     let run = |words: &[&str]| {
         let mut command = Command::new(words[0]);
-        command.args(&words[1..]).arg(dir).stdin(Stdio::null()).stderr(Stdio::null());
+        if nix::unistd::geteuid().is_root() {
+            command.uid(found.uid()).gid(found.gid());
+        }
+        command.args(&words[1..]).arg(dir).env_clear().stdin(Stdio::null()).stderr(Stdio::null());
         command.status().is_ok_and(|status| status.success())
     };
-    let remove = || run(&["/bin/rm", "-rf"]);
-    let is_gone = fs::remove_dir(dir).is_ok() || dir.symlink_metadata().is_err() || remove();
-    // Root needs no permission, and must not change any through the job's links.
-    if !(is_gone
-        || !nix::unistd::geteuid().is_root() && run(&["/bin/chmod", "-R", "u+rwx"]) && remove())
-    {
+    // The folder around it may be closed to the user.
+    let remove = || run(&["/bin/rm", "-rf"]) || fs::remove_dir(dir).is_ok();
+    if !(remove() || found.is_dir() && run(&["/bin/chmod", "-R", "u+rwx"]) && remove()) {
         tracing::warn!(dir = %dir.display(), "cannot remove a job's temporary folder");
     }
 }

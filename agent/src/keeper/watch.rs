@@ -23,7 +23,7 @@ use super::start::{Child, Starter};
 use super::tail::Tail;
 use super::tasks::Tasks;
 use super::totals::Totals;
-use super::{KILL_DEADLINE, signal_all};
+use super::{KILL_DEADLINE, signal_all, warily};
 use crate::attempt_dir::{AttemptDir, Nudge};
 use crate::containment::{Cgroup, tree};
 use crate::job_dir::Errand;
@@ -170,7 +170,7 @@ impl<'a> Watch<'a> {
             self.observer.ranks.note_reaped(&reaped, self.totals.peak.mapped_files());
             self.observer.task_ended(reaped.pid);
             self.tail.note_reaped(reaped.pid);
-            if self.tasks.tell_end(&reaped) {
+            if warily(|| self.tasks.tell_end(&reaped)) {
                 self.next_check = Instant::now();
             }
         }
@@ -204,11 +204,11 @@ impl<'a> Watch<'a> {
             self.observer.hurry();
         }
         if has_errand {
-            self.run_errands();
+            warily(|| self.run_errands());
         }
         if let Some(mut caller) = line.filter(|_| called) {
             let mut byte = [0];
-            let has_spoken = matches!(caller.read(&mut byte), Ok(1));
+            let has_spoken = matches!(warily(|| caller.read(&mut byte)), Ok(1));
             if let Some(signal) =
                 TERMINAL_SIGNALS.into_iter().find(|&signal| has_spoken && byte == [signal as u8])
             {
@@ -356,7 +356,7 @@ impl<'a> Watch<'a> {
 
     fn outcome(self, all_dead: bool) -> Outcome {
         let (usage, ended_at) = (self.totals.usage(), Timestamp::now());
-        let status = self.first.1;
+        let (status, ()) = (self.first.1, warily(|| drop(self.tasks)));
         let signal = status.and_then(|status| status.signal());
         let exit_code =
             status.and_then(|status| status.code()).or(signal.map(|signal| 128 + signal));

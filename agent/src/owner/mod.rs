@@ -57,8 +57,15 @@ struct State {
     owner_cpu_cores: f32,
     available_bytes: Option<u64>,
     was_busy_at: Option<Instant>,
-    /// With each one's CPU slots, and the notice that it has been given.
-    guests: BTreeMap<AttemptId, (Vec<u32>, Option<Notice>)>,
+    has_no_collector: bool,
+    guests: BTreeMap<AttemptId, Guest>,
+}
+
+struct Guest {
+    cpu_slots: Vec<u32>,
+    promised_bytes: u64,
+    has_other_nodes: bool,
+    notice: Option<Notice>,
 }
 
 impl Steward {
@@ -82,11 +89,12 @@ impl Steward {
         })))
     }
 
-    pub(crate) fn follow(&self, digest: &Digest, attempts: &Attempts) -> Spare {
+    pub(crate) fn follow(&self, digest: &Digest, attempts: &Attempts, is_connected: bool) -> Spare {
         let cores = self.load.lock().follow(digest);
         self.deference.assert();
         let mut state = self.state.lock();
         (state.owner_cpu_cores, state.available_bytes) = (cores, digest.memory_available_bytes);
+        state.has_no_collector = !is_connected;
         self.decide(&mut state, attempts).spare
     }
 
@@ -106,8 +114,8 @@ impl Steward {
         if state.terms.resumes_at.take_if(|at| *at <= now.timestamp()).is_some() {
             state.terms.is_paused = false;
         }
-        let State { terms, owner_cpu_cores, available_bytes, was_busy_at, guests } = state;
-        let held: BTreeSet<&u32> = guests.values().flat_map(|(slots, _)| slots).collect();
+        let State { terms, owner_cpu_cores, available_bytes, was_busy_at, guests, .. } = state;
+        let held: BTreeSet<&u32> = guests.values().flat_map(|guest| &guest.cpu_slots).collect();
         let unheld = self.cpus.saturating_sub(held.len() as u32) as f32;
         if *owner_cpu_cores >= terms.busy_cores.unwrap_or(unheld + SLACK_CORES) {
             *was_busy_at = Some(Instant::now());
@@ -121,7 +129,11 @@ impl Steward {
             (Recall::Busy, was_busy_at.is_some_and(|at| at.elapsed() < quiet)),
         ];
         let recall = recalls.into_iter().find_map(|(why, holds)| holds.then_some(why));
+        let taken = attempts.metering.lock().totals().into_iter().filter_map(|(attempt, usage)| {
+            Some(usage.memory_peak_bytes?.min(guests.get(&attempt)?.promised_bytes))
+        });
         let spare = Spare {
+            taken_bytes: taken.sum(),
             recall,
             owner_cpu_cores: *owner_cpu_cores,
             cpus: self.cpus.saturating_sub(owner_cpu_cores.round() as u32).min(self.offered_cpus),
@@ -140,12 +152,18 @@ impl State {
             if !self.guests.contains_key(attempt)
                 && let Ok(brief) = dir.brief()
             {
-                let (slots, notice) = (brief.launch.cpu_slots.into_iter().flatten(), dir.notice());
+                let (launch, notice) = (brief.launch, dir.notice());
                 // An agent that has restarted has yet to measure anything.
                 if notice.as_ref().is_some_and(|notice| notice.why == Recall::Busy) {
                     self.was_busy_at = Some(Instant::now());
                 }
-                self.guests.insert(*attempt, (slots.collect(), notice));
+                let guest = Guest {
+                    promised_bytes: launch.own_share().memory_bytes.unwrap_or(0),
+                    has_other_nodes: launch.layout.shares.len() > 1,
+                    cpu_slots: launch.cpu_slots.into_iter().flatten().collect(),
+                    notice,
+                };
+                self.guests.insert(*attempt, guest);
             }
         }
     }
@@ -157,7 +175,22 @@ impl State {
         };
         let latest_ms = sampler::clock_ms().saturating_add_unsigned(patience.saturating_mul(1000));
         for (attempt, dir) in running {
-            let Some((_, given)) = self.guests.get_mut(attempt) else { continue };
+            let Some(Guest { notice: given, has_other_nodes, .. }) = self.guests.get_mut(attempt)
+            else {
+                continue;
+            };
+            // What the cluster has suspended for an owner must not stay so for good either. A job that
+            // is all ours goes on without its word, which comes again with the next connection.
+            let mut steering = dir.steering();
+            if steering.is_recalled
+                && recall.is_none()
+                && self.has_no_collector
+                && !*has_other_nodes
+            {
+                (steering.is_suspended, steering.is_recalled) = (false, false);
+                let _ = dir.steer(&steering);
+            }
+            let recall = recall.or(steering.is_recalled.then_some(Recall::Elsewhere));
             let stands =
                 given.as_ref().filter(|it| it.why != Recall::Memory || recall == Some(it.why));
             let leaves_at_ms = stands.map_or(latest_ms, |it| it.leaves_at_ms.min(latest_ms));

@@ -194,3 +194,23 @@ fn idle_time_that_steps_back_changes_nothing_and_churn_is_bounded() {
     };
     assert_eq!([900, 800].map(&mut after), [(400_000, MAX_DEVICES); 2]);
 }
+
+#[test]
+fn fuzzed_counters_of_file_servers_cost_only_themselves() {
+    let (root, mut sample) = (Tree::new(), Sample::default());
+    let (mut nfs, mut lustre) =
+        (nfs::Nfs::new(root.root.path()), lustre::Lustre::new(root.root.path()));
+    let seed = "rpc 9 1 9\ndevice a:/b mounted on /c with fstype nfs\nbytes: 1 2 3 4 5 6 7 8\n\
+                read_bytes 12 samples [bytes] 1 9 50\nopen 3 samples [regs]\n";
+    crate::mutation::fuzz_text(&[seed], |text| {
+        for path in
+            ["proc/net/rpc/nfs", "proc/self/mountstats", "proc/fs/lustre/llite/work-1/stats"]
+        {
+            root.write(path, text);
+        }
+        sample.values.clear();
+        nfs.read(&mut sample);
+        lustre.read(&mut sample);
+        sample.values.len() == 7
+    });
+}

@@ -144,4 +144,20 @@ mod tests {
         assert!(say(0, "cmd=get kvsname=step key=z\n")[0].contains("rc=-1"));
         assert_eq!(say(1, "cmd=abort exitcode=7\n"), ["Abort { exit_code: 7 }"]);
     }
+
+    #[test]
+    fn fuzzed_requests_get_answers_of_one_line() {
+        let seed = "cmd=init pmi_version=1\ncmd=put kvsname=s key=a value=1\ncmd=barrier_in\ncmd=get kvsname=s key=a\n\
+                    cmd=abort exitcode=7\ncmd=finalize\n";
+        crate::mutation::fuzz_text(&[seed], |text| {
+            let mut pmi = Pmi::new("s".into(), &[1]);
+            text.split_inclusive('\n').fold(true, |is_good, line| {
+                let Reaction::Answers(answers) = pmi.hear(0, line) else { return is_good };
+                answers
+                    .iter()
+                    .for_each(|(_, answer)| assert_eq!(answer.find('\n'), Some(answer.len() - 1)));
+                is_good & answers.iter().all(|(_, answer)| answer.contains("rc=0"))
+            })
+        });
+    }
 }

@@ -31,6 +31,10 @@ fn is_ours(process: &Stat, prefix: &str) -> bool {
     process.comm.starts_with(prefix) && owner(process.pid) == Some(nix::unistd::geteuid().as_raw())
 }
 
+fn is_keeper(process: &Stat) -> bool {
+    is_ours(process, "anthill-keeper")
+}
+
 fn is_in_a_job(pid: i32, known: &mut HashMap<i32, bool>) -> bool {
     let (mut line, mut next) = (Vec::new(), pid);
     let is_in = loop {
@@ -40,7 +44,7 @@ fn is_in_a_job(pid: i32, known: &mut HashMap<i32, bool>) -> bool {
         known.insert(next, false);
         line.push(next);
         match tree::stat(next) {
-            Some(process) if is_ours(&process, "anthill-keeper") => break true,
+            Some(process) if is_keeper(&process) => break true,
             Some(process) => next = process.ppid,
             None => break false,
         }
@@ -51,7 +55,10 @@ fn is_in_a_job(pid: i32, known: &mut HashMap<i32, bool>) -> bool {
 
 /// Whether someone has started it at the machine itself. One that has gone could have been a job's.
 pub(crate) fn is_a_persons(pid: i32, uid: u32) -> bool {
-    !is_system(uid) && !is_in_a_job(pid, &mut HashMap::new()) && owner(pid) == Some(uid)
+    let line: Vec<Stat> =
+        std::iter::successors(tree::stat(pid), |process| tree::stat(process.ppid)).collect();
+    let is_whole = line.last().is_some_and(|first| first.ppid == 0);
+    !is_system(uid) && is_whole && !line.iter().any(is_keeper) && owner(pid) == Some(uid)
 }
 
 /// The node's processes whose users are wanted, each with its uid, without ours and our jobs'.

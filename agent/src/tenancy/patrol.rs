@@ -144,7 +144,14 @@ impl Patrol {
             };
             let ended_ms = sampler::clock_ms() - now.duration_since(one.until).as_millis() as i64;
             let (left, at_work) = (people[&uid].started_by(ended_ms), [true, false, true]);
-            if matters(left.load, SLACK, at_work) {
+            // The others may never have asked to be in it.
+            let is_holder = || {
+                User::from_uid(uid.into())
+                    .ok()
+                    .flatten()
+                    .is_some_and(|it| it.name == one.launch.user.name)
+            };
+            if matters(left.load, SLACK, at_work) && is_holder() {
                 found.insert((*id, uid), (Trespass::Overstay, left, at_work));
             }
         }

@@ -33,15 +33,17 @@ pub(super) struct Arbiter {
     all: Vec<Contender>,
     jobs: usize,
     holder: usize,
+    /// The jobs that run beside the holder, on CPUs that it does not need.
+    pub(super) alongside: Vec<usize>,
     turn_ms: f64,
     polled_ms: Option<f64>,
 }
 
 impl Arbiter {
-    pub(super) fn new(terms: &TimeSharing, jobs: usize) -> Self {
+    pub(super) fn new(terms: &TimeSharing, jobs: usize, rows: usize) -> Self {
         let job = Contender { weight: 1.0, served_ms: 0.0, quiet_ms: f64::INFINITY, pause_ms: 0.0 };
         let weight =
-            jobs as f64 * f64::from(terms.local_percent) / f64::from(100 - terms.local_percent);
+            rows as f64 * f64::from(terms.local_percent) / f64::from(100 - terms.local_percent);
         let mut all = vec![job.clone(); jobs];
         all.extend((weight > 0.0).then_some(Contender { weight, ..job }));
         Self {
@@ -49,9 +51,31 @@ impl Arbiter {
             all,
             jobs,
             holder: 0,
+            alongside: Vec::new(),
             turn_ms: 0.0,
             polled_ms: None,
         }
+    }
+
+    /// Keeps what is owed, or jobs that come and go would keep the others from their turns. `places`
+    /// has each job's in the `former`, if it was there.
+    pub(super) fn succeed(&mut self, former: &Self, places: impl Iterator<Item = Option<usize>>) {
+        let local = (former.all.len() > former.jobs).then_some(former.jobs);
+        let places: Vec<_> = places.chain([local]).take(self.all.len()).collect();
+        for (one, place) in self.all.iter_mut().zip(&places) {
+            match place {
+                Some(place) => *one = Contender { weight: one.weight, ..former.all[*place] },
+                None => one.served_ms = former.all[former.holder].served_ms,
+            }
+        }
+        let least_served = (0..self.all.len())
+            .min_by(|&a, &b| self.all[a].served_ms.total_cmp(&self.all[b].served_ms));
+        let stays = places.iter().position(|place| *place == Some(former.holder));
+        let now_at = |before: &usize| places.iter().position(|place| *place == Some(*before));
+        self.alongside =
+            former.alongside.iter().filter_map(now_at).filter(|_| stays.is_some()).collect();
+        self.holder = stays.or(least_served).unwrap_or(0);
+        (self.turn_ms, self.polled_ms) = (stays.map_or(0.0, |_| former.turn_ms), former.polled_ms);
     }
 
     /// Returns the jobs by who goes first, or none if it is local work's turn.
@@ -72,6 +96,7 @@ impl Arbiter {
     }
 
     fn charge(&mut self, passed_ms: f64, has_received: bool) {
+        self.alongside.iter().for_each(|&one| self.all[one].served_ms += passed_ms);
         let (longest_ms, holder) = (self.slice_ms / 4.0, &mut self.all[self.holder]);
         self.turn_ms += passed_ms;
         holder.served_ms += passed_ms / holder.weight;
@@ -110,5 +135,41 @@ impl Arbiter {
             && self.turn_ms >= GRACE_MS
             && holder.quiet_ms > patience_ms
             && other.served_ms < least_ms + self.slice_ms / 2.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TERMS: TimeSharing = TimeSharing {
+        jobs_per_cpu: 2,
+        coscheduling: anthill_protocol::rota::Coscheduling::Implicit,
+        slice_ms: 100,
+        local_percent: 0,
+    };
+
+    #[test]
+    fn a_wide_job_beside_many_narrow_ones_has_half_the_time() {
+        let mut arbiter = Arbiter::new(&TERMS, 9, 2);
+        let polls = (0..1000).filter(|&poll| {
+            let first = arbiter.step(f64::from(poll) * 10.0, &[Signs::default(); 9])[0];
+            arbiter.alongside = (1..9).filter(|&other| first > 0 && other != first).collect();
+            first == 0
+        });
+        assert!((480..=520).contains(&polls.count()));
+    }
+
+    #[test]
+    fn jobs_that_come_and_go_starve_nobody() {
+        let mut arbiter = Arbiter::new(&TERMS, 3, 2);
+        let polls = (0..1000).filter(|&poll| {
+            if poll % 5 == 0 {
+                let former = std::mem::replace(&mut arbiter, Arbiter::new(&TERMS, 3, 2));
+                arbiter.succeed(&former, [Some(0), Some(1), None].into_iter());
+            }
+            arbiter.step(f64::from(poll) * 10.0, &[Signs::default(); 3])[0] == 1
+        });
+        assert!(polls.count() > 300);
     }
 }

@@ -144,7 +144,7 @@ impl Turns {
                     (members.keys().copied().collect(), Instant::now() + REVIEW_EVERY);
                 // How long this takes is up to the jobs.
                 sys::set_punctual(false);
-                circles = regroup(members, circles);
+                circles = regroup(members, &circles);
                 sys::set_punctual(true);
             }
             let pauses =
@@ -182,6 +182,8 @@ impl Turns {
                 going.push(id);
             }
         }
+        arbiter.alongside =
+            going.iter().skip(1).filter_map(|id| attempts.binary_search(id).ok()).collect();
         for id in attempts.iter().filter(|id| !going.contains(id)).chain(&going) {
             members.entry(*id).and_modify(|one| one.tell(!going.contains(id)));
         }
@@ -189,8 +191,7 @@ impl Turns {
     }
 }
 
-/// A circle that is as it was keeps its arbiter.
-fn regroup(members: &mut BTreeMap<AttemptId, Member>, mut before: Vec<Circle>) -> Vec<Circle> {
+fn regroup(members: &mut BTreeMap<AttemptId, Member>, before: &[Circle]) -> Vec<Circle> {
     let mut groups: Vec<(BTreeSet<AttemptId>, BTreeSet<u32>)> = Vec::new();
     for (&id, member) in members.iter_mut() {
         if !member.review() {
@@ -208,11 +209,18 @@ fn regroup(members: &mut BTreeMap<AttemptId, Member>, mut before: Vec<Circle>) -
     }
     let circles = groups.into_iter().map(|(attempts, _)| {
         let attempts: Vec<AttemptId> = attempts.into_iter().collect();
-        let same = before.iter().position(|circle| circle.attempts == attempts);
-        same.map(|place| before.swap_remove(place)).unwrap_or_else(|| Circle {
-            arbiter: Arbiter::new(&members[&attempts[0]].rota.terms, attempts.len()),
-            attempts,
-        })
+        let rows: BTreeSet<u32> = attempts.iter().map(|id| members[id].rota.row).collect();
+        let mut arbiter =
+            Arbiter::new(&members[&attempts[0]].rota.terms, attempts.len(), rows.len());
+        if let Some(former) =
+            before.iter().find(|circle| circle.attempts.iter().any(|id| attempts.contains(id)))
+        {
+            arbiter.succeed(
+                &former.arbiter,
+                attempts.iter().map(|id| former.attempts.binary_search(id).ok()),
+            );
+        }
+        Circle { attempts, arbiter }
     });
     circles.collect()
 }

@@ -36,7 +36,7 @@ fn run(nodes: usize, grains: &[Option<u32>], terms: Option<TimeSharing>, seed: u
     let (mut random, jobs) = (fastrand::Rng::with_seed(seed), grains.len());
     let mut ranks = vec![vec![Rank::default(); jobs]; nodes];
     let mut arbiters: Vec<_> =
-        (0..nodes).map(|_| terms.map(|it| Arbiter::new(&it, jobs))).collect();
+        (0..nodes).map(|_| terms.map(|it| Arbiter::new(&it, jobs, jobs))).collect();
     let mut holders: Vec<Option<usize>> = (0..nodes).map(|_| Some(random.usize(..jobs))).collect();
     // The agents begin at odd moments.
     let mut polls: Vec<usize> = (0..nodes).map(|_| random.usize(..1000)).collect();

@@ -302,3 +302,20 @@ pub fn read(meta: &Value, data: &Value, cluster: &Value) -> Result<ImportedJob, 
         recording,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_jobs_are_read_or_refused() {
+        let seed = r#"[{"jobId": 1, "cluster": "old", "user": "u1", "startTime": 1700000000, "duration": 180, "walltime": 600,
+            "jobState": "completed", "requestedMemory": 100, "numHwthreads": 4, "numAcc": 2, "resources": [{"hostname": "a1"}]},
+            {"mem_used": {"node": {"timestep": 60, "unit": {"base": "B", "prefix": "G"}, "series": [{"hostname": "a1", "data": [1, 2, null]}]}},
+            "cpu_user": {"core": {"timestep": 60, "series": [{"hostname": "a1", "id": "0", "data": [90, 95, 3]}]}}}]"#;
+        crate::mutation::fuzz(&[seed], |bytes| {
+            serde_json::from_slice(bytes)
+                .is_ok_and(|[meta, data]: [Value; 2]| read(&meta, &data, &Value::Null).is_ok())
+        });
+    }
+}

@@ -48,6 +48,8 @@ pub struct Report {
     pub(crate) floor: i64,
     /// The peers with which it has compared all its samples since it last lost any.
     pub(crate) compared_with: BTreeSet<Name>,
+    #[serde(default)]
+    pub version: Option<String>,
 }
 
 /// A collector's part in the decisions.
@@ -113,7 +115,11 @@ impl Mesh {
 
     fn own_report(&self) -> Report {
         let links = self.links.borrow().keys().cloned().collect();
-        Report { links, ..self.own_report.lock().clone() }
+        Report {
+            links,
+            version: Some(anthill_protocol::VERSION.into()),
+            ..self.own_report.lock().clone()
+        }
     }
 
     /// Our own, and those of the peers in reach.

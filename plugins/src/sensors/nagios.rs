@@ -66,4 +66,16 @@ mod tests {
             ]
         );
     }
+
+    #[test]
+    fn fuzzed_output_keeps_its_status() {
+        crate::mutation::fuzz_text(
+            &["OK | /=2MB;5;9;0;10 'C: it''s'=50%\ntext | t=1,5ms\n"],
+            |text| {
+                let found = series("disk", 2, text);
+                assert_eq!(found[0].1, 2.0);
+                found.len() == 4
+            },
+        );
+    }
 }

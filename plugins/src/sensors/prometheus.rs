@@ -111,4 +111,15 @@ mod tests {
         let bad: Vec<_> = bad.into_iter().map(|why| why.unwrap_err()[..6].to_owned()).collect();
         assert_eq!(bad, ["line 6", "line 7", "line 8", "line 9"]);
     }
+
+    #[test]
+    fn fuzzed_text_gives_good_names_or_none() {
+        crate::mutation::fuzz_text(
+            &["# TYPE a gauge\na{z=\"\\\"}\", b='é',c=3} -1.5e3 1700000000000\nb 0,25\n"],
+            |text| {
+                lines(text).flatten().for_each(|(key, _)| assert!(metric::is_name(&key.metric)));
+                lines(text).all(|line| line.is_ok())
+            },
+        );
+    }
 }

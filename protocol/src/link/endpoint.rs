@@ -26,14 +26,19 @@ use super::{LinkError, tls_error};
 use crate::blocking::off_thread;
 use crate::{Address, Identity, Role};
 
-/// It carries the version of the protocol.
-const ALPN: &[u8] = b"anthill/1";
+/// The versions of the protocol that we speak, newest first. TLS picks the first that both sides do.
+const PROTOCOLS: &[&str] = &["anthill/1"];
+/// TLS's alert for when there is none.
+const NO_APPLICATION_PROTOCOL: u8 = 120;
 const IDLE_TIMEOUT_MS: u32 = 6_000;
 /// A handshake with a collector that is down would otherwise back off past its return.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(12);
 /// A cluster's agents all send on the second. The kernel may grant less.
 const RECEIVE_BUFFER_BYTES: usize = 4 << 20;
+/// quinn sets memory aside for each stream that a peer may open, so a caller starts with few.
+pub const FEW_STREAMS: u32 = 16;
+pub const MANY_STREAMS: u32 = 1024;
 const TLS_1_3: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
 
 /// X25519 alone: with P-256 keys it makes several times the handshakes of the default curves.
@@ -48,7 +53,7 @@ fn transport() -> TransportConfig {
     transport
         .initial_rtt(Duration::from_millis(50))
         .max_idle_timeout(Some(quinn::VarInt::from_u32(IDLE_TIMEOUT_MS).into()))
-        .max_concurrent_bidi_streams(1024_u32.into())
+        .max_concurrent_bidi_streams(MANY_STREAMS.into())
         .max_concurrent_uni_streams(0_u32.into());
     transport
 }
@@ -61,7 +66,7 @@ pub(super) fn tls_server(credentials: &Credentials) -> Result<rustls::ServerConf
         .with_client_cert_verifier(verifier.build().map_err(tls_error)?)
         .with_single_cert(credentials.chain(), credentials.private_key())
         .map_err(tls_error)?;
-    tls.alpn_protocols = vec![ALPN.into()];
+    tls.alpn_protocols = PROTOCOLS.iter().map(|&name| name.into()).collect();
     // A resumed session would outlast its certificate.
     tls.send_tls13_tickets = 0;
     Ok(tls)
@@ -77,7 +82,7 @@ fn server(credentials: &Credentials) -> Result<Option<ServerConfig>, LinkError> 
     let mut at_once = quinn::AckFrequencyConfig::default();
     at_once.ack_eliciting_threshold(0_u32.into());
     let mut transport = transport();
-    transport.ack_frequency_config(Some(at_once));
+    transport.ack_frequency_config(Some(at_once)).max_concurrent_bidi_streams(FEW_STREAMS.into());
     server.transport_config(transport.into());
     Ok(Some(server))
 }
@@ -89,7 +94,7 @@ pub(super) fn tls_client(credentials: &Credentials) -> Result<rustls::ClientConf
         .with_root_certificates(credentials.roots()?)
         .with_client_auth_cert(credentials.chain(), credentials.private_key())
         .map_err(tls_error)?;
-    tls.alpn_protocols = vec![ALPN.into()];
+    tls.alpn_protocols = PROTOCOLS.iter().map(|&name| name.into()).collect();
     Ok(tls)
 }
 
@@ -192,8 +197,15 @@ impl Endpoint {
             return Err(unknown("it has no address that this machine's socket can reach".into()));
         }
         let first = tokio::time::timeout(CONNECT_TIMEOUT, select_ok(handshakes)).await;
-        let (connection, _) = first.map_err(|_| LinkError::NoAnswer(address.clone()))??;
-        self.introduce(connection)
+        match first.map_err(|_| LinkError::NoAnswer(address.clone()))? {
+            Err(quinn::ConnectionError::ConnectionClosed(close))
+                if close.error_code
+                    == quinn::TransportErrorCode::crypto(NO_APPLICATION_PROTOCOL) =>
+            {
+                Err(LinkError::OtherProtocol(address.clone()))
+            }
+            ended => self.introduce(ended?.0),
+        }
     }
 
     /// `None` once the endpoint is closed.
@@ -220,5 +232,36 @@ impl Endpoint {
         self.quic.close(0_u32.into(), b"stopping");
         // Long enough for the packets to go. Waiting for the peers could take seconds.
         let _ = tokio::time::timeout(Duration::from_millis(10), self.quic.wait_idle()).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_later_release_is_met_on_our_version_or_told_that_it_has_none() {
+        let (authority, name) = (
+            crate::link::Authority::generate("test".parse().unwrap()).unwrap(),
+            "c1".parse().unwrap(),
+        );
+        let [server, caller] = [Role::Collector, Role::Node].map(|role| {
+            let credentials =
+                authority.enrol((role, &name, crate::Revision::default()), 600).unwrap();
+            Endpoint::bind(credentials, (Ipv4Addr::LOCALHOST, 0).into()).unwrap()
+        });
+        let address = server.quic.local_addr().unwrap().into();
+        let call = async |offered: &[&str]| {
+            let mut tls = tls_client(&caller.credentials()).unwrap();
+            tls.alpn_protocols = offered.iter().map(|&name| name.into()).collect();
+            caller.current.lock().1 =
+                ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap()));
+            tokio::join!(caller.connect(&address), async {
+                server.greet(server.accept().await.unwrap()).await
+            })
+            .0
+        };
+        assert!(matches!(call(&["anthill/2"]).await, Err(LinkError::OtherProtocol(_))));
+        call(&["anthill/2", "anthill/1"]).await.unwrap();
     }
 }

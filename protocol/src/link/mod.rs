@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 
 pub use authority::Authority;
 pub use credentials::Credentials;
-pub use endpoint::{Endpoint, bound_socket};
+pub use endpoint::{Endpoint, FEW_STREAMS, MANY_STREAMS, bound_socket};
 pub use framing::{receive, send, send_compact};
 pub use joining::{Application, BadTicket, Ticket, Welcome};
 pub use socket2::Type as SocketType;
@@ -49,6 +49,10 @@ pub enum LinkError {
     NoAnswer(Address),
     #[error("the peer's certificate names no machine of this cluster")]
     Stranger,
+    #[error(
+        "{0} runs a release with no version of the protocol in common with this one; upgrade the older"
+    )]
+    OtherProtocol(Address),
     #[error("the peer closed the stream")]
     Closed,
     #[error("a message of {size} bytes is over the limit of {limit}")]

@@ -259,3 +259,19 @@ impl TaskInfo {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_tasks_are_ordered_or_refused() {
+        let seed = r#"{"name": "a", "task_id": {"value": "1"}, "agent_id": {"value": "n1"}, "command": {"value": "true"},
+            "resources": [{"name": "cpus", "scalar": {"value": 1.5}}, {"name": "mem", "scalar": {"value": 64}}]}"#;
+        crate::mutation::fuzz(&[seed], |bytes| {
+            let order =
+                serde_json::from_slice(bytes).ok().and_then(|task: TaskInfo| task.order("u1").ok());
+            order.inspect(|order| assert!(order.spec.resources.cpus > Some(0))).is_some()
+        });
+    }
+}

@@ -420,3 +420,26 @@ fn job(
         recording: Recording::default(),
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_files_are_read_or_refused() {
+        let seed = "JobID|User|State|Submit|Start|End|Elapsed|Timelimit|NodeList|NTasks|AllocTRES|TotalCPU|MaxRSS|ExitCode\n\
+            41_2|u1|COMPLETED|2025-03-01T09:00:00|2025-03-01T10:00:00|2025-03-01T12:00:00|02:00:00|1-00:00:00|n[01-02]||cpu=8,gres/gpu=2,mem=16G,node=2|12:00:00||0:0\n\
+            41_2.0||COMPLETED|2025-03-01T10:00:00|2025-03-01T10:00:00|2025-03-01T12:00:00|02:00:00||n01|8|cpu=8|00:01.500|1.50G|0:15\n";
+        let aligned = "JobID    User     State               Start                 End NodeList NCPUS\n\
+            ----- ------- --------- ------------------- ------------------- -------- -----\n\
+            7          u1 COMPLETED 2025-03-01T10:00:00 2025-03-01T12:00:00      n01     4\n";
+        crate::mutation::fuzz(&[seed, &seed.replace('|', ";"), aligned], |bytes| {
+            let open = || Accounting::open(bytes, TimeZone::UTC, "old".into());
+            let Ok((file, strays)) = open().and_then(|file| Ok((file, open()?.strays()?))) else {
+                return false;
+            };
+            let mut file = file.with_strays(strays);
+            std::iter::from_fn(|| file.next_job().ok()?).flatten().count() == 1
+        });
+    }
+}

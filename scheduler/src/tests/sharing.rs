@@ -98,3 +98,43 @@ fn a_job_that_opts_in_goes_on_workstations_and_nowhere_else() {
     let [first, _] = [(); 2].map(|()| story.try_submit("u1", opting(cpus(4))).unwrap());
     assert_eq!((story.schedule(), story.layout(first)), (vec![first], "desk:1".into()));
 }
+
+#[test]
+fn an_urgent_job_preempts_all_the_jobs_of_the_cpus_that_it_needs_and_no_others() {
+    let mut story = Story::with_nodes(&["a"]);
+    story.let_urgent_jobs(Preemption::Suspend);
+    story.share_time("default");
+    let jobs = [(); 4].map(|()| (story.submit(cpus(2)), story.schedule()).0);
+    let urgent = story.submit(Resources { partition: "urgent".into(), ..cpus(2) });
+    assert_eq!([(); 3].map(|()| story.schedule()).concat(), [urgent]);
+    let running =
+        |story: &Story| jobs.iter().filter(|job| story.state(**job) == JobState::Running).count();
+    assert_eq!(running(&story), 2);
+    story.end(urgent);
+    story.schedule();
+    story.schedule();
+    assert_eq!(running(&story), 4);
+}
+
+#[test]
+fn a_job_takes_turns_on_the_node_that_it_prefers_or_waits_for_that() {
+    let mut story = Story::with_nodes(&["a", "b"]);
+    story.share_time("default");
+    story.submit(tasks(8, Some(2)));
+    story.schedule();
+    let [first, _] =
+        [(); 2].map(|()| story.submit(Resources { prefer: [name("b")].into(), ..cpus(4) }));
+    assert_eq!([story.schedule(), story.schedule()].concat(), [first]);
+    assert_eq!(story.layout(first), "b:1");
+}
+
+#[test]
+fn a_job_that_takes_turns_leaves_the_owner_the_cpus_that_they_use() {
+    let mut story = Story::with_desks(&["a"]);
+    story.share_time("default");
+    story.live.get_mut(&name("a")).unwrap().withheld_cpus = 2;
+    for _ in 0..2 {
+        assert_eq!([story.submit(cpus(2))], *story.schedule());
+    }
+    assert_eq!(story.scheduler.nodes()[&name("a")].allocated().cpus, 2);
+}

@@ -177,3 +177,26 @@ impl<T: 'static> Layout<fn(&T) -> String> {
         self.print(options, items.iter().map(cells))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_formats_are_laid_out_or_refused() {
+        const FIELDS: &[Field<()>] =
+            &[field("i jobid", "JOBID", 12, ()), field("j name", "NAME", -10, ())];
+        let shows = |layout: Result<Layout<()>>| {
+            layout.map(|layout| layout.line(["größe", "a\nb"])).is_ok()
+        };
+        crate::mutation::fuzz_text(&["> %.18i %3j|"], |text| {
+            shows(Layout::of_letters(FIELDS, text))
+        });
+        crate::mutation::fuzz_text(&["jobid:.18,name:3|"], |text| {
+            shows(Layout::of_names(FIELDS, text))
+        });
+        crate::mutation::fuzz_text(&["jobid%-4,name%20"], |text| {
+            shows(Layout::ruled(FIELDS, text, &[]))
+        });
+    }
+}

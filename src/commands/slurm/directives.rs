@@ -67,3 +67,26 @@ pub(super) fn read(
     }
     Ok(options)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_directives_are_read_or_refused() {
+        let seed = "#!/bin/sh\n#SBATCH -N2-4 -n 8 -c 2 --time=1-00:30 -J 'a b' # note\n\
+                    #SBATCH --mem-per-cpu=2G --gres=gpu:a100:2 -w n[1-2] -o %x-%j.out\nls";
+        crate::mutation::fuzz_text(
+            &[seed, "#SBATCH --ntasks-per-node=4 --gpus-per-task=1 --nodes=3 --mem=10"],
+            |text| {
+                let Ok(Some(given)) = read(text, "job.sh", drop) else { return false };
+                super::super::wish::Wish::new("sbatch", given, "").is_ok_and(|wish| {
+                    wish.shape().is_ok()
+                        & wish.time_seconds().is_ok()
+                        & wish.gpus().is_ok()
+                        & wish.files().is_ok()
+                })
+            },
+        );
+    }
+}

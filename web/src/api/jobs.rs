@@ -170,6 +170,7 @@ struct Signalling {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct SeriesParameters {
+    /// Or several, separated by commas.
     metric: String,
     node: Option<Name>,
     job: Option<JobId>,
@@ -186,7 +187,8 @@ fn query(
 ) -> Result<Request, Failure> {
     let ([from, to], interval_seconds) =
         (period(&from, &to, None)?, parsed("interval", &interval, units::parse_duration)?);
-    Ok(Request::Query(Query { metrics: vec![metric], node, job, from, to, interval_seconds }))
+    let metrics = metric.split(',').map(|name| name.trim().into()).collect();
+    Ok(Request::Query(Query { metrics, node, job, from, to, interval_seconds }))
 }
 
 fn act(action: Action, id: &str) -> Result<Request, Failure> {

@@ -12,7 +12,6 @@ use std::sync::Arc;
 
 use anthill_protocol::request::{self, FromResponse, Request};
 use anthill_protocol::reservation::Clash;
-use axum::body::Bytes;
 use axum::extract::{self, RawPathParams};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -25,10 +24,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
+use crate::uploads::Uploads;
 use crate::{Visitor, parameters};
 
 const ROOT: &str = "/api/v1";
-const MAX_BODY_BYTES: usize = 64 << 20;
+static UPLOADS: Uploads = Uploads::of_up_to(64 << 20);
 
 /// The input of a route that takes none.
 #[derive(Deserialize, JsonSchema)]
@@ -172,14 +172,7 @@ fn relay(place: &str, read: Arc<Read>, render: Render) -> MethodRouter {
         method,
         async move |visitor: Extension<Visitor>, path: RawPathParams, request: extract::Request| {
             let (head, body) = request.into_parts();
-            let too_large = |_| {
-                Failure::new(
-                    StatusCode::PAYLOAD_TOO_LARGE,
-                    format!("the body is over {MAX_BODY_BYTES} bytes"),
-                )
-            };
-            let body: Bytes =
-                axum::body::to_bytes(body, MAX_BODY_BYTES).await.map_err(too_large)?;
+            let (body, _room) = UPLOADS.read(body).await?;
             let request =
                 read(path.iter().next().map_or("", |(_, value)| value), head.uri.query(), &body)?;
             render(visitor.site.bridge.handle(&visitor.caller, request).await?)

@@ -1,0 +1,81 @@
+//! What an agent costs, idle and with 64 jobs, beside node_exporter and collectd at one round a second.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anthill_protocol::metric;
+
+use crate::harness::{Cluster, eventually, text};
+use crate::servers::{Server, cpu_seconds, fetch, mib};
+use crate::{bound, compare};
+
+const ROUNDS: u32 = 40;
+const JOBS: usize = 64;
+const COLLECTD: &str = "Interval 1\nBaseDir \".\"\nPIDFile \"collectd.pid\"\nFQDNLookup false
+    LoadPlugin cpu\nLoadPlugin memory\nLoadPlugin load\nLoadPlugin disk\nLoadPlugin interface\nLoadPlugin df
+    LoadPlugin swap\nLoadPlugin csv\n<Plugin csv>\nDataDir \"stdout\"\n</Plugin>\n";
+
+fn values_per_round(cluster: &Cluster) -> f64 {
+    let names = metric::ALL.iter().map(|metric| metric.name);
+    let stored = names.filter(|name| metric::is_of_nodes(name) && *name != metric::SAMPLES.name);
+    stored.map(|name| cluster.latest(&[name, "--from", "-5s"]).len() as f64).sum()
+}
+
+/// Each process's milliseconds of CPU in a round.
+fn cost(pids: &[u32], each_round: impl Fn()) -> Vec<f64> {
+    let (since, before): (_, Vec<f64>) =
+        (Instant::now(), pids.iter().copied().map(cpu_seconds).collect());
+    for round in 1..=ROUNDS {
+        each_round();
+        sleep(Duration::from_secs(round.into()).saturating_sub(since.elapsed()));
+    }
+    pids.iter()
+        .zip(before)
+        .map(|(&pid, before)| 1000.0 * (cpu_seconds(pid) - before) / f64::from(ROUNDS))
+        .collect()
+}
+
+/// Returns the bytes of a gzipped scrape.
+pub(crate) fn measure() -> f64 {
+    let cluster = Cluster::start_with(&["--cpus", &JOBS.to_string()]);
+    let (agent, exporter) = (cluster.pid("nodes"), Server::node_exporter(&cluster));
+    cluster.write("collectd.conf", COLLECTD);
+    let mut collectd =
+        cluster.shell("exec collectd -f -C collectd.conf >values 2>/dev/null").spawn().unwrap();
+    sleep(Duration::from_secs(8));
+    // Each value follows a colon.
+    let written = || cluster.read("values").matches(':').count() as f64;
+    let (before, scrape) = (written(), || fetch(exporter.get("/metrics")));
+    let ms = cost(&[agent, exporter.pid(), collectd.id()], || drop(scrape()));
+    let (ours, theirs) = (values_per_round(&cluster), (written() - before) / f64::from(ROUNDS));
+    collectd.kill().and_then(|()| collectd.wait()).unwrap();
+    let scraped = text(&scrape()).lines().filter(|line| !line.starts_with('#')).count();
+    println!(
+        "Values in a round: {ours} against node_exporter's {scraped} and collectd's {theirs:.0}"
+    );
+    compare("Agent, ms of CPU a round", ms[0], ("node_exporter", ms[1]), 1.0 / 15.0);
+    compare(
+        "Agent, µs of CPU a value",
+        1000.0 * ms[0] / ours,
+        ("collectd", 1000.0 * ms[2] / theirs),
+        0.2,
+    );
+    bound("Agent, MiB of RSS", mib(agent, "VmRSS"), 15.0);
+    println!("Of that, {:.1} MiB is not mapped code", mib(agent, "RssAnon"));
+
+    cluster.submit(&["--array", &format!("1-{JOBS}")], "echo $PPID >>keepers; exec sleep 999");
+    eventually("all run", || cluster.read("keepers").lines().count() == JOBS);
+    let keepers: Vec<u32> =
+        cluster.read("keepers").lines().map(|pid| pid.parse().unwrap()).collect();
+    // Young jobs are looked at more often.
+    sleep(Duration::from_secs(50));
+    let ms = cost(&[&[agent], &keepers[..]].concat(), || ());
+    bound("Agent with 64 jobs, percent of a core", ms[0] / 10.0, 0.5);
+    println!(
+        "Their keepers together, percent of a core: {:.2}",
+        ms[1..].iter().sum::<f64>() / 10.0
+    );
+    let private = keepers.iter().map(|&pid| mib(pid, "Private_Dirty") + mib(pid, "Private_Clean"));
+    bound("The largest keeper, MiB of private memory", private.fold(0.0, f64::max), 2.0);
+    fetch(exporter.get("/metrics").header("Accept-Encoding", "gzip")).len() as f64
+}

@@ -1,0 +1,200 @@
+//! One real collector, and made-up agents that speak the real protocol to it.
+
+use std::collections::HashMap;
+use std::process::{Child, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use anthill_protocol::link::{self, Authority, Endpoint, LinkError};
+use anthill_protocol::message::{Hello, Opening, Receipt, Upload};
+use anthill_protocol::node::{Digest, Inventory};
+use anthill_protocol::sample::Frame;
+use anthill_protocol::{Address, Revision, Role};
+use jiff::Timestamp;
+use nix::sys::signal::Signal;
+use quinn::Connection;
+use tokio::runtime::Runtime;
+use tokio::time::sleep;
+
+use crate::harness::{Cluster, eventually, signal};
+
+/// Of IPv4 and UDP.
+const HEADER_BYTES: u64 = 28;
+
+#[derive(Default)]
+pub(crate) struct Tally {
+    /// The agents whose newest frame is safe, since the collector last started.
+    pub(crate) caught_up: AtomicUsize,
+    /// Those whose every frame is.
+    pub(crate) done: AtomicUsize,
+    /// Both ways.
+    pub(crate) wire_bytes: AtomicU64,
+}
+
+pub(crate) struct Swarm {
+    agents: Runtime,
+    collector: Option<Child>,
+    pub(crate) tally: Arc<Tally>,
+    pub(crate) cluster: Cluster,
+}
+
+impl Swarm {
+    pub(crate) fn new(nodes: usize) -> Self {
+        let cluster = Cluster::start();
+        cluster.says("down");
+        let settings =
+            cluster.read("cluster/cluster.toml").replace("nodes = 1", &format!("nodes = {nodes}"));
+        cluster.write("cluster/cluster.toml", settings);
+        let agents = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
+            .unwrap();
+        let mut swarm = Self { agents, collector: None, tally: Arc::default(), cluster };
+        swarm.start();
+        swarm
+    }
+
+    pub(crate) fn start(&mut self) {
+        self.tally.caught_up.store(0, Relaxed);
+        let mut collector = self.cluster.command(&["collector", "--local"]);
+        self.collector = collector
+            .arg(self.cluster.path("cluster/collector-1"))
+            .stderr(Stdio::null())
+            .spawn()
+            .ok();
+        eventually("it has a quorum", || self.cluster.try_json(&["status"])["quorum"] == true);
+    }
+
+    pub(crate) fn stop(&mut self, how: Signal) {
+        if let Some(mut collector) = self.collector.take() {
+            signal(collector.id(), how);
+            collector.wait().unwrap();
+        }
+    }
+
+    pub(crate) fn pid(&self) -> u32 {
+        self.collector.as_ref().unwrap().id()
+    }
+
+    /// Each node sends its frames in their seconds, or at once if those have passed.
+    pub(crate) fn release(&self, streams: impl Iterator<Item = Arc<Vec<Frame>>>) {
+        let address: Address = self.cluster.address().parse().unwrap();
+        let (authority, _inside) =
+            (Authority::load(&self.cluster.path("cluster")).unwrap(), self.agents.enter());
+        for (number, frames) in (1..).zip(streams) {
+            let name = format!("node-{number}").parse().unwrap();
+            let credentials =
+                authority.enrol((Role::Node, &name, Revision::default()), 3600).unwrap();
+            let endpoint = Endpoint::bind(credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
+            tokio::spawn(
+                Agent { endpoint, frames, safe: 0.into(), tally: self.tally.clone() }
+                    .run(address.clone()),
+            );
+            std::thread::sleep(Duration::from_millis(3));
+        }
+    }
+}
+
+impl Drop for Swarm {
+    fn drop(&mut self) {
+        self.stop(Signal::SIGKILL);
+    }
+}
+
+struct Agent {
+    endpoint: Endpoint,
+    frames: Arc<Vec<Frame>>,
+    /// So many of them.
+    safe: AtomicUsize,
+    tally: Arc<Tally>,
+}
+
+impl Agent {
+    /// It backs off as a real one does.
+    async fn run(self, collector: Address) {
+        let mut pause = Duration::from_millis(50);
+        loop {
+            if let Ok((connection, _)) = self.endpoint.connect(&collector).await {
+                if self.serve(&connection).await.is_ok() {
+                    self.tally.done.fetch_add(1, Relaxed);
+                    return;
+                }
+                connection.close(0_u32.into(), b"");
+                pause = Duration::from_millis(50);
+            }
+            sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
+            pause = (2 * pause).min(Duration::from_secs(1));
+        }
+    }
+
+    async fn serve(&self, connection: &Connection) -> Result<(), LinkError> {
+        let boot = self.endpoint.identity().machine.to_string();
+        let hello = Hello {
+            inventory: Inventory { offered_cpus: 64, boot, ..Inventory::default() },
+            held: Vec::new(),
+        };
+        let mut streams = Vec::new();
+        for opening in [Opening::Standing, Opening::Control(hello.into()), Opening::Samples] {
+            let (mut send, receive) = connection.open_bi().await?;
+            link::send(&mut send, &opening).await?;
+            streams.push((send, receive));
+        }
+        let (uploads, receipts) = &mut streams[2];
+        let first_unsafe = self.safe.load(Relaxed);
+        let sending = async {
+            for frame in self.frames[first_unsafe - self.frames[first_unsafe].index as usize..]
+                .iter()
+                .cloned()
+            {
+                let early = frame.second * 1000 - Timestamp::now().as_millisecond();
+                if early > 0 {
+                    sleep(Duration::from_millis(early as u64)).await;
+                }
+                let digest = (early > -1000).then(|| digest(&frame));
+                link::send_compact(uploads, &Upload { frame, digest }).await?;
+            }
+            std::future::pending().await
+        };
+        let hearing = async {
+            let (mut counted, mut is_caught_up, mut lengths) = (0, false, HashMap::new());
+            while self.safe.load(Relaxed) < self.frames.len() {
+                let Receipt { safe, .. } = link::receive(receipts, 1 << 20).await?;
+                lengths.extend(safe.into_iter().map(|one| (one.chunk.first, one.frames)));
+                let is_safe = |frame: &&Frame| lengths.get(&frame.chunk.first) > Some(&frame.index);
+                let more =
+                    self.frames[self.safe.load(Relaxed)..].iter().take_while(is_safe).count();
+                let newest =
+                    self.frames[(self.safe.fetch_add(more, Relaxed) + more).max(1) - 1].second;
+                if newest >= Timestamp::now().as_second() - 2
+                    && !std::mem::replace(&mut is_caught_up, true)
+                {
+                    self.tally.caught_up.fetch_add(1, Relaxed);
+                }
+                let stats = connection.stats();
+                let all = [stats.udp_tx, stats.udp_rx]
+                    .map(|it| it.bytes + HEADER_BYTES * it.datagrams)
+                    .iter()
+                    .sum();
+                self.tally
+                    .wire_bytes
+                    .fetch_add(all - std::mem::replace(&mut counted, all), Relaxed);
+            }
+            Ok(())
+        };
+        tokio::select! { failure = sending => failure, end = hearing => end }
+    }
+}
+
+fn digest(frame: &Frame) -> Digest {
+    Digest {
+        taken_at_ms: frame.second * 1000,
+        safe_before: frame.second,
+        cpu_used_cores: Some(1.5),
+        offered_used_cores: Some(1.5),
+        memory_available_bytes: Some(200 << 30),
+        spool_bytes: 100_000,
+        ..Digest::default()
+    }
+}

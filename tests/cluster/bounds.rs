@@ -1,0 +1,144 @@
+//! Past each of the limits in `docs/limits.md` comes a clear refusal. The daemons and the commands
+//! have less memory than taking the input whole would need.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::thread;
+
+use anthill_protocol::metric;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use serde_json::json;
+
+use crate::harness::{Cluster, eventually, refused, succeeded, text};
+use crate::impostor::{credentials_in, frames, upload};
+
+const CAP: &str = "ulimit -d 1048576";
+
+fn capped() -> Cluster {
+    let cluster = Cluster::stopped();
+    succeeded(cluster.shell(&format!("{CAP}; $ANTHILL up --detach --port 0")).output().unwrap());
+    cluster
+}
+
+#[track_caller]
+fn assert_says(answer: &str, cause: &str) {
+    assert!(answer.contains(cause), "{answer:.500}");
+}
+
+fn assert_serves(cluster: &Cluster) {
+    assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
+    assert_says(&cluster.get("/api/v1/status"), "\"quorum\":true");
+}
+
+/// Sends the body for as long as it is taken, and returns the answer.
+fn post(cluster: &Cluster, (path, header): (&str, &str), mut body: impl Read) -> String {
+    let mut stream = TcpStream::connect(cluster.address()).unwrap();
+    write!(
+        stream,
+        "POST {path} HTTP/1.1\r\nConnection: close\r\n{}\r\n{header}\r\n\r\n",
+        cluster.bearer()
+    )
+    .unwrap();
+    let (_, mut answer) = (io::copy(&mut body, &mut stream), Vec::new());
+    let _ = stream.read_to_end(&mut answer);
+    text(&answer)
+}
+
+#[test]
+fn scripts_arrays_host_lists_traces_and_queries() {
+    let cluster = capped();
+    for (command, status, cause) in [
+        ("yes | $ANTHILL submit -", 1, "over the limit of 4 MiB"),
+        ("$ANTHILL submit --array 0-999999 -- true", 2, "up to 100,000 indexes"),
+        ("$ANTHILL submit --on 'n[1-9999][1-9999]' -- true", 2, "--on"),
+        ("yes | tr -d '\\n' | $ANTHILL simulate -", 1, "line 1 is over 65536 bytes"),
+        ("$ANTHILL query load1 --from -10y --interval 1s", 1, "over 100000 points"),
+    ] {
+        let command = command.replace("yes |", "yes 2>/dev/null |");
+        assert_says(
+            &refused(cluster.shell(&format!("{CAP}; {command}")).output().unwrap(), status),
+            cause,
+        );
+    }
+    cluster.write("large.sh", format!("true\n{}", "#\n".repeat((2 << 20) - 3)));
+    assert_eq!(cluster.finished(&cluster.says("submit large.sh"))["state"], "completed");
+}
+
+#[test]
+fn environments_and_uploads() {
+    let cluster = capped();
+    let job =
+        json!({"command": ["true"], "folder": "/", "environment": {"A": "a".repeat(2 << 20)}})
+            .to_string();
+    let answer =
+        post(&cluster, ("/api/v1/jobs", &format!("Content-Length: {}", job.len())), job.as_bytes());
+    assert_says(&answer, "environment is over the limit of 2 MiB");
+    for (path, cause) in [
+        ("/api/v1/jobs", "over the limit of 64 MiB"),
+        ("/api/v1/scheduler", "over the limit of 8 MiB"),
+    ] {
+        assert_says(&post(&cluster, (path, "Content-Length: 1000000000000"), io::empty()), cause);
+        let endless = || {
+            post(
+                &cluster,
+                (path, "Transfer-Encoding: chunked"),
+                b"FFFFFFFFFF\r\n".chain(io::repeat(b' ')),
+            )
+        };
+        thread::scope(|scope| {
+            (0..20).for_each(|_| drop(scope.spawn(|| assert_says(&endless(), cause))))
+        });
+    }
+    assert_serves(&cluster);
+}
+
+#[test]
+fn frames_and_series() {
+    let cluster = capped();
+    for (count, cause) in
+        [(60_001, "over the limit of 60000 series"), (150_000, "over the limit of 4194304")]
+    {
+        let values: Vec<_> =
+            (0..count).map(|cpu| (metric::CORE_USED.labelled("cpu", cpu), 1)).collect();
+        let node = credentials_in(&cluster.path("cluster/node-1"));
+        assert_says(&upload(&cluster, node, &frames(100..100, &values)).unwrap_err(), cause);
+    }
+    assert_serves(&cluster);
+}
+
+#[test]
+fn connections() {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let cluster = capped();
+    let address = cluster.address();
+    let held: Vec<_> = (0..1024).map(|_| TcpStream::connect(&address).unwrap()).collect();
+    assert_says(
+        &io::read_to_string(TcpStream::connect(&address).unwrap()).unwrap(),
+        "1024 from one address",
+    );
+    drop(held);
+    eventually("there is room again", || {
+        post(&cluster, ("/healthz", "Content-Length: 0"), io::empty()).contains(" 405 ")
+    });
+    assert_serves(&cluster);
+}
+
+#[test]
+#[ignore = "needs a core to itself, to ask faster than the limit"]
+fn the_rate_of_requests() {
+    let cluster = capped();
+    let (mut stream, request) = (
+        TcpStream::connect(cluster.address()).unwrap(),
+        format!("GET /api/v1/none HTTP/1.1\r\n{}\r\n\r\n", cluster.bearer()),
+    );
+    let answers = BufReader::new(stream.try_clone().unwrap()).lines().map_while(Result::ok);
+    thread::spawn(move || {
+        (0..100_000)
+            .try_for_each(|_| stream.write_all(request.as_bytes()))
+            .and_then(|()| stream.shutdown(std::net::Shutdown::Write))
+    });
+    let mut answers = answers.filter(|line| line.contains("error"));
+    assert!(answers.position(|line| line.contains("500 requests a second")) >= Some(5000));
+    assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
+}

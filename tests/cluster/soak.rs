@@ -1,0 +1,116 @@
+//! One long trial of random faults, with reservations and a reaction, in which nothing may pile up.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::{eventually, let_seconds_pass, now, succeeded, text};
+use crate::site::Site;
+use crate::trial::{COLLECTORS, NODES, Trial};
+
+/// Each with what it may gain besides a quarter. `c3` and `n4` are never restarted, so a leak shows.
+/// History is meant to grow, and is only printed.
+const GAUGES: [(&str, u64, &str); 8] = [
+    ("the collector's memory, KiB", 8192, "awk '/RssAnon/ {print $2}' /proc/$collector/status"),
+    ("the agent's memory, KiB", 512, "awk '/RssAnon/ {print $2}' /proc/$agent/status"),
+    ("the collector's descriptors", 4, "ls /proc/$collector/fd | wc -l"),
+    ("the agent's descriptors", 10, "ls /proc/$agent/fd | wc -l"),
+    ("jobs' cgroups", 15, "find /sys/fs/cgroup -name 'anthill-*-n[1-4]-*' 2>/dev/null | wc -l"),
+    ("the agent's folder, KiB", 256, "du -sk n4 2>/dev/null | cut -f1"),
+    ("the collector's unsealed samples, KiB", 512, "du -sk c3/collector/data/log | cut -f1"),
+    ("all its data, KiB", u64::MAX, "du -sk c3/collector/data | cut -f1"),
+];
+
+fn measure(site: &Site) -> [u64; 8] {
+    GAUGES.map(|(.., script)| {
+        let mut shell = site.scratch.shell(script);
+        shell.env("collector", site.pid("c3").to_string()).env("agent", site.pid("n4").to_string());
+        succeeded(shell.output().unwrap()).trim().parse().unwrap()
+    })
+}
+
+fn inflict(trial: &mut Trial, rng: &mut fastrand::Rng) {
+    let (victim, any, node) =
+        (COLLECTORS[rng.usize(..2)], COLLECTORS[rng.usize(..3)], NODES[rng.usize(..4)]);
+    let (fault, seconds) = (rng.u8(..8), 3.0 + 15.0 * rng.f64());
+    println!("fault {fault} for {seconds:.0} s, with {victim}, {any} and {node}");
+    match fault {
+        0 | 1 => trial.site.kill(victim),
+        2 => trial.site.signal(any, Signal::SIGSTOP),
+        3 => trial.network().cut(&[any, node], &[]),
+        4 => trial.network().cut(&[victim], &["c3"]),
+        5 => trial.network().lose(20),
+        6 => trial.network().cut(&COLLECTORS, &COLLECTORS),
+        _ => trial.restart_n1(Site::kill),
+    }
+    let_seconds_pass(seconds);
+    match fault {
+        0 => trial.site.start(victim),
+        1 => {
+            fs::remove_dir_all(trial.site.dir(victim).join("data")).unwrap();
+            trial.site.start(victim);
+        }
+        2 => trial.site.signal(any, Signal::SIGCONT),
+        _ => trial.network().heal(),
+    }
+    trial.site.await_health();
+}
+
+#[test]
+#[ignore = "needs root, nftables and half an hour"]
+fn every_guarantee_holds_and_nothing_piles_up() {
+    let setting =
+        |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
+    let (mut trial, mut rng) =
+        (Trial::begin(), fastrand::Rng::with_seed(setting("ANTHILL_SEED", 0)));
+    let (admin, end) =
+        (trial.site.on("c3"), now() + 60.0 * setting("ANTHILL_SOAK_MINUTES", 30) as f64);
+    admin.replace("heat.prom", "heat 20");
+    admin.add_gauge("n3", "heat");
+    admin.add_reaction(
+        "heat",
+        r#"fn fires(node) { node.value("heat") > 90 } fn on_fire(node) { log() }"#,
+    );
+    let mut readings = Vec::new();
+    while now() < end {
+        let (name, mut id) = (format!("booked-{}", readings.len()), String::new());
+        eventually("a CPU is booked", || {
+            id = text(
+                &admin.output(&["reserve", "--at", "+8s", "--for", "150s", "--cpus", "1"]).stdout,
+            );
+            !id.is_empty()
+        });
+        let job = admin.submit(
+            &["--reservation", id.trim(), "--name", &name],
+            "echo $ANTHILL_JOB_NAME >>starts",
+        );
+        admin.replace("heat.prom", "heat 95");
+        inflict(&mut trial, &mut rng);
+        eventually("the reaction has fired", || admin.alert("heat/n3")["state"] == "firing");
+        admin.replace("heat.prom", "heat 20");
+        eventually("it has recovered", || admin.try_json(&["alerts"]) == serde_json::json!([]));
+        assert_eq!(
+            (&admin.finished(&job)["state"], trial.site.starts(&name)),
+            (&"completed".into(), 1)
+        );
+        admin.ok(&["reservation", "release", id.trim()]);
+        readings.push(measure(&trial.site));
+    }
+    println!("{} faults, and {} jobs", readings.len(), admin.read("starts").lines().count());
+    trial.judge();
+
+    let flat = GAUGES.iter().enumerate().filter(|&(gauge, (name, slack, _))| {
+        let medians = [0, 1, 2, 3].map(|quarter| {
+            let mut all = Vec::from_iter(
+                readings[quarter * readings.len() / 4..(quarter + 1) * readings.len() / 4]
+                    .iter()
+                    .map(|one| one[gauge]),
+            );
+            all.sort_unstable();
+            all[all.len() / 2]
+        });
+        println!("{name}, in each quarter: {medians:?}");
+        medians[3] <= slack.saturating_add(medians[1] * 5 / 4)
+    });
+    assert_eq!(flat.count(), GAUGES.len(), "something has piled up");
+}

@@ -1,0 +1,115 @@
+//! What one release leaves to the next: its data, and its running jobs.
+
+use serde_json::Value;
+
+use crate::harness::{Cluster, eventually, refused, succeeded};
+use crate::site::{LONG_JOB, Site};
+
+/// `tests/formats/write` made it.
+fn with_format_1() -> Cluster {
+    let cluster = Cluster::stopped();
+    cluster.write("data.tar.gz", include_bytes!("../formats/1.tar.gz"));
+    succeeded(cluster.shell("tar --no-same-owner -xzf data.tar.gz").output().unwrap());
+    cluster
+}
+
+/// A later release may add fields. Links hold a port, which is another in each run.
+#[track_caller]
+fn assert_within(then: &Value, now: &Value, place: &str) {
+    match (then, now) {
+        (Value::Object(then), _) => {
+            let fields = then.iter().filter(|(name, _)| *name != "url");
+            fields.for_each(|(name, value)| {
+                assert_within(value, &now[name], &format!("{place}.{name}"))
+            });
+        }
+        (Value::Array(then), Value::Array(now)) if then.len() == now.len() => {
+            then.iter().zip(now).for_each(|(then, now)| assert_within(then, now, place));
+        }
+        _ => assert_eq!(then, now, "{place}"),
+    }
+}
+
+fn assert_answers_as_it_did(cluster: &Cluster) {
+    cluster.ok(&["up", "--detach", "--port", "0"]);
+    let answers: serde_json::Map<_, _> =
+        serde_json::from_str(&cluster.read("answers.json")).unwrap();
+    assert!(answers.len() > 5);
+    for (command, then) in &answers {
+        assert_within(then, &cluster.json(&command.split(' ').collect::<Vec<_>>()), command);
+    }
+    assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
+}
+
+#[test]
+fn the_data_of_format_1_opens_whole_with_or_without_its_catalog() {
+    assert_answers_as_it_did(&with_format_1());
+    let cluster = with_format_1();
+    std::fs::remove_dir_all(cluster.path("cluster/collector-1/data/sled")).unwrap();
+    assert_answers_as_it_did(&cluster);
+}
+
+#[test]
+fn a_backup_of_format_1_is_restored_and_a_newer_one_refused() {
+    let cluster = with_format_1();
+    succeeded(cluster.shell("rm -r cluster; sed '1s/1/2/' backup >newer").output().unwrap());
+    cluster.refuses("restore newer", 1, "not a backup that this release can read");
+    cluster.says("restore backup");
+    cluster.ok(&["up", "--detach", "--port", "0"]);
+    let answers: Value = serde_json::from_str(&cluster.read("answers.json")).unwrap();
+    assert_within(&answers["job 1"], &cluster.job("1"), "job 1");
+}
+
+#[test]
+fn a_newer_format_is_refused_untouched() {
+    for (dir, kept) in [("collector-1/data", "."), ("node-1", "spool")] {
+        let cluster = with_format_1();
+        cluster.write(&format!("cluster/{dir}/format"), "2");
+        let sums = || {
+            succeeded(
+                cluster
+                    .shell(&format!("find cluster/{dir}/{kept} -type f -exec cksum {{}} + | sort"))
+                    .output()
+                    .unwrap(),
+            )
+        };
+        let (before, complaint) =
+            (sums(), refused(cluster.output(&["up", "--detach", "--port", "0"]), 1));
+        assert!(complaint.contains("has format \"2\", and this release reads 1"), "{complaint}");
+        assert!(!before.is_empty() && sums() == before);
+    }
+}
+
+#[test]
+fn machines_are_upgraded_one_at_a_time_while_a_job_runs() {
+    let mut site = Site::empty(None);
+    let install = |site: &Site| {
+        succeeded(site.scratch.shell("cp $ANTHILL next; mv next anthill").output().unwrap())
+    };
+    install(&site);
+    site.binary = site.scratch.path("anthill").display().to_string();
+    let mut site = site.with(3, 2);
+    let step = "./anthill run -- sh -c 'echo step >>starts'";
+    let old = site
+        .on("n1")
+        .submit(&["--nodes", "2", "--name", "old"], &format!("{step}; {LONG_JOB}; {step}"));
+    eventually("it runs", || site.starts("old") == 1);
+
+    install(&site);
+    for machine in ["c1", "n1", "c2", "n2", "c3"] {
+        let user = site.on("n2");
+        assert_eq!(
+            user.finished(&user.submit(&["--nodes", "2"], "./anthill run true"))["state"],
+            "completed"
+        );
+        site.stop(machine);
+        site.start(machine);
+        site.await_health();
+    }
+    site.scratch.write("go", "");
+    assert_eq!(site.on("c1").finished(&old)["state"], "completed");
+    assert_eq!((site.starts("old"), site.starts("step")), (1, 4));
+    let status = site.status("c1");
+    let machines = ["collectors", "nodes"].iter().flat_map(|kind| status[kind].as_array().unwrap());
+    assert_eq!(Vec::from_iter(machines.map(|one| &one["version"])), [anthill_protocol::VERSION; 5]);
+}

@@ -1,0 +1,84 @@
+//! Takes connections, of which nobody can hold many, or any for long without asking something.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::io::Write;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use crate::Https;
+
+const MAX_CONNECTIONS: usize = 4096;
+/// A proxy or a login node speaks for many people.
+const MAX_FROM_AN_ADDRESS: usize = 1024;
+const MAX_HEAD_BYTES: usize = 128 << 10;
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
+/// For a request's head, counted from the answer before. Prometheus scrapes once a minute by default.
+const IDLE_DEADLINE: Duration = Duration::from_secs(75);
+
+pub(crate) async fn serve(
+    mut listener: TcpListener,
+    mut https: Option<Https>,
+    router: Router,
+) -> Infallible {
+    let (all, mut by_address) =
+        (Arc::new(Semaphore::new(MAX_CONNECTIONS)), HashMap::<IpAddr, Arc<Semaphore>>::new());
+    loop {
+        let (stream, address) = Listener::accept(&mut listener).await;
+        if by_address.len() > 2 * MAX_CONNECTIONS {
+            by_address.retain(|_, seats| seats.available_permits() < MAX_FROM_AN_ADDRESS);
+        }
+        let own = by_address
+            .entry(address.ip())
+            .or_insert_with(|| Semaphore::new(MAX_FROM_AN_ADDRESS).into());
+        let seats @ [Ok(_), Ok(_)] = [&all, own].map(|seats| seats.clone().try_acquire_owned())
+        else {
+            // Over TLS, saying why would take the very connection that we refuse.
+            if let (Ok(mut stream), None) = (stream.into_std(), &https) {
+                let _ = stream.write_all(refusal().as_bytes());
+            }
+            continue;
+        };
+        let _ = stream.set_nodelay(true);
+        let (tls, router) = (https.as_mut().map(Https::acceptor), router.clone());
+        tokio::spawn(async move {
+            match tls {
+                None => talk(stream, router).await,
+                Some(tls) => {
+                    if let Ok(Ok(stream)) = timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await {
+                        talk(stream, router).await;
+                    }
+                }
+            }
+            drop(seats);
+        });
+    }
+}
+
+fn refusal() -> String {
+    let why = format!(
+        "a collector takes {MAX_CONNECTIONS} connections, and {MAX_FROM_AN_ADDRESS} from one address"
+    );
+    let body = serde_json::json!({"error": why}).to_string();
+    let head =
+        "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nContent-Type: application/json";
+    format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+}
+
+async fn talk(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_DEADLINE).max_buf_size(MAX_HEAD_BYTES);
+    // How a caller leaves is no concern of ours.
+    let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
+}
