@@ -16,6 +16,7 @@ use anthill_protocol::disk::{self, At};
 use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Relayed};
 use anthill_protocol::request::{Answer, Refusal};
+use anthill_protocol::room::Room;
 use nix::unistd::{self, Uid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::UCred;
@@ -26,9 +27,7 @@ use tokio::time::timeout;
 const NAME: &str = "requests.sock";
 /// So that one user cannot use up the agent's descriptors. The rest are told to try again.
 const MAX_REQUESTS_PER_USER: usize = 128;
-/// For the large requests that are on their way in.
-static ROOM: Semaphore = Semaphore::const_new(4 * MAX_MESSAGE_BYTES);
-const SMALL_BYTES: usize = 256 << 10;
+static ROOM: Room = Room::for_requests_of(MAX_MESSAGE_BYTES);
 const GREETING_DEADLINE: Duration = Duration::from_secs(2);
 pub(crate) const STEP_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -121,8 +120,7 @@ pub(crate) async fn take_calls<Talk: Future<Output: Send> + Send + 'static>(
 async fn hear(stream: &mut UnixStream, uid: u32) -> Result<Relayed, Refusal> {
     let receive = async {
         let size = stream.read_u32().await?;
-        let is_large = (SMALL_BYTES..=MAX_MESSAGE_BYTES).contains(&(size as usize));
-        let _room = if is_large { ROOM.acquire_many(size).await.ok() } else { None };
+        let _room = ROOM.take(&uid.to_string(), size as usize).await;
         link::receive(&mut size.to_be_bytes().chain(stream), MAX_MESSAGE_BYTES).await
     };
     let asked = timeout(STEP_DEADLINE, receive).await;

@@ -41,6 +41,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Makes `dir` an enrolled agent's.
 pub fn enrol(dir: &Path, credentials: &Credentials, roster: &Roster) -> disk::Result<()> {
+    disk::check_format(dir)?;
     disk::save(&dir.join(ROSTER), roster)?;
     credentials.save(dir)
 }

@@ -35,7 +35,7 @@ fn cost(pids: &[u32], each_round: impl Fn()) -> Vec<f64> {
         .collect()
 }
 
-/// Returns the bytes of a gzipped scrape.
+/// Returns the bytes of a gzipped scrape of the series that the recording has.
 pub(crate) fn measure() -> f64 {
     let cluster = Cluster::start_with(&["--cpus", &JOBS.to_string()]);
     let (agent, exporter) = (cluster.pid("nodes"), Server::node_exporter(&cluster));
@@ -54,6 +54,8 @@ pub(crate) fn measure() -> f64 {
         "Values in a round: {ours} against node_exporter's {scraped} and collectd's {theirs:.0}"
     );
     compare("Agent, ms of CPU a round", ms[0], ("node_exporter", ms[1]), 1.0 / 15.0);
+    let peer = ("node_exporter", 1000.0 * ms[1] / scraped as f64);
+    compare("Agent, µs of CPU a value", 1000.0 * ms[0] / ours, peer, 1.0 / 15.0);
     compare(
         "Agent, µs of CPU a value",
         1000.0 * ms[0] / ours,
@@ -71,11 +73,10 @@ pub(crate) fn measure() -> f64 {
     sleep(Duration::from_secs(50));
     let ms = cost(&[&[agent], &keepers[..]].concat(), || ());
     bound("Agent with 64 jobs, percent of a core", ms[0] / 10.0, 0.5);
-    println!(
-        "Their keepers together, percent of a core: {:.2}",
-        ms[1..].iter().sum::<f64>() / 10.0
-    );
+    bound("The same with their keepers", ms.iter().sum::<f64>() / 10.0, 0.5);
     let private = keepers.iter().map(|&pid| mib(pid, "Private_Dirty") + mib(pid, "Private_Clean"));
     bound("The largest keeper, MiB of private memory", private.fold(0.0, f64::max), 2.0);
-    fetch(exporter.get("/metrics").header("Accept-Encoding", "gzip")).len() as f64
+    cluster.write("scrape", scrape());
+    let gzip = "grep -E '^(# [A-Z]+ )?node_' scrape | grep -v node_scrape_ | gzip";
+    cluster.shell(gzip).output().unwrap().stdout.len() as f64
 }

@@ -41,6 +41,27 @@ pub(crate) fn latest(seconds: usize) -> std::ops::Range<i64> {
     end - seconds as i64..end
 }
 
+/// Reads back one node's gauges. Its counters would come as rates.
+fn assert_lossless(swarm: &Swarm, recording: &Recording, seconds: &std::ops::Range<i64>) {
+    let (from, to) = ((seconds.start + 1).to_string(), seconds.end.to_string());
+    for column in recording.lively(usize::MAX) {
+        let key = &recording.keys[column];
+        let query = ["query", &key.metric, "--node", "node-2", "--from", &from, "--to", &to];
+        let answer = swarm.cluster.json(&[&query[..], &["--interval", "1s"]].concat());
+        for round in 1..HOUR {
+            let (read, sent) =
+                (&answer[0]["points"][round - 1][1], recording.value(1, round, column));
+            // JSON's reader may round the last bit.
+            let error = read.as_f64().unwrap() - key.value(sent);
+            assert!(
+                error.abs() <= 1e-15 * key.value(sent).abs(),
+                "{} in round {round}",
+                key.metric
+            );
+        }
+    }
+}
+
 /// Returns VictoriaMetrics' CPU time for a sample, in nanoseconds.
 pub(crate) fn disk(recording: &Recording) -> f64 {
     let (seconds, samples) = (latest(HOUR), (DISK_NODES * HOUR * recording.keys.len()) as f64);
@@ -51,6 +72,10 @@ pub(crate) fn disk(recording: &Recording) -> f64 {
         &swarm.cluster,
         "cluster/collector-1/data/segments cluster/collector-1/data/log cluster/collector-1/data/sled",
     );
+
+    swarm.start();
+    assert_lossless(&swarm, recording, &seconds);
+    swarm.stop(Signal::SIGKILL);
 
     let store = Server::start(
         &swarm.cluster,
@@ -144,13 +169,13 @@ pub(crate) fn scale(recording: &Recording, nodes: usize) -> Cost {
     swarm.stop(Signal::SIGKILL);
     let since = Instant::now();
     swarm.start();
-    while swarm.tally.caught_up.load(Relaxed) < nodes && now() < end as f64 {
+    while swarm.tally.caught_up.lock().len() < nodes && now() < end as f64 {
         sleep(Duration::from_millis(200));
     }
     bound("Seconds from a restart until all have caught up", since.elapsed().as_secs_f64(), 60.0);
     sleep(Duration::from_secs_f64((end as f64 - now()).max(0.0)));
     eventually("all is safe", || swarm.tally.done.load(Relaxed) == nodes);
-    println!("After the restart, {:.2} GiB at the peak", mib(swarm.pid(), "VmHWM") / 1024.0);
+    bound("GiB at the peak after the restart", mib(swarm.pid(), "VmHWM") / 1024.0, 1.5);
     let (from, to) = ((start + 1).to_string(), end.to_string());
     let counts =
         swarm.cluster.json(&["query", "samples", "--from", &from, "--to", &to, "--interval", "1h"]);

@@ -25,26 +25,30 @@ fn ten_times(what: &str, small: usize, measure: impl Fn(usize) -> Figures) {
     }
 }
 
-fn seconds(work: impl FnOnce() -> String) -> f64 {
+fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
     let since = Instant::now();
     work();
     since.elapsed().as_secs_f64()
 }
 
-/// Adds what the collector has used for the `work`, and its memory at the peak.
+/// Adds what the collector has used for the `work`, and how far its memory has risen.
 fn with_cost(collector: u32, work: impl FnOnce() -> Figures) -> Figures {
-    let before = cpu_seconds(collector);
+    let (before, resident) = (cpu_seconds(collector), mib(collector, "VmRSS"));
     [
         work(),
-        vec![("CPU seconds", cpu_seconds(collector) - before), ("MiB", mib(collector, "VmHWM"))],
+        vec![
+            ("CPU seconds", cpu_seconds(collector) - before),
+            ("MiB", mib(collector, "VmHWM") - resident),
+        ],
     ]
     .concat()
 }
 
 fn waiting(jobs: usize) -> Figures {
     let cluster = Cluster::start();
+    cluster.submit(&["--exclusive"], "sleep 600");
     with_cost(cluster.pid("collectors"), || {
-        let submit = || cluster.submit(&["--hold", "--array", &format!("1-{jobs}")], "true");
+        let submit = || cluster.submit(&["--array", &format!("1-{jobs}")], "true");
         vec![
             ("seconds to submit", seconds(submit)),
             ("seconds to list", seconds(|| cluster.says("jobs"))),
@@ -80,9 +84,10 @@ fn history(recording: &Recording, hours: usize) -> Figures {
     let query = |swarm: &crate::swarm::Swarm, from| {
         seconds(|| swarm.cluster.says(&format!("query {metric} --from {from} --interval 1m")))
     };
-    swarm.start();
+    let start = seconds(|| swarm.start());
     with_cost(swarm.pid(), || {
         vec![
+            ("seconds to start", start),
             ("seconds to read ten minutes", query(&swarm, span.end - 600)),
             ("seconds to read all", query(&swarm, span.start)),
         ]

@@ -69,20 +69,23 @@ impl Recording {
             |key: &SeriesKey| seen[key].len() == HOUR && !key.metric.starts_with("node_scrape_");
         let all =
             order.into_iter().filter(is_kept).map(|key| as_integers(key.clone(), &seen[&key]));
-        let (keys, columns): (Vec<_>, _) = all.unzip();
+        let (keys, columns): (Vec<_>, Vec<_>) = all.unzip();
         assert!(keys.len() >= 350, "the recording has only {} whole series", keys.len());
+        let changes =
+            columns.iter().flat_map(|all: &Vec<i64>| all.windows(2)).filter(|it| it[0] != it[1]);
+        println!("{} series, of which {} change in a second", keys.len(), changes.count() / HOUR);
         Self { keys, columns }
     }
 
-    /// Each node begins elsewhere in the hour, and has counters of its own size, which go on
-    /// rising when it comes round to the start.
+    /// Each node begins elsewhere in the hour, and has counters of its own height, which go
+    /// on rising when it comes round to the start.
     pub(crate) fn value(&self, node: usize, round: usize, column: usize) -> i64 {
         let (values, at) = (&self.columns[column], round + node * 977 % HOUR);
         match self.keys[column].kind {
             Kind::Gauge => values[at % HOUR],
             Kind::Counter => {
-                (values[at % HOUR] + (at / HOUR) as i64 * (values[HOUR - 1] - values[0]))
-                    * (1 + node as i64 % 3)
+                let rounds = (at / HOUR + node) as i64;
+                values[at % HOUR] + rounds * (values[HOUR - 1] - values[0])
             }
         }
     }

@@ -1,6 +1,6 @@
 //! One real collector, and made-up agents that speak the real protocol to it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::process::{Child, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -10,9 +10,10 @@ use anthill_protocol::link::{self, Authority, Endpoint, LinkError};
 use anthill_protocol::message::{Hello, Opening, Receipt, Upload};
 use anthill_protocol::node::{Digest, Inventory};
 use anthill_protocol::sample::Frame;
-use anthill_protocol::{Address, Revision, Role};
+use anthill_protocol::{Address, Name, Revision, Role};
 use jiff::Timestamp;
 use nix::sys::signal::Signal;
+use parking_lot::Mutex;
 use quinn::Connection;
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
@@ -25,7 +26,7 @@ const HEADER_BYTES: u64 = 28;
 #[derive(Default)]
 pub(crate) struct Tally {
     /// The agents whose newest frame is safe, since the collector last started.
-    pub(crate) caught_up: AtomicUsize,
+    pub(crate) caught_up: Mutex<HashSet<Name>>,
     /// Those whose every frame is.
     pub(crate) done: AtomicUsize,
     /// Both ways.
@@ -57,7 +58,7 @@ impl Swarm {
     }
 
     pub(crate) fn start(&mut self) {
-        self.tally.caught_up.store(0, Relaxed);
+        self.tally.caught_up.lock().clear();
         let mut collector = self.cluster.command(&["collector", "--local"]);
         self.collector = collector
             .arg(self.cluster.path("cluster/collector-1"))
@@ -170,7 +171,7 @@ impl Agent {
                 if newest >= Timestamp::now().as_second() - 2
                     && !std::mem::replace(&mut is_caught_up, true)
                 {
-                    self.tally.caught_up.fetch_add(1, Relaxed);
+                    self.tally.caught_up.lock().insert(self.endpoint.identity().machine.clone());
                 }
                 let stats = connection.stats();
                 let all = [stats.udp_tx, stats.udp_rx]

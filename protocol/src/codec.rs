@@ -21,3 +21,29 @@ pub fn encode_compact<T: Serialize>(value: &T) -> Vec<u8> {
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
     rmp_serde::from_slice(bytes)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::{Account, Allowance, Partition, QueuePolicy};
+    use crate::settings::{Cap, Settings};
+
+    #[derive(Serialize)]
+    struct Later<T> {
+        #[serde(flatten)]
+        known: T,
+        added: u8,
+    }
+
+    fn survives<T: Default + Serialize + DeserializeOwned>() -> bool {
+        let later = encode(&Later { known: T::default(), added: 1 });
+        decode::<T>(&later).is_ok_and(|read| encode(&read) == encode(&T::default()))
+    }
+
+    #[test]
+    fn what_is_replicated_passes_over_a_later_releases_fields() {
+        assert!(survives::<Settings>() && survives::<Cap>() && survives::<QueuePolicy>());
+        assert!(survives::<Partition>() && survives::<Account>() && survives::<Allowance>());
+        assert!(survives::<crate::rota::TimeSharing>());
+    }
+}

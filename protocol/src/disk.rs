@@ -98,14 +98,19 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 
 /// Marks a new data folder with our format, and refuses one that has another.
 pub fn claim_format(dir: &Path) -> Result<()> {
+    if check_format(dir)? { Ok(()) } else { replace(&dir.join("format"), FORMAT.as_bytes()) }
+}
+
+/// Whether `dir` has our format, as against none yet. Another is an error.
+pub fn check_format(dir: &Path) -> Result<bool> {
     let path = dir.join("format");
     match fs::read_to_string(&path) {
-        Ok(found) if found.trim() == FORMAT => Ok(()),
+        Ok(found) if found.trim() == FORMAT => Ok(true),
         Ok(found) => Err(FileError::damaged(
             &path,
             format!("the data has format {:?}, and this release reads {FORMAT}", found.trim()),
         )),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => replace(&path, FORMAT.as_bytes()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         Err(error) => Err(error).at(&path),
     }
 }

@@ -35,6 +35,8 @@ pub mod readings;
 pub mod request;
 pub mod reservation;
 pub mod resources;
+#[cfg(feature = "link")]
+pub mod room;
 pub mod rota;
 pub mod rules;
 pub mod sample;

@@ -16,7 +16,8 @@ pub enum Coscheduling {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
 pub struct TimeSharing {
     pub jobs_per_cpu: u32,
     pub coscheduling: Coscheduling,

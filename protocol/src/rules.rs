@@ -73,7 +73,8 @@ pub enum Algorithm {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
 pub struct QueuePolicy {
     pub algorithm: Algorithm,
     /// How many doublings of priority a job loses by being twice as large.
@@ -138,7 +139,8 @@ pub enum Preemption {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
 pub struct Partition {
     pub is_default: bool,
     /// Empty means all.
@@ -181,7 +183,8 @@ impl Partition {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
+#[schemars(deny_unknown_fields)]
 pub struct Account {
     /// Empty means anyone.
     pub users: BTreeSet<String>,
@@ -190,7 +193,7 @@ pub struct Account {
 
 /// What a user or an account is entitled to, and may hold at once.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[schemars(deny_unknown_fields)]
 pub struct Allowance {
     /// One, unless it is set.
     pub shares: Option<u32>,

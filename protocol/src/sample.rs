@@ -278,21 +278,21 @@ mod tests {
                 prop_assert_eq!(got, sent.values.into_iter().collect());
             }
         }
+    }
 
-        #[test]
-        fn a_frame_with_any_body_is_read_or_refused(
-            series in 0..4_usize,
-            toggled in prop::collection::vec(0..5_u32, 0..4),
-            changes in prop::collection::vec(prop_oneof![-1..3_i64, any::<i64>()], 0..7),
-            damage in prop::option::of(any::<(usize, u8)>()),
-        ) {
-            let new_series = (0..series).map(|n| CORE_USED.labelled("cpu", n)).collect();
-            let mut body = codec::encode_compact(&Body { clock_delta_ms: 0, new_series, toggled, changes });
-            damage.into_iter().for_each(|(place, byte)| *body.get_mut(place % 64).unwrap_or(&mut 0) = byte);
-            let frame = Frame { body: body.into(), ..Encoder::new(RandomId(1)).encode(sample(1, &[])) };
-            if let Ok(row) = Decoder::default().decode(&Frame { checksum: frame.checksum(), ..frame }) {
-                prop_assert_eq!(row.values.len(), row.new_series.len());
-            }
+    #[test]
+    fn a_fuzzed_frame_is_read_or_refused() {
+        let mut encoder = Encoder::new(RandomId(1));
+        let rounds = [[Some(1), Some(500), None], [None, Some(49), Some(3)]];
+        let frames = rounds.map(|values| encoder.encode(sample(1, &values)));
+        for (place, good) in frames.iter().enumerate() {
+            crate::mutation::fuzz(&[codec::encode_compact(good)], |bytes| {
+                let Ok(frame) = codec::decode::<Frame>(bytes) else { return false };
+                let mut frames = frames.clone();
+                frames[place] = Frame { checksum: frame.checksum(), ..frame };
+                let mut decoder = Decoder::default();
+                frames.iter().all(|frame| decoder.decode(frame).is_ok())
+            });
         }
     }
 

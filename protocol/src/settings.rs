@@ -124,7 +124,7 @@ impl std::fmt::Display for Scheduling {
 
 /// How much reactions may take out of service within any one period.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[schemars(deny_unknown_fields)]
 pub struct Cap {
     pub nodes: u32,
     pub jobs: u32,

@@ -35,6 +35,7 @@ mod raft;
 mod reading;
 mod reservations;
 mod slurm;
+mod standing;
 mod state;
 mod status;
 mod tokens;

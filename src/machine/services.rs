@@ -11,7 +11,8 @@ use crate::daemon::pid_lock;
 
 const UNIT_DIR: &str = "/etc/systemd/system";
 /// Where a package would have put them.
-const PACKAGED_UNIT_DIRS: [&str; 2] = ["/usr/lib/systemd/system", "/lib/systemd/system"];
+const PACKAGED_UNIT_DIRS: [&str; 3] =
+    ["/usr/local/lib/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system"];
 const PACKAGED_BINARY: &str = "/usr/bin/anthill";
 
 macro_rules! unit {

@@ -1,4 +1,4 @@
-//! Past each of the limits in `docs/limits.md` comes a clear refusal. The daemons and the commands
+//! Past a limit on what a client sends comes a clear refusal. The daemons and the commands
 //! have less memory than taking the input whole would need.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -49,6 +49,9 @@ fn scripts_arrays_host_lists_traces_and_queries() {
     let cluster = capped();
     for (command, status, cause) in [
         ("yes | $ANTHILL submit -", 1, "over the limit of 4 MiB"),
+        ("$ANTHILL submit --name $(printf %257s | tr ' ' a) -- true", 1, "limit of 256 B"),
+        ("$ANTHILL submit --tasks 1000001 -- true", 1, "1,000,000 tasks"),
+        ("$ANTHILL submit --not-on 'n[1-99999]' -- true", 1, "limit of 256 KiB"),
         ("$ANTHILL submit --array 0-999999 -- true", 2, "up to 100,000 indexes"),
         ("$ANTHILL submit --on 'n[1-9999][1-9999]' -- true", 2, "--on"),
         ("yes | tr -d '\\n' | $ANTHILL simulate -", 1, "line 1 is over 65536 bytes"),
@@ -73,6 +76,8 @@ fn environments_and_uploads() {
     let answer =
         post(&cluster, ("/api/v1/jobs", &format!("Content-Length: {}", job.len())), job.as_bytes());
     assert_says(&answer, "environment is over the limit of 2 MiB");
+    let long_header = format!("X-Long: {}", "a".repeat(128 << 10));
+    assert_says(&post(&cluster, ("/api/v1/jobs", &long_header), io::empty()), " 431 ");
     for (path, cause) in [
         ("/api/v1/jobs", "over the limit of 64 MiB"),
         ("/api/v1/scheduler", "over the limit of 8 MiB"),

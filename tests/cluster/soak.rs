@@ -10,7 +10,7 @@ use crate::trial::{COLLECTORS, NODES, Trial};
 
 /// Each with what it may gain besides a quarter. `c3` and `n4` are never restarted, so a leak shows.
 /// History is meant to grow, and is only printed.
-const GAUGES: [(&str, u64, &str); 8] = [
+const GAUGES: [(&str, u64, &str); 9] = [
     ("the collector's memory, KiB", 8192, "awk '/RssAnon/ {print $2}' /proc/$collector/status"),
     ("the agent's memory, KiB", 512, "awk '/RssAnon/ {print $2}' /proc/$agent/status"),
     ("the collector's descriptors", 4, "ls /proc/$collector/fd | wc -l"),
@@ -18,10 +18,11 @@ const GAUGES: [(&str, u64, &str); 8] = [
     ("jobs' cgroups", 15, "find /sys/fs/cgroup -name 'anthill-*-n[1-4]-*' 2>/dev/null | wc -l"),
     ("the agent's folder, KiB", 256, "du -sk n4 2>/dev/null | cut -f1"),
     ("the collector's unsealed samples, KiB", 512, "du -sk c3/collector/data/log | cut -f1"),
+    ("its log of decisions, KiB", 16384, "du -sk c3/collector/data/raft | cut -f1"),
     ("all its data, KiB", u64::MAX, "du -sk c3/collector/data | cut -f1"),
 ];
 
-fn measure(site: &Site) -> [u64; 8] {
+fn measure(site: &Site) -> [u64; 9] {
     GAUGES.map(|(.., script)| {
         let mut shell = site.scratch.shell(script);
         shell.env("collector", site.pid("c3").to_string()).env("agent", site.pid("n4").to_string());

@@ -33,6 +33,15 @@ fn restarting_the_agent_leaves_its_jobs_running_and_limited() {
     assert_eq!(json(&["nodes"])[0]["containment"], "cgroup_v2");
     assert!(!run(&["submit", "--", "true"]).status.success(), "root's jobs need the node's leave");
 
+    fs::create_dir_all("/etc/anthill/plugins").unwrap();
+    let command = "[commands.note]\ncommand = ['/bin/sh', '-c', 'id -u >/dev/shm/uid']";
+    fs::write("/etc/anthill/plugins/note.toml", command).unwrap();
+    scratch.write("note.rhai", r#"fn fires(node) { true } fn on_fire(node) { run("note") }"#);
+    anthill(&["plugin", "add", "note.rhai"]);
+    eventually("the collector has run a command as nobody", || {
+        fs::read_to_string("/dev/shm/uid").is_ok_and(|uid| uid == "65534\n")
+    });
+
     let config = fs::read_to_string("/etc/anthill/anthill.toml").unwrap();
     fs::write(
         "/etc/anthill/anthill.toml",

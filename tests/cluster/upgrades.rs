@@ -76,6 +76,9 @@ fn a_newer_format_is_refused_untouched() {
         let (before, complaint) =
             (sums(), refused(cluster.output(&["up", "--detach", "--port", "0"]), 1));
         assert!(complaint.contains("has format \"2\", and this release reads 1"), "{complaint}");
+        if dir != "node-1" {
+            cluster.refuses("recover --yes --collector collector-1", 1, "has format");
+        }
         assert!(!before.is_empty() && sums() == before);
     }
 }

@@ -2,8 +2,10 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Instant;
 
-use anthill_scheduler_bridge::{MesosCall, MesosReply};
+use anthill_protocol::room::Room;
+use anthill_scheduler_bridge::{MesosCall, MesosReply, Purpose};
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
@@ -11,13 +13,12 @@ use axum::response::{IntoResponse, Redirect, Response};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
-use crate::Site;
 use crate::failure::Failure;
-use crate::uploads::Uploads;
+use crate::{Site, uploads};
 
 const STREAM_ID: HeaderName = HeaderName::from_static("mesos-stream-id");
-/// One is read before we know who has sent it, so these have room of their own.
-static CALLS: Uploads = Uploads::of_up_to(8 << 20);
+/// A token may be in the body, so strangers' calls are read too. They all count as one sender.
+static CALLS: Room = Room::for_requests_of(8 << 20);
 const JSON: &str = "application/json";
 
 /// A bearer token, or the password of basic authentication.
@@ -44,10 +45,14 @@ pub(crate) async fn call(
             "calls and events are in JSON only",
         ));
     }
-    let (body, _room) = CALLS.read(body).await?;
+    let token = text(header::AUTHORIZATION).and_then(token);
+    let sender = token.as_ref().and_then(|token| site.bridge.authenticate(Purpose::Api, token));
+    let sender = sender.as_ref().map_or("", |caller| caller.name());
+    site.pace.admit(sender, Instant::now())?;
+    let (body, _room) = uploads::read(&CALLS, sender, body).await?;
     let call: MesosCall = serde_json::from_slice(&body)
         .map_err(|error| Failure::bad(format!("bad JSON: {error}")))?;
-    let token = text(header::AUTHORIZATION).and_then(token).or(call.secret().map(Into::into));
+    let token = token.or(call.secret().map(Into::into));
     let (bridge, stream) = (site.bridge.clone(), text(STREAM_ID).map(str::to_owned));
     // A call that has begun is seen through, even if its sender hangs up.
     let reply = tokio::spawn(async move {

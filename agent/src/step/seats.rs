@@ -111,7 +111,11 @@ fn choose(
         want.cpus.map_or(1..=widest.unwrap_or(layout.cpus_per_task), |cpus| cpus.max(1)..=cpus);
     let Some(cpus) = sizes.rev().find(|&cpus| arrange(&all, want.nodes, tasks, cpus).is_some())
     else {
-        if !want.overlaps || tasks / nodes > MAX_TASKS_PER_NODE {
+        if tasks / nodes > MAX_TASKS_PER_NODE {
+            return Err(format!(
+                "at most {MAX_TASKS_PER_NODE} tasks of a step may share a node's CPUs"
+            ));
+        } else if !want.overlaps {
             return Err(format!(
                 "{} of {} do not fit in the job's {} on {}; ask for fewer, or add --overlap",
                 format_count(tasks, "task"),

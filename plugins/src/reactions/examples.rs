@@ -229,3 +229,19 @@ pub fn test(name: &str, source: &str, cases: &Path) -> Result<Vec<Verdict>, Stri
     });
     verdicts.collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mutation::fuzz_text;
+
+    #[test]
+    fn fuzzed_series_and_events_are_read_or_refused() {
+        fuzz_text(&["70 for 1m, 70 to 95 for 30s; none for 10s"], |text| {
+            Points::try_from(text.to_owned()).map(|it| (it.at(0), it.at(it.seconds() / 2))).is_ok()
+        });
+        fuzz_text(&["firing at 1m30s: drain, log", "resolved at 0"], |text| {
+            Event::try_from(text.to_owned()).map(|event| event.to_string()).is_ok()
+        });
+    }
+}

@@ -221,3 +221,11 @@ fn a_receiver_is_told_of_one_alerts_spells_in_order_and_a_dry_run_ends_them_idly
     }
     assert_eq!(told, [0, 1, 2, 3, 4]);
 }
+
+#[test]
+fn fuzzed_scripts_are_checked_or_refused() {
+    let seeds = Vec::from_iter(super::SHIPPED.iter().map(|(_, source)| *source));
+    crate::mutation::fuzz_text(&seeds, |source| {
+        super::is_reaction(source) & super::Reaction::check("fuzzed", source).is_ok()
+    });
+}

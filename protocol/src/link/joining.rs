@@ -141,7 +141,7 @@ mod tests {
     use crate::Revision;
 
     #[test]
-    fn a_ticket_survives_mail_and_says_when_it_has_not() {
+    fn a_ticket_survives_mail_and_a_fuzzed_one_is_refused_or_the_same() {
         let (authority, name) = (Authority::generate("c".parse().unwrap()), "n1".parse().unwrap());
         let guest =
             authority.unwrap().enrol((Role::Guest, &name, Revision::default()), 60).unwrap();
@@ -151,5 +151,8 @@ mod tests {
         assert_eq!(mailed.parse::<Ticket>().unwrap().to_string(), text);
         assert!(matches!(text[..text.len() - 1].parse::<Ticket>(), Err(BadTicket::Damaged)));
         assert!(matches!("n1".parse::<Ticket>(), Err(BadTicket::Foreign)));
+        crate::mutation::fuzz_text(&[&mailed], |changed| {
+            changed.parse::<Ticket>().map(|read| assert_eq!(read.to_string(), text)).is_ok()
+        });
     }
 }

@@ -135,4 +135,11 @@ mod tests {
         assert_eq!(instant("03/01/27-14:00", false), instant("2027-03-01T14:00", false));
         assert!(instant("soon", true).is_err());
     }
+
+    #[test]
+    fn fuzzed_instants_are_read_or_refused() {
+        let seeds =
+            ["now+90", "now-2days", "03/01/27-14:00", "12/24", "teatime", "2027-03-01T14:00"];
+        crate::mutation::fuzz_text(&seeds, |text| instant(text, true).is_ok());
+    }
 }

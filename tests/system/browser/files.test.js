@@ -92,8 +92,10 @@ test("the OpenAPI document is valid, and every GET answers as it says", async ()
   const ajv = new Ajv({ strict: false, validateFormats: false });
   const routes = Object.entries(document.paths).filter(([, { get }]) => get);
   assert.ok(routes.length >= 15);
+  const booked = anthill("reserve", "--at", "+1h", "--for", "1h", "--cpus", "1");
   for (const [path, { get }] of routes) {
-    for (const id of path.includes("{id}") ? [own, emmy] : [own]) {
+    const ids = path.startsWith("/reservations") ? [booked] : [own, emmy];
+    for (const id of path.includes("{id}") ? ids : [own]) {
       const query = { "/query": "?metric=load1", "/jobs": "?all=true" }[path] ?? "";
       const response = await fetch(root + path.replace("{id}", id).replace("{name}", "node-1") + query, { headers });
       const described = get.responses[response.status]?.content[response.headers.get("content-type").split(";")[0]];

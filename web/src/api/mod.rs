@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use anthill_protocol::request::{self, FromResponse, Request};
 use anthill_protocol::reservation::Clash;
+use anthill_protocol::room::Room;
 use axum::extract::{self, RawPathParams};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -24,11 +25,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::failure::Failure;
-use crate::uploads::Uploads;
-use crate::{Visitor, parameters};
+use crate::{Visitor, parameters, uploads};
 
 const ROOT: &str = "/api/v1";
-static UPLOADS: Uploads = Uploads::of_up_to(64 << 20);
+static UPLOADS: Room = Room::for_requests_of(64 << 20);
 
 /// The input of a route that takes none.
 #[derive(Deserialize, JsonSchema)]
@@ -105,11 +105,7 @@ impl Api {
         let has_body = place.starts_with('P');
         let read = move |argument: &str, query: Option<&str>, body: &[u8]| {
             let body = if body.is_empty() { b"{}" } else { body };
-            let from_body = || {
-                serde_json::from_slice(body)
-                    .map_err(|error| Failure::bad(format!("bad JSON: {error}")))
-            };
-            ask(argument, if has_body { from_body()? } else { parameters::read(query)? })
+            ask(argument, if has_body { from_json(body)? } else { parameters::read(query)? })
         };
         self.route::<Input>(place, summary, answer, relay(place, Arc::new(read), render));
     }
@@ -159,6 +155,16 @@ impl Api {
     }
 }
 
+/// What is replicated must pass over a later release's fields, so a misspelt one is caught here.
+fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
+    let (mut json, mut unknown) = (serde_json::Deserializer::from_slice(body), None);
+    let read = serde_ignored::deserialize(&mut json, |field| unknown = Some(field.to_string()));
+    match (read.and_then(|input| json.end().map(|()| input)), unknown) {
+        (_, Some(field)) => Err(Failure::bad(format!("bad JSON: unknown field `{field}`"))),
+        (read, None) => read.map_err(|error| Failure::bad(format!("bad JSON: {error}"))),
+    }
+}
+
 type Read = dyn Fn(&str, Option<&str>, &[u8]) -> Result<Request, Failure> + Send + Sync;
 
 fn relay(place: &str, read: Arc<Read>, render: Render) -> MethodRouter {
@@ -172,7 +178,7 @@ fn relay(place: &str, read: Arc<Read>, render: Render) -> MethodRouter {
         method,
         async move |visitor: Extension<Visitor>, path: RawPathParams, request: extract::Request| {
             let (head, body) = request.into_parts();
-            let (body, _room) = UPLOADS.read(body).await?;
+            let (body, _room) = uploads::read(&UPLOADS, visitor.caller.name(), body).await?;
             let request =
                 read(path.iter().next().map_or("", |(_, value)| value), head.uri.query(), &body)?;
             render(visitor.site.bridge.handle(&visitor.caller, request).await?)

@@ -64,6 +64,7 @@ pub(crate) async fn feed(
         )
     };
     let caller = site.bridge.authenticate(Purpose::Feed, &key).ok_or_else(unknown)?;
+    site.pace.admit(caller.name(), std::time::Instant::now())?;
     let visitor = Visitor { site: site.0, caller, is_proxied: false };
     let mut all: Vec<ReservationView> =
         visitor.ask(Request::Reservations(Timestamp::MIN..Timestamp::MAX)).await?;

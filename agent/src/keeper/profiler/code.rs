@@ -120,4 +120,13 @@ mod tests {
         assert_eq!((plain.mpi, mpi.mpi), (None, Some(Mpi::Mpich)));
         assert_eq!(mpi.caller(0x2010, &[7, 0x2020, 0x3010, 0x1010]), Some(Owner::Mpi));
     }
+
+    #[test]
+    fn fuzzed_maps_are_read_or_passed_over() {
+        let seed =
+            "1000-1fff r-xp 00001000 fe:00 42  /lib/libmpi.so.40\n3000-4000 r-xp 0 00:00 0\n";
+        crate::mutation::fuzz_text(&[seed], |maps| {
+            Code::parse(maps).caller(9, &[0x1010]).is_some()
+        });
+    }
 }
