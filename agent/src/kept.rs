@@ -43,7 +43,8 @@ pub(crate) fn read(path: impl Into<OsString>) -> Option<Vec<u8>> {
         let (file, is_read) = files.get_mut(&path)?;
         whole(file).inspect(|_| *is_read = true)
     });
-    kept.or_else(|| fs::read(path).ok())
+    // The kernel gives such a file no size, so reading it to its end takes many small reads.
+    kept.or_else(|| whole(&File::open(&path).ok()?)).or_else(|| fs::read(&path).ok())
 }
 
 pub(crate) fn text(path: impl Into<OsString>) -> Option<String> {
