@@ -14,7 +14,7 @@ use crate::servers::{Server, client, cpu_seconds, fetch, mib};
 use crate::swarm::Swarm;
 use crate::{bound, compare};
 
-const DISK_NODES: usize = 16;
+const DISK_NODES: usize = 32;
 const QUERY_NODES: usize = 64;
 /// Streams, which a large swarm's nodes have among them.
 const VARIETIES: usize = 32;
@@ -41,23 +41,18 @@ pub(crate) fn latest(seconds: usize) -> std::ops::Range<i64> {
     end - seconds as i64..end
 }
 
-/// Reads back one node's gauges. Its counters would come as rates.
+/// Reads back one node's gauges of whole numbers. A query would round others, and give counters as rates.
 fn assert_lossless(swarm: &Swarm, recording: &Recording, seconds: &std::ops::Range<i64>) {
     let (from, to) = ((seconds.start + 1).to_string(), seconds.end.to_string());
-    for column in recording.lively(usize::MAX) {
+    let is_whole = |&column: &usize| recording.keys[column].exponent == 0;
+    for column in recording.lively(usize::MAX).into_iter().filter(is_whole) {
         let key = &recording.keys[column];
         let query = ["query", &key.metric, "--node", "node-2", "--from", &from, "--to", &to];
         let answer = swarm.cluster.json(&[&query[..], &["--interval", "1s"]].concat());
         for round in 1..HOUR {
             let (read, sent) =
                 (&answer[0]["points"][round - 1][1], recording.value(1, round, column));
-            // JSON's reader may round the last bit.
-            let error = read.as_f64().unwrap() - key.value(sent);
-            assert!(
-                error.abs() <= 1e-15 * key.value(sent).abs(),
-                "{} in round {round}",
-                key.metric
-            );
+            assert_eq!(read.as_f64(), Some(sent as f64), "{} in round {round}", key.metric);
         }
     }
 }

@@ -63,7 +63,8 @@ impl Recording {
                     order.push(key.clone());
                     Vec::new()
                 })
-                .push(value);
+                // Further digits are left by the exporter's arithmetic, and are not the kernel's.
+                .push(format!("{value:.14e}").parse().unwrap());
         }
         let is_kept =
             |key: &SeriesKey| seen[key].len() == HOUR && !key.metric.starts_with("node_scrape_");

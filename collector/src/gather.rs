@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::calls::Call;
 use crate::rollup::{BUCKET_SECONDS, bucket_of};
 use crate::segment::{Block, Grain};
-use crate::{CallError, History, Result, Store};
+use crate::{CallError, History, Result, Store, spread};
 
 /// For a collector that is in reach, and whose disk is not.
 const READ_DEADLINE: Duration = Duration::from_secs(20);
@@ -73,16 +73,15 @@ pub(crate) struct Read {
 
 impl Read {
     pub(crate) fn on(self, store: &Store) -> Result<Vec<Block>> {
-        let (have, mut blocks): (HashMap<_, _>, _) = (self.have.into_iter().collect(), Vec::new());
-        for node in &self.nodes {
-            blocks.extend(store.samples.read(
+        let have: HashMap<_, _> = self.have.into_iter().collect();
+        spread::flat_map(&self.nodes, |node| {
+            store.samples.read(
                 node,
                 &self.span,
                 |key| self.wanted.needs(key),
                 |extent| have.get(&extent.key()) < Some(&extent.frames),
-            )?);
-        }
-        Ok(blocks)
+            )
+        })
     }
 }
 

@@ -50,6 +50,7 @@ mod segment;
 mod shelf;
 mod sketcher;
 mod space;
+mod spread;
 mod store;
 mod summary;
 #[cfg(test)]

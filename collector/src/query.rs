@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anthill_protocol::Name;
 use anthill_protocol::blocking::off_thread;
@@ -14,7 +15,7 @@ use jiff::Timestamp;
 use crate::gather::{Gathered, Wanted, nodes_at_once};
 use crate::rates::{Selection, Stay, Tally};
 use crate::rollup::{self, BUCKET_SECONDS};
-use crate::{History, imported};
+use crate::{History, imported, spread};
 
 pub(crate) const HISTORY_IS_OFF: &str = "sample history is switched off";
 const DEFAULT_SPAN_SECONDS: i64 = 600;
@@ -150,14 +151,15 @@ impl History {
                 MAX_POINTS / grid.len().max(1) - answer.len(),
             );
             let (wanted, grid) = (wanted.clone(), grid.clone());
-            let stays: Vec<_> =
-                all.iter().map(|one| job.map(|job| Stay::of(job, &one.node))).collect();
+            let stay = |one: Gathered| (job.map(|job| Stay::of(job, &one.node)), one);
+            let (all, room) = (Vec::from_iter(all.into_iter().map(stay)), AtomicUsize::new(room));
             let on_grids = move || {
-                let mut some = Vec::new();
-                for (gathered, stay) in all.iter().zip(stays) {
-                    some.extend(on_grid(gathered, &wanted, stay, &grid, room - some.len())?);
-                }
-                Ok::<_, Refusal>(some)
+                spread::flat_map(&all, |(stay, gathered)| {
+                    let some = on_grid(gathered, &wanted, *stay, &grid, room.load(Relaxed))?;
+                    let fits =
+                        room.try_update(Relaxed, Relaxed, |room| room.checked_sub(some.len()));
+                    fits.map(|_| some).map_err(|_| too_many_points(MAX_POINTS as u64))
+                })
             };
             answer.extend(off_thread(on_grids).await?);
         }

@@ -6,6 +6,8 @@ use crate::{BadId, Name};
 
 const MAX_HOSTS: usize = 100_000;
 const MAX_PATTERN_BRACKETS: usize = 8;
+/// As in the DNS. It bounds what a short list can grow to.
+const MAX_HOST_BYTES: usize = 253;
 
 pub fn parse(text: &str) -> Result<BTreeSet<Name>, BadId> {
     in_order(text)?.iter().map(|host| name_of(host)).collect()
@@ -66,7 +68,8 @@ pub fn name_of(host: &str) -> Result<Name, BadId> {
 fn expand(prefix: &str, pattern: &str, hosts: &mut Vec<String>) -> Option<()> {
     let Some((text, rest)) = pattern.split_once('[') else {
         hosts.push([prefix, pattern].concat());
-        return (hosts.len() <= MAX_HOSTS).then_some(());
+        return (hosts.len() <= MAX_HOSTS && prefix.len() + pattern.len() <= MAX_HOST_BYTES)
+            .then_some(());
     };
     let (ranges, rest) = rest.split_once(']')?;
     for range in ranges.split(',') {
@@ -83,6 +86,12 @@ fn expand(prefix: &str, pattern: &str, hosts: &mut Vec<String>) -> Option<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_long_name_is_refused_before_it_is_multiplied() {
+        assert!(in_order(&format!("{}[1-9]", "a".repeat(252))).is_ok());
+        assert!(in_order(&format!("n[1-99999]{}", "a".repeat(1 << 20))).is_err());
+    }
 
     #[test]
     fn hosts_sort_by_their_numbers_and_a_long_list_is_cut() {

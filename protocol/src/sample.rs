@@ -9,6 +9,7 @@
 use std::collections::HashMap;
 
 use bytes::Bytes;
+use integer_encoding::VarInt;
 use serde::{Deserialize, Serialize};
 
 use crate::metric::SeriesKey;
@@ -94,7 +95,20 @@ struct Body {
     toggled: Vec<u32>,
     /// For each series whose value has changed: how many have not since the last that has, and the
     /// difference from its last known value. Most of a node's series stand still in most seconds.
-    changes: Vec<i64>,
+    /// They are varints, which are shorter than MessagePack's numbers and quicker to read.
+    changes: Bytes,
+}
+
+fn put_number(bytes: &mut Vec<u8>, number: impl VarInt) {
+    let mut longest = [0; 10];
+    let length = number.encode_var(&mut longest);
+    bytes.extend(&longest[..length]);
+}
+
+fn take_number<T: VarInt>(bytes: &mut &[u8]) -> Option<T> {
+    let (number, length) = T::decode_var(bytes)?;
+    *bytes = &bytes[length..];
+    Some(number)
 }
 
 /// Turns one incarnation's samples into frames.
@@ -142,18 +156,18 @@ impl Encoder {
         }
         self.last.resize(values.len(), 0);
         self.known.resize(values.len(), true);
-        let mut next = 0;
+        let (mut next, mut changes) = (0, Vec::new());
         for (column, value) in values.into_iter().enumerate() {
             if std::mem::replace(&mut self.known[column], value.is_some()) != value.is_some() {
                 body.toggled.push(column as u32);
             }
             if let Some(value) = value.filter(|value| *value != self.last[column]) {
-                body.changes
-                    .extend([(column - next) as i64, value.wrapping_sub(self.last[column])]);
+                put_number(&mut changes, column - next);
+                put_number(&mut changes, value.wrapping_sub(self.last[column]));
                 (self.last[column], next) = (value, column + 1);
             }
         }
-        let body = codec::encode_compact(&body).into();
+        let body = codec::encode_compact(&Body { changes: changes.into(), ..body }).into();
         let (chunk, index, second) = (self.chunk, self.frames, sample.second);
         let frame = Frame { chunk, index, second, body, checksum: 0 };
         (self.frames, self.second, self.clock_ms) = (index + 1, second, sample.clock_ms);
@@ -214,7 +228,7 @@ impl Decoder {
         if columns > MAX_CHUNK_SERIES {
             return Err(FrameError::TooManySeries);
         }
-        if changes.len() % 2 != 0 || !plausible {
+        if !plausible {
             return Err(FrameError::Shape);
         }
         self.last.resize(columns, 0);
@@ -223,9 +237,11 @@ impl Decoder {
             let value = self.values.get_mut(column).ok_or(FrameError::Shape)?;
             *value = value.xor(Some(self.last[column]));
         }
-        let mut next = 0_usize;
-        for &[skipped, delta] in changes.as_chunks().0 {
-            let column = next.saturating_add(skipped as usize);
+        let (mut next, mut rest) = (0_usize, &changes[..]);
+        while !rest.is_empty() {
+            let change = take_number(&mut rest).zip(take_number(&mut rest));
+            let Some((skipped, delta)) = change else { return Err(FrameError::Shape) };
+            let column = next.saturating_add(skipped);
             let value =
                 self.values.get_mut(column).and_then(Option::as_mut).ok_or(FrameError::Shape)?;
             *value = value.wrapping_add(delta);

@@ -122,7 +122,10 @@ impl Api {
     {
         let answer = self.json_of::<Output>();
         self.relay(place, summary, answer, ask, |response| {
-            Ok(Json(Output::from_response(response)?).into_response())
+            // `Json` writes through a layer that is slow for many small numbers.
+            let body = serde_json::to_vec(&Output::from_response(response)?);
+            let kind = [(axum::http::header::CONTENT_TYPE, "application/json")];
+            Ok((kind, body.map_err(std::io::Error::other)?).into_response())
         });
     }
 
