@@ -72,6 +72,8 @@ fn run(
 ) -> Result<()> {
     let lock = take_over(dir)?;
     wait_for_room(dir);
+    #[cfg(target_env = "gnu")]
+    super::heap::keep_lean();
     let (runtime, since) = (tokio::runtime::Runtime::new()?, Instant::now());
     let ended = runtime
         .block_on(async { serve(dir, credentials, config, declared, dismissal(&lock)?).await });

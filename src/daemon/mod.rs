@@ -2,6 +2,8 @@
 
 pub(crate) mod agent;
 pub(crate) mod collector;
+#[cfg(target_env = "gnu")]
+mod heap;
 pub(crate) mod pid_lock;
 
 use std::fs::File;
