@@ -15,6 +15,7 @@ fn facts(changes: &[(&str, Value)]) -> Facts {
         "state": "completed", "submitted_at": "2027-01-01T00:00:00Z", "elapsed_seconds": 3000.0,
         "started_at": "2027-01-01T00:00:00Z", "partition": "", "account": "", "suspended_seconds": 0.0,
         "allocation": [], "earlier_attempts": [], "command": "", "folder": "", "ranks": [], "findings": [],
+        "lost": {"owner_seconds": 0.0, "suspension_seconds": 0.0, "neighbours_seconds": 0.0},
         "units": {}, "time": {}, "commands": [], "timeline": [],
         "requested": {"nodes": 1, "tasks": 1, "cpus_per_task": 8, "gpus": 0, "features": [], "exclusive": false,
                       "memory_bytes": 8_u64 << 30, "time_seconds": 3600, "on": [], "not_on": [],
@@ -74,6 +75,23 @@ fn each_fault_gets_its_finding_and_what_to_ask_for() {
         let found = findings(&facts(&[change]));
         assert!(matches!(&found[..], [one] if one.kind == kind), "{found:?}");
         assert!(found[0].advice.contains(advice) && !found[0].evidence.is_empty(), "{found:?}");
+    }
+}
+
+#[test]
+fn the_advice_about_a_neighbour_depends_on_whether_that_is_an_owner() {
+    let steady = |cores| json!({"min": cores, "avg": cores, "max": cores});
+    let metrics = json!({
+        "cpu_used_cores": steady(4.0), "cpu_waiting_threads": steady(4.0),
+        "others_cpu_used_cores": steady(4.0),
+    });
+    for (seconds, advice) in [(0.0, "--exclusive"), (900.0, "--workstations")] {
+        let mut facts =
+            facts(&[("/metrics", metrics.clone()), ("/lost/owner_seconds", json!(seconds))]);
+        let others = SeriesFacts { min: Vec::new(), median: Vec::new(), max: vec![(0, 4.0, 60)] };
+        facts.series.insert("others_cpu_used_cores".into(), others);
+        let found = findings(&facts).into_iter().find(|one| one.kind == "noisy_neighbour");
+        assert!(found.unwrap().advice.contains(advice));
     }
 }
 

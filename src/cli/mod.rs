@@ -279,7 +279,7 @@ pub(crate) struct Up {
 
 #[derive(Args)]
 pub(crate) struct Query {
-    /// Such as cpu_used_cores or memory_used_bytes
+    /// Such as cpu_used_cores or memory_used_bytes, or several with commas between them
     pub(crate) metric: String,
     /// Only this node
     #[arg(long, value_name = "NAME")]

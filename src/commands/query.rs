@@ -13,8 +13,9 @@ use crate::output::{self, Format, local_time, note, or_dash};
 
 pub(super) async fn query(client: &Client, query: Query, format: Format) -> Result<()> {
     let Query { metric, node, job, from, to, interval } = query;
-    let query =
-        request::Query { metrics: vec![metric], node, job, from, to, interval_seconds: interval };
+    let metrics: Vec<String> = metric.split(',').map(|name| name.trim().into()).collect();
+    let has_several = metrics.len() > 1;
+    let query = request::Query { metrics, node, job, from, to, interval_seconds: interval };
     let all: Vec<Series> = client.ask(Request::Query(query)).await?;
     if let Some(caveat) = profile::caveat(&all) {
         note(format_args!("Note that {caveat}."));
@@ -26,6 +27,8 @@ pub(super) async fn query(client: &Client, query: Query, format: Format) -> Resu
         Format::Table => output::table(
             "TIME NODE VALUE LABELS",
             files::points(&all).map(|(time, series, labels, value)| {
+                let labels =
+                    if has_several { format!("{} {labels}", series.metric) } else { labels };
                 vec![or_dash(time.map(local_time)), series.node.to_string(), or_dash(value), labels]
             }),
         ),

@@ -58,6 +58,9 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
         (status, serde_json::from_str::<Value>(response.split_once("\r\n\r\n").unwrap().1).unwrap())
     };
     cluster.finished(&cluster.submit(&["--mem", "100M", "--time", "10"], "true"));
+    let both = cluster.json(&["query", "load1,load5", "--from", "2020", "--to", "2020-01-01 0:01"]);
+    assert_eq!([&both[0]["metric"], &both[1]["metric"]], ["load1", "load5"]);
+    assert_eq!(get("query?metric=load1,load5&from=2020&to=2020-01-01T00:01"), (200, both));
     assert_eq!(get("jobs?all=true"), (200, cluster.json(&["jobs", "--all"])));
     assert_eq!(
         get("jobs/1").1["requested"],
