@@ -31,15 +31,13 @@ fn assert_serves(cluster: &Cluster) {
 }
 
 /// Sends the body for as long as it is taken, and returns the answer.
-fn post(cluster: &Cluster, (path, header): (&str, &str), mut body: impl Read) -> String {
+fn post(cluster: &Cluster, (path, header): (&str, &str), body: impl Read) -> String {
     let mut stream = TcpStream::connect(cluster.address()).unwrap();
-    write!(
-        stream,
+    let head = format!(
         "POST {path} HTTP/1.1\r\nConnection: close\r\n{}\r\n{header}\r\n\r\n",
         cluster.bearer()
-    )
-    .unwrap();
-    let (_, mut answer) = (io::copy(&mut body, &mut stream), Vec::new());
+    );
+    let (_, mut answer) = (io::copy(&mut head.as_bytes().chain(body), &mut stream), Vec::new());
     let _ = stream.read_to_end(&mut answer);
     text(&answer)
 }
@@ -51,7 +49,7 @@ fn scripts_arrays_host_lists_traces_and_queries() {
         ("yes | $ANTHILL submit -", 1, "over the limit of 4 MiB"),
         ("$ANTHILL submit --name $(printf %257s | tr ' ' a) -- true", 1, "limit of 256 B"),
         ("$ANTHILL submit --tasks 1000001 -- true", 1, "1,000,000 tasks"),
-        ("$ANTHILL submit --not-on 'n[1-99999]' -- true", 1, "limit of 256 KiB"),
+        ("$ANTHILL submit --prefer-nodes 'n[1-99999]' -- true", 1, "limit of 256 KiB"),
         ("$ANTHILL submit --array 0-999999 -- true", 2, "up to 100,000 indexes"),
         ("$ANTHILL submit --on 'n[1-9999][1-9999]' -- true", 2, "--on"),
         ("yes | tr -d '\\n' | $ANTHILL simulate -", 1, "line 1 is over 65536 bytes"),
@@ -76,7 +74,7 @@ fn environments_and_uploads() {
     let answer =
         post(&cluster, ("/api/v1/jobs", &format!("Content-Length: {}", job.len())), job.as_bytes());
     assert_says(&answer, "environment is over the limit of 2 MiB");
-    let long_header = format!("X-Long: {}", "a".repeat(128 << 10));
+    let long_header = format!("X-Long: {}", "a".repeat(512 << 10));
     assert_says(&post(&cluster, ("/api/v1/jobs", &long_header), io::empty()), " 431 ");
     for (path, cause) in [
         ("/api/v1/jobs", "over the limit of 64 MiB"),
