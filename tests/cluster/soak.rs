@@ -98,8 +98,6 @@ fn every_guarantee_holds_and_nothing_piles_up() {
         readings.push(measure(&trial.site));
     }
     println!("{} faults, and {} jobs", readings.len(), admin.read("starts").lines().count());
-    trial.judge();
-
     let flat = GAUGES.iter().enumerate().filter(|&(gauge, (name, slack, _))| {
         let medians = [0, 1, 2, 3].map(|quarter| {
             let mut all = Vec::from_iter(
@@ -113,5 +111,7 @@ fn every_guarantee_holds_and_nothing_piles_up() {
         println!("{name}, in each quarter: {medians:?}");
         medians[3] <= slack.saturating_add(medians[1] * 5 / 4)
     });
-    assert_eq!(flat.count(), GAUGES.len(), "something has piled up");
+    let flat = flat.count();
+    trial.judge();
+    assert_eq!(flat, GAUGES.len(), "something has piled up");
 }
