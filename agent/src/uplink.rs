@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::blocking::off_thread;
-use anthill_protocol::link::{self, LinkError};
+use anthill_protocol::link::{self, LinkError, Uploads};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Opening, Receipt, Upload};
 use parking_lot::Mutex;
 use quinn::{Connection, RecvStream, SendStream};
@@ -35,10 +35,14 @@ pub(crate) async fn run(
     }
 }
 
-async fn open(connection: &Connection) -> Result<(SendStream, RecvStream), LinkError> {
+async fn open(
+    connection: &Connection,
+    priority: i32,
+) -> Result<(Uploads<SendStream>, RecvStream), LinkError> {
     let (mut uploads, receipts) = connection.open_bi().await?;
+    let _ = uploads.set_priority(priority);
     link::send(&mut uploads, &Opening::Samples).await?;
-    Ok((uploads, receipts))
+    Ok((Uploads::on(uploads), receipts))
 }
 
 async fn send_live(
@@ -48,8 +52,7 @@ async fn send_live(
     mut live: broadcast::Receiver<Arc<Upload>>,
     expects_receipts: impl Fn() -> bool,
 ) -> Result<Infallible, LinkError> {
-    let (mut stream, receipts) = open(connection).await?;
-    let _ = stream.set_priority(1);
+    let (mut stream, receipts) = open(connection, 1).await?;
     // How many frames have been sent, and since when we have waited for word of more.
     let owed = Mutex::new((0, None::<Instant>));
     let sending = async {
@@ -67,7 +70,7 @@ async fn send_live(
                 }
                 *sent += 1;
             }
-            link::send_compact(&mut stream, &upload).await?;
+            stream.send(Arc::unwrap_or_clone(upload)).await?;
         }
     };
     let on_received = |received| {
@@ -90,13 +93,13 @@ async fn send_backlog(
     if backlog.is_empty() {
         return std::future::pending().await;
     }
-    let (mut stream, receipts) = open(connection).await?;
+    let (mut stream, receipts) = open(connection, 0).await?;
     let sending = async {
         for number in backlog {
             let (spool, mut bytes) = (spool.clone(), 0);
             for frame in off_thread(move || spool.read(number)).await {
                 bytes += frame.size();
-                link::send_compact(&mut stream, &Upload { frame, digest: None }).await?;
+                stream.send(Upload { frame, digest: None }).await?;
             }
             let pause = Duration::from_secs_f64(bytes as f64 / BACKLOG_BYTES_PER_SECOND);
             tokio::time::sleep(pause).await;

@@ -143,6 +143,7 @@ impl Agent {
             streams.push((send, receive));
         }
         let (uploads, receipts) = &mut streams[2];
+        let mut uploads = link::Uploads::on(uploads);
         let first_unsafe = self.safe.load(Relaxed);
         let sending = async {
             for frame in self.frames[first_unsafe - self.frames[first_unsafe].index as usize..]
@@ -154,7 +155,7 @@ impl Agent {
                     sleep(Duration::from_millis(early as u64)).await;
                 }
                 let digest = (early > -1000).then(|| digest(&frame));
-                link::send_compact(uploads, &Upload { frame, digest }).await?;
+                uploads.send(Upload { frame, digest }).await?;
             }
             std::future::pending().await
         };

@@ -101,6 +101,7 @@ async fn agent(endpoint: Endpoint, collector: Address, frames: Arc<Vec<Frame>>) 
         .unwrap();
     let (mut uploads, mut receipts) = connection.open_bi().await.unwrap();
     link::send(&mut uploads, &Opening::Samples).await.unwrap();
+    let mut uploads = link::Uploads::on(uploads);
     tokio::spawn(async move { tokio::io::copy(&mut receipts, &mut tokio::io::sink()).await });
     for frame in frames.iter().cloned() {
         let early = frame.second * 1000 - Timestamp::now().as_millisecond();
@@ -110,8 +111,7 @@ async fn agent(endpoint: Endpoint, collector: Address, frames: Arc<Vec<Frame>>) 
             safe_before: frame.second,
             ..Digest::default()
         };
-        if link::send_compact(&mut uploads, &Upload { frame, digest: Some(digest) }).await.is_err()
-        {
+        if uploads.send(Upload { frame, digest: Some(digest) }).await.is_err() {
             return;
         }
     }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anthill_protocol::Name;
-use anthill_protocol::link::{self, LinkError};
+use anthill_protocol::link::{self, LinkError, Uploads};
 use anthill_protocol::message::{Receipt, Safe, Upload};
 use anthill_protocol::node::{MAX_PROBLEM_BYTES, MAX_PROBLEMS};
 use anthill_protocol::sample::{ChunkId, Decoder, Frame, FrameError, Row};
@@ -23,8 +23,6 @@ use crate::segment::Extent;
 use crate::{History, Sighting, samples};
 
 const BATCH_FRAMES: usize = 8192;
-/// Room for a first frame with the most series that a sample may have.
-const MAX_UPLOAD_BYTES: usize = 4 << 20;
 /// Twice the rate at which an agent sends its backlog.
 const NODE_BYTES_PER_SECOND: f64 = 4e6;
 const BURST: Duration = Duration::from_secs(1);
@@ -180,7 +178,7 @@ impl History {
             feeds.push(Arc::downgrade(&feed));
         }
         let Err(error) = tokio::select! {
-            failure = self.take_uploads(&feed, uploads) => failure,
+            failure = self.take_uploads(&feed, Uploads::on(uploads)) => failure,
             failure = self.acknowledge(&feed, receipts) => failure,
         };
         error
@@ -189,11 +187,11 @@ impl History {
     async fn take_uploads(
         &self,
         feed: &Arc<Feed>,
-        mut uploads: RecvStream,
+        mut uploads: Uploads<RecvStream>,
     ) -> Result<Infallible, IngestError> {
         let (mut decoder, mut keys) = (Decoder::default(), Keys::default());
         loop {
-            let Upload { frame, digest } = link::receive(&mut uploads, MAX_UPLOAD_BYTES).await?;
+            let Upload { frame, digest } = uploads.receive().await?;
             if let Some(until) = self.ingest.pace(&feed.node, frame.size()) {
                 sleep_until(until).await;
             }

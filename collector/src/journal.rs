@@ -4,24 +4,25 @@
 //! Only an entry that outranks what we have is appended, so collectors can read each other's
 //! journals for ever without an echo.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anthill_protocol::alert::Alert;
-use anthill_protocol::disk::NumberedFiles;
+use anthill_protocol::disk::{At, NumberedFiles};
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::settings::AdminAction;
 use anthill_protocol::{JobId, Revision, codec, disk};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use crate::Result;
 use crate::catalog::Catalog;
 use crate::log::{Log, Page, Position};
 use crate::papers::{Paper, Topic};
 use crate::roll::Roll;
 use crate::shelf::Place;
 use crate::space::Space;
-use crate::{Result, segment};
 
 const REWRITE_BATCH: usize = 256;
 
@@ -111,7 +112,8 @@ impl Journal {
 
     /// One that is damaged is left to [`Self::scrub`].
     fn paper_at(&self, (file, span): &Place) -> Result<Option<Paper>> {
-        match segment::read_record(&self.files.path(*file), span) {
+        let path = self.files.path(*file);
+        match File::open(&path).and_then(|file| disk::read_record_at(&file, span.start)).at(&path) {
             Err(error) if error.is_damage() => Ok(None),
             record => Ok(match codec::decode(&record?)? {
                 Entry::Paper(paper) => Some(paper),

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::disk::{self, At};
+use anthill_protocol::disk;
 use anthill_protocol::settings::Policy;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -113,7 +113,7 @@ impl Store {
             for node in nodes {
                 let blocks =
                     self.samples.read(&node, &gather::widened(&seconds), |_| true, |_| true)?;
-                rollups.extend(rollup::make(&node, hour, &blocks).at(&self.dir)?);
+                rollups.extend(rollup::make(&node, hour, &blocks));
             }
             self.samples.shelve(rollups)?;
         }

@@ -4,14 +4,13 @@
 //! the number of samples behind it standing for the number of frames.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::io;
 use std::ops::Range;
 
 use anthill_protocol::metric::{self, SeriesKey};
 use anthill_protocol::sample::ChunkId;
 use anthill_protocol::{Name, RandomId};
 
-use crate::block;
+use crate::block::{self, Purpose};
 use crate::catalog::HOUR;
 use crate::columns::Columns;
 use crate::rates::{Reading, Selection, Tally};
@@ -28,7 +27,7 @@ pub(crate) fn bucket_of(second: i64) -> i64 {
 }
 
 /// The rollup of `hour`, from the node's `blocks`, which may include an earlier one.
-pub(crate) fn make(node: &Name, hour: u64, blocks: &[Block]) -> io::Result<Option<Block>> {
+pub(crate) fn make(node: &Name, hour: u64, blocks: &[Block]) -> Option<Block> {
     let seconds = hour as i64 * HOUR..(hour as i64 + 1) * HOUR;
     let (mut places, mut tallies) = (HashMap::new(), Vec::new());
     Selection { wanted: None, job: None, seconds: seconds.clone() }.read(
@@ -44,7 +43,7 @@ pub(crate) fn make(node: &Name, hour: u64, blocks: &[Block]) -> io::Result<Optio
             }
         },
     );
-    let Some(&count) = places.get(&metric::SAMPLES.of_node()) else { return Ok(None) };
+    let count = *places.get(&metric::SAMPLES.of_node())?;
     let frames = tallies[count].1.iter().map(|tally| tally.weight).sum::<f64>() as u32;
 
     let series = tallies.into_iter().flat_map(|(key, buckets)| {
@@ -58,7 +57,7 @@ pub(crate) fn make(node: &Name, hour: u64, blocks: &[Block]) -> io::Result<Optio
     let columns = Columns { seconds: starts, clocks_ms: Vec::new(), series: series.collect() };
     let chunk = ChunkId { incarnation: RandomId(0), first: hour };
     let extent = Extent { grain: Grain::Rollup, node: node.clone(), chunk, frames, seconds };
-    Ok(Some((extent, block::encode(columns, block::TO_KEEP)?)))
+    Some((extent, block::encode(columns, Purpose::ToKeep)))
 }
 
 fn each_series(columns: &Columns) -> impl Iterator<Item = (&SeriesKey, Vec<Reading>)> {

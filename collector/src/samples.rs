@@ -12,19 +12,24 @@ use std::time::Duration;
 
 use anthill_protocol::disk::{self, FileError};
 use anthill_protocol::metric::SeriesKey;
-use anthill_protocol::sample::{ChunkId, Frame};
+use anthill_protocol::sample::Frame;
 use anthill_protocol::{Name, codec};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use crate::block::Purpose;
 use crate::catalog::Catalog;
 use crate::columns::Columns;
+use crate::heads::{Head, Heads};
 use crate::log::{Log, Page, Position};
 use crate::segment::{Block, Extent, Grain};
 use crate::shelf::{Place, Shelf};
 use crate::space::Space;
 use crate::{Result, block};
+
+/// After a restart every node's chunk is due, and their blocks would take much memory together.
+const SEALED_AT_ONCE: usize = 600;
 
 /// Part of a chunk, on its way from one collector to another.
 #[derive(Serialize, Deserialize)]
@@ -51,48 +56,6 @@ impl Parcel {
     }
 }
 
-/// A chunk that has not been sealed. All of it is in the log.
-struct Head {
-    frames: Vec<Frame>,
-    bytes: usize,
-    /// The oldest log file that it needs.
-    log_file: u64,
-    /// `None` if it has not grown since we started.
-    grown_at: Option<Instant>,
-}
-
-#[derive(Default)]
-struct Heads(BTreeMap<Name, BTreeMap<ChunkId, Head>>);
-
-impl Heads {
-    fn push(&mut self, node: &Name, frame: &Frame, log_file: u64, now: Option<Instant>) {
-        let heads = self.0.entry(node.clone()).or_default();
-        if frame.index == 0 {
-            heads.entry(frame.chunk).or_insert(Head {
-                frames: Vec::new(),
-                bytes: 0,
-                log_file,
-                grown_at: now,
-            });
-        }
-        if let Some(head) =
-            heads.get_mut(&frame.chunk).filter(|head| head.frames.len() == frame.index as usize)
-        {
-            head.frames.push(frame.clone());
-            head.bytes += size_of::<Frame>() + frame.size();
-            head.grown_at = now;
-        }
-    }
-
-    fn frames(&self, node: &Name, chunk: ChunkId) -> &[Frame] {
-        self.0.get(node).and_then(|heads| heads.get(&chunk)).map_or(&[], |head| &head.frames)
-    }
-
-    fn all(&self) -> impl Iterator<Item = (&Name, &Head)> {
-        self.0.iter().flat_map(|(node, heads)| heads.values().map(move |head| (node, head)))
-    }
-}
-
 /// The extent of a chunk that begins with `frames`.
 pub(crate) fn extent(node: &Name, frames: &[Frame]) -> Option<Extent> {
     let (first, last) = (frames.first()?, frames.last()?);
@@ -104,10 +67,9 @@ pub(crate) fn extent(node: &Name, frames: &[Frame]) -> Option<Extent> {
 fn to_block(
     frames: &[Frame],
     wanted: impl Fn(&SeriesKey) -> bool,
-    level: i32,
+    purpose: Purpose,
 ) -> Option<bytes::Bytes> {
-    let columns = Columns::from_frames(frames, wanted).map_err(std::io::Error::other);
-    let block = columns.and_then(|columns| block::encode(columns, level));
+    let block = Columns::from_frames(frames, wanted).map(|columns| block::encode(columns, purpose));
     block.inspect_err(|error| tracing::error!(%error, "some samples are unreadable")).ok()
 }
 
@@ -158,7 +120,7 @@ impl Samples {
         let heads = self.heads.lock();
         let held = frames.iter().map(|&(node, frame)| {
             let length = (lengths.entry((node, frame.chunk)))
-                .or_insert_with(|| heads.frames(node, frame.chunk).len() as u32);
+                .or_insert_with(|| heads.count(node, frame.chunk));
             if frame.index == *length {
                 disk::put_record(&mut records, &codec::encode_compact(&(node, frame)));
                 *length += 1;
@@ -221,7 +183,7 @@ impl Samples {
     /// From which frame on we would need the chunk, if `theirs` is longer than our copy.
     pub(crate) fn lacks(&self, theirs: &Extent) -> Result<Option<u32>> {
         let in_memory = match theirs.grain {
-            Grain::Raw => self.heads.lock().frames(&theirs.node, theirs.chunk).len() as u32,
+            Grain::Raw => self.heads.lock().count(&theirs.node, theirs.chunk),
             Grain::Rollup => 0,
         };
         let is_held = in_memory >= theirs.frames
@@ -231,13 +193,11 @@ impl Samples {
 
     /// The chunk from frame `from` on, or all of it, if we have as much of it as `wanted`.
     pub(crate) fn parcel(&self, wanted: &Extent, from: u32) -> Result<Option<Parcel>> {
-        if wanted.grain == Grain::Raw {
-            let heads = self.heads.lock();
-            let frames = heads.frames(&wanted.node, wanted.chunk);
-            if frames.len() >= wanted.frames as usize {
-                let rest = frames.get(from as usize..).unwrap_or_default();
-                return Ok(Some(Parcel::Frames(wanted.node.clone(), rest.to_vec())));
-            }
+        if wanted.grain == Grain::Raw
+            && let Some(frames) = self.heads.lock().get(&wanted.node, wanted.chunk)
+            && frames.count() >= wanted.frames
+        {
+            return Ok(Some(Parcel::Frames(wanted.node.clone(), frames.frames(from))));
         }
         // If the first try finds damage, the block may have been saved into another segment.
         for _ in 0..2 {
@@ -252,11 +212,11 @@ impl Samples {
     }
 
     pub(crate) fn unsealed(&self) -> Vec<Extent> {
-        self.heads.lock().all().filter_map(|(node, head)| extent(node, &head.frames)).collect()
+        self.heads.lock().all().filter_map(|(node, head)| head.extent(node)).collect()
     }
 
     pub(crate) fn unsealed_bytes(&self) -> usize {
-        self.heads.lock().all().map(|(_, head)| head.bytes).sum()
+        self.heads.lock().all().map(|(_, head)| head.frames.size()).sum()
     }
 
     /// Moves the chunks that have been idle for `idle` into segments, and trims the log.
@@ -269,24 +229,33 @@ impl Samples {
         drop(log);
 
         let is_idle = |head: &Head| head.grown_at.is_none_or(|at| at.elapsed() >= idle);
-        let chunks: Vec<(Extent, Vec<Frame>)> = (self.heads.lock().all())
+        let chunks: Vec<Extent> = (self.heads.lock().all())
             .filter(|(_, head)| is_idle(head))
-            .filter_map(|(node, head)| Some((extent(node, &head.frames)?, head.frames.clone())))
+            .filter_map(|(node, head)| head.extent(node))
             .collect();
-        let blocks = chunks.iter().filter_map(|(extent, frames)| {
-            Some((extent.clone(), to_block(frames, |_| true, block::TO_KEEP)?))
-        });
-        self.shelve(blocks.collect())?;
+        chunks.chunks(SEALED_AT_ONCE).try_for_each(|chunks| self.seal_some(chunks))?;
 
-        let (log, mut heads) = (self.log.lock(), self.heads.lock());
-        for (Extent { node, chunk, frames, .. }, _) in chunks {
-            if heads.frames(&node, chunk).len() == frames as usize {
-                heads.0.entry(node).or_default().remove(&chunk);
-            }
-        }
+        let (log, heads) = (self.log.lock(), self.heads.lock());
         let needed = heads.all().map(|(_, head)| head.log_file).fold(first_new_file, u64::min);
         drop(heads);
         Ok(log.remove_before(needed)?)
+    }
+
+    /// One that has grown since is left in memory.
+    fn seal_some(&self, chunks: &[Extent]) -> Result<()> {
+        let blocks = chunks.iter().filter_map(|extent| {
+            let frames = self.heads.lock().get(&extent.node, extent.chunk)?.frames(0);
+            let block = to_block(&frames[..extent.frames as usize], |_| true, Purpose::ToKeep)?;
+            Some((extent.clone(), block))
+        });
+        self.shelve(blocks.collect())?;
+        let (_appending, mut heads) = (self.log.lock(), self.heads.lock());
+        for Extent { node, chunk, frames, .. } in chunks {
+            if heads.count(node, *chunk) == *frames {
+                heads.remove(node, *chunk);
+            }
+        }
+        Ok(())
     }
 
     /// The wanted series of the longest copy of each of the node's chunks and rollups that
@@ -307,7 +276,7 @@ impl Samples {
                     continue;
                 }
                 let block = match copy {
-                    Copy::Head(frames) => to_block(&frames, &wanted, block::TO_SEND),
+                    Copy::Head(frames) => to_block(&frames, &wanted, Purpose::ToSend),
                     Copy::Shelved(place) => {
                         let whole = self.shelf(extent.grain).read(&place)?;
                         is_settled &= whole.is_some();
@@ -327,9 +296,9 @@ impl Samples {
     fn copies(&self, node: &Name, span: &Range<i64>) -> Result<Vec<(Extent, Copy)>> {
         let mut copies = Vec::new();
         // Memory first: sealing adds to the shelf before it takes from memory.
-        for head in self.heads.lock().0.get(node).into_iter().flat_map(BTreeMap::values) {
-            if let Some(extent) = extent(node, &head.frames).filter(|e| e.overlaps(span)) {
-                copies.push((extent, Copy::Head(head.frames.clone())));
+        for head in self.heads.lock().of(node) {
+            if let Some(extent) = head.extent(node).filter(|e| e.overlaps(span)) {
+                copies.push((extent, Copy::Head(head.frames.frames(0))));
             }
         }
         for shelf in &self.shelves {

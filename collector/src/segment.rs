@@ -1,18 +1,23 @@
 //! An immutable file of blocks that carries its own index.
 //!
 //! It holds one checksummed record per block, one more for the index, and last the index's offset
-//! as eight little-endian bytes.
+//! as eight little-endian bytes. Each record is a zstd frame, and the first block is the dictionary
+//! for the other blocks, which then need not repeat its names.
 
 use std::fs::File;
+use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anthill_protocol::disk::{self, At, FileError};
 use anthill_protocol::sample::ChunkId;
 use anthill_protocol::{Name, codec};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use zstd::bulk::Compressor;
+
+const ZSTD_LEVEL: i32 = 6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Grain {
@@ -53,34 +58,66 @@ pub(crate) type Block = (Extent, Bytes);
 /// Each block's extent, and its record's place in the file, in the order of their nodes.
 pub(crate) type Index = Vec<(Extent, Range<u64>)>;
 
-pub(crate) fn write(path: &Path, blocks: &[Block]) -> disk::Result<()> {
+fn encode(blocks: &[Block]) -> io::Result<Vec<u8>> {
     let (mut file, mut index) = (Vec::new(), Index::new());
+    let mut compressor = Compressor::new(ZSTD_LEVEL)?;
     for (extent, block) in blocks {
         let start = file.len() as u64;
-        disk::put_record(&mut file, block);
+        disk::put_record(&mut file, &compressor.compress(block)?);
         index.push((extent.clone(), start..file.len() as u64));
+        if start == 0 {
+            compressor.set_dictionary(ZSTD_LEVEL, block)?;
+        }
     }
     index.sort_by(|(a, _), (b, _)| a.node.cmp(&b.node));
     let index_offset = file.len() as u64;
-    disk::put_record(&mut file, &codec::encode_compact(&index));
+    disk::put_record(&mut file, &zstd::bulk::compress(&codec::encode_compact(&index), ZSTD_LEVEL)?);
     file.extend(index_offset.to_le_bytes());
-    disk::replace(path, &file)
+    Ok(file)
+}
+
+pub(crate) fn write(path: &Path, blocks: &[Block]) -> disk::Result<()> {
+    disk::replace(path, &encode(blocks).at(path)?)
+}
+
+pub(crate) struct Segment {
+    path: PathBuf,
+    file: File,
+    /// Read when it is first needed.
+    dictionary: Option<Vec<u8>>,
+}
+
+impl Segment {
+    pub(crate) fn open(path: PathBuf) -> disk::Result<Self> {
+        Ok(Self { file: File::open(&path).at(&path)?, path, dictionary: None })
+    }
+
+    fn record(&self, offset: u64, dictionary: &[u8]) -> disk::Result<Vec<u8>> {
+        let record = disk::read_record_at(&self.file, offset).at(&self.path)?;
+        let mut plain = Vec::with_capacity(3 * record.len());
+        let read = zstd::Decoder::with_dictionary(&record[..], dictionary)
+            .and_then(|mut frame| frame.read_to_end(&mut plain));
+        read.map(|_| plain).map_err(|error| FileError::damaged(&self.path, error))
+    }
+
+    pub(crate) fn index(&self) -> disk::Result<Index> {
+        let (end, mut offset) =
+            (self.file.metadata().at(&self.path)?.len().saturating_sub(8), [0; 8]);
+        self.file.read_exact_at(&mut offset, end).at(&self.path)?;
+        let index = self.record(u64::from_le_bytes(offset).min(end), &[])?;
+        codec::decode(&index).map_err(|error| FileError::damaged(&self.path, error))
+    }
+
+    pub(crate) fn block(&mut self, place: &Range<u64>) -> disk::Result<Bytes> {
+        if place.start > 0 && self.dictionary.is_none() {
+            self.dictionary = Some(self.record(0, &[])?);
+        }
+        self.record(place.start, self.dictionary.as_deref().unwrap_or_default()).map(Bytes::from)
+    }
 }
 
 pub(crate) fn read_index(path: &Path) -> disk::Result<Index> {
-    let file = File::open(path).at(path)?;
-    let end = file.metadata().at(path)?.len().saturating_sub(8);
-    let mut offset = [0; 8];
-    file.read_exact_at(&mut offset, end).at(path)?;
-    let index = read_record(path, &(u64::from_le_bytes(offset)..end))?;
-    codec::decode(&index).map_err(|error| FileError::damaged(path, error))
-}
-
-pub(crate) fn read_record(path: &Path, place: &Range<u64>) -> disk::Result<Bytes> {
-    let mut bytes = vec![0; place.end.saturating_sub(place.start) as usize];
-    File::open(path).and_then(|file| file.read_exact_at(&mut bytes, place.start)).at(path)?;
-    let record = disk::records(&bytes).next().flatten().map(Bytes::copy_from_slice);
-    record.ok_or_else(|| FileError::damaged(path, "a checksum does not match"))
+    Segment::open(path.into())?.index()
 }
 
 #[cfg(test)]
@@ -105,8 +142,8 @@ mod tests {
         crate::mutation::fuzz(&[std::fs::read(&path).unwrap()], |bytes| {
             std::fs::write(&path, bytes).unwrap();
             let index = read_index(&path).unwrap_or_default();
-            let blocks: Vec<_> =
-                index.iter().flat_map(|(_, place)| read_record(&path, place)).collect();
+            let mut segment = Segment::open(path.clone()).unwrap();
+            let blocks: Vec<_> = index.iter().flat_map(|(_, place)| segment.block(place)).collect();
             assert!(blocks.iter().all(|block| block == "one" || block == "two"));
             blocks.len() == 2
         });

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use crate::Result;
 use crate::catalog::{self, Catalog};
-use crate::segment::{self, Block, Extent, Grain, Index};
+use crate::segment::{self, Block, Extent, Grain, Index, Segment};
 
 /// The indexes in memory hold about this many blocks at most.
 const CACHED_EXTENTS: usize = 500_000;
@@ -118,7 +118,8 @@ impl Shelf {
 
     /// `None` if its segment has expired, or was damaged and has been replaced.
     pub(crate) fn read(&self, (number, place): &Place) -> Result<Option<Bytes>> {
-        let block = unless_damaged(segment::read_record(&self.files.path(*number), place))?;
+        let segment = Segment::open(self.files.path(*number));
+        let block = unless_damaged(segment.and_then(|mut segment| segment.block(place)))?;
         if block.is_none() {
             self.mend(*number)?;
         }
@@ -142,13 +143,14 @@ impl Shelf {
 
     /// The blocks that read back, and whether they are all.
     fn salvage(&self, number: u64) -> Result<(Vec<Block>, bool)> {
-        let path = self.files.path(number);
-        let Some(index) = unless_damaged(segment::read_index(&path))? else {
+        let opened = Segment::open(self.files.path(number))
+            .and_then(|segment| Ok((segment.index()?, segment)));
+        let Some((index, mut segment)) = unless_damaged(opened)? else {
             return Ok((Vec::new(), false));
         };
         let mut blocks = Vec::new();
         for (extent, place) in &index {
-            let block = unless_damaged(segment::read_record(&path, place))?;
+            let block = unless_damaged(segment.block(place))?;
             blocks.extend(block.map(|bytes| (extent.clone(), bytes)));
         }
         let is_whole = blocks.len() == index.len();

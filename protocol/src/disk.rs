@@ -1,7 +1,7 @@
 //! Files that survive a crash: checksummed records, atomic replacement and format markers.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -154,6 +154,12 @@ pub fn read_record(stream: &mut impl Read) -> io::Result<Vec<u8>> {
     let record = records(&bytes).next().ok_or(io::ErrorKind::UnexpectedEof)?;
     let mismatch = || io::Error::new(io::ErrorKind::InvalidData, "a checksum does not match");
     record.map(<[u8]>::to_vec).ok_or_else(mismatch)
+}
+
+/// Reads the record that begins at `offset`.
+pub fn read_record_at(mut file: &File, offset: u64) -> io::Result<Vec<u8>> {
+    file.seek(SeekFrom::Start(offset))?;
+    read_record(&mut file)
 }
 
 /// A folder of files named by rising numbers.

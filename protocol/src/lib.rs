@@ -30,6 +30,7 @@ pub mod node;
 pub mod owner;
 pub mod pattern;
 pub mod placement;
+pub mod prefix;
 pub mod profile;
 pub mod readings;
 pub mod request;

@@ -54,7 +54,7 @@ pub struct Standing {
     pub reactions: Reactions,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Upload {
     pub frame: Frame,
     /// Only with the newest frame, never with a backlog.

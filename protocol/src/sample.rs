@@ -62,9 +62,9 @@ pub struct Frame {
     pub chunk: ChunkId,
     pub index: u32,
     pub second: i64,
-    body: Bytes,
+    pub(crate) body: Bytes,
     /// Made by the agent, over all of the above.
-    checksum: u32,
+    pub(crate) checksum: u32,
 }
 
 impl Frame {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anthill_protocol::link::{self, Credentials, Endpoint, LinkError};
+use anthill_protocol::link::{self, Credentials, Endpoint, LinkError, Uploads};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Opening, Receipt, Upload};
 use anthill_protocol::metric::SeriesKey;
 use anthill_protocol::sample::{Encoder, Frame, Sample};
@@ -46,9 +46,9 @@ pub(crate) fn upload(
     call(cluster, credentials, async |connection| {
         let (mut uploads, mut receipts) = connection.open_bi().await?;
         link::send(&mut uploads, &Opening::Samples).await?;
+        let mut uploads = Uploads::on(uploads);
         for frame in frames {
-            link::send_compact(&mut uploads, &Upload { frame: frame.clone(), digest: None })
-                .await?;
+            uploads.send(Upload { frame: frame.clone(), digest: None }).await?;
         }
         let last = frames.last().unwrap();
         loop {

@@ -14,7 +14,7 @@ use quinn::{
     AsyncUdpSocket, ClientConfig, Connection, EndpointConfig, Incoming, Runtime, ServerConfig,
     TokioRuntime, TransportConfig,
 };
-use quinn_proto::HashedConnectionIdGenerator;
+use quinn_proto::{HashedConnectionIdGenerator, RandomConnectionIdGenerator};
 use ring::hmac;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
@@ -39,6 +39,8 @@ const RECEIVE_BUFFER_BYTES: usize = 4 << 20;
 /// quinn sets memory aside for each stream that a peer may open, so a caller starts with few.
 pub const FEW_STREAMS: u32 = 16;
 pub const MANY_STREAMS: u32 = 1024;
+/// Every packet to an agent has its connection's id, and it has few to tell apart.
+const CALLERS_ID_BYTES: usize = 4;
 const TLS_1_3: &[&rustls::SupportedProtocolVersion] = &[&rustls::version::TLS13];
 
 /// X25519 alone: with P-256 keys it makes several times the handshakes of the default curves.
@@ -149,7 +151,11 @@ impl Endpoint {
         let id_key = credentials.key.derive_secret("connection id");
         let id_key = u64::from_le_bytes(std::array::from_fn(|n| id_key[n]));
         let mut config = EndpointConfig::new(Arc::new(reset_key));
-        config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
+        let is_called = credentials.identity.role == Role::Collector;
+        config.cid_generator(move || match is_called {
+            true => Box::new(HashedConnectionIdGenerator::from_key(id_key)),
+            false => Box::new(RandomConnectionIdGenerator::new(CALLERS_ID_BYTES)),
+        });
         config.min_reset_interval(Duration::ZERO);
 
         let (server, client) = (server(&credentials)?, client(&credentials)?);

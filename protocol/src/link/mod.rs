@@ -9,6 +9,7 @@ mod endpoint;
 mod framing;
 mod joining;
 mod steps;
+mod uploads;
 
 use std::net::SocketAddr;
 
@@ -23,6 +24,7 @@ pub use framing::{receive, send, send_compact};
 pub use joining::{Application, BadTicket, Ticket, Welcome};
 pub use socket2::Type as SocketType;
 pub use steps::StepLink;
+pub use uploads::Uploads;
 
 use crate::Address;
 use crate::codec::DecodeError;

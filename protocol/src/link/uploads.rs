@@ -1,0 +1,125 @@
+//! A stream of [`Upload`]s, each of which leaves out what follows from the one before.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::{LinkError, framing};
+use crate::message::Upload;
+use crate::node::Digest;
+use crate::sample::{ChunkId, Frame};
+
+/// Room for a first frame with the most series that a sample may have.
+const MAX_FRAME_BYTES: usize = 4 << 20;
+const ZSTD_LEVEL: i32 = 3;
+
+/// A frame's chunk, index and second.
+type Place = (ChunkId, u32, i64);
+
+#[derive(Serialize, Deserialize)]
+struct Abridged {
+    /// `None` for the next frame of the same chunk, a second later.
+    place: Option<Place>,
+    /// A chunk's first has all the names, and is compressed.
+    body: Bytes,
+    checksum: u32,
+    /// Its times count from the frame's second.
+    digest: Option<Digest>,
+}
+
+fn shifted(mut digest: Digest, seconds: i64) -> Digest {
+    digest.taken_at_ms = digest.taken_at_ms.wrapping_add(seconds.wrapping_mul(1000));
+    digest.safe_before = digest.safe_before.wrapping_add(seconds);
+    digest
+}
+
+/// One end of the stream.
+pub struct Uploads<Stream> {
+    stream: Stream,
+    expected: Option<Place>,
+}
+
+impl<Stream> Uploads<Stream> {
+    pub fn on(stream: Stream) -> Self {
+        Self { stream, expected: None }
+    }
+
+    fn pass(&mut self, (chunk, index, second): Place) -> Option<Place> {
+        self.expected.replace((chunk, index.wrapping_add(1), second.wrapping_add(1)))
+    }
+}
+
+impl<Stream: AsyncWrite + Unpin> Uploads<Stream> {
+    pub async fn send(&mut self, Upload { frame, digest }: Upload) -> Result<(), LinkError> {
+        let Frame { chunk, index, second, mut body, checksum } = frame;
+        let place = (chunk, index, second);
+        let place = (self.pass(place) != Some(place)).then_some(place);
+        if index == 0 {
+            body = zstd::bulk::compress(&body, ZSTD_LEVEL)?.into();
+        }
+        let digest = digest.map(|digest| shifted(digest, second.wrapping_neg()));
+        framing::send_compact(&mut self.stream, &Abridged { place, body, checksum, digest }).await
+    }
+}
+
+impl<Stream: AsyncRead + Unpin> Uploads<Stream> {
+    pub async fn receive(&mut self) -> Result<Upload, LinkError> {
+        let Abridged { place, mut body, checksum, digest } =
+            framing::receive(&mut self.stream, MAX_FRAME_BYTES).await?;
+        let unplaced = || std::io::Error::other("a stream's first frame names no chunk");
+        let (chunk, index, second) = place.or(self.expected).ok_or_else(unplaced)?;
+        self.pass((chunk, index, second));
+        if index == 0 {
+            let size = zstd::zstd_safe::get_frame_content_size(&body).ok().flatten().unwrap_or(0);
+            if size > MAX_FRAME_BYTES as u64 {
+                return Err(LinkError::TooLarge { size: size as usize, limit: MAX_FRAME_BYTES });
+            }
+            body = zstd::bulk::decompress(&body, size as usize)?.into();
+        }
+        let digest = digest.map(|digest| shifted(digest, second));
+        Ok(Upload { frame: Frame { chunk, index, second, body, checksum }, digest })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::RandomId;
+    use crate::metric::CORE_USED;
+    use crate::sample::{Encoder, Sample};
+
+    /// With a second missing, and then a new chunk.
+    fn sent() -> (Vec<Upload>, Vec<u8>) {
+        let (mut encoder, mut wire) = (Encoder::new(RandomId(7)), Uploads::on(Vec::new()));
+        let uploads = [1000, 1001, 1003, 1004, 5000, 5001].map(|second| {
+            let values = (0..99).map(|cpu| (CORE_USED.labelled("cpu", cpu), cpu)).collect();
+            let digest =
+                Digest { taken_at_ms: 1000 * second + 3, safe_before: 999, ..Digest::default() };
+            let frame = encoder.encode(Sample { second, clock_ms: 0, values });
+            let upload = Upload { frame, digest: (second != 1001).then_some(digest) };
+            wire.send(upload.clone()).now_or_never().unwrap().unwrap();
+            upload
+        });
+        (uploads.into(), wire.stream)
+    }
+
+    fn read(bytes: &[u8]) -> Vec<Upload> {
+        let mut wire = Uploads::on(bytes);
+        std::iter::from_fn(|| wire.receive().now_or_never()?.ok()).collect()
+    }
+
+    #[test]
+    fn uploads_arrive_as_they_were_in_fewer_bytes_than_one_list_of_names() {
+        let (uploads, bytes) = sent();
+        assert_eq!(read(&bytes), uploads);
+        assert!(bytes.len() < uploads[0].frame.size(), "{}", bytes.len());
+    }
+
+    #[test]
+    fn a_fuzzed_stream_is_read_or_refused() {
+        let (uploads, bytes) = sent();
+        crate::mutation::fuzz(&[bytes], |bytes| read(bytes).len() == uploads.len());
+    }
+}
