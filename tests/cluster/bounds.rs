@@ -49,6 +49,13 @@ fn scripts_arrays_host_lists_traces_and_queries() {
         ("yes | $ANTHILL submit -", 1, "over the limit of 4 MiB"),
         ("$ANTHILL submit --name $(printf %257s | tr ' ' a) -- true", 1, "limit of 256 B"),
         ("$ANTHILL submit --tasks 1000001 -- true", 1, "1,000,000 tasks"),
+        ("$ANTHILL submit --after $(seq -s: 10001) -- true", 1, "at most 10,000 others"),
+        ("$ANTHILL submit --output $(printf %4097s | tr ' ' a) -- true", 1, "limit of 4 KiB"),
+        (
+            "$ANTHILL reserve --at 'tomorrow 12:00' --for 1h --repeat daily --times 401",
+            1,
+            "400 times",
+        ),
         ("$ANTHILL submit --prefer-nodes 'n[1-99999]' -- true", 1, "limit of 256 KiB"),
         ("$ANTHILL submit --array 0-999999 -- true", 2, "up to 100,000 indexes"),
         ("$ANTHILL submit --on 'n[1-9999][1-9999]' -- true", 2, "--on"),
@@ -107,6 +114,16 @@ fn frames_and_series() {
         assert_says(&upload(&cluster, node, &frames(100..100, &values)).unwrap_err(), cause);
     }
     assert_serves(&cluster);
+}
+
+#[test]
+fn the_queue() {
+    let cluster = capped();
+    for _ in 0..2 {
+        cluster.says("submit --hold --array 1-100000 -- true");
+    }
+    let refusal = refused(cluster.shell("$ANTHILL submit -- true").output().unwrap(), 1);
+    assert_says(&refusal, "the queue is full; it holds 200000 jobs");
 }
 
 #[test]

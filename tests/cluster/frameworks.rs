@@ -244,3 +244,15 @@ fn the_example_runs_an_mpi_ring_on_two_nodes() {
         );
     }
 }
+
+#[test]
+fn a_users_frameworks_are_limited() {
+    let cluster = Cluster::start();
+    let _subscribed: Vec<_> = (0..100).map(|_| Framework::subscribe(&cluster)).collect();
+    let mut stream = TcpStream::connect(cluster.address()).unwrap();
+    let rest = request(&cluster.bearer(), &subscription());
+    write!(stream, "POST /api/v1/scheduler HTTP/1.0\r\n{rest}").unwrap();
+    stream.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
+    let answer = std::io::read_to_string(stream).unwrap();
+    assert!(answer.contains("100 of one user's"), "{answer}");
+}
