@@ -62,6 +62,7 @@ pub(crate) fn start(
                 .problem()
                 .into_iter()
                 .chain(added.read(&mut sample))
+                .chain(sample.problem())
                 .take(MAX_PROBLEMS);
             let problems =
                 problems.map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into());

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::catalog::{self, HOUR};
+use crate::samples::SEALED_AT_ONCE;
 use crate::segment::Grain;
 use crate::{History, Result, Store, gather, rollup};
 
@@ -114,6 +115,9 @@ impl Store {
                 let blocks =
                     self.samples.read(&node, &gather::widened(&seconds), |_| true, |_| true)?;
                 rollups.extend(rollup::make(&node, hour, &blocks));
+                if rollups.len() == SEALED_AT_ONCE {
+                    self.samples.shelve(std::mem::take(&mut rollups))?;
+                }
             }
             self.samples.shelve(rollups)?;
         }

@@ -29,7 +29,7 @@ use crate::space::Space;
 use crate::{Result, block};
 
 /// After a restart every node's chunk is due, and their blocks would take much memory together.
-const SEALED_AT_ONCE: usize = 600;
+pub(crate) const SEALED_AT_ONCE: usize = 600;
 
 /// Part of a chunk, on its way from one collector to another.
 #[derive(Serialize, Deserialize)]

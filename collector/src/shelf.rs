@@ -1,7 +1,8 @@
 //! The segments of one grain, found by node and time.
 //!
-//! A segment that proves damaged is set aside, and its good blocks go into a new one. Repair then
-//! compares everything with our peers again, and fetches the rest.
+//! A segment that proves damaged is set aside, and its good blocks go into a new one. There are none
+//! if the damage is to its index or its first block. Repair then compares everything with our peers
+//! again, and fetches the rest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -157,13 +158,12 @@ impl Shelf {
         Ok((blocks, is_whole))
     }
 
-    /// Checks a whole segment, and returns how many bytes that read.
-    pub(crate) fn scrub(&self, number: u64) -> Result<usize> {
-        let (blocks, is_whole) = self.salvage(number)?;
-        if !is_whole {
+    /// Checks a whole segment, and returns the size that it has on disk.
+    pub(crate) fn scrub(&self, number: u64) -> Result<u64> {
+        if !self.salvage(number)?.1 {
             self.mend(number)?;
         }
-        Ok(blocks.iter().map(|(_, bytes)| bytes.len()).sum())
+        Ok(self.files.path(number).metadata().map_or(0, |found| found.len()))
     }
 
     fn mend(&self, number: u64) -> Result<()> {

@@ -7,6 +7,7 @@
 //! two copies merge by keeping the longer.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use bytes::Bytes;
 use integer_encoding::VarInt;
@@ -20,6 +21,9 @@ pub const MAX_CHUNK_FRAMES: u32 = 300;
 pub const MAX_STEP_SECONDS: i64 = 60;
 pub const MAX_SAMPLE_SERIES: usize = 20_000;
 const MAX_CHUNK_SERIES: usize = 3 * MAX_SAMPLE_SERIES;
+pub(crate) const MAX_FRAME_BYTES: usize = 4 << 20;
+/// What is left of a frame once the most values have changed. Further new series wait for the next.
+const MAX_NEW_NAME_BYTES: usize = MAX_FRAME_BYTES - (1 << 20);
 
 /// What a node looked like at one instant. Counters are raw totals.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -36,6 +40,13 @@ impl Sample {
         if self.values.len() < MAX_SAMPLE_SERIES {
             self.values.push((key, value as i64));
         }
+    }
+
+    /// What to tell the admin if values may have been dropped.
+    pub fn problem(&self) -> Option<String> {
+        (self.values.len() >= MAX_SAMPLE_SERIES).then(|| {
+            format!("it has reached the limit of {MAX_SAMPLE_SERIES} series, and drops any more")
+        })
     }
 
     /// For a key from [`SeriesKey::external`].
@@ -146,12 +157,20 @@ impl Encoder {
         }
         let mut body = Body { clock_delta_ms: sample.clock_ms - self.clock_ms, ..Body::default() };
         let mut values = vec![None; self.last.len()];
+        let mut name_bytes = 0;
         for (key, value) in sample.values {
-            let column = *self.columns.entry(key).or_insert_with_key(|key| {
-                body.new_series.push(key.clone());
-                values.push(None);
-                values.len() - 1
-            });
+            let column = match self.columns.entry(key) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) => {
+                    name_bytes += codec::encode_compact(new.key()).len();
+                    if name_bytes > MAX_NEW_NAME_BYTES {
+                        continue;
+                    }
+                    body.new_series.push(new.key().clone());
+                    values.push(None);
+                    *new.insert(values.len() - 1)
+                }
+            };
             values[column].get_or_insert(value);
         }
         self.last.resize(values.len(), 0);
@@ -310,6 +329,20 @@ mod tests {
                 frames.iter().all(|frame| decoder.decode(frame).is_ok())
             });
         }
+    }
+
+    #[test]
+    fn a_full_sample_says_so_and_its_long_names_are_spread_over_frames_that_fit() {
+        let mut full = Sample::default();
+        for n in 0..=MAX_SAMPLE_SERIES {
+            assert_eq!(full.problem().is_some(), n == MAX_SAMPLE_SERIES);
+            full.put(SeriesKey::external(format!("m{n:0250}"), Vec::new()), u64::MAX / 2);
+        }
+        let mut encoder = Encoder::new(RandomId(1));
+        for _ in 0..2 {
+            assert!(encoder.encode(full.clone()).size() <= MAX_FRAME_BYTES);
+        }
+        assert_eq!(encoder.columns.len(), MAX_SAMPLE_SERIES);
     }
 
     #[test]

@@ -105,13 +105,18 @@ fn environments_and_uploads() {
 #[test]
 fn frames_and_series() {
     let cluster = capped();
-    for (count, cause) in
-        [(60_001, "over the limit of 60000 series"), (150_000, "over the limit of 4194304")]
+    let values: Vec<_> =
+        (0..60_001).map(|cpu| (metric::CORE_USED.labelled("cpu", cpu), 1)).collect();
+    let wide = frames(100..100, &values);
+    // No agent's encoder makes one so long.
+    let mut long = json!(frames(100..100, &[])[0]);
+    long["body"] = json!(" ".repeat(5 << 20));
+    let long = vec![serde_json::from_value(long).unwrap()];
+    for (frames, cause) in
+        [(wide, "over the limit of 60000 series"), (long, "over the limit of 4194304")]
     {
-        let values: Vec<_> =
-            (0..count).map(|cpu| (metric::CORE_USED.labelled("cpu", cpu), 1)).collect();
         let node = credentials_in(&cluster.path("cluster/node-1"));
-        assert_says(&upload(&cluster, node, &frames(100..100, &values)).unwrap_err(), cause);
+        assert_says(&upload(&cluster, node, &frames).unwrap_err(), cause);
     }
     assert_serves(&cluster);
 }

@@ -7,10 +7,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use super::{LinkError, framing};
 use crate::message::Upload;
 use crate::node::Digest;
-use crate::sample::{ChunkId, Frame};
+use crate::sample::{ChunkId, Frame, MAX_FRAME_BYTES};
 
-/// Room for a first frame with the most series that a sample may have.
-const MAX_FRAME_BYTES: usize = 4 << 20;
 const ZSTD_LEVEL: i32 = 3;
 
 /// A frame's chunk, index and second.
