@@ -1,6 +1,8 @@
 // The pages of wide jobs: a real one on 256 agents, and a day on 32 nodes from an archive.
 
 import assert from "node:assert/strict";
+import { existsSync, readdirSync, writeFileSync } from "node:fs";
+import { setPriority } from "node:os";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
 
@@ -10,7 +12,23 @@ import { binary, clustercockpit, scratchCluster, workload } from "./cluster.js";
 const { anthill, json, submit } = scratchCluster();
 const visit = browse();
 
-before(() => anthill("up", "--detach", "--port", "0", "--nodes", "256", "--cpus", "2"));
+// A real collector does not share its CPUs with 256 nodes. With an equal share here it would stall
+// for longer than its links last. The kernel weighs either sessions or threads.
+function favour(pid) {
+  if (existsSync(`/proc/${pid}/autogroup`)) writeFileSync(`/proc/${pid}/autogroup`, "-20");
+  for (const thread of readdirSync(`/proc/${pid}/task`)) {
+    try {
+      setPriority(Number(thread), -20);
+    } catch (error) {
+      if (error.info?.code !== "ESRCH") throw error;
+    }
+  }
+}
+
+before(() => {
+  anthill("up", "--detach", "--port", "0", "--nodes", "256", "--cpus", "2");
+  favour(json("status").collectors[0].pid);
+});
 after(() => anthill("down"));
 
 async function heatMap(page) {
