@@ -23,11 +23,13 @@ use tokio::time::{sleep, timeout};
 use super::{LocalCluster, Settings};
 use crate::cli::Up;
 use crate::client::{Client, exchange};
-use crate::daemon::pid_lock;
+use crate::daemon::pid_lock::{self, Holder};
 
 const LOG: &str = "daemon.log";
 const START_DEADLINE: Duration = Duration::from_secs(60);
 const STOP_DEADLINE: Duration = Duration::from_secs(20);
+/// A daemon with a thread stuck in a hung mount has stopped, but never exits.
+const EXIT_DEADLINE: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(10);
 
 /// This binary, as an agent would be started. Under cgroup v2, a login session's cgroup cannot
@@ -232,9 +234,11 @@ impl LocalCluster {
     /// Agents go first, so that their last samples have somewhere to go.
     async fn stop_daemons(&self) -> Result<()> {
         for group in [self.node_dirs().collect(), self.collector_dirs().collect::<Vec<_>>()] {
+            let daemons: Vec<Holder> = group.iter().filter_map(|dir| Holder::of(dir)).collect();
             let stopped = signal_until_gone(&group, Signal::SIGTERM).await
                 || signal_until_gone(&group, Signal::SIGKILL).await;
             ensure!(stopped, "some of the cluster's processes cannot be stopped");
+            within(EXIT_DEADLINE, || daemons.iter().all(Holder::has_exited)).await;
         }
         Ok(())
     }

@@ -78,6 +78,17 @@ fn a_port_in_use() {
 }
 
 #[test]
+fn a_port_is_no_longer_in_use_once_down_has_returned() {
+    let cluster = Cluster::stopped();
+    for _ in 0..20 {
+        cluster.says("up --detach --port 0");
+        let address = cluster.address();
+        cluster.says("down");
+        UdpSocket::bind(address).unwrap();
+    }
+}
+
+#[test]
 fn an_unreachable_cluster() {
     let cluster = Cluster::stopped();
     for command in ["status", "jobs", "job 1", "submit -- true"] {
