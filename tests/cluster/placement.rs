@@ -14,7 +14,7 @@ fn the_second_run_of_an_io_heavy_job_is_placed_away_from_another() {
     let other = cluster.submit(&["--kind", "io"], LONG_JOB);
     cluster.await_state(&other, "running");
     let run = || {
-        cluster.finished(&cluster.submit(&["--name", "sorter"], &format!("{} sync 2", *WORKLOAD)))
+        cluster.finished(&cluster.submit(&["--name", "sorter"], &format!("{} sync 6", *WORKLOAD)))
     };
     let (first, second) = (run(), run());
     assert_eq!(json!([first["nodes"], first["kind"]]), json!([["node-1"], null]));
