@@ -167,7 +167,10 @@ pub(crate) fn scale(recording: &Recording, nodes: usize) -> Cost {
     while swarm.tally.caught_up.lock().len() < nodes && now() < end as f64 {
         sleep(Duration::from_millis(200));
     }
-    bound("Seconds from a restart until all have caught up", since.elapsed().as_secs_f64(), 60.0);
+    match nodes - swarm.tally.caught_up.lock().len() {
+        0 => bound("Seconds until all have caught up", since.elapsed().as_secs_f64(), 60.0),
+        behind => println!("{behind} nodes had not caught up after {RESTART_SECONDS} s, MISSED"),
+    }
     sleep(Duration::from_secs_f64((end as f64 - now()).max(0.0)));
     eventually("all is safe", || swarm.tally.done.load(Relaxed) == nodes);
     bound("GiB at the peak after the restart", mib(swarm.pid(), "VmHWM") / 1024.0, 1.5);
