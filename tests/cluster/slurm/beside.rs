@@ -61,8 +61,9 @@ fn its_jobs_are_measured_apart_and_even_the_shortest_is_listed() {
         beside.submit("-w n1 -J 'a|b\nc' -t 5", &format!("{workload} spin 4; echo the last line"));
     let roomy = beside
         .submit("-w n1 --mem 400", &format!("{workload} spike 200 & {workload} spin 1.5; wait"));
-    let wide = beside
-        .submit("-N2 -n2", &format!("srun {workload} spin 1.5; sleep 1; srun {workload} spin 1.5"));
+    // A rate needs a sample on either side of the work, and Slurm's jobs are found by looking.
+    let step = format!("srun sh -c 'sleep 1.5; {workload} spin 1.5; sleep 1.5'");
+    let wide = beside.submit("-N2 -n2", &format!("{step}; sleep 1; {step}"));
     let short = beside.submit("-w n2 -a 4-5", "exit 3");
     beside.once(&busy, "running");
     beside.site.kill("n1");
