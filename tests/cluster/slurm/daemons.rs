@@ -55,6 +55,8 @@ impl Slurm {
 impl Drop for Slurm {
     /// `wait` closes each one's input.
     fn drop(&mut self) {
-        self.daemons.iter_mut().rev().for_each(|daemon| drop(daemon.wait()));
+        let ends = Vec::from_iter(self.daemons.iter_mut().rev().flat_map(Child::wait));
+        let is_clean = ends.iter().all(|end| end.success());
+        assert!(is_clean || std::thread::panicking(), "Slurm has left cgroups or mounts: {ends:?}");
     }
 }
