@@ -29,7 +29,11 @@ pub fn from_toml<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
     toml::from_str(&text).map_err(|error| {
         let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
         let line = before.matches('\n').count() + 1;
-        format!("{}, line {line}: {}", path.display(), error.message().trim().replace('\n', "; "))
+        let why = error.message().trim().replace('\n', "; ");
+        // It comes with text that is copied from a page, and looks like any other.
+        let is_odd = text.lines().nth(line - 1).is_some_and(|line| line.contains('\u{a0}'));
+        let hint = if is_odd { "; the line has a no-break space, so type it again" } else { "" };
+        format!("{}, line {line}: {why}{hint}", path.display())
     })
 }
 

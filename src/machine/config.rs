@@ -167,6 +167,14 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_no_break_space_is_named_as_the_cause() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "[agent]\ncpus =\u{a0}2\n").unwrap();
+        let why = read::<Config>(file.path()).err().unwrap().to_string();
+        assert!(why.contains("line 2") && why.contains("no-break space"), "{why}");
+    }
+
+    #[test]
     fn every_example_in_the_template_is_a_setting() {
         let lines = TEMPLATE.lines().map(|line| match line.strip_prefix('#') {
             Some(example) if example.starts_with(char::is_alphabetic) => example,
