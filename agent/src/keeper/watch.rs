@@ -64,7 +64,8 @@ pub(super) struct Watch<'a> {
     tail: Tail,
     brake: Brake<'a>,
     started_at: Timestamp,
-    newest_at: Instant,
+    /// None while only a porter has run, which needs no close look.
+    newest_at: Option<Instant>,
     next_check: Instant,
     steered: Revision,
     warning: Option<(resources::Signal, u64)>,
@@ -100,7 +101,7 @@ impl<'a> Watch<'a> {
             tail,
             brake: Brake::new(cgroup, starter.brief.is_guest),
             started_at: Timestamp::now(),
-            newest_at: now,
+            newest_at: (launch.share == 0).then_some(now),
             next_check: now + FASTEST_CHECK,
             steered: Revision::default(),
             warning: wanted
@@ -123,8 +124,8 @@ impl<'a> Watch<'a> {
             let (now, has_ended) = (Instant::now(), self.first.1.is_some());
             if has_ended || now >= self.next_check {
                 self.check();
-                let pause =
-                    ((now - self.newest_at) / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
+                let age = self.newest_at.map_or(Duration::MAX, |at| now - at);
+                let pause = (age / CHECK_SHARE).clamp(FASTEST_CHECK, SLOWEST_CHECK);
                 self.next_check = (now + pause).min(self.observer.due());
             }
             let warn_at = self.brake.reaches(self.warning.map(|(_, seconds)| seconds));
@@ -251,8 +252,8 @@ impl<'a> Watch<'a> {
                     };
                     self.observer.task_started(pid, spawn.rank, spawn.step.as_deref());
                     self.tasks.add(pid, &spawn, caller);
-                    self.newest_at = Instant::now();
-                    self.next_check = self.next_check.min(self.newest_at + FASTEST_CHECK);
+                    let now = *self.newest_at.insert(Instant::now());
+                    self.next_check = self.next_check.min(now + FASTEST_CHECK);
                 }
                 Errand::Mark(label) => self.observer.mark(&label),
                 Errand::Blame { exit_code, reason } => self.blame = Some((exit_code, reason)),
