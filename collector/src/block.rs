@@ -3,10 +3,11 @@
 //! Names and first values are left plain and together, since a segment compresses each block
 //! against another node's, where most are the same.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use anthill_protocol::codec;
-use anthill_protocol::metric::SeriesKey;
+use anthill_protocol::packed_key::PackedKey;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -26,50 +27,85 @@ const MAX_ROWS: usize = u16::MAX as usize;
 const UNNAMED: usize = 2;
 
 #[derive(Default, Serialize, Deserialize)]
-struct Block {
-    keys: Vec<SeriesKey>,
+struct Block<'a> {
+    #[serde(borrow)]
+    keys: Vec<PackedKey<'a>>,
     rows: u16,
-    /// For each column, the lengths of runs of known and of unknown values, in turn, or none if
-    /// all rows are known.
-    runs: Vec<Vec<u16>>,
+    /// For each column that is not known in all rows, the lengths of its runs of known and of
+    /// unknown values, in turn.
+    runs: BTreeMap<usize, Vec<u16>>,
     firsts: Vec<i64>,
     /// Each divides all its column's deltas. Zero means that the column is constant.
     divisors: Vec<i64>,
     /// For each column that is not.
-    deltas: Vec<Bytes>,
+    #[serde(borrow)]
+    deltas: Vec<&'a serde_bytes::Bytes>,
 }
 
 fn gcd(a: u64, b: u64) -> u64 {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
-impl Block {
+fn malformed() -> io::Error {
+    io::Error::other("a block's columns are malformed")
+}
+
+impl Block<'_> {
     /// Adds all of a column but its deltas, which it returns if there are any.
-    fn push(&mut self, values: &[Option<i64>]) -> Option<Vec<i64>> {
-        let runs = values.chunk_by(|a, b| a.is_some() == b.is_some()).map(|run| run.len() as u16);
-        let none_known = values.first().copied().flatten().is_none().then_some(0);
-        let runs = Vec::from_iter(none_known.into_iter().chain(runs));
-        self.runs.push(if runs == [self.rows] { Vec::new() } else { runs });
-        let known = Vec::from_iter(values.iter().copied().flatten());
-        self.firsts.push(known.first().copied().unwrap_or(0));
-        let deltas = known.windows(2).map(|pair| pair[1].wrapping_sub(pair[0]));
-        let divisor =
-            deltas.clone().map(i64::unsigned_abs).fold(0, |all, one| gcd(one, all)) as i64;
-        self.divisors.push(divisor);
-        (divisor != 0).then(|| deltas.map(|delta| delta.wrapping_div(divisor)).collect())
+    fn push(&mut self, values: &[Option<i64>], purpose: Purpose) -> Option<Vec<i64>> {
+        if values.len() != usize::from(self.rows) || values.contains(&None) {
+            let runs =
+                values.chunk_by(|a, b| a.is_some() == b.is_some()).map(|run| run.len() as u16);
+            let none_known = values.first().copied().flatten().is_none().then_some(0);
+            self.runs.insert(self.firsts.len(), none_known.into_iter().chain(runs).collect());
+        }
+        let mut known = values.iter().copied().flatten();
+        let mut last = known.next().unwrap_or(0);
+        self.firsts.push(last);
+        if known.clone().all(|value| value == last) {
+            self.divisors.push(0);
+            return None;
+        }
+        let mut deltas = Vec::with_capacity(values.len());
+        deltas.extend(known.map(|value| value.wrapping_sub(std::mem::replace(&mut last, value))));
+        let mut sizes = deltas.iter().map(|delta| delta.unsigned_abs());
+        let divisor = match purpose {
+            Purpose::ToKeep => {
+                sizes.try_fold(0, |all, one| Some(gcd(one, all)).filter(|&n| n != 1))
+            }
+            Purpose::ToSend => None,
+        };
+        if let Some(divisor) = divisor {
+            deltas.iter_mut().for_each(|delta| *delta = delta.wrapping_div(divisor as i64));
+        }
+        self.divisors.push(divisor.unwrap_or(1) as i64);
+        Some(deltas)
+    }
+
+    /// `changing` is the deltas that it lacks.
+    fn written(self, changing: &[Vec<i64>], purpose: Purpose) -> Bytes {
+        let coded = changing.iter().enumerate().map(|(place, deltas)| match purpose {
+            Purpose::ToKeep => deltas::encode(deltas, &changing[..place]),
+            Purpose::ToSend => deltas::encode_quickly(deltas),
+        });
+        let coded = Vec::from_iter(coded);
+        let deltas = coded.iter().map(|bytes| serde_bytes::Bytes::new(bytes)).collect();
+        codec::encode_compact(&Block { deltas, ..self }).into()
     }
 
     fn runs(&self, column: usize) -> Option<&[u16]> {
-        let runs = self.runs.get(column)?;
-        let runs = if runs.is_empty() { std::slice::from_ref(&self.rows) } else { runs };
+        let runs = self.runs.get(&column).map_or(std::slice::from_ref(&self.rows), Vec::as_slice);
         (runs.iter().map(|&run| usize::from(run)).sum::<usize>() <= MAX_ROWS).then_some(runs)
     }
 
-    /// Each column's deltas, which are empty for a constant one, and may be for one that is not wanted.
-    fn deltas(&self, is_wanted: &[bool]) -> Option<Vec<Vec<i64>>> {
-        let changing =
-            (0..is_wanted.len()).zip(&self.divisors).filter(|&(_, divisor)| *divisor != 0);
-        let changing = Vec::from_iter(changing.map(|(column, _)| column));
+    /// The number and the deltas of each column that is unnamed or wanted. A constant one has none.
+    fn deltas(&self, wanted: impl Fn(&PackedKey) -> bool) -> Option<Vec<(usize, Vec<i64>)>> {
+        let named = self.keys.iter().map(wanted);
+        let is_wanted = Vec::from_iter([true; UNNAMED].into_iter().chain(named));
+        if [self.firsts.len(), self.divisors.len()] != [is_wanted.len(); 2] {
+            return None;
+        }
+        let changing = Vec::from_iter((0..is_wanted.len()).filter(|&one| self.divisors[one] != 0));
         let mut is_needed = Vec::from_iter(changing.iter().map(|&column| is_wanted[column]));
         for place in (0..changing.len()).rev() {
             if is_needed[place] {
@@ -84,13 +120,15 @@ impl Block {
             decoded[place] =
                 deltas::decode(self.deltas.get(place)?, known.checked_sub(1)?, &decoded[..place])?;
         }
-        let mut all = vec![Vec::new(); is_wanted.len()];
-        changing.into_iter().zip(decoded).for_each(|(column, deltas)| all[column] = deltas);
-        Some(all)
+        let columns = (0..is_wanted.len()).filter(|&column| is_wanted[column]).map(|column| {
+            let place = changing.binary_search(&column);
+            (column, place.map(|place| std::mem::take(&mut decoded[place])).unwrap_or_default())
+        });
+        Some(columns.collect())
     }
 
     fn values(&self, column: usize, deltas: &[i64]) -> Option<Vec<Option<i64>>> {
-        let (mut value, divisor) = (*self.firsts.get(column)?, *self.divisors.get(column)?);
+        let (mut value, divisor) = (self.firsts[column], self.divisors[column]);
         let mut deltas = deltas.iter();
         let mut next = || {
             let following = value.wrapping_add(deltas.next().unwrap_or(&0).wrapping_mul(divisor));
@@ -103,45 +141,46 @@ impl Block {
         Some(values)
     }
 
-    fn columns(mut self, wanted: impl Fn(&SeriesKey) -> bool) -> Option<Columns> {
-        let keys = std::mem::take(&mut self.keys);
-        let is_wanted = Vec::from_iter([true; UNNAMED].into_iter().chain(keys.iter().map(wanted)));
-        let deltas = self.deltas(&is_wanted)?;
-        let values = |column: usize| self.values(column, &deltas[column]);
-        let series = (UNNAMED..).zip(keys).filter(|&(column, _)| is_wanted[column]);
-        Some(Columns {
-            seconds: values(0)?.into_iter().flatten().collect(),
-            clocks_ms: values(1)?.into_iter().flatten().collect(),
-            series: series
-                .map(|(column, key)| Some((key, values(column)?)))
-                .collect::<Option<_>>()?,
-        })
+    fn columns(&self, wanted: impl Fn(&PackedKey) -> bool) -> Option<Columns> {
+        let all = self.deltas(wanted)?.into_iter();
+        let mut all = all.map(|(column, deltas)| Some((column, self.values(column, &deltas)?)));
+        let mut unnamed = || Some(all.next()??.1.into_iter().flatten().collect());
+        let (seconds, clocks_ms) = (unnamed()?, unnamed()?);
+        let named = |(column, values): (usize, _)| {
+            Some((self.keys[column - UNNAMED].unpack().ok()?, values))
+        };
+        let series = all.map(|column| named(column?)).collect::<Option<_>>()?;
+        Some(Columns { seconds, clocks_ms, series })
     }
 }
 
 pub(crate) fn encode(columns: Columns, purpose: Purpose) -> Bytes {
     let Columns { seconds, clocks_ms, series } = columns;
-    let (keys, series): (Vec<_>, Vec<_>) = series.into_iter().unzip();
+    let keys = series.iter().map(|(key, _)| PackedKey::of(key)).collect();
     let mut block = Block { keys, rows: seconds.len() as u16, ..Block::default() };
     let unnamed = [seconds, clocks_ms].map(|all| Vec::from_iter(all.into_iter().map(Some)));
-    let changing =
-        Vec::from_iter(unnamed.into_iter().chain(series).filter_map(|values| block.push(&values)));
-    let coded = changing.iter().enumerate().map(|(place, deltas)| match purpose {
-        Purpose::ToKeep => deltas::encode(deltas, &changing[..place]),
-        Purpose::ToSend => deltas::encode_quickly(deltas),
-    });
-    block.deltas = coded.map(Bytes::from).collect();
-    codec::encode_compact(&block).into()
+    let all = unnamed.iter().chain(series.iter().map(|(_, values)| values));
+    let changing = Vec::from_iter(all.filter_map(|values| block.push(values, purpose)));
+    block.written(&changing, purpose)
 }
 
 /// The same block with only the wanted series.
-pub(crate) fn narrow(bytes: &[u8], wanted: impl Fn(&SeriesKey) -> bool) -> io::Result<Bytes> {
-    Ok(encode(decode(bytes, wanted)?, Purpose::ToSend))
+pub(crate) fn narrow(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::Result<Bytes> {
+    let whole: Block = codec::decode(bytes).map_err(io::Error::other)?;
+    let (mut part, mut changing) = (Block { rows: whole.rows, ..Block::default() }, Vec::new());
+    for (column, deltas) in whole.deltas(wanted).ok_or_else(malformed)? {
+        part.keys.extend(column.checked_sub(UNNAMED).map(|named| whole.keys[named].clone()));
+        part.runs.extend(whole.runs.get(&column).map(|runs| (part.firsts.len(), runs.clone())));
+        part.firsts.push(whole.firsts[column]);
+        part.divisors.push(whole.divisors[column]);
+        changing.extend((whole.divisors[column] != 0).then_some(deltas));
+    }
+    Ok(part.written(&changing, Purpose::ToSend))
 }
 
-pub(crate) fn decode(bytes: &[u8], wanted: impl Fn(&SeriesKey) -> bool) -> io::Result<Columns> {
+pub(crate) fn decode(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::Result<Columns> {
     let block: Block = codec::decode(bytes).map_err(io::Error::other)?;
-    block.columns(wanted).ok_or_else(|| io::Error::other("a block's columns are malformed"))
+    block.columns(wanted).ok_or_else(malformed)
 }
 
 #[cfg(test)]
@@ -193,7 +232,7 @@ mod tests {
         let [of_two, of_all] = [2, 5].map(|count| encode(table(&series[..count]), Purpose::ToKeep));
         assert!(of_all.len() < of_two.len() + 400, "{} {}", of_all.len(), of_two.len());
         for one in table(&series).series {
-            let narrowed = narrow(&of_all, |key| *key == one.0).unwrap();
+            let narrowed = narrow(&of_all, |key| key.unpack().unwrap() == one.0).unwrap();
             assert_eq!(decode(&narrowed, |_| true).unwrap().series, [one]);
         }
     }
@@ -203,6 +242,8 @@ mod tests {
         let mut series = related(40);
         series.push(vec![Some(4), None, Some(48)]);
         let block = encode(table(&series), Purpose::ToKeep).to_vec();
-        crate::mutation::fuzz(&[block], |bytes| decode(bytes, |_| true).is_ok());
+        crate::mutation::fuzz(&[block], |bytes| {
+            narrow(bytes, |_| true).is_ok() & decode(bytes, |_| true).is_ok()
+        });
     }
 }

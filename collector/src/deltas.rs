@@ -4,15 +4,16 @@
 
 use std::cmp::Reverse;
 
-use crate::gamma::{Reader, Writer, unzigzag, width, zigzag};
+use crate::gamma::{List, Reader, Writer, width};
 
 /// How many of the changing columns before it one may be built on.
 const REACH: usize = 128;
-const MAX_TERMS: usize = 3;
-/// Candidates are compared on so many rows, and only the best on all.
+const MAX_TERMS: usize = 4;
+/// Candidates are compared on so many rows, and only the finalists on all.
 const TRIAL_ROWS: usize = 24;
+const FINALISTS: usize = 3;
 /// What a term must save, in bits, to pay for itself and for reading its column.
-const TERM_BITS: u32 = 48;
+const TERM_BITS: u32 = 80;
 
 /// An earlier column's deltas, to be added or taken away.
 #[derive(Clone, Copy)]
@@ -39,13 +40,18 @@ fn bits_around(centre: i64, numbers: &[i64]) -> u32 {
     numbers.iter().map(|number| bits(number.wrapping_sub(centre))).sum()
 }
 
-/// The median or zero, and about how many bits the numbers take once that is taken out.
-fn centre(numbers: &[i64]) -> (u32, i64) {
-    let median = *numbers.to_vec().select_nth_unstable(numbers.len() / 2).1;
-    (bits_around(0, numbers), 0).min((bits_around(median, numbers) + bits(median), median))
+fn median(numbers: &[i64]) -> i64 {
+    *numbers.to_vec().select_nth_unstable(numbers.len() / 2).1
 }
 
-fn likeliest_term(rest: &[i64], earlier: &[Vec<i64>]) -> Option<Term> {
+/// About how many bits the numbers take, once their median is taken out if that helps.
+fn cost(numbers: &[i64]) -> u32 {
+    let median = median(numbers);
+    bits_around(0, numbers).min(bits_around(median, numbers) + bits(median))
+}
+
+/// The terms that do best on a few rows.
+fn likely_terms(rest: &[i64], earlier: &[Vec<i64>]) -> impl Iterator<Item = Term> + use<> {
     let rows = Vec::from_iter(rest.iter().copied().enumerate().filter(|&(_, delta)| delta != 0));
     let rows = Vec::from_iter(rows.iter().step_by(rows.len().div_ceil(TRIAL_ROWS).max(1)));
     let near = earlier.iter().rev().take(REACH).enumerate();
@@ -57,7 +63,11 @@ fn likeliest_term(rest: &[i64], earlier: &[Vec<i64>]) -> Option<Term> {
             (rows.iter().map(left).sum::<u32>(), Term { back, sign })
         })
     });
-    trials.min_by_key(|&(bits, _)| bits).map(|(_, term)| term)
+    let mut trials = Vec::from_iter(trials);
+    if trials.len() > FINALISTS {
+        trials.select_nth_unstable_by_key(FINALISTS, |&(bits, _)| bits);
+    }
+    trials.into_iter().take(FINALISTS).map(|(_, term)| term)
 }
 
 /// The distinct numbers, commonest first, and each number's place among them, if they are few.
@@ -69,51 +79,71 @@ fn tabulated(numbers: &[i64]) -> Option<(Vec<i64>, Vec<i64>)> {
     (2 * runs.len() < numbers.len()).then(|| {
         runs.sort_by_key(|run| Reverse(run.len()));
         let table = Vec::from_iter(runs.iter().map(|run| run[0]));
-        let place = |number| table.iter().take_while(|&entry| entry != number).count() as u64;
-        // Places alternate in sign, as a list's shortest codes do.
-        let places = numbers.iter().map(place).map(unzigzag).collect();
+        let place = |number| table.iter().take_while(|&entry| entry != number).count() as i64;
+        let places = numbers.iter().map(place).collect();
         (table, places)
     })
 }
 
-fn written(terms: &[Term], centre: i64, table: &[i64], numbers: &[i64]) -> Vec<u8> {
+/// All that comes before the numbers. If they `are_steps`, each counts from the one before.
+fn head(terms: &[Term], are_steps: bool, centre: i64, table: &[i64]) -> Writer {
     let mut writer = Writer::default();
     writer.count(terms.len());
     terms.iter().for_each(|term| writer.number((term.back as i64 + 1) * term.sign));
+    writer.count(are_steps.into());
     writer.number(centre);
     writer.count(table.len());
     if !table.is_empty() {
-        writer.list(table);
+        writer.list(&List::shortest(table));
     }
-    writer.list(numbers);
-    writer.finish()
+    writer
 }
 
 /// With no search for a shorter form.
 pub(crate) fn encode_quickly(deltas: &[i64]) -> Vec<u8> {
-    written(&[], 0, &[], deltas)
+    let mut writer = head(&[], false, 0, &[]);
+    writer.list(&List::quick(deltas));
+    writer.finish()
+}
+
+/// The shortest of the ways to write what the terms have left.
+fn shortest(terms: &[Term], rest: &[i64]) -> Vec<u8> {
+    let form = |head: Writer, numbers: &[i64]| (head, List::shortest(numbers));
+    let around = |centre: i64| {
+        let numbers = Vec::from_iter(rest.iter().map(|delta| delta.wrapping_sub(centre)));
+        form(head(terms, false, centre, &[]), &numbers)
+    };
+    let mut last = rest[0];
+    let steps = rest.iter().map(|&delta| delta.wrapping_sub(std::mem::replace(&mut last, delta)));
+    let others = [
+        Some(median(rest)).filter(|&median| median != 0).map(around),
+        Some(form(head(terms, true, rest[0], &[]), &Vec::from_iter(steps))),
+        tabulated(rest).map(|(table, places)| form(head(terms, false, 0, &table), &places)),
+    ];
+    let bits = |(head, list): &(Writer, List)| head.length_bits() + list.bits();
+    let shorter = |best, other| std::cmp::min_by_key(best, other, bits);
+    let (mut writer, list) = others.into_iter().flatten().fold(around(0), shorter);
+    writer.list(&list);
+    writer.finish()
 }
 
 /// `earlier` has the deltas of the changing columns before this one, which must have some too.
 pub(crate) fn encode(deltas: &[i64], earlier: &[Vec<i64>]) -> Vec<u8> {
-    let (mut terms, mut rest, mut least) = (Vec::new(), deltas.to_vec(), centre(deltas));
-    while terms.len() < MAX_TERMS
-        && least.0 > TERM_BITS
-        && let Some(term) = likeliest_term(&rest, earlier)
-    {
-        let mut left = rest.clone();
-        term.added(&mut left, &earlier[earlier.len() - 1 - term.back], -1);
-        let tried = centre(&left);
-        if tried.0 + TERM_BITS > least.0 {
+    let (mut terms, mut rest, mut least) = (Vec::new(), deltas.to_vec(), cost(deltas));
+    while terms.len() < MAX_TERMS && least > TERM_BITS {
+        let tried = likely_terms(&rest, earlier).map(|term| {
+            let mut left = rest.clone();
+            term.added(&mut left, &earlier[earlier.len() - 1 - term.back], -1);
+            (cost(&left), term, left)
+        });
+        let best = tried.min_by_key(|&(cost, ..)| cost);
+        let Some((cost, term, left)) = best.filter(|(cost, ..)| cost + TERM_BITS <= least) else {
             break;
-        }
+        };
         terms.push(term);
-        (rest, least) = (left, tried);
+        (rest, least) = (left, cost);
     }
-    let listed = tabulated(&rest).map(|(table, places)| written(&terms, 0, &table, &places));
-    rest.iter_mut().for_each(|delta| *delta = delta.wrapping_sub(least.1));
-    let plain = written(&terms, least.1, &[], &rest);
-    listed.filter(|listed| listed.len() < plain.len()).unwrap_or(plain)
+    shortest(&terms, &rest)
 }
 
 fn terms(reader: &mut Reader) -> Option<Vec<Term>> {
@@ -133,14 +163,18 @@ pub(crate) fn sources(bytes: &[u8], place: usize) -> Option<Vec<usize>> {
 /// Of `earlier`, only the column's [`sources`] need be filled in.
 pub(crate) fn decode(bytes: &[u8], length: usize, earlier: &[Vec<i64>]) -> Option<Vec<i64>> {
     let reader = &mut Reader::of(bytes);
-    let (terms, centre, entries) = (terms(reader)?, reader.number()?, reader.count(length)?);
+    let (terms, are_steps) = (terms(reader)?, reader.count(1)? == 1);
+    let (mut centre, entries) = (reader.number()?, reader.count(length)?);
     let table = if entries > 0 { Some(reader.list(entries)?) } else { None };
     let mut deltas = reader.list(length)?;
     for delta in &mut deltas {
         if let Some(table) = &table {
-            *delta = *table.get(usize::try_from(zigzag(*delta)).ok()?)?;
+            *delta = *table.get(usize::try_from(*delta).ok()?)?;
         }
         *delta = delta.wrapping_add(centre);
+        if are_steps {
+            centre = *delta;
+        }
     }
     for term in terms {
         term.added(&mut deltas, earlier.iter().nth_back(term.back)?, 1);

@@ -1,7 +1,7 @@
 //! Lists of integers in few bits: Elias gamma codes above a number of plain bits, chosen for each list.
 //!
-//! A chunk's column is too short to pay for a table of frequencies, and this comes within 5% of an
-//! adaptive range coder at a fraction of its time.
+//! A chunk's column is too short to pay for a table of frequencies, and this comes within a few
+//! percent of an adaptive range coder at a fraction of its time.
 
 /// Bits fill each byte from its lowest.
 #[derive(Default)]
@@ -20,25 +20,107 @@ pub(crate) fn width(number: u64) -> u32 {
     u64::BITS - number.leading_zeros()
 }
 
-pub(crate) fn zigzag(number: i64) -> u64 {
+fn zigzag(number: i64) -> u64 {
     ((number << 1) ^ (number >> 63)) as u64
 }
 
-pub(crate) fn unzigzag(number: u64) -> i64 {
+fn unzigzag(number: u64) -> i64 {
     (number >> 1) as i64 ^ -((number & 1) as i64)
 }
 
-/// The fewest bits that the numbers can take, and with how many plain bits.
-fn cheapest(numbers: &[u64]) -> (u32, u32) {
+/// How many bits of each number are written as they are.
+#[derive(Clone, Copy)]
+struct Plain {
+    quarters: u32,
+    /// Whether it goes halfway to each number's width, which suits a list with bursts.
+    follows: bool,
+}
+
+impl Plain {
+    fn fixed(bits: u32) -> Self {
+        Self { quarters: 4 * bits.min(63) + 1, follows: false }
+    }
+
+    fn bits(self) -> u32 {
+        self.quarters.saturating_sub(1) / 4
+    }
+
+    fn pass(&mut self, number: u64) {
+        if self.follows {
+            self.quarters = (self.quarters + 4 * width(number)) / 2;
+        }
+    }
+}
+
+fn code_bits(width: u32, plain: u32) -> u32 {
+    plain + (2 * width.saturating_sub(plain)).max(1)
+}
+
+struct Codes {
+    numbers: Vec<u64>,
+    plain: Plain,
+    bits: u32,
+}
+
+fn cheapest(numbers: Vec<u64>) -> Codes {
     let mut counts = [0; 65];
     numbers.iter().for_each(|&number| counts[width(number) as usize] += 1);
     let widths = Vec::from_iter((0_u32..).zip(counts).filter(|&(_, count)| count > 0));
-    let cost = |plain: u32| -> u32 {
-        let of = |width: u32| plain + (2 * width.saturating_sub(plain)).max(1);
-        widths.iter().map(|&(width, count)| count * of(width)).sum()
-    };
-    let widest = widths.last().map_or(0, |&(width, _)| width.min(63));
-    (0..=widest).map(|plain| (cost(plain), plain)).min().unwrap_or_default()
+    let cost = |plain| widths.iter().map(|&(width, count)| count * code_bits(width, plain)).sum();
+    // The best is always at a width or just below one, since the cost is straight elsewhere.
+    let (fixed, bits): (u32, _) = widths
+        .iter()
+        .flat_map(|&(width, _)| [width.saturating_sub(1), width.min(63)])
+        .map(|plain| (cost(plain), plain))
+        .min()
+        .unwrap_or_default();
+
+    let first = Plain { follows: true, ..Plain::fixed(bits) };
+    let (mut plain, mut following) = (first, 0);
+    for &number in &numbers {
+        following += code_bits(width(number), plain.bits());
+        plain.pass(number);
+    }
+    let plain = if following < fixed { first } else { Plain::fixed(bits) };
+    Codes { numbers, plain, bits: following.min(fixed) }
+}
+
+/// Numbers that are ready to be written.
+pub(crate) struct List {
+    has_signs: bool,
+    /// If the zeros are left out, how many there are before each of the others.
+    gaps: Option<Codes>,
+    codes: Codes,
+}
+
+impl List {
+    pub(crate) fn shortest(numbers: &[i64]) -> Self {
+        let has_signs = numbers.iter().any(|&number| number < 0);
+        let unsigned = |&number| if has_signs { zigzag(number) } else { number as u64 };
+        let all = Vec::from_iter(numbers.iter().map(unsigned));
+        let count = all.iter().filter(|&&number| number != 0).count();
+        let sparse = (4 * count < 3 * all.len()).then(|| {
+            let gaps = all.split(|&number| number != 0).map(|zeros| zeros.len() as u64);
+            let others = all.iter().filter_map(|number| number.checked_sub(1));
+            let gaps = Some(cheapest(gaps.take(count).collect()));
+            Self { has_signs, gaps, codes: cheapest(others.collect()) }
+        });
+        let dense = Self { has_signs, gaps: None, codes: cheapest(all) };
+        sparse.filter(|sparse| sparse.bits() < dense.bits()).unwrap_or(dense)
+    }
+
+    /// With no search for a shorter form, and no count of its bits.
+    pub(crate) fn quick(numbers: &[i64]) -> Self {
+        let numbers = Vec::from_iter(numbers.iter().copied().map(zigzag));
+        let widths: usize = numbers.iter().map(|&number| width(number) as usize).sum();
+        let plain = Plain::fixed((widths / numbers.len().max(1)) as u32);
+        Self { has_signs: true, gaps: None, codes: Codes { numbers, plain, bits: 0 } }
+    }
+
+    /// About how many it takes.
+    pub(crate) fn bits(&self) -> u32 {
+        self.codes.bits + self.gaps.as_ref().map_or(0, |gaps| gaps.bits + 16)
+    }
 }
 
 impl Writer {
@@ -54,9 +136,13 @@ impl Writer {
     /// A zero for each bit past the plain ones, a one, and the bits that this does not imply.
     fn code(&mut self, number: u64, plain: u32) {
         let excess = width(number >> plain);
+        let count = plain + excess.saturating_sub(1);
+        if excess + count < 64 {
+            return self.bits((number << 1 | 1) << excess, excess + 1 + count);
+        }
         self.bits(0, excess);
         self.bits(1, 1);
-        self.bits(number, plain + excess.saturating_sub(1));
+        self.bits(number, count);
     }
 
     pub(crate) fn count(&mut self, count: usize) {
@@ -69,27 +155,27 @@ impl Writer {
         self.bits(zigzag(number), bits.saturating_sub(1));
     }
 
-    fn codes(&mut self, numbers: &[u64], plain: u32) {
-        self.code(plain.into(), 2);
-        numbers.iter().for_each(|&number| self.code(number, plain));
+    fn codes(&mut self, &Codes { ref numbers, mut plain, .. }: &Codes) {
+        self.code(plain.bits().into(), 2);
+        self.bits(plain.follows.into(), 1);
+        for &number in numbers {
+            self.code(number, plain.bits());
+            plain.pass(number);
+        }
     }
 
-    /// All the numbers, or if that is shorter, those that are not zero and the gaps between them.
-    pub(crate) fn list(&mut self, numbers: &[i64]) {
-        let all = Vec::from_iter(numbers.iter().copied().map(zigzag));
-        let others = Vec::from_iter(all.iter().filter_map(|number| number.checked_sub(1)));
-        let gaps = all.split(|&number| number != 0).map(|zeros| zeros.len() as u64);
-        let gaps = Vec::from_iter(gaps.take(others.len()));
-        let [of_all, of_others, of_gaps] = [&all, &others, &gaps].map(|list| cheapest(list));
-        let is_sparse = of_others.0 + of_gaps.0 + 16 < of_all.0;
-        self.bits(is_sparse.into(), 1);
-        if is_sparse {
-            self.count(others.len());
-            self.codes(&gaps, of_gaps.1);
-            self.codes(&others, of_others.1);
-        } else {
-            self.codes(&all, of_all.1);
+    pub(crate) fn list(&mut self, list: &List) {
+        self.bits(list.has_signs.into(), 1);
+        self.bits(list.gaps.is_some().into(), 1);
+        if let Some(gaps) = &list.gaps {
+            self.count(gaps.numbers.len());
+            self.codes(gaps);
         }
+        self.codes(&list.codes);
+    }
+
+    pub(crate) fn length_bits(&self) -> u32 {
+        8 * self.bytes.len() as u32 + self.pending_bits
     }
 
     pub(crate) fn finish(mut self) -> Vec<u8> {
@@ -138,22 +224,38 @@ impl<'a> Reader<'a> {
     }
 
     fn codes(&mut self, length: usize) -> Option<Vec<u64>> {
-        let (plain, mut numbers) = (self.width()?, Vec::with_capacity(length));
-        for _ in 0..length {
-            numbers.push(self.code(plain)?);
+        let (plain, mut numbers) = (Plain::fixed(self.width()?), vec![0; length]);
+        let mut plain = Plain { follows: self.bits(1)? == 1, ..plain };
+        for number in &mut numbers {
+            *number = self.short_code(plain.bits()).or_else(|| self.code(plain.bits()))?;
+            plain.pass(*number);
         }
         Some(numbers)
     }
 
+    /// One that is all in the next eight bytes, as nearly every one is.
+    fn short_code(&mut self, plain: u32) -> Option<u64> {
+        let ahead = u64::from_le_bytes(*self.bytes.get(self.bit / 8..)?.first_chunk()?);
+        let ahead = ahead >> (self.bit % 8);
+        let excess = ahead.trailing_zeros();
+        let count = plain + excess.saturating_sub(1);
+        (excess + count < 56).then(|| {
+            self.bit += (excess + 1 + count) as usize;
+            ahead >> (excess + 1) & ((1 << count) - 1) | u64::from(excess > 0) << count
+        })
+    }
+
     pub(crate) fn list(&mut self, length: usize) -> Option<Vec<i64>> {
+        let has_signs = self.bits(1)? == 1;
+        let signed = |number| if has_signs { unzigzag(number) } else { number as i64 };
         if self.bits(1)? == 0 {
-            return Some(self.codes(length)?.into_iter().map(unzigzag).collect());
+            return Some(self.codes(length)?.into_iter().map(signed).collect());
         }
         let count = self.count(length)?;
         let mut numbers = vec![0; length];
         let mut places = numbers.iter_mut();
         for (gap, other) in self.codes(count)?.into_iter().zip(self.codes(count)?) {
-            *places.nth(usize::try_from(gap).ok()?)? = unzigzag(other.checked_add(1)?);
+            *places.nth(usize::try_from(gap).ok()?)? = signed(other.checked_add(1)?);
         }
         Some(numbers)
     }

@@ -8,7 +8,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anthill_protocol::job::JobRecord;
-use anthill_protocol::metric::{self, SeriesKey};
+use anthill_protocol::metric;
+use anthill_protocol::packed_key::PackedKey;
 use anthill_protocol::sample::{ChunkId, MAX_STEP_SECONDS};
 use anthill_protocol::{JobId, Name};
 use serde::{Deserialize, Serialize};
@@ -49,15 +50,14 @@ impl Wanted {
         self.metrics.iter().any(|name| name == metric)
     }
 
-    pub(crate) fn has(&self, key: &SeriesKey) -> bool {
-        (self.is_everyones || key.job == self.job)
-            && (self.metrics.is_empty() || self.names(&key.metric))
-            || key.job.is_none() && self.of_node.iter().any(|name| *name == key.metric)
+    pub(crate) fn has(&self, metric: &str, job: Option<JobId>) -> bool {
+        (self.is_everyones || job == self.job) && (self.metrics.is_empty() || self.names(metric))
+            || job.is_none() && self.of_node.iter().any(|name| name == metric)
     }
 
     /// Also the job's clock, and a rollup's count of samples.
-    fn needs(&self, key: &SeriesKey) -> bool {
-        self.has(key)
+    fn needs(&self, key: &PackedKey) -> bool {
+        self.has(&key.metric, key.job)
             || (key.job == self.job && key.metric == metric::ELAPSED.name)
             || (key.job.is_none() && key.metric == metric::SAMPLES.name)
     }

@@ -1,6 +1,6 @@
 //! The chunks that are still in memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anthill_protocol::Name;
 use anthill_protocol::prefix::Prefix;
@@ -14,8 +14,7 @@ pub(crate) struct Head {
     pub(crate) frames: Prefix,
     /// The oldest log file that it needs.
     pub(crate) log_file: u64,
-    /// `None` if it has not grown since we started.
-    pub(crate) grown_at: Option<Instant>,
+    pub(crate) grown_at: Instant,
 }
 
 impl Head {
@@ -27,10 +26,10 @@ impl Head {
 }
 
 #[derive(Default)]
-pub(crate) struct Heads(BTreeMap<Name, BTreeMap<ChunkId, Head>>);
+pub(crate) struct Heads(HashMap<Name, BTreeMap<ChunkId, Head>>);
 
 impl Heads {
-    pub(crate) fn push(&mut self, node: &Name, frame: &Frame, log_file: u64, now: Option<Instant>) {
+    pub(crate) fn push(&mut self, node: &Name, frame: &Frame, log_file: u64, now: Instant) {
         let heads = self.0.entry(node.clone()).or_default();
         if frame.index == 0 {
             heads.entry(frame.chunk).or_insert(Head {
@@ -60,6 +59,20 @@ impl Heads {
 
     pub(crate) fn of(&self, node: &Name) -> impl Iterator<Item = &Head> {
         self.0.get(node).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub(crate) fn mark_grown(&mut self, now: Instant) {
+        self.0.values_mut().flat_map(BTreeMap::values_mut).for_each(|head| head.grown_at = now);
+    }
+
+    /// Without the one of each node's that ends last.
+    pub(crate) fn all_but_newest(&self) -> impl Iterator<Item = (&Name, &Head)> {
+        self.0.iter().flat_map(|(node, heads)| {
+            let end = |head: &&Head| head.frames.seconds().map(|seconds| seconds.end);
+            let newest = heads.values().max_by_key(end).map(|head| head.frames.chunk);
+            let older = heads.values().filter(move |head| Some(head.frames.chunk) != newest);
+            older.map(move |head| (node, head))
+        })
     }
 
     pub(crate) fn all(&self) -> impl Iterator<Item = (&Name, &Head)> {

@@ -3,7 +3,7 @@
 //! One task writes whatever has queued up with a single fsync. A frame is filed under the name
 //! in its sender's certificate, so an agent can write only its own streams.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -12,7 +12,8 @@ use anthill_protocol::Name;
 use anthill_protocol::link::{self, LinkError, Uploads};
 use anthill_protocol::message::{Receipt, Safe, Upload};
 use anthill_protocol::node::{MAX_PROBLEM_BYTES, MAX_PROBLEMS};
-use anthill_protocol::sample::{ChunkId, Decoder, Frame, FrameError, Row};
+use anthill_protocol::packed_key::PackedKey;
+use anthill_protocol::sample::{ChunkId, Decoder, Frame, FrameError};
 use parking_lot::Mutex;
 use quinn::{RecvStream, SendStream};
 use tokio::sync::{Notify, mpsc, watch};
@@ -107,7 +108,7 @@ pub(crate) struct Ingest {
     arrivals: tokio::sync::Mutex<mpsc::Receiver<Arrival>>,
     feeds: Mutex<Vec<Weak<Feed>>>,
     /// When each node will have paid for what it has sent, over all its streams.
-    paid_at: Mutex<BTreeMap<Name, Instant>>,
+    paid_at: Mutex<HashMap<Name, Instant>>,
     /// Changes after each batch.
     pub(crate) stored: watch::Sender<()>,
 }
@@ -195,23 +196,25 @@ impl History {
             if let Some(until) = self.ingest.pace(&feed.node, frame.size()) {
                 sleep_until(until).await;
             }
-            let Row { clock_ms, new_series, values } = decoder.decode(&frame)?;
+            let row = decoder.decode(&frame)?;
             if frame.index == 0 {
                 keys = Keys::default();
             }
+            let new_series = row.new_series.iter().map(PackedKey::unpack);
+            let new_series = new_series.collect::<Result<_, _>>().map_err(FrameError::from)?;
             self.store.latest.extend(&mut keys, new_series);
-            let newest = Newest { keys: keys.clone(), values: values.into(), clock_ms };
             // An agent that has moved sends its chunk again, and the receivers have had most of that.
             let is_new = |seen: Sighting| {
                 frame.second >= seen.digest.safe_before.saturating_sub(RESENT_SECONDS)
             };
-            if digest.is_some() || self.live().sighting(&feed.node).is_none_or(is_new) {
-                self.outlets.offer(&feed.node, frame.second, &newest);
-            }
+            self.outlets.offer(&feed.node, frame.second, || {
+                (digest.is_some() || self.live().sighting(&feed.node).is_none_or(is_new))
+                    .then(|| Newest::of(&keys, &row))
+            });
             if let Some(mut digest) = digest {
                 digest.problems.truncate(MAX_PROBLEMS);
                 digest.problems.retain(|problem| problem.len() <= MAX_PROBLEM_BYTES);
-                self.store.latest.note(&feed.node, newest);
+                self.store.latest.note(&feed.node, &keys, &row);
                 self.live().note(&feed.node, digest, self.mesh.us(), Duration::ZERO);
             }
             if !self.mesh.settings().policy.history {
@@ -240,9 +243,10 @@ impl History {
         loop {
             // What it takes to be safe can change too, when a collector is removed.
             let waits = feed.books.lock().chunks.values().any(|one| one.told_safe < one.own.frames);
-            let _ =
-                timeout(if waits { LOOK_AGAIN } else { Duration::MAX }, feed.changed.notified())
-                    .await;
+            match waits {
+                true => _ = timeout(LOOK_AGAIN, feed.changed.notified()).await,
+                false => feed.changed.notified().await,
+            }
             if feed.books.lock().is_broken {
                 // Meanwhile its digests still show that the node is alive.
                 while self.problem().is_some() {

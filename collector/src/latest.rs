@@ -11,6 +11,7 @@ use std::time::Duration;
 use anthill_protocol::Name;
 use anthill_protocol::metric::SeriesKey;
 use anthill_protocol::readings::Readings;
+use anthill_protocol::sample::Row;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,12 @@ pub(crate) struct Newest {
     pub(crate) keys: Keys,
     pub(crate) values: Vec<Option<i64>>,
     pub(crate) clock_ms: i64,
+}
+
+impl Newest {
+    pub(crate) fn of(keys: &Keys, row: &Row) -> Self {
+        Self { keys: keys.clone(), values: row.values.into(), clock_ms: row.clock_ms }
+    }
 }
 
 /// Which of a node's keys some metrics select, with a hash of those keys.
@@ -92,11 +99,14 @@ impl Latest {
         }));
     }
 
-    pub(crate) fn note(&self, node: &Name, newest: Newest) {
+    pub(crate) fn note(&self, node: &Name, keys: &Keys, row: &Row) {
         let mut nodes = self.nodes.lock();
         match nodes.get_mut(node) {
-            Some((at, known, _)) => (*at, *known) = (Instant::now(), newest),
-            None => _ = nodes.insert(node.clone(), (Instant::now(), newest, None)),
+            Some((at, known, _)) => {
+                (*at, known.keys, known.clock_ms) = (Instant::now(), keys.clone(), row.clock_ms);
+                row.values.clone_into(&mut known.values);
+            }
+            None => _ = nodes.insert(node.clone(), (Instant::now(), Newest::of(keys, row), None)),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Each node's latest word on itself, heard from its agent or passed on by a peer.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use anthill_protocol::Name;
@@ -52,7 +52,7 @@ pub(crate) struct Hearsay {
 #[derive(Default)]
 pub struct Live {
     /// With the version of the latest sighting.
-    nodes: RwLock<(BTreeMap<Name, Sighting>, u64)>,
+    nodes: RwLock<(HashMap<Name, Sighting>, u64)>,
     arrivals: watch::Sender<()>,
 }
 

@@ -59,6 +59,10 @@ impl Grid {
 
 /// Further digits would be noise, and would triple the size of an answer.
 pub(crate) fn rounded(value: f64) -> f64 {
+    // `round` is a call to the C library, and many values are whole already.
+    if value as i64 as f64 == value {
+        return value;
+    }
     if value.abs() < 1e6 { (value * 1e4).round() / 1e4 } else { value.round() }
 }
 

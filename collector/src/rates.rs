@@ -134,7 +134,9 @@ impl Selection<'_> {
     pub(crate) fn read(&self, blocks: &[Block], mut take: impl FnMut(&SeriesKey, &[Reading])) {
         let mut take = |key: &SeriesKey, mut readings: Vec<Reading>| {
             readings.retain(|reading| self.seconds.contains(&reading.second));
-            if self.wanted.is_none_or(|wanted| wanted.has(key)) && !readings.is_empty() {
+            if self.wanted.is_none_or(|wanted| wanted.has(&key.metric, key.job))
+                && !readings.is_empty()
+            {
                 take(key, &readings);
             }
         };
@@ -192,6 +194,7 @@ fn readings(
 ) -> Vec<Reading> {
     // Dividing by a power of ten is exact where multiplying by its inverse is not.
     let per_unit = 10_f64.powi(-i32::from(key.exponent));
+    let count = rows.len();
     let readings = (chunk.first..).zip(rows).filter_map(|(number, (second, known))| {
         let (clock_ms, value) = known?;
         let now = Previous { incarnation: chunk.incarnation, second, clock_ms, value };
@@ -210,7 +213,9 @@ fn readings(
         };
         (number > 0).then_some(Reading::single(second, weighted, raw))
     });
-    readings.collect()
+    let mut all = Vec::with_capacity(count);
+    all.extend(readings);
+    all
 }
 
 /// A counter or a clock that went backwards gives no rate.

@@ -2,6 +2,7 @@
 //!
 //! Each receiver has a queue in memory. When that is full, the oldest go, and the loss is counted.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -136,19 +137,17 @@ async fn send(name: String, config: RemoteWrite, queue: Arc<Mutex<Queue>>) -> In
 }
 
 impl Outlets {
-    pub(crate) fn offer(&self, node: &Name, second: i64, sample: &Newest) {
-        let mut shared = None;
+    /// `sample` is called only if a receiver is due one, and may find that there is none to give.
+    pub(crate) fn offer(&self, node: &Name, second: i64, sample: impl FnOnce() -> Option<Newest>) {
+        let shared = LazyCell::new(|| Some(Arc::new((node.clone(), second, sample()?))));
         for Receiver { config, queue, .. } in self.0.lock().values() {
             if second % config.interval.map_or(INTERVAL_SECONDS, |every| every.as_secs() as i64)
                 == 0
+                && let Some(shared) = &*shared
             {
                 let mut queue = queue.lock();
-                queue.samples.push_back(
-                    shared
-                        .get_or_insert_with(|| Arc::new((node.clone(), second, sample.clone())))
-                        .clone(),
-                );
-                queue.values += sample.values.len();
+                queue.samples.push_back(shared.clone());
+                queue.values += shared.2.values.len();
                 while queue.values > MAX_QUEUED_VALUES && queue.pop().is_some() {
                     queue.lost += 1;
                 }

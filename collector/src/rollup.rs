@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
 use anthill_protocol::metric::{self, SeriesKey};
+use anthill_protocol::packed_key::PackedKey;
 use anthill_protocol::sample::ChunkId;
 use anthill_protocol::{Name, RandomId};
 
@@ -88,9 +89,10 @@ impl<'a> Rollups<'a> {
     pub(crate) fn where_fuller(blocks: &'a [Block]) -> Self {
         let (blocks, chunks): (Vec<_>, Vec<_>) =
             blocks.iter().partition(|(extent, _)| extent.grain == Grain::Rollup);
-        let (count, mut surplus) = (metric::SAMPLES.of_node(), BTreeMap::new());
+        let is_count = |key: &PackedKey| key.job.is_none() && key.metric == metric::SAMPLES.name;
+        let mut surplus = BTreeMap::new();
         for (_, bytes) in &blocks {
-            let columns = block::decode(bytes, |key| *key == count).unwrap_or_default();
+            let columns = block::decode(bytes, is_count).unwrap_or_default();
             let readings = each_series(&columns).flat_map(|(_, readings)| readings);
             surplus.extend(readings.map(|reading| (reading.second, reading.weight)));
         }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::disk::{self, FileError};
-use anthill_protocol::metric::SeriesKey;
+use anthill_protocol::packed_key::PackedKey;
 use anthill_protocol::sample::Frame;
 use anthill_protocol::{Name, codec};
 use parking_lot::Mutex;
@@ -28,7 +28,7 @@ use crate::shelf::{Place, Shelf};
 use crate::space::Space;
 use crate::{Result, block};
 
-/// After a restart every node's chunk is due, and their blocks would take much memory together.
+/// At a stop every node's chunk is due, and their blocks would take much memory together.
 pub(crate) const SEALED_AT_ONCE: usize = 600;
 
 /// Part of a chunk, on its way from one collector to another.
@@ -66,10 +66,13 @@ pub(crate) fn extent(node: &Name, frames: &[Frame]) -> Option<Extent> {
 /// An agent that sent two different chunks under one id spoils that chunk alone.
 fn to_block(
     frames: &[Frame],
-    wanted: impl Fn(&SeriesKey) -> bool,
+    wanted: impl Fn(&PackedKey) -> bool,
     purpose: Purpose,
 ) -> Option<bytes::Bytes> {
-    let block = Columns::from_frames(frames, wanted).map(|columns| block::encode(columns, purpose));
+    if_readable(Columns::from_frames(frames, wanted).map(|columns| block::encode(columns, purpose)))
+}
+
+fn if_readable<T>(block: Result<T, impl std::error::Error>) -> Option<T> {
     block.inspect_err(|error| tracing::error!(%error, "some samples are unreadable")).ok()
 }
 
@@ -95,12 +98,15 @@ impl Samples {
         ];
         // Frames whose chunk began in a file that is gone were sealed before it went.
         let (log, mut heads) = (Log::open(dir.join("log"))?, Heads::default());
+        let now = Instant::now();
         let is_intact = log.replay(Position::default(), |page: Page<(Name, Frame)>| {
             page.entries
                 .iter()
-                .for_each(|((node, frame), (file, _))| heads.push(node, frame, *file, None));
+                .for_each(|((node, frame), (file, _))| heads.push(node, frame, *file, now));
             Ok::<_, FileError>(())
         })?;
+        // Their agents are about to send the rest, so none is idle, however long that took to read.
+        heads.mark_grown(Instant::now());
         if !is_intact {
             catalog.doubt_everything()?;
         }
@@ -134,7 +140,7 @@ impl Samples {
             log.append(&records).inspect_err(|error| self.space.note_failure(error))?;
         }
         // Only now, since whatever is in memory may be vouched for.
-        let (mut heads, now) = (self.heads.lock(), Some(Instant::now()));
+        let (mut heads, now) = (self.heads.lock(), Instant::now());
         frames.iter().for_each(|(node, frame)| heads.push(node, frame, file, now));
         Ok(held)
     }
@@ -221,6 +227,15 @@ impl Samples {
 
     /// Moves the chunks that have been idle for `idle` into segments, and trims the log.
     pub(crate) fn seal(&self, idle: Duration) -> Result<()> {
+        self.seal_among(idle, |heads| heads.all().collect())
+    }
+
+    /// The same, except for each node's newest, which would be sent and stored again if it went on.
+    pub(crate) fn seal_older(&self, idle: Duration) -> Result<()> {
+        self.seal_among(idle, |heads| heads.all_but_newest().collect())
+    }
+
+    fn seal_among(&self, idle: Duration, some: fn(&Heads) -> Vec<(&Name, &Head)>) -> Result<()> {
         let _sealing = self.sealing.lock();
         self.space.admit_records(0)?;
         let mut log = self.log.lock();
@@ -228,11 +243,10 @@ impl Samples {
         let first_new_file = log.end().file;
         drop(log);
 
-        let is_idle = |head: &Head| head.grown_at.is_none_or(|at| at.elapsed() >= idle);
-        let chunks: Vec<Extent> = (self.heads.lock().all())
-            .filter(|(_, head)| is_idle(head))
-            .filter_map(|(node, head)| head.extent(node))
-            .collect();
+        let heads = self.heads.lock();
+        let due = some(&heads).into_iter().filter(|(_, head)| head.grown_at.elapsed() >= idle);
+        let chunks = Vec::from_iter(due.filter_map(|(node, head)| head.extent(node)));
+        drop(heads);
         chunks.chunks(SEALED_AT_ONCE).try_for_each(|chunks| self.seal_some(chunks))?;
 
         let (log, heads) = (self.log.lock(), self.heads.lock());
@@ -264,7 +278,7 @@ impl Samples {
         &self,
         node: &Name,
         span: &Range<i64>,
-        wanted: impl Fn(&SeriesKey) -> bool,
+        wanted: impl Fn(&PackedKey) -> bool,
         is_news: impl Fn(&Extent) -> bool,
     ) -> Result<Vec<Block>> {
         let mut blocks = BTreeMap::new();
@@ -280,7 +294,7 @@ impl Samples {
                     Copy::Shelved(place) => {
                         let whole = self.shelf(extent.grain).read(&place)?;
                         is_settled &= whole.is_some();
-                        whole.and_then(|whole| block::narrow(&whole, &wanted).ok())
+                        whole.and_then(|whole| if_readable(block::narrow(&whole, &wanted)))
                     }
                 };
                 blocks.extend(block.map(|block| (extent.key(), (extent, block))));

@@ -4,8 +4,9 @@
 //! as eight little-endian bytes. Each record is a zstd frame, and the first block is the dictionary
 //! for the other blocks, which then need not repeat its names.
 
+use std::cell::RefCell;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -16,8 +17,11 @@ use anthill_protocol::{Name, codec};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use zstd::bulk::Compressor;
+use zstd::zstd_safe::{self, DCtx};
 
 const ZSTD_LEVEL: i32 = 6;
+/// More than a chunk of the largest frames.
+const MAX_PLAIN_BYTES: u64 = 2 << 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Grain {
@@ -84,7 +88,7 @@ pub(crate) struct Segment {
     path: PathBuf,
     file: File,
     /// Read when it is first needed.
-    dictionary: Option<Vec<u8>>,
+    dictionary: Option<Bytes>,
 }
 
 impl Segment {
@@ -92,12 +96,29 @@ impl Segment {
         Ok(Self { file: File::open(&path).at(&path)?, path, dictionary: None })
     }
 
-    fn record(&self, offset: u64, dictionary: &[u8]) -> disk::Result<Vec<u8>> {
+    /// For one that was opened before.
+    pub(crate) fn knowing(self, dictionary: Option<Bytes>) -> Self {
+        Self { dictionary, ..self }
+    }
+
+    pub(crate) fn dictionary(&self) -> Option<Bytes> {
+        self.dictionary.clone()
+    }
+
+    fn record(&self, offset: u64, dictionary: &[u8]) -> disk::Result<Bytes> {
+        thread_local! {
+            /// Making one takes longer than reading a block with it.
+            static CONTEXT: RefCell<DCtx<'static>> = RefCell::default();
+        }
         let record = disk::read_record_at(&self.file, offset).at(&self.path)?;
-        let mut plain = Vec::with_capacity(3 * record.len());
-        let read = zstd::Decoder::with_dictionary(&record[..], dictionary)
-            .and_then(|mut frame| frame.read_to_end(&mut plain));
-        read.map(|_| plain).map_err(|error| FileError::damaged(&self.path, error))
+        let size = zstd_safe::get_frame_content_size(&record).ok().flatten().unwrap_or(0);
+        let mut plain = Vec::with_capacity(size.min(MAX_PLAIN_BYTES) as usize);
+        CONTEXT
+            .with_borrow_mut(|context| {
+                context.decompress_using_dict(&mut plain, &record, dictionary)
+            })
+            .map(|_| plain.into())
+            .map_err(|code| FileError::damaged(&self.path, zstd_safe::get_error_name(code)))
     }
 
     pub(crate) fn index(&self) -> disk::Result<Index> {
@@ -112,7 +133,7 @@ impl Segment {
         if place.start > 0 && self.dictionary.is_none() {
             self.dictionary = Some(self.record(0, &[])?);
         }
-        self.record(place.start, self.dictionary.as_deref().unwrap_or_default()).map(Bytes::from)
+        self.record(place.start, self.dictionary.as_deref().unwrap_or_default())
     }
 }
 

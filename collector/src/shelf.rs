@@ -21,6 +21,7 @@ use crate::segment::{self, Block, Extent, Grain, Index, Segment};
 
 /// The indexes in memory hold about this many blocks at most.
 const CACHED_EXTENTS: usize = 500_000;
+const CACHED_DICTIONARY_BYTES: usize = 2 << 20;
 
 /// A file's number, and a record's place in it.
 pub(crate) type Place = (u64, Range<u64>);
@@ -32,6 +33,7 @@ pub(crate) struct Shelf {
     /// Held while a segment is written or removed.
     next: Mutex<u64>,
     indexes: Mutex<(BTreeMap<u64, Arc<Index>>, usize)>,
+    dictionaries: Mutex<BTreeMap<u64, Bytes>>,
 }
 
 fn hours<'a>(extents: impl Iterator<Item = &'a Extent>) -> BTreeSet<u64> {
@@ -57,8 +59,8 @@ impl Shelf {
                 next = number + 1;
             }
         }
-        let (catalog, indexes) = (catalog.clone(), Mutex::default());
-        Ok(Self { grain, files, catalog, next: next.into(), indexes })
+        let (catalog, (indexes, dictionaries)) = (catalog.clone(), Default::default());
+        Ok(Self { grain, files, catalog, next: next.into(), indexes, dictionaries })
     }
 
     /// Returns once the blocks are on disk.
@@ -119,8 +121,17 @@ impl Shelf {
 
     /// `None` if its segment has expired, or was damaged and has been replaced.
     pub(crate) fn read(&self, (number, place): &Place) -> Result<Option<Bytes>> {
-        let segment = Segment::open(self.files.path(*number));
-        let block = unless_damaged(segment.and_then(|mut segment| segment.block(place)))?;
+        let read = Segment::open(self.files.path(*number)).and_then(|segment| {
+            let mut segment = segment.knowing(self.dictionaries.lock().get(number).cloned());
+            let block = segment.block(place)?;
+            let mut known = self.dictionaries.lock();
+            if known.values().map(Bytes::len).sum::<usize>() > CACHED_DICTIONARY_BYTES {
+                known.clear();
+            }
+            known.extend(segment.dictionary().map(|dictionary| (*number, dictionary)));
+            Ok(block)
+        });
+        let block = unless_damaged(read)?;
         if block.is_none() {
             self.mend(*number)?;
         }

@@ -42,7 +42,7 @@ impl History {
         let seal_early = || {
             self.with_store(|store| match store.samples.unsealed_bytes() / MAX_UNSEALED_BYTES {
                 0 => Ok(()),
-                1..4 => store.samples.seal(SEAL_WHEN_IDLE / 6),
+                1..4 => store.samples.seal_older(SEAL_WHEN_IDLE / 6),
                 _ => store.samples.seal(Duration::ZERO),
             })
         };

@@ -1,7 +1,6 @@
 //! MessagePack, in the two layouts that we use.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 pub use rmp_serde::decode::Error as DecodeError;
 
@@ -18,12 +17,14 @@ pub fn encode_compact<T: Serialize>(value: &T) -> Vec<u8> {
 }
 
 /// Reads either layout.
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, DecodeError> {
+pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, DecodeError> {
     rmp_serde::from_slice(bytes)
 }
 
 #[cfg(test)]
 mod tests {
+    use serde::de::DeserializeOwned;
+
     use super::*;
     use crate::rules::{Account, Allowance, Partition, QueuePolicy};
     use crate::settings::{Cap, Settings};

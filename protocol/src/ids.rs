@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -132,9 +133,15 @@ impl fmt::Display for JobId {
 }
 
 /// The name of a node, a collector or a cluster: one DNS label, so that a certificate can hold it.
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Name(String);
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Name(Arc<str>);
+
+impl Serialize for Name {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0)
+    }
+}
 
 /// As people count: `n9` comes before `n10`.
 impl Ord for Name {
@@ -174,7 +181,7 @@ impl FromStr for Name {
         let valid = (1..=63).contains(&name.len())
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
             && name.trim_matches('-') == name;
-        if valid { Ok(Self(name)) } else { Err(BadId::Name(text.to_owned())) }
+        if valid { Ok(Self(name.into())) } else { Err(BadId::Name(text.to_owned())) }
     }
 }
 

@@ -7,6 +7,7 @@ mod address;
 pub mod alert;
 #[cfg(feature = "link")]
 pub mod blocking;
+mod changes;
 pub mod codec;
 pub mod disk;
 pub mod dossier;
@@ -28,6 +29,7 @@ pub mod metric;
 mod mutation;
 pub mod node;
 pub mod owner;
+pub mod packed_key;
 pub mod pattern;
 pub mod placement;
 pub mod prefix;

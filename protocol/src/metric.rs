@@ -48,6 +48,7 @@ impl SeriesKey {
     }
 
     /// What a stored integer stands for, in the metric's unit. NaN is unknown.
+    #[inline]
     pub fn value(&self, stored: i64) -> f64 {
         match self.exponent {
             FLOAT_BITS => {

@@ -10,11 +10,11 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use bytes::Bytes;
-use integer_encoding::VarInt;
 use serde::{Deserialize, Serialize};
 
 use crate::metric::SeriesKey;
-use crate::{RandomId, codec};
+use crate::packed_key::PackedKey;
+use crate::{RandomId, changes, codec};
 
 pub const MAX_CHUNK_FRAMES: u32 = 300;
 /// A chunk covers a compact span of the wall clock, however that clock jumps.
@@ -82,9 +82,8 @@ impl Frame {
     fn checksum(&self) -> u32 {
         let mut hasher = crc32fast::Hasher::new();
         let ChunkId { incarnation, first } = self.chunk;
-        for field in [incarnation.0, first, self.index.into(), self.second as u64] {
-            hasher.update(&field.to_le_bytes());
-        }
+        let fields = [incarnation.0, first, self.index.into(), self.second as u64];
+        hasher.update(fields.map(u64::to_le_bytes).as_flattened());
         hasher.update(&self.body);
         hasher.finalize()
     }
@@ -99,27 +98,15 @@ impl Frame {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Body {
+struct Body<'a> {
     clock_delta_ms: i64,
-    new_series: Vec<SeriesKey>,
+    #[serde(borrow)]
+    new_series: Vec<PackedKey<'a>>,
     /// The series that have become unknown, or known again. A new one starts out known.
     toggled: Vec<u32>,
-    /// For each series whose value has changed: how many have not since the last that has, and the
-    /// difference from its last known value. Most of a node's series stand still in most seconds.
-    /// They are varints, which are shorter than MessagePack's numbers and quicker to read.
-    changes: Bytes,
-}
-
-fn put_number(bytes: &mut Vec<u8>, number: impl VarInt) {
-    let mut longest = [0; 10];
-    let length = number.encode_var(&mut longest);
-    bytes.extend(&longest[..length]);
-}
-
-fn take_number<T: VarInt>(bytes: &mut &[u8]) -> Option<T> {
-    let (number, length) = T::decode_var(bytes)?;
-    *bytes = &bytes[length..];
-    Some(number)
+    /// Each is from the series' last known value.
+    #[serde(with = "serde_bytes")]
+    changes: &'a [u8],
 }
 
 /// Turns one incarnation's samples into frames.
@@ -162,11 +149,12 @@ impl Encoder {
             let column = match self.columns.entry(key) {
                 Entry::Occupied(known) => *known.get(),
                 Entry::Vacant(new) => {
-                    name_bytes += codec::encode_compact(new.key()).len();
+                    let packed = PackedKey::of(new.key());
+                    name_bytes += codec::encode_compact(&packed).len();
                     if name_bytes > MAX_NEW_NAME_BYTES {
                         continue;
                     }
-                    body.new_series.push(new.key().clone());
+                    body.new_series.push(packed);
                     values.push(None);
                     *new.insert(values.len() - 1)
                 }
@@ -175,18 +163,17 @@ impl Encoder {
         }
         self.last.resize(values.len(), 0);
         self.known.resize(values.len(), true);
-        let (mut next, mut changes) = (0, Vec::new());
+        let mut changes = changes::Writer::default();
         for (column, value) in values.into_iter().enumerate() {
             if std::mem::replace(&mut self.known[column], value.is_some()) != value.is_some() {
                 body.toggled.push(column as u32);
             }
             if let Some(value) = value.filter(|value| *value != self.last[column]) {
-                put_number(&mut changes, column - next);
-                put_number(&mut changes, value.wrapping_sub(self.last[column]));
-                (self.last[column], next) = (value, column + 1);
+                changes.put(column, value.wrapping_sub(self.last[column]));
+                self.last[column] = value;
             }
         }
-        let body = codec::encode_compact(&Body { changes: changes.into(), ..body }).into();
+        let body = codec::encode_compact(&Body { changes: &changes.bytes, ..body }).into();
         let (chunk, index, second) = (self.chunk, self.frames, sample.second);
         let frame = Frame { chunk, index, second, body, checksum: 0 };
         (self.frames, self.second, self.clock_ms) = (index + 1, second, sample.clock_ms);
@@ -220,12 +207,21 @@ pub struct Decoder {
 /// One decoded frame. `values` has a place for every series of the chunk so far.
 pub struct Row<'a> {
     pub clock_ms: i64,
-    pub new_series: Vec<SeriesKey>,
+    pub new_series: Vec<PackedKey<'a>>,
     pub values: &'a [Option<i64>],
 }
 
 impl Decoder {
-    pub fn decode(&mut self, frame: &Frame) -> Result<Row<'_>, FrameError> {
+    pub fn decode<'a>(&'a mut self, frame: &'a Frame) -> Result<Row<'a>, FrameError> {
+        self.follow(frame, |_, _| {})
+    }
+
+    /// The same, and tells of each place in the row that gets another value. A new one has zero.
+    pub fn follow<'a>(
+        &'a mut self,
+        frame: &'a Frame,
+        mut on_change: impl FnMut(usize, Option<i64>),
+    ) -> Result<Row<'a>, FrameError> {
         if !frame.is_intact() {
             return Err(FrameError::Checksum);
         }
@@ -255,17 +251,16 @@ impl Decoder {
         for column in toggled.into_iter().map(|column| column as usize) {
             let value = self.values.get_mut(column).ok_or(FrameError::Shape)?;
             *value = value.xor(Some(self.last[column]));
+            on_change(column, *value);
         }
-        let (mut next, mut rest) = (0_usize, &changes[..]);
-        while !rest.is_empty() {
-            let change = take_number(&mut rest).zip(take_number(&mut rest));
-            let Some((skipped, delta)) = change else { return Err(FrameError::Shape) };
-            let column = next.saturating_add(skipped);
-            let value =
-                self.values.get_mut(column).and_then(Option::as_mut).ok_or(FrameError::Shape)?;
+        let changed = changes::read(changes, |column, delta| {
+            let value = self.values.get_mut(column)?.as_mut()?;
             *value = value.wrapping_add(delta);
-            (self.last[column], next) = (*value, column + 1);
-        }
+            self.last[column] = *value;
+            on_change(column, Some(*value));
+            Some(())
+        });
+        changed.ok_or(FrameError::Shape)?;
         self.clock_ms = self.clock_ms.wrapping_add(clock_delta_ms);
         self.previous = Some((frame.chunk, frame.index, frame.second));
         Ok(Row { clock_ms: self.clock_ms, new_series, values: &self.values })
@@ -305,7 +300,7 @@ mod tests {
                 if frame.index == 0 {
                     keys.clear();
                 }
-                keys.extend(row.new_series);
+                keys.extend(row.new_series.iter().map(|key| key.unpack().unwrap()));
                 let pairs = keys.iter().cloned().zip(row.values.iter().copied());
                 let got: HashMap<_, _> =
                     pairs.filter_map(|(key, value)| Some((key, value?))).collect();

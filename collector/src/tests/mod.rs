@@ -200,6 +200,19 @@ fn the_log_keeps_what_a_growing_chunk_needs() {
 }
 
 #[test]
+fn a_chunk_that_may_go_on_is_sealed_neither_early_nor_for_a_restart() {
+    let history = Lone::new();
+    let frames = frames(0..320, two_busy_cores);
+    history.store(&frames[..310]);
+    let reopened = history.copy(&["log"]);
+    reopened.seal(Duration::from_secs(3600));
+    assert_eq!(reopened.files("segments"), 0);
+    reopened.history.store.samples.seal_older(Duration::ZERO).unwrap();
+    assert_eq!(reopened.files("segments"), 1);
+    assert_eq!(reopened.store(&frames[310..311]), [11]);
+}
+
+#[test]
 fn a_restart_or_a_reset_is_a_gap_and_never_a_spike() {
     let history = Lone::new();
     history.store(&frames(0..3, two_busy_cores));

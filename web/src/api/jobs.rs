@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::placement::Kind;
 use anthill_protocol::profile::{Profile, Series};
-use anthill_protocol::request::{Action, Query, Request};
+use anthill_protocol::request::{Action, FromResponse, Query, Request};
 use anthill_protocol::resources::{Dependency, Resources, Signal};
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, Name, RandomId, units};
@@ -246,5 +246,8 @@ pub(super) fn routes(api: &mut Api) {
             _ => Err(Failure::bad("a signal's number is from 1 to 64")),
         },
     );
-    api.asks::<_, Vec<Series>>("GET /query", "A metric's series", query);
+    let series = api.json_of::<Vec<Series>>();
+    api.relay("GET /query", "A metric's series", series, query, |response| {
+        Ok(super::json::streamed(Vec::<Series>::from_response(response)?))
+    });
 }

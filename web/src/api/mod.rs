@@ -5,6 +5,7 @@
 mod admin;
 mod downloads;
 mod jobs;
+mod json;
 mod plugins;
 mod reservations;
 
@@ -122,10 +123,7 @@ impl Api {
     {
         let answer = self.json_of::<Output>();
         self.relay(place, summary, answer, ask, |response| {
-            // `Json` writes through a layer that is slow for many small numbers.
-            let body = serde_json::to_vec(&Output::from_response(response)?);
-            let kind = [(axum::http::header::CONTENT_TYPE, "application/json")];
-            Ok((kind, body.map_err(std::io::Error::other)?).into_response())
+            Ok(json::whole(&Output::from_response(response)?)?)
         });
     }
 
