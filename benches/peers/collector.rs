@@ -155,7 +155,11 @@ pub(crate) fn scale(recording: &Recording, nodes: usize) -> Cost {
         sleep(Duration::from_secs_f64((second as f64 - now()).max(0.0)));
         (now(), cpu_seconds(swarm.pid()), swarm.tally.wire_bytes.load(Relaxed) as f64)
     };
-    let (before, after) = (read_at(kill_at - 300), read_at(kill_at));
+    let before = read_at(kill_at - 300);
+    let listed = swarm.cluster.json(&["nodes"]);
+    let up = listed.as_array().unwrap().iter().filter(|node| node["state"] == "up").count();
+    bound("Nodes that cannot take jobs after 100 s", (nodes - up) as f64, 0.0);
+    let after = read_at(kill_at);
     let (seconds, peak_mib) = (after.0 - before.0, mib(swarm.pid(), "VmHWM"));
     let (cores, rounds) = ((after.1 - before.1) / seconds, nodes as f64 * seconds);
     bound(&format!("{nodes} nodes, cores"), cores, 1.0);

@@ -109,6 +109,9 @@ impl Bridge {
                 "the node's inventory is over {MAX_TEXT_BYTES} bytes"
             )));
         }
+        // When a whole cluster's agents call at once, users' requests must not wait behind them all.
+        // So hellos take turns as the largest requests do: a few at a time, and one for each sender.
+        let _turn = self.hellos.take(node.as_str(), self.hellos.largest()).await;
         persist(|| self.decisions.catch_up()).await?;
         let mut events = Vec::new();
         {

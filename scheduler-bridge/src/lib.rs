@@ -50,7 +50,8 @@ use anthill_collector::{History, HistoryError, Mesh, Store};
 use anthill_plugins::{Local, reactions};
 use anthill_protocol::disk::FileError;
 use anthill_protocol::link::{Authority, Endpoint, LinkError};
-use anthill_protocol::message::Standing;
+use anthill_protocol::message::{MAX_MESSAGE_BYTES, Standing};
+use anthill_protocol::room::Room;
 use anthill_protocol::settings::{AdminAction, Settings};
 use anthill_protocol::{Name, RandomId, User};
 use jiff::Timestamp;
@@ -162,6 +163,7 @@ pub struct Bridge {
     outlook: Mutex<Option<views::Forecast>>,
     /// The agents that are connected to us.
     agents: Mutex<BTreeMap<Name, Connection>>,
+    hellos: Room,
     frameworks: mesos::Subscribers,
 }
 
@@ -209,6 +211,7 @@ impl Bridge {
             standing,
             outlook,
             agents: Mutex::default(),
+            hellos: Room::for_requests_of(MAX_MESSAGE_BYTES),
             frameworks: mesos::Subscribers::default(),
         }))
     }

@@ -27,14 +27,16 @@ impl Bridge {
             (self.decisions.changes(), self.history.live().arrivals());
         let mut leaders = self.decisions.leaders();
         loop {
+            let mut took = Duration::ZERO;
             if let Some(leading_since) = self.decisions.leading_since() {
                 let (bridge, since, led_for) =
                     (self.clone(), Instant::now(), leading_since.elapsed());
                 let events = off_thread(move || bridge.propose(led_for)).await;
+                took = since.elapsed();
                 // A pass holds up the decisions that are being applied, so it gets half the time.
                 let running =
                     if events.is_empty() { 0 } else { self.decisions.scheduler().running_jobs() };
-                let rested = since + (2 * since.elapsed()).max(gathering(running));
+                let rested = since + (2 * took).max(gathering(running));
                 for event in events {
                     if let Err(error) = self.decisions.commit(event).await {
                         tracing::warn!(%error, "cannot place jobs");
@@ -44,9 +46,14 @@ impl Bridge {
                     tokio::time::sleep_until(rested).await;
                 }
             }
+            // After an outage, nodes arrive without a pause, and need the time more than we do.
+            let arrival = async {
+                sleep(10 * took).await;
+                arrivals.changed().await
+            };
             tokio::select! {
                 _ = changes.changed() => {}
-                _ = arrivals.changed() => {}
+                _ = arrival => {}
                 _ = leaders.changed() => {}
                 () = sleep(self.pause()) => {}
             }

@@ -22,6 +22,10 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const DISK_PATIENCE: Duration = Duration::from_secs(30);
 const RETRY_EVERY: Duration = Duration::from_millis(50);
 const REFRESH_PATIENCE: Duration = Duration::from_millis(500);
+/// Raft takes its work in order, with an fsync for each decision, and cannot take any back. Behind
+/// thousands, the leader's mandate would lapse, and callers would give up and add theirs again. So
+/// all but so many wait outside it, where one that gives up leaves no work behind.
+pub(super) const ERRANDS_AT_ONCE: usize = 16;
 
 /// A decision for the leader to commit. With none, it only tells how far the log is committed.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,11 +42,16 @@ pub(super) enum Led {
 
 impl Decisions {
     pub(super) async fn lead(&self, Errand(errand): Errand) -> Led {
-        // Asking a majority first keeps a refused decision from lying in the log, to be committed
-        // long after its caller was told no.
-        if self.leading_since().is_none() || !has_room(&self.dir, 0) {
+        let may_lead = || self.leading_since().is_some() && has_room(&self.dir, 0);
+        if !may_lead() {
             return Led::NotProposed;
         }
+        let _turn = self.errands.acquire().await;
+        if !may_lead() {
+            return Led::NotProposed;
+        }
+        // Asking a majority first keeps a refused decision from lying in the log, to be committed
+        // long after its caller was told no.
         let Ok((read, _)) = self.raft.get_read_log_id().await else { return Led::NotProposed };
         let Some((decision, action)) = errand else {
             return Led::Done(Ok(Default::default()), read.map_or(0, |id| id.index));

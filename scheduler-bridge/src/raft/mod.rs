@@ -23,7 +23,7 @@ use anthill_collector::{Mesh, has_room};
 use anthill_protocol::Name;
 use openraft::{BasicNode, Raft, SnapshotPolicy};
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 pub(crate) use self::committed::Committed;
 use self::election::Mandate;
@@ -46,6 +46,7 @@ pub(crate) struct Decisions {
     mesh: Arc<Mesh>,
     mandate: Mutex<Option<Mandate>>,
     leaders: watch::Sender<Option<Name>>,
+    errands: Semaphore,
 }
 
 impl Deref for Decisions {
@@ -91,7 +92,8 @@ impl Decisions {
             Mutex::default(),
             watch::Sender::default(),
         );
-        Ok(Self { raft, member, dir: data.into(), committed, mesh, mandate, leaders })
+        let errands = Semaphore::new(leader::ERRANDS_AT_ONCE);
+        Ok(Self { raft, member, dir: data.into(), committed, mesh, mandate, leaders, errands })
     }
 
     /// Returns only if Raft stops, which it does when its disk fails.
