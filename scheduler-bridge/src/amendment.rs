@@ -290,3 +290,31 @@ fn enrol(
         .and_modify(|invitation| invitation.used = invitation.hosts.is_none());
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_collector_past_the_limit_is_refused() {
+        let (mut settings, revision) = (Settings::default(), Revision::default());
+        let mut join = |number: u32| {
+            let (name, role): (Name, _) = (format!("c{number}").parse().unwrap(), Role::Collector);
+            let (hosts, replaces, expires_at, used) = Default::default();
+            let invitation =
+                Invitation { name: name.clone(), role, hosts, replaces, expires_at, used };
+            settings.invitations.insert(revision, invitation);
+            let reachable_at = Some((format!("{name}:7070").parse().unwrap(), String::new()));
+            enrol(
+                &mut settings,
+                Stamp { revision, at: Timestamp::UNIX_EPOCH },
+                revision,
+                name,
+                reachable_at,
+            )
+        };
+        (1..=64).try_for_each(&mut join).unwrap();
+        assert_eq!(join(65).unwrap_err().to_string(), "64 collectors is the limit");
+        assert_eq!(settings.collectors.len(), 64);
+    }
+}

@@ -5,12 +5,15 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::thread;
 
-use anthill_protocol::metric;
+use anthill_agent::socket;
+use anthill_protocol::request::Answer;
+use anthill_protocol::{link, metric};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 
 use crate::harness::{Cluster, eventually, refused, succeeded, text};
-use crate::impostor::{credentials_in, frames, upload};
+use crate::impostor::{call, credentials_in, frames, upload};
 
 const CAP: &str = "ulimit -d 1048576";
 
@@ -117,6 +120,26 @@ fn frames_and_series() {
     {
         let node = credentials_in(&cluster.path("cluster/node-1"));
         assert_says(&upload(&cluster, node, &frames).unwrap_err(), cause);
+    }
+    assert_serves(&cluster);
+}
+
+#[test]
+fn requests_from_a_node_and_on_the_local_socket() {
+    let (cluster, length) = (capped(), u32::MAX.to_be_bytes());
+    let node = credentials_in(&cluster.path("cluster/node-1"));
+    let remote = call(&cluster, node, async |connection| {
+        let (mut send, mut receive) = connection.open_bi().await?;
+        send.write_all(&length).await.unwrap();
+        link::receive::<Answer>(&mut receive, 1 << 20).await
+    });
+    let local = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut stream = socket::connect(&cluster.path("cluster/collector-1")).await.unwrap();
+        stream.write_all(&length).await.unwrap();
+        link::receive::<Answer>(&mut stream, 1 << 20).await
+    });
+    for answer in [remote.unwrap(), local.unwrap()] {
+        assert_says(&answer.err().unwrap().to_string(), "over the limit of 16777216");
     }
     assert_serves(&cluster);
 }

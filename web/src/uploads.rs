@@ -34,3 +34,24 @@ pub(crate) async fn read(
         |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive within two minutes");
     tokio::time::timeout(DEADLINE, read).await.map_err(late)?
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::response::IntoResponse;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_body_that_stalls_is_refused_after_two_minutes_and_gives_back_its_room() {
+        static ROOM: Room = Room::for_requests_of(1 << 20);
+        let stalled = Body::from_stream(futures_util::stream::pending::<std::io::Result<Bytes>>());
+        let since = Instant::now();
+        let refusal = read(&ROOM, "a", stalled).await.err().unwrap().into_response();
+        assert_eq!(
+            (refusal.status(), since.elapsed().as_secs()),
+            (StatusCode::REQUEST_TIMEOUT, 120)
+        );
+        assert!(read(&ROOM, "a", vec![0; 1 << 20].into()).await.is_ok());
+    }
+}
