@@ -170,9 +170,10 @@ fn its_jobs_stop_early_only_for_a_next_one_that_needs_their_room() {
 
 #[test]
 fn a_full_calendar_refuses_one_more() {
-    let mut story = Story::with_nodes(&["a"]);
-    for first in (1..20_000).step_by(400) {
-        let periods = (first..first + 400).map(|n| (hour(n), hour(n + 1))).collect();
+    let mut story = Story::default();
+    for node in (0..50).map(|number| format!("n{number}")) {
+        story.join(&node, inventory(1));
+        let periods = (1..=400).map(|n| (hour(n), hour(n + 1))).collect();
         story.try_reserve("u1", Wish { periods, ..Wish::default() }).unwrap();
     }
     let refusal = story.try_reserve("u1", wish(30_000, 30_001, None)).unwrap_err();
