@@ -4,12 +4,14 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use anthill_agent::JobDir;
 use anthill_protocol::link;
 use anthill_protocol::message::{Asked, MAX_ANSWER_BYTES};
-use anthill_protocol::request::{Answer, FromResponse, Refusal, Request};
+use anthill_protocol::request::{Action, Answer, FromResponse, Refusal, Request};
 use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, Name};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::local::{LocalCluster, is_trusted};
 use crate::machine::{Daemon, Machine, PLUGINS};
@@ -115,6 +117,13 @@ impl Client {
     pub(crate) async fn ask<T: FromResponse>(&self, request: Request) -> Result<T, Refusal> {
         let token = std::env::var("ANTHILL_TOKEN").ok().map(|token| token.trim().to_owned());
         let token = token.filter(|token| !token.is_empty() && self.local().is_none());
+        if matches!(request, Request::Act { action: Action::Cancel | Action::Requeue, .. })
+            && JobDir::current().is_some()
+        {
+            // A job that stops itself gets SIGTERM, maybe before our answer, and would think that
+            // we had failed. The handler stays, and the job's SIGKILL still follows.
+            drop(signal(SignalKind::terminate()));
+        }
         let asked = Asked { request, collector: self.collector.clone(), token };
         let (since, mut may_have_arrived) = (Instant::now(), false);
         let why = 'tries: loop {

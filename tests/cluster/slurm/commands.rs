@@ -30,6 +30,17 @@ fn nextflows_calls_submit_poll_warn_and_cancel() {
 }
 
 #[test]
+fn a_command_that_stops_its_own_job_still_succeeds() {
+    let cluster = Cluster::start();
+    let script = "#!/bin/sh\ntrap : TERM\n[ -z \"$SLURM_RESTART_COUNT\" ] || exit 0\n$STOP $SLURM_JOB_ID\necho $? >>statuses";
+    cluster.write("job.sh", script);
+    for stop in ["scontrol requeue", "scancel", "$ANTHILL cancel"] {
+        cluster.slurm_says(&format!("STOP=\"{stop}\" links/sbatch -W -a 1-8 job.sh || true"));
+    }
+    assert_eq!(cluster.read("statuses"), "0\n".repeat(24));
+}
+
+#[test]
 fn a_job_can_name_itself_to_any_command_and_requeue_itself() {
     let cluster = Cluster::start();
     let script = "echo ${SLURM_RESTART_COUNT:-0} $(squeue -h -j $SLURM_JOB_ID -o %i) $(expr $SLURM_JOB_ID \\* 0)
