@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::blocking::off_thread;
-use anthill_protocol::link::{self, LinkError, Uploads};
-use anthill_protocol::message::{MAX_MESSAGE_BYTES, Opening, Receipt, Upload};
+use anthill_protocol::link::{self, LinkError, Receipts, Uploads};
+use anthill_protocol::message::{Opening, Receipt, Upload};
 use parking_lot::Mutex;
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::sync::broadcast;
@@ -38,11 +38,11 @@ pub(crate) async fn run(
 async fn open(
     connection: &Connection,
     priority: i32,
-) -> Result<(Uploads<SendStream>, RecvStream), LinkError> {
+) -> Result<(Uploads<SendStream>, Receipts<RecvStream>), LinkError> {
     let (mut uploads, receipts) = connection.open_bi().await?;
     let _ = uploads.set_priority(priority);
     link::send(&mut uploads, &Opening::Samples).await?;
-    Ok((Uploads::on(uploads), receipts))
+    Ok((Uploads::on(uploads), Receipts::on(receipts)))
 }
 
 async fn send_live(
@@ -113,12 +113,12 @@ async fn send_backlog(
 }
 
 async fn take_receipts(
-    mut stream: RecvStream,
+    mut stream: Receipts<RecvStream>,
     spool: &Spool,
     on_received: impl Fn(u64),
 ) -> Result<Infallible, LinkError> {
     loop {
-        let Receipt { received, safe } = link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
+        let Receipt { received, safe } = stream.receive().await?;
         safe.into_iter().for_each(|safe| spool.acknowledge(safe));
         on_received(received);
     }

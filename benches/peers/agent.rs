@@ -63,7 +63,8 @@ pub(crate) fn measure() -> f64 {
         0.2,
     );
     bound("Agent, MiB of RSS", mib(agent, "VmRSS"), 15.0);
-    println!("Of that, {:.1} MiB is not mapped code", mib(agent, "RssAnon"));
+    let [own, peak] = ["RssAnon", "VmHWM"].map(|name| mib(agent, name));
+    println!("Of that, {own:.1} MiB is not mapped code. At its start it had {peak:.1} MiB");
 
     cluster.submit(&["--array", &format!("1-{JOBS}")], "echo $PPID >>keepers; exec sleep 999");
     eventually("all run", || cluster.read("keepers").lines().count() == JOBS);

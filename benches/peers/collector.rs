@@ -1,10 +1,12 @@
 //! A collector's disk, queries and scale, on the recording.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
+use anthill_protocol::metric::Kind;
+use anthill_protocol::profile::Series;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -16,8 +18,6 @@ use crate::{bound, compare};
 
 const DISK_NODES: usize = 32;
 const QUERY_NODES: usize = 64;
-/// Streams, which a large swarm's nodes have among them.
-const VARIETIES: usize = 32;
 /// A chunk's length and a sealing, after which memory no longer grows.
 const STEADY_SECONDS: i64 = 400;
 const RESTART_SECONDS: i64 = 70;
@@ -31,7 +31,7 @@ fn bytes_in(scratch: &Cluster, paths: &str) -> f64 {
 
 pub(crate) fn filled(recording: &Recording, nodes: usize, seconds: std::ops::Range<i64>) -> Swarm {
     let swarm = Swarm::new(nodes);
-    swarm.release((0..nodes).map(|node| recording.frames(node, seconds.clone()).into()));
+    swarm.release((0..nodes).map(|node| recording.frames(node, seconds.clone())));
     eventually("all is safe", || swarm.tally.done.load(Relaxed) == nodes);
     swarm
 }
@@ -41,39 +41,52 @@ pub(crate) fn latest(seconds: usize) -> std::ops::Range<i64> {
     end - seconds as i64..end
 }
 
-/// Reads back one node's gauges of whole numbers. A query would round others, and give counters as rates.
+/// Reads back those of one node's series that a query gives as they are: floats, and gauges of whole
+/// numbers. It would round other gauges, and give counters as rates.
 fn assert_lossless(swarm: &Swarm, recording: &Recording, seconds: &std::ops::Range<i64>) {
     let (from, to) = ((seconds.start + 1).to_string(), seconds.end.to_string());
-    let is_whole = |&column: &usize| recording.keys[column].exponent == 0;
-    for column in recording.lively(usize::MAX).into_iter().filter(is_whole) {
-        let key = &recording.keys[column];
-        let query = ["query", &key.metric, "--node", "node-2", "--from", &from, "--to", &to];
-        let answer = swarm.cluster.json(&[&query[..], &["--interval", "1s"]].concat());
-        for round in 1..HOUR {
-            let (read, sent) =
-                (&answer[0]["points"][round - 1][1], recording.value(1, round, column));
-            assert_eq!(read.as_f64(), Some(sent as f64), "{} in round {round}", key.metric);
+    let mut sent = BTreeMap::<_, Vec<Vec<Option<f64>>>>::new();
+    for column in 0..recording.keys.len() {
+        let key = recording.sent(1, 0, column).0;
+        if key.kind == Kind::Gauge && (key.exponent == 0 || key.is_external()) {
+            let values = (1..HOUR).map(|round| Some(key.value(recording.sent(1, round, column).1)));
+            sent.entry(key.metric.clone()).or_default().push(values.collect());
         }
     }
+    for (metric, all) in &sent {
+        let query = ["query", metric, "--node", "node-2", "--from", &from, "--to", &to];
+        let answer = swarm.cluster.json(&[&query[..], &["--interval", "1s"]].concat());
+        let read: Vec<Series> = serde_json::from_value(answer).unwrap();
+        for values in all {
+            let is_it = |one: &Series| one.points.iter().map(|(_, value)| value).eq(values);
+            assert!(read.iter().any(is_it), "a series of {metric} has changed");
+        }
+    }
+    println!("{} series read back as they were sent", sent.values().map(Vec::len).sum::<usize>());
+}
+
+/// The bytes that the hour takes.
+fn stored(recording: &Recording, seconds: &std::ops::Range<i64>) -> f64 {
+    let mut swarm = filled(recording, DISK_NODES, seconds.clone());
+    swarm.stop(Signal::SIGTERM);
+    let bytes = bytes_in(
+        &swarm.cluster,
+        "cluster/collector-1/data/segments cluster/collector-1/data/log cluster/collector-1/data/sled",
+    );
+    swarm.start();
+    assert_lossless(&swarm, recording, seconds);
+    bytes
 }
 
 /// Returns VictoriaMetrics' CPU time for a sample, in nanoseconds.
 pub(crate) fn disk(recording: &Recording) -> f64 {
     let (seconds, samples) = (latest(HOUR), (DISK_NODES * HOUR * recording.keys.len()) as f64);
     println!("{} series on each of {DISK_NODES} nodes, for an hour", recording.keys.len());
-    let mut swarm = filled(recording, DISK_NODES, seconds.clone());
-    swarm.stop(Signal::SIGTERM);
-    let ours = bytes_in(
-        &swarm.cluster,
-        "cluster/collector-1/data/segments cluster/collector-1/data/log cluster/collector-1/data/sled",
-    );
+    let [ours, floats] = [recording, &recording.in_floats()].map(|it| stored(it, &seconds));
 
-    swarm.start();
-    assert_lossless(&swarm, recording, &seconds);
-    swarm.stop(Signal::SIGKILL);
-
+    let scratch = Cluster::stopped();
     let store = Server::start(
-        &swarm.cluster,
+        &scratch,
         "victoria-metrics -storageDataPath store -httpListenAddr @",
         "/health",
     );
@@ -85,8 +98,9 @@ pub(crate) fn disk(recording: &Recording) -> f64 {
     fetch(store.get("/internal/force_merge"));
     sleep(Duration::from_secs(10));
     drop(store);
-    let theirs = bytes_in(&swarm.cluster, "store/data store/indexdb");
+    let theirs = bytes_in(&scratch, "store/data store/indexdb");
     compare("Disk, bytes a sample", ours / samples, ("VictoriaMetrics", theirs / samples), 0.6);
+    compare("The same as floats", floats / samples, ("VictoriaMetrics", theirs / samples), 0.6);
     1e9 * took / samples
 }
 
@@ -146,11 +160,19 @@ pub(crate) struct Cost {
 
 pub(crate) fn scale(recording: &Recording, nodes: usize) -> Cost {
     let mut swarm = Swarm::new(nodes);
-    let start = now() as i64 + 10;
+    // Every node's frames are made beforehand, which would otherwise take the collector's CPUs.
+    let since = Instant::now();
+    (0..10).for_each(|node| drop(recording.frames(node, 0..STEADY_SECONDS + RESTART_SECONDS)));
+    let start = (now() + 10.0 + since.elapsed().as_secs_f64() / 10.0 * 0.75 * nodes as f64) as i64;
     let (kill_at, end) = (start + STEADY_SECONDS, start + STEADY_SECONDS + RESTART_SECONDS);
-    let streams: Vec<Arc<_>> =
-        (0..VARIETIES).map(|node| recording.frames(node, start..end).into()).collect();
-    swarm.release(streams.into_iter().cycle().take(nodes));
+    let streams = std::thread::scope(|scope| {
+        let halves = [0..nodes / 2, nodes / 2..nodes].map(|half| {
+            scope.spawn(move || Vec::from_iter(half.map(|node| recording.frames(node, start..end))))
+        });
+        halves.map(|half| half.join().unwrap())
+    });
+    sleep(Duration::from_secs_f64((start as f64 - 10.0 - now()).max(0.0)));
+    swarm.release(streams.into_iter().flatten());
     let read_at = |second: i64| {
         sleep(Duration::from_secs_f64((second as f64 - now()).max(0.0)));
         (now(), cpu_seconds(swarm.pid()), swarm.tally.wire_bytes.load(Relaxed) as f64)

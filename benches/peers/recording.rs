@@ -15,9 +15,12 @@ use crate::servers::{Server, fetch};
 
 pub(crate) const HOUR: usize = 3600;
 
+#[derive(Clone)]
 pub(crate) struct Recording {
     pub(crate) keys: Vec<SeriesKey>,
     columns: Vec<Vec<i64>>,
+    /// Whether it is sent as an added sensor's values are.
+    is_floats: bool,
 }
 
 /// Scrapes, with an empty line after each.
@@ -75,7 +78,20 @@ impl Recording {
         let changes =
             columns.iter().flat_map(|all: &Vec<i64>| all.windows(2)).filter(|it| it[0] != it[1]);
         println!("{} series, of which {} change in a second", keys.len(), changes.count() / HOUR);
-        Self { keys, columns }
+        Self { keys, columns, is_floats: false }
+    }
+
+    pub(crate) fn in_floats(&self) -> Self {
+        Self { is_floats: true, ..self.clone() }
+    }
+
+    pub(crate) fn sent(&self, node: usize, round: usize, column: usize) -> (SeriesKey, i64) {
+        let (key, value) = (self.keys[column].clone(), self.value(node, round, column));
+        if !self.is_floats {
+            return (key, value);
+        }
+        let bits = key.value(value).to_bits() as i64;
+        (SeriesKey::external(key.metric, key.labels), bits)
     }
 
     /// Each node begins elsewhere in the hour, and has counters of its own height, which go
@@ -98,11 +114,7 @@ impl Recording {
             if round == 1 + node * 37 % 300 {
                 encoder.close_chunk();
             }
-            let values = self
-                .keys
-                .iter()
-                .enumerate()
-                .map(|(column, key)| (key.clone(), self.value(node, round, column)));
+            let values = (0..self.keys.len()).map(|column| self.sent(node, round, column));
             encoder.encode(Sample {
                 second,
                 clock_ms: 1000 * second + fastrand::i64(0..2),

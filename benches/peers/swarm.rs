@@ -80,7 +80,7 @@ impl Swarm {
     }
 
     /// Each node sends its frames in their seconds, or at once if those have passed.
-    pub(crate) fn release(&self, streams: impl Iterator<Item = Arc<Vec<Frame>>>) {
+    pub(crate) fn release(&self, streams: impl Iterator<Item = Vec<Frame>>) {
         let address: Address = self.cluster.address().parse().unwrap();
         let (authority, _inside) =
             (Authority::load(&self.cluster.path("cluster")).unwrap(), self.agents.enter());
@@ -106,7 +106,7 @@ impl Drop for Swarm {
 
 struct Agent {
     endpoint: Endpoint,
-    frames: Arc<Vec<Frame>>,
+    frames: Vec<Frame>,
     /// So many of them.
     safe: AtomicUsize,
     tally: Arc<Tally>,
@@ -143,7 +143,8 @@ impl Agent {
             streams.push((send, receive));
         }
         let (uploads, receipts) = &mut streams[2];
-        let mut uploads = link::Uploads::on(uploads);
+        let (mut uploads, mut receipts) =
+            (link::Uploads::on(uploads), link::Receipts::on(receipts));
         let first_unsafe = self.safe.load(Relaxed);
         let sending = async {
             for frame in self.frames[first_unsafe - self.frames[first_unsafe].index as usize..]
@@ -162,7 +163,7 @@ impl Agent {
         let hearing = async {
             let (mut counted, mut is_caught_up, mut lengths) = (0, false, HashMap::new());
             while self.safe.load(Relaxed) < self.frames.len() {
-                let Receipt { safe, .. } = link::receive(receipts, 1 << 20).await?;
+                let Receipt { safe, .. } = receipts.receive().await?;
                 lengths.extend(safe.into_iter().map(|one| (one.chunk.first, one.frames)));
                 let is_safe = |frame: &&Frame| lengths.get(&frame.chunk.first) > Some(&frame.index);
                 let more =

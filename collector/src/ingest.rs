@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anthill_protocol::Name;
-use anthill_protocol::link::{self, LinkError, Uploads};
+use anthill_protocol::link::{LinkError, Receipts, Uploads};
 use anthill_protocol::message::{Receipt, Safe, Upload};
 use anthill_protocol::node::{MAX_PROBLEM_BYTES, MAX_PROBLEMS};
 use anthill_protocol::packed_key::PackedKey;
@@ -180,7 +180,7 @@ impl History {
         }
         let Err(error) = tokio::select! {
             failure = self.take_uploads(&feed, Uploads::on(uploads)) => failure,
-            failure = self.acknowledge(&feed, receipts) => failure,
+            failure = self.acknowledge(&feed, Receipts::on(receipts)) => failure,
         };
         error
     }
@@ -232,7 +232,7 @@ impl History {
     async fn acknowledge(
         &self,
         feed: &Feed,
-        mut receipts: SendStream,
+        mut receipts: Receipts<SendStream>,
     ) -> Result<Infallible, IngestError> {
         let take_safe = || {
             let settings = self.mesh.settings();
@@ -266,7 +266,7 @@ impl History {
             };
             let _ = timeout(LINGER, lingering).await;
             told = feed.books.lock().received;
-            link::send_compact(&mut receipts, &Receipt { received: told, safe }).await?;
+            receipts.send(Receipt { received: told, safe }).await?;
         }
     }
 }

@@ -62,7 +62,7 @@ pub struct Upload {
 }
 
 /// Both acknowledgements in one message, since each message wakes the agent.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Receipt {
     /// So many of the stream's frames are on this collector's disk. If this stops rising, the
     /// agent moves to another.
@@ -71,7 +71,7 @@ pub struct Receipt {
 }
 
 /// So many frames of the chunk are on two collectors' disks, and the spool may let them go.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Safe {
     pub chunk: ChunkId,
     pub frames: u32,

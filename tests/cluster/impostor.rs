@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use anthill_protocol::link::{self, Credentials, Endpoint, LinkError, Uploads};
-use anthill_protocol::message::{MAX_MESSAGE_BYTES, Opening, Receipt, Upload};
+use anthill_protocol::link::{self, Credentials, Endpoint, LinkError, Receipts, Uploads};
+use anthill_protocol::message::{Opening, Receipt, Upload};
 use anthill_protocol::metric::SeriesKey;
 use anthill_protocol::sample::{Encoder, Frame, Sample};
 use anthill_protocol::{Address, RandomId};
@@ -44,16 +44,15 @@ pub(crate) fn upload(
     frames: &[Frame],
 ) -> Result<(), String> {
     call(cluster, credentials, async |connection| {
-        let (mut uploads, mut receipts) = connection.open_bi().await?;
+        let (mut uploads, receipts) = connection.open_bi().await?;
         link::send(&mut uploads, &Opening::Samples).await?;
-        let mut uploads = Uploads::on(uploads);
+        let (mut uploads, mut receipts) = (Uploads::on(uploads), Receipts::on(receipts));
         for frame in frames {
             uploads.send(Upload { frame: frame.clone(), digest: None }).await?;
         }
         let last = frames.last().unwrap();
         loop {
-            let Ok(Receipt { safe, .. }) = link::receive(&mut receipts, MAX_MESSAGE_BYTES).await
-            else {
+            let Ok(Receipt { safe, .. }) = receipts.receive().await else {
                 return Err(connection.closed().await.into());
             };
             if safe.iter().any(|safe| (safe.chunk, safe.frames) == (last.chunk, last.index + 1)) {

@@ -8,6 +8,7 @@ mod credentials;
 mod endpoint;
 mod framing;
 mod joining;
+mod receipts;
 mod steps;
 mod uploads;
 
@@ -22,6 +23,7 @@ pub use credentials::Credentials;
 pub use endpoint::{Endpoint, FEW_STREAMS, MANY_STREAMS, bound_socket};
 pub use framing::{receive, send, send_compact};
 pub use joining::{Application, BadTicket, Ticket, Welcome};
+pub use receipts::Receipts;
 pub use socket2::Type as SocketType;
 pub use steps::StepLink;
 pub use uploads::Uploads;
