@@ -178,3 +178,20 @@ impl<R: Read> Backup<R> {
         Ok(unfinished)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The record is changed before its checksum is made, which would refuse nearly all.
+    #[test]
+    fn a_fuzzed_backup_is_opened_or_refused() {
+        let authority = Authority::generate("c".parse().unwrap()).unwrap();
+        let seed = codec::encode(&Record::Cluster(authority, Box::default()));
+        crate::mutation::fuzz(&[seed], |record| {
+            let mut file = FIRST_LINE.to_vec();
+            disk::put_record(&mut file, record);
+            Backup::open(&file[..]).is_ok()
+        });
+    }
+}

@@ -139,7 +139,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_token_is_good_for_its_purpose_its_time_and_its_cluster_alone() {
+    fn a_token_is_good_for_its_purpose_its_time_and_its_cluster_alone_and_never_fuzzed() {
         let [a, b] = [(); 2].map(|()| Authority::generate("c".parse().unwrap()).unwrap());
         let [ours, peers, theirs] = [&a, &a, &b].map(Tokens::new);
         let user = User { name: "u1".into(), uid: 1000 };
@@ -174,5 +174,11 @@ mod tests {
         let uses =
             [&ours, &ours, &peers].map(|tokens| holder(tokens, Purpose::Code, &code, 0, 100));
         assert_eq!(uses, [Some(user), None, None]);
+
+        crate::mutation::fuzz_text(&[&cookie], |text| {
+            let is_taken = holder(&ours, Purpose::Cookie, text, 0, 100).is_some();
+            assert_eq!(is_taken, text == cookie);
+            is_taken
+        });
     }
 }

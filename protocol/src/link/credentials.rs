@@ -158,3 +158,16 @@ impl Credentials {
         PrivateKeyDer::Pkcs8(self.key.0.to_vec().into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::link::Authority;
+
+    #[test]
+    fn a_fuzzed_certificate_is_read_or_refused() {
+        let (authority, node) = (Authority::generate("c".parse().unwrap()), "n".parse().unwrap());
+        let own = authority.unwrap().enrol((Role::Node, &node, Revision::default()), 60).unwrap();
+        crate::mutation::fuzz(&own.chain()[..1], |bytes| read_names(&bytes.into()).is_some());
+    }
+}

@@ -17,7 +17,7 @@ const DEADLINE: Duration = Duration::from_secs(120);
 const PASSED_ON: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER"];
 
 /// `sacct`'s name for each column, and `squeue`'s.
-const COLUMNS: [(&str, &str); 22] = [
+pub(super) const COLUMNS: [(&str, &str); 22] = [
     ("JobIDRaw", "JobID"),
     ("JobID", "JobArrayID"),
     ("State", "State"),
@@ -61,7 +61,11 @@ fn separator() -> String {
     format!("|{}|", RandomId::generate())
 }
 
-fn table<'a>(columns: impl Iterator<Item = &'a str>, text: &str, separator: &str) -> Table {
+pub(super) fn table<'a>(
+    columns: impl Iterator<Item = &'a str>,
+    text: &str,
+    separator: &str,
+) -> Table {
     let (columns, cells): (Vec<String>, Vec<&str>) =
         (columns.map(str::to_lowercase).collect(), text.split(separator).collect());
     let rows =

@@ -255,3 +255,20 @@ impl Bridge {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::super::commands::{COLUMNS, table};
+    use super::*;
+
+    #[test]
+    fn a_fuzzed_queue_is_read_or_refused() {
+        let job = "12|9_3|RUNNING|u1|1000|solve|main|lab|n[1-2]|cpu=4,mem=8G,node=2,gres/gpu=2|1-02:00:00|\
+            2026-03-01T10:00:00|2026-03-01T10:00:05|2026-03-02T12:00:05|/home/u1|None|0:0|cpu=4|0|4|job.sh|OK|";
+        let seeds = [job, &job.replace("RUNNING", "FAILED"), &job.replace("RUNNING", "PENDING")];
+        crate::mutation::fuzz_text(&seeds, |text| {
+            let table = table(COLUMNS.iter().map(|(name, _)| *name), text, "|");
+            read(table, &mut None).values().any(Option::is_some)
+        });
+    }
+}
