@@ -47,19 +47,16 @@ fn find_jobs(dir: &Path, depth: u32, found: &mut Vec<PathBuf>) -> Result<()> {
 /// The first of the files that exists, or null.
 fn load(mut paths: impl Iterator<Item = PathBuf>) -> Result<Value> {
     let Some(path) = paths.find(|path| path.is_file()) else { return Ok(Value::Null) };
-    let (file, mut text) = (File::open(&path).at(&path)?, String::new());
-    let file: Box<dyn Read> = if path.extension().is_some_and(|ending| ending == "gz") {
-        Box::new(MultiGzDecoder::new(file))
-    } else {
-        Box::new(file)
+    let open = || -> io::Result<Box<dyn Read>> {
+        let file = File::open(&path)?;
+        let is_packed = path.extension().is_some_and(|ending| ending == "gz");
+        Ok(if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
     };
-    let length = file.take(MAX_FILE_BYTES).read_to_string(&mut text).at(&path)?;
-    ensure!(
-        (length as u64) < MAX_FILE_BYTES,
-        "{} is over {}",
-        path.display(),
-        format_size(MAX_FILE_BYTES)
-    );
+    // It is measured first, so that refusing it takes no memory.
+    let length = open().and_then(|file| io::copy(&mut file.take(MAX_FILE_BYTES), &mut io::sink()));
+    let limit = format_size(MAX_FILE_BYTES);
+    ensure!(length.at(&path)? < MAX_FILE_BYTES, "{} is over {limit}", path.display());
+    let text = open().and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES))).at(&path)?;
     serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .with_context(|| format!("{} is not JSON", path.display()))
 }

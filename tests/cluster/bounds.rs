@@ -2,17 +2,18 @@
 //! have less memory than taking the input whole would need.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::thread;
 
 use anthill_agent::socket;
+use anthill_protocol::link::{self, SocketType};
+use anthill_protocol::metric;
 use anthill_protocol::request::Answer;
-use anthill_protocol::{link, metric};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use crate::harness::{Cluster, eventually, refused, succeeded, text};
+use crate::harness::{Cluster, eventually, now, refused, succeeded, text};
 use crate::impostor::{call, credentials_in, frames, upload};
 
 const CAP: &str = "ulimit -d 1048576";
@@ -71,8 +72,28 @@ fn scripts_arrays_host_lists_traces_and_queries() {
             cause,
         );
     }
+    let import = "mkdir job; truncate -s 2G job/meta.json; $ANTHILL import clustercockpit job";
+    let import = cluster.shell(&format!("{CAP}; {import}")).output().unwrap();
+    assert_says(&text(&import.stderr), "meta.json is over 1 GiB");
     cluster.write("large.sh", format!("true\n{}", "#\n".repeat((2 << 20) - 3)));
     assert_eq!(cluster.finished(&cluster.says("submit large.sh"))["state"], "completed");
+}
+
+#[test]
+#[ignore = "is slow without optimisation"]
+fn the_lines_of_a_trace() {
+    let command = format!("{CAP}; yes ';' 2>/dev/null | $ANTHILL simulate -");
+    assert_says(&refused(Cluster::stopped().shell(&command).output().unwrap(), 1), "20000000");
+}
+
+#[test]
+fn the_points_of_a_query() {
+    let (cluster, second) = (capped(), now() as i64 - 60);
+    let values = Vec::from_iter((0..60).map(|n| (metric::LOAD_1.labelled("n", n), 1)));
+    let node = credentials_in(&cluster.path("cluster/node-1"));
+    upload(&cluster, node, &frames(second..second + 1, &values)).unwrap();
+    cluster.refuses("query load1 --from -27h --interval 1s", 1, "over 5000000 points");
+    assert_serves(&cluster);
 }
 
 #[test]
@@ -159,12 +180,16 @@ fn connections() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let cluster = capped();
-    let address = cluster.address();
-    let held: Vec<_> = (0..1024).map(|_| TcpStream::connect(&address).unwrap()).collect();
-    assert_says(
-        &io::read_to_string(TcpStream::connect(&address).unwrap()).unwrap(),
-        "1024 from one address",
-    );
+    let address: SocketAddr = cluster.address().parse().unwrap();
+    let connect = |host| {
+        let socket = link::bound_socket(([127, 0, 0, host], 0).into(), SocketType::STREAM).unwrap();
+        socket.set_nonblocking(false).and_then(|()| socket.connect(&address.into())).unwrap();
+        TcpStream::from(socket)
+    };
+    let mut held = Vec::from_iter([2; 1024].map(connect));
+    assert_says(&io::read_to_string(connect(2)).unwrap(), "1024 from one address");
+    held.extend([[3, 4, 5]; 1024].into_iter().flatten().map(connect));
+    assert_says(&io::read_to_string(connect(6)).unwrap(), "takes 4096 connections");
     drop(held);
     eventually("there is room again", || {
         post(&cluster, ("/healthz", "Content-Length: 0"), io::empty()).contains(" 405 ")

@@ -28,6 +28,7 @@ mod namespaces;
 mod placement;
 mod power_cuts;
 mod profiles;
+mod progress;
 mod queue;
 mod reactions;
 mod receivers;

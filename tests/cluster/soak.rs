@@ -8,8 +8,9 @@ use crate::harness::{eventually, let_seconds_pass, now, succeeded, text};
 use crate::site::Site;
 use crate::trial::{COLLECTORS, NODES, Trial};
 
+const HISTORY: &str = "its history and catalog, KiB";
 /// Each with what it may gain besides a quarter. `c3` and `n4` are never restarted, so a leak shows.
-/// History is meant to grow, and is only printed.
+/// History is meant to grow, so its allowance is for each minute.
 const GAUGES: [(&str, u64, &str); 9] = [
     ("the collector's memory, KiB", 8192, "awk '/RssAnon/ {print $2}' /proc/$collector/status"),
     ("the agent's memory, KiB", 512, "awk '/RssAnon/ {print $2}' /proc/$agent/status"),
@@ -19,7 +20,7 @@ const GAUGES: [(&str, u64, &str); 9] = [
     ("the agent's folder, KiB", 256, "du -sk n4 2>/dev/null | cut -f1"),
     ("the collector's unsealed samples, KiB", 512, "du -sk c3/collector/data/log | cut -f1"),
     ("its log of decisions, KiB", 16384, "du -sk c3/collector/data/raft | cut -f1"),
-    ("all its data, KiB", u64::MAX, "du -sk c3/collector/data | cut -f1"),
+    (HISTORY, 1024, "du -sk --exclude raft --exclude log c3/collector/data | cut -f1"),
 ];
 
 fn measure(site: &Site) -> [u64; 9] {
@@ -64,8 +65,8 @@ fn every_guarantee_holds_and_nothing_piles_up() {
         |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
     let (mut trial, mut rng) =
         (Trial::begin(), fastrand::Rng::with_seed(setting("ANTHILL_SEED", 0)));
-    let (admin, end) =
-        (trial.site.on("c3"), now() + 60.0 * setting("ANTHILL_SOAK_MINUTES", 30) as f64);
+    let minutes = setting("ANTHILL_SOAK_MINUTES", 30);
+    let (admin, end) = (trial.site.on("c3"), now() + 60.0 * minutes as f64);
     admin.replace("heat.prom", "heat 20");
     admin.add_gauge("n3", "heat");
     admin.add_reaction(
@@ -109,7 +110,8 @@ fn every_guarantee_holds_and_nothing_piles_up() {
             all[all.len() / 2]
         });
         println!("{name}, in each quarter: {medians:?}");
-        medians[3] <= slack.saturating_add(medians[1] * 5 / 4)
+        // Half of the time lies between those two quarters.
+        medians[3] <= slack * if *name == HISTORY { minutes / 2 } else { 1 } + medians[1] * 5 / 4
     });
     let flat = flat.count();
     trial.judge();
