@@ -102,7 +102,7 @@ fn head(terms: &[Term], are_steps: bool, centre: i64, table: &[i64]) -> Writer {
 /// With no search for a shorter form.
 pub(crate) fn encode_quickly(deltas: &[i64]) -> Vec<u8> {
     let mut writer = head(&[], false, 0, &[]);
-    writer.list(&List::quick(deltas));
+    writer.quick_list(deltas);
     writer.finish()
 }
 

@@ -3,6 +3,8 @@
 //! A chunk's column is too short to pay for a table of frequencies, and this comes within a few
 //! percent of an adaptive range coder at a fraction of its time.
 
+use anthill_protocol::zigzag::{unzigzag, zigzag};
+
 /// Bits fill each byte from its lowest.
 #[derive(Default)]
 pub(crate) struct Writer {
@@ -18,14 +20,6 @@ pub(crate) struct Reader<'a> {
 
 pub(crate) fn width(number: u64) -> u32 {
     u64::BITS - number.leading_zeros()
-}
-
-fn zigzag(number: i64) -> u64 {
-    ((number << 1) ^ (number >> 63)) as u64
-}
-
-fn unzigzag(number: u64) -> i64 {
-    (number >> 1) as i64 ^ -((number & 1) as i64)
 }
 
 /// How many bits of each number are written as they are.
@@ -109,14 +103,6 @@ impl List {
         sparse.filter(|sparse| sparse.bits() < dense.bits()).unwrap_or(dense)
     }
 
-    /// With no search for a shorter form, and no count of its bits.
-    pub(crate) fn quick(numbers: &[i64]) -> Self {
-        let numbers = Vec::from_iter(numbers.iter().copied().map(zigzag));
-        let widths: usize = numbers.iter().map(|&number| width(number) as usize).sum();
-        let plain = Plain::fixed((widths / numbers.len().max(1)) as u32);
-        Self { has_signs: true, gaps: None, codes: Codes { numbers, plain, bits: 0 } }
-    }
-
     /// About how many it takes.
     pub(crate) fn bits(&self) -> u32 {
         self.codes.bits + self.gaps.as_ref().map_or(0, |gaps| gaps.bits + 16)
@@ -155,7 +141,7 @@ impl Writer {
         self.bits(zigzag(number), bits.saturating_sub(1));
     }
 
-    fn codes(&mut self, &Codes { ref numbers, mut plain, .. }: &Codes) {
+    fn codes(&mut self, numbers: &[u64], mut plain: Plain) {
         self.code(plain.bits().into(), 2);
         self.bits(plain.follows.into(), 1);
         for &number in numbers {
@@ -169,9 +155,18 @@ impl Writer {
         self.bits(list.gaps.is_some().into(), 1);
         if let Some(gaps) = &list.gaps {
             self.count(gaps.numbers.len());
-            self.codes(gaps);
+            self.codes(&gaps.numbers, gaps.plain);
         }
-        self.codes(&list.codes);
+        self.codes(&list.codes.numbers, list.codes.plain);
+    }
+
+    /// A list with signs and no gaps, with no search for a shorter form.
+    pub(crate) fn quick_list(&mut self, numbers: &[i64]) {
+        let numbers = Vec::from_iter(numbers.iter().copied().map(zigzag));
+        let widths: usize = numbers.iter().map(|&number| width(number) as usize).sum();
+        self.bits(1, 1);
+        self.bits(0, 1);
+        self.codes(&numbers, Plain::fixed((widths / numbers.len().max(1)) as u32));
     }
 
     pub(crate) fn length_bits(&self) -> u32 {

@@ -122,13 +122,16 @@ impl Shelf {
     /// `None` if its segment has expired, or was damaged and has been replaced.
     pub(crate) fn read(&self, (number, place): &Place) -> Result<Option<Bytes>> {
         let read = Segment::open(self.files.path(*number)).and_then(|segment| {
-            let mut segment = segment.knowing(self.dictionaries.lock().get(number).cloned());
+            let cached = self.dictionaries.lock().get(number).cloned();
+            let mut segment = segment.knowing(cached.clone());
             let block = segment.block(place)?;
-            let mut known = self.dictionaries.lock();
-            if known.values().map(Bytes::len).sum::<usize>() > CACHED_DICTIONARY_BYTES {
-                known.clear();
+            if let (None, Some(dictionary)) = (cached, segment.dictionary()) {
+                let mut known = self.dictionaries.lock();
+                if known.values().map(Bytes::len).sum::<usize>() > CACHED_DICTIONARY_BYTES {
+                    known.clear();
+                }
+                known.insert(*number, dictionary);
             }
-            known.extend(segment.dictionary().map(|dictionary| (*number, dictionary)));
             Ok(block)
         });
         let block = unless_damaged(read)?;

@@ -5,6 +5,8 @@
 //! have not changed since the last that has. Unlike varints, this is read with no branch for the
 //! CPU to guess at.
 
+use crate::zigzag::{unzigzag, zigzag};
+
 /// In place of that count, when it follows in two bytes.
 const FAR: u16 = 31;
 
@@ -18,7 +20,7 @@ impl Writer {
     /// In rising order of `column`, which must fit 16 bits.
     pub(crate) fn put(&mut self, column: usize, delta: i64) {
         let skipped = (column - std::mem::replace(&mut self.next, column + 1)) as u16;
-        let zigzag = ((delta << 1) ^ (delta >> 63)) as u64;
+        let zigzag = zigzag(delta);
         let extra = zigzag.checked_ilog2().unwrap_or(0) as u8 / 8;
         self.bytes.push((skipped.min(FAR) as u8) << 3 | extra);
         if skipped >= FAR {
@@ -43,7 +45,7 @@ pub(crate) fn read(mut bytes: &[u8], mut take: impl FnMut(usize, i64) -> Option<
         let zigzag = ahead & u64::MAX >> (64 - 8 * length);
         bytes = rest.get(length..)?;
         next += usize::from(skipped) + 1;
-        take(next - 1, (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))?;
+        take(next - 1, unzigzag(zigzag))?;
     }
     Some(())
 }

@@ -53,6 +53,7 @@ pub mod tenancy;
 pub mod units;
 pub mod usage;
 pub mod view;
+pub mod zigzag;
 
 pub use address::{Address, DEFAULT_PORT};
 pub use hours::Hours;

@@ -216,7 +216,8 @@ impl Decoder {
         self.follow(frame, |_, _| {})
     }
 
-    /// The same, and tells of each place in the row that gets another value. A new one has zero.
+    /// The same, and tells of each place in the row that gets another value. A new one begins at
+    /// zero, which is not told.
     pub fn follow<'a>(
         &'a mut self,
         frame: &'a Frame,

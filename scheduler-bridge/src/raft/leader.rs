@@ -47,6 +47,7 @@ impl Decisions {
             return Led::NotProposed;
         }
         let _turn = self.errands.acquire().await;
+        // The wait for a turn may have been long.
         if !may_lead() {
             return Led::NotProposed;
         }
