@@ -303,7 +303,10 @@ impl fmt::Display for Clash {
                 write!(f, "{holder} has booked {node}{purpose} from {from} to {until} ({with})")
             }
             (.., Some(until)) => write!(f, "job {with} may run on {node} until {until}"),
-            _ => write!(f, "job {with} on {node} has no time limit, and cannot be moved away"),
+            _ => write!(
+                f,
+                "job {with} on {node} has no time limit, so wait for it to end, or cancel it"
+            ),
         }?;
         let free: Vec<String> = self.free_from.iter().copied().map(clock_time).collect();
         match free.is_empty() {

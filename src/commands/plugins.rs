@@ -71,7 +71,9 @@ impl File {
             metric::built_in(name).is_some() || Fact::is_named(name) || name.starts_with("check_")
         };
         if let Some(names) = self.metrics(|name| !is_ours(name)) {
-            note(format_args!("Not built in, so a sensor or a job must give: {names}."));
+            note(format_args!(
+                "Besides built-in metrics, it reads these from sensors or jobs: {names}."
+            ));
         }
     }
 }
