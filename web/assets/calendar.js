@@ -149,15 +149,16 @@ async function send(path, body) {
  * @param {(from: number) => void} choose Takes one of the free starts.
  */
 function explain(box, refusal, choose) {
-  const clash = refusal?.clash;
-  const words = !clash ? refusal?.error
+  box.hidden = !refusal;
+  if (!refusal) return;
+  const { clash } = refusal;
+  const words = !clash ? refusal.error
     : clash.holder ? `${clash.holder} has booked ${clash.node} from ${shown(clash.from ?? 0)} to ${shown(clash.until ?? 0)}`
     : `Job ${clash.with} on ${clash.node} ${clash.until ? `may run until ${shown(clash.until)}` : "has no time limit"}`;
   const choices = (clash?.free_from ?? []).map((start) => {
     const from = Math.ceil(Date.parse(start) / MINUTE) * MINUTE;
     return Object.assign(element("button", "", shown(from)), { type: "button", onclick: () => choose(from) });
   });
-  box.hidden = !refusal;
   box.replaceChildren(`${words}.${choices.length ? " It is free from:" : ""}`, ...choices);
 }
 

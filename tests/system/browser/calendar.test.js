@@ -57,7 +57,7 @@ test("a reservation is booked, moved, extended and cancelled on the calendar", (
     await drag(page, ["node-1", 11.1], ["node-3", 12.9]);
     await page.getByLabel("CPUs on each").fill("2");
     assert.equal(await press("Book"), 409);
-    assert.match(await page.locator("#fault").innerText(), /has booked node-2 from/);
+    assert.match(await page.locator("#fault:visible").innerText(), /has booked node-2 from/);
     await shoot(page, "calendar-clash");
     await page.locator("#fault button").last().click();
     assert.equal(await press("Book"), 200);
