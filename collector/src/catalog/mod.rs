@@ -27,7 +27,8 @@ use crate::papers::{Paper, Topic};
 use crate::segment::Grain;
 use crate::shelf::Place;
 
-const CACHE_BYTES: u64 = 32 << 20;
+/// sled counts a page at its size on disk, and in memory it takes more.
+const CACHE_BYTES: u64 = 8 << 20;
 pub(crate) const HOUR: i64 = 3600;
 
 const ID: &[u8] = b"=id";

@@ -25,6 +25,8 @@ use super::{MemberId, Types, wait_for_room};
 type Stored<T> = Result<T, StorageError<MemberId>>;
 
 const BATCH_BYTES: usize = 4 << 20;
+/// All of the newest file stays in memory, and the log is purged a file at a time.
+const FILE_BYTES: usize = 2 << 20;
 
 /// Stores any of openraft's types as MessagePack.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -89,8 +91,8 @@ impl Log {
     ) -> disk::Result<Self> {
         disk::create_dir(dir, 0o700)?;
         let mut config = raft_log::Config::new(dir.display());
-        config.log_cache_capacity = Some(16 << 20);
-        config.wal.chunk_max_size = Some(16 << 20);
+        config.log_cache_capacity = Some(FILE_BYTES);
+        config.wal.chunk_max_size = Some(FILE_BYTES);
         config.wal.read_buffer_size = Some(1 << 20);
         let log = Arc::new(RaftLog::open(Arc::new(config)).at(dir)?.into());
         Ok(Self { log, dir: dir.into(), in_snapshot })
