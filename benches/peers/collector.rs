@@ -58,7 +58,7 @@ fn assert_lossless(swarm: &Swarm, recording: &Recording, seconds: &std::ops::Ran
         let answer = swarm.cluster.json(&[&query[..], &["--interval", "1s"]].concat());
         let read: Vec<Series> = serde_json::from_value(answer).unwrap();
         for values in all {
-            let is_it = |one: &Series| one.points.iter().map(|(_, value)| value).eq(values);
+            let is_it = |one: &Series| one.points.values().eq(values.iter().copied());
             assert!(read.iter().any(is_it), "a series of {metric} has changed");
         }
     }

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::io;
 
 use anthill_protocol::codec;
+use anthill_protocol::cursor::Cursor;
 use anthill_protocol::packed_key::PackedKey;
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::columns::Columns;
 use crate::deltas;
@@ -26,9 +27,8 @@ const MAX_ROWS: usize = u16::MAX as usize;
 /// The seconds and the clock come before the series.
 const UNNAMED: usize = 2;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize)]
 struct Block<'a> {
-    #[serde(borrow)]
     keys: Vec<PackedKey<'a>>,
     rows: u16,
     /// For each column that is not known in all rows, the lengths of its runs of known and of
@@ -38,7 +38,6 @@ struct Block<'a> {
     /// Each divides all its column's deltas. Zero means that the column is constant.
     divisors: Vec<i64>,
     /// For each column that is not.
-    #[serde(borrow)]
     deltas: Vec<&'a serde_bytes::Bytes>,
 }
 
@@ -50,7 +49,20 @@ fn malformed() -> io::Error {
     io::Error::other("a block's columns are malformed")
 }
 
-impl Block<'_> {
+impl<'a> Block<'a> {
+    fn read(cursor: &mut Cursor<'a>) -> Option<Self> {
+        let of_column = |entry: &mut Cursor| Some((entry.number()?, entry.list(Cursor::number)?));
+        cursor.fields(6)?;
+        Some(Self {
+            keys: cursor.list(PackedKey::read)?,
+            rows: cursor.number()?,
+            runs: cursor.map(of_column)?.into_iter().collect(),
+            firsts: cursor.list(Cursor::number)?,
+            divisors: cursor.list(Cursor::number)?,
+            deltas: cursor.list(|one| one.bytes().map(serde_bytes::Bytes::new))?,
+        })
+    }
+
     /// Adds all of a column but its deltas, which it returns if there are any.
     fn push(&mut self, values: &[Option<i64>], purpose: Purpose) -> Option<Vec<i64>> {
         if values.len() != usize::from(self.rows) || values.contains(&None) {
@@ -129,14 +141,16 @@ impl Block<'_> {
 
     fn values(&self, column: usize, deltas: &[i64]) -> Option<Vec<Option<i64>>> {
         let (mut value, divisor) = (self.firsts[column], self.divisors[column]);
-        let mut deltas = deltas.iter();
-        let mut next = || {
-            let following = value.wrapping_add(deltas.next().unwrap_or(&0).wrapping_mul(divisor));
-            std::mem::replace(&mut value, following)
-        };
-        let mut values = Vec::new();
-        for (known, &run) in [true, false].into_iter().cycle().zip(self.runs(column)?) {
-            values.extend((0..run).map(|_| known.then(&mut next)));
+        let (runs, mut known) = (self.runs(column)?, 0);
+        let mut values = vec![None; runs.iter().map(|&run| usize::from(run)).sum()];
+        let mut rest = &mut values[..];
+        for pair in runs.chunks(2) {
+            for place in rest.split_off_mut(..pair[0].into())? {
+                *place = Some(value);
+                value = value.wrapping_add(deltas.get(known).unwrap_or(&0).wrapping_mul(divisor));
+                known += 1;
+            }
+            rest.split_off_mut(..pair.get(1).copied().unwrap_or(0).into())?;
         }
         Some(values)
     }
@@ -144,8 +158,9 @@ impl Block<'_> {
     fn columns(&self, wanted: impl Fn(&PackedKey) -> bool) -> Option<Columns> {
         let all = self.deltas(wanted)?.into_iter();
         let mut all = all.map(|(column, deltas)| Some((column, self.values(column, &deltas)?)));
-        let mut unnamed = || Some(all.next()??.1.into_iter().flatten().collect());
-        let (seconds, clocks_ms) = (unnamed()?, unnamed()?);
+        let mut unnamed =
+            || Some(all.next()??.1.into_iter().map(Option::unwrap_or_default).collect());
+        let (seconds, clocks_ms) = (unnamed().filter(|all: &Vec<_>| all.is_sorted())?, unnamed()?);
         let named = |(column, values): (usize, _)| {
             Some((self.keys[column - UNNAMED].unpack().ok()?, values))
         };
@@ -166,7 +181,7 @@ pub(crate) fn encode(columns: Columns, purpose: Purpose) -> Bytes {
 
 /// The same block with only the wanted series.
 pub(crate) fn narrow(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::Result<Bytes> {
-    let whole: Block = codec::decode(bytes).map_err(io::Error::other)?;
+    let whole = Block::read(&mut Cursor(bytes)).ok_or_else(malformed)?;
     let (mut part, mut changing) = (Block { rows: whole.rows, ..Block::default() }, Vec::new());
     for (column, deltas) in whole.deltas(wanted).ok_or_else(malformed)? {
         part.keys.extend(column.checked_sub(UNNAMED).map(|named| whole.keys[named].clone()));
@@ -179,8 +194,7 @@ pub(crate) fn narrow(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::R
 }
 
 pub(crate) fn decode(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::Result<Columns> {
-    let block: Block = codec::decode(bytes).map_err(io::Error::other)?;
-    block.columns(wanted).ok_or_else(malformed)
+    Block::read(&mut Cursor(bytes)).and_then(|block| block.columns(wanted)).ok_or_else(malformed)
 }
 
 #[cfg(test)]
@@ -238,11 +252,26 @@ mod tests {
     }
 
     #[test]
+    fn a_float_that_seldom_changes_is_short_to_send() {
+        let values = (0..300).map(|row| Some((f64::from(row / 15) * 0.1).to_bits() as i64));
+        let [steady, slow] = [vec![Some(1); 300], values.collect()]
+            .map(|column| encode(table(&[column]), Purpose::ToSend).len());
+        assert!(slow < steady + 200, "{slow} {steady}");
+    }
+
+    #[test]
+    fn seconds_out_of_order_are_refused() {
+        let columns = Columns { seconds: vec![100, 5000, 101], ..table(&[vec![Some(1); 3]]) };
+        assert!(decode(&encode(columns, Purpose::ToKeep), |_| true).is_err());
+    }
+
+    #[test]
     fn a_fuzzed_block_is_read_or_refused() {
         let mut series = related(40);
         series.push(vec![Some(4), None, Some(48)]);
-        let block = encode(table(&series), Purpose::ToKeep).to_vec();
-        crate::mutation::fuzz(&[block], |bytes| {
+        let blocks =
+            [Purpose::ToKeep, Purpose::ToSend].map(|to| encode(table(&series), to).to_vec());
+        crate::mutation::fuzz(&blocks, |bytes| {
             narrow(bytes, |_| true).is_ok() & decode(bytes, |_| true).is_ok()
         });
     }

@@ -2,10 +2,12 @@
 
 use anthill_protocol::metric::SeriesKey;
 use anthill_protocol::packed_key::PackedKey;
-use anthill_protocol::sample::{Decoder, Frame, FrameError};
+use anthill_protocol::prefix::Prefix;
+use anthill_protocol::sample::FrameError;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Columns {
+    /// In order.
     pub(crate) seconds: Vec<i64>,
     pub(crate) clocks_ms: Vec<i64>,
     pub(crate) series: Vec<(SeriesKey, Vec<Option<i64>>)>,
@@ -13,41 +15,24 @@ pub(crate) struct Columns {
 
 impl Columns {
     pub(crate) fn from_frames(
-        frames: &[Frame],
+        frames: &Prefix,
         wanted: impl Fn(&PackedKey) -> bool,
     ) -> Result<Self, FrameError> {
-        let (mut columns, mut decoder) = (Self::default(), Decoder::default());
-        // For each place in a row, which of our series it is. A column is filled in only as far as
-        // its last change, since most have none.
-        let mut places = Vec::<Option<usize>>::new();
-        for (number, frame) in frames.iter().enumerate() {
-            let row = decoder.follow(frame, |place, value| {
-                if let Some(&Some(series)) = places.get(place) {
-                    let values = &mut columns.series[series].1;
-                    repeat_last(values, number);
-                    values.push(value);
-                }
-            })?;
+        let (mut columns, rows) = (Self::default(), frames.count() as usize);
+        frames.skim(wanted, |second, row| {
             for key in &row.new_series {
-                let is_wanted = wanted(key);
-                if is_wanted {
-                    let mut values = Vec::with_capacity(frames.len());
-                    values.resize(number, None);
-                    values.push(row.values[places.len()]);
-                    columns.series.push((key.unpack()?, values));
-                }
-                places.push(is_wanted.then(|| columns.series.len() - 1));
+                columns.series.push((key.unpack()?, vec![None; rows]));
             }
-            columns.seconds.push(frame.second);
+            let number = columns.seconds.len();
+            for ((_, values), value) in columns.series.iter_mut().zip(row.values) {
+                values[number] = *value;
+            }
+            columns.seconds.push(second);
             columns.clocks_ms.push(row.clock_ms);
-        }
-        columns.series.iter_mut().for_each(|(_, values)| repeat_last(values, frames.len()));
+            Ok(())
+        })?;
         Ok(columns)
     }
-}
-
-fn repeat_last(values: &mut Vec<Option<i64>>, length: usize) {
-    values.resize(length, values.last().copied().flatten());
 }
 
 #[cfg(test)]
@@ -61,19 +46,23 @@ mod tests {
 
     proptest! {
         #[test]
-        fn each_column_is_what_was_sampled(
-            rows in prop::collection::vec(prop::array::uniform4(prop::option::of(0..3_i64)), 1..12)
+        fn each_wanted_column_is_what_was_sampled(
+            rows in prop::collection::vec(prop::array::uniform4(prop::option::of(0..3_i64)), 1..12),
+            wanted in any::<[bool; 4]>(),
         ) {
             let (mut encoder, key) = (Encoder::new(RandomId(1)), |n| CORE_USED.labelled("cpu", n));
             let frames = Vec::from_iter(rows.iter().map(|row| {
                 let values = (0..4).filter_map(|n| Some((key(n), row[n]?))).collect();
                 encoder.encode(Sample { second: 1, clock_ms: 0, values })
             }));
-            let series = Columns::from_frames(&frames, |_| true).unwrap().series;
+            let mut prefix = Prefix::of(frames[0].chunk);
+            prop_assert!(frames.iter().all(|frame| prefix.push(frame)));
+            let is_wanted = |one: &PackedKey| (0..4).any(|n| wanted[n] && one.unpack().unwrap() == key(n));
+            let series = Columns::from_frames(&prefix, is_wanted).unwrap().series;
             for n in 0..4 {
                 let sampled = Vec::from_iter(rows.iter().map(|row| row[n]));
                 let found = series.iter().find(|(one, _)| *one == key(n)).map(|(_, all)| all);
-                prop_assert_eq!(found, sampled.iter().any(Option::is_some).then_some(&sampled));
+                prop_assert_eq!(found, (wanted[n] && sampled.iter().any(Option::is_some)).then_some(&sampled));
             }
         }
     }

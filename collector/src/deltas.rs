@@ -4,6 +4,8 @@
 
 use std::cmp::Reverse;
 
+use anthill_protocol::changes;
+
 use crate::gamma::{List, Reader, Writer, width};
 
 /// How many of the changing columns before it one may be built on.
@@ -14,6 +16,8 @@ const TRIAL_ROWS: usize = 24;
 const FINALISTS: usize = 3;
 /// What a term must save, in bits, to pay for itself and for reading its column.
 const TERM_BITS: u32 = 80;
+/// The first byte of the quick form. In the other, it would be a count of far too many terms.
+const QUICK: u8 = 0;
 
 /// An earlier column's deltas, to be added or taken away.
 #[derive(Clone, Copy)]
@@ -99,11 +103,20 @@ fn head(terms: &[Term], are_steps: bool, centre: i64, table: &[i64]) -> Writer {
     writer
 }
 
-/// With no search for a shorter form.
+/// With no search for a shorter form: those that are not zero, as a frame has its changes.
 pub(crate) fn encode_quickly(deltas: &[i64]) -> Vec<u8> {
-    let mut writer = head(&[], false, 0, &[]);
-    writer.quick_list(deltas);
-    writer.finish()
+    let mut writer = changes::Writer::default();
+    writer.bytes.reserve(4 * deltas.len());
+    writer.bytes.push(QUICK);
+    let changed = deltas.iter().enumerate().filter(|&(_, &delta)| delta != 0);
+    changed.for_each(|(row, &delta)| writer.put(row, delta));
+    writer.bytes
+}
+
+fn decode_quickly(bytes: &[u8], length: usize) -> Option<Vec<i64>> {
+    let mut deltas = vec![0; length];
+    changes::read(bytes, usize::MAX, |row, delta| deltas.get_mut(row).map(|it| *it = delta))?;
+    Some(deltas)
 }
 
 /// The shortest of the ways to write what the terms have left.
@@ -157,11 +170,17 @@ fn terms(reader: &mut Reader) -> Option<Vec<Term>> {
 
 /// The places of the columns that the one at `place` is built on.
 pub(crate) fn sources(bytes: &[u8], place: usize) -> Option<Vec<usize>> {
+    if bytes.first() == Some(&QUICK) {
+        return Some(Vec::new());
+    }
     terms(&mut Reader::of(bytes))?.iter().map(|term| place.checked_sub(term.back + 1)).collect()
 }
 
 /// Of `earlier`, only the column's [`sources`] need be filled in.
 pub(crate) fn decode(bytes: &[u8], length: usize, earlier: &[Vec<i64>]) -> Option<Vec<i64>> {
+    if let [QUICK, rest @ ..] = bytes {
+        return decode_quickly(rest, length);
+    }
     let reader = &mut Reader::of(bytes);
     let (terms, are_steps) = (terms(reader)?, reader.count(1)? == 1);
     let (mut centre, entries) = (reader.number()?, reader.count(length)?);

@@ -3,13 +3,17 @@
 //! A chunk's column is too short to pay for a table of frequencies, and this comes within a few
 //! percent of an adaptive range coder at a fraction of its time.
 
-use anthill_protocol::zigzag::{unzigzag, zigzag};
+use anthill_protocol::bits::{first_word, unzigzag, zigzag};
+
+/// So many bits fit in a word, wherever in a byte they begin.
+const SHORT_BITS: u32 = 56;
 
 /// Bits fill each byte from its lowest.
 #[derive(Default)]
 pub(crate) struct Writer {
     bytes: Vec<u8>,
-    pending: u128,
+    /// Less than a byte.
+    pending: u64,
     pending_bits: u32,
 }
 
@@ -110,21 +114,28 @@ impl List {
 }
 
 impl Writer {
+    /// Writes a whole word and takes back what is not filled, which needs no branch.
+    #[inline]
+    fn short_bits(&mut self, value: u64, count: u32) {
+        let word = self.pending | (value & ((1 << count) - 1)) << self.pending_bits;
+        let (bits, length) = (self.pending_bits + count, self.bytes.len());
+        self.bytes.extend_from_slice(&word.to_le_bytes());
+        self.bytes.truncate(length + bits as usize / 8);
+        (self.pending, self.pending_bits) = (word >> (bits / 8 * 8), bits % 8);
+    }
+
     fn bits(&mut self, value: u64, count: u32) {
-        self.pending |= (u128::from(value) & ((1 << count) - 1)) << self.pending_bits;
-        self.pending_bits += count;
-        if self.pending_bits >= 64 {
-            self.bytes.extend((self.pending as u64).to_le_bytes());
-            (self.pending, self.pending_bits) = (self.pending >> 64, self.pending_bits - 64);
-        }
+        self.short_bits(value, count.min(32));
+        self.short_bits(value >> 32, count.saturating_sub(32));
     }
 
     /// A zero for each bit past the plain ones, a one, and the bits that this does not imply.
+    #[inline]
     fn code(&mut self, number: u64, plain: u32) {
         let excess = width(number >> plain);
         let count = plain + excess.saturating_sub(1);
-        if excess + count < 64 {
-            return self.bits((number << 1 | 1) << excess, excess + 1 + count);
+        if excess + count < SHORT_BITS {
+            return self.short_bits((number << 1 | 1) << excess, excess + 1 + count);
         }
         self.bits(0, excess);
         self.bits(1, 1);
@@ -160,21 +171,12 @@ impl Writer {
         self.codes(&list.codes.numbers, list.codes.plain);
     }
 
-    /// A list with signs and no gaps, with no search for a shorter form.
-    pub(crate) fn quick_list(&mut self, numbers: &[i64]) {
-        let numbers = Vec::from_iter(numbers.iter().copied().map(zigzag));
-        let widths: usize = numbers.iter().map(|&number| width(number) as usize).sum();
-        self.bits(1, 1);
-        self.bits(0, 1);
-        self.codes(&numbers, Plain::fixed((widths / numbers.len().max(1)) as u32));
-    }
-
     pub(crate) fn length_bits(&self) -> u32 {
         8 * self.bytes.len() as u32 + self.pending_bits
     }
 
     pub(crate) fn finish(mut self) -> Vec<u8> {
-        self.bytes.extend(&self.pending.to_le_bytes()[..self.pending_bits.div_ceil(8) as usize]);
+        self.bytes.extend((self.pending_bits > 0).then_some(self.pending as u8));
         self.bytes
     }
 }
@@ -185,24 +187,50 @@ impl<'a> Reader<'a> {
         Self { bytes, bit: 0 }
     }
 
-    /// At least the next 120 bits, with zeros past the end.
-    fn ahead(&self) -> u128 {
-        let rest = self.bytes.get(self.bit / 8..).unwrap_or_default();
-        let padded = || std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0));
-        u128::from_le_bytes(rest.first_chunk().copied().unwrap_or_else(padded)) >> (self.bit % 8)
+    /// At least [`SHORT_BITS`], with zeros past the end.
+    #[inline]
+    fn ahead(&self) -> u64 {
+        first_word(self.bytes.get(self.bit / 8..).unwrap_or_default()) >> (self.bit % 8)
+    }
+
+    fn is_within(&self) -> Option<()> {
+        (self.bit <= 8 * self.bytes.len()).then_some(())
     }
 
     fn bits(&mut self, count: u32) -> Option<u64> {
-        let value = self.ahead() as u64 & 1_u64.checked_shl(count)?.wrapping_sub(1);
-        self.bit += count as usize;
-        (self.bit <= 8 * self.bytes.len()).then_some(value)
+        let [low, high] = [count.min(32), count.saturating_sub(32)].map(|count| {
+            let ahead = self.ahead();
+            self.bit += count as usize;
+            ahead & ((1 << count.min(32)) - 1)
+        });
+        self.is_within().filter(|()| count < 64).map(|()| low | high << 32)
+    }
+
+    /// It may run past the end, which the caller must then notice.
+    #[inline]
+    fn next_code(&mut self, plain: u32) -> Option<u64> {
+        let ahead = self.ahead();
+        let excess = ahead.trailing_zeros();
+        let count = plain + excess.saturating_sub(1);
+        if excess + count >= SHORT_BITS {
+            return self.long_code(plain);
+        }
+        self.bit += (excess + 1 + count) as usize;
+        Some(ahead >> (excess + 1) & ((1 << count) - 1) | u64::from(excess > 0) << count)
+    }
+
+    #[cold]
+    fn long_code(&mut self, plain: u32) -> Option<u64> {
+        let mut excess = self.ahead().trailing_zeros().min(32);
+        self.bit += excess as usize;
+        let more = self.ahead().trailing_zeros();
+        (excess, self.bit) = (excess + more, self.bit + more as usize + 1);
+        let count = plain + excess.saturating_sub(1);
+        Some(self.bits(count)? | u64::from(excess > 0) << count)
     }
 
     fn code(&mut self, plain: u32) -> Option<u64> {
-        let excess = self.ahead().trailing_zeros();
-        self.bit += excess as usize + 1;
-        let count = plain + excess.saturating_sub(1);
-        Some(self.bits(count)? | u64::from(excess > 0) << count)
+        self.next_code(plain).filter(|_| self.is_within().is_some())
     }
 
     pub(crate) fn count(&mut self, most: usize) -> Option<usize> {
@@ -222,22 +250,10 @@ impl<'a> Reader<'a> {
         let (plain, mut numbers) = (Plain::fixed(self.width()?), vec![0; length]);
         let mut plain = Plain { follows: self.bits(1)? == 1, ..plain };
         for number in &mut numbers {
-            *number = self.short_code(plain.bits()).or_else(|| self.code(plain.bits()))?;
+            *number = self.next_code(plain.bits())?;
             plain.pass(*number);
         }
-        Some(numbers)
-    }
-
-    /// One that is all in the next eight bytes, as nearly every one is.
-    fn short_code(&mut self, plain: u32) -> Option<u64> {
-        let ahead = u64::from_le_bytes(*self.bytes.get(self.bit / 8..)?.first_chunk()?);
-        let ahead = ahead >> (self.bit % 8);
-        let excess = ahead.trailing_zeros();
-        let count = plain + excess.saturating_sub(1);
-        (excess + count < 56).then(|| {
-            self.bit += (excess + 1 + count) as usize;
-            ahead >> (excess + 1) & ((1 << count) - 1) | u64::from(excess > 0) << count
-        })
+        self.is_within().map(|()| numbers)
     }
 
     pub(crate) fn list(&mut self, length: usize) -> Option<Vec<i64>> {

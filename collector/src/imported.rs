@@ -34,7 +34,7 @@ fn cells(start: i64, step: u64, series: &RecordedSeries, grid: &Grid) -> Vec<Tal
     for (second, value) in (start..).step_by(step.max(1) as usize).zip(&series.values) {
         if let Some(value) = value.filter(|_| grid.seconds.contains(&second)) {
             let reading = Reading::single(second, (value, step as f64), 0.0);
-            cells[(second.abs_diff(grid.seconds.start) / grid.interval) as usize].add(&reading);
+            cells[grid.place(second)].add(&reading);
         }
     }
     cells
@@ -89,12 +89,11 @@ pub(crate) fn series(
         let grid = query::grid(&query, None)?;
         all.extend(metric.series.iter().filter(|one| nodes.contains(&one.node)).map(|one| {
             let cells = cells(run.start, metric.interval_seconds, one, &grid);
-            let seconds = grid.seconds.clone().step_by(grid.interval as usize);
             Series {
                 metric: name.clone(),
                 node: one.node.clone(),
                 labels: BTreeMap::from_iter(one.gpu.clone().map(|id| ("gpu".into(), id))),
-                points: seconds.zip(cells.iter().map(|cell| cell.mean().map(rounded))).collect(),
+                points: grid.points(cells.iter().map(|cell| cell.mean().map(rounded))),
                 unit: Some(metric.unit.clone()),
                 incomplete: None,
             }

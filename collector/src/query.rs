@@ -8,6 +8,7 @@ use anthill_protocol::Name;
 use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::metric::{self, Kind, SeriesKey};
+use anthill_protocol::points::Points;
 use anthill_protocol::profile::Series;
 use anthill_protocol::request::{Query, Refusal};
 use jiff::Timestamp;
@@ -52,12 +53,28 @@ impl Grid {
         Self { seconds: rollup::bucket_of(self.seconds.start)..self.seconds.end, interval }
     }
 
+    /// Of the point that one of its seconds belongs to.
+    #[inline]
+    pub(crate) fn place(&self, second: i64) -> usize {
+        let since = second.abs_diff(self.seconds.start);
+        (if self.interval.is_power_of_two() {
+            since >> self.interval.ilog2()
+        } else {
+            since / self.interval
+        }) as usize
+    }
+
+    pub(crate) fn points(&self, values: impl Iterator<Item = Option<f64>>) -> Points {
+        Points::new(self.seconds.start, self.interval, values)
+    }
+
     pub(crate) fn len(&self) -> usize {
         ((self.seconds.end - self.seconds.start).max(0) as u64).div_ceil(self.interval) as usize
     }
 }
 
 /// Further digits would be noise, and would triple the size of an answer.
+#[inline]
 pub(crate) fn rounded(value: f64) -> f64 {
     // `round` is a call to the C library, and many values are whole already.
     if value as i64 as f64 == value {
@@ -134,7 +151,8 @@ impl History {
             return Err(unknown_metric(name));
         }
         if query.to.is_none() {
-            series.iter_mut().for_each(trim_unfinished);
+            // It is still on its way, or fell after a job's end.
+            series.iter_mut().for_each(|one| one.points.drop_last_if_a_gap());
         }
         Ok(series)
     }
@@ -190,8 +208,7 @@ fn on_grid(
         }
         let tallies = tallies.entry(key.clone()).or_insert_with(|| vec![Tally::EMPTY; grid.len()]);
         for reading in readings {
-            let point = reading.second.abs_diff(grid.seconds.start) / grid.interval;
-            tallies[point as usize].add(reading);
+            tallies[grid.place(reading.second)].add(reading);
         }
     });
     for metric in metric::ALL.iter().filter(|metric| wanted.names(metric.name)) {
@@ -212,24 +229,15 @@ fn on_grid(
 }
 
 fn series(gathered: &Gathered, key: SeriesKey, tallies: &[Tally], grid: &Grid) -> Series {
-    let value = |tally: &Tally| {
+    let is_count = key.kind == Kind::Gauge && key.metric == metric::SAMPLES.name;
+    let is_external = key.is_external();
+    let points = grid.points(tallies.iter().map(|tally| {
         let mean = tally.mean()?;
-        Some(match key.kind {
-            _ if key.is_external() => mean,
-            Kind::Gauge if key.metric == metric::SAMPLES.name => rounded(tally.sum),
-            _ => rounded(mean),
-        })
-    };
-    let seconds = grid.seconds.clone().step_by(grid.interval as usize);
-    let points = seconds.zip(tallies.iter().map(value)).collect();
+        Some(if is_external { mean } else { rounded(if is_count { tally.sum } else { mean }) })
+    }));
     let labels = key.labels.into_iter().map(|(name, value)| (name.into_owned(), value)).collect();
     let (node, incomplete) = (gathered.node.clone(), gathered.caveat.clone());
     Series { metric: key.metric.into_owned(), node, labels, points, unit: None, incomplete }
-}
-
-/// Drops a last point that is still on its way, or that fell after a job's end.
-fn trim_unfinished(series: &mut Series) {
-    series.points.pop_if(|(_, value)| value.is_none());
 }
 
 pub(crate) fn grid(query: &Query, job: Option<&JobRecord>) -> Result<Grid, Refusal> {

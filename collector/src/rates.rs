@@ -53,6 +53,7 @@ pub(crate) struct Tally {
 impl Tally {
     pub(crate) const EMPTY: Self = Self { sum: 0.0, weight: 0.0, min: f64::MAX, max: f64::MIN };
 
+    #[inline]
     pub(crate) fn add(&mut self, reading: &Reading) {
         self.sum += reading.value * reading.weight;
         self.weight += reading.weight;
@@ -74,6 +75,7 @@ impl Tally {
         Some(Statistics { min, avg, max })
     }
 
+    #[inline]
     pub(crate) fn mean(&self) -> Option<f64> {
         (self.weight > 0.0).then(|| (self.sum / self.weight).max(self.min).min(self.max))
     }
@@ -132,12 +134,13 @@ fn clocks(columns: &Columns) -> BTreeMap<Option<JobId>, Vec<Option<i64>>> {
 impl Selection<'_> {
     /// Gives `take` every reading, a series and a block at a time. `blocks` has one copy of each.
     pub(crate) fn read(&self, blocks: &[Block], mut take: impl FnMut(&SeriesKey, &[Reading])) {
-        let mut take = |key: &SeriesKey, mut readings: Vec<Reading>| {
-            readings.retain(|reading| self.seconds.contains(&reading.second));
-            if self.wanted.is_none_or(|wanted| wanted.has(&key.metric, key.job))
-                && !readings.is_empty()
-            {
-                take(key, &readings);
+        let is_wanted = |key: &SeriesKey| self.wanted.is_none_or(|it| it.has(&key.metric, key.job));
+        let mut take = |key: &SeriesKey, readings: &[Reading]| {
+            let [start, end] = [self.seconds.start, self.seconds.end]
+                .map(|second| readings.partition_point(|reading| reading.second < second));
+            let readings = readings.get(start..end).unwrap_or_default();
+            if is_wanted(key) && !readings.is_empty() {
+                take(key, readings);
             }
         };
         let rollups = Rollups::where_fuller(blocks);
@@ -153,31 +156,40 @@ impl Selection<'_> {
         }
         chunks.sort_by_key(|(extent, _)| starts[&extent.chunk.incarnation]);
 
-        let mut counters = HashMap::<SeriesKey, Option<Previous>>::new();
+        let (mut counters, mut readings) =
+            (HashMap::<SeriesKey, Option<Previous>>::new(), Vec::new());
         for (extent, bytes) in chunks {
             let Ok(mut columns) = block::decode(bytes, |_| true) else { continue };
             let clocks = clocks(&columns);
             for (&job, clock) in &clocks {
-                let ones = clock.iter().map(|clock| clock.and(Some(1))).collect();
-                columns.series.push((SeriesKey { job, ..metric::SAMPLES.of_node() }, ones));
+                let key = SeriesKey { job, ..metric::SAMPLES.of_node() };
+                let ones = || clock.iter().map(|clock| clock.and(Some(1))).collect();
+                columns.series.extend(is_wanted(&key).then(|| (key, ones())));
             }
-            for (key, values) in &columns.series {
+            // Sample zero is only a baseline.
+            let baseline = usize::from(extent.chunk.first == 0);
+            for (key, values) in columns.series.iter().filter(|(key, _)| is_wanted(key)) {
                 let Some(clock) = clocks.get(&key.job) else { continue };
-                let previous = counters.entry(key.clone()).or_default();
-                let mut rows: Vec<Row> = (columns.seconds.iter().zip(clock).zip(values))
-                    .map(|((&second, clock_ms), value)| (second, clock_ms.zip(*value)))
-                    .collect();
-                if let Some(job) = &self.job {
-                    add_short_tail(job, key, &mut rows);
+                let rows = (columns.seconds.iter().zip(clock).zip(values))
+                    .map(|((&second, clock_ms), value)| (second, clock_ms.zip(*value)));
+                readings.clear();
+                if key.kind == Kind::Gauge {
+                    add_levels(key, rows.skip(baseline), &mut readings);
+                } else {
+                    let mut rows = Vec::from_iter(rows);
+                    self.job.iter().for_each(|job| add_short_tail(job, key, &mut rows));
+                    let previous = counters.entry(key.clone()).or_default();
+                    add_rates(extent.chunk, key, rows, previous, &mut readings);
                 }
-                let mut readings = readings(extent.chunk, key, rows, previous);
-                readings.retain(|reading| !rollups.cover(reading.second));
-                take(key, readings);
+                if !rollups.is_empty() {
+                    readings.retain(|reading| !rollups.cover(reading.second));
+                }
+                take(key, &readings);
             }
         }
         if let Some(job) = &self.job {
             for (key, reading) in last_moments(job, &counters) {
-                take(&key, vec![reading]);
+                take(&key, &[reading]);
             }
         }
     }
@@ -186,36 +198,36 @@ impl Selection<'_> {
 /// A sample's second, and if the series was in it, the clock and the value.
 type Row = (i64, Option<(i64, i64)>);
 
-fn readings(
+fn add_levels(key: &SeriesKey, rows: impl Iterator<Item = Row>, all: &mut Vec<Reading>) {
+    for (second, known) in rows {
+        let raw = known.map_or(f64::NAN, |(_, value)| key.value(value));
+        if !raw.is_nan() {
+            all.push(Reading::single(second, (raw, 1.0), raw));
+        }
+    }
+}
+
+fn add_rates(
     chunk: ChunkId,
     key: &SeriesKey,
     rows: Vec<Row>,
     previous: &mut Option<Previous>,
-) -> Vec<Reading> {
+    all: &mut Vec<Reading>,
+) {
     // Dividing by a power of ten is exact where multiplying by its inverse is not.
     let per_unit = 10_f64.powi(-i32::from(key.exponent));
-    let count = rows.len();
-    let readings = (chunk.first..).zip(rows).filter_map(|(number, (second, known))| {
+    all.extend((chunk.first..).zip(rows).filter_map(|(number, (second, known))| {
         let (clock_ms, value) = known?;
         let now = Previous { incarnation: chunk.incarnation, second, clock_ms, value };
         let before = previous.replace(now);
         let raw = Some(key.value(now.value)).filter(|raw| !raw.is_nan())?;
-        let weighted = match (key.kind, key.job) {
-            (Kind::Gauge, _) => (raw, 1.0),
+        let before = match key.job {
             // A job's counters start from zero, and run on through a restart of the agent.
-            (Kind::Counter, Some(_)) => {
-                let before = before.unwrap_or(Previous { clock_ms: 0, value: 0, ..now });
-                rate(before, now, per_unit)?
-            }
-            (Kind::Counter, None) => {
-                rate(before.filter(|before| before.incarnation == now.incarnation)?, now, per_unit)?
-            }
+            Some(_) => before.unwrap_or(Previous { clock_ms: 0, value: 0, ..now }),
+            None => before.filter(|before| before.incarnation == now.incarnation)?,
         };
-        (number > 0).then_some(Reading::single(second, weighted, raw))
-    });
-    let mut all = Vec::with_capacity(count);
-    all.extend(readings);
-    all
+        (number > 0).then_some(Reading::single(second, rate(before, now, per_unit)?, raw))
+    }));
 }
 
 /// A counter or a clock that went backwards gives no rate.

@@ -110,23 +110,23 @@ impl<'a> Rollups<'a> {
         Self { blocks, buckets: fuller.map(|(bucket, _)| bucket).collect() }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.buckets.is_empty()
+    }
+
     pub(crate) fn cover(&self, second: i64) -> bool {
         self.buckets.contains(&bucket_of(second))
     }
 
     /// A bucket that `seconds` begins in the middle of is given at that beginning.
-    pub(crate) fn read(
-        &self,
-        seconds: &Range<i64>,
-        take: &mut impl FnMut(&SeriesKey, Vec<Reading>),
-    ) {
+    pub(crate) fn read(&self, seconds: &Range<i64>, take: &mut impl FnMut(&SeriesKey, &[Reading])) {
         for (_, bytes) in &self.blocks {
             let columns = block::decode(bytes, |_| true).unwrap_or_default();
             for (key, mut readings) in each_series(&columns) {
                 readings
                     .retain(|one| self.cover(one.second) && one.second >= bucket_of(seconds.start));
                 readings.iter_mut().for_each(|one| one.second = one.second.max(seconds.start));
-                take(key, readings);
+                take(key, &readings);
             }
         }
     }

@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use anthill_protocol::disk::{self, FileError};
 use anthill_protocol::packed_key::PackedKey;
-use anthill_protocol::sample::Frame;
+use anthill_protocol::prefix::Prefix;
+use anthill_protocol::sample::{Frame, FrameError};
 use anthill_protocol::{Name, codec};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -65,7 +66,7 @@ pub(crate) fn extent(node: &Name, frames: &[Frame]) -> Option<Extent> {
 
 /// An agent that sent two different chunks under one id spoils that chunk alone.
 fn to_block(
-    frames: &[Frame],
+    frames: &Prefix,
     wanted: impl Fn(&PackedKey) -> bool,
     purpose: Purpose,
 ) -> Option<bytes::Bytes> {
@@ -77,7 +78,7 @@ fn if_readable<T>(block: Result<T, impl std::error::Error>) -> Option<T> {
 }
 
 enum Copy {
-    Head(Vec<Frame>),
+    Head(Prefix),
     Shelved(Place),
 }
 
@@ -258,9 +259,12 @@ impl Samples {
     /// One that has grown since is left in memory.
     fn seal_some(&self, chunks: &[Extent]) -> Result<()> {
         let blocks = chunks.iter().filter_map(|extent| {
-            let frames = self.heads.lock().get(&extent.node, extent.chunk)?.frames(0);
-            let block = to_block(&frames[..extent.frames as usize], |_| true, Purpose::ToKeep)?;
-            Some((extent.clone(), block))
+            let frames = self.heads.lock().get(&extent.node, extent.chunk)?.clone();
+            let is_intact = frames.frames(0).iter().all(Frame::is_intact);
+            if_readable(is_intact.then_some(()).ok_or(FrameError::Checksum))?;
+            let now =
+                Extent { frames: frames.count(), seconds: frames.seconds()?, ..extent.clone() };
+            Some((now, to_block(&frames, |_| true, Purpose::ToKeep)?))
         });
         self.shelve(blocks.collect())?;
         let (_appending, mut heads) = (self.log.lock(), self.heads.lock());
@@ -312,7 +316,7 @@ impl Samples {
         // Memory first: sealing adds to the shelf before it takes from memory.
         for head in self.heads.lock().of(node) {
             if let Some(extent) = head.extent(node).filter(|e| e.overlaps(span)) {
-                copies.push((extent, Copy::Head(head.frames.frames(0))));
+                copies.push((extent, Copy::Head(head.frames.clone())));
             }
         }
         for shelf in &self.shelves {

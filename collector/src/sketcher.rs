@@ -122,8 +122,7 @@ impl Sketcher {
             let is_suspended = |second| self.suspensions.iter().any(|all| all.contains(&second));
             for reading in readings.iter().filter(|one| !(is_own_rate && is_suspended(one.second)))
             {
-                cells[(reading.second.abs_diff(grid.seconds.start) / grid.interval) as usize]
-                    .add(reading);
+                cells[grid.place(reading.second)].add(reading);
             }
             *total =
                 readings.iter().filter_map(|reading| reading.total).chain(*total).reduce(f64::max);

@@ -5,10 +5,12 @@
 
 mod address;
 pub mod alert;
+pub mod bits;
 #[cfg(feature = "link")]
 pub mod blocking;
-mod changes;
+pub mod changes;
 pub mod codec;
+pub mod cursor;
 pub mod disk;
 pub mod dossier;
 #[cfg(test)]
@@ -32,6 +34,7 @@ pub mod owner;
 pub mod packed_key;
 pub mod pattern;
 pub mod placement;
+pub mod points;
 pub mod prefix;
 pub mod profile;
 pub mod readings;
@@ -53,7 +56,6 @@ pub mod tenancy;
 pub mod units;
 pub mod usage;
 pub mod view;
-pub mod zigzag;
 
 pub use address::{Address, DEFAULT_PORT};
 pub use hours::Hours;

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::sample::{ChunkId, Frame};
+use crate::packed_key::PackedKey;
+use crate::sample::{ChunkId, Decoder, Frame, FrameError, Row};
 
 /// The buffers grow by about this many frames. Doubling would leave a third of them unused.
 const STEP_FRAMES: usize = 50;
@@ -60,6 +61,31 @@ impl Prefix {
         self.bodies.extend_from_slice(body);
         self.places.push(Place { second, end, checksum });
         true
+    }
+
+    /// Gives `take` each frame's second, and a row of only the wanted series. Checksums are not
+    /// looked at.
+    pub fn skim(
+        &self,
+        wanted: impl Fn(&PackedKey) -> bool,
+        mut take: impl FnMut(i64, Row) -> Result<(), FrameError>,
+    ) -> Result<(), FrameError> {
+        let (mut decoder, mut start) = (Decoder::default(), 0);
+        let (mut places, mut values) = (Vec::new(), Vec::new());
+        for (index, &Place { second, end, .. }) in (0..).zip(&self.places) {
+            let body = &self.bodies[std::mem::replace(&mut start, end as usize)..end as usize];
+            let row = decoder.skim((self.chunk, index, second), body, |new, mut next| {
+                new.retain(|key| {
+                    next += 1;
+                    wanted(key).then(|| places.push(next - 1)).is_some()
+                });
+                places.last().map_or(0, |last| last + 1)
+            })?;
+            values.clear();
+            values.extend(places.iter().map(|&place| row.values[place]));
+            take(second, Row { values: &values, ..row })?;
+        }
+        Ok(())
     }
 
     /// A copy of the frames from `first` on.

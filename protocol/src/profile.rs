@@ -8,16 +8,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Name;
+use crate::points::{Point, Points};
 use crate::sketch::Sketch;
 use crate::view::JobView;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Series {
     pub metric: String,
     pub node: Name,
     pub labels: BTreeMap<String, String>,
     /// Unix seconds, evenly spaced. A gap is `None`, never zero.
-    pub points: Vec<(i64, Option<f64>)>,
+    #[schemars(with = "Vec<Point>")]
+    pub points: Points,
     /// For an imported metric.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unit: Option<String>,

@@ -12,6 +12,7 @@ use std::collections::hash_map::Entry;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::cursor::Cursor;
 use crate::metric::SeriesKey;
 use crate::packed_key::PackedKey;
 use crate::{RandomId, changes, codec};
@@ -97,16 +98,27 @@ impl Frame {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize)]
 struct Body<'a> {
     clock_delta_ms: i64,
-    #[serde(borrow)]
     new_series: Vec<PackedKey<'a>>,
     /// The series that have become unknown, or known again. A new one starts out known.
     toggled: Vec<u32>,
     /// Each is from the series' last known value.
     #[serde(with = "serde_bytes")]
     changes: &'a [u8],
+}
+
+impl<'a> Body<'a> {
+    fn read(cursor: &mut Cursor<'a>) -> Option<Self> {
+        cursor.fields(4)?;
+        Some(Self {
+            clock_delta_ms: cursor.number()?,
+            new_series: cursor.list(PackedKey::read)?,
+            toggled: cursor.list(Cursor::number)?,
+            changes: cursor.bytes()?,
+        })
+    }
 }
 
 /// Turns one incarnation's samples into frames.
@@ -187,7 +199,7 @@ pub enum FrameError {
     Checksum,
     #[error("a frame does not follow the one before it")]
     OutOfOrder,
-    #[error("a frame's values do not match its series, or pass a limit")]
+    #[error("a frame's body is malformed, or passes a limit")]
     Shape,
     #[error("a chunk is over the limit of {MAX_CHUNK_SERIES} series")]
     TooManySeries,
@@ -213,57 +225,58 @@ pub struct Row<'a> {
 
 impl Decoder {
     pub fn decode<'a>(&'a mut self, frame: &'a Frame) -> Result<Row<'a>, FrameError> {
-        self.follow(frame, |_, _| {})
-    }
-
-    /// The same, and tells of each place in the row that gets another value. A new one begins at
-    /// zero, which is not told.
-    pub fn follow<'a>(
-        &'a mut self,
-        frame: &'a Frame,
-        mut on_change: impl FnMut(usize, Option<i64>),
-    ) -> Result<Row<'a>, FrameError> {
         if !frame.is_intact() {
             return Err(FrameError::Checksum);
         }
-        let follows = |(chunk, index, second): (ChunkId, u32, i64)| {
-            let step = frame.second.saturating_sub(second);
-            (chunk, index + 1) == (frame.chunk, frame.index)
-                && (0..=MAX_STEP_SECONDS).contains(&step)
+        self.skim((frame.chunk, frame.index, frame.second), &frame.body, |_, _| usize::MAX)
+    }
+
+    /// Keeps only the first so many values up to date. `needed` gets the new series and the place of
+    /// the first of them, and says how many that is.
+    pub(crate) fn skim<'a>(
+        &'a mut self,
+        (chunk, index, second): (ChunkId, u32, i64),
+        body: &'a [u8],
+        needed: impl FnOnce(&mut Vec<PackedKey<'a>>, usize) -> usize,
+    ) -> Result<Row<'a>, FrameError> {
+        let follows = |before: (ChunkId, u32, i64)| {
+            (before.0, before.1 + 1) == (chunk, index)
+                && (0..=MAX_STEP_SECONDS).contains(&second.saturating_sub(before.2))
         };
-        if frame.index == 0 {
+        if index == 0 {
             *self = Self::default();
         } else if !self.previous.is_some_and(follows) {
             return Err(FrameError::OutOfOrder);
         }
-        let Body { clock_delta_ms, new_series, toggled, changes } = codec::decode(&frame.body)?;
+        let Body { clock_delta_ms, mut new_series, toggled, changes } =
+            Body::read(&mut Cursor(body)).ok_or(FrameError::Shape)?;
         let columns = self.last.len() + new_series.len();
-        let plausible = jiff::Timestamp::from_second(frame.second).is_ok()
-            && frame.chunk.first < u64::MAX / 2
-            && frame.index < MAX_CHUNK_FRAMES;
+        let plausible = jiff::Timestamp::from_second(second).is_ok()
+            && chunk.first < u64::MAX / 2
+            && index < MAX_CHUNK_FRAMES;
         if columns > MAX_CHUNK_SERIES {
             return Err(FrameError::TooManySeries);
         }
         if !plausible {
             return Err(FrameError::Shape);
         }
+        let needed = needed(&mut new_series, self.last.len());
         self.last.resize(columns, 0);
         self.values.resize(columns, Some(0));
         for column in toggled.into_iter().map(|column| column as usize) {
             let value = self.values.get_mut(column).ok_or(FrameError::Shape)?;
             *value = value.xor(Some(self.last[column]));
-            on_change(column, *value);
         }
-        let changed = changes::read(changes, |column, delta| {
-            let value = self.values.get_mut(column)?.as_mut()?;
+        let (values, last) = (&mut self.values[..], &mut self.last[..columns]);
+        let changed = changes::read(changes, needed, |column, delta| {
+            let value = values.get_mut(column)?.as_mut()?;
             *value = value.wrapping_add(delta);
-            self.last[column] = *value;
-            on_change(column, Some(*value));
+            last[column] = *value;
             Some(())
         });
         changed.ok_or(FrameError::Shape)?;
         self.clock_ms = self.clock_ms.wrapping_add(clock_delta_ms);
-        self.previous = Some((frame.chunk, frame.index, frame.second));
+        self.previous = Some((chunk, index, second));
         Ok(Row { clock_ms: self.clock_ms, new_series, values: &self.values })
     }
 }

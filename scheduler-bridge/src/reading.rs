@@ -177,7 +177,7 @@ impl Bridge {
         }
         let mut series = self.history.query(&query, &nodes, job.as_ref()).await?;
         if job.is_none() && query.node.is_none() {
-            let has_samples = |one: &Series| one.points.iter().any(|(_, value)| value.is_some());
+            let has_samples = |one: &Series| one.points.values().any(|value| value.is_some());
             series.retain(|one| settings.nodes.contains_key(&one.node) || has_samples(one));
         }
         Ok(series)

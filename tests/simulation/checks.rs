@@ -68,7 +68,7 @@ fn miscount(
             ..Query::default()
         };
         let series: Vec<Series> = world.ask(collector, Request::Query(query)).unwrap();
-        let points: BTreeMap<i64, Option<f64>> = series[0].points.iter().copied().collect();
+        let points: BTreeMap<i64, Option<f64>> = series[0].points.iter().collect();
         run.iter().find_map(|second| {
             let (found, taken) =
                 (points.get(second).copied().flatten().unwrap_or(0.0) as u32, truth[second].0);

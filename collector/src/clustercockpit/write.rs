@@ -69,11 +69,12 @@ fn translated(job: &JobView, ours: &[Series]) -> Vec<Series> {
             .collect();
         let factor =
             if name == "cpu_user" { factor / f64::from(share.cpus.max(1)) } else { factor };
-        let points = parts.first()?.points.iter().enumerate().map(|(point, &(second, first))| {
-            let sum: f64 = parts.iter().filter_map(|part| part.points.get(point)?.1).sum();
-            (second, first.and(Some(rounded(sum * factor))))
-        });
-        let (metric, unit, points) = (name.into(), Some(unit.into()), points.collect());
+        let first = &parts.first()?.points;
+        let points = first.with(first.values().enumerate().map(|(point, value)| {
+            let sum: f64 = parts.iter().filter_map(|part| part.points.get(point)).sum();
+            value.and(Some(rounded(sum * factor)))
+        }));
+        let (metric, unit) = (name.into(), Some(unit.into()));
         Some(Series {
             metric,
             node: share.node.clone(),
@@ -95,17 +96,19 @@ fn unit(text: &str) -> Value {
 
 fn statistics<'a>(series: impl IntoIterator<Item = &'a Series>) -> Option<Statistics> {
     let mut tally = Tally::EMPTY;
-    let values = series.into_iter().flat_map(|one| &one.points).filter_map(|(_, value)| *value);
+    let values = series.into_iter().flat_map(|one| one.points.values()).flatten();
     values.for_each(|value| tally.add(&Reading::single(0, (value.max(0.0), 1.0), 0.0)));
     tally.statistics()
 }
 
 /// A metric's entries in `meta.json` and in `data.json`.
 fn metric(unit_text: &str, series: &[&Series], stated: Option<Statistics>) -> (Value, Value) {
-    let step =
-        series.iter().find_map(|one| Some(one.points.get(1)?.0 - one.points[0].0)).unwrap_or(1);
+    let step = series
+        .iter()
+        .find(|one| one.points.values().len() > 1)
+        .map_or(1, |one| one.points.interval);
     let entries = series.iter().filter_map(|one| {
-        let data: Vec<Option<f64>> = one.points.iter().map(|(_, value)| *value).collect();
+        let data: Vec<Option<f64>> = one.points.values().collect();
         let mut entry =
             json!({"hostname": one.node, "statistics": statistics([*one])?, "data": data});
         one.labels.get("gpu").into_iter().for_each(|id| entry["id"] = json!(id));

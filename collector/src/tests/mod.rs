@@ -157,7 +157,7 @@ impl Lone {
         let query = Query { metrics: vec![metric.into()], from, to, ..Query::default() };
         let series =
             self.runtime.block_on(self.history.query(&query, &[node()], job)).unwrap().remove(0);
-        series.points.into_iter().map(|(_, value)| value).collect()
+        series.points.values().collect()
     }
 
     fn flip_a_byte(&self, file: &str, offset: usize) {

@@ -248,6 +248,6 @@ pub(super) fn routes(api: &mut Api) {
     );
     let series = api.json_of::<Vec<Series>>();
     api.relay("GET /query", "A metric's series", series, query, |response| {
-        Ok(super::json::streamed(Vec::<Series>::from_response(response)?))
+        Ok(super::series::streamed(Vec::<Series>::from_response(response)?))
     });
 }

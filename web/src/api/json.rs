@@ -8,7 +8,6 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::ser::{CompactFormatter, Formatter, Serializer};
 
-const PIECE_BYTES: usize = 128 << 10;
 /// From here on, the usual way would write an exponent.
 const LEAST_WITH_EXPONENT: u64 = 10_u64.pow(16);
 
@@ -16,6 +15,7 @@ const LEAST_WITH_EXPONENT: u64 = 10_u64.pow(16);
 struct Quick;
 
 impl Formatter for Quick {
+    #[inline]
     fn write_f64<W: ?Sized + Write>(&mut self, writer: &mut W, value: f64) -> io::Result<()> {
         let whole = value as i64;
         if whole == 0 || whole as f64 != value || whole.unsigned_abs() >= LEAST_WITH_EXPONENT {
@@ -26,11 +26,12 @@ impl Formatter for Quick {
     }
 }
 
-fn write(bytes: &mut Vec<u8>, value: &impl Serialize) -> io::Result<()> {
+#[inline]
+pub(super) fn write(bytes: &mut Vec<u8>, value: &impl Serialize) -> io::Result<()> {
     Ok(value.serialize(&mut Serializer::with_formatter(bytes, Quick))?)
 }
 
-fn response(body: Body) -> Response {
+pub(super) fn response(body: Body) -> Response {
     ([(CONTENT_TYPE, "application/json")], body).into_response()
 }
 
@@ -41,43 +42,16 @@ pub(super) fn whole(value: &impl Serialize) -> io::Result<Response> {
     Ok(response(bytes.into()))
 }
 
-fn pieces(items: Vec<impl Serialize>) -> impl Iterator<Item = io::Result<Vec<u8>>> {
-    let (mut items, mut is_first, mut has_ended) = (items.into_iter(), true, false);
-    std::iter::from_fn(move || {
-        let mut piece = (!has_ended).then(|| Vec::with_capacity(2 * PIECE_BYTES))?;
-        piece.extend(is_first.then_some(b'['));
-        while piece.len() < PIECE_BYTES {
-            let Some(item) = items.next() else {
-                piece.push(b']');
-                has_ended = true;
-                break;
-            };
-            piece.extend((!std::mem::take(&mut is_first)).then_some(b','));
-            if let Err(error) = write(&mut piece, &item) {
-                return Some(Err(error));
-            }
-        }
-        Some(Ok(piece))
-    })
-}
-
-/// A list that is written as it is sent, so that its text is never all in memory.
-pub(super) fn streamed(items: Vec<impl Serialize + Send + 'static>) -> Response {
-    response(Body::from_stream(futures_util::stream::iter(pieces(items))))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn a_list_of_any_length_is_written_as_serde_json_writes_it() {
+    fn floats_are_written_as_serde_json_writes_them() {
         let edges =
             [0.0, -0.0, 1.0, -7.0, 0.25, 1e15, 9_999_999_999_999_998.0, 1e16, 1e300, f64::NAN];
-        for length in [0, 1, 10, 100_000] {
-            let items = Vec::from_iter(edges.into_iter().cycle().take(length));
-            let written: Vec<_> = pieces(items.clone()).map(Result::unwrap).collect();
-            assert!(written.concat() == serde_json::to_vec(&items).unwrap(), "{length}");
-        }
+        let mut written = Vec::new();
+        write(&mut written, &edges).unwrap();
+        assert_eq!(written, serde_json::to_vec(&edges).unwrap());
     }
 }

@@ -8,6 +8,7 @@ mod jobs;
 mod json;
 mod plugins;
 mod reservations;
+mod series;
 
 use std::sync::Arc;
 

@@ -21,9 +21,8 @@ fn named_traces(all: &[Series], metric: &str, name: &str, style: Style) -> Vec<T
                 .filter(|(label, _)| *label != "gpu" || !labels.contains_key("device"));
             let words: Vec<&str> =
                 [name].into_iter().chain(shown.map(|(_, value)| &**value)).collect();
-            let (from, values) =
-                (points.first()?.0, points.iter().map(|(_, value)| *value).collect());
-            let interval = points.get(1).map_or(1, |(second, _)| second.abs_diff(from));
+            let ((from, _), interval) = (points.iter().next()?, points.interval);
+            let values = points.values().collect();
             Some(Trace {
                 name: words.join(" ").trim().into(),
                 style,
@@ -227,14 +226,12 @@ fn fullness(all: &[Series]) -> Vec<Series> {
     let series = of(metric::FILESYSTEM_USED).filter_map(|used| {
         let available =
             of(metric::FILESYSTEM_AVAILABLE).find(|series| series.labels == used.labels)?;
-        let points =
-            used.points.iter().zip(&available.points).map(|(&(second, used), &(_, available))| {
-                (
-                    second,
-                    used.zip(available).map(|(used, available)| used / (used + available).max(1.0)),
-                )
-            });
-        Some(Series { points: points.collect(), ..used.clone() })
+        let shares = used
+            .points
+            .values()
+            .zip(available.points.values())
+            .map(|(used, available)| Some(used? / (used? + available?).max(1.0)));
+        Some(Series { points: used.points.with(shares), ..used.clone() })
     });
     series.collect()
 }

@@ -66,7 +66,7 @@ pub fn points(
     all.iter().flat_map(|series| {
         let labels: Vec<String> =
             series.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        let point = move |&(second, value)| {
+        let point = move |(second, value)| {
             (Timestamp::from_second(second).ok(), series, labels.join(","), value)
         };
         series.points.iter().map(point)

@@ -71,9 +71,9 @@ pub(super) async fn page(
     let mut series: Vec<Series> = visitor.ask(Request::Query(query)).await?;
     // A node that is younger than the span would be drawn as a sliver at the right.
     let gaps =
-        series.iter().filter_map(|one| one.points.iter().position(|(_, value)| value.is_some()));
+        series.iter().filter_map(|one| one.points.values().position(|value| value.is_some()));
     let unborn = gaps.min().unwrap_or(0);
-    series.iter_mut().for_each(|one| drop(one.points.drain(..unborn.min(one.points.len()))));
+    series.iter_mut().for_each(|one| one.points.drop_first(unborn));
 
     let alerts = visitor
         .ask(Request::Alerts(AlertFilter {
