@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 use quinn::{Connection, RecvStream};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::choice::{self, FIT, Line, fitness};
@@ -165,15 +166,20 @@ impl Tether {
         self.learn(&standing).await;
         let standing = watch::Sender::new(standing);
         self.connection.send_modify(|current| *current = Ok(connection.clone()));
+        let (line, spool) = (connection.clone(), self.spool.clone());
+        let (latest, current) = (standing.subscribe(), collector.clone());
         // With nowhere else to go, or where nothing is stored, late receipts are no reason to leave.
-        let expects_receipts = || {
-            let standing = standing.borrow();
+        let expects_receipts = move || {
+            let standing = latest.borrow();
             standing.stores_samples
-                && standing.roster.collectors.keys().any(|name| *name != collector)
+                && standing.roster.collectors.keys().any(|name| *name != current)
         };
+        // A task of its own, so that each frame and receipt does not poll all of the agent.
+        let mut uplink = JoinSet::new();
+        uplink.spawn(async move { uplink::run(&line, &spool, expects_receipts).await });
         let Err(error) = tokio::select! {
             better = self.find_better(&collector, standing.subscribe()) => return Ok(better),
-            failure = uplink::run(&connection, &self.spool, expects_receipts) => failure,
+            Some(ended) = uplink.join_next() => ended.map_err(std::io::Error::from)?,
             failure = self.control.run(&connection) => failure,
             failure = self.follow(updates, &standing) => failure,
             never = self.renew(&connection, standing.subscribe()) => match never {},

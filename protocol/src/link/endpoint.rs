@@ -159,7 +159,7 @@ impl Endpoint {
         config.min_reset_interval(Duration::ZERO);
 
         let (server, client) = (server(&credentials)?, client(&credentials)?);
-        let runtime = Arc::new(TokioRuntime);
+        let runtime = Arc::new(super::runtime::Runtime);
         let quic = quinn::Endpoint::new_with_abstract_socket(config, server, socket, runtime)?;
         let identity = credentials.identity.clone();
         Ok(Self { quic, identity, current: Mutex::new((credentials, client)) })

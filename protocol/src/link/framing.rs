@@ -17,7 +17,7 @@ pub async fn send(
 }
 
 /// Like [`send`], without field names.
-pub async fn send_compact(
+pub(super) async fn send_compact(
     stream: &mut (impl AsyncWrite + Unpin),
     message: &impl Serialize,
 ) -> Result<(), LinkError> {

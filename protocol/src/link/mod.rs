@@ -9,6 +9,7 @@ mod endpoint;
 mod framing;
 mod joining;
 mod receipts;
+mod runtime;
 mod steps;
 mod uploads;
 
@@ -21,7 +22,7 @@ use serde::de::DeserializeOwned;
 pub use authority::Authority;
 pub use credentials::Credentials;
 pub use endpoint::{Endpoint, FEW_STREAMS, MANY_STREAMS, bound_socket};
-pub use framing::{receive, send, send_compact};
+pub use framing::{receive, send};
 pub use joining::{Application, BadTicket, Ticket, Welcome};
 pub use receipts::Receipts;
 pub use socket2::Type as SocketType;
