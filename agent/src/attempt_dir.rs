@@ -92,6 +92,9 @@ pub(crate) struct Traces {
     pub(crate) cgroup: Option<Cgroup>,
     pub(crate) dir: JobDir,
     pub(crate) temporary: PathBuf,
+    /// The job's uid and gid, once a keeper that is root has looked them up.
+    #[serde(default)]
+    pub(crate) user: Option<(u32, u32)>,
 }
 
 #[derive(Serialize, Deserialize)]

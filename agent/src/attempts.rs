@@ -190,6 +190,7 @@ impl Attempts {
                 .temporary_dir
                 .join(format!("anthill-{attempt}-{}", RandomId::generate())),
             tag,
+            user: None,
         };
         let brief = Brief {
             launch,

@@ -213,6 +213,21 @@ fn root_neither_shows_nor_deletes_what_a_job_has_put_in_its_way() {
 
 #[test]
 #[ignore = "needs root and test accounts"]
+fn anothers_folder_in_the_place_of_the_temporary_one_keeps_what_is_private() {
+    let cluster = Cluster::start();
+    let prepare = "mkdir -m 777 team team/roots; mkdir -m 700 team/roots/private; touch team/roots/private/key";
+    succeeded(cluster.shell(prepare).output().unwrap());
+    let script = "echo $TMPDIR >where; mv -T team/roots $TMPDIR";
+    succeeded(as_user(U1, &cluster, &["submit", "--", "sh", "-c", script]));
+    assert_eq!(cluster.finished("1")["state"], "completed");
+    let left = cluster.read("where");
+    let key = fs::metadata(format!("{}/private/key", left.trim()));
+    let _ = fs::remove_dir_all(left.trim());
+    key.unwrap();
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
 fn one_user_cannot_reach_anothers_steps_or_borrow_their_name() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "2"]);
     let script = "$0 run true && echo $ANTHILL_JOB_DIR >dir; sleep 600";

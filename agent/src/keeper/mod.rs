@@ -118,6 +118,9 @@ fn keep(
     }
     let signals = watch::take_signals().map_err(io::Error::from)?;
     let account = Account::resolve(&brief.launch.user)?;
+    if let Account::Other { uid, gid, .. } = account {
+        brief.traces.user = Some((uid.as_raw(), gid.as_raw()));
+    }
     let mark_started = |brief: &Brief| {
         let (keeper, clock_ms) = (std::process::id() as i32, sampler::clock_ms());
         dir.mark_started(&Started {
@@ -128,7 +131,7 @@ fn keep(
         })
     };
     mark_started(brief)?;
-    let (errands, hides_gpus) = traces::create(brief, &account)?;
+    let (errands, hides_gpus) = traces::create(brief)?;
     let mut porter = None;
     if brief.launch.layout.credential.is_some() {
         let socket = link::bound_socket((brief.listen, 0).into(), link::SocketType::STREAM)?;

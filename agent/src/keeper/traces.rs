@@ -1,7 +1,7 @@
 //! Makes and removes what an attempt has on the node: its cgroup and its two folders.
 
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, lchown};
+use std::os::unix::fs::{DirBuilderExt, lchown};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -12,16 +12,17 @@ use std::time::{Duration, Instant};
 use anthill_protocol::disk::{self, At};
 use anthill_protocol::rota::Coscheduling;
 
-use super::account::Account;
 use crate::attempt_dir::{Brief, Traces};
 
 /// Returns the keeper's socket, and whether the node's other GPUs are denied to the job.
-pub(super) fn create(brief: &Brief, account: &Account) -> disk::Result<(UnixListener, bool)> {
-    let Brief { launch, grant, binary, traces: Traces { cgroup, dir, temporary, .. }, .. } = brief;
+pub(super) fn create(brief: &Brief) -> disk::Result<(UnixListener, bool)> {
+    let Brief {
+        launch, grant, binary, traces: Traces { cgroup, dir, temporary, user, .. }, ..
+    } = brief;
     let listener = dir.create(launch, binary)?;
     DirBuilder::new().mode(0o700).create(temporary).at(temporary)?;
-    if let Account::Other { uid, gid, .. } = account {
-        lchown(temporary, Some(uid.as_raw()), Some(gid.as_raw())).at(temporary)?;
+    if let Some((uid, gid)) = *user {
+        lchown(temporary, Some(uid), Some(gid)).at(temporary)?;
     }
     let Some(cgroup) = cgroup else { return Ok((listener, false)) };
     let share = launch.own_share();
@@ -40,15 +41,18 @@ pub(super) fn create(brief: &Brief, account: &Account) -> disk::Result<(UnixList
 }
 
 /// `rm` copes with any depth, where `remove_dir_all` would run out of stack on what a job built. It
-/// runs as the user, who may have moved in, or mounted, what they could not delete.
-fn remove_temporary(dir: &Path) {
+/// runs as the job's user, whoever owns the folder now: they may have moved in, mounted, or put in
+/// its place what they could not delete.
+fn remove_temporary(dir: &Path, user: Option<(u32, u32)>) {
     let Some(found) = fs::remove_dir(dir).err().and_then(|_| dir.symlink_metadata().ok()) else {
         return;
     };
     let run = |words: &[&str]| {
         let mut command = Command::new(words[0]);
-        if nix::unistd::geteuid().is_root() {
-            command.uid(found.uid()).gid(found.gid());
+        if let Some((uid, gid)) = user {
+            command.uid(uid).gid(gid);
+        } else if nix::unistd::geteuid().is_root() {
+            return false;
         }
         command.args(&words[1..]).arg(dir).env_clear().stdin(Stdio::null()).stderr(Stdio::null());
         command.status().is_ok_and(|status| status.success())
@@ -60,9 +64,9 @@ fn remove_temporary(dir: &Path) {
     }
 }
 
-pub(super) fn remove(Traces { cgroup, dir, temporary, .. }: &Traces) {
+pub(super) fn remove(Traces { cgroup, dir, temporary, user, .. }: &Traces) {
     let _ = fs::remove_dir_all(&dir.0);
-    remove_temporary(temporary);
+    remove_temporary(temporary, *user);
     let Some(cgroup) = cgroup else { return };
     // A killed process leaves the list a moment before it lets go of its cgroup.
     let deadline = Instant::now() + Duration::from_secs(2);
