@@ -63,13 +63,18 @@ pub fn enrol(
     Ok(credentials.save(dir)?)
 }
 
+/// Refuses data that another release's format has claimed.
+pub fn check_format(dir: &Path) -> Result<()> {
+    Ok(disk::check_format(&data(dir)).map(drop)?)
+}
+
 pub fn has_decisions(dir: &Path) -> bool {
     founding::exists(&data(dir))
 }
 
 /// Has the collector come back as a new member.
 pub fn forget_decisions(dir: &Path) -> Result<()> {
-    disk::check_format(&data(dir))?;
+    check_format(dir)?;
     Ok(founding::forget(&data(dir))?)
 }
 
@@ -81,7 +86,7 @@ pub(crate) fn found_on(
     name: &Name,
     (address, url): (Address, String),
 ) -> Result<()> {
-    disk::check_format(&data(dir))?;
+    check_format(dir)?;
     let enrolment =
         if state.declared.is_some() { Revision::default() } else { state.settings.revision };
     let lifetime = state.settings.policy.certificate_lifetime_seconds;
@@ -168,7 +173,7 @@ pub async fn running_peer(dir: &Path, name: &Name) -> Result<Option<Name>> {
 /// Makes this collector the cluster's only one, from all that its log has, committed or not.
 /// Returns how many unfinished jobs it has.
 pub fn recover(dir: &Path, name: &Name) -> Result<usize> {
-    disk::check_format(&data(dir))?;
+    check_format(dir)?;
     let (mut state, kept) = (founding::last_known_state(&data(dir))?, settings(dir)?);
     if kept.revision >= state.settings.revision {
         state.settings = kept;

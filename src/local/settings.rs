@@ -217,6 +217,12 @@ impl LocalCluster {
         let lifetime = Policy::default().certificate_lifetime_seconds;
         let addresses = collectors.iter().map(|(name, one)| (name.clone(), one.address.clone()));
         let roster = Roster { follows_slurm: false, epoch: 0, collectors: addresses.collect() };
+        collectors
+            .keys()
+            .try_for_each(|name| folder::check_format(&self.dir.join(name.as_str())))?;
+        for name in &nodes {
+            disk::check_format(&self.dir.join(name.as_str()))?;
+        }
         let machines = collectors.keys().map(|name| (Role::Collector, name));
         for (role, name) in machines.chain(nodes.iter().map(|name| (Role::Node, name))) {
             let dir = self.dir.join(name.as_str());

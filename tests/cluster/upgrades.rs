@@ -62,13 +62,13 @@ fn a_backup_of_format_1_is_restored_and_a_newer_one_refused() {
 
 #[test]
 fn a_newer_format_is_refused_untouched() {
-    for (dir, kept) in [("collector-1/data", "."), ("node-1", "spool")] {
+    for dir in ["collector-1/data", "node-1"] {
         let cluster = with_format_1();
         cluster.write(&format!("cluster/{dir}/format"), "2");
         let sums = || {
             succeeded(
                 cluster
-                    .shell(&format!("find cluster/{dir}/{kept} -type f -exec cksum {{}} + | sort"))
+                    .shell("find cluster -type f -size +0 -exec cksum {} + | sort")
                     .output()
                     .unwrap(),
             )
@@ -79,7 +79,7 @@ fn a_newer_format_is_refused_untouched() {
         if dir != "node-1" {
             cluster.refuses("recover --yes --collector collector-1", 1, "has format");
         }
-        assert!(!before.is_empty() && sums() == before);
+        assert_eq!((before.is_empty(), sums()), (false, before));
     }
 }
 
