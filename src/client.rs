@@ -26,6 +26,7 @@ const PAUSE: Duration = Duration::from_millis(200);
 pub(crate) enum Unanswered {
     NotListening,
     Busy,
+    TurnedAway(String),
     /// It may have been carried out.
     Dropped,
 }
@@ -38,6 +39,9 @@ pub(crate) async fn exchange(dir: &Path, asked: &Asked) -> Result<Answer, Unansw
             return refused("belongs to another user");
         }
         Err(error) if error.kind() == ErrorKind::WouldBlock => return Err(Unanswered::Busy),
+        Err(error) if error.kind() == ErrorKind::ResourceBusy => {
+            return Err(Unanswered::TurnedAway(error.to_string()));
+        }
         socket => socket.map_err(|_| Unanswered::NotListening)?,
     };
     // A job carries the submitter's environment, which is for root's daemon or their own alone.
@@ -132,7 +136,7 @@ impl Client {
             {
                 break self.why_unreachable();
             }
-            let mut is_busy = false;
+            let (mut is_busy, mut limit) = (false, None);
             for dir in self.daemon_dirs() {
                 match exchange(&dir, &asked).await {
                     Ok(Err(Refusal::NotNow(why))) => break 'tries why,
@@ -143,11 +147,12 @@ impl Client {
                     Ok(answer) => return T::from_response(answer?),
                     Err(Unanswered::Dropped) => may_have_arrived = true,
                     Err(Unanswered::Busy) => is_busy = true,
+                    Err(Unanswered::TurnedAway(why)) => (is_busy, limit) = (true, Some(why)),
                     Err(Unanswered::NotListening) => {}
                 }
             }
             if !(is_busy || may_have_arrived) || since.elapsed() > RETRY_FOR {
-                break self.why_unreachable();
+                break limit.unwrap_or_else(|| self.why_unreachable());
             }
             tokio::time::sleep(PAUSE).await;
         };

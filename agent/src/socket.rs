@@ -25,7 +25,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 const NAME: &str = "requests.sock";
-/// So that one user cannot use up the agent's descriptors. The rest are told to try again.
+/// So that one user cannot use up the agent's descriptors. The rest get no greeting.
 const MAX_REQUESTS_PER_USER: usize = 128;
 static ROOM: Room = Room::for_requests_of(MAX_MESSAGE_BYTES);
 const GREETING_DEADLINE: Duration = Duration::from_secs(2);
@@ -46,12 +46,16 @@ pub async fn connect_to(dir: &Path, name: &str) -> io::Result<UnixStream> {
 /// Connects to the daemon whose folder is `dir`. A connection carries one request.
 ///
 /// The kernel accepts even for one that is frozen, so this waits for its greeting, one byte,
-/// and fails with `WouldBlock` if none comes.
+/// and fails with `WouldBlock` if none comes, or with `ResourceBusy` if it is turned away.
 pub async fn connect(dir: &Path) -> io::Result<UnixStream> {
     let mut stream = connect_to(dir, NAME).await?;
     match timeout(GREETING_DEADLINE, stream.read_u8()).await {
         Ok(Ok(_)) => Ok(stream),
-        _ => Err(io::ErrorKind::WouldBlock.into()),
+        Ok(Err(_)) => Err(io::Error::new(
+            io::ErrorKind::ResourceBusy,
+            format!("one user may have {MAX_REQUESTS_PER_USER} requests at a time on this machine"),
+        )),
+        Err(_) => Err(io::ErrorKind::WouldBlock.into()),
     }
 }
 

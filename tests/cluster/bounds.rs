@@ -60,6 +60,7 @@ fn scripts_arrays_host_lists_traces_and_queries() {
             1,
             "400 times",
         ),
+        ("$ANTHILL reserve --at +4000d --for 1h", 1, "over ten years ahead"),
         ("$ANTHILL submit --prefer-nodes 'n[1-99999]' -- true", 1, "limit of 256 KiB"),
         ("$ANTHILL submit --array 0-999999 -- true", 2, "up to 100,000 indexes"),
         ("$ANTHILL submit --on 'n[1-9999][1-9999]' -- true", 2, "--on"),
@@ -72,6 +73,8 @@ fn scripts_arrays_host_lists_traces_and_queries() {
             cause,
         );
     }
+    let crowded = format!("{CAP}; $ANTHILL run -- $ANTHILL run --overlap --tasks 4097 true");
+    assert_says(&text(&cluster.shell(&crowded).output().unwrap().stderr), "at most 4096 tasks");
     let import = "mkdir job; truncate -s 2G job/meta.json; $ANTHILL import clustercockpit job";
     let import = cluster.shell(&format!("{CAP}; {import}")).output().unwrap();
     assert_says(&text(&import.stderr), "meta.json is over 1 GiB");
@@ -162,6 +165,23 @@ fn requests_from_a_node_and_on_the_local_socket() {
     for answer in [remote.unwrap(), local.unwrap()] {
         assert_says(&answer.err().unwrap().to_string(), "over the limit of 16777216");
     }
+    assert_serves(&cluster);
+}
+
+#[test]
+fn one_users_requests_at_a_time() {
+    let cluster = capped();
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let (dir, mut held) = (cluster.path("cluster/node-1"), Vec::new());
+        let refusal = loop {
+            match socket::connect(&dir).await {
+                Ok(stream) if held.len() < 200 => held.push(stream),
+                other => break other.unwrap_err(),
+            }
+        };
+        assert_says(&refusal.to_string(), "128 requests at a time");
+        assert!(held.len() > 120, "{}", held.len());
+    });
     assert_serves(&cluster);
 }
 

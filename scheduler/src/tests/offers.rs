@@ -126,3 +126,20 @@ fn offers_keep_within_limits_and_tasks_make_way_for_a_reservation() {
     fair.story.schedule();
     assert!(fair.story.scheduler.jobs()[&JobId::new(1)].is_stopping());
 }
+
+#[test]
+fn frameworks_and_their_tasks_have_limits() {
+    let mut story = Fair::new(4, 8, 1000).story;
+    let (account, user) = (String::new(), user("late"));
+    let register =
+        FrameworkEvent::Register { name: "late".into(), user, account, failover_seconds: 0 };
+    let order =
+        TaskOrder { id: "t".into(), launch: RandomId(1), node: name("a"), spec: spec(cpus(1)) };
+    for (id, event, cause) in [
+        (1001, register, "there can be 1000 frameworks"),
+        (1, FrameworkEvent::Launch(vec![order; 50_001]), "may have 50000 tasks"),
+    ] {
+        let refusal = story.apply(Event::Framework(RandomId(id), event)).unwrap_err().to_string();
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+}

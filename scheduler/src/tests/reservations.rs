@@ -179,3 +179,16 @@ fn a_full_calendar_refuses_one_more() {
     let refusal = story.try_reserve("u1", wish(30_000, 30_001, None)).unwrap_err();
     assert!(refusal.contains("the calendar holds 20000 reservations"), "{refusal}");
 }
+
+#[test]
+fn too_many_nodes_in_all_or_users_are_refused() {
+    let mut story = Story::default();
+    (0..501).for_each(|number| story.join(&format!("n{number}"), inventory(1)));
+    let periods = (1..=400).map(|n| (hour(n), hour(n + 1))).collect();
+    let extent = Extent { nodes: Some(501), ..Extent::default() };
+    let refusal = story.try_reserve("u1", Wish { periods, extent, ..Wish::default() }).unwrap_err();
+    assert!(refusal.contains("of 200000 nodes in all"), "{refusal}");
+    let users = (0..1001).map(|number| format!("u{number}")).collect();
+    let refusal = story.try_reserve("u1", Wish { users, ..wish(1, 2, None) }).unwrap_err();
+    assert!(refusal.contains("at most 1,000 users"), "{refusal}");
+}
