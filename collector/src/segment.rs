@@ -145,13 +145,9 @@ pub(crate) fn read_index(path: &Path) -> disk::Result<Index> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_fuzzed_segment_yields_only_the_blocks_that_were_written() {
-        let dir = tempfile::tempdir().unwrap();
-        let (path, chunk) = (
-            dir.path().join("0"),
-            ChunkId { incarnation: anthill_protocol::RandomId(1), first: 0 },
-        );
+    fn with_two_blocks(dir: &Path) -> PathBuf {
+        let (path, chunk) =
+            (dir.join("0"), ChunkId { incarnation: anthill_protocol::RandomId(1), first: 0 });
         let extent = Extent {
             grain: Grain::Raw,
             node: "n1".parse().unwrap(),
@@ -160,6 +156,32 @@ mod tests {
             seconds: 0..3,
         };
         write(&path, &[(extent.clone(), "one".into()), (extent, "two".into())]).unwrap();
+        path
+    }
+
+    #[test]
+    fn a_fuzzed_index_with_a_good_checksum_is_read_or_refused() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = with_two_blocks(dir.path());
+        let (whole, index) = (std::fs::read(&path).unwrap(), read_index(&path).unwrap());
+        let reads = |record: &[u8]| {
+            let mut file = whole.clone();
+            disk::put_record(&mut file, record);
+            file.extend((whole.len() as u64).to_le_bytes());
+            std::fs::write(&path, file).unwrap();
+            let mut segment = Segment::open(path.clone()).unwrap();
+            segment.index().is_ok_and(|all| all.iter().all(|(_, at)| segment.block(at).is_ok()))
+        };
+        let packed = |plain: &[u8]| zstd::bulk::compress(plain, 1).unwrap();
+        let plain = codec::encode_compact(&index);
+        crate::mutation::fuzz(&[packed(&plain)], reads);
+        crate::mutation::fuzz(&[plain], |plain| reads(&packed(plain)));
+    }
+
+    #[test]
+    fn a_fuzzed_segment_yields_only_the_blocks_that_were_written() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = with_two_blocks(dir.path());
         crate::mutation::fuzz(&[std::fs::read(&path).unwrap()], |bytes| {
             std::fs::write(&path, bytes).unwrap();
             let index = read_index(&path).unwrap_or_default();
