@@ -9,17 +9,17 @@ use crate::site::Site;
 use crate::trial::{COLLECTORS, NODES, Trial};
 
 const HISTORY: &str = "its history and catalog, KiB";
-/// Each with what it may gain besides a quarter. `c3` and `n4` are never restarted, so a leak shows.
+/// Each with what it may gain besides a tenth. `c3` and `n4` are never restarted, so a leak shows.
 /// History is meant to grow, so its allowance is for each minute.
 const GAUGES: [(&str, u64, &str); 9] = [
-    ("the collector's memory, KiB", 8192, "awk '/RssAnon/ {print $2}' /proc/$collector/status"),
+    ("the collector's memory, KiB", 4096, "awk '/RssAnon/ {print $2}' /proc/$collector/status"),
     ("the agent's memory, KiB", 512, "awk '/RssAnon/ {print $2}' /proc/$agent/status"),
     ("the collector's descriptors", 4, "ls /proc/$collector/fd | wc -l"),
     ("the agent's descriptors", 10, "ls /proc/$agent/fd | wc -l"),
     ("jobs' cgroups", 15, "find /sys/fs/cgroup -name 'anthill-*-n[1-4]-*' 2>/dev/null | wc -l"),
     ("the agent's folder, KiB", 256, "du -sk n4 2>/dev/null | cut -f1"),
     ("the collector's unsealed samples, KiB", 512, "du -sk c3/collector/data/log | cut -f1"),
-    ("its log of decisions, KiB", 16384, "du -sk c3/collector/data/raft | cut -f1"),
+    ("its log of decisions, KiB", 3072, "du -sk c3/collector/data/raft | cut -f1"),
     (HISTORY, 1024, "du -sk --exclude raft --exclude log c3/collector/data | cut -f1"),
 ];
 
@@ -111,7 +111,7 @@ fn every_guarantee_holds_and_nothing_piles_up() {
         });
         println!("{name}, in each quarter: {medians:?}");
         // Half of the time lies between those two quarters.
-        medians[3] <= slack * if *name == HISTORY { minutes / 2 } else { 1 } + medians[1] * 5 / 4
+        medians[3] <= slack * if *name == HISTORY { minutes / 2 } else { 1 } + medians[1] * 11 / 10
     });
     let flat = flat.count();
     trial.judge();
