@@ -32,7 +32,8 @@ fn nextflows_calls_submit_poll_warn_and_cancel() {
 #[test]
 fn a_command_that_stops_its_own_job_still_succeeds() {
     let cluster = Cluster::start();
-    let script = "#!/bin/sh\ntrap : TERM\n[ -z \"$SLURM_RESTART_COUNT\" ] || exit 0\n$STOP $SLURM_JOB_ID\necho $? >>statuses";
+    // The last task's `SLURM_JOB_ID` is the array's, which would stop the others too.
+    let script = "#!/bin/sh\ntrap : TERM\n[ -z \"$SLURM_RESTART_COUNT\" ] || exit 0\n$STOP ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID\necho $? >>statuses";
     cluster.write("job.sh", script);
     for stop in ["scontrol requeue", "scancel", "$ANTHILL cancel"] {
         cluster.slurm_says(&format!("STOP=\"{stop}\" links/sbatch -W -a 1-8 job.sh || true"));
