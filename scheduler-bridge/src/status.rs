@@ -78,6 +78,8 @@ impl Bridge {
             Some(refusal) => vec![refusal.to_string()],
             None => risks(&collectors, &reports),
         };
+        let slurm_problem =
+            self.decisions.scheduler().following().and_then(|it| it.problem.clone());
         Status {
             cluster: self.cluster().clone(),
             answered_by: self.us().clone(),
@@ -86,7 +88,7 @@ impl Bridge {
             survives_failure: risks.is_empty(),
             risks,
             scheduler: self.settings().policy.scheduler,
-            slurm_problem: self.decisions.scheduler().following().and_then(|it| it.problem.clone()),
+            slurm_problem,
             links_down: links_down(&reports),
             collectors,
             nodes: settings.nodes.keys().map(|name| self.node_status(name)).collect(),

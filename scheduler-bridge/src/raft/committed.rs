@@ -8,13 +8,14 @@ use anthill_protocol::job::JobRecord;
 use anthill_protocol::settings::{AdminAction, Settings};
 use anthill_protocol::{JobId, Name, Revision};
 use anthill_scheduler::{Effect, Scheduler};
-use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::lock::{Guard, Lock};
 use crate::state::{Declared, Proposal, Reply, State};
 
 pub(crate) struct Committed {
-    state: RwLock<State>,
+    state: Lock<State>,
     pub(super) declared: Option<Declared>,
     /// The newest that we know. They may have come from a file or a peer, ahead of `state`.
     settings: watch::Sender<Arc<Settings>>,
@@ -32,12 +33,12 @@ impl Committed {
         Arc::new(Self { state, declared, settings, applied, unpublished, nodes })
     }
 
-    pub(crate) fn state(&self) -> RwLockReadGuard<'_, State> {
-        self.state.read()
+    pub(crate) fn state(&self) -> Guard<'_, State> {
+        self.state.read(|state| state)
     }
 
-    pub(crate) fn scheduler(&self) -> MappedRwLockReadGuard<'_, Scheduler> {
-        RwLockReadGuard::map(self.state(), |state| &state.scheduler)
+    pub(crate) fn scheduler(&self) -> Guard<'_, Scheduler> {
+        self.state.read(|state| &state.scheduler)
     }
 
     pub(crate) fn settings(&self) -> watch::Receiver<Arc<Settings>> {

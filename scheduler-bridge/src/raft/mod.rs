@@ -8,6 +8,7 @@ mod committed;
 mod election;
 pub(crate) mod founding;
 mod leader;
+mod lock;
 mod log;
 mod machine;
 mod network;
