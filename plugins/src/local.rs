@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anthill_protocol::disk::At;
 use anthill_protocol::units::parse_duration;
@@ -19,7 +19,6 @@ use crate::program::check_owners;
 use crate::sandbox::is_plugin_name;
 use crate::sensors::Sensor;
 
-const LOOK_EVERY: Duration = Duration::from_millis(1500);
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The error names the file and the line.
@@ -131,7 +130,6 @@ struct File {
 
 #[derive(Default)]
 struct Known {
-    looked_at: Option<Instant>,
     /// By the place of their folder, and then by name. Later ones override earlier ones.
     files: BTreeMap<(usize, PathBuf), File>,
     merged: Arc<Config>,
@@ -174,11 +172,10 @@ impl Local {
         Self { dirs, known: Mutex::default() }
     }
 
+    /// Looks at the folders each time: a command is tried once, so it must not be refused or
+    /// allowed by what they held a moment ago.
     pub(crate) fn config(&self) -> Arc<Config> {
-        let Known { looked_at, files, merged } = &mut *self.known.lock();
-        if looked_at.is_some_and(|at| at.elapsed() < LOOK_EVERY) {
-            return merged.clone();
-        }
+        let Known { files, merged } = &mut *self.known.lock();
         let (mut before, mut has_changed) = (std::mem::take(files), false);
         for (place, dir) in self.dirs.iter().enumerate() {
             for path in visible_files(dir, "toml").unwrap_or_default() {
@@ -200,7 +197,6 @@ impl Local {
             }
             *merged = all.into();
         }
-        *looked_at = Some(Instant::now());
         merged.clone()
     }
 

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
+use std::sync::LazyLock;
 
 use anthill_collector::{HistoryError, Subject};
 use anthill_protocol::alert::{
@@ -160,7 +161,7 @@ impl Bridge {
 
     /// Each goes to a reservation's people, or to whoever has trespassed on it.
     pub(crate) async fn reminders(&self) -> Result<Vec<Alert>, HistoryError> {
-        let (now, has_mail) = (Timestamp::now(), || self.local.has_mail());
+        let (now, has_mail) = (Timestamp::now(), LazyLock::new(|| self.local.has_mail()));
         let due: Vec<Alert> = {
             let scheduler = self.decisions.scheduler();
             let fresh = scheduler
@@ -179,7 +180,7 @@ impl Bridge {
                     digest.as_ref().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
                 let owner = Owner { user: to[0].clone(), job_name: view.name.clone() };
                 let to =
-                    BTreeSet::from_iter(to).into_iter().filter(|to| is_recipient(to) && has_mail());
+                    BTreeSet::from_iter(to).into_iter().filter(|to| is_recipient(to) && *has_mail);
                 let message = reminder(&view, notice);
                 carrier(
                     RESERVATION,

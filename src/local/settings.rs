@@ -217,9 +217,9 @@ impl LocalCluster {
         let lifetime = Policy::default().certificate_lifetime_seconds;
         let addresses = collectors.iter().map(|(name, one)| (name.clone(), one.address.clone()));
         let roster = Roster { follows_slurm: false, epoch: 0, collectors: addresses.collect() };
-        collectors
-            .keys()
-            .try_for_each(|name| folder::check_format(&self.dir.join(name.as_str())))?;
+        for name in collectors.keys() {
+            folder::check_format(&self.dir.join(name.as_str()))?;
+        }
         for name in &nodes {
             disk::check_format(&self.dir.join(name.as_str()))?;
         }

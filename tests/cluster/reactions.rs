@@ -338,9 +338,7 @@ fn a_jobs_name_reaches_a_command_a_header_and_a_label_as_text_and_its_owner_is_t
         fn on_fire(job) {{ run("note"); run("other"); email("ops@example.org"); webhook("{}"); }}"#,
         hook.url()
     );
-    eventually("mail is set up", || {
-        cluster.output(&["submit", "--hold", "--mail", "me", "--", "true"]).status.success()
-    });
+    cluster.ok(&["submit", "--hold", "--mail", "me", "--", "true"]);
     cluster.refuses(
         "submit --mail a@example.org,b@example.org -- true",
         1,

@@ -2,11 +2,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anthill_protocol::JobId;
-use anthill_protocol::alert::Installed;
+use anthill_protocol::alert::{DeedOutcome, Installed};
 use anthill_protocol::metric::{self, SeriesKey};
 use anthill_protocol::readings::Readings;
 
 use super::book::Book;
+use super::delivery::Delivery;
 use super::watcher::Watcher;
 use super::*;
 
@@ -217,9 +218,27 @@ fn a_receiver_is_told_of_one_alerts_spells_in_order_and_a_dry_run_ends_them_idly
     let now = jiff::Timestamp::now();
     while let [(alert, place)] = &book.due(&Reactions::default(), now)[..] {
         told.push(alert.deeds[*place].at.as_second());
-        book.settle((alert.spell, *place), (anthill_protocol::alert::DeedOutcome::Done, None), now);
+        book.settle((alert.spell, *place), (DeedOutcome::Done, None), now);
     }
     assert_eq!(told, [0, 1, 2, 3, 4]);
+}
+
+#[test]
+fn a_command_is_allowed_or_withdrawn_as_soon_as_its_file_is() {
+    let mut rehearsal =
+        Rehearsal::new("r", r#"fn fires(node) { true } fn on_fire(node) { run("it") }"#);
+    rehearsal.step(&world(0, &metric::LOAD_1.of_node(), [Some(1.0), None]), true);
+    let delivery = Delivery::of(&rehearsal.alerts()[0], 0);
+    let dir = tempfile::tempdir().unwrap();
+    let (local, file) = (crate::Local::new(vec![dir.path().into()]), dir.path().join("it.toml"));
+    let refused =
+        (DeedOutcome::Failed, Some("this machine's plugins folder allows no command it".into()));
+
+    assert_eq!(delivery.carry_out(&local), refused);
+    std::fs::write(&file, "[commands.it]\ncommand = '/bin/true'").unwrap();
+    assert_eq!(delivery.carry_out(&local), (DeedOutcome::Done, None));
+    std::fs::remove_file(&file).unwrap();
+    assert_eq!(delivery.carry_out(&local), refused);
 }
 
 #[test]

@@ -15,12 +15,14 @@ use anthill_protocol::sample::Sample;
 
 use self::sensor::Reading;
 pub(crate) use self::sensor::Sensor;
-use crate::Local;
+use crate::local::{Config, Local};
 use crate::program::past_deadline;
 
 /// Of all of a node's sensors together, so that its own series always have room in a sample.
 const MAX_SERIES: usize = 10_000;
 const MAX_KEYS_BYTES: usize = 2 << 20;
+/// The plugins folders are looked at in every other round.
+const LOOK_EVERY: Duration = Duration::from_millis(1500);
 /// Rounds do not come at exact intervals.
 const SLACK: Duration = Duration::from_millis(500);
 
@@ -67,13 +69,14 @@ fn key_bytes(SeriesKey { metric, labels, .. }: &SeriesKey) -> usize {
 
 pub struct Sensors {
     local: Arc<Local>,
+    config: Option<(Arc<Config>, Instant)>,
     slots: BTreeMap<String, Slot>,
     problems: Vec<String>,
 }
 
 impl Sensors {
     pub fn new(local: Arc<Local>) -> Self {
-        Self { local, slots: BTreeMap::new(), problems: Vec::new() }
+        Self { local, config: None, slots: BTreeMap::new(), problems: Vec::new() }
     }
 
     /// Whether each has been read once, or has failed.
@@ -83,7 +86,9 @@ impl Sensors {
 
     /// Starts the readings that are due, adds the latest to `sample`, and returns what is wrong.
     pub fn read(&mut self, sample: &mut Sample) -> Vec<String> {
-        let (config, mut before) = (self.local.config(), std::mem::take(&mut self.slots));
+        self.config.take_if(|(_, looked_at)| looked_at.elapsed() >= LOOK_EVERY);
+        let (config, _) = self.config.get_or_insert_with(|| (self.local.config(), Instant::now()));
+        let mut before = std::mem::take(&mut self.slots);
         let (mut problems, mut room) = (Vec::new(), (MAX_SERIES, MAX_KEYS_BYTES));
         for (name, sensor) in config.sensors.iter().map(|(name, sensor)| (&name.0, sensor)) {
             let slot =
