@@ -48,14 +48,18 @@ pub async fn connect_to(dir: &Path, name: &str) -> io::Result<UnixStream> {
 /// The kernel accepts even for one that is frozen, so this waits for its greeting, one byte,
 /// and fails with `WouldBlock` if none comes, or with `ResourceBusy` if it is turned away.
 pub async fn connect(dir: &Path) -> io::Result<UnixStream> {
-    let mut stream = connect_to(dir, NAME).await?;
+    greeted(connect_to(dir, NAME).await?).await
+}
+
+async fn greeted(mut stream: UnixStream) -> io::Result<UnixStream> {
     match timeout(GREETING_DEADLINE, stream.read_u8()).await {
         Ok(Ok(_)) => Ok(stream),
-        Ok(Err(_)) => Err(io::Error::new(
+        // A daemon that dies before it accepts resets the connection instead.
+        Ok(Err(error)) if error.kind() == io::ErrorKind::UnexpectedEof => Err(io::Error::new(
             io::ErrorKind::ResourceBusy,
             format!("one user may have {MAX_REQUESTS_PER_USER} requests at a time on this machine"),
         )),
-        Err(_) => Err(io::ErrorKind::WouldBlock.into()),
+        _ => Err(io::ErrorKind::WouldBlock.into()),
     }
 }
 
@@ -141,4 +145,18 @@ pub async fn look_up(uid: u32) -> Result<User, Refusal> {
     // Containers often run as a uid that has no name.
     let name = entry.ok().flatten().map_or_else(|| uid.to_string(), |entry| entry.name);
     Ok(User { name, uid })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_daemon_that_dies_with_a_caller_waiting_has_not_turned_it_away() {
+        let dir = tempfile::tempdir().unwrap();
+        let listener = bind(dir.path()).unwrap();
+        let waiting = connect_to(dir.path(), NAME).await.unwrap();
+        drop(listener);
+        assert_eq!(greeted(waiting).await.unwrap_err().kind(), io::ErrorKind::WouldBlock);
+    }
 }
