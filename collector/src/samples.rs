@@ -260,8 +260,7 @@ impl Samples {
     fn seal_some(&self, chunks: &[Extent]) -> Result<()> {
         let blocks = chunks.iter().filter_map(|extent| {
             let frames = self.heads.lock().get(&extent.node, extent.chunk)?.clone();
-            let is_intact = frames.frames(0).iter().all(Frame::is_intact);
-            if_readable(is_intact.then_some(()).ok_or(FrameError::Checksum))?;
+            if_readable(frames.is_intact().then_some(()).ok_or(FrameError::Checksum))?;
             let now =
                 Extent { frames: frames.count(), seconds: frames.seconds()?, ..extent.clone() };
             Some((now, to_block(&frames, |_| true, Purpose::ToKeep)?))

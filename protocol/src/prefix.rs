@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use crate::packed_key::PackedKey;
-use crate::sample::{ChunkId, Decoder, Frame, FrameError, Row};
+use crate::sample::{ChunkId, Decoder, Frame, FrameError, Row, checksum};
 
 /// The buffers grow by about this many frames. Doubling would leave a third of them unused.
 const STEP_FRAMES: usize = 50;
@@ -63,6 +63,21 @@ impl Prefix {
         true
     }
 
+    /// Each frame's index, place and body.
+    fn parts(&self) -> impl Iterator<Item = (u32, &Place, &[u8])> {
+        let mut start = 0;
+        (0..).zip(&self.places).map(move |(index, place)| {
+            let end = place.end as usize;
+            (index, place, &self.bodies[std::mem::replace(&mut start, end)..end])
+        })
+    }
+
+    pub fn is_intact(&self) -> bool {
+        self.parts().all(|(index, place, body)| {
+            place.checksum == checksum((self.chunk, index, place.second), body)
+        })
+    }
+
     /// Gives `take` each frame's second, and a row of only the wanted series. Checksums are not
     /// looked at.
     pub fn skim(
@@ -70,10 +85,9 @@ impl Prefix {
         wanted: impl Fn(&PackedKey) -> bool,
         mut take: impl FnMut(i64, Row) -> Result<(), FrameError>,
     ) -> Result<(), FrameError> {
-        let (mut decoder, mut start) = (Decoder::default(), 0);
+        let mut decoder = Decoder::default();
         let (mut places, mut values) = (Vec::new(), Vec::new());
-        for (index, &Place { second, end, .. }) in (0..).zip(&self.places) {
-            let body = &self.bodies[std::mem::replace(&mut start, end as usize)..end as usize];
+        for (index, &Place { second, .. }, body) in self.parts() {
             let row = decoder.skim((self.chunk, index, second), body, |new, mut next| {
                 new.retain(|key| {
                     next += 1;
@@ -123,5 +137,8 @@ mod tests {
             assert_eq!(prefix.frames(first), frames[first as usize..]);
         }
         assert_eq!(prefix.frames(121), []);
+        assert!(prefix.is_intact());
+        *prefix.bodies.last_mut().unwrap() ^= 1;
+        assert!(!prefix.is_intact());
     }
 }

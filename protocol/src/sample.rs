@@ -79,14 +79,17 @@ pub struct Frame {
     pub(crate) checksum: u32,
 }
 
+pub(crate) fn checksum((chunk, index, second): (ChunkId, u32, i64), body: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    let fields = [chunk.incarnation.0, chunk.first, index.into(), second as u64];
+    hasher.update(fields.map(u64::to_le_bytes).as_flattened());
+    hasher.update(body);
+    hasher.finalize()
+}
+
 impl Frame {
     fn checksum(&self) -> u32 {
-        let mut hasher = crc32fast::Hasher::new();
-        let ChunkId { incarnation, first } = self.chunk;
-        let fields = [incarnation.0, first, self.index.into(), self.second as u64];
-        hasher.update(fields.map(u64::to_le_bytes).as_flattened());
-        hasher.update(&self.body);
-        hasher.finalize()
+        checksum((self.chunk, self.index, self.second), &self.body)
     }
 
     pub fn is_intact(&self) -> bool {
