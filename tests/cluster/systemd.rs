@@ -38,9 +38,15 @@ fn restarting_the_agent_leaves_its_jobs_running_and_limited() {
     fs::write("/etc/anthill/plugins/note.toml", command).unwrap();
     scratch.write("note.rhai", r#"fn fires(node) { true } fn on_fire(node) { run("note") }"#);
     anthill(&["plugin", "add", "note.rhai"]);
-    eventually("the collector has run a command as nobody", || {
-        fs::read_to_string("/dev/shm/uid").is_ok_and(|uid| uid == "65534\n")
+    let mut action = Value::Null;
+    eventually("the collector has tried the command", || {
+        let alerts = json(&["alerts"]);
+        let note = alerts.as_array().unwrap().iter().find(|alert| alert["plugin"] == "note");
+        action = note.map_or(Value::Null, |alert| alert["actions"][0].clone());
+        action["outcome"].as_str().is_some_and(|outcome| outcome != "waiting")
     });
+    assert_eq!(action["outcome"], "done", "{action}");
+    assert_eq!(fs::read_to_string("/dev/shm/uid").unwrap(), "65534\n");
 
     let config = fs::read_to_string("/etc/anthill/anthill.toml").unwrap();
     fs::write(
