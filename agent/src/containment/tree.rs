@@ -180,27 +180,30 @@ fn resident(pid: i32) -> Option<Memory> {
 
 /// Resident memory, with each shared page split among its users. The kernel walks page tables
 /// for this, so it takes time in proportion to the memory.
-fn proportional(pid: i32) -> Option<Memory> {
-    let rollup = read(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
-    // Read second, this also deflates a vfork child that was borrowing its parent's memory.
-    let resident = resident(pid)?;
-    let share = |name, whole: u64| {
+fn proportional(pids: impl Iterator<Item = i32>) -> Vec<Memory> {
+    let shares_of = |pid| {
+        let rollup = read(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
         // Before Linux 5.3 there is only the sum.
-        let kib = field(&rollup, name).or_else(|| field(&rollup, "Pss"));
-        kib.map_or(whole, |kib| whole.min(kib << 10))
+        let kib = |name| field(&rollup, name).or_else(|| field(&rollup, "Pss"));
+        (pid, ["Pss_Anon", "Pss_Shmem"].map(kib))
     };
-    let (anon, shmem) = (share("Pss_Anon", resident.anon), share("Pss_Shmem", resident.shmem));
-    Some(Memory { anon, shmem, ..resident })
+    let shares = Vec::from_iter(pids.map(shares_of));
+    // The pages of one that has since ended or called exec are in the shares of those read after
+    // it, and a vfork child was borrowing its parent's. So each counts for what it still has.
+    let still_held = |(pid, [anon, shmem]): (i32, [Option<u64>; 2])| {
+        let now = resident(pid)?;
+        let part = |kib: Option<u64>, whole: u64| kib.map_or(whole, |kib| whole.min(kib << 10));
+        Some(Memory { anon: part(anon, now.anon), shmem: part(shmem, now.shmem), ..now })
+    };
+    shares.into_iter().filter_map(still_held).collect()
 }
 
 pub(crate) fn memory(processes: &[Stat]) -> Memory {
-    let measure = |one: fn(i32) -> Option<Memory>| -> Vec<Memory> {
-        processes.iter().filter_map(|stat| one(stat.pid)).collect()
-    };
-    let mut each = measure(resident);
+    let pids = || processes.iter().map(|stat| stat.pid);
+    let mut each = Vec::from_iter(pids().filter_map(resident));
     let needs = each.iter().map(Memory::need);
     if needs.clone().sum::<u64>() - needs.max().unwrap_or(0) > SHARING_MATTERS_BYTES {
-        each = measure(proportional);
+        each = proportional(pids());
     }
     each.into_iter().fold(Memory::default(), |sum, one| Memory {
         anon: sum.anon + one.anon,
@@ -208,4 +211,22 @@ pub(crate) fn memory(processes: &[Stat]) -> Memory {
         cache: None,
         mapped_files: sum.mapped_files.max(one.mapped_files),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_that_ends_while_others_are_read_does_not_count() {
+        let mut child = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+        let (first, second) = (child.id() as i32, std::process::id() as i32);
+        let both = proportional([first, second].into_iter()).len();
+        let ending = [first, second].into_iter().inspect(|&pid| {
+            if pid == second {
+                child.kill().and_then(|()| child.wait()).unwrap();
+            }
+        });
+        assert_eq!((both, proportional(ending).len()), (2, 1));
+    }
 }
