@@ -1,6 +1,7 @@
 //! Reservations among several people, who work on the node outside any job.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 
 use serde_json::json;
@@ -87,6 +88,23 @@ fn enforcement_spares_system_users_and_what_is_outside_the_root_cgroup() {
     eventually("the holder has not come, so it is released", || {
         cluster.json(&["reservation", "show", "r1"])["state"] == "released"
     });
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn a_tenant_whose_login_reaches_the_node_late_is_no_intruder() {
+    let passwd = std::env::var("ANTHILL_TEST_PASSWD").expect("the file mounted on /etc/passwd");
+    let mut logins = Logins::new();
+    let site = logins.site();
+    let cluster = site.on("c1");
+    cluster.says("policy --enforcement confine --warning 1s");
+    cluster.says("account set team --users u1,u3");
+    succeeded(as_user(U1, &cluster, &["reserve", "--for", "1h", "--group", "team"]));
+    let newcomer = logins.spin(61003);
+    eventually("the stranger is confined", || is_confined(newcomer));
+    let mut passwd = fs::OpenOptions::new().append(true).open(passwd).unwrap();
+    passwd.write_all(b"u3:x:61003:61003::/:/bin/sh\n").unwrap();
+    eventually("the tenant is let go", || !is_confined(newcomer));
 }
 
 #[test]

@@ -156,6 +156,10 @@ impl Patrol {
             }
         }
         self.cases.retain(|key, _| found.contains_key(key));
+        if !found.is_empty() {
+            // A suspect may be a tenant whom this machine did not know when it last asked.
+            self.uids.retain(|_, uid| uid.is_some());
+        }
 
         for ((id, uid), (kind, person, scarce)) in found {
             let (_, tenancy, _) = all.iter().find(|(own, ..)| *own == id)?;
