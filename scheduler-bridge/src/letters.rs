@@ -3,12 +3,12 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
-use std::sync::LazyLock;
 
 use anthill_collector::{HistoryError, Subject};
 use anthill_protocol::alert::{
     self, Action, Alert, AlertState, Deed, DeedOutcome, JOB_ENDED, Owner, RESERVATION, is_recipient,
 };
+use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::request::Refusal;
 use anthill_protocol::reservation::{Intrusion, ReservationView, clock_time};
@@ -161,7 +161,7 @@ impl Bridge {
 
     /// Each goes to a reservation's people, or to whoever has trespassed on it.
     pub(crate) async fn reminders(&self) -> Result<Vec<Alert>, HistoryError> {
-        let (now, has_mail) = (Timestamp::now(), LazyLock::new(|| self.local.has_mail()));
+        let now = Timestamp::now();
         let due: Vec<Alert> = {
             let scheduler = self.decisions.scheduler();
             let fresh = scheduler
@@ -179,8 +179,7 @@ impl Bridge {
                 let spell =
                     digest.as_ref().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
                 let owner = Owner { user: to[0].clone(), job_name: view.name.clone() };
-                let to =
-                    BTreeSet::from_iter(to).into_iter().filter(|to| is_recipient(to) && *has_mail);
+                let to = BTreeSet::from_iter(to).into_iter().filter(|to| is_recipient(to));
                 let message = reminder(&view, notice);
                 carrier(
                     RESERVATION,
@@ -192,7 +191,12 @@ impl Bridge {
             });
             alerts.collect()
         };
-        if due.is_empty() { Ok(due) } else { self.history.unknown_alerts(due).await }
+        let mut new = if due.is_empty() { due } else { self.history.unknown_alerts(due).await? };
+        let local = self.local.clone();
+        if !new.is_empty() && !off_thread(move || local.has_mail()).await {
+            new.iter_mut().for_each(|alert| alert.deeds.clear());
+        }
+        Ok(new)
     }
 
     pub(crate) async fn letter(&self, id: JobId, alert: &Alert) -> Option<String> {

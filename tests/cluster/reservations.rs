@@ -68,9 +68,7 @@ fn a_reservation_reminds_its_holder_stops_its_jobs_at_the_end_and_is_counted_onc
     let (cluster, mail) = (Cluster::start(), Receiver::mail());
     let config = format!("[mail]\nserver = '{}'\nfrom = 'anthill@example.org'", mail.address);
     cluster.replace("cluster/plugins/site.toml", config);
-    eventually("mail is set up", || {
-        cluster.output(&["submit", "--hold", "--mail", "me", "--", "true"]).status.success()
-    });
+    cluster.says("submit --hold --mail me -- true");
     cluster.says("policy --reminder 5s");
     cluster.says("reserve --at +9s --for 8s --name lecture");
     let job = cluster
