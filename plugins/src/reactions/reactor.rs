@@ -88,14 +88,15 @@ fn next_round() -> Instant {
 pub async fn react(post: Arc<impl Post>) -> Infallible {
     let (mut watcher, mut book) = (Watcher::default(), Book::default());
     watcher.agent = post.agent();
-    let (mut attempts, mut reactions, mut acts) = (JoinSet::new(), Reactions::default(), false);
+    let (mut attempts, mut acts) = (JoinSet::new(), false);
     let mut next = next_round();
     // Half a second before a round, so that one that is a little late counts in its own second.
     let origin = next - Duration::from_millis(500);
     loop {
         tokio::select! {
             () = sleep_until(next) => {
-                (reactions, acts) = (post.reactions(), post.is_in_charge());
+                let reactions = post.reactions();
+                acts = post.is_in_charge();
                 post.news().await.into_iter().for_each(|alert| book.learn(alert));
                 watcher.install(&reactions.scripts);
                 if reactions.scripts.is_empty() && book.is_empty() {
@@ -115,7 +116,8 @@ pub async fn react(post: Arc<impl Post>) -> Infallible {
                 [first].into_iter().chain(more).for_each(|(id, tried)| book.settle(id, tried, Timestamp::now()));
             }
         }
-        let due = if acts { book.due(&reactions, Timestamp::now()) } else { Vec::new() };
+        // Asked afresh, since a silence may have come while the round or an action ran.
+        let due = if acts { book.due(&post.reactions(), Timestamp::now()) } else { Vec::new() };
         // Stored first, so that whoever takes over finishes what we began.
         let changed = book.take_changed();
         if !changed.is_empty() {
