@@ -19,6 +19,8 @@ use crate::{Bridge, Caller};
 const OUTLOOK_LASTS: Duration = Duration::from_secs(1);
 /// Working it out may take one part in this many of a CPU.
 const OUTLOOK_COST_SHARE: u32 = 10;
+/// With fewer waiting jobs it is cheap, and seems dear only if its thread was kept waiting.
+const LONG_QUEUE: usize = 100;
 
 pub(crate) struct Forecast {
     outlook: Arc<Outlook>,
@@ -67,7 +69,7 @@ impl Bridge {
         let (mut known, revision) = (self.outlook.lock(), *self.decisions.changes().borrow());
         let is_good = |known: &&Forecast| {
             let age = known.made.elapsed();
-            age < known.cost * OUTLOOK_COST_SHARE
+            known.outlook.reasons.len() >= LONG_QUEUE && age < known.cost * OUTLOOK_COST_SHARE
                 || known.revision == revision && age < OUTLOOK_LASTS
         };
         if let Some(known) = known.as_ref().filter(is_good) {
