@@ -139,6 +139,7 @@ fn nothing_of_one_users_job_reaches_another_until_the_site_opens_jobs_up() {
 fn one_user_cannot_see_or_stop_anothers_job_or_the_cluster() {
     let cluster = Cluster::start();
     succeeded(as_user(U1, &cluster, &["submit", "--", "sleep", "600"]));
+    cluster.await_state("1", "running");
     for command in ["job", "cancel", "logs", "wait", "report", "open"] {
         assert!(refused(as_user(U2, &cluster, &[command, "1"]), 1).contains("there is no job 1"));
     }

@@ -49,7 +49,8 @@ fn with_running_job() -> (Cluster, String, f64) {
 fn a_job_outlives_its_agent_and_is_sampled_whenever_one_runs() {
     let (cluster, id, started) = with_running_job();
     let agent = cluster.pid("nodes");
-    let killed = let_seconds_pass(3.0);
+    let first_life = seconds_within(started, let_seconds_pass(3.0));
+    eventually("they have been sampled", || cluster.amiss("node-1", &first_life).is_empty());
     kill_dead(agent);
     let dead = seconds_within(now(), let_seconds_pass(2.5));
     cluster.ok(&["up", "--detach"]);
@@ -58,7 +59,7 @@ fn a_job_outlives_its_agent_and_is_sampled_whenever_one_runs() {
     cluster.write("go", "");
 
     assert_ran_once(&cluster, &id);
-    let ran = [seconds_within(started, killed), second_life].concat();
+    let ran = [first_life, second_life].concat();
     assert_one_point_each(&cluster, ["--node", "node-1"], &ran);
     assert_one_point_each(&cluster, ["--job", &id], &ran);
     let points = cluster.points(&["cpu_used_cores", "--job", &id]);
@@ -91,7 +92,9 @@ fn a_job_that_ends_with_everything_dead_keeps_its_exit_code_and_spooled_samples(
     let (cluster, id, started) = with_running_job();
     let (agent, collector) = (cluster.pid("nodes"), cluster.pid("collectors"));
     kill_dead(collector);
-    let spooled = seconds_within(started, let_seconds_pass(4.0));
+    let spooled = seconds_within(started, let_seconds_pass(3.0));
+    // Nobody can be asked whether the last of them is in the spool yet.
+    let_seconds_pass(2.0);
     kill_dead(agent);
     cluster.write("go", "");
     eventually("the job has exited", || !is_alive(cluster.pid_in("pid")));

@@ -217,6 +217,7 @@ fn a_learner_takes_a_dead_voters_place_and_the_leader_can_be_removed() {
 fn a_newcomer_says_that_it_lacks_samples_and_a_leaver_waits_for_it() {
     let mut site = Site::new(1, 1);
     let seconds = seconds_within(now(), let_seconds_pass(3.0));
+    eventually("c1 has them", || site.on("c1").amiss("n1", &seconds).is_empty());
     site.kill("n1");
     succeeded(site.enrolling("c2", &["join", &site.invite("c2", "c1", &["--role", "collector"])]));
     site.kill("c1");

@@ -22,6 +22,8 @@ fn an_array_runs_under_its_throttle_and_its_dependents_follow() {
     assert_eq!(cluster.submit(&["--array", "0-8:2%2", "--output", "out-%A-%a"], &task), "1");
     let [ok, failed, any, of_one] = ["1", "failed:1", "any:1", "ok:1_0:1_8"]
         .map(|after| cluster.submit(&["--after", after], "true"));
+    cluster.await_state("1_0", "running");
+    cluster.await_state("1_2", "running");
     cluster.await_reason("1_4", "waiting for its turn, since its array runs 2 at a time");
     assert_eq!(cluster.job(&ok)["reason"], "waiting for job 1 to complete");
     assert!(cluster.says("jobs").contains("1_4..8 (3)"));
@@ -102,6 +104,7 @@ fn admins_change_partitions_accounts_and_limits_while_jobs_wait() {
         cluster.submit(&["--partition", "short", "--account", "LAB_1", "--cpus", "2"], UNTIL_GO)
     });
     cluster.await_reason(&second, "waiting at its account's limit of 1 running job");
+    cluster.await_state(&first, "running");
     let job = cluster.job(&first);
     assert_eq!(
         [&job["nodes"], &job["requested"]["time_seconds"], &job["requested"]["memory_bytes"]],

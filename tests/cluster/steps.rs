@@ -53,7 +53,10 @@ fn tasks_know_their_place_and_input_and_output_are_carried() {
     );
     let sums = cluster.read("sums");
     assert_eq!((sorted(&sums)[0], cluster.read("errors").as_str()), (sorted(&sums)[1], "node-2\n"));
-    assert_eq!(cluster.read("lines"), "ab\n".repeat(900));
+    // Half a line goes out alone if its rank is kept from the CPU for 200 ms.
+    let lines = cluster.read("lines");
+    assert_eq!(["a", "b", "\n"].map(|one| lines.matches(one).count()), [900; 3]);
+    assert!(lines.lines().filter(|line| *line == "ab").count() >= 896, "{lines}");
     let log = cluster.ok(&["logs", &id]);
     for said in [
         "y\n",

@@ -49,11 +49,11 @@ fn await_standstill<T: PartialEq>(progress: impl Fn() -> T) {
 #[test]
 fn an_owner_pauses_jobs_with_no_collector_and_that_time_is_not_charged() {
     let cluster = undisturbed("1");
-    let id = ticking(&cluster, "ticks", &["--time", "15s"]);
+    let id = ticking(&cluster, "ticks", &["--time", "30s"]);
     kill_dead(cluster.pid("collectors"));
     assert!(cluster.says("sharing pause").contains("its owner has paused sharing"));
     await_standstill(|| cluster.read("ticks"));
-    let_seconds_pass(14.0);
+    let_seconds_pass(29.0);
     assert_eq!(cluster.json(&["sharing", "resume"])[0]["recalled"], Value::Null);
     await_tick(&cluster, "ticks");
     cluster.write("go", "");

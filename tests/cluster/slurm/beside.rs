@@ -57,8 +57,8 @@ impl Beside {
 fn its_jobs_are_measured_apart_and_even_the_shortest_is_listed() {
     let mut beside = Beside::start();
     let (cluster, workload) = (beside.site.on("c1"), &*WORKLOAD);
-    let busy =
-        beside.submit("-w n1 -J 'a|b\nc' -t 5", &format!("{workload} spin 4; echo the last line"));
+    let linger = "until [ -e restarted ]; do sleep 1; done; echo the last line";
+    let busy = beside.submit("-w n1 -J 'a|b\nc' -t 5", &format!("{workload} spin 4; {linger}"));
     let roomy = beside
         .submit("-w n1 --mem 400", &format!("{workload} spike 200 & {workload} spin 1.5; wait"));
     // A rate needs a sample on either side of the work, and Slurm's jobs are found by looking.
@@ -68,6 +68,7 @@ fn its_jobs_are_measured_apart_and_even_the_shortest_is_listed() {
     beside.once(&busy, "running");
     beside.site.kill("n1");
     beside.site.start("n1");
+    cluster.write("restarted", "");
 
     let jobs = [&busy, &roomy, &wide].map(|id| beside.once(id, "completed"));
     for job in &jobs {
