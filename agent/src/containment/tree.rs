@@ -222,11 +222,10 @@ mod tests {
         let mut child = std::process::Command::new("sleep").arg("600").spawn().unwrap();
         let (first, second) = (child.id() as i32, std::process::id() as i32);
         let both = proportional([first, second].into_iter()).len();
-        let ending = [first, second].into_iter().inspect(|&pid| {
-            if pid == second {
-                child.kill().and_then(|()| child.wait()).unwrap();
-            }
-        });
+        let ending = [first].into_iter().chain(std::iter::once_with(|| {
+            child.kill().and_then(|()| child.wait()).unwrap();
+            second
+        }));
         assert_eq!((both, proportional(ending).len()), (2, 1));
     }
 }
