@@ -19,8 +19,9 @@ use crate::{Bridge, Caller};
 const OUTLOOK_LASTS: Duration = Duration::from_secs(1);
 /// Working it out may take one part in this many of a CPU.
 const OUTLOOK_COST_SHARE: u32 = 10;
-/// With fewer waiting jobs it is cheap, and seems dear only if its thread was kept waiting.
-const LONG_QUEUE: usize = 100;
+/// With fewer nodes, jobs and reservations it is cheap, and seems dear only if its thread was kept
+/// waiting.
+const DEAR_FROM: usize = 100;
 
 pub(crate) struct Forecast {
     outlook: Arc<Outlook>,
@@ -69,7 +70,7 @@ impl Bridge {
         let (mut known, revision) = (self.outlook.lock(), *self.decisions.changes().borrow());
         let is_good = |known: &&Forecast| {
             let age = known.made.elapsed();
-            known.outlook.reasons.len() >= LONG_QUEUE && age < known.cost * OUTLOOK_COST_SHARE
+            age < known.cost * OUTLOOK_COST_SHARE
                 || known.revision == revision && age < OUTLOOK_LASTS
         };
         if let Some(known) = known.as_ref().filter(is_good) {
@@ -77,11 +78,13 @@ impl Bridge {
         }
         let (since, scheduler) = (Instant::now(), self.decisions.scheduler());
         let outlook = Arc::new(scheduler.outlook(&self.live_nodes(&scheduler), Timestamp::now()));
+        let size =
+            scheduler.nodes().len() + scheduler.jobs().len() + scheduler.reservations().len();
         *known = Some(Forecast {
             outlook: outlook.clone(),
             revision,
             made: Instant::now(),
-            cost: since.elapsed(),
+            cost: if size < DEAR_FROM { Duration::ZERO } else { since.elapsed() },
         });
         outlook
     }
