@@ -26,6 +26,7 @@ const LOOKS: u32 = 2;
 const SLACK: Load = [0.3, 0.05, 0.5];
 /// A process that uses less is left alone when its user is stopped, as their shell should be.
 const IDLE: Load = [0.02, 0.01, 0.5];
+const ASK_AGAIN: Duration = Duration::from_secs(60);
 const KILL_AFTER: Duration = Duration::from_secs(5);
 
 /// One person's trespass on one reservation.
@@ -42,6 +43,8 @@ pub(super) struct Patrol {
     offered: Load,
     memory_bytes: f64,
     uids: HashMap<String, Option<u32>>,
+    /// When the names that have no uid were last looked up.
+    asked_at: Instant,
     survey: Survey,
     used: BTreeSet<JobId>,
     reminded: BTreeSet<(JobId, Timestamp)>,
@@ -67,6 +70,7 @@ impl Patrol {
             offered: [offer.cpus.into(), 1.0, offer.gpus.len() as f64],
             memory_bytes: offer.memory_bytes.max(1) as f64,
             uids,
+            asked_at: Instant::now(),
             survey,
             used,
             reminded,
@@ -156,9 +160,11 @@ impl Patrol {
             }
         }
         self.cases.retain(|key, _| found.contains_key(key));
-        if !found.is_empty() {
-            // A suspect may be a tenant whom this machine did not know when it last asked.
+        // A suspect may be a tenant whom this machine did not know when it last asked.
+        let has_suspects = !(found.is_empty() && self.confined.is_empty());
+        if has_suspects || self.asked_at.elapsed() > ASK_AGAIN {
             self.uids.retain(|_, uid| uid.is_some());
+            self.asked_at = Instant::now();
         }
 
         for ((id, uid), (kind, person, scarce)) in found {
