@@ -35,11 +35,7 @@ impl Bridge {
         if self.config.declared.is_none() && !spec.resources.shares_cpus {
             spec.resources.cpus.get_or_insert(1);
         }
-        // Slurm takes such a job, and `sbatch` warns.
-        spec.resources.mail.take_if(|_| spec.resources.slurm.is_some() && !self.local.has_mail());
-        if let Some(to) = &mut spec.resources.mail {
-            self.vet_mail(to, &caller.user.name)?;
-        }
+        self.vet_mail(&mut spec.resources, &caller.user.name).await?;
         let (user, script) = (caller.user.clone(), spec.program.script.clone());
         let mut submission = Submission::new(request, user, spec);
         if self.decisions.scheduler().admits(&submission).is_err() {

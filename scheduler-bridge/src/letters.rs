@@ -12,7 +12,7 @@ use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::request::Refusal;
 use anthill_protocol::reservation::{Intrusion, ReservationView, clock_time};
-use anthill_protocol::resources::Occasion;
+use anthill_protocol::resources::{Occasion, Resources};
 use anthill_protocol::tenancy::Trespass;
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::view::JobView;
@@ -129,8 +129,21 @@ fn body(headline: String, job: &JobView) -> String {
 }
 
 impl Bridge {
+    async fn has_mail(&self) -> bool {
+        let local = self.local.clone();
+        off_thread(move || local.has_mail()).await
+    }
+
     /// Makes `me` the submitter.
-    pub(crate) fn vet_mail(&self, to: &mut String, user: &str) -> Result<(), Refusal> {
+    pub(crate) async fn vet_mail(
+        &self,
+        resources: &mut Resources,
+        user: &str,
+    ) -> Result<(), Refusal> {
+        let has_mail = resources.mail.is_some() && self.has_mail().await;
+        // Slurm takes such a job, and `sbatch` warns.
+        resources.mail.take_if(|_| resources.slurm.is_some() && !has_mail);
+        let Some(to) = &mut resources.mail else { return Ok(()) };
         if to.eq_ignore_ascii_case("me") {
             *to = user.into();
         }
@@ -141,7 +154,7 @@ impl Bridge {
         }
         let unset =
             || Refusal::Invalid(format!("{} has no mail server, so leave out --mail", self.us()));
-        self.local.has_mail().then_some(()).ok_or_else(unset)
+        has_mail.then_some(()).ok_or_else(unset)
     }
 
     /// For the jobs whose owners have asked.
@@ -192,8 +205,7 @@ impl Bridge {
             alerts.collect()
         };
         let mut new = if due.is_empty() { due } else { self.history.unknown_alerts(due).await? };
-        let local = self.local.clone();
-        if !new.is_empty() && !off_thread(move || local.has_mail()).await {
+        if !new.is_empty() && !self.has_mail().await {
             new.iter_mut().for_each(|alert| alert.deeds.clear());
         }
         Ok(new)

@@ -105,9 +105,7 @@ fn mail_goes_on_the_occasions_that_were_asked_for() {
         "cluster/plugins/site.toml",
         format!("[mail]\nserver = '{}'\nfrom = 'a@example.org'", mail.address),
     );
-    eventually("mail is set up", || {
-        cluster.output(&["submit", "--hold", "--mail", "me", "--", "true"]).status.success()
-    });
+    cluster.says("submit --hold --mail me -- true");
     let run = |options: &str, body: &str| {
         cluster.slurm(&format!("sbatch -W -o /dev/null {options} --wrap '{body}'"))
     };
