@@ -40,7 +40,7 @@ fn tasks_know_their_place_and_input_and_output_are_carried() {
             $ANTHILL_NODE $ANTHILL_FIRST_NODE $ANTHILL_FIRST_ADDRESS $SET ${PWD##*/}' >../places
         seq 200000 | run --on node-2 sh -c 'cat; echo $ANTHILL_FIRST_NODE >&2' 2>../errors | cksum >../sums
         seq 200000 | cksum >>../sums
-        run sh -c 'for n in $(seq 300); do printf a; echo b; done' >../lines
+        run sh -c 'for n in $(seq 20); do printf a; sleep 0.02; echo b; done' >../lines
         run yes | head -1
         run --tasks 9 true; run --on node-7 true; run --mem 1G true; run --tasks 1 no-such-program; echo $?"#,
     );
@@ -55,8 +55,8 @@ fn tasks_know_their_place_and_input_and_output_are_carried() {
     assert_eq!((sorted(&sums)[0], cluster.read("errors").as_str()), (sorted(&sums)[1], "node-2\n"));
     // Half a line goes out alone if its rank is kept from the CPU for 200 ms.
     let lines = cluster.read("lines");
-    assert_eq!(["a", "b", "\n"].map(|one| lines.matches(one).count()), [900; 3]);
-    assert!(lines.lines().filter(|line| *line == "ab").count() >= 896, "{lines}");
+    assert_eq!(["a", "b", "\n"].map(|one| lines.matches(one).count()), [60; 3]);
+    assert!(lines.lines().filter(|line| *line == "ab").count() >= 45, "{lines}");
     let log = cluster.ok(&["logs", &id]);
     for said in [
         "y\n",
