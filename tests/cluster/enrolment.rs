@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::harness::{let_seconds_pass, now};
 use crate::impostor::credentials_in;
-use crate::site::{Site, named};
+use crate::site::{Site, USUAL_AGENT, named};
 
 #[test]
 fn enrolment_and_renewal_go_on_without_the_machine_that_ran_init() {
@@ -14,7 +14,7 @@ fn enrolment_and_renewal_go_on_without_the_machine_that_ran_init() {
     let invitation = site.invite("n1", "c1", &[]);
     site.kill("c1");
     fs::remove_dir_all(site.scratch.path("c1")).unwrap();
-    site.configure("n1", "[agent]\nallow_root_jobs = true\n");
+    site.configure("n1", &format!("[agent]\n{USUAL_AGENT}"));
     assert!(site.enrolling("n1", &["join", &invitation]).status.success());
     site.start("n1");
     site.add("n2", "c2", &[]);
@@ -48,7 +48,7 @@ fn a_diskless_node_joins_at_each_boot_until_it_is_revoked() {
         let _ = fs::remove_dir_all(site.scratch.path(node));
         site.configure(
             node,
-            &format!("[agent]\ncredential = {file:?}\nname = {node:?}\nallow_root_jobs = true\n"),
+            &format!("[agent]\ncredential = {file:?}\nname = {node:?}\n{USUAL_AGENT}"),
         );
         site.spawn(node);
     };

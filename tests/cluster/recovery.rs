@@ -5,7 +5,7 @@ use std::fs;
 use crate::harness::{
     Cluster, eventually, let_seconds_pass, now, refused, seconds_within, succeeded,
 };
-use crate::site::{LONG_JOB, Site};
+use crate::site::{LONG_JOB, Site, USUAL_AGENT};
 
 #[test]
 fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
@@ -35,10 +35,7 @@ fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
     ["c1", "c2"].iter().for_each(|collector| site.start(collector));
     site.await_status("c1", "it has a quorum", |status| status["quorum"] == true);
     let seed = site.on("c1").address();
-    site.configure(
-        "n1",
-        &format!("[agent]\ncpus = 4\nallow_root_jobs = true\ncollectors = [{seed:?}]\n"),
-    );
+    site.configure("n1", &format!("[agent]\n{USUAL_AGENT}\ncollectors = [{seed:?}]\n"));
     site.start("n1");
     eventually("the agent has turned them down", || site.log("n1").contains("left behind"));
     site.start("c3");

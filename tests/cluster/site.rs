@@ -20,6 +20,9 @@ use crate::namespaces::Network;
 pub(crate) const LONG_JOB: &str =
     "echo $ANTHILL_JOB_NAME >>starts; until [ -e go ]; do sleep 0.2; done";
 
+/// A node that offers more CPUs than a small machine has takes jobs however busy that machine is.
+pub(crate) const USUAL_AGENT: &str = "cpus = \"4\"\nallow_root_jobs = true";
+
 pub(crate) struct Site {
     daemons: BTreeMap<String, Child>,
     machines: Vec<String>,
@@ -112,7 +115,7 @@ impl Site {
 
     /// Has `host` invite the machine, which joins and starts.
     pub(crate) fn add(&mut self, machine: &str, host: &str, options: &[&str]) {
-        self.enrol((machine, host), "cpus = \"4\"\nallow_root_jobs = true", options);
+        self.enrol((machine, host), USUAL_AGENT, options);
     }
 
     /// The same through `c1`, with these settings for its agent.
