@@ -100,11 +100,13 @@ fn a_tenant_whose_login_reaches_the_node_late_is_no_intruder() {
     cluster.says("policy --enforcement confine --warning 1s");
     cluster.says("account set team --users u1,u3");
     succeeded(as_user(U1, &cluster, &["reserve", "--for", "1h", "--group", "team"]));
-    let newcomer = logins.spin(61003);
-    eventually("the stranger is confined", || is_confined(newcomer));
+    let [newcomer, nameless, stranger] = [61003, 61004, U2].map(|uid| logins.spin(uid));
+    eventually("the stranger is confined", || is_confined(stranger));
+    assert_eq!([newcomer, nameless].map(is_confined), [false; 2], "either could be u3");
     let mut passwd = fs::OpenOptions::new().append(true).open(passwd).unwrap();
     passwd.write_all(b"u3:x:61003:61003::/:/bin/sh\n").unwrap();
-    eventually("the tenant is let go", || !is_confined(newcomer));
+    eventually("the other is known to be no tenant", || is_confined(nameless));
+    assert!(!is_confined(newcomer));
 }
 
 #[test]

@@ -149,19 +149,19 @@ impl Patrol {
             let ended_ms = sampler::clock_ms() - now.duration_since(one.until).as_millis() as i64;
             let (left, at_work) = (people[&uid].started_by(ended_ms), [true, false, true]);
             // The others may never have asked to be in it.
-            let is_holder = || {
-                User::from_uid(uid.into())
-                    .ok()
-                    .flatten()
-                    .is_some_and(|it| it.name == one.launch.user.name)
-            };
+            let is_holder = || name_of(uid).is_some_and(|name| name == one.launch.user.name);
             if matters(left.load, SLACK, at_work) && is_holder() {
                 found.insert((*id, uid), (Trespass::Overstay, left, at_work));
             }
         }
-        self.cases.retain(|key, _| found.contains_key(key));
         // A suspect may be a tenant whom this machine did not know when it last asked.
         let has_suspects = !(found.is_empty() && self.confined.is_empty());
+        let mut unknown: Vec<&String> = active().flat_map(|(_, one, _)| &one.users).collect();
+        unknown.retain(|name| self.uids.get(*name).is_none_or(Option::is_none));
+        if !unknown.is_empty() {
+            found.retain(|&(_, uid), _| name_of(uid).is_some_and(|name| !unknown.contains(&&name)));
+        }
+        self.cases.retain(|key, _| found.contains_key(key));
         if has_suspects || self.asked_at.elapsed() > ASK_AGAIN {
             self.uids.retain(|_, uid| uid.is_some());
             self.asked_at = Instant::now();
@@ -172,8 +172,7 @@ impl Patrol {
             let measure = self.pursue((id, uid), kind, tenancy, (&person, scarce), unbooked[0]);
             presences.extend(measure.map(|measure| Presence {
                 reservation: id,
-                user:
-                    User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |it| it.name),
+                user: name_of(uid).unwrap_or_else(|| uid.to_string()),
                 trespass: Some(kind),
                 cpu_cores: people[&uid].load[0] as f32,
                 memory_bytes: (people[&uid].load[1] * self.memory_bytes) as u64,
@@ -287,6 +286,10 @@ impl Patrol {
         }
         Some(firmness)
     }
+}
+
+fn name_of(uid: u32) -> Option<String> {
+    Some(User::from_uid(uid.into()).ok()??.name)
 }
 
 fn warning(id: JobId, kind: Trespass, tenancy: &Tenancy, firmness: Enforcement) -> String {
