@@ -76,7 +76,7 @@ impl Bridge {
         if let Some(known) = known.as_ref().filter(is_good) {
             return known.outlook.clone();
         }
-        let (since, scheduler) = (Instant::now(), self.decisions.scheduler());
+        let (scheduler, since) = (self.decisions.scheduler(), Instant::now());
         let outlook = Arc::new(scheduler.outlook(&self.live_nodes(&scheduler), Timestamp::now()));
         let size =
             scheduler.nodes().len() + scheduler.jobs().len() + scheduler.reservations().len();
