@@ -40,7 +40,7 @@ fn tasks_know_their_place_and_input_and_output_are_carried() {
             $ANTHILL_NODE $ANTHILL_FIRST_NODE $ANTHILL_FIRST_ADDRESS $SET ${PWD##*/}' >../places
         seq 200000 | run --on node-2 sh -c 'cat; echo $ANTHILL_FIRST_NODE >&2' 2>../errors | cksum >../sums
         seq 200000 | cksum >>../sums
-        run sh -c 'for n in $(seq 20); do printf a; sleep 0.02; echo b; done' >../lines
+        run sh -c 'for n in $(seq 20); do printf a; sleep 0.02; echo b; sleep 0.01; done' >../lines
         run yes | head -1
         run --tasks 9 true; run --on node-7 true; run --mem 1G true; run --tasks 1 no-such-program; echo $?"#,
     );
