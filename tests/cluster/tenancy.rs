@@ -107,6 +107,29 @@ fn a_tenant_whose_login_reaches_the_node_late_is_no_intruder() {
     passwd.write_all(b"u3:x:61003:61003::/:/bin/sh\n").unwrap();
     eventually("the other is known to be no tenant", || is_confined(nameless));
     assert!(!is_confined(newcomer));
+    cluster.says("account set team --users u1,u2,u3,u4");
+    eventually("the new tenants are let go", || {
+        [nameless, stranger].map(is_confined) == [false; 2]
+    });
+}
+
+#[test]
+#[ignore = "needs root and test accounts"]
+fn an_unknown_name_in_one_reservation_excuses_nobody_in_another() {
+    let mut logins = Logins::new();
+    let site = logins.site();
+    let cluster = site.on("c1");
+    let reserve = |uid, options: &[&str]| {
+        succeeded(as_user(uid, &cluster, &[&["reserve", "--for", "1h"], options].concat()))
+    };
+    cluster.says("account set ghosts --users u2,ghost");
+    let all_but_one = number(&cluster.json(&["nodes"])[0]["cpus"]) - 1.0;
+    reserve(U1, &["--cpus", &all_but_one.to_string(), "--mem", "64M"]);
+    reserve(U2, &["--cpus", "1", "--mem", "64M", "--group", "ghosts"]);
+    for _ in 0..6 {
+        logins.spin(61005);
+    }
+    await_trespass(&cluster, ["61005", "intrusion", "tell"]);
 }
 
 #[test]

@@ -6,6 +6,7 @@
 mod crowd;
 mod measures;
 mod patrol;
+mod roster;
 mod survey;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,6 +1,6 @@
 //! Judges who is using what another has booked, or has overstayed.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -10,11 +10,11 @@ use anthill_protocol::tenancy::{MAX_PRESENCES, Presence, Tenancy, Trespass};
 use anthill_protocol::units::format_duration;
 use anthill_protocol::{JobId, disk};
 use jiff::Timestamp;
-use nix::unistd::User;
 use procfs::process::Stat;
 
 use super::crowd::{self, Crowd};
 use super::measures::{self, Confinement};
+use super::roster::{Roster, name_of};
 use super::survey::{Load, Person, Survey, excess, matters, sum};
 use crate::containment::tree;
 use crate::{Config, sampler};
@@ -26,8 +26,10 @@ const LOOKS: u32 = 2;
 const SLACK: Load = [0.3, 0.05, 0.5];
 /// A process that uses less is left alone when its user is stopped, as their shell should be.
 const IDLE: Load = [0.02, 0.01, 0.5];
-const ASK_AGAIN: Duration = Duration::from_secs(60);
 const KILL_AFTER: Duration = Duration::from_secs(5);
+
+/// The uids that may use each reservation that has not ended.
+type Welcome = BTreeMap<JobId, BTreeSet<u32>>;
 
 /// One person's trespass on one reservation.
 #[derive(Default)]
@@ -42,9 +44,7 @@ pub(super) struct Patrol {
     may_enforce: bool,
     offered: Load,
     memory_bytes: f64,
-    uids: HashMap<String, Option<u32>>,
-    /// When the names that have no uid were last looked up.
-    asked_at: Instant,
+    roster: Roster,
     survey: Survey,
     used: BTreeSet<JobId>,
     reminded: BTreeSet<(JobId, Timestamp)>,
@@ -63,14 +63,13 @@ impl Patrol {
             processes.iter().for_each(|(_, process)| Confinement::to(1).apply(process, false));
             let _ = std::fs::remove_file(&confined_file);
         }
-        let (uids, survey, used, reminded, cases, confined) = Default::default();
+        let (roster, survey, used, reminded, cases, confined) = Default::default();
         Self {
             root: root_cgroup.clone(),
             may_enforce: *may_enforce,
             offered: [offer.cpus.into(), 1.0, offer.gpus.len() as f64],
             memory_bytes: offer.memory_bytes.max(1) as f64,
-            uids,
-            asked_at: Instant::now(),
+            roster,
             survey,
             used,
             reminded,
@@ -81,15 +80,8 @@ impl Patrol {
     }
 
     pub(super) fn crowd_of(&mut self, tenancy: &Tenancy) -> Crowd {
-        let uids = tenancy.users.iter().filter_map(|name| {
-            if !self.uids.contains_key(name) {
-                let found = User::from_name(name).ok()?.map(|user| user.uid.as_raw());
-                self.uids.insert(name.clone(), found);
-            }
-            self.uids[name]
-        });
         let age_ms = Timestamp::now().duration_since(tenancy.from).as_millis() as i64;
-        let (uids, from_ms) = (uids.collect(), sampler::clock_ms() - age_ms);
+        let (uids, from_ms) = (self.roster.uids(&tenancy.users), sampler::clock_ms() - age_ms);
         Crowd { uids, root: self.root.clone(), from_ms, until: tenancy.until }
     }
 
@@ -105,7 +97,7 @@ impl Patrol {
         now: Timestamp,
     ) -> Option<Vec<Presence>> {
         if all.is_empty() && self.confined.is_empty() {
-            (self.uids, self.survey, self.used, self.reminded, self.cases) = Default::default();
+            (self.roster, self.survey, self.used, self.reminded, self.cases) = Default::default();
             return Some(Vec::new());
         } else if !all.is_empty() && self.survey.is_younger_than(EVERY) {
             return None;
@@ -121,8 +113,13 @@ impl Patrol {
             .filter_map(|(id, one, crowd)| self.attend(*id, one, crowd, &people, now))
             .collect();
 
+        let welcome = active().map(|(id, one, crowd)| {
+            let doubtful = self.roster.doubtful(&one.users, people.keys().copied());
+            (*id, doubtful.chain(crowd.uids.iter().copied()).collect())
+        });
+        let welcome: Welcome = welcome.collect();
         let beyond_their_own = |(&uid, person): (&u32, &Person)| {
-            let own = active().filter(|(.., crowd)| crowd.uids.contains(&uid));
+            let own = active().filter(|(id, ..)| welcome[id].contains(&uid));
             (uid, excess(person.load, sum(own.map(|(_, one, _)| self.booked(one)))))
         };
         let beyond: Vec<(u32, Load)> = people
@@ -135,15 +132,16 @@ impl Patrol {
         let is_short = [0, 1, 2].map(|n| overflow[n] > SLACK[n]);
         let mut found = BTreeMap::new();
         for &(uid, load) in &beyond {
-            let has = |crowd: &Crowd| crowd.uids.contains(&uid);
-            let ended = all.iter().filter(|(_, one, crowd)| one.until <= now && has(crowd));
+            let has = |id: &JobId| welcome[id].contains(&uid);
+            let ended =
+                all.iter().filter(|(_, one, crowd)| one.until <= now && crowd.uids.contains(&uid));
             let last = ended.max_by_key(|(_, one, _)| one.until);
             let is_in_the_way = matters(load, SLACK, is_short);
-            let wronged = active().filter(|(.., crowd)| is_in_the_way && !has(crowd));
+            let wronged = active().filter(|(id, ..)| is_in_the_way && !has(id));
             let intrusion = || (Trespass::Intrusion, people[&uid].started_by(i64::MAX), is_short);
             found.extend(wronged.map(|(id, ..)| ((*id, uid), intrusion())));
             // What they start afterwards is no different from anyone else's.
-            let Some((id, one, _)) = last.filter(|_| !active().any(|it| has(&it.2))) else {
+            let Some((id, one, _)) = last.filter(|_| !welcome.keys().any(has)) else {
                 continue;
             };
             let ended_ms = sampler::clock_ms() - now.duration_since(one.until).as_millis() as i64;
@@ -154,18 +152,7 @@ impl Patrol {
                 found.insert((*id, uid), (Trespass::Overstay, left, at_work));
             }
         }
-        // A suspect may be a tenant whom this machine did not know when it last asked.
-        let has_suspects = !(found.is_empty() && self.confined.is_empty());
-        let mut unknown: Vec<&String> = active().flat_map(|(_, one, _)| &one.users).collect();
-        unknown.retain(|name| self.uids.get(*name).is_none_or(Option::is_none));
-        if !unknown.is_empty() {
-            found.retain(|&(_, uid), _| name_of(uid).is_some_and(|name| !unknown.contains(&&name)));
-        }
         self.cases.retain(|key, _| found.contains_key(key));
-        if has_suspects || self.asked_at.elapsed() > ASK_AGAIN {
-            self.uids.retain(|_, uid| uid.is_some());
-            self.asked_at = Instant::now();
-        }
 
         for ((id, uid), (kind, person, scarce)) in found {
             let (_, tenancy, _) = all.iter().find(|(own, ..)| *own == id)?;
@@ -179,7 +166,7 @@ impl Patrol {
                 measure,
             }));
         }
-        self.review_confinements(all, &people, now);
+        self.review_confinements(all, &people, &welcome);
         if !self.confined.keys().eq(&were_confined) {
             let uids: BTreeSet<&u32> = self.confined.keys().collect();
             let _ =
@@ -193,14 +180,13 @@ impl Patrol {
         &mut self,
         all: &[(JobId, &Tenancy, Crowd)],
         people: &BTreeMap<u32, Person>,
-        now: Timestamp,
+        welcome: &Welcome,
     ) {
-        let active = || all.iter().filter(|(_, one, _)| now < one.until);
         self.confined.retain(|uid, (id, kind, confinement)| {
-            let cause = all.iter().find(|(own, ..)| own == id).filter(|(_, one, crowd)| {
+            let cause = all.iter().find(|(own, ..)| own == id).filter(|(_, one, _)| {
                 let is_welcome = match kind {
-                    Trespass::Intrusion => one.until <= now || crowd.uids.contains(uid),
-                    Trespass::Overstay => active().any(|(.., crowd)| crowd.uids.contains(uid)),
+                    Trespass::Intrusion => welcome.get(id).is_none_or(|uids| uids.contains(uid)),
+                    Trespass::Overstay => welcome.values().any(|uids| uids.contains(uid)),
                 };
                 one.enforcement == Enforcement::Confine && !is_welcome
             });
@@ -286,10 +272,6 @@ impl Patrol {
         }
         Some(firmness)
     }
-}
-
-fn name_of(uid: u32) -> Option<String> {
-    Some(User::from_uid(uid.into()).ok()??.name)
 }
 
 fn warning(id: JobId, kind: Trespass, tenancy: &Tenancy, firmness: Enforcement) -> String {
