@@ -1,0 +1,1 @@
+//! Reservations are held to their owners' limits.

@@ -1,0 +1,1 @@
+//! Damaged and missing files, and the remedies that the daemons name.

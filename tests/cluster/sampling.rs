@@ -1,0 +1,1 @@
+//! What a job's profile and peak say, against what the job really did.

@@ -1,0 +1,1 @@
+//! Jobs whose supervision fails, or that reach a default limit.

@@ -1,0 +1,1 @@
+//! Both sides of the times and sizes at which behaviour changes.
