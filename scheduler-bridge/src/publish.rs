@@ -35,7 +35,7 @@ impl Bridge {
     pub(crate) async fn publish(&self) -> Result<(), HistoryError> {
         let (jobs, actions) = self.decisions.unpublished();
         self.history.record(jobs.clone(), actions.clone()).await?;
-        self.decisions.mark_published(&jobs, actions.len());
+        self.decisions.mark_published(&jobs, &actions);
         Ok(())
     }
 

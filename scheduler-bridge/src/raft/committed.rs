@@ -1,7 +1,7 @@
 //! This collector's copy of the committed state, and word of its effects for those who carry
 //! them out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anthill_protocol::job::JobRecord;
@@ -70,15 +70,17 @@ impl Committed {
         (jobs.values().cloned().collect(), actions.clone())
     }
 
-    /// History now has these records, and the first so many actions.
-    pub(crate) fn mark_published(&self, records: &[JobRecord], action_count: usize) {
+    /// History now has these records and actions. Publications can overlap, so each removes only
+    /// what it wrote itself.
+    pub(crate) fn mark_published(&self, records: &[JobRecord], published: &[AdminAction]) {
         let (jobs, actions) = &mut *self.unpublished.lock();
         for record in records {
             if jobs.get(&record.id).is_some_and(|latest| latest.revision == record.revision) {
                 jobs.remove(&record.id);
             }
         }
-        actions.drain(..action_count.min(actions.len()));
+        let published: BTreeSet<_> = published.iter().map(|one| (one.at, one.id)).collect();
+        actions.retain(|one| !published.contains(&(one.at, one.id)));
     }
 
     pub(super) fn learn(&self, newer: &Settings) {
@@ -133,5 +135,37 @@ impl Committed {
         let epoch = state.settings.revision.epoch;
         drop(state);
         self.applied.send_replace(Some(Revision { epoch, index }));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::RandomId;
+    use anthill_protocol::settings::Change;
+    use jiff::Timestamp;
+
+    use super::*;
+    use crate::amendment::Amendment;
+    use crate::state::Decision;
+
+    #[test]
+    fn two_overlapping_publications_lose_no_audit_entry() {
+        let committed = Committed::new(Settings::default(), None);
+        let add_admin = |index: u64, name: &str| {
+            let at = Timestamp::UNIX_EPOCH;
+            let decision = Decision::Amend(Amendment::Change(Change::AddAdmin(name.into())));
+            let action =
+                crate::Caller::behind_proxy("root".into()).action(RandomId(index), name.into());
+            committed.apply(index, Proposal { at, decision, action: Some(action) }).unwrap();
+        };
+        add_admin(1, "alice");
+        let (_, first) = committed.unpublished();
+        let (_, second) = committed.unpublished();
+        committed.mark_published(&[], &first);
+        add_admin(2, "bob");
+        committed.mark_published(&[], &second);
+        let waiting: Vec<String> =
+            committed.unpublished().1.into_iter().map(|entry| entry.action).collect();
+        assert_eq!(waiting, ["bob"]);
     }
 }
