@@ -92,12 +92,7 @@ impl Bridge {
         Ok(views.collect())
     }
 
-    pub(crate) async fn replay(
-        &self,
-        caller: &Caller,
-        mut replay: Replay,
-    ) -> Result<Vec<AlertView>, Refusal> {
-        self.require_admin(caller)?;
+    pub(crate) async fn replay(&self, mut replay: Replay) -> Result<Vec<AlertView>, Refusal> {
         let settings = self.settings();
         if !settings.policy.history {
             return Err(Refusal::Invalid("sample history is switched off".into()));
@@ -122,10 +117,10 @@ impl Bridge {
     }
 
     /// An agent may act on its own node and the jobs on it, as a script that it was given says.
-    pub(crate) async fn intervene_for(
+    pub(crate) fn check_intervention(
         &self,
         node: &Name,
-        mut order: Intervention,
+        order: &Intervention,
     ) -> Result<(), Refusal> {
         let (settings, function) = (self.settings(), Action::Queue(order.measure.clone()).name());
         let script = settings.reactions.scripts.get(&order.plugin);
@@ -133,13 +128,22 @@ impl Bridge {
             one.is_on_agents && !one.is_dry_run && one.source.contains(function)
         });
         let is_sound =
-            order.subject.node.as_ref() == Some(node) && codec::encode(&order).len() < 8 << 10;
+            order.subject.node.as_ref() == Some(node) && codec::encode(order).len() < 8 << 10;
         // A script that has been removed still lets go of what it held.
         let is_undoing =
             order.measure == Measure::Resume && script.is_none_or(|one| one.is_on_agents);
         if !is_sound || !(is_scripted || is_undoing) {
             return forbidden("no reaction that agents run asks for that");
         }
+        Ok(())
+    }
+
+    /// Carries out an agent's authorised order, on those of its jobs that the node holds.
+    pub(crate) async fn intervene_for(
+        &self,
+        node: &Name,
+        mut order: Intervention,
+    ) -> Result<(), Refusal> {
         {
             let scheduler = self.decisions.scheduler();
             order.jobs.retain(|job| {

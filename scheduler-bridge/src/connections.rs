@@ -174,6 +174,10 @@ impl Bridge {
                 return Ok(());
             }
         };
+        if let Err(refusal) = self.authorize_agent(&node, &opening) {
+            let _ = link::send(&mut send, &Answer::Err(refusal)).await;
+            return Ok(());
+        }
         // An agent that misses an answer asks again.
         let _ = match opening {
             Opening::Samples => {

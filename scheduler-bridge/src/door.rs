@@ -1,5 +1,7 @@
 //! The one door: every request, from any front, comes in here, and its caller is established.
 
+mod access;
+
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::message::Relayed;
 use anthill_protocol::request::{Administration, Answer, Refusal, Request, Response, Revocation};
@@ -85,19 +87,11 @@ impl Bridge {
 
     pub async fn handle(&self, caller: &Caller, mut request: Request) -> Answer {
         use Request::{Act, Administer, Attach, Import, Revoke, SignIn, Submit, Token};
-        let changes = matches!(
-            request,
-            Submit { .. } | Act { .. } | Administer { .. } | Import(_) | Revoke(_)
-        );
-        let books = matches!(request, Request::Reserve { .. } | Request::Rebook { .. });
-        let empowers = matches!(request, SignIn(_) | Token { .. } | Attach(_) | Request::Feed);
-        if caller.read_only && (changes || empowers || books && !caller.may_book) {
-            return forbidden("a cookie only reads, so this needs a bearer token");
-        }
         // A submission goes to the leader anyway, and catches up before it refuses.
         if !matches!(request, Submit { .. } | Request::Clock) {
             self.decisions.refresh().await;
         }
+        self.authorize(caller, &request)?;
         self.resolve_aliases(request.jobs_mut()).await?;
         Ok(match request {
             Request::Status => Response::Status(self.status()),
@@ -124,14 +118,9 @@ impl Bridge {
             Request::Usage(query) => Response::Usage(self.usage(caller, query).await?),
             Import(jobs) => Response::Imported(self.import(caller, jobs).await?),
             Request::Scripts => Response::Scripts(self.scripts(caller)),
-            Request::TryScript { kind, source, job } => {
-                self.require_admin(caller)?;
-                Response::Findings(
-                    self.history
-                        .try_script(&kind, &source, self.subject(caller, job).await?)
-                        .await?,
-                )
-            }
+            Request::TryScript { kind, source, job } => Response::Findings(
+                self.history.try_script(&kind, &source, self.subject(caller, job).await?).await?,
+            ),
             Request::Alerts(filter) => Response::Alerts(self.alerts(caller, filter).await?),
             Request::Silences => {
                 let settings = self.settings();
@@ -141,7 +130,7 @@ impl Bridge {
                 });
                 Response::Silences(shown.cloned().collect())
             }
-            Request::Replay(replay) => Response::Alerts(self.replay(caller, *replay).await?),
+            Request::Replay(replay) => Response::Alerts(self.replay(*replay).await?),
             Request::Reservations(period) => {
                 Response::Reservations(self.reservations(caller, period))
             }
@@ -168,18 +157,11 @@ impl Bridge {
                     self.issue(Purpose::Code, caller, CODE_SECONDS)
                 ))
             }
-            // Or a stolen one would never expire.
-            Token { .. } | Request::Feed if caller.machine.is_none() => {
-                return forbidden("a token cannot make another");
-            }
             Request::Feed => {
                 let key = self.issue(Purpose::Feed, caller, FEED_SECONDS);
                 Response::Text(format!("{}/reservations.ics?key={key}", self.url))
             }
             Token { lifetime_seconds, administers } => {
-                if administers {
-                    self.require_admin(caller)?;
-                }
                 let holder = Caller { may_administer: administers, ..caller.clone() };
                 Response::Text(self.issue(Purpose::Api, &holder, lifetime_seconds))
             }
@@ -188,7 +170,7 @@ impl Bridge {
             }
             Request::Settings => Response::Settings(self.settings_view(caller)),
             Request::Rules => Response::Rules(self.rules_view(caller).into()),
-            Request::AdminLog(limit) => Response::AdminLog(self.admin_log(caller, limit).await?),
+            Request::AdminLog(limit) => Response::AdminLog(self.admin_log(limit).await?),
             Administer { id, order } => Response::Text(self.administer(caller, id, order).await?),
         })
     }

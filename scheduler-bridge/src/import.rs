@@ -97,7 +97,6 @@ impl Bridge {
         caller: &Caller,
         jobs: Vec<ImportedJob>,
     ) -> Result<Vec<Imported>, Refusal> {
-        self.require_administration(caller)?;
         if !jobs.iter().all(is_sound)
             || jobs.len() > MAX_BATCH
             || codec::encode(&jobs).len() > MAX_BYTES

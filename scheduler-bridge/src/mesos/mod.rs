@@ -56,6 +56,10 @@ pub enum MesosReply {
     Unknown,
 }
 
+fn unsupported<T>(kind: &str) -> Result<T, Refusal> {
+    invalid(format!("the call {kind:.70?} is not supported; these are: {}", CALLS.join(", ")))
+}
+
 fn invalid<T>(why: impl ToString) -> Result<T, Refusal> {
     Err(Refusal::Invalid(why.to_string()))
 }
@@ -107,10 +111,7 @@ impl Bridge {
     ) -> Result<MesosReply, Refusal> {
         let kind = call.kind.as_str();
         if !CALLS.contains(&kind) {
-            return invalid(format!(
-                "the call {kind:.70?} is not supported; these are: {}",
-                CALLS.join(", ")
-            ));
+            return unsupported(kind);
         }
         if self.decisions.leading_since().is_none() {
             let leader = self.decisions.leader().filter(|leader| leader != self.us());
@@ -128,6 +129,7 @@ impl Bridge {
             else {
                 return Ok(MesosReply::Unknown);
             };
+            self.authorize_framework(&caller)?;
             let mut subscribe = call.subscribe.ok_or_else(missing)?;
             subscribe.framework_info.id = subscribe.framework_info.id.or(call.framework_id);
             return self.subscribe(caller, token, subscribe).await;
@@ -142,6 +144,12 @@ impl Bridge {
                 "the framework is not subscribed with that framework_id and Mesos-Stream-Id",
             );
         };
+        // The token may have been revoked since the framework subscribed.
+        let token = self.frameworks.floor.lock().connected.get(&id).map(|one| one.token.clone());
+        let Some(caller) = token.and_then(|token| self.authenticate(Purpose::Api, &token)) else {
+            return Ok(MesosReply::Unknown);
+        };
+        self.authorize_framework(&caller)?;
         match kind {
             "ACCEPT" => self.answer(id, call.accept.ok_or_else(missing)?).await?,
             "DECLINE" => {
@@ -172,7 +180,8 @@ impl Bridge {
                 let tasks = call.reconcile.unwrap_or_default().tasks.into_iter();
                 self.reconcile(id, tasks.map(|task| task.task_id.value).collect())
             }
-            _ => self.decide_for(id, FrameworkEvent::Remove).await?,
+            "TEARDOWN" => self.decide_for(id, FrameworkEvent::Remove).await?,
+            _ => return unsupported(kind),
         }
         self.frameworks.stir.notify_one();
         Ok(MesosReply::Accepted)
