@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use anthill_protocol::RandomId;
 use anthill_protocol::alert::{Action, Alert, AlertState, Deed, DeedOutcome, Measure, Reactions};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const PATIENCE_SECONDS: f64 = 24.0 * 3600.0;
 /// Alertmanager resolves an alert that it is not reminded of.
 pub(super) const REMIND_EVERY: Duration = Duration::from_secs(60);
+/// Alertmanager keeps alerts only in memory, so it expects an alert's end to be repeated too.
+const REPEAT_END_FOR: SignedDuration = SignedDuration::from_mins(5);
 /// To one receiver, so that one that hangs holds up no other.
 const MAX_AT_ONCE: usize = 8;
 const SILENCED: &str = "it is silenced";
@@ -52,6 +54,14 @@ fn lane(action: &Action) -> (&str, &str) {
     }
 }
 
+/// Whether a deed that is done is to be done again each minute.
+fn is_repeated(alert: &Alert, deed: &Deed, now: Timestamp) -> bool {
+    matches!(deed.action, Action::Alertmanager(_))
+        && deed.outcome == DeedOutcome::Done
+        && deed.on == alert.state()
+        && (deed.on == AlertState::Firing || now.duration_since(deed.at) <= REPEAT_END_FOR)
+}
+
 impl Book {
     pub(super) fn is_empty(&self) -> bool {
         self.open.is_empty()
@@ -72,11 +82,13 @@ impl Book {
         }
     }
 
-    /// Closed ones are forgotten with this.
-    pub(super) fn take_changed(&mut self) -> Vec<Alert> {
+    /// Also forgets the alerts for which nothing is left to do.
+    pub(super) fn take_changed(&mut self, now: Timestamp) -> Vec<Alert> {
         let changed = std::mem::take(&mut self.changed).into_iter();
         let changed = changed.filter_map(|spell| self.get(spell).cloned()).collect();
-        self.open.retain(|_, alert| alert.is_open());
+        self.open.retain(|_, alert| {
+            alert.is_open() || alert.deeds.iter().any(|deed| is_repeated(alert, deed, now))
+        });
         self.efforts.retain(|(spell, _), _| self.open.contains_key(spell));
         changed
     }
@@ -162,14 +174,21 @@ impl Book {
         let firing = self.firing().filter(|_| is_ending).map(Alert::id).collect();
         let (mut oldest_first, mut lanes) = (Vec::from_iter(&self.open), HashSet::new());
         oldest_first.sort_by_key(|(_, alert)| alert.since);
+        let newest_spells: HashMap<_, _> = oldest_first
+            .iter()
+            .map(|&(spell, alert)| ((&alert.plugin, &alert.subject), *spell))
+            .collect();
         for (&spell, alert) in oldest_first {
+            // Repeating an older spell's end would resolve the newer one.
+            let is_newest = newest_spells[&(&alert.plugin, &alert.subject)] == spell;
             for (place, deed) in alert.deeds.iter().enumerate() {
                 let effort = self.efforts.get(&(spell, place));
-                let is_reminder = matches!(deed.action, Action::Alertmanager(_))
-                    && (deed.outcome, alert.state()) == (DeedOutcome::Done, AlertState::Firing);
-                let is_next = deed.outcome == DeedOutcome::Waiting
+                let is_under_way = effort.is_some_and(|effort| effort.next.is_none());
+                let is_reminder = is_repeated(alert, deed, at)
+                    && (is_newest || alert.state() == AlertState::Firing);
+                let is_next = (deed.outcome == DeedOutcome::Waiting || is_under_way)
                     && lanes.insert((&alert.plugin, &alert.subject, lane(&deed.action)));
-                if !(is_next || is_reminder) || effort.is_some_and(|effort| effort.next.is_none()) {
+                if !(is_next || is_reminder) || is_under_way {
                     continue;
                 }
                 let obstacle = self.obstacle(alert, deed, reactions.silences(alert, at), &firing);

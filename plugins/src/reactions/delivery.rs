@@ -13,6 +13,16 @@ use crate::{Local, program};
 
 const COMMAND_DEADLINE: Duration = Duration::from_secs(60);
 const JSON: [(&str, &str); 1] = [("Content-Type", "application/json")];
+/// Google Chat refuses a message that has any field that it does not know.
+const GOOGLE_CHAT_HOST: &str = "chat.googleapis.com";
+
+/// Keeps users' text from becoming a mention or a disguised link in a chat service. Slack and Google
+/// Chat write those in angle brackets. Mattermost and Rocket.Chat read `@name` and Markdown's
+/// `[text](url)`, which have no escape that all services share, so a zero-width space splits them.
+fn chat_text(text: &str) -> String {
+    let escaped = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+    escaped.replace('@', "@\u{200b}").replace("](", "]\u{200b}(")
+}
 
 pub(super) struct Delivery {
     /// In the state that the deed was for.
@@ -41,15 +51,19 @@ impl Delivery {
         }
     }
 
-    fn webhook(&self, url: &str) -> Result<(), Undelivered> {
+    pub(super) fn webhook_body(&self) -> Value {
+        let text = chat_text(&self.headline());
+        if self.action.target().is_some_and(|host| host.eq_ignore_ascii_case(GOOGLE_CHAT_HOST)) {
+            let lines = Vec::from_iter([text].into_iter().chain(self.link.clone()));
+            return json!({"text": lines.join("\n")});
+        }
         let mut body = json!(self.view);
-        body.as_object_mut().into_iter().for_each(|all| {
-            all.retain(|name, _| !["actions", "dry_run", "silenced"].contains(&&**name))
-        });
-        // Chat services show this field, in which these would begin a link or a mention.
-        let text = self.headline().replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-        (body["url"], body["text"]) = (json!(self.link), text.into());
-        http::post(url, JSON, body.to_string().as_bytes())
+        if let Some(fields) = body.as_object_mut() {
+            fields.retain(|name, _| !["actions", "dry_run", "silenced"].contains(&&**name));
+        }
+        body["url"] = json!(self.link);
+        body["text"] = text.into();
+        body
     }
 
     fn alertmanager(&self, url: &str) -> Result<(), Undelivered> {
@@ -125,7 +139,9 @@ impl Delivery {
             }
             // A job's profile reads its annotations from its alerts.
             Action::Annotate(_) | Action::Queue(_) => Ok(()),
-            Action::Webhook(url) => self.webhook(url),
+            Action::Webhook(url) => {
+                http::post(url, JSON, self.webhook_body().to_string().as_bytes())
+            }
             Action::Alertmanager(url) => self.alertmanager(url),
             Action::Email(to) => self.email(to, local),
             Action::Run(name) => self.run(name, local).map_err(Undelivered::ForGood),

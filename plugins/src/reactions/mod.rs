@@ -8,6 +8,7 @@
 
 mod book;
 mod caller;
+mod calls;
 mod delivery;
 mod engine;
 mod examples;

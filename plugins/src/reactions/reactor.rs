@@ -119,7 +119,7 @@ pub async fn react(post: Arc<impl Post>) -> Infallible {
         // Asked afresh, since a silence may have come while the round or an action ran.
         let due = if acts { book.due(&post.reactions(), Timestamp::now()) } else { Vec::new() };
         // Stored first, so that whoever takes over finishes what we began.
-        let changed = book.take_changed();
+        let changed = book.take_changed(Timestamp::now());
         if !changed.is_empty() {
             post.keep(changed).await;
         }

@@ -30,7 +30,8 @@ impl Rehearsal {
             true => self.watcher.watch(world, &mut self.book, true),
             false => self.watcher.follow(world),
         }
-        self.alerts.extend(self.book.take_changed().into_iter().map(|alert| (alert.spell, alert)));
+        self.alerts
+            .extend(self.book.take_changed(world.at).into_iter().map(|alert| (alert.spell, alert)));
         self.alerts.len()
     }
 

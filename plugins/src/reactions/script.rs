@@ -9,6 +9,7 @@ use anthill_protocol::{JobId, metric};
 use rhai::{AST, Scope};
 
 use super::caller::{Caller, ENGINE, explain};
+use super::calls;
 use super::engine::{self, About, TEXT_AND_NUMBER};
 use super::lines::Interest;
 use super::terms::{self, Term};
@@ -146,6 +147,14 @@ impl Reaction {
         for function in [ON_FIRE, ON_RECOVER] {
             let (actions, ended) = caller.actions(function, about, &answers, &message);
             ended?;
+            let is_indirect =
+                |action: &&Action| matches!(action, Action::Queue(it) if !self.can_take(it));
+            if self.is_on_agents
+                && let Some(action) = actions.iter().find(is_indirect).map(Action::name)
+            {
+                let why = format!("with ON_AGENT, call {action}() by its name");
+                return Err(naming(&self.source, function, why));
+            }
             let misfit = actions.iter().find(|action| match (action, self.kind) {
                 (Action::Queue(_) | Action::Annotate(_), Kind::Cluster) => true,
                 (Action::Queue(Measure::Drain(_)), Kind::Job) => !self.is_on_agents,
@@ -162,7 +171,7 @@ impl Reaction {
         Ok(())
     }
 
-    pub(super) fn compile(name: &str, source: &str) -> Result<Self, ScriptError> {
+    pub fn compile(name: &str, source: &str) -> Result<Self, ScriptError> {
         sandbox::admit(name, source)?;
         if is_notice(name) {
             return Err(failed(name)("that name is kept for Anthill's own e-mail"));
@@ -254,6 +263,11 @@ impl Reaction {
             clear_hold_seconds,
             is_on_agents,
         })
+    }
+
+    /// Whether the script's code calls for the measure. Comments and strings do not count.
+    pub fn can_take(&self, measure: &Measure) -> bool {
+        calls::can_take(&self.script, &[ON_FIRE, ON_RECOVER], measure)
     }
 
     /// With the cluster's facts.

@@ -2,7 +2,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anthill_protocol::JobId;
-use anthill_protocol::alert::{DeedOutcome, Installed};
+use anthill_protocol::alert::{AlertState, DeedOutcome, Installed, Measure};
 use anthill_protocol::metric::{self, SeriesKey};
 use anthill_protocol::readings::Readings;
 
@@ -239,6 +239,90 @@ fn a_command_is_allowed_or_withdrawn_as_soon_as_its_file_is() {
     assert_eq!(delivery.carry_out(&local), (DeedOutcome::Done, None));
     std::fs::remove_file(&file).unwrap();
     assert_eq!(delivery.carry_out(&local), refused);
+}
+
+#[test]
+fn rights_come_from_the_calls_that_a_script_can_reach() {
+    let can = |measure: &Measure, body: &str, more: &str| {
+        let source = format!("fn fires(node) {{ true }} fn on_fire(node) {{ {body} }} {more}");
+        Reaction::compile("r", &source).unwrap().can_take(measure)
+    };
+    for (body, more, expected) in [
+        ("cancel()", "", true),
+        ("if node.name == \"n1\" { act(); }", "fn act() { cancel(); }", true),
+        ("", "fn on_recover(node) { let done = cancel(); }", true),
+        ("Fn(\"cancel\").call()", "", true),
+        ("log() /* cancel() */", "// cancel()", false),
+        ("log(\"cancel()\")", "", false),
+        ("let cancelled = true; log(`${cancelled}`)", "", false),
+        ("log()", "fn unused() { cancel() } // unused", false),
+        ("cancel()", "fn cancel() { log() }", false),
+    ] {
+        assert_eq!(can(&Measure::Cancel, body, more), expected, "{body} {more}");
+    }
+    let drain = Measure::Drain(String::new());
+    assert!(can(&drain, "node.name.drain()", "") && can(&drain, "drain(\"why\")", ""));
+    assert!(!can(&drain, "let all = [node.name]; all.drain(0, 1)", ""));
+
+    let computed = r#"const ON_AGENT = true; fn fires(node) { true }
+        fn on_fire(node) { Fn(if node.name == "" { "log" } else { "cancel" }).call() }"#;
+    let error = Reaction::check("r", computed).err().unwrap().to_string();
+    assert!(error.contains("call cancel() by its name"), "{error}");
+}
+
+#[test]
+fn chat_services_get_no_mention_and_google_chat_only_the_text() {
+    let body = |url: &str| {
+        let source = format!(
+            r#"fn fires(node) {{ true }} fn on_fire(node) {{ webhook("{url}") }}
+               fn message(node) {{ "@channel <!here> [a](b)" }}"#
+        );
+        let mut rehearsal = Rehearsal::new("r", &source);
+        rehearsal.step(&world(0, &metric::LOAD_1.of_node(), [Some(1.0), None]), true);
+        Delivery::of(&rehearsal.alerts()[0], 0).webhook_body()
+    };
+    let text = "@\u{200b}channel &lt;!here&gt; [a]\u{200b}(b)";
+    let usual = body("https://chat.example.org/hooks/ops");
+    assert_eq!(usual["text"], text);
+    assert_eq!(usual["message"], "@channel <!here> [a](b)");
+    let google = body("https://chat.googleapis.com/v1/spaces/a/messages?key=b");
+    assert_eq!(google, serde_json::json!({ "text": text }));
+}
+
+/// What is sent to Alertmanager in ten minutes, by second, for a condition that holds at `hot`.
+async fn sent_to_alertmanager(hot: impl Fn(i64) -> bool) -> Vec<(i64, AlertState)> {
+    let source = r#"const CLEAR_HOLD = 0; fn fires(node) { node.value("load1") > 1 }
+        fn on_fire(node) { alertmanager("http://127.0.0.1/") }"#;
+    let script = Installed { source: source.into(), is_dry_run: false, is_on_agents: false };
+    let mut watcher = Watcher::default();
+    watcher.install(&[("r".into(), script)].into());
+    let mut book = Book::default();
+    let mut sent = Vec::new();
+    for second in 0..600 {
+        let load = if hot(second) { 2.0 } else { 0.0 };
+        let world = world(second, &metric::LOAD_1.of_node(), [Some(load), None]);
+        watcher.watch(&world, &mut book, true);
+        for (alert, place) in book.due(&Reactions::default(), world.at) {
+            sent.push((second, alert.deeds[place].on));
+            book.settle((alert.spell, place), (DeedOutcome::Done, None), world.at);
+        }
+        book.take_changed(world.at);
+        tokio::time::advance(std::time::Duration::from_secs(1)).await;
+    }
+    assert_eq!(book.is_empty(), !hot(599));
+    sent
+}
+
+#[tokio::test(start_paused = true)]
+async fn alertmanager_hears_of_an_end_for_five_minutes_unless_the_alert_fires_again() {
+    use AlertState::{Firing, Resolved};
+    let ends = [70, 130, 190, 250, 310, 370].map(|second| (second, Resolved));
+    let once = sent_to_alertmanager(|second| second < 70).await;
+    assert_eq!(once, [&[(0, Firing), (60, Firing)], &ends[..]].concat());
+
+    let twice = sent_to_alertmanager(|second| !(70..150).contains(&second)).await;
+    assert_eq!(twice[2..6], [(70, Resolved), (130, Resolved), (150, Firing), (210, Firing)]);
+    assert!(twice[6..].iter().all(|(_, state)| *state == Firing), "{twice:?}");
 }
 
 #[test]

@@ -1,0 +1,61 @@
+//! Finds, in a script's syntax tree, which actions on the queue it can take.
+
+use std::collections::BTreeSet;
+
+use anthill_protocol::alert::{Action, Measure};
+use rhai::{AST, ASTNode, Expr, FnPtr, Stmt};
+
+/// A function's name, and how many arguments it is given. For a function pointer that is unknown.
+type Call = (String, Option<usize>);
+
+fn call_at(node: &ASTNode) -> Option<Call> {
+    match node {
+        ASTNode::Stmt(Stmt::FnCall(call, _)) | ASTNode::Expr(Expr::FnCall(call, _)) => {
+            match (call.name.as_str(), &call.args[..]) {
+                ("Fn", [Expr::StringConstant(name, _)]) => Some((name.to_string(), None)),
+                (name, arguments) => Some((name.into(), Some(arguments.len()))),
+            }
+        }
+        // A built-in function takes the receiver as its first argument.
+        ASTNode::Expr(Expr::MethodCall(call, _)) => {
+            Some((call.name.to_string(), Some(call.args.len() + 1)))
+        }
+        ASTNode::Expr(Expr::DynamicConstant(value, _)) => {
+            Some((value.read_lock::<FnPtr>()?.fn_name().into(), None))
+        }
+        _ => None,
+    }
+}
+
+/// The calls in the `entry_points`, and in the script's own functions that those lead to.
+fn reachable(script: &AST, entry_points: &[&str]) -> BTreeSet<Call> {
+    let mut calls = BTreeSet::new();
+    let mut visited = BTreeSet::new();
+    let mut pending = Vec::from_iter(entry_points.iter().map(|name| name.to_string()));
+    while let Some(function) = pending.pop() {
+        if !visited.insert(function.clone()) {
+            continue;
+        }
+        let body = script.clone_functions_only_filtered(|_, _, _, name, _| name == function);
+        body.walk(&mut |path| {
+            if let Some(call) = path.last().and_then(call_at) {
+                pending.push(call.0.clone());
+                calls.insert(call);
+            }
+            true
+        });
+    }
+    calls
+}
+
+/// Whether one of the `entry_points` can reach a call of the built-in function for `measure`.
+pub(super) fn can_take(script: &AST, entry_points: &[&str], measure: &Measure) -> bool {
+    let action = Action::Queue(measure.clone()).name();
+    let most_arguments = usize::from(matches!(measure, Measure::Drain(_)));
+    let is_redefined =
+        |count| script.iter_functions().any(|own| own.name == action && own.params.len() == count);
+    reachable(script, entry_points).into_iter().any(|(name, arguments)| {
+        name == action
+            && arguments.is_none_or(|count| count <= most_arguments && !is_redefined(count))
+    })
+}
