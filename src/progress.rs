@@ -1,7 +1,6 @@
 //! How far a long command has got. It shows on standard error if that is a terminal, and goes when
 //! its bar is dropped.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::LazyLock;
@@ -36,7 +35,7 @@ pub(crate) fn over<T>(doing: &str, items: Vec<T>) -> impl Iterator<Item = T> + u
 
 /// Opens a file, or for `-`, standard input.
 pub(crate) fn reading(doing: &str, path: &Path) -> io::Result<impl Read + use<>> {
-    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path })?;
+    let file = crate::input::open(path)?;
     let length = Some(file.metadata()?).filter(|found| found.is_file()).map(|found| found.len());
     Ok(bytes(doing, length).wrap_read(file))
 }

@@ -1,6 +1,5 @@
 //! A job's script, read from a file as an editor has saved it.
 
-use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -27,7 +26,7 @@ impl Script {
     pub(super) fn read(path: &Path) -> Result<Self> {
         let name = path.display();
         let mut bytes = Vec::new();
-        let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
+        let file = crate::input::open(path);
         file.and_then(|file| file.take(MAX_SCRIPT_BYTES as u64 + 1).read_to_end(&mut bytes))
             .with_context(|| {
                 format!("cannot read the script {name} (a command goes after `--`)")

@@ -1,9 +1,13 @@
 //! Setting machines up, and keeping them enrolled.
 
 use std::fs;
+use std::io::Write;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
 
-use crate::harness::{let_seconds_pass, now};
+use crate::harness::{let_seconds_pass, now, succeeded};
 use crate::impostor::credentials_in;
 use crate::site::{Site, USUAL_AGENT, named};
 
@@ -95,4 +99,21 @@ fn a_fault_in_the_configuration_is_named_with_its_line() {
     site.configure("n1", "");
     site.on("n1").refuses("agent", 1, "this machine is not a node");
     site.on("n1").refuses("status", 1, "does not answer");
+}
+
+#[test]
+fn standard_input_may_be_a_socket() {
+    let through_socket = |mut command: Command, text: &str| {
+        let (mut ours, theirs) = UnixStream::pair().unwrap();
+        ours.write_all(text.as_bytes()).unwrap();
+        drop(ours);
+        succeeded(command.stdin(OwnedFd::from(theirs)).output().unwrap())
+    };
+    let mut site = Site::new(1, 0);
+    site.configure("n1", &format!("[agent]\n{USUAL_AGENT}"));
+    through_socket(site.on_network("n1", &["join", "-"]), &site.invite("n1", "c1", &[]));
+    site.start("n1");
+    site.await_health();
+    let id = through_socket(site.on_network("n1", &["submit", "-"]), "#!/bin/sh\nexit 3\n");
+    assert_eq!(site.on("n1").finished(id.trim())["exit_code"], 3);
 }
