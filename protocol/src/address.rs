@@ -18,6 +18,32 @@ pub struct Address {
     pub port: u16,
 }
 
+impl Address {
+    /// The host and the port of an `http://` or `https://` URL.
+    pub fn of_url(url: &str) -> Option<Self> {
+        let (scheme, rest) = url.split_once("://")?;
+        let authority = rest.split('/').next()?;
+        let default_port = if scheme == "https" { 443 } else { 80 };
+        format!("{authority}:{default_port}").parse().or_else(|_| authority.parse()).ok()
+    }
+
+    fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    }
+}
+
+/// Turns an `http://` URL into `https://` if it leads over a network straight to the port of a
+/// collector's pages, which refuse plain HTTP from there. Any other port is a proxy's.
+pub fn https_url(url: &str, pages_port: u16) -> String {
+    let is_direct = |address: &Address| address.port == pages_port && !address.is_loopback();
+    match (url.strip_prefix("http://"), Address::of_url(url).filter(is_direct)) {
+        (Some(rest), Some(address)) => {
+            format!("https://{address}{}", rest.find('/').map_or("", |start| &rest[start..]))
+        }
+        _ => url.into(),
+    }
+}
+
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
         Self { host: address.ip().to_string(), port: address.port() }
@@ -70,6 +96,22 @@ impl TryFrom<String> for Address {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_links_that_cross_a_network_to_the_collector_become_https() {
+        for (url, port, expected) in [
+            ("http://head:7070", 7070, "https://head:7070"),
+            ("http://[fd00::1]:7070/anthill", 7070, "https://[fd00::1]:7070/anthill"),
+            ("http://10.0.0.1", 80, "https://10.0.0.1:80"),
+            ("http://[fd00::1]", 80, "https://[fd00::1]:80"),
+            ("http://proxy/anthill", 7070, "http://proxy/anthill"),
+            ("http://127.0.0.1:7070", 7070, "http://127.0.0.1:7070"),
+            ("http://[::1]:7070", 7070, "http://[::1]:7070"),
+            ("https://head", 443, "https://head"),
+        ] {
+            assert_eq!(https_url(url, port), expected);
+        }
+    }
 
     #[test]
     fn names_and_both_kinds_of_ip_address_take_the_default_port() {

@@ -57,7 +57,7 @@ pub mod units;
 pub mod usage;
 pub mod view;
 
-pub use address::{Address, DEFAULT_PORT};
+pub use address::{Address, DEFAULT_PORT, https_url};
 pub use hours::Hours;
 pub use identity::{Identity, Role};
 pub use ids::{AttemptId, BadId, JobId, Name, RandomId, Revision, User};

@@ -52,8 +52,8 @@ use anthill_protocol::disk::FileError;
 use anthill_protocol::link::{Authority, Endpoint, LinkError};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Standing};
 use anthill_protocol::room::Room;
-use anthill_protocol::settings::{AdminAction, Settings};
-use anthill_protocol::{Name, RandomId, User};
+use anthill_protocol::settings::{AdminAction, Collector, Settings};
+use anthill_protocol::{Name, RandomId, User, https_url};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -62,7 +62,7 @@ use tokio::sync::watch;
 
 pub use anthill_plugins::reactions::is_reaction;
 pub use backup::Backup;
-pub use mesos::{MesosCall, MesosReply};
+pub use mesos::{MESOS_VERSION, MesosCall, MesosReply};
 pub use slurm::{ASKS_SLURM, Accounting, AccountingError, Passed, SlurmConfig, Strays};
 pub use state::Declared;
 pub use tokens::Purpose;
@@ -79,7 +79,8 @@ pub struct Config {
     pub disk_budget_bytes: Option<u64>,
     /// Where people reach its pages, if not where it said when it was enrolled.
     pub url: Option<String>,
-    pub serves_https: bool,
+    /// The TCP port of its pages.
+    pub pages_port: u16,
     /// The folders that hold the machine's own commands, mail server and receivers.
     pub plugins: Vec<PathBuf>,
     pub slurm: SlurmConfig,
@@ -176,8 +177,7 @@ impl Bridge {
         let committed = Committed::new(folder::settings(&config.dir)?, config.declared.clone());
         let settings = committed.settings().borrow().clone();
         let url = settings.collectors.get(&us).ok_or(BridgeError::Removed(us.clone()))?.url.clone();
-        let url = if config.serves_https { url.replacen("http://", "https://", 1) } else { url };
-        let url = config.url.clone().unwrap_or(url);
+        let url = https_url(config.url.as_ref().unwrap_or(&url), config.pages_port);
         folder::refound_if_alone(&config.dir, &us, &settings, &store)?;
 
         let mesh = Mesh::new(endpoint.clone(), committed.settings());
@@ -257,6 +257,12 @@ impl Bridge {
 
     pub fn url(&self) -> &str {
         &self.url
+    }
+
+    /// Where any collector's pages are. Their port is that of its address, unless the site has moved
+    /// them, and then probably to the same port as ours.
+    fn url_of(&self, collector: &Collector) -> String {
+        https_url(&https_url(&collector.url, collector.address.port), self.config.pages_port)
     }
 
     fn us(&self) -> &Name {

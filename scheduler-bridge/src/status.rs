@@ -113,7 +113,7 @@ impl Bridge {
                 state: if is_up { MachineState::Up } else { MachineState::Unreachable },
                 version: report.and_then(|report| report.version.clone()),
                 address: collector.address.clone(),
-                url: collector.url.clone(),
+                url: self.url_of(collector),
                 pid: None,
                 voter: voters.contains(name),
                 leaving: collector.leaving.is_some(),

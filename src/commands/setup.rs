@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anthill_protocol::link::{self, Authority, SocketType, Ticket};
-use anthill_protocol::{Address, Name, RandomId, Role};
+use anthill_protocol::{Address, Name, RandomId, Role, https_url};
 use anthill_scheduler_bridge::folder;
 use anyhow::{Context, Result, bail, ensure};
 
@@ -66,7 +66,7 @@ pub(super) fn reachable_at(
         .clone()
         .or(url)
         .unwrap_or_else(|| format!("http://{}", Address { port, ..address.clone() }));
-    Ok((address, url))
+    Ok((address, https_url(&url, port)))
 }
 
 /// Starts the daemon, or says how to.
@@ -124,9 +124,14 @@ pub(super) async fn init(place: Place) -> Result<()> {
     let (address, url) = reachable_at(&machine, &place, None)?;
     let dir = machine.prepare(Daemon::Collector)?;
     let lock = pid_lock::hold(&dir)?;
-    folder::found(&dir, &Authority::generate(cluster)?, &name, (address.clone(), url))?;
+    folder::found(&dir, &Authority::generate(cluster)?, &name, (address.clone(), url.clone()))?;
     drop(lock);
     note(format_args!("Created a cluster, with {name} as its collector at {address}."));
+    if url.starts_with("https://") && machine.config.collector.certificate.is_none() {
+        note(format_args!(
+            "Its pages are at {url}. `anthill ca` prints the certificate for browsers and scripts to trust."
+        ));
+    }
     start(&machine, Daemon::Collector, !place.no_start).await?;
     note(
         "Then add machines with `anthill invite NAME`, and two more collectors with `--role collector`.",
@@ -136,12 +141,11 @@ pub(super) async fn init(place: Place) -> Result<()> {
 
 fn read_ticket(words: &[String]) -> Result<Ticket> {
     let path = match words {
-        [word] if word == "-" => Path::new("/dev/stdin"),
-        [word] if Path::new(word).exists() => Path::new(word),
+        [word] if word == "-" || Path::new(word).exists() => Path::new(word),
         _ => return Ok(words.concat().parse()?),
     };
     let mut bytes = Vec::new();
-    let read = std::fs::File::open(path)
+    let read = crate::input::open(path)
         .and_then(|file| file.take(MAX_INVITATION_BYTES).read_to_end(&mut bytes));
     read.with_context(|| format!("cannot read {}", path.display()))?;
     Ok(String::from_utf8_lossy(&bytes).parse()?)

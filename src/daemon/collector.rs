@@ -1,5 +1,6 @@
 //! Wires the crates into a collector.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -11,7 +12,7 @@ use std::time::{Duration, Instant};
 use anthill_agent::socket;
 use anthill_protocol::Address;
 use anthill_protocol::disk::At;
-use anthill_protocol::link::{self, Credentials, Endpoint, SocketType};
+use anthill_protocol::link::{self, Authority, Credentials, Endpoint, SocketType};
 use anthill_scheduler_bridge::{Bridge, BridgeError, Config, Declared, folder, has_room};
 use anthill_web::{Https, Proxy};
 use anyhow::{Context, Result, bail, ensure};
@@ -21,7 +22,7 @@ use tokio::net::{TcpListener, UnixListener};
 use super::{dismissal, local_plugins, take_over};
 use crate::local::{LocalCluster, is_trusted};
 use crate::machine::config::CollectorConfig;
-use crate::machine::{Daemon, Machine};
+use crate::machine::{self, Daemon, Machine};
 
 /// Whoever connects to it is sent a backup.
 pub(crate) const BACKUP_SOCKET: &str = "backup.sock";
@@ -101,10 +102,19 @@ fn run(
     }
 }
 
-fn https(config: &CollectorConfig) -> Result<Option<Https>> {
+/// The names and addresses by which people may reach the pages. Loopback is for SSH tunnels.
+fn page_hosts(address: &Address, url: &str) -> Vec<String> {
+    let mut hosts = BTreeSet::from(["localhost", "127.0.0.1", "::1"].map(String::from));
+    hosts.insert(address.host.clone());
+    hosts.extend(Address::of_url(url).map(|address| address.host));
+    hosts.extend(machine::host().ok().filter(|host| host.parse::<Address>().is_ok()));
+    hosts.into_iter().collect()
+}
+
+fn https(dir: &Path, config: &CollectorConfig, hosts: Vec<String>) -> Result<Https> {
     match (config.certificate.clone(), config.key.clone()) {
-        (Some(certificate), Some(key)) => Ok(Some(Https::load([certificate, key])?)),
-        (None, None) => Ok(None),
+        (Some(certificate), Some(key)) => Ok(Https::from_files([certificate, key])?),
+        (None, None) => Ok(Https::from_authority(Authority::load(dir)?, hosts)?),
         _ => bail!("HTTPS needs both `certificate` and `key` in anthill.toml"),
     }
 }
@@ -142,23 +152,24 @@ async fn serve(
         .with_context(|| format!("TCP port {} is not available", pages.port()))?;
 
     let owner_uid = geteuid().as_raw();
-    let (https, proxy, url) = (https(config)?, proxy(config)?, config.url.clone());
-    let (disk_budget_bytes, serves_https) = (config.disk_budget, https.is_some());
+    let proxy = proxy(config)?;
     let slurm = anthill_scheduler_bridge::SlurmConfig {
         commands: config.slurm_commands.clone(),
         interval: config.slurm_interval,
     };
-    let config = Config {
+    let bridge_config = Config {
         slurm,
         dir: dir.into(),
         owner_uid,
-        disk_budget_bytes,
-        url,
-        serves_https,
+        disk_budget_bytes: config.disk_budget,
+        url: config.url.clone(),
+        pages_port: pages.local_addr()?.port(),
         plugins,
         declared,
     };
-    let bridge = Bridge::start(config, endpoint).await?;
+    let bridge = Bridge::start(bridge_config, endpoint).await?;
+    let https = https(dir, config, page_hosts(&address, bridge.url()))?;
+    let proxy_addresses = config.proxy_addresses.clone();
     let (requests, backups) = (socket::bind(dir)?, socket::bind_as(dir, BACKUP_SOCKET, 0o600)?);
     tracing::info!(%listen, "collector ready");
 
@@ -172,7 +183,7 @@ async fn serve(
         () = socket::serve(requests, door) => Ok(()),
         () = serve_backups(backups, &bridge) => Ok(()),
         failure = bridge.run() => Err(failure.into()),
-        never = anthill_web::serve(pages, bridge.clone(), https, proxy) => match never {},
+        never = anthill_web::serve(pages, bridge.clone(), https, proxy_addresses, proxy) => match never {},
     };
     let closed = bridge.close().await;
     ended.and(

@@ -39,6 +39,8 @@ pub(crate) struct CollectorConfig {
     pub(crate) url: Option<String>,
     pub(crate) certificate: Option<PathBuf>,
     pub(crate) key: Option<PathBuf>,
+    #[serde(deserialize_with = "ip_addresses")]
+    pub(crate) proxy_addresses: Vec<IpAddr>,
     pub(crate) proxy_secret_file: Option<PathBuf>,
     pub(crate) proxy_user_header: Option<String>,
     pub(crate) slurm_commands: Option<PathBuf>,
@@ -63,7 +65,7 @@ pub(crate) struct AgentConfig {
     pub(crate) epilog: Option<PathBuf>,
     pub(crate) tmp_dir: Option<PathBuf>,
     pub(crate) root_cgroup: Option<PathBuf>,
-    #[serde(deserialize_with = "users")]
+    #[serde(deserialize_with = "words")]
     pub(crate) owners: BTreeSet<String>,
     pub(crate) address: Option<Address>,
     pub(crate) allow_root_jobs: bool,
@@ -138,10 +140,18 @@ fn features<'de, D: Deserializer<'de>>(value: D) -> Result<BTreeSet<String>, D::
 }
 
 /// A list, or one text with commas.
-fn users<'de, D: Deserializer<'de>>(value: D) -> Result<BTreeSet<String>, D::Error> {
+fn words<'de, D: Deserializer<'de>>(value: D) -> Result<BTreeSet<String>, D::Error> {
     let text = as_written(value)?;
     let names = text.split([',', ';', '[', ']', '"', ' ']).filter(|name| !name.is_empty());
     Ok(names.map(str::to_owned).collect())
+}
+
+/// A list, or one text with commas.
+fn ip_addresses<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<IpAddr>, D::Error> {
+    let addresses = words(value)?.into_iter().map(|word| word.parse::<IpAddr>());
+    let addresses = addresses.map(|parsed| parsed.map(|address| address.to_canonical()));
+    let wrong = |_| D::Error::custom(r#"write IP addresses, such as ["10.0.0.5", "fd00::5"]"#);
+    addresses.collect::<Result<_, _>>().map_err(wrong)
 }
 
 fn url<'de, D: Deserializer<'de>>(value: D) -> Result<Option<String>, D::Error> {

@@ -191,7 +191,7 @@ impl World {
                     owner_uid: 0,
                     disk_budget_bytes: None,
                     url: None,
-                    serves_https: false,
+                    pages_port: 0,
                     slurm: Default::default(),
                     plugins: Vec::new(),
                     declared,

@@ -7,35 +7,43 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::serve::Listener;
+use axum::{Extension, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use jiff::Timestamp;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::Https;
+use crate::plain_http::Unencrypted;
 
 const MAX_CONNECTIONS: usize = 4096;
 /// A proxy or a login node speaks for many people.
 const MAX_FROM_AN_ADDRESS: usize = 1024;
 const MAX_HEAD_BYTES: usize = 128 << 10;
+/// HTTPS and plain HTTP share a port. No HTTP request begins with this byte, and all TLS does.
+const TLS_HANDSHAKE_RECORD: u8 = 22;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 /// For a request's head, counted from the answer before. Prometheus scrapes once a minute by default.
 const IDLE_DEADLINE: Duration = Duration::from_secs(75);
 
 pub(crate) async fn serve(
     mut listener: TcpListener,
-    mut https: Option<Https>,
+    mut https: Https,
+    proxy_addresses: &[IpAddr],
     router: Router,
 ) -> Infallible {
     let (all, mut by_address) =
         (Arc::new(Semaphore::new(MAX_CONNECTIONS)), HashMap::<IpAddr, Arc<Semaphore>>::new());
+    let unencrypted_router = router.clone().layer(Extension(Unencrypted));
     loop {
         let (stream, address) = Listener::accept(&mut listener).await;
+        let peer = address.ip().to_canonical();
+        let may_use_plain_http = peer.is_loopback() || proxy_addresses.contains(&peer);
         if by_address.len() > 2 * MAX_CONNECTIONS {
             by_address.retain(|_, seats| seats.available_permits() < MAX_FROM_AN_ADDRESS);
         }
@@ -45,21 +53,24 @@ pub(crate) async fn serve(
         let seats @ [Ok(_), Ok(_)] = [&all, own].map(|seats| seats.clone().try_acquire_owned())
         else {
             // Over TLS, saying why would take the very connection that we refuse.
-            if let (Ok(mut stream), None) = (stream.into_std(), &https) {
+            if may_use_plain_http && let Ok(mut stream) = stream.into_std() {
                 let _ = stream.write_all(refusal().as_bytes());
             }
             continue;
         };
         let _ = stream.set_nodelay(true);
-        let (tls, router) = (https.as_mut().map(Https::acceptor), router.clone());
+        let tls = https.acceptor(Timestamp::now());
+        let tls_router = router.clone();
+        let plain_router = if may_use_plain_http { &router } else { &unencrypted_router }.clone();
         tokio::spawn(async move {
-            match tls {
-                None => talk(stream, router).await,
-                Some(tls) => {
-                    if let Ok(Ok(stream)) = timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await {
-                        talk(stream, router).await;
-                    }
-                }
+            let mut first_byte = [0];
+            // A proxy may open a connection long before it has a request to send.
+            let deadline = if may_use_plain_http { IDLE_DEADLINE } else { HANDSHAKE_DEADLINE };
+            let Ok(Ok(1)) = timeout(deadline, stream.peek(&mut first_byte)).await else { return };
+            if first_byte != [TLS_HANDSHAKE_RECORD] {
+                talk(stream, plain_router).await;
+            } else if let Ok(Ok(stream)) = timeout(HANDSHAKE_DEADLINE, tls.accept(stream)).await {
+                talk(stream, tls_router).await;
             }
             drop(seats);
         });

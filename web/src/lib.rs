@@ -16,10 +16,12 @@ mod mesos;
 mod pace;
 mod pages;
 mod parameters;
+mod plain_http;
 mod sign_in;
 mod uploads;
 mod words;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use anthill_protocol::request::{FromResponse, Refusal, Request};
@@ -66,7 +68,8 @@ impl Visitor {
 pub async fn serve(
     listener: TcpListener,
     bridge: Arc<Bridge>,
-    https: Option<Https>,
+    https: Https,
+    proxy_addresses: Vec<IpAddr>,
     proxy: Option<Proxy>,
 ) -> std::convert::Infallible {
     let base =
@@ -80,14 +83,16 @@ pub async fn serve(
         .layer(from_fn_with_state(site.clone(), sign_in::require))
         .route("/reservations.ics", get(pages::calendar::feed).with_state(site.clone()))
         .route("/api/v1/scheduler", post(mesos::call).with_state(site.clone()))
+        .route("/version", get(mesos::version))
         .route("/healthz", get("ok\n"))
         .route("/assets/{name}", get(assets::serve))
+        .layer(from_fn_with_state(site.clone(), plain_http::refuse))
         .layer(from_fn_with_state(site.clone(), failure::dress))
         .layer(map_response(add_safety_headers));
     // A router's own layers come after routing, which is too late to change the path.
     let router =
         Router::new().fallback_service(routes).layer(map_request_with_state(site, strip_base));
-    connections::serve(listener, https, router).await
+    connections::serve(listener, https, &proxy_addresses, router).await
 }
 
 async fn metrics(visitor: Extension<Visitor>) -> Result<impl IntoResponse, failure::Failure> {

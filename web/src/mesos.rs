@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anthill_protocol::room::Room;
-use anthill_scheduler_bridge::{MesosCall, MesosReply, Purpose};
+use anthill_scheduler_bridge::{MESOS_VERSION, MesosCall, MesosReply, Purpose};
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderName, StatusCode, header};
@@ -29,6 +29,11 @@ fn token(authorization: &str) -> Option<String> {
     }
     let pair = String::from_utf8(BASE64.decode(value.trim()).ok()?).ok()?;
     Some(pair.split_once(':')?.1.trim().into())
+}
+
+/// pymesos reads this without a token, and asks for GPUs only if it gets an answer.
+pub(crate) async fn version() -> impl IntoResponse {
+    axum::Json(serde_json::json!({"version": MESOS_VERSION}))
 }
 
 pub(crate) async fn call(

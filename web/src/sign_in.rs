@@ -36,15 +36,20 @@ impl Proxy {
         Self { user_header: user_header.into(), secret: digest(&SHA256, secret.as_bytes()) }
     }
 
-    fn identify(&self, headers: &HeaderMap) -> Option<Caller> {
+    /// Whether the request carries the proxy's secret.
+    pub(crate) fn has_signed(&self, headers: &HeaderMap) -> bool {
         // How long it takes to compare two digests tells nothing of the secret.
-        let offered = digest(&SHA256, headers.get(SECRET_HEADER)?.as_bytes());
+        let offered = headers.get(SECRET_HEADER).map(|secret| digest(&SHA256, secret.as_bytes()));
+        offered.is_some_and(|offered| offered.as_ref() == self.secret.as_ref())
+    }
+
+    fn identify(&self, headers: &HeaderMap) -> Option<Caller> {
         // A second name would be the visitor's own, which the proxy failed to take out.
         let [name] = headers.get_all(&self.user_header).iter().collect::<Vec<_>>()[..] else {
             return None;
         };
         let name = str::from_utf8(name.as_bytes()).ok().filter(|name| !name.is_empty())?;
-        (offered.as_ref() == self.secret.as_ref()).then(|| Caller::behind_proxy(name.into()))
+        self.has_signed(headers).then(|| Caller::behind_proxy(name.into()))
     }
 }
 

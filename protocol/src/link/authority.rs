@@ -1,5 +1,6 @@
 //! The cluster's certificate authority. Every collector holds it.
 
+use std::ops::Range;
 use std::path::Path;
 
 use bytes::Bytes;
@@ -8,6 +9,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, PublicKeyData, SignatureAlgorithm,
 };
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
 
 use super::credentials::{self, Credentials, Key};
@@ -43,6 +45,10 @@ fn issuer(cluster: &Name, key: &Key) -> Result<(CertificateParams, KeyPair), Lin
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     Ok((params, key.pair()?))
+}
+
+fn x509_time(unix_seconds: i64) -> Result<time::OffsetDateTime, LinkError> {
+    time::OffsetDateTime::from_unix_timestamp(unix_seconds).map_err(tls_error)
 }
 
 impl Authority {
@@ -85,16 +91,48 @@ impl Authority {
         let validity = now..now.saturating_add_unsigned(lifetime_seconds);
         let mut params =
             CertificateParams::new(credentials::names(identity, &validity)).map_err(tls_error)?;
-        params.not_after =
-            time::OffsetDateTime::from_unix_timestamp(validity.end).map_err(tls_error)?;
+        params.not_after = x509_time(validity.end)?;
         params.distinguished_name.push(DnType::CommonName, identity.machine.as_str());
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         if matches!(identity.role, Role::Collector | Role::Job) {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
+        Ok(self.sign(&params, public_key)?.to_vec().into())
+    }
+
+    /// A certificate for HTTPS at these host names and IP addresses, and its new key. The
+    /// certificate names no machine or role, so no link between daemons accepts it.
+    pub fn certify_web_server(
+        &self,
+        hosts: &[String],
+        validity: Range<Timestamp>,
+    ) -> Result<(CertificateDer<'static>, PrivateKeyDer<'static>), LinkError> {
+        let mut params = CertificateParams::new(hosts).map_err(tls_error)?;
+        params.not_before = x509_time(validity.start.as_second())?;
+        params.not_after = x509_time(validity.end.as_second())?;
+        params.distinguished_name.push(DnType::CommonName, "Anthill collector");
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        // OpenSSL's strict mode, which is Python's default from 3.13, requires this extension.
+        params.use_authority_key_identifier_extension = true;
+        let key = Key::generate()?.pair()?;
+        let certificate = self.sign(&params, key.public_key_raw())?;
+        Ok((certificate, PrivatePkcs8KeyDer::from(key.serialize_der()).into()))
+    }
+
+    /// The authority's own certificate, for browsers and scripts to trust.
+    pub fn certificate_pem(&self) -> String {
+        let unix = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+        pem::encode_config(&pem::Pem::new("CERTIFICATE", self.certificate.to_vec()), unix)
+    }
+
+    fn sign(
+        &self,
+        params: &CertificateParams,
+        public_key: &[u8],
+    ) -> Result<CertificateDer<'static>, LinkError> {
         let (own, pair) = issuer(&self.cluster, &self.key)?;
         let certificate = params.signed_by(&P256(public_key), &Issuer::new(own, pair));
-        Ok(certificate.map_err(tls_error)?.der().to_vec().into())
+        Ok(certificate.map_err(tls_error)?.into())
     }
 
     /// Credentials with a new key.

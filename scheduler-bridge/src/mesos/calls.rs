@@ -6,13 +6,22 @@ use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::resources::Resources;
 use anthill_protocol::{Name, RandomId};
 use anthill_scheduler::TaskOrder;
-use serde::Deserialize;
 use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 
 const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const MAX_TASK_ID_BYTES: usize = 255;
 const LEAST_MEMORY_MIB: f64 = 4.0;
 pub(super) const MIB: f64 = (1 << 20) as f64;
+
+/// Mesos reads a `null` as a field that is not set, and mesos-go sends one for an empty list.
+fn null_as_default<'de, D, T>(field: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: Default + Deserialize<'de>,
+{
+    Ok(Option::deserialize(field)?.unwrap_or_default())
+}
 
 #[derive(Debug, Clone, Default, Deserialize)]
 pub(super) struct Id {
@@ -30,7 +39,7 @@ impl Id {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct MesosCall {
-    #[serde(rename = "type")]
+    #[serde(rename = "type", deserialize_with = "null_as_default")]
     pub(super) kind: String,
     pub(super) framework_id: Option<Id>,
     pub(super) subscribe: Option<Subscribe>,
@@ -51,15 +60,16 @@ impl MesosCall {
 #[derive(Debug, Deserialize)]
 pub(super) struct Subscribe {
     pub(super) framework_info: FrameworkInfo,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "null_as_default")]
     pub(super) suppressed_roles: Vec<String>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "null_as_default")]
     credentials: Vec<Credential>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 struct Credential {
+    #[serde(deserialize_with = "null_as_default")]
     secret: String,
 }
 
@@ -67,17 +77,21 @@ struct Credential {
 #[serde(default)]
 pub(super) struct FrameworkInfo {
     pub(super) id: Option<Id>,
+    #[serde(deserialize_with = "null_as_default")]
     pub(super) name: String,
+    #[serde(deserialize_with = "null_as_default")]
     pub(super) failover_timeout: f64,
     pub(super) role: Option<String>,
+    #[serde(deserialize_with = "null_as_default")]
     pub(super) roles: Vec<String>,
+    #[serde(deserialize_with = "null_as_default")]
     pub(super) capabilities: Vec<Kind>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Kind {
-    #[serde(rename = "type")]
+    #[serde(rename = "type", deserialize_with = "null_as_default")]
     pub(super) kind: String,
 }
 
@@ -85,7 +99,9 @@ pub(super) struct Kind {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Answer {
+    #[serde(deserialize_with = "null_as_default")]
     pub(super) offer_ids: Vec<Id>,
+    #[serde(deserialize_with = "null_as_default")]
     pub(super) operations: Vec<Operation>,
     filters: Option<Filters>,
 }
@@ -107,13 +123,14 @@ struct Filters {
 pub(super) struct Operation {
     #[serde(rename = "type")]
     pub(super) kind: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "null_as_default")]
     pub(super) launch: Launch,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Launch {
+    #[serde(deserialize_with = "null_as_default")]
     pub(super) task_infos: Vec<TaskInfo>,
 }
 
@@ -126,18 +143,19 @@ pub(super) struct OfTask {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Reconcile {
+    #[serde(deserialize_with = "null_as_default")]
     pub(super) tasks: Vec<OfTask>,
 }
 
 #[derive(Debug, Deserialize)]
 pub(super) struct TaskInfo {
-    #[serde(default)]
+    #[serde(default, deserialize_with = "null_as_default")]
     name: String,
     pub(super) task_id: Id,
     agent_id: Option<Id>,
     /// Its name before version 1.
     slave_id: Option<Id>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "null_as_default")]
     resources: Vec<Resource>,
     command: Option<Command>,
     executor: Option<IgnoredAny>,
@@ -160,16 +178,21 @@ struct Scalar {
 #[serde(default)]
 struct Command {
     shell: Option<bool>,
+    #[serde(deserialize_with = "null_as_default")]
     value: String,
+    #[serde(deserialize_with = "null_as_default")]
     arguments: Vec<String>,
+    #[serde(deserialize_with = "null_as_default")]
     environment: Environment,
     user: Option<String>,
+    #[serde(deserialize_with = "null_as_default")]
     uris: Vec<IgnoredAny>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 struct Environment {
+    #[serde(deserialize_with = "null_as_default")]
     variables: Vec<Variable>,
 }
 
@@ -263,6 +286,22 @@ impl TaskInfo {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn null_is_unset_in_every_field_that_may_be_left_out() {
+        let call = r#"{"type": "ACCEPT", "framework_id": null, "kill": null, "reconcile": {"tasks": null},
+            "subscribe": {"suppressed_roles": null, "credentials": [{"secret": null}], "framework_info": {"id": null,
+                "name": null, "failover_timeout": null, "roles": null, "capabilities": [{"type": null}]}},
+            "decline": {"offer_ids": null, "operations": [{"type": "LAUNCH", "launch": null}], "filters": null},
+            "accept": {"operations": [{"type": "LAUNCH", "launch": {"task_infos": null}}, {"type": "LAUNCH", "launch": {"task_infos": [
+                {"task_id": {"value": "0"}, "resources": null, "command": {"value": null, "environment": null}},
+                {"name": null, "task_id": {"value": "1"}, "agent_id": {"value": "n1"}, "executor": null, "container": null,
+                 "resources": [{"name": "cpus", "scalar": {"value": 1}}, {"name": "mem", "scalar": {"value": 64}}],
+                 "command": {"value": "true", "uris": null, "arguments": null, "environment": {"variables": null}}}]}}]}}"#;
+        let call: MesosCall = serde_json::from_str(call).unwrap();
+        let task = &call.accept.unwrap().operations[1].launch.task_infos[1];
+        assert_eq!(task.order("u1").unwrap().spec.name, "1");
+    }
 
     #[test]
     fn fuzzed_tasks_are_ordered_or_refused() {

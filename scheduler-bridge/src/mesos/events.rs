@@ -13,6 +13,9 @@ use super::calls::MIB;
 
 pub(super) const HEARTBEAT_SECONDS: u64 = 15;
 
+/// The release of Mesos whose API this follows. Clients choose their capabilities by it.
+pub const MESOS_VERSION: &str = "1.11.0";
+
 /// How far a task has got. A framework is told of the last two until it acknowledges them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stage {
@@ -34,7 +37,7 @@ fn id(value: impl ToString) -> Value {
 
 pub(super) fn subscribed(framework: RandomId, leader: &Name, host: &str, port: u16) -> Value {
     let address = json!({"hostname": host, "port": port});
-    let master = json!({"id": leader, "ip": 0, "port": port, "hostname": host, "address": address, "version": "1.11.0"});
+    let master = json!({"id": leader, "ip": 0, "port": port, "hostname": host, "address": address, "version": MESOS_VERSION});
     json!({"type": "SUBSCRIBED", "subscribed": {
         "framework_id": id(framework),
         "heartbeat_interval_seconds": HEARTBEAT_SECONDS,

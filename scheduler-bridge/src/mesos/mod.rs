@@ -23,6 +23,7 @@ use tokio::time::Instant;
 
 pub use self::calls::MesosCall;
 use self::calls::{Answer, MIB, OfTask, Subscribe, TaskInfo};
+pub use self::events::MESOS_VERSION;
 use self::events::Stage;
 pub(crate) use self::subscribers::Subscribers;
 use self::subscribers::{BACKLOG, Subscriber};
@@ -116,10 +117,9 @@ impl Bridge {
         if self.decisions.leading_since().is_none() {
             let leader = self.decisions.leader().filter(|leader| leader != self.us());
             let url =
-                leader.and_then(|name| Some(self.settings().collectors.get(&name)?.url.clone()));
+                leader.and_then(|name| Some(self.url_of(self.settings().collectors.get(&name)?)));
             let url = url.ok_or_else(|| Refusal::NotNow("there is no leader at present".into()))?;
-            let scheme = if self.config.serves_https { "https://" } else { "http://" };
-            return Ok(MesosReply::Redirect(url.replacen("http://", scheme, 1)));
+            return Ok(MesosReply::Redirect(url));
         }
         let missing =
             || Refusal::Invalid(format!("{kind} needs the field {}", kind.to_lowercase()));
@@ -259,7 +259,7 @@ impl Bridge {
         )
         .await?;
 
-        let place = self.url.split('/').nth(2).and_then(|place| place.parse::<Address>().ok());
+        let place = Address::of_url(&self.url);
         let (host, port) = place.map_or((String::new(), 0), |place| (place.host, place.port));
         subscriber.send(vec![events::subscribed(id, self.us(), &host, port)]);
         let mut floor = self.frameworks.floor.lock();
