@@ -88,6 +88,8 @@ pub enum Request {
     MetricNames(Name),
     /// The newest values of nodes, jobs and the cluster itself, as Prometheus reads them.
     Exposition,
+    /// The certificate of the cluster's authority, in PEM.
+    CaCertificate,
     /// A link that signs a browser in, to a job's page or the front page.
     SignIn(Option<JobId>),
     Token {

@@ -4,8 +4,8 @@ use anthill_collector::HistoryError;
 use anthill_plugins::Findings;
 use anthill_plugins::reactions::{self, Reaction};
 use anthill_protocol::alert::{
-    Action, Alert, AlertFilter, AlertView, Bulletin, DeedOutcome, Intervention, JOB_ENDED, Measure,
-    Owner, Replay, is_notice,
+    Alert, AlertFilter, AlertView, Bulletin, DeedOutcome, Intervention, JOB_ENDED, Measure, Owner,
+    Replay, is_notice,
 };
 use anthill_protocol::profile::{Script, ScriptType};
 use anthill_protocol::request::Refusal;
@@ -122,10 +122,13 @@ impl Bridge {
         node: &Name,
         order: &Intervention,
     ) -> Result<(), Refusal> {
-        let (settings, function) = (self.settings(), Action::Queue(order.measure.clone()).name());
+        let settings = self.settings();
         let script = settings.reactions.scripts.get(&order.plugin);
         let is_scripted = script.is_some_and(|one| {
-            one.is_on_agents && !one.is_dry_run && one.source.contains(function)
+            one.is_on_agents
+                && !one.is_dry_run
+                && Reaction::compile(&order.plugin, &one.source)
+                    .is_ok_and(|reaction| reaction.can_take(&order.measure))
         });
         let is_sound =
             order.subject.node.as_ref() == Some(node) && codec::encode(order).len() < 8 << 10;

@@ -145,6 +145,7 @@ impl Bridge {
             }
             Request::Frameworks => Response::Frameworks(self.framework_views(caller)),
             Request::MetricNames(node) => Response::Names(self.metric_names(node).await?),
+            Request::CaCertificate => Response::Text(self.authority.certificate_pem()),
             Request::Exposition => Response::Text(self.exposition(caller).await?),
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
             SignIn(job) => {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anthill_collector::Layouts;
 use anthill_plugins::Local;
-use anthill_plugins::reactions::{Fact, JobFacts, JobNow, NodeNow, Post, World, facts};
+use anthill_plugins::reactions::{Fact, JobFacts, JobNow, NodeNow, Post, Reaction, World, facts};
 use anthill_protocol::alert::{Alert, Intervention, JOB_ENDED, RESERVATION, Reactions};
 use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::JobState;
@@ -208,12 +208,12 @@ impl Post for Warden {
         if self.watch.lock().lost_before.is_none()
             && let Ok(open) = bridge.history.open_alerts().await
         {
-            let scripts = self.reactions().scripts;
-            let is_of_silence = |alert: &&Alert| {
-                scripts
-                    .get(&alert.plugin)
-                    .is_some_and(|script| script.source.contains("silent_seconds"))
-            };
+            let mut scripts = self.reactions().scripts;
+            scripts.retain(|name, script| {
+                Reaction::compile(name, &script.source)
+                    .is_ok_and(|reaction| reaction.metrics().contains("silent_seconds"))
+            });
+            let is_of_silence = |alert: &&Alert| scripts.contains_key(&alert.plugin);
             self.watch.lock().lost_before = Some(
                 open.iter()
                     .filter(is_of_silence)

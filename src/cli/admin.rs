@@ -50,7 +50,7 @@ pub(crate) struct Place {
     /// For a collector: where others reach it, as HOST or HOST:PORT [default: this host, port 7070]
     #[arg(long)]
     pub(crate) address: Option<Address>,
-    /// For a collector: where people reach its pages [default: http://ADDRESS]
+    /// For a collector: where people reach its pages [default: https://ADDRESS, or on loopback, http://ADDRESS]
     #[arg(long, value_parser = url)]
     pub(crate) url: Option<String>,
     /// Do not install and start the systemd units
@@ -62,6 +62,8 @@ pub(crate) struct Place {
 pub(crate) enum AdminCommand {
     /// Print an invitation with which one machine can join
     Invite(Invite),
+    /// Print the certificate of the cluster's authority, for browsers and scripts to trust
+    Ca,
     /// List the invitations that can still be used
     Invitations,
     /// Shut a machine out, or void an invitation or all tokens

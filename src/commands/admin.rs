@@ -35,6 +35,10 @@ async fn change(client: &Client, change: Change) -> Result<()> {
 pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) -> Result<()> {
     match command {
         AdminCommand::Invite(invitation) => invite(client, invitation, format).await,
+        AdminCommand::Ca => {
+            let pem: String = client.ask(Request::CaCertificate).await?;
+            output::single(format, "certificate", pem.trim_end())
+        }
         AdminCommand::Invitations => invitations(client, format).await,
         AdminCommand::Revoke(Revoke::Node { name }) => {
             change(client, Change::RevokeNode(name)).await

@@ -190,6 +190,8 @@ fn a_framework_needs_a_token_and_then_its_own_stream() {
         assert_eq!(post(header, subscription()), 401);
     }
     assert_eq!(post("Content-Type: application/x-protobuf", subscription()), 415);
+    let (status, version) = cluster.http("GET /version", "");
+    assert!(status == 200 && version.ends_with(r#"{"version":"1.11.0"}"#), "{version}");
     let [one, other] = [(); 2].map(|()| Framework::subscribe(&cluster));
     let teardown = json!({"type": "TEARDOWN", "framework_id": one.id});
     assert_eq!(post(&other.stream_header, teardown), 403);
@@ -232,6 +234,8 @@ fn the_example_runs_an_mpi_ring_on_two_nodes() {
     example.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/mpi_framework.py"));
     example.arg(site.status("c1")["collectors"][0]["url"].as_str().unwrap());
     example.args(["--", &format!("{}.mpich", crate::mpi::program()), "work", "0.5"]);
+    cluster.write("ca.pem", cluster.ok(&["ca"]));
+    example.env("SSL_CERT_FILE", cluster.path("ca.pem"));
     let output = example.env("ANTHILL_TOKEN", cluster.says("token")).env("UCX_TLS", "tcp,self");
     let output = output.output().unwrap();
     let said = [text(&output.stderr), succeeded(output)].concat();

@@ -6,9 +6,11 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
 use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
-use crate::harness::Cluster;
+use crate::harness::{Cluster, succeeded};
+use crate::namespaces::Network;
 use crate::site::Site;
 
 const SECRET: &str = "X-Anthill-Proxy-Secret: correct horse battery";
@@ -88,5 +90,53 @@ fn https_beneath_a_path_with_a_proxy_that_names_the_user() {
         ("POST /api/v1/jobs/1/cancel", &proxied, "403"),
     ] {
         assert_eq!(&ask(request, header)[9..12], status, "{request} with {header}");
+    }
+}
+
+#[test]
+fn without_the_sites_certificate_https_has_one_from_the_clusters_authority() {
+    let mut site = Site::empty(None);
+    succeeded(site.enrolling("c1", &["init", "--name", "c1", "--url", "https://hpc.test"]));
+    site.start("c1");
+    site.await_health();
+    let cluster = site.on("c1");
+    let authority = CertificateDer::from_pem_slice(cluster.ok(&["ca"]).as_bytes()).unwrap();
+    let response = https(&cluster.address(), &authority, "GET /api/v1/status", &cluster.bearer());
+    assert_eq!(&response[9..12], "200", "{response}");
+}
+
+#[test]
+#[ignore = "needs root and curl"]
+fn plain_http_from_the_network_is_only_for_a_proxy() {
+    let mut site = Site::empty(Some(Network::new())).with(1, 0);
+    let cluster = site.on("c1");
+    cluster.write("ca.pem", cluster.ok(&["ca"]));
+    assert_eq!(site.status("c1")["collectors"][0]["url"], "https://10.7.0.1:7070");
+    assert!(cluster.says("open --print").starts_with("https://10.7.0.1:7070/?code="));
+
+    let bearer = cluster.bearer();
+    let curl = |site: &Site, host: &str, header: &str, url: &str| {
+        let enter = site.network.as_ref().unwrap().enter(host);
+        let mut curl = cluster.in_scratch(&enter[0]);
+        curl.args(&enter[1..]).args(["curl", "-sS", "--noproxy", "*", "-o", "/dev/null"]);
+        curl.args(["-w", "%{http_code} %{redirect_url}", "-H", header, url]);
+        succeeded(curl.arg("--cacert").arg(cluster.path("ca.pem")).output().unwrap())
+    };
+    for (host, header, url, answer) in [
+        ("n1", &*bearer, "https://10.7.0.1:7070/api/v1/status", "200 "),
+        ("n1", &bearer, "https://c1:7070/api/v1/status", "200 "),
+        ("n1", &bearer, "http://10.7.0.1:7070/api/v1/status", "403 "),
+        ("n1", "A: b", "http://10.7.0.1:7070/?code=1", "403 "),
+        ("n1", "A: b", "http://10.7.0.1:7070/jobs", "307 https://10.7.0.1:7070/jobs"),
+        ("c1", &bearer, "http://127.0.0.1:7070/api/v1/status", "200 "),
+    ] {
+        assert_eq!(curl(&site, host, header, url), answer, "{url} from {host}");
+    }
+
+    site.stop("c1");
+    site.configure("c1", "[collector]\nproxy_addresses = [\"10.7.0.4\"]\n");
+    site.start("c1");
+    for (host, answer) in [("n1", "200 "), ("n2", "403 ")] {
+        assert_eq!(curl(&site, host, &bearer, "http://10.7.0.1:7070/api/v1/status"), answer);
     }
 }

@@ -36,7 +36,9 @@ fn reachable(script: &AST, entry_points: &[&str]) -> BTreeSet<Call> {
         if !visited.insert(function.clone()) {
             continue;
         }
-        let body = script.clone_functions_only_filtered(|_, _, _, name, _| name == function);
+        // In Rhai 1.27, `clone_functions_only_filtered` ignores its filter.
+        let mut body = script.clone_functions_only();
+        body.retain_functions(|_, _, name, _| name == function);
         body.walk(&mut |path| {
             if let Some(call) = path.last().and_then(call_at) {
                 pending.push(call.0.clone());

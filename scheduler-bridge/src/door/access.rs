@@ -57,6 +57,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Query(_)
         | Request::MetricNames(_)
         | Request::Exposition
+        | Request::CaCertificate
         | Request::Settings
         | Request::Rules => Access::User(Scope::Read),
         Request::TryScript { .. } | Request::Replay(_) | Request::AdminLog(_) => {
