@@ -1,5 +1,7 @@
 //! Jobs and nodes as users see them. These are the JSON that scripts rely on.
 
+mod redaction;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 

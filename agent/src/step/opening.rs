@@ -1,7 +1,5 @@
 //! What each node is told when a step starts.
 
-use std::path::Path;
-
 use anthill_protocol::pattern::{self, Blanks};
 use anthill_protocol::slurm::Dialect;
 
@@ -58,9 +56,9 @@ impl Step {
         program.environment.retain(|(name, _)| name != variables::CUDA);
         program.environment.extend(variables::picked_gpus().filter(|_| step.is_some()));
         let terminal = if let Kind::Lone { terminal } = self.kind { terminal } else { None };
-        let command = program.arguments.first().and_then(|path| Path::new(path).file_name());
-        let label = step
-            .map(|step| format!("{step}: {:.40}", command.unwrap_or_default().to_string_lossy()));
+        let command = program.arguments.first().map(|word| word.to_string_lossy());
+        let command = anthill_protocol::job::program_name(command.as_deref().unwrap_or_default());
+        let label = step.map(|step| format!("{step}: {command:.40}"));
         let is_helper = matches!(self.kind, Kind::Helper(_) | Kind::Daemons(_));
         let tasks = (first_rank..).zip(seats).map(|(rank, seats)| Spawn {
             rank: is_ranked.then_some(rank),

@@ -24,6 +24,15 @@ pub const MAX_SCRIPT_BYTES: usize = 4 << 20;
 /// For the arguments and the environment together.
 pub const MAX_ARGUMENT_BYTES: usize = 2 << 20;
 
+/// The program's name, which other users may see, from the first word of a command. That word can
+/// hold a whole command line that was quoted by mistake, or a `VARIABLE=value`.
+pub fn program_name(first_word: &str) -> &str {
+    let head = first_word.split('=').next().unwrap_or_default();
+    let is_path = head.starts_with(['/', '.']);
+    let path = head.split(if is_path { " -" } else { " " }).next().unwrap_or_default();
+    path.rsplit('/').next().unwrap_or_default()
+}
+
 /// The resource limits that a job takes along.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Limit {

@@ -211,11 +211,12 @@ pub(super) async fn page(
     .await
 }
 
-/// The job's page as one HTML file that needs no network. It is for passing on, so it has neither
-/// the script nor the output.
+/// The job's page as one HTML file that needs no network. It is for passing on, so it leaves out
+/// the command line, the paths, the script and the output.
 pub fn report(profile: &Profile) -> std::io::Result<String> {
+    let profile = Profile { job: profile.job.clone().redacted(), ..profile.clone() };
     let frame = Frame { offline: true, ..Frame::new(title(&profile.job)) };
-    JobPage::new(profile, frame, View::default())
+    JobPage::new(&profile, frame, View::default())
         .and_then(|page| page.render())
         .map_err(askama::Error::into_io_error)
 }
