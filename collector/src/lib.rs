@@ -37,6 +37,7 @@ mod mesh;
 #[cfg(test)]
 #[path = "../../tests/fuzz/mutation.rs"]
 mod mutation;
+mod owners;
 mod papers;
 mod profile;
 mod query;
@@ -73,6 +74,7 @@ pub use exposition::Exposition;
 pub use latest::Layouts;
 pub use live::{Live, Sighting};
 pub use mesh::{CallError, Mesh, Report, Service, Vote};
+pub use owners::look_up_uid;
 pub use papers::shown_script;
 pub use profile::Subject;
 pub use space::has_room;

@@ -38,7 +38,7 @@ impl History {
     }
 
     pub async fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
-        self.with_store(move |store| store.job(id)).await
+        self.with_store(move |store| store.job_with_owner(id)).await
     }
 
     /// See [`JobRecord::alias`].
@@ -60,7 +60,7 @@ impl History {
     pub async fn jobs(&self, filter: JobFilter, known: BTreeSet<JobId>) -> Result<Vec<JobRecord>> {
         self.with_store(move |store| {
             let ids = store.journal.roll.read()?.search(&filter, &known);
-            ids.into_iter().filter_map(|id| store.job(id).transpose()).collect()
+            ids.into_iter().filter_map(|id| store.job_with_owner(id).transpose()).collect()
         })
         .await
     }

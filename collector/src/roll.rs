@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anthill_protocol::job::{JobRecord, JobState, Share};
 use anthill_protocol::search::{Candidate, JobFilter};
-use anthill_protocol::{JobId, Revision};
+use anthill_protocol::{JobId, Revision, User};
 use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
@@ -62,6 +62,8 @@ pub(crate) struct Line {
     revision: Revision,
     pub(crate) name: Word,
     pub(crate) user: Word,
+    /// As recorded; see [`Lines::owner_uid`].
+    uid: u32,
     pub(crate) account: Word,
     pub(crate) partition: Word,
     pub(crate) state: JobState,
@@ -82,6 +84,8 @@ pub(crate) struct Line {
 pub(crate) struct Lines {
     pub(crate) jobs: BTreeMap<JobId, Line>,
     pub(crate) words: Words,
+    /// For each user name, the earliest job that has a uid, and that uid.
+    first_uids: HashMap<Word, (JobId, u32)>,
 }
 
 impl Lines {
@@ -123,6 +127,7 @@ impl Lines {
             revision: job.revision,
             name: words.enter(&job.name),
             user: words.enter(&job.user.name),
+            uid: job.user.uid,
             account: words.enter(&job.resources.account),
             partition: words.enter(&job.resources.partition),
             state: job.state,
@@ -134,7 +139,24 @@ impl Lines {
             suspended_at_ms: job.suspended_at().map_or(OPEN, Timestamp::as_millisecond),
             parts: parts.into(),
         };
+        if line.uid < User::NO_ACCOUNT_UID {
+            let first = self.first_uids.entry(line.user).or_insert((job.id, line.uid));
+            *first = (job.id, line.uid).min(*first);
+        }
         self.jobs.insert(job.id, line);
+    }
+
+    /// The first uid that ran a job under this name.
+    pub(crate) fn first_uid(&self, user: Word) -> Option<u32> {
+        self.first_uids.get(&user).map(|(_, uid)| *uid)
+    }
+
+    /// A job that was recorded without a uid belongs to the first uid seen under its user's name.
+    pub(crate) fn owner_uid(&self, line: &Line) -> u32 {
+        match line.uid {
+            User::UNKNOWN_UID => self.first_uid(line.user).unwrap_or(line.uid),
+            uid => uid,
+        }
     }
 
     pub(crate) fn search(&self, filter: &JobFilter, known: &BTreeSet<JobId>) -> Vec<JobId> {
@@ -142,6 +164,7 @@ impl Lines {
         let is_selected = |line: &Line| {
             filter.selects(Candidate {
                 user: text(line.user),
+                uid: self.owner_uid(line),
                 account: text(line.account),
                 partition: text(line.partition),
                 name: text(line.name),

@@ -269,8 +269,28 @@ pub struct User {
 }
 
 impl User {
+    /// The uid of someone who is known only by name.
+    pub const UNKNOWN_UID: u32 = u32::MAX;
+    /// The uid on an imported job whose user had no account when it was imported.
+    pub const NO_ACCOUNT_UID: u32 = u32::MAX - 1;
+
     /// One whose uid is not known, and who can therefore run nothing.
     pub fn named(name: String) -> Self {
-        Self { name, uid: u32::MAX }
+        Self { name, uid: Self::UNKNOWN_UID }
+    }
+
+    /// Whether something recorded for `owner` belongs to this user. A name can be given to a new
+    /// person, so the uid must match too.
+    pub fn owns(&self, owner: &User) -> bool {
+        self.name == owner.name && Self::uid_matches(self.uid, owner.uid)
+    }
+
+    /// For two uids under one name. A record that has no uid can only go by the name.
+    pub fn uid_matches(uid: u32, owner_uid: u32) -> bool {
+        match owner_uid {
+            Self::UNKNOWN_UID => true,
+            Self::NO_ACCOUNT_UID => uid == Self::UNKNOWN_UID,
+            _ => uid == owner_uid,
+        }
     }
 }

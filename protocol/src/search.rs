@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::job::{JobRecord, JobState};
-use crate::{JobId, Name};
+use crate::{JobId, Name, User};
 
 pub const MAX_JOBS_PER_PAGE: usize = 1000;
 
@@ -15,6 +15,8 @@ pub struct JobFilter {
     /// Finished jobs too.
     pub all: bool,
     pub user: Option<String>,
+    /// With `user`, leaves out the jobs of others who have had that name.
+    pub uid: Option<u32>,
     pub account: Option<String>,
     pub partition: Option<String>,
     /// Part of the name, in either case.
@@ -39,6 +41,7 @@ pub struct JobFilter {
 /// What a filter looks at.
 pub struct Candidate<'a, Nodes> {
     pub user: &'a str,
+    pub uid: u32,
     pub account: &'a str,
     pub partition: &'a str,
     pub name: &'a str,
@@ -70,6 +73,7 @@ impl JobFilter {
             && self.to.is_none_or(|to| job.submitted_ms < to.as_millisecond())
             && self.from.zip(job.ended_ms).is_none_or(|(from, end)| end >= from.as_millisecond())
             && is(&self.user, job.user)
+            && self.uid.is_none_or(|uid| User::uid_matches(uid, job.uid))
             && is(&self.account, job.account)
             && is(&self.partition, job.partition)
             && self.name.as_ref().is_none_or(is_in_name)
@@ -81,6 +85,7 @@ impl JobFilter {
         job.array.is_none()
             && self.selects(Candidate {
                 user: &job.user.name,
+                uid: job.user.uid,
                 account: &job.resources.account,
                 partition: &job.resources.partition,
                 name: &job.name,

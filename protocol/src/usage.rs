@@ -46,6 +46,9 @@ pub struct UsageQuery {
     /// Whose midnights divide days and months. Without one, the collector's.
     pub zone: Option<String>,
     pub user: Option<String>,
+    /// With `user`, leaves out the jobs of others who have had that name.
+    #[serde(default)]
+    pub uid: Option<u32>,
     pub account: Option<String>,
     pub partition: Option<String>,
     pub sort: Ranking,

@@ -80,6 +80,7 @@ impl Bridge {
         };
         let (alerts, settings, now) =
             (self.history.alerts(filter, may_see).await?, self.settings(), Timestamp::now());
+        let alerts = self.without_namesakes(caller, alerts).await?;
         let views = alerts.iter().map(|alert| {
             let mut view = AlertView {
                 silenced: alert.is_open() && settings.reactions.silences(alert, now),
@@ -90,6 +91,32 @@ impl Bridge {
             view
         });
         Ok(views.collect())
+    }
+
+    /// An alert names its job's owner without a uid, so the job's record says whether the alert is
+    /// the caller's, or that of someone who had the caller's name before.
+    async fn without_namesakes(
+        &self,
+        caller: &Caller,
+        alerts: Vec<Alert>,
+    ) -> Result<Vec<Alert>, Refusal> {
+        if self.is_admin(caller) {
+            return Ok(alerts);
+        }
+        let sees_all = self.sees_all(caller);
+        let mut shown = Vec::new();
+        for alert in alerts {
+            let is_public = sees_all && alert.plugin != JOB_ENDED;
+            if let Some(id) = alert.subject.job.filter(|_| !is_public)
+                && let Some(job) = self.find(id).await?
+                && job.user.name == caller.user.name
+                && !caller.user.owns(&job.user)
+            {
+                continue;
+            }
+            shown.push(alert);
+        }
+        Ok(shown)
     }
 
     pub(crate) async fn replay(&self, mut replay: Replay) -> Result<Vec<AlertView>, Refusal> {

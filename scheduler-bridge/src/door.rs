@@ -195,10 +195,10 @@ impl Bridge {
         self.is_admin(caller) || self.settings().policy.open_jobs
     }
 
-    /// By name, since a proxy's users and imported jobs have no uid.
     pub(crate) fn may_see(&self, caller: &Caller) -> impl Fn(&JobRecord) -> bool + use<> {
-        let (sees_all, name) = (self.sees_all(caller), caller.user.name.clone());
-        move |job| sees_all || job.user.name == name
+        let sees_all = self.sees_all(caller);
+        let user = caller.user.clone();
+        move |job| sees_all || user.owns(&job.user)
     }
 
     pub fn is_admin(&self, caller: &Caller) -> bool {

@@ -35,6 +35,12 @@ impl Bridge {
         if self.config.declared.is_none() && !spec.resources.shares_cpus {
             spec.resources.cpus.get_or_insert(1);
         }
+        if let Some(id) = spec.resources.reservation {
+            let scheduler = self.decisions.scheduler();
+            if scheduler.is_tenant(id, caller.name()) && !caller.is_tenant(&scheduler, id) {
+                return forbidden(format!("the reservation {id} is another user's of your name"));
+            }
+        }
         self.vet_mail(&mut spec.resources, &caller.user.name).await?;
         let (user, script) = (caller.user.clone(), spec.program.script.clone());
         let mut submission = Submission::new(request, user, spec);
@@ -137,7 +143,7 @@ impl Bridge {
             self.decisions.catch_up().await.map_err(unsure)?;
             record = self.find(id).await?;
         }
-        let is_tenant = self.decisions.scheduler().is_tenant(id, caller.name());
+        let is_tenant = caller.is_tenant(&self.decisions.scheduler(), id);
         record
             .filter(|record| is_tenant || self.may_see(caller)(record))
             .ok_or(Refusal::NoSuchJob(id))
@@ -150,7 +156,7 @@ impl Bridge {
         id: JobId,
     ) -> Result<JobRecord, Refusal> {
         let record = self.record(caller, id).await?;
-        if record.user.name != caller.user.name && !self.is_admin(caller) {
+        if !caller.user.owns(&record.user) && !self.is_admin(caller) {
             return forbidden(format!("job {id} is another user's"));
         }
         Ok(record)
@@ -192,7 +198,7 @@ impl Bridge {
                     "job {id} is Slurm's, so hold or release it with scontrol"
                 ));
             }
-            if record.user.uid != caller.user.uid && !record.state.is_finished() {
+            if !caller.user.owns(&record.user) && !record.state.is_finished() {
                 others.push(format!("job {id} of {}", record.user.name));
             }
             views.push(self.recorded_view(&record));

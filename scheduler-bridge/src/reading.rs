@@ -23,9 +23,12 @@ fn if_running(job: &JobRecord) -> Option<(AttemptId, Vec<Name>)> {
 
 impl Bridge {
     /// Narrows a filter on users to those whom the caller may see. False if that leaves nobody.
-    fn narrow(&self, caller: &Caller, user: &mut Option<String>) -> bool {
-        self.sees_all(caller)
-            || *user.get_or_insert_with(|| caller.user.name.clone()) == caller.user.name
+    fn narrow(&self, caller: &Caller, user: &mut Option<String>, uid: &mut Option<u32>) -> bool {
+        if self.sees_all(caller) {
+            return true;
+        }
+        *uid = Some(caller.user.uid);
+        *user.get_or_insert_with(|| caller.user.name.clone()) == caller.user.name
     }
 
     pub(crate) async fn jobs(
@@ -33,7 +36,7 @@ impl Bridge {
         caller: &Caller,
         mut filter: JobFilter,
     ) -> Result<Vec<JobView>, Refusal> {
-        if !self.narrow(caller, &mut filter.user) {
+        if !self.narrow(caller, &mut filter.user, &mut filter.uid) {
             return Ok(Vec::new());
         }
         let mut records: BTreeMap<JobId, JobRecord> = {
@@ -107,7 +110,7 @@ impl Bridge {
         caller: &Caller,
         mut query: UsageQuery,
     ) -> Result<UsageReport, Refusal> {
-        if !self.narrow(caller, &mut query.user) {
+        if !self.narrow(caller, &mut query.user, &mut query.uid) {
             return Ok(UsageReport::default());
         }
         let (mut present, running) = (Present::default(), {

@@ -15,6 +15,16 @@ use crate::door::forbidden;
 use crate::state::Decision;
 use crate::{Bridge, Caller};
 
+impl Caller {
+    /// Whether the caller holds the reservation, or is named in it as a guest.
+    pub(crate) fn is_tenant(&self, scheduler: &Scheduler, id: JobId) -> bool {
+        match scheduler.reservations().get(&id) {
+            Some(one) if one.holder.name == self.user.name => self.user.owns(&one.holder),
+            _ => scheduler.is_tenant(id, self.name()),
+        }
+    }
+}
+
 impl Bridge {
     fn reservation_view(
         &self,
@@ -22,7 +32,7 @@ impl Bridge {
         scheduler: &Scheduler,
         one: &Reservation,
     ) -> ReservationView {
-        let may_see = self.sees_all(caller) || scheduler.is_tenant(one.id, caller.name());
+        let may_see = self.sees_all(caller) || caller.is_tenant(scheduler, one.id);
         let url = (may_see && !one.is_maintenance).then(|| self.job_url(one.id));
         let users =
             scheduler.tenants(one).filter(|name| **name != one.holder.name).cloned().collect();
@@ -93,12 +103,13 @@ impl Bridge {
     ) -> Result<Vec<ReservationView>, Refusal> {
         let (holder, is_repeat) = {
             let scheduler = self.decisions.scheduler();
-            let holder = scheduler.reservations().get(&id).map(|one| one.holder.name.clone());
+            let holder = scheduler.reservations().get(&id).map(|one| one.holder.clone());
             (holder.ok_or(Refusal::NoSuchJob(id))?, scheduler.has_taken(request, &caller.user))
         };
         // After a hand-over, its repeat comes from someone who is no longer the holder.
         if !is_repeat {
-            let is_own = holder == caller.user.name;
+            let is_own = caller.user.owns(&holder);
+            let holder = holder.name;
             if !is_own && !self.is_admin(caller) {
                 return forbidden(format!("the reservation {id} is {holder}'s"));
             }

@@ -90,7 +90,7 @@ pub(super) async fn usage(
         partition,
         sort,
         top,
-        resume_at: None,
+        ..UsageQuery::default()
     };
 
     let ending = output.as_deref().and_then(|path| path.extension()?.to_str());

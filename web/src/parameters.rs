@@ -153,7 +153,7 @@ impl UsageParameters {
             partition,
             sort: sort.unwrap_or_default(),
             top,
-            resume_at: None,
+            ..UsageQuery::default()
         })
     }
 }

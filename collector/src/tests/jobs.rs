@@ -166,3 +166,30 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
     assert_eq!(worst.totals[0].max_wait_seconds, Some(180.0));
     assert_eq!(hours(worst), [("1".into(), 1, 1, 50.0, 25.0), ("2".into(), 1, 1, 9.0, 1.0)]);
 }
+
+#[test]
+fn a_job_without_a_uid_belongs_to_the_first_uid_seen_under_its_name() {
+    use anthill_protocol::User;
+    use anthill_protocol::search::JobFilter;
+
+    let history = Lone::new();
+    let of = |id, uid| JobRecord {
+        user: User { name: "no-such-user".into(), uid },
+        ..job(id, JobState::Completed)
+    };
+    let found = |uid| {
+        let filter = JobFilter { all: true, uid: Some(uid), ..JobFilter::default() };
+        let jobs = history.runtime.block_on(history.history.jobs(filter, Default::default()));
+        Vec::from_iter(jobs.unwrap().iter().map(|job| (job.id.number(), job.user.uid)))
+    };
+    let imported = || history.runtime.block_on(history.history.uid_for_import("no-such-user"));
+    history.record(vec![of(1, User::UNKNOWN_UID), of(2, User::NO_ACCOUNT_UID)]);
+    assert_eq!(found(2000), [(1, User::UNKNOWN_UID)]);
+    assert_eq!(imported(), Ok(User::NO_ACCOUNT_UID));
+
+    history.record(vec![of(4, 2000), of(3, 1000)]);
+    assert_eq!(found(1000), [(3, 1000), (1, 1000)]);
+    assert_eq!(found(2000), [(4, 2000)]);
+    assert_eq!(found(User::UNKNOWN_UID), [(2, User::NO_ACCOUNT_UID)]);
+    assert_eq!(imported(), Ok(1000));
+}

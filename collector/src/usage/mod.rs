@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, HashMap};
 use anthill_protocol::job::Usage;
 use anthill_protocol::request::Refusal;
 use anthill_protocol::usage::{Grouping, JobFacts, Ranking, UsageQuery, UsageReport, UsageRow};
-use anthill_protocol::{JobId, Name, units};
+use anthill_protocol::{JobId, Name, User, units};
 use jiff::Timestamp;
 
 use self::calendar::Calendar;
@@ -108,6 +108,10 @@ impl Pass<'_> {
                 .iter()
                 .zip(owners)
                 .any(|(wanted, own)| wanted.is_some_and(|word| word != Some(own)))
+            {
+                continue;
+            }
+            if self.query.uid.is_some_and(|uid| !User::uid_matches(uid, self.lines.owner_uid(line)))
             {
                 continue;
             }
