@@ -2,7 +2,8 @@
 """A framework that gathers offers on several nodes, and runs one MPICH program across them.
 
     export ANTHILL_TOKEN=$(anthill token)
-    examples/mpi_framework.py http://collector:7070 --nodes 2 -- ./ring
+    anthill ca >anthill-ca.pem
+    SSL_CERT_FILE=anthill-ca.pem examples/mpi_framework.py https://collector:7070 --nodes 2 -- ./ring
 
 mpiexec runs here, and says which helper to start on each node. Each helper is a task. The program
 and this folder must be on every node, and the nodes must be able to reach this machine by name.
