@@ -3,7 +3,10 @@
 //! | Version | A job's folder |
 //! |---|---|
 //! | v1 | `CONTROLLER/slurm/uid_U/job_N` |
-//! | v2 | `system.slice/slurmstepd.scope/job_N` |
+//! | v2 | `SLICE/slurmstepd.scope/job_N` |
+//! | v2, from Slurm 26.05 | `SLICE/slurmstepd.scope/SLUID`, such as `sEKNKTV3WPV500` |
+//!
+//! The slice is `system.slice` unless `CgroupSlice` names another.
 //!
 //! A Slurm that was built for several daemons on one machine, as Debian's is, has `slurm_NODE` and
 //! `NODE_slurmstepd.scope`.
@@ -44,13 +47,39 @@ fn folders(dir: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
 
 fn jobs_in(dir: &Path) -> impl Iterator<Item = (JobId, PathBuf)> + use<> {
     folders(dir).filter_map(|(name, path)| {
-        Some((JobId::new(name.strip_prefix("job_")?.parse::<u32>().ok()?.into()), path))
+        let job = match name.strip_prefix("job_") {
+            Some(number) => job_id(number)?,
+            None if is_sluid(&name) => job_of_steps(&path)?,
+            None => return None,
+        };
+        Some((job, path))
     })
 }
 
+fn job_id(number: &str) -> Option<JobId> {
+    Some(JobId::new(number.parse::<u32>().ok()?.into()))
+}
+
+/// A SLUID is `s` and 13 digits in base 32.
+fn is_sluid(name: &str) -> bool {
+    name.len() == 14 && name.starts_with('s')
+}
+
+/// A SLUID does not hold the job's id, but the title of each step's daemon does. The daemon is in
+/// `step_N/slurm`, where the job cannot put a process that claims another id.
+fn job_of_steps(job_dir: &Path) -> Option<JobId> {
+    let mut daemons = folders(job_dir).flat_map(|(_, step)| tree::beneath(&step.join("slurm")));
+    daemons.find_map(job_in_title)
+}
+
+/// Reads a process's title, such as `slurmstepd: [12.batch]`.
+fn job_in_title(pid: i32) -> Option<JobId> {
+    let title = read(format!("/proc/{pid}/cmdline"))?;
+    job_id(title.strip_prefix("slurmstepd: [")?.split_once('.')?.0)
+}
+
 /// Those named for our node if there are any, since others may share the machine.
-fn roots(dir: &Path, own: &str, is_slurms: impl Fn(&str) -> bool) -> Vec<PathBuf> {
-    let all: Vec<_> = folders(dir).filter(|(name, _)| is_slurms(name)).collect();
+fn own_roots(all: Vec<(String, PathBuf)>, own: &str) -> Vec<PathBuf> {
     let has_own = all.iter().any(|(name, _)| name.eq_ignore_ascii_case(own));
     let ours = all.into_iter().filter(|(name, _)| !has_own || name.eq_ignore_ascii_case(own));
     ours.map(|(_, path)| path).collect()
@@ -78,17 +107,29 @@ impl Layout {
     }
 
     fn scopes(&self, node: &str) -> Vec<PathBuf> {
-        let own = format!("{node}_slurmstepd.scope");
-        let slice = self.unified.iter().map(|root| root.join("system.slice"));
-        slice.flat_map(|dir| roots(&dir, &own, |name| name.ends_with("slurmstepd.scope"))).collect()
+        let top = self.unified.iter().flat_map(|root| folders(root));
+        let mut slices: Vec<PathBuf> = top.map(|(_, path)| path).collect();
+        let mut scopes = Vec::new();
+        // Services are not entered, because a user may make any folder in one that is delegated.
+        while let Some(slice) = slices.pop() {
+            for (name, path) in folders(&slice) {
+                if name.ends_with("slurmstepd.scope") {
+                    scopes.push((name, path));
+                } else if name.ends_with(".slice") {
+                    slices.push(path);
+                }
+            }
+        }
+        own_roots(scopes, &format!("{node}_slurmstepd.scope"))
     }
 
     /// Each with the root of its hierarchy.
     fn trees(&self, node: &str) -> impl Iterator<Item = (&PathBuf, PathBuf)> {
         let own = format!("slurm_{node}");
         CONTROLLERS.iter().filter_map(|name| self.controllers.get(name)).flat_map(move |mount| {
-            let found = roots(mount, &own, |name| name == "slurm" || name.starts_with("slurm_"));
-            found.into_iter().map(move |tree| (mount, tree))
+            let all =
+                folders(mount).filter(|(name, _)| name == "slurm" || name.starts_with("slurm_"));
+            own_roots(all.collect(), &own).into_iter().map(move |tree| (mount, tree))
         })
     }
 
@@ -118,7 +159,7 @@ impl Layout {
         if let Some(job) = running.iter().find(|job| !found.contains_key(job)) {
             return Err(format!(
                 "Slurm runs job {job} here, and its cgroups are not in a layout that Anthill knows; \
-                 it needs ProctrackType=proctrack/cgroup, with folders named job_ID"
+                 it needs ProctrackType=proctrack/cgroup"
             ));
         }
         let v1 = || self.trees(node).next().map(|_| Tier::CgroupV1);
@@ -126,7 +167,7 @@ impl Layout {
     }
 }
 
-/// The jobs that have a step with processes, going by titles such as `slurmstepd: [12.batch]`.
+/// The jobs that have a step with processes.
 fn with_steps() -> BTreeSet<JobId> {
     // A container with a host name of its own is another node. Only root can tell.
     let host = |process: &str| fs::read_link(format!("/proc/{process}/ns/uts")).ok();
@@ -135,9 +176,7 @@ fn with_steps() -> BTreeSet<JobId> {
     let jobs = tree::named("slurmstepd").into_iter().filter(is_here).filter_map(|daemon| {
         // Anyone can take that name, but not as root.
         tree::real_uid(daemon.pid).filter(|&uid| uid == 0)?;
-        let title = read(format!("/proc/{}/cmdline", daemon.pid))?;
-        let (number, _) = title.strip_prefix("slurmstepd: [")?.split_once('.')?;
-        (!tree::descendants(daemon.pid).is_empty()).then(|| number.parse().ok())?
+        job_in_title(daemon.pid).filter(|_| !tree::descendants(daemon.pid).is_empty())
     });
     jobs.collect()
 }
@@ -189,6 +228,45 @@ mod tests {
         let v2 = layout(root.path(), &scopes.each_ref().map(String::as_str));
         assert_eq!(numbers(&v2), [3]);
         assert_eq!(v2.judge("n1", &[JobId::new(3)].into()), Ok(Some(Tier::CgroupV2)));
+    }
+
+    #[test]
+    fn a_scope_is_found_in_any_slice_but_not_in_a_users_service() {
+        let root = tempfile::tempdir().unwrap();
+        let dirs = [
+            "v2/hpc.slice/slurmstepd.scope/job_3",
+            "v2/hpc.slice/hpc-jobs.slice/slurmstepd.scope/job_4",
+            "v2/user.slice/user-5.slice/user@5.service/app.slice/slurmstepd.scope/job_5",
+        ];
+        assert_eq!(numbers(&layout(root.path(), &dirs)), [3, 4]);
+    }
+
+    #[test]
+    fn a_folder_named_by_sluid_belongs_to_the_job_in_its_daemons_title() {
+        use std::os::unix::process::CommandExt;
+        use std::process::{Command, Stdio};
+
+        let root = tempfile::tempdir().unwrap();
+        let job_dir = root.path().join("v2/system.slice/slurmstepd.scope/sEKNKTV3WPV500");
+        let start = |title: &str, cgroup: &str| {
+            let mut command = Command::new("sh");
+            command.arg0(title).stdin(Stdio::piped());
+            let child = command.spawn().unwrap();
+            while job_in_title(child.id() as i32).is_none() {
+                std::thread::yield_now();
+            }
+            fs::create_dir_all(job_dir.join(cgroup)).unwrap();
+            fs::write(job_dir.join(cgroup).join("cgroup.procs"), child.id().to_string()).unwrap();
+            child
+        };
+        let layout = layout(root.path(), &[]);
+        let mut impostor = start("slurmstepd: [99.0]", "step_batch/user/task_0");
+        assert!(numbers(&layout).is_empty());
+        let mut daemon = start("slurmstepd: [12.batch]", "step_batch/slurm");
+        assert_eq!(numbers(&layout), [12]);
+        assert_eq!(layout.jobs("n1")[&JobId::new(12)].members, job_dir);
+        // `wait` closes the input of each shell, which ends it.
+        assert!(impostor.wait().is_ok() && daemon.wait().is_ok());
     }
 
     #[test]
