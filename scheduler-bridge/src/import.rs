@@ -84,7 +84,8 @@ impl Bridge {
         for id in ids {
             if let Some(ours) = self.decisions.record(id).or(self.history.job(id).await?)
                 && (&ours.user.name, &ours.name, &ours.origin) == (&job.user, &job.name, &None)
-                && ours.started_at.is_some_and(|at| at.as_second() == job.started_at.as_second())
+                && (ours.earlier.iter().map(|run| run.started_at).chain(ours.started_at))
+                    .any(|at| at.as_second() == job.started_at.as_second())
             {
                 return Ok(Some(id));
             }
