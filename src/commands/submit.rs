@@ -1,7 +1,7 @@
 //! `submit`, and the making of a job from the submitter's shell.
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
+use std::io::{ErrorKind, IsTerminal};
 use std::path::Path;
 
 use anthill_protocol::job::{JobSpec, Program};
@@ -128,11 +128,12 @@ pub(super) async fn queue(
     let first = array.as_ref().and_then(|array| array.indexes.first());
     let task = JobId::new(0).task(*first.unwrap_or(&0));
     let blanks = Blanks { slurm: resources.slurm.as_deref(), name: &name, ..Blanks::of(task) };
+    let has_dependency = after.iter().any(|list| !list.is_empty());
     for path in program.output.iter().chain(&program.errors) {
         let folder = path.rsplit_once('/').map_or("", |(folder, _)| folder);
         // A folder that is named for the node or the user is known only when the job starts.
         if resources.slurm.is_none() || !pattern::has_any(folder, "Nu") {
-            check_log(&Path::new(&program.folder).join(blanks.fill(path)))?;
+            check_log(&Path::new(&program.folder).join(blanks.fill(path)), has_dependency)?;
         }
     }
     // Nobody meant to queue these, and a pipeline of them would deadlock.
@@ -152,7 +153,7 @@ pub(super) async fn queue(
 }
 
 /// Better refused now than failed after a wait in the queue.
-fn check_log(path: &Path) -> Result<()> {
+fn check_log(path: &Path, has_dependency: bool) -> Result<()> {
     let is_stream = ["/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self"]
         .iter()
         .any(|stream| path.starts_with(stream));
@@ -162,6 +163,11 @@ fn check_log(path: &Path) -> Result<()> {
         path.display()
     );
     let folder = path.parent().unwrap_or(path);
+    let is_missing = folder.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+    // The job that this one waits for may create the folder.
+    if is_missing && has_dependency {
+        return Ok(());
+    }
     ensure!(
         folder.is_dir(),
         "the folder {} does not exist, so create it or choose another --output",
