@@ -114,6 +114,7 @@ pub(crate) fn measure() -> Vec<(String, Vec<f64>)> {
     let outlooks = (0..ROUNDS).map(|_| {
         let since = Instant::now();
         black_box(site.scheduler.outlook(&site.live, site.now));
+        black_box(site.scheduler.forecast(&site.live, site.now).starts());
         since.elapsed().as_secs_f64() * 1000.0
     });
     vec![

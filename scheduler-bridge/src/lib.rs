@@ -18,6 +18,7 @@ mod connections;
 mod dispatch;
 mod door;
 mod enrolment;
+mod estimates;
 pub mod folder;
 mod import;
 mod inquiries;
@@ -161,7 +162,7 @@ pub struct Bridge {
     local: Arc<Local>,
     started: tokio::time::Instant,
     standing: watch::Sender<Standing>,
-    outlook: Mutex<Option<views::Forecast>>,
+    estimates: estimates::Estimates,
     /// The agents that are connected to us.
     agents: Mutex<BTreeMap<Name, Connection>>,
     hellos: Room,
@@ -196,8 +197,8 @@ impl Bridge {
             has_quorum: false,
             reactions: settings.reactions.only(true),
         };
-        let (tokens, standing, outlook) =
-            (Tokens::new(&authority), watch::Sender::new(standing), Mutex::default());
+        let (tokens, standing, estimates) =
+            (Tokens::new(&authority), watch::Sender::new(standing), Default::default());
         Ok(Arc::new(Self {
             local: Local::new(config.plugins.clone()).into(),
             started: tokio::time::Instant::now(),
@@ -209,7 +210,7 @@ impl Bridge {
             decisions,
             tokens,
             standing,
-            outlook,
+            estimates,
             agents: Mutex::default(),
             hellos: Room::for_requests_of(MAX_MESSAGE_BYTES),
             frameworks: mesos::Subscribers::default(),

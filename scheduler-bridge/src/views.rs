@@ -1,34 +1,16 @@
 //! Lays live state over the committed state, to give what users see.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use anthill_collector::Sighting;
 use anthill_protocol::job::{JobRecord, JobState, Share};
 use anthill_protocol::request::Closure;
 use anthill_protocol::view::{
     EarlierAttempt, JobView, MachineState, NodeView, Obstacle, Requested, ShareView,
 };
-use anthill_protocol::{JobId, Name, Revision};
-use anthill_scheduler::{Node, Outlook};
+use anthill_protocol::{JobId, Name};
+use anthill_scheduler::Node;
 use jiff::Timestamp;
-use tokio::time::Instant;
 
 use crate::{Bridge, Caller};
-
-const OUTLOOK_LASTS: Duration = Duration::from_secs(1);
-/// Working it out may take one part in this many of a CPU.
-const OUTLOOK_COST_SHARE: u32 = 10;
-/// With fewer nodes, jobs and reservations it is cheap, and seems dear only if its thread was kept
-/// waiting.
-const DEAR_FROM: usize = 100;
-
-pub(crate) struct Forecast {
-    outlook: Arc<Outlook>,
-    revision: Option<Revision>,
-    made: Instant,
-    cost: Duration,
-}
 
 pub(crate) fn node_state(node: &Node, is_reporting: bool) -> MachineState {
     match &node.closure {
@@ -64,31 +46,6 @@ impl Bridge {
         format!("{}/jobs/{id}", self.url)
     }
 
-    /// Made only when someone asks. It is kept until the queue changes or a second has passed, and
-    /// for longer if it was dear.
-    fn outlook(&self) -> Arc<Outlook> {
-        let (mut known, revision) = (self.outlook.lock(), *self.decisions.changes().borrow());
-        let is_good = |known: &&Forecast| {
-            let age = known.made.elapsed();
-            age < known.cost * OUTLOOK_COST_SHARE
-                || known.revision == revision && age < OUTLOOK_LASTS
-        };
-        if let Some(known) = known.as_ref().filter(is_good) {
-            return known.outlook.clone();
-        }
-        let (scheduler, since) = (self.decisions.scheduler(), Instant::now());
-        let outlook = Arc::new(scheduler.outlook(&self.live_nodes(&scheduler), Timestamp::now()));
-        let size =
-            scheduler.nodes().len() + scheduler.jobs().len() + scheduler.reservations().len();
-        *known = Some(Forecast {
-            outlook: outlook.clone(),
-            revision,
-            made: Instant::now(),
-            cost: if size < DEAR_FROM { Duration::ZERO } else { since.elapsed() },
-        });
-        outlook
-    }
-
     /// Where a site lets users see each other's jobs, a command is as private as a script.
     pub(crate) fn view_for(&self, caller: &Caller, record: &JobRecord) -> JobView {
         let mut view = self.job_view(record);
@@ -111,7 +68,7 @@ impl Bridge {
             let outlook = self.outlook();
             view.reason = outlook.reasons.get(&record.id).map(ToString::to_string);
             view.waits_for = outlook.reasons.get(&record.id).map(|why| why.kind());
-            view.expected_start_at = outlook.starts.get(&record.id).copied();
+            view.expected_start_at = self.expected_starts().get(&record.id).copied();
         }
         if record.state == JobState::Pending {
             let scheduler = self.decisions.scheduler();

@@ -63,7 +63,7 @@ impl Rooms<'_> {
         need: &Need,
         (kind, preferred): (Option<Kind>, &BTreeSet<usize>),
     ) -> Option<Arrangement> {
-        let has = |room: &Room| room.unpromised(room.free, turn.stay);
+        let has = |room: &Room| room.unpromised(room.free_for(need), turn.stay);
         let mut rooms: Vec<usize> = self.with_room_for(turn, need).collect();
         rooms.sort_by_cached_key(|n| {
             let room = &self.all[*n];

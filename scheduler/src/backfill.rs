@@ -10,7 +10,7 @@ impl Rooms<'_> {
     /// Claims the unclaimed rooms on which the job can start soonest, if those would ever do.
     pub(crate) fn claim_earliest(&mut self, turn: &Turn, now_ms: i64) {
         let mut future = Future::new(self, turn, |room| {
-            self.all[room].claim.is_none().then_some(self.all[room].free)
+            self.all[room].claim.is_none().then(|| self.all[room].free_for(&turn.need))
         });
         if future.free.iter().all(Option::is_none) {
             return;
@@ -33,7 +33,9 @@ impl Rooms<'_> {
         // Jobs with no time limit all end "last", so each pass would find the same room to spare,
         // and fill it again.
         let free = |room: usize| {
-            future.free[room].filter(|_| from_ms != NEVER).unwrap_or(self.all[room].free)
+            future.free[room]
+                .filter(|_| from_ms != NEVER)
+                .unwrap_or(self.all[room].free_for(&turn.need))
         };
         let free = chosen.iter().map(|&(room, _)| free(room)).collect();
         self.claim(turn, &chosen, free, from_ms);

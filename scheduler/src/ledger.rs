@@ -15,7 +15,7 @@ pub(crate) type PayerId = usize;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Decaying {
     cpu_seconds: f64,
-    at_ms: i64,
+    pub(crate) at_ms: i64,
     cpus: i64,
 }
 

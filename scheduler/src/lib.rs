@@ -7,7 +7,7 @@
 //! [`Scheduler::plan`] looks at live node state and proposes the next events. It goes through the
 //! jobs by `priority`, and fits each one's `need` into the `rooms`, or else tries `preemption` and
 //! `backfill`. Only the decisions are committed, so a replay needs no metrics. `outlook` says why
-//! the rest wait, and `simulation` runs all this over a `trace`.
+//! the rest wait, `forecast` says until when, and `simulation` runs all this over a `trace`.
 //!
 //! Among rooms that would do, `affinity` chooses by a job's `habit` and its `locality`. With none
 //! free, it may join a `rota`. A workstation's owner can `recall` theirs.
@@ -27,9 +27,11 @@ mod calendar;
 mod change;
 mod event;
 mod following;
+mod forecast;
 mod frameworks;
 mod habit;
 mod intervention;
+mod job_table;
 mod ledger;
 mod locality;
 mod market;
@@ -60,7 +62,9 @@ mod witness;
 
 pub use event::{Effect, Event, Plan, Reply, Stamp, Start, Submission};
 pub use following::{Errand, Following, Listing};
+pub use forecast::Forecast;
 pub use frameworks::{Framework, FrameworkEvent, Task, TaskEnd, TaskOrder};
+pub use job_table::JobTable;
 pub use locality::Footprint;
 pub use market::{Market, News, Offer};
 pub use need::Amount;

@@ -27,7 +27,9 @@ impl Scheduler {
             members.filter(|job| job.state.is_finished()).for_each(|job| add(&mut known, job));
         }
         self.followers.insert((near, id));
-        self.jobs.entry(id).and_modify(|job| job.footprint = known);
+        if let Some(job) = self.jobs.get_mut(&id) {
+            job.footprint = known;
+        }
     }
 
     pub(crate) fn leave_footprint(&mut self, id: JobId) {
@@ -38,7 +40,9 @@ impl Scheduler {
         let followers: Vec<JobId> = of(id).chain(array).map(|(_, follower)| *follower).collect();
         let Some(job) = (!followers.is_empty()).then(|| job.clone()) else { return };
         for follower in followers {
-            self.jobs.entry(follower).and_modify(|follower| add(&mut follower.footprint, &job));
+            if let Some(follower) = self.jobs.get_mut(&follower) {
+                add(&mut follower.footprint, &job);
+            }
         }
     }
 

@@ -126,6 +126,14 @@ impl Need {
         self.nodes.map_or(1, |nodes| self.tasks / nodes)
     }
 
+    pub(crate) fn most_memory_on_a_node(&self, offered_cpus: u32) -> i64 {
+        if self.memory_per_cpu_bytes == 0 {
+            return self.memory_bytes;
+        }
+        let tasks = self.tasks.div_ceil(self.nodes.unwrap_or(1)).min(offered_cpus / self.cpus);
+        self.amount(tasks, offered_cpus).memory_bytes
+    }
+
     /// Whether this is sure to fit wherever `other` does.
     pub(crate) fn is_within(&self, other: &Self) -> bool {
         let has_less = self.cpus <= other.cpus

@@ -1,4 +1,4 @@
-//! Why each job waits, and when it should start. This follows live state, so it is never committed.
+//! Why each job waits. This follows live state, so it is never committed.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -13,8 +13,8 @@ use crate::ledger::Limit;
 use crate::need::{Amount, Arrangement, Need};
 use crate::plan::{Pass, shape};
 use crate::priority::Turn;
-use crate::rooms::{Future, Release, Room, Rooms};
-use crate::state::{NEVER, after};
+use crate::rooms::{Room, Rooms};
+use crate::state::NEVER;
 use crate::{LiveNode, Scheduler};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -96,18 +96,14 @@ impl WaitReason {
 #[derive(Debug, Default)]
 pub struct Outlook {
     pub reasons: HashMap<JobId, WaitReason>,
-    /// If every job runs to its time limit and none overtakes another.
-    pub starts: HashMap<JobId, Timestamp>,
 }
 
 impl Scheduler {
     pub fn outlook(&self, live: &BTreeMap<Name, LiveNode>, now: Timestamp) -> Outlook {
         let mut waiting = Vec::new();
-        let Pass { rooms, plan, .. } =
+        let Pass { rooms, .. } =
             Pass::over(self, live, now, |turn, reason| waiting.push((turn, reason)));
-        let mut outlook =
-            Outlook { reasons: HashMap::with_capacity(waiting.len()), ..Outlook::default() };
-        outlook.starts.extend(plan.starts.iter().map(|start| (start.job, now)));
+        let mut outlook = Outlook { reasons: HashMap::with_capacity(waiting.len()) };
         for (&id, _) in self.jobs.iter().filter(|(_, job)| job.record.state == JobState::Pending) {
             let awaited = self.jobs.get(&id.submission()).and_then(|job| job.awaits.first());
             outlook.reasons.extend(awaited.map(|&first| (id, WaitReason::Dependency(first))));
@@ -122,27 +118,7 @@ impl Scheduler {
                     .entry((shape(turn), (!rooms.booked.is_empty()).then_some(turn.stay)))
                     .or_insert_with(|| what_it_lacks(&rooms, turn, now.as_millisecond())),
             });
-            if let WaitReason::Reservation(id) = reason {
-                let start = self.reservations.get(&id).map(|one| (turn.id, one.from));
-                outlook.starts.extend(start.filter(|(_, at)| *at > now));
-            }
             outlook.reasons.insert(turn.id, reason);
-        }
-
-        rooms.refresh();
-        let mut queues = BTreeMap::<usize, Vec<&Turn>>::new();
-        let is_throttled = |turn: &Turn| {
-            let array =
-                turn.id.index().and_then(|_| self.jobs.get(&turn.id.submission())?.record.array);
-            array.is_some_and(|array| array.throttle.is_some())
-        };
-        for (turn, _) in
-            waiting.iter().filter(|(turn, reason)| reason.is_none() && !is_throttled(turn))
-        {
-            queues.entry(turn.partition).or_default().push(turn);
-        }
-        for turns in queues.values() {
-            forecast(&rooms, turns, now.as_millisecond(), &mut outlook.starts);
         }
         outlook
     }
@@ -155,7 +131,7 @@ fn booking_in_the_way(
     chosen: &Arrangement,
     now_ms: i64,
 ) -> Option<WaitReason> {
-    let unbooked = |room: &Room| room.free.min(room.calendar.spare(turn.stay));
+    let unbooked = |room: &Room| room.free_for(&turn.need).min(room.calendar.spare(turn.stay));
     rooms.arrange(turn, &turn.need, unbooked).is_none().then_some(())?;
     let bookings = chosen.iter().flat_map(|&(room, _)| &rooms.all[room].node.bookings);
     let (&id, first) = bookings.min_by_key(|(_, one)| one.from_ms)?;
@@ -168,20 +144,20 @@ fn booking_in_the_way(
 
 fn what_it_lacks(rooms: &Rooms, turn: &Turn, now_ms: i64) -> WaitReason {
     let need = turn.need;
-    let fits = |need: Need, has: fn(&Room) -> Amount| rooms.arrange(turn, &need, has);
-    let by_the_books = |room: &Room| room.free + room.withheld;
+    let fits = |need: Need, has: &dyn Fn(&Room) -> Amount| rooms.arrange(turn, &need, has);
+    let by_the_books = &|room: &Room| room.free + room.withheld;
     let mut without_memory = need;
     (without_memory.memory_bytes, without_memory.memory_per_cpu_bytes) = (0, 0);
     let mut cpus_alone = without_memory;
     cpus_alone.gpus = 0;
-    if let Some(chosen) = fits(need, |room| room.free) {
+    if let Some(chosen) = fits(need, &|room| room.free_for(&need)) {
         let claim = chosen.iter().find_map(|&(room, _)| rooms.all[room].claim);
         let behind = claim.map_or(WaitReason::Priority, |claim| WaitReason::Behind(claim.job));
         booking_in_the_way(rooms, turn, &chosen, now_ms).unwrap_or(behind)
-    } else if fits(need, |room| room.node.offered()).is_none() {
+    } else if fits(need, &|room| room.node.offered()).is_none() {
         WaitReason::NoLiveNode
     } else if let Some(chosen) = fits(need, by_the_books) {
-        match fits(without_memory, |room| room.free) {
+        match fits(without_memory, &|room| room.free) {
             _ if rooms.all[chosen[0].0].node.inventory.has_owner => WaitReason::Owners,
             Some(_) => WaitReason::ForeignMemory,
             None => WaitReason::ForeignLoad,
@@ -192,57 +168,5 @@ fn what_it_lacks(rooms: &Rooms, turn: &Turn, now_ms: i64) -> WaitReason {
         WaitReason::Gpus
     } else {
         WaitReason::Cpus
-    }
-}
-
-/// Plays one partition's queue forward, as far as time limits and our effort reach.
-fn forecast(
-    rooms: &Rooms,
-    turns: &[&Turn],
-    mut now_ms: i64,
-    starts: &mut HashMap<JobId, Timestamp>,
-) {
-    let releases = rooms.releases(now_ms).into_iter().enumerate();
-    let mut releases: BTreeMap<(i64, usize), Release> =
-        releases.map(|(n, one)| ((one.at_ms, n), one)).collect();
-    let (mut free, mut count): (Vec<Amount>, _) =
-        (rooms.all.iter().map(|room| room.free).collect(), releases.len());
-    for turn in turns.iter().take_while(|_| !rooms.is_spent()) {
-        let mut future = Future::new(rooms, turn, |room| Some(free[room]));
-        let (mut needed, mut from_ms, mut ends) = (0, now_ms, releases.values().peekable());
-        let mut hindrances = rooms.hindrances(turn, now_ms).into_iter().peekable();
-        loop {
-            while let Some(one) = hindrances.next_if(|one| one.at_ms <= from_ms) {
-                future.release(one.room, one.amount);
-            }
-            let next_ms = hindrances.peek().map(|one| one.at_ms);
-            if future.is_enough() {
-                break;
-            } else if let Some(end) = ends.next_if(|end| next_ms.is_none_or(|at| end.at_ms <= at)) {
-                future.release(end.room, end.amount);
-                (needed, from_ms) = (needed + 1, from_ms.max(end.at_ms));
-            } else if let Some(at_ms) = next_ms {
-                from_ms = at_ms;
-            } else {
-                break;
-            }
-        }
-        rooms.spend(needed + rooms.all.len());
-        let Some(chosen) = future.arrange() else { continue };
-        for (_, release) in std::iter::from_fn(|| releases.pop_first()).take(needed) {
-            free[release.room] += release.amount;
-        }
-        now_ms = from_ms;
-        let (false, Ok(at)) = (now_ms == NEVER, Timestamp::from_millisecond(now_ms)) else {
-            return;
-        };
-        starts.insert(turn.job.record.id, at);
-        let at_ms = after(now_ms, turn.job.record.resources.time_seconds);
-        for (room, tasks) in chosen {
-            let amount = turn.need.amount(tasks, rooms.all[room].offered_cpus);
-            free[room] -= amount;
-            count += 1;
-            releases.insert((at_ms, count), Release { at_ms, room, amount });
-        }
     }
 }

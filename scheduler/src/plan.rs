@@ -209,7 +209,10 @@ impl<'a> Pass<'a> {
     }
 
     fn is_known_misfit(&mut self, turn: &Turn) -> bool {
-        let found = self.misfits.iter().position(|misfit| rules_out(misfit, turn));
+        let needs_exact_match = self.rooms.may_want_whole_memory(&turn.need);
+        let found = self.misfits.iter().position(|misfit| {
+            rules_out(misfit, turn) && (!needs_exact_match || misfit.need == turn.need)
+        });
         self.rooms.spend(found.unwrap_or(self.misfits.len()) / 4);
         // Those that rule out most move to the front.
         found.inspect(|&place| self.misfits.swap(place, place / 2)).is_some()

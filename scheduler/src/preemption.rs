@@ -74,7 +74,7 @@ impl Scheduler {
         now_ms: i64,
     ) -> Option<Vec<AttemptId>> {
         let mut future = Future::new(rooms, turn, |room| {
-            rooms.all[room].claim.is_none().then_some(rooms.all[room].free)
+            rooms.all[room].claim.is_none().then(|| rooms.all[room].free_for(&turn.need))
         });
         for one in rooms.hindrances(turn, now_ms).iter().take_while(|one| one.at_ms <= now_ms) {
             future.release(one.room, one.amount);

@@ -29,6 +29,8 @@ pub(crate) struct Turn<'a> {
     pub(crate) id: JobId,
     pub(crate) payer: PayerId,
     pub(crate) is_suspended: bool,
+    /// Since when its wait counts.
+    pub(crate) since_ms: i64,
     pub(crate) has_waited_long: bool,
     /// Whether its partition has stopped taking such jobs.
     pub(crate) is_barred: bool,
@@ -76,6 +78,7 @@ pub(crate) struct Owners {
 impl Owners {
     pub(crate) fn new(scheduler: &Scheduler, now_ms: i64) -> Self {
         let (ledger, half_life) = (&scheduler.ledger, scheduler.rules.policy.half_life_seconds);
+        let as_of_ms = scheduler.last_activity_ms().min(now_ms);
         let (mut places, mut parties) = (BTreeMap::new(), Vec::<Party>::new());
         // Each account's members, with their payer, their place and their use.
         let mut accounts = BTreeMap::<(usize, &String), Vec<(PayerId, usize, f64)>>::new();
@@ -88,11 +91,11 @@ impl Owners {
                     parties.len() - 1
                 })
             });
-            let member = (id, user, payer.used.at(now_ms, half_life));
+            let member = (id, user, payer.used.at(as_of_ms, half_life));
             accounts.entry((account, &payer.account)).or_default().push(member);
         }
 
-        let used = |account: &String| ledger.accounts[account].used.at(now_ms, half_life);
+        let used = |account: &String| ledger.accounts[account].used.at(as_of_ms, half_life);
         let all_used: f64 = accounts.keys().map(|(_, name)| used(name)).sum();
         let all_shares: f64 = accounts.keys().map(|(place, _)| parties[*place].shares()).sum();
         let all_cpus: u64 =
@@ -164,6 +167,14 @@ enum Class {
 }
 
 impl Scheduler {
+    /// When a job was last submitted, started or ended. Fair share is reckoned as of then, so the
+    /// order of the queue cannot change between events, and a forecast need not try every second.
+    fn last_activity_ms(&self) -> i64 {
+        let last_request = self.requests_by_age.back().map(|(at, _)| at.as_millisecond());
+        let charges = self.ledger.payers.iter().map(|payer| payer.used.at_ms);
+        charges.chain(last_request).max().unwrap_or(0)
+    }
+
     /// The jobs that want to start or to resume, first to last.
     pub(crate) fn turns(
         &self,
@@ -174,7 +185,7 @@ impl Scheduler {
         let partitions: Vec<(&String, &Partition)> = self.rules.partitions.iter().collect();
         let (mut turns, mut keys) =
             (Vec::with_capacity(self.jobs.len()), Vec::with_capacity(self.jobs.len()));
-        for (&id, job) in &self.jobs {
+        for (&id, job) in self.jobs.iter() {
             let is_suspended = job.record.state == JobState::Suspended && !job.is_stopping();
             let Some(since_ms) = job.queued_at_ms.or(is_suspended.then_some(0)) else { continue };
             let wanted = &job.record.resources;
@@ -215,6 +226,7 @@ impl Scheduler {
                 id,
                 payer,
                 is_suspended,
+                since_ms,
                 has_waited_long,
                 is_barred: within.is_none() && !rules.takes(&job.record.user.name, wanted),
                 not_before: wanted.not_before.filter(|at| at.as_millisecond() > now_ms),

@@ -115,7 +115,9 @@ impl Change<'_> {
             false
         });
         self.state.dependents.extend(after.iter().map(|dependency| (dependency.job, id)));
-        self.state.jobs.entry(id).and_modify(|job| job.awaits = after);
+        if let Some(job) = self.state.jobs.get_mut(&id) {
+            job.awaits = after;
+        }
         self.pass_verdict(id, unmet);
     }
 

@@ -15,6 +15,8 @@ use crate::{LiveNode, Node, Scheduler};
 
 /// How many looks at a node one pass may take. The jobs that it does not reach wait for the next.
 const EFFORT: usize = 1_000_000;
+/// A job that asks for this much of a node's memory is asking for all of it.
+const WHOLE_MEMORY_PERCENT: i64 = 80;
 
 /// A waiting job's hold on a node, so that later ones cannot delay it.
 #[derive(Clone, Copy)]
@@ -44,6 +46,26 @@ pub(crate) struct Room<'a> {
 }
 
 impl Room<'_> {
+    /// From this much on, a job is given the node's memory without a comparison with what is
+    /// available. The kernel and the daemons always use some, so such a job could otherwise never
+    /// start. `None` if other programs use over half, or if the node's owner sets the terms.
+    fn whole_memory_bytes(&self) -> Option<i64> {
+        let offered = self.node.offered().memory_bytes;
+        let is_mostly_ours = (1..=offered / 2).contains(&self.withheld.memory_bytes);
+        (is_mostly_ours && !self.is_recalled && !self.node.inventory.has_owner)
+            .then_some(offered / 100 * WHOLE_MEMORY_PERCENT)
+    }
+
+    /// What is free for a job with this need.
+    pub(crate) fn free_for(&self, need: &Need) -> Amount {
+        let memory_bytes = need.most_memory_on_a_node(self.offered_cpus);
+        if memory_bytes > 0 && self.whole_memory_bytes().is_some_and(|all| memory_bytes >= all) {
+            self.free + Amount { memory_bytes: self.withheld.memory_bytes, ..Amount::default() }
+        } else {
+            self.free
+        }
+    }
+
     /// The claim that a job would get in the way of, if it lasts until then.
     fn claim_against(&self, until_ms: i64) -> Option<&Claim> {
         self.claim.as_ref().filter(|claim| until_ms > claim.from_ms || claim.from_ms == NEVER)
@@ -87,6 +109,9 @@ pub(crate) struct Rooms<'a> {
     old_releases: OnceCell<Vec<Release>>,
     pub(crate) free_cpus: i64,
     has_loaded: bool,
+    /// The least request that is for all of some room's memory, and the most CPUs of any room.
+    whole_memory_bytes: i64,
+    most_cpus: u32,
     pub(crate) has_kind: [bool; 4],
     /// Those that have reservations, now or later.
     pub(crate) booked: Vec<usize>,
@@ -130,6 +155,12 @@ impl<'a> Rooms<'a> {
             free_cpus: all.iter().map(|room| room.free.cpus.max(0)).sum(),
             booked: (0..all.len()).filter(|&room| !all[room].calendar.is_empty()).collect(),
             has_loaded: all.iter().any(|room| room.withheld.cpus > 0),
+            whole_memory_bytes: all
+                .iter()
+                .filter_map(Room::whole_memory_bytes)
+                .min()
+                .unwrap_or(i64::MAX),
+            most_cpus: all.iter().map(|room| room.offered_cpus).max().unwrap_or(0),
             has_kind: std::array::from_fn(|kind| all.iter().any(|room| room.kinds[kind] > 0)),
             pools: scheduler.rules.partitions.values().map(|one| (one, OnceCell::new())).collect(),
             all,
@@ -145,6 +176,15 @@ impl<'a> Rooms<'a> {
 
     pub(crate) fn spend(&self, looks: usize) {
         self.effort.set(self.effort.get() + looks);
+    }
+
+    /// Whether the job may fit where one that asks for less memory does not.
+    pub(crate) fn may_want_whole_memory(&self, need: &Need) -> bool {
+        need.most_memory_on_a_node(self.most_cpus) >= self.whole_memory_bytes
+    }
+
+    pub(crate) fn looks(&self) -> usize {
+        self.effort.get()
     }
 
     pub(crate) fn is_spent(&self) -> bool {
@@ -221,7 +261,7 @@ impl<'a> Rooms<'a> {
                 .arrange(own.map(|(n, room)| (n, need.fit(room.left_in(id), room.offered_cpus))));
         }
         let rooms = self.with_room_for(turn, need);
-        self.choose(turn, need, rooms, |room| room.unpromised(room.free, turn.stay))
+        self.choose(turn, need, rooms, |room| room.unpromised(room.free_for(need), turn.stay))
     }
 
     /// Those that may have enough CPUs free now.

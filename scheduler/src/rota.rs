@@ -82,7 +82,7 @@ impl Rooms<'_> {
             rotas.find_map(|rota| {
                 let has = |room: &Room| {
                     if is_open(room) {
-                        self.in_row(room, &rota, turn.stay)
+                        self.in_row(room, &rota, need, turn.stay)
                     } else {
                         Amount::default()
                     }
@@ -95,9 +95,9 @@ impl Rooms<'_> {
     }
 
     /// The books do not show what this pass has started, so such a room waits for the next.
-    fn in_row(&self, room: &Room, rota: &Rota, stay: Stay) -> Amount {
+    fn in_row(&self, room: &Room, rota: &Rota, need: &Need, stay: Stay) -> Amount {
         self.spend(8 * room.node.holdings.len());
         let more = room.node.second_helping(Some(rota).filter(|_| !room.has_changed));
-        room.unpromised(room.free + more, stay)
+        room.unpromised(room.free_for(need) + more, stay)
     }
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::habit::Habits;
 use crate::intervention::TakenOut;
 use crate::ledger::{Ledger, PayerId};
-use crate::{Following, Footprint, Framework, Node, Reservation};
+use crate::{Following, Footprint, Framework, JobTable, Node, Reservation};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -191,7 +191,7 @@ pub struct Scheduler {
     /// Ids that a recovery passed over.
     pub(crate) skipped: Vec<RangeInclusive<u64>>,
     /// Unfinished jobs, and finished ones until they are archived.
-    pub(crate) jobs: BTreeMap<JobId, Job>,
+    pub(crate) jobs: JobTable,
     /// Each job with one that awaits it.
     pub(crate) dependents: BTreeSet<(JobId, JobId)>,
     /// The latest archived jobs that did not complete, for a submission that was on its way.
@@ -222,7 +222,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn jobs(&self) -> &BTreeMap<JobId, Job> {
+    pub fn jobs(&self) -> &JobTable {
         &self.jobs
     }
 

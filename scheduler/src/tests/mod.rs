@@ -2,6 +2,7 @@
 
 mod affinity;
 mod attempts;
+mod forecast;
 mod interventions;
 mod offers;
 mod placement;
@@ -12,7 +13,7 @@ mod queue;
 mod reservations;
 mod sharing;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anthill_protocol::job::{JobRecord, JobSpec, JobState, Outcome, Program};
@@ -225,6 +226,10 @@ impl Story {
 
     fn reason(&self, job: JobId) -> String {
         self.scheduler.outlook(&self.live, self.now()).reasons[&job].to_string()
+    }
+
+    fn estimates(&self) -> HashMap<JobId, Timestamp> {
+        self.scheduler.forecast(&self.live, self.now()).starts()
     }
 
     fn holders(&self) -> Vec<JobId> {

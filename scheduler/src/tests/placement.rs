@@ -106,3 +106,39 @@ fn a_workstation_runs_only_jobs_that_name_it_and_none_of_roots() {
     let job = story.submit(named);
     assert_eq!(story.schedule(), [job]);
 }
+
+#[test]
+fn a_job_that_asks_for_all_of_a_nodes_memory_starts_although_the_system_uses_some() {
+    let starts = |available_percent: u64, wanted: Resources| {
+        let mut story = Story::with_nodes(&["a"]);
+        let available = 8 * GIB / 100 * available_percent;
+        story.live.get_mut(&name("a")).unwrap().memory_available_bytes = Some(available);
+        // A smaller job that does not fit must not rule the larger one out.
+        let smaller = Resources { memory_bytes: Some(available + 1), ..cpus(1) };
+        if available_percent < 79 {
+            story.submit(smaller);
+        }
+        let job = story.submit(wanted);
+        story.schedule().contains(&job)
+    };
+    let percent = |share: u64| Resources { memory_bytes: Some(8 * GIB / 100 * share), ..cpus(1) };
+    let by_cpu = Resources { memory_per_cpu_bytes: Some(2 * GIB), ..tasks(4, None) };
+    assert!(starts(95, Resources { memory_bytes: Some(8 * GIB), ..cpus(1) }));
+    assert!(starts(95, by_cpu));
+    assert_eq!([79, 80].map(|share| starts(60, percent(share))), [false, true]);
+    assert_eq!([49, 51].map(|available| starts(available, percent(100))), [false, true]);
+}
+
+#[test]
+fn a_job_that_asks_for_all_of_a_nodes_memory_is_not_starved_by_smaller_ones() {
+    let mut story = Story::with_nodes(&["a"]);
+    let needing = |gib, hours| Resources { memory_bytes: Some(gib * GIB), ..timed(1, hours) };
+    let running = story.submit(needing(1, 1));
+    story.schedule();
+    story.live.get_mut(&name("a")).unwrap().memory_available_bytes = Some(6 * GIB);
+    let whole = story.submit(needing(8, 1));
+    story.submit(needing(1, 2));
+    assert_eq!(story.schedule(), []);
+    story.end(running);
+    assert_eq!(story.schedule(), [whole]);
+}

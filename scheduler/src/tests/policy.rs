@@ -29,7 +29,7 @@ fn backfill_takes_what_ends_in_time_or_is_left_over_and_says_when_the_rest_start
     let [delaying, short, beside] =
         [timed(2, 3), timed(3, 2), timed(1, 9)].map(|job| story.submit(job));
     assert_eq!(story.schedule(), [short, beside]);
-    let starts = story.scheduler.outlook(&story.live, story.now()).starts;
+    let starts = story.estimates();
     assert_eq!([wide, delaying].map(|job| starts[&job].as_second() as u64), [2 * HOUR, 3 * HOUR]);
     story.second = 2 * HOUR;
     [running, short].into_iter().for_each(|job| story.end(job));

@@ -196,10 +196,11 @@ proptest! {
             check(&story);
         }
         story.scheduler.outlook(&story.live, story.now());
+        story.estimates();
         let halfway = (story.log.len(), codec::encode(&story.scheduler));
 
         (0..NODES.len()).for_each(|node| play(&mut story, Move::Close(node, None), &mut stale));
-        story.scheduler.jobs().clone().into_keys().for_each(|job| story.act(Action::Release, job));
+        story.scheduler.jobs().clone().keys().copied().for_each(|job| story.act(Action::Release, job));
         // Only what runs or is being stopped ends by itself, so a suspended job must be resumed.
         for _ in 0..1000 {
             story.schedule();

@@ -37,7 +37,7 @@ fn the_queue_plans_around_a_reservation_and_its_jobs_start_and_stop_with_it() {
         [timed(2, 3), cpus(2), timed(2, 1), timed(1, 9), within(held, cpus(3))]
             .map(|job| story.submit(job));
     assert_eq!(BTreeSet::from_iter(story.schedule()), [short, beside].into());
-    let starts = story.scheduler.outlook(&story.live, story.now()).starts;
+    let starts = story.estimates();
     assert_eq!([inside, long].map(|job| starts[&job]), [hour(2), hour(4)]);
 
     story.end(short);
