@@ -1,6 +1,7 @@
 //! Copies of history, and collectors that come and go.
 
 use std::fs;
+use std::time::UNIX_EPOCH;
 
 use anthill_protocol::RandomId;
 use anthill_protocol::link;
@@ -265,8 +266,22 @@ fn a_collector_that_was_away_past_the_logs_compaction_catches_up_by_snapshot() {
             .await;
     });
     eventually("a snapshot is taken", || fs::read(&snapshot).unwrap() != first_snapshot);
+
+    // The file's access time shows whether the leader has read it since the last call.
+    let leaders_snapshot = site.dir(&site.leader()).join("data/raft/snapshot");
+    let was_read = || {
+        let file = fs::File::open(&leaders_snapshot).unwrap();
+        let accessed = file.metadata().unwrap().accessed().unwrap();
+        file.set_times(fs::FileTimes::new().set_accessed(UNIX_EPOCH)).unwrap();
+        accessed != UNIX_EPOCH
+    };
+    eventually("the leader has stopped reading its snapshot for the dead collector", || {
+        let_seconds_pass(3.0);
+        !was_read()
+    });
     site.start("c3");
     site.await_health();
+    assert!(was_read(), "this file system keeps no access times");
     assert!(
         site.log("c3").contains("installed the leader's snapshot, up to decision 5")
             || site.log("c3").contains("up to decision 4999"),

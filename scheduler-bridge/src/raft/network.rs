@@ -1,25 +1,31 @@
 //! Raft's calls between collectors, and the few of ours that go with them.
 
+use std::future::pending;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anthill_collector::{CallError, Mesh, Service, has_room};
 use anthill_protocol::{Name, codec};
 use bytes::Bytes;
 use openraft::error::{
-    Infallible, InstallSnapshotError, RPCError, RaftError, RemoteError, Unreachable,
+    Fatal, Infallible, InstallSnapshotError, RPCError, RaftError, RemoteError, ReplicationClosed,
+    StreamingError, Unreachable,
 };
+use openraft::network::snapshot_transport::{Chunked, SnapshotTransport};
 use openraft::network::{Backoff, RPCOption};
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse,
-    VoteRequest, VoteResponse,
+    SnapshotResponse, VoteRequest, VoteResponse,
 };
-use openraft::{BasicNode, LogId, RaftNetwork, RaftNetworkFactory, SnapshotMeta, Vote};
+use openraft::{BasicNode, LogId, RaftNetwork, RaftNetworkFactory, Snapshot, SnapshotMeta, Vote};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
 use super::leader::Errand;
 use super::{Decisions, MemberId, Types};
+
+const RETRY_EVERY: Duration = Duration::from_millis(100);
 
 type Answered<T, E = Infallible> = Result<T, RPCError<MemberId, BasicNode, RaftError<MemberId, E>>>;
 type Appended = Answered<AppendEntriesResponse<MemberId>>;
@@ -124,6 +130,24 @@ impl Target {
             refused => RemoteError::new(self.member, refused).into(),
         })
     }
+
+    /// Sends heartbeats until the member answers one. A member that is dead, has been replaced or
+    /// has a full disk answers none.
+    async fn wait_until_it_answers(&self, vote: Vote<MemberId>) {
+        loop {
+            let heartbeat = AppendEntriesRequest {
+                vote,
+                prev_log_id: None,
+                entries: Vec::new(),
+                leader_commit: None,
+            };
+            let answer: Appended = self.clone().send(Message::Append(heartbeat)).await;
+            if answer.is_ok() {
+                return;
+            }
+            tokio::time::sleep(RETRY_EVERY).await;
+        }
+    }
 }
 
 impl RaftNetwork<Types> for Peer {
@@ -153,6 +177,28 @@ impl RaftNetwork<Types> for Peer {
         }
     }
 
+    /// After each failure, openraft loads the snapshot file again, on the task that applies
+    /// decisions. So an unreachable member's failure is reported only once that member is back.
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote<MemberId>,
+        snapshot: Snapshot<Types>,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        option: RPCOption,
+    ) -> Result<SnapshotResponse<MemberId>, StreamingError<Types, Fatal<MemberId>>> {
+        let transfer = async {
+            let sent = Chunked::send_snapshot(self, vote, snapshot, pending(), option).await;
+            if matches!(sent, Err(StreamingError::Unreachable(_))) {
+                self.target.wait_until_it_answers(vote).await;
+            }
+            sent
+        };
+        tokio::select! {
+            closed = cancel => Err(closed.into()),
+            sent = transfer => sent,
+        }
+    }
+
     async fn install_snapshot(
         &mut self,
         InstallSnapshotRequest { vote, meta, offset, data, done }: InstallSnapshotRequest<Types>,
@@ -174,6 +220,6 @@ impl RaftNetwork<Types> for Peer {
 
     /// A call to a peer that is out of reach costs nothing, since it is never sent.
     fn backoff(&self) -> Backoff {
-        Backoff::new(std::iter::repeat(std::time::Duration::from_millis(100)))
+        Backoff::new(std::iter::repeat(RETRY_EVERY))
     }
 }
