@@ -179,6 +179,13 @@ pub(crate) fn encode(columns: Columns, purpose: Purpose) -> Bytes {
     block.written(&changing, purpose)
 }
 
+/// The start of a block, with its names and first values, which other nodes' blocks mostly repeat.
+pub(crate) fn without_deltas(bytes: &[u8]) -> &[u8] {
+    let block = Block::read(&mut Cursor(bytes));
+    let first_deltas = block.and_then(|block| Some(block.deltas.first()?.as_ptr()));
+    first_deltas.map_or(bytes, |deltas| &bytes[..deltas.addr() - bytes.as_ptr().addr()])
+}
+
 /// The same block with only the wanted series.
 pub(crate) fn narrow(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::Result<Bytes> {
     let whole = Block::read(&mut Cursor(bytes)).ok_or_else(malformed)?;

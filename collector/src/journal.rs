@@ -4,7 +4,7 @@
 //! Only an entry that outranks what we have is appended, so collectors can read each other's
 //! journals for ever without an echo.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -13,12 +13,12 @@ use anthill_protocol::disk::{At, NumberedFiles};
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::settings::AdminAction;
 use anthill_protocol::{JobId, Revision, codec, disk};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
 use crate::catalog::Catalog;
-use crate::log::{Log, Page, Position};
+use crate::log::{Gap, Log, Page, Position};
 use crate::papers::{Paper, Topic};
 use crate::roll::Roll;
 use crate::shelf::Place;
@@ -61,6 +61,11 @@ impl Journal {
         // Even if files are gone, a new one must not take a number that readers have passed.
         let log = log.starting_after(catalog.journal_position()?);
         log.replay(catalog.journal_position()?, |page| {
+            // The catalog never had what is unreadable here, so only peers can supply it.
+            if !page.gaps.is_empty() {
+                page.gaps.iter().try_for_each(|gap| catalog.note_journal_gap(gap.at))?;
+                catalog.doubt_everything()?;
+            }
             catalog.index_journal(&catalog.news(page.entries)?, page.next)
         })?;
         let (files, roll) = (log.reader().files, Roll::new(catalog.clone()));
@@ -78,12 +83,21 @@ impl Journal {
     pub(crate) fn merge(&self, entries: Vec<Entry>) -> Result<()> {
         let mut log = self.log.lock();
         let news = self.catalog.news(entries.into_iter().map(|entry| (entry, ())).collect())?;
-        self.append(&mut log, news.into_iter().map(|(entry, ())| entry).collect())
+        let news = news.into_iter().map(|(entry, ())| entry).collect();
+        for (entry, _) in self.append(&mut log, news)? {
+            match entry {
+                Entry::Job(record) => self.roll.enter([&*record].into_iter()),
+                Entry::Alert(alert) => self.changed_alerts.lock().push(*alert),
+                Entry::Paper(_) | Entry::Action(_) => {}
+            }
+        }
+        Ok(())
     }
 
-    fn append(&self, log: &mut Log, entries: Vec<Entry>) -> Result<()> {
+    /// Writes and indexes the entries.
+    fn append(&self, log: &mut Log, entries: Vec<Entry>) -> Result<Vec<(Entry, Place)>> {
         if entries.is_empty() {
-            return Ok(());
+            return Ok(Vec::new());
         }
         let (mut records, mut spans) = (Vec::new(), Vec::new());
         for entry in &entries {
@@ -97,17 +111,7 @@ impl Journal {
         let places = spans.into_iter().map(|span| (end.file, start + span.start..start + span.end));
         let placed: Vec<_> = entries.into_iter().zip(places).collect();
         self.catalog.index_journal(&placed, end)?;
-        self.roll.enter(placed.iter().filter_map(|(entry, _)| match entry {
-            Entry::Job(record) => Some(&**record),
-            _ => None,
-        }));
-        self.changed_alerts.lock().extend(placed.into_iter().filter_map(
-            |(entry, _)| match entry {
-                Entry::Alert(alert) => Some(*alert),
-                _ => None,
-            },
-        ));
-        Ok(())
+        Ok(placed)
     }
 
     /// One that is damaged is left to [`Self::scrub`].
@@ -115,8 +119,8 @@ impl Journal {
         let path = self.files.path(*file);
         match File::open(&path).and_then(|file| disk::read_record_at(&file, span.start)).at(&path) {
             Err(error) if error.is_damage() => Ok(None),
-            record => Ok(match codec::decode(&record?)? {
-                Entry::Paper(paper) => Some(paper),
+            record => Ok(match codec::decode(&record?) {
+                Ok(Entry::Paper(paper)) => Some(paper),
                 _ => None,
             }),
         }
@@ -137,20 +141,32 @@ impl Journal {
         Ok(reader.page(from)?)
     }
 
-    /// Checks the page after `from`, and returns where the next begins. Damage is made good from
-    /// the catalog, and what that lacks, from our peers.
+    /// Checks the page after `from`, and returns where the next begins. New damage is made good
+    /// from the catalog, and what that lacks, from our peers.
     pub(crate) fn scrub(&self, from: Position) -> Result<Option<Position>> {
-        let page = self.page(from)?;
-        if page.as_ref().is_none_or(|page| page.is_intact) {
-            return Ok(page.map(|page| page.next));
+        let Some(page) = self.page(from)? else { return Ok(None) };
+        for Gap { at, cause } in &page.gaps {
+            if !self.catalog.knows_journal_gap(*at)? {
+                let path = self.files.path(at.file);
+                tracing::error!(path = %path.display(), "rewriting the journal, which has {cause}");
+                return self.rewrite().map(|()| None);
+            }
         }
+        Ok(Some(page.next))
+    }
+
+    /// Copies everything that the catalog has into new files, and retires the old ones. The log is
+    /// locked for one batch at a time, so new entries are merged meanwhile.
+    fn rewrite(&self) -> Result<()> {
         self.catalog.doubt_everything()?;
-        let mut log = self.log.lock();
-        log.rotate();
-        let (files, first_new) = (&self.files, log.end().file);
+        let first_new = {
+            let mut log = self.log.lock();
+            log.rotate();
+            log.end().file
+        };
         let papers = self.catalog.all_papers().filter_map(|filed| {
             let read = filed.and_then(|(key, place)| match self.paper_at(&place)? {
-                None => self.catalog.unfile(&key).map(|()| None),
+                None => self.catalog.unfile(&key, &place).map(|()| None),
                 paper => Ok(paper),
             });
             read.transpose().map(|paper| paper.map(Entry::Paper))
@@ -158,15 +174,46 @@ impl Journal {
         let mut entries = self.catalog.all_entries().chain(papers).peekable();
         while entries.peek().is_some() {
             self.space.admit_samples()?;
-            self.append(&mut log, entries.by_ref().take(REWRITE_BATCH).collect::<Result<_>>()?)?;
+            self.append_again(entries.by_ref().take(REWRITE_BATCH).collect::<Result<_>>()?)?;
         }
         // Again, now that the damaged papers are known to be missing.
         self.catalog.doubt_everything()?;
-        self.catalog.index_journal(&[], log.end())?;
-        if let Some(damaged) = files.list()?.into_iter().find(|&file| file >= from.file) {
-            files.set_aside(damaged)?;
+        {
+            let log = self.log.lock();
+            self.catalog.index_journal(&[], log.end())?;
         }
-        log.remove_before(first_new)?;
-        Ok(None)
+        for file in self.files.list()?.into_iter().filter(|&file| file < first_new) {
+            self.retire(file)?;
+        }
+        Ok(())
+    }
+
+    /// Skips each entry that a newer one has replaced since it was read from the catalog.
+    pub(crate) fn append_again(&self, entries: Vec<Entry>) -> Result<()> {
+        let mut log = self.log.lock();
+        let mut current = Vec::new();
+        for entry in entries {
+            if self.catalog.rank_held(&entry)? <= Some(entry.rank()) {
+                current.push(entry);
+            }
+        }
+        let appended = self.append(&mut log, current);
+        MutexGuard::unlock_fair(log);
+        appended.map(drop)
+    }
+
+    /// Deletes a file that has been copied, or sets it aside if any of it could not be read.
+    fn retire(&self, file: u64) -> Result<()> {
+        let mut from = Position { file, offset: 0 };
+        while from.file == file
+            && let Some(page) = self.page(from)?
+        {
+            if !page.gaps.is_empty() {
+                return Ok(self.files.set_aside(file)?);
+            }
+            from = page.next;
+        }
+        let path = self.files.path(file);
+        Ok(fs::remove_file(&path).at(&path)?)
     }
 }

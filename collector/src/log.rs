@@ -60,7 +60,12 @@ impl Log {
         }
         let mut intact = true;
         while let Some(page) = self.reader().page(from)? {
-            (from, intact) = (page.next, intact && page.is_intact);
+            for Gap { at, cause } in &page.gaps {
+                let path = self.files.path(at.file);
+                tracing::warn!(path = %path.display(), offset = at.offset, "skipping {cause}");
+            }
+            from = page.next;
+            intact &= page.gaps.is_empty();
             take(page)?;
         }
         Ok(intact)
@@ -107,11 +112,28 @@ impl Log {
     }
 }
 
+/// Bytes of a file that give no entry.
+pub(crate) struct Gap {
+    pub(crate) at: Position,
+    pub(crate) cause: Unreadable,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Unreadable {
+    #[error("a record whose checksum does not match")]
+    Checksum,
+    #[error("a record that this release cannot decode: {0}")]
+    Encoding(codec::DecodeError),
+    /// A damaged length looks the same as a write that a crash cut short.
+    #[error("the rest of a file, which holds no whole record")]
+    Tail,
+}
+
 pub(crate) struct Page<T> {
     pub(crate) entries: Vec<(T, Place)>,
     pub(crate) next: Position,
-    /// False after a damaged record or a torn tail, which a damaged length looks like.
-    pub(crate) is_intact: bool,
+    /// Empty if the page is intact.
+    pub(crate) gaps: Vec<Gap>,
 }
 
 /// Reads what was on disk when it was made, without holding up the writer.
@@ -131,7 +153,7 @@ impl Reader {
         }
         let file = self.files.list()?.into_iter().find(|&file| file >= from.file);
         let Some(file) = file.filter(|&file| Position { file, offset: 0 } < self.end) else {
-            return Ok(Some(Page { entries: Vec::new(), next: self.end, is_intact: true }));
+            return Ok(Some(Page { entries: Vec::new(), next: self.end, gaps: Vec::new() }));
         };
         let (path, offset) =
             (self.files.path(file), if file == from.file { from.offset } else { 0 });
@@ -142,21 +164,25 @@ impl Reader {
             file.take(room.min(PAGE_BYTES)).read_to_end(&mut bytes)
         });
         let is_last = (read.at(&path)? as u64) < PAGE_BYTES;
-        let (length, mut is_intact) = disk::measure_records(&bytes);
-        let next = if is_last || length == 0 {
-            is_intact &= length == bytes.len();
-            Position { file: file + 1, offset: 0 }.min(self.end)
-        } else {
-            Position { file, offset: offset + length as u64 }
-        };
-        if !is_intact {
-            tracing::warn!(path = %path.display(), "skipping a torn or damaged record");
+        let mut page = Page { entries: Vec::new(), next: Position { file, offset }, gaps: vec![] };
+        let mut length = 0;
+        for record in disk::records(&bytes) {
+            let at = page.next;
+            let header = bytes[length..].first_chunk().copied().map_or(0, u32::from_le_bytes);
+            length += disk::HEADER_BYTES + header as usize;
+            page.next.offset = offset + length as u64;
+            match record.map(codec::decode) {
+                Some(Ok(entry)) => page.entries.push((entry, (file, at.offset..page.next.offset))),
+                Some(Err(error)) => page.gaps.push(Gap { at, cause: Unreadable::Encoding(error) }),
+                None => page.gaps.push(Gap { at, cause: Unreadable::Checksum }),
+            }
         }
-        let entries = disk::records(&bytes).flatten().filter_map(|record| {
-            let end = offset + (record.as_ptr_range().end.addr() - bytes.as_ptr().addr()) as u64;
-            let start = end - (disk::HEADER_BYTES + record.len()) as u64;
-            Some((codec::decode(record).ok()?, (file, start..end)))
-        });
-        Ok(Some(Page { entries: entries.collect(), next, is_intact }))
+        if is_last || length == 0 {
+            if length < bytes.len() {
+                page.gaps.push(Gap { at: page.next, cause: Unreadable::Tail });
+            }
+            page.next = Position { file: file + 1, offset: 0 }.min(self.end);
+        }
+        Ok(Some(page))
     }
 }

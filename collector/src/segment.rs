@@ -1,8 +1,15 @@
 //! An immutable file of blocks that carries its own index.
 //!
-//! It holds one checksummed record per block, one more for the index, and last the index's offset
-//! as eight little-endian bytes. Each record is a zstd frame, and the first block is the dictionary
-//! for the other blocks, which then need not repeat its names.
+//! Its records are zstd frames with checksums, in this order:
+//!
+//! 1. the dictionary, which saves the blocks from repeating their series' names;
+//! 2. a spare index, whose places count from this record's end;
+//! 3. the blocks;
+//! 4. a spare dictionary;
+//! 5. the index, and after it, its offset as eight little-endian bytes.
+//!
+//! So each end of the file has all that is needed to read the blocks. A segment may also begin with
+//! a block, which is then the dictionary, and have no spares. One with a single block always does.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -19,7 +26,11 @@ use serde::{Deserialize, Serialize};
 use zstd::bulk::Compressor;
 use zstd::zstd_safe::{self, DCtx};
 
+use crate::block;
+
 const ZSTD_LEVEL: i32 = 6;
+/// Tells a spare index from whatever else may be a file's second record.
+const SPARE_INDEX_TAG: &str = "spare index";
 /// More than a chunk of the largest frames.
 const MAX_PLAIN_BYTES: u64 = 2 << 30;
 
@@ -62,20 +73,41 @@ pub(crate) type Block = (Extent, Bytes);
 /// Each block's extent, and its record's place in the file, in the order of their nodes.
 pub(crate) type Index = Vec<(Extent, Range<u64>)>;
 
+fn compressed_record(plain: &[u8]) -> io::Result<Vec<u8>> {
+    let mut record = Vec::new();
+    disk::put_record(&mut record, &zstd::bulk::compress(plain, ZSTD_LEVEL)?);
+    Ok(record)
+}
+
+fn shifted(mut index: Index, bytes: u64) -> Index {
+    for (_, place) in &mut index {
+        *place = place.start.saturating_add(bytes)..place.end.saturating_add(bytes);
+    }
+    index
+}
+
 fn encode(blocks: &[Block]) -> io::Result<Vec<u8>> {
-    let (mut file, mut index) = (Vec::new(), Index::new());
-    let mut compressor = Compressor::new(ZSTD_LEVEL)?;
+    let dictionary = match blocks {
+        [(_, first), _, ..] => Some(block::without_deltas(first)),
+        _ => None,
+    };
+    let mut compressor = Compressor::with_dictionary(ZSTD_LEVEL, dictionary.unwrap_or_default())?;
+    let mut file = Vec::new();
+    let mut index = Index::new();
     for (extent, block) in blocks {
         let start = file.len() as u64;
         disk::put_record(&mut file, &compressor.compress(block)?);
         index.push((extent.clone(), start..file.len() as u64));
-        if start == 0 {
-            compressor.set_dictionary(ZSTD_LEVEL, block)?;
-        }
     }
     index.sort_by(|(a, _), (b, _)| a.node.cmp(&b.node));
+    if let Some(dictionary) = dictionary {
+        let dictionary = compressed_record(dictionary)?;
+        let spare_index = compressed_record(&codec::encode_compact(&(SPARE_INDEX_TAG, &index)))?;
+        index = shifted(index, (dictionary.len() + spare_index.len()) as u64);
+        file = [&dictionary[..], &spare_index, &file, &dictionary].concat();
+    }
     let index_offset = file.len() as u64;
-    disk::put_record(&mut file, &zstd::bulk::compress(&codec::encode_compact(&index), ZSTD_LEVEL)?);
+    file.extend(compressed_record(&codec::encode_compact(&index))?);
     file.extend(index_offset.to_le_bytes());
     Ok(file)
 }
@@ -121,20 +153,61 @@ impl Segment {
             .map_err(|code| FileError::damaged(&self.path, zstd_safe::get_error_name(code)))
     }
 
-    pub(crate) fn index(&self) -> disk::Result<Index> {
-        let (end, mut offset) =
-            (self.file.metadata().at(&self.path)?.len().saturating_sub(8), [0; 8]);
+    fn main_index(&self) -> disk::Result<Index> {
+        let end = self.file.metadata().at(&self.path)?.len().saturating_sub(8);
+        let mut offset = [0; 8];
         self.file.read_exact_at(&mut offset, end).at(&self.path)?;
         let index = self.record(u64::from_le_bytes(offset).min(end), &[])?;
         codec::decode(&index).map_err(|error| FileError::damaged(&self.path, error))
     }
 
+    fn end_of_record(&self, offset: u64) -> disk::Result<u64> {
+        let mut length = [0; 4];
+        self.file.read_exact_at(&mut length, offset).at(&self.path)?;
+        Ok(offset + disk::HEADER_BYTES as u64 + u64::from(u32::from_le_bytes(length)))
+    }
+
+    fn spare_index(&self) -> disk::Result<Index> {
+        let offset = self.end_of_record(0)?;
+        match codec::decode(&self.record(offset, &[])?) {
+            Ok((SPARE_INDEX_TAG, index)) => Ok(shifted(index, self.end_of_record(offset)?)),
+            _ => Err(FileError::damaged(&self.path, "there is no spare index")),
+        }
+    }
+
+    pub(crate) fn index(&self) -> disk::Result<Index> {
+        self.main_index().or_else(|error| self.spare_index().or(Err(error)))
+    }
+
+    fn spare_dictionary(&self, index: &Index) -> disk::Result<Bytes> {
+        match index.iter().map(|(_, place)| place.end).max() {
+            Some(end) if has_spares(index) => self.record(end, &[]),
+            _ => Err(FileError::damaged(&self.path, "there is no spare dictionary")),
+        }
+    }
+
+    /// Fails if any copy of the index or of the dictionary cannot be read.
+    pub(crate) fn check_all_copies(&self) -> disk::Result<()> {
+        let index = self.main_index()?;
+        if has_spares(&index) {
+            self.record(0, &[])?;
+            self.spare_index()?;
+            self.spare_dictionary(&index)?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn block(&mut self, place: &Range<u64>) -> disk::Result<Bytes> {
         if place.start > 0 && self.dictionary.is_none() {
-            self.dictionary = Some(self.record(0, &[])?);
+            let spare = |error| self.spare_dictionary(&self.index()?).or(Err(error));
+            self.dictionary = Some(self.record(0, &[]).or_else(spare)?);
         }
         self.record(place.start, self.dictionary.as_deref().unwrap_or_default())
     }
+}
+
+fn has_spares(index: &Index) -> bool {
+    index.iter().all(|(_, place)| place.start > 0)
 }
 
 pub(crate) fn read_index(path: &Path) -> disk::Result<Index> {
@@ -159,6 +232,62 @@ mod tests {
         path
     }
 
+    /// The blocks that can be read, and whether the file looks undamaged.
+    fn read_back(path: &Path, bytes: &[u8]) -> (Vec<Bytes>, bool) {
+        std::fs::write(path, bytes).unwrap();
+        let mut segment = Segment::open(path.into()).unwrap();
+        let index = segment.index().unwrap_or_default();
+        let blocks = Vec::from_iter(index.iter().flat_map(|(_, place)| segment.block(place)));
+        let looks_whole = blocks.len() == 2 && segment.check_all_copies().is_ok();
+        (blocks, looks_whole)
+    }
+
+    #[test]
+    fn damage_to_any_byte_is_noticed_and_costs_only_the_block_that_has_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = with_two_blocks(dir.path());
+        let whole = std::fs::read(&path).unwrap();
+        let index = read_index(&path).unwrap();
+        assert_eq!(read_back(&path, &whole), (vec!["one".into(), "two".into()], true));
+        for offset in 0..whole.len() {
+            let mut bytes = whole.clone();
+            bytes[offset] ^= 1;
+            let untouched = index.iter().zip(["one", "two"]);
+            let untouched = untouched.filter(|((_, place), _)| !place.contains(&(offset as u64)));
+            let expected = untouched.map(|(_, block)| block.into()).collect();
+            assert_eq!(read_back(&path, &bytes), (expected, false), "at byte {offset}");
+        }
+    }
+
+    #[test]
+    fn either_end_of_a_segment_may_be_lost() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = with_two_blocks(dir.path());
+        let mut bytes = std::fs::read(&path).unwrap();
+        let first_block_end = read_index(&path).unwrap()[0].1.end as usize;
+        assert_eq!(read_back(&path, &bytes[..first_block_end]).0, ["one"]);
+        bytes[..first_block_end].fill(0);
+        assert_eq!(read_back(&path, &bytes).0, ["two"]);
+    }
+
+    #[test]
+    fn a_segment_without_spares_is_read_and_never_misread() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = with_two_blocks(dir.path());
+        let blocks = ["the first block has all the names", "the second block has all the names"];
+        let mut index = read_index(&path).unwrap();
+        let mut file = compressed_record(blocks[0].as_bytes()).unwrap();
+        index[0].1 = 0..file.len() as u64;
+        let mut compressor = Compressor::with_dictionary(ZSTD_LEVEL, blocks[0].as_bytes()).unwrap();
+        disk::put_record(&mut file, &compressor.compress(blocks[1].as_bytes()).unwrap());
+        index[1].1 = index[0].1.end..file.len() as u64;
+        file.extend(compressed_record(&codec::encode_compact(&index)).unwrap());
+        file.extend(index[1].1.end.to_le_bytes());
+        assert_eq!(read_back(&path, &file), (blocks.map(Bytes::from).into(), true));
+        file[disk::HEADER_BYTES] ^= 1;
+        assert_eq!(read_back(&path, &file), (Vec::new(), false));
+    }
+
     #[test]
     fn a_fuzzed_index_with_a_good_checksum_is_read_or_refused() {
         let dir = tempfile::tempdir().unwrap();
@@ -170,7 +299,9 @@ mod tests {
             file.extend((whole.len() as u64).to_le_bytes());
             std::fs::write(&path, file).unwrap();
             let mut segment = Segment::open(path.clone()).unwrap();
-            segment.index().is_ok_and(|all| all.iter().all(|(_, at)| segment.block(at).is_ok()))
+            segment
+                .main_index()
+                .is_ok_and(|all| all.iter().all(|(_, at)| segment.block(at).is_ok()))
         };
         let packed = |plain: &[u8]| zstd::bulk::compress(plain, 1).unwrap();
         let plain = codec::encode_compact(&index);

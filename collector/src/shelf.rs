@@ -1,8 +1,7 @@
 //! The segments of one grain, found by node and time.
 //!
-//! A segment that proves damaged is set aside, and its good blocks go into a new one. There are none
-//! if the damage is to its index or its first block. Repair then compares everything with our peers
-//! again, and fetches the rest.
+//! A segment that proves damaged is set aside, and its good blocks go into a new one. Repair then
+//! compares everything with our peers again, and fetches the rest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -156,7 +155,7 @@ impl Shelf {
         Ok(numbers)
     }
 
-    /// The blocks that read back, and whether they are all.
+    /// The blocks that read back, and whether the file is undamaged.
     fn salvage(&self, number: u64) -> Result<(Vec<Block>, bool)> {
         let opened = Segment::open(self.files.path(number))
             .and_then(|segment| Ok((segment.index()?, segment)));
@@ -168,7 +167,8 @@ impl Shelf {
             let block = unless_damaged(segment.block(place))?;
             blocks.extend(block.map(|bytes| (extent.clone(), bytes)));
         }
-        let is_whole = blocks.len() == index.len();
+        let is_whole =
+            blocks.len() == index.len() && unless_damaged(segment.check_all_copies())?.is_some();
         Ok((blocks, is_whole))
     }
 

@@ -104,11 +104,15 @@ pub fn claim_format(dir: &Path) -> Result<()> {
 /// Whether `dir` has our format, as against none yet. Another is an error.
 pub fn check_format(dir: &Path) -> Result<bool> {
     let path = dir.join("format");
-    match fs::read_to_string(&path) {
-        Ok(found) if found.trim() == FORMAT => Ok(true),
-        Ok(found) => Err(FileError::damaged(
+    match fs::read(&path).map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned()) {
+        Ok(found) if found == FORMAT => Ok(true),
+        Ok(found) if found.parse::<u32>().is_ok() => Err(FileError::damaged(
             &path,
-            format!("the data has format {:?}, and this release reads {FORMAT}", found.trim()),
+            format!("the data has format {found:?}, and this release reads {FORMAT}"),
+        )),
+        Ok(_) => Err(FileError::damaged(
+            &path,
+            "it is damaged; unless a newer release has used this folder, delete the file",
         )),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
         Err(error) => Err(error).at(&path),
@@ -132,17 +136,6 @@ pub fn records(mut file: &[u8]) -> impl Iterator<Item = Option<&[u8]>> {
         file = rest;
         Some((crc32fast::hash(record) == checksum).then_some(record))
     })
-}
-
-/// How many of the bytes of `file` are in whole records, and whether all of those are intact.
-pub fn measure_records(file: &[u8]) -> (usize, bool) {
-    let (mut length, mut intact) = (0, true);
-    for record in records(file) {
-        let header = file[length..].first_chunk().copied().map_or(0, u32::from_le_bytes);
-        length += HEADER_BYTES + header as usize;
-        intact &= record.is_some();
-    }
-    (length, intact)
 }
 
 /// Reads one record from a stream.
@@ -222,6 +215,15 @@ mod tests {
         file[2 * HEADER_BYTES + 4] ^= 1;
         let found: Vec<_> = records(&file).collect();
         assert_eq!(found, [Some(&b"one"[..]), None, Some(&b"three"[..])]);
+    }
+
+    #[test]
+    fn a_damaged_format_file_is_refused_with_a_remedy() {
+        let dir = tempfile::tempdir().unwrap();
+        for damaged in [&b""[..], b"\0", b"\xff"] {
+            fs::write(dir.path().join("format"), damaged).unwrap();
+            assert!(claim_format(dir.path()).unwrap_err().to_string().contains("delete the file"));
+        }
     }
 
     #[test]

@@ -34,6 +34,8 @@ pub(crate) const HOUR: i64 = 3600;
 const ID: &[u8] = b"=id";
 const DOUBTS: &[u8] = b"=doubts";
 const JOURNAL_POSITION: &[u8] = b"=journal";
+/// Followed by a position in the journal that was already unreadable when it was first indexed.
+const JOURNAL_GAP: &[u8] = b"=gap";
 /// Followed by a grain.
 const NEXT_SEGMENT: &[u8] = b"=segment";
 /// Followed by a peer's name.
@@ -165,17 +167,33 @@ impl Catalog {
         Ok(self.get(JOURNAL_POSITION)?.unwrap_or_default())
     }
 
+    pub(crate) fn note_journal_gap(&self, at: Position) -> Result<()> {
+        self.put(&key(&key(JOURNAL_GAP, at.file), at.offset), &())
+    }
+
+    pub(crate) fn knows_journal_gap(&self, at: Position) -> Result<bool> {
+        Ok(self.db.contains_key(key(&key(JOURNAL_GAP, at.file), at.offset))?)
+    }
+
+    /// The rank of what we have in the entry's place.
+    pub(crate) fn rank_held(&self, entry: &Entry) -> Result<Option<(Revision, u64)>> {
+        let key = entry_key(entry);
+        Ok(match entry {
+            Entry::Paper(_) => {
+                self.get::<Filed>(&key)?.map(|(rank, _)| (Revision::default(), rank))
+            }
+            _ => self.get::<Entry>(&key)?.as_ref().map(Entry::rank),
+        })
+    }
+
     /// Those of `entries` that outrank what we have, and each other.
     pub(crate) fn news<T>(&self, entries: Vec<(Entry, T)>) -> Result<Vec<(Entry, T)>> {
         let mut best = BTreeMap::<Vec<u8>, (Entry, T)>::new();
         for (entry, with) in entries {
             let key = entry_key(&entry);
-            let known = match (best.get(&key), &entry) {
-                (Some((known, _)), _) => Some(known.rank()),
-                (None, Entry::Paper(_)) => {
-                    self.get::<Filed>(&key)?.map(|(rank, _)| (Revision::default(), rank))
-                }
-                (None, _) => self.get::<Entry>(&key)?.as_ref().map(Entry::rank),
+            let known = match best.get(&key) {
+                Some((known, _)) => Some(known.rank()),
+                None => self.rank_held(&entry)?,
             };
             if known < Some(entry.rank()) {
                 best.insert(key, (entry, with));
@@ -281,8 +299,12 @@ impl Catalog {
         })
     }
 
-    pub(crate) fn unfile(&self, key: &[u8]) -> Result<()> {
-        Ok(self.db.remove(key).map(drop)?)
+    /// Forgets the paper at `place`, unless another has been filed under the key meanwhile.
+    pub(crate) fn unfile(&self, key: &[u8], place: &Place) -> Result<()> {
+        let is_elsewhere =
+            |value: &&[u8]| codec::decode::<Filed>(value).is_ok_and(|(_, at)| at != *place);
+        self.db.fetch_and_update(key, |value| value.filter(is_elsewhere).map(<[u8]>::to_vec))?;
+        Ok(())
     }
 
     pub(crate) fn awaiting_summary(&self) -> Result<Vec<JobId>> {

@@ -1,3 +1,4 @@
+mod damage;
 mod jobs;
 
 use std::fs;

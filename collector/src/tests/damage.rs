@@ -1,0 +1,108 @@
+//! Torn, damaged and undecodable records in the journal and in segments.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use anthill_protocol::{codec, disk};
+
+use super::*;
+use crate::journal::Entry;
+use crate::log::Position;
+use crate::segment::Grain;
+
+const FIRST_FILE: &str = "journal/000000000000";
+
+fn finished(id: u64) -> JobRecord {
+    JobRecord { id: JobId::new(id), ..job(9, JobState::Completed) }
+}
+
+/// A record with a good checksum, of a kind that no release has.
+fn undecodable_record() -> Vec<u8> {
+    let mut record = Vec::new();
+    disk::put_record(&mut record, &codec::encode(&BTreeMap::from([("Unknown", 1)])));
+    record
+}
+
+impl Lone {
+    fn append_bytes(&self, file: &str, bytes: &[u8]) {
+        let file = fs::File::options().append(true).open(self.dir.path().join(file));
+        file.unwrap().write_all(bytes).unwrap();
+    }
+
+    fn scrub_journal(&self) {
+        let mut next = Some(Position::default());
+        while let Some(from) = next {
+            next = self.history.store.journal.scrub(from).unwrap();
+        }
+    }
+
+    fn journal_files(&self) -> Vec<String> {
+        let files = fs::read_dir(self.dir.path().join("journal")).unwrap().flatten();
+        let mut names = Vec::from_iter(files.map(|file| file.file_name().into_string().unwrap()));
+        names.sort();
+        names
+    }
+
+    fn asks_peers_again(&self) -> bool {
+        self.history.store.catalog.doubts().unwrap().is_some()
+    }
+}
+
+#[test]
+fn a_torn_tail_is_passed_over_without_rewriting_the_journal() {
+    let crashed = Lone::new();
+    crashed.record(vec![finished(1)]);
+    crashed.append_bytes(FIRST_FILE, &undecodable_record()[..12]);
+    let history = crashed.copy(&["journal"]);
+    history.scrub_journal();
+    assert_eq!(history.journal_files(), ["000000000000"]);
+    assert_eq!(history.jobs_of("u1"), [finished(1)]);
+    assert!(history.asks_peers_again(), "a damaged length looks the same");
+
+    history.flip_a_byte(FIRST_FILE, 20);
+    history.scrub_journal();
+    assert_eq!(history.journal_files(), ["000000000000.damaged", "000000000001"]);
+    assert_eq!(history.copy(&["journal"]).jobs_of("u1"), [finished(1)]);
+}
+
+#[test]
+fn an_undecodable_record_is_asked_for_again_and_never_deleted() {
+    let written = Lone::new();
+    written.record(vec![finished(1)]);
+    written.store(&frames(0..3, two_busy_cores));
+    assert!(!written.copy(&["journal", "log"]).asks_peers_again());
+    written.append_bytes("log/000000000000", &undecodable_record());
+    assert!(written.copy(&["log"]).asks_peers_again());
+    written.append_bytes(FIRST_FILE, &undecodable_record());
+    let history = written.copy(&["journal"]);
+    assert!(history.asks_peers_again());
+
+    // Damage to another file has the whole journal rewritten.
+    history.record(vec![finished(2)]);
+    history.flip_a_byte("journal/000000000001", 20);
+    history.scrub_journal();
+    let kept = fs::read(history.dir.path().join("journal/000000000000.damaged")).unwrap();
+    assert!(kept.ends_with(&undecodable_record()));
+    assert_eq!(history.copy(&["journal"]).jobs_of("u1"), [finished(2), finished(1)]);
+}
+
+#[test]
+fn a_rewrite_does_not_undo_what_was_merged_while_it_ran() {
+    let history = Lone::new();
+    let read_earlier = job(5, JobState::Running);
+    history.record(vec![read_earlier.clone(), finished(1)]);
+    history.history.store.journal.append_again(vec![Entry::Job(read_earlier.into())]).unwrap();
+    assert_eq!(history.jobs_of("u1"), [finished(1)]);
+}
+
+#[test]
+fn damage_at_the_start_of_a_segment_costs_no_samples_and_is_mended() {
+    let history = Lone::new();
+    history.store(&frames(20..620, two_busy_cores));
+    history.seal(Duration::ZERO);
+    history.flip_a_byte("segments/000000000000", 20);
+    assert_eq!(history.values("samples", 21..620, None), [Some(1.0); 599]);
+    history.history.store.samples.shelf(Grain::Raw).scrub(0).unwrap();
+    assert!(history.dir.path().join("segments/000000000000.damaged").exists());
+    assert_eq!(history.copy(&["segments"]).values("samples", 21..620, None), [Some(1.0); 599]);
+}
