@@ -95,6 +95,10 @@ pub struct QueuePolicy {
     pub no_show_seconds: Option<u64>,
     /// Before a reservation's start, and before its end.
     pub reminder_seconds: Option<u64>,
+    /// The longest reservation that anyone but an admin may book.
+    pub max_reservation_seconds: Option<u64>,
+    /// How far ahead theirs may begin.
+    pub booking_horizon_seconds: Option<u64>,
     /// How long a framework may keep an offer.
     pub offer_seconds: u64,
 }
@@ -123,6 +127,8 @@ impl Default for QueuePolicy {
             warning_seconds: 60,
             no_show_seconds: None,
             reminder_seconds: Some(15 * 60),
+            max_reservation_seconds: Some(7 * DAY),
+            booking_horizon_seconds: Some(180 * DAY),
             offer_seconds: 30,
         }
     }
