@@ -1,14 +1,34 @@
 /* A stand-in for NVIDIA's library, with the calls and layouts of nvml.h.
  *
  * GPU 0 is /dev/nvidia1, busy, with the process whose id is in the file that NVML_PID_FILE names.
- * GPU 1 is /dev/nvidia0, in MIG mode. GPU 2 is /dev/nvidia2, and idle. */
+ * GPU 1 is /dev/nvidia0, in MIG mode. GPU 2 is /dev/nvidia2, and idle.
+ *
+ * -DRELEASE=470 or 418 gives only the calls that a driver of that age has. */
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { SUCCESS = 0, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7 };
 typedef const int *device;
+#ifndef RELEASE
+#define RELEASE 510
+#endif
+#if RELEASE >= 510
+#define GET_MEMORY nvmlDeviceGetMemoryInfo_v2
+#define GET_PROCESSES nvmlDeviceGetComputeRunningProcesses_v3
 struct memory { unsigned version; unsigned long long total, reserved, free, used; };
+#else
+#define GET_MEMORY nvmlDeviceGetMemoryInfo
+struct memory { unsigned long long total, free, used; };
+#endif
+#if RELEASE == 470
+#define GET_PROCESSES nvmlDeviceGetComputeRunningProcesses_v2
+#endif
+#if RELEASE >= 470
 struct process { unsigned pid; unsigned long long bytes; unsigned gpu_instance, compute_instance; };
+#else
+#define GET_PROCESSES nvmlDeviceGetComputeRunningProcesses
+struct process { unsigned pid; unsigned long long bytes; };
+#endif
 static const int indexes[] = {0, 1, 2};
 
 int nvmlInit_v2(void) { return SUCCESS; }
@@ -28,18 +48,18 @@ int nvmlDeviceGetUtilizationRates(device gpu, unsigned percent[2]) {
     return *gpu == 1 ? NOT_SUPPORTED : SUCCESS;
 }
 
-int nvmlDeviceGetMemoryInfo_v2(device gpu, struct memory *memory) {
+int GET_MEMORY(device gpu, struct memory *memory) {
     memory->total = 80ULL << 30;
     memory->used = *gpu ? 0 : 3ULL << 30;
     return SUCCESS;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(device gpu, unsigned *count, struct process *processes) {
+int GET_PROCESSES(device gpu, unsigned *count, struct process *processes) {
     unsigned pid = 0, room = *count;
     FILE *file = *gpu ? NULL : fopen(getenv("NVML_PID_FILE"), "r");
     *count = file && fscanf(file, "%u", &pid) == 1;
     if (file) fclose(file);
     if (*count > room) return INSUFFICIENT_SIZE;
-    if (*count) processes[0] = (struct process){pid, 2ULL << 30, ~0U, ~0U};
+    if (*count) processes[0] = (struct process){pid, 2ULL << 30};
     return SUCCESS;
 }

@@ -74,11 +74,21 @@ pub struct Abilities {
     pub limits_cpus: bool,
     /// The node metrics that have a value here.
     pub metrics: Vec<String>,
+    /// Why some of the hardware that is present cannot be measured.
+    pub sensor_limitations: Vec<String>,
 }
 
-/// One reading of every sensor, with those in the `plugins` folders, and what is wrong with these.
+pub struct SensorReading {
+    pub sample: Sample,
+    /// What is wrong with added sensors.
+    pub problems: Vec<String>,
+    /// Why some of the hardware that is present cannot be measured.
+    pub limitations: Vec<String>,
+}
+
+/// One reading of every sensor, with those in the `plugins` folders.
 /// `root` stands in for the one that holds `proc` and `sys`.
-pub fn read_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> (Sample, Vec<String>) {
+pub fn read_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> SensorReading {
     let hardware = root.map_or_else(sensors::hardware_root, Path::to_owned);
     let mut built_in = NodeSensors::new(root.unwrap_or(Path::new("/")), &hardware);
     let (mut sample, mut added) = (Sample::default(), Sensors::new(Local::new(plugins).into()));
@@ -89,7 +99,7 @@ pub fn read_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> (Sample, Vec<Str
         let problems = added.read(&mut whole);
         if added.have_all_answered() {
             anthill_plugins::stop_programs();
-            return (whole, problems);
+            return SensorReading { sample: whole, problems, limitations: built_in.limitations() };
         }
         std::thread::sleep(Duration::from_millis(20));
     }
@@ -98,11 +108,12 @@ pub fn read_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> (Sample, Vec<Str
 /// What an agent started by this process would be able to do. Nothing is left changed.
 pub fn abilities() -> Abilities {
     let cgroup = Cgroup::probe();
-    let (sample, _) = read_once(None, Vec::new());
+    let SensorReading { sample, limitations, .. } = read_once(None, Vec::new());
     Abilities {
         containment: containment::tier(cgroup.as_ref().ok()),
         limits_cpus: cgroup.as_ref().is_ok_and(Cgroup::limits_cpus),
         no_cgroups: cgroup.err().map(|why| why.to_string()),
         metrics: sample.values.into_iter().map(|(key, _)| key.metric.into_owned()).collect(),
+        sensor_limitations: limitations,
     }
 }

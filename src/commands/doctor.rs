@@ -38,7 +38,9 @@ pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> 
     let abilities: Abilities =
         serde_json::from_slice(&probe.stdout).context("the probe of this machine failed")?;
     let mut checks = containment(&abilities);
-    checks.extend([sensors(&abilities), folder(client)]);
+    checks.push(sensors(&abilities));
+    checks.extend(abilities.sensor_limitations.iter().map(|why| check("note", "sensors", why)));
+    checks.push(folder(client));
     checks.extend(certificates(client));
     checks.extend(owners_priority(client).await);
     let plugins = anthill_plugins::Local::new(vec![client.plugins_dir()]).problems();

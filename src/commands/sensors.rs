@@ -20,8 +20,8 @@ pub(super) fn sensors(client: &Client, root: Option<PathBuf>, format: Format) ->
             root.display()
         );
     }
-    let (sample, problems) = anthill_agent::read_once(root.as_deref(), vec![client.plugins_dir()]);
-    let rows = sample.values.iter().map(|(key, stored)| {
+    let reading = anthill_agent::read_once(root.as_deref(), vec![client.plugins_dir()]);
+    let rows = reading.sample.values.iter().map(|(key, stored)| {
         let (value, is_total) = (key.value(*stored), key.kind == Kind::Counter);
         let labels: BTreeMap<_, _> = key.labels.iter().cloned().collect();
         let shown: Vec<String> =
@@ -39,6 +39,8 @@ pub(super) fn sensors(client: &Client, root: Option<PathBuf>, format: Format) ->
         "METRIC VALUE LABELS",
         rows,
     ))?;
-    problems.iter().for_each(|problem| note(format_args!("anthill: {problem}")));
-    Ok(if problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    for why in reading.limitations.iter().chain(&reading.problems) {
+        note(format_args!("anthill: {why}"));
+    }
+    Ok(if reading.problems.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

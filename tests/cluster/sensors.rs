@@ -154,8 +154,63 @@ fn start_on(cluster: &Cluster, options: &[&str]) {
 }
 
 fn build_nvml(cluster: &Cluster) {
+    build_nvml_with(cluster, "");
+}
+
+fn build_nvml_with(cluster: &Cluster, options: &str) {
     cluster.write("nvml.c", include_str!("../nvml.c"));
-    succeeded(cluster.shell("cc -shared -fPIC -o libnvidia-ml.so.1 nvml.c").output().unwrap());
+    let compile = format!("cc -shared -fPIC {options} -o libnvidia-ml.so.1 nvml.c");
+    succeeded(cluster.shell(&compile).output().unwrap());
+}
+
+#[test]
+fn drivers_before_r510_give_memory_and_processes() {
+    const GIB: f64 = 1024.0 * MIB;
+    for release in [418, 470] {
+        let cluster = Cluster::stopped();
+        build_nvml_with(&cluster, &format!("-DRELEASE={release}"));
+        start_on(&cluster, &[]);
+        let id = cluster.submit(&[], "echo $$ >pid; exec sleep 600");
+        await_values(&cluster, &["gpu_memory_used_bytes", "--job", &id], [("GPU-busy", 2.0 * GIB)]);
+        assert_eq!(cluster.latest(&["gpu_memory_used_bytes"])["nvidia1 GPU-busy"], 3.0 * GIB);
+        assert_eq!(cluster.latest(&["gpu_memory_total_bytes"])["nvidia1 GPU-busy"], 80.0 * GIB);
+    }
+}
+
+#[test]
+fn doctor_says_why_hardware_that_is_present_cannot_be_measured() {
+    let cluster = Cluster::stopped();
+    cluster.replace("root/sys/fs/lustre/llite/work-ffff8800/uuid", "");
+    cluster.replace("root/sys/kernel/security/lockdown", "none [integrity] confidentiality\n");
+    build_nvml_with(&cluster, "-DnvmlDeviceGetMemoryInfo_v2=unknown_call");
+    let script =
+        "ANTHILL_HARDWARE_ROOT=root LD_LIBRARY_PATH=$PWD NVML_PID_FILE=pid $ANTHILL doctor";
+    let report = text(&cluster.shell(script).output().unwrap().stdout);
+    assert!(report.contains("kernel lockdown"), "{report}");
+    assert!(report.contains("NVML cannot read a GPU's memory"), "{report}");
+}
+
+#[test]
+fn one_reading_has_real_sums_and_each_added_series_once() {
+    let cluster = Cluster::stopped();
+    cluster.replace("root/proc/diskstats", "8 0 sda 1 0 6 0 1 0 8 0 0 0 0\n");
+    cluster.replace("root/sys/block/sda/size", "");
+    cluster.replace("texts/a.prom", "twice{n=\"0\"} 1\ntwice{n=\"0\"} 5\nshared 2\n");
+    let folder = format!("folder = {:?}\nuser = '{}'\n", cluster.path("texts"), own_name());
+    let config = format!("[sensors.a]\n{folder}{}", shell_sensor("b", "echo shared 3", ""));
+    cluster.replace("cluster/plugins/all.toml", config);
+
+    let output = cluster.output(&["sensors", "--root", "root", "--json"]);
+    let series: Vec<Value> = serde_json::from_slice(&output.stdout).unwrap();
+    let values = |metric: &str| -> Vec<f64> {
+        let named = series.iter().filter(|one| one["metric"] == metric);
+        named.map(|one| number(&one["value"])).collect()
+    };
+    assert_eq!(values("io_read_bytes_per_second"), [6.0 * 512.0]);
+    assert_eq!(values("twice"), [1.0]);
+    assert_eq!(values("shared"), [2.0]);
+    assert_eq!(values("sensor_up"), [0.0, 1.0]);
+    assert!(text(&output.stderr).contains("twice is given twice"), "{}", text(&output.stderr));
 }
 
 #[test]

@@ -26,12 +26,21 @@ pub(super) struct Apart {
     round: u64,
     next_round: u64,
     last: (Sample, Vec<GpuUser>),
+    pub(super) limitation: Option<String>,
 }
 
 impl Apart {
     pub(super) fn new(sensor: impl Sensor + 'static, every_rounds: u64) -> Self {
         let (sensor, last) = (Some(Box::new(sensor) as _), Default::default());
-        Self { sensor, question: None, every_rounds, round: 0, next_round: 0, last }
+        Self {
+            sensor,
+            question: None,
+            every_rounds,
+            round: 0,
+            next_round: 0,
+            last,
+            limitation: None,
+        }
     }
 
     pub(super) fn ask(&mut self) {
@@ -59,6 +68,13 @@ impl Apart {
                     let pause =
                         if answer.values.is_empty() { ABSENT_ROUNDS } else { self.every_rounds };
                     (self.next_round, self.last) = (asked + pause, (answer, sensor.gpu_users()));
+                    let limitation = sensor.limitation();
+                    if let Some(why) = &limitation
+                        && limitation != self.limitation
+                    {
+                        tracing::warn!(why, "some metrics are unavailable");
+                    }
+                    self.limitation = limitation;
                     (self.sensor, self.question) = (Some(sensor), None);
                 }
                 Err(_) if self.round >= asked + LATE_ROUNDS => self.last = Default::default(),

@@ -15,10 +15,36 @@ use super::{MAX_DEVICES, Sensor};
 /// `/proc/diskstats` counts in these, whatever the disk's own sector size.
 const SECTOR_BYTES: u64 = 512;
 
+enum Class {
+    Disk,
+    /// One path to the multipath NVMe disk of this name.
+    PathTo(String),
+    /// A partition, or a device that is built on others.
+    Other,
+}
+
+/// A multipath disk's counters, made from those of its paths.
+#[derive(Default)]
+struct PathSums {
+    bytes: Totals,
+    operations: Totals,
+    /// Each path's busy time at the last reading.
+    path_busy_ms: HashMap<String, u64>,
+    busy_ms: u64,
+}
+
+struct Counters {
+    /// Read and written.
+    bytes: [u64; 2],
+    operations: [u64; 2],
+    busy_ms: u64,
+}
+
 pub(super) struct Disks {
     stats: Source,
     block: PathBuf,
-    is_disk: HashMap<String, bool>,
+    classes: HashMap<String, Class>,
+    path_sums: HashMap<String, PathSums>,
     totals: Totals,
 }
 
@@ -27,52 +53,108 @@ impl Disks {
         Self {
             stats: Source::new(root.join("proc/diskstats")),
             block: root.join("sys/block"),
-            is_disk: HashMap::new(),
+            classes: HashMap::new(),
+            path_sums: HashMap::new(),
             totals: Totals::default(),
         }
     }
 }
 
+/// The kernel names the paths to `nvme0n1` after their controllers, as in `nvme0c3n1`.
+fn multipath_disk(path: &str) -> Option<String> {
+    let (subsystem, rest) = path.strip_prefix("nvme")?.split_once('c')?;
+    let (_controller, namespace) = rest.split_once('n')?;
+    Some(format!("nvme{subsystem}n{namespace}"))
+}
+
 /// Partitions have no entry in `/sys/block`, and devices built on others list them as slaves.
-fn is_disk(block: &Path, name: &str) -> bool {
+fn classify(block: &Path, name: &str) -> Class {
+    if let Some(disk) = multipath_disk(name) {
+        return Class::PathTo(disk);
+    }
     let dir = block.join(name.replace('/', "!"));
     let is_virtual = ["loop", "ram", "zram", "dm-", "md", "zd"].iter().any(|p| name.starts_with(p));
     let has_slaves = || fs::read_dir(dir.join("slaves")).is_ok_and(|mut all| all.next().is_some());
-    // The hidden ones are the paths to a multipath NVMe disk.
-    let is_hidden = || fs::read(dir.join("hidden")).is_ok_and(|flag| flag.starts_with(b"1"));
-    !is_virtual && dir.exists() && !has_slaves() && !is_hidden()
+    if !is_virtual && dir.exists() && !has_slaves() { Class::Disk } else { Class::Other }
+}
+
+impl Counters {
+    fn of(disk: &DiskStat) -> Self {
+        Self {
+            bytes: [disk.sectors_read, disk.sectors_written].map(|n| n * SECTOR_BYTES),
+            operations: [disk.reads, disk.writes],
+            busy_ms: disk.time_in_progress,
+        }
+    }
+}
+
+impl PathSums {
+    fn advance(&mut self, paths: &[DiskStat]) -> Option<Counters> {
+        // Paths can be busy at the same time, so a sum could exceed the time that has passed.
+        let busy_steps = paths.iter().map(|path| {
+            let before = self.path_busy_ms.get(&path.name).unwrap_or(&0);
+            path.time_in_progress.saturating_sub(*before)
+        });
+        self.busy_ms += busy_steps.max()?;
+        self.path_busy_ms =
+            paths.iter().map(|path| (path.name.clone(), path.time_in_progress)).collect();
+        let by_path = |pick: fn(Counters) -> [u64; 2]| {
+            paths.iter().map(|path| (path.name.clone(), pick(Counters::of(path)))).collect()
+        };
+        Some(Counters {
+            bytes: self.bytes.advance(by_path(|counters| counters.bytes))?,
+            operations: self.operations.advance(by_path(|counters| counters.operations))?,
+            busy_ms: self.busy_ms,
+        })
+    }
 }
 
 impl Sensor for Disks {
     fn read(&mut self, sample: &mut Sample) {
+        let mut paths = HashMap::<String, Vec<DiskStat>>::new();
         let disks = self.stats.read(|text| {
-            if self.is_disk.len() > 2 * text.lines().count() {
-                self.is_disk.clear();
+            if self.classes.len() > 2 * text.lines().count() {
+                self.classes.clear();
             }
-            let disks = text.lines().filter(|line| {
+            let mut disks = Vec::new();
+            for line in text.lines() {
                 let name = line.split_ascii_whitespace().nth(2).unwrap_or_default();
-                let known = self.is_disk.entry(name.to_owned());
-                *known.or_insert_with(|| is_disk(&self.block, name))
-            });
-            disks.map(DiskStat::from_line).collect::<Result<Vec<_>, _>>()
+                let known = self.classes.entry(name.to_owned());
+                match known.or_insert_with(|| classify(&self.block, name)) {
+                    Class::Disk => disks.push(DiskStat::from_line(line)?),
+                    Class::PathTo(disk) => {
+                        paths.entry(disk.clone()).or_default().push(DiskStat::from_line(line)?);
+                    }
+                    Class::Other => {}
+                }
+            }
+            Ok(disks)
         });
         let Some(disks) = disks else { return };
-        let bytes =
-            |disk: &DiskStat| [disk.sectors_read, disk.sectors_written].map(|n| n * SECTOR_BYTES);
-        for disk in disks.iter().take(MAX_DEVICES) {
-            let [read, written] = bytes(disk);
-            for (metric, value) in [
-                (metric::DISK_READ, read),
-                (metric::DISK_WRITTEN, written),
-                (metric::DISK_READS, disk.reads),
-                (metric::DISK_WRITES, disk.writes),
-                (metric::DISK_BUSY, disk.time_in_progress),
-            ] {
-                sample.put(metric.labelled("device", &disk.name), value);
+        self.path_sums.retain(|name, _| disks.iter().any(|disk| disk.name == *name));
+
+        let mut bytes_by_disk = HashMap::new();
+        for (index, disk) in disks.into_iter().enumerate() {
+            // Older kernels count a multipath disk's I/O only on its paths, and newer ones on both.
+            let paths = paths.get(&disk.name).filter(|_| disk.reads == 0 && disk.writes == 0);
+            let summed = paths.and_then(|paths| {
+                self.path_sums.entry(disk.name.clone()).or_default().advance(paths)
+            });
+            let Counters { bytes, operations, busy_ms } = summed.unwrap_or(Counters::of(&disk));
+            if index < MAX_DEVICES {
+                for (metric, value) in [
+                    (metric::DISK_READ, bytes[0]),
+                    (metric::DISK_WRITTEN, bytes[1]),
+                    (metric::DISK_READS, operations[0]),
+                    (metric::DISK_WRITES, operations[1]),
+                    (metric::DISK_BUSY, busy_ms),
+                ] {
+                    sample.put(metric.labelled("device", &disk.name), value);
+                }
             }
+            bytes_by_disk.insert(disk.name, bytes);
         }
-        let counters = disks.iter().map(|disk| (disk.name.clone(), bytes(disk)));
-        if let Some([read, written]) = self.totals.advance(counters.collect()) {
+        if let Some([read, written]) = self.totals.advance(bytes_by_disk) {
             sample.put(metric::IO_READ.of_node(), read);
             sample.put(metric::IO_WRITTEN.of_node(), written);
         }

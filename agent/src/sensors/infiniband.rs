@@ -1,4 +1,4 @@
-//! InfiniBand, Omni-Path and RoCE ports, whose traffic bypasses the network stack.
+//! RDMA ports (InfiniBand, Omni-Path, RoCE, iWARP and EFA), whose traffic bypasses the network stack.
 
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,12 @@ use super::{MAX_DEVICES, Sensor, sysfs};
 /// The data counters count these.
 const WORD_BYTES: u64 = 4;
 const ERRORS: [&str; 4] = ["port_rcv_errors", "symbol_error", "link_error_recovery", "link_downed"];
+/// Each driver has its own names in `hw_counters`, and counts bytes there. These are EFA's and
+/// Broadcom's, and then Intel's.
+const DRIVER_RECEIVED: [&str; 3] = ["rx_bytes", "ip4InOctets", "ip6InOctets"];
+const DRIVER_SENT: [&str; 3] = ["tx_bytes", "ip4OutOctets", "ip6OutOctets"];
+const DRIVER_ERRORS: [&str; 5] =
+    ["rx_drops", "rdma_read_wr_err", "rdma_write_wr_err", "ip4InDiscards", "ip6InDiscards"];
 
 pub(super) struct Infiniband(PathBuf);
 
@@ -17,6 +23,11 @@ impl Infiniband {
     pub(super) fn new(root: &Path) -> Self {
         Self(root.join("sys/class/infiniband"))
     }
+}
+
+/// The sum of those of the counters that exist, if any does.
+fn sum(dir: &Path, names: &[&str]) -> Option<u64> {
+    names.iter().filter_map(|name| sysfs::count(dir.join(name))).reduce(u64::wrapping_add)
 }
 
 impl Sensor for Infiniband {
@@ -27,17 +38,16 @@ impl Sensor for Infiniband {
                 .map(move |(port, dir)| (format!("{device}:{port}"), dir))
         });
         for (port, dir) in ports.take(MAX_DEVICES) {
-            let counter = |name: &str| sysfs::count(dir.join("counters").join(name));
-            let errors = ERRORS.into_iter().filter_map(counter).reduce(u64::wrapping_add);
+            let standard = dir.join("counters");
+            let driver = dir.join("hw_counters");
+            let bytes = |standard_name: &str, driver_names: &[&str]| {
+                let words = sysfs::count(standard.join(standard_name));
+                words.map(|n| n.wrapping_mul(WORD_BYTES)).or_else(|| sum(&driver, driver_names))
+            };
+            let errors = sum(&standard, &ERRORS).or_else(|| sum(&driver, &DRIVER_ERRORS));
             for (metric, value) in [
-                (
-                    metric::INFINIBAND_RECEIVED,
-                    counter("port_rcv_data").map(|words| words.wrapping_mul(WORD_BYTES)),
-                ),
-                (
-                    metric::INFINIBAND_SENT,
-                    counter("port_xmit_data").map(|words| words.wrapping_mul(WORD_BYTES)),
-                ),
+                (metric::INFINIBAND_RECEIVED, bytes("port_rcv_data", &DRIVER_RECEIVED)),
+                (metric::INFINIBAND_SENT, bytes("port_xmit_data", &DRIVER_SENT)),
                 (metric::INFINIBAND_ERRORS, errors),
                 (
                     metric::INFINIBAND_ACTIVE,

@@ -13,6 +13,7 @@ mod memory;
 mod network;
 mod nfs;
 mod nvidia;
+mod nvml_legacy;
 pub(crate) mod pressure;
 mod rapl;
 mod source;
@@ -43,6 +44,11 @@ trait Sensor: Send {
     /// As of the last reading.
     fn gpu_users(&self) -> Vec<GpuUser> {
         Vec::new()
+    }
+
+    /// Why the last reading lacked metrics of hardware that is present.
+    fn limitation(&self) -> Option<String> {
+        None
     }
 }
 
@@ -106,5 +112,10 @@ impl NodeSensors {
     pub(crate) fn finish(&mut self, sample: &mut Sample, patience: Duration) -> Vec<GpuUser> {
         let deadline = Instant::now() + patience;
         self.apart.iter_mut().flat_map(|sensor| sensor.collect(sample, deadline)).collect()
+    }
+
+    /// Why some of the hardware that is present cannot be measured.
+    pub(crate) fn limitations(&self) -> Vec<String> {
+        self.apart.iter().filter_map(|sensor| sensor.limitation.clone()).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! What the NFS client has moved to and from its servers. Reading this asks no server.
 
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anthill_protocol::metric;
@@ -18,6 +19,31 @@ impl Nfs {
     }
 }
 
+/// What mounts have in common when they share one set of counters.
+///
+/// The kernel counts per superblock. Mounts of different folders of one file system on a server
+/// usually share a superblock, and mounts of one folder with different options do not.
+#[derive(PartialEq, Eq, Hash)]
+enum CounterSet<'a> {
+    /// The device number in `mountinfo`.
+    Superblock(&'a str),
+    /// For a mount that `mountinfo` does not list: its server and its counters.
+    Values(&'a str, &'a str),
+}
+
+/// The device number of each NFS mount, by its export and its mount point.
+fn superblocks(mountinfo: &str) -> HashMap<(&str, &str), &str> {
+    let mounts = mountinfo.lines().filter_map(|line| {
+        let (mount, file_system) = line.split_once(" - nfs")?;
+        let mut fields = mount.split(' ');
+        let device = fields.nth(2)?;
+        let mount_point = fields.nth(1)?;
+        let export = file_system.split(' ').nth(1)?;
+        Some(((export, mount_point), device))
+    });
+    mounts.collect()
+}
+
 impl Sensor for Nfs {
     fn read(&mut self, sample: &mut Sample) {
         // Without the client's module, the list of mounts is not worth reading.
@@ -29,22 +55,25 @@ impl Sensor for Nfs {
             sample.put_if_known(metric.of_node(), count.parse().ok());
         }
         let mounts = sysfs::text(self.0.join("self/mountstats")).unwrap_or_default();
-        let (mut mount, mut exports) = (None, Vec::new());
+        let mountinfo = sysfs::text(self.0.join("self/mountinfo")).unwrap_or_default();
+        let superblocks = superblocks(&mountinfo);
+        let mut counted = HashSet::new();
+        let mut mount = None;
         for line in mounts.lines() {
             let mut words = line.split_ascii_whitespace();
-            match words.next() {
-                Some("device") => mount = words.next().zip(words.nth(2)),
-                // Two mounts of one export have the same counters.
-                Some("bytes:") if exports.len() < MAX_DEVICES => {
-                    let Some((export, path)) =
-                        mount.filter(|(export, _)| !exports.contains(export))
-                    else {
-                        continue;
+            match (words.next(), mount) {
+                (Some("device"), _) => mount = words.next().zip(words.nth(2)),
+                (Some("bytes:"), Some((export, path))) if counted.len() < MAX_DEVICES => {
+                    let server = export.split_once(":/").map_or(export, |(server, _)| server);
+                    let set = match superblocks.get(&(export, path)) {
+                        Some(device) => CounterSet::Superblock(device),
+                        None => CounterSet::Values(server, line),
                     };
-                    exports.push(export);
-                    for (metric, bytes) in [metric::NFS_READ, metric::NFS_WRITTEN]
-                        .into_iter()
-                        .zip(words.skip(BEFORE_SERVER_BYTES))
+                    if !counted.insert(set) {
+                        continue;
+                    }
+                    let metrics = [metric::NFS_READ, metric::NFS_WRITTEN];
+                    for (metric, bytes) in metrics.into_iter().zip(words.skip(BEFORE_SERVER_BYTES))
                     {
                         sample.put_if_known(
                             metric.labelled("mount", path.replace("\\040", " ")),

@@ -12,7 +12,7 @@ use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use super::{GpuUser, MAX_DEVICES, Sensor};
+use super::{GpuUser, MAX_DEVICES, Sensor, nvml_legacy};
 use crate::Gpu;
 
 fn library() -> Result<&'static Nvml, NvmlError> {
@@ -38,28 +38,67 @@ pub(super) fn find() -> Vec<Gpu> {
 #[derive(Default)]
 pub(super) struct Nvidia {
     users: Vec<GpuUser>,
-    has_complained: bool,
+    limitation: Option<String>,
+}
+
+/// Whether the driver is too old to have this version of a call.
+fn is_missing_call(error: &NvmlError) -> bool {
+    matches!(error, NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound)
+}
+
+/// Used and total bytes.
+fn memory(device: &Device) -> Result<(u64, u64), NvmlError> {
+    match device.memory_info() {
+        Err(error) if is_missing_call(&error) => nvml_legacy::memory(device),
+        answer => answer.map(|memory| (memory.used, memory.total)),
+    }
+}
+
+/// The pid of each compute process, with its bytes on the GPU if they are known.
+fn processes(device: &Device) -> Result<Vec<(u32, Option<u64>)>, NvmlError> {
+    let mut answer = device.running_compute_processes();
+    if answer.as_ref().is_err_and(is_missing_call) {
+        answer = device.running_compute_processes_v2();
+    }
+    if answer.as_ref().is_err_and(is_missing_call) {
+        return nvml_legacy::processes(device);
+    }
+    let processes = answer?.into_iter().map(|process| match process.used_gpu_memory {
+        UsedGpuMemory::Used(bytes) => (process.pid, Some(bytes)),
+        UsedGpuMemory::Unavailable => (process.pid, None),
+    });
+    Ok(processes.collect())
+}
+
+impl Nvidia {
+    /// Returns the answer, or keeps the reason why there is none.
+    fn or_note<T>(&mut self, what: &str, answer: Result<T, NvmlError>) -> Option<T> {
+        if let Err(error) = &answer {
+            self.limitation.get_or_insert_with(|| format!("NVML cannot read {what}: {error}"));
+        }
+        answer.ok()
+    }
 }
 
 impl Sensor for Nvidia {
     fn read(&mut self, sample: &mut Sample) {
         self.users.clear();
-        let nvml = match library() {
-            Ok(nvml) => nvml,
-            Err(NvmlError::LibloadingError(_)) => return,
-            Err(_) if std::mem::replace(&mut self.has_complained, true) => return,
-            Err(error) => return tracing::warn!(%error, "NVIDIA's GPUs are unavailable"),
-        };
+        self.limitation = None;
+        let nvml = library();
+        if matches!(nvml, Err(NvmlError::LibloadingError(_))) {
+            return;
+        }
+        let Some(nvml) = self.or_note("NVIDIA's GPUs", nvml) else { return };
         for (device, name, id) in devices(nvml) {
-            let memory = device.memory_info().ok();
+            let (used, total) = self.or_note("a GPU's memory", memory(&device)).unzip();
             for (metric, value) in [
                 // With MIG, this is not supported.
                 (
                     metric::GPU_UTILIZATION,
                     device.utilization_rates().ok().map(|rates| rates.gpu.into()),
                 ),
-                (metric::GPU_MEMORY_USED, memory.as_ref().map(|memory| memory.used)),
-                (metric::GPU_MEMORY_TOTAL, memory.as_ref().map(|memory| memory.total)),
+                (metric::GPU_MEMORY_USED, used),
+                (metric::GPU_MEMORY_TOTAL, total),
                 (metric::GPU_POWER, device.power_usage().ok().map(u64::from)),
                 (
                     metric::GPU_TEMPERATURE,
@@ -75,16 +114,15 @@ impl Sensor for Nvidia {
             ] {
                 sample.put_if_known(metric.labelled("device", &name).with("gpu", &id), value);
             }
-            self.users.extend(device.running_compute_processes().into_iter().flatten().map(
-                |process| {
-                    let memory_bytes = match process.used_gpu_memory {
-                        UsedGpuMemory::Used(bytes) => Some(bytes),
-                        UsedGpuMemory::Unavailable => None,
-                    };
-                    GpuUser { pid: process.pid as i32, gpu: id.clone(), memory_bytes }
-                },
-            ));
+            let processes = self.or_note("a GPU's processes", processes(&device));
+            for (pid, memory_bytes) in processes.into_iter().flatten() {
+                self.users.push(GpuUser { pid: pid as i32, gpu: id.clone(), memory_bytes });
+            }
         }
+    }
+
+    fn limitation(&self) -> Option<String> {
+        self.limitation.clone()
     }
 
     fn gpu_users(&self) -> Vec<GpuUser> {

@@ -27,6 +27,7 @@ impl Rapl {
 impl Sensor for Rapl {
     fn read(&mut self, sample: &mut Sample) {
         let mut has_total = false;
+        let is_first_reading = self.zones.is_empty();
         // AMD's go by the same name. `intel-rapl-mmio` counts the same energy again.
         for (entry, dir) in sysfs::entries(&self.dir, "intel-rapl:").into_iter().take(MAX_DEVICES) {
             let (Some(name), Some(now)) =
@@ -45,7 +46,8 @@ impl Sensor for Rapl {
             (*last, *total) = (now, *total + step);
             // The cores are part of their package, and `psys` has the packages in it.
             if name.starts_with("package") || name == "dram" {
-                (self.total, has_total) = (self.total + step, true);
+                self.total += if is_first_reading { now } else { step };
+                has_total = true;
             }
             sample.put(metric::RAPL_POWER.labelled("domain", name).with("zone", zone), *total);
         }

@@ -76,9 +76,9 @@ fn disk_totals_count_each_byte_once_and_ignore_a_new_disks_past() {
         names.iter().map(|name| format!("8 0 {name} 1 0 0 0 1 0 {sectors} 0 0 0 0\n")).collect()
     };
     tree.write("proc/diskstats", &stats(&["sda", "sda1", "dm-0", "bcache0"], 1000));
-    assert_eq!(tree.read()["io_written_bytes_per_second"], 0);
+    assert_eq!(tree.read()["io_written_bytes_per_second"], 1000 * 512);
     tree.write("proc/diskstats", &stats(&["sda", "sda1", "dm-0", "bcache0", "sdb"], 1002));
-    assert_eq!(tree.read()["io_written_bytes_per_second"], 1024);
+    assert_eq!(tree.read()["io_written_bytes_per_second"], 1002 * 512);
 }
 
 #[test]
@@ -95,9 +95,9 @@ fn network_totals_leave_out_bonds_containers_and_loopback() {
     };
     after(500);
     let values = after(600);
-    assert_eq!(values["network_received_bytes_per_second"], 100);
+    assert_eq!(values["network_received_bytes_per_second"], 600);
     assert!(!values.contains_key("interface_received_bytes_per_second:veth1"));
-    assert_eq!(after(3)["network_received_bytes_per_second"], 100, "a reset makes no step");
+    assert_eq!(after(3)["network_received_bytes_per_second"], 600, "a reset makes no step");
 }
 
 #[test]
@@ -130,7 +130,8 @@ fn energy_counts_packages_and_memory_once_through_a_wrap_and_a_reset() {
         }
         tree.read()["power_watts"]
     };
-    assert_eq!([261_999_999_990, 5, 1000, 0].map(&mut after), [0, 30, 2020, 2020]);
+    let totals = [261_999_999_990, 5, 1000, 0].map(&mut after);
+    assert_eq!(totals.map(|total| total - 2 * 261_999_999_990), [0, 30, 2020, 2020]);
 }
 
 #[test]
@@ -213,4 +214,138 @@ fn fuzzed_counters_of_file_servers_cost_only_themselves() {
         lustre.read(&mut sample);
         sample.values.len() == 7
     });
+}
+
+#[test]
+fn a_multipath_nvme_disk_counts_once_whether_or_not_the_kernel_counts_it() {
+    for counts_disk in [false, true] {
+        let mut tree = Tree::new();
+        for (name, hidden) in [("nvme0n1", "0"), ("nvme0c0n1", "1"), ("nvme0c12n1", "1")] {
+            tree.write(&format!("sys/block/{name}/hidden"), hidden);
+        }
+        let line = |name: &str, sectors: u64, busy_ms: u64| {
+            format!("259 0 {name} {} 0 {sectors} 0 0 0 0 0 0 {busy_ms} 0\n", sectors / 10)
+        };
+        let mut read = |(sectors, busy_ms), paths: String| {
+            let disk =
+                if counts_disk { line("nvme0n1", sectors, busy_ms) } else { line("nvme0n1", 0, 0) };
+            tree.write("proc/diskstats", &(paths + &disk));
+            let values = tree.read();
+            assert!(!values.keys().any(|name| name.contains("nvme0c")));
+            [
+                values["io_read_bytes_per_second"] / 512,
+                values["disk_read_bytes_per_second:nvme0n1"] / 512,
+                values["disk_reads_per_second:nvme0n1"],
+                values["disk_busy_ratio:nvme0n1"],
+            ]
+        };
+        let both = line("nvme0c0n1", 100, 900) + &line("nvme0c12n1", 200, 800);
+        assert_eq!(read((300, 900), both), [300, 300, 30, 900]);
+        let after_failover = line("nvme0c12n1", 250, 850);
+        assert_eq!(read((350, 950), after_failover), [350, 350, 35, 950]);
+    }
+}
+
+/// The bytes read by mount point, given each mount's export, mount point, device and bytes.
+fn nfs_reads(mounts: &[(&str, &str, Option<u32>, u64)]) -> Vec<(String, i64)> {
+    let mut tree = Tree::new();
+    let mut stats = String::new();
+    let mut info = String::new();
+    for (export, path, device, bytes) in mounts {
+        stats += &format!("device {export} mounted on {path} with fstype nfs4 statvers=1.1\n");
+        stats += &format!("\tbytes:\t0 0 0 0 {bytes} 0 0 0\n");
+        if let Some(device) = device {
+            info += &format!("40 20 0:{device} / {path} rw shared:7 - nfs4 {export} rw\n");
+            info += &format!("39 20 0:9 / {path} rw - autofs auto.home rw\n");
+        }
+    }
+    tree.write("proc/net/rpc/nfs", "rpc 1 0 1");
+    tree.write("proc/self/mountstats", &stats);
+    tree.write("proc/self/mountinfo", &info);
+    let values = tree.read().into_iter();
+    let reads = values.filter_map(|(name, bytes)| {
+        Some((name.strip_prefix("nfs_read_bytes_per_second:")?.to_owned(), bytes))
+    });
+    reads.collect()
+}
+
+#[test]
+fn nfs_mounts_count_once_for_each_superblock() {
+    // Counters move while the file is read, so those of one superblock can differ.
+    let reads = nfs_reads(&[
+        ("files:/home/a", "/a", Some(50), 700),
+        ("files:/home/b", "/b", Some(50), 704),
+        ("files:/home/a", "/c", Some(51), 700),
+    ]);
+    assert_eq!(reads, [("/a".into(), 700), ("/c".into(), 700)]);
+}
+
+#[test]
+fn without_mountinfo_equal_counters_of_one_nfs_server_count_once() {
+    let reads = nfs_reads(&[
+        ("files:/home/a", "/a", None, 700),
+        ("files:/home/b", "/b", None, 700),
+        ("files:/data", "/c", None, 30),
+        ("other:/home/a", "/d", None, 700),
+    ]);
+    assert_eq!(reads, [("/a".into(), 700), ("/c".into(), 30), ("/d".into(), 700)]);
+}
+
+#[test]
+fn an_rdma_port_falls_back_on_its_drivers_counters() {
+    let mut tree = Tree::new();
+    for (device, file, value) in [
+        ("efa_0", "hw_counters/rx_bytes", "11"),
+        ("efa_0", "hw_counters/tx_bytes", "12"),
+        ("efa_0", "hw_counters/rx_drops", "13"),
+        ("irdma0", "counters/port_rcv_data", "N/A (no PMA)"),
+        ("irdma0", "hw_counters/ip4InOctets", "20"),
+        ("irdma0", "hw_counters/ip6InOctets", "1"),
+        ("bnxt_re0", "counters/port_rcv_data", "10"),
+        ("bnxt_re0", "hw_counters/rx_bytes", "41"),
+    ] {
+        tree.write(&format!("sys/class/infiniband/{device}/ports/1/{file}"), value);
+    }
+    let wanted = [
+        ("infiniband_received_bytes_per_second:efa_0:1", 11),
+        ("infiniband_sent_bytes_per_second:efa_0:1", 12),
+        ("infiniband_errors_per_second:efa_0:1", 13),
+        ("infiniband_received_bytes_per_second:irdma0:1", 21),
+        ("infiniband_received_bytes_per_second:bnxt_re0:1", 40),
+    ];
+    assert_eq!(tree.read(), wanted.map(|(name, value)| (name.into(), value)).into());
+}
+
+#[test]
+fn unreadable_lustre_statistics_are_explained() {
+    let tree = Tree::new();
+    let mut lustre = lustre::Lustre::new(tree.root.path());
+    let mut limitation = || {
+        lustre.read(&mut Sample::default());
+        lustre.limitation().unwrap_or_default()
+    };
+    assert_eq!(limitation(), "");
+    tree.write("sys/fs/lustre/llite/work-ffff8800/uuid", "");
+    tree.write("sys/kernel/security/lockdown", "[none] integrity confidentiality");
+    assert!(limitation().contains("need root"));
+    tree.write("sys/kernel/security/lockdown", "none [integrity] confidentiality");
+    assert!(limitation().contains("lockdown"));
+    tree.write("sys/kernel/debug/lustre/llite/work-ffff8800/stats", "open 1 samples [regs]");
+    assert_eq!(limitation(), "");
+}
+
+#[test]
+fn disks_past_the_most_that_get_series_are_still_in_the_sum() {
+    for count in [MAX_DEVICES, MAX_DEVICES + 1] {
+        let mut tree = Tree::new();
+        let mut stats = String::new();
+        for disk in 0..count {
+            tree.write(&format!("sys/block/vd{disk}/size"), "");
+            stats += &format!("8 0 vd{disk} 1 0 1 0 0 0 0 0 0 0 0\n");
+        }
+        tree.write("proc/diskstats", &stats);
+        let values = tree.read();
+        assert_eq!(values["io_read_bytes_per_second"], count as i64 * 512);
+        assert_eq!(values.keys().filter(|name| name.starts_with("disk_busy")).count(), MAX_DEVICES);
+    }
 }

@@ -2,24 +2,26 @@
 
 use std::collections::HashMap;
 
-/// Adds up each device's steps forward. A sum of the devices' own counters would jump whenever
-/// one appeared.
+/// Starts from the sum of the first devices' counters, and then adds each device's steps forward.
+/// A plain sum would jump whenever a device appeared.
 #[derive(Default)]
 pub(super) struct Totals {
     last: HashMap<String, [u64; 2]>,
-    totals: [u64; 2],
+    totals: Option<[u64; 2]>,
 }
 
 impl Totals {
     /// `None` when there is no device to count.
     pub(super) fn advance(&mut self, devices: HashMap<String, [u64; 2]>) -> Option<[u64; 2]> {
+        let is_first = self.totals.is_none();
         for (device, now) in &devices {
-            let before = self.last.get(device).unwrap_or(now);
-            for (total, (now, before)) in self.totals.iter_mut().zip(now.iter().zip(before)) {
-                *total += now.saturating_sub(*before);
+            let before = if is_first { &[0; 2] } else { self.last.get(device).unwrap_or(now) };
+            let totals = self.totals.get_or_insert_default();
+            for (total, (now, before)) in totals.iter_mut().zip(now.iter().zip(before)) {
+                *total = total.wrapping_add(now.saturating_sub(*before));
             }
         }
         self.last = devices;
-        (!self.last.is_empty()).then_some(self.totals)
+        self.totals.filter(|_| !self.last.is_empty())
     }
 }

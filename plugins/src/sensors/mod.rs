@@ -5,7 +5,7 @@ mod nagios;
 pub mod prometheus;
 mod sensor;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -95,13 +95,19 @@ impl Sensors {
                 self.slots.entry(name.clone()).or_insert(before.remove(name).unwrap_or_default());
             slot.collect();
             slot.start_if_due(name, sensor);
+        }
+        // Two exporters often give the same series about themselves. The first counts.
+        let mut seen = HashSet::new();
+        for (name, slot) in &self.slots {
             let Some((Reading { series, problem }, took)) = &slot.latest else { continue };
             let bytes = series.iter().map(|(key, _)| key_bytes(key)).sum();
             let mut problem = problem.as_deref();
             match room.0.checked_sub(series.len()).zip(room.1.checked_sub(bytes)) {
                 Some(left) => {
                     room = left;
-                    series.iter().for_each(|(key, value)| sample.put_float(key.clone(), *value));
+                    for (key, value) in series.iter().filter(|(key, _)| seen.insert(key)) {
+                        sample.put_float(key.clone(), *value);
+                    }
                 }
                 None => problem = Some("the sensors together pass 10,000 series or 2 MiB of names"),
             }

@@ -88,7 +88,12 @@ fn label_value(text: &str) -> Result<(String, &str), &'static str> {
     let (mut value, mut chars) = (String::new(), text[1..].chars());
     loop {
         match chars.next().ok_or("a closing quote is missing")? {
-            '\\' => value.extend(chars.next().map(|c| if c == 'n' { '\n' } else { c })),
+            '\\' => match chars.next() {
+                Some('n') => value.push('\n'),
+                Some(c) if c == '\\' || c == '"' || c == quote => value.push(c),
+                // Any other backslash is text, as in a Windows path.
+                other => value.extend(['\\'].into_iter().chain(other)),
+            },
             c if c == quote => return Ok((value, chars.as_str())),
             c => value.push(c),
         }
@@ -110,6 +115,12 @@ mod tests {
         assert_eq!(values, [("a", -1500.0), ("b", 0.25), ("loss", 2.0), ("g", f64::INFINITY)]);
         let bad: Vec<_> = bad.into_iter().map(|why| why.unwrap_err()[..6].to_owned()).collect();
         assert_eq!(bad, ["line 6", "line 7", "line 8", "line 9"]);
+    }
+
+    #[test]
+    fn a_backslash_that_escapes_nothing_is_kept() {
+        let (_, labels, _) = selector(r#"a{p="SRV\APP\\x\"", q='it\'s'}"#).unwrap();
+        assert_eq!(labels, [("p".into(), r#"SRV\APP\x""#.into()), ("q".into(), "it's".into())]);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! One sensor that an admin has added: its settings, and one reading of it.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
@@ -115,6 +116,12 @@ impl Reading {
     }
 }
 
+/// The metric of the first series that has come before.
+fn first_repeat(series: &[(SeriesKey, f64)]) -> Option<&str> {
+    let mut seen = HashSet::new();
+    series.iter().find(|(key, _)| !seen.insert(key)).map(|(key, _)| &*key.metric)
+}
+
 /// Up to `room` bytes, and one more. A pipe or a device is not waited for.
 fn read_file(path: &Path, room: usize) -> std::io::Result<(Vec<u8>, Duration)> {
     let file = File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?;
@@ -157,6 +164,13 @@ impl Sensor {
         }
         if reading.series.len() > limit {
             return Err(format!("it gave more series than its series_limit of {limit}"));
+        }
+        // A Nagios check's labels need not be unique, so a repeat there is no fault of the sensor.
+        if let Some(name) = first_repeat(&reading.series)
+            && !matches!(self.source, Source::Nagios(_))
+        {
+            let why = format!("{name:.70} is given twice with the same labels; the first counts");
+            reading.problem.get_or_insert(why);
         }
         reading.series.retain(|(_, value)| value.is_finite());
         Ok(reading)
