@@ -11,6 +11,7 @@
 //! | `dossier` | keeper, each second | What it has seen so far |
 //! | `tail` | keeper, when nudged | The end of the job's log |
 //! | `energy` | agent | The job's joules so far, and the CPU time that they cover |
+//! | `suspension` | agent | For how long the job has been suspended, for the `watchdog` |
 //! | `outcome` | keeper, fsynced | How it ended |
 
 use std::fs::{self, File, OpenOptions};
@@ -45,6 +46,8 @@ pub(crate) enum Nudge {
     /// It is another job's turn. This holds for a [`TURN_LEASE`], so a dead agent freezes nothing.
     Wait,
     Go,
+    /// Asks for nothing. The `watchdog` looks whether the keeper has read it.
+    Ping,
 }
 
 pub(crate) const TURN_LEASE: Duration = Duration::from_secs(2);
@@ -244,6 +247,11 @@ impl AttemptDir {
         disk::load(&self.0.join("outcome")).ok().flatten()
     }
 
+    /// Also if it cannot be read.
+    pub(crate) fn has_outcome_file(&self) -> bool {
+        self.0.join("outcome").exists()
+    }
+
     pub(crate) fn remove(&self) -> disk::Result<()> {
         if self.0.exists() { fs::remove_dir_all(&self.0).at(&self.0) } else { Ok(()) }
     }
@@ -258,4 +266,5 @@ pub fn running_jobs(agent_dir: &Path) -> usize {
 pub fn stop_jobs(agent_dir: &Path) {
     let shadows = AttemptDir::list_in(&agent_dir.join(crate::shadows::FOLDER));
     AttemptDir::list(agent_dir).iter().chain(&shadows).for_each(|(_, dir)| dir.nudge(Nudge::Stop));
+    crate::watchdog::resume_stopped_keepers(agent_dir);
 }

@@ -22,15 +22,16 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
 use crate::attempt_dir::{AttemptDir, Brief, Nudge, Traces};
-use crate::containment::shelter::Shelter;
+use crate::containment::shelter::{Shelter, ShelterSource};
 use crate::control::{Held, Jobs};
 use crate::job_dir::JobDir;
 use crate::keeper::nursery::Nursery;
 use crate::metering::Metering;
-use crate::offer::Slots;
+use crate::offer::{Grant, Slots};
 use crate::shadows::{self, Shadows};
 use crate::tenancy::Tenancies;
 use crate::turns::Turns;
+use crate::watchdog::{self, Watchdog};
 use crate::{Config, keeper};
 
 const JOB_DIRS: &str = "jobs";
@@ -40,7 +41,8 @@ pub(crate) struct Attempts {
     binary: PathBuf,
     pub(crate) slots: Slots,
     identity: Identity,
-    shelter: Shelter,
+    shelter_source: Arc<ShelterSource>,
+    pub(crate) watchdog: Watchdog,
     nursery: Nursery,
     pub(crate) shadows: Shadows,
     pub(crate) tenancies: Tenancies,
@@ -100,7 +102,8 @@ impl Attempts {
     pub(crate) fn adopt(
         config: &Config,
         identity: &Identity,
-        shelter: Shelter,
+        shelter_source: Arc<ShelterSource>,
+        shelter: &Shelter,
         slots: Slots,
     ) -> disk::Result<Arc<Self>> {
         let dir = &config.dir;
@@ -118,7 +121,8 @@ impl Attempts {
             shadows: Shadows::adopt(dir, identity.machine.clone(), shelter.keepers.clone()),
             tenancies: Tenancies::new(config),
             turns: Arc::default(),
-            shelter,
+            shelter_source,
+            watchdog: Watchdog::default(),
             nursery: Nursery::default(),
             held,
             metering,
@@ -179,10 +183,13 @@ impl Attempts {
 
     fn start_keeper(&self, launch: Launch) -> disk::Result<()> {
         let (Identity { cluster, machine: node, .. }, attempt) = (&self.identity, launch.attempt());
-        let (dir, grant) = (self.dir_of(attempt), self.slots.grant(&launch));
+        let dir = self.dir_of(attempt);
+        let shelter = self.shelter_source.current()?;
+        let max_processes = Some(self.config.offer.process_limit(launch.own_share().cpus));
+        let grant = Grant { max_processes, ..self.slots.grant(&launch) };
         let tag = format!("anthill-{cluster}-{node}-{attempt}");
         let traces = Traces {
-            cgroup: self.shelter.cgroup.as_ref().map(|parent| parent.child(&tag, &grant)),
+            cgroup: shelter.cgroup.as_ref().map(|parent| parent.child(&tag, &grant)),
             dir: JobDir(self.config.dir.join(JOB_DIRS).join(attempt.to_string())),
             // Others can write beside it, so its name must not be known beforehand.
             temporary: self
@@ -199,7 +206,7 @@ impl Attempts {
             hooks: self.config.hooks.clone(),
             listen: self.config.bind.ip(),
             binary: self.binary.clone(),
-            shelter: self.shelter.keepers.clone(),
+            shelter: shelter.keepers,
             is_guest: self.config.owner.is_some(),
         };
         self.nursery.start_keeper(&self.config.dir, &dir, dir.create(&brief)?).at(&dir.0)?;
@@ -209,6 +216,7 @@ impl Attempts {
 
     /// Waits for the keeper to go, and then records how its job ended.
     fn supervise(self: &Arc<Self>, attempt: AttemptId, control: Option<File>, has_porter: bool) {
+        self.watchdog.watch(attempt);
         let attempts = self.clone();
         tokio::spawn(async move {
             let dir = attempts.dir_of(attempt);
@@ -233,6 +241,7 @@ impl Attempts {
             tokio::task::spawn_blocking(move || {
                 attempts.turns.dismiss(attempt);
                 let mut outcome = dir.outcome().unwrap_or_else(|| keeper::clean_up_after(&dir));
+                attempts.watchdog.finish(attempt, &mut outcome);
                 // Held until the end is set, or the next sample would meter the job afresh.
                 let mut metering = attempts.metering.lock();
                 metering.end(attempt, &dir, &mut outcome.usage);
@@ -244,7 +253,22 @@ impl Attempts {
     fn stop(&self, attempt: AttemptId) {
         let never_started = Outcome::unmeasured(JobState::Cancelled, "cancelled", Timestamp::now());
         if !self.claim(attempt, Progress::Ended(never_started)) {
-            self.dir_of(attempt).nudge(Nudge::Stop);
+            self.ask_keeper_to_stop(attempt);
+        }
+    }
+
+    fn ask_keeper_to_stop(&self, attempt: AttemptId) {
+        self.dir_of(attempt).nudge(Nudge::Stop);
+        self.watchdog.note_cancelled(attempt);
+    }
+
+    pub(crate) async fn watch_keepers(self: &Arc<Self>) -> Infallible {
+        let mut held = self.held.subscribe();
+        loop {
+            let _ = held.wait_for(|held| !held.is_empty()).await;
+            tokio::time::sleep(watchdog::ROUND).await;
+            let attempts = self.clone();
+            off_thread(move || attempts.watchdog.check(&attempts.config.dir)).await;
         }
     }
 
@@ -288,7 +312,7 @@ impl Attempts {
     fn forget(&self, attempt: AttemptId) {
         let dir = self.dir_of(attempt);
         if self.is_running(attempt) {
-            return dir.nudge(Nudge::Stop);
+            return self.ask_keeper_to_stop(attempt);
         }
         if let Err(error) = dir.remove() {
             tracing::warn!(%error, "cannot remove a finished attempt");

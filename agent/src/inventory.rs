@@ -13,10 +13,10 @@ use anthill_protocol::sample::Sample;
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use crate::Config;
 use crate::containment::{self, Cgroup};
 use crate::offer::Slots;
 use crate::sensors::{self, NodeSensors};
+use crate::{Config, state_file};
 
 pub fn hardware() -> Hardware {
     let wanted = RefreshKind::nothing()
@@ -34,19 +34,37 @@ pub fn hardware() -> Hardware {
     }
 }
 
-pub(crate) fn take(config: &Config, slots: &Slots, containment: Tier) -> disk::Result<Inventory> {
-    // It lives among the attempts, because it stands for the memory of them.
-    let attempts = crate::attempt_dir::root(&config.dir);
-    let path = attempts.join("disk");
-    let disk = match disk::load(&path)? {
-        Some(disk) => disk,
-        None => {
-            let disk = RandomId::generate();
-            disk::create_dir(&attempts, 0o700)?;
-            disk::save(&path, &disk)?;
-            disk
-        }
+/// The id lives among the attempts, because it stands for the memory of them. A new one ends the
+/// node's jobs, so there are two copies, and each repairs the other.
+fn disk_id(agent_dir: &Path) -> disk::Result<RandomId> {
+    const REMEDY: &str = "delete it and any disk.copy beside it, and start the agent again; \
+        the jobs that the node was running then end as node_fail";
+    let attempts = crate::attempt_dir::root(agent_dir);
+    let paths = ["disk", "disk.copy"].map(|name| attempts.join(name));
+    let loaded = paths.each_ref().map(|path| disk::load::<RandomId>(path));
+    let found = loaded.each_ref().map(|copy| copy.as_ref().ok().copied().flatten());
+    let id = match found.into_iter().flatten().next() {
+        Some(id) => id,
+        None => match loaded.into_iter().find_map(Result::err) {
+            Some(error) => return Err(state_file::with_remedy(error, REMEDY)),
+            None => {
+                let id = RandomId::generate();
+                disk::create_dir(&attempts, 0o700)?;
+                return paths.iter().try_for_each(|path| disk::save(path, &id)).map(|()| id);
+            }
+        },
     };
+    for (path, _) in paths.iter().zip(found).filter(|(_, copy)| *copy != Some(id)) {
+        // One copy is enough to start with, so a full disk must not stop the agent here.
+        if let Err(error) = disk::save(path, &id) {
+            tracing::warn!(%error, "cannot write a copy of the folder's id");
+        }
+    }
+    Ok(id)
+}
+
+pub(crate) fn take(config: &Config, slots: &Slots, containment: Tier) -> disk::Result<Inventory> {
+    let disk = disk_id(&config.dir)?;
     let boot_id = Path::new("/proc/sys/kernel/random/boot_id");
     Ok(Inventory {
         disk,
@@ -72,6 +90,7 @@ pub struct Abilities {
     /// Why there are no cgroups, if there are none.
     pub no_cgroups: Option<String>,
     pub limits_cpus: bool,
+    pub limits_processes: bool,
     /// The node metrics that have a value here.
     pub metrics: Vec<String>,
     /// Why some of the hardware that is present cannot be measured.
@@ -112,8 +131,29 @@ pub fn abilities() -> Abilities {
     Abilities {
         containment: containment::tier(cgroup.as_ref().ok()),
         limits_cpus: cgroup.as_ref().is_ok_and(Cgroup::limits_cpus),
+        limits_processes: cgroup.as_ref().is_ok_and(Cgroup::can_limit_processes),
         no_cgroups: cgroup.err().map(|why| why.to_string()),
         metrics: sample.values.into_iter().map(|(key, _)| key.metric.into_owned()).collect(),
         sensor_limitations: limitations,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_folders_id_survives_damage_to_either_copy_and_both_get_a_remedy() {
+        let dir = tempfile::tempdir().unwrap();
+        let id = disk_id(dir.path()).unwrap();
+        let paths = ["attempts/disk", "attempts/disk.copy"].map(|name| dir.path().join(name));
+        for path in paths.iter().cycle().take(3) {
+            fs::write(path, "damaged").unwrap();
+            assert_eq!(disk_id(dir.path()).unwrap(), id);
+        }
+        paths.iter().for_each(|path| fs::write(path, "damaged").unwrap());
+        assert!(disk_id(dir.path()).unwrap_err().to_string().contains("delete it"));
+        paths.iter().for_each(|path| fs::remove_file(path).unwrap());
+        assert_ne!(disk_id(dir.path()).unwrap(), id);
     }
 }

@@ -5,6 +5,7 @@
 //! `control`, and `attempts` gives each job a [`keeper`] process, which puts it in its
 //! `containment`, with its part of the node's `offer`. A job's processes start
 //! each [`step`] through their `job_dir`. Local users reach the cluster through the [`socket`].
+//! The `watchdog` ends a job whose keeper does not.
 //!
 //! `metering` adds each job's series, with its `portion` of the hardware's and those that it has
 //! `published`. The `outpost` runs the reactions that are marked for agents. What we did not
@@ -39,6 +40,7 @@ mod shadows;
 mod slurm;
 pub mod socket;
 mod spool;
+mod state_file;
 pub mod step;
 mod sys;
 mod tenancy;
@@ -46,6 +48,7 @@ mod tether;
 mod turns;
 mod uplink;
 mod variables;
+mod watchdog;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -53,6 +56,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::Address;
+use anthill_protocol::blocking::off_thread;
 use anthill_protocol::disk::{self, FileError};
 use anthill_protocol::link::{Credentials, Endpoint, LinkError};
 
@@ -68,11 +72,11 @@ pub use sensors::find_gpus;
 pub use slurm::slurm_layout;
 pub use spool::Spool;
 pub use sys::{detach, seal_descriptors, window_size};
-pub use tether::{Tether, enrol};
+pub use tether::{Tether, enrol, has_roster};
 pub use variables::own_environment;
 
 use crate::attempts::Attempts;
-use crate::containment::shelter::Shelter;
+use crate::containment::shelter::ShelterSource;
 use crate::outpost::Outpost;
 
 /// How long a stopping agent waits for its last samples to be safe. The spool keeps the rest.
@@ -123,7 +127,9 @@ pub async fn run(
     disk::claim_format(&config.dir)?;
     // A sensor that reads files as another user would keep root's groups. Only root can drop them.
     let _ = nix::unistd::setgroups(&[]);
-    let shelter = Shelter::find(config.shelter.as_deref()).await?;
+    let shelter_source = Arc::new(ShelterSource::new(config.shelter.clone()));
+    let source = shelter_source.clone();
+    let shelter = off_thread(move || source.current()).await?;
     // A pinned job would wait behind the owner while another CPU was idle.
     let pins_after = config.offer.pins_after.filter(|_| config.owner.is_none());
     let slots = offer::Slots::of(&Offer { pins_after, ..config.offer.clone() });
@@ -133,7 +139,8 @@ pub async fn run(
     let endpoint = Endpoint::bind(credentials, config.bind)?;
     let listener = socket::bind(&config.dir)?;
     let steward = owner::Steward::open(&config, &shelter)?;
-    let attempts = Attempts::adopt(&config, endpoint.identity(), shelter, slots)?;
+    let attempts =
+        Attempts::adopt(&config, endpoint.identity(), shelter_source.clone(), &shelter, slots)?;
     let node = endpoint.identity().machine.clone();
     let tether = Arc::new(Tether::open(&config, endpoint, inventory, attempts.clone())?);
     let outpost = Outpost::open(&config, node, tether.clone(), attempts.clone());
@@ -163,6 +170,8 @@ pub async fn run(
         never = tether.run() => match never {},
         never = anthill_plugins::reactions::react(outpost.clone()) => match never {},
         never = attempts.tend_shadows(tether.follows_slurm.subscribe()) => match never {},
+        never = attempts.watch_keepers() => match never {},
+        never = shelter_source.keep_running() => match never {},
         failure = owner::serve(steward, attempts.clone()) => return Err(failure.into()),
         never = attempts.turns.keep_time(&tether) => match never {},
         never = outpost.report() => match never {},

@@ -8,6 +8,8 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use crate::containment::pids;
+
 #[derive(Debug, Clone, Default)]
 pub struct Offer {
     pub cpus: u32,
@@ -17,6 +19,19 @@ pub struct Offer {
     pub memory_bytes: u64,
     pub gpus: Vec<Gpu>,
     pub features: BTreeSet<String>,
+    /// The most processes and threads that one job may have, if not the default.
+    pub max_job_processes: Option<u32>,
+}
+
+impl Offer {
+    /// The most that the kernel accepts as a limit on processes.
+    pub const MAX_PROCESS_LIMIT: u32 = 1 << 22;
+
+    /// For a job with `cpus` on this node.
+    pub(crate) fn process_limit(&self, cpus: u32) -> u32 {
+        self.max_job_processes
+            .unwrap_or_else(|| pids::default_process_limit(cpus, pids::kernel_process_limit()))
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -33,6 +48,8 @@ pub(crate) struct Grant {
     pub(crate) cpus: Vec<u32>,
     pub(crate) gpus: Vec<Gpu>,
     pub(crate) others_gpus: Vec<Gpu>,
+    #[serde(default)]
+    pub(crate) max_processes: Option<u32>,
 }
 
 pub(crate) struct Slots {

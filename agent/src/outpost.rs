@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::attempts::Attempts;
-use crate::{Config, Tether, sampler};
+use crate::{Config, Tether, sampler, state_file};
 
 const FILE: &str = "alerts";
 /// Of the closed ones that the cluster has yet to hear of, the oldest go first.
@@ -57,7 +57,10 @@ impl Outpost {
         let path = config.dir.join(FILE);
         Arc::new(Self {
             node,
-            alerts: watch::Sender::new(disk::load(&path).ok().flatten().unwrap_or_default()),
+            alerts: watch::Sender::new(state_file::load_or_default(
+                &path,
+                "this node's alerts start afresh",
+            )),
             path,
             local: Local::new(config.plugins.clone()).into(),
             tether,

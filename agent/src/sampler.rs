@@ -61,6 +61,7 @@ pub(crate) fn start(
                 .shadows
                 .problem()
                 .into_iter()
+                .chain(watchers.watchdog.problems())
                 .chain(added.read(&mut sample))
                 .chain(sample.problem())
                 .take(MAX_PROBLEMS);

@@ -145,8 +145,8 @@ impl Layout {
                 let within = members.strip_prefix(mount).unwrap_or(&members);
                 let [memory, cpuacct] = ["memory", "cpuacct"]
                     .map(|name| self.controllers.get(name).unwrap_or(mount).join(within));
-                let (cpu, cpuset, devices, unified) = Default::default();
-                let counters = Cgroup::V1 { memory, cpuacct, cpu, cpuset, devices, unified };
+                let (cpu, cpuset, devices, pids, unified) = Default::default();
+                let counters = Cgroup::V1 { memory, cpuacct, cpu, cpuset, devices, pids, unified };
                 jobs.entry(job).or_insert(Quarters { members, counters });
             }
         }

@@ -87,12 +87,22 @@ impl Spool {
         let lost_path = dir.join("lost");
         let files = NumberedFiles::open(dir)?;
         let numbers = files.list()?;
-        let lost = disk::load(&lost_path).ok().flatten().unwrap_or(0);
+        let lost =
+            crate::state_file::load_or_default(&lost_path, "lost samples are counted from zero");
         let mut books = Books { lost, ..Books::default() };
         for &number in &numbers {
             let path = files.path(number);
-            let bytes = fs::read(&path).at(&path)?;
+            let bytes = match fs::read(&path).at(&path) {
+                Err(error) if error.is_damage() => {
+                    tracing::warn!(%error, "the samples in this file are lost");
+                    files.set_aside(number)?;
+                    continue;
+                }
+                read => read?,
+            };
             let frames = intact_frames(&bytes);
+            // A frame cannot be decoded without those before it, so damage costs all that follow.
+            books.lost += (disk::records(&bytes).count() - frames.len()) as u64;
             let Some(first) = frames.first() else {
                 fs::remove_file(&path).at(&path)?;
                 continue;
@@ -273,6 +283,20 @@ mod tests {
         spool.acknowledge(Safe { chunk: frames[10].chunk, frames: 9 });
         spool.close();
         assert_eq!(backlog(&Spool::open(dir.path().into(), 1 << 20).unwrap()), frames[10..]);
+    }
+
+    #[test]
+    fn samples_behind_damage_are_counted_as_lost() {
+        let dir = tempfile::tempdir().unwrap();
+        let spool = Spool::open(dir.path().into(), 1 << 20).unwrap();
+        let frames = fill(&spool, 2);
+        let path = spool.files.path(0);
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[disk::HEADER_BYTES] ^= 1;
+        fs::write(&path, bytes).unwrap();
+        let spool = Spool::open(dir.path().into(), 1 << 20).unwrap();
+        assert_eq!(backlog(&spool), frames[10..]);
+        assert_eq!(spool.books.lock().lost, 10);
     }
 
     #[test]

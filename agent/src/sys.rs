@@ -7,16 +7,25 @@ use std::io::{self, IoSliceMut};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Command, ExitStatus};
+use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::Signal;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::{ForkResult, Pid};
+use procfs::FromRead;
+use procfs::process::Stat;
 use tokio::io::unix::AsyncFd;
 
 use crate::step::WindowSize;
+
+/// The kernel still counts a thread for a moment after it has been joined. Polls are 1 ms apart.
+const THREAD_EXIT_POLLS: u32 = 1000;
+/// What a Rust program exits with after a panic.
+const PANIC_STATUS: i32 = 101;
 
 /// Makes `command` start in a session of its own, out of reach of our terminal's signals.
 pub fn detach(command: &mut Command) {
@@ -36,17 +45,46 @@ pub fn seal_descriptors() -> io::Result<()> {
     Ok(())
 }
 
-/// Runs `child` in a new process, which exits with what it returns.
-/// The caller must have only one thread.
-pub(crate) fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
-    // SAFETY: with one thread, no lock is held across the fork, so the child may run any code.
-    match unsafe { nix::unistd::fork() }? {
-        ForkResult::Parent { child } => Ok(child),
-        ForkResult::Child => {
-            let status = child();
-            // SAFETY: leaves at once, without running the parent's exit handlers.
-            unsafe { libc::_exit(status) }
+/// Fails unless the caller is this process's only thread. Nobody else can then start another.
+fn ensure_single_thread() -> io::Result<()> {
+    let mut polls = 0;
+    loop {
+        let threads = Stat::from_file("/proc/self/stat").map_err(io::Error::other)?.num_threads;
+        if threads == 1 {
+            return Ok(());
         }
+        if polls == THREAD_EXIT_POLLS {
+            let why = format!("a process with {threads} threads cannot fork safely");
+            return Err(io::Error::other(why));
+        }
+        polls += 1;
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+fn checked_fork() -> io::Result<ForkResult> {
+    ensure_single_thread()?;
+    // SAFETY: with one thread, no other can hold a lock or be halfway through a change, so the
+    // child may run any code.
+    Ok(unsafe { nix::unistd::fork() }?)
+}
+
+/// Exits without running destructors or exit handlers, which belong to the other process.
+fn exit_now(status: i32) -> ! {
+    // SAFETY: the call takes only a number, and does not return.
+    unsafe { libc::_exit(status) }
+}
+
+/// Runs `child` in a new process, which exits with what it returns. Fails if there are other
+/// threads.
+pub(crate) fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
+    match checked_fork()? {
+        ForkResult::Parent { child } => Ok(child),
+        // A panic must not unwind into the frames that the child has copied from its parent.
+        ForkResult::Child => match catch_unwind(AssertUnwindSafe(child)) {
+            Ok(status) => exit_now(status),
+            Err(_payload) => exit_now(PANIC_STATUS),
+        },
     }
 }
 
@@ -71,14 +109,20 @@ pub(crate) fn set_nice(nice: i32) {
 }
 
 /// Leaves this process to a copy of itself, whose children have used nothing yet.
-/// The caller must have only one thread.
+/// Fails if there are other threads.
 pub(crate) fn start_afresh() -> io::Result<()> {
-    // SAFETY: as in `fork`.
-    if let ForkResult::Parent { .. } = unsafe { nix::unistd::fork() }? {
-        // SAFETY: as in `fork`.
-        unsafe { libc::_exit(0) }
+    match checked_fork()? {
+        ForkResult::Parent { .. } => exit_now(0),
+        ForkResult::Child => Ok(()),
     }
-    Ok(())
+}
+
+/// How many bytes wait in a pipe. Either end can ask.
+pub(crate) fn unread_bytes(pipe: &File) -> io::Result<usize> {
+    let mut count: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    Errno::result(unsafe { libc::ioctl(pipe.as_raw_fd(), libc::FIONREAD, &mut count) })?;
+    Ok(count as usize)
 }
 
 /// A dead child, with what it and those that it reaped used.
@@ -281,5 +325,46 @@ pub(crate) fn release_code() {
             // SAFETY: nothing has written or can write to the range, so it will read as it does now.
             unsafe { libc::madvise(start as *mut _, (end - start) as usize, libc::MADV_DONTNEED) };
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::wait::{WaitStatus, waitpid};
+
+    use super::*;
+
+    fn exit_status(pid: Pid) -> i32 {
+        match waitpid(pid, None) {
+            Ok(WaitStatus::Exited(_, status)) => status,
+            _ => -1,
+        }
+    }
+
+    /// Runs `test` in a process that starts with one thread, and returns its exit status.
+    fn in_own_process(test: fn() -> i32) -> i32 {
+        // SAFETY: the child takes only locks that the C library resets after a fork.
+        match unsafe { nix::unistd::fork() }.unwrap() {
+            ForkResult::Parent { child } => exit_status(child),
+            ForkResult::Child => exit_now(catch_unwind(test).unwrap_or(-2)),
+        }
+    }
+
+    #[test]
+    fn a_process_with_another_thread_may_not_fork() {
+        let (_keep_waiting, wait) = std::sync::mpsc::channel::<()>();
+        std::thread::spawn(move || wait.recv());
+        let refusal = fork(|| 0).unwrap_err().to_string();
+        assert!(refusal.contains("threads cannot fork"), "{refusal}");
+        assert!(start_afresh().is_err());
+    }
+
+    #[test]
+    fn a_panic_ends_the_child_before_it_reaches_the_parents_frames() {
+        let status = in_own_process(|| {
+            fork(|| std::panic::resume_unwind(Box::new(()))).map_or(-3, exit_status)
+        });
+        assert_eq!(status, PANIC_STATUS);
+        assert_eq!(in_own_process(|| fork(|| 7).map_or(-3, exit_status)), 7);
     }
 }

@@ -28,7 +28,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use crate::choice::{self, FIT, Line, fitness};
 use crate::control::{Control, Jobs};
 use crate::spool::Spool;
-use crate::{Config, uplink};
+use crate::{Config, state_file, uplink};
 
 const ROSTER: &str = "roster";
 const REACTIONS: &str = "reactions";
@@ -45,6 +45,23 @@ pub fn enrol(dir: &Path, credentials: &Credentials, roster: &Roster) -> disk::Re
     disk::check_format(dir)?;
     disk::save(&dir.join(ROSTER), roster)?;
     credentials.save(dir)
+}
+
+/// Whether the agent in `dir` has a readable list of collectors.
+pub fn has_roster(dir: &Path) -> bool {
+    matches!(disk::load::<Roster>(&dir.join(ROSTER)), Ok(Some(_)))
+}
+
+/// The first collector to answer sends a new roster, so a seed is enough to replace a lost one.
+fn load_roster(config: &Config) -> disk::Result<Roster> {
+    const REMEDY: &str = "name any collector under [agent] in anthill.toml, as in \
+        collectors = [\"head1\"], and start the agent again; it then fetches a new list";
+    let path = config.dir.join(ROSTER);
+    if !config.seeds.is_empty() {
+        return Ok(state_file::load_or_default(&path, "asking the collectors for a new list"));
+    }
+    let roster = disk::load(&path).map_err(|error| state_file::with_remedy(error, REMEDY))?;
+    roster.ok_or_else(|| disk::FileError::damaged(&path, format!("the file is missing; {REMEDY}")))
 }
 
 /// So that a cluster's agents do not all act at once.
@@ -73,16 +90,17 @@ impl Tether {
         inventory: Inventory,
         jobs: Arc<dyn Jobs>,
     ) -> disk::Result<Self> {
-        let roster: Roster = disk::load(&config.dir.join(ROSTER))?.unwrap_or_default();
+        let roster = load_roster(config)?;
         Ok(Self {
             dir: config.dir.clone(),
             endpoint: endpoint.into(),
             seeds: config.seeds.clone(),
             follows_slurm: watch::Sender::new(roster.follows_slurm),
             roster: Mutex::new(roster),
-            reactions: watch::Sender::new(
-                disk::load(&config.dir.join(REACTIONS)).ok().flatten().unwrap_or_default(),
-            ),
+            reactions: watch::Sender::new(state_file::load_or_default(
+                &config.dir.join(REACTIONS),
+                "no reaction runs here until a collector sends them again",
+            )),
             spool: Spool::open(config.dir.join("spool"), config.spool_bytes)?.into(),
             control: Control::new(inventory, jobs),
             connection: watch::Sender::new(Err("it is still connecting".into())),

@@ -67,6 +67,9 @@ pub struct NodeStatus {
     /// Samples that only the node is sure to have.
     pub spool_samples: Option<u64>,
     pub lost_samples: Option<u64>,
+    /// How many problems its agent reports. Admins can read them in the list of nodes.
+    #[serde(default)]
+    pub problem_count: u32,
     pub clock_skew_seconds: Option<i64>,
 }
 
@@ -94,6 +97,15 @@ impl Status {
         for CollectorStatus { name, problem, .. } in &self.collectors {
             warnings
                 .extend(problem.as_ref().map(|why| format!("{name} cannot store samples: {why}.")));
+        }
+        let troubled = self.nodes.iter().filter(|node| node.problem_count > 0);
+        let troubled: Vec<&Name> = troubled.map(|node| &node.name).collect();
+        if let [first, others @ ..] = &troubled[..] {
+            let who = match others.len() {
+                0 => format!("{first} reports"),
+                count => format!("{first} and {count} more report"),
+            };
+            warnings.push(format!("{who} a problem, which `anthill doctor` shows to admins."));
         }
         let versions = self
             .collectors

@@ -145,6 +145,7 @@ impl Bridge {
             spool_bytes: fresh.map(|seen| seen.digest.spool_bytes),
             spool_samples: fresh.map(|seen| seen.digest.spool_samples),
             clock_skew_seconds: fresh.map(Sighting::clock_skew_seconds),
+            problem_count: fresh.map_or(0, |seen| seen.digest.problems.len() as u32),
             lost_samples: last.map(|seen| seen.digest.lost_samples),
         }
     }

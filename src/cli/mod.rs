@@ -262,6 +262,9 @@ pub(crate) struct Up {
     /// The GPUs that each node offers, counting on from /dev/nvidia0 [default: 0]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(0..=64))]
     pub(crate) gpus: Option<u32>,
+    /// The most processes and threads that a job may have on a node [default: 16384 or more]
+    #[arg(long, value_name = "N", value_parser = crate::machine::config::parse_process_limit)]
+    pub(crate) max_job_processes: Option<u32>,
     /// The first collector's port for pages (TCP) and agents (UDP); 0 picks free ones [default: 7070]
     #[arg(long, value_name = "P")]
     pub(crate) port: Option<u16>,

@@ -95,6 +95,11 @@ fn containment(abilities: &Abilities) -> Vec<Check> {
             ),
             _ => check("ok", "memory limits", "enforced by the kernel"),
         },
+        if abilities.limits_processes {
+            check("ok", "process limits", "enforced by the kernel")
+        } else {
+            check("note", "process limits", "none, without the pids controller")
+        },
     ]
 }
 

@@ -12,7 +12,7 @@ use anthill_protocol::Role;
 use anthill_protocol::disk::At;
 use anthill_protocol::link::{Credentials, Ticket};
 use anthill_protocol::request::Refusal;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use nix::unistd::geteuid;
 
@@ -22,6 +22,8 @@ use crate::machine::config::AgentConfig;
 use crate::machine::{self, Daemon, Machine};
 
 const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
+const DAMAGED_CREDENTIALS_REMEDY: &str =
+    "delete the file, and join again with an invitation from `anthill invite NAME --replace`";
 
 /// The CPUs and the memory that a node offers.
 pub(crate) fn offer(cpus: Option<u32>, memory_bytes: Option<u64>) -> Result<Offer> {
@@ -37,7 +39,12 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
     let machine = Machine::find_own()?;
     let AgentConfig { cpus, memory, spool_size, allow_root_jobs, collectors, credential, .. } =
         &machine.config.agent;
-    let credentials = machine.credentials(Daemon::Agent)?;
+    let credentials = match Credentials::load(&machine.dir(Daemon::Agent)) {
+        // A diskless node joins again by itself.
+        Err(error) if error.is_damage() && credential.is_some() => None,
+        Err(error) if error.is_damage() => bail!("{error}; {DAMAGED_CREDENTIALS_REMEDY}"),
+        loaded => loaded?,
+    };
     let credentials =
         credentials.filter(|own| credential.is_none() || own.expires_at() > Timestamp::now());
     ensure!(
@@ -69,6 +76,7 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
         offer: Offer {
             gpus: gpus.clone().unwrap_or_else(anthill_agent::find_gpus),
             features: features.clone(),
+            max_job_processes: machine.config.agent.max_job_processes,
             ..offer(cpus.map(Into::into), *memory)?
         },
         hooks: Hooks { prolog: prolog.clone(), epilog: epilog.clone() },

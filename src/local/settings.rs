@@ -28,6 +28,7 @@ pub(crate) struct Settings {
     cpus: Option<u32>,
     memory_bytes: Option<u64>,
     gpus: Option<u32>,
+    max_job_processes: Option<u32>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) workstation: bool,
     /// What `up` was asked for, where 0 means any. Further collectors take the ports after it.
@@ -66,6 +67,7 @@ impl Default for Settings {
             cpus,
             memory_bytes,
             gpus: None,
+            max_job_processes: None,
             workstation: false,
             wanted_port: anthill_protocol::DEFAULT_PORT,
             ports,
@@ -98,7 +100,12 @@ impl Settings {
         let is_real = u64::from(self.nodes) * u64::from(offer.cpus) <= all;
         let gpus = self.gpus.unwrap_or(0);
         let gpus = (place * gpus..(place + 1) * gpus).map(config::numbered_gpu).collect();
-        Ok(Offer { pins_after: is_real.then(|| place * offer.cpus), gpus, ..offer })
+        Ok(Offer {
+            pins_after: is_real.then(|| place * offer.cpus),
+            gpus,
+            max_job_processes: self.max_job_processes,
+            ..offer
+        })
     }
 
     /// Whether the cluster has heard what the node offers now, and not only what it did before.
@@ -133,6 +140,7 @@ impl Settings {
             cpus: options.cpus.or(self.cpus),
             memory_bytes: options.mem.or(self.memory_bytes),
             gpus: options.gpus.or(self.gpus),
+            max_job_processes: options.max_job_processes.or(self.max_job_processes),
             workstation: options.workstation.unwrap_or(self.workstation),
             wanted_port: options.port.unwrap_or(self.wanted_port),
             ..self.clone()
@@ -229,9 +237,9 @@ impl LocalCluster {
             own_dir(&dir)?;
             let held = Credentials::load(&dir).ok().flatten().filter(|_| !is_new);
             let is_good = held.as_ref().is_some_and(|held| !held.is_due_for_renewal(lifetime));
-            if self.pid_of(name.as_str()).is_some()
-                || (is_good && !(has_moved && role == Role::Node))
-            {
+            let needs_roster =
+                role == Role::Node && (has_moved || !anthill_agent::has_roster(&dir));
+            if self.pid_of(name.as_str()).is_some() || (is_good && !needs_roster) {
                 continue;
             }
             let credentials = authority.enrol((role, name, Revision::default()), lifetime)?;

@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anthill_agent::Gpu;
+use anthill_agent::{Gpu, Offer};
 use anthill_plugins::as_written;
 use anthill_protocol::{Address, Name, units};
 use anyhow::{Result, anyhow};
@@ -57,6 +57,8 @@ pub(crate) struct AgentConfig {
     pub(crate) memory: Option<u64>,
     #[serde(deserialize_with = "size")]
     pub(crate) spool_size: Option<u64>,
+    #[serde(deserialize_with = "process_limit")]
+    pub(crate) max_job_processes: Option<u32>,
     #[serde(deserialize_with = "gpus")]
     pub(crate) gpus: Option<Vec<Gpu>>,
     #[serde(deserialize_with = "features")]
@@ -77,6 +79,16 @@ pub(crate) struct AgentConfig {
 fn count<'de, D: Deserializer<'de>>(value: D) -> Result<Option<NonZeroU32>, D::Error> {
     let count = as_written(value)?.trim().parse();
     count.map(Some).map_err(|_| D::Error::custom("write a whole number above zero"))
+}
+
+pub(crate) fn parse_process_limit(text: &str) -> Result<u32, String> {
+    let most = Offer::MAX_PROCESS_LIMIT;
+    let limit = text.trim().parse().ok().filter(|limit| (1..=most).contains(limit));
+    limit.ok_or_else(|| format!("write a whole number from 1 to {most}"))
+}
+
+fn process_limit<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u32>, D::Error> {
+    parse_process_limit(&as_written(value)?).map(Some).map_err(D::Error::custom)
 }
 
 fn size<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {

@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
-use crate::harness::{Cluster, WORKLOAD, eventually, is_alive, succeeded};
+use crate::harness::{Cluster, WORKLOAD, eventually, is_alive, kill_dead, succeeded};
 
 fn systemctl(arguments: &[&str]) -> String {
     succeeded(Command::new("systemctl").args(arguments).output().unwrap())
@@ -86,10 +86,30 @@ fn restarting_the_agent_leaves_its_jobs_running_and_limited() {
     let limits = ["memory.max", "cpu.max"]
         .map(|file| fs::read_to_string(format!("{cgroup}/{file}")).unwrap());
     assert_eq!(limits, ["67108864\n", "100000 100000\n"]);
+    let max_processes = fs::read_to_string(format!("{cgroup}/pids.max")).unwrap();
+    assert!(max_processes.trim().parse::<u32>().is_ok(), "{max_processes}");
+
+    // Running jobs outlive the unit's own process, and the unit restarts when they have gone.
+    let holder = || systemctl(&["show", "--property=MainPID", "--value", "anthill-jobs"]);
+    let (agent, first_holder) = (main_pid(), holder());
+    kill_dead(first_holder.trim().parse().unwrap());
     scratch.write("go", "");
     run(&["wait", &greedy.0, &modest.0]);
     assert_eq!(json(&["job", &greedy.0])["state"], "out_of_memory");
     assert_eq!(json(&["job", &modest.0])["exit_code"], 7);
+    eventually("the unit has restarted", || !["0\n", &first_holder].contains(&&*holder()));
+    anthill(&["run", "--", "true"]);
+
+    // The agent starts a unit that systemd does not.
+    fs::create_dir("/etc/systemd/system/anthill-jobs.service.d").unwrap();
+    fs::write("/etc/systemd/system/anthill-jobs.service.d/a.conf", "[Service]\nRestart=no")
+        .unwrap();
+    systemctl(&["daemon-reload"]);
+    kill_dead(holder().trim().parse().unwrap());
+    eventually("the unit has stopped", || !fs::exists("/run/anthill-jobs/shelter").unwrap());
+    anthill(&["run", "--", "true"]);
+    assert_eq!(json(&["nodes"])[0]["state"], "up");
+    assert_eq!(main_pid(), agent);
 
     systemctl(&["stop", "anthill-agent"]);
     anthill(&["join", &anthill(&["invite", "head", "--replace", "--role", "workstation"])]);

@@ -25,6 +25,8 @@ pub(crate) enum Cgroup {
         cpu: Option<PathBuf>,
         cpuset: Option<PathBuf>,
         devices: Option<PathBuf>,
+        #[serde(default)]
+        pids: Option<PathBuf>,
         unified: Option<PathBuf>,
     },
 }
@@ -35,7 +37,7 @@ pub(super) fn set(dir: &Path, file: &str, value: impl ToString) -> disk::Result<
     file.write_all(value.to_string().as_bytes()).at(&path)
 }
 
-fn unless(kind: ErrorKind, result: disk::Result<()>) -> disk::Result<()> {
+pub(super) fn unless(kind: ErrorKind, result: disk::Result<()>) -> disk::Result<()> {
     result.or_else(|error| if error.cause.kind() == kind { Ok(()) } else { Err(error) })
 }
 
@@ -50,7 +52,7 @@ impl Cgroup {
             Self::V2 { dir, cpu, cpuset } => {
                 Self::V2 { dir: dir.join(name), cpu: *cpu, cpuset: *cpuset }
             }
-            Self::V1 { memory, cpuacct, cpu, cpuset, devices, unified } => Self::V1 {
+            Self::V1 { memory, cpuacct, cpu, cpuset, devices, pids, unified } => Self::V1 {
                 cpuset: cpuset
                     .as_ref()
                     .filter(|_| !grant.cpus.is_empty())
@@ -62,6 +64,7 @@ impl Cgroup {
                 memory: memory.join(name),
                 cpuacct: cpuacct.join(name),
                 cpu: cpu.as_ref().map(|dir| dir.join(name)),
+                pids: pids.as_ref().map(|dir| dir.join(name)),
                 unified: unified.as_ref().map(|dir| dir.join(name)),
             },
         }
@@ -71,9 +74,9 @@ impl Cgroup {
     fn dirs(&self) -> Vec<&PathBuf> {
         match self {
             Self::V2 { dir, .. } => vec![dir],
-            Self::V1 { memory, cpuacct, cpu, cpuset, devices, unified } => [memory, cpuacct]
+            Self::V1 { memory, cpuacct, cpu, cpuset, devices, pids, unified } => [memory, cpuacct]
                 .into_iter()
-                .chain([cpu, cpuset, devices, unified].into_iter().flatten())
+                .chain([cpu, cpuset, devices, pids, unified].into_iter().flatten())
                 .collect(),
         }
     }
@@ -178,6 +181,7 @@ impl Cgroup {
 
     /// Kills all at once where the kernel can (5.14 and later), which no fork bomb outruns.
     pub(crate) fn try_kill(&self) {
+        self.stop_fork_bomb();
         let _ = self.unified().map(|dir| set(dir, "cgroup.kill", 1));
     }
 

@@ -7,6 +7,7 @@ mod cgroup;
 mod devices;
 mod efforts;
 mod meter;
+pub(crate) mod pids;
 pub(crate) mod priority;
 mod probe;
 pub(crate) mod shelter;

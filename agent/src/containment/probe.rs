@@ -63,7 +63,7 @@ pub(super) fn own_dirs() -> Vec<PathBuf> {
         .collect()
 }
 
-fn try_child(dir: &Path) -> disk::Result<()> {
+pub(super) fn try_child(dir: &Path) -> disk::Result<()> {
     let child = dir.join(format!("anthill-probe-{}", RandomId::generate()));
     fs::create_dir(&child).and_then(|()| fs::remove_dir(&child)).at(dir)
 }
@@ -95,8 +95,9 @@ impl Cgroup {
         try_child(&memory)?;
         try_child(&cpuacct)?;
         let optional = |controller| own(controller).filter(|dir| try_child(dir).is_ok());
-        let [cpu, cpuset, devices] = ["cpu", "cpuset", "devices"].map(|name| optional(Some(name)));
-        Ok(Self::V1 { memory, cpuacct, cpu, cpuset, devices, unified: optional(None) })
+        let [cpu, cpuset, devices, pids] =
+            ["cpu", "cpuset", "devices", "pids"].map(|name| optional(Some(name)));
+        Ok(Self::V1 { memory, cpuacct, cpu, cpuset, devices, pids, unified: optional(None) })
     }
 
     /// Probes, and makes the cgroup ready for jobs. `None` leaves the process tree.
@@ -119,7 +120,9 @@ fn enable_controllers(dir: PathBuf) -> disk::Result<Cgroup> {
     // It may not be delegated, and is refused while real-time tasks run outside the root.
     let cpu = set(&dir, "cgroup.subtree_control", "+cpu").is_ok();
     let cpuset = set(&dir, "cgroup.subtree_control", "+cpuset").is_ok();
-    Ok(Cgroup::V2 { dir, cpu, cpuset })
+    let mut cgroup = Cgroup::V2 { dir, cpu, cpuset };
+    cgroup.enable_pids(&[]);
+    Ok(cgroup)
 }
 
 #[cfg(test)]

@@ -41,7 +41,7 @@ use self::start::{Child, Starter};
 use self::tail::Tail;
 use self::tasks::Tasks;
 use self::watch::Watch;
-use crate::attempt_dir::{AttemptDir, Brief, Nudge, Started};
+use crate::attempt_dir::{AttemptDir, Brief, Nudge, Started, Traces};
 use crate::containment::{shelter, tree};
 use crate::{foreground, sampler, sys, variables};
 
@@ -81,6 +81,7 @@ fn run(dir: &AttemptDir) -> Result<(), FileError> {
         };
         Outcome::unmeasured(state, error, Timestamp::now())
     });
+    name_process_limit(&brief, &mut outcome);
     traces::remove(&brief.traces);
     let _ = warily(|| line.map(|mut line| line.write_all(&codec::encode(&outcome))));
     if let Some(epilog) = &brief.hooks.epilog {
@@ -101,6 +102,23 @@ fn run(dir: &AttemptDir) -> Result<(), FileError> {
     }
 
     Ok(())
+}
+
+/// A program that cannot fork says only "Resource temporarily unavailable", if it says anything.
+fn name_process_limit(brief: &Brief, outcome: &mut Outcome) {
+    let (Some(cgroup), Some(limit)) = (&brief.traces.cgroup, brief.grant.max_processes) else {
+        return;
+    };
+    if outcome.state == JobState::Completed || !cgroup.has_reached_process_limit(limit) {
+        return;
+    }
+    let node = &brief.launch.own_share().node;
+    let cause =
+        format!("reached its limit of {limit} processes and threads on {node} (max_job_processes)");
+    outcome.reason = Some(match outcome.reason.take() {
+        Some(reason) => format!("{reason}; it had {cause}"),
+        None => cause,
+    });
 }
 
 fn keep(
@@ -205,24 +223,42 @@ fn signal_all(pids: impl IntoIterator<Item = i32>, signal: Signal) {
     }
 }
 
+/// Sends SIGKILL to the job's processes, without its keeper. Returns whether there were any.
+pub(crate) fn kill_processes(traces: &Traces) -> bool {
+    let pids = match &traces.cgroup {
+        Some(cgroup) => cgroup.processes(),
+        None => tree::tagged(&format!("{}={}", variables::TAG, traces.tag)),
+    };
+    if let Some(cgroup) = &traces.cgroup {
+        cgroup.try_kill();
+    }
+    signal_all(pids.iter().copied(), Signal::SIGKILL);
+    !pids.is_empty()
+}
+
 /// Does, in the agent, what a keeper that was killed could not.
 pub(crate) fn clean_up_after(dir: &AttemptDir) -> Outcome {
-    let started = dir.started().ok().flatten();
-    if let Some(Started { traces, .. }) = &started {
+    let (started_at, traces) = match dir.started() {
+        Ok(started) => started.map(|started| (started.at, started.traces)).unzip(),
+        Err(_) => (None, dir.brief().ok().map(|brief| brief.traces)),
+    };
+    let mut fault = None;
+    if let Some(traces) = &traces {
         let deadline = Instant::now() + KILL_DEADLINE;
-        let survivors = || match &traces.cgroup {
-            Some(cgroup) => cgroup.processes(),
-            None => tree::tagged(&format!("{}={}", variables::TAG, traces.tag)),
-        };
-        while let pids @ [_, ..] = &survivors()[..]
-            && Instant::now() < deadline
-        {
-            signal_all(pids.iter().copied(), Signal::SIGKILL);
+        while kill_processes(traces) {
+            if Instant::now() > deadline {
+                fault = Some("a job's processes are stuck in the kernel, and could not be killed");
+                break;
+            }
             thread::sleep(Duration::from_millis(10));
         }
         traces::remove(traces);
     }
-    let reason = "the job's keeper was killed, or its node restarted";
+    let reason = if dir.has_outcome_file() {
+        "the job ended, but the node's record of its outcome is damaged"
+    } else {
+        "the job's keeper was killed, or its node restarted"
+    };
     let outcome = Outcome::unmeasured(JobState::NodeFail, reason, Timestamp::now());
-    Outcome { started_at: started.map(|started| started.at), ..outcome }
+    Outcome { started_at, fault: fault.map(Into::into), ..outcome }
 }

@@ -31,6 +31,9 @@ pub(super) fn create(brief: &Brief) -> disk::Result<(UnixListener, bool)> {
         launch.resources.cpus.and(Some(share.cpus)).filter(|&cpus| cpus > 0),
         &grant.cpus,
     )?;
+    if let Some(limit) = grant.max_processes {
+        cgroup.limit_processes(limit)?;
+    }
     let terms = launch.rota.as_ref().map(|rota| rota.terms).unwrap_or_default();
     if brief.is_guest {
         cgroup.go_last();

@@ -75,7 +75,14 @@ impl Steward {
             deference.lift();
             return Ok(None);
         };
-        let terms = disk::load(&config.dir.join(TERMS))?.unwrap_or_default();
+        let terms = match disk::load(&config.dir.join(TERMS)) {
+            // The default terms could share more than the owner had agreed to.
+            Err(error) if error.is_damage() => {
+                tracing::warn!(%error, "sharing is paused until the owner sets their terms again and runs `anthill sharing resume`");
+                Terms { is_paused: true, ..Terms::default() }
+            }
+            loaded => loaded?.unwrap_or_default(),
+        };
         let (hardware, offered_cpus) = (crate::hardware(), config.offer.cpus);
         Ok(Some(Arc::new(Self {
             dir: config.dir.clone(),

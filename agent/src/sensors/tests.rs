@@ -229,7 +229,7 @@ fn a_multipath_nvme_disk_counts_once_whether_or_not_the_kernel_counts_it() {
         let mut read = |(sectors, busy_ms), paths: String| {
             let disk =
                 if counts_disk { line("nvme0n1", sectors, busy_ms) } else { line("nvme0n1", 0, 0) };
-            tree.write("proc/diskstats", &(paths + &disk));
+            tree.write("proc/diskstats", &[paths, disk].concat());
             let values = tree.read();
             assert!(!values.keys().any(|name| name.contains("nvme0c")));
             [
@@ -239,7 +239,7 @@ fn a_multipath_nvme_disk_counts_once_whether_or_not_the_kernel_counts_it() {
                 values["disk_busy_ratio:nvme0n1"],
             ]
         };
-        let both = line("nvme0c0n1", 100, 900) + &line("nvme0c12n1", 200, 800);
+        let both = [line("nvme0c0n1", 100, 900), line("nvme0c12n1", 200, 800)].concat();
         assert_eq!(read((300, 900), both), [300, 300, 30, 900]);
         let after_failover = line("nvme0c12n1", 250, 850);
         assert_eq!(read((350, 950), after_failover), [350, 350, 35, 950]);

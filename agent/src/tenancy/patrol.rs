@@ -58,7 +58,11 @@ pub(super) struct Patrol {
 impl Patrol {
     pub(super) fn new(Config { dir, offer, root_cgroup, may_enforce, .. }: &Config) -> Self {
         let confined_file = dir.join("confined");
-        if let Ok(Some(uids)) = disk::load::<BTreeSet<u32>>(&confined_file) {
+        if confined_file.exists() {
+            let uids: BTreeSet<u32> = crate::state_file::load_or_default(
+                &confined_file,
+                "processes that were confined for a reservation stay so until they exit",
+            );
             let processes = crowd::outside_jobs(root_cgroup.as_deref(), |uid| uids.contains(&uid));
             processes.iter().for_each(|(_, process)| Confinement::to(1).apply(process, false));
             let _ = std::fs::remove_file(&confined_file);
