@@ -17,7 +17,7 @@ use crate::{Bridge, Caller};
 /// What leaves room in the journal's largest record.
 const MAX_BYTES: usize = 15 << 20;
 
-fn record(id: JobId, revision: Revision, job: &ImportedJob) -> JobRecord {
+fn record(id: JobId, revision: Revision, job: &ImportedJob, uid: u32) -> JobRecord {
     let all_cpus: f64 = job.nodes.iter().map(|(_, cpus)| f64::from(*cpus)).sum();
     let shares = job.nodes.iter().map(|(node, cpus)| {
         let part = |all: f64| all * f64::from(*cpus) / all_cpus.max(1.0);
@@ -46,8 +46,7 @@ fn record(id: JobId, revision: Revision, job: &ImportedJob) -> JobRecord {
         account: job.account.clone(),
         ..Resources::default()
     };
-    // An archive has no uids.
-    let user = User { name: job.user.clone(), uid: u32::MAX };
+    let user = User { name: job.user.clone(), uid };
     let submitted_at = job.submitted_at.unwrap_or(job.started_at);
     JobRecord {
         revision,
@@ -116,6 +115,12 @@ impl Bridge {
                 ids.insert(key(&job), known.map(|id| Imported { id, is_new: false })).is_none();
             new.extend((is_first && known.is_none()).then_some(job));
         }
+        let mut uids = BTreeMap::new();
+        for job in &new {
+            if !uids.contains_key(&job.user) {
+                uids.insert(job.user.clone(), self.history.uid_for_import(&job.user).await?);
+            }
+        }
         if let Some(ImportedJob { origin, .. }) = new.first() {
             // Another collector may have taken them a moment ago, and the queue then gives the same ids.
             let hash = digest::digest(
@@ -136,7 +141,7 @@ impl Bridge {
                 decided.job.ok_or_else(|| Refusal::Invalid("the queue gave no id".into()))?;
             let records = (first.number()..).map(JobId::new).zip(new).map(|(id, job)| {
                 ids.insert(key(&job), Some(Imported { id, is_new: true }));
-                (record(id, decided.revision, &job), job.script, job.recording)
+                (record(id, decided.revision, &job, uids[&job.user]), job.script, job.recording)
             });
             if !self.history.keep_imports(records.collect()).await {
                 return Err(Refusal::Unavailable("too few collectors could store the job".into()));

@@ -48,18 +48,11 @@ impl Bridge {
 
     /// Where a site lets users see each other's jobs, a command is as private as a script.
     pub(crate) fn view_for(&self, caller: &Caller, record: &JobRecord) -> JobView {
-        let mut view = self.job_view(record);
-        if record.user.name == caller.user.name || self.is_admin(caller) {
+        let view = self.job_view(record);
+        if caller.user.owns(&record.user) || self.is_admin(caller) {
             return view;
         }
-        view.requested.slurm.iter_mut().for_each(|slurm| slurm.comment = None);
-        JobView {
-            command: String::new(),
-            folder: String::new(),
-            output: None,
-            errors: None,
-            ..view
-        }
+        view.redacted()
     }
 
     fn job_view(&self, record: &JobRecord) -> JobView {
