@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::User;
+use anthill_protocol::answer_budget::{AnswerBudget, AnswerSize};
 use anthill_protocol::disk::{self, At};
 use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Relayed};
@@ -87,15 +88,18 @@ pub async fn serve<Answering>(
 ) where
     Answering: Future<Output = Answer> + Send + 'static,
 {
+    let budget = Arc::new(AnswerBudget::default());
     let talk = move |mut stream: UnixStream, caller: UCred| {
         let handle = handle.clone();
+        let budget = budget.clone();
         async move {
             let _ = stream.write_u8(0).await;
-            let answer = match hear(&mut stream, caller.uid()).await {
-                Ok(relayed) => handle(relayed).await,
-                Err(refusal) => Err(refusal),
-            };
-            let _ = timeout(STEP_DEADLINE, link::send(&mut stream, &answer)).await;
+            let heard = hear(&mut stream, caller.uid()).await;
+            let size =
+                heard.as_ref().map_or(AnswerSize::Exempt, |it| it.asked.request.answer_size());
+            let answer = async move { handle(heard?).await };
+            let user = caller.uid().to_string();
+            let _ = budget.send(&user, size, answer, &mut stream, STEP_DEADLINE).await;
         }
     };
     match take_calls(listener, talk).await {}

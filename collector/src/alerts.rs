@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anthill_protocol::alert::{Action, Alert, AlertFilter, DeedOutcome, JOB_ENDED};
 use anthill_protocol::dossier::{Moment, MomentKind};
+use anthill_protocol::listing::AlertCursor;
 use anthill_protocol::{JobId, RandomId};
 use futures_util::future::join_all;
 
@@ -13,8 +14,6 @@ use crate::{History, Result};
 
 /// Repair brings them to a peer that takes longer.
 const PATIENCE: Duration = Duration::from_millis(500);
-const SHOWN: usize = 1000;
-const MAX_SHOWN: usize = 100_000;
 
 impl History {
     /// Offers them to every peer, so that whichever takes over does not repeat what has been done.
@@ -29,7 +28,7 @@ impl History {
     }
 
     pub async fn open_alerts(&self) -> Result<Vec<Alert>> {
-        self.with_store(|store| store.catalog.open_alerts().collect()).await
+        self.with_store(|store| store.catalog.open_alerts(None).collect()).await
     }
 
     /// Those that have been written since the last call, by us or by a peer.
@@ -44,10 +43,12 @@ impl History {
         may_see: impl Fn(&Alert) -> bool + Send + 'static,
     ) -> Result<Vec<Alert>> {
         self.with_store(move |store| {
+            let at_end = filter.to.map(|since| AlertCursor { since, spell: RandomId(0) });
+            let before = filter.before.or(at_end);
             let candidates: Box<dyn Iterator<Item = Result<Alert>>> = match filter.job {
-                _ if !filter.all => Box::new(store.catalog.open_alerts()),
-                Some(job) => Box::new(store.catalog.alerts_of(job.submission())),
-                None => Box::new(store.catalog.alerts_before(filter.to)),
+                _ if !filter.all => Box::new(store.catalog.open_alerts(before)),
+                Some(job) => Box::new(store.catalog.alerts_of(job.submission(), before)),
+                None => Box::new(store.catalog.alerts_before(before)),
             };
             // These would bury the rest, so they are shown when they are asked for or went wrong.
             let is_routine = |alert: &Alert| {
@@ -59,7 +60,7 @@ impl History {
             let is_wanted =
                 |alert: &Alert| filter.selects(alert) && may_see(alert) && !is_routine(alert);
             let wanted = candidates.filter(|alert| alert.as_ref().map_or(true, is_wanted));
-            wanted.take(filter.last.unwrap_or(SHOWN).min(MAX_SHOWN)).collect()
+            wanted.take(filter.page_size()).collect()
         })
         .await
     }

@@ -1,5 +1,7 @@
 //! Job records and the admins' log, on this collector and on its peers.
 
+mod array_tasks;
+
 use std::collections::BTreeSet;
 
 use anthill_protocol::JobId;

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::listing::AlertCursor;
 use crate::{JobId, Name, RandomId, Rfc3339, hosts};
 
 /// What stands for the plugin in the alert that carries the e-mail at a job's end.
@@ -310,6 +311,7 @@ impl Alert {
             message: self.message.clone(),
             dry_run: self.is_dry_run,
             silenced: false,
+            cursor: None,
             actions: actions.collect(),
         }
     }
@@ -343,6 +345,10 @@ pub struct AlertView {
     pub silenced: bool,
     /// Only admins see their targets and details.
     pub actions: Vec<DeedView>,
+    /// In a list of alerts: as `before`, it selects those that follow this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub cursor: Option<AlertCursor>,
 }
 
 impl AlertView {
@@ -381,14 +387,41 @@ pub struct AlertFilter {
     /// Only those that fired before then.
     #[schemars(with = "Option<Rfc3339>")]
     pub to: Option<Timestamp>,
-    /// The newest so many; by default 1,000.
+    /// The newest so many; by default 1,000. With `all`, up to 100,000.
     pub last: Option<usize>,
+    /// Only older ones. For the next page, give the last `cursor` of this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub before: Option<AlertCursor>,
+    /// With `all`, leaves out those that are firing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub only_resolved: bool,
 }
 
 impl AlertFilter {
+    const DEFAULT_PAGE: usize = 1000;
+    const MAX_PAGE_OF_HISTORY: usize = 100_000;
+
+    /// For a total, which must not stop at the end of a page.
+    pub fn every_firing() -> Self {
+        Self { last: Some(usize::MAX), ..Self::default() }
+    }
+
+    pub fn page_size(&self) -> usize {
+        let wanted = self.last.unwrap_or(Self::DEFAULT_PAGE);
+        if self.all { wanted.min(Self::MAX_PAGE_OF_HISTORY) } else { wanted }
+    }
+
+    /// The filter for what follows `page`, unless that is too short to have been cut.
+    pub fn after_page(&self, page: &[AlertView]) -> Option<Self> {
+        let last = page.last().filter(|_| page.len() == self.page_size())?;
+        Some(Self { before: Some(last.cursor?), ..self.clone() })
+    }
+
     pub fn selects(&self, alert: &Alert) -> bool {
         let has = |job| alert.jobs.iter().any(|own| [*own, own.submission()].contains(&job));
         (self.all || alert.resolved_at.is_none())
+            && (!self.only_resolved || alert.resolved_at.is_some())
             && self.plugin.as_ref().is_none_or(|plugin| *plugin == alert.plugin)
             && self.node.as_ref().is_none_or(|node| {
                 alert.subject.node.iter().chain(&alert.nodes).any(|own| own == node)

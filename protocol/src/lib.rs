@@ -5,6 +5,8 @@
 
 mod address;
 pub mod alert;
+#[cfg(feature = "link")]
+pub mod answer_budget;
 pub mod bits;
 #[cfg(feature = "link")]
 pub mod blocking;
@@ -24,6 +26,7 @@ pub mod job;
 pub mod launch;
 #[cfg(feature = "link")]
 pub mod link;
+pub mod listing;
 pub mod message;
 pub mod metric;
 #[cfg(test)]
@@ -55,6 +58,7 @@ pub mod status;
 pub mod tenancy;
 pub mod units;
 pub mod usage;
+pub mod validation;
 pub mod view;
 
 pub use address::{Address, DEFAULT_PORT, https_url};

@@ -9,6 +9,7 @@ use crate::alert::{AlertFilter, AlertView, Replay, Silence};
 use crate::import::{Imported, ImportedJob};
 use crate::job::JobSpec;
 use crate::launch::Layout;
+use crate::listing::{QueueQuery, QueueView, TaskSummary};
 use crate::profile::{Finding, Profile, Script, Series};
 use crate::reservation::{Clash, Rebooking, ReservationView, Wish};
 use crate::resources::Signal;
@@ -40,6 +41,10 @@ pub enum Request {
     /// The layout of one's own attached job, once it has begun, or none after a second.
     Attach(JobId),
     Jobs(JobFilter),
+    /// A page of the unfinished jobs with arrays folded, and totals over all of them.
+    Queue(QueueQuery),
+    /// Every task of an array, by index.
+    ArrayTasks(JobId),
     /// A job without what its samples add, which is cheap enough to poll.
     Record(JobId),
     Job(JobId),
@@ -181,6 +186,8 @@ pub enum Response {
     Nodes(Vec<NodeView>),
     Job(Box<JobView>),
     Jobs(Vec<JobView>),
+    Queue(QueueView),
+    Tasks(Vec<TaskSummary>),
     Profile(Box<Profile>),
     Series(Vec<Series>),
     Settings(SettingsView),
@@ -261,6 +268,8 @@ responses!(
     Nodes(Vec<NodeView>),
     Job(Box<JobView>),
     Jobs(Vec<JobView>),
+    Queue(QueueView),
+    Tasks(Vec<TaskSummary>),
     Profile(Box<Profile>),
     Series(Vec<Series>),
     Settings(SettingsView),

@@ -7,7 +7,8 @@ use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 const MINUTE: u64 = 60;
 const HOUR: u64 = 60 * MINUTE;
 const DAY: u64 = 24 * HOUR;
-const LONGEST_SECONDS: u64 = 100 * 366 * DAY;
+/// The longest duration that any interface takes.
+pub const LONGEST_SECONDS: u64 = 100 * 366 * DAY;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum UnitError {

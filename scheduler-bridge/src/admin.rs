@@ -18,7 +18,6 @@ use crate::{Bridge, Caller};
 
 /// Whether an invitation still holds is for the settings to say, with the reason.
 const GUEST_SECONDS: u64 = 100 * 365 * 24 * 3600;
-const MAX_LOG_LINES: usize = 100_000;
 
 fn describe_ruling(ruling: &Ruling) -> String {
     fn entry(kind: &str, name: &str, value: Option<impl Serialize>) -> String {
@@ -140,7 +139,7 @@ impl Bridge {
     }
 
     pub(crate) async fn admin_log(&self, limit: usize) -> Result<Vec<AdminAction>, Refusal> {
-        let (mut actions, limit) = (self.decisions.unpublished().1, limit.min(MAX_LOG_LINES));
+        let mut actions = self.decisions.unpublished().1;
         actions.extend(self.history.actions(limit).await?);
         actions.sort_by_key(|action| (action.at, action.id));
         // An action that is being published is in both lists.

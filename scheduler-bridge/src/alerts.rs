@@ -7,6 +7,7 @@ use anthill_protocol::alert::{
     Alert, AlertFilter, AlertView, Bulletin, DeedOutcome, Intervention, JOB_ENDED, Measure, Owner,
     Replay, is_notice,
 };
+use anthill_protocol::listing::AlertCursor;
 use anthill_protocol::profile::{Script, ScriptType};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::settings::Change;
@@ -84,6 +85,7 @@ impl Bridge {
         let views = alerts.iter().map(|alert| {
             let mut view = AlertView {
                 silenced: alert.is_open() && settings.reactions.silences(alert, now),
+                cursor: Some(AlertCursor { since: alert.since, spell: alert.spell }),
                 ..alert.view()
             };
             let hidden = view.actions.iter_mut().filter(|_| !is_admin && alert.plugin != JOB_ENDED);

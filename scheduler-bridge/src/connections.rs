@@ -4,6 +4,7 @@
 use std::convert::Infallible;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anthill_collector::{CallError, Service};
 use anthill_protocol::link::{self, LinkError};
@@ -19,6 +20,8 @@ use crate::{Bridge, Caller};
 
 /// About a second's work. After a restart, callers behind more would give up before their turn.
 const MAX_HANDSHAKES: usize = 1024;
+/// For an agent to read an answer. The command that asked gives up after as long.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 
 impl Bridge {
     pub(crate) async fn accept_connections(self: &Arc<Self>) -> Infallible {
@@ -188,7 +191,13 @@ impl Bridge {
             }
             Opening::Standing => self.tell_standing(send).await,
             Opening::Request(relayed) => {
-                link::send(&mut send, &self.handle_relayed(&node, *relayed).await).await
+                // A workstation could claim any uid, so a budget is of one user on one machine.
+                let user = format!("{}@{}", relayed.user.uid, node.machine);
+                let size = relayed.asked.request.answer_size();
+                let answer = self.handle_relayed(&node, *relayed);
+                let sent = self.answers.send(&user, size, answer, &mut send, ANSWER_DEADLINE).await;
+                // A stream that is merely dropped keeps what it has buffered until that is read.
+                sent.inspect_err(|_| drop(send.reset(0_u32.into())))
             }
             Opening::Alerts(bulletin) => {
                 link::send(&mut send, &self.take_bulletin(&node.machine, bulletin).await).await

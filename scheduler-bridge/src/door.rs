@@ -10,6 +10,7 @@ use anthill_protocol::{Identity, RandomId, Role};
 use jiff::Timestamp;
 
 use crate::amendment::Amendment;
+use crate::listing::needs_complete_copy;
 use crate::state::Decision;
 use crate::tokens::{CODE_SECONDS, COOKIE_SECONDS, FEED_SECONDS};
 use crate::{Bridge, Caller, Purpose};
@@ -92,6 +93,10 @@ impl Bridge {
             self.decisions.refresh().await;
         }
         self.authorize(caller, &request)?;
+        request.validate(Timestamp::now())?;
+        if needs_complete_copy(&request) {
+            self.decisions.require_complete_copy(self.started).await?;
+        }
         self.resolve_aliases(request.jobs_mut()).await?;
         Ok(match request {
             Request::Status => Response::Status(self.status()),
@@ -103,6 +108,8 @@ impl Bridge {
             }
             Attach(id) => Response::Layout(self.attach(caller, id).await?),
             Request::Jobs(filter) => Response::Jobs(self.jobs(caller, filter).await?),
+            Request::Queue(query) => Response::Queue(self.queue_view(caller, query).await),
+            Request::ArrayTasks(id) => Response::Tasks(self.array_tasks(caller, id).await?),
             Request::Record(id) => {
                 Response::Job(self.view_for(caller, &self.record(caller, id).await?).into())
             }

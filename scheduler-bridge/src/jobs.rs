@@ -83,22 +83,30 @@ impl Bridge {
         }))
     }
 
-    /// Of an array, its last page of tasks stands for all.
+    /// How much a job, or all the tasks of an array, wrote on each node.
     async fn footprint(&self, caller: &Caller, id: JobId) -> Result<Footprint, Refusal> {
         let record = self.record(caller, id).await?;
-        let tasks = JobFilter { all: true, array: Some(id), ..JobFilter::default() };
-        let jobs = match record.array {
-            Some(_) => self.jobs(caller, tasks).await?,
-            None => vec![self.recorded_view(&record)],
-        };
         let mut footprint = Footprint::new();
-        for share in
-            jobs.into_iter().filter(|job| job.state.is_finished()).flat_map(|job| job.allocation)
-        {
-            let bytes = footprint.entry(share.node).or_default();
-            *bytes = bytes.saturating_add(share.usage.written_bytes.unwrap_or(0));
+        let mut add = |jobs: Vec<JobView>| {
+            let finished = jobs.into_iter().filter(|job| job.state.is_finished());
+            for share in finished.flat_map(|job| job.allocation) {
+                let bytes = footprint.entry(share.node).or_default();
+                *bytes = bytes.saturating_add(share.usage.written_bytes.unwrap_or(0));
+            }
+        };
+        if record.array.is_none() {
+            add(vec![self.recorded_view(&record)]);
+            return Ok(footprint);
         }
-        Ok(footprint)
+        let mut tasks = JobFilter { all: true, array: Some(id), ..JobFilter::default() };
+        loop {
+            let page = self.jobs(caller, tasks.clone()).await?;
+            tasks.before = page.get(tasks.page_size() - 1).map(|task| task.id);
+            add(page);
+            if tasks.before.is_none() {
+                return Ok(footprint);
+            }
+        }
     }
 
     /// The newest of what the replicated state and history have. A job leaves that state only once

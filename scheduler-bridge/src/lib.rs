@@ -24,6 +24,7 @@ mod import;
 mod inquiries;
 mod jobs;
 mod letters;
+mod listing;
 mod liveness;
 mod mesos;
 mod metrics;
@@ -49,6 +50,7 @@ use std::sync::Arc;
 
 use anthill_collector::{History, HistoryError, Mesh, Store};
 use anthill_plugins::{Local, reactions};
+use anthill_protocol::answer_budget::AnswerBudget;
 use anthill_protocol::disk::FileError;
 use anthill_protocol::link::{Authority, Endpoint, LinkError};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Standing};
@@ -166,6 +168,8 @@ pub struct Bridge {
     /// The agents that are connected to us.
     agents: Mutex<BTreeMap<Name, Connection>>,
     hellos: Room,
+    /// For the answers that agents relay to their users.
+    answers: AnswerBudget,
     frameworks: mesos::Subscribers,
 }
 
@@ -213,6 +217,7 @@ impl Bridge {
             estimates,
             agents: Mutex::default(),
             hellos: Room::for_requests_of(MAX_MESSAGE_BYTES),
+            answers: AnswerBudget::default(),
             frameworks: mesos::Subscribers::default(),
         }))
     }

@@ -169,13 +169,15 @@ impl Bridge {
     pub(crate) async fn exposition(&self, caller: &Caller) -> Result<String, Refusal> {
         let mut text = Exposition::default();
         add_status(&mut text, &self.status());
-        add_nodes(&mut text, &self.node_views(caller));
-        let firing = self
-            .alerts(caller, AlertFilter { last: Some(usize::MAX), ..AlertFilter::default() })
-            .await?;
-        add_alerts(&mut text, self.settings().reactions.scripts.keys().cloned(), &firing);
         self.history.outlets.expose(self.us(), &mut text);
-        let jobs = self.add_jobs(&mut text, caller);
+        let mut jobs = HashSet::new();
+        // Without the queue, these series are left out, since a zero would be taken as measured.
+        if self.decisions.has_complete_copy() {
+            add_nodes(&mut text, &self.node_views(caller));
+            let firing = self.alerts(caller, AlertFilter::every_firing()).await?;
+            add_alerts(&mut text, self.settings().reactions.scripts.keys().cloned(), &firing);
+            jobs = self.add_jobs(&mut text, caller);
+        }
         let nodes = self.history.readings((None, None), &mut Layouts::default(), PATIENCE).await;
         Ok(off_thread(move || {
             for (node, readings) in BTreeMap::from_iter(&nodes) {

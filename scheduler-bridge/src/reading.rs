@@ -64,9 +64,15 @@ impl Bridge {
         for task in page.iter_mut().filter(|job| filter.folds_arrays && job.id.index().is_some()) {
             *task = self.record(caller, task.id.submission()).await?;
         }
-        let totals = self
-            .live_totals(page.iter().filter(|_| filter.is_live).filter_map(if_running).collect())
-            .await;
+        if filter.is_live {
+            return Ok(self.live_views(caller, &page).await);
+        }
+        Ok(page.iter().map(|record| self.view_for(caller, record)).collect())
+    }
+
+    /// Each with what its nodes say that it has used so far.
+    pub(crate) async fn live_views(&self, caller: &Caller, page: &[JobRecord]) -> Vec<JobView> {
+        let totals = self.live_totals(page.iter().filter_map(if_running).collect()).await;
         let views = page.iter().map(|record| {
             let so_far = totals.get(&record.id).into_iter().flatten().map(|(_, usage)| *usage);
             JobView {
@@ -74,7 +80,7 @@ impl Bridge {
                 ..self.view_for(caller, record)
             }
         });
-        Ok(views.collect())
+        views.collect()
     }
 
     pub(crate) async fn subject(&self, caller: &Caller, id: JobId) -> Result<Subject, Refusal> {

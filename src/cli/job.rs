@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::placement::Kind;
 use anthill_protocol::resources::{Array, Dependency, Resources, Signal};
-use anthill_protocol::{JobId, Name, hosts, units};
+use anthill_protocol::{JobId, Name, hosts, units, validation};
 use clap::{Args, value_parser};
 
 use crate::commands::slurm::Extras;
@@ -70,7 +70,7 @@ pub(crate) struct JobOptions {
     #[arg(long, value_name = "ID", value_parser = JobId::parse_reservation)]
     pub(crate) reservation: Option<JobId>,
     /// Each step doubles or halves its priority; only admins may go above 0
-    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = value_parser!(i32).range(-1000..=1000))]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = value_parser!(i32).range(validation::PRIORITIES))]
     pub(crate) priority: Option<i32>,
     /// Start once these jobs have completed (ok), failed, or ended in any way
     #[arg(long, value_name = "[ok:|failed:|any:]ID", value_parser = Dependency::parse_list)]
@@ -214,7 +214,7 @@ pub(crate) fn signal(text: &str) -> Result<Signal, &'static str> {
     let number = named
         .ok()
         .map(|signal| signal as i32)
-        .or(name.parse().ok().filter(|n| (1..=64).contains(n)));
+        .or(name.parse().ok().filter(|n| validation::SIGNALS.contains(n)));
     let number = number.ok_or("write a signal such as USR1, TERM or 10")?;
     Ok(Signal { number, to_script: name.len() < text.len() })
 }

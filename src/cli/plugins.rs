@@ -92,7 +92,7 @@ pub(crate) struct Alerts {
     /// Only those about this job, or its nodes while it was on them
     #[arg(long, value_name = "ID")]
     pub(crate) job: Option<JobId>,
-    /// Only the newest so many [default: 1000]
+    /// Only the newest so many [default: all]
     #[arg(long, value_name = "N")]
     pub(crate) last: Option<usize>,
 }

@@ -179,7 +179,14 @@ async fn admins(client: &Client, format: Format) -> Result<()> {
 }
 
 async fn log(client: &Client, last: usize, format: Format) -> Result<()> {
-    let actions: Vec<AdminAction> = client.ask(Request::AdminLog(last)).await?;
+    let mut actions: Vec<AdminAction> =
+        client.ask(Request::AdminLog(last.saturating_add(1))).await?;
+    if actions.len() > last {
+        actions.remove(0);
+        output::note(format_args!(
+            "These are the newest {last}; a larger --last shows older ones."
+        ));
+    }
     let rows = actions.into_iter().map(|AdminAction { at, user, machine, action, .. }| {
         let data = json!({"at": at, "user": user, "machine": machine, "action": action});
         (data, vec![local_time(at), user, or_dash(machine), action])

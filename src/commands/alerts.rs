@@ -13,7 +13,9 @@ use serde_json::json;
 use super::admin::order;
 use crate::cli::plugins::{Alerts, SilenceCommand};
 use crate::client::Client;
-use crate::output::{self, Format, local_time, or_dash};
+use crate::output::{self, Format, local_time, note, or_dash};
+
+const ALERTS_PER_REQUEST: usize = 1000;
 
 fn deed(deed: &DeedView) -> String {
     let then = if deed.on == AlertState::Resolved { "then " } else { "" };
@@ -56,8 +58,22 @@ pub(super) fn print(alerts: &[AlertView], notes_dry_runs: bool, format: Format) 
 
 pub(super) async fn list(client: &Client, options: Alerts, format: Format) -> Result<()> {
     let Alerts { all, plugin, node, job, last } = options;
-    let filter = AlertFilter { all, plugin, node, job, to: None, last };
-    let mut alerts: Vec<AlertView> = client.ask(Request::Alerts(filter)).await?;
+    let wanted = last.unwrap_or(usize::MAX);
+    let mut next = Some(AlertFilter { all, plugin, node, job, ..AlertFilter::default() });
+    let mut alerts = Vec::new();
+    // One more than is wanted shows that the list is cut.
+    while let Some(mut filter) = next.filter(|_| alerts.len() <= wanted) {
+        filter.last = Some((wanted - alerts.len()).saturating_add(1).min(ALERTS_PER_REQUEST));
+        let page: Vec<AlertView> = client.ask(Request::Alerts(filter.clone())).await?;
+        next = filter.after_page(&page);
+        alerts.extend(page);
+    }
+    if alerts.len() > wanted {
+        alerts.truncate(wanted);
+        note(format_args!(
+            "These are the newest {wanted}; without --last, the older ones show too."
+        ));
+    }
     alerts.reverse();
     print(&alerts, true, format)
 }

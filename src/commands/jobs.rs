@@ -1,13 +1,14 @@
 //! `jobs`, `job`, `wait`, and what is done to jobs.
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 
-use anthill_protocol::JobId;
 use anthill_protocol::job::JobState;
 use anthill_protocol::request::{Action, Refusal, Request};
 use anthill_protocol::search::JobFilter;
 use anthill_protocol::units::{format_duration, format_size};
 use anthill_protocol::view::{FrameworkView, JobView};
+use anthill_protocol::{JobId, Name, hosts};
 use anyhow::{Result, bail};
 
 use super::summary;
@@ -19,56 +20,97 @@ pub(super) const CSV_COLUMNS: &str = "id name user state exit_code reason nodes 
     usage.cpu_seconds usage.memory_peak_bytes usage.read_bytes usage.written_bytes url \
     partition account requested.nodes requested.tasks requested.gpus expected_start_at";
 
-/// Whether a table can show both on one line.
-pub(super) fn wait_alike(a: &JobView, b: &JobView) -> bool {
-    a.id.number() == b.id.number()
-        && [a.state, b.state] == [JobState::Pending; 2]
-        && a.reason == b.reason
+/// Which of an array's tasks share a line of a table.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Folding {
+    None,
+    /// Those that wait for the same reason.
+    Waiting,
+    /// Also those that ended in the same state.
+    WaitingAndFinished,
 }
 
-pub(super) fn ids(jobs: &[JobView]) -> String {
-    match jobs {
-        [first, .., last] => {
-            format!("{}..{} ({})", first.id, last.id.index().unwrap_or(0), jobs.len())
+fn share_a_line(a: &JobView, b: &JobView, folding: Folding) -> bool {
+    let is_alike = match a.state {
+        JobState::Pending => folding != Folding::None && a.reason == b.reason,
+        state => folding == Folding::WaitingAndFinished && state.is_finished(),
+    };
+    is_alike && a.state == b.state
+}
+
+/// The jobs of each line. An array's tasks are next to each other in `jobs`.
+fn fold(jobs: &[JobView], folding: Folding) -> Vec<Vec<&JobView>> {
+    let mut lines: Vec<Vec<&JobView>> = Vec::new();
+    for tasks in jobs.chunk_by(|a, b| a.id.number() == b.id.number()) {
+        // Only a line whose task could share it is searched, since each running task has its own.
+        let mut open_lines: Vec<usize> = Vec::new();
+        for task in tasks {
+            let fits = |&&line: &&usize| share_a_line(lines[line][0], task, folding);
+            if let Some(&line) = open_lines.iter().rev().find(fits) {
+                lines[line].push(task);
+                continue;
+            }
+            if share_a_line(task, task, folding) {
+                open_lines.push(lines.len());
+            }
+            lines.push(vec![task]);
         }
-        _ => jobs[0].id.to_string(),
     }
+    lines
 }
 
-fn line(jobs: &[JobView]) -> Vec<String> {
-    let job = &jobs[0];
+/// `12`, or `12_1..40 (38)` for 38 tasks from the first to the last.
+pub(super) fn ids(first: JobId, last: JobId, count: usize) -> String {
+    if count == 1 {
+        return first.to_string();
+    }
+    format!("{first}..{} ({count})", last.index().unwrap_or(0))
+}
+
+/// A line of several tasks has all their nodes, and the longest time and the highest peak of any.
+fn line(jobs: Vec<&JobView>) -> Vec<String> {
+    let job = jobs[0];
     let start = job.expected_start_at.map(|at| format!("; should start by {}", local_time(at)));
+    let common_reason =
+        job.reason.clone().filter(|_| jobs.iter().all(|it| it.reason == job.reason));
+    let nodes: BTreeSet<&Name> = jobs.iter().flat_map(|job| &job.nodes).collect();
+    let elapsed = jobs.iter().filter_map(|job| job.elapsed_seconds).reduce(f64::max);
+    let peak = jobs.iter().filter_map(|job| job.usage.memory_peak_bytes).max();
     vec![
-        ids(jobs),
+        ids(job.id, jobs[jobs.len() - 1].id, jobs.len()),
         format!("{:.40}", job.name),
         job.user.clone(),
         job.partition.clone(),
         job.state.to_string(),
-        summary::nodes(job),
+        if jobs.len() == 1 || nodes.is_empty() { summary::nodes(job) } else { hosts::fold(nodes) },
         job.cpus().to_string(),
-        or_dash(job.elapsed_seconds.map(format_duration)),
-        or_dash(job.usage.memory_peak_bytes.map(format_size)),
-        job.reason
-            .clone()
+        or_dash(elapsed.map(format_duration)),
+        or_dash(peak.map(format_size)),
+        common_reason
             .map(|reason| reason + start.as_deref().unwrap_or_default())
             .unwrap_or_default(),
     ]
 }
 
-fn print(jobs: &[JobView], format: Format, folds_arrays: bool) -> Result<()> {
+fn print(jobs: &[JobView], format: Format, folding: Folding) -> Result<()> {
     match format {
         Format::Json => output::json(&jobs),
         Format::Csv => output::csv(CSV_COLUMNS, jobs),
         Format::Table => output::table(
             "ID NAME USER PARTITION STATE NODES CPUS TIME MEMORY REASON",
-            jobs.chunk_by(|a, b| folds_arrays && wait_alike(a, b)).map(line),
+            fold(jobs, folding).into_iter().map(line),
         ),
     }
 }
 
 pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> Result<()> {
-    let folds_arrays = filter.array.is_none();
-    print(&client.jobs(filter).await?, format, folds_arrays)
+    let folding = match (filter.array, filter.state) {
+        (Some(_), _) => Folding::None,
+        // Whoever asks for the failed jobs wants to know which tasks those are.
+        (None, Some(_)) => Folding::Waiting,
+        (None, None) => Folding::WaitingAndFinished,
+    };
+    print(&client.jobs(filter).await?, format, folding)
 }
 
 pub(super) async fn show(client: &Client, id: JobId, format: Format) -> Result<()> {
@@ -94,7 +136,7 @@ pub(super) async fn wait(client: &Client, ids: Vec<JobId>, format: Format) -> Re
         jobs.push(*job);
     }
     if format != Format::Table {
-        output::unless_closed(print(&jobs, format, false))?;
+        output::unless_closed(print(&jobs, format, Folding::None))?;
     }
     let all_completed = jobs.iter().all(|job| job.state == JobState::Completed);
     Ok(if all_completed { ExitCode::SUCCESS } else { ExitCode::FAILURE })

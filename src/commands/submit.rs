@@ -8,7 +8,7 @@ use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::pattern::{self, Blanks};
 use anthill_protocol::request::Request;
 use anthill_protocol::view::JobView;
-use anthill_protocol::{JobId, RandomId};
+use anthill_protocol::{JobId, RandomId, validation};
 use anyhow::{Context, Result, ensure};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{AccessFlags, access};
@@ -111,16 +111,6 @@ pub(super) async fn queue(
         }
         (None, None) => (!is_foreground).then(|| "anthill-%j.out".into()),
     };
-    // Slurm lets them, and a script that was written for it may mean them to.
-    ensure!(
-        array.as_ref().is_none_or(|array| array.indexes.len() == 1)
-            || resources.slurm.is_some()
-            || program
-                .output
-                .iter()
-                .all(|path| pattern::has_any(path, "ja") || path == "/dev/null"),
-        "the array's tasks would overwrite each other's log; put %j or %a in --output"
-    );
     let command = program.arguments.first().and_then(|first| Path::new(first).file_name());
     let name = name.filter(|name| !name.trim().is_empty());
     let name =
@@ -154,14 +144,7 @@ pub(super) async fn queue(
 
 /// Better refused now than failed after a wait in the queue.
 fn check_log(path: &Path, has_dependency: bool) -> Result<()> {
-    let is_stream = ["/dev/stdin", "/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self"]
-        .iter()
-        .any(|stream| path.starts_with(stream));
-    ensure!(
-        !is_stream,
-        "a job's log cannot be {}; `anthill run` shows output as it comes",
-        path.display()
-    );
+    validation::log_path(path)?;
     let folder = path.parent().unwrap_or(path);
     let is_missing = folder.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound);
     // The job that this one waits for may create the folder.

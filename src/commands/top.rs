@@ -5,6 +5,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::time::Duration;
 
 use anthill_protocol::job::JobState;
+use anthill_protocol::listing::{QueueQuery, QueueView};
 use anthill_protocol::request::Request;
 use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
 use anthill_protocol::units::{format_count, format_duration, format_size};
@@ -24,19 +25,28 @@ const BAR_CELLS: usize = 20;
 const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
 const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
 
-type View = (Vec<NodeView>, Vec<JobView>);
+type View = (Vec<NodeView>, QueueView);
 
-/// The nodes that need attention or are busiest first, and running jobs before waiting ones.
-async fn look(client: &Client) -> Result<View> {
-    let (mut nodes, mut jobs): View = (client.ask(Request::Nodes).await?, Vec::new());
+/// Those that need attention or are busiest come first.
+async fn nodes(client: &Client) -> Result<Vec<NodeView>> {
+    let mut nodes: Vec<NodeView> = client.ask(Request::Nodes).await?;
     nodes.sort_by_key(|node| {
         (!node.avoided, Reverse(node.cpu_used_cores.unwrap_or(0.0).round() as u32))
     });
-    for state in [JobState::Running, JobState::Suspended, JobState::Pending] {
-        let filter = JobFilter { state: Some(state), is_live: true, ..JobFilter::default() };
-        jobs.extend(client.ask::<Vec<JobView>>(Request::Jobs(filter)).await?.into_iter().rev());
-    }
-    Ok((nodes, jobs))
+    Ok(nodes)
+}
+
+/// With up to `limit` rows each of running and of waiting jobs.
+async fn look(client: &Client, limit: usize) -> Result<View> {
+    let query = QueueQuery { limit, ..QueueQuery::default() };
+    Ok((nodes(client).await?, client.ask(Request::Queue(query)).await?))
+}
+
+/// Running jobs come before waiting ones.
+async fn every_job(client: &Client) -> Result<Vec<JobView>> {
+    let mut jobs = client.jobs(JobFilter { is_live: true, ..JobFilter::default() }).await?;
+    jobs.sort_by_key(|job| job.state == JobState::Pending);
+    Ok(jobs)
 }
 
 fn node_line(node: &NodeView) -> Vec<String> {
@@ -55,10 +65,9 @@ fn node_line(node: &NodeView) -> Vec<String> {
     ]
 }
 
-fn job_line(alike: &[JobView]) -> Vec<String> {
-    let job = &alike[0];
+fn job_line(ids: String, job: &JobView) -> Vec<String> {
     vec![
-        jobs::ids(alike),
+        ids,
         format!("{:.24}", job.name),
         job.user.clone(),
         job.state.to_string(),
@@ -69,40 +78,59 @@ fn job_line(alike: &[JobView]) -> Vec<String> {
     ]
 }
 
-/// Within so many lines, of which the nodes get up to half.
-fn screen((nodes, jobs): &View, lines: usize) -> Result<String> {
-    let count = |is_waiting| {
-        let count =
-            jobs.iter().filter(|job| (job.state == JobState::Pending) == is_waiting).count();
-        format!("{count}{}", if count >= MAX_JOBS_PER_PAGE { "+" } else { "" })
-    };
-    let up = nodes.iter().filter(|node| node.state == MachineState::Up).count();
-    let (all, now) = (format_count(nodes.len() as u64, "node"), local_time(Timestamp::now()));
-    let mut text =
-        format!("{now}  {up} of {all} up, {} running, {} waiting\n\n", count(false), count(true))
-            .into_bytes();
-    let rows: Vec<&[JobView]> = jobs.chunk_by(jobs::wait_alike).collect();
-    let room = lines.saturating_sub(6);
-    let for_nodes = nodes.len().min((room / 2).max(room.saturating_sub(rows.len())));
-    let header = |names: &str| [names.split(' ').map(Into::into).collect()].into_iter();
+/// A table within `room` rows. If it lacks some of the `total`, its last row says so.
+fn section(
+    header: &str,
+    rows: impl Iterator<Item = Vec<String>>,
+    room: usize,
+    total: usize,
+    command: &str,
+) -> Result<String> {
+    let room = if total > room { room.saturating_sub(1) } else { room };
+    let rows: Vec<Vec<String>> = rows.take(room).collect();
+    let hidden = total - rows.len();
+    let mut text = Vec::new();
     output::aligned(
         &mut text,
-        header("NODE STATE BUSY HELD AVAILABLE").chain(nodes.iter().take(for_nodes).map(node_line)),
+        [header.split(' ').map(Into::into).collect()].into_iter().chain(rows),
     )?;
-    text.push(b'\n');
-    output::aligned(
-        &mut text,
-        header("ID NAME USER STATE CPUS MEMORY TIME WHERE")
-            .chain(rows.into_iter().take(room - for_nodes).map(job_line)),
-    )?;
+    if hidden > 0 {
+        writeln!(text, "and {hidden} more; see `anthill {command}`")?;
+    }
     Ok(String::from_utf8(text)?)
+}
+
+/// Within so many lines, of which the nodes get up to half.
+fn screen((nodes, queue): &View, lines: usize) -> Result<String> {
+    let up = nodes.iter().filter(|node| node.state == MachineState::Up).count();
+    let totals = format!(
+        "{}  {up} of {} up, {} running, {} waiting",
+        local_time(Timestamp::now()),
+        format_count(nodes.len() as u64, "node"),
+        queue.total_running_jobs,
+        queue.total_waiting_jobs
+    );
+    let job_rows = queue.total_running_jobs + queue.total_waiting_rows;
+    let room = lines.saturating_sub(6);
+    let for_nodes = nodes.len().min((room / 2).max(room.saturating_sub(job_rows)));
+    let header = "NODE STATE BUSY HELD AVAILABLE";
+    let nodes = section(header, nodes.iter().map(node_line), for_nodes, nodes.len(), "nodes")?;
+    let running = queue.running.iter().map(|job| job_line(job.id.to_string(), job));
+    let waiting = queue
+        .waiting
+        .iter()
+        .map(|row| job_line(jobs::ids(row.first.id, row.last, row.count), &row.first));
+    let header = "ID NAME USER STATE CPUS MEMORY TIME WHERE";
+    let jobs = section(header, running.chain(waiting), room - for_nodes, job_rows, "jobs")?;
+    Ok(format!("{totals}\n\n{nodes}\n{jobs}"))
 }
 
 async fn follow(client: &Client) -> Result<()> {
     loop {
         let lines = anthill_agent::window_size().map_or(0, |size| size.rows.into());
-        let text = match look(client).await {
-            Ok(view) => screen(&view, if lines > 0 { lines } else { 24 })?,
+        let lines = if lines > 0 { lines } else { 24 };
+        let text = match look(client, lines).await {
+            Ok(view) => screen(&view, lines)?,
             Err(error) => format!("{error:#}\n"),
         };
         write!(io::stdout(), "\x1b[H{}\x1b[J", text.replace('\n', "\x1b[K\r\n"))?;
@@ -113,12 +141,17 @@ async fn follow(client: &Client) -> Result<()> {
 
 /// Without a terminal, it prints once.
 pub(super) async fn top(client: &Client, format: Format) -> Result<()> {
-    let view = look(client).await?;
     match format {
-        Format::Json => return output::json(&json!({"nodes": view.0, "jobs": view.1})),
-        Format::Csv => return output::csv(jobs::CSV_COLUMNS, view.1),
-        Format::Table if io::stdin().is_terminal() && io::stdout().is_terminal() => {}
-        Format::Table => return Ok(write!(io::stdout(), "{}", screen(&view, usize::MAX)?)?),
+        Format::Json => {
+            let (nodes, jobs) = tokio::try_join!(nodes(client), every_job(client))?;
+            return output::json(&json!({"nodes": nodes, "jobs": jobs}));
+        }
+        Format::Csv => return output::csv(jobs::CSV_COLUMNS, every_job(client).await?),
+        Format::Table => {}
+    }
+    let view = look(client, MAX_JOBS_PER_PAGE).await?;
+    if !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
+        return Ok(write!(io::stdout(), "{}", screen(&view, usize::MAX)?)?);
     }
     let (stop, _raw) = (stop_signal()?, RawTerminal::enter()?);
     // In a raw terminal, Ctrl-C and Ctrl-D are keys like q.

@@ -20,8 +20,13 @@ pub(crate) static VERSION: LazyLock<u32> = LazyLock::new(|| {
     crc32fast::hash(&[[STYLE, SCRIPT, CHARTS, CALENDAR].concat().as_bytes(), PLOTLY_GZIP].concat())
 });
 
-pub(crate) fn plotly() -> String {
-    io::read_to_string(flate2::read::GzDecoder::new(PLOTLY_GZIP)).expect("the build compressed it")
+/// Unpacked once. Anyone may ask for it, so a copy for each request would be memory without bound.
+pub(crate) fn plotly() -> &'static str {
+    static TEXT: LazyLock<String> = LazyLock::new(|| {
+        let unpacked = flate2::read::GzDecoder::new(PLOTLY_GZIP);
+        io::read_to_string(unpacked).expect("the build compressed it")
+    });
+    &TEXT
 }
 
 pub(crate) async fn serve(name: Path<String>, headers: HeaderMap) -> Response {

@@ -17,6 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
+use tokio_io_timeout::TimeoutWriter;
 
 use crate::Https;
 use crate::plain_http::Unencrypted;
@@ -30,6 +31,8 @@ const TLS_HANDSHAKE_RECORD: u8 = 22;
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 /// For a request's head, counted from the answer before. Prometheus scrapes once a minute by default.
 const IDLE_DEADLINE: Duration = Duration::from_secs(75);
+/// A connection that takes no byte of its answer for this long is closed, which frees the answer.
+const WRITE_DEADLINE: Duration = Duration::from_secs(30);
 
 pub(crate) async fn serve(
     mut listener: TcpListener,
@@ -88,8 +91,38 @@ fn refusal() -> String {
 }
 
 async fn talk(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router) {
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(WRITE_DEADLINE));
+    let stream = std::pin::pin!(stream);
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE_DEADLINE).max_buf_size(MAX_HEAD_BYTES);
     // How a caller leaves is no concern of ours.
     let _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router)).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::routing::get;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_reader_is_served_and_one_that_stops_is_dropped() {
+        let (ours, mut theirs) = tokio::io::duplex(1024);
+        let router = Router::new().route("/", get(async || vec![0; 1 << 20]));
+        let pause = WRITE_DEADLINE - Duration::from_secs(1);
+        let since = Instant::now();
+        let read_slowly = async {
+            theirs.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+            for _ in 0..3 {
+                sleep(pause).await;
+                theirs.read_exact(&mut [0; 1024]).await.unwrap();
+            }
+        };
+        let (served, ()) = tokio::join!(timeout(100 * pause, talk(ours, router)), read_slowly);
+        assert!(served.is_ok());
+        assert_eq!(since.elapsed().as_secs(), (3 * pause + WRITE_DEADLINE).as_secs());
+    }
 }

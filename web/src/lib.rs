@@ -3,8 +3,9 @@
 //! Both only put requests to the bridge, after `sign_in` has said who is asking. The `pages` are
 //! rendered here; `assets/charts.js` draws their `charts`, and `assets/site.js` keeps a live one
 //! fresh by fetching it again. The [`files`] are what people download, and the command line writes.
-//! Frameworks come in by `mesos`. `connections`, `uploads` and `pace` bound what a caller can take.
+//! Frameworks come in by `mesos`. `connections`, `uploads`, `answers` and `pace` bound what a caller can take.
 
+mod answers;
 mod api;
 mod assets;
 mod charts;
@@ -24,11 +25,12 @@ mod words;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use anthill_protocol::answer_budget::AnswerBudget;
 use anthill_protocol::request::{FromResponse, Refusal, Request};
 use anthill_scheduler_bridge::{Bridge, Caller};
 use axum::extract::{self, State};
 use axum::http::{HeaderValue, header};
-use axum::middleware::{from_fn_with_state, map_request_with_state, map_response};
+use axum::middleware::{from_fn, from_fn_with_state, map_request_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
@@ -48,6 +50,7 @@ struct Site {
     base: String,
     proxy: Option<Proxy>,
     pace: pace::Pace,
+    answers: AnswerBudget,
 }
 
 /// A signed-in caller's way to the bridge.
@@ -74,12 +77,19 @@ pub async fn serve(
 ) -> std::convert::Infallible {
     let base =
         bridge.url().splitn(4, '/').nth(3).map(|path| format!("/{path}")).unwrap_or_default();
-    let site = Arc::new(Site { bridge, base, proxy, pace: Default::default() });
+    let site = Arc::new(Site {
+        bridge,
+        base,
+        proxy,
+        pace: Default::default(),
+        answers: Default::default(),
+    });
     let routes = pages::routes()
         .merge(api::routes(&site.base))
         .route("/metrics", get(metrics))
         .fallback(failure::not_found)
         .method_not_allowed_fallback(failure::wrong_method)
+        .layer(from_fn(answers::limit))
         .layer(from_fn_with_state(site.clone(), sign_in::require))
         .route("/reservations.ics", get(pages::calendar::feed).with_state(site.clone()))
         .route("/api/v1/scheduler", post(mesos::call).with_state(site.clone()))

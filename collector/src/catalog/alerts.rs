@@ -2,6 +2,7 @@
 
 use anthill_protocol::alert::{Alert, JOB_ENDED};
 use anthill_protocol::job::JobRecord;
+use anthill_protocol::listing::AlertCursor;
 use anthill_protocol::{JobId, RandomId, codec};
 use jiff::Timestamp;
 
@@ -11,6 +12,12 @@ use crate::journal::Entry;
 
 pub(super) fn alert_key(since: Timestamp, spell: RandomId) -> Vec<u8> {
     key(&key(ALERT, since.as_microsecond().max(0) as u64), spell.0)
+}
+
+/// The exclusive end of a range of alerts' keys.
+fn end_key(before: Option<AlertCursor>) -> Vec<u8> {
+    let end = before.unwrap_or(AlertCursor { since: Timestamp::MAX, spell: RandomId(0) });
+    alert_key(end.since, end.spell)
 }
 
 fn mail_key(job: JobId, spell: RandomId) -> Vec<u8> {
@@ -65,26 +72,37 @@ impl Catalog {
         letters.collect()
     }
 
-    fn alerts_under(&self, prefix: Vec<u8>) -> impl Iterator<Item = Result<Alert>> {
-        let keys = self.db.scan_prefix(&prefix).keys().rev();
-        keys.filter_map(move |key| {
+    fn alerts_under(
+        &self,
+        prefix: Vec<u8>,
+        before: Option<AlertCursor>,
+    ) -> impl Iterator<Item = Result<Alert>> {
+        let keys = self.db.range(prefix.clone()..[&prefix[..], &end_key(before)].concat()).keys();
+        keys.rev().filter_map(move |key| {
             only_alerts(key.and_then(|key| self.db.get(&key[prefix.len()..])))
         })
     }
 
-    pub(crate) fn open_alerts(&self) -> impl Iterator<Item = Result<Alert>> {
-        self.alerts_under(OPEN_ALERT.into())
+    pub(crate) fn open_alerts(
+        &self,
+        before: Option<AlertCursor>,
+    ) -> impl Iterator<Item = Result<Alert>> {
+        self.alerts_under(OPEN_ALERT.into(), before)
     }
 
-    pub(crate) fn alerts_of(&self, submission: JobId) -> impl Iterator<Item = Result<Alert>> {
-        self.alerts_under(key(JOBS_ALERT, submission.key()))
+    pub(crate) fn alerts_of(
+        &self,
+        submission: JobId,
+        before: Option<AlertCursor>,
+    ) -> impl Iterator<Item = Result<Alert>> {
+        self.alerts_under(key(JOBS_ALERT, submission.key()), before)
     }
 
     pub(crate) fn alerts_before(
         &self,
-        end: Option<Timestamp>,
+        before: Option<AlertCursor>,
     ) -> impl Iterator<Item = Result<Alert>> {
-        let keys = ALERT.to_vec()..alert_key(end.unwrap_or(Timestamp::MAX), RandomId(0));
+        let keys = ALERT.to_vec()..end_key(before);
         self.db.range(keys).values().rev().filter_map(|value| only_alerts(value.map(Some)))
     }
 }

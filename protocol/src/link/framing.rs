@@ -13,7 +13,7 @@ pub async fn send(
     stream: &mut (impl AsyncWrite + Unpin),
     message: &impl Serialize,
 ) -> Result<(), LinkError> {
-    write(stream, codec::encode(message)).await
+    send_encoded(stream, codec::encode(message)).await
 }
 
 /// Like [`send`], without field names.
@@ -21,13 +21,19 @@ pub(super) async fn send_compact(
     stream: &mut (impl AsyncWrite + Unpin),
     message: &impl Serialize,
 ) -> Result<(), LinkError> {
-    write(stream, codec::encode_compact(message)).await
+    send_encoded(stream, codec::encode_compact(message)).await
 }
 
-async fn write(stream: &mut (impl AsyncWrite + Unpin), body: Vec<u8>) -> Result<(), LinkError> {
+pub(crate) async fn send_encoded(
+    stream: &mut (impl AsyncWrite + Unpin),
+    mut body: Vec<u8>,
+) -> Result<(), LinkError> {
     let too_large = LinkError::TooLarge { size: body.len(), limit: u32::MAX as usize };
     let length = u32::try_from(body.len()).map_err(|_| too_large)?;
-    stream.write_all(&[&length.to_be_bytes()[..], &body].concat()).await?;
+    // In place, because a copy would double the memory that a large message holds.
+    body.reserve_exact(size_of::<u32>());
+    body.splice(..0, length.to_be_bytes());
+    stream.write_all(&body).await?;
     Ok(stream.flush().await?)
 }
 

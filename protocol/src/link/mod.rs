@@ -22,6 +22,7 @@ use serde::de::DeserializeOwned;
 pub use authority::Authority;
 pub use credentials::Credentials;
 pub use endpoint::{Endpoint, FEW_STREAMS, MANY_STREAMS, bound_socket};
+pub(crate) use framing::send_encoded;
 pub use framing::{receive, send};
 pub use joining::{Application, BadTicket, Ticket, Welcome};
 pub use receipts::Receipts;

@@ -41,6 +41,8 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Clock
         | Request::Nodes
         | Request::Jobs(_)
+        | Request::Queue(_)
+        | Request::ArrayTasks(_)
         | Request::Record(_)
         | Request::Job(_)
         | Request::Wait(_)

@@ -128,9 +128,13 @@ impl Decisions {
     /// Returns once our copy has all that was committed before the call.
     pub(crate) async fn catch_up(&self) -> Result<(), Refusal> {
         let (_, index) = self.send_to_leader(Errand(None)).await?;
+        self.await_index(index, PATIENCE).await
+    }
+
+    pub(super) async fn await_index(&self, index: u64, patience: Duration) -> Result<(), Refusal> {
         let behind =
             || Refusal::NotNow(format!("{} is still catching up with the queue", self.mesh.us()));
-        self.reaches(index, PATIENCE).await.then_some(()).ok_or_else(behind)
+        self.reaches(index, patience).await.then_some(()).ok_or_else(behind)
     }
 
     /// Tries briefly for the same, so that what one collector took, another shows at once.

@@ -5,6 +5,7 @@
 //! `steering` keeps the voters in line with the settings.
 
 mod committed;
+mod completeness;
 mod election;
 pub(crate) mod founding;
 mod leader;

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::request::{Administration, Closure, Request, Revocation};
 use anthill_protocol::rules::{RulesView, Ruling};
-use anthill_protocol::settings::{
-    AdminAction, Cap, Change, Leaving, Scheduling, Setting, SettingsView,
-};
+use anthill_protocol::settings::{Cap, Change, Leaving, Scheduling, Setting, SettingsView};
 use anthill_protocol::status::Status;
 use anthill_protocol::view::NodeView;
 use anthill_protocol::{Name, RandomId, Role};
@@ -99,13 +97,6 @@ struct Token {
     token: String,
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct Last {
-    /// By default 1,000.
-    last: Option<usize>,
-}
-
 pub(super) fn routes(api: &mut Api) {
     api.asks::<_, Status>("GET /status", "The cluster's health", |_, Nothing {}| {
         Ok(Request::Status)
@@ -181,11 +172,6 @@ pub(super) fn routes(api: &mut Api) {
     api.orders("DELETE /admins/{name}", "Make an admin an ordinary user", |name, Nothing {}| {
         change(Change::RemoveAdmin(name.into()))
     });
-    api.asks::<_, Vec<AdminAction>>(
-        "GET /admin-log",
-        "What admins have done",
-        |_, Last { last }| Ok(Request::AdminLog(last.unwrap_or(1000))),
-    );
 
     api.orders("POST /tokens/revoke", "Void one token", |_, Token { token }| {
         Ok(Request::Revoke(Revocation::Token(token)))

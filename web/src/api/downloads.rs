@@ -17,7 +17,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Api, Nothing};
+use super::{Api, Nothing, series};
 use crate::Visitor;
 use crate::failure::Failure;
 use crate::files::{self, UsageFormat};
@@ -28,9 +28,9 @@ const CSV: &str = "text/csv";
 const PARQUET: &str = "application/vnd.apache.parquet";
 const TEXT: &str = "text/plain";
 
-fn download(name: &str, kind: &str, bytes: Vec<u8>) -> Response {
+fn download(name: &str, kind: &str, body: impl IntoResponse) -> Response {
     let disposition = format!("attachment; filename=\"{name}\"");
-    ([(header::CONTENT_TYPE, kind), (header::CONTENT_DISPOSITION, &disposition)], bytes)
+    ([(header::CONTENT_TYPE, kind), (header::CONTENT_DISPOSITION, &disposition)], body)
         .into_response()
 }
 
@@ -79,21 +79,16 @@ async fn data(
     let [from, to] = period(&from, &to, None)?;
     let series: Vec<Series> =
         visitor.ask(Request::Query(Query { job: Some(id), from, to, ..Query::default() })).await?;
-    let file = move || match format {
-        DataFormat::Csv => Ok(download(&format!("job-{id}.csv"), CSV, files::series_csv(&series)?)),
-        DataFormat::Json => Ok(download(
-            &format!("job-{id}.json"),
-            JSON,
-            serde_json::to_vec(&series).map_err(Failure::bad)?,
-        )),
-    };
-    off_thread(file).await
+    Ok(match format {
+        DataFormat::Csv => download(&format!("job-{id}.csv"), CSV, series::streamed_csv(series)),
+        DataFormat::Json => download(&format!("job-{id}.json"), JSON, series::streamed(series)),
+    })
 }
 
 async fn report(visitor: Extension<Visitor>, id: Path<String>) -> Result<Response, Failure> {
     let id: JobId = id.parse()?;
     let page = crate::report(&*visitor.ask::<Box<_>>(Request::Profile(id, None)).await?)?;
-    Ok(download(&format!("job-{id}.html"), "text/html", page.into()))
+    Ok(download(&format!("job-{id}.html"), "text/html", page))
 }
 
 /// One job's files from a ClusterCockpit archive.

@@ -7,6 +7,7 @@ use anthill_protocol::placement::Kind;
 use anthill_protocol::profile::{Profile, Series};
 use anthill_protocol::request::{Action, FromResponse, Query, Request};
 use anthill_protocol::resources::{Dependency, Resources, Signal};
+use anthill_protocol::validation::PRIORITIES;
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, Name, RandomId, units};
 use schemars::JsonSchema;
@@ -14,7 +15,7 @@ use serde::Deserialize;
 
 use super::{Api, Nothing};
 use crate::failure::Failure;
-use crate::parameters::{Search, Zoom, parsed, period};
+use crate::parameters::{Zoom, parsed, period};
 
 const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -40,12 +41,14 @@ struct Submission {
     memory_per_cpu_bytes: Option<u64>,
     /// On each node.
     gpus: u32,
+    #[schemars(range(min = 1, max = units::LONGEST_SECONDS))]
     time_seconds: Option<u64>,
     on: BTreeSet<Name>,
     features: BTreeSet<String>,
     exclusive: bool,
     partition: String,
     account: String,
+    #[schemars(range(min = *PRIORITIES.start(), max = *PRIORITIES.end()))]
     priority: i32,
     /// The one to run in.
     reservation: Option<JobId>,
@@ -68,6 +71,11 @@ struct Submission {
     request_id: Option<u64>,
 }
 
+/// Case does not count in the name of a partition, an account or a feature.
+fn normalised(name: &str) -> String {
+    name.trim().to_ascii_lowercase()
+}
+
 fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
     let script = job.script.map(|text| text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
     if script.iter().flat_map(|text| text.lines()).any(|line| line.starts_with("#ANTHILL")) {
@@ -82,8 +90,10 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
     }
     let arguments: Vec<String> =
         script.iter().map(|_| "script".into()).chain(job.command).collect();
-    let name =
-        job.name.unwrap_or_else(|| arguments[0].rsplit('/').next().unwrap_or_default().into());
+    let name = job
+        .name
+        .filter(|name| !name.trim().is_empty())
+        .unwrap_or_else(|| arguments[0].rsplit('/').next().unwrap_or_default().into());
     let mut environment = job.environment;
     environment.entry("PATH".into()).or_insert(PATH.into());
     let program = Program {
@@ -121,11 +131,11 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
         gpus,
         time_seconds,
         on,
-        features,
+        features: features.iter().map(|feature| normalised(feature)).collect(),
         exclusive,
         requeue,
-        partition,
-        account,
+        partition: normalised(&partition),
+        account: normalised(&account),
         priority,
         mail,
         reservation: job.reservation,
@@ -197,11 +207,6 @@ fn act(action: Action, id: &str) -> Result<Request, Failure> {
 
 pub(super) fn routes(api: &mut Api) {
     type Job = Box<JobView>;
-    api.asks::<_, Vec<JobView>>(
-        "GET /jobs",
-        "Search jobs, newest first, without their analysis",
-        |_, search: Search| Ok(Request::Jobs(search.filter()?)),
-    );
     api.asks::<_, Job>("POST /jobs", "Submit a job", submit);
     api.asks::<_, Job>("GET /jobs/{id}", "A job, with its findings", |id, Nothing {}| {
         Ok(Request::Job(id.parse()?))
@@ -241,9 +246,8 @@ pub(super) fn routes(api: &mut Api) {
     api.orders(
         "POST /jobs/{id}/signal",
         "Send a job a signal",
-        |id, Signalling { number, to_script }| match number {
-            1..=64 => act(Action::Signal(Signal { number, to_script }), id),
-            _ => Err(Failure::bad("a signal's number is from 1 to 64")),
+        |id, Signalling { number, to_script }| {
+            act(Action::Signal(Signal { number, to_script }), id)
         },
     );
     let series = api.json_of::<Vec<Series>>();

@@ -6,6 +6,7 @@ mod admin;
 mod downloads;
 mod jobs;
 mod json;
+mod lists;
 mod plugins;
 mod reservations;
 mod series;
@@ -195,6 +196,7 @@ pub(crate) fn routes(base: &str) -> Router {
     let schemas = [inputs.into_generator(), settings.for_serialize().into_generator()];
     let mut api = Api { router: Router::new(), paths: json!({}), schemas };
     jobs::routes(&mut api);
+    lists::routes(&mut api);
     downloads::routes(&mut api);
     admin::routes(&mut api);
     plugins::routes(&mut api);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::alert::{AlertFilter, AlertView, Installed, Replay, Silence};
+use anthill_protocol::alert::{AlertView, Installed, Replay, Silence};
 use anthill_protocol::profile::{Finding, Script};
 use anthill_protocol::request::Request;
 use anthill_protocol::settings::Change;
@@ -91,11 +91,6 @@ pub(super) fn routes(api: &mut Api) {
         |name, Rerun { source, nodes, from, to }| {
             Ok(Request::Replay(Replay { name: name.into(), source, nodes, from, to }.into()))
         },
-    );
-    api.asks::<AlertFilter, Vec<AlertView>>(
-        "GET /alerts",
-        "Alerts and their actions, newest first",
-        |_, filter| Ok(Request::Alerts(filter)),
     );
     api.asks::<_, Vec<Silence>>(
         "GET /silences",

@@ -1,8 +1,9 @@
 //! The alerts that are firing, those that have been, and what each has done.
 
-use anthill_protocol::alert::{AlertFilter, AlertState, AlertView, Silence};
+use anthill_protocol::alert::{AlertFilter, AlertView, Silence};
+use anthill_protocol::listing::AlertCursor;
 use anthill_protocol::profile::{Script, ScriptStatus, ScriptType};
-use anthill_protocol::request::Request;
+use anthill_protocol::request::{Refusal, Request};
 use anthill_protocol::{JobId, Name};
 use askama::Template;
 use axum::Extension;
@@ -10,6 +11,7 @@ use axum::extract::RawQuery;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::pager::Pager;
 use super::{Frame, Page, shown};
 use crate::{Visitor, parameters, words};
 
@@ -21,7 +23,11 @@ struct Asked {
     plugin: Option<String>,
     node: Option<Name>,
     job: Option<JobId>,
+    /// These two select resolved alerts.
     to: Option<Timestamp>,
+    before: Option<AlertCursor>,
+    /// Of the firing alerts.
+    page: Option<usize>,
 }
 
 #[derive(Template)]
@@ -30,6 +36,8 @@ struct AlertsPage {
     frame: Frame,
     asked: Asked,
     firing: Vec<AlertView>,
+    /// The part of `firing` that is shown.
+    pager: Pager,
     past: Vec<AlertView>,
     /// The query of the next page.
     older: Option<String>,
@@ -37,26 +45,44 @@ struct AlertsPage {
     reactions: Vec<Script>,
 }
 
+impl AlertsPage {
+    fn shown_firing(&self) -> &[AlertView] {
+        &self.firing[self.pager.rows.clone()]
+    }
+}
+
+impl Visitor {
+    /// One page of alerts, and if there are older ones, the `before` that selects them.
+    pub(crate) async fn alert_page(
+        &self,
+        filter: AlertFilter,
+    ) -> Result<(Vec<AlertView>, Option<AlertCursor>), Refusal> {
+        let alerts: Vec<AlertView> = self.ask(Request::Alerts(filter.clone())).await?;
+        let Some(next) = filter.after_page(&alerts) else { return Ok((alerts, None)) };
+        let one_more = AlertFilter { last: Some(1), ..next.clone() };
+        let older: Vec<AlertView> = self.ask(Request::Alerts(one_more)).await?;
+        Ok((alerts, next.before.filter(|_| !older.is_empty())))
+    }
+}
+
 pub(super) async fn page(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
     let asked: Asked = parameters::read(query.as_deref())?;
-    let Asked { plugin, node, job, to } = asked.clone();
-    let filter = AlertFilter { all: false, plugin, node, job, to: None, last: None };
-    let firing = visitor.ask(Request::Alerts(filter.clone())).await?;
-    let mut past: Vec<AlertView> =
-        visitor.ask(Request::Alerts(AlertFilter { all: true, to, ..filter })).await?;
-    // Alerts that fired in one round have one time, so a page ends between two rounds.
-    let end = past
-        .get(PER_PAGE - 1)
-        .map(|last| last.since)
-        .filter(|end| past.iter().any(|one| one.since < *end));
-    past.retain(|alert| {
-        alert.state == AlertState::Resolved && end.is_none_or(|end| alert.since >= end)
+    let Asked { plugin, node, job, to, before, page } = asked.clone();
+    let filter = AlertFilter { plugin, node, job, ..AlertFilter::every_firing() };
+    let firing: Vec<AlertView> = visitor.ask(Request::Alerts(filter.clone())).await?;
+    let pager = Pager::new(page, PER_PAGE, firing.len(), |page| {
+        parameters::written(&Asked { page: Some(page), ..asked.clone() })
     });
-    let older = end.map(|end| parameters::written(&Asked { to: Some(end), ..asked.clone() }));
+    let resolved =
+        AlertFilter { all: true, only_resolved: true, to, before, last: Some(PER_PAGE), ..filter };
+    let (past, older) = visitor.alert_page(resolved).await?;
+    let older = older.map(|_| parameters::written(&Asked { before: older, ..asked.clone() }));
     let mut reactions: Vec<Script> = visitor.ask(Request::Scripts).await?;
     reactions
         .retain(|one| one.r#type == ScriptType::Reaction && one.status != ScriptStatus::Example);
-    let (frame, silences) =
-        (visitor.frame("Alerts", to.is_none()), visitor.ask(Request::Silences).await?);
-    shown(AlertsPage { frame, asked, firing, past, older, silences, reactions })
+    let (frame, silences) = (
+        visitor.frame("Alerts", to.is_none() && before.is_none()),
+        visitor.ask(Request::Silences).await?,
+    );
+    shown(AlertsPage { frame, asked, firing, pager, past, older, silences, reactions })
 }

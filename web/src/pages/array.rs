@@ -1,16 +1,23 @@
 //! An array's page: how far it has got, and how its tasks differ.
 
+use std::cmp::Reverse;
+
+use anthill_protocol::JobId;
 use anthill_protocol::job::{ArrayCounts, JobState};
+use anthill_protocol::listing::TaskSummary;
 use anthill_protocol::request::Request;
-use anthill_protocol::search::JobFilter;
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anthill_protocol::view::JobView;
 use askama::Template;
+use futures_util::future::try_join_all;
 
+use super::lists::STATES;
+use super::pager::Pager;
 use super::{Frame, Page, Tile, shown};
 use crate::{Visitor, words};
 
 const SHOWN_TASKS: usize = 20;
+const MAPPED_TASKS: usize = 1000;
 
 #[derive(Template)]
 #[template(path = "array.html")]
@@ -18,13 +25,16 @@ struct ArrayPage {
     frame: Frame,
     job: JobView,
     counts: ArrayCounts,
-    /// The last page of them, in order.
-    tasks: Vec<JobView>,
+    /// All of them, by index.
+    tasks: Vec<TaskSummary>,
+    notable: Vec<JobView>,
+    /// The part of `tasks` that the map shows.
+    pager: Pager,
 }
 
 impl ArrayPage {
     /// The lowest, the median and the highest over the tasks that have ended.
-    fn spread(&self, of: fn(&JobView) -> Option<f64>) -> [Option<f64>; 3] {
+    fn spread(&self, of: fn(&TaskSummary) -> Option<f64>) -> [Option<f64>; 3] {
         let mut all: Vec<f64> =
             self.tasks.iter().filter(|task| task.state.is_finished()).filter_map(of).collect();
         all.sort_by(f64::total_cmp);
@@ -60,30 +70,44 @@ impl ArrayPage {
             tile("Median run time", |task| task.elapsed_seconds, time, words::duration),
             tile(
                 "Median CPU",
-                JobView::cpu_cores,
+                TaskSummary::cpu_cores,
                 Some((format_count(self.job.cpus(), "CPU"), self.job.cpus() as f64)),
                 words::cores,
             ),
             tile(
                 "Median peak memory",
-                |task| Some(task.usage.memory_peak_bytes? as f64),
+                |task| Some(task.memory_peak_bytes? as f64),
                 memory,
                 |bytes| words::size(bytes.map(|bytes| bytes as u64)),
             ),
         ]
     }
 
-    /// Those that went wrong, and then the slowest.
-    fn notable(&self) -> Vec<&JobView> {
-        let mut tasks: Vec<&JobView> = self.tasks.iter().collect();
-        let went_wrong =
-            |task: &JobView| task.state.is_finished() && task.state != JobState::Completed;
-        tasks.sort_by_key(|task| {
-            (!went_wrong(task), -(1e3 * task.elapsed_seconds.unwrap_or(0.0)) as i64)
-        });
-        tasks.truncate(SHOWN_TASKS);
-        tasks
+    fn mapped_tasks(&self) -> &[TaskSummary] {
+        &self.tasks[self.pager.rows.clone()]
     }
+
+    /// Each state in which tasks ended without completing, with how many did.
+    fn failures(&self) -> Vec<(JobState, usize)> {
+        let count = |state| self.tasks.iter().filter(|task| task.state == state).count();
+        let states = STATES.into_iter().filter(|&state| went_wrong(state));
+        states.map(|state| (state, count(state))).filter(|(_, count)| *count > 0).collect()
+    }
+}
+
+fn went_wrong(state: JobState) -> bool {
+    state.is_finished() && state != JobState::Completed
+}
+
+/// Those that went wrong, and then the slowest. Cancelled tasks come after other failures, because
+/// cancelling the rest of an array would otherwise bury the tasks that it was cancelled for.
+fn notable(tasks: &[TaskSummary]) -> Vec<JobId> {
+    let mut tasks: Vec<&TaskSummary> = tasks.iter().collect();
+    tasks.sort_by_key(|task| {
+        let elapsed_ms = (1e3 * task.elapsed_seconds.unwrap_or(0.0)) as u64;
+        (!went_wrong(task.state), task.state == JobState::Cancelled, Reverse(elapsed_ms))
+    });
+    tasks.iter().take(SHOWN_TASKS).map(|task| task.id).collect()
 }
 
 pub(super) async fn page(
@@ -91,9 +115,11 @@ pub(super) async fn page(
     frame: Frame,
     job: JobView,
     counts: ArrayCounts,
+    query: Option<&str>,
 ) -> Page {
-    let filter = JobFilter { all: true, array: Some(job.id), ..JobFilter::default() };
-    let mut tasks: Vec<JobView> = visitor.ask(Request::Jobs(filter)).await?;
-    tasks.reverse();
-    shown(ArrayPage { frame, job, counts, tasks })
+    let tasks: Vec<TaskSummary> = visitor.ask(Request::ArrayTasks(job.id)).await?;
+    let record = async |id| visitor.ask::<Box<JobView>>(Request::Record(id)).await.map(|job| *job);
+    let notable = try_join_all(notable(&tasks).into_iter().map(record)).await?;
+    let pager = Pager::from_query(query, MAPPED_TASKS, tasks.len())?;
+    shown(ArrayPage { frame, job, counts, tasks, notable, pager })
 }

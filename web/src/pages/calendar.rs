@@ -13,9 +13,10 @@ use axum::response::IntoResponse;
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
+use super::pager::Pager;
 use super::{Frame, Page, shown};
 use crate::failure::Failure;
-use crate::{Site, Visitor, files, parameters};
+use crate::{Site, Visitor, answers, files, parameters};
 
 const LISTED: usize = 100;
 /// For so long, one that is over stays on the list.
@@ -29,18 +30,19 @@ struct CalendarPage {
     key: String,
     is_admin: bool,
     listed: Vec<ReservationView>,
-    unlisted: usize,
+    pager: Pager,
 }
 
-pub(super) async fn page(visitor: Extension<Visitor>) -> Page {
+pub(super) async fn page(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
     let period = Timestamp::now() - LINGER..Timestamp::MAX;
     let mut listed: Vec<ReservationView> = visitor.ask(Request::Reservations(period)).await?;
     listed.retain(|one| !(one.state.is_over() && one.changed_at <= one.from));
-    let unlisted = listed.split_off(listed.len().min(LISTED)).len();
+    let pager = Pager::from_query(query.as_deref(), LISTED, listed.len())?;
+    let listed = listed.drain(pager.rows.clone()).collect();
     let (bridge, caller) = (&visitor.site.bridge, &visitor.caller);
     let key = if visitor.is_proxied { bridge.booking_key(caller) } else { String::new() };
     let (frame, is_admin) = (visitor.frame("Calendar", true), bridge.is_admin(caller));
-    shown(CalendarPage { frame, key, is_admin, listed, unlisted })
+    shown(CalendarPage { frame, key, is_admin, listed, pager })
 }
 
 #[derive(Deserialize)]
@@ -70,5 +72,6 @@ pub(crate) async fn feed(
         visitor.ask(Request::Reservations(Timestamp::MIN..Timestamp::MAX)).await?;
     all.retain(|one| user.as_ref().is_none_or(|user| one.is_for(user)));
     let text = files::icalendar(visitor.site.bridge.cluster(), &all);
-    Ok(([(header::CONTENT_TYPE, "text/calendar; charset=utf-8")], text))
+    let feed = ([(header::CONTENT_TYPE, "text/calendar; charset=utf-8")], text).into_response();
+    Ok(answers::within(&visitor.site.answers, visitor.caller.name(), false, async { feed }).await)
 }

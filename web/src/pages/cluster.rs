@@ -104,7 +104,7 @@ impl Overview {
 
 async fn page(visitor: &Visitor, title: &str, jobs: Option<Vec<JobView>>) -> Page {
     let (status, nodes) = (visitor.ask(Request::Status).await?, visitor.ask(Request::Nodes).await?);
-    let alerts = visitor.ask(Request::Alerts(AlertFilter::default())).await?;
+    let alerts = visitor.ask(Request::Alerts(AlertFilter::every_firing())).await?;
     shown(Overview { frame: visitor.frame(title, true), status, nodes, alerts, jobs })
 }
 

@@ -198,7 +198,7 @@ pub(super) async fn page(
         profile.job.ended_at.is_none_or(|end| Timestamp::now().duration_since(end) < SETTLING);
     let frame = visitor.frame(title(&profile.job), live);
     if let Some(counts) = profile.job.array {
-        return array::page(&visitor, frame, profile.job, counts).await;
+        return array::page(&visitor, frame, profile.job, counts, query.as_deref()).await;
     }
     let mut intrusions = Vec::new();
     if id.is_reservation() {

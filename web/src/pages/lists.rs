@@ -1,6 +1,7 @@
 //! The pages that list jobs: the queue, a search, and a user's.
 
 use anthill_protocol::job::JobState::{self, *};
+use anthill_protocol::listing::{QueueQuery, QueueView};
 use anthill_protocol::request::Request;
 use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
 use anthill_protocol::usage::{Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
@@ -9,14 +10,17 @@ use askama::Template;
 use axum::Extension;
 use axum::extract::{Path, RawQuery};
 use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
 
+use super::pager::{self, Pager};
 use super::{Frame, Page, Tile, shown, usage};
 use crate::parameters::{self, Search};
 use crate::{Visitor, words};
 
 const JOBS_PER_PAGE: usize = 100;
+const QUEUE_ROWS: usize = 500;
 const JOBS_ON_A_USERS_PAGE: usize = 25;
-const STATES: [JobState; 10] = [
+pub(super) const STATES: [JobState; 10] = [
     Pending,
     Running,
     Suspended,
@@ -60,34 +64,37 @@ pub(super) async fn search(visitor: Extension<Visitor>, RawQuery(query): RawQuer
     shown(SearchPage { frame: visitor.frame("Jobs", is_live), search, jobs, newest, older })
 }
 
+/// The page that is shown of each of the queue's two lists.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct QueuePages {
+    waiting: Option<usize>,
+    running: Option<usize>,
+}
+
 #[derive(Template)]
 #[template(path = "queue.html")]
 struct Queue {
     frame: Frame,
-    running: Vec<JobView>,
-    waiting: Vec<JobView>,
+    queue: QueueView,
+    waiting_pager: Pager,
+    running_pager: Pager,
 }
 
-impl Queue {
-    /// The tasks of an array that wait alike are one row. Those that should start soonest go first.
-    fn rows(&self) -> Vec<&[JobView]> {
-        let alike =
-            |a: &JobView, b: &JobView| (a.id.number(), &a.reason) == (b.id.number(), &b.reason);
-        let mut rows: Vec<&[JobView]> = self.waiting.chunk_by(alike).collect();
-        rows.sort_by_key(|jobs| (jobs[0].expected_start_at.unwrap_or(Timestamp::MAX), jobs[0].id));
-        rows
-    }
-}
-
-pub(super) async fn queue(visitor: Extension<Visitor>) -> Page {
-    let of = |state| {
-        Request::Jobs(JobFilter { state: Some(state), is_live: true, ..JobFilter::default() })
+pub(super) async fn queue(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
+    let pages: QueuePages = parameters::read(query.as_deref())?;
+    let query = QueueQuery {
+        waiting_offset: pager::offset(pages.waiting, QUEUE_ROWS),
+        running_offset: pager::offset(pages.running, QUEUE_ROWS),
+        limit: QUEUE_ROWS,
     };
-    let (mut running, mut waiting): (Vec<_>, Vec<_>) =
-        (visitor.ask(of(Suspended)).await?, visitor.ask(of(Pending)).await?);
-    running.extend(visitor.ask::<Vec<JobView>>(of(Running)).await?);
-    waiting.reverse();
-    shown(Queue { frame: visitor.frame("Queue", true), running, waiting })
+    let queue: QueueView = visitor.ask(Request::Queue(query)).await?;
+    let waiting_pager = Pager::new(pages.waiting, QUEUE_ROWS, queue.total_waiting_rows, |page| {
+        parameters::written(&QueuePages { waiting: Some(page), ..pages })
+    });
+    let running_pager = Pager::new(pages.running, QUEUE_ROWS, queue.total_running_jobs, |page| {
+        parameters::written(&QueuePages { running: Some(page), ..pages })
+    });
+    shown(Queue { frame: visitor.frame("Queue", true), queue, waiting_pager, running_pager })
 }
 
 #[derive(Template)]

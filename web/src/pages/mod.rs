@@ -8,6 +8,7 @@ mod comparison;
 pub(crate) mod job;
 mod lists;
 mod node;
+mod pager;
 mod tiles;
 mod usage;
 

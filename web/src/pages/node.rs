@@ -3,7 +3,7 @@
 use anthill_protocol::alert::{AlertFilter, AlertView};
 use anthill_protocol::profile::{self, Series};
 use anthill_protocol::request::{self, Refusal, Request};
-use anthill_protocol::search::JobFilter;
+use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
 use anthill_protocol::view::{JobView, NodeView};
 use anthill_protocol::{Name, units};
 use askama::Template;
@@ -75,13 +75,8 @@ pub(super) async fn page(
     let unborn = gaps.min().unwrap_or(0);
     series.iter_mut().for_each(|one| one.points.drop_first(unborn));
 
-    let alerts = visitor
-        .ask(Request::Alerts(AlertFilter {
-            node: Some(name.clone()),
-            last: Some(SHOWN_ALERTS),
-            ..AlertFilter::default()
-        }))
-        .await?;
+    let firing = AlertFilter { node: Some(name.clone()), ..AlertFilter::every_firing() };
+    let alerts = visitor.ask(Request::Alerts(firing)).await?;
     let charts = charts::node::of(&node, &series, &added, chosen.is_some());
     let frame = visitor.frame(name, span == SPANS[0]);
     let caveat = profile::caveat(&series).map(Into::into);
