@@ -121,6 +121,61 @@ static void compute_in_threads(int count, double seconds) {
     compute(&until);
 }
 
+static double thread_seconds(void) {
+    struct timespec used;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+    return used.tv_sec + used.tv_nsec / 1e9;
+}
+
+static void work_in_program(double seconds) {
+    for (double until = thread_seconds() + seconds; thread_seconds() < until;)
+        for (volatile int n = 0; n < 1000000; n++) {
+        }
+}
+
+static void work_in_kernel(double seconds) {
+    char *block = touch(1);
+    int zeros = open("/dev/zero", O_RDONLY);
+    for (double until = thread_seconds() + seconds; thread_seconds() < until;)
+        require(read(zeros, block, MIB) == MIB, "read");
+}
+
+/* Works enough to be sampled, and leaves time for that to begin. */
+static void get_noticed(void) {
+    work_in_program(0.01);
+    rest(2);
+}
+
+static double second_phase_at;
+
+static void *work_in_second_phase(void *seconds) {
+    get_noticed();
+    while (clock_seconds() < second_phase_at) rest(0.1);
+    work_in_program(*(double *)seconds);
+    return NULL;
+}
+
+/* Works for twice `seconds` in the kernel while the profiler samples closely. Once that has slowed
+ * down, five threads work for `seconds` each in the program: this one, and a thread and a process
+ * from before the change and from after it. */
+static void two_phases(double seconds) {
+    pthread_t threads[2];
+    second_phase_at = clock_seconds() + 24;
+    for (int is_late = 0; is_late < 2; is_late++) {
+        if (in_child()) {
+            work_in_second_phase(&seconds);
+            _exit(0);
+        }
+        require(pthread_create(&threads[is_late], NULL, work_in_second_phase, &seconds) == 0, "pthread_create");
+        if (is_late) break;
+        get_noticed();
+        work_in_kernel(2 * seconds);
+        while (clock_seconds() < second_phase_at - 2) rest(0.1);
+    }
+    work_in_second_phase(&seconds);
+    for (int n = 0; n < 2; n++) pthread_join(threads[n], NULL);
+}
+
 static void write_in_small_pieces(double seconds) {
     char *block = touch(1);
     int file = open("pieces", O_WRONLY | O_CREAT | O_TRUNC | O_SYNC, 0600);
@@ -198,6 +253,20 @@ int main(int argc, char **argv) {
         rest(0.3);
         munmap(memory, amount * MIB);
         rest(1.2);
+    } else if (!strcmp(habit, "blip")) {
+        rest(1);
+        munmap(touch(amount), amount * MIB);
+        tick("ticks");
+    } else if (!strcmp(habit, "two-phases")) {
+        two_phases(amount);
+    } else if (!strcmp(habit, "copy")) {
+        /* Copies standard input to standard output, at so many MiB a second. */
+        char *block = touch(1);
+        rest(1);
+        for (long count; (count = read(0, block, MIB)) > 0; rest(count / (amount * MIB)))
+            require(write(1, block, count) == count, "write");
+        rest(1);
+        return 0;
     } else if (!strcmp(habit, "take-turns")) {
         for (int n = 0; n < 3; n++) {
             if (in_child()) {

@@ -128,11 +128,14 @@ impl Metering {
             let Some(mut job) = self.jobs.remove(&attempt).or_else(|| Followed::find(dir)) else {
                 continue;
             };
+            let dossier =
+                if job.facts.is_some() { job.dir.kept_dossier() } else { job.dir.dossier() };
+            if let Some(dossier) = &dossier {
+                job.meter.note_dossier(dossier);
+            }
             if job.meter.sample(attempt.job, sample) {
                 let elapsed_ms = (sampler::clock_ms() - job.start_ms).max(0) as u64;
                 sample.put(metric::ELAPSED.of_job(attempt.job), elapsed_ms);
-                let dossier =
-                    if job.facts.is_some() { job.dir.kept_dossier() } else { job.dir.dossier() };
                 if let Some(dossier) = dossier {
                     job.meter.efforts.sample(attempt.job, &dossier, sample);
                 }

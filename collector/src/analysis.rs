@@ -13,6 +13,7 @@ use anthill_protocol::sketch::{Line, Sketch, Track};
 use anthill_protocol::view::{Analysis, CommandUsage, JobView, Rank, Spent};
 
 use crate::clustercockpit::split_unit;
+use crate::misweighted;
 use crate::query::rounded;
 use crate::summary::Summary;
 
@@ -36,13 +37,14 @@ fn spent(effort: &Effort) -> Spent {
 
 fn rank(node: &Name, usage: &RankUsage) -> Rank {
     let is_sampled = usage.mpi.is_some() && usage.effort.sampled.total() > 0.0;
+    let is_work_known = is_sampled || usage.mpi.is_none();
     Rank {
         rank: usage.rank,
         node: node.clone(),
         cpu_seconds: Some(usage.cpu_seconds),
         mpi_fraction: is_sampled.then(|| rounded(usage.effort.mpi_fraction().unwrap_or(0.0))),
         memory_peak_bytes: Some(usage.memory_peak_bytes),
-        work_seconds: Some(rounded(usage.work_seconds())),
+        work_seconds: is_work_known.then(|| rounded(usage.work_seconds())),
         time: spent(&usage.effort),
         wrong_launcher: usage.wrong_launcher,
     }
@@ -117,12 +119,18 @@ pub(crate) fn of(
     view: JobView,
     summary: &Summary,
     recording: Option<&Recording>,
-    (dossiers, notes): (&[(Name, Dossier)], Vec<Moment>),
+    (dossiers, notes): (&mut [(Name, Dossier)], Vec<Moment>),
 ) -> JobView {
+    let is_withheld = misweighted::withhold_samples(job, dossiers);
+    let keepers_peak = dossiers.iter().filter_map(|(_, dossier)| dossier.memory_peak_bytes).max();
     let sampled = summary.usage();
     let usage = Usage {
         cpu_seconds: job.usage.cpu_seconds.or(sampled.cpu_seconds),
-        memory_peak_bytes: job.usage.memory_peak_bytes.max(sampled.memory_peak_bytes),
+        memory_peak_bytes: job
+            .usage
+            .memory_peak_bytes
+            .max(sampled.memory_peak_bytes)
+            .max(keepers_peak),
         read_bytes: job.usage.read_bytes.or(sampled.read_bytes),
         written_bytes: job.usage.written_bytes.or(sampled.written_bytes),
         energy_joules: job.usage.energy_joules.or(sampled.energy_joules),
@@ -134,6 +142,10 @@ pub(crate) fn of(
         .tallies
         .iter()
         .filter_map(|(name, tally)| Some((name.clone(), tally.statistics_of(name)?)));
+    let unsampled = dossiers
+        .iter()
+        .find_map(|(node, dossier)| Some(format!("on {node}, {}", dossier.unsampled.as_ref()?)));
+    let killed_below_limit = dossiers.iter().filter(|(_, dossier)| dossier.was_killed_below_limit);
     let analysis = Analysis {
         metrics: metrics
             .chain(recorded.clone().map(|(name, metric)| (name.clone(), metric.statistics)))
@@ -142,9 +154,8 @@ pub(crate) fn of(
         ranks: ranks(job, &usage, dossiers),
         time: if dossiers.is_empty() { Spent::default() } else { spent(&effort) },
         lost: crate::losses::of(&view, summary, dossiers),
-        unsampled: dossiers.iter().find_map(|(node, dossier)| {
-            Some(format!("on {node}, {}", dossier.unsampled.as_ref()?))
-        }),
+        unsampled: is_withheld.then(|| misweighted::REASON.into()).or(unsampled),
+        killed_below_limit_on: killed_below_limit.map(|(node, _)| node.clone()).collect(),
         mpi: dossiers.iter().find_map(|(_, dossier)| dossier.mpi),
         commands: commands(dossiers),
         timeline: timeline(job, dossiers, notes),

@@ -121,7 +121,9 @@ impl Latest {
         {
             let select = || {
                 let is_wanted = |column: &usize| {
-                    metrics.as_ref().is_none_or(|all| all.contains(&*keys[*column].metric))
+                    let key = &keys[*column];
+                    metrics.as_ref().is_none_or(|all| all.contains(&*key.metric))
+                        && !key.is_misweighted()
                 };
                 let columns: Vec<usize> = (0..keys.len()).filter(is_wanted).collect();
                 let layout = hash(columns.iter().map(|&column| &keys[column]).collect::<Vec<_>>());

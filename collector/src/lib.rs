@@ -34,9 +34,11 @@ mod live;
 mod log;
 mod losses;
 mod mesh;
+mod misweighted;
 #[cfg(test)]
 #[path = "../../tests/fuzz/mutation.rs"]
 mod mutation;
+mod others_writes;
 mod owners;
 mod papers;
 mod profile;

@@ -82,7 +82,7 @@ impl History {
             record.started_at.is_some_and(|start| start <= note.at)
                 && record.ended_at.is_none_or(|end| note.at <= end)
         });
-        let mut view = analysis::of(&record, view, summary, recording, (&dossiers, notes));
+        let mut view = analysis::of(&record, view, summary, recording, (&mut dossiers, notes));
         let facts = analysis::facts(&mut view, summary, FEW_POINTS as usize);
         let (mut findings, failures) = off_thread(move || scripts.examine(&facts)).await;
         findings.retain(|one| !(record.id.is_reservation() && OF_JOBS_ALONE.contains(&&*one.kind)));

@@ -11,12 +11,12 @@ use anthill_protocol::{JobId, Name, RandomId};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::block;
 use crate::columns::Columns;
 use crate::gather::Wanted;
 use crate::query::rounded_for;
 use crate::rollup::Rollups;
 use crate::segment::{Block, Grain};
+use crate::{block, misweighted};
 
 /// CPU time comes in ticks of 10 ms, so over less than this, a job's last moments could show a
 /// false spike. They are then added to its last sample, instead of making a point of their own.
@@ -96,11 +96,14 @@ pub(crate) struct Stay {
     started_at: Option<Timestamp>,
     ended_at: Option<Timestamp>,
     usage: Usage,
+    /// Whether the job ended before the first release's profiler would have gone wrong.
+    is_short: bool,
 }
 
 impl Stay {
     pub(crate) fn of(job: &JobRecord, node: &Name) -> Self {
         let JobRecord { id, started_at, ended_at, usage, .. } = *job;
+        let is_short = !misweighted::is_long_enough(job);
         let share = job.shares.iter().find(|share| share.node == *node);
         match share.and_then(|share| share.outcome.as_ref()) {
             Some(end) => Self {
@@ -108,8 +111,9 @@ impl Stay {
                 started_at: end.started_at,
                 ended_at: Some(end.ended_at),
                 usage: end.usage,
+                is_short,
             },
-            None => Self { id, started_at, ended_at, usage },
+            None => Self { id, started_at, ended_at, usage, is_short },
         }
     }
 }
@@ -134,7 +138,11 @@ fn clocks(columns: &Columns) -> BTreeMap<Option<JobId>, Vec<Option<i64>>> {
 impl Selection<'_> {
     /// Gives `take` every reading, a series and a block at a time. `blocks` has one copy of each.
     pub(crate) fn read(&self, blocks: &[Block], mut take: impl FnMut(&SeriesKey, &[Reading])) {
-        let is_wanted = |key: &SeriesKey| self.wanted.is_none_or(|it| it.has(&key.metric, key.job));
+        let is_correct =
+            |key: &SeriesKey| !key.is_misweighted() || self.job.is_some_and(|job| job.is_short);
+        let is_wanted = |key: &SeriesKey| {
+            self.wanted.is_none_or(|it| it.has(&key.metric, key.job) && is_correct(key))
+        };
         let mut take = |key: &SeriesKey, readings: &[Reading]| {
             let [start, end] = [self.seconds.start, self.seconds.end]
                 .map(|second| readings.partition_point(|reading| reading.second < second));

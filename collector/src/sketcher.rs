@@ -10,6 +10,7 @@ use anthill_protocol::sketch::{Line, Row, Sketch, Track};
 use jiff::Timestamp;
 
 use crate::gather::{Gathered, Wanted};
+use crate::others_writes::{OthersWrites, Writes};
 use crate::query::{Grid, rounded_for};
 use crate::rates::{Selection, Stay, Tally};
 use crate::summary::{Member, Summary};
@@ -17,6 +18,9 @@ use crate::summary::{Member, Summary};
 /// What the whole node did, less what the job did, is what others did.
 const SHARED: [Metric; 4] =
     [metric::CPU_USED, metric::MEMORY_USED, metric::IO_READ, metric::IO_WRITTEN];
+/// These only serve to tell others' writes from the job's.
+const OF_WRITES: [Metric; 3] =
+    [metric::DISK_WRITES, metric::PAGE_CACHE_DIRTIED, metric::PAGE_CACHE_FLUSHED];
 /// These cannot be told apart by job.
 const WHOLE: [Metric; 10] = [
     metric::NETWORK_RECEIVED,
@@ -45,7 +49,7 @@ const MAX_ROWS: usize = 256;
 const MAX_TRACKS: usize = 96;
 
 pub(crate) fn node_metrics() -> Vec<&'static str> {
-    SHARED.iter().chain(&WHOLE).map(|metric| metric.name).collect()
+    SHARED.iter().chain(&OF_WRITES).chain(&WHOLE).map(|metric| metric.name).collect()
 }
 
 #[derive(Default)]
@@ -61,6 +65,8 @@ pub(crate) struct Sketcher {
     suspensions: Vec<RangeInclusive<i64>>,
     grid: Grid,
     drafts: BTreeMap<String, Draft>,
+    /// Each node's means of [`OF_WRITES`].
+    of_writes: HashMap<Name, [Line; 3]>,
     samples: u64,
 }
 
@@ -107,7 +113,14 @@ impl Sketcher {
             from.as_second() + 1..=to.map_or(i64::MAX, |to| to.as_second() + 1)
         };
         let suspensions = job.suspensions().into_iter().map(seconds).collect();
-        Self { nodes: job.nodes(), suspensions, grid, drafts: BTreeMap::new(), samples: 0 }
+        Self {
+            nodes: job.nodes(),
+            suspensions,
+            grid,
+            drafts: BTreeMap::new(),
+            of_writes: HashMap::new(),
+            samples: 0,
+        }
     }
 
     pub(crate) fn read(&mut self, gathered: &Gathered, wanted: &Wanted, stay: Stay) {
@@ -130,6 +143,9 @@ impl Sketcher {
         for (key, (cells, total)) in summed(series) {
             if key.metric == metric::SAMPLES.name {
                 self.samples += cells.iter().map(|cell| cell.weight).sum::<f64>() as u64;
+            } else if let Some(place) = OF_WRITES.iter().position(|one| one.name == key.metric) {
+                let means = cells.iter().map(|cell| cell.mean().map(|mean| mean as f32));
+                self.of_writes.entry(gathered.node.clone()).or_default()[place] = means.collect();
             } else if key.metric != metric::ELAPSED.name {
                 let name =
                     format!("{}{}", if key.job.is_none() { WHOLE_NODE } else { "" }, key.metric);
@@ -171,6 +187,17 @@ impl Sketcher {
         draft.members.push((Member { node: node.clone(), label, tally, total }, means.collect()));
     }
 
+    fn writes(&self, node: &Name, point: usize, by_job: f32, to_disks: f32) -> Writes {
+        let [requests, dirtied, flushed] = [0, 1, 2]
+            .map(|place| Some(f64::from((*self.of_writes.get(node)?[place].get(point)?)?)));
+        Writes {
+            by_job: by_job.into(),
+            to_disks: to_disks.into(),
+            disk_requests: requests.unwrap_or(0.0),
+            dirtied_and_flushed: dirtied.zip(flushed),
+        }
+    }
+
     /// Where all the nodes are one machine, none of the job's parts is another's neighbour.
     fn subtract(&mut self, metric: Metric, is_one_machine: bool) {
         let Some(whole) = self.drafts.remove(&format!("{WHOLE_NODE}{}", metric.name)) else {
@@ -186,15 +213,17 @@ impl Sketcher {
             } else {
                 Vec::from_iter(by_node.get(node).copied())
             };
-            // A job's write counts when it is made, and the node's when it reaches the disk.
-            let (is_delayed, mut owed) = (metric.name == metric::IO_WRITTEN.name, 0.0);
+            let mut others_writes = OthersWrites::default();
             let cells = line.iter().enumerate().map(|(point, used)| {
                 let Some((used, ours)) = used.zip(at(&ours, point).reduce(|a, b| a + b)) else {
                     return Tally::EMPTY;
                 };
-                let rest = f64::from(used - ours) - owed;
-                owed = if is_delayed { (-rest).max(0.0) } else { 0.0 };
-                let (rest, weight) = (rest.max(0.0), self.grid.interval as f64);
+                let rest = if metric.name == metric::IO_WRITTEN.name {
+                    others_writes.next(self.writes(node, point, ours, used))
+                } else {
+                    f64::from(used - ours).max(0.0)
+                };
+                let weight = self.grid.interval as f64;
                 Tally { sum: rest * weight, weight, min: rest, max: rest }
             });
             self.add(

@@ -22,7 +22,7 @@ use crate::papers::{Paper, Topic};
 use crate::query::{Grid, HISTORY_IS_OFF, run_of};
 use crate::rates::{Stay, Tally};
 use crate::sketcher::{self, Sketcher};
-use crate::{History, Result};
+use crate::{History, Result, misweighted};
 
 /// A job with no more samples than one node has in a day is read afresh for its page.
 const CHEAP_SAMPLES: u64 = 24 * 3600;
@@ -60,6 +60,9 @@ pub(crate) struct Summary {
     pub(crate) tallies: BTreeMap<String, Tally>,
     pub(crate) members: BTreeMap<String, Vec<Member>>,
     pub(crate) samples: u64,
+    /// False in one that the first release stored; see [`misweighted`].
+    #[serde(default)]
+    pub(crate) has_correct_weights: bool,
     /// Whether some collector did not answer.
     #[serde(skip)]
     pub(crate) is_partial: bool,
@@ -231,7 +234,10 @@ impl History {
         // Slurm can run a finished job again.
         let is_current =
             |summary: &Summary| summary.sketch.second(summary.sketch.points) >= run_of(job).start;
-        let found = found.pop().map(|(_, summary)| summary);
+        let mut found: Option<Summary> = found.pop().map(|(_, summary)| summary);
+        if let Some(summary) = &mut found {
+            misweighted::withhold_series(job, summary);
+        }
         Ok(found.filter(|summary| !job.is_followed() || is_current(summary)))
     }
 
@@ -257,7 +263,8 @@ impl History {
                 ranked.into_iter().find(|home| self.mesh.is_alive(home)) == Some(self.mesh.us());
             let all_answer = self.mesh.reachable().len() + 1 >= settings.collectors.len();
             if falls_to_us && (is_overdue || all_answer && self.safe_before(&job) >= end) {
-                let summary = self.fresh_summary(&job).await?;
+                let summary =
+                    Summary { has_correct_weights: true, ..self.fresh_summary(&job).await? };
                 if !summary.is_partial || is_overdue && summary.sketch.incomplete.is_none() {
                     entries.push(Paper::entry(id, Topic::Summary, summary.samples, &summary));
                     self.settled.0.lock().remove(&job.attempt_id());

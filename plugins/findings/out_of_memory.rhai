@@ -1,8 +1,20 @@
-// The job was killed for memory. What it needed is unknown, so the advice is to double.
+// The job was killed for memory. If its own use was the cause, what it needed is unknown, so the
+// advice is to double.
 if job.state != "out_of_memory" { return; }
 
 let limit = job.requested.memory_bytes;
 let peak = job.usage.memory_peak_bytes;
+let short = job.killed_below_limit_on;
+if limit != () && !short.is_empty() {
+    return #{
+        severity: "critical",
+        message: `Memory ran out on ${hosts(short)}, and the kernel killed part of the job, `
+            + `though it was below its limit of ${size(limit)}.`,
+        advice: "Run it again as it is. If this recurs, ask an admin what else uses that memory, or use --exclusive.",
+        evidence: #{ limit_bytes: limit, peak_bytes: peak },
+        nodes: short,
+    };
+}
 let fullest = job.allocation.filter(|share| share.usage.memory_peak_bytes == peak);
 #{
     severity: "critical",

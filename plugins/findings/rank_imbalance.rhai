@@ -3,6 +3,7 @@
 if ranks == () || ranks.count < 2 { return; }
 let slow = ranks.busiest;
 let typical = ranks.median.work_seconds;
+if typical == () || slow.work_seconds == () { return; }
 let extra = slow.work_seconds - typical;
 if slow.work_seconds < 1.5 * typical || extra < 1.0 || extra < 0.15 * job.elapsed_seconds { return; }
 

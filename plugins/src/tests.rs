@@ -16,7 +16,7 @@ fn facts(changes: &[(&str, Value)]) -> Facts {
         "started_at": "2027-01-01T00:00:00Z", "partition": "", "account": "", "suspended_seconds": 0.0,
         "allocation": [], "earlier_attempts": [], "command": "", "folder": "", "ranks": [], "findings": [],
         "lost": {"owner_seconds": 0.0, "suspension_seconds": 0.0, "neighbours_seconds": 0.0},
-        "units": {}, "time": {}, "commands": [], "timeline": [],
+        "units": {}, "time": {}, "commands": [], "timeline": [], "killed_below_limit_on": [],
         "requested": {"nodes": 1, "tasks": 1, "cpus_per_task": 8, "gpus": 0, "features": [], "exclusive": false,
                       "memory_bytes": 8_u64 << 30, "time_seconds": 3600, "on": [], "not_on": [],
                       "workstations": false, "prefer_nodes": [], "may_requeue": true, "sends_mail": false},
@@ -93,6 +93,26 @@ fn the_advice_about_a_neighbour_depends_on_whether_that_is_an_owner() {
         let found = findings(&facts).into_iter().find(|one| one.kind == "noisy_neighbour");
         assert!(found.unwrap().advice.contains(advice));
     }
+}
+
+#[test]
+fn a_job_killed_below_its_limit_is_not_told_to_ask_for_more() {
+    let changes = [("/state", json!("out_of_memory")), ("/killed_below_limit_on", json!(["a"]))];
+    let found = findings(&facts(&changes)).remove(0);
+    assert!(found.message.contains("below its limit of 8 GiB"), "{found:?}");
+    assert!(!found.advice.contains("--mem"), "{found:?}");
+}
+
+#[test]
+fn ranks_whose_work_is_unknown_are_not_called_imbalanced() {
+    let is_imbalanced = |work: [Option<f64>; 2]| {
+        let rank = |seconds| json!({"rank": 0, "node": "a", "work_seconds": seconds, "time": {}});
+        let ranks: Vec<_> = serde_json::from_value(json!(work.map(rank))).unwrap();
+        let found = findings(&Facts { ranks: Ranks::of(&ranks), ..facts(&[]) });
+        found.iter().any(|one| one.kind == "rank_imbalance")
+    };
+    assert!(is_imbalanced([Some(1000.0), Some(2900.0)]));
+    assert!(!is_imbalanced([None, Some(2900.0)]) && !is_imbalanced([None, None]));
 }
 
 #[test]

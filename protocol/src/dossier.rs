@@ -142,6 +142,15 @@ pub struct Dossier {
     pub unsampled: Option<String>,
     pub output_tail: Option<String>,
     pub pauses: Pauses,
+    /// False from a keeper of the first release, which gave too little weight to the samples
+    /// that it took after a thread's first 20 s.
+    pub has_correct_weights: bool,
+    /// The job's peak so far, with the spikes that fell between the agent's samples.
+    pub memory_peak_bytes: Option<u64>,
+    /// Bytes read and written on parallel file systems that the kernel did not count as storage I/O.
+    pub uncounted_io_bytes: [u64; 2],
+    /// Whether the kernel killed a process for memory while the job was below its own limit.
+    pub was_killed_below_limit: bool,
 }
 
 /// For how long a keeper has had its job frozen, by cause.

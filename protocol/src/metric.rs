@@ -34,6 +34,10 @@ pub struct SeriesKey {
 /// The exponent of a series whose stored integers are the bits of floats.
 const FLOAT_BITS: i8 = i8::MIN;
 
+/// The first release stored the series that come from the profiler with this exponent. No later
+/// one may, because the exponent is all that tells its samples from correct ones.
+const MISWEIGHTED_EXPONENT: i8 = -3;
+
 impl SeriesKey {
     /// For a value from outside, which may be of any size, and is kept as it was given.
     pub fn external(
@@ -45,6 +49,11 @@ impl SeriesKey {
 
     pub fn is_external(&self) -> bool {
         self.exponent == FLOAT_BITS
+    }
+
+    /// Whether the series is from the first release's profiler, and so is wrong after 20 s.
+    pub fn is_misweighted(&self) -> bool {
+        self.exponent == MISWEIGHTED_EXPONENT && is_from_profiler(&self.metric)
     }
 
     /// What a stored integer stands for, in the metric's unit. NaN is unknown.
@@ -117,6 +126,8 @@ metrics! {
     PRESSURE_IO = Counter "pressure_io_ratio", -6;
     IO_READ = Counter "io_read_bytes_per_second", 0;
     IO_WRITTEN = Counter "io_written_bytes_per_second", 0;
+    PAGE_CACHE_DIRTIED = Counter "page_cache_dirtied_bytes_per_second", 0;
+    PAGE_CACHE_FLUSHED = Counter "page_cache_flushed_bytes_per_second", 0;
     DISK_READ = Counter "disk_read_bytes_per_second", 0;
     DISK_WRITTEN = Counter "disk_written_bytes_per_second", 0;
     DISK_READS = Counter "disk_reads_per_second", 0;
@@ -164,18 +175,23 @@ metrics! {
     THREADS = Gauge "threads", 0;
     CPU_WAIT = Counter "cpu_waiting_threads", -3;
     IO_WAIT = Counter "io_waiting_threads", -3;
-    IN_PROGRAM = Counter "cpu_program_cores", -3;
-    IN_MPI = Counter "cpu_mpi_cores", -3;
-    IN_MATHS = Counter "cpu_maths_cores", -3;
-    IN_LIBRARIES = Counter "cpu_libraries_cores", -3;
-    IN_KERNEL = Counter "cpu_kernel_cores", -3;
-    RANK_WORK = Counter "rank_work_cores", -3;
+    IN_PROGRAM = Counter "cpu_program_cores", -2;
+    IN_MPI = Counter "cpu_mpi_cores", -2;
+    IN_MATHS = Counter "cpu_maths_cores", -2;
+    IN_LIBRARIES = Counter "cpu_libraries_cores", -2;
+    IN_KERNEL = Counter "cpu_kernel_cores", -2;
+    RANK_WORK = Counter "rank_work_cores", -2;
     ELAPSED = Gauge "elapsed_seconds", -3;
     SAMPLES = Gauge "samples", 0;
 }
 
 /// In the order of [`crate::dossier::TimeSplit::parts`].
 pub const OF_TIME_SPLIT: [Metric; 5] = [IN_PROGRAM, IN_MPI, IN_MATHS, IN_LIBRARIES, IN_KERNEL];
+
+/// Whether the metric is derived from samples of the instruction pointer.
+pub fn is_from_profiler(name: &str) -> bool {
+    OF_TIME_SPLIT.iter().chain([&RANK_WORK]).any(|metric| metric.name == name)
+}
 
 const OF_JOBS_ONLY: &[Metric] =
     &[PROCESSES, THREADS, ELAPSED, CPU_WAIT, IO_WAIT, RANK_WORK, GPU_ALLOCATED, ESTIMATED_POWER];

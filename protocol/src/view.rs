@@ -105,6 +105,9 @@ pub struct Analysis {
     pub lost: Lost,
     /// Why some node could not sample where the time goes.
     pub unsampled: Option<String>,
+    /// The nodes that ran out of memory and killed part of the job, though it was below its limit.
+    #[serde(default)]
+    pub killed_below_limit_on: Vec<Name>,
     /// The library that its processes loaded.
     pub mpi: Option<Mpi>,
     /// The busiest first.

@@ -23,6 +23,7 @@ mod front;
 mod harness;
 mod impostor;
 mod keepers;
+mod lammps;
 mod limits;
 mod lists;
 mod logins;

@@ -311,16 +311,6 @@ fn energy_survives_a_wrap_and_goes_to_the_job_that_used_the_cpu_as_an_estimate()
 }
 
 #[test]
-fn beside_lustre_reads_that_the_kernel_does_not_count_are_the_jobs() {
-    let cluster = Cluster::stopped();
-    cluster.replace("root/sys/module/lustre/version", "2.15");
-    start_on(&cluster, &[]);
-    let job =
-        cluster.finished(&cluster.submit(&[], "dd if=/dev/zero of=/dev/null bs=1M count=300"));
-    assert!(number(&job["usage"]["read_bytes"]) >= 300.0 * MIB, "{job}");
-}
-
-#[test]
 fn odd_process_names_and_a_missing_node_leave_the_rest_of_a_profile_standing() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
     let script =

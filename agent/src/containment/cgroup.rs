@@ -215,14 +215,6 @@ impl Cgroup {
         }
     }
 
-    pub(crate) fn had_oom_kill(&self) -> bool {
-        let events = match self {
-            Self::V2 { dir, .. } => dir.join("memory.events"),
-            Self::V1 { memory, .. } => memory.join("memory.oom_control"),
-        };
-        read(events).and_then(|text| field(&text, "oom_kill")).is_some_and(|kills| kills > 0)
-    }
-
     pub(super) fn stalled_usec(&self, resource: &str) -> Option<u64> {
         pressure::stalled_usec(&kept::text(self.unified()?.join(format!("{resource}.pressure")))?)
             .ok()

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use anthill_protocol::dossier::Dossier;
 use anthill_protocol::job::Usage;
 use anthill_protocol::sample::Sample;
 use anthill_protocol::{JobId, metric};
@@ -27,6 +28,10 @@ pub(crate) struct Meter {
     cpu_usec: u64,
     io_bytes: [u64; 2],
     peak_bytes: Option<u64>,
+    /// From the keeper, which also sees the spikes between our samples.
+    keepers_peak_bytes: Option<u64>,
+    /// From the keeper: what the kernel's counters lack.
+    uncounted_io_bytes: [u64; 2],
     pub(crate) efforts: Efforts,
     /// At the last sample.
     pub(crate) pids: Vec<i32>,
@@ -53,6 +58,8 @@ impl Meter {
             cpu_usec: 0,
             io_bytes: [0; 2],
             peak_bytes: None,
+            keepers_peak_bytes: None,
+            uncounted_io_bytes: [0; 2],
             efforts: Efforts::default(),
             pids: Vec::new(),
         }
@@ -66,12 +73,18 @@ impl Meter {
         self.cpu_usec
     }
 
+    /// Takes over the figures that only the keeper can measure.
+    pub(crate) fn note_dossier(&mut self, dossier: &Dossier) {
+        self.keepers_peak_bytes = dossier.memory_peak_bytes;
+        self.uncounted_io_bytes = dossier.uncounted_io_bytes;
+    }
+
     /// As of the last sample.
     pub(crate) fn usage(&self) -> Usage {
         let [read_bytes, written_bytes] = self.io_bytes.map(Some);
         Usage {
             cpu_seconds: Some(self.cpu_usec as f64 / 1e6),
-            memory_peak_bytes: self.peak_bytes,
+            memory_peak_bytes: self.peak_bytes.max(self.keepers_peak_bytes),
             read_bytes,
             written_bytes,
             energy_joules: None,
@@ -133,7 +146,8 @@ impl Meter {
             }),
             None => (tree::total_io_bytes(self.keeper, &processes), self.memory()),
         };
-        if let Some([read, written]) = io_bytes {
+        if let Some(counted) = io_bytes {
+            let [read, written] = [0, 1].map(|n| counted[n] + self.uncounted_io_bytes[n]);
             self.io_bytes = [self.io_bytes[0].max(read), self.io_bytes[1].max(written)];
             put(metric::IO_READ, Some(self.io_bytes[0]));
             put(metric::IO_WRITTEN, Some(self.io_bytes[1]));

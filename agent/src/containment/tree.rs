@@ -2,14 +2,12 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use procfs::FromRead;
 use procfs::process::Stat;
 
 use super::{Memory, field, read};
 use crate::kept;
-use crate::sensors::hardware_root;
 
 /// Below this, counting shared pages twice matters less than the cost of finding them.
 const SHARING_MATTERS_BYTES: u64 = 4 << 20;
@@ -48,23 +46,30 @@ pub(crate) fn start_ms(process: &Stat) -> i64 {
     (process.starttime * 1000 / procfs::ticks_per_second()) as i64
 }
 
-/// Each has its own id for a pid.
+pub(crate) fn thread_ids(process: &Stat) -> Vec<i32> {
+    match process.num_threads {
+        1 => vec![process.pid],
+        _ => numbered_entries(&format!("/proc/{}/task", process.pid)).collect(),
+    }
+}
+
+/// Each has its own id for a pid. The process's own record will not do even for a sole thread,
+/// because its times include those of the threads that have ended.
 pub(crate) fn threads(process: &Stat) -> Vec<Stat> {
     let pid = process.pid;
     let stat =
         |tid| Stat::from_read(&fs::read(format!("/proc/{pid}/task/{tid}/stat")).ok()?[..]).ok();
-    match process.num_threads {
-        1 => vec![process.clone()],
-        _ => numbered_entries(&format!("/proc/{pid}/task")).filter_map(stat).collect(),
-    }
+    thread_ids(process).into_iter().filter_map(stat).collect()
+}
+
+/// The process's open descriptors.
+pub(crate) fn descriptors(pid: i32) -> impl Iterator<Item = i32> {
+    numbered_entries(&format!("/proc/{pid}/fd"))
 }
 
 fn children(parent: &Stat) -> Vec<i32> {
     let pid = parent.pid;
-    let threads: Vec<i32> = match parent.num_threads {
-        1 => vec![pid],
-        _ => numbered_entries(&format!("/proc/{pid}/task")).collect(),
-    };
+    let threads = thread_ids(parent);
     let lists =
         threads.iter().filter_map(|thread| read(format!("/proc/{pid}/task/{thread}/children")));
     lists
@@ -112,9 +117,19 @@ pub(crate) fn real_uid(pid: i32) -> Option<u32> {
     field(&read(format!("/proc/{pid}/status"))?, "Uid")?.try_into().ok()
 }
 
-/// The most that it has had resident.
-pub(crate) fn high_water_bytes(pid: i32) -> Option<u64> {
-    Some(field(&read(format!("/proc/{pid}/status"))?, "VmHWM")? << 10)
+pub(crate) struct HighWater {
+    /// The most that the process has had resident.
+    pub(crate) bytes: u64,
+    /// The files that it has resident now.
+    pub(crate) mapped_files: u64,
+}
+
+pub(crate) fn high_water(pid: i32) -> Option<HighWater> {
+    let status = read(format!("/proc/{pid}/status"))?;
+    Some(HighWater {
+        bytes: field(&status, "VmHWM")? << 10,
+        mapped_files: field(&status, "RssFile")? << 10,
+    })
 }
 
 /// The number in the first of the variables that the process was started with, and that one's tag.
@@ -145,16 +160,24 @@ pub(super) fn cpu_usec(keeper: &Stat, processes: &[Stat]) -> u64 {
 /// Bytes read from and written to storage, local or not. Writes count when they are made, unlike
 /// in a cgroup's counters, which also miss network file systems.
 fn io_bytes(path: String) -> Option<[u64; 2]> {
-    /// Their clients do not tell the kernel, so all that a process reads and writes must count.
-    static HAS_UNCOUNTED_STORAGE: LazyLock<bool> = LazyLock::new(|| {
-        let modules = hardware_root().join("sys/module");
-        ["lustre", "mmfs26", "beegfs"].iter().any(|module| modules.join(module).exists())
-    });
     let text = kept::text(path)?;
-    let counted = |stored, asked| {
-        field(&text, stored).max(field(&text, asked).filter(|_| *HAS_UNCOUNTED_STORAGE))
-    };
-    Some([counted("read_bytes", "rchar")?, counted("write_bytes", "wchar")?])
+    Some([field(&text, "read_bytes")?, field(&text, "write_bytes")?])
+}
+
+/// One thread's counters of bytes, each as read and written.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ThreadIo {
+    /// Through system calls on any descriptor, pipes and cached files included.
+    pub(crate) transferred: [u64; 2],
+    pub(crate) storage: [u64; 2],
+}
+
+pub(crate) fn thread_io(pid: i32, tid: i32) -> Option<ThreadIo> {
+    let text = read(format!("/proc/{pid}/task/{tid}/io"))?;
+    Some(ThreadIo {
+        transferred: [field(&text, "rchar")?, field(&text, "wchar")?],
+        storage: [field(&text, "read_bytes")?, field(&text, "write_bytes")?],
+    })
 }
 
 /// With that of all that it has reaped.

@@ -16,6 +16,10 @@ pub(super) struct Peak {
     uncached: Option<u64>,
     /// The same, over the checks that found a new peak, when the two figures belong together.
     uncached_at_peak: u64,
+    /// `uncached_at_peak` at the last call of [`Self::so_far`].
+    uncached_at_last_scan: u64,
+    /// The highest spike of a process that ended before any scan could read its mark.
+    unmarked_spike: u64,
 }
 
 impl Peak {
@@ -42,6 +46,25 @@ impl Peak {
         let less_files = highest_mark.saturating_sub(self.mapped_files).min(ceiling);
         let confirmed = highest_mark.min(self.uncached_at_peak);
         self.checked_need.max(less_files).max(confirmed)
+    }
+
+    /// The peak of a job that is still running.
+    ///
+    /// The kernel hides the mark of a process that its parent has reaped until the keeper reaps that
+    /// parent, but shows its page faults at once. `faulted_by_ended` is the memory that the faults
+    /// of those that ended since the last call could have made, and stands in for their marks.
+    pub(super) fn so_far(
+        &mut self,
+        highest_mark: u64,
+        faulted: Option<u64>,
+        faulted_by_ended: u64,
+    ) -> u64 {
+        if self.uncached_at_peak > self.uncached_at_last_scan {
+            self.uncached_at_last_scan = self.uncached_at_peak;
+            let spike = self.uncached_at_peak.min(faulted_by_ended);
+            self.unmarked_spike = self.unmarked_spike.max(spike);
+        }
+        self.bytes(highest_mark, faulted).max(self.unmarked_spike)
     }
 }
 
@@ -85,5 +108,16 @@ mod tests {
         assert_eq!(in_cgroup(&[(600, 600, 605), (0, 0, 605)], 605), 5, "mapped, then deleted");
         assert_eq!(in_cgroup(&[(0, 0, 5), (0, 0, 905)], 5), 5, "written and deleted");
         assert_eq!(Peak::default().bytes(600, Some(40)), 40, "mapped briefly, without a cgroup");
+    }
+
+    #[test]
+    fn while_a_job_runs_the_faults_of_an_ended_process_tell_its_spike_from_a_deleted_file() {
+        let so_far = |faulted_by_ended: [u64; 2]| {
+            let mut peak = Peak::default();
+            peak.observe(Memory { anon: 5, cache: Some(0), ..Memory::default() }, Some(405));
+            faulted_by_ended.map(|faulted| peak.so_far(5, None, faulted))
+        };
+        assert_eq!(so_far([400, 0]), [400, 400]);
+        assert_eq!(so_far([2, 9000]), [5, 5], "later faults say nothing of that peak");
     }
 }

@@ -248,4 +248,14 @@ mod tests {
         keeper.wait().expect("it ends");
         assert_eq!(seen, HashSet::from([Some(3)]));
     }
+
+    #[test]
+    fn past_the_limit_on_ranks_those_that_are_known_still_add_up() {
+        let mut ranks = Ranks::default();
+        for rank in (0..=MAX_RANKS as u32).chain([0]) {
+            ranks.retire(RankUsage { rank, cpu_seconds: 1.0, ..RankUsage::default() }, false);
+        }
+        let totals: Vec<_> = ranks.totals().collect();
+        assert_eq!((totals.len(), totals[0].cpu_seconds), (MAX_RANKS, 2.0));
+    }
 }

@@ -68,7 +68,8 @@ impl Shadow<'_> {
         }
         for process in &self.processes {
             let pid = process.pid;
-            self.highest_mark = self.highest_mark.max(tree::high_water_bytes(pid).unwrap_or(0));
+            let mark = tree::high_water(pid).map_or(0, |mark| mark.bytes);
+            self.highest_mark = self.highest_mark.max(mark);
             let is_new_task = !by_pid.contains_key(&process.ppid) && !self.tasks.contains_key(&pid);
             if !is_new_task || self.tasks.len() == MAX_TASKS {
                 continue;
@@ -86,6 +87,9 @@ impl Shadow<'_> {
                     .into_iter()
                     .for_each(|log| self.tail.keep(log));
             }
+        }
+        if let Some(cgroup) = self.gauge.quarry.counters() {
+            self.observer.check_oom(cgroup);
         }
         if !self.processes.is_empty() {
             self.peak.observe(
@@ -137,7 +141,8 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         if has_news || Instant::now() >= rests_until {
             rests_until = sparingly(|| shadow.scan()).1;
         }
-        shadow.observer.check_among(|| shadow.processes.clone());
+        let peak_bytes = shadow.peak.bytes(shadow.highest_mark, None);
+        shadow.observer.check_among(|| shadow.processes.clone(), |_, _| peak_bytes);
         shadow.observer.ranks.end_check();
         if has_news || !shadow.processes.is_empty() {
             seen = (Instant::now(), Timestamp::now());
@@ -161,7 +166,9 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         }
     }
     let Shadow { mut gauge, observer, tail, peak, highest_mark, .. } = shadow;
-    let [read_bytes, written_bytes] = gauge.io_bytes().map(Some);
+    let counted = gauge.io_bytes();
+    let uncounted = observer.uncounted_io_bytes();
+    let [read_bytes, written_bytes] = [0, 1].map(|n| Some(counted[n] + uncounted[n]));
     let usage = Usage {
         cpu_seconds: Some(gauge.cpu_usec() as f64 / 1e6),
         memory_peak_bytes: Some(peak.bytes(highest_mark, None)),
@@ -169,7 +176,7 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         written_bytes,
         energy_joules: None,
     };
-    let (started_at, has_dossier) = (Some(started_at), observer.finish(tail.finish()));
+    let (started_at, has_dossier) = (Some(started_at), observer.finish(&usage, tail.finish()));
     let end = Outcome::unmeasured(JobState::Completed, "", seen.1);
     dir.save_outcome(&Outcome { started_at, usage, has_dossier, ..end })
 }

@@ -94,3 +94,22 @@ impl Tail {
         told.recv_timeout(DEADLINE).ok()?.ok().filter(|text| !text.is_empty())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_is_whole_up_to_the_limit_and_then_begins_at_a_line() {
+        let tail_of = |text: &str| {
+            let log = tempfile::NamedTempFile::new().unwrap();
+            fs::write(&log, text).unwrap();
+            read(log.as_file()).unwrap()
+        };
+        let rest = format!("{}\n", "x".repeat(TAIL_BYTES as usize - 7));
+        assert_eq!(tail_of(&format!("first\n{rest}")), format!("first\n{rest}"));
+        assert_eq!(tail_of(&format!("second\n{rest}")), rest);
+        let one_line = format!("{}\n", "x".repeat(2 * TAIL_BYTES as usize));
+        assert_eq!(tail_of(&one_line).len(), TAIL_BYTES as usize);
+    }
+}

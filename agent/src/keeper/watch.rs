@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anthill_protocol::job::{Delays, JobState, Outcome};
 use anthill_protocol::launch::Launch;
-use anthill_protocol::units::{format_duration, format_size};
+use anthill_protocol::units::format_duration;
 use anthill_protocol::{Revision, resources};
 use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -18,7 +18,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
 use super::brake::Brake;
-use super::observer::Observer;
+use super::observer::{Observer, OomCause};
 use super::start::{Child, Starter};
 use super::tail::Tail;
 use super::tasks::Tasks;
@@ -296,26 +296,17 @@ impl<'a> Watch<'a> {
         self.observer.pauses = self.brake.pauses();
         let memory = self.totals.check_memory();
         let limit = self.launch.own_share().memory_bytes;
-        let exceeded = match self.cgroup {
-            Some(cgroup) => cgroup.had_oom_kill(),
-            None => limit.is_some_and(|limit| memory.need() > limit),
+        let oom_cause = match self.cgroup {
+            Some(cgroup) => self.observer.check_oom(cgroup),
+            None => limit.filter(|&limit| memory.need() > limit).map(|_| OomCause::OwnLimit),
         };
-        if exceeded {
+        if oom_cause.is_some() {
             self.observer.hurry();
         }
-        self.observer.check();
-        if exceeded {
+        self.observer.check(|mark, processes| self.totals.peak_so_far(mark, processes));
+        if let Some(cause) = oom_cause {
             let node = &self.launch.own_share().node;
-            let reason = match (self.observer.ranks.victim(), limit.map(format_size)) {
-                (Some(rank), Some(limit)) => {
-                    format!("rank {rank} on {node} was killed at the job's memory limit of {limit}")
-                }
-                (Some(rank), None) => {
-                    format!("rank {rank} was killed because {node} ran out of memory")
-                }
-                (None, Some(limit)) => format!("killed at its memory limit of {limit}"),
-                (None, None) => "killed because the node ran out of memory".into(),
-            };
+            let reason = cause.explain(node, self.observer.ranks.victim(), limit);
             self.end(JobState::OutOfMemory, reason, Duration::ZERO);
         }
         self.observer.ranks.end_check();
@@ -356,7 +347,8 @@ impl<'a> Watch<'a> {
     }
 
     fn outcome(self, all_dead: bool) -> Outcome {
-        let (usage, ended_at) = (self.totals.usage(), Timestamp::now());
+        let usage = self.totals.usage(self.observer.uncounted_io_bytes());
+        let ended_at = Timestamp::now();
         let (status, ()) = (self.first.1, warily(|| drop(self.tasks)));
         let signal = status.and_then(|status| status.signal());
         let exit_code =
@@ -383,7 +375,7 @@ impl<'a> Watch<'a> {
             mpi_seconds: effort.sampled.mpi_seconds as f32,
         };
         let (started_at, has_dossier) =
-            (Some(self.started_at), self.observer.finish(self.tail.finish()));
+            (Some(self.started_at), self.observer.finish(&usage, self.tail.finish()));
         Outcome {
             state,
             exit_code,

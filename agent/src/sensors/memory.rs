@@ -1,4 +1,4 @@
-//! Memory and swap.
+//! Memory, swap and writes to the page cache.
 
 use std::path::Path;
 
@@ -9,17 +9,34 @@ use procfs::{FromBufRead, Meminfo};
 use super::Sensor;
 use super::source::Source;
 
-pub(super) struct Memory(Source);
+pub(super) struct Memory {
+    meminfo: Source,
+    vmstat: Source,
+}
 
 impl Memory {
     pub(super) fn new(root: &Path) -> Self {
-        Self(Source::new(root.join("proc/meminfo")))
+        Self {
+            meminfo: Source::new(root.join("proc/meminfo")),
+            vmstat: Source::new(root.join("proc/vmstat")),
+        }
     }
+}
+
+fn bytes_of_pages(vmstat: &str, name: &str) -> Option<u64> {
+    let count = vmstat.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '))?;
+    count.parse::<u64>().ok()?.checked_mul(procfs::page_size())
 }
 
 impl Sensor for Memory {
     fn read(&mut self, sample: &mut Sample) {
-        let Some(info) = self.0.read(|text| Meminfo::from_buf_read(text.as_bytes())) else {
+        let writes = self
+            .vmstat
+            .read(|text| Ok(["nr_dirtied", "nr_written"].map(|name| bytes_of_pages(text, name))));
+        let [dirtied, flushed] = writes.unwrap_or_default();
+        sample.put_if_known(metric::PAGE_CACHE_DIRTIED.of_node(), dirtied);
+        sample.put_if_known(metric::PAGE_CACHE_FLUSHED.of_node(), flushed);
+        let Some(info) = self.meminfo.read(|text| Meminfo::from_buf_read(text.as_bytes())) else {
             return;
         };
         let cache = (info.cached + info.buffers).saturating_sub(info.shmem.unwrap_or(0));

@@ -1,5 +1,6 @@
 mod damage;
 mod jobs;
+mod profiles;
 
 use std::fs;
 use std::ops::Range;

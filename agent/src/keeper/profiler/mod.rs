@@ -3,6 +3,7 @@
 
 mod code;
 mod tap;
+mod weights;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use procfs::process::Stat;
 
 use self::code::{Code, Owner};
 use self::tap::{Sample, Tap};
+use self::weights::Weights;
 use crate::containment::{read, tree};
 
 /// A thread is sampled closely at first, so that a short job has enough samples. Neither period
@@ -33,6 +35,7 @@ struct Thread {
     system_ticks: u64,
     /// With when it was opened, until it has been slowed down.
     tap: Option<(Tap, Option<Instant>)>,
+    weights: Weights,
     was_refused: bool,
     sampled_seconds: f64,
     calls_mpi: bool,
@@ -75,7 +78,25 @@ fn seconds(ticks: u64) -> f64 {
     ticks as f64 / procfs::ticks_per_second() as f64
 }
 
+/// A thread's CPU time, by the kernel's count.
+#[derive(Clone, Copy)]
+struct CpuTime {
+    /// Unknown on a kernel without `schedstat`.
+    total: Option<Duration>,
+    user: Duration,
+    /// Since the last scan.
+    new_system_seconds: f64,
+}
+
+impl CpuTime {
+    /// The part in which `tap` can take samples.
+    fn visible_to(self, tap: &Tap) -> Option<Duration> {
+        if tap.sees_kernel { self.total } else { Some(self.user) }
+    }
+}
+
 impl Thread {
+    /// Adds one to a part of `effort`, which the caller then scales to seconds.
     fn count(&mut self, sample: &Sample, code: &Code, effort: &mut Effort) {
         let (owner, split) = (code.owner(sample.address), &mut effort.sampled);
         let is_for_mpi =
@@ -86,18 +107,18 @@ impl Thread {
             Some(Owner::Maths) => &mut split.maths_seconds,
             Some(Owner::Library | Owner::Runtime) => &mut split.libraries_seconds,
             _ => &mut split.program_seconds,
-        } += sample.seconds;
+        } += 1.0;
         if owner == Some(Owner::Runtime) {
             self.in_runtime =
                 (self.in_runtime.0 + 1.0, self.in_runtime.1 + f64::from(u8::from(is_for_mpi)));
         }
     }
 
-    /// `unseen_seconds` is system time. Where the kernel cannot be sampled, that is shared out as
-    /// the samples in the runtime are, since that is where system calls are made.
-    fn drain(&mut self, pid: i32, code: &mut Code, unseen_seconds: f64) -> Effort {
+    /// `cpu_time` is unknown for a thread that has ended. Where the kernel cannot be sampled, system
+    /// time is shared out as the samples in the runtime are, since that is where system calls are made.
+    fn drain(&mut self, pid: i32, code: &mut Code, cpu_time: Option<CpuTime>) -> Effort {
         let mut effort = Effort::default();
-        let Some((mut tap, mut opened)) = self.tap.take() else { return effort };
+        let Some((mut tap, opened)) = self.tap.take() else { return effort };
         let mut may_reread = true;
         tap.drain(|sample| {
             if code.owner(sample.address).is_none() && std::mem::take(&mut may_reread) {
@@ -105,7 +126,12 @@ impl Thread {
             }
             self.count(&sample, code, &mut effort);
         });
+        let samples = effort.sampled.total() as u32;
+        let visible = cpu_time.and_then(|time| time.visible_to(&tap));
+        let weight = self.weights.seconds_per_sample(samples, visible, tap.period());
+        effort.sampled.parts_mut().into_iter().for_each(|part| *part *= weight);
         if !tap.sees_kernel {
+            let unseen_seconds = cpu_time.map_or(0.0, |time| time.new_system_seconds);
             let for_mpi = self.in_runtime.1 / self.in_runtime.0.max(1.0);
             effort.sampled.mpi_seconds += unseen_seconds * for_mpi;
             effort.sampled.kernel_seconds += unseen_seconds * (1.0 - for_mpi);
@@ -115,18 +141,23 @@ impl Thread {
         if self.calls_mpi {
             effort.mpi_callers_seconds = std::mem::take(&mut self.sampled_seconds);
         }
-        if opened.take_if(|at| at.elapsed() > YOUNG_FOR).is_some() {
-            tap.set_period(PERIOD);
-        }
         self.tap = Some((tap, opened));
         effort
+    }
+
+    /// Call this after a drain, so that each batch of samples has one period.
+    fn slow_down_if_due(&mut self, now: Instant) {
+        if let Some((tap, opened)) = &mut self.tap
+            && opened.take_if(|at| now - *at > YOUNG_FOR).is_some()
+        {
+            tap.set_period(PERIOD);
+        }
     }
 }
 
 impl Profiler {
     /// `processes` are all of the job's, each with its rank.
-    pub(super) fn scan(&mut self, processes: &[(Stat, Option<u32>)]) {
-        let now = Instant::now();
+    pub(super) fn scan(&mut self, processes: &[(Stat, Option<u32>)], now: Instant) {
         let interval = self.scanned_at.replace(now).map_or(Duration::ZERO, |before| now - before);
         let mut gone = std::mem::take(&mut self.processes);
         for (stat, rank) in processes {
@@ -145,7 +176,7 @@ impl Profiler {
                 &stat.comm,
                 ticks.saturating_sub(std::mem::replace(&mut process.ticks, ticks)),
             );
-            self.follow(stat, &mut process, interval);
+            self.follow(stat, &mut process, interval, now);
             self.processes.insert(key, process);
         }
         for ((pid, _), mut process) in gone {
@@ -169,8 +200,9 @@ impl Profiler {
         all.into_iter().take(count)
     }
 
-    fn follow(&mut self, stat: &Stat, process: &mut Process, interval: Duration) {
-        let (pid, now, mut gone) = (stat.pid, Instant::now(), std::mem::take(&mut process.threads));
+    fn follow(&mut self, stat: &Stat, process: &mut Process, interval: Duration, now: Instant) {
+        let pid = stat.pid;
+        let mut gone = std::mem::take(&mut process.threads);
         let mut effort = Effort::default();
         for now_seen in tree::threads(stat) {
             let tid = now_seen.pid;
@@ -191,8 +223,14 @@ impl Profiler {
                     process.read_at = (stat.vsize, now + (now - process.first_seen) / 4);
                 }
                 let system_ticks = now_seen.stime.saturating_sub(thread.system_ticks);
-                effort += thread.drain(pid, &mut process.code, seconds(system_ticks));
-                self.tap(tid, &mut thread);
+                let cpu_time = CpuTime {
+                    total: run_ns.map(Duration::from_nanos),
+                    user: Duration::from_secs_f64(seconds(now_seen.utime)),
+                    new_system_seconds: seconds(system_ticks),
+                };
+                effort += thread.drain(pid, &mut process.code, Some(cpu_time));
+                thread.slow_down_if_due(now);
+                self.tap(tid, &mut thread, cpu_time, now);
             }
             thread.system_ticks = now_seen.stime;
             process.threads.insert(tid, thread);
@@ -201,13 +239,16 @@ impl Profiler {
         self.retire(pid, process, gone);
     }
 
-    fn tap(&mut self, tid: i32, thread: &mut Thread) {
+    fn tap(&mut self, tid: i32, thread: &mut Thread, cpu_time: CpuTime, now: Instant) {
         if thread.tap.is_some() || thread.was_refused || self.taps == MAX_TAPS {
             return;
         }
         match Tap::open(tid, YOUNG_PERIOD) {
             Ok(tap) => {
-                (thread.tap, self.access) = (Some((tap, Some(Instant::now()))), Some(Ok(())));
+                thread.weights =
+                    Weights::starting_at(cpu_time.visible_to(&tap).unwrap_or_default());
+                thread.tap = Some((tap, Some(now)));
+                self.access = Some(Ok(()));
                 self.taps += 1;
             }
             Err(Errno::ESRCH) => {}
@@ -220,7 +261,7 @@ impl Profiler {
 
     fn retire(&mut self, pid: i32, process: &mut Process, threads: HashMap<i32, Thread>) {
         for mut thread in threads.into_values().filter(|thread| thread.tap.is_some()) {
-            let last = thread.drain(pid, &mut process.code, 0.0);
+            let last = thread.drain(pid, &mut process.code, None);
             self.add(process, last);
             self.taps -= 1;
         }
@@ -246,5 +287,97 @@ impl Profiler {
                 .into(),
             error => format!("the kernel does not offer sampling ({})", error.desc()),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Child, Command};
+
+    use super::*;
+
+    struct Process(Child);
+
+    impl Process {
+        fn running(script: &str) -> Self {
+            Self(Command::new("sh").args(["-c", script]).spawn().unwrap())
+        }
+
+        fn stat(&self) -> Stat {
+            tree::stat(self.0.id() as i32).unwrap()
+        }
+
+        fn cpu_seconds(&self) -> f64 {
+            tree::cpu_usec_of(&[self.stat()]) as f64 / 1e6
+        }
+
+        fn await_more_cpu(&self, seconds: f64) {
+            let until = self.cpu_seconds() + seconds;
+            while self.cpu_seconds() < until {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+
+    impl Drop for Process {
+        fn drop(&mut self) {
+            self.0.kill().and_then(|()| self.0.wait()).unwrap();
+        }
+    }
+
+    const BUSY_LOOP: &str = "while :; do :; done";
+
+    #[test]
+    #[ignore = "needs perf_event_open"]
+    fn sampled_time_is_cpu_time_at_both_rates_and_when_the_buffer_overflows() {
+        let process = Process::running(BUSY_LOOP);
+        let start = Instant::now();
+        let mut profiler = Profiler::default();
+        process.await_more_cpu(0.02);
+        profiler.scan(&[(process.stat(), None)], start);
+        let second = Duration::from_secs(1);
+        for (work_seconds, age, is_young) in [
+            (0.3, second, true),
+            (0.9, YOUNG_FOR, true),
+            (0.1, YOUNG_FOR + second, false),
+            (0.5, YOUNG_FOR + 2 * second, false),
+        ] {
+            let before = process.cpu_seconds() - profiler.all.effort.sampled.total();
+            process.await_more_cpu(work_seconds);
+            profiler.scan(&[(process.stat(), None)], start + age);
+            let missed = process.cpu_seconds() - profiler.all.effort.sampled.total() - before;
+            assert!(missed.abs() < 0.15, "{missed} s of {work_seconds} s missed at {age:?}");
+            assert_eq!(profiler.has_young_threads(), is_young, "at {age:?}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs perf_event_open"]
+    fn only_threads_that_have_worked_are_sampled_and_only_up_to_the_limit() {
+        let [idle, first, second] = ["exec sleep 600", BUSY_LOOP, BUSY_LOOP].map(Process::running);
+        first.await_more_cpu(0.02);
+        second.await_more_cpu(0.02);
+        let mut profiler = Profiler { taps: MAX_TAPS - 1, ..Profiler::default() };
+        let mut taps_among = |processes: &[&Process]| {
+            let stats = Vec::from_iter(processes.iter().map(|process| (process.stat(), None)));
+            profiler.scan(&stats, Instant::now());
+            profiler.taps
+        };
+        assert_eq!(taps_among(&[&idle]), MAX_TAPS - 1);
+        assert_eq!(taps_among(&[&first, &second]), MAX_TAPS);
+        assert_eq!(taps_among(&[&second]), MAX_TAPS - 1);
+        assert_eq!(taps_among(&[&second]), MAX_TAPS, "a freed place is used again");
+    }
+
+    #[test]
+    fn past_the_limit_on_commands_the_busiest_are_kept() {
+        let mut profiler = Profiler::default();
+        for number in 1..=MAX_COMMANDS {
+            profiler.credit(&number.to_string(), number as u64);
+        }
+        assert_eq!(profiler.commands.len(), MAX_COMMANDS);
+        profiler.credit("brief", 1);
+        assert_eq!(profiler.commands.len(), MAX_COMMANDS / 2);
+        assert_eq!(profiler.busiest(1).next().unwrap().0, MAX_COMMANDS.to_string());
     }
 }

@@ -19,7 +19,6 @@ const STACK_BYTES: u32 = 512;
 const BUFFER_BYTES: usize = 32 << 10;
 
 pub(super) struct Sample<'a> {
-    pub(super) seconds: f64,
     pub(super) is_in_kernel: bool,
     /// Where the thread was in its own code, or where it entered the kernel.
     pub(super) address: u64,
@@ -32,6 +31,9 @@ pub(super) struct Tap {
     /// A page of heads and tails, and then the ring.
     mapping: NonNull<perf_event_mmap_page>,
     pub(super) sees_kernel: bool,
+    /// The period field of a sample is no substitute: for a software clock, the kernel leaves it
+    /// at its first value.
+    period: Duration,
 }
 
 /// Of the first page, and of the ring.
@@ -52,9 +54,7 @@ impl Tap {
             (perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_TASK_CLOCK.into());
         wanted.__bindgen_anon_1.sample_period = period.as_nanos() as u64;
         // A chain of one is the user's instruction pointer, on any architecture.
-        wanted.sample_type =
-            (perf::PERF_SAMPLE_PERIOD | perf::PERF_SAMPLE_CALLCHAIN | perf::PERF_SAMPLE_STACK_USER)
-                .into();
+        wanted.sample_type = (perf::PERF_SAMPLE_CALLCHAIN | perf::PERF_SAMPLE_STACK_USER).into();
         (wanted.sample_max_stack, wanted.sample_stack_user) = (1, STACK_BYTES);
         wanted.set_exclude_callchain_kernel(1);
         wanted.set_exclude_hv(1);
@@ -71,13 +71,19 @@ impl Tap {
             libc::mmap(nowhere, page + ring, rights, libc::MAP_SHARED, event.as_raw_fd(), 0)
         };
         let mapping = NonNull::new(Errno::result(mapping)?.cast()).ok_or(Errno::ENOMEM)?;
-        Ok(Self { event, mapping, sees_kernel })
+        Ok(Self { event, mapping, sees_kernel, period })
     }
 
-    pub(super) fn set_period(&self, period: Duration) {
+    pub(super) fn period(&self) -> Duration {
+        self.period
+    }
+
+    pub(super) fn set_period(&mut self, period: Duration) {
         let nanoseconds = period.as_nanos() as u64;
         // SAFETY: this request reads one `u64`.
-        unsafe { libc::ioctl(self.event.as_raw_fd(), perf::PERIOD as _, &nanoseconds) };
+        if unsafe { libc::ioctl(self.event.as_raw_fd(), perf::PERIOD as _, &nanoseconds) } == 0 {
+            self.period = period;
+        }
     }
 
     /// Gives `take` the samples that have come since the last call.
@@ -114,16 +120,16 @@ impl Tap {
     }
 }
 
-/// A period, a chain with its length, and a stack between its size and how much of it is filled.
+/// A chain with its length, and a stack between its size and how much of it is filled.
 fn sample(words: &[u64], is_in_kernel: bool) -> Option<Sample<'_>> {
-    let [period, length, rest @ ..] = words else { return None };
+    let [length, rest @ ..] = words else { return None };
     let (chain, rest) = rest.split_at_checked(*length as usize)?;
     let address = chain.iter().copied().find(|&entry| entry < perf::PERF_CONTEXT_MAX).unwrap_or(0);
     let stack = match rest {
         [_, stack @ .., filled] => &stack[..stack.len().min(*filled as usize / 8)],
         _ => &[],
     };
-    Some(Sample { seconds: *period as f64 / 1e9, is_in_kernel, address, stack })
+    Some(Sample { is_in_kernel, address, stack })
 }
 
 impl Drop for Tap {

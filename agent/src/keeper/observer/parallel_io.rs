@@ -1,0 +1,243 @@
+//! Estimates the I/O on parallel file systems that the kernel does not count as storage I/O.
+//!
+//! That is all of GPFS's, and Lustre's direct I/O. BeeGFS reports all of its own. The kernel does
+//! count every byte that a thread passes to `read` and `write`, but pipes, sockets and cached files
+//! are among those. So a process's open descriptors decide how many of the bytes count.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use nix::libc;
+use procfs::process::Stat;
+use procfs::{FromBufRead, MountEntry};
+
+use crate::containment::read;
+use crate::containment::tree::{self, ThreadIo};
+use crate::sensors::hardware_root;
+
+/// An automounter can add a file system while a job runs.
+const MOUNTS_FRESH_FOR: Duration = Duration::from_secs(30);
+/// The most descriptors of one process that are examined.
+const MAX_DESCRIPTORS: usize = 256;
+const GPFS: &str = "gpfs";
+const LUSTRE: &str = "lustre";
+
+/// Empty on a node with neither file system.
+#[derive(Default)]
+struct Mounts(Vec<MountEntry>);
+
+impl Mounts {
+    fn parse(table: &str) -> Self {
+        let all = Vec::<MountEntry>::from_buf_read(table.as_bytes()).unwrap_or_default();
+        let has_any = all.iter().any(|mount| [GPFS, LUSTRE].contains(&&*mount.fs_vfstype));
+        if has_any { Self(all) } else { Self::default() }
+    }
+
+    /// Goes by the path alone, because `stat` can hang on a file server.
+    fn is_uncounted(&self, path: &Path, flags: i32) -> bool {
+        let above = self.0.iter().filter(|mount| path.starts_with(&mount.fs_file));
+        let nearest = above.max_by_key(|mount| mount.fs_file.len());
+        match nearest.map(|mount| &*mount.fs_vfstype) {
+            Some(GPFS) => true,
+            Some(LUSTRE) => flags & libc::O_DIRECT != 0,
+            _ => false,
+        }
+    }
+}
+
+struct Descriptor {
+    number: i32,
+    path: PathBuf,
+    flags: i32,
+    position: u64,
+}
+
+impl Descriptor {
+    fn of(pid: i32, number: i32) -> Option<Self> {
+        let path = fs::read_link(format!("/proc/{pid}/fd/{number}")).ok()?;
+        let info = read(format!("/proc/{pid}/fdinfo/{number}"))?;
+        let value = |name| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let flags = i32::from_str_radix(value("flags:")?, 8).ok()?;
+        Some(Self { number, path, flags, position: value("pos:")?.parse().ok()? })
+    }
+
+    /// Whether it can be read, and whether it can be written.
+    fn directions(&self) -> [bool; 2] {
+        let mode = self.flags & libc::O_ACCMODE;
+        [mode != libc::O_WRONLY && self.path != Path::new("/dev/null"), mode != libc::O_RDONLY]
+    }
+
+    fn is_standard(&self) -> bool {
+        self.number <= libc::STDERR_FILENO
+    }
+
+    /// A standard stream is usually inherited, so its first position is another process's work.
+    fn advance_since(&self, before: &[Descriptor]) -> u64 {
+        match before.iter().find(|old| old.number == self.number && old.path == self.path) {
+            Some(old) => self.position.saturating_sub(old.position),
+            None if self.is_standard() => 0,
+            None => self.position,
+        }
+    }
+}
+
+/// How many of the `unexplained` bytes that a process has read and written since it had the
+/// descriptors `before` went to files that the kernel does not count.
+fn attribute(
+    mounts: &Mounts,
+    unexplained: [u64; 2],
+    before: &[Descriptor],
+    now: &[Descriptor],
+    working_folder: &Path,
+) -> [u64; 2] {
+    [0, 1].map(|direction| {
+        let open = now.iter().filter(|one| one.directions()[direction]);
+        let (files, others): (Vec<_>, Vec<_>) =
+            open.partition(|one| mounts.is_uncounted(&one.path, one.flags));
+        // Small files are opened and closed between two scans, most likely where the process works.
+        let uses_such_files = !files.is_empty() || mounts.is_uncounted(working_folder, 0);
+        // MPI-IO and HDF5 use `pread` and `pwrite`, which leave the position at zero.
+        let is_positional = files.iter().any(|file| !file.is_standard() && file.position == 0);
+        if is_positional || (uses_such_files && others.is_empty()) {
+            return unexplained[direction];
+        }
+        let advances = files.iter().map(|file| file.advance_since(before));
+        advances.fold(0, u64::saturating_add).min(unexplained[direction])
+    })
+}
+
+#[derive(Default)]
+struct Process {
+    threads: HashMap<i32, ThreadIo>,
+    descriptors: Vec<Descriptor>,
+}
+
+impl Process {
+    /// The bytes since the last call that were not counted as storage I/O. The process's own
+    /// counters would include its reaped children's pipes, so this adds up its threads'.
+    fn unexplained_bytes(&mut self, stat: &Stat) -> [u64; 2] {
+        let before = std::mem::take(&mut self.threads);
+        let mut bytes = [0; 2];
+        for tid in tree::thread_ids(stat) {
+            let Some(now) = tree::thread_io(stat.pid, tid) else { continue };
+            let old = before.get(&tid).copied().unwrap_or_default();
+            for (direction, sum) in bytes.iter_mut().enumerate() {
+                let all = now.transferred[direction].saturating_sub(old.transferred[direction]);
+                let counted = now.storage[direction].saturating_sub(old.storage[direction]);
+                *sum += all.saturating_sub(counted);
+            }
+            self.threads.insert(tid, now);
+        }
+        bytes
+    }
+
+    fn uncounted_bytes(&mut self, stat: &Stat, mounts: &Mounts) -> [u64; 2] {
+        let pid = stat.pid;
+        let unexplained = self.unexplained_bytes(stat);
+        if unexplained == [0; 2] {
+            return unexplained;
+        }
+        let numbers = tree::descriptors(pid).take(MAX_DESCRIPTORS);
+        let now = numbers.filter_map(|number| Descriptor::of(pid, number)).collect();
+        // This is read last: a process that is exiting closes its pipes first, and loses this next.
+        let Ok(folder) = fs::read_link(format!("/proc/{pid}/cwd")) else { return [0; 2] };
+        let before = std::mem::replace(&mut self.descriptors, now);
+        if self.descriptors.is_empty() {
+            return [0; 2];
+        }
+        attribute(mounts, unexplained, &before, &self.descriptors, &folder)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ParallelIo {
+    mounts: Mounts,
+    mounts_read_at: Option<Instant>,
+    /// By pid and start time. `None` until the first scan with such a file system.
+    processes: Option<HashMap<(i32, u64), Process>>,
+    /// Read and written so far.
+    pub(super) bytes: [u64; 2],
+}
+
+impl ParallelIo {
+    pub(super) fn scan<'a>(&mut self, processes: impl Iterator<Item = &'a Stat>, now: Instant) {
+        if self.mounts_read_at.is_none_or(|at| now - at >= MOUNTS_FRESH_FOR) {
+            let table = read(hardware_root().join("proc/self/mounts"));
+            self.mounts = Mounts::parse(&table.unwrap_or_default());
+            self.mounts_read_at = Some(now);
+        }
+        let before = self.processes.take();
+        if self.mounts.0.is_empty() {
+            return;
+        }
+        // What a process did before the first scan may be from long before a reservation began.
+        let is_baseline = before.is_none();
+        let mut before = before.unwrap_or_default();
+        let seen = self.processes.insert(HashMap::new());
+        for stat in processes {
+            let key = (stat.pid, stat.starttime);
+            let mut process = before.remove(&key).unwrap_or_default();
+            let [read, written] = process.uncounted_bytes(stat, &self.mounts);
+            if !is_baseline {
+                self.bytes = [self.bytes[0] + read, self.bytes[1] + written];
+            }
+            seen.insert(key, process);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use libc::{O_DIRECT, O_RDONLY, O_RDWR, O_WRONLY};
+
+    use super::*;
+
+    const TABLE: &str = "/dev/sda1 / ext4 rw 0 0\nfs0 /gpfs gpfs rw 0 0\nnone /gpfs/tmp tmpfs rw 0 0\n\
+        mds:/fs /lustre lustre rw 0 0\nbeegfs_nodev /beegfs beegfs rw 0 0\n";
+
+    /// Of 1,000 bytes each way. Descriptors are numbered from 0, and all began at position 0.
+    fn counted(folder: &str, open: &[(&str, i32, u64)]) -> [u64; 2] {
+        let descriptors = |has_moved: bool| {
+            Vec::from_iter((0..).zip(open).map(|(number, &(path, flags, position))| Descriptor {
+                number,
+                path: path.into(),
+                flags,
+                position: if has_moved { position } else { 0 },
+            }))
+        };
+        let mounts = Mounts::parse(TABLE);
+        attribute(&mounts, [1000; 2], &descriptors(false), &descriptors(true), Path::new(folder))
+    }
+
+    fn in_pipeline(file: (&str, i32, u64)) -> [u64; 2] {
+        let log = ("/gpfs/log", O_WRONLY, 0);
+        counted("/gpfs", &[("pipe:[1]", O_RDONLY, 0), ("pipe:[2]", O_WRONLY, 0), log, file])
+    }
+
+    #[test]
+    fn pipes_do_not_count_and_files_beside_them_do() {
+        assert_eq!(in_pipeline(("socket:[3]", O_RDWR, 0)), [0, 0]);
+        assert_eq!(in_pipeline(("/gpfs/in", O_RDONLY, 300)), [300, 0]);
+        assert_eq!(in_pipeline(("/gpfs/out", O_WRONLY, 300)), [0, 300]);
+        assert_eq!(in_pipeline(("/gpfs/sparse", O_WRONLY, 1 << 40)), [0, 1000]);
+        assert_eq!(in_pipeline(("/gpfs/by-pwrite", O_WRONLY, 0)), [0, 1000]);
+    }
+
+    #[test]
+    fn only_what_the_kernel_does_not_count_is_added() {
+        assert_eq!(in_pipeline(("/lustre/in", O_RDONLY | O_DIRECT, 300)), [300, 0]);
+        for path in ["/lustre/in", "/beegfs/in", "/gpfs/tmp/in", "/gpfs2/in", "/home/in"] {
+            assert_eq!(in_pipeline((path, O_RDONLY, 300)), [0, 0], "{path}");
+        }
+        assert!(Mounts::parse("beegfs_nodev /beegfs beegfs rw 0 0\n").0.is_empty());
+    }
+
+    #[test]
+    fn files_that_no_scan_saw_count_if_the_process_has_nothing_else_open() {
+        let streams = [("/dev/null", O_RDONLY, 0), ("/gpfs/log", O_WRONLY, 5)];
+        assert_eq!(counted("/gpfs/work", &streams), [1000, 1000]);
+        assert_eq!(counted("/home", &streams[..1]), [0, 0]);
+    }
+}

@@ -1,0 +1,192 @@
+//! What a job's profile says, and the sizes at which it changes.
+
+use anthill_protocol::dossier::{Dossier, Effort, Mpi, RankUsage, TimeSplit};
+use anthill_protocol::profile::Profile;
+use anthill_protocol::view::JobView;
+use serde_json::json;
+
+use super::*;
+use crate::papers::{Paper, Topic};
+use crate::query::Grid;
+use crate::rates::Tally;
+use crate::sketcher::Sketcher;
+
+fn view() -> JobView {
+    let requested = json!({
+        "nodes": 1, "tasks": 2, "cpus_per_task": 1, "gpus": 0, "features": [], "exclusive": false,
+        "on": [], "not_on": [], "workstations": false, "prefer_nodes": [], "may_requeue": false,
+        "sends_mail": false,
+    });
+    let view = json!({
+        "id": "1", "name": "", "user": "", "partition": "", "account": "", "attempt": 1, "url": "",
+        "nodes": [node()], "state": "completed", "after": [], "submitted_at": at(0.0), "usage": {},
+        "elapsed_seconds": 20.0, "suspended_seconds": 0.0, "command": "", "folder": "",
+        "allocation": [], "earlier_attempts": [], "requested": requested,
+    });
+    serde_json::from_value(view).unwrap()
+}
+
+fn lasting(seconds: f64, nodes: usize) -> JobRecord {
+    let job = job(1, JobState::Completed);
+    let share = |n| Share { node: format!("node-{n}").parse().unwrap(), ..job.shares[0].clone() };
+    let shares = (1..=nodes).map(share).collect();
+    JobRecord { shares, started_at: at(0.0), ended_at: at(seconds), ..job }
+}
+
+/// Each rank spends 80% of its time in MPI.
+fn dossier(ranks: u32, has_correct_weights: bool) -> Dossier {
+    let sampled = TimeSplit { program_seconds: 4.0, mpi_seconds: 16.0, ..TimeSplit::default() };
+    let effort = Effort { sampled, mpi_callers_seconds: 20.0, ..Effort::default() };
+    let mpi = Some(Mpi::Mpich);
+    let usage = |rank| RankUsage { rank, cpu_seconds: 20.0, effort, mpi, ..RankUsage::default() };
+    let ranks = (0..ranks).map(usage).collect();
+    Dossier { effort, mpi, ranks, has_correct_weights, ..Dossier::default() }
+}
+
+fn profile(history: &Lone, record: &JobRecord, dossier: Dossier) -> Profile {
+    let subject =
+        Subject { record: record.clone(), view: view(), dossiers: vec![(node(), dossier)] };
+    history.runtime.block_on(history.history.profile(subject, None)).unwrap()
+}
+
+#[test]
+fn the_first_releases_breakdown_is_shown_up_to_20_seconds_and_nowhere_after() {
+    for (seconds, is_first_release, is_shown) in
+        [(20.0, true, true), (20.1, true, false), (20.1, false, true)]
+    {
+        let history = Lone::new();
+        let job = lasting(seconds, 1);
+        let mut in_mpi = metric::IN_MPI.of_job(job.id);
+        if is_first_release {
+            in_mpi.exponent = -3;
+        }
+        history.store(&frames(0..21, |n| {
+            let own = [(metric::ELAPSED, 1000 * n), (metric::CPU_USED, 1_000_000 * n)];
+            let own = own.map(|(metric, value)| (metric.of_job(job.id), value));
+            own.into_iter().chain([(in_mpi.clone(), 80 * n)]).collect()
+        }));
+        let check = |source: &str| {
+            let Profile { job: view, sketch, .. } =
+                profile(&history, &job, dossier(2, !is_first_release));
+            let analysis = view.analysis.unwrap();
+            let rank = &analysis.ranks[1];
+            let shown = [
+                analysis.time.sampled.is_some(),
+                analysis.unsampled.is_none(),
+                rank.time.sampled.is_some(),
+                rank.mpi_fraction.is_some(),
+                rank.work_seconds.is_some(),
+                analysis.findings.iter().any(|one| one.kind == "mpi_bound"),
+                analysis.metrics.contains_key("cpu_mpi_cores"),
+                sketch.tracks.contains_key("cpu_mpi_cores"),
+                history.values("cpu_mpi_cores", 5..6, Some(&job))[0].is_some(),
+            ];
+            assert_eq!(shown, [is_shown; 9], "{seconds} s, from {source}");
+            assert!(analysis.metrics.contains_key("cpu_used_cores") && rank.cpu_seconds.is_some());
+        };
+        check("its samples");
+
+        let summary = history.runtime.block_on(history.history.summary(&lasting(20.0, 1))).unwrap();
+        let summary = summary::Summary { has_correct_weights: !is_first_release, ..summary };
+        assert!(summary.tallies.contains_key("cpu_mpi_cores"));
+        let paper = Paper::entry(job.id, Topic::Summary, 0, &summary);
+        history.history.store.journal.merge(vec![paper]).unwrap();
+        check("a stored summary");
+    }
+}
+
+#[test]
+fn the_file_systems_writes_for_a_job_that_syncs_are_not_others() {
+    let history = Lone::new();
+    let job = lasting(20.0, 1);
+    history.store(&frames(0..21, |n| {
+        let by_neighbour = 7_000_000 * (n - 10).max(0);
+        let through_cache = 2_000_000 * n + by_neighbour;
+        vec![
+            (metric::ELAPSED.of_job(job.id), 1000 * n),
+            (metric::IO_WRITTEN.of_job(job.id), 2_000_000 * n),
+            (metric::PAGE_CACHE_DIRTIED.of_node(), through_cache),
+            (metric::PAGE_CACHE_FLUSHED.of_node(), through_cache),
+            (metric::IO_WRITTEN.of_node(), through_cache + 6_000_000 * n),
+            (metric::DISK_WRITES.labelled("device", "sda"), 1500 * n),
+        ]
+    }));
+    let tracks = profile(&history, &job, Dossier::default()).sketch.tracks;
+    let others = &tracks["others_io_written_bytes_per_second"].max;
+    assert_eq!([others[5], others[15]], [Some(0.0), Some(7e6)]);
+    assert!(!tracks.keys().any(|name| name.contains("page_cache") || name.contains("disk_")));
+}
+
+#[test]
+fn a_page_has_finer_points_up_to_8_nodes_and_24_node_hours() {
+    let history = Lone::new();
+    let interval = |seconds, nodes| {
+        let job = lasting(seconds, nodes);
+        let own = [metric::ELAPSED, metric::MEMORY_USED].map(|metric| metric.of_job(job.id));
+        history.store(&frames(0..3, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
+        profile(&history, &job, Dossier::default()).sketch.interval_seconds
+    };
+    assert_eq!([interval(1000.0, 8), interval(1000.0, 9)], [1, 4]);
+    assert_eq!([interval(86_399.0, 1), interval(86_400.0, 1)], [128, 256]);
+    assert_eq!([7, 8].map(|nodes| summary::is_wide(&lasting(1.0, nodes))), [false, true]);
+}
+
+#[test]
+fn a_zoom_reads_samples_up_to_500_node_hours() {
+    let history = Lone::new();
+    let record = lasting(400_000.0, 10);
+    let interval = |seconds: i64| {
+        let subject = Subject { record: record.clone(), view: view(), dossiers: Vec::new() };
+        let zoom = history.history.profile(subject, Some(*T0..*T0 + seconds));
+        history.runtime.block_on(zoom).unwrap().sketch.interval_seconds
+    };
+    assert_eq!([interval(180_000), interval(180_001)], [512, 2048]);
+}
+
+#[test]
+fn scripts_see_each_rank_up_to_1024_and_the_page_sees_all() {
+    for (ranks, seen_by_scripts) in [(1024, 1024), (1025, 0)] {
+        let dossiers = &mut [(node(), dossier(ranks, true))];
+        let summary = summary::Summary::default();
+        let mut view =
+            analysis::of(&lasting(1.0, 1), view(), &summary, None, (dossiers, Vec::new()));
+        let facts = analysis::facts(&mut view, &summary, 64);
+        assert_eq!(facts.job.analysis.unwrap().ranks.len(), seen_by_scripts);
+        assert_eq!(view.analysis.unwrap().ranks.len(), ranks as usize);
+    }
+}
+
+fn sketcher(job: &JobRecord) -> Sketcher {
+    Sketcher::new(job, Grid { seconds: 0..1, interval: 1 })
+}
+
+fn cell(value: f64) -> [Tally; 1] {
+    [Tally { sum: value, weight: 1.0, min: value, max: value }]
+}
+
+#[test]
+fn past_256_nodes_a_row_is_the_mean_of_neighbours() {
+    for (nodes, rows, name, value) in
+        [(256, 256, "node-1", 1.0), (257, 129, "node-1 to node-2", 1.5)]
+    {
+        let job = lasting(1.0, nodes);
+        let mut sketcher = sketcher(&job);
+        for (number, node) in (1..).zip(job.nodes()) {
+            sketcher.add("cpu_used_cores", &node, None, &cell(number.into()), None);
+        }
+        let track = &sketcher.finish(false).sketch.tracks["cpu_used_cores"];
+        let first = &track.rows[0];
+        assert_eq!((track.rows.len(), &*first.name, first.values[0]), (rows, name, Some(value)));
+        assert_eq!(track.max[0], Some(nodes as f32));
+    }
+}
+
+#[test]
+fn a_summary_keeps_96_metrics_and_goes_on_adding_to_those() {
+    let mut sketcher = sketcher(&lasting(1.0, 1));
+    for number in (1..=97).chain([1]) {
+        sketcher.add(&format!("app_{number}"), &node(), None, &cell(1.0), None);
+    }
+    let tracks = sketcher.finish(false).sketch.tracks;
+    assert_eq!((tracks.len(), tracks["app_1"].members, tracks["app_96"].members), (96, 2, 1));
+}
