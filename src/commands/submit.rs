@@ -111,10 +111,8 @@ pub(super) async fn queue(
         }
         (None, None) => (!is_foreground).then(|| "anthill-%j.out".into()),
     };
-    let command = program.arguments.first().and_then(|first| Path::new(first).file_name());
     let name = name.filter(|name| !name.trim().is_empty());
-    let name =
-        name.unwrap_or_else(|| command.map_or("job".into(), |name| name.display().to_string()));
+    let name = name.unwrap_or_else(|| default_name(&program));
     let first = array.as_ref().and_then(|array| array.indexes.first());
     let task = JobId::new(0).task(*first.unwrap_or(&0));
     let blanks = Blanks { slurm: resources.slurm.as_deref(), name: &name, ..Blanks::of(task) };
@@ -140,6 +138,16 @@ pub(super) async fn queue(
         is_held: hold,
     };
     Ok(client.ask(Request::Submit { id: RandomId::generate(), spec: spec.into() }).await?)
+}
+
+fn default_name(program: &Program) -> String {
+    let first = program.arguments.first().map(|word| word.to_string_lossy()).unwrap_or_default();
+    let name = if program.script.is_some() {
+        first.rsplit('/').next().unwrap_or_default()
+    } else {
+        anthill_protocol::job::program_name(&first)
+    };
+    if name.is_empty() { "job".into() } else { name.into() }
 }
 
 /// Better refused now than failed after a wait in the queue.

@@ -93,7 +93,7 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
     let name = job
         .name
         .filter(|name| !name.trim().is_empty())
-        .unwrap_or_else(|| arguments[0].rsplit('/').next().unwrap_or_default().into());
+        .unwrap_or_else(|| anthill_protocol::job::program_name(&arguments[0]).into());
     let mut environment = job.environment;
     environment.entry("PATH".into()).or_insert(PATH.into());
     let program = Program {
