@@ -235,4 +235,44 @@ pub struct RulesView {
     pub accounts: BTreeMap<String, Standing>,
     /// Only admins see others than themselves.
     pub users: BTreeMap<String, Standing>,
+    /// Present if other users' limits and standings have been left out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restriction: Option<Restriction>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Restriction {
+    /// The one user who is shown.
+    pub user: String,
+    /// By account, the sum of the shares of its other users.
+    pub others_shares: BTreeMap<String, u64>,
+}
+
+impl RulesView {
+    /// Users need no registration, so these are the ones that the rules name or that have run jobs.
+    pub fn known_users(&self) -> BTreeSet<String> {
+        let members = self.rules.accounts.values().flat_map(|account| &account.users);
+        let all = members.chain(self.rules.users.keys()).chain(self.users.keys());
+        all.filter(|name| *name != EVERYONE).cloned().collect()
+    }
+
+    /// The sum of the shares of those `users` who may use the account.
+    pub fn shares_in(&self, account: &Account, users: &BTreeSet<String>) -> u64 {
+        let members =
+            users.iter().filter(|it| account.users.is_empty() || account.users.contains(*it));
+        members.map(|user| u64::from(self.rules.allowance_of(user).shares.unwrap_or(1))).sum()
+    }
+
+    /// Leaves out the limits and the standing of everyone but `user`.
+    pub fn restrict_to(&mut self, user: &str) {
+        let mut others = self.known_users();
+        others.remove(user);
+        let accounts = self.rules.accounts.iter();
+        let others_shares = accounts
+            .map(|(name, account)| (name.clone(), self.shares_in(account, &others)))
+            .collect();
+        self.restriction = Some(Restriction { user: user.into(), others_shares });
+        self.users.retain(|name, _| name == user);
+        self.rules.users.retain(|name, _| name == user || name == EVERYONE);
+    }
 }

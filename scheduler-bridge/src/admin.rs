@@ -2,7 +2,7 @@
 
 use anthill_protocol::link::Ticket;
 use anthill_protocol::request::{Administration, Closure, Refusal};
-use anthill_protocol::rules::{EVERYONE, RulesView, Ruling};
+use anthill_protocol::rules::{RulesView, Ruling};
 use anthill_protocol::settings::{AdminAction, Change, Leaving, Setting, SettingsView};
 use anthill_protocol::units::{format_count, format_duration};
 use anthill_protocol::{Name, RandomId, Revision, Role};
@@ -132,8 +132,7 @@ impl Bridge {
     pub(crate) fn rules_view(&self, caller: &Caller) -> RulesView {
         let mut view = self.decisions.scheduler().rules_view(Timestamp::now());
         if !self.is_admin(caller) {
-            view.users.retain(|user, _| *user == caller.user.name);
-            view.rules.users.retain(|user, _| *user == caller.user.name || user == EVERYONE);
+            view.restrict_to(&caller.user.name);
         }
         view
     }

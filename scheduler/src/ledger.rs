@@ -130,7 +130,7 @@ impl Scheduler {
             all.iter().map(|(name, books)| (name.clone(), standing(books))).collect()
         };
         let (accounts, users) = (standings(&self.ledger.accounts), standings(&self.ledger.users));
-        RulesView { rules: self.rules.clone(), accounts, users }
+        RulesView { rules: self.rules.clone(), accounts, users, restriction: None }
     }
 
     /// What the user holds and may hold, and then the account.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 
 use anthill_protocol::request::Request;
-use anthill_protocol::rules::{Allowance, DEFAULT, EVERYONE, RulesView};
+use anthill_protocol::rules::{Allowance, DEFAULT, RulesView};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::columns::{Layout, Of, field};
@@ -65,25 +65,22 @@ static FIELDS: &[Of<Association>] = &[
     field("user", "User", 10, |it| it.user.clone()),
 ];
 
-/// Each account, and after it those of the users that may use it. Users need no registration, so
-/// with none named, these are the ones that the rules list or that have run jobs.
-async fn associations(client: &Client, named: &[String]) -> Result<Vec<Association>> {
-    let RulesView { rules, accounts, users } =
-        *client.ask::<Box<RulesView>>(Request::Rules).await?;
-    let listed = rules
-        .accounts
-        .values()
-        .flat_map(|it| &it.users)
-        .chain(rules.users.keys())
-        .chain(users.keys());
-    let mut names: BTreeSet<String> =
-        listed.filter(|name| *name != EVERYONE).cloned().chain([own_name()]).collect();
-    if !named.is_empty() {
-        let is_known = |name: &&String| {
-            names.contains(*name) || matches!(nix::unistd::User::from_name(name), Ok(Some(_)))
-        };
-        names = named.iter().filter(is_known).cloned().collect();
+/// The users that the caller may see, with any of `named` that this machine knows.
+fn visible_users(view: &RulesView, named: &[String]) -> BTreeSet<String> {
+    if let Some(restriction) = &view.restriction {
+        return [restriction.user.clone()].into();
     }
+    let exists = |name: &&String| matches!(nix::unistd::User::from_name(name), Ok(Some(_)));
+    let mut users = view.known_users();
+    users.extend(named.iter().filter(exists).cloned().chain([own_name()]));
+    users
+}
+
+/// Each account, and after it those of the `named` users, or of all, that may use it. As with
+/// Slurm's `PrivateData`, a user whose figures are hidden from the caller has no row.
+fn associations(view: &RulesView, named: &[String]) -> Vec<Association> {
+    let RulesView { rules, accounts, users, restriction } = view;
+    let names = visible_users(view, named);
     let shares = |allowance: &Allowance| f64::from(allowance.shares.unwrap_or(1));
     let all_shares: f64 = rules.accounts.values().map(|it| shares(&it.allowance)).sum();
     let all_used = accounts.values().map(|it| it.decayed_cpu_seconds).sum::<f64>().max(1e-9);
@@ -99,10 +96,12 @@ async fn associations(client: &Client, named: &[String]) -> Result<Vec<Associati
             cpu_seconds,
             ..Association::default()
         };
-        let members =
-            names.iter().filter(|user| account.users.is_empty() || account.users.contains(*user));
-        let members_shares: f64 =
-            members.clone().map(|user| shares(&rules.allowance_of(user))).sum();
+        let members = names.iter().filter(|user| {
+            (named.is_empty() || named.contains(user))
+                && (account.users.is_empty() || account.users.contains(*user))
+        });
+        let hidden_shares = restriction.as_ref().and_then(|it| it.others_shares.get(name));
+        let members_shares = (view.shares_in(account, &names) + hidden_shares.unwrap_or(&0)) as f64;
         all.push(whole.clone());
         all.extend(members.map(|user| {
             let own = rules.accounts.iter().find(|(_, it)| it.users.contains(user));
@@ -121,7 +120,7 @@ async fn associations(client: &Client, named: &[String]) -> Result<Vec<Associati
             }
         }));
     }
-    Ok(all)
+    all
 }
 
 pub(super) async fn sacctmgr(client: &Client, words: Vec<OsString>) -> Result<()> {
@@ -157,7 +156,8 @@ pub(super) async fn sacctmgr(client: &Client, words: Vec<OsString>) -> Result<()
             _ => bail!("Anthill's sacctmgr cannot choose by {word:.50}"),
         }
     }
-    let mut rows = associations(client, &users).await?;
+    let view: Box<RulesView> = client.ask(Request::Rules).await?;
+    let mut rows = associations(&view, &users);
     rows.retain(|it| accounts.is_empty() || accounts.contains(&it.account));
     let plain = match kind {
         "users" if has_associations => {
@@ -189,9 +189,9 @@ pub(super) async fn sshare(client: &Client, words: Vec<OsString>) -> Result<()> 
     ensure!(stray.is_empty(), "{:.100?} is not an option", stray[0]);
     let get = |name| options.iter().rfind(|option| option.name == name);
     let own = || get("all").is_none().then(own_name).into_iter().collect();
-    let mut rows =
-        associations(client, &get("users").map_or_else(own, |it| Vec::from_iter(it.list())))
-            .await?;
+    let view: Box<RulesView> = client.ask(Request::Rules).await?;
+    let named: Vec<String> = get("users").map_or_else(own, |it| it.list().collect());
+    let mut rows = associations(&view, &named);
     rows.retain(|row| {
         (get("Users").is_none() || !row.user.is_empty())
             && get("accounts")
@@ -200,4 +200,30 @@ pub(super) async fn sshare(client: &Client, words: Vec<OsString>) -> Result<()> 
     let plain = "account%-20,user,rawshares,normshares,rawusage,effectvusage,fairshare";
     Layout::ruled(FIELDS, get("format").map_or(plain, Given::text), &options)?
         .print_all(&options, &rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::rules::{Account, Rules};
+
+    use super::*;
+
+    #[test]
+    fn hidden_users_have_no_row_and_still_count_in_the_callers_share() {
+        let mut rules = Rules::default();
+        let lab = Account { users: ["ann".into(), "bob".into()].into(), ..Account::default() };
+        rules.accounts = [("lab".into(), lab)].into();
+        rules.users.insert("bob".into(), Allowance { shares: Some(3), ..Allowance::default() });
+        let mut view =
+            RulesView { rules, accounts: [].into(), users: [].into(), restriction: None };
+        let shares = |view: &RulesView, named: &[String]| {
+            let rows = associations(view, named).into_iter().filter(|row| !row.user.is_empty());
+            Vec::from_iter(rows.map(|row| format!("{} {}", row.user, row.share)))
+        };
+        assert_eq!(shares(&view, &[]), ["ann 0.25", "bob 0.75"]);
+        assert_eq!(shares(&view, &["ann".into()]), ["ann 0.25"]);
+        view.restrict_to("ann");
+        assert_eq!(shares(&view, &[]), ["ann 0.25"]);
+        assert!(shares(&view, &["bob".into()]).is_empty());
+    }
 }
