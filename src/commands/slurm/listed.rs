@@ -146,8 +146,14 @@ impl Deref for Listed {
     }
 }
 
-/// With `folds`, the tasks of an array that have yet to start share a line.
-pub(super) async fn lines(client: &Client, jobs: Vec<JobView>, folds: bool) -> Result<Vec<Listed>> {
+/// With `folds`, the tasks of an array that have yet to start share a line. As in Slurm, a task
+/// that is `named` and has no other to share with keeps its own id.
+pub(super) async fn lines(
+    client: &Client,
+    jobs: Vec<JobView>,
+    named: &[JobId],
+    folds: bool,
+) -> Result<Vec<Listed>> {
     let mut lines = Vec::new();
     for tasks in jobs.chunk_by(|a, b| a.id.number() == b.id.number()) {
         let is_folded = |job: &&JobView| {
@@ -155,10 +161,14 @@ pub(super) async fn lines(client: &Client, jobs: Vec<JobView>, folds: bool) -> R
         };
         let (waiting, rest): (Vec<&JobView>, Vec<&JobView>) = tasks.iter().partition(is_folded);
         lines.extend(rest.into_iter().map(|job| Listed { job: job.clone(), tasks: None }));
-        if let Some(&first) = waiting.first() {
+        let Some(&first) = waiting.first() else { continue };
+        let is_named = named.contains(&first.id);
+        if is_named && waiting.len() == 1 {
+            lines.push(Listed { job: first.clone(), tasks: None });
+        } else {
             let array: Box<JobView> = client.ask(Request::Record(first.id.submission())).await?;
-            let throttle =
-                array.array.and_then(|it| it.throttle).map_or(String::new(), |n| format!("%{n}"));
+            let throttle = array.array.and_then(|it| it.throttle).filter(|_| !is_named);
+            let throttle = throttle.map_or(String::new(), |n| format!("%{n}"));
             let indexes =
                 slurm::indexes(&waiting.iter().filter_map(|job| job.id.index()).collect());
             lines.push(Listed { job: first.clone(), tasks: Some(format!("{indexes}{throttle}")) });

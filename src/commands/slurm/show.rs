@@ -96,7 +96,7 @@ pub(super) async fn jobs(client: &Client, named: Option<&str>) -> Result<Records
     let mut choice = Choice::default();
     named.into_iter().try_for_each(|list| choice.add_ids(list))?;
     let filter = JobFilter { all: true, from: Some(listed::recently()), ..JobFilter::default() };
-    let jobs = listed::lines(client, choice.find(client, filter).await?, true).await?;
+    let jobs = listed::lines(client, choice.find(client, filter).await?, &choice.ids, true).await?;
     ensure!(named.is_none() || !jobs.is_empty(), "Invalid job id specified");
     Ok(if jobs.is_empty() {
         vec![vec!["No jobs in the system".into()]]

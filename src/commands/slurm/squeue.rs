@@ -146,7 +146,7 @@ pub(super) async fn run(client: &Client, words: Vec<OsString>) -> Result<()> {
             "Invalid job id specified"
         );
         jobs.retain(|job| is_shown(&job.state));
-        let mut jobs = listed::lines(client, jobs, get("array").is_none()).await?;
+        let mut jobs = listed::lines(client, jobs, &choice.ids, get("array").is_none()).await?;
         sort(&mut jobs, get("sort").map_or("P,t", Given::text))?;
         print(
             (get("long").or(get("iterate")).is_some() && get("noheader").is_none())

@@ -1,4 +1,5 @@
-//! Makes our own options of Slurm's. A later option replaces an earlier one.
+//! Makes our own options of Slurm's. A later option replaces an earlier one, except that
+//! mail types add up.
 
 use std::collections::BTreeSet;
 
@@ -69,9 +70,12 @@ impl Wish {
             {
                 return Err(option.fault(format_args!("it cannot go with --{}", rival.name)));
             }
-            wish.given.retain(|it| {
-                it.name != option.name && !rivals.is_some_and(|all| all.contains(&it.name))
-            });
+            let adds_up = option.name == "mail-type" && !option.text().is_empty();
+            if !adds_up {
+                wish.given.retain(|it| {
+                    it.name != option.name && !rivals.is_some_and(|all| all.contains(&it.name))
+                });
+            }
             wish.given.push(option);
         }
         for option in wish.given.iter().filter(|option| !has(honoured, option.name)) {
@@ -249,12 +253,23 @@ impl Wish {
     }
 
     fn mail(&self) -> Result<BTreeSet<Occasion>, Misuse> {
+        let mut occasions = BTreeSet::new();
+        for option in self.given.iter().filter(|option| option.name == "mail-type") {
+            match self.mail_types(option)? {
+                Some(more) => occasions.extend(more),
+                None => occasions.clear(),
+            }
+        }
+        Ok(occasions)
+    }
+
+    /// Returns `None` for `NONE`, which takes back the types before it.
+    fn mail_types(&self, option: &Given) -> Result<Option<BTreeSet<Occasion>>, Misuse> {
         use Occasion::*;
-        let Some(option) = self.get("mail-type") else { return Ok(BTreeSet::new()) };
         let mut occasions = BTreeSet::new();
         for kind in option.list() {
             occasions.extend(match &*kind.to_ascii_uppercase() {
-                "NONE" => return Ok(BTreeSet::new()),
+                "NONE" => return Ok(None),
                 "ALL" => &[Begin, End, Fail, Requeue][..],
                 "BEGIN" => &[Begin],
                 "END" => &[End],
@@ -274,7 +289,7 @@ impl Wish {
                 }
             });
         }
-        Ok(occasions)
+        Ok(Some(occasions))
     }
 
     /// With `singleton` as the caller's unfinished jobs of that name.

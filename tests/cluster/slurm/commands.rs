@@ -99,6 +99,38 @@ fn a_job_waits_for_its_time_its_namesakes_and_the_nodes_that_it_allows() {
 }
 
 #[test]
+fn a_waiting_task_that_is_asked_for_by_its_id_is_listed_by_it() {
+    let cluster = Cluster::start();
+    let id = cluster.slurm_says("sbatch --hold --parsable --array 1-9%2 --wrap true");
+    let listed = |ids: &str| cluster.slurm_says(&format!("squeue -h -j {ids} -o '%i %K'"));
+    assert_eq!(listed(&format!("{id}_8")), format!("{id}_8 8"));
+    assert_eq!(listed(&format!("{id}_7,{id}_8")), format!("{id}_[7-8] 7-8"));
+    assert_eq!(listed(&id), format!("{id}_[1-9%2] 1-9%2"));
+    assert_eq!(cluster.slurm_says(&format!("sacct -nXP -j {id}_8 -o jobid")), format!("{id}_8"));
+}
+
+#[test]
+fn a_job_may_log_in_a_folder_that_its_dependency_will_create() {
+    let cluster = Cluster::start();
+    let first = cluster.submit(&["--hold"], "mkdir results");
+    let submit = |command: &str| cluster.slurm_says(&command.replace("FIRST", &first));
+    let later = [
+        "sbatch --parsable -d afterok:FIRST -o results/0 --wrap 'echo ran'",
+        "sbatch --parsable -d afterok:FIRST -D results -o 1 --wrap 'echo ran'",
+        "$ANTHILL submit --after FIRST --output results/2 -- echo ran",
+    ]
+    .map(submit);
+    let never = submit("$ANTHILL submit --after FIRST --output missing/log -- true");
+    cluster.ok(&["release", &first]);
+    for (number, id) in later.iter().enumerate() {
+        assert_eq!(cluster.finished(id)["state"], "completed");
+        assert_eq!(cluster.read(&format!("results/{number}")), "ran\n");
+    }
+    let failed = cluster.finished(&never);
+    assert!(failed["reason"].as_str().unwrap().contains("missing/log"), "{failed}");
+}
+
+#[test]
 fn mail_goes_on_the_occasions_that_were_asked_for() {
     let (cluster, mail) = (Cluster::start(), Receiver::mail());
     cluster.replace(
@@ -112,6 +144,8 @@ fn mail_goes_on_the_occasions_that_were_asked_for() {
     run("-J quiet --mail-user=q@example.org", "true");
     run("-J fine --mail-type=FAIL", "true");
     run("-J broken --mail-type=fail --mail-user=b@example.org", "false");
+    run("-J twice --mail-type=BEGIN --mail-type=END", "true");
+    run("-J undone --mail-type=END --mail-type=NONE", "true");
     run("-J whole -a 1-3 --mail-type=END", "true");
     run("-J each -a 1-2 --mail-type=END,ARRAY_TASKS", "true");
     run(
@@ -126,13 +160,15 @@ fn mail_goes_on_the_occasions_that_were_asked_for() {
         all.sort();
         all
     };
-    eventually("all have been sent", || subjects().len() >= 8);
+    eventually("all have been sent", || subjects().len() >= 10);
     let all = ["has been requeued", "has ended: completed", "has started", "has started"]
         .map(|it| format!("all {it}"));
     let others = [
         "broken has ended: failed",
         "each has ended: completed",
         "each has ended: completed",
+        "twice has ended: completed",
+        "twice has started",
         "whole has ended: completed",
     ];
     assert_eq!(subjects(), [&all[..], &others.map(String::from)].concat());
@@ -171,6 +207,18 @@ fn accounts_are_read_from_the_rules_and_links_replace_nothing_else() {
         (cluster.read("bin/srun").as_str(), cluster.path("bin/sacct").exists()),
         ("Slurm's own", false)
     );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn sshare_shows_a_user_no_figures_of_others() {
+    let cluster = Cluster::start();
+    cluster.ok(&["account", "set", "lab", "--users", "nobody,root"]);
+    cluster.ok(&["user", "set", "root", "--shares", "3"]);
+    let sshare = "links/sshare -anPU -A lab -o user,rawshares,normshares";
+    assert_eq!(cluster.slurm_says(sshare), "nobody|1|0.125000\nroot|3|0.375000");
+    let as_nobody = format!("setpriv --reuid nobody --regid nogroup --clear-groups {sshare}");
+    assert_eq!(cluster.slurm_says(&as_nobody), "nobody|1|0.125000");
 }
 
 #[test]
