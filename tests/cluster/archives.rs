@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, WORKLOAD, number, text};
+use crate::harness::{Cluster, WORKLOAD, number, succeeded, text};
 
 /// Writes a job of an archive. `more` goes over the fields of a plain one.
 pub(crate) fn archive(cluster: &Cluster, id: u64, more: Value, data: Value) {
@@ -120,4 +120,16 @@ fn an_exported_job_is_the_same_job_in_another_cluster() {
     let [used, copied] = [&job, &copy].map(|job| number(&job["usage"]["cpu_seconds"]));
     assert!((used - copied).abs() < 0.4 * used, "{job}\n{copy}");
     assert_eq!(other.get("/api/v1/jobs/1/script"), cluster.read("job.sh"));
+
+    // ClusterCockpit decodes every key of `data.json` as a metric by scope.
+    let [meta, data] =
+        ["cat archive/*/0/001/*/meta.json", "gzip -dc archive/*/0/001/*/data.json.gz"]
+            .map(|read| succeeded(other.shell(read).output().unwrap()))
+            .map(|file| serde_json::from_str::<Value>(&file).unwrap());
+    for (name, scopes) in data.as_object().unwrap() {
+        assert!(scopes["node"]["series"][0]["data"].is_array(), "{name}: {scopes}");
+    }
+    let names = |all: &Value| Vec::from_iter(all.as_object().unwrap().keys().cloned());
+    assert_eq!(names(&meta["statistics"]), names(&data));
+    assert!(data["cpu_user"].is_object() && data["flops_any"].is_null(), "{data}");
 }

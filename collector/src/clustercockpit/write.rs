@@ -1,4 +1,7 @@
-//! Writes one job, and the description of its cluster, as the schemas want them.
+//! Writes one job, and the description of its cluster, as ClusterCockpit's reader wants them.
+//!
+//! That reader takes every key of `data.json` for a metric, so it fails on the `filesystems` array
+//! that its own schema requires. We follow the reader, and leave out what was not measured.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,15 +16,6 @@ use super::split_unit;
 use crate::query::rounded;
 use crate::rates::{Reading, Tally};
 
-/// The schemas demand these. One that was not measured has no series, and zeros for statistics.
-const REQUIRED: [(&str, &str); 6] = [
-    ("cpu_user", ""),
-    ("cpu_load", ""),
-    ("mem_used", "GB"),
-    ("flops_any", "GF/s"),
-    ("mem_bw", "GB/s"),
-    ("net_bw", "MB/s"),
-];
 /// Each of their metrics with its unit, the factor from ours, and those of ours that add up to it.
 const TRANSLATIONS: [(&str, &str, f64, &[Metric]); 6] = [
     ("cpu_user", "", 100.0, &[metric::CPU_USED]),
@@ -101,8 +95,14 @@ fn statistics<'a>(series: impl IntoIterator<Item = &'a Series>) -> Option<Statis
     tally.statistics()
 }
 
-/// A metric's entries in `meta.json` and in `data.json`.
-fn metric(unit_text: &str, series: &[&Series], stated: Option<Statistics>) -> (Value, Value) {
+/// A metric's entry in `meta.json`.
+fn figures(unit_text: &str, all: Statistics) -> Value {
+    let [min, avg, max] = [all.min, all.avg, all.max].map(|value| value.max(0.0));
+    json!({"unit": unit(unit_text), "min": min, "avg": avg, "max": max})
+}
+
+/// A metric's entry in `data.json`, unless it has no values.
+fn metric(unit_text: &str, series: &[&Series]) -> Option<Value> {
     let step = series
         .iter()
         .find(|one| one.points.values().len() > 1)
@@ -119,12 +119,11 @@ fn metric(unit_text: &str, series: &[&Series], stated: Option<Statistics>) -> (V
     } else {
         "node"
     };
-    let all = stated.or_else(|| statistics(series.iter().copied()));
-    let [min, avg, max] =
-        all.map_or([0.0; 3], |all| [all.min, all.avg, all.max].map(|value| value.max(0.0)));
-    let data =
-        json!({"unit": unit(unit_text), "timestep": step, "series": entries.collect::<Vec<_>>()});
-    (json!({"unit": unit(unit_text), "min": min, "avg": avg, "max": max}), json!({ scope: data }))
+    let entries: Vec<Value> = entries.collect();
+    if entries.is_empty() {
+        return None;
+    }
+    Some(json!({ scope: {"unit": unit(unit_text), "timestep": step, "series": entries} }))
 }
 
 /// `None` for a job that has not run to an end. `cluster` is for those that were not imported.
@@ -138,25 +137,19 @@ pub fn write(
         (job.started_at?.as_second(), job.ended_at.filter(|_| !job.nodes.is_empty())?.as_second());
     let series = if job.origin.is_some() { series } else { translated(job, &series) };
     let analysis = job.analysis.as_ref().filter(|_| job.origin.is_some());
-    let mut units: BTreeMap<&str, &str> =
-        REQUIRED.into_iter().chain(TRANSLATIONS.map(|(name, unit, ..)| (name, unit))).collect();
+    let mut units: BTreeMap<&str, &str> = TRANSLATIONS.map(|(name, unit, ..)| (name, unit)).into();
     units.extend(
         analysis.into_iter().flat_map(|all| &all.units).map(|(name, unit)| (&**name, &**unit)),
     );
-    let (mut figures, mut data) = (Map::new(), Map::new());
+    let mut all_figures = Map::new();
+    let mut data = Map::new();
     for (name, unit) in units {
         let own: Vec<&Series> = series.iter().filter(|one| one.metric == name).collect();
-        let (stated, all) =
-            metric(unit, &own, analysis.and_then(|all| all.metrics.get(name).copied()));
-        figures.insert(name.into(), stated);
-        data.insert(name.into(), all);
+        let stated = analysis.and_then(|all| all.metrics.get(name).copied());
+        let all = stated.or_else(|| statistics(own.iter().copied()));
+        all_figures.extend(all.map(|all| (name.into(), figures(unit, all))));
+        data.extend(metric(unit, &own).map(|metric| (name.into(), metric)));
     }
-    // Our figures are over all file systems, and the schema has no type for that.
-    let [read, written] = ["io_read_bw", "io_write_bw"].map(|name| data[name].clone());
-    data.insert(
-        "filesystems".into(),
-        json!([{"name": "all", "type": "nfs", "read_bw": read, "write_bw": written}]),
-    );
 
     // An id must be a number.
     let own_id = job
@@ -172,7 +165,7 @@ pub fn write(
         "jobState": job.state, "submitTime": job.submitted_at.as_second(), "startTime": start, "duration": (end - start).max(1),
         "resources": job.nodes.iter().map(|node| json!({"hostname": node})).collect::<Vec<_>>(),
         "metaData": {"jobName": job.name, "jobScript": script.unwrap_or_default()},
-        "statistics": figures,
+        "statistics": all_figures,
     });
     for (name, value) in [
         ("arrayJobId", job.id.index().and(Some(job.id.number()))),
@@ -225,7 +218,11 @@ impl Clusters {
 
     /// Each folder with its `cluster.json`.
     pub fn descriptions(self) -> impl Iterator<Item = (String, Value)> {
-        self.0.into_iter().map(|(folder, Cluster { name, metrics, parts })| {
+        self.0.into_iter().map(|(folder, Cluster { name, mut metrics, parts })| {
+            // ClusterCockpit refuses a cluster without metrics, and very short jobs have none.
+            if metrics.is_empty() {
+                metrics.extend(TRANSLATIONS.map(|(name, text, ..)| (name.into(), (unit(text), 0.0))));
+            }
             let metrics = metrics.into_iter().map(|(name, (unit, peak))| json!({
                 "name": name, "unit": unit, "scope": "node", "timestep": 60, "aggregation": "avg",
                 "peak": peak, "normal": peak / 2.0, "caution": 0, "alert": 0,
