@@ -1,49 +1,21 @@
-//! Reads a file that `sacct` has printed, and that a spreadsheet may have saved since.
+//! Makes jobs of the rows of a file that `sacct` has printed, and folds their steps into them.
 
-use std::collections::HashMap;
-use std::io::{self, BufRead, Read};
-use std::ops::Range;
+use std::collections::BTreeMap;
+use std::io::BufRead;
 
 use anthill_protocol::import::{ImportedJob, Origin, Recording};
 use anthill_protocol::job::{JobState, Usage};
+use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
+use super::dates::DateOrder;
 use super::row::{Phase, Row};
+use super::sacct_file::{AccountingError, Record, SacctFile};
 
-const MAX_LINE_BYTES: u64 = 1 << 20;
-const MAX_TITLE_LINES: u64 = 50;
-const MAX_ROW_LINES: usize = 200;
-const SEPARATORS: [u8; 4] = *b"|\t;,";
-/// Each needs one of its names.
-const NEEDED: [&str; 7] = [
-    "JobID JobIDRaw",
-    "User UID",
-    "State",
-    "Start",
-    "End Elapsed ElapsedRaw",
-    "NodeList",
-    "AllocCPUS NCPUS AllocTRES",
-];
-/// The columns whose values may hold the separator, the likeliest first.
-const FREE_TEXTS: [&str; 6] =
-    ["submitline", "constraints", "comment", "admincomment", "workdir", "jobname"];
-/// Of the ways to share a row's surplus separators out among those.
-const MAX_GUESSES: usize = 500;
-const EXAMPLE: &str = "sacct --allusers --parsable2 --starttime 2020-01-01 --format ALL";
-
-#[derive(Debug, thiserror::Error)]
-pub enum AccountingError {
-    #[error(transparent)]
-    Unreadable(#[from] io::Error),
-    #[error("it is not UTF-8 text; save it as that")]
-    NotText,
-    #[error("it has no header with JobID; make it with `{EXAMPLE}`")]
-    NoHeader,
-    #[error("it lacks the columns {0}; make it with `{EXAMPLE}`")]
-    Lacks(String),
-    #[error("line {0} is over {MAX_LINE_BYTES} bytes")]
-    TooLong(u64),
-}
+const ID: &str = "JobIDRaw JobID";
+/// How far a step's start may lie outside the run that it belongs to. A spreadsheet may have
+/// dropped the seconds.
+const STEP_SLACK_SECONDS: u64 = 60;
 
 /// Why a line gave no job.
 #[derive(Debug, PartialEq, Eq)]
@@ -53,316 +25,187 @@ pub enum Passed {
     Faulty { line: u64, why: String },
 }
 
-enum Shape {
-    Separated(u8),
-    /// The characters of each column, as the dashes beneath the header mark them.
-    Aligned(Vec<Range<usize>>),
-}
-
 /// Gives each job with its steps folded in, and holds only one at a time.
 pub struct Accounting<R> {
-    input: R,
-    line: u64,
-    shape: Shape,
-    columns: Vec<String>,
-    zone: TimeZone,
+    file: SacctFile<R>,
     cluster: String,
     /// The row that has ended the job before it.
-    ahead: Option<Result<Vec<String>, String>>,
-    /// A line that turned out not to continue the one before it.
-    unread: Option<String>,
-    /// By job, what the steps used that a sort has moved away from it. None unless the file has
-    /// been through [`Self::strays`].
-    strays: Option<Strays>,
+    ahead: Option<Record>,
+    strays: Strays,
 }
 
-pub type Strays = HashMap<String, Result<Usage, String>>;
-
-fn add(sum: Option<Result<Usage, String>>, more: Result<Usage, String>) -> Result<Usage, String> {
-    Ok(sum.transpose()?.unwrap_or_default().plus(more?))
+/// What a first pass over a file has found. A pipe gets no such pass.
+#[derive(Default)]
+pub struct Strays {
+    /// By job, the steps that a sort has moved away from it.
+    steps: BTreeMap<String, Vec<Step>>,
+    /// The lines of those steps, in ascending order.
+    lines: Vec<u64>,
+    date_order: DateOrder,
 }
 
-impl Shape {
-    fn cells(&self, line: &str) -> Vec<String> {
-        match self {
-            // `sacct` itself quotes nothing, so a name may begin with a quote that never closes.
-            Self::Separated(b'|') if !line.starts_with('"') => {
-                line.split('|').map(Into::into).collect()
-            }
-            Self::Separated(separator) => {
-                let mut reader = csv::ReaderBuilder::new();
-                reader.has_headers(false).delimiter(*separator).buffer_capacity(line.len() + 1);
-                let record = reader.from_reader(line.as_bytes()).into_records().next();
-                record
-                    .into_iter()
-                    .flatten()
-                    .flat_map(|all| Vec::from_iter(all.iter().map(Into::into)))
-                    .collect()
-            }
-            // `sacct` pads by bytes.
-            Self::Aligned(columns) => {
-                let cell =
-                    |at: &Range<usize>| line.as_bytes().get(at.start..at.end.min(line.len()));
-                columns
-                    .iter()
-                    .map(|at| String::from_utf8_lossy(cell(at).unwrap_or_default()).into())
-                    .collect()
-            }
-        }
-    }
+struct Step {
+    line: u64,
+    /// As written, because the first pass does not yet know the order of the file's dates.
+    start: String,
+    usage: Result<Usage, String>,
+}
 
-    fn of_dashes(line: &str) -> Self {
-        let mut next = 0;
-        let columns = line.split(' ').map(|dashes| {
-            let start = next;
-            next = start + dashes.len() + 1;
-            start..start + dashes.len()
-        });
-        Self::Aligned(columns.filter(|at| !at.is_empty()).collect())
+impl Step {
+    fn of(row: &Row, line: u64) -> Self {
+        let usage = usage(row).map_err(|why| format!("in its step on line {line}, {why}"));
+        Self { line, start: row.word("Start"), usage }
     }
 }
 
-fn is_id(name: &str) -> bool {
-    ["jobid", "jobidraw"].iter().any(|id| name.trim().eq_ignore_ascii_case(id))
+/// One run of a job. With `--duplicates`, a requeued job has a row for each, all with one id.
+struct Run {
+    id: String,
+    span: Option<(Timestamp, Timestamp)>,
+}
+
+impl Run {
+    fn of(row: &Row) -> Self {
+        Self { id: row.word(ID), span: row.span().ok().flatten() }
+    }
+
+    /// Whether a step of this job belongs to this run, given the times at which it may have begun.
+    fn covers(&self, step_starts: Option<[Timestamp; 2]>) -> bool {
+        let Some(((start, end), starts)) = self.span.zip(step_starts) else { return true };
+        let distance = |at: Timestamp| at.clamp(start, end).as_second().abs_diff(at.as_second());
+        starts.into_iter().any(|at| distance(at) <= STEP_SLACK_SECONDS)
+    }
+
+    fn has(&self, step: &Row) -> bool {
+        step.step_of() == Some(&self.id) && self.covers(step.instants("Start").ok().flatten())
+    }
 }
 
 impl<R: BufRead> Accounting<R> {
     /// Times that name no zone are in `zone`, and jobs that name no cluster are `cluster`'s.
     pub fn open(input: R, zone: TimeZone, cluster: String) -> Result<Self, AccountingError> {
-        let (shape, columns) = (Shape::Separated(b'|'), Vec::new());
-        let mut file = Self {
-            input,
-            line: 0,
-            shape,
-            columns,
-            zone,
-            cluster,
-            ahead: None,
-            unread: None,
-            strays: None,
-        };
-        while file.columns.is_empty() {
-            let line = file.next_line()?.filter(|_| file.line <= MAX_TITLE_LINES);
-            let line = line.ok_or(AccountingError::NoHeader)?;
-            if line.contains('\0') {
-                return Err(AccountingError::NotText);
-            }
-            let is_header =
-                |cells: &[String]| cells.len() > 1 && cells.iter().any(|name| is_id(name));
-            let mut shapes = SEPARATORS.into_iter().map(Shape::Separated);
-            if let Some(shape) = shapes.find(|shape| is_header(&shape.cells(&line))) {
-                file.shape = shape;
-            } else if line.split_whitespace().any(is_id) && file.input.fill_buf()?.starts_with(b"-")
-            {
-                file.shape = Shape::of_dashes(&file.next_line()?.unwrap_or_default());
-            } else {
+        let file = SacctFile::open(input, zone)?;
+        Ok(Self { file, cluster, ahead: None, strays: Strays::default() })
+    }
+
+    /// Reads the whole file for the order of its dates, and for the steps that do not follow
+    /// their jobs.
+    pub fn strays(mut self) -> Result<Strays, AccountingError> {
+        let mut found = Strays::default();
+        let mut run = None;
+        while let Some(Record { line, cells }) = self.file.next_record()? {
+            let Ok(row) = cells.map(|cells| self.file.row(cells)) else {
+                run = None;
                 continue;
+            };
+            for text in ["Submit", "Start", "End"].iter().filter_map(|name| row.text(name)) {
+                found.date_order.learn(text);
             }
-            file.columns =
-                file.shape.cells(&line).iter().map(|it| it.trim().to_lowercase()).collect();
-        }
-        let has = |name: &str| file.columns.iter().any(|column| column.eq_ignore_ascii_case(name));
-        let lacking = NEEDED.iter().filter(|names| !names.split(' ').any(has));
-        match lacking.filter_map(|names| names.split(' ').next()).collect::<Vec<_>>() {
-            names if names.is_empty() => Ok(file),
-            names => Err(AccountingError::Lacks(names.join(", "))),
-        }
-    }
-
-    /// Lines may end in LF, CRLF or CR.
-    fn next_line(&mut self) -> Result<Option<String>, AccountingError> {
-        let (mut bytes, mut limited) = (Vec::new(), (&mut self.input).take(MAX_LINE_BYTES));
-        self.line += 1;
-        if self.unread.is_some() {
-            return Ok(self.unread.take());
-        }
-        let end = loop {
-            let some = limited.fill_buf()?;
-            let end = some.iter().position(|byte| b"\r\n".contains(byte));
-            let (length, last) = (end.map_or(some.len(), |at| at + 1), end.map(|at| some[at]));
-            bytes.extend(&some[..end.unwrap_or(length)]);
-            limited.consume(length);
-            if last.is_some() || length == 0 {
-                break last;
-            }
-        };
-        if end.is_none() && limited.limit() == 0 {
-            return Err(AccountingError::TooLong(self.line));
-        } else if end == Some(b'\r') && self.input.fill_buf()?.starts_with(b"\n") {
-            self.input.consume(1);
-        }
-        let text = String::from_utf8_lossy(&bytes);
-        Ok((end.is_some() || !bytes.is_empty()).then(|| text.trim_start_matches('\u{feff}').into()))
-    }
-
-    fn place(&self, name: &str) -> Option<usize> {
-        self.columns.iter().position(|column| column == name)
-    }
-
-    /// Passes over empty rows, and the headers of files that were joined.
-    fn next_cells(&mut self) -> Result<Option<Result<Vec<String>, String>>, AccountingError> {
-        while let Some(line) = self.next_line()? {
-            let mut cells = self.shape.cells(&line);
-            let is_filler = |cell: &String| cell.trim_matches([' ', '-', '\t']).is_empty();
-            let id = self.place("jobid").or(self.place("jobidraw")).and_then(|at| cells.get(at));
-            if cells.iter().all(is_filler) || id.is_some_and(|id| is_id(id)) {
-                continue;
-            }
-            self.rejoin(line, &mut cells)?;
-            let (found, wanted) = (cells.len(), self.columns.len());
-            match (&self.shape, &self.free_texts()[..]) {
-                (Shape::Aligned(_), _) => {
-                    let mut named = self.columns.iter().zip(&cells);
-                    let is_cut = |(name, cell): &(&String, &String)| {
-                        cell.ends_with('+') && !["state", "jobname"].contains(&name.as_str())
-                    };
-                    if let Some((name, _)) = named.find(is_cut) {
-                        return Ok(Some(Err(format!("its {name} is cut short; use --parsable2"))));
-                    }
-                }
-                _ if found >= wanted && cells[wanted..].iter().all(String::is_empty) => {}
-                (Shape::Separated(separator), texts @ [_, ..]) if found > wanted => {
-                    cells = self.mend(&cells, texts, &char::from(*separator).to_string());
-                }
-                _ => {
-                    return Ok(Some(Err(format!(
-                        "it has {found} columns, and the header {wanted}"
-                    ))));
+            match row.step_of() {
+                None => run = Some(Run::of(&row)),
+                Some(_) if run.as_ref().is_some_and(|run| run.has(&row)) => {}
+                Some(job) => {
+                    found.lines.push(line);
+                    found.steps.entry(job.into()).or_default().push(Step::of(&row, line));
                 }
             }
-            return Ok(Some(Ok(cells)));
+            self.file.date_order = found.date_order;
+        }
+        Ok(found)
+    }
+
+    pub fn with_strays(mut self, strays: Strays) -> Self {
+        self.file.date_order = strays.date_order;
+        Self { strays, ..self }
+    }
+
+    /// Passes over the steps that the first pass has collected.
+    fn next_record(&mut self) -> Result<Option<Record>, AccountingError> {
+        if self.ahead.is_some() {
+            return Ok(self.ahead.take());
+        }
+        while let Some(record) = self.file.next_record()? {
+            if self.strays.lines.binary_search(&record.line).is_err() {
+                return Ok(Some(record));
+            }
         }
         Ok(None)
     }
 
-    /// `sacct` prints a command's line breaks as they are, and so does a spreadsheet within quotes.
-    fn rejoin(&mut self, mut line: String, cells: &mut Vec<String>) -> Result<(), AccountingError> {
-        let wanted = self.columns.len();
-        let first_text =
-            ["jobname", "submitline"].into_iter().filter_map(|it| self.place(it)).min();
-        if first_text.is_none_or(|at| cells.len() <= at) {
-            return Ok(());
+    /// The steps of a run: those that were moved away from it, and those that follow its row.
+    fn take_steps(&mut self, run: &Run) -> Result<Vec<Step>, AccountingError> {
+        let mut steps = Vec::new();
+        if let Some(strays) = self.strays.steps.get_mut(&run.id) {
+            let is_its = |step: &mut Step| run.covers(self.file.instants(&step.start));
+            steps.extend(strays.extract_if(.., is_its));
         }
-        for _ in 0..MAX_ROW_LINES {
-            if cells.len() >= wanted || line.len() as u64 > MAX_LINE_BYTES {
-                break;
-            }
-            let Some(next) = self.next_line()? else { break };
-            if self.shape.cells(&next).len() >= wanted {
-                (self.unread, self.line) = (Some(next), self.line - 1);
-                break;
-            }
-            line.extend(["\n", &next]);
-            *cells = self.shape.cells(&line);
-        }
-        Ok(())
-    }
-
-    fn free_texts(&self) -> Vec<usize> {
-        FREE_TEXTS.into_iter().filter_map(|name| self.place(name)).collect()
-    }
-
-    /// Joins surplus cells to the columns of free text, in the first way that lets the rest be read.
-    fn mend(&self, cells: &[String], texts: &[usize], separator: &str) -> Vec<String> {
-        let surplus = cells.len() - self.columns.len();
-        // For each surplus cell, its place among `texts`, in ascending order.
-        let guesses = std::iter::successors(Some(vec![0; surplus]), |last: &Vec<usize>| {
-            let place = last.iter().rposition(|&text| text + 1 < texts.len())?;
-            Some([&last[..place], &vec![last[place] + 1; surplus - place]].concat())
-        });
-        let mut rows = guesses.take(MAX_GUESSES.min(1 + 10 * MAX_GUESSES / surplus)).map(|guess| {
-            let mut cells = cells.iter().map(String::as_str);
-            let width = |column| 1 + guess.iter().filter(|&&text| texts[text] == column).count();
-            let joined = (0..self.columns.len()).map(|column| {
-                cells.by_ref().take(width(column)).collect::<Vec<_>>().join(separator)
-            });
-            joined.collect::<Vec<String>>()
-        });
-        let is_sound = |cells: &Vec<String>| {
-            let row = self.row(cells.clone());
-            (row.step_of().is_some() || row.number().is_ok())
-                && row.phase().is_ok()
-                && row.span().is_ok()
-                && row.nodes().is_ok()
-                && usage(&row).is_ok()
-        };
-        let first = rows.next().unwrap_or_default();
-        if is_sound(&first) { first } else { rows.find(is_sound).unwrap_or(first) }
-    }
-
-    fn row(&self, cells: Vec<String>) -> Row<'_> {
-        Row { columns: &self.columns, cells, zone: &self.zone }
-    }
-
-    /// Reads the whole file for the steps that do not follow their jobs.
-    pub fn strays(mut self) -> Result<Strays, AccountingError> {
-        let (mut strays, mut last_job) = (Strays::new(), String::new());
-        while let Some(cells) = self.next_cells()? {
-            let Ok(row) = cells.map(|cells| self.row(cells)) else { continue };
-            match row.step_of() {
-                None => last_job = row.word("JobIDRaw JobID"),
-                Some(job) if job != last_job => {
-                    let sum = add(strays.remove(job), self.step_usage(&row));
-                    strays.insert(job.into(), sum);
+        while let Some(record) = self.next_record()? {
+            let row = record.cells.clone().map(|cells| self.file.row(cells));
+            match row {
+                Ok(row) if row.step_of() == Some(&run.id) => {
+                    steps.push(Step::of(&row, record.line))
                 }
-                Some(_) => {}
-            }
-        }
-        Ok(strays)
-    }
-
-    pub fn with_strays(self, strays: Strays) -> Self {
-        Self { strays: Some(strays), ..self }
-    }
-
-    fn step_usage(&self, step: &Row) -> Result<Usage, String> {
-        usage(step).map_err(|why| format!("in its step on line {}, {why}", self.line))
-    }
-
-    /// `None` at the end.
-    pub fn next_job(&mut self) -> Result<Option<Result<ImportedJob, Passed>>, AccountingError> {
-        let (first, line) = loop {
-            let next =
-                self.ahead.take().map_or_else(|| self.next_cells(), |ahead| Ok(Some(ahead)))?;
-            match next {
-                None => return Ok(None),
-                Some(Ok(cells)) if self.row(cells.clone()).step_of().is_some() => {
-                    if self.strays.is_none() {
-                        let why = "this step does not follow its job; import it from a file".into();
-                        return Ok(Some(Err(Passed::Faulty { line: self.line, why })));
-                    }
-                }
-                Some(cells) => break (cells, self.line),
-            }
-        };
-        let id = first.clone().map(|cells| self.row(cells).word("JobIDRaw JobID")).ok();
-        let mut steps = id.as_ref().and_then(|id| self.strays.as_mut()?.remove(id));
-        while let Some(next) = self.next_cells()? {
-            let row = next.as_ref().ok().map(|cells| self.row(cells.clone()));
-            match row.as_ref().and_then(|row| Some((row, row.step_of()?))) {
-                Some((step, job)) if id.as_ref().is_none_or(|id| id == job) => {
-                    steps = Some(add(steps, self.step_usage(step)))
-                }
-                Some(_) if self.strays.is_some() => {}
                 _ => {
-                    self.ahead = Some(next);
+                    self.ahead = Some(record);
                     break;
                 }
             }
         }
-        let job = first.and_then(|cells| job(&self.row(cells), steps.transpose()?, &self.cluster));
-        Ok(Some(job.unwrap_or_else(|why| Err(Passed::Faulty { line, why }))))
+        Ok(steps)
+    }
+
+    /// After the last row, gives each step that no job has taken.
+    fn next_orphan(&mut self) -> Option<Passed> {
+        loop {
+            let mut job = self.strays.steps.first_entry()?;
+            if let Some(Step { line, .. }) = job.get_mut().pop() {
+                let why = format!("no row of job {:.80} goes with this step", job.key());
+                return Some(Passed::Faulty { line, why });
+            }
+            job.remove();
+        }
+    }
+
+    /// `None` at the end.
+    pub fn next_job(&mut self) -> Result<Option<Result<ImportedJob, Passed>>, AccountingError> {
+        let Some(Record { line, cells }) = self.next_record()? else {
+            return Ok(self.next_orphan().map(Err));
+        };
+        let faulty = |why| Err(Passed::Faulty { line, why });
+        let row = match cells {
+            Ok(cells) => self.file.row(cells),
+            Err(why) => return Ok(Some(faulty(why))),
+        };
+        if row.step_of().is_some() {
+            let why = "this step does not follow its job; import it from a file";
+            return Ok(Some(faulty(why.into())));
+        }
+        let run = Run::of(&row);
+        let cells = row.cells;
+        let mut steps = self.take_steps(&run)?.into_iter();
+        let used = steps.try_fold(Usage::default(), |sum, step| Ok(sum.plus(step.usage?)));
+        let job = used.and_then(|used| job(&self.file.row(cells), used, &self.cluster));
+        Ok(Some(job.unwrap_or_else(faulty)))
     }
 }
 
+/// `TotalCPU` is the sum of the other two, and a file may have either.
+fn cpu_seconds(row: &Row) -> Result<Option<f64>, String> {
+    if let Some(total) = row.seconds("TotalCPU")? {
+        return Ok(Some(total));
+    }
+    let parts = [row.seconds("UserCPU")?, row.seconds("SystemCPU")?];
+    Ok(parts.into_iter().flatten().reduce(|user, system| user + system))
+}
+
 /// `MaxRSS` is of a step's largest task, so it is taken for each of its tasks on a node.
-fn usage(row: &Row) -> Result<Usage, String> {
+pub(super) fn usage(row: &Row) -> Result<Usage, String> {
     let tasks = row.count("NTasks")?.unwrap_or(1).max(1);
     let on_one_node = tasks.div_ceil(row.count("NNodes")?.unwrap_or(tasks).max(1));
     let all = |name| Ok::<_, String>(row.bytes(name)?.map(|each| each.saturating_mul(tasks)));
     let peak = row.bytes("MaxRSS")?.filter(|&bytes| bytes > 0);
     Ok(Usage {
-        cpu_seconds: row.seconds("TotalCPU")?,
+        cpu_seconds: cpu_seconds(row)?,
         memory_peak_bytes: peak.map(|bytes| bytes.saturating_mul(on_one_node)),
         read_bytes: all("AveDiskRead")?,
         written_bytes: all("AveDiskWrite")?,
@@ -370,14 +213,14 @@ fn usage(row: &Row) -> Result<Usage, String> {
     })
 }
 
-fn job(
-    row: &Row,
-    steps: Option<Usage>,
-    cluster: &str,
-) -> Result<Result<ImportedJob, Passed>, String> {
+fn job(row: &Row, steps: Usage, cluster: &str) -> Result<Result<ImportedJob, Passed>, String> {
     let state = match row.phase()? {
         Phase::In(state) if state.is_finished() => state,
         Phase::Requeued => JobState::Preempted,
+        // With `--duplicates`, the part of a run before the job changed size has its own row.
+        Phase::Passing if row.text("State") == Some("RESIZING") && row.text("End").is_some() => {
+            JobState::Preempted
+        }
         _ => return Ok(Err(Passed::Unfinished)),
     };
     let (number, nodes) = (row.number()?, row.nodes()?);
@@ -385,7 +228,7 @@ fn job(
         return Ok(Err(Passed::NeverRan));
     };
     row.check_limits()?;
-    let (own, steps) = (usage(row)?, steps.unwrap_or_default());
+    let own = usage(row)?;
     let energy = row.count("ConsumedEnergyRaw")?.filter(|joules| (1..1 << 60).contains(joules));
     let cluster = row.text("Cluster").map_or(cluster.into(), |_| row.word("Cluster"));
     Ok(Ok(ImportedJob {

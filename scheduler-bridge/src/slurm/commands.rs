@@ -1,4 +1,8 @@
 //! Runs Slurm's own commands, never through a shell.
+//!
+//! The commands print users' text, such as a job's name, with no quoting. So each call gets a
+//! random secret that marks where values end. The secret travels in the environment: any user of
+//! the machine can read a command line, and could rename a job before Slurm has answered.
 
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -16,8 +20,8 @@ const DEADLINE: Duration = Duration::from_secs(120);
 /// Any other of Slurm's variables could change what they print.
 const PASSED_ON: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER"];
 
-/// `sacct`'s name for each column, and `squeue`'s.
-pub(super) const COLUMNS: [(&str, &str); 22] = [
+/// The name under which a `Row` knows each of `squeue`'s fields, and the field.
+pub(super) const QUEUE_FIELDS: [(&str, &str); 26] = [
     ("JobIDRaw", "JobID"),
     ("JobID", "JobArrayID"),
     ("State", "State"),
@@ -34,15 +38,24 @@ pub(super) const COLUMNS: [(&str, &str); 22] = [
     ("End", "EndTime"),
     ("WorkDir", "WorkDir"),
     ("Reason", "Reason"),
-    ("ExitCode", ""),
-    ("ReqTRES", ""),
     ("WaitStatus", "exit_code"),
     ("NTasks", "NumTasks"),
     ("Command", "Command"),
     ("OverSubscribe", "OverSubscribe"),
+    // Before 26.05, `squeue` warns that it has no such field, and leaves it empty.
+    ("Exclusive", "Exclusive"),
+    ("TresPerJob", "tres-per-job"),
+    ("TresPerNode", "tres-per-node"),
+    ("TresPerTask", "tres-per-task"),
+    ("TresPerSocket", "tres-per-socket"),
+    ("Sockets", "Sockets"),
 ];
-/// So many of those are `sacct`'s.
-const OF_SACCT: usize = 18;
+/// `Submit` must be last, and the other times must precede all free text: see [`authenticate`].
+/// Slurm 22.05 cuts a time to its column's width even in parsable output.
+const ACCOUNTING_FIELDS: &str = "JobIDRaw,Start%40,End%40,JobID,State,User,UID,JobName,Partition,\
+    Account,NodeList,AllocTRES,Timelimit,WorkDir,Reason,ExitCode,ReqTRES,Submit%40";
+/// What `sacct` says at a site that has no `slurmdbd`.
+const NO_ACCOUNTING: &str = "accounting storage is disabled";
 
 #[derive(Debug, Clone, Default)]
 pub struct SlurmConfig {
@@ -56,29 +69,75 @@ pub(super) struct Table {
     pub(super) rows: Vec<Vec<String>>,
 }
 
-/// Users choose their jobs' names, so what ends each value is something that they cannot know.
 fn separator() -> String {
     format!("|{}|", RandomId::generate())
 }
 
+/// Splits output in which `separator` follows every value. Output of another shape is refused,
+/// because taking it for an empty queue would end every job.
 pub(super) fn table<'a>(
     columns: impl Iterator<Item = &'a str>,
     text: &str,
     separator: &str,
-) -> Table {
-    let (columns, cells): (Vec<String>, Vec<&str>) =
-        (columns.map(str::to_lowercase).collect(), text.split(separator).collect());
-    let rows =
-        cells.chunks_exact(columns.len()).map(|row| row.iter().map(|&it| it.into()).collect());
-    Table { rows: rows.collect(), columns }
+) -> Result<Table, String> {
+    let columns: Vec<String> = columns.map(str::to_lowercase).collect();
+    let cells: Vec<&str> = text.split(separator).collect();
+    let rows = cells.chunks_exact(columns.len());
+    if !matches!(rows.remainder(), [rest] if rest.trim().is_empty()) {
+        return Err("did not print the columns that were asked for".into());
+    }
+    let rows = rows.map(|row| row.iter().map(|&cell| cell.into()).collect()).collect();
+    Ok(Table { columns, rows })
+}
+
+/// Checks that each row ends in a time that carries `secret`, and takes the secret off all times.
+///
+/// `sacct` takes its separator only on the command line, but its time format from the environment.
+/// A separator within a user's text would move that text into its row's last column.
+fn authenticate(mut table: Table, secret: &str) -> Result<Table, String> {
+    for row in &mut table.rows {
+        if !row.last().is_some_and(|cell| cell.ends_with(secret)) {
+            return Err("printed a job whose text holds the separator of the columns".into());
+        }
+        for cell in row {
+            cell.truncate(cell.strip_suffix(secret).unwrap_or(cell).len());
+        }
+    }
+    Ok(table)
+}
+
+/// Why Slurm starts no ordinary job on a node, going by a state such as `drained*` or `mixed^`.
+fn closure(state: &str, reason: &str) -> Option<Closure> {
+    let state = state.trim().to_ascii_lowercase();
+    let is = |words: &[&str]| words.iter().any(|word| state.starts_with(word));
+    let is_down = is(&["down", "future"]);
+    // `^` means that a reboot is under way. With `@`, it waits, and jobs still start.
+    if !(is_down || is(&["drain", "fail", "inval", "maint", "reboot"]) || state.ends_with('^')) {
+        return None;
+    }
+    let reason = match reason.trim() {
+        "" | "none" => format!("its state in Slurm is {state}"),
+        reason => super::row::cut(reason, crate::amendment::MAX_REASON_BYTES),
+    };
+    Some(Closure { is_down, reason })
 }
 
 impl SlurmConfig {
     async fn run(&self, name: &str, arguments: &[&str]) -> Result<String, String> {
+        self.run_with(name, arguments, None).await
+    }
+
+    async fn run_with(
+        &self,
+        name: &str,
+        arguments: &[&str],
+        variable: Option<(&str, &str)>,
+    ) -> Result<String, String> {
         let mut command = Command::new(self.commands.clone().unwrap_or_default().join(name));
         let passed = PASSED_ON.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
         command.args(arguments).env_clear().envs(passed).stdin(Stdio::null()).kill_on_drop(true);
         command.envs([("SLURM_TIME_FORMAT", "%s"), ("SLURM_BITSTR_LEN", "0"), (ASKS_SLURM, "1")]);
+        command.envs(variable);
         let ran = tokio::time::timeout(DEADLINE, command.output()).await;
         let ran = ran.map_err(|_| format!("{name} did not answer"))?;
         let ran = ran.map_err(|error| format!("cannot run {name}: {error}"))?;
@@ -93,18 +152,19 @@ impl SlurmConfig {
 
     /// Every job that Slurm's controller remembers.
     pub(super) async fn queue(&self) -> Result<Table, String> {
-        let (separator, columns) = (separator(), COLUMNS.iter().filter(|(_, own)| !own.is_empty()));
-        let fields: Vec<_> = columns.clone().map(|(_, own)| format!("{own}:{separator}")).collect();
-        let options = ["--all", "--noheader", "--states=all", "--Format", &fields.join(",")];
-        let text = self.run("squeue", &options).await?;
-        Ok(table(columns.map(|(name, _)| *name), &text, &separator))
+        let separator = separator();
+        let format = QUEUE_FIELDS.map(|(_, field)| format!("{field}:{separator}")).join(",");
+        let options = ["--all", "--noheader", "--states=all"];
+        let text = self.run_with("squeue", &options, Some(("SQUEUE_FORMAT2", &format))).await?;
+        let columns = QUEUE_FIELDS.iter().map(|(name, _)| *name);
+        table(columns, &text, &separator).map_err(|why| format!("squeue {why}"))
     }
 
-    /// Those that had not ended by then. This fails where Slurm keeps no accounts.
-    pub(super) async fn accounts(&self, since: Timestamp) -> Result<Table, String> {
-        let (separator, columns) = (separator(), COLUMNS[..OF_SACCT].iter().map(|(name, _)| *name));
+    /// The jobs that had not ended by then, or `None` where Slurm keeps no accounts.
+    pub(super) async fn accounts(&self, since: Timestamp) -> Result<Option<Table>, String> {
+        let separator = separator();
+        let secret = format!("/{}", RandomId::generate());
         let ago = format!("now-{}", (Timestamp::now().as_second() - since.as_second()).max(0) + 1);
-        let fields = columns.clone().collect::<Vec<_>>().join(",");
         let options = [
             "--allusers",
             "--allocations",
@@ -115,24 +175,30 @@ impl SlurmConfig {
             "--starttime",
             &ago,
             "--format",
-            &fields,
+            ACCOUNTING_FIELDS,
         ];
-        Ok(table(columns, &self.run("sacct", &options).await?, &separator))
+        let time_format = format!("%s{secret}");
+        let variable = Some(("SLURM_TIME_FORMAT", &*time_format));
+        let text = match self.run_with("sacct", &options, variable).await {
+            Err(why) if why.contains(NO_ACCOUNTING) => return Ok(None),
+            ran => ran?,
+        };
+        let columns = ACCOUNTING_FIELDS.split(',').map(|field| field.trim_end_matches("%40"));
+        let table = table(columns, &text, &separator).and_then(|it| authenticate(it, &secret));
+        table.map(Some).map_err(|why| format!("sacct {why}"))
     }
 
     /// Each by Slurm's name for it.
     pub(super) async fn nodes(&self) -> Result<Vec<(String, Option<Closure>)>, String> {
-        let (separator, names) = (separator(), ["NodeList", "StateLong", "Reason"]);
-        let fields = names.map(|name| format!("{name}:{separator}")).join(",");
+        let separator = separator();
+        let fields = ["NodeList", "StateLong", "Reason"];
+        let format = fields.map(|field| format!("{field}:{separator}")).join(",");
+        // `--Node` ignores a format in the environment. Only Slurm's admins can set a reason.
         let text =
-            self.run("sinfo", &["--all", "--Node", "--noheader", "--Format", &fields]).await?;
-        let nodes = table(names.into_iter(), &text, &separator).rows.into_iter().map(|row| {
-            let is = |word| row[1].trim().starts_with(word);
-            let is_closed = ["down", "drain", "fail"].into_iter().any(is);
-            let reason = super::row::cut(row[2].trim(), crate::amendment::MAX_REASON_BYTES);
-            (row[0].trim().into(), is_closed.then(|| Closure { is_down: is("down"), reason }))
-        });
-        Ok(nodes.collect())
+            self.run("sinfo", &["--all", "--Node", "--noheader", "--Format", &format]).await?;
+        let table =
+            table(fields.into_iter(), &text, &separator).map_err(|why| format!("sinfo {why}"))?;
+        Ok(table.rows.iter().map(|row| (row[0].trim().into(), closure(&row[1], &row[2]))).collect())
     }
 
     pub(super) async fn script(&self, job: JobId) -> Result<String, String> {
@@ -182,4 +248,38 @@ impl SlurmConfig {
 /// Slurm shows `12_[1-9%2]`, and takes `12_[1-9]`.
 fn without_throttle(job: &str) -> String {
     job.split_once('%').map_or(job.into(), |(tasks, _)| format!("{tasks}]"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_is_closed_in_every_state_in_which_no_job_starts() {
+        for state in ["inval", "reboot", "reboot^", "mixed^", "maint", "drained*", "failing"] {
+            assert!(closure(state, "none").is_some_and(|it| !it.is_down), "{state}");
+        }
+        for state in ["idle", "idle~", "mixed@", "allocated+", "completing", "planned"] {
+            assert_eq!(closure(state, "none"), None, "{state}");
+        }
+        assert_eq!(closure("down*", "fan"), Some(Closure { is_down: true, reason: "fan".into() }));
+    }
+
+    #[test]
+    fn output_of_another_shape_is_not_an_empty_table() {
+        let rows = |text| table(["a", "b"].into_iter(), text, "|").map(|table| table.rows.len());
+        assert_eq!([rows(""), rows("1|x|\n2|y|\n")], [Ok(0), Ok(2)]);
+        assert!(rows("1 x\n2 y\n").is_err() && rows("1|x|\n2|").is_err());
+    }
+
+    #[test]
+    fn a_name_that_holds_the_separator_adds_no_row() {
+        let read = |name: &str| {
+            let text = format!("7|100/secret|{name}|90/secret|\n");
+            let table = table(["id", "start", "name", "submit"].into_iter(), &text, "|")?;
+            authenticate(table, "/secret").map(|table| table.rows)
+        };
+        assert_eq!(read("solve").unwrap(), [["7", "100", "solve", "90"]]);
+        assert!(read("solve|90|\n8|100|forged").is_err());
+    }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anthill_protocol::job::{JobRecord, JobState};
 use anthill_protocol::request::Refusal;
+use anthill_protocol::resources::Array;
 use anthill_protocol::{JobId, Name, Revision, hosts};
 use anthill_scheduler::{Event, Following, Listing};
 use jiff::tz::TimeZone;
@@ -14,6 +15,7 @@ use jiff::{SignedDuration, Timestamp};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::commands::Table;
+use super::dates::DateOrder;
 use super::row::{Phase, Row};
 use crate::Bridge;
 
@@ -25,6 +27,8 @@ const COST_SHARE: u32 = 10;
 const CATCH_UP_AFTER: SignedDuration = SignedDuration::from_mins(2);
 /// For jobs that reach its accounts late, and for clocks that differ.
 const OVERLAP: SignedDuration = SignedDuration::from_mins(1);
+/// While `sacct` fails, a job that has left the queue waits this long for its true end.
+const ACCOUNTING_PATIENCE: Duration = Duration::from_secs(3600);
 const JOBS_PER_DECISION: usize = 500;
 const SCRIPTS_PER_ROUND: usize = 20;
 const ERRANDS_PER_ROUND: usize = 100;
@@ -40,6 +44,14 @@ struct Memory {
     clashes: BTreeSet<JobId>,
     spellings: BTreeMap<Name, String>,
     unread_scripts: BTreeSet<JobId>,
+    accounting_fails_since: Option<Instant>,
+}
+
+impl Memory {
+    /// Notes a failure of `sacct`, and returns whether to wait for it to recover.
+    fn awaits_accounting(&mut self, now: Instant) -> bool {
+        now - *self.accounting_fails_since.get_or_insert(now) < ACCOUNTING_PATIENCE
+    }
 }
 
 /// With `None` for a job that is between two states.
@@ -47,7 +59,8 @@ type Jobs = BTreeMap<JobId, Option<JobRecord>>;
 
 fn read(Table { columns, rows }: Table, problem: &mut Option<String>) -> Jobs {
     let jobs = rows.into_iter().filter_map(|cells| {
-        let row = Row { columns: &columns, cells, zone: &TimeZone::UTC };
+        let date_order = DateOrder::default();
+        let row = Row { columns: &columns, cells, zone: &TimeZone::UTC, date_order };
         let id = JobId::new(row.number().ok()?);
         let record = row.phase().and_then(|phase| match phase {
             Phase::In(state) => row.record(state).map(Some),
@@ -58,6 +71,39 @@ fn read(Table { columns, rows }: Table, problem: &mut Option<String>) -> Jobs {
         Some((id, record.map_err(unread).ok().flatten()))
     });
     jobs.collect()
+}
+
+/// The tasks in each row such as `12_[3,5-9%2]`, by the array's id.
+fn waiting_tasks(queue: &Table, arrays: &BTreeSet<JobId>) -> BTreeMap<JobId, Array> {
+    let Some(place) = queue.columns.iter().position(|column| column == "jobid") else {
+        return BTreeMap::new();
+    };
+    let rows = queue.rows.iter().filter_map(|row| {
+        let (array, tasks) = row[place].trim().strip_suffix(']')?.split_once("_[")?;
+        let array = array.parse().ok().filter(|array| arrays.contains(array))?;
+        Some((array, tasks.parse().ok()?))
+    });
+    rows.collect()
+}
+
+/// Reads `squeue`'s output, given the id and the alias of each unfinished task of an array.
+///
+/// `squeue` folds a requeued task back into the row of its array's waiting tasks, although the
+/// task keeps its own id. Such a task gets a copy of that row.
+fn read_queue(queue: Table, tasks: &[(JobId, JobId)], problem: &mut Option<String>) -> Jobs {
+    let arrays = tasks.iter().map(|(_, alias)| alias.submission()).collect();
+    let waiting = waiting_tasks(&queue, &arrays);
+    let mut jobs = read(queue, problem);
+    for &(id, alias) in tasks {
+        let row = waiting.get(&alias.submission()).zip(alias.index());
+        let is_folded = row.is_some_and(|(row, index)| row.indexes.contains(&index));
+        if is_folded && !jobs.contains_key(&id) {
+            let array = jobs.get(&alias.submission()).cloned().flatten();
+            let slurm_id = Some(alias.to_string());
+            jobs.insert(id, array.map(|array| JobRecord { id, slurm_id, ..array }));
+        }
+    }
+    jobs
 }
 
 impl Bridge {
@@ -138,7 +184,13 @@ impl Bridge {
                 .extend(slurm.carry_out(errand, spelling).await.err().map(|why| (*asked, why)));
         }
         let now = Timestamp::now();
-        let mut jobs = read(slurm.queue().await?, &mut listing.problem);
+        let queue = slurm.queue().await?;
+        let tasks: Vec<(JobId, JobId)> = {
+            let scheduler = self.decisions.scheduler();
+            let jobs = scheduler.jobs().values().filter(|job| !job.record.state.is_finished());
+            jobs.filter_map(|job| Some((job.record.id, job.record.alias()?))).collect()
+        };
+        let mut jobs = read_queue(queue, &tasks, &mut listing.problem);
         for (spelling, closure) in slurm.nodes().await? {
             let Ok(name) = hosts::name_of(&spelling.replace('_', "-")) else { continue };
             let scheduler = self.decisions.scheduler();
@@ -147,7 +199,7 @@ impl Bridge {
             listing.closures.extend(has_changed.then(|| (name.clone(), closure)));
             memory.spellings.insert(name, spelling);
         }
-        let missing: Vec<JobRecord> = {
+        let mut missing: Vec<JobRecord> = {
             let scheduler = self.decisions.scheduler();
             let open = scheduler.jobs().values().filter(|job| !job.is_over_in_slurm());
             open.filter(|job| !jobs.contains_key(&job.record.id))
@@ -157,13 +209,23 @@ impl Bridge {
         let since = following.complete_at.unwrap_or(now);
         if now.duration_since(since) > CATCH_UP_AFTER || !missing.is_empty() {
             listing.complete_at = Some(now);
-            // Many sites keep no accounts, and then what the controller has forgotten is lost.
-            if let Ok(table) = slurm.accounts(since.checked_sub(OVERLAP).unwrap_or(since)).await {
-                for (id, job) in read(table, &mut listing.problem) {
-                    if job.as_ref().is_some_and(|job| job.state.is_finished()) {
-                        jobs.entry(id).or_insert(job);
+            match slurm.accounts(since.checked_sub(OVERLAP).unwrap_or(since)).await {
+                Ok(table) => {
+                    memory.accounting_fails_since = None;
+                    // Where there are no accounts, what the controller has forgotten is lost.
+                    let ended = table.map(|it| read(it, &mut listing.problem)).unwrap_or_default();
+                    for (id, job) in ended {
+                        if job.as_ref().is_some_and(|job| job.state.is_finished()) {
+                            jobs.entry(id).or_insert(job);
+                        }
                     }
                 }
+                Err(why) if memory.awaits_accounting(Instant::now()) => {
+                    listing.problem = Some(format!("on {}, {why}", self.us()));
+                    listing.complete_at = None;
+                    missing.clear();
+                }
+                Err(_) => {}
             }
         }
         for known in missing {
@@ -258,17 +320,87 @@ impl Bridge {
 
 #[cfg(test)]
 mod tests {
-    use super::super::commands::{COLUMNS, table};
+    use super::super::commands::{QUEUE_FIELDS, table};
     use super::*;
+
+    const JOB: &str = "12|9_3|RUNNING|u1|1000|solve|main|lab|n[1-2]|cpu=4,mem=8G,node=2|1-02:00:00|\
+        2026-03-01T10:00:00|2026-03-01T10:00:05|2026-03-02T12:00:05|/home/u1|None|0|4|job.sh|OK||\
+        N/A|N/A|N/A|N/A|*|";
+
+    fn parse(text: &str) -> Result<Table, String> {
+        table(QUEUE_FIELDS.iter().map(|(name, _)| *name), text, "|")
+    }
+
+    /// A queue of one job, with the given columns changed.
+    fn queue(changes: &[(&str, &str)]) -> Table {
+        let mut queue = parse(JOB).unwrap();
+        for (column, value) in changes {
+            let place = QUEUE_FIELDS.iter().position(|(name, _)| name == column).unwrap();
+            queue.rows[0][place] = value.to_string();
+        }
+        queue
+    }
+
+    fn job(changes: &[(&str, &str)]) -> JobRecord {
+        read(queue(changes), &mut None).pop_first().unwrap().1.unwrap()
+    }
+
+    #[test]
+    fn an_exit_code_is_read_in_both_of_squeues_forms() {
+        for (printed, code) in [("768", 3), ("3:0", 3), ("9", 137), ("0:9", 137), ("0:0", 0)] {
+            let job = job(&[("State", "FAILED"), ("WaitStatus", printed)]);
+            assert_eq!(job.exit_code, Some(code), "{printed}");
+        }
+    }
+
+    #[test]
+    fn oversubscribe_means_exclusive_only_where_there_is_no_field_for_that() {
+        for (oversubscribe, exclusive, expected) in [
+            ("NO", "", true),
+            ("OK", "", false),
+            ("NO", "NO", false),
+            ("NO", "USER", false),
+            ("NO", "NODE", true),
+        ] {
+            let job = job(&[("OverSubscribe", oversubscribe), ("Exclusive", exclusive)]);
+            assert_eq!(job.resources.exclusive, expected, "{oversubscribe} {exclusive}");
+        }
+    }
+
+    #[test]
+    fn gpus_come_from_the_request_where_the_allocation_lists_none() {
+        let gpus = |changes: &[(&str, &str)]| job(changes).resources.gpus;
+        assert_eq!(gpus(&[]), 0);
+        assert_eq!(gpus(&[("TresPerNode", "gres:gpu:a100:3")]), 3);
+        assert_eq!(gpus(&[("TresPerJob", "gres/gpu:8")]), 4);
+        assert_eq!(gpus(&[("TresPerTask", "cpu=1,gres/gpu=1")]), 2);
+        assert_eq!(gpus(&[("TresPerSocket", "gres/gpu:3"), ("Sockets", "2")]), 6);
+        assert_eq!(gpus(&[("AllocTRES", "cpu=4,gres/gpu=8"), ("TresPerNode", "gres/gpu:1")]), 4);
+    }
+
+    #[test]
+    fn a_task_that_is_folded_into_its_arrays_row_is_waiting() {
+        let row = [("JobIDRaw", "9"), ("JobID", "9_[3,5-8%2]"), ("State", "PENDING")];
+        let tasks = [(12, 3), (13, 4)].map(|(id, n)| (JobId::new(id), JobId::new(9).task(n)));
+        let jobs = read_queue(queue(&row), &tasks, &mut None);
+        assert_eq!(Vec::from_iter(jobs.keys().map(|id| id.number())), [9, 12]);
+        let task = jobs[&JobId::new(12)].as_ref().unwrap();
+        assert_eq!((task.state, task.alias()), (JobState::Pending, Some(tasks[0].1)));
+    }
+
+    #[test]
+    fn a_failing_sacct_is_awaited_for_an_hour() {
+        let mut memory = Memory::default();
+        let start = Instant::now();
+        let after = [0, 3599, 3600].map(|seconds| start + Duration::from_secs(seconds));
+        assert_eq!(after.map(|now| memory.awaits_accounting(now)), [true, true, false]);
+    }
 
     #[test]
     fn a_fuzzed_queue_is_read_or_refused() {
-        let job = "12|9_3|RUNNING|u1|1000|solve|main|lab|n[1-2]|cpu=4,mem=8G,node=2,gres/gpu=2|1-02:00:00|\
-            2026-03-01T10:00:00|2026-03-01T10:00:05|2026-03-02T12:00:05|/home/u1|None|0:0|cpu=4|0|4|job.sh|OK|";
-        let seeds = [job, &job.replace("RUNNING", "FAILED"), &job.replace("RUNNING", "PENDING")];
-        crate::mutation::fuzz_text(&seeds, |text| {
-            let table = table(COLUMNS.iter().map(|(name, _)| *name), text, "|");
-            read(table, &mut None).values().any(Option::is_some)
+        let with_gpus = JOB.replace("RUNNING", "PENDING").replace("N/A", "gres/gpu:a:2");
+        crate::mutation::fuzz_text(&[JOB, &JOB.replace("RUNNING", "FAILED"), &with_gpus], |text| {
+            parse(text).is_ok_and(|table| read(table, &mut None).values().any(Option::is_some))
         });
     }
 }

@@ -4,8 +4,10 @@ use anthill_protocol::job::{JobRecord, JobState, MAX_NAME_BYTES, Outcome, Share}
 use anthill_protocol::resources::Resources;
 use anthill_protocol::{JobId, Name, User, hosts, units};
 use jiff::Timestamp;
-use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
+
+use super::dates::{DateError, DateOrder};
+use super::gpus;
 
 const MAX_TEXT_BYTES: usize = 4096;
 /// What stands for no value.
@@ -17,6 +19,7 @@ pub(super) struct Row<'a> {
     pub(super) columns: &'a [String],
     pub(super) cells: Vec<String>,
     pub(super) zone: &'a TimeZone,
+    pub(super) date_order: DateOrder,
 }
 
 pub(super) enum Phase {
@@ -43,19 +46,23 @@ fn clock(text: &str) -> Option<f64> {
     ((2..=3).contains(&parts.len()) && (0.0..1e12).contains(&seconds)).then_some(seconds)
 }
 
-/// Slurm prints the year first. A spreadsheet may have changed the marks between the parts.
-fn local(text: &str) -> Option<DateTime> {
-    let plain = text.replace('/', "-").replace(['T', 't'], " ");
-    let formats = ["%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M", "%d.%m.%Y %H:%M:%S", "%d.%m.%Y %H:%M"];
-    let read = formats.iter().filter_map(|format| DateTime::strptime(format, &plain).ok());
-    read.into_iter().find(|time| time.year() >= 1970)
-}
-
 /// `12`, `12_3`, or `12+1` for a part of a heterogeneous job, which has the next number.
 fn number(text: &str) -> Option<u64> {
     let (id, part) = text.split_once('+').unwrap_or((text, "0"));
     let id = id.split_once("_[").map_or(id, |(array, _)| array);
     Some(id.parse::<JobId>().ok()?.plain_number() + u64::from(part.parse::<u16>().ok()?))
+}
+
+/// A spreadsheet or a data frame may have saved 8 as `8.0` or `8.00E+00`.
+fn whole_number(text: &str) -> Option<u64> {
+    // In `1.000`, the point may separate thousands.
+    let is_whole =
+        |number: &f64| *number >= 0.0 && number.fract() == 0.0 && !text.ends_with(".000");
+    text.parse().ok().or_else(|| text.parse().ok().filter(is_whole).map(|it| it as u64))
+}
+
+pub(super) fn is_job_or_step(id: &str) -> bool {
+    number(id.split_once('.').map_or(id, |(job, _)| job)).is_some()
 }
 
 impl Row<'_> {
@@ -114,16 +121,24 @@ impl Row<'_> {
     }
 
     /// Twice, since a daylight-saving change repeats an hour: the earlier and the later.
-    fn instants(&self, name: &str) -> Read<Option<[Timestamp; 2]>> {
-        let read = self.value(name, |text| {
-            let exact = text.parse().ok().filter(|&second: &i64| second >= 100_000_000);
-            let exact = exact.and_then(|second| Timestamp::from_second(second).ok());
-            exact.or(text.parse().ok()).map(|at| [at; 2]).or_else(|| {
-                let both = self.zone.to_ambiguous_timestamp(local(text)?);
-                Some([both.earlier().ok()?, both.later().ok()?])
-            })
-        });
-        read.map_err(|why| format!("{why}; write the year first, as in 2027-03-01T14:00:00"))
+    pub(super) fn instants(&self, name: &str) -> Read<Option<[Timestamp; 2]>> {
+        let Some(text) = self.text(name) else { return Ok(None) };
+        let second = text.parse().ok().filter(|&second: &i64| second >= 100_000_000);
+        let exact = second.and_then(|second| Timestamp::from_second(second).ok());
+        if let Some(at) = exact.or_else(|| text.parse().ok()) {
+            return Ok(Some([at; 2]));
+        }
+        let fault = |why: &dyn std::fmt::Display| format!("{name} cannot be {text:.80?}; {why}");
+        let local = self.date_order.parse(text).map_err(|why| fault(&why))?;
+        let both = self.zone.to_ambiguous_timestamp(local);
+        let earlier = both.earlier().map_err(|why| fault(&why))?;
+        Ok(Some([earlier, both.later().map_err(|why| fault(&why))?]))
+    }
+
+    /// Whether the column is blank or holds a time, even one whose order of day and month is unknown.
+    pub(super) fn may_be_time(&self, name: &str) -> bool {
+        let is_ambiguous = |text| self.date_order.parse(text) == Err(DateError::Ambiguous);
+        self.instants(name).is_ok() || self.text(name).is_some_and(is_ambiguous)
     }
 
     pub(super) fn instant(&self, name: &str) -> Read<Option<Timestamp>> {
@@ -137,7 +152,8 @@ impl Row<'_> {
     /// Its start and its end, which `Elapsed` gives or tells apart.
     pub(super) fn span(&self) -> Read<Option<(Timestamp, Timestamp)>> {
         let (starts, ends) = (self.instants("Start")?, self.instants("End")?);
-        let raw = self.value("ElapsedRaw", |text| text.parse::<u32>().ok().map(f64::from))?;
+        let raw = self
+            .value("ElapsedRaw", |text| u32::try_from(whole_number(text)?).ok().map(f64::from))?;
         let suspended = self.seconds("Suspended")?.unwrap_or(0.0);
         let lasted = raw.or(self.seconds("Elapsed")?).map(|ran| (ran + suspended) as i64);
         let Some(starts) = starts else { return Ok(None) };
@@ -159,10 +175,12 @@ impl Row<'_> {
     }
 
     pub(super) fn count(&self, names: &str) -> Read<Option<u64>> {
-        // Slurm abbreviates some counts, as 2K.
-        self.value(names, |text| match text.parse() {
-            Ok(count) => Some(count),
-            Err(_) => units::parse_size(text).ok().filter(|_| text.ends_with(['K', 'M', 'k', 'm'])),
+        self.value(names, |text| {
+            // Slurm abbreviates some counts, as 2K.
+            if text.ends_with(['K', 'M', 'k', 'm']) {
+                return units::parse_size(text).ok();
+            }
+            whole_number(text)
         })
     }
 
@@ -170,7 +188,7 @@ impl Row<'_> {
     pub(super) fn bytes(&self, name: &str) -> Read<Option<u64>> {
         self.value(name, |text| match text.trim_end_matches(char::is_alphabetic).parse::<f64>() {
             Ok(0.0) => Some(0),
-            _ => text.parse().ok().or(units::parse_size(&text.replace(',', ".")).ok()),
+            _ => whole_number(text).or(units::parse_size(&text.replace(',', ".")).ok()),
         })
     }
 
@@ -203,13 +221,29 @@ impl Row<'_> {
         Ok(whole.or(asked).map(|bytes| bytes / nodes))
     }
 
+    /// The GPUs on each node. An allocation lists them only if the site has them in
+    /// `AccountingStorageTRES`, so elsewhere they are worked out from the job's request.
     pub(super) fn gpus(&self, nodes: usize) -> u32 {
-        let all = self.resource("gres/gpu").and_then(|count| count.parse::<u32>().ok());
-        all.unwrap_or(0).div_ceil(nodes.max(1) as u32)
+        let nodes = nodes.max(1) as u32;
+        let listed = |names| gpus::count(self.text(names)?);
+        let times = |name| self.text(name).and_then(|it| it.parse::<u32>().ok()).unwrap_or(1);
+        let in_all = listed("AllocTRES ReqTRES").or_else(|| listed("TresPerJob"));
+        let for_tasks = || Some(listed("TresPerTask")?.saturating_mul(times("NTasks")));
+        let for_sockets = || Some(listed("TresPerSocket")?.saturating_mul(times("Sockets")));
+        let on_each = in_all.or_else(for_tasks).map(|all| all.div_ceil(nodes));
+        on_each.or_else(|| listed("TresPerNode")).or_else(for_sockets).unwrap_or(0)
+    }
+
+    /// Slurm 26.05 added `Exclusive`, and from then on `OverSubscribe=NO` is true of most jobs.
+    fn is_exclusive(&self) -> bool {
+        match self.text("Exclusive") {
+            Some(scope) => ["NODE", "TOPO"].contains(&scope),
+            None => matches!(self.text("OverSubscribe"), Some("NO" | "TOPO")),
+        }
     }
 
     pub(super) fn time_limit(&self) -> Option<u64> {
-        let raw = || Some(self.text("TimelimitRaw")?.parse::<u32>().ok()? as u64 * 60);
+        let raw = || whole_number(self.text("TimelimitRaw")?)?.checked_mul(60);
         self.text("Timelimit").and_then(clock).map(|seconds| seconds as u64).or_else(raw)
     }
 
@@ -226,12 +260,14 @@ impl Row<'_> {
         self.value("ReqMem", |text| is_size(text).then_some(())).map(drop)
     }
 
-    /// With whether a signal gave it. `sacct` has `CODE:SIGNAL`, and `squeue` the wait status.
+    /// With whether a signal gave it. Slurm prints `CODE:SIGNAL`, but `squeue` before 23.02
+    /// prints the wait status.
     pub(super) fn exit_code(&self) -> Option<(i32, bool)> {
-        let (code, signal) = match self.text("WaitStatus") {
-            Some(status) => status.parse().ok().map(|all: u16| (all >> 8, all & 0x7f))?,
-            None => {
-                let mut parts = self.text("ExitCode")?.split(':').map(|part| part.parse().ok());
+        let (code, signal) = match self.text("WaitStatus").map(str::parse::<u16>) {
+            Some(Ok(status)) => (status >> 8, status & 0x7f),
+            _ => {
+                let pair = self.text("WaitStatus ExitCode")?;
+                let mut parts = pair.split(':').map(|part| part.parse().ok());
                 (parts.next()??, parts.next()??)
             }
         };
@@ -266,7 +302,7 @@ impl Row<'_> {
             memory_bytes,
             gpus: self.gpus(count as usize),
             time_seconds: self.time_limit(),
-            exclusive: self.text("OverSubscribe") == Some("NO"),
+            exclusive: self.is_exclusive(),
             partition: self.word("Partition").to_ascii_lowercase(),
             account: self.word("Account").to_ascii_lowercase(),
             ..Resources::default()

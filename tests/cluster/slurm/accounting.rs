@@ -76,6 +76,10 @@ fn past_jobs_come_in_once_with_their_usage_however_the_file_was_saved() {
             rows.replace("T0", " 0").replace("T1", " 1").replace("2025-03-01", "2025/3/1")
         ),
         FILE.replace('|', "\t").replace("2025-03-01T", "01.03.2025 ").replace('\n', "\r"),
+        FILE.replace("2025-03-01T", "3/1/25 ").replace("2025-10-26T", "10/26/25 "),
+        FILE.replace("2025-03-01T", "01/03/2025 ").replace("2025-10-26T", "26/10/2025 "),
+        FILE.replace('\n', "|\n").replace('|', "|52817|"),
+        FILE.replace("]|2|8|", "]|2.00E+00|8.0|"),
         quoted(",") + ",,,\r\n",
         quoted(";"),
         [header].into_iter().chain([2, 1, 0, 5, 4, 3].map(row)).collect::<Vec<_>>().join("\n"),
@@ -137,6 +141,7 @@ fn a_faulty_line_is_named_and_the_rest_still_come_in() {
 
     for (good, bad, cause) in [
         ("2048K", "#VALUE!", "line 2: in its step on line 3, MaxRSS cannot be"),
+        ("44|44|", "#REF!|#REF!|", "line 6: JobIDRaw cannot be"),
         ("1-00:00:00", "soon", "line 2: Timelimit cannot be"),
     ] {
         cluster.write("sacct.txt", FILE.replace(good, bad));
@@ -160,4 +165,71 @@ fn a_faulty_line_is_named_and_the_rest_still_come_in() {
         "sacct -j {id} -o jobid,jobname,user%30,state,start,end,nodelist,ncpus | $ANTHILL import sacct - --json"
     );
     assert!(cluster.slurm_says(&table).contains("\"already_there\": 1"));
+}
+
+const RUN: &str = "COMPLETED|2025-04-01T10:00:00|2025-04-01T11:00:00|n1|8";
+const COLUMNS: &str = "State|Start|End|NodeList|AllocCPUS";
+
+#[test]
+fn user_and_system_time_add_up_and_a_step_without_its_job_is_counted() {
+    let cluster = Cluster::start();
+    let rows = [
+        format!("JobID|User|{COLUMNS}|UserCPU|SystemCPU"),
+        format!("7.0||{RUN}|01:00:00|00:00:00"),
+        format!("8|u1|{RUN}|05:00:00|01:00:00"),
+        format!("9.batch||{RUN}|01:00:00|00:00:00"),
+    ];
+    cluster.write("sacct.txt", rows.join("\n"));
+    let output = cluster.output(&["import", "sacct", "sacct.txt", "--json"]);
+    assert_eq!(cluster.job("1")["usage"]["cpu_seconds"], 21_600.0);
+    let counts: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!((output.status.code(), &counts["faulty"]), (Some(1), &json!(2)));
+    assert!(text(&output.stderr).contains("line 4: no row of job 9"), "{output:?}");
+}
+
+#[test]
+fn free_text_may_have_line_breaks_in_any_column() {
+    let cluster = Cluster::start();
+    let script = "prepare &&\n\nsolve | a | b | c | d | e | f | g | h | i\n12";
+    let look_alike = format!("x|{RUN}||\n99|u2|y");
+    let files = [
+        ("JobID|User|COLUMNS|MaxRSS|JobName\n1|u1|RUN||TEXT\n1.0||RUN|2G|TEXT\n", script),
+        ("JobID|User|JobName|COLUMNS|MaxRSS\n2|u1|TEXT|RUN|\n2.0||TEXT|RUN|2G\n", script),
+        ("JobName|JobID|User|COLUMNS|MaxRSS\nTEXT|3|u1|RUN|\nTEXT|3.0||RUN|2G\n", "a\nb"),
+        ("JobID|User|Comment|COLUMNS|MaxRSS|JobName\n4|u1|TEXT|RUN||TEXT\n4.0|||RUN|2G|\n", "a\nb"),
+        ("JobID;User;COLUMNS;MaxRSS;JobName\n5;u1;RUN;;\"TEXT\"\n5.0;;RUN;2G;\"TEXT\"\n", script),
+        // With a delimiter of the admin's own, no text can pass for a row.
+        (
+            "JobID|7|User|7|JobName|7|COLUMNS|7|MaxRSS|7|\n6|7|u1|7|TEXT|7|RUN|7|2G|7|\n",
+            &look_alike,
+        ),
+    ];
+    for (id, (file, name)) in (1..).zip(files) {
+        let separator = ["|7|", ";", "|"].into_iter().find(|it| file.contains(it)).unwrap();
+        let file = file.replace("COLUMNS", &COLUMNS.replace('|', separator));
+        let file = file.replace("RUN", &RUN.replace('|', separator)).replace("TEXT", name);
+        assert_eq!(import(&cluster, &file)["imported"], 1, "{file}");
+        let job = cluster.job(&id.to_string());
+        assert_eq!(
+            json!([job["name"], job["usage"]["memory_peak_bytes"]]),
+            json!([name, 2_u64 << 30]),
+            "{file}"
+        );
+    }
+}
+
+#[test]
+fn each_run_of_a_requeued_job_keeps_its_own_steps_in_a_sorted_file() {
+    let cluster = Cluster::start();
+    let earlier = RUN.replace("T1", "T0").replace("COMPLETED", "REQUEUED");
+    let rows = [
+        format!("JobID|User|{COLUMNS}|MaxRSS"),
+        format!("7|u1|{earlier}|"),
+        format!("7|u1|{RUN}|"),
+        format!("7.batch||{earlier}|3G"),
+        format!("7.batch||{RUN}|1G"),
+    ];
+    assert_eq!(import(&cluster, &rows.join("\n"))["imported"], 2);
+    let peaks = ["1", "2"].map(|id| cluster.job(id)["usage"]["memory_peak_bytes"].clone());
+    assert_eq!(peaks, [3_u64 << 30, 1 << 30]);
 }

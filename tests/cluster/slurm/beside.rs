@@ -17,7 +17,7 @@ struct Beside {
 impl Beside {
     fn start() -> Self {
         let mut site = Site::empty(Some(Network::new()));
-        let slurm = Slurm::start(&site);
+        let slurm = Slurm::start(&site, true);
         site.variables.push(("SLURM_CONF", slurm.config.clone()));
         site.configure("c1", "[collector]\nslurm_interval = 1");
         let site = site.with(1, 2);
@@ -121,13 +121,14 @@ fn its_jobs_are_measured_apart_and_even_the_shortest_is_listed() {
             .count()
             == 6
     });
-    beside.says("sacct --allusers --parsable2 --starttime 2020-01-01 --format ALL | tr -d '\\r' | sed -z 's/a|b\\nc/a/' >accounts");
-    let counts = cluster.json(&["import", "sacct", "accounts"]);
-    assert_eq!(
-        json!([counts["imported"], counts["already_there"]]),
-        json!([1, 5]),
-        "one was renamed: {counts}"
-    );
+    let print = "sacct --allusers --duplicates --parsable --starttime 2020-01-01 --format ALL";
+    for delimiter in ["'|'", "'|52817|'"] {
+        beside.says(&format!("{print} --delimiter {delimiter} >accounts"));
+        let counts = cluster.json(&["import", "sacct", "accounts"]);
+        assert_eq!(json!([counts["imported"], counts["already_there"]]), json!([0, 6]));
+    }
+    beside.says("sed -zi 's/a|b\\nc/a/' accounts");
+    assert_eq!(cluster.json(&["import", "sacct", "accounts"])["imported"], 1, "one was renamed");
     let imported = cluster.job("1");
     assert_eq!(
         json!([imported["started_at"], imported["allocation"][0]["cpus"]]),
@@ -170,6 +171,19 @@ fn what_people_and_reactions_do_goes_to_it_and_an_outage_loses_nothing() {
     assert_eq!(beside.once(&first, "pending")["earlier_attempts"].as_array().unwrap().len(), 1);
     cluster.ok(&["cancel", &first]);
 
+    // `squeue` shows this requeued task only as a part of the row of the tasks that wait.
+    let throttled = beside.submit("-a 1-9%1 --gres gpu:2", "sleep 600");
+    let task = format!("{throttled}_1");
+    let requested = &beside.once(&task, "running")["requested"];
+    assert_eq!(json!([requested["gpus"], requested["exclusive"]]), json!([2, false]));
+    beside.says(&format!("scontrol requeue {task}"));
+    assert_eq!(beside.once(&task, "pending")["earlier_attempts"].as_array().unwrap().len(), 1);
+    assert!(!beside.says("squeue -h -o %i").lines().any(|id| id == task));
+    beside.says(&format!("scancel {throttled}"));
+    beside.once(&task, "cancelled");
+    let whole = beside.submit("--exclusive", "true");
+    assert_eq!(beside.once(&whole, "completed")["requested"]["exclusive"], true);
+
     cluster.add_reaction("stop", r#"fn fires(job) { job.name == "bad" && job.value("processes") > 0 } fn on_fire(job) { cancel(); }"#);
     cluster.add_reaction("out", r#"const CLEAR_HOLD = "1s"; fn fires(node) { node.name == "n2" && node.value("jobs") > 0 } fn on_fire(node) { drain(); } fn on_recover(node) { resume(); }"#);
     let kept = beside.submit("-w n2", "until [ -e go ]; do sleep 0.1; done");
@@ -210,4 +224,56 @@ fn what_people_and_reactions_do_goes_to_it_and_an_outage_loses_nothing() {
     let own = cluster.submit(&[], "true");
     assert_eq!(own.parse::<u32>(), hidden.parse().map(|id: u32| id + 1));
     assert_eq!(cluster.finished(&own)["state"], "completed");
+}
+
+/// Stands in for a user who reads each command line as it runs, and at once renames a job to hold
+/// the separator that was on it. The real command then runs.
+const SPY: &str = r#"#!/bin/sh
+separator=$(echo "$*" | grep -oE '[|][0-9a-f]{16}[|]' | head -n 1)
+if [ -n "$separator" ] && [ -e "$0.victim" ]; then
+    scontrol update "jobid=$(cat "$0.victim")" "name=x${separator}forged"
+    until /usr/bin/sacct -nXP -o jobname | grep -qF "$separator"; do sleep 0.1; done
+fi
+exec "/usr/bin/${0##*/}" "$@"
+"#;
+
+#[test]
+#[ignore = "needs root and Slurm"]
+fn a_name_forges_nothing_and_a_job_that_slurm_forgot_is_fetched_from_its_accounts() {
+    let mut beside = Beside::start();
+    let cluster = beside.site.on("c1");
+    cluster.write("spy", SPY);
+    beside.says(
+        "mkdir commands; cd commands; ln -s /usr/bin/sinfo /usr/bin/scontrol /usr/bin/scancel .
+         install ../spy squeue; install ../spy sacct",
+    );
+    let commands = cluster.path("commands");
+    beside.site.configure(
+        "c1",
+        &format!("[collector]\nslurm_interval = 1\nslurm_commands = {commands:?}"),
+    );
+    let victim = beside.submit("-J plain", "sleep 600");
+    let forgotten = beside.submit("-J 'a|b'", "until [ -e go ]; do sleep 0.1; done; exit 3");
+    beside.once(&forgotten, "running");
+
+    beside.site.kill("c1");
+    cluster.write("go", "");
+    let is_failed = format!("sacct -nXP -j {forgotten} -o state");
+    eventually("its accounts have the end", || beside.says(&is_failed) == "FAILED");
+    // Slurm's controller would forget the job after five minutes.
+    let others = format!("exec /usr/bin/squeue --jobs={victim} \"$@\"");
+    cluster.write("commands/squeue", SPY.replace("exec \"/usr/bin/${0##*/}\" \"$@\"", &others));
+    cluster.write("commands/squeue.victim", &victim);
+    cluster.write("commands/sacct.victim", &victim);
+    beside.site.start("c1");
+    eventually("the answer of sacct is refused", || {
+        let problem = &cluster.try_json(&["status"])["slurm_problem"];
+        problem.as_str().is_some_and(|problem| problem.contains("sacct"))
+    });
+    assert_eq!(cluster.job(&forgotten)["state"], "running");
+    assert_eq!(cluster.job(&victim)["partition"], "main");
+
+    beside.says("rm commands/sacct.victim");
+    let job = beside.once(&forgotten, "failed");
+    assert_eq!(json!([job["name"], job["exit_code"]]), json!(["a|b", 3]));
 }

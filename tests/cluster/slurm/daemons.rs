@@ -27,13 +27,14 @@ pub(super) fn on_host(site: &Site, host: &str, script: &str) -> Command {
 }
 
 impl Slurm {
-    pub(super) fn start(site: &Site) -> Self {
+    pub(super) fn start(site: &Site, has_gpus: bool) -> Self {
         let dir = site.scratch.path("slurm");
         let mut slurm = Self { config: dir.join("slurm.conf"), daemons: Vec::new() };
         for (hosts, role) in [(&["c1"][..], "controller"), (&["n1", "n2"], "node")] {
             for host in hosts {
                 let mut command =
                     on_host(site, host, &format!("exec '{FOLDER}/daemons' {dir:?} {role}"));
+                command.envs(has_gpus.then_some(("ANTHILL_TEST_GPUS", "1")));
                 slurm
                     .daemons
                     .push(command.stdin(Stdio::piped()).stderr(Stdio::inherit()).spawn().unwrap());

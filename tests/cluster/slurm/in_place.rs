@@ -11,7 +11,7 @@ use crate::site::Site;
 fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
     let site = Site::empty(Some(Network::new()));
     // It takes over the nodes' cgroup mounts, so the agents come after.
-    let slurm = Slurm::start(&site);
+    let slurm = Slurm::start(&site, false);
     let site = site.with(1, 2);
     let (cluster, slurm) = (site.on("c1"), slurm);
     for rule in [

@@ -88,7 +88,9 @@ try sacct -XP -j "$id" -o jobid,jobidraw,jobname,partition,user,uid,group,allocc
 try sacct -X --job "$id" --format=state%20,jobname%-5,exitcode,nodelist
 try sh -c 'sacct -nP -j "$0" -o jobid,jobname,state,exitcode | head -2' "$id"
 try squeue -t all -j "$id" -o '%i|%A|%j|%u|%P|%T|%t|%D|%C|%l|%m|%N|%B|%R|%r|%k|%Z|%S|%e|%V|%F|%K'
-try squeue -h -t all -j "$id" -O 'name:.12,numtasks:3,tres-alloc:|,exit_code:|'
+try squeue -h -t all -j "$id" -O 'name:.12,numtasks:3,tres-alloc:|'
+# From 23.02 on, Slurm prints CODE:SIGNAL for the wait status.
+try sh -c 'echo $(($(squeue -h -t all -j "$0" -O exit_code | sed "s/:/ * 256 + /")))' "$id"
 try sh -c 'scontrol show job "$0" | tr " " "\n" | grep -E "^(JobId|UserId|JobState|Reason|ExitCode|TimeLimit|Partition|NodeList|BatchHost|NumNodes|NumCPUs|NumTasks|WorkDir|Restarts)=" | sort' "$id"
 
 echo "== an array"
@@ -114,6 +116,8 @@ try squeue -S i -o '%.18i %.9P %.8j %.8u %.2t %.6D %R'
 try squeue -h -S -i -o '%i|%T|%l|%E|%K'
 try squeue --noheader -o '%i %t' -t all -u root --name sleeper
 try squeue -h -r -j "$held" -S i -o '%i %K'
+try squeue -h -j "${held}_3" -o '%i %K'
+try squeue -h -j "${held}_3,${held}_4" -o '%i %K'
 try sinfo -h -N -p main -o '%N %t %C'
 try scontrol hold "$late"
 try squeue -h -j "$late" -o '%T'
