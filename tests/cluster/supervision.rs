@@ -32,6 +32,11 @@ fn a_stopped_keeper_does_not_let_its_job_outlive_a_limit_or_cancel() {
     let forks_keepers = stat.ppid as u32;
     signal(forks_keepers, Signal::SIGSTOP);
     assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
+
+    cluster.kill_daemons();
+    signal(keeper, Signal::SIGSTOP);
+    cluster.ok(&["down"]);
+    assert!(!is_alive(cluster.pid_in("last")));
 }
 
 #[test]
