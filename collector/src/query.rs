@@ -192,6 +192,36 @@ impl History {
     }
 }
 
+/// A tally for each point of a grid, allocated a page at a time. A tally is four times the size of
+/// its point, so a long range with few samples would otherwise take far more than its answer.
+struct SparseTallies {
+    /// A page without readings is empty.
+    pages: Vec<Vec<Tally>>,
+    length: usize,
+}
+
+impl SparseTallies {
+    const PAGE: usize = 1024;
+
+    fn new(length: usize) -> Self {
+        Self { pages: vec![Vec::new(); length.div_ceil(Self::PAGE)], length }
+    }
+
+    #[inline]
+    fn at(&mut self, place: usize) -> &mut Tally {
+        let page = &mut self.pages[place / Self::PAGE];
+        if page.is_empty() {
+            *page = vec![Tally::EMPTY; self.length.min(Self::PAGE)];
+        }
+        &mut page[place % Self::PAGE]
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Tally> {
+        let tally = |place: usize| self.pages[place / Self::PAGE].get(place % Self::PAGE);
+        (0..self.length).map(move |place| tally(place).unwrap_or(&Tally::EMPTY))
+    }
+}
+
 /// One node's series, of which there is `room` for so many.
 fn on_grid(
     gathered: &Gathered,
@@ -200,20 +230,20 @@ fn on_grid(
     grid: &Grid,
     room: usize,
 ) -> Result<Vec<Series>, Refusal> {
-    let mut tallies = HashMap::<SeriesKey, Vec<Tally>>::new();
+    let mut tallies = HashMap::<SeriesKey, SparseTallies>::new();
     let selection = Selection { wanted: Some(wanted), job, seconds: grid.seconds.clone() };
     selection.read(&gathered.blocks, |key, readings| {
         if tallies.len() > room {
             return;
         }
-        let tallies = tallies.entry(key.clone()).or_insert_with(|| vec![Tally::EMPTY; grid.len()]);
+        let tallies = tallies.entry(key.clone()).or_insert_with(|| SparseTallies::new(grid.len()));
         for reading in readings {
-            tallies[grid.place(reading.second)].add(reading);
+            tallies.at(grid.place(reading.second)).add(reading);
         }
     });
     for metric in metric::ALL.iter().filter(|metric| wanted.names(metric.name)) {
         if !tallies.keys().any(|key| key.metric == metric.name) {
-            tallies.insert(metric.of_node(), vec![Tally::EMPTY; grid.len()]);
+            tallies.insert(metric.of_node(), SparseTallies::new(grid.len()));
         }
     }
     if tallies.len() > room {
@@ -228,7 +258,7 @@ fn on_grid(
     Ok(found.into_iter().map(|(key, tallies)| series(gathered, key, &tallies, grid)).collect())
 }
 
-fn series(gathered: &Gathered, key: SeriesKey, tallies: &[Tally], grid: &Grid) -> Series {
+fn series(gathered: &Gathered, key: SeriesKey, tallies: &SparseTallies, grid: &Grid) -> Series {
     let is_count = key.kind == Kind::Gauge && key.metric == metric::SAMPLES.name;
     let is_external = key.is_external();
     let points = grid.points(tallies.iter().map(|tally| {
@@ -276,4 +306,21 @@ fn unknown_metric(name: &str) -> Refusal {
         "there is no metric {name:.100?} in that range; try {}",
         similar.join(", ")
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tallies_keep_their_places_across_pages_and_take_no_memory_for_gaps() {
+        let page = SparseTallies::PAGE;
+        let filled = [page - 1, page, 3 * page];
+        let mut tallies = SparseTallies::new(3 * page + 1);
+        filled.iter().for_each(|&place| tallies.at(place).weight = 1.0);
+        let found = tallies.iter().enumerate().filter(|(_, tally)| tally.weight > 0.0);
+        assert_eq!(Vec::from_iter(found.map(|(place, _)| place)), filled);
+        assert_eq!(tallies.iter().count(), 3 * page + 1);
+        assert_eq!(tallies.pages[2].capacity(), 0);
+    }
 }

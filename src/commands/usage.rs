@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anthill_protocol::request::Request;
 use anthill_protocol::units::{self, format_duration, format_hours, format_size};
-use anthill_protocol::usage::{UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::usage::{Grouping, UsageQuery, UsageReport, UsageRow};
 use anthill_web::files::{self, UsageFormat};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -116,6 +116,11 @@ pub(super) async fn usage(
     }
     let report =
         files::whole_usage(query.clone(), |query| client.ask(Request::Usage(query))).await?;
+    let jobs: u64 = report.totals.iter().map(|total| total.jobs).sum();
+    let shown = report.rows.len() as u64;
+    if query.by == Grouping::Job && query.top.is_none() && shown < jobs {
+        output::note(format_args!("These are the first {shown} of {jobs} rows; --top shows more."));
+    }
     let bytes = match format {
         Some(format) => files::usage(&report, query.by, format)?,
         None => table(&report, &query)?,

@@ -163,6 +163,9 @@ fn tasks_are_jobs_that_their_framework_hears_of_kills_and_tears_down() {
     launch("greedy", [5.0, 64.0], "true");
     let why = "it asks for more than was offered, with each task's CPUs rounded up";
     assert_eq!(framework.await_state("TASK_ERROR")["message"], why);
+    launch("cut", [1.0, 64.0], "true\0");
+    let why = "`command` cannot hold a NUL character";
+    assert_eq!(framework.await_state("TASK_ERROR")["message"], why);
 
     launch("long", [1.0, 64.0], "sleep 600");
     framework.await_state("TASK_RUNNING");

@@ -33,8 +33,12 @@ pub(crate) fn await_health(world: &mut World) {
     eventually(world, |world| {
         (0..world.collectors).find_map(|collector| {
             let status: Status = world.ask(collector, Request::Status).unwrap();
+            // A collector that has lost its copy of the queue refuses until it has another.
             let unfinished: Vec<JobView> =
-                world.ask(collector, Request::Jobs(JobFilter::default())).unwrap();
+                match world.ask(collector, Request::Jobs(JobFilter::default())) {
+                    Ok(jobs) => jobs,
+                    Err(refusal) => return Some(refusal.to_string()),
+                };
             let is_well = status.survives_failure
                 && status.links_down.is_empty()
                 && status.collectors.iter().all(|one| one.state == MachineState::Up)

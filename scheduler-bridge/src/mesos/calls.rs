@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::resources::Resources;
+use anthill_protocol::validation;
 use anthill_protocol::{Name, RandomId};
 use anthill_scheduler::TaskOrder;
 use serde::de::IgnoredAny;
@@ -274,11 +275,13 @@ impl TaskInfo {
             ..Resources::default()
         };
         let name = if self.name.is_empty() { id } else { &self.name }.clone();
+        let spec = JobSpec { name, resources, program: program.into(), ..JobSpec::default() };
+        validation::job(&spec).map_err(|error| error.to_string())?;
         Ok(TaskOrder {
             id: id.clone(),
             launch: RandomId::generate(),
             node: self.node().ok_or("it names no agent")?,
-            spec: JobSpec { name, resources, program: program.into(), ..JobSpec::default() },
+            spec,
         })
     }
 }
