@@ -205,6 +205,46 @@ impl fmt::Display for Intrusion {
     }
 }
 
+/// A job or a reservation that was in the way of maintenance.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Displaced {
+    pub id: JobId,
+    pub user: String,
+    pub outcome: Displacement,
+}
+
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Displacement {
+    /// A job is preempted if it is still running when the maintenance begins.
+    Preempted,
+    /// A reservation now ends when the maintenance begins.
+    Shortened,
+    /// A reservation now begins when the maintenance ends.
+    Postponed,
+    Released,
+}
+
+impl fmt::Display for Displacement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Preempted => "preempted if it is still running",
+            Self::Shortened => "shortened",
+            Self::Postponed => "postponed",
+            Self::Released => "released",
+        })
+    }
+}
+
+impl fmt::Display for Displaced {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, user, outcome } = self;
+        write!(f, "{} {id} of {user} is {outcome}", id.noun())
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ReservationView {
     pub id: JobId,
@@ -216,7 +256,7 @@ pub struct ReservationView {
     pub users: BTreeSet<String>,
     pub group: Option<String>,
     pub state: ReservationState,
-    /// Why it was released.
+    /// Why it was released, or what maintenance has done to it.
     pub reason: Option<String>,
     #[schemars(with = "Rfc3339")]
     pub from: Timestamp,
@@ -228,6 +268,9 @@ pub struct ReservationView {
     /// Whether a job has run in it, or its people have been at work.
     pub used: bool,
     pub intrusions: Vec<Intrusion>,
+    /// What was in the way of maintenance. Only admins see this.
+    #[serde(default)]
+    pub displaced: Vec<Displaced>,
     /// How often it has been changed.
     pub sequence: u32,
     #[schemars(with = "Rfc3339")]

@@ -46,6 +46,10 @@ pub struct JobView {
     /// For a job that waits, if the time limits of those ahead of it tell.
     #[schemars(with = "Option<crate::Rfc3339>")]
     pub expected_start_at: Option<Timestamp>,
+    /// For a running job that a reservation will preempt before its time limit, if it has one.
+    #[serde(default)]
+    #[schemars(with = "Option<crate::Rfc3339>")]
+    pub must_end_by: Option<Timestamp>,
     #[schemars(with = "Option<crate::Rfc3339>")]
     pub started_at: Option<Timestamp>,
     #[schemars(with = "Option<crate::Rfc3339>")]

@@ -90,6 +90,10 @@ fn reminder(of: &ReservationView, notice: Notice) -> String {
         }
         Notice::Ends => format!("Reservation {id} ({name}) of {nodes} ends at {until}"),
         Notice::Released(why) => format!("Reservation {id} ({name}) is over: {why}"),
+        Notice::Changed(why) => format!(
+            "Reservation {id} ({name}) of {nodes} has been {why}, and now lasts from {} to {until}",
+            clock_time(of.from)
+        ),
         Notice::Trespass(Intrusion { kind: Trespass::Overstay, user, node, .. }) => {
             format!("{user} is still at work on {node}, though reservation {id} ended at {until}")
         }

@@ -3,17 +3,27 @@
 //! Everyone sees who holds what. Only the holder and admins change one, and its profile is as
 //! private as a job's.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
+use std::time::Duration;
 
+use anthill_protocol::blocking::off_thread;
 use anthill_protocol::request::Refusal;
 use anthill_protocol::reservation::{Rebooking, ReservationView, Wish};
-use anthill_protocol::{JobId, RandomId};
-use anthill_scheduler::{Event, Reservation, Scheduler};
+use anthill_protocol::{JobId, RandomId, User};
+use anthill_scheduler::{BookerRole, Event, Reservation, Scheduler};
 use jiff::Timestamp;
+use tokio::time::timeout;
 
 use crate::door::forbidden;
 use crate::state::Decision;
 use crate::{Bridge, Caller};
+
+const LOOKUP_DEADLINE: Duration = Duration::from_secs(10);
+
+fn uid_of(name: &str) -> nix::Result<Option<u32>> {
+    Ok(nix::unistd::User::from_name(name)?.map(|user| user.uid.as_raw()))
+}
 
 impl Caller {
     /// Whether the caller holds the reservation, or is named in it as a guest.
@@ -36,7 +46,8 @@ impl Bridge {
         let url = (may_see && !one.is_maintenance).then(|| self.job_url(one.id));
         let users =
             scheduler.tenants(one).filter(|name| **name != one.holder.name).cloned().collect();
-        ReservationView { url, users, ..one.view() }
+        let displaced = if self.is_admin(caller) { one.displaced.clone() } else { Vec::new() };
+        ReservationView { url, users, displaced, ..one.view() }
     }
 
     pub(crate) fn reservations(
@@ -66,6 +77,39 @@ impl Bridge {
         Ok(meant.map(|one| self.reservation_view(caller, &scheduler, one)).collect())
     }
 
+    fn booker_role(&self, caller: &Caller) -> Option<BookerRole> {
+        Some(if self.is_admin(caller) { BookerRole::Admin } else { BookerRole::User })
+    }
+
+    /// Refuses without committing anything, though only from a copy that is up to date.
+    async fn check_current(
+        &self,
+        check: impl Fn(&Scheduler, Timestamp) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        self.decisions.catch_up().await?;
+        check(&self.decisions.scheduler(), Timestamp::now())
+    }
+
+    /// The people of these names. A collector need not share the nodes' user directory, so whoever
+    /// has had a job is known too, though only by name.
+    async fn known_users(&self, names: BTreeSet<String>) -> Result<Vec<User>, Refusal> {
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        let look_up = move || names.into_iter().map(|name| (uid_of(&name), name)).collect();
+        let failed = |why: String| Refusal::NotNow(format!("{}'s user directory {why}", self.us()));
+        let found: Vec<_> = timeout(LOOKUP_DEADLINE, off_thread(look_up))
+            .await
+            .map_err(|_| failed("does not answer".into()))?;
+        let users = found.into_iter().map(|(uid, name)| match uid {
+            Ok(Some(uid)) => Ok(User { name, uid }),
+            _ if self.decisions.scheduler().knows_user(&name) => Ok(User::named(name)),
+            Ok(None) => Err(Refusal::Invalid(format!("there is no user {name:.70}"))),
+            Err(error) => Err(failed(format!("failed: {error}"))),
+        });
+        users.collect()
+    }
+
     pub(crate) async fn reserve(
         &self,
         caller: &Caller,
@@ -76,16 +120,16 @@ impl Bridge {
             self.require_admin(caller)?;
         }
         let user = caller.user.clone();
-        let check =
-            || self.decisions.scheduler().may_reserve((request, &user), &wish, Timestamp::now());
-        if check().is_err() {
-            self.decisions.catch_up().await?;
-            check()?;
-        }
+        let role = self.booker_role(caller);
+        self.check_current(|scheduler, now| {
+            scheduler.may_reserve((request, &user), &wish, role, now)
+        })
+        .await?;
+        self.known_users(wish.users.clone()).await?;
         let action = wish.periods.first().filter(|_| wish.is_maintenance).map(|(from, until)| {
             caller.action(request, format!("booked maintenance from {from:.0} to {until:.0}"))
         });
-        let event = Event::Reserve { request, user, wish };
+        let event = Event::Reserve { request, user, wish, role };
         let first = self.decisions.decide(Decision::Queue(event), action).await?.job;
         let first = first.ok_or_else(|| Refusal::Invalid("nothing was booked".into()))?;
         let behind = |_| {
@@ -99,7 +143,7 @@ impl Bridge {
         caller: &Caller,
         request: RandomId,
         id: JobId,
-        change: Rebooking,
+        mut change: Rebooking,
     ) -> Result<Vec<ReservationView>, Refusal> {
         let (holder, is_repeat) = {
             let scheduler = self.decisions.scheduler();
@@ -113,6 +157,20 @@ impl Bridge {
             if !is_own && !self.is_admin(caller) {
                 return forbidden(format!("the reservation {id} is {holder}'s"));
             }
+            let role = self.booker_role(caller);
+            if let Rebooking::HandOver { to, .. } = &mut change {
+                let found = self.known_users([to.name.clone()].into()).await?.pop();
+                if let Some(found) = found.filter(|found| found.uid != User::UNKNOWN_UID) {
+                    *to = found;
+                }
+            }
+            self.check_current(|scheduler, now| {
+                if scheduler.has_taken(request, &caller.user) {
+                    return Ok(());
+                }
+                scheduler.rebooked(id, &change, role, now).map(drop)
+            })
+            .await?;
             let verb = match &change {
                 Rebooking::Release { .. } => "released",
                 Rebooking::HandOver { .. } => "handed over",
@@ -120,7 +178,8 @@ impl Bridge {
             };
             let action =
                 (!is_own).then(|| caller.action(request, format!("{verb} {id} of {holder}")));
-            let event = Event::Rebook { request, by: caller.user.clone(), reservation: id, change };
+            let event =
+                Event::Rebook { request, by: caller.user.clone(), reservation: id, change, role };
             self.decisions.decide(Decision::Queue(event), action).await?;
         }
         self.reservation_views(caller, id, false)

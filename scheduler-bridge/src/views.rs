@@ -3,11 +3,12 @@
 use anthill_collector::Sighting;
 use anthill_protocol::job::{JobRecord, JobState, Share};
 use anthill_protocol::request::Closure;
+use anthill_protocol::reservation::clock_time;
 use anthill_protocol::view::{
     EarlierAttempt, JobView, MachineState, NodeView, Obstacle, Requested, ShareView,
 };
 use anthill_protocol::{JobId, Name};
-use anthill_scheduler::Node;
+use anthill_scheduler::{Job, Node};
 use jiff::Timestamp;
 
 use crate::{Bridge, Caller};
@@ -63,6 +64,16 @@ impl Bridge {
             view.waits_for = outlook.reasons.get(&record.id).map(|why| why.kind());
             view.expected_start_at = self.expected_starts().get(&record.id).copied();
         }
+        if matches!(record.state, JobState::Running | JobState::Suspended)
+            && let Some(deadline) =
+                self.decisions.scheduler().jobs().get(&record.id).and_then(Job::deadline)
+        {
+            view.must_end_by = Some(deadline.at());
+            view.reason.get_or_insert_with(|| {
+                let by = clock_time(deadline.at());
+                format!("it must end by {by}, before the reservation {}", deadline.reservation)
+            });
+        }
         if record.state == JobState::Pending {
             let scheduler = self.decisions.scheduler();
             let job = |id| scheduler.jobs().get(&id);
@@ -116,6 +127,7 @@ impl Bridge {
             after: Vec::new(),
             submitted_at: record.submitted_at,
             expected_start_at: None,
+            must_end_by: None,
             started_at: record.started_at,
             ended_at: record.ended_at,
             elapsed_seconds,

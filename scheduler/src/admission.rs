@@ -22,9 +22,29 @@ const MAX_LIST_BYTES: usize = 256 << 10;
 /// Less cannot hold a shell, and a job that dies before it starts teaches its owner nothing.
 pub(crate) const MIN_MEMORY_BYTES: u64 = 4 << 20;
 
-struct Size {
-    nodes: u32,
-    cpus: u64,
+#[derive(Clone, Copy)]
+pub(crate) struct Size {
+    pub(crate) nodes: u32,
+    pub(crate) cpus: u64,
+}
+
+pub(crate) fn check_partition_limits(
+    name: &str,
+    partition: &Partition,
+    seconds: Option<u64>,
+    size: Size,
+) -> Result<(), Refusal> {
+    let at_most = |what: String| format!("a job in the partition {name} may have at most {what}");
+    if let Some(most) = partition.max_time_seconds {
+        ensure(seconds <= Some(most), || at_most(format_duration(most as f64)))?;
+    }
+    if let Some(most) = partition.max_nodes {
+        ensure(size.nodes <= most, || at_most(format_count(most, "node")))?;
+    }
+    if let Some(most) = partition.max_cpus {
+        ensure(size.cpus <= most.into(), || at_most(format_count(most, "CPU")))?;
+    }
+    Ok(())
 }
 
 pub(crate) fn ensure(holds: bool, why: impl FnOnce() -> String) -> Result<(), Refusal> {
@@ -38,14 +58,11 @@ fn listed<'a>(names: impl Iterator<Item = &'a String>) -> String {
 
 impl Scheduler {
     /// Whether a submission would be accepted now. A refusal found here need not be committed.
-    pub fn admits(
-        &self,
-        Submission { request, user, spec, .. }: &Submission,
-    ) -> Result<(), Refusal> {
-        match self.requests.contains_key(&(user.uid, *request)) {
-            true => Ok(()),
-            false => self.admit(user, spec).map(drop),
+    pub fn admits(&self, submission: &Submission) -> Result<(), Refusal> {
+        if self.has_taken(submission.request, &submission.user) {
+            return Ok(());
         }
+        self.admit(submission).map(drop)
     }
 
     pub(crate) fn ensure_builtin(&self) -> Result<(), Refusal> {
@@ -56,7 +73,8 @@ impl Scheduler {
     }
 
     /// What the job asks for, with the defaults filled in.
-    pub(crate) fn admit(&self, user: &User, spec: &JobSpec) -> Result<Resources, Refusal> {
+    pub(crate) fn admit(&self, submission: &Submission) -> Result<Resources, Refusal> {
+        let Submission { user, spec, .. } = submission;
         self.ensure_builtin()?;
         check_sizes(spec)?;
         check_sense(spec)?;
@@ -67,7 +85,11 @@ impl Scheduler {
         let mut wanted = spec.resources.clone();
         wanted.account = self.account_for(&user.name, &wanted.account)?;
         if let Some(id) = wanted.reservation {
-            return self.admit_within(id, user, wanted);
+            let wanted = self.admit_within(id, user, wanted)?;
+            if submission.is_limited_in_reservation {
+                self.check_limits_in_reservation(user, &wanted, count as u32)?;
+            }
+            return Ok(wanted);
         }
         let partition;
         (wanted.partition, partition) = self.partition_for(&user.name, &wanted)?;
@@ -87,7 +109,7 @@ impl Scheduler {
         Ok(wanted)
     }
 
-    /// No partition's limits hold in a reservation. One that is over stands for its next occurrence.
+    /// A reservation that is over stands for its next occurrence.
     fn admit_within(
         &self,
         id: JobId,
@@ -170,18 +192,7 @@ impl Scheduler {
         least: Size,
         count: u32,
     ) -> Result<(), Refusal> {
-        let name = &wanted.partition;
-        let at_most =
-            |what: String| format!("a job in the partition {name} may have at most {what}");
-        if let Some(most) = partition.max_time_seconds {
-            ensure(wanted.time_seconds <= Some(most), || at_most(format_duration(most as f64)))?;
-        }
-        if let Some(most) = partition.max_nodes {
-            ensure(least.nodes <= most, || at_most(format_count(most, "node")))?;
-        }
-        if let Some(most) = partition.max_cpus {
-            ensure(least.cpus <= most.into(), || at_most(format_count(most, "CPU")))?;
-        }
+        check_partition_limits(&wanted.partition, partition, wanted.time_seconds, least)?;
         let entitlements = self.entitlements(&user.name, &wanted.account);
         for ((held, allowance), who) in entitlements.iter().zip(["", "the account "]) {
             let name = if who.is_empty() { &user.name } else { &wanted.account };

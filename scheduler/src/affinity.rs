@@ -77,6 +77,43 @@ impl Rooms<'_> {
 }
 
 impl Scheduler {
+    /// Of the nodes that the job prefers, those that are up and could ever hold it.
+    pub(crate) fn preferred_rooms(
+        &self,
+        rooms: &Rooms,
+        turn: &Turn,
+        need: &Need,
+    ) -> BTreeSet<usize> {
+        let could_ever = |&n: &usize| {
+            let Room { name, node, offered_cpus, .. } = rooms.all[n];
+            rooms.partition(turn).has(name)
+                && rooms.may_run(n, turn)
+                && need.fit(node.offered(), offered_cpus) >= need.fewest_tasks_on_a_node()
+        };
+        let named = self.preferred(turn.job).into_iter().filter_map(|name| rooms.find(name));
+        named.filter(could_ever).collect()
+    }
+
+    /// How many seconds the job had to wait for its `preferred` rooms, once those are over.
+    pub(crate) fn outwait_preference(
+        &self,
+        turn: &Turn,
+        preferred: &BTreeSet<usize>,
+        now_ms: i64,
+    ) -> Result<u64, WaitReason> {
+        let wanted = &turn.job.record.resources;
+        let is_to_come = |near| self.jobs.get(&near).is_some_and(|it| it.record.ended_at.is_none());
+        let has_hope = !preferred.is_empty() || wanted.near.is_some_and(is_to_come);
+        let patience =
+            wanted.prefer_seconds.unwrap_or(DEFAULT_PREFER_SECONDS) * u64::from(has_hope);
+        let until_ms = after(turn.since_ms, Some(patience));
+        if now_ms < until_ms && has_hope {
+            let until = Timestamp::from_millisecond(until_ms).unwrap_or(Timestamp::MAX);
+            return Err(WaitReason::Preference(until));
+        }
+        Ok(patience)
+    }
+
     /// Improves on where the job would go by room alone, and says on what grounds.
     pub(crate) fn refine(
         &self,
@@ -96,14 +133,7 @@ impl Scheduler {
         if kind.is_none() && !has_preference {
             return Ok((None, by_room));
         }
-        let could_ever = |&n: &usize| {
-            let Room { name, node, offered_cpus, .. } = rooms.all[n];
-            rooms.partition(turn).has(name)
-                && rooms.may_run(n, turn)
-                && need.fit(node.offered(), offered_cpus) >= need.fewest_tasks_on_a_node()
-        };
-        let named = self.preferred(turn.job).into_iter().filter_map(|name| rooms.find(name));
-        let preferred: BTreeSet<usize> = named.filter(could_ever).collect();
+        let preferred = self.preferred_rooms(rooms, turn, need);
         let best = rooms.best(turn, need, (kind, &preferred));
         let chosen = best.as_ref().unwrap_or(plain);
         let rivals = |some: &Arrangement| -> u32 {
@@ -114,19 +144,7 @@ impl Scheduler {
             let is_named = wanted.prefer.contains(rooms.all[chosen[0].0].name);
             wanted.near.filter(|_| !is_named).map_or(Grounds::Preferred, Grounds::Near)
         } else if has_preference {
-            let is_to_come =
-                |near| self.jobs.get(&near).is_some_and(|it| it.record.ended_at.is_none());
-            let has_hope = !preferred.is_empty() || wanted.near.is_some_and(is_to_come);
-            let patience =
-                wanted.prefer_seconds.unwrap_or(DEFAULT_PREFER_SECONDS) * u64::from(has_hope);
-            let since_ms =
-                turn.job.queued_at_ms.max(wanted.not_before.map(Timestamp::as_millisecond));
-            let until_ms = after(since_ms.unwrap_or(now_ms), Some(patience));
-            if now_ms < until_ms {
-                let until = Timestamp::from_millisecond(until_ms).unwrap_or(Timestamp::MAX);
-                return Err(WaitReason::Preference(until));
-            }
-            Grounds::NotPreferred(patience)
+            Grounds::NotPreferred(self.outwait_preference(turn, &preferred, now_ms)?)
         } else if rivals(chosen) > 0 {
             Grounds::Crowded
         } else if rivals(plain) > 0 {

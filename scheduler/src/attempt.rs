@@ -11,7 +11,7 @@ use anthill_protocol::request::Closure;
 use anthill_protocol::resources::Signal;
 use anthill_protocol::{Address, AttemptId, JobId, Name};
 
-use crate::calendar::Stay;
+use crate::calendar::{LEAD_MS, Stay};
 use crate::change::Change;
 use crate::ledger::{self, limit_in_the_way};
 use crate::need::Need;
@@ -46,12 +46,17 @@ impl Change<'_> {
 
     pub(crate) fn try_start(&mut self, start: Start) {
         if self.may_start(&start).is_some() {
-            self.occupy(self.state.jobs[&start.job].record.attempt + 1, start);
+            let Start { job: id, certain_until_ms, .. } = start;
+            self.occupy(self.state.jobs[&id].record.attempt + 1, start);
+            if let Some(certain_until_ms) = certain_until_ms {
+                self.review_deadline(id, certain_until_ms - LEAD_MS);
+            }
         }
     }
 
     /// The plan may have been made before the books or the rules last changed.
-    fn may_start(&self, Start { job: id, cpus_per_task, tasks, row, .. }: &Start) -> Option<()> {
+    fn may_start(&self, start: &Start) -> Option<()> {
+        let Start { job: id, cpus_per_task, tasks, row, certain_until_ms, .. } = start;
         let job @ Job { record, .. } =
             self.state.jobs.get(id).filter(|job| job.queued_at_ms.is_some())?;
         let (wanted, mut cpus) = (&record.resources, 0);
@@ -63,7 +68,7 @@ impl Change<'_> {
         }
         .then_some(())?;
         let until_ms = after(now_ms, wanted.time_seconds);
-        let stay = Stay { until_ms, yields: job.yields_in(partition) };
+        let stay = Stay::until(certain_until_ms.unwrap_or(until_ms), job.yields_in(partition));
         let need = Need::of(wanted).with_cpus(*cpus_per_task);
         let rota = rota(wanted, partition, *row);
         for (name, tasks) in tasks {
@@ -89,7 +94,7 @@ impl Change<'_> {
     }
 
     pub(crate) fn occupy(&mut self, attempt: u32, start: Start) {
-        let Start { job: id, cpus_per_task, tasks, row, grounds } = start;
+        let Start { job: id, cpus_per_task, tasks, row, grounds, .. } = start;
         let placement =
             Placement { grounds, ..self.state.placement_of(&self.state.jobs[&id].record) };
         let wanted = &self.state.jobs[&id].record.resources;
@@ -311,6 +316,7 @@ impl Change<'_> {
     }
 
     fn conclude(&mut self, id: JobId) {
+        self.set_deadline(id, None);
         self.end_suspension(id);
         self.charge(id, -1);
         self.count_running(id, -1);

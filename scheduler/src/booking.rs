@@ -8,15 +8,17 @@ use anthill_protocol::request::Refusal;
 use anthill_protocol::reservation::{
     Clash, Extent, MAX_OCCURRENCES, Rebooking, ReservationState, Wish,
 };
+use anthill_protocol::rules::DEFAULT;
 use anthill_protocol::units::format_count;
 use anthill_protocol::{JobId, Name, RandomId, User};
 use jiff::{SignedDuration, Timestamp};
 
-use crate::admission::{MIN_MEMORY_BYTES, ensure};
+use crate::admission::{MIN_MEMORY_BYTES, Size, ensure};
+use crate::booked_load::Limited;
 use crate::calendar::MARGIN_MS;
 use crate::need::{Amount, signed};
 use crate::state::NEVER;
-use crate::{Node, Reservation, Scheduler};
+use crate::{BookerRole, Node, Reservation, Scheduler};
 
 const MAX_RESERVATIONS: usize = 20_000;
 /// One reservation on one node is a berth.
@@ -121,6 +123,43 @@ impl Search<'_> {
         [before, first, second].into_iter().flatten().filter_map(|&start| instant(start)).collect()
     }
 
+    /// Keeps to the nodes whose partitions allow such a reservation, if there are enough of them.
+    fn prefer_within_limits(&mut self, one: &Reservation, periods: &[Period]) {
+        let longest_ms = periods.iter().map(|(from_ms, until_ms)| until_ms - from_ms).max();
+        let seconds = longest_ms.unwrap_or(0) as u64 / 1000;
+        let mut allowed = self.candidates.clone();
+        allowed.retain(|(name, _, amount)| {
+            let cpus = amount.cpus as u64 * self.count as u64;
+            let size = Size { nodes: self.count as u32, cpus };
+            let payer = (one.holder.name.as_str(), one.account.as_str());
+            self.scheduler.check_some_partition(payer, name, seconds, size).is_ok()
+        });
+        if allowed.len() >= self.count {
+            self.candidates = allowed;
+        }
+    }
+
+    /// An admin's maintenance gets its nodes even if they are taken, the free ones first.
+    fn choose(
+        mut self,
+        one: &Reservation,
+        periods: &[Period],
+        role: Option<BookerRole>,
+    ) -> Result<BTreeMap<Name, Amount>, Refusal> {
+        if !one.displaces(role) {
+            if role.is_some() {
+                self.prefer_within_limits(one, periods);
+            }
+            return self.run(periods);
+        }
+        let mut candidates = self.candidates.clone();
+        candidates.sort_by_cached_key(|(_, node, amount)| {
+            self.obstacle(node, *amount, periods).is_some()
+        });
+        let chosen = candidates.into_iter().take(self.count);
+        Ok(chosen.map(|(name, _, amount)| (name.clone(), amount)).collect())
+    }
+
     fn run(&self, periods: &[Period]) -> Result<BTreeMap<Name, Amount>, Refusal> {
         if let Some(berths) = self.free(periods) {
             return Ok(berths);
@@ -180,11 +219,12 @@ impl Scheduler {
         &self,
         (request, user): (RandomId, &User),
         wish: &Wish,
+        role: Option<BookerRole>,
         now: Timestamp,
     ) -> Result<(), Refusal> {
         match self.has_taken(request, user) {
             true => Ok(()),
-            false => self.book(user, wish.clone(), now).map(drop),
+            false => self.book(user, wish.clone(), role, now).map(drop),
         }
     }
 
@@ -193,6 +233,7 @@ impl Scheduler {
         &self,
         user: &User,
         wish: Wish,
+        role: Option<BookerRole>,
         now: Timestamp,
     ) -> Result<Vec<Reservation>, Refusal> {
         self.ensure_builtin()?;
@@ -212,6 +253,10 @@ impl Scheduler {
             extent.on = self.nodes.keys().cloned().collect();
         }
         let own = group.as_deref().and_then(|group| self.account_for(&user.name, group).ok());
+        let mut account = own.map_or_else(|| self.account_for(&user.name, ""), Ok);
+        if is_maintenance && role == Some(BookerRole::Admin) {
+            account = account.or_else(|_| Ok(DEFAULT.into()));
+        }
         let default_name = if is_maintenance { "maintenance" } else { "reservation" };
         let mut first = Reservation {
             id: JobId::reservation(self.last_reservation + 1),
@@ -220,7 +265,7 @@ impl Scheduler {
             holder: user.clone(),
             users: Arc::new(users.into_iter().filter(|name| *name != user.name).collect()),
             group,
-            account: own.map_or_else(|| self.account_for(&user.name, ""), Ok)?,
+            account: account?,
             extent: extent.into(),
             berths: BTreeMap::new(),
             from: now,
@@ -234,17 +279,22 @@ impl Scheduler {
             opened_at: None,
             is_used: false,
             intrusions: Vec::new(),
+            booked_by: None,
+            displaced: Vec::new(),
         };
         let search = self.search(&first, now)?;
-        let berths: usize = self.reservations.values().map(|one| one.berths.len()).sum();
-        let is_within = self.reservations.len() + periods.len() <= MAX_RESERVATIONS
+        // Users must not be able to keep maintenance out by filling the calendar.
+        let counted =
+            self.reservations.values().filter(|one| one.is_maintenance || !first.displaces(role));
+        let berths: usize = counted.clone().map(|one| one.berths.len()).sum();
+        let is_within = counted.count() + periods.len() <= MAX_RESERVATIONS
             && berths + periods.len() * search.count <= MAX_BERTHS;
         ensure(is_within, || {
             format!(
                 "the calendar holds {MAX_RESERVATIONS} reservations, of {MAX_BERTHS} nodes in all"
             )
         })?;
-        first.berths = search.run(&periods)?;
+        first.berths = search.choose(&first, &periods, role)?;
         let all = (1..).zip(periods).map(|(number, (from_ms, until_ms))| Reservation {
             id: JobId::reservation(self.last_reservation + number),
             from: instant(from_ms).unwrap_or(now),
@@ -252,14 +302,58 @@ impl Scheduler {
             ..first.clone()
         });
         let all: Vec<Reservation> = all.collect();
-        self.check_quotas(&all, now).map(|()| all)
+        self.check_quotas(&all, role, now).map(|()| all)
+    }
+
+    /// The reservations that a change applies to, as they would be after it. Those that are to be
+    /// released are returned as they are.
+    pub fn rebooked(
+        &self,
+        id: JobId,
+        change: &Rebooking,
+        role: Option<BookerRole>,
+        now: Timestamp,
+    ) -> Result<Vec<Reservation>, Refusal> {
+        let holder = &self.reservations.get(&id).ok_or(Refusal::NoSuchJob(id))?.holder.name;
+        let is_onward = matches!(
+            change,
+            Rebooking::Release { onward: true } | Rebooking::HandOver { onward: true, .. }
+        );
+        let meant = self.onward(id).filter(|one| {
+            (is_onward || one.id == id) && !one.state.is_over() && one.holder.name == *holder
+        });
+        let mut meant: Vec<Reservation> = meant.cloned().collect();
+        ensure(!meant.is_empty(), || format!("{id} is over"))?;
+        match change {
+            Rebooking::Release { .. } => {}
+            Rebooking::HandOver { to, .. } => {
+                ensure(is_a_name(&to.name), || "that is not a user's name".into())?;
+                let account = self.account_for(&to.name, "")?;
+                for one in &mut meant {
+                    let giver = (one.holder.name.clone(), one.account.clone());
+                    let booked_by = one.booked_by.take().or(Some(giver));
+                    one.booked_by = booked_by.filter(|_| role == Some(BookerRole::User));
+                    one.holder = to.clone();
+                    one.account = account.clone();
+                    self.ensure_open_to_holder(one)?;
+                }
+                self.check_quotas(&meant, role, now)?;
+            }
+            Rebooking::Stretch(_) | Rebooking::Move { .. } => {
+                meant = vec![self.rebook(&meant[0], change.clone(), role, now)?];
+            }
+        }
+        // What maintenance did to them is no longer news.
+        meant.iter_mut().for_each(|one| one.reason = None);
+        Ok(meant)
     }
 
     /// A reservation as it would be after a change of its times or its nodes.
-    pub(crate) fn rebook(
+    fn rebook(
         &self,
         old: &Reservation,
         change: Rebooking,
+        role: Option<BookerRole>,
         now: Timestamp,
     ) -> Result<Reservation, Refusal> {
         let shifted = |at: Timestamp, by| at.checked_add(by).unwrap_or(Timestamp::MAX);
@@ -286,6 +380,10 @@ impl Scheduler {
         if keeps_nodes && old.from <= new.from && new.until <= old.until {
             return Ok(new);
         }
+        if old.is_maintenance && role == Some(BookerRole::User) {
+            return Err(Refusal::Forbidden("only an admin may move or extend maintenance".into()));
+        }
+        new.booked_by = None;
         if !keeps_nodes {
             new.extent = Extent { nodes: None, on, ..Extent::clone(&old.extent) }.into();
         }
@@ -296,11 +394,15 @@ impl Scheduler {
             let (candidates, now_ms): (Vec<_>, _) = (own.collect(), now.as_millisecond());
             let (count, except) = (candidates.len(), Some(old.id));
             let more = (old.until.as_millisecond(), period.1);
-            Search { scheduler: self, candidates, count, except, now_ms }.run(&[more])?
+            Search { scheduler: self, candidates, count, except, now_ms }.choose(
+                &new,
+                &[more],
+                role,
+            )?
         } else {
-            self.search(&new, now)?.run(&[period])?
+            self.search(&new, now)?.choose(&new, &[period], role)?
         };
-        self.check_quotas(std::slice::from_ref(&new), now).map(|()| new)
+        self.check_quotas(std::slice::from_ref(&new), role, now).map(|()| new)
     }
 
     /// Prefers the nodes that it has, then those that are in service, have no GPUs to strand, and
@@ -349,7 +451,7 @@ impl Scheduler {
     }
 
     /// Nobody gets, by a gift, nodes whose partitions are closed to them.
-    pub(crate) fn ensure_open_to_holder(&self, one: &Reservation) -> Result<(), Refusal> {
+    fn ensure_open_to_holder(&self, one: &Reservation) -> Result<(), Refusal> {
         let closed = one.berths.keys().find(|name| !self.may_book(one, name));
         closed.map_or(Ok(()), |name| {
             Err(Refusal::Invalid(format!("{} may not use {name}", one.holder.name)))
@@ -363,23 +465,24 @@ impl Scheduler {
     }
 
     /// `new` are all of one holder and one account, and take the place of any with their ids.
-    pub(crate) fn check_quotas(&self, new: &[Reservation], now: Timestamp) -> Result<(), Refusal> {
+    fn check_quotas(
+        &self,
+        new: &[Reservation],
+        role: Option<BookerRole>,
+        now: Timestamp,
+    ) -> Result<(), Refusal> {
+        if let Some(role) = role {
+            self.check_booking_limits(new, role, now)?;
+        }
         let Some(first) = new.first().filter(|first| !first.is_maintenance) else { return Ok(()) };
         let ids: BTreeSet<JobId> = new.iter().map(|one| one.id).collect();
         let standing = self
             .reservations
             .values()
             .filter(|one| !(one.state.is_over() || one.is_maintenance || ids.contains(&one.id)));
-        let [(_, of_user), (_, of_account)] = self.entitlements(&first.holder.name, &first.account);
-        for (allowance, is_user) in [(of_user, true), (of_account, false)] {
-            let own = standing.clone().chain(new).filter(|one| match is_user {
-                true => one.holder.name == first.holder.name,
-                false => one.account == first.account,
-            });
-            let who = match is_user {
-                true => first.holder.name.clone(),
-                false => format!("the account {}", first.account),
-            };
+        for who in Limited::pair(&first.holder.name, &first.account) {
+            let allowance = self.allowance_for(who);
+            let own = standing.clone().chain(new).filter(|one| one.is_of(who));
             if let Some(most) = allowance.max_reservations {
                 ensure(own.clone().count() <= most as usize, || {
                     format!("{who} may hold at most {}", format_count(most, "reservation"))

@@ -28,12 +28,22 @@ pub(crate) struct Booking {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Stay {
     pub(crate) until_ms: i64,
+    /// Reservations that begin later than this may cut it short.
+    pub(crate) certain_until_ms: i64,
     pub(crate) yields: Preemption,
 }
 
 impl Stay {
+    pub(crate) fn until(until_ms: i64, yields: Preemption) -> Self {
+        Self { until_ms, certain_until_ms: until_ms, yields }
+    }
+
+    pub(crate) fn may_be_cut_short(self) -> bool {
+        self.certain_until_ms < self.until_ms
+    }
+
     /// What a reservation that starts then cannot have, of what the job holds.
-    fn keeps(self, amount: Amount, at_ms: i64) -> Amount {
+    pub(crate) fn keeps(self, amount: Amount, at_ms: i64) -> Amount {
         match self.yields {
             _ if self.until_ms.saturating_add(MARGIN_MS) <= at_ms => Amount::default(),
             Preemption::Off => amount,
@@ -46,7 +56,7 @@ impl Stay {
 impl Holding {
     /// A job in a reservation is covered by that one's booking.
     pub(crate) fn kept_at(&self, at_ms: i64) -> Amount {
-        let stay = Stay { until_ms: self.until_ms, yields: self.yields };
+        let stay = Stay::until(self.until_ms, self.yields);
         self.within.map_or_else(|| stay.keeps(self.in_use(), at_ms), |_| Amount::default())
     }
 }
@@ -114,10 +124,13 @@ impl Job {
 
     /// If it were resumed now.
     pub(crate) fn stay_on(&self, node: &Node, now_ms: i64) -> Stay {
+        Stay::until(self.resumed_ends_at_ms(now_ms), node.holdings[&self.record.id].yields)
+    }
+
+    pub(crate) fn resumed_ends_at_ms(&self, now_ms: i64) -> i64 {
         let since = self.run.as_ref().and_then(|run| run.suspended_at);
         let paused_ms = since.map_or(0, |since| (now_ms - since.as_millisecond()).max(0));
-        let yields = node.holdings[&self.record.id].yields;
-        Stay { until_ms: self.ends_at_ms().saturating_add(paused_ms), yields }
+        self.limit_ends_at_ms().saturating_add(paused_ms).min(self.deadline_ms())
     }
 }
 
@@ -138,6 +151,7 @@ impl Calendar {
     }
 
     pub(crate) fn spare(&self, stay: Stay) -> Amount {
+        let stay = Stay::until(stay.certain_until_ms, stay.yields);
         self.steps.iter().fold(Amount::ALL, |least, &(at_ms, spare)| {
             let unbounded = Amount::ALL - Self::keeps(self.soon_ms, stay, Amount::ALL, at_ms);
             least.min(spare.max(Amount::default()).max(unbounded))

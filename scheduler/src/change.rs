@@ -30,11 +30,11 @@ impl Scheduler {
                 reply = change.state.rule(ruling).map(|()| None);
                 change.renew_tenancies();
             }
-            Event::Reserve { request, user, wish } => {
-                reply = change.on_reserve(request, user, *wish)
+            Event::Reserve { request, user, wish, role } => {
+                reply = change.on_reserve(request, user, *wish, role)
             }
-            Event::Rebook { request, by, reservation, change: how } => {
-                reply = change.on_rebook(request, &by, reservation, how).map(|()| None)
+            Event::Rebook { request, by, reservation, change: how, role } => {
+                reply = change.on_rebook(request, &by, reservation, how, role).map(|()| None)
             }
             Event::Tick => change.on_tick(),
             Event::Witnessed(words) => words.into_iter().for_each(|word| change.on_word(word)),

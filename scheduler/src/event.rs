@@ -44,12 +44,16 @@ pub enum Event {
         request: RandomId,
         user: User,
         wish: Box<Wish>,
+        #[serde(default)]
+        role: Option<BookerRole>,
     },
     Rebook {
         request: RandomId,
         by: User,
         reservation: JobId,
         change: Rebooking,
+        #[serde(default)]
+        role: Option<BookerRole>,
     },
     /// The time has come for some reservation to begin or end, or for jobs to make way.
     Tick,
@@ -80,6 +84,15 @@ pub enum Event {
     },
 }
 
+/// Who makes or changes a reservation. Entries of the first release have no role, and are replayed
+/// as they were decided: without the limits on jobs, and without displacing anything.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BookerRole {
+    User,
+    /// The policy's longest reservation and horizon do not apply, and maintenance displaces.
+    Admin,
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Submission {
     pub request: RandomId,
@@ -90,11 +103,21 @@ pub struct Submission {
     /// Of the job that it wants to be near, as far as that had ended.
     #[serde(default)]
     pub footprint: Footprint,
+    /// False in entries of the first release, which admitted any job to a reservation.
+    #[serde(default)]
+    pub(crate) is_limited_in_reservation: bool,
 }
 
 impl Submission {
     pub fn new(request: RandomId, user: User, spec: JobSpec) -> Self {
-        Self { request, user, spec, failed: BTreeSet::new(), footprint: Footprint::new() }
+        Self {
+            request,
+            user,
+            spec,
+            failed: BTreeSet::new(),
+            footprint: Footprint::new(),
+            is_limited_in_reservation: true,
+        }
     }
 }
 
@@ -127,6 +150,9 @@ pub struct Start {
     pub row: u32,
     #[serde(default)]
     pub grounds: Grounds,
+    /// A job with no time limit is sure of its room until then, and may get a deadline after that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) certain_until_ms: Option<i64>,
 }
 
 impl Start {
@@ -136,7 +162,7 @@ impl Start {
         tasks: Vec<(Name, u32)>,
         grounds: Grounds,
     ) -> Self {
-        Self { job, cpus_per_task, tasks, row: 0, grounds }
+        Self { job, cpus_per_task, tasks, row: 0, grounds, certain_until_ms: None }
     }
 }
 

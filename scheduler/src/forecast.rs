@@ -9,7 +9,7 @@ use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::{JobId, Name, Revision};
 use jiff::Timestamp;
 
-use crate::calendar::LEAD_MS;
+use crate::calendar::{LEAD_MS, MARGIN_MS};
 use crate::plan::Pass;
 use crate::priority::Owners;
 use crate::state::{NEVER, after};
@@ -26,6 +26,8 @@ const MAX_VISITS: usize = 500_000;
 const PASS_OVERHEAD: usize = 50;
 /// Trying a node for a job is so many times cheaper than a visit.
 const LOOKS_PER_VISIT: usize = 20;
+/// The leader makes a pass at least this often.
+const PASS_EVERY_MS: i64 = 1000;
 
 /// A copy of the queue, which can be played forward without holding a lock on the original.
 pub struct Forecast {
@@ -40,6 +42,7 @@ pub struct Forecast {
     partial_arrays: HashMap<JobId, usize>,
     /// Besides the ends of jobs, the instants at which a pass may decide otherwise.
     wakeups_ms: BTreeSet<i64>,
+    reservation_starts_ms: BTreeSet<i64>,
     visits: usize,
     starts: HashMap<JobId, Timestamp>,
 }
@@ -57,6 +60,11 @@ impl Scheduler {
         Forecast {
             withheld_memory_bytes: withheld.collect(),
             wakeups_ms: edges_ms.flat_map(|at_ms| [at_ms - LEAD_MS, at_ms]).collect(),
+            reservation_starts_ms: scheduler
+                .reservations
+                .values()
+                .map(|one| one.from.as_millisecond())
+                .collect(),
             scheduler,
             live: live.clone(),
             now,
@@ -115,6 +123,7 @@ impl Scheduler {
             ledger: self.ledger.clone(),
             requests_by_age: self.requests_by_age.back().copied().into_iter().collect(),
             reservations: reservations.map(|(&id, one)| (id, one.clone())).collect(),
+            deadlines: self.deadlines.clone(),
             habits: self.habits.clone(),
             ..Self::default()
         }
@@ -191,7 +200,9 @@ impl Forecast {
         let overdue_seconds = self.scheduler.rules.policy.overdue_seconds;
         let mut first_ms = NEVER;
         let now_ms = self.now.as_millisecond();
+        let mut ends_ms = Vec::new();
         let pass = Pass::over(&self.scheduler, &self.live, self.now, |turn, reason| {
+            ends_ms.push(turn.stay.certain_until_ms);
             let changes_at_ms = match reason {
                 Some(WaitReason::Begin(at) | WaitReason::Preference(at)) => at.as_millisecond(),
                 _ => NEVER,
@@ -202,6 +213,18 @@ impl Forecast {
                 }
             }
         });
+        for job in
+            self.scheduler.jobs.values().filter(|job| job.record.state == JobState::Suspended)
+        {
+            ends_ms.push(job.resumed_ends_at_ms(now_ms));
+        }
+        // Once a job could no longer end before a reservation, it stops keeping room from others.
+        for end_ms in ends_ms.into_iter().flat_map(|at_ms| [at_ms, at_ms.saturating_add(MARGIN_MS)])
+        {
+            if let Some(begins_ms) = self.reservation_starts_ms.range(end_ms..).next() {
+                first_ms = first_ms.min(now_ms + (begins_ms - end_ms) + PASS_EVERY_MS);
+            }
+        }
         self.wakeups_ms.insert(first_ms);
         self.visits += pass.rooms.looks() / LOOKS_PER_VISIT;
         pass.plan
@@ -232,5 +255,5 @@ impl Forecast {
 /// When a job that is running will have used up its time limit.
 fn completes_at_ms(job: &Job) -> i64 {
     let is_running = job.run.is_some() && job.record.state == JobState::Running;
-    if is_running && !job.record.is_watched() { job.ends_at_ms() } else { NEVER }
+    if is_running && !job.record.is_watched() { job.limit_ends_at_ms() } else { NEVER }
 }

@@ -16,15 +16,22 @@
 //! the `timetable` runs. `witness` takes the nodes' word on who is there. What the queue leaves over,
 //! the `market` offers to `frameworks`.
 //!
+//! `booking_limits` holds reservations to the limits on jobs, and `booked_load` counts them when
+//! jobs start. `maintenance` displaces what is in its way. A running job that a reservation will
+//! cut short has a `deadline`.
+//!
 //! Beside Slurm, nothing is planned, and the books are `following` its own.
 
 mod admission;
 mod affinity;
 mod attempt;
 mod backfill;
+mod booked_load;
 mod booking;
+mod booking_limits;
 mod calendar;
 mod change;
+mod deadline;
 mod event;
 mod following;
 mod forecast;
@@ -34,6 +41,7 @@ mod intervention;
 mod job_table;
 mod ledger;
 mod locality;
+mod maintenance;
 mod market;
 #[cfg(test)]
 #[path = "../../tests/fuzz/mutation.rs"]
@@ -60,7 +68,8 @@ mod timetable;
 mod trace;
 mod witness;
 
-pub use event::{Effect, Event, Plan, Reply, Stamp, Start, Submission};
+pub use deadline::Deadline;
+pub use event::{BookerRole, Effect, Event, Plan, Reply, Stamp, Start, Submission};
 pub use following::{Errand, Following, Listing};
 pub use forecast::Forecast;
 pub use frameworks::{Framework, FrameworkEvent, Task, TaskEnd, TaskOrder};

@@ -11,6 +11,7 @@ use anthill_protocol::rules::Partition;
 use anthill_protocol::{Name, RandomId};
 use jiff::Timestamp;
 
+use crate::booked_load::Limited;
 use crate::calendar::Stay;
 use crate::ledger::limit_in_the_way;
 use crate::need::Amount;
@@ -149,6 +150,7 @@ impl Market {
         self.offers
             .values()
             .for_each(|one| *offered.entry(one.framework).or_default() += one.amount);
+        let booked = scheduler.booked_loads(scheduler.charged_reservations(), None, now_ms);
         for (&id, framework) in &scheduler.frameworks {
             let Framework { user, account, tasks, .. } = framework;
             let holdings = tasks.values().filter_map(|task| {
@@ -160,12 +162,22 @@ impl Market {
             owners[owner] += held;
             let wanted = Resources { account: account.clone(), ..Resources::default() };
             let Ok((_, partition)) = scheduler.partition_for(&user.name, &wanted) else { continue };
-            let entitlements = scheduler.entitlements(&user.name, account);
+            let mut entitlements = scheduler.entitlements(&user.name, account);
+            let limit = partition.default_time_seconds.or(partition.max_time_seconds);
+            // What their reservations will hold while a task runs is not theirs to be offered.
+            for ((held, _), who) in entitlements.iter_mut().zip(Limited::pair(&user.name, account))
+            {
+                let until_ms = limit.map_or(now_ms + 1, |_| after(now_ms, limit));
+                let peaks = booked.get(&who).into_iter().flat_map(|load| &load.0);
+                for peak in peaks.take_while(|peak| peak.at_ms < until_ms) {
+                    held.jobs = held.jobs.max(peak.held.jobs);
+                    held.cpus = held.cpus.max(peak.held.cpus);
+                    held.gpus = held.gpus.max(peak.held.gpus);
+                }
+            }
             let is_at_limit =
                 entitlements.iter().any(|(held, of)| limit_in_the_way(held, of, 1, 0).is_some());
-            let limit = partition.default_time_seconds.or(partition.max_time_seconds);
-            let stay =
-                Stay { until_ms: after(now_ms, limit), yields: yields(partition, limit, true) };
+            let stay = Stay::until(after(now_ms, limit), yields(partition, limit, true));
             let shares = entitlements.iter().map(|(_, of)| f64::from(of.shares.unwrap_or(1)));
             let weight = if is_at_limit { 0.0 } else { shares.product() };
             let left = |held: u64, most: Option<u32>| {

@@ -142,7 +142,7 @@ impl Node {
     /// Of that, what no reservation holds.
     pub fn usable_at(&self, live: &LiveNode, now: Timestamp) -> Amount {
         let (now_ms, yields) = (now.as_millisecond(), Preemption::Off);
-        self.usable(live).min(self.calendar(now_ms).spare(Stay { until_ms: now_ms, yields }))
+        self.usable(live).min(self.calendar(now_ms).spare(Stay::until(now_ms, yields)))
     }
 
     fn slots_of(&self, counts: impl Fn(&Holding) -> bool) -> Vec<Range<u32>> {

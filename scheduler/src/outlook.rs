@@ -47,6 +47,8 @@ pub enum WaitReason {
     UserLimit(Limit),
     #[error("waiting at its account's limit of {}", format_count(.0.most, .0.noun))]
     AccountLimit(Limit),
+    #[error("waiting, since together with the reservation {1} it would pass a limit of {limit}", limit = format_count(.0.most, .0.noun))]
+    BookedLimit(Limit, JobId),
     #[error("waiting for nodes that keep it within its partition's limit of {0} CPUs")]
     PartitionLimit(u32),
     #[error("waiting until {0:.0}")]
@@ -63,7 +65,9 @@ pub enum WaitReason {
     Stranger(JobId),
     #[error("waiting for the reservation {0} to end, since it might not finish before that begins")]
     Booked(JobId),
-    #[error("waiting for the reservation {0} to end; with a time limit, it might run before")]
+    #[error(
+        "waiting for the reservation {0} to end, since that begins too soon for a job with no time limit"
+    )]
     BookedAndUnlimited(JobId),
     #[error("waiting for the reservation {0} to end")]
     Reserved(JobId),
@@ -77,7 +81,7 @@ impl WaitReason {
             Self::Behind(_) | Self::Priority => Obstacle::Priority,
             Self::Dependency(_) => Obstacle::Dependency,
             Self::Throttle(_) => Obstacle::Throttle,
-            Self::UserLimit(_) | Self::AccountLimit(_) => Obstacle::Limit,
+            Self::UserLimit(_) | Self::AccountLimit(_) | Self::BookedLimit(..) => Obstacle::Limit,
             Self::Begin(_) => Obstacle::Begin,
             Self::Reservation(_) | Self::RoomWithin(_) | Self::Stranger(_) => Obstacle::Reservation,
             Self::Booked(_) | Self::BookedAndUnlimited(_) | Self::Reserved(_) => Obstacle::Nodes,

@@ -36,6 +36,7 @@ fn rules_out(misfit: &Turn, other: &Turn) -> bool {
         (trust, on, features) == (others_trust, others_on, others_features)
     };
     misfit.stay.until_ms <= other.stay.until_ms
+        && misfit.stay.certain_until_ms <= other.stay.certain_until_ms
         && (misfit.stay.yields, misfit.within) == (other.stay.yields, other.within)
         && misfit.need.is_within(&other.need)
         && misfit.partition == other.partition
@@ -123,7 +124,7 @@ impl<'a> Pass<'a> {
             if let Some(room) = self.rooms.find(&share.node) {
                 let (free, withheld) = (self.rooms.all[room].free, self.rooms.all[room].withheld);
                 has_all &= free.cpus + withheld.cpus >= cpus;
-                let stay = Stay { until_ms: NEVER, ..job.stay_on(node, self.now_ms) };
+                let stay = Stay::until(NEVER, job.stay_on(node, self.now_ms).yields);
                 self.rooms.take(room, Amount { cpus, ..Amount::default() }, stay, *within);
             }
         }
@@ -151,10 +152,7 @@ impl<'a> Pass<'a> {
         {
             return Err(Some(WaitReason::Throttle(most)));
         }
-        if turn.within.is_none()
-            && let Some(limit) =
-                self.owners.obstacle(turn.payer, need.fewest_cpus(), need.fewest_gpus())
-        {
+        if let Some(limit) = self.owners_limit_on(turn, need.fewest_cpus(), need.fewest_gpus()) {
             if turn.has_waited_long {
                 self.owners.set_aside(turn.payer, need.fewest_cpus(), need.fewest_gpus());
             }
@@ -185,6 +183,11 @@ impl<'a> Pass<'a> {
                 return Ok(());
             }
         };
+        let mut longest = *turn;
+        if turn.stay.may_be_cut_short() {
+            (longest, best) = self.longest_stay(turn, best);
+        }
+        let turn = &longest;
         let mut most = job
             .record
             .resources
@@ -206,6 +209,37 @@ impl<'a> Pass<'a> {
             None => self.start(turn, (need, plain), (0, grounds)),
         }
         Ok(())
+    }
+
+    /// Among the rooms that would do for a job with no time limit, finds those on which no
+    /// reservation cuts it short, or else those that leave it most time, to within a doubling.
+    fn longest_stay(
+        &self,
+        turn: &Turn<'a>,
+        fitting: (Need, Arrangement),
+    ) -> (Turn<'a>, (Need, Arrangement)) {
+        let try_until = |certain_until_ms: i64| {
+            let longer = Turn { stay: Stay { certain_until_ms, ..turn.stay }, ..*turn };
+            self.try_with(&longer, turn.need).ok().map(|chosen| (longer, chosen))
+        };
+        if let Some(uncut) = try_until(NEVER) {
+            return uncut;
+        }
+        let mut best = (*turn, fitting);
+        // No reservation is over ten years ahead, so this soon fails.
+        while let Some(longer) = try_until(2 * best.0.stay.certain_until_ms - self.now_ms) {
+            best = longer;
+        }
+        best
+    }
+
+    /// Jobs that an admin runs during maintenance are under no limits.
+    fn owners_limit_on(&self, turn: &Turn, cpus: u64, gpus: u64) -> Option<WaitReason> {
+        let within = turn.within.and_then(|id| self.scheduler.reservations.get(&id));
+        if within.is_some_and(|one| one.is_maintenance) {
+            return None;
+        }
+        self.owners.obstacle(turn, cpus, gpus)
     }
 
     fn is_known_misfit(&mut self, turn: &Turn) -> bool {
@@ -232,21 +266,21 @@ impl<'a> Pass<'a> {
 
     /// Exclusive and packed jobs hold what their nodes make them, so limits are checked again.
     fn limit_on(&self, turn: &Turn, need: &Need, chosen: &Arrangement) -> Option<WaitReason> {
-        turn.within.is_none().then_some(())?;
         let (cpus, gpus) = totals(&self.amounts(need, chosen));
-        let over = self.rooms.partition(turn).max_cpus.filter(|&most| cpus > most.into());
-        self.owners.obstacle(turn.payer, cpus, gpus).or(over.map(WaitReason::PartitionLimit))
+        let most = self.rooms.partition(turn).max_cpus.filter(|_| turn.within.is_none());
+        let over = most.filter(|&most| cpus > most.into());
+        self.owners_limit_on(turn, cpus, gpus).or(over.map(WaitReason::PartitionLimit))
     }
 
     fn start(
         &mut self,
-        &Turn { job, stay, within, .. }: &Turn,
+        turn @ &Turn { job, stay, within, .. }: &Turn,
         (need, chosen): (Need, Arrangement),
         (row, grounds): (u32, Grounds),
     ) {
         let (id, amounts) = (job.record.id, self.amounts(&need, &chosen));
         let (cpus, gpus) = totals(&amounts);
-        self.owners.take(job.payer, cpus, gpus);
+        self.owners.take(turn, cpus, gpus);
         *self.started.entry(id.submission()).or_default() += 1;
         let (mut tasks, kind) = (Vec::new(), self.scheduler.placement_of(&job.record).kind);
         for ((room, count), amount) in chosen.into_iter().zip(amounts) {
@@ -255,7 +289,15 @@ impl<'a> Pass<'a> {
             tasks.push((self.rooms.all[room].name.clone(), count));
         }
         tasks.sort_by(|(a, many), (b, few)| few.cmp(many).then(a.cmp(b)));
-        self.plan.starts.push(Start { job: id, cpus_per_task: need.cpus, tasks, row, grounds });
+        let certain_until_ms = stay.may_be_cut_short().then_some(stay.certain_until_ms);
+        self.plan.starts.push(Start {
+            job: id,
+            cpus_per_task: need.cpus,
+            tasks,
+            row,
+            grounds,
+            certain_until_ms,
+        });
     }
 
     fn make_room(&mut self, turn: &Turn<'a>) -> Option<WaitReason> {
@@ -265,7 +307,16 @@ impl<'a> Pass<'a> {
         if self.claims[turn.partition] == MAX_CLAIMS || self.hopeless.contains(&shape(turn)) {
             return None;
         }
-        if self.preemptible_tier.is_some_and(|tier| tier < turn.tier)
+        let may_preempt = self.preemptible_tier.is_some_and(|tier| tier < turn.tier);
+        if may_preempt {
+            // A job that still waits for the nodes it prefers would not take the room that it had
+            // cleared elsewhere, and its victims would be started and preempted without end.
+            let preferred = self.scheduler.preferred_rooms(&self.rooms, turn, &turn.need);
+            if let Err(reason) = self.scheduler.outwait_preference(turn, &preferred, self.now_ms) {
+                return Some(reason);
+            }
+        }
+        if may_preempt
             && let Some(victims) = self.scheduler.preempt_for(turn, &mut self.rooms, self.now_ms)
         {
             self.plan.preemptions.extend(victims.into_iter().map(|one| (one, turn.job.record.id)));

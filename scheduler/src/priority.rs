@@ -11,7 +11,9 @@ use anthill_protocol::job::JobState;
 use anthill_protocol::rules::{Algorithm, Allowance, Held, Partition};
 use jiff::Timestamp;
 
+use crate::booked_load::{BookedLoad, Limited};
 use crate::calendar::Stay;
+use crate::deadline::min_run_ms;
 use crate::ledger::{self, Limit, PayerId, limit_in_the_way};
 use crate::need::Need;
 use crate::state::after;
@@ -52,6 +54,7 @@ pub(crate) struct Turn<'a> {
 struct Party {
     held: Held,
     allowance: Allowance,
+    booked: BookedLoad,
 }
 
 impl Party {
@@ -80,6 +83,7 @@ impl Owners {
         let (ledger, half_life) = (&scheduler.ledger, scheduler.rules.policy.half_life_seconds);
         let as_of_ms = scheduler.last_activity_ms().min(now_ms);
         let (mut places, mut parties) = (BTreeMap::new(), Vec::<Party>::new());
+        let mut booked = scheduler.booked_loads(scheduler.charged_reservations(), None, now_ms);
         // Each account's members, with their payer, their place and their use.
         let mut accounts = BTreeMap::<(usize, &String), Vec<(PayerId, usize, f64)>>::new();
         for (id, payer) in ledger.payers.iter().enumerate().filter(|(_, payer)| payer.queued > 0) {
@@ -87,7 +91,9 @@ impl Owners {
             let [user, account] = [(0, &payer.user), (1, &payer.account)].map(|key| {
                 *places.entry(key).or_insert_with(|| {
                     let (held, allowance) = entitlements[key.0];
-                    parties.push(Party { held, allowance });
+                    let who = Limited::pair(&payer.user, &payer.account)[key.0];
+                    let booked = booked.remove(&who).unwrap_or_default();
+                    parties.push(Party { held, allowance, booked });
                     parties.len() - 1
                 })
             });
@@ -128,12 +134,18 @@ impl Owners {
         self.by_payer[payer].into_iter().flat_map(|owner| [owner.user, owner.account])
     }
 
-    pub(crate) fn obstacle(&self, payer: PayerId, cpus: u64, gpus: u64) -> Option<WaitReason> {
+    /// The limit that the job would pass now, or when one of its owners' reservations begins.
+    pub(crate) fn obstacle(&self, turn: &Turn, cpus: u64, gpus: u64) -> Option<WaitReason> {
         let reasons: [fn(Limit) -> WaitReason; 2] =
             [WaitReason::UserLimit, WaitReason::AccountLimit];
-        self.parties_of(payer).zip(reasons).find_map(|(party, reason)| {
-            let Party { held, allowance } = &self.parties[party];
-            limit_in_the_way(held, allowance, cpus, gpus).map(reason)
+        self.parties_of(turn.payer).zip(reasons).find_map(|(party, reason)| {
+            let Party { held, allowance, booked } = &self.parties[party];
+            limit_in_the_way(held, allowance, cpus, gpus).map(reason).or_else(|| {
+                turn.within.is_none().then_some(())?;
+                let (limit, peak) =
+                    booked.first_excess(allowance, (cpus, gpus), turn.stay.certain_until_ms)?;
+                Some(WaitReason::BookedLimit(limit, peak.reservation))
+            })
         })
     }
 
@@ -153,9 +165,14 @@ impl Owners {
         full.into_iter().for_each(|party| ledger::take(&mut self.parties[party].held, cpus, gpus));
     }
 
-    pub(crate) fn take(&mut self, payer: PayerId, cpus: u64, gpus: u64) {
-        self.parties_of(payer)
-            .for_each(|party| ledger::take(&mut self.parties[party].held, cpus, gpus));
+    pub(crate) fn take(&mut self, turn: &Turn, cpus: u64, gpus: u64) {
+        for party in self.parties_of(turn.payer) {
+            let Party { held, booked, .. } = &mut self.parties[party];
+            ledger::take(held, cpus, gpus);
+            if turn.within.is_none() {
+                booked.take((cpus, gpus), turn.stay.until_ms);
+            }
+        }
     }
 }
 
@@ -182,6 +199,7 @@ impl Scheduler {
         now_ms: i64,
     ) -> impl Iterator<Item = Turn<'_>> + use<'_> {
         let policy = &self.rules.policy;
+        let has_bookings = self.nodes.values().any(|node| !node.bookings.is_empty());
         let partitions: Vec<(&String, &Partition)> = self.rules.partitions.iter().collect();
         let (mut turns, mut keys) =
             (Vec::with_capacity(self.jobs.len()), Vec::with_capacity(self.jobs.len()));
@@ -221,6 +239,10 @@ impl Scheduler {
                 && !wanted.workstations
                 && job.record.user.uid != 0;
             let (payer, until_ms) = (job.payer, after(now_ms, wanted.time_seconds));
+            let mut stay = Stay::until(until_ms, job.yields_in(rules));
+            if wanted.time_seconds.is_none() && within.is_none() && has_bookings {
+                stay.certain_until_ms = now_ms + min_run_ms(&job.record);
+            }
             turns.push(Turn {
                 job,
                 id,
@@ -230,7 +252,7 @@ impl Scheduler {
                 has_waited_long,
                 is_barred: within.is_none() && !rules.takes(&job.record.user.name, wanted),
                 not_before: wanted.not_before.filter(|at| at.as_millisecond() > now_ms),
-                stay: Stay { until_ms, yields: job.yields_in(rules) },
+                stay,
                 within,
                 is_ordinary,
                 need,

@@ -45,14 +45,12 @@ impl Change<'_> {
         self.state.requests[&key]
     }
 
-    pub(crate) fn on_submit(
-        &mut self,
-        Submission { request, user, spec, failed, footprint }: Submission,
-    ) -> Reply {
-        if let Some(&job) = self.state.requests.get(&(user.uid, request)) {
+    pub(crate) fn on_submit(&mut self, submission: Submission) -> Reply {
+        if let Some(&job) = self.state.requests.get(&(submission.user.uid, submission.request)) {
             return Ok(job);
         }
-        let resources = Arc::new(self.state.admit(&user, &spec)?);
+        let resources = Arc::new(self.state.admit(&submission)?);
+        let Submission { request, user, spec, failed, footprint, .. } = submission;
         self.state.last_job += 1;
         let id = JobId::new(self.state.last_job);
         self.remember((user.uid, request), Some(id));

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anthill_protocol::job::{JobRecord, JobState, Share};
-use anthill_protocol::reservation::{Berth, Extent, Intrusion, ReservationState, ReservationView};
+use anthill_protocol::reservation::{
+    Berth, Displaced, Extent, Intrusion, ReservationState, ReservationView,
+};
 use anthill_protocol::resources::Resources;
 use anthill_protocol::tenancy::Tenancy;
 use anthill_protocol::{JobId, Name, User};
@@ -39,6 +41,11 @@ pub struct Reservation {
     pub(crate) opened_at: Option<Timestamp>,
     pub(crate) is_used: bool,
     pub(crate) intrusions: Vec<Intrusion>,
+    /// After a hand-over, the user and the account whose limits it still uses up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) booked_by: Option<(String, String)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub displaced: Vec<Displaced>,
 }
 
 /// Something to tell people about a reservation.
@@ -48,6 +55,8 @@ pub enum Notice<'a> {
     Ends,
     /// By someone other than its holder, or for want of use.
     Released(&'a str),
+    /// Maintenance has taken part of its time.
+    Changed(&'a str),
     Trespass(&'a Intrusion),
 }
 
@@ -83,6 +92,7 @@ impl Reservation {
             allocation: self.berths.iter().map(berth).collect(),
             used: self.is_used,
             intrusions: self.intrusions.clone(),
+            displaced: Vec::new(),
             sequence: self.sequence,
             changed_at: self.changed_at,
             url: None,
@@ -95,7 +105,7 @@ impl Reservation {
             nodes: Some(self.berths.len() as u32),
             cpus: self.berths.values().map(|amount| amount.cpus as u32).min(),
             gpus: self.berths.values().map(|amount| amount.gpus as u32).min().unwrap_or(0),
-            time_seconds: Some(self.until.duration_since(self.from).as_secs().max(0) as u64),
+            time_seconds: Some(self.seconds()),
             exclusive: self.extent.is_whole(),
             account: self.account.clone(),
             partition: "reserved".into(),
@@ -148,6 +158,11 @@ impl Scheduler {
         [&of.holder.name].into_iter().chain(&*of.users).chain(group.flat_map(|group| &group.users))
     }
 
+    /// Whether anyone of this name has had a job or a reservation.
+    pub fn knows_user(&self, name: &str) -> bool {
+        self.ledger.users.contains_key(name)
+    }
+
     pub fn is_tenant(&self, id: JobId, user: &str) -> bool {
         self.reservations.get(&id).is_some_and(|one| self.tenants(one).any(|name| name == user))
     }
@@ -194,7 +209,9 @@ impl Scheduler {
                 _ => None,
             };
             let trespasses = one.intrusions.iter().map(|it| (it.since, Notice::Trespass(it)));
-            let all = own.into_iter().chain(trespasses).filter(|(at, _)| *at <= now);
+            let change = one.reason.as_deref().filter(|_| !one.state.is_over());
+            let change = change.map(|why| (one.changed_at, Notice::Changed(why)));
+            let all = own.into_iter().chain(change).chain(trespasses).filter(|(at, _)| *at <= now);
             due.extend(all.map(|(at, notice)| (one, at, notice)));
         }
         due

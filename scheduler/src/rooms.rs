@@ -10,7 +10,7 @@ use anthill_protocol::{JobId, Name};
 use crate::calendar::{Calendar, LEAD_MS, MARGIN_MS, Stay};
 use crate::need::{Amount, Arrangement, Need, Tally};
 use crate::priority::Turn;
-use crate::state::{NEVER, after};
+use crate::state::NEVER;
 use crate::{LiveNode, Node, Scheduler};
 
 /// How many looks at a node one pass may take. The jobs that it does not reach wait for the next.
@@ -317,7 +317,7 @@ impl<'a> Rooms<'a> {
     /// is in its way from as long before as the job lasts, and covers the jobs that are in it.
     pub(crate) fn hindrances(&self, turn: &Turn, now_ms: i64) -> Vec<Release> {
         let lasts_ms = match turn.stay.yields {
-            Preemption::Off => after(MARGIN_MS, turn.job.record.resources.time_seconds),
+            Preemption::Off => (turn.stay.certain_until_ms - now_ms).saturating_add(MARGIN_MS),
             _ => LEAD_MS,
         };
         let mut all = Vec::new();

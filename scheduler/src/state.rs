@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::habit::Habits;
 use crate::intervention::TakenOut;
 use crate::ledger::{Ledger, PayerId};
-use crate::{Following, Footprint, Framework, JobTable, Node, Reservation};
+use crate::{Deadline, Following, Footprint, Framework, JobTable, Node, Reservation};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -57,6 +57,8 @@ pub(crate) struct Run {
     pub(crate) stop: Option<Stop>,
     /// The share whose outcome says how the attempt ended.
     pub(crate) verdict: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) deadline: Option<Deadline>,
 }
 
 /// Why an attempt is being stopped.
@@ -161,8 +163,17 @@ impl Job {
         u64::from(self.record.resources.gpus) * self.record.shares.len() as u64
     }
 
-    /// When its time limit runs out, if it goes on running.
+    /// When it must end, if it goes on running.
     pub(crate) fn ends_at_ms(&self) -> i64 {
+        self.limit_ends_at_ms().min(self.deadline_ms())
+    }
+
+    pub(crate) fn deadline_ms(&self) -> i64 {
+        self.deadline().map_or(NEVER, |deadline| deadline.at_ms)
+    }
+
+    /// When its time limit runs out, if it goes on running.
+    pub(crate) fn limit_ends_at_ms(&self) -> i64 {
         let JobRecord { started_at, resources, suspended_ms, .. } = &self.record;
         let start = started_at.map_or(0, Timestamp::as_millisecond) + suspended_ms;
         after(start, resources.time_seconds)
@@ -219,6 +230,9 @@ pub struct Scheduler {
     /// Each job with one that wants to be near it.
     #[serde(default)]
     pub(crate) followers: BTreeSet<(JobId, JobId)>,
+    /// Each reservation with a job whose deadline is for it.
+    #[serde(default)]
+    pub(crate) deadlines: BTreeSet<(JobId, JobId)>,
 }
 
 impl Scheduler {

@@ -14,15 +14,13 @@ use anthill_protocol::rules::Preemption;
 use anthill_protocol::{JobId, Name, RandomId, User};
 use jiff::{SignedDuration, Timestamp};
 
-use crate::admission::ensure;
-use crate::booking::is_a_name;
 use crate::calendar::{Booking, LEAD_MS, MARGIN_MS};
 use crate::change::Change;
 use crate::need::Amount;
 use crate::reservation::released_by;
 use crate::rota::MAX_JOBS_PER_CPU;
 use crate::state::Stop;
-use crate::{Reply, Reservation, Scheduler, WaitReason};
+use crate::{BookerRole, Reply, Reservation, Scheduler, WaitReason};
 
 /// For so long after its end it stays in the calendar. Its profile is kept for good.
 const REMEMBERED: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -35,6 +33,7 @@ enum Chore {
     Suspend(JobId),
     Requeue(JobId),
     Expire(JobId),
+    EnforceDeadline(JobId),
 }
 
 impl Scheduler {
@@ -82,6 +81,11 @@ impl Scheduler {
                 chores.push((id, Chore::Close));
             } else if one.from.as_millisecond() - LEAD_MS <= now_ms {
                 chores.extend((!one.is_active() && one.from <= now).then_some((id, Chore::Open)));
+                let is_due = |job: &JobId| {
+                    self.jobs[job].deadline_ms() <= now_ms && !self.jobs[job].is_stopping()
+                };
+                let due = self.jobs_ending_for(id).filter(is_due);
+                chores.extend(due.map(|job| (id, Chore::EnforceDeadline(job))));
                 let way = one.berths.keys().flat_map(|name| self.way_on(name, one.from.max(now)));
                 chores.extend(way.map(|chore| (id, chore)));
                 if self.is_past_last_call(one, now_ms) {
@@ -132,15 +136,24 @@ impl Scheduler {
 }
 
 impl Change<'_> {
-    pub(crate) fn on_reserve(&mut self, request: RandomId, user: User, wish: Wish) -> Reply {
+    pub(crate) fn on_reserve(
+        &mut self,
+        request: RandomId,
+        user: User,
+        wish: Wish,
+        role: Option<BookerRole>,
+    ) -> Reply {
         if let Some(&first) = self.state.requests.get(&(user.uid, request)) {
             return Ok(first);
         }
-        let all = self.state.book(&user, wish, self.stamp.at)?;
+        let all = self.state.book(&user, wish, role, self.stamp.at)?;
         let first = all.first().map(|one| one.id);
         self.state.last_reservation += all.len() as u64;
         self.remember((user.uid, request), first);
+        let displacing: Vec<JobId> =
+            all.iter().filter(|one| one.displaces(role)).map(|one| one.id).collect();
         all.into_iter().for_each(|one| self.enter(one));
+        displacing.into_iter().for_each(|id| self.displace_for(id));
         self.on_tick();
         Ok(first)
     }
@@ -156,10 +169,12 @@ impl Change<'_> {
             let booking = Booking { from_ms, until_ms, amount };
             self.state.nodes.get_mut(name).map(|node| node.bookings.insert(one.id, booking));
         }
-        self.state.reservations.insert(one.id, one);
+        let id = one.id;
+        self.state.reservations.insert(id, one);
+        self.review_deadlines_for(id);
     }
 
-    fn amend(&mut self, one: Reservation) {
+    pub(crate) fn amend(&mut self, one: Reservation) {
         let (id, record) = (one.id, one.record());
         self.enter(Reservation { changed_at: self.stamp.at, sequence: one.sequence + 1, ..one });
         let Some(was) = self.state.jobs.get(&id).map(|job| job.payer) else { return };
@@ -187,40 +202,20 @@ impl Change<'_> {
         by: &User,
         id: JobId,
         change: Rebooking,
+        role: Option<BookerRole>,
     ) -> Result<(), Refusal> {
         if self.state.requests.contains_key(&(by.uid, request)) {
             return Ok(());
         }
-        let (state, now) = (&*self.state, self.stamp.at);
-        state.reservations.get(&id).ok_or(Refusal::NoSuchJob(id))?;
-        let is_onward = matches!(
-            change,
-            Rebooking::Release { onward: true } | Rebooking::HandOver { onward: true, .. }
-        );
-        let holder = &state.reservations[&id].holder.name;
-        let meant = state.onward(id).filter(|one| {
-            (is_onward || one.id == id) && !one.state.is_over() && one.holder.name == *holder
-        });
-        let mut meant: Vec<Reservation> = meant.cloned().collect();
-        ensure(!meant.is_empty(), || format!("{id} is over"))?;
-        match change {
-            Rebooking::Release { .. } => {
-                // The last first, so that waiting jobs are not passed from each to the next.
-                meant.iter().rev().for_each(|one| self.close(one.id, Some(released_by(by))))
-            }
-            Rebooking::HandOver { to, .. } => {
-                ensure(is_a_name(&to.name), || "that is not a user's name".into())?;
-                let account = state.account_for(&to.name, "")?;
-                for one in &mut meant {
-                    (one.holder, one.account) = (to.clone(), account.clone());
-                    state.ensure_open_to_holder(one)?;
-                }
-                state.check_quotas(&meant, now)?;
-                meant.into_iter().for_each(|one| self.amend(one));
-            }
-            change => {
-                let new = state.rebook(&meant[0], change, now)?;
-                self.amend(new);
+        let meant = self.state.rebooked(id, &change, role, self.stamp.at)?;
+        if matches!(change, Rebooking::Release { .. }) {
+            // The last first, so that waiting jobs are not passed from each to the next.
+            meant.iter().rev().for_each(|one| self.close(one.id, Some(released_by(by))));
+        } else {
+            let displaces = meant[0].displaces(role);
+            meant.into_iter().for_each(|one| self.amend(one));
+            if displaces {
+                self.displace_for(id);
             }
         }
         self.remember((by.uid, request), None);
@@ -252,6 +247,7 @@ impl Change<'_> {
                 }
                 Chore::Suspend(_) => {}
                 Chore::Requeue(job) => self.stop(job, Stop::Preempt { by: id }),
+                Chore::EnforceDeadline(job) => self.enforce_deadline(job),
                 Chore::Expire(job) => self.stop(job, Stop::Expired(id)),
             }
         }

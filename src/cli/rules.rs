@@ -269,6 +269,12 @@ pub(crate) struct TermsOptions {
     /// Remind people this long before a start and an end [default: 15m]
     #[arg(long, value_name = "D", value_parser = or_none(parse_duration))]
     reminder: Option<Setting<u64>>,
+    /// The longest reservation that anyone but an admin may book [default: 7d]
+    #[arg(long, value_name = "D", value_parser = or_none(parse_duration))]
+    max_reservation: Option<Setting<u64>>,
+    /// How far ahead theirs may begin [default: 180d]
+    #[arg(long, value_name = "D", value_parser = or_none(parse_duration))]
+    booking_horizon: Option<Setting<u64>>,
     /// How long a framework may keep an offer [default: 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     offer_timeout: Option<u64>,
@@ -281,6 +287,8 @@ impl TermsOptions {
         policy.offer_seconds = self.offer_timeout.unwrap_or(policy.offer_seconds);
         set(&mut policy.no_show_seconds, self.no_show);
         set(&mut policy.reminder_seconds, self.reminder);
+        set(&mut policy.max_reservation_seconds, self.max_reservation);
+        set(&mut policy.booking_horizon_seconds, self.booking_horizon);
         policy
     }
 }

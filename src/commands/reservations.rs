@@ -20,7 +20,7 @@ use crate::client::Client;
 use crate::output::{self, Format, note, or_dash};
 
 const CSV_COLUMNS: &str = "id series name holder users group state reason from until whole_nodes \
-    maintenance allocation used url";
+    maintenance allocation used url displaced";
 
 pub(crate) async fn calendar(
     command: CalendarCommand,
@@ -113,6 +113,7 @@ async fn reserve(client: &Client, options: Reserve, format: Format) -> Result<()
     for node in nodes.iter().filter(is_ours).filter(|node| node.state != MachineState::Up).take(3) {
         note(format_args!("anthill: warning: {} is {} at present", node.name, node.state));
     }
+    all.iter().for_each(tell_displaced);
     if std::io::stdout().is_terminal() {
         note(format_args!("Booked {}.", gist(first)));
         if all.len() > 1 {
@@ -127,6 +128,12 @@ async fn reserve(client: &Client, options: Reserve, format: Format) -> Result<()
     match format {
         Format::Table => output::single(format, "id", first.id),
         _ => print(&all, format),
+    }
+}
+
+fn tell_displaced(maintenance: &ReservationView) {
+    for displaced in &maintenance.displaced {
+        note(format_args!("For {}, {displaced}.", maintenance.id));
     }
 }
 
@@ -204,6 +211,9 @@ async fn rebook(client: &Client, change: Change, format: Format) -> Result<()> {
     };
     let request = Request::Rebook { id: RandomId::generate(), reservation: of.id, change };
     let one: ReservationView = client.ask(request).await?;
+    if !one.state.is_over() {
+        tell_displaced(&one);
+    }
     match format {
         Format::Table if one.state.is_over() => note(format_args!("Released {}.", one.id)),
         Format::Table => note(format_args!("{} now has {}.", one.id, gist(&one))),
@@ -231,7 +241,12 @@ fn show(one: &ReservationView, format: Format) -> Result<()> {
         .intrusions
         .iter()
         .map(|it| ("Trespass", format!("{it}, from {}", clock_time(it.since))));
-    let rows = rows.into_iter().chain(trespasses).map(|(name, value)| vec![name.into(), value]);
+    let displaced = one.displaced.iter().map(|it| ("Displaces", it.to_string()));
+    let rows = rows
+        .into_iter()
+        .chain(displaced)
+        .chain(trespasses)
+        .map(|(name, value)| vec![name.into(), value]);
     match format {
         Format::Json => output::json(one),
         Format::Csv => output::csv(CSV_COLUMNS, [one]),

@@ -201,6 +201,8 @@ fn policy(policy: &QueuePolicy, format: Format) -> Result<()> {
         ("warning", lasting(policy.warning_seconds)),
         ("no-show", policy.no_show_seconds.map_or("none".into(), lasting)),
         ("reminder", policy.reminder_seconds.map_or("none".into(), lasting)),
+        ("max-reservation", policy.max_reservation_seconds.map_or("none".into(), lasting)),
+        ("booking-horizon", policy.booking_horizon_seconds.map_or("none".into(), lasting)),
         ("offer-timeout", lasting(policy.offer_seconds)),
     ];
     output::record(format, policy, "SETTING VALUE", rows)

@@ -30,6 +30,7 @@ use crate::client::{Client, Site};
 use crate::local::{LocalCluster, is_trusted};
 use crate::output::note;
 
+const DEADLINE_PATIENCE: Duration = Duration::from_secs(1);
 /// How long to wait for the cluster's summary, once the keeper has given the exit status.
 pub(super) const SUMMARY_PATIENCE: Duration = Duration::from_secs(5);
 /// Two Ctrl-Cs this close together cancel a job that handled the first.
@@ -158,9 +159,7 @@ async fn hand_over(
     let program = Program { foreground: Some(Foreground::Handover(name)), ..program };
     let job = submit::queue(client, options, program).await?;
     let (mut outcome, mut relayed) = (None, Ok(()));
-    if let Some(keeper) =
-        until_started(client, job.id, keeper_of(job.id, listener), signals).await?
-    {
+    if let Some(keeper) = until_started(client, &job, keeper_of(job.id, listener), signals).await? {
         let (relay, descriptors) = Relay::open(job.output.as_deref(), keeps_whole_log)?;
         foreground::hand_over(&keeper, descriptors)?;
         outcome = attend(keeper, signals).await;
@@ -199,7 +198,7 @@ pub(super) async fn allocate(
             }
         }
     };
-    let layout = until_started(client, job.id, begun, signals).await?;
+    let layout = until_started(client, &job, begun, signals).await?;
     Ok((job, layout))
 }
 
@@ -253,12 +252,16 @@ fn exit_status(state: JobState, exit_code: Option<i32>) -> ExitCode {
 /// Says why the job waits, until it has `started`. `None` means that it ended instead.
 async fn until_started<T>(
     client: &Client,
-    id: JobId,
+    job: &JobView,
     started: impl Future<Output = Result<T>>,
     signals: &mut mpsc::Receiver<Signal>,
 ) -> Result<Option<T>> {
+    let id = job.id;
     let mut told = None;
     let ended = client.wait(id, |job| {
+        if job.must_end_by.is_some() {
+            return;
+        }
         if let Some(reason) = job.reason.as_ref().filter(|&reason| told.as_ref() != Some(reason)) {
             note(format_args!("Job {id} {}", summary::news(job)));
             told = Some(reason.clone());
@@ -266,12 +269,27 @@ async fn until_started<T>(
     });
 
     tokio::select! {
-        started = started => started.map(Some),
+        started = started => {
+            if started.is_ok() && job.requested.time_seconds.is_none() {
+                tell_deadline(client, id).await;
+            }
+            started.map(Some)
+        }
         ended = ended => Ok(ended.map(|_| None)?),
         () = given_up(signals) => {
             client.ask::<Vec<JobView>>(Request::act(Action::Cancel, vec![id])).await?;
             Ok(None)
         }
+    }
+}
+
+/// Says so if a reservation will cut the job short. A slow collector must not hold the job up.
+async fn tell_deadline(client: &Client, id: JobId) {
+    let asked = timeout(DEADLINE_PATIENCE, client.ask::<Box<JobView>>(Request::Record(id)));
+    if let Ok(Ok(job)) = asked.await
+        && job.must_end_by.is_some()
+    {
+        note(format_args!("Job {id} {}", summary::news(&job)));
     }
 }
 

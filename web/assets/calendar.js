@@ -5,9 +5,10 @@
  * @typedef {{ node: string, cpus: number, gpus: number }} Berth
  * @typedef {{ id: string, series: string | null, name: string, holder: string, users: string[], state: string,
  *   from: string, until: string, whole_nodes: boolean, maintenance: boolean, allocation: Berth[],
- *   intrusions: unknown[], url: string | null }} Reservation
+ *   intrusions: unknown[], displaced: Displaced[], url: string | null }} Reservation
  * @typedef {{ node: string, with: string, holder: string | null, from: string | null, until: string | null,
  *   free_from: string[] }} Clash
+ * @typedef {{ id: string, user: string, outcome: string }} Displaced
  * @typedef {{ error: string, clash?: Clash }} Refusal
  * @typedef {{ from: number, until: number, on: string[] }} Slot Its times are in milliseconds.
  */
@@ -128,6 +129,14 @@ async function load() {
   draw();
 }
 
+/** @param {Reservation[]} booked */
+function tellDisplaced(booked) {
+  const displaced = booked.filter((one) => !isOver(one)).flatMap((one) => one.displaced);
+  const each = displaced.map(({ id, user, outcome }) => `${id.startsWith("r") ? "reservation" : "job"} ${id} of ${user} (${outcome})`);
+  part("displaced").hidden = each.length === 0;
+  part("displaced").textContent = `The maintenance displaces ${each.join(", ")}.`;
+}
+
 /**
  * @param {string} path
  * @param {object} body
@@ -138,6 +147,7 @@ async function send(path, body) {
   if (!key) return { error: "To book from this browser, sign in with a fresh link from `anthill open`" };
   const request = { method: "POST", headers: { "X-Anthill-Key": key }, body: JSON.stringify(body) };
   const response = await fetch(`${grid.dataset.api}/reservations${path}`, request).catch(() => null);
+  if (response?.ok) tellDisplaced([await response.json()].flat());
   await load();
   document.dispatchEvent(new Event("anthill:refresh"));
   return response?.ok ? null : ((await response?.json().catch(() => null)) ?? { error: "The collector does not answer" });

@@ -85,7 +85,7 @@ impl Patrol {
 
     pub(super) fn crowd_of(&mut self, tenancy: &Tenancy) -> Crowd {
         let age_ms = Timestamp::now().duration_since(tenancy.from).as_millis() as i64;
-        let (uids, from_ms) = (self.roster.uids(&tenancy.users), sampler::clock_ms() - age_ms);
+        let (uids, from_ms) = (self.roster.uids_in(tenancy), sampler::clock_ms() - age_ms);
         Crowd { uids, root: self.root.clone(), from_ms, until: tenancy.until }
     }
 

@@ -3,44 +3,121 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use anthill_protocol::tenancy::Tenancy;
 use nix::unistd::User;
 
-/// How long a name that this machine does not know is taken to be unknown.
+/// How long a name that could not be resolved is left before it is looked up again.
 const ASK_AGAIN: Duration = Duration::from_secs(20);
+
+/// A name that has no uid on this machine so far.
+struct Unresolved {
+    asked_at: Instant,
+    /// Whether the directory failed, as against answering that there is no such user.
+    has_failed: bool,
+}
 
 #[derive(Default)]
 pub(super) struct Roster {
     known: HashMap<String, u32>,
-    /// With when each was asked for.
-    unknown: HashMap<String, Instant>,
+    unresolved: HashMap<String, Unresolved>,
 }
 
 impl Roster {
-    pub(super) fn uids(&mut self, names: &BTreeSet<String>) -> BTreeSet<u32> {
-        self.unknown.retain(|_, asked_at| asked_at.elapsed() < ASK_AGAIN);
+    /// The holder's uid comes with the reservation, so they are known while the directory is not.
+    pub(super) fn uids_in(&mut self, tenancy: &Tenancy) -> BTreeSet<u32> {
+        let mut uids = self.uids(&tenancy.users);
+        let holder = &tenancy.launch.user;
+        if !self.known.contains_key(&holder.name) && name_of(holder.uid).is_none() {
+            uids.insert(holder.uid);
+        }
+        uids
+    }
+
+    fn uids(&mut self, names: &BTreeSet<String>) -> BTreeSet<u32> {
+        let uid_of = |name: &str| Ok(User::from_name(name)?.map(|user| user.uid.as_raw()));
+        self.resolve(names, uid_of, Instant::now())
+    }
+
+    fn resolve(
+        &mut self,
+        names: &BTreeSet<String>,
+        uid_of: impl Fn(&str) -> nix::Result<Option<u32>>,
+        now: Instant,
+    ) -> BTreeSet<u32> {
+        self.unresolved.retain(|_, one| now - one.asked_at < ASK_AGAIN);
         for name in names {
-            if self.known.contains_key(name) || self.unknown.contains_key(name) {
+            if self.known.contains_key(name) || self.unresolved.contains_key(name) {
                 continue;
             }
-            match User::from_name(name) {
-                Ok(Some(user)) => drop(self.known.insert(name.clone(), user.uid.as_raw())),
-                _ => drop(self.unknown.insert(name.clone(), Instant::now())),
+            let answer = uid_of(name);
+            if let Ok(Some(uid)) = answer {
+                self.known.insert(name.clone(), uid);
+            } else {
+                let unresolved = Unresolved { asked_at: now, has_failed: answer.is_err() };
+                self.unresolved.insert(name.clone(), unresolved);
             }
         }
         names.iter().filter_map(|name| self.known.get(name).copied()).collect()
     }
 
-    /// Those of `present` who may be behind one of the names that have no uid yet.
+    /// Those of `present` who are, or may be, behind one of the names that have no uid yet.
     pub(super) fn doubtful(
         &self,
         names: &BTreeSet<String>,
         present: impl Iterator<Item = u32>,
     ) -> impl Iterator<Item = u32> {
-        let has_unknown = names.iter().any(|name| !self.known.contains_key(name));
-        present.filter(move |&uid| has_unknown && name_of(uid).is_none_or(|it| names.contains(&it)))
+        let has_unresolved = names.iter().any(|name| !self.known.contains_key(name));
+        present.filter(move |&uid| has_unresolved && self.may_be_among(names, look_up_name(uid)))
+    }
+
+    /// A uid that has no name is nobody's guest. Only while the directory fails both ways can it
+    /// not be told from one, and a guest must not be stopped for the directory's fault.
+    fn may_be_among(&self, names: &BTreeSet<String>, name: nix::Result<Option<String>>) -> bool {
+        match name {
+            Ok(name) => name.is_some_and(|name| names.contains(&name)),
+            Err(_) => {
+                names.iter().any(|name| self.unresolved.get(name).is_some_and(|it| it.has_failed))
+            }
+        }
     }
 }
 
+fn look_up_name(uid: u32) -> nix::Result<Option<String>> {
+    Ok(User::from_uid(uid.into())?.map(|user| user.name))
+}
+
 pub(super) fn name_of(uid: u32) -> Option<String> {
-    Some(User::from_uid(uid.into()).ok()??.name)
+    look_up_name(uid).ok()?
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::Error::EIO;
+
+    use super::*;
+
+    #[test]
+    fn an_unknown_name_lets_in_no_uid_that_has_no_name() {
+        let names = BTreeSet::from(["no-such-user-anywhere".to_owned()]);
+        let mut roster = Roster::default();
+        assert_eq!(roster.uids(&names), BTreeSet::new());
+        assert_eq!(roster.doubtful(&names, [0, 3_999_999_999].into_iter()).count(), 0);
+    }
+
+    #[test]
+    fn only_a_failing_directory_leaves_doubt_and_a_name_is_asked_for_again_after_20_seconds() {
+        let names = BTreeSet::from(["guest".to_owned()]);
+        let mut roster = Roster::default();
+        let start = Instant::now();
+        roster.resolve(&names, |_| Ok(None), start);
+        assert!(!roster.may_be_among(&names, Err(EIO)));
+        assert!(roster.may_be_among(&names, Ok(Some("guest".into()))));
+
+        let just_before = start + ASK_AGAIN - Duration::from_millis(1);
+        assert_eq!(roster.resolve(&names, |_| Ok(Some(7)), just_before), BTreeSet::new());
+        roster.resolve(&names, |_| Err(EIO), start + ASK_AGAIN);
+        assert!(roster.may_be_among(&names, Err(EIO)));
+        assert!(!roster.may_be_among(&names, Ok(None)));
+        assert_eq!(roster.resolve(&names, |_| Ok(Some(7)), start + 2 * ASK_AGAIN), [7].into());
+    }
 }

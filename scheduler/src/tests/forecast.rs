@@ -1,7 +1,14 @@
 //! Start estimates, against what then happens with a pass every second.
 
+use anthill_protocol::resources::{Condition, Dependency};
+use anthill_protocol::rules::{Algorithm, Allowance, EVERYONE, QueuePolicy};
+use proptest::option::weighted;
+use proptest::prelude::*;
+
 use super::*;
 use crate::forecast::{MAX_TASKS_OF_AN_ARRAY, MAX_WAITING_JOBS};
+
+const NODES: [&str; 3] = ["a", "b", "c"];
 
 fn lasting(count: u32, seconds: u64) -> Resources {
     Resources { time_seconds: Some(seconds), ..cpus(count) }
@@ -13,6 +20,33 @@ fn array(indexes: &str, resources: Resources) -> JobSpec {
 
 fn second(count: u64) -> Timestamp {
     Timestamp::from_second(count as i64).unwrap()
+}
+
+impl Story {
+    /// Does all that happens in the present second, and returns the jobs that start in it.
+    fn settle_this_second(&mut self) -> Vec<JobId> {
+        let mut started = Vec::new();
+        for _ in 0..100 {
+            for id in self.holders() {
+                let job = &self.scheduler.jobs()[&id];
+                let limit = job.record.resources.time_seconds.filter(|_| !id.is_reservation());
+                let elapsed = job.record.elapsed_seconds(self.now()).unwrap();
+                if job.is_stopping() {
+                    self.end_as(id, JobState::Cancelled);
+                } else if limit.is_some_and(|limit| elapsed >= limit as f64) {
+                    self.end(id);
+                }
+            }
+            if self.scheduler.is_due(self.now()) {
+                self.apply(Event::Tick).unwrap();
+            } else if self.scheduler.plan(&self.live, self.now()).is_empty() {
+                return started;
+            } else {
+                started.extend(self.schedule());
+            }
+        }
+        panic!("the queue does not settle: {:?}", &self.log[self.log.len() - 4..]);
+    }
 }
 
 #[test]
@@ -74,4 +108,129 @@ fn a_forecast_that_runs_out_of_effort_is_right_as_far_as_it_goes() {
     for index in 0..starts.len() as u32 {
         assert_eq!(starts[&tasks.task(index)], second(10 * u64::from(index)));
     }
+}
+
+#[derive(Debug, Clone)]
+enum Move {
+    Submit(usize, Box<JobSpec>),
+    Reserve(usize, u64, u64, Option<u32>),
+    Wait(u64),
+}
+
+fn any_spec() -> impl Strategy<Value = JobSpec> {
+    let size = (weighted(0.25, 1..=3_u32), 1..=4_u32, weighted(0.2, 1..=6_u64), 1..40_u64);
+    let hosts = || weighted(0.15, prop::sample::subsequence(&NODES[..], 1..=2));
+    let place = (hosts(), hosts(), weighted(0.15, 1..3_u64), prop::bool::weighted(0.15));
+    let conditions = prop::sample::select(&[Condition::Ok, Condition::Any, Condition::Failed][..]);
+    let order = (
+        weighted(0.25, (2..6_u32, 1..4_u32)),
+        weighted(0.2, (conditions, 1..8_u64)),
+        weighted(0.1, 0..90_u64),
+    );
+    (size, place, order).prop_map(|(size, place, order)| {
+        let (nodes, count, gib, seconds) = size;
+        let (on, prefer, reservation, is_urgent) = place;
+        let (tasks, after, not_before) = order;
+        let names = |hosts: Option<Vec<&str>>| hosts.into_iter().flatten().map(name).collect();
+        let resources = Resources {
+            nodes,
+            memory_bytes: gib.map(|gib| gib * GIB),
+            on: names(on),
+            prefer: names(prefer),
+            prefer_seconds: Some(25),
+            reservation: reservation.map(JobId::reservation),
+            partition: if is_urgent { "urgent" } else { "default" }.into(),
+            not_before: not_before.map(second),
+            ..lasting(count, seconds)
+        };
+        let after = after.map(|(condition, id)| Dependency { condition, job: JobId::new(id) });
+        JobSpec {
+            array: tasks.map(|(tasks, throttle)| format!("1-{tasks}%{throttle}").parse().unwrap()),
+            after: after.into_iter().collect(),
+            ..spec(resources)
+        }
+    })
+}
+
+fn any_move() -> impl Strategy<Value = Move> {
+    let booking = (0..3_usize, 0..120_u64, 10..60_u64, weighted(0.6, 1..=4_u32));
+    prop_oneof![
+        8 => (0..3_usize, any_spec()).prop_map(|(who, spec)| Move::Submit(who, spec.into())),
+        2 => booking.prop_map(|(who, after, lasts, cpus)| Move::Reserve(who, after, lasts, cpus)),
+        2 => (1..15_u64).prop_map(Move::Wait),
+    ]
+}
+
+fn play(story: &mut Story, step: Move) {
+    match step {
+        Move::Submit(who, spec) => drop(story.try_submit(&format!("u{who}"), *spec)),
+        Move::Reserve(who, after, lasts, cpus) => {
+            let from = story.second + after;
+            let periods = vec![(second(from), second(from + lasts))];
+            drop(story.try_reserve(&format!("u{who}"), Wish { periods, ..wish(0, 0, cpus) }));
+        }
+        Move::Wait(seconds) => {
+            for _ in 0..seconds {
+                story.settle_this_second();
+                story.second += 1;
+            }
+        }
+    }
+}
+
+/// Longer than anything in these stories can keep an idle cluster from starting a job.
+const QUIET_SECONDS: u64 = 200;
+
+fn actual_starts(story: &mut Story) -> BTreeMap<JobId, Timestamp> {
+    let waiting = story.scheduler.jobs().values().filter(|job| job.is_waiting());
+    let mut waiting: BTreeSet<JobId> = waiting.map(|job| job.record.id).collect();
+    let mut starts = BTreeMap::new();
+    let mut last_busy = story.second;
+    while !waiting.is_empty() && story.second < last_busy + QUIET_SECONDS {
+        let started = story.settle_this_second().into_iter().filter(|job| waiting.remove(job));
+        starts.extend(started.map(|job| (job, story.now())));
+        waiting.retain(|job| !story.state(*job).is_finished());
+        if !story.holders().is_empty() {
+            last_busy = story.second;
+        }
+        story.second += 1;
+    }
+    starts
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
+
+    #[test]
+    fn when_every_job_runs_to_its_limit_and_nothing_arrives_every_estimate_is_exact(
+        algorithm in prop::sample::select(&[Algorithm::Fcfs, Algorithm::Easy, Algorithm::Default, Algorithm::Default][..]),
+        preemption in prop::sample::select(&[Preemption::Off, Preemption::Suspend, Preemption::Requeue][..]),
+        (max_jobs, max_cpus) in (weighted(0.3, 1..4_u32), weighted(0.3, 4..9_u32)),
+        overdue_seconds in 20..200_u64,
+        moves in prop::collection::vec(any_move(), 1..25),
+    ) {
+        let mut story = Story::with_nodes(&NODES);
+        story.let_urgent_jobs(preemption);
+        story.rule(Ruling::Policy(QueuePolicy { algorithm, overdue_seconds, ..QueuePolicy::default() }));
+        story.rule(Ruling::User(EVERYONE.into(), Some(Allowance { max_jobs, max_cpus, ..Allowance::default() })));
+        for step in moves {
+            play(&mut story, step);
+        }
+        let estimates = BTreeMap::from_iter(story.estimates());
+        prop_assert_eq!(estimates, actual_starts(&mut story));
+    }
+}
+
+#[test]
+fn a_job_preempts_nobody_while_it_waits_for_the_nodes_that_it_prefers() {
+    let mut story = Story::with_nodes(&["a", "b"]);
+    story.let_urgent_jobs(Preemption::Requeue);
+    let urgent = |wanted| Resources { partition: "urgent".into(), ..wanted };
+    story.submit(urgent(Resources { on: [name("a")].into(), ..cpus(4) }));
+    let victim = story.submit(cpus(4));
+    story.schedule();
+    let job = story.submit(urgent(Resources { prefer: [name("a")].into(), ..cpus(4) }));
+    story.settle_this_second();
+    assert_eq!(story.record(victim).attempt, 1);
+    assert_eq!(story.estimates()[&job], second(300));
 }

@@ -2,6 +2,7 @@
 
 mod affinity;
 mod attempts;
+mod booking_limits;
 mod forecast;
 mod interventions;
 mod offers;
@@ -36,6 +37,10 @@ fn name(text: &str) -> Name {
 
 fn user(name: &str) -> User {
     User { name: name.into(), uid: u32::from(name != "root") }
+}
+
+fn role_of(name: &str) -> BookerRole {
+    if name == "root" { BookerRole::Admin } else { BookerRole::User }
 }
 
 fn cpus(count: u32) -> Resources {
@@ -141,13 +146,28 @@ impl Story {
 
     fn try_reserve(&mut self, who: &str, wish: Wish) -> Result<JobId, String> {
         let (request, user) = (RandomId(self.log.len() as u64), user(who));
-        let reply = self.apply(Event::Reserve { request, user, wish: wish.into() });
+        let reply = self.apply(Event::Reserve {
+            request,
+            user,
+            wish: wish.into(),
+            role: Some(role_of(who)),
+        });
         reply.map(Option::unwrap).map_err(|refusal| refusal.to_string())
     }
 
     fn rebook(&mut self, reservation: JobId, change: Rebooking) -> Result<(), String> {
-        let (request, by) = (RandomId(self.log.len() as u64), user("u1"));
-        let reply = self.apply(Event::Rebook { request, by, reservation, change });
+        self.rebook_as("u1", reservation, change)
+    }
+
+    fn rebook_as(
+        &mut self,
+        who: &str,
+        reservation: JobId,
+        change: Rebooking,
+    ) -> Result<(), String> {
+        let request = RandomId(self.log.len() as u64);
+        let role = Some(role_of(who));
+        let reply = self.apply(Event::Rebook { request, by: user(who), reservation, change, role });
         reply.map(drop).map_err(|refusal| refusal.to_string())
     }
 

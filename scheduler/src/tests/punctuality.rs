@@ -19,6 +19,7 @@ enum Move {
         hours: u64,
         cpus: Option<u32>,
         nodes: u32,
+        is_maintenance: bool,
     },
     Stretch(usize, i64),
     Release(usize),
@@ -28,14 +29,15 @@ enum Move {
 
 fn any_move() -> impl Strategy<Value = Move> {
     let job = (1..=4_u32, weighted(0.7, 1..=9_u64), 0..3_usize, weighted(0.3, 0..9_usize));
-    let booking = (0..4_u64, 1..4_u64, weighted(0.6, 1..=4_u32), 1..=2_u32);
+    let booking =
+        (0..4_u64, 1..4_u64, weighted(0.6, 1..=4_u32), 1..=2_u32, prop::bool::weighted(0.2));
     prop_oneof![
         6 => job.prop_map(|(count, halves, partition, inside)| {
             let partition = PARTITIONS[partition].into();
             let time_seconds = halves.map(|halves| halves * HOUR / 2);
             Move::Submit { resources: Resources { time_seconds, partition, ..cpus(count) }.into(), inside }
         }),
-        3 => booking.prop_map(|(after_hours, hours, cpus, nodes)| Move::Reserve { after_hours, hours, cpus, nodes }),
+        3 => booking.prop_map(|(after_hours, hours, cpus, nodes, is_maintenance)| Move::Reserve { after_hours, hours, cpus, nodes, is_maintenance }),
         1 => (0..9_usize, -2..3_i64).prop_map(|(which, hours)| Move::Stretch(which, hours)),
         1 => (0..9_usize).prop_map(Move::Release),
         3 => Just(Move::Wait),
@@ -79,18 +81,21 @@ fn check(story: &Story) {
             BTreeSet::from_iter(seats.iter().map(|(slot, _)| slot)).len() as u32
         };
         let mut promised = used_in(None);
+        let mut for_maintenance = 0;
         for one in &begun {
             let berth = one.allocation.iter().find(|berth| berth.node == *node);
             let cpus = berth.map_or(0, |berth| berth.cpus);
             assert!(used_in(Some(one.id)) <= cpus, "{} on {node}", one.id);
-            promised += cpus;
+            *if one.maintenance { &mut for_maintenance } else { &mut promised } += cpus;
         }
+        // Only maintenance may overlap other maintenance.
+        promised += for_maintenance.min(4);
         assert!(promised <= 4, "{promised} CPUs of {node} at {}", story.now());
     }
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
 
     #[test]
     fn nothing_is_promised_twice_and_every_reservation_is_free_on_time(
@@ -111,10 +116,12 @@ proptest! {
                     let reservation = inside.and_then(pick);
                     drop(story.try_submit("u1", spec(Resources { reservation, ..*resources })))
                 }
-                Move::Reserve { after_hours, hours, cpus, nodes } => {
+                Move::Reserve { after_hours, hours, cpus, nodes, is_maintenance } => {
                     let mut wish = wish(now + after_hours, now + after_hours + hours, cpus);
                     wish.extent.nodes = Some(nodes);
-                    drop(story.try_reserve("u1", wish))
+                    wish.is_maintenance = is_maintenance;
+                    let booked = story.try_reserve(if is_maintenance { "root" } else { "u1" }, wish);
+                    prop_assert!(booked.is_ok() || !is_maintenance, "{booked:?}");
                 }
                 Move::Stretch(which, hours) => drop(pick(which).map(|id| story.rebook(id, Rebooking::Stretch(hours * HOUR as i64)))),
                 Move::Release(which) => drop(pick(which).map(|id| story.rebook(id, Rebooking::Release { onward: false }))),

@@ -6,7 +6,12 @@ use super::*;
 
 impl Story {
     fn clash(&self, wish: Wish) -> Clash {
-        match self.scheduler.may_reserve((RandomId(u64::MAX), &user("u2")), &wish, self.now()) {
+        match self.scheduler.may_reserve(
+            (RandomId(u64::MAX), &user("u2")),
+            &wish,
+            Some(BookerRole::User),
+            self.now(),
+        ) {
             Err(Refusal::Clash(clash)) => *clash,
             other => panic!("{other:?}"),
         }
@@ -33,14 +38,15 @@ fn a_clash_names_the_holder_and_the_nearest_free_slots() {
 fn the_queue_plans_around_a_reservation_and_its_jobs_start_and_stop_with_it() {
     let mut story = Story::with_nodes(&["a"]);
     let held = story.try_reserve("u1", wish(2, 4, Some(3))).unwrap();
-    let [long, unlimited, short, beside, inside] =
-        [timed(2, 3), cpus(2), timed(2, 1), timed(1, 9), within(held, cpus(3))]
-            .map(|job| story.submit(job));
+    let [long, short, beside, inside] =
+        [timed(2, 3), timed(2, 1), timed(1, 9), within(held, cpus(3))].map(|job| story.submit(job));
     assert_eq!(BTreeSet::from_iter(story.schedule()), [short, beside].into());
     let starts = story.estimates();
     assert_eq!([inside, long].map(|job| starts[&job]), [hour(2), hour(4)]);
 
+    story.second = HOUR;
     story.end(short);
+    let unlimited = story.submit(cpus(2));
     assert!(story.reason(unlimited).contains("r1"), "{}", story.reason(unlimited));
     story.second = 2 * HOUR - 1;
     assert_eq!(story.schedule(), []);
@@ -169,15 +175,16 @@ fn its_jobs_stop_early_only_for_a_next_one_that_needs_their_room() {
 }
 
 #[test]
-fn a_full_calendar_refuses_one_more() {
+fn a_full_calendar_refuses_one_more_but_not_maintenance() {
     let mut story = Story::default();
     for node in (0..50).map(|number| format!("n{number}")) {
         story.join(&node, inventory(1));
         let periods = (1..=400).map(|n| (hour(n), hour(n + 1))).collect();
-        story.try_reserve("u1", Wish { periods, ..Wish::default() }).unwrap();
+        story.try_reserve("root", Wish { periods, ..Wish::default() }).unwrap();
     }
-    let refusal = story.try_reserve("u1", wish(30_000, 30_001, None)).unwrap_err();
+    let refusal = story.try_reserve("u1", wish(500, 501, None)).unwrap_err();
     assert!(refusal.contains("the calendar holds 20000 reservations"), "{refusal}");
+    story.try_reserve("root", Wish { is_maintenance: true, ..wish(500, 501, None) }).unwrap();
 }
 
 #[test]
