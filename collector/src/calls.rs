@@ -10,6 +10,7 @@ use crate::journal::Entry;
 use crate::latest::Question;
 use crate::log::Position;
 use crate::papers::Topic;
+use crate::remote_write::{CursorVersion, Outlets};
 use crate::samples::Parcel;
 use crate::segment::{Extent, Grain};
 use crate::{CallError, History, Result, Service, Store};
@@ -36,6 +37,9 @@ pub(crate) enum Call {
     /// Gives those of the job's papers that are there.
     Papers(JobId, Vec<Topic>),
     Latest(Question),
+    /// Gives the cursors of this receiver that have changed since that version, if there is one of
+    /// the name.
+    RemoteWriteCursors(String, Option<CursorVersion>),
 }
 
 /// A catalog's id, and the first segment of each grain that has not been listed.
@@ -86,7 +90,7 @@ fn list(store: &Store, mark: Option<ShelfMark>) -> Result<Listing> {
     Ok(Listing { extents, next, is_last: true })
 }
 
-fn answer(store: &Store, call: Call) -> Result<Vec<u8>> {
+fn answer(store: &Store, outlets: &Outlets, call: Call) -> Result<Vec<u8>> {
     Ok(match call {
         Call::Store(parcels) => codec::encode(&store.samples.store(&parcels)?),
         Call::List(mark) => codec::encode_compact(&list(store, mark)?),
@@ -107,15 +111,19 @@ fn answer(store: &Store, call: Call) -> Result<Vec<u8>> {
         Call::Papers(job, topics) => codec::encode(&store.journal.papers(job, &topics)?),
         Call::Latest(question) => codec::encode_compact(&store.latest.answer(question)),
         Call::Job(id) => codec::encode(&store.job(id)?),
+        Call::RemoteWriteCursors(receiver, since) => {
+            codec::encode_compact(&outlets.cursors(&receiver, since))
+        }
     })
 }
 
 impl History {
     /// Answers a call to [`Service::History`].
     pub async fn answer(&self, call: Bytes) -> Result<Vec<u8>, String> {
+        let outlets = self.outlets.clone();
         self.with_store(move |store| {
             let call = codec::decode(&call).map_err(|error| error.to_string())?;
-            answer(store, call).map_err(|error| error.to_string())
+            answer(store, &outlets, call).map_err(|error| error.to_string())
         })
         .await
     }

@@ -19,9 +19,9 @@ use quinn::{RecvStream, SendStream};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::latest::{Keys, Newest};
+use crate::latest::Keys;
 use crate::segment::Extent;
-use crate::{History, Sighting, samples};
+use crate::{History, remote_write, samples};
 
 const BATCH_FRAMES: usize = 8192;
 /// Twice the rate at which an agent sends its backlog.
@@ -31,8 +31,6 @@ const BURST: Duration = Duration::from_secs(1);
 const MAX_OPEN_CHUNKS: usize = 20_000;
 /// How long word that a frame is received waits for word that it is safe, to go in one message.
 const LINGER: Duration = Duration::from_millis(300);
-/// The collector that it has left may have had so much still to pass on.
-const RESENT_SECONDS: i64 = 3;
 const LOOK_AGAIN: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
@@ -203,13 +201,13 @@ impl History {
             let new_series = row.new_series.iter().map(PackedKey::unpack);
             let new_series = new_series.collect::<Result<_, _>>().map_err(FrameError::from)?;
             self.store.latest.extend(&mut keys, new_series);
-            // An agent that has moved sends its chunk again, and the receivers have had most of that.
-            let is_new = |seen: Sighting| {
-                frame.second >= seen.digest.safe_before.saturating_sub(RESENT_SECONDS)
-            };
-            self.outlets.offer(&feed.node, frame.second, || {
-                (digest.is_some() || self.live().sighting(&feed.node).is_none_or(is_new))
-                    .then(|| Newest::of(&keys, &row))
+            let is_stored = self.mesh.settings().policy.history;
+            let second = frame.second;
+            let arrival = remote_write::Arrival { second, is_live: digest.is_some(), is_stored };
+            self.outlets.offer(&feed.node, arrival, || remote_write::Sample {
+                second,
+                keys: keys.clone(),
+                values: row.values.into(),
             });
             if let Some(mut digest) = digest {
                 digest.problems.truncate(MAX_PROBLEMS);
@@ -217,7 +215,7 @@ impl History {
                 self.store.latest.note(&feed.node, &keys, &row);
                 self.live().note(&feed.node, digest, self.mesh.us(), Duration::ZERO);
             }
-            if !self.mesh.settings().policy.history {
+            if !is_stored {
                 let mut books = feed.books.lock();
                 books.dropped.insert(frame.chunk, frame.index + 1);
                 (books.received, books.is_broken) =

@@ -1,5 +1,6 @@
 //! The HTTP client, for exporters, webhooks and remote write. Every call blocks.
 
+use std::io::Read;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use ureq::{Agent, Body};
 use crate::program::{MAX_OUTPUT_BYTES, past_deadline, too_much};
 
 const POST_DEADLINE: Duration = Duration::from_secs(10);
+const SHOWN_BODY_BYTES: u64 = 1024;
 
 /// Why something was not delivered.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -79,15 +81,35 @@ pub(crate) fn get(url: &str, deadline: Duration) -> Result<Vec<u8>, String> {
     body.limit(MAX_OUTPUT_BYTES as u64).read_to_vec().map_err(|error| explain(error, deadline))
 }
 
-pub fn post<'a>(
+fn send<'a>(
+    url: &str,
+    headers: impl IntoIterator<Item = (&'a str, &'a str)>,
+    body: &[u8],
+) -> Result<Response<Body>, Undelivered> {
+    let request = client(url, POST_DEADLINE).post(url);
+    let request =
+        headers.into_iter().fold(request, |so_far, (name, value)| so_far.header(name, value));
+    request.send(body).map_err(|error| Undelivered::ForNow(explain(error, POST_DEADLINE)))
+}
+
+pub(crate) fn post<'a>(
     url: &str,
     headers: impl IntoIterator<Item = (&'a str, &'a str)>,
     body: &[u8],
 ) -> Result<(), Undelivered> {
-    let request = client(url, POST_DEADLINE).post(url);
-    let request =
-        headers.into_iter().fold(request, |so_far, (name, value)| so_far.header(name, value));
-    let response = request.send(body);
-    accepted(response.map_err(|error| Undelivered::ForNow(explain(error, POST_DEADLINE)))?)
-        .map(drop)
+    accepted(send(url, headers, body)?).map(drop)
+}
+
+/// Returns any status, with the start of the answer's body.
+pub fn post_for_answer<'a>(
+    url: &str,
+    headers: impl IntoIterator<Item = (&'a str, &'a str)>,
+    body: &[u8],
+) -> Result<(u16, String), Undelivered> {
+    let response = send(url, headers, body)?;
+    let status = response.status().as_u16();
+    let mut start = Vec::new();
+    // The status stands even if the body breaks off.
+    let _ = response.into_body().into_reader().take(SHOWN_BODY_BYTES).read_to_end(&mut start);
+    Ok((status, String::from_utf8_lossy(&start).into_owned()))
 }

@@ -99,12 +99,10 @@ pub enum BridgeError {
     History(#[from] HistoryError),
     #[error(transparent)]
     Link(#[from] LinkError),
-    #[error(
-        "{0}; if that is damaged, delete the folder data/raft, and it is copied from the other collectors"
-    )]
+    #[error("{0}")]
     Unopened(String),
-    #[error("{0}; if that is damaged, join again with `anthill invite --replace`")]
-    Settings(FileError),
+    #[error("{cause}; {remedy}")]
+    Damaged { cause: String, remedy: folder::Remedy },
     #[error("the queue's log failed: {0}")]
     Raft(String),
     #[error("{0} has been removed from the cluster, and needs a new invitation to come back")]
@@ -176,14 +174,14 @@ pub struct Bridge {
 impl Bridge {
     /// Opens the collector's history and its log. It serves nobody until it is [`Self::run`].
     pub async fn start(config: Config, endpoint: Endpoint) -> Result<Arc<Self>, BridgeError> {
-        let (endpoint, authority) = (Arc::new(endpoint), Authority::load(&config.dir)?);
+        let (endpoint, authority) = (Arc::new(endpoint), folder::authority(&config.dir)?);
         let (us, data) = (endpoint.identity().machine.clone(), folder::data(&config.dir));
         let store = Store::open(&data)?;
         let committed = Committed::new(folder::settings(&config.dir)?, config.declared.clone());
         let settings = committed.settings().borrow().clone();
         let url = settings.collectors.get(&us).ok_or(BridgeError::Removed(us.clone()))?.url.clone();
         let url = https_url(config.url.as_ref().unwrap_or(&url), config.pages_port);
-        folder::refound_if_alone(&config.dir, &us, &settings, &store)?;
+        folder::prepare_if_alone(&config.dir, &us, &settings, &store)?;
 
         let mesh = Mesh::new(endpoint.clone(), committed.settings());
         let (disk_budget_bytes, is_one_machine) =
@@ -193,7 +191,9 @@ impl Bridge {
             mesh.clone(),
             anthill_collector::Config { disk_budget_bytes, is_one_machine },
         );
-        let decisions = Decisions::open(&data, committed, mesh).await?;
+        let decisions = Decisions::open(&data, committed, mesh)
+            .await
+            .map_err(|error| folder::Remedy::for_queue(&settings).after(error))?;
         let standing = Standing {
             roster: settings.roster(),
             certificate_lifetime_seconds: settings.policy.certificate_lifetime_seconds,
@@ -245,7 +245,7 @@ impl Bridge {
             never = self.prepare_profiles() => match never {},
             never = self.archive_jobs() => match never {},
             never = reactions::react(Warden::new(self.clone())) => match never {},
-            never = self.history.outlets.follow(self.local.clone()) => match never {},
+            never = self.history.send_remote_writes(self.local.clone()) => match never {},
         }
     }
 

@@ -90,6 +90,13 @@ fn note_doubts(unfinished: usize) {
     }
 }
 
+fn note_recovery(recovered: folder::Recovered) {
+    if let Some(loss) = recovered.loss {
+        note(format_args!("{loss}. Set them again before jobs run."));
+    }
+    note_doubts(recovered.unfinished_jobs);
+}
+
 pub(super) async fn restore(path: &Path, is_drill: bool, place: Place) -> Result<()> {
     let file = progress::reading("Restoring", path).at(path)?;
     let backup = Backup::open(BufReader::with_capacity(1 << 20, file))
@@ -167,8 +174,7 @@ pub(super) async fn recover(
         return recover_local(cluster, without_queue, collector);
     }
     let machine = Machine::find_own()?;
-    let name = machine
-        .credentials(Daemon::Collector)?
+    let name = folder::credentials(&machine.dir(Daemon::Collector))?
         .context("this machine is not a collector")?
         .identity
         .machine;
@@ -178,19 +184,19 @@ pub(super) async fn recover(
     }
     machine.stop(Daemon::Collector)?;
     let lock = pid_lock::hold(&machine.dir(Daemon::Collector))?;
-    let unfinished = folder::recover(&machine.dir(Daemon::Collector), &name)?;
+    let recovered = folder::recover(&machine.dir(Daemon::Collector), &name, without_queue, None)?;
     drop(lock);
     note(format_args!(
         "{name} is now the cluster's only collector. Others join with new invitations."
     ));
-    note_doubts(unfinished);
+    note_recovery(recovered);
     setup::start(&machine, Daemon::Collector, true).await
 }
 
 fn check_queue(dir: &Path, name: &Name, without_queue: bool) -> Result<()> {
     ensure!(
         without_queue || folder::has_decisions(dir),
-        "{name} has lost its copy of the queue; use another survivor, or --without-queue to forget unfinished jobs"
+        "{name} has lost its copy of the queue; use another survivor, or add --without-queue to go on with what can be read"
     );
     Ok(())
 }
@@ -202,19 +208,22 @@ fn recover_local(
 ) -> Result<()> {
     ensure!(cluster.exists(), "this machine is not a collector");
     let _turn = cluster.take_turn()?;
-    let survivor = survivor.context("name the survivor with --collector")?;
-    let names = cluster.settings()?.collector_names()?;
+    let settings = cluster.settings()?;
+    let names = settings.collector_names()?;
+    let only = names.first().filter(|_| names.len() == 1).cloned();
+    let survivor = survivor.or(only).context("name the survivor with --collector")?;
     ensure!(names.contains(&survivor), "there is no collector {survivor}");
     ensure!(
         !cluster.has_collector(),
         "collectors are running; stop them first with `anthill down`"
     );
-    check_queue(&cluster.dir().join(survivor.as_str()), &survivor, without_queue)?;
-    let unfinished = folder::recover(&cluster.dir().join(survivor.as_str()), &survivor)?;
+    let dir = cluster.dir().join(survivor.as_str());
+    check_queue(&dir, &survivor, without_queue)?;
+    let recovered = folder::recover(&dir, &survivor, without_queue, Some(settings.downs))?;
     for other in names.iter().filter(|name| **name != survivor) {
         folder::forget_decisions(&cluster.dir().join(other.as_str()))?;
     }
     note(format_args!("The cluster will go on from {survivor}; `anthill up` starts it."));
-    note_doubts(unfinished);
+    note_recovery(recovered);
     Ok(())
 }

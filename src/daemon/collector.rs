@@ -38,7 +38,7 @@ pub(crate) fn default_listen(address: &Address) -> SocketAddr {
 
 pub(crate) fn enrolled() -> Result<()> {
     let machine = Machine::find_own()?;
-    let credentials = machine.credentials(Daemon::Collector)?;
+    let credentials = folder::credentials(&machine.dir(Daemon::Collector))?;
     let credentials = credentials
         .context("this machine is not a collector; see `anthill init` and `anthill join`")?;
     run(

@@ -236,6 +236,9 @@ impl LocalCluster {
             let dir = self.dir.join(name.as_str());
             own_dir(&dir)?;
             let held = Credentials::load(&dir).ok().flatten().filter(|_| !is_new);
+            if role == Role::Collector && Authority::load(&dir).is_err() {
+                authority.save(&dir)?;
+            }
             let is_good = held.as_ref().is_some_and(|held| !held.is_due_for_renewal(lifetime));
             let needs_roster =
                 role == Role::Node && (has_moved || !anthill_agent::has_roster(&dir));
@@ -245,7 +248,9 @@ impl LocalCluster {
             let credentials = authority.enrol((role, name, Revision::default()), lifetime)?;
             match collectors.get(name) {
                 None => anthill_agent::enrol(&dir, &credentials, &roster)?,
-                Some(_) if held.is_some() => credentials.save(&dir)?,
+                Some(_) if held.is_some() || !is_new && folder::has_run(&dir) => {
+                    credentials.save(&dir)?
+                }
                 Some(first) if is_new && name.as_str() == super::FIRST_COLLECTOR => {
                     folder::found(
                         &dir,

@@ -7,8 +7,8 @@ use std::process::{Child, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, eventually, now, number, succeeded};
-use crate::site::free_address;
+use crate::harness::{Cluster, eventually, kill_dead, let_seconds_pass, now, number, succeeded};
+use crate::site::{free_address, named};
 
 const NAME: &str = "a \"b\" \\ c} d{x=\"1 é";
 
@@ -177,6 +177,55 @@ fn victoriametrics_returns_what_was_written_even_while_it_was_away() {
             &(from + 4).to_string()
         ])
     );
+}
+
+/// Prometheus refuses any sample that comes out of order.
+#[test]
+#[ignore = "needs Prometheus"]
+fn prometheus_gets_what_a_dead_collector_had_waiting_and_sees_a_job_end() {
+    let cluster = Cluster::start_with(&["--collectors", "3"]);
+    let address = free_address();
+    cluster.replace(
+        "cluster/plugins/store.toml",
+        format!("[remote_write.store]\nurl = 'http://{address}/api/v1/write'\ninterval = '1s'"),
+    );
+    let id = start_job(&cluster);
+    let from = let_seconds_pass(4.0) as i64;
+    let_seconds_pass(3.0);
+    let status = cluster.json(&["status"]);
+    let sender = named(&status["collectors"], status["nodes"][0]["collector"].as_str().unwrap());
+    kill_dead(number(&sender["pid"]) as u32);
+    cluster.write("prometheus.yml", "{}");
+    let command = "prometheus --config.file prometheus.yml --storage.tsdb.path tsdb --web.enable-remote-write-receiver --web.listen-address @";
+    let prometheus = Server::start(&cluster, &address, command);
+    let query = |query: &str| {
+        prometheus.get(&format!("/api/v1/query?query={query}"))["data"]["result"].take()
+    };
+
+    let to = now() as i64 + 5;
+    let mut seconds = Vec::new();
+    eventually("Prometheus has caught up", || {
+        let points = query("anthill_node_memory_used_bytes[10m]")[0]["values"].take();
+        seconds =
+            points.as_array().into_iter().flatten().map(|point| number(&point[0]) as i64).collect();
+        seconds.last() >= Some(&to)
+    });
+    seconds.retain(|second| (from..to).contains(second));
+    let ours = cluster.points(&[
+        "memory_used_bytes",
+        "--from",
+        &from.to_string(),
+        "--to",
+        &to.to_string(),
+    ]);
+    assert_eq!(
+        seconds,
+        Vec::from_iter(ours.iter().filter_map(|(second, value)| value.and(Some(*second))))
+    );
+
+    assert_eq!(query("anthill_job_app_loss")[0]["value"][1], "0.125");
+    cluster.ok(&["cancel", &id]);
+    eventually("the job's series have ended", || query("anthill_job_app_loss") == json!([]));
 }
 
 #[test]

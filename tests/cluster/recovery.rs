@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::harness::{
-    Cluster, eventually, let_seconds_pass, now, refused, seconds_within, succeeded,
+    Cluster, eventually, let_seconds_pass, now, refused, seconds_within, succeeded, text,
 };
 use crate::site::{LONG_JOB, Site, USUAL_AGENT};
 
@@ -165,6 +165,10 @@ fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
     let (id, c1) = (site.occupy("n1"), site.on("c1"));
     site.stop("c1");
     fs::remove_dir_all(site.dir("c1").join("data/raft")).unwrap();
+    site.spawn("c1");
+    assert!(!site.exited("c1") && site.log("c1").contains("recover --yes --without-queue"));
+    let recovered = c1.output(&["recover", "--yes", "--without-queue"]);
+    assert!(text(&recovered.stderr).contains("all partitions, accounts, limits and reservations"));
     site.start("c1");
     site.await_health();
     assert_eq!(c1.finished(&id)["reason"], "it was lost track of when the queue was recovered");

@@ -5,30 +5,37 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anthill_protocol::disk::{self, At, FileError};
+use anthill_protocol::reservation::clock_time;
+use anthill_protocol::settings::Settings;
 use anthill_protocol::{Name, RandomId, codec};
-use openraft::{BasicNode, EntryPayload, LogId, Membership, StoredMembership};
+use jiff::Timestamp;
+use openraft::{BasicNode, Entry, EntryPayload, LogId, Membership, StoredMembership};
 
 use tokio::sync::watch;
 
-use super::log::Log;
+use super::log::{self, Log};
 use super::machine::{Machine, Meta, Saved};
-use super::{Committed, MemberId};
+use super::{Committed, MemberId, Types};
 use crate::state::State;
 
 const MEMBER: &str = "member";
 const SNAPSHOT: &str = "snapshot";
 const LOG: &str = "log";
+/// Where the snapshot of a new group ends.
+const FIRST_INDEX: u64 = 1;
 
 fn dir(data: &Path) -> PathBuf {
     data.join("raft")
 }
 
+/// Whether the queue is there, if perhaps not the member's id.
 pub(crate) fn exists(data: &Path) -> bool {
-    [MEMBER, LOG, SNAPSHOT].iter().all(|part| dir(data).join(part).exists())
+    [LOG, SNAPSHOT].iter().all(|part| dir(data).join(part).exists())
 }
 
 fn remove(dir: &Path) -> disk::Result<()> {
@@ -48,7 +55,7 @@ pub(crate) fn forget(data: &Path) -> disk::Result<()> {
 /// Starts a group that has `state` and one new member.
 pub(crate) fn found(data: &Path, state: &State, name: &Name) -> disk::Result<()> {
     let (member, draft) = (RandomId::generate().0, data.join("raft.draft"));
-    let first = LogId { index: 1, ..LogId::default() };
+    let first = LogId { index: FIRST_INDEX, ..LogId::default() };
     let members = BTreeMap::from([(member, BasicNode::new(name))]);
     let membership = Membership::new(vec![BTreeSet::from([member])], members);
     let meta = Meta {
@@ -83,17 +90,146 @@ pub(super) fn open(
     Ok((member, Log::open(&dir.join(LOG), machine.in_file())?, machine))
 }
 
-/// The snapshot with all of the log. An entry that we never saw committed may have been.
-pub(crate) fn last_known_state(data: &Path) -> disk::Result<State> {
-    let (path, log) = (dir(data).join(SNAPSHOT), dir(data).join(LOG));
-    let Some((meta, state)) = disk::load::<Saved>(&path)? else { return Ok(State::default()) };
-    let mut state: State =
-        codec::decode(&state).map_err(|error| FileError::damaged(&path, error))?;
-    let first = meta.last_log_id.map_or(0, |id| id.index + 1);
-    for entry in Log::open(&log, watch::channel(None).1)?.entries(first, u64::MAX).at(&log)? {
+fn load<T: serde::de::DeserializeOwned>(data: &Path, file: &str) -> disk::Result<T> {
+    let path = dir(data).join(file);
+    disk::load(&path)?.ok_or(ErrorKind::NotFound).at(&path)
+}
+
+/// Opens the log while no collector runs. A missing one is an error.
+fn open_log(data: &Path) -> disk::Result<Log> {
+    let path = dir(data).join(LOG);
+    path.metadata().at(&path)?;
+    Log::open(&path, watch::channel(None).1)
+}
+
+fn entries(data: &Path, first: u64) -> disk::Result<Vec<Entry<Types>>> {
+    open_log(data)?.entries(first, u64::MAX).at(&dir(data).join(LOG))
+}
+
+fn cut_short(data: &Path) -> FileError {
+    FileError::damaged(&dir(data).join(LOG), "its latest decisions are missing")
+}
+
+fn last_index(meta: &Meta) -> u64 {
+    meta.last_log_id.map_or(0, |id| id.index)
+}
+
+/// The snapshot's state, and the index of the entry that follows it.
+fn snapshot(data: &Path) -> disk::Result<(State, u64)> {
+    let (meta, state): Saved = load(data, SNAPSHOT)?;
+    let damaged = |error| FileError::damaged(&dir(data).join(SNAPSHOT), error);
+    Ok((codec::decode(&state).map_err(damaged)?, last_index(&meta) + 1))
+}
+
+/// Applies the entries that follow without a hole from index `first`. Returns the time of the last
+/// decision among them.
+fn replay(state: &mut State, first: u64, entries: Vec<Entry<Types>>) -> Option<Timestamp> {
+    let later = entries.into_iter().filter(|entry| entry.log_id.index >= first);
+    let consecutive = later.zip(first..).take_while(|(entry, index)| entry.log_id.index == *index);
+    let mut last_at = None;
+    for (entry, index) in consecutive {
         if let EntryPayload::Normal(proposal) = entry.payload {
-            let _ = state.apply(entry.log_id.index, proposal);
+            last_at = Some(proposal.at);
+            let _ = state.apply(index, proposal);
         }
     }
-    Ok(state)
+    last_at
+}
+
+/// Each member in the newest configuration, with its collector's name.
+fn members(data: &Path) -> disk::Result<BTreeMap<MemberId, String>> {
+    let (meta, _): Saved = load(data, SNAPSHOT)?;
+    let mut newest = meta.last_membership.membership().clone();
+    for entry in entries(data, last_index(&meta) + 1)? {
+        if let EntryPayload::Membership(membership) = entry.payload {
+            newest = membership;
+        }
+    }
+    Ok(newest.nodes().map(|(&id, node)| (id, node.addr.clone())).collect())
+}
+
+/// The name that the log has for this member.
+pub(crate) fn own_name(data: &Path) -> disk::Result<Option<Name>> {
+    let member: MemberId = load(data, MEMBER)?;
+    Ok(members(data)?.get(&member).and_then(|name| name.parse().ok()))
+}
+
+/// Makes sure that a cluster's only collector can open all that it has decided, and takes its id
+/// from the log if that file is lost.
+///
+/// A collector with peers may not do so: its log could be a part of one that it was copying, and
+/// the id that of a former member whose votes it has forgotten.
+pub(crate) fn prepare_sole_member(data: &Path, name: &Name, kept: &Settings) -> disk::Result<()> {
+    let path = dir(data).join(SNAPSHOT);
+    path.metadata().at(&path)?;
+    // A log whose end is gone opens without complaint, but the settings were saved after it.
+    let decided = kept.revision.index;
+    if open_log(data)?.last_index() < decided
+        && last_index(&load::<Saved>(data, SNAPSHOT)?.0) < decided
+    {
+        return Err(cut_short(data));
+    }
+    match load::<MemberId>(data, MEMBER) {
+        Err(error) if error.is_damage() => match Vec::from_iter(members(data)?).as_slice() {
+            [(member, only)] if only == name.as_str() => {
+                tracing::warn!(%error, "taking this member's id from the queue's log");
+                disk::save(&dir(data).join(MEMBER), member)
+            }
+            _ => Err(error),
+        },
+        other => other.map(drop),
+    }
+}
+
+/// As of the last entry that is known to be committed.
+pub(crate) fn committed_settings(data: &Path) -> disk::Result<Settings> {
+    let (mut state, first) = snapshot(data)?;
+    let end = open_log(data)?.committed_index() + 1;
+    let mut entries = entries(data, first)?;
+    entries.retain(|entry| entry.log_id.index < end);
+    replay(&mut state, first, entries);
+    Ok(state.settings)
+}
+
+/// Why a state lacks some of the decisions that its collector once had.
+#[derive(Debug, thiserror::Error)]
+pub enum Loss {
+    #[error(
+        "{cause}, so changes to jobs, partitions, accounts, limits and reservations after {} are lost",
+        after.map_or("the last snapshot".into(), clock_time)
+    )]
+    Partial { cause: FileError, after: Option<Timestamp> },
+    #[error(
+        "{0}, so unfinished jobs and all partitions, accounts, limits and reservations are lost"
+    )]
+    Total(FileError),
+}
+
+/// The snapshot with all of the log, or with as much as can be read. An entry that we never saw
+/// committed may have been.
+pub(crate) fn last_known_state(
+    data: &Path,
+    kept: &Settings,
+) -> disk::Result<(State, Option<Loss>)> {
+    let path = dir(data).join(LOG);
+    let (entries, damage) = match entries(data, 0) {
+        Ok(entries) => (entries, None),
+        Err(error) if !path.exists() => (Vec::new(), Some(error)),
+        Err(error) => (log::entries_before_damage(&path)?, Some(error)),
+    };
+    // A cluster that was never recovered began empty, so its whole log needs no snapshot.
+    let begins_at_founding = entries.first().is_some_and(|one| one.log_id.index == FIRST_INDEX + 1);
+    let (mut state, first) = match snapshot(data) {
+        Ok(found) => found,
+        Err(error) if !error.is_damage() => return Err(error),
+        Err(_) if begins_at_founding && kept.revision.epoch == 0 => {
+            let settings = Settings { collectors: kept.collectors.clone(), ..Settings::default() };
+            (State::founded_on(settings), FIRST_INDEX + 1)
+        }
+        Err(error) => return Ok((State::default(), Some(Loss::Total(error)))),
+    };
+    let after = replay(&mut state, first, entries);
+    let is_cut_short = kept.collectors.len() == 1 && state.settings.revision < kept.revision;
+    let damage = damage.or_else(|| is_cut_short.then(|| cut_short(data)));
+    Ok((state, damage.map(|cause| Loss::Partial { cause, after })))
 }

@@ -1,6 +1,7 @@
 //! Raft's log and vote, in the fsynced files of the `raft-log` crate. sled cannot be trusted with
 //! them through a power cut.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, RangeBounds};
@@ -13,9 +14,9 @@ use anthill_protocol::disk::{self, At};
 use openraft::storage::{LogFlushed, RaftLogStorage};
 use openraft::{Entry, LogId, LogState, RaftLogReader, StorageError, StorageIOError, Vote};
 use parking_lot::Mutex;
-use raft_log::RaftLog;
 use raft_log::api::raft_log_writer::RaftLogWriter;
 use raft_log::codeq::{Decode, Encode};
+use raft_log::{Dump, DumpApi, RaftLog, RaftLogAction, WALRecord};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
@@ -84,18 +85,54 @@ fn write_failed(error: io::Error) -> StorageError<MemberId> {
     StorageIOError::write_logs(&error).into()
 }
 
+fn config(dir: &Path) -> Arc<raft_log::Config> {
+    let mut config = raft_log::Config::new(dir.display());
+    config.log_cache_capacity = Some(FILE_BYTES);
+    config.wal.chunk_max_size = Some(FILE_BYTES);
+    config.wal.read_buffer_size = Some(1 << 20);
+    config.into()
+}
+
+fn decode_entry(log_id: LogId<MemberId>, payload: &[u8]) -> io::Result<Entry<Types>> {
+    Ok(Entry { log_id, payload: codec::decode(payload).map_err(io::Error::other)? })
+}
+
+/// The entries of a log that does not open, as far as its first damaged record.
+pub(super) fn entries_before_damage(dir: &Path) -> disk::Result<Vec<Entry<Types>>> {
+    let mut entries = BTreeMap::new();
+    let files = Dump::<Layout>::new(config(dir)).at(dir)?;
+    // The error is the damage, which the caller has seen already.
+    let _ = files.write_with(|_, _, record| {
+        match record?.1 {
+            WALRecord::Action(RaftLogAction::Append(Packed(id), payload)) => {
+                entries.insert(id.index, decode_entry(id, &payload)?);
+            }
+            WALRecord::Action(RaftLogAction::TruncateAfter(last)) => {
+                entries.split_off(&last.map_or(0, |id| id.0.index + 1));
+            }
+            _ => {}
+        }
+        Ok(())
+    });
+    Ok(entries.into_values().collect())
+}
+
 impl Log {
     pub(super) fn open(
         dir: &Path,
         in_snapshot: watch::Receiver<Option<u64>>,
     ) -> disk::Result<Self> {
         disk::create_dir(dir, 0o700)?;
-        let mut config = raft_log::Config::new(dir.display());
-        config.log_cache_capacity = Some(FILE_BYTES);
-        config.wal.chunk_max_size = Some(FILE_BYTES);
-        config.wal.read_buffer_size = Some(1 << 20);
-        let log = Arc::new(RaftLog::open(Arc::new(config)).at(dir)?.into());
+        let log = Arc::new(RaftLog::open(config(dir)).at(dir)?.into());
         Ok(Self { log, dir: dir.into(), in_snapshot })
+    }
+
+    pub(super) fn last_index(&self) -> u64 {
+        self.log.lock().log_state().last().map_or(0, |id| id.0.index)
+    }
+
+    pub(super) fn committed_index(&self) -> u64 {
+        self.log.lock().log_state().committed().map_or(0, |id| id.0.index)
     }
 
     /// Makes a change of about so many bytes, and waits until it is on disk.
@@ -122,7 +159,7 @@ impl Log {
         let log = self.log.lock();
         let entries = log.read(from, to.max(from)).map(|entry| {
             let (Packed(log_id), payload) = entry?;
-            Ok(Entry { log_id, payload: codec::decode(&payload).map_err(io::Error::other)? })
+            decode_entry(log_id, &payload)
         });
         entries.collect()
     }

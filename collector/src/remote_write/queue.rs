@@ -1,0 +1,286 @@
+//! The samples that wait in memory for one receiver, and how far each node has been sent.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_protocol::{Name, RandomId};
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::latest::Keys;
+
+/// Of 16 bytes each.
+pub(super) const MAX_QUEUED_VALUES: usize = 8_000_000;
+/// An agent that connects sends its backlog beside its live samples, and its former collector may
+/// still be sending. So a node is sent only once its samples have come in order for this long.
+pub(super) const SETTLE_FOR: Duration = Duration::from_secs(3);
+/// A live sample this far before its node's cursor shows that the node's clock was set back.
+pub(super) const CLOCK_STEP_SECONDS: i64 = 60;
+
+pub(crate) struct Sample {
+    pub(crate) second: i64,
+    pub(crate) keys: Keys,
+    pub(crate) values: Vec<Option<i64>>,
+}
+
+/// How a sample has reached the collector.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    pub(crate) second: i64,
+    /// False for a part of an agent's backlog.
+    pub(crate) is_live: bool,
+    /// Whether it can be read from history later.
+    pub(crate) is_stored: bool,
+}
+
+/// How far a node has been sent. Of two collectors' cursors, the greater counts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Cursor {
+    /// How often the node's clock has been set back.
+    clock_steps: u32,
+    pub(super) second: i64,
+    /// Whether stale markers have followed the sample of that second.
+    pub(super) is_stale: bool,
+}
+
+/// Names a queue, and counts the changes that it has made to its cursors.
+pub(crate) type CursorVersion = (RandomId, u64);
+pub(crate) type CursorChanges = (CursorVersion, Vec<(Name, Cursor)>);
+
+/// One step of a node's series. Those that only `previous` has get a stale marker.
+#[derive(Clone)]
+pub(super) struct Update {
+    pub(super) node: Name,
+    pub(super) previous: Option<Arc<Sample>>,
+    /// `None` for a node that has gone silent.
+    pub(super) sample: Option<Arc<Sample>>,
+    pub(super) timestamp_ms: i64,
+    /// The node's cursor once this has been sent.
+    pub(super) cursor: Cursor,
+}
+
+/// Where a node's sending stands.
+pub(super) struct Progress {
+    pub(super) cursor: Cursor,
+    /// The sample at the cursor, if it is in memory and its series are not stale.
+    pub(super) previous: Option<Arc<Sample>>,
+    /// The oldest queued samples, as far as they follow each other without a hole.
+    pub(super) queued: Vec<Arc<Sample>>,
+}
+
+struct NodeQueue {
+    samples: BTreeMap<i64, Arc<Sample>>,
+    last_sent: Option<Arc<Sample>>,
+    newest_second: i64,
+    received_at: Instant,
+    in_order_since: Instant,
+}
+
+impl NodeQueue {
+    fn new(now: Instant) -> Self {
+        Self {
+            samples: BTreeMap::new(),
+            last_sent: None,
+            newest_second: i64::MIN,
+            received_at: now,
+            in_order_since: now,
+        }
+    }
+}
+
+pub(super) struct Queue {
+    pub(super) interval_seconds: i64,
+    nodes: HashMap<Name, NodeQueue>,
+    /// Each with the count of our changes when we last changed it.
+    cursors: BTreeMap<Name, (Cursor, u64)>,
+    version: CursorVersion,
+    values: usize,
+    pub(super) sent: u64,
+    pub(super) lost: u64,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self {
+            interval_seconds: super::DEFAULT_INTERVAL_SECONDS,
+            nodes: HashMap::new(),
+            cursors: BTreeMap::new(),
+            version: (RandomId::generate(), 0),
+            values: 0,
+            sent: 0,
+            lost: 0,
+        }
+    }
+}
+
+impl Queue {
+    pub(super) fn offer(
+        &mut self,
+        node: &Name,
+        Arrival { second, is_live, is_stored }: Arrival,
+        now: Instant,
+        sample: impl FnOnce() -> Arc<Sample>,
+    ) {
+        if let Some(cursor) = self.cursor(node)
+            && is_live
+            && second < cursor.second.saturating_sub(CLOCK_STEP_SECONDS)
+        {
+            let clock_steps = cursor.clock_steps + 1;
+            self.advance(node, Cursor { clock_steps, second: second - 1, is_stale: true });
+            self.drop_through(node, i64::MAX);
+            self.nodes.remove(node);
+        }
+        let is_sent = self.cursor(node).is_some_and(|cursor| second <= cursor.second);
+        let queue = self.nodes.entry(node.clone()).or_insert_with(|| NodeQueue::new(now));
+        if second <= queue.newest_second || now > queue.received_at + SETTLE_FOR {
+            queue.in_order_since = now;
+        }
+        queue.received_at = now;
+        queue.newest_second = if is_live { second } else { queue.newest_second.max(second) };
+        if second % self.interval_seconds != 0 || is_sent || queue.samples.contains_key(&second) {
+            return;
+        }
+        if self.values >= MAX_QUEUED_VALUES {
+            self.lost += u64::from(!is_stored);
+            return;
+        }
+        let sample = sample();
+        self.values += sample.values.len();
+        queue.samples.insert(second, sample);
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.nodes.values().map(|queue| queue.samples.len()).sum()
+    }
+
+    /// Drops the node's queued samples up to and including `second`.
+    pub(super) fn drop_through(&mut self, node: &Name, second: i64) {
+        if let Some(queue) = self.nodes.get_mut(node) {
+            for (_, sample) in queue.samples.extract_if(..=second, |_, _| true) {
+                self.values -= sample.values.len();
+            }
+        }
+    }
+
+    fn cursor(&self, node: &Name) -> Option<Cursor> {
+        self.cursors.get(node).map(|(cursor, _)| *cursor)
+    }
+
+    fn advance(&mut self, node: &Name, cursor: Cursor) {
+        if self.cursor(node) < Some(cursor) {
+            self.version.1 += 1;
+            self.cursors.insert(node.clone(), (cursor, self.version.1));
+        }
+    }
+
+    pub(super) fn version(&self) -> CursorVersion {
+        self.version
+    }
+
+    /// The cursors that we have changed since that version, or all of them if it is not ours.
+    pub(super) fn cursors_since(&self, since: Option<CursorVersion>) -> CursorChanges {
+        let since = since.filter(|(queue, _)| *queue == self.version.0).map(|(_, count)| count);
+        let changed = self.cursors.iter().filter(|(_, (_, count))| Some(*count) > since);
+        (self.version, changed.map(|(node, (cursor, _))| (node.clone(), *cursor)).collect())
+    }
+
+    /// Takes in cursors from a peer or from the file.
+    pub(super) fn merge_cursors(&mut self, cursors: Vec<(Name, Cursor)>) {
+        for (node, theirs) in cursors {
+            let (ours, _) = self.cursors.entry(node).or_insert((theirs, 0));
+            *ours = theirs.max(*ours);
+        }
+    }
+
+    /// Gives each new node a cursor before its oldest sample, and forgets those that have left.
+    pub(super) fn update_nodes(&mut self, is_enrolled: impl Fn(&Name) -> bool) -> Vec<Name> {
+        let new = self.nodes.iter().filter(|(node, _)| !self.cursors.contains_key(*node));
+        let new =
+            new.filter_map(|(node, queue)| Some((node.clone(), *queue.samples.keys().next()?)));
+        for (node, oldest) in Vec::from_iter(new) {
+            self.advance(&node, Cursor { second: oldest - 1, ..Cursor::default() });
+        }
+        let left =
+            self.cursors.extract_if(.., |node, (cursor, _)| cursor.is_stale && !is_enrolled(node));
+        for (node, _) in Vec::from_iter(left) {
+            self.drop_through(&node, i64::MAX);
+            self.nodes.remove(&node);
+        }
+        self.cursors.keys().cloned().collect()
+    }
+
+    /// The first second after this one whose sample the receiver wants.
+    pub(super) fn next_due(&self, second: i64) -> i64 {
+        (second.div_euclid(self.interval_seconds) + 1) * self.interval_seconds
+    }
+
+    /// `None` while the node must wait; see [`SETTLE_FOR`].
+    pub(super) fn progress(
+        &mut self,
+        node: &Name,
+        now: Instant,
+        max_values: usize,
+    ) -> Option<Progress> {
+        let cursor = self.cursor(node)?;
+        self.drop_through(node, cursor.second);
+        let mut progress = Progress { cursor, previous: None, queued: Vec::new() };
+        let Some(queue) = self.nodes.get(node) else { return Some(progress) };
+        if now < queue.in_order_since + SETTLE_FOR {
+            return None;
+        }
+        let last_sent = queue.last_sent.clone();
+        progress.previous =
+            last_sent.filter(|last| last.second == cursor.second && !cursor.is_stale);
+        let mut values = 0;
+        for sample in queue.samples.values() {
+            let last = progress.queued.last();
+            if values >= max_values
+                || last.is_some_and(|last| self.next_due(last.second) != sample.second)
+            {
+                break;
+            }
+            values += sample.values.len();
+            progress.queued.push(sample.clone());
+        }
+        Some(progress)
+    }
+
+    /// Moves past updates that the receiver has taken, or has refused for good.
+    pub(super) fn finish(&mut self, updates: &[Update], were_taken: bool, now: Instant) {
+        for Update { node, sample, cursor, .. } in updates {
+            self.advance(node, *cursor);
+            self.drop_through(node, cursor.second);
+            let queue = self.nodes.entry(node.clone()).or_insert_with(|| NodeQueue::new(now));
+            queue.last_sent = sample.clone();
+            let count = if were_taken { &mut self.sent } else { &mut self.lost };
+            *count += u64::from(sample.is_some());
+        }
+    }
+}
+
+impl Progress {
+    /// The updates that send `samples`, which follow the cursor in order.
+    pub(super) fn updates(mut self, node: &Name, samples: Vec<Arc<Sample>>) -> Vec<Update> {
+        let update = |sample: Arc<Sample>| Update {
+            node: node.clone(),
+            timestamp_ms: sample.second.saturating_mul(1000),
+            cursor: Cursor { second: sample.second, is_stale: false, ..self.cursor },
+            previous: self.previous.replace(sample.clone()),
+            sample: Some(sample),
+        };
+        samples.into_iter().map(update).collect()
+    }
+
+    /// Ends all of a silent node's series. The markers come just before the sample that is due
+    /// next, so the node's backlog can still follow them in order.
+    pub(super) fn stale_markers(self, node: &Name, next_due: i64) -> Update {
+        Update {
+            node: node.clone(),
+            previous: self.previous,
+            sample: None,
+            timestamp_ms: next_due.saturating_mul(1000) - 1,
+            cursor: Cursor { is_stale: true, ..self.cursor },
+        }
+    }
+}
