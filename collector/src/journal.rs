@@ -16,13 +16,14 @@ use anthill_protocol::{JobId, Revision, codec, disk};
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
 use crate::catalog::Catalog;
 use crate::log::{Gap, Log, Page, Position};
 use crate::papers::{Paper, Topic};
 use crate::roll::Roll;
 use crate::shelf::Place;
 use crate::space::Space;
+use crate::usage::{EdgeCache, Unmeasured};
+use crate::{Result, usage};
 
 const REWRITE_BATCH: usize = 256;
 
@@ -37,7 +38,7 @@ pub(crate) enum Entry {
 impl Entry {
     pub(crate) fn rank(&self) -> (Revision, u64) {
         match self {
-            Self::Job(record) => (record.revision, 0),
+            Self::Job(record) => (record.revision, usage::measured_rank(record)),
             Self::Paper(paper) => (Revision::default(), paper.rank),
             Self::Alert(alert) => (Revision::default(), alert.rank()),
             Self::Action(_) => Default::default(),
@@ -52,6 +53,8 @@ pub(crate) struct Journal {
     pub(crate) roll: Roll,
     /// Until the reactions have taken them.
     pub(crate) changed_alerts: Mutex<Vec<Alert>>,
+    pub(crate) unmeasured: Unmeasured,
+    pub(crate) edge_cache: EdgeCache,
     space: Arc<Space>,
 }
 
@@ -75,6 +78,8 @@ impl Journal {
             catalog,
             roll,
             changed_alerts: Mutex::default(),
+            unmeasured: Unmeasured::default(),
+            edge_cache: EdgeCache::default(),
             space,
         })
     }
@@ -86,7 +91,11 @@ impl Journal {
         let news = news.into_iter().map(|(entry, ())| entry).collect();
         for (entry, _) in self.append(&mut log, news)? {
             match entry {
-                Entry::Job(record) => self.roll.enter([&*record].into_iter()),
+                Entry::Job(record) => {
+                    self.roll.enter([&*record].into_iter());
+                    self.unmeasured.note_record(&record);
+                }
+                Entry::Paper(Paper { job, topic: Topic::Summary, .. }) => self.unmeasured.add(job),
                 Entry::Alert(alert) => self.changed_alerts.lock().push(*alert),
                 Entry::Paper(_) | Entry::Action(_) => {}
             }

@@ -2,7 +2,7 @@
 //! million in a moment. It is read from the catalog when the collector starts.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anthill_protocol::job::{JobRecord, JobState, Share};
 use anthill_protocol::search::{Candidate, JobFilter};
@@ -12,6 +12,7 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use crate::Result;
 use crate::catalog::Catalog;
+use crate::usage::Shape;
 
 /// A place among the [`Words`].
 pub(crate) type Word = u32;
@@ -78,6 +79,8 @@ pub(crate) struct Line {
     pub(crate) suspended_at_ms: i64,
     /// The earliest attempt's first.
     pub(crate) parts: Box<[Part]>,
+    /// Of a finished job's last attempt, once it has been looked up. `None` stands for even use.
+    pub(crate) shape: OnceLock<Option<Box<Shape>>>,
 }
 
 #[derive(Default)]
@@ -138,6 +141,7 @@ impl Lines {
             ended_ms,
             suspended_at_ms: job.suspended_at().map_or(OPEN, Timestamp::as_millisecond),
             parts: parts.into(),
+            shape: OnceLock::new(),
         };
         if line.uid < User::NO_ACCOUNT_UID {
             let first = self.first_uids.entry(line.user).or_insert((job.id, line.uid));

@@ -59,6 +59,8 @@ impl History {
             never = every(seconds(5), 0, seal_early) => never,
             never = every(seconds(300), 0, save_clock) => never,
             never = every(seconds(2), 10, || self.summarise_finished()) => never,
+            never = every(seconds(1), 2, || self.fill_in_unmeasured()) => never,
+            never = every(seconds(60), 0, || self.prepare_shapes()) => never,
             never = every(seconds(10), 20, || self.expire()) => never,
             never = every(seconds(20), 10, || self.scrub()) => never,
         };

@@ -64,6 +64,7 @@ impl Bridge {
         for task in page.iter_mut().filter(|job| filter.folds_arrays && job.id.index().is_some()) {
             *task = self.record(caller, task.id.submission()).await?;
         }
+        self.history.fill_in_just_ended(&mut page).await?;
         if filter.is_live {
             return Ok(self.live_views(caller, &page).await);
         }

@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 
 use crate::archives::{archive, import};
-use crate::harness::{Cluster, WORKLOAD, eventually, number};
+use crate::harness::{
+    Cluster, WORKLOAD, eventually, kill_dead, let_seconds_pass, number, succeeded,
+};
 
 const SUMS: [&str; 4] =
     ["cpu_seconds_allocated", "cpu_seconds", "gpu_seconds_allocated", "jobs_started"];
@@ -128,4 +130,44 @@ fn real_jobs_count_as_their_records_say_and_a_running_one_counts_too() {
         let rows = usage(&cluster, "--by user");
         rows[0]["jobs"] == 3 && sum(&rows, "cpu_seconds") > used + 0.9
     });
+}
+
+#[test]
+fn a_job_that_loses_its_keeper_or_its_node_counts_as_its_page_says() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
+    let script = format!("{} spin 1; echo $PPID >$ANTHILL_JOB_NAME; sleep 600", *WORKLOAD);
+    let nodes = ["node-1", "node-2"];
+    let ids = nodes.map(|node| cluster.submit(&["--on", node, "--name", node], &script));
+    let keepers = nodes.map(|node| cluster.pid_in(node));
+    let idle_from = let_seconds_pass(2.0) as i64;
+    eventually("the idle seconds have been sampled", || {
+        let last = |id: &String| cluster.points(&["cpu_used_cores", "--job", id]).pop();
+        ids.iter().all(|id| last(id).is_some_and(|(second, _)| second > idle_from + 1))
+    });
+    let assert_split = || {
+        let [before, after] =
+            ["--to", "--from"].map(|side| usage(&cluster, &format!("{side} {idle_from}")));
+        let [before, after] = [before, after].map(|rows| sum(&rows, "cpu_seconds"));
+        assert!(before > 1.9 && after < 0.1, "{before} before, and {after} after");
+    };
+    assert_split();
+
+    kill_dead(keepers[0]);
+    let status = cluster.json(&["status"]);
+    kill_dead(number(&crate::site::named(&status["nodes"], "node-2")["pid"]) as u32);
+    cluster.says("node down node-2");
+    for id in &ids {
+        let page = cluster.finished(id);
+        assert_eq!(page["state"], "node_fail");
+        let listed = cluster.json(&["jobs", "--all", "--name", page["name"].as_str().unwrap()]);
+        let rows = usage(&cluster, "--by job");
+        let row = rows.iter().find(|row| row["key"] == *id).unwrap();
+        for found in [row, &listed[0]["usage"], &listed[0]["allocation"][0]["usage"]] {
+            assert_close(number(&found["cpu_seconds"]), number(&page["usage"]["cpu_seconds"]), id);
+            assert_eq!(found["memory_peak_bytes"], page["usage"]["memory_peak_bytes"]);
+        }
+        let sacct = cluster.slurm_shell(&format!("sacct -nXP -j {id} -o TotalCPU")).output();
+        assert!(!succeeded(sacct.unwrap()).starts_with("00:00:00"));
+    }
+    assert_split();
 }

@@ -26,6 +26,7 @@ use crate::log::Position;
 use crate::papers::{Paper, Topic};
 use crate::segment::Grain;
 use crate::shelf::Place;
+use crate::usage::Shape;
 
 /// sled counts a page at its size on disk, and in memory it takes more.
 const CACHE_BYTES: u64 = 8 << 20;
@@ -45,6 +46,7 @@ const ACTION: &[u8] = b"l";
 /// Followed by a job's id.
 const JOB: &[u8] = b"j";
 const AWAITS_SUMMARY: &[u8] = b"a";
+const SHAPE: &[u8] = b"s";
 /// Followed by an id such as `12_3`, where Slurm's job has another number.
 const ALIAS: &[u8] = b"y";
 /// Followed by a job's id and a letter's spell.
@@ -305,6 +307,14 @@ impl Catalog {
             |value: &&[u8]| codec::decode::<Filed>(value).is_ok_and(|(_, at)| at != *place);
         self.db.fetch_and_update(key, |value| value.filter(is_elsewhere).map(<[u8]>::to_vec))?;
         Ok(())
+    }
+
+    pub(crate) fn shape(&self, job: JobId) -> Result<Option<Shape>> {
+        self.get(&key(SHAPE, job.key()))
+    }
+
+    pub(crate) fn put_shape(&self, job: JobId, shape: &Shape) -> Result<()> {
+        Ok(self.db.insert(key(SHAPE, job.key()), codec::encode_compact(shape)).map(drop)?)
     }
 
     pub(crate) fn awaiting_summary(&self) -> Result<Vec<JobId>> {

@@ -126,17 +126,12 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
     history.record(vec![across, requeued, open(3), open(4)]);
 
     let so_far = Usage { cpu_seconds: Some(1800.0), ..Usage::default() };
-    let running = [(JobId::new(3), vec![(node(), so_far)])].into();
-    let present = Present { nodes: [(node(), 10)].into(), running, ..Present::default() };
     let report = |query: UsageQuery| {
         let query = UsageQuery { zone: Some("CET-1CEST,M3.5.0,M10.5.0/3".into()), ..query };
-        usage::report(
-            &history.history.store.journal.roll.read().unwrap(),
-            &query,
-            &present,
-            instant("2025-03-31T10:00Z"),
-        )
-        .unwrap()
+        let running = [(JobId::new(3), vec![(node(), so_far)])].into();
+        let present = Present { nodes: [(node(), 10)].into(), running, ..Present::default() };
+        let report = history.history.usage_at(query, present, instant("2025-03-31T10:00Z"));
+        history.runtime.block_on(report).unwrap()
     };
     let hours = |UsageReport { rows, .. }| -> Vec<_> {
         let row = |row: anthill_protocol::usage::UsageRow| {

@@ -1,5 +1,7 @@
 //! Cuts a span of time into the days or months of a time zone.
 
+use std::ops::Range;
+
 use anthill_protocol::request::Refusal;
 use anthill_protocol::usage::Every;
 use jiff::Timestamp;
@@ -51,15 +53,26 @@ impl Calendar {
         (period < self.labels.len()).then_some(period)
     }
 
-    /// Each period that the span is in, with the share of the span that is.
-    pub(super) fn shares(&self, start_ms: i64, end_ms: i64) -> impl Iterator<Item = (usize, f64)> {
+    /// Each period that the span is in, with the part of the span that is, from 0 to 1.
+    pub(super) fn shares(
+        &self,
+        start_ms: i64,
+        end_ms: i64,
+    ) -> impl Iterator<Item = (usize, Range<f64>)> {
         // What took no time still happened.
         let end_ms = end_ms.max(start_ms + 1);
+        let part = move |at_ms: i64| (at_ms - start_ms) as f64 / (end_ms - start_ms) as f64;
         let first = self.period_of(start_ms.max(self.edges[0])).unwrap_or(self.labels.len());
         (first..self.labels.len()).map_while(move |period| {
-            let inside_ms = end_ms.min(self.edges[period + 1]) - start_ms.max(self.edges[period]);
-            (inside_ms > 0).then(|| (period, inside_ms as f64 / (end_ms - start_ms) as f64))
+            let inside = start_ms.max(self.edges[period])..end_ms.min(self.edges[period + 1]);
+            (!inside.is_empty()).then(|| (period, part(inside.start)..part(inside.end)))
         })
+    }
+
+    /// The edges that cut the span in two.
+    pub(super) fn edges_within(&self, start_ms: i64, end_ms: i64) -> &[i64] {
+        let later = &self.edges[self.edges.partition_point(|&edge| edge <= start_ms)..];
+        &later[..later.iter().take_while(|&&edge| edge < end_ms).count()]
     }
 
     /// How much of the period is within `bounds`.

@@ -1,11 +1,16 @@
 //! Usage statistics: one pass over the roll of jobs.
 //!
-//! A job that crosses the edge of a period is split in proportion to the time on each side.
+//! A job that crosses the edge of a period is split by its `shape`, which `splitting` finds. Where no
+//! keeper measured a job's end, `unmeasured` fills in its usage from samples.
 
 mod calendar;
+mod shape;
+mod splitting;
 mod sum;
+mod unmeasured;
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use anthill_protocol::job::Usage;
 use anthill_protocol::request::Refusal;
@@ -14,7 +19,11 @@ use anthill_protocol::{JobId, Name, User, units};
 use jiff::Timestamp;
 
 use self::calendar::Calendar;
+pub(crate) use self::shape::Shape;
+pub(crate) use self::splitting::EdgeCache;
+use self::splitting::{Crossing, SampledShapes};
 use self::sum::Sum;
+pub(crate) use self::unmeasured::{Unmeasured, measured_rank};
 use crate::History;
 use crate::roll::{Line, Lines, OPEN, Part, Word};
 
@@ -44,23 +53,55 @@ struct Pass<'a> {
     calendar: Calendar,
     /// From the cluster's first job until now, outside which it had nothing to offer.
     lifetime_ms: (i64, i64),
+    zone: String,
+    /// The user, account and partition that are asked for, each if any job has had that name.
+    wanted: [Option<Option<Word>>; 3],
 }
 
 impl History {
     pub async fn usage(&self, query: UsageQuery, present: Present) -> Result<UsageReport, Refusal> {
+        // On a full disk, the report goes without the newest of those figures.
+        let _ = self.fill_in_unmeasured().await;
+        self.usage_at(query, present, Timestamp::now()).await
+    }
+
+    pub(crate) async fn usage_at(
+        &self,
+        query: UsageQuery,
+        present: Present,
+        now: Timestamp,
+    ) -> Result<UsageReport, Refusal> {
+        let asked = Arc::new((query, present, now));
+        let (mut crossings, underived) =
+            self.with_pass(&asked, |pass| Ok(pass.lacking_shapes())).await?;
+        if !underived.is_empty() {
+            self.find_shapes(&underived).await?;
+            crossings = self.with_pass(&asked, |pass| Ok(pass.lacking_shapes().0)).await?;
+        }
+        let sampled = self.sample_shapes(crossings).await?;
+        self.with_pass(&asked, move |pass| pass.run(&sampled)).await
+    }
+
+    async fn with_pass<T: Send + 'static>(
+        &self,
+        asked: &Arc<(UsageQuery, Present, Timestamp)>,
+        work: impl FnOnce(&Pass) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let asked = asked.clone();
         self.with_store(move |store| {
-            report(&*store.journal.roll.read()?, &query, &present, Timestamp::now())
+            let (query, present, now) = &*asked;
+            work(&begin_pass(&*store.journal.roll.read()?, query, present, *now)?)
         })
         .await
     }
 }
 
-pub(crate) fn report(
-    lines: &Lines,
-    query: &UsageQuery,
-    present: &Present,
+fn begin_pass<'a>(
+    lines: &'a Lines,
+    query: &'a UsageQuery,
+    present: &'a Present,
     now: Timestamp,
-) -> Result<UsageReport, Refusal> {
+) -> Result<Pass<'a>, Refusal> {
     let zone = units::parse_zone(query.zone.as_deref())
         .map_err(|error| Refusal::Invalid(error.to_string()))?;
     if query.from.zip(query.to).is_some_and(|(from, to)| from > to) {
@@ -80,46 +121,71 @@ pub(crate) fn report(
         .nodes
         .iter()
         .filter_map(|(name, &cpus)| Some((lines.words.find(name.as_str())?, cpus)));
-    let pass = Pass {
+    let wanted = [&query.user, &query.account, &query.partition];
+    Ok(Pass {
         lines,
         query,
         present,
         node_cpus: nodes.collect(),
         calendar: Calendar::new(from_ms, to_ms, query.every, &zone)?,
         lifetime_ms: (first_own_ms, now_ms),
-    };
-    let zone = zone.iana_name().or(query.zone.as_deref()).unwrap_or("local time").into();
-    Ok(UsageReport { zone, ..pass.run()? })
+        zone: zone.iana_name().or(query.zone.as_deref()).unwrap_or("local time").into(),
+        wanted: wanted.map(|name| name.as_ref().map(|name| lines.words.find(name))),
+    })
 }
 
 impl Pass<'_> {
-    fn run(&self) -> Result<UsageReport, Refusal> {
-        let (UsageQuery { by, sort, .. }, words) = (self.query, &self.lines.words);
+    /// The jobs that the query's filters select.
+    fn jobs(&self) -> impl Iterator<Item = (JobId, &Line)> {
+        let is_selected = |line: &Line| {
+            let mut owners = self.wanted.iter().zip([line.user, line.account, line.partition]);
+            owners.all(|(wanted, own)| wanted.is_none_or(|word| word == Some(own)))
+                && self
+                    .query
+                    .uid
+                    .is_none_or(|uid| User::uid_matches(uid, self.lines.owner_uid(line)))
+        };
+        let jobs = self.lines.jobs.range(self.query.resume_at.unwrap_or(JobId::new(0))..);
+        jobs.filter(move |(_, line)| is_selected(line)).map(|(&id, line)| (id, line))
+    }
+
+    /// Of what crosses an edge and has no shape in memory: the parts that may have samples, and the
+    /// jobs that may have a summary or a recording.
+    fn lacking_shapes(&self) -> (Vec<Crossing>, Vec<JobId>) {
+        let (mut crossings, mut finished) = (Vec::new(), Vec::new());
+        for (job, line) in self.jobs() {
+            let unshaped = line.parts.iter().filter(|part| !line.has_shape_for(part));
+            for part in unshaped.filter_map(|part| self.as_of_now(job, part)) {
+                let edges_ms = self.calendar.edges_within(part.start_ms, part.end_ms);
+                if edges_ms.is_empty() {
+                    continue;
+                }
+                if line.is_last_attempt(&part) && finished.last() != Some(&job) {
+                    finished.push(job);
+                }
+                if !line.is_imported
+                    && let Ok(node) = self.lines.words.text(part.node).parse()
+                {
+                    crossings.push(Crossing { job, node, part, edges_ms: edges_ms.into() });
+                }
+            }
+        }
+        (crossings, finished)
+    }
+
+    fn run(&self, sampled: &SampledShapes) -> Result<UsageReport, Refusal> {
+        let UsageQuery { by, sort, .. } = self.query;
         let by_default = (*by == Grouping::Job && *sort != Ranking::Key).then_some(SORTED_JOBS);
         let top = self.query.top.or(by_default).map(|top| top.min(MAX_ROWS));
-        let wanted = [&self.query.user, &self.query.account, &self.query.partition];
-        let wanted = wanted.map(|name| name.as_ref().map(|name| words.find(name)));
         let (mut totals, mut groups) =
             (vec![Sum::NONE; self.calendar.labels.len()], HashMap::new());
         let (mut rows, mut pieces, mut next) = (Vec::<(Key, Sum)>::new(), Vec::new(), None);
-        for (&id, line) in self.lines.jobs.range(self.query.resume_at.unwrap_or(JobId::new(0))..) {
-            let owners = [line.user, line.account, line.partition];
-            if wanted
-                .iter()
-                .zip(owners)
-                .any(|(wanted, own)| wanted.is_some_and(|word| word != Some(own)))
-            {
-                continue;
-            }
-            if self.query.uid.is_some_and(|uid| !User::uid_matches(uid, self.lines.owner_uid(line)))
-            {
-                continue;
-            }
+        for (id, line) in self.jobs() {
             if top.is_none() && rows.len() >= MAX_ROWS {
                 next = Some(id);
                 break;
             }
-            self.split(id, line, &mut pieces);
+            self.split(id, line, sampled, &mut pieces);
             let first = line.parts.first().map_or(0, |part| part.start_ms);
             let (began_in, wait) =
                 (self.calendar.period_of(first), (first - line.submitted_ms).max(0) as f64 / 1e3);
@@ -162,15 +228,16 @@ impl Pass<'_> {
         Ok(UsageReport {
             rows: rows.collect(),
             totals: totals.collect(),
-            zone: String::new(),
+            zone: self.zone.clone(),
             cpus,
             next,
         })
     }
 
     /// Fills `pieces` with what the job adds under each key, in their order.
-    fn split(&self, id: JobId, line: &Line, pieces: &mut Vec<(Key, Sum)>) {
+    fn split(&self, id: JobId, line: &Line, sampled: &SampledShapes, pieces: &mut Vec<(Key, Sum)>) {
         pieces.clear();
+        let even = Shape::default();
         for part in line.parts.iter().filter_map(|part| self.as_of_now(id, part)) {
             let seconds = (part.end_ms - part.start_ms - part.suspended_ms).max(0) as f64 / 1e3;
             let is_here = !line.is_imported && self.node_cpus.contains_key(&part.node);
@@ -181,17 +248,23 @@ impl Pass<'_> {
                 Grouping::Node => part.node.into(),
                 Grouping::Job => id.key(),
             };
+            let shape = match line.shape.get().filter(|_| line.is_last_attempt(&part)) {
+                Some(stored) => stored.as_deref(),
+                None => sampled.get(&(id, part.start_ms, part.node)),
+            };
+            let shape = shape.unwrap_or(&even);
             pieces.extend(self.calendar.shares(part.start_ms, part.end_ms).map(
-                |(period, share)| {
+                |(period, time)| {
+                    let share = shape.held.part_in(&time);
                     let allocated = f64::from(part.cpus) * seconds * share;
                     let sum = Sum {
                         allocated,
                         allocated_here: if is_here { allocated } else { 0.0 },
-                        used: part.cpu_seconds * share,
+                        used: part.cpu_seconds * shape.cpu.part_in(&time),
                         measured: if part.cpu_seconds.is_nan() { f64::NAN } else { allocated },
                         memory: part.memory_bytes * seconds * share,
                         memory_peak: part.memory_peak_bytes,
-                        energy: part.energy_joules * share,
+                        energy: part.energy_joules * shape.energy.part_in(&time),
                         gpus: f64::from(line.gpus) * seconds * share,
                         ..Sum::NONE
                     };

@@ -230,6 +230,12 @@ impl Outcome {
         }
     }
 
+    /// Whether the keeper or its node was lost. Any usage is then as of the last sample, and not of
+    /// the end.
+    pub fn is_unwitnessed(&self) -> bool {
+        self.state == JobState::NodeFail && !self.has_dossier
+    }
+
     /// A launch that failed through the node's fault, before anything of the job had run.
     pub fn not_started(fault: String, ended_at: Timestamp) -> Self {
         Self { fault: Some(fault.clone()), ..Self::unmeasured(JobState::NodeFail, fault, ended_at) }
