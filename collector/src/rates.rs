@@ -110,7 +110,8 @@ impl Stay {
                 id,
                 started_at: end.started_at,
                 ended_at: Some(end.ended_at),
-                usage: end.usage,
+                // Totals that came from the samples say nothing of the time after the last one.
+                usage: if end.is_unwitnessed() { Usage::default() } else { end.usage },
                 is_short,
             },
             None => Self { id, started_at, ended_at, usage, is_short },

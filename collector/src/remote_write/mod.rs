@@ -8,6 +8,8 @@
 mod queue;
 mod request;
 mod sender;
+#[cfg(test)]
+mod tests;
 
 use std::cell::LazyCell;
 use std::collections::BTreeMap;

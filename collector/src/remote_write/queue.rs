@@ -201,12 +201,14 @@ impl Queue {
         for (node, oldest) in Vec::from_iter(new) {
             self.advance(&node, Cursor { second: oldest - 1, ..Cursor::default() });
         }
-        let left =
-            self.cursors.extract_if(.., |node, (cursor, _)| cursor.is_stale && !is_enrolled(node));
-        for (node, _) in Vec::from_iter(left) {
-            self.drop_through(&node, i64::MAX);
-            self.nodes.remove(&node);
-        }
+        self.cursors.retain(|node, (cursor, _)| {
+            let has_samples = self.nodes.get(node).is_some_and(|queue| !queue.samples.is_empty());
+            let is_kept = !cursor.is_stale || has_samples || is_enrolled(node);
+            if !is_kept {
+                self.nodes.remove(node);
+            }
+            is_kept
+        });
         self.cursors.keys().cloned().collect()
     }
 

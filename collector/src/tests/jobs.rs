@@ -169,6 +169,7 @@ fn a_job_without_a_uid_belongs_to_the_first_uid_seen_under_its_name() {
 
     let history = Lone::new();
     let of = |id, uid| JobRecord {
+        id: JobId::new(id),
         user: User { name: "no-such-user".into(), uid },
         ..job(id, JobState::Completed)
     };

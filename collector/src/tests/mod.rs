@@ -1,6 +1,7 @@
 mod damage;
 mod jobs;
 mod profiles;
+mod usage;
 
 use std::fs;
 use std::ops::Range;
@@ -24,9 +25,10 @@ use tokio::sync::watch;
 use super::*;
 
 /// Ten seconds before an hour ends, so that chunks straddle the catalog's buckets.
-static T0: LazyLock<i64> = LazyLock::new(|| (Timestamp::now().as_second() / 3600 - 5) * 3600 - 10);
+pub(crate) static T0: LazyLock<i64> =
+    LazyLock::new(|| (Timestamp::now().as_second() / 3600 - 5) * 3600 - 10);
 
-fn node() -> Name {
+pub(crate) fn node() -> Name {
     "node-1".parse().unwrap()
 }
 
@@ -35,7 +37,10 @@ fn at(seconds: f64) -> Option<Timestamp> {
 }
 
 /// One incarnation's frames, for the given seconds after `T0`.
-fn frames(seconds: Range<i64>, values: impl Fn(i64) -> Vec<(SeriesKey, i64)>) -> Vec<Frame> {
+pub(crate) fn frames(
+    seconds: Range<i64>,
+    values: impl Fn(i64) -> Vec<(SeriesKey, i64)>,
+) -> Vec<Frame> {
     let mut encoder = Encoder::new(RandomId::generate());
     let sample = |n| Sample { second: *T0 + n, clock_ms: 1000 * n, values: values(n) };
     seconds.map(|n| encoder.encode(sample(n))).collect()
@@ -79,10 +84,10 @@ fn job(revision: u64, state: JobState) -> JobRecord {
 }
 
 /// A collector with no peers.
-struct Lone {
+pub(crate) struct Lone {
     dir: tempfile::TempDir,
-    history: Arc<History>,
-    runtime: Runtime,
+    pub(crate) history: Arc<History>,
+    pub(crate) runtime: Runtime,
 }
 
 impl Lone {
@@ -114,11 +119,11 @@ impl Lone {
         Self { dir, history, runtime }
     }
 
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self::copy_of(Path::new("/"), &[])
     }
 
-    fn copy(&self, folders: &[&str]) -> Self {
+    pub(crate) fn copy(&self, folders: &[&str]) -> Self {
         Self::copy_of(self.dir.path(), folders)
     }
 
@@ -126,7 +131,7 @@ impl Lone {
         fs::read_dir(self.dir.path().join(folder)).unwrap().count()
     }
 
-    fn store(&self, frames: &[Frame]) -> Vec<u32> {
+    pub(crate) fn store(&self, frames: &[Frame]) -> Vec<u32> {
         let node = node();
         let frames: Vec<_> = frames.iter().map(|frame| (&node, frame)).collect();
         self.history.store.samples.append(&frames).unwrap()

@@ -1,0 +1,188 @@
+//! Usage that no keeper measured, and jobs that cross the edge of a period.
+
+use anthill_protocol::dossier::{Moment, MomentKind};
+use anthill_protocol::import::{Origin, Recorded, RecordedSeries, Recording};
+use anthill_protocol::job::{ArrayCounts, Outcome, RESUMED, SUSPENDED, Stint};
+use anthill_protocol::profile::Statistics;
+use anthill_protocol::usage::{UsageQuery, UsageRow};
+
+use super::*;
+
+/// From second `start`, a job that keeps two cores busy for 100 s and then idles.
+fn busy_then_idle(id: JobId, start: i64, n: i64) -> Vec<(SeriesKey, i64)> {
+    let values = [
+        (metric::ELAPSED, 1000 * (n - start)),
+        (metric::CPU_USED, 2_000_000 * (n - start).min(100)),
+        (metric::MEMORY_USED, if n - start == 50 { 9000 } else { 100 }),
+    ];
+    values.map(|(metric, value)| (metric.of_job(id), value)).into()
+}
+
+/// Ran from second 20 to 420.
+fn ended(id: JobId, state: JobState, cpu_seconds: Option<f64>) -> JobRecord {
+    let usage = Usage { cpu_seconds, ..Usage::default() };
+    let outcome = Outcome { usage, ..Outcome::unmeasured(state, "", at(420.0).unwrap()) };
+    let mut job =
+        JobRecord { id, usage, started_at: at(20.0), ended_at: at(420.0), ..job(9, state) };
+    job.shares[0].cpus = 2;
+    job.shares[0].outcome = Some(outcome.into());
+    job
+}
+
+impl Lone {
+    fn usage(&self, seconds: Range<i64>, present: Present) -> UsageRow {
+        let query = UsageQuery {
+            from: at(seconds.start as f64),
+            to: at(seconds.end as f64),
+            ..UsageQuery::default()
+        };
+        self.runtime.block_on(self.history.fill_in_unmeasured()).unwrap();
+        let report = self.history.usage_at(query, present, at(420.0).unwrap());
+        self.runtime.block_on(report).unwrap().rows.remove(0)
+    }
+
+    /// Whole CPU seconds before and after the edge.
+    fn cpu_around(&self, edge: i64, present: impl Fn() -> Present) -> [f64; 2] {
+        [0..edge, edge..1000]
+            .map(|period| self.usage(period, present()).cpu_seconds.unwrap().round())
+    }
+
+    fn store_summaries(&self) {
+        let digest = Digest { safe_before: i64::MAX, ..Digest::default() };
+        self.history.live().note(&node(), digest, &node(), Duration::ZERO);
+        self.runtime.block_on(self.history.summarise_finished()).unwrap();
+    }
+}
+
+#[test]
+fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late() {
+    let history = Lone::new();
+    let task = JobId::new(1).task(7);
+    let frames = frames(20..420, |n| busy_then_idle(task, 20, n));
+    history.store(&frames[..61]);
+    let counts = ArrayCounts { tasks: 1, failed: 1, ..ArrayCounts::default() };
+    let array = JobRecord {
+        array: Some(counts),
+        shares: Vec::new(),
+        ..ended(JobId::new(1), JobState::Failed, None)
+    };
+    let lost = ended(task, JobState::NodeFail, None);
+    history.record(vec![lost.clone(), array]);
+
+    // A collector that starts with such a record finds it too.
+    for history in [&history.copy(&["journal", "log"]), &history] {
+        let row = history.usage(0..1000, Present::default());
+        assert_eq!((row.cpu_seconds, row.memory_peak_bytes), (Some(120.0), Some(9000)));
+    }
+    history.store(&frames[61..]);
+    history.store_summaries();
+    history.record(vec![lost]);
+    assert_eq!(history.usage(0..1000, Present::default()).cpu_seconds, Some(200.0));
+    let without_samples = history.copy(&["journal"]);
+    for id in [task, JobId::new(1)] {
+        let usage = without_samples.history.store.job(id).unwrap().unwrap().usage;
+        assert_eq!((usage.cpu_seconds, usage.memory_peak_bytes), (Some(200.0), Some(9000)), "{id}");
+    }
+}
+
+#[test]
+fn an_attempt_that_was_lost_and_requeued_counts_on_the_side_where_it_was_busy() {
+    let history = Lone::new();
+    let id = JobId::new(1);
+    history.store(&frames(20..420, |n| busy_then_idle(id, 20, n)));
+    let earlier: Vec<Stint> = ended(id, JobState::NodeFail, None).stints();
+    let waiting = JobRecord {
+        earlier,
+        shares: Vec::new(),
+        started_at: None,
+        ended_at: None,
+        ..job(9, JobState::Pending)
+    };
+    history.record(vec![waiting]);
+    assert_eq!(history.cpu_around(95, Present::default), [150.0, 50.0]);
+}
+
+#[test]
+fn a_job_is_split_by_its_samples_while_it_runs_and_by_its_summary_for_good() {
+    let history = Lone::new();
+    let finished = ended(JobId::new(1), JobState::Completed, Some(200.0));
+    history.store(&frames(20..420, |n| busy_then_idle(finished.id, 20, n)));
+    history.record(vec![JobRecord {
+        started_at: at(20.0),
+        ended_at: None,
+        ..job(5, JobState::Running)
+    }]);
+    let running = || Present {
+        running: [(finished.id, vec![(node(), finished.usage)])].into(),
+        ..Present::default()
+    };
+    assert_eq!(
+        [95, 220].map(|edge| history.cpu_around(edge, running)),
+        [[150.0, 50.0], [200.0, 0.0]]
+    );
+
+    history.record(vec![finished]);
+    let without_summary = history.copy(&["journal"]);
+    assert_eq!(without_summary.cpu_around(220, Present::default), [100.0, 100.0]);
+    history.store_summaries();
+    for history in [&history, &history.copy(&["journal"])] {
+        let split = [95, 220].map(|edge| history.cpu_around(edge, Present::default));
+        assert_eq!(split, [[150.0, 50.0], [200.0, 0.0]]);
+    }
+}
+
+#[test]
+fn only_jobs_that_could_cross_a_midnight_get_a_shape_in_advance() {
+    let history = Lone::new();
+    // An hour ends at second 10.
+    let within = ended(JobId::new(1), JobState::Completed, Some(1.0));
+    let across = JobRecord { id: JobId::new(2), started_at: at(5.0), ..within.clone() };
+    history.record(vec![within, across]);
+    history.store_summaries();
+    history.runtime.block_on(history.history.prepare_shapes()).unwrap();
+    let has_shape = |id| history.history.store.catalog.shape(JobId::new(id)).unwrap().is_some();
+    assert_eq!([1, 2].map(has_shape), [false, true]);
+}
+
+#[test]
+fn a_suspended_job_holds_nothing_in_the_period_of_its_suspension() {
+    let history = Lone::new();
+    let event = |label: &str, second| Moment {
+        kind: MomentKind::Event,
+        label: label.into(),
+        at: at(second).unwrap(),
+        until: None,
+    };
+    history.record(vec![JobRecord {
+        events: vec![event(SUSPENDED, 220.0), event(RESUMED, 410.0)],
+        suspended_ms: 190_000,
+        ..ended(JobId::new(1), JobState::Completed, Some(1.0))
+    }]);
+    let held = || {
+        [0..220, 220..1000]
+            .map(|period| history.usage(period, Present::default()).cpu_seconds_allocated.round())
+    };
+    assert_eq!(held(), [400.0, 20.0]);
+    history.store_summaries();
+    assert_eq!(held(), [400.0, 20.0]);
+}
+
+#[test]
+fn an_imported_job_is_split_by_its_recording() {
+    let history = Lone::new();
+    let origin = Origin { cluster: "old".into(), sub_cluster: None, job: 1 };
+    let job = JobRecord {
+        origin: Some(origin.into()),
+        ..ended(JobId::new(1), JobState::Completed, Some(200.0))
+    };
+    let values = [75.0, 25.0, 0.0, 0.0].map(Some).into();
+    let cpu_user = Recorded {
+        unit: "%".into(),
+        interval_seconds: 100,
+        statistics: Statistics { min: 0.0, avg: 25.0, max: 75.0 },
+        series: vec![RecordedSeries { node: node(), gpu: None, values }],
+    };
+    let recording = Recording([("cpu_user".into(), cpu_user)].into());
+    assert!(history.runtime.block_on(history.history.keep_imports(vec![(job, None, recording)])));
+    assert_eq!(history.cpu_around(120, Present::default), [150.0, 50.0]);
+}
