@@ -130,9 +130,10 @@ impl Bridge {
                 tasks.insert(id, summarise(&job.record, now));
             }
         }
-        for task in self.decisions.unpublished().0 {
+        for job in self.decisions.unpublished_jobs() {
+            let task = &job.record;
             if task.id != array && filter.ids().contains(&task.id) {
-                tasks.entry(task.id).or_insert_with(|| summarise(&task, now));
+                tasks.entry(task.id).or_insert_with(|| summarise(task, now));
             }
         }
         for task in self.history.array_tasks(array).await? {

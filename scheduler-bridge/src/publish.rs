@@ -14,6 +14,8 @@ use crate::Bridge;
 /// Readers look in the replicated state first, so there is no hurry, and batches save fsyncs.
 const BATCH_EVERY: Duration = Duration::from_millis(250);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
+/// History makes several copies of what it is given, so a large array must not go to it at once.
+const PUBLISH_BATCH: usize = 1000;
 const ARCHIVE_BATCH: usize = 5000;
 
 impl Bridge {
@@ -33,9 +35,14 @@ impl Bridge {
     }
 
     pub(crate) async fn publish(&self) -> Result<(), HistoryError> {
-        let (jobs, actions) = self.decisions.unpublished();
-        self.history.record(jobs.clone(), actions.clone()).await?;
-        self.decisions.mark_published(&jobs, &actions);
+        let mut jobs = self.decisions.unpublished_jobs().into_iter().peekable();
+        let mut actions = self.decisions.unpublished_actions();
+        while jobs.peek().is_some() || !actions.is_empty() {
+            let batch: Vec<_> = jobs.by_ref().take(PUBLISH_BATCH).collect();
+            let records = batch.iter().map(|job| job.record.clone()).collect();
+            self.history.record(records, actions.clone()).await?;
+            self.decisions.mark_published(&batch, &std::mem::take(&mut actions));
+        }
         Ok(())
     }
 

@@ -24,6 +24,7 @@ mod harness;
 mod impostor;
 mod keepers;
 mod lammps;
+mod large_arrays;
 mod limits;
 mod lists;
 mod logins;

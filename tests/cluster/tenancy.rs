@@ -92,7 +92,7 @@ fn enforcement_spares_system_users_and_what_is_outside_the_root_cgroup() {
 
 #[test]
 #[ignore = "needs root and test accounts"]
-fn a_tenant_whose_login_reaches_the_node_late_is_no_intruder() {
+fn an_unknown_name_excuses_nobody_until_its_login_reaches_the_node() {
     let passwd = std::env::var("ANTHILL_TEST_PASSWD").expect("the file mounted on /etc/passwd");
     let mut logins = Logins::new();
     let site = logins.site();
@@ -101,16 +101,15 @@ fn a_tenant_whose_login_reaches_the_node_late_is_no_intruder() {
     cluster.says("account set team --users u1,u3");
     succeeded(as_user(U1, &cluster, &["reserve", "--for", "1h", "--group", "team"]));
     let [newcomer, nameless, stranger] = [61003, 61004, U2].map(|uid| logins.spin(uid));
-    eventually("the stranger is confined", || is_confined(stranger));
-    assert_eq!([newcomer, nameless].map(is_confined), [false; 2], "either could be u3");
+    eventually("a name that nobody has excuses nobody", || {
+        [newcomer, nameless, stranger].map(is_confined) == [true; 3]
+    });
     let mut passwd = fs::OpenOptions::new().append(true).open(passwd).unwrap();
     passwd.write_all(b"u3:x:61003:61003::/:/bin/sh\n").unwrap();
-    eventually("the other is known to be no tenant", || is_confined(nameless));
-    assert!(!is_confined(newcomer));
+    eventually("the tenant is let go", || !is_confined(newcomer));
     cluster.says("account set team --users u1,u2,u3,u4");
-    eventually("the new tenants are let go", || {
-        [nameless, stranger].map(is_confined) == [false; 2]
-    });
+    eventually("the new tenant is let go", || !is_confined(stranger));
+    assert!(is_confined(nameless));
 }
 
 #[test]

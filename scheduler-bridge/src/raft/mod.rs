@@ -5,6 +5,7 @@
 //! `steering` keeps the voters in line with the settings.
 
 mod committed;
+mod compaction;
 mod completeness;
 mod election;
 pub(crate) mod founding;
@@ -115,6 +116,7 @@ impl Decisions {
             never = self.watch_leader() => match never {},
             never = self.fetch_newer_settings() => match never {},
             never = self.steer() => match never {},
+            never = self.compact() => match never {},
         }
     }
 

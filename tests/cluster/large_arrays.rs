@@ -1,0 +1,43 @@
+//! What one decision on 100,000 jobs costs a collector.
+
+use std::fs;
+
+use crate::harness::{Cluster, MIB, eventually, number};
+
+fn peak_mib(cluster: &Cluster) -> f64 {
+    let collectors = cluster.json(&["status"])["collectors"].take();
+    let peaks = collectors.as_array().unwrap().iter().map(|collector| {
+        let status = fs::read_to_string(format!("/proc/{}/status", collector["pid"])).unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmHWM:")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0 / MIB
+    });
+    peaks.fold(0.0, f64::max)
+}
+
+fn snapshot_written_at(cluster: &Cluster) -> std::time::SystemTime {
+    let path = cluster.path("cluster/collector-1/data/raft/snapshot");
+    fs::metadata(path).and_then(|file| file.modified()).unwrap()
+}
+
+#[test]
+#[ignore = "needs a minute"]
+fn cancelling_the_largest_array_takes_under_300_mb_and_a_restart_does_not_repeat_it() {
+    let cluster = Cluster::start();
+    let founded_at = snapshot_written_at(&cluster);
+    let id = cluster.says("submit --hold --array 1-100000 -- true");
+    cluster.ok(&["cancel", &id]);
+    eventually("the tasks have left the queue, and a snapshot has followed", || {
+        let peak = peak_mib(&cluster);
+        assert!(peak * MIB < 300e6, "{peak} MiB");
+        snapshot_written_at(&cluster) > founded_at
+    });
+    let peak = peak_mib(&cluster);
+
+    cluster.kill_daemons();
+    cluster.ok(&["up", "--detach"]);
+    assert_eq!(number(&cluster.job(&id)["array"]["failed"]), 100_000.0);
+    assert_eq!(cluster.job(&format!("{id}_100000"))["state"], "cancelled");
+    let after_restart = peak_mib(&cluster);
+    println!("The peak was {peak:.0} MiB, and {after_restart:.0} MiB after a restart.");
+    assert!(after_restart < peak - 50.0, "{after_restart} MiB, after {peak} MiB");
+}
