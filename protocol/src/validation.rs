@@ -166,6 +166,8 @@ fn ruling(ruling: &Ruling) -> Checked {
         Ruling::Policy(policy) => {
             duration("ageing_seconds", policy.ageing_seconds)?;
             duration("overdue_seconds", policy.overdue_seconds)?;
+            duration("max_reservation_seconds", policy.max_reservation_seconds)?;
+            duration("booking_horizon_seconds", policy.booking_horizon_seconds)?;
             duration("half_life_seconds", policy.half_life_seconds)
         }
         Ruling::Partition(_, Some(partition)) => {

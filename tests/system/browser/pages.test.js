@@ -69,7 +69,6 @@ test("a report opens offline, with the same charts", () => {
 test("a job's name and command show as text", async () => {
   const showsText = async (page) => {
     assert.equal(await page.locator(".job-name").innerText(), HOSTILE);
-    assert.match(await page.locator("#facts").innerText(), /"><img src=x onerror=alert\(2\)>/);
     assert.equal(await page.title(), `Job ${hostile}: ${HOSTILE} · Anthill`);
   };
   await visit(anthill("open", "--print"), async (page) => {
@@ -80,6 +79,8 @@ test("a job's name and command show as text", async () => {
     await shoot(page, "jobs");
     await page.getByRole("link", { name: HOSTILE }).click();
     await showsText(page);
+    // A report leaves the command out.
+    assert.match(await page.locator("#facts").innerText(), /"><img src=x onerror=alert\(2\)>/);
   });
   anthill("report", hostile, "-o", "hostile.html");
   await visit(pathToFileURL(join(folder, "hostile.html")).href, showsText);
