@@ -23,6 +23,9 @@ pub struct Settings {
     pub former_nodes: BTreeSet<Name>,
     pub invitations: BTreeMap<Revision, Invitation>,
     pub admins: BTreeSet<String>,
+    /// The uid that each admin had on being listed, where the collector knew it.
+    #[serde(default)]
+    pub admin_uids: BTreeMap<String, u32>,
     pub policy: Policy,
     /// Tokens signed under any other are void.
     pub token_generation: u64,
@@ -43,6 +46,17 @@ pub struct Revocations {
     pub before: Revision,
     /// Each with the Unix second at which it expires anyway.
     pub tokens: BTreeMap<RandomId, i64>,
+}
+
+/// Identifies a token well enough to tell whether it is still valid. It is no secret.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TokenRef {
+    pub user: String,
+    pub id: RandomId,
+    pub generation: u64,
+    pub issued: Revision,
+    /// A Unix second.
+    pub expires: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -67,6 +81,9 @@ pub enum Leaving {
 pub struct Node {
     pub enrolment: Revision,
     pub role: Role,
+    /// Whether its word that a user is a listed admin gives admin rights. Enrolling again clears it.
+    #[serde(default)]
+    pub is_trusted: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -81,6 +98,10 @@ pub struct Invitation {
     #[schemars(with = "Option<crate::Rfc3339>")]
     pub expires_at: Option<Timestamp>,
     pub used: bool,
+    /// The token that it was made with, and ends with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(skip)]
+    pub created_with: Option<TokenRef>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -184,7 +205,12 @@ pub enum Change {
         hosts: Option<BTreeSet<Name>>,
         replaces: bool,
         lifetime_seconds: Option<u64>,
+        /// The collector that takes the request fills this in.
+        #[serde(default)]
+        created_with: Option<TokenRef>,
     },
+    /// Sets [`Node::is_trusted`].
+    TrustNode(Name, bool),
     RevokeNode(Name),
     /// The collector that takes the request fills in how.
     RevokeCollector(Name, Leaving),
@@ -213,6 +239,9 @@ pub struct AdminAction {
     /// The machine that vouched for the user, unless a token did.
     pub machine: Option<Name>,
     pub action: String,
+    /// The uid of the user whom it made an admin, if the collector knew it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub admin_uid: Option<u32>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
@@ -283,6 +312,14 @@ impl Settings {
             collectors: self.staying().map(entry).collect(),
             follows_slurm: self.policy.scheduler == Scheduling::Slurm,
         }
+    }
+
+    /// Whether the token has neither expired nor been revoked.
+    pub fn accepts_token(&self, token: &TokenRef, now: Timestamp) -> bool {
+        let is_revoked = self.revocations.get(&token.user).is_some_and(|revoked| {
+            token.issued < revoked.before || revoked.tokens.contains_key(&token.id)
+        });
+        token.generation >= self.token_generation && now.as_second() < token.expires && !is_revoked
     }
 
     /// Whether the holder of a good certificate still belongs. One that was enrolled after these

@@ -304,6 +304,9 @@ pub struct NodeView {
     /// Those that hold some of it now.
     pub reservations: Vec<JobId>,
     pub workstation: bool,
+    /// Whether listed admins have their rights on it.
+    #[serde(default)]
+    pub trusted: bool,
     /// Why its owner has it to themselves, if so.
     pub recalled: Option<Recall>,
     pub containment: Tier,

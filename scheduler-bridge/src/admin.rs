@@ -1,9 +1,10 @@
 //! What only admins may ask for. Each change that stands is written to their log.
 
+use anthill_collector::look_up_uid;
 use anthill_protocol::link::Ticket;
 use anthill_protocol::request::{Administration, Closure, Refusal};
 use anthill_protocol::rules::{RulesView, Ruling};
-use anthill_protocol::settings::{AdminAction, Change, Leaving, Setting, SettingsView};
+use anthill_protocol::settings::{AdminAction, Change, Invitation, Leaving, Setting, SettingsView};
 use anthill_protocol::units::{format_count, format_duration};
 use anthill_protocol::{Name, RandomId, Revision, Role};
 use anthill_scheduler::Event;
@@ -12,7 +13,6 @@ use serde::Serialize;
 
 use crate::alerts::vet_script;
 use crate::amendment::{self, Amendment, MAX_REASON_BYTES};
-use crate::door::forbidden;
 use crate::state::Decision;
 use crate::{Bridge, Caller};
 
@@ -60,6 +60,8 @@ fn describe(order: &Administration) -> String {
                 (role, None) => format!("invited {name} as a {role}"),
             }
         }
+        Change::TrustNode(name, true) => format!("trusted {name} to vouch for admins"),
+        Change::TrustNode(name, false) => format!("stopped trusting {name} to vouch for admins"),
         Change::RevokeNode(name) => format!("revoked the node {name}"),
         Change::RevokeCollector(name, Leaving::HandingOver) => {
             format!("revoked the collector {name}")
@@ -105,27 +107,17 @@ fn describe(order: &Administration) -> String {
 }
 
 impl Bridge {
-    pub(crate) fn require_admin(&self, caller: &Caller) -> Result<(), Refusal> {
-        if self.is_admin(caller) {
-            return Ok(());
-        }
-        forbidden(format!(
-            "{} is not an admin; admins are root on a collector's machine, and those that \
-             `anthill admin add` has listed",
-            caller.user.name
-        ))
-    }
-
     pub(crate) fn settings_view(&self, caller: &Caller) -> SettingsView {
         let (settings, is_admin) = (self.settings(), self.is_admin(caller));
         let open = settings
             .invitations
             .values()
-            .filter(|one| is_admin && amendment::is_open(one, Timestamp::now()));
+            .filter(|one| is_admin && amendment::is_open(one, Timestamp::now()))
+            .filter(|one| !amendment::has_lost_its_token(&settings, one, Timestamp::now()));
         SettingsView {
             policy: settings.policy,
             admins: settings.admins.clone(),
-            invitations: open.cloned().collect(),
+            invitations: open.map(|one| Invitation { created_with: None, ..one.clone() }).collect(),
         }
     }
 
@@ -162,6 +154,9 @@ impl Bridge {
                 if self.config.declared.is_some() =>
             {
                 invalid("a local cluster has the machines that `anthill up` gives it; `anthill init` makes one that others can join".into())
+            }
+            Administration::Change(Change::TrustNode(..)) if self.config.declared.is_some() => {
+                invalid("a local cluster's nodes are on its collectors' machine, so they are always trusted".into())
             }
             // It would be shut out while it still votes, perhaps alone.
             Administration::Change(Invite { role: Some(Role::Collector), replaces: true, name, .. })
@@ -201,13 +196,25 @@ impl Bridge {
             Administration::Change(change) => vet_script(change)?,
             _ => {}
         }
-        let action = Some(caller.action(id, describe(&order)));
+        if let Administration::Change(Change::Invite { lifetime_seconds, created_with, .. }) =
+            &mut order
+        {
+            created_with.clone_from(&caller.token);
+            if let Some(token) = created_with {
+                let left = token.expires.saturating_sub(Timestamp::now().as_second()).max(0) as u64;
+                *lifetime_seconds = Some(lifetime_seconds.map_or(left, |asked| asked.min(left)));
+            }
+        }
+        let mut action = caller.action(id, describe(&order));
+        if let Administration::Change(Change::AddAdmin(name)) = &order {
+            action.admin_uid = look_up_uid(name).await?;
+        }
         let decision = match order.clone() {
             Administration::Node(name, closure) => Decision::Queue(Event::Close(name, closure)),
             Administration::Rule(ruling) => Decision::Queue(Event::Rule(ruling)),
             Administration::Change(change) => Decision::Amend(Amendment::Change(change)),
         };
-        let decided = self.decisions.decide(decision, action).await?;
+        let decided = self.decisions.decide(decision, Some(action)).await?;
         self.await_errands(decided.revision).await?;
         match order {
             Administration::Change(Change::Invite { name, role, hosts, .. }) => {

@@ -41,6 +41,16 @@ pub(crate) fn is_open(invitation: &Invitation, now: Timestamp) -> bool {
     !invitation.used && invitation.expires_at.is_none_or(|end| now < end)
 }
 
+/// Checked before an enrolment is proposed and not when it is applied, so that collectors of
+/// different releases apply it alike.
+pub(crate) fn has_lost_its_token(
+    settings: &Settings,
+    invitation: &Invitation,
+    now: Timestamp,
+) -> bool {
+    invitation.created_with.as_ref().is_some_and(|token| !settings.accepts_token(token, now))
+}
+
 pub(crate) fn apply(
     settings: &mut Settings,
     stamp: Stamp,
@@ -72,7 +82,7 @@ fn check_vacant(settings: &Settings, name: &Name, role: Role) -> Result<(), Refu
 
 fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Result<(), Refusal> {
     match change {
-        Change::Invite { name, role, hosts, replaces, lifetime_seconds } => {
+        Change::Invite { name, role, hosts, replaces, lifetime_seconds, created_with } => {
             let role = role.unwrap_or(Role::Node);
             ensure(role.is_a_machines(), || format!("a machine cannot be enrolled as a {role}"))?;
             ensure(hosts.is_none() || role != Role::Collector, || {
@@ -92,8 +102,16 @@ fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Res
             settings.invitations.retain(|_, old| {
                 old.expires_at.is_none_or(|end| stamp.at.duration_since(end) < SPENT_FOR)
             });
-            let invitation = Invitation { name, role, hosts, replaces, expires_at, used: false };
+            let invitation =
+                Invitation { name, role, hosts, replaces, expires_at, used: false, created_with };
             settings.invitations.insert(stamp.revision, invitation);
+        }
+        Change::TrustNode(name, is_trusted) => {
+            let node = settings.nodes.get_mut(&name).ok_or(Refusal::NoSuchNode(name.clone()))?;
+            ensure(!is_trusted || node.role == Role::Node, || {
+                format!("{name} is a workstation, which vouches for nobody")
+            })?;
+            node.is_trusted = is_trusted;
         }
         Change::RevokeNode(name) => {
             settings.nodes.remove(&name).ok_or(Refusal::NoSuchNode(name.clone()))?;
@@ -184,6 +202,7 @@ fn change_by_admin(settings: &mut Settings, stamp: Stamp, change: Change) -> Res
         }
         Change::RemoveAdmin(user) => {
             ensure(settings.admins.remove(&user), || format!("{user:.100} is not a listed admin"))?;
+            settings.admin_uids.remove(&user);
         }
         Change::Set(setting) => settings.policy = with(settings.policy, setting)?,
     }
@@ -282,7 +301,7 @@ fn enrol(
         }
         settings.collectors.insert(name, Collector { enrolment, address, url, leaving: None });
     } else {
-        settings.nodes.insert(name, Node { enrolment, role });
+        settings.nodes.insert(name, Node { enrolment, role, is_trusted: false });
     }
     settings
         .invitations
@@ -293,16 +312,58 @@ fn enrol(
 
 #[cfg(test)]
 mod tests {
+    use anthill_protocol::RandomId;
+
     use super::*;
+
+    fn change_at(settings: &mut Settings, second: i64, change: Change) -> Result<(), Refusal> {
+        let revision = Revision { epoch: 0, index: second as u64 };
+        let at = Timestamp::from_second(second).unwrap();
+        change_by_admin(settings, Stamp { revision, at }, change)
+    }
+
+    #[test]
+    fn a_user_may_revoke_a_hundred_unexpired_tokens_one_by_one() {
+        let mut settings = Settings::default();
+        let revoke = |id| Change::RevokeTokensOf("u1".into(), Some((RandomId(id), 50)));
+        (1..=100).try_for_each(|id| change_at(&mut settings, 0, revoke(id))).unwrap();
+        assert!(change_at(&mut settings, 49, revoke(101)).is_err());
+        assert!(change_at(&mut settings, 50, revoke(101)).is_ok());
+    }
+
+    #[test]
+    fn an_expired_invitation_is_remembered_for_a_week() {
+        let mut settings = Settings::default();
+        let invite = Change::Invite {
+            name: "n1".parse().unwrap(),
+            role: None,
+            hosts: None,
+            replaces: false,
+            lifetime_seconds: Some(1),
+            created_with: None,
+        };
+        let week = 7 * 24 * 3600;
+        for (second, is_remembered) in [(0, true), (week, true), (week + 1, false)] {
+            change_at(&mut settings, second, invite.clone()).unwrap();
+            assert_eq!(settings.invitations.contains_key(&Revision::default()), is_remembered);
+        }
+    }
 
     #[test]
     fn a_collector_past_the_limit_is_refused() {
         let (mut settings, revision) = (Settings::default(), Revision::default());
         let mut join = |number: u32| {
             let (name, role): (Name, _) = (format!("c{number}").parse().unwrap(), Role::Collector);
-            let (hosts, replaces, expires_at, used) = Default::default();
-            let invitation =
-                Invitation { name: name.clone(), role, hosts, replaces, expires_at, used };
+            let (hosts, replaces, expires_at, used, created_with) = Default::default();
+            let invitation = Invitation {
+                name: name.clone(),
+                role,
+                hosts,
+                replaces,
+                expires_at,
+                used,
+                created_with,
+            };
             settings.invitations.insert(revision, invitation);
             let reachable_at = Some((format!("{name}:7070").parse().unwrap(), String::new()));
             enrol(

@@ -35,14 +35,7 @@ impl Bridge {
     /// Writes a backup, for a `user` who could read this collector's keys anyway. It needs no
     /// quorum, since the moment when that is lost is a good one for a backup.
     pub async fn back_up(&self, user: User, out: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let caller = Caller {
-            user,
-            machine: Some(self.us().clone()),
-            is_collectors_root: true,
-            may_administer: false,
-            read_only: true,
-            may_book: false,
-        };
+        let caller = Caller { machine: Some(self.us().clone()), ..Caller::reader(user) };
         let action = caller.action(RandomId::generate(), "took a backup".into());
         if let Err(error) =
             self.history.record(Vec::new(), vec![action]).await.and(self.publish().await)

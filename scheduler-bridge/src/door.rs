@@ -10,6 +10,7 @@ use anthill_protocol::{Identity, RandomId, Role};
 use jiff::Timestamp;
 
 use crate::amendment::Amendment;
+use crate::caller::Voucher;
 use crate::listing::needs_complete_copy;
 use crate::state::Decision;
 use crate::tokens::{CODE_SECONDS, COOKIE_SECONDS, FEED_SECONDS};
@@ -69,6 +70,11 @@ impl Bridge {
                 // A local cluster's nodes are all on its collectors' machine.
                 let is_ours = role == Role::Collector || self.config.declared.is_some();
                 let is_collectors_root = is_ours && [0, self.config.owner_uid].contains(&user.uid);
+                let voucher = if is_ours {
+                    Voucher::Collector
+                } else {
+                    Voucher::Node { name: machine.machine.clone(), enrolment: machine.enrolment }
+                };
                 let machine = Some(machine.machine.clone());
                 Caller {
                     user,
@@ -77,6 +83,8 @@ impl Bridge {
                     may_administer: true,
                     read_only: false,
                     may_book: false,
+                    voucher,
+                    token: None,
                 }
             }
         };
@@ -86,7 +94,11 @@ impl Bridge {
         }
     }
 
-    pub async fn handle(&self, caller: &Caller, mut request: Request) -> Answer {
+    pub async fn handle(&self, caller: &Caller, request: Request) -> Answer {
+        self.route(caller, request).await.map_err(|refusal| self.explain_refusal(caller, refusal))
+    }
+
+    async fn route(&self, caller: &Caller, mut request: Request) -> Answer {
         use Request::{Act, Administer, Attach, Import, Revoke, SignIn, Submit, Token};
         // A submission goes to the leader anyway, and catches up before it refuses.
         if !matches!(request, Submit { .. } | Request::Clock) {
@@ -206,9 +218,5 @@ impl Bridge {
         let sees_all = self.sees_all(caller);
         let user = caller.user.clone();
         move |job| sees_all || user.owns(&job.user)
-    }
-
-    pub fn is_admin(&self, caller: &Caller) -> bool {
-        caller.is_collectors_root || self.settings().admins.contains(&caller.user.name)
     }
 }

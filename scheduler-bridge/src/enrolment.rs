@@ -79,14 +79,23 @@ impl Bridge {
         // Admins can read this id, so it must not let them repeat the application.
         let secret = self.authority.derive_secret(&format!("application {id} {public_key:x}"));
         let id = RandomId(u64::from_le_bytes(std::array::from_fn(|n| secret[n])));
-        let action = AdminAction { id, at, user, machine: Some(name.clone()), action };
+        let action =
+            AdminAction { id, at, user, machine: Some(name.clone()), action, admin_uid: None };
         {
             // Tried on a copy first, so that whoever has a spent invitation cannot fill the log.
             let state = self.decisions.state();
             if state.recall(&action).is_none() {
                 let stamp = Stamp { revision: invitation, at };
                 amendment::apply(&mut state.settings.clone(), stamp, amendment.clone())?;
-                let role = state.settings.invitations.get(&invitation).map(|one| one.role);
+                let invitation = state.settings.invitations.get(&invitation);
+                if invitation
+                    .is_some_and(|one| amendment::has_lost_its_token(&state.settings, one, at))
+                {
+                    return forbidden(
+                        "the token that made the invitation has expired or been revoked",
+                    );
+                }
+                let role = invitation.map(|one| one.role);
                 if role == Some(Role::Collector)
                     && state.settings.collectors.contains_key(&name)
                     && self.is_in_reach(&name)

@@ -41,6 +41,12 @@ impl Bridge {
                 return forbidden(format!("the reservation {id} is another user's of your name"));
             }
         }
+        self.check_nodes_open(caller, spec.resources.on.iter())?;
+        let closed = self.nodes_closed_to(caller);
+        if closed.len() == self.settings().nodes.len() {
+            self.check_nodes_open(caller, closed.iter())?;
+        }
+        spec.resources.not_on.extend(closed);
         self.vet_mail(&mut spec.resources, &caller.user.name).await?;
         let (user, script) = (caller.user.clone(), spec.program.script.clone());
         let mut submission = Submission::new(request, user, spec);
@@ -152,9 +158,13 @@ impl Bridge {
             record = self.find(id).await?;
         }
         let is_tenant = caller.is_tenant(&self.decisions.scheduler(), id);
-        record
-            .filter(|record| is_tenant || self.may_see(caller)(record))
-            .ok_or(Refusal::NoSuchJob(id))
+        let record = record.ok_or(Refusal::NoSuchJob(id))?;
+        if !is_tenant && !self.may_see(caller)(&record) {
+            return Err(self
+                .why_not_admin(caller)
+                .map_or(Refusal::NoSuchJob(id), Refusal::Forbidden));
+        }
+        Ok(record)
     }
 
     /// For what only a job's owner and admins may do or read.
@@ -260,6 +270,8 @@ impl Bridge {
         };
         let mut changes = self.decisions.changes();
         let _ = tokio::time::timeout(WAIT_ROUND, changes.wait_for(|_| begun().is_some())).await;
-        begun().map(|layout| self.with_credential(layout)).transpose()
+        let Some(layout) = begun() else { return Ok(None) };
+        self.check_nodes_open(caller, layout.shares.iter().map(|share| &share.node))?;
+        self.with_credential(layout).map(Some)
     }
 }

@@ -14,6 +14,7 @@ mod admin;
 mod alerts;
 mod amendment;
 mod backup;
+mod caller;
 mod connections;
 mod dispatch;
 mod door;
@@ -55,16 +56,15 @@ use anthill_protocol::disk::FileError;
 use anthill_protocol::link::{Authority, Endpoint, LinkError};
 use anthill_protocol::message::{MAX_MESSAGE_BYTES, Standing};
 use anthill_protocol::room::Room;
-use anthill_protocol::settings::{AdminAction, Collector, Settings};
-use anthill_protocol::{Name, RandomId, User, https_url};
-use jiff::Timestamp;
+use anthill_protocol::settings::{Collector, Settings};
+use anthill_protocol::{Name, https_url};
 use parking_lot::Mutex;
 use quinn::Connection;
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 pub use anthill_plugins::reactions::is_reaction;
 pub use backup::Backup;
+pub use caller::Caller;
 pub use mesos::{MESOS_VERSION, MesosCall, MesosReply};
 pub use slurm::{ASKS_SLURM, Accounting, AccountingError, Passed, SlurmConfig, Strays};
 pub use state::Declared;
@@ -109,45 +109,6 @@ pub enum BridgeError {
     Removed(Name),
     #[error("{0}")]
     Backup(String),
-}
-
-/// Whoever makes a request.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Caller {
-    user: User,
-    /// The machine that vouches for them, unless a token does.
-    machine: Option<Name>,
-    is_collectors_root: bool,
-    /// False for a token, unless it was made to.
-    may_administer: bool,
-    /// True for a browser's cookie, which other programs on the same host can also receive.
-    read_only: bool,
-    /// Whether it may change reservations all the same.
-    #[serde(default)]
-    may_book: bool,
-}
-
-impl Caller {
-    /// Someone whom the site's proxy has signed in. Like a cookie, that only reads.
-    pub fn behind_proxy(name: String) -> Self {
-        Self {
-            user: User::named(name),
-            machine: None,
-            is_collectors_root: false,
-            may_administer: false,
-            read_only: true,
-            may_book: false,
-        }
-    }
-
-    pub fn name(&self) -> &str {
-        &self.user.name
-    }
-
-    fn action(&self, id: RandomId, action: String) -> AdminAction {
-        let (user, machine) = (self.user.name.clone(), self.machine.clone());
-        AdminAction { id, at: Timestamp::now(), user, machine, action }
-    }
 }
 
 pub struct Bridge {

@@ -26,7 +26,7 @@ pub struct Declared {
 
 impl Declared {
     pub(crate) fn lay_over(&self, settings: &mut Settings) {
-        let node = Node { enrolment: Revision::default(), role: Role::Node };
+        let node = Node { enrolment: Revision::default(), role: Role::Node, is_trusted: false };
         settings.collectors = self.collectors.clone();
         settings.nodes = self.nodes.iter().map(|name| (name.clone(), node)).collect();
     }
@@ -89,6 +89,13 @@ impl State {
             return (Ok(decided), Vec::new());
         }
         let revision = Revision { epoch: self.settings.revision.epoch, index };
+        // The uid travels beside the change, which has no room for it in the first release's format.
+        let new_admin = match &decision {
+            Decision::Amend(Amendment::Change(Change::AddAdmin(name))) => {
+                action.as_ref().and_then(|action| Some((name.clone(), action.admin_uid?)))
+            }
+            _ => None,
+        };
         let (stamp, mut effects) = (Stamp { revision, at }, Vec::new());
         let reply = self.decide(stamp, decision, &mut effects).map(|job| {
             let record =
@@ -96,6 +103,7 @@ impl State {
             Decided { revision, job, record }
         });
         if let (Ok(decided), Some(AdminAction { id, action, .. })) = (&reply, action) {
+            self.settings.admin_uids.extend(new_admin);
             self.actions.push_front((id, action, decided.clone()));
             self.actions.truncate(REMEMBERED_ACTIONS);
         }

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use anthill_protocol::link::Authority;
-use anthill_protocol::settings::{Change, Settings};
+use anthill_protocol::settings::{Change, Settings, TokenRef};
 use anthill_protocol::{RandomId, Revision, User, codec};
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD as BASE64;
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use ring::{digest, hmac};
 use serde::{Deserialize, Serialize};
 
-use crate::Caller;
+use crate::caller::{Caller, Voucher};
 
 pub(crate) const CODE_SECONDS: u64 = 15 * 60;
 pub(crate) const COOKIE_SECONDS: u64 = 7 * 24 * 3600;
@@ -41,6 +41,24 @@ struct Claim {
     issued: Revision,
     expires: i64,
     id: RandomId,
+}
+
+impl Claim {
+    fn reference(&self) -> TokenRef {
+        let Self { id, generation, issued, expires, .. } = *self;
+        TokenRef { user: self.user.name.clone(), id, generation, issued, expires }
+    }
+}
+
+/// Where a token came from. The [`Claim`] is an array that cannot grow, so this map follows it under
+/// the same signature. The first release wrote none, and passes over it.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Provenance {
+    voucher: Voucher,
+    /// The API token that a sign-in was made with, and ends with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<TokenRef>,
 }
 
 pub(crate) struct Tokens {
@@ -82,20 +100,29 @@ impl Tokens {
             expires,
             id,
         };
-        let claim = codec::encode_compact(&claim);
+        let provenance = Provenance {
+            voucher: caller.voucher.for_token(settings),
+            parent: caller.token.clone(),
+        };
+        let claim = [codec::encode_compact(&claim), codec::encode(&provenance)].concat();
         BASE64.encode([&claim, hmac::sign(self.key(purpose), &claim).as_ref()].concat())
     }
 
-    fn read(&self, purpose: Purpose, token: &str) -> Option<Claim> {
+    fn read(&self, purpose: Purpose, token: &str) -> Option<(Claim, Provenance)> {
         let token = BASE64.decode(token).ok()?;
-        let (claim, signature) = token.split_last_chunk::<{ digest::SHA256_OUTPUT_LEN }>()?;
-        hmac::verify(self.key(purpose), claim, signature).ok()?;
-        codec::decode(claim).ok().filter(|claim: &Claim| claim.purpose == purpose)
+        let (signed, signature) = token.split_last_chunk::<{ digest::SHA256_OUTPUT_LEN }>()?;
+        hmac::verify(self.key(purpose), signed, signature).ok()?;
+        let claim = codec::decode(signed).ok().filter(|claim: &Claim| claim.purpose == purpose)?;
+        let provenance = match signed.get(codec::encode_compact(&claim).len()..)? {
+            [] => Provenance::default(),
+            rest => codec::decode(rest).ok()?,
+        };
+        Some((claim, provenance))
     }
 
     /// The change that would void an API token, or a feed's.
     pub(crate) fn revocation(&self, token: &str) -> Option<Change> {
-        let Claim { user, id, expires, .. } =
+        let (Claim { user, id, expires, .. }, _) =
             self.read(Purpose::Api, token).or_else(|| self.read(Purpose::Feed, token))?;
         Some(Change::RevokeTokensOf(user.name, Some((id, expires))))
     }
@@ -107,14 +134,9 @@ impl Tokens {
         settings: &Settings,
         now: Timestamp,
     ) -> Option<Caller> {
-        let claim = self.read(purpose, token)?;
-        let revoked = settings.revocations.get(&claim.user.name);
-        if claim.generation < settings.token_generation
-            || claim.expires <= now.as_second()
-            || revoked.is_some_and(|revoked| {
-                claim.issued < revoked.before || revoked.tokens.contains_key(&claim.id)
-            })
-        {
+        let (claim, Provenance { voucher, parent }) = self.read(purpose, token)?;
+        let own = claim.reference();
+        if !parent.iter().chain([&own]).all(|token| settings.accepts_token(token, now)) {
             return None;
         }
         if purpose == Purpose::Code {
@@ -130,6 +152,8 @@ impl Tokens {
             may_administer,
             read_only: purpose != Purpose::Api,
             may_book: purpose == Purpose::Booking,
+            voucher,
+            token: if purpose == Purpose::Api { Some(own) } else { parent },
         })
     }
 }
@@ -138,19 +162,52 @@ impl Tokens {
 mod tests {
     use super::*;
 
+    fn tokens() -> Tokens {
+        Tokens::new(&Authority::generate("c".parse().unwrap()).unwrap())
+    }
+
+    fn user() -> User {
+        User { name: "u1".into(), uid: 1000 }
+    }
+
+    #[test]
+    fn a_sign_in_expires_with_the_token_that_made_it() {
+        let tokens = tokens();
+        let settings = Settings::default();
+        let check = |purpose, token: &str, second| {
+            tokens.check(purpose, token, &settings, Timestamp::from_second(second).unwrap())
+        };
+        let token = tokens.issue(Purpose::Api, &Caller::reader(user()), &settings, 200);
+        let code =
+            tokens.issue(Purpose::Code, &check(Purpose::Api, &token, 100).unwrap(), &settings, 900);
+        let cookie = tokens.issue(
+            Purpose::Cookie,
+            &check(Purpose::Code, &code, 100).unwrap(),
+            &settings,
+            900,
+        );
+        assert!(check(Purpose::Cookie, &cookie, 199).is_some());
+        assert!(check(Purpose::Cookie, &cookie, 200).is_none());
+    }
+
+    #[test]
+    fn this_release_and_the_first_read_each_others_tokens() {
+        let tokens = tokens();
+        let settings = Settings::default();
+        let new = tokens.issue(Purpose::Api, &Caller::reader(user()), &settings, 200);
+        let claim: Claim = codec::decode(&BASE64.decode(new).unwrap()).unwrap();
+        let claim = codec::encode_compact(&claim);
+        let old = BASE64.encode([&claim, hmac::sign(&tokens.key, &claim).as_ref()].concat());
+        let caller = tokens.check(Purpose::Api, &old, &settings, Timestamp::UNIX_EPOCH).unwrap();
+        assert_eq!((caller.user, caller.voucher), (user(), Voucher::Unknown));
+    }
+
     #[test]
     fn a_token_is_good_for_its_purpose_its_time_and_its_cluster_alone_and_never_fuzzed() {
         let [a, b] = [(); 2].map(|()| Authority::generate("c".parse().unwrap()).unwrap());
         let [ours, peers, theirs] = [&a, &a, &b].map(Tokens::new);
         let user = User { name: "u1".into(), uid: 1000 };
-        let caller = Caller {
-            user: user.clone(),
-            machine: None,
-            is_collectors_root: false,
-            may_administer: false,
-            read_only: false,
-            may_book: false,
-        };
+        let caller = Caller::reader(user.clone());
         let holder = |tokens: &Tokens, purpose, token: &str, generation, second| {
             let now = Timestamp::from_second(second).unwrap();
             tokens

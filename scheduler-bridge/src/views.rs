@@ -219,6 +219,7 @@ impl Bridge {
                 jobs: jobs.filter(|job| may_see(&job.record)).map(|job| job.record.id).collect(),
                 reservations: node.reserved_by(now).collect(),
                 workstation: node.is_workstation,
+                trusted: self.is_trusted_node(name),
                 recalled: fresh.and_then(|seen| seen.digest.spare?.recall),
                 containment: node.inventory.containment,
                 clock_skew_seconds: fresh.map(Sighting::clock_skew_seconds),

@@ -69,7 +69,7 @@ pub(crate) enum AdminCommand {
     /// Shut a machine out, or void an invitation or all tokens
     #[command(subcommand)]
     Revoke(Revoke),
-    /// Take a node out of service, or put it back
+    /// Take a node out of service, put it back, or trust it to vouch for admins
     #[command(subcommand)]
     Node(NodeCommand),
     /// List the admins, change them, or read what they have done
@@ -126,6 +126,10 @@ pub(crate) enum NodeCommand {
     Down(Closing),
     /// Let it take jobs again
     Resume { name: Name },
+    /// Give listed admins their rights on it; root there can then act as one of them
+    Trust { name: Name },
+    /// Take that back, also from the tokens that were made on it
+    Untrust { name: Name },
 }
 
 #[derive(Args)]

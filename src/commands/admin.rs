@@ -95,7 +95,14 @@ async fn invite(client: &Client, invite: Invite, format: Format) -> Result<()> {
         _ => "Put this in a file that only root can read, and name that as `credential` in the nodes' anthill.toml:\n".into(),
     };
     let is_diskless = hosts.is_some();
-    let change = Change::Invite { name, role, hosts, replaces: replace, lifetime_seconds };
+    let change = Change::Invite {
+        name,
+        role,
+        hosts,
+        replaces: replace,
+        lifetime_seconds,
+        created_with: None,
+    };
     let ticket = order(client, Administration::Change(change)).await?;
     if format == Format::Table && std::io::stdout().is_terminal() {
         eprint!("{advice}{}", if is_diskless { "\n" } else { " " });
@@ -156,6 +163,8 @@ async fn node(client: &Client, command: NodeCommand) -> Result<()> {
         NodeCommand::Drain(node) => closing(node, false),
         NodeCommand::Down(node) => closing(node, true),
         NodeCommand::Resume { name } => Administration::Node(name, None),
+        NodeCommand::Trust { name } => Administration::Change(Change::TrustNode(name, true)),
+        NodeCommand::Untrust { name } => Administration::Change(Change::TrustNode(name, false)),
     };
     order(client, wanted).await.map(drop)
 }
@@ -165,7 +174,7 @@ async fn add_admin(client: &Client, user: String) -> Result<()> {
     match nix::unistd::User::from_name(&user) {
         Ok(None) => note(format_args!("Listed, although this machine knows no user {user}.")),
         Ok(Some(found)) if found.uid.is_root() => {
-            note("Root on every managed node is now an admin.")
+            note("Root on every trusted node is now an admin.")
         }
         _ => {}
     }

@@ -100,11 +100,11 @@ pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
         Format::Csv => output::csv(
             "name state reason seen_at cpus cpus_allocated cpu_used_cores foreign_cpu_cores \
              memory_bytes memory_allocated_bytes memory_available_bytes jobs containment \
-             avoided cpus_free gpus gpus_allocated features partitions reservations",
+             avoided cpus_free gpus gpus_allocated features partitions reservations trusted",
             nodes,
         ),
         Format::Table => output::table(
-            "NAME STATE CPUS ALLOCATED BUSY FOREIGN MEMORY AVAILABLE GPUS FEATURES JOBS REASON",
+            "NAME STATE CPUS ALLOCATED BUSY FOREIGN MEMORY AVAILABLE GPUS FEATURES TRUSTED JOBS REASON",
             nodes.iter().map(|node| {
                 vec![
                     node.name.to_string(),
@@ -120,6 +120,7 @@ pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
                             .then(|| format!("{} of {}", node.gpus_allocated, node.gpus)),
                     ),
                     list(&node.features),
+                    if node.trusted { "yes" } else { "no" }.into(),
                     if node.jobs.len() > 4 {
                         format!("{} jobs", node.jobs.len())
                     } else {

@@ -1,1 +1,229 @@
 //! Who may do what, and for how long.
+
+use std::process::Output;
+
+use anthill_protocol::link;
+use anthill_protocol::message::{Asked, MAX_ANSWER_BYTES, Opening, Relayed};
+use anthill_protocol::request::{Administration, Answer, Closure, FromResponse, Request};
+use anthill_protocol::{RandomId, User};
+use serde_json::{Value, json};
+
+use crate::harness::{Cluster, eventually, own_name, refused, succeeded};
+use crate::impostor::{call, credentials_in};
+use crate::site::{Site, named};
+
+fn own_user() -> User {
+    User { name: own_name(), uid: nix::unistd::geteuid().as_raw() }
+}
+
+/// Someone who has been given our name.
+fn namesake() -> User {
+    User { uid: own_user().uid + 1, ..own_user() }
+}
+
+/// Sends a request on `n1`'s word that it comes from `user`.
+fn ask_as(site: &Site, user: User, request: Request, token: Option<String>) -> Answer {
+    let relayed = Relayed { user, asked: Asked { request, collector: None, token } };
+    let opening = Opening::Request(relayed.into());
+    call(&site.on("c1"), credentials_in(&site.dir("n1")), async |connection| {
+        link::exchange(connection, &opening, MAX_ANSWER_BYTES).await
+    })
+    .unwrap()
+}
+
+fn token_of(site: &Site, user: User) -> String {
+    let request = Request::Token { lifetime_seconds: 3600, administers: false };
+    String::from_response(ask_as(site, user, request, None).unwrap()).unwrap()
+}
+
+/// `command` has its words separated by spaces.
+fn with_token(machine: &Cluster, token: &str, command: &str) -> Output {
+    let words: Vec<&str> = command.split(' ').collect();
+    machine.command(&words).env("ANTHILL_TOKEN", token).output().unwrap()
+}
+
+#[track_caller]
+fn assert_refused(output: Output, cause: &str) {
+    let complaint = refused(output, 1);
+    assert!(complaint.contains(cause), "{complaint}");
+}
+
+#[test]
+fn a_new_holder_of_an_old_name_gets_nothing_of_the_old_holders() {
+    let site = Site::new(1, 1);
+    let n1 = site.on("n1");
+    n1.finished(&n1.submit(&["--name", "old-job"], "true"));
+    n1.submit(&["--hold", "--name", "old-job"], "true");
+    let booking = n1.says("reserve --at +1h --for 10m --nodes 1 --cpus 1");
+    site.on("c1").add_reaction("names", "fn fires(job) { true } fn message(job) { job.name }");
+    let running = n1.submit(&["--name", "old-job"], crate::site::LONG_JOB);
+    eventually("the alert fires", || n1.alert(&format!("names/job={running}")).is_object());
+
+    let old = token_of(&site, own_user());
+    let new = token_of(&site, namesake());
+    for list in ["jobs --all", "jobs", "usage --by job", "alerts --all"] {
+        let seen = |token| succeeded(with_token(&n1, token, &format!("{list} --json")));
+        assert!(seen(&old).contains("old-job"), "{list}");
+        assert_eq!(serde_json::from_str::<Value>(&seen(&new)).unwrap(), json!([]), "{list}");
+    }
+    for command in ["job 1", "logs 1", "cancel 2", "release 2", "query threads --job 1"] {
+        assert_refused(with_token(&n1, &new, command), "there is no job");
+    }
+    for command in ["reservation release BOOKING", "submit --reservation BOOKING -- true"] {
+        let command = command.replace("BOOKING", &booking);
+        assert_refused(with_token(&n1, &new, &command), &format!("the reservation {booking} is"));
+    }
+    site.on("c1").says("settings open-jobs on");
+    assert_refused(with_token(&n1, &new, "cancel 2"), "another user's");
+    assert!(!succeeded(with_token(&n1, &new, "job 2 --json")).contains("sh -c"));
+}
+
+#[test]
+fn neither_a_report_nor_an_open_job_shows_a_command_line_or_a_path() {
+    let site = Site::new(1, 1);
+    let n1 = site.on("n1");
+    site.on("c1").says("settings open-jobs on");
+    let finding = r#"#{ severity: "hint", message: `It ran ${job.command}.`, advice: "Rest." }"#;
+    site.on("c1").add_reaction("quotes", finding);
+    for folder in ["secret-folder", "secret-gone", "secret-logs"] {
+        std::fs::create_dir(n1.path(folder)).unwrap();
+    }
+    let submit = |folder: &str, arguments: &[&str]| {
+        let mut command = n1.command(&[&["submit", "--hold"], arguments].concat());
+        succeeded(command.current_dir(n1.path(folder)).output().unwrap()).trim().to_owned()
+    };
+    let jobs = [
+        submit("secret-folder", &["--", "true", "--api-key=secret-key"]),
+        submit("secret-folder", &["--", "true --url=http://host/secret-key"]),
+        submit("secret-folder", &["--", "./secret-path/missing"]),
+        submit("secret-folder", &["--output", "../secret-logs/log", "--", "true"]),
+        submit("secret-gone", &["--", "true"]),
+    ];
+    for folder in ["secret-gone", "secret-logs"] {
+        std::fs::remove_dir(n1.path(folder)).unwrap();
+    }
+    let other = token_of(&site, User { name: "other".into(), uid: 70_000 });
+    let bearer = format!("Authorization: Bearer {other}");
+    let assert_clean = |what: &str, text: &str| {
+        let leak = text.find("secret-").map(|at| &text[at..text.len().min(at + 20)]);
+        assert_eq!(leak, None, "in {what}");
+    };
+    for id in &jobs {
+        n1.ok(&["release", id]);
+        let job = n1.finished(id);
+        assert!(id == "1" || job["reason"].as_str().unwrap().contains("secret-"), "{job}");
+        assert_clean("the owner's report", &n1.ok(&["report", id, "-o", "-"]));
+        assert_clean("job", &succeeded(with_token(&n1, &other, &format!("job {id} --json"))));
+        let (status, page) = site.on("c1").http(&format!("GET /jobs/{id}"), &bearer);
+        assert_eq!(status, 200);
+        assert_clean("the page", &page);
+    }
+    assert!(n1.job("1")["findings"].to_string().contains("secret-key"));
+    assert_clean("the download", &site.on("c1").get("/api/v1/jobs/1/report"));
+    let list = succeeded(with_token(&n1, &other, "jobs --all --json"));
+    assert!(list.contains("its folder could not be entered"), "{list}");
+    assert_clean("the list", &list);
+}
+
+#[test]
+fn an_admin_cannot_hide_an_action_by_reusing_its_id() {
+    let site = Site::new(1, 1);
+    let c1 = site.on("c1");
+    let token = c1.says("token");
+    let drain = Some(Closure { is_down: false, reason: "hidden".into() });
+    for closure in [None, drain.clone(), drain] {
+        let order = Administration::Node("n1".parse().unwrap(), closure);
+        let request = Request::Administer { id: RandomId(7), order };
+        ask_as(&site, own_user(), request, Some(token.clone())).unwrap();
+    }
+    let log = c1.json(&["admin", "log", "--last", "2"]);
+    assert_eq!(
+        [&log[0]["action"], &log[1]["action"]],
+        [&json!("resumed n1"), &json!("marked n1 drained: hidden")]
+    );
+}
+
+/// The cookie's and the booking key's headers, for a link from `anthill open`.
+fn sign_in(collector: &Cluster, link: &str) -> (String, String) {
+    let code = link.trim().split_once("?code=").unwrap().1;
+    let (_, response) = collector.http(&format!("GET /?code={code}"), "");
+    let after = |start| response.split_once(start).unwrap().1.split([';', '\r']).next().unwrap();
+    (format!("Cookie: {}", after("set-cookie: ")), format!("X-Anthill-Key: {}", after("#key=")))
+}
+
+#[test]
+fn a_nodes_word_gives_admin_rights_only_while_the_node_is_trusted() {
+    let mut site = Site::new(1, 2);
+    let (c1, n1, n2) = (site.on("c1"), site.on("n1"), site.on("n2"));
+    c1.ok(&["admin", "add", &own_name()]);
+    let other = token_of(&site, User { name: "other".into(), uid: 70_000 });
+    succeeded(with_token(&n1, &other, "submit --hold --output /dev/null -- true"));
+    for command in ["node drain n2", "admin log", "token --admin", "node trust n1", "cancel 1"] {
+        n1.refuses(command, 1, "`anthill node trust n1`");
+    }
+    let early = n1.says("token");
+    let (cookie, _) = sign_in(&c1, &n1.says("open --print"));
+    assert_eq!(c1.http("GET /api/v1/admin-log", &cookie).0, 403);
+
+    c1.says("node trust n1");
+    let trusted = |node| named(&c1.json(&["nodes"]), node)["trusted"].clone();
+    assert_eq!([trusted("n1"), trusted("n2")], [true, false]);
+    n1.says("cancel 1");
+    let late = n1.says("token --admin");
+    succeeded(with_token(&n2, &late, "settings retention 2d"));
+    assert_refused(with_token(&n1, &early, "admin log"), "make a new one");
+    let namesake = token_of(&site, namesake());
+    assert_refused(with_token(&n1, &namesake, "admin log"), "not an admin with this uid");
+
+    // A job on the trusted node would be a way around the rule.
+    n2.refuses("submit --on n1 -- true", 1, "would have admin rights on n1");
+    assert_eq!(n2.finished(&n2.submit(&[], "true"))["requested"]["not_on"], json!(["n1"]));
+
+    c1.says("node untrust n1");
+    n1.refuses("admin log", 1, "is not an admin on n1");
+    assert_refused(with_token(&n2, &late, "admin log"), "make a new one");
+
+    c1.says("node trust n1");
+    site.kill("n1");
+    site.add("n1", "c1", &["--replace"]);
+    n1.refuses("admin log", 1, "is not an admin on n1");
+    c1.says("node trust n1");
+    assert_refused(with_token(&n2, &late, "admin log"), "make a new one");
+}
+
+#[test]
+fn what_a_token_made_ends_when_it_is_revoked() {
+    let site = Site::new(1, 0);
+    let c1 = site.on("c1");
+    for revocation in ["token revoke TOKEN", "token revoke --all", "revoke tokens"] {
+        let token = c1.says("token --admin");
+        let make = |command| succeeded(with_token(&c1, &token, command));
+        let invitations = [make("invite n1"), make("invite rack --hosts n1")];
+        let unused_link = make("open --print");
+        let (cookie, key) = sign_in(&c1, &make("open --print"));
+        let release = |cookie: &str| {
+            c1.http("POST /api/v1/reservations/r1/release", &format!("{cookie}\r\n{key}")).0
+        };
+        assert_eq!(release(&cookie), 404);
+        let listed = c1.json(&["invitations"]);
+        assert!(listed[1]["expires_at"].is_string(), "{listed}");
+
+        c1.says(&revocation.replace("TOKEN", &token));
+        assert_eq!(c1.http("GET /", &cookie).0, 401, "{revocation}");
+        assert_eq!(release(&sign_in(&c1, &c1.says("open --print")).0), 403, "{revocation}");
+        let code = unused_link.trim().split_once("?code=").unwrap().1;
+        assert_eq!(c1.http(&format!("GET /?code={code}"), "").0, 401, "{revocation}");
+        assert_eq!(c1.json(&["invitations"]), json!([]), "{revocation}");
+        assert_refused(site.enrolling("n1", &["join", &invitations[0]]), "been revoked");
+        let ticket: link::Ticket = invitations[1].parse().unwrap();
+        assert!(ticket.is_diskless);
+        assert_refused(
+            site.enrolling("n1", &["join", &invitations[1], "--name", "n1"]),
+            "been revoked",
+        );
+    }
+    // An invitation that no token made is not affected.
+    let invitation = site.invite("n1", "c1", &[]);
+    c1.says("revoke tokens");
+    succeeded(site.enrolling("n1", &["join", &invitation]));
+}

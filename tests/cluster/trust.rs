@@ -125,6 +125,8 @@ fn a_workstation_cannot_vouch_for_a_user_and_only_admins_administer() {
         n1.refuses(command, 1, "is not an admin");
     }
     n1.refuses("backup file", 1, "on a running collector's machine");
+    c1.ok(&["node", "trust", "n1"]);
+    c1.refuses("node trust w1", 1, "w1 is a workstation");
     c1.ok(&["admin", "add", us]);
     n1.ok(&["node", "drain", "w1", "--reason", "<b>lent</b>"]);
     n1.refuses("invite c2 --role collector", 1, "only root on a collector's machine");
@@ -142,7 +144,7 @@ fn a_workstation_cannot_vouch_for_a_user_and_only_admins_administer() {
     assert_eq!(
         json!(log),
         json!([
-            [us, "c1", "revoked every token"],
+            [us, "c1", "trusted n1 to vouch for admins"],
             [us, "c1", format!("made {us} an admin")],
             [us, "n1", "marked w1 drained: <b>lent</b>"],
             [us, "c1", format!("removed {us} from the admins")],

@@ -43,13 +43,13 @@ impl Proxy {
         offered.is_some_and(|offered| offered.as_ref() == self.secret.as_ref())
     }
 
-    fn identify(&self, headers: &HeaderMap) -> Option<Caller> {
+    fn user_name(&self, headers: &HeaderMap) -> Option<String> {
         // A second name would be the visitor's own, which the proxy failed to take out.
         let [name] = headers.get_all(&self.user_header).iter().collect::<Vec<_>>()[..] else {
             return None;
         };
         let name = str::from_utf8(name.as_bytes()).ok().filter(|name| !name.is_empty())?;
-        self.has_signed(headers).then(|| Caller::behind_proxy(name.into()))
+        self.has_signed(headers).then(|| name.into())
     }
 }
 
@@ -79,7 +79,13 @@ pub(crate) async fn require(
     next: Next,
 ) -> Response {
     let (bridge, headers) = (&site.bridge, request.headers());
-    let caller = site.proxy.as_ref().and_then(|proxy| proxy.identify(headers));
+    let caller = match site.proxy.as_ref().and_then(|proxy| proxy.user_name(headers)) {
+        Some(name) => match Caller::behind_proxy(name).with_local_uid().await {
+            Ok(caller) => Some(caller),
+            Err(refusal) => return Failure::from(refusal).into_response(),
+        },
+        None => None,
+    };
     let is_proxied = caller.is_some() && !headers.contains_key(header::AUTHORIZATION);
     // A token says more than a proxy does, and a proxy more than an old cookie.
     let caller = match headers.contains_key(header::AUTHORIZATION) {
@@ -97,7 +103,7 @@ pub(crate) async fn require(
         }
         let key = headers.get(KEY_HEADER).and_then(|key| key.to_str().ok());
         let booker = key.and_then(|key| bridge.authenticate(Purpose::Booking, key));
-        let caller = booker.filter(|booker| booker.name() == caller.name()).unwrap_or(caller);
+        let caller = booker.filter(|booker| booker.is_same_user(&caller)).unwrap_or(caller);
         request.extensions_mut().insert(Visitor { site, caller, is_proxied });
         return next.run(request).await;
     };

@@ -14,8 +14,9 @@ const FAILED_STARTS: [(&str, &str); 4] = [
 ];
 
 /// How those reasons for a failure begin that quote nothing of the user's.
-const PUBLIC_FAILURES: [&str; 6] = [
+const PUBLIC_FAILURES: [&str; 7] = [
     "killed by ",
+    "reached its limit of ",
     "rank ",
     "the tasks on ",
     "its porter ",

@@ -7,6 +7,7 @@ use anthill_protocol::message::Opening;
 use anthill_protocol::request::{Administration, Refusal, Request, Revocation};
 use anthill_protocol::settings::Change;
 use anthill_protocol::{Identity, Role};
+use jiff::Timestamp;
 
 use super::forbidden;
 use crate::{Bridge, Caller};
@@ -95,6 +96,7 @@ fn access_to_change(change: &Change) -> Access {
         Change::Invite { role: Some(Role::Collector), .. } => Access::CollectorRoot,
         Change::Silence(_) | Change::EndSilence(_) => Access::Admin(Scope::Write),
         Change::Invite { .. }
+        | Change::TrustNode(..)
         | Change::RevokeNode(_)
         | Change::RevokeCollector(..)
         | Change::RevokeInvitation(_)
@@ -126,6 +128,11 @@ fn check_scope(caller: &Caller, scope: Scope) -> Result<(), Refusal> {
 
 impl Bridge {
     pub(super) fn authorize(&self, caller: &Caller, request: &Request) -> Result<(), Refusal> {
+        // The settings may have caught up with a revocation since the token was read.
+        let is_void = |token| !self.settings().accepts_token(token, Timestamp::now());
+        if caller.token.as_ref().is_some_and(is_void) {
+            return forbidden("the token has expired or been revoked");
+        }
         self.check_access(caller, required_access(request, caller))
     }
 

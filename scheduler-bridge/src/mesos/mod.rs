@@ -151,7 +151,13 @@ impl Bridge {
         };
         self.authorize_framework(&caller)?;
         match kind {
-            "ACCEPT" => self.answer(id, call.accept.ok_or_else(missing)?).await?,
+            "ACCEPT" => {
+                let answer = call.accept.ok_or_else(missing)?;
+                let tasks = answer.operations.iter().flat_map(|one| &one.launch.task_infos);
+                let nodes: Vec<Name> = tasks.filter_map(TaskInfo::node).collect();
+                self.check_nodes_open(&caller, nodes.iter())?;
+                self.answer(id, answer).await?
+            }
             "DECLINE" => {
                 let mut answer = call.decline.ok_or_else(missing)?;
                 answer.operations.clear();
@@ -371,7 +377,7 @@ impl Bridge {
         let shown = scheduler
             .frameworks()
             .iter()
-            .filter(|(_, one)| sees_all || one.user.name == caller.name());
+            .filter(|(_, one)| sees_all || caller.user.owns(&one.user));
         let views = shown.map(|(id, one)| {
             let running = one.tasks.iter().filter(|(_, task)| task.end.is_none());
             FrameworkView {

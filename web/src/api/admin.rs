@@ -88,7 +88,14 @@ struct Invite {
 
 fn invite(_: &str, Invite { name, role, hosts, replace, lifetime_seconds }: Invite) -> Asked {
     let lifetime_seconds = lifetime_seconds.or(hosts.is_none().then_some(3600));
-    change(Change::Invite { name, role, hosts, replaces: replace, lifetime_seconds })
+    change(Change::Invite {
+        name,
+        role,
+        hosts,
+        replaces: replace,
+        lifetime_seconds,
+        created_with: None,
+    })
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -119,6 +126,14 @@ pub(super) fn routes(api: &mut Api) {
     });
     api.orders("POST /nodes/{name}/resume", "Let a node take jobs again", |name, Nothing {}| {
         order(Administration::Node(name.parse()?, None))
+    });
+    api.orders(
+        "PUT /nodes/{name}/trust",
+        "Trust a node to vouch for admins",
+        |name, Nothing {}| change(Change::TrustNode(name.parse()?, true)),
+    );
+    api.orders("DELETE /nodes/{name}/trust", "Stop trusting it for that", |name, Nothing {}| {
+        change(Change::TrustNode(name.parse()?, false))
     });
     api.orders("DELETE /nodes/{name}", "Revoke a node", |name, Nothing {}| {
         change(Change::RevokeNode(name.parse()?))
