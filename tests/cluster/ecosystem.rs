@@ -199,13 +199,13 @@ fn prometheus_gets_what_a_dead_collector_had_waiting_and_sees_a_job_end() {
     let command = "prometheus --config.file prometheus.yml --storage.tsdb.path tsdb --web.enable-remote-write-receiver --web.listen-address @";
     let prometheus = Server::start(&cluster, &address, command);
     let query = |query: &str| {
-        prometheus.get(&format!("/api/v1/query?query={query}"))["data"]["result"].take()
+        prometheus.get(&format!("/api/v1/query?query={query}"))["data"]["result"].clone()
     };
 
     let to = now() as i64 + 5;
     let mut seconds = Vec::new();
     eventually("Prometheus has caught up", || {
-        let points = query("anthill_node_memory_used_bytes[10m]")[0]["values"].take();
+        let points = query("anthill_node_memory_used_bytes[10m]")[0]["values"].clone();
         seconds =
             points.as_array().into_iter().flatten().map(|point| number(&point[0]) as i64).collect();
         seconds.last() >= Some(&to)
