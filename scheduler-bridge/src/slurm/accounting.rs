@@ -268,6 +268,35 @@ fn job(row: &Row, steps: Usage, cluster: &str) -> Result<Result<ImportedJob, Pas
 mod tests {
     use super::*;
 
+    const HEADER: &str = "JobID|User|State|Start|ElapsedRaw|NodeList|NCPUS|JobName";
+    const JOB: &str = "7|u1|COMPLETED|2025-03-01T10:00:00|600|n1|4|";
+
+    /// The number of lines that cannot be read, in a file that is read twice.
+    fn faults(text: &str) -> Result<usize, AccountingError> {
+        let open = || Accounting::open(text.as_bytes(), TimeZone::UTC, "old".into());
+        let mut file = open()?.with_strays(open()?.strays()?);
+        Ok(std::iter::from_fn(|| file.next_job().unwrap()).filter(Result::is_err).count())
+    }
+
+    #[test]
+    fn a_file_is_read_up_to_each_limit_and_refused_past_it() {
+        let titled = |lines| faults(&format!("{}{HEADER}\n{JOB}", "title\n".repeat(lines)));
+        assert!(matches!([titled(49), titled(50)], [Ok(0), Err(AccountingError::NoHeader)]));
+        let broken = |breaks| faults(&format!("{HEADER}\n{JOB}{}", "\nx".repeat(breaks)));
+        assert!(matches!([broken(1999), broken(2000)], [Ok(0), Ok(1)]));
+        let long = |bytes| faults(&format!("{HEADER}\n{JOB}{}", "x".repeat(bytes - JOB.len())));
+        let around = [long((1 << 20) - 1), long(1 << 20)];
+        assert!(matches!(around, [Ok(0), Err(AccountingError::TooLong(2))]));
+    }
+
+    #[test]
+    fn a_step_belongs_to_a_run_if_it_starts_within_a_minute_of_it() {
+        let step = |start| {
+            faults(&format!("{HEADER}\n{JOB}\n7.0||COMPLETED|2025-03-01T{start}|1|n1|4|")).unwrap()
+        };
+        assert_eq!(["09:58:59", "09:59:00", "10:11:00", "10:11:01"].map(step), [1, 0, 0, 1]);
+    }
+
     #[test]
     fn fuzzed_files_are_read_or_refused() {
         let seed = "JobID|User|State|Submit|Start|End|Elapsed|Timelimit|NodeList|NTasks|AllocTRES|TotalCPU|MaxRSS|ExitCode\n\
