@@ -94,9 +94,15 @@ impl Change<'_> {
     }
 
     pub(crate) fn occupy(&mut self, attempt: u32, start: Start) {
-        let Start { job: id, cpus_per_task, tasks, row, grounds, .. } = start;
-        let placement =
-            Placement { grounds, ..self.state.placement_of(&self.state.jobs[&id].record) };
+        let Start { job: id, cpus_per_task, tasks, row, grounds, ignores_doubtful_kind, .. } =
+            start;
+        let record = &self.state.jobs[&id].record;
+        let placement = if ignores_doubtful_kind {
+            self.state.placement_of(record)
+        } else {
+            self.state.unchecked_placement_of(record)
+        };
+        let placement = Placement { grounds, ..placement };
         let wanted = &self.state.jobs[&id].record.resources;
         let (need, within) = (Need::of(wanted).with_cpus(cpus_per_task), wanted.reservation);
         let partition = self.state.rules.partitions.get(&wanted.partition);
@@ -427,6 +433,7 @@ fn sum_up(shares: &[Share], verdict: usize) -> Option<Outcome> {
         },
         usage: ends.map(|end| end.usage).fold(Usage::default(), Usage::plus),
         has_dossier: false,
+        has_correct_weights: false,
         fault: None,
     })
 }

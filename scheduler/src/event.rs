@@ -153,6 +153,9 @@ pub struct Start {
     /// A job with no time limit is sure of its room until then, and may get a deadline after that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) certain_until_ms: Option<i64>,
+    /// Set by the planner. The first release's starts lack it, and must replay as they were applied.
+    #[serde(default)]
+    pub(crate) ignores_doubtful_kind: bool,
 }
 
 impl Start {
@@ -162,7 +165,15 @@ impl Start {
         tasks: Vec<(Name, u32)>,
         grounds: Grounds,
     ) -> Self {
-        Self { job, cpus_per_task, tasks, row: 0, grounds, certain_until_ms: None }
+        Self {
+            job,
+            cpus_per_task,
+            tasks,
+            row: 0,
+            grounds,
+            certain_until_ms: None,
+            ignores_doubtful_kind: false,
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Learns what bounds a job from the last run of the same user's job of that name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::{JobRecord, JobState};
@@ -23,12 +23,22 @@ const LEAST_MEMORY_BYTES: f64 = (1 << 30) as f64;
 pub(crate) struct Habits {
     known: BTreeMap<String, BTreeMap<String, (Kind, JobId)>>,
     count: usize,
+    /// The runs in `known` whose time in MPI was measured correctly.
+    #[serde(default)]
+    correctly_measured: BTreeSet<JobId>,
 }
 
 impl Habits {
     fn learn(&mut self, job: &JobRecord, kind: Kind) {
         let own = self.known.entry(job.user.name.clone()).or_default();
-        self.count += usize::from(own.insert(job.name.clone(), (kind, job.id)).is_none());
+        match own.insert(job.name.clone(), (kind, job.id)) {
+            Some((_, earlier)) => _ = self.correctly_measured.remove(&earlier),
+            None => self.count += 1,
+        }
+        let mut outcomes = job.shares.iter().filter_map(|share| share.outcome.as_ref());
+        if outcomes.all(|outcome| outcome.has_correct_weights) {
+            self.correctly_measured.insert(job.id);
+        }
         if self.count > MAX_HABITS {
             let all = self.known.values().flat_map(BTreeMap::values);
             let mut runs: Vec<JobId> = all.map(|(_, run)| *run).collect();
@@ -36,13 +46,32 @@ impl Habits {
             self.count = newer.len();
             self.known.values_mut().for_each(|own| own.retain(|_, (_, run)| *run > middle));
             self.known.retain(|_, own| !own.is_empty());
+            self.correctly_measured.retain(|run| *run > middle);
         }
+    }
+
+    /// The first release counted too little time in MPI, so what it took for CPU-bound or
+    /// memory-bound may be communication-bound. It was right about the other two kinds.
+    fn is_doubtful(&self, kind: Kind, run: JobId) -> bool {
+        matches!(kind, Kind::Cpu | Kind::Memory) && !self.correctly_measured.contains(&run)
     }
 }
 
 impl Scheduler {
     /// With no grounds yet.
     pub(crate) fn placement_of(&self, job: &JobRecord) -> Placement {
+        match self.unchecked_placement_of(job) {
+            Placement { kind: Some(kind), learned_from: Some(run), .. }
+                if self.habits.is_doubtful(kind, run) =>
+            {
+                Placement::default()
+            }
+            placement => placement,
+        }
+    }
+
+    /// The same, even if the kind was learned from a wrong measurement.
+    pub(crate) fn unchecked_placement_of(&self, job: &JobRecord) -> Placement {
         let learned = || self.habits.known.get(&job.user.name)?.get(&job.name);
         let (kind, learned_from) = match job.resources.kind {
             None => learned().copied().unzip(),

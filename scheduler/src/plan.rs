@@ -291,6 +291,7 @@ impl<'a> Pass<'a> {
         tasks.sort_by(|(a, many), (b, few)| few.cmp(many).then(a.cmp(b)));
         let certain_until_ms = stay.may_be_cut_short().then_some(stay.certain_until_ms);
         self.plan.starts.push(Start {
+            ignores_doubtful_kind: true,
             job: id,
             cpus_per_task: need.cpus,
             tasks,

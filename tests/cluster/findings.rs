@@ -108,7 +108,11 @@ fn jobs_that_wait_for_a_cpu_or_a_disk() {
     stranger.wait().unwrap();
     only(&job, "noisy_neighbour", "--exclusive");
 
-    only(&run(&cluster, "", "$W sync 6"), "io_bound", "--cpus 1");
+    let job = run(&cluster, "", "$W sync 6");
+    only(&job, "io_bound", "--cpus 1");
+    let [own, others] = ["", "others_"]
+        .map(|whose| number(&job["metrics"][format!("{whose}io_written_bytes_per_second")]["avg"]));
+    assert!(others < 0.25 * own, "{job}");
 }
 
 #[test]

@@ -61,7 +61,9 @@ fn a_rank_that_mpirun_started_has_its_spike_too() {
 #[test]
 #[ignore = "needs cgroups"]
 fn a_running_jobs_peak_has_the_spike_of_a_process_that_has_ended() {
-    assert_running_peak_has_the_spike("sleep 5; $W take-turns 200; $W tick ticks; true");
+    assert_running_peak_has_the_spike(
+        "mkdir done; touch done/go; sleep 5; (cd done; $W blip 200); $W tick ticks; true",
+    );
 }
 
 #[test]

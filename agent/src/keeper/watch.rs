@@ -385,6 +385,7 @@ impl<'a> Watch<'a> {
             ended_at,
             usage,
             has_dossier,
+            has_correct_weights: true,
             fault,
             delays,
         }

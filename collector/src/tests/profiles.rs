@@ -20,7 +20,7 @@ fn view() -> JobView {
     let view = json!({
         "id": "1", "name": "", "user": "", "partition": "", "account": "", "attempt": 1, "url": "",
         "nodes": [node()], "state": "completed", "after": [], "submitted_at": at(0.0), "usage": {},
-        "elapsed_seconds": 20.0, "suspended_seconds": 0.0, "command": "", "folder": "",
+        "started_at": at(0.0), "elapsed_seconds": 20.0, "suspended_seconds": 0.0, "command": "", "folder": "",
         "allocation": [], "earlier_attempts": [], "requested": requested,
     });
     serde_json::from_value(view).unwrap()

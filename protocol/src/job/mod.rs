@@ -196,6 +196,9 @@ pub struct Outcome {
     pub usage: Usage,
     /// Whether the keeper left a dossier, which goes to history and not through the queue.
     pub has_dossier: bool,
+    /// False from a keeper of the first release, whose time in MPI can be far too low.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_correct_weights: bool,
     /// What is wrong with the node, which should take no more jobs.
     pub fault: Option<String>,
     #[serde(default)]
@@ -225,6 +228,7 @@ impl Outcome {
             ended_at,
             usage,
             has_dossier,
+            has_correct_weights: false,
             fault,
             delays: Delays::default(),
         }

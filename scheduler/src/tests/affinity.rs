@@ -17,7 +17,12 @@ impl Story {
     /// After ten seconds.
     fn end_with(&mut self, job: JobId, usage: Usage, delays: Delays) {
         self.second += 10;
-        let outcome = Outcome { usage, delays, ..self.outcome(JobState::Completed) };
+        let outcome = Outcome {
+            usage,
+            delays,
+            has_correct_weights: true,
+            ..self.outcome(JobState::Completed)
+        };
         self.tell(&self.record(job).nodes()[0], job, outcome);
     }
 }
@@ -61,6 +66,32 @@ fn a_kind_is_learned_for_that_users_job_alone() {
         let again = ["u1", "u2"].map(|who| story.try_submit(who, spec(cpus(1))).unwrap());
         story.schedule();
         assert_eq!(again.map(|job| story.record(job).placement.unwrap().kind), [kind, None]);
+    }
+}
+
+#[test]
+fn a_kind_that_too_little_mpi_time_could_explain_is_not_trusted_until_it_is_learned_again() {
+    for (mpi_seconds, kind) in [(1.0, None), (5.0, Some(Kind::Communication))] {
+        let mut story = Story::with_nodes(&["a"]);
+        let usage = Usage { cpu_seconds: Some(9.0), ..Usage::default() };
+        let first = story.submit(cpus(1));
+        story.schedule();
+        story.second += 10;
+        let delays = Delays { mpi_seconds, ..Delays::default() };
+        let by_first_release = Outcome { usage, delays, ..story.outcome(JobState::Completed) };
+        story.tell(&name("a"), first, by_first_release);
+
+        let replayed = story.submit(cpus(1));
+        let start = Start::new(replayed, 1, vec![(name("a"), 1)], Grounds::Fullest);
+        story.apply(Event::Plan(Plan { starts: vec![start], ..Plan::default() })).unwrap();
+        let second = story.submit(cpus(1));
+        story.schedule();
+        story.end_with(second, usage, Delays::default());
+        let third = story.submit(cpus(1));
+        story.schedule();
+        let kind_of = |job| story.record(job).placement.unwrap().kind;
+        assert_eq!(kind_of(replayed), kind.or(Some(Kind::Cpu)));
+        assert_eq!([kind_of(second), kind_of(third)], [kind, Some(Kind::Cpu)]);
     }
 }
 
