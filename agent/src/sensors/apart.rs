@@ -88,3 +88,34 @@ impl Apart {
         self.last.1.clone()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use anthill_protocol::metric;
+
+    use super::*;
+
+    /// Has values from its second reading on.
+    struct LateDriver(bool);
+
+    impl Sensor for LateDriver {
+        fn read(&mut self, sample: &mut Sample) {
+            let is_loaded = std::mem::replace(&mut self.0, true);
+            sample.put_if_known(metric::POWER.of_node(), is_loaded.then_some(1));
+        }
+    }
+
+    #[test]
+    fn hardware_that_was_absent_is_looked_for_again_after_a_minute() {
+        let mut sensor = Apart::new(LateDriver(false), 1);
+        let rounds_with_values = (0..ABSENT_ROUNDS + 2).filter(|_| {
+            let mut sample = Sample::default();
+            sensor.ask();
+            sensor.collect(&mut sample, Instant::now() + Duration::from_secs(60));
+            !sample.values.is_empty()
+        });
+        assert_eq!(Vec::from_iter(rounds_with_values), [ABSENT_ROUNDS, ABSENT_ROUNDS + 1]);
+    }
+}

@@ -124,6 +124,13 @@ mod tests {
     }
 
     #[test]
+    fn a_name_with_its_labels_may_have_a_thousand_bytes() {
+        let line = |bytes: usize| format!("a{{b=\"{}\"}} 1", "x".repeat(bytes - 7));
+        assert!(sample(&line(MAX_KEY_BYTES)).is_ok());
+        assert!(sample(&line(MAX_KEY_BYTES + 1)).is_err());
+    }
+
+    #[test]
     fn fuzzed_text_gives_good_names_or_none() {
         crate::mutation::fuzz_text(
             &["# TYPE a gauge\na{z=\"\\\"}\", b='é',c=3} -1.5e3 1700000000000\nb 0,25\n"],
