@@ -80,8 +80,10 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Stores one checksummed value durably.
 pub fn save<T: Serialize>(path: &Path, value: &T) -> Result<()> {
-    let mut bytes = Vec::new();
-    put_record(&mut bytes, &codec::encode(value));
+    // The header goes in front in place, since a snapshot can be too large to copy.
+    let mut bytes = codec::encode(value);
+    let header = header_of(&bytes);
+    bytes.splice(..0, header);
     replace(path, &bytes)
 }
 
@@ -121,9 +123,15 @@ pub fn check_format(dir: &Path) -> Result<bool> {
 
 /// Appends a record: its length and its CRC-32, both little-endian, then its bytes.
 pub fn put_record(file: &mut Vec<u8>, record: &[u8]) {
-    file.extend((record.len() as u32).to_le_bytes());
-    file.extend(crc32fast::hash(record).to_le_bytes());
+    file.extend(header_of(record));
     file.extend(record);
+}
+
+fn header_of(record: &[u8]) -> [u8; HEADER_BYTES] {
+    let mut header = [0; HEADER_BYTES];
+    header[..4].copy_from_slice(&(record.len() as u32).to_le_bytes());
+    header[4..].copy_from_slice(&crc32fast::hash(record).to_le_bytes());
+    header
 }
 
 /// The records in `file`; `None` stands for a damaged one. They end at a torn or zeroed tail.

@@ -69,9 +69,16 @@ impl Bridge {
         }
     }
 
+    /// Whether a collector in reach runs another release. The first release would apply a start
+    /// with a deadline, or maintenance that displaces, as a refusal, and its copy would diverge.
+    pub(crate) fn is_being_upgraded(&self) -> bool {
+        let reports = self.mesh().reports();
+        reports.values().any(|report| report.version.as_deref() != Some(anthill_protocol::VERSION))
+    }
+
     fn propose(&self, led_for: Duration) -> Vec<Event> {
         let words;
-        let plan = {
+        let mut plan = {
             let scheduler = self.decisions.scheduler();
             if scheduler.is_due(Timestamp::now()) {
                 return vec![Event::Tick];
@@ -83,6 +90,9 @@ impl Bridge {
                 None => scheduler.plan(&self.live_nodes(&scheduler), Timestamp::now()),
             }
         };
+        if self.is_being_upgraded() {
+            plan.drop_starts_with_deadlines();
+        }
         let silent = self.silent_attempts(led_for);
         let events = [
             (!plan.is_empty()).then_some(Event::Plan(plan)),

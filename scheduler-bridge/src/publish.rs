@@ -16,7 +16,7 @@ const BATCH_EVERY: Duration = Duration::from_millis(250);
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 /// History makes several copies of what it is given, so a large array must not go to it at once.
 const PUBLISH_BATCH: usize = 1000;
-const ARCHIVE_BATCH: usize = 5000;
+const ARCHIVE_BATCH: usize = 2000;
 
 impl Bridge {
     /// Every collector does this for itself. One that skips ahead by a snapshot has the rest

@@ -50,9 +50,12 @@ impl Bridge {
         };
         if filter.wants_finished() {
             // Taken first, since a record leaves it only once history has it.
-            let mut newer = self.decisions.unpublished().0;
-            let known: BTreeSet<JobId> = newer.iter().map(|job| job.id).collect();
-            newer.retain(|job| filter.ids().contains(&job.id) && filter.selects_record(job));
+            let unpublished = self.decisions.unpublished_jobs();
+            let known: BTreeSet<JobId> = unpublished.iter().map(|job| job.record.id).collect();
+            let newest_first = unpublished.iter().rev().map(|job| &job.record);
+            let wanted = newest_first
+                .filter(|job| filter.ids().contains(&job.id) && filter.selects_record(job));
+            let newer: Vec<JobRecord> = filter.page(wanted, |job| job.id).cloned().collect();
             for record in newer.into_iter().chain(self.history.jobs(filter.clone(), known).await?) {
                 if records.get(&record.id).is_none_or(|known| known.revision < record.revision) {
                     records.insert(record.id, self.unless_lost(record));

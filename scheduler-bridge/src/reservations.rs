@@ -77,8 +77,14 @@ impl Bridge {
         Ok(meant.map(|one| self.reservation_view(caller, &scheduler, one)).collect())
     }
 
-    fn booker_role(&self, caller: &Caller) -> Option<BookerRole> {
-        Some(if self.is_admin(caller) { BookerRole::Admin } else { BookerRole::User })
+    fn booker_role(&self, caller: &Caller, is_maintenance: bool) -> Option<BookerRole> {
+        if !self.is_admin(caller) {
+            Some(BookerRole::User)
+        } else if is_maintenance && self.is_being_upgraded() {
+            None
+        } else {
+            Some(BookerRole::Admin)
+        }
     }
 
     /// Refuses without committing anything, though only from a copy that is up to date.
@@ -120,7 +126,7 @@ impl Bridge {
             self.require_admin(caller)?;
         }
         let user = caller.user.clone();
-        let role = self.booker_role(caller);
+        let role = self.booker_role(caller, wish.is_maintenance);
         self.check_current(|scheduler, now| {
             scheduler.may_reserve((request, &user), &wish, role, now)
         })
@@ -157,7 +163,13 @@ impl Bridge {
             if !is_own && !self.is_admin(caller) {
                 return forbidden(format!("the reservation {id} is {holder}'s"));
             }
-            let role = self.booker_role(caller);
+            let is_maintenance = self
+                .decisions
+                .scheduler()
+                .reservations()
+                .get(&id)
+                .is_some_and(|one| one.is_maintenance);
+            let role = self.booker_role(caller, is_maintenance);
             if let Rebooking::HandOver { to, .. } = &mut change {
                 let found = self.known_users([to.name.clone()].into()).await?.pop();
                 if let Some(found) = found.filter(|found| found.uid != User::UNKNOWN_UID) {

@@ -14,7 +14,7 @@ use crate::calendar::{LEAD_MS, Stay};
 use crate::change::Change;
 use crate::need::Amount;
 use crate::state::Stop;
-use crate::{Job, Scheduler};
+use crate::{Job, Plan, Scheduler};
 
 /// A job with no time limit does not start on room that is booked within this time.
 pub(crate) const MIN_RUN_MS: i64 = 3600 * 1000;
@@ -40,6 +40,13 @@ impl Deadline {
 pub(crate) fn min_run_ms(job: &JobRecord) -> i64 {
     let earlier = job.earlier.iter().map(|one| one.ended_at.duration_since(one.started_at));
     earlier.map(|ran| 2 * ran.as_millis() as i64).fold(MIN_RUN_MS, i64::max)
+}
+
+impl Plan {
+    /// Leaves out the jobs that could start only with a deadline.
+    pub fn drop_starts_with_deadlines(&mut self) {
+        self.starts.retain(|start| start.certain_until_ms.is_none());
+    }
 }
 
 impl Job {

@@ -30,6 +30,8 @@ use crate::usage::Shape;
 
 /// sled counts a page at its size on disk, and in memory it takes more.
 const CACHE_BYTES: u64 = 8 << 20;
+/// Until a batch is done, sled keeps about 16 KB of replaced pages for each entry in it.
+const ENTRIES_PER_BATCH: usize = 128;
 pub(crate) const HOUR: i64 = 3600;
 
 const ID: &[u8] = b"=id";
@@ -207,7 +209,11 @@ impl Catalog {
     /// Indexes what [`Self::news`] gave of the journal up to `end`.
     pub(crate) fn index_journal(&self, news: &[(Entry, Place)], end: Position) -> Result<()> {
         let mut batch = sled::Batch::default();
-        for (entry, place) in news {
+        for (count, (entry, place)) in news.iter().enumerate() {
+            // The position goes in the last batch, so after a crash the rest is indexed again.
+            if count > 0 && count % ENTRIES_PER_BATCH == 0 {
+                self.db.apply_batch(std::mem::take(&mut batch))?;
+            }
             let value = match entry {
                 Entry::Paper(paper) => codec::encode_compact(&(paper.rank, place)),
                 _ => codec::encode(entry),

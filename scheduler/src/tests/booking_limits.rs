@@ -200,6 +200,9 @@ fn a_job_with_no_limit_starts_if_it_has_an_hour_and_is_told_by_when_it_must_end(
         let whole = Wish { extent: Extent::default(), ..seconds(from, from + 60) };
         let held = story.try_reserve("root", whole).unwrap();
         let job = story.submit(cpus(1));
+        let mut during_an_upgrade = story.scheduler.plan(&story.live, story.now());
+        during_an_upgrade.drop_starts_with_deadlines();
+        assert!(during_an_upgrade.is_empty());
         assert_eq!(story.schedule() == [job], starts);
         assert_eq!(story.deadline(job), starts.then_some((from - 7, held)));
     }

@@ -66,9 +66,17 @@ test("a reservation is booked, moved, extended and cancelled on the calendar", (
     await shoot(page, "calendar");
 
     await page.locator('.slot[data-id="r1"]').click();
+    await page.getByLabel("Hand over to").fill("nobdy");
+    assert.equal(await press("Save"), 400);
+    assert.match(await page.locator("#fault:visible").innerText(), /there is no user nobdy/);
     assert.equal(await press("Release"), 200);
     await page.locator('.slot[data-id="r1"]').waitFor({ state: "detached" });
     assert.equal(booked().length, 1);
+
+    await drag(page, ["node-1", 11.1], ["node-1", 12.9]);
+    await page.getByLabel("For maintenance").check();
+    assert.equal(await press("Book"), 200);
+    assert.match(await page.locator("#displaced:visible").innerText(), /reservation r2 of .* \(postponed\)/);
     await page.setViewportSize({ width: 390, height: 800 });
     await page.emulateMedia({ colorScheme: "dark" });
     await shoot(page, "calendar-phone");
