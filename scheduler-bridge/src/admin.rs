@@ -130,7 +130,7 @@ impl Bridge {
     }
 
     pub(crate) async fn admin_log(&self, limit: usize) -> Result<Vec<AdminAction>, Refusal> {
-        let mut actions = self.decisions.unpublished().1;
+        let mut actions = self.decisions.unpublished_actions();
         actions.extend(self.history.actions(limit).await?);
         actions.sort_by_key(|action| (action.at, action.id));
         // An action that is being published is in both lists.

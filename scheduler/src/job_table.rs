@@ -110,13 +110,19 @@ impl<'de> Visitor<'de> for SharingVisitor {
     ) -> Result<JobTable, Entries::Error> {
         let mut table = JobTable::default();
         while let Some((id, mut job)) = entries.next_entry::<JobId, Job>()? {
-            if let Some((_, previous)) = table.0.last_key_value()
-                && previous.record.resources == job.record.resources
-            {
-                job.record.resources = previous.record.resources.clone();
+            if let Some((_, previous)) = table.0.last_key_value() {
+                share_if_equal(&mut job.record.resources, &previous.record.resources);
+                share_if_equal(&mut job.record.command, &previous.record.command);
+                share_if_equal(&mut job.record.folder, &previous.record.folder);
             }
             table.insert(id, job);
         }
         Ok(table)
+    }
+}
+
+fn share_if_equal<T: PartialEq + ?Sized>(value: &mut Arc<T>, other: &Arc<T>) {
+    if value == other {
+        *value = other.clone();
     }
 }

@@ -61,8 +61,8 @@ impl Change<'_> {
         let record = JobRecord {
             revision: self.stamp.revision,
             name,
-            command: shown_command(&program),
-            folder: program.folder.to_string_lossy().into_owned(),
+            command: shown_command(&program).into(),
+            folder: program.folder.to_string_lossy().into(),
             reason: is_held.then(|| format!("held by {}", user.name)),
             ..JobRecord::new(id, user, resources, self.stamp.at)
         };

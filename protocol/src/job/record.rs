@@ -23,8 +23,9 @@ pub struct JobRecord {
     pub name: String,
     pub user: User,
     pub resources: Arc<Resources>,
-    pub command: String,
-    pub folder: String,
+    /// The tasks of an array share one copy of each of these two.
+    pub command: Arc<str>,
+    pub folder: Arc<str>,
     pub output: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub errors: Option<String>,
@@ -83,8 +84,8 @@ impl JobRecord {
             revision: Revision::default(),
             name: String::new(),
             user,
-            command: String::new(),
-            folder: String::new(),
+            command: Arc::default(),
+            folder: Arc::default(),
             output: None,
             errors: None,
             state: JobState::Pending,

@@ -76,11 +76,6 @@ impl Committed {
         self.unpublished.lock().0.values().cloned().collect()
     }
 
-    pub(crate) fn unpublished(&self) -> (Vec<JobRecord>, Vec<AdminAction>) {
-        let records = self.unpublished_jobs().iter().map(|job| job.record.clone()).collect();
-        (records, self.unpublished_actions())
-    }
-
     pub(crate) fn unpublished_actions(&self) -> Vec<AdminAction> {
         self.unpublished.lock().1.clone()
     }

@@ -333,8 +333,8 @@ impl Row<'_> {
         });
         Ok(JobRecord {
             name: self.word("JobName"),
-            command: long("Command").unwrap_or_default(),
-            folder: long("WorkDir").unwrap_or_default(),
+            command: long("Command").unwrap_or_default().into(),
+            folder: long("WorkDir").unwrap_or_default().into(),
             state,
             shares: shares.collect(),
             exit_code,

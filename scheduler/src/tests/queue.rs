@@ -74,3 +74,17 @@ fn a_held_job_waits_for_its_release_and_its_dependencies_both() {
     story.act(Action::Release, held);
     assert_eq!(story.schedule(), [held]);
 }
+
+#[test]
+fn an_arrays_tasks_share_their_request_and_command_also_after_a_snapshot() {
+    use anthill_protocol::codec;
+    let mut story = Story::with_nodes(&["a"]);
+    let array = JobSpec { array: Some("1-2".parse().unwrap()), ..spec(cpus(1)) };
+    let id = story.try_submit("u1", array).unwrap();
+    let restored: Scheduler = codec::decode(&codec::encode(&story.scheduler)).unwrap();
+    for scheduler in [&story.scheduler, &restored] {
+        let [first, second] = [1, 2].map(|index| &scheduler.jobs()[&id.task(index)].record);
+        assert!(Arc::ptr_eq(&first.resources, &second.resources));
+        assert!(Arc::ptr_eq(&first.command, &second.command));
+    }
+}
