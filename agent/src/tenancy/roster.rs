@@ -92,7 +92,7 @@ pub(super) fn name_of(uid: u32) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use nix::Error::EIO;
+    use nix::errno::Errno::EIO;
 
     use super::*;
 

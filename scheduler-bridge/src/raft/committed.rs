@@ -19,6 +19,8 @@ use crate::state::{Decision, Declared, Proposal, Reply, State};
 /// applies entries faster than it can write, and would otherwise hold every job since its snapshot.
 const MAX_ARCHIVED_BACKLOG: usize = 20_000;
 
+type Unpublished = (BTreeMap<JobId, Arc<Job>>, Vec<AdminAction>);
+
 pub(crate) struct Committed {
     state: Lock<State>,
     pub(super) declared: Option<Declared>,
@@ -26,7 +28,7 @@ pub(crate) struct Committed {
     settings: watch::Sender<Arc<Settings>>,
     applied: watch::Sender<Option<Revision>>,
     /// What history has yet to get. A job's record outlasts its place in `state` here.
-    unpublished: Mutex<(BTreeMap<JobId, Arc<Job>>, Vec<AdminAction>)>,
+    unpublished: Mutex<Unpublished>,
     departed_jobs: AtomicUsize,
     nodes: Mutex<BTreeMap<Name, watch::Sender<()>>>,
 }
