@@ -28,7 +28,7 @@ const PEER_DEADLINE: Duration = Duration::from_secs(2);
 const WARN_EVERY: Duration = Duration::from_secs(10);
 /// A node that no collector has heard from for this long gets stale markers.
 pub(super) const SILENT_AFTER: Duration = Duration::from_secs(15);
-const VALUES_PER_REQUEST: usize = 20_000;
+pub(super) const VALUES_PER_REQUEST: usize = 20_000;
 /// History is searched in windows that grow from the first length to the second while they are empty.
 const WINDOW_SECONDS: [i64; 2] = [300, 24 * 3600];
 

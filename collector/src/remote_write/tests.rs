@@ -219,3 +219,18 @@ fn a_full_queue_loses_only_samples_that_history_does_not_have() {
     queue.offer(&node(), Arrival { is_stored: false, ..live(40) }, now, || large(40));
     assert_eq!((queue.waiting(), queue.lost), (2, 1));
 }
+
+#[test]
+fn a_long_queue_goes_in_several_requests() {
+    let receiver = Receiver::start();
+    let collector = Lone::new();
+    let mut sender = receiver.sender(&collector);
+    for n in [30, 40, 50] {
+        let mut wide = sample(n);
+        wide.values.resize(sender::VALUES_PER_REQUEST / 2, None);
+        collector.history.outlets.offer(&node(), live(n), || wide);
+    }
+    send_all(&collector, &mut sender, SETTLE_FOR).unwrap();
+    assert_eq!(receiver.points(LOAD), every_ten(30..60));
+    assert_eq!(receiver.inbox.lock().heads.len(), 2);
+}

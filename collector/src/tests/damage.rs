@@ -7,7 +7,7 @@ use anthill_protocol::{codec, disk};
 
 use super::*;
 use crate::journal::Entry;
-use crate::log::Position;
+use crate::log::{Log, Page, Position};
 use crate::segment::Grain;
 
 const FIRST_FILE: &str = "journal/000000000000";
@@ -105,4 +105,29 @@ fn damage_at_the_start_of_a_segment_costs_no_samples_and_is_mended() {
     history.history.store.samples.shelf(Grain::Raw).scrub(0).unwrap();
     assert!(history.dir.path().join("segments/000000000000.damaged").exists());
     assert_eq!(history.copy(&["segments"]).values("samples", 21..620, None), [Some(1.0); 599]);
+}
+
+#[test]
+fn a_rewrite_of_several_batches_keeps_every_record() {
+    let history = Lone::new();
+    history.record((1..=600).map(finished).collect());
+    history.flip_a_byte(FIRST_FILE, 20);
+    history.scrub_journal();
+    assert_eq!(history.copy(&["journal"]).jobs_of("u1").len(), 600);
+}
+
+#[test]
+fn a_log_is_read_whole_across_pages_and_files() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut log = Log::open(dir.path().into()).unwrap();
+    let mut record = Vec::new();
+    disk::put_record(&mut record, &codec::encode(&bytes::Bytes::from(vec![0; 7 << 20])));
+    (0..11).for_each(|_| log.append(&record).unwrap());
+    let mut files = Vec::new();
+    let is_intact = log.replay(Position::default(), |page: Page<bytes::Bytes>| {
+        files.extend(page.entries.iter().map(|(_, (file, _))| *file));
+        Ok::<_, disk::FileError>(())
+    });
+    assert!(is_intact.unwrap());
+    assert_eq!(files, [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1]);
 }

@@ -58,6 +58,32 @@ struct Pass<'a> {
     wanted: [Option<Option<Word>>; 3],
 }
 
+/// When the first job started, the first that was not imported, and the last ended.
+#[derive(Clone, Copy)]
+struct HistorySpan {
+    first_ms: i64,
+    first_own_ms: i64,
+    last_ms: i64,
+    now_ms: i64,
+}
+
+impl HistorySpan {
+    fn of(lines: &Lines, now: Timestamp) -> Self {
+        let now_ms = now.as_millisecond();
+        let mut span = Self { first_ms: now_ms, first_own_ms: now_ms, last_ms: now_ms, now_ms };
+        for line in lines.jobs.values() {
+            let Some((first, last)) = line.parts.first().zip(line.parts.last()) else { continue };
+            span.first_ms = span.first_ms.min(first.start_ms);
+            if !line.is_imported {
+                span.first_own_ms = span.first_own_ms.min(first.start_ms);
+            }
+            span.last_ms =
+                span.last_ms.max(if last.end_ms == OPEN { last.start_ms } else { last.end_ms });
+        }
+        span
+    }
+}
+
 impl History {
     pub async fn usage(&self, query: UsageQuery, present: Present) -> Result<UsageReport, Refusal> {
         // On a full disk, the report goes without the newest of those figures.
@@ -71,7 +97,10 @@ impl History {
         present: Present,
         now: Timestamp,
     ) -> Result<UsageReport, Refusal> {
-        let asked = Arc::new((query, present, now));
+        let span = self.with_store(move |store| {
+            store.journal.roll.read().map(|lines| HistorySpan::of(&lines, now))
+        });
+        let asked = Arc::new((query, present, span.await?));
         let (mut crossings, underived) =
             self.with_pass(&asked, |pass| Ok(pass.lacking_shapes())).await?;
         if !underived.is_empty() {
@@ -84,13 +113,13 @@ impl History {
 
     async fn with_pass<T: Send + 'static>(
         &self,
-        asked: &Arc<(UsageQuery, Present, Timestamp)>,
+        asked: &Arc<(UsageQuery, Present, HistorySpan)>,
         work: impl FnOnce(&Pass) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
         let asked = asked.clone();
         self.with_store(move |store| {
-            let (query, present, now) = &*asked;
-            work(&begin_pass(&*store.journal.roll.read()?, query, present, *now)?)
+            let (query, present, span) = &*asked;
+            work(&begin_pass(&*store.journal.roll.read()?, query, present, *span)?)
         })
         .await
     }
@@ -100,20 +129,12 @@ fn begin_pass<'a>(
     lines: &'a Lines,
     query: &'a UsageQuery,
     present: &'a Present,
-    now: Timestamp,
+    HistorySpan { first_ms, first_own_ms, last_ms, now_ms }: HistorySpan,
 ) -> Result<Pass<'a>, Refusal> {
     let zone = units::parse_zone(query.zone.as_deref())
         .map_err(|error| Refusal::Invalid(error.to_string()))?;
     if query.from.zip(query.to).is_some_and(|(from, to)| from > to) {
         return Err(Refusal::Invalid("the period ends before it starts".into()));
-    }
-    let now_ms = now.as_millisecond();
-    let (mut first_ms, mut first_own_ms, mut last_ms) = (now_ms, now_ms, now_ms);
-    for line in lines.jobs.values() {
-        let (Some(first), Some(last)) = (line.parts.first(), line.parts.last()) else { continue };
-        first_ms = first_ms.min(first.start_ms);
-        first_own_ms = first_own_ms.min(if line.is_imported { now_ms } else { first.start_ms });
-        last_ms = last_ms.max(if last.end_ms == OPEN { last.start_ms } else { last.end_ms });
     }
     let from_ms = query.from.map_or(first_ms, Timestamp::as_millisecond);
     let to_ms = query.to.map_or(last_ms + 1, Timestamp::as_millisecond);
