@@ -15,6 +15,9 @@ use crate::Facts;
 use crate::sandbox::{self, ScriptError, failed};
 
 const VARIABLES: [&str; 5] = ["job", "nodes", "ranks", "gpus", "series"];
+/// The sandbox's limits count a script's input too, so they grow by once more for each so many of a
+/// job's nodes.
+const NODES_PER_ALLOWANCE: usize = 2000;
 
 macro_rules! shipped {
     ($($kind:ident)*) => {
@@ -107,13 +110,16 @@ impl Findings {
     pub fn examine(&self, facts: &Facts) -> (Vec<Finding>, Vec<ScriptError>) {
         let (mut findings, mut failures) = (Vec::new(), Vec::new());
         let variables = rhai::serde::to_dynamic(facts).ok().and_then(Dynamic::try_cast::<Map>);
+        let scale = facts.nodes.len().div_ceil(NODES_PER_ALLOWANCE);
+        let scaled = (scale > 1).then(|| sandbox::scaled_engine(scale));
+        let engine = scaled.as_ref().unwrap_or(&self.engine);
         let mut scope = Scope::new();
         for (name, value) in variables.unwrap_or_default() {
             scope.push_constant_dynamic(name, value);
         }
         for (kind, script) in self.scripts.iter().filter(|_| facts.job.started_at.is_some()) {
             let verdict =
-                self.engine.eval_ast_with_scope::<Dynamic>(scope.rewind(VARIABLES.len()), script);
+                engine.eval_ast_with_scope::<Dynamic>(scope.rewind(VARIABLES.len()), script);
             match verdict.and_then(|verdict| rhai::serde::from_dynamic::<Option<Verdict>>(&verdict))
             {
                 Ok(verdict) => findings.extend(verdict.map(|verdict| verdict.about(kind, facts))),

@@ -37,15 +37,20 @@ pub(crate) fn admit(name: &str, source: &str) -> Result<(), ScriptError> {
 }
 
 pub(crate) fn engine() -> Engine {
+    scaled_engine(1)
+}
+
+/// Allows `scale` times the usual operations and elements.
+pub(crate) fn scaled_engine(scale: usize) -> Engine {
     let mut engine = Engine::new();
     engine
-        .set_max_operations(2_000_000)
+        .set_max_operations(2_000_000 * scale as u64)
         .set_strict_variables(true)
         .set_max_call_levels(16)
         .set_max_expr_depths(64, 48)
         .set_max_string_size(8 << 20)
-        .set_max_array_size(1_000_000)
-        .set_max_map_size(1_000_000)
+        .set_max_array_size(1_000_000 * scale)
+        .set_max_map_size(1_000_000 * scale)
         .disable_symbol("eval")
         .on_print(|_| {})
         .on_debug(|_, _, _| {});

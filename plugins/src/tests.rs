@@ -145,3 +145,109 @@ fn a_script_cannot_run_away_or_change_what_the_next_one_sees() {
         assert!(Findings::only("bad", source).is_err(), "{source}");
     }
 }
+
+fn has_finding(kind: &str, facts: &Facts) -> bool {
+    findings(facts).iter().any(|one| one.kind == kind)
+}
+
+#[test]
+fn a_finding_needs_a_run_that_is_long_enough_and_waste_that_is_large_enough() {
+    let steady = |cores| json!({"min": cores, "avg": cores, "max": cores});
+    let serial = ("/metrics/cpu_used_cores", steady(1.0));
+    let idle = ("/metrics/cpu_used_cores", steady(2.0));
+    let crowded =
+        ("/metrics", json!({"cpu_used_cores": steady(8.0), "cpu_waiting_threads": steady(24.0)}));
+    let neighbour = json!({
+        "cpu_used_cores": steady(4.0), "cpu_waiting_threads": steady(4.0),
+        "others_cpu_used_cores": steady(4.0),
+    });
+    let on_storage = ("/time", json!({"io_wait_seconds": 3.0}));
+    let usual = ("/state", json!("completed"));
+    let brief = ("/elapsed_seconds", json!(10.0));
+    let small = ("/usage/memory_peak_bytes", json!(1 << 20));
+    let elapsed = "/elapsed_seconds";
+    let time_limit = "/requested/time_seconds";
+    let memory_limit = "/requested/memory_bytes";
+    for (kind, fault, figure, without, with) in [
+        ("serial_on_many_cores", serial, elapsed, 4, 5_u64),
+        ("idle_cpus", idle, elapsed, 4, 5),
+        ("oversubscribed", crowded, elapsed, 2, 3),
+        ("noisy_neighbour", ("/metrics", neighbour), elapsed, 2, 3),
+        ("io_bound", on_storage, elapsed, 2, 3),
+        ("idle_gpu", usual.clone(), elapsed, 29, 30),
+        ("time_overrequested", brief, time_limit, 1809, 1810),
+        ("time_overrequested", usual.clone(), time_limit, 11_999, 12_000),
+        ("memory_overrequested", small, memory_limit, (513 << 20) - 1, 513 << 20),
+        ("memory_overrequested", usual, memory_limit, (12 << 30) - 1, 12 << 30),
+    ] {
+        let found = [without, with].map(|value| {
+            let mut facts = facts(&[fault.clone(), (figure, json!(value))]);
+            facts.job.usage.cpu_seconds = Some(1.0);
+            let node = facts.job.nodes[0].clone();
+            facts.gpus.push(Gpu { name: "0".into(), node, utilization: 0.0 });
+            facts.series.insert("others_cpu_used_cores".into(), highest(vec![(0, 4.0, 60)]));
+            has_finding(kind, &facts)
+        });
+        assert_eq!(found, [false, true], "{kind}, {figure}");
+    }
+}
+
+fn highest(max: Vec<(i64, f64, u64)>) -> SeriesFacts {
+    SeriesFacts { min: Vec::new(), median: Vec::new(), max }
+}
+
+#[test]
+fn a_stall_is_ten_seconds_in_a_short_run_and_half_an_hour_in_a_long_one() {
+    for (elapsed, least) in [(20, 10), (1000, 300), (864_000, 1800)] {
+        let found = [least - 1, least].map(|quiet| {
+            let mut facts = facts(&[("/elapsed_seconds", json!(elapsed))]);
+            let cpu = vec![(0, 0.0, quiet), (quiet as i64, 8.0, elapsed - quiet)];
+            facts.series.insert("cpu_used_cores".into(), highest(cpu));
+            has_finding("stalled", &facts)
+        });
+        assert_eq!(found, [false, true], "{elapsed}");
+    }
+}
+
+#[test]
+fn memory_growth_needs_eight_points_and_32_mib() {
+    for (count, step_mib, is_found) in [(8, 6.4, true), (8, 6.3, false), (7, 100.0, false)] {
+        let bytes = |n: i64| (n as f64 * step_mib * 1024.0).ceil() * 1024.0 + (n * 1024) as f64;
+        let points = (0..count).map(|n| (60 * n, bytes(n), 60)).collect();
+        let series = [("memory_used_bytes".into(), highest(points))].into();
+        assert_eq!(has_finding("memory_growth", &Facts { series, ..facts(&[]) }), is_found);
+    }
+}
+
+#[test]
+fn advice_rounds_up_in_larger_units_past_4_gib_and_4_hours() {
+    let engine = sandbox::engine();
+    for (call, option) in [
+        ("mem_option(4032.0 * 1048576)", "--mem 4032M"),
+        ("mem_option(4097.0 * 1048576)", "--mem 5G"),
+        ("time_option(239.0 * 60)", "--time 239m"),
+        ("time_option(241.0 * 60)", "--time 5h"),
+    ] {
+        assert_eq!(engine.eval::<String>(call).unwrap(), option);
+    }
+}
+
+#[test]
+fn a_job_on_ten_thousand_nodes_gets_its_findings_as_a_small_one_does() {
+    let source = include_str!("../findings/idle_node.rhai");
+    for count in [2, 10_000] {
+        let mut facts = facts(&[]);
+        let cpu = facts.nodes[0].metrics["cpu_used_cores"];
+        let mut metrics = facts.nodes[0].metrics.clone();
+        metrics.extend((0..25).map(|number| (format!("m{number}"), cpu)));
+        facts.nodes = Vec::from_iter((0..count).map(|number| NodeFacts {
+            name: format!("n{number}").parse().unwrap(),
+            cpus: 8,
+            metrics: metrics.clone(),
+        }));
+        facts.nodes[1].metrics.get_mut("cpu_used_cores").unwrap().avg = 0.0;
+        let (found, failures) = Findings::only("idle_node", source).unwrap().examine(&facts);
+        assert!(failures.is_empty(), "{failures:?}");
+        assert_eq!(found[0].nodes, [facts.nodes[1].name.clone()]);
+    }
+}

@@ -26,10 +26,23 @@ struct Tally {
     min: f64,
     max: f64,
     increase: f64,
+    /// The time over which `increase` came about.
+    seconds: f64,
+}
+
+/// How much a series has grown since its last value.
+#[derive(Clone, Copy)]
+struct Growth {
+    /// Our second at that value.
+    since: i64,
+    increase: f64,
+    /// By the node's clock.
+    seconds: f64,
 }
 
 impl Tally {
-    const EMPTY: Self = Self { sum: 0.0, count: 0.0, min: f64::NAN, max: f64::NAN, increase: 0.0 };
+    const EMPTY: Self =
+        Self { sum: 0.0, count: 0.0, min: f64::NAN, max: f64::NAN, increase: 0.0, seconds: 0.0 };
 
     fn plus(self, other: &Self) -> Self {
         Self {
@@ -38,6 +51,7 @@ impl Tally {
             min: self.min.min(other.min),
             max: self.max.max(other.max),
             increase: self.increase + other.increase,
+            seconds: self.seconds + other.seconds,
         }
     }
 }
@@ -56,18 +70,37 @@ struct Window {
 impl Window {
     fn new(now: i64) -> Box<Self> {
         let (open, settled, closed) = (Tally::EMPTY, Tally::EMPTY, VecDeque::new());
-        Self { since: now, step_end: now - 1, open, closed, settled }.into()
+        Self { since: now, step_end: i64::MIN, open, closed, settled }.into()
     }
 
-    fn add(&mut self, now: i64, length: i64, value: f64, increase: f64) {
-        if now > self.step_end {
+    /// Makes `open` the step that `second` is in.
+    fn move_to(&mut self, second: i64, length: i64) {
+        if second > self.step_end {
             self.closed.push_back((self.step_end, std::mem::replace(&mut self.open, Tally::EMPTY)));
-            self.closed.retain(|(end, _)| *end > now - length);
+            self.closed.retain(|(end, _)| *end > second - length);
             self.settled = self.closed.iter().fold(Tally::EMPTY, |sum, (_, one)| sum.plus(one));
-            self.step_end = now - 1 + (length as u64).div_ceil(STEPS) as i64;
+            self.step_end = second - 1 + (length as u64).div_ceil(STEPS) as i64;
         }
-        self.open =
-            self.open.plus(&Tally { sum: value, count: 1.0, min: value, max: value, increase });
+    }
+
+    /// Growth during a gap is spread evenly over it, so that the window has only its own part.
+    fn add_growth(&mut self, now: i64, length: i64, growth: Growth) {
+        let span = (now - growth.since).max(1);
+        let mut first = now + 1 - span.min(length);
+        while first <= now {
+            self.move_to(first, length);
+            let last = self.step_end.min(now);
+            let share = (last - first + 1) as f64 / span as f64;
+            self.open.increase += share * growth.increase;
+            self.open.seconds += share * growth.seconds;
+            first = last + 1;
+        }
+    }
+
+    fn add_value(&mut self, now: i64, length: i64, value: f64) {
+        self.move_to(now, length);
+        let one = Tally { sum: value, count: 1.0, min: value, max: value, ..Tally::EMPTY };
+        self.open = self.open.plus(&one);
     }
 }
 
@@ -100,6 +133,7 @@ impl Line {
             return;
         }
         let last = self.last.replace((given, clock_ms, now));
+        self.window.take_if(|_| last.is_some_and(|(.., then)| now - then > length.max(5)));
         let step = last.map_or(f64::NAN, |(before, ..)| given - before);
         self.value = match last {
             _ if !self.is_counter => given,
@@ -108,16 +142,21 @@ impl Line {
             }
             _ => return,
         };
-        if length > 0 {
-            self.window.take_if(|_| last.is_some_and(|(.., then)| now - then > length.max(5)));
-            // A total that has gone back has been reset, and what it lost is unknown.
-            self.window.get_or_insert_with(|| Window::new(now)).add(
-                now,
-                length,
-                self.value,
-                step.max(0.0),
-            );
+        if length == 0 {
+            return;
         }
+        let window = self.window.get_or_insert_with(|| Window::new(now));
+        if let Some((_, then_ms, since)) = last {
+            let seconds = if clock_ms > then_ms {
+                clock_ms.abs_diff(then_ms) as f64 / 1e3
+            } else {
+                // The node's clock starts again when it reboots.
+                (now - since) as f64
+            };
+            // A total that has gone back has been reset, and what it lost is unknown.
+            window.add_growth(now, length, Growth { since, increase: step.max(0.0), seconds });
+        }
+        window.add_value(now, length, self.value);
     }
 
     fn answer(&self, Term { function, window_seconds, .. }: &Term, now: i64) -> f64 {
@@ -130,7 +169,7 @@ impl Line {
             _ if watched < *window_seconds => f64::NAN,
             Function::Min => all.min,
             Function::Max => all.max,
-            Function::Rate if !self.is_counter => all.increase / all.count,
+            Function::Rate => all.increase / all.seconds,
             _ => all.sum / all.count,
         }
     }

@@ -22,8 +22,6 @@ const REST_SECONDS: i64 = 60;
 const MAX_FAILURES_PER_SECOND: u32 = 20;
 /// Before an alert is resolved because its node or job is gone, and because its label is.
 const GONE_SECONDS: (i64, i64) = (3, 300);
-/// Of a job's, so many are kept with its alert.
-const MAX_NODES: usize = 256;
 const FAULT: (&str, &str) = ("fault", "script");
 
 /// One subject of one reaction.
@@ -216,11 +214,7 @@ impl Round<'_> {
         alert.jobs = node.map_or(Vec::from_iter(about.subject.job), |node| node.jobs.clone());
         if let Some(JobNow { facts, nodes, .. }) = job {
             alert.owner = Some(Owner { user: facts.user.clone(), job_name: facts.name.clone() });
-            alert.nodes = nodes
-                .iter()
-                .take(MAX_NODES)
-                .map(|&node| self.world.nodes[node].name.clone())
-                .collect();
+            alert.nodes = nodes.iter().map(|&node| self.world.nodes[node].name.clone()).collect();
             alert.attempt = facts.attempt;
         }
         self.book.raise(alert, actions);

@@ -1,3 +1,5 @@
+mod thresholds;
+
 use std::path::Path;
 use std::sync::Arc;
 

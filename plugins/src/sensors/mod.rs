@@ -121,3 +121,45 @@ impl Sensors {
         [&config.problems[..], &self.problems].concat()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether each sensor is up, and how many series they add, given each one's count of series
+    /// and the length of their labels' values.
+    fn admitted(readings: &[(usize, usize)]) -> (Vec<i64>, usize) {
+        let mut sensors = Sensors::new(Arc::default());
+        let mut config = Config::default();
+        // Nothing is due again while the test runs.
+        let later = Instant::now() + Duration::from_secs(3600);
+        for (number, &(count, label_bytes)) in readings.iter().enumerate() {
+            let name = format!("s{number}");
+            let sensor: Sensor = toml::from_str("command = '/bin/true'").unwrap();
+            let key = SeriesKey::external(name.clone(), Vec::new());
+            let series =
+                (0..count).map(|n| (key.clone().with("n", format!("{n:0label_bytes$}")), 1.0));
+            let reading = Reading { series: series.collect(), problem: None };
+            let started = Some((sensor.clone(), later));
+            let slot = Slot { started, thread: None, latest: Some((reading, Duration::ZERO)) };
+            sensors.slots.insert(name.clone(), slot);
+            config.sensors.insert(crate::local::Label(name), sensor);
+        }
+        sensors.config = Some((config.into(), later));
+        let mut sample = Sample::default();
+        let problems = sensors.read(&mut sample);
+        let up = sample.values.iter().filter(|(key, _)| key.metric == metric::SENSOR_UP.name);
+        let up: Vec<i64> = up.map(|(_, value)| *value).collect();
+        assert_eq!(problems.is_empty(), !up.contains(&0));
+        (up, sample.values.iter().filter(|(key, _)| key.label("n").is_some()).count())
+    }
+
+    #[test]
+    fn a_sensor_that_passes_the_nodes_limits_is_refused_whole_and_the_next_still_fits() {
+        assert_eq!(admitted(&[(5000, 4), (5000, 4)]), (vec![1, 1], 10_000));
+        assert_eq!(admitted(&[(5000, 4), (5001, 4), (1, 4)]), (vec![1, 0, 1], 5001));
+        // With 11 bytes besides its label's value, each key has 512.
+        assert_eq!(admitted(&[(4095, 501), (1, 501)]), (vec![1, 1], 4096));
+        assert_eq!(admitted(&[(4095, 501), (1, 502)]), (vec![1, 0], 4095));
+    }
+}
