@@ -67,4 +67,21 @@ mod tests {
         let open = || FILES.with_borrow(|files| files.as_ref().unwrap().len());
         assert_eq!([(); 2].map(|()| (begin_round(), open()).1), [1, 0]);
     }
+
+    #[test]
+    fn files_past_the_most_that_stay_open_are_still_read() {
+        use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+        // The agent does the same when it starts.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        begin_round();
+        for number in 0..=MAX_FILES {
+            let path = dir.path().join(number.to_string());
+            fs::write(&path, number.to_string()).unwrap();
+            assert_eq!(text(path), Some(number.to_string()));
+        }
+        assert_eq!(FILES.take().unwrap().len(), MAX_FILES);
+    }
 }

@@ -34,6 +34,15 @@ const FRESH_MS: i64 = 2500;
 /// Each with whether the cluster has it as it is.
 type Alerts = BTreeMap<RandomId, (Alert, bool)>;
 
+fn drop_oldest_closed(alerts: &mut Alerts) {
+    let closed = alerts.values().map(|(alert, _)| alert).filter(|alert| !alert.is_open());
+    let mut closed: Vec<_> = closed.map(|alert| (alert.since, alert.spell)).collect();
+    closed.sort();
+    for (_, spell) in closed.iter().rev().skip(MAX_UNTOLD) {
+        alerts.remove(spell);
+    }
+}
+
 pub(crate) struct Outpost {
     node: Name,
     path: PathBuf,
@@ -182,10 +191,7 @@ impl Post for Outpost {
     async fn keep(&self, changed: Vec<Alert>) {
         self.alerts.send_modify(|alerts| {
             alerts.extend(changed.into_iter().map(|alert| (alert.spell, (alert, false))));
-            let closed = alerts.values().map(|(alert, _)| alert).filter(|alert| !alert.is_open());
-            let mut closed: Vec<_> = closed.map(|alert| (alert.since, alert.spell)).collect();
-            closed.sort();
-            closed.iter().rev().skip(MAX_UNTOLD).for_each(|(_, spell)| _ = alerts.remove(spell));
+            drop_oldest_closed(alerts);
         });
         self.save().await;
     }
@@ -196,5 +202,31 @@ impl Post for Outpost {
 
     async fn enclosures(&self, _: &Alert) -> (Option<String>, Option<String>) {
         (None, None)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_plugins::reactions::Rehearsal;
+
+    use super::*;
+
+    #[test]
+    fn without_a_collector_the_newest_closed_alerts_and_all_open_ones_are_kept() {
+        let mut rehearsal = Rehearsal::new("r", "fn fires(cluster) { true }");
+        rehearsal.step(&World::default(), true);
+        let open = rehearsal.alerts().remove(0);
+        for (closed, oldest_kept) in [(MAX_UNTOLD as u64, 1), (MAX_UNTOLD as u64 + 1, 2)] {
+            let alert = |number| {
+                let since = Timestamp::from_second(number as i64).unwrap();
+                let resolved_at = (number > 0).then_some(since);
+                let spell = RandomId(number);
+                (spell, (Alert { spell, since, resolved_at, ..open.clone() }, false))
+            };
+            let mut alerts: Alerts = (0..=closed).map(alert).collect();
+            drop_oldest_closed(&mut alerts);
+            let kept = alerts.keys().map(|spell| spell.0);
+            assert!(kept.eq([0].into_iter().chain(oldest_kept..=closed)));
+        }
     }
 }

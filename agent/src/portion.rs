@@ -122,3 +122,20 @@ impl Portion {
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gpus_power_is_charged_for_at_most_five_seconds_of_a_gap() {
+        let node = [(metric::GPU_POWER.labelled("gpu", "a"), 100_000)];
+        let users = [GpuUser { pid: 7, gpu: "a".into(), memory_bytes: None }];
+        for (gap_ms, joules) in [(1000, 100.0), (5000, 500.0), (3_600_000, 500.0)] {
+            let mut portion = Portion { clock_ms: Some(0), ..Portion::default() };
+            let mut sample = Sample { clock_ms: gap_ms, ..Sample::default() };
+            portion.sample(JobId::new(1), &[7], (&node, &users), &mut sample);
+            assert_eq!(portion.joules, Some(joules));
+        }
+    }
+}

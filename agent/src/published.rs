@@ -90,3 +90,41 @@ impl Published {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn values(published: &mut Published) -> HashMap<String, f64> {
+        let mut sample = Sample::default();
+        published.sample(JobId::new(1), &mut sample);
+        sample
+            .values
+            .iter()
+            .map(|(key, stored)| (key.metric.to_string(), key.value(*stored)))
+            .collect()
+    }
+
+    fn read_once(text: &str) -> HashMap<String, f64> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, text).unwrap();
+        values(&mut Published::new(file.path().into()))
+    }
+
+    #[test]
+    fn a_name_and_its_labels_may_have_200_bytes() {
+        let line = |bytes: usize| format!("a{{b={}}} 1\n", "x".repeat(bytes - "app_ab".len()));
+        assert_eq!(read_once(&line(200)), [("app_a".into(), 1.0)].into());
+        assert_eq!(read_once(&line(201)), [("app_refused_lines".into(), 1.0)].into());
+    }
+
+    #[test]
+    fn a_line_that_is_cut_by_the_start_of_the_tail_does_not_become_another_series() {
+        let text = |bytes: usize| format!("first 1\n{:1$}\nlast 2\n", "#", bytes - 16);
+        let last = ("app_last".to_owned(), 2.0);
+        assert_eq!(read_once(&text(16 << 10)), [("app_first".into(), 1.0), last.clone()].into());
+        assert_eq!(read_once(&text((16 << 10) + 1)), [last].into());
+    }
+}

@@ -308,4 +308,18 @@ mod tests {
         assert!(lost >= 50, "{lost}");
         assert_eq!(kept, frames[lost..]);
     }
+
+    #[test]
+    fn a_connection_that_falls_too_far_behind_is_told_and_the_next_gets_every_frame() {
+        for (chunks, keeps_up) in [(25, true), (26, false)] {
+            let dir = tempfile::tempdir().unwrap();
+            let spool = Spool::open(dir.path().into(), 1 << 20).unwrap();
+            let mut slow = spool.subscribe().live;
+            let frames = fill(&spool, chunks);
+            let first = slow.try_recv().ok().map(|upload| upload.frame.clone());
+            assert_eq!(first.as_ref(), keeps_up.then_some(&frames[0]));
+            let recent = spool.subscribe().recent.into_iter().map(|upload| upload.frame);
+            assert_eq!([backlog(&spool), recent.collect()].concat(), frames);
+        }
+    }
 }

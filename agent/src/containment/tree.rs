@@ -251,4 +251,16 @@ mod tests {
         }));
         assert_eq!((both, proportional(ending).len()), (2, 1));
     }
+
+    #[test]
+    fn cgroups_are_searched_twelve_deep() {
+        let root = tempfile::tempdir().unwrap();
+        let mut dir = root.path().to_owned();
+        for depth in 1..=13 {
+            dir.push("inner");
+            fs::create_dir(&dir).unwrap();
+            fs::write(dir.join("cgroup.procs"), format!("{depth}\n")).unwrap();
+        }
+        assert_eq!(beneath(root.path()), Vec::from_iter(1..=12));
+    }
 }

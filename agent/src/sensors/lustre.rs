@@ -49,7 +49,7 @@ impl Sensor for Lustre {
     fn read(&mut self, sample: &mut Sample) {
         let mut totals = BTreeMap::<String, [u64; 3]>::new();
         let mounts = PLACES.iter().flat_map(|place| sysfs::entries(self.root.join(place), ""));
-        for (name, dir) in mounts.take(MAX_DEVICES) {
+        for (name, dir) in mounts {
             let Some(stats) = sysfs::text(dir.join("stats")) else { continue };
             // After the hyphen comes an address, which changes with every mount.
             let name = name.rsplit_once('-').map_or(&*name, |(name, _)| name);
@@ -69,7 +69,7 @@ impl Sensor for Lustre {
             }
         }
         self.has_statistics = !totals.is_empty();
-        for (name, total) in totals {
+        for (name, total) in totals.into_iter().take(MAX_DEVICES) {
             let metrics = [metric::LUSTRE_READ, metric::LUSTRE_WRITTEN, metric::LUSTRE_METADATA];
             metrics.into_iter().zip(total).for_each(|(metric, total)| {
                 sample.put(metric.labelled("filesystem", &name), total)

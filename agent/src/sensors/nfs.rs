@@ -6,16 +6,29 @@ use std::path::{Path, PathBuf};
 use anthill_protocol::metric;
 use anthill_protocol::sample::Sample;
 
+use super::totals::Totals;
 use super::{MAX_DEVICES, Sensor, sysfs};
 
 /// The first four count what programs read and wrote, from the cache or not.
 const BEFORE_SERVER_BYTES: usize = 4;
 
-pub(super) struct Nfs(PathBuf);
+/// The label under which the mounts past [`MAX_DEVICES`] are counted together.
+const OTHER_MOUNTS: &str = "other";
+
+pub(super) struct Nfs {
+    proc: PathBuf,
+    others: Totals,
+}
 
 impl Nfs {
     pub(super) fn new(root: &Path) -> Self {
-        Self(root.join("proc"))
+        Self { proc: root.join("proc"), others: Totals::default() }
+    }
+}
+
+fn put_bytes(sample: &mut Sample, mount: &str, bytes: [Option<u64>; 2]) {
+    for (metric, bytes) in [metric::NFS_READ, metric::NFS_WRITTEN].into_iter().zip(bytes) {
+        sample.put_if_known(metric.labelled("mount", mount), bytes);
     }
 }
 
@@ -47,23 +60,24 @@ fn superblocks(mountinfo: &str) -> HashMap<(&str, &str), &str> {
 impl Sensor for Nfs {
     fn read(&mut self, sample: &mut Sample) {
         // Without the client's module, the list of mounts is not worth reading.
-        let Some(totals) = sysfs::text(self.0.join("net/rpc/nfs")) else { return };
+        let Some(totals) = sysfs::text(self.proc.join("net/rpc/nfs")) else { return };
         let calls = totals.lines().find_map(|line| line.strip_prefix("rpc ")).unwrap_or_default();
         for (metric, count) in
             [metric::NFS_REQUESTS, metric::NFS_RETRANSMISSIONS].into_iter().zip(calls.split(' '))
         {
             sample.put_if_known(metric.of_node(), count.parse().ok());
         }
-        let mounts = sysfs::text(self.0.join("self/mountstats")).unwrap_or_default();
-        let mountinfo = sysfs::text(self.0.join("self/mountinfo")).unwrap_or_default();
+        let mounts = sysfs::text(self.proc.join("self/mountstats")).unwrap_or_default();
+        let mountinfo = sysfs::text(self.proc.join("self/mountinfo")).unwrap_or_default();
         let superblocks = superblocks(&mountinfo);
         let mut counted = HashSet::new();
+        let mut others = HashMap::new();
         let mut mount = None;
         for line in mounts.lines() {
             let mut words = line.split_ascii_whitespace();
             match (words.next(), mount) {
                 (Some("device"), _) => mount = words.next().zip(words.nth(2)),
-                (Some("bytes:"), Some((export, path))) if counted.len() < MAX_DEVICES => {
+                (Some("bytes:"), Some((export, path))) => {
                     let server = export.split_once(":/").map_or(export, |(server, _)| server);
                     let set = match superblocks.get(&(export, path)) {
                         Some(device) => CounterSet::Superblock(device),
@@ -72,17 +86,19 @@ impl Sensor for Nfs {
                     if !counted.insert(set) {
                         continue;
                     }
-                    let metrics = [metric::NFS_READ, metric::NFS_WRITTEN];
-                    for (metric, bytes) in metrics.into_iter().zip(words.skip(BEFORE_SERVER_BYTES))
-                    {
-                        sample.put_if_known(
-                            metric.labelled("mount", path.replace("\\040", " ")),
-                            bytes.parse().ok(),
-                        );
+                    let mut figures = words.skip(BEFORE_SERVER_BYTES);
+                    let bytes = [(); 2].map(|()| figures.next()?.parse().ok());
+                    if counted.len() <= MAX_DEVICES {
+                        put_bytes(sample, &path.replace("\\040", " "), bytes);
+                    } else if let [Some(read), Some(written)] = bytes {
+                        others.insert(path.to_owned(), [read, written]);
                     }
                 }
                 _ => {}
             }
+        }
+        if let Some(bytes) = self.others.advance(others) {
+            put_bytes(sample, OTHER_MOUNTS, bytes.map(Some));
         }
     }
 }

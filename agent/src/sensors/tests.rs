@@ -349,3 +349,58 @@ fn disks_past_the_most_that_get_series_are_still_in_the_sum() {
         assert_eq!(values.keys().filter(|name| name.starts_with("disk_busy")).count(), MAX_DEVICES);
     }
 }
+
+#[test]
+fn nfs_mounts_past_the_most_that_get_series_are_counted_together() {
+    for count in [MAX_DEVICES, MAX_DEVICES + 2] {
+        let paths = Vec::from_iter((0..count).map(|number| format!("/m{number}")));
+        let mounts = (0..).zip(&paths).map(|(device, path)| ("files:/", &**path, Some(device), 10));
+        let reads = nfs_reads(&Vec::from_iter(mounts));
+        assert_eq!(reads.iter().map(|(_, bytes)| bytes).sum::<i64>(), 10 * count as i64);
+        assert_eq!(reads.len(), count.min(MAX_DEVICES + 1));
+    }
+}
+
+#[test]
+fn every_mount_of_a_lustre_file_system_is_in_its_total() {
+    for count in [MAX_DEVICES, MAX_DEVICES + 1] {
+        let mut tree = Tree::new();
+        for mount in 0..count {
+            let path = format!("proc/fs/lustre/llite/scratch-{mount:x}/stats");
+            tree.write(&path, "read_bytes 1 samples [bytes] 10 10 10\n");
+        }
+        assert_eq!(tree.read()["lustre_read_bytes_per_second:scratch"], 10 * count as i64);
+    }
+}
+
+#[test]
+fn ports_and_temperatures_get_series_up_to_their_limits() {
+    for excess in [0, 1] {
+        let mut tree = Tree::new();
+        for port in 0..MAX_DEVICES + excess {
+            tree.write(&format!("sys/class/infiniband/mlx5_0/ports/{port}/state"), "4: ACTIVE");
+        }
+        for zone in 0..512 + excess {
+            tree.write(&format!("sys/class/thermal/thermal_zone{zone}/type"), &format!("t{zone}"));
+            tree.write(&format!("sys/class/thermal/thermal_zone{zone}/temp"), "40000");
+        }
+        let values = tree.read();
+        let count = |metric| values.keys().filter(|name| name.starts_with(metric)).count();
+        assert_eq!([count("infiniband_active"), count("temperature")], [MAX_DEVICES, 512]);
+    }
+}
+
+#[test]
+fn file_systems_get_series_up_to_the_limit() {
+    for count in [MAX_DEVICES, MAX_DEVICES + 1] {
+        let mut tree = Tree::new();
+        let mut table = String::new();
+        for number in 0..count {
+            tree.write(&format!("m{number}/file"), "");
+            table += &format!("/dev/d{number} /m{number} ext4 rw 0 0\n");
+        }
+        tree.write("proc/self/mounts", &table);
+        let sizes = tree.read().into_keys().filter(|name| name.starts_with("filesystem_size"));
+        assert_eq!(sizes.count(), MAX_DEVICES);
+    }
+}

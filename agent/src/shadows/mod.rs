@@ -7,7 +7,7 @@
 
 mod gauge;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -30,7 +30,8 @@ use crate::tenancy::Crowd;
 
 pub(crate) const FOLDER: &str = "shadows";
 pub(crate) const LOOK_EVERY: Duration = Duration::from_millis(500);
-/// What no collector has asked for by then is dropped. The job's samples remain.
+/// What no collector has asked for so long after a job's last shadow ended is dropped. The job's
+/// samples remain.
 const UNCLAIMED: SignedDuration = SignedDuration::from_hours(3 * 24);
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 const JUDGE_EVERY: Duration = Duration::from_secs(30);
@@ -66,6 +67,15 @@ fn of_job(job: JobId) -> std::ops::RangeInclusive<AttemptId> {
 }
 
 impl Shadow {
+    fn ended_long_ago(&self) -> bool {
+        if !self.has_ended {
+            return false;
+        }
+        let changed = self.dir.0.metadata().and_then(|found| found.modified()).ok();
+        let changed = changed.and_then(|at| Timestamp::try_from(at).ok());
+        changed.is_none_or(|at| Timestamp::now().duration_since(at) > UNCLAIMED)
+    }
+
     fn notice_end(&mut self, key: AttemptId, metering: &Mutex<Metering>) {
         if self.dir.reach_keeper().is_none() {
             self.end(key, metering);
@@ -115,7 +125,10 @@ impl Shadows {
     ) {
         let found = if follows { Layout::mounted().jobs(self.node.as_str()) } else { [].into() };
         let mut all = self.all.lock();
-        all.retain(|&key, shadow| {
+        // A job's totals are the sum over its shadows, so one that ended early must wait for the rest.
+        let mut current: BTreeSet<JobId> = metering.lock().followed().collect();
+        current.extend(crowds.keys());
+        for (&key, shadow) in all.iter_mut() {
             shadow.notice_end(key, metering);
             let is_wanted = match (&shadow.vigil.quarry, crowds.get(&key.job)) {
                 (Quarry::Slurms(_), _) => follows,
@@ -124,16 +137,16 @@ impl Shadows {
                 }
                 (Quarry::People(own), None) => Timestamp::now() < own.until,
             };
-            (!is_wanted).then(|| shadow.dir.nudge(Nudge::Stop));
-            let is_old = |dir: &AttemptDir| {
-                let changed = dir.0.metadata().and_then(|found| found.modified()).ok();
-                let changed = changed.and_then(|at| Timestamp::try_from(at).ok());
-                changed.is_none_or(|at| Timestamp::now().duration_since(at) > UNCLAIMED)
-            };
-            let is_unclaimed = !follows && !key.job.is_reservation();
-            !(shadow.has_ended
-                && (is_unclaimed || is_old(&shadow.dir))
-                && shadow.dir.remove().is_ok())
+            if !is_wanted {
+                shadow.dir.nudge(Nudge::Stop);
+            }
+            if !shadow.ended_long_ago() {
+                current.insert(key.job);
+            }
+        }
+        all.retain(|key, shadow| {
+            let is_awaited = current.contains(&key.job) && (follows || key.job.is_reservation());
+            is_awaited || !shadow.has_ended || shadow.dir.remove().is_err()
         });
         let people =
             crowds.into_iter().filter_map(|(id, crowd)| Some((id, Quarry::People(crowd?))));
@@ -237,5 +250,55 @@ impl Shadows {
             let _ = shadow.dir.remove();
         }
         sum.inspect(|sum| drop(place.save_outcome(sum)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+    use std::time::SystemTime;
+
+    use super::*;
+
+    const RESERVATION: JobId = JobId::reservation(1);
+
+    /// Makes a shadow's folder, last changed `age` ago. The shadow lives while the file is open.
+    fn shadow(agent_dir: &Path, number: u32, age: SignedDuration) -> (AttemptDir, File) {
+        let key = AttemptId { job: RESERVATION, number };
+        let dir = AttemptDir(agent_dir.join(FOLDER).join(key.to_string()));
+        let vigil = Vigil {
+            quarry: Quarry::People(Crowd::default()),
+            started_at: Timestamp::UNIX_EPOCH,
+            start_ms: 0,
+            shelter: Vec::new(),
+        };
+        fs::create_dir_all(agent_dir.join(FOLDER)).unwrap();
+        let control = dir.create(&vigil).unwrap();
+        File::open(&dir.0).unwrap().set_modified(SystemTime::now() - age.unsigned_abs()).unwrap();
+        (dir, control)
+    }
+
+    #[test]
+    fn what_a_shadow_saw_is_kept_until_three_days_after_its_job_is_over() {
+        let minute = SignedDuration::from_mins(1);
+        for (case, age, is_booked, has_successor, is_kept) in [
+            ("recent", UNCLAIMED - minute, false, false, true),
+            ("old", UNCLAIMED + minute, false, false, false),
+            ("old, of a reservation that goes on", UNCLAIMED + minute, true, false, true),
+            ("old, beside a newer one", UNCLAIMED + minute, false, true, true),
+        ] {
+            let agent = tempfile::tempdir().unwrap();
+            let (dir, control) = shadow(agent.path(), 0, age);
+            drop(control);
+            // A child that another test has forked holds the FIFO until it calls `exec`.
+            while dir.reach_keeper().is_some() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            let _successor = has_successor.then(|| shadow(agent.path(), 1, age));
+            let shadows = Shadows::adopt(agent.path(), "n".parse().unwrap(), Vec::new());
+            let crowds = BTreeMap::from_iter(is_booked.then_some((RESERVATION, None)));
+            shadows.tend(false, crowds, &Nursery::default(), &Mutex::default());
+            assert_eq!(dir.0.exists(), is_kept, "{case}");
+        }
     }
 }

@@ -160,4 +160,20 @@ mod tests {
             })
         });
     }
+
+    #[test]
+    fn a_layout_too_long_for_a_value_is_left_out_and_the_store_is_bounded() {
+        let mapping = |nodes: u32| {
+            let uneven = Vec::from_iter((0..nodes).map(|node| 1 + node % 2));
+            Pmi::new("s".into(), &uneven).store.get("PMI_process_mapping").map(String::len)
+        };
+        assert_eq!([mapping(112), mapping(113)], [Some(1018), None]);
+
+        let mut pmi = Pmi::new("s".into(), &[2]);
+        let stored = (0..600).filter(|key| {
+            let answer = pmi.hear(0, &format!("cmd=put kvsname=s key={key} value=1\n"));
+            format!("{answer:?}").contains("rc=0")
+        });
+        assert_eq!(stored.count(), 2 * MAX_KEYS_PER_RANK);
+    }
 }

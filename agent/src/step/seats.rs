@@ -111,7 +111,7 @@ fn choose(
         want.cpus.map_or(1..=widest.unwrap_or(layout.cpus_per_task), |cpus| cpus.max(1)..=cpus);
     let Some(cpus) = sizes.rev().find(|&cpus| arrange(&all, want.nodes, tasks, cpus).is_some())
     else {
-        if tasks / nodes > MAX_TASKS_PER_NODE {
+        if tasks.div_ceil(nodes) > MAX_TASKS_PER_NODE {
             return Err(format!(
                 "at most {MAX_TASKS_PER_NODE} tasks of a step may share a node's CPUs"
             ));
@@ -183,5 +183,38 @@ impl Seats {
             }
         };
         lock(&self.file, F_UNLCK, TURN).map(|()| seating)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::job::Share;
+    use anthill_protocol::{AttemptId, JobId};
+
+    use super::*;
+
+    #[test]
+    fn an_overlapping_step_is_refused_once_any_node_would_have_too_many_tasks() {
+        let share = |node: &str| Share {
+            node: node.parse().unwrap(),
+            tasks: 1,
+            cpus: 1,
+            memory_bytes: None,
+            outcome: None,
+        };
+        let layout = Layout {
+            attempt: AttemptId { job: JobId::new(1), number: 1 },
+            cpus_per_task: 1,
+            shares: vec![share("a"), share("b")],
+            addresses: Vec::new(),
+            credential: None,
+        };
+        let counts = |tasks| {
+            let want = Want { tasks: Some(tasks), overlaps: true, ..Want::default() };
+            let places = choose(&layout, &want, |_, _| true)?.unwrap();
+            Ok::<_, String>(Vec::from_iter(places.iter().map(|place| place.seats.len())))
+        };
+        assert_eq!(counts(8192), Ok(vec![4096, 4096]));
+        assert!(counts(8193).unwrap_err().contains("at most 4096"));
     }
 }

@@ -280,3 +280,73 @@ impl Pump<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs a labelled pump beside `task`, which gets its pipe and what is passed on.
+    async fn pump_beside<T>(
+        has_ended: bool,
+        task: impl AsyncFnOnce(Channel, mpsc::Receiver<Up>) -> T,
+    ) -> T {
+        let (reader, writer) = io::pipe().unwrap();
+        let (up, passed_on) = mpsc::channel(1);
+        let ended = watch::Sender::new(has_ended);
+        let source = Some(Channel::new(reader).unwrap());
+        let pump = async move {
+            let pump =
+                Pump { source, is_error: false, by_lines: true, label: Some("0: "), up: &up };
+            pump.run(ended.subscribe()).await;
+        };
+        tokio::join!(pump, task(Channel::new(writer).unwrap(), passed_on)).1
+    }
+
+    async fn output(passed_on: &mut mpsc::Receiver<Up>) -> Option<Bytes> {
+        let Up::Output { bytes, .. } = passed_on.recv().await? else { return None };
+        Some(bytes)
+    }
+
+    #[tokio::test]
+    async fn a_line_that_is_long_or_slow_goes_out_in_pieces_with_one_label() {
+        let long = format!("{}\n", "x".repeat(3 * CHUNK_BYTES));
+        let pieces = pump_beside(false, async |pipe, mut passed_on| {
+            pipe.write_all(b"whole\nslow").await.unwrap();
+            assert_eq!(output(&mut passed_on).await.unwrap(), "0: whole\n");
+            assert_eq!(output(&mut passed_on).await.unwrap(), "0: slow");
+            let rest = format!("ly\n{long}");
+            let write = async move { pipe.write_all(rest.as_bytes()).await.unwrap() };
+            let read = async {
+                let mut pieces = Vec::new();
+                while let Some(piece) = output(&mut passed_on).await {
+                    pieces.push(piece);
+                }
+                pieces
+            };
+            tokio::join!(write, read).1
+        });
+        let pieces = pieces.await;
+        assert!(pieces.concat() == format!("ly\n0: {long}").as_bytes());
+        assert!(pieces.iter().all(|piece| piece.len() <= 2 * CHUNK_BYTES + 3));
+    }
+
+    #[tokio::test]
+    async fn a_daemon_of_an_ended_task_is_heard_until_it_pauses_or_has_said_too_much() {
+        for (lines, heard) in [(3, 3), (2 * LAST_OUTPUT_CHUNKS, LAST_OUTPUT_CHUNKS)] {
+            let count = pump_beside(true, async |pipe, mut passed_on| {
+                let mut count = 0;
+                loop {
+                    if count < lines {
+                        // This fails once the pump has stopped.
+                        let _ = pipe.write_all(b"line\n").await;
+                    }
+                    if output(&mut passed_on).await.is_none() {
+                        return count;
+                    }
+                    count += 1;
+                }
+            });
+            assert_eq!(count.await, heard);
+        }
+    }
+}

@@ -77,6 +77,7 @@ pub(super) fn outside_jobs(root: Option<&Path>, wants: impl Fn(u32) -> bool) -> 
 
 /// The people of one reservation.
 #[derive(Clone, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct Crowd {
     pub(crate) uids: BTreeSet<u32>,
     pub(super) root: Option<PathBuf>,

@@ -157,5 +157,14 @@ mod tests {
         assert_eq!([look(), look()], [Some((true, true)), Some((false, true))]);
         receiver.read_exact(&mut [0; 4]).unwrap();
         assert_eq!(look(), Some((false, false)));
+
+        for _ in 0..DORMANT_AFTER {
+            look();
+        }
+        sender.write_all(b"ping").unwrap();
+        receiver.peek(&mut [0]).unwrap();
+        let polls = (1..=DORMANT_EVERY).find(|_| look() == Some((true, true)));
+        assert!(polls > Some(1), "a dormant connection is asked less often: {polls:?}");
+        assert_eq!(look(), Some((false, true)), "a message wakes it");
     }
 }

@@ -19,8 +19,11 @@ use crate::sensors::hardware_root;
 
 /// An automounter can add a file system while a job runs.
 const MOUNTS_FRESH_FOR: Duration = Duration::from_secs(30);
-/// The most descriptors of one process that are examined.
-const MAX_DESCRIPTORS: usize = 256;
+/// The most descriptors of one process whose paths are read.
+const MAX_DESCRIPTORS: usize = 16_384;
+/// Descriptors on other file systems, pipes and sockets only show that some traffic is not storage
+/// I/O, so a few are enough. An MPI rank may have a socket for each of its peers.
+const MAX_OTHER_DESCRIPTORS: usize = 256;
 const GPFS: &str = "gpfs";
 const LUSTRE: &str = "lustre";
 
@@ -55,8 +58,18 @@ struct Descriptor {
 }
 
 impl Descriptor {
-    fn of(pid: i32, number: i32) -> Option<Self> {
-        let path = fs::read_link(format!("/proc/{pid}/fd/{number}")).ok()?;
+    fn all_of(pid: i32, mounts: &Mounts) -> Vec<Self> {
+        let paths = tree::descriptors(pid).take(MAX_DESCRIPTORS).filter_map(|number| {
+            Some((number, fs::read_link(format!("/proc/{pid}/fd/{number}")).ok()?))
+        });
+        let (files, mut others): (Vec<_>, Vec<_>) =
+            paths.partition(|(_, path)| mounts.is_uncounted(path, libc::O_DIRECT));
+        others.truncate(MAX_OTHER_DESCRIPTORS);
+        let all = files.into_iter().chain(others);
+        all.filter_map(|(number, path)| Self::of(pid, number, path)).collect()
+    }
+
+    fn of(pid: i32, number: i32, path: PathBuf) -> Option<Self> {
         let info = read(format!("/proc/{pid}/fdinfo/{number}"))?;
         let value = |name| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
         let flags = i32::from_str_radix(value("flags:")?, 8).ok()?;
@@ -139,8 +152,7 @@ impl Process {
         if unexplained == [0; 2] {
             return unexplained;
         }
-        let numbers = tree::descriptors(pid).take(MAX_DESCRIPTORS);
-        let now = numbers.filter_map(|number| Descriptor::of(pid, number)).collect();
+        let now = Descriptor::all_of(pid, mounts);
         // This is read last: a process that is exiting closes its pipes first, and loses this next.
         let Ok(folder) = fs::read_link(format!("/proc/{pid}/cwd")) else { return [0; 2] };
         let before = std::mem::replace(&mut self.descriptors, now);
@@ -239,5 +251,23 @@ mod tests {
         let streams = [("/dev/null", O_RDONLY, 0), ("/gpfs/log", O_WRONLY, 5)];
         assert_eq!(counted("/gpfs/work", &streams), [1000, 1000]);
         assert_eq!(counted("/home", &streams[..1]), [0, 0]);
+    }
+
+    #[test]
+    fn a_file_counts_however_many_sockets_were_opened_before_it() {
+        use std::io::Read;
+
+        let scratch = tempfile::tempdir().unwrap();
+        let folder = scratch.path().canonicalize().unwrap();
+        let mounts = Mounts::parse(&format!("fs0 {} gpfs rw 0 0\n", folder.display()));
+        fs::write(folder.join("in"), [0; 1000]).unwrap();
+        for sockets in [1, 300] {
+            let open = (0..sockets).map(|_| std::os::unix::net::UnixDatagram::unbound().unwrap());
+            let _open = Vec::from_iter(open);
+            let mut file = fs::File::open(folder.join("in")).unwrap();
+            file.read_exact(&mut [0; 1000]).unwrap();
+            let own = tree::stat(std::process::id() as i32).unwrap();
+            assert_eq!(Process::default().uncounted_bytes(&own, &mounts), [1000, 0], "{sockets}");
+        }
     }
 }
