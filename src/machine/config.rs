@@ -208,4 +208,21 @@ mod tests {
             (Some(500 << 30), 3)
         );
     }
+
+    #[test]
+    fn a_setting_is_accepted_at_its_limit_and_refused_past_it() {
+        let features = |bytes| format!("'{}'", "x".repeat(bytes));
+        for (name, at_limit, past_it) in [
+            ("gpus", "256".into(), "257".into()),
+            ("memory", "'1024K'".into(), "'1023K'".into()),
+            ("features", features(2000), features(2001)),
+        ] {
+            let parses = |value| toml::from_str::<Config>(&format!("[agent]\n{name} = {value}"));
+            assert_eq!(
+                [at_limit, past_it].map(|value| parses(value).is_ok()),
+                [true, false],
+                "{name}"
+            );
+        }
+    }
 }

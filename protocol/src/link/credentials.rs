@@ -170,4 +170,20 @@ mod tests {
         let own = authority.unwrap().enrol((Role::Node, &node, Revision::default()), 60).unwrap();
         crate::mutation::fuzz(&own.chain()[..1], |bytes| read_names(&bytes.into()).is_some());
     }
+
+    #[test]
+    fn renewal_is_due_after_a_third_of_the_shorter_lifetime() {
+        const HOUR: i64 = 3600;
+        let authority = Authority::generate("c".parse().unwrap()).unwrap();
+        let node = "n".parse().unwrap();
+        let mut own = authority.enrol((Role::Node, &node, Revision::default()), 60).unwrap();
+        for (own_hours, clusters_hours) in [(30, 30), (30, 3000), (3000, 30)] {
+            let due = [9, 10].map(|age_hours| {
+                let start = Timestamp::now().as_second() - age_hours * HOUR;
+                own.validity = start..start + own_hours * HOUR;
+                own.is_due_for_renewal(clusters_hours * HOUR as u64)
+            });
+            assert_eq!(due, [false, true], "{own_hours} and {clusters_hours} hours");
+        }
+    }
 }
