@@ -15,8 +15,10 @@ use serde::{Deserialize, Serialize};
 use crate::shelf::Place;
 
 const FILE_BYTES: u64 = 64 << 20;
-/// More than the largest record.
-const PAGE_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 4096;
+/// A page takes several times its size once it is decoded, and each peer that repairs reads its own.
+const PAGE_BYTES: u64 = 1 << 20;
+/// For a page that begins with a larger record. This is more than the largest.
+const LARGE_PAGE_BYTES: u64 = MAX_MESSAGE_BYTES as u64 + 4096;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Position {
@@ -161,9 +163,14 @@ impl Reader {
         let mut bytes = Vec::new();
         let read = File::open(&path).and_then(|mut file| {
             file.seek(SeekFrom::Start(offset))?;
-            file.take(room.min(PAGE_BYTES)).read_to_end(&mut bytes)
+            (&file).take(room.min(PAGE_BYTES)).read_to_end(&mut bytes)?;
+            if bytes.len() as u64 == PAGE_BYTES && disk::records(&bytes).next().is_none() {
+                file.take(room.min(LARGE_PAGE_BYTES) - PAGE_BYTES).read_to_end(&mut bytes)?;
+                return Ok(LARGE_PAGE_BYTES);
+            }
+            Ok(PAGE_BYTES)
         });
-        let is_last = (read.at(&path)? as u64) < PAGE_BYTES;
+        let is_last = read.at(&path)? > bytes.len() as u64;
         let mut page = Page { entries: Vec::new(), next: Position { file, offset }, gaps: vec![] };
         let mut length = 0;
         for record in disk::records(&bytes) {
@@ -184,5 +191,29 @@ impl Reader {
             page.next = Position { file: file + 1, offset: 0 }.min(self.end);
         }
         Ok(Some(page))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_page_holds_a_mebibyte_unless_its_first_record_is_larger() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut log = Log::open(dir.path().join("log")).unwrap();
+        let mut records = Vec::new();
+        for kib in [400, 400, 400, 2000] {
+            disk::put_record(&mut records, &codec::encode(&"x".repeat(kib << 10)));
+        }
+        log.append(&records).unwrap();
+        let mut pages = Vec::new();
+        let mut from = Position::default();
+        while let Some(page) = log.reader().page::<String>(from).unwrap() {
+            assert!(page.gaps.is_empty());
+            pages.push(page.entries.iter().map(|(text, _)| text.len() >> 10).collect::<Vec<_>>());
+            from = page.next;
+        }
+        assert_eq!(pages, [vec![400, 400], vec![400], vec![2000]]);
     }
 }

@@ -35,15 +35,18 @@ impl Bridge {
     }
 
     pub(crate) async fn publish(&self) -> Result<(), HistoryError> {
-        let mut jobs = self.decisions.unpublished_jobs().into_iter().peekable();
         let mut actions = self.decisions.unpublished_actions();
-        while jobs.peek().is_some() || !actions.is_empty() {
-            let batch: Vec<_> = jobs.by_ref().take(PUBLISH_BATCH).collect();
+        let mut last = None;
+        loop {
+            let batch = self.decisions.unpublished_batch(last, PUBLISH_BATCH);
             let records = batch.iter().map(|job| job.record.clone()).collect();
             self.history.record(records, actions.clone()).await?;
             self.decisions.mark_published(&batch, &std::mem::take(&mut actions));
+            if batch.len() < PUBLISH_BATCH {
+                return Ok(());
+            }
+            last = batch.last().map(|job| job.record.id);
         }
-        Ok(())
     }
 
     pub(crate) async fn archive_jobs(&self) -> Infallible {

@@ -2,6 +2,7 @@
 //! them out.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -78,6 +79,12 @@ impl Committed {
         self.unpublished.lock().0.values().cloned().collect()
     }
 
+    /// The first so many of those that come after `last`.
+    pub(crate) fn unpublished_batch(&self, last: Option<JobId>, count: usize) -> Vec<Arc<Job>> {
+        let later = (last.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
+        self.unpublished.lock().0.range(later).take(count).map(|(_, job)| job.clone()).collect()
+    }
+
     pub(crate) fn unpublished_actions(&self) -> Vec<AdminAction> {
         self.unpublished.lock().1.clone()
     }
@@ -118,13 +125,32 @@ impl Committed {
             Decision::Queue(Event::Archived(jobs)) => jobs.clone(),
             _ => Vec::new(),
         };
-        let (reply, effects) = self.state.write().apply(index, proposal);
+        let unshared = match &proposal.decision {
+            Decision::Queue(Event::Act { jobs, .. }) => self.unshare(jobs),
+            _ => Vec::new(),
+        };
+        let (reply, mut effects) = self.state.write().apply(index, proposal);
+        effects.extend(unshared.into_iter().map(Effect::Publish));
         self.departed_jobs.fetch_add(archived.len(), Ordering::Relaxed);
         self.shed_backlog(&archived);
         let is_first = reply.as_ref().is_ok_and(|decided| decided.revision.index == index);
         self.unpublished.lock().1.extend(action.filter(|_| is_first));
         self.announce(effects, index);
         reply
+    }
+
+    /// Takes these jobs and their tasks off the list for history, and returns the ids to put back.
+    /// An action on a large array whose records still wait would otherwise copy every task.
+    fn unshare(&self, ids: &[JobId]) -> Vec<JobId> {
+        let scheduler = self.scheduler();
+        let backlog = &mut self.unpublished.lock().0;
+        let mut taken = Vec::new();
+        for &id in ids.iter().filter(|id| id.index().is_none() && !id.is_reservation()) {
+            let tasks = id..=id.task(JobId::MAX_INDEX);
+            let in_queue = backlog.extract_if(tasks, |id, _| scheduler.jobs().contains_key(id));
+            taken.extend(in_queue.map(|(id, _)| id));
+        }
+        taken
     }
 
     /// An archived job's record is safe with enough collectors, so if we lack it, repair brings it.
@@ -209,6 +235,11 @@ mod tests {
             action: Action::Cancel,
             by: user,
         });
+        let address = || std::ptr::from_ref(&committed.scheduler().jobs()[&id.task(1)]);
+        let before = address();
+        let by = User { name: "u1".into(), uid: 1 };
+        apply(Event::Act { request: RandomId(2), jobs: vec![id], action: Action::Cancel, by });
+        assert_eq!(address(), before, "a repeated action copies no task");
         let ids: Vec<JobId> = committed.scheduler().jobs().keys().copied().collect();
         for job in committed.unpublished_jobs() {
             let in_queue = committed.scheduler().jobs().shared(&job.record.id).unwrap();
