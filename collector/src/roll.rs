@@ -83,12 +83,20 @@ pub(crate) struct Line {
     pub(crate) shape: OnceLock<Option<Box<Shape>>>,
 }
 
+/// Ordered by when the job was submitted.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct UidSighting {
+    submitted_ms: i64,
+    job: JobId,
+    uid: u32,
+}
+
 #[derive(Default)]
 pub(crate) struct Lines {
     pub(crate) jobs: BTreeMap<JobId, Line>,
     pub(crate) words: Words,
-    /// For each user name, the earliest job that has a uid, and that uid.
-    first_uids: HashMap<Word, (JobId, u32)>,
+    /// For each user name, the earliest and the latest job that has a uid.
+    uid_history: HashMap<Word, [UidSighting; 2]>,
 }
 
 impl Lines {
@@ -144,15 +152,23 @@ impl Lines {
             shape: OnceLock::new(),
         };
         if line.uid < User::NO_ACCOUNT_UID {
-            let first = self.first_uids.entry(line.user).or_insert((job.id, line.uid));
-            *first = (job.id, line.uid).min(*first);
+            let seen = UidSighting { submitted_ms: line.submitted_ms, job: job.id, uid: line.uid };
+            let [first, last] = self.uid_history.entry(line.user).or_insert([seen; 2]);
+            *first = seen.min(*first);
+            *last = seen.max(*last);
         }
         self.jobs.insert(job.id, line);
     }
 
     /// The first uid that ran a job under this name.
     pub(crate) fn first_uid(&self, user: Word) -> Option<u32> {
-        self.first_uids.get(&user).map(|(_, uid)| *uid)
+        self.uid_history.get(&user).map(|[first, _]| first.uid)
+    }
+
+    /// The uid of the job's owner, if its name has since gone to another uid.
+    pub(crate) fn former_uid(&self, line: &Line) -> Option<u32> {
+        let [_, last] = self.uid_history.get(&line.user)?;
+        Some(self.owner_uid(line)).filter(|uid| *uid != last.uid && *uid < User::NO_ACCOUNT_UID)
     }
 
     /// A job that was recorded without a uid belongs to the first uid seen under its user's name.

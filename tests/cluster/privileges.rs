@@ -73,6 +73,13 @@ fn a_new_holder_of_an_old_name_gets_nothing_of_the_old_holders() {
         let command = command.replace("BOOKING", &booking);
         assert_refused(with_token(&n1, &new, &command), &format!("the reservation {booking} is"));
     }
+    // The node refuses to run it, but it has started, so it counts.
+    let own = succeeded(with_token(&n1, &new, "submit -- true"));
+    site.on("c1").finished(own.trim());
+    let usage = site.on("c1").json(&["usage", "--by", "user"]);
+    let former = format!("{} (uid {})", own_name(), own_user().uid);
+    assert_eq!([&usage[0]["key"], &usage[1]["key"]], [&json!(own_name()), &json!(former)]);
+
     site.on("c1").says("settings open-jobs on");
     assert_refused(with_token(&n1, &new, "cancel 2"), "another user's");
     assert!(!succeeded(with_token(&n1, &new, "job 2 --json")).contains("sh -c"));
@@ -206,7 +213,6 @@ fn what_a_token_made_ends_when_it_is_revoked() {
         };
         assert_eq!(release(&cookie), 404);
         let listed = c1.json(&["invitations"]);
-        assert!(listed[1]["expires_at"].is_string(), "{listed}");
 
         c1.says(&revocation.replace("TOKEN", &token));
         assert_eq!(c1.http("GET /", &cookie).0, 401, "{revocation}");
@@ -221,6 +227,7 @@ fn what_a_token_made_ends_when_it_is_revoked() {
             site.enrolling("n1", &["join", &invitations[1], "--name", "n1"]),
             "been revoked",
         );
+        assert!(listed[1]["expires_at"].is_string(), "{listed}");
     }
     // An invitation that no token made is not affected.
     let invitation = site.invite("n1", "c1", &[]);

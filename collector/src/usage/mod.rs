@@ -263,7 +263,11 @@ impl Pass<'_> {
             let seconds = (part.end_ms - part.start_ms - part.suspended_ms).max(0) as f64 / 1e3;
             let is_here = !line.is_imported && self.node_cpus.contains_key(&part.node);
             let key = match self.query.by {
-                Grouping::User => line.user.into(),
+                // A name's former holder has a row apart, with the uid plus one in the high half.
+                Grouping::User => {
+                    let former = self.lines.former_uid(line).map_or(0, |uid| u64::from(uid) + 1);
+                    former << Word::BITS | u64::from(line.user)
+                }
                 Grouping::Account => line.account.into(),
                 Grouping::Partition => line.partition.into(),
                 Grouping::Node => part.node.into(),
@@ -322,7 +326,7 @@ impl Pass<'_> {
     fn keep_first(&self, rows: &mut Vec<(Key, Sum)>, count: usize) {
         let name = |&(_, key): &Key| match self.query.by {
             Grouping::Job => ("", key),
-            _ => (self.lines.words.text(key as Word), 0),
+            _ => (self.lines.words.text(key as Word), key >> Word::BITS),
         };
         let weight = |sum: &Sum| sum.weight(self.query.sort);
         rows.sort_by(|(a, ours), (b, theirs)| {
@@ -350,7 +354,11 @@ impl Pass<'_> {
             Grouping::Partition => self.present.partitions.get(name).copied(),
             _ => Some(all_cpus),
         };
-        self.row(name.into(), period, sum, cpus.unwrap_or(0))
+        let label = match (key >> Word::BITS).checked_sub(1) {
+            Some(uid) => format!("{name} (uid {uid})"),
+            None => name.into(),
+        };
+        self.row(label, period, sum, cpus.unwrap_or(0))
     }
 
     fn facts(&self, id: JobId) -> Option<JobFacts> {

@@ -1,7 +1,6 @@
 //! `srun`: a step inside a job or an allocation, and otherwise a job in the foreground.
 
 use std::ffi::OsString;
-use std::path::Path;
 use std::process::ExitCode;
 
 use anthill_agent::JobDir;
@@ -142,7 +141,7 @@ fn check(wish: &Wish, is_daemon: bool) -> Result<(), Misuse> {
 pub(super) async fn run(client: &Client, words: Vec<OsString>) -> Result<ExitCode> {
     let (typed, command) = getopt::read(TABLES, words, true, "")?;
     let name = command.first().context(Misuse("no command was given".into()))?;
-    let name = Path::new(name).file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let name = anthill_protocol::job::program_name(&name.to_string_lossy()).to_owned();
     let is_inside = JobDir::current().is_some() || std::env::var_os("SLURM_JOB_ID").is_some();
     ensure!(
         !command
