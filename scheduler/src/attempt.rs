@@ -17,14 +17,13 @@ use crate::ledger::{self, limit_in_the_way};
 use crate::need::Need;
 use crate::rota::rota;
 use crate::state::{NEVER, Run, Stop, after};
-use crate::{Effect, Holding, Job, Plan, Start};
+use crate::{Effect, Holding, Job, Plan, Start, timeline};
 
 /// After so many, the job is held, in case it is what breaks the nodes.
 const MAX_FAILED_LAUNCHES: u32 = 3;
 /// Or one that outgrows every workstation would go round them for good.
 const MAX_EVICTIONS: usize = 20;
 const REMEMBERED_SIGNALS: usize = 16;
-const REMEMBERED_EVENTS: usize = 32;
 
 /// Whether a later node's end explains an earlier one's. A step fails when its ranks are killed
 /// elsewhere, and word of that can come first.
@@ -223,7 +222,7 @@ impl Change<'_> {
         if self.run(id).is_some() {
             self.revise(id, |Job { record, .. }| {
                 record.events.push(event);
-                record.events.drain(..record.events.len().saturating_sub(REMEMBERED_EVENTS));
+                timeline::trim(&mut record.events);
             });
         }
     }

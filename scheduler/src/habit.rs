@@ -113,3 +113,27 @@ impl Scheduler {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::User;
+    use jiff::Timestamp;
+
+    use super::*;
+
+    #[test]
+    fn past_20_000_names_the_half_that_ran_longest_ago_is_forgotten() {
+        let mut habits = Habits::default();
+        let mut learn = |id, name: u64| {
+            let user = User::named("u1".into());
+            let job = JobRecord::new(JobId::new(id), user, Default::default(), Timestamp::MIN);
+            habits.learn(&JobRecord { name: name.to_string(), ..job }, Kind::Cpu);
+            let known = &habits.known["u1"];
+            assert_eq!([habits.count, habits.correctly_measured.len()], [known.len(); 2]);
+            (known.len(), known.contains_key("1"), known.contains_key("2"))
+        };
+        (1..=20_000).for_each(|id| _ = learn(id, id));
+        assert_eq!(learn(20_001, 1), (20_000, true, true));
+        assert_eq!(learn(20_002, 0), (10_000, true, false));
+    }
+}

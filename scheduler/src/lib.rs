@@ -64,6 +64,7 @@ mod state;
 mod suspension;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod timetable;
 mod trace;
 mod witness;

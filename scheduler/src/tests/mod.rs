@@ -13,6 +13,7 @@ mod punctuality;
 mod queue;
 mod reservations;
 mod sharing;
+mod thresholds;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
