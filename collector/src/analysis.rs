@@ -108,8 +108,15 @@ fn timeline(job: &JobRecord, dossiers: &[(Name, Dossier)], notes: Vec<Moment>) -
         }
     }
     moments.extend(steps.into_values());
+    // A wide job's own marks must not crowd out what was done to it.
+    let is_jobs_own = |moment: &Moment| matches!(moment.kind, MomentKind::Step | MomentKind::Mark);
+    moments.sort_by_key(|moment| (is_jobs_own(moment), moment.at));
+    let omitted = moments.split_off(moments.len().min(SHOWN_MOMENTS));
+    if let Some(&Moment { at, .. }) = omitted.first() {
+        let label = format!("{} more from here on, not shown", omitted.len());
+        moments.push(Moment { kind: MomentKind::Event, label, at, until: None });
+    }
     moments.sort_by_key(|moment| moment.at);
-    moments.truncate(SHOWN_MOMENTS);
     moments
 }
 

@@ -20,8 +20,8 @@ use crate::{History, imported, spread};
 
 pub(crate) const HISTORY_IS_OFF: &str = "sample history is switched off";
 const DEFAULT_SPAN_SECONDS: i64 = 600;
-const MAX_POINTS_PER_SERIES: u64 = 100_000;
-const MAX_POINTS: usize = 5_000_000;
+pub(crate) const MAX_POINTS_PER_SERIES: u64 = 100_000;
+pub(crate) const MAX_POINTS: usize = 5_000_000;
 /// About as many as a job has, besides its ranks'.
 const SERIES_PER_NODE: usize = 24;
 

@@ -21,6 +21,8 @@ use crate::{block, misweighted};
 /// CPU time comes in ticks of 10 ms, so over less than this, a job's last moments could show a
 /// false spike. They are then added to its last sample, instead of making a point of their own.
 const SHORTEST_TAIL_MS: i64 = 250;
+/// A job's clock starts up to this long before the second of its first sample.
+const FIRST_SAMPLE_SECONDS: i64 = 2;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Reading {
@@ -188,7 +190,7 @@ impl Selection<'_> {
                     let mut rows = Vec::from_iter(rows);
                     self.job.iter().for_each(|job| add_short_tail(job, key, &mut rows));
                     let previous = counters.entry(key.clone()).or_default();
-                    add_rates(extent.chunk, key, rows, previous, &mut readings);
+                    add_rates(extent.chunk, key, rows, self.seconds.start, previous, &mut readings);
                 }
                 if !rollups.is_empty() {
                     readings.retain(|reading| !rollups.cover(reading.second));
@@ -216,10 +218,12 @@ fn add_levels(key: &SeriesKey, rows: impl Iterator<Item = Row>, all: &mut Vec<Re
     }
 }
 
+/// `first_second` is where the wanted range begins.
 fn add_rates(
     chunk: ChunkId,
     key: &SeriesKey,
     rows: Vec<Row>,
+    first_second: i64,
     previous: &mut Option<Previous>,
     all: &mut Vec<Reading>,
 ) {
@@ -232,7 +236,13 @@ fn add_rates(
         let raw = Some(key.value(now.value)).filter(|raw| !raw.is_nan())?;
         let before = match key.job {
             // A job's counters start from zero, and run on through a restart of the agent.
-            Some(_) => before.unwrap_or(Previous { clock_ms: 0, value: 0, ..now }),
+            // If it began before the range, its earlier samples have expired or were not read, and
+            // a rate from zero would count its whole past a second time.
+            Some(_) => {
+                let began_in_range =
+                    second - clock_ms / 1000 >= first_second - FIRST_SAMPLE_SECONDS;
+                before.or(began_in_range.then_some(Previous { clock_ms: 0, value: 0, ..now }))?
+            }
             None => before.filter(|before| before.incarnation == now.incarnation)?,
         };
         (number > 0).then_some(Reading::single(second, rate(before, now, per_unit)?, raw))

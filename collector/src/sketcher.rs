@@ -132,7 +132,10 @@ impl Sketcher {
             let (cells, total) =
                 series.entry(key.clone()).or_insert_with(|| (vec![Tally::EMPTY; grid.len()], None));
             let is_own_rate = key.job.is_some() && key.kind == Kind::Counter;
-            let is_suspended = |second| self.suspensions.iter().any(|all| all.contains(&second));
+            let is_suspended = |second| {
+                let next = self.suspensions.partition_point(|one| *one.end() < second);
+                self.suspensions.get(next).is_some_and(|one| one.contains(&second))
+            };
             for reading in readings.iter().filter(|one| !(is_own_rate && is_suspended(one.second)))
             {
                 cells[grid.place(reading.second)].add(reading);

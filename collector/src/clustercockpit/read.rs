@@ -318,4 +318,23 @@ mod tests {
                 .is_ok_and(|[meta, data]: [Value; 2]| read(&meta, &data, &Value::Null).is_ok())
         });
     }
+
+    #[test]
+    fn past_its_limit_a_recording_is_halved_and_keeps_its_statistics() {
+        let meta = serde_json::json!({"jobId": 1, "cluster": "old", "user": "u1",
+            "startTime": 1_700_000_000, "duration": 1_500_002, "jobState": "completed",
+            "resources": [{"hostname": "a1"}]});
+        let mut data = serde_json::json!({"load": {"node": {"timestep": 1,
+            "series": [{"hostname": "a1"}]}}});
+        for (steps, interval, first) in
+            [(MAX_IMPORTED_VALUES, 1, 9.0), (MAX_IMPORTED_VALUES + 1, 2, 5.0)]
+        {
+            let mut values = vec![Value::from(1); steps + 1];
+            values[0] = 9.into();
+            data["load"]["node"]["series"][0]["data"] = Value::Array(values);
+            let load = &read(&meta, &data, &Value::Null).unwrap().recording.0["load"];
+            assert_eq!((load.interval_seconds, load.series[0].values[0]), (interval, Some(first)));
+            assert_eq!(load.statistics.max, 9.0);
+        }
+    }
 }

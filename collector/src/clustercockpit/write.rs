@@ -13,7 +13,7 @@ use anthill_protocol::{Name, hosts};
 use serde_json::{Map, Value, json};
 
 use super::split_unit;
-use crate::query::rounded;
+use crate::query::{MAX_POINTS, MAX_POINTS_PER_SERIES, rounded};
 use crate::rates::{Reading, Tally};
 
 /// Each of their metrics with its unit, the factor from ours, and those of ours that add up to it.
@@ -42,13 +42,25 @@ pub fn export_query(job: &JobView) -> Query {
     }
     let metrics: BTreeSet<&str> =
         TRANSLATIONS.iter().flat_map(|(.., ours)| ours.iter().map(|one| one.name)).collect();
-    let interval =
-        [60, 10].into_iter().find(|&seconds| job.elapsed_seconds > Some(60.0 * seconds as f64));
     Query {
+        interval_seconds: Some(export_interval(job, metrics.len())),
         metrics: metrics.into_iter().map(Into::into).collect(),
-        interval_seconds: interval.or(Some(1)),
         ..query
     }
+}
+
+/// The longest of a second, ten seconds and a minute that gives over 60 points. A job so long or so
+/// wide that its query would then be refused gets as many whole minutes as it needs.
+fn export_interval(job: &JobView, metrics: usize) -> u64 {
+    let has_enough_points = |&seconds: &u64| job.elapsed_seconds > Some(60.0 * seconds as f64);
+    let preferred = [60, 10].into_iter().find(has_enough_points).unwrap_or(1);
+    // The query covers the job's suspensions too, and the second after its end.
+    let run = job.started_at.zip(job.ended_at);
+    let seconds = run.map_or(0, |(start, end)| end.as_second().abs_diff(start.as_second()) + 1);
+    let series = metrics * job.nodes.len().max(1);
+    let points = ((MAX_POINTS / series) as u64).clamp(1, MAX_POINTS_PER_SERIES);
+    let needed = seconds.div_ceil(points);
+    if needed <= preferred { preferred } else { needed.next_multiple_of(60) }
 }
 
 fn translated(job: &JobView, ours: &[Series]) -> Vec<Series> {

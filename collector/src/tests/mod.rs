@@ -1,6 +1,7 @@
 mod damage;
 mod jobs;
 mod profiles;
+mod thresholds;
 mod usage;
 
 use std::fs;

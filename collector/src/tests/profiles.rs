@@ -1,8 +1,9 @@
 //! What a job's profile says, and the sizes at which it changes.
 
-use anthill_protocol::dossier::{Dossier, Effort, Mpi, RankUsage, TimeSplit};
+use anthill_protocol::dossier::{Dossier, Effort, Moment, MomentKind, Mpi, RankUsage, TimeSplit};
+use anthill_protocol::job::{RESUMED, SUSPENDED};
 use anthill_protocol::profile::Profile;
-use anthill_protocol::view::JobView;
+use anthill_protocol::view::{Analysis, JobView};
 use serde_json::json;
 
 use super::*;
@@ -189,4 +190,118 @@ fn a_summary_keeps_96_metrics_and_goes_on_adding_to_those() {
     }
     let tracks = sketcher.finish(false).sketch.tracks;
     assert_eq!((tracks.len(), tracks["app_1"].members, tracks["app_96"].members), (96, 2, 1));
+}
+
+#[test]
+fn a_summary_has_the_same_figures_whether_it_is_read_afresh_or_built_in_parts() {
+    let history = Lone::new();
+    history.store(&frames(0..3500, |n| {
+        let own = [
+            (metric::ELAPSED, 1000 * n),
+            (metric::CPU_USED, 2_000_000 * n.min(1000)),
+            (metric::MEMORY_USED, if n == 3490 { 9000 } else { 100 }),
+        ];
+        own.map(|(metric, value)| (metric.of_job(JobId::new(1)), value)).into()
+    }));
+    let summarise = |nodes| {
+        let job = JobRecord { usage: Usage::default(), ..lasting(3499.0, nodes) };
+        for node in job.nodes() {
+            let digest = Digest { safe_before: *T0 + 2000, ..Digest::default() };
+            history.history.live().note(&node, digest, &node, Duration::ZERO);
+        }
+        history.runtime.block_on(history.history.summary(&job)).unwrap()
+    };
+    // The second job has over 24 node-hours.
+    for (summary, interval) in [(summarise(24), 64), (summarise(25), 16)] {
+        assert_eq!(summary.sketch.interval_seconds, interval);
+        let usage = summary.usage();
+        assert_eq!((usage.cpu_seconds, usage.memory_peak_bytes), (Some(2000.0), Some(9000)));
+        let cpu = summary.tallies["cpu_used_cores"];
+        assert_eq!((summary.samples, cpu.sum, cpu.weight), (3499, 2000.0, 3499.0));
+    }
+}
+
+fn moment(kind: MomentKind, label: &str, second: u32) -> Moment {
+    Moment { kind, label: label.into(), at: at(second.into()).unwrap(), until: None }
+}
+
+fn analyse(job: &JobRecord, summary: &summary::Summary, dossier: Dossier) -> Analysis {
+    let dossiers = &mut [(node(), dossier)];
+    analysis::of(job, view(), summary, None, (dossiers, Vec::new())).analysis.unwrap()
+}
+
+#[test]
+fn past_1000_moments_a_timeline_keeps_its_events_and_says_that_marks_are_left_out() {
+    let suspension = moment(MomentKind::Event, SUSPENDED, 2000);
+    let job = JobRecord { events: vec![suspension], ..lasting(3000.0, 1) };
+    let cut = ["m", "1 more from here on, not shown", SUSPENDED];
+    for (marks, last_labels) in [(999, &["m", SUSPENDED][..]), (1000, &cut)] {
+        let moments = (1..=marks).map(|second| moment(MomentKind::Mark, "m", second)).collect();
+        let dossier = Dossier { moments, ..Dossier::default() };
+        let timeline = analyse(&job, &summary::Summary::default(), dossier).timeline;
+        let labels = timeline[998..].iter().map(|moment| &*moment.label);
+        assert_eq!(Vec::from_iter(labels), last_labels);
+    }
+}
+
+#[test]
+fn the_ten_busiest_commands_are_named() {
+    for (count, least_busy) in [(10, "c1"), (11, "c2")] {
+        let commands = (1..=count).map(|n| (format!("c{n}"), f64::from(n))).collect();
+        let dossier = Dossier { commands, ..Dossier::default() };
+        let commands = analyse(&lasting(20.0, 1), &summary::Summary::default(), dossier).commands;
+        assert_eq!((commands.len(), &*commands[9].name), (10, least_busy));
+    }
+}
+
+#[test]
+fn waiting_for_io_is_blamed_on_neighbours_from_a_megabyte_a_second() {
+    let lost = |others_bytes| {
+        let job = lasting(20.0, 1);
+        let mut sketcher = sketcher(&job);
+        let others = "others_io_written_bytes_per_second";
+        sketcher.add(others, &node(), None, &cell(others_bytes), None);
+        let effort = Effort { io_wait_seconds: 10.0, ..Effort::default() };
+        let dossier = Dossier { effort, ..Dossier::default() };
+        analyse(&job, &sketcher.finish(false), dossier).lost.neighbours_seconds
+    };
+    assert_eq!([19.9e6, 20e6].map(lost), [0.0, 10.0]);
+}
+
+#[test]
+fn a_jobs_rates_are_gaps_in_each_of_its_suspensions() {
+    let history = Lone::new();
+    let events = [(SUSPENDED, 2), (RESUMED, 4), (SUSPENDED, 7), (RESUMED, 8), (SUSPENDED, 11)];
+    let events = events.map(|(label, second)| moment(MomentKind::Event, label, second)).into();
+    let job = JobRecord { events, ..lasting(12.0, 1) };
+    let own = [metric::ELAPSED, metric::CPU_USED].map(|metric| metric.of_job(job.id));
+    history.store(&frames(0..13, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
+    let summary = history.runtime.block_on(history.history.summary(&job)).unwrap();
+    let points = (1..).zip(&summary.sketch.tracks["cpu_used_cores"].max);
+    let known = points.filter_map(|(second, cores)| cores.and(Some(second)));
+    assert_eq!(Vec::from_iter(known), [1, 2, 6, 7, 10, 11]);
+}
+
+#[test]
+fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query() {
+    const DAY: f64 = 86_400.0;
+    for (elapsed, suspended, nodes, interval) in [
+        (600.0, 0.0, 1, 1),
+        (601.0, 0.0, 1, 10),
+        (3600.0, 0.0, 1, 10),
+        (3601.0, 0.0, 1, 60),
+        (69.0 * DAY, 0.0, 1, 60),
+        (70.0 * DAY, 0.0, 1, 120),
+        (600.0, 2.0 * DAY, 1, 60),
+        (7.0 * DAY, 0.0, 61, 60),
+        (7.0 * DAY, 0.0, 100, 120),
+    ] {
+        let job = lasting(elapsed + suspended, nodes);
+        let (elapsed_seconds, ended_at) = (Some(elapsed), job.ended_at);
+        let view = JobView { elapsed_seconds, ended_at, nodes: job.nodes(), ..view() };
+        let export = clustercockpit::export_query(&view);
+        let grid = query::grid(&export, Some(&job)).unwrap();
+        assert!(grid.len() * nodes * export.metrics.len() <= query::MAX_POINTS);
+        assert_eq!(grid.interval, interval, "{elapsed} s on {nodes} nodes");
+    }
 }

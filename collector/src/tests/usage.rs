@@ -1,10 +1,12 @@
 //! Usage that no keeper measured, and jobs that cross the edge of a period.
 
+use std::collections::BTreeSet;
+
 use anthill_protocol::dossier::{Moment, MomentKind};
 use anthill_protocol::import::{Origin, Recorded, RecordedSeries, Recording};
 use anthill_protocol::job::{ArrayCounts, Outcome, RESUMED, SUSPENDED, Stint};
 use anthill_protocol::profile::Statistics;
-use anthill_protocol::usage::{UsageQuery, UsageRow};
+use anthill_protocol::usage::{Every, Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
 
 use super::*;
 
@@ -185,4 +187,67 @@ fn an_imported_job_is_split_by_its_recording() {
     let recording = Recording([("cpu_user".into(), cpu_user)].into());
     assert!(history.runtime.block_on(history.history.keep_imports(vec![(job, None, recording)])));
     assert_eq!(history.cpu_around(120, Present::default), [150.0, 50.0]);
+}
+
+/// Records imported jobs that each begin in 1970 and last for some days. Job N has N CPUs.
+fn history_of_long_jobs(days: &[i64]) -> Lone {
+    let jobs = (1..).zip(days).map(|(number, days)| {
+        let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
+        let mut job = JobRecord {
+            origin: Some(origin.into()),
+            started_at: Some(Timestamp::UNIX_EPOCH),
+            ended_at: Timestamp::from_second(days * 86_400).ok(),
+            ..ended(JobId::new(number), JobState::Completed, Some(1.0))
+        };
+        job.shares[0].cpus = number as u32;
+        job
+    });
+    let history = Lone::new();
+    history.record(jobs.collect());
+    history
+}
+
+fn by_job_and_day(history: &Lone, days: i64, query: UsageQuery) -> Result<UsageReport, Refusal> {
+    let query = UsageQuery {
+        by: Grouping::Job,
+        every: Some(Every::Day),
+        zone: Some("UTC".into()),
+        from: Some(Timestamp::UNIX_EPOCH),
+        to: Timestamp::from_second(days * 86_400).ok(),
+        ..query
+    };
+    history.runtime.block_on(history.history.usage(query, Present::default()))
+}
+
+#[test]
+fn past_50_000_rows_a_report_by_job_resumes_where_it_stopped() {
+    let history = history_of_long_jobs(&[[1000; 49].as_slice(), &[999, 1, 2]].concat());
+    let first = by_job_and_day(&history, 1000, UsageQuery::default()).unwrap();
+    assert_eq!((first.rows.len(), first.next), (50_000, Some(JobId::new(52))));
+    let query = UsageQuery { resume_at: first.next, ..UsageQuery::default() };
+    let rest = by_job_and_day(&history, 1000, query).unwrap();
+    let keys = Vec::from_iter(rest.rows.iter().map(|row| &*row.key));
+    assert_eq!((keys, rest.next), (vec!["52", "52"], None));
+}
+
+#[test]
+fn a_ranking_is_the_same_when_rows_are_pruned_on_the_way() {
+    // Rows are pruned once there are 1,000 more than twice the number that is wanted.
+    for days in [2, 1100] {
+        let history = history_of_long_jobs(&[days, days, 1]);
+        let query = UsageQuery { sort: Ranking::Allocated, top: Some(2), ..UsageQuery::default() };
+        let report = by_job_and_day(&history, days, query).unwrap();
+        let keys = BTreeSet::from_iter(report.rows.iter().map(|row| &*row.key));
+        assert_eq!(keys, ["2", "3"].into());
+        let allocated: f64 = report.totals.iter().map(|row| row.cpu_seconds_allocated).sum();
+        assert_eq!((allocated / 86_400.0).round() as i64, 3 * days + 3);
+    }
+}
+
+#[test]
+fn a_report_may_have_40_000_periods() {
+    let history = Lone::new();
+    let periods = |days| by_job_and_day(&history, days, UsageQuery::default());
+    assert_eq!(periods(40_000).unwrap().totals.len(), 40_000);
+    assert!(periods(40_001).unwrap_err().to_string().contains("over 40000 periods"));
 }
