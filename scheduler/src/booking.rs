@@ -482,7 +482,7 @@ impl Scheduler {
             .filter(|one| !(one.state.is_over() || one.is_maintenance || ids.contains(&one.id)));
         for who in Limited::pair(&first.holder.name, &first.account) {
             let allowance = self.allowance_for(who);
-            let own = standing.clone().chain(new).filter(|one| one.is_of(who));
+            let own = standing.clone().chain(new).filter(|one| one.counts_for(who, first));
             if let Some(most) = allowance.max_reservations {
                 ensure(own.clone().count() <= most as usize, || {
                     format!("{who} may hold at most {}", format_count(most, "reservation"))

@@ -33,10 +33,11 @@ impl Reservation {
         self.until.duration_since(self.from).as_secs().max(0) as u64
     }
 
-    /// A gift counts for its holder too when they book, so that gifts cannot pile up.
-    pub(crate) fn is_of(&self, who: Limited) -> bool {
-        Limited::pair(&self.holder.name, &self.account).contains(&who)
-            || self.charged_to().contains(&who)
+    /// Whether it counts toward the limits of `who` when `new` is checked. A gift needs no consent,
+    /// so it keeps its holder only from getting further gifts, and never from booking.
+    pub(crate) fn counts_for(&self, who: Limited, new: &Self) -> bool {
+        let is_held = Limited::pair(&self.holder.name, &self.account).contains(&who);
+        self.charged_to().contains(&who) || is_held && new.booked_by.is_some()
     }
 }
 
@@ -79,7 +80,8 @@ impl Scheduler {
         })?;
 
         for who in Limited::pair(&first.holder.name, &first.account) {
-            let own = all.iter().copied().filter(|one| !one.state.is_over() && one.is_of(who));
+            let unfinished = all.iter().copied().filter(|one| !one.state.is_over());
+            let own = unfinished.filter(|one| one.counts_for(who, first));
             self.check_allowance(who, own, new, now).map_err(as_for_a_job)?;
         }
         Ok(())
@@ -188,8 +190,9 @@ impl Scheduler {
         {
             // A reservation that has begun has a record among the unfinished jobs.
             let begun = self.jobs.range(JobId::reservation(0)..).filter(|(_, job)| {
-                let payer = Limited::pair(&job.record.user.name, &job.record.resources.account);
-                !job.record.state.is_finished() && payer.contains(&who)
+                let payer = &self.ledger.payers[job.payer];
+                !job.record.state.is_finished()
+                    && Limited::pair(&payer.user, &payer.account).contains(&who)
             });
             let queued = held.queued.saturating_sub(begun.count() as u32);
             let too_many = allowance.max_queued.filter(|&most| queued + count > most);
@@ -210,7 +213,7 @@ fn longest_run_seconds(all: &[&Reservation], new: &[Reservation]) -> u64 {
     let nodes: BTreeSet<&Name> = new.iter().flat_map(|one| one.berths.keys()).collect();
     let ids: BTreeSet<JobId> = new.iter().map(|one| one.id).collect();
     let is_in_a_row = |one: &&Reservation| {
-        new.first().is_some_and(|first| one.is_of(Limited::User(&first.holder.name)))
+        new.first().is_some_and(|first| one.counts_for(Limited::User(&first.holder.name), first))
             && (one.opened_at.is_some() || !one.state.is_over())
             && one.berths.keys().any(|node| nodes.contains(node))
     };

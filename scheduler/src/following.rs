@@ -209,7 +209,7 @@ impl Change<'_> {
             (record.attempt, record.earlier) = (known.attempt, known.stints());
             self.state.ledger.count_queued(payer, -i32::from(!known.state.is_finished()));
         }
-        let payer = self.state.ledger.payer(&record.user.name, &record.resources.account);
+        let payer = self.payer_of(&record);
         self.state.ledger.count_queued(payer, i32::from(!listed.state.is_finished()));
         let mut run = None;
         if record.started_at.is_some() {

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anthill_protocol::job::{JobState, Outcome};
+use anthill_protocol::job::{JobRecord, JobState, Outcome};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::reservation::{Rebooking, ReservationState, Wish};
 use anthill_protocol::rules::Preemption;
@@ -16,6 +16,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::calendar::{Booking, LEAD_MS, MARGIN_MS};
 use crate::change::Change;
+use crate::ledger::PayerId;
 use crate::need::Amount;
 use crate::reservation::released_by;
 use crate::rota::MAX_JOBS_PER_CPU;
@@ -178,7 +179,7 @@ impl Change<'_> {
         let (id, record) = (one.id, one.record());
         self.enter(Reservation { changed_at: self.stamp.at, sequence: one.sequence + 1, ..one });
         let Some(was) = self.state.jobs.get(&id).map(|job| job.payer) else { return };
-        let payer = self.state.ledger.payer(&record.user.name, &record.resources.account);
+        let payer = self.payer_of(&record);
         self.charge(id, -1);
         self.state.ledger.count_queued(was, -1);
         self.state.ledger.count_queued(payer, 1);
@@ -188,6 +189,15 @@ impl Change<'_> {
         });
         self.charge(id, 1);
         self.steer(id, |_| {});
+    }
+
+    /// Whose fair share and count of unfinished jobs the record uses up. A reservation that has been
+    /// handed over stays with whoever booked it.
+    pub(crate) fn payer_of(&mut self, record: &JobRecord) -> PayerId {
+        match self.state.reservations.get(&record.id).and_then(|one| one.booked_by.as_ref()) {
+            Some((user, account)) => self.state.ledger.payer(user, account),
+            None => self.state.ledger.payer(&record.user.name, &record.resources.account),
+        }
     }
 
     /// Has the nodes told afresh, since the rules say who shares a reservation and how firm it is.

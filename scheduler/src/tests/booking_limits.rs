@@ -176,6 +176,36 @@ fn a_hand_over_frees_nothing_for_the_giver_and_takes_nobody_past_their_limits() 
 }
 
 #[test]
+fn a_gift_uses_up_nothing_of_its_holders_until_they_extend_it() {
+    for from_hour in [0, 1] {
+        let mut story = Story::with_nodes(&["a"]);
+        story.limit_everyone(Allowance {
+            max_queued: Some(1),
+            max_reservations: Some(1),
+            ..at_most(1)
+        });
+        let gift = story.try_reserve("u1", wish(from_hour, 3, Some(1))).unwrap();
+        story.rebook(gift, hand_over("u2")).unwrap();
+        story.second = HOUR;
+        story.schedule();
+        story.second = 2 * HOUR;
+        let standing = |story: &Story, who: &str| {
+            let view = story.scheduler.rules_view(story.now());
+            view.users
+                .get(who)
+                .map_or((0, false), |it| (it.held.queued, it.decayed_cpu_seconds > 0.0))
+        };
+        assert_eq!([standing(&story, "u1"), standing(&story, "u2")], [(1, true), (0, false)]);
+
+        let own = story.try_reserve("u2", wish(2, 3, Some(1))).unwrap();
+        assert_refused(story.rebook_as("u2", gift, Rebooking::Stretch(60)), "u2 may have at most");
+        story.rebook_as("u2", own, Rebooking::Release { onward: false }).unwrap();
+        story.rebook_as("u2", gift, Rebooking::Stretch(60)).unwrap();
+        assert_eq!(standing(&story, "u1").0, 0);
+    }
+}
+
+#[test]
 fn jobs_inside_reservations_are_held_to_their_own_users_limits() {
     let mut story = Story::with_nodes(&["a"]);
     story.limit_time_to_an_hour();
