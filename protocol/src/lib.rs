@@ -56,6 +56,8 @@ pub mod sketch;
 pub mod slurm;
 pub mod status;
 pub mod tenancy;
+#[cfg(test)]
+mod threshold_tests;
 pub mod units;
 pub mod usage;
 pub mod validation;

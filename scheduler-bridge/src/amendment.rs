@@ -313,6 +313,7 @@ fn enrol(
 #[cfg(test)]
 mod tests {
     use anthill_protocol::RandomId;
+    use anthill_protocol::alert::Installed;
 
     use super::*;
 
@@ -377,5 +378,34 @@ mod tests {
         (1..=64).try_for_each(&mut join).unwrap();
         assert_eq!(join(65).unwrap_err().to_string(), "64 collectors is the limit");
         assert_eq!(settings.collectors.len(), 64);
+    }
+
+    #[test]
+    fn at_its_limit_a_script_can_be_replaced_but_not_added() {
+        let finding = |name| Change::Script(name, Some(String::new()));
+        let reaction = |name| {
+            let script = Installed { source: "".into(), is_dry_run: false, is_on_agents: false };
+            Change::Reaction(name, script)
+        };
+        for install in [finding as fn(String) -> Change, reaction] {
+            let mut settings = Settings::default();
+            let mut add = |number| change_at(&mut settings, 0, install(format!("s{number}")));
+            (1..=64).chain([1]).try_for_each(&mut add).unwrap();
+            assert!(add(65).unwrap_err().to_string().starts_with("64 "));
+        }
+    }
+
+    #[test]
+    fn only_silences_that_have_not_ended_count_toward_their_limit() {
+        let mut settings = Settings::default();
+        let mut silence_at = |second: i64| {
+            let (id, plugin, nodes, job, reason, by) = Default::default();
+            let until = Timestamp::from_second(second + 300).unwrap();
+            let silence = Silence { id, plugin, nodes, job, until, reason, by };
+            change_at(&mut settings, second, Change::Silence(silence))
+        };
+        (0..200).try_for_each(&mut silence_at).unwrap();
+        assert!(silence_at(299).is_err());
+        assert!(silence_at(300).is_ok());
     }
 }

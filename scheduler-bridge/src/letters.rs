@@ -27,7 +27,8 @@ const DELAY: SignedDuration = SignedDuration::from_secs(2);
 const PER_SECOND: usize = 200;
 /// After an outage, a reminder that is so late is not sent.
 const STALE: SignedDuration = SignedDuration::from_mins(15);
-const MAX_RECIPIENTS: usize = 100;
+/// An alert is stored again as each of its e-mails is sent, so more recipients get further alerts.
+const RECIPIENTS_PER_ALERT: usize = 100;
 
 fn headline(job: &JobRecord, occasion: Occasion) -> String {
     let news = match occasion {
@@ -101,6 +102,21 @@ fn reminder(of: &ReservationView, notice: Notice) -> String {
             format!("{user} is using {node}, which {holder} has booked until {until} ({id})")
         }
     }
+}
+
+/// Divides a reminder's recipients among alerts, each with an id that every collector derives alike
+/// from `mark`. There is always one, since the alerts page shows the reminder too.
+fn batches(mark: &str, users: Vec<String>) -> Vec<(RandomId, Vec<String>)> {
+    let digest = ring::digest::digest(&ring::digest::SHA256, mark.as_bytes());
+    let first_id = digest.as_ref().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+    let mut recipients = BTreeSet::from_iter(users);
+    recipients.retain(|user| is_recipient(user));
+    let count = recipients.len().div_ceil(RECIPIENTS_PER_ALERT).max(1) as u64;
+    let mut recipients = recipients.into_iter();
+    let batch = |number| {
+        (RandomId(first_id ^ number), recipients.by_ref().take(RECIPIENTS_PER_ALERT).collect())
+    };
+    (0..count).map(batch).collect()
 }
 
 fn body(headline: String, job: &JobView) -> String {
@@ -185,26 +201,19 @@ impl Bridge {
                 .notices(now)
                 .into_iter()
                 .filter(|(_, at, _)| now.duration_since(*at) < STALE);
-            let alerts = fresh.map(|(one, since, notice)| {
+            let alerts = fresh.flat_map(|(one, since, notice)| {
                 let (view, mut to) =
                     (one.view(), scheduler.tenants(one).cloned().collect::<Vec<_>>());
                 let mut mark = format!("{} {since}", one.id);
                 if let Notice::Trespass(Intrusion { user, node, .. }) = notice {
                     (to, mark) = (vec![user.clone()], format!("{mark} {user} {node}"));
                 }
-                let digest = ring::digest::digest(&ring::digest::SHA256, mark.as_bytes());
-                let spell =
-                    digest.as_ref().first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
                 let owner = Owner { user: to[0].clone(), job_name: view.name.clone() };
-                let to = BTreeSet::from_iter(to).into_iter().filter(|to| is_recipient(to));
                 let message = reminder(&view, notice);
-                carrier(
-                    RESERVATION,
-                    (one.id, owner),
-                    (since, RandomId(spell)),
-                    message,
-                    to.take(MAX_RECIPIENTS),
-                )
+                batches(&mark, to).into_iter().map(move |(spell, to)| {
+                    let subject = (one.id, owner.clone());
+                    carrier(RESERVATION, subject, (since, spell), message.clone(), to.into_iter())
+                })
             });
             alerts.collect()
         };
@@ -226,5 +235,20 @@ impl Bridge {
             .describe(Subject { record, view: view.clone(), dossiers: Vec::new() })
             .await;
         Some(body(headline, &described.unwrap_or(view)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn past_100_recipients_a_reminder_takes_more_alerts_and_leaves_nobody_out() {
+        for (count, alerts) in [(0, 1), (100, 1), (101, 2), (1001, 11)] {
+            let users = Vec::from_iter((0..count).map(|number| format!("u{number:04}")));
+            let (ids, recipients): (BTreeSet<_>, Vec<_>) =
+                batches("r1", users.clone()).into_iter().unzip();
+            assert_eq!((ids.len(), recipients.concat()), (alerts, users));
+        }
     }
 }

@@ -183,3 +183,27 @@ impl State {
         let _ = self.scheduler.apply(stamp, Event::Recovered { highest_job, finished });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_repeated_admin_action_has_no_effect_while_it_is_among_the_latest_256() {
+        for (later_actions, is_done_again) in [(255, false), (256, true)] {
+            let mut state = State::default();
+            let mut act = |id, change| {
+                let at = Timestamp::UNIX_EPOCH;
+                let (user, machine, action, admin_uid) = Default::default();
+                let action = AdminAction { id: RandomId(id), at, user, machine, action, admin_uid };
+                let decision = Decision::Amend(Amendment::Change(change));
+                state.apply(id, Proposal { at, decision, action: Some(action) }).0.unwrap();
+            };
+            let open_jobs = |is_on| Change::Set(Setting::OpenJobs(is_on));
+            act(0, open_jobs(true));
+            (1..=later_actions).for_each(|id| act(id, open_jobs(false)));
+            act(0, open_jobs(true));
+            assert_eq!(state.settings.policy.open_jobs, is_done_again);
+        }
+    }
+}

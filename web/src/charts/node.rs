@@ -280,3 +280,34 @@ pub(crate) fn of(
     let chosen = has_chosen.then(|| added.next()).flatten();
     aligned(chosen.into_iter().chain(charts).chain(added).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn twelve_added_metrics_get_charts_and_past_48_only_the_chosen_one() {
+        for (others, charts) in [(12, 13), (13, 13), (48, 13), (49, 1)] {
+            let names = Vec::from_iter((0..=others).map(|number| format!("m{number}")));
+            let charted = added(&names, Some("m7"));
+            assert_eq!((charted.len(), &*charted[0]), (charts, "m7"));
+        }
+    }
+
+    #[test]
+    fn past_eight_traces_a_chart_keeps_the_highest_and_says_so() {
+        for (count, lowest, note) in [(8, 1.0, ""), (9, 2.0, "The highest 8 of 9")] {
+            let traces = (1..=count).map(|peak| Trace {
+                name: String::new(),
+                style: Style::Area,
+                from: 0,
+                interval: 1,
+                values: vec![None, Some(f64::from(peak))],
+                band: None,
+            });
+            let chart = limited(Chart::default().with(traces));
+            let peaks = chart.traces.iter().filter_map(|trace| trace.values[1]);
+            assert_eq!((peaks.reduce(f64::min), &*chart.note), (Some(lowest), note));
+        }
+    }
+}

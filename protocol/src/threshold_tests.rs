@@ -1,0 +1,62 @@
+//! The sizes at which ids, lists and chunks are read or made differently.
+
+use crate::hours::Hours;
+use crate::metric::CORE_USED;
+use crate::resources::Array;
+use crate::sample::{Decoder, Encoder, Sample};
+use crate::{JobId, RandomId, hosts};
+
+#[test]
+fn an_array_and_a_host_list_may_have_100_000_members() {
+    let is_array = |text: &str| text.parse::<Array>().is_ok();
+    assert_eq!(["1-100000", "0-100000"].map(is_array), [true, false]);
+    assert_eq!(["999999", "1000000"].map(is_array), [true, false]);
+    let is_list = |text| hosts::in_order(text).is_ok();
+    assert_eq!(["n[1-100000]", "n[0-100000]"].map(is_list), [true, false]);
+}
+
+#[test]
+fn the_last_task_of_an_array_keeps_its_own_id_as_text_and_as_a_number() {
+    let array = JobId::new(u32::MAX.into());
+    let last = array.task(999_999);
+    assert!(array < last && last < JobId::new(array.number() + 1));
+    for id in [last, JobId::new(999_999_999_999), JobId::new(0).task(0)] {
+        for text in [id.to_string(), id.plain_number().to_string()] {
+            assert_eq!(text.parse::<JobId>().unwrap(), id);
+        }
+    }
+    assert!("1_1000000".parse::<JobId>().is_err());
+}
+
+#[test]
+fn opening_hours_may_have_32_periods() {
+    let is_taken = |periods| "mon 1-2;".repeat(periods).parse::<Hours>().is_ok();
+    assert_eq!([32, 33].map(is_taken), [true, false]);
+}
+
+/// Whether the last of the samples begins a chunk. Each is a second and a number of series.
+fn last_begins_a_chunk(samples: impl IntoIterator<Item = (i64, u32)>) -> bool {
+    let mut encoder = Encoder::new(RandomId(1));
+    let mut decoder = Decoder::default();
+    let mut index = 0;
+    for (second, series) in samples {
+        let values = (0..series).map(|cpu| (CORE_USED.labelled("cpu", cpu), second)).collect();
+        let frame = encoder.encode(Sample { second, clock_ms: 0, values });
+        let row = decoder.decode(&frame).unwrap();
+        let known = Vec::from_iter(row.values.iter().copied().flatten());
+        assert_eq!(known, vec![second; series as usize]);
+        index = frame.index;
+    }
+    index == 0
+}
+
+#[test]
+fn a_chunk_ends_at_300_frames_at_a_step_of_over_a_minute_or_when_most_series_have_ended() {
+    let after_frames = |count| last_begins_a_chunk((0..=count).map(|n| (100 + n, 1)));
+    assert_eq!([299, 300].map(after_frames), [false, true]);
+    let after_step = |step: i64| last_begins_a_chunk([(100, 1), (100 + step, 1)]);
+    assert_eq!([-1, 0, 60, 61].map(after_step), [true, false, false, true]);
+    let after_shrinking = |(from, to)| last_begins_a_chunk([(100, from), (101, to)]);
+    let series = [(1000, 1), (1001, 1), (2000, 1000), (2001, 1000)];
+    assert_eq!(series.map(after_shrinking), [false, true, false, true]);
+}
