@@ -14,7 +14,7 @@ use anthill_protocol::profile::{Finding, Profile};
 use anthill_protocol::request::Refusal;
 use anthill_protocol::view::JobView;
 
-use crate::query::{Grid, run_of};
+use crate::query::Grid;
 use crate::summary::{FEW_POINTS, POINTS, Summary, is_cheap, samples_in};
 use crate::{History, Result, analysis, imported};
 
@@ -123,7 +123,7 @@ impl History {
 
     /// Over the job's whole run, or over those of `seconds` that are within it.
     pub async fn profile(&self, job: Subject, seconds: Option<Range<i64>>) -> Result<Profile> {
-        let (record, run) = (job.record.clone(), run_of(&job.record));
+        let (record, run) = (job.record.clone(), self.sampled_run(&job.record));
         let clamp = |second: i64| second.clamp(run.start - 1, run.end.max(run.start));
         let zoom = seconds
             .map(|seconds| clamp(seconds.start)..clamp(seconds.end))

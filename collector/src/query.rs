@@ -19,6 +19,8 @@ use crate::rollup::{self, BUCKET_SECONDS};
 use crate::{History, imported, spread};
 
 pub(crate) const HISTORY_IS_OFF: &str = "sample history is switched off";
+/// A smaller difference between two clocks may only be the delay of a node's digest.
+const TOLERATED_SKEW_SECONDS: i64 = 3;
 const DEFAULT_SPAN_SECONDS: i64 = 600;
 pub(crate) const MAX_POINTS_PER_SERIES: u64 = 100_000;
 pub(crate) const MAX_POINTS: usize = 5_000_000;
@@ -96,6 +98,16 @@ pub(crate) fn run_of(job: &JobRecord) -> Range<i64> {
 }
 
 impl History {
+    /// [`run_of`] by the clock of the job's first node, which stamps its samples. A finished job's
+    /// times come from that node, but a running job's come from the collectors.
+    pub(crate) fn sampled_run(&self, job: &JobRecord) -> Range<i64> {
+        let run = run_of(job);
+        let first = job.shares.first().filter(|_| job.ended_at.is_none());
+        let sighting = first.and_then(|share| self.live().sighting(&share.node));
+        let skew = sighting.map_or(0, |seen| seen.clock_skew_seconds());
+        if skew.abs() <= TOLERATED_SKEW_SECONDS { run } else { run.start + skew..run.end + skew }
+    }
+
     /// Answers a query over `nodes`. For a job, metrics that only whole nodes have are labelled
     /// `scope=node`.
     pub async fn query(
@@ -104,7 +116,7 @@ impl History {
         nodes: &[Name],
         job: Option<&JobRecord>,
     ) -> Result<Vec<Series>, Refusal> {
-        let mut grid = grid(query, job)?;
+        let mut grid = grid(query, job.map(|job| self.sampled_run(job)))?;
         if let Some(job) = job.filter(|job| job.origin.is_some()) {
             return imported::series(&self.recording(job.id).await?, job, query, nodes);
         }
@@ -270,10 +282,9 @@ fn series(gathered: &Gathered, key: SeriesKey, tallies: &SparseTallies, grid: &G
     Series { metric: key.metric.into_owned(), node, labels, points, unit: None, incomplete }
 }
 
-pub(crate) fn grid(query: &Query, job: Option<&JobRecord>) -> Result<Grid, Refusal> {
+pub(crate) fn grid(query: &Query, run: Option<Range<i64>>) -> Result<Grid, Refusal> {
     // A point belongs to the range if its whole second does.
     let ceiling = |at: Timestamp| at.as_second() + i64::from(at.subsec_nanosecond() > 0);
-    let run = job.map(run_of);
     let to = query.to.map(ceiling).or(run.as_ref().map(|run| run.end));
     let to = to.unwrap_or(Timestamp::now().as_second() + 1);
     let from =

@@ -178,7 +178,7 @@ impl History {
             *wanted_at = Instant::now();
             slot.clone()
         };
-        let (mut slot, whole) = (slot.lock().await, self.grid(run_of(job), POINTS));
+        let (mut slot, whole) = (slot.lock().await, self.grid(self.sampled_run(job), POINTS));
         slot.take_if(|known| 8 * known.sketch.interval_seconds < whole.interval);
         let sketch = Sketch {
             from: whole.seconds.start,
@@ -212,12 +212,12 @@ impl History {
 
     async fn fresh_summary(&self, job: &JobRecord) -> Result<Summary> {
         if is_cheap(job) {
-            return self.read_summary(job, self.grid(run_of(job), FEW_POINTS)).await;
+            return self.read_summary(job, self.grid(self.sampled_run(job), FEW_POINTS)).await;
         }
         let mut summary = self.settle(job).await?;
         let (from, interval) =
             (summary.sketch.second(summary.sketch.points), summary.sketch.interval_seconds);
-        let seconds = from..run_of(job).end.max(from);
+        let seconds = from..self.sampled_run(job).end.max(from);
         // A wide job's last two points would cost more to read than all the rest of its page.
         let is_nearly_whole = seconds.end - seconds.start <= 2 * interval as i64 + 5;
         if !(is_nearly_whole && is_wide(job) && !job.state.is_finished()) {

@@ -40,6 +40,8 @@ fn find_jobs(dir: &Path, depth: u32, found: &mut Vec<PathBuf>) -> Result<()> {
             .iter()
             .filter(|path| path.is_dir())
             .try_for_each(|path| find_jobs(path, depth + 1, found))?;
+    } else {
+        note(format_args!("Not searching {}, which is {MAX_DEPTH} folders down.", dir.display()));
     }
     Ok(())
 }

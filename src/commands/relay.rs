@@ -121,7 +121,15 @@ fn pump(mut source: impl Read, mut destination: impl Write, log: &Log) -> io::Re
     while let length @ 1.. = source.read(&mut buffer)? {
         let bytes = &buffer[..length];
         if let Ok(mut log) = log.lock() {
-            log.take_if(|(file, room)| append(file, room, bytes).is_err());
+            log.take_if(|(file, room)| match append(file, room, bytes) {
+                Ok(has_room) => !has_room,
+                Err(error) => {
+                    note(format_args!(
+                        "The job's log stops here, since it cannot be written: {error}"
+                    ));
+                    true
+                }
+            });
         }
         match destination.write_all(bytes) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
@@ -131,11 +139,13 @@ fn pump(mut source: impl Read, mut destination: impl Write, log: &Log) -> io::Re
     Ok(())
 }
 
-fn append(log: &mut File, room: &mut u64, bytes: &[u8]) -> io::Result<()> {
+/// Returns whether the log had room.
+fn append(log: &mut File, room: &mut u64, bytes: &[u8]) -> io::Result<bool> {
     let Some(left) = room.checked_sub(bytes.len() as u64) else {
         log.write_all(b"\n[The log stops here. To keep it all, use --output.]\n")?;
-        return Err(ErrorKind::FileTooLarge.into());
+        return Ok(false);
     };
     *room = left;
-    log.write_all(bytes)
+    log.write_all(bytes)?;
+    Ok(true)
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{Cluster, WORKLOAD, eventually, let_seconds_pass, number, succeeded};
+use crate::site::Site;
 
 #[test]
 fn steps_marks_script_and_output_show_while_a_job_runs_and_outlast_its_files() {
@@ -126,4 +127,25 @@ fn top_shows_the_nodes_and_why_jobs_wait() {
     assert!(screen.contains("1 of 1 node up, 1 running, 3 waiting"), "{screen}");
     assert!(screen.contains("4/4") && screen.contains("2_1..3 (3)"), "{screen}");
     assert_eq!(cluster.json(&["top"])["jobs"][1]["name"], "second");
+}
+
+#[test]
+fn a_running_job_has_its_figures_although_its_nodes_clock_is_an_hour_off() {
+    let mut site = Site::new(1, 0);
+    let cluster = site.on("c1");
+    for (node, seconds) in [("n1", 3600), ("n2", -3600)] {
+        let library = format!("{node}.so");
+        cluster.compile(&format!("cc -shared -fPIC -DSECONDS={seconds}"), "tests/skew.c", &library);
+        let preload = format!("LD_PRELOAD={}", cluster.path(&library).display());
+        site.launchers.insert(node.into(), vec!["env".into(), preload]);
+        site.add(node, "c1", &[]);
+    }
+    site.await_health();
+    for id in ["n1", "n2"].map(|node| site.occupy(node)) {
+        eventually("the running job has points and metrics", || {
+            let points = cluster.points(&["memory_used_bytes", "--job", &id]);
+            points.iter().any(|(_, bytes)| bytes.is_some())
+                && cluster.job(&id)["metrics"]["memory_used_bytes"]["max"].is_number()
+        });
+    }
 }

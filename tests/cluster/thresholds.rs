@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{Cluster, eventually, let_seconds_pass, signal, succeeded};
+use crate::harness::{Cluster, eventually, let_seconds_pass, signal, succeeded, text};
 
 #[test]
 fn a_foreground_jobs_log_stops_at_16_mib_unless_it_was_asked_for() {
@@ -63,4 +63,25 @@ fn only_two_interrupts_within_two_seconds_end_a_job_that_handles_them() {
     });
     run.wait().unwrap();
     cluster.await_state("1", "cancelled");
+}
+
+#[test]
+fn a_log_that_cannot_be_written_is_reported_and_the_output_still_arrives() {
+    let cluster = Cluster::start();
+    let output = cluster.output(&["run", "--output", "/dev/full", "--", "echo", "result"]);
+    let errors = text(&output.stderr);
+    assert!(errors.contains("log stops here") && errors.contains("No space left"), "{errors}");
+    assert_eq!(succeeded(output), "result\n");
+}
+
+#[test]
+fn an_archive_is_searched_eight_folders_down_and_says_where_it_stopped() {
+    let cluster = Cluster::start();
+    for job in ["archive/1/2/3/4/5/6/7/found", "archive/1/2/3/4/5/6/7/deep/missed"] {
+        std::fs::create_dir_all(cluster.path(job)).unwrap();
+        cluster.write(&format!("{job}/meta.json"), "not a job");
+    }
+    let errors = text(&cluster.output(&["import", "clustercockpit", "archive"]).stderr);
+    assert!(errors.contains("7/found") && !errors.contains("missed"), "{errors}");
+    assert!(errors.contains("7/deep, which is 8 folders down"), "{errors}");
 }

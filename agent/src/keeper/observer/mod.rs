@@ -161,13 +161,18 @@ impl<'a> Observer<'a> {
     }
 
     fn note(&mut self, kind: MomentKind, label: &str) -> Option<usize> {
-        (self.moments.iter().filter(|moment| moment.kind == kind).count() < MAX_MOMENTS).then(
-            || {
-                let label = label[..label.floor_char_boundary(MAX_LABEL_BYTES)].into();
-                self.moments.push(Moment { kind, label, at: Timestamp::now(), until: None });
-                self.moments.len() - 1
-            },
-        )
+        let at = Timestamp::now();
+        if self.moments.iter().filter(|moment| moment.kind == kind).count() < MAX_MOMENTS {
+            let label = label[..label.floor_char_boundary(MAX_LABEL_BYTES)].into();
+            self.moments.push(Moment { kind, label, at, until: None });
+            return Some(self.moments.len() - 1);
+        }
+        let noun = if kind == MomentKind::Step { "steps" } else { "marks" };
+        let label = format!("{noun} after the first {MAX_MOMENTS} on a node are not shown");
+        if !self.moments.iter().any(|moment| moment.label == label) {
+            self.moments.push(Moment { kind: MomentKind::Event, label, at, until: None });
+        }
+        None
     }
 
     pub(super) fn mark(&mut self, label: &str) {
@@ -257,14 +262,15 @@ mod tests {
         let mut observer = Observer::new(&dir);
         observer.mark(&"x".repeat(MAX_LABEL_BYTES));
         observer.mark(&format!("{}é", "x".repeat(MAX_LABEL_BYTES - 1)));
-        for number in 3..=MAX_MOMENTS + 1 {
+        for number in 3..=MAX_MOMENTS + 2 {
             observer.mark(&number.to_string());
         }
         observer.task_started(Pid::this(), None, Some("step"));
         assert!(observer.finish(&Usage::default(), None));
         let labels = Vec::from_iter(dir.dossier().unwrap().moments.into_iter().map(|it| it.label));
         assert_eq!([labels[0].len(), labels[1].len()], [MAX_LABEL_BYTES, MAX_LABEL_BYTES - 1]);
-        assert_eq!(labels[MAX_MOMENTS - 1..], [MAX_MOMENTS.to_string(), "step".into()]);
+        let notice = "marks after the first 200 on a node are not shown";
+        assert_eq!(labels[MAX_MOMENTS - 1..], ["200", notice, "step"]);
     }
 
     #[test]
