@@ -6,11 +6,9 @@
 use std::collections::BTreeMap;
 
 use anthill_protocol::JobId;
-use anthill_protocol::job::JobState;
 use anthill_protocol::rules::{Allowance, Held};
 
 use crate::ledger::{self, Limit, limit_in_the_way};
-use crate::state::NEVER;
 use crate::{Reservation, Scheduler};
 
 /// Someone whom limits apply to.
@@ -157,8 +155,9 @@ impl Scheduler {
                 continue;
             }
             let within = holding.within.and_then(|id| self.reservations.get(&id));
-            let is_suspended = job.record.state == JobState::Suspended;
-            let until_ms = if is_suspended { NEVER } else { job.ends_at_ms() };
+            // Suspending a job must not add to the load at once, or the job that it made room for
+            // could find itself past the limit, and it would be resumed and suspended without end.
+            let until_ms = job.resumed_ends_at_ms(now_ms);
             let until_ms = within.map_or(until_ms, |one| until_ms.min(one.until.as_millisecond()));
             for who in Limited::pair(&job.record.user.name, &job.record.resources.account) {
                 let is_covered = within.is_some_and(|one| one.charged_to().contains(&who));

@@ -338,3 +338,16 @@ fn entries_of_the_first_release_are_replayed_without_the_new_rules() {
     replay(Released::Submit { request: RandomId(102), user: user("u1"), spec, failed: [] })
         .unwrap();
 }
+
+#[test]
+fn suspending_ones_own_job_does_not_take_the_urgent_one_past_a_limit() {
+    let mut story = Story::with_nodes(&["a", "b"]);
+    story.let_urgent_jobs(Preemption::Suspend);
+    story.limit_everyone(Allowance { max_jobs: Some(2), ..Allowance::default() });
+    story.try_reserve("u1", wish(2, 3, None)).unwrap();
+    let on_b = |hours| Resources { on: [name("b")].into(), ..timed(4, hours) };
+    story.submit(on_b(1));
+    story.schedule();
+    let urgent = story.submit(Resources { partition: "urgent".into(), ..on_b(3) });
+    assert_eq!([story.schedule(), story.schedule()], [vec![], vec![urgent]]);
+}
