@@ -90,9 +90,19 @@ async fn reserve(client: &Client, options: Reserve, format: Format) -> Result<()
         } else {
             let members =
                 unistd::Group::from_name(&name)?.map(|it| it.mem).filter(|all| !all.is_empty());
-            users.extend(members.with_context(|| {
+            let members = members.with_context(|| {
                 format!("{name:.70} is neither an account nor a Unix group that lists its members")
-            })?);
+            })?;
+            // A group often goes on listing people whose accounts are gone.
+            for member in members {
+                if unistd::User::from_name(&member)?.is_some() {
+                    users.insert(member);
+                } else {
+                    note(format_args!(
+                        "Leaving out {member:.70}, who is in the group but has no account."
+                    ));
+                }
+            }
         }
     }
     let (on, features) = (on.into_iter().flatten().collect(), features.into_iter().collect());
