@@ -324,7 +324,7 @@ fn entries_of_the_first_release_are_replayed_without_the_new_rules() {
     #[derive(serde::Serialize)]
     enum Released {
         Reserve { request: RandomId, user: User, wish: Wish },
-        Submit { request: RandomId, user: User, spec: JobSpec, failed: [JobId; 0] },
+        Submit { request: RandomId, user: User, spec: Box<JobSpec>, failed: [JobId; 0] },
     }
     let mut story = Story::with_nodes(&["a"]);
     story.limit_everyone(at_most(1));
@@ -334,7 +334,7 @@ fn entries_of_the_first_release_are_replayed_without_the_new_rules() {
         |number, wish| Released::Reserve { request: RandomId(number), user: user("u1"), wish };
     let held = replay(reserve(100, wish(0, 300 * 24, None))).unwrap().unwrap();
     replay(reserve(101, maintenance(1, 2))).unwrap_err();
-    let spec = spec(within(held, cpus(4)));
+    let spec = spec(within(held, cpus(4))).into();
     replay(Released::Submit { request: RandomId(102), user: user("u1"), spec, failed: [] })
         .unwrap();
 }
