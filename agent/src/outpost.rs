@@ -185,7 +185,7 @@ impl Post for Outpost {
             facts: Some(facts),
             jobs: jobs.iter().map(|job| job.facts.id).collect(),
         };
-        World { at: Timestamp::now(), second, nodes: vec![node], jobs, facts: None }
+        World { at: Timestamp::now(), second, nodes: vec![node], jobs, ..World::default() }
     }
 
     async fn keep(&self, changed: Vec<Alert>) {

@@ -116,7 +116,7 @@ impl Stage {
             });
             alerts = self
                 .rehearsal
-                .step(&World { at, second, nodes, jobs: jobs.collect(), facts: None }, true);
+                .step(&World { at, second, nodes, jobs: jobs.collect(), ..World::default() }, true);
             if alerts > MAX_ALERTS {
                 break;
             }

@@ -88,6 +88,7 @@ impl Watch {
         wanted: &BTreeSet<String>,
         second: i64,
     ) -> World {
+        let has_queue = bridge.decisions.has_complete_copy();
         let scheduler = bridge.decisions.scheduler();
         let (mut before, mut jobs) =
             (std::mem::take(&mut self.jobs), BTreeMap::<JobId, JobNow>::new());
@@ -142,11 +143,13 @@ impl Watch {
             (Fact::CollectorsDown, Some(down as f64)),
             (
                 Fact::NodesSilent,
-                self.since.filter(|(at, _)| at.elapsed() > RECONNECTING).map(|_| silent.into()),
+                self.since
+                    .filter(|(at, _)| has_queue && at.elapsed() > RECONNECTING)
+                    .map(|_| silent.into()),
             ),
             (
                 Fact::JobsPending,
-                Some(scheduler.unfinished_jobs().saturating_sub(jobs.len()) as f64),
+                has_queue.then(|| scheduler.unfinished_jobs().saturating_sub(jobs.len()) as f64),
             ),
         ];
         World {
@@ -155,6 +158,7 @@ impl Watch {
             nodes,
             jobs: jobs.into_values().collect(),
             facts: Some(facts(second, whole)),
+            is_partial: !has_queue,
         }
     }
 }

@@ -82,6 +82,9 @@ fn a_collector_with_no_copy_of_the_queue_refuses_to_list_it() {
     let cluster = Cluster::start_with(&["--collectors", "3"]);
     let id = cluster.submit(&["--hold", "--name", "precious"], "true");
     cluster.says("reserve --at +1h --for 10m --cpus 1");
+    let reaction = r#"fn fires(cluster) { cluster.value("quorum") == 0 }
+        fn on_fire(cluster) { log(`pending: ${cluster.value("jobs_pending")}`); }"#;
+    cluster.add_reaction("split", reaction);
     let feed = cluster.says("reservations --feed");
     let token = cluster.bearer();
     let status = cluster.json(&["status"]);
@@ -102,7 +105,7 @@ fn a_collector_with_no_copy_of_the_queue_refuses_to_list_it() {
     kill_dead(pid(0));
     let dir = cluster.path("cluster/collector-1");
     fs::remove_dir_all(dir.join("data")).unwrap();
-    let restart = format!("$ANTHILL collector --local '{}' >/dev/null 2>&1 &", dir.display());
+    let restart = format!("$ANTHILL collector --local '{}' >restarted.log 2>&1 &", dir.display());
     assert!(cluster.shell(&restart).status().unwrap().success());
     eventually("it answers", || {
         cluster.output(&["status", "--collector", "collector-1"]).status.success()
@@ -137,6 +140,9 @@ fn a_collector_with_no_copy_of_the_queue_refuses_to_list_it() {
     let (_, metrics) = get("/metrics");
     assert_has(&metrics, "anthill_quorum 0");
     assert!(!metrics.contains("anthill_jobs"), "{metrics}");
+    let log = || fs::read_to_string(cluster.path("restarted.log")).unwrap();
+    eventually("the reaction fires", || log().contains("pending: "));
+    assert_has(&log(), "pending: NaN");
 
     drop(frozen);
     eventually("it has the queue again", || {
@@ -275,6 +281,8 @@ fn the_admins_log_usage_and_the_reservations_say_when_they_are_cut() {
     let note = |sort| text(&cluster.output(&["usage", "--by", "job", "--sort", sort]).stderr);
     assert_has(&note("allocated"), "the first 100 of 101 rows");
     assert_eq!(note("key"), "");
+    assert_eq!(lengths(&pages(&cluster, "/api/v1/usage?by=job&sort=allocated")), [101]);
+    assert_eq!(lengths(&pages(&cluster, "/api/v1/usage?by=job&sort=wasted&top=3")), [3]);
 
     cluster.says("reserve --at +1h --for 10m --cpus 1 --repeat daily --times 101");
     assert_has(&cluster.get("/reservations?page=2"), "Reservations 101 to 101 of 101");

@@ -202,7 +202,7 @@ impl Case {
                 vec![NodeNow { name: node.clone(), samples, facts: None, jobs: vec![job.id] }];
             let jobs = vec![JobNow { facts: job.clone(), nodes: vec![0], is_suspended: false }];
             let at = Timestamp::from_second(second).unwrap_or_default();
-            rehearsal.step(&World { at, second, nodes, jobs, facts: None }, second >= 0);
+            rehearsal.step(&World { at, second, nodes, jobs, ..World::default() }, second >= 0);
         }
         Ok(rehearsal.alerts())
     }

@@ -260,6 +260,7 @@ impl Round<'_> {
                 (None, None) => Some(Vec::new()),
             };
             let patience = match nodes {
+                None if world.is_partial => continue,
                 None => GONE_SECONDS.0,
                 Some(nodes) if nodes.iter().all(|&node| world.nodes[node].samples.is_some()) => {
                     GONE_SECONDS.1

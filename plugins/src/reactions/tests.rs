@@ -84,7 +84,7 @@ fn world(second: i64, key: &SeriesKey, values: [Option<f64>; 2]) -> World {
         second,
         nodes: nodes.collect(),
         jobs: vec![JobNow { facts, nodes: vec![0, 1], is_suspended: false }],
-        facts: None,
+        ..World::default()
     }
 }
 

@@ -21,6 +21,8 @@ pub struct World {
     pub jobs: Vec<JobNow>,
     /// The cluster's own [`facts`].
     pub facts: Option<Readings>,
+    /// True on a collector with no copy of the queue, where `nodes` and `jobs` may lack any of them.
+    pub is_partial: bool,
 }
 
 pub struct NodeNow {

@@ -18,6 +18,8 @@ use crate::resources::{Array, Dependency, Resources};
 /// The labels of two of a job's events.
 pub const SUSPENDED: &str = "suspended";
 pub const RESUMED: &str = "resumed";
+/// Follows the node's name in the `reason` of a job that was killed below its own memory limit.
+pub const NODE_OUT_OF_MEMORY: &str = "ran out of memory";
 
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_SCRIPT_BYTES: usize = 4 << 20;

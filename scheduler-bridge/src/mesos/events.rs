@@ -1,6 +1,6 @@
 //! What frameworks are sent.
 
-use anthill_protocol::job::JobState;
+use anthill_protocol::job::{JobState, NODE_OUT_OF_MEMORY};
 use anthill_protocol::{Name, RandomId};
 use anthill_scheduler::{Offer, Scheduler, Task, TaskEnd};
 use base64::Engine;
@@ -142,7 +142,11 @@ pub(super) fn status(name: &str, task: &Task, stage: Stage, is_answer: bool) -> 
     };
     if let Some(TaskEnd { message, state, .. }) = end {
         more["message"] = message.as_str().into();
-        if *state == JobState::OutOfMemory && !is_answer {
+        // Frameworks answer this reason by asking for more memory, which would not help a task
+        // that was killed because its node had none left.
+        let is_at_own_limit =
+            *state == JobState::OutOfMemory && !message.contains(NODE_OUT_OF_MEMORY);
+        if is_at_own_limit && !is_answer {
             more["reason"] = "REASON_CONTAINER_LIMITATION_MEMORY".into();
         }
     }
@@ -150,4 +154,29 @@ pub(super) fn status(name: &str, task: &Task, stage: Stage, is_answer: bool) -> 
         more["labels"] = json!({"labels": [{"key": "anthill_job", "value": job}]});
     }
     update(name, Some(&task.node), state, more)
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::JobId;
+
+    use super::*;
+
+    #[test]
+    fn only_a_task_that_reached_its_own_memory_limit_is_told_so() {
+        let reason = |message: String| {
+            let task = Task {
+                launch: RandomId(1),
+                job: Some(JobId::new(1)),
+                node: "n1".parse().unwrap(),
+                end: Some(TaskEnd { state: JobState::OutOfMemory, message, has_run: true }),
+            };
+            let event = status("task", &task, Stage::Ended, false);
+            assert_eq!(event["update"]["status"]["state"], "TASK_FAILED");
+            event["update"]["status"]["reason"].clone()
+        };
+        let at_limit = reason("killed at its memory limit of 64 MiB".into());
+        assert_eq!(at_limit, "REASON_CONTAINER_LIMITATION_MEMORY");
+        assert_eq!(reason(format!("killed because n1 {NODE_OUT_OF_MEMORY}")), Value::Null);
+    }
 }

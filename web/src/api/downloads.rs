@@ -6,7 +6,8 @@ use anthill_protocol::blocking::off_thread;
 use anthill_protocol::import::Imported;
 use anthill_protocol::profile::Series;
 use anthill_protocol::request::{Query, Request};
-use anthill_protocol::usage::UsageRow;
+use anthill_protocol::usage::{Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::validation::MAX_TOP_ROWS;
 use anthill_protocol::view::JobView;
 use axum::extract::{Path, RawQuery};
 use axum::http::header;
@@ -34,6 +35,21 @@ fn download(name: &str, kind: &str, body: impl IntoResponse) -> Response {
         .into_response()
 }
 
+/// A file has no place to say that it is cut, so without `top` it has every row or is refused.
+async fn uncut_usage(visitor: &Visitor, query: UsageQuery) -> Result<UsageReport, Failure> {
+    let ranks_all_jobs =
+        query.by == Grouping::Job && query.sort != Ranking::Key && query.top.is_none();
+    let query = UsageQuery { top: query.top.or(ranks_all_jobs.then_some(MAX_TOP_ROWS)), ..query };
+    let report = files::whole_usage(query, |query| visitor.ask(Request::Usage(query))).await?;
+    let rows: u64 = report.totals.iter().map(|total| total.jobs).sum();
+    if ranks_all_jobs && rows > MAX_TOP_ROWS as u64 {
+        return Err(Failure::bad(format!(
+            "that is {rows} rows, and only {MAX_TOP_ROWS} can be ranked; give `top`, or sort by key"
+        )));
+    }
+    Ok(report)
+}
+
 async fn usage(
     visitor: Extension<Visitor>,
     RawQuery(query): RawQuery,
@@ -41,8 +57,8 @@ async fn usage(
     let parameters: UsageParameters = parameters::read(query.as_deref())?;
     let (format, query) = (parameters.format.unwrap_or(UsageFormat::Json), parameters.query()?);
     let query = if format == UsageFormat::Swf { files::for_trace(query) } else { query };
-    let (by, report) =
-        (query.by, files::whole_usage(query, |query| visitor.ask(Request::Usage(query))).await?);
+    let by = query.by;
+    let report = uncut_usage(&visitor, query).await?;
     let bytes = off_thread(move || files::usage(&report, by, format)).await?;
     Ok(match format {
         UsageFormat::Json => download("usage.json", JSON, bytes),

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anthill_protocol::Name;
+use anthill_protocol::job::NODE_OUT_OF_MEMORY;
 use anthill_protocol::units::format_size;
 
 use crate::containment::{Cgroup, read};
@@ -39,9 +40,9 @@ impl OomCause {
             }
             (Self::OwnLimit, None, Some(limit)) => format!("killed at its memory limit of {limit}"),
             (Self::Node, _, Some(limit)) => format!(
-                "{killed} because {node} ran out of memory, though the job was below its limit of {limit}"
+                "{killed} because {node} {NODE_OUT_OF_MEMORY}, though the job was below its limit of {limit}"
             ),
-            (_, _, None) => format!("{killed} because {node} ran out of memory"),
+            (_, _, None) => format!("{killed} because {node} {NODE_OUT_OF_MEMORY}"),
         }
     }
 }

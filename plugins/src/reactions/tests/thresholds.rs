@@ -168,6 +168,8 @@ fn an_alert_ends_three_seconds_after_its_job_and_five_minutes_after_its_label() 
         world
     };
     assert_eq!(spells("fn fires(job) { true }", 20, job_until_10), [(0, Some(13))]);
+    let no_queue_until_15 = |second| World { is_partial: second < 15, ..job_until_10(second) };
+    assert_eq!(spells("fn fires(job) { true }", 20, no_queue_until_15), [(0, Some(18))]);
 
     let source = r#"const EACH = "queue"; fn fires(node) { node.value("depth") > 0 }"#;
     let key = SeriesKey::external("depth", Vec::new()).with("queue", "a");
