@@ -55,6 +55,8 @@ pub(crate) struct Pass<'a> {
     /// The shapes that no claim or preemption could help.
     hopeless: Vec<Shape<'a>>,
     claims: Vec<u32>,
+    /// The jobs that have claimed rooms by preemption.
+    preempting: Vec<JobId>,
     /// The lowest that has jobs which can be preempted.
     preemptible_tier: Option<i32>,
     pub(crate) plan: Plan,
@@ -86,6 +88,7 @@ impl<'a> Pass<'a> {
             started: HashMap::new(),
             misfits: Vec::new(),
             hopeless: Vec::new(),
+            preempting: Vec::new(),
             claims: vec![0; partitions.len()],
             preemptible_tier: preemptible.map(|one| one.tier).min(),
             plan: Plan { recalls: scheduler.recalls(live), ..Plan::default() },
@@ -124,6 +127,10 @@ impl<'a> Pass<'a> {
             if let Some(room) = self.rooms.find(&share.node) {
                 let (free, withheld) = (self.rooms.all[room].free, self.rooms.all[room].withheld);
                 has_all &= free.cpus + withheld.cpus >= cpus;
+                // A job that is still clearing other nodes must find this one as it left it.
+                has_all &= self.rooms.all[room].claim.is_none_or(|claim| {
+                    claim.spare.cpus >= cpus || !self.preempting.contains(&claim.job)
+                });
                 let stay = Stay::until(NEVER, job.stay_on(node, self.now_ms).yields);
                 self.rooms.take(room, Amount { cpus, ..Amount::default() }, stay, *within);
             }
@@ -321,6 +328,7 @@ impl<'a> Pass<'a> {
             && let Some(victims) = self.scheduler.preempt_for(turn, &mut self.rooms, self.now_ms)
         {
             self.plan.preemptions.extend(victims.into_iter().map(|one| (one, turn.job.record.id)));
+            self.preempting.push(turn.id);
             return Some(WaitReason::Preempting);
         }
         self.claims[turn.partition] += 1;

@@ -234,3 +234,18 @@ fn a_job_preempts_nobody_while_it_waits_for_the_nodes_that_it_prefers() {
     assert_eq!(story.record(victim).attempt, 1);
     assert_eq!(story.estimates()[&job], second(300));
 }
+
+#[test]
+fn a_suspended_job_stays_so_while_an_urgent_one_clears_its_other_nodes() {
+    let mut story = Story::with_nodes(&["a", "b"]);
+    story.let_urgent_jobs(Preemption::Suspend);
+    let urgent = |wanted| Resources { partition: "urgent".into(), ..wanted };
+    story.submit(cpus(4));
+    story.submit(cpus(4));
+    story.schedule();
+    let first = story.submit(urgent(cpus(4)));
+    assert_eq!(story.settle_this_second(), [first]);
+    story.end(first);
+    let wide = story.submit(urgent(tasks(8, Some(2))));
+    assert_eq!(story.settle_this_second(), [wide]);
+}
