@@ -300,7 +300,7 @@ fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query()
         let (elapsed_seconds, ended_at) = (Some(elapsed), job.ended_at);
         let view = JobView { elapsed_seconds, ended_at, nodes: job.nodes(), ..view() };
         let export = clustercockpit::export_query(&view);
-        let grid = query::grid(&export, Some(&job)).unwrap();
+        let grid = query::grid(&export, Some(query::run_of(&job))).unwrap();
         assert!(grid.len() * nodes * export.metrics.len() <= query::MAX_POINTS);
         assert_eq!(grid.interval, interval, "{elapsed} s on {nodes} nodes");
     }
