@@ -1,4 +1,4 @@
-//! Takes a snapshot once a large queue has emptied.
+//! Takes a snapshot once many jobs have left the queue.
 //!
 //! Raft takes one every so many entries, but a few entries can submit and cancel a whole array.
 //! Every restart would then build that array again, only to take it apart.
@@ -11,11 +11,11 @@ use super::Decisions;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 /// Replaying fewer jobs than this costs little.
 const MIN_DEPARTED_JOBS: usize = 10_000;
-/// A snapshot costs as much as the queue is long, so it waits until it saves so many times more.
-const MIN_SAVING: usize = 10;
 
-fn is_worthwhile(departed_jobs: usize, remaining_jobs: usize) -> bool {
-    departed_jobs >= MIN_DEPARTED_JOBS.max(MIN_SAVING * remaining_jobs)
+/// A snapshot costs as much as the queue is long. So it waits until most finished jobs have been
+/// archived, and until half as many jobs have left as are unfinished, which bounds its cost per job.
+fn is_worthwhile(departed_jobs: usize, finished_jobs: usize, unfinished_jobs: usize) -> bool {
+    departed_jobs >= MIN_DEPARTED_JOBS.max(10 * finished_jobs).max(unfinished_jobs / 2)
 }
 
 impl Decisions {
@@ -24,8 +24,9 @@ impl Decisions {
         loop {
             tokio::time::sleep(CHECK_EVERY).await;
             let departed = self.departed_jobs();
-            let remaining = self.scheduler().jobs().len();
-            if is_worthwhile(departed - departed_before, remaining) {
+            let unfinished = self.scheduler().unfinished_jobs();
+            let finished = self.scheduler().jobs().len().saturating_sub(unfinished);
+            if is_worthwhile(departed - departed_before, finished, unfinished) {
                 departed_before = departed;
                 // This fails only if Raft has stopped, which `run` reports.
                 let _ = self.raft.trigger().snapshot().await;
@@ -39,8 +40,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_snapshot_waits_for_10_000_jobs_to_leave_and_for_ten_times_as_many_as_stay() {
-        assert_eq!([9_999, 10_000].map(|departed| is_worthwhile(departed, 0)), [false, true]);
-        assert_eq!([5_000, 5_001].map(|remaining| is_worthwhile(50_000, remaining)), [true, false]);
+    fn a_snapshot_follows_once_10_000_jobs_have_left_even_beside_a_long_queue() {
+        assert_eq!([9_999, 10_000].map(|departed| is_worthwhile(departed, 0, 0)), [false, true]);
+        assert_eq!(
+            [5_000, 5_001].map(|finished| is_worthwhile(50_000, finished, 0)),
+            [true, false]
+        );
+        let beside = |unfinished| is_worthwhile(50_000, 0, unfinished);
+        assert_eq!([100_000, 100_002].map(beside), [true, false]);
     }
 }
