@@ -266,8 +266,10 @@ mod tests {
             let _open = Vec::from_iter(open);
             let mut file = fs::File::open(folder.join("in")).unwrap();
             file.read_exact(&mut [0; 1000]).unwrap();
-            let own = tree::stat(std::process::id() as i32).unwrap();
-            assert_eq!(Process::default().uncounted_bytes(&own, &mounts), [1000, 0], "{sockets}");
+            // This process's own counters depend on the page cache and on the other tests.
+            let seen = Descriptor::all_of(std::process::id() as i32, &mounts);
+            let counted = attribute(&mounts, [5000; 2], &[], &seen, Path::new("/"));
+            assert_eq!(counted, [1000, 0], "{sockets}");
         }
     }
 }
