@@ -316,10 +316,8 @@ fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_
         ("ecc_uncorrected_errors_per_second", "node_edac_uncorrectable_errors_total"),
         ("nfs_requests_per_second", "node_nfs_rpcs_total"),
         ("nfs_retransmissions_per_second", "node_nfs_rpc_retransmissions_total"),
-        (
-            "nfs_read_bytes_per_second",
-            r#"node_mountstats_nfs_total_read_bytes_total{export="192.168.1.1:/srv/test",mountaddr="192.168.1.1",protocol="tcp"}"#,
-        ),
+        // The tree has three mounts of one export, on two superblocks.
+        ("nfs_read_bytes_per_second", "node_mountstats_nfs_total_read_bytes_total"),
         ("load1", "node_load1$"),
         ("load15", "node_load15"),
         ("memory_total_bytes", "node_memory_MemTotal_bytes"),

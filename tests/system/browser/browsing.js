@@ -25,8 +25,11 @@ async function visit(url, check, options = {}) {
   const context = await browser.newContext({ viewport: { width: 1280, height: 1400 }, ...options });
   const page = await context.newPage();
   const faults = [];
-  const isClash = (message) => message.text().includes("409 (Conflict)");
-  page.on("console", (message) => message.type() === "error" && !isClash(message) && faults.push(message.text()));
+  // The calendar's test provokes a clash, and a hand-over to an unknown user.
+  const isExpected = (message) =>
+    message.text().includes("409 (Conflict)") ||
+    (message.text().includes("400 (Bad Request)") && message.location().url.endsWith("/hand-over"));
+  page.on("console", (message) => message.type() === "error" && !isExpected(message) && faults.push(message.text()));
   page.on("pageerror", (error) => faults.push(error.message));
   page.on("dialog", (dialog) => faults.push(`dialog: ${dialog.message()}`) && dialog.dismiss());
   page.on("request", (request) => {
