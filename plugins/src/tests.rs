@@ -251,3 +251,50 @@ fn a_job_on_ten_thousand_nodes_gets_its_findings_as_a_small_one_does() {
         assert_eq!(found[0].nodes, [facts.nodes[1].name.clone()]);
     }
 }
+
+#[test]
+fn a_node_is_idle_only_in_a_run_of_three_seconds() {
+    let is_found = |seconds: f64| {
+        let mut facts = facts(&[("/elapsed_seconds", json!(seconds))]);
+        let mut metrics = facts.nodes[0].metrics.clone();
+        metrics.get_mut("cpu_used_cores").unwrap().avg = 0.0;
+        facts.nodes.push(NodeFacts { name: "b".parse().unwrap(), cpus: 8, metrics });
+        has_finding("idle_node", &facts)
+    };
+    assert_eq!([2.99, 3.0].map(is_found), [false, true]);
+}
+
+#[test]
+fn ranks_are_judged_from_one_and_a_half_seconds_of_cpu_and_one_second_of_extra_work() {
+    let with_ranks = |ranks: [(f64, f64); 2]| {
+        let ranks = ranks.map(|(cpu, work)| {
+            json!({"rank": 0, "node": "a", "time": {}, "cpu_seconds": cpu, "work_seconds": work,
+                   "mpi_fraction": 1.0 - work / cpu})
+        });
+        let ranks: Vec<_> = serde_json::from_value(json!(ranks)).unwrap();
+        Facts { ranks: Ranks::of(&ranks), ..facts(&[("/elapsed_seconds", json!(2.0))]) }
+    };
+    let is_mpi_bound = |cpu| has_finding("mpi_bound", &with_ranks([(cpu, 0.25); 2]));
+    assert_eq!([1.49, 1.5].map(is_mpi_bound), [false, true]);
+    let is_imbalanced =
+        |extra: f64| has_finding("rank_imbalance", &with_ranks([(2.0, 0.5), (2.0, 0.5 + extra)]));
+    assert_eq!([0.99, 1.0].map(is_imbalanced), [false, true]);
+}
+
+#[test]
+fn a_plugins_file_of_1_mib_is_refused_and_its_last_content_stays() {
+    let dir = tempfile::tempdir().unwrap();
+    let local = crate::local::Local::new(vec![dir.path().into()]);
+    let write = |content: &str, bytes: usize| {
+        let comment = "#".repeat(bytes - content.len());
+        std::fs::write(dir.path().join("site.toml"), [content, &comment].concat()).unwrap();
+    };
+    write("[mail]\nserver = '127.0.0.1:25'\nfrom = 'anthill@example.org'\n", (1 << 20) - 1);
+    assert_eq!(local.problems(), [""; 0]);
+    assert!(local.has_mail());
+    write("", 1 << 20);
+    assert!(local.problems()[0].contains("is over 1 MiB"));
+    assert!(local.has_mail());
+    write("", 1);
+    assert!(!local.has_mail());
+}

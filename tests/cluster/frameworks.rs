@@ -19,15 +19,15 @@ fn subscription() -> Value {
     json!({"type": "SUBSCRIBE", "subscribe": {"framework_info": {"name": "test"}}})
 }
 
-struct Framework {
+pub(crate) struct Framework {
     address: String,
     id: Value,
     stream_header: String,
-    events: mpsc::Receiver<Value>,
+    pub(crate) events: mpsc::Receiver<Value>,
 }
 
 impl Framework {
-    fn subscribe(cluster: &Cluster) -> Self {
+    pub(crate) fn subscribe(cluster: &Cluster) -> Self {
         let (address, rest) = (cluster.address(), request(&cluster.bearer(), &subscription()));
         let mut stream = BufReader::new(TcpStream::connect(&address).unwrap());
         write!(stream.get_mut(), "POST /api/v1/scheduler HTTP/1.0\r\n{rest}").unwrap();
@@ -54,14 +54,14 @@ impl Framework {
     }
 
     #[track_caller]
-    fn call(&self, kind: &str, fields: Value) {
+    pub(crate) fn call(&self, kind: &str, fields: Value) {
         let response = self.try_call(kind, fields);
         assert!(response.starts_with("HTTP/1.0 202"), "{response}");
     }
 
     /// Passes over other events, until one has something at that place.
     #[track_caller]
-    fn next(&self, pointer: &str) -> Value {
+    pub(crate) fn next(&self, pointer: &str) -> Value {
         let mut found = None;
         eventually(&format!("an event has {pointer}"), || {
             found = self.events.try_iter().find_map(|event| event.pointer(pointer).cloned());
@@ -70,11 +70,11 @@ impl Framework {
         found.unwrap()
     }
 
-    fn offer(&self) -> Value {
+    pub(crate) fn offer(&self) -> Value {
         self.next("/offers/offers/0")
     }
 
-    fn launch(&self, offer: &Value, name: &str, size: [f64; 2], script: &str) {
+    pub(crate) fn launch(&self, offer: &Value, name: &str, size: [f64; 2], script: &str) {
         let part =
             |name, value| json!({"name": name, "type": "SCALAR", "scalar": {"value": value}});
         let task = json!({"task_id": {"value": name}, "agent_id": offer["agent_id"],

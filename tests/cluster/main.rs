@@ -48,6 +48,7 @@ mod sampling;
 mod scheduling;
 mod sensors;
 mod site;
+mod slow_thresholds;
 mod slurm;
 mod soak;
 mod steps;

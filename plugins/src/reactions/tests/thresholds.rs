@@ -280,3 +280,28 @@ fn a_script_is_accepted_at_each_limit_and_refused_past_it() {
         assert!(error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn after_20_failures_in_a_second_the_other_subjects_wait_for_the_next() {
+    let source = r#"fn fires(node) {
+        if node.value("load1") == 7 { throw "bad" }
+        node.value("load1") > 1
+    }"#;
+    // The node whose script does not fail comes last.
+    let fired_at = |failing: usize| {
+        let mut rehearsal = Rehearsal::new("r", source);
+        for second in 0..3 {
+            let node = |number: usize| {
+                let load = if number < failing { 7.0 } else { 2.0 };
+                let name = format!("n{number:02}").parse().unwrap();
+                NodeNow { name, jobs: Vec::new(), ..loaded(second, Some(load)).nodes.remove(0) }
+            };
+            let nodes = (0..=failing).map(node).collect();
+            rehearsal.step(&World { nodes, jobs: Vec::new(), ..loaded(second, None) }, true);
+        }
+        let alerts = rehearsal.alerts();
+        let alert = alerts.iter().find(|alert| alert.id() == format!("r/n{failing}"));
+        alert.unwrap().since.as_second()
+    };
+    assert_eq!([19, 20].map(fired_at), [0, 1]);
+}

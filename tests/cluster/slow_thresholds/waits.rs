@@ -1,0 +1,275 @@
+//! Thresholds of ten seconds to five minutes. These tests mostly sleep, so they can all run at once.
+
+use std::fs;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Instant;
+
+use anthill_agent::socket;
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+
+use super::{both_sides, read_until_closed, sleep};
+use crate::frameworks::Framework;
+use crate::harness::{Cluster, eventually, own_name, refused, signal, succeeded, text};
+use crate::receivers::Receiver;
+use crate::site::{LONG_JOB, Site, USUAL_AGENT};
+
+/// Allows five seconds more for a busy machine, and none less.
+#[track_caller]
+fn assert_took(since: Instant, seconds: u64) {
+    let elapsed = since.elapsed();
+    assert!((seconds..seconds + 5).contains(&elapsed.as_secs()), "it took {elapsed:?}");
+}
+
+#[test]
+#[ignore = "takes 75 s"]
+fn an_idle_connection_lasts_75_s_and_a_tls_handshake_10_s() {
+    const START_OF_A_TLS_HANDSHAKE: &[u8] = &[22, 3, 1];
+    let cluster = Cluster::start();
+    let address = &cluster.address();
+    let request = format!("GET /api/v1/status HTTP/1.1\r\n{}\r\n\r\n", cluster.bearer());
+    thread::scope(|scope| {
+        for (sent, seconds) in [(&[][..], 75), (START_OF_A_TLS_HANDSHAKE, 10)] {
+            scope.spawn(move || {
+                let since = Instant::now();
+                read_until_closed(address, sent);
+                assert_took(since, seconds);
+            });
+        }
+        scope.spawn(|| {
+            let since = Instant::now();
+            assert!(read_until_closed(address, request.as_bytes()).starts_with("HTTP/1.1 200"));
+            assert_took(since, 75);
+        });
+        let mut late = TcpStream::connect(address).unwrap();
+        sleep(70);
+        late.write_all(request.as_bytes()).unwrap();
+        let mut status = [0; 12];
+        late.read_exact(&mut status).unwrap();
+        assert_eq!(text(&status), "HTTP/1.1 200");
+    });
+}
+
+/// Passes connections on to a receiver, and keeps the first one waiting.
+struct SlowProxy {
+    address: String,
+    connections: Arc<AtomicUsize>,
+}
+
+impl SlowProxy {
+    fn new(receiver: &Receiver, seconds: u64) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let connections = Arc::new(AtomicUsize::new(0));
+        let count = connections.clone();
+        let target = receiver.address.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                if count.fetch_add(1, Ordering::Relaxed) == 0 {
+                    sleep(seconds);
+                }
+                let server = TcpStream::connect(&target).unwrap();
+                thread::spawn(move || Self::relay(&client, &server));
+            }
+        });
+        Self { address, connections }
+    }
+
+    fn relay(client: &TcpStream, server: &TcpStream) {
+        thread::scope(|scope| {
+            for (mut from, mut to) in [(client, server), (server, client)] {
+                scope.spawn(move || {
+                    // A client that has given up has closed its end.
+                    let _ = io::copy(&mut from, &mut to);
+                    let _ = to.shutdown(Shutdown::Write);
+                });
+            }
+        });
+    }
+}
+
+/// Fires an alert with one action, and returns the alert once its action has that outcome.
+fn react(plugins: &str, action: &str, outcome: &str) -> Value {
+    let cluster = Cluster::start();
+    cluster.replace("cluster/plugins/site.toml", plugins);
+    let script = format!("fn fires(node) {{ true }} fn on_fire(node) {{ {action} }}");
+    cluster.add_reaction("slow", &script);
+    cluster.await_actions("slow/node-1", outcome)
+}
+
+#[test]
+#[ignore = "takes 20 s"]
+fn a_webhook_is_tried_again_only_after_10_s() {
+    let tries = both_sides([7, 13], |seconds| {
+        let proxy = SlowProxy::new(&Receiver::http(), seconds);
+        react("", &format!("webhook(\"http://{}/\")", proxy.address), "webhook done");
+        proxy.connections.load(Ordering::Relaxed)
+    });
+    assert_eq!(tries, [1, 2]);
+}
+
+#[test]
+#[ignore = "takes 30 s"]
+fn mail_is_tried_again_only_after_20_s() {
+    let tries = both_sides([17, 24], |seconds| {
+        let server = Receiver::mail();
+        let proxy = SlowProxy::new(&server, seconds);
+        let plugins = format!("[mail]\nserver = '{}'\nfrom = 'anthill@example.org'", proxy.address);
+        react(&plugins, "email(\"ops@example.org\")", "email done");
+        assert_eq!(server.taken().len(), 1);
+        proxy.connections.load(Ordering::Relaxed)
+    });
+    assert_eq!(tries, [1, 2]);
+}
+
+#[test]
+#[ignore = "takes 70 s"]
+fn a_reactions_command_fails_only_after_a_minute() {
+    let [_, alert] = both_sides([56, 64], |seconds| {
+        let user = own_name();
+        let plugins =
+            format!("[commands.nap]\ncommand = ['/bin/sleep', '{seconds}']\nuser = '{user}'");
+        react(&plugins, "run(\"nap\")", if seconds < 60 { "run done" } else { "run failed" })
+    });
+    assert!(alert["actions"][0]["detail"].as_str().unwrap().contains("deadline"), "{alert}");
+}
+
+#[test]
+#[ignore = "takes 5 minutes"]
+fn squeue_and_scontrol_show_a_finished_job_for_5_minutes() {
+    let cluster = Cluster::start();
+    cluster.finished(&cluster.submit(&["--name", "finished"], "true"));
+    let is_shown =
+        |command| succeeded(cluster.slurm_shell(command).output().unwrap()).contains("finished");
+    let commands = ["squeue --states all", "scontrol show job"];
+    sleep(290);
+    assert_eq!(commands.map(is_shown), [true; 2]);
+    sleep(11);
+    assert_eq!(commands.map(is_shown), [false; 2]);
+}
+
+#[test]
+#[ignore = "takes 5 minutes"]
+fn a_prolog_fails_only_after_5_minutes() {
+    let [in_time, late] = both_sides([295, 305], |seconds| {
+        let mut site = Site::new(1, 0);
+        site.scratch.write("prolog", format!("#!/bin/sh\nexec sleep {seconds}\n"));
+        let prolog = site.scratch.path("prolog");
+        fs::set_permissions(&prolog, fs::Permissions::from_mode(0o755)).unwrap();
+        site.add_with("n1", &format!("{USUAL_AGENT}\nprolog = {prolog:?}"), &[]);
+        site.await_health();
+        let cluster = site.on("n1");
+        let id = cluster.submit(&[], ": >ran");
+        sleep(290);
+        let node = || cluster.json(&["nodes"])[0].take();
+        eventually("the prolog has ended", || {
+            cluster.job(&id)["state"] == "completed" || node()["state"] == "drained"
+        });
+        (cluster.path("ran").exists(), node()["reason"].take())
+    });
+    assert!(in_time.0, "{in_time:?}");
+    assert!(!late.0 && late.1.as_str().unwrap().contains("over five minutes"), "{late:?}");
+}
+
+/// Stops `run` while its job waits, and continues it some seconds after the job could start.
+/// Returns the state in which the job ends.
+fn state_after_stopping_run(tasks: &str, seconds: u64) -> Value {
+    let cluster = Cluster::start();
+    let blocker = cluster.submit(&["--cpus", "4"], LONG_JOB);
+    cluster.await_state(&blocker, "running");
+    let mut run = cluster.command(&["run", "--tasks", tasks, "--", "true"]).spawn().unwrap();
+    eventually("the job waits", || cluster.try_json(&["job", "2"])["state"] == "pending");
+    signal(run.id(), Signal::SIGSTOP);
+    cluster.write("go", "");
+    cluster.finished(&blocker);
+    sleep(seconds);
+    signal(run.id(), Signal::SIGCONT);
+    eventually("`run` has ended", || run.try_wait().unwrap().is_some());
+    let state = cluster.finished("2")["state"].take();
+    assert_eq!(run.wait().unwrap().success(), state == "completed");
+    state
+}
+
+#[test]
+#[ignore = "takes 70 s"]
+fn an_attached_job_waits_60_s_for_run_to_call() {
+    let states = both_sides([55, 65], |seconds| state_after_stopping_run("2", seconds));
+    assert_eq!(states, ["completed", "cancelled"]);
+}
+
+#[test]
+#[ignore = "takes 20 s"]
+fn a_command_waits_10_s_for_a_busy_daemon() {
+    let [in_time, late] = both_sides([7, 16], |seconds| {
+        let site = Site::new(1, 0);
+        site.signal("c1", Signal::SIGSTOP);
+        let command = site.on("c1").command(&["nodes"]).spawn().unwrap();
+        sleep(seconds);
+        site.signal("c1", Signal::SIGCONT);
+        command.wait_with_output().unwrap()
+    });
+    succeeded(in_time);
+    assert!(refused(late, 1).contains("does not answer"));
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn a_command_waits_60_s_for_an_answer() {
+    let mut site = Site::new(1, 0);
+    site.stop("c1");
+    // This stands in for a collector that greets its caller and then hangs.
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let listener = runtime.block_on(async { socket::bind(&site.dir("c1")).unwrap() });
+    let since = Instant::now();
+    let command = site.on("c1").command(&["nodes"]).spawn().unwrap();
+    let _caller = runtime.block_on(async {
+        let (mut caller, _) = listener.accept().await.unwrap();
+        caller.write_u8(0).await.unwrap();
+        caller
+    });
+    assert!(refused(command.wait_with_output().unwrap(), 1).contains("does not answer"));
+    assert_took(since, 60);
+}
+
+#[test]
+#[ignore = "takes 5 minutes"]
+fn wait_outlasts_an_outage_of_up_to_5_minutes() {
+    let [in_time, late] = both_sides([285, 305], |seconds| {
+        let mut site = Site::new(1, 1);
+        let cluster = site.on("c1");
+        let id = cluster.submit(&[], LONG_JOB);
+        let mut wait = cluster.command(&["wait", &id]).spawn().unwrap();
+        cluster.await_state(&id, "running");
+        site.kill("c1");
+        cluster.write("go", "");
+        sleep(seconds);
+        site.start("c1");
+        eventually("`wait` has ended", || wait.try_wait().unwrap().is_some());
+        wait.wait_with_output().unwrap()
+    });
+    succeeded(in_time);
+    assert!(refused(late, 1).contains("does not answer"));
+}
+
+#[test]
+#[ignore = "takes 25 s"]
+fn an_update_is_sent_again_after_10_s_until_it_is_acknowledged() {
+    let cluster = Cluster::start();
+    let framework = Framework::subscribe(&cluster);
+    let offer = framework.offer();
+    let since = Instant::now();
+    framework.launch(&offer, "task", [1.0, 64.0], "sleep 600");
+    let first = framework.next("/update/status");
+    let again = framework.next("/update/status");
+    assert_took(since, 10);
+    assert!(first["uuid"].is_string() && first["uuid"] == again["uuid"], "{first} {again}");
+    framework.call("acknowledge", again);
+    sleep(12);
+    assert!(framework.events.try_iter().all(|event| event["update"].is_null()));
+}
