@@ -3,12 +3,14 @@
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use anthill_web::files::{self, printable};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 use serde_json::Value;
 use tabwriter::TabWriter;
@@ -26,10 +28,18 @@ pub(crate) fn note(message: impl Display) {
     crate::progress::aside(|| drop(writeln!(io::stderr(), "{}", printable(&message.to_string()))));
 }
 
-/// Whoever closed our output, such as `head`, has seen enough, and that is no failure.
+fn is_stdout_closed() -> bool {
+    let stdout = io::stdout();
+    // With no events asked for, `poll` reports only errors and hang-ups.
+    let mut polled = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    poll(&mut polled, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
+}
+
+/// Whoever closed our output, such as `head`, has seen enough, and that is no failure. A broken pipe
+/// to anything else, such as a job's keeper, is one.
 pub(crate) fn unless_closed(printed: Result<()>) -> Result<()> {
     printed.or_else(|error| match error.downcast_ref::<io::Error>() {
-        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe && is_stdout_closed() => Ok(()),
         _ => Err(error),
     })
 }

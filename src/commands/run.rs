@@ -161,7 +161,12 @@ async fn hand_over(
     let (mut outcome, mut relayed) = (None, Ok(()));
     if let Some(keeper) = until_started(client, &job, keeper_of(job.id, listener), signals).await? {
         let (relay, descriptors) = Relay::open(job.output.as_deref(), keeps_whole_log)?;
-        foreground::hand_over(&keeper, descriptors)?;
+        foreground::hand_over(&keeper, descriptors).with_context(|| {
+            format!(
+                "job {0} did not take this command's input and output; see `anthill job {0}`",
+                job.id
+            )
+        })?;
         outcome = attend(keeper, signals).await;
         tokio::select! {
             finished = relay.finish() => relayed = finished,

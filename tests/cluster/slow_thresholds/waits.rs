@@ -273,3 +273,10 @@ fn an_update_is_sent_again_after_10_s_until_it_is_acknowledged() {
     sleep(12);
     assert!(framework.events.try_iter().all(|event| event["update"].is_null()));
 }
+
+#[test]
+#[ignore = "takes 40 s"]
+fn a_job_waits_30_s_for_run_to_hand_over() {
+    let states = both_sides([25, 35], |seconds| state_after_stopping_run("1", seconds));
+    assert_eq!(states, ["completed", "failed"]);
+}
