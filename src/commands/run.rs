@@ -13,7 +13,7 @@ use anthill_protocol::launch::Layout;
 use anthill_protocol::request::{Action, Refusal, Request};
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId, codec};
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use jiff::Timestamp;
 use nix::sys::signal::{Signal, raise};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
