@@ -2,7 +2,8 @@
 //!
 //! That is all of GPFS's, and Lustre's direct I/O. BeeGFS reports all of its own. The kernel does
 //! count every byte that a thread passes to `read` and `write`, but pipes, sockets and cached files
-//! are among those. So a process's open descriptors decide how many of the bytes count.
+//! are among those. So a process's open descriptors decide how many of the bytes count. Bytes that
+//! cannot be told from such traffic are left out.
 
 use std::collections::HashMap;
 use std::fs;
@@ -104,20 +105,27 @@ fn attribute(
     before: &[Descriptor],
     now: &[Descriptor],
     working_folder: &Path,
+    has_reaped_a_child: bool,
 ) -> [u64; 2] {
     [0, 1].map(|direction| {
-        let open = now.iter().filter(|one| one.directions()[direction]);
-        let (files, others): (Vec<_>, Vec<_>) =
-            open.partition(|one| mounts.is_uncounted(&one.path, one.flags));
+        let is_open = |one: &&Descriptor| one.directions()[direction];
+        let is_file = |one: &&Descriptor| mounts.is_uncounted(&one.path, one.flags);
+        let files: Vec<_> = now.iter().filter(is_open).filter(is_file).collect();
         // Small files are opened and closed between two scans, most likely where the process works.
         let uses_such_files = !files.is_empty() || mounts.is_uncounted(working_folder, 0);
-        // MPI-IO and HDF5 use `pread` and `pwrite`, which leave the position at zero.
-        let is_positional = files.iter().any(|file| !file.is_standard() && file.position == 0);
-        if is_positional || (uses_such_files && others.is_empty()) {
+        // A pipe to a child that has come and gone may have been open at neither scan.
+        let has_other_traffic = has_reaped_a_child
+            || before.iter().chain(now).filter(is_open).any(|one| !is_file(&one));
+        if uses_such_files && !has_other_traffic {
             return unexplained[direction];
         }
-        let advances = files.iter().map(|file| file.advance_since(before));
-        advances.fold(0, u64::saturating_add).min(unexplained[direction])
+        let advance = |is_two_way: bool| {
+            let alike = files.iter().filter(|file| file.directions()[1 - direction] == is_two_way);
+            alike.map(|file| file.advance_since(before)).fold(0, u64::saturating_add)
+        };
+        // Reads and writes move one position, so only what the other direction cannot explain counts.
+        let of_two_way_files = advance(true).saturating_sub(unexplained[1 - direction]);
+        advance(false).saturating_add(of_two_way_files).min(unexplained[direction])
     })
 }
 
@@ -125,6 +133,8 @@ fn attribute(
 struct Process {
     threads: HashMap<i32, ThreadIo>,
     descriptors: Vec<Descriptor>,
+    /// The page faults of its reaped children, which grow with each child.
+    child_faults: u64,
 }
 
 impl Process {
@@ -148,6 +158,8 @@ impl Process {
 
     fn uncounted_bytes(&mut self, stat: &Stat, mounts: &Mounts) -> [u64; 2] {
         let pid = stat.pid;
+        let has_reaped_a_child =
+            std::mem::replace(&mut self.child_faults, stat.cminflt) != stat.cminflt;
         let unexplained = self.unexplained_bytes(stat);
         if unexplained == [0; 2] {
             return unexplained;
@@ -159,7 +171,7 @@ impl Process {
         if self.descriptors.is_empty() {
             return [0; 2];
         }
-        attribute(mounts, unexplained, &before, &self.descriptors, &folder)
+        attribute(mounts, unexplained, &before, &self.descriptors, &folder, has_reaped_a_child)
     }
 }
 
@@ -220,7 +232,8 @@ mod tests {
             }))
         };
         let mounts = Mounts::parse(TABLE);
-        attribute(&mounts, [1000; 2], &descriptors(false), &descriptors(true), Path::new(folder))
+        let folder = Path::new(folder);
+        attribute(&mounts, [1000; 2], &descriptors(false), &descriptors(true), folder, false)
     }
 
     fn in_pipeline(file: (&str, i32, u64)) -> [u64; 2] {
@@ -234,7 +247,38 @@ mod tests {
         assert_eq!(in_pipeline(("/gpfs/in", O_RDONLY, 300)), [300, 0]);
         assert_eq!(in_pipeline(("/gpfs/out", O_WRONLY, 300)), [0, 300]);
         assert_eq!(in_pipeline(("/gpfs/sparse", O_WRONLY, 1 << 40)), [0, 1000]);
-        assert_eq!(in_pipeline(("/gpfs/by-pwrite", O_WRONLY, 0)), [0, 1000]);
+    }
+
+    #[test]
+    fn a_file_at_position_zero_counts_only_where_no_pipe_could_explain_the_bytes() {
+        for file in [("/gpfs/held", O_RDWR, 0), ("/lustre/held", O_RDWR | O_DIRECT, 0)] {
+            assert_eq!(in_pipeline(file), [0, 0], "{file:?}");
+            assert_eq!(counted("/home", &[file]), [1000, 1000], "{file:?}");
+        }
+    }
+
+    #[test]
+    fn a_position_that_reads_or_writes_may_have_moved_does_not_make_pipes_count() {
+        assert_eq!(in_pipeline(("/gpfs/both", O_RDWR, 300)), [0, 0]);
+        assert_eq!(in_pipeline(("/gpfs/both", O_RDWR, 1300)), [300, 300]);
+    }
+
+    #[test]
+    fn a_pipe_that_has_been_closed_does_not_count() {
+        let open = |number, path: &str| Descriptor {
+            number,
+            path: path.into(),
+            flags: O_RDONLY,
+            position: 0,
+        };
+        let read = |before: &[Descriptor], has_reaped_a_child| {
+            let mounts = Mounts::parse(TABLE);
+            let now = [open(0, "/dev/null")];
+            attribute(&mounts, [1000, 0], before, &now, Path::new("/gpfs"), has_reaped_a_child)[0]
+        };
+        assert_eq!(read(&[], false), 1000);
+        assert_eq!(read(&[open(3, "pipe:[1]")], false), 0);
+        assert_eq!(read(&[], true), 0);
     }
 
     #[test]
@@ -268,7 +312,7 @@ mod tests {
             file.read_exact(&mut [0; 1000]).unwrap();
             // This process's own counters depend on the page cache and on the other tests.
             let seen = Descriptor::all_of(std::process::id() as i32, &mounts);
-            let counted = attribute(&mounts, [5000; 2], &[], &seen, Path::new("/"));
+            let counted = attribute(&mounts, [5000; 2], &[], &seen, Path::new("/"), false);
             assert_eq!(counted, [1000, 0], "{sockets}");
         }
     }
