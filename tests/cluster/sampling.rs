@@ -40,8 +40,11 @@ fn assert_running_peak_has_the_spike(script: &str) {
     eventually("the job and the queue show the spike", || {
         let top = cluster.json(&["top"]);
         let job = cluster.job(&id);
+        let listed = cluster.json(&["jobs"]);
+        let from_api: Value = serde_json::from_str(&cluster.get("/api/v1/jobs")).unwrap();
         let shown = [&job["usage"], &job["ranks"][0], &top["jobs"][0]["usage"]];
-        shown.into_iter().all(|usage| (195.0..220.0).contains(&peak_mib(usage)))
+        let in_lists = [&listed[0]["usage"], &from_api[0]["usage"]];
+        shown.into_iter().chain(in_lists).all(|usage| (195.0..220.0).contains(&peak_mib(usage)))
     });
     cluster.write("go", "");
     let job = cluster.finished(&id);

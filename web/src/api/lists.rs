@@ -43,7 +43,8 @@ fn page(
 
 async fn jobs(visitor: Extension<Visitor>, uri: Uri) -> Result<Response, Failure> {
     let filter = parameters::read::<Search>(uri.query())?.filter()?;
-    let jobs: Vec<JobView> = visitor.ask(Request::Jobs(filter.clone())).await?;
+    let with_usage_so_far = JobFilter { is_live: true, ..filter.clone() };
+    let jobs: Vec<JobView> = visitor.ask(Request::Jobs(with_usage_so_far)).await?;
     let mut next = None;
     if let Some(last) = jobs.last().filter(|_| jobs.len() == filter.page_size()) {
         let one_more = JobFilter { before: Some(last.id), limit: Some(1), ..filter };
