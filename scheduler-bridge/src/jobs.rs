@@ -12,7 +12,6 @@ use anthill_protocol::search::JobFilter;
 use anthill_protocol::view::JobView;
 use anthill_protocol::{JobId, RandomId};
 use anthill_scheduler::{Event, Footprint, Reservation, Submission};
-use jiff::Timestamp;
 
 use crate::door::forbidden;
 use crate::state::{Decided, Decision};
@@ -142,10 +141,7 @@ impl Bridge {
         if record.state.is_finished() || record.revision.epoch >= epoch {
             return record;
         }
-        // An epoch is numbered by when it began.
-        let ended_at = Timestamp::from_second(epoch as i64).ok().max(record.started_at);
-        let reason = Some("it was lost track of when the queue was recovered".into());
-        JobRecord { state: JobState::NodeFail, reason, ended_at, ..record }
+        crate::lost_jobs::ended_by_recovery(record, epoch)
     }
 
     pub(crate) async fn record(&self, caller: &Caller, id: JobId) -> Result<JobRecord, Refusal> {

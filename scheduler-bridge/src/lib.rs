@@ -27,6 +27,7 @@ mod jobs;
 mod letters;
 mod listing;
 mod liveness;
+mod lost_jobs;
 mod mesos;
 mod metrics;
 #[cfg(test)]
@@ -203,6 +204,7 @@ impl Bridge {
             never = self.serve_frameworks() => match never {},
             never = self.follow_slurm() => match never {},
             never = self.publish_records() => match never {},
+            never = self.watch_for_lost_jobs() => match never {},
             never = self.prepare_profiles() => match never {},
             never = self.archive_jobs() => match never {},
             never = reactions::react(Warden::new(self.clone())) => match never {},

@@ -129,6 +129,7 @@ impl Bridge {
         });
         // On a full disk, the report is a moment behind.
         let _ = self.publish().await;
+        let _ = self.end_lost_jobs().await;
         present.running = self.live_totals(running).await;
         {
             let scheduler = self.decisions.scheduler();

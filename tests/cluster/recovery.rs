@@ -163,6 +163,10 @@ fn a_local_cluster_is_restored_elsewhere_and_outlasts_wiped_collectors() {
 fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
     let mut site = Site::new(1, 1);
     let (id, c1) = (site.occupy("n1"), site.on("c1"));
+    eventually("the job has samples", || {
+        let points = c1.points(&["memory_used_bytes", "--job", &id]);
+        points.iter().filter(|(_, bytes)| bytes.is_some()).count() >= 3
+    });
     site.stop("c1");
     fs::remove_dir_all(site.dir("c1").join("data/raft")).unwrap();
     site.spawn("c1");
@@ -172,6 +176,12 @@ fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
     site.start("c1");
     site.await_health();
     assert_eq!(c1.finished(&id)["reason"], "it was lost track of when the queue was recovered");
+    let usage = c1.json(&["usage", "--by", "job"]);
+    assert_eq!(usage[0]["key"], *id, "{usage}");
+    for figure in ["cpu_seconds_allocated", "memory_peak_bytes"] {
+        assert!(usage[0][figure].as_f64() > Some(1.0), "{figure}: {usage}");
+    }
+    assert_eq!(c1.json(&["jobs", "--state", "node_fail"])[0]["id"], *id);
     let next = c1.submit(&[], "true");
     assert!(next.ends_with("000001") && c1.finished(&next)["state"] == "completed");
     assert_eq!(anthill_agent::running_jobs(&site.dir("n1")), 1);

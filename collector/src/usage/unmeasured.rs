@@ -61,12 +61,16 @@ fn has_unmeasured_share(job: &JobRecord) -> bool {
     job.origin.is_none() && all_shares(job).any(is_unmeasured)
 }
 
-/// Orders records of one revision, and grows whenever a figure is filled in.
+/// Orders records of one revision, and grows whenever a figure is filled in, or when a job that a
+/// recovery lost is given its end.
 pub(crate) fn measured_rank(job: &JobRecord) -> u64 {
     let figures = all_shares(job).map(Share::usage).chain([job.usage]).flat_map(|usage| {
         [usage.cpu_seconds.map(|seconds| (seconds * 1000.0) as u64), usage.memory_peak_bytes]
     });
-    figures.flatten().fold(0, |rank, figure| rank.saturating_add(figure).saturating_add(1))
+    let for_its_end = u64::from(job.state.is_finished());
+    figures
+        .flatten()
+        .fold(for_its_end, |rank, figure| rank.saturating_add(figure).saturating_add(1))
 }
 
 fn larger(a: Usage, b: Usage) -> Usage {
