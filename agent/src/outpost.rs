@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anthill_plugins::Local;
 use anthill_plugins::reactions::{Fact, JobNow, NodeNow, Post, World, facts};
-use anthill_protocol::alert::{Alert, Bulletin, Intervention, Reactions};
+use anthill_protocol::alert::{Alert, Bulletin, Intervention, MAX_OPEN_PER_AGENT, Reactions};
 use anthill_protocol::blocking::off_thread;
 use anthill_protocol::message::Opening;
 use anthill_protocol::readings::Readings;
@@ -29,18 +29,33 @@ const FILE: &str = "alerts";
 /// Of the closed ones that the cluster has yet to hear of, the oldest go first.
 const MAX_UNTOLD: usize = 1000;
 const BULLETIN_ALERTS: usize = 100;
+/// Dropped alerts are reported as a problem for so long after the last.
+const DROPS_REPORTED_FOR: Duration = Duration::from_secs(24 * 3600);
 const FRESH_MS: i64 = 2500;
 
 /// Each with whether the cluster has it as it is.
 type Alerts = BTreeMap<RandomId, (Alert, bool)>;
 
-fn drop_oldest_closed(alerts: &mut Alerts) {
+/// Returns how many were dropped.
+fn drop_oldest_closed(alerts: &mut Alerts) -> usize {
     let closed = alerts.values().map(|(alert, _)| alert).filter(|alert| !alert.is_open());
     let mut closed: Vec<_> = closed.map(|alert| (alert.since, alert.spell)).collect();
     closed.sort();
     for (_, spell) in closed.iter().rev().skip(MAX_UNTOLD) {
         alerts.remove(spell);
     }
+    closed.len().saturating_sub(MAX_UNTOLD)
+}
+
+/// The alerts for the next bulletin. Collectors have room only for the oldest of the open ones, and
+/// the closed ones go first because they make room.
+fn due_for_report(alerts: &Alerts) -> Vec<&Alert> {
+    let (mut open, closed): (Vec<_>, Vec<_>) =
+        alerts.values().partition(|(alert, _)| alert.is_open());
+    open.sort_by_key(|(alert, _)| (alert.since, alert.spell));
+    open.truncate(MAX_OPEN_PER_AGENT);
+    let untold = closed.into_iter().chain(open).filter(|(_, is_told)| !is_told);
+    untold.map(|(alert, _)| alert).take(BULLETIN_ALERTS).collect()
 }
 
 pub(crate) struct Outpost {
@@ -52,6 +67,8 @@ pub(crate) struct Outpost {
     /// The metrics that the scripts read, and their values.
     watched: Mutex<(BTreeSet<String>, Readings)>,
     alerts: watch::Sender<Alerts>,
+    /// How many alerts were dropped before any collector had them, and when the last was.
+    dropped: Mutex<Option<(usize, Instant)>>,
     has_given_news: AtomicBool,
     connected_at: Mutex<Instant>,
 }
@@ -75,6 +92,7 @@ impl Outpost {
             tether,
             attempts,
             watched: Mutex::default(),
+            dropped: Mutex::default(),
             has_given_news: false.into(),
             connected_at: Mutex::new(Instant::now()),
         })
@@ -83,6 +101,25 @@ impl Outpost {
     pub(crate) fn follow(&self, sample: &Sample) {
         let (metrics, readings) = &mut *self.watched.lock();
         readings.follow(sample, metrics);
+    }
+
+    /// Says which of this node's alerts the cluster's list lacks.
+    pub(crate) fn problems(&self) -> Vec<String> {
+        let mut problems = Vec::new();
+        let open = self.alerts.borrow().values().filter(|(alert, _)| alert.is_open()).count();
+        if open > MAX_OPEN_PER_AGENT {
+            problems.push(format!(
+                "it has {open} open alerts, and only the oldest {MAX_OPEN_PER_AGENT} are listed"
+            ));
+        }
+        let mut dropped = self.dropped.lock();
+        dropped.take_if(|(_, at)| at.elapsed() > DROPS_REPORTED_FOR);
+        if let Some((count, _)) = *dropped {
+            problems.push(format!(
+                "{count} of its alerts that had ended were dropped before any collector had them"
+            ));
+        }
+        problems
     }
 
     async fn save(&self) {
@@ -99,15 +136,13 @@ impl Outpost {
             self.rest().await;
         }
         loop {
-            let bulletin = {
+            let (sent, open) = {
                 let alerts = changes.borrow_and_update();
-                let untold = alerts.values().filter(|(_, is_told)| !is_told).take(BULLETIN_ALERTS);
-                Bulletin {
-                    changed: untold.map(|(alert, _)| alert.clone()).collect(),
-                    open: alerts.keys().copied().collect(),
-                }
+                let due: Vec<Alert> = due_for_report(&alerts).into_iter().cloned().collect();
+                (due, alerts.keys().copied().collect())
             };
-            let sent = bulletin.changed.clone();
+            let changed = sent.iter().cloned().map(Alert::shortened).collect();
+            let bulletin = Bulletin { changed, open };
             if self.tether.tell::<()>(Opening::Alerts(bulletin)).await.is_err() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
@@ -117,7 +152,7 @@ impl Outpost {
                 alerts.retain(|_, (alert, is_told)| alert.is_open() || !*is_told);
                 false
             });
-            let _ = changes.wait_for(|alerts| alerts.values().any(|(_, is_told)| !is_told)).await;
+            let _ = changes.wait_for(|alerts| !due_for_report(alerts).is_empty()).await;
         }
     }
 }
@@ -189,10 +224,17 @@ impl Post for Outpost {
     }
 
     async fn keep(&self, changed: Vec<Alert>) {
+        let mut count = 0;
         self.alerts.send_modify(|alerts| {
             alerts.extend(changed.into_iter().map(|alert| (alert.spell, (alert, false))));
-            drop_oldest_closed(alerts);
+            count = drop_oldest_closed(alerts);
         });
+        if count > 0 {
+            tracing::warn!(count, "dropping the oldest alerts that no collector has");
+            let mut dropped = self.dropped.lock();
+            let earlier = dropped.map_or(0, |(count, _)| count);
+            *dropped = Some((earlier + count, Instant::now()));
+        }
         self.save().await;
     }
 
@@ -208,6 +250,8 @@ impl Post for Outpost {
 #[cfg(test)]
 mod tests {
     use anthill_plugins::reactions::Rehearsal;
+    use anthill_protocol::alert::{Action, AlertState, Deed, DeedOutcome, MAX_REPORTED_BYTES};
+    use anthill_protocol::{JobId, codec};
 
     use super::*;
 
@@ -224,9 +268,50 @@ mod tests {
                 (spell, (Alert { spell, since, resolved_at, ..open.clone() }, false))
             };
             let mut alerts: Alerts = (0..=closed).map(alert).collect();
-            drop_oldest_closed(&mut alerts);
+            assert_eq!(drop_oldest_closed(&mut alerts) as u64, oldest_kept - 1);
             let kept = alerts.keys().map(|spell| spell.0);
             assert!(kept.eq([0].into_iter().chain(oldest_kept..=closed)));
         }
+    }
+
+    fn open_alert(number: u64) -> Alert {
+        let mut rehearsal = Rehearsal::new("r", "fn fires(cluster) { true }");
+        rehearsal.step(&World::default(), true);
+        let since = Timestamp::from_second(number as i64).unwrap();
+        Alert { spell: RandomId(number), since, ..rehearsal.alerts().remove(0) }
+    }
+
+    #[test]
+    fn an_open_alert_past_the_thousandth_is_reported_once_another_has_closed() {
+        let last = MAX_OPEN_PER_AGENT as u64;
+        let entry = |number| (RandomId(number), (open_alert(number), number < last - 1));
+        let mut alerts: Alerts = (0..=last).map(entry).collect();
+        let due =
+            |alerts: &Alerts| Vec::from_iter(due_for_report(alerts).iter().map(|it| it.spell.0));
+        assert_eq!(due(&alerts), [last - 1]);
+        let closed = Alert { resolved_at: Some(Timestamp::UNIX_EPOCH), ..open_alert(7) };
+        alerts.insert(closed.spell, (closed, false));
+        assert_eq!(due(&alerts), [7, last - 1, last]);
+    }
+
+    #[test]
+    fn the_largest_alert_that_a_script_can_make_is_shortened_to_fit() {
+        let deed = Deed {
+            action: Action::Alertmanager("x".repeat(2000)),
+            on: AlertState::Resolved,
+            outcome: DeedOutcome::Waiting,
+            detail: Some("🔥".repeat(300)),
+            at: Timestamp::MAX,
+        };
+        // There are 16 at its start and 16 at its end, when the first 16 are also repeated.
+        let mut largest = Alert { deeds: vec![deed.clone(); 48], ..open_alert(1) };
+        largest.jobs = vec![JobId::new(999_999_999).task(999_999); 10_000];
+        largest.message = "🔥".repeat(200);
+        largest.subject.label = Some(("mount".into(), "x".repeat(1000)));
+        let short = largest.shortened();
+        assert!(codec::encode(&short).len() <= MAX_REPORTED_BYTES);
+        assert!(short.message.ends_with("cut short)") && short.deeds.len() == 48);
+        let ordinary = Alert { deeds: vec![deed; 32], ..open_alert(1) };
+        assert_eq!(ordinary.clone().shortened(), ordinary);
     }
 }

@@ -62,6 +62,7 @@ pub(crate) fn start(
                 .problem()
                 .into_iter()
                 .chain(watchers.watchdog.problems())
+                .chain(outpost.problems())
                 .chain(added.read(&mut sample))
                 .chain(sample.problem())
                 .take(MAX_PROBLEMS);

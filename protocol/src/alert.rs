@@ -16,6 +16,11 @@ pub const JOB_ENDED: &str = "job-ended";
 /// And in those that carry a reservation's reminders, and word of its intruders.
 pub const RESERVATION: &str = "reservation";
 
+/// Collectors keep so many open alerts of one agent. The agent reports the others as room is made.
+pub const MAX_OPEN_PER_AGENT: usize = 1000;
+/// The most that collectors keep of an agent's alert; see [`Alert::shortened`].
+pub const MAX_REPORTED_BYTES: usize = 128 << 10;
+
 /// Whether no script is behind the name.
 pub fn is_notice(plugin: &str) -> bool {
     [JOB_ENDED, RESERVATION].contains(&plugin)
@@ -281,6 +286,22 @@ impl Alert {
     pub fn is_open(&self) -> bool {
         self.resolved_at.is_none()
             || self.deeds.iter().any(|deed| deed.outcome == DeedOutcome::Waiting)
+    }
+
+    /// Fits the alert into [`MAX_REPORTED_BYTES`], and says so in its message if that cuts anything.
+    /// The most actions that a script can take, with the longest URLs, leave room for what is kept.
+    pub fn shortened(mut self) -> Self {
+        const DETAIL_BYTES: usize = 200;
+        const JOBS: usize = 500;
+        if crate::codec::encode(&self).len() <= MAX_REPORTED_BYTES {
+            return self;
+        }
+        for detail in self.deeds.iter_mut().filter_map(|deed| deed.detail.as_mut()) {
+            detail.truncate(detail.floor_char_boundary(DETAIL_BYTES));
+        }
+        self.jobs.truncate(JOBS);
+        self.message += " (its list of jobs and its actions' details are cut short)";
+        self
     }
 
     /// Of two copies, the higher counts.

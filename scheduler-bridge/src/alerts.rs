@@ -4,8 +4,8 @@ use anthill_collector::HistoryError;
 use anthill_plugins::Findings;
 use anthill_plugins::reactions::{self, Reaction};
 use anthill_protocol::alert::{
-    Alert, AlertFilter, AlertView, Bulletin, DeedOutcome, Intervention, JOB_ENDED, Measure, Owner,
-    Replay, is_notice,
+    Alert, AlertFilter, AlertView, Bulletin, DeedOutcome, Intervention, JOB_ENDED,
+    MAX_OPEN_PER_AGENT, MAX_REPORTED_BYTES, Measure, Owner, Replay, is_notice,
 };
 use anthill_protocol::listing::AlertCursor;
 use anthill_protocol::profile::{Script, ScriptType};
@@ -19,8 +19,6 @@ use crate::door::forbidden;
 use crate::{Bridge, Caller};
 
 const MAX_BULLETIN_ALERTS: usize = 100;
-const MAX_OPEN_ON_A_NODE: usize = 1000;
-const MAX_ALERT_BYTES: usize = 128 << 10;
 /// Between looks for the alerts of agents that have been revoked.
 const SWEEP_SECONDS: i64 = 30;
 
@@ -196,7 +194,7 @@ impl Bridge {
         let is_sound = |alert: &Alert| {
             is_its_own(alert)
                 && !is_notice(&alert.plugin)
-                && codec::encode(alert).len() <= MAX_ALERT_BYTES
+                && codec::encode(alert).len() <= MAX_REPORTED_BYTES
         };
         let (settings, mut held) = (self.settings(), self.history.open_alerts().await?);
         held.retain(is_its_own);
@@ -204,13 +202,24 @@ impl Bridge {
         let is_held = |alert: &Alert| {
             held.iter().any(|one| (one.since, one.spell) == (alert.since, alert.spell))
         };
-        let (mut alerts, mut new): (Vec<Alert>, Vec<Alert>) =
-            changed.into_iter().filter(is_sound).take(MAX_BULLETIN_ALERTS).partition(is_held);
+        let (mut alerts, mut new): (Vec<Alert>, Vec<Alert>) = changed
+            .into_iter()
+            .take(MAX_BULLETIN_ALERTS)
+            .map(Alert::shortened)
+            .filter(is_sound)
+            .partition(is_held);
         new.retain(|alert| {
             settings.reactions.scripts.get(&alert.plugin).is_some_and(|one| one.is_on_agents)
         });
-        new.truncate(MAX_OPEN_ON_A_NODE.saturating_sub(held.len()));
-        alerts.extend(self.history.unknown_alerts(new).await?);
+        let stays_open = |one: &&Alert| {
+            open.contains(&one.spell)
+                && !alerts.iter().any(|newer| newer.spell == one.spell && !newer.is_open())
+        };
+        let room = MAX_OPEN_PER_AGENT.saturating_sub(held.iter().filter(stays_open).count());
+        let new = self.history.unknown_alerts(new).await?;
+        let (new_open, new_closed): (Vec<_>, Vec<_>) = new.into_iter().partition(Alert::is_open);
+        let all_fit = new_open.len() <= room;
+        alerts.extend(new_closed.into_iter().chain(new_open.into_iter().take(room)));
         for alert in &mut alerts {
             (alert.owner, alert.nodes) = (None, Vec::new());
             for id in std::mem::take(&mut alert.jobs) {
@@ -229,7 +238,12 @@ impl Bridge {
         }
         alerts.retain(|alert| alert.subject.job.is_none_or(|job| alert.jobs.contains(&job)));
         alerts.extend(held.into_iter().filter(|alert| !open.contains(&alert.spell)).map(abandon));
-        Ok(self.history.keep_alerts(alerts).await?)
+        self.history.keep_alerts(alerts).await?;
+        if !all_fit {
+            // The agent keeps what is refused, and reports it again.
+            return Err(Refusal::NotNow(format!("{node} has {MAX_OPEN_PER_AGENT} open alerts")));
+        }
+        Ok(())
     }
 
     /// For the collector in charge, once a second.

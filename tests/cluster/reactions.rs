@@ -376,3 +376,33 @@ fn a_jobs_name_reaches_a_command_a_header_and_a_label_as_text_and_its_owner_is_t
         assert!(head.matches("RCPT").count() == 1 && !head.contains("\nBcc"), "{message}");
     }
 }
+
+#[test]
+fn an_agents_open_alerts_past_a_thousand_are_reported_and_listed_once_there_is_room() {
+    let cluster = Cluster::start();
+    let heat_up = |hot: std::ops::Range<u32>| {
+        let line = |part| format!("heat{{part=\"{part}\"}} {}\n", u8::from(hot.contains(&part)));
+        cluster.replace("gauge.prom", (0..=1000).map(line).collect::<String>());
+    };
+    let listed = || cluster.json(&["alerts"]).as_array().unwrap().len();
+    let problems = || node(&cluster, "node-1")["problems"].to_string();
+    heat_up(0..1000);
+    cluster.add_gauge("cluster", "gauge");
+    cluster.add_reaction(
+        "parts",
+        r#"const ON_AGENT = true; const EACH = "part"; const CLEAR_HOLD = "1s";
+        fn fires(node) { node.value("heat") > 0 }"#,
+    );
+    eventually("a thousand are listed", || listed() == 1000);
+    assert!(!problems().contains("open alerts"));
+
+    heat_up(0..1001);
+    eventually("the node says what is not listed", || problems().contains("1001 open alerts"));
+    assert_eq!(listed(), 1000);
+
+    heat_up(1..1001);
+    eventually("the last is listed", || {
+        cluster.json(&["alerts"]).to_string().contains("part=1000")
+    });
+    eventually("the problem is over", || !problems().contains("open alerts"));
+}
