@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::job::JobRecord;
+use anthill_protocol::settings::AdminAction;
 use anthill_protocol::{JobId, disk};
 
 use crate::Result;
 use crate::catalog::Catalog;
-use crate::journal::Journal;
+use crate::journal::{Entry, Journal};
 use crate::latest::Latest;
 use crate::retention::Floors;
 use crate::samples::Samples;
@@ -48,6 +49,11 @@ impl Store {
 
     pub fn highest_job(&self) -> Result<Option<JobId>> {
         self.catalog.highest_job()
+    }
+
+    /// Adds to the admins' log those of the actions that it lacks.
+    pub fn record_actions(&self, actions: Vec<AdminAction>) -> Result<()> {
+        self.journal.merge(actions.into_iter().map(Entry::Action).collect())
     }
 
     /// Seals everything, so that the next start has no log to replay.

@@ -270,7 +270,7 @@ pub fn recover(
 ) -> Result<Recovered> {
     check_format(dir)?;
     let kept = settings(dir)?;
-    let (mut state, loss) = founding::last_known_state(&data(dir), &kept)?;
+    let (mut state, actions, loss) = founding::last_known_state(&data(dir), &kept)?;
     if let Some(loss) = loss.as_ref().filter(|_| !accepts_loss) {
         return Err(Remedy::ChooseSurvivor.after(loss));
     }
@@ -284,6 +284,7 @@ pub fn recover(
         declared.downs = downs;
     }
     let store = Store::open(&data(dir))?;
+    store.record_actions(actions)?;
     let unfinished_jobs = refound(dir, name, state, &store)?;
     store.close()?;
     Ok(Recovered { unfinished_jobs, loss })

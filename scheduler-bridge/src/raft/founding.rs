@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use anthill_protocol::disk::{self, At, FileError};
 use anthill_protocol::reservation::clock_time;
-use anthill_protocol::settings::Settings;
+use anthill_protocol::settings::{AdminAction, Settings};
 use anthill_protocol::{Name, RandomId, codec};
 use jiff::Timestamp;
 use openraft::{BasicNode, Entry, EntryPayload, LogId, Membership, StoredMembership};
@@ -122,18 +122,27 @@ fn snapshot(data: &Path) -> disk::Result<(State, u64)> {
 }
 
 /// Applies the entries that follow without a hole from index `first`. Returns the time of the last
-/// decision among them.
-fn replay(state: &mut State, first: u64, entries: Vec<Entry<Types>>) -> Option<Timestamp> {
+/// decision among them, and the admins' actions that took effect.
+fn replay(
+    state: &mut State,
+    first: u64,
+    entries: Vec<Entry<Types>>,
+) -> (Option<Timestamp>, Vec<AdminAction>) {
     let later = entries.into_iter().filter(|entry| entry.log_id.index >= first);
     let consecutive = later.zip(first..).take_while(|(entry, index)| entry.log_id.index == *index);
     let mut last_at = None;
+    let mut actions = Vec::new();
     for (entry, index) in consecutive {
         if let EntryPayload::Normal(proposal) = entry.payload {
             last_at = Some(proposal.at);
-            let _ = state.apply(index, proposal);
+            let action = proposal.action.clone();
+            let (reply, _) = state.apply(index, proposal);
+            if reply.is_ok_and(|decided| decided.revision.index == index) {
+                actions.extend(action);
+            }
         }
     }
-    last_at
+    (last_at, actions)
 }
 
 /// Each member in the newest configuration, with its collector's name.
@@ -206,11 +215,11 @@ pub enum Loss {
 }
 
 /// The snapshot with all of the log, or with as much as can be read. An entry that we never saw
-/// committed may have been.
+/// committed may have been. History may lack the admins' actions in the log, so they are given too.
 pub(crate) fn last_known_state(
     data: &Path,
     kept: &Settings,
-) -> disk::Result<(State, Option<Loss>)> {
+) -> disk::Result<(State, Vec<AdminAction>, Option<Loss>)> {
     let path = dir(data).join(LOG);
     let (entries, damage) = match entries(data, 0) {
         Ok(entries) => (entries, None),
@@ -226,10 +235,36 @@ pub(crate) fn last_known_state(
             let settings = Settings { collectors: kept.collectors.clone(), ..Settings::default() };
             (State::founded_on(settings), FIRST_INDEX + 1)
         }
-        Err(error) => return Ok((State::default(), Some(Loss::Total(error)))),
+        Err(error) => return Ok((State::default(), Vec::new(), Some(Loss::Total(error)))),
     };
-    let after = replay(&mut state, first, entries);
+    let (after, actions) = replay(&mut state, first, entries);
     let is_cut_short = kept.collectors.len() == 1 && state.settings.revision < kept.revision;
     let damage = damage.or_else(|| is_cut_short.then(|| cut_short(data)));
-    Ok((state, damage.map(|cause| Loss::Partial { cause, after })))
+    Ok((state, actions, damage.map(|cause| Loss::Partial { cause, after })))
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::settings::Change;
+
+    use super::*;
+    use crate::Caller;
+    use crate::amendment::Amendment;
+    use crate::state::{Decision, Proposal};
+
+    #[test]
+    fn a_replay_gives_each_admins_action_that_took_effect_once() {
+        let entries = [(1, "alice"), (1, "alice"), (2, "bob")].into_iter().zip(1..);
+        let entries = entries.map(|((id, name), index)| {
+            let decision = Decision::Amend(Amendment::Change(Change::AddAdmin(name.into())));
+            let action = Caller::behind_proxy("root".into()).action(RandomId(id), name.into());
+            let proposal = Proposal { at: Timestamp::UNIX_EPOCH, decision, action: Some(action) };
+            Entry {
+                log_id: LogId { index, ..LogId::default() },
+                payload: EntryPayload::Normal(proposal),
+            }
+        });
+        let (_, actions) = replay(&mut State::default(), 1, entries.collect());
+        assert_eq!(Vec::from_iter(actions.into_iter().map(|one| one.action)), ["alice", "bob"]);
+    }
 }

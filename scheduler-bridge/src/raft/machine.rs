@@ -3,6 +3,7 @@
 use std::io::{self, Cursor};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anthill_protocol::blocking::off_thread;
 use anthill_protocol::{codec, disk};
@@ -18,6 +19,8 @@ use tokio::sync::watch;
 
 use super::{Committed, MemberId, Types, wait_for_room};
 use crate::state::{Decided, Reply, State};
+
+const CHECK_PUBLISHED_EVERY: Duration = Duration::from_millis(50);
 
 type Stored<T> = Result<T, StorageError<MemberId>>;
 pub(super) type Meta = SnapshotMeta<MemberId, BasicNode>;
@@ -128,6 +131,7 @@ impl RaftStateMachine<Types> for Machine {
             meta,
             saved: self.saved.clone(),
             state: self.committed.state().clone().into(),
+            committed: self.committed.clone(),
         }
     }
 
@@ -154,14 +158,62 @@ pub(super) struct Builder {
     meta: Meta,
     saved: InFile,
     state: Arc<State>,
+    committed: Arc<Committed>,
+}
+
+impl Builder {
+    /// The state does not hold the admins' log, and a restart replays only what follows the
+    /// snapshot. So an action that history had yet to get would be lost in a crash.
+    async fn await_published_actions(&self) {
+        let mut waiting = self.committed.unpublished_actions();
+        while !waiting.is_empty() {
+            tokio::time::sleep(CHECK_PUBLISHED_EVERY).await;
+            let unpublished = self.committed.unpublished_actions();
+            waiting.retain(|one| unpublished.iter().any(|it| (it.at, it.id) == (one.at, one.id)));
+        }
+    }
 }
 
 impl RaftSnapshotBuilder<Types> for Builder {
     async fn build_snapshot(&mut self) -> Stored<Snapshot<Types>> {
+        self.await_published_actions().await;
         let state = self.state.clone();
         let saved: Saved =
             (self.meta.clone(), off_thread(move || codec::encode(&state)).await.into());
         save(self.path.clone(), self.saved.clone(), saved.clone()).await?;
         Ok(into_snapshot(saved))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::RandomId;
+    use anthill_protocol::settings::{Change, Settings};
+    use jiff::Timestamp;
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::Caller;
+    use crate::amendment::Amendment;
+    use crate::state::{Decision, Proposal};
+
+    #[tokio::test]
+    async fn a_snapshot_is_saved_only_once_history_has_the_admins_actions_in_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("snapshot");
+        let committed = Committed::new(Settings::default(), None);
+        let mut machine = Machine::open(path.clone(), committed.clone()).unwrap();
+        let decision = Decision::Amend(Amendment::Change(Change::AddAdmin("alice".into())));
+        let action = Caller::behind_proxy("root".into()).action(RandomId(1), "added alice".into());
+        let proposal = Proposal { at: Timestamp::UNIX_EPOCH, decision, action: Some(action) };
+        committed.apply(1, proposal).unwrap();
+
+        let mut builder = machine.get_snapshot_builder().await;
+        let mut building = std::pin::pin!(builder.build_snapshot());
+        assert!(timeout(Duration::from_secs(1), &mut building).await.is_err());
+        assert!(!path.exists());
+        committed.mark_published(&[], &committed.unpublished_actions());
+        building.await.unwrap();
+        assert!(path.exists());
     }
 }
