@@ -20,9 +20,30 @@ const GAP_SECONDS: i64 = 10;
 const REST_SECONDS: i64 = 60;
 /// Each may have taken all the operations that a call is allowed.
 const MAX_FAILURES_PER_SECOND: u32 = 20;
+/// Subjects that have failed before have an allowance of their own, so that they cannot use up the
+/// others'. Their retries are spaced to take at most half of it.
+const MAX_REPEATED_FAILURES_PER_SECOND: u32 = 2 * MAX_FAILURES_PER_SECOND;
 /// Before an alert is resolved because its node or job is gone, and because its label is.
 const GONE_SECONDS: (i64, i64) = (3, 300);
 const FAULT: (&str, &str) = ("fault", "script");
+
+/// Gives out the seconds at which failed subjects are tried again, first come, first served.
+#[derive(Default)]
+pub(super) struct RetrySchedule {
+    second: i64,
+    booked: u32,
+}
+
+impl RetrySchedule {
+    fn book(&mut self, earliest: i64) -> i64 {
+        if earliest > self.second || self.booked == MAX_FAILURES_PER_SECOND {
+            self.second = earliest.max(self.second + 1);
+            self.booked = 0;
+        }
+        self.booked += 1;
+        self.second
+    }
+}
 
 /// One subject of one reaction.
 pub(super) struct Track {
@@ -33,7 +54,8 @@ pub(super) struct Track {
     /// Since when the change that is due next has been called for, and when it last was.
     held: Option<(i64, i64)>,
     was_firing: bool,
-    rests_until: i64,
+    /// `None` if the script has never failed on it.
+    rests_until: Option<i64>,
     seen: i64,
 }
 
@@ -60,6 +82,9 @@ pub(super) struct Round<'a> {
     /// Those that no track has claimed yet.
     pub(super) firing: HashMap<Subject, RandomId>,
     pub(super) failures: (u32, String),
+    /// How many of the failures were on subjects that had failed before.
+    pub(super) repeated_failures: u32,
+    pub(super) retries: &'a mut RetrySchedule,
     pub(super) answers: Vec<f64>,
 }
 
@@ -109,10 +134,17 @@ impl Round<'_> {
         track.seen = self.world.second;
         let spell =
             if self.firing.is_empty() { None } else { self.firing.remove(&track.about.subject) };
-        let may_run =
-            track.rests_until <= self.world.second && self.failures.0 < MAX_FAILURES_PER_SECOND;
+        let may_run = match track.rests_until {
+            Some(second) => {
+                second <= self.world.second
+                    && self.repeated_failures < MAX_REPEATED_FAILURES_PER_SECOND
+            }
+            None => self.failures.0 - self.repeated_failures < MAX_FAILURES_PER_SECOND,
+        };
         if may_run && let Err(why) = self.judge(track, spell, sight) {
-            (track.rests_until, track.answers) = (self.world.second + REST_SECONDS, None);
+            self.repeated_failures += u32::from(track.rests_until.is_some());
+            track.rests_until = Some(self.retries.book(self.world.second + REST_SECONDS));
+            track.answers = None;
             self.failures = (self.failures.0 + 1, format!("for {}, {why}", track.about.subject));
         }
     }
@@ -130,7 +162,7 @@ impl Round<'_> {
             fires: None,
             held: None,
             was_firing: false,
-            rests_until: i64::MIN,
+            rests_until: None,
             seen: 0,
         }
     }

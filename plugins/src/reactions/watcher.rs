@@ -11,7 +11,7 @@ use anthill_protocol::{JobId, Name, RandomId};
 use super::book::Book;
 use super::caller::Caller;
 use super::lines::Feed;
-use super::round::{Round, Sight, Tracks};
+use super::round::{RetrySchedule, Round, Sight, Tracks};
 use super::script::Kind;
 use super::{JobNow, Reaction, World};
 
@@ -27,6 +27,7 @@ struct Running {
     cluster: (Feed, Tracks),
     missing_since: HashMap<RandomId, i64>,
     failed_at: Option<i64>,
+    retries: RetrySchedule,
 }
 
 #[derive(Default)]
@@ -103,6 +104,7 @@ impl Running {
             cluster,
             missing_since,
             failed_at: None,
+            retries: RetrySchedule::default(),
         }
     }
 
@@ -153,6 +155,8 @@ impl Running {
             is_dry_run,
             firing,
             failures,
+            repeated_failures: 0,
+            retries: &mut self.retries,
             answers,
         };
         let lines_of = |node: usize| feeds[node][0].lines().chain(feeds[node][1].lines());

@@ -305,3 +305,30 @@ fn after_20_failures_in_a_second_the_other_subjects_wait_for_the_next() {
     };
     assert_eq!([19, 20].map(fired_at), [0, 1]);
 }
+
+#[test]
+fn a_script_that_keeps_failing_for_1300_subjects_still_judges_the_later_ones() {
+    let source = r#"fn fires(node) {
+        if node.value("load1") == 7 { throw "bad" }
+        node.value("load1") > 1
+    }"#;
+    let mut rehearsal = Rehearsal::new("r", source);
+    for second in 0..150 {
+        let node = |number: usize| {
+            let load = match number {
+                1300.. if second >= 100 => 2.0,
+                1301 => 0.0,
+                _ => 7.0,
+            };
+            let name = format!("n{number:04}").parse().unwrap();
+            NodeNow { name, jobs: Vec::new(), ..loaded(second, Some(load)).nodes.remove(0) }
+        };
+        let nodes = (0..=1301).map(node).collect();
+        rehearsal.step(&World { nodes, jobs: Vec::new(), ..loaded(second, None) }, true);
+    }
+    let alerts = rehearsal.alerts();
+    let fired_at = |id| alerts.iter().find(|it| it.id() == id).map(|it| it.since.as_second());
+    // The first has failed too, in second 65. Its turn is after 20 retries a second from second 60
+    // on: one of each earlier subject, and another of the 120 that were retried up to second 65.
+    assert_eq!(["r/n1300", "r/n1301"].map(fired_at), [Some(131), Some(100)]);
+}
