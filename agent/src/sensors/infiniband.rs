@@ -1,10 +1,12 @@
 //! RDMA ports (InfiniBand, Omni-Path, RoCE, iWARP and EFA), whose traffic bypasses the network stack.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric;
+use anthill_protocol::metric::{self, Metric};
 use anthill_protocol::sample::Sample;
 
+use super::totals::Totals;
 use super::{MAX_DEVICES, Sensor, sysfs};
 
 /// The data counters count these.
@@ -17,11 +19,20 @@ const DRIVER_SENT: [&str; 3] = ["tx_bytes", "ip4OutOctets", "ip6OutOctets"];
 const DRIVER_ERRORS: [&str; 5] =
     ["rx_drops", "rdma_read_wr_err", "rdma_write_wr_err", "ip4InDiscards", "ip6InDiscards"];
 
-pub(super) struct Infiniband(PathBuf);
+const COUNTERS: [Metric; 3] =
+    [metric::INFINIBAND_RECEIVED, metric::INFINIBAND_SENT, metric::INFINIBAND_ERRORS];
+/// The label under which the ports past [`MAX_DEVICES`] are counted together.
+const OTHER_PORTS: &str = "other";
+
+pub(super) struct Infiniband {
+    dir: PathBuf,
+    /// One for each of the [`COUNTERS`], since a port may have only some of them.
+    others: [Totals<1>; 3],
+}
 
 impl Infiniband {
     pub(super) fn new(root: &Path) -> Self {
-        Self(root.join("sys/class/infiniband"))
+        Self { dir: root.join("sys/class/infiniband"), others: Default::default() }
     }
 }
 
@@ -32,12 +43,13 @@ fn sum(dir: &Path, names: &[&str]) -> Option<u64> {
 
 impl Sensor for Infiniband {
     fn read(&mut self, sample: &mut Sample) {
-        let ports = sysfs::entries(&self.0, "").into_iter().flat_map(|(device, dir)| {
+        let ports = sysfs::entries(&self.dir, "").into_iter().flat_map(|(device, dir)| {
             sysfs::entries(dir.join("ports"), "")
                 .into_iter()
                 .map(move |(port, dir)| (format!("{device}:{port}"), dir))
         });
-        for (port, dir) in ports.take(MAX_DEVICES) {
+        let mut others: [HashMap<String, [u64; 1]>; 3] = Default::default();
+        for (index, (port, dir)) in ports.enumerate() {
             let standard = dir.join("counters");
             let driver = dir.join("hw_counters");
             let bytes = |standard_name: &str, driver_names: &[&str]| {
@@ -45,17 +57,29 @@ impl Sensor for Infiniband {
                 words.map(|n| n.wrapping_mul(WORD_BYTES)).or_else(|| sum(&driver, driver_names))
             };
             let errors = sum(&standard, &ERRORS).or_else(|| sum(&driver, &DRIVER_ERRORS));
-            for (metric, value) in [
-                (metric::INFINIBAND_RECEIVED, bytes("port_rcv_data", &DRIVER_RECEIVED)),
-                (metric::INFINIBAND_SENT, bytes("port_xmit_data", &DRIVER_SENT)),
-                (metric::INFINIBAND_ERRORS, errors),
-                (
-                    metric::INFINIBAND_ACTIVE,
-                    sysfs::text(dir.join("state")).map(|state| state.starts_with("4:").into()),
-                ),
-            ] {
-                sample.put_if_known(metric.labelled("port", &port), value);
+            let counts = [
+                bytes("port_rcv_data", &DRIVER_RECEIVED),
+                bytes("port_xmit_data", &DRIVER_SENT),
+                errors,
+            ];
+            if index >= MAX_DEVICES {
+                for (ports, count) in others.iter_mut().zip(counts) {
+                    ports.extend(count.map(|count| (port.clone(), [count])));
+                }
+                continue;
             }
+            for (metric, count) in COUNTERS.into_iter().zip(counts) {
+                sample.put_if_known(metric.labelled("port", &port), count);
+            }
+            let is_active = sysfs::text(dir.join("state")).map(|state| state.starts_with("4:"));
+            sample.put_if_known(
+                metric::INFINIBAND_ACTIVE.labelled("port", &port),
+                is_active.map(u64::from),
+            );
+        }
+        for ((metric, totals), ports) in COUNTERS.into_iter().zip(&mut self.others).zip(others) {
+            let total = totals.advance(ports).map(|[total]| total);
+            sample.put_if_known(metric.labelled("port", OTHER_PORTS), total);
         }
     }
 }

@@ -404,3 +404,19 @@ fn file_systems_get_series_up_to_the_limit() {
         assert_eq!(sizes.count(), MAX_DEVICES);
     }
 }
+
+#[test]
+fn rdma_ports_past_the_most_that_get_series_are_counted_together() {
+    for count in [MAX_DEVICES, MAX_DEVICES + 2] {
+        let mut tree = Tree::new();
+        for words in [10, 25] {
+            for device in 0..count {
+                let path = format!("sys/class/infiniband/mlx5_{device}/ports/1/counters");
+                tree.write(&format!("{path}/port_rcv_data"), &words.to_string());
+            }
+            let values = tree.read();
+            assert_eq!(values.values().sum::<i64>(), 4 * words * count as i64);
+            assert_eq!(values.len(), count.min(MAX_DEVICES + 1));
+        }
+    }
+}

@@ -5,18 +5,18 @@ use std::collections::HashMap;
 /// Starts from the sum of the first devices' counters, and then adds each device's steps forward.
 /// A plain sum would jump whenever a device appeared.
 #[derive(Default)]
-pub(super) struct Totals {
-    last: HashMap<String, [u64; 2]>,
-    totals: Option<[u64; 2]>,
+pub(super) struct Totals<const N: usize = 2> {
+    last: HashMap<String, [u64; N]>,
+    totals: Option<[u64; N]>,
 }
 
-impl Totals {
+impl<const N: usize> Totals<N> {
     /// `None` when there is no device to count.
-    pub(super) fn advance(&mut self, devices: HashMap<String, [u64; 2]>) -> Option<[u64; 2]> {
+    pub(super) fn advance(&mut self, devices: HashMap<String, [u64; N]>) -> Option<[u64; N]> {
         let is_first = self.totals.is_none();
         for (device, now) in &devices {
-            let before = if is_first { &[0; 2] } else { self.last.get(device).unwrap_or(now) };
-            let totals = self.totals.get_or_insert_default();
+            let before = if is_first { &[0; N] } else { self.last.get(device).unwrap_or(now) };
+            let totals = self.totals.get_or_insert([0; N]);
             for (total, (now, before)) in totals.iter_mut().zip(now.iter().zip(before)) {
                 *total = total.wrapping_add(now.saturating_sub(*before));
             }
