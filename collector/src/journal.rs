@@ -71,6 +71,9 @@ impl Journal {
             }
             catalog.index_journal(&catalog.news(page.entries)?, page.next)
         })?;
+        if catalog.journal_start()?.is_none() {
+            catalog.set_journal_start(log.reader().files.list()?.first().copied().unwrap_or(0))?;
+        }
         let (files, roll) = (log.reader().files, Roll::new(catalog.clone()));
         Ok(Self {
             log: Mutex::new(log),
@@ -153,6 +156,13 @@ impl Journal {
     /// Checks the page after `from`, and returns where the next begins. New damage is made good
     /// from the catalog, and what that lacks, from our peers.
     pub(crate) fn scrub(&self, from: Position) -> Result<Option<Position>> {
+        if from == Position::default()
+            && let Some(file) = self.missing_file()?
+        {
+            let path = self.files.path(file);
+            tracing::error!(path = %path.display(), "rewriting the journal, which has lost a file");
+            return self.rewrite().map(|()| None);
+        }
         let Some(page) = self.page(from)? else { return Ok(None) };
         for Gap { at, cause } in &page.gaps {
             if !self.catalog.knows_journal_gap(*at)? {
@@ -162,6 +172,15 @@ impl Journal {
             }
         }
         Ok(Some(page.next))
+    }
+
+    /// The first file that has been written and not retired, but is gone.
+    fn missing_file(&self) -> Result<Option<u64>> {
+        let start = self.catalog.journal_start()?.unwrap_or(0);
+        let end = self.log.lock().end();
+        let present = self.files.list()?;
+        let mut written = start..end.file + u64::from(end.offset > 0);
+        Ok(written.find(|file| present.binary_search(file).is_err()))
     }
 
     /// Copies everything that the catalog has into new files, and retires the old ones. The log is
@@ -191,6 +210,7 @@ impl Journal {
             let log = self.log.lock();
             self.catalog.index_journal(&[], log.end())?;
         }
+        self.catalog.set_journal_start(first_new)?;
         for file in self.files.list()?.into_iter().filter(|&file| file < first_new) {
             self.retire(file)?;
         }

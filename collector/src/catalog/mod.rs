@@ -37,6 +37,8 @@ pub(crate) const HOUR: i64 = 3600;
 const ID: &[u8] = b"=id";
 const DOUBTS: &[u8] = b"=doubts";
 const JOURNAL_POSITION: &[u8] = b"=journal";
+/// The number of the journal's first file. The others follow it without a hole.
+const JOURNAL_START: &[u8] = b"=first";
 /// Followed by a position in the journal that was already unreadable when it was first indexed.
 const JOURNAL_GAP: &[u8] = b"=gap";
 /// Followed by a grain.
@@ -169,6 +171,14 @@ impl Catalog {
 
     pub(crate) fn journal_position(&self) -> Result<Position> {
         Ok(self.get(JOURNAL_POSITION)?.unwrap_or_default())
+    }
+
+    pub(crate) fn journal_start(&self) -> Result<Option<u64>> {
+        self.get(JOURNAL_START)
+    }
+
+    pub(crate) fn set_journal_start(&self, file: u64) -> Result<()> {
+        self.put(JOURNAL_START, &file).and_then(|()| self.flush())
     }
 
     pub(crate) fn note_journal_gap(&self, at: Position) -> Result<()> {

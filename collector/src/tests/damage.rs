@@ -131,3 +131,22 @@ fn a_log_is_read_whole_across_pages_and_files() {
     assert!(is_intact.unwrap());
     assert_eq!(files, [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1]);
 }
+
+#[test]
+fn a_deleted_journal_file_is_written_again_and_peers_are_asked_for_what_it_held() {
+    for deleted in [FIRST_FILE, "journal/000000000001"] {
+        let earlier = Lone::new();
+        earlier.record(vec![finished(1)]);
+        let history = earlier.copy(&["journal"]);
+        history.record(vec![finished(2)]);
+        history.scrub_journal();
+        assert!(!history.asks_peers_again());
+
+        fs::remove_file(history.dir.path().join(deleted)).unwrap();
+        history.scrub_journal();
+        assert!(history.asks_peers_again());
+        assert_eq!(history.copy(&["journal"]).jobs_of("u1"), [finished(2), finished(1)]);
+        history.scrub_journal();
+        assert_eq!(history.journal_files(), ["000000000002"], "it is rewritten only once");
+    }
+}
