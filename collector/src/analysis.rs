@@ -167,7 +167,7 @@ pub(crate) fn of(
         commands: commands(dossiers),
         timeline: timeline(job, dossiers, notes),
         findings: Vec::new(),
-        incomplete: summary.sketch.incomplete.clone(),
+        incomplete: summary.caveat_for(&summary.sketch),
     };
     JobView { usage, analysis: Some(analysis), ..view }
 }

@@ -154,7 +154,9 @@ impl History {
         let job = self.with_findings(job, &summary, recording.as_ref()).await?;
         // The summary outlasts the samples and their rollups.
         let fine = fine.filter(|fine| fine.samples > 0 || summary.samples == 0);
+        let caveat = summary.caveat_for(&fine.as_ref().unwrap_or(&summary).sketch);
         let mut sketch = fine.unwrap_or(summary).sketch;
+        sketch.incomplete = caveat;
         zoom.iter().for_each(|zoom| sketch.crop(zoom.start, zoom.end));
         sketch.trim();
         Ok(Profile { job, has_finer: sketch.interval_seconds > finest, sketch })

@@ -11,6 +11,7 @@ use anthill_protocol::metric::{self, Kind, SeriesKey};
 use anthill_protocol::points::Points;
 use anthill_protocol::profile::Series;
 use anthill_protocol::request::{Query, Refusal};
+use anthill_protocol::status::TOLERATED_SKEW_SECONDS;
 use jiff::Timestamp;
 
 use crate::gather::{Gathered, Wanted, nodes_at_once};
@@ -19,8 +20,6 @@ use crate::rollup::{self, BUCKET_SECONDS};
 use crate::{History, imported, spread};
 
 pub(crate) const HISTORY_IS_OFF: &str = "sample history is switched off";
-/// A smaller difference between two clocks may only be the delay of a node's digest.
-const TOLERATED_SKEW_SECONDS: i64 = 3;
 const DEFAULT_SPAN_SECONDS: i64 = 600;
 pub(crate) const MAX_POINTS_PER_SERIES: u64 = 100_000;
 pub(crate) const MAX_POINTS: usize = 5_000_000;

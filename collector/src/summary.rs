@@ -12,6 +12,8 @@ use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::metric::{self, Metric};
 use anthill_protocol::sketch::Sketch;
+use anthill_protocol::status::TOLERATED_SKEW_SECONDS;
+use anthill_protocol::units::format_duration;
 use anthill_protocol::{AttemptId, Name};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -63,6 +65,9 @@ pub(crate) struct Summary {
     /// False in one that the first release stored; see [`misweighted`].
     #[serde(default)]
     pub(crate) has_correct_weights: bool,
+    /// Says which of the job's nodes stamped their samples by another clock than its first node's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) clock_warning: Option<String>,
     /// Whether some collector did not answer.
     #[serde(skip)]
     pub(crate) is_partial: bool,
@@ -71,6 +76,7 @@ pub(crate) struct Summary {
 impl Summary {
     fn append(&mut self, later: Self) {
         self.sketch.append(later.sketch);
+        self.clock_warning = later.clock_warning.or(self.clock_warning.take());
         (self.samples, self.is_partial) = (self.samples + later.samples, later.is_partial);
         for (metric, tally) in later.tallies {
             self.tallies.entry(metric).or_insert(Tally::EMPTY).merge(&tally);
@@ -87,6 +93,12 @@ impl Summary {
             }
             known.extend(more.into_values());
         }
+    }
+
+    /// What to tell the reader of `sketch`, which covers this summary's job or a part of its run.
+    pub(crate) fn caveat_for(&self, sketch: &Sketch) -> Option<String> {
+        let caveats = sketch.incomplete.iter().chain(&self.clock_warning).cloned();
+        caveats.reduce(|one, other| format!("{one}; and {other}"))
     }
 
     /// As of the last sample. A finished job's record has the exact figures.
@@ -158,7 +170,29 @@ impl History {
         let is_off = !self.mesh.settings().policy.history;
         (summary.sketch.incomplete, summary.is_partial) =
             (incomplete.or(is_off.then(|| HISTORY_IS_OFF.into())), is_partial);
+        summary.clock_warning = self.clock_warning(job);
         Ok(summary)
+    }
+
+    fn clock_warning(&self, job: &JobRecord) -> Option<String> {
+        let mut skews = job.shares.iter().filter_map(|share| {
+            Some((&share.node, self.live().sighting(&share.node)?.clock_skew_seconds()))
+        });
+        let (first, first_skew) = skews.next()?;
+        let mut shifted = skews
+            .map(|(node, skew)| (node, skew.saturating_sub(first_skew)))
+            .filter(|(_, shift)| shift.abs() > TOLERATED_SKEW_SECONDS);
+        let (node, shift) = shifted.next()?;
+        let by = format_duration(shift.abs() as f64);
+        let way = if shift > 0 { "ahead of" } else { "behind" };
+        let more = match shifted.count() {
+            0 => String::new(),
+            count => format!(", and so are those of {count} more of the job's nodes"),
+        };
+        Some(format!(
+            "the clock of {node} was {by} {way} that of {first}, so its series are shifted or have \
+             gaps{more}"
+        ))
     }
 
     /// Before this second, all of the job's samples are with the collectors.

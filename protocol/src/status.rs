@@ -10,6 +10,9 @@ use crate::units::format_duration;
 use crate::view::MachineState;
 use crate::{Address, Name};
 
+/// A smaller difference between two clocks may only be the delay of a node's digest.
+pub const TOLERATED_SKEW_SECONDS: i64 = 3;
+
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub cluster: Name,
@@ -120,8 +123,9 @@ impl Status {
         );
         let clocks = (self.collectors.iter().map(|one| (&one.name, one.clock_skew_seconds)))
             .chain(self.nodes.iter().map(|one| (&one.name, one.clock_skew_seconds)));
-        let mut wrong =
-            clocks.filter_map(|(name, skew)| Some((name, skew.filter(|skew| skew.abs() > 3)?)));
+        let mut wrong = clocks.filter_map(|(name, skew)| {
+            Some((name, skew.filter(|skew| skew.abs() > TOLERATED_SKEW_SECONDS)?))
+        });
         warnings.extend(wrong.by_ref().take(5).map(|(name, skew)| {
             let (by, way) =
                 (format_duration(skew.abs() as f64), if skew > 0 { "ahead of" } else { "behind" });

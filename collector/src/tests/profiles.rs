@@ -305,3 +305,28 @@ fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query()
         assert_eq!(grid.interval, interval, "{elapsed} s on {nodes} nodes");
     }
 }
+
+#[test]
+fn a_page_says_for_good_that_the_jobs_nodes_had_clocks_over_3_seconds_apart() {
+    for (second_skew_ms, is_warned) in [(103_900, false), (104_900, true), (96_900, true)] {
+        let history = Lone::new();
+        let job = lasting(20.0, 2);
+        for (share, skew_ms) in job.shares.iter().zip([100_900, second_skew_ms]) {
+            let taken_at_ms = Timestamp::now().as_millisecond() + skew_ms;
+            let digest = Digest { taken_at_ms, safe_before: i64::MAX, ..Digest::default() };
+            history.history.live().note(&share.node, digest, &node(), Duration::ZERO);
+        }
+        let check = |history: &Lone| {
+            let Profile { job, sketch, .. } = profile(history, &job, Dossier::default());
+            assert_eq!(job.analysis.unwrap().incomplete, sketch.incomplete);
+            let caveat = sketch.incomplete.unwrap_or_default();
+            assert_eq!(caveat.contains("the clock of node-2 was 4"), is_warned, "{caveat}");
+            assert_eq!(caveat.is_empty(), !is_warned, "{caveat}");
+        };
+        check(&history);
+        history.record(vec![job.clone()]);
+        history.runtime.block_on(history.history.summarise_finished()).unwrap();
+        // This collector has heard of neither node.
+        check(&history.copy(&["journal"]));
+    }
+}
