@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `script` | The job's script |
 //! | `layout` | Its nodes, their porters and its credential, and which node this is |
+//! | `revoked-tokens` | Which tokens the porter must refuse |
 //! | `keeper.sock` | Where the keeper takes an [`Errand`] |
 //! | `metrics` | What the job publishes |
 //! | `seats` | Locked by the steps that are running |
@@ -12,13 +13,14 @@
 //! | `hosts.*`, `anthill-rsh` | For `mpirun` |
 
 use std::fs::{self, Permissions};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{PermissionsExt, fchown, lchown, symlink};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anthill_protocol::disk::{self, At, FileError};
 use anthill_protocol::launch::{Launch, Layout};
+use anthill_protocol::settings::{RevokedTokens, TokenRef};
 use anthill_protocol::{codec, slurm};
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +32,7 @@ pub const REMOTE_SHELL: &str = "anthill-rsh";
 pub(crate) const OPEN_MPI_HOSTS: &str = "hosts.openmpi";
 pub(crate) const MPICH_HOSTS: &str = "hosts.mpich";
 const SOCKET: &str = "keeper.sock";
+const REVOKED_TOKENS: &str = "revoked-tokens";
 pub(crate) const MAX_ERRAND_BYTES: usize = 16 << 10;
 
 /// What a job's own processes ask of its keeper, one to a connection. The keeper may be root, so
@@ -143,14 +146,37 @@ impl JobDir {
         codec::decode(&fs::read(&path).at(&path)?).map_err(|error| FileError::damaged(&path, error))
     }
 
+    /// If the list cannot be written, the old one is removed, so that the porter takes no token.
+    pub(crate) fn save_revoked_tokens(
+        &self,
+        revoked: Option<&RevokedTokens>,
+        uid: u32,
+    ) -> disk::Result<()> {
+        let path = self.0.join(REVOKED_TOKENS);
+        let draft = path.with_added_extension("draft");
+        let _ = fs::remove_file(&draft);
+        self.put(&draft, &codec::encode(&revoked), 0o400, uid)
+            .and_then(|()| fs::rename(&draft, &path).at(&path))
+            .inspect_err(|_| drop(fs::remove_file(&path)))
+    }
+
+    pub(crate) fn is_revoked(&self, token: &TokenRef) -> io::Result<bool> {
+        let bytes = match fs::read(self.0.join(REVOKED_TOKENS)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(true),
+            other => other?,
+        };
+        let revoked: Option<RevokedTokens> = codec::decode(&bytes).map_err(io::Error::other)?;
+        Ok(revoked.is_some_and(|revoked| revoked.contains(token)))
+    }
+
     /// Returns once the keeper has taken it.
-    pub fn mark(&self, label: &str) -> std::io::Result<()> {
+    pub fn mark(&self, label: &str) -> io::Result<()> {
         let mut keeper = self.call_keeper()?;
         keeper.write_all(&codec::encode(&Errand::Mark(label.into())))?;
         keeper.read(&mut [0]).map(drop)
     }
 
-    pub(crate) fn call_keeper(&self) -> std::io::Result<UnixStream> {
+    pub(crate) fn call_keeper(&self) -> io::Result<UnixStream> {
         let (_dir, path) = short_path(&self.0, SOCKET)?;
         UnixStream::connect(path)
     }

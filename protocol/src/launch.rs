@@ -10,6 +10,7 @@ use crate::job::{Outcome, Program, Share};
 use crate::pattern::Blanks;
 use crate::resources::{Resources, Signal};
 use crate::rota::Rota;
+use crate::settings::RevokedTokens;
 use crate::{Address, AttemptId, Revision, User};
 
 /// All that a node needs to run its share of one attempt.
@@ -78,6 +79,9 @@ pub struct Steering {
     /// Whether it is suspended because the owner of one of its nodes needs that.
     #[serde(default)]
     pub is_recalled: bool,
+    /// For an attempt with porters. A collector adds this from the settings as it sends the order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revoked_tokens: Option<Box<RevokedTokens>>,
 }
 
 /// How far a node has got with an attempt.

@@ -14,6 +14,12 @@ use crate::{Address, Identity, Name, RandomId, Revision, Role};
 
 const DAY: u64 = 24 * 3600;
 
+/// How long an invitation lasts if its maker does not say. A diskless credential lasts until it is
+/// revoked, because its nodes use it at every boot.
+pub fn default_invitation_seconds(is_diskless: bool) -> Option<u64> {
+    (!is_diskless).then_some(3600)
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub revision: Revision,
@@ -46,6 +52,25 @@ pub struct Revocations {
     pub before: Revision,
     /// Each with the Unix second at which it expires anyway.
     pub tokens: BTreeMap<RandomId, i64>,
+}
+
+impl Revocations {
+    fn covers(&self, id: RandomId, issued: Revision) -> bool {
+        issued < self.before || self.tokens.contains_key(&id)
+    }
+}
+
+/// All that a job's porters need to tell whether a token of the job's user has been revoked.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct RevokedTokens {
+    generation: u64,
+    of_user: Revocations,
+}
+
+impl RevokedTokens {
+    pub fn contains(&self, token: &TokenRef) -> bool {
+        token.generation < self.generation || self.of_user.covers(token.id, token.issued)
+    }
 }
 
 /// Identifies a token well enough to tell whether it is still valid. It is no secret.
@@ -316,10 +341,16 @@ impl Settings {
 
     /// Whether the token has neither expired nor been revoked.
     pub fn accepts_token(&self, token: &TokenRef, now: Timestamp) -> bool {
-        let is_revoked = self.revocations.get(&token.user).is_some_and(|revoked| {
-            token.issued < revoked.before || revoked.tokens.contains_key(&token.id)
-        });
+        let revocations = self.revocations.get(&token.user);
+        let is_revoked = revocations.is_some_and(|all| all.covers(token.id, token.issued));
         token.generation >= self.token_generation && now.as_second() < token.expires && !is_revoked
+    }
+
+    /// Returns `None` if nothing has been revoked that could be a token of this user's.
+    pub fn revoked_tokens_of(&self, user: &str) -> Option<RevokedTokens> {
+        let of_user = self.revocations.get(user).cloned().unwrap_or_default();
+        let revoked = RevokedTokens { generation: self.token_generation, of_user };
+        (revoked != RevokedTokens::default()).then_some(revoked)
     }
 
     /// Whether the holder of a good certificate still belongs. One that was enrolled after these

@@ -1,6 +1,6 @@
 //! What a node is told of a reservation that has begun, and whom it finds there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -21,6 +21,9 @@ pub struct Tenancy {
     pub launch: Launch,
     /// The holder, and all who share it.
     pub users: BTreeSet<String>,
+    /// The uid that each of `users` must have. Those who are missing here go by name alone.
+    #[serde(default)]
+    pub uids: BTreeMap<String, u32>,
     pub berth: reservation::Berth,
     pub from: Timestamp,
     pub until: Timestamp,

@@ -4,7 +4,9 @@ use anthill_collector::look_up_uid;
 use anthill_protocol::link::Ticket;
 use anthill_protocol::request::{Administration, Closure, Refusal};
 use anthill_protocol::rules::{RulesView, Ruling};
-use anthill_protocol::settings::{AdminAction, Change, Invitation, Leaving, Setting, SettingsView};
+use anthill_protocol::settings::{
+    AdminAction, Change, Invitation, Leaving, Setting, Settings, SettingsView,
+};
 use anthill_protocol::units::{format_count, format_duration};
 use anthill_protocol::{Name, RandomId, Revision, Role};
 use anthill_scheduler::Event;
@@ -106,6 +108,26 @@ fn describe(order: &Administration) -> String {
     }
 }
 
+/// A collector of the first release cannot read a log entry that trusts a node, or any after it.
+fn check_all_can_apply_trust(
+    settings: &Settings,
+    version_of: impl Fn(&Name) -> Option<String>,
+) -> Result<(), Refusal> {
+    // Such an entry is in the log already, and taking trust away must not wait for a dead collector.
+    if settings.nodes.values().any(|node| node.is_trusted) {
+        return Ok(());
+    }
+    for name in settings.staying() {
+        let why = match version_of(name) {
+            None => "has not been heard from, so its release is unknown; start it or revoke it",
+            Some(version) if !version.starts_with("0.1.") => continue,
+            Some(_) => "runs a release that cannot trust nodes; upgrade it first",
+        };
+        return Err(Refusal::Invalid(format!("the collector {name} {why}")));
+    }
+    Ok(())
+}
+
 impl Bridge {
     pub(crate) fn settings_view(&self, caller: &Caller) -> SettingsView {
         let (settings, is_admin) = (self.settings(), self.is_admin(caller));
@@ -122,7 +144,7 @@ impl Bridge {
     }
 
     pub(crate) fn rules_view(&self, caller: &Caller) -> RulesView {
-        let mut view = self.decisions.scheduler().rules_view(Timestamp::now());
+        let mut view = self.decisions.scheduler().rules_view(&caller.user, Timestamp::now());
         if !self.is_admin(caller) {
             view.restrict_to(&caller.user.name);
         }
@@ -157,6 +179,9 @@ impl Bridge {
             }
             Administration::Change(Change::TrustNode(..)) if self.config.declared.is_some() => {
                 invalid("a local cluster's nodes are on its collectors' machine, so they are always trusted".into())
+            }
+            Administration::Change(Change::TrustNode(..)) => {
+                check_all_can_apply_trust(&self.settings(), |name| self.mesh().version_of(name))
             }
             // It would be shut out while it still votes, perhaps alone.
             Administration::Change(Invite { role: Some(Role::Collector), replaces: true, name, .. })
@@ -238,5 +263,31 @@ impl Bridge {
         collectors.sort_by_key(|(name, _)| !self.mesh().is_alive(name));
         let collectors = collectors.into_iter().map(|(_, address)| address).collect();
         Ok(Ticket { guest, role, is_diskless, collectors }.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::settings::{Collector, Node};
+
+    use super::*;
+
+    #[test]
+    fn the_first_node_is_trusted_only_once_every_collector_is_known_to_be_upgraded() {
+        let mut settings = Settings::default();
+        let enrolment = Revision::default();
+        let address = "host:1".parse().unwrap();
+        let collector = Collector { enrolment, address, url: String::new(), leaving: None };
+        settings.collectors.insert("c1".parse().unwrap(), collector);
+        let check = |settings: &Settings, version: Option<&str>| {
+            check_all_can_apply_trust(settings, |_| version.map(String::from))
+                .map_err(|refusal| refusal.to_string())
+        };
+        assert_eq!(check(&settings, Some(anthill_protocol::VERSION)), Ok(()));
+        assert!(check(&settings, Some("0.1.0")).unwrap_err().contains("c1 runs a release"));
+        assert!(check(&settings, None).unwrap_err().contains("c1 has not been heard from"));
+        let node = Node { enrolment, role: Role::Node, is_trusted: true };
+        settings.nodes.insert("n1".parse().unwrap(), node);
+        assert_eq!(check(&settings, None), Ok(()));
     }
 }

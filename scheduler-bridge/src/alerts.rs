@@ -1,11 +1,14 @@
 //! Alerts: who may see them, what agents may say of theirs, and their actions on the queue.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use anthill_collector::HistoryError;
 use anthill_plugins::Findings;
 use anthill_plugins::reactions::{self, Reaction};
 use anthill_protocol::alert::{
     Alert, AlertFilter, AlertView, Bulletin, DeedOutcome, Intervention, JOB_ENDED,
-    MAX_OPEN_PER_AGENT, MAX_REPORTED_BYTES, Measure, Owner, Replay, is_notice,
+    MAX_OPEN_PER_AGENT, MAX_REPORTED_BYTES, Measure, Owner, Reactions, Replay, is_notice,
 };
 use anthill_protocol::listing::AlertCursor;
 use anthill_protocol::profile::{Script, ScriptType};
@@ -14,6 +17,7 @@ use anthill_protocol::settings::Change;
 use anthill_protocol::{Name, codec};
 use anthill_scheduler::Event;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 
 use crate::door::forbidden;
 use crate::{Bridge, Caller};
@@ -21,6 +25,22 @@ use crate::{Bridge, Caller};
 const MAX_BULLETIN_ALERTS: usize = 100;
 /// Between looks for the alerts of agents that have been revoked.
 const SWEEP_SECONDS: i64 = 30;
+
+/// The reactions that agents have acted for, compiled once for each version of their source.
+#[derive(Default)]
+pub(crate) struct CompiledReactions(Mutex<BTreeMap<String, Arc<Reaction>>>);
+
+impl CompiledReactions {
+    fn get(&self, installed: &Reactions, name: &str) -> Option<Arc<Reaction>> {
+        let source = &installed.scripts.get(name)?.source;
+        let mut compiled = self.0.lock();
+        if compiled.get(name).is_none_or(|reaction| reaction.source() != &source[..]) {
+            compiled.retain(|name, _| installed.scripts.contains_key(name));
+            compiled.insert(name.into(), Reaction::compile(name, source).ok()?.into());
+        }
+        compiled.get(name).cloned()
+    }
+}
 
 /// For an alert that nobody looks after any more.
 fn abandon(mut alert: Alert) -> Alert {
@@ -154,8 +174,10 @@ impl Bridge {
         let is_scripted = script.is_some_and(|one| {
             one.is_on_agents
                 && !one.is_dry_run
-                && Reaction::compile(&order.plugin, &one.source)
-                    .is_ok_and(|reaction| reaction.can_take(&order.measure))
+                && self
+                    .compiled_reactions
+                    .get(&settings.reactions, &order.plugin)
+                    .is_some_and(|reaction| reaction.can_take(&order.measure))
         });
         let is_sound =
             order.subject.node.as_ref() == Some(node) && codec::encode(order).len() < 8 << 10;

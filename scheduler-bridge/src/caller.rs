@@ -6,6 +6,7 @@ use anthill_collector::look_up_uid;
 use anthill_protocol::request::Refusal;
 use anthill_protocol::settings::{AdminAction, Settings, TokenRef};
 use anthill_protocol::{Name, RandomId, Revision, User, codec};
+use anthill_scheduler::Origin;
 use jiff::Timestamp;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
@@ -150,6 +151,26 @@ impl Caller {
     }
 }
 
+/// Whether a job of this user and origin would be an admin's on a trusted node, though its
+/// submitter was no admin.
+pub(crate) fn would_gain_admin_rights(settings: &Settings, user: &User, origin: Origin) -> bool {
+    origin.is_untrusted
+        && settings.admins.contains(&user.name)
+        && settings.admin_uids.get(&user.name).is_none_or(|uid| *uid == user.uid)
+}
+
+/// The nodes on which a job of this user and origin would have rights that its submitter lacked.
+pub(crate) fn nodes_closed_to(settings: &Settings, user: &User, origin: Origin) -> BTreeSet<Name> {
+    let is_listed = would_gain_admin_rights(settings, user, origin);
+    if !is_listed && !origin.is_root_on_collectors {
+        return BTreeSet::new();
+    }
+    let closed = settings.nodes.iter().filter(|(name, node)| {
+        settings.collectors.contains_key(name) || is_listed && node.is_trusted
+    });
+    closed.map(|(name, _)| name.clone()).collect()
+}
+
 impl Bridge {
     pub fn is_admin(&self, caller: &Caller) -> bool {
         caller.is_collectors_root
@@ -197,17 +218,19 @@ impl Bridge {
     /// The nodes on which a job of the caller's would have admin rights that the caller lacks.
     /// Without this, root on any node could get those rights by submitting a job.
     pub(crate) fn nodes_closed_to(&self, caller: &Caller) -> BTreeSet<Name> {
-        let settings = self.settings();
-        let is_listed = settings.admins.contains(caller.name())
-            && settings.admin_uids.get(caller.name()).is_none_or(|uid| *uid == caller.user.uid);
-        let is_owner = [0, self.config.owner_uid].contains(&caller.user.uid);
-        if self.is_admin(caller) || !(is_listed || is_owner) {
-            return BTreeSet::new();
+        nodes_closed_to(&self.settings(), &caller.user, self.origin_of(caller))
+    }
+
+    /// What to record in a job of the caller's, so that nodes can be closed to it later too.
+    pub(crate) fn origin_of(&self, caller: &Caller) -> Origin {
+        if self.is_admin(caller) {
+            return Origin::default();
         }
-        let closed = settings.nodes.iter().filter(|(name, node)| {
-            settings.collectors.contains_key(name) || is_listed && node.is_trusted
-        });
-        closed.map(|(name, _)| name.clone()).collect()
+        let is_local_cluster = self.config.declared.is_some();
+        Origin {
+            is_untrusted: !is_local_cluster && !caller.voucher.is_trusted(&self.settings()),
+            is_root_on_collectors: [0, self.config.owner_uid].contains(&caller.user.uid),
+        }
     }
 
     /// Refuses to start a process on any of `nodes` that is closed to the caller.

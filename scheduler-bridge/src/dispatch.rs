@@ -19,6 +19,7 @@ use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{Hello, MAX_MESSAGE_BYTES, Order, Report};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::request::Refusal;
+use anthill_protocol::settings::{RevokedTokens, TokenRef};
 use anthill_protocol::{Address, AttemptId, Identity, Name, Revision, Role, codec};
 use anthill_scheduler::{Event, Scheduler};
 use quinn::{RecvStream, SendStream};
@@ -26,6 +27,7 @@ use tokio::sync::{mpsc, watch};
 
 use crate::Bridge;
 use crate::placement::gathering;
+use crate::state::State;
 
 /// Reports from one node that may be waiting to be committed together.
 const REPORTS_AT_ONCE: usize = 256;
@@ -146,17 +148,22 @@ impl Bridge {
         held: &Held,
     ) -> Result<Infallible, DispatchError> {
         let (mut changes, mut reports) = (self.decisions.changes_on(node), held.subscribe());
+        let mut revocations_sent = BTreeMap::new();
         loop {
             let mut orders = None;
             held.send_if_modified(|held| {
-                orders = reconcile(&self.decisions.scheduler(), node, inventory, held);
+                let state = self.decisions.state();
+                orders = reconcile(&state.scheduler, node, inventory, held);
+                if let Some(orders) = &mut orders {
+                    add_revocations(&state, node, orders, &mut revocations_sent);
+                }
                 false
             });
             for mut order in orders.ok_or(DispatchError::Displaced)? {
                 if let Order::Launch(launch) = &mut order
                     && (launch.layout.shares.len() > 1 || launch.program.is_attached())
                 {
-                    launch.layout = self.with_credential(launch.layout.clone())?;
+                    launch.layout = self.with_credential(launch.layout.clone(), None)?;
                 }
                 link::send(&mut stream, &order).await?;
             }
@@ -167,8 +174,12 @@ impl Bridge {
         }
     }
 
-    pub(crate) fn with_credential(&self, layout: Layout) -> Result<Layout, Refusal> {
-        let credential = self.authority.attempt_credential(layout.attempt);
+    pub(crate) fn with_credential(
+        &self,
+        layout: Layout,
+        token: Option<&TokenRef>,
+    ) -> Result<Layout, Refusal> {
+        let credential = self.authority.attempt_credential(layout.attempt, token);
         let credential = credential.map_err(|error| Refusal::Invalid(error.to_string()))?;
         Ok(Layout { credential: Some(credential), ..layout })
     }
@@ -242,6 +253,36 @@ async fn take_reports(
             });
         }
         heard.send(report).await.map_err(|_| LinkError::Closed)?;
+    }
+}
+
+/// Tells each attempt with porters which of its user's tokens are revoked: with all its steering,
+/// and whenever that differs from what is in `sent`.
+fn add_revocations(
+    state: &State,
+    node: &Name,
+    orders: &mut Vec<Order>,
+    sent: &mut BTreeMap<AttemptId, RevokedTokens>,
+) {
+    let State { scheduler, settings, .. } = state;
+    let sent_before = std::mem::take(sent);
+    let held = scheduler.nodes().get(node).into_iter().flat_map(|node| node.holdings.keys());
+    for job in held.filter_map(|id| scheduler.jobs().get(id)) {
+        if job.record.is_watched() || job.is_stopping() || !scheduler.has_porters(job) {
+            continue;
+        }
+        let Some(steering) = job.steering() else { continue };
+        let Some(revoked) = settings.revoked_tokens_of(&job.record.user.name) else { continue };
+        let attempt = job.record.attempt_id();
+        let is_its_steering =
+            |order: &Order| matches!(order, Order::Steer(to, _) if *to == attempt);
+        if sent_before.get(&attempt) != Some(&revoked) || orders.iter().any(is_its_steering) {
+            let mut steering = steering.clone();
+            steering.revoked_tokens = Some(revoked.clone().into());
+            orders.retain(|order| !is_its_steering(order));
+            orders.push(Order::Steer(attempt, steering));
+        }
+        sent.insert(attempt, revoked);
     }
 }
 

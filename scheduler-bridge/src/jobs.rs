@@ -34,12 +34,6 @@ impl Bridge {
         if self.config.declared.is_none() && !spec.resources.shares_cpus {
             spec.resources.cpus.get_or_insert(1);
         }
-        if let Some(id) = spec.resources.reservation {
-            let scheduler = self.decisions.scheduler();
-            if scheduler.is_tenant(id, caller.name()) && !caller.is_tenant(&scheduler, id) {
-                return forbidden(format!("the reservation {id} is another user's of your name"));
-            }
-        }
         self.check_nodes_open(caller, spec.resources.on.iter())?;
         let closed = self.nodes_closed_to(caller);
         if closed.len() == self.settings().nodes.len() {
@@ -49,6 +43,7 @@ impl Bridge {
         self.vet_mail(&mut spec.resources, &caller.user.name).await?;
         let (user, script) = (caller.user.clone(), spec.program.script.clone());
         let mut submission = Submission::new(request, user, spec);
+        submission.origin = Some(self.origin_of(caller));
         if self.decisions.scheduler().admits(&submission).is_err() {
             // What we know of the nodes may be out of date.
             self.decisions.catch_up().await?;
@@ -268,6 +263,6 @@ impl Bridge {
         let _ = tokio::time::timeout(WAIT_ROUND, changes.wait_for(|_| begun().is_some())).await;
         let Some(layout) = begun() else { return Ok(None) };
         self.check_nodes_open(caller, layout.shares.iter().map(|share| &share.node))?;
-        self.with_credential(layout).map(Some)
+        self.with_credential(layout, caller.token.as_ref()).map(Some)
     }
 }

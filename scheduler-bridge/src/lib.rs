@@ -131,6 +131,7 @@ pub struct Bridge {
     /// For the answers that agents relay to their users.
     answers: AnswerBudget,
     frameworks: mesos::Subscribers,
+    compiled_reactions: alerts::CompiledReactions,
 }
 
 impl Bridge {
@@ -181,6 +182,7 @@ impl Bridge {
             hellos: Room::for_requests_of(MAX_MESSAGE_BYTES),
             answers: AnswerBudget::default(),
             frameworks: mesos::Subscribers::default(),
+            compiled_reactions: alerts::CompiledReactions::default(),
         }))
     }
 

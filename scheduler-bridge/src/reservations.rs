@@ -5,33 +5,22 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::time::Duration;
 
-use anthill_protocol::blocking::off_thread;
+use anthill_collector::look_up_uid;
 use anthill_protocol::request::Refusal;
 use anthill_protocol::reservation::{Rebooking, ReservationView, Wish};
 use anthill_protocol::{JobId, RandomId, User};
 use anthill_scheduler::{BookerRole, Event, Reservation, Scheduler};
 use jiff::Timestamp;
-use tokio::time::timeout;
 
 use crate::door::forbidden;
 use crate::state::Decision;
 use crate::{Bridge, Caller};
 
-const LOOKUP_DEADLINE: Duration = Duration::from_secs(10);
-
-fn uid_of(name: &str) -> nix::Result<Option<u32>> {
-    Ok(nix::unistd::User::from_name(name)?.map(|user| user.uid.as_raw()))
-}
-
 impl Caller {
     /// Whether the caller holds the reservation, or is named in it as a guest.
     pub(crate) fn is_tenant(&self, scheduler: &Scheduler, id: JobId) -> bool {
-        match scheduler.reservations().get(&id) {
-            Some(one) if one.holder.name == self.user.name => self.user.owns(&one.holder),
-            _ => scheduler.is_tenant(id, self.name()),
-        }
+        scheduler.may_use_reservation(id, &self.user)
     }
 }
 
@@ -99,21 +88,30 @@ impl Bridge {
     /// The people of these names. A collector need not share the nodes' user directory, so whoever
     /// has had a job is known too, though only by name.
     async fn known_users(&self, names: BTreeSet<String>) -> Result<Vec<User>, Refusal> {
-        if names.is_empty() {
-            return Ok(Vec::new());
+        let mut users = Vec::new();
+        let mut failure = None;
+        for name in names {
+            // A directory that has failed is not asked again, or each name could cost a deadline.
+            let mut uid = None;
+            if failure.is_none() {
+                match look_up_uid(&name).await {
+                    Ok(found) => uid = found,
+                    Err(refusal) => failure = Some(refusal),
+                }
+            }
+            if uid.is_none() && !self.decisions.scheduler().knows_user(&name) {
+                let unknown = || Refusal::Invalid(format!("there is no user {name:.70}"));
+                return Err(failure.unwrap_or_else(unknown));
+            }
+            users.push(User { name, uid: uid.unwrap_or(User::UNKNOWN_UID) });
         }
-        let look_up = move || names.into_iter().map(|name| (uid_of(&name), name)).collect();
-        let failed = |why: String| Refusal::NotNow(format!("{}'s user directory {why}", self.us()));
-        let found: Vec<_> = timeout(LOOKUP_DEADLINE, off_thread(look_up))
-            .await
-            .map_err(|_| failed("does not answer".into()))?;
-        let users = found.into_iter().map(|(uid, name)| match uid {
-            Ok(Some(uid)) => Ok(User { name, uid }),
-            _ if self.decisions.scheduler().knows_user(&name) => Ok(User::named(name)),
-            Ok(None) => Err(Refusal::Invalid(format!("there is no user {name:.70}"))),
-            Err(error) => Err(failed(format!("failed: {error}"))),
-        });
-        users.collect()
+        Ok(users)
+    }
+
+    /// For someone who is known only by name, this is the uid that last used the name.
+    fn best_known_uid(&self, user: &User) -> Option<u32> {
+        let own = Some(user.uid).filter(|&uid| uid != User::UNKNOWN_UID);
+        own.or_else(|| self.decisions.scheduler().latest_uid(&user.name))
     }
 
     pub(crate) async fn reserve(
@@ -131,11 +129,13 @@ impl Bridge {
             scheduler.may_reserve((request, &user), &wish, role, now)
         })
         .await?;
-        self.known_users(wish.users.clone()).await?;
+        let guests = self.known_users(wish.users.clone()).await?;
+        let with_uid = |guest: &User| Some((guest.name.clone(), self.best_known_uid(guest)?));
+        let guest_uids = guests.iter().filter_map(with_uid).collect();
         let action = wish.periods.first().filter(|_| wish.is_maintenance).map(|(from, until)| {
             caller.action(request, format!("booked maintenance from {from:.0} to {until:.0}"))
         });
-        let event = Event::Reserve { request, user, wish, role };
+        let event = Event::Reserve { request, user, wish, guest_uids, role };
         let first = self.decisions.decide(Decision::Queue(event), action).await?.job;
         let first = first.ok_or_else(|| Refusal::Invalid("nothing was booked".into()))?;
         let behind = |_| {
@@ -175,6 +175,7 @@ impl Bridge {
                 if let Some(found) = found.filter(|found| found.uid != User::UNKNOWN_UID) {
                     *to = found;
                 }
+                to.uid = self.best_known_uid(to).unwrap_or(User::UNKNOWN_UID);
             }
             self.check_current(|scheduler, now| {
                 if scheduler.has_taken(request, &caller.user) {

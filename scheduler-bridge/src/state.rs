@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::amendment::{self, Amendment};
+use crate::caller::{nodes_closed_to, would_gain_admin_rights};
 
 /// So many admins' actions are remembered, for their repeats.
 const REMEMBERED_ACTIONS: usize = 256;
@@ -71,6 +72,30 @@ fn is_enrolled(settings: &Settings, name: &Name, is_workstation: bool) -> bool {
     settings.nodes.get(name).is_some_and(|node| (node.role == Role::Workstation) == is_workstation)
 }
 
+/// The nodes on which some users have more rights than elsewhere, each with whether it is trusted
+/// and whether it is a collector's machine.
+fn privileged_nodes(settings: &Settings) -> BTreeSet<(Name, bool, bool)> {
+    let all = settings.nodes.iter();
+    all.map(|(name, node)| (name, node.is_trusted, settings.collectors.contains_key(name)))
+        .filter(|&(_, is_trusted, is_collector)| is_trusted || is_collector)
+        .map(|(name, is_trusted, is_collector)| (name.clone(), is_trusted, is_collector))
+        .collect()
+}
+
+/// A job that is on the node already cannot be kept off it.
+fn check_trust(scheduler: &Scheduler, settings: &Settings, name: &Name) -> Result<(), Refusal> {
+    let held = scheduler.nodes().get(name).into_iter().flat_map(|node| node.holdings.keys());
+    let mut jobs = held.filter_map(|id| scheduler.jobs().get(id));
+    match jobs.find(|job| would_gain_admin_rights(settings, &job.record.user, job.origin)) {
+        None => Ok(()),
+        Some(job) => Err(Refusal::Invalid(format!(
+            "job {} runs on {name} as the admin {}, but came from a machine that is not trusted; \
+             cancel it or wait for its end",
+            job.record.id, job.record.user.name
+        ))),
+    }
+}
+
 impl State {
     pub(crate) fn founded_on(settings: Settings) -> Self {
         Self { settings, ..Self::default() }
@@ -96,6 +121,10 @@ impl State {
             }
             _ => None,
         };
+        let adds_admin =
+            matches!(decision, Decision::Amend(Amendment::Change(Change::AddAdmin(_))));
+        let privileged_before =
+            (!matches!(decision, Decision::Queue(_))).then(|| privileged_nodes(&self.settings));
         let (stamp, mut effects) = (Stamp { revision, at }, Vec::new());
         let reply = self.decide(stamp, decision, &mut effects).map(|job| {
             let record =
@@ -106,6 +135,11 @@ impl State {
             self.settings.admin_uids.extend(new_admin);
             self.actions.push_front((id, action, decided.clone()));
             self.actions.truncate(REMEMBERED_ACTIONS);
+        }
+        let settings = &self.settings;
+        if adds_admin || privileged_before.is_some_and(|old| old != privileged_nodes(settings)) {
+            let closed_to = |user: &User, origin| nodes_closed_to(settings, user, origin);
+            effects.extend(self.scheduler.exclude_nodes(stamp, closed_to));
         }
         (reply, effects)
     }
@@ -120,6 +154,19 @@ impl State {
         let (mut events, mut before) = (Vec::new(), Vec::new());
         if !matches!(decision, Decision::Queue(_)) {
             before.extend(settings.nodes.keys().cloned());
+        }
+        match &decision {
+            Decision::Amend(Amendment::Change(Change::TrustNode(name, true))) => {
+                check_trust(scheduler, settings, name)?;
+            }
+            // Porters must hear of a revocation.
+            Decision::Amend(Amendment::Change(
+                Change::RevokeTokens | Change::RevokeTokensOf(..),
+            )) => {
+                let busy = scheduler.nodes().iter().filter(|(_, node)| !node.holdings.is_empty());
+                effects.extend(busy.map(|(name, _)| Effect::Dispatch(name.clone())));
+            }
+            _ => {}
         }
         match decision {
             Decision::Queue(Event::Joined { node, is_workstation, .. })
@@ -186,7 +233,73 @@ impl State {
 
 #[cfg(test)]
 mod tests {
+    use anthill_protocol::job::{JobSpec, Program};
+    use anthill_protocol::node::Inventory;
+    use anthill_scheduler::{LiveNode, Origin, Submission};
+
     use super::*;
+
+    const AT: Timestamp = Timestamp::UNIX_EPOCH;
+
+    fn commit(state: &mut State, decision: Decision) -> Reply {
+        state.apply(1, Proposal { at: AT, decision, action: None }).0
+    }
+
+    fn change(state: &mut State, change: Change) -> Reply {
+        commit(state, Decision::Amend(Amendment::Change(change)))
+    }
+
+    /// A cluster of one node, with a waiting array of two tasks in the name `alice`.
+    fn with_array(node: &Name, is_untrusted: bool) -> State {
+        let mut state = State::default();
+        let enrolled = Node { enrolment: Revision::default(), role: Role::Node, is_trusted: false };
+        state.settings.nodes.insert(node.clone(), enrolled);
+        let inventory = Inventory { offered_cpus: 2, ..Inventory::default() }.into();
+        let joined = Event::Joined { node: node.clone(), inventory, is_workstation: false };
+        commit(&mut state, Decision::Queue(joined)).unwrap();
+        let program = Program { arguments: vec!["true".into()], ..Program::default() }.into();
+        let spec = JobSpec { program, array: Some("1-2".parse().unwrap()), ..JobSpec::default() };
+        let user = User { name: "alice".into(), uid: 1000 };
+        let mut submission = Submission::new(RandomId(1), user, spec);
+        submission.origin = Some(Origin { is_untrusted, ..Origin::default() });
+        commit(&mut state, Decision::Queue(Event::Submit(submission.into()))).unwrap();
+        state
+    }
+
+    #[test]
+    fn a_job_from_an_untrusted_node_is_kept_off_a_node_that_gives_admin_rights_later() {
+        let node: Name = "a".parse().unwrap();
+        let live = [(node.clone(), LiveNode::default())].into();
+        let trust = Change::TrustNode(node.clone(), true);
+        let add = Change::AddAdmin("alice".into());
+        for (is_untrusted, starts) in [(true, 0), (false, 2)] {
+            for [first, second] in [[&trust, &add], [&add, &trust]] {
+                let mut state = with_array(&node, is_untrusted);
+                change(&mut state, first.clone()).unwrap();
+                let earlier_plan = state.scheduler.plan(&live, AT);
+                assert_eq!(earlier_plan.starts.len(), 2);
+                change(&mut state, second.clone()).unwrap();
+                assert_eq!(state.scheduler.plan(&live, AT).starts.len(), starts);
+                commit(&mut state, Decision::Queue(Event::Plan(earlier_plan))).unwrap();
+                assert_eq!(state.scheduler.running_jobs(), starts);
+            }
+        }
+    }
+
+    #[test]
+    fn a_node_is_not_trusted_while_it_runs_an_admins_job_from_an_untrusted_node() {
+        let node: Name = "a".parse().unwrap();
+        let live = [(node.clone(), LiveNode::default())].into();
+        for is_untrusted in [true, false] {
+            let mut state = with_array(&node, is_untrusted);
+            change(&mut state, Change::AddAdmin("alice".into())).unwrap();
+            let plan = state.scheduler.plan(&live, AT);
+            commit(&mut state, Decision::Queue(Event::Plan(plan))).unwrap();
+            let reply = change(&mut state, Change::TrustNode(node.clone(), true));
+            assert_eq!(reply.is_err(), is_untrusted, "{reply:?}");
+            assert_eq!(state.settings.nodes[&node].is_trusted, !is_untrusted);
+        }
+    }
 
     #[test]
     fn a_repeated_admin_action_has_no_effect_while_it_is_among_the_latest_256() {

@@ -86,6 +86,14 @@ impl Scheduler {
         wanted.account = self.account_for(&user.name, &wanted.account)?;
         if let Some(id) = wanted.reservation {
             let wanted = self.admit_within(id, user, wanted)?;
+            if submission.origin.is_some()
+                && let Some(id) = wanted.reservation
+                && !self.may_use_reservation(id, user)
+            {
+                return Err(Refusal::Forbidden(format!(
+                    "the reservation {id} is for another user of your name"
+                )));
+            }
             if submission.is_limited_in_reservation {
                 self.check_limits_in_reservation(user, &wanted, count as u32)?;
             }

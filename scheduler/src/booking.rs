@@ -264,6 +264,7 @@ impl Scheduler {
             name: if name.trim().is_empty() { default_name.into() } else { name },
             holder: user.clone(),
             users: Arc::new(users.into_iter().filter(|name| *name != user.name).collect()),
+            guest_uids: Arc::default(),
             group,
             account: account?,
             extent: extent.into(),
@@ -280,6 +281,7 @@ impl Scheduler {
             is_used: false,
             intrusions: Vec::new(),
             booked_by: None,
+            booker_uid: None,
             displaced: Vec::new(),
         };
         let search = self.search(&first, now)?;
@@ -331,6 +333,9 @@ impl Scheduler {
                 let account = self.account_for(&to.name, "")?;
                 for one in &mut meant {
                     let giver = (one.holder.name.clone(), one.account.clone());
+                    if one.booked_by.is_none() && role == Some(BookerRole::User) {
+                        one.booker_uid = Some(one.holder.uid);
+                    }
                     let booked_by = one.booked_by.take().or(Some(giver));
                     one.booked_by = booked_by.filter(|_| role == Some(BookerRole::User));
                     one.holder = to.clone();

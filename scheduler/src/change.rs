@@ -30,8 +30,8 @@ impl Scheduler {
                 reply = change.state.rule(ruling).map(|()| None);
                 change.renew_tenancies();
             }
-            Event::Reserve { request, user, wish, role } => {
-                reply = change.on_reserve(request, user, *wish, role)
+            Event::Reserve { request, user, wish, guest_uids, role } => {
+                reply = change.on_reserve(request, user, *wish, guest_uids, role)
             }
             Event::Rebook { request, by, reservation, change: how, role } => {
                 reply = change.on_rebook(request, &by, reservation, how, role).map(|()| None)

@@ -1,6 +1,6 @@
 //! What is committed, and what comes of it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anthill_protocol::alert::Intervention;
 use anthill_protocol::job::{JobSpec, JobState, Outcome};
@@ -14,7 +14,7 @@ use anthill_protocol::{Address, AttemptId, JobId, Name, RandomId, Revision, User
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Footprint, FrameworkEvent, Listing, Word};
+use crate::{Footprint, FrameworkEvent, Listing, Origin, Word};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Event {
@@ -44,6 +44,9 @@ pub enum Event {
         request: RandomId,
         user: User,
         wish: Box<Wish>,
+        /// The uid of each guest whose uid was known.
+        #[serde(default)]
+        guest_uids: BTreeMap<String, u32>,
         #[serde(default)]
         role: Option<BookerRole>,
     },
@@ -106,6 +109,9 @@ pub struct Submission {
     /// False in entries of the first release, which admitted any job to a reservation.
     #[serde(default)]
     pub(crate) is_limited_in_reservation: bool,
+    /// `None` in entries of the first release, which also told users apart by name alone.
+    #[serde(default)]
+    pub origin: Option<Origin>,
 }
 
 impl Submission {
@@ -117,6 +123,7 @@ impl Submission {
             failed: BTreeSet::new(),
             footprint: Footprint::new(),
             is_limited_in_reservation: true,
+            origin: Some(Origin::default()),
         }
     }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::admission::ensure;
 use crate::change::Change;
-use crate::{Scheduler, Start, Submission};
+use crate::{Origin, Scheduler, Start, Submission};
 
 const MAX_FRAMEWORKS: usize = 1000;
 const MAX_FRAMEWORKS_OF_A_USER: usize = 100;
@@ -53,6 +53,9 @@ pub struct TaskOrder {
     pub launch: RandomId,
     pub node: Name,
     pub spec: JobSpec,
+    /// `None` in entries of the first release.
+    #[serde(default)]
+    pub origin: Option<Origin>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -148,7 +151,7 @@ impl Change<'_> {
 
     /// It starts at once, unless its room has gone since the offer. Then it waits in the queue.
     fn launch(&mut self, framework: RandomId, order: TaskOrder) -> Option<()> {
-        let TaskOrder { id, launch, node, mut spec } = order;
+        let TaskOrder { id, launch, node, mut spec, origin } = order;
         let own =
             self.state.frameworks.get(&framework).filter(|own| !own.tasks.contains_key(&id))?;
         let user = own.user.clone();
@@ -158,7 +161,7 @@ impl Change<'_> {
         wanted.account = own.account.clone();
         let cpus = spec.resources.counted_cpus();
         let start = |job| Start::new(job, cpus, vec![(node.clone(), 1)], Grounds::Offered);
-        let submission = Submission::new(launch, user, spec.clone());
+        let submission = Submission { origin, ..Submission::new(launch, user, spec.clone()) };
         let (job, end) = match self.on_submit(submission) {
             Ok(job) => (job, None),
             Err(why) => (

@@ -50,6 +50,13 @@ impl Habits {
         }
     }
 
+    pub(crate) fn forget(&mut self, user: &str) {
+        for (_, run) in self.known.remove(user).unwrap_or_default().into_values() {
+            self.count -= 1;
+            self.correctly_measured.remove(&run);
+        }
+    }
+
     /// The first release counted too little time in MPI, so what it took for CPU-bound or
     /// memory-bound may be communication-bound. It was right about the other two kinds.
     fn is_doubtful(&self, kind: Kind, run: JobId) -> bool {
@@ -72,7 +79,10 @@ impl Scheduler {
 
     /// The same, even if the kind was learned from a wrong measurement.
     pub(crate) fn unchecked_placement_of(&self, job: &JobRecord) -> Placement {
-        let learned = || self.habits.known.get(&job.user.name)?.get(&job.name);
+        let learned = || {
+            let own = self.habits.known.get(&job.user.name);
+            own.filter(|_| self.ledger.is_latest_holder(&job.user))?.get(&job.name)
+        };
         let (kind, learned_from) = match job.resources.kind {
             None => learned().copied().unzip(),
             declared => (declared, None),
@@ -82,7 +92,9 @@ impl Scheduler {
 
     pub(crate) fn learn_from(&mut self, id: JobId) {
         let Some(job) = self.jobs.get(&id).map(|job| &job.record) else { return };
-        if let Some(kind) = self.kind_of(job) {
+        if let Some(kind) = self.kind_of(job)
+            && self.ledger.is_latest_holder(&job.user)
+        {
             self.habits.learn(job, kind);
         }
     }

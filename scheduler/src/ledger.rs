@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::f64::consts::LN_2;
 
+use anthill_protocol::User;
 use anthill_protocol::rules::{Allowance, Held, RulesView, Standing};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,9 @@ impl Decaying {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Payer {
     pub(crate) user: String,
+    /// `None` while the ledger knows no uid for the name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    uid: Option<u32>,
     pub(crate) account: String,
     pub(crate) queued: u32,
     pub(crate) used: Decaying,
@@ -47,6 +51,9 @@ pub(crate) struct Ledger {
     pub(crate) payers: Vec<Payer>,
     pub(crate) users: BTreeMap<String, Books>,
     pub(crate) accounts: BTreeMap<String, Books>,
+    /// The uid that last submitted or booked under each name.
+    #[serde(default)]
+    pub(crate) uids: BTreeMap<String, u32>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -72,15 +79,34 @@ pub(crate) fn take(held: &mut Held, cpus: u64, gpus: u64) {
 }
 
 impl Ledger {
-    pub(crate) fn payer(&mut self, user: &str, account: &str) -> PayerId {
-        let known = self.payers.iter().position(|one| one.user == user && one.account == account);
-        known.unwrap_or_else(|| {
-            self.users.entry(user.into()).or_default();
+    /// Each uid under a name has a fair share of its own. Limits are the name's.
+    pub(crate) fn payer(&mut self, user: &User, account: &str) -> PayerId {
+        let uid = self.uid_to_charge(user);
+        let is_theirs =
+            |one: &Payer| one.user == user.name && one.uid == uid && one.account == account;
+        self.payers.iter().position(is_theirs).unwrap_or_else(|| {
+            self.users.entry(user.name.clone()).or_default();
             self.accounts.entry(account.into()).or_default();
-            let used = Decaying::default();
-            self.payers.push(Payer { user: user.into(), account: account.into(), queued: 0, used });
+            self.payers.push(Payer {
+                user: user.name.clone(),
+                uid,
+                account: account.into(),
+                queued: 0,
+                used: Decaying::default(),
+            });
             self.payers.len() - 1
         })
+    }
+
+    /// Someone who is known only by name is taken for the name's latest holder.
+    fn uid_to_charge(&self, user: &User) -> Option<u32> {
+        let latest = *self.uids.get(&user.name)?;
+        Some(if user.uid == User::UNKNOWN_UID { latest } else { user.uid })
+    }
+
+    /// Whether no other uid has taken the user's name since they last submitted or booked.
+    pub(crate) fn is_latest_holder(&self, user: &User) -> bool {
+        self.uids.get(&user.name).is_none_or(|uid| *uid == user.uid)
     }
 
     fn books(&mut self, payer: PayerId) -> impl Iterator<Item = &mut Books> {
@@ -116,11 +142,33 @@ impl Ledger {
 }
 
 impl Scheduler {
+    /// Records who has the name now. What was used or learned before any uid was recorded goes to
+    /// the first; a later holder starts afresh.
+    pub(crate) fn note_uid(&mut self, user: &User) {
+        if user.uid == User::UNKNOWN_UID {
+            return;
+        }
+        match self.ledger.uids.insert(user.name.clone(), user.uid) {
+            None => {
+                let own = self.ledger.payers.iter_mut().filter(|one| one.user == user.name);
+                own.for_each(|one| one.uid = Some(user.uid));
+            }
+            Some(former) if former != user.uid => self.habits.forget(&user.name),
+            Some(_) => {}
+        }
+    }
+
+    /// The uid that last submitted or booked under the name.
+    pub fn latest_uid(&self, name: &str) -> Option<u32> {
+        self.ledger.uids.get(name).copied()
+    }
+
     pub fn running_jobs(&self) -> usize {
         self.ledger.accounts.values().map(|books| books.held.jobs as usize).sum()
     }
 
-    pub fn rules_view(&self, now: Timestamp) -> RulesView {
+    /// The usage shown under a name is its latest holder's, or under the viewer's name, their own.
+    pub fn rules_view(&self, viewer: &User, now: Timestamp) -> RulesView {
         let half_life = self.rules.policy.half_life_seconds;
         let standings = |all: &BTreeMap<String, Books>| {
             let standing = |Books { held, used }: &Books| Standing {
@@ -129,7 +177,23 @@ impl Scheduler {
             };
             all.iter().map(|(name, books)| (name.clone(), standing(books))).collect()
         };
-        let (accounts, users) = (standings(&self.ledger.accounts), standings(&self.ledger.users));
+        let accounts = standings(&self.ledger.accounts);
+        let mut users: BTreeMap<String, Standing> = standings(&self.ledger.users);
+        let mut used = BTreeMap::<&String, f64>::new();
+        for payer in &self.ledger.payers {
+            let shown_uid = if payer.user == viewer.name {
+                self.ledger.uid_to_charge(viewer)
+            } else {
+                self.latest_uid(&payer.user)
+            };
+            if payer.uid == shown_uid {
+                *used.entry(&payer.user).or_default() +=
+                    payer.used.at(now.as_millisecond(), half_life);
+            }
+        }
+        for (name, standing) in &mut users {
+            standing.decayed_cpu_seconds = used.get(name).map_or(0.0, |used| used.round());
+        }
         RulesView { rules: self.rules.clone(), accounts, users, restriction: None }
     }
 

@@ -50,14 +50,16 @@ impl Change<'_> {
             return Ok(job);
         }
         let resources = Arc::new(self.state.admit(&submission)?);
-        let Submission { request, user, spec, failed, footprint, .. } = submission;
+        let Submission { request, user, spec, failed, footprint, origin, .. } = submission;
+        if origin.is_some() {
+            self.state.note_uid(&user);
+        }
         self.state.last_job += 1;
         let id = JobId::new(self.state.last_job);
         self.remember((user.uid, request), Some(id));
 
         let JobSpec { name, program, after, array, is_held, .. } = spec;
-        let (payer, near) =
-            (self.state.ledger.payer(&user.name, &resources.account), resources.near);
+        let (payer, near) = (self.state.ledger.payer(&user, &resources.account), resources.near);
         let record = JobRecord {
             revision: self.stamp.revision,
             name,
@@ -66,7 +68,8 @@ impl Change<'_> {
             reason: is_held.then(|| format!("held by {}", user.name)),
             ..JobRecord::new(id, user, resources, self.stamp.at)
         };
-        let mut job = Job { is_held, ..Job::new(record, payer) };
+        let mut job =
+            Job { is_held, origin: origin.unwrap_or_default(), ..Job::new(record, payer) };
         if let Some(array) = array {
             // History hears of a task when something happens to it.
             for task in array.indexes.iter().map(|&index| id.task(index)) {

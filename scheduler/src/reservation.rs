@@ -24,6 +24,9 @@ pub struct Reservation {
     pub(crate) name: String,
     pub holder: User,
     pub(crate) users: Arc<BTreeSet<String>>,
+    /// The uid that each of `users` had when it was booked, where that was known.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) guest_uids: Arc<BTreeMap<String, u32>>,
     pub(crate) group: Option<String>,
     /// What its CPUs are charged to.
     pub(crate) account: String,
@@ -44,6 +47,9 @@ pub struct Reservation {
     /// After a hand-over, the user and the account whose limits it still uses up.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) booked_by: Option<(String, String)>,
+    /// The uid of the user in `booked_by`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) booker_uid: Option<u32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub displaced: Vec<Displaced>,
 }
@@ -167,6 +173,23 @@ impl Scheduler {
         self.reservations.get(&id).is_some_and(|one| self.tenants(one).any(|name| name == user))
     }
 
+    /// Whether the user is a tenant, and not just someone who has been given a tenant's name.
+    pub fn may_use_reservation(&self, id: JobId, user: &User) -> bool {
+        let uid = self.reservations.get(&id).and_then(|one| self.tenant_uid(one, &user.name));
+        self.is_tenant(id, &user.name) && uid.is_none_or(|uid| uid == user.uid)
+    }
+
+    /// The uid that a tenant of this name must have. An account's members go by name, because an
+    /// admin lists them so.
+    fn tenant_uid(&self, of: &Reservation, name: &str) -> Option<u32> {
+        if of.holder.name == name {
+            return Some(of.holder.uid).filter(|&uid| uid != User::UNKNOWN_UID);
+        }
+        let group = of.group.as_ref().and_then(|group| self.rules.accounts.get(group));
+        let is_member = group.is_some_and(|group| group.users.contains(name));
+        of.guest_uids.get(name).copied().filter(|_| !is_member)
+    }
+
     pub fn tenancy(&self, id: JobId, name: &Name) -> Option<Tenancy> {
         let (one, node, policy) =
             (self.reservations.get(&id)?, self.nodes.get(name)?, &self.rules.policy);
@@ -176,6 +199,10 @@ impl Scheduler {
         Some(Tenancy {
             launch: self.launch(id, node)?,
             users: self.tenants(one).cloned().collect(),
+            uids: self
+                .tenants(one)
+                .filter_map(|name| Some((name.clone(), self.tenant_uid(one, name)?)))
+                .collect(),
             berth: berth(one.berths.get_key_value(name)?),
             from: one.from,
             until: one.until,

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::habit::Habits;
 use crate::intervention::TakenOut;
 use crate::ledger::{Ledger, PayerId};
-use crate::{Deadline, Following, Footprint, Framework, JobTable, Node, Reservation};
+use crate::{Deadline, Following, Footprint, Framework, JobTable, Node, Origin, Reservation};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Job {
@@ -41,6 +41,8 @@ pub struct Job {
     /// Of the job that it wants to be near. An array has this for all its tasks.
     #[serde(default, skip_serializing_if = "Footprint::is_empty")]
     pub(crate) footprint: Footprint,
+    #[serde(default, skip_serializing_if = "Origin::is_unrestricted")]
+    pub origin: Origin,
 }
 
 /// An attempt that some node still holds.
@@ -96,6 +98,7 @@ impl Job {
             in_doubt: false,
             task: None,
             footprint: Footprint::new(),
+            origin: Origin::default(),
         }
     }
 

@@ -4,7 +4,7 @@
 //! its people's own processes.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anthill_protocol::job::{JobRecord, JobState, Outcome};
@@ -142,12 +142,18 @@ impl Change<'_> {
         request: RandomId,
         user: User,
         wish: Wish,
+        guest_uids: BTreeMap<String, u32>,
         role: Option<BookerRole>,
     ) -> Reply {
         if let Some(&first) = self.state.requests.get(&(user.uid, request)) {
             return Ok(first);
         }
-        let all = self.state.book(&user, wish, role, self.stamp.at)?;
+        let mut all = self.state.book(&user, wish, role, self.stamp.at)?;
+        let guest_uids = Arc::new(guest_uids);
+        all.iter_mut().for_each(|one| one.guest_uids = guest_uids.clone());
+        if role.is_some() {
+            self.state.note_uid(&user);
+        }
         let first = all.first().map(|one| one.id);
         self.state.last_reservation += all.len() as u64;
         self.remember((user.uid, request), first);
@@ -194,9 +200,12 @@ impl Change<'_> {
     /// Whose fair share and count of unfinished jobs the record uses up. A reservation that has been
     /// handed over stays with whoever booked it.
     pub(crate) fn payer_of(&mut self, record: &JobRecord) -> PayerId {
-        match self.state.reservations.get(&record.id).and_then(|one| one.booked_by.as_ref()) {
-            Some((user, account)) => self.state.ledger.payer(user, account),
-            None => self.state.ledger.payer(&record.user.name, &record.resources.account),
+        match self.state.reservations.get(&record.id) {
+            Some(Reservation { booked_by: Some((name, account)), booker_uid, .. }) => {
+                let uid = booker_uid.unwrap_or(User::UNKNOWN_UID);
+                self.state.ledger.payer(&User { name: name.clone(), uid }, account)
+            }
+            _ => self.state.ledger.payer(&record.user, &record.resources.account),
         }
     }
 

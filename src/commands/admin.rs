@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anthill_protocol::request::{Administration, Closure, Request};
 use anthill_protocol::settings::{
-    AdminAction, Cap, Change, Leaving, Policy, Setting, SettingsView,
+    AdminAction, Cap, Change, Leaving, Policy, Setting, SettingsView, default_invitation_seconds,
 };
 use anthill_protocol::status::Status;
 use anthill_protocol::units::{format_count, format_duration};
@@ -20,7 +20,6 @@ use crate::cli::admin::{
 use crate::client::Client;
 use crate::output::{self, Format, local_time, note, or_dash};
 
-const INVITATION_SECONDS: u64 = 3600;
 const GOSSIP_DELAY: Duration = Duration::from_secs(8);
 const LEAVING_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -85,7 +84,7 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
 
 async fn invite(client: &Client, invite: Invite, format: Format) -> Result<()> {
     let Invite { name, role, lifetime_seconds, replace, hosts } = invite;
-    let lifetime_seconds = lifetime_seconds.or(hosts.is_none().then_some(INVITATION_SECONDS));
+    let lifetime_seconds = lifetime_seconds.or(default_invitation_seconds(hosts.is_some()));
     let advice = match (&hosts, lifetime_seconds) {
         (None, Some(seconds)) => format!(
             "Within {}, run this as root on {name}{}:\n\nanthill join",

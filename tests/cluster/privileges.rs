@@ -2,13 +2,15 @@
 
 use std::process::Output;
 
+use anthill_agent::step::Route;
+use anthill_protocol::launch::Layout;
 use anthill_protocol::link;
 use anthill_protocol::message::{Asked, MAX_ANSWER_BYTES, Opening, Relayed};
 use anthill_protocol::request::{Administration, Answer, Closure, FromResponse, Request};
 use anthill_protocol::{RandomId, User};
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, eventually, own_name, refused, succeeded};
+use crate::harness::{Cluster, eventually, is_alive, own_name, refused, succeeded};
 use crate::impostor::{call, credentials_in};
 use crate::site::{Site, named};
 
@@ -55,6 +57,9 @@ fn a_new_holder_of_an_old_name_gets_nothing_of_the_old_holders() {
     n1.finished(&n1.submit(&["--name", "old-job"], "true"));
     n1.submit(&["--hold", "--name", "old-job"], "true");
     let booking = n1.says("reserve --at +1h --for 10m --nodes 1 --cpus 1");
+    let host = token_of(&site, User { name: "other".into(), uid: 70_000 });
+    let reserve = format!("reserve --at +2h --for 10m --nodes 1 --cpus 1 --users {}", own_name());
+    let shared = succeeded(with_token(&n1, &host, &reserve));
     site.on("c1").add_reaction("names", "fn fires(job) { true } fn message(job) { job.name }");
     let running = n1.submit(&["--name", "old-job"], crate::site::LONG_JOB);
     eventually("the alert fires", || n1.alert(&format!("names/job={running}")).is_object());
@@ -66,6 +71,11 @@ fn a_new_holder_of_an_old_name_gets_nothing_of_the_old_holders() {
         assert!(seen(&old).contains("old-job"), "{list}");
         assert_eq!(serde_json::from_str::<Value>(&seen(&new)).unwrap(), json!([]), "{list}");
     }
+    let as_guest = format!("submit --reservation {} -- true", shared.trim());
+    assert_refused(with_token(&n1, &new, &as_guest), "another user of your name");
+    let profile = format!("job {}", shared.trim());
+    succeeded(with_token(&n1, &old, &profile));
+    assert!(!with_token(&n1, &new, &profile).status.success());
     for command in ["job 1", "logs 1", "cancel 2", "release 2", "query threads --job 1"] {
         assert_refused(with_token(&n1, &new, command), "there is no job");
     }
@@ -172,7 +182,9 @@ fn a_nodes_word_gives_admin_rights_only_while_the_node_is_trusted() {
     let (cookie, _) = sign_in(&c1, &n1.says("open --print"));
     assert_eq!(c1.http("GET /api/v1/admin-log", &cookie).0, 403);
 
+    let waiting = n2.submit(&["--hold"], "true");
     c1.says("node trust n1");
+    assert_eq!(c1.job(&waiting)["requested"]["not_on"], json!(["n1"]));
     let trusted = |node| named(&c1.json(&["nodes"]), node)["trusted"].clone();
     assert_eq!([trusted("n1"), trusted("n2")], [true, false]);
     n1.says("cancel 1");
@@ -196,6 +208,59 @@ fn a_nodes_word_gives_admin_rights_only_while_the_node_is_trusted() {
     n1.refuses("admin log", 1, "is not an admin on n1");
     c1.says("node trust n1");
     assert_refused(with_token(&n2, &late, "admin log"), "make a new one");
+}
+
+/// Connects to the job's first porter as the job's owner, unless it refuses the credential.
+async fn occupy(layout: &Layout) -> Option<anthill_agent::step::Tenancy> {
+    Route::as_guest(layout.clone()).unwrap().occupy().await.ok()
+}
+
+#[test]
+fn a_step_credential_ends_with_the_token_that_got_it() {
+    let site = Site::new(1, 2);
+    let c1 = site.on("c1");
+    let id = c1.submit(&["--nodes", "2"], crate::site::LONG_JOB);
+    c1.await_state(&id, "running");
+    let attach = |token: Option<&String>| {
+        let mut layout = None;
+        eventually("the job has its porters", || {
+            let request = Request::Attach(id.parse().unwrap());
+            let answer = ask_as(&site, own_user(), request, token.cloned()).unwrap();
+            layout = Option::<Layout>::from_response(answer).unwrap();
+            layout.is_some()
+        });
+        layout.unwrap()
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    // Hanging up would cancel the job, so each connection that is let in is kept.
+    let mut connections = Vec::new();
+    let mut is_let_in = |layout: &Layout| {
+        let connection = runtime.block_on(occupy(layout));
+        connection.map(|connection| connections.push(connection)).is_some()
+    };
+    let request = Request::Token { lifetime_seconds: 5, administers: false };
+    let brief = String::from_response(ask_as(&site, own_user(), request, None).unwrap()).unwrap();
+    let expiring = attach(Some(&brief));
+    assert!(is_let_in(&expiring));
+
+    let [revoked, kept] = [(); 2].map(|()| c1.says("token"));
+    let layouts = [attach(Some(&revoked)), attach(Some(&kept)), attach(None)];
+    let mut step = c1.slurm_shell(&format!(
+        "exec srun --jobid {id} --overlap -N1 -n1 sh -c 'echo $$ >step; exec sleep 600'"
+    ));
+    let mut step = step.env("ANTHILL_TOKEN", &revoked).spawn().unwrap();
+    let task = c1.pid_in("step");
+    c1.says(&format!("token revoke {revoked}"));
+    eventually("the step is killed", || !is_alive(task));
+    assert!(!step.wait().unwrap().success());
+    eventually("the brief token expires", || !with_token(&c1, &brief, "jobs").status.success());
+    assert_eq!(layouts.each_ref().map(&mut is_let_in), [false, true, true]);
+    assert!(!is_let_in(&expiring));
+    assert_eq!(c1.job(&id)["state"], "running");
+
+    // The connection of `kept` stands for a foreground command, whose job ends with it.
+    c1.says("revoke tokens");
+    assert_eq!(c1.finished(&id)["state"], "cancelled");
 }
 
 #[test]

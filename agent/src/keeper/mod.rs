@@ -160,6 +160,10 @@ fn keep(
     }
     let Brief { launch, traces, .. } = &*brief;
     traces.dir.save_layout(launch)?;
+    if porter.is_some() {
+        let revoked = dir.steering().revoked_tokens;
+        traces.dir.save_revoked_tokens(revoked.as_deref(), launch.user.uid)?;
+    }
     let mut handover = None;
     if let Some(Foreground::Handover(name)) = &launch.program.foreground {
         let called = foreground::call(name, launch.user.uid, launch.attempt().job)

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anthill_protocol::job::{Delays, JobState, Outcome};
 use anthill_protocol::launch::Launch;
+use anthill_protocol::settings::RevokedTokens;
 use anthill_protocol::units::format_duration;
 use anthill_protocol::{Revision, resources};
 use jiff::Timestamp;
@@ -68,6 +69,8 @@ pub(super) struct Watch<'a> {
     newest_at: Option<Instant>,
     next_check: Instant,
     steered: Revision,
+    /// What the porter has last been told.
+    revoked_tokens: Option<Box<RevokedTokens>>,
     warning: Option<(resources::Signal, u64)>,
     /// Why we are ending the job, and when asking turns into killing.
     ending: Option<(JobState, String, Instant)>,
@@ -104,6 +107,7 @@ impl<'a> Watch<'a> {
             newest_at: (launch.share == 0).then_some(now),
             next_check: now + FASTEST_CHECK,
             steered: Revision::default(),
+            revoked_tokens: None,
             warning: wanted
                 .warning
                 .zip(wanted.time_seconds)
@@ -272,6 +276,12 @@ impl<'a> Watch<'a> {
         let news = steering.signals.iter().filter(|(revision, _)| *revision > self.steered);
         news.for_each(|&(_, signal)| self.deliver(signal));
         self.steered = self.steered.max(steering.revision);
+        if steering.revoked_tokens.is_some() && steering.revoked_tokens != self.revoked_tokens {
+            let job_dir = &self.starter.brief.traces.dir;
+            let revoked = steering.revoked_tokens.as_deref();
+            let saved = job_dir.save_revoked_tokens(revoked, self.launch.user.uid);
+            self.revoked_tokens = steering.revoked_tokens.filter(|_| saved.is_ok());
+        }
     }
 
     fn deliver(&self, signal: resources::Signal) {

@@ -1,15 +1,19 @@
 //! The porter: a job's own process on each of its nodes, through which steps reach that node.
 
+use std::convert::Infallible;
 use std::io::{self, Write};
+use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anthill_protocol::codec;
 use anthill_protocol::link::{self, LinkError, StepLink};
 use anthill_protocol::message::MAX_MESSAGE_BYTES;
+use anthill_protocol::settings::TokenRef;
 use bytes::Bytes;
+use jiff::Timestamp;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -28,6 +32,58 @@ const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(20);
 /// How long an attached job waits for the command that submitted it.
 const OWNER_PATIENCE: Duration = Duration::from_secs(60);
 const MAX_REASON_CHARS: usize = 1000;
+const CHECK_TOKEN_EVERY: Duration = Duration::from_secs(1);
+
+/// A connection whose credential was got with a token, and ends with it.
+struct TokenSession {
+    token: TokenRef,
+    /// A second descriptor for the connection, by which it can be cut while it is being served.
+    socket: std::net::TcpStream,
+}
+
+impl TokenSession {
+    fn check(&self, dir: &JobDir) -> Result<(), LinkError> {
+        if Timestamp::now().as_second() >= self.token.expires || dir.is_revoked(&self.token)? {
+            return Err(LinkError::Stranger);
+        }
+        Ok(())
+    }
+
+    /// An expired token starts nothing more. Only revocation cuts what has begun, so that a token's
+    /// last day does not cost its user a long run.
+    async fn serve(self, mut line: Line, dir: JobDir) -> Result<Option<i32>, LinkError> {
+        let serving = async {
+            let call = link::receive(&mut line, MAX_MESSAGE_BYTES).await?;
+            self.check(&dir)?;
+            answer(call, line, &dir).await
+        };
+        tokio::select! {
+            served = serving => served,
+            never = self.cut_when_revoked(&dir) => match never {},
+        }
+    }
+
+    /// The connection then fails as if its peer had gone, which kills its tasks, and cancels a job
+    /// that was attached to it.
+    async fn cut_when_revoked(&self, dir: &JobDir) -> Infallible {
+        // A failure to read, as when descriptors run short, must not kill a step.
+        while !dir.is_revoked(&self.token).unwrap_or(false) {
+            sleep(CHECK_TOKEN_EVERY).await;
+        }
+        let _ = self.socket.shutdown(Shutdown::Both);
+        std::future::pending().await
+    }
+}
+
+async fn handshake(
+    link: StepLink,
+    stream: TcpStream,
+) -> Result<(Line, Option<TokenSession>), LinkError> {
+    let (stream, token) = link.accept(stream).await?;
+    let Some(token) = token else { return Ok((Box::new(stream), None)) };
+    let socket = stream.get_ref().0.as_fd().try_clone_to_owned()?.into();
+    Ok((Box::new(stream), Some(TokenSession { token, socket })))
+}
 
 /// Serves the listening socket that is its standard input, and returns its exit code. With
 /// `awaits_owner`, it is the first process of an attached job.
@@ -54,15 +110,19 @@ pub async fn run(dir: JobDir, awaits_owner: bool) -> Result<i32, StepError> {
                 }
             }
             Some(greeted) = handshakes.join_next() => {
-                if let Ok(Ok(Ok(line))) = greeted {
-                    is_unclaimed = false;
-                    lines.spawn(serve(Box::new(line), dir.clone()));
+                if let Ok(Ok(Ok(greeted))) = greeted {
+                    let (line, session): (Line, Option<TokenSession>) = greeted;
+                    // A caller whose token has ended will be refused, so it cannot be the owner.
+                    is_unclaimed &= session.as_ref().is_some_and(|one| one.check(&dir).is_err());
+                    match session {
+                        Some(session) => lines.spawn(session.serve(line, dir.clone())),
+                        None => lines.spawn(serve(line, dir.clone())),
+                    };
                 }
             }
             called = listener.accept(), if handshakes.len() < MAX_HANDSHAKES => match called {
                 Ok((stream, _)) => {
-                    let link = link.clone();
-                    handshakes.spawn(async move { timeout(HANDSHAKE_DEADLINE, link.accept(stream)).await });
+                    handshakes.spawn(timeout(HANDSHAKE_DEADLINE, handshake(link.clone(), stream)));
                 }
                 Err(_) => sleep(Duration::from_millis(100)).await,
             },
@@ -84,14 +144,17 @@ async fn tell_keeper(dir: &JobDir, errand: &Errand) -> io::Result<()> {
 
 /// Returns the job's exit code, if the caller owned the job and has ended it.
 pub(super) async fn serve(mut line: Line, dir: JobDir) -> Result<Option<i32>, LinkError> {
-    match link::receive(&mut line, MAX_MESSAGE_BYTES).await? {
-        Call::Start(start) => carry(line, &dir, &start).await.map(|()| None),
+    let call = link::receive(&mut line, MAX_MESSAGE_BYTES).await?;
+    answer(call, line, &dir).await
+}
+
+async fn answer(call: Call, mut line: Line, dir: &JobDir) -> Result<Option<i32>, LinkError> {
+    match call {
+        Call::Start(start) => carry(line, dir, &start).await.map(|()| None),
         Call::Reserve { want, owns: false } => {
-            hold_seats(&mut line, &dir, &want).await.map(|_| None)
+            hold_seats(&mut line, dir, &want).await.map(|_| None)
         }
-        Call::Reserve { want, .. } => {
-            as_owner(&dir, hold_seats(&mut line, &dir, &want).await).await
-        }
+        Call::Reserve { want, .. } => as_owner(dir, hold_seats(&mut line, dir, &want).await).await,
         Call::Own => {
             let held = async {
                 link::send(&mut line, &()).await?;
@@ -99,7 +162,7 @@ pub(super) async fn serve(mut line: Line, dir: JobDir) -> Result<Option<i32>, Li
                     link::receive(&mut line, MAX_MESSAGE_BYTES).await?;
                 link::send(&mut line, &()).await.map(|()| exit_code)
             };
-            as_owner(&dir, held.await).await
+            as_owner(dir, held.await).await
         }
     }
 }

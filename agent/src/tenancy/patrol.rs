@@ -118,7 +118,9 @@ impl Patrol {
             .collect();
 
         let welcome = active().map(|(id, one, crowd)| {
-            let doubtful = self.roster.doubtful(&one.users, people.keys().copied());
+            let by_name = one.users.iter().filter(|name| !one.uids.contains_key(*name));
+            let by_name: BTreeSet<String> = by_name.cloned().collect();
+            let doubtful = self.roster.doubtful(&by_name, people.keys().copied());
             (*id, doubtful.chain(crowd.uids.iter().copied()).collect())
         });
         let welcome: Welcome = welcome.collect();

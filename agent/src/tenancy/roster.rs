@@ -1,6 +1,6 @@
 //! Who a reservation's people are on this machine. Any lookup may hang.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use anthill_protocol::tenancy::Tenancy;
@@ -23,14 +23,33 @@ pub(super) struct Roster {
 }
 
 impl Roster {
-    /// The holder's uid comes with the reservation, so they are known while the directory is not.
+    /// Most uids come with the reservation, so those people are known while the directory is not.
     pub(super) fn uids_in(&mut self, tenancy: &Tenancy) -> BTreeSet<u32> {
-        let mut uids = self.uids(&tenancy.users);
+        self.uids(&tenancy.users);
+        let mut uids = self.uids_of(&tenancy.users, &tenancy.uids, name_of);
+        // A collector of the first release sends no uid but the holder's.
         let holder = &tenancy.launch.user;
         if !self.known.contains_key(&holder.name) && name_of(holder.uid).is_none() {
             uids.insert(holder.uid);
         }
         uids
+    }
+
+    /// Someone who has been given a guest's name is no guest, and nor is someone who has been given
+    /// their uid.
+    fn uids_of(
+        &self,
+        names: &BTreeSet<String>,
+        booked: &BTreeMap<String, u32>,
+        name_of: impl Fn(u32) -> Option<String>,
+    ) -> BTreeSet<u32> {
+        let uid_of = |name: &String| {
+            let resolved = self.known.get(name).copied();
+            let Some(&uid) = booked.get(name) else { return resolved };
+            let is_same = resolved == Some(uid) || name_of(uid).is_none_or(|now| now == *name);
+            is_same.then_some(uid)
+        };
+        names.iter().filter_map(uid_of).collect()
     }
 
     fn uids(&mut self, names: &BTreeSet<String>) -> BTreeSet<u32> {
@@ -102,6 +121,17 @@ mod tests {
         let mut roster = Roster::default();
         assert_eq!(roster.uids(&names), BTreeSet::new());
         assert_eq!(roster.doubtful(&names, [0, 3_999_999_999].into_iter()).count(), 0);
+    }
+
+    #[test]
+    fn a_guest_must_have_both_the_name_and_the_uid_that_were_booked() {
+        let names = BTreeSet::from(["guest".to_owned()]);
+        let booked = BTreeMap::from([("guest".to_owned(), 7)]);
+        let mut roster = Roster::default();
+        roster.resolve(&names, |_| Ok(Some(8)), Instant::now());
+        assert_eq!(roster.uids_of(&names, &booked, |_| None), [7].into());
+        assert_eq!(roster.uids_of(&names, &booked, |_| Some("other".into())), [].into());
+        assert_eq!(roster.uids_of(&names, &BTreeMap::new(), |_| None), [8].into());
     }
 
     #[test]

@@ -122,6 +122,14 @@ impl Mesh {
         }
     }
 
+    /// The release that a collector last reported since we started, however long ago that was.
+    pub fn version_of(&self, collector: &Name) -> Option<String> {
+        if collector == self.us() {
+            return self.own_report().version;
+        }
+        self.heard.lock().get(collector)?.report.version.clone()
+    }
+
     /// Our own, and those of the peers in reach.
     pub fn reports(&self) -> BTreeMap<Name, Report> {
         let (own, peers) = ((self.us().clone(), self.own_report()), self.reachable());

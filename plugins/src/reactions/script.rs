@@ -265,6 +265,10 @@ impl Reaction {
         })
     }
 
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     /// Whether the script's code calls for the measure. Comments and strings do not count.
     pub fn can_take(&self, measure: &Measure) -> bool {
         calls::can_take(&self.script, &[ON_FIRE, ON_RECOVER], measure)

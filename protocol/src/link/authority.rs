@@ -84,13 +84,24 @@ impl Authority {
         public_key: &[u8],
         lifetime_seconds: u64,
     ) -> Result<Bytes, LinkError> {
+        self.certify_with_name(identity, None, public_key, lifetime_seconds)
+    }
+
+    fn certify_with_name(
+        &self,
+        identity: &Identity,
+        extra_name: Option<String>,
+        public_key: &[u8],
+        lifetime_seconds: u64,
+    ) -> Result<Bytes, LinkError> {
         if public_key.len() != P256_POINT_BYTES {
             return Err(tls_error("the key is not a P-256 key"));
         }
         let now = Timestamp::now().as_second();
         let validity = now..now.saturating_add_unsigned(lifetime_seconds);
-        let mut params =
-            CertificateParams::new(credentials::names(identity, &validity)).map_err(tls_error)?;
+        let mut names = credentials::names(identity, &validity);
+        names.extend(extra_name);
+        let mut params = CertificateParams::new(names).map_err(tls_error)?;
         params.not_after = x509_time(validity.end)?;
         params.distinguished_name.push(DnType::CommonName, identity.machine.as_str());
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
@@ -138,12 +149,23 @@ impl Authority {
     /// Credentials with a new key.
     pub fn enrol(
         &self,
+        holder: (Role, &Name, Revision),
+        lifetime_seconds: u64,
+    ) -> Result<Credentials, LinkError> {
+        self.enrol_with_name(holder, None, lifetime_seconds)
+    }
+
+    /// The certificate has `extra_name` after the names that state its identity.
+    pub(super) fn enrol_with_name(
+        &self,
         (role, machine, enrolment): (Role, &Name, Revision),
+        extra_name: Option<String>,
         lifetime_seconds: u64,
     ) -> Result<Credentials, LinkError> {
         let (cluster, machine, key) = (self.cluster.clone(), machine.clone(), Key::generate()?);
         let identity = Identity { cluster, role, machine, enrolment };
-        let certificate = self.certify(&identity, &key.public()?, lifetime_seconds)?;
+        let certificate =
+            self.certify_with_name(&identity, extra_name, &key.public()?, lifetime_seconds)?;
         Credentials::new(self.certificate.clone(), certificate, key)
     }
 }

@@ -1,6 +1,9 @@
 //! The link between a step and its job's porters: TLS over TCP, with a certificate that names one
 //! attempt on both sides.
 //!
+//! A certificate that was got with a token has a third name,
+//! `ID.GENERATION.EPOCH.INDEX.EXPIRES.token.anthill`, by which porters end it with that token.
+//!
 //! It is not QUIC because both ends may be suspended for hours. The kernel keeps a TCP connection
 //! alive for a frozen process, and closes it at once for a killed one.
 
@@ -9,14 +12,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::{CertificateDer, ServerName};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use super::endpoint::{tls_client, tls_server};
 use super::{Authority, Credentials, LinkError, credentials, tls_error};
-use crate::{Address, AttemptId, Revision, Role, codec};
+use crate::settings::TokenRef;
+use crate::{Address, AttemptId, RandomId, Revision, Role, codec};
 
 /// Nothing takes it once its attempt has ended, so it need not expire before.
 const LIFETIME_SECONDS: u64 = 100 * 365 * 24 * 3600;
@@ -24,11 +28,43 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// With the kernel's nine probes, a host that has gone is given up after ten minutes.
 const PROBE_EVERY: Duration = Duration::from_secs(60);
 
+fn token_name(token: &TokenRef) -> String {
+    let TokenRef { id: RandomId(id), generation, issued, expires, .. } = token;
+    format!("{id}.{generation}.{}.{}.{expires}.token.anthill", issued.epoch, issued.index)
+}
+
+/// The name leaves out the token's user, who is always the job's.
+fn parse_token_name(name: &str) -> Option<TokenRef> {
+    let labels: Vec<&str> = name.split('.').collect();
+    let [id, generation, epoch, index, expires, "token", "anthill"] = labels[..] else {
+        return None;
+    };
+    Some(TokenRef {
+        user: String::new(),
+        id: RandomId(id.parse().ok()?),
+        generation: generation.parse().ok()?,
+        issued: Revision { epoch: epoch.parse().ok()?, index: index.parse().ok()? },
+        expires: expires.parse().ok()?,
+    })
+}
+
+fn read_token(certificate: &CertificateDer) -> Result<Option<TokenRef>, LinkError> {
+    let certificate = webpki::EndEntityCert::try_from(certificate).map_err(tls_error)?;
+    let name = certificate.valid_dns_names().nth(2);
+    name.map(|name| parse_token_name(name).ok_or(LinkError::Stranger)).transpose()
+}
+
 impl Authority {
-    pub fn attempt_credential(&self, attempt: AttemptId) -> Result<Bytes, LinkError> {
+    /// `token` is the one that the credential's holder showed to get it, if any.
+    pub fn attempt_credential(
+        &self,
+        attempt: AttemptId,
+        token: Option<&TokenRef>,
+    ) -> Result<Bytes, LinkError> {
         let name = attempt.to_string().replace('_', "t").replace('.', "a");
         let holder = (Role::Job, &name.parse().map_err(tls_error)?, Revision::default());
-        Ok(codec::encode(&self.enrol(holder, LIFETIME_SECONDS)?).into())
+        let credentials = self.enrol_with_name(holder, token.map(token_name), LIFETIME_SECONDS)?;
+        Ok(codec::encode(&credentials).into())
     }
 }
 
@@ -64,13 +100,19 @@ impl StepLink {
         Ok(self.connector.connect(name, stream).await?.into())
     }
 
-    /// Refuses all but the holders of this attempt's own credential.
-    pub async fn accept(&self, stream: TcpStream) -> Result<TlsStream<TcpStream>, LinkError> {
+    /// Refuses all but the holders of this attempt's own credential. Returns the token that the
+    /// peer's credential was got with, if any, which the caller must check.
+    pub async fn accept(
+        &self,
+        stream: TcpStream,
+    ) -> Result<(TlsStream<TcpStream>, Option<TokenRef>), LinkError> {
         tune(&stream)?;
         let stream = self.acceptor.accept(stream).await?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default();
-        match chain.first().and_then(credentials::read_names) {
-            Some((peer, _)) if peer == self.credentials.identity => Ok(stream.into()),
+        let certificate = chain.first().ok_or(LinkError::Stranger)?;
+        let token = read_token(certificate)?;
+        match credentials::read_names(certificate) {
+            Some((peer, _)) if peer == self.credentials.identity => Ok((stream.into(), token)),
             _ => Err(LinkError::Stranger),
         }
     }
@@ -86,7 +128,8 @@ mod tests {
     async fn a_porter_takes_only_its_own_attempts_credential() {
         let authority = Authority::generate("cluster".parse().unwrap()).unwrap();
         let link = |attempt: &str| {
-            StepLink::new(&authority.attempt_credential(attempt.parse().unwrap()).unwrap()).unwrap()
+            StepLink::new(&authority.attempt_credential(attempt.parse().unwrap(), None).unwrap())
+                .unwrap()
         };
         let (porter, listener) = (link("7_1.1"), TcpListener::bind("127.0.0.1:0").await.unwrap());
         let address = listener.local_addr().unwrap().into();

@@ -282,6 +282,7 @@ impl TaskInfo {
             launch: RandomId::generate(),
             node: self.node().ok_or("it names no agent")?,
             spec,
+            origin: None,
         })
     }
 }

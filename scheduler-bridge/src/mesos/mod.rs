@@ -156,12 +156,12 @@ impl Bridge {
                 let tasks = answer.operations.iter().flat_map(|one| &one.launch.task_infos);
                 let nodes: Vec<Name> = tasks.filter_map(TaskInfo::node).collect();
                 self.check_nodes_open(&caller, nodes.iter())?;
-                self.answer(id, answer).await?
+                self.answer(&caller, id, answer).await?
             }
             "DECLINE" => {
                 let mut answer = call.decline.ok_or_else(missing)?;
                 answer.operations.clear();
-                self.answer(id, answer).await?
+                self.answer(&caller, id, answer).await?
             }
             "REVIVE" => self.frameworks.floor.lock().market.revive(id),
             "SUPPRESS" => self.frameworks.floor.lock().market.suppress(id),
@@ -281,7 +281,7 @@ impl Bridge {
     }
 
     /// Launches tasks on offers, and declines the rest of them.
-    async fn answer(&self, id: RandomId, answer: Answer) -> Result<(), Refusal> {
+    async fn answer(&self, caller: &Caller, id: RandomId, answer: Answer) -> Result<(), Refusal> {
         if let Some(other) = answer.operations.iter().find(|operation| operation.kind != "LAUNCH") {
             return invalid(format!(
                 "the operation {:.70?} is not supported; only LAUNCH is",
@@ -302,13 +302,15 @@ impl Bridge {
         let lost = |task: &TaskInfo, why: &str| {
             events::verdict(&task.task_id.value, task.node().as_ref(), NOT_OFFERED, why)
         };
-        let (orders, verdicts) = match offers.len() == ids.len() {
+        let (mut orders, verdicts) = match offers.len() == ids.len() {
             true => sort_out(&new, &offers, &user),
             false => (
                 Vec::new(),
                 new.iter().map(|task| lost(task, "the offer is no longer valid")).collect(),
             ),
         };
+        let origin = self.origin_of(caller);
+        orders.iter_mut().for_each(|order| order.origin = Some(origin));
         let mut used = BTreeMap::<Name, Amount>::new();
         for TaskOrder { node, spec, .. } in &orders {
             let (wanted, bytes) = (&spec.resources, spec.resources.memory_bytes.unwrap_or(0));

@@ -190,7 +190,7 @@ fn a_gift_uses_up_nothing_of_its_holders_until_they_extend_it() {
         story.schedule();
         story.second = 2 * HOUR;
         let standing = |story: &Story, who: &str| {
-            let view = story.scheduler.rules_view(story.now());
+            let view = story.scheduler.rules_view(&user("root"), story.now());
             view.users
                 .get(who)
                 .map_or((0, false), |it| (it.held.queued, it.decayed_cpu_seconds > 0.0))

@@ -5,6 +5,7 @@ mod attempts;
 mod booking_limits;
 mod forecast;
 mod interventions;
+mod namesakes;
 mod offers;
 mod placement;
 mod policy;
@@ -151,6 +152,7 @@ impl Story {
             request,
             user,
             wish: wish.into(),
+            guest_uids: BTreeMap::new(),
             role: Some(role_of(who)),
         });
         reply.map(Option::unwrap).map_err(|refusal| refusal.to_string())

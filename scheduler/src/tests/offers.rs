@@ -48,8 +48,13 @@ impl Fair {
             let fits = offer.amount.covers(need);
             if fits {
                 let spec = spec(Resources { memory_bytes: Some(gib * GIB), ..cpus(count) });
-                let order =
-                    TaskOrder { id: offer.id.to_string(), launch: offer.id, node: name("a"), spec };
+                let order = TaskOrder {
+                    id: offer.id.to_string(),
+                    launch: offer.id,
+                    node: name("a"),
+                    spec,
+                    origin: None,
+                };
                 let event = Event::Framework(offer.framework, FrameworkEvent::Launch(vec![order]));
                 self.story.apply(event).unwrap();
             }
@@ -133,8 +138,13 @@ fn frameworks_and_their_tasks_have_limits() {
     let (account, user) = (String::new(), user("late"));
     let register =
         FrameworkEvent::Register { name: "late".into(), user, account, failover_seconds: 0 };
-    let order =
-        TaskOrder { id: "t".into(), launch: RandomId(1), node: name("a"), spec: spec(cpus(1)) };
+    let order = TaskOrder {
+        id: "t".into(),
+        launch: RandomId(1),
+        node: name("a"),
+        spec: spec(cpus(1)),
+        origin: None,
+    };
     for (id, event, cause) in [
         (1001, register, "there can be 1000 frameworks"),
         (1, FrameworkEvent::Launch(vec![order; 50_001]), "may have 50000 tasks"),

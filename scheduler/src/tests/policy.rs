@@ -107,7 +107,10 @@ fn use_decays_by_the_half_life() {
     story.second = 100;
     story.end(job);
     story.second += 14 * 24 * HOUR;
-    assert_eq!(story.scheduler.rules_view(story.now()).users["u1"].decayed_cpu_seconds, 100.0);
+    assert_eq!(
+        story.scheduler.rules_view(&user("root"), story.now()).users["u1"].decayed_cpu_seconds,
+        100.0
+    );
 }
 
 #[test]

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::request::{Administration, Closure, Request, Revocation};
 use anthill_protocol::rules::{RulesView, Ruling};
-use anthill_protocol::settings::{Cap, Change, Leaving, Scheduling, Setting, SettingsView};
+use anthill_protocol::settings::{
+    Cap, Change, Leaving, Scheduling, Setting, SettingsView, default_invitation_seconds,
+};
 use anthill_protocol::status::Status;
 use anthill_protocol::view::NodeView;
 use anthill_protocol::{Name, RandomId, Role};
@@ -87,7 +89,7 @@ struct Invite {
 }
 
 fn invite(_: &str, Invite { name, role, hosts, replace, lifetime_seconds }: Invite) -> Asked {
-    let lifetime_seconds = lifetime_seconds.or(hosts.is_none().then_some(3600));
+    let lifetime_seconds = lifetime_seconds.or(default_invitation_seconds(hosts.is_some()));
     change(Change::Invite {
         name,
         role,
