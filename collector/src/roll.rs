@@ -83,6 +83,39 @@ pub(crate) struct Line {
     pub(crate) shape: OnceLock<Option<Box<Shape>>>,
 }
 
+impl Line {
+    /// Whether neither job has run, and all else that is listed of them is the same.
+    fn is_interchangeable_with(&self, other: &Self) -> bool {
+        // There is no `..`, so a new field does not compile until it is compared.
+        let Self {
+            revision,
+            name,
+            user,
+            uid,
+            account,
+            partition,
+            state,
+            is_imported,
+            gpus,
+            time_limit_seconds,
+            submitted_ms,
+            ended_ms,
+            suspended_at_ms,
+            parts,
+            shape: _,
+        } = self;
+        parts.is_empty()
+            && other.parts.is_empty()
+            && (*revision, *state, *is_imported) == (other.revision, other.state, other.is_imported)
+            && [*name, *user, *account, *partition]
+                == [other.name, other.user, other.account, other.partition]
+            && [*uid, *gpus, *time_limit_seconds]
+                == [other.uid, other.gpus, other.time_limit_seconds]
+            && [*submitted_ms, *ended_ms, *suspended_at_ms]
+                == [other.submitted_ms, other.ended_ms, other.suspended_at_ms]
+    }
+}
+
 /// Ordered by when the job was submitted.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct UidSighting {
@@ -93,7 +126,8 @@ struct UidSighting {
 
 #[derive(Default)]
 pub(crate) struct Lines {
-    pub(crate) jobs: BTreeMap<JobId, Line>,
+    /// The tasks of an array that one decision ended before they ran share one line.
+    pub(crate) jobs: BTreeMap<JobId, Arc<Line>>,
     pub(crate) words: Words,
     /// For each user name, the earliest and the latest job that has a uid.
     uid_history: HashMap<Word, [UidSighting; 2]>,
@@ -157,7 +191,9 @@ impl Lines {
             *first = seen.min(*first);
             *last = seen.max(*last);
         }
-        self.jobs.insert(job.id, line);
+        let previous = self.jobs.range(..job.id).next_back().map(|(_, previous)| previous);
+        let shared = previous.filter(|previous| previous.is_interchangeable_with(&line)).cloned();
+        self.jobs.insert(job.id, shared.unwrap_or_else(|| line.into()));
     }
 
     /// The first uid that ran a job under this name.
@@ -228,5 +264,30 @@ impl Roll {
             *is_loaded = true;
         }
         Ok(self.lines.read())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tasks_that_never_ran_share_a_line_until_one_differs() {
+        let array = JobId::new(1);
+        let task = |index, state| {
+            let user = User { name: "u1".into(), uid: 1000 };
+            let new =
+                JobRecord::new(array.task(index), user, Arc::default(), Timestamp::UNIX_EPOCH);
+            JobRecord { state, ..new }
+        };
+        let mut lines = Lines::default();
+        for index in 1..=3 {
+            lines.enter(&task(index, JobState::Pending));
+        }
+        assert_eq!(Arc::strong_count(&lines.jobs[&array.task(1)]), 3);
+
+        lines.enter(&task(2, JobState::Cancelled));
+        let states = Vec::from_iter(lines.jobs.values().map(|line| line.state));
+        assert_eq!(states, [JobState::Pending, JobState::Cancelled, JobState::Pending]);
     }
 }

@@ -1,5 +1,7 @@
 //! MessagePack, in the two layouts that we use.
 
+use std::io;
+
 use serde::{Deserialize, Serialize};
 
 pub use rmp_serde::decode::Error as DecodeError;
@@ -9,6 +11,14 @@ const INFALLIBLE: &str = "our types have no unserialisable values, and a Vec tak
 /// With field names, so that a later release can add fields.
 pub fn encode<T: Serialize>(value: &T) -> Vec<u8> {
     rmp_serde::to_vec_named(value).expect(INFALLIBLE)
+}
+
+/// Writes the bytes that [`encode`] would return, without holding them in memory.
+pub fn encode_into<T: Serialize>(writer: &mut impl io::Write, value: &T) -> io::Result<()> {
+    rmp_serde::encode::write_named(writer, value).map_err(|error| match error {
+        rmp_serde::encode::Error::InvalidValueWrite(error) => error.into(),
+        other => io::Error::other(other),
+    })
 }
 
 /// Without field names, for what is sent every second.

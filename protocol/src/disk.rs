@@ -69,10 +69,14 @@ pub fn sync_parent(path: &Path) -> Result<()> {
 
 /// Replaces a private file durably: a reader finds the old bytes or the new.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace_with(path, |file| file.write_all(bytes))
+}
+
+fn replace_with(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
     let draft = path.with_added_extension("draft");
     let _ = fs::remove_file(&draft);
     let mut file = create_new(&draft)?;
-    let written = file.write_all(bytes).and_then(|()| file.sync_all());
+    let written = write(&mut file).and_then(|()| file.sync_all());
     written.inspect_err(|_| drop(fs::remove_file(&draft))).at(&draft)?;
     fs::rename(&draft, path).at(path)?;
     sync_parent(path)
@@ -80,11 +84,16 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Stores one checksummed value durably.
 pub fn save<T: Serialize>(path: &Path, value: &T) -> Result<()> {
-    // The header goes in front in place, since a snapshot can be too large to copy.
-    let mut bytes = codec::encode(value);
-    let header = header_of(&bytes);
-    bytes.splice(..0, header);
-    replace(path, &bytes)
+    // A snapshot can be too large to copy, so the value is encoded once for the header, and once
+    // more into the file.
+    let mut header = HeaderBuilder::default();
+    codec::encode_into(&mut header, value).at(path)?;
+    replace_with(path, |file| {
+        let mut writer = io::BufWriter::new(file);
+        writer.write_all(&header.finish())?;
+        codec::encode_into(&mut writer, value)?;
+        writer.flush()
+    })
 }
 
 /// Reads what [`save`] stored, or `None` if there is no such file.
@@ -128,10 +137,39 @@ pub fn put_record(file: &mut Vec<u8>, record: &[u8]) {
 }
 
 fn header_of(record: &[u8]) -> [u8; HEADER_BYTES] {
+    header(record.len(), crc32fast::hash(record))
+}
+
+fn header(length: usize, checksum: u32) -> [u8; HEADER_BYTES] {
     let mut header = [0; HEADER_BYTES];
-    header[..4].copy_from_slice(&(record.len() as u32).to_le_bytes());
-    header[4..].copy_from_slice(&crc32fast::hash(record).to_le_bytes());
+    header[..4].copy_from_slice(&(length as u32).to_le_bytes());
+    header[4..].copy_from_slice(&checksum.to_le_bytes());
     header
+}
+
+/// Computes the header of the record that is written to it.
+#[derive(Default)]
+struct HeaderBuilder {
+    length: usize,
+    checksum: crc32fast::Hasher,
+}
+
+impl HeaderBuilder {
+    fn finish(self) -> [u8; HEADER_BYTES] {
+        header(self.length, self.checksum.finalize())
+    }
+}
+
+impl Write for HeaderBuilder {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.length += bytes.len();
+        self.checksum.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// The records in `file`; `None` stands for a damaged one. They end at a torn or zeroed tail.

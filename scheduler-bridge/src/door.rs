@@ -114,7 +114,10 @@ impl Bridge {
             Request::Status => Response::Status(self.status()),
             Request::Clock => Response::Clock(Timestamp::now()),
             Request::Nodes => Response::Nodes(self.node_views(caller)),
-            Submit { id, spec } => Response::Job(self.submit(caller, id, *spec).await?.into()),
+            Submit { id, spec } => {
+                self.wait_for_archiving(caller, id, &spec).await?;
+                Response::Job(self.submit(caller, id, *spec).await?.into())
+            }
             Act { id, jobs, action } => {
                 Response::Jobs(self.act_on(caller, id, jobs, action).await?)
             }

@@ -5,11 +5,13 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anthill_collector::HistoryError;
-use anthill_protocol::job::JobRecord;
-use anthill_scheduler::Event;
+use anthill_protocol::RandomId;
+use anthill_protocol::job::{JobRecord, JobSpec};
+use anthill_protocol::request::Refusal;
+use anthill_scheduler::{Event, Scheduler};
 use tokio::time::{sleep, timeout};
 
-use crate::Bridge;
+use crate::{Bridge, Caller};
 
 /// Readers look in the replicated state first, so there is no hurry, and batches save fsyncs.
 const BATCH_EVERY: Duration = Duration::from_millis(250);
@@ -17,6 +19,19 @@ const RETRY_EVERY: Duration = Duration::from_secs(2);
 /// History makes several copies of what it is given, so a large array must not go to it at once.
 const PUBLISH_BATCH: usize = 1000;
 const ARCHIVE_BATCH: usize = 2000;
+/// The most that a new array's tasks and the finished jobs still in the queue may add up to. This
+/// is the largest array, and the few jobs that a busy cluster always has yet to archive.
+const MAX_TASKS_AND_FINISHED_JOBS: usize = 101_000;
+/// This is half of the time for which a command waits for its answer.
+const ARCHIVE_PATIENCE: Duration = Duration::from_secs(30);
+
+fn finished_jobs(scheduler: &Scheduler) -> usize {
+    scheduler.jobs().values().filter(|job| job.record.state.is_finished()).count()
+}
+
+fn has_room_for_array(tasks: usize, finished_jobs: usize) -> bool {
+    tasks + finished_jobs <= MAX_TASKS_AND_FINISHED_JOBS
+}
 
 impl Bridge {
     /// Every collector does this for itself. One that skips ahead by a snapshot has the rest
@@ -49,11 +64,47 @@ impl Bridge {
         }
     }
 
+    /// Holds an array back while many finished jobs have yet to leave the queue.
+    ///
+    /// Two decisions submit and cancel 100,000 jobs, and history takes seconds to store them. The
+    /// limit on unfinished jobs does not count those, so they would pile up without bound.
+    pub(crate) async fn wait_for_archiving(
+        &self,
+        caller: &Caller,
+        request: RandomId,
+        spec: &JobSpec,
+    ) -> Result<(), Refusal> {
+        let Some(array) = &spec.array else { return Ok(()) };
+        let may_proceed = || {
+            let scheduler = self.decisions.scheduler();
+            let tasks = array.indexes.len();
+            // The queue's length settles most cases without a count.
+            has_room_for_array(tasks, scheduler.jobs().len())
+                || scheduler.has_taken(request, &caller.user)
+                || has_room_for_array(tasks, finished_jobs(&scheduler))
+        };
+        let wait = async {
+            while !may_proceed() {
+                sleep(BATCH_EVERY).await;
+            }
+        };
+        timeout(ARCHIVE_PATIENCE, wait).await.map_err(|_| {
+            let count = finished_jobs(&self.decisions.scheduler());
+            Refusal::NotNow(format!(
+                "the queue has no room for this array until {count} finished jobs have been \
+                 written to history; try again shortly"
+            ))
+        })
+    }
+
     pub(crate) async fn archive_jobs(&self) -> Infallible {
         let mut changes = self.decisions.changes();
+        let mut has_backlog = false;
         loop {
-            let _ = timeout(RETRY_EVERY, changes.changed()).await;
-            sleep(BATCH_EVERY).await;
+            if !std::mem::take(&mut has_backlog) {
+                let _ = timeout(RETRY_EVERY, changes.changed()).await;
+                sleep(BATCH_EVERY).await;
+            }
             if self.decisions.leading_since().is_none() {
                 continue;
             }
@@ -62,11 +113,26 @@ impl Bridge {
                 let records = scheduler.jobs().values().map(|job| &job.record);
                 records.filter(|job| job.state.is_finished()).take(ARCHIVE_BATCH).cloned().collect()
             };
+            let is_full_batch = finished.len() == ARCHIVE_BATCH;
             let jobs = finished.iter().map(|job| job.id).collect();
             if !finished.is_empty() && self.history.make_safe(finished).await {
                 // If not, the next leader does it.
-                let _ = self.decisions.commit(Event::Archived(jobs)).await;
+                let archived = self.decisions.commit(Event::Archived(jobs)).await;
+                has_backlog = is_full_batch && archived.is_ok();
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_array_waits_while_it_and_the_finished_jobs_in_the_queue_are_over_101_000() {
+        let largest = |finished| has_room_for_array(100_000, finished);
+        assert_eq!([1000, 1001].map(largest), [true, false]);
+        let after_the_largest = |tasks| has_room_for_array(tasks, 100_000);
+        assert_eq!([1000, 1001].map(after_the_largest), [true, false]);
     }
 }

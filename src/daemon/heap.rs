@@ -5,27 +5,39 @@
 
 #![allow(unsafe_code)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::libc;
 
 /// Setting this also stops glibc from raising it, and with it what an arena may keep at its end.
 const MAPPED_APART_BYTES: libc::c_int = 4 << 20;
 const KEPT_AT_THE_END_BYTES: libc::c_int = 2 << 20;
-const TRIM_EVERY: Duration = Duration::from_secs(10);
+/// What one arena has freed is of no use to another until it is trimmed. A large array takes
+/// seconds to leave the queue, and the next may well be built in another arena.
+const MIN_TRIM_PAUSE: Duration = Duration::from_millis(500);
+const MAX_TRIM_PAUSE: Duration = Duration::from_secs(10);
+/// A trim of a large, fragmented heap is slow, so the pause is this many times as long as it took.
+const PAUSE_PER_TRIM_TIME: u32 = 100;
 
 /// For before there are other threads.
 pub(super) fn keep_lean() {
+    // glibc allows eight arenas for each CPU. The threads that wait for the disk would fill them
+    // all with partly used pages, though only one thread for each CPU can allocate at a time.
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let arenas = libc::c_int::try_from(cpus.max(2)).unwrap_or(libc::c_int::MAX);
     // SAFETY: these only tune the allocator, and nothing else is using it yet.
     unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, arenas);
         libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_APART_BYTES);
         libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_AT_THE_END_BYTES);
     }
     std::thread::spawn(|| {
         loop {
-            std::thread::sleep(TRIM_EVERY);
+            let since = Instant::now();
             // SAFETY: it takes each arena's lock, and releases only pages that are free.
             unsafe { libc::malloc_trim(0) };
+            let pause = since.elapsed() * PAUSE_PER_TRIM_TIME;
+            std::thread::sleep(pause.clamp(MIN_TRIM_PAUSE, MAX_TRIM_PAUSE));
         }
     });
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{Cluster, MIB, eventually, number};
+use crate::harness::{Cluster, MIB, eventually, number, succeeded, text};
 
 /// An idle release build takes under 60 MB, and a debug build far more, so growth is what counts.
 const MAX_GROWTH_MIB: f64 = 240e6 / MIB;
@@ -44,4 +44,38 @@ fn cancelling_the_largest_array_takes_under_300_mb_and_a_restart_does_not_repeat
     let after_restart = peak_mib(&cluster);
     println!("The peak was {peak:.0} MiB, and {after_restart:.0} MiB after a restart.");
     assert!(after_restart < peak, "{after_restart} MiB, after {peak} MiB");
+}
+
+#[test]
+#[ignore = "needs several minutes"]
+fn arrays_that_are_cancelled_in_a_row_do_not_pile_up_in_memory_and_nor_does_a_restart() {
+    let cluster = Cluster::start();
+    let idle = peak_mib(&cluster);
+    let assert_lean = |stage: &str| {
+        let growth = peak_mib(&cluster) - idle;
+        println!("The peak had grown by {growth:.0} MiB {stage}.");
+        assert!(growth < MAX_GROWTH_MIB, "{growth} MiB {stage}, from {idle} MiB");
+    };
+    let mut arrays = Vec::new();
+    for round in 1..=4 {
+        // A slow machine refuses an array every 30 s until the one before it has been archived.
+        let submit = || cluster.output(&["submit", "--hold", "--array", "1-100000", "--", "true"]);
+        let mut tries = std::iter::repeat_with(submit).take(20);
+        let output = tries.find(|output| !text(&output.stderr).contains("written to history"));
+        let id = succeeded(output.expect("the queue makes room")).trim().to_owned();
+        cluster.ok(&["cancel", &id]);
+        arrays.push(id);
+        assert_lean(&format!("after array {round}"));
+    }
+    for restart in 1..=2 {
+        cluster.kill_daemons();
+        cluster.ok(&["up", "--detach"]);
+        // A usage report waits until every job has been read from the catalog.
+        eventually("history is loaded", || cluster.output(&["usage"]).status.success());
+        for id in &arrays {
+            assert_eq!(number(&cluster.job(id)["array"]["failed"]), 100_000.0);
+            assert_eq!(cluster.job(&format!("{id}_100000"))["state"], "cancelled");
+        }
+        assert_lean(&format!("after restart {restart}"));
+    }
 }

@@ -261,9 +261,26 @@ impl Catalog {
         self.db.scan_prefix(prefix).values().map(|value| Ok(codec::decode(&value?)?))
     }
 
+    /// Reads any number of entries in bounded memory, by looking each one up afresh.
+    ///
+    /// sled evicts from one of its 256 cache shards only on every 64th use of it. Its own iterator
+    /// uses each page once, and so leaves 16,000 pages in memory whatever the cache's capacity.
+    fn scan_entries(&self, prefix: &'static [u8]) -> impl Iterator<Item = Result<Entry>> + use<> {
+        let db = self.db.clone();
+        let mut last_key = Some(sled::IVec::from(prefix));
+        std::iter::from_fn(move || {
+            let (key, value) = match db.get_gt(last_key.take()?) {
+                Ok(next) => next.filter(|(key, _)| key.starts_with(prefix))?,
+                Err(error) => return Some(Err(error.into())),
+            };
+            last_key = Some(key);
+            Some(codec::decode(&value).map_err(Into::into))
+        })
+    }
+
     /// Without the papers.
     pub(crate) fn all_entries(&self) -> impl Iterator<Item = Result<Entry>> {
-        [JOB, ACTION, ALERT].into_iter().flat_map(|prefix| self.entries(prefix))
+        [JOB, ACTION, ALERT].into_iter().flat_map(|prefix| self.scan_entries(prefix))
     }
 
     /// The newest so many, newest first.
@@ -281,7 +298,7 @@ impl Catalog {
     }
 
     pub(crate) fn all_jobs(&self) -> impl Iterator<Item = Result<JobRecord>> + use<> {
-        self.entries(JOB).filter_map(|entry| match entry {
+        self.scan_entries(JOB).filter_map(|entry| match entry {
             Ok(Entry::Job(record)) => Some(Ok(*record)),
             other => other.err().map(Err),
         })

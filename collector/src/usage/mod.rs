@@ -167,7 +167,7 @@ impl Pass<'_> {
                     .is_none_or(|uid| User::uid_matches(uid, self.lines.owner_uid(line)))
         };
         let jobs = self.lines.jobs.range(self.query.resume_at.unwrap_or(JobId::new(0))..);
-        jobs.filter(move |(_, line)| is_selected(line)).map(|(&id, line)| (id, line))
+        jobs.filter(move |(_, line)| is_selected(line)).map(|(&id, line)| (id, &**line))
     }
 
     /// Of what crosses an edge and has no shape in memory: the parts that may have samples, and the

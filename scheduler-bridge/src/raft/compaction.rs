@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::Decisions;
 
-const CHECK_EVERY: Duration = Duration::from_secs(1);
+/// A check soon after each decision finds the queue short, before the next array fills it again.
+const CHECK_EVERY: Duration = Duration::from_millis(20);
 /// Replaying fewer jobs than this costs little.
 const MIN_DEPARTED_JOBS: usize = 10_000;
 
@@ -20,9 +21,13 @@ fn is_worthwhile(departed_jobs: usize, finished_jobs: usize, unfinished_jobs: us
 
 impl Decisions {
     pub(super) async fn compact(&self) -> Infallible {
+        let mut changes = self.changes();
+        // The log may have been replayed already.
+        changes.mark_changed();
         let mut departed_before = 0;
         loop {
             tokio::time::sleep(CHECK_EVERY).await;
+            let _ = changes.changed().await;
             let departed = self.departed_jobs();
             let unfinished = self.scheduler().unfinished_jobs();
             let finished = self.scheduler().jobs().len().saturating_sub(unfinished);
