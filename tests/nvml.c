@@ -3,7 +3,8 @@
  * GPU 0 is /dev/nvidia1, busy, with the process whose id is in the file that NVML_PID_FILE names.
  * GPU 1 is /dev/nvidia0, in MIG mode. GPU 2 is /dev/nvidia2, and idle.
  *
- * -DRELEASE=470 or 418 gives only the calls that a driver of that age has. */
+ * -DRELEASE=470 or 418 gives only the calls that a driver of that age has.
+ * -DGPUS=64 adds idle GPUs, up to that number. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -29,17 +30,21 @@ struct process { unsigned pid; unsigned long long bytes; unsigned gpu_instance, 
 #define GET_PROCESSES nvmlDeviceGetComputeRunningProcesses
 struct process { unsigned pid; unsigned long long bytes; };
 #endif
-static const int indexes[] = {0, 1, 2};
+#ifndef GPUS
+#define GPUS 3
+#endif
+static int indexes[GPUS];
 
 int nvmlInit_v2(void) { return SUCCESS; }
 int nvmlShutdown(void) { return SUCCESS; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = 3; return SUCCESS; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *gpu) { *gpu = &indexes[index]; return SUCCESS; }
-int nvmlDeviceGetMinorNumber(device gpu, unsigned *minor) { *minor = *gpu == 2 ? 2 : !*gpu; return SUCCESS; }
+int nvmlDeviceGetCount_v2(unsigned *count) { *count = GPUS; return SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *gpu) { indexes[index] = index; *gpu = &indexes[index]; return SUCCESS; }
+int nvmlDeviceGetMinorNumber(device gpu, unsigned *minor) { *minor = *gpu >= 2 ? *gpu : !*gpu; return SUCCESS; }
 int nvmlDeviceGetPowerUsage(device gpu, unsigned *milliwatts) { *milliwatts = *gpu ? 50000 : 300000; return SUCCESS; }
 
 int nvmlDeviceGetUUID(device gpu, char *uuid, unsigned room) {
-    snprintf(uuid, room, "GPU-%s", (const char *[]){"busy", "mig", "idle"}[*gpu]);
+    if (*gpu > 2) snprintf(uuid, room, "GPU-%d", *gpu);
+    else snprintf(uuid, room, "GPU-%s", (const char *[]){"busy", "mig", "idle"}[*gpu]);
     return SUCCESS;
 }
 

@@ -58,6 +58,11 @@ fn due_for_report(alerts: &Alerts) -> Vec<&Alert> {
     untold.map(|(alert, _)| alert).take(BULLETIN_ALERTS).collect()
 }
 
+/// Reactions must not judge a node by the last sample of a sampler that has stalled.
+fn if_fresh(readings: &Readings, now_ms: i64) -> Option<Readings> {
+    (now_ms - readings.clock_ms < FRESH_MS).then(|| readings.clone())
+}
+
 pub(crate) struct Outpost {
     node: Name,
     path: PathBuf,
@@ -191,8 +196,7 @@ impl Post for Outpost {
             if std::mem::replace(watched, metrics.clone()) != metrics {
                 *readings = Readings::default();
             }
-            Some(readings.clone())
-                .filter(|readings| sampler::clock_ms() - readings.clock_ms < FRESH_MS)
+            if_fresh(readings, sampler::clock_ms())
         };
         let attempts = self.attempts.clone();
         let jobs: Vec<JobNow> = off_thread(move || {
@@ -313,5 +317,14 @@ mod tests {
         assert!(short.message.ends_with("cut short)") && short.deeds.len() == 48);
         let ordinary = Alert { deeds: vec![deed; 32], ..open_alert(1) };
         assert_eq!(ordinary.clone().shortened(), ordinary);
+    }
+
+    #[test]
+    fn reactions_see_a_sample_for_two_and_a_half_seconds() {
+        let readings = Readings { clock_ms: 10_000, ..Readings::default() };
+        assert_eq!(
+            [12_499, 12_500].map(|now_ms| if_fresh(&readings, now_ms).is_some()),
+            [true, false]
+        );
     }
 }

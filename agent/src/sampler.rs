@@ -44,6 +44,18 @@ fn until_next_second() -> Duration {
     Duration::from_secs(1) - Duration::from_nanos(past.into())
 }
 
+/// The queue to the thread that writes the spool. Adding never waits, and a sample that finds the
+/// queue full is counted as lost.
+fn sample_queue<T>(count_lost: impl Fn()) -> (impl Fn(T), mpsc::Receiver<T>) {
+    let (queue, samples) = mpsc::sync_channel(QUEUE);
+    let enqueue = move |sample| {
+        if queue.try_send(sample).is_err() {
+            count_lost();
+        }
+    };
+    (enqueue, samples)
+}
+
 pub(crate) fn start(
     tether: Arc<Tether>,
     attempts: Arc<Attempts>,
@@ -51,8 +63,8 @@ pub(crate) fn start(
     steward: Option<Arc<Steward>>,
 ) -> Sampling {
     let (stop, stopped) = mpsc::sync_channel(0);
-    let (queue, samples) = mpsc::sync_channel(QUEUE);
     let (spool, watchers) = (tether.spool().clone(), attempts.clone());
+    let (enqueue, samples) = sample_queue::<(Sample, Digest)>(move || spool.count_lost());
     thread::spawn(move || {
         let mut encoder = Encoder::new(RandomId::generate());
         let mut added = Sensors::new(outpost.local.clone());
@@ -95,9 +107,7 @@ pub(crate) fn start(
                 let gpu_users = sensors.finish(&mut sample, sensors::PATIENCE);
                 attempts.metering.lock().apportion(gpu_users, &mut sample);
                 let digest = digester.digest(&sample, unsampled_usec, now);
-                if queue.try_send((sample, digest)).is_err() {
-                    spool.count_lost();
-                }
+                enqueue((sample, digest));
             }
             // After a baseline late in its second, the first sample waits a little into the next.
             let pause =
@@ -153,5 +163,21 @@ impl Digester {
         (self.clock_ms, self.cpu_usec, self.offered_usec) =
             (sample.clock_ms, cpu_usec, offered_usec);
         digest
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn up_to_300_samples_wait_for_a_stalled_disk_and_the_rest_are_counted_as_lost() {
+        for (taken, expected_lost) in [(300, 0), (301, 1)] {
+            let lost = std::cell::Cell::new(0);
+            let (enqueue, samples) = sample_queue(|| lost.set(lost.get() + 1));
+            (0..taken).for_each(enqueue);
+            assert!(samples.into_iter().eq(0..300));
+            assert_eq!(lost.get(), expected_lost);
+        }
     }
 }

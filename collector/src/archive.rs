@@ -74,7 +74,11 @@ impl Store {
             Content::Entries(entries) => self.journal.merge(entries)?,
             Content::Parcels(parcels) => drop(self.samples.store(&parcels)?),
         }
-        if self.samples.unsealed_bytes() > MAX_UNSEALED_BYTES {
+        self.seal_restored(self.samples.unsealed_bytes())
+    }
+
+    pub(crate) fn seal_restored(&self, unsealed_bytes: usize) -> Result<()> {
+        if unsealed_bytes > MAX_UNSEALED_BYTES {
             self.samples.seal(std::time::Duration::ZERO)?;
         }
         Ok(())

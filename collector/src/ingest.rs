@@ -268,3 +268,49 @@ impl History {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::{Lone, frames, node};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_node_is_slowed_past_4_mb_a_second() {
+        for (bytes, is_slowed) in [(3_999_000, false), (4_001_000, true)] {
+            let ingest = Ingest::default();
+            for _ in 0..3 {
+                assert_eq!(ingest.pace(&node(), bytes).is_some(), is_slowed);
+                tokio::time::advance(Duration::from_secs(1)).await;
+            }
+        }
+    }
+
+    #[test]
+    fn a_stream_must_be_sent_again_once_over_20_000_chunks_lack_a_second_copy() {
+        let lone = Lone::new();
+        let history = &lone.history;
+        let feed = Arc::new(Feed { node: node(), books: Mutex::default(), changed: Notify::new() });
+        let is_broken_after = async |chunks: usize| {
+            let mut stored = history.ingest.stored.subscribe();
+            let expected = feed.books.lock().chunks.len() + chunks;
+            for _ in 0..chunks {
+                let frame = frames(20..21, |_| Vec::new()).remove(0);
+                assert!(history.ingest.queue.send((feed.clone(), frame)).await.is_ok());
+            }
+            let is_done = |_: &()| {
+                let books = feed.books.lock();
+                books.is_broken || books.chunks.len() == expected
+            };
+            drop(stored.wait_for(is_done).await.unwrap());
+            feed.books.lock().is_broken
+        };
+        let sending = async { [is_broken_after(20_001).await, is_broken_after(1).await] };
+        let broken = lone.runtime.block_on(async {
+            tokio::select! {
+                broken = sending => broken,
+                never = history.write_arrivals() => match never {},
+            }
+        });
+        assert_eq!(broken, [false, true]);
+    }
+}

@@ -191,3 +191,20 @@ impl History {
         theirs.fold(self.store.floors.get(Grain::Raw), i64::max)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_clock_catches_up_with_a_peers_that_is_over_a_minute_ahead() {
+        let scratch = tempfile::tempdir().unwrap();
+        let floors = Floors::open(scratch.path().join("floors"));
+        let start = floors.now().clock;
+        let advance = |ahead| {
+            floors.catch_up(start + ahead);
+            floors.now().clock - start
+        };
+        assert_eq!([-3600, 60, 61].map(advance), [0, 0, 61]);
+    }
+}

@@ -125,6 +125,18 @@ impl Summary {
 pub(crate) struct Settled(Mutex<BTreeMap<AttemptId, (Instant, Slot)>>);
 type Slot = Arc<tokio::sync::Mutex<Option<Summary>>>;
 
+impl Settled {
+    /// Also forgets the summaries that nobody has wanted for long.
+    fn slot(&self, attempt: AttemptId) -> Slot {
+        let mut all = self.0.lock();
+        all.retain(|_, (wanted_at, _)| wanted_at.elapsed() < FORGOTTEN_AFTER);
+        let (wanted_at, slot) =
+            all.entry(attempt).or_insert_with(|| (Instant::now(), Slot::default()));
+        *wanted_at = Instant::now();
+        slot.clone()
+    }
+}
+
 pub(crate) fn samples_in(job: &JobRecord, seconds: &Range<i64>) -> u64 {
     (seconds.end - seconds.start).max(0) as u64 * job.shares.len() as u64
 }
@@ -204,14 +216,7 @@ impl History {
 
     /// Brings the settled part of a running job's summary up to date, and returns it.
     async fn settle(&self, job: &JobRecord) -> Result<Summary> {
-        let slot = {
-            let mut all = self.settled.0.lock();
-            all.retain(|_, (wanted_at, _)| wanted_at.elapsed() < FORGOTTEN_AFTER);
-            let (wanted_at, slot) =
-                all.entry(job.attempt_id()).or_insert_with(|| (Instant::now(), Slot::default()));
-            *wanted_at = Instant::now();
-            slot.clone()
-        };
+        let slot = self.settled.slot(job.attempt_id());
         let (mut slot, whole) = (slot.lock().await, self.grid(self.sampled_run(job), POINTS));
         slot.take_if(|known| 8 * known.sketch.interval_seconds < whole.interval);
         let sketch = Sketch {
@@ -309,5 +314,21 @@ impl History {
             }
         }
         self.with_store(|store| store.journal.merge(entries)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_growing_summary_is_forgotten_10_minutes_after_it_was_last_wanted() {
+        let settled = Settled::default();
+        let attempt = "1.1".parse().unwrap();
+        let first = settled.slot(attempt);
+        for (seconds, is_kept) in [(599, true), (599, true), (600, false)] {
+            tokio::time::advance(Duration::from_secs(seconds)).await;
+            assert_eq!(Arc::ptr_eq(&settled.slot(attempt), &first), is_kept);
+        }
     }
 }

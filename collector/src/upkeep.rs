@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::log::Position;
 use crate::segment::Grain;
-use crate::{History, HistoryError, Result};
+use crate::{History, HistoryError, Result, Store};
 
 const TICK: Duration = Duration::from_millis(500);
 const SEAL_EVERY: Duration = Duration::from_secs(60);
@@ -35,17 +35,23 @@ where
     }
 }
 
+impl Store {
+    /// Seals the more eagerly, the more bytes are in memory.
+    pub(crate) fn seal_early(&self, unsealed_bytes: usize) -> Result<()> {
+        match unsealed_bytes / MAX_UNSEALED_BYTES {
+            0 => Ok(()),
+            1..4 => self.samples.seal_older(SEAL_WHEN_IDLE / 6),
+            _ => self.samples.seal(Duration::ZERO),
+        }
+    }
+}
+
 impl History {
     pub(crate) async fn keep_up(&self) -> HistoryError {
         let seconds = Duration::from_secs;
         let seal = || self.with_store(|store| store.samples.seal(SEAL_WHEN_IDLE));
-        let seal_early = || {
-            self.with_store(|store| match store.samples.unsealed_bytes() / MAX_UNSEALED_BYTES {
-                0 => Ok(()),
-                1..4 => store.samples.seal_older(SEAL_WHEN_IDLE / 6),
-                _ => store.samples.seal(Duration::ZERO),
-            })
-        };
+        let seal_early =
+            || self.with_store(|store| store.seal_early(store.samples.unsealed_bytes()));
         let save_clock = || {
             self.with_store(|store| {
                 store.space.admit_records(0).and_then(|()| Ok(store.floors.save()?))

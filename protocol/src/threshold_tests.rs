@@ -1,7 +1,9 @@
 //! The sizes at which ids, lists and chunks are read or made differently.
 
+use crate::alert::AlertFilter;
 use crate::hours::Hours;
 use crate::metric::CORE_USED;
+use crate::reservation::{Cadence, Repeat};
 use crate::resources::Array;
 use crate::sample::{Decoder, Encoder, Sample};
 use crate::{JobId, RandomId, hosts};
@@ -59,4 +61,27 @@ fn a_chunk_ends_at_300_frames_at_a_step_of_over_a_minute_or_when_most_series_hav
     let after_shrinking = |(from, to)| last_begins_a_chunk([(100, from), (101, to)]);
     let series = [(1000, 1), (1001, 1), (2000, 1000), (2001, 1000)];
     assert_eq!(series.map(after_shrinking), [false, true, false, true]);
+}
+
+#[test]
+fn a_page_has_up_to_100_000_past_alerts_and_any_number_of_firing_ones() {
+    let page =
+        |all, last| AlertFilter { all, last: Some(last), ..AlertFilter::default() }.page_size();
+    assert_eq!([99_999, 100_000, 100_001].map(|last| page(true, last)), [99_999, 100_000, 100_000]);
+    assert_eq!(page(false, 100_001), 100_001);
+}
+
+#[test]
+fn a_reservation_may_repeat_400_times() {
+    let first = (jiff::Timestamp::UNIX_EPOCH, jiff::Timestamp::from_second(60).unwrap());
+    let periods = |times| {
+        let repeat = Repeat {
+            every: Cadence::Daily,
+            times: Some(times),
+            until: None,
+            zone: Some("UTC".into()),
+        };
+        repeat.periods(first).map(|periods| periods.len()).ok()
+    };
+    assert_eq!([400, 401].map(periods), [Some(400), None]);
 }

@@ -23,20 +23,33 @@ const MAX_HANDSHAKES: usize = 1024;
 /// For an agent to read an answer. The command that asked gives up after as long.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 
+/// What becomes of a caller that wants a handshake.
+enum Admission {
+    Serve(OwnedSemaphorePermit),
+    /// The caller must first show that it receives packets at its address.
+    Retry,
+    Refuse,
+}
+
+fn admit(turns: &Arc<Semaphore>, is_address_validated: bool) -> Admission {
+    match turns.clone().try_acquire_owned() {
+        Err(_) => Admission::Refuse,
+        // A forged address cannot answer this, so it takes no turn.
+        Ok(_) if turns.available_permits() < MAX_HANDSHAKES / 2 && !is_address_validated => {
+            Admission::Retry
+        }
+        Ok(turn) => Admission::Serve(turn),
+    }
+}
+
 impl Bridge {
     pub(crate) async fn accept_connections(self: &Arc<Self>) -> Infallible {
         let turns = Arc::new(Semaphore::new(MAX_HANDSHAKES));
         while let Some(incoming) = self.endpoint.accept().await {
-            match turns.clone().try_acquire_owned() {
-                Err(_) => incoming.refuse(),
-                // A forged address cannot answer this, so it takes no turn.
-                Ok(_)
-                    if turns.available_permits() < MAX_HANDSHAKES / 2
-                        && !incoming.remote_address_validated() =>
-                {
-                    drop(incoming.retry())
-                }
-                Ok(turn) => drop(tokio::spawn(self.clone().serve(incoming, turn))),
+            match admit(&turns, incoming.remote_address_validated()) {
+                Admission::Refuse => incoming.refuse(),
+                Admission::Retry => drop(incoming.retry()),
+                Admission::Serve(turn) => drop(tokio::spawn(self.clone().serve(incoming, turn))),
             }
         }
         std::future::pending().await
@@ -211,5 +224,24 @@ impl Bridge {
             }
         };
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn past_512_handshakes_a_caller_must_prove_its_address_and_past_1024_is_refused() {
+        let turns = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+        let fill = |is_validated| {
+            let admissions = std::iter::repeat_with(|| admit(&turns, is_validated));
+            Vec::from_iter(admissions.take_while(|one| matches!(one, Admission::Serve(_))))
+        };
+        let unproven = fill(false);
+        assert!(matches!(admit(&turns, false), Admission::Retry));
+        let proven = fill(true);
+        assert!(matches!(admit(&turns, true), Admission::Refuse));
+        assert_eq!([unproven.len(), proven.len()], [512, 512]);
     }
 }

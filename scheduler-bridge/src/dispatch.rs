@@ -13,7 +13,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_protocol::dossier::MAX_DOSSIER_BYTES;
+use anthill_protocol::dossier::{Dossier, MAX_DOSSIER_BYTES};
+use anthill_protocol::job::Outcome;
 use anthill_protocol::launch::{Layout, Progress};
 use anthill_protocol::link::{self, LinkError};
 use anthill_protocol::message::{Hello, MAX_MESSAGE_BYTES, Order, Report};
@@ -232,6 +233,15 @@ impl Bridge {
     }
 }
 
+/// Bounds what an agent's report of an end adds to the log and to history.
+fn limit_size(outcome: &mut Outcome, dossier: &mut Option<Box<Dossier>>) {
+    for text in outcome.reason.iter_mut().chain(&mut outcome.fault) {
+        text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+    }
+    dossier.take_if(|dossier| codec::encode(dossier).len() > MAX_DOSSIER_BYTES);
+    outcome.has_dossier = dossier.is_some();
+}
+
 async fn take_reports(
     mut stream: RecvStream,
     held: &Held,
@@ -240,11 +250,7 @@ async fn take_reports(
     loop {
         let mut report: Report = link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
         if let Progress::Ended(outcome) = &mut report.progress {
-            for text in outcome.reason.iter_mut().chain(&mut outcome.fault) {
-                text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
-            }
-            report.dossier.take_if(|dossier| codec::encode(dossier).len() > MAX_DOSSIER_BYTES);
-            outcome.has_dossier = report.dossier.is_some();
+            limit_size(outcome, &mut report.dossier);
             // Even an attempt that we have no use for must be answered with a `Forget`.
             held.send_modify(|held| {
                 if held.get(&report.attempt).is_none_or(|told| *told == Told::Nothing) {
@@ -330,4 +336,26 @@ fn reconcile(
     held.extend(before.extract_if(.., |_, told| *told == Told::Nothing));
     // First, so that a stale attempt is being stopped before its successor starts beside it.
     Some(before.into_keys().map(Order::Forget).chain(orders).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::job::JobState;
+
+    use super::*;
+
+    #[test]
+    fn an_end_keeps_a_dossier_of_4_mib_and_a_reason_of_4_kib() {
+        let padded = |bytes| Dossier { output_tail: Some("x".repeat(bytes)), ..Dossier::default() };
+        let overhead = codec::encode(&padded(1 << 20)).len() - (1 << 20);
+        for excess in [0, 1] {
+            let reason = "x".repeat(4096 + excess);
+            let mut outcome =
+                Outcome::unmeasured(JobState::Failed, &reason, jiff::Timestamp::UNIX_EPOCH);
+            let mut dossier = Some(padded((4 << 20) - overhead + excess).into());
+            limit_size(&mut outcome, &mut dossier);
+            assert_eq!(outcome.reason.unwrap().len(), 4096);
+            assert_eq!([dossier.is_some(), outcome.has_dossier], [excess == 0; 2]);
+        }
+    }
 }

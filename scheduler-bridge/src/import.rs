@@ -73,6 +73,10 @@ fn is_sound(job: &ImportedJob) -> bool {
         && names.iter().all(|name| name.len() <= MAX_NAME_BYTES)
 }
 
+fn is_sound_batch(jobs: &[ImportedJob]) -> bool {
+    jobs.iter().all(is_sound) && jobs.len() <= MAX_BATCH && codec::encode(&jobs).len() <= MAX_BYTES
+}
+
 impl Bridge {
     /// The job of ours or of Slurm's, or the task of an array, that this is an export of.
     async fn exported_from_here(&self, job: &ImportedJob) -> Result<Option<JobId>, Refusal> {
@@ -97,10 +101,7 @@ impl Bridge {
         caller: &Caller,
         jobs: Vec<ImportedJob>,
     ) -> Result<Vec<Imported>, Refusal> {
-        if !jobs.iter().all(is_sound)
-            || jobs.len() > MAX_BATCH
-            || codec::encode(&jobs).len() > MAX_BYTES
-        {
+        if !is_sound_batch(&jobs) {
             return Err(Refusal::Invalid(format!(
                 "an imported job must have ended, on up to {MAX_IMPORTED_NODES} nodes, with names of up to {MAX_NAME_BYTES} bytes and {MAX_BYTES} in all"
             )));
@@ -153,5 +154,44 @@ impl Bridge {
             Some(std::mem::replace(known, Imported { is_new: false, ..*known }))
         });
         Ok(answers.collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::import::{Origin, Recording};
+    use anthill_protocol::job::JobState;
+    use jiff::Timestamp;
+
+    use super::*;
+
+    #[test]
+    fn an_import_may_have_15_mib() {
+        let padded = |bytes| {
+            vec![ImportedJob {
+                origin: Origin { cluster: "old".into(), sub_cluster: None, job: 1 },
+                name: "solve".into(),
+                user: "u1".into(),
+                account: String::new(),
+                partition: String::new(),
+                state: JobState::Completed,
+                exit_code: None,
+                suspended_seconds: 0,
+                submitted_at: None,
+                started_at: Timestamp::UNIX_EPOCH,
+                ended_at: Timestamp::UNIX_EPOCH,
+                nodes: vec![("n1".parse().unwrap(), 1)],
+                is_exclusive: false,
+                gpus: 0,
+                memory_bytes: None,
+                time_seconds: None,
+                usage: Usage::default(),
+                script: Some("x".repeat(bytes)),
+                recording: Recording::default(),
+            }]
+        };
+        let overhead = codec::encode(&padded(1 << 20)).len() - (1 << 20);
+        let is_taken = |bytes: usize| is_sound_batch(&padded(bytes - overhead));
+        assert_eq!([15 << 20, (15 << 20) + 1].map(is_taken), [true, false]);
     }
 }

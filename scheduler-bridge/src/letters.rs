@@ -81,6 +81,10 @@ fn notice(job: &JobRecord, letter: (Occasion, u32), to: String) -> Alert {
     }
 }
 
+fn is_worth_sending(due_at: Timestamp, now: Timestamp) -> bool {
+    now.duration_since(due_at) < STALE
+}
+
 fn reminder(of: &ReservationView, notice: Notice) -> String {
     let ReservationView { id, holder, .. } = of;
     let (name, nodes, until) =
@@ -197,10 +201,8 @@ impl Bridge {
         let now = Timestamp::now();
         let due: Vec<Alert> = {
             let scheduler = self.decisions.scheduler();
-            let fresh = scheduler
-                .notices(now)
-                .into_iter()
-                .filter(|(_, at, _)| now.duration_since(*at) < STALE);
+            let fresh =
+                scheduler.notices(now).into_iter().filter(|(_, at, _)| is_worth_sending(*at, now));
             let alerts = fresh.flat_map(|(one, since, notice)| {
                 let (view, mut to) =
                     (one.view(), scheduler.tenants(one).cloned().collect::<Vec<_>>());
@@ -250,5 +252,13 @@ mod tests {
                 batches("r1", users.clone()).into_iter().unzip();
             assert_eq!((ids.len(), recipients.concat()), (alerts, users));
         }
+    }
+
+    #[test]
+    fn a_reminder_is_sent_until_it_is_15_minutes_late() {
+        let is_sent = |second| {
+            is_worth_sending(Timestamp::UNIX_EPOCH, Timestamp::from_second(second).unwrap())
+        };
+        assert_eq!([899, 900].map(is_sent), [true, false]);
     }
 }

@@ -150,3 +150,19 @@ impl Bridge {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::raft::threshold_tests::LoneLeader;
+
+    #[tokio::test]
+    async fn a_replication_lag_of_over_30_s_is_a_risk() {
+        let lone = LoneLeader::start().await;
+        let placement = lone.bridge.settings().placement();
+        let is_reported = |ms| {
+            lone.bridge.mesh().amend_report(|report| report.lag_ms = Some((placement, ms)));
+            lone.bridge.status().risks.contains(&"c1 is still copying history".into())
+        };
+        assert_eq!([30_000, 30_100].map(is_reported), [false, true]);
+    }
+}

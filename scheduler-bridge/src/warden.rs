@@ -70,6 +70,14 @@ impl Warden {
 }
 
 impl Watch {
+    /// Whether a collector that has peers has waited long enough to know if one of them is in charge.
+    fn is_settled(&self, was_frozen: bool, started: Instant) -> bool {
+        match self.since {
+            Some((at, _)) => at.elapsed() >= SETTLING,
+            None => !was_frozen && started.elapsed() >= RECONNECTING,
+        }
+    }
+
     fn silent_seconds(&self, node: &Name, age: Option<Duration>) -> Option<f64> {
         let watched = self.since?.0.elapsed();
         let silent = match age {
@@ -191,10 +199,10 @@ impl Post for Warden {
         let reports = mesh.reports();
         let first =
             reports.iter().min_by_key(|(_, report)| report.watching_since_ms.unwrap_or(i64::MAX));
-        let is_settled = match watch.since {
-            _ if self.bridge.settings().collectors.len() == 1 => can_see,
-            Some((at, _)) => at.elapsed() >= SETTLING,
-            None => !was_frozen && self.bridge.started.elapsed() >= RECONNECTING,
+        let is_settled = if self.bridge.settings().collectors.len() == 1 {
+            can_see
+        } else {
+            watch.is_settled(was_frozen, self.bridge.started)
         };
         let is_in_charge = is_settled && first.is_some_and(|(name, _)| name == mesh.us());
         if std::mem::replace(&mut watch.is_in_charge, is_in_charge) != is_in_charge {
@@ -261,5 +269,32 @@ impl Post for Warden {
         let letter =
             if alert.plugin == JOB_ENDED { self.bridge.letter(job, alert).await } else { None };
         (Some(self.bridge.job_url(job)), letter)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_collector_runs_reactions_after_3_s_and_takes_nodes_for_silent_after_15() {
+        let start = Instant::now();
+        let watch = Watch {
+            since: Some((start, 0)),
+            last_round: start,
+            is_in_charge: false,
+            lost_before: Some(BTreeSet::new()),
+            jobs: BTreeMap::new(),
+        };
+        let node = "n1".parse().unwrap();
+        for (ms, is_settled, is_silent) in
+            [(2999, false, false), (3000, true, false), (15_000, true, false), (15_001, true, true)]
+        {
+            tokio::time::advance(Duration::from_millis(ms) - start.elapsed()).await;
+            assert_eq!(watch.is_settled(false, start), is_settled, "{ms}");
+            for age in [None, Some(Duration::from_secs(60))] {
+                assert_eq!(watch.silent_seconds(&node, age).is_some(), is_silent, "{ms} {age:?}");
+            }
+        }
     }
 }

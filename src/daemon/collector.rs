@@ -65,6 +65,12 @@ fn wait_for_room(dir: &Path) {
     }
 }
 
+/// Whether a restart may help after the storage has failed. A failure right after the start, on a
+/// disk that has room, would only repeat.
+fn may_recover(uptime: Duration, has_room: bool) -> bool {
+    uptime > STEADY_AFTER || !has_room
+}
+
 fn run(
     dir: &Path,
     credentials: Credentials,
@@ -87,7 +93,7 @@ fn run(
         // Neither sled nor Raft gets over a failed write, which a disk that fills can cause at any
         // moment. Both recover when they are opened again.
         Err(Some(failure @ (BridgeError::Raft(_) | BridgeError::History(_))))
-            if since.elapsed() > STEADY_AFTER || !has_room(dir) =>
+            if may_recover(since.elapsed(), has_room(dir)) =>
         {
             tracing::error!(%failure, "restarting");
             wait_for_room(dir);
@@ -207,5 +213,19 @@ async fn serve_backups(listener: UnixListener, bridge: &Arc<Bridge>) {
         tokio::spawn(async {
             back_up.await.inspect_err(|error| tracing::warn!(%error, "a backup failed"))
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_collector_whose_storage_fails_restarts_only_after_10_s_or_on_a_full_disk() {
+        assert_eq!(
+            [10_000, 10_001].map(|ms| may_recover(Duration::from_millis(ms), true)),
+            [false, true]
+        );
+        assert!(may_recover(Duration::ZERO, false));
     }
 }

@@ -402,3 +402,15 @@ fn a_sensor_has_its_users_rights_and_only_roots_files_are_obeyed() {
         assert!(problems.contains(cause), "{problems}");
     }
 }
+
+#[test]
+fn up_to_64_nvidia_gpus_get_series() {
+    for count in [64, 65] {
+        let cluster = Cluster::stopped();
+        build_nvml_with(&cluster, &format!("-DGPUS={count}"));
+        start_on(&cluster, &[]);
+        let gpus = || cluster.latest(&["gpu_memory_total_bytes"]);
+        eventually("the GPUs have a sample", || gpus().len() > 1);
+        assert_eq!(gpus().len(), 64);
+    }
+}

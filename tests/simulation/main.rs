@@ -13,6 +13,7 @@ mod clock;
 mod network;
 mod node;
 mod story;
+mod thresholds;
 mod world;
 
 use std::env;

@@ -62,3 +62,20 @@ pub(crate) fn read(path: impl AsRef<std::path::Path>) -> Option<String> {
     std::fs::File::open(path).ok()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_file_is_read_up_to_8_mib() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let is_whole = |bytes: usize| {
+            std::fs::write(&file, "x".repeat(bytes - 1) + "$").unwrap();
+            let text = read(&file).unwrap();
+            assert_eq!(text.len(), 8 << 20);
+            text.ends_with('$')
+        };
+        assert_eq!([8 << 20, (8 << 20) + 1].map(is_whole), [true, false]);
+    }
+}

@@ -221,11 +221,16 @@ fn proportional(pids: impl Iterator<Item = i32>) -> Vec<Memory> {
     shares.into_iter().filter_map(still_held).collect()
 }
 
+/// Whether the processes beside the largest hold enough for their shared pages to skew the sum.
+fn sharing_matters(processes: &[Memory]) -> bool {
+    let needs = processes.iter().map(Memory::need);
+    needs.clone().sum::<u64>() - needs.max().unwrap_or(0) > SHARING_MATTERS_BYTES
+}
+
 pub(crate) fn memory(processes: &[Stat]) -> Memory {
     let pids = || processes.iter().map(|stat| stat.pid);
     let mut each = Vec::from_iter(pids().filter_map(resident));
-    let needs = each.iter().map(Memory::need);
-    if needs.clone().sum::<u64>() - needs.max().unwrap_or(0) > SHARING_MATTERS_BYTES {
+    if sharing_matters(&each) {
         each = proportional(pids());
     }
     each.into_iter().fold(Memory::default(), |sum, one| Memory {
@@ -262,5 +267,13 @@ mod tests {
             fs::write(dir.join("cgroup.procs"), format!("{depth}\n")).unwrap();
         }
         assert_eq!(beneath(root.path()), Vec::from_iter(1..=12));
+    }
+
+    #[test]
+    fn shared_pages_are_looked_for_past_4_mib_beside_the_largest_process() {
+        let process = |anon, shmem| Memory { anon, shmem, ..Memory::default() };
+        let matters =
+            |shmem| sharing_matters(&[process(3 << 20, 0), process(1 << 30, 0), process(0, shmem)]);
+        assert_eq!([1 << 20, (1 << 20) + 1].map(matters), [false, true]);
     }
 }

@@ -47,9 +47,16 @@ impl Account {
             us if us.as_raw() == user.uid => return Ok(Self::Ours),
             _ => return Err(AccountError::NotRoot(user.name.clone())),
         }
-        let (answer, answered) = mpsc::sync_channel(1);
         let user = user.clone();
-        let lookup = thread::spawn(move || answer.send(Self::look_up(user)));
+        Self::await_lookup(move || Self::look_up(user))
+    }
+
+    /// Runs the lookup on another thread, because a user directory can hang.
+    fn await_lookup(
+        look_up: impl FnOnce() -> Result<Self, AccountError> + Send + 'static,
+    ) -> Result<Self, AccountError> {
+        let (answer, answered) = mpsc::sync_channel(1);
+        let lookup = thread::spawn(move || answer.send(look_up()));
         let account = answered.recv_timeout(LOOKUP_DEADLINE).map_err(|_| nix::Error::ETIMEDOUT)?;
         let _ = lookup.join();
         account
@@ -77,5 +84,25 @@ impl Account {
         }
         unistd::setresgid(*gid, *gid, *gid)?;
         unistd::setresuid(*uid, *uid, *uid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "takes 30 s"]
+    fn a_lookup_of_over_30_s_is_the_nodes_fault() {
+        let after = |seconds| {
+            Account::await_lookup(move || {
+                thread::sleep(Duration::from_secs(seconds));
+                Ok(Account::Ours)
+            })
+        };
+        let lookups = [27, 33].map(|seconds| thread::spawn(move || after(seconds)));
+        let faults = lookups
+            .map(|lookup| lookup.join().unwrap().err().map(|error| error.is_the_nodes_fault()));
+        assert_eq!(faults, [None, Some(true)]);
     }
 }

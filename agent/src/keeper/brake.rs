@@ -130,3 +130,20 @@ impl<'a> Brake<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_machines_sleep_is_not_charged_once_it_reaches_a_second() {
+        let uncharged_ms = |slept_ms: i64| {
+            let mut brake = Brake::new(None, true);
+            brake.started.1 -= slept_ms;
+            brake.uncharged_ms()
+        };
+        assert_eq!(uncharged_ms(990), 0);
+        // A delay between reading the two clocks can only shorten the sleep.
+        assert!((1000..=1901).contains(&uncharged_ms(1900)));
+    }
+}

@@ -240,6 +240,22 @@ pub(crate) fn kill_processes(traces: &Traces) -> bool {
     !pids.is_empty()
 }
 
+/// Repeats `kill_round`, which returns whether it found a process, until it finds none or the
+/// deadline has passed. Returns whether every process died.
+fn kill_until_gone(now: impl Fn() -> Instant, mut kill_round: impl FnMut() -> bool) -> bool {
+    let deadline = now() + KILL_DEADLINE;
+    loop {
+        // The clock is read first, so that a stall of our own is followed by one more look.
+        let is_last_round = now() > deadline;
+        if !kill_round() {
+            return true;
+        }
+        if is_last_round {
+            return false;
+        }
+    }
+}
+
 /// Does, in the agent, what a keeper that was killed could not.
 pub(crate) fn clean_up_after(dir: &AttemptDir) -> Outcome {
     let (started_at, traces) = match dir.started() {
@@ -248,13 +264,15 @@ pub(crate) fn clean_up_after(dir: &AttemptDir) -> Outcome {
     };
     let mut fault = None;
     if let Some(traces) = &traces {
-        let deadline = Instant::now() + KILL_DEADLINE;
-        while kill_processes(traces) {
-            if Instant::now() > deadline {
-                fault = Some("a job's processes are stuck in the kernel, and could not be killed");
-                break;
+        let kill_round = || {
+            let found_any = kill_processes(traces);
+            if found_any {
+                thread::sleep(Duration::from_millis(10));
             }
-            thread::sleep(Duration::from_millis(10));
+            found_any
+        };
+        if !kill_until_gone(Instant::now, kill_round) {
+            fault = Some("a job's processes are stuck in the kernel, and could not be killed");
         }
         traces::remove(traces);
     }
@@ -265,4 +283,20 @@ pub(crate) fn clean_up_after(dir: &AttemptDir) -> Outcome {
     };
     let outcome = Outcome::unmeasured(JobState::NodeFail, reason, Timestamp::now());
     Outcome { started_at, fault: fault.map(Into::into), ..outcome }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_that_survives_sigkill_is_given_up_after_60_s() {
+        let start = Instant::now();
+        let is_gone = |survives_seconds| {
+            let second = std::cell::Cell::new(0);
+            let now = || start + Duration::from_secs(second.get());
+            kill_until_gone(now, || second.replace(second.get() + 1) <= survives_seconds)
+        };
+        assert_eq!([60, 61].map(is_gone), [true, false]);
+    }
 }

@@ -59,6 +59,22 @@ fn log_of(script: i32) -> Option<File> {
     File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path).ok()
 }
 
+/// The processes that Slurm has started since the last scan, as far as there is room to watch them.
+fn new_tasks<'a>(
+    processes: &'a [Stat],
+    by_pid: &HashMap<i32, &Stat>,
+    known: &HashMap<i32, Option<OwnedFd>>,
+) -> Vec<&'a Stat> {
+    let is_new_task =
+        |process: &&Stat| !by_pid.contains_key(&process.ppid) && !known.contains_key(&process.pid);
+    processes.iter().filter(is_new_task).take(MAX_TASKS.saturating_sub(known.len())).collect()
+}
+
+/// Whether a job that has had no process on this node for so long will start no other.
+fn expects_no_more_steps(has_script: bool, idle: Duration) -> bool {
+    has_script || idle > BETWEEN_STEPS
+}
+
 impl Shadow<'_> {
     fn scan(&mut self) {
         self.processes = self.gauge.scan();
@@ -67,13 +83,11 @@ impl Shadow<'_> {
             self.observer.task_ended(Pid::from_raw(pid));
         }
         for process in &self.processes {
-            let pid = process.pid;
-            let mark = tree::high_water(pid).map_or(0, |mark| mark.bytes);
+            let mark = tree::high_water(process.pid).map_or(0, |mark| mark.bytes);
             self.highest_mark = self.highest_mark.max(mark);
-            let is_new_task = !by_pid.contains_key(&process.ppid) && !self.tasks.contains_key(&pid);
-            if !is_new_task || self.tasks.len() == MAX_TASKS {
-                continue;
-            }
+        }
+        for process in new_tasks(&self.processes, &by_pid, &self.tasks) {
+            let pid = process.pid;
             self.tasks.insert(pid, sys::pidfd(pid));
             let step = tree::variable(pid, &[("SLURM_STEP_ID", ())]);
             let label = step.map(|(number, ())| format!("{number}: {}", process.comm));
@@ -147,7 +161,7 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         if has_news || !shadow.processes.is_empty() {
             seen = (Instant::now(), Timestamp::now());
         }
-        let is_over = shadow.has_script || seen.0.elapsed() > BETWEEN_STEPS;
+        let is_over = expects_no_more_steps(shadow.has_script, seen.0.elapsed());
         if is_slurms && is_over && shadow.processes.is_empty() {
             break;
         }
@@ -198,5 +212,29 @@ mod tests {
             log.is_some()
         });
         assert_eq!(found, [true, false]);
+    }
+
+    #[test]
+    fn up_to_512_of_slurms_tasks_are_watched() {
+        let own = tree::stat(std::process::id() as i32).unwrap();
+        let processes = [(1001, 1), (1002, 1001), (1003, 1)].map(|(pid, ppid)| {
+            let mut process = own.clone();
+            process.pid = pid;
+            process.ppid = ppid;
+            process
+        });
+        let by_pid = processes.iter().map(|process| (process.pid, process)).collect();
+        let new_beside = |count| {
+            let known = (0..count).map(|pid| (pid, None)).collect();
+            Vec::from_iter(new_tasks(&processes, &by_pid, &known).iter().map(|task| task.pid))
+        };
+        assert_eq!([510, 511, 512].map(new_beside), [vec![1001, 1003], vec![1001], vec![]]);
+    }
+
+    #[test]
+    fn a_node_without_the_script_waits_an_hour_for_another_step() {
+        let is_over = |seconds| expects_no_more_steps(false, Duration::from_secs(seconds));
+        assert_eq!([3600, 3601].map(is_over), [false, true]);
+        assert!(expects_no_more_steps(true, Duration::ZERO));
     }
 }

@@ -89,10 +89,18 @@ impl Tail {
     /// For when the keeper has no more forking to do.
     pub(super) fn finish(mut self) -> Option<String> {
         self.receive();
-        let (log, (tell, told)) = (self.log?, mpsc::sync_channel(1));
-        std::thread::Builder::new().spawn(move || tell.send(read(&log))).ok()?;
-        told.recv_timeout(DEADLINE).ok()?.ok().filter(|text| !text.is_empty())
+        let log = self.log?;
+        read_with_deadline(move || read(&log))
     }
+}
+
+/// Reads on another thread, which is left behind if the file server hangs.
+fn read_with_deadline(
+    read: impl FnOnce() -> io::Result<String> + Send + 'static,
+) -> Option<String> {
+    let (tell, told) = mpsc::sync_channel(1);
+    std::thread::Builder::new().spawn(move || tell.send(read())).ok()?;
+    told.recv_timeout(DEADLINE).ok()?.ok().filter(|text| !text.is_empty())
 }
 
 #[cfg(test)]
@@ -111,5 +119,45 @@ mod tests {
         assert_eq!(tail_of(&format!("second\n{rest}")), rest);
         let one_line = format!("{}\n", "x".repeat(2 * TAIL_BYTES as usize));
         assert_eq!(tail_of(&one_line).len(), TAIL_BYTES as usize);
+    }
+
+    #[test]
+    fn a_finished_jobs_log_is_awaited_for_2_s() {
+        let after = |ms| {
+            read_with_deadline(move || {
+                std::thread::sleep(Duration::from_millis(ms));
+                Ok("end".into())
+            })
+        };
+        assert_eq!(after(500).as_deref(), Some("end"));
+        let since = std::time::Instant::now();
+        assert_eq!(after(5000), None);
+        assert!(since.elapsed() >= Duration::from_secs(2));
+    }
+
+    #[test]
+    fn a_running_jobs_log_is_awaited_for_half_a_second() {
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = AttemptDir(scratch.path().into());
+        // A plain file stands in for the keeper's FIFO.
+        let control = scratch.path().join("control");
+        let after = |ms| {
+            fs::write(&control, "").unwrap();
+            std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    while fs::read(&control).unwrap().is_empty() {
+                        std::thread::sleep(Duration::from_millis(1));
+                    }
+                    std::thread::sleep(Duration::from_millis(ms));
+                    let draft = scratch.path().join("draft");
+                    fs::write(&draft, "end").and_then(|()| fs::rename(&draft, dir.tail())).unwrap();
+                });
+                let since = std::time::Instant::now();
+                (dir.ask_for_tail(), since.elapsed())
+            })
+        };
+        assert_eq!(after(100).0.as_deref(), Some("end"));
+        let (tail, waited) = after(3000);
+        assert!(tail.is_none() && waited >= Duration::from_millis(500), "{tail:?} {waited:?}");
     }
 }

@@ -105,3 +105,29 @@ impl Tasks {
             .for_each(|task| sys::signal(task.pid, number));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_keeper_takes_callers_until_it_has_4096_tasks() {
+        let is_taken = |running| {
+            let scratch = tempfile::tempdir().unwrap();
+            let path = scratch.path().join("socket");
+            let listener = UnixListener::bind(&path).unwrap();
+            listener.set_nonblocking(true).unwrap();
+            let mut tasks = Tasks::new(listener, nix::unistd::geteuid().as_raw());
+            // A task with no caller is sent no signal.
+            tasks.running.resize_with(running, || Task {
+                pid: Pid::this(),
+                is_helper: true,
+                caller: None,
+            });
+            let _caller = UnixStream::connect(&path).unwrap();
+            tasks.hear();
+            !tasks.callers.is_empty()
+        };
+        assert_eq!([4095, 4096].map(is_taken), [true, false]);
+    }
+}

@@ -24,7 +24,7 @@ use super::start::{Child, Starter};
 use super::tail::Tail;
 use super::tasks::Tasks;
 use super::totals::Totals;
-use super::{KILL_DEADLINE, signal_all, warily};
+use super::{kill_until_gone, signal_all, warily};
 use crate::attempt_dir::{AttemptDir, Nudge};
 use crate::containment::{Cgroup, tree};
 use crate::job_dir::Errand;
@@ -343,17 +343,16 @@ impl<'a> Watch<'a> {
 
     /// Returns whether every process died.
     fn kill_all(&mut self) -> bool {
-        let deadline = Instant::now() + KILL_DEADLINE;
-        while self.reap() {
-            if Instant::now() > deadline {
+        kill_until_gone(Instant::now, || {
+            if !self.reap() {
                 return false;
             }
             self.cgroup.inspect(|cgroup| cgroup.try_kill());
             self.signal(Signal::SIGKILL);
             let _ = poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], 50_u8);
             while let Ok(Some(_)) = self.signals.read_signal() {}
-        }
-        true
+            true
+        })
     }
 
     fn outcome(self, all_dead: bool) -> Outcome {

@@ -213,3 +213,34 @@ impl State {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_owner_who_is_short_of_memory_waits_10_s_at_most() {
+        for (why, patience_seconds, seconds) in
+            [(Recall::Memory, 9, 9), (Recall::Memory, 11, 10), (Recall::Busy, 11, 11)]
+        {
+            let scratch = tempfile::tempdir().unwrap();
+            let attempt: AttemptId = "1.1".parse().unwrap();
+            let running = [(attempt, AttemptDir(scratch.path().into()))];
+            let guest = Guest {
+                cpu_slots: Vec::new(),
+                promised_bytes: 0,
+                has_other_nodes: false,
+                notice: None,
+            };
+            let terms = Terms { patience_seconds, ..Terms::default() };
+            let mut state = State { terms, guests: [(attempt, guest)].into(), ..State::default() };
+            let before_ms = sampler::clock_ms();
+            state.give_notice(Some(why), &running);
+            let given_at_ms = running[0].1.notice().unwrap().leaves_at_ms - 1000 * seconds;
+            assert!(
+                (before_ms..=sampler::clock_ms()).contains(&given_at_ms),
+                "{why:?} {patience_seconds}"
+            );
+        }
+    }
+}

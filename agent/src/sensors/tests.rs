@@ -420,3 +420,37 @@ fn rdma_ports_past_the_most_that_get_series_are_counted_together() {
         }
     }
 }
+
+#[test]
+fn interfaces_amd_gpus_rapl_zones_and_lustre_file_systems_get_series_up_to_64() {
+    use anthill_protocol::metric::{
+        GPU_MEMORY_TOTAL, INTERFACE_SENT, LUSTRE_READ, NETWORK_SENT, RAPL_POWER,
+    };
+
+    for count in [64, 65] {
+        let mut tree = Tree::new();
+        let mut interfaces = String::from("title\ntitle\n");
+        for n in 0..count {
+            interfaces += &format!("eth{n}: 0 0 0 0 0 0 0 0 1 0 0 0 0 0 0 0\n");
+            tree.write(&format!("sys/class/drm/renderD{n}/device/mem_info_vram_total"), "1");
+            tree.write(&format!("sys/class/drm/renderD{n}/device/unique_id"), &n.to_string());
+            tree.write(&format!("sys/class/powercap/intel-rapl:{n}/name"), &format!("package-{n}"));
+            tree.write(&format!("sys/class/powercap/intel-rapl:{n}/energy_uj"), "1");
+            tree.write(
+                &format!("proc/fs/lustre/llite/fs{n}-ffff/stats"),
+                "read_bytes 1 samples [bytes] 1 1 1\n",
+            );
+        }
+        tree.write("proc/net/dev", &interfaces);
+        let values = tree.read();
+        for metric in [INTERFACE_SENT, GPU_MEMORY_TOTAL, RAPL_POWER, LUSTRE_READ] {
+            let prefix = format!("{}:", metric.name);
+            assert_eq!(
+                values.keys().filter(|name| name.starts_with(&prefix)).count(),
+                64,
+                "{prefix}"
+            );
+        }
+        assert_eq!(values[NETWORK_SENT.name], count, "the total leaves no interface out");
+    }
+}

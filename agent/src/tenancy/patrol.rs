@@ -39,6 +39,19 @@ struct Case {
     stopped_at: Option<Instant>,
 }
 
+impl Case {
+    /// Counts another look that found the trespass, and returns whether that is enough to act.
+    fn confirm(&mut self) -> bool {
+        self.looks += 1;
+        self.looks >= LOOKS
+    }
+
+    /// Notes that the processes are being stopped, and returns whether SIGTERM has had its time.
+    fn needs_sigkill(&mut self, now: Instant) -> bool {
+        now - *self.stopped_at.get_or_insert(now) >= KILL_AFTER
+    }
+}
+
 pub(super) struct Patrol {
     root: Option<PathBuf>,
     may_enforce: bool,
@@ -249,8 +262,7 @@ impl Patrol {
         unbooked_cpus: f64,
     ) -> Option<Enforcement> {
         let case = self.cases.entry((id, uid)).or_default();
-        case.looks += 1;
-        (case.looks >= LOOKS).then_some(())?;
+        case.confirm().then_some(())?;
         let firmness = if self.may_enforce { tenancy.enforcement } else { Enforcement::Tell };
         let told_at = *case.told_at.get_or_insert_with(|| {
             let processes = person.processes.iter().map(|(process, _)| process);
@@ -270,8 +282,7 @@ impl Patrol {
                 ));
             }
             Enforcement::Stop => {
-                let is_last =
-                    case.stopped_at.get_or_insert_with(Instant::now).elapsed() >= KILL_AFTER;
+                let is_last = case.needs_sigkill(Instant::now());
                 let busy = person.processes.iter().filter(|(_, load)| matters(*load, IDLE, scarce));
                 busy.for_each(|(process, _)| measures::stop(uid, process, is_last));
             }
@@ -293,5 +304,19 @@ fn warning(id: JobId, kind: Trespass, tenancy: &Tenancy, firmness: Enforcement) 
         Enforcement::Tell => format!("{fault}; please stop your programs"),
         Enforcement::Confine => format!("{fault}; in {delay}, your programs will be slowed down"),
         Enforcement::Stop => format!("{fault}; in {delay}, your busy programs will be stopped"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_trespass_counts_from_the_second_look_and_sigkill_comes_5_s_after_sigterm() {
+        let mut case = Case::default();
+        assert_eq!([case.confirm(), case.confirm()], [false, true]);
+        let start = Instant::now();
+        let needs_sigkill = |ms| case.needs_sigkill(start + Duration::from_millis(ms));
+        assert_eq!([0, 4999, 5000].map(needs_sigkill), [false, false, true]);
     }
 }

@@ -167,4 +167,30 @@ mod tests {
         assert!(polls > Some(1), "a dormant connection is asked less often: {polls:?}");
         assert_eq!(look(), Some((false, true)), "a message wakes it");
     }
+
+    #[test]
+    fn up_to_32_connections_are_watched() {
+        use std::process::{Command, Stdio};
+
+        // Another process holds them, so that they do not crowd out those of other tests.
+        let watched = |count| {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let port = listener.local_addr().unwrap().port();
+            let script = format!(
+                "for n in $(seq {count}); do exec {{fd}}<>/dev/tcp/127.0.0.1/{port}; done; echo; read"
+            );
+            let mut job = Command::new("bash")
+                .args(["-c", &script])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
+            job.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+            let mut sockets = Sockets::default();
+            sockets.find(&[Process::new(job.id() as i32).unwrap().stat().unwrap()]);
+            job.wait().unwrap();
+            sockets.connections.len()
+        };
+        assert_eq!([31, 32, 33].map(watched), [31, 32, 32]);
+    }
 }

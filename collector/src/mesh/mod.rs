@@ -257,3 +257,35 @@ impl Mesh {
         let _ = link::send(&mut reply, &answer).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::link::Authority;
+    use anthill_protocol::{Revision, Role};
+
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "takes a minute"]
+    async fn a_peer_has_60_s_to_answer_a_call() {
+        let name: Name = "c".parse().unwrap();
+        let authority = Authority::generate(name.clone()).unwrap();
+        let bind = |address| {
+            let credentials = authority.enrol((Role::Collector, &name, Revision::default()), 600);
+            Endpoint::bind(credentials.unwrap(), address).unwrap()
+        };
+        let address = std::net::UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let peer = bind(address);
+        let ours = bind("127.0.0.1:0".parse().unwrap());
+        let greet = async { peer.greet(peer.accept().await.unwrap()).await };
+        let address = address.into();
+        // The peer keeps the link alive, and never reads the call.
+        let (called, _greeted) = tokio::join!(ours.connect(&address), greet);
+        let mesh = Mesh::new(ours.into(), watch::channel(Arc::default()).1);
+        mesh.links.send_replace([(name.clone(), called.unwrap().0)].into());
+        let since = std::time::Instant::now();
+        let answer = mesh.call(&name, Service::History, Bytes::new()).await;
+        assert!(matches!(answer, Err(CallError::Silent(_))), "{answer:?}");
+        assert!((60..65).contains(&since.elapsed().as_secs()), "{:?}", since.elapsed());
+    }
+}

@@ -157,3 +157,156 @@ async fn a_digest_from_a_clock_that_went_back_counts_before_its_node_seems_silen
     tokio::time::advance(Duration::from_millis(1)).await;
     assert_eq!(hear(1000), 1000);
 }
+
+fn paused_runtime() -> Runtime {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    builder.enable_time().start_paused(true).max_blocking_threads(1).build().unwrap()
+}
+
+/// Runs `work` while every blocking call hangs for the first `stall_ms`, as on a stalled disk.
+fn with_a_stall<T>(stall_ms: u64, work: impl Future<Output = T>) -> T {
+    paused_runtime().block_on(async {
+        let (release, released) = std::sync::mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || released.recv());
+        let stall = async {
+            tokio::task::yield_now().await;
+            tokio::time::advance(Duration::from_millis(stall_ms)).await;
+            tokio::task::yield_now().await;
+            drop(release);
+        };
+        tokio::join!(work, stall).0
+    })
+}
+
+#[test]
+fn a_collector_has_20_s_to_read_its_samples() {
+    let history = Lone::new();
+    let wanted = gather::Wanted::new(None, &["load1"], &[]);
+    let is_read =
+        |ms| with_a_stall(ms, history.history.gather(&[node()], &wanted, &(*T0..*T0 + 1))).is_ok();
+    assert_eq!([19_990, 20_010].map(is_read), [true, false]);
+}
+
+#[test]
+fn the_user_directory_has_10_s_to_answer() {
+    let uid = |ms| with_a_stall(ms, owners::look_up_uid("root")).ok();
+    assert_eq!([9990, 10_010].map(uid), [Some(Some(0)), None]);
+}
+
+#[test]
+fn chunks_are_sealed_early_from_512_mib_and_in_a_restore_past_256() {
+    let history = Lone::new();
+    let store = &history.history.store;
+    paused_runtime().block_on(async {
+        history.store(&frames(20..330, two_busy_cores));
+        tokio::time::advance(Duration::from_secs(5)).await;
+        let chunks_left = |bytes| {
+            store.seal_early(bytes).unwrap();
+            store.samples.unsealed().len()
+        };
+        assert_eq!(
+            [(512 << 20) - 1, 512 << 20, (2 << 30) - 1, 2 << 30].map(chunks_left),
+            [2, 1, 1, 0]
+        );
+        history.store(&frames(400..410, two_busy_cores));
+        let chunks_left = |bytes| {
+            store.seal_restored(bytes).unwrap();
+            store.samples.unsealed().len()
+        };
+        assert_eq!([256 << 20, (256 << 20) + 1].map(chunks_left), [1, 0]);
+    });
+}
+
+fn numbered_nodes(numbers: Range<usize>) -> Vec<Name> {
+    numbers.map(|number| format!("n{number}").parse().unwrap()).collect()
+}
+
+/// Stores a chunk of one sample for each of the numbered nodes.
+fn store_chunks(history: &Lone, numbers: Range<usize>) {
+    let frame = frames(20..21, two_busy_cores).remove(0);
+    let nodes = numbered_nodes(numbers);
+    let frames = Vec::from_iter(nodes.iter().map(|node| (node, &frame)));
+    history.history.store.samples.append(&frames).unwrap();
+}
+
+#[test]
+fn chunks_are_sealed_600_and_fetched_2000_at_a_time_and_none_is_lost() {
+    for (chunks, segments, fetched) in
+        [(600, 1, &[600][..]), (601, 2, &[601]), (2000, 4, &[2000]), (2001, 4, &[2000, 1])]
+    {
+        let lone = Lone::new();
+        let history = &lone.history;
+        store_chunks(&lone, 0..chunks);
+        let wanted =
+            Vec::from_iter(history.store.samples.unsealed().into_iter().map(|extent| (extent, 0)));
+        lone.seal(Duration::ZERO);
+        assert_eq!((lone.files("segments"), history.store.samples.unsealed_bytes()), (segments, 0));
+        let mut batches = Vec::new();
+        let take = |parcels: Vec<_>| {
+            batches.push(parcels.len());
+            std::future::ready(Ok(()))
+        };
+        lone.runtime.block_on(history.fetch(history.mesh.us(), &wanted, take)).unwrap();
+        assert_eq!(batches, fetched);
+    }
+}
+
+#[test]
+#[ignore = "seals 20,002 chunks"]
+fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
+    let lone = Lone::new();
+    let history = &lone.history;
+    let pages_after = |numbers| {
+        store_chunks(&lone, numbers);
+        lone.seal(Duration::ZERO);
+        let mut pages = Vec::new();
+        let mut mark = None;
+        loop {
+            let call = calls::Call::List(mark);
+            let listing: calls::Listing =
+                lone.runtime.block_on(history.ask(history.mesh.us(), &call)).unwrap();
+            pages.push(listing.extents.len());
+            if listing.is_last {
+                return pages;
+            }
+            mark = Some(listing.next);
+        }
+    };
+    let pages = [0..20_000, 20_000..20_001, 20_001..20_002].map(pages_after);
+    assert_eq!(pages, [vec![20_000], vec![20_001], vec![20_001, 1]]);
+}
+
+#[test]
+fn an_answer_may_have_5_000_000_points() {
+    let history = Lone::new();
+    let query = Query {
+        metrics: vec!["load1".into()],
+        from: at(-100_000.0),
+        to: at(0.0),
+        interval_seconds: Some(1),
+        ..Query::default()
+    };
+    let series = |nodes| {
+        history
+            .runtime
+            .block_on(history.history.query(&query, &numbered_nodes(0..nodes), None))
+            .map(|series| series.len())
+    };
+    assert_eq!(series(50), Ok(50));
+    let refusal = series(51).unwrap_err().to_string();
+    assert!(refusal.contains("5000000"), "{refusal}");
+}
+
+#[test]
+fn a_replay_may_raise_10_000_alerts() {
+    let history = Lone::new();
+    let alerts = |nodes| {
+        let source = "const HOLD = \"1s\"; fn fires(node) { true }".into();
+        let nodes = numbered_nodes(0..nodes).into_iter().collect();
+        let replay = Replay { name: "always".into(), source, nodes, from: at(0.0), to: at(3.0) };
+        history.runtime.block_on(history.history.replay(replay)).map(|alerts| alerts.len())
+    };
+    assert_eq!(alerts(10_000), Ok(10_000));
+    let refusal = alerts(10_001).unwrap_err().to_string();
+    assert!(refusal.contains("over 10000 alerts"), "{refusal}");
+}

@@ -251,3 +251,73 @@ fn a_report_may_have_40_000_periods() {
     assert_eq!(periods(40_000).unwrap().totals.len(), 40_000);
     assert!(periods(40_001).unwrap_err().to_string().contains("over 40000 periods"));
 }
+
+#[test]
+fn a_report_by_node_may_have_400_000_rows() {
+    let history = Lone::new();
+    let record = |number, nodes: Range<u32>, days: i64| {
+        let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
+        let mut job = JobRecord {
+            origin: Some(origin.into()),
+            started_at: Some(Timestamp::UNIX_EPOCH),
+            ended_at: Timestamp::from_second(days * 86_400).ok(),
+            ..ended(JobId::new(number), JobState::Completed, Some(1.0))
+        };
+        let share = job.shares.remove(0);
+        job.shares.extend(
+            nodes.map(|n| Share { node: format!("n{n}").parse().unwrap(), ..share.clone() }),
+        );
+        history.record(vec![job]);
+    };
+    let rows = || {
+        let query = UsageQuery {
+            by: Grouping::Node,
+            every: Some(Every::Day),
+            zone: Some("UTC".into()),
+            from: Some(Timestamp::UNIX_EPOCH),
+            to: Timestamp::from_second(1000 * 86_400).ok(),
+            ..UsageQuery::default()
+        };
+        let report = history.runtime.block_on(history.history.usage(query, Present::default()));
+        report.map(|report| report.rows.len())
+    };
+    record(1, 0..400, 1000);
+    assert_eq!(rows(), Ok(400_000));
+    record(2, 400..401, 1);
+    assert!(rows().unwrap_err().to_string().contains("over 400000 rows"));
+}
+
+#[test]
+fn a_lost_job_in_the_queue_gets_its_usage_from_samples_for_30_s() {
+    let is_filled_in = |age: i64| {
+        let history = Lone::new();
+        let id = JobId::new(1);
+        let end = Timestamp::now().as_second() - *T0 - age;
+        history.store(&frames(end - 10..end, |n| busy_then_idle(id, end - 10, n)));
+        let mut job = ended(id, JobState::NodeFail, None);
+        job.started_at = at((end - 10) as f64);
+        job.ended_at = at(end as f64);
+        job.shares[0].outcome =
+            Some(Outcome::unmeasured(job.state, "", job.ended_at.unwrap()).into());
+        let mut jobs = [job];
+        history.runtime.block_on(history.history.fill_in_just_ended(&mut jobs)).unwrap();
+        jobs[0].usage.cpu_seconds.is_some()
+    };
+    assert_eq!([22, 30].map(is_filled_in), [true, false]);
+}
+
+#[test]
+fn a_pass_takes_200_looks_at_lost_jobs_and_leaves_the_rest_for_the_next() {
+    let history = Lone::new();
+    let ids = Vec::from_iter((1..=101).map(JobId::new));
+    history
+        .store(&frames(20..23, |n| ids.iter().flat_map(|&id| busy_then_idle(id, 20, n)).collect()));
+    history.record(ids.iter().map(|&id| ended(id, JobState::NodeFail, None)).collect());
+    let filled_in_after_a_pass = || {
+        history.runtime.block_on(history.history.fill_in_unmeasured()).unwrap();
+        let jobs = ids.iter().map(|&id| history.history.store.job(id).unwrap().unwrap());
+        jobs.filter(|job| job.usage.cpu_seconds.is_some()).count()
+    };
+    // Storing a filled-in record makes its job due again, so each job takes two looks.
+    assert_eq!([filled_in_after_a_pass(), filled_in_after_a_pass()], [100, 101]);
+}

@@ -126,6 +126,10 @@ pub fn bound_socket(address: SocketAddr, kind: Type) -> io::Result<Socket> {
     Ok(socket)
 }
 
+async fn await_lookup<T>(lookup: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+    tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await?
+}
+
 pub struct Endpoint {
     quic: quinn::Endpoint,
     identity: Identity,
@@ -192,8 +196,7 @@ impl Endpoint {
     pub async fn connect(&self, address: &Address) -> Result<(Connection, Identity), LinkError> {
         let unknown = |why: String| LinkError::Lookup { host: address.host.clone(), why };
         let lookup = tokio::net::lookup_host((address.host.as_str(), address.port));
-        let found = tokio::time::timeout(LOOKUP_TIMEOUT, lookup).await.map_err(io::Error::from);
-        let found = found.flatten().map_err(|error| unknown(error.to_string()))?;
+        let found = await_lookup(lookup).await.map_err(|error| unknown(error.to_string()))?;
 
         let (client, name) = (self.current.lock().1.clone(), &self.identity.cluster);
         let name = credentials::any_collector(name);
@@ -269,5 +272,66 @@ mod tests {
         };
         assert!(matches!(call(&["anthill/2"]).await, Err(LinkError::OtherProtocol(_))));
         call(&["anthill/2", "anthill/1"]).await.unwrap();
+    }
+
+    fn on_loopback(authority: &crate::link::Authority, role: Role) -> Endpoint {
+        let holder = (role, &"c1".parse().unwrap(), crate::Revision::default());
+        Endpoint::bind(authority.enrol(holder, 600).unwrap(), (Ipv4Addr::LOCALHOST, 0).into())
+            .unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_name_may_take_12_s_to_resolve_and_a_collector_2_s_to_answer() {
+        for (ms, is_resolved) in [(11_990, true), (12_010, false)] {
+            let lookup = async {
+                tokio::time::sleep(Duration::from_millis(ms)).await;
+                Ok(())
+            };
+            assert_eq!(await_lookup(lookup).await.is_ok(), is_resolved);
+        }
+        let authority = crate::link::Authority::generate("test".parse().unwrap()).unwrap();
+        let silent = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let address = silent.local_addr().unwrap().into();
+        let since = tokio::time::Instant::now();
+        let called = on_loopback(&authority, Role::Node).connect(&address).await;
+        assert!(matches!(called, Err(LinkError::NoAnswer(_))));
+        assert_eq!(since.elapsed().as_millis() / 100, 20);
+    }
+
+    #[test]
+    fn a_link_to_a_frozen_peer_lasts_6_s() {
+        let runtime =
+            || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let ours = runtime();
+        let theirs = runtime();
+        let authority = crate::link::Authority::generate("test".parse().unwrap()).unwrap();
+        let server = ours.block_on(async { on_loopback(&authority, Role::Collector) });
+        let caller = theirs.block_on(async { on_loopback(&authority, Role::Node) });
+        let address = server.quic.local_addr().unwrap().into();
+        let (greeted, is_greeted) = tokio::sync::oneshot::channel();
+        let before_contact = std::time::Instant::now();
+        std::thread::scope(|scope| {
+            // The caller freezes when this returns, since nothing then drives its runtime.
+            let call = scope.spawn(|| {
+                theirs.block_on(async { tokio::join!(caller.connect(&address), is_greeted) })
+            });
+            ours.block_on(async {
+                let (connection, _) = server.greet(server.accept().await.unwrap()).await.unwrap();
+                greeted.send(()).unwrap();
+                let _frozen = call.join().unwrap();
+                tokio::time::pause();
+                let after_contact = tokio::time::Instant::now();
+                assert_eq!(connection.closed().await, quinn::ConnectionError::TimedOut);
+                assert!(
+                    tokio::time::Instant::from_std(before_contact).elapsed()
+                        >= Duration::from_secs(6)
+                );
+                assert!(
+                    after_contact.elapsed() < Duration::from_secs(7),
+                    "{:?}",
+                    after_contact.elapsed()
+                );
+            });
+        });
     }
 }

@@ -155,4 +155,18 @@ mod tests {
             changed.parse::<Ticket>().map(|read| assert_eq!(read.to_string(), text)).is_ok()
         });
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn joining_is_tried_for_10_s() {
+        let silent = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+        let name: Name = "n1".parse().unwrap();
+        let authority = Authority::generate("c".parse().unwrap()).unwrap();
+        let guest = authority.enrol((Role::Guest, &name, Revision::default()), 60).unwrap();
+        let collectors = vec![silent.local_addr().unwrap().into()];
+        let ticket = Ticket { guest, role: Role::Node, is_diskless: false, collectors };
+        let since = Instant::now();
+        assert!(matches!(ticket.redeem(name, None).await, Err(Refusal::Unavailable(_))));
+        // The last try takes two seconds more.
+        assert!((10..=12).contains(&since.elapsed().as_secs()), "{:?}", since.elapsed());
+    }
 }

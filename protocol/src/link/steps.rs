@@ -141,4 +141,23 @@ mod tests {
             assert_eq!(taken.is_ok(), is_taken, "{attempt}");
         }
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_porter_that_takes_no_connection_is_given_up_after_60_s() {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let listener = socket.listen(0).unwrap();
+        let address = listener.local_addr().unwrap();
+        // Once the backlog is full, the kernel leaves further callers waiting.
+        let connect =
+            || std::net::TcpStream::connect_timeout(&address, Duration::from_millis(500)).ok();
+        let _backlog = Vec::from_iter(std::iter::from_fn(connect).take(16));
+        let authority = Authority::generate("cluster".parse().unwrap()).unwrap();
+        let link =
+            StepLink::new(&authority.attempt_credential("7.1".parse().unwrap(), None).unwrap())
+                .unwrap();
+        let since = tokio::time::Instant::now();
+        assert!(link.connect(&address.into()).await.is_err());
+        assert_eq!(since.elapsed().as_secs(), 60);
+    }
 }

@@ -120,4 +120,22 @@ mod tests {
         let (uploads, bytes) = sent();
         crate::mutation::fuzz(&[bytes], |bytes| read(bytes).len() == uploads.len());
     }
+
+    #[test]
+    fn a_frame_may_have_4_mib() {
+        let is_read = |(index, bytes): (u32, usize)| {
+            let chunk = ChunkId { incarnation: RandomId(1), first: 0 };
+            let frame = Frame { chunk, index, second: 0, body: vec![0; bytes].into(), checksum: 0 };
+            let mut wire = Uploads::on(Vec::new());
+            wire.send(Upload { frame, digest: None }).now_or_never().unwrap().unwrap();
+            match Uploads::on(&wire.stream[..]).receive().now_or_never().unwrap() {
+                Ok(upload) => upload.frame.size() == bytes,
+                Err(LinkError::TooLarge { .. }) => false,
+                Err(error) => panic!("{error}"),
+            }
+        };
+        assert_eq!([(0, 4 << 20), (0, (4 << 20) + 1)].map(is_read), [true, false]);
+        // A later frame is not compressed, so the few bytes around it count too.
+        assert_eq!([(1, (4 << 20) - 32), (1, 4 << 20)].map(is_read), [true, false]);
+    }
 }

@@ -167,3 +167,51 @@ impl Bridge {
         gone.map(|(&id, _)| id).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::User;
+
+    use super::*;
+    use crate::raft::threshold_tests::LoneLeader;
+
+    #[test]
+    fn a_framework_may_leave_256_batches_unread() {
+        let (line, _unread) = mpsc::channel(BACKLOG);
+        let mut subscriber = Subscriber {
+            stream: String::new(),
+            token: String::new(),
+            role: String::new(),
+            line,
+            told: HashMap::new(),
+            spoke_at: Instant::now(),
+            is_lost: false,
+        };
+        (0..256).for_each(|_| subscriber.send(Vec::new()));
+        assert!(!subscriber.is_lost);
+        subscriber.send(Vec::new());
+        assert!(subscriber.is_lost);
+    }
+
+    #[tokio::test]
+    async fn after_an_election_a_framework_has_10_minutes_or_its_own_timeout_to_return() {
+        let lone = LoneLeader::start().await;
+        for (id, failover_seconds) in [(1, 0), (2, 700)] {
+            let user = User { name: "u1".into(), uid: 1000 };
+            let register = FrameworkEvent::Register {
+                name: String::new(),
+                user,
+                account: String::new(),
+                failover_seconds,
+            };
+            lone.leading(lone.bridge.decisions.commit(Event::Framework(RandomId(id), register)))
+                .await
+                .unwrap();
+        }
+        tokio::time::pause();
+        for (seconds, gone) in [(0, 0), (599, 0), (1, 1), (99, 1), (1, 2)] {
+            tokio::time::advance(Duration::from_secs(seconds)).await;
+            assert_eq!(lone.bridge.offer_round(), [RandomId(1), RandomId(2)][..gone]);
+        }
+    }
+}

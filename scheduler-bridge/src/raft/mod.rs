@@ -15,6 +15,8 @@ mod log;
 mod machine;
 mod network;
 mod steering;
+#[cfg(test)]
+pub(crate) mod threshold_tests;
 
 use std::io::Cursor;
 use std::ops::Deref;

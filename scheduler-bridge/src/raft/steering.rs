@@ -37,6 +37,11 @@ fn voter_count(collectors: usize) -> usize {
     }
 }
 
+/// Whether a learner that has the log up to `matched_index` is near enough to its end.
+fn may_vote(matched_index: u64, last_log_index: Option<u64>) -> bool {
+    Some(matched_index + CAUGHT_UP_WITHIN) >= last_log_index
+}
+
 impl Decisions {
     pub(super) async fn steer(&self) -> Infallible {
         loop {
@@ -120,9 +125,7 @@ impl Decisions {
         let is_voter = |id: MemberId| members.voter_ids().any(|voter| voter == id);
         let is_caught_up = |id: MemberId| {
             let matched = metrics.replication.as_ref().and_then(|all| *all.get(&id)?);
-            matched.is_some_and(|matched| {
-                Some(matched.index + CAUGHT_UP_WITHIN) >= metrics.last_log_index
-            })
+            matched.is_some_and(|matched| may_vote(matched.index, metrics.last_log_index))
         };
         let can_write =
             |name: &Name| reports.get(name).is_some_and(|report| report.problem.is_none());
@@ -144,5 +147,15 @@ impl Decisions {
         let voters = candidates.get(..count)?.iter().map(|&(.., id)| id).collect();
         let able = current.iter().filter(|(_, name)| can_write(name)).map(|(&id, _)| id);
         is_majority(&voters, &able.collect()).then_some(voters)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_learner_gets_a_vote_only_within_100_decisions_of_the_end() {
+        assert_eq!([900, 899].map(|matched| may_vote(matched, Some(1000))), [true, false]);
     }
 }

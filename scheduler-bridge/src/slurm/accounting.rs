@@ -314,4 +314,19 @@ mod tests {
             std::iter::from_fn(|| file.next_job().ok()?).flatten().count() == 1
         });
     }
+
+    #[test]
+    fn a_rows_stray_separators_are_read_in_up_to_500_ways() {
+        // With all 13 columns of free text, the 500th way to share four separators out gives two to
+        // Constraints, one to JobName and one to Extra. The 501st gives the last to Container.
+        let header = "Constraints|State|JobName|Start|Extra|End|Container|JobID|User|NodeList|NCPUS|\
+        SubmitLine|Comment|AdminComment|WorkDir|SystemComment|StdOut|StdErr|StdIn|WCKey";
+        let unread = |(extra, container)| {
+            let row = format!(
+                "x|x|x|COMPLETED|x|x|2025-03-01T10:00:00|{extra}|2025-03-01T11:00:00|{container}|7|u1|n1|4"
+            );
+            faults(&format!("{header}\n{row}{}", "|x".repeat(9))).unwrap()
+        };
+        assert_eq!([("x|x", "x"), ("x", "x|x")].map(unread), [0, 1]);
+    }
 }

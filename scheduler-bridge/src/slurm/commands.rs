@@ -282,4 +282,11 @@ mod tests {
         assert_eq!(read("solve").unwrap(), [["7", "100", "solve", "90"]]);
         assert!(read("solve|90|\n8|100|forged").is_err());
     }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_command_of_slurms_is_given_up_after_2_minutes() {
+        let since = tokio::time::Instant::now();
+        let ran = SlurmConfig::default().run("sleep", &["600"]).await;
+        assert_eq!((ran, since.elapsed().as_secs()), (Err("sleep did not answer".into()), 120));
+    }
 }

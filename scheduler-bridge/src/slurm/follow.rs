@@ -320,8 +320,13 @@ impl Bridge {
 
 #[cfg(test)]
 mod tests {
+    use anthill_protocol::request::Action;
+    use anthill_protocol::settings::Scheduling;
+    use anthill_scheduler::Errand;
+
     use super::super::commands::{QUEUE_FIELDS, table};
     use super::*;
+    use crate::raft::threshold_tests::{LoneLeader, timed};
 
     const JOB: &str = "12|9_3|RUNNING|u1|1000|solve|main|lab|n[1-2]|cpu=4,mem=8G,node=2|1-02:00:00|\
         2026-03-01T10:00:00|2026-03-01T10:00:05|2026-03-02T12:00:05|/home/u1|None|0|4|job.sh|OK||\
@@ -402,5 +407,88 @@ mod tests {
         crate::mutation::fuzz_text(&[JOB, &JOB.replace("RUNNING", "FAILED"), &with_gpus], |text| {
             parse(text).is_ok_and(|table| read(table, &mut None).values().any(Option::is_some))
         });
+    }
+
+    /// Installs stand-ins for Slurm's commands, which note each call. `squeue` lists so many jobs.
+    async fn beside_slurm(jobs: u64) -> LoneLeader {
+        let lone = LoneLeader::start().await;
+        let rows = (1..=jobs).map(|id| JOB.replace("12|9_3", &format!("{id}|{id}")) + "\n");
+        std::fs::write(lone.dir.path().join("rows"), String::from_iter(rows)).unwrap();
+        let script = r#"#!/bin/sh
+        cd "${0%/*}"
+        echo "${0##*/}" >>calls
+        if [ "${0##*/}" = squeue ]; then sed "s/|/${SQUEUE_FORMAT2##*:}/g" rows; fi"#;
+        // Another process writes them, since a file that we had open at a fork could not be run.
+        let install = r#"for name in squeue sinfo sacct scontrol scancel; do echo "$0" >$name; chmod +x $name; done"#;
+        let mut shell = std::process::Command::new("sh");
+        assert!(
+            shell.args(["-c", install, script]).current_dir(&lone.dir).status().unwrap().success()
+        );
+        lone.leading(lone.bridge.decisions.commit(Event::Scheduling(Scheduling::Slurm)))
+            .await
+            .unwrap();
+        lone
+    }
+
+    fn calls_of(lone: &LoneLeader, command: &str) -> usize {
+        std::fs::read_to_string(lone.dir.path().join("calls")).unwrap().matches(command).count()
+    }
+
+    #[tokio::test]
+    async fn sacct_fills_a_gap_of_over_2_minutes() {
+        let lone = beside_slurm(0).await;
+        for (seconds, calls) in [(110, 0), (121, 1)] {
+            let mut following = Following::default();
+            following.complete_at = Some(Timestamp::now() - SignedDuration::from_secs(seconds));
+            let listing = lone.bridge.list(&following, &mut Memory::default()).await.unwrap();
+            assert_eq!(
+                (calls_of(&lone, "sacct"), listing.complete_at.is_some()),
+                (calls, calls == 1)
+            );
+        }
+    }
+
+    #[tokio::test]
+    async fn a_round_passes_on_100_requests_and_marks_only_those_as_done() {
+        for count in [100, 101] {
+            let lone = beside_slurm(0).await;
+            let errand =
+                |index| (Revision { epoch: 0, index }, Errand::Act("1".into(), Action::Cancel));
+            let mut following = Following::default();
+            following.errands.extend((1..=count).map(errand));
+            let listing = lone.bridge.list(&following, &mut Memory::default()).await.unwrap();
+            assert_eq!((calls_of(&lone, "scancel"), listing.done.index), (100, 100));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_decision_has_500_of_slurms_jobs_and_a_round_reads_20_scripts() {
+        for (jobs, expected_decisions, unread) in
+            [(20, 1, 0), (21, 1, 1), (500, 1, 480), (501, 2, 481)]
+        {
+            let lone = beside_slurm(jobs).await;
+            let bridge = &lone.bridge;
+            let before = lone.applied().index;
+            let mut memory = Memory::default();
+            assert!(
+                lone.leading(bridge.slurm_round(bridge.following().unwrap(), &mut memory)).await
+            );
+            assert_eq!(bridge.decisions.scheduler().jobs().len() as u64, jobs);
+            assert_eq!(lone.applied().index - before, expected_decisions);
+            assert_eq!((calls_of(&lone, "scontrol"), memory.unread_scripts.len()), (20, unread));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_user_waits_15_s_for_slurm_to_take_a_request() {
+        let lone = beside_slurm(0).await;
+        let done = lone.applied();
+        let pending = Revision { index: done.index + 1, ..done };
+        tokio::time::pause();
+        assert!(matches!(timed(lone.bridge.await_errands(done)).await, (Ok(()), 0)));
+        assert!(matches!(
+            timed(lone.bridge.await_errands(pending)).await,
+            (Err(Refusal::Unavailable(_)), 150)
+        ));
     }
 }

@@ -153,3 +153,21 @@ fn frameworks_and_their_tasks_have_limits() {
         assert!(refusal.contains(cause), "{refusal}");
     }
 }
+
+#[test]
+fn a_framework_may_have_50_000_tasks() {
+    let mut story = Fair::new(4, 8, 1).story;
+    let order = TaskOrder {
+        id: "t".into(),
+        launch: RandomId(1000),
+        node: name("a"),
+        spec: spec(cpus(1)),
+        origin: None,
+    };
+    // The orders are counted before any is found to repeat another, so only one task is started.
+    let is_taken = |count| {
+        let launch = FrameworkEvent::Launch(vec![order.clone(); count]);
+        story.apply(Event::Framework(RandomId(1), launch)).is_ok()
+    };
+    assert_eq!([1, 49_999, 50_000].map(is_taken), [true, true, false]);
+}

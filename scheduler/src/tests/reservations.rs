@@ -199,3 +199,41 @@ fn too_many_nodes_in_all_or_users_are_refused() {
     let refusal = story.try_reserve("u1", Wish { users, ..wish(1, 2, None) }).unwrap_err();
     assert!(refusal.contains("at most 1,000 users"), "{refusal}");
 }
+
+#[test]
+fn a_booking_may_have_1000_users_and_400_repeats_and_the_calendar_200_000_nodes() {
+    let mut story = Story::default();
+    (0..501).for_each(|number| story.join(&format!("n{number}"), inventory(1)));
+    let is_taken = |wish: Wish| {
+        let request = (RandomId(u64::MAX), &user("root"));
+        story.scheduler.may_reserve(request, &wish, Some(BookerRole::Admin), story.now()).is_ok()
+    };
+    let shared = |count| Wish {
+        users: (0..count).map(|number| format!("u{number}")).collect(),
+        ..wish(1, 2, None)
+    };
+    assert_eq!([1000, 1001].map(shared).map(is_taken), [true, false]);
+    let repeated = |times, nodes| Wish {
+        periods: (1..=times).map(|n| (hour(n), hour(n + 1))).collect(),
+        extent: Extent { nodes: Some(nodes), ..Extent::default() },
+        ..Wish::default()
+    };
+    assert_eq!([repeated(400, 1), repeated(401, 1)].map(is_taken), [true, false]);
+    story.try_reserve("root", repeated(400, 500)).unwrap();
+    let refusal = story.try_reserve("root", wish(500, 501, None)).unwrap_err();
+    assert!(refusal.contains("of 200000 nodes in all"), "{refusal}");
+}
+
+#[test]
+fn a_clash_suggests_no_slot_that_is_2_000_000_steps_away() {
+    let mut story = Story::with_nodes(&["a"]);
+    let hours = Vec::from_iter(1..=1413);
+    for hours in hours.chunks(400) {
+        let periods = hours.iter().map(|&n| (hour(n), hour(n + 1))).collect();
+        story.try_reserve("root", Wish { periods, ..Wish::default() }).unwrap();
+    }
+    // Each booking's end is tried in turn, and each try takes two steps more than there are bookings.
+    assert_eq!(story.clash(wish(1, 2, None)).free_from, [hour(0), hour(1414)]);
+    story.try_reserve("root", wish(1414, 1415, None)).unwrap();
+    assert_eq!(story.clash(wish(1, 2, None)).free_from, [hour(0)]);
+}

@@ -3,20 +3,26 @@
 use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Instant;
 
 use anthill_agent::socket;
+use anthill_protocol::launch::Layout;
+use anthill_protocol::link::{self, Ticket};
+use anthill_protocol::message::Asked;
+use anthill_protocol::request::{Answer, FromResponse, Request};
+use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
 use super::{both_sides, read_until_closed, sleep};
 use crate::frameworks::Framework;
-use crate::harness::{Cluster, eventually, own_name, refused, signal, succeeded, text};
+use crate::harness::{Cluster, eventually, kill_dead, own_name, refused, signal, succeeded, text};
+use crate::impostor;
 use crate::receivers::Receiver;
 use crate::site::{LONG_JOB, Site, USUAL_AGENT};
 
@@ -177,30 +183,47 @@ fn a_prolog_fails_only_after_5_minutes() {
     assert!(!late.0 && late.1.as_str().unwrap().contains("over five minutes"), "{late:?}");
 }
 
-/// Stops `run` while its job waits, and continues it some seconds after the job could start.
-/// Returns the state in which the job ends.
-fn state_after_stopping_run(tasks: &str, seconds: u64) -> Value {
+/// Stops `run` while its job waits, lets the job start, and continues `run` so many seconds later.
+/// With `awaits_end`, `run` stays stopped until the job has ended. Returns the state in which the
+/// job ends, and the seconds until then.
+///
+/// A busy machine can start the job, or show us that it has, many seconds late. So the time counts
+/// from before the job could start, and only the job's own end shows that its patience has run out.
+fn after_stopping_run(tasks: &str, seconds: u64, awaits_end: bool) -> (Value, u64) {
     let cluster = Cluster::start();
     let blocker = cluster.submit(&["--cpus", "4"], LONG_JOB);
     cluster.await_state(&blocker, "running");
     let mut run = cluster.command(&["run", "--tasks", tasks, "--", "true"]).spawn().unwrap();
     eventually("the job waits", || cluster.try_json(&["job", "2"])["state"] == "pending");
     signal(run.id(), Signal::SIGSTOP);
+    let since = Timestamp::now();
     cluster.write("go", "");
-    cluster.finished(&blocker);
     sleep(seconds);
+    if awaits_end {
+        cluster.finished("2");
+    }
     signal(run.id(), Signal::SIGCONT);
     eventually("`run` has ended", || run.try_wait().unwrap().is_some());
-    let state = cluster.finished("2")["state"].take();
-    assert_eq!(run.wait().unwrap().success(), state == "completed");
-    state
+    let mut job = cluster.finished("2");
+    assert_eq!(run.wait().unwrap().success(), job["state"] == "completed", "{job}");
+    let ended_at: Timestamp = job["ended_at"].as_str().unwrap().parse().unwrap();
+    (job["state"].take(), (ended_at.as_second() - since.as_second()).unsigned_abs())
+}
+
+#[track_caller]
+fn assert_job_waits_for_run(tasks: &str, limit_seconds: u64, late_state: &str) {
+    let [(in_time, _), (late, waited_seconds)] =
+        both_sides([limit_seconds - 10, limit_seconds], |seconds| {
+            after_stopping_run(tasks, seconds, seconds == limit_seconds)
+        });
+    assert_eq!([in_time, late], ["completed", late_state]);
+    assert!((limit_seconds..limit_seconds + 30).contains(&waited_seconds), "{waited_seconds} s");
 }
 
 #[test]
 #[ignore = "takes 70 s"]
 fn an_attached_job_waits_60_s_for_run_to_call() {
-    let states = both_sides([55, 65], |seconds| state_after_stopping_run("2", seconds));
-    assert_eq!(states, ["completed", "cancelled"]);
+    assert_job_waits_for_run("2", 60, "cancelled");
 }
 
 #[test]
@@ -277,6 +300,86 @@ fn an_update_is_sent_again_after_10_s_until_it_is_acknowledged() {
 #[test]
 #[ignore = "takes 40 s"]
 fn a_job_waits_30_s_for_run_to_hand_over() {
-    let states = both_sides([25, 35], |seconds| state_after_stopping_run("1", seconds));
-    assert_eq!(states, ["completed", "failed"]);
+    assert_job_waits_for_run("1", 30, "failed");
+}
+
+#[test]
+#[ignore = "takes 25 s"]
+fn a_porter_has_256_handshakes_at_once_and_gives_each_20_s() {
+    let cluster = Cluster::start();
+    let mut run = cluster.command(&["run", "--tasks", "2", "sh", "-c", LONG_JOB]).spawn().unwrap();
+    eventually("the job runs", || cluster.path("starts").exists());
+    let answer = tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut stream = socket::connect(&cluster.path("cluster/collector-1")).await.unwrap();
+        let request = Request::Attach("1".parse().unwrap());
+        link::send(&mut stream, &Asked { request, collector: None, token: None }).await.unwrap();
+        link::receive::<Answer>(&mut stream, 1 << 20).await.unwrap()
+    });
+    let layout = Option::<Layout>::from_response(answer.unwrap()).unwrap().unwrap();
+    let address = format!("127.0.0.1:{}", layout.addresses[0].port);
+    // The porter hangs up on a caller that speaks no TLS, as soon as it has room to listen to it.
+    let await_refusal = || read_until_closed(&address, b"hello");
+    let since = Instant::now();
+    let mut idle = Vec::from_iter((0..255).map(|_| TcpStream::connect(&address).unwrap()));
+    await_refusal();
+    assert!(since.elapsed().as_secs() < 15, "{:?}", since.elapsed());
+    idle.push(TcpStream::connect(&address).unwrap());
+    await_refusal();
+    assert_took(since, 20);
+    cluster.write("go", "");
+    assert!(run.wait().unwrap().success());
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn a_guest_has_60_s_to_enrol() {
+    let site = Site::new(1, 0);
+    let ticket: Ticket = site.invite("n1", "c1", &[]).parse().unwrap();
+    let since = Instant::now();
+    impostor::call(&site.on("c1"), ticket.guest, async |connection| Ok(connection.closed().await))
+        .unwrap();
+    assert_took(since, 60);
+}
+
+#[test]
+#[ignore = "takes 70 s"]
+fn up_waits_60_s_for_a_daemon() {
+    let [in_time, late] = both_sides([50, 60], |seconds| {
+        let cluster = Cluster::start();
+        let agent = cluster.pid("nodes");
+        signal(agent, Signal::SIGSTOP);
+        let since = Instant::now();
+        let mut up = cluster.command(&["up"]).spawn().unwrap();
+        sleep(seconds - 1);
+        assert!(up.try_wait().unwrap().is_none());
+        if seconds == 60 {
+            eventually("`up` has given up", || up.try_wait().unwrap().is_some());
+            assert!(since.elapsed().as_secs() < 75, "{:?}", since.elapsed());
+        }
+        signal(agent, Signal::SIGCONT);
+        up.wait_with_output().unwrap()
+    });
+    succeeded(in_time);
+    assert!(refused(late, 1).contains("was not ready within a minute"));
+}
+
+#[test]
+#[ignore = "takes 35 s"]
+fn down_waits_20_s_for_a_job_to_stop() {
+    let [in_time, late] = both_sides([17, 30], |seconds| {
+        let cluster = Cluster::start();
+        cluster.submit(&[], LONG_JOB);
+        eventually("the job runs", || cluster.path("starts").exists());
+        kill_dead(cluster.pid("nodes"));
+        // While its FIFO has a reader, the keeper seems to be alive.
+        let mut options = fs::File::options();
+        options.read(true).custom_flags(nix::libc::O_NONBLOCK);
+        let control = options.open(cluster.path("cluster/node-1/attempts/1.1/control")).unwrap();
+        let down = cluster.command(&["down"]).spawn().unwrap();
+        sleep(seconds);
+        drop(control);
+        down.wait_with_output().unwrap()
+    });
+    succeeded(in_time);
+    assert!(refused(late, 1).contains("have not stopped yet"));
 }

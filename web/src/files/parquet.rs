@@ -84,3 +84,25 @@ pub(super) fn write(columns: &str, rows: &[impl Serialize]) -> Result<Vec<u8>> {
     }
     file.into_inner()
 }
+
+#[cfg(test)]
+mod tests {
+    use parquet::file::reader::{FileReader, SerializedFileReader};
+    use parquet::record::RowAccessor;
+
+    use super::*;
+
+    #[test]
+    fn a_row_group_has_50_000_rows() {
+        let groups = |count: u64| {
+            let rows = Vec::from_iter((0..count).map(|jobs| serde_json::json!({"jobs": jobs})));
+            let bytes = axum::body::Bytes::from(write("jobs", &rows).unwrap());
+            let file = SerializedFileReader::new(bytes).unwrap();
+            let read =
+                file.get_row_iter(None).unwrap().map(|row| row.unwrap().get_long(0).unwrap());
+            assert!(read.eq(0..count as i64));
+            file.num_row_groups()
+        };
+        assert_eq!([50_000, 50_001].map(groups), [1, 2]);
+    }
+}

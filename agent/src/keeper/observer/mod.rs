@@ -290,4 +290,18 @@ mod tests {
             assert_eq!(kept, is_scanned.then_some((true, Some(9))));
         }
     }
+
+    #[test]
+    fn a_dossier_has_the_24_busiest_commands() {
+        for (count, least_seconds) in [(24, 1.0), (25, 2.0)] {
+            let scratch = tempfile::tempdir().unwrap();
+            let dir = AttemptDir(scratch.path().into());
+            let mut observer = Observer::new(&dir);
+            observer.profiler.commands.extend((1..=count).map(|n| (format!("c{n}"), f64::from(n))));
+            assert!(observer.finish(&Usage::default(), None));
+            let commands = dir.dossier().unwrap().commands;
+            assert_eq!(commands.len(), 24);
+            assert_eq!(commands.into_values().reduce(f64::min), Some(least_seconds));
+        }
+    }
 }

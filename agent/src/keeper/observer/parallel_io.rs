@@ -60,7 +60,11 @@ struct Descriptor {
 
 impl Descriptor {
     fn all_of(pid: i32, mounts: &Mounts) -> Vec<Self> {
-        let paths = tree::descriptors(pid).take(MAX_DESCRIPTORS).filter_map(|number| {
+        Self::among(pid, tree::descriptors(pid), mounts)
+    }
+
+    fn among(pid: i32, numbers: impl Iterator<Item = i32>, mounts: &Mounts) -> Vec<Self> {
+        let paths = numbers.take(MAX_DESCRIPTORS).filter_map(|number| {
             Some((number, fs::read_link(format!("/proc/{pid}/fd/{number}")).ok()?))
         });
         let (files, mut others): (Vec<_>, Vec<_>) =
@@ -315,5 +319,29 @@ mod tests {
             let counted = attribute(&mounts, [5000; 2], &[], &seen, Path::new("/"), false);
             assert_eq!(counted, [1000, 0], "{sockets}");
         }
+    }
+
+    #[test]
+    fn only_the_first_16_384_descriptors_are_examined() {
+        use std::os::fd::AsRawFd;
+
+        let file = tempfile::tempfile().unwrap();
+        let examined = |others| {
+            let numbers = std::iter::repeat_n(-1, others).chain([file.as_raw_fd()]);
+            Descriptor::among(std::process::id() as i32, numbers, &Mounts::default()).len()
+        };
+        assert_eq!([16_383, 16_384].map(examined), [1, 0]);
+    }
+
+    #[test]
+    fn the_mounts_are_read_again_after_30_s() {
+        let start = Instant::now();
+        let mounts = Mounts::parse("fs0 /unmounted gpfs rw 0 0\n");
+        let mut io = ParallelIo { mounts, mounts_read_at: Some(start), ..ParallelIo::default() };
+        let is_remembered = |ms| {
+            io.scan(std::iter::empty(), start + Duration::from_millis(ms));
+            io.mounts.is_uncounted(Path::new("/unmounted/file"), 0)
+        };
+        assert_eq!([29_999, 30_000].map(is_remembered), [true, false]);
     }
 }
