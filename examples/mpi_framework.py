@@ -60,7 +60,7 @@ class Connection:
 
 
 def gather(connection: Connection, nodes: int, needs: dict[str, int]) -> list[Json]:
-    """Keeps one large enough offer from each node, until there are enough of them."""
+    """Keeps one large enough offer from each node, until it has offers from enough nodes."""
     kept: dict[str, Json] = {}
     while len(kept) < nodes:
         event = next(connection.events)

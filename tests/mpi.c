@@ -1,14 +1,15 @@
-/* An MPI program for the tests, built with each family's compiler.
+/* An MPI program for the tests, built once with MPICH and once with Open MPI.
  *
  *   mpi work SECONDS   rank N first spins for (N + 1) * SECONDS of CPU
  *   mpi skew FACTOR    steps of work between barriers; the last rank has FACTOR times the work
- *   mpi chatter SECONDS   rounds, with no work between them
- *   mpi until FILE     goes round and round, counting in the file `rounds`, until FILE exists
+ *   mpi chatter SECONDS   does rounds, with no work between them
+ *   mpi until FILE     does rounds, and counts them in the file `rounds`, until FILE exists
  *   mpi hog RANK       that rank writes the time to `struck` and takes 300 MiB; the rest spin
- *   mpi crash RANK     the same, with SIGSEGV
+ *   mpi crash RANK     the same, but that rank dies of SIGSEGV
  *
- * A round is a ring and an all-to-all, both checked. Each rank ends by printing its rank, the
- * size, its node and its CPU time. With `skew`, it also prints the share of that spent in MPI. */
+ * A round is a ring exchange and an all-to-all, whose results are checked. At the end, each rank
+ * prints its rank, the number of ranks, its node and its CPU time. With `skew`, each rank also prints
+ * the share of its CPU time that it spent in MPI. */
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>

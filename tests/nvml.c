@@ -1,9 +1,9 @@
 /* A stand-in for NVIDIA's library, with the calls and layouts of nvml.h.
  *
- * GPU 0 is /dev/nvidia1, busy, with the process whose id is in the file that NVML_PID_FILE names.
+ * GPU 0 is /dev/nvidia1. It is busy running the process whose id is in the file $NVML_PID_FILE.
  * GPU 1 is /dev/nvidia0, in MIG mode. GPU 2 is /dev/nvidia2, and idle.
  *
- * -DRELEASE=470 or 418 gives only the calls that a driver of that age has.
+ * -DRELEASE=470 or 418 builds only the calls that this release of the driver has.
  * -DGPUS=64 adds idle GPUs, up to that number. */
 #include <stdio.h>
 #include <stdlib.h>

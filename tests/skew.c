@@ -1,4 +1,4 @@
-/* Preloaded, it puts a program's wall clock a tenth of a second and SECONDS ahead. */
+/* A library for LD_PRELOAD that puts a program's wall clock ahead by SECONDS plus 0.1 s. */
 #define _GNU_SOURCE
 #include <sys/syscall.h>
 #include <time.h>

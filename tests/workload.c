@@ -1,5 +1,6 @@
-/* Programs with known habits, for the tests to run as jobs. Each process that is not waited for
- * prints "cpu SECONDS": the kernel's own account of it and of the children that it reaped. */
+/* Programs with known resource use, for the tests to run as jobs. Each process that no parent here
+ * waits for prints "cpu SECONDS". That is the CPU time that the kernel reports for the process and
+ * for the children that it reaped. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <errno.h>
@@ -140,7 +141,7 @@ static void work_in_kernel(double seconds) {
         require(read(zeros, block, MIB) == MIB, "read");
 }
 
-/* Works enough to be sampled, and leaves time for that to begin. */
+/* Uses enough CPU for the profiler to pick this thread, and then waits for sampling to begin. */
 static void get_noticed(void) {
     work_in_program(0.01);
     rest(2);
@@ -155,9 +156,9 @@ static void *work_in_second_phase(void *seconds) {
     return NULL;
 }
 
-/* Works for twice `seconds` in the kernel while the profiler samples closely. Once that has slowed
- * down, five threads work for `seconds` each in the program: this one, and a thread and a process
- * from before the change and from after it. */
+/* First works in the kernel for twice `seconds`, while the profiler samples at its high rate. After
+ * the profiler has lowered its rate, five threads each work in user space for `seconds`: this thread,
+ * a thread and a process created before the rate changed, and a thread and a process created after. */
 static void two_phases(double seconds) {
     pthread_t threads[2];
     second_phase_at = clock_seconds() + 24;
@@ -183,13 +184,13 @@ static void write_in_small_pieces(double seconds) {
         require(write(file, block, 4096) == 4096, "write");
 }
 
-/* Adds a byte to a file ten times a second, until there is a file `go`. */
+/* Adds a byte to a file ten times a second, until a file named `go` exists. */
 static void tick(const char *name) {
     int file = open(name, O_WRONLY | O_CREAT | O_APPEND, 0644);
     for (; access("go", F_OK) != 0; rest(0.1)) require(write(file, ".", 1) == 1, name);
 }
 
-/* Spins until then, and notes in a file each hundredth of a second in which it ran. */
+/* Spins until a file named `go` exists, and records each hundredth of a second in which it ran. */
 static void note_running(const char *name) {
     int file = open(name, O_WRONLY | O_CREAT | O_APPEND, 0644);
     for (long last = 0; access("go", F_OK) != 0;) {
@@ -198,7 +199,7 @@ static void note_running(const char *name) {
     }
 }
 
-/* As a container's default rules do. */
+/* Blocks perf_event_open, as a container's default seccomp rules do. */
 static void forbid_sampling(void) {
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
@@ -247,7 +248,7 @@ int main(int argc, char **argv) {
     } else if (!strcmp(habit, "daemon")) {
         daemonise(amount);
     } else if (!strcmp(habit, "spike")) {
-        /* Late enough that the keeper's checks are further apart than the spike is long. */
+        /* Wait until the interval between the supervisor's checks is longer than the spike. */
         rest(20);
         char *memory = touch(amount);
         rest(0.3);
@@ -260,7 +261,7 @@ int main(int argc, char **argv) {
     } else if (!strcmp(habit, "two-phases")) {
         two_phases(amount);
     } else if (!strcmp(habit, "copy")) {
-        /* Copies standard input to standard output, at so many MiB a second. */
+        /* Copies standard input to standard output, at `amount` MiB a second. */
         char *block = touch(1);
         rest(1);
         for (long count; (count = read(0, block, MIB)) > 0; rest(count / (amount * MIB)))
@@ -276,7 +277,7 @@ int main(int argc, char **argv) {
             reap_all();
         }
     } else if (!strcmp(habit, "share") || !strcmp(habit, "each-own")) {
-        /* Four processes hold the same pages, or pages of their own. */
+        /* Four processes share the same pages (`share`), or each has its own (`each-own`). */
         if (habit[0] == 's') touch(amount);
         int is_child = 0;
         for (int n = 0; n < 3 && !is_child; n++) is_child = in_child();

@@ -1,13 +1,14 @@
-/* What runs beside the jobs. Each prints one figure. Those that go on for good stop at a file `go`.
+/* The loads for the sharing benchmarks, chosen by the first argument. Each except the guests prints
+ * one figure. A load that has no fixed length stops when a file named `go` appears.
  *
- *   typing        wakes every 10 ms for half a millisecond's work: the 99th percentile of its response, in ms
- *   computing     a fixed amount of work: its run time
- *   guest         sweeps 64 MiB, as a job
- *   light-guest   sweeps 16 KiB, which the nearest cache holds
- *   local         spins: its share of a CPU
- *   batch         reads 256 KiB, and waits 20 ms as if it computed: MB a second
- *   interactive   reads 32 KiB every 20 ms: the 99th percentile of its response, in ms
- *   periodic      must read 128 KiB in every 40 ms: the percentage of periods in which it did not */
+ *   typing        wakes every 10 ms for half a millisecond's work; prints its 99th-percentile response in ms
+ *   computing     does a fixed amount of work; prints its run time
+ *   guest         sweeps through 64 MiB of memory, and is run as the job
+ *   light-guest   sweeps through 16 KiB, which fits in the L1 cache
+ *   local         spins; prints its share of a CPU
+ *   batch         reads 256 KiB, then waits 20 ms as if computing; prints MB a second
+ *   interactive   reads 32 KiB every 20 ms; prints its 99th-percentile response in ms
+ *   periodic      must read 128 KiB in every 40 ms; prints the percentage of periods that it missed */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
@@ -36,7 +37,7 @@ static void sleep_until(double when) {
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &at, NULL);
 }
 
-/* Over 256 KiB, so that it feels what others do to the caches. */
+/* Works on a table of 256 KiB, so that other programs' use of the CPU caches slows it down. */
 static void work(long rounds) {
     static unsigned long table[32 * KIB];
     static volatile unsigned long kept = 1;
@@ -48,7 +49,7 @@ static void work(long rounds) {
     kept = state + table[state >> 49];
 }
 
-/* Past the page cache. */
+/* Reads with O_DIRECT, which bypasses the page cache. */
 static void read_some(long bytes) {
     static char block[256 * KIB] __attribute__((aligned(4096)));
     static int file;
@@ -60,7 +61,8 @@ static int rising(const void *a, const void *b) {
     return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b);
 }
 
-/* A request that comes while the last is being served waits for it, and that counts. */
+/* Serves one request in each period. A request that is due while the previous one is being served
+ * has to wait, and the wait counts toward its response time. */
 static void respond(double period, int most, void (*serve)(long), long amount) {
     int count = 0;
     for (double due = now(); count < most && goes_on(); count++) {

@@ -1,7 +1,7 @@
-/* patterns PATTERN FILE   steps of 100 microseconds of work, with messages between them.
+/* patterns PATTERN FILE   works in steps of 100 microseconds, with messages between the steps.
  *
- * It makes FILE when it is ready, begins once there is a file `start`, and ends by writing its run
- * time and its longest step to FILE. In ping-pong, the ranks work in turn. */
+ * The program creates FILE when it is ready, and begins once a file named `start` exists. At the
+ * end, it writes its run time and its longest step to FILE. In ping-pong, the ranks work in turn. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,7 +43,7 @@ static void step(const char *pattern, int number) {
             MPI_Recv(in, BYTES, MPI_BYTE, rank ^ 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
         }
     } else if (!strcmp(pattern, "irregular")) {
-        /* Each rank's work varies, half of the steps send nothing, and the rest up to 16 KiB. */
+        /* Each rank's work varies. Half of the steps send nothing, and the rest send up to 16 KiB. */
         own += !own * (rank + 2);
         work(2 * GRAIN * rand_r(&own) / RAND_MAX);
         if (rand_r(&shared) % 2) pass_on(rand_r(&shared) % (16 * BYTES));

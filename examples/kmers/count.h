@@ -20,7 +20,7 @@ static void require(int holds, const char *what) {
     }
 }
 
-/* A sequence belongs to the part in which its header begins, so none is cut or counted twice. */
+/* A sequence belongs to the part in which its header begins, so no sequence is split or counted twice. */
 static void count_part(const char *path, long part, long parts) {
     static char buffer[1 << 20];
     int code[256] = {0};
@@ -48,12 +48,13 @@ static void count_part(const char *path, long part, long parts) {
         }
     }
     require(!ferror(file), path);
-    /* It is read once, so it should not push others' files out of memory. */
+    /* This data is read only once, so do not let it push other files out of the page cache. */
     posix_fadvise(fileno(file), from, to - from, POSIX_FADV_DONTNEED);
     fclose(file);
 }
 
-/* The totals, a checksum of the whole table, and the commonest. It empties those in the table. */
+/* Prints the totals, a checksum of the whole table, and the most common k-mers, whose counts it
+ * resets to zero. */
 static void print_summary(void) {
     uint64_t total = 0, distinct = 0, checksum = 0;
     for (int kmer = 0; kmer < KMERS; kmer++) {

@@ -1,6 +1,6 @@
-/* kmers generate FILE MEGABYTES SEED   writes made-up sequences
- * kmers map PART PARTS OUT FILE...     counts one part of each file into OUT, from part 0
- * kmers reduce OUT...                  adds those up, and prints a summary */
+/* kmers generate FILE MEGABYTES SEED   writes random sequences
+ * kmers map PART PARTS OUT FILE...     counts one part of each file into OUT; parts are numbered from 0
+ * kmers reduce OUT...                  adds up the maps' counts, and prints a summary */
 #include <unistd.h>
 
 #include "count.h"

@@ -1,4 +1,4 @@
-/* kmers_mpi FILE...   each rank counts a part of each file, and the first prints a summary */
+/* kmers_mpi FILE...   each rank counts a part of each file, and rank 0 prints a summary */
 #include <mpi.h>
 
 #include "count.h"

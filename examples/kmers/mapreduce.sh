@@ -1,5 +1,5 @@
 #!/bin/sh
-# mapreduce.sh PARTS AT_ONCE FILE...   counts with an array and a reduce, and prints the summary
+# mapreduce.sh PARTS AT_ONCE FILE...   counts with an array of map jobs and a reduce job, and prints the summary
 set -eu
 [ $# -ge 3 ] || { echo "usage: $0 PARTS AT_ONCE FILE..." >&2; exit 2; }
 parts=$1 at_once=$2

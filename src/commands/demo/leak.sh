@@ -1,5 +1,5 @@
 #!/bin/sh
-# tail keeps a line until it ends, and this one never does.
+# tail holds a line in memory until the line ends. This input has no newline, so tail keeps growing.
 for megabytes in $(seq 16 16 256); do
     echo "Holding $megabytes MB" >&2
     head -c 16000000 /dev/zero

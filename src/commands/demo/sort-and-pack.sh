@@ -1,5 +1,5 @@
 #!/bin/sh
-# Three phases, twice over: one that writes, one that needs memory, and one that needs CPU.
+# Runs three phases twice: the first writes to disk, the second needs memory, and the third needs CPU.
 set -eu
 data=numbers-$ANTHILL_JOB_ID
 trap 'rm -f "$data" "$data.sorted" "$data.gz"' EXIT

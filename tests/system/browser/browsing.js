@@ -1,4 +1,4 @@
-// Headless Chromium, for one file of tests. Screenshots go to target/screenshots.
+// Runs headless Chromium for one test file. Screenshots go to target/screenshots.
 
 import assert from "node:assert/strict";
 import { existsSync } from "node:fs";
@@ -25,7 +25,7 @@ async function visit(url, check, options = {}) {
   const context = await browser.newContext({ viewport: { width: 1280, height: 1400 }, ...options });
   const page = await context.newPage();
   const faults = [];
-  // The calendar's test provokes a clash, and a hand-over to an unknown user.
+  // The calendar's test deliberately causes a conflict, and a hand-over to an unknown user.
   const isExpected = (message) =>
     message.text().includes("409 (Conflict)") ||
     (message.text().includes("400 (Bad Request)") && message.location().url.endsWith("/hand-over"));
@@ -46,7 +46,7 @@ export function shoot(page, name) {
   return page.screenshot({ path: join(screenshots, `${name}.png`), fullPage: true });
 }
 
-// What plotly has drawn, once a line with some length is on the screen.
+// Waits until a line of non-zero length is on the screen, and returns what plotly has drawn.
 export async function drawn(page, chart) {
   await page.locator(`#chart-${chart}`).scrollIntoViewIfNeeded();
   await page.locator(`#chart-${chart} .js-line[d*="L"]`).first().waitFor({ state: "attached" });

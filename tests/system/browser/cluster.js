@@ -1,4 +1,4 @@
-// A local cluster in a scratch folder, for the suites here.
+// Runs a local cluster in a scratch directory, for the browser tests.
 
 import { execFileSync } from "node:child_process";
 import { mkdtempSync } from "node:fs";

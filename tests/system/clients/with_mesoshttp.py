@@ -1,6 +1,6 @@
 """Runs 12 tasks and one that fails, and prints how each ended. Arguments: a token, and the collectors' URLs.
 
-Each task notes its start in `starts`, and runs until there is a file `go`.
+Each task records its start in the file `starts`, and runs until a file named `go` exists.
 """
 
 import json

@@ -1,17 +1,18 @@
 #!/usr/bin/env bash
-# Prints what Slurm's commands say and do, on two nodes of four CPUs, with ids and times blotted
-# out. A real Slurm and Anthill must give the same. docs/slurm.md lists what is left out.
+# Prints what Slurm's commands say and do on two nodes of four CPUs, with job ids and times masked.
+# The output must be the same under a real Slurm and under Anthill. docs/slurm.md lists what is left out.
 # shellcheck disable=SC2016
 export LC_ALL=C
 ids=()
 
-# Each id that the cluster has given out becomes J and its place among them.
+# Masks times and the working directory, and replaces each job id with J and the id's index in $ids.
 blot() {
     local script='s/[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:]{8}/TIME/g; s|'$PWD'|DIR|g'
     for place in "${!ids[@]}"; do script+="; s/(^|[^0-9])${ids[place]}([^0-9]|\$)/\\1J$place\\2/g"; done
     sed -E "$script"
 }
-# Only output and status count. Errors are in each one's own words.
+# Prints a command's standard output and exit status. Slurm and Anthill word their errors differently,
+# so standard error is not compared.
 try() {
     echo "\$ $*" | blot
     "$@" >out 2>>errors

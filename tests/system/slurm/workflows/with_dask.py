@@ -1,4 +1,4 @@
-"""Work on a worker's job, which scaling down cancels, and a job whose worker cannot start."""
+"""Runs work in a Dask worker's job, cancels that job by scaling down, and submits a worker that cannot start."""
 
 import subprocess
 import time

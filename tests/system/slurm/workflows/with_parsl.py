@@ -1,4 +1,4 @@
-"""Apps on a block of two nodes, which shutting down cancels, and a block that fails."""
+"""Runs Parsl apps on a block of two nodes, cancels the block by shutting down, and submits a block that fails."""
 
 import parsl
 from parsl.executors import HighThroughputExecutor

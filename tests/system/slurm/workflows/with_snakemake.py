@@ -1,4 +1,4 @@
-"""Two counts and their sum, beside a rule that fails and one that is cancelled."""
+"""Runs a Snakemake workflow of two counts and their sum, a rule that fails, and a rule that is cancelled."""
 
 import subprocess
 import time

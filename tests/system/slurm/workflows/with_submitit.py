@@ -1,4 +1,4 @@
-"""An array, a job on two nodes, and jobs that fail, are cancelled, and are preempted."""
+"""Uses submitit to run an array, a job on two nodes, and jobs that fail, are cancelled, or are preempted."""
 
 import os
 import time
