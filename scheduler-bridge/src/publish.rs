@@ -126,7 +126,15 @@ impl Bridge {
 
 #[cfg(test)]
 mod tests {
+    use anthill_protocol::User;
+    use anthill_protocol::job::Program;
+    use anthill_protocol::node::Inventory;
+    use anthill_protocol::request::Action;
+    use anthill_scheduler::Submission;
+
     use super::*;
+    use crate::raft::threshold_tests::{LoneLeader, timed};
+    use crate::state::{Decision, Declared};
 
     #[test]
     fn an_array_waits_while_it_and_the_finished_jobs_in_the_queue_are_over_101_000() {
@@ -134,5 +142,52 @@ mod tests {
         assert_eq!([1000, 1001].map(largest), [true, false]);
         let after_the_largest = |tasks| has_room_for_array(tasks, 100_000);
         assert_eq!([1000, 1001].map(after_the_largest), [true, false]);
+    }
+
+    #[tokio::test]
+    async fn an_array_is_refused_after_waiting_30_s_for_history() {
+        // This collector archives nothing, so its finished jobs stay in the queue.
+        let lone = LoneLeader::start().await;
+        let collectors = lone.bridge.settings().collectors.clone();
+        let machines = Declared { collectors, nodes: ["n1".parse().unwrap()].into(), downs: 0 };
+        lone.leading(lone.bridge.decisions.decide(Decision::Declare(machines), None))
+            .await
+            .unwrap();
+        let commit = async |event| lone.leading(lone.bridge.decisions.commit(event)).await.unwrap();
+        let inventory =
+            Inventory { offered_cpus: 1, offered_memory_bytes: 1 << 30, ..Inventory::default() };
+        commit(Event::Joined {
+            node: "n1".parse().unwrap(),
+            inventory: inventory.into(),
+            is_workstation: false,
+        })
+        .await;
+        let array = |tasks: &str| JobSpec {
+            array: tasks.parse().ok(),
+            program: Program { arguments: vec!["true".into()], ..Program::default() }.into(),
+            ..JobSpec::default()
+        };
+        let user = User { name: "u1".into(), uid: 1000 };
+        commit(Event::Submit(Submission::new(RandomId(1), user.clone(), array("1-1100")).into()))
+            .await;
+        let jobs = Vec::from_iter(lone.bridge.decisions.scheduler().jobs().keys().copied().take(1));
+        commit(Event::Act { request: RandomId(2), jobs, action: Action::Cancel, by: user.clone() })
+            .await;
+        let caller = Caller {
+            user,
+            machine: None,
+            is_collectors_root: false,
+            may_administer: false,
+            read_only: false,
+            may_book: false,
+            voucher: Default::default(),
+            token: None,
+        };
+        let wait = async |tasks| {
+            timed(lone.bridge.wait_for_archiving(&caller, RandomId(3), &array(tasks))).await
+        };
+        tokio::time::pause();
+        assert!(matches!(wait("1-99000").await, (Ok(()), 0)));
+        assert!(matches!(wait("1-100000").await, (Err(Refusal::NotNow(_)), 300)));
     }
 }
