@@ -1,5 +1,7 @@
-//! How soon samples and submissions flow again after a collector is killed, and how soon an hour's
-//! backlog is caught up. `cargo bench --bench failover [-- ROUNDS]`.
+//! Measures how soon samples and submissions flow again after a collector is killed, and how long
+//! an hour's backlog takes to catch up.
+//!
+//! `cargo bench --bench failover [-- ROUNDS]`
 
 #![allow(clippy::unwrap_used)]
 
@@ -8,8 +10,10 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anthill_protocol::sample::{Encoder, Sample};
-use anthill_protocol::{RandomId, codec, disk, metric};
+use anthill_protocol::RandomId;
+use anthill_protocol::encoding::{codec, disk};
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::{Encoder, Sample};
 use jiff::Timestamp;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -21,7 +25,7 @@ const BACKLOG_SERIES: usize = 350;
 struct Cluster(tempfile::TempDir);
 
 impl Cluster {
-    /// Null if the command fails.
+    /// Runs a command and parses its output, or returns null if it fails.
     fn json(&self, arguments: &[&str]) -> Value {
         let mut command = Command::new(env!("CARGO_BIN_EXE_anthill"));
         command
@@ -32,7 +36,7 @@ impl Cluster {
         serde_json::from_slice(&command.output().unwrap().stdout).unwrap_or_default()
     }
 
-    /// How many samples the collector shows of the node from that second on, within an hour.
+    /// How many of the node's samples the collector shows in the hour that starts at `from`.
     fn samples(&self, collector: &str, node: &str, from: i64) -> f64 {
         let (from, to) = (from.to_string(), (from + BACKLOG_SECONDS).to_string());
         let range = ["--from", &from, "--to", &to, "--interval", "1h"];
@@ -57,54 +61,59 @@ fn seconds_until(since: Instant, mut holds: impl FnMut() -> bool) -> f64 {
     since.elapsed().as_secs_f64()
 }
 
-fn end(machine: &Value) {
+fn kill_daemon(machine: &Value) {
     kill(Pid::from_raw(machine["pid"].as_i64().unwrap() as i32), Signal::SIGKILL).unwrap();
 }
 
-/// Kills the leader, or else the collector of node-1, through which requests go. Returns
-/// the seconds until a later sample of each of its agents shows, and those until a job is taken.
+/// Kills the leader, or else node-1's collector, through which requests go. Returns the seconds
+/// until a new sample from each of its agents is visible, and the seconds until a job is accepted.
 fn fail_over(cluster: &Cluster, wants_leader: bool) -> Option<[f64; 2]> {
     cluster.json(&["up", "--detach"]);
     let mut status = cluster.json(&["status"]);
-    let home = if wants_leader {
+    let victim = if wants_leader {
         status["leader"].clone()
     } else {
         status["nodes"][0]["collector"].clone()
     };
-    // Agents take a few seconds to come back to a collector that has.
+    // Agents take a few seconds to return to a collector that has restarted.
     let settled = Instant::now() + Duration::from_secs(14);
     let agents_of = |status: &Value| -> Vec<String> {
         let nodes =
-            status["nodes"].as_array().unwrap().iter().filter(|node| node["collector"] == home);
+            status["nodes"].as_array().unwrap().iter().filter(|node| node["collector"] == victim);
         nodes.map(|node| node["name"].as_str().unwrap().into()).collect()
     };
     while agents_of(&status).is_empty() && Instant::now() < settled {
         thread::sleep(Duration::from_millis(500));
         status = cluster.json(&["status"]);
     }
-    let (agents, collectors) = (agents_of(&status), status["collectors"].as_array().unwrap());
-    let witness = collectors.iter().find(|one| one["name"] != home)?["name"].as_str()?;
+    let agents = agents_of(&status);
+    let collectors = status["collectors"].as_array().unwrap();
+    let survivor = collectors.iter().find(|one| one["name"] != victim)?["name"].as_str()?;
     agents.first()?;
-    // At any phase of the second, since that decides how soon an agent notices.
+    // Kill at a random point in the second, since that affects how soon an agent notices.
     thread::sleep(Duration::from_millis(fastrand::u64(..1000)));
-    end(collectors.iter().find(|one| one["name"] == home)?);
-    let (since, second) = (Instant::now(), Timestamp::now().as_second() + 1);
+    kill_daemon(collectors.iter().find(|one| one["name"] == victim)?);
+    let since = Instant::now();
+    let second = Timestamp::now().as_second() + 1;
     Some(thread::scope(|scope| {
         let submission = scope
             .spawn(|| seconds_until(since, || !cluster.json(&["submit", "--", "true"]).is_null()));
         let samples = seconds_until(since, || {
-            agents.iter().all(|node| cluster.samples(witness, node, second) > 0.0)
+            agents.iter().all(|node| cluster.samples(survivor, node, second) > 0.0)
         });
         [samples, submission.join().unwrap()]
     }))
 }
 
-/// Fills a spool with counters that each rise at random, and returns its size.
+/// Fills a spool with counters that rise at random, and returns its size in bytes.
 fn write_backlog(spool: &Path, from: i64) -> usize {
-    let (mut encoder, mut totals) = (Encoder::new(RandomId::generate()), [0; BACKLOG_SERIES]);
+    let mut encoder = Encoder::new(RandomId::generate());
+    let mut totals = [0; BACKLOG_SERIES];
     let mut chunks: Vec<Vec<u8>> = Vec::new();
     for second in from - 1..from + BACKLOG_SECONDS {
-        totals.iter_mut().for_each(|total| *total += fastrand::i64(0..100_000));
+        for total in totals.iter_mut() {
+            *total += fastrand::i64(0..100_000);
+        }
         let values = totals
             .iter()
             .enumerate()
@@ -123,7 +132,7 @@ fn write_backlog(spool: &Path, from: i64) -> usize {
 /// The seconds from an agent's start until its backlog is safe and can be read.
 fn catch_up(cluster: &Cluster, round: i64) -> (f64, usize) {
     cluster.json(&["up", "--detach"]);
-    end(&cluster.json(&["status"])["nodes"][0]);
+    kill_daemon(&cluster.json(&["status"])["nodes"][0]);
     let from = Timestamp::now().as_second() - (2 + 2 * round) * BACKLOG_SECONDS;
     let bytes = write_backlog(&cluster.0.path().join("node-1/spool"), from);
     let since = Instant::now();
@@ -137,8 +146,9 @@ fn catch_up(cluster: &Cluster, round: i64) -> (f64, usize) {
 
 fn report(what: &str, target_seconds: u32, mut seconds: Vec<f64>) {
     seconds.sort_by(f64::total_cmp);
-    let (median, worst, rounds) =
-        (seconds[seconds.len() / 2], seconds[seconds.len() - 1], seconds.len());
+    let median = seconds[seconds.len() / 2];
+    let worst = seconds[seconds.len() - 1];
+    let rounds = seconds.len();
     println!(
         "{what:<44} median {median:.1} s, worst {worst:.1} s of {rounds}; target {target_seconds} s"
     );

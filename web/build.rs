@@ -1,5 +1,5 @@
-//! Takes plotly.js out of the `plotly` crate and compresses it, so that pages need no CDN and
-//! building needs no Node.
+//! Extracts plotly.js from the `plotly` crate and compresses it, so that pages need no CDN and the
+//! build needs no Node.js.
 
 use std::error::Error;
 use std::fs::File;

@@ -1,22 +1,23 @@
-//! What this machine is, and what an agent could do on it.
+//! Describes this machine's hardware, and what an agent could measure and limit on it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anthill_plugins::{Local, Sensors};
+use anthill_executor::containment::allocatable::SlotMap;
+use anthill_executor::containment::{self, Cgroup};
+use anthill_plugins::{CustomSensors, LocalPlugins};
 use anthill_protocol::RandomId;
-use anthill_protocol::disk::{self, At};
-use anthill_protocol::job::Tier;
+use anthill_protocol::encoding::disk::{self, PathContext};
+use anthill_protocol::job::ContainmentTier;
 use anthill_protocol::node::{Hardware, Inventory};
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::sample::Sample;
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-use crate::containment::{self, Cgroup};
-use crate::offer::Slots;
-use crate::sensors::{self, NodeSensors};
-use crate::{Config, state_file};
+use crate::config::Config;
+use crate::sensors::NodeSensors;
+use crate::state_file;
 
 pub fn hardware() -> Hardware {
     let wanted = RefreshKind::nothing()
@@ -34,12 +35,13 @@ pub fn hardware() -> Hardware {
     }
 }
 
-/// The id lives among the attempts, because it stands for the memory of them. A new one ends the
-/// node's jobs, so there are two copies, and each repairs the other.
+/// Loads or creates the id that tells collectors whether this agent still remembers its attempts,
+/// which is why it is stored beside them. A new id ends the node's jobs, so there are two copies,
+/// and each repairs the other.
 fn disk_id(agent_dir: &Path) -> disk::Result<RandomId> {
     const REMEDY: &str = "delete it and any disk.copy beside it, and start the agent again; \
         the jobs that the node was running then end as node_fail";
-    let attempts = crate::attempt_dir::root(agent_dir);
+    let attempts = anthill_executor::attempt::attempt_dir::attempts_root(agent_dir);
     let paths = ["disk", "disk.copy"].map(|name| attempts.join(name));
     let loaded = paths.each_ref().map(|path| disk::load::<RandomId>(path));
     let found = loaded.each_ref().map(|copy| copy.as_ref().ok().copied().flatten());
@@ -57,37 +59,42 @@ fn disk_id(agent_dir: &Path) -> disk::Result<RandomId> {
     for (path, _) in paths.iter().zip(found).filter(|(_, copy)| *copy != Some(id)) {
         // One copy is enough to start with, so a full disk must not stop the agent here.
         if let Err(error) = disk::save(path, &id) {
-            tracing::warn!(%error, "cannot write a copy of the folder's id");
+            tracing::warn!(%error, "cannot write a copy of the agent directory's id");
         }
     }
     Ok(id)
 }
 
-pub(crate) fn take(config: &Config, slots: &Slots, containment: Tier) -> disk::Result<Inventory> {
+pub(crate) fn collect(
+    config: &Config,
+    slots: &SlotMap,
+    containment: ContainmentTier,
+) -> disk::Result<Inventory> {
     let disk = disk_id(&config.dir)?;
     let boot_id = Path::new("/proc/sys/kernel/random/boot_id");
     Ok(Inventory {
         disk,
         boot: fs::read_to_string(boot_id).at(boot_id)?.trim().to_owned(),
-        offered_cpus: config.offer.cpus,
-        offered_memory_bytes: config.offer.memory_bytes,
+        offered_cpus: config.allocatable.cpus,
+        offered_memory_bytes: config.allocatable.memory_bytes,
         numa_cpus: slots.numa_cpus(),
-        gpus: config.offer.gpus.len() as u32,
-        features: config.offer.features.clone(),
+        gpus: config.allocatable.gpus.len() as u32,
+        features: config.allocatable.features.clone(),
         host: config.host.clone(),
         allows_root_jobs: config.allows_root_jobs,
         containment,
         hardware: hardware(),
         version: Some(anthill_protocol::VERSION.into()),
-        has_owner: config.owner.is_some(),
+        has_owner: config.workstation.is_some(),
         root_cgroup: config.root_cgroup.clone(),
     })
 }
 
+/// What an agent can measure and limit on this machine, as `anthill doctor` reports it.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Abilities {
-    pub containment: Tier,
-    /// Why there are no cgroups, if there are none.
+pub struct Capabilities {
+    pub containment: ContainmentTier,
+    /// Why cgroups are unavailable, if they are.
     pub no_cgroups: Option<String>,
     pub limits_cpus: bool,
     pub limits_processes: bool,
@@ -99,18 +106,19 @@ pub struct Abilities {
 
 pub struct SensorReading {
     pub sample: Sample,
-    /// What is wrong with added sensors.
+    /// Errors from the sensors that admins have added.
     pub problems: Vec<String>,
     /// Why some of the hardware that is present cannot be measured.
     pub limitations: Vec<String>,
 }
 
-/// One reading of every sensor, with those in the `plugins` folders.
-/// `root` stands in for the one that holds `proc` and `sys`.
-pub fn read_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> SensorReading {
-    let hardware = root.map_or_else(sensors::hardware_root, Path::to_owned);
+/// Reads every sensor once, including those defined in the `plugins` directories. `root` replaces
+/// `/` as the directory that holds `proc` and `sys`.
+pub fn read_sensors_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> SensorReading {
+    let hardware = root.map_or_else(anthill_executor::os::paths::hardware_root, Path::to_owned);
     let mut built_in = NodeSensors::new(root.unwrap_or(Path::new("/")), &hardware);
-    let (mut sample, mut added) = (Sample::default(), Sensors::new(Local::new(plugins).into()));
+    let mut sample = Sample::default();
+    let mut added = CustomSensors::new(LocalPlugins::new(plugins).into());
     built_in.begin(&mut sample);
     built_in.finish(&mut sample, Duration::from_secs(10));
     loop {
@@ -124,11 +132,11 @@ pub fn read_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> SensorReading {
     }
 }
 
-/// What an agent started by this process would be able to do. Nothing is left changed.
-pub fn abilities() -> Abilities {
+/// Probes what an agent started by this process could do, and leaves nothing changed.
+pub fn capabilities() -> Capabilities {
     let cgroup = Cgroup::probe();
-    let SensorReading { sample, limitations, .. } = read_once(None, Vec::new());
-    Abilities {
+    let SensorReading { sample, limitations, .. } = read_sensors_once(None, Vec::new());
+    Capabilities {
         containment: containment::tier(cgroup.as_ref().ok()),
         limits_cpus: cgroup.as_ref().is_ok_and(Cgroup::limits_cpus),
         limits_processes: cgroup.as_ref().is_ok_and(Cgroup::can_limit_processes),
@@ -143,7 +151,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_folders_id_survives_damage_to_either_copy_and_both_get_a_remedy() {
+    fn disk_id_survives_one_damaged_copy_and_reports_a_remedy_for_two() {
         let dir = tempfile::tempdir().unwrap();
         let id = disk_id(dir.path()).unwrap();
         let paths = ["attempts/disk", "attempts/disk.copy"].map(|name| dir.path().join(name));
@@ -151,9 +159,13 @@ mod tests {
             fs::write(path, "damaged").unwrap();
             assert_eq!(disk_id(dir.path()).unwrap(), id);
         }
-        paths.iter().for_each(|path| fs::write(path, "damaged").unwrap());
+        for path in paths.iter() {
+            fs::write(path, "damaged").unwrap();
+        }
         assert!(disk_id(dir.path()).unwrap_err().to_string().contains("delete it"));
-        paths.iter().for_each(|path| fs::remove_file(path).unwrap());
+        for path in paths.iter() {
+            fs::remove_file(path).unwrap();
+        }
         assert_ne!(disk_id(dir.path()).unwrap(), id);
     }
 }

@@ -1,114 +1,60 @@
-//! The agent, which runs on every node. Internal to Anthill.
+//! The agent, which runs on every node. This crate is internal to Anthill. Start reading at
+//! [`run`].
 //!
-//! The [`Tether`] holds a connection to the collector that `choice` finds best. History flows to
-//! it from `sensors` through the `sampler`, the `spool` and the `uplink`. Orders arrive on
-//! `control`, and `attempts` gives each job a [`keeper`] process, which puts it in its
-//! `containment`, with its part of the node's `offer`. A job's processes start
-//! each [`step`] through their `job_dir`. Local users reach the cluster through the [`socket`].
-//! The `watchdog` ends a job whose keeper does not.
-//!
-//! `metering` adds each job's series, with its `portion` of the hardware's and those that it has
-//! `published`. The `outpost` runs the reactions that are marked for agents. What we did not
-//! start is measured by `shadows`: the jobs of `slurm`, and the people of a `tenancy`.
-//!
-//! On a workstation, jobs give way to its [`owner`]. Those that share CPUs take `turns`.
+//! - `sensors` reads the node's counters. The `sampler` does so once a second, and `metering` adds
+//!   each job's series.
+//! - `connection` spools the samples and uploads them to a collector. It also receives the
+//!   collector's orders, and relays local users' requests.
+//! - `jobs` carries out those orders. It starts a supervisor (see the executor crate) for each
+//!   attempt, and ends a job whose supervisor hangs.
+//! - `external_jobs` measures processes that Anthill did not start: Slurm's jobs, and the logins of
+//!   a reservation's users.
+//! - `reservations`, `coscheduling` and `workstation` are the node's policies. They enforce
+//!   reservations, time-share CPUs, and put a workstation's owner first.
+//! - `local_reactions` runs the reaction scripts that are marked for agents.
 
-mod attempt_dir;
-mod attempts;
-mod choice;
-mod containment;
-mod control;
-mod files;
-pub mod foreground;
-mod inherit;
+pub mod config;
+pub mod connection;
+mod coscheduling;
+mod external_jobs;
 mod inventory;
-mod job_dir;
-pub mod keeper;
-mod kept;
+pub mod jobs;
+mod local_reactions;
 mod metering;
-#[cfg(test)]
-#[path = "../../tests/fuzz/mutation.rs"]
-mod mutation;
-mod offer;
-mod outpost;
-pub mod owner;
-mod portion;
-mod published;
+mod reservations;
 mod sampler;
 mod sensors;
-mod shadows;
-mod slurm;
-pub mod socket;
-mod spool;
 mod state_file;
-pub mod step;
-mod sys;
-mod tenancy;
-mod tether;
-mod turns;
-mod uplink;
-mod variables;
-mod watchdog;
+pub mod workstation;
 
-use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_protocol::Address;
-use anthill_protocol::blocking::off_thread;
-use anthill_protocol::disk::{self, FileError};
-use anthill_protocol::link::{Credentials, Endpoint, LinkError};
+use anthill_executor::containment::delegated_cgroup::CgroupSource;
+use anthill_executor::containment::{self, allocatable};
+use anthill_executor::os::sys;
+use anthill_protocol::encoding::disk::{self, FileError};
+use anthill_transport::blocking::run_blocking;
+use anthill_transport::error::LinkError;
+use anthill_transport::link::Endpoint;
+use anthill_transport::tls::credentials::Credentials;
 
-pub use attempt_dir::{running_jobs, stop_jobs};
-pub use containment::shelter::offer_shelter;
-pub use control::{Held, Jobs};
-pub use files::open_log;
-pub use inherit::own_limits;
-pub use inventory::{Abilities, abilities, hardware, read_once};
-pub use job_dir::{JobDir, REMOTE_SHELL};
-pub use offer::{Gpu, Offer};
+use config::Config;
+use connection::local_socket;
+use jobs::attempts::Attempts;
+use local_reactions::LocalReactions;
+
+pub use connection::collector_client::{CollectorClient, enrol, has_roster};
+pub use connection::control::{HeldAttempts, JobRunner};
+pub use connection::spool::Spool;
+pub use inventory::{Capabilities, capabilities, hardware, read_sensors_once};
+pub use jobs::watchdog::{running_jobs, stop_jobs};
 pub use sensors::find_gpus;
-pub use slurm::slurm_layout;
-pub use spool::Spool;
-pub use sys::{detach, seal_descriptors, window_size};
-pub use tether::{Tether, enrol, has_roster};
-pub use variables::own_environment;
 
-use crate::attempts::Attempts;
-use crate::containment::shelter::ShelterSource;
-use crate::outpost::Outpost;
-
-/// How long a stopping agent waits for its last samples to be safe. The spool keeps the rest.
-const LAST_UPLOAD: Duration = Duration::from_secs(2);
-const STARTED_AFTER: Duration = Duration::from_secs(5);
-
-#[derive(Clone)]
-pub struct Config {
-    pub dir: PathBuf,
-    /// The local end of its connections.
-    pub bind: SocketAddr,
-    /// Collectors to try besides those that it has learned of.
-    pub seeds: Vec<Address>,
-    /// Where other nodes reach it, if not where collectors see it.
-    pub host: Option<String>,
-    pub offer: Offer,
-    pub hooks: keeper::Hooks,
-    /// Where each job gets a temporary folder.
-    pub temporary_dir: PathBuf,
-    /// The folders that hold the machine's own sensors and commands.
-    pub plugins: Vec<PathBuf>,
-    pub spool_bytes: u64,
-    pub allows_root_jobs: bool,
-    /// The file of [`offer_shelter`], if jobs are not to go beneath the agent.
-    pub shelter: Option<PathBuf>,
-    /// The cgroup whose processes are the node's. Without it, all are.
-    pub root_cgroup: Option<PathBuf>,
-    /// Whether it may confine or stop those who intrude on a reservation.
-    pub may_enforce: bool,
-    /// For a workstation.
-    pub owner: Option<owner::Owner>,
-}
+/// How long a stopping agent waits for its last samples to be replicated. The rest stay in the
+/// spool.
+const FINAL_UPLOAD_TIMEOUT: Duration = Duration::from_secs(2);
+const STARTUP_DURATION: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
@@ -118,67 +64,77 @@ pub enum AgentError {
     Link(#[from] LinkError),
 }
 
-/// Runs the agent until `stop` completes. Its jobs go on without it.
+/// Runs the agent until `stop` completes. Running jobs outlive the agent.
 pub async fn run(
     config: Config,
     credentials: Credentials,
     stop: impl Future<Output = ()>,
 ) -> Result<(), AgentError> {
-    disk::claim_format(&config.dir)?;
-    // A sensor that reads files as another user would keep root's groups. Only root can drop them.
+    disk::ensure_format(&config.dir)?;
+    // Drop supplementary groups, or a sensor that reads files as another user would keep root's.
+    // The call fails harmlessly if the agent is not root.
     let _ = nix::unistd::setgroups(&[]);
-    let shelter_source = Arc::new(ShelterSource::new(config.shelter.clone()));
-    let source = shelter_source.clone();
-    let shelter = off_thread(move || source.current()).await?;
-    // A pinned job would wait behind the owner while another CPU was idle.
-    let pins_after = config.offer.pins_after.filter(|_| config.owner.is_none());
-    let slots = offer::Slots::of(&Offer { pins_after, ..config.offer.clone() });
-    let inventory = inventory::take(&config, &slots, containment::tier(shelter.cgroup.as_ref()))?;
+    let cgroup_source = Arc::new(CgroupSource::new(config.delegated_cgroup_file.clone()));
+    let source = cgroup_source.clone();
+    let delegated = run_blocking(move || source.current()).await?;
+    // Jobs are not pinned on a workstation, since a pinned job would wait behind the owner's work
+    // while another CPU was idle.
+    let pins_after = config.allocatable.pin_offset.filter(|_| config.workstation.is_none());
+    let slots = allocatable::SlotMap::of(&allocatable::Allocatable {
+        pin_offset: pins_after,
+        ..config.allocatable.clone()
+    });
+    let inventory =
+        inventory::collect(&config, &slots, containment::tier(delegated.cgroup.as_ref()))?;
     tracing::info!(containment = %inventory.containment, "agent starting");
 
     let endpoint = Endpoint::bind(credentials, config.bind)?;
-    let listener = socket::bind(&config.dir)?;
-    let steward = owner::Steward::open(&config, &shelter)?;
+    let listener = local_socket::bind(&config.dir)?;
+    let owner_policy = workstation::OwnerPolicy::open(&config, &delegated)?;
     let attempts =
-        Attempts::adopt(&config, endpoint.identity(), shelter_source.clone(), &shelter, slots)?;
+        Attempts::adopt(&config, endpoint.identity(), cgroup_source.clone(), &delegated, slots)?;
     let node = endpoint.identity().machine.clone();
-    let tether = Arc::new(Tether::open(&config, endpoint, inventory, attempts.clone())?);
-    let outpost = Outpost::open(&config, node, tether.clone(), attempts.clone());
-    let sampling =
-        sampler::start(tether.clone(), attempts.clone(), outpost.clone(), steward.clone());
+    let client = Arc::new(CollectorClient::open(&config, endpoint, inventory, attempts.clone())?);
+    let local_reactions = LocalReactions::open(&config, node, client.clone(), attempts.clone());
+    let sampling = sampler::start(
+        client.clone(),
+        attempts.clone(),
+        local_reactions.clone(),
+        owner_policy.clone(),
+    );
 
-    // Most of the code that starting up has run, the handshake's included, is not needed again.
+    // Most of the code that runs at start-up, including the handshake, is not needed again.
     tokio::spawn(async {
-        tokio::time::sleep(STARTED_AFTER).await;
+        tokio::time::sleep(STARTUP_DURATION).await;
         sys::release_code();
     });
 
-    let relay = tether.clone();
+    let relay = client.clone();
     let relay = move |relayed| {
-        let tether = relay.clone();
-        async move { tether.relay(relayed).await }
+        let client = relay.clone();
+        async move { client.relay(relayed).await }
     };
     let until_stopped = async {
         tokio::select! {
-            () = socket::serve(listener, relay) => {}
+            () = local_socket::serve(listener, relay) => {}
             () = stop => {}
         }
         drop(sampling);
-        let _ = tokio::time::timeout(LAST_UPLOAD, tether.spool().drained()).await;
+        let _ = tokio::time::timeout(FINAL_UPLOAD_TIMEOUT, client.spool().drained()).await;
     };
     tokio::select! {
-        never = tether.run() => match never {},
-        never = anthill_plugins::reactions::react(outpost.clone()) => match never {},
-        never = attempts.tend_shadows(tether.follows_slurm.subscribe()) => match never {},
-        never = attempts.watch_keepers() => match never {},
-        never = shelter_source.keep_running() => match never {},
-        failure = owner::serve(steward, attempts.clone()) => return Err(failure.into()),
-        never = attempts.turns.keep_time(&tether) => match never {},
-        never = outpost.report() => match never {},
+        never = client.run() => match never {},
+        never = anthill_plugins::reactions::run_reactions(local_reactions.clone()) => match never {},
+        never = attempts.run_external_jobs(client.follows_slurm.subscribe()) => match never {},
+        never = attempts.run_watchdog() => match never {},
+        never = cgroup_source.keep_running() => match never {},
+        failure = workstation::serve(owner_policy, attempts.clone()) => return Err(failure.into()),
+        never = attempts.coscheduler.sync_clock(&client) => match never {},
+        never = local_reactions.report_alerts() => match never {},
         () = until_stopped => {}
     }
-    attempts.turns.let_all_go();
+    attempts.coscheduler.resume_all();
     anthill_plugins::stop_programs();
-    tether.close().await;
+    client.close().await;
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Takes a sample on every wall-clock second.
 //!
-//! One thread samples and another adds what admins' sensors have and writes the spool, so that a
-//! busy disk costs no sample.
+//! One thread samples. Another adds the values of admins' sensors and writes the spool, so that a
+//! busy disk does not delay sampling.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -10,33 +10,28 @@ use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anthill_plugins::Sensors;
+use anthill_executor::os::clock::boot_time_ms;
+use anthill_plugins::CustomSensors;
 use anthill_protocol::node::{Digest, MAX_PROBLEM_BYTES, MAX_PROBLEMS};
-use anthill_protocol::sample::{Encoder, Sample};
-use anthill_protocol::{JobId, RandomId, metric};
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::{Encoder, Sample};
+use anthill_protocol::{JobId, RandomId};
 use jiff::Timestamp;
-use nix::time::ClockId;
 
-use crate::attempts::Attempts;
-use crate::outpost::Outpost;
-use crate::owner::Steward;
+use crate::connection::collector_client::CollectorClient;
+use crate::jobs::attempts::Attempts;
+use crate::local_reactions::LocalReactions;
 use crate::sensors::{self, NodeSensors};
-use crate::tether::Tether;
+use crate::workstation::OwnerPolicy;
 
-/// Samples that may wait for a stalled disk.
-const QUEUE: usize = 300;
+/// How many samples may queue while the disk is stalled.
+const QUEUE_CAPACITY: usize = 300;
 /// CPU time comes in ticks of 10 ms, so a rate over less than this would be noise.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Sampling stops when this is dropped.
-pub(crate) struct Sampling {
+pub(crate) struct SamplerGuard {
     _stop: SyncSender<()>,
-}
-
-/// The clock that rates divide by. It is the same in every process, and counts through sleep.
-pub(crate) fn clock_ms() -> i64 {
-    let now = ClockId::CLOCK_BOOTTIME.now().expect("Linux has had this clock since 2.6.39");
-    Duration::from(now).as_millis() as i64
 }
 
 fn until_next_second() -> Duration {
@@ -47,7 +42,7 @@ fn until_next_second() -> Duration {
 /// The queue to the thread that writes the spool. Adding never waits, and a sample that finds the
 /// queue full is counted as lost.
 fn sample_queue<T>(count_lost: impl Fn()) -> (impl Fn(T), mpsc::Receiver<T>) {
-    let (queue, samples) = mpsc::sync_channel(QUEUE);
+    let (queue, samples) = mpsc::sync_channel(QUEUE_CAPACITY);
     let enqueue = move |sample| {
         if queue.try_send(sample).is_err() {
             count_lost();
@@ -57,72 +52,81 @@ fn sample_queue<T>(count_lost: impl Fn()) -> (impl Fn(T), mpsc::Receiver<T>) {
 }
 
 pub(crate) fn start(
-    tether: Arc<Tether>,
+    client: Arc<CollectorClient>,
     attempts: Arc<Attempts>,
-    outpost: Arc<Outpost>,
-    steward: Option<Arc<Steward>>,
-) -> Sampling {
+    local_reactions: Arc<LocalReactions>,
+    owner_policy: Option<Arc<OwnerPolicy>>,
+) -> SamplerGuard {
     let (stop, stopped) = mpsc::sync_channel(0);
-    let (spool, watchers) = (tether.spool().clone(), attempts.clone());
+    let spool = client.spool().clone();
+    let writer_attempts = attempts.clone();
     let (enqueue, samples) = sample_queue::<(Sample, Digest)>(move || spool.count_lost());
     thread::spawn(move || {
         let mut encoder = Encoder::new(RandomId::generate());
-        let mut added = Sensors::new(outpost.local.clone());
+        let mut added = CustomSensors::new(local_reactions.local.clone());
         for (mut sample, digest) in samples {
-            let problems = watchers
-                .shadows
+            let problems = writer_attempts
+                .watchers
                 .problem()
                 .into_iter()
-                .chain(watchers.watchdog.problems())
-                .chain(outpost.problems())
+                .chain(writer_attempts.watchdog.problems())
+                .chain(local_reactions.problems())
                 .chain(added.read(&mut sample))
-                .chain(sample.problem())
+                .chain(sample.overflow_warning())
                 .take(MAX_PROBLEMS);
             let problems =
                 problems.map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into());
-            outpost.follow(&sample);
-            let spare = steward
-                .as_ref()
-                .map(|steward| steward.follow(&digest, &watchers, tether.is_connected()));
-            let (problems, presences) = (problems.collect(), watchers.tenancies.presences());
-            tether
+            local_reactions.record_sample(&sample);
+            let spare = owner_policy.as_ref().map(|owner_policy| {
+                owner_policy.on_sample(&digest, &writer_attempts, client.is_connected())
+            });
+            let problems = problems.collect();
+            let presences = writer_attempts.reservations.presences();
+            client
                 .spool()
                 .append(encoder.encode(sample), Digest { problems, presences, spare, ..digest });
         }
     });
     thread::spawn(move || {
-        let mut sensors = NodeSensors::new(Path::new("/"), &sensors::hardware_root());
+        let mut sensors =
+            NodeSensors::new(Path::new("/"), &anthill_executor::os::paths::hardware_root());
         let offered = attempts.slots.cpus().map(|cpu| cpu.to_string()).collect();
-        let mut digester = Digester { offered, ..Digester::default() };
+        let mut digest_builder = DigestBuilder { offered, ..DigestBuilder::default() };
 
-        let (started, mut last_second) = (Instant::now(), None);
+        let started = Instant::now();
+        let mut last_second = None;
         loop {
             let now = Timestamp::now();
             if last_second.replace(now.as_second()) != Some(now.as_second()) {
-                let mut sample =
-                    Sample { second: now.as_second(), clock_ms: clock_ms(), values: Vec::new() };
-                crate::kept::begin_round();
+                let mut sample = Sample {
+                    second: now.as_second(),
+                    clock_ms: boot_time_ms(),
+                    values: Vec::new(),
+                };
+                anthill_profiler::process::fd_cache::begin_round();
                 sensors.begin(&mut sample);
-                let unsampled_usec = attempts.read(&mut sample);
-                let gpu_users = sensors.finish(&mut sample, sensors::PATIENCE);
-                attempts.metering.lock().apportion(gpu_users, &mut sample);
-                let digest = digester.digest(&sample, unsampled_usec, now);
+                let unsampled_usec = attempts.sample_jobs(&mut sample);
+                let gpu_users = sensors.finish(&mut sample, sensors::BACKGROUND_TIMEOUT);
+                attempts.metering.lock().attribute_hardware(gpu_users, &mut sample);
+                let digest = digest_builder.digest(&sample, unsampled_usec, now);
                 enqueue((sample, digest));
             }
-            // After a baseline late in its second, the first sample waits a little into the next.
+            // If the baseline sample came late in its second, delay the first real sample a little
+            // into the next.
             let pause =
-                until_next_second().max(SHORTEST_INTERVAL.saturating_sub(started.elapsed()));
+                until_next_second().max(MIN_SAMPLE_INTERVAL.saturating_sub(started.elapsed()));
             if stopped.recv_timeout(pause) != Err(RecvTimeoutError::Timeout) {
                 return;
             }
         }
     });
-    Sampling { _stop: stop }
+    SamplerGuard { _stop: stop }
 }
 
-/// Remembers the last CPU counters of the node (`None`) and of its jobs.
+/// Builds the node's digest from each sample. Remembers the last CPU counters of the node (keyed by
+/// `None`) and of each job.
 #[derive(Default)]
-struct Digester {
+struct DigestBuilder {
     clock_ms: i64,
     cpu_usec: HashMap<Option<JobId>, i64>,
     /// The labels of the CPUs that jobs are pinned to, and their counters' sum.
@@ -130,7 +134,7 @@ struct Digester {
     offered_usec: i64,
 }
 
-impl Digester {
+impl DigestBuilder {
     fn digest(&mut self, sample: &Sample, unsampled_usec: u64, now: Timestamp) -> Digest {
         let named = |name| sample.values.iter().filter(move |(key, _)| key.metric == name);
         let cpu_usec: HashMap<_, _> =

@@ -1,12 +1,13 @@
-//! Reads the small files of the agent's folder. A damaged one is either replaced, or reported with
-//! its remedy.
+//! Reads the small state files in the agent's directory. A damaged file is either replaced by a
+//! default or reported with a remedy.
 
 use std::path::Path;
 
-use anthill_protocol::disk::{self, FileError};
+use anthill_protocol::encoding::disk::{self, FileError};
 use serde::de::DeserializeOwned;
 
-/// For a file that the agent can do without. `consequence` says what happens if it is unreadable.
+/// Loads a file that the agent can do without. If it is unreadable, logs `consequence` and returns
+/// the default.
 pub(crate) fn load_or_default<T: DeserializeOwned + Default>(path: &Path, consequence: &str) -> T {
     let loaded = disk::load(path);
     loaded
@@ -16,9 +17,9 @@ pub(crate) fn load_or_default<T: DeserializeOwned + Default>(path: &Path, conseq
         .unwrap_or_default()
 }
 
-/// Adds `remedy` to an error that is damage, and leaves any other as it is.
+/// Adds `remedy` to an error that reports a damaged file. Other errors are unchanged.
 pub(crate) fn with_remedy(error: FileError, remedy: &str) -> FileError {
-    if !error.is_damage() {
+    if !error.is_corruption() {
         return error;
     }
     FileError::damaged(&error.path, format!("the file is damaged ({}); {remedy}", error.cause))

@@ -1,11 +1,12 @@
-//! What an agent costs, idle and with 64 jobs, beside node_exporter and collectd at one round a second.
+//! Measures an agent's cost, idle and with 64 jobs, against node_exporter and collectd at one round
+//! a second.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::metric;
+use anthill_protocol::telemetry::metric;
+use anthill_test_support::harness::{Cluster, eventually, text};
 
-use crate::harness::{Cluster, eventually, text};
 use crate::servers::{Server, cpu_seconds, fetch, mib};
 use crate::{bound, compare};
 
@@ -17,14 +18,14 @@ const COLLECTD: &str = "Interval 1\nBaseDir \".\"\nPIDFile \"collectd.pid\"\nFQD
 
 fn values_per_round(cluster: &Cluster) -> f64 {
     let names = metric::ALL.iter().map(|metric| metric.name);
-    let stored = names.filter(|name| metric::is_of_nodes(name) && *name != metric::SAMPLES.name);
+    let stored = names.filter(|name| metric::is_node_metric(name) && *name != metric::SAMPLES.name);
     stored.map(|name| cluster.latest(&[name, "--from", "-5s"]).len() as f64).sum()
 }
 
-/// Each process's milliseconds of CPU in a round.
+/// Each process's milliseconds of CPU per round.
 fn cost(pids: &[u32], each_round: impl Fn()) -> Vec<f64> {
-    let (since, before): (_, Vec<f64>) =
-        (Instant::now(), pids.iter().copied().map(cpu_seconds).collect());
+    let since = Instant::now();
+    let before: Vec<f64> = pids.iter().copied().map(cpu_seconds).collect();
     for round in 1..=ROUNDS {
         each_round();
         sleep(Duration::from_secs(round.into()).saturating_sub(since.elapsed()));
@@ -35,19 +36,23 @@ fn cost(pids: &[u32], each_round: impl Fn()) -> Vec<f64> {
         .collect()
 }
 
-/// Returns the bytes of a gzipped scrape of the series that the recording has.
+/// Runs the comparison, and returns the size of a gzipped scrape of the series that the recording
+/// has.
 pub(crate) fn measure() -> f64 {
     let cluster = Cluster::start_with(&["--cpus", &JOBS.to_string()]);
-    let (agent, exporter) = (cluster.pid("nodes"), Server::node_exporter(&cluster));
+    let agent = cluster.pid("nodes");
+    let exporter = Server::node_exporter(&cluster);
     cluster.write("collectd.conf", COLLECTD);
     let mut collectd =
         cluster.shell("exec collectd -f -C collectd.conf >values 2>/dev/null").spawn().unwrap();
     sleep(Duration::from_secs(8));
-    // Each value follows a colon.
+    // In collectd's output, each value follows a colon.
     let written = || cluster.read("values").matches(':').count() as f64;
-    let (before, scrape) = (written(), || fetch(exporter.get("/metrics")));
+    let before = written();
+    let scrape = || fetch(exporter.get("/metrics"));
     let ms = cost(&[agent, exporter.pid(), collectd.id()], || drop(scrape()));
-    let (ours, theirs) = (values_per_round(&cluster), (written() - before) / f64::from(ROUNDS));
+    let ours = values_per_round(&cluster);
+    let theirs = (written() - before) / f64::from(ROUNDS);
     collectd.kill().and_then(|()| collectd.wait()).unwrap();
     let scraped = text(&scrape()).lines().filter(|line| !line.starts_with('#')).count();
     println!(
@@ -68,14 +73,15 @@ pub(crate) fn measure() -> f64 {
 
     cluster.submit(&["--array", &format!("1-{JOBS}")], "echo $PPID >>keepers; exec sleep 999");
     eventually("all run", || cluster.read("keepers").lines().count() == JOBS);
-    let keepers: Vec<u32> =
+    let supervisors: Vec<u32> =
         cluster.read("keepers").lines().map(|pid| pid.parse().unwrap()).collect();
-    // Young jobs are looked at more often.
+    // Wait until the jobs are older, because new jobs are sampled more often.
     sleep(Duration::from_secs(50));
-    let ms = cost(&[&[agent], &keepers[..]].concat(), || ());
+    let ms = cost(&[&[agent], &supervisors[..]].concat(), || ());
     bound("Agent with 64 jobs, percent of a core", ms[0] / 10.0, 0.5);
     bound("The same with their keepers", ms.iter().sum::<f64>() / 10.0, 0.5);
-    let private = keepers.iter().map(|&pid| mib(pid, "Private_Dirty") + mib(pid, "Private_Clean"));
+    let private =
+        supervisors.iter().map(|&pid| mib(pid, "Private_Dirty") + mib(pid, "Private_Clean"));
     bound("The largest keeper, MiB of private memory", private.fold(0.0, f64::max), 2.0);
     cluster.write("scrape", scrape());
     let gzip = "grep -E '^(# [A-Z]+ )?node_' scrape | grep -v node_scrape_ | gzip";

@@ -1,16 +1,16 @@
-//! A collector's disk, queries and scale, on the recording.
+//! Measures a collector's disk use, query speed and scale, using the recording.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::metric::Kind;
-use anthill_protocol::profile::Series;
+use anthill_protocol::api::profile::Series;
+use anthill_protocol::telemetry::metric::MetricKind;
+use anthill_test_support::harness::{Cluster, eventually, now, succeeded};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::harness::{Cluster, eventually, now, succeeded};
 use crate::recording::{HOUR, Recording};
 use crate::servers::{Server, client, cpu_seconds, fetch, mib};
 use crate::swarm::Swarm;
@@ -18,7 +18,7 @@ use crate::{bound, compare};
 
 const DISK_NODES: usize = 32;
 const QUERY_NODES: usize = 64;
-/// A chunk's length and a sealing, after which memory no longer grows.
+/// The time for one chunk and one sealing, after which memory stops growing.
 const STEADY_SECONDS: i64 = 400;
 const RESTART_SECONDS: i64 = 70;
 
@@ -31,7 +31,7 @@ fn bytes_in(scratch: &Cluster, paths: &str) -> f64 {
 
 pub(crate) fn filled(recording: &Recording, nodes: usize, seconds: std::ops::Range<i64>) -> Swarm {
     let swarm = Swarm::new(nodes);
-    swarm.release((0..nodes).map(|node| recording.frames(node, seconds.clone())));
+    swarm.start_agents((0..nodes).map(|node| recording.frames(node, seconds.clone())));
     eventually("all is safe", || swarm.tally.done.load(Relaxed) == nodes);
     swarm
 }
@@ -41,14 +41,15 @@ pub(crate) fn latest(seconds: usize) -> std::ops::Range<i64> {
     end - seconds as i64..end
 }
 
-/// Reads back those of one node's series that a query gives as they are: floats, and gauges of whole
-/// numbers. It would round other gauges, and give counters as rates.
+/// Checks that one node's series read back unchanged. Only floats and whole-number gauges are
+/// compared, because a query rounds other gauges and returns counters as rates.
 fn assert_lossless(swarm: &Swarm, recording: &Recording, seconds: &std::ops::Range<i64>) {
-    let (from, to) = ((seconds.start + 1).to_string(), seconds.end.to_string());
+    let from = (seconds.start + 1).to_string();
+    let to = seconds.end.to_string();
     let mut sent = BTreeMap::<_, Vec<Vec<Option<f64>>>>::new();
     for column in 0..recording.keys.len() {
         let key = recording.sent(1, 0, column).0;
-        if key.kind == Kind::Gauge && (key.exponent == 0 || key.is_external()) {
+        if key.kind == MetricKind::Gauge && (key.exponent == 0 || key.is_external()) {
             let values = (1..HOUR).map(|round| Some(key.value(recording.sent(1, round, column).1)));
             sent.entry(key.metric.clone()).or_default().push(values.collect());
         }
@@ -65,7 +66,7 @@ fn assert_lossless(swarm: &Swarm, recording: &Recording, seconds: &std::ops::Ran
     println!("{} series read back as they were sent", sent.values().map(Vec::len).sum::<usize>());
 }
 
-/// The bytes that the hour takes.
+/// The bytes that the hour takes on disk.
 fn stored(recording: &Recording, seconds: &std::ops::Range<i64>) -> f64 {
     let mut swarm = filled(recording, DISK_NODES, seconds.clone());
     swarm.stop(Signal::SIGTERM);
@@ -78,9 +79,10 @@ fn stored(recording: &Recording, seconds: &std::ops::Range<i64>) -> f64 {
     bytes
 }
 
-/// Returns VictoriaMetrics' CPU time for a sample, in nanoseconds.
+/// Compares disk use, and returns VictoriaMetrics' CPU time per sample in nanoseconds.
 pub(crate) fn disk(recording: &Recording) -> f64 {
-    let (seconds, samples) = (latest(HOUR), (DISK_NODES * HOUR * recording.keys.len()) as f64);
+    let seconds = latest(HOUR);
+    let samples = (DISK_NODES * HOUR * recording.keys.len()) as f64;
     println!("{} series on each of {DISK_NODES} nodes, for an hour", recording.keys.len());
     let [ours, floats] = [recording, &recording.in_floats()].map(|it| stored(it, &seconds));
 
@@ -94,7 +96,7 @@ pub(crate) fn disk(recording: &Recording) -> f64 {
     store.write(recording, &Vec::from_iter(0..recording.keys.len()), DISK_NODES, seconds);
     fetch(store.get("/internal/force_flush"));
     let took = cpu_seconds(store.pid()) - before;
-    // It is at its smallest once all its parts are merged.
+    // VictoriaMetrics' data is smallest once all its parts are merged.
     fetch(store.get("/internal/force_merge"));
     sleep(Duration::from_secs(10));
     drop(store);
@@ -104,7 +106,7 @@ pub(crate) fn disk(recording: &Recording) -> f64 {
     1e9 * took / samples
 }
 
-/// The median of 11 after a first one, in milliseconds, and the answer.
+/// Returns the median time of 11 calls after a warm-up, in milliseconds, and the answer.
 fn timed(ask: impl Fn() -> Vec<u8>) -> (f64, Value) {
     let answer = serde_json::from_slice(&ask()).unwrap();
     let time = |_| Some(Instant::now()).map(|since| (ask(), since.elapsed())).unwrap().1;
@@ -114,8 +116,10 @@ fn timed(ask: impl Fn() -> Vec<u8>) -> (f64, Value) {
 }
 
 pub(crate) fn query(recording: &Recording) {
-    let (sent, columns) = (latest(601), recording.lively(10));
-    let (from, to) = (sent.start + 1, sent.end);
+    let sent = latest(601);
+    let columns = recording.changing_gauges(10);
+    let from = sent.start + 1;
+    let to = sent.end;
     let names: Vec<&str> = columns.iter().map(|&column| &*recording.keys[column].metric).collect();
     let mut swarm = filled(recording, QUERY_NODES, sent.clone());
     swarm.cluster.write("prometheus.yml", "");
@@ -139,7 +143,8 @@ pub(crate) fn query(recording: &Recording) {
             swarm.cluster.address(),
             names.join(",")
         );
-        let (http, token) = (client(), format!("Bearer {}", swarm.cluster.says("token")));
+        let http = client();
+        let token = format!("Bearer {}", swarm.cluster.run("token"));
         let (ours, answer) = timed(|| fetch(http.get(&url).header("Authorization", &token)));
         let found = sum(&answer, "points");
         assert!(
@@ -160,11 +165,15 @@ pub(crate) struct Cost {
 
 pub(crate) fn scale(recording: &Recording, nodes: usize) -> Cost {
     let mut swarm = Swarm::new(nodes);
-    // Every node's frames are made beforehand, which would otherwise take the collector's CPUs.
+    // Encode every node's frames in advance, so that encoding does not compete with the collector
+    // for CPUs.
     let since = Instant::now();
-    (0..10).for_each(|node| drop(recording.frames(node, 0..STEADY_SECONDS + RESTART_SECONDS)));
+    for node in 0..10 {
+        drop(recording.frames(node, 0..STEADY_SECONDS + RESTART_SECONDS));
+    }
     let start = (now() + 10.0 + since.elapsed().as_secs_f64() / 10.0 * 0.75 * nodes as f64) as i64;
-    let (kill_at, end) = (start + STEADY_SECONDS, start + STEADY_SECONDS + RESTART_SECONDS);
+    let kill_at = start + STEADY_SECONDS;
+    let end = start + STEADY_SECONDS + RESTART_SECONDS;
     let streams = std::thread::scope(|scope| {
         let halves = [0..nodes / 2, nodes / 2..nodes].map(|half| {
             scope.spawn(move || Vec::from_iter(half.map(|node| recording.frames(node, start..end))))
@@ -172,7 +181,7 @@ pub(crate) fn scale(recording: &Recording, nodes: usize) -> Cost {
         halves.map(|half| half.join().unwrap())
     });
     sleep(Duration::from_secs_f64((start as f64 - 10.0 - now()).max(0.0)));
-    swarm.release(streams.into_iter().flatten());
+    swarm.start_agents(streams.into_iter().flatten());
     let read_at = |second: i64| {
         sleep(Duration::from_secs_f64((second as f64 - now()).max(0.0)));
         (now(), cpu_seconds(swarm.pid()), swarm.tally.wire_bytes.load(Relaxed) as f64)
@@ -182,8 +191,10 @@ pub(crate) fn scale(recording: &Recording, nodes: usize) -> Cost {
     let up = listed.as_array().unwrap().iter().filter(|node| node["state"] == "up").count();
     bound("Nodes that cannot take jobs after 100 s", (nodes - up) as f64, 0.0);
     let after = read_at(kill_at);
-    let (seconds, peak_mib) = (after.0 - before.0, mib(swarm.pid(), "VmHWM"));
-    let (cores, rounds) = ((after.1 - before.1) / seconds, nodes as f64 * seconds);
+    let seconds = after.0 - before.0;
+    let peak_mib = mib(swarm.pid(), "VmHWM");
+    let cores = (after.1 - before.1) / seconds;
+    let rounds = nodes as f64 * seconds;
     bound(&format!("{nodes} nodes, cores"), cores, 1.0);
     bound(&format!("{nodes} nodes, GiB at the peak"), peak_mib / 1024.0, 1.5);
 
@@ -200,7 +211,8 @@ pub(crate) fn scale(recording: &Recording, nodes: usize) -> Cost {
     sleep(Duration::from_secs_f64((end as f64 - now()).max(0.0)));
     eventually("all is safe", || swarm.tally.done.load(Relaxed) == nodes);
     bound("GiB at the peak after the restart", mib(swarm.pid(), "VmHWM") / 1024.0, 1.5);
-    let (from, to) = ((start + 1).to_string(), end.to_string());
+    let from = (start + 1).to_string();
+    let to = end.to_string();
     let counts =
         swarm.cluster.json(&["query", "samples", "--from", &from, "--to", &to, "--interval", "1h"]);
     let kept: f64 =

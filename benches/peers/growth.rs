@@ -1,13 +1,14 @@
-//! What ten times the jobs, the history and a job's width cost a collector.
+//! Measures how a collector's costs grow with ten times the jobs, the history, or the nodes in a
+//! job.
 
 use std::fmt::Write;
 use std::time::Instant;
 
+use anthill_test_support::harness::Cluster;
 use nix::sys::signal::Signal;
 
 use crate::bound;
 use crate::collector::{filled, latest};
-use crate::harness::Cluster;
 use crate::recording::{HOUR, Recording};
 use crate::servers::{cpu_seconds, mib};
 
@@ -31,9 +32,10 @@ fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
     since.elapsed().as_secs_f64()
 }
 
-/// Adds what the collector has used for the `work`, and how far its memory has risen.
+/// Runs `work`, and appends the collector's CPU time and memory growth to its figures.
 fn with_cost(collector: u32, work: impl FnOnce() -> Figures) -> Figures {
-    let (before, resident) = (cpu_seconds(collector), mib(collector, "VmRSS"));
+    let before = cpu_seconds(collector);
+    let resident = mib(collector, "VmRSS");
     [
         work(),
         vec![
@@ -51,16 +53,17 @@ fn waiting(jobs: usize) -> Figures {
         let submit = || cluster.submit(&["--array", &format!("1-{jobs}")], "true");
         vec![
             ("seconds to submit", seconds(submit)),
-            ("seconds to list", seconds(|| cluster.says("jobs"))),
+            ("seconds to list", seconds(|| cluster.run("jobs"))),
         ]
     })
 }
 
 fn finished(jobs: usize) -> Figures {
-    let (cluster, mut file) =
-        (Cluster::start(), String::from("JobID|User|State|Start|End|NodeList|AllocCPUS\n"));
+    let cluster = Cluster::start();
+    let mut file = String::from("JobID|User|State|Start|End|NodeList|AllocCPUS\n");
     for id in 1..=jobs {
-        let (user, start) = (id % 100, 1_735_689_600 + 100 * id);
+        let user = id % 100;
+        let start = 1_735_689_600 + 100 * id;
         let [start, end] = [start, start + 900].map(|second| {
             jiff::Timestamp::from_second(second as i64).unwrap().strftime("%FT%T").to_string()
         });
@@ -68,10 +71,10 @@ fn finished(jobs: usize) -> Figures {
     }
     cluster.write("sacct.txt", file);
     with_cost(cluster.pid("collectors"), || {
-        let import = seconds(|| cluster.says("import sacct sacct.txt --zone UTC"));
+        let import = seconds(|| cluster.run("import sacct sacct.txt --zone UTC"));
         vec![
             ("seconds to import", import),
-            ("seconds for usage", seconds(|| cluster.says("usage --from 2025 --to 2026"))),
+            ("seconds for usage", seconds(|| cluster.run("usage --from 2025 --to 2026"))),
         ]
     })
 }
@@ -80,9 +83,9 @@ fn history(recording: &Recording, hours: usize) -> Figures {
     let span = latest(hours * HOUR);
     let mut swarm = filled(recording, 4, span.clone());
     swarm.stop(Signal::SIGTERM);
-    let metric = &recording.keys[recording.lively(1)[0]].metric;
+    let metric = &recording.keys[recording.changing_gauges(1)[0]].metric;
     let query = |swarm: &crate::swarm::Swarm, from| {
-        seconds(|| swarm.cluster.says(&format!("query {metric} --from {from} --interval 1m")))
+        seconds(|| swarm.cluster.run(&format!("query {metric} --from {from} --interval 1m")))
     };
     let start = seconds(|| swarm.start());
     with_cost(swarm.pid(), || {
@@ -97,7 +100,7 @@ fn history(recording: &Recording, hours: usize) -> Figures {
 fn width(nodes: usize) -> Figures {
     let cluster = Cluster::start_with(&["--nodes", &nodes.to_string()]);
     with_cost(cluster.pid("collectors"), || {
-        let run = seconds(|| cluster.says(&format!("run --nodes {nodes} -- true")));
+        let run = seconds(|| cluster.run(&format!("run --nodes {nodes} -- true")));
         let id = cluster.submit(&["--nodes", &nodes.to_string()], "sleep 10");
         cluster.finished(&id);
         vec![

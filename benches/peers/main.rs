@@ -1,4 +1,4 @@
-//! Anthill beside node_exporter, collectd, VictoriaMetrics and Prometheus, on the same work.
+//! Compares Anthill with node_exporter, collectd, VictoriaMetrics and Prometheus on the same work.
 //!
 //! `cargo bench --bench peers [-- agent|disk|query|scale|nodes|growth]`
 
@@ -7,28 +7,20 @@
 mod agent;
 mod collector;
 mod growth;
-#[allow(dead_code)]
-#[path = "../../tests/cluster/harness.rs"]
-mod harness;
-#[allow(dead_code)]
-#[path = "../../tests/cluster/namespaces.rs"]
-mod namespaces;
 mod recording;
 mod servers;
-#[allow(dead_code)]
-#[path = "../../tests/cluster/site.rs"]
-mod site;
 mod swarm;
 
 use std::cell::LazyCell;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use crate::recording::Recording;
+use recording::Recording;
 
-/// Prints a figure beside its peer's, and whether their ratio is within `most`.
+/// Prints a figure next to a peer's, and whether their ratio is at most `most`.
 fn compare(what: &str, ours: f64, (peer, theirs): (&str, f64), most: f64) {
-    let (ratio, verdict) = (ours / theirs, if ours / theirs <= most { "met" } else { "MISSED" });
+    let ratio = ours / theirs;
+    let verdict = if ours / theirs <= most { "met" } else { "MISSED" };
     println!(
         "{what}: {ours:.3} against {peer}'s {theirs:.3}; ratio {ratio:.3}, target {most:.3}, {verdict}"
     );
@@ -46,7 +38,9 @@ fn main() {
     let recording = LazyCell::new(Recording::load);
     let scrape_bytes = wants("agent").then(agent::measure);
     let their_ingest_ns = wants("disk").then(|| collector::disk(&recording));
-    wants("query").then(|| collector::query(&recording));
+    if wants("query") {
+        collector::query(&recording);
+    }
     let large = wants("scale").then(|| collector::scale(&recording, 5000));
     if let Some(large) = &large {
         their_ingest_ns.inspect(|&ns| {
@@ -66,5 +60,7 @@ fn main() {
         );
         bound("Growth of memory", large.peak_mib / small.peak_mib, 10.0);
     }
-    wants("growth").then(|| growth::measure(&recording));
+    if wants("growth") {
+        growth::measure(&recording);
+    }
 }

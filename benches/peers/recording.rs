@@ -1,16 +1,17 @@
-//! An hour of this machine's real counters, as node_exporter reads them, which all sides are fed.
+//! An hour of this machine's real counters, as node_exporter reads them. Every system under test is
+//! fed this data.
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anthill_plugins::prometheus;
+use anthill_formats::prometheus::parse;
 use anthill_protocol::RandomId;
-use anthill_protocol::metric::{Kind, SeriesKey};
-use anthill_protocol::sample::{Encoder, Frame, Sample};
+use anthill_protocol::telemetry::metric::{MetricKind, SeriesKey};
+use anthill_protocol::telemetry::sample::{Encoder, Frame, Sample};
+use anthill_test_support::harness::{Cluster, text};
 
-use crate::harness::{Cluster, text};
 use crate::servers::{Server, fetch};
 
 pub(crate) const HOUR: usize = 3600;
@@ -19,14 +20,16 @@ pub(crate) const HOUR: usize = 3600;
 pub(crate) struct Recording {
     pub(crate) keys: Vec<SeriesKey>,
     columns: Vec<Vec<i64>>,
-    /// Whether it is sent as an added sensor's values are.
+    /// Whether the values are sent as floats, as an added sensor's are.
     is_floats: bool,
 }
 
-/// Scrapes, with an empty line after each.
+/// Records an hour of scrapes to `path`, with an empty line after each.
 fn record(path: &Path) {
     println!("Recording an hour into {}, once. Let the machine work meanwhile.", path.display());
-    let (scratch, since, mut all) = (Cluster::stopped(), Instant::now(), String::new());
+    let scratch = Cluster::stopped();
+    let since = Instant::now();
+    let mut all = String::new();
     let exporter = Server::node_exporter(&scratch);
     for round in 0..HOUR as u64 {
         thread::sleep(Duration::from_secs(round).saturating_sub(since.elapsed()));
@@ -38,9 +41,10 @@ fn record(path: &Path) {
     fs::write(path, all).unwrap();
 }
 
-/// As a built-in sensor would send it: in whole units of the fewest decimals that lose nothing.
+/// Encodes values as a built-in sensor would: as integers, with the fewest decimals that lose
+/// nothing.
 fn as_integers(key: SeriesKey, values: &[f64]) -> (SeriesKey, Vec<i64>) {
-    let kind = if key.metric.ends_with("_total") { Kind::Counter } else { Kind::Gauge };
+    let kind = if key.metric.ends_with("_total") { MetricKind::Counter } else { MetricKind::Gauge };
     let exact = (0..=9).find_map(|decimals: i8| {
         let key = SeriesKey { kind, exponent: -decimals, ..key.clone() };
         let whole = |&value: &f64| {
@@ -53,20 +57,21 @@ fn as_integers(key: SeriesKey, values: &[f64]) -> (SeriesKey, Vec<i64>) {
 }
 
 impl Recording {
-    /// The series that are there throughout, less the exporter's timings of itself.
+    /// Loads the series that are present throughout the hour, except the exporter's own timings.
     pub(crate) fn load() -> Self {
         let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("recording.txt");
         if !path.exists() {
             record(&path);
         }
-        let (mut order, mut seen) = (Vec::new(), HashMap::<SeriesKey, Vec<f64>>::new());
-        for (key, value) in prometheus::lines(&fs::read_to_string(path).unwrap()).flatten() {
+        let mut order = Vec::new();
+        let mut seen = HashMap::<SeriesKey, Vec<f64>>::new();
+        for (key, value) in parse::parse_lines(&fs::read_to_string(path).unwrap()).flatten() {
             seen.entry(key)
                 .or_insert_with_key(|key| {
                     order.push(key.clone());
                     Vec::new()
                 })
-                // Further digits are left by the exporter's arithmetic, and are not the kernel's.
+                // Any further digits come from the exporter's arithmetic, not from the kernel.
                 .push(format!("{value:.14e}").parse().unwrap());
         }
         let is_kept =
@@ -86,7 +91,8 @@ impl Recording {
     }
 
     pub(crate) fn sent(&self, node: usize, round: usize, column: usize) -> (SeriesKey, i64) {
-        let (key, value) = (self.keys[column].clone(), self.value(node, round, column));
+        let key = self.keys[column].clone();
+        let value = self.value(node, round, column);
         if !self.is_floats {
             return (key, value);
         }
@@ -94,20 +100,22 @@ impl Recording {
         (SeriesKey::external(key.metric, key.labels), bits)
     }
 
-    /// Each node begins elsewhere in the hour, and has counters of its own height, which go
-    /// on rising when it comes round to the start.
+    /// Each node starts at a different point in the hour, and has its own counter offsets. Counters
+    /// keep rising when the recording wraps around.
     pub(crate) fn value(&self, node: usize, round: usize, column: usize) -> i64 {
-        let (values, at) = (&self.columns[column], round + node * 977 % HOUR);
+        let values = &self.columns[column];
+        let at = round + node * 977 % HOUR;
         match self.keys[column].kind {
-            Kind::Gauge => values[at % HOUR],
-            Kind::Counter => {
+            MetricKind::Gauge => values[at % HOUR],
+            MetricKind::Counter => {
                 let rounds = (at / HOUR + node) as i64;
                 values[at % HOUR] + rounds * (values[HOUR - 1] - values[0])
             }
         }
     }
 
-    /// Chunks end at other moments on each node, as they do where agents have started apart.
+    /// One node's frames. Chunks end at different times on each node, as they do when agents start
+    /// at different times.
     pub(crate) fn frames(&self, node: usize, seconds: std::ops::Range<i64>) -> Vec<Frame> {
         let mut encoder = Encoder::new(RandomId::generate());
         let frames = seconds.enumerate().map(|(round, second)| {
@@ -124,12 +132,13 @@ impl Recording {
         frames.collect()
     }
 
-    /// So many series that change, each the only one of its metric.
-    pub(crate) fn lively(&self, count: usize) -> Vec<usize> {
-        let is_lively = |&column: &usize| {
-            let (key, values) = (&self.keys[column], &self.columns[column]);
-            key.labels.is_empty() && key.kind == Kind::Gauge && values[0] != values[HOUR / 2]
+    /// The columns of `count` series that change, each the only series of its metric.
+    pub(crate) fn changing_gauges(&self, count: usize) -> Vec<usize> {
+        let is_changing = |&column: &usize| {
+            let key = &self.keys[column];
+            let values = &self.columns[column];
+            key.labels.is_empty() && key.kind == MetricKind::Gauge && values[0] != values[HOUR / 2]
         };
-        (0..self.keys.len()).filter(is_lively).take(count).collect()
+        (0..self.keys.len()).filter(is_changing).take(count).collect()
     }
 }

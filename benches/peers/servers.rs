@@ -1,25 +1,25 @@
-//! The peers' servers, on loopback, and what any process has used.
+//! Runs the other systems' servers on loopback, and measures any process's CPU and memory.
 
 use std::fs;
 use std::process::Child;
 use std::time::Duration;
 
+use anthill_test_support::enrolled::free_address;
+use anthill_test_support::harness::{Cluster, eventually, signal};
 use nix::sys::signal::Signal;
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use prost::Message;
 
-use crate::harness::{Cluster, eventually, signal};
 use crate::recording::Recording;
-use crate::site::free_address;
 
-/// Over all of the process's threads.
+/// The CPU time of all the process's threads.
 pub(crate) fn cpu_seconds(pid: u32) -> f64 {
     Duration::from(clock_getcpuclockid(Pid::from_raw(pid as i32)).unwrap().now().unwrap())
         .as_secs_f64()
 }
 
-/// A field of `status` or `smaps_rollup`.
+/// A field of `/proc/PID/status` or `smaps_rollup`, in MiB.
 pub(crate) fn mib(pid: u32, field: &str) -> f64 {
     let text = ["status", "smaps_rollup"]
         .map(|file| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap());
@@ -58,7 +58,8 @@ pub(crate) struct Server {
 }
 
 impl Server {
-    /// `@` in the command stands for its address.
+    /// Starts a server and waits until the path `ready` answers. `@` in the command stands for its
+    /// address.
     pub(crate) fn start(scratch: &Cluster, command: &str, ready: &str) -> Self {
         let address = free_address();
         let process =
@@ -84,7 +85,7 @@ impl Server {
         self.http.get(format!("{}{path}", self.url))
     }
 
-    /// One message for each node and second, with one sample of each of those columns.
+    /// Sends one remote write message for each node and second, with one sample of each column.
     pub(crate) fn write(
         &self,
         recording: &Recording,

@@ -1,16 +1,20 @@
-//! One real collector, and made-up agents that speak the real protocol to it.
+//! One real collector, and simulated agents that speak the real protocol to it.
 
 use std::collections::{HashMap, HashSet};
 use std::process::{Child, Stdio};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use anthill_protocol::link::{self, Authority, Endpoint, LinkError};
-use anthill_protocol::message::{Hello, Opening, Receipt, Upload};
 use anthill_protocol::node::{Digest, Inventory};
-use anthill_protocol::sample::Frame;
+use anthill_protocol::rpc::message::{Ack, Hello, StreamHeader, Upload};
+use anthill_protocol::telemetry::sample::Frame;
 use anthill_protocol::{Address, Name, Revision, Role};
+use anthill_test_support::harness::{Cluster, eventually, signal};
+use anthill_transport::error::LinkError;
+use anthill_transport::link::{self, Endpoint};
+use anthill_transport::tls::authority::Authority;
 use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -18,18 +22,16 @@ use quinn::Connection;
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
 
-use crate::harness::{Cluster, eventually, signal};
-
-/// Of IPv4 and UDP.
+/// The IPv4 and UDP headers of one datagram.
 const HEADER_BYTES: u64 = 28;
 
 #[derive(Default)]
 pub(crate) struct Tally {
-    /// The agents whose newest frame is safe, since the collector last started.
+    /// The agents whose newest frame has become safe since the collector last started.
     pub(crate) caught_up: Mutex<HashSet<Name>>,
-    /// Those whose every frame is.
+    /// How many agents have had all their frames acknowledged as safe.
     pub(crate) done: AtomicUsize,
-    /// Both ways.
+    /// The bytes sent in both directions.
     pub(crate) wire_bytes: AtomicU64,
 }
 
@@ -43,7 +45,7 @@ pub(crate) struct Swarm {
 impl Swarm {
     pub(crate) fn new(nodes: usize) -> Self {
         let cluster = Cluster::start();
-        cluster.says("down");
+        cluster.run("down");
         let settings =
             cluster.read("cluster/cluster.toml").replace("nodes = 1", &format!("nodes = {nodes}"));
         cluster.write("cluster/cluster.toml", settings);
@@ -79,11 +81,12 @@ impl Swarm {
         self.collector.as_ref().unwrap().id()
     }
 
-    /// Each node sends its frames in their seconds, or at once if those have passed.
-    pub(crate) fn release(&self, streams: impl Iterator<Item = Vec<Frame>>) {
+    /// Starts the agents. Each sends its frames at their own seconds, or immediately if those have
+    /// passed.
+    pub(crate) fn start_agents(&self, streams: impl Iterator<Item = Vec<Frame>>) {
         let address: Address = self.cluster.address().parse().unwrap();
-        let (authority, _inside) =
-            (Authority::load(&self.cluster.path("cluster")).unwrap(), self.agents.enter());
+        let authority = Authority::load(&self.cluster.path("cluster")).unwrap();
+        let _inside = self.agents.enter();
         for (number, frames) in (1..).zip(streams) {
             let name = format!("node-{number}").parse().unwrap();
             let credentials =
@@ -107,13 +110,13 @@ impl Drop for Swarm {
 struct Agent {
     endpoint: Endpoint,
     frames: Vec<Frame>,
-    /// So many of them.
+    /// How many of the frames are safe.
     safe: AtomicUsize,
     tally: Arc<Tally>,
 }
 
 impl Agent {
-    /// It backs off as a real one does.
+    /// Sends all frames, reconnecting with the same back-off as a real agent.
     async fn run(self, collector: Address) {
         let mut pause = Duration::from_millis(50);
         loop {
@@ -137,14 +140,18 @@ impl Agent {
             held: Vec::new(),
         };
         let mut streams = Vec::new();
-        for opening in [Opening::Standing, Opening::Control(hello.into()), Opening::Samples] {
+        for header in [
+            StreamHeader::CollectorHealth,
+            StreamHeader::Control(hello.into()),
+            StreamHeader::Samples,
+        ] {
             let (mut send, receive) = connection.open_bi().await?;
-            link::send(&mut send, &opening).await?;
+            link::send(&mut send, &header).await?;
             streams.push((send, receive));
         }
-        let (uploads, receipts) = &mut streams[2];
-        let (mut uploads, mut receipts) =
-            (link::Uploads::on(uploads), link::Receipts::on(receipts));
+        let (uploads, acks) = &mut streams[2];
+        let mut uploads = link::UploadStream::new(uploads);
+        let mut acks = link::AckStream::new(acks);
         let first_unsafe = self.safe.load(Relaxed);
         let sending = async {
             for frame in self.frames[first_unsafe - self.frames[first_unsafe].index as usize..]
@@ -160,10 +167,12 @@ impl Agent {
             }
             std::future::pending().await
         };
-        let hearing = async {
-            let (mut counted, mut is_caught_up, mut lengths) = (0, false, HashMap::new());
+        let receiving = async {
+            let mut counted = 0;
+            let mut is_caught_up = false;
+            let mut lengths = HashMap::new();
             while self.safe.load(Relaxed) < self.frames.len() {
-                let Receipt { safe, .. } = receipts.receive().await?;
+                let Ack { safe, .. } = acks.receive().await?;
                 lengths.extend(safe.into_iter().map(|one| (one.chunk.first, one.frames)));
                 let is_safe = |frame: &&Frame| lengths.get(&frame.chunk.first) > Some(&frame.index);
                 let more =
@@ -186,7 +195,7 @@ impl Agent {
             }
             Ok(())
         };
-        tokio::select! { failure = sending => failure, end = hearing => end }
+        tokio::select! { failure = sending => failure, end = receiving => end }
     }
 }
 

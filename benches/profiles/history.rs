@@ -1,19 +1,23 @@
-//! Makes up a history that would take a year to gather: a day of samples of one wide job, which the
-//! real agents then send, and a million records, which go straight into the stopped collector.
+//! Generates a history that would take a year to collect. It has a day of samples from one wide
+//! job, which real agents then send, and a million records, which are written directly to the
+//! stopped collector's store.
 
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use anthill_collector::{Config, History, Mesh, Store};
-use anthill_protocol::dossier::{Dossier, RankUsage};
-use anthill_protocol::import::Origin;
-use anthill_protocol::job::{JobRecord, JobState, Outcome, Share, Usage};
-use anthill_protocol::link::{Authority, Endpoint};
-use anthill_protocol::resources::Resources;
-use anthill_protocol::sample::{Encoder, Sample};
-use anthill_protocol::settings::{Collector, Settings};
-use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User, codec, disk, metric};
+use anthill_collector::{Config, History, Store};
+use anthill_protocol::config::settings::{CollectorEntry, Settings};
+use anthill_protocol::encoding::{codec, disk};
+use anthill_protocol::job::attempt_profile::{AttemptProfile, RankUsage};
+use anthill_protocol::job::record::Origin;
+use anthill_protocol::job::resources::Resources;
+use anthill_protocol::job::{JobRecord, JobState, NodeShare, Outcome, Usage};
+use anthill_protocol::telemetry::sample::{Encoder, Sample};
+use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User};
+use anthill_transport::link::Endpoint;
+use anthill_transport::mesh::Mesh;
+use anthill_transport::tls::authority::Authority;
 use jiff::Timestamp;
 use tokio::sync::watch;
 
@@ -27,9 +31,10 @@ fn ranks(node: u32) -> std::ops::Range<u32> {
     (node - 1) * RANKS_PER_NODE..node * RANKS_PER_NODE
 }
 
-/// Every second of the day before `end`, with what a job and its node have that a page reads.
+/// Writes a spool with every second of the day before `end`, holding the job and node metrics that
+/// a page reads.
 pub(crate) fn spool(dir: &Path, node: u32, end: i64) {
-    use metric::*;
+    use anthill_protocol::telemetry::metric::*;
     let counters = [CPU_USED, IN_PROGRAM, IN_MPI, IN_KERNEL, CPU_WAIT, IO_READ, IO_WRITTEN];
     let counters = (counters.map(|one| one.of_job(WIDE_JOB)).into_iter())
         .chain([CPU_USED, IO_READ, IO_WRITTEN, NETWORK_RECEIVED, NETWORK_SENT].map(Metric::of_node))
@@ -39,9 +44,12 @@ pub(crate) fn spool(dir: &Path, node: u32, end: i64) {
         );
     let mut counters: Vec<_> = counters.map(|key| (key, 0)).collect();
     let gauges = [MEMORY_USED, MEMORY_CACHE, PROCESSES, THREADS].map(|one| one.of_job(WIDE_JOB));
-    let (mut encoder, mut chunks) = (Encoder::new(RandomId::generate()), Vec::<Vec<u8>>::new());
+    let mut encoder = Encoder::new(RandomId::generate());
+    let mut chunks = Vec::<Vec<u8>>::new();
     for second in end - DAY..=end {
-        counters.iter_mut().for_each(|(_, total)| *total += fastrand::i64(900_000..1_000_000));
+        for (_, total) in counters.iter_mut() {
+            *total += fastrand::i64(900_000..1_000_000);
+        }
         let gauges = gauges.iter().cloned().chain([MEMORY_USED.of_node()]);
         let values = gauges.map(|key| (key, fastrand::i64(1000..1100))).chain(counters.clone());
         let values = values.chain([(ELAPSED.of_job(WIDE_JOB), 1000 * (second - end + DAY))]);
@@ -57,12 +65,13 @@ pub(crate) fn spool(dir: &Path, node: u32, end: i64) {
 
 fn with_history(dir: &Path, work: impl AsyncFnOnce(&Arc<History>)) {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let (name, enrolment): (Name, _) = ("collector-1".parse().unwrap(), Revision::default());
+        let name: Name = "collector-1".parse().unwrap();
+        let enrolment = Revision::default();
         let authority = Authority::generate(name.clone()).unwrap();
         let credentials = authority.enrol((Role::Collector, &name, enrolment), 60).unwrap();
         let endpoint = Endpoint::bind(credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
         let address = "127.0.0.1:1".parse().unwrap();
-        let us = Collector { enrolment, address, url: String::new(), leaving: None };
+        let us = CollectorEntry { enrolment, address, url: String::new(), leaving: None };
         let settings = Settings { collectors: [(name, us)].into(), ..Settings::default() };
         let mesh = Mesh::new(endpoint.into(), watch::channel(settings.into()).1);
         let history = History::new(Store::open(dir).unwrap(), mesh, Config::default());
@@ -73,16 +82,20 @@ fn with_history(dir: &Path, work: impl AsyncFnOnce(&Arc<History>)) {
 
 fn finished(id: JobId, seconds: std::ops::Range<i64>, nodes: std::ops::Range<u32>) -> JobRecord {
     let [start, end] = [seconds.start, seconds.end].map(|at| Timestamp::from_second(at).unwrap());
-    let (number, cpu_seconds) = (id.number(), (seconds.end - seconds.start) as f64 * 3.0);
+    let number = id.number();
+    let cpu_seconds = (seconds.end - seconds.start) as f64 * 3.0;
     let state = if number.is_multiple_of(13) { JobState::Failed } else { JobState::Completed };
     let usage = Usage {
         cpu_seconds: Some(cpu_seconds),
         memory_peak_bytes: Some(1 << 30),
         ..Usage::default()
     };
-    let outcome =
-        Outcome { usage, has_dossier: id == WIDE_JOB, ..Outcome::unmeasured(state, "", end) };
-    let share = |node| Share {
+    let outcome = Outcome {
+        usage,
+        has_attempt_profile: id == WIDE_JOB,
+        ..Outcome::unmeasured(state, "", end)
+    };
+    let share = |node| NodeShare {
         node: format!("node-{node}").parse().unwrap(),
         tasks: RANKS_PER_NODE,
         cpus: RANKS_PER_NODE,
@@ -98,7 +111,7 @@ fn finished(id: JobId, seconds: std::ops::Range<i64>, nodes: std::ops::Range<u32
         resources: Resources { account, partition: "default".into(), ..Resources::default() }
             .into(),
         command: "./solve --input case.dat".into(),
-        folder: "/home/someone/case".into(),
+        dir: "/home/someone/case".into(),
         output: None,
         state,
         attempt: 1,
@@ -114,7 +127,7 @@ fn finished(id: JobId, seconds: std::ops::Range<i64>, nodes: std::ops::Range<u32
         ended_at: Some(end),
         suspended_ms: 0,
         events: Vec::new(),
-        earlier: Vec::new(),
+        past_attempts: Vec::new(),
         origin: None,
         errors: None,
         slurm_id: None,
@@ -134,22 +147,30 @@ pub(crate) fn record_wide_job(dir: &Path, end: i64, has_ended: bool) {
                 let cpu_seconds = if rank == 76 { 86_000.0 } else { 40_000.0 };
                 RankUsage { rank, cpu_seconds, ..RankUsage::default() }
             };
-            let dossier = Dossier { ranks: ranks(node).map(used).collect(), ..Dossier::default() };
+            let attempt_profile = AttemptProfile {
+                ranks: ranks(node).map(used).collect(),
+                ..AttemptProfile::default()
+            };
             assert!(
-                history.keep_dossiers(&share.node, vec![(job.attempt_id(), dossier.into())]).await
+                history
+                    .store_attempt_profiles(
+                        &share.node,
+                        vec![(job.attempt_id(), attempt_profile.into())]
+                    )
+                    .await
             );
         }
         history.record(vec![job], Vec::new()).await.unwrap();
     });
 }
 
-/// Over 2025, of up to a day each. One in ten is on eight nodes. They count as imported, so that the
-/// collector does not look for their samples.
+/// Records jobs throughout 2025, each lasting up to a day. One in ten runs on eight nodes. They are
+/// marked as imported, so that the collector does not look for their samples.
 pub(crate) fn record_a_year(dir: &Path) {
     let year = "2025-01-01T00:00Z".parse::<Timestamp>().unwrap().as_second();
     let job = |number: u64| {
-        let (start, node) =
-            (year + number as i64 * 365 * DAY / JOBS as i64, fastrand::u32(1..NODES - 7));
+        let start = year + number as i64 * 365 * DAY / JOBS as i64;
+        let node = fastrand::u32(1..NODES - 7);
         let nodes = node..node + if number.is_multiple_of(10) { 8 } else { 1 };
         let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
         let job = finished(JobId::new(number), start..start + fastrand::i64(1..DAY), nodes);

@@ -1,5 +1,6 @@
-//! What sampling costs a job, and how soon pages come from a large history.
-//! `cargo bench --bench profiles [-- sampling|pages]`.
+//! Measures what sampling costs a job, and how quickly pages load from a large history.
+//!
+//! `cargo bench --bench profiles [-- sampling|pages]`
 
 #![allow(clippy::unwrap_used)]
 
@@ -16,7 +17,7 @@ use std::{env, fs, thread};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::history::{JOBS, NODES, WIDE_JOB};
+use history::{JOBS, NODES, WIDE_JOB};
 
 const ANTHILL: &str = env!("CARGO_BIN_EXE_anthill");
 const ROUNDS: usize = 11;
@@ -46,12 +47,14 @@ impl Cluster {
         serde_json::from_str(&self.run(ANTHILL, &["status", "--json"])).unwrap()
     }
 
-    /// Prints how long the whole answer takes, the first time and after that.
+    /// Prints how long a whole response takes, the first time and on repeats.
     fn time(&self, what: &str, path: &str, expected: &str) {
-        let (status, token) = (self.status(), self.run(ANTHILL, &["token"]));
+        let status = self.status();
+        let token = self.run(ANTHILL, &["token"]);
         let mut bytes = 0;
         let get = |_| {
-            let (since, mut response) = (Instant::now(), String::new());
+            let since = Instant::now();
+            let mut response = String::new();
             let address = status["collectors"][0]["address"].as_str().unwrap();
             let mut stream = TcpStream::connect(address).unwrap();
             write!(stream, "GET {path} HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
@@ -63,7 +66,9 @@ impl Cluster {
         let mut times: Vec<f64> = (0..=ROUNDS).map(get).collect();
         let first = times.remove(0);
         times.sort_by(f64::total_cmp);
-        let (median, worst, size) = (times[ROUNDS / 2], times[ROUNDS - 1], bytes / 1000);
+        let median = times[ROUNDS / 2];
+        let worst = times[ROUNDS - 1];
+        let size = bytes / 1000;
         println!("{what:<40} {median:.0} ms, at worst {worst:.0}, at first {first:.0}; {size} kB");
     }
 }
@@ -75,14 +80,17 @@ impl Drop for Cluster {
 }
 
 fn pages() {
-    let (cluster, nodes, page) = (Cluster::new(), NODES.to_string(), format!("/jobs/{WIDE_JOB}"));
+    let cluster = Cluster::new();
+    let nodes = NODES.to_string();
+    let page = format!("/jobs/{WIDE_JOB}");
     let up = || cluster.run(ANTHILL, &["up", "--detach", "--port", "0", "--nodes", &nodes]);
     let end = Timestamp::now().as_second() - 10;
     let data = cluster.path("collector-1/data");
     up();
     cluster.run(ANTHILL, &["down"]);
-    (1..=NODES)
-        .for_each(|node| history::spool(&cluster.path(&format!("node-{node}/spool")), node, end));
+    for node in 1..=NODES {
+        history::spool(&cluster.path(&format!("node-{node}/spool")), node, end);
+    }
     history::record_wide_job(&data, end, false);
     up();
     while cluster.status()["nodes"]
@@ -100,13 +108,13 @@ fn pages() {
     history::record_wide_job(&data, end, true);
     history::record_a_year(&data);
     up();
-    // Its summary is stored once, in the background.
+    // The job's summary is stored once, in the background.
     cluster.time("Its data, just after a restart", &format!("/api/v1{page}/profile"), "Rank 76");
     thread::sleep(Duration::from_secs(30));
     cluster.time("Its data", &format!("/api/v1{page}/profile"), "Rank 76 on node-20");
     cluster.time("Its page", &page, "Rank 76 on node-20");
     let zoom = format!("{page}?from={}&to={}", end - 7300, end - 7000);
-    cluster.time("Five minutes of it, by the second", &zoom, "A point is 1s");
+    cluster.time("Five minutes of it, by the second", &zoom, "Each point covers 1s");
 
     println!("Target: 1,000 ms with {JOBS} jobs stored");
     let year = "from=2025&to=2026&zone=Europe/Berlin";

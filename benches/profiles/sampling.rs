@@ -1,7 +1,7 @@
-//! How much time sampling takes from a job that keeps every CPU busy.
+//! Measures how much time sampling takes from a job that keeps every CPU busy.
 //!
-//! Run times differ by more than the effect, so the job reads the clock without a pause, and adds
-//! up the gaps in which it did not run. The peer is the same cluster with sampling forbidden.
+//! Run times vary by more than the effect, so the job instead reads the clock continuously and adds
+//! up the gaps in which it did not run. The baseline is the same cluster with sampling forbidden.
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -15,7 +15,8 @@ const GAP: Duration = Duration::from_nanos(500);
 const ROUNDS: usize = 5;
 
 fn percent_lost() -> f64 {
-    let (start, mut lost) = (Instant::now(), Duration::ZERO);
+    let start = Instant::now();
+    let mut lost = Duration::ZERO;
     let mut last = start;
     while last - start < PHASE {
         let now = Instant::now();
@@ -25,7 +26,7 @@ fn percent_lost() -> f64 {
     100.0 * lost.as_secs_f64() / PHASE.as_secs_f64()
 }
 
-/// The job. It prints the mean loss of its threads in each of two phases.
+/// The job itself. It prints the mean loss of its threads in each of two phases.
 pub(crate) fn compute() {
     let count = thread::available_parallelism().unwrap().get();
     let threads: Vec<_> =
@@ -36,7 +37,8 @@ pub(crate) fn compute() {
 }
 
 fn losses(forbidder: Option<&str>) -> [f64; 2] {
-    let (cluster, up) = (Cluster::new(), ["unsampled", ANTHILL, "up", "--detach", "--port", "0"]);
+    let cluster = Cluster::new();
+    let up = ["unsampled", ANTHILL, "up", "--detach", "--port", "0"];
     match forbidder {
         Some(program) => cluster.run(program, &up),
         None => cluster.run(ANTHILL, &up[2..]),

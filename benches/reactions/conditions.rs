@@ -1,10 +1,11 @@
-//! The made-up node, and twenty conditions on it, as reactions and as Prometheus's rules.
+//! The simulated node, and twenty conditions on it, written both as reactions and as Prometheus
+//! rules.
 
-use anthill_protocol::metric::{self, Kind, SeriesKey};
+use anthill_protocol::telemetry::metric::{self, MetricKind, SeriesKey};
 
 const SERIES: usize = 350;
 
-/// Each shipped one that is about nodes, with the same as a rule.
+/// Each shipped reaction that concerns nodes, with the equivalent rule.
 const SHIPPED: [(&str, &str); 6] = [
     ("hot-node", "max by (node) (temperature_celsius) > 90"),
     (
@@ -20,9 +21,9 @@ const SHIPPED: [(&str, &str); 6] = [
     ("stray-process", "rate(cpu_used_cores[10s]) > 0.8"),
 ];
 
-/// Every one of these changes every second, so no verdict can be reused.
+/// Each of these metrics changes every second, so no evaluation can be reused.
 const NOISY: [metric::Metric; 14] = {
-    use metric::*;
+    use anthill_protocol::telemetry::metric::*;
     [
         LOAD_1,
         LOAD_5,
@@ -41,14 +42,15 @@ const NOISY: [metric::Metric; 14] = {
     ]
 };
 
-/// Each with its script, unless it is shipped, and its rule. Half of the noisy ones have a window.
+/// Each condition's name, its script unless it is shipped, and its rule. Half of the noisy
+/// conditions use a window.
 pub(crate) fn all() -> Vec<(String, Option<String>, String)> {
     let noisy = NOISY.iter().enumerate().map(|(place, metric::Metric { name, kind, .. })| {
         let (term, rule) = match (place % 2, kind) {
-            (0, Kind::Gauge) => (format!(r#"value("{name}")"#), name.to_string()),
-            (0, Kind::Counter) => (format!(r#"value("{name}")"#), format!("irate({name}[5s])")),
-            (_, Kind::Gauge) => (format!(r#"avg("{name}", "10s")"#), format!("avg_over_time({name}[10s])")),
-            (_, Kind::Counter) => (format!(r#"avg("{name}", "10s")"#), format!("rate({name}[10s])")),
+            (0, MetricKind::Gauge) => (format!(r#"value("{name}")"#), name.to_string()),
+            (0, MetricKind::Counter) => (format!(r#"value("{name}")"#), format!("irate({name}[5s])")),
+            (_, MetricKind::Gauge) => (format!(r#"avg("{name}", "10s")"#), format!("avg_over_time({name}[10s])")),
+            (_, MetricKind::Counter) => (format!(r#"avg("{name}", "10s")"#), format!("rate({name}[10s])")),
         };
         let script = format!(r#"const HOLD = "1m"; fn fires(node) {{ node.{term} > 1e9 }} fn on_fire(node) {{ log() }}"#);
         (format!("high-{place}"), Some(script), format!("{rule} > 1e9"))
@@ -60,9 +62,9 @@ pub(crate) fn all() -> Vec<(String, Option<String>, String)> {
         .collect()
 }
 
-/// Those that the conditions read, each with the most that it changes by in a second.
+/// The series that the conditions read, each with its largest change in one second.
 pub(crate) fn watched() -> Vec<(SeriesKey, i64)> {
-    use metric::*;
+    use anthill_protocol::telemetry::metric::*;
     let each = |metric: Metric, label, count, noise| {
         (0..count).map(move |n| (metric.labelled(label, n), noise))
     };
@@ -82,7 +84,7 @@ pub(crate) fn series() -> Vec<(SeriesKey, i64)> {
     watched().into_iter().chain(others).take(SERIES).collect()
 }
 
-/// Counters rise, and gauges wander.
+/// A series' next value: counters rise, and gauges vary at random.
 pub(crate) fn next(key: &SeriesKey, noise: i64, last: i64) -> i64 {
-    fastrand::i64(0..=noise) + if key.kind == Kind::Counter { last } else { 10 * noise }
+    fastrand::i64(0..=noise) + if key.kind == MetricKind::Counter { last } else { 10 * noise }
 }

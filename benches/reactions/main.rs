@@ -1,6 +1,7 @@
-//! What twenty reactions over 2,000 nodes cost a collector, and the same as rules cost Prometheus.
+//! Measures what twenty reactions over 2,000 nodes cost a collector, and what the equivalent rules
+//! cost Prometheus.
 //!
-//! Each is measured with and without them, in turn, while the same samples keep coming.
+//! Each daemon is measured alternately with and without them, while the same samples keep arriving.
 
 #![allow(clippy::unwrap_used)]
 
@@ -14,11 +15,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anthill_protocol::link::{self, Authority, Endpoint};
-use anthill_protocol::message::{Hello, Opening, Upload};
 use anthill_protocol::node::{Digest, Inventory};
-use anthill_protocol::sample::{Encoder, Frame, Sample};
+use anthill_protocol::rpc::message::{Hello, StreamHeader, Upload};
+use anthill_protocol::telemetry::sample::{Encoder, Frame, Sample};
 use anthill_protocol::{Address, RandomId, Revision, Role};
+use anthill_transport::link::{self, Endpoint};
+use anthill_transport::tls::authority::Authority;
 use jiff::Timestamp;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
@@ -27,10 +29,10 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 const NODES: usize = 2000;
-const TURNS: usize = 3;
+const ROUNDS: usize = 3;
 /// Long enough for the windows to fill.
-const SETTLING: Duration = Duration::from_secs(12);
-const MEASURED: Duration = Duration::from_secs(10);
+const WARM_UP_TIME: Duration = Duration::from_secs(12);
+const MEASUREMENT_TIME: Duration = Duration::from_secs(10);
 const STREAM_SECONDS: i64 = 600;
 
 struct Daemon(Child);
@@ -50,22 +52,26 @@ impl Daemon {
         Pid::from_raw(self.0.id() as i32)
     }
 
-    /// Prints its share of a core without the conditions, and what they add. Returns the latter.
+    /// Prints the daemon's share of a core without the conditions, and how much they add. Returns
+    /// what they add.
     fn compare(&self, name: &str, switch: impl Fn(bool)) -> f64 {
         let cpu_time = || Duration::from(clock_getcpuclockid(self.pid()).unwrap().now().unwrap());
         let share = |is_on| {
             switch(is_on);
-            thread::sleep(if is_on { SETTLING } else { SETTLING / 4 });
-            let (before, since) = (cpu_time(), Instant::now());
-            thread::sleep(MEASURED);
+            thread::sleep(if is_on { WARM_UP_TIME } else { WARM_UP_TIME / 4 });
+            let before = cpu_time();
+            let since = Instant::now();
+            thread::sleep(MEASUREMENT_TIME);
             100.0 * (cpu_time() - before).as_secs_f64() / since.elapsed().as_secs_f64()
         };
-        let mut turns: Vec<(f64, f64)> = (0..TURNS)
+        let mut rounds: Vec<(f64, f64)> = (0..ROUNDS)
             .map(|_| (share(false), share(true)))
             .map(|(off, on)| (on - off, off))
             .collect();
-        turns.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let ((added, base), least, most) = (turns[TURNS / 2], turns[0].0, turns[TURNS - 1].0);
+        rounds.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (added, base) = rounds[ROUNDS / 2];
+        let least = rounds[0].0;
+        let most = rounds[ROUNDS - 1].0;
         println!(
             "{name}: {added:.1}% of a core ({least:.1} to {most:.1}), on top of {base:.1}% for taking the samples in"
         );
@@ -74,20 +80,20 @@ impl Daemon {
 }
 
 fn frames(start: i64) -> Vec<Frame> {
-    let (mut encoder, series) = (Encoder::new(RandomId::generate()), conditions::series());
+    let mut encoder = Encoder::new(RandomId::generate());
+    let series = conditions::series();
     let mut last = vec![0; series.len()];
     let frames = (start..start + STREAM_SECONDS).map(|second| {
-        series
-            .iter()
-            .zip(&mut last)
-            .for_each(|((key, noise), last)| *last = conditions::next(key, *noise, *last));
+        for ((key, noise), last) in series.iter().zip(&mut last) {
+            *last = conditions::next(key, *noise, *last);
+        }
         let values = series.iter().map(|(key, _)| key.clone()).zip(last.iter().copied()).collect();
         encoder.encode(Sample { second, clock_ms: 1000 * second, values })
     });
     frames.collect()
 }
 
-/// Speaks the real protocol, and sends each frame in its second.
+/// A simulated agent that speaks the real protocol, and sends each frame at its own second.
 async fn agent(endpoint: Endpoint, collector: Address, frames: Arc<Vec<Frame>>) {
     let (connection, _) = endpoint.connect(&collector).await.unwrap();
     let (mut reports, _orders) = connection.open_bi().await.unwrap();
@@ -96,13 +102,13 @@ async fn agent(endpoint: Endpoint, collector: Address, frames: Arc<Vec<Frame>>) 
         boot: endpoint.identity().machine.to_string(),
         ..Inventory::default()
     };
-    link::send(&mut reports, &Opening::Control(Hello { inventory, held: Vec::new() }.into()))
+    link::send(&mut reports, &StreamHeader::Control(Hello { inventory, held: Vec::new() }.into()))
         .await
         .unwrap();
-    let (mut uploads, mut receipts) = connection.open_bi().await.unwrap();
-    link::send(&mut uploads, &Opening::Samples).await.unwrap();
-    let mut uploads = link::Uploads::on(uploads);
-    tokio::spawn(async move { tokio::io::copy(&mut receipts, &mut tokio::io::sink()).await });
+    let (mut uploads, mut acks) = connection.open_bi().await.unwrap();
+    link::send(&mut uploads, &StreamHeader::Samples).await.unwrap();
+    let mut uploads = link::UploadStream::new(uploads);
+    tokio::spawn(async move { tokio::io::copy(&mut acks, &mut tokio::io::sink()).await });
     for frame in frames.iter().cloned() {
         let early = frame.second * 1000 - Timestamp::now().as_millisecond();
         tokio::time::sleep(Duration::from_millis(early.max(0) as u64)).await;
@@ -118,7 +124,8 @@ async fn agent(endpoint: Endpoint, collector: Address, frames: Arc<Vec<Frame>>) 
 }
 
 fn ours(dir: &Path) -> f64 {
-    let (binary, cluster) = (env!("CARGO_BIN_EXE_anthill"), dir.join("cluster"));
+    let binary = env!("CARGO_BIN_EXE_anthill");
+    let cluster = dir.join("cluster");
     let anthill = |arguments: &[&str]| {
         let output = Command::new(binary)
             .args(arguments)
@@ -149,8 +156,8 @@ fn ours(dir: &Path) -> f64 {
         thread::sleep(Duration::from_millis(100));
     }
 
-    let (agents, authority) =
-        (tokio::runtime::Runtime::new().unwrap(), Authority::load(&cluster).unwrap());
+    let agents = tokio::runtime::Runtime::new().unwrap();
+    let authority = Authority::load(&cluster).unwrap();
     let streams: Vec<Arc<Vec<Frame>>> =
         (0..8).map(|_| frames(Timestamp::now().as_second() + 15).into()).collect();
     agents.block_on(async {
@@ -176,13 +183,15 @@ fn ours(dir: &Path) -> f64 {
     }
     let added = collector.compare("Anthill", |is_on| {
         for (name, script, _) in conditions::all() {
-            script.iter().for_each(|script| fs::write(dir.join(&name), script).unwrap());
+            for script in script.iter() {
+                fs::write(dir.join(&name), script).unwrap();
+            }
             assert!(
                 anthill(&["plugin", if is_on { "add" } else { "remove" }, &name]) == true || !is_on
             );
         }
     });
-    // Every node must have been watched, and not merely counted.
+    // Check that the reactions really evaluated every node.
     fs::write(dir.join("all"), r#"fn fires(node) { node.value("load1") > 0 }"#).unwrap();
     anthill(&["plugin", "add", "all"]);
     thread::sleep(Duration::from_secs(5));
@@ -190,7 +199,7 @@ fn ours(dir: &Path) -> f64 {
     added
 }
 
-/// It scrapes only the series that the rules read.
+/// Measures Prometheus, which scrapes only the series that the rules read.
 fn theirs(dir: &Path) -> Option<f64> {
     let exporter = TcpListener::bind("127.0.0.1:0").unwrap();
     let config = json!({
@@ -210,9 +219,9 @@ fn theirs(dir: &Path) -> Option<f64> {
                     .first()
                     .map_or(String::new(), |(name, value)| format!(r#",{name}="{value}""#));
                 let value = key.value(*last).to_string();
-                (1..=NODES).for_each(|node| {
+                for node in 1..=NODES {
                     writeln!(page, r#"{}{{node="{node}"{label}}} {value}"#, key.metric).unwrap()
-                });
+                }
             }
             let _ = stream.read(&mut [0; 4096]).and_then(|_| stream.write_all(&page));
         }
@@ -234,7 +243,7 @@ fn theirs(dir: &Path) -> Option<f64> {
         "--web.listen-address=127.0.0.1:0",
     ];
     let prometheus = Daemon::start(Command::new("prometheus").args(options).current_dir(dir))?;
-    thread::sleep(SETTLING);
+    thread::sleep(WARM_UP_TIME);
     Some(prometheus.compare("Prometheus", |is_on| {
         write_rules(is_on);
         kill(prometheus.pid(), Signal::SIGHUP).unwrap();

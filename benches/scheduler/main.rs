@@ -1,5 +1,6 @@
-//! The scheduler's speed, beside Slurm's where that is installed. `cargo bench --bench scheduler`;
-//! add `-- pass` to leave out the clusters.
+//! Measures the scheduler's speed, and Slurm's where that is installed.
+//!
+//! Run `cargo bench --bench scheduler`, and add `-- pass` to skip the parts that start clusters.
 
 #![allow(clippy::unwrap_used)]
 
@@ -10,32 +11,33 @@ use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, fs, thread};
 
-use crate::peers::{Anthill, Queue, Slurm};
+use peers::{Anthill, Queue, Slurm};
 
 const STARTS: usize = 20;
 const ARRAY_TASKS: u32 = 2000;
 const ARRAYS: usize = 3;
 
-/// The median and the highest.
-fn spread(mut values: Vec<f64>) -> (f64, f64) {
+fn median_and_max(mut values: Vec<f64>) -> (f64, f64) {
     values.sort_by(f64::total_cmp);
     (values[values.len() / 2], values[values.len() - 1])
 }
 
-/// From just before the submitting command is started to the job's own reading of the clock.
+/// The time from just before the submitting command starts until the job reads the clock.
 fn start_ms(queue: &dyn Queue) -> f64 {
-    // Slurm starts jobs on a beat of its own, so each round comes at another moment of it.
+    // Slurm starts jobs on a fixed cycle, so begin each round at a random point in it.
     thread::sleep(Duration::from_millis(fastrand::u64(500..1500)));
-    let (file, before) = (queue.dir().join("started"), SystemTime::UNIX_EPOCH.elapsed().unwrap());
+    let file = queue.dir().join("started");
+    let before = SystemTime::UNIX_EPOCH.elapsed().unwrap();
     let _ = fs::remove_file(&file);
     queue.wait(&queue.submit(None, "date +%s%N >started"));
     let started: u128 = fs::read_to_string(file).unwrap().trim().parse().unwrap();
     (started - before.as_nanos()) as f64 / 1e6
 }
 
-/// From the submission until the queue says that all have ended.
+/// An array's throughput, from its submission until the queue reports that all tasks have ended.
 fn jobs_per_second(queue: &dyn Queue) -> f64 {
-    let (file, since) = (queue.dir().join("ran"), Instant::now());
+    let file = queue.dir().join("ran");
+    let since = Instant::now();
     let _ = fs::remove_file(&file);
     queue.wait(&queue.submit(Some(ARRAY_TASKS), "echo >>ran"));
     let rate = f64::from(ARRAY_TASKS) / since.elapsed().as_secs_f64();
@@ -44,7 +46,7 @@ fn jobs_per_second(queue: &dyn Queue) -> f64 {
 }
 
 fn measure(name: &str, queue: &dyn Queue, arrays: usize) {
-    let (median, worst) = spread((0..STARTS).map(|_| start_ms(queue)).collect());
+    let (median, worst) = median_and_max((0..STARTS).map(|_| start_ms(queue)).collect());
     println!("{name}: submit to start {median:.1} ms, at worst {worst:.1} ms");
     let rates: Vec<f64> = (0..arrays).map(|_| jobs_per_second(queue)).collect();
     println!("{name}: trivial jobs a second, in one array after another, {rates:.0?}");
@@ -62,14 +64,15 @@ fn main() {
         }
     }
     for (case, times) in pass::measure() {
-        let (median, worst) = spread(times);
+        let (median, worst) = median_and_max(times);
         println!("{case}: {median:.1} ms, at worst {worst:.1} ms");
     }
     let Ok(data) = env::var("ANTHILL_TEST_DATA") else {
         return println!("KTH: skipped, since ANTHILL_TEST_DATA is not set");
     };
     for policy in ["easy", "default"] {
-        let (trace, since) = (format!("{data}/swf/KTH-SP2.swf.gz"), Instant::now());
+        let trace = format!("{data}/swf/KTH-SP2.swf.gz");
+        let since = Instant::now();
         peers::run(Command::new(peers::ANTHILL).args(["simulate", &trace, "--policy", policy]));
         println!("KTH under {policy}: {:.2} s", since.elapsed().as_secs_f64());
     }

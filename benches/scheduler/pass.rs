@@ -1,15 +1,15 @@
-//! One scheduling pass with 100,000 jobs waiting and 10,000 nodes.
+//! Measures one scheduling pass with 100,000 waiting jobs and 10,000 nodes.
 
 use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::Instant;
 
+use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::{JobSpec, JobState, Outcome, Program};
 use anthill_protocol::node::Inventory;
-use anthill_protocol::resources::Resources;
 use anthill_protocol::{Name, RandomId, Revision, User};
-use anthill_scheduler::{Event, LiveNode, Scheduler, Stamp, Submission};
+use anthill_scheduler::{Event, EventStamp, LiveNode, Scheduler, Submission};
 use jiff::{SignedDuration, Timestamp};
 
 const NODES: u32 = 10_000;
@@ -27,19 +27,20 @@ struct Site {
 impl Site {
     fn apply(&mut self, event: Event) {
         self.scheduler
-            .apply(Stamp { revision: Revision::default(), at: self.now }, event)
+            .apply(EventStamp { revision: Revision::default(), at: self.now }, event)
             .0
             .unwrap();
     }
 
-    /// Each job is its own submission, and hardly two are alike.
+    /// Tops up the queue with individually submitted jobs, almost all different.
     fn fill_queue(&mut self) {
         let program = Arc::new(Program { arguments: vec!["true".into()], ..Program::default() });
         let waiting =
             self.scheduler.jobs().values().filter(|job| job.record.state == JobState::Pending);
         for _ in waiting.count()..WAITING {
             let random = &mut self.random;
-            let (kind, uid) = (random.u32(..100), random.u32(1..=USERS));
+            let kind = random.u32(..100);
+            let uid = random.u32(1..=USERS);
             let resources = Resources {
                 nodes: (kind < 5).then(|| random.u32(2..=64)),
                 tasks: (5..10).contains(&kind).then(|| random.u32(2..=256)),
@@ -50,12 +51,13 @@ impl Site {
                 ..Resources::default()
             };
             let spec = JobSpec { resources, program: program.clone(), ..JobSpec::default() };
-            let (request, user) = (RandomId(random.u64(..)), User { name: format!("u{uid}"), uid });
+            let request = RandomId(random.u64(..));
+            let user = User { name: format!("u{uid}"), uid };
             self.apply(Event::Submit(Submission::new(request, user, spec).into()));
         }
     }
 
-    /// Returns how long it took, and how many jobs it started.
+    /// Runs one pass, and returns its milliseconds and how many jobs it started.
     fn pass(&mut self) -> (f64, usize) {
         self.now += SignedDuration::from_secs(1);
         let since = Instant::now();
@@ -73,10 +75,8 @@ impl Site {
             .values()
             .map(|job| &job.record)
             .filter(|job| job.state == JobState::Running);
-        let (ending, outcome) = (
-            self.random.choose_multiple(running, 100),
-            Outcome::unmeasured(JobState::Completed, "", self.now),
-        );
+        let ending = self.random.choose_multiple(running, 100);
+        let outcome = Outcome::unmeasured(JobState::Completed, "", self.now);
         let ends = ending.iter().flat_map(|job| {
             job.nodes().into_iter().map(|node| (node, job.attempt_id(), outcome.clone()))
         });
@@ -84,14 +84,15 @@ impl Site {
     }
 }
 
-/// Times in milliseconds, for each case.
+/// The times in milliseconds for each case.
 pub(crate) fn measure() -> Vec<(String, Vec<f64>)> {
-    let (scheduler, live, random) =
-        (Scheduler::default(), BTreeMap::new(), fastrand::Rng::with_seed(1));
+    let scheduler = Scheduler::default();
+    let live = BTreeMap::new();
+    let random = fastrand::Rng::with_seed(1);
     let mut site = Site { scheduler, live, now: Timestamp::UNIX_EPOCH, random };
     for number in 0..NODES {
-        let (node, gpus): (Name, _) =
-            (format!("node{number:05}").parse().unwrap(), if number % 10 == 0 { 4 } else { 0 });
+        let node: Name = format!("node{number:05}").parse().unwrap();
+        let gpus = if number % 10 == 0 { 4 } else { 0 };
         let inventory = Inventory {
             offered_cpus: 64,
             offered_memory_bytes: 256 << 30,
@@ -113,7 +114,7 @@ pub(crate) fn measure() -> Vec<(String, Vec<f64>)> {
     let full = full.collect();
     let outlooks = (0..ROUNDS).map(|_| {
         let since = Instant::now();
-        black_box(site.scheduler.outlook(&site.live, site.now));
+        black_box(site.scheduler.pending_reasons(&site.live, site.now));
         black_box(site.scheduler.forecast(&site.live, site.now).starts());
         since.elapsed().as_secs_f64() * 1000.0
     });

@@ -1,4 +1,4 @@
-//! The two queues that are measured, each with one node that offers 64 CPUs, on loopback.
+//! The two schedulers under test, each with one node that offers 64 CPUs, on loopback.
 
 use std::fs;
 use std::net::TcpListener;
@@ -18,14 +18,14 @@ pub(crate) fn run(command: &mut Command) -> String {
     String::from_utf8_lossy(&output.stdout).trim().into()
 }
 
-/// On a disk, so that commits are durable.
+/// A temporary directory on a real disk, so that commits are durable.
 fn scratch() -> TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
 pub(crate) trait Queue {
     fn dir(&self) -> &Path;
-    /// Returns the id.
+    /// Submits a job, and returns its id.
     fn submit(&self, tasks: Option<u32>, script: &str) -> String;
     fn wait(&self, id: &str);
 }
@@ -76,8 +76,8 @@ impl Drop for Anthill {
 pub(crate) struct Slurm(TempDir, Vec<Child>);
 
 impl Slurm {
-    /// With one controller, and no cgroups, authentication or accounting, all of which is in its
-    /// favour. Its scheduling settings are its defaults.
+    /// Starts Slurm with one controller and no cgroups, authentication or accounting, all of which
+    /// favours it. Its scheduling settings are the defaults.
     pub(crate) fn start() -> Option<Self> {
         geteuid().is_root().then_some(())?;
         let mut slurm = Self(scratch(), Vec::new());

@@ -1,23 +1,26 @@
-//! Two MPI jobs of two ranks each, on two nodes of one CPU each, over TCP.
+//! Measures coscheduling with two MPI jobs of two ranks each, on two nodes of one CPU each, over
+//! TCP.
 
 use std::fs;
 
-use crate::harness::{Cluster, eventually, succeeded};
-use crate::namespaces::Network;
-use crate::site::Site;
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, eventually, succeeded};
+use anthill_test_support::namespaces::Network;
+
 use crate::{figures, medians};
 
 const PATTERNS: [&str; 6] = ["ping-pong", "ring", "all-to-all", "barrier", "irregular", "silent"];
 const MODES: [&str; 3] = ["none", "explicit", "implicit"];
 const MPIRUN: &str = "mpirun.openmpi --allow-run-as-root --mca pml ob1 --mca btl tcp,self \
     --mca mpi_yield_when_idle 0";
-/// What the local load gets of a CPU beside two ranks, if nothing is done.
+/// The share of a CPU that the local load gets next to two ranks, without coscheduling.
 const LOCAL_SHARE: &str = "33%";
 
-/// When the first job ended and when the second, the longest stall, and the local load's CPU share.
+/// Returns when the first job ended, when the second ended, the longest stall, and the local load's
+/// CPU share.
 fn run(cluster: &Cluster, pattern: &str, mode: &str, is_loaded: bool) -> Vec<f64> {
     let share = if is_loaded { LOCAL_SHARE } else { "0%" };
-    cluster.says(&format!(
+    cluster.run(&format!(
         "partition set default --jobs-per-cpu 2 --coscheduling {mode} --local-share {share}"
     ));
     let jobs = ["a", "b"].map(|name| {
@@ -33,19 +36,21 @@ fn run(cluster: &Cluster, pattern: &str, mode: &str, is_loaded: bool) -> Vec<f64
     cluster.write("start", "");
     eventually("both have ended", || ["a", "b"].iter().all(|name| !cluster.read(name).is_empty()));
     cluster.write("go", "");
-    jobs.iter().for_each(|id| assert_eq!(cluster.finished(id)["state"], "completed"));
+    for id in jobs.iter() {
+        assert_eq!(cluster.finished(id)["state"], "completed");
+    }
     let local =
         loads.into_iter().map(|load| figures(&succeeded(load.wait_with_output().unwrap()))[0]);
-    let (local, [a, b]) = (
-        local.fold(0.0, |sum, one| sum + one / 2.0),
-        ["a", "b"].map(|name| figures(&cluster.read(name))),
-    );
-    ["a", "b", "start", "go"].iter().for_each(|name| fs::remove_file(cluster.path(name)).unwrap());
+    let local = local.fold(0.0, |sum, one| sum + one / 2.0);
+    let [a, b] = ["a", "b"].map(|name| figures(&cluster.read(name)));
+    for name in ["a", "b", "start", "go"].iter() {
+        fs::remove_file(cluster.path(name)).unwrap();
+    }
     vec![a[0].min(b[0]), a[0].max(b[0]), a[1].max(b[1]), local]
 }
 
 pub(crate) fn measure(repeats: usize) {
-    let mut site = Site::empty(Some(Network::new())).with(1, 0);
+    let mut site = EnrolledCluster::empty(Some(Network::create())).with(1, 0);
     site.add_pinned_pair();
     let cluster = site.on("c1");
     cluster.compile("cc", "benches/sharing/loads.c", "loads");
@@ -58,8 +63,8 @@ pub(crate) fn measure(repeats: usize) {
     {
         let all = medians(&MODES, repeats, |mode| run(&cluster, pattern, mode, is_loaded));
         for (mode, own) in MODES.iter().zip(&all) {
-            let ([first, last, stall, local], gain) =
-                ([0, 1, 2, 3].map(|n| own[n]), all[0][1] / own[1]);
+            let [first, last, stall, local] = [0, 1, 2, 3].map(|n| own[n]);
+            let gain = all[0][1] / own[1];
             println!(
                 "| {pattern} | {is_loaded} | {mode} | {first:.2} s | {last:.2} s | {gain:.2} | {:.0} ms | {:.0}% |",
                 1000.0 * stall,

@@ -1,21 +1,22 @@
-//! What the k-mer examples do to three jobs that also read, on one of two nodes.
+//! Measures how the k-mer examples affect three other jobs that read from disk on one of two nodes.
 //!
-//! The nodes share this machine's disk, so each gets a blkio cgroup with a limit of its own.
+//! The nodes share this machine's disk, so each gets a blkio cgroup with its own limit.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, eventually, let_seconds_pass, succeeded};
 use nix::sys::stat::{major, minor};
 
-use crate::harness::{Cluster, eventually, let_seconds_pass, succeeded};
-use crate::site::Site;
 use crate::{figures, medians};
 
 const BYTES_PER_SECOND: u32 = 40_000_000;
 const NEIGHBOURS: [&str; 3] = ["batch", "interactive", "periodic"];
-/// Of 120 MB, in so many splits and so many at once, or with so many ranks.
+/// Each example reads 120 MB. The arguments are the number of splits and how many run at once, or
+/// the number of ranks.
 const EXAMPLES: [&str; 7] = [
     "mapreduce.sh 4 2",
     "mapreduce.sh 16 2",
@@ -36,8 +37,8 @@ impl Throttle {
             "/sys/fs/cgroup/blkio{own}/anthill-{node}-{}",
             std::process::id()
         ));
-        let (throttle, device) =
-            (fs::create_dir(&dir).ok().map(|()| Self(dir))?, scratch.metadata().ok()?.dev());
+        let throttle = fs::create_dir(&dir).ok().map(|()| Self(dir))?;
+        let device = scratch.metadata().ok()?.dev();
         let limit = format!("{}:{} {BYTES_PER_SECOND}", major(device), minor(device));
         fs::write(throttle.0.join("blkio.throttle.read_bps_device"), limit).ok().map(|()| throttle)
     }
@@ -45,16 +46,18 @@ impl Throttle {
 
 impl Drop for Throttle {
     fn drop(&mut self) {
-        // The agent's helpers outlive it by a moment.
+        // The agent's child processes outlive it briefly.
         eventually("the cgroup is removed", || fs::remove_dir(&self.0).is_ok());
     }
 }
 
-/// The example's run time, and then each neighbour's figure.
+/// Returns the example's run time, followed by each neighbour's figure.
 fn run(cluster: &Cluster, example: Option<&str>) -> Vec<f64> {
     let jobs = NEIGHBOURS
         .map(|name| cluster.submit(&["--on", "n1", "--kind", "io"], &format!("./loads {name}")));
-    jobs.iter().for_each(|id| cluster.await_state(id, "running"));
+    for id in jobs.iter() {
+        cluster.await_state(id, "running");
+    }
     let since = Instant::now();
     match example {
         Some(example) => drop(cluster.count_kmers(&format!("{example} reads.fa"))),
@@ -62,7 +65,9 @@ fn run(cluster: &Cluster, example: Option<&str>) -> Vec<f64> {
     }
     let took = since.elapsed().as_secs_f64();
     cluster.write("go", "");
-    jobs.iter().for_each(|id| drop(cluster.finished(id)));
+    for id in jobs.iter() {
+        drop(cluster.finished(id));
+    }
     fs::remove_file(cluster.path("go")).unwrap();
     [took].into_iter().chain(jobs.map(|id| figures(&cluster.ok(&["logs", &id]))[0])).collect()
 }
@@ -76,7 +81,7 @@ pub(crate) fn measure(repeats: usize) {
             "I/O: skipped, since it needs v1's blkio controller, and a file system on a whole disk"
         );
     };
-    let mut site = Site::new(1, 0);
+    let mut site = EnrolledCluster::new(1, 0);
     for (node, Throttle(dir)) in [("n1", &first), ("n2", &second)] {
         let enter = format!("echo $$ >{}/cgroup.procs; exec \"$@\"", dir.display());
         site.launchers.insert(node.into(), ["sh", "-c", &enter, "sh"].map(Into::into).into());
@@ -94,15 +99,15 @@ pub(crate) fn measure(repeats: usize) {
         EXAMPLES.into_iter().flat_map(|example| ["off", "on"].map(|it| (Some(example), it)));
     let cases: Vec<_> = [(None, "off")].into_iter().chain(cases).collect();
     let all = medians(&cases, repeats, |(example, by_kind)| {
-        cluster.says(&format!("policy --by-kind {by_kind}"));
+        cluster.run(&format!("policy --by-kind {by_kind}"));
         run(&cluster, *example)
     });
     println!(
         "| Example | By kind | It takes | Batch | Interactive, 99th percentile | Periodic, missed |"
     );
     for ((example, by_kind), own) in cases.iter().zip(all) {
-        let (name, [took, batch, p99, missed]) =
-            (example.unwrap_or("none"), [0, 1, 2, 3].map(|n| own[n]));
+        let name = example.unwrap_or("none");
+        let [took, batch, p99, missed] = [0, 1, 2, 3].map(|n| own[n]);
         println!(
             "| {name} | {by_kind} | {took:.1} s | {batch:.1} MB/s | {p99:.1} ms | {missed:.0}% |"
         );

@@ -1,28 +1,20 @@
-//! What sharing a machine costs and gains. As root, with MPI installed:
+//! Measures the costs and gains of sharing a machine. Run it as root, with MPI installed:
 //!
 //! `cargo bench --bench sharing [-- owner|coscheduling|io] [REPEATS]`
 
 #![allow(clippy::unwrap_used)]
 
 mod coscheduling;
-#[allow(dead_code)]
-#[path = "../../tests/cluster/harness.rs"]
-mod harness;
 mod io;
-#[allow(dead_code)]
-#[path = "../../tests/cluster/namespaces.rs"]
-mod namespaces;
 mod owner;
-#[allow(dead_code)]
-#[path = "../../tests/cluster/site.rs"]
-mod site;
 
-/// The numbers that a program has printed.
+/// Parses the numbers in a program's output.
 fn figures(text: &str) -> Vec<f64> {
     text.split_whitespace().filter_map(|word| word.parse().ok()).collect()
 }
 
-/// Runs the cases in turn, so that a slow minute costs all alike. Gives the median of each figure.
+/// Returns the median of each figure for each case. The cases are interleaved, so that a slow
+/// period affects all of them equally.
 fn medians<T>(cases: &[T], repeats: usize, mut run: impl FnMut(&T) -> Vec<f64>) -> Vec<Vec<f64>> {
     let rounds: Vec<Vec<_>> = (0..repeats).map(|_| cases.iter().map(&mut run).collect()).collect();
     let median = |case: usize, figure: usize| {
@@ -45,8 +37,7 @@ fn main() {
     ];
     let is_named = |name: &str| words.iter().any(|word| word == name);
     let wants_all = !parts.iter().any(|(name, _)| is_named(name));
-    parts
-        .iter()
-        .filter(|(name, _)| wants_all || is_named(name))
-        .for_each(|(_, part)| part(repeats));
+    for (_, part) in parts.iter().filter(|(name, _)| wants_all || is_named(name)) {
+        part(repeats);
+    }
 }

@@ -1,9 +1,10 @@
-//! What a workstation's owner feels while a job has all its CPUs.
+//! Measures how much a workstation's owner is slowed while a job uses all its CPUs.
 
-use crate::harness::{Cluster, eventually, succeeded};
+use anthill_test_support::harness::{Cluster, eventually, succeeded};
+
 use crate::{figures, medians};
 
-/// Each with the cluster's options, a command for it, and its job's load.
+/// Each case's name, the cluster's options, a command to run on it, and the job's load.
 const CASES: [(&str, Option<&[&str]>, &str, &str); 5] = [
     ("no cluster", None, "", ""),
     ("protected", Some(&["--workstation"]), "sharing", "guest"),
@@ -18,7 +19,7 @@ pub(crate) fn measure(repeats: usize) {
         let cluster = options.map_or_else(Cluster::stopped, Cluster::start_with);
         cluster.compile("cc", "benches/sharing/loads.c", "loads");
         if options.is_some() {
-            cluster.says(command);
+            cluster.run(command);
             cluster.submit(
                 &["--cpus", &cpus],
                 &format!("for n in $(seq {cpus}); do ./loads {load} & done; wait"),

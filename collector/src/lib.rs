@@ -1,93 +1,55 @@
-//! The collector, which keeps history and shares it with its peers. Internal to Anthill.
+//! The collector, which stores history and replicates it to its peers. This crate is internal to
+//! Anthill.
 //!
-//! Frames arrive through `ingest`, and `forward` copies them to their homes over the [`Mesh`].
-//! `repair` pulls whatever that missed. In the `store`, `samples` logs frames and seals them into
-//! `segment` files of column `block`s on a `shelf`, and job records go to the `journal`; the sled
-//! `catalog` indexes both, and can be rebuilt from them. `retention` turns old samples into
-//! `rollup`s. `query` and `summary` read what `gather` finds on all the collectors, and `profile`
-//! adds a job's `papers` to that. Searches and `usage` go through the `roll` of jobs.
+//! From the lowest layer up:
 //!
-//! Reactions and the `exposition` for Prometheus read the `latest` samples, and `remote_write` passes
-//! them on. `alerts` are in the journal too, and `replay` shows a reaction the past.
+//! - `encoding`: compresses a chunk's columns into blocks.
+//! - `storage`: the files on disk. Samples are logged and then sealed into segments, job records
+//!   and alerts go to the journal, and a sled catalog indexes both and can be rebuilt from them.
+//! - `replication`: calls between collectors, forwarding, repair and backups.
+//! - `ingest`: receives agents' frames and acknowledges them.
+//! - `query`: gathers samples from all collectors and turns them into series.
+//! - `profile`: job summaries, analyses and findings.
+//! - `usage`: usage statistics.
+//! - `remote_write`: sends samples to Prometheus-compatible receivers.
+//! - `maintenance`: sealing, rollups and retention.
 //!
 //! Start with [`History`].
 
-mod alerts;
-mod analysis;
-mod archive;
-mod block;
-mod calls;
-mod catalog;
-pub mod clustercockpit;
-mod columns;
-mod deltas;
-mod exposition;
-mod forward;
-mod gamma;
-mod gather;
-mod heads;
-mod imported;
+mod encoding;
 mod ingest;
-mod journal;
-mod latest;
-mod live;
-mod log;
-mod losses;
-mod mesh;
-mod misweighted;
-#[cfg(test)]
-#[path = "../../tests/fuzz/mutation.rs"]
-mod mutation;
-mod others_writes;
-mod owners;
-mod papers;
+mod maintenance;
 mod profile;
 mod query;
-mod rates;
-mod records;
 mod remote_write;
-mod repair;
-mod replay;
-mod retention;
-mod roll;
-mod rollup;
-mod samples;
-mod segment;
-mod shelf;
-mod sketcher;
-mod space;
-mod spread;
-mod store;
-mod summary;
+mod replication;
+mod storage;
 #[cfg(test)]
 mod tests;
-mod upkeep;
 mod usage;
 
 use std::sync::Arc;
 
-use anthill_protocol::blocking::off_thread;
-use anthill_protocol::disk::FileError;
-use anthill_protocol::request::Refusal;
+use anthill_protocol::encoding::disk::FileError;
+use anthill_protocol::rpc::request::ApiError;
+use anthill_transport::blocking::run_blocking;
+use anthill_transport::mesh::live::LiveNodes;
+use anthill_transport::mesh::{CallError, Mesh};
 use parking_lot::Mutex;
 
-pub use archive::Piece;
-pub use exposition::Exposition;
-pub use latest::Layouts;
-pub use live::{Live, Sighting};
-pub use mesh::{CallError, Mesh, Report, Service, Vote};
-pub use owners::look_up_uid;
-pub use papers::shown_script;
-pub use profile::Subject;
-pub use space::has_room;
-pub use store::Store;
-pub use summary::is_wide;
-pub use usage::Present;
+use ingest::Ingest;
+use profile::summary::SummaryCache;
+use remote_write::RemoteWriters;
+use replication::repair::RepairState;
 
-use crate::ingest::Ingest;
-use crate::remote_write::Outlets;
-use crate::repair::Rounds;
-use crate::summary::Settled;
+pub use profile::ProfileInput;
+pub use profile::summary::is_wide;
+pub use replication::backup_stream::BackupPiece;
+pub use replication::job_blobs::truncated_script;
+pub use replication::owners::look_up_uid;
+pub use storage::latest::KeyLayouts;
+pub use storage::store::Store;
+pub use usage::LiveUsage;
 
 #[derive(Debug, thiserror::Error)]
 pub enum HistoryError {
@@ -95,15 +57,15 @@ pub enum HistoryError {
     File(#[from] FileError),
     #[error("the catalog failed: {0}")]
     Catalog(#[from] sled::Error),
-    #[error("the catalog is damaged, and will be rebuilt if its folder is deleted: {0}")]
-    CatalogValue(#[from] anthill_protocol::codec::DecodeError),
+    #[error("the catalog is damaged, and will be rebuilt if its directory is deleted: {0}")]
+    CatalogValue(#[from] anthill_protocol::encoding::codec::DecodeError),
     #[error("{0}")]
     Full(String),
     #[error(transparent)]
     Peer(#[from] CallError),
 }
 
-impl From<HistoryError> for Refusal {
+impl From<HistoryError> for ApiError {
     fn from(error: HistoryError) -> Self {
         Self::Unavailable(error.to_string())
     }
@@ -113,34 +75,35 @@ type Result<T, E = HistoryError> = std::result::Result<T, E>;
 
 #[derive(Default)]
 pub struct Config {
-    /// Without one, history may take four fifths of its file system.
+    /// The most disk space that history may use. The default is four fifths of its file system.
     pub disk_budget_bytes: Option<u64>,
-    /// Whether all the nodes are, as in a local cluster.
+    /// Whether all the nodes are on one machine, as in a local cluster.
     pub is_one_machine: bool,
 }
 
+/// A collector's history service: ingest, storage, replication and queries.
 pub struct History {
     config: Config,
     store: Arc<Store>,
     mesh: Arc<Mesh>,
     ingest: Ingest,
-    rounds: Rounds,
-    settled: Settled,
-    pub outlets: Outlets,
-    findings: Mutex<Option<profile::Compiled>>,
+    repair_state: RepairState,
+    summary_cache: SummaryCache,
+    pub remote_writers: RemoteWriters,
+    findings: Mutex<Option<profile::CompiledFindings>>,
 }
 
 impl History {
     pub fn new(store: Store, mesh: Arc<Mesh>, config: Config) -> Arc<Self> {
-        let (ingest, rounds, settled, outlets, findings) = Default::default();
+        let (ingest, repair_state, summary_cache, remote_writers, findings) = Default::default();
         Arc::new(Self {
             config,
             store: store.into(),
             mesh,
             ingest,
-            rounds,
-            settled,
-            outlets,
+            repair_state,
+            summary_cache,
+            remote_writers,
             findings,
         })
     }
@@ -149,13 +112,13 @@ impl History {
         &self.mesh
     }
 
-    pub fn live(&self) -> &Live {
+    pub fn live(&self) -> &LiveNodes {
         self.mesh.live()
     }
 
-    /// Why samples cannot be stored at the moment, if they cannot.
+    /// Why samples cannot be stored at the moment, or `None` if they can.
     pub fn problem(&self) -> Option<String> {
-        self.store.space.problem()
+        self.store.disk_guard.problem()
     }
 
     async fn with_store<T: Send + 'static>(
@@ -163,11 +126,11 @@ impl History {
         work: impl FnOnce(&Store) -> T + Send + 'static,
     ) -> T {
         let store = self.store.clone();
-        off_thread(move || work(&store)).await
+        run_blocking(move || work(&store)).await
     }
 
-    /// Takes in, copies, repairs and expires history. Returns only if the catalog has failed,
-    /// which sled gets over only by being opened again.
+    /// Runs ingest, forwarding, repair and maintenance. Returns only if the catalog fails, because
+    /// sled recovers only by being reopened.
     pub async fn run(self: &Arc<Self>) -> HistoryError {
         let history = self.clone();
         let forward = move |peer| {
@@ -176,10 +139,10 @@ impl History {
         };
         tokio::select! {
             never = self.mesh.run() => match never {},
-            never = self.write_arrivals() => match never {},
+            never = self.write_queued_frames() => match never {},
             never = self.mesh.for_each_peer(forward) => match never {},
             never = self.repair() => match never {},
-            failure = self.keep_up() => failure,
+            failure = self.run_maintenance() => failure,
         }
     }
 

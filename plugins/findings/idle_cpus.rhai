@@ -22,9 +22,9 @@ let needed = max(1, (peaks - 0.1).ceiling().to_int());
     } else if needed < tasks && (ranks?.count ?? 0) < tasks {
         `Start all ${tasks} tasks with mpirun or anthill run, or ask for --tasks ${needed}.`
     } else if needed < tasks {
-        `Its tasks have little to do: try --tasks ${needed}.`
+        `The job's tasks have little to do: try --tasks ${needed}.`
     } else {
-        "It needs them all only briefly: run the parallel part as a job of its own."
+        "The job needs all of its CPUs only briefly: run the parallel part as a job of its own."
     },
     evidence: #{ cpus_held: held, mean_cpus_busy: busy * tasks, most_cpus_busy_on_a_node: cpu.max },
 }

@@ -1,4 +1,4 @@
-// An MPI program was started by the other family's launcher, or by none, so its ranks never met.
+// An MPI program was started by another MPI's launcher, or by none, so its ranks ran separately.
 if job.mpi == () { return; }
 let count = ranks?.count ?? 0;
 let program = if job.mpi == "open_mpi" { "Open MPI" } else { "MPICH" };
@@ -7,15 +7,15 @@ let fix = if job.mpi == "open_mpi" { "Open MPI's mpirun" } else { "anthill run, 
 if count > 1 && ranks.wrong_launcher != () {
     #{
         severity: "critical",
-        message: `The program uses ${program} and its launcher did not, so each of the ${count} `
+        message: `The program uses ${program} but was started by another MPI's launcher, so each of the ${count} `
             + "copies ran alone, as rank 0 of 1.",
-        advice: `Start it with ${fix}, and the ${count} will share the work.`,
+        advice: `Start it with ${fix}, and the ${count} ranks will share the work.`,
         evidence: #{ copies: count },
     }
 } else if count == 0 && job.requested.tasks > 1 {
     #{
         severity: "warning",
-        message: `The job had room for ${job.requested.tasks} ranks, and ran its ${program} program as one.`,
+        message: `The job had room for ${job.requested.tasks} ranks, and ran its ${program} program as one process.`,
         advice: `Start it with ${fix}, or ask for --tasks 1.`,
         evidence: #{ tasks: job.requested.tasks },
     }

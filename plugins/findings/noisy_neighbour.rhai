@@ -12,7 +12,7 @@ let lost = seen.cpu_waiting_threads.avg / (seen.cpu_waiting_threads.avg + seen.c
 let others = seen.others_cpu_used_cores.avg;
 let when = longest(series.others_cpu_used_cores.max, 0.5, 1e9);
 let remedy = if job.lost.owner_seconds > 0.0 {
-    "On a workstation the owner comes first, so if the job cannot wait, leave out --workstations."
+    "On a workstation the owner has priority, so if the job cannot wait, leave out --workstations."
 } else {
     "Ask for --exclusive, and if that other work was not a job, tell the admins."
 };
@@ -20,7 +20,7 @@ let names = crowded.map(|node| node.name);
 #{
     severity: "warning",
     message: `The job spent ${percent(lost)} of its time waiting for its own CPUs on ${hosts(names)}, `
-        + `where other work kept ${decimal(others)} busy.`,
+        + `where other work kept ${decimal(others)} CPUs busy.`,
     advice: `Alone, it would run up to ${decimal(1.0 / max(0.01, 1.0 - lost))} times as fast. `
         + remedy,
     evidence: #{ share_of_time_waiting: lost, others_cpus_busy: others },

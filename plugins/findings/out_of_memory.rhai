@@ -24,11 +24,11 @@ let fullest = job.allocation.filter(|share| share.usage.memory_peak_bytes == pea
         `The job was killed when it reached its memory limit of ${size(limit)}.`
     },
     advice: if limit != () {
-        `It needs more than that: try ${mem_option(2.0 * limit)}.`
+        `The job needs more memory than that: try ${mem_option(2.0 * limit)}.`
     } else if peak != () {
-        `Say what it needs, so that it waits for a node with room: try ${mem_option(2.0 * peak)}.`
+        `Request the memory that the job needs, so that it waits for a node with room: try ${mem_option(2.0 * peak)}.`
     } else {
-        "Say what the job needs with --mem, so that it waits for a node with room."
+        "Request the memory that the job needs with --mem, so that it waits for a node with room."
     },
     evidence: #{ limit_bytes: limit, peak_bytes: peak },
     nodes: if fullest.is_empty() { job.nodes } else { fullest.map(|share| share.node) },

@@ -12,7 +12,7 @@ let cpus = max(1, (held / tasks).to_int());
     severity: "warning",
     message: `On average ${decimal(runnable)} threads wanted to run on a node where the job had `
         + `room for ${held.to_int()}, so they spent ${percent(waiting.avg / runnable)} of that time waiting for a CPU.`,
-    advice: `Ask for --cpus ${(runnable / tasks).round().to_int()}, or have each task start only ${cpus}, `
+    advice: `Ask for --cpus ${(runnable / tasks).round().to_int()}, or have each task limit its threads to ${cpus}, `
         + `as with OMP_NUM_THREADS=${cpus} or -j${cpus}.`,
     evidence: #{ cpus_per_node: held, mean_cpus_busy: cpu.avg, mean_threads_waiting: waiting.avg },
 }

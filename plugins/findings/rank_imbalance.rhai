@@ -1,4 +1,4 @@
-// One rank had much more to do than the typical one. Ranks spin while they wait, so this goes by
+// One rank had much more to do than the typical one. Ranks spin while they wait, so this compares
 // their CPU time outside MPI.
 if ranks == () || ranks.count < 2 { return; }
 let slow = ranks.busiest;

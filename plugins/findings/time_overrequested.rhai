@@ -7,6 +7,6 @@ if took > asked / 4.0 || asked - took < 1800.0 { return; }
 #{
     severity: "hint",
     message: `The job took ${duration(took)} of the ${duration(asked)} that it asked for.`,
-    advice: `Ask for ${time_option(max(60.0, 1.5 * took))}, and it can start in gaps that a long job would not fit.`,
+    advice: `Ask for ${time_option(max(60.0, 1.5 * took))}, and backfill can start it in gaps that are too short for a long job.`,
     evidence: #{ limit_seconds: asked, elapsed_seconds: took },
 }

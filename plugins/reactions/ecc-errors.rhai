@@ -1,4 +1,5 @@
-// Memory that is failing. Nothing resumes the node, since its errors stop when its jobs do.
+// Drains a node whose memory is failing. An admin must resume it: an idle node stops reporting
+// errors even though its memory is still faulty.
 fn uncorrected(node) { node.increase("ecc_uncorrected_errors_per_second", "1h") }
 fn corrected(node) { node.increase("ecc_corrected_errors_per_second", "1h") }
 

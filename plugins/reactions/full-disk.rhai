@@ -1,4 +1,4 @@
-// A node whose system or scratch disk is nearly full takes no new jobs. Other file systems may be
+// Drains a node whose system or scratch disk is nearly full. Other file systems may be
 // shared by every node, so they only raise the alert.
 const EACH = "mount";
 const HOLD = "1m";

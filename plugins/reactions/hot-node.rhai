@@ -1,4 +1,4 @@
-// A node that stays hot takes no new jobs until it has cooled.
+// Drains a node that stays hot, and resumes it when it has cooled.
 const HOLD = "30s";
 
 fn fires(node) { node.value("temperature_celsius") > 90 }

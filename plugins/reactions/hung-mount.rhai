@@ -1,5 +1,5 @@
-// A network file system does not answer. If its server is down, every node says so, and the cap on
-// reactions keeps them from all being drained.
+// Drains a node on which a network file system does not answer. If the server is down, this fires
+// on every node, and the reaction-cap setting keeps them from all being drained.
 const EACH = "mount";
 const HOLD = "1m";
 

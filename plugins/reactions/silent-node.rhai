@@ -1,4 +1,4 @@
-// A node has not been heard from for a minute. The scheduler avoids it already, so this only tells.
+// A node has not reported for a minute. The scheduler avoids it already, so this only alerts.
 const CLEAR_HOLD = "10s";
 
 fn fires(node) { node.value("silent_seconds") >= 60 }

@@ -1,30 +1,26 @@
-//! Runs admins' code. Internal to Anthill.
+//! Runs the scripts and programs that admins add. This crate is internal to Anthill.
 //!
-//! [`Findings`] runs the Rhai scripts in `findings/`, and a site's own, over a job's [`Facts`]. The
-//! [`reactions`] watch live values and act on them; the shipped ones are in `reactions/`. Both
-//! run in the `sandbox`.
+//! - `scripting` is the sandbox that all Rhai scripts run in.
+//! - `findings` runs scripts over a job's [`Facts`] to explain why it was slow or wasteful. The
+//!   shipped scripts are in the crate's `findings/` directory.
+//! - [`reactions`] runs scripts that watch live values, raise alerts and act on them. The shipped
+//!   ones are in the crate's `reactions/` directory.
+//! - `sensors` reads the [`CustomSensors`] that admins add.
+//! - `delivery` sends HTTP requests and e-mail, and runs programs.
 //!
-//! What runs a `program` or holds a secret comes only from the machine's own [`Local`] files: the
-//! [`Sensors`] that admins add, the commands that reactions may call, and the `mail` server.
+//! Anything that runs a program or holds a secret is configured only in the machine's own files,
+//! [`LocalPlugins`]: sensors, the commands that reactions may call, and the mail server.
 
-mod facts;
+pub mod delivery;
 mod findings;
-pub mod http;
-mod local;
-mod mail;
-#[cfg(test)]
-#[path = "../../tests/fuzz/mutation.rs"]
-mod mutation;
-mod program;
+mod local_config;
 pub mod reactions;
-mod sandbox;
+mod scripting;
 mod sensors;
-#[cfg(test)]
-mod tests;
 
-pub use facts::{Facts, Gpu, NodeFacts, Ranks, SeriesFacts};
+pub use delivery::program::{check_owners, check_program, stop_programs};
 pub use findings::Findings;
-pub use local::{Local, RemoteWrite, as_written, from_toml};
-pub use program::{SYSTEM_PATH, check_owners, check_program, stop_programs};
-pub use sandbox::ScriptError;
-pub use sensors::{Sensors, prometheus};
+pub use findings::facts::{Facts, GpuFacts, NodeFacts, RankFacts, SeriesFacts};
+pub use local_config::{LocalPlugins, RemoteWrite, deserialize_as_text, from_toml};
+pub use scripting::sandbox::ScriptError;
+pub use sensors::CustomSensors;

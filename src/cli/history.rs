@@ -1,68 +1,68 @@
-//! The commands that search, sum up and export what has run.
+//! Arguments of the commands that search, summarise, import and export past jobs.
 
 use std::path::PathBuf;
 
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::usage::{Grouping, UsageOrder, UsagePeriod};
 use anthill_protocol::job::JobState;
-use anthill_protocol::search::JobFilter;
-use anthill_protocol::usage::{Every, Grouping, Ranking};
 use anthill_protocol::{JobId, Name};
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 
-use super::instant;
+use super::parse_instant;
 
 #[derive(Subcommand)]
 pub(crate) enum HistoryCommand {
-    /// Sum up what jobs held and used
+    /// Summarise the resources that jobs were allocated and used
     Usage(UsageOptions),
-    /// Take in finished jobs from another system
+    /// Import finished jobs from another system
     #[command(subcommand)]
     Import(Import),
-    /// Write finished jobs for another system
+    /// Export finished jobs for another system
     #[command(subcommand)]
     Export(Export),
 }
 
-/// One of the words that JSON has for the type.
-fn word<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
+/// Parses an enum variant by its JSON name, ignoring case and accepting `-` for `_`.
+fn parse_variant<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
     T::deserialize(text.trim().to_ascii_lowercase().replace('-', "_").into_deserializer())
 }
 
 #[derive(Args)]
-pub(crate) struct Owners {
+pub(crate) struct OwnerFilter {
     /// Only this user's jobs
     #[arg(long, value_name = "NAME")]
     pub(crate) user: Option<String>,
-    /// Only this account's
+    /// Only this account's jobs
     #[arg(long, value_name = "NAME")]
     pub(crate) account: Option<String>,
-    /// Only this partition's
+    /// Only this partition's jobs
     #[arg(long, value_name = "NAME")]
     pub(crate) partition: Option<String>,
 }
 
 #[derive(Args)]
 pub(crate) struct JobSearch {
-    /// Finished jobs too
+    /// Include finished jobs
     #[arg(short, long)]
     pub(crate) all: bool,
     #[command(flatten)]
-    owners: Owners,
-    /// Only those with this in their name
+    owners: OwnerFilter,
+    /// Only jobs whose name contains this text
     #[arg(long, value_name = "TEXT")]
     name: Option<String>,
-    /// Only those in this state, such as failed
-    #[arg(long, value_parser = word::<JobState>)]
+    /// Only jobs in this state, such as failed
+    #[arg(long, value_parser = parse_variant::<JobState>)]
     pub(crate) state: Option<JobState>,
-    /// Only those that have run on this node
+    /// Only jobs that have run on this node
     #[arg(long, value_name = "NAME")]
     node: Option<Name>,
-    /// Only those that had not ended by then
-    #[arg(long, value_name = "T", value_parser = instant, allow_hyphen_values = true)]
+    /// Only jobs that had not ended by this time
+    #[arg(long, value_name = "T", value_parser = parse_instant, allow_hyphen_values = true)]
     from: Option<Timestamp>,
-    /// Only those that were submitted before then
-    #[arg(long, value_name = "T", value_parser = instant, allow_hyphen_values = true)]
+    /// Only jobs that were submitted before this time
+    #[arg(long, value_name = "T", value_parser = parse_instant, allow_hyphen_values = true)]
     to: Option<Timestamp>,
     /// Only the tasks of this array, each on its own line
     #[arg(long, value_name = "ID")]
@@ -73,7 +73,7 @@ impl From<JobSearch> for JobFilter {
     fn from(search: JobSearch) -> Self {
         let JobSearch {
             all,
-            owners: Owners { user, account, partition },
+            owners: OwnerFilter { user, account, partition },
             name,
             state,
             node,
@@ -99,41 +99,41 @@ impl From<JobSearch> for JobFilter {
 
 #[derive(Args)]
 pub(crate) struct UsageOptions {
-    /// user, account, partition, node or job
-    #[arg(long, default_value = "user", value_parser = word::<Grouping>)]
+    /// What to group by: user, account, partition, node or job
+    #[arg(long, default_value = "user", value_parser = parse_variant::<Grouping>)]
     pub(crate) by: Grouping,
-    /// Such as 2027, 2027-03 or -30d [default: the first job's start]
+    /// The start of the period, such as 2027, 2027-03 or -30d [default: the first job's start]
     #[arg(long, value_name = "T", allow_hyphen_values = true)]
     pub(crate) from: Option<String>,
-    /// Exclusive [default: now]
+    /// The end of the period, exclusive [default: now]
     #[arg(long, value_name = "T", allow_hyphen_values = true)]
     pub(crate) to: Option<String>,
-    /// A row for each day, or for each month
-    #[arg(long, value_name = "day|month", value_parser = word::<Every>)]
-    pub(crate) every: Option<Every>,
-    /// The time zone of those, and of --from and --to, such as Europe/Berlin [default: yours]
+    /// Print a row for each day, or for each month
+    #[arg(long, value_name = "day|month", value_parser = parse_variant::<UsagePeriod>)]
+    pub(crate) every: Option<UsagePeriod>,
+    /// The time zone of --every, --from and --to, such as Europe/Berlin [default: yours]
     #[arg(long, value_name = "NAME")]
     pub(crate) zone: Option<String>,
     #[command(flatten)]
-    pub(crate) owners: Owners,
-    /// key, allocated or wasted
-    #[arg(long, default_value = "key", value_parser = word::<Ranking>)]
-    pub(crate) sort: Ranking,
-    /// Only the first so many rows [default: all, or of sorted jobs, 100]
+    pub(crate) owners: OwnerFilter,
+    /// What to sort by: key, allocated or wasted
+    #[arg(long, default_value = "key", value_parser = parse_variant::<UsageOrder>)]
+    pub(crate) sort: UsageOrder,
+    /// Print only the first N rows [default: all, or 100 for sorted jobs]
     #[arg(long, value_name = "N")]
     pub(crate) top: Option<usize>,
-    /// The file to write. Its ending gives the format, unless --format does
+    /// The file to write. Its extension sets the format, unless --format is given
     #[arg(short, long, value_name = "FILE")]
     pub(crate) output: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Import {
-    /// From a ClusterCockpit job archive, or any folder within one
+    /// Import a ClusterCockpit job archive, or any directory within one
     Clustercockpit { dir: PathBuf },
-    /// From what `sacct --allusers --parsable2 --starttime DATE --format ALL` printed
+    /// Import the output of `sacct --allusers --parsable2 --starttime DATE --format ALL`
     Sacct {
-        /// It may be gzipped, and - is standard input
+        /// The file, which may be gzipped, or - for standard input
         file: PathBuf,
         /// The time zone that sacct printed in, such as Europe/Berlin [default: yours]
         #[arg(long, value_name = "NAME")]
@@ -146,10 +146,10 @@ pub(crate) enum Import {
 
 #[derive(Subcommand)]
 pub(crate) enum Export {
-    /// As a ClusterCockpit job archive
+    /// Write a ClusterCockpit job archive
     Clustercockpit {
         dir: PathBuf,
-        /// What to call this cluster there
+        /// This cluster's name in the archive
         #[arg(long, value_name = "NAME", default_value = "anthill")]
         cluster: Name,
         #[command(flatten)]
@@ -159,14 +159,14 @@ pub(crate) enum Export {
 
 #[derive(Subcommand)]
 pub(crate) enum TokenCommand {
-    /// Void one token, or all of a user's tokens and sign-ins
+    /// Revoke one token, or all of a user's tokens and sign-ins
     Revoke {
         /// The token, or - for standard input
         #[arg(required_unless_present = "all")]
         token: Option<String>,
         #[arg(long, conflicts_with = "token")]
         all: bool,
-        /// Whose, for an admin [default: yours]
+        /// The user whose tokens to revoke; for admins [default: you]
         #[arg(long, value_name = "NAME", requires = "all")]
         user: Option<String>,
     },

@@ -1,59 +1,61 @@
-//! The commands with which admins change the cluster, and see what has been changed.
+//! The commands with which admins change the cluster and review past changes.
 
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::request::{Administration, Closure, Request};
-use anthill_protocol::settings::{
-    AdminAction, Cap, Change, Leaving, Policy, Setting, SettingsView, default_invitation_seconds,
+use anthill_client::client::Client;
+use anthill_client::terminal::output::{self, Format, local_time, note, or_dash};
+use anthill_protocol::api::status::Status;
+use anthill_protocol::api::view::MachineState;
+use anthill_protocol::config::settings::{
+    AdminAction, Departure, Policy, ReactionCap, Setting, SettingsChange, SettingsView,
+    default_invitation_seconds,
 };
-use anthill_protocol::status::Status;
+use anthill_protocol::rpc::request::{AdminRequest, DrainState, Request};
 use anthill_protocol::units::{format_count, format_duration};
-use anthill_protocol::view::MachineState;
 use anthill_protocol::{Name, RandomId, Role};
 use anyhow::Result;
 use serde_json::json;
 
 use crate::cli::admin::{
-    AdminCommand, Admins, Closing, Invite, NodeCommand, Revoke, SettingCommand,
+    AdminCommand, AdminsCommand, DrainOptions, Invite, NodeCommand, Revoke, SettingCommand,
 };
-use crate::client::Client;
-use crate::output::{self, Format, local_time, note, or_dash};
 
 const GOSSIP_DELAY: Duration = Duration::from_secs(8);
-const LEAVING_PATIENCE: Duration = Duration::from_secs(30);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) async fn order(client: &Client, order: Administration) -> Result<String> {
-    Ok(client.ask(Request::Administer { id: RandomId::generate(), order }).await?)
+/// Sends an administrative request, and returns the text of the response.
+pub(super) async fn order(client: &Client, order: AdminRequest) -> Result<String> {
+    Ok(client.request(Request::Administer { id: RandomId::generate(), order }).await?)
 }
 
-async fn change(client: &Client, change: Change) -> Result<()> {
-    order(client, Administration::Change(change)).await.map(drop)
+async fn change(client: &Client, change: SettingsChange) -> Result<()> {
+    order(client, AdminRequest::Change(change)).await.map(drop)
 }
 
 pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) -> Result<()> {
     match command {
         AdminCommand::Invite(invitation) => invite(client, invitation, format).await,
         AdminCommand::Ca => {
-            let pem: String = client.ask(Request::CaCertificate).await?;
+            let pem: String = client.request(Request::CaCertificate).await?;
             output::single(format, "certificate", pem.trim_end())
         }
         AdminCommand::Invitations => invitations(client, format).await,
         AdminCommand::Revoke(Revoke::Node { name }) => {
-            change(client, Change::RevokeNode(name)).await
+            change(client, SettingsChange::RevokeNode(name)).await
         }
         AdminCommand::Revoke(Revoke::Collector { name }) => remove_collector(client, name).await,
         AdminCommand::Revoke(Revoke::Invitation { name }) => {
-            change(client, Change::RevokeInvitation(name)).await
+            change(client, SettingsChange::RevokeInvitation(name)).await
         }
-        AdminCommand::Revoke(Revoke::Tokens) => change(client, Change::RevokeTokens).await,
+        AdminCommand::Revoke(Revoke::Tokens) => change(client, SettingsChange::RevokeTokens).await,
         AdminCommand::Node(command) => node(client, command).await,
-        AdminCommand::Admin(Admins::List) => admins(client, format).await,
-        AdminCommand::Admin(Admins::Add { user }) => add_admin(client, user).await,
-        AdminCommand::Admin(Admins::Remove { user }) => {
-            change(client, Change::RemoveAdmin(user)).await
+        AdminCommand::Admin(AdminsCommand::List) => admins(client, format).await,
+        AdminCommand::Admin(AdminsCommand::Add { user }) => add_admin(client, user).await,
+        AdminCommand::Admin(AdminsCommand::Remove { user }) => {
+            change(client, SettingsChange::RemoveAdmin(user)).await
         }
-        AdminCommand::Admin(Admins::Log { last }) => log(client, last, format).await,
+        AdminCommand::Admin(AdminsCommand::Log { last }) => log(client, last, format).await,
         AdminCommand::Settings { setting: None } => settings(client, format).await,
         AdminCommand::Settings { setting: Some(setting) } => {
             let setting = match setting {
@@ -64,10 +66,14 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
                 SettingCommand::Retention(d) => Setting::Retention(d.seconds),
                 SettingCommand::RollupRetention(d) => Setting::RollupRetention(d.seconds),
                 SettingCommand::ReactionCap { nodes, jobs, per } => {
-                    let cap =
-                        client.ask::<SettingsView>(Request::Settings).await?.policy.reaction_cap;
-                    let (nodes, jobs) = (nodes.unwrap_or(cap.nodes), jobs.unwrap_or(cap.jobs));
-                    Setting::ReactionCap(Cap {
+                    let cap = client
+                        .request::<SettingsView>(Request::Settings)
+                        .await?
+                        .policy
+                        .reaction_cap;
+                    let nodes = nodes.unwrap_or(cap.nodes);
+                    let jobs = jobs.unwrap_or(cap.jobs);
+                    Setting::ReactionCap(ReactionCap {
                         nodes,
                         jobs,
                         period_seconds: per.unwrap_or(cap.period_seconds),
@@ -76,7 +82,7 @@ pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) 
                 SettingCommand::NodeTimeout(d) => Setting::NodeTimeout(d.seconds),
                 SettingCommand::CertificateLifetime(d) => Setting::CertificateLifetime(d.seconds),
             };
-            change(client, Change::Set(setting)).await
+            change(client, SettingsChange::Set(setting)).await
         }
         AdminCommand::Backup { file } => super::backup::backup(client, &file).await,
     }
@@ -94,7 +100,7 @@ async fn invite(client: &Client, invite: Invite, format: Format) -> Result<()> {
         _ => "Put this in a file that only root can read, and name that as `credential` in the nodes' anthill.toml:\n".into(),
     };
     let is_diskless = hosts.is_some();
-    let change = Change::Invite {
+    let change = SettingsChange::Invite {
         name,
         role,
         hosts,
@@ -102,15 +108,15 @@ async fn invite(client: &Client, invite: Invite, format: Format) -> Result<()> {
         lifetime_seconds,
         created_with: None,
     };
-    let ticket = order(client, Administration::Change(change)).await?;
+    let token = order(client, AdminRequest::Change(change)).await?;
     if format == Format::Table && std::io::stdout().is_terminal() {
         eprint!("{advice}{}", if is_diskless { "\n" } else { " " });
     }
-    output::single(format, "invitation", ticket)
+    output::single(format, "invitation", token)
 }
 
 async fn invitations(client: &Client, format: Format) -> Result<()> {
-    let invitations = client.ask::<SettingsView>(Request::Settings).await?.invitations;
+    let invitations = client.request::<SettingsView>(Request::Settings).await?.invitations;
     let rows = invitations.iter().map(|one| {
         let hosts = one.hosts.as_ref().map(|hosts| format_count(hosts.len() as u64, "host"));
         let uses = hosts.map_or("once".into(), |hosts| format!("each boot of {hosts}"));
@@ -123,26 +129,29 @@ async fn invitations(client: &Client, format: Format) -> Result<()> {
 }
 
 async fn remove_collector(client: &Client, name: Name) -> Result<()> {
-    let revoke = || change(client, Change::RevokeCollector(name.clone(), Leaving::HandingOver));
-    let (since, before) = (Instant::now(), client.ask::<Status>(Request::Status).await?);
+    let revoke =
+        || change(client, SettingsChange::RevokeCollector(name.clone(), Departure::HandingOver));
+    let since = Instant::now();
+    let before = client.request::<Status>(Request::Status).await?;
     let is_up = |status: &Status| {
         status.collectors.iter().any(|one| one.name == name && one.state == MachineState::Up)
     };
     let mut seemed_up = is_up(&before);
     revoke().await?;
-    // If the one that we were asking has gone, it was that one.
-    while let Ok(status) = client.ask::<Status>(Request::Status).await {
+    // If the request fails, the collector that was answering is the one that left.
+    while let Ok(status) = client.request::<Status>(Request::Status).await {
         if status.collectors.iter().all(|one| one.name != name) {
             break;
         }
-        if since.elapsed() > LEAVING_PATIENCE {
+        if since.elapsed() > HANDOVER_TIMEOUT {
             note(format_args!(
                 "{name} leaves once every other collector has copied its samples. Keep it running \
                  while `anthill status` lists it; if it dies for good, revoke it again."
             ));
             return Ok(());
         }
-        // It takes gossip a few seconds to find that one has died.
+        // Gossip takes a few seconds to detect a dead collector. If this one turns out to be dead,
+        // revoke it again so that its handover is not awaited.
         if seemed_up && !is_up(&status) && since.elapsed() < GOSSIP_DELAY {
             seemed_up = false;
             revoke().await?;
@@ -154,24 +163,28 @@ async fn remove_collector(client: &Client, name: Name) -> Result<()> {
 }
 
 async fn node(client: &Client, command: NodeCommand) -> Result<()> {
-    let closing = |Closing { name, reason }, is_down| {
-        let reason = reason.unwrap_or_else(|| "taken out by an admin".into());
-        Administration::Node(name, Some(Closure { is_down, reason }))
+    let closing = |DrainOptions { name, reason }, is_down| {
+        let reason = reason.unwrap_or_else(|| "taken out of service by an admin".into());
+        AdminRequest::Node(name, Some(DrainState { is_down, reason }))
     };
     let wanted = match command {
         NodeCommand::Drain(node) => closing(node, false),
         NodeCommand::Down(node) => closing(node, true),
-        NodeCommand::Resume { name } => Administration::Node(name, None),
-        NodeCommand::Trust { name } => Administration::Change(Change::TrustNode(name, true)),
-        NodeCommand::Untrust { name } => Administration::Change(Change::TrustNode(name, false)),
+        NodeCommand::Resume { name } => AdminRequest::Node(name, None),
+        NodeCommand::Trust { name } => AdminRequest::Change(SettingsChange::TrustNode(name, true)),
+        NodeCommand::Untrust { name } => {
+            AdminRequest::Change(SettingsChange::TrustNode(name, false))
+        }
     };
     order(client, wanted).await.map(drop)
 }
 
 async fn add_admin(client: &Client, user: String) -> Result<()> {
-    change(client, Change::AddAdmin(user.clone())).await?;
+    change(client, SettingsChange::AddAdmin(user.clone())).await?;
     match nix::unistd::User::from_name(&user) {
-        Ok(None) => note(format_args!("Listed, although this machine knows no user {user}.")),
+        Ok(None) => {
+            note(format_args!("Added to the admins, although this machine knows no user {user}."))
+        }
         Ok(Some(found)) if found.uid.is_root() => {
             note("Root on every trusted node is now an admin.")
         }
@@ -181,14 +194,14 @@ async fn add_admin(client: &Client, user: String) -> Result<()> {
 }
 
 async fn admins(client: &Client, format: Format) -> Result<()> {
-    let admins = client.ask::<SettingsView>(Request::Settings).await?.admins;
+    let admins = client.request::<SettingsView>(Request::Settings).await?.admins;
     let rows = admins.into_iter().map(|user| (json!({ "user": user }), vec![user]));
     output::rows(format, "user", "USER", rows)
 }
 
 async fn log(client: &Client, last: usize, format: Format) -> Result<()> {
     let mut actions: Vec<AdminAction> =
-        client.ask(Request::AdminLog(last.saturating_add(1))).await?;
+        client.request(Request::AdminLog(last.saturating_add(1))).await?;
     if actions.len() > last {
         actions.remove(0);
         output::note(format_args!(
@@ -203,15 +216,15 @@ async fn log(client: &Client, last: usize, format: Format) -> Result<()> {
 }
 
 async fn settings(client: &Client, format: Format) -> Result<()> {
-    let policy: Policy = client.ask::<SettingsView>(Request::Settings).await?.policy;
-    let lasting = |seconds: u64| format_duration(seconds as f64);
+    let policy: Policy = client.request::<SettingsView>(Request::Settings).await?.policy;
+    let duration = |seconds: u64| format_duration(seconds as f64);
     let rows = [
         ("scheduler", policy.scheduler.to_string()),
         ("replicas", policy.replicas.to_string()),
-        ("retention", lasting(policy.retention_seconds)),
-        ("rollup-retention", lasting(policy.rollup_retention_seconds)),
-        ("node-timeout", lasting(policy.node_timeout_seconds)),
-        ("certificate-lifetime", lasting(policy.certificate_lifetime_seconds)),
+        ("retention", duration(policy.retention_seconds)),
+        ("rollup-retention", duration(policy.rollup_retention_seconds)),
+        ("node-timeout", duration(policy.node_timeout_seconds)),
+        ("certificate-lifetime", duration(policy.certificate_lifetime_seconds)),
         ("history", if policy.history { "on" } else { "off" }.into()),
         ("open-jobs", if policy.open_jobs { "on" } else { "off" }.into()),
         ("reaction-cap", policy.reaction_cap.to_string()),

@@ -1,33 +1,35 @@
-//! `alerts` and `silence`.
+//! The `alerts` and `silence` commands.
 
 use std::time::Duration;
 
-use anthill_protocol::alert::{AlertFilter, AlertState, AlertView, DeedOutcome, DeedView, Silence};
-use anthill_protocol::request::{Administration, Request};
-use anthill_protocol::settings::Change;
+use anthill_client::client::Client;
+use anthill_client::terminal::output::{self, Format, local_time, note, or_dash};
+use anthill_protocol::alert::{
+    ActionOutcome, ActionView, AlertFilter, AlertState, AlertView, Silence,
+};
+use anthill_protocol::config::settings::SettingsChange;
+use anthill_protocol::rpc::request::{AdminRequest, Request};
 use anthill_protocol::units::format_duration;
 use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
 
 use super::admin::order;
-use crate::cli::plugins::{Alerts, SilenceCommand};
-use crate::client::Client;
-use crate::output::{self, Format, local_time, note, or_dash};
+use crate::cli::monitoring::{Alerts, SilenceCommand};
 
 const ALERTS_PER_REQUEST: usize = 1000;
 
-fn deed(deed: &DeedView) -> String {
-    let then = if deed.on == AlertState::Resolved { "then " } else { "" };
-    match (deed.outcome, &deed.detail) {
-        (DeedOutcome::Done | DeedOutcome::DryRun, _) => format!("{then}{deed}"),
-        (outcome, None) => format!("{then}{deed} ({outcome})"),
-        (outcome, Some(why)) => format!("{then}{deed} ({outcome}: {why})"),
+fn describe_action(action: &ActionView) -> String {
+    let then = if action.on == AlertState::Resolved { "then " } else { "" };
+    match (action.outcome, &action.detail) {
+        (ActionOutcome::Done | ActionOutcome::DryRun, _) => format!("{then}{action}"),
+        (outcome, None) => format!("{then}{action} ({outcome})"),
+        (outcome, Some(why)) => format!("{then}{action} ({outcome}: {why})"),
     }
 }
 
-/// `notes_dry_runs` is false where all are.
-pub(super) fn print(alerts: &[AlertView], notes_dry_runs: bool, format: Format) -> Result<()> {
+/// Prints alerts. Pass `marks_dry_runs` as false when every alert is a dry run, as in a replay.
+pub(super) fn print(alerts: &[AlertView], marks_dry_runs: bool, format: Format) -> Result<()> {
     let rows = alerts.iter().map(|alert| {
         let state = match alert.resolved_at {
             Some(end) => format!(
@@ -37,12 +39,13 @@ pub(super) fn print(alerts: &[AlertView], notes_dry_runs: bool, format: Format) 
             None => "firing".into(),
         };
         let notes =
-            [(alert.silenced, ", silenced"), (alert.dry_run && notes_dry_runs, ", dry run")];
+            [(alert.silenced, ", silenced"), (alert.dry_run && marks_dry_runs, ", dry run")];
         let state = notes
             .iter()
             .filter(|(holds, _)| *holds)
             .fold(state, |so_far, (_, note)| format!("{so_far}{note}"));
-        let actions = or_dash(alert.actions.iter().map(deed).reduce(|a, b| format!("{a}, {b}")));
+        let actions =
+            or_dash(alert.actions.iter().map(describe_action).reduce(|a, b| format!("{a}, {b}")));
         (
             json!(alert),
             vec![local_time(alert.since), alert.id.clone(), state, alert.message.clone(), actions],
@@ -61,17 +64,17 @@ pub(super) async fn list(client: &Client, options: Alerts, format: Format) -> Re
     let wanted = last.unwrap_or(usize::MAX);
     let mut next = Some(AlertFilter { all, plugin, node, job, ..AlertFilter::default() });
     let mut alerts = Vec::new();
-    // One more than is wanted shows that the list is cut.
+    // Fetch one more than is wanted, to detect that the list is truncated.
     while let Some(mut filter) = next.filter(|_| alerts.len() <= wanted) {
         filter.last = Some((wanted - alerts.len()).saturating_add(1).min(ALERTS_PER_REQUEST));
-        let page: Vec<AlertView> = client.ask(Request::Alerts(filter.clone())).await?;
-        next = filter.after_page(&page);
+        let page: Vec<AlertView> = client.request(Request::Alerts(filter.clone())).await?;
+        next = filter.next_page(&page);
         alerts.extend(page);
     }
     if alerts.len() > wanted {
         alerts.truncate(wanted);
         note(format_args!(
-            "These are the newest {wanted}; without --last, the older ones show too."
+            "These are the newest {wanted}; leave out --last to see older alerts too."
         ));
     }
     alerts.reverse();
@@ -83,17 +86,17 @@ pub(super) async fn silence(
     command: SilenceCommand,
     format: Format,
 ) -> Result<()> {
-    let change = |change| order(client, Administration::Change(change));
+    let change = |change| order(client, AdminRequest::Change(change));
     match command {
         SilenceCommand::Add { plugin, on, job, seconds, reason } => {
-            let (nodes, until) =
-                (on.unwrap_or_default(), Timestamp::now() + Duration::from_secs(seconds));
+            let nodes = on.unwrap_or_default();
+            let until = Timestamp::now() + Duration::from_secs(seconds);
             let silence = Silence { id: 0, plugin, nodes, job, until, reason, by: String::new() };
-            output::single(format, "id", change(Change::Silence(silence)).await?)
+            output::single(format, "id", change(SettingsChange::Silence(silence)).await?)
         }
-        SilenceCommand::Remove { id } => change(Change::EndSilence(id)).await.map(drop),
+        SilenceCommand::Remove { id } => change(SettingsChange::EndSilence(id)).await.map(drop),
         SilenceCommand::List => {
-            let rows = client.ask::<Vec<Silence>>(Request::Silences).await?.into_iter();
+            let rows = client.request::<Vec<Silence>>(Request::Silences).await?.into_iter();
             let rows = rows.map(|one| {
                 (
                     json!(one),

@@ -1,29 +1,29 @@
-//! `doctor`: what can be measured and limited on this machine, and whether the cluster is well.
+//! The `doctor` command, which checks what can be measured and limited on this machine, and whether
+//! the cluster is healthy.
 
 use std::process::ExitCode;
 
-use anthill_agent::Abilities;
-use anthill_protocol::job::Tier;
-use anthill_protocol::metric;
-use anthill_protocol::request::Request;
-use anthill_protocol::settings::Scheduling;
-use anthill_protocol::status::Status;
+use anthill_agent::Capabilities;
+use anthill_client::client::{Client, Deployment};
+use anthill_client::deployment::local::LocalCluster;
+use anthill_client::deployment::machine::Daemon;
+use anthill_client::terminal::output::{self, Format};
+use anthill_protocol::api::status::Status;
+use anthill_protocol::api::view::{MachineState, NodeView};
+use anthill_protocol::config::settings::SchedulerMode;
+use anthill_protocol::job::ContainmentTier;
+use anthill_protocol::rpc::request::Request;
+use anthill_protocol::telemetry::metric;
 use anthill_protocol::units::{format_count, format_size};
-use anthill_protocol::view::{MachineState, NodeView};
 use anyhow::{Context, Result};
 use serde::Serialize;
-
-use crate::client::{Client, Site};
-use crate::local::{self, LocalCluster};
-use crate::machine::Daemon;
-use crate::output::{self, Format};
 
 const LOW_DISK_BYTES: u64 = 256 << 20;
 
 #[derive(Serialize)]
 struct Check {
     check: String,
-    /// `ok`; `note` for something that works less well here; or `problem`.
+    /// One of `ok`, `note` (something works less well here) and `problem`.
     status: &'static str,
     detail: String,
 }
@@ -33,23 +33,23 @@ fn check(status: &'static str, name: impl ToString, detail: impl ToString) -> Ch
 }
 
 pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> {
-    // The probe runs as an agent would, so that it finds the cgroup that an agent would get.
-    let probe = local::as_agent()?.arg("probe").output()?;
-    let abilities: Abilities =
+    // Run the probe the way an agent is run, so that it finds the cgroup that an agent would get.
+    let probe = anthill_client::lifecycle::processes::agent_command()?.arg("probe").output()?;
+    let abilities: Capabilities =
         serde_json::from_slice(&probe.stdout).context("the probe of this machine failed")?;
-    let mut checks = containment(&abilities);
+    let mut checks = check_containment(&abilities);
     checks.push(sensors(&abilities));
     checks.extend(abilities.sensor_limitations.iter().map(|why| check("note", "sensors", why)));
-    checks.push(folder(client));
-    checks.extend(certificates(client));
-    checks.extend(owners_priority(client).await);
-    let plugins = anthill_plugins::Local::new(vec![client.plugins_dir()]).problems();
-    // Others may not be able to read them.
+    checks.push(check_disk_space(client));
+    checks.extend(check_certificates(client));
+    checks.extend(check_owner_priority(client).await);
+    let plugins = anthill_plugins::LocalPlugins::new(vec![client.plugins_dir()]).problems();
+    // Report plugin problems only to the owner, since other users may be unable to read the files.
     let is_owner = client.local().is_some() || nix::unistd::geteuid().is_root();
     checks.extend(
         plugins.into_iter().filter(|_| is_owner).map(|why| check("problem", "plugins", why)),
     );
-    match health(client).await {
+    match check_cluster_health(client).await {
         Ok(more) => checks.extend(more),
         Err(error) => checks.push(check(
             if client.local().is_none_or(LocalCluster::has_processes) { "problem" } else { "note" },
@@ -57,7 +57,7 @@ pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> 
             error,
         )),
     }
-    output::unless_closed(match format {
+    output::ignore_closed_stdout(match format {
         Format::Json => output::json(&checks),
         Format::Csv => output::csv("check status detail", &checks),
         Format::Table => output::table(
@@ -72,7 +72,7 @@ pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> 
     })
 }
 
-fn containment(abilities: &Abilities) -> Vec<Check> {
+fn check_containment(abilities: &Capabilities) -> Vec<Check> {
     let tier = abilities.containment;
     vec![
         match &abilities.no_cgroups {
@@ -84,14 +84,15 @@ fn containment(abilities: &Abilities) -> Vec<Check> {
             false => check(
                 "note",
                 "cpu limits",
-                "a job can leave the CPUs that it is pinned to, without the cpu controller",
+                "the cpu controller is unavailable, so a job can leave the CPUs that it is \
+                 pinned to",
             ),
         },
         match tier {
-            Tier::ProcessTree => check(
+            ContainmentTier::ProcessTree => check(
                 "note",
                 "memory limits",
-                "checked by each job's keeper, so a job can overshoot for up to a second",
+                "checked by each job's supervisor, so a job can overshoot for up to a second",
             ),
             _ => check("ok", "memory limits", "enforced by the kernel"),
         },
@@ -103,18 +104,31 @@ fn containment(abilities: &Abilities) -> Vec<Check> {
     ]
 }
 
-/// Only a workstation's agent answers.
-async fn owners_priority(client: &Client) -> Option<Check> {
+/// Checks that jobs yield to the owner's work. Returns `None` unless this machine is a workstation.
+async fn check_owner_priority(client: &Client) -> Option<Check> {
     let (_, dir) = super::sharing::agents(client).into_iter().next()?;
-    Some(match anthill_agent::owner::ask(&dir, None).await.ok()?.ok()?.weakness {
-        None => check("ok", "owner's priority", "jobs give way to all other work on this machine"),
-        Some(why) => {
-            check("note", "owner's priority", format!("{why}, and otherwise by suspension"))
-        }
-    })
+    Some(
+        match anthill_agent::workstation::request_sharing(&dir, None)
+            .await
+            .ok()?
+            .ok()?
+            .priority_warning
+        {
+            None => check(
+                "ok",
+                "owner's priority",
+                "jobs yield the CPU to all other work on this machine",
+            ),
+            Some(why) => check(
+                "note",
+                "owner's priority",
+                format!("{why}; other work gets the CPU only when jobs are suspended"),
+            ),
+        },
+    )
 }
 
-fn sensors(abilities: &Abilities) -> Check {
+fn sensors(abilities: &Capabilities) -> Check {
     let sensors = [
         ("CPU", metric::CPU_USED),
         ("load", metric::LOAD_1),
@@ -124,7 +138,7 @@ fn sensors(abilities: &Abilities) -> Check {
         ("file systems", metric::FILESYSTEM_SIZE),
         ("network", metric::NETWORK_SENT),
     ];
-    // Not every machine has these, so their absence is no news.
+    // Not every machine has this hardware, so its absence is not reported.
     let hardware = [
         ("GPUs", metric::GPU_MEMORY_TOTAL),
         ("InfiniBand", metric::INFINIBAND_ACTIVE),
@@ -153,10 +167,10 @@ fn sensors(abilities: &Abilities) -> Check {
     }
 }
 
-fn folder(client: &Client) -> Check {
-    let dir = match &client.site {
-        Site::Local(cluster) => cluster.dir(),
-        Site::Enrolled(machine) => machine.data_dir(),
+fn check_disk_space(client: &Client) -> Check {
+    let dir = match &client.deployment {
+        Deployment::Local(cluster) => cluster.dir(),
+        Deployment::Enrolled(machine) => machine.data_dir(),
     };
     let space = dir.ancestors().find_map(|path| nix::sys::statvfs::statvfs(path).ok());
     let free = space.map_or(0, |space| space.blocks_available() * space.fragment_size());
@@ -164,9 +178,9 @@ fn folder(client: &Client) -> Check {
     check(status, "folder", format!("{}, with {} free", dir.display(), format_size(free)))
 }
 
-/// Only those who can read them are told.
-fn certificates(client: &Client) -> Vec<Check> {
-    let Site::Enrolled(machine) = &client.site else { return Vec::new() };
+/// Checks when the daemons' certificates expire. Those that the caller cannot read are skipped.
+fn check_certificates(client: &Client) -> Vec<Check> {
+    let Deployment::Enrolled(machine) = &client.deployment else { return Vec::new() };
     let checks = [Daemon::Collector, Daemon::Agent].into_iter().filter_map(|daemon| {
         let end = machine.credentials(daemon).ok()??.expires_at();
         let name = format!("{} certificate", daemon.name());
@@ -174,7 +188,7 @@ fn certificates(client: &Client) -> Vec<Check> {
             true => check(
                 "ok",
                 name,
-                format!("good until {}, and renewed by itself", output::local_time(end)),
+                format!("valid until {}, and renewed automatically", output::local_time(end)),
             ),
             false => check("problem", name, "expired; join again with `anthill invite --replace`"),
         })
@@ -182,31 +196,32 @@ fn certificates(client: &Client) -> Vec<Check> {
     checks.collect()
 }
 
-fn beside_slurm(client: &Client, status: &Status) -> Vec<Check> {
-    if status.scheduler != Scheduling::Slurm {
+fn check_slurm(client: &Client, status: &Status) -> Vec<Check> {
+    if status.scheduler != SchedulerMode::Slurm {
         return Vec::new();
     }
     let followed = match &status.slurm_problem {
         Some(why) => check("problem", "slurm", why),
-        None => check("ok", "slurm", "its jobs are followed"),
+        None => check("ok", "slurm", "its jobs are being monitored"),
     };
-    let node = match &client.site {
-        Site::Enrolled(machine) => machine.node().map(|name| name.to_string()),
-        Site::Local(_) => Some(String::new()),
+    let node = match &client.deployment {
+        Deployment::Enrolled(machine) => machine.node().map(|name| name.to_string()),
+        Deployment::Local(_) => Some(String::new()),
     };
-    let layout = node.map(|node| match anthill_agent::slurm_layout(&node) {
-        Ok(Some(tier)) => check("ok", "slurm's cgroups", tier),
-        Ok(None) => {
-            check("note", "slurm's cgroups", "none found; run this again while a job runs here")
-        }
-        Err(why) => check("problem", "slurm's cgroups", why),
-    });
+    let layout =
+        node.map(|node| match anthill_executor::usage::slurm_cgroups::slurm_layout(&node) {
+            Ok(Some(tier)) => check("ok", "slurm's cgroups", tier),
+            Ok(None) => {
+                check("note", "slurm's cgroups", "none found; run this again while a job runs here")
+            }
+            Err(why) => check("problem", "slurm's cgroups", why),
+        });
     [followed].into_iter().chain(layout).collect()
 }
 
-async fn health(client: &Client) -> Result<Vec<Check>> {
-    let status: Status = client.ask(Request::Status).await?;
-    let nodes: Vec<NodeView> = client.ask(Request::Nodes).await?;
+async fn check_cluster_health(client: &Client) -> Result<Vec<Check>> {
+    let status: Status = client.request(Request::Status).await?;
+    let nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
     let collectors = status.collectors.iter().map(|collector| match &collector.problem {
         Some(why) => check("problem", &collector.name, format!("cannot store samples: {why}")),
         None if collector.state != MachineState::Up => {
@@ -249,7 +264,7 @@ async fn health(client: &Client) -> Result<Vec<Check>> {
         .map(|[a, b]| check("problem", "link", format!("down between {a} and {b}")));
     Ok([check(level, "cluster", status.verdict())]
         .into_iter()
-        .chain(beside_slurm(client, &status))
+        .chain(check_slurm(client, &status))
         .chain(links)
         .chain(collectors)
         .chain(agents)

@@ -1,19 +1,19 @@
-//! `jobs`, `job`, `wait`, and what is done to jobs.
+//! The commands that list, show, wait for and act on jobs.
 
 use std::collections::BTreeSet;
 use std::process::ExitCode;
 
+use anthill_client::client::Client;
+use anthill_client::job::summary;
+use anthill_client::terminal::output::{self, Format, local_time, note, or_dash};
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::view::{FrameworkView, JobView};
+use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobState;
-use anthill_protocol::request::{Action, Refusal, Request};
-use anthill_protocol::search::JobFilter;
+use anthill_protocol::rpc::request::{ApiError, JobAction, Request};
 use anthill_protocol::units::{format_duration, format_size};
-use anthill_protocol::view::{FrameworkView, JobView};
-use anthill_protocol::{JobId, Name, hosts};
+use anthill_protocol::{JobId, Name};
 use anyhow::{Result, bail};
-
-use super::summary;
-use crate::client::Client;
-use crate::output::{self, Format, local_time, note, or_dash};
 
 pub(super) const CSV_COLUMNS: &str = "id name user state exit_code reason nodes submitted_at started_at \
     ended_at elapsed_seconds requested.cpus_per_task requested.memory_bytes requested.time_seconds \
@@ -24,9 +24,10 @@ pub(super) const CSV_COLUMNS: &str = "id name user state exit_code reason nodes 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Folding {
     None,
-    /// Those that wait for the same reason.
+    /// Tasks that wait for the same reason share a line.
     Waiting,
-    /// Also those that ended in the same state.
+    /// Tasks that wait for the same reason share a line, and so do tasks that ended in the same
+    /// state.
     WaitingAndFinished,
 }
 
@@ -38,11 +39,12 @@ fn share_a_line(a: &JobView, b: &JobView, folding: Folding) -> bool {
     is_alike && a.state == b.state
 }
 
-/// The jobs of each line. An array's tasks are next to each other in `jobs`.
+/// Groups jobs into table lines. An array's tasks must be adjacent in `jobs`.
 fn fold(jobs: &[JobView], folding: Folding) -> Vec<Vec<&JobView>> {
     let mut lines: Vec<Vec<&JobView>> = Vec::new();
     for tasks in jobs.chunk_by(|a, b| a.id.number() == b.id.number()) {
-        // Only a line whose task could share it is searched, since each running task has its own.
+        // Search only the lines that can be shared. Each running task has its own line, so
+        // searching them all would be slow.
         let mut open_lines: Vec<usize> = Vec::new();
         for task in tasks {
             let fits = |&&line: &&usize| share_a_line(lines[line][0], task, folding);
@@ -59,7 +61,7 @@ fn fold(jobs: &[JobView], folding: Folding) -> Vec<Vec<&JobView>> {
     lines
 }
 
-/// `12`, or `12_1..40 (38)` for 38 tasks from the first to the last.
+/// Formats a line's ids: `12`, or `12_1..40 (38)` for 38 tasks between `first` and `last`.
 pub(super) fn ids(first: JobId, last: JobId, count: usize) -> String {
     if count == 1 {
         return first.to_string();
@@ -67,7 +69,8 @@ pub(super) fn ids(first: JobId, last: JobId, count: usize) -> String {
     format!("{first}..{} ({count})", last.index().unwrap_or(0))
 }
 
-/// A line of several tasks has all their nodes, and the longest time and the highest peak of any.
+/// Formats one table line. A line for several tasks shows all their nodes, the longest time and the
+/// highest peak.
 fn line(jobs: Vec<&JobView>) -> Vec<String> {
     let job = jobs[0];
     let start = job.expected_start_at.map(|at| format!("; should start by {}", local_time(at)));
@@ -106,7 +109,7 @@ fn print(jobs: &[JobView], format: Format, folding: Folding) -> Result<()> {
 pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> Result<()> {
     let folding = match (filter.array, filter.state) {
         (Some(_), _) => Folding::None,
-        // Whoever asks for the failed jobs wants to know which tasks those are.
+        // A user who filters by state, such as failed, wants to see each finished task.
         (None, Some(_)) => Folding::Waiting,
         (None, None) => Folding::WaitingAndFinished,
     };
@@ -114,53 +117,54 @@ pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> 
 }
 
 pub(super) async fn show(client: &Client, id: JobId, format: Format) -> Result<()> {
-    let job: Box<JobView> = client.ask(Request::Job(id)).await?;
+    let job: Box<JobView> = client.request(Request::Job(id)).await?;
     match format {
         Format::Json => output::json(&job),
         Format::Csv => output::csv(CSV_COLUMNS, [job]),
-        Format::Table => summary::in_full(&job),
+        Format::Table => summary::print_details(&job),
     }
 }
 
 pub(super) async fn wait(client: &Client, ids: Vec<JobId>, format: Format) -> Result<ExitCode> {
-    // A wrong id, or a cluster that is down, is reported now and not after a long wait.
+    // Report a wrong id, or a cluster that is down, now instead of after a long wait.
     for &id in &ids {
-        client.ask::<Box<JobView>>(Request::Record(id)).await?;
+        client.request::<Box<JobView>>(Request::Record(id)).await?;
     }
     let mut jobs = Vec::new();
     for id in ids {
         let job = client.wait(id, |_| {}).await?;
         if job.state != JobState::Completed {
-            note(format_args!("Job {id} {}", summary::news(&job)));
+            note(format_args!("Job {id} {}", summary::state_phrase(&job)));
         }
         jobs.push(*job);
     }
     if format != Format::Table {
-        output::unless_closed(print(&jobs, format, Folding::None))?;
+        output::ignore_closed_stdout(print(&jobs, format, Folding::None))?;
     }
     let all_completed = jobs.iter().all(|job| job.state == JobState::Completed);
     Ok(if all_completed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-pub(super) async fn act(client: &Client, action: Action, ids: Vec<JobId>) -> Result<()> {
-    let jobs: Vec<JobView> = match client.ask(Request::act(action, ids)).await {
-        Err(unknown @ Refusal::NoSuchJob(_)) if action == Action::Cancel => {
+pub(super) async fn act(client: &Client, action: JobAction, ids: Vec<JobId>) -> Result<()> {
+    let jobs: Vec<JobView> = match client.request(Request::act(action, ids)).await {
+        Err(unknown @ ApiError::NoSuchJob(_)) if action == JobAction::Cancel => {
             bail!("{unknown}, so nothing was cancelled")
         }
         answer => answer?,
     };
     for JobView { id, state, array, .. } in jobs {
-        let is_left = match action {
-            Action::Cancel => false,
-            Action::Hold | Action::Release => state != JobState::Pending && array.is_none(),
-            Action::Requeue | Action::Signal(_) => state == JobState::Pending,
+        let is_unaffected = match action {
+            JobAction::Cancel => false,
+            JobAction::Hold | JobAction::Release => state != JobState::Pending && array.is_none(),
+            JobAction::Requeue | JobAction::Signal(_) => state == JobState::Pending,
         };
         if state.is_finished() {
             note(format_args!("Job {id} had already ended as {state}."));
-        } else if is_left {
-            note(format_args!("Job {id} is {state}, so it is left as it is."));
+        } else if is_unaffected {
+            note(format_args!("Job {id} is {state}, so nothing was changed."));
         } else if state == JobState::Unreachable {
-            let what = if action == Action::Cancel { "be stopped" } else { "get that" };
+            let what =
+                if action == JobAction::Cancel { "be stopped" } else { "receive the request" };
             note(format_args!("Job {id} will {what} when its node reports again."));
         }
     }
@@ -168,9 +172,10 @@ pub(super) async fn act(client: &Client, action: Action, ids: Vec<JobId>) -> Res
 }
 
 pub(super) async fn frameworks(client: &Client, format: Format) -> Result<()> {
-    let all: Vec<FrameworkView> = client.ask(Request::Frameworks).await?;
+    let all: Vec<FrameworkView> = client.request(Request::Frameworks).await?;
     let rows = all.into_iter().map(|one| {
-        let (data, jobs) = (serde_json::json!(one), one.tasks.values());
+        let data = serde_json::json!(one);
+        let jobs = one.tasks.values();
         let jobs = if jobs.len() > 8 { format!("{} jobs", jobs.len()) } else { output::list(jobs) };
         (data, vec![one.id, one.name, one.user, one.account, local_time(one.registered_at), jobs])
     });

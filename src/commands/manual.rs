@@ -1,17 +1,19 @@
-//! `completions` and `man-pages`, which both come from the command line's own description.
+//! The `completions` and `man-pages` commands, which generate their output from the clap
+//! definitions.
 
 use std::path::Path;
 
-use anthill_protocol::disk::At;
+use anthill_client::terminal::output;
+use anthill_protocol::encoding::disk::PathContext;
 use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::cli::Cli;
-use crate::output;
 
 pub(crate) fn completions(shell: Shell) -> Result<()> {
-    // Given our output itself, it would panic when that is closed.
+    // Generate into a buffer, because `clap_complete` panics if it writes to a closed standard
+    // output.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "anthill", &mut script);
     output::save(Path::new("-"), &script)

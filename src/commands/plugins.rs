@@ -1,35 +1,36 @@
-//! `plugin`: the scripts behind reactions and findings.
+//! The `plugin` command, which manages the scripts behind reactions and findings.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anthill_client::client::Client;
+use anthill_client::terminal::output::{self, Format, note};
 use anthill_plugins::Findings;
 use anthill_plugins::reactions::{self, Fact, Reaction, is_reaction};
-use anthill_protocol::alert::{AlertView, Installed, Reactions, Replay};
-use anthill_protocol::profile::{Finding, Script, ScriptType};
-use anthill_protocol::request::{Administration, Request};
-use anthill_protocol::settings::Change;
-use anthill_protocol::{JobId, metric};
+use anthill_protocol::JobId;
+use anthill_protocol::alert::{AlertView, InstalledScript, Reactions, ReplayRequest};
+use anthill_protocol::api::profile::{Finding, Script, ScriptType};
+use anthill_protocol::config::settings::SettingsChange;
+use anthill_protocol::rpc::request::{AdminRequest, Request};
+use anthill_protocol::telemetry::metric;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
 
 use super::admin::order;
-use crate::cli::plugins::PluginCommand;
-use crate::client::Client;
-use crate::output::{self, Format, note};
+use crate::cli::monitoring::PluginCommand;
 
-/// A script that has passed its check.
-struct File {
-    /// Its file's, without the ending.
+/// A script that has been read and checked.
+struct ScriptFile {
+    /// The file's name, without its extension.
     name: String,
     source: String,
-    /// None for a finding.
+    /// The compiled reaction, or `None` if the script is a finding.
     reaction: Option<Reaction>,
 }
 
-impl File {
-    /// Where there is no such file, `path` may name a shipped reaction.
+impl ScriptFile {
+    /// Reads and checks a script. If there is no such file, `path` may name a shipped reaction.
     fn read(path: &Path) -> Result<Self> {
         let source = std::fs::read_to_string(path).or_else(|error| {
             let mut shipped = reactions::scripts(&Reactions::default()).into_iter();
@@ -44,7 +45,7 @@ impl File {
         let name = path.file_stem().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
         let reaction = match is_reaction(&source) {
             true => Some(Reaction::check(&name, &source)?),
-            false => Findings::only(&name, &source).map(|_| None)?,
+            false => Findings::single(&name, &source).map(|_| None)?,
         };
         Ok(Self { name, source, reaction })
     }
@@ -53,24 +54,26 @@ impl File {
         let file = Self::read(path)?;
         ensure!(
             file.reaction.is_some(),
-            "{} has no `fn fires`, so it is a finding; `anthill plugin check --job ID` tries one",
+            "{} has no `fn fires`, so it is a finding; `anthill plugin check --job ID` runs it \
+             on a job",
             path.display()
         );
         Ok(file)
     }
 
-    /// Those that it reads, and that `is_meant`.
-    fn metrics(&self, is_meant: impl Fn(&str) -> bool) -> Option<String> {
+    /// Lists the metrics that the script reads and `predicate` accepts, separated by commas.
+    fn metrics(&self, predicate: impl Fn(&str) -> bool) -> Option<String> {
         let all = self.reaction.iter().flat_map(Reaction::metrics);
-        all.filter(|name| is_meant(name)).reduce(|a, b| format!("{a}, {b}"))
+        all.filter(|name| predicate(name)).reduce(|a, b| format!("{a}, {b}"))
     }
 
-    /// A slip in a metric's name would otherwise be a condition that never holds.
+    /// Tells the user which of the script's metrics are not built in, since a misspelt name would
+    /// silently give a condition that never holds.
     fn note_unknown_metrics(&self) {
-        let is_ours = |name: &str| {
+        let is_built_in = |name: &str| {
             metric::built_in(name).is_some() || Fact::is_named(name) || name.starts_with("check_")
         };
-        if let Some(names) = self.metrics(|name| !is_ours(name)) {
+        if let Some(names) = self.metrics(|name| !is_built_in(name)) {
             note(format_args!(
                 "Besides built-in metrics, it reads these from sensors or jobs: {names}."
             ));
@@ -78,12 +81,17 @@ impl File {
     }
 }
 
-async fn check(client: &Client, file: File, job: Option<JobId>, format: Format) -> Result<()> {
+async fn check(
+    client: &Client,
+    file: ScriptFile,
+    job: Option<JobId>,
+    format: Format,
+) -> Result<()> {
     let Some(job) = job else {
         file.note_unknown_metrics();
         note(match file.reaction {
-            Some(_) => "It is a sound reaction. `anthill plugin test` and `replay` run it.",
-            None => "It compiles, as a finding. With --job, this also runs it.",
+            Some(_) => "It is a valid reaction. `anthill plugin test` and `replay` run it.",
+            None => "The script compiles as a finding. Add --job ID to also run it on a job.",
         });
         return Ok(());
     };
@@ -92,7 +100,7 @@ async fn check(client: &Client, file: File, job: Option<JobId>, format: Format) 
         "--job is for findings; `anthill plugin replay` tries a reaction"
     );
     let found: Vec<Finding> =
-        client.ask(Request::TryScript { kind: file.name, source: file.source, job }).await?;
+        client.request(Request::TryScript { kind: file.name, source: file.source, job }).await?;
     let rows = found
         .into_iter()
         .map(|one| (json!(one), vec![one.severity.to_string(), one.message, one.advice]));
@@ -100,10 +108,11 @@ async fn check(client: &Client, file: File, job: Option<JobId>, format: Format) 
 }
 
 fn test(paths: &[PathBuf], format: Format) -> Result<ExitCode> {
-    let (mut rows, mut failed) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut failed = 0;
     for path in paths {
-        let File { name, source, .. } = File::read_reaction(path)?;
-        for verdict in reactions::test(&name, &source, &path.with_extension("test.toml"))
+        let ScriptFile { name, source, .. } = ScriptFile::read_reaction(path)?;
+        for verdict in reactions::run_test_cases(&name, &source, &path.with_extension("test.toml"))
             .map_err(|why| anyhow!(why))?
         {
             let [expected, happened] = [&verdict.expected, &verdict.happened]
@@ -135,8 +144,8 @@ pub(super) async fn run(
     command: PluginCommand,
     format: Format,
 ) -> Result<ExitCode> {
-    let scripts = || client.ask::<Vec<Script>>(Request::Scripts);
-    let change = async |change| order(client, Administration::Change(change)).await.map(drop);
+    let scripts = || client.request::<Vec<Script>>(Request::Scripts);
+    let change = async |change| order(client, AdminRequest::Change(change)).await.map(drop);
     match command {
         PluginCommand::List => {
             let rows = scripts().await?.into_iter().map(
@@ -167,45 +176,54 @@ pub(super) async fn run(
             std::io::stdout().write_all(script.source.as_bytes())?
         }
         PluginCommand::Check { file, job } => {
-            check(client, File::read(&file)?, job, format).await?
+            check(client, ScriptFile::read(&file)?, job, format).await?
         }
         PluginCommand::Test { files } => return test(&files, format),
         PluginCommand::Replay { file, on, from, to } => {
-            let file = File::read_reaction(&file)?;
+            let file = ScriptFile::read_reaction(&file)?;
             file.note_unknown_metrics();
             if let Some(names) =
-                file.metrics(|name| Fact::is_named(name) && !Fact::is_the_nodes_own(name))
+                file.metrics(|name| Fact::is_named(name) && !Fact::is_node_local(name))
             {
-                note(format_args!("Not kept in history, and so unknown here: {names}."));
+                note(format_args!(
+                    "These metrics are not stored in history, so the replay treats them as \
+                     unknown: {names}."
+                ));
             }
-            let replay = Replay {
+            let replay = ReplayRequest {
                 name: file.name,
                 source: file.source,
                 nodes: on.unwrap_or_default(),
                 from,
                 to,
             };
-            let alerts: Vec<AlertView> = client.ask(Request::Replay(replay.into())).await?;
+            let alerts: Vec<AlertView> = client.request(Request::Replay(replay.into())).await?;
             super::alerts::print(&alerts, false, format)?
         }
         PluginCommand::Add { file, dry_run } => {
-            let file = if dry_run { File::read_reaction(&file)? } else { File::read(&file)? };
+            let file =
+                if dry_run { ScriptFile::read_reaction(&file)? } else { ScriptFile::read(&file)? };
             file.note_unknown_metrics();
             if file.reaction.is_none() {
                 note(
-                    "It has no `fn fires`, so it is a finding, which is judged on each job's page.",
+                    "It has no `fn fires`, so it is a finding, which is evaluated on each \
+                     job's page.",
                 );
             }
             change(match file.reaction {
-                Some(Reaction { is_on_agents, .. }) => Change::Reaction(
+                Some(Reaction { is_on_agents, .. }) => SettingsChange::Reaction(
                     file.name,
-                    Installed { source: file.source.into(), is_dry_run: dry_run, is_on_agents },
+                    InstalledScript {
+                        source: file.source.into(),
+                        is_dry_run: dry_run,
+                        runs_on_agents: is_on_agents,
+                    },
                 ),
-                None => Change::Script(file.name, Some(file.source)),
+                None => SettingsChange::Script(file.name, Some(file.source)),
             })
             .await?
         }
-        PluginCommand::Remove { kind } => change(Change::Script(kind, None)).await?,
+        PluginCommand::Remove { kind } => change(SettingsChange::Script(kind, None)).await?,
     }
     Ok(ExitCode::SUCCESS)
 }

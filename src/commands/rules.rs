@@ -1,69 +1,74 @@
-//! `partition`, `account`, `user` and `policy`.
+//! The `partition`, `account`, `user` and `policy` commands.
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::hosts;
-use anthill_protocol::request::{Administration, Request};
-use anthill_protocol::rota::TimeSharing;
-use anthill_protocol::rules::{Allowance, EVERYONE, QueuePolicy, RulesView, Ruling, Standing};
+use anthill_client::client::Client;
+use anthill_client::terminal::output::{self, Format, or_dash};
+use anthill_protocol::config::rules::{
+    EVERYONE, FairShareUsage, Limits, QueuePolicy, RuleChange, RulesView,
+};
+use anthill_protocol::ids::hosts;
+use anthill_protocol::job::time_sharing::TimeSharing;
+use anthill_protocol::rpc::request::{AdminRequest, Request};
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::cli::rules::{Edit, PolicyOptions, RulesCommand, TermsOptions};
-use crate::client::Client;
-use crate::output::{self, Format, or_dash};
+use crate::cli::rules::{Edit, PolicyOptions, ReservationPolicyOptions, RulesCommand};
 
-const STANDING_COLUMNS: &str = "shares max_jobs max_cpus max_gpus max_queued jobs cpus gpus queued decayed_cpu_seconds \
+const USAGE_COLUMNS: &str = "shares max_jobs max_cpus max_gpus max_queued jobs cpus gpus queued decayed_cpu_seconds \
     max_reservations max_reserved_cpu_hours";
-const STANDING_HEADER: &str = "SHARES RUNNING CPUS GPUS QUEUED USED MAY-BOOK";
+const USAGE_HEADER: &str = "SHARES RUNNING CPUS GPUS QUEUED USED MAY-BOOK";
 
 pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client) -> Result<()> {
-    use RulesCommand::{Account, Partition, Policy, User};
-    let view: Box<RulesView> = client.ask(Request::Rules).await?;
+    use crate::cli::rules::RulesCommand::{Account, Partition, Policy, User};
+    let view: Box<RulesView> = client.request(Request::Rules).await?;
     let rules = &view.rules;
     let user =
         |name: String| if name.eq_ignore_ascii_case("everyone") { EVERYONE.into() } else { name };
-    let ruling = match command {
+    let rule_change = match command {
         Partition { edit: None | Some(Edit::List) } => return partitions(&view, format),
         Account { edit: None | Some(Edit::List) } => return accounts(&view, format),
         User { edit: None | Some(Edit::List) } => return users(&view, format),
         Policy { queue, terms }
-            if (&queue, &terms) == (&PolicyOptions::default(), &TermsOptions::default()) =>
+            if (&queue, &terms)
+                == (&PolicyOptions::default(), &ReservationPolicyOptions::default()) =>
         {
             return policy(&rules.policy, format);
         }
-        Policy { queue, terms } => Ruling::Policy(terms.over(queue.over(rules.policy))),
+        Policy { queue, terms } => {
+            RuleChange::Policy(terms.applied_to(queue.applied_to(rules.policy)))
+        }
         Partition { edit: Some(Edit::Remove { name }) } => {
-            Ruling::Partition(name.to_ascii_lowercase(), None)
+            RuleChange::Partition(name.to_ascii_lowercase(), None)
         }
         Account { edit: Some(Edit::Remove { name }) } => {
-            Ruling::Account(name.to_ascii_lowercase(), None)
+            RuleChange::Account(name.to_ascii_lowercase(), None)
         }
-        User { edit: Some(Edit::Remove { name }) } => Ruling::User(user(name), None),
+        User { edit: Some(Edit::Remove { name }) } => RuleChange::User(user(name), None),
         Partition { edit: Some(Edit::Set { name, options }) } => {
             let name = name.to_ascii_lowercase();
             let mut partition = rules.partitions.get(&name).cloned().unwrap_or_default();
-            options.change(&mut partition);
-            Ruling::Partition(name, Some(partition))
+            options.apply_to(&mut partition);
+            RuleChange::Partition(name, Some(partition))
         }
         Account { edit: Some(Edit::Set { name, options }) } => {
             let name = name.to_ascii_lowercase();
             let mut account = rules.accounts.get(&name).cloned().unwrap_or_default();
-            options.change(&mut account);
-            Ruling::Account(name, Some(account))
+            options.apply_to(&mut account);
+            RuleChange::Account(name, Some(account))
         }
         User { edit: Some(Edit::Set { name, options }) } => {
             let name = user(name);
-            let mut allowance = rules.users.get(&name).copied().unwrap_or_default();
-            options.change(&mut allowance);
-            Ruling::User(name, Some(allowance))
+            let mut limits = rules.users.get(&name).copied().unwrap_or_default();
+            options.apply_to(&mut limits);
+            RuleChange::User(name, Some(limits))
         }
     };
-    super::admin::order(client, Administration::Rule(ruling)).await.map(drop)
+    super::admin::order(client, AdminRequest::Rule(rule_change)).await.map(drop)
 }
 
-/// One object with the fields of all.
+/// Merges several JSON objects into one.
 fn merged<const N: usize>(parts: [Value; N]) -> Value {
     parts
         .iter()
@@ -77,20 +82,20 @@ fn or_all(names: String) -> String {
     if names.is_empty() { "all".into() } else { names }
 }
 
-fn listed(names: &BTreeSet<String>) -> String {
+fn join_names(names: &BTreeSet<String>) -> String {
     names.iter().cloned().collect::<Vec<_>>().join(",")
 }
 
-fn lasting(seconds: u64) -> String {
+fn format_seconds(seconds: u64) -> String {
     format_duration(seconds as f64)
 }
 
 fn partitions(view: &RulesView, format: Format) -> Result<()> {
     let rows = view.rules.partitions.iter().map(|(name, one)| {
-        let (row, accounts) =
-            (merged([json!({ "name": name }), json!(one)]), listed(&one.accounts));
+        let row = merged([json!({ "name": name }), json!(one)]);
+        let accounts = join_names(&one.accounts);
         let access = [
-            listed(&one.users),
+            join_names(&one.users),
             if accounts.is_empty() { accounts } else { format!("accounts {accounts}") },
         ];
         let cells = vec![
@@ -98,13 +103,13 @@ fn partitions(view: &RulesView, format: Format) -> Result<()> {
             or_all(hosts::fold(&one.nodes)),
             one.tier.to_string(),
             row["preemption"].as_str().unwrap_or_default().into(),
-            or_dash(one.default_time_seconds.or(one.max_time_seconds).map(lasting)),
+            or_dash(one.default_time_seconds.or(one.max_time_seconds).map(format_seconds)),
             or_dash(one.default_memory_per_cpu_bytes.map(format_size)),
-            or_dash(one.max_time_seconds.map(lasting)),
+            or_dash(one.max_time_seconds.map(format_seconds)),
             or_dash(one.max_nodes),
             or_dash(one.max_cpus),
             or_all(access.join(" ").trim().into()),
-            or_dash(one.time_sharing.is_on().then(|| {
+            or_dash(one.time_sharing.is_enabled().then(|| {
                 let TimeSharing { jobs_per_cpu, slice_ms, local_percent, .. } = one.time_sharing;
                 match row["time_sharing"]["coscheduling"].as_str().unwrap_or_default() {
                     "none" => format!("{jobs_per_cpu} a CPU"),
@@ -126,47 +131,44 @@ fn partitions(view: &RulesView, format: Format) -> Result<()> {
     )
 }
 
-fn standing(
-    name: &str,
-    allowance: &Allowance,
-    standing: Option<&Standing>,
-) -> (Value, Vec<String>) {
-    let Standing { held, decayed_cpu_seconds } = standing.copied().unwrap_or_default();
+/// Builds the JSON row and table cells for one user's or account's limits and usage.
+fn usage_row(name: &str, limits: &Limits, usage: Option<&FairShareUsage>) -> (Value, Vec<String>) {
+    let FairShareUsage { held, decayed_cpu_seconds } = usage.copied().unwrap_or_default();
     let of = |held: u64, most: Option<u32>| {
         most.map_or(held.to_string(), |most| format!("{held} of {most}"))
     };
-    let shares = allowance.shares.unwrap_or(1);
+    let shares = limits.shares.unwrap_or(1);
     let cells = vec![
         name.to_owned(),
         shares.to_string(),
-        of(held.jobs.into(), allowance.max_jobs),
-        of(held.cpus, allowance.max_cpus),
-        of(held.gpus, allowance.max_gpus),
-        of(held.queued.into(), allowance.max_queued),
+        of(held.jobs.into(), limits.max_jobs),
+        of(held.cpus, limits.max_cpus),
+        of(held.gpus, limits.max_gpus),
+        of(held.queued.into(), limits.max_queued),
         format!("{:.1} CPU-h", decayed_cpu_seconds / 3600.0),
         output::list(
             [
-                allowance.max_reservations.map(|most| format_count(most, "reservation")),
-                allowance.max_reserved_cpu_hours.map(|most| format!("{most} CPU-h")),
+                limits.max_reservations.map(|most| format_count(most, "reservation")),
+                limits.max_reserved_cpu_hours.map(|most| format!("{most} CPU-h")),
             ]
             .into_iter()
             .flatten(),
         ),
     ];
     let rest = json!({"shares": shares, "decayed_cpu_seconds": decayed_cpu_seconds});
-    (merged([json!({ "name": name }), json!(allowance), json!(held), rest]), cells)
+    (merged([json!({ "name": name }), json!(limits), json!(held), rest]), cells)
 }
 
 fn accounts(view: &RulesView, format: Format) -> Result<()> {
     let rows = view.rules.accounts.iter().map(|(name, account)| {
-        let (row, mut cells) = standing(name, &account.allowance, view.accounts.get(name));
-        cells.push(or_all(listed(&account.users)));
+        let (row, mut cells) = usage_row(name, &account.allowance, view.accounts.get(name));
+        cells.push(or_all(join_names(&account.users)));
         (merged([row, json!({ "users": account.users })]), cells)
     });
     output::rows(
         format,
-        &format!("name {STANDING_COLUMNS} users"),
-        &format!("NAME {STANDING_HEADER} USERS"),
+        &format!("name {USAGE_COLUMNS} users"),
+        &format!("NAME {USAGE_HEADER} USERS"),
         rows,
     )
 }
@@ -174,18 +176,13 @@ fn accounts(view: &RulesView, format: Format) -> Result<()> {
 fn users(RulesView { rules, users, .. }: &RulesView, format: Format) -> Result<()> {
     let names: BTreeSet<&String> = rules.users.keys().chain(users.keys()).collect();
     let rows = names.into_iter().map(|name| {
-        standing(
+        usage_row(
             if name == EVERYONE { "everyone" } else { name },
-            &rules.allowance_of(name),
+            &rules.limits_of(name),
             users.get(name),
         )
     });
-    output::rows(
-        format,
-        &format!("name {STANDING_COLUMNS}"),
-        &format!("NAME {STANDING_HEADER}"),
-        rows,
-    )
+    output::rows(format, &format!("name {USAGE_COLUMNS}"), &format!("NAME {USAGE_HEADER}"), rows)
 }
 
 fn policy(policy: &QueuePolicy, format: Format) -> Result<()> {
@@ -193,17 +190,17 @@ fn policy(policy: &QueuePolicy, format: Format) -> Result<()> {
         ("policy", json!(policy.algorithm).as_str().unwrap_or_default().to_owned()),
         ("size-weight", policy.size_weight.to_string()),
         ("fair-share-weight", policy.fair_share_weight.to_string()),
-        ("ageing", lasting(policy.ageing_seconds)),
-        ("overdue", lasting(policy.overdue_seconds)),
-        ("half-life", lasting(policy.half_life_seconds)),
+        ("ageing", format_seconds(policy.ageing_seconds)),
+        ("overdue", format_seconds(policy.overdue_seconds)),
+        ("half-life", format_seconds(policy.half_life_seconds)),
         ("by-kind", if policy.places_by_kind { "on" } else { "off" }.into()),
         ("enforcement", json!(policy.enforcement).as_str().unwrap_or_default().to_owned()),
-        ("warning", lasting(policy.warning_seconds)),
-        ("no-show", policy.no_show_seconds.map_or("none".into(), lasting)),
-        ("reminder", policy.reminder_seconds.map_or("none".into(), lasting)),
-        ("max-reservation", policy.max_reservation_seconds.map_or("none".into(), lasting)),
-        ("booking-horizon", policy.booking_horizon_seconds.map_or("none".into(), lasting)),
-        ("offer-timeout", lasting(policy.offer_seconds)),
+        ("warning", format_seconds(policy.warning_seconds)),
+        ("no-show", policy.no_show_seconds.map_or("none".into(), format_seconds)),
+        ("reminder", policy.reminder_seconds.map_or("none".into(), format_seconds)),
+        ("max-reservation", policy.max_reservation_seconds.map_or("none".into(), format_seconds)),
+        ("booking-horizon", policy.booking_horizon_seconds.map_or("none".into(), format_seconds)),
+        ("offer-timeout", format_seconds(policy.offer_seconds)),
     ];
     output::record(format, policy, "SETTING VALUE", rows)
 }

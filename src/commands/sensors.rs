@@ -1,17 +1,17 @@
-//! `sensors`.
+//! The `sensors` command.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anthill_protocol::metric::Kind;
+use anthill_client::client::Client;
+use anthill_client::terminal::output::{self, Format, note};
+use anthill_protocol::telemetry::metric::MetricKind;
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use crate::client::Client;
-use crate::output::{self, Format, note};
-
-/// Fails if an added sensor does.
+/// Reads this machine's sensors once and prints their values. The exit status is a failure if an
+/// added sensor failed.
 pub(super) fn sensors(client: &Client, root: Option<PathBuf>, format: Format) -> Result<ExitCode> {
     for root in root.iter() {
         ensure!(
@@ -20,9 +20,10 @@ pub(super) fn sensors(client: &Client, root: Option<PathBuf>, format: Format) ->
             root.display()
         );
     }
-    let reading = anthill_agent::read_once(root.as_deref(), vec![client.plugins_dir()]);
+    let reading = anthill_agent::read_sensors_once(root.as_deref(), vec![client.plugins_dir()]);
     let rows = reading.sample.values.iter().map(|(key, stored)| {
-        let (value, is_total) = (key.value(*stored), key.kind == Kind::Counter);
+        let value = key.value(*stored);
+        let is_total = key.kind == MetricKind::Counter;
         let labels: BTreeMap<_, _> = key.labels.iter().cloned().collect();
         let shown: Vec<String> =
             labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
@@ -33,7 +34,7 @@ pub(super) fn sensors(client: &Client, root: Option<PathBuf>, format: Format) ->
         ];
         (json!({"metric": key.metric, "labels": labels, "value": value, "total": is_total}), cells)
     });
-    output::unless_closed(output::rows(
+    output::ignore_closed_stdout(output::rows(
         format,
         "metric labels value total",
         "METRIC VALUE LABELS",

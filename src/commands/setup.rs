@@ -1,30 +1,33 @@
-//! `init` and `join`, which enrol this machine.
+//! The `init` and `join` commands, which enrol this machine.
 
 use std::io::Read;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::link::{self, Authority, SocketType, Ticket};
+use anthill_client::deployment::machine::{self, Daemon, Machine};
+use anthill_client::deployment::pid_lock;
+use anthill_client::terminal::output::note;
 use anthill_protocol::{Address, Name, RandomId, Role, https_url};
-use anthill_scheduler_bridge::folder;
+use anthill_scheduler_bridge::cluster::data_dir;
+use anthill_transport::link::{self, JoinToken, SocketType};
+use anthill_transport::tls::authority::Authority;
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::cli::admin::Place;
-use crate::daemon::{collector, pid_lock};
-use crate::machine::{self, Daemon, Machine};
-use crate::output::note;
+use crate::cli::admin::MachineOptions;
+use crate::daemon::collector;
 
 const MAX_INVITATION_BYTES: u64 = 1 << 20;
-const START_DEADLINE: Duration = Duration::from_secs(30);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Where others will reach this collector and its pages. `former` is where they did.
-pub(super) fn reachable_at(
+/// Returns the address and the web URL at which others will reach this collector. `former` holds
+/// its previous ones, when restoring.
+pub(super) fn advertised_addresses(
     machine: &Machine,
-    place: &Place,
+    options: &MachineOptions,
     former: Option<(Address, String)>,
 ) -> Result<(Address, String)> {
     let config = &machine.config.collector;
-    let (address, url) = match (&place.address, former) {
+    let (address, url) = match (&options.address, former) {
         (Some(address), _) => (address.clone(), None),
         (None, Some((address, url))) => (address, Some(url)),
         (None, None) => {
@@ -45,7 +48,7 @@ pub(super) fn reachable_at(
         "--address is where others reach this collector, so it cannot be {}",
         address.host
     );
-    // Found out now, before the cluster counts on this collector.
+    // Check that the ports are free now, before the cluster depends on this collector.
     let listen = config.listen.unwrap_or_else(|| collector::default_listen(&address));
     let pages = config.pages.unwrap_or(listen);
     for (kind, name, at) in [(SocketType::DGRAM, "UDP", listen), (SocketType::STREAM, "TCP", pages)]
@@ -56,12 +59,12 @@ pub(super) fn reachable_at(
                 at.port()
             )
         };
-        if !machine.runs(Daemon::Collector) {
+        if !machine.is_running(Daemon::Collector) {
             link::bound_socket(at, kind).with_context(unavailable)?;
         }
     }
     let port = config.pages.map_or(address.port, |pages| pages.port());
-    let url = place
+    let url = options
         .url
         .clone()
         .or(url)
@@ -69,7 +72,7 @@ pub(super) fn reachable_at(
     Ok((address, https_url(&url, port)))
 }
 
-/// Starts the daemon, or says how to.
+/// Starts the daemon under systemd, or tells the user how to start it.
 pub(super) async fn start(machine: &Machine, daemon: Daemon, wanted: bool) -> Result<()> {
     let name = daemon.name();
     machine.write_config()?;
@@ -79,9 +82,9 @@ pub(super) async fn start(machine: &Machine, daemon: Daemon, wanted: bool) -> Re
     }
     machine.start(daemon)?;
     let since = Instant::now();
-    while anthill_agent::socket::connect(&machine.dir(daemon)).await.is_err() {
+    while anthill_agent::connection::local_socket::connect(&machine.dir(daemon)).await.is_err() {
         ensure!(
-            since.elapsed() < START_DEADLINE,
+            since.elapsed() < START_TIMEOUT,
             "the {name} has not started; see `journalctl -u anthill-{name}`"
         );
         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -94,13 +97,14 @@ pub(super) fn check_unused(machine: &Machine) -> Result<()> {
     let dir = machine.dir(Daemon::Collector);
     ensure!(
         !dir.join("data").exists() && machine.credentials(Daemon::Collector)?.is_none(),
-        "this machine has a collector already; to start afresh, stop it and move {} away",
+        "this machine has a collector already; to start again, stop it and move {} away",
         dir.display()
     );
     Ok(())
 }
 
-/// A machine's collector and agent belong to one cluster.
+/// Fails if a daemon on this machine belongs to another cluster, since the collector and the agent
+/// must share one.
 pub(super) fn check_cluster(machine: &Machine, cluster: &Name) -> Result<()> {
     for daemon in [Daemon::Collector, Daemon::Agent] {
         if machine.credentials(daemon)?.is_some_and(|held| held.identity.cluster != *cluster) {
@@ -115,16 +119,22 @@ pub(super) fn check_cluster(machine: &Machine, cluster: &Name) -> Result<()> {
     Ok(())
 }
 
-pub(super) async fn init(place: Place) -> Result<()> {
-    let (machine, cluster) = (Machine::find_own()?, RandomId::generate().to_string().parse()?);
+pub(super) async fn init(options: MachineOptions) -> Result<()> {
+    let machine = Machine::find_privileged()?;
+    let cluster = RandomId::generate().to_string().parse()?;
     check_unused(&machine)?;
-    machine.check_startable(!place.no_start)?;
+    machine.check_startable(!options.no_start)?;
     check_cluster(&machine, &cluster)?;
-    let name = place.name.clone().map_or_else(machine::host_name, Ok)?;
-    let (address, url) = reachable_at(&machine, &place, None)?;
+    let name = options.name.clone().map_or_else(machine::host_name, Ok)?;
+    let (address, url) = advertised_addresses(&machine, &options, None)?;
     let dir = machine.prepare(Daemon::Collector)?;
     let lock = pid_lock::hold(&dir)?;
-    folder::found(&dir, &Authority::generate(cluster)?, &name, (address.clone(), url.clone()))?;
+    data_dir::bootstrap(
+        &dir,
+        &Authority::generate(cluster)?,
+        &name,
+        (address.clone(), url.clone()),
+    )?;
     drop(lock);
     note(format_args!("Created a cluster, with {name} as its collector at {address}."));
     if url.starts_with("https://") && machine.config.collector.certificate.is_none() {
@@ -132,64 +142,68 @@ pub(super) async fn init(place: Place) -> Result<()> {
             "Its pages are at {url}. `anthill ca` prints the certificate for browsers and scripts to trust."
         ));
     }
-    start(&machine, Daemon::Collector, !place.no_start).await?;
+    start(&machine, Daemon::Collector, !options.no_start).await?;
     note(
         "Then add machines with `anthill invite NAME`, and two more collectors with `--role collector`.",
     );
     Ok(())
 }
 
-fn read_ticket(words: &[String]) -> Result<Ticket> {
+fn read_join_token(words: &[String]) -> Result<JoinToken> {
     let path = match words {
         [word] if word == "-" || Path::new(word).exists() => Path::new(word),
         _ => return Ok(words.concat().parse()?),
     };
     let mut bytes = Vec::new();
-    let read = crate::input::open(path)
+    let read = anthill_client::terminal::input::open(path)
         .and_then(|file| file.take(MAX_INVITATION_BYTES).read_to_end(&mut bytes));
     read.with_context(|| format!("cannot read {}", path.display()))?;
     Ok(String::from_utf8_lossy(&bytes).parse()?)
 }
 
-pub(super) async fn join(invitation: &[String], place: Place) -> Result<()> {
-    let (machine, mut ticket) = (Machine::find_own()?, read_ticket(invitation)?);
-    let (role, guest) = (ticket.role, ticket.guest.identity.clone());
+pub(super) async fn join(invitation: &[String], options: MachineOptions) -> Result<()> {
+    let machine = Machine::find_privileged()?;
+    let mut token = read_join_token(invitation)?;
+    let role = token.role;
+    let invitee = token.guest.identity.clone();
     let daemon = if role == Role::Collector { Daemon::Collector } else { Daemon::Agent };
-    let name = match place.name.clone() {
+    let name = match options.name.clone() {
         Some(name) => name,
-        None if ticket.is_diskless => {
+        None if token.is_diskless => {
             machine.config.agent.name.clone().map_or_else(machine::host_name, Ok)?
         }
-        None => guest.machine,
+        None => invitee.machine,
     };
-    check_cluster(&machine, &guest.cluster)?;
+    check_cluster(&machine, &invitee.cluster)?;
     if let Some(held) = machine.credentials(daemon)?.filter(|held| held.identity.machine != name) {
-        let (former, dir) = (held.identity.machine, machine.dir(daemon));
+        let former = held.identity.machine;
+        let dir = machine.dir(daemon);
         bail!(
             "this machine has joined as {former}; to join as {name}, move {} away first",
             dir.display()
         );
     }
     ensure!(
-        daemon == Daemon::Collector || (place.address.is_none() && place.url.is_none()),
+        daemon == Daemon::Collector || (options.address.is_none() && options.url.is_none()),
         "this invitation is for a {role}, and only a collector has an --address or a --url"
     );
-    // All that could stop us comes before the invitation is used up.
+    // Make every check that could fail before the invitation is used up.
     machine.check_stoppable(daemon)?;
-    machine.check_startable(!place.no_start)?;
-    let at =
-        (daemon == Daemon::Collector).then(|| reachable_at(&machine, &place, None)).transpose()?;
+    machine.check_startable(!options.no_start)?;
+    let at = (daemon == Daemon::Collector)
+        .then(|| advertised_addresses(&machine, &options, None))
+        .transpose()?;
     let dir = machine.prepare(daemon)?;
-    ticket.collectors.extend(machine.config.agent.collectors.iter().cloned());
-    let (credentials, welcome) = ticket.redeem(name.clone(), at).await?;
+    token.collectors.extend(machine.config.agent.collectors.iter().cloned());
+    let (credentials, response) = token.redeem(name.clone(), at).await?;
 
     machine.stop(daemon)?;
     let lock = pid_lock::hold(&dir)?;
-    match welcome.secrets {
-        Some((authority, settings)) => folder::enrol(&dir, &credentials, &authority, &settings)?,
-        None => machine.enrol_agent(&credentials, &welcome.roster)?,
+    match response.secrets {
+        Some((authority, settings)) => data_dir::enrol(&dir, &credentials, &authority, &settings)?,
+        None => machine.enrol_agent(&credentials, &response.roster)?,
     }
     drop(lock);
     note(format_args!("This machine has joined as the {role} {name}."));
-    start(&machine, daemon, !place.no_start).await
+    start(&machine, daemon, !options.no_start).await
 }

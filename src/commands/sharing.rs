@@ -1,29 +1,29 @@
-//! `sharing`, which talks to this machine's own agent and not to the cluster.
+//! The `sharing` command, which talks to this machine's own agent instead of the cluster.
 
 use std::path::PathBuf;
 
-use anthill_agent::owner;
+use anthill_agent::workstation;
+use anthill_client::client::{Client, Deployment};
+use anthill_client::deployment::machine::Daemon;
+use anthill_client::terminal::output::{self, Format, local_time};
 use anthill_protocol::Name;
-use anthill_protocol::owner::{Sharing, Terms};
+use anthill_protocol::config::workstation::{SharingStatus, SharingTerms};
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::cli::sharing::{Change, SharingOptions};
-use crate::client::{Client, Site};
-use crate::machine::Daemon;
-use crate::output::{self, Format, local_time};
+use crate::cli::sharing::{SharingCommand, SharingOptions};
 
 const COLUMNS: &str = "node recalled owner_cpu_cores spare_cpus spare_memory_bytes jobs hours \
     reserve_bytes busy_cores quiet_seconds patience_seconds paused resumes_at";
 
-/// Each of this machine's agents, with its node's name.
+/// Returns the node name and directory of each agent on this machine.
 pub(super) fn agents(client: &Client) -> Vec<(String, PathBuf)> {
     let named = |dir: PathBuf| (dir.file_name().unwrap_or_default().display().to_string(), dir);
-    match &client.site {
-        Site::Local(cluster) => cluster.node_dirs().map(named).collect(),
-        Site::Enrolled(machine) => Vec::from_iter(
+    match &client.deployment {
+        Deployment::Local(cluster) => cluster.node_dirs().map(named).collect(),
+        Deployment::Enrolled(machine) => Vec::from_iter(
             machine.node().map(|name| (name.to_string(), machine.dir(Daemon::Agent))),
         ),
     }
@@ -34,18 +34,22 @@ pub(super) async fn sharing(
     SharingOptions { change, node }: SharingOptions,
     format: Format,
 ) -> Result<()> {
-    let unheard = match client.local() {
+    let not_running = match client.local() {
         Some(_) => "no workstation is running here; start one with `anthill up --workstation`",
         None => "this machine is not enrolled as a workstation, or its agent is not running",
     };
-    let (mut agents, mut all) = (agents(client), Vec::new());
-    ensure!(!agents.is_empty(), unheard);
+    let mut agents = agents(client);
+    let mut all = Vec::new();
+    ensure!(!agents.is_empty(), not_running);
     agents.retain(|(name, _)| node.as_ref().map(Name::as_str).is_none_or(|node| node == name));
     ensure!(!agents.is_empty(), "this machine has no such node");
     for (name, dir) in agents {
-        let mut sharing = owner::ask(&dir, None).await.ok().context(unheard)??;
+        let mut sharing =
+            workstation::request_sharing(&dir, None).await.ok().context(not_running)??;
         if let Some(change) = change.clone() {
-            sharing = owner::ask(&dir, Some(&changed(sharing.terms, change)?)).await??;
+            sharing =
+                workstation::request_sharing(&dir, Some(&apply_change(sharing.terms, change)?))
+                    .await??;
         }
         all.push((name, sharing));
     }
@@ -54,26 +58,29 @@ pub(super) async fn sharing(
         Format::Json => output::json(&data()),
         Format::Csv => output::csv(COLUMNS, data()),
         Format::Table => {
-            let blocks: Vec<_> = all.iter().map(|(name, one)| lines(name, one)).collect();
+            let blocks: Vec<_> = all.iter().map(|(name, one)| table_rows(name, one)).collect();
             output::aligned(std::io::stdout(), blocks.join(&Vec::new()))
         }
     }
 }
 
-fn changed(mut terms: Terms, change: Change) -> Result<Terms> {
+fn apply_change(mut terms: SharingTerms, change: SharingCommand) -> Result<SharingTerms> {
     match change {
-        Change::Pause { seconds } => {
+        SharingCommand::Pause { seconds } => {
             let end =
                 seconds.map(|n| Timestamp::now().checked_add(std::time::Duration::from_secs(n)));
             (terms.is_paused, terms.resumes_at) = (true, end.transpose()?);
         }
-        Change::Resume => (terms.is_paused, terms.resumes_at) = (false, None),
-        Change::Set(options) => options.change(&mut terms),
+        SharingCommand::Resume => (terms.is_paused, terms.resumes_at) = (false, None),
+        SharingCommand::Set(options) => options.apply_to(&mut terms),
     }
     Ok(terms)
 }
 
-fn data(name: &str, Sharing { terms, spare, reserve_bytes, jobs, .. }: &Sharing) -> Value {
+fn data(
+    name: &str,
+    SharingStatus { terms, spare, reserve_bytes, jobs, .. }: &SharingStatus,
+) -> Value {
     let hundredths = |cores: f32| (f64::from(cores) * 100.0).round() / 100.0;
     json!({
         "node": name,
@@ -92,14 +99,16 @@ fn data(name: &str, Sharing { terms, spare, reserve_bytes, jobs, .. }: &Sharing)
     })
 }
 
-fn lines(
+fn table_rows(
     name: &str,
-    Sharing { terms, spare, reserve_bytes, jobs, .. }: &Sharing,
+    SharingStatus { terms, spare, reserve_bytes, jobs, .. }: &SharingStatus,
 ) -> Vec<Vec<String>> {
     let until = terms.resumes_at.map(|at| format!(" until {}", local_time(at))).unwrap_or_default();
-    let (cpus, memory) = (format_count(spare.cpus, "CPU"), format_size(spare.memory_bytes));
-    let busy =
-        terms.busy_cores.map_or("more than jobs leave".into(), |cores| format!("{cores} CPUs"));
+    let cpus = format_count(spare.cpus, "CPU");
+    let memory = format_size(spare.memory_bytes);
+    let busy = terms
+        .busy_cores
+        .map_or("more CPUs than the jobs leave free".into(), |cores| format!("{cores} CPUs"));
     let [quiet, patience] =
         [terms.quiet_seconds, terms.patience_seconds].map(|n| format_duration(n as f64));
     let rows = [
@@ -119,9 +128,9 @@ fn lines(
         ),
         ("Hours", terms.hours.to_string()),
         ("Reserve", format!("{} of memory", format_size(*reserve_bytes))),
-        ("Busy", format!("jobs stop when you use {busy}")),
-        ("Quiet", format!("they go on {quiet} after you use less")),
-        ("Patience", format!("they leave after being stopped for {patience}")),
+        ("Busy", format!("jobs are suspended when you use {busy}")),
+        ("Quiet", format!("jobs resume {quiet} after your use drops")),
+        ("Patience", format!("jobs are evicted after being suspended for {patience}")),
     ];
     rows.map(|(name, value)| vec![name.into(), value]).into()
 }

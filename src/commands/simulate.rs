@@ -1,28 +1,29 @@
-//! `simulate`: reads a trace, and prints how the scheduler would have done.
+//! The `simulate` command, which replays a trace and prints how the scheduler would have performed.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::path::Path;
 
-use anthill_protocol::rules::QueuePolicy;
+use anthill_client::terminal::output::{self, Format, note, or_dash};
+use anthill_client::terminal::progress;
+use anthill_protocol::config::rules::QueuePolicy;
 use anthill_protocol::units::{format_count, format_duration};
-use anthill_scheduler::{Replay, Trace, TracedJob};
+use anthill_scheduler::{Trace, TraceReplay, TracedJob};
 use anyhow::{Context, Result, ensure};
 use flate2::bufread::MultiGzDecoder;
 
 use crate::cli::rules::Simulate;
-use crate::output::{self, Format, note, or_dash};
-use crate::progress;
 
 const MAX_LINE_BYTES: usize = 1 << 16;
 const MAX_LINES: usize = 20_000_000;
 
-fn read(path: &Path) -> Result<Trace> {
+fn read_trace(path: &Path) -> Result<Trace> {
     let mut file = BufReader::new(progress::reading("Reading", path)?);
     let is_gzipped = file.fill_buf()?.starts_with(b"\x1f\x8b");
     let file: Box<dyn Read> =
         if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    let (mut bytes, mut trace) = (BufReader::new(file).bytes().peekable(), Trace::default());
+    let mut bytes = BufReader::new(file).bytes().peekable();
+    let mut trace = Trace::default();
     let mut line = Vec::new();
     for number in 1..=MAX_LINES {
         line.clear();
@@ -43,7 +44,7 @@ fn read(path: &Path) -> Result<Trace> {
     anyhow::bail!("it has over {MAX_LINES} lines")
 }
 
-fn write(path: &Path, replay: &Replay, processors: u32) -> std::io::Result<()> {
+fn write_replay(path: &Path, replay: &TraceReplay, processors: u32) -> std::io::Result<()> {
     let mut file = BufWriter::new(File::create(path)?);
     writeln!(file, "; Note: replayed by anthill simulate\n; MaxProcs: {processors}")?;
     for (job, wait) in &replay.waits {
@@ -67,23 +68,25 @@ pub(crate) fn simulate(
     Simulate { trace: path, procs, policy, output }: Simulate,
     format: Format,
 ) -> Result<()> {
-    let place = |path: &Path| path.canonicalize().ok();
+    let canonical = |path: &Path| path.canonicalize().ok();
     ensure!(
-        output.as_deref().and_then(place).is_none_or(|output| Some(output) != place(&path)),
+        output.as_deref().and_then(canonical).is_none_or(|output| Some(output) != canonical(&path)),
         "that would overwrite the trace, so give -o another file"
     );
-    let trace = read(&path).with_context(|| format!("cannot read the trace {}", path.display()))?;
+    let trace =
+        read_trace(&path).with_context(|| format!("cannot read the trace {}", path.display()))?;
     let processors = procs
         .or(trace.processors)
         .context("the trace's header has no MaxProcs, so give --procs")?;
-    let replaying = progress::waiting("Replaying");
-    let replay = anthill_scheduler::replay(trace, processors, policy.over(QueuePolicy::default()))?;
+    let replaying = progress::spinner("Replaying");
+    let replay =
+        anthill_scheduler::replay(trace, processors, policy.applied_to(QueuePolicy::default()))?;
     drop(replaying);
     for (why, count) in &replay.skipped {
         note(format_args!("Skipped {} {why}.", format_count(*count as u64, "job")));
     }
     if let Some(path) = output {
-        write(&path, &replay, processors)
+        write_replay(&path, &replay, processors)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     let scores = replay.scores();

@@ -1,22 +1,25 @@
-//! `status` and `nodes`.
+//! The `status` and `nodes` commands.
 
 use std::io::{self, Write};
 
-use anthill_protocol::request::Request;
-use anthill_protocol::status::{CollectorStatus, NodeStatus, Status};
+use anthill_client::client::Client;
+use anthill_client::terminal::output::{self, Format, list, or_dash};
+use anthill_protocol::api::status::{CollectorStatus, NodeStatus, Status};
+use anthill_protocol::api::view::NodeView;
+use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{format_duration, format_size};
-use anthill_protocol::view::NodeView;
 use anyhow::Result;
 use serde_json::json;
 
-use crate::client::Client;
-use crate::output::{self, Format, list, or_dash};
-
 pub(super) async fn status(client: &Client, format: Format) -> Result<()> {
-    let mut status: Status = client.ask(Request::Status).await?;
+    let mut status: Status = client.request(Request::Status).await?;
     if let Some(cluster) = client.local() {
-        status.collectors.iter_mut().for_each(|one| one.pid = cluster.pid_of(one.name.as_str()));
-        status.nodes.iter_mut().for_each(|one| one.pid = cluster.pid_of(one.name.as_str()));
+        for one in status.collectors.iter_mut() {
+            one.pid = cluster.pid_of(one.name.as_str());
+        }
+        for one in status.nodes.iter_mut() {
+            one.pid = cluster.pid_of(one.name.as_str());
+        }
     }
     let Status { collectors, nodes, .. } = &status;
     match format {
@@ -26,11 +29,11 @@ pub(super) async fn status(client: &Client, format: Format) -> Result<()> {
              voter replication_lag_seconds decisions_behind disk_bytes disk_budget_bytes version",
             collectors.iter().map(|one| json!(one)).chain(nodes.iter().map(|one| json!(one))),
         ),
-        Format::Table => in_words(&status, client.local().is_some()),
+        Format::Table => print_tables(&status, client.local().is_some()),
     }
 }
 
-fn in_words(status: &Status, with_pids: bool) -> Result<()> {
+fn print_tables(status: &Status, with_pids: bool) -> Result<()> {
     let row = |cells: Vec<String>, pid: Option<u32>| {
         cells.into_iter().chain(with_pids.then(|| or_dash(pid))).collect()
     };
@@ -41,8 +44,9 @@ fn in_words(status: &Status, with_pids: bool) -> Result<()> {
             None => format_size(used),
         });
         let lag = or_dash(one.replication_lag_seconds.map(format_duration));
-        let (name, state, role) =
-            (one.name.to_string(), one.state.to_string(), status.role_of(one).into());
+        let name = one.name.to_string();
+        let state = one.state.to_string();
+        let role = status.role_of(one).into();
         row(
             vec![
                 name,
@@ -62,7 +66,8 @@ fn in_words(status: &Status, with_pids: bool) -> Result<()> {
             0 => "0".into(),
             _ => format!("{samples} ({})", format_size(bytes)),
         });
-        let (name, state) = (one.name.to_string(), one.state.to_string());
+        let name = one.name.to_string();
+        let state = one.state.to_string();
         row(
             vec![
                 name,
@@ -93,7 +98,7 @@ fn in_words(status: &Status, with_pids: bool) -> Result<()> {
 }
 
 pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
-    let nodes: Vec<NodeView> = client.ask(Request::Nodes).await?;
+    let nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
     let cores = |cores: Option<f64>| or_dash(cores.map(|cores| format!("{cores:.2}")));
     match format {
         Format::Json => output::json(&nodes),

@@ -1,48 +1,50 @@
-//! `top`: the nodes and the queue, drawn again each second.
+//! The `top` command, which redraws the nodes and the queue every second.
 
 use std::cmp::Reverse;
 use std::io::{self, IsTerminal, Read, Write};
 use std::time::Duration;
 
+use anthill_client::client::Client;
+use anthill_client::job::step::RawTerminal;
+use anthill_client::job::summary;
+use anthill_client::terminal::output::{self, Format, local_time, or_dash};
+use anthill_protocol::api::listing::{QueueQuery, QueueView};
+use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
+use anthill_protocol::api::view::{JobView, MachineState, NodeView};
 use anthill_protocol::job::JobState;
-use anthill_protocol::listing::{QueueQuery, QueueView};
-use anthill_protocol::request::Request;
-use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
+use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{format_count, format_duration, format_size};
-use anthill_protocol::view::{JobView, MachineState, NodeView};
 use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::step::RawTerminal;
-use super::{jobs, summary};
-use crate::client::Client;
+use super::jobs;
 use crate::daemon::stop_signal;
-use crate::output::{self, Format, local_time, or_dash};
 
 const BAR_CELLS: usize = 20;
-/// To the alternate screen without a cursor or wrapping, and back.
-const ENTER: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
-const LEAVE: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
+/// Switches to the alternate screen, hides the cursor and turns off wrapping. `LEAVE_SCREEN` undoes
+/// this.
+const ENTER_SCREEN: &str = "\x1b[?1049h\x1b[?25l\x1b[?7l";
+const LEAVE_SCREEN: &str = "\x1b[?7h\x1b[?25h\x1b[?1049l";
 
 type View = (Vec<NodeView>, QueueView);
 
-/// Those that need attention or are busiest come first.
+/// Fetches the nodes, with those that need attention or are busiest first.
 async fn nodes(client: &Client) -> Result<Vec<NodeView>> {
-    let mut nodes: Vec<NodeView> = client.ask(Request::Nodes).await?;
+    let mut nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
     nodes.sort_by_key(|node| {
         (!node.avoided, Reverse(node.cpu_used_cores.unwrap_or(0.0).round() as u32))
     });
     Ok(nodes)
 }
 
-/// With up to `limit` rows each of running and of waiting jobs.
-async fn look(client: &Client, limit: usize) -> Result<View> {
+/// Fetches the nodes and the queue, with up to `limit` rows each of running and waiting jobs.
+async fn fetch_view(client: &Client, limit: usize) -> Result<View> {
     let query = QueueQuery { limit, ..QueueQuery::default() };
-    Ok((nodes(client).await?, client.ask(Request::Queue(query)).await?))
+    Ok((nodes(client).await?, client.request(Request::Queue(query)).await?))
 }
 
-/// Running jobs come before waiting ones.
+/// Fetches all unfinished jobs, with running ones before waiting ones.
 async fn every_job(client: &Client) -> Result<Vec<JobView>> {
     let mut jobs = client.jobs(JobFilter { is_live: true, ..JobFilter::default() }).await?;
     jobs.sort_by_key(|job| job.state == JobState::Pending);
@@ -78,16 +80,17 @@ fn job_line(ids: String, job: &JobView) -> Vec<String> {
     ]
 }
 
-/// A table within `room` rows. If it lacks some of the `total`, its last row says so.
+/// Renders a table in at most `max_rows` rows. If that is fewer than `total`, the last row says how
+/// many are hidden.
 fn section(
     header: &str,
     rows: impl Iterator<Item = Vec<String>>,
-    room: usize,
+    max_rows: usize,
     total: usize,
     command: &str,
 ) -> Result<String> {
-    let room = if total > room { room.saturating_sub(1) } else { room };
-    let rows: Vec<Vec<String>> = rows.take(room).collect();
+    let max_rows = if total > max_rows { max_rows.saturating_sub(1) } else { max_rows };
+    let rows: Vec<Vec<String>> = rows.take(max_rows).collect();
     let hidden = total - rows.len();
     let mut text = Vec::new();
     output::aligned(
@@ -100,7 +103,8 @@ fn section(
     Ok(String::from_utf8(text)?)
 }
 
-/// Within so many lines, of which the nodes get up to half.
+/// Renders the screen in at most `lines` lines. The nodes get up to half, or more if the jobs leave
+/// room.
 fn screen((nodes, queue): &View, lines: usize) -> Result<String> {
     let up = nodes.iter().filter(|node| node.state == MachineState::Up).count();
     let totals = format!(
@@ -125,11 +129,11 @@ fn screen((nodes, queue): &View, lines: usize) -> Result<String> {
     Ok(format!("{totals}\n\n{nodes}\n{jobs}"))
 }
 
-async fn follow(client: &Client) -> Result<()> {
+async fn refresh_loop(client: &Client) -> Result<()> {
     loop {
-        let lines = anthill_agent::window_size().map_or(0, |size| size.rows.into());
+        let lines = anthill_executor::os::sys::window_size().map_or(0, |size| size.rows.into());
         let lines = if lines > 0 { lines } else { 24 };
-        let text = match look(client, lines).await {
+        let text = match fetch_view(client, lines).await {
             Ok(view) => screen(&view, lines)?,
             Err(error) => format!("{error:#}\n"),
         };
@@ -139,7 +143,7 @@ async fn follow(client: &Client) -> Result<()> {
     }
 }
 
-/// Without a terminal, it prints once.
+/// Runs `top`. Without a terminal, it prints once and returns.
 pub(super) async fn top(client: &Client, format: Format) -> Result<()> {
     match format {
         Format::Json => {
@@ -149,21 +153,22 @@ pub(super) async fn top(client: &Client, format: Format) -> Result<()> {
         Format::Csv => return output::csv(jobs::CSV_COLUMNS, every_job(client).await?),
         Format::Table => {}
     }
-    let view = look(client, MAX_JOBS_PER_PAGE).await?;
+    let view = fetch_view(client, MAX_JOBS_PER_PAGE).await?;
     if !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
         return Ok(write!(io::stdout(), "{}", screen(&view, usize::MAX)?)?);
     }
-    let (stop, _raw) = (stop_signal()?, RawTerminal::enter()?);
-    // In a raw terminal, Ctrl-C and Ctrl-D are keys like q.
+    let stop = stop_signal()?;
+    let _raw = RawTerminal::enter()?;
+    // In raw mode, Ctrl-C and Ctrl-D arrive as ordinary keys, and quit like `q`.
     let quit = tokio::task::spawn_blocking(|| {
         io::stdin().lock().bytes().flatten().find(|key| b"qQ\x03\x04".contains(key))
     });
-    write!(io::stdout(), "{ENTER}")?;
+    write!(io::stdout(), "{ENTER_SCREEN}")?;
     let ended = tokio::select! {
-        failure = follow(client) => failure,
+        failure = refresh_loop(client) => failure,
         _ = quit => Ok(()),
         () = stop => Ok(()),
     };
-    write!(io::stdout(), "{LEAVE}").and_then(|()| io::stdout().flush())?;
+    write!(io::stdout(), "{LEAVE_SCREEN}").and_then(|()| io::stdout().flush())?;
     ended
 }

@@ -1,21 +1,21 @@
-//! `usage`.
+//! The `usage` command, which prints or exports usage statistics.
 
 use std::io::IsTerminal;
 use std::path::Path;
 
-use anthill_protocol::request::Request;
+use anthill_client::client::Client;
+use anthill_client::terminal::output::{self, or_dash};
+use anthill_formats::export::{self, UsageFormat};
+use anthill_protocol::api::usage::{Grouping, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{self, format_duration, format_hours, format_size};
-use anthill_protocol::usage::{Grouping, UsageQuery, UsageReport, UsageRow};
-use anthill_web::files::{self, UsageFormat};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use crate::cli::AnyFormat;
-use crate::cli::history::{Owners, UsageOptions};
-use crate::client::Client;
-use crate::output::{self, or_dash};
+use crate::cli::FormatArg;
+use crate::cli::history::{OwnerFilter, UsageOptions};
 
 fn table(report: &UsageReport, query: &UsageQuery) -> Result<Vec<u8>> {
     let line = |row: &UsageRow| {
@@ -59,7 +59,7 @@ fn table(report: &UsageReport, query: &UsageQuery) -> Result<Vec<u8>> {
 pub(super) async fn usage(
     client: &Client,
     options: UsageOptions,
-    format: Option<AnyFormat>,
+    format: Option<FormatArg>,
 ) -> Result<()> {
     let UsageOptions {
         by,
@@ -67,7 +67,7 @@ pub(super) async fn usage(
         to,
         every,
         zone,
-        owners: Owners { user, account, partition },
+        owners: OwnerFilter { user, account, partition },
         sort,
         top,
         output,
@@ -78,7 +78,8 @@ pub(super) async fn usage(
         .to_zoned_datetime(units::parse_zone(zone.as_deref()).context("for --zone")?);
     let instant =
         |text: Option<String>| text.map(|text| units::parse_instant(&text, &now)).transpose();
-    let (from, to) = (instant(from).context("for --from")?, instant(to).context("for --to")?);
+    let from = instant(from).context("for --from")?;
+    let to = instant(to).context("for --to")?;
     let mut query = UsageQuery {
         by,
         from,
@@ -93,18 +94,18 @@ pub(super) async fn usage(
         ..UsageQuery::default()
     };
 
-    let ending = output.as_deref().and_then(|path| path.extension()?.to_str());
-    let format = format.or_else(|| match ending {
-        None | Some("txt") => Some(AnyFormat::Table),
-        Some(ending) => AnyFormat::from_str(ending, true).ok(),
+    let extension = output.as_deref().and_then(|path| path.extension()?.to_str());
+    let format = format.or_else(|| match extension {
+        None | Some("txt") => Some(FormatArg::Table),
+        Some(extension) => FormatArg::from_str(extension, true).ok(),
     });
     let advice = "give --format, or a file that ends in .csv, .json, .parquet, .swf or .txt";
     let format = match format.context(advice)? {
-        AnyFormat::Table => None,
-        AnyFormat::Csv => Some(UsageFormat::Csv),
-        AnyFormat::Json => Some(UsageFormat::Json),
-        AnyFormat::Parquet => Some(UsageFormat::Parquet),
-        AnyFormat::Swf => Some(UsageFormat::Swf),
+        FormatArg::Table => None,
+        FormatArg::Csv => Some(UsageFormat::Csv),
+        FormatArg::Json => Some(UsageFormat::Json),
+        FormatArg::Parquet => Some(UsageFormat::Parquet),
+        FormatArg::Swf => Some(UsageFormat::Swf),
     };
     let path = output.as_deref().unwrap_or(Path::new("-"));
     ensure!(
@@ -112,17 +113,18 @@ pub(super) async fn usage(
         "Parquet is not text, so name a file with -o"
     );
     if format == Some(UsageFormat::Swf) {
-        query = files::for_trace(query);
+        query = export::for_trace(query);
     }
     let report =
-        files::whole_usage(query.clone(), |query| client.ask(Request::Usage(query))).await?;
+        export::fetch_all_usage(query.clone(), |query| client.request(Request::Usage(query)))
+            .await?;
     let jobs: u64 = report.totals.iter().map(|total| total.jobs).sum();
     let shown = report.rows.len() as u64;
     if query.by == Grouping::Job && query.top.is_none() && shown < jobs {
         output::note(format_args!("These are the first {shown} of {jobs} rows; --top shows more."));
     }
     let bytes = match format {
-        Some(format) => files::usage(&report, query.by, format)?,
+        Some(format) => export::usage(&report, query.by, format)?,
         None => table(&report, &query)?,
     };
     output::save(path, &bytes)

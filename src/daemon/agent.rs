@@ -1,48 +1,41 @@
-//! Configures an agent, and enrols a diskless node's at each boot.
+//! Configures and runs an agent. On a diskless node, it also enrols the agent at each boot.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anthill_agent::keeper::Hooks;
-use anthill_agent::owner::Owner;
-use anthill_agent::{Config, Offer};
+use anthill_agent::config::{Config, WorkstationConfig};
+use anthill_client::deployment::local::LocalCluster;
+use anthill_client::deployment::machine::config::AgentConfig;
+use anthill_client::deployment::machine::{self, Daemon, Machine};
+use anthill_client::lifecycle::settings::node_resources;
+use anthill_executor::attempt::attempt_dir::Hooks;
+use anthill_executor::containment::allocatable::Allocatable;
 use anthill_protocol::Role;
-use anthill_protocol::disk::At;
-use anthill_protocol::link::{Credentials, Ticket};
-use anthill_protocol::request::Refusal;
+use anthill_protocol::encoding::disk::PathContext;
+use anthill_protocol::rpc::request::ApiError;
+use anthill_transport::link::JoinToken;
+use anthill_transport::tls::credentials::Credentials;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use nix::unistd::geteuid;
 
-use super::{dismissal, local_plugins, take_over};
-use crate::local::LocalCluster;
-use crate::machine::config::AgentConfig;
-use crate::machine::{self, Daemon, Machine};
+use super::{init_daemon, local_plugins, shutdown_requested};
 
 const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
 const DAMAGED_CREDENTIALS_REMEDY: &str =
     "delete the file, and join again with an invitation from `anthill invite NAME --replace`";
 
-/// The CPUs and the memory that a node offers.
-pub(crate) fn offer(cpus: Option<u32>, memory_bytes: Option<u64>) -> Result<Offer> {
-    Ok(Offer {
-        cpus: cpus.unwrap_or(std::thread::available_parallelism()?.get() as u32),
-        memory_bytes: memory_bytes.unwrap_or_else(|| anthill_agent::hardware().memory_bytes),
-        pins_after: Some(0),
-        ..Offer::default()
-    })
-}
-
-pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
-    let machine = Machine::find_own()?;
+/// Runs the agent of an enrolled machine.
+pub(crate) fn run_enrolled(delegated_cgroup_file: Option<PathBuf>) -> Result<()> {
+    let machine = Machine::find_privileged()?;
     let AgentConfig { cpus, memory, spool_size, allow_root_jobs, collectors, credential, .. } =
         &machine.config.agent;
     let credentials = match Credentials::load(&machine.dir(Daemon::Agent)) {
-        // A diskless node joins again by itself.
-        Err(error) if error.is_damage() && credential.is_some() => None,
-        Err(error) if error.is_damage() => bail!("{error}; {DAMAGED_CREDENTIALS_REMEDY}"),
+        // A diskless node can join again automatically.
+        Err(error) if error.is_corruption() && credential.is_some() => None,
+        Err(error) if error.is_corruption() => bail!("{error}; {DAMAGED_CREDENTIALS_REMEDY}"),
         loaded => loaded?,
     };
     let credentials =
@@ -55,76 +48,83 @@ pub(crate) fn enrolled(shelter: Option<PathBuf>) -> Result<()> {
         &machine.config.agent;
     for path in prolog.iter().chain(epilog) {
         anthill_plugins::check_program(path)
-            .map_err(|why| anyhow!("a prolog or an epilog runs around every job, and {why}"))?;
+            .map_err(|why| anyhow!("cannot use the prolog or epilog: {why}"))?;
     }
     let temporary_dir = tmp_dir.clone().unwrap_or("/tmp".into());
     ensure!(
         temporary_dir.is_absolute() && temporary_dir.is_dir(),
-        "tmp_dir {} is not a folder",
+        "tmp_dir {} is not a directory",
         temporary_dir.display()
     );
     let root_cgroup = machine.config.agent.root_cgroup.clone();
     if let Some(dir) = &root_cgroup {
         let is_cgroup = dir.is_absolute() && dir.join("cgroup.procs").exists();
-        ensure!(is_cgroup, "root_cgroup {} is not a cgroup's folder", dir.display());
+        ensure!(is_cgroup, "root_cgroup {} is not a cgroup's directory", dir.display());
     }
     let config = Config {
         dir: machine.prepare(Daemon::Agent)?,
         bind: (Ipv6Addr::UNSPECIFIED, 0).into(),
         seeds: collectors.clone(),
         host: address.as_ref().map(|address| address.host.clone()),
-        offer: Offer {
+        allocatable: Allocatable {
             gpus: gpus.clone().unwrap_or_else(anthill_agent::find_gpus),
             features: features.clone(),
             max_job_processes: machine.config.agent.max_job_processes,
-            ..offer(cpus.map(Into::into), *memory)?
+            ..node_resources(cpus.map(Into::into), *memory)?
         },
         hooks: Hooks { prolog: prolog.clone(), epilog: epilog.clone() },
         temporary_dir,
-        plugins: vec![machine.plugins_dir()],
+        plugin_dirs: vec![machine.plugins_dir()],
         spool_bytes: spool_size.unwrap_or(DEFAULT_SPOOL_BYTES),
         allows_root_jobs: *allow_root_jobs,
-        shelter,
+        delegated_cgroup_file,
         root_cgroup,
         may_enforce: true,
-        owner: None,
+        workstation: None,
     };
-    let lock = take_over(&config.dir)?;
-    crate::single_threaded(async {
+    let lock = init_daemon(&config.dir)?;
+    crate::block_on(async {
         let credentials = match (credentials, credential) {
             (None, Some(file)) => rejoin(&machine, file).await?,
             (credentials, _) => credentials.context("its credentials are missing")?,
         };
         let users = machine.config.agent.owners.clone();
-        let owner = Owner { users, siblings: Vec::new() };
+        let owner = WorkstationConfig { users, siblings: Vec::new() };
         let owner = (credentials.identity.role == Role::Workstation).then_some(owner);
-        Ok(anthill_agent::run(Config { owner, ..config }, credentials, dismissal(&lock)?).await?)
+        Ok(anthill_agent::run(
+            Config { workstation: owner, ..config },
+            credentials,
+            shutdown_requested(&lock)?,
+        )
+        .await?)
     })
 }
 
-/// Keeps trying while the collectors are away, since after a power cut they may boot last.
+/// Joins the cluster with a diskless credential. It retries while the collectors are unreachable,
+/// since after a power cut they may boot last.
 async fn rejoin(machine: &Machine, file: &Path) -> Result<Credentials> {
     let is_private = file.metadata().at(file)?.mode() & 0o077 == 0;
     ensure!(
         is_private,
-        "others can read {}, and could join with it; run `chmod 600` on it",
+        "other users can read {}, and could use it to join the cluster; run `chmod 600` on it",
         file.display()
     );
-    let ticket = std::fs::read_to_string(file).at(file)?.parse::<Ticket>();
-    let mut ticket = ticket.with_context(|| file.display().to_string())?;
-    ticket.collectors.extend(machine.config.agent.collectors.iter().cloned());
+    let token = std::fs::read_to_string(file).at(file)?.parse::<JoinToken>();
+    let mut token = token.with_context(|| file.display().to_string())?;
+    token.collectors.extend(machine.config.agent.collectors.iter().cloned());
     ensure!(
-        ticket.is_diskless,
-        "{} is good for one use; make one with `anthill invite --hosts`",
+        token.is_diskless,
+        "{} is a single-use invitation; create a reusable credential with `anthill invite \
+         --hosts`",
         file.display()
     );
     let name = machine.config.agent.name.clone().map_or_else(machine::host_name, Ok)?;
     loop {
-        match ticket.redeem(name.clone(), None).await {
-            Err(Refusal::Unavailable(why)) => tracing::warn!(why, "cannot join yet"),
+        match token.redeem(name.clone(), None).await {
+            Err(ApiError::Unavailable(why)) => tracing::warn!(why, "cannot join yet"),
             joined => {
-                let (credentials, welcome) = joined?;
-                machine.enrol_agent(&credentials, &welcome.roster)?;
+                let (credentials, response) = joined?;
+                machine.enrol_agent(&credentials, &response.roster)?;
                 return Ok(credentials);
             }
         }
@@ -132,34 +132,38 @@ async fn rejoin(machine: &Machine, file: &Path) -> Result<Credentials> {
     }
 }
 
-pub(crate) fn local(dir: &Path) -> Result<()> {
-    let lock = take_over(dir)?;
+/// Runs an agent of a local cluster, in `dir`.
+pub(crate) fn run_local(dir: &Path) -> Result<()> {
+    let lock = init_daemon(dir)?;
     let credentials = Credentials::load(dir)?.context("its credentials are missing")?;
-    let cluster = LocalCluster::around(dir);
+    let cluster = LocalCluster::containing(dir);
     let settings = cluster.settings()?;
-    let offer = settings.offer(&credentials.identity.machine)?;
+    let resources = settings.offer(&credentials.identity.machine)?;
     let siblings = cluster.node_dirs().filter(|other| other != dir).collect();
     let config = Config {
         dir: dir.into(),
         bind: (Ipv4Addr::LOCALHOST, 0).into(),
         seeds: Vec::new(),
         host: None,
-        offer,
+        allocatable: resources,
         hooks: Hooks::default(),
-        // Root's own may be out of other users' reach.
+        // Root's own temporary directory may be inaccessible to other users.
         temporary_dir: Some(std::env::temp_dir())
             .filter(|dir| dir.is_absolute() && dir.is_dir() && !geteuid().is_root())
             .unwrap_or("/tmp".into()),
-        plugins: local_plugins(dir),
+        plugin_dirs: local_plugins(dir),
         spool_bytes: DEFAULT_SPOOL_BYTES,
         allows_root_jobs: true,
-        shelter: None,
+        delegated_cgroup_file: None,
         root_cgroup: None,
-        // Whoever tries Anthill on a machine has not been put in charge of its other users.
+        // Never enforce reservations here: someone who tries Anthill on a machine has no authority
+        // over its other users.
         may_enforce: false,
-        owner: settings.workstation.then_some(Owner { siblings, ..Owner::default() }),
+        workstation: settings
+            .workstation
+            .then_some(WorkstationConfig { siblings, ..WorkstationConfig::default() }),
     };
-    crate::single_threaded(async {
-        Ok(anthill_agent::run(config, credentials, dismissal(&lock)?).await?)
+    crate::block_on(async {
+        Ok(anthill_agent::run(config, credentials, shutdown_requested(&lock)?).await?)
     })
 }

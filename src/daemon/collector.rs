@@ -1,4 +1,4 @@
-//! Wires the crates into a collector.
+//! Wires the crates into a collector, and runs it.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -9,36 +9,42 @@ use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anthill_agent::socket;
+use anthill_agent::connection::local_socket;
+use anthill_client::deployment::local::{LocalCluster, is_trusted};
+use anthill_client::deployment::machine::config::CollectorConfig;
+use anthill_client::deployment::machine::{self, Daemon, Machine};
+use anthill_consensus::state::StaticMembership;
 use anthill_protocol::Address;
-use anthill_protocol::disk::At;
-use anthill_protocol::link::{self, Authority, Credentials, Endpoint, SocketType};
-use anthill_scheduler_bridge::{Bridge, BridgeError, Config, Declared, folder, has_room};
+use anthill_protocol::encoding::disk::PathContext;
+use anthill_scheduler_bridge::cluster::data_dir;
+use anthill_scheduler_bridge::{Bridge, BridgeConfig, BridgeError, has_disk_space};
+use anthill_transport::link::{self, Endpoint, SocketType};
+use anthill_transport::tls::authority::Authority;
+use anthill_transport::tls::credentials::Credentials;
 use anthill_web::{Https, Proxy};
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use tokio::net::{TcpListener, UnixListener};
 
-use super::{dismissal, local_plugins, take_over};
-use crate::local::{LocalCluster, is_trusted};
-use crate::machine::config::CollectorConfig;
-use crate::machine::{self, Daemon, Machine};
+use super::{init_daemon, local_plugins, shutdown_requested};
 
-/// Whoever connects to it is sent a backup.
+/// The socket that streams a backup to root, or to the collector's own user, on connection.
 pub(crate) const BACKUP_SOCKET: &str = "backup.sock";
 const MIN_SECRET_BYTES: usize = 16;
-/// A collector that fails sooner than this would only fail again.
-const STEADY_AFTER: Duration = Duration::from_secs(10);
+/// A collector restarts itself only after running this long, since one that fails sooner would just
+/// fail again.
+const MIN_UPTIME_FOR_RESTART: Duration = Duration::from_secs(10);
 
-/// Where a collector that others reach at `address` listens, unless it is told otherwise.
+/// Returns the default listening address of a collector that others reach at `address`.
 pub(crate) fn default_listen(address: &Address) -> SocketAddr {
     let loopback = address.host.parse().ok().filter(IpAddr::is_loopback);
     (loopback.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), address.port).into()
 }
 
-pub(crate) fn enrolled() -> Result<()> {
-    let machine = Machine::find_own()?;
-    let credentials = folder::credentials(&machine.dir(Daemon::Collector))?;
+/// Runs the collector of an enrolled machine.
+pub(crate) fn run_enrolled() -> Result<()> {
+    let machine = Machine::find_privileged()?;
+    let credentials = data_dir::credentials(&machine.dir(Daemon::Collector))?;
     let credentials = credentials
         .context("this machine is not a collector; see `anthill init` and `anthill join`")?;
     run(
@@ -49,54 +55,58 @@ pub(crate) fn enrolled() -> Result<()> {
     )
 }
 
-pub(crate) fn local(dir: &Path) -> Result<()> {
-    ensure!(has_room(dir), "the disk that holds {} is full", dir.display());
-    let declared = LocalCluster::around(dir).settings()?.declared()?;
+/// Runs a collector of a local cluster, in `dir`.
+pub(crate) fn run_local(dir: &Path) -> Result<()> {
+    ensure!(has_disk_space(dir), "the disk that holds {} is full", dir.display());
+    let membership = LocalCluster::containing(dir).settings()?.membership()?;
     let credentials = Credentials::load(dir)?.context("its credentials are missing")?;
-    run(dir, credentials, (&CollectorConfig::default(), local_plugins(dir)), Some(declared))
+    run(dir, credentials, (&CollectorConfig::default(), local_plugins(dir)), Some(membership))
 }
 
-fn wait_for_room(dir: &Path) {
-    if !has_room(dir) {
+fn wait_for_disk_space(dir: &Path) {
+    if !has_disk_space(dir) {
         tracing::error!(dir = %dir.display(), "the disk is full, and the collector is waiting for room");
     }
-    while !has_room(dir) {
+    while !has_disk_space(dir) {
         std::thread::sleep(Duration::from_millis(500));
     }
 }
 
 /// Whether a restart may help after the storage has failed. A failure right after the start, on a
 /// disk that has room, would only repeat.
-fn may_recover(uptime: Duration, has_room: bool) -> bool {
-    uptime > STEADY_AFTER || !has_room
+fn may_recover(uptime: Duration, has_space: bool) -> bool {
+    uptime > MIN_UPTIME_FOR_RESTART || !has_space
 }
 
 fn run(
     dir: &Path,
     credentials: Credentials,
     config: (&CollectorConfig, Vec<PathBuf>),
-    declared: Option<Declared>,
+    membership: Option<StaticMembership>,
 ) -> Result<()> {
-    let lock = take_over(dir)?;
-    wait_for_room(dir);
+    let lock = init_daemon(dir)?;
+    wait_for_disk_space(dir);
     #[cfg(target_env = "gnu")]
-    super::heap::keep_lean();
-    let (runtime, since) = (tokio::runtime::Runtime::new()?, Instant::now());
-    let ended = runtime
-        .block_on(async { serve(dir, credentials, config, declared, dismissal(&lock)?).await });
+    super::heap::tune_allocator();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let since = Instant::now();
+    let ended = runtime.block_on(async {
+        serve(dir, credentials, config, membership, shutdown_requested(&lock)?).await
+    });
     runtime.shutdown_background();
     match ended.as_ref().map_err(|error| error.downcast_ref()) {
         Err(Some(removed @ BridgeError::Removed(_))) => {
             tracing::warn!("{removed}");
             Ok(())
         }
-        // Neither sled nor Raft gets over a failed write, which a disk that fills can cause at any
-        // moment. Both recover when they are opened again.
-        Err(Some(failure @ (BridgeError::Raft(_) | BridgeError::History(_))))
-            if may_recover(since.elapsed(), has_room(dir)) =>
-        {
+        // Neither sled nor Raft can continue after a failed write, which a filling disk can cause
+        // at any moment. Both recover when reopened, so restart the process.
+        Err(Some(
+            failure @ (BridgeError::Consensus(anthill_consensus::raft::ConsensusError::Stopped(_))
+            | BridgeError::History(_)),
+        )) if may_recover(since.elapsed(), has_disk_space(dir)) => {
             tracing::error!(%failure, "restarting");
-            wait_for_room(dir);
+            wait_for_disk_space(dir);
             let mut arguments = std::env::args_os();
             Err(Command::new("/proc/self/exe")
                 .arg0(arguments.next().unwrap_or_default())
@@ -108,11 +118,12 @@ fn run(
     }
 }
 
-/// The names and addresses by which people may reach the pages. Loopback is for SSH tunnels.
+/// Returns the host names and addresses by which users may reach the web pages. Loopback is
+/// included for SSH tunnels.
 fn page_hosts(address: &Address, url: &str) -> Vec<String> {
     let mut hosts = BTreeSet::from(["localhost", "127.0.0.1", "::1"].map(String::from));
     hosts.insert(address.host.clone());
-    hosts.extend(Address::of_url(url).map(|address| address.host));
+    hosts.extend(Address::from_url(url).map(|address| address.host));
     hosts.extend(machine::host().ok().filter(|host| host.parse::<Address>().is_ok()));
     hosts.into_iter().collect()
 }
@@ -127,8 +138,8 @@ fn https(dir: &Path, config: &CollectorConfig, hosts: Vec<String>) -> Result<Htt
 
 fn proxy(config: &CollectorConfig) -> Result<Option<Proxy>> {
     let Some(path) = &config.proxy_secret_file else { return Ok(None) };
-    let (secret, mode) =
-        (std::fs::read_to_string(path).at(path)?, path.metadata().at(path)?.mode());
+    let secret = std::fs::read_to_string(path).at(path)?;
+    let mode = path.metadata().at(path)?.mode();
     let secret = secret.trim_start_matches('\u{feff}').trim();
     ensure!(
         mode & 0o007 == 0,
@@ -147,12 +158,13 @@ async fn serve(
     dir: &Path,
     credentials: Credentials,
     (config, plugins): (&CollectorConfig, Vec<PathBuf>),
-    declared: Option<Declared>,
+    membership: Option<StaticMembership>,
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
-    let address = folder::address(dir, &credentials.identity.machine, declared.as_ref())?;
+    let address = data_dir::address(dir, &credentials.identity.machine, membership.as_ref())?;
     let listen = config.listen.unwrap_or_else(|| default_listen(&address));
-    let (endpoint, pages) = (Endpoint::bind(credentials, listen)?, config.pages.unwrap_or(listen));
+    let endpoint = Endpoint::bind(credentials, listen)?;
+    let pages = config.pages.unwrap_or(listen);
     let pages = link::bound_socket(pages, SocketType::STREAM)
         .and_then(|socket| socket.listen(1024).and_then(|()| TcpListener::from_std(socket.into())))
         .with_context(|| format!("TCP port {} is not available", pages.port()))?;
@@ -163,7 +175,7 @@ async fn serve(
         commands: config.slurm_commands.clone(),
         interval: config.slurm_interval,
     };
-    let bridge_config = Config {
+    let bridge_config = BridgeConfig {
         slurm,
         dir: dir.into(),
         owner_uid,
@@ -171,31 +183,31 @@ async fn serve(
         url: config.url.clone(),
         pages_port: pages.local_addr()?.port(),
         plugins,
-        declared,
+        static_membership: membership,
     };
     let bridge = Bridge::start(bridge_config, endpoint).await?;
     let https = https(dir, config, page_hosts(&address, bridge.url()))?;
     let proxy_addresses = config.proxy_addresses.clone();
-    let (requests, backups) = (socket::bind(dir)?, socket::bind_as(dir, BACKUP_SOCKET, 0o600)?);
+    let requests = local_socket::bind(dir)?;
+    let backups = local_socket::bind_as(dir, BACKUP_SOCKET, 0o600)?;
     tracing::info!(%listen, "collector ready");
 
-    let door = bridge.clone();
-    let door = move |relayed| {
-        let bridge = door.clone();
+    let handler = bridge.clone();
+    let handler = move |relayed| {
+        let bridge = handler.clone();
         async move { bridge.handle_local(relayed).await }
     };
     let ended = tokio::select! {
         () = stop => Ok(()),
-        () = socket::serve(requests, door) => Ok(()),
+        () = local_socket::serve(requests, handler) => Ok(()),
         () = serve_backups(backups, &bridge) => Ok(()),
         failure = bridge.run() => Err(failure.into()),
         never = anthill_web::serve(pages, bridge.clone(), https, proxy_addresses, proxy) => match never {},
     };
     let closed = bridge.close().await;
-    ended.and(
-        closed
-            .or_else(|error| if has_room(dir) { Err(anyhow::anyhow!("{error}")) } else { Ok(()) }),
-    )
+    ended.and(closed.or_else(|error| {
+        if has_disk_space(dir) { Err(anyhow::anyhow!("{error}")) } else { Ok(()) }
+    }))
 }
 
 async fn serve_backups(listener: UnixListener, bridge: &Arc<Bridge>) {
@@ -208,7 +220,7 @@ async fn serve_backups(listener: UnixListener, bridge: &Arc<Bridge>) {
         let back_up = async move {
             let uid = stream.peer_cred()?.uid();
             ensure!(is_trusted(uid), "uid {uid} may not take a backup");
-            Ok(bridge.back_up(socket::look_up(uid).await?, &mut stream).await?)
+            Ok(bridge.back_up(local_socket::look_up_user(uid).await?, &mut stream).await?)
         };
         tokio::spawn(async {
             back_up.await.inspect_err(|error| tracing::warn!(%error, "a backup failed"))

@@ -1,7 +1,8 @@
-//! Has glibc give freed memory back.
+//! Makes glibc return freed memory to the system.
 //!
-//! Left alone, each of its arenas keeps the most that any thread ever needed of it. A collector's
-//! large reads land on one thread after another, so it would grow for hours with no more in use.
+//! By default, each arena keeps the most memory that any thread ever needed from it. A collector's
+//! large reads land on one thread after another, so its footprint would grow for hours with no more
+//! memory in use.
 
 #![allow(unsafe_code)]
 
@@ -9,9 +10,10 @@ use std::time::{Duration, Instant};
 
 use nix::libc;
 
-/// Setting this also stops glibc from raising it, and with it what an arena may keep at its end.
-const MAPPED_APART_BYTES: libc::c_int = 4 << 20;
-const KEPT_AT_THE_END_BYTES: libc::c_int = 2 << 20;
+/// Allocations of this size or more get their own mapping. Setting this also stops glibc from
+/// raising the threshold, and with it the free memory that an arena may keep at its end.
+const MMAP_THRESHOLD_BYTES: libc::c_int = 4 << 20;
+const TRIM_THRESHOLD_BYTES: libc::c_int = 2 << 20;
 /// What one arena has freed is of no use to another until it is trimmed. A large array takes
 /// seconds to leave the queue, and the next may well be built in another arena.
 const MIN_TRIM_PAUSE: Duration = Duration::from_millis(500);
@@ -19,22 +21,23 @@ const MAX_TRIM_PAUSE: Duration = Duration::from_secs(10);
 /// A trim of a large, fragmented heap is slow, so the pause is this many times as long as it took.
 const PAUSE_PER_TRIM_TIME: u32 = 100;
 
-/// For before there are other threads.
-pub(super) fn keep_lean() {
+/// Tunes the allocator, and starts a thread that trims it periodically. Call this before starting
+/// other threads.
+pub(super) fn tune_allocator() {
     // glibc allows eight arenas for each CPU. The threads that wait for the disk would fill them
     // all with partly used pages, though only one thread for each CPU can allocate at a time.
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let arenas = libc::c_int::try_from(cpus.max(2)).unwrap_or(libc::c_int::MAX);
-    // SAFETY: these only tune the allocator, and nothing else is using it yet.
+    // SAFETY: these calls only tune the allocator, and no other thread is using it yet.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, arenas);
-        libc::mallopt(libc::M_MMAP_THRESHOLD, MAPPED_APART_BYTES);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, KEPT_AT_THE_END_BYTES);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, MMAP_THRESHOLD_BYTES);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, TRIM_THRESHOLD_BYTES);
     }
     std::thread::spawn(|| {
         loop {
             let since = Instant::now();
-            // SAFETY: it takes each arena's lock, and releases only pages that are free.
+            // SAFETY: `malloc_trim` takes each arena's lock, and releases only free pages.
             unsafe { libc::malloc_trim(0) };
             let pause = since.elapsed() * PAUSE_PER_TRIM_TIME;
             std::thread::sleep(pause.clamp(MIN_TRIM_PAUSE, MAX_TRIM_PAUSE));

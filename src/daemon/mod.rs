@@ -1,10 +1,9 @@
-//! What the long-running processes have in common.
+//! The long-running processes, and the start-up and shutdown code that they share.
 
 pub(crate) mod agent;
 pub(crate) mod collector;
 #[cfg(target_env = "gnu")]
 mod heap;
-pub(crate) mod pid_lock;
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anthill_client::deployment::machine::PLUGINS_DIR;
+use anthill_client::deployment::pid_lock;
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
@@ -20,21 +21,21 @@ use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
-use crate::machine::PLUGINS;
-
-const FOLDER_CHECK_EVERY: Duration = Duration::from_secs(10);
+const DIR_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 fn log_to_stderr() {
     let wanted = Targets::new().with_target("anthill", Level::INFO).with_default(Level::ERROR);
-    // It reports every failed call as an error, ten times a second. We say once what is down.
+    // openraft logs every failed call as an error, ten times a second. Anthill's own log says once
+    // what is down.
     let wanted = wanted.with_target("openraft", LevelFilter::OFF);
     let lines =
         tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
     tracing_subscriber::registry().with(lines).with(wanted).init();
 }
 
-/// The folder is ours for as long as the returned file is open.
-fn take_over(dir: &Path) -> Result<File> {
+/// Sets up logging, the umask and the open-file limit, and locks `dir`. The lock is held while the
+/// returned file is open.
+fn init_daemon(dir: &Path) -> Result<File> {
     log_to_stderr();
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
@@ -42,15 +43,15 @@ fn take_over(dir: &Path) -> Result<File> {
     pid_lock::hold(dir)
 }
 
-/// In a local cluster, a daemon has the plugins of the whole cluster's folder, and those of its own.
+/// Returns the plugin directories of a daemon in a local cluster: the cluster's, and its own.
 fn local_plugins(dir: &Path) -> Vec<PathBuf> {
-    vec![dir.with_file_name(PLUGINS), dir.join(PLUGINS)]
+    vec![dir.with_file_name(PLUGINS_DIR), dir.join(PLUGINS_DIR)]
 }
 
 /// Completes on SIGTERM or Ctrl-C.
 pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     Ok(async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -59,13 +60,14 @@ pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// Completes on a signal, or when our folder has been deleted, after which `down` could not find us.
-fn dismissal(lock: &File) -> Result<impl Future<Output = ()>> {
+/// Completes on a stop signal, or when the daemon's directory is deleted, after which `down` could
+/// no longer find it.
+fn shutdown_requested(lock: &File) -> Result<impl Future<Output = ()>> {
     let signal = stop_signal()?;
     Ok(async move {
         let deleted = async {
             while lock.metadata().is_ok_and(|lock| lock.nlink() > 0) {
-                tokio::time::sleep(FOLDER_CHECK_EVERY).await;
+                tokio::time::sleep(DIR_CHECK_INTERVAL).await;
             }
         };
         tokio::select! {
@@ -75,20 +77,22 @@ fn dismissal(lock: &File) -> Result<impl Future<Output = ()>> {
     })
 }
 
-pub(crate) fn keeper(dir: PathBuf) -> Result<()> {
+pub(crate) fn supervisor(dir: PathBuf) -> Result<()> {
     log_to_stderr();
-    Ok(anthill_agent::keeper::nursery::run(&dir)?)
+    Ok(anthill_executor::supervisor::fork_server::run(&dir)?)
 }
 
-pub(crate) async fn porter(awaits_owner: bool) -> Result<ExitCode> {
-    let dir = anthill_agent::JobDir::current().context("only a keeper starts a porter")?;
-    Ok(ExitCode::from(anthill_agent::step::porter(dir, awaits_owner).await? as u8))
+pub(crate) async fn step_daemon(awaits_owner: bool) -> Result<ExitCode> {
+    let dir = anthill_executor::attempt::job_dir::JobDir::current()
+        .context("only a job's supervisor can start a step daemon")?;
+    Ok(ExitCode::from(anthill_executor::step::step_daemon::run(dir, awaits_owner).await? as u8))
 }
 
-/// Keeps a systemd unit alive, for the sake of its cgroup.
-pub(crate) fn shelter(file: &Path) -> Result<()> {
+/// Publishes this systemd unit's cgroup for jobs, and then sleeps forever to keep the unit and its
+/// cgroup alive.
+pub(crate) fn hold_delegated_cgroup(file: &Path) -> Result<()> {
     log_to_stderr();
-    anthill_agent::offer_shelter(file)?;
+    anthill_executor::containment::delegated_cgroup::publish_delegated_cgroup(file)?;
     loop {
         std::thread::park();
     }

@@ -1,8 +1,8 @@
-//! A job's figures against the kernel's, and against what the program is known to do.
+//! Checks a job's measured usage against the kernel's figures, and against what the program is
+//! known to do.
 
+use anthill_test_support::harness::{Cluster, MIB, eventually, number};
 use serde_json::Value;
-
-use crate::harness::{Cluster, MIB, eventually, number};
 
 #[track_caller]
 fn assert_cpu_matches_the_kernel(cluster: &Cluster, id: &str, at_least: f64) -> Value {
@@ -18,17 +18,17 @@ fn assert_cpu_matches_the_kernel(cluster: &Cluster, id: &str, at_least: f64) -> 
     job
 }
 
-fn usage(habit: &str, amount: &str) -> (f64, f64) {
+fn usage(workload: &str, amount: &str) -> (f64, f64) {
     let cluster = Cluster::start();
-    let job = cluster.finished(&cluster.submit_workload(&[], habit, amount));
+    let job = cluster.finished(&cluster.submit_workload(&[], workload, amount));
     assert_eq!(job["state"], "completed", "{job}");
     let mib = |field: &str| number(&job["usage"][field]) / MIB;
     (mib("memory_peak_bytes"), mib("written_bytes"))
 }
 
 #[track_caller]
-fn assert_peak(habit: &str, amount: &str, expected_mib: f64) {
-    let (peak, _) = usage(habit, amount);
+fn assert_peak(workload: &str, amount: &str, expected_mib: f64) {
+    let (peak, _) = usage(workload, amount);
     assert!((peak / expected_mib - 1.0).abs() <= 0.1, "{peak} MiB, for {expected_mib}");
 }
 

@@ -1,12 +1,12 @@
-//! ClusterCockpit archives. `tests/system/browser/files.test.js` has a real one, and the schemas.
+//! Importing and exporting ClusterCockpit archives. `tests/system/browser/files.test.js` tests a
+//! real archive, and the schemas.
 
 use std::fs;
 
+use anthill_test_support::harness::{Cluster, WORKLOAD, number, succeeded, text};
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, WORKLOAD, number, succeeded, text};
-
-/// Writes a job of an archive. `more` goes over the fields of a plain one.
+/// Writes one job of an archive. The fields in `more` override those of a default job.
 pub(crate) fn archive(cluster: &Cluster, id: u64, more: Value, data: Value) {
     let mut meta = json!({
         "jobId": id, "cluster": "old", "user": "u1", "project": "lab", "partition": "work",
@@ -84,7 +84,7 @@ fn a_spike_survives_downsampling_and_a_zoom_has_every_point() {
 }
 
 #[test]
-fn a_bad_job_is_named_and_the_rest_come_in_once() {
+fn a_bad_job_is_reported_and_the_rest_are_imported_once() {
     let cluster = Cluster::start();
     archive(&cluster, 1, json!({"startTime": "yesterday"}), json!({}));
     archive(&cluster, 2, json!({}), json!({}));
@@ -92,7 +92,8 @@ fn a_bad_job_is_named_and_the_rest_come_in_once() {
         let output = cluster.output(&["import", "clustercockpit", "archive"]);
         assert_eq!(output.status.code(), Some(1));
         assert!(
-            text(&output.stderr).contains("0/1/0: its meta.json is not a job's: startTime"),
+            text(&output.stderr)
+                .contains("0/1/0: its meta.json does not describe a job: startTime"),
             "{output:?}"
         );
         assert!(text(&output.stdout).contains(result), "{output:?}");
@@ -104,7 +105,8 @@ fn a_bad_job_is_named_and_the_rest_come_in_once() {
 
 #[test]
 fn an_exported_job_is_the_same_job_in_another_cluster() {
-    let (cluster, other) = (Cluster::start(), Cluster::start());
+    let cluster = Cluster::start();
+    let other = Cluster::start();
     cluster.write("job.sh", format!("{} spin 3", *WORKLOAD));
     cluster.ok(&["submit", "--cpus", "2", "--name", "solve", "job.sh"]);
     let job = cluster.finished("1");

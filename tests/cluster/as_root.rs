@@ -1,4 +1,4 @@
-//! Root's cluster, running other users' jobs. `tests/system/run` provides the accounts.
+//! A cluster run by root, with other users' jobs. `tests/system/run` provides the accounts.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -6,16 +6,16 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::process::Output;
 
+use anthill_test_support::harness::{Cluster, eventually, refused, succeeded, text};
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, eventually, refused, succeeded, text};
-
-/// `u1` is also in the group `lab`.
+/// The uid of `u1`, who is also in the group `lab`.
 pub(crate) const U1: u32 = 61001;
 pub(crate) const U2: u32 = 61002;
 const NAMELESS: u32 = 61999;
 
-/// The process has no supplementary groups, so any that its job has came from NSS.
+/// Runs a command as another user. The process has no supplementary groups, so any that its job has
+/// came from NSS.
 pub(crate) fn as_user(uid: u32, cluster: &Cluster, arguments: &[&str]) -> Output {
     cluster.command(arguments).uid(uid).gid(uid).output().unwrap()
 }
@@ -51,7 +51,8 @@ fn a_jobs_output_is_opened_with_its_users_rights() {
     assert_eq!(cluster.read("roots"), "untouched");
 }
 
-/// Every page, and every route that the API describes, with job 1 or its owner in the path.
+/// Returns a request for every page and every documented API route, with job 1 or its owner in the
+/// path.
 fn all_requests(cluster: &Cluster) -> Vec<String> {
     let api: Value = serde_json::from_str(&cluster.get("/api/v1/openapi.json")).unwrap();
     let routes = api["paths"].as_object().unwrap().iter().flat_map(|(path, methods)| {
@@ -170,7 +171,7 @@ fn an_ordinary_users_cluster_is_theirs_alone() {
 
 #[test]
 #[ignore = "needs root and test accounts"]
-fn a_borrowed_cluster_stays_up_for_another_users_job() {
+fn a_temporary_cluster_stays_up_for_another_users_job() {
     let cluster = Cluster::stopped();
     let script = "echo $$ >pid; until [ -e go ]; do sleep 0.1; done";
     let run = cluster.command(&["run", "sh", "-c", script]).spawn().unwrap();
@@ -194,7 +195,7 @@ fn a_user_cannot_release_an_admins_hold() {
 
 #[test]
 #[ignore = "needs root and test accounts"]
-fn root_neither_shows_nor_deletes_what_a_job_has_put_in_its_way() {
+fn root_neither_reveals_nor_deletes_files_that_a_job_redirects_it_to() {
     let cluster = Cluster::start();
     let prepare =
         "mkdir -p own/roots; echo secret >own/roots/key; chmod 600 own/roots/key; chown u1 own";
@@ -203,18 +204,16 @@ fn root_neither_shows_nor_deletes_what_a_job_has_put_in_its_way() {
     succeeded(as_user(U1, &cluster, &["submit", "--output", "log", "--", "sh", "-c", script]));
     cluster.finished("1");
     let left = cluster.read("where");
-    let (shown, key) = (
-        cluster.output(&["logs", "1"]),
-        fs::read_to_string(format!("{}/own/roots/key", left.trim())),
-    );
+    let shown = cluster.output(&["logs", "1"]);
+    let key = fs::read_to_string(format!("{}/own/roots/key", left.trim()));
     let _ = fs::remove_dir_all(left.trim());
     assert_eq!(key.unwrap(), "secret\n");
-    assert!(refused(shown, 1).contains("not a file of u1's"));
+    assert!(refused(shown, 1).contains("not owned by u1"));
 }
 
 #[test]
 #[ignore = "needs root and test accounts"]
-fn anothers_folder_in_the_place_of_the_temporary_one_keeps_what_is_private() {
+fn cleanup_spares_private_files_in_a_directory_swapped_for_the_temporary_one() {
     let cluster = Cluster::start();
     let prepare = "mkdir -m 777 team team/roots; mkdir -m 700 team/roots/private; touch team/roots/private/key";
     succeeded(cluster.shell(prepare).output().unwrap());
@@ -229,7 +228,7 @@ fn anothers_folder_in_the_place_of_the_temporary_one_keeps_what_is_private() {
 
 #[test]
 #[ignore = "needs root and test accounts"]
-fn one_user_cannot_reach_anothers_steps_or_borrow_their_name() {
+fn one_user_cannot_reach_anothers_steps_or_impersonate_them() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "2"]);
     let script = "$0 run true && echo $ANTHILL_JOB_DIR >dir; sleep 600";
     succeeded(as_user(

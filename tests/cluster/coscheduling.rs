@@ -1,19 +1,19 @@
-//! Jobs that take turns on the same CPUs.
+//! Coscheduling: jobs that take turns on the same CPUs.
 
 use std::collections::BTreeSet;
 
-use crate::harness::{Cluster, WORKLOAD, eventually, number};
-use crate::namespaces::Network;
-use crate::site::Site;
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, WORKLOAD, eventually, number};
+use anthill_test_support::namespaces::Network;
 
 fn hundredths(cluster: &Cluster, name: &str) -> BTreeSet<i64> {
     cluster.read(name).lines().filter_map(|line| line.parse().ok()).collect()
 }
 
 #[test]
-fn a_dead_agent_leaves_no_job_frozen_and_the_next_takes_up_the_turns() {
+fn a_dead_agent_leaves_no_job_frozen_and_its_successor_resumes_coscheduling() {
     let cluster = Cluster::start_with(&["--cpus", "1"]);
-    cluster.says("partition set default --jobs-per-cpu 2 --coscheduling explicit --slice 1s");
+    cluster.run("partition set default --jobs-per-cpu 2 --coscheduling explicit --slice 1s");
     let names = ["a", "b"];
     let [first, second] = names.map(|name| cluster.submit_workload(&[], "note-running", name));
     let third = cluster.submit(&[], "true");
@@ -23,12 +23,12 @@ fn a_dead_agent_leaves_no_job_frozen_and_the_next_takes_up_the_turns() {
     };
     both_go_on();
     assert_eq!(cluster.job(&third)["state"], "pending");
-    assert!(cluster.job(&second)["placement"].to_string().contains("taking turns"));
+    assert!(cluster.job(&second)["placement"].to_string().contains("time-sharing"));
     let lost = || cluster.job(&first)["lost"]["neighbours_seconds"].as_f64().unwrap_or(0.0);
     eventually("it has waited for the other", || lost() > 1.0);
-    crate::harness::kill_dead(cluster.pid("nodes"));
+    anthill_test_support::harness::kill_and_wait(cluster.pid("nodes"));
     both_go_on();
-    cluster.says("up --detach");
+    cluster.run("up --detach");
     let before = lost();
     eventually("it waits for the other again", || lost() > before + 2.0);
     cluster.write("go", "");
@@ -39,7 +39,7 @@ fn a_dead_agent_leaves_no_job_frozen_and_the_next_takes_up_the_turns() {
 #[ignore = "needs a quiet machine"]
 fn a_job_that_is_idle_keeps_nobody_waiting() {
     let cluster = Cluster::start_with(&["--cpus", "1"]);
-    cluster.says("partition set default --jobs-per-cpu 2 --coscheduling explicit");
+    cluster.run("partition set default --jobs-per-cpu 2 --coscheduling explicit");
     cluster.await_state(&cluster.submit(&[], "sleep 60"), "running");
     let job = cluster.finished(&cluster.submit_workload(&[], "spin", "4"));
     assert!(number(&job["lost"]["neighbours_seconds"]) < 1.0, "{job}");
@@ -48,14 +48,13 @@ fn a_job_that_is_idle_keeps_nobody_waiting() {
 #[test]
 #[ignore = "needs root and two quiet cores"]
 fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
-    let mut site = Site::new(1, 0);
+    let mut site = EnrolledCluster::new(1, 0);
     let cluster = site.on("c1");
     cluster.compile("cc -shared -fPIC", "tests/skew.c", "skew.so");
     let preload = format!("LD_PRELOAD={}", cluster.path("skew.so").display());
     site.launchers.insert("n2".into(), vec!["env".into(), preload]);
     site.add_pinned_pair();
-    cluster
-        .says("partition set default --jobs-per-cpu 2 --coscheduling explicit --local-share 20%");
+    cluster.run("partition set default --jobs-per-cpu 2 --coscheduling explicit --local-share 20%");
     for job in ["a", "b"] {
         let task = format!("exec {} note-running {job}.$ANTHILL_NODE", *WORKLOAD);
         cluster.submit(&["--nodes", "2"], &format!("{} run -- sh -c '{task}'", Cluster::binary()));
@@ -69,12 +68,13 @@ fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
     let [a1, a2, b1, b2] = all.map(|one| BTreeSet::from_iter(one.range(end - 400..end).copied()));
     let both =
         |one: &BTreeSet<i64>, other| one.intersection(other).count() as f64 / one.len() as f64;
-    let (together, apart) = ([both(&a1, &a2), both(&b1, &b2)], [both(&a1, &b2), both(&b1, &a2)]);
+    let together = [both(&a1, &a2), both(&b1, &b2)];
+    let apart = [both(&a1, &b2), both(&b1, &a2)];
     assert!(
         together.iter().all(|it| *it > 0.8) && apart.iter().all(|it| *it < 0.2),
         "{together:?} {apart:?}"
     );
-    // Each has 8 hundredths of every 20, and may touch one more at either end.
+    // Each job gets 8 of every 20 hundredths of a second, and may touch one more at either end.
     let counts = [&a1, &a2, &b1, &b2].map(|one| one.len());
     assert!(counts.iter().all(|count| (130..=195).contains(count)), "{counts:?}");
 }
@@ -82,10 +82,10 @@ fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
 #[test]
 #[ignore = "needs root and MPI"]
 fn two_mpi_jobs_follow_their_messages_and_both_finish() {
-    let mut site = Site::empty(Some(Network::new())).with(1, 0);
+    let mut site = EnrolledCluster::empty(Some(Network::create())).with(1, 0);
     site.add_pinned_pair();
     let cluster = site.on("c1");
-    cluster.says("partition set default --jobs-per-cpu 2 --coscheduling implicit");
+    cluster.run("partition set default --jobs-per-cpu 2 --coscheduling implicit");
     let script = format!(
         "UCX_TLS=tcp,self {} run -- {}.mpich chatter 2",
         Cluster::binary(),
@@ -94,7 +94,8 @@ fn two_mpi_jobs_follow_their_messages_and_both_finish() {
     for id in [(); 2].map(|()| cluster.submit(&["--nodes", "2", "--time", "60s"], &script)) {
         let job = cluster.finished(&id);
         assert_eq!(job["state"], "completed", "{job}");
-        let (waited, lost) = (&job["time"]["cpu_wait_seconds"], &job["lost"]["neighbours_seconds"]);
+        let waited = &job["time"]["cpu_wait_seconds"];
+        let lost = &job["lost"]["neighbours_seconds"];
         assert!(
             number(lost) > 1.0 && number(waited) < number(lost),
             "it was frozen, and did not queue: {job}"

@@ -1,15 +1,14 @@
-//! `kill -9` in mid-job.
+//! Kills daemons with `kill -9` while a job runs.
 
 use std::fs;
 
-use nix::sys::signal::Signal;
-
-use crate::harness::{
-    Cluster, eventually, is_alive, kill_dead, let_seconds_pass, now, seconds_within, signal,
+use anthill_test_support::harness::{
+    Cluster, eventually, is_alive, kill_and_wait, let_seconds_pass, now, seconds_within, signal,
     succeeded,
 };
+use nix::sys::signal::Signal;
 
-/// Counts its starts, and exits with 7 once told to.
+/// A script that counts its starts, and exits with 7 once the file `go` exists.
 const JOB: &str = "echo start >>starts; echo $$ >pid; until [ -e go ]; do sleep 0.1; done; exit 7";
 
 #[track_caller]
@@ -50,11 +49,13 @@ fn a_job_outlives_its_agent_and_is_sampled_whenever_one_runs() {
     let (cluster, id, started) = with_running_job();
     let agent = cluster.pid("nodes");
     let first_life = seconds_within(started, let_seconds_pass(3.0));
-    eventually("they have been sampled", || cluster.amiss("node-1", &first_life).is_empty());
-    kill_dead(agent);
+    eventually("they have been sampled", || {
+        cluster.missing_samples("node-1", &first_life).is_empty()
+    });
+    kill_and_wait(agent);
     let dead = seconds_within(now(), let_seconds_pass(2.5));
     cluster.ok(&["up", "--detach"]);
-    // `up` returns after the first sample, so the second in which it does counts too.
+    // `up` returns after the first sample, so the second in which it returns counts too.
     let second_life = seconds_within(now().floor(), let_seconds_pass(3.0));
     cluster.write("go", "");
 
@@ -75,7 +76,7 @@ fn a_job_outlives_the_collector_and_no_second_is_lost() {
     for _ in 0..2 {
         let collector = cluster.pid("collectors");
         let_seconds_pass(2.0);
-        kill_dead(collector);
+        kill_and_wait(collector);
         let_seconds_pass(2.0);
         cluster.ok(&["up", "--detach"]);
     }
@@ -90,12 +91,14 @@ fn a_job_outlives_the_collector_and_no_second_is_lost() {
 #[test]
 fn a_job_that_ends_with_everything_dead_keeps_its_exit_code_and_spooled_samples() {
     let (cluster, id, started) = with_running_job();
-    let (agent, collector) = (cluster.pid("nodes"), cluster.pid("collectors"));
-    kill_dead(collector);
+    let agent = cluster.pid("nodes");
+    let collector = cluster.pid("collectors");
+    kill_and_wait(collector);
     let spooled = seconds_within(started, let_seconds_pass(3.0));
-    // Nobody can be asked whether the last of them is in the spool yet.
+    // Wait a fixed time, since no daemon can be asked whether the last sample has reached the
+    // spool.
     let_seconds_pass(2.0);
-    kill_dead(agent);
+    kill_and_wait(agent);
     cluster.write("go", "");
     eventually("the job has exited", || !is_alive(cluster.pid_in("pid")));
     cluster.ok(&["up", "--detach"]);
@@ -105,12 +108,12 @@ fn a_job_that_ends_with_everything_dead_keeps_its_exit_code_and_spooled_samples(
 }
 
 #[test]
-fn the_keeper_enforces_the_time_limit_alone() {
+fn the_supervisor_enforces_the_time_limit_alone() {
     let cluster = Cluster::start();
     let daemons = [cluster.pid("nodes"), cluster.pid("collectors")];
     let id = cluster.submit(&["--time", "3s"], JOB);
     let job = cluster.pid_in("pid");
-    daemons.into_iter().for_each(kill_dead);
+    daemons.into_iter().for_each(kill_and_wait);
     eventually("the job has been stopped", || !is_alive(job));
     assert_eq!(cluster.finished(&id)["state"], "timeout");
 }
@@ -129,7 +132,7 @@ fn a_job_on_a_silent_node_is_unreachable_until_the_node_returns() {
     let cluster = Cluster::start_with(&["--nodes", "2"]);
     let id = cluster.submit(&["--on", "node-1"], JOB);
     cluster.pid_in("pid");
-    kill_dead(cluster.pid("nodes"));
+    kill_and_wait(cluster.pid("nodes"));
     cluster.await_state(&id, "unreachable");
     assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["nodes"][0], "node-2");
     cluster.ok(&["up", "--detach"]);
@@ -145,7 +148,7 @@ fn jobs_submitted_through_crashes_each_run_once() {
     for victim in ["nodes", "collectors", "nodes", "collectors"] {
         let pid = cluster.pid(victim);
         ids.extend((0..8).map(|_| cluster.submit(&[], "echo $ANTHILL_JOB_ID >>starts; sleep 0.1")));
-        kill_dead(pid);
+        kill_and_wait(pid);
         cluster.ok(&["up", "--detach"]);
     }
     cluster.ok(&["wait"].into_iter().chain(ids.iter().map(String::as_str)).collect::<Vec<_>>());
@@ -155,7 +158,7 @@ fn jobs_submitted_through_crashes_each_run_once() {
 }
 
 #[test]
-fn a_deleted_or_damaged_sled_folder_is_rebuilt_from_the_files() {
+fn a_deleted_or_damaged_sled_directory_is_rebuilt_from_the_files() {
     let cluster = Cluster::start();
     let sealed = cluster.submit_workload(&[], "spin", "2");
     cluster.finished(&sealed);
@@ -183,7 +186,7 @@ fn a_deleted_or_damaged_sled_folder_is_rebuilt_from_the_files() {
         fs::write(sled.join("conf"), "nonsense, of some length")
     }];
     for damage in damages {
-        kill_dead(cluster.pid("collectors"));
+        kill_and_wait(cluster.pid("collectors"));
         damage().unwrap();
         cluster.ok(&["up", "--detach"]);
         assert_eq!(history(), before);
@@ -191,7 +194,7 @@ fn a_deleted_or_damaged_sled_folder_is_rebuilt_from_the_files() {
 }
 
 #[test]
-fn daemons_whose_folder_is_deleted_stop_by_themselves() {
+fn daemons_whose_directory_is_deleted_stop_by_themselves() {
     let cluster = Cluster::start();
     let daemons = [cluster.pid("nodes"), cluster.pid("collectors")];
     eventually("the folder is deleted", || fs::remove_dir_all(cluster.path("cluster")).is_ok());
@@ -211,7 +214,7 @@ fn a_submission_that_a_stalled_collector_takes_late_is_one_job_with_an_id() {
 }
 
 #[test]
-fn a_frozen_agent_is_passed_over() {
+fn commands_skip_a_frozen_agent() {
     let cluster = Cluster::start_with(&["--nodes", "2"]);
     signal(cluster.pid("nodes"), Signal::SIGSTOP);
     succeeded(cluster.shell(r#"timeout 50 "$ANTHILL" status"#).output().unwrap());
@@ -222,7 +225,7 @@ fn down_cancels_the_queue_of_a_dead_collector() {
     let cluster = Cluster::start_with(&["--cpus", "1"]);
     cluster.submit(&[], JOB);
     let queued = cluster.submit(&[], "touch ran");
-    kill_dead(cluster.pid("collectors"));
+    kill_and_wait(cluster.pid("collectors"));
     cluster.ok(&["down"]);
     assert_eq!(cluster.finished(&queued)["reason"], "cancelled by `anthill down`");
     assert!(!cluster.path("ran").exists());

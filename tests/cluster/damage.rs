@@ -1,12 +1,11 @@
-//! Damaged and missing files, and the remedies that the daemons name.
+//! Damaged and missing files, and the remedies that the daemons suggest.
 
 use std::fs;
 use std::path::Path;
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, eventually, kill_and_wait, number, refused, text};
 use serde_json::Value;
-
-use crate::harness::{Cluster, eventually, kill_dead, number, refused, text};
-use crate::site::Site;
 
 fn flip_byte(path: &Path, offset: impl FnOnce(&[u8]) -> usize) {
     let mut bytes = fs::read(path).unwrap();
@@ -20,9 +19,9 @@ fn damage(path: &Path) {
 }
 
 fn set_rules(cluster: &Cluster) {
-    cluster.says("partition set short --max-time 1h");
-    cluster.says("user set everyone --max-queued 7");
-    cluster.says("reserve --at +2d --for 1h --cpus 1");
+    cluster.run("partition set short --max-time 1h");
+    cluster.run("user set everyone --max-queued 7");
+    cluster.run("reserve --at +2d --for 1h --cpus 1");
 }
 
 fn rules(cluster: &Cluster) -> [Value; 3] {
@@ -31,8 +30,8 @@ fn rules(cluster: &Cluster) -> [Value; 3] {
 }
 
 #[test]
-fn a_sole_collector_mends_its_small_files_and_loses_nothing() {
-    let mut site = Site::new(1, 1);
+fn a_sole_collector_repairs_its_small_files_and_loses_nothing() {
+    let mut site = EnrolledCluster::new(1, 1);
     let c1 = site.on("c1");
     let dir = site.dir("c1");
     set_rules(&c1);
@@ -60,12 +59,12 @@ fn a_sole_collector_mends_its_small_files_and_loses_nothing() {
 
 #[test]
 fn a_sole_collector_with_a_damaged_queue_stops_and_recovers_what_can_be_read() {
-    let mut site = Site::new(1, 1);
+    let mut site = EnrolledCluster::new(1, 1);
     let c1 = site.on("c1");
     let raft = site.dir("c1").join("data/raft");
     set_rules(&c1);
     let before = rules(&c1);
-    let recover = |site: &mut Site| {
+    let recover = |site: &mut EnrolledCluster| {
         site.spawn("c1");
         assert!(!site.exited("c1"));
         let complaint = site.log("c1").lines().last().unwrap().to_owned();
@@ -82,9 +81,9 @@ fn a_sole_collector_with_a_damaged_queue_stops_and_recovers_what_can_be_read() {
     damage(&raft.join("snapshot"));
     assert!(!recover(&mut site).contains("are lost"), "the log has every decision");
 
-    c1.says("partition set short --max-time 2h");
-    c1.says("partition set short --max-time 1h");
-    c1.says("partition set afterwards --max-time 1h");
+    c1.run("partition set short --max-time 2h");
+    c1.run("partition set short --max-time 1h");
+    c1.run("partition set afterwards --max-time 1h");
     site.stop("c1");
     let files = fs::read_dir(raft.join("log")).unwrap().map(|file| file.unwrap().path());
     let log = files.max_by_key(|path| path.metadata().unwrap().len()).unwrap();
@@ -109,7 +108,7 @@ fn a_local_collector_with_damaged_keys_keeps_its_queue() {
     fs::remove_dir_all(cluster.path("cluster/collector-1/data/raft/log")).unwrap();
     let complaint = refused(cluster.output(&["up", "--detach"]), 1);
     assert!(complaint.contains("recover --yes --without-queue"), "{complaint}");
-    cluster.says("recover --yes --without-queue");
+    cluster.run("recover --yes --without-queue");
     cluster.ok(&["up", "--detach"]);
 }
 
@@ -123,7 +122,7 @@ fn jobs_that_a_local_recovery_holds_are_still_held_after_up() {
         cluster.try_json(&["job", &waiting, "--collector", "collector-3"])["state"] == "pending"
     });
     for collector in cluster.json(&["status"])["collectors"].as_array().unwrap() {
-        kill_dead(number(&collector["pid"]) as u32);
+        kill_and_wait(number(&collector["pid"]) as u32);
     }
     cluster.ok(&["down"]);
     let recovered = cluster.output(&["recover", "--yes", "--collector", "collector-3"]);

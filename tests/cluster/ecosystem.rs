@@ -1,25 +1,27 @@
-//! Real Prometheus, VictoriaMetrics, Alertmanager and Nagios checks, and node_exporter's own readings.
+//! Tests against real Prometheus, VictoriaMetrics, Alertmanager and Nagios checks, and against
+//! node_exporter's own readings.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, Stdio};
 
+use anthill_test_support::enrolled::free_address;
+use anthill_test_support::harness::{
+    Cluster, eventually, kill_and_wait, let_seconds_pass, named, now, number, succeeded,
+};
 use serde_json::{Value, json};
-
-use crate::harness::{Cluster, eventually, kill_dead, let_seconds_pass, now, number, succeeded};
-use crate::site::{free_address, named};
 
 const NAME: &str = "a \"b\" \\ c} d{x=\"1 é";
 
-/// Another project's server, on loopback.
+/// A third-party server, listening on loopback.
 struct Server {
     process: Child,
     address: String,
 }
 
 impl Server {
-    /// `@` in the command stands for its address.
+    /// Starts a server. `@` in the command stands for its address.
     fn start(cluster: &Cluster, address: &str, command: &str) -> Self {
         let mut shell = cluster.shell(&format!("exec {}", command.replace('@', address)));
         Self {
@@ -28,7 +30,7 @@ impl Server {
         }
     }
 
-    /// Null until it answers.
+    /// Fetches JSON from the server. Returns null until the server responds.
     fn get(&self, path: &str) -> Value {
         let mut response = String::new();
         let _ = TcpStream::connect(&self.address).and_then(|mut stream| {
@@ -61,7 +63,8 @@ fn data(name: &str) -> String {
     format!("{}/node-trees/{name}", std::env::var("ANTHILL_TEST_DATA").unwrap())
 }
 
-/// With `self` for the process whose mounts node_exporter's own tests read.
+/// Unpacks node_exporter's test tree, and links `proc/self` to the process whose mounts its own
+/// tests read.
 fn unpack_tree(cluster: &Cluster) {
     let script = format!(
         "mkdir tree; tar -C tree -xf {}; ln -s 10 tree/proc/self",
@@ -107,7 +110,8 @@ fn prometheus_scrapes_the_whole_cluster_from_one_collector_and_promtool_finds_no
             series(metric).as_array().is_some_and(|all| all.len() == count)
         });
     }
-    let (info, loss) = (series("anthill_job_info"), series("anthill_job_app_loss"));
+    let info = series("anthill_job_info");
+    let loss = series("anthill_job_app_loss");
     assert_eq!(
         (&info[0]["metric"]["name"], &info[0]["metric"]["job_id"]),
         (&json!(NAME), &json!(id))
@@ -130,7 +134,8 @@ fn prometheus_scrapes_the_whole_cluster_from_one_collector_and_promtool_finds_no
 #[test]
 #[ignore = "needs VictoriaMetrics"]
 fn victoriametrics_returns_what_was_written_even_while_it_was_away() {
-    let (cluster, address) = (Cluster::start(), free_address());
+    let cluster = Cluster::start();
+    let address = free_address();
     cluster.replace(
         "cluster/plugins/store.toml",
         format!("[remote_write.store]\nurl = 'http://{address}/api/v1/write'\ninterval = '1s'"),
@@ -179,7 +184,7 @@ fn victoriametrics_returns_what_was_written_even_while_it_was_away() {
     );
 }
 
-/// Prometheus refuses any sample that comes out of order.
+/// Prometheus rejects any sample that arrives out of order, so this also checks the order.
 #[test]
 #[ignore = "needs Prometheus"]
 fn prometheus_gets_what_a_dead_collector_had_waiting_and_sees_a_job_end() {
@@ -194,7 +199,7 @@ fn prometheus_gets_what_a_dead_collector_had_waiting_and_sees_a_job_end() {
     let_seconds_pass(3.0);
     let status = cluster.json(&["status"]);
     let sender = named(&status["collectors"], status["nodes"][0]["collector"].as_str().unwrap());
-    kill_dead(number(&sender["pid"]) as u32);
+    kill_and_wait(number(&sender["pid"]) as u32);
     cluster.write("prometheus.yml", "{}");
     let command = "prometheus --config.file prometheus.yml --storage.tsdb.path tsdb --web.enable-remote-write-receiver --web.listen-address @";
     let prometheus = Server::start(&cluster, &address, command);
@@ -263,12 +268,11 @@ fn check_disk_and_check_load_work_unmodified() {
     eventually("both have run", || {
         cluster.latest(&["check_status"]) == [("disk".into(), 1.0), ("load".into(), 0.0)].into()
     });
-    let (theirs, ours) = (
-        cluster.latest(&["check_bytes"])["disk /"],
-        cluster.latest(&["filesystem_used_bytes"])["/"],
-    );
+    let theirs = cluster.latest(&["check_bytes"])["disk /"];
+    let ours = cluster.latest(&["filesystem_used_bytes"])["/"];
     assert!((theirs / ours - 1.0).abs() < 0.02, "{theirs} and {ours}");
-    let (theirs, ours) = (cluster.latest(&["check_value"]), cluster.latest(&["load15"])[""]);
+    let theirs = cluster.latest(&["check_value"]);
+    let ours = cluster.latest(&["load15"])[""];
     assert!(
         theirs.len() == 3 && (theirs["load load15"] - ours).abs() < 0.5,
         "{theirs:?} and {ours}"
@@ -281,7 +285,7 @@ fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_
     let cluster = Cluster::stopped();
     unpack_tree(&cluster);
     let output = std::fs::read_to_string(data("e2e-output.txt")).unwrap();
-    // Split here, so that a fault of our parser cannot hide.
+    // Parse the output here, so that a fault in Anthill's parser cannot hide itself.
     let lines = output
         .lines()
         .filter(|line| !line.starts_with('#'))
@@ -302,7 +306,7 @@ fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_
             .filter(|one| one["metric"] == metric && one["labels"].to_string().contains(label));
         sorted(series.map(|one| number(&one["value"])).collect())
     };
-    // Each is ours, with part of a label, and then what theirs begin with.
+    // Each pair is Anthill's metric, with part of a label, and the prefix of node_exporter's.
     let pairs = [
         ("infiniband_received_bytes_per_second", "node_infiniband_port_data_received_bytes_total"),
         ("infiniband_sent_bytes_per_second", "node_infiniband_port_data_transmitted_bytes_total"),
@@ -333,7 +337,8 @@ fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_
         let wanted = theirs
             .iter()
             .filter(|(key, _)| starts.split(' ').any(|start| format!("{key}$").starts_with(start)));
-        let (wanted, ours) = (sorted(wanted.map(|(_, value)| *value).collect()), ours(name));
+        let wanted = sorted(wanted.map(|(_, value)| *value).collect());
+        let ours = ours(name);
         let agree = ours.iter().zip(&wanted).all(|(a, b)| (a - b).abs() <= 1e-9 * b.abs());
         assert!(
             agree && ours.len() == wanted.len() && !ours.is_empty(),
@@ -347,9 +352,9 @@ fn values_from_node_exporters_tree_agree_with_its_output_which_is_accepted_as_a_
     eventually("it is accepted whole", || cluster.latest(&["sensor_up"]).into_values().eq([1.0]));
     let values_by_name = |lines: &mut dyn Iterator<Item = (&str, f64)>| {
         let mut all = BTreeMap::<String, Vec<f64>>::new();
-        lines.filter(|(_, value)| value.is_finite()).for_each(|(key, value)| {
+        for (key, value) in lines.filter(|(_, value)| value.is_finite()) {
             all.entry(key.split('{').next().unwrap().into()).or_default().push(value)
-        });
+        }
         all.into_iter().map(|(name, values)| (name, sorted(values))).collect::<Vec<_>>()
     };
     let served = cluster.get("/metrics");

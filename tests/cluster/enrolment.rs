@@ -1,4 +1,4 @@
-//! Setting machines up, and keeping them enrolled.
+//! Enrolling machines, and keeping them enrolled.
 
 use std::fs;
 use std::io::Write;
@@ -7,18 +7,19 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
-use crate::harness::{let_seconds_pass, now, succeeded};
-use crate::impostor::credentials_in;
-use crate::site::{Site, USUAL_AGENT, named};
+use anthill_test_support::enrolled::{DEFAULT_AGENT_CONFIG, EnrolledCluster};
+use anthill_test_support::harness::{let_seconds_pass, named, now, succeeded};
+
+use crate::fake_agent::credentials_in;
 
 #[test]
 fn enrolment_and_renewal_go_on_without_the_machine_that_ran_init() {
-    let mut site = Site::new(3, 0);
+    let mut site = EnrolledCluster::new(3, 0);
     site.on("c1").ok(&["settings", "certificate-lifetime", "15s"]);
     let invitation = site.invite("n1", "c1", &[]);
     site.kill("c1");
     fs::remove_dir_all(site.scratch.path("c1")).unwrap();
-    site.configure("n1", &format!("[agent]\n{USUAL_AGENT}"));
+    site.configure("n1", &format!("[agent]\n{DEFAULT_AGENT_CONFIG}"));
     assert!(site.enrolling("n1", &["join", &invitation]).status.success());
     site.start("n1");
     site.add("n2", "c2", &[]);
@@ -37,39 +38,40 @@ fn enrolment_and_renewal_go_on_without_the_machine_that_ran_init() {
     site.await_health();
     let n1 = site.on("n1");
     assert_eq!(n1.finished(&n1.submit(&["--on", "n1"], "true"))["state"], "completed");
-    assert_eq!(n1.says("run --on n1 printenv ANTHILL_NODE"), "n1");
-    assert_eq!(site.on("c2").says("run --on n2 printenv ANTHILL_NODE"), "n2");
+    assert_eq!(n1.run("run --on n1 printenv ANTHILL_NODE"), "n1");
+    assert_eq!(site.on("c2").run("run --on n2 printenv ANTHILL_NODE"), "n2");
     n1.refuses("down", 1, "this machine is enrolled");
 }
 
 #[test]
 fn a_diskless_node_joins_at_each_boot_until_it_is_revoked() {
-    let mut site = Site::new(1, 0);
-    let (c1, file) = (site.on("c1"), site.scratch.path("credential"));
+    let mut site = EnrolledCluster::new(1, 0);
+    let c1 = site.on("c1");
+    let file = site.scratch.path("credential");
     site.scratch.write("credential", site.invite("rack", "c1", &["--hosts", "n[1-2]"]));
     fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
-    let boot = |site: &mut Site, node: &str| {
+    let boot = |site: &mut EnrolledCluster, node: &str| {
         let _ = fs::remove_dir_all(site.scratch.path(node));
         site.configure(
             node,
-            &format!("[agent]\ncredential = {file:?}\nname = {node:?}\n{USUAL_AGENT}"),
+            &format!("[agent]\ncredential = {file:?}\nname = {node:?}\n{DEFAULT_AGENT_CONFIG}"),
         );
         site.spawn(node);
     };
-    let is_refused = |site: &mut Site, node: &str, cause: &str| {
+    let is_refused = |site: &mut EnrolledCluster, node: &str, cause: &str| {
         boot(site, node);
         assert!(!site.exited(node) && site.log(node).contains(cause), "{}", site.log(node));
     };
     boot(&mut site, "n1");
     site.await_health();
-    let before = site.occupy("n1");
+    let before = site.start_long_job("n1");
     site.kill("n1");
-    anthill_agent::stop_jobs(&site.dir("n1"));
-    crate::harness::eventually("the job is gone", || {
-        anthill_agent::running_jobs(&site.dir("n1")) == 0
+    anthill_agent::jobs::watchdog::stop_jobs(&site.dir("n1"));
+    anthill_test_support::harness::eventually("the job is gone", || {
+        anthill_agent::jobs::watchdog::running_jobs(&site.dir("n1")) == 0
     });
     boot(&mut site, "n1");
-    assert_eq!(c1.finished(&before)["reason"], "n1 came back without its data");
+    assert_eq!(c1.finished(&before)["reason"], "n1 reconnected without its saved job state");
     assert_eq!(c1.finished(&c1.submit(&[], "true"))["state"], "completed");
     assert_eq!(site.starts("n1"), 1);
 
@@ -84,7 +86,7 @@ fn a_diskless_node_joins_at_each_boot_until_it_is_revoked() {
 
 #[test]
 fn a_fault_in_the_configuration_is_named_with_its_line() {
-    let site = Site::empty(None);
+    let site = EnrolledCluster::empty(None);
     for (text, cause) in [
         ("[agent]\n\ncpu = 4\n", "line 3: unknown field `cpu`"),
         ("\u{feff}# A comment\r\n[agent]\r\nmemory = \"lots\"\r\n", "line 3: write a size"),
@@ -109,8 +111,8 @@ fn standard_input_may_be_a_socket() {
         drop(ours);
         succeeded(command.stdin(OwnedFd::from(theirs)).output().unwrap())
     };
-    let mut site = Site::new(1, 0);
-    site.configure("n1", &format!("[agent]\n{USUAL_AGENT}"));
+    let mut site = EnrolledCluster::new(1, 0);
+    site.configure("n1", &format!("[agent]\n{DEFAULT_AGENT_CONFIG}"));
     through_socket(site.on_network("n1", &["join", "-"]), &site.invite("n1", "c1", &[]));
     site.start("n1");
     site.await_health();

@@ -1,9 +1,8 @@
-//! Each finding, from a real program with that fault. They need two cores to themselves, so
-//! `tests/system/run` runs them one at a time. `archives` has the finding about GPUs.
+//! Triggers each finding with a real program that has that fault. These tests need two idle cores,
+//! so `tests/system/run` runs them one at a time. The finding about GPUs is tested in `archives`.
 
+use anthill_test_support::harness::{Cluster, WORKLOAD, eventually, number};
 use serde_json::Value;
-
-use crate::harness::{Cluster, WORKLOAD, eventually, number};
 
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --mca pml ob1";
 
@@ -22,9 +21,10 @@ fn warnings(job: &Value) -> Vec<&str> {
     all.filter(|one| one["severity"] != "hint").map(|one| one["kind"].as_str().unwrap()).collect()
 }
 
-/// Checks that it is whole, and that its advice has `advice` in it.
+/// Returns the job's finding of this kind, after checking that it is complete and that its advice
+/// contains `advice`.
 #[track_caller]
-fn found<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
+fn expect_finding<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
     let finding = job["findings"].as_array().unwrap().iter().find(|one| one["kind"] == kind);
     let finding = finding.unwrap_or_else(|| panic!("no {kind} in {job}"));
     assert!(finding["advice"].as_str().unwrap().contains(advice), "{finding}");
@@ -34,11 +34,11 @@ fn found<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
     finding
 }
 
-/// The same, of a job that has no other warning.
+/// Like `expect_finding`, but also checks that the job has no other warning.
 #[track_caller]
-fn only<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
+fn expect_only_finding<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
     assert_eq!(warnings(job), [kind], "{job}");
-    found(job, kind, advice)
+    expect_finding(job, kind, advice)
 }
 
 #[test]
@@ -60,7 +60,7 @@ fn healthy_programs_get_no_warning() {
 
 #[test]
 #[ignore = "needs a quiet machine and MPI"]
-fn jobs_that_ask_for_too_much_or_stand_still() {
+fn over_requesting_and_stalled_jobs_are_found() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "16"]);
     let [stuck, idle, serial] = [
         ("", "$W spin 0.5; $W write 1; mkfifo never; timeout 13 cat never; true"),
@@ -68,17 +68,19 @@ fn jobs_that_ask_for_too_much_or_stand_still() {
         ("--cpus 4 --mem 2G --time 5h", "$W threads 1"),
     ]
     .map(|(options, script)| submit(&cluster, options, script));
-    only(&cluster.finished(&idle), "idle_cpus", "--cpus 1");
+    expect_only_finding(&cluster.finished(&idle), "idle_cpus", "--cpus 1");
     let job = cluster.finished(&serial);
-    let advice = only(&job, "serial_on_many_cores", "--cpus 1")["advice"].as_str().unwrap();
+    let advice =
+        expect_only_finding(&job, "serial_on_many_cores", "--cpus 1")["advice"].as_str().unwrap();
     assert!(cluster.ok(&["job", &serial]).contains(advice));
-    found(&job, "memory_overrequested", "--mem ");
-    found(&job, "time_overrequested", "--time 1m");
+    expect_finding(&job, "memory_overrequested", "--mem ");
+    expect_finding(&job, "time_overrequested", "--time 1m");
 
     let job = run(&cluster, "--nodes 2", "$W spin 4");
-    assert_eq!(found(&job, "idle_node", "--nodes 1")["nodes"][0], job["nodes"][1]);
+    assert_eq!(expect_finding(&job, "idle_node", "--nodes 1")["nodes"][0], job["nodes"][1]);
     let job = cluster.finished(&stuck);
-    let idle_seconds = number(&only(&job, "stalled", "--time ")["evidence"]["idle_seconds"]);
+    let idle_seconds =
+        number(&expect_only_finding(&job, "stalled", "--time ")["evidence"]["idle_seconds"]);
     assert!((10.0..=14.0).contains(&idle_seconds), "{job}");
 }
 
@@ -87,10 +89,12 @@ fn jobs_that_ask_for_too_much_or_stand_still() {
 fn jobs_that_run_short_of_memory_or_time() {
     let cluster = Cluster::start();
     let leak = submit(&cluster, "", "$W leak 10");
-    only(&run(&cluster, "--mem 100M", "$W hog 300"), "out_of_memory", "--mem 256M");
-    only(&run(&cluster, "--time 2s", "sleep 60"), "out_of_time", "--time ");
+    expect_only_finding(&run(&cluster, "--mem 100M", "$W hog 300"), "out_of_memory", "--mem 256M");
+    expect_only_finding(&run(&cluster, "--time 2s", "sleep 60"), "out_of_time", "--time ");
     let job = cluster.finished(&leak);
-    let rate = number(&only(&job, "memory_growth", "--mem ")["evidence"]["bytes_per_second"]);
+    let rate = number(
+        &expect_only_finding(&job, "memory_growth", "--mem ")["evidence"]["bytes_per_second"],
+    );
     assert!((10e6..25e6).contains(&rate), "{job}");
 }
 
@@ -99,17 +103,17 @@ fn jobs_that_run_short_of_memory_or_time() {
 fn jobs_that_wait_for_a_cpu_or_a_disk() {
     let cluster = Cluster::start();
     let job = run(&cluster, "--cpus 1", "taskset -c 0 $W threads 4");
-    only(&job, "oversubscribed", "--cpus 4");
+    expect_only_finding(&job, "oversubscribed", "--cpus 4");
     assert!(number(&job["time"]["cpu_wait_seconds"]) > 12.0, "{job}");
 
     let mut stranger = cluster.shell(&format!("exec taskset -c 0 {} threads 1", *WORKLOAD));
     let mut stranger = stranger.spawn().unwrap();
     let job = run(&cluster, "", "taskset -c 0 $W threads 1");
     stranger.wait().unwrap();
-    only(&job, "noisy_neighbour", "--exclusive");
+    expect_only_finding(&job, "noisy_neighbour", "--exclusive");
 
     let job = run(&cluster, "", "$W sync 6");
-    only(&job, "io_bound", "--cpus 1");
+    expect_only_finding(&job, "io_bound", "--cpus 1");
     let [own, others] = ["", "others_"]
         .map(|whose| number(&job["metrics"][format!("{whose}io_written_bytes_per_second")]["avg"]));
     assert!(others < 0.25 * own, "{job}");
@@ -134,22 +138,22 @@ fn each_ranks_share_in_mpi_is_what_it_measures_and_the_slow_one_is_named() {
             println!("{launch}: rank {rank} measured {truth:.3}, and was given {ours:.3}");
             assert!(expected.contains(&truth) && (ours - truth).abs() < 0.1, "{job}\n{log}");
         }
-        assert_eq!(only(&job, "rank_imbalance", "rank 1 ")["evidence"]["rank"], 1.0);
+        assert_eq!(expect_only_finding(&job, "rank_imbalance", "rank 1 ")["evidence"]["rank"], 1.0);
     }
 }
 
 #[test]
 #[ignore = "needs a quiet machine and MPI"]
-fn ranks_that_only_talk_or_never_meet() {
+fn mpi_bound_ranks_and_a_launcher_mismatch_are_found() {
     let cluster = Cluster::start();
     let id = submit(&cluster, "--tasks 2", "$A run -- $MPI.mpich chatter 4");
     eventually("it is found while the job runs", || warnings(&cluster.job(&id)) == ["mpi_bound"]);
-    only(&cluster.finished(&id), "mpi_bound", "--tasks 1");
+    expect_only_finding(&cluster.finished(&id), "mpi_bound", "--tasks 1");
     for (script, advice) in [
         (&*format!("{OPEN_MPI} $MPI.mpich work 1"), "MPICH's mpirun"),
         ("OMPI_ALLOW_RUN_AS_ROOT=1 mpirun.mpich $MPI.openmpi work 1", "Open MPI's mpirun"),
         ("$MPI.mpich work 1", "--tasks 1"),
     ] {
-        found(&run(&cluster, "--tasks 2", script), "mpi_launcher_mismatch", advice);
+        expect_finding(&run(&cluster, "--tasks 2", script), "mpi_launcher_mismatch", advice);
     }
 }

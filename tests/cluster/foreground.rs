@@ -1,10 +1,11 @@
-//! `anthill run`, with and without a cluster.
+//! `anthill run`, with and without a running cluster.
 
 use std::process::{Child, Command};
 
+use anthill_test_support::harness::{
+    Cluster, WORKLOAD, eventually, is_alive, number, signal, succeeded, text,
+};
 use nix::sys::signal::Signal;
-
-use crate::harness::{Cluster, WORKLOAD, eventually, is_alive, number, signal, succeeded, text};
 
 #[test]
 fn with_no_set_up_a_command_is_profiled_and_reported_afterwards() {

@@ -1,14 +1,13 @@
-//! Frameworks, through Mesos's scheduler API.
+//! Frameworks that use Mesos's scheduler API.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::sync::mpsc;
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, eventually, succeeded, text};
+use anthill_test_support::namespaces::Network;
 use serde_json::{Value, json};
-
-use crate::harness::{Cluster, eventually, succeeded, text};
-use crate::namespaces::Network;
-use crate::site::Site;
 
 fn request(header: &str, call: &Value) -> String {
     let body = call.to_string();
@@ -28,7 +27,8 @@ pub(crate) struct Framework {
 
 impl Framework {
     pub(crate) fn subscribe(cluster: &Cluster) -> Self {
-        let (address, rest) = (cluster.address(), request(&cluster.bearer(), &subscription()));
+        let address = cluster.address();
+        let rest = request(&cluster.bearer(), &subscription());
         let mut stream = BufReader::new(TcpStream::connect(&address).unwrap());
         write!(stream.get_mut(), "POST /api/v1/scheduler HTTP/1.0\r\n{rest}").unwrap();
         let head = (&mut stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty());
@@ -44,11 +44,11 @@ impl Framework {
         Self { address, id, stream_header, events }
     }
 
-    /// Returns the response.
+    /// Sends a call, and returns the HTTP response.
     fn try_call(&self, kind: &str, fields: Value) -> String {
         let call = json!({"type": kind.to_uppercase(), "framework_id": self.id, kind: fields});
-        let (mut stream, rest) =
-            (TcpStream::connect(&self.address).unwrap(), request(&self.stream_header, &call));
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        let rest = request(&self.stream_header, &call);
         write!(stream, "POST /api/v1/scheduler HTTP/1.0\r\n{rest}").unwrap();
         std::io::read_to_string(stream).unwrap()
     }
@@ -59,7 +59,7 @@ impl Framework {
         assert!(response.starts_with("HTTP/1.0 202"), "{response}");
     }
 
-    /// Passes over other events, until one has something at that place.
+    /// Skips events until one has a value at the JSON `pointer`, and returns that value.
     #[track_caller]
     pub(crate) fn next(&self, pointer: &str) -> Value {
         let mut found = None;
@@ -87,7 +87,7 @@ impl Framework {
         );
     }
 
-    /// Acknowledges each update on the way.
+    /// Waits for a status update with this state, and acknowledges each update on the way.
     #[track_caller]
     fn await_state(&self, state: &str) -> Value {
         loop {
@@ -106,10 +106,10 @@ impl Framework {
 #[test]
 fn two_frameworks_settle_at_equal_dominant_shares() {
     let cluster = Cluster::start_with(&["--cpus", "9", "--mem", "18G"]);
-    cluster.says("node drain node-1");
+    cluster.run("node drain node-1");
     let mut frameworks =
         [[1.0, 4096.0], [3.0, 1024.0]].map(|size| (Framework::subscribe(&cluster), size, 0, false));
-    cluster.says("node resume node-1");
+    cluster.run("node resume node-1");
     eventually("the CPUs are all taken, or both have declined", || {
         for (framework, size, tasks, has_declined) in &mut frameworks {
             for event in framework.events.try_iter() {
@@ -133,7 +133,7 @@ fn two_frameworks_settle_at_equal_dominant_shares() {
 #[test]
 fn a_framework_that_sits_on_its_offers_holds_up_no_job() {
     let cluster = Cluster::start();
-    cluster.says("policy --offer-timeout 1h");
+    cluster.run("policy --offer-timeout 1h");
     let sitter = Framework::subscribe(&cluster);
     let offer = sitter.offer();
     assert_eq!(offer["resources"][0]["scalar"]["value"], 4.0);
@@ -144,11 +144,12 @@ fn a_framework_that_sits_on_its_offers_holds_up_no_job() {
 }
 
 #[test]
-fn tasks_are_jobs_that_their_framework_hears_of_kills_and_tears_down() {
+fn tasks_are_jobs_that_their_framework_can_track_kill_and_tear_down() {
     let cluster = Cluster::start();
     let framework = Framework::subscribe(&cluster);
     let launch = |name, size, script| {
-        // The offer that follows a launch may be among the updates that were passed over.
+        // The offer that follows a launch may be among the events that were skipped, so get a fresh
+        // one.
         framework.call("suppress", json!({}));
         cluster.finished(&cluster.submit(&["--exclusive"], "true"));
         framework.events.try_iter().for_each(drop);
@@ -198,20 +199,21 @@ fn a_framework_needs_a_token_and_then_its_own_stream() {
     let [one, other] = [(); 2].map(|()| Framework::subscribe(&cluster));
     let teardown = json!({"type": "TEARDOWN", "framework_id": one.id});
     assert_eq!(post(&other.stream_header, teardown), 403);
-    cluster.says("token revoke --all");
+    cluster.run("token revoke --all");
     assert_eq!(one.next("/error/message"), "the token has expired or been revoked");
 }
 
 #[test]
 #[ignore = "needs mesoshttp"]
 fn a_mesos_client_carries_on_after_a_leader_change_with_no_task_lost_or_doubled() {
-    let mut site = Site::new(3, 1);
-    let (cluster, leader) = (site.on("n1"), site.leader());
+    let mut site = EnrolledCluster::new(3, 1);
+    let cluster = site.on("n1");
+    let leader = site.leader();
     let mut collectors = site.status("c1")["collectors"].as_array().unwrap().clone();
     collectors.sort_by_key(|one| one["name"] == leader);
     let mut client = cluster.client("mesoshttp");
     client
-        .arg(cluster.says("token"))
+        .arg(cluster.run("token"))
         .args(collectors.iter().map(|one| one["url"].as_str().unwrap()));
     let client = client.spawn().unwrap();
     eventually("four tasks run", || cluster.read("starts").lines().count() == 4);
@@ -230,8 +232,9 @@ fn a_mesos_client_carries_on_after_a_leader_change_with_no_task_lost_or_doubled(
 #[test]
 #[ignore = "needs root and MPI"]
 fn the_example_runs_an_mpi_ring_on_two_nodes() {
-    let site = Site::empty(Some(Network::new())).with(1, 2);
-    let (cluster, enter) = (site.on("c1"), site.network.as_ref().unwrap().enter("c1"));
+    let site = EnrolledCluster::empty(Some(Network::create())).with(1, 2);
+    let cluster = site.on("c1");
+    let enter = site.network.as_ref().unwrap().enter("c1");
     let mut example = cluster.in_scratch(&enter[0]);
     example.args(&enter[1..]).args(["timeout", "80"]);
     example.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/mpi_framework.py"));
@@ -239,7 +242,7 @@ fn the_example_runs_an_mpi_ring_on_two_nodes() {
     example.args(["--", &format!("{}.mpich", crate::mpi::program()), "work", "0.5"]);
     cluster.write("ca.pem", cluster.ok(&["ca"]));
     example.env("SSL_CERT_FILE", cluster.path("ca.pem"));
-    let output = example.env("ANTHILL_TOKEN", cluster.says("token")).env("UCX_TLS", "tcp,self");
+    let output = example.env("ANTHILL_TOKEN", cluster.run("token")).env("UCX_TLS", "tcp,self");
     let output = output.output().unwrap();
     let said = [text(&output.stderr), succeeded(output)].concat();
     for (rank, node) in ["n1", "n2"].into_iter().enumerate() {
@@ -261,5 +264,5 @@ fn a_users_frameworks_are_limited() {
     write!(stream, "POST /api/v1/scheduler HTTP/1.0\r\n{rest}").unwrap();
     stream.set_read_timeout(Some(std::time::Duration::from_secs(60))).unwrap();
     let answer = std::io::read_to_string(stream).unwrap();
-    assert!(answer.contains("100 of one user's"), "{answer}");
+    assert!(answer.contains("100 for each user"), "{answer}");
 }

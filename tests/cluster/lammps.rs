@@ -1,9 +1,11 @@
-//! The profile of a real application, against the application's own timers.
+//! Checks the profile of a real application, LAMMPS, against the application's own timers.
 
-use crate::harness::{Cluster, number};
+use anthill_test_support::harness::{Cluster, number};
+
 use crate::sampling::{assert_near, sampled_seconds};
 
-/// The lowest and the highest of the ranks' seconds in one row of LAMMPS's timing breakdown.
+/// Returns the lowest and the highest of the ranks' seconds in one row of LAMMPS's timing
+/// breakdown.
 fn timer(log: &str, section: &str) -> [f64; 2] {
     let rows = log.lines().map(|line| Vec::from_iter(line.split('|').map(str::trim)));
     let row = rows.into_iter().find(|cells| cells[0] == section);
@@ -19,7 +21,7 @@ fn two_minutes_on_two_ranks_are_profiled_as_lammps_times_them() {
     let script = "OMP_NUM_THREADS=1 mpirun.openmpi --allow-run-as-root --mca pml ob1 \
         --mca mpi_yield_when_idle 0 lmp -in liquid.in -log none";
     let id = cluster.submit(&["--tasks", "2", "--time", "5m"], script);
-    // The harness's own wait gives up sooner.
+    // Wait here first, because the harness's own wait would time out.
     cluster.output(&["wait", &id]);
     let job = cluster.finished(&id);
     let log = cluster.ok(&["logs", &id]);

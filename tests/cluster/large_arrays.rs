@@ -1,10 +1,11 @@
-//! What one decision on 100,000 jobs costs a collector.
+//! Measures what one replicated command on 100,000 jobs costs a collector.
 
 use std::fs;
 
-use crate::harness::{Cluster, MIB, eventually, number, succeeded, text};
+use anthill_test_support::harness::{Cluster, MIB, eventually, number, succeeded, text};
 
-/// An idle release build takes under 60 MB, and a debug build far more, so growth is what counts.
+/// The limit is on growth, because an idle release build takes under 60 MB and a debug build far
+/// more.
 const MAX_GROWTH_MIB: f64 = 240e6 / MIB;
 
 fn peak_mib(cluster: &Cluster) -> f64 {
@@ -28,7 +29,7 @@ fn cancelling_the_largest_array_takes_under_300_mb_and_a_restart_does_not_repeat
     let cluster = Cluster::start();
     let founded_at = snapshot_written_at(&cluster);
     let idle = peak_mib(&cluster);
-    let id = cluster.says("submit --hold --array 1-100000 -- true");
+    let id = cluster.run("submit --hold --array 1-100000 -- true");
     cluster.ok(&["cancel", &id]);
     eventually("the tasks have left the queue, and a snapshot has followed", || {
         let peak = peak_mib(&cluster);

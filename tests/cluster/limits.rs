@@ -1,8 +1,8 @@
-//! Limits, and leaving nothing behind.
+//! Jobs' resource limits, and the cleanup after a job.
 
 use std::path::Path;
 
-use crate::harness::{Cluster, MIB, WORKLOAD, is_alive, kill_dead, number};
+use anthill_test_support::harness::{Cluster, MIB, WORKLOAD, is_alive, kill_and_wait, number};
 
 #[test]
 fn a_job_killed_at_its_memory_limit_ends_out_of_memory() {
@@ -30,7 +30,7 @@ fn page_cache_does_not_count_against_the_memory_limit() {
 }
 
 #[test]
-fn the_time_limit_asks_first_and_then_kills() {
+fn the_time_limit_sends_sigterm_and_then_sigkill() {
     let cluster = Cluster::start();
     let polite =
         cluster.submit(&["--time", "2s"], "trap 'echo saved; exit 0' TERM; sleep 600 & wait");
@@ -67,7 +67,7 @@ fn the_cpu_limit_holds_a_job_that_named_one() {
     assert!(["max 100000\n", "-1\n"].contains(&quotas(&[]).as_str()));
 }
 
-/// The cgroups that a job's copy of `/proc/self/cgroup` names, and that still exist.
+/// Returns the cgroups that a job's copy of `/proc/self/cgroup` names, and that still exist.
 fn cgroups_left(membership: &str) -> Vec<String> {
     let lines = membership.lines().filter(|line| line.contains("/anthill-"));
     let paths = lines.map(|line| line.split_once(':').unwrap().1.replace(':', ""));
@@ -96,13 +96,13 @@ fn what_a_script_leaves_running_is_killed() {
 }
 
 #[test]
-fn a_killed_keeper_leaves_nothing_behind() {
+fn a_killed_supervisor_leaves_nothing_behind() {
     let cluster = Cluster::start();
     let id = cluster.submit(&[], &format!("{STRAYS}; echo $PPID >keeper; wait"));
-    let keeper = cluster.pid_in("keeper");
+    let supervisor = cluster.pid_in("keeper");
     let has_cgroups = cluster.job(&id)["containment"] != "process_tree";
     assert_eq!(!cgroups_left(&cluster.read("membership")).is_empty(), has_cgroups);
-    kill_dead(keeper);
+    kill_and_wait(supervisor);
     assert_eq!(cluster.finished(&id)["state"], "node_fail");
     assert_no_strays(&cluster);
 }

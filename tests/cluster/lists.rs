@@ -1,28 +1,30 @@
-//! Lists are complete or say that they are not, large answers are bounded, and every interface takes
-//! the same values.
+//! Checks that lists are complete or say that they are truncated, that large responses are bounded,
+//! and that every interface accepts the same values.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::{fs, thread};
 
-use anthill_agent::socket;
-use anthill_protocol::link;
-use anthill_protocol::listing::{QueueQuery, QueueView};
-use anthill_protocol::message::Asked;
-use anthill_protocol::metric;
-use anthill_protocol::request::{Answer, FromResponse, Request};
+use anthill_agent::connection::local_socket;
+use anthill_protocol::api::listing::{QueueQuery, QueueView};
+use anthill_protocol::rpc::message::ClientRequest;
+use anthill_protocol::rpc::request::{Answer, FromResponse, Request};
+use anthill_protocol::telemetry::metric;
+use anthill_test_support::harness::{
+    Cluster, eventually, kill_and_wait, now, number, refused, signal, text,
+};
+use anthill_transport::link;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, eventually, kill_dead, now, number, refused, signal, text};
-use crate::impostor::{credentials_in, frames, upload};
+use crate::fake_agent::{credentials_in, frames, upload};
 
 #[track_caller]
 fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "no {part:?} in: {text:.3000}");
 }
 
-/// Sends a request, and leaves its answer unread.
+/// Sends a request, and leaves its response unread.
 fn send(address: &str, request: &str, token: &str, body: &str) -> TcpStream {
     let mut stream = TcpStream::connect(address).unwrap();
     let length = body.len();
@@ -37,12 +39,12 @@ fn status_of(mut stream: &TcpStream) -> u16 {
     text(&start[9..]).parse().unwrap()
 }
 
-/// The status, and the rest of the response.
+/// Reads the status, and the rest of the response.
 fn answer(stream: TcpStream) -> (u16, String) {
     (status_of(&stream), std::io::read_to_string(stream).unwrap())
 }
 
-/// Each page of a route, found by following `Link` headers.
+/// Fetches every page of a route, by following `Link` headers.
 fn pages(cluster: &Cluster, first: &str) -> Vec<Vec<Value>> {
     let token = cluster.bearer();
     let mut next = Some(first.to_owned());
@@ -61,19 +63,24 @@ fn lengths(pages: &[Vec<Value>]) -> Vec<usize> {
     pages.iter().map(Vec::len).collect()
 }
 
-/// Lets stopped processes go on even if the test fails, so that the cluster can be taken down.
+/// Stops processes, and resumes them on drop even if the test fails, so that the cluster can be
+/// shut down.
 struct Frozen(Vec<u32>);
 
 impl Frozen {
     fn new(pids: Vec<u32>) -> Self {
-        pids.iter().for_each(|&pid| signal(pid, Signal::SIGSTOP));
+        for &pid in pids.iter() {
+            signal(pid, Signal::SIGSTOP);
+        }
         Self(pids)
     }
 }
 
 impl Drop for Frozen {
     fn drop(&mut self) {
-        self.0.iter().for_each(|&pid| signal(pid, Signal::SIGCONT));
+        for &pid in self.0.iter() {
+            signal(pid, Signal::SIGCONT);
+        }
     }
 }
 
@@ -81,11 +88,11 @@ impl Drop for Frozen {
 fn a_collector_with_no_copy_of_the_queue_refuses_to_list_it() {
     let cluster = Cluster::start_with(&["--collectors", "3"]);
     let id = cluster.submit(&["--hold", "--name", "precious"], "true");
-    cluster.says("reserve --at +1h --for 10m --cpus 1");
+    cluster.run("reserve --at +1h --for 10m --cpus 1");
     let reaction = r#"fn fires(cluster) { cluster.value("quorum") == 0 }
         fn on_fire(cluster) { log(`pending: ${cluster.value("jobs_pending")}`); }"#;
     cluster.add_reaction("split", reaction);
-    let feed = cluster.says("reservations --feed");
+    let feed = cluster.run("reservations --feed");
     let token = cluster.bearer();
     let status = cluster.json(&["status"]);
     let collector = |place: usize| &status["collectors"][place];
@@ -93,16 +100,16 @@ fn a_collector_with_no_copy_of_the_queue_refuses_to_list_it() {
     let address = collector(0)["address"].as_str().unwrap();
     let get = |path: &str| answer(send(address, &format!("GET {path}"), &token, ""));
     let is_listed = || text(&cluster.output(&["jobs", "--collector", "collector-1"]).stdout);
-    cluster.says("reservations --collector collector-1");
+    cluster.run("reservations --collector collector-1");
     cluster.ok(&["slurm-links", "links"]);
 
     // With no agent, commands go to the first collector.
-    kill_dead(cluster.pid("nodes"));
+    kill_and_wait(cluster.pid("nodes"));
     let frozen = Frozen::new(vec![pid(1), pid(2)]);
     eventually("the quorum is lost", || cluster.try_json(&["status"])["quorum"] == false);
     assert_has(&is_listed(), "precious");
 
-    kill_dead(pid(0));
+    kill_and_wait(pid(0));
     let dir = cluster.path("cluster/collector-1");
     fs::remove_dir_all(dir.join("data")).unwrap();
     let restart = format!("$ANTHILL collector --local '{}' >restarted.log 2>&1 &", dir.display());
@@ -153,9 +160,9 @@ fn a_collector_with_no_copy_of_the_queue_refuses_to_list_it() {
 }
 
 fn ask_for_queue(cluster: &Cluster, query: QueueQuery) -> QueueView {
-    let asked = Asked { request: Request::Queue(query), collector: None, token: None };
+    let asked = ClientRequest { request: Request::Queue(query), collector: None, token: None };
     let answer: Answer = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let mut stream = socket::connect(&cluster.path("cluster/collector-1")).await.unwrap();
+        let mut stream = local_socket::connect(&cluster.path("cluster/collector-1")).await.unwrap();
         link::send(&mut stream, &asked).await.unwrap();
         link::receive(&mut stream, 1 << 20).await.unwrap()
     });
@@ -163,7 +170,7 @@ fn ask_for_queue(cluster: &Cluster, query: QueueQuery) -> QueueView {
 }
 
 #[test]
-fn the_queue_counts_and_folds_all_jobs_before_it_is_cut() {
+fn the_queue_counts_and_folds_all_jobs_before_it_is_truncated() {
     let cluster = Cluster::start();
     cluster.submit(&["--hold", "--name", "older"], "true");
     cluster.submit(&["--hold", "--array", "1-1500"], "true");
@@ -192,18 +199,18 @@ fn the_queue_counts_and_folds_all_jobs_before_it_is_cut() {
 fn a_long_arrays_failed_tasks_are_on_its_page_and_the_rest_fold_into_one_line() {
     let cluster = Cluster::start();
     let array = cluster.submit(&["--hold", "--array", "1-1200"], "sleep 0.2; false");
-    cluster.says("release 1_7 1_42");
+    cluster.run("release 1_7 1_42");
     for task in ["1_7", "1_42"] {
         assert_eq!(cluster.finished(task)["state"], "failed");
     }
     cluster.ok(&["cancel", &array]);
     cluster.finished(&array);
 
-    // A restart leaves most of what the page needs to history.
+    // After a restart, most of what the page needs must come from history.
     for is_restarted in [false, true] {
         if is_restarted {
-            cluster.says("down");
-            cluster.says("up --detach");
+            cluster.run("down");
+            cluster.run("up --detach");
         }
         let page = cluster.get("/jobs/1?page=2");
         let (map, notable) = page.split_once("Failed and slowest").unwrap();
@@ -216,11 +223,11 @@ fn a_long_arrays_failed_tasks_are_on_its_page_and_the_rest_fold_into_one_line() 
         }
     }
 
-    let table = cluster.says("jobs --all");
+    let table = cluster.run("jobs --all");
     assert_eq!(table.lines().count(), 3, "{table:.3000}");
     assert_has(&table, "1_1..1200 (1198)");
     assert_has(&table, "1_7..42 (2)");
-    assert_eq!(cluster.says("jobs --state failed").lines().count(), 3);
+    assert_eq!(cluster.run("jobs --state failed").lines().count(), 3);
     assert_eq!(cluster.json(&["jobs", "--all"]).as_array().unwrap().len(), 1200);
 }
 
@@ -266,7 +273,7 @@ fn over_a_thousand_alerts_of_one_round_are_all_counted_and_can_be_paged() {
 }
 
 #[test]
-fn the_admins_log_usage_and_the_reservations_say_when_they_are_cut() {
+fn the_admin_log_usage_and_reservations_say_when_they_are_truncated() {
     let cluster = Cluster::start();
     for user in ["a1", "a2", "a3"] {
         cluster.ok(&["user", "set", user, "--shares", "2"]);
@@ -284,12 +291,12 @@ fn the_admins_log_usage_and_the_reservations_say_when_they_are_cut() {
     assert_eq!(lengths(&pages(&cluster, "/api/v1/usage?by=job&sort=allocated")), [101]);
     assert_eq!(lengths(&pages(&cluster, "/api/v1/usage?by=job&sort=wasted&top=3")), [3]);
 
-    cluster.says("reserve --at +1h --for 10m --cpus 1 --repeat daily --times 101");
+    cluster.run("reserve --at +1h --for 10m --cpus 1 --repeat daily --times 101");
     assert_has(&cluster.get("/reservations?page=2"), "Reservations 101 to 101 of 101");
 }
 
 #[test]
-fn unread_answers_hold_no_more_than_their_users_budget() {
+fn unread_responses_hold_no_more_than_their_users_budget() {
     let cluster = Cluster::start();
     let second = now() as i64 - 60;
     let values = Vec::from_iter((0..48).map(|n| (metric::LOAD_1.labelled("n", n), 1)));
@@ -314,7 +321,7 @@ fn unread_answers_hold_no_more_than_their_users_budget() {
 fn the_api_refuses_every_value_that_the_command_line_does() {
     let cluster = Cluster::start();
     let address = cluster.address();
-    let token = format!("Authorization: Bearer {}", cluster.says("token --admin"));
+    let token = format!("Authorization: Bearer {}", cluster.run("token --admin"));
     let call = |request: &str, body: &Value| {
         let request = request.replacen(' ', " /api/v1/", 1);
         answer(send(&address, &request, &token, &body.to_string()))
@@ -345,7 +352,7 @@ fn the_api_refuses_every_value_that_the_command_line_does() {
         (("PUT policy", json!({"half_life_seconds": u64::MAX})), "`half_life_seconds`"),
         (("PUT partitions/p", json!({"max_time_seconds": 0})), "`max_time_seconds`"),
         (("PUT partitions/p", json!({"default_time_seconds": 0})), "`default_time_seconds`"),
-        (("PUT accounts/a", json!({"users": ["u1,u2"]})), "is not a user's name"),
+        (("PUT accounts/a", json!({"users": ["u1,u2"]})), "is not a valid user name"),
         (("POST invitations", json!({"name": "n9", "lifetime_seconds": 0})), "`lifetime_seconds`"),
         (("POST invitations", json!({"name": "n9", "hosts": []})), "`hosts` cannot be empty"),
         (("POST silences", json!({"until": "9000-01-01T00:00:00Z"})), "`until`"),

@@ -1,14 +1,14 @@
-//! People who work on a node, outside any job.
+//! Simulates users who work on a node outside any job.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Child;
 
-use crate::harness::WORKLOAD;
-use crate::site::Site;
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::WORKLOAD;
 
-/// A node's root cgroup, beneath our own, and people's programs.
+/// A node's root cgroup, beneath the test's own, and the users' programs.
 pub(crate) struct Logins {
     pub(crate) cgroup: PathBuf,
     programs: Vec<Child>,
@@ -26,8 +26,8 @@ impl Logins {
         Self { cgroup, programs: Vec::new() }
     }
 
-    pub(crate) fn site(&self) -> Site {
-        let mut site = Site::new(1, 0);
+    pub(crate) fn site(&self) -> EnrolledCluster {
+        let mut site = EnrolledCluster::new(1, 0);
         site.add_with("n1", &format!("root_cgroup = {:?}", self.cgroup), &[]);
         site.await_health();
         site

@@ -1,11 +1,10 @@
-//! Real MPI programs under both families, across nodes in network namespaces of their own.
-//! `tests/system/run` builds them.
+//! Real MPI programs under MPICH and Open MPI, across nodes in their own network namespaces.
+//! `tests/system/run` builds the programs.
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, eventually, now, number, text};
+use anthill_test_support::namespaces::Network;
 use serde_json::Value;
-
-use crate::harness::{Cluster, eventually, now, number, text};
-use crate::namespaces::Network;
-use crate::site::Site;
 
 /// Each way to start an MPI program, with how many ranks it gets. Over TCP, Debian's MPICH often
 /// hangs in `MPI_Finalize` with more than two.
@@ -31,10 +30,11 @@ fn last_number(file: &str) -> f64 {
     file.lines().last().and_then(|line| line.parse().ok()).unwrap_or(0.0)
 }
 
-/// Checks the job against what its ranks printed of themselves.
+/// Checks the job's figures against those that its ranks printed about themselves.
 #[track_caller]
 pub(crate) fn assert_attributed(cluster: &Cluster, id: &str, size: usize) {
-    let (job, log) = (cluster.finished(id), cluster.ok(&["logs", id]));
+    let job = cluster.finished(id);
+    let log = cluster.ok(&["logs", id]);
     assert_eq!(job["state"], "completed", "{job}\n{log}");
     let mut said: Vec<Vec<&str>> = log.lines().map(|line| line.split(' ').collect()).collect();
     said.retain(|words| words.len() == 4 && words[1] == size.to_string());
@@ -46,7 +46,7 @@ pub(crate) fn assert_attributed(cluster: &Cluster, id: &str, size: usize) {
             (rank["rank"].to_string().as_str(), &rank["node"]),
             (words[0], &Value::from(words[2]))
         );
-        // What it used after it printed, in MPI_Finalize, comes on top.
+        // Allow for the CPU time that a rank used in `MPI_Finalize`, after it printed.
         assert!(
             (0.85 * cpu(words) - 0.1..cpu(words) + 2.0).contains(&number(&rank["cpu_seconds"])),
             "{job}\n{log}"
@@ -68,15 +68,15 @@ pub(crate) fn assert_attributed(cluster: &Cluster, id: &str, size: usize) {
 
 #[test]
 #[ignore = "needs root and MPI"]
-fn both_families_run_across_nodes_and_each_ranks_cpu_is_its_own() {
-    let site = Site::empty(Some(Network::new())).with(1, 2);
+fn mpich_and_open_mpi_run_across_nodes_and_each_ranks_cpu_is_its_own() {
+    let site = EnrolledCluster::empty(Some(Network::create())).with(1, 2);
     let cluster = site.on("n1");
     for (ranks, launch) in LAUNCHES {
         let id = submit(&cluster, &["--tasks", ranks], &format!("{launch} work 0.6"));
         assert_attributed(&cluster, &id, ranks.parse().unwrap());
     }
 
-    // From a machine that is not a node, and with ranks that share one.
+    // Run from a machine that is not a node, and with several ranks on each node.
     let run = |family: &str| {
         site.on_network(
             "c1",
@@ -104,11 +104,11 @@ fn both_families_run_across_nodes_and_each_ranks_cpu_is_its_own() {
 
 #[test]
 #[ignore = "needs root and MPI"]
-fn they_run_on_without_any_collector_and_through_an_agents_restart() {
-    let mut site = Site::empty(Some(Network::new())).with(3, 2);
+fn mpi_jobs_continue_without_any_collector_and_through_an_agents_restart() {
+    let mut site = EnrolledCluster::empty(Some(Network::create())).with(3, 2);
     let cluster = site.on("n1");
     let jobs = LAUNCHES.iter().enumerate().map(|(n, (ranks, launch))| {
-        // A step that starts in the outage needs no daemon either.
+        // A step that starts during the outage needs no daemon either.
         let script = format!(
             "mkdir {n}; cd {n}; {launch} until ../go && \"$ANTHILL\" run -- true && touch done"
         );
@@ -126,7 +126,9 @@ fn they_run_on_without_any_collector_and_through_an_agents_restart() {
     site.kill("n2");
     all_go_round();
     site.start("n2");
-    ["c1", "c2", "c3"].into_iter().for_each(|collector| site.kill(collector));
+    for collector in ["c1", "c2", "c3"] {
+        site.kill(collector);
+    }
     all_go_round();
     site.stop("n1");
     site.start("n1");
@@ -135,7 +137,9 @@ fn they_run_on_without_any_collector_and_through_an_agents_restart() {
         (0..jobs.len()).all(|n| cluster.path(format!("{n}/done")).exists())
     });
 
-    ["c1", "c2", "c3"].into_iter().for_each(|collector| site.start(collector));
+    for collector in ["c1", "c2", "c3"] {
+        site.start(collector);
+    }
     site.await_health();
     for (id, (ranks, _)) in jobs.iter().zip(LAUNCHES) {
         let job = cluster.finished(id);
@@ -147,7 +151,7 @@ fn they_run_on_without_any_collector_and_through_an_agents_restart() {
 #[test]
 #[ignore = "needs root and MPI"]
 fn a_rank_that_dies_ends_the_job_and_is_named() {
-    let site = Site::empty(Some(Network::new())).with(1, 2);
+    let site = EnrolledCluster::empty(Some(Network::create())).with(1, 2);
     let cluster = site.on("n1");
     for (ranks, launch) in LAUNCHES {
         let last = if ranks == "2" { "1" } else { "3" };
@@ -174,7 +178,7 @@ fn a_rank_that_dies_ends_the_job_and_is_named() {
 
 #[test]
 #[ignore = "needs root and MPI"]
-fn they_run_across_the_nodes_of_a_local_cluster_too() {
+fn mpi_jobs_run_across_the_nodes_of_a_local_cluster() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
     for (ranks, launch) in LAUNCHES {
         let id = submit(&cluster, &["--tasks", ranks], &format!("{launch} work 0.4"));

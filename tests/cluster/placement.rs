@@ -1,11 +1,10 @@
-//! Where jobs go, by their kinds and by where their data is.
+//! The placement of jobs by their workload class and by data locality.
 
 use std::collections::HashMap;
 
+use anthill_test_support::enrolled::LONG_JOB;
+use anthill_test_support::harness::{Cluster, WORKLOAD, eventually};
 use serde_json::json;
-
-use crate::harness::{Cluster, WORKLOAD, eventually};
-use crate::site::LONG_JOB;
 
 #[test]
 #[ignore = "needs a quiet machine"]
@@ -16,10 +15,11 @@ fn the_second_run_of_an_io_heavy_job_is_placed_away_from_another() {
     let run = || {
         cluster.finished(&cluster.submit(&["--name", "sorter"], &format!("{} sync 6", *WORKLOAD)))
     };
-    let (first, second) = (run(), run());
+    let first = run();
+    let second = run();
     assert_eq!(json!([first["nodes"], first["kind"]]), json!([["node-1"], null]));
     assert_eq!(json!([second["nodes"], second["kind"]]), json!([["node-2"], "io"]));
-    let why = "Away from jobs that would compete with it; it counted as I/O-bound, as job 2 was.";
+    let why = "Away from jobs that would compete with it; its workload class, I/O-bound, was learned from job 2.";
     assert!(cluster.get("/jobs/3").contains(why), "{second}");
 }
 
@@ -29,13 +29,13 @@ fn a_reduce_runs_where_its_maps_wrote_and_waits_only_so_long() {
     let write = format!("{} write 8", *WORKLOAD);
     let maps = cluster.submit(&["--array", "1-2", "--on", "node-3", "--hold"], &write);
     let early = cluster.submit(&["--after", &maps, "--near", &maps], "true");
-    cluster.says(&format!("release {maps}"));
+    cluster.run(&format!("release {maps}"));
     cluster.finished(&maps);
     let late = cluster.submit(&["--near", &maps], "true");
     for job in [early, late].map(|id| cluster.finished(&id)) {
         assert_eq!(
             json!([job["nodes"], job["placement"]]),
-            json!([["node-3"], "near job 1, where that ran and wrote"])
+            json!([["node-3"], "near job 1, on the nodes where that job wrote data"])
         );
     }
 
@@ -67,11 +67,14 @@ fn the_examples_count_the_same_kmers_both_ways() {
     let summary = cluster.count_kmers("mapreduce.sh 7 3 a.fa b.fa");
     assert_eq!(summary, cluster.count_kmers("mpi.sh 3 a.fa b.fa"));
 
-    let (all, mut counts) = (cluster.read("a.fa") + cluster.read("b.fa").as_str(), HashMap::new());
+    let all = cluster.read("a.fa") + cluster.read("b.fa").as_str();
+    let mut counts = HashMap::new();
     for sequence in all.split('>').skip(1) {
         let bases: String = sequence.lines().skip(1).collect();
         let kmers = bases.as_bytes().windows(9).filter(|kmer| !kmer.contains(&b'N'));
-        kmers.for_each(|kmer| *counts.entry(kmer.to_owned()).or_insert(0) += 1);
+        for kmer in kmers {
+            *counts.entry(kmer.to_owned()).or_insert(0) += 1;
+        }
     }
     let totals = format!("total {}\ndistinct {}\n", counts.values().sum::<u64>(), counts.len());
     assert!(summary.starts_with(&totals), "{summary}");

@@ -2,43 +2,47 @@
 
 use std::process::Output;
 
-use anthill_agent::step::Route;
-use anthill_protocol::launch::Layout;
-use anthill_protocol::link;
-use anthill_protocol::message::{Asked, MAX_ANSWER_BYTES, Opening, Relayed};
-use anthill_protocol::request::{Administration, Answer, Closure, FromResponse, Request};
+use anthill_executor::step::JobRoute;
+use anthill_protocol::job::launch::Layout;
+use anthill_protocol::rpc::message::{
+    ClientRequest, MAX_ANSWER_BYTES, RelayedRequest, StreamHeader,
+};
+use anthill_protocol::rpc::request::{AdminRequest, Answer, DrainState, FromResponse, Request};
 use anthill_protocol::{RandomId, User};
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, current_user_name, eventually, is_alive, named, refused, succeeded,
+};
+use anthill_transport::link;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, eventually, is_alive, own_name, refused, succeeded};
-use crate::impostor::{call, credentials_in};
-use crate::site::{Site, named};
+use crate::fake_agent::{call, credentials_in};
 
 fn own_user() -> User {
-    User { name: own_name(), uid: nix::unistd::geteuid().as_raw() }
+    User { name: current_user_name(), uid: nix::unistd::geteuid().as_raw() }
 }
 
-/// Someone who has been given our name.
+/// Returns a different user with the same name as the current one.
 fn namesake() -> User {
     User { uid: own_user().uid + 1, ..own_user() }
 }
 
-/// Sends a request on `n1`'s word that it comes from `user`.
-fn ask_as(site: &Site, user: User, request: Request, token: Option<String>) -> Answer {
-    let relayed = Relayed { user, asked: Asked { request, collector: None, token } };
-    let opening = Opening::Request(relayed.into());
+/// Sends a request through `n1`, which claims that it comes from `user`.
+fn ask_as(site: &EnrolledCluster, user: User, request: Request, token: Option<String>) -> Answer {
+    let relayed = RelayedRequest { user, asked: ClientRequest { request, collector: None, token } };
+    let opening = StreamHeader::Request(relayed.into());
     call(&site.on("c1"), credentials_in(&site.dir("n1")), async |connection| {
         link::exchange(connection, &opening, MAX_ANSWER_BYTES).await
     })
     .unwrap()
 }
 
-fn token_of(site: &Site, user: User) -> String {
+fn token_of(site: &EnrolledCluster, user: User) -> String {
     let request = Request::Token { lifetime_seconds: 3600, administers: false };
     String::from_response(ask_as(site, user, request, None).unwrap()).unwrap()
 }
 
-/// `command` has its words separated by spaces.
+/// Runs `command`, split at spaces, with `ANTHILL_TOKEN` set.
 fn with_token(machine: &Cluster, token: &str, command: &str) -> Output {
     let words: Vec<&str> = command.split(' ').collect();
     machine.command(&words).env("ANTHILL_TOKEN", token).output().unwrap()
@@ -51,17 +55,18 @@ fn assert_refused(output: Output, cause: &str) {
 }
 
 #[test]
-fn a_new_holder_of_an_old_name_gets_nothing_of_the_old_holders() {
-    let site = Site::new(1, 1);
+fn a_new_user_with_a_reused_name_inherits_nothing() {
+    let site = EnrolledCluster::new(1, 1);
     let n1 = site.on("n1");
     n1.finished(&n1.submit(&["--name", "old-job"], "true"));
     n1.submit(&["--hold", "--name", "old-job"], "true");
-    let booking = n1.says("reserve --at +1h --for 10m --nodes 1 --cpus 1");
+    let booking = n1.run("reserve --at +1h --for 10m --nodes 1 --cpus 1");
     let host = token_of(&site, User { name: "other".into(), uid: 70_000 });
-    let reserve = format!("reserve --at +2h --for 10m --nodes 1 --cpus 1 --users {}", own_name());
+    let reserve =
+        format!("reserve --at +2h --for 10m --nodes 1 --cpus 1 --users {}", current_user_name());
     let shared = succeeded(with_token(&n1, &host, &reserve));
     site.on("c1").add_reaction("names", "fn fires(job) { true } fn message(job) { job.name }");
-    let running = n1.submit(&["--name", "old-job"], crate::site::LONG_JOB);
+    let running = n1.submit(&["--name", "old-job"], anthill_test_support::enrolled::LONG_JOB);
     eventually("the alert fires", || n1.alert(&format!("names/job={running}")).is_object());
 
     let old = token_of(&site, own_user());
@@ -81,25 +86,28 @@ fn a_new_holder_of_an_old_name_gets_nothing_of_the_old_holders() {
     }
     for command in ["reservation release BOOKING", "submit --reservation BOOKING -- true"] {
         let command = command.replace("BOOKING", &booking);
-        assert_refused(with_token(&n1, &new, &command), &format!("the reservation {booking} is"));
+        assert_refused(
+            with_token(&n1, &new, &command),
+            &format!("the reservation {booking} belongs to"),
+        );
     }
-    // The node refuses to run it, but it has started, so it counts.
+    // The node refuses to run the job, but it has started, so it counts in usage.
     let own = succeeded(with_token(&n1, &new, "submit -- true"));
     site.on("c1").finished(own.trim());
     let usage = site.on("c1").json(&["usage", "--by", "user"]);
-    let former = format!("{} (uid {})", own_name(), own_user().uid);
-    assert_eq!([&usage[0]["key"], &usage[1]["key"]], [&json!(own_name()), &json!(former)]);
+    let former = format!("{} (uid {})", current_user_name(), own_user().uid);
+    assert_eq!([&usage[0]["key"], &usage[1]["key"]], [&json!(current_user_name()), &json!(former)]);
 
-    site.on("c1").says("settings open-jobs on");
-    assert_refused(with_token(&n1, &new, "cancel 2"), "another user's");
+    site.on("c1").run("settings open-jobs on");
+    assert_refused(with_token(&n1, &new, "cancel 2"), "belongs to another user");
     assert!(!succeeded(with_token(&n1, &new, "job 2 --json")).contains("sh -c"));
 }
 
 #[test]
 fn neither_a_report_nor_an_open_job_shows_a_command_line_or_a_path() {
-    let site = Site::new(1, 1);
+    let site = EnrolledCluster::new(1, 1);
     let n1 = site.on("n1");
-    site.on("c1").says("settings open-jobs on");
+    site.on("c1").run("settings open-jobs on");
     let finding = r#"#{ severity: "hint", message: `It ran ${job.command}.`, advice: "Rest." }"#;
     site.on("c1").add_reaction("quotes", finding);
     for folder in ["secret-folder", "secret-gone", "secret-logs"] {
@@ -138,18 +146,18 @@ fn neither_a_report_nor_an_open_job_shows_a_command_line_or_a_path() {
     assert!(n1.job("1")["findings"].to_string().contains("secret-key"));
     assert_clean("the download", &site.on("c1").get("/api/v1/jobs/1/report"));
     let list = succeeded(with_token(&n1, &other, "jobs --all --json"));
-    assert!(list.contains("its folder could not be entered"), "{list}");
+    assert!(list.contains("its working directory could not be entered"), "{list}");
     assert_clean("the list", &list);
 }
 
 #[test]
 fn an_admin_cannot_hide_an_action_by_reusing_its_id() {
-    let site = Site::new(1, 1);
+    let site = EnrolledCluster::new(1, 1);
     let c1 = site.on("c1");
-    let token = c1.says("token");
-    let drain = Some(Closure { is_down: false, reason: "hidden".into() });
+    let token = c1.run("token");
+    let drain = Some(DrainState { is_down: false, reason: "hidden".into() });
     for closure in [None, drain.clone(), drain] {
-        let order = Administration::Node("n1".parse().unwrap(), closure);
+        let order = AdminRequest::Node("n1".parse().unwrap(), closure);
         let request = Request::Administer { id: RandomId(7), order };
         ask_as(&site, own_user(), request, Some(token.clone())).unwrap();
     }
@@ -160,7 +168,7 @@ fn an_admin_cannot_hide_an_action_by_reusing_its_id() {
     );
 }
 
-/// The cookie's and the booking key's headers, for a link from `anthill open`.
+/// Follows a link from `anthill open`, and returns the headers for the cookie and the booking key.
 fn sign_in(collector: &Cluster, link: &str) -> (String, String) {
     let code = link.trim().split_once("?code=").unwrap().1;
     let (_, response) = collector.http(&format!("GET /?code={code}"), "");
@@ -169,26 +177,28 @@ fn sign_in(collector: &Cluster, link: &str) -> (String, String) {
 }
 
 #[test]
-fn a_nodes_word_gives_admin_rights_only_while_the_node_is_trusted() {
-    let mut site = Site::new(1, 2);
-    let (c1, n1, n2) = (site.on("c1"), site.on("n1"), site.on("n2"));
-    c1.ok(&["admin", "add", &own_name()]);
+fn a_node_can_vouch_for_an_admin_only_while_it_is_trusted() {
+    let mut site = EnrolledCluster::new(1, 2);
+    let c1 = site.on("c1");
+    let n1 = site.on("n1");
+    let n2 = site.on("n2");
+    c1.ok(&["admin", "add", &current_user_name()]);
     let other = token_of(&site, User { name: "other".into(), uid: 70_000 });
     succeeded(with_token(&n1, &other, "submit --hold --output /dev/null -- true"));
     for command in ["node drain n2", "admin log", "token --admin", "node trust n1", "cancel 1"] {
         n1.refuses(command, 1, "`anthill node trust n1`");
     }
-    let early = n1.says("token");
-    let (cookie, _) = sign_in(&c1, &n1.says("open --print"));
+    let early = n1.run("token");
+    let (cookie, _) = sign_in(&c1, &n1.run("open --print"));
     assert_eq!(c1.http("GET /api/v1/admin-log", &cookie).0, 403);
 
     let waiting = n2.submit(&["--hold"], "true");
-    c1.says("node trust n1");
+    c1.run("node trust n1");
     assert_eq!(c1.job(&waiting)["requested"]["not_on"], json!(["n1"]));
     let trusted = |node| named(&c1.json(&["nodes"]), node)["trusted"].clone();
     assert_eq!([trusted("n1"), trusted("n2")], [true, false]);
-    n1.says("cancel 1");
-    let late = n1.says("token --admin");
+    n1.run("cancel 1");
+    let late = n1.run("token --admin");
     succeeded(with_token(&n2, &late, "settings retention 2d"));
     assert_refused(with_token(&n1, &early, "admin log"), "make a new one");
     let namesake = token_of(&site, namesake());
@@ -198,28 +208,28 @@ fn a_nodes_word_gives_admin_rights_only_while_the_node_is_trusted() {
     n2.refuses("submit --on n1 -- true", 1, "would have admin rights on n1");
     assert_eq!(n2.finished(&n2.submit(&[], "true"))["requested"]["not_on"], json!(["n1"]));
 
-    c1.says("node untrust n1");
+    c1.run("node untrust n1");
     n1.refuses("admin log", 1, "is not an admin on n1");
     assert_refused(with_token(&n2, &late, "admin log"), "make a new one");
 
-    c1.says("node trust n1");
+    c1.run("node trust n1");
     site.kill("n1");
     site.add("n1", "c1", &["--replace"]);
     n1.refuses("admin log", 1, "is not an admin on n1");
-    c1.says("node trust n1");
+    c1.run("node trust n1");
     assert_refused(with_token(&n2, &late, "admin log"), "make a new one");
 }
 
-/// Connects to the job's first porter as the job's owner, unless it refuses the credential.
-async fn occupy(layout: &Layout) -> Option<anthill_agent::step::Tenancy> {
-    Route::as_guest(layout.clone()).unwrap().occupy().await.ok()
+/// Connects to the job's first step daemon as the job's owner, unless it refuses the credential.
+async fn occupy(layout: &Layout) -> Option<anthill_executor::step::JobLease> {
+    JobRoute::without_ownership(layout.clone()).unwrap().acquire_lease().await.ok()
 }
 
 #[test]
 fn a_step_credential_ends_with_the_token_that_got_it() {
-    let site = Site::new(1, 2);
+    let site = EnrolledCluster::new(1, 2);
     let c1 = site.on("c1");
-    let id = c1.submit(&["--nodes", "2"], crate::site::LONG_JOB);
+    let id = c1.submit(&["--nodes", "2"], anthill_test_support::enrolled::LONG_JOB);
     c1.await_state(&id, "running");
     let attach = |token: Option<&String>| {
         let mut layout = None;
@@ -243,14 +253,14 @@ fn a_step_credential_ends_with_the_token_that_got_it() {
     let expiring = attach(Some(&brief));
     assert!(is_let_in(&expiring));
 
-    let [revoked, kept] = [(); 2].map(|()| c1.says("token"));
+    let [revoked, kept] = [(); 2].map(|()| c1.run("token"));
     let layouts = [attach(Some(&revoked)), attach(Some(&kept)), attach(None)];
     let mut step = c1.slurm_shell(&format!(
         "exec srun --jobid {id} --overlap -N1 -n1 sh -c 'echo $$ >step; exec sleep 600'"
     ));
     let mut step = step.env("ANTHILL_TOKEN", &revoked).spawn().unwrap();
     let task = c1.pid_in("step");
-    c1.says(&format!("token revoke {revoked}"));
+    c1.run(&format!("token revoke {revoked}"));
     eventually("the step is killed", || !is_alive(task));
     assert!(!step.wait().unwrap().success());
     eventually("the brief token expires", || !with_token(&c1, &brief, "jobs").status.success());
@@ -259,16 +269,16 @@ fn a_step_credential_ends_with_the_token_that_got_it() {
     assert_eq!(c1.job(&id)["state"], "running");
 
     // The connection of `kept` stands for a foreground command, whose job ends with it.
-    c1.says("revoke tokens");
+    c1.run("revoke tokens");
     assert_eq!(c1.finished(&id)["state"], "cancelled");
 }
 
 #[test]
-fn what_a_token_made_ends_when_it_is_revoked() {
-    let site = Site::new(1, 0);
+fn revoking_a_token_also_revokes_what_it_created() {
+    let site = EnrolledCluster::new(1, 0);
     let c1 = site.on("c1");
     for revocation in ["token revoke TOKEN", "token revoke --all", "revoke tokens"] {
-        let token = c1.says("token --admin");
+        let token = c1.run("token --admin");
         let make = |command| succeeded(with_token(&c1, &token, command));
         let invitations = [make("invite n1"), make("invite rack --hosts n1")];
         let unused_link = make("open --print");
@@ -279,14 +289,14 @@ fn what_a_token_made_ends_when_it_is_revoked() {
         assert_eq!(release(&cookie), 404);
         let listed = c1.json(&["invitations"]);
 
-        c1.says(&revocation.replace("TOKEN", &token));
+        c1.run(&revocation.replace("TOKEN", &token));
         assert_eq!(c1.http("GET /", &cookie).0, 401, "{revocation}");
-        assert_eq!(release(&sign_in(&c1, &c1.says("open --print")).0), 403, "{revocation}");
+        assert_eq!(release(&sign_in(&c1, &c1.run("open --print")).0), 403, "{revocation}");
         let code = unused_link.trim().split_once("?code=").unwrap().1;
         assert_eq!(c1.http(&format!("GET /?code={code}"), "").0, 401, "{revocation}");
         assert_eq!(c1.json(&["invitations"]), json!([]), "{revocation}");
         assert_refused(site.enrolling("n1", &["join", &invitations[0]]), "been revoked");
-        let ticket: link::Ticket = invitations[1].parse().unwrap();
+        let ticket: link::JoinToken = invitations[1].parse().unwrap();
         assert!(ticket.is_diskless);
         assert_refused(
             site.enrolling("n1", &["join", &invitations[1], "--name", "n1"]),
@@ -296,6 +306,6 @@ fn what_a_token_made_ends_when_it_is_revoked() {
     }
     // An invitation that no token made is not affected.
     let invitation = site.invite("n1", "c1", &[]);
-    c1.says("revoke tokens");
+    c1.run("revoke tokens");
     succeeded(site.enrolling("n1", &["join", &invitation]));
 }

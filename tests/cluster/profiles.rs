@@ -1,9 +1,10 @@
-//! What a job's page is made of, a site's own findings, and `top`.
+//! The contents of a job's page, a site's own findings, and `top`.
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, WORKLOAD, eventually, let_seconds_pass, number, succeeded,
+};
 use serde_json::{Value, json};
-
-use crate::harness::{Cluster, WORKLOAD, eventually, let_seconds_pass, number, succeeded};
-use crate::site::Site;
 
 #[test]
 fn steps_marks_script_and_output_show_while_a_job_runs_and_outlast_its_files() {
@@ -33,7 +34,9 @@ fn steps_marks_script_and_output_show_while_a_job_runs_and_outlast_its_files() {
     check();
     cluster.write("go", "");
     cluster.finished("1");
-    ["job.sh", "log"].iter().for_each(|name| std::fs::remove_file(cluster.path(name)).unwrap());
+    for name in ["job.sh", "log"].iter() {
+        std::fs::remove_file(cluster.path(name)).unwrap();
+    }
     cluster.kill_daemons();
     cluster.ok(&["up", "--detach"]);
     check();
@@ -131,7 +134,7 @@ fn top_shows_the_nodes_and_why_jobs_wait() {
 
 #[test]
 fn a_running_job_has_its_figures_although_its_nodes_clock_is_an_hour_off() {
-    let mut site = Site::new(1, 0);
+    let mut site = EnrolledCluster::new(1, 0);
     let cluster = site.on("c1");
     for (node, seconds) in [("n1", 3600), ("n2", -3600)] {
         let library = format!("{node}.so");
@@ -141,7 +144,7 @@ fn a_running_job_has_its_figures_although_its_nodes_clock_is_an_hour_off() {
         site.add(node, "c1", &[]);
     }
     site.await_health();
-    for id in ["n1", "n2"].map(|node| site.occupy(node)) {
+    for id in ["n1", "n2"].map(|node| site.start_long_job(node)) {
         eventually("the running job has points and metrics", || {
             let points = cluster.points(&["memory_used_bytes", "--job", &id]);
             points.iter().any(|(_, bytes)| bytes.is_some())

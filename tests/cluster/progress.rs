@@ -1,10 +1,10 @@
-//! A long command shows how far it has got, on a terminal alone.
+//! Checks that a long command shows its progress, but only on a terminal.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use crate::harness::{Cluster, text};
+use anthill_test_support::harness::{Cluster, text};
 
 #[test]
 fn reading_a_slow_trace_shows_its_bytes_on_a_terminal_and_not_in_a_pipe() {

@@ -1,13 +1,12 @@
 //! Submitting, ordering and listing jobs, and what a job inherits.
 
+use anthill_test_support::harness::{Cluster, eventually, succeeded, text};
 use serde_json::json;
-
-use crate::harness::{Cluster, eventually, succeeded, text};
 
 #[test]
 fn jobs_wait_their_turn_and_say_why() {
     let cluster = Cluster::start_with(&["--cpus", "2", "--mem", "256M"]);
-    cluster.says("policy --policy fcfs");
+    cluster.run("policy --policy fcfs");
     let first =
         cluster.submit(&["--mem", "200M"], "until [ -e go ]; do sleep 0.1; done; echo 1 >>order");
     let second = cluster.submit(&["--mem", "200M", "--cpus", "2"], "echo 2 >>order");
@@ -38,7 +37,7 @@ fn jobs_wait_their_turn_and_say_why() {
 }
 
 #[test]
-fn a_job_has_its_submitters_folder_umask_environment_and_limits_and_not_the_daemons() {
+fn a_job_has_its_submitters_directory_umask_environment_and_limits_and_not_the_daemons() {
     let cluster = Cluster::stopped();
     let up = r#"trap '' USR1; exec 9>leaked; DAEMONS=secret "$ANTHILL" up --detach --port 0"#;
     succeeded(cluster.shell(up).output().unwrap());
@@ -124,7 +123,7 @@ fn the_demo_runs_real_programs_until_ctrl_c() {
     });
     cluster.await_state("3", "out_of_memory");
     assert!(cluster.ok(&["logs", "1"]).starts_with("Round 1: generating\n"));
-    crate::harness::signal(up.id(), nix::sys::signal::Signal::SIGINT);
+    anthill_test_support::harness::signal(up.id(), nix::sys::signal::Signal::SIGINT);
     let output = up.wait_with_output().unwrap();
     assert!(text(&output.stderr).contains("The cluster has stopped"));
     assert!(succeeded(output).starts_with("http://127.0.0.1:"));

@@ -1,13 +1,13 @@
-//! Reactions: what they do, that they do it once, and what happens to them when things fail.
+//! Reactions: what they do, that they do it only once, and how they survive failures.
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, WORKLOAD, current_user_name, eventually, let_seconds_pass, named, now, seconds_within,
+};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{
-    Cluster, WORKLOAD, eventually, let_seconds_pass, now, own_name, seconds_within,
-};
 use crate::receivers::Receiver;
-use crate::site::{Site, named};
 
 fn heat(hold: u32, url: &str) -> String {
     format!(
@@ -24,9 +24,9 @@ fn set_heat(cluster: &Cluster, name: &str, degrees: u32) {
     cluster.replace(&format!("{name}.prom"), format!("heat {degrees}"));
 }
 
-/// Three collectors, and nodes that each have a thermometer.
-fn site(nodes: u32) -> Site {
-    let site = Site::new(3, nodes);
+/// Starts three collectors, and nodes that each have a temperature sensor.
+fn site(nodes: u32) -> EnrolledCluster {
+    let site = EnrolledCluster::new(3, nodes);
     for node in site.running('n') {
         set_heat(&site.scratch, &node, 20);
         site.scratch.add_gauge(&node, &node);
@@ -34,7 +34,7 @@ fn site(nodes: u32) -> Site {
     site
 }
 
-fn in_charge(site: &Site) -> String {
+fn in_charge(site: &EnrolledCluster) -> String {
     let find = || {
         let collectors = site.status("n1")["collectors"].clone();
         let names = site
@@ -55,7 +55,7 @@ fn node(cluster: &Cluster, name: &str) -> Value {
     named(&cluster.try_json(&["nodes"]), name).clone()
 }
 
-/// The second of the first sample above 90.
+/// Returns the second of the first sample above 90.
 fn crossed_at(cluster: &Cluster, node: &str) -> f64 {
     let find = || {
         let series = cluster.try_json(&["query", "heat", "--node", node]);
@@ -66,9 +66,11 @@ fn crossed_at(cluster: &Cluster, node: &str) -> f64 {
     find().unwrap()
 }
 
-/// Returns how long after the hold time the webhook was called.
+/// Takes a value over the threshold, lets it hover, and lets it recover. Returns how long after the
+/// hold time the webhook was called.
 fn cross_hover_and_recover() -> f64 {
-    let (site, hook) = (site(2), Receiver::http());
+    let site = site(2);
+    let hook = Receiver::http();
     let admin = site.on("c1");
     admin.add_reaction("heat", &heat(3, &hook.url()));
     admin.ok(&["node", "drain", "n2", "--reason", "a new fan"]);
@@ -79,7 +81,7 @@ fn cross_hover_and_recover() -> f64 {
     set_heat(&admin, "n2", 95);
     admin.await_actions("heat/n1", "drain done, webhook done");
     admin.await_actions("heat/n2", "drain skipped, webhook done");
-    assert_eq!(node(&admin, "n1")["reason"], "heat: heat holds for n1");
+    assert_eq!(node(&admin, "n1")["reason"], "heat: the condition of heat is met for n1");
 
     for degrees in [89, 91, 85, 91, 89] {
         set_heat(&admin, "n1", degrees);
@@ -87,7 +89,9 @@ fn cross_hover_and_recover() -> f64 {
     }
     assert_eq!((&node(&admin, "n1")["state"], hook.events().len()), (&json!("drained"), 2));
 
-    ["n1", "n2"].iter().for_each(|node| set_heat(&admin, node, 20));
+    for node in ["n1", "n2"].iter() {
+        set_heat(&admin, node, 20);
+    }
     admin.await_actions("heat/n1", "drain done, webhook done, resume done, webhook done");
     admin.await_actions("heat/n2", "drain skipped, webhook done, resume skipped, webhook done");
     assert_eq!(
@@ -107,7 +111,7 @@ fn cross_hover_and_recover() -> f64 {
     }
     assert!(
         !admin.get("/alerts").contains("secret-path")
-            && admin.get("/alerts").contains("heat holds for n2")
+            && admin.get("/alerts").contains("heat is met for n2")
     );
     late
 }
@@ -126,7 +130,8 @@ fn an_alert_goes_out_within_3_s_of_its_hold_time() {
 
 #[test]
 fn killing_the_collector_in_charge_during_the_hold_or_after_it_loses_nothing() {
-    let (mut site, hook) = (site(1), Receiver::http());
+    let mut site = site(1);
+    let hook = Receiver::http();
     site.on("c1").add_reaction("heat", &heat(8, &hook.url()));
     let first = in_charge(&site);
     set_heat(&site.scratch, "n1", 95);
@@ -135,7 +140,7 @@ fn killing_the_collector_in_charge_during_the_hold_or_after_it_loses_nothing() {
     assert_eq!(hook.events(), [""; 0]);
     site.on("n1").await_actions("heat/n1", "drain done, webhook done");
 
-    // Whoever comes next knows of the alert, and ends it.
+    // The next collector in charge knows of the alert, and resolves it.
     site.start(&first);
     site.await_status(&first, "it has caught up", |status| status["survives_failure"] == true);
     let second = in_charge(&site);
@@ -147,12 +152,17 @@ fn killing_the_collector_in_charge_during_the_hold_or_after_it_loses_nothing() {
 
 #[test]
 fn without_a_quorum_notifications_go_on_and_the_queue_waits_for_a_condition_that_still_holds() {
-    let (mut site, hook) = (site(2), Receiver::http());
+    let mut site = site(2);
+    let hook = Receiver::http();
     let survivor = site.on("c1");
     survivor.add_reaction("heat", &heat(0, &hook.url()));
-    ["c2", "c3"].iter().for_each(|collector| site.kill(collector));
+    for collector in ["c2", "c3"].iter() {
+        site.kill(collector);
+    }
     site.await_status("c1", "there is no quorum", |status| status["quorum"] == false);
-    ["n1", "n2"].iter().for_each(|node| set_heat(&survivor, node, 95));
+    for node in ["n1", "n2"].iter() {
+        set_heat(&survivor, node, 95);
+    }
     survivor.await_actions("heat/n1", "drain waiting, webhook done");
     survivor.await_actions("heat/n2", "drain waiting, webhook done");
     set_heat(&survivor, "n2", 20);
@@ -168,14 +178,16 @@ fn without_a_quorum_notifications_go_on_and_the_queue_waits_for_a_condition_that
 
 #[test]
 fn an_agents_reaction_works_with_no_collector_and_a_backlog_fires_nothing() {
-    let (mut site, hook) = (Site::new(1, 1), Receiver::http());
-    let (admin, log) = (site.on("c1"), site.scratch.path("fans"));
+    let mut site = EnrolledCluster::new(1, 1);
+    let hook = Receiver::http();
+    let admin = site.on("c1");
+    let log = site.scratch.path("fans");
     set_heat(&admin, "n1", 20);
     admin.add_gauge("n1", "n1");
     let fan = format!("['/bin/sh', '-c', 'echo $ANTHILL_ALERT $ANTHILL_STATE >>$0', {log:?}]");
     admin.replace(
         "n1/plugins/fan.toml",
-        format!("[commands.fan]\ncommand = {fan}\nuser = '{}'", own_name()),
+        format!("[commands.fan]\ncommand = {fan}\nuser = '{}'", current_user_name()),
     );
     admin.add_reaction("central", &heat(0, &hook.url()).replace("> 90", "> 98"));
     let local = heat(0, "").replace(r#"webhook("")"#, r#"run("fan")"#);
@@ -203,7 +215,8 @@ fn an_agents_reaction_works_with_no_collector_and_a_backlog_fires_nothing() {
 
 #[test]
 fn a_runaway_script_is_stopped_and_a_broken_update_changes_nothing() {
-    let (cluster, hook) = (Cluster::start(), Receiver::http());
+    let cluster = Cluster::start();
+    let hook = Receiver::http();
     set_heat(&cluster, "gauge", 20);
     cluster.add_gauge("cluster", "gauge");
     cluster.add_reaction("heat", &heat(0, &hook.url()));
@@ -235,7 +248,7 @@ fn a_runaway_script_is_stopped_and_a_broken_update_changes_nothing() {
     }
     cluster.await_actions("heat/node-1", "drain done, webhook done");
     let seconds = seconds_within(since, now());
-    eventually("no sample is missing", || cluster.amiss("node-1", &seconds).is_empty());
+    eventually("no sample is missing", || cluster.missing_samples("node-1", &seconds).is_empty());
 
     cluster.add_reaction("loops", "fn fires(node) { false }");
     cluster.ok(&["plugin", "remove", "recurses-here"]);
@@ -246,19 +259,20 @@ fn a_runaway_script_is_stopped_and_a_broken_update_changes_nothing() {
 
 #[test]
 fn notifications_are_retried_silences_hold_actions_back_and_the_cap_stops_them() {
-    let (cluster, hook) = (Cluster::start_with(&["--nodes", "2"]), Receiver::http());
+    let cluster = Cluster::start_with(&["--nodes", "2"]);
+    let hook = Receiver::http();
     set_heat(&cluster, "gauge", 95);
     cluster.add_gauge("cluster", "gauge");
     cluster.ok(&["settings", "reaction-cap", "--nodes", "1"]);
     cluster.refuses("silence add --plugin hea", 1, "no reaction hea");
     let silence = cluster.ok(&["silence", "add", "--on", "node-2", "--reason", "testing"]);
-    hook.answer(503, "");
+    hook.respond_with(503, "");
     cluster.add_reaction("heat", &heat(0, &hook.url()));
     eventually("the failure shows", || {
         cluster.alert("heat/node-1")["actions"][1]["detail"]
             == "it answered 503 Service Unavailable"
     });
-    hook.answer(200, "");
+    hook.respond_with(200, "");
     cluster.await_actions("heat/node-1", "drain done, webhook done");
     assert_eq!(
         cluster.await_actions("heat/node-2", "drain waiting, webhook waiting")["silenced"],
@@ -301,7 +315,7 @@ fn jobs_are_suspended_resumed_requeued_and_annotated() {
 
 #[test]
 fn a_lost_node_raises_an_alert_and_a_restarted_collector_does_not_clear_it() {
-    let mut site = Site::new(1, 2);
+    let mut site = EnrolledCluster::new(1, 2);
     let admin = site.on("c1");
     admin.add_reaction("lost", "const CLEAR_HOLD = 0; fn fires(node) { node.value(\"silent_seconds\") >= 8 } fn on_fire(node) { log() }");
     site.signal("n2", Signal::SIGSTOP);
@@ -319,7 +333,9 @@ fn a_lost_node_raises_an_alert_and_a_restarted_collector_does_not_clear_it() {
 
 #[test]
 fn a_jobs_name_reaches_a_command_a_header_and_a_label_as_text_and_its_owner_is_told_of_its_end() {
-    let (cluster, mail, hook) = (Cluster::start(), Receiver::mail(), Receiver::http());
+    let cluster = Cluster::start();
+    let mail = Receiver::mail();
+    let hook = Receiver::http();
     let name = "-n $(touch made) `touch made`;\"} <!all>\r\nBcc: other@example.org\\";
     cluster.refuses("submit --mail me -- true", 1, "has no mail server");
     let command = format!(
@@ -329,7 +345,7 @@ fn a_jobs_name_reaches_a_command_a_header_and_a_label_as_text_and_its_owner_is_t
     let config = format!(
         "[mail]\nserver = '{}'\nfrom = 'anthill@example.org'\n[commands.note]\ncommand = {command}\nuser = '{}'",
         mail.address,
-        own_name()
+        current_user_name()
     );
     cluster.replace("cluster/plugins/site.toml", config);
     let script = format!(
@@ -357,7 +373,7 @@ fn a_jobs_name_reaches_a_command_a_header_and_a_label_as_text_and_its_owner_is_t
     let kept = cluster.job(&id)["name"].as_str().unwrap().to_owned();
     assert!(kept.contains("$(touch made)") && !cluster.path("made").exists());
     assert_eq!(cluster.read("name"), kept);
-    let body: Value = serde_json::from_str(&hook.taken()[0].1).unwrap();
+    let body: Value = serde_json::from_str(&hook.received()[0].1).unwrap();
     assert!(body["job_name"] == kept && !body["text"].as_str().unwrap().contains('<'), "{body}");
     let escaped = kept.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     assert!(
@@ -367,11 +383,13 @@ fn a_jobs_name_reaches_a_command_a_header_and_a_label_as_text_and_its_owner_is_t
     );
 
     cluster.write("go", "");
-    let letter =
-        mail.await_message(&format!("RCPT TO:<{}@example.org>", own_name())).1.replace("=\n", "");
+    let letter = mail
+        .await_message(&format!("RCPT TO:<{}@example.org>", current_user_name()))
+        .1
+        .replace("=\n", "");
     assert!(letter.contains("Finding (critical)") && letter.contains("--mem"), "{letter}");
-    assert_eq!(mail.taken().len(), 2);
-    for (_, message) in mail.taken() {
+    assert_eq!(mail.received().len(), 2);
+    for (_, message) in mail.received() {
         let head = message.split("\n\n").next().unwrap();
         assert!(head.matches("RCPT").count() == 1 && !head.contains("\nBcc"), "{message}");
     }

@@ -1,4 +1,4 @@
-//! An HTTP server and a mail server on loopback, which keep what they are sent.
+//! An HTTP server and a mail server on loopback, which record what they receive.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -6,15 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread;
 
+use anthill_test_support::harness::{eventually, now, text};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use crate::harness::{eventually, now, text};
-
 #[derive(Default)]
 struct Inbox {
-    /// Each with the time at which it came.
-    taken: Mutex<Vec<(f64, String)>>,
+    /// Each message, with the time at which it arrived.
+    received: Mutex<Vec<(f64, String)>>,
     status: AtomicU16,
     page: Mutex<String>,
 }
@@ -29,14 +28,15 @@ fn lines_until(stream: &mut impl BufRead, last: &str) -> Vec<String> {
 }
 
 fn serve_http(stream: &TcpStream, inbox: &Inbox) -> std::io::Result<()> {
-    let (mut request, status) = (BufReader::new(stream), inbox.status.load(Ordering::Relaxed));
+    let mut request = BufReader::new(stream);
+    let status = inbox.status.load(Ordering::Relaxed);
     let head = lines_until(&mut request, "");
     let length = head
         .iter()
         .find_map(|line| line.to_lowercase().strip_prefix("content-length: ")?.parse().ok());
     let mut body = vec![0; length.unwrap_or(0)];
     request.read_exact(&mut body)?;
-    inbox.taken.lock().extend((status == 200).then(|| (now(), text(&body))));
+    inbox.received.lock().extend((status == 200).then(|| (now(), text(&body))));
     let page = inbox.page.lock().clone();
     write!(
         &*stream,
@@ -45,10 +45,11 @@ fn serve_http(stream: &TcpStream, inbox: &Inbox) -> std::io::Result<()> {
     )
 }
 
-/// A message is kept with its recipients before it.
+/// Serves one SMTP connection. A message is recorded with its recipients before it.
 fn serve_mail(mut stream: &TcpStream, inbox: &Inbox) -> std::io::Result<()> {
-    let (mut commands, mut lines, mut command) =
-        (BufReader::new(stream), Vec::new(), String::new());
+    let mut commands = BufReader::new(stream);
+    let mut lines = Vec::new();
+    let mut command = String::new();
     stream.write_all(b"220 here\r\n")?;
     while commands.read_line(&mut command)? > 0 {
         if command.starts_with("RCPT") {
@@ -56,7 +57,7 @@ fn serve_mail(mut stream: &TcpStream, inbox: &Inbox) -> std::io::Result<()> {
         } else if command.starts_with("DATA") {
             stream.write_all(b"354 go on\r\n")?;
             lines.extend(lines_until(&mut commands, "."));
-            inbox.taken.lock().push((now(), lines.join("\n")));
+            inbox.received.lock().push((now(), lines.join("\n")));
         }
         stream.write_all(b"250 fine\r\n")?;
         command.clear();
@@ -66,11 +67,10 @@ fn serve_mail(mut stream: &TcpStream, inbox: &Inbox) -> std::io::Result<()> {
 
 impl Receiver {
     fn start(serve: fn(&TcpStream, &Inbox) -> std::io::Result<()>) -> Self {
-        let (listener, inbox) = (
-            TcpListener::bind("127.0.0.1:0").unwrap(),
-            Arc::new(Inbox { status: 200.into(), ..Inbox::default() }),
-        );
-        let (address, shared) = (listener.local_addr().unwrap().to_string(), inbox.clone());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let inbox = Arc::new(Inbox { status: 200.into(), ..Inbox::default() });
+        let address = listener.local_addr().unwrap().to_string();
+        let shared = inbox.clone();
         thread::spawn(move || {
             listener.incoming().flatten().for_each(|stream| _ = serve(&stream, &shared))
         });
@@ -89,28 +89,30 @@ impl Receiver {
         format!("http://{}/secret-path", self.address)
     }
 
-    /// With any status but 200, it keeps nothing.
-    pub(crate) fn answer(&self, status: u16, page: &str) {
+    /// Sets the HTTP response. With any status but 200, requests are not recorded.
+    pub(crate) fn respond_with(&self, status: u16, page: &str) {
         *self.inbox.page.lock() = page.into();
         self.inbox.status.store(status, Ordering::Relaxed);
     }
 
-    pub(crate) fn taken(&self) -> Vec<(f64, String)> {
-        self.inbox.taken.lock().clone()
+    pub(crate) fn received(&self) -> Vec<(f64, String)> {
+        self.inbox.received.lock().clone()
     }
 
-    /// The first message that has `words` in it.
+    /// Waits for the first message that contains `words`.
     #[track_caller]
     pub(crate) fn await_message(&self, words: &str) -> (f64, String) {
-        let find = || self.taken().into_iter().find(|(_, message)| message.contains(words));
+        let find = || self.received().into_iter().find(|(_, message)| message.contains(words));
         eventually(&format!("a message has {words}"), || find().is_some());
         find().unwrap()
     }
 
-    /// Of each webhook so far, as `ID STATE`.
+    /// Returns each webhook call so far, as `ID STATE`.
     pub(crate) fn events(&self) -> Vec<String> {
-        let bodies =
-            self.taken().into_iter().map(|(_, body)| serde_json::from_str::<Value>(&body).unwrap());
+        let bodies = self
+            .received()
+            .into_iter()
+            .map(|(_, body)| serde_json::from_str::<Value>(&body).unwrap());
         bodies
             .map(|body| {
                 format!("{} {}", body["id"].as_str().unwrap(), body["state"].as_str().unwrap())

@@ -1,21 +1,24 @@
-//! After the worst: a majority lost for good, and a restore from a backup.
+//! Disaster recovery: losing a majority permanently, and restoring from a backup.
 
 use std::fs;
 
-use crate::harness::{
+use anthill_test_support::enrolled::{DEFAULT_AGENT_CONFIG, EnrolledCluster, LONG_JOB};
+use anthill_test_support::harness::{
     Cluster, eventually, let_seconds_pass, now, refused, seconds_within, succeeded, text,
 };
-use crate::site::{LONG_JOB, Site, USUAL_AGENT};
 
 #[test]
 fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
-    let mut site = Site::new(3, 1);
-    let (n1, since) = (site.on("n1"), now());
-    let running = site.occupy("n1");
+    let mut site = EnrolledCluster::new(3, 1);
+    let n1 = site.on("n1");
+    let since = now();
+    let running = site.start_long_job("n1");
     let waiting = n1.submit(&["--cpus", "4", "--name", "waiting"], LONG_JOB);
     site.on("c3").await_state(&waiting, "pending");
     site.on("c3").refuses("recover --yes", 1, "is still running");
-    ["c1", "c2"].iter().for_each(|collector| site.kill(collector));
+    for collector in ["c1", "c2"].iter() {
+        site.kill(collector);
+    }
     site.await_status("c3", "it has no quorum", |status| status["quorum"] == false);
     site.on("c3").refuses("submit -- true", 1, "no quorum");
 
@@ -30,14 +33,20 @@ fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
     site.scratch.write("go", "");
     assert_eq!(n1.finished(&running)["state"], "completed");
 
-    // The lost majority turns up after all, with a quorum and a queue of its own.
-    ["c3", "n1"].iter().for_each(|machine| site.kill(machine));
-    ["c1", "c2"].iter().for_each(|collector| site.start(collector));
+    // The lost majority returns after all, with a quorum and a queue of its own.
+    for machine in ["c3", "n1"].iter() {
+        site.kill(machine);
+    }
+    for collector in ["c1", "c2"].iter() {
+        site.start(collector);
+    }
     site.await_status("c1", "it has a quorum", |status| status["quorum"] == true);
     let seed = site.on("c1").address();
-    site.configure("n1", &format!("[agent]\n{USUAL_AGENT}\ncollectors = [{seed:?}]\n"));
+    site.configure("n1", &format!("[agent]\n{DEFAULT_AGENT_CONFIG}\ncollectors = [{seed:?}]\n"));
     site.start("n1");
-    eventually("the agent has turned them down", || site.log("n1").contains("left behind"));
+    eventually("the agent has turned them down", || {
+        site.log("n1").contains("dropped from the cluster")
+    });
     site.start("c3");
     assert!(site.exited("c1") && site.exited("c2"));
     site.await_health();
@@ -54,15 +63,18 @@ fn a_survivor_goes_on_alone_and_no_job_runs_twice() {
     assert_eq!([site.starts("n1"), site.starts("waiting")], [1, 1]);
     assert!(n1.submit(&[], "true").ends_with("000001"));
 
-    ["c1", "c2"].iter().for_each(|collector| site.add(collector, "c3", &["--role", "collector"]));
+    for collector in ["c1", "c2"].iter() {
+        site.add(collector, "c3", &["--role", "collector"]);
+    }
     site.await_health();
-    assert_eq!(site.on("c1").amiss("n1", &seconds), [0; 0]);
+    assert_eq!(site.on("c1").missing_samples("n1", &seconds), [0; 0]);
 }
 
 #[test]
 fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
-    let mut site = Site::new(1, 1);
-    let (c1, since) = (site.on("c1"), now());
+    let mut site = EnrolledCluster::new(1, 1);
+    let c1 = site.on("c1");
+    let since = now();
     let finished = c1.submit(&[], "sleep 2");
     c1.finished(&finished);
     let running = c1.submit(
@@ -75,7 +87,7 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
     let job = c1.job(&finished);
     c1.ok(&["backup", "backup"]);
 
-    // All of this is lost with the collector.
+    // Everything from here on is lost with the collector.
     site.scratch.write("next", "");
     c1.finished(&running);
     c1.submit(&["--name", "unknown"], &format!("{LONG_JOB}; echo finished >>starts"));
@@ -93,7 +105,7 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
     let mut flipped = whole.clone();
     flipped[whole.len() - 100] ^= 1;
     for (bytes, cause) in [
-        (&whole[..whole.len() - 1], "cut short"),
+        (&whole[..whole.len() - 1], "truncated"),
         (&flipped, "damaged"),
         (b"#!/bin/sh", "not a backup"),
     ] {
@@ -105,7 +117,7 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
     site.await_health();
 
     assert_eq!(c1.job(&finished), job);
-    assert_eq!(c1.amiss("n1", &seconds), [0; 0]);
+    assert_eq!(c1.missing_samples("n1", &seconds), [0; 0]);
     assert_eq!(
         c1.finished(&running)["reason"],
         "its outcome was lost when the queue was recovered"
@@ -117,7 +129,8 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
     assert_eq!(["running", "waiting", "unknown"].map(|name| site.starts(name)), [1; 3]);
     assert!(c1.ok(&["admin", "log"]).contains("took a backup"));
 
-    // A second restore of it knows nothing of the first one's jobs, and leaves them alone.
+    // A second restore of the backup knows nothing of the first restore's jobs, and leaves them
+    // alone.
     let later = c1.submit(
         &[],
         "echo later >>starts; until [ -e last ]; do sleep 0.1; done; echo over >>starts",
@@ -136,7 +149,8 @@ fn a_restored_cluster_has_its_history_and_its_nodes_and_starts_nothing_again() {
 
 #[test]
 fn a_local_cluster_is_restored_elsewhere_and_outlasts_wiped_collectors() {
-    let (cluster, copy) = (Cluster::start_with(&["--collectors", "3"]), Cluster::stopped());
+    let cluster = Cluster::start_with(&["--collectors", "3"]);
+    let copy = Cluster::stopped();
     let id = cluster.submit(&[], "sleep 1");
     let usage = cluster.finished(&id)["usage"].take();
     cluster.ok(&["down"]);
@@ -161,8 +175,9 @@ fn a_local_cluster_is_restored_elsewhere_and_outlasts_wiped_collectors() {
 
 #[test]
 fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
-    let mut site = Site::new(1, 1);
-    let (id, c1) = (site.occupy("n1"), site.on("c1"));
+    let mut site = EnrolledCluster::new(1, 1);
+    let id = site.start_long_job("n1");
+    let c1 = site.on("c1");
     eventually("the job has samples", || {
         let points = c1.points(&["memory_used_bytes", "--job", &id]);
         points.iter().filter(|(_, bytes)| bytes.is_some()).count() >= 3
@@ -184,5 +199,5 @@ fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
     assert_eq!(c1.json(&["jobs", "--state", "node_fail"])[0]["id"], *id);
     let next = c1.submit(&[], "true");
     assert!(next.ends_with("000001") && c1.finished(&next)["state"] == "completed");
-    assert_eq!(anthill_agent::running_jobs(&site.dir("n1")), 1);
+    assert_eq!(anthill_agent::jobs::watchdog::running_jobs(&site.dir("n1")), 1);
 }

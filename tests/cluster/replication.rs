@@ -1,24 +1,23 @@
-//! Copies of history, and collectors that come and go.
+//! The replication of history, while collectors come and go.
 
 use std::fs;
 use std::time::UNIX_EPOCH;
 
 use anthill_protocol::RandomId;
-use anthill_protocol::link;
-use anthill_protocol::message::{Asked, MAX_MESSAGE_BYTES};
-use anthill_protocol::request::{Administration, Answer, Request};
-use anthill_protocol::settings::Change;
+use anthill_protocol::config::settings::SettingsChange;
+use anthill_protocol::rpc::message::{ClientRequest, MAX_MESSAGE_BYTES};
+use anthill_protocol::rpc::request::{AdminRequest, Answer, Request};
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, eventually, is_alive, kill_and_wait, let_seconds_pass, named, now, number,
+    seconds_within, succeeded,
+};
+use anthill_transport::link;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{
-    Cluster, eventually, is_alive, kill_dead, let_seconds_pass, now, number, seconds_within,
-    succeeded,
-};
-
-use crate::site::{Site, named};
-
-/// What the collector says of the job, but for the link, which is to its own pages.
+/// Returns a collector's view of a job, without the link, which points to that collector's own
+/// pages.
 fn profile(collector: &Cluster, id: &str) -> (Value, Vec<(i64, Option<f64>)>) {
     let mut job = collector.job(id);
     job["url"].take();
@@ -26,9 +25,11 @@ fn profile(collector: &Cluster, id: &str) -> (Value, Vec<(i64, Option<f64>)>) {
 }
 
 /// Runs `look` on each collector while the others are frozen.
-pub(crate) fn each_alone<T>(site: &Site, look: impl Fn(&Cluster) -> T) -> Vec<T> {
+pub(crate) fn each_alone<T>(site: &EnrolledCluster, look: impl Fn(&Cluster) -> T) -> Vec<T> {
     let collectors = site.running('c');
-    collectors.iter().for_each(|collector| site.signal(collector, Signal::SIGSTOP));
+    for collector in collectors.iter() {
+        site.signal(collector, Signal::SIGSTOP);
+    }
     let seen = collectors.iter().map(|collector| {
         site.signal(collector, Signal::SIGCONT);
         let seen = look(&site.on(collector));
@@ -36,17 +37,22 @@ pub(crate) fn each_alone<T>(site: &Site, look: impl Fn(&Cluster) -> T) -> Vec<T>
         seen
     });
     let seen = seen.collect();
-    collectors.iter().for_each(|collector| site.signal(collector, Signal::SIGCONT));
+    for collector in collectors.iter() {
+        site.signal(collector, Signal::SIGCONT);
+    }
     site.await_health();
     seen
 }
 
 #[test]
-fn five_collectors_keep_three_copies_answer_for_all_and_mend_after_a_replacement() {
-    let (mut site, nodes) = (Site::new(5, 4), ["n1", "n2", "n3", "n4"]);
+fn five_collectors_keep_three_copies_answer_for_all_and_repair_after_a_replacement() {
+    let mut site = EnrolledCluster::new(5, 4);
+    let nodes = ["n1", "n2", "n3", "n4"];
     let since = now();
     let jobs = nodes.map(|node| site.on(node).submit(&["--on", node], "sleep 3"));
-    jobs.iter().for_each(|id| assert_eq!(site.on("c1").finished(id)["state"], "completed"));
+    for id in jobs.iter() {
+        assert_eq!(site.on("c1").finished(id)["state"], "completed");
+    }
     let seconds = seconds_within(since, now());
     let_seconds_pass(3.0);
     let profiles = jobs.each_ref().map(|id| profile(&site.on("c1"), id));
@@ -57,21 +63,25 @@ fn five_collectors_keep_three_copies_answer_for_all_and_mend_after_a_replacement
             .count()
             >= 2)
     );
-    let copies = |site: &Site| {
+    let copies = |site: &EnrolledCluster| {
         let held = each_alone(site, |collector| {
-            nodes.map(|node| collector.amiss(node, &seconds).is_empty())
+            nodes.map(|node| collector.missing_samples(node, &seconds).is_empty())
         });
         [0, 1, 2, 3].map(|node| held.iter().filter(|held| held[node]).count())
     };
-    // An agent that is not with a home yet leaves a copy where it is.
+    // An agent that has not yet reached one of its replicas leaves an extra copy on the collector
+    // that it used.
     let before = copies(&site);
     assert!(
         before.iter().all(|&count| count >= 3) && before.iter().any(|&count| count < 5),
         "{before:?}"
     );
 
-    // Agents send their open chunks again when they move, which is not the repair under test.
-    nodes.iter().for_each(|node| site.kill(node));
+    // Kill the agents, since they resend their open chunks when they move, which is not the repair
+    // under test.
+    for node in nodes.iter() {
+        site.kill(node);
+    }
     for victim in site.running('c') {
         site.kill(&victim);
         for collector in site.running('c') {
@@ -105,7 +115,7 @@ fn the_demo_has_three_collectors_and_survives_losing_one() {
     let cluster = Cluster::start_with(&["--demo"]);
     let status = cluster.json(&["status"]);
     assert_eq!(status["collectors"].as_array().unwrap().len(), 3);
-    kill_dead(
+    kill_and_wait(
         number(&named(&status["collectors"], status["leader"].as_str().unwrap())["pid"]) as u32
     );
     assert_eq!(cluster.submit(&[], "true"), "5");
@@ -113,8 +123,9 @@ fn the_demo_has_three_collectors_and_survives_losing_one() {
 
 #[test]
 fn a_cluster_moves_to_another_collector_while_a_job_runs() {
-    let mut site = Site::new(1, 1);
-    let (id, since) = (site.occupy("n1"), now());
+    let mut site = EnrolledCluster::new(1, 1);
+    let id = site.start_long_job("n1");
+    let since = now();
     site.on("c1").refuses("revoke collector c1", 1, "c1 is the last collector");
     site.on("c1").refuses("invite c1 --role collector --replace", 1, "c1 is running");
     let seconds = seconds_within(since, let_seconds_pass(2.5));
@@ -123,7 +134,7 @@ fn a_cluster_moves_to_another_collector_while_a_job_runs() {
     site.on("c2").ok(&["revoke", "collector", "c1"]);
     assert!(site.exited("c1") && site.log("c1").contains("c1 has been removed"));
     site.await_health();
-    assert_eq!(site.on("c2").amiss("n1", &seconds), [0; 0]);
+    assert_eq!(site.on("c2").missing_samples("n1", &seconds), [0; 0]);
     site.scratch.write("go", "");
     assert_eq!(
         (&site.on("n1").finished(&id)["state"], site.starts("n1")),
@@ -133,8 +144,9 @@ fn a_cluster_moves_to_another_collector_while_a_job_runs() {
 
 #[test]
 fn a_dead_nodes_last_samples_are_on_its_jobs_page() {
-    let mut site = Site::new(3, 1);
-    let (id, since) = (site.occupy("n1"), now());
+    let mut site = EnrolledCluster::new(3, 1);
+    let id = site.start_long_job("n1");
+    let since = now();
     let collector = site.status("c1")["nodes"][0]["collector"].as_str().unwrap().to_owned();
     let died = let_seconds_pass(5.0);
     site.kill("n1");
@@ -167,10 +179,10 @@ fn only_a_job_that_asked_is_run_again_on_silence_and_its_stale_attempt_is_killed
     let job = |name: &str| {
         format!("echo $$ >{name}-$ANTHILL_ATTEMPT; until [ -e go ]; do sleep 0.2; done")
     };
-    let (once, again) =
-        (cluster.submit(&[], &job("once")), cluster.submit(&["--requeue"], &job("again")));
+    let once = cluster.submit(&[], &job("once"));
+    let again = cluster.submit(&["--requeue"], &job("again"));
     let [kept, stale] = ["once-1", "again-1"].map(|file| cluster.pid_in(file));
-    kill_dead(cluster.pid("nodes"));
+    kill_and_wait(cluster.pid("nodes"));
     cluster.ok(&["node", "resume", "node-2"]);
     cluster.pid_in("again-2");
     assert_eq!(
@@ -190,10 +202,11 @@ fn only_a_job_that_asked_is_run_again_on_silence_and_its_stale_attempt_is_killed
 
 #[test]
 fn a_learner_takes_a_dead_voters_place_and_the_leader_can_be_removed() {
-    let mut site = Site::new(4, 1);
-    let id = site.occupy("n1");
-    let voters = |site: &Site| {
-        let (status, mut running) = (site.status("n1"), site.running('c'));
+    let mut site = EnrolledCluster::new(4, 1);
+    let id = site.start_long_job("n1");
+    let voters = |site: &EnrolledCluster| {
+        let status = site.status("n1");
+        let mut running = site.running('c');
         running.retain(|name| named(&status["collectors"], name)["voter"] == true);
         running
     };
@@ -215,10 +228,10 @@ fn a_learner_takes_a_dead_voters_place_and_the_leader_can_be_removed() {
 }
 
 #[test]
-fn a_newcomer_says_that_it_lacks_samples_and_a_leaver_waits_for_it() {
-    let mut site = Site::new(1, 1);
+fn a_new_collector_reports_missing_samples_and_a_leaving_one_waits_for_it() {
+    let mut site = EnrolledCluster::new(1, 1);
     let seconds = seconds_within(now(), let_seconds_pass(3.0));
-    eventually("c1 has them", || site.on("c1").amiss("n1", &seconds).is_empty());
+    eventually("c1 has them", || site.on("c1").missing_samples("n1", &seconds).is_empty());
     site.kill("n1");
     succeeded(site.enrolling("c2", &["join", &site.invite("c2", "c1", &["--role", "collector"])]));
     site.kill("c1");
@@ -235,27 +248,31 @@ fn a_newcomer_says_that_it_lacks_samples_and_a_leaver_waits_for_it() {
     });
     revoke.kill().and_then(|()| revoke.wait()).unwrap();
     site.stop("c1");
-    ["c2", "c1"].iter().for_each(|collector| site.start(collector));
+    for collector in ["c2", "c1"].iter() {
+        site.start(collector);
+    }
     assert!(site.exited("c1"));
-    assert_eq!(site.on("c2").amiss("n1", &seconds), [0; 0]);
+    assert_eq!(site.on("c2").missing_samples("n1", &seconds), [0; 0]);
 }
 
 #[test]
 #[ignore = "takes thousands of decisions, which needs the release binary"]
 fn a_collector_that_was_away_past_the_logs_compaction_catches_up_by_snapshot() {
-    let mut site = Site::new(3, 1);
+    let mut site = EnrolledCluster::new(3, 1);
     site.kill("c3");
     let id = site.on("n1").submit(&[], "true");
     site.on("n1").finished(&id);
-    let (dir, snapshot) = (site.dir("c1"), site.dir("c1").join("data/raft/snapshot"));
+    let dir = site.dir("c1");
+    let snapshot = site.dir("c1").join("data/raft/snapshot");
     let first_snapshot = fs::read(&snapshot).unwrap();
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let admin = async |dir: std::path::PathBuf, number: u32| {
             for _ in 0..150 {
-                let order = Administration::Change(Change::AddAdmin(format!("u{number}")));
+                let order = AdminRequest::Change(SettingsChange::AddAdmin(format!("u{number}")));
                 let request = Request::Administer { id: RandomId::generate(), order };
-                let mut socket = anthill_agent::socket::connect(&dir).await.unwrap();
-                link::send(&mut socket, &Asked { request, collector: None, token: None })
+                let mut socket =
+                    anthill_agent::connection::local_socket::connect(&dir).await.unwrap();
+                link::send(&mut socket, &ClientRequest { request, collector: None, token: None })
                     .await
                     .unwrap();
                 link::receive::<Answer>(&mut socket, MAX_MESSAGE_BYTES).await.unwrap().unwrap();
@@ -283,13 +300,15 @@ fn a_collector_that_was_away_past_the_logs_compaction_catches_up_by_snapshot() {
     site.await_health();
     assert!(was_read(), "this file system keeps no access times");
     assert!(
-        site.log("c3").contains("installed the leader's snapshot, up to decision 5")
-            || site.log("c3").contains("up to decision 4999"),
+        site.log("c3").contains("installed the leader's snapshot, up to log entry 5")
+            || site.log("c3").contains("up to log entry 4999"),
         "{}",
         site.log("c3")
     );
 
-    site.running('c').iter().for_each(|collector| site.kill(collector));
+    for collector in site.running('c').iter() {
+        site.kill(collector);
+    }
     site.start("c3");
     let c3 = site.on("c3");
     assert_eq!(c3.json(&["admin", "list"]).as_array().unwrap().len(), 40);

@@ -1,35 +1,39 @@
-//! Booking, and starting on time. `tenancy` has what involves several people.
+//! Booking reservations, and starting them on time. Tests with several users are in
+//! `reservation_enforcement`.
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, current_user_name, eventually, let_seconds_pass, now, number, succeeded,
+};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::harness::{Cluster, eventually, let_seconds_pass, now, number, own_name, succeeded};
 use crate::receivers::Receiver;
-use crate::site::Site;
 
 fn next_year() -> i16 {
     Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC).year() + 1
 }
 
 #[test]
-fn a_reservation_is_booked_changed_and_released_and_a_clash_says_what_would_do() {
-    let (cluster, year) = (Cluster::start_with(&["--nodes", "2", "--cpus", "4"]), next_year());
+fn a_reservation_is_booked_changed_and_released_and_a_conflict_suggests_alternatives() {
+    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
+    let year = next_year();
     let at = |time: &str| format!("{year}-03-01T{time}:00Z");
     let book = |time: &str, more: &str| format!("reserve --at {} --for 2h {more}", at(time));
-    assert_eq!(cluster.says(&book("14:00", "--on node-1")), "r1");
-    assert_eq!(cluster.says(&book("15:00", "--cpus 3")), "r2");
-    let clash = format!("{} has booked node-1 from", own_name());
+    assert_eq!(cluster.run(&book("14:00", "--on node-1")), "r1");
+    assert_eq!(cluster.run(&book("15:00", "--cpus 3")), "r2");
+    let clash = format!("{} has booked node-1 from", current_user_name());
     cluster.refuses(&book("15:00", "--nodes 2"), 1, &clash);
     cluster.refuses(&book("15:00", "--cpus 2"), 1, "the nearest free slots start at");
     cluster.refuses(&book("15:00", "--nodes 3"), 1, "it needs 3 nodes");
     cluster.refuses(&book("15:00", "--on node-9"), 1, "node-9");
     cluster.refuses("reserve --at 2020-01-01 --for 1h", 1, "in the past");
 
-    cluster.says("reservation extend r1 1h");
-    cluster.says("reservation move r2 --at 11pm --until 1:00 --zone UTC");
-    cluster.says("reservation move r2 --at 18:00 --zone UTC");
+    cluster.run("reservation extend r1 1h");
+    cluster.run("reservation move r2 --at 11pm --until 1:00 --zone UTC");
+    cluster.run("reservation move r2 --at 18:00 --zone UTC");
     cluster.refuses("reservation extend r2 1:30", 2, "1h30m");
-    cluster.says("reservation shorten r2 30m");
+    cluster.run("reservation shorten r2 30m");
     cluster.kill_daemons();
     cluster.ok(&["up", "--detach"]);
     let gist = |one: &Value| json!([one["from"], one["until"], one["allocation"][0]["node"]]);
@@ -42,7 +46,7 @@ fn a_reservation_is_booked_changed_and_released_and_a_clash_says_what_would_do()
 
     let waiting = cluster.submit(&["--reservation", "r1"], "true");
     cluster.refuses("submit --reservation r2 --cpus 4 -- true", 1, "r2");
-    cluster.says("reservation release r1");
+    cluster.run("reservation release r1");
     assert_eq!(cluster.finished(&waiting)["state"], "cancelled");
     assert_eq!(all().as_array().unwrap().len(), 1);
 }
@@ -65,12 +69,13 @@ fn repeats_keep_their_local_time_across_daylight_saving() {
 
 #[test]
 fn a_reservation_reminds_its_holder_stops_its_jobs_at_the_end_and_is_counted_once() {
-    let (cluster, mail) = (Cluster::start(), Receiver::mail());
+    let cluster = Cluster::start();
+    let mail = Receiver::mail();
     let config = format!("[mail]\nserver = '{}'\nfrom = 'anthill@example.org'", mail.address);
     cluster.replace("cluster/plugins/site.toml", config);
-    cluster.says("submit --hold --mail me -- true");
-    cluster.says("policy --reminder 5s");
-    cluster.says("reserve --at +9s --for 8s --name lecture");
+    cluster.run("submit --hold --mail me -- true");
+    cluster.run("policy --reminder 5s");
+    cluster.run("reserve --at +9s --for 8s --name lecture");
     let job = cluster
         .submit(&["--reservation", "r1", "--cpus", "4"], "echo $ANTHILL_RESERVATION; sleep 600");
     assert_eq!(cluster.finished(&job)["state"], "timeout");
@@ -87,24 +92,25 @@ fn a_reservation_reminds_its_holder_stops_its_jobs_at_the_end_and_is_counted_onc
 #[test]
 fn maintenance_keeps_long_jobs_and_bookings_off() {
     let cluster = Cluster::start();
-    cluster.says("reserve --maintenance --at +1h --for 1h");
+    cluster.run("reserve --maintenance --at +1h --for 1h");
     let long = cluster.submit(&["--time", "2h"], "true");
     assert_eq!(cluster.finished(&cluster.submit(&["--time", "30m"], "true"))["state"], "completed");
     eventually("it says why it waits", || {
         cluster.job(&long)["reason"].as_str().is_some_and(|why| why.contains("r1"))
     });
     cluster.refuses("reserve --at +90m --for 5m --cpus 1", 1, "for maintenance");
-    cluster.says("reservation release r1");
+    cluster.run("reservation release r1");
     assert_eq!(cluster.finished(&long)["state"], "completed");
 }
 
-/// Fills the queue, and returns when a reservation begins that has one job, which notes its start.
-fn crowd_before_a_reservation(cluster: &Cluster) -> f64 {
+/// Fills the queue, and books a reservation with one job that records its start. Returns the time
+/// at which the reservation begins.
+fn fill_queue_before_a_reservation(cluster: &Cluster) -> f64 {
     let short = cluster.submit(&["--time", "3s", "--array", "1-500"], "sleep 1");
     cluster.await_state(&format!("{short}_4"), "completed");
     let from = now().ceil() + 16.0;
     let at = Timestamp::from_second(from as i64).unwrap();
-    let id = cluster.says(&format!("reserve --at {at} --for 1m"));
+    let id = cluster.run(&format!("reserve --at {at} --for 1m"));
     cluster.submit(&["--time", "1h", "--array", "1-100"], "touch long; sleep 600");
     cluster.submit(&["--reservation", &id, "--cpus", "4"], "date +%s.%N >began");
     let done = || cluster.json(&["jobs"]).as_array().unwrap().len();
@@ -126,16 +132,17 @@ fn lateness(cluster: &Cluster, from: f64) -> f64 {
 #[ignore = "needs a quiet machine"]
 fn with_a_full_queue_a_reservations_job_starts_on_time() {
     let cluster = Cluster::start();
-    let from = crowd_before_a_reservation(&cluster);
+    let from = fill_queue_before_a_reservation(&cluster);
     assert!((0.0..2.0).contains(&lateness(&cluster, from)));
 }
 
 #[test]
 #[ignore = "needs a quiet machine"]
-fn it_starts_soon_after_even_if_the_leader_has_just_died() {
-    let mut site = Site::new(3, 1);
+fn a_reservations_job_starts_promptly_even_if_the_leader_has_just_died() {
+    let mut site = EnrolledCluster::new(3, 1);
     let cluster = site.on("n1");
-    let (from, leader) = (crowd_before_a_reservation(&cluster), site.leader());
+    let from = fill_queue_before_a_reservation(&cluster);
+    let leader = site.leader();
     let_seconds_pass(from - 0.1 - now());
     site.kill(&leader);
     assert!((0.0..7.0).contains(&lateness(&cluster, from)));
@@ -144,14 +151,15 @@ fn it_starts_soon_after_even_if_the_leader_has_just_died() {
 #[test]
 #[ignore = "needs icalendar"]
 fn a_calendar_library_reads_the_feed() {
-    let (cluster, name) = (Cluster::start(), "Größen; a, b \\ ".repeat(8) + "\r\nEND:VEVENT");
+    let cluster = Cluster::start();
+    let name = "Größen; a, b \\ ".repeat(8) + "\r\nEND:VEVENT";
     let at = format!("{}-10-20 09:00", next_year());
     let repeat = ["--repeat", "fortnightly", "--times", "2", "--zone", "Europe/Berlin"];
     cluster.ok(&[&["reserve", "--at", &at, "--for", "1h", "--name", &name], &repeat[..]].concat());
-    cluster.says("reservation release r2");
-    let link = cluster.says("reservations --feed");
+    cluster.run("reservation release r2");
+    let link = cluster.run("reservations --feed");
     let events = succeeded(cluster.client("icalendar").arg(&link).output().unwrap());
-    let summary = format!("{}: {} on node-1", own_name(), name.replace("\r\n", "  "));
+    let summary = format!("{}: {} on node-1", current_user_name(), name.replace("\r\n", "  "));
     assert_eq!(
         serde_json::from_str::<Value>(&events).unwrap(),
         json!([

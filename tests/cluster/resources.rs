@@ -1,22 +1,21 @@
-//! What a node gives a job, and what becomes of a node that cannot.
+//! What a node provides to a job, and what happens to a node that cannot provide it.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
+use anthill_test_support::harness::{Cluster, WORKLOAD, eventually, named, now, number, succeeded};
 use serde_json::json;
 
-use crate::harness::{Cluster, WORKLOAD, eventually, now, number, succeeded};
-use crate::site::{LONG_JOB, Site, named};
-
-/// Restarts the node with more in its `[agent]` section.
-fn reconfigure(site: &mut Site, node: &str, settings: &str) {
+/// Restarts the node with these settings in its `[agent]` section.
+fn reconfigure(site: &mut EnrolledCluster, node: &str, settings: &str) {
     site.stop(node);
     site.configure(node, &format!("[agent]\nallow_root_jobs = true\n{settings}\n"));
     site.start(node);
 }
 
-fn hook(site: &Site, name: &str, script: &str) -> String {
+fn hook(site: &EnrolledCluster, name: &str, script: &str) -> String {
     let path = site.scratch.path(name);
     site.scratch
         .write(name, format!("#!/bin/sh\ncd '{}'\n{script}\n", site.scratch.path("").display()));
@@ -25,7 +24,7 @@ fn hook(site: &Site, name: &str, script: &str) -> String {
 }
 
 #[test]
-fn a_job_has_a_private_temporary_folder_that_goes_with_it() {
+fn a_job_has_a_private_temporary_directory_that_is_removed_with_it() {
     let cluster = Cluster::start();
     let script = "mkdir -p $TMPDIR/a/b kept; touch $TMPDIR/a/b/c kept/file; ln -s $PWD/kept $TMPDIR/link; chmod 0 $TMPDIR/a; stat -c '%a %n' $TMPDIR";
     let said = cluster.ok(&["run", "sh", "-c", script]);
@@ -56,8 +55,8 @@ fn jobs_and_their_tasks_are_pinned_to_cpus_of_their_own() {
 #[test]
 #[ignore = "needs root and cgroups"]
 fn a_job_can_open_only_its_own_gpus_and_cannot_leave_its_cpus() {
-    let mut site = Site::new(1, 1);
-    // Any character devices will do for the kernel.
+    let mut site = EnrolledCluster::new(1, 1);
+    // To the kernel, any character devices can stand in for GPUs.
     reconfigure(&mut site, "n1", r#"gpus = ["/dev/zero", { device = "/dev/full", id = "GPU-b" }]"#);
     let cluster = site.on("n1");
     eventually("the node has GPUs", || cluster.json(&["nodes"])[0]["gpus"] == 2);
@@ -72,7 +71,7 @@ fn a_job_can_open_only_its_own_gpus_and_cannot_leave_its_cpus() {
 
 #[test]
 fn a_failed_prolog_drains_its_node_and_the_launch_is_undone_on_all() {
-    let mut site = Site::new(1, 3);
+    let mut site = EnrolledCluster::new(1, 3);
     let prolog = hook(
         &site,
         "prolog",
@@ -130,7 +129,7 @@ fn a_failed_prolog_drains_its_node_and_the_launch_is_undone_on_all() {
 
 #[test]
 fn a_node_that_cannot_launch_is_drained_and_its_job_runs_elsewhere() {
-    let mut site = Site::new(1, 2);
+    let mut site = EnrolledCluster::new(1, 2);
     fs::create_dir(site.scratch.path("scratch")).unwrap();
     let settings = format!("cpus = 3\ntmp_dir = {:?}", site.scratch.path("scratch"));
     reconfigure(&mut site, "n1", &settings);
@@ -162,26 +161,28 @@ fn a_node_that_is_loaded_from_outside_is_avoided_and_one_that_runs_jobs_is_not()
         "-c",
         "grep Cpus_allowed_list /proc/self/status | cut -f2",
     ]);
-    let (since, mut load) = (
-        now(),
-        cluster
-            .in_scratch("taskset")
-            .args(["-c", cpu.trim(), &WORKLOAD, "spin", "60"])
-            .spawn()
-            .unwrap(),
-    );
+    let since = now();
+    let mut load = cluster
+        .in_scratch("taskset")
+        .args(["-c", cpu.trim(), &WORKLOAD, "spin", "60"])
+        .spawn()
+        .unwrap();
     eventually("node-1 is avoided", || node(0)["avoided"] == true);
-    let (took, loaded) = (now() - since, node(0));
+    let took = now() - since;
+    let loaded = node(0);
     assert!(
         took < 3.0 && number(&loaded["foreign_cpu_cores"]) >= 0.6 && loaded["cpus_free"] == 0,
         "{loaded} after {took} s"
     );
-    assert!(loaded["reason"].as_str().unwrap().starts_with("work that is not Anthill's is using"));
-
-    let (ours, named) = (
-        cluster.submit_workload(&["--cpus", "1"], "spin", "60"),
-        cluster.submit(&["--on", "node-1"], "true"),
+    assert!(
+        loaded["reason"]
+            .as_str()
+            .unwrap()
+            .starts_with("processes outside Anthill's jobs are using")
     );
+
+    let ours = cluster.submit_workload(&["--cpus", "1"], "spin", "60");
+    let named = cluster.submit(&["--on", "node-1"], "true");
     eventually("our own load shows", || {
         cluster.job(&ours)["usage"]["cpu_seconds"].as_f64() > Some(2.0)
     });
@@ -190,7 +191,7 @@ fn a_node_that_is_loaded_from_outside_is_avoided_and_one_that_runs_jobs_is_not()
         (&json!(["node-2"]), &json!(false))
     );
     assert!(
-        cluster.job(&named)["reason"].as_str().unwrap().contains("other programs are not loading")
+        cluster.job(&named)["reason"].as_str().unwrap().contains("not busy with processes outside")
     );
     load.kill().and_then(|()| load.wait()).unwrap();
     assert_eq!(cluster.finished(&named)["state"], "completed");

@@ -1,22 +1,25 @@
-//! Samples that give way: to age, to a collector's budget, and to a full spool.
+//! Samples that are dropped because of their age, a collector's disk budget, or a full spool.
 
 use std::fs;
 
-use anthill_protocol::sample::{Encoder, Frame, Sample};
-use anthill_protocol::{RandomId, codec, disk, metric};
+use anthill_protocol::RandomId;
+use anthill_protocol::encoding::{codec, disk};
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::{Encoder, Frame, Sample};
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, eventually, now, number};
 
-use crate::harness::{Cluster, eventually, now, number};
-use crate::impostor::{credentials_in, frames, upload};
+use crate::fake_agent::{credentials_in, frames, upload};
 use crate::replication::each_alone;
-use crate::site::Site;
 
 #[test]
 fn expired_samples_stay_expired_and_their_rollups_are_repaired() {
-    let mut site = Site::new(3, 1);
+    let mut site = EnrolledCluster::new(3, 1);
     let hour = (now() as i64 / 3600 - 4) * 3600;
     let old = frames(hour..hour + 600, &[(metric::LOAD_1.of_node(), 150)]);
     upload(&site.on("c1"), credentials_in(&site.dir("n1")), &old).unwrap();
-    let (from, to) = (hour.to_string(), (hour + 600).to_string());
+    let from = hour.to_string();
+    let to = (hour + 600).to_string();
     let read = |collector: &Cluster, options: &[&str]| {
         collector.points(&[&["load1", "--from", &from, "--to", &to], options].concat())
     };
@@ -27,7 +30,7 @@ fn expired_samples_stay_expired_and_their_rollups_are_repaired() {
 
     site.kill("c3");
     site.on("c1").ok(&["settings", "retention", "2h"]);
-    // A restart seals them, which would otherwise take minutes.
+    // A restart seals the chunks, which would otherwise take minutes.
     for collector in ["c1", "c2"] {
         site.stop(collector);
         site.start(collector);
@@ -39,7 +42,9 @@ fn expired_samples_stay_expired_and_their_rollups_are_repaired() {
 
     site.kill("c2");
     fs::remove_dir_all(site.dir("c2").join("data")).unwrap();
-    ["c2", "c3"].iter().for_each(|collector| site.start(collector));
+    for collector in ["c2", "c3"].iter() {
+        site.start(collector);
+    }
     site.await_health();
     let alone = || {
         each_alone(&site, |collector| (is_whole(collector), read(collector, &["--interval", "5m"])))
@@ -49,7 +54,7 @@ fn expired_samples_stay_expired_and_their_rollups_are_repaired() {
     assert_eq!(alone(), vec![(false, rolled_up.to_vec()); 3]);
 }
 
-/// Five minutes of samples that take about 750 kB however they are packed.
+/// Returns five minutes of random samples, which take about 750 kB however they are compressed.
 fn noise(from: i64) -> Vec<Frame> {
     let mut encoder = Encoder::new(RandomId::generate());
     let frames = (from..from + 300).map(|second| {
@@ -61,8 +66,9 @@ fn noise(from: i64) -> Vec<Frame> {
 
 #[test]
 fn a_collector_keeps_to_its_disk_budget() {
-    let mut site = Site::new(1, 1);
-    let (c1, hours) = (site.on("c1"), [6, 5, 4, 3].map(|ago| (now() as i64 / 3600 - ago) * 3600));
+    let mut site = EnrolledCluster::new(1, 1);
+    let c1 = site.on("c1");
+    let hours = [6, 5, 4, 3].map(|ago| (now() as i64 / 3600 - ago) * 3600);
     for hour in hours {
         upload(&c1, credentials_in(&site.dir("n1")), &noise(hour)).unwrap();
     }
@@ -91,14 +97,16 @@ fn a_collector_keeps_to_its_disk_budget() {
 
 #[test]
 fn what_a_full_spool_drops_is_counted_and_shown() {
-    let mut site = Site::new(1, 1);
-    ["n1", "c1"].iter().for_each(|machine| site.stop(machine));
+    let mut site = EnrolledCluster::new(1, 1);
+    for machine in ["n1", "c1"].iter() {
+        site.stop(machine);
+    }
     let starts = [3, 2].map(|ago| now() as i64 - 300 * ago);
     for (number, start) in (1000..).zip(starts) {
         let mut chunk = Vec::new();
-        noise(start)
-            .iter()
-            .for_each(|frame| disk::put_record(&mut chunk, &codec::encode_compact(frame)));
+        for frame in noise(start).iter() {
+            disk::put_record(&mut chunk, &codec::encode_compact(frame));
+        }
         fs::write(site.dir("n1").join(format!("spool/{number:012}")), chunk).unwrap();
     }
     site.configure("n1", "[agent]\nspool_size = \"1M\"\n");
@@ -111,5 +119,5 @@ fn what_a_full_spool_drops_is_counted_and_shown() {
     assert_eq!(site.status("c1")["nodes"][0]["lost_samples"], 300);
     let header = format!("Authorization: Bearer {}", c1.ok(&["token"]).trim());
     assert!(c1.http("GET /", &header).1.contains("amiss\">300<"));
-    assert_eq!(c1.amiss("n1", &starts.map(|start| start + 100)), [starts[0] + 100]);
+    assert_eq!(c1.missing_samples("n1", &starts.map(|start| start + 100)), [starts[0] + 100]);
 }

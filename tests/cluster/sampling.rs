@@ -1,11 +1,12 @@
-//! What a job's profile and peak say, against what the job really did.
+//! Checks a job's profile and peak memory against what the job really did.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use anthill_test_support::harness::{
+    Cluster, MIB, WORKLOAD, eventually, kill_and_wait, number, succeeded,
+};
 use serde_json::Value;
-
-use crate::harness::{Cluster, MIB, WORKLOAD, eventually, kill_dead, number, succeeded};
 
 #[track_caller]
 pub(crate) fn assert_near(ours: f64, truth: f64, tolerance: f64, job: &Value) {
@@ -30,7 +31,8 @@ fn work_weighs_the_same_before_and_after_the_sampler_slows_down() {
     assert!((0.5..4.4).contains(&in_series), "{points:?}");
 }
 
-/// `script` needs 200 MiB for a moment, and then makes the file `ticks` and waits for `go`.
+/// Runs `script`, which must use 200 MiB for a moment, then create the file `ticks` and wait for
+/// `go`.
 #[track_caller]
 fn assert_running_peak_has_the_spike(script: &str) {
     let cluster = Cluster::start();
@@ -75,7 +77,8 @@ fn beside_parallel_file_systems_their_files_count_as_io_and_pipes_do_not() {
     for module in ["lustre", "mmfs26", "beegfs"] {
         cluster.replace(&format!("root/sys/module/{module}/version"), "2.15");
     }
-    // It is cached, so like a file on GPFS, the kernel does not count reading it.
+    // This file is cached, so the kernel does not count reading it as I/O, just as for a file on
+    // GPFS.
     cluster.replace("gpfs/input", vec![1; 32 << 20]);
     let gpfs = cluster.path("gpfs").canonicalize().unwrap();
     cluster.replace("root/proc/self/mounts", format!("fs0 {} gpfs rw 0 0\n", gpfs.display()));
@@ -90,7 +93,7 @@ fn beside_parallel_file_systems_their_files_count_as_io_and_pipes_do_not() {
     assert!(mib("written_bytes") < 1.0, "{job}");
 }
 
-/// A cgroup with a memory limit, which stands for a node's memory.
+/// A cgroup with a memory limit, which stands in for a node's memory.
 struct SmallNode(PathBuf);
 
 impl SmallNode {
@@ -124,7 +127,7 @@ impl Drop for SmallNode {
 fn a_job_killed_for_the_nodes_lack_of_memory_is_not_blamed_for_its_limit() {
     let node = SmallNode::new(300 << 20);
     let cluster = Cluster::start();
-    kill_dead(cluster.pid("nodes"));
+    kill_and_wait(cluster.pid("nodes"));
     let restart = format!(
         "echo $$ >'{}/cgroup.procs'; exec $ANTHILL agent --local $ANTHILL_DIR/node-1 2>agent.log",
         node.0.display()

@@ -1,17 +1,10 @@
-//! Arrays, dependencies, directives, the rules, preemption and `simulate`, through the commands.
+//! Arrays, dependencies, directives, the queue's rules, preemption and `simulate`, through the
+//! command line.
 
+use anthill_test_support::harness::{Cluster, eventually, let_seconds_pass, number, refused, text};
 use serde_json::json;
 
-use crate::harness::{Cluster, eventually, let_seconds_pass, number, refused, text};
-
 const UNTIL_GO: &str = "until [ -e go ]; do sleep 0.1; done";
-
-impl Cluster {
-    #[track_caller]
-    fn await_reason(&self, id: &str, reason: &str) {
-        eventually(&format!("job {id} is {reason}"), || self.job(id)["reason"] == reason);
-    }
-}
 
 #[test]
 fn an_array_runs_under_its_throttle_and_its_dependents_follow() {
@@ -24,12 +17,12 @@ fn an_array_runs_under_its_throttle_and_its_dependents_follow() {
         .map(|after| cluster.submit(&["--after", after], "true"));
     cluster.await_state("1_0", "running");
     cluster.await_state("1_2", "running");
-    cluster.await_reason("1_4", "waiting for its turn, since its array runs 2 at a time");
+    cluster.await_reason("1_4", "waiting for its turn, since its array may run only 2 at a time");
     assert_eq!(cluster.job(&ok)["reason"], "waiting for job 1 to complete");
-    assert!(cluster.says("jobs").contains("1_4..8 (3)"));
+    assert!(cluster.run("jobs").contains("1_4..8 (3)"));
     cluster.refuses("submit --after 77 -- true", 1, "there is no job 77");
     cluster.refuses("submit --array 1-2 --output same -- true", 1, "put %j or %a in --output");
-    cluster.says("cancel 1_6");
+    cluster.run("cancel 1_6");
 
     cluster.write("go", "");
     assert_eq!(
@@ -41,11 +34,11 @@ fn an_array_runs_under_its_throttle_and_its_dependents_follow() {
         ["cancelled", "completed", "completed", "completed"]
     );
     assert_eq!(
-        (cluster.says("logs 1_2"), cluster.read("out-1-8")),
+        (cluster.run("logs 1_2"), cluster.read("out-1-8")),
         ("1_2 1".into(), "1_8 1\n".into())
     );
     assert_eq!(cluster.json(&["jobs", "--all", "--array", "1"]).as_array().unwrap().len(), 5);
-    cluster.refuses("submit --after 1_4 -- true", 1, "that has ended as failed");
+    cluster.refuses("submit --after 1_4 -- true", 1, "that job has already ended as failed");
 }
 
 #[test]
@@ -61,8 +54,8 @@ fn directives_set_options_under_those_of_the_command_line() {
         [&json!("solve"), &json!(216_000), &json!(null)]
     );
     assert!(job["reason"].as_str().unwrap().starts_with("held by"));
-    cluster.says("release 1");
-    assert_eq!(cluster.says("logs --follow 1"), "3");
+    cluster.run("release 1");
+    assert_eq!(cluster.run("logs --follow 1"), "3");
 
     cluster.write("job.sh", "#!/bin/sh\n#ANTHILL --time 10m is enough\n");
     assert!(
@@ -79,7 +72,7 @@ fn a_short_job_is_backfilled_and_a_waiting_one_says_when_it_should_start() {
     let wide = cluster.submit(&["--cpus", "4", "--time", "10m"], "true");
     let long = cluster.submit(&["--time", "2h"], "true");
     let ranged = cluster.submit(&["--cpus", "1-4", "--time", "50m"], "echo $ANTHILL_CPUS");
-    assert_eq!(cluster.says(&format!("logs --follow {ranged}")), "1");
+    assert_eq!(cluster.run(&format!("logs --follow {ranged}")), "1");
     cluster.await_reason(&long, &format!("waiting behind job {wide}"));
     let second = |id: &str, field: &str| {
         cluster.job(id)[field].as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second()
@@ -95,15 +88,18 @@ fn a_short_job_is_backfilled_and_a_waiting_one_says_when_it_should_start() {
 #[test]
 fn admins_change_partitions_accounts_and_limits_while_jobs_wait() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
-    cluster.says("account set Lab_1 --max-jobs 1 --shares 3");
-    cluster.says("partition set short --nodes node-2 --max-time 1h --accounts lab_1");
-    cluster.says("partition set short --default-mem-per-cpu 100M");
+    cluster.run("account set Lab_1 --max-jobs 1 --shares 3");
+    cluster.run("partition set short --nodes node-2 --max-time 1h --accounts lab_1");
+    cluster.run("partition set short --default-mem-per-cpu 100M");
     cluster.refuses("submit --partition short -- true", 1, "is closed to");
     cluster.refuses("submit --partition short --account lab_1 --time 2h -- true", 1, "at most 1h");
     let [first, second] = [(); 2].map(|()| {
         cluster.submit(&["--partition", "short", "--account", "LAB_1", "--cpus", "2"], UNTIL_GO)
     });
-    cluster.await_reason(&second, "waiting at its account's limit of 1 running job");
+    cluster.await_reason(
+        &second,
+        "waiting because its account has reached the limit of 1 running job",
+    );
     cluster.await_state(&first, "running");
     let job = cluster.job(&first);
     assert_eq!(
@@ -111,7 +107,7 @@ fn admins_change_partitions_accounts_and_limits_while_jobs_wait() {
         [&json!(["node-2"]), &json!(3600), &json!(200 << 20)]
     );
     cluster.refuses("partition remove short", 1, "still has 2 unfinished jobs");
-    cluster.says("account set lab_1 --max-jobs none");
+    cluster.run("account set lab_1 --max-jobs none");
     cluster.await_state(&second, "running");
     let account = &cluster.json(&["account"])[1];
     assert_eq!(
@@ -119,20 +115,20 @@ fn admins_change_partitions_accounts_and_limits_while_jobs_wait() {
         [&json!("lab_1"), &json!(3), &json!(4)]
     );
 
-    cluster.says("user set everyone --max-queued 2");
+    cluster.run("user set everyone --max-queued 2");
     cluster.refuses("submit -- true", 1, "at most 2 unfinished jobs");
-    cluster.says("policy --policy easy --half-life 3d");
+    cluster.run("policy --policy easy --half-life 3d");
     assert_eq!(cluster.json(&["policy"])["half_life_seconds"], 3 * 86400);
-    assert!(cluster.says("admin log").contains("set the partition short to"));
+    assert!(cluster.run("admin log").contains("set the partition short to"));
 }
 
 #[test]
 fn an_urgent_job_suspends_another_whose_time_stands_still() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
-    cluster.says("partition set default --preemption suspend");
-    cluster.says("partition set urgent --tier 1");
+    cluster.run("partition set default --preemption suspend");
+    cluster.run("partition set urgent --tier 1");
     let tick = "until [ -e done ]; do printf . >>ticks-$ANTHILL_RANK; sleep 0.05; done";
-    let low = cluster.says(&format!(
+    let low = cluster.run(&format!(
         "submit --nodes 2 --cpus 4 --time 1h --hold -- {} run sh tick.sh",
         Cluster::binary()
     ));
@@ -149,7 +145,9 @@ fn an_urgent_job_suspends_another_whose_time_stands_still() {
         let_seconds_pass(1.0);
         ticks() == before
     });
-    ["done", "go"].into_iter().for_each(|file| cluster.write(file, ""));
+    for file in ["done", "go"] {
+        cluster.write(file, "");
+    }
     let job = cluster.finished(&low);
     assert!(
         job["state"] == "completed"
@@ -162,8 +160,8 @@ fn an_urgent_job_suspends_another_whose_time_stands_still() {
 #[test]
 fn a_job_is_requeued_for_an_urgent_one_or_by_hand_and_keeps_its_log() {
     let cluster = Cluster::start_with(&["--cpus", "4"]);
-    cluster.says("partition set default --preemption requeue");
-    cluster.says("partition set urgent --tier 1");
+    cluster.run("partition set default --preemption requeue");
+    cluster.run("partition set urgent --tier 1");
     let low = cluster.submit(&["--cpus", "2"], &format!("echo $ANTHILL_ATTEMPT; {UNTIL_GO}"));
     let once = cluster.submit(&["--cpus", "2", "--no-requeue"], UNTIL_GO);
     let has_logged = |log: &str| {
@@ -174,7 +172,7 @@ fn a_job_is_requeued_for_an_urgent_one_or_by_hand_and_keeps_its_log() {
     has_logged("1\n");
     cluster.await_state(&once, "running");
     cluster.refuses(&format!("requeue {once}"), 1, "cannot be requeued");
-    cluster.says("run --partition urgent --exclusive true");
+    cluster.run("run --partition urgent --exclusive true");
     assert_eq!(cluster.finished(&once)["state"], "preempted");
     has_logged("1\n2\n");
     cluster.ok(&["requeue", &low]);
@@ -184,7 +182,7 @@ fn a_job_is_requeued_for_an_urgent_one_or_by_hand_and_keeps_its_log() {
 #[test]
 fn jobs_run_and_nodes_report_with_history_switched_off() {
     let cluster = Cluster::start();
-    cluster.says("settings history off");
+    cluster.run("settings history off");
     let job = cluster.finished(&cluster.submit_workload(&[], "spin", "2.5"));
     assert!(job["state"] == "completed" && number(&job["usage"]["cpu_seconds"]) >= 2.5, "{job}");
     let series = &cluster.json(&["query", "memory_used_bytes", "--job", "1"])[0];
@@ -197,7 +195,7 @@ fn jobs_run_and_nodes_report_with_history_switched_off() {
         cluster.json(&["status"])["nodes"][0]["spool_samples"] == 0
     });
 
-    cluster.says("settings history on");
+    cluster.run("settings history on");
     let from = (let_seconds_pass(0.0) as i64).to_string();
     eventually("samples are kept again", || {
         cluster.points(&["load1", "--from", &from]).iter().any(|(_, value)| value.is_some())

@@ -1,24 +1,23 @@
-//! The sensors that admins add, the metrics that jobs publish, and hardware that this machine lacks.
+//! Sensors that admins add, metrics that jobs publish, and simulated hardware.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+use std::{fs, thread};
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, MIB, WORKLOAD, current_user_name, eventually, is_alive, kill_and_wait,
+    let_seconds_pass, now, number, seconds_within, succeeded, text,
+};
 use serde_json::{Value, json};
 
-use crate::harness::{
-    Cluster, MIB, WORKLOAD, eventually, is_alive, kill_dead, let_seconds_pass, now, number,
-    own_name, seconds_within, succeeded, text,
-};
 use crate::receivers::Receiver;
-use crate::site::Site;
 
 fn shell_sensor(name: &str, script: &str, more: &str) -> String {
     format!(
         "[sensors.{name}]\ncommand = ['/bin/sh', '-c', \'\'\'{script}\'\'\']\ninterval = 1\nuser = '{}'\n{more}\n",
-        own_name()
+        current_user_name()
     )
 }
 
@@ -35,8 +34,11 @@ fn await_values<const N: usize>(cluster: &Cluster, query: &[&str], wanted: [(&st
 
 #[test]
 fn each_kind_of_sensor_is_in_queries_charts_and_reactions_with_no_restart() {
-    let (cluster, exporter, user) = (Cluster::start(), Receiver::http(), own_name());
-    exporter.answer(200, "# TYPE requests_total counter\nrequests_total{code=\"200\"} 1.5e15\n");
+    let cluster = Cluster::start();
+    let exporter = Receiver::http();
+    let user = current_user_name();
+    exporter
+        .respond_with(200, "# TYPE requests_total counter\nrequests_total{code=\"200\"} 1.5e15\n");
     cluster.replace("texts/backup.prom", "\u{feff}backup_ok 1\r\n");
     let check = "['/bin/sh', '-c', 'echo \"CRITICAL | lag=250ms;1;2\"; exit 2']";
     let config = [
@@ -103,9 +105,14 @@ fn a_sensor_that_hangs_crashes_or_floods_is_stopped_and_reported_and_costs_no_sa
     ];
     await_values(&cluster, &["sensor_up"], up);
     let problems = || cluster.json(&["nodes"])[0]["problems"].to_string();
-    for cause in
-        ["deadline of 2", "SIGSEGV", ": bye", "over 4", "series_limit of 10", "load1 is kept"]
-    {
+    for cause in [
+        "timed out after 2",
+        "SIGSEGV",
+        ": bye",
+        "over 4",
+        "series_limit of 10",
+        "load1 is reserved",
+    ] {
         eventually(&format!("the node says {cause}"), || problems().contains(cause));
     }
     await_values(&cluster, &["whole"], [("", 1.0)]);
@@ -116,7 +123,7 @@ fn a_sensor_that_hangs_crashes_or_floods_is_stopped_and_reported_and_costs_no_sa
     eventually("it has been tried again", || sleepers().len() > 1);
     assert!(!is_alive(sleepers()[0]));
     let seconds = seconds_within(since, now());
-    eventually("no sample is missing", || cluster.amiss("node-1", &seconds).is_empty());
+    eventually("no sample is missing", || cluster.missing_samples("node-1", &seconds).is_empty());
     cluster.ok(&["down"]);
     eventually("none is left", || !sleepers().into_iter().any(is_alive));
 }
@@ -143,7 +150,7 @@ fn a_job_publishes_metrics_under_a_prefix_and_within_a_limit() {
     await_values(&cluster, &["app_refused_lines", "--job", &id], [("", 11.0)]);
 }
 
-/// With the variables that point its agent at made-up hardware.
+/// Starts the cluster with the variables that point its agent at simulated hardware.
 fn start_on(cluster: &Cluster, options: &[&str]) {
     let mut up =
         cluster.command(&[&["up", "--detach", "--port", "0", "--cpus", "4"], options].concat());
@@ -196,7 +203,8 @@ fn one_reading_has_real_sums_and_each_added_series_once() {
     cluster.replace("root/proc/diskstats", "8 0 sda 1 0 6 0 1 0 8 0 0 0 0\n");
     cluster.replace("root/sys/block/sda/size", "");
     cluster.replace("texts/a.prom", "twice{n=\"0\"} 1\ntwice{n=\"0\"} 5\nshared 2\n");
-    let folder = format!("folder = {:?}\nuser = '{}'\n", cluster.path("texts"), own_name());
+    let folder =
+        format!("folder = {:?}\nuser = '{}'\n", cluster.path("texts"), current_user_name());
     let config = format!("[sensors.a]\n{folder}{}", shell_sensor("b", "echo shared 3", ""));
     cluster.replace("cluster/plugins/all.toml", config);
 
@@ -218,7 +226,7 @@ fn gpus_go_by_uuid_unknown_is_not_zero_and_an_allocation_shows_without_a_process
     let cluster = Cluster::stopped();
     build_nvml(&cluster);
     start_on(&cluster, &["--gpus", "3"]);
-    // In the order of their devices.
+    // The jobs get the GPUs in the order of their devices.
     let [mig, busy, idle] = [(); 3].map(|()| cluster.submit(&["--gpus", "1"], "sleep 600"));
     await_values(
         &cluster,
@@ -243,8 +251,8 @@ fn a_node_offers_the_gpus_that_it_finds_and_a_job_that_was_given_none_is_charged
     let cluster = Cluster::stopped();
     build_nvml(&cluster);
     start_on(&cluster, &[]);
-    let (user, other) =
-        (cluster.submit(&[], "echo $$ >pid; exec sleep 600"), cluster.submit(&[], "sleep 600"));
+    let user = cluster.submit(&[], "echo $$ >pid; exec sleep 600");
+    let other = cluster.submit(&[], "sleep 600");
     await_values(
         &cluster,
         &["gpu_memory_used_bytes", "--job", &user],
@@ -253,7 +261,7 @@ fn a_node_offers_the_gpus_that_it_finds_and_a_job_that_was_given_none_is_charged
     await_values(&cluster, &["gpu_utilization_ratio", "--job", &user], [("GPU-busy", 0.87)]);
     assert!(cluster.latest(&["gpu_memory_used_bytes", "--job", &other]).is_empty());
 
-    let mut site = Site::new(1, 0);
+    let mut site = EnrolledCluster::new(1, 0);
     site.variables.push(("LD_LIBRARY_PATH", cluster.path("")));
     site.variables.push(("NVML_PID_FILE", cluster.path("pid")));
     site.add("n1", "c1", &[]);
@@ -267,7 +275,8 @@ fn a_node_offers_the_gpus_that_it_finds_and_a_job_that_was_given_none_is_charged
 fn energy_survives_a_wrap_and_goes_to_the_job_that_used_the_cpu_as_an_estimate() {
     const WATTS: f64 = 100.0;
     const RANGE_MICROJOULES: u64 = 350_000_000;
-    let (cluster, is_done) = (Cluster::stopped(), AtomicBool::new(false));
+    let cluster = Cluster::stopped();
+    let is_done = AtomicBool::new(false);
     let zone = "root/sys/class/powercap/intel-rapl:0";
     cluster.replace(&format!("{zone}/name"), "package-0");
     cluster.replace(&format!("{zone}/max_energy_range_uj"), RANGE_MICROJOULES.to_string());
@@ -280,7 +289,8 @@ fn energy_survives_a_wrap_and_goes_to_the_job_that_used_the_cpu_as_an_estimate()
     draw();
     let [busy, idle] = thread::scope(|scope| {
         let since = now();
-        let (draw, is_done) = (&draw, &is_done);
+        let draw = &draw;
+        let is_done = &is_done;
         scope.spawn(move || {
             while !is_done.load(Ordering::Relaxed) && now() < since + 120.0 {
                 draw();
@@ -325,7 +335,7 @@ fn odd_process_names_and_a_missing_node_leave_the_rest_of_a_profile_standing() {
     let busiest = || cluster.job(&id)["commands"].to_string();
     eventually("the odd name is read whole", || busiest().contains("a) S 1 (b\u{fffd}"));
 
-    kill_dead(number(&cluster.json(&["status"])["nodes"][1]["pid"]) as u32);
+    kill_and_wait(number(&cluster.json(&["status"])["nodes"][1]["pid"]) as u32);
     let since = (let_seconds_pass(2.0) as i64).to_string();
     let_seconds_pass(2.0);
     let profile: Value =
@@ -354,7 +364,7 @@ fn a_mount_that_really_hangs_is_a_metric_and_costs_no_sample() {
         cluster.latest(&["filesystem_stalled"]).into_values().eq([1.0])
     });
     let seconds = seconds_within(since, let_seconds_pass(8.0));
-    eventually("no sample is missing", || cluster.amiss("node-1", &seconds).is_empty());
+    eventually("no sample is missing", || cluster.missing_samples("node-1", &seconds).is_empty());
     let threads = fs::read_dir(format!("/proc/{}/task", cluster.pid("nodes"))).unwrap().flatten();
     let stuck = threads.filter(|thread| {
         fs::read_to_string(thread.path().join("syscall"))
@@ -384,7 +394,8 @@ fn a_sensor_has_its_users_rights_and_only_roots_files_are_obeyed() {
     succeeded(cluster.shell("chown u1 cluster/plugins/b.toml").output().unwrap());
 
     let read = cluster.output(&["sensors"]);
-    let (values, problems) = (text(&read.stdout), text(&read.stderr));
+    let values = text(&read.stdout);
+    let problems = text(&read.stderr);
     let lines: Vec<String> =
         values.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     for wanted in ["uid 65534 groups=65534", "uid 61002 groups=61002", "open 1"] {
@@ -396,9 +407,11 @@ fn a_sensor_has_its_users_rights_and_only_roots_files_are_obeyed() {
             .any(|name| line.starts_with(name))),
         "{values}"
     );
-    for cause in
-        ["secret.prom: Permission denied", "theirs must be root's", "b.toml must be root's"]
-    {
+    for cause in [
+        "secret.prom: Permission denied",
+        "theirs must be owned by root",
+        "b.toml must be owned by root",
+    ] {
         assert!(problems.contains(cause), "{problems}");
     }
 }

@@ -1,4 +1,4 @@
-//! Both sides of the thresholds that take real time to pass, or need a large input.
+//! Tests both sides of the thresholds that take real time to reach, or need a large input.
 
 mod sizes;
 mod timed;
@@ -9,13 +9,13 @@ use std::net::TcpStream;
 use std::thread;
 use std::time::Duration;
 
-use crate::harness::text;
+use anthill_test_support::harness::text;
 
 fn sleep(seconds: u64) {
     thread::sleep(Duration::from_secs(seconds));
 }
 
-/// Runs the test with both numbers of seconds at once.
+/// Runs the test with both numbers of seconds concurrently.
 fn both_sides<T: Send>(seconds: [u64; 2], test: impl Fn(u64) -> T + Sync) -> [T; 2] {
     let test = &test;
     thread::scope(|scope| {

@@ -1,16 +1,17 @@
-//! One long trial of random faults, with reservations and a reaction, in which nothing may pile up.
+//! One long trial of random faults, with reservations and a reaction, in which no resource may
+//! leak.
 
 use std::fs;
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{eventually, let_seconds_pass, now, succeeded, text};
 use nix::sys::signal::Signal;
 
-use crate::harness::{eventually, let_seconds_pass, now, succeeded, text};
-use crate::site::Site;
 use crate::trial::{COLLECTORS, NODES, Trial};
 
 const HISTORY: &str = "its history and catalog, KiB";
-/// Each with what it may gain besides a tenth. `c3` and `n4` are never restarted, so a leak shows.
-/// History is meant to grow, so its allowance is for each minute.
+/// Each gauge's name, how much it may grow beyond 10%, and the script that reads it. `c3` and `n4`
+/// are never restarted, so a leak shows. History is meant to grow, so its allowance is per minute.
 const GAUGES: [(&str, u64, &str); 9] = [
     ("the collector's memory, KiB", 4096, "awk '/RssAnon/ {print $2}' /proc/$collector/status"),
     ("the agent's memory, KiB", 512, "awk '/RssAnon/ {print $2}' /proc/$agent/status"),
@@ -23,7 +24,7 @@ const GAUGES: [(&str, u64, &str); 9] = [
     (HISTORY, 1024, "du -sk --exclude raft --exclude log c3/collector/data | cut -f1"),
 ];
 
-fn measure(site: &Site) -> [u64; 9] {
+fn measure(site: &EnrolledCluster) -> [u64; 9] {
     GAUGES.map(|(.., script)| {
         let mut shell = site.scratch.shell(script);
         shell.env("collector", site.pid("c3").to_string()).env("agent", site.pid("n4").to_string());
@@ -31,10 +32,12 @@ fn measure(site: &Site) -> [u64; 9] {
     })
 }
 
-fn inflict(trial: &mut Trial, rng: &mut fastrand::Rng) {
-    let (victim, any, node) =
-        (COLLECTORS[rng.usize(..2)], COLLECTORS[rng.usize(..3)], NODES[rng.usize(..4)]);
-    let (fault, seconds) = (rng.u8(..8), 3.0 + 15.0 * rng.f64());
+fn inject_fault(trial: &mut Trial, rng: &mut fastrand::Rng) {
+    let victim = COLLECTORS[rng.usize(..2)];
+    let any = COLLECTORS[rng.usize(..3)];
+    let node = NODES[rng.usize(..4)];
+    let fault = rng.u8(..8);
+    let seconds = 3.0 + 15.0 * rng.f64();
     println!("fault {fault} for {seconds:.0} s, with {victim}, {any} and {node}");
     match fault {
         0 | 1 => trial.site.kill(victim),
@@ -43,7 +46,7 @@ fn inflict(trial: &mut Trial, rng: &mut fastrand::Rng) {
         4 => trial.network().cut(&[victim], &["c3"]),
         5 => trial.network().lose(20),
         6 => trial.network().cut(&COLLECTORS, &COLLECTORS),
-        _ => trial.restart_n1(Site::kill),
+        _ => trial.restart_n1(EnrolledCluster::kill),
     }
     let_seconds_pass(seconds);
     match fault {
@@ -60,13 +63,14 @@ fn inflict(trial: &mut Trial, rng: &mut fastrand::Rng) {
 
 #[test]
 #[ignore = "needs root, nftables and half an hour"]
-fn every_guarantee_holds_and_nothing_piles_up() {
+fn every_guarantee_holds_and_nothing_leaks() {
     let setting =
         |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
-    let (mut trial, mut rng) =
-        (Trial::begin(), fastrand::Rng::with_seed(setting("ANTHILL_SEED", 0)));
+    let mut trial = Trial::begin();
+    let mut rng = fastrand::Rng::with_seed(setting("ANTHILL_SEED", 0));
     let minutes = setting("ANTHILL_SOAK_MINUTES", 30);
-    let (admin, end) = (trial.site.on("c3"), now() + 60.0 * minutes as f64);
+    let admin = trial.site.on("c3");
+    let end = now() + 60.0 * minutes as f64;
     admin.replace("heat.prom", "heat 20");
     admin.add_gauge("n3", "heat");
     admin.add_reaction(
@@ -75,7 +79,8 @@ fn every_guarantee_holds_and_nothing_piles_up() {
     );
     let mut readings = Vec::new();
     while now() < end {
-        let (name, mut id) = (format!("booked-{}", readings.len()), String::new());
+        let name = format!("booked-{}", readings.len());
+        let mut id = String::new();
         eventually("a CPU is booked", || {
             id = text(
                 &admin.output(&["reserve", "--at", "+8s", "--for", "150s", "--cpus", "1"]).stdout,
@@ -87,7 +92,7 @@ fn every_guarantee_holds_and_nothing_piles_up() {
             "echo $ANTHILL_JOB_NAME >>starts",
         );
         admin.replace("heat.prom", "heat 95");
-        inflict(&mut trial, &mut rng);
+        inject_fault(&mut trial, &mut rng);
         eventually("the reaction has fired", || admin.alert("heat/n3")["state"] == "firing");
         admin.replace("heat.prom", "heat 20");
         eventually("it has recovered", || admin.try_json(&["alerts"]) == serde_json::json!([]));
@@ -110,10 +115,10 @@ fn every_guarantee_holds_and_nothing_piles_up() {
             all[all.len() / 2]
         });
         println!("{name}, in each quarter: {medians:?}");
-        // Half of the time lies between those two quarters.
+        // Half of the run lies between the middles of the second and fourth quarters.
         medians[3] <= slack * if *name == HISTORY { minutes / 2 } else { 1 } + medians[1] * 11 / 10
     });
     let flat = flat.count();
-    trial.judge();
+    trial.check_guarantees();
     assert_eq!(flat, GAUGES.len(), "something has piled up");
 }

@@ -1,22 +1,21 @@
-//! Jobs of several nodes, their steps, and `shell`.
+//! Jobs on several nodes, their steps, and `shell`.
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::sync::Arc;
 
+use anthill_test_support::harness::{
+    Cluster, WORKLOAD, eventually, is_alive, kill_and_wait, number, signal, succeeded, text,
+};
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 use serde_json::json;
-
-use crate::harness::{
-    Cluster, WORKLOAD, eventually, is_alive, kill_dead, number, signal, succeeded, text,
-};
 
 fn two_nodes() -> Cluster {
     Cluster::start_with(&["--nodes", "2", "--cpus", "4"])
 }
 
-/// `run` in the script is `anthill run`.
+/// Submits a script in which `run` stands for `anthill run`.
 fn submit(cluster: &Cluster, options: &str, script: &str) -> String {
     let script = format!("run() {{ '{}' run \"$@\"; }}\n{script}", Cluster::binary());
     cluster.submit(&options.split(' ').collect::<Vec<_>>(), &script)
@@ -29,7 +28,7 @@ fn sorted(lines: &str) -> Vec<&str> {
 }
 
 #[test]
-fn tasks_know_their_place_and_input_and_output_are_carried() {
+fn tasks_know_their_rank_and_node_and_their_input_and_output_are_relayed() {
     let cluster = two_nodes();
     let id = submit(
         &cluster,
@@ -53,7 +52,8 @@ fn tasks_know_their_place_and_input_and_output_are_carried() {
     );
     let sums = cluster.read("sums");
     assert_eq!((sorted(&sums)[0], cluster.read("errors").as_str()), (sorted(&sums)[1], "node-2\n"));
-    // Half a line goes out alone if its rank is kept from the CPU for 200 ms.
+    // A partial line is sent on its own if its rank is kept off the CPU for 200 ms, so not every
+    // line is whole.
     let lines = cluster.read("lines");
     assert_eq!(["a", "b", "\n"].map(|one| lines.matches(one).count()), [60; 3]);
     assert!(lines.lines().filter(|line| *line == "ab").count() >= 45, "{lines}");
@@ -75,10 +75,11 @@ fn usage_is_kept_for_each_rank_and_each_node() {
     let spin = format!("exec '{}' spin 0.$((ANTHILL_RANK * 3 + 2))", *WORKLOAD);
     let ran = cluster
         .output(&["run", "--nodes", "2", "--tasks", "3", "--label", "--", "sh", "-c", &spin]);
-    let (said, job) = (succeeded(ran), cluster.job("1"));
+    let said = succeeded(ran);
+    let job = cluster.job("1");
     for (n, line) in sorted(&said).iter().enumerate() {
-        let (own, rank) =
-            (line.rsplit(' ').next().unwrap().parse::<f64>().unwrap(), &job["ranks"][n]);
+        let own = line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
+        let rank = &job["ranks"][n];
         assert_eq!(
             (&rank["rank"], &rank["node"]),
             (&json!(n), &json!(format!("node-{}", n / 2 + 1)))
@@ -176,7 +177,7 @@ fn an_attached_job_passes_signals_on_and_ends_with_its_command() {
     assert_eq!(run.wait_with_output().unwrap().status.code(), Some(143));
 
     let (mut run, tasks) = start("second");
-    kill_dead(run.id());
+    kill_and_wait(run.id());
     run.wait().unwrap();
     assert_eq!(cluster.finished("2")["state"], "cancelled");
     assert_eq!(tasks.map(is_alive), [false; 2]);
@@ -191,11 +192,14 @@ fn a_shell_has_a_real_terminal() {
     let cluster = two_nodes();
     let size = nix::pty::Winsize { ws_row: 31, ws_col: 97, ws_xpixel: 0, ws_ypixel: 0 };
     let terminal = nix::pty::openpty(&size, None).unwrap();
-    let (mut keys, its) = (File::from(terminal.master), File::from(terminal.slave));
+    let mut keys = File::from(terminal.master);
+    let its = File::from(terminal.slave);
     let mut shell = cluster.command(&["shell", "--on", "node-2"]);
     shell.env("SHELL", "/bin/sh").stdin(its.try_clone().unwrap()).stdout(its.try_clone().unwrap());
-    let (shell, screen) = (shell.spawn().unwrap(), Arc::new(Mutex::new(String::new())));
-    let (mut shown, seen) = (keys.try_clone().unwrap(), screen.clone());
+    let shell = shell.spawn().unwrap();
+    let screen = Arc::new(Mutex::new(String::new()));
+    let mut shown = keys.try_clone().unwrap();
+    let seen = screen.clone();
     std::thread::spawn(move || {
         let mut bytes = [0; 4096];
         while let Ok(length @ 1..) = shown.read(&mut bytes) {

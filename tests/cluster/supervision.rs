@@ -2,13 +2,14 @@
 
 use std::fs;
 
+use anthill_test_support::enrolled::{DEFAULT_AGENT_CONFIG, EnrolledCluster, LONG_JOB};
+use anthill_test_support::harness::{
+    Cluster, eventually, is_alive, kill_and_wait, signal, succeeded,
+};
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 
-use crate::harness::{Cluster, eventually, is_alive, kill_dead, signal, succeeded};
-use crate::site::{LONG_JOB, Site, USUAL_AGENT};
-
-/// Returns the job's id, its process and its keeper.
+/// Starts a sleeping job, and returns its id, its pid and its supervisor's pid.
 fn start_sleeper(cluster: &Cluster, name: &str, options: &[&str]) -> (String, u32, u32) {
     let script = format!("echo $PPID >{name}-keeper; echo $$ >{name}; exec sleep 600");
     let id = cluster.submit(options, &script);
@@ -16,10 +17,10 @@ fn start_sleeper(cluster: &Cluster, name: &str, options: &[&str]) -> (String, u3
 }
 
 #[test]
-fn a_stopped_keeper_does_not_let_its_job_outlive_a_limit_or_cancel() {
+fn a_stopped_supervisor_does_not_let_its_job_outlive_a_limit_or_cancel() {
     let cluster = Cluster::start();
-    let (cancelled, cancelled_pid, keeper) = start_sleeper(&cluster, "cancelled", &[]);
-    signal(keeper, Signal::SIGSTOP);
+    let (cancelled, cancelled_pid, supervisor) = start_sleeper(&cluster, "cancelled", &[]);
+    signal(supervisor, Signal::SIGSTOP);
     let limited =
         cluster.submit(&["--time", "2s"], "kill -STOP $PPID; echo $$ >pid; exec sleep 600");
     cluster.ok(&["cancel", &cancelled]);
@@ -27,48 +28,49 @@ fn a_stopped_keeper_does_not_let_its_job_outlive_a_limit_or_cancel() {
     assert_eq!(cluster.finished(&limited)["state"], "timeout");
     assert!(!is_alive(cancelled_pid) && !is_alive(cluster.pid_in("pid")));
 
-    let (_, _, keeper) = start_sleeper(&cluster, "last", &[]);
-    let stat = procfs::process::Process::new(keeper as i32).unwrap().stat().unwrap();
-    let forks_keepers = stat.ppid as u32;
-    signal(forks_keepers, Signal::SIGSTOP);
+    let (_, _, supervisor) = start_sleeper(&cluster, "last", &[]);
+    let stat = procfs::process::Process::new(supervisor as i32).unwrap().stat().unwrap();
+    let forks_supervisors = stat.ppid as u32;
+    signal(forks_supervisors, Signal::SIGSTOP);
     assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
 
     cluster.kill_daemons();
-    signal(keeper, Signal::SIGSTOP);
+    signal(supervisor, Signal::SIGSTOP);
     cluster.ok(&["down"]);
     assert!(!is_alive(cluster.pid_in("last")));
 }
 
 #[test]
-fn the_agent_reports_a_hung_keeper_and_ends_its_job_only_when_that_is_due() {
-    /// What asks a keeper for the end of its job's log.
+fn the_agent_reports_a_hung_supervisor_and_ends_its_job_only_when_that_is_due() {
+    /// The request that asks a supervisor for the end of its job's log.
     const TAIL_REQUEST: [u8; 1] = [2];
     let cluster = Cluster::start();
     let attempt_file =
         |id: &str, name| cluster.path(format!("cluster/node-1/attempts/{id}.1/{name}"));
-    // A keeper without a log writes the answer itself, and opening a FIFO waits for a reader.
-    let hang_keeper = |id: &str| {
+    // A supervisor without a log writes the reply itself, so it hangs when it opens a FIFO that has
+    // no reader.
+    let hang_supervisor = |id: &str| {
         nix::unistd::mkfifo(&attempt_file(id, "tail.draft"), Mode::S_IRWXU).unwrap();
         fs::write(attempt_file(id, "control"), TAIL_REQUEST).unwrap();
     };
-    let release_keeper = |id: &str| fs::read(attempt_file(id, "tail.draft")).unwrap();
+    let release_supervisor = |id: &str| fs::read(attempt_file(id, "tail.draft")).unwrap();
 
     let (unlimited, unlimited_pid, _) = start_sleeper(&cluster, "a", &["--output", "/dev/null"]);
-    hang_keeper(&unlimited);
+    hang_supervisor(&unlimited);
     let (limited, limited_pid, _) =
         start_sleeper(&cluster, "b", &["--output", "/dev/null", "--time", "8s"]);
-    hang_keeper(&limited);
+    hang_supervisor(&limited);
 
     eventually("status warns", || cluster.ok(&["status"]).contains("node-1 reports a problem"));
     let problems = cluster.json(&["nodes"])[0]["problems"].to_string();
-    assert!(problems.contains(&format!("keeper of job {unlimited} does not")), "{problems}");
+    assert!(problems.contains(&format!("supervisor of job {unlimited} does not")), "{problems}");
     eventually("the job with a limit is killed", || !is_alive(limited_pid));
     assert!(is_alive(unlimited_pid));
     cluster.ok(&["cancel", &unlimited]);
     eventually("the cancelled job is killed", || !is_alive(unlimited_pid));
 
     for (id, state) in [(&limited, "timeout"), (&unlimited, "cancelled")] {
-        release_keeper(id);
+        release_supervisor(id);
         assert_eq!(cluster.finished(id)["state"], state);
     }
     eventually("the warning has gone", || !cluster.ok(&["status"]).contains("a problem"));
@@ -100,7 +102,7 @@ fn a_local_node_comes_back_from_damage_to_any_of_its_files_with_its_job() {
     let cluster = Cluster::start();
     let id = cluster.submit(&[], &format!("echo $$ >pid; {LONG_JOB}"));
     cluster.pid_in("pid");
-    kill_dead(cluster.pid("nodes"));
+    kill_and_wait(cluster.pid("nodes"));
     for file in ["roster", "attempts/disk", "reactions", "alerts", "confined", "spool/lost"] {
         cluster.write(&format!("cluster/node-1/{file}"), "damaged");
     }
@@ -112,7 +114,7 @@ fn a_local_node_comes_back_from_damage_to_any_of_its_files_with_its_job() {
 #[test]
 fn a_workstation_whose_terms_are_damaged_stops_sharing_until_told() {
     let cluster = Cluster::start_with(&["--workstation"]);
-    kill_dead(cluster.pid("nodes"));
+    kill_and_wait(cluster.pid("nodes"));
     cluster.write("cluster/node-1/sharing", "damaged");
     cluster.ok(&["up", "--detach"]);
     eventually("sharing is paused", || cluster.json(&["nodes"])[0]["recalled"] == "paused");
@@ -122,15 +124,15 @@ fn a_workstation_whose_terms_are_damaged_stops_sharing_until_told() {
 
 #[test]
 fn an_enrolled_agent_names_a_remedy_that_works_for_each_damaged_file() {
-    let mut site = Site::new(1, 1);
-    let complaint_about = |site: &mut Site, file: &str| {
+    let mut site = EnrolledCluster::new(1, 1);
+    let complaint_about = |site: &mut EnrolledCluster, file: &str| {
         site.stop("n1");
         fs::write(site.dir("n1").join(file), "damaged").unwrap();
         site.spawn("n1");
         assert!(!site.exited("n1"));
         site.log("n1").lines().last().unwrap().to_owned()
     };
-    let runs_jobs = |site: &mut Site| {
+    let runs_jobs = |site: &mut EnrolledCluster| {
         site.start("n1");
         site.await_health();
         site.on("n1").ok(&["run", "--", "true"]);
@@ -139,7 +141,7 @@ fn an_enrolled_agent_names_a_remedy_that_works_for_each_damaged_file() {
     let complaint = complaint_about(&mut site, "roster");
     assert!(complaint.contains("roster") && complaint.contains("collectors = ["), "{complaint}");
     let address = site.on("c1").address();
-    site.configure("n1", &format!("[agent]\n{USUAL_AGENT}\ncollectors = ['{address}']"));
+    site.configure("n1", &format!("[agent]\n{DEFAULT_AGENT_CONFIG}\ncollectors = ['{address}']"));
     runs_jobs(&mut site);
     assert!(anthill_agent::has_roster(&site.dir("n1")));
 

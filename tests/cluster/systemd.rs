@@ -1,11 +1,13 @@
-//! A real machine's set-up, with the shipped units. It changes the system that it runs on.
+//! Sets up a real machine with the shipped systemd units. This test changes the system that it runs
+//! on.
 
 use std::fs;
 use std::process::{Command, Output};
 
+use anthill_test_support::harness::{
+    Cluster, WORKLOAD, eventually, is_alive, kill_and_wait, succeeded,
+};
 use serde_json::Value;
-
-use crate::harness::{Cluster, WORKLOAD, eventually, is_alive, kill_dead, succeeded};
 
 fn systemctl(arguments: &[&str]) -> String {
     succeeded(Command::new("systemctl").args(arguments).output().unwrap())
@@ -91,8 +93,9 @@ fn restarting_the_agent_leaves_its_jobs_running_and_limited() {
 
     // Running jobs outlive the unit's own process, and the unit restarts when they have gone.
     let holder = || systemctl(&["show", "--property=MainPID", "--value", "anthill-jobs"]);
-    let (agent, first_holder) = (main_pid(), holder());
-    kill_dead(first_holder.trim().parse().unwrap());
+    let agent = main_pid();
+    let first_holder = holder();
+    kill_and_wait(first_holder.trim().parse().unwrap());
     scratch.write("go", "");
     run(&["wait", &greedy.0, &modest.0]);
     assert_eq!(json(&["job", &greedy.0])["state"], "out_of_memory");
@@ -100,12 +103,12 @@ fn restarting_the_agent_leaves_its_jobs_running_and_limited() {
     eventually("the unit has restarted", || !["0\n", &first_holder].contains(&&*holder()));
     anthill(&["run", "--", "true"]);
 
-    // The agent starts a unit that systemd does not.
+    // The agent starts the unit if systemd does not restart it.
     fs::create_dir("/etc/systemd/system/anthill-jobs.service.d").unwrap();
     fs::write("/etc/systemd/system/anthill-jobs.service.d/a.conf", "[Service]\nRestart=no")
         .unwrap();
     systemctl(&["daemon-reload"]);
-    kill_dead(holder().trim().parse().unwrap());
+    kill_and_wait(holder().trim().parse().unwrap());
     eventually("the unit has stopped", || !fs::exists("/run/anthill-jobs/shelter").unwrap());
     anthill(&["run", "--", "true"]);
     assert_eq!(json(&["nodes"])[0]["state"], "up");
@@ -116,6 +119,9 @@ fn restarting_the_agent_leaves_its_jobs_running_and_limited() {
     eventually("its jobs are idle beside all other work", || {
         fs::read_to_string("/sys/fs/cgroup/anthill.slice/cpu.idle").is_ok_and(|it| it == "1\n")
     });
-    assert!(crate::harness::text(&run(&["doctor"]).stdout).contains("give way to all other work"));
+    assert!(
+        anthill_test_support::harness::text(&run(&["doctor"]).stdout)
+            .contains("yield the CPU to all other work")
+    );
     systemctl(&["stop", "anthill-agent", "anthill-collector"]);
 }

@@ -1,8 +1,9 @@
-//! Both sides of the times and sizes at which behaviour changes.
+//! Tests both sides of the times and sizes at which behaviour changes.
 
+use anthill_test_support::harness::{
+    Cluster, eventually, let_seconds_pass, signal, succeeded, text,
+};
 use nix::sys::signal::Signal;
-
-use crate::harness::{Cluster, eventually, let_seconds_pass, signal, succeeded, text};
 
 #[test]
 fn a_foreground_jobs_log_stops_at_16_mib_unless_it_was_asked_for() {
@@ -75,7 +76,7 @@ fn a_log_that_cannot_be_written_is_reported_and_the_output_still_arrives() {
 }
 
 #[test]
-fn an_archive_is_searched_eight_folders_down_and_says_where_it_stopped() {
+fn an_archive_is_searched_eight_directories_down_and_says_where_it_stopped() {
     let cluster = Cluster::start();
     for job in ["archive/1/2/3/4/5/6/7/found", "archive/1/2/3/4/5/6/7/deep/missed"] {
         std::fs::create_dir_all(cluster.path(job)).unwrap();
@@ -83,5 +84,5 @@ fn an_archive_is_searched_eight_folders_down_and_says_where_it_stopped() {
     }
     let errors = text(&cluster.output(&["import", "clustercockpit", "archive"]).stderr);
     assert!(errors.contains("7/found") && !errors.contains("missed"), "{errors}");
-    assert!(errors.contains("7/deep, which is 8 folders down"), "{errors}");
+    assert!(errors.contains("7/deep, which is 8 directories down"), "{errors}");
 }

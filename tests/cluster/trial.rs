@@ -1,22 +1,25 @@
-//! Three collectors and four nodes in network namespaces, which run jobs while a test inflicts faults.
+//! A fault-injection trial: three collectors and four nodes in network namespaces, which run jobs
+//! while a test injects faults.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, eventually, let_seconds_pass, named, now, seconds_within, text,
+};
+use anthill_test_support::namespaces::Network;
 use serde_json::json;
-
-use crate::harness::{Cluster, eventually, let_seconds_pass, now, seconds_within, text};
-use crate::namespaces::Network;
-use crate::site::{Site, named};
 
 pub(crate) const COLLECTORS: [&str; 3] = ["c1", "c2", "c3"];
 pub(crate) const NODES: [&str; 4] = ["n1", "n2", "n3", "n4"];
 
-enum Told {
-    Id(String),
+/// What a submitter learned about a submission.
+enum SubmitOutcome {
+    Accepted(String),
     Refused,
-    Unsure,
+    Unknown,
 }
 
 /// Submits short jobs from one node until told to stop.
@@ -24,10 +27,10 @@ fn keep_submitting(
     node: &'static str,
     machine: Cluster,
     stop: Arc<AtomicBool>,
-) -> Vec<(String, Told)> {
-    let mut told = Vec::new();
+) -> Vec<(String, SubmitOutcome)> {
+    let mut outcomes = Vec::new();
     while !stop.load(Ordering::Relaxed) {
-        let name = format!("{node}-{}", told.len());
+        let name = format!("{node}-{}", outcomes.len());
         let output = machine.output(&[
             "submit",
             "--name",
@@ -37,35 +40,42 @@ fn keep_submitting(
             "-c",
             "echo $ANTHILL_JOB_NAME >>starts; sleep 1",
         ]);
-        told.push(match text(&output.stderr) {
-            _ if output.status.success() => (name, Told::Id(text(&output.stdout).trim().into())),
-            complaint if complaint.contains("may have been queued") => (name, Told::Unsure),
-            _ => (name, Told::Refused),
+        outcomes.push(match text(&output.stderr) {
+            _ if output.status.success() => {
+                (name, SubmitOutcome::Accepted(text(&output.stdout).trim().into()))
+            }
+            complaint if complaint.contains("may have been queued") => {
+                (name, SubmitOutcome::Unknown)
+            }
+            _ => (name, SubmitOutcome::Refused),
         });
         let_seconds_pass(1.5);
     }
-    told
+    outcomes
 }
 
 pub(crate) struct Trial {
-    pub(crate) site: Site,
+    pub(crate) site: EnrolledCluster,
     since: f64,
     n1_was_down: Vec<i64>,
     pub(crate) long_jobs: Vec<String>,
     stop: Arc<AtomicBool>,
-    submitters: Vec<JoinHandle<Vec<(String, Told)>>>,
+    submitters: Vec<JoinHandle<Vec<(String, SubmitOutcome)>>>,
 }
 
 impl Trial {
     pub(crate) fn begin() -> Self {
-        Self::on(Site::empty(Some(Network::new())))
+        Self::on(EnrolledCluster::empty(Some(Network::create())))
     }
 
-    pub(crate) fn on(site: Site) -> Self {
-        let (site, stop) = (site.with(3, 4), Arc::<AtomicBool>::default());
-        let (since, long_jobs) = (now(), NODES.map(|node| site.occupy(node)).into());
+    pub(crate) fn on(site: EnrolledCluster) -> Self {
+        let site = site.with(3, 4);
+        let stop = Arc::<AtomicBool>::default();
+        let since = now();
+        let long_jobs = NODES.map(|node| site.start_long_job(node)).into();
         let submitters = NODES.map(|node| {
-            let (machine, stop) = (site.on(node), stop.clone());
+            let machine = site.on(node);
+            let stop = stop.clone();
             thread::spawn(move || keep_submitting(node, machine, stop))
         });
         let_seconds_pass(3.0);
@@ -83,7 +93,7 @@ impl Trial {
         self.site.network.as_ref().unwrap()
     }
 
-    pub(crate) fn restart_n1(&mut self, stop: fn(&mut Site, &str)) {
+    pub(crate) fn restart_n1(&mut self, stop: fn(&mut EnrolledCluster, &str)) {
         let stopped = now();
         stop(&mut self.site, "n1");
         self.site.start("n1");
@@ -91,17 +101,21 @@ impl Trial {
     }
 
     pub(crate) fn leader_first(&self) -> [&'static str; 3] {
-        let (leader, mut collectors) = (self.site.leader(), COLLECTORS);
+        let leader = self.site.leader();
+        let mut collectors = COLLECTORS;
         collectors.sort_by_key(|name| *name != leader);
         collectors
     }
 
-    /// The collector shows fresh samples from the nodes, and they can run a job from start to end.
+    /// Asserts that the collector shows fresh samples from the nodes, and that they can run a job
+    /// to its end.
     #[track_caller]
     pub(crate) fn assert_serves(&self, collector: &str, nodes: &[&str]) {
         let second = [now().ceil() as i64];
         for node in nodes {
-            eventually("samples flow", || self.site.on(collector).amiss(node, &second).is_empty());
+            eventually("samples flow", || {
+                self.site.on(collector).missing_samples(node, &second).is_empty()
+            });
             let mut id = String::new();
             eventually("a job is taken", || {
                 id = text(
@@ -113,13 +127,14 @@ impl Trial {
         }
     }
 
-    /// After the fault has healed, checks every guarantee.
-    pub(crate) fn judge(mut self) {
+    /// Checks every guarantee, after the fault has healed.
+    pub(crate) fn check_guarantees(mut self) {
         self.site.await_health();
         self.stop.store(true, Ordering::Relaxed);
-        let told: Vec<_> =
+        let outcomes: Vec<_> =
             self.submitters.drain(..).flat_map(|thread| thread.join().unwrap()).collect();
-        let (site, seconds) = (&self.site, seconds_within(self.since, now()));
+        let site = &self.site;
+        let seconds = seconds_within(self.since, now());
         site.scratch.write("go", "");
         eventually("every job has ended", || site.on("c1").json(&["jobs"]) == json!([]));
 
@@ -127,28 +142,29 @@ impl Trial {
         let long_jobs = NODES
             .iter()
             .zip(&self.long_jobs)
-            .map(|(node, id)| (node.to_string(), Told::Id(id.clone())));
-        for (name, told) in told.into_iter().chain(long_jobs) {
-            let (job, starts) = (named(&jobs, &name), site.starts(&name));
-            match told {
-                Told::Id(id) => assert_eq!(
+            .map(|(node, id)| (node.to_string(), SubmitOutcome::Accepted(id.clone())));
+        for (name, outcomes) in outcomes.into_iter().chain(long_jobs) {
+            let job = named(&jobs, &name);
+            let starts = site.starts(&name);
+            match outcomes {
+                SubmitOutcome::Accepted(id) => assert_eq!(
                     (starts, &job["id"], &job["state"]),
                     (1, &id.into(), &"completed".into()),
                     "{job}"
                 ),
-                Told::Refused => assert_eq!(starts, 0, "{name} was refused"),
-                Told::Unsure => assert_eq!(starts, usize::from(!job.is_null()), "{name}"),
+                SubmitOutcome::Refused => assert_eq!(starts, 0, "{name} was refused"),
+                SubmitOutcome::Unknown => assert_eq!(starts, usize::from(!job.is_null()), "{name}"),
             }
         }
 
-        // A report is the whole page, with every series.
+        // Compare reports, since a report is the whole page with every series.
         let same_on_all = || {
             for node in NODES {
                 let mut seconds = seconds.clone();
                 seconds.retain(|second| node != "n1" || !self.n1_was_down.contains(second));
                 for collector in COLLECTORS {
                     assert_eq!(
-                        site.on(collector).amiss(node, &seconds),
+                        site.on(collector).missing_samples(node, &seconds),
                         [0; 0],
                         "{node} on {collector}"
                     );
@@ -173,7 +189,7 @@ impl Trial {
             "the profiles differ"
         );
 
-        // And each has it all by itself, not only by asking its peers.
+        // Each collector must also hold all the data itself, without asking its peers.
         let_seconds_pass(3.0);
         self.network().cut(&COLLECTORS, &COLLECTORS);
         for collector in COLLECTORS {

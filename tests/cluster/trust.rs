@@ -1,20 +1,28 @@
 //! What a machine's certificate lets it do, and what it does not.
 
+use anthill_protocol::encoding::codec;
+use anthill_protocol::job::launch::Progress;
 use anthill_protocol::job::{JobState, Outcome};
-use anthill_protocol::launch::Progress;
-use anthill_protocol::link::{self, Authority, Credentials};
-use anthill_protocol::message::{Hello, MAX_MESSAGE_BYTES, Opening, Order, Report};
 use anthill_protocol::node::Inventory;
-use anthill_protocol::{AttemptId, RandomId, Role, codec, metric};
+use anthill_protocol::rpc::message::{
+    AttemptReport, Hello, MAX_MESSAGE_BYTES, Order, StreamHeader,
+};
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::{AttemptId, RandomId, Role};
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, eventually, let_seconds_pass, named, now, number, refused, succeeded,
+};
+use anthill_transport::link;
+use anthill_transport::tls::authority::Authority;
+use anthill_transport::tls::credentials::Credentials;
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::harness::{Cluster, eventually, let_seconds_pass, now, number, refused, succeeded};
-use crate::impostor::{call, credentials_in, frames, upload};
-use crate::site::{Site, named};
+use crate::fake_agent::{call, credentials_in, frames, upload};
 
-/// `holder`'s certificate and key, trusting the authority that `host` trusts, so that only the
+/// Returns `holder`'s certificate and key, but trusting `host`'s authority, so that only the
 /// collector's check can fail.
 fn trusting(holder: &Credentials, host: &Credentials) -> Credentials {
     let [(_, certificate, key), (authority, ..)]: [(Bytes, Bytes, Bytes); 2] =
@@ -24,14 +32,15 @@ fn trusting(holder: &Credentials, host: &Credentials) -> Credentials {
 
 #[test]
 fn another_clusters_member_is_refused_and_so_is_nonsense() {
-    let (cluster, neighbour) = (Cluster::start(), Cluster::start());
-    let (genuine, frames) =
-        (credentials_in(&cluster.path("cluster/node-1")), frames(100..103, &[]));
+    let cluster = Cluster::start();
+    let neighbour = Cluster::start();
+    let genuine = credentials_in(&cluster.path("cluster/node-1"));
+    let frames = frames(100..103, &[]);
     assert_eq!(upload(&cluster, genuine.clone(), &frames), Ok(()));
 
     let stranger = credentials_in(&neighbour.path("cluster/node-1"));
     assert!(upload(&cluster, stranger, &frames).unwrap_err().contains("invalid peer certificate"));
-    // This one has all the right names.
+    // This forged certificate has all the right names.
     let identity = &genuine.identity;
     let forger = Authority::generate(identity.cluster.clone()).unwrap();
     let forged = forger.enrol((identity.role, &identity.machine, identity.enrolment), 60).unwrap();
@@ -47,9 +56,11 @@ fn another_clusters_member_is_refused_and_so_is_nonsense() {
 
 #[test]
 fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
-    let mut site = Site::new(1, 2);
-    let (id, c1) = (site.occupy("n2"), site.on("c1"));
-    let (job, liar) = (id.parse().unwrap(), credentials_in(&site.dir("n1")));
+    let mut site = EnrolledCluster::new(1, 2);
+    let id = site.start_long_job("n2");
+    let c1 = site.on("c1");
+    let job = id.parse().unwrap();
+    let liar = credentials_in(&site.dir("n1"));
     site.kill("n1");
     let second = let_seconds_pass(2.0) as i64;
     let lies = [
@@ -76,12 +87,19 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
             version: Some("9.9.9".into()),
             ..Inventory::default()
         };
-        link::send(&mut reports, &Opening::Control(Hello { inventory, held: Vec::new() }.into()))
-            .await?;
+        link::send(
+            &mut reports,
+            &StreamHeader::Control(Hello { inventory, held: Vec::new() }.into()),
+        )
+        .await?;
         let outcome = Outcome::unmeasured(JobState::Failed, "a lie", Timestamp::now());
         link::send(
             &mut reports,
-            &Report { dossier: Default::default(), attempt, progress: Progress::Ended(outcome) },
+            &AttemptReport {
+                attempt_profile: Default::default(),
+                attempt,
+                progress: Progress::Ended(outcome),
+            },
         )
         .await?;
         link::receive(&mut orders, MAX_MESSAGE_BYTES).await
@@ -94,14 +112,16 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
 
 #[test]
 fn a_workstation_cannot_vouch_for_a_user_and_only_admins_administer() {
-    let mut site = Site::new(1, 1);
+    let mut site = EnrolledCluster::new(1, 1);
     site.add("w1", "c1", &["--role", "workstation"]);
-    let (c1, n1, w1) = (site.on("c1"), site.on("n1"), site.on("w1"));
+    let c1 = site.on("c1");
+    let n1 = site.on("n1");
+    let w1 = site.on("w1");
     site.await_status("c1", "the workstation reports", |status| {
         named(&status["nodes"], "w1")["state"] == "up"
     });
     for command in ["jobs", "submit -- true", "token", "admin add me"] {
-        w1.refuses(command, 1, "a workstation cannot vouch for its users");
+        w1.refuses(command, 1, "a workstation is not trusted to identify its users");
     }
     let with_token = |token: &str, command: &[&str]| {
         w1.command(command).env("ANTHILL_TOKEN", token).output().unwrap()
@@ -153,9 +173,10 @@ fn a_workstation_cannot_vouch_for_a_user_and_only_admins_administer() {
 }
 
 #[test]
-fn a_revoked_or_replaced_node_is_shut_out() {
-    let mut site = Site::new(1, 2);
-    let (id, c1) = (site.occupy("n1"), site.on("c1"));
+fn a_revoked_or_replaced_node_is_rejected() {
+    let mut site = EnrolledCluster::new(1, 2);
+    let id = site.start_long_job("n1");
+    let c1 = site.on("c1");
     let [revoked, replaced] = ["n1", "n2"].map(|node| credentials_in(&site.dir(node)));
     let has_history =
         || c1.points(&["load1", "--node", "n1"]).iter().any(|(_, value)| value.is_some());
@@ -170,7 +191,7 @@ fn a_revoked_or_replaced_node_is_shut_out() {
     site.kill("n2");
     c1.refuses("invite n2", 1, "n2 is enrolled already");
     site.add("n2", "c1", &["--replace"]);
-    // Nor does enrolling the name again revive the old certificate.
+    // Enrolling the name again does not revive the old certificate.
     site.kill("n1");
     site.add("n1", "c1", &[]);
     for former in [revoked, replaced] {
@@ -183,32 +204,34 @@ fn a_revoked_or_replaced_node_is_shut_out() {
     site.await_health();
     assert_eq!(number(&c1.finished(&c1.submit(&["--on", "n2"], "true"))["exit_code"]), 0.0);
 
-    // As a workstation, it has none of its former trust even before it says what it is.
+    // Re-enrolled as a workstation, the machine loses its former trust even before it connects.
     site.kill("n2");
     let invitation = site.invite("n2", "c1", &["--replace", "--role", "workstation"]);
     succeeded(site.enrolling("n2", &["join", &invitation]));
     c1.refuses("submit --on n2 -- true", 1, "there is no node n2");
     assert_eq!(
-        site.invite("n2", "c1", &["--replace"]).parse::<link::Ticket>().unwrap().role,
+        site.invite("n2", "c1", &["--replace"]).parse::<link::JoinToken>().unwrap().role,
         Role::Workstation
     );
 }
 
 #[test]
-fn an_invitation_is_good_once_in_time_for_its_name_and_its_cluster() {
-    let (site, other) = (Site::new(1, 0), Site::new(1, 0));
+fn an_invitation_is_valid_once_before_it_expires_for_its_name_and_cluster() {
+    let site = EnrolledCluster::new(1, 0);
+    let other = EnrolledCluster::new(1, 0);
     let join =
         |machine: &str, words: &[&str]| site.enrolling(machine, &[&["join"], words].concat());
     let is_refused = |machine, words: &[&str], cause| {
         let complaint = refused(join(machine, words), 1);
         assert!(complaint.contains(cause), "{complaint}");
     };
-    let (brief, expiry) = (site.invite("n3", "c1", &["--for", "1s"]), now() + 1.0);
+    let brief = site.invite("n3", "c1", &["--for", "1s"]);
+    let expiry = now() + 1.0;
     let invitation = site.invite("n1", "c1", &[]);
     is_refused("n1", &[&invitation, "--name", "n2"], "the invitation is for n1");
     is_refused("n1", &[&invitation[..invitation.len() - 9]], "cut short");
-    // Its holder is no node yet.
-    let guest = invitation.parse::<link::Ticket>().unwrap().guest;
+    // An invitation's holder is not a node yet.
+    let guest = invitation.parse::<link::JoinToken>().unwrap().guest;
     assert!(upload(&site.on("c1"), guest, &frames(100..101, &[])).is_err());
     succeeded(join("n1", &[&invitation]));
     is_refused("n2", &[&invitation], "the invitation has been used");

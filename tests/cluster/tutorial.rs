@@ -1,11 +1,12 @@
-//! Follows `docs/tutorial.md`.
+//! Runs the steps of `docs/tutorial.md`.
 //!
-//! A block that begins with a file's name is saved under it, and a shell block is run. One that a text
-//! block follows is repeated until it prints those lines, in which `…` stands for anything.
+//! A code block that begins with a file's name is saved under that name, and a shell block is run.
+//! A shell block that is followed by a text block is repeated until it prints those lines, in which
+//! `…` stands for anything.
 
 use std::os::unix::fs::symlink;
 
-use crate::harness::{Cluster, eventually, succeeded, text};
+use anthill_test_support::harness::{Cluster, eventually, succeeded, text};
 
 fn shows(output: &str, wanted: &str) -> bool {
     output.lines().any(|line| {
@@ -18,7 +19,8 @@ fn shows(output: &str, wanted: &str) -> bool {
 
 #[test]
 fn every_step_does_what_it_says() {
-    let (cluster, mut checked) = (Cluster::stopped(), 0);
+    let cluster = Cluster::stopped();
+    let mut checked = 0;
     symlink(Cluster::binary(), cluster.path("anthill")).unwrap();
     let run = |script: &str| {
         cluster.shell(&format!("set -e; PATH=$PWD:$PATH\n{script}")).output().unwrap()

@@ -1,11 +1,10 @@
-//! What one release leaves to the next: its data, and its running jobs.
+//! Checks that a new release takes over the previous one's data and running jobs.
 
+use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
+use anthill_test_support::harness::{Cluster, eventually, refused, succeeded};
 use serde_json::Value;
 
-use crate::harness::{Cluster, eventually, refused, succeeded};
-use crate::site::{LONG_JOB, Site};
-
-/// `tests/formats/write` made it.
+/// Unpacks a cluster in data format 1, which `tests/formats/write` created.
 fn with_format_1() -> Cluster {
     let cluster = Cluster::stopped();
     cluster.write("data.tar.gz", include_bytes!("../formats/1.tar.gz"));
@@ -13,18 +12,21 @@ fn with_format_1() -> Cluster {
     cluster
 }
 
-/// A later release may add fields. Links hold a port, which is another in each run.
+/// Asserts that `now` contains everything in `then`, since a later release may add fields. Links
+/// are skipped, because their port differs in each run.
 #[track_caller]
-fn assert_within(then: &Value, now: &Value, place: &str) {
+fn assert_contains(then: &Value, now: &Value, place: &str) {
     match (then, now) {
         (Value::Object(then), _) => {
             let fields = then.iter().filter(|(name, _)| *name != "url");
-            fields.for_each(|(name, value)| {
-                assert_within(value, &now[name], &format!("{place}.{name}"))
-            });
+            for (name, value) in fields {
+                assert_contains(value, &now[name], &format!("{place}.{name}"))
+            }
         }
         (Value::Array(then), Value::Array(now)) if then.len() == now.len() => {
-            then.iter().zip(now).for_each(|(then, now)| assert_within(then, now, place));
+            for (then, now) in then.iter().zip(now) {
+                assert_contains(then, now, place);
+            }
         }
         _ => assert_eq!(then, now, "{place}"),
     }
@@ -36,7 +38,7 @@ fn assert_answers_as_it_did(cluster: &Cluster) {
         serde_json::from_str(&cluster.read("answers.json")).unwrap();
     assert!(answers.len() > 5);
     for (command, then) in &answers {
-        assert_within(then, &cluster.json(&command.split(' ').collect::<Vec<_>>()), command);
+        assert_contains(then, &cluster.json(&command.split(' ').collect::<Vec<_>>()), command);
     }
     assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
 }
@@ -54,10 +56,10 @@ fn a_backup_of_format_1_is_restored_and_a_newer_one_refused() {
     let cluster = with_format_1();
     succeeded(cluster.shell("rm -r cluster; sed '1s/1/2/' backup >newer").output().unwrap());
     cluster.refuses("restore newer", 1, "not a backup that this release can read");
-    cluster.says("restore backup");
+    cluster.run("restore backup");
     cluster.ok(&["up", "--detach", "--port", "0"]);
     let answers: Value = serde_json::from_str(&cluster.read("answers.json")).unwrap();
-    assert_within(&answers["job 1"], &cluster.job("1"), "job 1");
+    assert_contains(&answers["job 1"], &cluster.job("1"), "job 1");
 }
 
 #[test]
@@ -73,8 +75,8 @@ fn a_newer_format_is_refused_untouched() {
                     .unwrap(),
             )
         };
-        let (before, complaint) =
-            (sums(), refused(cluster.output(&["up", "--detach", "--port", "0"]), 1));
+        let before = sums();
+        let complaint = refused(cluster.output(&["up", "--detach", "--port", "0"]), 1);
         assert!(complaint.contains("has format \"2\", and this release reads 1"), "{complaint}");
         if dir != "node-1" {
             cluster.refuses("recover --yes --collector collector-1", 1, "has format");
@@ -85,8 +87,8 @@ fn a_newer_format_is_refused_untouched() {
 
 #[test]
 fn machines_are_upgraded_one_at_a_time_while_a_job_runs() {
-    let mut site = Site::empty(None);
-    let install = |site: &Site| {
+    let mut site = EnrolledCluster::empty(None);
+    let install = |site: &EnrolledCluster| {
         succeeded(site.scratch.shell("cp $ANTHILL next; mv next anthill").output().unwrap())
     };
     install(&site);

@@ -1,11 +1,11 @@
-//! Usage statistics and job search. A year of history comes from an archive.
+//! Usage statistics and job search, over a year of history imported from an archive.
 
+use anthill_test_support::harness::{
+    Cluster, WORKLOAD, eventually, kill_and_wait, let_seconds_pass, number, succeeded,
+};
 use serde_json::{Value, json};
 
 use crate::archives::{archive, import};
-use crate::harness::{
-    Cluster, WORKLOAD, eventually, kill_dead, let_seconds_pass, number, succeeded,
-};
 
 const SUMS: [&str; 4] =
     ["cpu_seconds_allocated", "cpu_seconds", "gpu_seconds_allocated", "jobs_started"];
@@ -28,7 +28,8 @@ fn second(instant: &str) -> i64 {
     instant.parse::<jiff::Timestamp>().unwrap().as_second()
 }
 
-/// Forty jobs of 12 days each, from before 2025 until after it. Job N has 2 × N CPUs, half busy.
+/// Starts a cluster with forty jobs of 12 days each, from before 2025 until after it. Job N has 2 ×
+/// N CPUs, half of them busy.
 fn with_a_year() -> Cluster {
     let cluster = Cluster::start();
     for n in 1..=40_i64 {
@@ -133,12 +134,12 @@ fn real_jobs_count_as_their_records_say_and_a_running_one_counts_too() {
 }
 
 #[test]
-fn a_job_that_loses_its_keeper_or_its_node_counts_as_its_page_says() {
+fn a_job_that_loses_its_supervisor_or_its_node_counts_as_its_page_says() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
     let script = format!("{} spin 1; echo $PPID >$ANTHILL_JOB_NAME; sleep 600", *WORKLOAD);
     let nodes = ["node-1", "node-2"];
     let ids = nodes.map(|node| cluster.submit(&["--on", node, "--name", node], &script));
-    let keepers = nodes.map(|node| cluster.pid_in(node));
+    let supervisors = nodes.map(|node| cluster.pid_in(node));
     let idle_from = let_seconds_pass(2.0) as i64;
     eventually("the idle seconds have been sampled", || {
         let last = |id: &String| cluster.points(&["cpu_used_cores", "--job", id]).pop();
@@ -152,10 +153,12 @@ fn a_job_that_loses_its_keeper_or_its_node_counts_as_its_page_says() {
     };
     assert_split();
 
-    kill_dead(keepers[0]);
+    kill_and_wait(supervisors[0]);
     let status = cluster.json(&["status"]);
-    kill_dead(number(&crate::site::named(&status["nodes"], "node-2")["pid"]) as u32);
-    cluster.says("node down node-2");
+    kill_and_wait(
+        number(&anthill_test_support::harness::named(&status["nodes"], "node-2")["pid"]) as u32
+    );
+    cluster.run("node down node-2");
     for id in &ids {
         let page = cluster.finished(id);
         assert_eq!(page["state"], "node_fail");

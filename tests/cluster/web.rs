@@ -1,12 +1,12 @@
-//! Signing in, and the API. `tests/system/browser` looks at the pages in a real browser.
+//! Signing in, and the API. `tests/system/browser` tests the pages in a real browser.
 
+use anthill_test_support::harness::{Cluster, succeeded, text};
 use serde_json::{Value, json};
-
-use crate::harness::{Cluster, succeeded, text};
 
 #[test]
 fn a_request_with_no_token_or_a_wrong_one_is_refused() {
-    let (cluster, other) = (Cluster::start(), Cluster::start());
+    let cluster = Cluster::start();
+    let other = Cluster::start();
     cluster.finished(&cluster.submit(&["--name", "private"], "true"));
     let pages = ["/", "/jobs", "/jobs/1", "/nodes/node-1"].map(String::from);
     let api = ["status", "nodes", "jobs", "jobs/1", "jobs/1/profile", "query?metric=load1"];
@@ -74,7 +74,7 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
     );
     for (path, status, cause) in [
         ("jobs/9", 404, "there is no job 9"),
-        ("jobs/1/cancel", 405, "does not take GET"),
+        ("jobs/1/cancel", 405, "does not accept GET"),
         ("query", 400, "missing field `metric`"),
         ("query?metric=load1&from=whenever", 400, "for `from`"),
     ] {
@@ -130,7 +130,8 @@ fn over_ssh_open_prints_the_link_and_the_tunnel() {
     let cluster = Cluster::start();
     let mut open = cluster.command(&["open"]);
     let output = open.env("SSH_CONNECTION", "192.0.2.1 5000 192.0.2.2 2222").output().unwrap();
-    let (address, advice) = (cluster.address(), text(&output.stderr));
+    let address = cluster.address();
+    let advice = text(&output.stderr);
     let port = address.rsplit(':').next().unwrap();
     assert!(advice.contains(&format!("ssh -N -L {port}:{address} -p 2222 ")), "{advice}");
     assert!(succeeded(output).starts_with(&format!("http://{address}/?code=")));

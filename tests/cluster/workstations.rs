@@ -1,24 +1,25 @@
-//! Jobs on machines that people work at.
+//! Jobs on workstations, whose owners come first.
 
 use std::fs;
 use std::os::unix::process::CommandExt;
 
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{
+    Cluster, WORKLOAD, eventually, kill_and_wait, let_seconds_pass, named, now, number, refused,
+    signal, succeeded,
+};
+use anthill_test_support::namespaces::Network;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::as_root::{U1, U2, as_user};
-use crate::harness::{
-    Cluster, WORKLOAD, eventually, kill_dead, let_seconds_pass, now, number, refused, signal,
-    succeeded,
-};
 use crate::logins::Logins;
-use crate::namespaces::Network;
-use crate::site::{Site, named};
 
-/// Other tests load the machine, and are not meant to be its owner.
+/// Starts workstations with thresholds so high that the load of other tests is not taken for the
+/// owner's.
 fn undisturbed(nodes: &str) -> Cluster {
     let cluster = Cluster::start_with(&["--workstation", "--cpus", "64", "--nodes", nodes]);
-    cluster.says("sharing set --busy 1000 --reserve 4M");
+    cluster.run("sharing set --busy 1000 --reserve 4M");
     cluster
 }
 
@@ -34,7 +35,7 @@ fn await_tick(cluster: &Cluster, name: &str) {
     eventually("the job goes on", || cluster.read(name) != before);
 }
 
-/// Until `progress` has stayed the same for two seconds.
+/// Waits until `progress` has stayed the same for two seconds.
 #[track_caller]
 fn await_standstill<T: PartialEq>(progress: impl Fn() -> T) {
     let mut last = (progress(), now());
@@ -50,14 +51,14 @@ fn await_standstill<T: PartialEq>(progress: impl Fn() -> T) {
 fn an_owner_pauses_jobs_with_no_collector_and_that_time_is_not_charged() {
     let cluster = undisturbed("1");
     let id = ticking(&cluster, "ticks", &["--time", "30s"]);
-    kill_dead(cluster.pid("collectors"));
-    assert!(cluster.says("sharing pause").contains("its owner has paused sharing"));
+    kill_and_wait(cluster.pid("collectors"));
+    assert!(cluster.run("sharing pause").contains("its owner has paused sharing"));
     await_standstill(|| cluster.read("ticks"));
     let_seconds_pass(29.0);
     assert_eq!(cluster.json(&["sharing", "resume"])[0]["recalled"], Value::Null);
     await_tick(&cluster, "ticks");
     cluster.write("go", "");
-    cluster.says("up --detach");
+    cluster.run("up --detach");
     let job = cluster.finished(&id);
     assert_eq!(job["state"], "completed");
     assert!(
@@ -71,27 +72,27 @@ fn an_owner_pauses_jobs_with_no_collector_and_that_time_is_not_charged() {
 fn a_job_that_the_cluster_has_suspended_goes_on_without_it() {
     let cluster = undisturbed("1");
     let id = ticking(&cluster, "ticks", &[]);
-    cluster.says("sharing pause");
+    cluster.run("sharing pause");
     cluster.await_state(&id, "suspended");
     await_standstill(|| cluster.read("ticks"));
-    kill_dead(cluster.pid("collectors"));
-    cluster.says("sharing resume");
+    kill_and_wait(cluster.pid("collectors"));
+    cluster.run("sharing resume");
     await_tick(&cluster, "ticks");
     cluster.write("go", "");
-    cluster.says("up --detach");
+    cluster.run("up --detach");
     assert_eq!(cluster.finished(&id)["state"], "completed");
 }
 
 #[test]
 fn a_job_leaves_its_other_nodes_when_one_stays_away() {
     let cluster = undisturbed("2");
-    cluster.says("sharing set --patience 2s");
+    cluster.run("sharing set --patience 2s");
     let id = cluster.submit(&["--nodes", "2", "--no-requeue"], "echo $$ >pid; exec sleep 600");
-    let (script, other) =
-        (cluster.pid_in("pid"), number(&cluster.json(&["status"])["nodes"][1]["pid"]));
-    kill_dead(other as u32);
-    eventually("the script has been ended", || !crate::harness::is_alive(script));
-    cluster.says("up --detach");
+    let script = cluster.pid_in("pid");
+    let other = number(&cluster.json(&["status"])["nodes"][1]["pid"]);
+    kill_and_wait(other as u32);
+    eventually("the script has been ended", || !anthill_test_support::harness::is_alive(script));
+    cluster.run("up --detach");
     assert_eq!(cluster.finished(&id)["state"], "preempted");
 }
 
@@ -99,10 +100,13 @@ fn a_job_leaves_its_other_nodes_when_one_stays_away() {
 fn memory_that_a_job_has_yet_to_touch_is_not_offered_again() {
     let cluster = undisturbed("1");
     let spare = number(&cluster.json(&["sharing"])[0]["spare_memory_bytes"]);
-    cluster.says(&format!("sharing set --reserve {:.0}M", spare / 2.0 / crate::harness::MIB));
-    // The collector hears of the reserve with the next sample.
+    cluster.run(&format!(
+        "sharing set --reserve {:.0}M",
+        spare / 2.0 / anthill_test_support::harness::MIB
+    ));
+    // The collector learns of the reserve with the next sample.
     let_seconds_pass(3.0);
-    let size = format!("{:.0}M", 0.35 * spare / crate::harness::MIB);
+    let size = format!("{:.0}M", 0.35 * spare / anthill_test_support::harness::MIB);
     let first = ticking(&cluster, "ticks", &["--mem", &size]);
     let second = cluster.submit(&["--mem", &size], "true");
     let_seconds_pass(3.0);
@@ -119,19 +123,19 @@ fn jobs_run_at_idle_priority_and_leave_when_the_owners_patience_is_up() {
     let said = cluster.ok(&["logs", &asking]);
     assert!(said.contains("SCHED_IDLE") && said.ends_with("\nidle\n"), "{said}");
 
-    let (again, once) =
-        (ticking(&cluster, "again", &[]), ticking(&cluster, "once", &["--no-requeue"]));
-    cluster.says("sharing pause");
+    let again = ticking(&cluster, "again", &[]);
+    let once = ticking(&cluster, "once", &["--no-requeue"]);
+    cluster.run("sharing pause");
     cluster.await_state(&again, "suspended");
     assert_eq!(cluster.json(&["nodes"])[0]["recalled"], "paused");
-    cluster.says("sharing set --patience 1s");
+    cluster.run("sharing set --patience 1s");
     let ended = cluster.finished(&once);
-    let reason = "had to leave node-1, since its owner has paused sharing";
+    let reason = "was evicted from node-1 because its owner has paused sharing";
     assert_eq!([&ended["state"], &ended["reason"]], ["preempted", reason]);
     eventually("the other waits again", || {
         cluster.job(&again)["reason"].to_string().contains("their owners")
     });
-    cluster.says("sharing pause --for 1s");
+    cluster.run("sharing pause --for 1s");
     cluster.write("go", "");
     assert_eq!(cluster.finished(&again)["attempt"], 2);
 }
@@ -145,14 +149,14 @@ fn only_what_is_within_the_owners_hours_and_above_their_reserve_is_offered() {
         (format!("--hours {another_day}"), "off_hours"),
         ("--hours always --reserve 1000T".into(), "memory"),
     ] {
-        cluster.says(&format!("sharing set {terms}"));
+        cluster.run(&format!("sharing set {terms}"));
         eventually(why, || cluster.json(&["nodes"])[0]["recalled"] == why);
         assert_eq!(cluster.json(&["nodes"])[0]["cpus_free"], 0);
     }
     let id = cluster.submit(&["--workstations"], "true");
     assert_eq!(cluster.job(&id)["state"], "pending");
     cluster.refuses("sharing set --hours mon,wed18-8", 2, "it is unclear");
-    cluster.says("sharing set --reserve 4M");
+    cluster.run("sharing set --reserve 4M");
     assert_eq!(cluster.finished(&id)["state"], "completed");
 }
 
@@ -175,7 +179,7 @@ fn a_laptop_that_sleeps_holds_its_jobs_other_ranks_and_rejoins() {
 #[ignore = "needs root, test accounts and MPI"]
 fn a_returning_owner_suspends_an_mpi_job_on_both_nodes_and_it_later_finishes() {
     let mut desks = [Logins::new(), Logins::new()];
-    let mut site = Site::empty(Some(Network::new())).with(1, 0);
+    let mut site = EnrolledCluster::empty(Some(Network::create())).with(1, 0);
     for (node, desk) in ["n1", "n2"].into_iter().zip(&desks) {
         let settings = format!("cpus = 1\nowners = \"u2\"\nroot_cgroup = {:?}", desk.cgroup);
         site.add_with(node, &settings, &["--role", "workstation"]);
@@ -187,14 +191,16 @@ fn a_returning_owner_suspends_an_mpi_job_on_both_nodes_and_it_later_finishes() {
     }
     site.await_health();
     assert!(
-        refused(as_user(U1, &site.on("n2"), &["sharing", "pause"]), 1).contains("as u2 decides")
+        refused(as_user(U1, &site.on("n2"), &["sharing", "pause"]), 1)
+            .contains("only u2 may change")
     );
     let cluster = site.on("c1");
     assert!(
         refused(as_user(U1, &cluster, &["submit", "--", "true"]), 1).contains("--workstations")
     );
 
-    let (anthill, program) = (Cluster::binary(), crate::mpi::program());
+    let anthill = Cluster::binary();
+    let program = crate::mpi::program();
     let rank = format!("echo $$ >$ANTHILL_NODE.pid; exec {program}.mpich until go");
     let script = format!("UCX_TLS=tcp,self {anthill} run -- sh -c '{rank}'");
     succeeded(as_user(
@@ -215,7 +221,7 @@ fn a_returning_owner_suspends_an_mpi_job_on_both_nodes_and_it_later_finishes() {
     desks[1].end_all();
     await_tick(&cluster, "rounds");
     cluster.write("go", "");
-    // The program checks every message.
+    // The program checks every message that it receives.
     let job = cluster.finished("1");
     assert_eq!(json!([job["state"], job["attempt"]]), json!(["completed", 1]), "{job}");
     assert_eq!(cluster.ok(&["logs", "1"]).matches(" 2 n").count(), 2);
@@ -233,7 +239,9 @@ fn anyone_at_the_machine_may_pause_it_and_no_job_can_resume_it() {
     let cluster = undisturbed("1");
     let complaint =
         cluster.command(&["run", &Cluster::binary(), "sharing", "resume"]).uid(U1).gid(U1).output();
-    assert!(crate::harness::text(&complaint.unwrap().stderr).contains("and no job"));
+    assert!(
+        anthill_test_support::harness::text(&complaint.unwrap().stderr).contains("a job may not")
+    );
     succeeded(as_user(U1, &cluster, &["sharing", "pause"]));
     assert_eq!(cluster.json(&["sharing"])[0]["paused"], true);
 }
@@ -242,7 +250,7 @@ fn anyone_at_the_machine_may_pause_it_and_no_job_can_resume_it() {
 #[ignore = "needs root and two quiet cores"]
 fn the_jobs_of_a_local_clusters_other_nodes_are_not_the_owners_load() {
     let cluster = Cluster::start_with(&["--workstation", "--cpus", "1", "--nodes", "2"]);
-    cluster.says("sharing set --busy 0.8 --reserve 4M");
+    cluster.run("sharing set --busy 0.8 --reserve 4M");
     let id = cluster.submit(&["--on", "node-1"], &format!("{} spin 6", *WORKLOAD));
     assert_eq!(cluster.finished(&id)["suspended_seconds"], 0.0);
     assert_eq!(cluster.json(&["sharing"])[1]["recalled"], Value::Null);

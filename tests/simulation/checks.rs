@@ -1,66 +1,67 @@
-//! The guarantees, against the ledgers of what really happened.
+//! Checks the cluster's guarantees against the simulation's record of what really happened.
 
 use std::collections::BTreeMap;
 
 use anthill_protocol::RandomId;
+use anthill_protocol::api::profile::Series;
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::status::Status;
+use anthill_protocol::api::view::{JobView, MachineState, NodeView};
+use anthill_protocol::config::settings::SettingsChange;
 use anthill_protocol::job::JobState;
-use anthill_protocol::profile::Series;
-use anthill_protocol::request::{Administration, Query, Refusal, Request, Response};
-use anthill_protocol::search::JobFilter;
-use anthill_protocol::settings::Change;
-use anthill_protocol::status::Status;
-use anthill_protocol::view::{JobView, MachineState, NodeView};
+use anthill_protocol::rpc::request::{AdminRequest, ApiError, Query, Request, Response};
 use jiff::Timestamp;
 
-use crate::story;
-use crate::world::World;
+use crate::cluster::SimCluster;
+use crate::scenario;
 
 const RECOVERY_SECONDS: u32 = 60;
 
 #[track_caller]
-fn eventually(world: &mut World, mut fault: impl FnMut(&mut World) -> Option<String>) {
+fn eventually(sim: &mut SimCluster, mut fault: impl FnMut(&mut SimCluster) -> Option<String>) {
     for _ in 0..RECOVERY_SECONDS {
-        if fault(world).is_none() {
+        if fault(sim).is_none() {
             return;
         }
-        world.advance(1000);
+        sim.advance(1000);
     }
-    assert_eq!(fault(world), None, "{RECOVERY_SECONDS} s after the last fault");
+    assert_eq!(fault(sim), None, "{RECOVERY_SECONDS} s after the last fault");
 }
 
-/// Every collector sees a whole cluster, with nothing left in a spool or the queue.
-pub(crate) fn await_health(world: &mut World) {
-    eventually(world, |world| {
-        (0..world.collectors).find_map(|collector| {
-            let status: Status = world.ask(collector, Request::Status).unwrap();
-            // A collector that has lost its copy of the queue refuses until it has another.
+/// Waits until every collector sees a healthy cluster, with nothing left in a spool or the queue.
+pub(crate) fn await_health(sim: &mut SimCluster) {
+    eventually(sim, |sim| {
+        (0..sim.collectors).find_map(|collector| {
+            let status: Status = sim.send_request(collector, Request::Status).unwrap();
+            // A collector that has lost its copy of the queue rejects requests until it has a new
+            // one.
             let unfinished: Vec<JobView> =
-                match world.ask(collector, Request::Jobs(JobFilter::default())) {
+                match sim.send_request(collector, Request::Jobs(JobFilter::default())) {
                     Ok(jobs) => jobs,
                     Err(refusal) => return Some(refusal.to_string()),
                 };
-            let is_well = status.survives_failure
+            let is_healthy = status.survives_failure
                 && status.links_down.is_empty()
                 && status.collectors.iter().all(|one| one.state == MachineState::Up)
                 && status
                     .nodes
                     .iter()
                     .all(|one| one.state == MachineState::Up && one.spool_samples == Some(0));
-            (!is_well || !unfinished.is_empty())
+            (!is_healthy || !unfinished.is_empty())
                 .then(|| format!("{:?} {status:?}", unfinished.first()))
         })
     });
 }
 
-/// The first second in which the collector's count of the node's samples is not the true one.
-fn miscount(
-    world: &mut World,
+/// Describes the first second for which the collector's count of the node's samples is wrong.
+fn find_miscount(
+    sim: &mut SimCluster,
     collector: usize,
     node: usize,
     truth: &BTreeMap<i64, (u32, u32)>,
 ) -> Option<String> {
-    let (name, seconds): (_, Vec<i64>) =
-        (world.hosts[node].name.clone(), truth.keys().copied().collect());
+    let name = sim.hosts[node].name.clone();
+    let seconds: Vec<i64> = truth.keys().copied().collect();
     seconds.chunk_by(|a, b| b - a < 300).find_map(|run| {
         let [from, to] =
             [run[0], run[run.len() - 1] + 1].map(|second| Timestamp::from_second(second).ok());
@@ -71,41 +72,42 @@ fn miscount(
             to,
             ..Query::default()
         };
-        let series: Vec<Series> = world.ask(collector, Request::Query(query)).unwrap();
+        let series: Vec<Series> = sim.send_request(collector, Request::Query(query)).unwrap();
         let points: BTreeMap<i64, Option<f64>> = series[0].points.iter().collect();
         run.iter().find_map(|second| {
-            let (found, taken) =
-                (points.get(second).copied().flatten().unwrap_or(0.0) as u32, truth[second].0);
+            let found = points.get(second).copied().flatten().unwrap_or(0.0) as u32;
+            let taken = truth[second].0;
             // A clock that went back may have repeated the second since `truth` was copied.
-            let is_right = (taken..=world.hosts[node].samples[second].1).contains(&found);
+            let is_right = (taken..=sim.hosts[node].samples[second].1).contains(&found);
             (!is_right).then(|| {
                 format!(
                     "{} has {found} of the {taken} samples that {name} took at {second}",
-                    world.hosts[collector].name
+                    sim.hosts[collector].name
                 )
             })
         })
     })
 }
 
-fn check_jobs(world: &mut World) {
-    let list = |world: &mut World, collector| {
-        let jobs: Vec<JobView> = world
-            .ask(collector, Request::Jobs(JobFilter { all: true, ..JobFilter::default() }))
+fn check_jobs(sim: &mut SimCluster) {
+    let list = |sim: &mut SimCluster, collector| {
+        let jobs: Vec<JobView> = sim
+            .send_request(collector, Request::Jobs(JobFilter { all: true, ..JobFilter::default() }))
             .unwrap();
         jobs.into_iter().map(|job| (job.id, job.name, job.state, job.nodes)).collect::<Vec<_>>()
     };
-    eventually(world, |world| {
-        let lists: Vec<_> = (0..world.collectors).map(|collector| list(world, collector)).collect();
+    eventually(sim, |sim| {
+        let lists: Vec<_> = (0..sim.collectors).map(|collector| list(sim, collector)).collect();
         lists
             .iter()
             .any(|other| *other != lists[0])
             .then(|| format!("the collectors disagree: {lists:?}"))
     });
-    let (jobs, mut accepted) = (list(world, 0), 0);
+    let jobs = list(sim, 0);
+    let mut accepted = 0;
     let starts: Vec<String> =
-        world.hosts.iter().flat_map(|host| host.keepers.starts.lock().clone()).collect();
-    for (name, answer) in world.submissions.lock().iter() {
+        sim.hosts.iter().flat_map(|host| host.supervisors.starts.lock().clone()).collect();
+    for (name, answer) in sim.submissions.lock().iter() {
         let records: Vec<_> = jobs.iter().filter(|job| job.1 == *name).collect();
         let started = starts.iter().filter(|start| *start == name).count();
         assert!(
@@ -121,15 +123,15 @@ fn check_jobs(world: &mut World) {
                     "{name} was accepted"
                 );
             }
-            Some(Err(Refusal::NotNow(why))) => {
+            Some(Err(ApiError::NotNow(why))) => {
                 assert!(records.is_empty(), "{name} was refused: {why}")
             }
-            None | Some(Err(Refusal::Unavailable(_))) => {}
+            None | Some(Err(ApiError::Unavailable(_))) => {}
             Some(other) => panic!("{name} was answered with {other:?}"),
         }
         for (_, _, state, nodes) in records {
             let was_lost = *state == JobState::NodeFail
-                && world.hosts.iter().any(|host| host.was_wiped && nodes.contains(&host.name));
+                && sim.hosts.iter().any(|host| host.was_wiped && nodes.contains(&host.name));
             assert!(
                 was_lost || (*state, started) == (JobState::Completed, 1),
                 "{name} is {state} after {started} starts"
@@ -139,50 +141,49 @@ fn check_jobs(world: &mut World) {
     assert!(accepted > 0, "no job was accepted");
 }
 
-fn check_live_state(world: &mut World) {
-    for collector in 0..world.collectors {
-        for node in world.ask::<Vec<NodeView>>(collector, Request::Nodes).unwrap() {
-            let age_ms = world.wall_ms(collector) - node.seen_at.unwrap().as_millisecond();
+fn check_live_state(sim: &mut SimCluster) {
+    for collector in 0..sim.collectors {
+        for node in sim.send_request::<Vec<NodeView>>(collector, Request::Nodes).unwrap() {
+            let age_ms = sim.wall_ms(collector) - node.seen_at.unwrap().as_millisecond();
             assert!(
                 age_ms <= 3000,
                 "{} last saw {} {age_ms} ms ago",
-                world.hosts[collector].name,
+                sim.hosts[collector].name,
                 node.name
             );
         }
     }
 }
 
-pub(crate) fn check(world: &mut World) {
-    await_health(world);
-    // Every submitter has had an answer by now, or has died with their host.
-    world.advance(3000);
-    await_health(world);
-    let truths: Vec<_> =
-        world.nodes().map(|node| (node, world.hosts[node].samples.clone())).collect();
-    check_jobs(world);
-    check_live_state(world);
-    // Time for two rounds of repair.
-    world.advance(5000);
+pub(crate) fn check(sim: &mut SimCluster) {
+    await_health(sim);
+    // After this, every submitter has had an answer, or has died with its host.
+    sim.advance(3000);
+    await_health(sim);
+    let truths: Vec<_> = sim.nodes().map(|node| (node, sim.hosts[node].samples.clone())).collect();
+    check_jobs(sim);
+    check_live_state(sim);
+    // Allow time for two rounds of repair.
+    sim.advance(5000);
     for (node, truth) in &truths {
-        for collector in 0..world.collectors {
-            assert_eq!(miscount(world, collector, *node, truth), None);
+        for collector in 0..sim.collectors {
+            assert_eq!(find_miscount(sim, collector, *node, truth), None);
         }
     }
 
-    // Each collector alone shows how many copies there are.
-    story::cut_collectors_apart(world);
-    world.advance(2500);
+    // Isolate the collectors, so that querying each one shows how many copies there are.
+    scenario::cut_collectors_apart(sim);
+    sim.advance(2500);
     for (node, truth) in &truths {
-        let faults: Vec<String> = (0..world.collectors)
-            .filter_map(|collector| miscount(world, collector, *node, truth))
+        let faults: Vec<String> = (0..sim.collectors)
+            .filter_map(|collector| find_miscount(sim, collector, *node, truth))
             .collect();
         assert!(
-            world.collectors - faults.len() >= 3,
+            sim.collectors - faults.len() >= 3,
             "there are fewer than three copies: {faults:?}"
         );
     }
-    let order = Administration::Change(Change::RevokeTokens);
-    let refusal = world.ask::<String>(0, Request::Administer { id: RandomId(1), order });
-    assert!(matches!(refusal, Err(Refusal::NotNow(_))), "a lone collector answered {refusal:?}");
+    let order = AdminRequest::Change(SettingsChange::RevokeTokens);
+    let refusal = sim.send_request::<String>(0, Request::Administer { id: RandomId(1), order });
+    assert!(matches!(refusal, Err(ApiError::NotNow(_))), "a lone collector answered {refusal:?}");
 }

@@ -1,4 +1,4 @@
-//! UDP between simulated hosts, which is delayed, reordered, lost and blocked.
+//! A simulated UDP network, which can delay, reorder, lose and block packets.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, IoSliceMut};
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use quinn::udp::{RecvMeta, Transmit};
 use quinn::{AsyncUdpSocket, UdpPoller};
 
-/// As a kernel's buffer would, for a frozen process.
+/// The most packets queued for a host, like the kernel's receive buffer for a frozen process.
 const INBOX_PACKETS: usize = 200;
 
 pub(crate) fn address(host: usize) -> SocketAddr {
@@ -30,14 +30,14 @@ struct Inbox {
 
 #[derive(Debug)]
 pub(crate) struct Network {
-    /// From one host to another, and not the other way.
+    /// The blocked (from, to) pairs of hosts. Each blocks one direction only.
     pub(crate) blocked: BTreeSet<(usize, usize)>,
     pub(crate) loss: f64,
     pub(crate) longest_delay_ms: u64,
     pub(crate) sent: u64,
     now_ms: u64,
     random: fastrand::Rng,
-    /// By when they arrive.
+    /// Keyed by arrival time, and then by sequence number.
     in_flight: BTreeMap<(u64, u64), (usize, usize, Vec<u8>)>,
     inboxes: BTreeMap<usize, Inbox>,
 }
@@ -83,9 +83,9 @@ impl Network {
 }
 
 #[derive(Debug)]
-pub(crate) struct Socket(usize, Arc<Mutex<Network>>);
+pub(crate) struct SimSocket(usize, Arc<Mutex<Network>>);
 
-impl Socket {
+impl SimSocket {
     pub(crate) fn plug_in(host: usize, network: &Arc<Mutex<Network>>) -> Arc<Self> {
         network.lock().inboxes.insert(host, Inbox::default());
         Arc::new(Self(host, network.clone()))
@@ -101,13 +101,14 @@ impl UdpPoller for AlwaysWritable {
     }
 }
 
-impl AsyncUdpSocket for Socket {
+impl AsyncUdpSocket for SimSocket {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
         Box::pin(AlwaysWritable)
     }
 
     fn try_send(&self, packet: &Transmit) -> io::Result<()> {
-        let (network, to) = (&mut *self.1.lock(), host(packet.destination));
+        let network = &mut *self.1.lock();
+        let to = host(packet.destination);
         network.sent += 1;
         if !network.blocked.contains(&(self.0, to)) && network.random.f64() >= network.loss {
             let due = network.now_ms + network.random.u64(..=network.longest_delay_ms);

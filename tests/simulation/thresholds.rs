@@ -4,17 +4,17 @@ use std::env;
 use std::process::Command;
 
 use anthill_protocol::Name;
-use anthill_protocol::request::Request;
-use anthill_protocol::status::Status;
+use anthill_protocol::api::status::Status;
+use anthill_protocol::rpc::request::Request;
 
 use crate::checks::await_health;
-use crate::world::World;
+use crate::cluster::SimCluster;
 
 /// Runs the test in a process of its own, since a world takes over the process's clock and logs.
-fn in_a_healthy_world(test: impl FnOnce(&mut World)) {
+fn in_a_healthy_world(test: impl FnOnce(&mut SimCluster)) {
     const IS_APART: &str = "ANTHILL_TEST_APART";
     if env::var_os(IS_APART).is_some() {
-        let mut world = World::new(0);
+        let mut world = SimCluster::new(0);
         await_health(&mut world);
         // By then, every agent has returned to the collector that it prefers.
         world.advance(15_000);
@@ -27,23 +27,23 @@ fn in_a_healthy_world(test: impl FnOnce(&mut World)) {
     assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"));
 }
 
-fn host_named(world: &World, name: Option<&Name>) -> usize {
+fn host_named(world: &SimCluster, name: Option<&Name>) -> usize {
     world.hosts.iter().position(|host| Some(&host.name) == name).unwrap()
 }
 
 #[test]
 fn an_agent_leaves_after_2_s_without_receipts_and_returns_about_8_s_later() {
     in_a_healthy_world(|world| {
-        let status: Status = world.ask(0, Request::Status).unwrap();
+        let status: Status = world.send_request(0, Request::Status).unwrap();
         let leader = host_named(world, status.leader.as_ref());
         let node = status.nodes.iter().position(|node| node.collector != status.leader).unwrap();
         let preferred = &status.nodes[node].collector;
         let host = host_named(world, preferred.as_ref());
         // Returns the milliseconds until the node is, or is not, with its preferred collector.
-        let ms_until = |world: &mut World, is_there: bool, limit_ms: u64| {
+        let ms_until = |world: &mut SimCluster, is_there: bool, limit_ms: u64| {
             let start_ms = world.now_ms;
             while world.now_ms - start_ms < limit_ms {
-                let status: Status = world.ask(leader, Request::Status).unwrap();
+                let status: Status = world.send_request(leader, Request::Status).unwrap();
                 if (status.nodes[node].collector == *preferred) == is_there {
                     return Some(world.now_ms - start_ms);
                 }
@@ -52,7 +52,7 @@ fn an_agent_leaves_after_2_s_without_receipts_and_returns_about_8_s_later() {
             None
         };
         // Samples are sent on the second, so each freeze begins just before one.
-        let freeze = |world: &mut World| {
+        let freeze = |world: &mut SimCluster| {
             world.advance(1990 - world.now_ms % 1000);
             world.hosts[host].frozen_ms = Some(0);
         };
@@ -75,10 +75,12 @@ fn an_agent_leaves_after_2_s_without_receipts_and_returns_about_8_s_later() {
 fn a_request_waits_5_s_for_its_agent_to_find_a_collector() {
     in_a_healthy_world(|world| {
         let node = world.nodes().start;
-        (0..world.collectors).for_each(|collector| world.crash(collector));
+        for collector in 0..world.collectors {
+            world.crash(collector);
+        }
         world.advance(10_000);
         let start_ms = world.now_ms;
-        let refusal = world.ask::<Status>(node, Request::Status).unwrap_err().to_string();
+        let refusal = world.send_request::<Status>(node, Request::Status).unwrap_err().to_string();
         assert!(refusal.contains("has no collector"), "{refusal}");
         assert_eq!((world.now_ms - start_ms) / 100, 50);
     });

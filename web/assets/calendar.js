@@ -110,7 +110,7 @@ function draw() {
   });
   const period = new Intl.DateTimeFormat(undefined, { dateStyle: isDay ? "full" : "medium" });
   part("period").textContent = period.formatRange(local(0), local(days() - 1));
-  const rest = wanted.length > MAX_LANES ? [element("p", "quiet", `And ${wanted.length - MAX_LANES} more nodes; find them by name.`)] : [];
+  const rest = wanted.length > MAX_LANES ? [element("p", "quiet", `And ${wanted.length - MAX_LANES} more nodes; search by name to see them.`)] : [];
   grid.style.setProperty("--tick", `${100 / (isDay ? 24 : 7)}%`);
   grid.replaceChildren(element("div", ""), element("div", "ruler", ...ticks), ...wanted.slice(0, MAX_LANES).flatMap(lane), ...rest);
 }

@@ -1,14 +1,15 @@
-//! AMD's GPUs, through the files of the amdgpu driver.
+//! Reads AMD GPUs through the amdgpu driver's sysfs files.
 
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_executor::containment::allocatable::GpuDevice;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 
 use super::{MAX_DEVICES, Sensor, sysfs};
-use crate::Gpu;
 
-/// Each with its device's name, its id and its folder. One without a serial number goes by its slot.
+/// Lists each GPU's device name, id and sysfs directory. A GPU with no serial number is identified
+/// by its PCI slot.
 fn devices(drm: &Path) -> impl Iterator<Item = (String, String, PathBuf)> + use<> {
     let found = sysfs::entries(drm, "renderD").into_iter().filter_map(|(name, dir)| {
         let dir =
@@ -21,11 +22,15 @@ fn devices(drm: &Path) -> impl Iterator<Item = (String, String, PathBuf)> + use<
     found.take(MAX_DEVICES)
 }
 
-/// HIP takes only numbers in `CUDA_VISIBLE_DEVICES`. Without the compute driver, a GPU is only a display.
-pub(super) fn find(root: &Path) -> Vec<Gpu> {
+/// Finds the GPUs that jobs can use, which needs the compute driver (kfd). Their ids are indices,
+/// because HIP accepts only numbers in `CUDA_VISIBLE_DEVICES`.
+pub(super) fn find(root: &Path) -> Vec<GpuDevice> {
     let all = devices(&root.join("sys/class/drm")).filter(|_| root.join("sys/class/kfd").exists());
     all.enumerate()
-        .map(|(n, (name, ..))| Gpu { device: Path::new("/dev/dri").join(name), id: n.to_string() })
+        .map(|(n, (name, ..))| GpuDevice {
+            device: Path::new("/dev/dri").join(name),
+            id: n.to_string(),
+        })
         .collect()
 }
 
@@ -48,13 +53,13 @@ impl Sensor for Amd {
                 (metric::GPU_MEMORY_USED, sysfs::count(dir.join("mem_info_vram_used"))),
                 (metric::GPU_MEMORY_TOTAL, sysfs::count(dir.join("mem_info_vram_total"))),
                 (metric::GPU_POWER, microwatts.map(|power| power / 1000)),
-                // The edge, or on those that lack it, the hot spot.
+                // Use the edge temperature, or the hot spot on GPUs that lack it.
                 (
                     metric::GPU_TEMPERATURE,
                     monitored("temp1_input").or_else(|| monitored("temp2_input")),
                 ),
             ] {
-                sample.put_if_known(metric.labelled("device", &name).with("gpu", &id), value);
+                sample.put_if_known(metric.labelled("device", &name).with_label("gpu", &id), value);
             }
         }
     }

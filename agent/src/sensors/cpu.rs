@@ -1,24 +1,24 @@
-//! CPU time, in total and per core, and the load averages.
+//! Reads CPU time, in total and per core, and the load averages.
 
 use std::path::Path;
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 use procfs::{CpuTime, FromRead, FromReadSI, KernelStats, LoadAverage};
 
 use super::Sensor;
-use super::source::Source;
+use super::kernel_file::KernelFile;
 
 pub(super) struct Cpu {
-    stat: Source,
-    load: Source,
+    stat: KernelFile,
+    load: KernelFile,
 }
 
 impl Cpu {
     pub(super) fn new(root: &Path) -> Self {
         Self {
-            stat: Source::new(root.join("proc/stat")),
-            load: Source::new(root.join("proc/loadavg")),
+            stat: KernelFile::new(root.join("proc/stat")),
+            load: KernelFile::new(root.join("proc/loadavg")),
         }
     }
 }

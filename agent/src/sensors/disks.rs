@@ -1,21 +1,21 @@
-//! Block devices. Only whole disks count, so that no byte is counted twice.
+//! Reads block device counters. Only whole disks count, so that no byte is counted twice.
 
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 use procfs::DiskStat;
 
-use super::source::Source;
-use super::totals::Totals;
+use super::device_totals::DeviceTotals;
+use super::kernel_file::KernelFile;
 use super::{MAX_DEVICES, Sensor};
 
-/// `/proc/diskstats` counts in these, whatever the disk's own sector size.
+/// The unit of `/proc/diskstats`, whatever the disk's own sector size.
 const SECTOR_BYTES: u64 = 512;
 
-enum Class {
+enum DeviceClass {
     Disk,
     /// One path to the multipath NVMe disk of this name.
     PathTo(String),
@@ -23,62 +23,68 @@ enum Class {
     Other,
 }
 
-/// A multipath disk's counters, made from those of its paths.
+/// A multipath disk's counters, summed from those of its paths.
 #[derive(Default)]
 struct PathSums {
-    bytes: Totals,
-    operations: Totals,
+    bytes: DeviceTotals,
+    operations: DeviceTotals,
     /// Each path's busy time at the last reading.
     path_busy_ms: HashMap<String, u64>,
     busy_ms: u64,
 }
 
-struct Counters {
-    /// Read and written.
+struct DiskCounters {
+    /// Bytes read and written.
     bytes: [u64; 2],
     operations: [u64; 2],
     busy_ms: u64,
 }
 
 pub(super) struct Disks {
-    stats: Source,
+    stats: KernelFile,
     block: PathBuf,
-    classes: HashMap<String, Class>,
+    classes: HashMap<String, DeviceClass>,
     path_sums: HashMap<String, PathSums>,
-    totals: Totals,
+    totals: DeviceTotals,
 }
 
 impl Disks {
     pub(super) fn new(root: &Path) -> Self {
         Self {
-            stats: Source::new(root.join("proc/diskstats")),
+            stats: KernelFile::new(root.join("proc/diskstats")),
             block: root.join("sys/block"),
             classes: HashMap::new(),
             path_sums: HashMap::new(),
-            totals: Totals::default(),
+            totals: DeviceTotals::default(),
         }
     }
 }
 
-/// The kernel names the paths to `nvme0n1` after their controllers, as in `nvme0c3n1`.
+/// The multipath disk that `path` leads to. The kernel names the paths to `nvme0n1` after their
+/// controllers, as in `nvme0c3n1`.
 fn multipath_disk(path: &str) -> Option<String> {
     let (subsystem, rest) = path.strip_prefix("nvme")?.split_once('c')?;
     let (_controller, namespace) = rest.split_once('n')?;
     Some(format!("nvme{subsystem}n{namespace}"))
 }
 
-/// Partitions have no entry in `/sys/block`, and devices built on others list them as slaves.
-fn classify(block: &Path, name: &str) -> Class {
+/// Classifies a block device. Partitions have no entry in `/sys/block`, and devices built on others
+/// list them as slaves.
+fn classify(block: &Path, name: &str) -> DeviceClass {
     if let Some(disk) = multipath_disk(name) {
-        return Class::PathTo(disk);
+        return DeviceClass::PathTo(disk);
     }
     let dir = block.join(name.replace('/', "!"));
     let is_virtual = ["loop", "ram", "zram", "dm-", "md", "zd"].iter().any(|p| name.starts_with(p));
     let has_slaves = || fs::read_dir(dir.join("slaves")).is_ok_and(|mut all| all.next().is_some());
-    if !is_virtual && dir.exists() && !has_slaves() { Class::Disk } else { Class::Other }
+    if !is_virtual && dir.exists() && !has_slaves() {
+        DeviceClass::Disk
+    } else {
+        DeviceClass::Other
+    }
 }
 
-impl Counters {
+impl DiskCounters {
     fn of(disk: &DiskStat) -> Self {
         Self {
             bytes: [disk.sectors_read, disk.sectors_written].map(|n| n * SECTOR_BYTES),
@@ -89,8 +95,9 @@ impl Counters {
 }
 
 impl PathSums {
-    fn advance(&mut self, paths: &[DiskStat]) -> Option<Counters> {
-        // Paths can be busy at the same time, so a sum could exceed the time that has passed.
+    fn advance(&mut self, paths: &[DiskStat]) -> Option<DiskCounters> {
+        // Use the busiest path. Paths can be busy at the same time, so a sum could exceed the
+        // elapsed time.
         let busy_steps = paths.iter().map(|path| {
             let before = self.path_busy_ms.get(&path.name).unwrap_or(&0);
             path.time_in_progress.saturating_sub(*before)
@@ -98,10 +105,10 @@ impl PathSums {
         self.busy_ms += busy_steps.max()?;
         self.path_busy_ms =
             paths.iter().map(|path| (path.name.clone(), path.time_in_progress)).collect();
-        let by_path = |pick: fn(Counters) -> [u64; 2]| {
-            paths.iter().map(|path| (path.name.clone(), pick(Counters::of(path)))).collect()
+        let by_path = |pick: fn(DiskCounters) -> [u64; 2]| {
+            paths.iter().map(|path| (path.name.clone(), pick(DiskCounters::of(path)))).collect()
         };
-        Some(Counters {
+        Some(DiskCounters {
             bytes: self.bytes.advance(by_path(|counters| counters.bytes))?,
             operations: self.operations.advance(by_path(|counters| counters.operations))?,
             busy_ms: self.busy_ms,
@@ -121,11 +128,11 @@ impl Sensor for Disks {
                 let name = line.split_ascii_whitespace().nth(2).unwrap_or_default();
                 let known = self.classes.entry(name.to_owned());
                 match known.or_insert_with(|| classify(&self.block, name)) {
-                    Class::Disk => disks.push(DiskStat::from_line(line)?),
-                    Class::PathTo(disk) => {
+                    DeviceClass::Disk => disks.push(DiskStat::from_line(line)?),
+                    DeviceClass::PathTo(disk) => {
                         paths.entry(disk.clone()).or_default().push(DiskStat::from_line(line)?);
                     }
-                    Class::Other => {}
+                    DeviceClass::Other => {}
                 }
             }
             Ok(disks)
@@ -140,7 +147,8 @@ impl Sensor for Disks {
             let summed = paths.and_then(|paths| {
                 self.path_sums.entry(disk.name.clone()).or_default().advance(paths)
             });
-            let Counters { bytes, operations, busy_ms } = summed.unwrap_or(Counters::of(&disk));
+            let DiskCounters { bytes, operations, busy_ms } =
+                summed.unwrap_or(DiskCounters::of(&disk));
             if index < MAX_DEVICES {
                 for (metric, value) in [
                     (metric::DISK_READ, bytes[0]),

@@ -1,9 +1,9 @@
-//! Memory errors, from the EDAC drivers.
+//! Reads counts of memory errors from the EDAC drivers.
 
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 
 use super::{Sensor, sysfs};
 

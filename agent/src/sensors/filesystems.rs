@@ -1,24 +1,24 @@
-//! How full the file systems are.
+//! Reads how full the file systems are.
 //!
-//! Asking a network file system can hang for good, so each is asked from a thread of its own, one
-//! question at a time, and the hang is itself a metric.
+//! `statvfs` on a network file system can hang forever, so each is queried on its own thread, one
+//! call at a time, and a hang is itself reported as a metric.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 use nix::sys::statvfs::{Statvfs, statvfs};
 use procfs::{FromBufRead, MountEntry};
 
-use super::source::Source;
+use super::kernel_file::KernelFile;
 use super::{MAX_DEVICES, Sensor};
 
-/// Rounds between looks at the mount table, and between questions to one server.
-const SLOW_ROUNDS: u64 = 10;
+/// Rounds between reads of the mount table, and between queries to one server.
+const REFRESH_ROUNDS: u64 = 10;
 const STALLED_AFTER_ROUNDS: u64 = 3;
-const REMOTE: &[&str] = &[
+const REMOTE_FS_TYPES: &[&str] = &[
     "9p",
     "beegfs",
     "ceph",
@@ -42,20 +42,20 @@ const REMOTE: &[&str] = &[
 struct Mount {
     remote: bool,
     space: Option<Statvfs>,
-    /// The round in which it was asked, and the thread that waits.
-    question: Option<(u64, JoinHandle<Option<Statvfs>>)>,
+    /// The outstanding query: the round in which it began, and its thread.
+    pending: Option<(u64, JoinHandle<Option<Statvfs>>)>,
 }
 
 pub(super) struct Filesystems {
     root: PathBuf,
-    table: Source,
+    table: KernelFile,
     mounts: BTreeMap<String, Mount>,
     round: u64,
 }
 
 impl Filesystems {
     pub(super) fn new(root: &Path) -> Self {
-        let table = Source::new(root.join("proc/self/mounts"));
+        let table = KernelFile::new(root.join("proc/self/mounts"));
         Self { root: root.to_owned(), table, mounts: BTreeMap::new(), round: 0 }
     }
 
@@ -66,7 +66,7 @@ impl Filesystems {
         for MountEntry { fs_spec: device, fs_file: path, fs_vfstype: kind, .. } in
             table.into_iter().flatten()
         {
-            let remote = REMOTE.contains(&kind.as_str());
+            let remote = REMOTE_FS_TYPES.contains(&kind.as_str());
             let is_storage = remote || kind == "zfs" || device.starts_with("/dev/");
             let wanted = ["/", "/tmp", "/dev/shm"].contains(&path.as_str())
                 | (is_storage && kind != "squashfs" && devices.insert(device));
@@ -79,22 +79,23 @@ impl Filesystems {
 }
 
 impl Mount {
-    /// Collects an answer or asks again. Returns whether the server has stalled.
+    /// Collects a finished query, and starts another if one is due. Returns whether the server has
+    /// stalled.
     fn poll_server(&mut self, path: PathBuf, round: u64) -> bool {
-        if let Some((_, thread)) = self.question.take_if(|(_, thread)| thread.is_finished()) {
+        if let Some((_, thread)) = self.pending.take_if(|(_, thread)| thread.is_finished()) {
             self.space = thread.join().ok().flatten();
         }
-        if self.question.is_none() && round.is_multiple_of(SLOW_ROUNDS) {
+        if self.pending.is_none() && round.is_multiple_of(REFRESH_ROUNDS) {
             let thread = thread::Builder::new().spawn(move || statvfs(&path).ok());
-            self.question = thread.ok().map(|thread| (round, thread));
+            self.pending = thread.ok().map(|thread| (round, thread));
         }
-        self.question.as_ref().is_some_and(|(asked, _)| round >= asked + STALLED_AFTER_ROUNDS)
+        self.pending.as_ref().is_some_and(|(asked, _)| round >= asked + STALLED_AFTER_ROUNDS)
     }
 }
 
 impl Sensor for Filesystems {
     fn read(&mut self, sample: &mut Sample) {
-        if self.round.is_multiple_of(SLOW_ROUNDS) {
+        if self.round.is_multiple_of(REFRESH_ROUNDS) {
             self.list_mounts();
         }
         for (name, mount) in &mut self.mounts {
@@ -128,10 +129,10 @@ mod tests {
     fn a_server_that_does_not_answer_is_asked_once_and_reported() {
         let (_never, answer) = std::sync::mpsc::channel();
         let hung = thread::spawn(move || answer.recv().ok());
-        let mut mount = Mount { remote: true, space: None, question: Some((0, hung)) };
+        let mut mount = Mount { remote: true, space: None, pending: Some((0, hung)) };
         let stalled =
-            [1, STALLED_AFTER_ROUNDS, SLOW_ROUNDS].map(|n| mount.poll_server("/".into(), n));
+            [1, STALLED_AFTER_ROUNDS, REFRESH_ROUNDS].map(|n| mount.poll_server("/".into(), n));
         assert_eq!(stalled, [false, true, true]);
-        assert_eq!(mount.question.unwrap().0, 0);
+        assert_eq!(mount.pending.unwrap().0, 0);
     }
 }

@@ -1,19 +1,20 @@
-//! RDMA ports (InfiniBand, Omni-Path, RoCE, iWARP and EFA), whose traffic bypasses the network stack.
+//! Reads RDMA ports (InfiniBand, Omni-Path, RoCE, iWARP and EFA), whose traffic bypasses the
+//! network stack.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric::{self, Metric};
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric::{self, Metric};
+use anthill_protocol::telemetry::sample::Sample;
 
-use super::totals::Totals;
+use super::device_totals::DeviceTotals;
 use super::{MAX_DEVICES, Sensor, sysfs};
 
-/// The data counters count these.
+/// The unit of the standard data counters.
 const WORD_BYTES: u64 = 4;
 const ERRORS: [&str; 4] = ["port_rcv_errors", "symbol_error", "link_error_recovery", "link_downed"];
-/// Each driver has its own names in `hw_counters`, and counts bytes there. These are EFA's and
-/// Broadcom's, and then Intel's.
+/// Driver-specific names in `hw_counters`, which count bytes: first EFA's and Broadcom's, then
+/// Intel's.
 const DRIVER_RECEIVED: [&str; 3] = ["rx_bytes", "ip4InOctets", "ip6InOctets"];
 const DRIVER_SENT: [&str; 3] = ["tx_bytes", "ip4OutOctets", "ip6OutOctets"];
 const DRIVER_ERRORS: [&str; 5] =
@@ -27,7 +28,7 @@ const OTHER_PORTS: &str = "other";
 pub(super) struct Infiniband {
     dir: PathBuf,
     /// One for each of the [`COUNTERS`], since a port may have only some of them.
-    others: [Totals<1>; 3],
+    others: [DeviceTotals<1>; 3],
 }
 
 impl Infiniband {
@@ -36,7 +37,7 @@ impl Infiniband {
     }
 }
 
-/// The sum of those of the counters that exist, if any does.
+/// Sums the named counters that exist. Returns `None` if none does.
 fn sum(dir: &Path, names: &[&str]) -> Option<u64> {
     names.iter().filter_map(|name| sysfs::count(dir.join(name))).reduce(u64::wrapping_add)
 }

@@ -1,24 +1,24 @@
-//! Memory, swap and writes to the page cache.
+//! Reads memory and swap use, and writes to the page cache.
 
 use std::path::Path;
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 use procfs::{FromBufRead, Meminfo};
 
 use super::Sensor;
-use super::source::Source;
+use super::kernel_file::KernelFile;
 
 pub(super) struct Memory {
-    meminfo: Source,
-    vmstat: Source,
+    meminfo: KernelFile,
+    vmstat: KernelFile,
 }
 
 impl Memory {
     pub(super) fn new(root: &Path) -> Self {
         Self {
-            meminfo: Source::new(root.join("proc/meminfo")),
-            vmstat: Source::new(root.join("proc/vmstat")),
+            meminfo: KernelFile::new(root.join("proc/meminfo")),
+            vmstat: KernelFile::new(root.join("proc/vmstat")),
         }
     }
 }

@@ -1,52 +1,55 @@
-//! Reads the node's counters. A source that is missing or refused loses its own metrics alone.
+//! Reads the node's counters. If a source is missing or unreadable, only its own metrics are lost.
 
 mod amd;
-mod apart;
-mod counters;
+mod background;
 mod cpu;
+mod device_totals;
 mod disks;
 mod ecc;
 mod filesystems;
 mod infiniband;
+mod kernel_file;
 mod lustre;
 mod memory;
 mod network;
 mod nfs;
 mod nvidia;
 mod nvml_legacy;
-pub(crate) mod pressure;
+mod perf_counters;
+mod pressure;
 mod rapl;
-mod source;
 mod sysfs;
 mod temperature;
 #[cfg(test)]
 mod tests;
-mod totals;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anthill_protocol::sample::Sample;
+use anthill_executor::containment::allocatable::GpuDevice;
+use anthill_executor::os::paths::hardware_root;
+use anthill_protocol::telemetry::sample::Sample;
 
-use self::apart::Apart;
-use crate::Gpu;
+use background::BackgroundSensor;
 
-/// Per-device series stop here, so that churn cannot grow them without bound. Totals count all.
+/// The most devices of one kind that get their own series, so that churn cannot add series without
+/// bound. Totals include all devices.
 const MAX_DEVICES: usize = 64;
-/// Rounds between readings of what changes slowly, and disturbs a CPU or a disk when it is read.
+/// Rounds between readings of values that change slowly, and whose reading disturbs a CPU or a
+/// disk.
 const SLOW_ROUNDS: u64 = 5;
-/// How long a sample waits for the sensors that are read apart.
-pub(crate) const PATIENCE: Duration = Duration::from_millis(200);
+/// How long a sample waits for the background sensors.
+pub(crate) const BACKGROUND_TIMEOUT: Duration = Duration::from_millis(200);
 
 trait Sensor: Send {
     fn read(&mut self, sample: &mut Sample);
 
-    /// As of the last reading.
+    /// The processes that had a GPU open at the last reading.
     fn gpu_users(&self) -> Vec<GpuUser> {
         Vec::new()
     }
 
-    /// Why the last reading lacked metrics of hardware that is present.
+    /// Why the last reading lacked some metrics for hardware that is present.
     fn limitation(&self) -> Option<String> {
         None
     }
@@ -60,28 +63,24 @@ pub(crate) struct GpuUser {
     pub(crate) memory_bytes: Option<u64>,
 }
 
-/// Holds the `proc` and `sys` in which hardware is found. In a container, that may be the host's.
-pub(crate) fn hardware_root() -> PathBuf {
-    std::env::var_os("ANTHILL_HARDWARE_ROOT").map_or("/".into(), PathBuf::from)
-}
-
-/// NVIDIA's, or if there are none, AMD's that can compute.
-pub fn find_gpus() -> Vec<Gpu> {
+/// Finds NVIDIA GPUs or, if there are none, AMD GPUs that can compute.
+pub fn find_gpus() -> Vec<GpuDevice> {
     Some(nvidia::find())
         .filter(|all| !all.is_empty())
         .unwrap_or_else(|| amd::find(&hardware_root()))
 }
 
+/// All of the built-in sensors.
 pub(crate) struct NodeSensors {
-    quick: Vec<Box<dyn Sensor>>,
-    apart: Vec<Apart>,
+    inline: Vec<Box<dyn Sensor>>,
+    background: Vec<BackgroundSensor>,
 }
 
 impl NodeSensors {
-    /// Both hold a `proc` and a `sys`.
+    /// `root` and `hardware` each hold a `proc` and a `sys`.
     pub(crate) fn new(root: &Path, hardware: &Path) -> Self {
         Self {
-            quick: vec![
+            inline: vec![
                 Box::new(cpu::Cpu::new(root)),
                 Box::new(memory::Memory::new(root)),
                 Box::new(pressure::Pressure::new(root)),
@@ -89,33 +88,37 @@ impl NodeSensors {
                 Box::new(network::Network::new(root)),
                 Box::new(filesystems::Filesystems::new(root)),
             ],
-            apart: vec![
-                Apart::new(rapl::Rapl::new(hardware), 1),
-                Apart::new(infiniband::Infiniband::new(hardware), 1),
-                Apart::new(nfs::Nfs::new(hardware), 1),
-                Apart::new(lustre::Lustre::new(hardware), 1),
-                Apart::new(amd::Amd::new(hardware), 1),
-                Apart::new(nvidia::Nvidia::default(), 1),
-                Apart::new(counters::Counters::of_hardware(hardware), 1),
-                Apart::new(ecc::Ecc::new(hardware), 1),
-                Apart::new(temperature::Temperatures::new(hardware), SLOW_ROUNDS),
+            background: vec![
+                BackgroundSensor::new(rapl::Rapl::new(hardware), 1),
+                BackgroundSensor::new(infiniband::Infiniband::new(hardware), 1),
+                BackgroundSensor::new(nfs::Nfs::new(hardware), 1),
+                BackgroundSensor::new(lustre::Lustre::new(hardware), 1),
+                BackgroundSensor::new(amd::Amd::new(hardware), 1),
+                BackgroundSensor::new(nvidia::Nvidia::default(), 1),
+                BackgroundSensor::new(perf_counters::PerfCounters::of_hardware(hardware), 1),
+                BackgroundSensor::new(ecc::Ecc::new(hardware), 1),
+                BackgroundSensor::new(temperature::Temperatures::new(hardware), SLOW_ROUNDS),
             ],
         }
     }
 
-    /// Reads what cannot hang, and asks the rest.
+    /// Reads the sensors that cannot hang, and starts reading the rest in the background.
     pub(crate) fn begin(&mut self, sample: &mut Sample) {
-        self.quick.iter_mut().for_each(|sensor| sensor.read(sample));
-        self.apart.iter_mut().for_each(Apart::ask);
+        for sensor in self.inline.iter_mut() {
+            sensor.read(sample);
+        }
+        self.background.iter_mut().for_each(BackgroundSensor::start_read);
     }
 
-    pub(crate) fn finish(&mut self, sample: &mut Sample, patience: Duration) -> Vec<GpuUser> {
-        let deadline = Instant::now() + patience;
-        self.apart.iter_mut().flat_map(|sensor| sensor.collect(sample, deadline)).collect()
+    /// Collects the background readings, waiting up to `timeout`. Returns the processes that have a
+    /// GPU open.
+    pub(crate) fn finish(&mut self, sample: &mut Sample, timeout: Duration) -> Vec<GpuUser> {
+        let deadline = Instant::now() + timeout;
+        self.background.iter_mut().flat_map(|sensor| sensor.collect(sample, deadline)).collect()
     }
 
     /// Why some of the hardware that is present cannot be measured.
     pub(crate) fn limitations(&self) -> Vec<String> {
-        self.apart.iter().filter_map(|sensor| sensor.limitation.clone()).collect()
+        self.background.iter().filter_map(|sensor| sensor.limitation.clone()).collect()
     }
 }

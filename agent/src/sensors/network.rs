@@ -1,54 +1,55 @@
-//! Network interfaces. Only hardware counts, so that bonds and bridges count no byte twice.
+//! Reads network interface counters. Only physical interfaces count, so that bonds and bridges do
+//! not count a byte twice.
 
 use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 use procfs::FromBufRead;
 use procfs::net::{DeviceStatus, InterfaceDeviceStatus};
 
-use super::source::Source;
-use super::totals::Totals;
+use super::device_totals::DeviceTotals;
+use super::kernel_file::KernelFile;
 use super::{MAX_DEVICES, Sensor};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Class {
+enum InterfaceClass {
     Hardware,
-    /// Counted where there is no hardware, as in a container.
+    /// Counted only where there is no physical interface, as in a container.
     Virtual,
-    /// Loopback, or built on other interfaces.
+    /// The loopback interface, or one that is built on others.
     Internal,
 }
 
 pub(super) struct Network {
-    stats: Source,
+    stats: KernelFile,
     net: PathBuf,
-    classes: HashMap<String, Class>,
-    totals: Totals,
+    classes: HashMap<String, InterfaceClass>,
+    totals: DeviceTotals,
 }
 
 impl Network {
     pub(super) fn new(root: &Path) -> Self {
         Self {
-            stats: Source::new(root.join("proc/net/dev")),
+            stats: KernelFile::new(root.join("proc/net/dev")),
             net: root.join("sys/class/net"),
             classes: HashMap::new(),
-            totals: Totals::default(),
+            totals: DeviceTotals::default(),
         }
     }
 }
 
-fn classify(net: &Path, name: &str) -> Class {
+fn classify(net: &Path, name: &str) -> InterfaceClass {
     let dir = net.join(name);
     let mut entries = fs::read_dir(&dir).into_iter().flatten().flatten();
     if name == "lo" || entries.any(|e| e.file_name().as_encoded_bytes().starts_with(b"lower_")) {
-        Class::Internal
+        InterfaceClass::Internal
     } else if dir.join("device").exists() {
-        Class::Hardware
+        InterfaceClass::Hardware
     } else {
-        Class::Virtual
+        InterfaceClass::Virtual
     }
 }
 
@@ -60,8 +61,8 @@ impl Sensor for Network {
         for name in all.keys() {
             self.classes.entry(name.clone()).or_insert_with(|| classify(&self.net, name));
         }
-        let has_hardware = self.classes.values().any(|&class| class == Class::Hardware);
-        let wanted = if has_hardware { Class::Hardware } else { Class::Virtual };
+        let has_hardware = self.classes.values().any(|&class| class == InterfaceClass::Hardware);
+        let wanted = if has_hardware { InterfaceClass::Hardware } else { InterfaceClass::Virtual };
         let mut counted: Vec<&DeviceStatus> =
             all.values().filter(|status| self.classes[&status.name] == wanted).collect();
         counted.sort_unstable_by_key(|status| &status.name);

@@ -1,28 +1,29 @@
-//! What the NFS client has moved to and from its servers. Reading this asks no server.
+//! Reads the bytes that the NFS client has exchanged with its servers. No server is contacted.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 
-use super::totals::Totals;
+use super::device_totals::DeviceTotals;
 use super::{MAX_DEVICES, Sensor, sysfs};
 
-/// The first four count what programs read and wrote, from the cache or not.
-const BEFORE_SERVER_BYTES: usize = 4;
+/// The fields to skip in a `bytes:` line. They count what programs read and wrote, including from
+/// the cache.
+const APPLICATION_BYTE_FIELDS: usize = 4;
 
 /// The label under which the mounts past [`MAX_DEVICES`] are counted together.
 const OTHER_MOUNTS: &str = "other";
 
 pub(super) struct Nfs {
     proc: PathBuf,
-    others: Totals,
+    others: DeviceTotals,
 }
 
 impl Nfs {
     pub(super) fn new(root: &Path) -> Self {
-        Self { proc: root.join("proc"), others: Totals::default() }
+        Self { proc: root.join("proc"), others: DeviceTotals::default() }
     }
 }
 
@@ -32,15 +33,15 @@ fn put_bytes(sample: &mut Sample, mount: &str, bytes: [Option<u64>; 2]) {
     }
 }
 
-/// What mounts have in common when they share one set of counters.
+/// Identifies the mounts that share one set of counters.
 ///
-/// The kernel counts per superblock. Mounts of different folders of one file system on a server
-/// usually share a superblock, and mounts of one folder with different options do not.
+/// The kernel counts per superblock. Mounts of different directories of one file system on a server
+/// usually share a superblock, and mounts of one directory with different options do not.
 #[derive(PartialEq, Eq, Hash)]
 enum CounterSet<'a> {
     /// The device number in `mountinfo`.
     Superblock(&'a str),
-    /// For a mount that `mountinfo` does not list: its server and its counters.
+    /// The server and the counters' values, for a mount that `mountinfo` does not list.
     Values(&'a str, &'a str),
 }
 
@@ -59,7 +60,7 @@ fn superblocks(mountinfo: &str) -> HashMap<(&str, &str), &str> {
 
 impl Sensor for Nfs {
     fn read(&mut self, sample: &mut Sample) {
-        // Without the client's module, the list of mounts is not worth reading.
+        // If the NFS client module is not loaded, skip reading the mounts.
         let Some(totals) = sysfs::text(self.proc.join("net/rpc/nfs")) else { return };
         let calls = totals.lines().find_map(|line| line.strip_prefix("rpc ")).unwrap_or_default();
         for (metric, count) in
@@ -86,7 +87,7 @@ impl Sensor for Nfs {
                     if !counted.insert(set) {
                         continue;
                     }
-                    let mut figures = words.skip(BEFORE_SERVER_BYTES);
+                    let mut figures = words.skip(APPLICATION_BYTE_FIELDS);
                     let bytes = [(); 2].map(|()| figures.next()?.parse().ok());
                     if counted.len() <= MAX_DEVICES {
                         put_bytes(sample, &path.replace("\\040", " "), bytes);

@@ -1,38 +1,38 @@
-//! NVIDIA's GPUs, through NVML, which is loaded if the driver has brought it.
+//! Reads NVIDIA GPUs through NVML, which is loaded at run time if the driver has installed it.
 //!
-//! A GPU's index, the number of its device file and CUDA's number for it can all differ, so it goes
-//! by its UUID.
+//! A GPU is identified by its UUID, because its index, its device file's number and CUDA's number
+//! for it can all differ.
 
 use std::sync::OnceLock;
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_executor::containment::allocatable::GpuDevice;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 use nvml_wrapper::enum_wrappers::device::{EccCounter, MemoryError, TemperatureSensor};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use super::{GpuUser, MAX_DEVICES, Sensor, nvml_legacy};
-use crate::Gpu;
 
 fn library() -> Result<&'static Nvml, NvmlError> {
     static LOADED: OnceLock<Nvml> = OnceLock::new();
     LOADED.get().map_or_else(|| Nvml::init().map(|nvml| LOADED.get_or_init(|| nvml)), Ok)
 }
 
-/// Each with its device's name and its UUID. One that has fallen off the bus is left out.
+/// Lists each GPU with its device name and UUID. One that has fallen off the bus is left out.
 fn devices(nvml: &Nvml) -> impl Iterator<Item = (Device<'_>, String, String)> {
     (0..nvml.device_count().unwrap_or(0).min(MAX_DEVICES as u32)).filter_map(|index| {
         let device = nvml.device_by_index(index).ok()?;
-        let (name, id) =
-            (format!("nvidia{}", device.minor_number().unwrap_or(index)), device.uuid().ok()?);
+        let name = format!("nvidia{}", device.minor_number().unwrap_or(index));
+        let id = device.uuid().ok()?;
         Some((device, name, id))
     })
 }
 
-pub(super) fn find() -> Vec<Gpu> {
+pub(super) fn find() -> Vec<GpuDevice> {
     let all = library().into_iter().flat_map(devices);
-    all.map(|(_, name, id)| Gpu { device: format!("/dev/{name}").into(), id }).collect()
+    all.map(|(_, name, id)| GpuDevice { device: format!("/dev/{name}").into(), id }).collect()
 }
 
 #[derive(Default)]
@@ -71,8 +71,8 @@ fn processes(device: &Device) -> Result<Vec<(u32, Option<u64>)>, NvmlError> {
 }
 
 impl Nvidia {
-    /// Returns the answer, or keeps the reason why there is none.
-    fn or_note<T>(&mut self, what: &str, answer: Result<T, NvmlError>) -> Option<T> {
+    /// Returns the result, or records the error as the sensor's limitation.
+    fn or_record_limitation<T>(&mut self, what: &str, answer: Result<T, NvmlError>) -> Option<T> {
         if let Err(error) = &answer {
             self.limitation.get_or_insert_with(|| format!("NVML cannot read {what}: {error}"));
         }
@@ -88,11 +88,12 @@ impl Sensor for Nvidia {
         if matches!(nvml, Err(NvmlError::LibloadingError(_))) {
             return;
         }
-        let Some(nvml) = self.or_note("NVIDIA's GPUs", nvml) else { return };
+        let Some(nvml) = self.or_record_limitation("NVIDIA's GPUs", nvml) else { return };
         for (device, name, id) in devices(nvml) {
-            let (used, total) = self.or_note("a GPU's memory", memory(&device)).unzip();
+            let (used, total) =
+                self.or_record_limitation("a GPU's memory", memory(&device)).unzip();
             for (metric, value) in [
-                // With MIG, this is not supported.
+                // Utilization is not supported in MIG mode.
                 (
                     metric::GPU_UTILIZATION,
                     device.utilization_rates().ok().map(|rates| rates.gpu.into()),
@@ -112,9 +113,9 @@ impl Sensor for Nvidia {
                     device.total_ecc_errors(MemoryError::Uncorrected, EccCounter::Volatile).ok(),
                 ),
             ] {
-                sample.put_if_known(metric.labelled("device", &name).with("gpu", &id), value);
+                sample.put_if_known(metric.labelled("device", &name).with_label("gpu", &id), value);
             }
-            let processes = self.or_note("a GPU's processes", processes(&device));
+            let processes = self.or_record_limitation("a GPU's processes", processes(&device));
             for (pid, memory_bytes) in processes.into_iter().flatten() {
                 self.users.push(GpuUser { pid: pid as i32, gpu: id.clone(), memory_bytes });
             }

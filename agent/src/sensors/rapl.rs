@@ -1,19 +1,21 @@
-//! The energy that CPUs and memory have drawn, by their own count. Only root may read it.
+//! Reads the energy that CPUs and memory have used from their RAPL counters, which only root may
+//! read.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 
 use super::{MAX_DEVICES, Sensor, sysfs};
 
-/// No zone draws this much, so a step that would need more is a reset and not a wrap.
-const MOST_MICROJOULES: u64 = 20_000_000_000;
+/// No zone uses this much between readings, so a larger step means that the counter was reset
+/// rather than wrapped.
+const MAX_STEP_MICROJOULES: u64 = 20_000_000_000;
 
 pub(super) struct Rapl {
     dir: PathBuf,
-    /// Each zone's last reading, and the same without its wraps.
+    /// Each zone's last raw reading, and its total corrected for wraparound.
     zones: HashMap<String, (u64, u64)>,
     total: u64,
 }
@@ -28,7 +30,8 @@ impl Sensor for Rapl {
     fn read(&mut self, sample: &mut Sample) {
         let mut has_total = false;
         let is_first_reading = self.zones.is_empty();
-        // AMD's go by the same name. `intel-rapl-mmio` counts the same energy again.
+        // AMD's zones use this prefix too. `intel-rapl-mmio` is skipped, since it counts the same
+        // energy again.
         for (entry, dir) in sysfs::entries(&self.dir, "intel-rapl:").into_iter().take(MAX_DEVICES) {
             let (Some(name), Some(now)) =
                 (sysfs::text(dir.join("name")), sysfs::count(dir.join("energy_uj")))
@@ -41,15 +44,17 @@ impl Sensor for Rapl {
                 || (sysfs::count(dir.join("max_energy_range_uj"))? + now).checked_sub(*last);
             let step = now
                 .checked_sub(*last)
-                .or_else(|| wrapped().filter(|step| *step < MOST_MICROJOULES))
+                .or_else(|| wrapped().filter(|step| *step < MAX_STEP_MICROJOULES))
                 .unwrap_or(0);
             (*last, *total) = (now, *total + step);
-            // The cores are part of their package, and `psys` has the packages in it.
+            // Sum only packages and DRAM: cores are part of their package, and `psys` includes the
+            // packages.
             if name.starts_with("package") || name == "dram" {
                 self.total += if is_first_reading { now } else { step };
                 has_total = true;
             }
-            sample.put(metric::RAPL_POWER.labelled("domain", name).with("zone", zone), *total);
+            sample
+                .put(metric::RAPL_POWER.labelled("domain", name).with_label("zone", zone), *total);
         }
         sample.put_if_known(metric::POWER.of_node(), has_total.then_some(self.total));
     }

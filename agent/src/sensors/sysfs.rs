@@ -1,4 +1,4 @@
-//! Small files of `/sys`, each with one value.
+//! Reads the small, single-value files of `/sys`.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::MAX_DEVICES;
 
-/// The files that have been complained of.
+/// The files whose errors have already been logged.
 static REPORTED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
 fn report(path: &Path, error: impl std::fmt::Display) {
@@ -18,7 +18,8 @@ fn report(path: &Path, error: impl std::fmt::Display) {
     }
 }
 
-/// A file that is not there is no fault, since drivers differ in what they offer.
+/// Reads a file as trimmed text. A missing file is not logged, since drivers differ in what they
+/// offer.
 pub(super) fn text(path: impl AsRef<Path>) -> Option<String> {
     let path = path.as_ref();
     let read = std::fs::read(path).inspect_err(|error| {
@@ -39,7 +40,7 @@ pub(super) fn count(path: impl AsRef<Path>) -> Option<u64> {
     number(path).map(|number| number as u64)
 }
 
-/// The names and paths of the entries that begin with `prefix`, in the order of their numbers.
+/// The names and paths of the entries that begin with `prefix`, in numeric order.
 pub(super) fn entries(dir: impl AsRef<Path>, prefix: &str) -> Vec<(String, PathBuf)> {
     let all = std::fs::read_dir(dir).into_iter().flatten().flatten();
     let named = all.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())));

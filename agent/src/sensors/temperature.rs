@@ -1,13 +1,14 @@
-//! Temperatures, from the hardware monitors and the thermal zones.
+//! Reads temperatures from hwmon devices and thermal zones.
 
 use std::path::{Path, PathBuf};
 
-use anthill_protocol::metric;
-use anthill_protocol::sample::Sample;
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::telemetry::sample::Sample;
 
 use super::{Sensor, sysfs};
 
-/// In thousandths of a degree. An input with nothing attached reads -128, 127 or -273.
+/// The plausible range, in thousandths of a degree. An input with nothing attached reads -128, 127
+/// or -273.
 const PLAUSIBLE: std::ops::Range<i64> = -100_000..127_000;
 const MAX_SENSORS: usize = 512;
 
@@ -15,7 +16,7 @@ fn put(sample: &mut Sample, chip: &str, sensor: &str, file: &Path) {
     let value = sysfs::number(file)
         .filter(|value| PLAUSIBLE.contains(value) && sample.values.len() < MAX_SENSORS);
     sample.put_if_known(
-        metric::TEMPERATURE.labelled("chip", chip).with("sensor", sensor),
+        metric::TEMPERATURE.labelled("chip", chip).with_label("sensor", sensor),
         value.map(|value| value as u64),
     );
 }
@@ -33,11 +34,11 @@ impl Sensor for Temperatures {
         let mut chips = Vec::new();
         for (entry, dir) in sysfs::entries(self.0.join("hwmon"), "hwmon") {
             let name = sysfs::text(dir.join("name")).unwrap_or(entry);
-            // A GPU has a metric of its own, and other limits.
+            // GPUs have their own temperature metric, and different limits.
             if name == "amdgpu" {
                 continue;
             }
-            // The monitors' own numbers change from boot to boot.
+            // Name the chip after its device, since hwmon numbers change from boot to boot.
             let device = dir.join("device").canonicalize().ok();
             let chip = match device.as_ref().and_then(|device| device.file_name()?.to_str()) {
                 Some(device) if device.starts_with(&name) => device.to_owned(),
@@ -52,10 +53,12 @@ impl Sensor for Temperatures {
             }
         }
         for (entry, dir) in sysfs::entries(self.0.join("thermal"), "thermal_zone") {
-            // Most zones are monitors too.
+            // Most thermal zones are also hwmon devices, which have been read already.
             let kind = sysfs::text(dir.join("type"))
                 .filter(|kind| !chips.contains(&kind.replace('-', "_")));
-            kind.into_iter().for_each(|kind| put(sample, &kind, &entry, &dir.join("temp")));
+            if let Some(kind) = kind {
+                put(sample, &kind, &entry, &dir.join("temp"));
+            }
         }
     }
 }

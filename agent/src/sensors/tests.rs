@@ -3,20 +3,20 @@ use std::fs;
 
 use super::*;
 
-/// A made-up `/proc` and `/sys`.
-struct Tree {
+/// A fake `/proc` and `/sys`, with sensors that read them.
+struct FakeRoot {
     root: tempfile::TempDir,
     sensors: NodeSensors,
-    patience: Duration,
+    timeout: Duration,
 }
 
-impl Tree {
+impl FakeRoot {
     fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         Self {
             sensors: NodeSensors::new(root.path(), root.path()),
             root,
-            patience: Duration::from_secs(60),
+            timeout: Duration::from_secs(60),
         }
     }
 
@@ -26,12 +26,12 @@ impl Tree {
         fs::write(path, text).unwrap();
     }
 
-    /// Values by `metric` or `metric:label`.
+    /// Takes a sample, and returns its values keyed by `metric` or `metric:label`.
     fn read(&mut self) -> BTreeMap<String, i64> {
         let mut sample = Sample::default();
         self.sensors.begin(&mut sample);
-        self.sensors.finish(&mut sample, self.patience);
-        // The machine itself may have a GPU.
+        self.sensors.finish(&mut sample, self.timeout);
+        // Ignore any real GPU on the test machine.
         sample
             .values
             .retain(|(key, _)| key.label("device").is_none_or(|name| !name.starts_with("nvidia")));
@@ -45,7 +45,7 @@ impl Tree {
 
 #[test]
 fn a_missing_or_garbled_source_loses_only_its_own_metrics() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     tree.write("proc/meminfo", "nonsense\n");
     tree.write("proc/pressure/io", "some");
     tree.write("proc/pressure/cpu", "some avg10=0.00 avg60=0.00 avg300=0.00 total=1234\n");
@@ -54,7 +54,7 @@ fn a_missing_or_garbled_source_loses_only_its_own_metrics() {
 
 #[test]
 fn cores_keep_their_numbers_while_one_is_offline() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     tree.write(
         "proc/stat",
         "cpu  30 0 10 900 5 0 0 0 0 0\ncpu0 10 0 5 400 0 0 0 0 0 0\ncpu2 20 0 5 500 5 0 0 0 0 0\n\
@@ -68,7 +68,7 @@ fn cores_keep_their_numbers_while_one_is_offline() {
 
 #[test]
 fn disk_totals_count_each_byte_once_and_ignore_a_new_disks_past() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     for path in ["sda/size", "sdb/size", "dm-0/slaves/sda1", "bcache0/slaves/sda2"] {
         tree.write(&format!("sys/block/{path}"), "");
     }
@@ -83,7 +83,7 @@ fn disk_totals_count_each_byte_once_and_ignore_a_new_disks_past() {
 
 #[test]
 fn network_totals_leave_out_bonds_containers_and_loopback() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     for path in ["eth0/device", "bond0/lower_eth0", "veth1/mtu", "lo/mtu"] {
         tree.write(&format!("sys/class/net/{path}"), "");
     }
@@ -102,7 +102,7 @@ fn network_totals_leave_out_bonds_containers_and_loopback() {
 
 #[test]
 fn infiniband_counts_words_and_a_port_without_counters_has_none() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     tree.write("sys/class/infiniband/mlx5_0/ports/1/counters/port_rcv_data", "10\n");
     tree.write("sys/class/infiniband/i40iw0/ports/1/counters/port_rcv_data", "N/A (no PMA)\n");
     assert_eq!(tree.read(), [("infiniband_received_bytes_per_second:mlx5_0:1".into(), 40)].into());
@@ -110,7 +110,7 @@ fn infiniband_counts_words_and_a_port_without_counters_has_none() {
 
 #[test]
 fn energy_counts_packages_and_memory_once_through_a_wrap_and_a_reset() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     let zones = [
         ("intel-rapl:0", "package-0"),
         ("intel-rapl:0:0", "core"),
@@ -136,7 +136,7 @@ fn energy_counts_packages_and_memory_once_through_a_wrap_and_a_reset() {
 
 #[test]
 fn lustre_and_amds_gpus_are_read() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     let stats = "snapshot_time 1.5 secs.nsecs\nread_bytes 2 samples [bytes] 4096 8192 12288 83886080\n\
                  read 2 samples [usecs] 1 2 3 5\nopen 7 samples [usecs] 1 2 9 20\ngetattr 3 samples [regs]\n";
     tree.write("sys/kernel/debug/lustre/llite/my-scratch-ffff8800/stats", stats);
@@ -162,22 +162,22 @@ fn lustre_and_amds_gpus_are_read() {
 
 #[test]
 fn a_driver_that_hangs_loses_only_its_own_metrics() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     tree.write("sys/devices/system/edac/mc/mc0/ce_count", "3");
     tree.write("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
     assert_eq!(tree.read().len(), 2);
-    // Opening a pipe that nobody writes to never returns.
+    // Opening a FIFO that has no writer blocks forever.
     let state = tree.root.path().join("sys/class/infiniband/mlx5_0/ports/1/state");
     fs::remove_file(&state).unwrap();
     nix::unistd::mkfifo(&state, nix::sys::stat::Mode::S_IRWXU).unwrap();
-    tree.patience = Duration::from_secs(1);
+    tree.timeout = Duration::from_secs(1);
     let last = (0..4).map(|_| tree.read()).last().unwrap();
     assert_eq!(last, [("ecc_corrected_errors_per_second:0".into(), 3)].into());
 }
 
 #[test]
 fn idle_time_that_steps_back_changes_nothing_and_churn_is_bounded() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     let mut after = |idle: u64| {
         tree.write(
             "proc/stat",
@@ -197,13 +197,14 @@ fn idle_time_that_steps_back_changes_nothing_and_churn_is_bounded() {
 }
 
 #[test]
-fn fuzzed_counters_of_file_servers_cost_only_themselves() {
-    let (root, mut sample) = (Tree::new(), Sample::default());
-    let (mut nfs, mut lustre) =
-        (nfs::Nfs::new(root.root.path()), lustre::Lustre::new(root.root.path()));
+fn fuzzed_nfs_and_lustre_counters_do_not_panic() {
+    let root = FakeRoot::new();
+    let mut sample = Sample::default();
+    let mut nfs = nfs::Nfs::new(root.root.path());
+    let mut lustre = lustre::Lustre::new(root.root.path());
     let seed = "rpc 9 1 9\ndevice a:/b mounted on /c with fstype nfs\nbytes: 1 2 3 4 5 6 7 8\n\
                 read_bytes 12 samples [bytes] 1 9 50\nopen 3 samples [regs]\n";
-    crate::mutation::fuzz_text(&[seed], |text| {
+    anthill_fuzz::fuzz_text(&[seed], |text| {
         for path in
             ["proc/net/rpc/nfs", "proc/self/mountstats", "proc/fs/lustre/llite/work-1/stats"]
         {
@@ -219,7 +220,7 @@ fn fuzzed_counters_of_file_servers_cost_only_themselves() {
 #[test]
 fn a_multipath_nvme_disk_counts_once_whether_or_not_the_kernel_counts_it() {
     for counts_disk in [false, true] {
-        let mut tree = Tree::new();
+        let mut tree = FakeRoot::new();
         for (name, hidden) in [("nvme0n1", "0"), ("nvme0c0n1", "1"), ("nvme0c12n1", "1")] {
             tree.write(&format!("sys/block/{name}/hidden"), hidden);
         }
@@ -246,9 +247,10 @@ fn a_multipath_nvme_disk_counts_once_whether_or_not_the_kernel_counts_it() {
     }
 }
 
-/// The bytes read by mount point, given each mount's export, mount point, device and bytes.
+/// Returns the bytes read per mount point, given each mount's export, mount point, device and
+/// bytes.
 fn nfs_reads(mounts: &[(&str, &str, Option<u32>, u64)]) -> Vec<(String, i64)> {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     let mut stats = String::new();
     let mut info = String::new();
     for (export, path, device, bytes) in mounts {
@@ -293,7 +295,7 @@ fn without_mountinfo_equal_counters_of_one_nfs_server_count_once() {
 
 #[test]
 fn an_rdma_port_falls_back_on_its_drivers_counters() {
-    let mut tree = Tree::new();
+    let mut tree = FakeRoot::new();
     for (device, file, value) in [
         ("efa_0", "hw_counters/rx_bytes", "11"),
         ("efa_0", "hw_counters/tx_bytes", "12"),
@@ -318,7 +320,7 @@ fn an_rdma_port_falls_back_on_its_drivers_counters() {
 
 #[test]
 fn unreadable_lustre_statistics_are_explained() {
-    let tree = Tree::new();
+    let tree = FakeRoot::new();
     let mut lustre = lustre::Lustre::new(tree.root.path());
     let mut limitation = || {
         lustre.read(&mut Sample::default());
@@ -327,7 +329,7 @@ fn unreadable_lustre_statistics_are_explained() {
     assert_eq!(limitation(), "");
     tree.write("sys/fs/lustre/llite/work-ffff8800/uuid", "");
     tree.write("sys/kernel/security/lockdown", "[none] integrity confidentiality");
-    assert!(limitation().contains("need root"));
+    assert!(limitation().contains("needs root"));
     tree.write("sys/kernel/security/lockdown", "none [integrity] confidentiality");
     assert!(limitation().contains("lockdown"));
     tree.write("sys/kernel/debug/lustre/llite/work-ffff8800/stats", "open 1 samples [regs]");
@@ -335,9 +337,9 @@ fn unreadable_lustre_statistics_are_explained() {
 }
 
 #[test]
-fn disks_past_the_most_that_get_series_are_still_in_the_sum() {
+fn disks_beyond_the_series_limit_are_still_in_the_total() {
     for count in [MAX_DEVICES, MAX_DEVICES + 1] {
-        let mut tree = Tree::new();
+        let mut tree = FakeRoot::new();
         let mut stats = String::new();
         for disk in 0..count {
             tree.write(&format!("sys/block/vd{disk}/size"), "");
@@ -351,7 +353,7 @@ fn disks_past_the_most_that_get_series_are_still_in_the_sum() {
 }
 
 #[test]
-fn nfs_mounts_past_the_most_that_get_series_are_counted_together() {
+fn nfs_mounts_beyond_the_series_limit_are_counted_together() {
     for count in [MAX_DEVICES, MAX_DEVICES + 2] {
         let paths = Vec::from_iter((0..count).map(|number| format!("/m{number}")));
         let mounts = (0..).zip(&paths).map(|(device, path)| ("files:/", &**path, Some(device), 10));
@@ -364,7 +366,7 @@ fn nfs_mounts_past_the_most_that_get_series_are_counted_together() {
 #[test]
 fn every_mount_of_a_lustre_file_system_is_in_its_total() {
     for count in [MAX_DEVICES, MAX_DEVICES + 1] {
-        let mut tree = Tree::new();
+        let mut tree = FakeRoot::new();
         for mount in 0..count {
             let path = format!("proc/fs/lustre/llite/scratch-{mount:x}/stats");
             tree.write(&path, "read_bytes 1 samples [bytes] 10 10 10\n");
@@ -376,7 +378,7 @@ fn every_mount_of_a_lustre_file_system_is_in_its_total() {
 #[test]
 fn ports_and_temperatures_get_series_up_to_their_limits() {
     for excess in [0, 1] {
-        let mut tree = Tree::new();
+        let mut tree = FakeRoot::new();
         for port in 0..MAX_DEVICES + excess {
             tree.write(&format!("sys/class/infiniband/mlx5_0/ports/{port}/state"), "4: ACTIVE");
         }
@@ -393,7 +395,7 @@ fn ports_and_temperatures_get_series_up_to_their_limits() {
 #[test]
 fn file_systems_get_series_up_to_the_limit() {
     for count in [MAX_DEVICES, MAX_DEVICES + 1] {
-        let mut tree = Tree::new();
+        let mut tree = FakeRoot::new();
         let mut table = String::new();
         for number in 0..count {
             tree.write(&format!("m{number}/file"), "");
@@ -408,7 +410,7 @@ fn file_systems_get_series_up_to_the_limit() {
 #[test]
 fn rdma_ports_past_the_most_that_get_series_are_counted_together() {
     for count in [MAX_DEVICES, MAX_DEVICES + 2] {
-        let mut tree = Tree::new();
+        let mut tree = FakeRoot::new();
         for words in [10, 25] {
             for device in 0..count {
                 let path = format!("sys/class/infiniband/mlx5_{device}/ports/1/counters");
@@ -423,12 +425,12 @@ fn rdma_ports_past_the_most_that_get_series_are_counted_together() {
 
 #[test]
 fn interfaces_amd_gpus_rapl_zones_and_lustre_file_systems_get_series_up_to_64() {
-    use anthill_protocol::metric::{
+    use anthill_protocol::telemetry::metric::{
         GPU_MEMORY_TOTAL, INTERFACE_SENT, LUSTRE_READ, NETWORK_SENT, RAPL_POWER,
     };
 
     for count in [64, 65] {
-        let mut tree = Tree::new();
+        let mut tree = FakeRoot::new();
         let mut interfaces = String::from("title\ntitle\n");
         for n in 0..count {
             interfaces += &format!("eth{n}: 0 0 0 0 0 0 0 0 1 0 0 0 0 0 0 0\n");

@@ -1,4 +1,4 @@
-//! The samples that wait in memory for one receiver, and how far each node has been sent.
+//! The samples queued in memory for one receiver, and how far each node's samples have been sent.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -8,13 +8,14 @@ use anthill_protocol::{Name, RandomId};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::latest::Keys;
+use crate::storage::latest::Keys;
 
-/// Of 16 bytes each.
+/// The most values in a queue. Each takes 16 bytes.
 pub(super) const MAX_QUEUED_VALUES: usize = 8_000_000;
-/// An agent that connects sends its backlog beside its live samples, and its former collector may
-/// still be sending. So a node is sent only once its samples have come in order for this long.
-pub(super) const SETTLE_FOR: Duration = Duration::from_secs(3);
+/// A node's samples are sent only once they have arrived in order for this long. An agent that has
+/// just connected sends its backlog alongside its live samples, and its previous collector may
+/// still be sending.
+pub(super) const SETTLE_TIME: Duration = Duration::from_secs(3);
 /// A live sample this far before its node's cursor shows that the node's clock was set back.
 pub(super) const CLOCK_STEP_SECONDS: i64 = 60;
 
@@ -24,31 +25,31 @@ pub(crate) struct Sample {
     pub(crate) values: Vec<Option<i64>>,
 }
 
-/// How a sample has reached the collector.
+/// How a sample reached the collector.
 #[derive(Clone, Copy)]
 pub(crate) struct Arrival {
     pub(crate) second: i64,
-    /// False for a part of an agent's backlog.
+    /// False if the sample is part of an agent's backlog.
     pub(crate) is_live: bool,
-    /// Whether it can be read from history later.
+    /// Whether the sample can be read from history later.
     pub(crate) is_stored: bool,
 }
 
-/// How far a node has been sent. Of two collectors' cursors, the greater counts.
+/// How far a node's samples have been sent. Of two collectors' cursors, the greater wins.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Cursor {
-    /// How often the node's clock has been set back.
+    /// How many times the node's clock has been set back.
     clock_steps: u32,
     pub(super) second: i64,
-    /// Whether stale markers have followed the sample of that second.
+    /// Whether stale markers have been sent after the sample at `second`.
     pub(super) is_stale: bool,
 }
 
-/// Names a queue, and counts the changes that it has made to its cursors.
+/// A queue's id, and the number of changes that it has made to its cursors.
 pub(crate) type CursorVersion = (RandomId, u64);
 pub(crate) type CursorChanges = (CursorVersion, Vec<(Name, Cursor)>);
 
-/// One step of a node's series. Those that only `previous` has get a stale marker.
+/// One step of a node's series. Series that are only in `previous` get a stale marker.
 #[derive(Clone)]
 pub(super) struct Update {
     pub(super) node: Name,
@@ -56,16 +57,16 @@ pub(super) struct Update {
     /// `None` for a node that has gone silent.
     pub(super) sample: Option<Arc<Sample>>,
     pub(super) timestamp_ms: i64,
-    /// The node's cursor once this has been sent.
+    /// The node's cursor after this update is sent.
     pub(super) cursor: Cursor,
 }
 
-/// Where a node's sending stands.
-pub(super) struct Progress {
+/// A node's cursor, with the samples around it that are in memory.
+pub(super) struct NodeProgress {
     pub(super) cursor: Cursor,
     /// The sample at the cursor, if it is in memory and its series are not stale.
     pub(super) previous: Option<Arc<Sample>>,
-    /// The oldest queued samples, as far as they follow each other without a hole.
+    /// The oldest queued samples, up to the first gap.
     pub(super) queued: Vec<Arc<Sample>>,
 }
 
@@ -92,7 +93,7 @@ impl NodeQueue {
 pub(super) struct Queue {
     pub(super) interval_seconds: i64,
     nodes: HashMap<Name, NodeQueue>,
-    /// Each with the count of our changes when we last changed it.
+    /// Each node's cursor, with the change count at which this queue last changed it.
     cursors: BTreeMap<Name, (Cursor, u64)>,
     version: CursorVersion,
     values: usize,
@@ -133,7 +134,7 @@ impl Queue {
         }
         let is_sent = self.cursor(node).is_some_and(|cursor| second <= cursor.second);
         let queue = self.nodes.entry(node.clone()).or_insert_with(|| NodeQueue::new(now));
-        if second <= queue.newest_second || now > queue.received_at + SETTLE_FOR {
+        if second <= queue.newest_second || now > queue.received_at + SETTLE_TIME {
             queue.in_order_since = now;
         }
         queue.received_at = now;
@@ -178,14 +179,15 @@ impl Queue {
         self.version
     }
 
-    /// The cursors that we have changed since that version, or all of them if it is not ours.
+    /// The cursors that this queue has changed since `since`, or all of them if that version
+    /// belongs to another queue.
     pub(super) fn cursors_since(&self, since: Option<CursorVersion>) -> CursorChanges {
         let since = since.filter(|(queue, _)| *queue == self.version.0).map(|(_, count)| count);
         let changed = self.cursors.iter().filter(|(_, (_, count))| Some(*count) > since);
         (self.version, changed.map(|(node, (cursor, _))| (node.clone(), *cursor)).collect())
     }
 
-    /// Takes in cursors from a peer or from the file.
+    /// Merges cursors from a peer or from the file.
     pub(super) fn merge_cursors(&mut self, cursors: Vec<(Name, Cursor)>) {
         for (node, theirs) in cursors {
             let (ours, _) = self.cursors.entry(node).or_insert((theirs, 0));
@@ -193,7 +195,8 @@ impl Queue {
         }
     }
 
-    /// Gives each new node a cursor before its oldest sample, and forgets those that have left.
+    /// Gives each new node a cursor just before its oldest sample, forgets nodes that have left the
+    /// cluster, and returns the rest.
     pub(super) fn update_nodes(&mut self, is_enrolled: impl Fn(&Name) -> bool) -> Vec<Name> {
         let new = self.nodes.iter().filter(|(node, _)| !self.cursors.contains_key(*node));
         let new =
@@ -212,23 +215,23 @@ impl Queue {
         self.cursors.keys().cloned().collect()
     }
 
-    /// The first second after this one whose sample the receiver wants.
+    /// The first second after `second` whose sample the receiver wants.
     pub(super) fn next_due(&self, second: i64) -> i64 {
         (second.div_euclid(self.interval_seconds) + 1) * self.interval_seconds
     }
 
-    /// `None` while the node must wait; see [`SETTLE_FOR`].
+    /// Returns what can be sent for a node, or `None` while it must wait; see [`SETTLE_TIME`].
     pub(super) fn progress(
         &mut self,
         node: &Name,
         now: Instant,
         max_values: usize,
-    ) -> Option<Progress> {
+    ) -> Option<NodeProgress> {
         let cursor = self.cursor(node)?;
         self.drop_through(node, cursor.second);
-        let mut progress = Progress { cursor, previous: None, queued: Vec::new() };
+        let mut progress = NodeProgress { cursor, previous: None, queued: Vec::new() };
         let Some(queue) = self.nodes.get(node) else { return Some(progress) };
-        if now < queue.in_order_since + SETTLE_FOR {
+        if now < queue.in_order_since + SETTLE_TIME {
             return None;
         }
         let last_sent = queue.last_sent.clone();
@@ -248,21 +251,21 @@ impl Queue {
         Some(progress)
     }
 
-    /// Moves past updates that the receiver has taken, or has refused for good.
-    pub(super) fn finish(&mut self, updates: &[Update], were_taken: bool, now: Instant) {
+    /// Advances past updates that the receiver has accepted, or has rejected permanently.
+    pub(super) fn finish(&mut self, updates: &[Update], were_accepted: bool, now: Instant) {
         for Update { node, sample, cursor, .. } in updates {
             self.advance(node, *cursor);
             self.drop_through(node, cursor.second);
             let queue = self.nodes.entry(node.clone()).or_insert_with(|| NodeQueue::new(now));
             queue.last_sent = sample.clone();
-            let count = if were_taken { &mut self.sent } else { &mut self.lost };
+            let count = if were_accepted { &mut self.sent } else { &mut self.lost };
             *count += u64::from(sample.is_some());
         }
     }
 }
 
-impl Progress {
-    /// The updates that send `samples`, which follow the cursor in order.
+impl NodeProgress {
+    /// The updates for `samples`, which must follow the cursor in order.
     pub(super) fn updates(mut self, node: &Name, samples: Vec<Arc<Sample>>) -> Vec<Update> {
         let update = |sample: Arc<Sample>| Update {
             node: node.clone(),
@@ -274,8 +277,8 @@ impl Progress {
         samples.into_iter().map(update).collect()
     }
 
-    /// Ends all of a silent node's series. The markers come just before the sample that is due
-    /// next, so the node's backlog can still follow them in order.
+    /// Ends all of a silent node's series. The markers are timestamped just before the next sample
+    /// that is due, so the node's backlog can still follow them in order.
     pub(super) fn stale_markers(self, node: &Name, next_due: i64) -> Update {
         Update {
             node: node.clone(),

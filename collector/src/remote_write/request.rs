@@ -1,19 +1,19 @@
-//! A remote write request: its headers, its body, and what its answer means.
+//! A remote write request: its headers, its body, and the meaning of the response.
 
 use std::collections::HashSet;
 
+use anthill_formats::prometheus::write;
 use anthill_plugins::RemoteWrite;
-use anthill_plugins::http::{self, Undelivered};
+use anthill_plugins::delivery::http::{self, DeliveryError};
 use anthill_protocol::Name;
-use anthill_protocol::metric::SeriesKey;
+use anthill_protocol::telemetry::metric::SeriesKey;
 use prost::Message;
 
 use super::queue::{Sample, Update};
-use crate::exposition;
 
 /// The NaN that the protocol reserves for the end of a series.
 pub(super) const STALE_MARKER_BITS: u64 = 0x7ff0_0000_0000_0002;
-/// The client adds `User-Agent`.
+/// The required headers, apart from `User-Agent`, which the HTTP client adds.
 const HEADERS: [(&str, &str); 3] = [
     ("Content-Type", "application/x-protobuf"),
     ("Content-Encoding", "snappy"),
@@ -57,10 +57,10 @@ fn known_values(sample: &Sample) -> impl Iterator<Item = (&SeriesKey, f64)> {
 }
 
 fn time_series(node: &Name, key: &SeriesKey, point: Point) -> Option<TimeSeries> {
-    let mut labels = exposition::labels(node, key);
-    // The protocol forbids empty values, and to Prometheus they mean no label.
+    let mut labels = write::labels(node, key);
+    // The protocol forbids empty values, which Prometheus treats as an absent label.
     labels.retain(|_, value| !value.is_empty());
-    labels.insert("__name__".into(), exposition::name(key)?);
+    labels.insert("__name__".into(), write::name(key)?);
     let labels = labels.into_iter().map(|(name, value)| Label { name, value }).collect();
     Some(TimeSeries { labels, samples: vec![point] })
 }
@@ -86,15 +86,16 @@ fn is_reserved(header: &str) -> bool {
     reserved.any(|name| name.eq_ignore_ascii_case(header))
 }
 
-/// Blocks until the receiver answers. The protocol allows a retry only after 429 and 5xx.
-pub(super) fn post(config: &RemoteWrite, updates: &[Update]) -> Result<(), Undelivered> {
+/// Sends updates, blocking until the receiver answers. The protocol allows a retry only after
+/// status 429 or 5xx.
+pub(super) fn post(config: &RemoteWrite, updates: &[Update]) -> Result<(), DeliveryError> {
     let own = config.headers.iter().map(|(name, value)| (&**name, &**value));
     let headers = HEADERS.into_iter().chain(own.filter(|(name, _)| !is_reserved(name)));
-    let (status, body) = http::post_for_answer(&config.url, headers, &encode(updates))?;
+    let (status, body) = http::post_for_response(&config.url, headers, &encode(updates))?;
     let why = format!("it answered {status}: {:?}", body.trim());
     match status {
         200..300 => Ok(()),
-        429 | 500.. => Err(Undelivered::ForNow(why)),
-        _ => Err(Undelivered::ForGood(why)),
+        429 | 500.. => Err(DeliveryError::Transient(why)),
+        _ => Err(DeliveryError::Permanent(why)),
     }
 }

@@ -1,4 +1,5 @@
-//! Sends one receiver the nodes that fall to this collector, from the queue or from history.
+//! Sends one receiver the samples of the nodes that this collector is responsible for, from the
+//! queue or from history.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -8,28 +9,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_plugins::RemoteWrite;
-use anthill_plugins::http::Undelivered;
-use anthill_protocol::blocking::off_thread;
-use anthill_protocol::{Name, disk, settings};
+use anthill_plugins::delivery::http::DeliveryError;
+use anthill_protocol::Name;
+use anthill_protocol::config::settings;
+use anthill_protocol::encoding::disk;
+use anthill_transport::blocking::run_blocking;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::queue::{Cursor, CursorChanges, CursorVersion, Queue, Sample, Update};
 use super::request;
-use crate::calls::Call;
-use crate::gather::Wanted;
-use crate::segment::{Block, Grain};
-use crate::{History, HistoryError, block};
+use crate::encoding::block;
+use crate::query::scatter_gather::SeriesFilter;
+use crate::replication::peer_rpc::PeerCall;
+use crate::storage::segment::{Block, Resolution};
+use crate::{History, HistoryError};
 
-const ROUND_EVERY: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-const PEER_DEADLINE: Duration = Duration::from_secs(2);
-const WARN_EVERY: Duration = Duration::from_secs(10);
+const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+const PEER_TIMEOUT: Duration = Duration::from_secs(2);
+const WARN_INTERVAL: Duration = Duration::from_secs(10);
 /// A node that no collector has heard from for this long gets stale markers.
-pub(super) const SILENT_AFTER: Duration = Duration::from_secs(15);
+pub(super) const SILENCE_TIMEOUT: Duration = Duration::from_secs(15);
 pub(super) const VALUES_PER_REQUEST: usize = 20_000;
-/// History is searched in windows that grow from the first length to the second while they are empty.
+/// The shortest and longest windows in which history is searched. The window grows while it finds
+/// nothing.
 const WINDOW_SECONDS: [i64; 2] = [300, 24 * 3600];
 
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +42,7 @@ pub(super) enum RoundError {
     #[error(transparent)]
     History(#[from] HistoryError),
     #[error(transparent)]
-    Receiver(#[from] Undelivered),
+    Receiver(#[from] DeliveryError),
 }
 
 pub(super) fn cursor_file(data: &Path, receiver: &str) -> PathBuf {
@@ -49,7 +54,8 @@ pub(super) struct Sender {
     name: String,
     config: RemoteWrite,
     queue: Arc<Mutex<Queue>>,
-    /// The peers in reach that have this receiver too, and how much we know of their cursors.
+    /// The reachable peers that also have this receiver, each with the version of its cursors that
+    /// has been merged.
     peers: BTreeMap<Name, CursorVersion>,
     started: Instant,
     saved: Option<(CursorVersion, Instant)>,
@@ -78,7 +84,7 @@ impl Sender {
 
     pub(super) async fn load_cursors(&self) {
         let path = cursor_file(&self.history.store.dir, &self.name);
-        match off_thread(move || disk::load(&path)).await {
+        match run_blocking(move || disk::load(&path)).await {
             Ok(cursors) => self.queue.lock().merge_cursors(cursors.unwrap_or_default()),
             Err(error) => {
                 tracing::warn!(%error, "remote write may skip the samples that were waiting")
@@ -96,7 +102,7 @@ impl Sender {
             disk::create_dir(path.parent().unwrap_or(&path), 0o700)?;
             disk::save(&path, &cursors)
         };
-        match off_thread(save).await {
+        match run_blocking(save).await {
             Ok(()) => self.saved = Some((version, Instant::now())),
             Err(error) => self.warn(&error, Instant::now()),
         }
@@ -105,9 +111,9 @@ impl Sender {
     async fn fetch_peers_cursors(&mut self) {
         let known = std::mem::take(&mut self.peers);
         for peer in self.history.mesh.reachable() {
-            let call = Call::RemoteWriteCursors(self.name.clone(), known.get(&peer).copied());
-            let answer = self.history.ask::<Option<CursorChanges>>(&peer, &call);
-            if let Ok(Ok(Some((version, cursors)))) = timeout(PEER_DEADLINE, answer).await {
+            let call = PeerCall::RemoteWriteCursors(self.name.clone(), known.get(&peer).copied());
+            let answer = self.history.call_peer::<Option<CursorChanges>>(&peer, &call);
+            if let Ok(Ok(Some((version, cursors)))) = timeout(PEER_TIMEOUT, answer).await {
                 self.queue.lock().merge_cursors(cursors);
                 self.peers.insert(peer, version);
             }
@@ -115,37 +121,37 @@ impl Sender {
     }
 
     fn warn(&mut self, error: &dyn std::error::Error, now: Instant) {
-        if self.warned_at.is_none_or(|at| now >= at + WARN_EVERY) {
+        if self.warned_at.is_none_or(|at| now >= at + WARN_INTERVAL) {
             tracing::warn!(receiver = self.name, %error, "remote write has failed");
             self.warned_at = Some(now);
         }
     }
 
     pub(super) async fn run(mut self) -> Infallible {
-        let mut pause = ROUND_EVERY;
+        let mut backoff = ROUND_INTERVAL;
         let mut retry_at = Instant::now();
         loop {
             let nodes = self.prepare_round().await;
             if Instant::now() >= retry_at {
                 match self.round(nodes, Instant::now()).await {
                     Ok(has_more) => {
-                        pause = ROUND_EVERY;
+                        backoff = ROUND_INTERVAL;
                         if has_more {
                             continue;
                         }
                     }
                     Err(error) => {
                         self.warn(&error, Instant::now());
-                        pause = LONGEST_PAUSE.min(2 * pause);
-                        retry_at = Instant::now() + pause;
+                        backoff = MAX_BACKOFF.min(2 * backoff);
+                        retry_at = Instant::now() + backoff;
                     }
                 }
             }
-            sleep(ROUND_EVERY).await;
+            sleep(ROUND_INTERVAL).await;
         }
     }
 
-    /// Brings the cursors up to date, and returns the nodes that have one.
+    /// Updates the cursors, and returns the nodes that have one.
     pub(super) async fn prepare_round(&mut self) -> Vec<Name> {
         self.fetch_peers_cursors().await;
         let settings = self.history.mesh.settings();
@@ -160,36 +166,42 @@ impl Sender {
         nodes: Vec<Name>,
         now: Instant,
     ) -> Result<bool, RoundError> {
-        let (mut reporting, mut silent) = (Vec::new(), Vec::new());
+        let mut reporting = Vec::new();
+        let mut silent = Vec::new();
         for node in nodes {
-            let sighting = self.history.live().sighting(&node);
-            let age = sighting.as_ref().map_or(now - self.started, |seen| seen.age());
-            let is_silent = age >= SILENT_AFTER;
-            if self.falls_to_us(&node, sighting.map(|seen| seen.via), is_silent) {
+            let heartbeat = self.history.live().heartbeat(&node);
+            let age = heartbeat.as_ref().map_or(now - self.started, |seen| seen.age());
+            let is_silent = age >= SILENCE_TIMEOUT;
+            if self.is_responsible_for(&node, heartbeat.map(|seen| seen.via), is_silent) {
                 if is_silent { silent.push(node) } else { reporting.push(node) }
             } else if self.history.mesh.settings().policy.history {
                 self.queue.lock().drop_through(&node, i64::MAX);
             } else {
-                // Without history, no peer could send what we have queued.
+                // With history off, no peer could send the samples that are queued here.
                 reporting.push(node);
             }
         }
-        // A node that is silent here may be reporting beyond a partition. The receiver then refuses
-        // its markers, and with them the whole request, so they go in requests of their own.
+        // A node that is silent here may still be reporting across a network partition. The
+        // receiver would then reject its stale markers, and with them the whole request, so markers
+        // go in separate requests.
         let has_more = self.send_nodes(reporting, false, now).await?
             | self.send_nodes(silent, true, now).await?;
         self.save_cursors().await;
         Ok(has_more)
     }
 
-    /// A node falls to the collector that last heard from it. If that one cannot send, a silent
-    /// node falls to the first in its order that can.
-    fn falls_to_us(&self, node: &Name, via: Option<Name>, is_silent: bool) -> bool {
-        let us = self.history.mesh.us();
+    /// Whether this collector sends the node's samples. The collector that last heard from the node
+    /// is responsible. If that one cannot send, a silent node goes to the first in its ranking that
+    /// can.
+    fn is_responsible_for(&self, node: &Name, via: Option<Name>, is_silent: bool) -> bool {
+        let us = self.history.mesh.own_name();
         match via {
             Some(via) if via == *us => true,
             Some(via) if self.peers.contains_key(&via) => false,
-            _ => !is_silent || settings::rank(node, self.peers.keys().chain([us]))[0] == us,
+            _ => {
+                !is_silent
+                    || settings::rank_collectors(node, self.peers.keys().chain([us]))[0] == us
+            }
         }
     }
 
@@ -199,7 +211,9 @@ impl Sender {
         are_silent: bool,
         now: Instant,
     ) -> Result<bool, RoundError> {
-        let (mut batch, mut values, mut has_more) = (Vec::new(), 0, false);
+        let mut batch = Vec::new();
+        let mut values = 0;
+        let mut has_more = false;
         for node in nodes {
             let (updates, is_behind) = self.next_updates(&node, are_silent, now).await?;
             has_more |= is_behind;
@@ -221,23 +235,23 @@ impl Sender {
         Ok(has_more)
     }
 
-    /// Fails only if the request should be tried again.
-    async fn send(&mut self, batch: Vec<Update>, now: Instant) -> Result<(), Undelivered> {
+    /// Sends one request. Fails only if it should be retried.
+    async fn send(&mut self, batch: Vec<Update>, now: Instant) -> Result<(), DeliveryError> {
         let config = self.config.clone();
-        let (answer, batch) = off_thread(move || (request::post(&config, &batch), batch)).await;
+        let (answer, batch) = run_blocking(move || (request::post(&config, &batch), batch)).await;
         match &answer {
             Ok(()) => {}
-            Err(Undelivered::ForNow(_)) => return answer,
+            Err(DeliveryError::Transient(_)) => return answer,
             Err(refusal) => self.warn(refusal, Instant::now()),
         }
         self.queue.lock().finish(&batch, answer.is_ok(), now);
-        if self.saved.is_none_or(|(_, at)| at.elapsed() >= ROUND_EVERY) {
+        if self.saved.is_none_or(|(_, at)| at.elapsed() >= ROUND_INTERVAL) {
             self.save_cursors().await;
         }
         Ok(())
     }
 
-    /// What to send next of one node, and whether more may follow at once.
+    /// The next updates for one node, and whether more may follow immediately.
     async fn next_updates(
         &self,
         node: &Name,
@@ -271,7 +285,8 @@ impl Sender {
         Ok((progress.updates(node, samples), !is_direct || values >= VALUES_PER_REQUEST))
     }
 
-    /// The stored sample at the cursor, and the first few that are due after it and before `end`.
+    /// Reads the stored sample at the cursor, and the first few that are due after it and before
+    /// `end`.
     async fn read_stored(
         &self,
         node: &Name,
@@ -280,7 +295,7 @@ impl Sender {
     ) -> crate::Result<BTreeMap<i64, Arc<Sample>>> {
         let retention = self.history.mesh.settings().policy.retention_seconds;
         let interval = self.queue.lock().interval_seconds;
-        let wanted = Wanted::of_everyone(Vec::new());
+        let wanted = SeriesFilter::for_node_and_jobs(Vec::new());
         let mut from = cursor.second.max(end.saturating_sub_unsigned(retention));
         let [mut window, longest_window] = WINDOW_SECONDS;
         let mut found = BTreeMap::new();
@@ -292,21 +307,21 @@ impl Sender {
                 self.history.gather(std::slice::from_ref(node), &wanted, &seconds).await?;
             let blocks = gathered.into_iter().flat_map(|node| node.blocks).collect();
             found.extend(
-                off_thread(move || first_samples(blocks, cursor.second..end, interval)).await,
+                run_blocking(move || first_samples(blocks, cursor.second..end, interval)).await,
             );
         }
         Ok(found)
     }
 }
 
-/// The samples that are due within `seconds`, from the earliest block that has any after the first
-/// second, and from the blocks that overlap it.
+/// The samples that are due within `seconds`, taken from the earliest block that has any after the
+/// first second, and from the blocks that overlap that one.
 fn first_samples(
     mut blocks: Vec<Block>,
     seconds: Range<i64>,
     interval: i64,
 ) -> BTreeMap<i64, Arc<Sample>> {
-    blocks.retain(|(extent, _)| extent.grain == Grain::Raw && extent.overlaps(&seconds));
+    blocks.retain(|(extent, _)| extent.resolution == Resolution::Raw && extent.overlaps(&seconds));
     blocks.sort_by_key(|(extent, _)| extent.seconds.start);
     let mut samples = BTreeMap::new();
     for (extent, bytes) in blocks {

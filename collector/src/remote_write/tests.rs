@@ -1,17 +1,17 @@
-//! A sender against a receiver on loopback, with the time passed in.
+//! Tests a sender against a receiver on loopback, with the time passed in explicitly.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 
-use anthill_plugins::http::Undelivered;
-use anthill_protocol::metric::{self, SeriesKey};
+use anthill_plugins::delivery::http::DeliveryError;
+use anthill_protocol::telemetry::metric::{self, SeriesKey};
 use prost::Message;
 
-use super::queue::{CLOCK_STEP_SECONDS, MAX_QUEUED_VALUES, SETTLE_FOR};
+use super::queue::{CLOCK_STEP_SECONDS, MAX_QUEUED_VALUES, SETTLE_TIME};
 use super::request::{STALE_MARKER_BITS, WriteRequest};
-use super::sender::SILENT_AFTER;
+use super::sender::SILENCE_TIMEOUT;
 use super::*;
-use crate::tests::{Lone, T0, frames, node};
+use crate::tests::{LoneCollector, T0, frames, node};
 
 const LOAD: &str = "anthill_node_load1";
 const CUSTOM: &str = "custom";
@@ -20,7 +20,7 @@ const CUSTOM: &str = "custom";
 struct Inbox {
     refusal: Option<u16>,
     heads: Vec<String>,
-    taken: Vec<request::TimeSeries>,
+    accepted: Vec<request::TimeSeries>,
 }
 
 struct Receiver {
@@ -46,7 +46,7 @@ impl Receiver {
                 let mut inbox = shared.lock();
                 inbox.heads.push(head.join("\n"));
                 if inbox.refusal.is_none() {
-                    inbox.taken.extend(WriteRequest::decode(&plain[..]).unwrap().series);
+                    inbox.accepted.extend(WriteRequest::decode(&plain[..]).unwrap().series);
                 }
                 let status = inbox.refusal.unwrap_or(200);
                 write!(&stream, "HTTP/1.1 {status} -\r\nContent-Length: 12\r\n\r\nout of order")
@@ -57,10 +57,10 @@ impl Receiver {
         Self { config, inbox }
     }
 
-    /// Each point in the order of arrival: its seconds after `T0`, and whether it is a stale marker.
+    /// Each point in order of arrival: its seconds after `T0`, and whether it is a stale marker.
     fn points(&self, name: &str) -> Vec<(f64, bool)> {
         let inbox = self.inbox.lock();
-        let named = inbox.taken.iter().filter(|series| series.labels[0].value == name);
+        let named = inbox.accepted.iter().filter(|series| series.labels[0].value == name);
         let points = named.flat_map(|series| &series.samples).map(|point| {
             let seconds = (point.timestamp_ms - *T0 * 1000) as f64 / 1000.0;
             (seconds, point.value.to_bits() == STALE_MARKER_BITS)
@@ -68,12 +68,12 @@ impl Receiver {
         points.collect()
     }
 
-    fn sender(&self, collector: &Lone) -> Sender {
+    fn sender(&self, collector: &LoneCollector) -> Sender {
         collector.runtime.block_on(collector.history.new_sender("store", self.config.clone()))
     }
 }
 
-/// The node's load, and until second 25 an added sensor's value.
+/// The node's load and, until second 25, an added sensor's value.
 fn values(n: i64) -> Vec<(SeriesKey, i64)> {
     let custom = SeriesKey::external(CUSTOM, vec![("empty".into(), String::new())]);
     let custom = (n < 25).then_some((custom, 1.5_f64.to_bits() as i64));
@@ -90,13 +90,15 @@ fn live(n: i64) -> Arrival {
     Arrival { second: *T0 + n, is_live: true, is_stored: true }
 }
 
-fn offer(collector: &Lone, seconds: std::ops::Range<i64>) {
-    seconds.for_each(|n| collector.history.outlets.offer(&node(), live(n), || sample(n)));
+fn offer(collector: &LoneCollector, seconds: std::ops::Range<i64>) {
+    for n in seconds {
+        collector.history.remote_writers.offer(&node(), live(n), || sample(n));
+    }
 }
 
-/// Runs rounds until there is no more to send, as they would run `later` from now.
+/// Runs rounds until there is nothing more to send, as if the time were `later` from now.
 fn send_all(
-    collector: &Lone,
+    collector: &LoneCollector,
     sender: &mut Sender,
     later: Duration,
 ) -> Result<(), sender::RoundError> {
@@ -117,22 +119,22 @@ fn every_ten(seconds: std::ops::Range<i64>) -> Vec<(f64, bool)> {
 #[test]
 fn a_restarted_collector_sends_what_was_waiting_once_and_in_order() {
     let receiver = Receiver::start();
-    let stopped = Lone::new();
+    let stopped = LoneCollector::new();
     let mut sender = receiver.sender(&stopped);
     stopped.store(&frames(10..1000, values));
     offer(&stopped, 10..21);
-    send_all(&stopped, &mut sender, SETTLE_FOR).unwrap();
+    send_all(&stopped, &mut sender, SETTLE_TIME).unwrap();
     receiver.inbox.lock().refusal = Some(503);
     offer(&stopped, 21..1000);
-    send_all(&stopped, &mut sender, SETTLE_FOR).unwrap_err();
+    send_all(&stopped, &mut sender, SETTLE_TIME).unwrap_err();
 
-    // The node is off for a day meanwhile.
+    // The node is switched off for a day in between.
     receiver.inbox.lock().refusal = None;
     let restarted = stopped.copy(&["log", "remote_write"]);
     let mut sender = receiver.sender(&restarted);
     restarted.store(&frames(90_000..90_020, values));
     offer(&restarted, 90_020..90_040);
-    send_all(&restarted, &mut sender, SETTLE_FOR).unwrap();
+    send_all(&restarted, &mut sender, SETTLE_TIME).unwrap();
     assert_eq!(receiver.points(LOAD), [every_ten(10..1000), every_ten(90_000..90_040)].concat());
     assert_eq!(receiver.points(CUSTOM), [(10.0, false), (20.0, false), (30.0, true)]);
 }
@@ -140,19 +142,19 @@ fn a_restarted_collector_sends_what_was_waiting_once_and_in_order() {
 #[test]
 fn a_silent_node_gets_stale_markers_that_its_backlog_can_follow() {
     let receiver = Receiver::start();
-    let collector = Lone::new();
+    let collector = LoneCollector::new();
     let mut sender = receiver.sender(&collector);
     offer(&collector, 10..21);
-    send_all(&collector, &mut sender, SETTLE_FOR).unwrap();
+    send_all(&collector, &mut sender, SETTLE_TIME).unwrap();
     assert_eq!(receiver.points(LOAD), every_ten(10..30));
-    send_all(&collector, &mut sender, SILENT_AFTER).unwrap();
+    send_all(&collector, &mut sender, SILENCE_TIMEOUT).unwrap();
     let marked = [every_ten(10..30), vec![(29.999, true)]].concat();
     assert_eq!([receiver.points(LOAD), receiver.points(CUSTOM)], [marked.clone(), marked.clone()]);
     assert!(
         receiver
             .inbox
             .lock()
-            .taken
+            .accepted
             .iter()
             .flat_map(|one| &one.labels)
             .all(|label| !label.value.is_empty())
@@ -160,7 +162,7 @@ fn a_silent_node_gets_stale_markers_that_its_backlog_can_follow() {
 
     offer(&collector, 60..61);
     offer(&collector, 15..60);
-    send_all(&collector, &mut sender, SETTLE_FOR).unwrap();
+    send_all(&collector, &mut sender, SETTLE_TIME).unwrap();
     assert_eq!(receiver.points(LOAD), [marked, every_ten(30..70)].concat());
 }
 
@@ -173,7 +175,7 @@ fn only_429_and_server_errors_are_retried_and_a_refusal_shows_its_body() {
     for (status, is_retried) in [(400, false), (408, false), (429, true), (500, true)] {
         receiver.inbox.lock().refusal = Some(status);
         let error = request::post(&receiver.config, &[]).unwrap_err();
-        assert_eq!(matches!(error, Undelivered::ForNow(_)), is_retried, "{status}");
+        assert_eq!(matches!(error, DeliveryError::Transient(_)), is_retried, "{status}");
         assert!(error.to_string().contains("out of order"), "{error}");
     }
     let head = receiver.inbox.lock().heads[0].clone();
@@ -188,13 +190,14 @@ fn a_node_waits_until_its_samples_have_come_in_order_for_a_while() {
     queue.offer(&node(), live(50), start, || sample(50).into());
     queue.update_nodes(|_| true);
     queue.offer(&node(), Arrival { is_live: false, ..live(-100) }, backlog_at, || unreachable!());
-    assert!(queue.progress(&node(), start + SETTLE_FOR, 100).is_none());
-    assert!(queue.progress(&node(), backlog_at + SETTLE_FOR, 100).is_some());
+    assert!(queue.progress(&node(), start + SETTLE_TIME, 100).is_none());
+    assert!(queue.progress(&node(), backlog_at + SETTLE_TIME, 100).is_some());
 }
 
 #[test]
-fn a_clock_that_is_set_far_back_starts_the_node_again_on_every_collector() {
-    let (mut ours, mut theirs) = (Queue::default(), Queue::default());
+fn a_clock_that_is_set_far_back_resets_the_nodes_cursor_on_every_collector() {
+    let mut ours = Queue::default();
+    let mut theirs = Queue::default();
     let now = Instant::now();
     let cursor = |queue: &Queue| queue.cursors_since(None).1[0].1.second - *T0;
     ours.offer(&node(), live(1000), now, || sample(1000).into());
@@ -214,7 +217,9 @@ fn a_full_queue_loses_only_samples_that_history_does_not_have() {
     let mut queue = Queue::default();
     let now = Instant::now();
     let large = |n| Arc::new(Sample { values: vec![None; MAX_QUEUED_VALUES / 2], ..sample(n) });
-    [10, 20, 30].into_iter().for_each(|n| queue.offer(&node(), live(n), now, || large(n)));
+    for n in [10, 20, 30] {
+        queue.offer(&node(), live(n), now, || large(n));
+    }
     assert_eq!((queue.waiting(), queue.lost), (2, 0));
     queue.offer(&node(), Arrival { is_stored: false, ..live(40) }, now, || large(40));
     assert_eq!((queue.waiting(), queue.lost), (2, 1));
@@ -223,14 +228,14 @@ fn a_full_queue_loses_only_samples_that_history_does_not_have() {
 #[test]
 fn a_long_queue_goes_in_several_requests() {
     let receiver = Receiver::start();
-    let collector = Lone::new();
+    let collector = LoneCollector::new();
     let mut sender = receiver.sender(&collector);
     for n in [30, 40, 50] {
         let mut wide = sample(n);
         wide.values.resize(sender::VALUES_PER_REQUEST / 2, None);
-        collector.history.outlets.offer(&node(), live(n), || wide);
+        collector.history.remote_writers.offer(&node(), live(n), || wide);
     }
-    send_all(&collector, &mut sender, SETTLE_FOR).unwrap();
+    send_all(&collector, &mut sender, SETTLE_TIME).unwrap();
     assert_eq!(receiver.points(LOAD), every_ten(30..60));
     assert_eq!(receiver.inbox.lock().heads.len(), 2);
 }

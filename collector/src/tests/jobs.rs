@@ -1,19 +1,21 @@
-//! Summaries, papers and usage.
+//! Tests of summaries, job blobs and usage.
 
-use anthill_protocol::job::{Outcome, Stint};
-use anthill_protocol::usage::{Every, Grouping, Ranking, UsageQuery, UsageReport};
+use anthill_protocol::api::usage::{Grouping, UsageOrder, UsagePeriod, UsageQuery, UsageReport};
+use anthill_protocol::job::{Outcome, PastAttempt};
 
 use super::*;
 
 const HOUR: i64 = 3600;
 
 #[test]
-fn a_summary_that_grew_with_its_job_is_the_one_read_at_the_end_and_keeps_a_spike() {
-    let (history, nodes) = (Lone::new(), ["a", "b", "c"].map(|name| name.parse::<Name>().unwrap()));
-    let (start, spike) = (-10 * HOUR, -HOUR - 7);
+fn an_incremental_summary_equals_a_fresh_one_and_keeps_a_spike() {
+    let history = LoneCollector::new();
+    let nodes = ["a", "b", "c"].map(|name| name.parse::<Name>().unwrap());
+    let start = -10 * HOUR;
+    let spike = -HOUR - 7;
     let shares = nodes
         .iter()
-        .map(|node| Share { node: node.clone(), ..job(1, JobState::Running).shares.remove(0) });
+        .map(|node| NodeShare { node: node.clone(), ..job(1, JobState::Running).shares.remove(0) });
     let job = JobRecord {
         shares: shares.collect(),
         started_at: at(start as f64),
@@ -42,7 +44,7 @@ fn a_summary_that_grew_with_its_job_is_the_one_read_at_the_end_and_keeps_a_spike
         for node in &nodes {
             let digest =
                 Digest { safe_before: *T0 + end, taken_at_ms: *T0 + end, ..Digest::default() };
-            history.history.live().note(node, digest, node, Duration::ZERO);
+            history.history.live().record(node, digest, node, Duration::ZERO);
         }
         let job = JobRecord { ended_at: at(end as f64), usage: Usage::default(), ..job.clone() };
         (history.runtime.block_on(history.history.summary(&job)).unwrap(), job)
@@ -52,31 +54,32 @@ fn a_summary_that_grew_with_its_job_is_the_one_read_at_the_end_and_keeps_a_spike
         .into_iter()
         .last()
         .unwrap();
-    let grid = history.history.grid(query::run_of(&job), summary::POINTS);
+    let grid = history.history.grid(query::job_span(&job), summary::SUMMARY_POINTS);
     let whole = history.runtime.block_on(history.history.read_summary(&job, grid)).unwrap();
 
     assert_eq!(
-        (grown.samples, grown.usage(), grown.sketch.points),
-        (whole.samples, whole.usage(), whole.sketch.points)
+        (grown.samples, grown.usage(), grown.downsampled.points),
+        (whole.samples, whole.usage(), whole.downsampled.points)
     );
-    let tracks = &grown.sketch.tracks;
-    assert_eq!(tracks["cpu_used_cores"], whole.sketch.tracks["cpu_used_cores"]);
+    let tracks = &grown.downsampled.tracks;
+    assert_eq!(tracks["cpu_used_cores"], whole.downsampled.tracks["cpu_used_cores"]);
     let bands = |metric: &str| {
         [&tracks[metric].min, &tracks[metric].median, &tracks[metric].max]
             .map(|line| line[5].unwrap())
     };
     assert_eq!([bands("cpu_used_cores"), bands("others_cpu_used_cores")], [[1.0, 2.0, 3.0]; 2]);
-    let point = (spike - start - 1) as usize / grown.sketch.interval_seconds as usize;
+    let point = (spike - start - 1) as usize / grown.downsampled.interval_seconds as usize;
     assert_eq!(
-        (grown.sketch.interval_seconds, tracks["memory_used_bytes"].max[point]),
+        (grown.downsampled.interval_seconds, tracks["memory_used_bytes"].max[point]),
         (256, Some(9000.0))
     );
 }
 
 #[test]
-fn a_damaged_paper_is_given_up_so_that_a_peers_copy_is_taken_and_the_others_stand() {
-    let (history, ids) = (Lone::new(), [1, 2].map(JobId::new));
-    let keep = |id| history.runtime.block_on(history.history.keep_script(id, b"echo")).unwrap();
+fn a_corrupt_blob_is_dropped_so_that_it_can_be_stored_again_and_others_survive() {
+    let history = LoneCollector::new();
+    let ids = [1, 2].map(JobId::new);
+    let keep = |id| history.runtime.block_on(history.history.store_script(id, b"echo")).unwrap();
     let scripts =
         || ids.map(|id| history.runtime.block_on(history.history.script(id)).unwrap().is_some());
     ids.into_iter().for_each(keep);
@@ -89,11 +92,11 @@ fn a_damaged_paper_is_given_up_so_that_a_peers_copy_is_taken_and_the_others_stan
     assert_eq!(rebuilt.runtime.block_on(rebuilt.history.script(ids[1])).unwrap().unwrap(), "echo");
 }
 
-fn share(cpus: u32, cpu_seconds: f64) -> Share {
+fn share(cpus: u32, cpu_seconds: f64) -> NodeShare {
     let usage = Usage { cpu_seconds: Some(cpu_seconds), ..Usage::default() };
     let outcome =
         Outcome { usage, ..Outcome::unmeasured(JobState::Completed, "", Timestamp::UNIX_EPOCH) };
-    Share { node: node(), tasks: 1, cpus, memory_bytes: None, outcome: Some(outcome.into()) }
+    NodeShare { node: node(), tasks: 1, cpus, memory_bytes: None, outcome: Some(outcome.into()) }
 }
 
 #[test]
@@ -107,14 +110,19 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
         shares,
         ..job(1, JobState::Completed)
     };
-    // Its middle day has 23 hours.
+    // The middle day has 23 hours.
     let across =
         ran(1, "2025-03-29T23:00+01:00", "2025-03-31T01:00+02:00", vec![share(2, 25.0 * 3600.0)]);
-    let (started_at, ended_at) = (instant("2025-03-29T10:00Z"), instant("2025-03-29T12:00Z"));
-    let earlier =
-        vec![Stint { started_at, ended_at, suspended_ms: 3_600_000, shares: vec![share(8, 0.0)] }];
+    let started_at = instant("2025-03-29T10:00Z");
+    let ended_at = instant("2025-03-29T12:00Z");
+    let earlier = vec![PastAttempt {
+        started_at,
+        ended_at,
+        suspended_ms: 3_600_000,
+        shares: vec![share(8, 0.0)],
+    }];
     let requeued = JobRecord {
-        earlier,
+        past_attempts: earlier,
         ..ran(2, "2025-03-29T13:00Z", "2025-03-29T14:00Z", vec![share(1, 3600.0)])
     };
     let open = |id| JobRecord {
@@ -122,26 +130,26 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
         state: JobState::Running,
         ..ran(id, "2025-03-31T08:00Z", "2025-03-31T08:00Z", vec![share(1, 0.0)])
     };
-    let history = Lone::new();
+    let history = LoneCollector::new();
     history.record(vec![across, requeued, open(3), open(4)]);
 
     let so_far = Usage { cpu_seconds: Some(1800.0), ..Usage::default() };
     let report = |query: UsageQuery| {
         let query = UsageQuery { zone: Some("CET-1CEST,M3.5.0,M10.5.0/3".into()), ..query };
         let running = [(JobId::new(3), vec![(node(), so_far)])].into();
-        let present = Present { nodes: [(node(), 10)].into(), running, ..Present::default() };
+        let present = LiveUsage { nodes: [(node(), 10)].into(), running, ..LiveUsage::default() };
         let report = history.history.usage_at(query, present, instant("2025-03-31T10:00Z"));
         history.runtime.block_on(report).unwrap()
     };
     let hours = |UsageReport { rows, .. }| -> Vec<_> {
-        let row = |row: anthill_protocol::usage::UsageRow| {
+        let row = |row: anthill_protocol::api::usage::UsageRow| {
             let [held, used] = [row.cpu_seconds_allocated, row.cpu_seconds.unwrap()]
                 .map(|seconds| seconds / 3600.0);
             (row.period.unwrap_or(row.key), row.jobs, row.jobs_started, held, used)
         };
         rows.into_iter().map(row).collect()
     };
-    let days = report(UsageQuery { every: Some(Every::Day), ..UsageQuery::default() });
+    let days = report(UsageQuery { every: Some(UsagePeriod::Day), ..UsageQuery::default() });
     assert_eq!(days.rows[1].utilization, Some(0.2));
     assert_eq!(
         hours(days),
@@ -154,7 +162,7 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
     assert_eq!(hours(report(UsageQuery::default())), [("u1".into(), 3, 3, 61.0, 26.5)]);
     let worst = report(UsageQuery {
         by: Grouping::Job,
-        sort: Ranking::Wasted,
+        sort: UsageOrder::Wasted,
         top: Some(2),
         ..UsageQuery::default()
     });
@@ -165,9 +173,9 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
 #[test]
 fn a_job_without_a_uid_belongs_to_the_first_uid_seen_under_its_name() {
     use anthill_protocol::User;
-    use anthill_protocol::search::JobFilter;
+    use anthill_protocol::api::search::JobFilter;
 
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let of = |id, uid| JobRecord {
         id: JobId::new(id),
         user: User { name: "no-such-user".into(), uid },

@@ -1,4 +1,4 @@
-mod damage;
+mod corruption;
 mod jobs;
 mod profiles;
 mod thresholds;
@@ -10,20 +10,22 @@ use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use anthill_protocol::job::{JobRecord, JobState, Share, Usage};
-use anthill_protocol::link::{Authority, Endpoint};
-use anthill_protocol::metric::{self, SeriesKey};
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::config::settings::{CollectorEntry, Settings};
+use anthill_protocol::job::{JobRecord, JobState, NodeShare, Usage};
 use anthill_protocol::node::Digest;
-use anthill_protocol::request::Query;
-use anthill_protocol::sample::{Encoder, Frame, Sample};
-use anthill_protocol::search::JobFilter;
-use anthill_protocol::settings::{Collector, Settings};
+use anthill_protocol::rpc::request::Query;
+use anthill_protocol::telemetry::metric::{self, SeriesKey};
+use anthill_protocol::telemetry::sample::{Encoder, Frame, Sample};
 use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User};
+use anthill_transport::link::Endpoint;
+use anthill_transport::tls::authority::Authority;
 use jiff::Timestamp;
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
 use super::*;
+use crate::profile::{analysis, summary};
 
 /// Ten seconds before an hour ends, so that chunks straddle the catalog's buckets.
 pub(crate) static T0: LazyLock<i64> =
@@ -59,11 +61,17 @@ fn job(revision: u64, state: JobState) -> JobRecord {
         user: User { name: "u1".into(), uid: 1000 },
         resources: Arc::default(),
         command: "".into(),
-        folder: "".into(),
+        dir: "".into(),
         output: None,
         state,
         attempt: 1,
-        shares: vec![Share { node: node(), tasks: 1, cpus: 1, memory_bytes: None, outcome: None }],
+        shares: vec![NodeShare {
+            node: node(),
+            tasks: 1,
+            cpus: 1,
+            memory_bytes: None,
+            outcome: None,
+        }],
         cpus_per_task: 1,
         array: None,
         suspended_ms: 0,
@@ -77,7 +85,7 @@ fn job(revision: u64, state: JobState) -> JobRecord {
         ended_at: at(4.5),
         usage: Usage { cpu_seconds: Some(3.5), ..Usage::default() },
         events: Vec::new(),
-        earlier: Vec::new(),
+        past_attempts: Vec::new(),
         origin: None,
         errors: None,
         slurm_id: None,
@@ -85,35 +93,39 @@ fn job(revision: u64, state: JobState) -> JobRecord {
 }
 
 /// A collector with no peers.
-pub(crate) struct Lone {
+pub(crate) struct LoneCollector {
     dir: tempfile::TempDir,
     pub(crate) history: Arc<History>,
     pub(crate) runtime: Runtime,
 }
 
-impl Lone {
-    /// Opens what a crash would leave of the given folders, which leaves out sled.
-    fn copy_of(from: &Path, folders: &[&str]) -> Self {
+impl LoneCollector {
+    /// Opens a copy of the given directories, as a crash might leave them. The sled catalog is not
+    /// copied.
+    fn copy_of(from: &Path, dirs: &[&str]) -> Self {
         let dir = tempfile::tempdir().unwrap();
-        for folder in folders {
-            fs::create_dir(dir.path().join(folder)).unwrap();
-            for file in fs::read_dir(from.join(folder)).unwrap().flatten() {
-                fs::copy(file.path(), dir.path().join(folder).join(file.file_name())).unwrap();
+        for subdir in dirs {
+            fs::create_dir(dir.path().join(subdir)).unwrap();
+            for file in fs::read_dir(from.join(subdir)).unwrap().flatten() {
+                fs::copy(file.path(), dir.path().join(subdir).join(file.file_name())).unwrap();
             }
         }
         Self::open(dir)
     }
 
     fn open(dir: tempfile::TempDir) -> Self {
-        let (runtime, name): (_, Name) = (Runtime::new().unwrap(), "c".parse().unwrap());
-        let (enrolment, address) = (Revision::default(), "127.0.0.1:1".parse().unwrap());
+        let runtime = Runtime::new().unwrap();
+        let name: Name = "c".parse().unwrap();
+        let enrolment = Revision::default();
+        let address = "127.0.0.1:1".parse().unwrap();
         let credentials = Authority::generate(name.clone())
             .unwrap()
             .enrol((Role::Collector, &name, enrolment), 60);
         let endpoint = runtime
             .block_on(async { Endpoint::bind(credentials?, "127.0.0.1:0".parse().unwrap()) });
         let collectors =
-            [(name, Collector { enrolment, address, url: String::new(), leaving: None })].into();
+            [(name, CollectorEntry { enrolment, address, url: String::new(), leaving: None })]
+                .into();
         let (_, settings) = watch::channel(Settings { collectors, ..Settings::default() }.into());
         let mesh = Mesh::new(endpoint.unwrap().into(), settings);
         let history = History::new(Store::open(dir.path()).unwrap(), mesh, Config::default());
@@ -124,12 +136,12 @@ impl Lone {
         Self::copy_of(Path::new("/"), &[])
     }
 
-    pub(crate) fn copy(&self, folders: &[&str]) -> Self {
-        Self::copy_of(self.dir.path(), folders)
+    pub(crate) fn copy(&self, dirs: &[&str]) -> Self {
+        Self::copy_of(self.dir.path(), dirs)
     }
 
-    fn files(&self, folder: &str) -> usize {
-        fs::read_dir(self.dir.path().join(folder)).unwrap().count()
+    fn files(&self, subdir: &str) -> usize {
+        fs::read_dir(self.dir.path().join(subdir)).unwrap().count()
     }
 
     pub(crate) fn store(&self, frames: &[Frame]) -> Vec<u32> {
@@ -161,7 +173,8 @@ impl Lone {
         seconds: Range<i64>,
         job: Option<&JobRecord>,
     ) -> Vec<Option<f64>> {
-        let (from, to) = (at(seconds.start as f64), at(seconds.end as f64));
+        let from = at(seconds.start as f64);
+        let to = at(seconds.end as f64);
         let query = Query { metrics: vec![metric.into()], from, to, ..Query::default() };
         let series =
             self.runtime.block_on(self.history.query(&query, &[node()], job)).unwrap().remove(0);
@@ -178,7 +191,7 @@ impl Lone {
 
 #[test]
 fn a_sample_counts_once_however_often_it_is_sent_and_sealed() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let frames = frames(0..700, two_busy_cores);
     history.store(&frames[..400]);
     history.seal(Duration::ZERO);
@@ -197,7 +210,7 @@ fn a_sample_counts_once_however_often_it_is_sent_and_sealed() {
 
 #[test]
 fn the_log_keeps_what_a_growing_chunk_needs() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let frames = frames(0..20, two_busy_cores);
     history.store(&frames[..10]);
     history.seal(Duration::MAX);
@@ -208,8 +221,8 @@ fn the_log_keeps_what_a_growing_chunk_needs() {
 }
 
 #[test]
-fn a_chunk_that_may_go_on_is_sealed_neither_early_nor_for_a_restart() {
-    let history = Lone::new();
+fn a_growing_chunk_is_not_sealed_early_or_after_a_restart() {
+    let history = LoneCollector::new();
     let frames = frames(0..320, two_busy_cores);
     history.store(&frames[..310]);
     let reopened = history.copy(&["log"]);
@@ -222,7 +235,7 @@ fn a_chunk_that_may_go_on_is_sealed_neither_early_nor_for_a_restart() {
 
 #[test]
 fn a_restart_or_a_reset_is_a_gap_and_never_a_spike() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     history.store(&frames(0..3, two_busy_cores));
     history.store(&frames(4..9, |n| two_busy_cores(if n < 7 { n + 1000 } else { n })));
     let two = Some(2.0);
@@ -234,8 +247,8 @@ fn a_restart_or_a_reset_is_a_gap_and_never_a_spike() {
 }
 
 #[test]
-fn a_damaged_block_is_a_gap_and_the_rest_stands() {
-    let history = Lone::new();
+fn a_corrupt_block_is_a_gap_and_other_blocks_survive() {
+    let history = LoneCollector::new();
     let frames = frames(0..600, two_busy_cores);
     for chunk in frames.chunks(300) {
         history.store(chunk);
@@ -247,7 +260,7 @@ fn a_damaged_block_is_a_gap_and_the_rest_stands() {
 
 #[test]
 fn a_jobs_series_cover_its_first_and_last_moments() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let job = job(1, JobState::Completed);
     history.store(&frames(0..8, |n| {
         let elapsed_ms = 1000 * n - 1500;
@@ -271,7 +284,7 @@ fn a_jobs_series_cover_its_first_and_last_moments() {
     history.record(vec![job.clone()]);
     for (safe_before, stored) in [(*T0 + 4, false), (*T0 + 7, true)] {
         let digest = Digest { safe_before, taken_at_ms: safe_before, ..Digest::default() };
-        history.history.live().note(&node(), digest, &node(), Duration::ZERO);
+        history.history.live().record(&node(), digest, &node(), Duration::ZERO);
         history.runtime.block_on(history.history.summarise_finished()).unwrap();
         assert_eq!(history.summary(&job).is_some(), stored);
     }
@@ -282,7 +295,7 @@ fn a_jobs_series_cover_its_first_and_last_moments() {
 
 #[test]
 fn the_catalog_keeps_a_jobs_highest_revision_and_is_rebuilt_from_the_journal() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let newest = job(9, JobState::Completed);
     history.record(vec![newest.clone(), job(5, JobState::Running)]);
     history.record(vec![job(3, JobState::Pending)]);
@@ -296,7 +309,7 @@ fn the_catalog_keeps_a_jobs_highest_revision_and_is_rebuilt_from_the_journal() {
 
 #[test]
 fn a_damaged_journal_is_written_again_from_the_catalog() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let jobs = [1, 2].map(|id| JobRecord { id: JobId::new(id), ..job(9, JobState::Completed) });
     history.record(jobs.to_vec());
     history.flip_a_byte("journal/000000000000", 2);
@@ -308,9 +321,9 @@ fn a_damaged_journal_is_written_again_from_the_catalog() {
     );
 }
 
-/// Three whole hours, which begin ten seconds after `T0`, with a spike in a job's memory.
-fn three_hours() -> (Lone, JobRecord) {
-    let history = Lone::new();
+/// Three whole hours of samples, beginning ten seconds after `T0`, with a spike in a job's memory.
+fn three_hours() -> (LoneCollector, JobRecord) {
+    let history = LoneCollector::new();
     let job = JobRecord { started_at: at(9.0), ended_at: at(909.5), ..job(1, JobState::Completed) };
     let frames = frames(9..10 + 3 * 3600, |n| {
         let of_job = [
@@ -333,7 +346,8 @@ fn three_hours() -> (Lone, JobRecord) {
 #[test]
 fn old_samples_become_rollups_that_keep_means_peaks_and_counts() {
     let (history, job) = three_hours();
-    let (store, hour) = (&history.history.store, |n: i64| *T0 + 10 + 3600 * n);
+    let store = &history.history.store;
+    let hour = |n: i64| *T0 + 10 + 3600 * n;
     store.expire([hour(2) + 1, 0], u64::MAX).unwrap();
     assert_eq!(
         (history.files("segments"), history.files("rollups")),
@@ -349,7 +363,7 @@ fn old_samples_become_rollups_that_keep_means_peaks_and_counts() {
         assert_eq!(history.values("memory_used_bytes", 10..910, Some(&job)), means);
     }
     history.record(vec![job.clone()]);
-    history.history.live().note(
+    history.history.live().record(
         &node(),
         Digest { safe_before: i64::MAX, ..Digest::default() },
         &node(),
@@ -375,12 +389,15 @@ fn over_its_budget_a_collector_rolls_up_the_oldest_hours_first() {
 }
 
 #[test]
-fn a_wall_clock_that_has_jumped_ahead_ages_nothing() {
+fn a_wall_clock_that_has_jumped_ahead_expires_nothing() {
     const DAY: i64 = 24 * 3600;
-    let (dir, now) = (tempfile::tempdir().unwrap(), Timestamp::now().as_second());
-    let age_limit = |lone: Lone| (lone.history.age_limits()[0] - now + DAY / 2).div_euclid(DAY);
-    assert_eq!(age_limit(Lone::new()), -30);
-    // When it last ran, the time was a hundred days earlier.
-    anthill_protocol::disk::save(&dir.path().join("floors"), &([0, 0], now - 100 * DAY)).unwrap();
-    assert_eq!(age_limit(Lone::open(dir)), -130);
+    let dir = tempfile::tempdir().unwrap();
+    let now = Timestamp::now().as_second();
+    let age_limit =
+        |lone: LoneCollector| (lone.history.age_limits()[0] - now + DAY / 2).div_euclid(DAY);
+    assert_eq!(age_limit(LoneCollector::new()), -30);
+    // The collector last ran a hundred days earlier.
+    anthill_protocol::encoding::disk::save(&dir.path().join("floors"), &([0, 0], now - 100 * DAY))
+        .unwrap();
+    assert_eq!(age_limit(LoneCollector::open(dir)), -130);
 }

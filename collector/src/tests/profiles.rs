@@ -1,16 +1,19 @@
-//! What a job's profile says, and the sizes at which it changes.
+//! Tests of a job's profile, and of the sizes at which its behaviour changes.
 
-use anthill_protocol::dossier::{Dossier, Effort, Moment, MomentKind, Mpi, RankUsage, TimeSplit};
+use anthill_protocol::api::profile::Profile;
+use anthill_protocol::api::view::{Analysis, JobView};
+use anthill_protocol::job::attempt_profile::{
+    AttemptProfile, MpiFamily, RankUsage, TimeBreakdown, TimeSplit, TimelineEvent,
+    TimelineEventKind,
+};
 use anthill_protocol::job::{RESUMED, SUSPENDED};
-use anthill_protocol::profile::Profile;
-use anthill_protocol::view::{Analysis, JobView};
+use anthill_protocol::telemetry::tally::Tally;
 use serde_json::json;
 
 use super::*;
-use crate::papers::{Paper, Topic};
+use crate::profile::downsampler::Downsampler;
 use crate::query::Grid;
-use crate::rates::Tally;
-use crate::sketcher::Sketcher;
+use crate::replication::job_blobs::{BlobKind, JobBlob};
 
 fn view() -> JobView {
     let requested = json!({
@@ -27,36 +30,56 @@ fn view() -> JobView {
     serde_json::from_value(view).unwrap()
 }
 
-fn lasting(seconds: f64, nodes: usize) -> JobRecord {
+fn job_lasting(seconds: f64, nodes: usize) -> JobRecord {
     let job = job(1, JobState::Completed);
-    let share = |n| Share { node: format!("node-{n}").parse().unwrap(), ..job.shares[0].clone() };
+    let share =
+        |n| NodeShare { node: format!("node-{n}").parse().unwrap(), ..job.shares[0].clone() };
     let shares = (1..=nodes).map(share).collect();
     JobRecord { shares, started_at: at(0.0), ended_at: at(seconds), ..job }
 }
 
-/// Each rank spends 80% of its time in MPI.
-fn dossier(ranks: u32, has_correct_weights: bool) -> Dossier {
+/// An attempt profile in which each rank spends 80% of its time in MPI.
+fn attempt_profile(ranks: u32, has_correct_weights: bool) -> AttemptProfile {
     let sampled = TimeSplit { program_seconds: 4.0, mpi_seconds: 16.0, ..TimeSplit::default() };
-    let effort = Effort { sampled, mpi_callers_seconds: 20.0, ..Effort::default() };
-    let mpi = Some(Mpi::Mpich);
-    let usage = |rank| RankUsage { rank, cpu_seconds: 20.0, effort, mpi, ..RankUsage::default() };
+    let effort = TimeBreakdown { sampled, mpi_callers_seconds: 20.0, ..TimeBreakdown::default() };
+    let mpi = Some(MpiFamily::Mpich);
+    let usage = |rank| RankUsage {
+        rank,
+        cpu_seconds: 20.0,
+        breakdown: effort,
+        mpi,
+        ..RankUsage::default()
+    };
     let ranks = (0..ranks).map(usage).collect();
-    Dossier { effort, mpi, ranks, has_correct_weights, ..Dossier::default() }
+    AttemptProfile {
+        breakdown: effort,
+        mpi,
+        ranks,
+        has_correct_weights,
+        ..AttemptProfile::default()
+    }
 }
 
-fn profile(history: &Lone, record: &JobRecord, dossier: Dossier) -> Profile {
-    let subject =
-        Subject { record: record.clone(), view: view(), dossiers: vec![(node(), dossier)] };
+fn profile(
+    history: &LoneCollector,
+    record: &JobRecord,
+    attempt_profile: AttemptProfile,
+) -> Profile {
+    let subject = ProfileInput {
+        record: record.clone(),
+        view: view(),
+        attempt_profiles: vec![(node(), attempt_profile)],
+    };
     history.runtime.block_on(history.history.profile(subject, None)).unwrap()
 }
 
 #[test]
-fn the_first_releases_breakdown_is_shown_up_to_20_seconds_and_nowhere_after() {
+fn the_first_releases_time_breakdown_is_hidden_for_jobs_over_20_seconds() {
     for (seconds, is_first_release, is_shown) in
         [(20.0, true, true), (20.1, true, false), (20.1, false, true)]
     {
-        let history = Lone::new();
-        let job = lasting(seconds, 1);
+        let history = LoneCollector::new();
+        let job = job_lasting(seconds, 1);
         let mut in_mpi = metric::IN_MPI.of_job(job.id);
         if is_first_release {
             in_mpi.exponent = -3;
@@ -68,7 +91,7 @@ fn the_first_releases_breakdown_is_shown_up_to_20_seconds_and_nowhere_after() {
         }));
         let check = |source: &str| {
             let Profile { job: view, sketch, .. } =
-                profile(&history, &job, dossier(2, !is_first_release));
+                profile(&history, &job, attempt_profile(2, !is_first_release));
             let analysis = view.analysis.unwrap();
             let rank = &analysis.ranks[1];
             let shown = [
@@ -87,19 +110,20 @@ fn the_first_releases_breakdown_is_shown_up_to_20_seconds_and_nowhere_after() {
         };
         check("its samples");
 
-        let summary = history.runtime.block_on(history.history.summary(&lasting(20.0, 1))).unwrap();
+        let summary =
+            history.runtime.block_on(history.history.summary(&job_lasting(20.0, 1))).unwrap();
         let summary = summary::Summary { has_correct_weights: !is_first_release, ..summary };
         assert!(summary.tallies.contains_key("cpu_mpi_cores"));
-        let paper = Paper::entry(job.id, Topic::Summary, 0, &summary);
-        history.history.store.journal.merge(vec![paper]).unwrap();
+        let blob = JobBlob::entry(job.id, BlobKind::Summary, 0, &summary);
+        history.history.store.journal.merge(vec![blob]).unwrap();
         check("a stored summary");
     }
 }
 
 #[test]
-fn the_file_systems_writes_for_a_job_that_syncs_are_not_others() {
-    let history = Lone::new();
-    let job = lasting(20.0, 1);
+fn file_system_overhead_of_a_syncing_job_is_not_attributed_to_others() {
+    let history = LoneCollector::new();
+    let job = job_lasting(20.0, 1);
     history.store(&frames(0..21, |n| {
         let by_neighbour = 7_000_000 * (n - 10).max(0);
         let through_cache = 2_000_000 * n + by_neighbour;
@@ -112,7 +136,7 @@ fn the_file_systems_writes_for_a_job_that_syncs_are_not_others() {
             (metric::DISK_WRITES.labelled("device", "sda"), 1500 * n),
         ]
     }));
-    let tracks = profile(&history, &job, Dossier::default()).sketch.tracks;
+    let tracks = profile(&history, &job, AttemptProfile::default()).sketch.tracks;
     let others = &tracks["others_io_written_bytes_per_second"].max;
     assert_eq!([others[5], others[15]], [Some(0.0), Some(7e6)]);
     assert!(!tracks.keys().any(|name| name.contains("page_cache") || name.contains("disk_")));
@@ -120,24 +144,25 @@ fn the_file_systems_writes_for_a_job_that_syncs_are_not_others() {
 
 #[test]
 fn a_page_has_finer_points_up_to_8_nodes_and_24_node_hours() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let interval = |seconds, nodes| {
-        let job = lasting(seconds, nodes);
+        let job = job_lasting(seconds, nodes);
         let own = [metric::ELAPSED, metric::MEMORY_USED].map(|metric| metric.of_job(job.id));
         history.store(&frames(0..3, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
-        profile(&history, &job, Dossier::default()).sketch.interval_seconds
+        profile(&history, &job, AttemptProfile::default()).sketch.interval_seconds
     };
     assert_eq!([interval(1000.0, 8), interval(1000.0, 9)], [1, 4]);
     assert_eq!([interval(86_399.0, 1), interval(86_400.0, 1)], [128, 256]);
-    assert_eq!([7, 8].map(|nodes| summary::is_wide(&lasting(1.0, nodes))), [false, true]);
+    assert_eq!([7, 8].map(|nodes| summary::is_wide(&job_lasting(1.0, nodes))), [false, true]);
 }
 
 #[test]
 fn a_zoom_reads_samples_up_to_500_node_hours() {
-    let history = Lone::new();
-    let record = lasting(400_000.0, 10);
+    let history = LoneCollector::new();
+    let record = job_lasting(400_000.0, 10);
     let interval = |seconds: i64| {
-        let subject = Subject { record: record.clone(), view: view(), dossiers: Vec::new() };
+        let subject =
+            ProfileInput { record: record.clone(), view: view(), attempt_profiles: Vec::new() };
         let zoom = history.history.profile(subject, Some(*T0..*T0 + seconds));
         history.runtime.block_on(zoom).unwrap().sketch.interval_seconds
     };
@@ -147,18 +172,23 @@ fn a_zoom_reads_samples_up_to_500_node_hours() {
 #[test]
 fn scripts_see_each_rank_up_to_1024_and_the_page_sees_all() {
     for (ranks, seen_by_scripts) in [(1024, 1024), (1025, 0)] {
-        let dossiers = &mut [(node(), dossier(ranks, true))];
+        let attempt_profiles = &mut [(node(), attempt_profile(ranks, true))];
         let summary = summary::Summary::default();
-        let mut view =
-            analysis::of(&lasting(1.0, 1), view(), &summary, None, (dossiers, Vec::new()));
+        let mut view = analysis::analyse(
+            &job_lasting(1.0, 1),
+            view(),
+            &summary,
+            None,
+            (attempt_profiles, Vec::new()),
+        );
         let facts = analysis::facts(&mut view, &summary, 64);
         assert_eq!(facts.job.analysis.unwrap().ranks.len(), seen_by_scripts);
         assert_eq!(view.analysis.unwrap().ranks.len(), ranks as usize);
     }
 }
 
-fn sketcher(job: &JobRecord) -> Sketcher {
-    Sketcher::new(job, Grid { seconds: 0..1, interval: 1 })
+fn downsampler(job: &JobRecord) -> Downsampler {
+    Downsampler::new(job, Grid { seconds: 0..1, interval: 1 })
 }
 
 fn cell(value: f64) -> [Tally; 1] {
@@ -170,12 +200,12 @@ fn past_256_nodes_a_row_is_the_mean_of_neighbours() {
     for (nodes, rows, name, value) in
         [(256, 256, "node-1", 1.0), (257, 129, "node-1 to node-2", 1.5)]
     {
-        let job = lasting(1.0, nodes);
-        let mut sketcher = sketcher(&job);
+        let job = job_lasting(1.0, nodes);
+        let mut downsampler = downsampler(&job);
         for (number, node) in (1..).zip(job.nodes()) {
-            sketcher.add("cpu_used_cores", &node, None, &cell(number.into()), None);
+            downsampler.add("cpu_used_cores", &node, None, &cell(number.into()), None);
         }
-        let track = &sketcher.finish(false).sketch.tracks["cpu_used_cores"];
+        let track = &downsampler.finish(false).downsampled.tracks["cpu_used_cores"];
         let first = &track.rows[0];
         assert_eq!((track.rows.len(), &*first.name, first.values[0]), (rows, name, Some(value)));
         assert_eq!(track.max[0], Some(nodes as f32));
@@ -183,18 +213,18 @@ fn past_256_nodes_a_row_is_the_mean_of_neighbours() {
 }
 
 #[test]
-fn a_summary_keeps_96_metrics_and_goes_on_adding_to_those() {
-    let mut sketcher = sketcher(&lasting(1.0, 1));
+fn a_summary_keeps_96_metrics_and_still_updates_them() {
+    let mut downsampler = downsampler(&job_lasting(1.0, 1));
     for number in (1..=97).chain([1]) {
-        sketcher.add(&format!("app_{number}"), &node(), None, &cell(1.0), None);
+        downsampler.add(&format!("app_{number}"), &node(), None, &cell(1.0), None);
     }
-    let tracks = sketcher.finish(false).sketch.tracks;
+    let tracks = downsampler.finish(false).downsampled.tracks;
     assert_eq!((tracks.len(), tracks["app_1"].members, tracks["app_96"].members), (96, 2, 1));
 }
 
 #[test]
 fn a_summary_has_the_same_figures_whether_it_is_read_afresh_or_built_in_parts() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     history.store(&frames(0..3500, |n| {
         let own = [
             (metric::ELAPSED, 1000 * n),
@@ -204,16 +234,16 @@ fn a_summary_has_the_same_figures_whether_it_is_read_afresh_or_built_in_parts() 
         own.map(|(metric, value)| (metric.of_job(JobId::new(1)), value)).into()
     }));
     let summarise = |nodes| {
-        let job = JobRecord { usage: Usage::default(), ..lasting(3499.0, nodes) };
+        let job = JobRecord { usage: Usage::default(), ..job_lasting(3499.0, nodes) };
         for node in job.nodes() {
             let digest = Digest { safe_before: *T0 + 2000, ..Digest::default() };
-            history.history.live().note(&node, digest, &node, Duration::ZERO);
+            history.history.live().record(&node, digest, &node, Duration::ZERO);
         }
         history.runtime.block_on(history.history.summary(&job)).unwrap()
     };
     // The second job has over 24 node-hours.
     for (summary, interval) in [(summarise(24), 64), (summarise(25), 16)] {
-        assert_eq!(summary.sketch.interval_seconds, interval);
+        assert_eq!(summary.downsampled.interval_seconds, interval);
         let usage = summary.usage();
         assert_eq!((usage.cpu_seconds, usage.memory_peak_bytes), (Some(2000.0), Some(9000)));
         let cpu = summary.tallies["cpu_used_cores"];
@@ -221,25 +251,31 @@ fn a_summary_has_the_same_figures_whether_it_is_read_afresh_or_built_in_parts() 
     }
 }
 
-fn moment(kind: MomentKind, label: &str, second: u32) -> Moment {
-    Moment { kind, label: label.into(), at: at(second.into()).unwrap(), until: None }
+fn timeline_event(kind: TimelineEventKind, label: &str, second: u32) -> TimelineEvent {
+    TimelineEvent { kind, label: label.into(), at: at(second.into()).unwrap(), until: None }
 }
 
-fn analyse(job: &JobRecord, summary: &summary::Summary, dossier: Dossier) -> Analysis {
-    let dossiers = &mut [(node(), dossier)];
-    analysis::of(job, view(), summary, None, (dossiers, Vec::new())).analysis.unwrap()
+fn analyse(
+    job: &JobRecord,
+    summary: &summary::Summary,
+    attempt_profile: AttemptProfile,
+) -> Analysis {
+    let attempt_profiles = &mut [(node(), attempt_profile)];
+    analysis::analyse(job, view(), summary, None, (attempt_profiles, Vec::new())).analysis.unwrap()
 }
 
 #[test]
-fn past_1000_moments_a_timeline_keeps_its_events_and_says_that_marks_are_left_out() {
-    let suspension = moment(MomentKind::Event, SUSPENDED, 2000);
-    let job = JobRecord { events: vec![suspension], ..lasting(3000.0, 1) };
-    let cut = ["m", "1 more from here on, not shown", SUSPENDED];
+fn a_timeline_over_1000_entries_keeps_events_and_reports_omitted_marks() {
+    let suspension = timeline_event(TimelineEventKind::Event, SUSPENDED, 2000);
+    let job = JobRecord { events: vec![suspension], ..job_lasting(3000.0, 1) };
+    let cut = ["m", "1 more after this point, not shown", SUSPENDED];
     for (marks, last_labels) in [(999, &["m", SUSPENDED][..]), (1000, &cut)] {
-        let moments = (1..=marks).map(|second| moment(MomentKind::Mark, "m", second)).collect();
-        let dossier = Dossier { moments, ..Dossier::default() };
-        let timeline = analyse(&job, &summary::Summary::default(), dossier).timeline;
-        let labels = timeline[998..].iter().map(|moment| &*moment.label);
+        let moments = (1..=marks)
+            .map(|second| timeline_event(TimelineEventKind::Mark, "m", second))
+            .collect();
+        let attempt_profile = AttemptProfile { timeline: moments, ..AttemptProfile::default() };
+        let timeline = analyse(&job, &summary::Summary::default(), attempt_profile).timeline;
+        let labels = timeline[998..].iter().map(|timeline_event| &*timeline_event.label);
         assert_eq!(Vec::from_iter(labels), last_labels);
     }
 }
@@ -248,8 +284,9 @@ fn past_1000_moments_a_timeline_keeps_its_events_and_says_that_marks_are_left_ou
 fn the_ten_busiest_commands_are_named() {
     for (count, least_busy) in [(10, "c1"), (11, "c2")] {
         let commands = (1..=count).map(|n| (format!("c{n}"), f64::from(n))).collect();
-        let dossier = Dossier { commands, ..Dossier::default() };
-        let commands = analyse(&lasting(20.0, 1), &summary::Summary::default(), dossier).commands;
+        let attempt_profile = AttemptProfile { commands, ..AttemptProfile::default() };
+        let commands =
+            analyse(&job_lasting(20.0, 1), &summary::Summary::default(), attempt_profile).commands;
         assert_eq!((commands.len(), &*commands[9].name), (10, least_busy));
     }
 }
@@ -257,27 +294,29 @@ fn the_ten_busiest_commands_are_named() {
 #[test]
 fn waiting_for_io_is_blamed_on_neighbours_from_a_megabyte_a_second() {
     let lost = |others_bytes| {
-        let job = lasting(20.0, 1);
-        let mut sketcher = sketcher(&job);
+        let job = job_lasting(20.0, 1);
+        let mut downsampler = downsampler(&job);
         let others = "others_io_written_bytes_per_second";
-        sketcher.add(others, &node(), None, &cell(others_bytes), None);
-        let effort = Effort { io_wait_seconds: 10.0, ..Effort::default() };
-        let dossier = Dossier { effort, ..Dossier::default() };
-        analyse(&job, &sketcher.finish(false), dossier).lost.neighbours_seconds
+        downsampler.add(others, &node(), None, &cell(others_bytes), None);
+        let effort = TimeBreakdown { io_wait_seconds: 10.0, ..TimeBreakdown::default() };
+        let attempt_profile = AttemptProfile { breakdown: effort, ..AttemptProfile::default() };
+        analyse(&job, &downsampler.finish(false), attempt_profile).lost.neighbours_seconds
     };
     assert_eq!([19.9e6, 20e6].map(lost), [0.0, 10.0]);
 }
 
 #[test]
 fn a_jobs_rates_are_gaps_in_each_of_its_suspensions() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let events = [(SUSPENDED, 2), (RESUMED, 4), (SUSPENDED, 7), (RESUMED, 8), (SUSPENDED, 11)];
-    let events = events.map(|(label, second)| moment(MomentKind::Event, label, second)).into();
-    let job = JobRecord { events, ..lasting(12.0, 1) };
+    let events = events
+        .map(|(label, second)| timeline_event(TimelineEventKind::Event, label, second))
+        .into();
+    let job = JobRecord { events, ..job_lasting(12.0, 1) };
     let own = [metric::ELAPSED, metric::CPU_USED].map(|metric| metric.of_job(job.id));
     history.store(&frames(0..13, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
     let summary = history.runtime.block_on(history.history.summary(&job)).unwrap();
-    let points = (1..).zip(&summary.sketch.tracks["cpu_used_cores"].max);
+    let points = (1..).zip(&summary.downsampled.tracks["cpu_used_cores"].max);
     let known = points.filter_map(|(second, cores)| cores.and(Some(second)));
     assert_eq!(Vec::from_iter(known), [1, 2, 6, 7, 10, 11]);
 }
@@ -296,12 +335,15 @@ fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query()
         (7.0 * DAY, 0.0, 61, 60),
         (7.0 * DAY, 0.0, 100, 120),
     ] {
-        let job = lasting(elapsed + suspended, nodes);
-        let (elapsed_seconds, ended_at) = (Some(elapsed), job.ended_at);
+        let job = job_lasting(elapsed + suspended, nodes);
+        let elapsed_seconds = Some(elapsed);
+        let ended_at = job.ended_at;
         let view = JobView { elapsed_seconds, ended_at, nodes: job.nodes(), ..view() };
-        let export = clustercockpit::export_query(&view);
-        let grid = query::grid(&export, Some(query::run_of(&job))).unwrap();
-        assert!(grid.len() * nodes * export.metrics.len() <= query::MAX_POINTS);
+        let export = anthill_formats::clustercockpit::export_query(&view);
+        let grid = query::grid(&export, Some(query::job_span(&job))).unwrap();
+        assert!(
+            grid.len() * nodes * export.metrics.len() <= anthill_protocol::rpc::request::MAX_POINTS
+        );
         assert_eq!(grid.interval, interval, "{elapsed} s on {nodes} nodes");
     }
 }
@@ -309,15 +351,15 @@ fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query()
 #[test]
 fn a_page_says_for_good_that_the_jobs_nodes_had_clocks_over_3_seconds_apart() {
     for (second_skew_ms, is_warned) in [(103_900, false), (104_900, true), (96_900, true)] {
-        let history = Lone::new();
-        let job = lasting(20.0, 2);
+        let history = LoneCollector::new();
+        let job = job_lasting(20.0, 2);
         for (share, skew_ms) in job.shares.iter().zip([100_900, second_skew_ms]) {
             let taken_at_ms = Timestamp::now().as_millisecond() + skew_ms;
             let digest = Digest { taken_at_ms, safe_before: i64::MAX, ..Digest::default() };
-            history.history.live().note(&share.node, digest, &node(), Duration::ZERO);
+            history.history.live().record(&share.node, digest, &node(), Duration::ZERO);
         }
-        let check = |history: &Lone| {
-            let Profile { job, sketch, .. } = profile(history, &job, Dossier::default());
+        let check = |history: &LoneCollector| {
+            let Profile { job, sketch, .. } = profile(history, &job, AttemptProfile::default());
             assert_eq!(job.analysis.unwrap().incomplete, sketch.incomplete);
             let caveat = sketch.incomplete.unwrap_or_default();
             assert_eq!(caveat.contains("the clock of node-2 was 4"), is_warned, "{caveat}");

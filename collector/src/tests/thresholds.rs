@@ -1,8 +1,10 @@
-//! The times and sizes at which stored samples are read or kept differently.
+//! Tests of the times and sizes at which stored samples are read or retained differently.
 
-use anthill_protocol::alert::Replay;
+use anthill_protocol::alert::ReplayRequest;
 
 use super::*;
+use crate::query::scatter_gather;
+use crate::replication::{owners, peer_rpc};
 
 const HOUR: i64 = 3600;
 
@@ -21,10 +23,10 @@ fn running_between(start: f64, end: f64) -> JobRecord {
 
 #[test]
 fn a_jobs_rates_and_total_survive_the_rollup_wherever_its_chunks_begin() {
-    // Hours begin at seconds 10 and 3610. From -290, chunks begin there too, so the sample before
-    // an hour's first has expired by the time that the hour is rolled up.
+    // Hours begin at seconds 10 and 3610. With a start of -290, chunks begin there too, so the
+    // sample before an hour's first has already expired when that hour is rolled up.
     for start in [-200, -290] {
-        let history = Lone::new();
+        let history = LoneCollector::new();
         let job = running_between(start as f64, 4209.0);
         history.store(&frames(start..4210, |n| slowing_down(start, n)));
         history.seal(Duration::ZERO);
@@ -41,7 +43,7 @@ fn a_jobs_rates_and_total_survive_the_rollup_wherever_its_chunks_begin() {
 
 #[test]
 fn a_rate_after_lost_samples_is_over_the_gap_or_unknown_and_never_over_the_whole_job() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let job = running_between(0.0, 900.0);
     let frames = frames(0..700, |n| slowing_down(0, n));
     history.store(&frames[..300]);
@@ -55,8 +57,8 @@ fn a_rate_after_lost_samples_is_over_the_gap_or_unknown_and_never_over_the_whole
 }
 
 #[test]
-fn a_jobs_total_fills_in_its_last_moments_only_up_to_a_second_and_a_quarter() {
-    let history = Lone::new();
+fn a_jobs_total_fills_in_a_tail_only_if_it_is_under_1250_ms() {
+    let history = LoneCollector::new();
     history.store(&frames(0..4, |n| slowing_down(0, n)));
     let last_point = |end| {
         let usage = Usage { cpu_seconds: Some(18.0), ..Usage::default() };
@@ -70,7 +72,7 @@ fn a_jobs_total_fills_in_its_last_moments_only_up_to_a_second_and_a_quarter() {
 fn a_summary_waits_a_week_for_a_node_that_does_not_return() {
     let a_week_ago = (Timestamp::now().as_second() - *T0 - 7 * 24 * HOUR) as f64;
     for (end, is_stored) in [(a_week_ago + 600.0, false), (a_week_ago - 600.0, true)] {
-        let history = Lone::new();
+        let history = LoneCollector::new();
         let job = running_between(end - 10.0, end);
         history.record(vec![job.clone()]);
         history.runtime.block_on(history.history.summarise_finished()).unwrap();
@@ -82,7 +84,7 @@ fn a_summary_waits_a_week_for_a_node_that_does_not_return() {
 fn over_its_budget_a_collector_rolls_up_future_samples_only_from_two_days_ahead() {
     let now = Timestamp::now().as_second() - *T0;
     for (hours_ahead, rollups) in [(46, 0), (49, 1)] {
-        let history = Lone::new();
+        let history = LoneCollector::new();
         let start = (now + hours_ahead * HOUR) / HOUR * HOUR + 100;
         history.store(&frames(start..start + 10, two_busy_cores));
         history.seal(Duration::ZERO);
@@ -102,18 +104,19 @@ fn past_100_000_points_a_querys_interval_grows_unless_it_was_given() {
 }
 
 #[test]
-fn a_replayed_hold_runs_on_from_one_slice_to_the_next_and_a_replay_has_a_limit() {
-    let history = Lone::new();
+fn a_replayed_hold_spans_slices_and_a_replay_has_a_size_limit() {
+    let history = LoneCollector::new();
     let is_high = |n| (3570..3640).contains(&n);
     history.store(&frames(3500..3700, |n| vec![(metric::LOAD_1.of_node(), is_high(n).into())]));
     let replay = |hold: u32, from: f64| {
         let source =
             format!("const HOLD = \"{hold}s\"; fn fires(node) {{ node.value(\"load1\") > 0 }}");
         let nodes = [node()].into();
-        let replay = Replay { name: "busy".into(), source, nodes, from: at(from), to: at(3700.0) };
+        let replay =
+            ReplayRequest { name: "busy".into(), source, nodes, from: at(from), to: at(3700.0) };
         history.runtime.block_on(history.history.replay(replay)).map(|alerts| alerts.len())
     };
-    // From second 0, the first slice ends at second 3600.
+    // Starting from second 0, the first slice ends at second 3600.
     for from in [3500.0, 0.0] {
         assert_eq!([replay(60, from), replay(80, from)], [Ok(1), Ok(0)], "from {from}");
     }
@@ -123,12 +126,12 @@ fn a_replayed_hold_runs_on_from_one_slice_to_the_next_and_a_replay_has_a_limit()
 
 #[test]
 fn a_script_is_kept_whole_up_to_256_kib_and_then_marked_as_cut() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let whole = "a".repeat(256 << 10);
     for (id, more, mark) in [(1, "", ""), (2, "b", "…")] {
         let script = format!("{whole}{more}");
         let id = JobId::new(id);
-        history.runtime.block_on(history.history.keep_script(id, script.as_bytes())).unwrap();
+        history.runtime.block_on(history.history.store_script(id, script.as_bytes())).unwrap();
         let kept = history.runtime.block_on(history.history.script(id)).unwrap().unwrap();
         assert_eq!(kept.strip_prefix(&whole), Some(mark));
     }
@@ -136,26 +139,26 @@ fn a_script_is_kept_whole_up_to_256_kib_and_then_marked_as_cut() {
 
 #[tokio::test(start_paused = true)]
 async fn a_node_is_silent_after_five_seconds_counting_the_age_of_a_relayed_digest() {
-    let live = Live::default();
-    live.note(&node(), Digest::default(), &node(), Duration::from_secs(2));
+    let live = LiveNodes::default();
+    live.record(&node(), Digest::default(), &node(), Duration::from_secs(2));
     tokio::time::advance(Duration::from_millis(2999)).await;
-    assert!(live.sighting(&node()).unwrap().is_fresh());
+    assert!(live.heartbeat(&node()).unwrap().is_fresh());
     tokio::time::advance(Duration::from_millis(1)).await;
-    assert!(!live.sighting(&node()).unwrap().is_fresh());
+    assert!(!live.heartbeat(&node()).unwrap().is_fresh());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_digest_from_a_clock_that_went_back_counts_before_its_node_seems_silent() {
-    let live = Live::default();
-    let hear = |taken_at_ms| {
-        live.note(&node(), Digest { taken_at_ms, ..Digest::default() }, &node(), Duration::ZERO);
-        live.sighting(&node()).unwrap().digest.taken_at_ms
+    let live = LiveNodes::default();
+    let receive = |taken_at_ms| {
+        live.record(&node(), Digest { taken_at_ms, ..Digest::default() }, &node(), Duration::ZERO);
+        live.heartbeat(&node()).unwrap().digest.taken_at_ms
     };
-    hear(9000);
+    receive(9000);
     tokio::time::advance(Duration::from_millis(2500)).await;
-    assert_eq!(hear(1000), 9000);
+    assert_eq!(receive(1000), 9000);
     tokio::time::advance(Duration::from_millis(1)).await;
-    assert_eq!(hear(1000), 1000);
+    assert_eq!(receive(1000), 1000);
 }
 
 fn paused_runtime() -> Runtime {
@@ -180,8 +183,8 @@ fn with_a_stall<T>(stall_ms: u64, work: impl Future<Output = T>) -> T {
 
 #[test]
 fn a_collector_has_20_s_to_read_its_samples() {
-    let history = Lone::new();
-    let wanted = gather::Wanted::new(None, &["load1"], &[]);
+    let history = LoneCollector::new();
+    let wanted = scatter_gather::SeriesFilter::new(None, &["load1"], &[]);
     let is_read =
         |ms| with_a_stall(ms, history.history.gather(&[node()], &wanted, &(*T0..*T0 + 1))).is_ok();
     assert_eq!([19_990, 20_010].map(is_read), [true, false]);
@@ -195,7 +198,7 @@ fn the_user_directory_has_10_s_to_answer() {
 
 #[test]
 fn chunks_are_sealed_early_from_512_mib_and_in_a_restore_past_256() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let store = &history.history.store;
     paused_runtime().block_on(async {
         history.store(&frames(20..330, two_busy_cores));
@@ -222,7 +225,7 @@ fn numbered_nodes(numbers: Range<usize>) -> Vec<Name> {
 }
 
 /// Stores a chunk of one sample for each of the numbered nodes.
-fn store_chunks(history: &Lone, numbers: Range<usize>) {
+fn store_chunks(history: &LoneCollector, numbers: Range<usize>) {
     let frame = frames(20..21, two_busy_cores).remove(0);
     let nodes = numbered_nodes(numbers);
     let frames = Vec::from_iter(nodes.iter().map(|node| (node, &frame)));
@@ -234,7 +237,7 @@ fn chunks_are_sealed_600_and_fetched_2000_at_a_time_and_none_is_lost() {
     for (chunks, segments, fetched) in
         [(600, 1, &[600][..]), (601, 2, &[601]), (2000, 4, &[2000]), (2001, 4, &[2000, 1])]
     {
-        let lone = Lone::new();
+        let lone = LoneCollector::new();
         let history = &lone.history;
         store_chunks(&lone, 0..chunks);
         let wanted =
@@ -246,7 +249,7 @@ fn chunks_are_sealed_600_and_fetched_2000_at_a_time_and_none_is_lost() {
             batches.push(parcels.len());
             std::future::ready(Ok(()))
         };
-        lone.runtime.block_on(history.fetch(history.mesh.us(), &wanted, take)).unwrap();
+        lone.runtime.block_on(history.fetch(history.mesh.own_name(), &wanted, take)).unwrap();
         assert_eq!(batches, fetched);
     }
 }
@@ -254,7 +257,7 @@ fn chunks_are_sealed_600_and_fetched_2000_at_a_time_and_none_is_lost() {
 #[test]
 #[ignore = "seals 20,002 chunks"]
 fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
-    let lone = Lone::new();
+    let lone = LoneCollector::new();
     let history = &lone.history;
     let pages_after = |numbers| {
         store_chunks(&lone, numbers);
@@ -262,9 +265,9 @@ fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
         let mut pages = Vec::new();
         let mut mark = None;
         loop {
-            let call = calls::Call::List(mark);
-            let listing: calls::Listing =
-                lone.runtime.block_on(history.ask(history.mesh.us(), &call)).unwrap();
+            let call = peer_rpc::PeerCall::List(mark);
+            let listing: peer_rpc::ChunkListing =
+                lone.runtime.block_on(history.call_peer(history.mesh.own_name(), &call)).unwrap();
             pages.push(listing.extents.len());
             if listing.is_last {
                 return pages;
@@ -278,7 +281,7 @@ fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
 
 #[test]
 fn an_answer_may_have_5_000_000_points() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let query = Query {
         metrics: vec!["load1".into()],
         from: at(-100_000.0),
@@ -299,11 +302,12 @@ fn an_answer_may_have_5_000_000_points() {
 
 #[test]
 fn a_replay_may_raise_10_000_alerts() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let alerts = |nodes| {
         let source = "const HOLD = \"1s\"; fn fires(node) { true }".into();
         let nodes = numbered_nodes(0..nodes).into_iter().collect();
-        let replay = Replay { name: "always".into(), source, nodes, from: at(0.0), to: at(3.0) };
+        let replay =
+            ReplayRequest { name: "always".into(), source, nodes, from: at(0.0), to: at(3.0) };
         history.runtime.block_on(history.history.replay(replay)).map(|alerts| alerts.len())
     };
     assert_eq!(alerts(10_000), Ok(10_000));

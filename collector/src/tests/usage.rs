@@ -1,16 +1,20 @@
-//! Usage that no keeper measured, and jobs that cross the edge of a period.
+//! Tests of usage that no supervisor measured, and of jobs that cross the edge of a period.
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::dossier::{Moment, MomentKind};
-use anthill_protocol::import::{Origin, Recorded, RecordedSeries, Recording};
-use anthill_protocol::job::{ArrayCounts, Outcome, RESUMED, SUSPENDED, Stint};
-use anthill_protocol::profile::Statistics;
-use anthill_protocol::usage::{Every, Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::api::import::{ImportedMetric, ImportedMetrics, ImportedSeries};
+use anthill_protocol::api::profile::Statistics;
+use anthill_protocol::api::usage::{
+    Grouping, UsageOrder, UsagePeriod, UsageQuery, UsageReport, UsageRow,
+};
+use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
+use anthill_protocol::job::record::Origin;
+use anthill_protocol::job::{ArrayCounts, Outcome, PastAttempt, RESUMED, SUSPENDED};
 
 use super::*;
 
-/// From second `start`, a job that keeps two cores busy for 100 s and then idles.
+/// The values of a job that starts at second `start`, keeps two cores busy for 100 s and then
+/// idles.
 fn busy_then_idle(id: JobId, start: i64, n: i64) -> Vec<(SeriesKey, i64)> {
     let values = [
         (metric::ELAPSED, 1000 * (n - start)),
@@ -20,7 +24,7 @@ fn busy_then_idle(id: JobId, start: i64, n: i64) -> Vec<(SeriesKey, i64)> {
     values.map(|(metric, value)| (metric.of_job(id), value)).into()
 }
 
-/// Ran from second 20 to 420.
+/// A job that ran from second 20 to second 420.
 fn ended(id: JobId, state: JobState, cpu_seconds: Option<f64>) -> JobRecord {
     let usage = Usage { cpu_seconds, ..Usage::default() };
     let outcome = Outcome { usage, ..Outcome::unmeasured(state, "", at(420.0).unwrap()) };
@@ -31,34 +35,33 @@ fn ended(id: JobId, state: JobState, cpu_seconds: Option<f64>) -> JobRecord {
     job
 }
 
-impl Lone {
-    fn usage(&self, seconds: Range<i64>, present: Present) -> UsageRow {
+impl LoneCollector {
+    fn usage(&self, seconds: Range<i64>, live: LiveUsage) -> UsageRow {
         let query = UsageQuery {
             from: at(seconds.start as f64),
             to: at(seconds.end as f64),
             ..UsageQuery::default()
         };
         self.runtime.block_on(self.history.fill_in_unmeasured()).unwrap();
-        let report = self.history.usage_at(query, present, at(420.0).unwrap());
+        let report = self.history.usage_at(query, live, at(420.0).unwrap());
         self.runtime.block_on(report).unwrap().rows.remove(0)
     }
 
-    /// Whole CPU seconds before and after the edge.
-    fn cpu_around(&self, edge: i64, present: impl Fn() -> Present) -> [f64; 2] {
-        [0..edge, edge..1000]
-            .map(|period| self.usage(period, present()).cpu_seconds.unwrap().round())
+    /// The whole CPU seconds that were used before and after `edge`.
+    fn cpu_around(&self, edge: i64, live: impl Fn() -> LiveUsage) -> [f64; 2] {
+        [0..edge, edge..1000].map(|period| self.usage(period, live()).cpu_seconds.unwrap().round())
     }
 
     fn store_summaries(&self) {
         let digest = Digest { safe_before: i64::MAX, ..Digest::default() };
-        self.history.live().note(&node(), digest, &node(), Duration::ZERO);
+        self.history.live().record(&node(), digest, &node(), Duration::ZERO);
         self.runtime.block_on(self.history.summarise_finished()).unwrap();
     }
 }
 
 #[test]
 fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let task = JobId::new(1).task(7);
     let frames = frames(20..420, |n| busy_then_idle(task, 20, n));
     history.store(&frames[..61]);
@@ -73,13 +76,13 @@ fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late(
 
     // A collector that starts with such a record finds it too.
     for history in [&history.copy(&["journal", "log"]), &history] {
-        let row = history.usage(0..1000, Present::default());
+        let row = history.usage(0..1000, LiveUsage::default());
         assert_eq!((row.cpu_seconds, row.memory_peak_bytes), (Some(120.0), Some(9000)));
     }
     history.store(&frames[61..]);
     history.store_summaries();
     history.record(vec![lost]);
-    assert_eq!(history.usage(0..1000, Present::default()).cpu_seconds, Some(200.0));
+    assert_eq!(history.usage(0..1000, LiveUsage::default()).cpu_seconds, Some(200.0));
     let without_samples = history.copy(&["journal"]);
     for id in [task, JobId::new(1)] {
         let usage = without_samples.history.store.job(id).unwrap().unwrap().usage;
@@ -89,24 +92,24 @@ fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late(
 
 #[test]
 fn an_attempt_that_was_lost_and_requeued_counts_on_the_side_where_it_was_busy() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let id = JobId::new(1);
     history.store(&frames(20..420, |n| busy_then_idle(id, 20, n)));
-    let earlier: Vec<Stint> = ended(id, JobState::NodeFail, None).stints();
+    let earlier: Vec<PastAttempt> = ended(id, JobState::NodeFail, None).all_attempts();
     let waiting = JobRecord {
-        earlier,
+        past_attempts: earlier,
         shares: Vec::new(),
         started_at: None,
         ended_at: None,
         ..job(9, JobState::Pending)
     };
     history.record(vec![waiting]);
-    assert_eq!(history.cpu_around(95, Present::default), [150.0, 50.0]);
+    assert_eq!(history.cpu_around(95, LiveUsage::default), [150.0, 50.0]);
 }
 
 #[test]
-fn a_job_is_split_by_its_samples_while_it_runs_and_by_its_summary_for_good() {
-    let history = Lone::new();
+fn a_job_is_split_by_its_samples_while_it_runs_and_by_its_summary_afterwards() {
+    let history = LoneCollector::new();
     let finished = ended(JobId::new(1), JobState::Completed, Some(200.0));
     history.store(&frames(20..420, |n| busy_then_idle(finished.id, 20, n)));
     history.record(vec![JobRecord {
@@ -114,9 +117,9 @@ fn a_job_is_split_by_its_samples_while_it_runs_and_by_its_summary_for_good() {
         ended_at: None,
         ..job(5, JobState::Running)
     }]);
-    let running = || Present {
+    let running = || LiveUsage {
         running: [(finished.id, vec![(node(), finished.usage)])].into(),
-        ..Present::default()
+        ..LiveUsage::default()
     };
     assert_eq!(
         [95, 220].map(|edge| history.cpu_around(edge, running)),
@@ -125,32 +128,33 @@ fn a_job_is_split_by_its_samples_while_it_runs_and_by_its_summary_for_good() {
 
     history.record(vec![finished]);
     let without_summary = history.copy(&["journal"]);
-    assert_eq!(without_summary.cpu_around(220, Present::default), [100.0, 100.0]);
+    assert_eq!(without_summary.cpu_around(220, LiveUsage::default), [100.0, 100.0]);
     history.store_summaries();
     for history in [&history, &history.copy(&["journal"])] {
-        let split = [95, 220].map(|edge| history.cpu_around(edge, Present::default));
+        let split = [95, 220].map(|edge| history.cpu_around(edge, LiveUsage::default));
         assert_eq!(split, [[150.0, 50.0], [200.0, 0.0]]);
     }
 }
 
 #[test]
-fn only_jobs_that_could_cross_a_midnight_get_a_shape_in_advance() {
-    let history = Lone::new();
+fn only_jobs_that_could_cross_a_midnight_get_usage_curves_in_advance() {
+    let history = LoneCollector::new();
     // An hour ends at second 10.
     let within = ended(JobId::new(1), JobState::Completed, Some(1.0));
     let across = JobRecord { id: JobId::new(2), started_at: at(5.0), ..within.clone() };
     history.record(vec![within, across]);
     history.store_summaries();
-    history.runtime.block_on(history.history.prepare_shapes()).unwrap();
-    let has_shape = |id| history.history.store.catalog.shape(JobId::new(id)).unwrap().is_some();
-    assert_eq!([1, 2].map(has_shape), [false, true]);
+    history.runtime.block_on(history.history.precompute_curves()).unwrap();
+    let has_curves =
+        |id| history.history.store.catalog.usage_curves(JobId::new(id)).unwrap().is_some();
+    assert_eq!([1, 2].map(has_curves), [false, true]);
 }
 
 #[test]
 fn a_suspended_job_holds_nothing_in_the_period_of_its_suspension() {
-    let history = Lone::new();
-    let event = |label: &str, second| Moment {
-        kind: MomentKind::Event,
+    let history = LoneCollector::new();
+    let event = |label: &str, second| TimelineEvent {
+        kind: TimelineEventKind::Event,
         label: label.into(),
         at: at(second).unwrap(),
         until: None,
@@ -162,7 +166,7 @@ fn a_suspended_job_holds_nothing_in_the_period_of_its_suspension() {
     }]);
     let held = || {
         [0..220, 220..1000]
-            .map(|period| history.usage(period, Present::default()).cpu_seconds_allocated.round())
+            .map(|period| history.usage(period, LiveUsage::default()).cpu_seconds_allocated.round())
     };
     assert_eq!(held(), [400.0, 20.0]);
     history.store_summaries();
@@ -171,26 +175,27 @@ fn a_suspended_job_holds_nothing_in_the_period_of_its_suspension() {
 
 #[test]
 fn an_imported_job_is_split_by_its_recording() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let origin = Origin { cluster: "old".into(), sub_cluster: None, job: 1 };
     let job = JobRecord {
         origin: Some(origin.into()),
         ..ended(JobId::new(1), JobState::Completed, Some(200.0))
     };
     let values = [75.0, 25.0, 0.0, 0.0].map(Some).into();
-    let cpu_user = Recorded {
+    let cpu_user = ImportedMetric {
         unit: "%".into(),
         interval_seconds: 100,
         statistics: Statistics { min: 0.0, avg: 25.0, max: 75.0 },
-        series: vec![RecordedSeries { node: node(), gpu: None, values }],
+        series: vec![ImportedSeries { node: node(), gpu: None, values }],
     };
-    let recording = Recording([("cpu_user".into(), cpu_user)].into());
-    assert!(history.runtime.block_on(history.history.keep_imports(vec![(job, None, recording)])));
-    assert_eq!(history.cpu_around(120, Present::default), [150.0, 50.0]);
+    let recording = ImportedMetrics([("cpu_user".into(), cpu_user)].into());
+    assert!(history.runtime.block_on(history.history.store_imports(vec![(job, None, recording)])));
+    assert_eq!(history.cpu_around(120, LiveUsage::default), [150.0, 50.0]);
 }
 
-/// Records imported jobs that each begin in 1970 and last for some days. Job N has N CPUs.
-fn history_of_long_jobs(days: &[i64]) -> Lone {
+/// Records imported jobs that each begin in 1970 and last for the given number of days. Job N has N
+/// CPUs.
+fn history_of_long_jobs(days: &[i64]) -> LoneCollector {
     let jobs = (1..).zip(days).map(|(number, days)| {
         let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
         let mut job = JobRecord {
@@ -202,21 +207,25 @@ fn history_of_long_jobs(days: &[i64]) -> Lone {
         job.shares[0].cpus = number as u32;
         job
     });
-    let history = Lone::new();
+    let history = LoneCollector::new();
     history.record(jobs.collect());
     history
 }
 
-fn by_job_and_day(history: &Lone, days: i64, query: UsageQuery) -> Result<UsageReport, Refusal> {
+fn by_job_and_day(
+    history: &LoneCollector,
+    days: i64,
+    query: UsageQuery,
+) -> Result<UsageReport, ApiError> {
     let query = UsageQuery {
         by: Grouping::Job,
-        every: Some(Every::Day),
+        every: Some(UsagePeriod::Day),
         zone: Some("UTC".into()),
         from: Some(Timestamp::UNIX_EPOCH),
         to: Timestamp::from_second(days * 86_400).ok(),
         ..query
     };
-    history.runtime.block_on(history.history.usage(query, Present::default()))
+    history.runtime.block_on(history.history.usage(query, LiveUsage::default()))
 }
 
 #[test]
@@ -231,11 +240,12 @@ fn past_50_000_rows_a_report_by_job_resumes_where_it_stopped() {
 }
 
 #[test]
-fn a_ranking_is_the_same_when_rows_are_pruned_on_the_way() {
-    // Rows are pruned once there are 1,000 more than twice the number that is wanted.
+fn a_ranking_is_unchanged_by_early_pruning() {
+    // Rows are pruned once their number exceeds twice the wanted number by 1,000.
     for days in [2, 1100] {
         let history = history_of_long_jobs(&[days, days, 1]);
-        let query = UsageQuery { sort: Ranking::Allocated, top: Some(2), ..UsageQuery::default() };
+        let query =
+            UsageQuery { sort: UsageOrder::Allocated, top: Some(2), ..UsageQuery::default() };
         let report = by_job_and_day(&history, days, query).unwrap();
         let keys = BTreeSet::from_iter(report.rows.iter().map(|row| &*row.key));
         assert_eq!(keys, ["2", "3"].into());
@@ -246,7 +256,7 @@ fn a_ranking_is_the_same_when_rows_are_pruned_on_the_way() {
 
 #[test]
 fn a_report_may_have_40_000_periods() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let periods = |days| by_job_and_day(&history, days, UsageQuery::default());
     assert_eq!(periods(40_000).unwrap().totals.len(), 40_000);
     assert!(periods(40_001).unwrap_err().to_string().contains("over 40000 periods"));
@@ -254,7 +264,7 @@ fn a_report_may_have_40_000_periods() {
 
 #[test]
 fn a_report_by_node_may_have_400_000_rows() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let record = |number, nodes: Range<u32>, days: i64| {
         let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
         let mut job = JobRecord {
@@ -265,20 +275,20 @@ fn a_report_by_node_may_have_400_000_rows() {
         };
         let share = job.shares.remove(0);
         job.shares.extend(
-            nodes.map(|n| Share { node: format!("n{n}").parse().unwrap(), ..share.clone() }),
+            nodes.map(|n| NodeShare { node: format!("n{n}").parse().unwrap(), ..share.clone() }),
         );
         history.record(vec![job]);
     };
     let rows = || {
         let query = UsageQuery {
             by: Grouping::Node,
-            every: Some(Every::Day),
+            every: Some(UsagePeriod::Day),
             zone: Some("UTC".into()),
             from: Some(Timestamp::UNIX_EPOCH),
             to: Timestamp::from_second(1000 * 86_400).ok(),
             ..UsageQuery::default()
         };
-        let report = history.runtime.block_on(history.history.usage(query, Present::default()));
+        let report = history.runtime.block_on(history.history.usage(query, LiveUsage::default()));
         report.map(|report| report.rows.len())
     };
     record(1, 0..400, 1000);
@@ -290,7 +300,7 @@ fn a_report_by_node_may_have_400_000_rows() {
 #[test]
 fn a_lost_job_in_the_queue_gets_its_usage_from_samples_for_30_s() {
     let is_filled_in = |age: i64| {
-        let history = Lone::new();
+        let history = LoneCollector::new();
         let id = JobId::new(1);
         let end = Timestamp::now().as_second() - *T0 - age;
         history.store(&frames(end - 10..end, |n| busy_then_idle(id, end - 10, n)));
@@ -308,7 +318,7 @@ fn a_lost_job_in_the_queue_gets_its_usage_from_samples_for_30_s() {
 
 #[test]
 fn a_pass_takes_200_looks_at_lost_jobs_and_leaves_the_rest_for_the_next() {
-    let history = Lone::new();
+    let history = LoneCollector::new();
     let ids = Vec::from_iter((1..=101).map(JobId::new));
     history
         .store(&frames(20..23, |n| ids.iter().flat_map(|&id| busy_then_idle(id, 20, n)).collect()));

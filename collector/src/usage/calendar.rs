@@ -1,16 +1,17 @@
-//! Cuts a span of time into the days or months of a time zone.
+//! Divides a span of time into the days or months of a time zone.
 
 use std::ops::Range;
 
-use anthill_protocol::request::Refusal;
-use anthill_protocol::usage::Every;
+use anthill_protocol::api::usage::UsagePeriod;
+use anthill_protocol::rpc::request::ApiError;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 const MAX_PERIODS: usize = 40_000;
 
 pub(super) struct Calendar {
-    /// Unix milliseconds. There is one more than there are periods.
+    /// The periods' boundaries, in Unix milliseconds. There is one more edge than there are
+    /// periods.
     edges: Vec<i64>,
     pub(super) labels: Vec<Option<String>>,
 }
@@ -19,29 +20,30 @@ impl Calendar {
     pub(super) fn new(
         from_ms: i64,
         to_ms: i64,
-        every: Option<Every>,
+        every: Option<UsagePeriod>,
         zone: &TimeZone,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, ApiError> {
         let Some(every) = every.filter(|_| from_ms < to_ms) else {
             return Ok(Self { edges: vec![from_ms, to_ms.max(from_ms)], labels: vec![None] });
         };
-        let invalid = |error: jiff::Error| Refusal::Invalid(error.to_string());
+        let invalid = |error: jiff::Error| ApiError::Invalid(error.to_string());
         let mut date =
             zone.to_datetime(Timestamp::from_millisecond(from_ms).map_err(invalid)?).date();
-        let (mut edges, mut labels) = (vec![from_ms], Vec::new());
+        let mut edges = vec![from_ms];
+        let mut labels = Vec::new();
         while edges[labels.len()] < to_ms {
             if labels.len() == MAX_PERIODS {
-                return Err(Refusal::Invalid(format!(
-                    "that is over {MAX_PERIODS} periods, so ask for a shorter range"
+                return Err(ApiError::Invalid(format!(
+                    "the report would have over {MAX_PERIODS} periods; ask for a shorter range"
                 )));
             }
             let (format, last) = match every {
-                Every::Day => ("%Y-%m-%d", date),
-                Every::Month => ("%Y-%m", date.last_of_month()),
+                UsagePeriod::Day => ("%Y-%m-%d", date),
+                UsagePeriod::Month => ("%Y-%m", date.last_of_month()),
             };
             labels.push(Some(date.strftime(format).to_string()));
             date = last.tomorrow().map_err(invalid)?;
-            // Where midnight is skipped, this is the day's first instant.
+            // Where a clock change skips midnight, this gives the day's first instant.
             edges
                 .push(zone.to_timestamp(date.into()).map_err(invalid)?.as_millisecond().min(to_ms));
         }
@@ -53,13 +55,13 @@ impl Calendar {
         (period < self.labels.len()).then_some(period)
     }
 
-    /// Each period that the span is in, with the part of the span that is, from 0 to 1.
+    /// Each period that the span overlaps, with the overlap as a range of fractions of the span.
     pub(super) fn shares(
         &self,
         start_ms: i64,
         end_ms: i64,
     ) -> impl Iterator<Item = (usize, Range<f64>)> {
-        // What took no time still happened.
+        // Give an empty span one millisecond, so that it still counts in some period.
         let end_ms = end_ms.max(start_ms + 1);
         let part = move |at_ms: i64| (at_ms - start_ms) as f64 / (end_ms - start_ms) as f64;
         let first = self.period_of(start_ms.max(self.edges[0])).unwrap_or(self.labels.len());
@@ -69,13 +71,13 @@ impl Calendar {
         })
     }
 
-    /// The edges that cut the span in two.
+    /// The edges that lie strictly inside the span.
     pub(super) fn edges_within(&self, start_ms: i64, end_ms: i64) -> &[i64] {
         let later = &self.edges[self.edges.partition_point(|&edge| edge <= start_ms)..];
         &later[..later.iter().take_while(|&&edge| edge < end_ms).count()]
     }
 
-    /// How much of the period is within `bounds`.
+    /// The seconds of the period that lie within the given bounds.
     pub(super) fn seconds(&self, period: usize, (from_ms, to_ms): (i64, i64)) -> f64 {
         (self.edges[period + 1].min(to_ms) - self.edges[period].max(from_ms)).max(0) as f64 / 1000.0
     }

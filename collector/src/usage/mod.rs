@@ -1,10 +1,11 @@
-//! Usage statistics: one pass over the roll of jobs.
+//! Usage statistics, computed in one pass over the job index.
 //!
-//! A job that crosses the edge of a period is split by its `shape`, which `splitting` finds. Where no
-//! keeper measured a job's end, `unmeasured` fills in its usage from samples.
+//! A job that crosses the edge of a period is split according to its usage `curves`, which
+//! `splitting` finds. Where no supervisor measured a job's end, `unmeasured` fills in its usage
+//! from samples.
 
 mod calendar;
-mod shape;
+mod curves;
 mod splitting;
 mod sum;
 mod unmeasured;
@@ -12,53 +13,59 @@ mod unmeasured;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use anthill_protocol::api::usage::{
+    Grouping, JobColumns, UsageOrder, UsageQuery, UsageReport, UsageRow,
+};
 use anthill_protocol::job::Usage;
-use anthill_protocol::request::Refusal;
-use anthill_protocol::usage::{Grouping, JobFacts, Ranking, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{JobId, Name, User, units};
 use jiff::Timestamp;
 
-use self::calendar::Calendar;
-pub(crate) use self::shape::Shape;
-pub(crate) use self::splitting::EdgeCache;
-use self::splitting::{Crossing, SampledShapes};
-use self::sum::Sum;
-pub(crate) use self::unmeasured::{Unmeasured, measured_rank};
 use crate::History;
-use crate::roll::{Line, Lines, OPEN, Part, Word};
+use crate::storage::job_index::{AttemptPart, IndexedJob, IndexedJobs, OPEN, Symbol};
+use calendar::Calendar;
+use splitting::{Crossing, SampledCurves};
+use sum::UsageSum;
 
-/// In one answer. Rows by job come in several.
+pub(crate) use curves::UsageCurves;
+pub(crate) use splitting::EdgeCache;
+pub(crate) use unmeasured::{UnmeasuredJobs, measured_rank};
+
+/// The most rows in one answer. A longer report by job is paginated.
 const MAX_ROWS: usize = 50_000;
-const SORTED_JOBS: usize = 100;
+const DEFAULT_TOP_JOBS: usize = 100;
 const MAX_GROUPED_ROWS: usize = 400_000;
 
-/// What only the queue and the nodes know.
+/// The current state that a report needs, which only the queue and the nodes know.
 #[derive(Default)]
-pub struct Present {
+pub struct LiveUsage {
     /// The CPUs that each node and each partition offers.
     pub nodes: BTreeMap<Name, u64>,
     pub partitions: BTreeMap<String, u64>,
-    /// Each running job, with what it has used so far on the nodes that say.
+    /// Each running job, with its usage so far on the nodes that reported it.
     pub running: HashMap<JobId, Vec<(Name, Usage)>>,
 }
 
-/// A period, and a word or a job's id.
+/// A row's period, and its interned name or job id.
 type Key = (usize, u64);
 
-struct Pass<'a> {
-    lines: &'a Lines,
+struct UsagePass<'a> {
+    index: &'a IndexedJobs,
     query: &'a UsageQuery,
-    present: &'a Present,
-    node_cpus: BTreeMap<Word, u64>,
+    live: &'a LiveUsage,
+    node_cpus: BTreeMap<Symbol, u64>,
     calendar: Calendar,
-    /// From the cluster's first job until now, outside which it had nothing to offer.
+    /// From the cluster's first job until now. The cluster is counted as having no capacity outside
+    /// this span.
     lifetime_ms: (i64, i64),
     zone: String,
-    /// The user, account and partition that are asked for, each if any job has had that name.
-    wanted: [Option<Option<Word>>; 3],
+    /// The user, account and partition filters. The inner `None` means that no job has had that
+    /// name.
+    wanted: [Option<Option<Symbol>>; 3],
 }
 
-/// When the first job started, the first that was not imported, and the last ended.
+/// When the first job started, when the first job that was not imported started, and when the last
+/// job ended.
 #[derive(Clone, Copy)]
 struct HistorySpan {
     first_ms: i64,
@@ -68,13 +75,13 @@ struct HistorySpan {
 }
 
 impl HistorySpan {
-    fn of(lines: &Lines, now: Timestamp) -> Self {
+    fn of(index: &IndexedJobs, now: Timestamp) -> Self {
         let now_ms = now.as_millisecond();
         let mut span = Self { first_ms: now_ms, first_own_ms: now_ms, last_ms: now_ms, now_ms };
-        for line in lines.jobs.values() {
-            let Some((first, last)) = line.parts.first().zip(line.parts.last()) else { continue };
+        for entry in index.jobs.values() {
+            let Some((first, last)) = entry.parts.first().zip(entry.parts.last()) else { continue };
             span.first_ms = span.first_ms.min(first.start_ms);
-            if !line.is_imported {
+            if !entry.is_imported {
                 span.first_own_ms = span.first_own_ms.min(first.start_ms);
             }
             span.last_ms =
@@ -85,107 +92,108 @@ impl HistorySpan {
 }
 
 impl History {
-    pub async fn usage(&self, query: UsageQuery, present: Present) -> Result<UsageReport, Refusal> {
-        // On a full disk, the report goes without the newest of those figures.
+    pub async fn usage(&self, query: UsageQuery, live: LiveUsage) -> Result<UsageReport, ApiError> {
+        // If the disk is full, the report does without the newest filled-in figures.
         let _ = self.fill_in_unmeasured().await;
-        self.usage_at(query, present, Timestamp::now()).await
+        self.usage_at(query, live, Timestamp::now()).await
     }
 
     pub(crate) async fn usage_at(
         &self,
         query: UsageQuery,
-        present: Present,
+        live: LiveUsage,
         now: Timestamp,
-    ) -> Result<UsageReport, Refusal> {
+    ) -> Result<UsageReport, ApiError> {
         let span = self.with_store(move |store| {
-            store.journal.roll.read().map(|lines| HistorySpan::of(&lines, now))
+            store.journal.job_index.read().map(|index| HistorySpan::of(&index, now))
         });
-        let asked = Arc::new((query, present, span.await?));
+        let asked = Arc::new((query, live, span.await?));
         let (mut crossings, underived) =
-            self.with_pass(&asked, |pass| Ok(pass.lacking_shapes())).await?;
+            self.with_pass(&asked, |pass| Ok(pass.missing_curves())).await?;
         if !underived.is_empty() {
-            self.find_shapes(&underived).await?;
-            crossings = self.with_pass(&asked, |pass| Ok(pass.lacking_shapes().0)).await?;
+            self.find_curves(&underived).await?;
+            crossings = self.with_pass(&asked, |pass| Ok(pass.missing_curves().0)).await?;
         }
-        let sampled = self.sample_shapes(crossings).await?;
+        let sampled = self.curves_from_samples(crossings).await?;
         self.with_pass(&asked, move |pass| pass.run(&sampled)).await
     }
 
     async fn with_pass<T: Send + 'static>(
         &self,
-        asked: &Arc<(UsageQuery, Present, HistorySpan)>,
-        work: impl FnOnce(&Pass) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
+        asked: &Arc<(UsageQuery, LiveUsage, HistorySpan)>,
+        work: impl FnOnce(&UsagePass) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
         let asked = asked.clone();
         self.with_store(move |store| {
-            let (query, present, span) = &*asked;
-            work(&begin_pass(&*store.journal.roll.read()?, query, present, *span)?)
+            let (query, live, span) = &*asked;
+            work(&begin_pass(&*store.journal.job_index.read()?, query, live, *span)?)
         })
         .await
     }
 }
 
 fn begin_pass<'a>(
-    lines: &'a Lines,
+    index: &'a IndexedJobs,
     query: &'a UsageQuery,
-    present: &'a Present,
+    live: &'a LiveUsage,
     HistorySpan { first_ms, first_own_ms, last_ms, now_ms }: HistorySpan,
-) -> Result<Pass<'a>, Refusal> {
+) -> Result<UsagePass<'a>, ApiError> {
     let zone = units::parse_zone(query.zone.as_deref())
-        .map_err(|error| Refusal::Invalid(error.to_string()))?;
+        .map_err(|error| ApiError::Invalid(error.to_string()))?;
     if query.from.zip(query.to).is_some_and(|(from, to)| from > to) {
-        return Err(Refusal::Invalid("the period ends before it starts".into()));
+        return Err(ApiError::Invalid("the period ends before it starts".into()));
     }
     let from_ms = query.from.map_or(first_ms, Timestamp::as_millisecond);
     let to_ms = query.to.map_or(last_ms + 1, Timestamp::as_millisecond);
-    let nodes = present
+    let nodes = live
         .nodes
         .iter()
-        .filter_map(|(name, &cpus)| Some((lines.words.find(name.as_str())?, cpus)));
+        .filter_map(|(name, &cpus)| Some((index.names.find(name.as_str())?, cpus)));
     let wanted = [&query.user, &query.account, &query.partition];
-    Ok(Pass {
-        lines,
+    Ok(UsagePass {
+        index,
         query,
-        present,
+        live,
         node_cpus: nodes.collect(),
         calendar: Calendar::new(from_ms, to_ms, query.every, &zone)?,
         lifetime_ms: (first_own_ms, now_ms),
         zone: zone.iana_name().or(query.zone.as_deref()).unwrap_or("local time").into(),
-        wanted: wanted.map(|name| name.as_ref().map(|name| lines.words.find(name))),
+        wanted: wanted.map(|name| name.as_ref().map(|name| index.names.find(name))),
     })
 }
 
-impl Pass<'_> {
+impl UsagePass<'_> {
     /// The jobs that the query's filters select.
-    fn jobs(&self) -> impl Iterator<Item = (JobId, &Line)> {
-        let is_selected = |line: &Line| {
-            let mut owners = self.wanted.iter().zip([line.user, line.account, line.partition]);
+    fn jobs(&self) -> impl Iterator<Item = (JobId, &IndexedJob)> {
+        let is_selected = |entry: &IndexedJob| {
+            let mut owners = self.wanted.iter().zip([entry.user, entry.account, entry.partition]);
             owners.all(|(wanted, own)| wanted.is_none_or(|word| word == Some(own)))
                 && self
                     .query
                     .uid
-                    .is_none_or(|uid| User::uid_matches(uid, self.lines.owner_uid(line)))
+                    .is_none_or(|uid| User::uid_matches(uid, self.index.owner_uid(entry)))
         };
-        let jobs = self.lines.jobs.range(self.query.resume_at.unwrap_or(JobId::new(0))..);
-        jobs.filter(move |(_, line)| is_selected(line)).map(|(&id, line)| (id, &**line))
+        let jobs = self.index.jobs.range(self.query.resume_at.unwrap_or(JobId::new(0))..);
+        jobs.filter(move |(_, entry)| is_selected(entry)).map(|(&id, entry)| (id, &**entry))
     }
 
-    /// Of what crosses an edge and has no shape in memory: the parts that may have samples, and the
-    /// jobs that may have a summary or a recording.
-    fn lacking_shapes(&self) -> (Vec<Crossing>, Vec<JobId>) {
-        let (mut crossings, mut finished) = (Vec::new(), Vec::new());
-        for (job, line) in self.jobs() {
-            let unshaped = line.parts.iter().filter(|part| !line.has_shape_for(part));
-            for part in unshaped.filter_map(|part| self.as_of_now(job, part)) {
+    /// Finds what crosses an edge and has no usage curves in memory. Returns the parts that may
+    /// have samples, and the jobs that may have a summary or imported metrics.
+    fn missing_curves(&self) -> (Vec<Crossing>, Vec<JobId>) {
+        let mut crossings = Vec::new();
+        let mut finished = Vec::new();
+        for (job, entry) in self.jobs() {
+            let without_curves = entry.parts.iter().filter(|part| !entry.has_curves_for(part));
+            for part in without_curves.filter_map(|part| self.as_of_now(job, part)) {
                 let edges_ms = self.calendar.edges_within(part.start_ms, part.end_ms);
                 if edges_ms.is_empty() {
                     continue;
                 }
-                if line.is_last_attempt(&part) && finished.last() != Some(&job) {
+                if entry.is_last_attempt(&part) && finished.last() != Some(&job) {
                     finished.push(job);
                 }
-                if !line.is_imported
-                    && let Ok(node) = self.lines.words.text(part.node).parse()
+                if !entry.is_imported
+                    && let Ok(node) = self.index.names.text(part.node).parse()
                 {
                     crossings.push(Crossing { job, node, part, edges_ms: edges_ms.into() });
                 }
@@ -194,42 +202,47 @@ impl Pass<'_> {
         (crossings, finished)
     }
 
-    fn run(&self, sampled: &SampledShapes) -> Result<UsageReport, Refusal> {
+    fn run(&self, sampled: &SampledCurves) -> Result<UsageReport, ApiError> {
         let UsageQuery { by, sort, .. } = self.query;
-        let by_default = (*by == Grouping::Job && *sort != Ranking::Key).then_some(SORTED_JOBS);
+        let by_default =
+            (*by == Grouping::Job && *sort != UsageOrder::Key).then_some(DEFAULT_TOP_JOBS);
         let top = self.query.top.or(by_default).map(|top| top.min(MAX_ROWS));
-        let (mut totals, mut groups) =
-            (vec![Sum::NONE; self.calendar.labels.len()], HashMap::new());
-        let (mut rows, mut pieces, mut next) = (Vec::<(Key, Sum)>::new(), Vec::new(), None);
-        for (id, line) in self.jobs() {
+        let mut totals = vec![UsageSum::NONE; self.calendar.labels.len()];
+        let mut groups = HashMap::new();
+        let mut rows = Vec::<(Key, UsageSum)>::new();
+        let mut pieces = Vec::new();
+        let mut next = None;
+        for (id, entry) in self.jobs() {
             if top.is_none() && rows.len() >= MAX_ROWS {
                 next = Some(id);
                 break;
             }
-            self.split(id, line, sampled, &mut pieces);
-            let first = line.parts.first().map_or(0, |part| part.start_ms);
-            let (began_in, wait) =
-                (self.calendar.period_of(first), (first - line.submitted_ms).max(0) as f64 / 1e3);
-            // An archive need not say when a job was submitted.
-            let wait = if line.is_imported && wait == 0.0 { f64::NAN } else { wait };
+            self.split(id, entry, sampled, &mut pieces);
+            let first = entry.parts.first().map_or(0, |part| part.start_ms);
+            let began_in = self.calendar.period_of(first);
+            let wait = (first - entry.submitted_ms).max(0) as f64 / 1e3;
+            // An archive may not say when a job was submitted.
+            let wait = if entry.is_imported && wait == 0.0 { f64::NAN } else { wait };
             for in_period in pieces.chunk_by(|a, b| a.0.0 == b.0.0) {
                 let period = in_period[0].0.0;
-                let whole = |pieces: &[(Key, Sum)]| {
-                    let mut sum = Sum::NONE;
-                    pieces.iter().for_each(|(_, piece)| sum.add(piece));
+                let whole = |pieces: &[(Key, UsageSum)]| {
+                    let mut sum = UsageSum::NONE;
+                    for (_, piece) in pieces.iter() {
+                        sum.add(piece);
+                    }
                     sum.as_one_job((began_in == Some(period)).then_some(wait))
                 };
                 totals[period].add(&whole(in_period));
                 for alike in in_period.chunk_by(|a, b| a.0 == b.0) {
                     match by {
                         Grouping::Job => rows.push((alike[0].0, whole(alike))),
-                        _ => groups.entry(alike[0].0).or_insert(Sum::NONE).add(&whole(alike)),
+                        _ => groups.entry(alike[0].0).or_insert(UsageSum::NONE).add(&whole(alike)),
                     }
                 }
             }
             if groups.len() > MAX_GROUPED_ROWS {
-                return Err(Refusal::Invalid(format!(
-                    "that is over {MAX_GROUPED_ROWS} rows, so ask for fewer periods"
+                return Err(ApiError::Invalid(format!(
+                    "the report would have over {MAX_GROUPED_ROWS} rows; ask for fewer periods"
                 )));
             }
             if let Some(top) = top.filter(|top| rows.len() > 2 * top + 1000) {
@@ -240,7 +253,7 @@ impl Pass<'_> {
         self.keep_first(&mut rows, top.unwrap_or(usize::MAX));
         rows.sort_by_key(|((period, _), _)| *period);
 
-        let cpus = self.present.nodes.values().sum();
+        let cpus = self.live.nodes.values().sum();
         let totals = totals
             .iter()
             .enumerate()
@@ -255,43 +268,50 @@ impl Pass<'_> {
         })
     }
 
-    /// Fills `pieces` with what the job adds under each key, in their order.
-    fn split(&self, id: JobId, line: &Line, sampled: &SampledShapes, pieces: &mut Vec<(Key, Sum)>) {
+    /// Fills `pieces` with the job's contribution to each row, sorted by key.
+    fn split(
+        &self,
+        id: JobId,
+        entry: &IndexedJob,
+        sampled: &SampledCurves,
+        pieces: &mut Vec<(Key, UsageSum)>,
+    ) {
         pieces.clear();
-        let even = Shape::default();
-        for part in line.parts.iter().filter_map(|part| self.as_of_now(id, part)) {
+        let even = UsageCurves::default();
+        for part in entry.parts.iter().filter_map(|part| self.as_of_now(id, part)) {
             let seconds = (part.end_ms - part.start_ms - part.suspended_ms).max(0) as f64 / 1e3;
-            let is_here = !line.is_imported && self.node_cpus.contains_key(&part.node);
+            let is_here = !entry.is_imported && self.node_cpus.contains_key(&part.node);
             let key = match self.query.by {
-                // A name's former holder has a row apart, with the uid plus one in the high half.
+                // A user name's former holder gets a separate row, whose key has the uid plus one
+                // in its high half.
                 Grouping::User => {
-                    let former = self.lines.former_uid(line).map_or(0, |uid| u64::from(uid) + 1);
-                    former << Word::BITS | u64::from(line.user)
+                    let former = self.index.former_uid(entry).map_or(0, |uid| u64::from(uid) + 1);
+                    former << Symbol::BITS | u64::from(entry.user)
                 }
-                Grouping::Account => line.account.into(),
-                Grouping::Partition => line.partition.into(),
+                Grouping::Account => entry.account.into(),
+                Grouping::Partition => entry.partition.into(),
                 Grouping::Node => part.node.into(),
                 Grouping::Job => id.key(),
             };
-            let shape = match line.shape.get().filter(|_| line.is_last_attempt(&part)) {
+            let curves = match entry.usage_curves.get().filter(|_| entry.is_last_attempt(&part)) {
                 Some(stored) => stored.as_deref(),
                 None => sampled.get(&(id, part.start_ms, part.node)),
             };
-            let shape = shape.unwrap_or(&even);
+            let curves = curves.unwrap_or(&even);
             pieces.extend(self.calendar.shares(part.start_ms, part.end_ms).map(
                 |(period, time)| {
-                    let share = shape.held.part_in(&time);
+                    let share = curves.held.fraction_in(&time);
                     let allocated = f64::from(part.cpus) * seconds * share;
-                    let sum = Sum {
+                    let sum = UsageSum {
                         allocated,
                         allocated_here: if is_here { allocated } else { 0.0 },
-                        used: part.cpu_seconds * shape.cpu.part_in(&time),
+                        used: part.cpu_seconds * curves.cpu.fraction_in(&time),
                         measured: if part.cpu_seconds.is_nan() { f64::NAN } else { allocated },
                         memory: part.memory_bytes * seconds * share,
                         memory_peak: part.memory_peak_bytes,
-                        energy: part.energy_joules * shape.energy.part_in(&time),
-                        gpus: f64::from(line.gpus) * seconds * share,
-                        ..Sum::NONE
+                        energy: part.energy_joules * curves.energy.fraction_in(&time),
+                        gpus: f64::from(entry.gpus) * seconds * share,
+                        ..UsageSum::NONE
                     };
                     ((period, key), sum)
                 },
@@ -300,19 +320,20 @@ impl Pass<'_> {
         pieces.sort_by_key(|(key, _)| *key);
     }
 
-    /// A part that is open counts only if the queue has its job running.
-    fn as_of_now(&self, id: JobId, part: &Part) -> Option<Part> {
+    /// Brings a running part up to the present. Returns `None` if the queue does not have the job
+    /// running.
+    fn as_of_now(&self, id: JobId, part: &AttemptPart) -> Option<AttemptPart> {
         if part.end_ms != OPEN {
             return Some(*part);
         }
-        let node = self.lines.words.text(part.node);
-        let so_far = self.present.running.get(&id)?.iter().find(|(name, _)| name.as_str() == node);
+        let node = self.index.names.text(part.node);
+        let so_far = self.live.running.get(&id)?.iter().find(|(name, _)| name.as_str() == node);
         let usage = so_far.map(|(_, usage)| *usage).unwrap_or_default();
-        Some(Part {
+        Some(AttemptPart {
             end_ms: self
                 .lifetime_ms
                 .1
-                .min(self.lines.jobs.get(&id)?.suspended_at_ms)
+                .min(self.index.jobs.get(&id)?.suspended_at_ms)
                 .max(part.start_ms),
             cpu_seconds: usage.cpu_seconds.unwrap_or(part.cpu_seconds),
             energy_joules: usage.energy_joules.unwrap_or(part.energy_joules),
@@ -323,61 +344,61 @@ impl Pass<'_> {
         })
     }
 
-    fn keep_first(&self, rows: &mut Vec<(Key, Sum)>, count: usize) {
+    fn keep_first(&self, rows: &mut Vec<(Key, UsageSum)>, count: usize) {
         let name = |&(_, key): &Key| match self.query.by {
             Grouping::Job => ("", key),
-            _ => (self.lines.words.text(key as Word), key >> Word::BITS),
+            _ => (self.index.names.text(key as Symbol), key >> Symbol::BITS),
         };
-        let weight = |sum: &Sum| sum.weight(self.query.sort);
+        let weight = |sum: &UsageSum| sum.weight(self.query.sort);
         rows.sort_by(|(a, ours), (b, theirs)| {
             weight(theirs).total_cmp(&weight(ours)).then_with(|| name(a).cmp(&name(b)))
         });
         rows.truncate(count);
     }
 
-    fn row(&self, key: String, period: usize, sum: &Sum, cpus: u64) -> UsageRow {
+    fn row(&self, key: String, period: usize, sum: &UsageSum, cpus: u64) -> UsageRow {
         let offered = cpus as f64 * self.calendar.seconds(period, self.lifetime_ms);
         sum.row(key, self.calendar.labels[period].clone(), offered)
     }
 
-    fn keyed_row(&self, (period, key): Key, sum: &Sum, all_cpus: u64) -> UsageRow {
+    fn keyed_row(&self, (period, key): Key, sum: &UsageSum, all_cpus: u64) -> UsageRow {
         if self.query.by == Grouping::Job {
             let id = JobId::from_key(key);
             return UsageRow {
-                job: self.facts(id),
+                job: self.job_columns(id),
                 ..self.row(id.to_string(), period, sum, all_cpus)
             };
         }
-        let name = self.lines.words.text(key as Word);
+        let name = self.index.names.text(key as Symbol);
         let cpus = match self.query.by {
-            Grouping::Node => self.node_cpus.get(&(key as Word)).copied(),
-            Grouping::Partition => self.present.partitions.get(name).copied(),
+            Grouping::Node => self.node_cpus.get(&(key as Symbol)).copied(),
+            Grouping::Partition => self.live.partitions.get(name).copied(),
             _ => Some(all_cpus),
         };
-        let label = match (key >> Word::BITS).checked_sub(1) {
+        let label = match (key >> Symbol::BITS).checked_sub(1) {
             Some(uid) => format!("{name} (uid {uid})"),
             None => name.into(),
         };
         self.row(label, period, sum, cpus.unwrap_or(0))
     }
 
-    fn facts(&self, id: JobId) -> Option<JobFacts> {
-        let (line, text) =
-            (self.lines.jobs.get(&id)?, |word| self.lines.words.text(word).to_owned());
-        let last = line.parts.iter().rev().find_map(|part| self.as_of_now(id, part))?;
-        let with_it = line.parts.iter().filter(|part| part.start_ms == last.start_ms);
-        Some(JobFacts {
-            name: text(line.name),
-            user: text(line.user),
-            account: text(line.account),
-            partition: text(line.partition),
-            state: line.state,
-            submitted_at: Timestamp::from_millisecond(line.submitted_ms).ok()?,
+    fn job_columns(&self, id: JobId) -> Option<JobColumns> {
+        let entry = self.index.jobs.get(&id)?;
+        let text = |word| self.index.names.text(word).to_owned();
+        let last = entry.parts.iter().rev().find_map(|part| self.as_of_now(id, part))?;
+        let with_it = entry.parts.iter().filter(|part| part.start_ms == last.start_ms);
+        Some(JobColumns {
+            name: text(entry.name),
+            user: text(entry.user),
+            account: text(entry.account),
+            partition: text(entry.partition),
+            state: entry.state,
+            submitted_at: Timestamp::from_millisecond(entry.submitted_ms).ok()?,
             started_at: Timestamp::from_millisecond(last.start_ms).ok()?,
             elapsed_seconds: (last.end_ms - last.start_ms - last.suspended_ms).max(0) as f64 / 1e3,
             cpus: with_it.map(|part| u64::from(part.cpus)).sum(),
-            time_limit_seconds: (line.time_limit_seconds > 0)
-                .then_some(line.time_limit_seconds.into()),
+            time_limit_seconds: (entry.time_limit_seconds > 0)
+                .then_some(entry.time_limit_seconds.into()),
         })
     }
 }

@@ -1,47 +1,50 @@
-//! Finds the shapes by which jobs are split at the edges of periods.
+//! Finds the usage curves by which jobs are split at the edges of periods.
 //!
-//! A finished job's shape comes from its summary, once, and is kept in the catalog and in memory, so
-//! a report over years reads no summaries. For an attempt that has no summary, as one that runs or
-//! was requeued, its counters are read from the samples at each edge.
+//! A finished job's curves are derived once from its summary, and kept in the catalog and in
+//! memory, so a report over years reads no summaries. For an attempt without a summary, such as one
+//! that is running or was requeued, the counters are read from the samples at each edge.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
-use anthill_protocol::blocking::off_thread;
 use anthill_protocol::job::JobRecord;
-use anthill_protocol::{JobId, Name, metric};
+use anthill_protocol::telemetry::metric;
+use anthill_protocol::{JobId, Name};
+use anthill_transport::blocking::run_blocking;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::shape::{Curve, Run, Shape};
-use crate::gather::{Gathered, Wanted, nodes_at_once};
-use crate::papers::Topic;
+use super::curves::{Curve, Run, UsageCurves};
+use crate::profile::imported;
+use crate::profile::summary::SUMMARY_POINTS;
 use crate::query::Grid;
-use crate::rates::Selection;
-use crate::roll::{Line, OPEN, Part, Word};
-use crate::summary::POINTS;
-use crate::{History, Result, Store, imported};
+use crate::query::rates::Selection;
+use crate::query::scatter_gather::{NodeBlocks, SeriesFilter, nodes_per_batch};
+use crate::replication::job_blobs::BlobKind;
+use crate::storage::job_index::{AttemptPart, IndexedJob, OPEN, Symbol};
+use crate::storage::store::Store;
+use crate::{History, Result};
 
-/// Midnight is on a quarter of an hour in every time zone.
+/// In every time zone, midnight falls on a quarter of an hour.
 const QUARTER_HOUR_MS: i64 = 15 * 60 * 1000;
-const JOBS_AT_ONCE: usize = 2000;
-/// The first of these that an archive has shows when its job used the CPU.
+const JOBS_PER_BATCH: usize = 2000;
+/// The first of these metrics that an archive has is used to tell when its job used the CPU.
 const IMPORTED_CPU_METRICS: [&str; 2] = ["cpu_user", "cpu_load"];
-/// The samples that are read around an edge's second, in case some are missing.
+/// The seconds around an edge whose samples are read, in case some are missing.
 const AROUND_EDGE: Range<i64> = -3..4;
 const MAX_CACHED_EDGES: usize = 50_000;
 
-/// One attempt on one node that crosses some edges, and has no shape in memory.
+/// One attempt on one node that crosses at least one edge and has no curves in memory.
 pub(super) struct Crossing {
     pub(super) job: JobId,
     pub(super) node: Name,
-    pub(super) part: Part,
+    pub(super) part: AttemptPart,
     pub(super) edges_ms: Vec<i64>,
 }
 
-/// By job, the attempt's start, and node.
-pub(crate) type SampledShapes = BTreeMap<(JobId, i64, Word), Shape>;
+/// Usage curves by job, attempt start and node.
+pub(crate) type SampledCurves = BTreeMap<(JobId, i64, Symbol), UsageCurves>;
 
 /// A job's counter in one sample.
 struct Counter {
@@ -53,41 +56,41 @@ struct Counter {
 
 type Counters = Arc<[Counter]>;
 
-/// The counters of each node's jobs around an edge's second, since reports ask for the same edges
-/// again and again.
+/// Caches the counters of each node's jobs around an edge, because reports ask for the same edges
+/// repeatedly.
 #[derive(Default)]
 pub(crate) struct EdgeCache(Mutex<HashMap<(Name, i64), Counters>>);
 
-impl Line {
-    /// Whether the part is of the attempt that the job's summary would cover.
-    pub(super) fn is_last_attempt(&self, part: &Part) -> bool {
+impl IndexedJob {
+    /// Whether the part belongs to the attempt that the job's summary would cover.
+    pub(super) fn is_last_attempt(&self, part: &AttemptPart) -> bool {
         self.state.is_finished()
             && self.parts.last().is_some_and(|last| last.start_ms == part.start_ms)
     }
 
-    pub(super) fn has_shape_for(&self, part: &Part) -> bool {
-        self.shape.get().is_some() && self.is_last_attempt(part)
+    pub(super) fn has_curves_for(&self, part: &AttemptPart) -> bool {
+        self.usage_curves.get().is_some() && self.is_last_attempt(part)
     }
 }
 
 impl Store {
-    /// Brings stored shapes into memory. Returns the jobs whose shapes have yet to be derived.
-    fn load_shapes(&self, ids: &[JobId]) -> Result<Vec<JobRecord>> {
+    /// Loads stored curves into memory. Returns the jobs whose curves still have to be derived.
+    fn load_curves(&self, ids: &[JobId]) -> Result<Vec<JobRecord>> {
         let mut underived = Vec::new();
         for &id in ids {
-            let lines = self.journal.roll.read()?;
-            let Some(line) = lines.jobs.get(&id) else { continue };
-            let start_ms = line.parts.last().map(|part| part.start_ms);
-            let topic = if line.is_imported { Topic::Recording } else { Topic::Summary };
-            if self.catalog.paper(id, &topic)?.is_none() {
-                // An imported job never gets one later.
-                if line.is_imported {
-                    line.shape.get_or_init(|| None);
+            let index = self.journal.job_index.read()?;
+            let Some(entry) = index.jobs.get(&id) else { continue };
+            let start_ms = entry.parts.last().map(|part| part.start_ms);
+            let kind = if entry.is_imported { BlobKind::Recording } else { BlobKind::Summary };
+            if self.catalog.blob_location(id, &kind)?.is_none() {
+                // An imported job never gains metrics later.
+                if entry.is_imported {
+                    entry.usage_curves.get_or_init(|| None);
                 }
-            } else if let Some(shape) =
-                self.catalog.shape(id)?.filter(|one| Some(one.start_ms) == start_ms)
+            } else if let Some(curves) =
+                self.catalog.usage_curves(id)?.filter(|one| Some(one.start_ms) == start_ms)
             {
-                line.shape.get_or_init(|| shape.unless_even());
+                entry.usage_curves.get_or_init(|| curves.unless_even());
             } else {
                 underived.extend(self.job(id)?);
             }
@@ -96,7 +99,7 @@ impl Store {
     }
 }
 
-fn counters(gathered: &Gathered, wanted: &Wanted, seconds: Range<i64>) -> Counters {
+fn counters(gathered: &NodeBlocks, wanted: &SeriesFilter, seconds: Range<i64>) -> Counters {
     let mut counters = Vec::new();
     Selection { wanted: Some(wanted), job: None, seconds }.read(
         &gathered.blocks,
@@ -119,41 +122,46 @@ fn counters(gathered: &Gathered, wanted: &Wanted, seconds: Range<i64>) -> Counte
 }
 
 impl History {
-    async fn derive_shape(&self, job: &JobRecord) -> Result<Option<Shape>> {
+    async fn derive_curves(&self, job: &JobRecord) -> Result<Option<UsageCurves>> {
         let Some((start, end)) = job.started_at.zip(job.ended_at) else { return Ok(None) };
         let run = Run::new(job, start.as_millisecond()..end.as_millisecond());
         if job.origin.is_none() {
             let summary = self.stored_summary(job).await?;
-            return Ok(summary.map(|summary| run.shape_of_summary(job, &summary.sketch)));
+            return Ok(summary.map(|summary| run.curves_from_summary(job, &summary.downsampled)));
         }
-        let mut recording = self.recording(job.id).await?;
+        let mut recording = self.imported_metrics(job.id).await?;
         let cpu = IMPORTED_CPU_METRICS.into_iter().find(|name| recording.0.contains_key(*name));
         recording.0.retain(|name, _| Some(name.as_str()) == cpu);
         let job = job.clone();
         let derive = move || {
-            let Grid { seconds, interval } = imported::run_of(&recording, &job);
-            let summary =
-                imported::summary(&recording, &job, Grid::doubling(seconds, POINTS, interval));
-            Some(run.shape_of_import(&summary.sketch))
+            let Grid { seconds, interval } = imported::recorded_span(&recording, &job);
+            let summary = imported::summary(
+                &recording,
+                &job,
+                Grid::doubling(seconds, SUMMARY_POINTS, interval),
+            );
+            Some(run.curves_from_import(&summary.downsampled))
         };
-        Ok(off_thread(derive).await)
+        Ok(run_blocking(derive).await)
     }
 
-    /// Gives each of these finished jobs its shape, if it has a summary or a recording.
-    pub(super) async fn find_shapes(&self, ids: &[JobId]) -> Result<()> {
-        for ids in ids.chunks(JOBS_AT_ONCE).map(<[JobId]>::to_vec) {
+    /// Loads or derives the curves of each of these finished jobs that has a summary or imported
+    /// metrics.
+    pub(super) async fn find_curves(&self, ids: &[JobId]) -> Result<()> {
+        for ids in ids.chunks(JOBS_PER_BATCH).map(<[JobId]>::to_vec) {
             let mut derived = Vec::new();
-            for job in self.with_store(move |store| store.load_shapes(&ids)).await? {
-                derived.extend(self.derive_shape(&job).await?.map(|shape| (job.id, shape)));
+            for job in self.with_store(move |store| store.load_curves(&ids)).await? {
+                derived.extend(self.derive_curves(&job).await?.map(|curves| (job.id, curves)));
             }
             let keep = move |store: &Store| -> Result<()> {
-                for (id, shape) in derived {
-                    // On a full disk, it is derived again after the next start.
-                    if store.space.admit_samples().is_ok() {
-                        store.catalog.put_shape(id, &shape)?;
+                for (id, curves) in derived {
+                    // On a full disk the curves are not saved, and are derived again after the next
+                    // restart.
+                    if store.disk_guard.admit_samples().is_ok() {
+                        store.catalog.put_usage_curves(id, &curves)?;
                     }
-                    if let Some(line) = store.journal.roll.read()?.jobs.get(&id) {
-                        line.shape.get_or_init(|| shape.unless_even());
+                    if let Some(entry) = store.journal.job_index.read()?.jobs.get(&id) {
+                        entry.usage_curves.get_or_init(|| curves.unless_even());
                     }
                 }
                 Ok(())
@@ -163,24 +171,29 @@ impl History {
         Ok(())
     }
 
-    /// Finds the shapes that a report by day or by month could need, before one is asked for.
-    pub(crate) async fn prepare_shapes(&self) -> Result<()> {
+    /// Precomputes the curves that a report by day or by month could need.
+    pub(crate) async fn precompute_curves(&self) -> Result<()> {
         let lacking = |store: &Store| -> Result<Vec<JobId>> {
-            let lacks_shape = |line: &Line| {
-                let crosses = |part: &Part| {
+            let lacks_curves = |entry: &IndexedJob| {
+                let crosses = |part: &AttemptPart| {
                     part.end_ms != OPEN
                         && part.start_ms / QUARTER_HOUR_MS != part.end_ms / QUARTER_HOUR_MS
                 };
-                line.shape.get().is_none()
-                    && line.state.is_finished()
-                    && line.parts.last().is_some_and(crosses)
+                entry.usage_curves.get().is_none()
+                    && entry.state.is_finished()
+                    && entry.parts.last().is_some_and(crosses)
             };
-            let lines = store.journal.roll.read()?;
-            Ok(lines.jobs.iter().filter(|(_, line)| lacks_shape(line)).map(|(&id, _)| id).collect())
+            let index = store.journal.job_index.read()?;
+            Ok(index
+                .jobs
+                .iter()
+                .filter(|(_, entry)| lacks_curves(entry))
+                .map(|(&id, _)| id)
+                .collect())
         };
-        for ids in self.with_store(lacking).await?.rchunks(JOBS_AT_ONCE) {
+        for ids in self.with_store(lacking).await?.rchunks(JOBS_PER_BATCH) {
             let since = Instant::now();
-            self.find_shapes(ids).await?;
+            self.find_curves(ids).await?;
             sleep(since.elapsed()).await;
         }
         Ok(())
@@ -192,7 +205,8 @@ impl History {
         nodes: BTreeSet<&Name>,
     ) -> Result<HashMap<Name, Counters>> {
         let cache = &self.store.journal.edge_cache.0;
-        let (mut found, mut missing) = (HashMap::new(), Vec::new());
+        let mut found = HashMap::new();
+        let mut missing = Vec::new();
         for node in nodes {
             match cache.lock().get(&(node.clone(), second)) {
                 Some(counters) => drop(found.insert(node.clone(), counters.clone())),
@@ -201,27 +215,29 @@ impl History {
         }
         let seconds = second + AROUND_EDGE.start..second + AROUND_EDGE.end;
         let metrics = [metric::CPU_USED, metric::ESTIMATED_POWER, metric::ELAPSED];
-        let wanted = Wanted::of_everyone(metrics.map(|metric| metric.name.into()).into());
-        for nodes in missing.chunks(nodes_at_once(&seconds)) {
-            // Taken before the read, since later samples may become safe during it.
+        let wanted =
+            SeriesFilter::for_node_and_jobs(metrics.map(|metric| metric.name.into()).into());
+        for nodes in missing.chunks(nodes_per_batch(&seconds)) {
+            // Check before the read, because later samples may become safe during it.
             let is_safe = |node| {
                 self.live()
-                    .sighting(node)
+                    .heartbeat(node)
                     .is_some_and(|seen| seen.digest.safe_before >= seconds.end)
             };
             let are_safe = Vec::from_iter(nodes.iter().map(is_safe));
             let gathered = self.gather(nodes, &wanted, &seconds).await?;
-            let (wanted, seconds) = (wanted.clone(), seconds.clone());
-            let read = move |one: Gathered| {
-                (counters(&one, &wanted, seconds.clone()), one.node, one.caveat)
+            let wanted = wanted.clone();
+            let seconds = seconds.clone();
+            let read = move |one: NodeBlocks| {
+                (counters(&one, &wanted, seconds.clone()), one.node, one.incomplete)
             };
-            let read = off_thread(move || Vec::from_iter(gathered.into_iter().map(read))).await;
+            let read = run_blocking(move || Vec::from_iter(gathered.into_iter().map(read))).await;
             let mut cache = cache.lock();
             if cache.len() >= MAX_CACHED_EDGES {
                 cache.clear();
             }
-            for ((counters, node, caveat), is_safe) in read.into_iter().zip(are_safe) {
-                if is_safe && caveat.is_none() {
+            for ((counters, node, incomplete), is_safe) in read.into_iter().zip(are_safe) {
+                if is_safe && incomplete.is_none() {
                     cache.insert((node.clone(), second), counters.clone());
                 }
                 found.insert(node, counters);
@@ -230,12 +246,16 @@ impl History {
         Ok(found)
     }
 
-    /// Shapes that are right at each crossing's edges, where samples are left.
-    pub(super) async fn sample_shapes(&self, crossings: Vec<Crossing>) -> Result<SampledShapes> {
-        let floor = self.highest_floor();
+    /// Builds curves that are exact at each crossing's edges, wherever raw samples remain.
+    pub(super) async fn curves_from_samples(
+        &self,
+        crossings: Vec<Crossing>,
+    ) -> Result<SampledCurves> {
+        let watermark = self.highest_watermark();
         let mut nodes_by_second = BTreeMap::<i64, BTreeSet<&Name>>::new();
         for Crossing { node, edges_ms, .. } in &crossings {
-            for second in edges_ms.iter().map(|edge| edge / 1000).filter(|second| *second >= floor)
+            for second in
+                edges_ms.iter().map(|edge| edge / 1000).filter(|second| *second >= watermark)
             {
                 nodes_by_second.entry(second).or_default().insert(node);
             }
@@ -244,7 +264,7 @@ impl History {
         for (second, nodes) in nodes_by_second {
             counters.insert(second, self.counters_at(second, nodes).await?);
         }
-        let mut shapes = SampledShapes::new();
+        let mut sampled = SampledCurves::new();
         for Crossing { job, node, part, edges_ms } in &crossings {
             let run_ms = part.start_ms..part.end_ms;
             let near_edges =
@@ -256,7 +276,7 @@ impl History {
                     Vec::from_iter(readings.map(|counter| (counter.at_ms, counter.total)));
                 Curve::through(&readings, &run_ms, total, 0.0)
             };
-            let mut shape = Shape {
+            let mut curves = UsageCurves {
                 start_ms: part.start_ms,
                 held: Curve::default(),
                 cpu: curve(false, part.cpu_seconds),
@@ -265,10 +285,10 @@ impl History {
             if part.suspended_ms > 0
                 && let Some(record) = self.job(*job).await?
             {
-                shape.held = Run::new(&record, run_ms).held();
+                curves.held = Run::new(&record, run_ms).held();
             }
-            shapes.insert((*job, part.start_ms, part.node), shape);
+            sampled.insert((*job, part.start_ms, part.node), curves);
         }
-        Ok(shapes)
+        Ok(sampled)
     }
 }

@@ -1,24 +1,24 @@
-//! What some jobs held and used in one period.
+//! Accumulates what a set of jobs held and used in one period.
 
-use anthill_protocol::usage::{Ranking, UsageRow};
+use anthill_protocol::api::usage::{UsageOrder, UsageRow};
 
-/// An unknown figure is NaN.
+/// The totals for one row. An unknown figure is NaN.
 #[derive(Clone, Copy)]
-pub(super) struct Sum {
+pub(super) struct UsageSum {
     pub(super) jobs: u64,
     pub(super) jobs_started: u64,
     pub(super) allocated: f64,
-    /// On nodes that the cluster has today.
+    /// The part of `allocated` that was on nodes that the cluster has today.
     pub(super) allocated_here: f64,
     pub(super) used: f64,
-    /// The part of `allocated` of which the use is known.
+    /// The part of `allocated` for which the use is known.
     pub(super) measured: f64,
     pub(super) wasted: f64,
     pub(super) memory: f64,
     pub(super) memory_peak: f64,
     pub(super) gpus: f64,
     pub(super) energy: f64,
-    /// Of the jobs that started, those whose wait is known.
+    /// How many of the jobs that started have a known wait.
     pub(super) waits: u32,
     pub(super) waited: f64,
     pub(super) longest_wait: f64,
@@ -38,7 +38,7 @@ fn known(value: f64) -> Option<f64> {
     value.is_finite().then(|| (value * 1e6).round() / 1e6)
 }
 
-impl Sum {
+impl UsageSum {
     pub(super) const NONE: Self = Self {
         jobs: 0,
         jobs_started: 0,
@@ -73,7 +73,8 @@ impl Sum {
         self.longest_wait = self.longest_wait.max(other.longest_wait);
     }
 
-    /// Makes the sum of one job's parts count as that job. It has a `wait` if it started here.
+    /// Turns the sum of one job's parts into the entry for that job. `wait` is set if the job
+    /// started in this period.
     pub(super) fn as_one_job(mut self, wait: Option<f64>) -> Self {
         self.wasted = if self.used > self.measured { 0.0 } else { self.measured - self.used };
         (self.jobs, self.jobs_started) = (1, wait.is_some().into());
@@ -83,12 +84,12 @@ impl Sum {
         self
     }
 
-    /// The highest goes first.
-    pub(super) fn weight(&self, ranking: Ranking) -> f64 {
+    /// The sort key. The highest comes first.
+    pub(super) fn weight(&self, ranking: UsageOrder) -> f64 {
         match ranking {
-            Ranking::Key => 0.0,
-            Ranking::Allocated => self.allocated,
-            Ranking::Wasted => self.wasted.max(-1.0),
+            UsageOrder::Key => 0.0,
+            UsageOrder::Allocated => self.allocated,
+            UsageOrder::Wasted => self.wasted.max(-1.0),
         }
     }
 

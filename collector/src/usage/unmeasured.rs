@@ -1,43 +1,44 @@
-//! Fills in the usage of attempts whose end no keeper measured, from their last samples.
+//! Fills in the usage of attempts whose end no supervisor measured, from their last samples.
 //!
-//! The figures go into the job's record in the journal, under the same revision, so every report and
-//! export has them. They only grow, and a record with more outranks one with less, so collectors can
-//! each do this and still agree. A job is looked at when it ends, and again when its summary is
-//! stored, which is once all its samples are in.
+//! The figures are written to the job's record in the journal under the same revision, so every
+//! report and export has them. They only grow, and a record with larger figures outranks one with
+//! smaller, so collectors can each do this independently and still agree. A job is examined when it
+//! ends, and again when its summary is stored, by which time all its samples have arrived.
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::job::{JobRecord, Share, Usage};
-use anthill_protocol::search::JobFilter;
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::job::{JobRecord, NodeShare, Usage};
+use anthill_protocol::telemetry::tally::Tally;
 use anthill_protocol::{JobId, Name};
 use jiff::{SignedDuration, Timestamp};
 use parking_lot::Mutex;
 
-use crate::journal::Entry;
-use crate::query::run_of;
-use crate::rates::Tally;
-use crate::roll::{Line, OPEN, Part};
-use crate::summary::{FEW_POINTS, Summary};
-use crate::{History, Result, Store};
+use crate::profile::summary::{FINDING_POINTS, Summary};
+use crate::query::job_span;
+use crate::storage::job_index::{AttemptPart, IndexedJob, OPEN};
+use crate::storage::journal::JournalEntry;
+use crate::storage::store::Store;
+use crate::{History, Result};
 
 const JOBS_PER_PASS: usize = 200;
-/// By this long after a job's end, its record in history has been filled in.
+/// A job's record in history is filled in within this long of its end.
 const FILLED_IN_WITHIN: SignedDuration = SignedDuration::from_secs(30);
 
-/// The jobs that are due to be looked at.
+/// The jobs that are waiting to be examined.
 #[derive(Default)]
-pub(crate) struct Unmeasured {
+pub(crate) struct UnmeasuredJobs {
     jobs: Mutex<BTreeSet<JobId>>,
-    /// Held during a pass. True once the jobs from before this start have been added.
+    /// Locked during a pass. True once the jobs from before this process started have been added.
     has_scanned: tokio::sync::Mutex<bool>,
 }
 
-impl Unmeasured {
+impl UnmeasuredJobs {
     pub(crate) fn add(&self, job: JobId) {
         self.jobs.lock().insert(job);
     }
 
-    pub(crate) fn note_record(&self, job: &JobRecord) {
+    pub(crate) fn add_if_unmeasured(&self, job: &JobRecord) {
         let may_lack_a_task =
             job.state.is_finished() && job.array.is_some_and(|tasks| tasks.failed > 0);
         if may_lack_a_task || has_unmeasured_share(job) {
@@ -46,15 +47,12 @@ impl Unmeasured {
     }
 }
 
-fn is_unmeasured(share: &Share) -> bool {
-    share
-        .outcome
-        .as_ref()
-        .is_some_and(|end| end.usage.cpu_seconds.is_none() || end.is_unwitnessed())
+fn is_unmeasured(share: &NodeShare) -> bool {
+    share.outcome.as_ref().is_some_and(|end| end.usage.cpu_seconds.is_none() || end.is_lost())
 }
 
-fn all_shares(job: &JobRecord) -> impl Iterator<Item = &Share> {
-    job.earlier.iter().flat_map(|stint| &stint.shares).chain(&job.shares)
+fn all_shares(job: &JobRecord) -> impl Iterator<Item = &NodeShare> {
+    job.past_attempts.iter().flat_map(|past| &past.shares).chain(&job.shares)
 }
 
 fn has_unmeasured_share(job: &JobRecord) -> bool {
@@ -64,7 +62,7 @@ fn has_unmeasured_share(job: &JobRecord) -> bool {
 /// Orders records of one revision, and grows whenever a figure is filled in, or when a job that a
 /// recovery lost is given its end.
 pub(crate) fn measured_rank(job: &JobRecord) -> u64 {
-    let figures = all_shares(job).map(Share::usage).chain([job.usage]).flat_map(|usage| {
+    let figures = all_shares(job).map(NodeShare::usage).chain([job.usage]).flat_map(|usage| {
         [usage.cpu_seconds.map(|seconds| (seconds * 1000.0) as u64), usage.memory_peak_bytes]
     });
     let for_its_end = u64::from(job.state.is_finished());
@@ -95,7 +93,7 @@ fn usage_on(node: &Name, summary: &Summary) -> Usage {
     own.usage()
 }
 
-fn fill_in(shares: &mut [Share], summary: &Summary) {
+fn fill_in(shares: &mut [NodeShare], summary: &Summary) {
     for share in shares.iter_mut().filter(|share| is_unmeasured(share)) {
         if let Some(end) = &mut share.outcome {
             end.usage = larger(end.usage, usage_on(&share.node, summary));
@@ -105,22 +103,22 @@ fn fill_in(shares: &mut [Share], summary: &Summary) {
 
 impl Store {
     fn scan_for_unmeasured(&self) -> Result<()> {
-        let is_unknown = |part: &Part| part.end_ms != OPEN && part.cpu_seconds.is_nan();
-        let lacks = |line: &Line| !line.is_imported && line.parts.iter().any(is_unknown);
-        let lines = self.journal.roll.read()?;
-        let ids = lines.jobs.iter().filter(|(_, line)| lacks(line)).map(|(&id, _)| id);
+        let is_unknown = |part: &AttemptPart| part.end_ms != OPEN && part.cpu_seconds.is_nan();
+        let lacks = |entry: &IndexedJob| !entry.is_imported && entry.parts.iter().any(is_unknown);
+        let index = self.journal.job_index.read()?;
+        let ids = index.jobs.iter().filter(|(_, entry)| lacks(entry)).map(|(&id, _)| id);
         self.journal.unmeasured.jobs.lock().extend(ids);
         Ok(())
     }
 
-    /// The CPU time and the peak of each task's last attempt, together.
+    /// The combined CPU time and peak memory of the last attempts of an array's tasks.
     fn usage_of_tasks(&self, array: JobId) -> Result<Usage> {
         let known = |figure: f64| Some(figure).filter(|figure| !figure.is_nan());
-        let lines = self.journal.roll.read()?;
+        let index = self.journal.job_index.read()?;
         let tasks =
-            lines.jobs.range(JobFilter { array: Some(array), ..JobFilter::default() }.ids());
-        let parts =
-            tasks.flat_map(|(_, line)| line.parts.iter().filter(|part| line.is_last_attempt(part)));
+            index.jobs.range(JobFilter { array: Some(array), ..JobFilter::default() }.ids());
+        let parts = tasks
+            .flat_map(|(_, entry)| entry.parts.iter().filter(|part| entry.is_last_attempt(part)));
         let usages = parts.map(|part| Usage {
             cpu_seconds: known(part.cpu_seconds),
             memory_peak_bytes: known(part.memory_peak_bytes).map(|bytes| bytes as u64),
@@ -140,33 +138,35 @@ impl History {
         if !has_unmeasured_share(&job) {
             return Ok(job);
         }
-        for place in 0..job.earlier.len() {
-            let stint = &job.earlier[place];
+        for place in 0..job.past_attempts.len() {
+            let past = &job.past_attempts[place];
             let attempt = JobRecord {
-                shares: stint.shares.iter().filter(|share| is_unmeasured(share)).cloned().collect(),
-                started_at: Some(stint.started_at),
-                ended_at: Some(stint.ended_at),
+                shares: past.shares.iter().filter(|share| is_unmeasured(share)).cloned().collect(),
+                started_at: Some(past.started_at),
+                ended_at: Some(past.ended_at),
                 events: Vec::new(),
                 ..job.clone()
             };
             let summary =
-                self.read_summary(&attempt, self.grid(run_of(&attempt), FEW_POINTS)).await?;
-            fill_in(&mut job.earlier[place].shares, &summary);
+                self.read_summary(&attempt, self.grid(job_span(&attempt), FINDING_POINTS)).await?;
+            fill_in(&mut job.past_attempts[place].shares, &summary);
         }
         if job.state.is_finished() && job.shares.iter().any(is_unmeasured) {
             let summary = self.summary(&job).await?;
             fill_in(&mut job.shares, &summary);
-            let of_shares = job.shares.iter().map(Share::usage).fold(Usage::default(), Usage::plus);
+            let of_shares =
+                job.shares.iter().map(NodeShare::usage).fold(Usage::default(), Usage::plus);
             job.usage = larger(job.usage, of_shares);
         }
         Ok(job)
     }
 
-    /// For records that may have come from the queue, and not yet from history.
+    /// Fills in recently ended jobs, whose records may have come from the queue rather than from
+    /// history.
     pub async fn fill_in_just_ended(&self, jobs: &mut [JobRecord]) -> Result<()> {
         let since = Timestamp::now() - FILLED_IN_WITHIN;
         let lacks = |job: &JobRecord| {
-            let is_unknown = |share: &Share| share.usage().cpu_seconds.is_none();
+            let is_unknown = |share: &NodeShare| share.usage().cpu_seconds.is_none();
             job.ended_at > Some(since) && job.shares.iter().any(is_unknown)
         };
         for job in jobs.iter_mut().filter(|job| lacks(job)).take(JOBS_PER_PASS) {
@@ -180,7 +180,8 @@ impl History {
         let rank = measured_rank(&job);
         let job = self.with_sampled_usage(job).await?;
         if measured_rank(&job) > rank {
-            self.with_store(|store| store.journal.merge(vec![Entry::Job(job.into())])).await?;
+            self.with_store(|store| store.journal.merge(vec![JournalEntry::Job(job.into())]))
+                .await?;
             if id.index().is_some() {
                 self.store.journal.unmeasured.add(id.submission());
             }
@@ -188,7 +189,7 @@ impl History {
         Ok(())
     }
 
-    /// Looks at the newest of the jobs that are due.
+    /// Examines the newest of the waiting jobs.
     pub(crate) async fn fill_in_unmeasured(&self) -> Result<()> {
         let unmeasured = &self.store.journal.unmeasured;
         let mut has_scanned = unmeasured.has_scanned.lock().await;

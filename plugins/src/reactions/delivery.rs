@@ -1,19 +1,20 @@
-//! Carries out the actions that are not the queue's. It blocks.
+//! Carries out an alert's actions other than those on the queue: logging, webhooks, Alertmanager,
+//! e-mail and commands. All of them block.
 
 use std::time::Duration;
 
-use anthill_protocol::alert::{Action, Alert, AlertState, AlertView, DeedOutcome};
+use anthill_protocol::alert::{ActionOutcome, Alert, AlertAction, AlertState, AlertView};
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
-use super::book::{REMIND_EVERY, Tried};
-use crate::http::{self, Undelivered};
-use crate::local::Label;
-use crate::{Local, program};
+use super::alert_state::{ActionResult, RESEND_INTERVAL};
+use crate::delivery::http::{self, DeliveryError};
+use crate::delivery::program;
+use crate::local_config::{LocalPlugins, PluginName};
 
-const COMMAND_DEADLINE: Duration = Duration::from_secs(60);
+const DEFAULT_COMMAND_TIMEOUT: Duration = Duration::from_secs(60);
 const JSON: [(&str, &str); 1] = [("Content-Type", "application/json")];
-/// Google Chat refuses a message that has any field that it does not know.
+/// Google Chat rejects a message that has any unknown field.
 const GOOGLE_CHAT_HOST: &str = "chat.googleapis.com";
 
 /// Keeps users' text from becoming a mention or a disguised link in a chat service. Slack and Google
@@ -25,27 +26,27 @@ fn chat_text(text: &str) -> String {
 }
 
 pub(super) struct Delivery {
-    /// In the state that the deed was for.
+    /// The alert, in the state that the action was requested for.
     view: AlertView,
-    action: Action,
+    action: AlertAction,
     id: String,
-    /// Of the alerts' page, or the job's.
+    /// A link to the alerts page, or to the job's page.
     pub(super) link: Option<String>,
-    /// An e-mail's body, if it has more to say than the message.
-    pub(super) letter: Option<String>,
+    /// The e-mail's body, if it says more than the alert's message.
+    pub(super) email_body: Option<String>,
 }
 
 impl Delivery {
-    pub(super) fn of(alert: &Alert, place: usize) -> Self {
-        let deed = &alert.deeds[place];
-        let resolved_at = alert.resolved_at.filter(|_| deed.on == AlertState::Resolved);
-        let view = AlertView { state: deed.on, resolved_at, ..alert.view() };
-        let id = format!("{}.{}.{place}", alert.since.as_millisecond(), alert.spell);
-        Self { view, action: deed.action.clone(), id, link: None, letter: None }
+    pub(super) fn of(alert: &Alert, index: usize) -> Self {
+        let record = &alert.actions[index];
+        let resolved_at = alert.resolved_at.filter(|_| record.on == AlertState::Resolved);
+        let view = AlertView { state: record.on, resolved_at, ..alert.view() };
+        let id = format!("{}.{}.{index}", alert.since.as_millisecond(), alert.occurrence);
+        Self { view, action: record.action.clone(), id, link: None, email_body: None }
     }
 
     fn headline(&self) -> String {
-        match (self.view.state, &self.letter) {
+        match (self.view.state, &self.email_body) {
             (AlertState::Resolved, None) => format!("Resolved: {}", self.view.message),
             _ => self.view.message.clone(),
         }
@@ -66,7 +67,7 @@ impl Delivery {
         body
     }
 
-    fn alertmanager(&self, url: &str) -> Result<(), Undelivered> {
+    fn alertmanager(&self, url: &str) -> Result<(), DeliveryError> {
         let AlertView {
             plugin,
             node,
@@ -84,9 +85,11 @@ impl Delivery {
         let mut all: Map<String, Value> =
             labels.iter().map(|(name, value)| (name.clone(), json!(value))).collect();
         all.extend(own.map(|(name, value)| (name.clone(), value.clone())));
-        let ends_at = resolved_at.unwrap_or(Timestamp::now() + 4 * REMIND_EVERY).max(*since);
+        let ends_at = resolved_at.unwrap_or(Timestamp::now() + 4 * RESEND_INTERVAL).max(*since);
         let mut alert = json!({"labels": all, "annotations": {"summary": message}, "startsAt": since, "endsAt": ends_at});
-        self.link.iter().for_each(|link| alert["generatorURL"] = json!(link));
+        for link in self.link.iter() {
+            alert["generatorURL"] = json!(link);
+        }
         let url = format!(
             "{}/api/v2/alerts",
             url.trim_end_matches('/').trim_end_matches("/api/v2/alerts")
@@ -94,21 +97,27 @@ impl Delivery {
         http::post(&url, JSON, json!([alert]).to_string().as_bytes())
     }
 
-    fn email(&self, to: &str, local: &Local) -> Result<(), Undelivered> {
-        let unset = || Undelivered::ForNow("this machine's plugins folder has no [mail]".into());
+    fn email(&self, to: &str, local: &LocalPlugins) -> Result<(), DeliveryError> {
+        let unset = || {
+            DeliveryError::Transient(
+                "this machine's plugins directory has no [mail] section".into(),
+            )
+        };
         let mail = local.config().mail.clone().ok_or_else(unset)?;
         let AlertView { id, since, .. } = &self.view;
         let plain = || format!("{}\n\nAlert: {id}\nSince: {since:.0}\n", self.headline());
         let link = self.link.as_ref().map_or(String::new(), |link| format!("\n{link}\n"));
-        let body = [self.letter.clone().unwrap_or_else(plain), link].concat();
+        let body = [self.email_body.clone().unwrap_or_else(plain), link].concat();
         mail.send(to, &self.id, &format!("[Anthill] {}", self.headline()), body)
     }
 
-    /// Users' text goes in variables, where no program takes it for an option. It is tried once.
-    fn run(&self, name: &str, local: &Local) -> Result<(), String> {
+    /// Runs an allowed command, without retries. Users' text is passed in environment variables,
+    /// where no program can mistake it for an option.
+    fn run(&self, name: &str, local: &LocalPlugins) -> Result<(), String> {
         let config = local.config();
-        let unknown = || format!("this machine's plugins folder allows no command {name}");
-        let allowed = config.commands.get(&Label(name.into())).ok_or_else(unknown)?;
+        let unknown =
+            || format!("this machine's plugins directory does not list {name} under [commands]");
+        let allowed = config.commands.get(&PluginName(name.into())).ok_or_else(unknown)?;
         let AlertView { id, plugin, node, job, job_name, user, labels, state, message, .. } =
             &self.view;
         let variables = [
@@ -126,30 +135,30 @@ impl Delivery {
             .into_iter()
             .filter_map(|(name, value)| Some((name, value?.replace('\0', " "))))
             .collect();
-        let deadline = allowed.deadline.unwrap_or(COMMAND_DEADLINE);
-        let ran = program::run(&allowed.command, allowed.user.as_deref(), deadline, &variables)?;
-        if ran.status.success() { Ok(()) } else { Err(ran.complaint()) }
+        let deadline = allowed.deadline.unwrap_or(DEFAULT_COMMAND_TIMEOUT);
+        let output = program::run(&allowed.command, allowed.user.as_deref(), deadline, &variables)?;
+        if output.status.success() { Ok(()) } else { Err(output.failure_message()) }
     }
 
-    pub(super) fn carry_out(&self, local: &Local) -> Tried {
+    pub(super) fn execute(&self, local: &LocalPlugins) -> ActionResult {
         let done = match &self.action {
-            Action::Log(text) => {
+            AlertAction::Log(text) => {
                 tracing::warn!(alert = self.view.id, state = %self.view.state, "{text}");
                 Ok(())
             }
-            // A job's profile reads its annotations from its alerts.
-            Action::Annotate(_) | Action::Queue(_) => Ok(()),
-            Action::Webhook(url) => {
+            // Annotations need no delivery, since a job's profile reads them from its alerts.
+            AlertAction::Annotate(_) | AlertAction::Queue(_) => Ok(()),
+            AlertAction::Webhook(url) => {
                 http::post(url, JSON, self.webhook_body().to_string().as_bytes())
             }
-            Action::Alertmanager(url) => self.alertmanager(url),
-            Action::Email(to) => self.email(to, local),
-            Action::Run(name) => self.run(name, local).map_err(Undelivered::ForGood),
+            AlertAction::Alertmanager(url) => self.alertmanager(url),
+            AlertAction::Email(to) => self.email(to, local),
+            AlertAction::Run(name) => self.run(name, local).map_err(DeliveryError::Permanent),
         };
         match done {
-            Ok(()) => (DeedOutcome::Done, None),
-            Err(Undelivered::ForNow(why)) => (DeedOutcome::Waiting, Some(why)),
-            Err(Undelivered::ForGood(why)) => (DeedOutcome::Failed, Some(why)),
+            Ok(()) => (ActionOutcome::Done, None),
+            Err(DeliveryError::Transient(why)) => (ActionOutcome::Waiting, Some(why)),
+            Err(DeliveryError::Permanent(why)) => (ActionOutcome::Failed, Some(why)),
         }
     }
 }

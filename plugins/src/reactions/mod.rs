@@ -1,36 +1,35 @@
 //! Reactions: scripts that watch live values, raise alerts and act on them.
 //!
-//! A `script` is read once, for its settings and the `terms` that it asks about. Each second the
-//! `watcher` keeps the `lines` behind those terms, and a `round` has the `caller` run the script in its
-//! `engine`, and opens and resolves alerts in the `book`. The `reactor` does that on a [`Post`], an agent's or a
-//! collector's, and sees to the `delivery` of each action. A [`Rehearsal`] does it over stored
-//! samples or a script's `examples`, and carries nothing out.
+//! A `script` is compiled once, which finds its settings and the queries that it makes. Each
+//! second, the `evaluator` updates the `windows` behind those queries, and an `evaluation` runs the
+//! script for each subject, and raises and resolves alerts in the `alert_state`.
+//!
+//! The `runner` does this on a [`Host`], which is an agent or a collector, and handles the
+//! `delivery` of each action. A [`DryRun`] does it over stored samples or a script's `test_cases`,
+//! and carries out no actions.
 
-mod book;
-mod caller;
-mod calls;
+mod alert_state;
 mod delivery;
-mod engine;
-mod examples;
-mod lines;
-mod reactor;
-mod rehearsal;
-mod round;
+mod dry_run;
+mod evaluation;
+mod evaluator;
+mod queries;
+mod runner;
 mod script;
-mod terms;
+mod snapshot;
+mod test_cases;
 #[cfg(test)]
 mod tests;
-mod watcher;
-mod world;
+mod windows;
 
 use anthill_protocol::alert::Reactions;
-use anthill_protocol::profile::{Script, ScriptStatus, ScriptType};
+use anthill_protocol::api::profile::{Script, ScriptStatus, ScriptType};
 
-pub use self::examples::{Verdict, test};
-pub use self::reactor::{Post, react};
-pub use self::rehearsal::Rehearsal;
-pub use self::script::{Reaction, is_reaction};
-pub use self::world::{Fact, JobFacts, JobNow, NodeNow, World, facts};
+pub use dry_run::DryRun;
+pub use runner::{Host, run_reactions};
+pub use script::{Reaction, is_reaction};
+pub use snapshot::{ClusterSnapshot, Fact, JobFacts, JobSnapshot, NodeSnapshot, facts};
+pub use test_cases::{CaseResult, run_test_cases};
 
 macro_rules! shipped {
     ($($name:literal)*) => { &[$(($name, include_str!(concat!("../../reactions/", $name, ".rhai")))),*] };
@@ -40,7 +39,7 @@ const SHIPPED: &[(&str, &str)] = shipped![
     "hot-node" "full-disk" "silent-node" "ecc-errors" "hung-mount" "idle-gpu-job" "stray-process"
 ];
 
-/// Those that have been added, and then the shipped ones that have not.
+/// Lists the reactions that have been added, followed by the shipped ones that have not.
 pub fn scripts(added: &Reactions) -> Vec<Script> {
     let script = |name: &str, source: &str, status| Script {
         kind: name.into(),

@@ -4,13 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anthill_protocol::JobId;
-use anthill_protocol::alert::{AlertState, DeedOutcome, Installed, Measure};
-use anthill_protocol::metric::{self, SeriesKey};
-use anthill_protocol::readings::Readings;
+use anthill_protocol::alert::{ActionOutcome, AlertState, InstalledScript, QueueAction};
+use anthill_protocol::telemetry::metric::{self, SeriesKey};
+use anthill_protocol::telemetry::readings::Readings;
 
-use super::book::Book;
+use super::alert_state::AlertTracker;
 use super::delivery::Delivery;
-use super::watcher::Watcher;
+use super::evaluator::Evaluator;
 use super::*;
 
 #[test]
@@ -18,31 +18,34 @@ fn every_shipped_reaction_passes_its_examples() {
     for (name, source) in SHIPPED {
         let cases =
             Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("reactions/{name}.test.toml"));
-        let verdicts = test(name, source, &cases).unwrap();
+        let verdicts = run_test_cases(name, source, &cases).unwrap();
         assert!(verdicts.len() > 1);
-        for Verdict { case, passed, happened, .. } in verdicts {
+        for CaseResult { case, passed, happened, .. } in verdicts {
             assert!(passed, "{name}, {case}: {happened:?}");
         }
     }
 }
 
 #[test]
-fn a_slip_is_refused_with_its_line() {
+fn a_mistake_is_rejected_with_its_line() {
     let fires = "fn fires(node) { true }";
-    let slips = [
+    let mistakes = [
         ("fn fires(node) { node.valeu(\"load1\") > 1 }", "valeu"),
         ("fn fires(node) { node.load1 > 1 }", "is read as"),
         ("fn fires(node) { node.value(\"load\" + node.name) > 1 }", "in quotes"),
         ("fn fires(node) { node.avg(\"load1\", \"5x\") > 1 }", "write a duration"),
-        ("fn fires(node) { drain(); true }", "actions belong"),
+        ("fn fires(node) { drain(); true }", "actions can be called only"),
         ("fn fires(node) { node.value(\"load1\") > \"5\" }", "compared with text"),
         ("fn fires(node) { node.value(\"load1\") > 5 && node.nme == \"a\" }", "no field nme"),
         ("fn fires(node) { let s = node.name; s.pad(20, \"\"); true }", "pad with a character"),
         ("fn fires(node) { loop {} }", "Too many operations"),
-        ("const EACH = \"mont\"; fn fires(node) { node.value(\"load1\") > 5 }", "no such label"),
+        (
+            "const EACH = \"mont\"; fn fires(node) { node.value(\"load1\") > 5 }",
+            "EACH names a label",
+        ),
         (
             "const ON_AGENT = true; fn fires(node) { node.value(\"drained\") > 0 }",
-            "only collectors",
+            "only on collectors",
         ),
         ("fn fires(thing) { true }", "node, job or cluster"),
         ("fn fires(node) { let f = || 1; true }", "|"),
@@ -58,16 +61,16 @@ fn a_slip_is_refused_with_its_line() {
         ),
         (&format!("import \"other\"; {fires}"), "import"),
     ];
-    for (source, cause) in slips {
+    for (source, cause) in mistakes {
         let error =
             Reaction::check("slip", &format!("// A comment.\n{source}")).err().unwrap().to_string();
         assert!(error.contains(cause) && error.contains("line 2"), "{source}: {error}");
     }
 }
 
-/// Two nodes that share job 1, with these values of one series.
-fn world(second: i64, key: &SeriesKey, values: [Option<f64>; 2]) -> World {
-    let nodes = ["n1", "n2"].into_iter().zip(values).map(|(name, value)| NodeNow {
+/// A snapshot of two nodes that share job 1, with these values of one series.
+fn snapshot(second: i64, key: &SeriesKey, values: [Option<f64>; 2]) -> ClusterSnapshot {
+    let nodes = ["n1", "n2"].into_iter().zip(values).map(|(name, value)| NodeSnapshot {
         name: name.parse().unwrap(),
         samples: value.map(|value| Readings {
             clock_ms: second * 1000,
@@ -77,27 +80,28 @@ fn world(second: i64, key: &SeriesKey, values: [Option<f64>; 2]) -> World {
         facts: None,
         jobs: vec![JobId::new(1)],
     });
-    let facts = Arc::new(JobFacts::bare(JobId::new(1), "u1".into(), "solve".into()));
+    let facts = Arc::new(JobFacts::placeholder(JobId::new(1), "u1".into(), "solve".into()));
     let at = jiff::Timestamp::from_second(second).unwrap();
-    World {
+    ClusterSnapshot {
         at,
         second,
         nodes: nodes.collect(),
-        jobs: vec![JobNow { facts, nodes: vec![0, 1], is_suspended: false }],
-        ..World::default()
+        jobs: vec![JobSnapshot { facts, nodes: vec![0, 1], is_suspended: false }],
+        ..ClusterSnapshot::default()
     }
 }
 
-/// Each alert's id, and the seconds at which it fired and was resolved.
+/// Runs a script for 100 seconds. Returns each alert's id, and the seconds at which it fired and
+/// was resolved.
 fn play(
     source: &str,
     key: SeriesKey,
     values: impl Fn(i64) -> [Option<f64>; 2],
 ) -> Vec<(String, i64, Option<i64>)> {
     Reaction::check("r", source).unwrap();
-    let mut rehearsal = Rehearsal::new("r", source);
-    (0..100).for_each(|second| _ = rehearsal.step(&world(second, &key, values(second)), true));
-    rehearsal
+    let mut dry_run = DryRun::new("r", source);
+    (0..100).for_each(|second| _ = dry_run.step(&snapshot(second, &key, values(second)), true));
+    dry_run
         .alerts()
         .iter()
         .map(|one| (one.id(), one.since.as_second(), one.resolved_at.map(|at| at.as_second())))
@@ -117,7 +121,7 @@ fn a_jobs_rate_is_over_all_its_nodes_and_a_reset_is_no_spike() {
 }
 
 #[test]
-fn a_totals_rate_and_the_whole_clusters_lowest_value_can_be_asked() {
+fn a_counters_rate_and_the_clusters_lowest_value_can_be_queried() {
     let key = SeriesKey::external("errors_total", Vec::new());
     let totals = |second: i64| [Some((second / 5 * 10) as f64), Some(7.0)];
     let rate = "fn fires(node) { node.rate(\"errors_total\", \"10s\") == 2 }";
@@ -142,21 +146,23 @@ fn with_one_threshold_a_hovering_value_still_does_not_flap() {
 }
 
 #[test]
-fn the_next_in_line_fires_on_time_although_the_node_was_silent_for_a_moment() {
+fn a_standby_that_takes_over_fires_on_time_despite_a_short_gap() {
     let source = "const HOLD = 20; fn fires(node) { node.value(\"load1\") > 1 }".into();
-    let (mut watcher, mut book) = (Watcher::default(), Book::default());
-    watcher.install(
-        &[("r".into(), Installed { source, is_dry_run: false, is_on_agents: false })].into(),
+    let mut evaluator = Evaluator::default();
+    let mut tracker = AlertTracker::default();
+    evaluator.install(
+        &[("r".into(), InstalledScript { source, is_dry_run: false, runs_on_agents: false })]
+            .into(),
     );
     for second in 0..30 {
         let value = Some(2.0).filter(|_| !(10..15).contains(&second));
-        watcher.watch(
-            &world(second, &metric::LOAD_1.of_node(), [value, None]),
-            &mut book,
+        evaluator.evaluate(
+            &snapshot(second, &metric::LOAD_1.of_node(), [value, None]),
+            &mut tracker,
             second >= 13,
         );
     }
-    assert_eq!(book.firing().map(|alert| alert.since.as_second()).collect::<Vec<_>>(), [20]);
+    assert_eq!(tracker.firing().map(|alert| alert.since.as_second()).collect::<Vec<_>>(), [20]);
 }
 
 #[test]
@@ -174,7 +180,7 @@ fn an_unknown_value_is_not_zero_nor_anything_else() {
 }
 
 #[test]
-fn a_metric_that_a_node_never_had_keeps_no_alert_firing_and_a_faulty_message_loses_none() {
+fn an_alert_survives_a_faulty_message_and_resolves_despite_a_never_seen_metric() {
     let script = r#"fn fires(node) { node.value("load1") > 1 || node.value("gpu_temperature_celsius") > 90 }
         fn message(node) { if node.value("load1") == 2 { node.nmae } }"#;
     let alerts = play(script, metric::LOAD_1.of_node(), |second| {
@@ -184,68 +190,76 @@ fn a_metric_that_a_node_never_had_keeps_no_alert_firing_and_a_faulty_message_los
 }
 
 #[test]
-fn a_jobs_next_attempt_is_judged_afresh() {
-    let mut rehearsal = Rehearsal::new("r", r#"fn fires(job) { job.min("threads", "5s") > 0 }"#);
+fn a_jobs_next_attempt_is_evaluated_afresh() {
+    let mut dry_run = DryRun::new("r", r#"fn fires(job) { job.min("threads", "5s") > 0 }"#);
     for second in 0..30 {
-        let mut world = world(second, &metric::THREADS.of_job(JobId::new(1)), [Some(1.0), None]);
-        Arc::make_mut(&mut world.jobs[0].facts).attempt += u32::from(second >= 10);
-        rehearsal.step(&world, true);
+        let mut snapshot =
+            snapshot(second, &metric::THREADS.of_job(JobId::new(1)), [Some(1.0), None]);
+        Arc::make_mut(&mut snapshot.jobs[0].facts).attempt += u32::from(second >= 10);
+        dry_run.step(&snapshot, true);
     }
-    let spells = rehearsal
+    let instances = dry_run
         .alerts()
         .into_iter()
         .map(|one| (one.since.as_second(), one.resolved_at.map(|at| at.as_second())));
-    assert_eq!(spells.collect::<Vec<_>>(), [(4, Some(10)), (15, None)]);
+    assert_eq!(instances.collect::<Vec<_>>(), [(4, Some(10)), (15, None)]);
 }
 
 #[test]
-fn a_receiver_is_told_of_one_alerts_spells_in_order_and_a_dry_run_ends_them_idly() {
+fn notifications_are_sent_in_order_and_switching_to_a_dry_run_sends_none() {
     let source = r#"const CLEAR_HOLD = 0; fn fires(node) { node.value("load1") > 1 }
         fn on_fire(node) { webhook("http://127.0.0.1/") } fn on_recover(node) { webhook("http://127.0.0.1/") }"#;
-    let (mut watcher, mut book, mut told) = (Watcher::default(), Book::default(), Vec::new());
+    let mut evaluator = Evaluator::default();
+    let mut tracker = AlertTracker::default();
+    let mut sent = Vec::new();
     for second in 0..6 {
-        let script =
-            Installed { source: source.into(), is_dry_run: second == 5, is_on_agents: false };
-        watcher.install(&[("r".into(), script)].into());
-        watcher.watch(
-            &world(
+        let script = InstalledScript {
+            source: source.into(),
+            is_dry_run: second == 5,
+            runs_on_agents: false,
+        };
+        evaluator.install(&[("r".into(), script)].into());
+        evaluator.evaluate(
+            &snapshot(
                 second,
                 &metric::LOAD_1.of_node(),
                 [Some(2.0 * ((second + 1) % 2) as f64), None],
             ),
-            &mut book,
+            &mut tracker,
             true,
         );
     }
     let now = jiff::Timestamp::now();
-    while let [(alert, place)] = &book.due(&Reactions::default(), now)[..] {
-        told.push(alert.deeds[*place].at.as_second());
-        book.settle((alert.spell, *place), (DeedOutcome::Done, None), now);
+    while let [(alert, place)] = &tracker.due_actions(&Reactions::default(), now)[..] {
+        sent.push(alert.actions[*place].at.as_second());
+        tracker.finish_action((alert.occurrence, *place), (ActionOutcome::Done, None), now);
     }
-    assert_eq!(told, [0, 1, 2, 3, 4]);
+    assert_eq!(sent, [0, 1, 2, 3, 4]);
 }
 
 #[test]
 fn a_command_is_allowed_or_withdrawn_as_soon_as_its_file_is() {
-    let mut rehearsal =
-        Rehearsal::new("r", r#"fn fires(node) { true } fn on_fire(node) { run("it") }"#);
-    rehearsal.step(&world(0, &metric::LOAD_1.of_node(), [Some(1.0), None]), true);
-    let delivery = Delivery::of(&rehearsal.alerts()[0], 0);
+    let mut dry_run = DryRun::new("r", r#"fn fires(node) { true } fn on_fire(node) { run("it") }"#);
+    dry_run.step(&snapshot(0, &metric::LOAD_1.of_node(), [Some(1.0), None]), true);
+    let delivery = Delivery::of(&dry_run.alerts()[0], 0);
     let dir = tempfile::tempdir().unwrap();
-    let (local, file) = (crate::Local::new(vec![dir.path().into()]), dir.path().join("it.toml"));
-    let refused =
-        (DeedOutcome::Failed, Some("this machine's plugins folder allows no command it".into()));
+    let local = crate::local_config::LocalPlugins::new(vec![dir.path().into()]);
+    let file = dir.path().join("it.toml");
+    let refused = (
+        ActionOutcome::Failed,
+        Some("this machine's plugins directory does not list it under [commands]".into()),
+    );
 
-    assert_eq!(delivery.carry_out(&local), refused);
+    assert_eq!(delivery.execute(&local), refused);
     std::fs::write(&file, "[commands.it]\ncommand = '/bin/true'").unwrap();
-    assert_eq!(delivery.carry_out(&local), (DeedOutcome::Done, None));
+    assert_eq!(delivery.execute(&local), (ActionOutcome::Done, None));
     std::fs::remove_file(&file).unwrap();
-    assert_eq!(delivery.carry_out(&local), refused);
+    assert_eq!(delivery.execute(&local), refused);
 }
 
 #[test]
-fn rights_come_from_the_calls_that_a_script_can_reach() {
-    let can = |measure: &Measure, body: &str, more: &str| {
+fn permitted_actions_are_those_that_the_script_can_reach() {
+    let can = |measure: &QueueAction, body: &str, more: &str| {
         let source = format!("fn fires(node) {{ true }} fn on_fire(node) {{ {body} }} {more}");
         Reaction::compile("r", &source).unwrap().can_take(measure)
     };
@@ -260,9 +274,9 @@ fn rights_come_from_the_calls_that_a_script_can_reach() {
         ("log()", "fn unused() { cancel() } // unused", false),
         ("cancel()", "fn cancel() { log() }", false),
     ] {
-        assert_eq!(can(&Measure::Cancel, body, more), expected, "{body} {more}");
+        assert_eq!(can(&QueueAction::Cancel, body, more), expected, "{body} {more}");
     }
-    let drain = Measure::Drain(String::new());
+    let drain = QueueAction::Drain(String::new());
     assert!(can(&drain, "node.name.drain()", "") && can(&drain, "drain(\"why\")", ""));
     assert!(!can(&drain, "let all = [node.name]; all.drain(0, 1)", ""));
 
@@ -279,9 +293,9 @@ fn chat_services_get_no_mention_and_google_chat_only_the_text() {
             r#"fn fires(node) {{ true }} fn on_fire(node) {{ webhook("{url}") }}
                fn message(node) {{ "@channel <!here> [a](b)" }}"#
         );
-        let mut rehearsal = Rehearsal::new("r", &source);
-        rehearsal.step(&world(0, &metric::LOAD_1.of_node(), [Some(1.0), None]), true);
-        Delivery::of(&rehearsal.alerts()[0], 0).webhook_body()
+        let mut dry_run = DryRun::new("r", &source);
+        dry_run.step(&snapshot(0, &metric::LOAD_1.of_node(), [Some(1.0), None]), true);
+        Delivery::of(&dry_run.alerts()[0], 0).webhook_body()
     };
     let text = "@\u{200b}channel &lt;!here&gt; [a]\u{200b}(b)";
     let usual = body("https://chat.example.org/hooks/ops");
@@ -291,33 +305,39 @@ fn chat_services_get_no_mention_and_google_chat_only_the_text() {
     assert_eq!(google, serde_json::json!({ "text": text }));
 }
 
-/// What is sent to Alertmanager in ten minutes, by second, for a condition that holds at `hot`.
+/// What is sent to Alertmanager over ten minutes, by second, for a condition that holds whenever
+/// `hot` is true.
 async fn sent_to_alertmanager(hot: impl Fn(i64) -> bool) -> Vec<(i64, AlertState)> {
     let source = r#"const CLEAR_HOLD = 0; fn fires(node) { node.value("load1") > 1 }
         fn on_fire(node) { alertmanager("http://127.0.0.1/") }"#;
-    let script = Installed { source: source.into(), is_dry_run: false, is_on_agents: false };
-    let mut watcher = Watcher::default();
-    watcher.install(&[("r".into(), script)].into());
-    let mut book = Book::default();
+    let script =
+        InstalledScript { source: source.into(), is_dry_run: false, runs_on_agents: false };
+    let mut evaluator = Evaluator::default();
+    evaluator.install(&[("r".into(), script)].into());
+    let mut tracker = AlertTracker::default();
     let mut sent = Vec::new();
     for second in 0..600 {
         let load = if hot(second) { 2.0 } else { 0.0 };
-        let world = world(second, &metric::LOAD_1.of_node(), [Some(load), None]);
-        watcher.watch(&world, &mut book, true);
-        for (alert, place) in book.due(&Reactions::default(), world.at) {
-            sent.push((second, alert.deeds[place].on));
-            book.settle((alert.spell, place), (DeedOutcome::Done, None), world.at);
+        let snapshot = snapshot(second, &metric::LOAD_1.of_node(), [Some(load), None]);
+        evaluator.evaluate(&snapshot, &mut tracker, true);
+        for (alert, place) in tracker.due_actions(&Reactions::default(), snapshot.at) {
+            sent.push((second, alert.actions[place].on));
+            tracker.finish_action(
+                (alert.occurrence, place),
+                (ActionOutcome::Done, None),
+                snapshot.at,
+            );
         }
-        book.take_changed(world.at);
+        tracker.take_changed(snapshot.at);
         tokio::time::advance(std::time::Duration::from_secs(1)).await;
     }
-    assert_eq!(book.is_empty(), !hot(599));
+    assert_eq!(tracker.is_empty(), !hot(599));
     sent
 }
 
 #[tokio::test(start_paused = true)]
-async fn alertmanager_hears_of_an_end_for_five_minutes_unless_the_alert_fires_again() {
-    use AlertState::{Firing, Resolved};
+async fn a_resolution_is_resent_to_alertmanager_for_five_minutes_unless_the_alert_fires_again() {
+    use anthill_protocol::alert::AlertState::{Firing, Resolved};
     let ends = [70, 130, 190, 250, 310, 370].map(|second| (second, Resolved));
     let once = sent_to_alertmanager(|second| second < 70).await;
     assert_eq!(once, [&[(0, Firing), (60, Firing)], &ends[..]].concat());
@@ -330,7 +350,8 @@ async fn alertmanager_hears_of_an_end_for_five_minutes_unless_the_alert_fires_ag
 #[test]
 fn fuzzed_scripts_are_checked_or_refused() {
     let seeds = Vec::from_iter(super::SHIPPED.iter().map(|(_, source)| *source));
-    crate::mutation::fuzz_text(&seeds, |source| {
-        super::is_reaction(source) & super::Reaction::check("fuzzed", source).is_ok()
+    anthill_fuzz::fuzz_text(&seeds, |source| {
+        super::script::is_reaction(source)
+            & super::script::Reaction::check("fuzzed", source).is_ok()
     });
 }

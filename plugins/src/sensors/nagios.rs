@@ -1,10 +1,11 @@
-//! A Nagios check's exit status and performance data, as the Monitoring Plugins' guidelines have them.
+//! Parses a Nagios check's exit status and performance data, following the Monitoring Plugins
+//! guidelines.
 
-use anthill_protocol::metric::SeriesKey;
+use anthill_protocol::telemetry::metric::SeriesKey;
 
 const MAX_ITEM_CHARS: usize = 200;
 
-/// The multiples of a unit, from kilo up.
+/// Unit prefixes, from kilo up.
 const LARGE_PREFIXES: [&str; 8] = ["k", "m", "g", "t", "p", "e", "z", "y"];
 /// Units that take an SI prefix, in lower case.
 const ELECTRICAL: [(&str, &str); 5] = [
@@ -24,7 +25,8 @@ fn large_power(prefix: &str) -> Option<i32> {
     Some(index as i32 + 1)
 }
 
-/// `B` is bytes and `b` is bits. As in the Monitoring Plugins, a `KB` is 1024 bytes.
+/// The metric and scale for a unit of data. `B` is bytes and `b` is bits. As in the Monitoring
+/// Plugins, a `KB` is 1024 bytes.
 fn data_unit(unit: &str) -> Option<(&'static str, f64)> {
     let prefix = unit.strip_suffix(['B', 'b'])?;
     let binary_prefix = prefix.strip_suffix(['i', 'I']);
@@ -34,7 +36,7 @@ fn data_unit(unit: &str) -> Option<(&'static str, f64)> {
     Some((if is_bytes { "check_bytes" } else { "check_bits" }, base.powi(power)))
 }
 
-/// Before these units, `m` is milli and `M` is mega.
+/// The metric and scale for an electrical unit. Here `m` is milli and `M` is mega.
 fn electrical_unit(unit: &str) -> Option<(&'static str, f64)> {
     let lower_case = unit.to_ascii_lowercase();
     ELECTRICAL.into_iter().find_map(|(symbol, metric)| {
@@ -42,7 +44,7 @@ fn electrical_unit(unit: &str) -> Option<(&'static str, f64)> {
             "n" => -3,
             "u" => -2,
             "m" => -1,
-            // `Pa` is pascals, and `Mo` or `Go` is a French size.
+            // `Pa` is pascals, and `Mo` or `Resume` is a French size.
             "P" => return None,
             prefix if !prefix.is_empty() && unit.ends_with('o') => return None,
             prefix => large_power(prefix)?,
@@ -73,26 +75,29 @@ fn convert(value: f64, unit: &str) -> (&'static str, f64) {
     (metric, value * factor)
 }
 
-/// It follows a bar on the first line, and one on any later line, from which it goes on to the end.
+/// Extracts the performance data: what follows a `|` on the first line, and everything after the
+/// first `|` on any later line.
 fn performance_data(output: &str) -> String {
     let (first, rest) = output.split_once('\n').unwrap_or((output, ""));
     [first, rest].map(|part| part.split_once('|').map_or("", |(_, data)| data)).join(" ")
 }
 
 pub(super) fn series(check: &str, status: i32, output: &str) -> Vec<(SeriesKey, f64)> {
-    let key = |metric: &'static str| SeriesKey::external(metric, Vec::new()).with("check", check);
-    let (mut all, data) = (vec![(key("check_status"), status.into())], performance_data(output));
+    let key =
+        |metric: &'static str| SeriesKey::external(metric, Vec::new()).with_label("check", check);
+    let mut all = vec![(key("check_status"), status.into())];
+    let data = performance_data(output);
     let mut rest = &*data;
     while let Some((item, after)) = rest.split_once('=') {
         let (figures, later) = after.split_once(char::is_whitespace).unwrap_or((after, ""));
         let measured = figures.split(';').next().unwrap_or_default();
         let digits = measured.trim_end_matches(|c: char| !c.is_ascii_digit() && c != '.');
         let item = item.trim().trim_matches('\'').replace("''", "'");
-        // `U` says that the check could not tell.
+        // A value of `U` means that the check could not determine it.
         let value = digits.replace(',', ".").parse::<f64>().ok();
         all.extend(value.map(|value| {
             let (metric, value) = convert(value, &measured[digits.len()..]);
-            (key(metric).with("item", format!("{item:.MAX_ITEM_CHARS$}")), value)
+            (key(metric).with_label("item", format!("{item:.MAX_ITEM_CHARS$}")), value)
         }));
         rest = later;
     }
@@ -152,7 +157,7 @@ mod tests {
 
     #[test]
     fn fuzzed_output_keeps_its_status() {
-        crate::mutation::fuzz_text(
+        anthill_fuzz::fuzz_text(
             &["OK | /=2MB;5;9;0;10 'C: it''s'=50%\ntext | t=1,5ms\n"],
             |text| {
                 let found = series("disk", 2, text);

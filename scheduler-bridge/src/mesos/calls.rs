@@ -1,21 +1,21 @@
-//! What frameworks send, in the JSON of Mesos's v1 scheduler API, and the job that a task comes to.
+//! Parses the calls of Mesos's v1 scheduler API, and converts a Mesos task into a job.
 
 use std::collections::BTreeMap;
 
+use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::{JobSpec, Program};
-use anthill_protocol::resources::Resources;
-use anthill_protocol::validation;
+use anthill_protocol::rpc::validation;
 use anthill_protocol::{Name, RandomId};
-use anthill_scheduler::TaskOrder;
+use anthill_scheduler::TaskLaunch;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 
-const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const MAX_TASK_ID_BYTES: usize = 255;
-const LEAST_MEMORY_MIB: f64 = 4.0;
+const MIN_MEMORY_MIB: f64 = 4.0;
 pub(super) const MIB: f64 = (1 << 20) as f64;
 
-/// Mesos reads a `null` as a field that is not set, and mesos-go sends one for an empty list.
+/// Treats `null` as an unset field, as Mesos does. mesos-go sends `null` for an empty list.
 fn null_as_default<'de, D, T>(field: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
@@ -30,13 +30,14 @@ pub(super) struct Id {
 }
 
 impl Id {
-    /// For one that we gave out.
+    /// Parses an id that Anthill issued.
     pub(super) fn number(&self) -> Option<RandomId> {
         u64::from_str_radix(&self.value, 16).ok().map(RandomId)
     }
 }
 
-/// A field that we have no use for is passed over, as Mesos passes over those of later versions.
+/// A call from a framework. Unknown fields are ignored, just as Mesos ignores those of later
+/// versions.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct MesosCall {
@@ -44,15 +45,16 @@ pub struct MesosCall {
     pub(super) kind: String,
     pub(super) framework_id: Option<Id>,
     pub(super) subscribe: Option<Subscribe>,
-    pub(super) accept: Option<Answer>,
-    pub(super) decline: Option<Answer>,
-    pub(super) kill: Option<OfTask>,
-    pub(super) acknowledge: Option<OfTask>,
+    pub(super) accept: Option<OfferResponse>,
+    pub(super) decline: Option<OfferResponse>,
+    pub(super) kill: Option<TaskRef>,
+    pub(super) acknowledge: Option<TaskRef>,
     pub(super) reconcile: Option<Reconcile>,
 }
 
 impl MesosCall {
-    /// The mesoshttp client puts its secret here.
+    /// Returns the secret from the subscription's credentials, which is where the mesoshttp client
+    /// puts it.
     pub fn secret(&self) -> Option<&str> {
         Some(&self.subscribe.as_ref()?.credentials.first()?.secret)
     }
@@ -86,20 +88,20 @@ pub(super) struct FrameworkInfo {
     #[serde(deserialize_with = "null_as_default")]
     pub(super) roles: Vec<String>,
     #[serde(deserialize_with = "null_as_default")]
-    pub(super) capabilities: Vec<Kind>,
+    pub(super) capabilities: Vec<Capability>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Kind {
+pub(super) struct Capability {
     #[serde(rename = "type", deserialize_with = "null_as_default")]
     pub(super) kind: String,
 }
 
-/// To offers.
+/// A framework's response to offers.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub(super) struct Answer {
+pub(super) struct OfferResponse {
     #[serde(deserialize_with = "null_as_default")]
     pub(super) offer_ids: Vec<Id>,
     #[serde(deserialize_with = "null_as_default")]
@@ -107,8 +109,9 @@ pub(super) struct Answer {
     filters: Option<Filters>,
 }
 
-impl Answer {
-    /// As in Mesos, five seconds unless it says otherwise, and at most a year.
+impl OfferResponse {
+    /// Returns how long to withhold declined resources. As in Mesos, the default is five seconds
+    /// and the maximum is a year.
     pub(super) fn refuse_ms(&self) -> i64 {
         let asked = self.filters.as_ref().and_then(|filters| filters.refuse_seconds);
         (asked.filter(|seconds| *seconds >= 0.0).unwrap_or(5.0).min(31_536_000.0) * 1e3) as i64
@@ -136,7 +139,7 @@ pub(super) struct Launch {
 }
 
 #[derive(Debug, Deserialize)]
-pub(super) struct OfTask {
+pub(super) struct TaskRef {
     pub(super) task_id: Id,
     pub(super) uuid: Option<String>,
 }
@@ -145,7 +148,7 @@ pub(super) struct OfTask {
 #[serde(default)]
 pub(super) struct Reconcile {
     #[serde(deserialize_with = "null_as_default")]
-    pub(super) tasks: Vec<OfTask>,
+    pub(super) tasks: Vec<TaskRef>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -154,7 +157,7 @@ pub(super) struct TaskInfo {
     name: String,
     pub(super) task_id: Id,
     agent_id: Option<Id>,
-    /// Its name before version 1.
+    /// The name of `agent_id` before version 1 of the API.
     slave_id: Option<Id>,
     #[serde(default, deserialize_with = "null_as_default")]
     resources: Vec<Resource>,
@@ -200,7 +203,7 @@ struct Environment {
 #[derive(Debug, Deserialize)]
 struct Variable {
     name: String,
-    /// None for a secret.
+    /// The value, or `None` for a secret.
     value: Option<String>,
 }
 
@@ -209,8 +212,8 @@ impl TaskInfo {
         self.agent_id.as_ref().or(self.slave_id.as_ref())?.value.parse().ok()
     }
 
-    /// CPUs, MiB and GPUs, as it asks for them.
-    pub(super) fn asks(&self) -> Result<[f64; 3], String> {
+    /// Returns the CPUs, MiB of memory and GPUs that the task requests.
+    pub(super) fn requested_resources(&self) -> Result<[f64; 3], String> {
         let mut sums = [0.0; 3];
         for Resource { name, scalar } in &self.resources {
             let value = scalar.as_ref().map(|it| it.value).filter(|value| *value >= 0.0);
@@ -227,9 +230,10 @@ impl TaskInfo {
         }
     }
 
-    /// A job holds whole CPUs, so a part of one is rounded up.
-    pub(super) fn order(&self, user: &str) -> Result<TaskOrder, String> {
-        let ([cpus, mib, gpus], id) = (self.asks()?, &self.task_id.value);
+    /// Converts the task into a launch request. Jobs hold whole CPUs, so a fraction is rounded up.
+    pub(super) fn to_launch(&self, user: &str) -> Result<TaskLaunch, String> {
+        let [cpus, mib, gpus] = self.requested_resources()?;
+        let id = &self.task_id.value;
         let command = self.command.as_ref().filter(|command| !command.value.is_empty());
         let faults = [
             (!(1..=MAX_TASK_ID_BYTES).contains(&id.len()), "its id must have 1 to 255 bytes"),
@@ -248,13 +252,14 @@ impl TaskInfo {
         let Command { shell, value, arguments, environment, .. } =
             command.ok_or("it has no command")?;
         let arguments = match shell {
-            // The first is the program's name for itself.
+            // The first argument is `argv[0]`, which `value` replaces.
             Some(false) => {
                 [value].into_iter().chain(arguments.iter().skip(1)).map(Into::into).collect()
             }
             _ => ["/bin/sh", "-c", value].map(Into::into).into(),
         };
-        let mut variables = BTreeMap::from([("PATH", PATH), ("USER", user), ("MESOS_TASK_ID", id)]);
+        let mut variables =
+            BTreeMap::from([("PATH", DEFAULT_PATH), ("USER", user), ("MESOS_TASK_ID", id)]);
         for Variable { name, value } in &environment.variables {
             variables.insert(name, value.as_ref().ok_or("secrets are not supported")?);
         }
@@ -270,14 +275,14 @@ impl TaskInfo {
         };
         let resources = Resources {
             cpus: Some(cpus.ceil() as u32),
-            memory_bytes: Some((mib.max(LEAST_MEMORY_MIB) * MIB) as u64),
+            memory_bytes: Some((mib.max(MIN_MEMORY_MIB) * MIB) as u64),
             gpus: gpus as u32,
             ..Resources::default()
         };
         let name = if self.name.is_empty() { id } else { &self.name }.clone();
         let spec = JobSpec { name, resources, program: program.into(), ..JobSpec::default() };
         validation::job(&spec).map_err(|error| error.to_string())?;
-        Ok(TaskOrder {
+        Ok(TaskLaunch {
             id: id.clone(),
             launch: RandomId::generate(),
             node: self.node().ok_or("it names no agent")?,
@@ -304,17 +309,18 @@ mod tests {
                  "command": {"value": "true", "uris": null, "arguments": null, "environment": {"variables": null}}}]}}]}}"#;
         let call: MesosCall = serde_json::from_str(call).unwrap();
         let task = &call.accept.unwrap().operations[1].launch.task_infos[1];
-        assert_eq!(task.order("u1").unwrap().spec.name, "1");
+        assert_eq!(task.to_launch("u1").unwrap().spec.name, "1");
     }
 
     #[test]
-    fn fuzzed_tasks_are_ordered_or_refused() {
+    fn fuzzed_tasks_are_converted_or_rejected() {
         let seed = r#"{"name": "a", "task_id": {"value": "1"}, "agent_id": {"value": "n1"}, "command": {"value": "true"},
             "resources": [{"name": "cpus", "scalar": {"value": 1.5}}, {"name": "mem", "scalar": {"value": 64}}]}"#;
-        crate::mutation::fuzz(&[seed], |bytes| {
-            let order =
-                serde_json::from_slice(bytes).ok().and_then(|task: TaskInfo| task.order("u1").ok());
-            order.inspect(|order| assert!(order.spec.resources.cpus > Some(0))).is_some()
+        anthill_fuzz::fuzz(&[seed], |bytes| {
+            let launch = serde_json::from_slice(bytes)
+                .ok()
+                .and_then(|task: TaskInfo| task.to_launch("u1").ok());
+            launch.inspect(|launch| assert!(launch.spec.resources.cpus > Some(0))).is_some()
         });
     }
 }

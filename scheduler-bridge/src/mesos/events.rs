@@ -1,4 +1,4 @@
-//! What frameworks are sent.
+//! Builds the events that are sent to Mesos frameworks.
 
 use anthill_protocol::job::{JobState, NODE_OUT_OF_MEMORY};
 use anthill_protocol::{Name, RandomId};
@@ -13,20 +13,21 @@ use super::calls::MIB;
 
 pub(super) const HEARTBEAT_SECONDS: u64 = 15;
 
-/// The release of Mesos whose API this follows. Clients choose their capabilities by it.
+/// The Mesos release whose API this implements. Clients choose their capabilities by it.
 pub const MESOS_VERSION: &str = "1.11.0";
 
-/// How far a task has got. A framework is told of the last two until it acknowledges them.
+/// A task's progress. Updates for `Running` and `Ended` are resent until the framework acknowledges
+/// them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Stage {
+pub(super) enum TaskStage {
     Staging,
     Running,
     Ended,
 }
 
-/// In RecordIO. A heartbeat comes last, since some clients handle an event only when the next
-/// record begins.
-pub(super) fn records(events: Vec<Value>) -> Bytes {
+/// Encodes events as RecordIO. A heartbeat is appended, because some clients handle an event only
+/// when the next record begins.
+pub(super) fn encode_records(events: Vec<Value>) -> Bytes {
     let texts = events.into_iter().chain([json!({"type": "HEARTBEAT"})]).map(|one| one.to_string());
     texts.map(|text| format!("{}\n{text}", text.len())).collect::<String>().into()
 }
@@ -51,7 +52,8 @@ pub(super) fn error(message: &str) -> Value {
 
 pub(super) fn offers(scheduler: &Scheduler, offers: &[Offer], role: &str) -> Value {
     let offer = |offer: &Offer| {
-        let (amount, allocation) = (offer.amount, json!({ "role": role }));
+        let amount = offer.amount;
+        let allocation = json!({ "role": role });
         let parts = [
             ("cpus", amount.cpus as f64),
             ("mem", amount.memory_bytes as f64 / MIB),
@@ -81,23 +83,24 @@ pub(super) fn rescind(offer: &Offer) -> Value {
     json!({"type": "RESCIND", "rescind": {"offer_id": id(offer.id)}})
 }
 
-pub(super) fn stage(scheduler: &Scheduler, task: &Task) -> Stage {
+pub(super) fn stage(scheduler: &Scheduler, task: &Task) -> TaskStage {
     let job = task.job.and_then(|id| scheduler.jobs().get(&id));
     match (&task.end, job.and_then(|job| job.record.started_at)) {
-        (Some(_), _) => Stage::Ended,
-        (None, Some(_)) => Stage::Running,
-        (None, None) => Stage::Staging,
+        (Some(_), _) => TaskStage::Ended,
+        (None, Some(_)) => TaskStage::Running,
+        (None, None) => TaskStage::Staging,
     }
 }
 
-/// The same under every leader, so that any of them understands its acknowledgement.
-fn uuid(launch: RandomId, stage: Stage) -> String {
+/// Derives an update's uuid. It is the same under every leader, so any leader can process its
+/// acknowledgement.
+fn uuid(launch: RandomId, stage: TaskStage) -> String {
     BASE64.encode([launch.0, stage as u64].map(u64::to_be_bytes).as_flattened())
 }
 
-pub(super) fn read_uuid(text: &str) -> Option<(RandomId, Stage)> {
+pub(super) fn parse_uuid(text: &str) -> Option<(RandomId, TaskStage)> {
     let launch = RandomId(u64::from_be_bytes(*BASE64.decode(text).ok()?.first_chunk()?));
-    let mut stages = [Stage::Running, Stage::Ended].into_iter();
+    let mut stages = [TaskStage::Running, TaskStage::Ended].into_iter();
     stages.find(|&stage| uuid(launch, stage) == text).map(|stage| (launch, stage))
 }
 
@@ -105,12 +108,14 @@ fn update(task: &str, node: Option<&Name>, state: &str, more: Value) -> Value {
     let mut status = more;
     (status["task_id"], status["state"]) = (id(task), state.into());
     status["timestamp"] = (Timestamp::now().as_millisecond() as f64 / 1e3).into();
-    node.into_iter().for_each(|node| status["agent_id"] = id(node));
+    if let Some(node) = node {
+        status["agent_id"] = id(node);
+    }
     json!({"type": "UPDATE", "update": {"status": status}})
 }
 
-/// Of a task that is not in the books. It needs no acknowledgement.
-pub(super) fn verdict(
+/// Builds an update for a task that is not in the scheduler's state. It needs no acknowledgement.
+pub(super) fn unknown_task_update(
     task: &str,
     node: Option<&Name>,
     (state, reason): (&str, &str),
@@ -124,11 +129,11 @@ pub(super) fn verdict(
     )
 }
 
-/// An answer to a question needs no acknowledgement either.
-pub(super) fn status(name: &str, task: &Task, stage: Stage, is_answer: bool) -> Value {
-    let end = task.end.as_ref().filter(|_| stage == Stage::Ended);
+/// Builds a status update for a known task. A reply to a reconciliation needs no acknowledgement.
+pub(super) fn status(name: &str, task: &Task, stage: TaskStage, is_reconciliation: bool) -> Value {
+    let end = task.end.as_ref().filter(|_| stage == TaskStage::Ended);
     let state = match (stage, end.map(|end| end.state)) {
-        (Stage::Staging, _) => "TASK_STAGING",
+        (TaskStage::Staging, _) => "TASK_STAGING",
         (_, None) => "TASK_RUNNING",
         _ if task.job.is_none() => "TASK_ERROR",
         (_, Some(JobState::Completed)) => "TASK_FINISHED",
@@ -136,17 +141,17 @@ pub(super) fn status(name: &str, task: &Task, stage: Stage, is_answer: bool) -> 
         (_, Some(JobState::NodeFail | JobState::Preempted)) => "TASK_LOST",
         _ => "TASK_FAILED",
     };
-    let mut more = match is_answer {
+    let mut more = match is_reconciliation {
         true => json!({"source": "SOURCE_MASTER", "reason": "REASON_RECONCILIATION"}),
         false => json!({"source": "SOURCE_AGENT", "uuid": uuid(task.launch, stage)}),
     };
     if let Some(TaskEnd { message, state, .. }) = end {
         more["message"] = message.as_str().into();
-        // Frameworks answer this reason by asking for more memory, which would not help a task
-        // that was killed because its node had none left.
+        // Frameworks respond to this reason by requesting more memory, which would not help a task
+        // that was killed because its node ran out.
         let is_at_own_limit =
             *state == JobState::OutOfMemory && !message.contains(NODE_OUT_OF_MEMORY);
-        if is_at_own_limit && !is_answer {
+        if is_at_own_limit && !is_reconciliation {
             more["reason"] = "REASON_CONTAINER_LIMITATION_MEMORY".into();
         }
     }
@@ -171,7 +176,7 @@ mod tests {
                 node: "n1".parse().unwrap(),
                 end: Some(TaskEnd { state: JobState::OutOfMemory, message, has_run: true }),
             };
-            let event = status("task", &task, Stage::Ended, false);
+            let event = status("task", &task, TaskStage::Ended, false);
             assert_eq!(event["update"]["status"]["state"], "TASK_FAILED");
             event["update"]["status"]["reason"].clone()
         };

@@ -1,7 +1,8 @@
-//! The front for Mesos's frameworks. It turns their `calls` into decisions, and its `subscribers`
-//! get the `events`.
+//! The Mesos scheduler API. `calls` parses what frameworks send, `events` builds what they receive,
+//! and `subscribers` tracks their connections.
 //!
-//! A framework shows its token when it subscribes, and is then known by its stream's id.
+//! A framework presents its token when it subscribes, and is identified by its stream id after
+//! that.
 
 mod calls;
 mod events;
@@ -9,10 +10,10 @@ mod subscribers;
 
 use std::collections::{BTreeMap, HashMap};
 
-use anthill_protocol::request::Refusal;
-use anthill_protocol::view::FrameworkView;
+use anthill_protocol::api::view::FrameworkView;
+use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_protocol::{Address, Name, RandomId};
-use anthill_scheduler::{Amount, Event, FrameworkEvent, Offer, TaskOrder};
+use anthill_scheduler::{Amount, Event, FrameworkEvent, Offer, TaskLaunch};
 use bytes::Bytes;
 use jiff::Timestamp;
 use ring::digest::{SHA256, digest};
@@ -21,14 +22,16 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-pub use self::calls::MesosCall;
-use self::calls::{Answer, MIB, OfTask, Subscribe, TaskInfo};
-pub use self::events::MESOS_VERSION;
-use self::events::Stage;
-pub(crate) use self::subscribers::Subscribers;
-use self::subscribers::{BACKLOG, Subscriber};
-use crate::door::forbidden;
-use crate::{Bridge, Caller, Purpose};
+use crate::Bridge;
+use crate::auth::caller::Caller;
+use crate::auth::tokens::TokenPurpose;
+use calls::{MIB, OfferResponse, Subscribe, TaskInfo, TaskRef};
+use events::TaskStage;
+use subscribers::{MAX_UNREAD_BATCHES, Subscriber};
+
+pub use calls::MesosCall;
+pub use events::MESOS_VERSION;
+pub(crate) use subscribers::Subscribers;
 
 const CALLS: [&str; 9] = [
     "SUBSCRIBE",
@@ -42,31 +45,35 @@ const CALLS: [&str; 9] = [
     "TEARDOWN",
 ];
 const MAX_ROLE_BYTES: usize = 256;
-/// Each is a task's state, with the reason for it.
+/// This constant and the next two are each a Mesos task state and its reason.
 const INVALID: (&str, &str) = ("TASK_ERROR", "REASON_TASK_INVALID");
 const NOT_OFFERED: (&str, &str) = ("TASK_LOST", "REASON_INVALID_OFFERS");
 const UNKNOWN: (&str, &str) = ("TASK_LOST", "REASON_RECONCILIATION");
 
 pub enum MesosReply {
-    /// The stream's id, and its records.
+    /// The stream's id and its records.
     Subscribed(String, mpsc::Receiver<Bytes>),
     Accepted,
-    /// Where the leader's pages are.
+    /// The URL of the leader, which is the only collector that serves frameworks.
     Redirect(String),
-    /// It needs a valid token.
-    Unknown,
+    /// The call needs a valid token.
+    Unauthorized,
 }
 
-fn unsupported<T>(kind: &str) -> Result<T, Refusal> {
+fn unsupported<T>(kind: &str) -> Result<T, ApiError> {
     invalid(format!("the call {kind:.70?} is not supported; these are: {}", CALLS.join(", ")))
 }
 
-fn invalid<T>(why: impl ToString) -> Result<T, Refusal> {
-    Err(Refusal::Invalid(why.to_string()))
+fn invalid<T>(why: impl ToString) -> Result<T, ApiError> {
+    Err(ApiError::Invalid(why.to_string()))
 }
 
-/// The orders for the tasks that the offers cover, and the verdicts on the rest.
-fn sort_out(tasks: &[&TaskInfo], offers: &[Offer], user: &str) -> (Vec<TaskOrder>, Vec<Value>) {
+/// Returns launch requests for the tasks that the offers cover, and error updates for the rest.
+fn validate_tasks(
+    tasks: &[&TaskInfo],
+    offers: &[Offer],
+    user: &str,
+) -> (Vec<TaskLaunch>, Vec<Value>) {
     let mut left = BTreeMap::<&Name, [f64; 3]>::new();
     for Offer { node, amount, .. } in offers {
         let [cpus, mib, gpus] = left.entry(node).or_default();
@@ -74,25 +81,27 @@ fn sort_out(tasks: &[&TaskInfo], offers: &[Offer], user: &str) -> (Vec<TaskOrder
         *mib += amount.memory_bytes as f64 / MIB;
         *gpus += amount.gpus as f64;
     }
-    let (mut orders, mut verdicts) = (Vec::new(), Vec::new());
+    let mut launches = Vec::new();
+    let mut rejections = Vec::new();
     for task in tasks {
-        let covered = task.order(user).and_then(|order| {
-            let (asks, left) =
-                (task.asks()?, left.get_mut(&order.node).ok_or("no offer is of its agent")?);
-            (!orders.iter().any(|other: &TaskOrder| other.id == order.id))
+        let covered = task.to_launch(user).and_then(|task_launch| {
+            let requested = task.requested_resources()?;
+            let left =
+                left.get_mut(&task_launch.node).ok_or("none of the offers is for its agent")?;
+            (!launches.iter().any(|other: &TaskLaunch| other.id == task_launch.id))
                 .then_some(())
                 .ok_or("another task in this call has its id")?;
-            let asks = [asks[0].ceil(), asks[1], asks[2]];
-            // Mesos counts in thousandths.
-            let rest = [0, 1, 2].map(|n| left[n] - asks[n]);
+            let requested = [requested[0].ceil(), requested[1], requested[2]];
+            // Mesos rounds resources to thousandths, so allow for that error.
+            let rest = [0, 1, 2].map(|n| left[n] - requested[n]);
             *left = Some(rest)
                 .filter(|it| it.iter().all(|n| *n > -0.0005))
                 .ok_or("it asks for more than was offered, with each task's CPUs rounded up")?;
-            Ok(order)
+            Ok(task_launch)
         });
         match covered {
-            Ok(order) => orders.push(order),
-            Err(why) => verdicts.push(events::verdict(
+            Ok(task_launch) => launches.push(task_launch),
+            Err(why) => rejections.push(events::unknown_task_update(
                 &task.task_id.value,
                 task.node().as_ref(),
                 INVALID,
@@ -100,7 +109,7 @@ fn sort_out(tasks: &[&TaskInfo], offers: &[Offer], user: &str) -> (Vec<TaskOrder
             )),
         }
     }
-    (orders, verdicts)
+    (launches, rejections)
 }
 
 impl Bridge {
@@ -109,25 +118,26 @@ impl Bridge {
         call: MesosCall,
         token: Option<&str>,
         stream: Option<&str>,
-    ) -> Result<MesosReply, Refusal> {
+    ) -> Result<MesosReply, ApiError> {
         let kind = call.kind.as_str();
         if !CALLS.contains(&kind) {
             return unsupported(kind);
         }
-        if self.decisions.leading_since().is_none() {
-            let leader = self.decisions.leader().filter(|leader| leader != self.us());
+        if self.consensus.leading_since().is_none() {
+            let leader = self.consensus.leader().filter(|leader| leader != self.own_name());
             let url =
                 leader.and_then(|name| Some(self.url_of(self.settings().collectors.get(&name)?)));
-            let url = url.ok_or_else(|| Refusal::NotNow("there is no leader at present".into()))?;
+            let url =
+                url.ok_or_else(|| ApiError::NotNow("there is no leader at present".into()))?;
             return Ok(MesosReply::Redirect(url));
         }
         let missing =
-            || Refusal::Invalid(format!("{kind} needs the field {}", kind.to_lowercase()));
+            || ApiError::Invalid(format!("{kind} needs the field {}", kind.to_lowercase()));
         if kind == "SUBSCRIBE" {
             let Some((token, caller)) =
-                token.and_then(|it| Some((it, self.authenticate(Purpose::Api, it)?)))
+                token.and_then(|it| Some((it, self.authenticate(TokenPurpose::Api, it)?)))
             else {
-                return Ok(MesosReply::Unknown);
+                return Ok(MesosReply::Unauthorized);
             };
             self.authorize_framework(&caller)?;
             let mut subscribe = call.subscribe.ok_or_else(missing)?;
@@ -135,76 +145,79 @@ impl Bridge {
             return self.subscribe(caller, token, subscribe).await;
         }
         let id = call.framework_id.and_then(|id| id.number());
-        // How long it takes to compare two digests tells nothing of the id.
+        // Compare digests, so that the comparison's timing reveals nothing about the stream id.
         let hash = |text: &str| digest(&SHA256, text.as_bytes()).as_ref().to_vec();
         let own =
-            id.and_then(|id| Some(hash(&self.frameworks.floor.lock().connected.get(&id)?.stream)));
+            id.and_then(|id| Some(hash(&self.frameworks.table.lock().connected.get(&id)?.stream)));
         let Some(id) = id.filter(|_| own.is_some() && own == stream.map(hash)) else {
             return forbidden(
                 "the framework is not subscribed with that framework_id and Mesos-Stream-Id",
             );
         };
         // The token may have been revoked since the framework subscribed.
-        let token = self.frameworks.floor.lock().connected.get(&id).map(|one| one.token.clone());
-        let Some(caller) = token.and_then(|token| self.authenticate(Purpose::Api, &token)) else {
-            return Ok(MesosReply::Unknown);
+        let token = self.frameworks.table.lock().connected.get(&id).map(|one| one.token.clone());
+        let Some(caller) = token.and_then(|token| self.authenticate(TokenPurpose::Api, &token))
+        else {
+            return Ok(MesosReply::Unauthorized);
         };
         self.authorize_framework(&caller)?;
         match kind {
             "ACCEPT" => {
-                let answer = call.accept.ok_or_else(missing)?;
-                let tasks = answer.operations.iter().flat_map(|one| &one.launch.task_infos);
+                let response = call.accept.ok_or_else(missing)?;
+                let tasks = response.operations.iter().flat_map(|one| &one.launch.task_infos);
                 let nodes: Vec<Name> = tasks.filter_map(TaskInfo::node).collect();
                 self.check_nodes_open(&caller, nodes.iter())?;
-                self.answer(&caller, id, answer).await?
+                self.respond_to_offers(&caller, id, response).await?
             }
             "DECLINE" => {
-                let mut answer = call.decline.ok_or_else(missing)?;
-                answer.operations.clear();
-                self.answer(&caller, id, answer).await?
+                let mut response = call.decline.ok_or_else(missing)?;
+                response.operations.clear();
+                self.respond_to_offers(&caller, id, response).await?
             }
-            "REVIVE" => self.frameworks.floor.lock().market.revive(id),
-            "SUPPRESS" => self.frameworks.floor.lock().market.suppress(id),
+            "REVIVE" => self.frameworks.table.lock().allocator.revive(id),
+            "SUPPRESS" => self.frameworks.table.lock().allocator.suppress(id),
             "KILL" => {
                 let task = call.kill.ok_or_else(missing)?.task_id.value;
                 if self
-                    .decisions
+                    .consensus
                     .scheduler()
                     .frameworks()
                     .get(&id)
                     .is_some_and(|it| it.tasks.contains_key(&task))
                 {
-                    self.decide_for(id, FrameworkEvent::Kill(task)).await?;
+                    self.commit_framework_event(id, FrameworkEvent::Kill(task)).await?;
                 } else {
                     self.reconcile(id, vec![task]);
                 }
             }
             "ACKNOWLEDGE" => self.acknowledge(id, call.acknowledge.ok_or_else(missing)?).await?,
             "RECONCILE" => {
-                // Or a task whose launch an earlier leader left half committed would be called lost.
-                self.decisions.catch_up().await?;
+                // Catch up first. Otherwise a task whose launch an earlier leader left half
+                // committed would be reported as lost.
+                self.consensus.catch_up().await?;
                 let tasks = call.reconcile.unwrap_or_default().tasks.into_iter();
                 self.reconcile(id, tasks.map(|task| task.task_id.value).collect())
             }
-            "TEARDOWN" => self.decide_for(id, FrameworkEvent::Remove).await?,
+            "TEARDOWN" => self.commit_framework_event(id, FrameworkEvent::Remove).await?,
             _ => return unsupported(kind),
         }
-        self.frameworks.stir.notify_one();
+        self.frameworks.wakeup.notify_one();
         Ok(MesosReply::Accepted)
     }
 
-    async fn decide_for(&self, id: RandomId, event: FrameworkEvent) -> Result<(), Refusal> {
-        self.decisions.commit(Event::Framework(id, event)).await.map(drop)
+    async fn commit_framework_event(
+        &self,
+        id: RandomId,
+        event: FrameworkEvent,
+    ) -> Result<(), ApiError> {
+        self.consensus.commit(Event::Framework(id, event)).await.map(drop)
     }
 
-    fn tell_framework(&self, id: RandomId, events: Vec<Value>) {
-        let mut floor = self.frameworks.floor.lock();
-        floor
-            .connected
-            .get_mut(&id)
-            .filter(|_| !events.is_empty())
-            .into_iter()
-            .for_each(|one| one.send(events.clone()));
+    fn send_to_framework(&self, id: RandomId, events: Vec<Value>) {
+        let mut table = self.frameworks.table.lock();
+        if let Some(one) = table.connected.get_mut(&id).filter(|_| !events.is_empty()) {
+            one.send(events.clone());
+        }
     }
 
     async fn subscribe(
@@ -212,7 +225,7 @@ impl Bridge {
         caller: Caller,
         token: &str,
         asked: Subscribe,
-    ) -> Result<MesosReply, Refusal> {
+    ) -> Result<MesosReply, ApiError> {
         let Subscribe { framework_info: info, suppressed_roles, .. } = asked;
         let roles: Vec<String> = info.roles.into_iter().chain(info.role).collect();
         let role = roles.first().cloned().unwrap_or("*".into());
@@ -220,26 +233,30 @@ impl Bridge {
             return invalid("a framework has one role, which is the name of an account or *");
         }
         let secret = ring::rand::generate::<[u8; 16]>(&SystemRandom::new());
-        let secret = secret.map_err(|_| Refusal::NotNow("there is no randomness".into()))?.expose();
-        let (stream, (line, records)) =
-            (format!("{:032x}", u128::from_be_bytes(secret)), mpsc::channel(BACKLOG));
-        let (token, told, spoke_at) = (token.into(), HashMap::new(), Instant::now());
+        let secret = secret
+            .map_err(|_| ApiError::NotNow("the system's random number generator failed".into()))?
+            .expose();
+        let stream = format!("{:032x}", u128::from_be_bytes(secret));
+        let (sender, records) = mpsc::channel(MAX_UNREAD_BATCHES);
+        let token = token.into();
+        let sent_updates = HashMap::new();
+        let last_sent_at = Instant::now();
         let mut subscriber = Subscriber {
             stream: stream.clone(),
             token,
             role,
-            line,
-            told,
-            spoke_at,
+            sender,
+            sent_updates,
+            last_sent_at,
             is_lost: false,
         };
 
         let id = match info.id.filter(|id| !id.value.is_empty()) {
             None => RandomId::generate(),
             Some(id) => {
-                self.decisions.catch_up().await?;
+                self.consensus.catch_up().await?;
                 let is_own = |id: &RandomId| {
-                    self.decisions
+                    self.consensus
                         .scheduler()
                         .frameworks()
                         .get(id)
@@ -254,7 +271,7 @@ impl Bridge {
         };
         let account = if subscriber.role == "*" { String::new() } else { subscriber.role.clone() };
         let failover_seconds = info.failover_timeout as u64;
-        self.decide_for(
+        self.commit_framework_event(
             id,
             FrameworkEvent::Register {
                 name: info.name,
@@ -265,72 +282,82 @@ impl Bridge {
         )
         .await?;
 
-        let place = Address::of_url(&self.url);
+        let place = Address::from_url(&self.url);
         let (host, port) = place.map_or((String::new(), 0), |place| (place.host, place.port));
-        subscriber.send(vec![events::subscribed(id, self.us(), &host, port)]);
-        let mut floor = self.frameworks.floor.lock();
-        floor.market.join(id, info.capabilities.iter().any(|one| one.kind == "GPU_RESOURCES"));
+        subscriber.send(vec![events::subscribed(id, self.own_name(), &host, port)]);
+        let mut table = self.frameworks.table.lock();
+        table.allocator.join(id, info.capabilities.iter().any(|one| one.kind == "GPU_RESOURCES"));
         if !suppressed_roles.is_empty() {
-            floor.market.suppress(id);
+            table.allocator.suppress(id);
         }
-        if let Some(mut former) = floor.connected.insert(id, subscriber) {
+        if let Some(mut former) = table.connected.insert(id, subscriber) {
             former.send(vec![events::error("Framework failed over")]);
         }
-        self.frameworks.stir.notify_one();
+        self.frameworks.wakeup.notify_one();
         Ok(MesosReply::Subscribed(stream, records))
     }
 
-    /// Launches tasks on offers, and declines the rest of them.
-    async fn answer(&self, caller: &Caller, id: RandomId, answer: Answer) -> Result<(), Refusal> {
-        if let Some(other) = answer.operations.iter().find(|operation| operation.kind != "LAUNCH") {
+    /// Launches tasks on offers, and declines what remains of those offers.
+    async fn respond_to_offers(
+        &self,
+        caller: &Caller,
+        id: RandomId,
+        response: OfferResponse,
+    ) -> Result<(), ApiError> {
+        if let Some(other) = response.operations.iter().find(|operation| operation.kind != "LAUNCH")
+        {
             return invalid(format!(
                 "the operation {:.70?} is not supported; only LAUNCH is",
                 other.kind
             ));
         }
-        let ids = answer.offer_ids.iter().map(|id| id.number().unwrap_or_default()).collect();
-        let offers = self.frameworks.floor.lock().market.spend(id, &ids);
+        let ids = response.offer_ids.iter().map(|id| id.number().unwrap_or_default()).collect();
+        let offers = self.frameworks.table.lock().allocator.accept(id, &ids);
         let (known, new, user) = {
-            let scheduler = self.decisions.scheduler();
+            let scheduler = self.consensus.scheduler();
             let framework = scheduler.frameworks().get(&id);
-            let tasks = answer.operations.iter().flat_map(|operation| &operation.launch.task_infos);
+            let tasks =
+                response.operations.iter().flat_map(|operation| &operation.launch.task_infos);
             let (known, new): (Vec<&TaskInfo>, Vec<&TaskInfo>) = tasks.partition(|task| {
                 framework.is_some_and(|it| it.tasks.contains_key(&task.task_id.value))
             });
             (known, new, framework.map(|it| it.user.name.clone()).unwrap_or_default())
         };
         let lost = |task: &TaskInfo, why: &str| {
-            events::verdict(&task.task_id.value, task.node().as_ref(), NOT_OFFERED, why)
+            events::unknown_task_update(&task.task_id.value, task.node().as_ref(), NOT_OFFERED, why)
         };
-        let (mut orders, verdicts) = match offers.len() == ids.len() {
-            true => sort_out(&new, &offers, &user),
+        let (mut launches, rejections) = match offers.len() == ids.len() {
+            true => validate_tasks(&new, &offers, &user),
             false => (
                 Vec::new(),
                 new.iter().map(|task| lost(task, "the offer is no longer valid")).collect(),
             ),
         };
         let origin = self.origin_of(caller);
-        orders.iter_mut().for_each(|order| order.origin = Some(origin));
+        for task_launch in launches.iter_mut() {
+            task_launch.origin = Some(origin);
+        }
         let mut used = BTreeMap::<Name, Amount>::new();
-        for TaskOrder { node, spec, .. } in &orders {
-            let (wanted, bytes) = (&spec.resources, spec.resources.memory_bytes.unwrap_or(0));
+        for TaskLaunch { node, spec, .. } in &launches {
+            let requested = &spec.resources;
+            let bytes = spec.resources.memory_bytes.unwrap_or(0);
             *used.entry(node.clone()).or_default() += Amount {
-                cpus: wanted.counted_cpus().into(),
+                cpus: requested.counted_cpus().into(),
                 memory_bytes: bytes as i64,
-                gpus: wanted.gpus.into(),
+                gpus: requested.gpus.into(),
             };
         }
-        let launched = match orders.is_empty() {
+        let launched = match launches.is_empty() {
             true => Ok(()),
-            false => self.decide_for(id, FrameworkEvent::Launch(orders)).await,
+            false => self.commit_framework_event(id, FrameworkEvent::Launch(launches)).await,
         };
-        self.frameworks.floor.lock().market.settle(
+        self.frameworks.table.lock().allocator.settle(
             &offers,
             &used,
-            answer.refuse_ms(),
+            response.refuse_ms(),
             Timestamp::now(),
         );
-        self.tell_framework(id, verdicts);
+        self.send_to_framework(id, rejections);
         if !known.is_empty() {
             self.reconcile(id, known.iter().map(|task| task.task_id.value.clone()).collect());
         }
@@ -340,42 +367,47 @@ impl Bridge {
     async fn acknowledge(
         &self,
         id: RandomId,
-        OfTask { task_id, uuid }: OfTask,
-    ) -> Result<(), Refusal> {
-        let Some((launch, stage)) = uuid.as_deref().and_then(events::read_uuid) else {
+        TaskRef { task_id, uuid }: TaskRef,
+    ) -> Result<(), ApiError> {
+        let Some((launch, stage)) = uuid.as_deref().and_then(events::parse_uuid) else {
             return invalid("that is not the uuid of an update");
         };
-        if stage == Stage::Ended {
+        if stage == TaskStage::Ended {
             return self
-                .decide_for(id, FrameworkEvent::Acknowledge(vec![(task_id.value, launch)]))
+                .commit_framework_event(
+                    id,
+                    FrameworkEvent::Acknowledge(vec![(task_id.value, launch)]),
+                )
                 .await;
         }
-        let mut floor = self.frameworks.floor.lock();
-        let told = floor.connected.get_mut(&id).and_then(|one| one.told.get_mut(&launch));
-        told.into_iter()
-            .filter(|(told, _)| *told == stage)
-            .for_each(|(_, sent_at)| *sent_at = None);
+        let mut table = self.frameworks.table.lock();
+        let sent = table.connected.get_mut(&id).and_then(|one| one.sent_updates.get_mut(&launch));
+        for (_, sent_at) in sent.into_iter().filter(|(sent, _)| *sent == stage) {
+            *sent_at = None;
+        }
         Ok(())
     }
 
-    /// With no names, tells of every task that has yet to end.
+    /// Sends the status of the named tasks or, if `names` is empty, of every task that has not
+    /// ended.
     fn reconcile(&self, id: RandomId, names: Vec<String>) {
         let updates = {
-            let scheduler = self.decisions.scheduler();
+            let scheduler = self.consensus.scheduler();
             let Some(tasks) = scheduler.frameworks().get(&id).map(|it| &it.tasks) else { return };
             let all = tasks.iter().filter(|(_, task)| names.is_empty() && task.end.is_none());
             let updates =
                 all.map(|(name, _)| name).chain(&names).map(|name| match tasks.get(name) {
                     Some(task) => events::status(name, task, events::stage(&scheduler, task), true),
-                    None => events::verdict(name, None, UNKNOWN, "the task is unknown"),
+                    None => events::unknown_task_update(name, None, UNKNOWN, "the task is unknown"),
                 });
             updates.collect()
         };
-        self.tell_framework(id, updates);
+        self.send_to_framework(id, updates);
     }
 
     pub(crate) fn framework_views(&self, caller: &Caller) -> Vec<FrameworkView> {
-        let (sees_all, scheduler) = (self.sees_all(caller), self.decisions.scheduler());
+        let sees_all = self.sees_all_jobs(caller);
+        let scheduler = self.consensus.scheduler();
         let shown = scheduler
             .frameworks()
             .iter()

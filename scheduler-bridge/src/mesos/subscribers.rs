@@ -1,5 +1,5 @@
-//! The frameworks that are connected to this collector while it leads: their offers, and the news
-//! of their tasks. None of this is committed, so a new leader starts afresh from the books.
+//! Tracks the frameworks that are connected to the leader, and sends them offers and task updates.
+//! None of this is committed, so a new leader rebuilds it from the scheduler's state.
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::RandomId;
-use anthill_protocol::blocking::off_thread;
-use anthill_scheduler::{Event, Framework, FrameworkEvent, Market, News, Scheduler};
+use anthill_scheduler::{Event, Framework, FrameworkEvent, OfferAllocator, OfferEvent, Scheduler};
+use anthill_transport::blocking::run_blocking;
 use bytes::Bytes;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -16,144 +16,156 @@ use serde_json::Value;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep};
 
-use super::events::{self, HEARTBEAT_SECONDS, Stage};
-use crate::{Bridge, Purpose};
+use super::events::{self, HEARTBEAT_SECONDS, TaskStage};
+use crate::Bridge;
+use crate::auth::tokens::TokenPurpose;
 
-/// A framework that leaves so many batches unread is disconnected.
-pub(super) const BACKLOG: usize = 256;
-const RESEND_AFTER: Duration = Duration::from_secs(10);
-/// For the frameworks to find a new leader, whatever their own timeouts.
-const AFTER_ELECTION: Duration = Duration::from_secs(600);
-const ROUND_EVERY: Duration = Duration::from_millis(250);
+/// A framework that leaves this many batches unread is disconnected.
+pub(super) const MAX_UNREAD_BATCHES: usize = 256;
+const RESEND_INTERVAL: Duration = Duration::from_secs(10);
+/// The least time that frameworks get to find a new leader, whatever their own failover timeouts.
+const RECONNECT_GRACE: Duration = Duration::from_secs(600);
+const ROUND_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) struct Subscriber {
-    /// Stands for the token in later calls.
+    /// The stream id, which stands in for the token in later calls.
     pub(super) stream: String,
     pub(super) token: String,
     pub(super) role: String,
-    pub(super) line: mpsc::Sender<Bytes>,
-    /// By each task's launch: what it was last told, and when, until it acknowledges that.
-    pub(super) told: HashMap<RandomId, (Stage, Option<Instant>)>,
-    pub(super) spoke_at: Instant,
+    pub(super) sender: mpsc::Sender<Bytes>,
+    /// For each task's launch id: the stage last sent, and when it was sent if it has not been
+    /// acknowledged.
+    pub(super) sent_updates: HashMap<RandomId, (TaskStage, Option<Instant>)>,
+    pub(super) last_sent_at: Instant,
     pub(super) is_lost: bool,
 }
 
 impl Subscriber {
     pub(super) fn send(&mut self, events: Vec<Value>) {
-        self.is_lost |= self.line.try_send(events::records(events)).is_err();
-        self.spoke_at = Instant::now();
+        self.is_lost |= self.sender.try_send(events::encode_records(events)).is_err();
+        self.last_sent_at = Instant::now();
     }
 
     fn updates(&mut self, scheduler: &Scheduler, framework: &Framework) -> Vec<Value> {
-        let (before, mut updates) = (std::mem::take(&mut self.told), Vec::new());
+        let before = std::mem::take(&mut self.sent_updates);
+        let mut updates = Vec::new();
         for (name, task) in &framework.tasks {
             let stage = events::stage(scheduler, task);
-            let (told, mut sent_at) =
-                before.get(&task.launch).copied().unwrap_or((Stage::Staging, None));
-            if stage > told || sent_at.is_some_and(|at| at.elapsed() > RESEND_AFTER) {
-                if told < Stage::Running && task.end.as_ref().is_some_and(|end| end.has_run) {
-                    updates.push(events::status(name, task, Stage::Running, false));
+            let (sent_stage, mut sent_at) =
+                before.get(&task.launch).copied().unwrap_or((TaskStage::Staging, None));
+            if stage > sent_stage || sent_at.is_some_and(|at| at.elapsed() > RESEND_INTERVAL) {
+                if sent_stage < TaskStage::Running
+                    && task.end.as_ref().is_some_and(|end| end.has_run)
+                {
+                    updates.push(events::status(name, task, TaskStage::Running, false));
                 }
                 updates.push(events::status(name, task, stage, false));
                 sent_at = Some(Instant::now());
             }
-            self.told.insert(task.launch, (stage, sent_at));
+            self.sent_updates.insert(task.launch, (stage, sent_at));
         }
         updates
     }
 }
 
-pub(super) struct Floor {
-    pub(super) market: Market,
+pub(super) struct SubscriberTable {
+    pub(super) allocator: OfferAllocator,
     pub(super) connected: BTreeMap<RandomId, Subscriber>,
-    /// Since when each of the rest has been away, and how long it has at least.
+    /// For each disconnected framework: since when, and the least time that it gets to reconnect.
     absent: BTreeMap<RandomId, (Instant, Duration)>,
 }
 
-impl Default for Floor {
+impl Default for SubscriberTable {
     fn default() -> Self {
         let (connected, absent) = Default::default();
-        Self { market: Market::new(RandomId::generate()), connected, absent }
+        Self { allocator: OfferAllocator::new(RandomId::generate()), connected, absent }
     }
 }
 
 #[derive(Default)]
 pub(crate) struct Subscribers {
-    /// Taken before the committed state.
-    pub(super) floor: Mutex<Floor>,
-    pub(super) stir: Notify,
+    /// Lock order: take this before the committed state.
+    pub(super) table: Mutex<SubscriberTable>,
+    pub(super) wakeup: Notify,
 }
 
 impl Bridge {
     pub(crate) async fn serve_frameworks(self: &Arc<Self>) -> Infallible {
-        let (mut changes, mut leaders) = (self.decisions.changes(), self.decisions.leaders());
+        let mut changes = self.consensus.changes();
+        let mut leaders = self.consensus.leaders();
         loop {
-            let is_busy = self.decisions.leading_since().is_some()
-                && !self.decisions.scheduler().frameworks().is_empty();
+            let is_busy = self.consensus.leading_since().is_some()
+                && !self.consensus.scheduler().frameworks().is_empty();
             if is_busy {
-                let (bridge, since) = (self.clone(), Instant::now());
-                let gone = off_thread(move || bridge.offer_round()).await;
-                // A round holds up the decisions that are being applied, as a pass does.
+                let bridge = self.clone();
+                let since = Instant::now();
+                let gone = run_blocking(move || bridge.offer_round()).await;
+                // A round blocks the applying of log entries, as a scheduling pass does, so rest
+                // for twice as long.
                 sleep(2 * since.elapsed()).await;
                 for id in gone {
                     let _ =
-                        self.decisions.commit(Event::Framework(id, FrameworkEvent::Remove)).await;
+                        self.consensus.commit(Event::Framework(id, FrameworkEvent::Remove)).await;
                 }
             } else {
-                let mut floor = self.frameworks.floor.lock();
-                // One may have subscribed since we looked.
-                if self.decisions.leading_since().is_none()
-                    || self.decisions.scheduler().frameworks().is_empty()
+                let mut table = self.frameworks.table.lock();
+                // Check again under the lock, since a framework may have just subscribed.
+                if self.consensus.leading_since().is_none()
+                    || self.consensus.scheduler().frameworks().is_empty()
                 {
-                    *floor = Floor::default();
+                    *table = SubscriberTable::default();
                 }
             }
-            let pause = if is_busy { ROUND_EVERY } else { 8 * ROUND_EVERY };
+            let pause = if is_busy { ROUND_INTERVAL } else { 8 * ROUND_INTERVAL };
             tokio::select! {
                 _ = changes.changed(), if is_busy => {}
                 _ = leaders.changed() => {}
-                () = self.frameworks.stir.notified() => {}
+                () = self.frameworks.wakeup.notified() => {}
                 () = sleep(pause) => {}
             }
         }
     }
 
-    /// Returns the frameworks that have been away for too long.
+    /// Runs one round of offers and updates. Returns the frameworks that have been disconnected for
+    /// too long.
     fn offer_round(&self) -> Vec<RandomId> {
-        let Floor { market, connected, absent } = &mut *self.frameworks.floor.lock();
-        let scheduler = self.decisions.scheduler();
+        let SubscriberTable { allocator, connected, absent } = &mut *self.frameworks.table.lock();
+        let scheduler = self.consensus.scheduler();
         let frameworks = scheduler.frameworks();
         connected.retain(|id, one| {
-            if one.is_lost || one.line.is_closed() || !frameworks.contains_key(id) {
+            if one.is_lost || one.sender.is_closed() || !frameworks.contains_key(id) {
                 absent.insert(*id, (Instant::now(), Duration::ZERO));
-            } else if self.authenticate(Purpose::Api, &one.token).is_none() {
+            } else if self.authenticate(TokenPurpose::Api, &one.token).is_none() {
                 one.send(vec![events::error("the token has expired or been revoked")]);
-                absent.insert(*id, (Instant::now(), AFTER_ELECTION));
+                absent.insert(*id, (Instant::now(), RECONNECT_GRACE));
             } else {
                 return true;
             }
-            market.leave(*id);
+            allocator.leave(*id);
             false
         });
-        let news = match connected.is_empty() {
+        let offer_events = match connected.is_empty() {
             true => Vec::new(),
-            false => market.round(&scheduler, &self.live_nodes(&scheduler), Timestamp::now()),
+            false => allocator.allocate(&scheduler, &self.live_nodes(&scheduler), Timestamp::now()),
         };
         for (id, one) in connected.iter_mut() {
-            let (mut batch, mut offers) = (one.updates(&scheduler, &frameworks[id]), Vec::new());
-            for item in &news {
+            let mut batch = one.updates(&scheduler, &frameworks[id]);
+            let mut offers = Vec::new();
+            for item in &offer_events {
                 match item {
-                    News::Rescinded(offer) if offer.framework == *id => {
+                    OfferEvent::Rescinded(offer) if offer.framework == *id => {
                         batch.push(events::rescind(offer))
                     }
-                    News::Offered(offer) if offer.framework == *id => offers.push(offer.clone()),
+                    OfferEvent::Offered(offer) if offer.framework == *id => {
+                        offers.push(offer.clone())
+                    }
                     _ => {}
                 }
             }
             batch.extend(
                 (!offers.is_empty()).then(|| events::offers(&scheduler, &offers, &one.role)),
             );
-            if !batch.is_empty() || one.spoke_at.elapsed().as_secs() >= HEARTBEAT_SECONDS - 1 {
+            if !batch.is_empty() || one.last_sent_at.elapsed().as_secs() >= HEARTBEAT_SECONDS - 1 {
                 one.send(batch);
             }
         }
@@ -161,7 +173,7 @@ impl Bridge {
         let gone =
             frameworks.iter().filter(|(id, _)| !connected.contains_key(id)).filter(|(id, one)| {
                 let (since, least) =
-                    *absent.entry(**id).or_insert((Instant::now(), AFTER_ELECTION));
+                    *absent.entry(**id).or_insert((Instant::now(), RECONNECT_GRACE));
                 since.elapsed() >= least.max(Duration::from_secs(one.failover_seconds))
             });
         gone.map(|(&id, _)| id).collect()
@@ -173,21 +185,23 @@ mod tests {
     use anthill_protocol::User;
 
     use super::*;
-    use crate::raft::threshold_tests::LoneLeader;
+    use crate::tests::LoneLeader;
 
     #[test]
     fn a_framework_may_leave_256_batches_unread() {
-        let (line, _unread) = mpsc::channel(BACKLOG);
+        let (sender, _unread) = mpsc::channel(MAX_UNREAD_BATCHES);
         let mut subscriber = Subscriber {
             stream: String::new(),
             token: String::new(),
             role: String::new(),
-            line,
-            told: HashMap::new(),
-            spoke_at: Instant::now(),
+            sender,
+            sent_updates: HashMap::new(),
+            last_sent_at: Instant::now(),
             is_lost: false,
         };
-        (0..256).for_each(|_| subscriber.send(Vec::new()));
+        for _ in 0..256 {
+            subscriber.send(Vec::new());
+        }
         assert!(!subscriber.is_lost);
         subscriber.send(Vec::new());
         assert!(subscriber.is_lost);
@@ -204,7 +218,7 @@ mod tests {
                 account: String::new(),
                 failover_seconds,
             };
-            lone.leading(lone.bridge.decisions.commit(Event::Framework(RandomId(id), register)))
+            lone.leading(lone.bridge.consensus.commit(Event::Framework(RandomId(id), register)))
                 .await
                 .unwrap();
         }

@@ -1,26 +1,26 @@
-//! Runs Slurm's own commands, never through a shell.
+//! Runs Slurm's commands, never through a shell.
 //!
-//! The commands print users' text, such as a job's name, with no quoting. So each call gets a
-//! random secret that marks where values end. The secret travels in the environment: any user of
-//! the machine can read a command line, and could rename a job before Slurm has answered.
+//! The commands print users' text, such as a job's name, without quoting, so each call uses a
+//! random secret to mark where values end. The secret is passed in the environment, because any
+//! user on the machine can read a command line and could rename a job before Slurm answers.
 
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anthill_protocol::request::{Action, Closure};
+use anthill_protocol::rpc::request::{DrainState, JobAction};
 use anthill_protocol::{JobId, Name, RandomId};
-use anthill_scheduler::Errand;
+use anthill_scheduler::SlurmRequest;
+use anthill_slurm::CALLING_SLURM_ENV;
 use jiff::Timestamp;
 use tokio::process::Command;
 
-/// Set for them, so that our own links to these names can refuse.
-pub const ASKS_SLURM: &str = "ANTHILL_ASKS_SLURM";
-const DEADLINE: Duration = Duration::from_secs(120);
-/// Any other of Slurm's variables could change what they print.
-const PASSED_ON: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER"];
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
+/// The only variables passed on. Any other Slurm variable could change the commands' output.
+const INHERITED_VARIABLES: [&str; 4] =
+    ["PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER"];
 
-/// The name under which a `Row` knows each of `squeue`'s fields, and the field.
+/// Pairs of a column name that `SlurmRow` understands and the `squeue` field that fills it.
 pub(super) const QUEUE_FIELDS: [(&str, &str); 26] = [
     ("JobIDRaw", "JobID"),
     ("JobID", "JobArrayID"),
@@ -50,16 +50,17 @@ pub(super) const QUEUE_FIELDS: [(&str, &str); 26] = [
     ("TresPerSocket", "tres-per-socket"),
     ("Sockets", "Sockets"),
 ];
-/// `Submit` must be last, and the other times must precede all free text: see [`authenticate`].
-/// Slurm 22.05 cuts a time to its column's width even in parsable output.
+/// The columns requested from `sacct`. `Submit` must be last, and the other times must precede all
+/// free text; see [`authenticate`]. The widths are needed because Slurm 22.05 truncates a time even
+/// in parsable output.
 const ACCOUNTING_FIELDS: &str = "JobIDRaw,Start%40,End%40,JobID,State,User,UID,JobName,Partition,\
     Account,NodeList,AllocTRES,Timelimit,WorkDir,Reason,ExitCode,ReqTRES,Submit%40";
-/// What `sacct` says at a site that has no `slurmdbd`.
+/// What `sacct` prints at a site that has no `slurmdbd`.
 const NO_ACCOUNTING: &str = "accounting storage is disabled";
 
 #[derive(Debug, Clone, Default)]
 pub struct SlurmConfig {
-    /// Where its commands are, if not on the path.
+    /// The directory of Slurm's commands, if they are not on `DEFAULT_PATH`.
     pub commands: Option<PathBuf>,
     pub interval: Option<Duration>,
 }
@@ -73,8 +74,8 @@ fn separator() -> String {
     format!("|{}|", RandomId::generate())
 }
 
-/// Splits output in which `separator` follows every value. Output of another shape is refused,
-/// because taking it for an empty queue would end every job.
+/// Splits output in which `separator` follows every value. Any other output is an error, because
+/// treating it as an empty queue would end every job.
 pub(super) fn table<'a>(
     columns: impl Iterator<Item = &'a str>,
     text: &str,
@@ -90,14 +91,16 @@ pub(super) fn table<'a>(
     Ok(Table { columns, rows })
 }
 
-/// Checks that each row ends in a time that carries `secret`, and takes the secret off all times.
+/// Checks that each row ends with a time that carries `secret`, and strips the secret from all
+/// times.
 ///
-/// `sacct` takes its separator only on the command line, but its time format from the environment.
-/// A separator within a user's text would move that text into its row's last column.
+/// `sacct` takes its separator only on the command line, but takes its time format from the
+/// environment. A separator inside a user's text would shift that text into the row's last column,
+/// which this detects.
 fn authenticate(mut table: Table, secret: &str) -> Result<Table, String> {
     for row in &mut table.rows {
         if !row.last().is_some_and(|cell| cell.ends_with(secret)) {
-            return Err("printed a job whose text holds the separator of the columns".into());
+            return Err("printed a job whose text contains the column separator".into());
         }
         for cell in row {
             cell.truncate(cell.strip_suffix(secret).unwrap_or(cell).len());
@@ -106,20 +109,24 @@ fn authenticate(mut table: Table, secret: &str) -> Result<Table, String> {
     Ok(table)
 }
 
-/// Why Slurm starts no ordinary job on a node, going by a state such as `drained*` or `mixed^`.
-fn closure(state: &str, reason: &str) -> Option<Closure> {
+/// Converts a Slurm node state such as `drained*` or `mixed^` into a drain state, or `None` if
+/// ordinary jobs can start there.
+fn drain_state(state: &str, reason: &str) -> Option<DrainState> {
     let state = state.trim().to_ascii_lowercase();
     let is = |words: &[&str]| words.iter().any(|word| state.starts_with(word));
     let is_down = is(&["down", "future"]);
-    // `^` means that a reboot is under way. With `@`, it waits, and jobs still start.
+    // `^` means that a reboot is under way. `@` means that one is pending, and jobs still start.
     if !(is_down || is(&["drain", "fail", "inval", "maint", "reboot"]) || state.ends_with('^')) {
         return None;
     }
     let reason = match reason.trim() {
         "" | "none" => format!("its state in Slurm is {state}"),
-        reason => super::row::cut(reason, crate::amendment::MAX_REASON_BYTES),
+        reason => anthill_slurm::row::truncate(
+            reason,
+            anthill_consensus::state::settings_change::MAX_REASON_BYTES,
+        ),
     };
-    Some(Closure { is_down, reason })
+    Some(DrainState { is_down, reason })
 }
 
 impl SlurmConfig {
@@ -134,23 +141,29 @@ impl SlurmConfig {
         variable: Option<(&str, &str)>,
     ) -> Result<String, String> {
         let mut command = Command::new(self.commands.clone().unwrap_or_default().join(name));
-        let passed = PASSED_ON.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        let passed = INHERITED_VARIABLES
+            .into_iter()
+            .filter_map(|name| Some((name, std::env::var_os(name)?)));
         command.args(arguments).env_clear().envs(passed).stdin(Stdio::null()).kill_on_drop(true);
-        command.envs([("SLURM_TIME_FORMAT", "%s"), ("SLURM_BITSTR_LEN", "0"), (ASKS_SLURM, "1")]);
+        command.envs([
+            ("SLURM_TIME_FORMAT", "%s"),
+            ("SLURM_BITSTR_LEN", "0"),
+            (CALLING_SLURM_ENV, "1"),
+        ]);
         command.envs(variable);
-        let ran = tokio::time::timeout(DEADLINE, command.output()).await;
+        let ran = tokio::time::timeout(COMMAND_TIMEOUT, command.output()).await;
         let ran = ran.map_err(|_| format!("{name} did not answer"))?;
         let ran = ran.map_err(|error| format!("cannot run {name}: {error}"))?;
-        let complaint = String::from_utf8_lossy(&ran.stderr);
-        // `scancel` may complain and still succeed.
-        if !ran.status.success() || name == "scancel" && complaint.contains("error") {
-            let why = complaint.lines().rfind(|line| !line.trim().is_empty());
+        let stderr = String::from_utf8_lossy(&ran.stderr);
+        // `scancel` may print an error and still exit with status 0.
+        if !ran.status.success() || name == "scancel" && stderr.contains("error") {
+            let why = stderr.lines().rfind(|line| !line.trim().is_empty());
             return Err(format!("{name} failed: {:.300}", why.unwrap_or(&ran.status.to_string())));
         }
         Ok(String::from_utf8_lossy(&ran.stdout).into_owned())
     }
 
-    /// Every job that Slurm's controller remembers.
+    /// Lists every job that Slurm's controller still remembers.
     pub(super) async fn queue(&self) -> Result<Table, String> {
         let separator = separator();
         let format = QUEUE_FIELDS.map(|(_, field)| format!("{field}:{separator}")).join(",");
@@ -160,8 +173,8 @@ impl SlurmConfig {
         table(columns, &text, &separator).map_err(|why| format!("squeue {why}"))
     }
 
-    /// The jobs that had not ended by then, or `None` where Slurm keeps no accounts.
-    pub(super) async fn accounts(&self, since: Timestamp) -> Result<Option<Table>, String> {
+    /// Lists the jobs that had not ended by `since`, or returns `None` if Slurm has no accounting.
+    pub(super) async fn accounting(&self, since: Timestamp) -> Result<Option<Table>, String> {
         let separator = separator();
         let secret = format!("/{}", RandomId::generate());
         let ago = format!("now-{}", (Timestamp::now().as_second() - since.as_second()).max(0) + 1);
@@ -188,37 +201,42 @@ impl SlurmConfig {
         table.map(Some).map_err(|why| format!("sacct {why}"))
     }
 
-    /// Each by Slurm's name for it.
-    pub(super) async fn nodes(&self) -> Result<Vec<(String, Option<Closure>)>, String> {
+    /// Lists the nodes by their Slurm names, each with its drain state.
+    pub(super) async fn nodes(&self) -> Result<Vec<(String, Option<DrainState>)>, String> {
         let separator = separator();
         let fields = ["NodeList", "StateLong", "Reason"];
         let format = fields.map(|field| format!("{field}:{separator}")).join(",");
-        // `--Node` ignores a format in the environment. Only Slurm's admins can set a reason.
+        // `--Node` ignores a format in the environment. The command line is safe here, since only
+        // Slurm's admins can set a reason.
         let text =
             self.run("sinfo", &["--all", "--Node", "--noheader", "--Format", &format]).await?;
         let table =
             table(fields.into_iter(), &text, &separator).map_err(|why| format!("sinfo {why}"))?;
-        Ok(table.rows.iter().map(|row| (row[0].trim().into(), closure(&row[1], &row[2]))).collect())
+        Ok(table
+            .rows
+            .iter()
+            .map(|row| (row[0].trim().into(), drain_state(&row[1], &row[2])))
+            .collect())
     }
 
     pub(super) async fn script(&self, job: JobId) -> Result<String, String> {
         self.run("scontrol", &["write", "batch_script", &job.to_string(), "-"]).await
     }
 
-    /// `spelling` gives Slurm's name for a node.
-    pub(super) async fn carry_out(
+    /// Carries out a request in Slurm. `slurm_name` maps a node to Slurm's name for it.
+    pub(super) async fn execute(
         &self,
-        errand: &Errand,
-        spelling: impl Fn(&Name) -> String,
+        request: &SlurmRequest,
+        slurm_name: impl Fn(&Name) -> String,
     ) -> Result<(), String> {
         let control =
             async |verb, job: &str| self.run("scontrol", &[verb, &without_throttle(job)]).await;
-        match errand {
-            Errand::Node(node, closure) => {
-                let node = format!("NodeName={}", spelling(node));
-                let (state, reason) = match closure {
+        match request {
+            SlurmRequest::Node(node, drain_state) => {
+                let node = format!("NodeName={}", slurm_name(node));
+                let (state, reason) = match drain_state {
                     None => ("State=RESUME", None),
-                    Some(Closure { is_down, reason }) => (
+                    Some(DrainState { is_down, reason }) => (
                         if *is_down { "State=DOWN" } else { "State=DRAIN" },
                         Some(format!("Reason={reason}")),
                     ),
@@ -226,26 +244,27 @@ impl SlurmConfig {
                 let words = ["update", &node, state].into_iter().chain(reason.as_deref());
                 self.run("scontrol", &words.collect::<Vec<_>>()).await
             }
-            Errand::Act(job, Action::Cancel) => {
+            SlurmRequest::Act(job, JobAction::Cancel) => {
                 self.run("scancel", &[&without_throttle(job)]).await
             }
-            Errand::Act(job, Action::Signal(signal)) => {
-                let (number, job) = (format!("--signal={}", signal.number), without_throttle(job));
+            SlurmRequest::Act(job, JobAction::Signal(signal)) => {
+                let number = format!("--signal={}", signal.number);
+                let job = without_throttle(job);
                 let words =
                     [&*number, &job].into_iter().chain(signal.to_script.then_some("--batch"));
                 self.run("scancel", &words.collect::<Vec<_>>()).await
             }
-            Errand::Act(job, Action::Hold) => control("hold", job).await,
-            Errand::Act(job, Action::Release) => control("release", job).await,
-            Errand::Act(job, Action::Requeue) => control("requeue", job).await,
-            Errand::Suspend(job) => control("suspend", job).await,
-            Errand::Resume(job) => control("resume", job).await,
+            SlurmRequest::Act(job, JobAction::Hold) => control("hold", job).await,
+            SlurmRequest::Act(job, JobAction::Release) => control("release", job).await,
+            SlurmRequest::Act(job, JobAction::Requeue) => control("requeue", job).await,
+            SlurmRequest::Suspend(job) => control("suspend", job).await,
+            SlurmRequest::Resume(job) => control("resume", job).await,
         }
         .map(drop)
     }
 }
 
-/// Slurm shows `12_[1-9%2]`, and takes `12_[1-9]`.
+/// Removes an array's throttle: Slurm prints `12_[1-9%2]` but accepts only `12_[1-9]`.
 fn without_throttle(job: &str) -> String {
     job.split_once('%').map_or(job.into(), |(tasks, _)| format!("{tasks}]"))
 }
@@ -257,12 +276,15 @@ mod tests {
     #[test]
     fn a_node_is_closed_in_every_state_in_which_no_job_starts() {
         for state in ["inval", "reboot", "reboot^", "mixed^", "maint", "drained*", "failing"] {
-            assert!(closure(state, "none").is_some_and(|it| !it.is_down), "{state}");
+            assert!(drain_state(state, "none").is_some_and(|it| !it.is_down), "{state}");
         }
         for state in ["idle", "idle~", "mixed@", "allocated+", "completing", "planned"] {
-            assert_eq!(closure(state, "none"), None, "{state}");
+            assert_eq!(drain_state(state, "none"), None, "{state}");
         }
-        assert_eq!(closure("down*", "fan"), Some(Closure { is_down: true, reason: "fan".into() }));
+        assert_eq!(
+            drain_state("down*", "fan"),
+            Some(DrainState { is_down: true, reason: "fan".into() })
+        );
     }
 
     #[test]

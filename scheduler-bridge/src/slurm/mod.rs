@@ -1,17 +1,9 @@
-//! Working beside Slurm, and taking in its past.
+//! Mirrors a Slurm cluster.
 //!
-//! The leader `follow`s it through its own `commands`. What `squeue` and `sacct` print is read as
-//! `row`s, with their `dates` and `gpus`. An import splits a `sacct_file` into rows, and
-//! `accounting` folds those into jobs.
+//! `commands` runs Slurm's own commands, and `sync` is the leader's loop that polls them and
+//! commits what changed. The Slurm crate parses their output.
 
-mod accounting;
 mod commands;
-mod dates;
-mod follow;
-mod gpus;
-mod row;
-mod sacct_file;
+mod sync;
 
-pub use accounting::{Accounting, Passed, Strays};
-pub use commands::{ASKS_SLURM, SlurmConfig};
-pub use sacct_file::AccountingError;
+pub use commands::SlurmConfig;

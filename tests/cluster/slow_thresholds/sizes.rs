@@ -1,18 +1,20 @@
-//! Thresholds of size whose inputs take too long to make for every run of the tests.
+//! Size thresholds whose inputs take too long to build for every test run.
 
 use std::fs::{self, File};
 use std::process::Output;
 
-use anthill_agent::socket;
-use anthill_protocol::message::Asked;
-use anthill_protocol::request::{Answer, Request};
-use anthill_protocol::{codec, link, metric};
+use anthill_agent::connection::local_socket;
+use anthill_protocol::encoding::codec;
+use anthill_protocol::rpc::message::ClientRequest;
+use anthill_protocol::rpc::request::{Answer, Request};
+use anthill_protocol::telemetry::metric;
+use anthill_test_support::harness::{Cluster, eventually, now, refused, succeeded, text};
+use anthill_transport::link;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
-use crate::harness::{Cluster, eventually, now, refused, succeeded, text};
-use crate::impostor::{credentials_in, frames, upload};
+use crate::fake_agent::{credentials_in, frames, upload};
 
 #[track_caller]
 fn assert_refused(output: Output, cause: &str) {
@@ -20,14 +22,15 @@ fn assert_refused(output: Output, cause: &str) {
     assert!(complaint.contains(cause), "{complaint:.500}");
 }
 
-/// The number of rows in the first table after `start`, or 0 if the page has no such text.
+/// Returns the number of rows in the first table after `start`, or 0 if the page has no such text.
 fn table_rows(page: &str, start: &str) -> usize {
     let Some((_, rest)) = page.split_once(start) else { return 0 };
     let (_, body) = rest.split_once("<tbody>").unwrap();
     body.split_once("</tbody>").unwrap().0.matches("<tr").count()
 }
 
-/// Each row is `JobID|User|Start|ElapsedRaw|NodeList|NCPUS`, where `DAY` stands for a recent start.
+/// Imports rows of the form `JobID|User|Start|ElapsedRaw|NodeList|NCPUS`, where `DAY` stands for a
+/// recent start.
 fn import_sacct(cluster: &Cluster, rows: impl IntoIterator<Item = String>) -> Output {
     let start = (Timestamp::now() - SignedDuration::from_hours(48)).strftime("%FT%T").to_string();
     let rows = rows.into_iter().map(|row| row.replace("DAY", &start) + "|COMPLETED\n");
@@ -62,10 +65,10 @@ fn a_page_of_the_admins_log_has_1000_lines() {
         (serde_json::from_str::<Vec<Value>>(body).unwrap().len(), head.contains("skip=1000"))
     };
     for number in 0..1000 {
-        cluster.says(&format!("user set someone --shares {}", 2 + number % 2));
+        cluster.run(&format!("user set someone --shares {}", 2 + number % 2));
     }
     assert_eq!(page(""), (1000, false));
-    cluster.says("user set someone --shares 4");
+    cluster.run("user set someone --shares 4");
     assert_eq!(["", "?skip=1000"].map(page), [(1000, true), (1, false)]);
 }
 
@@ -215,14 +218,15 @@ fn a_request_may_have_16_mib() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     let padded = |bytes| {
         let token = Some("x".repeat(bytes));
-        codec::encode(&Asked { request: Request::Status, collector: None, token })
+        codec::encode(&ClientRequest { request: Request::Status, collector: None, token })
     };
     let overhead = padded(1 << 20).len() - (1 << 20);
     let refusal = |bytes: usize| {
         let answer = runtime.block_on(async {
-            let mut stream = socket::connect(&cluster.path("cluster/collector-1")).await.unwrap();
+            let mut stream =
+                local_socket::connect(&cluster.path("cluster/collector-1")).await.unwrap();
             stream.write_u32(bytes as u32).await.unwrap();
-            // The daemon may refuse before it has read everything.
+            // The daemon may reject the request before it has read all of it.
             let _ = stream.write_all(&padded(bytes - overhead)).await;
             link::receive::<Answer>(&mut stream, 1 << 20).await.unwrap()
         });
@@ -236,7 +240,7 @@ fn a_request_may_have_16_mib() {
 
 #[test]
 #[ignore = "needs root, for a small file system in a private mount namespace"]
-fn doctor_reports_a_folder_with_under_256_mib_free() {
+fn doctor_reports_a_directory_with_under_256_mib_free() {
     let cluster = Cluster::stopped();
     fs::create_dir(cluster.path("small")).unwrap();
     let status = |mib| {

@@ -1,10 +1,10 @@
 //! Thresholds of a few seconds. Their margins are small, so these tests run one at a time.
 
+use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
+use anthill_test_support::harness::{Cluster, eventually, signal, text};
 use nix::sys::signal::Signal;
 
 use super::{both_sides, read_until_closed, sleep};
-use crate::harness::{Cluster, eventually, signal, text};
-use crate::site::{LONG_JOB, Site};
 
 #[test]
 #[ignore = "is timed, so it needs a quiet machine"]
@@ -17,7 +17,7 @@ fn the_other_ranks_have_2_s_to_clean_up_after_one_fails() {
             : >ready
             while :; do sleep 0.1; done"#
         );
-        // The script outlives the step, so that it is not the job's end that kills the rank.
+        // The script outlives the step, so that the rank is not killed by the job's end instead.
         cluster.write("rank.sh", script);
         let job = format!("'{}' run sh rank.sh; echo $? >status; sleep 4", Cluster::binary());
         cluster.finished(&cluster.submit(&["--tasks", "2"], &job));
@@ -49,7 +49,7 @@ fn run_waits_5_s_for_the_jobs_summary() {
 #[test]
 #[ignore = "is timed, so it needs a quiet machine"]
 fn metrics_keep_a_silent_nodes_newest_sample_for_two_and_a_half_seconds() {
-    let site = Site::new(1, 1);
+    let site = EnrolledCluster::new(1, 1);
     let cluster = site.on("c1");
     let bearer = cluster.bearer();
     let request = format!("GET /metrics HTTP/1.0\r\n{bearer}\r\n\r\n");

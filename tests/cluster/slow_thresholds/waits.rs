@@ -1,32 +1,33 @@
 //! Thresholds of ten seconds to five minutes. These tests mostly sleep, so they can all run at once.
 
-use std::fs;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
 use std::time::Instant;
+use std::{fs, thread};
 
-use anthill_agent::socket;
-use anthill_protocol::launch::Layout;
-use anthill_protocol::link::{self, Ticket};
-use anthill_protocol::message::Asked;
-use anthill_protocol::request::{Answer, FromResponse, Request};
+use anthill_agent::connection::local_socket;
+use anthill_protocol::job::launch::Layout;
+use anthill_protocol::rpc::message::ClientRequest;
+use anthill_protocol::rpc::request::{Answer, FromResponse, Request};
+use anthill_test_support::enrolled::{DEFAULT_AGENT_CONFIG, EnrolledCluster, LONG_JOB};
+use anthill_test_support::harness::{
+    Cluster, current_user_name, eventually, kill_and_wait, refused, signal, succeeded, text,
+};
+use anthill_transport::link::{self, JoinToken};
 use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
 
 use super::{both_sides, read_until_closed, sleep};
+use crate::fake_agent;
 use crate::frameworks::Framework;
-use crate::harness::{Cluster, eventually, kill_dead, own_name, refused, signal, succeeded, text};
-use crate::impostor;
 use crate::receivers::Receiver;
-use crate::site::{LONG_JOB, Site, USUAL_AGENT};
 
-/// Allows five seconds more for a busy machine, and none less.
+/// Asserts that `seconds` have elapsed, allowing up to five more for a busy machine.
 #[track_caller]
 fn assert_took(since: Instant, seconds: u64) {
     let elapsed = since.elapsed();
@@ -62,7 +63,7 @@ fn an_idle_connection_lasts_75_s_and_a_tls_handshake_10_s() {
     });
 }
 
-/// Passes connections on to a receiver, and keeps the first one waiting.
+/// A proxy to a receiver that delays the first connection.
 struct SlowProxy {
     address: String,
     connections: Arc<AtomicUsize>,
@@ -128,7 +129,7 @@ fn mail_is_tried_again_only_after_20_s() {
         let proxy = SlowProxy::new(&server, seconds);
         let plugins = format!("[mail]\nserver = '{}'\nfrom = 'anthill@example.org'", proxy.address);
         react(&plugins, "email(\"ops@example.org\")", "email done");
-        assert_eq!(server.taken().len(), 1);
+        assert_eq!(server.received().len(), 1);
         proxy.connections.load(Ordering::Relaxed)
     });
     assert_eq!(tries, [1, 2]);
@@ -138,12 +139,12 @@ fn mail_is_tried_again_only_after_20_s() {
 #[ignore = "takes 70 s"]
 fn a_reactions_command_fails_only_after_a_minute() {
     let [_, alert] = both_sides([56, 64], |seconds| {
-        let user = own_name();
+        let user = current_user_name();
         let plugins =
             format!("[commands.nap]\ncommand = ['/bin/sleep', '{seconds}']\nuser = '{user}'");
         react(&plugins, "run(\"nap\")", if seconds < 60 { "run done" } else { "run failed" })
     });
-    assert!(alert["actions"][0]["detail"].as_str().unwrap().contains("deadline"), "{alert}");
+    assert!(alert["actions"][0]["detail"].as_str().unwrap().contains("timed out"), "{alert}");
 }
 
 #[test]
@@ -164,11 +165,11 @@ fn squeue_and_scontrol_show_a_finished_job_for_5_minutes() {
 #[ignore = "takes 5 minutes"]
 fn a_prolog_fails_only_after_5_minutes() {
     let [in_time, late] = both_sides([295, 305], |seconds| {
-        let mut site = Site::new(1, 0);
+        let mut site = EnrolledCluster::new(1, 0);
         site.scratch.write("prolog", format!("#!/bin/sh\nexec sleep {seconds}\n"));
         let prolog = site.scratch.path("prolog");
         fs::set_permissions(&prolog, fs::Permissions::from_mode(0o755)).unwrap();
-        site.add_with("n1", &format!("{USUAL_AGENT}\nprolog = {prolog:?}"), &[]);
+        site.add_with("n1", &format!("{DEFAULT_AGENT_CONFIG}\nprolog = {prolog:?}"), &[]);
         site.await_health();
         let cluster = site.on("n1");
         let id = cluster.submit(&[], ": >ran");
@@ -222,7 +223,7 @@ fn assert_job_waits_for_run(tasks: &str, limit_seconds: u64, late_state: &str) {
 
 #[test]
 #[ignore = "takes 70 s"]
-fn an_attached_job_waits_60_s_for_run_to_call() {
+fn an_attached_job_waits_60_s_for_run_to_connect() {
     assert_job_waits_for_run("2", 60, "cancelled");
 }
 
@@ -230,7 +231,7 @@ fn an_attached_job_waits_60_s_for_run_to_call() {
 #[ignore = "takes 20 s"]
 fn a_command_waits_10_s_for_a_busy_daemon() {
     let [in_time, late] = both_sides([7, 16], |seconds| {
-        let site = Site::new(1, 0);
+        let site = EnrolledCluster::new(1, 0);
         site.signal("c1", Signal::SIGSTOP);
         let command = site.on("c1").command(&["nodes"]).spawn().unwrap();
         sleep(seconds);
@@ -244,11 +245,11 @@ fn a_command_waits_10_s_for_a_busy_daemon() {
 #[test]
 #[ignore = "takes a minute"]
 fn a_command_waits_60_s_for_an_answer() {
-    let mut site = Site::new(1, 0);
+    let mut site = EnrolledCluster::new(1, 0);
     site.stop("c1");
-    // This stands in for a collector that greets its caller and then hangs.
+    // This listener stands in for a collector that greets its client and then hangs.
     let runtime = tokio::runtime::Runtime::new().unwrap();
-    let listener = runtime.block_on(async { socket::bind(&site.dir("c1")).unwrap() });
+    let listener = runtime.block_on(async { local_socket::bind(&site.dir("c1")).unwrap() });
     let since = Instant::now();
     let command = site.on("c1").command(&["nodes"]).spawn().unwrap();
     let _caller = runtime.block_on(async {
@@ -264,7 +265,7 @@ fn a_command_waits_60_s_for_an_answer() {
 #[ignore = "takes 5 minutes"]
 fn wait_outlasts_an_outage_of_up_to_5_minutes() {
     let [in_time, late] = both_sides([285, 305], |seconds| {
-        let mut site = Site::new(1, 1);
+        let mut site = EnrolledCluster::new(1, 1);
         let cluster = site.on("c1");
         let id = cluster.submit(&[], LONG_JOB);
         let mut wait = cluster.command(&["wait", &id]).spawn().unwrap();
@@ -305,19 +306,21 @@ fn a_job_waits_30_s_for_run_to_hand_over() {
 
 #[test]
 #[ignore = "takes 25 s"]
-fn a_porter_has_256_handshakes_at_once_and_gives_each_20_s() {
+fn a_step_daemon_has_256_handshakes_at_once_and_gives_each_20_s() {
     let cluster = Cluster::start();
     let mut run = cluster.command(&["run", "--tasks", "2", "sh", "-c", LONG_JOB]).spawn().unwrap();
     eventually("the job runs", || cluster.path("starts").exists());
     let answer = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let mut stream = socket::connect(&cluster.path("cluster/collector-1")).await.unwrap();
+        let mut stream = local_socket::connect(&cluster.path("cluster/collector-1")).await.unwrap();
         let request = Request::Attach("1".parse().unwrap());
-        link::send(&mut stream, &Asked { request, collector: None, token: None }).await.unwrap();
+        link::send(&mut stream, &ClientRequest { request, collector: None, token: None })
+            .await
+            .unwrap();
         link::receive::<Answer>(&mut stream, 1 << 20).await.unwrap()
     });
     let layout = Option::<Layout>::from_response(answer.unwrap()).unwrap().unwrap();
     let address = format!("127.0.0.1:{}", layout.addresses[0].port);
-    // The porter hangs up on a caller that speaks no TLS, as soon as it has room to listen to it.
+    // The step daemon hangs up on a caller that speaks no TLS, as soon as it has room to listen to it.
     let await_refusal = || read_until_closed(&address, b"hello");
     let since = Instant::now();
     let mut idle = Vec::from_iter((0..255).map(|_| TcpStream::connect(&address).unwrap()));
@@ -333,11 +336,13 @@ fn a_porter_has_256_handshakes_at_once_and_gives_each_20_s() {
 #[test]
 #[ignore = "takes a minute"]
 fn a_guest_has_60_s_to_enrol() {
-    let site = Site::new(1, 0);
-    let ticket: Ticket = site.invite("n1", "c1", &[]).parse().unwrap();
+    let site = EnrolledCluster::new(1, 0);
+    let ticket: JoinToken = site.invite("n1", "c1", &[]).parse().unwrap();
     let since = Instant::now();
-    impostor::call(&site.on("c1"), ticket.guest, async |connection| Ok(connection.closed().await))
-        .unwrap();
+    fake_agent::call(&site.on("c1"), ticket.guest, async |connection| {
+        Ok(connection.closed().await)
+    })
+    .unwrap();
     assert_took(since, 60);
 }
 
@@ -370,8 +375,8 @@ fn down_waits_20_s_for_a_job_to_stop() {
         let cluster = Cluster::start();
         cluster.submit(&[], LONG_JOB);
         eventually("the job runs", || cluster.path("starts").exists());
-        kill_dead(cluster.pid("nodes"));
-        // While its FIFO has a reader, the keeper seems to be alive.
+        kill_and_wait(cluster.pid("nodes"));
+        // While its FIFO has a reader, the supervisor seems to be alive.
         let mut options = fs::File::options();
         options.read(true).custom_flags(nix::libc::O_NONBLOCK);
         let control = options.open(cluster.path("cluster/node-1/attempts/1.1/control")).unwrap();

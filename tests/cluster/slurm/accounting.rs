@@ -1,8 +1,7 @@
-//! `import sacct`.
+//! The `import sacct` command.
 
+use anthill_test_support::harness::{Cluster, text};
 use serde_json::{Value, json};
-
-use crate::harness::{Cluster, text};
 
 const FILE: &str = "\
 JobID|JobIDRaw|User|Account|Partition|State|Submit|Start|End|Elapsed|Timelimit|NodeList|NNodes|NTasks|AllocTRES|TotalCPU|MaxRSS|ExitCode|JobName
@@ -24,10 +23,11 @@ fn counts(imported: u32, already_there: u32) -> Value {
 }
 
 #[test]
-fn past_jobs_come_in_once_with_their_usage_however_the_file_was_saved() {
+fn past_jobs_are_imported_once_with_their_usage_however_the_file_was_saved() {
     let cluster = Cluster::start();
     assert_eq!(import(&cluster, FILE), counts(2, 0));
-    let (wide, short) = (cluster.job("1"), cluster.job("2"));
+    let wide = cluster.job("1");
+    let short = cluster.job("2");
     let wanted = &wide["requested"];
     assert_eq!(
         json!([
@@ -93,7 +93,7 @@ fn past_jobs_come_in_once_with_their_usage_however_the_file_was_saved() {
     ];
     for (number, content) in saved.iter().enumerate() {
         assert_eq!(import(&cluster, content), counts(0, 2), "{content}");
-        // Under another cluster's name, they are new, and must be the same.
+        // Under another cluster's name the jobs count as new, and must import identically.
         let name = format!("other{number}");
         cluster.ok(&[
             "import",
@@ -113,7 +113,7 @@ fn past_jobs_come_in_once_with_their_usage_however_the_file_was_saved() {
 }
 
 #[test]
-fn a_faulty_line_is_named_and_the_rest_still_come_in() {
+fn a_faulty_line_is_reported_and_the_rest_are_imported() {
     let cluster = Cluster::start();
     cluster.write(
         "sacct.txt",
@@ -158,13 +158,14 @@ fn a_faulty_line_is_named_and_the_rest_still_come_in() {
     cluster.write("sacct.txt", FILE.split_once('\n').unwrap().1);
     cluster.refuses("import sacct sacct.txt", 1, "no header");
 
-    // What our own sacct prints under dashes is read too, and is known already.
+    // The ruled table that Anthill's own `sacct` prints can be read too, and its job is recognised
+    // as known.
     let id = cluster.submit(&[], "true");
     cluster.finished(&id);
     let table = format!(
         "sacct -j {id} -o jobid,jobname,user%30,state,start,end,nodelist,ncpus | $ANTHILL import sacct - --json"
     );
-    assert!(cluster.slurm_says(&table).contains("\"already_there\": 1"));
+    assert!(cluster.run_slurm(&table).contains("\"already_there\": 1"));
 }
 
 const RUN: &str = "COMPLETED|2025-04-01T10:00:00|2025-04-01T11:00:00|n1|8";
@@ -184,7 +185,7 @@ fn user_and_system_time_add_up_and_a_step_without_its_job_is_counted() {
     assert_eq!(cluster.job("1")["usage"]["cpu_seconds"], 21_600.0);
     let counts: Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!((output.status.code(), &counts["faulty"]), (Some(1), &json!(2)));
-    assert!(text(&output.stderr).contains("line 4: no row of job 9"), "{output:?}");
+    assert!(text(&output.stderr).contains("line 4: this step belongs to job 9"), "{output:?}");
 }
 
 #[test]
@@ -198,7 +199,7 @@ fn free_text_may_have_line_breaks_in_any_column() {
         ("JobName|JobID|User|COLUMNS|MaxRSS\nTEXT|3|u1|RUN|\nTEXT|3.0||RUN|2G\n", "a\nb"),
         ("JobID|User|Comment|COLUMNS|MaxRSS|JobName\n4|u1|TEXT|RUN||TEXT\n4.0|||RUN|2G|\n", "a\nb"),
         ("JobID;User;COLUMNS;MaxRSS;JobName\n5;u1;RUN;;\"TEXT\"\n5.0;;RUN;2G;\"TEXT\"\n", script),
-        // With a delimiter of the admin's own, no text can pass for a row.
+        // With a custom delimiter, no free text can be mistaken for a row.
         (
             "JobID|7|User|7|JobName|7|COLUMNS|7|MaxRSS|7|\n6|7|u1|7|TEXT|7|RUN|7|2G|7|\n",
             &look_alike,

@@ -1,6 +1,7 @@
 //! Slurm's commands on a local cluster. `in_place` compares them with the real ones.
 
-use crate::harness::{Cluster, eventually, now, own_name, refused, text};
+use anthill_test_support::harness::{Cluster, current_user_name, eventually, now, refused, text};
+
 use crate::receivers::Receiver;
 
 #[test]
@@ -10,20 +11,22 @@ fn nextflows_calls_submit_poll_warn_and_cancel() {
         let directives = "-J nf-align_(1)\n-o .command.log\n--no-requeue\n--signal B:USR2@30\n-c 2\n--mem 64M\n-p default -A default";
         let directives = format!("{directives}\n{more}").replace('\n', "\n#SBATCH ");
         cluster.write(".command.run", format!("#!/bin/bash\n#SBATCH {directives}\n{body}"));
-        let said = cluster.slurm_says("sbatch .command.run");
+        let said = cluster.run_slurm("sbatch .command.run");
         said.strip_prefix("Submitted batch job ").unwrap().to_owned()
     };
-    let poll =
-        || cluster.slurm_says(&format!("squeue --noheader -o '%i %t' -t all -u {}", own_name()));
+    let poll = || {
+        cluster
+            .run_slurm(&format!("squeue --noheader -o '%i %t' -t all -u {}", current_user_name()))
+    };
     let long = script("-t 01:00:00", "sleep 600");
     let array =
         script("--array 0-1", "until [ -e go ]; do sleep 0.1; done; exit $SLURM_ARRAY_TASK_ID");
     eventually("one task runs", || poll() == format!("{array}_[1] PD\n{long} R\n{array}_0 R"));
     cluster.write("go", "");
-    cluster.slurm_says(&format!("scancel {long}"));
+    cluster.run_slurm(&format!("scancel {long}"));
     eventually("all have ended", || poll() == format!("{long} CA\n{array}_0 CD\n{array}_1 F"));
 
-    // A limit is in whole minutes, so this warning is due after a second.
+    // Time limits are in whole minutes, so this warning is due after one second.
     let warned =
         script("-t 1 --signal B:USR2@59", "trap 'exit 140' USR2; while :; do sleep 0.1; done");
     assert_eq!(cluster.finished(&warned)["exit_code"], 140);
@@ -32,11 +35,12 @@ fn nextflows_calls_submit_poll_warn_and_cancel() {
 #[test]
 fn a_command_that_stops_its_own_job_still_succeeds() {
     let cluster = Cluster::start();
-    // The last task's `SLURM_JOB_ID` is the array's, which would stop the others too.
+    // Name the task explicitly: the last task's `SLURM_JOB_ID` is the array's, which would stop the
+    // others too.
     let script = "#!/bin/sh\ntrap : TERM\n[ -z \"$SLURM_RESTART_COUNT\" ] || exit 0\n$STOP ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID\necho $? >>statuses";
     cluster.write("job.sh", script);
     for stop in ["scontrol requeue", "scancel", "$ANTHILL cancel"] {
-        cluster.slurm_says(&format!("STOP=\"{stop}\" links/sbatch -W -a 1-8 job.sh || true"));
+        cluster.run_slurm(&format!("STOP=\"{stop}\" links/sbatch -W -a 1-8 job.sh || true"));
     }
     assert_eq!(cluster.read("statuses"), "0\n".repeat(24));
 }
@@ -47,32 +51,33 @@ fn a_job_can_name_itself_to_any_command_and_requeue_itself() {
     let script = "echo ${SLURM_RESTART_COUNT:-0} $(squeue -h -j $SLURM_JOB_ID -o %i) $(expr $SLURM_JOB_ID \\* 0)
         [ -n \"$SLURM_RESTART_COUNT\" ] || { scontrol requeue ${SLURM_ARRAY_JOB_ID}_3; sleep 600; }";
     cluster.write("job.sh", format!("#!/bin/sh\n[ $SLURM_ARRAY_TASK_ID = 3 ] || exit 0\n{script}"));
-    // The job finds its commands without our links.
-    let id = cluster.slurm_says("links/sbatch --export=NONE -W --parsable -a 3-4 job.sh");
+    // The job finds Slurm's commands without the test's links on its `DEFAULT_PATH`.
+    let id = cluster.run_slurm("links/sbatch --export=NONE -W --parsable -a 3-4 job.sh");
     let log = cluster.read(&format!("slurm-{id}_3.out")).replace("Terminated\n", "");
     assert_eq!(log, format!("0 {id}_3 0\n1 {id}_3 0\n"));
-    let seff = cluster.slurm_says(&format!("seff {id}_3"));
+    let seff = cluster.run_slurm(&format!("seff {id}_3"));
     assert!(
         seff.contains("State: COMPLETED (exit code 0)") && seff.contains("CPU Efficiency: "),
         "{seff}"
     );
 
-    // A job that it submits is not mistaken for it.
-    cluster.slurm_says("sbatch -W -n 2 --wrap 'sbatch -W -o inner --wrap \"printenv SLURM_NTASKS; printenv SLURM_JOB_NAME\"'");
+    // A job submitted from inside another does not inherit that job's `SLURM_` variables.
+    cluster.run_slurm("sbatch -W -n 2 --wrap 'sbatch -W -o inner --wrap \"printenv SLURM_NTASKS; printenv SLURM_JOB_NAME\"'");
     assert_eq!(cluster.read("inner"), "wrap\n");
 }
 
 #[test]
-fn a_job_waits_for_its_time_its_namesakes_and_the_nodes_that_it_allows() {
+fn a_job_waits_for_its_begin_time_singleton_dependency_and_allowed_nodes() {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "2", "--gpus", "2"]);
     let submit = |options: &str, body: &str| {
-        cluster.slurm_says(&format!("sbatch --parsable {options} --wrap '{body}'"))
+        cluster.run_slurm(&format!("sbatch --parsable {options} --wrap '{body}'"))
     };
-    let (before, late) = (now(), submit("--begin now+3 -x node-1", "date +%s"));
+    let before = now();
+    let late = submit("--begin now+3 -x node-1", "date +%s");
     let first = submit("-J one", "until [ -e go ]; do sleep 0.1; done");
     let second = submit("-J one -d singleton", "true");
     assert_eq!(
-        cluster.slurm_says(&format!("squeue -h -j {second} -o '%r %E'")),
+        cluster.run_slurm(&format!("squeue -h -j {second} -o '%r %E'")),
         format!("Dependency afterany:{first}(unfulfilled)")
     );
     cluster.write("go", "");
@@ -101,19 +106,19 @@ fn a_job_waits_for_its_time_its_namesakes_and_the_nodes_that_it_allows() {
 #[test]
 fn a_waiting_task_that_is_asked_for_by_its_id_is_listed_by_it() {
     let cluster = Cluster::start();
-    let id = cluster.slurm_says("sbatch --hold --parsable --array 1-9%2 --wrap true");
-    let listed = |ids: &str| cluster.slurm_says(&format!("squeue -h -j {ids} -o '%i %K'"));
+    let id = cluster.run_slurm("sbatch --hold --parsable --array 1-9%2 --wrap true");
+    let listed = |ids: &str| cluster.run_slurm(&format!("squeue -h -j {ids} -o '%i %K'"));
     assert_eq!(listed(&format!("{id}_8")), format!("{id}_8 8"));
     assert_eq!(listed(&format!("{id}_7,{id}_8")), format!("{id}_[7-8] 7-8"));
     assert_eq!(listed(&id), format!("{id}_[1-9%2] 1-9%2"));
-    assert_eq!(cluster.slurm_says(&format!("sacct -nXP -j {id}_8 -o jobid")), format!("{id}_8"));
+    assert_eq!(cluster.run_slurm(&format!("sacct -nXP -j {id}_8 -o jobid")), format!("{id}_8"));
 }
 
 #[test]
-fn a_job_may_log_in_a_folder_that_its_dependency_will_create() {
+fn a_job_may_log_in_a_directory_that_its_dependency_will_create() {
     let cluster = Cluster::start();
     let first = cluster.submit(&["--hold"], "mkdir results");
-    let submit = |command: &str| cluster.slurm_says(&command.replace("FIRST", &first));
+    let submit = |command: &str| cluster.run_slurm(&command.replace("FIRST", &first));
     let later = [
         "sbatch --parsable -d afterok:FIRST -o results/0 --wrap 'echo ran'",
         "sbatch --parsable -d afterok:FIRST -D results -o 1 --wrap 'echo ran'",
@@ -131,13 +136,14 @@ fn a_job_may_log_in_a_folder_that_its_dependency_will_create() {
 }
 
 #[test]
-fn mail_goes_on_the_occasions_that_were_asked_for() {
-    let (cluster, mail) = (Cluster::start(), Receiver::mail());
+fn mail_is_sent_for_the_requested_events() {
+    let cluster = Cluster::start();
+    let mail = Receiver::mail();
     cluster.replace(
         "cluster/plugins/site.toml",
         format!("[mail]\nserver = '{}'\nfrom = 'a@example.org'", mail.address),
     );
-    cluster.says("submit --hold --mail me -- true");
+    cluster.run("submit --hold --mail me -- true");
     let run = |options: &str, body: &str| {
         cluster.slurm(&format!("sbatch -W -o /dev/null {options} --wrap '{body}'"))
     };
@@ -153,7 +159,7 @@ fn mail_goes_on_the_occasions_that_were_asked_for() {
         "[ -n \"$SLURM_RESTART_COUNT\" ] || { scontrol requeue $SLURM_JOB_ID; sleep 60; }",
     );
     let subjects = || {
-        let letters = mail.taken().into_iter().map(|(_, letter)| letter);
+        let letters = mail.received().into_iter().map(|(_, letter)| letter);
         let each = letters
             .map(|it| it.split_once(" (").unwrap().1.lines().next().unwrap().replace(')', ""));
         let mut all: Vec<String> = each.collect();
@@ -177,12 +183,12 @@ fn mail_goes_on_the_occasions_that_were_asked_for() {
 
 #[test]
 fn accounts_are_read_from_the_rules_and_links_replace_nothing_else() {
-    let (cluster, me) = (Cluster::start(), own_name());
+    let cluster = Cluster::start();
+    let me = current_user_name();
     cluster.ok(&["account", "set", "lab", "--users", &me, "--shares", "3"]);
     cluster.ok(&["account", "set", "closed", "--users", "someone"]);
-    let words = |command: &str| {
-        cluster.slurm_says(command).split_whitespace().collect::<Vec<_>>().join(" ")
-    };
+    let words =
+        |command: &str| cluster.run_slurm(command).split_whitespace().collect::<Vec<_>>().join(" ");
     assert_eq!(words(&format!("sacctmgr -n -s list user {me} format=account%256")), "default lab");
     assert_eq!(words("sshare -U --format Account%256 --noheader"), "default lab");
     assert_eq!(words(&format!("sacctmgr -nP show user {me}")), format!("{me}|lab"));
@@ -196,8 +202,8 @@ fn accounts_are_read_from_the_rules_and_links_replace_nothing_else() {
     );
     refused(cluster.slurm("sacctmgr add account other"), 1);
 
-    cluster.slurm_says("sbatch -H -J \"$(printf 'a\\033[2Jb\\nc')\" --wrap true");
-    let shown = cluster.slurm_says("squeue -h -o %j; sacct -nP -o jobname; scontrol -o show job");
+    cluster.run_slurm("sbatch -H -J \"$(printf 'a\\033[2Jb\\nc')\" --wrap true");
+    let shown = cluster.run_slurm("squeue -h -o %j; sacct -nP -o jobname; scontrol -o show job");
     assert!(!shown.contains('\x1b') && shown.lines().count() == 3, "{shown:?}");
 
     cluster.ok(&["slurm-links", "links"]);
@@ -216,15 +222,15 @@ fn sshare_shows_a_user_no_figures_of_others() {
     cluster.ok(&["account", "set", "lab", "--users", "nobody,root"]);
     cluster.ok(&["user", "set", "root", "--shares", "3"]);
     let sshare = "links/sshare -anPU -A lab -o user,rawshares,normshares";
-    assert_eq!(cluster.slurm_says(sshare), "nobody|1|0.125000\nroot|3|0.375000");
+    assert_eq!(cluster.run_slurm(sshare), "nobody|1|0.125000\nroot|3|0.375000");
     let as_nobody = format!("setpriv --reuid nobody --regid nogroup --clear-groups {sshare}");
-    assert_eq!(cluster.slurm_says(&as_nobody), "nobody|1|0.125000");
+    assert_eq!(cluster.run_slurm(&as_nobody), "nobody|1|0.125000");
 }
 
 #[test]
 fn with_the_scheduler_off_nothing_is_queued_and_our_own_links_are_not_taken_for_slurm() {
     let cluster = Cluster::stopped();
-    cluster.slurm_says("$ANTHILL up --detach --port 0");
+    cluster.run_slurm("$ANTHILL up --detach --port 0");
     let held = cluster.submit(&["--hold"], "true");
     cluster.refuses("settings scheduler off", 1, "queue is not empty");
     cluster.ok(&["cancel", &held]);

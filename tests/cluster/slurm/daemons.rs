@@ -1,15 +1,15 @@
-//! A real Slurm on the hosts of a [`Network`].
+//! Runs a real Slurm on the hosts of a [`Network`].
 
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-use crate::namespaces::Network;
-use crate::site::Site;
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::namespaces::Network;
 
-pub(super) const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/system/slurm");
+pub(super) const SCRIPTS_DIR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/system/slurm");
 
-/// Its first job has this id.
+/// The id of Slurm's first job.
 pub(super) const FIRST_JOB: u32 = 701;
 
 pub(super) struct Slurm {
@@ -17,8 +17,8 @@ pub(super) struct Slurm {
     daemons: Vec<Child>,
 }
 
-/// A command that runs on one of the site's hosts, in its scratch folder.
-pub(super) fn on_host(site: &Site, host: &str, script: &str) -> Command {
+/// Returns a command that runs on one of the site's hosts, in the scratch directory.
+pub(super) fn on_host(site: &EnrolledCluster, host: &str, script: &str) -> Command {
     let words = site.network.as_ref().map(|network: &Network| network.enter(host)).unwrap();
     let mut command = site.on(host).in_scratch(&words[0]);
     let folder = format!("--wd={}", site.scratch.path("").display());
@@ -27,13 +27,13 @@ pub(super) fn on_host(site: &Site, host: &str, script: &str) -> Command {
 }
 
 impl Slurm {
-    pub(super) fn start(site: &Site, has_gpus: bool) -> Self {
+    pub(super) fn start(site: &EnrolledCluster, has_gpus: bool) -> Self {
         let dir = site.scratch.path("slurm");
         let mut slurm = Self { config: dir.join("slurm.conf"), daemons: Vec::new() };
         for (hosts, role) in [(&["c1"][..], "controller"), (&["n1", "n2"], "node")] {
             for host in hosts {
                 let mut command =
-                    on_host(site, host, &format!("exec '{FOLDER}/daemons' {dir:?} {role}"));
+                    on_host(site, host, &format!("exec '{SCRIPTS_DIR}/daemons' {dir:?} {role}"));
                 command.envs(has_gpus.then_some(("ANTHILL_TEST_GPUS", "1")));
                 slurm
                     .daemons
@@ -46,7 +46,7 @@ impl Slurm {
         slurm
     }
 
-    pub(super) fn shell(&self, site: &Site, script: &str) -> Command {
+    pub(super) fn shell(&self, site: &EnrolledCluster, script: &str) -> Command {
         let mut command = on_host(site, "c1", script);
         command.env("SLURM_CONF", &self.config);
         command
@@ -54,7 +54,7 @@ impl Slurm {
 }
 
 impl Drop for Slurm {
-    /// `wait` closes each one's input.
+    /// Stops the daemons: `wait` closes each one's standard input, which ends it.
     fn drop(&mut self) {
         let ends = Vec::from_iter(self.daemons.iter_mut().rev().flat_map(Child::wait));
         let is_clean = ends.iter().all(|end| end.success());

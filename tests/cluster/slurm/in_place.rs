@@ -1,27 +1,30 @@
-//! Anthill in Slurm's place: against a real Slurm, under real workflow tools, and with MPI.
+//! Anthill as a replacement for Slurm: compared with a real Slurm, under real workflow tools, and
+//! with MPI.
 
-use super::daemons::{FIRST_JOB, FOLDER, Slurm, on_host};
-use crate::harness::{Cluster, succeeded, text};
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, succeeded, text};
+use anthill_test_support::namespaces::Network;
+
+use super::daemons::{FIRST_JOB, SCRIPTS_DIR, Slurm, on_host};
 use crate::mpi::{assert_attributed, program};
-use crate::namespaces::Network;
-use crate::site::Site;
 
 #[test]
 #[ignore = "needs root and Slurm"]
 fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
-    let site = Site::empty(Some(Network::new()));
-    // It takes over the nodes' cgroup mounts, so the agents come after.
+    let site = EnrolledCluster::empty(Some(Network::create()));
+    // Slurm takes over the nodes' cgroup mounts, so the agents must start after it.
     let slurm = Slurm::start(&site, false);
     let site = site.with(1, 2);
-    let (cluster, slurm) = (site.on("c1"), slurm);
+    let cluster = site.on("c1");
+    let slurm = slurm;
     for rule in [
         "set main --default --default-mem-per-cpu 100M",
         "set short --nodes n2 --max-time 10m",
         "remove default",
     ] {
-        cluster.slurm_says(&format!("$ANTHILL partition {rule}"));
+        cluster.run_slurm(&format!("$ANTHILL partition {rule}"));
     }
-    // So that no id can be taken for a count.
+    // Advance the job ids, so that none can be mistaken for a count in the output.
     let past = (1..FIRST_JOB).map(|id| format!("{id}|u|COMPLETED|2020-01-01T00:00:00|0|n|1\n"));
     cluster.write(
         "past",
@@ -31,7 +34,7 @@ fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
 
     let script = |folder: &str| {
         format!(
-            "mkdir {folder}; cd {folder}; exec timeout 240 '{FOLDER}/compare.sh' >../{folder}.txt"
+            "mkdir {folder}; cd {folder}; exec timeout 240 '{SCRIPTS_DIR}/compare.sh' >../{folder}.txt"
         )
     };
     let real = slurm.shell(&site, &script("real")).spawn().unwrap();
@@ -52,8 +55,8 @@ fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
 
 #[test]
 #[ignore = "needs root and MPI"]
-fn mpirun_of_both_families_and_srun_work_across_nodes_in_a_script() {
-    let site = Site::empty(Some(Network::new())).with(1, 2);
+fn mpich_open_mpi_and_srun_work_across_nodes_in_a_script() {
+    let site = EnrolledCluster::empty(Some(Network::create())).with(1, 2);
     let cluster = site.on("n1");
     let launches = [
         (2, "UCX_TLS=tcp,self srun \"$MPI.mpich\""),
@@ -71,7 +74,7 @@ fn mpirun_of_both_families_and_srun_work_across_nodes_in_a_script() {
                 program()
             ),
         );
-        assert_attributed(&cluster, &cluster.slurm_says("sbatch --parsable job.sh"), ranks);
+        assert_attributed(&cluster, &cluster.run_slurm("sbatch --parsable job.sh"), ranks);
     }
 }
 
@@ -80,7 +83,7 @@ fn workflow(name: &str) -> Vec<String> {
     let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "4"]);
     let tools = std::env::var("ANTHILL_TEST_CLIENTS").unwrap();
     let script = format!(
-        "export HOME=$PWD PATH='{tools}/bin':$PATH; timeout 240 python '{FOLDER}/workflows/with_{name}.py'"
+        "export HOME=$PWD PATH='{tools}/bin':$PATH; timeout 240 python '{SCRIPTS_DIR}/workflows/with_{name}.py'"
     );
     let output = cluster.slurm(&script);
     assert!(

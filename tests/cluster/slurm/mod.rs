@@ -1,4 +1,5 @@
-//! Slurm's commands, scripts and accounts. The ignored tests need a real Slurm, or its clients.
+//! Slurm's commands, scripts and accounting. The ignored tests need a real Slurm, or tools that
+//! drive it.
 
 mod accounting;
 mod beside;
@@ -6,18 +7,3 @@ mod commands;
 mod daemons;
 mod in_place;
 mod scripts;
-
-use std::process::Output;
-
-use crate::harness::{Cluster, succeeded};
-
-impl Cluster {
-    fn slurm(&self, script: &str) -> Output {
-        self.slurm_shell(script).output().unwrap()
-    }
-
-    #[track_caller]
-    fn slurm_says(&self, script: &str) -> String {
-        succeeded(self.slurm(script)).trim_end().into()
-    }
-}

@@ -1,8 +1,7 @@
-//! `#SBATCH` lines as people save them, and the options that we cannot honour.
+//! `#SBATCH` lines as editors save them, and the options that Anthill cannot honour.
 
+use anthill_test_support::harness::{Cluster, text};
 use serde_json::{Value, json};
-
-use crate::harness::{Cluster, text};
 
 const CLEAN: &str = "#!/bin/bash
 #SBATCH --job-name=größe
@@ -16,7 +15,7 @@ echo $SLURM_JOB_NAME $SLURM_NTASKS $SLURM_MEM_PER_NODE
 ";
 
 fn asked(cluster: &Cluster, command: &str) -> Value {
-    let job = cluster.job(&format!("{}_2", cluster.slurm_says(command)));
+    let job = cluster.job(&format!("{}_2", cluster.run_slurm(command)));
     json!([job["name"], job["requested"], job["output"]])
 }
 
@@ -60,13 +59,13 @@ fn a_script_gives_the_same_job_however_it_was_saved() {
     }
     assert_eq!(asked(&cluster, "$ANTHILL submit --hold job.sh"), clean);
     assert_eq!(asked(&cluster, "sbatch -H --pars <job.sh"), clean);
-    // The command line wins over a variable, and that over the script.
+    // The command line overrides a variable, and a variable overrides the script.
     let overruled =
         asked(&cluster, "SBATCH_JOB_NAME=b SBATCH_TIMELIMIT=9 sbatch -H --parsable -J a job.sh");
     assert_eq!(json!([overruled[0], overruled[1]["time_seconds"]]), json!(["a", 540]));
 
     cluster.write("job.sh", &saved[2]);
-    cluster.slurm_says("sbatch --wait job.sh");
+    cluster.run_slurm("sbatch --wait job.sh");
     assert_eq!(cluster.read("out-größe-1"), "größe 4 100\n");
 }
 
@@ -146,7 +145,7 @@ fn variables_count_as_options_and_a_step_gets_what_it_asks_for_or_fails() {
         ("SLURM_PARTITION=nowhere srun true".into(), "no partition nowhere"),
         ("srun -n1 true : -n1 true".into(), "heterogeneous"),
         (in_a_job("srun --gres=gpu:3 true"), "has no GPUs"),
-        (in_a_job("srun -x node-1 true"), "none of the job's nodes"),
+        (in_a_job("srun -x node-1 true"), "excludes all of the job's nodes"),
     ];
     for (command, cause) in faults {
         let output = cluster.slurm(&command);
@@ -157,10 +156,10 @@ fn variables_count_as_options_and_a_step_gets_what_it_asks_for_or_fails() {
     }
     assert_eq!(cluster.slurm("SBATCH_WAIT=1 sbatch --wrap 'exit 3'").status.code(), Some(3));
     let labelled =
-        cluster.slurm_says(&in_a_job("SLURM_LABELIO=1 SLURM_NTASKS=2 srun echo x | sort"));
+        cluster.run_slurm(&in_a_job("SLURM_LABELIO=1 SLURM_NTASKS=2 srun echo x | sort"));
     assert_eq!(labelled, "0: x\n1: x");
     assert_eq!(
-        cluster.slurm_says("sacct -nXP -o state -s R -S now-10minutes -E now | tail -1"),
+        cluster.run_slurm("sacct -nXP -o state -s R -S now-10minutes -E now | tail -1"),
         "COMPLETED"
     );
 }

@@ -71,7 +71,7 @@ test("the real job's page has every metric, and zooming fetches its finest point
       await link.press("Enter");
       await page.locator(`a[href="${href}"]`).waitFor({ state: "detached" });
     }
-    await page.getByText("A point is 1m.").waitFor();
+    await page.getByText("Each point covers 1m.").waitFor();
     assert.equal(await interval(), 60);
   });
 });

@@ -1,50 +1,51 @@
-//! The routes of the cluster itself: its state, its rules and its settings.
+//! The API routes for the cluster itself: its state, rules and settings.
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::request::{Administration, Closure, Request, Revocation};
-use anthill_protocol::rules::{RulesView, Ruling};
-use anthill_protocol::settings::{
-    Cap, Change, Leaving, Scheduling, Setting, SettingsView, default_invitation_seconds,
+use anthill_protocol::api::status::Status;
+use anthill_protocol::api::view::NodeView;
+use anthill_protocol::config::rules::{RuleChange, RulesView};
+use anthill_protocol::config::settings::{
+    Departure, ReactionCap, SchedulerMode, Setting, SettingsChange, SettingsView,
+    default_invitation_seconds,
 };
-use anthill_protocol::status::Status;
-use anthill_protocol::view::NodeView;
+use anthill_protocol::rpc::request::{AdminRequest, DrainState, Request, Revocation};
 use anthill_protocol::{Name, RandomId, Role};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Api, Nothing};
-use crate::failure::Failure;
+use super::{ApiBuilder, NoInput};
+use crate::server::error::HttpError;
 
-pub(super) type Asked = Result<Request, Failure>;
+pub(super) type RequestResult = Result<Request, HttpError>;
 
-fn order(order: Administration) -> Asked {
+fn order(order: AdminRequest) -> RequestResult {
     Ok(Request::Administer { id: RandomId::generate(), order })
 }
 
-pub(super) fn change(change: Change) -> Asked {
-    order(Administration::Change(change))
+pub(super) fn change(change: SettingsChange) -> RequestResult {
+    order(AdminRequest::Change(change))
 }
 
-fn rule(ruling: Ruling) -> Asked {
-    order(Administration::Rule(ruling))
+fn rule(rule_change: RuleChange) -> RequestResult {
+    order(AdminRequest::Rule(rule_change))
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Closing {
+struct DrainBody {
     reason: Option<String>,
 }
 
-fn close(name: &str, is_down: bool, Closing { reason }: Closing) -> Asked {
-    let reason = reason.unwrap_or_else(|| "taken out by an admin".into());
-    order(Administration::Node(name.parse()?, Some(Closure { is_down, reason })))
+fn drain(name: &str, is_down: bool, DrainBody { reason }: DrainBody) -> RequestResult {
+    let reason = reason.unwrap_or_else(|| "taken out of service by an admin".into());
+    order(AdminRequest::Node(name.parse()?, Some(DrainState { is_down, reason })))
 }
 
-/// Exactly one of these.
+/// A change to one setting. Give exactly one field.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct OneSetting {
+struct SettingBody {
     replicas: Option<usize>,
     retention_seconds: Option<u64>,
     rollup_retention_seconds: Option<u64>,
@@ -52,11 +53,11 @@ struct OneSetting {
     certificate_lifetime_seconds: Option<u64>,
     history: Option<bool>,
     open_jobs: Option<bool>,
-    reaction_cap: Option<Cap>,
-    scheduler: Option<Scheduling>,
+    reaction_cap: Option<ReactionCap>,
+    scheduler: Option<SchedulerMode>,
 }
 
-fn set(_: &str, wanted: OneSetting) -> Asked {
+fn set(_: &str, wanted: SettingBody) -> RequestResult {
     let all = [
         wanted.replicas.map(Setting::Replicas),
         wanted.retention_seconds.map(Setting::Retention),
@@ -69,28 +70,32 @@ fn set(_: &str, wanted: OneSetting) -> Asked {
         wanted.scheduler.map(Setting::Scheduler),
     ];
     match all.into_iter().flatten().collect::<Vec<_>>()[..] {
-        [setting] => change(Change::Set(setting)),
-        _ => Err(Failure::bad("change one setting at a time")),
+        [setting] => change(SettingsChange::Set(setting)),
+        _ => Err(HttpError::bad_request("change one setting at a time")),
     }
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Invite {
+struct InviteBody {
     name: Name,
-    /// `node` or `workstation`.
+    /// The machine's role: `node` or `workstation`.
     role: Option<Role>,
-    /// Makes a credential with which these diskless nodes join at each boot.
+    /// Creates a credential with which these diskless nodes join at each boot.
     hosts: Option<BTreeSet<Name>>,
     #[serde(default)]
     replace: bool,
-    /// By default an hour, or with `hosts`, until it is revoked.
+    /// How long the invitation is valid. The default is an hour, or with `hosts`, until it is
+    /// revoked.
     lifetime_seconds: Option<u64>,
 }
 
-fn invite(_: &str, Invite { name, role, hosts, replace, lifetime_seconds }: Invite) -> Asked {
+fn invite(
+    _: &str,
+    InviteBody { name, role, hosts, replace, lifetime_seconds }: InviteBody,
+) -> RequestResult {
     let lifetime_seconds = lifetime_seconds.or(default_invitation_seconds(hosts.is_some()));
-    change(Change::Invite {
+    change(SettingsChange::Invite {
         name,
         role,
         hosts,
@@ -102,101 +107,111 @@ fn invite(_: &str, Invite { name, role, hosts, replace, lifetime_seconds }: Invi
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Token {
+struct TokenBody {
     token: String,
 }
 
-pub(super) fn routes(api: &mut Api) {
-    api.asks::<_, Status>("GET /status", "The cluster's health", |_, Nothing {}| {
+pub(super) fn routes(api: &mut ApiBuilder) {
+    api.json_route::<_, Status>("GET /status", "The cluster's health", |_, NoInput {}| {
         Ok(Request::Status)
     });
-    api.asks::<_, Vec<NodeView>>(
+    api.json_route::<_, Vec<NodeView>>(
         "GET /nodes",
         "What each node offers and is doing",
-        |_, Nothing {}| Ok(Request::Nodes),
+        |_, NoInput {}| Ok(Request::Nodes),
     );
-    api.asks::<_, Vec<String>>(
+    api.json_route::<_, Vec<String>>(
         "GET /nodes/{name}/metrics",
         "The names of the metrics that a node is sending",
-        |name, Nothing {}| Ok(Request::MetricNames(name.parse()?)),
+        |name, NoInput {}| Ok(Request::MetricNames(name.parse()?)),
     );
-    api.orders("POST /nodes/{name}/drain", "Start no more jobs on a node", |name, why| {
-        close(name, false, why)
+    api.command_route("POST /nodes/{name}/drain", "Start no more jobs on a node", |name, why| {
+        drain(name, false, why)
     });
-    api.orders("POST /nodes/{name}/down", "Also give up on its jobs", |name, why| {
-        close(name, true, why)
-    });
-    api.orders("POST /nodes/{name}/resume", "Let a node take jobs again", |name, Nothing {}| {
-        order(Administration::Node(name.parse()?, None))
-    });
-    api.orders(
+    api.command_route(
+        "POST /nodes/{name}/down",
+        "Start no more jobs on a node, and abandon those that it is running",
+        |name, why| drain(name, true, why),
+    );
+    api.command_route(
+        "POST /nodes/{name}/resume",
+        "Let a node take jobs again",
+        |name, NoInput {}| order(AdminRequest::Node(name.parse()?, None)),
+    );
+    api.command_route(
         "PUT /nodes/{name}/trust",
-        "Trust a node to vouch for admins",
-        |name, Nothing {}| change(Change::TrustNode(name.parse()?, true)),
+        "Give admins their rights on a node",
+        |name, NoInput {}| change(SettingsChange::TrustNode(name.parse()?, true)),
     );
-    api.orders("DELETE /nodes/{name}/trust", "Stop trusting it for that", |name, Nothing {}| {
-        change(Change::TrustNode(name.parse()?, false))
+    api.command_route(
+        "DELETE /nodes/{name}/trust",
+        "Stop giving admins their rights on a node",
+        |name, NoInput {}| change(SettingsChange::TrustNode(name.parse()?, false)),
+    );
+    api.command_route("DELETE /nodes/{name}", "Revoke a node", |name, NoInput {}| {
+        change(SettingsChange::RevokeNode(name.parse()?))
     });
-    api.orders("DELETE /nodes/{name}", "Revoke a node", |name, Nothing {}| {
-        change(Change::RevokeNode(name.parse()?))
+    api.command_route("DELETE /collectors/{name}", "Remove a collector", |name, NoInput {}| {
+        change(SettingsChange::RevokeCollector(name.parse()?, Departure::HandingOver))
     });
-    api.orders("DELETE /collectors/{name}", "Remove a collector", |name, Nothing {}| {
-        change(Change::RevokeCollector(name.parse()?, Leaving::HandingOver))
-    });
-    api.reads("POST /invitations", "Invite a node", invite);
-    api.orders("DELETE /invitations/{name}", "Void an invitation", |name, Nothing {}| {
-        change(Change::RevokeInvitation(name.parse()?))
+    api.text_route("POST /invitations", "Invite a node", invite);
+    api.command_route("DELETE /invitations/{name}", "Revoke an invitation", |name, NoInput {}| {
+        change(SettingsChange::RevokeInvitation(name.parse()?))
     });
 
-    api.asks::<_, Box<RulesView>>(
+    api.json_route::<_, Box<RulesView>>(
         "GET /rules",
         "The policy, partitions, accounts and users",
-        |_, Nothing {}| Ok(Request::Rules),
+        |_, NoInput {}| Ok(Request::Rules),
     );
-    api.orders("PUT /policy", "Replace the queue's policy", |_, policy| {
-        rule(Ruling::Policy(policy))
+    api.command_route("PUT /policy", "Replace the queue's policy", |_, policy| {
+        rule(RuleChange::Policy(policy))
     });
-    api.orders("PUT /partitions/{name}", "Add or replace a partition", |name, new| {
-        rule(Ruling::Partition(name.into(), Some(new)))
+    api.command_route("PUT /partitions/{name}", "Add or replace a partition", |name, new| {
+        rule(RuleChange::Partition(name.into(), Some(new)))
     });
-    api.orders("DELETE /partitions/{name}", "Remove a partition", |name, Nothing {}| {
-        rule(Ruling::Partition(name.into(), None))
+    api.command_route("DELETE /partitions/{name}", "Remove a partition", |name, NoInput {}| {
+        rule(RuleChange::Partition(name.into(), None))
     });
-    api.orders("PUT /accounts/{name}", "Add or replace an account", |name, new| {
-        rule(Ruling::Account(name.into(), Some(new)))
+    api.command_route("PUT /accounts/{name}", "Add or replace an account", |name, new| {
+        rule(RuleChange::Account(name.into(), Some(new)))
     });
-    api.orders("DELETE /accounts/{name}", "Remove an account", |name, Nothing {}| {
-        rule(Ruling::Account(name.into(), None))
+    api.command_route("DELETE /accounts/{name}", "Remove an account", |name, NoInput {}| {
+        rule(RuleChange::Account(name.into(), None))
     });
-    api.orders(
+    api.command_route(
         "PUT /users/{name}",
         "Replace a user's limits, or with *, everyone's",
-        |name, new| rule(Ruling::User(name.into(), Some(new))),
+        |name, new| rule(RuleChange::User(name.into(), Some(new))),
     );
-    api.orders("DELETE /users/{name}", "Remove a user's own limits", |name, Nothing {}| {
-        rule(Ruling::User(name.into(), None))
+    api.command_route("DELETE /users/{name}", "Remove a user's own limits", |name, NoInput {}| {
+        rule(RuleChange::User(name.into(), None))
     });
 
-    api.asks::<_, SettingsView>(
+    api.json_route::<_, SettingsView>(
         "GET /settings",
         "The settings, admins and invitations",
-        |_, Nothing {}| Ok(Request::Settings),
+        |_, NoInput {}| Ok(Request::Settings),
     );
-    api.orders("POST /settings", "Change a setting", set);
-    api.orders("PUT /admins/{name}", "Make a user an admin", |name, Nothing {}| {
-        change(Change::AddAdmin(name.into()))
+    api.command_route("POST /settings", "Change a setting", set);
+    api.command_route("PUT /admins/{name}", "Make a user an admin", |name, NoInput {}| {
+        change(SettingsChange::AddAdmin(name.into()))
     });
-    api.orders("DELETE /admins/{name}", "Make an admin an ordinary user", |name, Nothing {}| {
-        change(Change::RemoveAdmin(name.into()))
-    });
+    api.command_route(
+        "DELETE /admins/{name}",
+        "Make an admin an ordinary user",
+        |name, NoInput {}| change(SettingsChange::RemoveAdmin(name.into())),
+    );
 
-    api.orders("POST /tokens/revoke", "Void one token", |_, Token { token }| {
+    api.command_route("POST /tokens/revoke", "Revoke one token", |_, TokenBody { token }| {
         Ok(Request::Revoke(Revocation::Token(token)))
     });
-    api.orders(
+    api.command_route(
         "DELETE /users/{name}/tokens",
-        "Void all of a user's tokens and sign-ins",
-        |name, Nothing {}| Ok(Request::Revoke(Revocation::AllOf(Some(name.into())))),
+        "Revoke all of a user's tokens and sign-ins",
+        |name, NoInput {}| Ok(Request::Revoke(Revocation::AllOf(Some(name.into())))),
     );
-    api.orders("DELETE /tokens", "Void everyone's", |_, Nothing {}| change(Change::RevokeTokens));
+    api.command_route("DELETE /tokens", "Void everyone's", |_, NoInput {}| {
+        change(SettingsChange::RevokeTokens)
+    });
 }

@@ -1,14 +1,15 @@
-//! The routes that give files.
+//! The API routes that return files.
 
-use anthill_collector::clustercockpit;
+use anthill_formats::clustercockpit;
+use anthill_formats::export::{self, UsageFormat};
 use anthill_protocol::JobId;
-use anthill_protocol::blocking::off_thread;
-use anthill_protocol::import::Imported;
-use anthill_protocol::profile::Series;
-use anthill_protocol::request::{Query, Request};
-use anthill_protocol::usage::{Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
-use anthill_protocol::validation::MAX_TOP_ROWS;
-use anthill_protocol::view::JobView;
+use anthill_protocol::api::import::ImportOutcome;
+use anthill_protocol::api::profile::Series;
+use anthill_protocol::api::usage::{Grouping, UsageOrder, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::rpc::request::{Query, Request};
+use anthill_protocol::rpc::validation::MAX_TOP_ROWS;
+use anthill_transport::blocking::run_blocking;
 use axum::extract::{Path, RawQuery};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
@@ -18,11 +19,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Api, Nothing, series};
-use crate::Visitor;
-use crate::failure::Failure;
-use crate::files::{self, UsageFormat};
-use crate::parameters::{self, UsageParameters, period};
+use super::{ApiBuilder, NoInput, series};
+use crate::server::error::HttpError;
+use crate::server::parameters::{self, UsageParameters, period};
+use crate::server::state::Session;
 
 const JSON: &str = "application/json";
 const CSV: &str = "text/csv";
@@ -35,31 +35,35 @@ fn download(name: &str, kind: &str, body: impl IntoResponse) -> Response {
         .into_response()
 }
 
-/// A file has no place to say that it is cut, so without `top` it has every row or is refused.
-async fn uncut_usage(visitor: &Visitor, query: UsageQuery) -> Result<UsageReport, Failure> {
+/// Fetches a complete usage report. A file cannot say that it is truncated, so without `top` it has
+/// every row, or the request is rejected.
+async fn complete_usage(session: &Session, query: UsageQuery) -> Result<UsageReport, HttpError> {
     let ranks_all_jobs =
-        query.by == Grouping::Job && query.sort != Ranking::Key && query.top.is_none();
+        query.by == Grouping::Job && query.sort != UsageOrder::Key && query.top.is_none();
     let query = UsageQuery { top: query.top.or(ranks_all_jobs.then_some(MAX_TOP_ROWS)), ..query };
-    let report = files::whole_usage(query, |query| visitor.ask(Request::Usage(query))).await?;
+    let report =
+        export::fetch_all_usage(query, |query| session.request(Request::Usage(query))).await?;
     let rows: u64 = report.totals.iter().map(|total| total.jobs).sum();
     if ranks_all_jobs && rows > MAX_TOP_ROWS as u64 {
-        return Err(Failure::bad(format!(
-            "that is {rows} rows, and only {MAX_TOP_ROWS} can be ranked; give `top`, or sort by key"
+        return Err(HttpError::bad_request(format!(
+            "the result has {rows} rows, and at most {MAX_TOP_ROWS} can be ranked; give `top`, \
+             or sort by key"
         )));
     }
     Ok(report)
 }
 
 async fn usage(
-    visitor: Extension<Visitor>,
+    session: Extension<Session>,
     RawQuery(query): RawQuery,
-) -> Result<Response, Failure> {
+) -> Result<Response, HttpError> {
     let parameters: UsageParameters = parameters::read(query.as_deref())?;
-    let (format, query) = (parameters.format.unwrap_or(UsageFormat::Json), parameters.query()?);
-    let query = if format == UsageFormat::Swf { files::for_trace(query) } else { query };
+    let format = parameters.format.unwrap_or(UsageFormat::Json);
+    let query = parameters.query()?;
+    let query = if format == UsageFormat::Swf { export::for_trace(query) } else { query };
     let by = query.by;
-    let report = uncut_usage(&visitor, query).await?;
-    let bytes = off_thread(move || files::usage(&report, by, format)).await?;
+    let report = complete_usage(&session, query).await?;
+    let bytes = run_blocking(move || export::usage(&report, by, format)).await?;
     Ok(match format {
         UsageFormat::Json => download("usage.json", JSON, bytes),
         UsageFormat::Csv => download("usage.csv", CSV, bytes),
@@ -81,82 +85,101 @@ enum DataFormat {
 struct DataParameters {
     format: DataFormat,
     from: Option<String>,
-    /// Exclusive.
+    /// The end of the period, exclusive.
     to: Option<String>,
 }
 
 async fn data(
-    visitor: Extension<Visitor>,
+    session: Extension<Session>,
     id: Path<String>,
     RawQuery(query): RawQuery,
-) -> Result<Response, Failure> {
-    let (id, DataParameters { format, from, to }): (JobId, _) =
-        (id.parse()?, parameters::read(query.as_deref())?);
+) -> Result<Response, HttpError> {
+    let id: JobId = id.parse()?;
+    let DataParameters { format, from, to } = parameters::read(query.as_deref())?;
     let [from, to] = period(&from, &to, None)?;
-    let series: Vec<Series> =
-        visitor.ask(Request::Query(Query { job: Some(id), from, to, ..Query::default() })).await?;
+    let series: Vec<Series> = session
+        .request(Request::Query(Query { job: Some(id), from, to, ..Query::default() }))
+        .await?;
     Ok(match format {
         DataFormat::Csv => download(&format!("job-{id}.csv"), CSV, series::streamed_csv(series)),
         DataFormat::Json => download(&format!("job-{id}.json"), JSON, series::streamed(series)),
     })
 }
 
-async fn report(visitor: Extension<Visitor>, id: Path<String>) -> Result<Response, Failure> {
+async fn report(session: Extension<Session>, id: Path<String>) -> Result<Response, HttpError> {
     let id: JobId = id.parse()?;
-    let page = crate::report(&*visitor.ask::<Box<_>>(Request::Profile(id, None)).await?)?;
+    let page =
+        crate::pages::job::report(&*session.request::<Box<_>>(Request::Profile(id, None)).await?)?;
     Ok(download(&format!("job-{id}.html"), "text/html", page))
 }
 
 /// One job's files from a ClusterCockpit archive.
 #[derive(Serialize, Deserialize, JsonSchema)]
-struct Archived {
+struct ArchivedJob {
     meta: Value,
     #[serde(default)]
     data: Value,
-    /// Its `cluster.json`, if at hand.
+    /// The archive's `cluster.json`, if available.
     #[serde(default, skip_serializing)]
     cluster: Value,
 }
 
-async fn export(visitor: Extension<Visitor>, id: Path<String>) -> Result<Json<Archived>, Failure> {
-    let job: Box<JobView> = visitor.ask(Request::Job(id.parse()?)).await?;
-    let series = visitor.ask(Request::Query(clustercockpit::export_query(&job))).await?;
-    let script: Option<String> = visitor.ask(Request::Script(job.id)).await.ok();
-    let files = clustercockpit::write(
+async fn export(
+    session: Extension<Session>,
+    id: Path<String>,
+) -> Result<Json<ArchivedJob>, HttpError> {
+    let job: Box<JobView> = session.request(Request::Job(id.parse()?)).await?;
+    let series = session.request(Request::Query(clustercockpit::export_query(&job))).await?;
+    let script: Option<String> = session.request(Request::Script(job.id)).await.ok();
+    let files = anthill_formats::clustercockpit::write(
         &job,
         series,
         script.as_deref(),
-        visitor.site.bridge.cluster().as_str(),
+        session.state.bridge.cluster().as_str(),
     );
-    let files =
-        files.ok_or_else(|| Failure::bad(format!("job {} has not run to an end", job.id)))?;
-    Ok(Json(Archived { meta: files.meta, data: files.data, cluster: Value::Null }))
+    let files = files.ok_or_else(|| {
+        HttpError::bad_request(format!("job {} has not finished running", job.id))
+    })?;
+    Ok(Json(ArchivedJob { meta: files.meta, data: files.data, cluster: Value::Null }))
 }
 
-pub(super) fn routes(api: &mut Api) {
-    let with = |mut answer: Value, kinds: &[&str]| {
-        kinds.iter().for_each(|kind| answer["200"]["content"][kind] = json!({}));
-        answer
+pub(super) fn routes(api: &mut ApiBuilder) {
+    let with = |mut responses: Value, kinds: &[&str]| {
+        for kind in kinds.iter() {
+            responses["200"]["content"][kind] = json!({});
+        }
+        responses
     };
-    let answer = with(api.json_of::<Vec<UsageRow>>(), &[CSV, PARQUET, TEXT]);
-    api.route::<UsageParameters>("GET /usage", "Usage statistics", answer, get(usage));
-    let answer = with(api.json_of::<Vec<Series>>(), &[CSV]);
-    api.route::<DataParameters>("GET /jobs/{id}/data", "All of a job's series", answer, get(data));
-    let answer = with(json!({"200": {"description": "The file"}}), &["text/html"]);
-    api.route::<Nothing>("GET /jobs/{id}/report", "A job's page as one file", answer, get(report));
-    let answer = api.json_of::<Archived>();
-    api.route::<Nothing>(
+    let responses = with(api.json_responses::<Vec<UsageRow>>(), &[CSV, PARQUET, TEXT]);
+    api.route::<UsageParameters>("GET /usage", "Usage statistics", responses, get(usage));
+    let responses = with(api.json_responses::<Vec<Series>>(), &[CSV]);
+    api.route::<DataParameters>(
+        "GET /jobs/{id}/data",
+        "All of a job's series",
+        responses,
+        get(data),
+    );
+    let responses = with(json!({"200": {"description": "The file"}}), &["text/html"]);
+    api.route::<NoInput>(
+        "GET /jobs/{id}/report",
+        "A job's page as one file",
+        responses,
+        get(report),
+    );
+    let responses = api.json_responses::<ArchivedJob>();
+    api.route::<NoInput>(
         "GET /jobs/{id}/clustercockpit",
         "A job as ClusterCockpit archives it",
-        answer,
+        responses,
         get(export),
     );
-    api.asks::<_, Imported>(
+    api.json_route::<_, ImportOutcome>(
         "POST /imports/clustercockpit",
         "Import a job",
-        |_, Archived { meta, data, cluster }| {
+        |_, ArchivedJob { meta, data, cluster }| {
             Ok(Request::Import(vec![
-                clustercockpit::read(&meta, &data, &cluster).map_err(Failure::bad)?,
+                anthill_formats::clustercockpit::read(&meta, &data, &cluster)
+                    .map_err(HttpError::bad_request)?,
             ]))
         },
     );

@@ -1,23 +1,23 @@
-//! The routes of jobs.
+//! The API routes for jobs and metric queries.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anthill_protocol::api::profile::{Profile, Series};
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::placement::WorkloadClass;
+use anthill_protocol::job::resources::{Dependency, Resources, Signal};
 use anthill_protocol::job::{JobSpec, Program};
-use anthill_protocol::placement::Kind;
-use anthill_protocol::profile::{Profile, Series};
-use anthill_protocol::request::{Action, FromResponse, Query, Request};
-use anthill_protocol::resources::{Dependency, Resources, Signal};
-use anthill_protocol::validation::PRIORITIES;
-use anthill_protocol::view::JobView;
+use anthill_protocol::rpc::request::{FromResponse, JobAction, Query, Request};
+use anthill_protocol::rpc::validation::PRIORITIES;
 use anthill_protocol::{JobId, Name, RandomId, units};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Api, Nothing};
-use crate::failure::Failure;
-use crate::parameters::{Zoom, parsed, period};
+use super::{ApiBuilder, NoInput};
+use crate::server::error::HttpError;
+use crate::server::parameters::{Zoom, parsed, period};
 
-const PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -25,23 +25,23 @@ struct Submission {
     /// The command and its arguments. With a script, only the arguments.
     command: Vec<String>,
     script: Option<String>,
-    /// Where it runs. This is required, and absolute.
+    /// The job's working directory. It is required, and must be absolute.
     folder: String,
-    /// All that it gets, besides a plain `PATH` and Anthill's own.
+    /// The job's whole environment, apart from a default `DEFAULT_PATH` and Anthill's own variables.
     environment: BTreeMap<String, String>,
     name: Option<String>,
-    /// By default `anthill-%j.out`.
+    /// The job's log file. The default is `anthill-%j.out`.
     output: Option<String>,
     nodes: Option<u32>,
     tasks: Option<u32>,
     cpus_per_task: Option<u32>,
     max_cpus_per_task: Option<u32>,
-    /// On each node.
+    /// The memory on each node.
     memory_bytes: Option<u64>,
     memory_per_cpu_bytes: Option<u64>,
-    /// On each node.
+    /// The GPUs on each node.
     gpus: u32,
-    #[schemars(range(min = 1, max = units::LONGEST_SECONDS))]
+    #[schemars(range(min = 1, max = units::MAX_DURATION_SECONDS))]
     time_seconds: Option<u64>,
     on: BTreeSet<Name>,
     features: BTreeSet<String>,
@@ -50,41 +50,41 @@ struct Submission {
     account: String,
     #[schemars(range(min = *PRIORITIES.start(), max = *PRIORITIES.end()))]
     priority: i32,
-    /// The one to run in.
+    /// The reservation to run in.
     reservation: Option<JobId>,
     workstations: bool,
-    kind: Option<Kind>,
+    kind: Option<WorkloadClass>,
     prefer_nodes: BTreeSet<Name>,
-    /// It prefers the nodes on which that job wrote.
+    /// Prefer the nodes on which the given job wrote data.
     near: Option<JobId>,
     prefer_wait_seconds: Option<u64>,
-    /// Such as `1-100%10`.
+    /// The indexes of an array, such as `1-100%10`.
     array: Option<String>,
-    /// Such as `ok:12,any:14`.
+    /// Dependencies, such as `ok:12,any:14`.
     after: Option<String>,
     hold: bool,
-    /// True is `--requeue`, and false is `--no-requeue`.
+    /// `true` acts as `--requeue`, and `false` as `--no-requeue`.
     requeue: Option<bool>,
-    /// Who is told when it ends: an address, a user's name, or `me`.
+    /// Who gets e-mail when the job ends: an address, a user's name, or `me`.
     mail: Option<String>,
-    /// Repeats with the same number create one job.
+    /// An idempotency key: requests with the same number create only one job.
     request_id: Option<u64>,
 }
 
-/// Case does not count in the name of a partition, an account or a feature.
+/// Normalises the name of a partition, an account or a feature, all of which are case-insensitive.
 fn normalised(name: &str) -> String {
     name.trim().to_ascii_lowercase()
 }
 
-fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
+fn submit(_: &str, job: Submission) -> Result<Request, HttpError> {
     let script = job.script.map(|text| text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
     if script.iter().flat_map(|text| text.lines()).any(|line| line.starts_with("#ANTHILL")) {
-        return Err(Failure::bad(
+        return Err(HttpError::bad_request(
             "directives are read only by `anthill submit`, so give them as fields",
         ));
     }
     if !job.folder.starts_with('/') || script.is_none() && job.command.is_empty() {
-        return Err(Failure::bad(
+        return Err(HttpError::bad_request(
             "a job needs an absolute `folder`, and a `command` or a `script`",
         ));
     }
@@ -95,11 +95,11 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
         .filter(|name| !name.trim().is_empty())
         .unwrap_or_else(|| anthill_protocol::job::program_name(&arguments[0]).into());
     let mut environment = job.environment;
-    environment.entry("PATH".into()).or_insert(PATH.into());
+    environment.entry("PATH".into()).or_insert(DEFAULT_PATH.into());
     let program = Program {
         arguments: arguments.into_iter().map(Into::into).collect(),
         script: script.map(Into::into),
-        folder: job.folder.into(),
+        dir: job.folder.into(),
         umask: 0o022,
         environment: environment
             .into_iter()
@@ -120,7 +120,8 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
         ..
     } = job;
     let Submission { exclusive, partition, account, priority, requeue, mail, .. } = job;
-    let (cpus, max_cpus) = (job.cpus_per_task, job.max_cpus_per_task);
+    let cpus = job.cpus_per_task;
+    let max_cpus = job.max_cpus_per_task;
     let resources = Resources {
         nodes,
         tasks,
@@ -146,7 +147,7 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
         prefer_seconds: job.prefer_wait_seconds,
         ..Resources::default()
     };
-    let refused = |name| move |why| Failure::bad(format!("for `{name}`, {why}"));
+    let refused = |name| move |why| HttpError::bad_request(format!("for `{name}`, {why}"));
     let spec = JobSpec {
         name,
         resources,
@@ -169,10 +170,10 @@ fn submit(_: &str, job: Submission) -> Result<Request, Failure> {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Signalling {
+struct SignalBody {
     #[schemars(range(min = 1, max = 64))]
     number: i32,
-    /// Even if a step is running.
+    /// Send the signal to the script even if a step is running.
     #[serde(default)]
     to_script: bool,
 }
@@ -180,77 +181,77 @@ struct Signalling {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct SeriesParameters {
-    /// Or several, separated by commas.
+    /// A metric's name, or several separated by commas.
     metric: String,
     node: Option<Name>,
     job: Option<JobId>,
     from: Option<String>,
-    /// Exclusive.
+    /// The end of the period, exclusive.
     to: Option<String>,
-    /// Such as `1m`.
+    /// The interval over which each point is averaged, such as `1m`.
     interval: Option<String>,
 }
 
 fn query(
     _: &str,
     SeriesParameters { metric, node, job, from, to, interval }: SeriesParameters,
-) -> Result<Request, Failure> {
-    let ([from, to], interval_seconds) =
-        (period(&from, &to, None)?, parsed("interval", &interval, units::parse_duration)?);
+) -> Result<Request, HttpError> {
+    let [from, to] = period(&from, &to, None)?;
+    let interval_seconds = parsed("interval", &interval, units::parse_duration)?;
     let metrics = metric.split(',').map(|name| name.trim().into()).collect();
     Ok(Request::Query(Query { metrics, node, job, from, to, interval_seconds }))
 }
 
-fn act(action: Action, id: &str) -> Result<Request, Failure> {
+fn act(action: JobAction, id: &str) -> Result<Request, HttpError> {
     Ok(Request::act(action, vec![id.parse()?]))
 }
 
-pub(super) fn routes(api: &mut Api) {
+pub(super) fn routes(api: &mut ApiBuilder) {
     type Job = Box<JobView>;
-    api.asks::<_, Job>("POST /jobs", "Submit a job", submit);
-    api.asks::<_, Job>("GET /jobs/{id}", "A job, with its findings", |id, Nothing {}| {
+    api.json_route::<_, Job>("POST /jobs", "Submit a job", submit);
+    api.json_route::<_, Job>("GET /jobs/{id}", "A job, with its findings", |id, NoInput {}| {
         Ok(Request::Job(id.parse()?))
     });
-    api.asks::<_, Job>(
+    api.json_route::<_, Job>(
         "GET /jobs/{id}/wait",
-        "The job when it ends, or after a second",
-        |id, Nothing {}| Ok(Request::Wait(id.parse()?)),
+        "Wait up to a second for a job to end, and return it",
+        |id, NoInput {}| Ok(Request::Wait(id.parse()?)),
     );
-    api.asks::<_, Box<Profile>>(
+    api.json_route::<_, Box<Profile>>(
         "GET /jobs/{id}/profile",
-        "A job, with what its charts draw",
+        "A job, with the data for its charts",
         |id, zoom: Zoom| Ok(Request::Profile(id.parse()?, zoom.seconds()?)),
     );
-    api.reads("GET /jobs/{id}/script", "A job's script", |id, Nothing {}| {
+    api.text_route("GET /jobs/{id}/script", "A job's script", |id, NoInput {}| {
         Ok(Request::Script(id.parse()?))
     });
-    api.reads("GET /jobs/{id}/output", "The end of a job's log", |id, Nothing {}| {
+    api.text_route("GET /jobs/{id}/output", "The end of a job's log", |id, NoInput {}| {
         Ok(Request::Output(id.parse()?))
     });
-    api.orders(
+    api.command_route(
         "POST /jobs/{id}/cancel",
         "Stop a job, or take it off the queue",
-        |id, Nothing {}| act(Action::Cancel, id),
+        |id, NoInput {}| act(JobAction::Cancel, id),
     );
-    api.orders("POST /jobs/{id}/hold", "Keep a job from starting", |id, Nothing {}| {
-        act(Action::Hold, id)
+    api.command_route("POST /jobs/{id}/hold", "Keep a job from starting", |id, NoInput {}| {
+        act(JobAction::Hold, id)
     });
-    api.orders("POST /jobs/{id}/release", "Let a held job start", |id, Nothing {}| {
-        act(Action::Release, id)
+    api.command_route("POST /jobs/{id}/release", "Let a held job start", |id, NoInput {}| {
+        act(JobAction::Release, id)
     });
-    api.orders(
+    api.command_route(
         "POST /jobs/{id}/requeue",
         "Stop a job, and put it back in the queue",
-        |id, Nothing {}| act(Action::Requeue, id),
+        |id, NoInput {}| act(JobAction::Requeue, id),
     );
-    api.orders(
+    api.command_route(
         "POST /jobs/{id}/signal",
         "Send a job a signal",
-        |id, Signalling { number, to_script }| {
-            act(Action::Signal(Signal { number, to_script }), id)
+        |id, SignalBody { number, to_script }| {
+            act(JobAction::Signal(Signal { number, to_script }), id)
         },
     );
-    let series = api.json_of::<Vec<Series>>();
+    let series = api.json_responses::<Vec<Series>>();
     api.relay("GET /query", "A metric's series", series, query, |response| {
         Ok(super::series::streamed(Vec::<Series>::from_response(response)?))
     });

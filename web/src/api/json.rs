@@ -1,4 +1,4 @@
-//! Answers in JSON, some of which are millions of numbers.
+//! Writes JSON responses, some of which hold millions of numbers.
 
 use std::io::{self, Write};
 
@@ -8,35 +8,37 @@ use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::ser::{CompactFormatter, Formatter, Serializer};
 
-/// From here on, the usual way would write an exponent.
-const LEAST_WITH_EXPONENT: u64 = 10_u64.pow(16);
+/// The smallest magnitude that serde_json writes with an exponent.
+const EXPONENT_THRESHOLD: u64 = 10_u64.pow(16);
 
-/// Writes what the usual one does, but is quick with floats that are whole, as bytes are.
-struct Quick;
+/// A formatter with the same output as serde_json's compact one, but faster for whole floats such
+/// as byte counts.
+struct FastFloatFormatter;
 
-impl Formatter for Quick {
+impl Formatter for FastFloatFormatter {
     #[inline]
     fn write_f64<W: ?Sized + Write>(&mut self, writer: &mut W, value: f64) -> io::Result<()> {
-        let whole = value as i64;
-        if whole == 0 || whole as f64 != value || whole.unsigned_abs() >= LEAST_WITH_EXPONENT {
+        let integer = value as i64;
+        if integer == 0 || integer as f64 != value || integer.unsigned_abs() >= EXPONENT_THRESHOLD {
             return CompactFormatter.write_f64(writer, value);
         }
-        self.write_i64(writer, whole)?;
+        self.write_i64(writer, integer)?;
         writer.write_all(b".0")
     }
 }
 
 #[inline]
 pub(super) fn write(bytes: &mut Vec<u8>, value: &impl Serialize) -> io::Result<()> {
-    Ok(value.serialize(&mut Serializer::with_formatter(bytes, Quick))?)
+    Ok(value.serialize(&mut Serializer::with_formatter(bytes, FastFloatFormatter))?)
 }
 
 pub(super) fn response(body: Body) -> Response {
     ([(CONTENT_TYPE, "application/json")], body).into_response()
 }
 
-/// axum's `Json` writes through a layer that is slow for many small numbers.
-pub(super) fn whole(value: &impl Serialize) -> io::Result<Response> {
+/// Serialises a value into a response. axum's `Json` writes through a layer that is slow for many
+/// small numbers.
+pub(super) fn to_response(value: &impl Serialize) -> io::Result<Response> {
     let mut bytes = Vec::new();
     write(&mut bytes, value)?;
     Ok(response(bytes.into()))

@@ -1,21 +1,22 @@
-//! `/api/v1`: the same JSON that the command line prints.
+//! The HTTP API under `/api/v1`, which returns the same JSON that the command line prints.
 //!
-//! Each route is stated once, and both the router and the OpenAPI document come from that.
+//! Each route is declared once, and both the router and the OpenAPI document are built from that.
 
 mod admin;
 mod downloads;
 mod jobs;
 mod json;
 mod lists;
+pub(crate) mod mesos;
 mod plugins;
 mod reservations;
 mod series;
 
 use std::sync::Arc;
 
-use anthill_protocol::request::{self, FromResponse, Request};
-use anthill_protocol::reservation::Clash;
-use anthill_protocol::room::Room;
+use anthill_protocol::reservation::Conflict;
+use anthill_protocol::rpc::request::{self, FromResponse, Request};
+use anthill_transport::memory_budget::MemoryBudget;
 use axum::extract::{self, RawPathParams};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -27,53 +28,55 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::failure::Failure;
-use crate::{Visitor, parameters, uploads};
+use crate::server::error::HttpError;
+use crate::server::state::Session;
+use crate::server::{parameters, uploads};
 
 const ROOT: &str = "/api/v1";
-static UPLOADS: Room = Room::for_requests_of(64 << 20);
+static UPLOADS: MemoryBudget = MemoryBudget::new(64 << 20);
 
 /// The input of a route that takes none.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Nothing {}
+struct NoInput {}
 
-type Render = fn(request::Response) -> Result<Response, Failure>;
+type Render = fn(request::Response) -> Result<Response, HttpError>;
 
-struct Api {
+/// Builds the router and the OpenAPI document together.
+struct ApiBuilder {
     router: Router,
     paths: Value,
-    /// Of what is sent to us, and of what we answer, in which every field is present.
+    /// The schema generators for requests and for responses. In a response, every field is present.
     schemas: [SchemaGenerator; 2],
 }
 
-/// A route's `place` is its method and its path, such as `GET /jobs/{id}`.
-impl Api {
+/// In these methods, `endpoint` is a route's method and path, such as `GET /jobs/{id}`.
+impl ApiBuilder {
     fn route<Input: JsonSchema>(
         &mut self,
-        place: &str,
+        endpoint: &str,
         summary: &str,
-        answer: Value,
+        responses: Value,
         handler: MethodRouter,
     ) {
         let input = Input::json_schema(&mut self.schemas[0]).to_value();
-        self.describe(place, summary, input, answer, handler);
+        self.describe(endpoint, summary, input, responses, handler);
     }
 
     fn describe(
         &mut self,
-        place: &str,
+        endpoint: &str,
         summary: &str,
         input: Value,
-        answers: Value,
+        responses: Value,
         handler: MethodRouter,
     ) {
-        let (method, path) = place.split_once(' ').unwrap_or_default();
+        let (method, path) = endpoint.split_once(' ').unwrap_or_default();
         let in_path = path.split(['{', '}']).nth(1);
         let in_path = in_path.map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}));
         let mut parameters = Vec::from_iter(in_path);
-        let id = place.to_ascii_lowercase().replace(['{', '}', ' '], "").replace('/', "_");
-        let mut operation = json!({"operationId": id, "summary": summary, "responses": answers});
+        let id = endpoint.to_ascii_lowercase().replace(['{', '}', ' '], "").replace('/', "_");
+        let mut operation = json!({"operationId": id, "summary": summary, "responses": responses});
         operation["responses"]["default"] = json!({"$ref": "#/components/responses/Refusal"});
         if matches!(method, "GET" | "DELETE") {
             let is_required = |name: &str| {
@@ -89,89 +92,96 @@ impl Api {
         self.router = std::mem::take(&mut self.router).route(&format!("{ROOT}{path}"), handler);
     }
 
-    fn json_of<Output: JsonSchema>(&mut self) -> Value {
+    fn json_responses<Output: JsonSchema>(&mut self) -> Value {
         let schema = self.schemas[1].subschema_for::<Output>();
         json!({"200": {"description": "The answer", "content": {"application/json": {"schema": schema}}}})
     }
 
-    /// `ask` gets what is in the path's braces, and the query or the body.
+    /// Adds a route that sends one request to the bridge. `to_request` gets the path's parameter,
+    /// and the query or the body.
     fn relay<Input>(
         &mut self,
-        place: &str,
+        endpoint: &str,
         summary: &str,
-        answer: Value,
-        ask: fn(&str, Input) -> Result<Request, Failure>,
+        responses: Value,
+        to_request: fn(&str, Input) -> Result<Request, HttpError>,
         render: Render,
     ) where
         Input: DeserializeOwned + JsonSchema + 'static,
     {
-        let has_body = place.starts_with('P');
+        let has_body = endpoint.starts_with('P');
         let read = move |argument: &str, query: Option<&str>, body: &[u8]| {
             let body = if body.is_empty() { b"{}" } else { body };
-            ask(argument, if has_body { from_json(body)? } else { parameters::read(query)? })
+            to_request(argument, if has_body { from_json(body)? } else { parameters::read(query)? })
         };
-        self.route::<Input>(place, summary, answer, relay(place, Arc::new(read), render));
+        self.route::<Input>(endpoint, summary, responses, relay(endpoint, Arc::new(read), render));
     }
 
-    /// A route that answers with JSON.
-    fn asks<Input, Output>(
+    /// Adds a route that responds with JSON.
+    fn json_route<Input, Output>(
         &mut self,
-        place: &str,
+        endpoint: &str,
         summary: &str,
-        ask: fn(&str, Input) -> Result<Request, Failure>,
+        to_request: fn(&str, Input) -> Result<Request, HttpError>,
     ) where
         Input: DeserializeOwned + JsonSchema + 'static,
         Output: FromResponse + Serialize + JsonSchema,
     {
-        let answer = self.json_of::<Output>();
-        self.relay(place, summary, answer, ask, |response| {
-            Ok(json::whole(&Output::from_response(response)?)?)
+        let responses = self.json_responses::<Output>();
+        self.relay(endpoint, summary, responses, to_request, |response| {
+            Ok(json::to_response(&Output::from_response(response)?)?)
         });
     }
 
-    /// One that answers with text.
-    fn reads<Input>(
+    /// Adds a route that responds with plain text.
+    fn text_route<Input>(
         &mut self,
-        place: &str,
+        endpoint: &str,
         summary: &str,
-        ask: fn(&str, Input) -> Result<Request, Failure>,
+        to_request: fn(&str, Input) -> Result<Request, HttpError>,
     ) where
         Input: DeserializeOwned + JsonSchema + 'static,
     {
-        let answer = json!({"200": {"description": "The text", "content": {"text/plain": {}}}});
-        self.relay(place, summary, answer, ask, |response| {
+        let responses = json!({"200": {"description": "The text", "content": {"text/plain": {}}}});
+        self.relay(endpoint, summary, responses, to_request, |response| {
             Ok(String::from_response(response)?.into_response())
         });
     }
 
-    /// One that answers with nothing.
-    fn orders<Input>(
+    /// Adds a route that responds with 202 and no body.
+    fn command_route<Input>(
         &mut self,
-        place: &str,
+        endpoint: &str,
         summary: &str,
-        ask: fn(&str, Input) -> Result<Request, Failure>,
+        to_request: fn(&str, Input) -> Result<Request, HttpError>,
     ) where
         Input: DeserializeOwned + JsonSchema + 'static,
     {
-        let answer = json!({"202": {"description": "It has been decided"}});
-        self.relay(place, summary, answer, ask, |_| Ok(StatusCode::ACCEPTED.into_response()));
+        let responses = json!({"202": {"description": "The change has been committed"}});
+        self.relay(endpoint, summary, responses, to_request, |_| {
+            Ok(StatusCode::ACCEPTED.into_response())
+        });
     }
 }
 
-/// What is replicated must pass over a later release's fields, so a misspelt one is caught here.
-fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, Failure> {
-    let (mut json, mut unknown) = (serde_json::Deserializer::from_slice(body), None);
+/// Parses a JSON body, and rejects unknown fields. Replicated types must ignore the fields of later
+/// releases, so they cannot reject a misspelt one themselves.
+fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, HttpError> {
+    let mut json = serde_json::Deserializer::from_slice(body);
+    let mut unknown = None;
     let read = serde_ignored::deserialize(&mut json, |field| unknown = Some(field.to_string()));
     match (read.and_then(|input| json.end().map(|()| input)), unknown) {
-        (_, Some(field)) => Err(Failure::bad(format!("bad JSON: unknown field `{field}`"))),
-        (read, None) => read.map_err(|error| Failure::bad(format!("bad JSON: {error}"))),
+        (_, Some(field)) => {
+            Err(HttpError::bad_request(format!("bad JSON: unknown field `{field}`")))
+        }
+        (read, None) => read.map_err(|error| HttpError::bad_request(format!("bad JSON: {error}"))),
     }
 }
 
-type Read = dyn Fn(&str, Option<&str>, &[u8]) -> Result<Request, Failure> + Send + Sync;
+type ParseRequest = dyn Fn(&str, Option<&str>, &[u8]) -> Result<Request, HttpError> + Send + Sync;
 
-fn relay(place: &str, read: Arc<Read>, render: Render) -> MethodRouter {
-    let method = match place.split(' ').next() {
+fn relay(endpoint: &str, read: Arc<ParseRequest>, render: Render) -> MethodRouter {
+    let method = match endpoint.split(' ').next() {
         Some("POST") => MethodFilter::POST,
         Some("PUT") => MethodFilter::PUT,
         Some("DELETE") => MethodFilter::DELETE,
@@ -179,12 +189,12 @@ fn relay(place: &str, read: Arc<Read>, render: Render) -> MethodRouter {
     };
     on(
         method,
-        async move |visitor: Extension<Visitor>, path: RawPathParams, request: extract::Request| {
+        async move |session: Extension<Session>, path: RawPathParams, request: extract::Request| {
             let (head, body) = request.into_parts();
-            let (body, _room) = uploads::read(&UPLOADS, visitor.caller.name(), body).await?;
+            let (body, _budget) = uploads::read(&UPLOADS, session.caller.name(), body).await?;
             let request =
                 read(path.iter().next().map_or("", |(_, value)| value), head.uri.query(), &body)?;
-            render(visitor.site.bridge.handle(&visitor.caller, request).await?)
+            render(session.state.bridge.handle(&session.caller, request).await?)
         },
     )
 }
@@ -194,15 +204,15 @@ pub(crate) fn routes(base: &str) -> Router {
         .with(|all| all.definitions_path = "/components/schemas".into());
     let inputs = settings.clone().with(|all| all.inline_subschemas = true);
     let schemas = [inputs.into_generator(), settings.for_serialize().into_generator()];
-    let mut api = Api { router: Router::new(), paths: json!({}), schemas };
+    let mut api = ApiBuilder { router: Router::new(), paths: json!({}), schemas };
     jobs::routes(&mut api);
     lists::routes(&mut api);
     downloads::routes(&mut api);
     admin::routes(&mut api);
     plugins::routes(&mut api);
     reservations::routes(&mut api);
-    let clash = api.schemas[1].subschema_for::<Clash>();
-    let refusal = json!({"type": "object", "properties": {"error": {"type": "string"}, "clash": clash}, "required": ["error"]});
+    let conflict = api.schemas[1].subschema_for::<Conflict>();
+    let refusal = json!({"type": "object", "properties": {"error": {"type": "string"}, "clash": conflict}, "required": ["error"]});
     let document = json!({
         "openapi": "3.1.0",
         "info": {"title": "Anthill", "version": env!("CARGO_PKG_VERSION")},

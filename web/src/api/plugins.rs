@@ -1,56 +1,56 @@
-//! The routes of findings, reactions, alerts and silences.
+//! The API routes for findings, reactions, alerts and silences.
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::alert::{AlertView, Installed, Replay, Silence};
-use anthill_protocol::profile::{Finding, Script};
-use anthill_protocol::request::Request;
-use anthill_protocol::settings::Change;
+use anthill_plugins::reactions::is_reaction;
+use anthill_protocol::alert::{AlertView, InstalledScript, ReplayRequest, Silence};
+use anthill_protocol::api::profile::{Finding, Script};
+use anthill_protocol::config::settings::SettingsChange;
+use anthill_protocol::rpc::request::Request;
 use anthill_protocol::{JobId, Name, Rfc3339};
-use anthill_scheduler_bridge::is_reaction;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::admin::{Asked, change};
-use super::{Api, Nothing};
-use crate::failure::Failure;
+use super::admin::{RequestResult, change};
+use super::{ApiBuilder, NoInput};
+use crate::server::error::HttpError;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Source {
+struct ScriptBody {
     source: String,
-    /// For a reaction: raise its alerts, and carry out none of its actions.
+    /// For a reaction: raise its alerts, but carry out none of its actions.
     #[serde(default)]
     dry_run: bool,
 }
 
-fn add(name: &str, Source { source, dry_run }: Source) -> Asked {
+fn add(name: &str, ScriptBody { source, dry_run }: ScriptBody) -> RequestResult {
     match (is_reaction(&source), dry_run) {
-        (true, is_dry_run) => change(Change::Reaction(
+        (true, is_dry_run) => change(SettingsChange::Reaction(
             name.into(),
-            Installed { source: source.into(), is_dry_run, is_on_agents: false },
+            InstalledScript { source: source.into(), is_dry_run, runs_on_agents: false },
         )),
-        (false, false) => change(Change::Script(name.into(), Some(source))),
-        (false, true) => Err(Failure::bad("only a reaction has a dry run")),
+        (false, false) => change(SettingsChange::Script(name.into(), Some(source))),
+        (false, true) => Err(HttpError::bad_request("only a reaction has a dry run")),
     }
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Trial {
+struct CheckBody {
     source: String,
     job: JobId,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Rerun {
+struct ReplayBody {
     source: String,
-    /// By default, all.
+    /// The nodes to replay. The default is all.
     #[serde(default)]
     nodes: BTreeSet<Name>,
-    /// By default, a day before `to`.
+    /// The start of the period. The default is a day before `to`.
     #[schemars(with = "Option<Rfc3339>")]
     from: Option<Timestamp>,
     #[schemars(with = "Option<Rfc3339>")]
@@ -59,7 +59,7 @@ struct Rerun {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Hush {
+struct SilenceBody {
     plugin: Option<String>,
     #[serde(default)]
     nodes: BTreeSet<Name>,
@@ -70,38 +70,40 @@ struct Hush {
     reason: String,
 }
 
-pub(super) fn routes(api: &mut Api) {
-    api.asks::<_, Vec<Script>>(
+pub(super) fn routes(api: &mut ApiBuilder) {
+    api.json_route::<_, Vec<Script>>(
         "GET /plugins",
         "The scripts of reactions and findings",
-        |_, Nothing {}| Ok(Request::Scripts),
+        |_, NoInput {}| Ok(Request::Scripts),
     );
-    api.orders("PUT /plugins/{kind}", "Add or replace a script", add);
-    api.orders("DELETE /plugins/{kind}", "Remove the site's own script", |kind, Nothing {}| {
-        change(Change::Script(kind.into(), None))
-    });
-    api.asks::<_, Vec<Finding>>(
+    api.command_route("PUT /plugins/{kind}", "Add or replace a script", add);
+    api.command_route(
+        "DELETE /plugins/{kind}",
+        "Remove the site's own script",
+        |kind, NoInput {}| change(SettingsChange::Script(kind.into(), None)),
+    );
+    api.json_route::<_, Vec<Finding>>(
         "POST /plugins/{kind}/check",
         "Try a finding on a job",
-        |kind, Trial { source, job }| Ok(Request::TryScript { kind: kind.into(), source, job }),
+        |kind, CheckBody { source, job }| Ok(Request::TryScript { kind: kind.into(), source, job }),
     );
-    api.asks::<_, Vec<AlertView>>(
+    api.json_route::<_, Vec<AlertView>>(
         "POST /plugins/{kind}/replay",
         "What a reaction would have done",
-        |name, Rerun { source, nodes, from, to }| {
-            Ok(Request::Replay(Replay { name: name.into(), source, nodes, from, to }.into()))
+        |name, ReplayBody { source, nodes, from, to }| {
+            Ok(Request::Replay(ReplayRequest { name: name.into(), source, nodes, from, to }.into()))
         },
     );
-    api.asks::<_, Vec<Silence>>(
+    api.json_route::<_, Vec<Silence>>(
         "GET /silences",
-        "The silences that have yet to end",
-        |_, Nothing {}| Ok(Request::Silences),
+        "The silences that have not ended",
+        |_, NoInput {}| Ok(Request::Silences),
     );
-    api.reads(
+    api.text_route(
         "POST /silences",
-        "Hold back some alerts' actions, and give the silence's id",
-        |_, Hush { plugin, nodes, job, until, reason }| {
-            change(Change::Silence(Silence {
+        "Suppress some alerts' actions, and return the silence's id",
+        |_, SilenceBody { plugin, nodes, job, until, reason }| {
+            change(SettingsChange::Silence(Silence {
                 id: 0,
                 plugin,
                 nodes,
@@ -112,9 +114,9 @@ pub(super) fn routes(api: &mut Api) {
             }))
         },
     );
-    api.orders("DELETE /silences/{id}", "End a silence", |id, Nothing {}| {
-        change(Change::EndSilence(
-            id.parse().map_err(|_| Failure::bad("a silence's id is a number"))?,
+    api.command_route("DELETE /silences/{id}", "End a silence", |id, NoInput {}| {
+        change(SettingsChange::EndSilence(
+            id.parse().map_err(|_| HttpError::bad_request("a silence's id is a number"))?,
         ))
     });
 }

@@ -1,30 +1,32 @@
-//! The routes of reservations, and the list of frameworks.
+//! The API routes for reservations, and the list of frameworks.
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::request::Request;
-use anthill_protocol::reservation::{Extent, Rebooking, Repeat, ReservationView, Wish};
-use anthill_protocol::view::FrameworkView;
+use anthill_protocol::api::view::FrameworkView;
+use anthill_protocol::reservation::{
+    Repeat, ReservationRequest, ReservationResources, ReservationUpdate, ReservationView,
+};
+use anthill_protocol::rpc::request::Request;
 use anthill_protocol::{JobId, Name, RandomId, Rfc3339, User};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Api, Nothing};
-use crate::failure::Failure;
-use crate::parameters::period;
+use super::{ApiBuilder, NoInput};
+use crate::server::error::HttpError;
+use crate::server::parameters::period;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Period {
-    /// By default, now.
+struct PeriodParameters {
+    /// The start of the period. The default is now.
     from: Option<String>,
     to: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Booking {
+struct ReserveBody {
     #[schemars(with = "Rfc3339")]
     from: Timestamp,
     #[schemars(with = "Rfc3339")]
@@ -32,28 +34,29 @@ struct Booking {
     repeat: Option<Repeat>,
     #[serde(default)]
     name: String,
-    /// By default all of `on`, or else one.
+    /// How many nodes to book. The default is all of `on`, or else one.
     nodes: Option<u32>,
     #[serde(default)]
     on: BTreeSet<Name>,
     #[serde(default)]
     features: BTreeSet<String>,
-    /// These three are on each node. With none of them, it takes whole nodes.
+    /// The CPUs on each node. `memory_bytes` and `gpus` are also per node. With none of the three,
+    /// whole nodes are booked.
     cpus: Option<u32>,
     memory_bytes: Option<u64>,
     gpus: Option<u32>,
-    /// Who may use it besides: these, and the members of the account `group`.
+    /// Other users who may use the reservation, besides the members of the account `group`.
     #[serde(default)]
     users: BTreeSet<String>,
     group: Option<String>,
     #[serde(default)]
     maintenance: bool,
-    /// Repeats with the same number book once.
+    /// An idempotency key: requests with the same number book only once.
     request_id: Option<u64>,
 }
 
-fn reserve(_: &str, asked: Booking) -> Result<Request, Failure> {
-    let Booking {
+fn reserve(_: &str, body: ReserveBody) -> Result<Request, HttpError> {
+    let ReserveBody {
         from,
         until,
         name,
@@ -66,20 +69,21 @@ fn reserve(_: &str, asked: Booking) -> Result<Request, Failure> {
         users,
         group,
         ..
-    } = asked;
-    let periods = asked.repeat.map_or(Ok(vec![(from, until)]), |it| it.periods((from, until)));
-    let (periods, is_maintenance) = (periods.map_err(Failure::bad)?, asked.maintenance);
-    let extent = Extent { nodes, on, features, cpus, memory_bytes, gpus };
+    } = body;
+    let periods = body.repeat.map_or(Ok(vec![(from, until)]), |it| it.periods((from, until)));
+    let periods = periods.map_err(HttpError::bad_request)?;
+    let is_maintenance = body.maintenance;
+    let extent = ReservationResources { nodes, on, features, cpus, memory_bytes, gpus };
     Ok(Request::Reserve {
-        id: asked.request_id.map_or_else(RandomId::generate, RandomId),
-        wish: Wish { name, periods, extent, users, group, is_maintenance }.into(),
+        id: body.request_id.map_or_else(RandomId::generate, RandomId),
+        request: ReservationRequest { name, periods, extent, users, group, is_maintenance }.into(),
     })
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Move {
-    /// Alone, it keeps the length.
+struct MoveBody {
+    /// The new start. Without `until`, the reservation keeps its length.
     #[schemars(with = "Option<Rfc3339>")]
     from: Option<Timestamp>,
     #[schemars(with = "Option<Rfc3339>")]
@@ -90,66 +94,68 @@ struct Move {
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Release {
-    /// The later occurrences too.
+struct ReleaseBody {
+    /// Also release the later occurrences.
     #[serde(default)]
     onward: bool,
 }
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct HandOver {
+struct HandOverBody {
     to: String,
-    /// The later occurrences too.
+    /// Also hand over the later occurrences.
     #[serde(default)]
     onward: bool,
 }
 
-fn rebook(id: &str, change: Rebooking) -> Result<Request, Failure> {
+fn update(id: &str, change: ReservationUpdate) -> Result<Request, HttpError> {
     let reservation = JobId::parse_reservation(id)?;
     Ok(Request::Rebook { id: RandomId::generate(), reservation, change })
 }
 
-pub(super) fn routes(api: &mut Api) {
+pub(super) fn routes(api: &mut ApiBuilder) {
     type All = Vec<ReservationView>;
-    api.asks::<_, All>(
+    api.json_route::<_, All>(
         "GET /reservations",
         "Reservations, the earliest first",
-        |_, Period { from, to }| {
+        |_, PeriodParameters { from, to }| {
             let [from, to] = period(&from, &to, None)?;
             Ok(Request::Reservations(
                 from.unwrap_or_else(Timestamp::now)..to.unwrap_or(Timestamp::MAX),
             ))
         },
     );
-    api.asks::<_, All>(
+    api.json_route::<_, All>(
         "POST /reservations",
-        "Book, and get each occurrence; a clash is a 409",
+        "Book a reservation, and return each occurrence; a conflict gives 409",
         reserve,
     );
-    api.asks::<_, ReservationView>("GET /reservations/{id}", "A reservation", |id, Nothing {}| {
-        Ok(Request::Reservation(JobId::parse_reservation(id)?))
-    });
-    api.asks::<_, ReservationView>(
+    api.json_route::<_, ReservationView>(
+        "GET /reservations/{id}",
+        "A reservation",
+        |id, NoInput {}| Ok(Request::Reservation(JobId::parse_reservation(id)?)),
+    );
+    api.json_route::<_, ReservationView>(
         "POST /reservations/{id}/move",
         "Move, extend or shorten a reservation",
-        |id, Move { from, until, on }| rebook(id, Rebooking::Move { from, until, on }),
+        |id, MoveBody { from, until, on }| update(id, ReservationUpdate::Move { from, until, on }),
     );
-    api.asks::<_, ReservationView>(
+    api.json_route::<_, ReservationView>(
         "POST /reservations/{id}/release",
         "Cancel a reservation, or end it now",
-        |id, Release { onward }| rebook(id, Rebooking::Release { onward }),
+        |id, ReleaseBody { onward }| update(id, ReservationUpdate::Release { onward }),
     );
-    api.asks::<_, ReservationView>(
+    api.json_route::<_, ReservationView>(
         "POST /reservations/{id}/hand-over",
         "Give a reservation to another user",
-        |id, HandOver { to, onward }| {
-            rebook(id, Rebooking::HandOver { to: User::named(to), onward })
+        |id, HandOverBody { to, onward }| {
+            update(id, ReservationUpdate::HandOver { to: User::named(to), onward })
         },
     );
-    api.asks::<_, Vec<FrameworkView>>(
+    api.json_route::<_, Vec<FrameworkView>>(
         "GET /frameworks",
         "The frameworks, with their tasks",
-        |_, Nothing {}| Ok(Request::Frameworks),
+        |_, NoInput {}| Ok(Request::Frameworks),
     );
 }

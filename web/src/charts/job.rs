@@ -1,17 +1,18 @@
-//! A job's charts.
+//! Builds the charts of a job's page.
 
-use anthill_protocol::dossier::{MomentKind, TimeSplit};
-use anthill_protocol::metric::{self, Metric, OTHERS, WHOLE_NODE};
-use anthill_protocol::profile::Profile;
-use anthill_protocol::sketch::{Line, Sketch, Track};
+use anthill_protocol::api::profile::Profile;
+use anthill_protocol::job::attempt_profile::{TimeSplit, TimelineEventKind};
+use anthill_protocol::telemetry::downsampled::{DownsampledSeries, Line, Track};
+use anthill_protocol::telemetry::metric::{self, Metric, NODE_PREFIX, OTHERS_PREFIX};
 use anthill_protocol::units::format_count;
 
-use super::{Chart, Style, Trace, Unit, Values, aligned, bytes_level};
+use super::{Chart, Style, Trace, Unit, Values, align_time_axes, bytes_level};
 
-/// More lines than this across a chart would hide it.
+/// The most timeline events that are drawn across a chart. More would hide it.
 const MAX_MARKS: usize = 30;
-/// What a heat map can show, besides imported metrics. The first that a job has is the default.
-const HEATS: [(Metric, &str, Unit); 8] = [
+/// The metrics that a heat map can show, besides imported ones. The first that a job has is the
+/// default.
+const HEAT_MAP_METRICS: [(Metric, &str, Unit); 8] = [
     (metric::RANK_WORK, "Work outside MPI", Unit::Named("CPUs")),
     (metric::CPU_USED, "CPU", Unit::Named("CPUs")),
     (metric::MEMORY_USED, "Memory", Unit::Bytes("")),
@@ -26,7 +27,7 @@ fn values(line: &Line) -> Values {
     line.iter().map(|value| value.map(f64::from)).collect()
 }
 
-fn line(sketch: &Sketch, name: &str, style: Style, line: &Line) -> Trace {
+fn line(sketch: &DownsampledSeries, name: &str, style: Style, line: &Line) -> Trace {
     Trace {
         name: name.into(),
         style,
@@ -37,8 +38,9 @@ fn line(sketch: &Sketch, name: &str, style: Style, line: &Line) -> Trace {
     }
 }
 
-/// With a band wherever a point stands for more than one sample.
-fn trace(sketch: &Sketch, metric: &str, name: &str, style: Style) -> Option<Trace> {
+/// Builds a metric's trace, with a min-max band if its points each stand for several differing
+/// samples.
+fn trace(sketch: &DownsampledSeries, metric: &str, name: &str, style: Style) -> Option<Trace> {
     let Track { min, median, max, .. } = sketch.tracks.get(metric)?;
     let band = (min != max && style != Style::Stacked).then(|| [values(min), values(max)]);
     let style = if band.is_some() { Style::Line } else { style };
@@ -49,13 +51,13 @@ fn unit_of(track: &Track) -> Unit<'_> {
     track.unit.as_deref().map_or(Unit::Unknown, Unit::Named)
 }
 
-/// The metrics that have rows, each with its title and unit.
-fn heats(sketch: &Sketch) -> Vec<(&str, &str, Unit<'_>)> {
-    let ours = HEATS.iter().map(|(metric, title, unit)| (metric.name, *title, *unit));
+/// Returns the metrics that can be shown as a heat map, each with its title and unit.
+fn heat_map_metrics(sketch: &DownsampledSeries) -> Vec<(&str, &str, Unit<'_>)> {
+    let ours = HEAT_MAP_METRICS.iter().map(|(metric, title, unit)| (metric.name, *title, *unit));
     let others = sketch
         .tracks
         .iter()
-        .filter(|(name, _)| HEATS.iter().all(|(metric, ..)| metric.name != *name));
+        .filter(|(name, _)| HEAT_MAP_METRICS.iter().all(|(metric, ..)| metric.name != *name));
     let all = ours.chain(others.map(|(name, track)| (&**name, &**name, unit_of(track))));
     let has_rows = |name: &str| sketch.tracks.get(name).is_some_and(|track| !track.rows.is_empty());
     let mut all: Vec<_> = all.filter(|(name, ..)| has_rows(name)).collect();
@@ -63,12 +65,13 @@ fn heats(sketch: &Sketch) -> Vec<(&str, &str, Unit<'_>)> {
     all
 }
 
-pub(crate) fn heat_choices(sketch: &Sketch) -> Vec<(&str, &str)> {
-    heats(sketch).into_iter().map(|(name, title, _)| (name, title)).collect()
+pub(crate) fn heat_choices(sketch: &DownsampledSeries) -> Vec<(&str, &str)> {
+    heat_map_metrics(sketch).into_iter().map(|(name, title, _)| (name, title)).collect()
 }
 
-fn heat_map(sketch: &Sketch, wanted: &str) -> Option<Chart> {
-    let (name, title, unit) = heats(sketch).into_iter().find(|(name, ..)| *name == wanted)?;
+fn heat_map(sketch: &DownsampledSeries, wanted: &str) -> Option<Chart> {
+    let (name, title, unit) =
+        heat_map_metrics(sketch).into_iter().find(|(name, ..)| *name == wanted)?;
     let rows =
         sketch.tracks[name].rows.iter().map(|row| line(sketch, &row.name, Style::Row, &row.values));
     let each = match name {
@@ -79,19 +82,19 @@ fn heat_map(sketch: &Sketch, wanted: &str) -> Option<Chart> {
     let chart = Chart::new(
         "heat",
         &format!("{title}, by {each}"),
-        "One that differs from the rest shows as a stripe",
+        "A row that differs from the rest shows as a stripe",
     );
     Some(Chart { is_wide: true, ..chart.with(rows).in_units(unit) })
 }
 
-fn measured(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
+fn measured_charts(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
     let own = |metric: Metric, name, style| trace(sketch, metric.name, name, style);
     let with = |prefix, metric: Metric, name| {
         trace(sketch, &format!("{prefix}{}", metric.name), name, Style::Line)
     };
     let cpus =
         job.allocation.iter().map(|share| share.cpus).fold(job.requested.cpus_per_task, u32::max);
-    let owners = metric::OF_TIME_SPLIT.into_iter().zip(TimeSplit::OWNERS);
+    let owners = metric::TIME_SPLIT_METRICS.into_iter().zip(TimeSplit::LABELS);
     let owners = owners.filter(|(metric, _)| {
         sketch
             .tracks
@@ -104,16 +107,20 @@ fn measured(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
             .with(own(metric::CPU_USED, "this job", Style::Area))
             .limit(Some((format!("requested {}", format_count(cpus, "CPU")), cpus.into())))
             .in_units(Unit::Named("CPUs")),
-        Chart::new("memory", "Memory", "Page cache is not need: the kernel gives it up")
-            .with(own(metric::MEMORY_USED, "needed", Style::Area))
-            .with(own(metric::MEMORY_CACHE, "page cache", Style::Line))
-            .limit(bytes_level("requested", job.requested.memory_bytes))
-            .mark(bytes_level("peak", job.usage.memory_peak_bytes))
-            .in_units(Unit::Bytes("")),
-        Chart::new("code", "Whose code ran", &format!("Sampled CPU time{each}"))
+        Chart::new(
+            "memory",
+            "Memory",
+            "Page cache does not count as needed: the kernel can reclaim it",
+        )
+        .with(own(metric::MEMORY_USED, "needed", Style::Area))
+        .with(own(metric::MEMORY_CACHE, "page cache", Style::Line))
+        .limit(bytes_level("requested", job.requested.memory_bytes))
+        .mark(bytes_level("peak", job.usage.memory_peak_bytes))
+        .in_units(Unit::Bytes("")),
+        Chart::new("code", "CPU time by kind of code", &format!("Sampled CPU time{each}"))
             .with(owners.filter_map(|(metric, name)| own(metric, name, Style::Stacked)))
             .in_units(Unit::Named("CPUs")),
-        Chart::new("waiting", "Waiting", "Threads that were held up")
+        Chart::new("waiting", "Waiting", "Threads waiting for a CPU or for I/O")
             .with(own(metric::CPU_WAIT, "for a CPU", Style::Line))
             .with(own(metric::IO_WAIT, "for I/O", Style::Line))
             .with(own(metric::PRESSURE_MEMORY, "for memory", Style::Line))
@@ -122,22 +129,26 @@ fn measured(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
             .with(own(metric::IO_WRITTEN, "written", Style::Area))
             .with(own(metric::IO_READ, "read", Style::Line))
             .in_units(Unit::Bytes("/s")),
-        Chart::new("processes", "Processes", "Alive at each sample")
+        Chart::new("processes", "Processes", "Processes and threads at each sample")
             .with(own(metric::PROCESSES, "processes", Style::Area))
             .with(own(metric::THREADS, "threads", Style::Line))
             .in_units(Unit::Named("")),
-        Chart::new("others", "Others' CPU", "Everything on its nodes that was not this job")
-            .with(with(OTHERS, metric::CPU_USED, "others"))
-            .in_units(Unit::Named("CPUs")),
-        Chart::new("network", "Network and others' I/O", "The network is the whole node's")
-            .with(with(WHOLE_NODE, metric::NETWORK_RECEIVED, "received"))
-            .with(with(WHOLE_NODE, metric::NETWORK_SENT, "sent"))
-            .with(with(OTHERS, metric::IO_WRITTEN, "others wrote"))
-            .with(with(OTHERS, metric::IO_READ, "others read"))
+        Chart::new(
+            "others",
+            "Others' CPU",
+            "CPU used on the job's nodes by everything except this job",
+        )
+        .with(with(OTHERS_PREFIX, metric::CPU_USED, "others"))
+        .in_units(Unit::Named("CPUs")),
+        Chart::new("network", "Network and others' I/O", "Network traffic is for the whole node")
+            .with(with(NODE_PREFIX, metric::NETWORK_RECEIVED, "received"))
+            .with(with(NODE_PREFIX, metric::NETWORK_SENT, "sent"))
+            .with(with(OTHERS_PREFIX, metric::IO_WRITTEN, "others wrote"))
+            .with(with(OTHERS_PREFIX, metric::IO_READ, "others read"))
             .in_units(Unit::Bytes("/s")),
     ];
     let optional = [
-        Chart::new("gpus", "GPUs", "Share of the time that they were busy")
+        Chart::new("gpus", "GPUs", "Share of the time that the GPUs were busy")
             .with(own(metric::GPU_UTILIZATION, "busy", Style::Area))
             .in_units(Unit::Percent),
         Chart::new("gpu-memory", "GPU memory", "On each GPU")
@@ -146,24 +157,25 @@ fn measured(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
         Chart::new(
             "power",
             "Power, estimated",
-            &format!("Its share of the CPUs and memory, and its GPUs{each}"),
+            &format!("From the job's share of the CPUs and memory, and its GPUs{each}"),
         )
         .with(own(metric::ESTIMATED_POWER, "this job", Style::Area))
         .in_units(Unit::Named("W")),
-        Chart::new("fabric", "InfiniBand, NFS and Lustre", "These are the whole node's")
-            .with(with(WHOLE_NODE, metric::INFINIBAND_RECEIVED, "received"))
-            .with(with(WHOLE_NODE, metric::INFINIBAND_SENT, "sent"))
-            .with(with(WHOLE_NODE, metric::NFS_READ, "NFS read"))
-            .with(with(WHOLE_NODE, metric::NFS_WRITTEN, "NFS written"))
-            .with(with(WHOLE_NODE, metric::LUSTRE_READ, "Lustre read"))
-            .with(with(WHOLE_NODE, metric::LUSTRE_WRITTEN, "Lustre written"))
+        Chart::new("fabric", "InfiniBand, NFS and Lustre", "These figures are for the whole node")
+            .with(with(NODE_PREFIX, metric::INFINIBAND_RECEIVED, "received"))
+            .with(with(NODE_PREFIX, metric::INFINIBAND_SENT, "sent"))
+            .with(with(NODE_PREFIX, metric::NFS_READ, "NFS read"))
+            .with(with(NODE_PREFIX, metric::NFS_WRITTEN, "NFS written"))
+            .with(with(NODE_PREFIX, metric::LUSTRE_READ, "Lustre read"))
+            .with(with(NODE_PREFIX, metric::LUSTRE_WRITTEN, "Lustre written"))
             .in_units(Unit::Bytes("/s")),
-        Chart::new("counters", "CPU counters", "These are the whole node's")
-            .with(with(WHOLE_NODE, metric::INSTRUCTIONS, "instructions"))
-            .with(with(WHOLE_NODE, metric::CYCLES, "cycles"))
+        Chart::new("counters", "CPU counters", "These figures are for the whole node")
+            .with(with(NODE_PREFIX, metric::INSTRUCTIONS, "instructions"))
+            .with(with(NODE_PREFIX, metric::CYCLES, "cycles"))
             .in_units(Unit::Named("/s")),
     ];
-    // A job that asked for GPUs is told that they could not be measured.
+    // Keep an empty GPU chart for a job that requested GPUs, to show that they could not be
+    // measured.
     charts.extend(
         optional
             .into_iter()
@@ -172,7 +184,7 @@ fn measured(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
     let published = sketch
         .tracks
         .keys()
-        .filter_map(|metric| Some((metric, metric.strip_prefix(metric::PUBLISHED)?)));
+        .filter_map(|metric| Some((metric, metric.strip_prefix(metric::CUSTOM_PREFIX)?)));
     let published = published.map(|(metric, name)| {
         Chart::new(metric, name, "Published by the job")
             .with(trace(sketch, metric, name, Style::Line))
@@ -181,53 +193,56 @@ fn measured(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
     published.chain(charts).collect()
 }
 
-fn imported(sketch: &Sketch) -> Vec<Chart> {
-    let charts = sketch.tracks.iter().enumerate().map(|(place, (name, track))| {
-        Chart::new(&format!("metric-{place}"), name, "")
+fn imported_charts(sketch: &DownsampledSeries) -> Vec<Chart> {
+    let charts = sketch.tracks.iter().enumerate().map(|(index, (name, track))| {
+        Chart::new(&format!("metric-{index}"), name, "")
             .with(trace(sketch, name, name, Style::Area))
             .in_units(unit_of(track))
     });
     charts.collect()
 }
 
-pub(crate) fn of(profile: &Profile, heat: &str) -> Vec<Chart> {
+pub(crate) fn for_job(profile: &Profile, heat: &str) -> Vec<Chart> {
     let Profile { job, sketch, .. } = profile;
-    let mut charts = if job.origin.is_some() { imported(sketch) } else { measured(profile) };
+    let mut charts =
+        if job.origin.is_some() { imported_charts(sketch) } else { measured_charts(profile) };
     let timeline = job.analysis.as_ref().map_or(&[][..], |analysis| &analysis.timeline);
     let marks: Vec<_> =
-        timeline.iter().filter(|moment| moment.kind != MomentKind::Step).cloned().collect();
+        timeline.iter().filter(|moment| moment.kind != TimelineEventKind::Step).cloned().collect();
     let drawn =
         charts.iter_mut().filter(|chart| marks.len() <= MAX_MARKS && !chart.traces.is_empty());
-    drawn.for_each(|chart| chart.moments = marks.clone());
+    for chart in drawn {
+        chart.moments = marks.clone();
+    }
     let timeline = (!timeline.is_empty()).then(|| Chart {
         is_wide: true,
         moments: timeline.into(),
         ..Chart::new("timeline", "Timeline", "Steps, events, alerts and your own marks")
     });
-    aligned(timeline.into_iter().chain(heat_map(sketch, heat)).chain(charts).collect())
+    align_time_axes(timeline.into_iter().chain(heat_map(sketch, heat)).chain(charts).collect())
 }
 
-/// Two jobs, against the time since each started.
-pub(crate) fn comparing(profiles: [&Profile; 2]) -> Vec<Chart> {
-    let ours = HEATS.iter().skip(1).map(|(metric, title, unit)| (metric.name, *title, *unit));
-    let tracks = profiles[0]
-        .sketch
-        .tracks
-        .iter()
-        .filter(|(name, track)| track.unit.is_some() || name.starts_with(metric::PUBLISHED));
+/// Builds charts that compare two jobs, against the time since each started.
+pub(crate) fn comparison(profiles: [&Profile; 2]) -> Vec<Chart> {
+    let ours =
+        HEAT_MAP_METRICS.iter().skip(1).map(|(metric, title, unit)| (metric.name, *title, *unit));
+    let tracks =
+        profiles[0].sketch.tracks.iter().filter(|(name, track)| {
+            track.unit.is_some() || name.starts_with(metric::CUSTOM_PREFIX)
+        });
     let charts =
         ours.chain(tracks.map(|(name, track)| (&**name, &**name, unit_of(track)))).enumerate();
-    let charts = charts.map(|(place, (metric, title, unit))| {
+    let charts = charts.map(|(index, (metric, title, unit))| {
         let traces = profiles.iter().filter_map(|Profile { job, sketch, .. }| {
             let trace = trace(sketch, metric, &format!("job {}", job.id), Style::Line)?;
             Some(Trace { from: trace.from - job.started_at?.as_second(), ..trace })
         });
         Chart {
             is_elapsed: true,
-            ..Chart::new(&format!("metric-{place}"), title, "On each node")
+            ..Chart::new(&format!("metric-{index}"), title, "On each node")
                 .with(traces)
                 .in_units(unit)
         }
     });
-    aligned(charts.filter(|chart| !chart.is_empty()).collect())
+    align_time_axes(charts.filter(|chart| !chart.is_empty()).collect())
 }

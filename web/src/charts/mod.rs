@@ -1,9 +1,9 @@
-//! What each chart shows. `assets/charts.js` reads these as JSON and draws them.
+//! The data of each chart. `assets/charts.js` reads it as JSON and draws it.
 
 pub(crate) mod job;
 pub(crate) mod node;
 
-use anthill_protocol::dossier::Moment;
+use anthill_protocol::job::attempt_profile::TimelineEvent;
 use anthill_protocol::units::{format_size, size_unit};
 use serde::Serialize;
 
@@ -12,9 +12,9 @@ use serde::Serialize;
 enum Style {
     Area,
     Line,
-    /// On top of the traces before it.
+    /// The trace is stacked on top of those before it.
     Stacked,
-    /// One row of a heat map.
+    /// The trace is one row of a heat map.
     Row,
 }
 
@@ -22,14 +22,14 @@ enum Style {
 enum Unit<'a> {
     Named(&'a str),
     Percent,
-    /// Scaled to suit the figures, and followed by this.
+    /// Bytes, scaled to suit the values. The text is a suffix for the unit, such as `/s`.
     Bytes(&'static str),
-    /// Of a metric from outside, whose figures may be of any size, and so are not rounded.
+    /// The unit of an external metric. Its values may have any magnitude, so they are not rounded.
     Unknown,
 }
 
 impl Unit<'_> {
-    /// As far as a name says, by Prometheus's habits.
+    /// Infers the unit from a metric's name, by Prometheus's naming conventions.
     fn of(metric: &str) -> Self {
         match metric {
             _ if metric.ends_with("_bytes") => Self::Bytes(""),
@@ -46,17 +46,17 @@ type Values = Vec<Option<f64>>;
 struct Trace {
     name: String,
     style: Style,
-    /// The first value's second, and the seconds between two.
+    /// The time of the first value, in seconds. `interval` is the seconds between values.
     from: i64,
     interval: u64,
     values: Values,
-    /// The lowest and the highest behind each value.
+    /// The minimum and maximum of the samples behind each value.
     band: Option<[Values; 2]>,
 }
 
-/// A level to read the traces against.
+/// A horizontal reference line, such as a limit.
 #[derive(Serialize)]
-struct Level {
+struct ReferenceLine {
     label: String,
     value: f64,
     is_limit: bool,
@@ -69,18 +69,18 @@ pub(crate) struct Chart {
     pub(crate) title: String,
     #[serde(skip)]
     pub(crate) note: String,
-    /// Whether it takes the page's whole width.
+    /// Whether the chart takes the page's whole width.
     #[serde(skip)]
     pub(crate) is_wide: bool,
     unit: String,
     /// The first and last second of the time axis.
     span: (i64, i64),
-    /// Whether those count from a job's start.
+    /// Whether the time axis counts from a job's start.
     is_elapsed: bool,
     traces: Vec<Trace>,
-    levels: Vec<Level>,
-    /// With no traces, they are the chart.
-    moments: Vec<Moment>,
+    levels: Vec<ReferenceLine>,
+    /// The timeline events to mark. A chart with no traces shows only these.
+    moments: Vec<TimelineEvent>,
 }
 
 impl Chart {
@@ -88,7 +88,7 @@ impl Chart {
         Self { id: id.into(), title: title.into(), note: note.into(), ..Self::default() }
     }
 
-    /// A trace with no value at all is left out.
+    /// Adds traces, except lines that have no values at all.
     fn with(mut self, traces: impl IntoIterator<Item = Trace>) -> Self {
         let has_value =
             |trace: &Trace| trace.style == Style::Row || trace.values.iter().any(Option::is_some);
@@ -97,12 +97,20 @@ impl Chart {
     }
 
     fn limit(mut self, limit: Option<(String, f64)>) -> Self {
-        self.levels.extend(limit.map(|(label, value)| Level { label, value, is_limit: true }));
+        self.levels.extend(limit.map(|(label, value)| ReferenceLine {
+            label,
+            value,
+            is_limit: true,
+        }));
         self
     }
 
     fn mark(mut self, mark: Option<(String, f64)>) -> Self {
-        self.levels.extend(mark.map(|(label, value)| Level { label, value, is_limit: false }));
+        self.levels.extend(mark.map(|(label, value)| ReferenceLine {
+            label,
+            value,
+            is_limit: false,
+        }));
         self
     }
 
@@ -123,7 +131,9 @@ impl Chart {
                 (divisor, format!("{name}{suffix}"))
             }
         };
-        values.iter_mut().for_each(|value| **value = (**value / divisor * 1e4).round() / 1e4);
+        for value in values.iter_mut() {
+            **value = (**value / divisor * 1e4).round() / 1e4;
+        }
         self.unit = name;
         self
     }
@@ -132,7 +142,7 @@ impl Chart {
         self.traces.is_empty() && self.moments.is_empty()
     }
 
-    /// A heat map or a timeline grows with its rows.
+    /// Returns the chart's height in pixels. A heat map grows with its rows.
     pub(crate) fn height(&self) -> usize {
         match self.traces.first() {
             Some(Trace { style: Style::Row, .. }) => (70 + 16 * self.traces.len()).clamp(120, 420),
@@ -147,14 +157,17 @@ impl Chart {
 }
 
 /// Gives the charts of one page the same time axis.
-fn aligned(mut charts: Vec<Chart>) -> Vec<Chart> {
+fn align_time_axes(mut charts: Vec<Chart>) -> Vec<Chart> {
     let traces = charts.iter().flat_map(|chart| &chart.traces);
     let ends = traces.flat_map(|one| {
         [one.from, one.from + (one.values.len() as i64 - 1).max(0) * one.interval as i64]
     });
-    let (first, last) = (ends.clone().min().unwrap_or(0), ends.max().unwrap_or(0));
+    let first = ends.clone().min().unwrap_or(0);
+    let last = ends.max().unwrap_or(0);
     let span = if first == last { (first - 1, last + 1) } else { (first, last) };
-    charts.iter_mut().for_each(|chart| chart.span = span);
+    for chart in charts.iter_mut() {
+        chart.span = span;
+    }
     charts
 }
 

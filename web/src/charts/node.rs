@@ -1,13 +1,13 @@
-//! A node's charts.
+//! Builds the charts of a node's page.
 
-use anthill_protocol::metric::{self, Metric};
-use anthill_protocol::profile::Series;
+use anthill_protocol::api::profile::Series;
+use anthill_protocol::api::view::NodeView;
+use anthill_protocol::telemetry::metric::{self, Metric};
 use anthill_protocol::units::format_count;
-use anthill_protocol::view::NodeView;
 
-use super::{Chart, Style, Trace, Unit, aligned, bytes_level};
+use super::{Chart, Style, Trace, Unit, align_time_axes, bytes_level};
 
-/// One for each series of `metric`. They are told apart by their labels.
+/// Builds one trace for each series of `metric`, named by its labels.
 fn traces(all: &[Series], metric: Metric, name: &str, style: Style) -> Vec<Trace> {
     named_traces(all, metric.name, name, style)
 }
@@ -15,13 +15,14 @@ fn traces(all: &[Series], metric: Metric, name: &str, style: Style) -> Vec<Trace
 fn named_traces(all: &[Series], metric: &str, name: &str, style: Style) -> Vec<Trace> {
     let traces = all.iter().filter(|series| series.metric == metric).filter_map(
         |Series { labels, points, .. }| {
-            // A GPU's device is shorter than its UUID.
+            // Name a GPU by its device if possible, which is shorter than its UUID.
             let shown = labels
                 .iter()
                 .filter(|(label, _)| *label != "gpu" || !labels.contains_key("device"));
             let words: Vec<&str> =
                 [name].into_iter().chain(shown.map(|(_, value)| &**value)).collect();
-            let ((from, _), interval) = (points.iter().next()?, points.interval);
+            let (from, _) = points.iter().next()?;
+            let interval = points.interval;
             let values = points.values().collect();
             Some(Trace {
                 name: words.join(" ").trim().into(),
@@ -51,20 +52,20 @@ fn network(series: &[Series], note: &'static str) -> Chart {
 }
 
 fn pressure(series: &[Series]) -> Chart {
-    Chart::new("pressure", "Waiting", "Share of the time in which some task was held up")
+    Chart::new("pressure", "Waiting", "Share of the time in which some task was stalled")
         .with(traces(series, metric::PRESSURE_CPU, "for a CPU", Style::Line))
         .with(traces(series, metric::PRESSURE_IO, "for I/O", Style::Line))
         .with(traces(series, metric::PRESSURE_MEMORY, "for memory", Style::Line))
         .in_units(Unit::Percent)
 }
 
-/// Each chart of hardware that only some nodes have: its id, title, note and unit, and its metrics
+/// A chart of hardware that only some nodes have: its id, title, note and unit, and its metrics
 /// with their traces' names.
-type Optional =
+type HardwareChart =
     (&'static str, &'static str, &'static str, Unit<'static>, &'static [(Metric, &'static str)]);
 
-const HARDWARE: [Optional; 10] = {
-    use metric::*;
+const HARDWARE: [HardwareChart; 10] = {
+    use anthill_protocol::telemetry::metric::*;
     let per_second = Unit::Bytes("/s");
     [
         (
@@ -78,7 +79,7 @@ const HARDWARE: [Optional; 10] = {
         (
             "power",
             "Power",
-            "As the hardware counts it",
+            "As reported by the hardware",
             Unit::Named("W"),
             &[(POWER, "CPUs and memory"), (GPU_POWER, "")],
         ),
@@ -106,7 +107,7 @@ const HARDWARE: [Optional; 10] = {
         (
             "lustre",
             "Lustre",
-            "What programs asked for",
+            "Reads and writes requested by programs",
             per_second,
             &[(LUSTRE_READ, "read"), (LUSTRE_WRITTEN, "written")],
         ),
@@ -124,20 +125,27 @@ const HARDWARE: [Optional; 10] = {
             Unit::Named("/s"),
             &[(INSTRUCTIONS, "instructions"), (CYCLES, "cycles")],
         ),
-        ("sensors", "Added sensors", "1 while each works", Unit::Named(""), &[(SENSOR_UP, "")]),
+        (
+            "sensors",
+            "Added sensors",
+            "1 while the sensor is working",
+            Unit::Named(""),
+            &[(SENSOR_UP, "")],
+        ),
     ]
 };
 const MAX_ADDED_CHARTS: usize = 12;
 const MAX_TRACES: usize = 8;
 
-/// Those of a node's metrics that get a chart of their own: the chosen one, and the first few of its
-/// added sensors'.
+/// Returns the metrics that get a chart of their own: the chosen one, and the first few from added
+/// sensors.
 pub(crate) fn added(names: &[String], chosen: Option<&str>) -> Vec<String> {
     let is_added = |name: &&str| {
         metric::built_in(name).is_none() && !name.starts_with("sensor_") && Some(*name) != chosen
     };
     let added = names.iter().map(String::as_str).filter(is_added);
-    // A whole exporter's first few would be arbitrary.
+    // With as many metrics as a whole exporter has, the first few would be an arbitrary choice, so
+    // none is shown.
     let is_few = added.clone().count() <= 4 * MAX_ADDED_CHARTS;
     chosen
         .into_iter()
@@ -146,8 +154,8 @@ pub(crate) fn added(names: &[String], chosen: Option<&str>) -> Vec<String> {
         .collect()
 }
 
-/// With the highest traces, if there are too many to tell apart.
-fn limited(mut chart: Chart) -> Chart {
+/// Keeps only the highest traces, if there are too many to tell apart.
+fn limit_traces(mut chart: Chart) -> Chart {
     if chart.traces.len() > MAX_TRACES {
         let peak = |trace: &Trace| trace.values.iter().flatten().fold(f64::MIN, |a, b| a.max(*b));
         chart.note = format!("The highest {MAX_TRACES} of {}", chart.traces.len());
@@ -157,8 +165,8 @@ fn limited(mut chart: Chart) -> Chart {
     chart
 }
 
-/// A total is drawn as its growth over the minute before each point, since a sensor is read less
-/// often than there are points.
+/// Turns a counter into its rate over the minute before each point. A whole minute is used because
+/// a sensor is read less often than there are points.
 fn as_rate(trace: Trace) -> Trace {
     let back = (60 / trace.interval.max(1)).max(1) as usize;
     let rate = |point: usize| {
@@ -170,7 +178,7 @@ fn as_rate(trace: Trace) -> Trace {
     Trace { values: (0..trace.values.len()).map(rate).collect(), ..trace }
 }
 
-fn of_metric(series: &[Series], name: &str) -> Chart {
+fn metric_chart(series: &[Series], name: &str) -> Chart {
     let is_total = name.ends_with("_total");
     let all = named_traces(series, name, "", Style::Line)
         .into_iter()
@@ -184,16 +192,17 @@ fn of_metric(series: &[Series], name: &str) -> Chart {
     let chart = Chart::new(
         &format!("metric-{name}"),
         name,
-        if is_total { "A second, over the last minute" } else { "" },
+        if is_total { "Per second, over the last minute" } else { "" },
     );
-    limited(chart.with(all)).in_units(Unit::of(
+    limit_traces(chart.with(all)).in_units(Unit::of(
         &name.replace("_total", if is_total { "_per_second" } else { "_total" }),
     ))
 }
 
-/// Those that a node's page always has, and those of its hardware that are among `names`.
+/// Returns the metrics to query: those that a node's page always shows, and the hardware metrics
+/// that are in `names`.
 pub(crate) fn metrics(names: &[String]) -> Vec<String> {
-    use metric::*;
+    use anthill_protocol::telemetry::metric::*;
     let metrics = [
         CPU_USED,
         CPU_IOWAIT,
@@ -214,29 +223,29 @@ pub(crate) fn metrics(names: &[String]) -> Vec<String> {
         FILESYSTEM_AVAILABLE,
     ];
     let hardware = HARDWARE.iter().flat_map(|(.., metrics)| *metrics).map(|(metric, _)| *metric);
-    // For a node that is silent, there is no telling.
+    // A node that is not reporting has no known metric names, so query all of them.
     let hardware =
         hardware.filter(|metric| names.is_empty() || names.iter().any(|name| name == metric.name));
     metrics.into_iter().chain(hardware).map(|metric| metric.name.to_owned()).collect()
 }
 
-/// Used over used plus available, as `df` counts it.
+/// Computes how full each file system is, as `df` does: used divided by used plus available.
 fn fullness(all: &[Series]) -> Vec<Series> {
-    let of = |metric: Metric| all.iter().filter(move |series| series.metric == metric.name);
-    let series = of(metric::FILESYSTEM_USED).filter_map(|used| {
+    let series_of = |metric: Metric| all.iter().filter(move |series| series.metric == metric.name);
+    let series = series_of(metric::FILESYSTEM_USED).filter_map(|used| {
         let available =
-            of(metric::FILESYSTEM_AVAILABLE).find(|series| series.labels == used.labels)?;
+            series_of(metric::FILESYSTEM_AVAILABLE).find(|series| series.labels == used.labels)?;
         let shares = used
             .points
             .values()
             .zip(available.points.values())
             .map(|(used, available)| Some(used? / (used? + available?).max(1.0)));
-        Some(Series { points: used.points.with(shares), ..used.clone() })
+        Some(Series { points: used.points.with_values(shares), ..used.clone() })
     });
     series.collect()
 }
 
-pub(crate) fn of(
+pub(crate) fn for_node(
     node: &NodeView,
     series: &[Series],
     added: &[String],
@@ -244,7 +253,7 @@ pub(crate) fn of(
 ) -> Vec<Chart> {
     let cpus = node.hardware.cpus;
     let mut charts = vec![
-        Chart::new("cpu", "CPU", "CPUs kept busy, by anyone")
+        Chart::new("cpu", "CPU", "CPUs kept busy by jobs and all other processes")
             .with(traces(series, metric::CPU_USED, "used", Style::Area))
             .with(traces(series, metric::CPU_IOWAIT, "idle, waiting for I/O", Style::Line))
             .with(traces(series, metric::LOAD_1, "load average", Style::Line))
@@ -253,7 +262,7 @@ pub(crate) fn of(
         Chart::new("cores", "Each CPU", "Share of the time that it was busy")
             .with(traces(series, metric::CORE_USED, "cpu", Style::Row))
             .in_units(Unit::Percent),
-        Chart::new("memory", "Memory", "Used is what the kernel cannot give up")
+        Chart::new("memory", "Memory", "Used is what the kernel cannot reclaim")
             .with(traces(series, metric::MEMORY_USED, "used", Style::Area))
             .with(traces(series, metric::MEMORY_CACHE, "page cache", Style::Line))
             .with(traces(series, metric::SWAP_USED, "swap", Style::Line))
@@ -273,12 +282,12 @@ pub(crate) fn of(
     let hardware = HARDWARE.iter().map(|(id, title, note, unit, metrics)| {
         let all =
             metrics.iter().flat_map(|(metric, name)| traces(series, *metric, name, Style::Line));
-        limited(Chart::new(id, title, note).with(all)).in_units(*unit)
+        limit_traces(Chart::new(id, title, note).with(all)).in_units(*unit)
     });
     charts.extend(hardware.filter(|chart| !chart.is_empty()));
-    let mut added = added.iter().map(|name| of_metric(series, name));
+    let mut added = added.iter().map(|name| metric_chart(series, name));
     let chosen = has_chosen.then(|| added.next()).flatten();
-    aligned(chosen.into_iter().chain(charts).chain(added).collect())
+    align_time_axes(chosen.into_iter().chain(charts).chain(added).collect())
 }
 
 #[cfg(test)]
@@ -305,7 +314,7 @@ mod tests {
                 values: vec![None, Some(f64::from(peak))],
                 band: None,
             });
-            let chart = limited(Chart::default().with(traces));
+            let chart = limit_traces(Chart::default().with(traces));
             let peaks = chart.traces.iter().filter_map(|trace| trace.values[1]);
             assert_eq!((peaks.reduce(f64::min), &*chart.note), (Some(lowest), note));
         }

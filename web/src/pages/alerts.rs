@@ -1,9 +1,9 @@
-//! The alerts that are firing, those that have been, and what each has done.
+//! The page of firing and resolved alerts, with their actions.
 
 use anthill_protocol::alert::{AlertFilter, AlertView, Silence};
-use anthill_protocol::listing::AlertCursor;
-use anthill_protocol::profile::{Script, ScriptStatus, ScriptType};
-use anthill_protocol::request::{Refusal, Request};
+use anthill_protocol::api::listing::AlertCursor;
+use anthill_protocol::api::profile::{Script, ScriptStatus, ScriptType};
+use anthill_protocol::rpc::request::{ApiError, Request};
 use anthill_protocol::{JobId, Name};
 use askama::Template;
 use axum::Extension;
@@ -12,21 +12,22 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::pager::Pager;
-use super::{Frame, Page, shown};
-use crate::{Visitor, parameters, words};
+use super::{Frame, PageResult, format, render};
+use crate::server::parameters;
+use crate::server::state::Session;
 
 const PER_PAGE: usize = 100;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct Asked {
+struct AlertParameters {
     plugin: Option<String>,
     node: Option<Name>,
     job: Option<JobId>,
-    /// These two select resolved alerts.
+    /// `to` and `before` select which resolved alerts are shown.
     to: Option<Timestamp>,
     before: Option<AlertCursor>,
-    /// Of the firing alerts.
+    /// The page number within the firing alerts.
     page: Option<usize>,
 }
 
@@ -34,12 +35,12 @@ struct Asked {
 #[template(path = "alerts.html")]
 struct AlertsPage {
     frame: Frame,
-    asked: Asked,
+    asked: AlertParameters,
     firing: Vec<AlertView>,
     /// The part of `firing` that is shown.
     pager: Pager,
     past: Vec<AlertView>,
-    /// The query of the next page.
+    /// The query string of the next page of resolved alerts.
     older: Option<String>,
     silences: Vec<Silence>,
     reactions: Vec<Script>,
@@ -51,38 +52,38 @@ impl AlertsPage {
     }
 }
 
-impl Visitor {
-    /// One page of alerts, and if there are older ones, the `before` that selects them.
+impl Session {
+    /// Fetches one page of alerts, and if there are older ones, the `before` cursor that selects
+    /// them.
     pub(crate) async fn alert_page(
         &self,
         filter: AlertFilter,
-    ) -> Result<(Vec<AlertView>, Option<AlertCursor>), Refusal> {
-        let alerts: Vec<AlertView> = self.ask(Request::Alerts(filter.clone())).await?;
-        let Some(next) = filter.after_page(&alerts) else { return Ok((alerts, None)) };
+    ) -> Result<(Vec<AlertView>, Option<AlertCursor>), ApiError> {
+        let alerts: Vec<AlertView> = self.request(Request::Alerts(filter.clone())).await?;
+        let Some(next) = filter.next_page(&alerts) else { return Ok((alerts, None)) };
         let one_more = AlertFilter { last: Some(1), ..next.clone() };
-        let older: Vec<AlertView> = self.ask(Request::Alerts(one_more)).await?;
+        let older: Vec<AlertView> = self.request(Request::Alerts(one_more)).await?;
         Ok((alerts, next.before.filter(|_| !older.is_empty())))
     }
 }
 
-pub(super) async fn page(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
-    let asked: Asked = parameters::read(query.as_deref())?;
-    let Asked { plugin, node, job, to, before, page } = asked.clone();
-    let filter = AlertFilter { plugin, node, job, ..AlertFilter::every_firing() };
-    let firing: Vec<AlertView> = visitor.ask(Request::Alerts(filter.clone())).await?;
+pub(super) async fn page(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
+    let asked: AlertParameters = parameters::read(query.as_deref())?;
+    let AlertParameters { plugin, node, job, to, before, page } = asked.clone();
+    let filter = AlertFilter { plugin, node, job, ..AlertFilter::all_firing() };
+    let firing: Vec<AlertView> = session.request(Request::Alerts(filter.clone())).await?;
     let pager = Pager::new(page, PER_PAGE, firing.len(), |page| {
-        parameters::written(&Asked { page: Some(page), ..asked.clone() })
+        parameters::written(&AlertParameters { page: Some(page), ..asked.clone() })
     });
     let resolved =
         AlertFilter { all: true, only_resolved: true, to, before, last: Some(PER_PAGE), ..filter };
-    let (past, older) = visitor.alert_page(resolved).await?;
-    let older = older.map(|_| parameters::written(&Asked { before: older, ..asked.clone() }));
-    let mut reactions: Vec<Script> = visitor.ask(Request::Scripts).await?;
+    let (past, older) = session.alert_page(resolved).await?;
+    let older =
+        older.map(|_| parameters::written(&AlertParameters { before: older, ..asked.clone() }));
+    let mut reactions: Vec<Script> = session.request(Request::Scripts).await?;
     reactions
         .retain(|one| one.r#type == ScriptType::Reaction && one.status != ScriptStatus::Example);
-    let (frame, silences) = (
-        visitor.frame("Alerts", to.is_none() && before.is_none()),
-        visitor.ask(Request::Silences).await?,
-    );
-    shown(AlertsPage { frame, asked, firing, pager, past, older, silences, reactions })
+    let frame = session.frame("Alerts", to.is_none() && before.is_none());
+    let silences = session.request(Request::Silences).await?;
+    render(AlertsPage { frame, asked, firing, pager, past, older, silences, reactions })
 }

@@ -1,23 +1,23 @@
-//! An array's page: how far it has got, and how its tasks differ.
+//! The page of a job array: its progress, and how its tasks differ.
 
 use std::cmp::Reverse;
 
 use anthill_protocol::JobId;
+use anthill_protocol::api::listing::TaskSummary;
+use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::{ArrayCounts, JobState};
-use anthill_protocol::listing::TaskSummary;
-use anthill_protocol::request::Request;
+use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{format_count, format_duration, format_size};
-use anthill_protocol::view::JobView;
 use askama::Template;
 use futures_util::future::try_join_all;
 
 use super::lists::STATES;
 use super::pager::Pager;
-use super::{Frame, Page, Tile, shown};
-use crate::{Visitor, words};
+use super::{Frame, PageResult, Tile, format, render};
+use crate::server::state::Session;
 
-const SHOWN_TASKS: usize = 20;
-const MAPPED_TASKS: usize = 1000;
+const MAX_NOTABLE_TASKS: usize = 20;
+const TASKS_PER_MAP: usize = 1000;
 
 #[derive(Template)]
 #[template(path = "array.html")]
@@ -25,7 +25,7 @@ struct ArrayPage {
     frame: Frame,
     job: JobView,
     counts: ArrayCounts,
-    /// All of them, by index.
+    /// All the tasks, in order of index.
     tasks: Vec<TaskSummary>,
     notable: Vec<JobView>,
     /// The part of `tasks` that the map shows.
@@ -33,7 +33,7 @@ struct ArrayPage {
 }
 
 impl ArrayPage {
-    /// The lowest, the median and the highest over the tasks that have ended.
+    /// Returns the minimum, median and maximum of a figure over the tasks that have ended.
     fn spread(&self, of: fn(&TaskSummary) -> Option<f64>) -> [Option<f64>; 3] {
         let mut all: Vec<f64> =
             self.tasks.iter().filter(|task| task.state.is_finished()).filter_map(of).collect();
@@ -42,8 +42,8 @@ impl ArrayPage {
     }
 
     fn tiles(&self) -> [Tile; 4] {
-        let (ArrayCounts { tasks, running, completed, failed, .. }, requested) =
-            (self.counts, &self.job.requested);
+        let ArrayCounts { tasks, running, completed, failed, .. } = self.counts;
+        let requested = &self.job.requested;
         let tile = |name, of, limit: Option<(String, f64)>, show: fn(Option<f64>) -> String| {
             let [least, median, most] = self.spread(of);
             Tile {
@@ -65,20 +65,20 @@ impl ArrayPage {
                 used: completed.to_string(),
                 against: format!("of {}", format_count(tasks, "task")),
                 share: Some(f64::from(completed) / f64::from(tasks)),
-                detail: format!("{running} running, and {failed} ended otherwise"),
+                detail: format!("{running} running, and {failed} ended without completing"),
             },
-            tile("Median run time", |task| task.elapsed_seconds, time, words::duration),
+            tile("Median run time", |task| task.elapsed_seconds, time, format::duration),
             tile(
                 "Median CPU",
                 TaskSummary::cpu_cores,
                 Some((format_count(self.job.cpus(), "CPU"), self.job.cpus() as f64)),
-                words::cores,
+                format::cores,
             ),
             tile(
                 "Median peak memory",
                 |task| Some(task.memory_peak_bytes? as f64),
                 memory,
-                |bytes| words::size(bytes.map(|bytes| bytes as u64)),
+                |bytes| format::size(bytes.map(|bytes| bytes as u64)),
             ),
         ]
     }
@@ -87,7 +87,7 @@ impl ArrayPage {
         &self.tasks[self.pager.rows.clone()]
     }
 
-    /// Each state in which tasks ended without completing, with how many did.
+    /// Returns each state in which tasks ended without completing, with their count.
     fn failures(&self) -> Vec<(JobState, usize)> {
         let count = |state| self.tasks.iter().filter(|task| task.state == state).count();
         let states = STATES.into_iter().filter(|&state| went_wrong(state));
@@ -99,27 +99,29 @@ fn went_wrong(state: JobState) -> bool {
     state.is_finished() && state != JobState::Completed
 }
 
-/// Those that went wrong, and then the slowest. Cancelled tasks come after other failures, because
-/// cancelling the rest of an array would otherwise bury the tasks that it was cancelled for.
+/// Picks the tasks to list: those that went wrong, and then the slowest. Cancelled tasks come after
+/// other failures, because cancelling the rest of an array would otherwise bury the failures that
+/// caused it.
 fn notable(tasks: &[TaskSummary]) -> Vec<JobId> {
     let mut tasks: Vec<&TaskSummary> = tasks.iter().collect();
     tasks.sort_by_key(|task| {
         let elapsed_ms = (1e3 * task.elapsed_seconds.unwrap_or(0.0)) as u64;
         (!went_wrong(task.state), task.state == JobState::Cancelled, Reverse(elapsed_ms))
     });
-    tasks.iter().take(SHOWN_TASKS).map(|task| task.id).collect()
+    tasks.iter().take(MAX_NOTABLE_TASKS).map(|task| task.id).collect()
 }
 
 pub(super) async fn page(
-    visitor: &Visitor,
+    session: &Session,
     frame: Frame,
     job: JobView,
     counts: ArrayCounts,
     query: Option<&str>,
-) -> Page {
-    let tasks: Vec<TaskSummary> = visitor.ask(Request::ArrayTasks(job.id)).await?;
-    let record = async |id| visitor.ask::<Box<JobView>>(Request::Record(id)).await.map(|job| *job);
+) -> PageResult {
+    let tasks: Vec<TaskSummary> = session.request(Request::ArrayTasks(job.id)).await?;
+    let record =
+        async |id| session.request::<Box<JobView>>(Request::Record(id)).await.map(|job| *job);
     let notable = try_join_all(notable(&tasks).into_iter().map(record)).await?;
-    let pager = Pager::from_query(query, MAPPED_TASKS, tasks.len())?;
-    shown(ArrayPage { frame, job, counts, tasks, notable, pager })
+    let pager = Pager::from_query(query, TASKS_PER_MAP, tasks.len())?;
+    render(ArrayPage { frame, job, counts, tasks, notable, pager })
 }

@@ -1,10 +1,11 @@
-//! The reservations: a calendar that `assets/calendar.js` draws, a list, and a feed.
+//! The reservations page, with a calendar that `assets/calendar.js` draws and a list, and the
+//! iCalendar feed.
 
 use std::sync::Arc;
 
-use anthill_protocol::request::Request;
 use anthill_protocol::reservation::ReservationView;
-use anthill_scheduler_bridge::Purpose;
+use anthill_protocol::rpc::request::Request;
+use anthill_scheduler_bridge::TokenPurpose;
 use askama::Template;
 use axum::Extension;
 use axum::extract::{RawQuery, State};
@@ -14,64 +15,74 @@ use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 
 use super::pager::Pager;
-use super::{Frame, Page, shown};
-use crate::failure::Failure;
-use crate::{Site, Visitor, answers, files, parameters};
+use super::{Frame, PageResult, render};
+use crate::server::error::HttpError;
+use crate::server::state::{AppState, Session};
+use crate::server::{parameters, response_limits};
 
-const LISTED: usize = 100;
-/// For so long, one that is over stays on the list.
+const RESERVATIONS_PER_PAGE: usize = 100;
+/// How long a reservation stays on the list after it is over.
 const LINGER: SignedDuration = SignedDuration::from_hours(2);
 
 #[derive(Template)]
 #[template(path = "calendar.html")]
 struct CalendarPage {
     frame: Frame,
-    /// Whoever the proxy signs in has followed no link that would have brought one.
+    /// The key that authorises bookings, for a user signed in by the proxy. Other users get theirs
+    /// from the sign-in link.
     key: String,
     is_admin: bool,
     listed: Vec<ReservationView>,
     pager: Pager,
 }
 
-pub(super) async fn page(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
+pub(super) async fn page(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
     let period = Timestamp::now() - LINGER..Timestamp::MAX;
-    let mut listed: Vec<ReservationView> = visitor.ask(Request::Reservations(period)).await?;
+    let mut listed: Vec<ReservationView> = session.request(Request::Reservations(period)).await?;
     listed.retain(|one| !(one.state.is_over() && one.changed_at <= one.from));
-    let pager = Pager::from_query(query.as_deref(), LISTED, listed.len())?;
+    let pager = Pager::from_query(query.as_deref(), RESERVATIONS_PER_PAGE, listed.len())?;
     let listed = listed.drain(pager.rows.clone()).collect();
-    let (bridge, caller) = (&visitor.site.bridge, &visitor.caller);
-    let key = if visitor.is_proxied { bridge.booking_key(caller) } else { String::new() };
-    let (frame, is_admin) = (visitor.frame("Calendar", true), bridge.is_admin(caller));
-    shown(CalendarPage { frame, key, is_admin, listed, pager })
+    let bridge = &session.state.bridge;
+    let caller = &session.caller;
+    let key = if session.is_proxied { bridge.booking_key(caller) } else { String::new() };
+    let frame = session.frame("Calendar", true);
+    let is_admin = bridge.is_admin(caller);
+    render(CalendarPage { frame, key, is_admin, listed, pager })
 }
 
 #[derive(Deserialize)]
-struct Subscription {
+struct FeedParameters {
     #[serde(default)]
     key: String,
-    /// Only those that they hold or share.
+    /// Only reservations that this user holds or shares.
     user: Option<String>,
 }
 
-/// A calendar program can send no header, so its key is in the link.
+/// Serves the iCalendar feed. A calendar program cannot send headers, so its key is in the URL.
 pub(crate) async fn feed(
-    site: State<Arc<Site>>,
+    state: State<Arc<AppState>>,
     RawQuery(query): RawQuery,
-) -> Result<impl IntoResponse, Failure> {
-    let Subscription { key, user } = parameters::read(query.as_deref())?;
+) -> Result<impl IntoResponse, HttpError> {
+    let FeedParameters { key, user } = parameters::read(query.as_deref())?;
     let unknown = || {
-        Failure::new(
+        HttpError::new(
             StatusCode::UNAUTHORIZED,
             "this needs a link from `anthill reservations --feed`",
         )
     };
-    let caller = site.bridge.authenticate(Purpose::Feed, &key).ok_or_else(unknown)?;
-    site.pace.admit(caller.name(), std::time::Instant::now())?;
-    let visitor = Visitor { site: site.0, caller, is_proxied: false };
+    let caller = state.bridge.authenticate(TokenPurpose::Feed, &key).ok_or_else(unknown)?;
+    state.rate_limiter.admit(caller.name(), std::time::Instant::now())?;
+    let session = Session { state: state.0, caller, is_proxied: false };
     let mut all: Vec<ReservationView> =
-        visitor.ask(Request::Reservations(Timestamp::MIN..Timestamp::MAX)).await?;
+        session.request(Request::Reservations(Timestamp::MIN..Timestamp::MAX)).await?;
     all.retain(|one| user.as_ref().is_none_or(|user| one.is_for(user)));
-    let text = files::icalendar(visitor.site.bridge.cluster(), &all);
+    let text = anthill_formats::export::icalendar(session.state.bridge.cluster(), &all);
     let feed = ([(header::CONTENT_TYPE, "text/calendar; charset=utf-8")], text).into_response();
-    Ok(answers::within(&visitor.site.answers, visitor.caller.name(), false, async { feed }).await)
+    Ok(response_limits::within_budget(
+        &session.state.response_budget,
+        session.caller.name(),
+        false,
+        async { feed },
+    )
+    .await)
 }

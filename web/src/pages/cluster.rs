@@ -1,19 +1,20 @@
-//! The front page with its map of the nodes, and the full list of them.
+//! The front page, with its map of the nodes, and the page that lists all nodes.
 
 use anthill_protocol::alert::{AlertFilter, AlertView};
-use anthill_protocol::request::Request;
-use anthill_protocol::search::JobFilter;
-use anthill_protocol::status::{NodeStatus, Status};
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::status::{NodeStatus, Status};
+use anthill_protocol::api::view::{JobView, MachineState, NodeView};
+use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{format_count, format_size};
-use anthill_protocol::view::{JobView, MachineState, NodeView};
 use askama::Template;
 use axum::Extension;
 
-use super::{Frame, Page, Tile, shown};
-use crate::{Visitor, words};
+use super::{Frame, PageResult, Tile, format, render};
+use crate::server::state::Session;
 
 const JOBS_ON_FRONT_PAGE: usize = 10;
-/// Of a larger cluster, the front page lists only so many of the nodes that need attention.
+/// In a cluster with more nodes than this, the front page lists only those that need attention, up
+/// to this many.
 const NODES_ON_FRONT_PAGE: usize = 16;
 
 #[derive(Template)]
@@ -23,27 +24,27 @@ struct Overview {
     status: Status,
     nodes: Vec<NodeView>,
     alerts: Vec<AlertView>,
-    /// `None` on the page that lists all the nodes.
+    /// The latest jobs, or `None` on the page that lists all nodes.
     jobs: Option<Vec<JobView>>,
 }
 
 impl Overview {
-    /// Enrolled nodes, each with what it offers once it has joined.
+    /// Returns the enrolled nodes to list, each with its resources if it has connected.
     fn rows(&self) -> Vec<(&NodeStatus, Option<&NodeView>)> {
         let rows = self.status.nodes.iter().map(|agent| {
-            let place = self.nodes.binary_search_by_key(&&agent.name, |node| &node.name);
-            (agent, place.ok().map(|place| &self.nodes[place]))
+            let index = self.nodes.binary_search_by_key(&&agent.name, |node| &node.name);
+            (agent, index.ok().map(|index| &self.nodes[index]))
         });
         if self.jobs.is_none() || rows.len() <= NODES_ON_FRONT_PAGE {
             return rows.collect();
         }
-        let amiss = rows.filter(|(agent, node)| {
+        let needing_attention = rows.filter(|(agent, node)| {
             node.is_none_or(|node| node.avoided) || agent.lost_samples > Some(0)
         });
-        amiss.take(NODES_ON_FRONT_PAGE).collect()
+        needing_attention.take(NODES_ON_FRONT_PAGE).collect()
     }
 
-    /// With `node-2` before `node-10`.
+    /// Returns the nodes for the map, sorted so that `node-2` comes before `node-10`.
     fn map(&self) -> Vec<&NodeView> {
         let mut nodes: Vec<&NodeView> = self.nodes.iter().collect();
         nodes.sort_by_key(|node| {
@@ -55,13 +56,12 @@ impl Overview {
 
     fn tiles(&self) -> [Tile; 4] {
         let sum = |of: fn(&NodeView) -> u64| self.nodes.iter().map(of).fold(0, u64::saturating_add);
-        let (all, cpus) = (self.status.nodes.len() as u64, sum(|node| node.cpus.into()));
-        let (up, held) = (
-            sum(|node| (node.state == MachineState::Up).into()),
-            sum(|node| node.cpus_allocated.into()),
-        );
-        let (memory, memory_held) =
-            (sum(|node| node.memory_bytes), sum(|node| node.memory_allocated_bytes));
+        let all = self.status.nodes.len() as u64;
+        let cpus = sum(|node| node.cpus.into());
+        let up = sum(|node| (node.state == MachineState::Up).into());
+        let held = sum(|node| node.cpus_allocated.into());
+        let memory = sum(|node| node.memory_bytes);
+        let memory_held = sum(|node| node.memory_allocated_bytes);
         let busy: f64 = self
             .nodes
             .iter()
@@ -102,13 +102,14 @@ impl Overview {
     }
 }
 
-async fn page(visitor: &Visitor, title: &str, jobs: Option<Vec<JobView>>) -> Page {
-    let (status, nodes) = (visitor.ask(Request::Status).await?, visitor.ask(Request::Nodes).await?);
-    let alerts = visitor.ask(Request::Alerts(AlertFilter::every_firing())).await?;
-    shown(Overview { frame: visitor.frame(title, true), status, nodes, alerts, jobs })
+async fn page(session: &Session, title: &str, jobs: Option<Vec<JobView>>) -> PageResult {
+    let status = session.request(Request::Status).await?;
+    let nodes = session.request(Request::Nodes).await?;
+    let alerts = session.request(Request::Alerts(AlertFilter::all_firing())).await?;
+    render(Overview { frame: session.frame(title, true), status, nodes, alerts, jobs })
 }
 
-pub(super) async fn overview(visitor: Extension<Visitor>) -> Page {
+pub(super) async fn overview(session: Extension<Session>) -> PageResult {
     let filter = JobFilter {
         all: true,
         limit: Some(JOBS_ON_FRONT_PAGE),
@@ -116,9 +117,9 @@ pub(super) async fn overview(visitor: Extension<Visitor>) -> Page {
         folds_arrays: true,
         ..JobFilter::default()
     };
-    page(&visitor, "Cluster", Some(visitor.ask(Request::Jobs(filter)).await?)).await
+    page(&session, "Cluster", Some(session.request(Request::Jobs(filter)).await?)).await
 }
 
-pub(super) async fn nodes(visitor: Extension<Visitor>) -> Page {
-    page(&visitor, "Nodes", None).await
+pub(super) async fn nodes(session: Extension<Session>) -> PageResult {
+    page(&session, "Nodes", None).await
 }

@@ -1,36 +1,36 @@
-//! A job's profile: the verdict, then used against requested, then where the time went, then the
-//! charts.
+//! A job's profile page. It shows the findings, then usage against requests, then where the time
+//! went, then the charts.
 
-use anthill_protocol::blocking::off_thread;
-use anthill_protocol::dossier::Moment;
-use anthill_protocol::dossier::TimeSplit;
+use anthill_protocol::api::profile::{Finding, Profile};
+use anthill_protocol::api::view::{Analysis, JobView, RankView};
 use anthill_protocol::job::JobState;
-use anthill_protocol::profile::{Finding, Profile};
-use anthill_protocol::request::Request;
-use anthill_protocol::reservation::{Intrusion, ReservationView};
-use anthill_protocol::view::{Analysis, JobView, Rank};
+use anthill_protocol::job::attempt_profile::{TimeSplit, TimelineEvent};
+use anthill_protocol::reservation::{ReservationView, ViolationRecord};
+use anthill_protocol::rpc::request::Request;
+use anthill_transport::blocking::run_blocking;
 use askama::Template;
 use axum::Extension;
 use axum::extract::{Path, RawQuery};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use super::{Frame, Page, Tile, array, shown, tiles};
+use super::{Frame, PageResult, Tile, array, format, render, tiles};
 use crate::charts::{Chart, job as charts};
-use crate::parameters::{self, Zoom};
-use crate::{Visitor, words};
+use crate::server::parameters::{self, Zoom};
+use crate::server::state::Session;
 
-/// A job's last samples arrive after its end, so its page stays live for this much longer.
-const SETTLING: SignedDuration = SignedDuration::from_secs(3);
-/// Of more ranks, half of these are the busiest and half the idlest.
+/// How long a page stays live after its job ends, since the last samples arrive after the end.
+const LIVE_AFTER_END: SignedDuration = SignedDuration::from_secs(3);
+/// The most ranks that are listed. With more, the busiest and the idlest each fill half of the
+/// list.
 const SHOWN_RANKS: usize = 32;
 const SHOWN_ANNOTATIONS: usize = 3;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct View {
+struct ViewParameters {
     #[serde(flatten)]
     zoom: Zoom,
-    /// The metric of the heat map.
+    /// The metric that the heat map shows.
     heat: Option<String>,
 }
 
@@ -41,24 +41,25 @@ struct JobPage<'a> {
     profile: &'a Profile,
     job: &'a JobView,
     analysis: &'a Analysis,
-    view: View,
+    view: ViewParameters,
     heat: &'a str,
     tiles: [Tile; 4],
     charts: Vec<Chart>,
-    /// These two are empty for whoever may not read them.
+    /// The script. It and `output` are empty for a user who may not read them.
     script: String,
     output: String,
-    /// On a reservation.
-    intrusions: Vec<Intrusion>,
+    /// The violations, if this is a reservation's page.
+    intrusions: Vec<ViolationRecord>,
 }
 
 impl<'a> JobPage<'a> {
-    fn new(profile: &'a Profile, frame: Frame, view: View) -> askama::Result<Self> {
-        let (job, choices) = (&profile.job, charts::heat_choices(&profile.sketch));
+    fn new(profile: &'a Profile, frame: Frame, view: ViewParameters) -> askama::Result<Self> {
+        let job = &profile.job;
+        let choices = charts::heat_choices(&profile.sketch);
         let chosen =
             choices.iter().find(|(name, _)| view.heat.as_deref() == Some(name)).or(choices.first());
-        let (heat, analysis) =
-            (chosen.map_or("", |(name, _)| name), job.analysis.as_ref().ok_or(askama::Error::Fmt)?);
+        let heat = chosen.map_or("", |(name, _)| name);
+        let analysis = job.analysis.as_ref().ok_or(askama::Error::Fmt)?;
         let (script, output) = Default::default();
         Ok(Self {
             frame,
@@ -67,25 +68,25 @@ impl<'a> JobPage<'a> {
             analysis,
             view,
             heat,
-            tiles: tiles::of(job, analysis),
-            charts: charts::of(profile, heat),
+            tiles: tiles::for_job(job, analysis),
+            charts: charts::for_job(profile, heat),
             script,
             output,
             intrusions: Vec::new(),
         })
     }
 
-    /// The timeline has the rest.
-    fn annotations(&self) -> Vec<&Moment> {
+    /// Returns the first few annotations. The timeline shows the rest.
+    fn annotations(&self) -> Vec<&TimelineEvent> {
         self.job.annotations().take(SHOWN_ANNOTATIONS).collect()
     }
 
-    fn link(&self, view: View) -> String {
+    fn link(&self, view: ViewParameters) -> String {
         format!("{}/jobs/{}?{}", self.frame.base, self.job.id, parameters::written(&view))
     }
 
     fn zoomed(&self, from: i64, to: i64) -> String {
-        self.link(View {
+        self.link(ViewParameters {
             zoom: Zoom { from: Some(from.to_string()), to: Some(to.to_string()) },
             ..self.view.clone()
         })
@@ -95,10 +96,10 @@ impl<'a> JobPage<'a> {
         self.view.zoom.from.is_some() || self.view.zoom.to.is_some()
     }
 
-    /// What dragging on a chart does, for those who cannot.
+    /// Returns links that zoom and pan, for users who cannot drag on a chart.
     fn moves(&self) -> Vec<(&'static str, String)> {
-        let (from, to) =
-            (self.profile.sketch.from, self.profile.sketch.second(self.profile.sketch.points));
+        let from = self.profile.sketch.from;
+        let to = self.profile.sketch.second(self.profile.sketch.points);
         let quarter = ((to - from) / 4).max(1);
         let mut moves =
             vec![("Zoom in", self.zoomed(from + quarter, (to - quarter).max(from + quarter + 2)))];
@@ -107,46 +108,52 @@ impl<'a> JobPage<'a> {
                 ("Zoom out", self.zoomed(from - 2 * quarter, to + 2 * quarter)),
                 ("Earlier", self.zoomed(from - 2 * quarter, to - 2 * quarter)),
                 ("Later", self.zoomed(from + 2 * quarter, to + 2 * quarter)),
-                ("Whole run", self.link(View { zoom: Zoom::default(), ..self.view.clone() })),
+                (
+                    "Whole run",
+                    self.link(ViewParameters { zoom: Zoom::default(), ..self.view.clone() }),
+                ),
             ]);
         }
         moves
     }
 
-    /// Each with its title, its link, and whether it is the one shown.
+    /// Returns each heat map's title and link, and whether it is the one shown.
     fn heats(&self) -> Vec<(&str, String, bool)> {
-        let link = |name: &str| self.link(View { heat: Some(name.into()), ..self.view.clone() });
+        let link =
+            |name: &str| self.link(ViewParameters { heat: Some(name.into()), ..self.view.clone() });
         charts::heat_choices(&self.profile.sketch)
             .into_iter()
             .map(|(name, title)| (title, link(name), name == self.heat))
             .collect()
     }
 
-    /// The link to a finding's time, unless that is the whole run.
+    /// Returns a link that zooms to a finding's period, unless that is the whole run.
     fn occasion(&self, finding: &Finding) -> Option<String> {
-        let (from, to) = (finding.from?.as_second(), finding.to?.as_second());
+        let from = finding.from?.as_second();
+        let to = finding.to?.as_second();
         (finding.from != self.job.started_at && !self.frame.offline)
             .then(|| self.zoomed(from - 1, to + 1))
     }
 
-    /// Each owner's name, its place among the colours, and its share.
+    /// Returns each kind of code in the split, with its colour's index and its share of the time.
     fn shares(split: &TimeSplit) -> Vec<(&'static str, usize, f64)> {
-        let parts = TimeSplit::OWNERS.into_iter().zip(split.parts()).enumerate();
+        let parts = TimeSplit::LABELS.into_iter().zip(split.parts()).enumerate();
         parts
             .map(|(place, (name, seconds))| (name, place, seconds / split.total()))
             .filter(|(.., share)| *share >= 0.005)
             .collect()
     }
 
-    /// What was not in any command that a keeper saw.
+    /// Returns the CPU time that belongs to no command that a supervisor saw, if that is
+    /// significant.
     fn unlisted_cpu_seconds(&self) -> Option<f64> {
-        let (all, listed) =
-            (self.job.usage.cpu_seconds?, self.analysis.commands.iter().map(|one| one.cpu_seconds));
+        let all = self.job.usage.cpu_seconds?;
+        let listed = self.analysis.commands.iter().map(|one| one.cpu_seconds);
         Some(all - listed.sum::<f64>()).filter(|rest| *rest > 0.1 * all && *rest > 0.5)
     }
 
-    fn ranks(&self) -> Vec<&Rank> {
-        let mut ranks: Vec<&Rank> = self.analysis.ranks.iter().collect();
+    fn ranks(&self) -> Vec<&RankView> {
+        let mut ranks: Vec<&RankView> = self.analysis.ranks.iter().collect();
         if ranks.len() > SHOWN_RANKS {
             ranks.sort_by(|a, b| {
                 b.work_seconds.unwrap_or(0.0).total_cmp(&a.work_seconds.unwrap_or(0.0))
@@ -156,7 +163,7 @@ impl<'a> JobPage<'a> {
         ranks
     }
 
-    /// What to say of the job's state, unless a finding says it better.
+    /// Returns a note about the job's state, unless a finding already explains it.
     fn state_note(&self) -> Option<String> {
         let job = self.job;
         match (job.state, &job.reason, job.exit_code) {
@@ -166,7 +173,7 @@ impl<'a> JobPage<'a> {
             {
                 None
             }
-            (_, Some(reason), _) => Some(words::sentence(reason)),
+            (_, Some(reason), _) => Some(format::sentence(reason)),
             (JobState::Pending, ..) => Some("Waiting to start.".into()),
             (JobState::Failed, _, Some(code)) => {
                 Some(format!("The command exited with status {code}."))
@@ -182,31 +189,35 @@ fn title(job: &JobView) -> String {
 }
 
 pub(super) async fn page(
-    visitor: Extension<Visitor>,
+    session: Extension<Session>,
     id: Path<String>,
     RawQuery(query): RawQuery,
-) -> Page {
-    let (id, view): (_, View) = (id.parse()?, parameters::read(query.as_deref())?);
+) -> PageResult {
+    let id = id.parse()?;
+    let view: ViewParameters = parameters::read(query.as_deref())?;
     let (profile, script, output) = tokio::join!(
-        visitor.ask::<Box<Profile>>(Request::Profile(id, view.zoom.seconds()?)),
-        visitor.ask(Request::Script(id)),
-        visitor.ask(Request::Output(id)),
+        session.request::<Box<Profile>>(Request::Profile(id, view.zoom.seconds()?)),
+        session.request(Request::Script(id)),
+        session.request(Request::Output(id)),
     );
-    let (profile, script, output) =
-        (profile?, script.unwrap_or_default(), output.unwrap_or_default());
-    let live =
-        profile.job.ended_at.is_none_or(|end| Timestamp::now().duration_since(end) < SETTLING);
-    let frame = visitor.frame(title(&profile.job), live);
+    let profile = profile?;
+    let script = script.unwrap_or_default();
+    let output = output.unwrap_or_default();
+    let live = profile
+        .job
+        .ended_at
+        .is_none_or(|end| Timestamp::now().duration_since(end) < LIVE_AFTER_END);
+    let frame = session.frame(title(&profile.job), live);
     if let Some(counts) = profile.job.array {
-        return array::page(&visitor, frame, profile.job, counts, query.as_deref()).await;
+        return array::page(&session, frame, profile.job, counts, query.as_deref()).await;
     }
     let mut intrusions = Vec::new();
     if id.is_reservation() {
-        let booked = visitor.ask::<ReservationView>(Request::Reservation(id)).await;
+        let booked = session.request::<ReservationView>(Request::Reservation(id)).await;
         intrusions.extend(booked.into_iter().flat_map(|booked| booked.intrusions));
     }
-    off_thread(move || {
-        shown(JobPage { script, output, intrusions, ..JobPage::new(&profile, frame, view)? })
+    run_blocking(move || {
+        render(JobPage { script, output, intrusions, ..JobPage::new(&profile, frame, view)? })
     })
     .await
 }
@@ -216,7 +227,7 @@ pub(super) async fn page(
 pub fn report(profile: &Profile) -> std::io::Result<String> {
     let profile = Profile { job: profile.job.clone().redacted(), ..profile.clone() };
     let frame = Frame { offline: true, ..Frame::new(title(&profile.job)) };
-    JobPage::new(&profile, frame, View::default())
+    JobPage::new(&profile, frame, ViewParameters::default())
         .and_then(|page| page.render())
         .map_err(askama::Error::into_io_error)
 }

@@ -1,11 +1,12 @@
-//! The pages that list jobs: the queue, a search, and a user's.
+//! The pages that list jobs: the queue, the search page, and a user's page.
 
-use anthill_protocol::job::JobState::{self, *};
-use anthill_protocol::listing::{QueueQuery, QueueView};
-use anthill_protocol::request::Request;
-use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
-use anthill_protocol::usage::{Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
-use anthill_protocol::view::JobView;
+use anthill_protocol::api::listing::{QueueQuery, QueueView};
+use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
+use anthill_protocol::api::usage::{Grouping, UsageOrder, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::JobState;
+use anthill_protocol::job::JobState::*;
+use anthill_protocol::rpc::request::Request;
 use askama::Template;
 use axum::Extension;
 use axum::extract::{Path, RawQuery};
@@ -13,9 +14,9 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::pager::{self, Pager};
-use super::{Frame, Page, Tile, shown, usage};
-use crate::parameters::{self, Search};
-use crate::{Visitor, words};
+use super::{Frame, PageResult, Tile, format, render, usage};
+use crate::server::parameters::{self, SearchParameters};
+use crate::server::state::Session;
 
 const JOBS_PER_PAGE: usize = 100;
 const QUEUE_ROWS: usize = 500;
@@ -37,17 +38,18 @@ pub(super) const STATES: [JobState; 10] = [
 #[template(path = "jobs.html")]
 struct SearchPage {
     frame: Frame,
-    search: Search,
+    search: SearchParameters,
     jobs: Vec<JobView>,
-    /// The queries of the first page and of the next.
+    /// The query string of the first page. `older` is that of the next page.
     newest: Option<String>,
     older: Option<String>,
 }
 
-pub(super) async fn search(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
-    let search: Search = parameters::read(query.as_deref())?;
+pub(super) async fn search(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
+    let search: SearchParameters = parameters::read(query.as_deref())?;
     let size = search.limit.unwrap_or(JOBS_PER_PAGE).clamp(1, MAX_JOBS_PER_PAGE - 1);
-    // Tasks differ in these.
+    // An array's tasks differ in state and node, so list them separately when filtering by those,
+    // or by the array.
     let folds_arrays = search.state.is_none() && search.node.is_none() && search.array.is_none();
     let filter = JobFilter {
         all: true,
@@ -56,45 +58,46 @@ pub(super) async fn search(visitor: Extension<Visitor>, RawQuery(query): RawQuer
         folds_arrays,
         ..search.clone().filter()?
     };
-    let mut jobs: Vec<JobView> = visitor.ask(Request::Jobs(filter)).await?;
-    let from = |before| parameters::written(&Search { before, ..search.clone() });
+    let mut jobs: Vec<JobView> = session.request(Request::Jobs(filter)).await?;
+    let from = |before| parameters::written(&SearchParameters { before, ..search.clone() });
     let older = jobs.get(size).map(|_| from(Some(jobs[size - 1].id)));
     jobs.truncate(size);
-    let (newest, is_live) = (search.before.map(|_| from(None)), search.before.is_none());
-    shown(SearchPage { frame: visitor.frame("Jobs", is_live), search, jobs, newest, older })
+    let newest = search.before.map(|_| from(None));
+    let is_live = search.before.is_none();
+    render(SearchPage { frame: session.frame("Jobs", is_live), search, jobs, newest, older })
 }
 
-/// The page that is shown of each of the queue's two lists.
+/// The page number within each of the queue's two lists.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct QueuePages {
+struct QueueParameters {
     waiting: Option<usize>,
     running: Option<usize>,
 }
 
 #[derive(Template)]
 #[template(path = "queue.html")]
-struct Queue {
+struct QueuePage {
     frame: Frame,
     queue: QueueView,
     waiting_pager: Pager,
     running_pager: Pager,
 }
 
-pub(super) async fn queue(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
-    let pages: QueuePages = parameters::read(query.as_deref())?;
+pub(super) async fn queue(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
+    let pages: QueueParameters = parameters::read(query.as_deref())?;
     let query = QueueQuery {
         waiting_offset: pager::offset(pages.waiting, QUEUE_ROWS),
         running_offset: pager::offset(pages.running, QUEUE_ROWS),
         limit: QUEUE_ROWS,
     };
-    let queue: QueueView = visitor.ask(Request::Queue(query)).await?;
+    let queue: QueueView = session.request(Request::Queue(query)).await?;
     let waiting_pager = Pager::new(pages.waiting, QUEUE_ROWS, queue.total_waiting_rows, |page| {
-        parameters::written(&QueuePages { waiting: Some(page), ..pages })
+        parameters::written(&QueueParameters { waiting: Some(page), ..pages })
     });
     let running_pager = Pager::new(pages.running, QUEUE_ROWS, queue.total_running_jobs, |page| {
-        parameters::written(&QueuePages { running: Some(page), ..pages })
+        parameters::written(&QueueParameters { running: Some(page), ..pages })
     });
-    shown(Queue { frame: visitor.frame("Queue", true), queue, waiting_pager, running_pager })
+    render(QueuePage { frame: session.frame("Queue", true), queue, waiting_pager, running_pager })
 }
 
 #[derive(Template)]
@@ -107,20 +110,18 @@ struct UserPage {
     jobs: Vec<JobView>,
 }
 
-pub(super) async fn user(visitor: Extension<Visitor>, Path(name): Path<String>) -> Page {
-    let (user, from) = (
-        Some(name.clone()),
-        Timestamp::now().checked_sub(SignedDuration::from_hours(30 * 24)).ok(),
-    );
+pub(super) async fn user(session: Extension<Session>, Path(name): Path<String>) -> PageResult {
+    let user = Some(name.clone());
+    let from = Timestamp::now().checked_sub(SignedDuration::from_hours(30 * 24)).ok();
     let query = UsageQuery {
         by: Grouping::Job,
         user: user.clone(),
         from,
-        sort: Ranking::Wasted,
+        sort: UsageOrder::Wasted,
         top: Some(5),
         ..UsageQuery::default()
     };
-    let report: UsageReport = visitor.ask(Request::Usage(query)).await?;
+    let report: UsageReport = session.request(Request::Usage(query)).await?;
     let filter = JobFilter {
         all: true,
         user,
@@ -129,9 +130,10 @@ pub(super) async fn user(visitor: Extension<Visitor>, Path(name): Path<String>) 
         folds_arrays: true,
         ..JobFilter::default()
     };
-    let (tiles, jobs) = (usage::tiles(&report), visitor.ask(Request::Jobs(filter)).await?);
-    shown(UserPage {
-        frame: visitor.frame(&name, true),
+    let tiles = usage::tiles(&report);
+    let jobs = session.request(Request::Jobs(filter)).await?;
+    render(UserPage {
+        frame: session.frame(&name, true),
         name,
         tiles,
         wasteful: usage::wasteful(report),

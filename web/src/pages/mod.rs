@@ -1,10 +1,11 @@
-//! The pages, and what they all have around their content.
+//! The HTML pages, their routes, and the frame that they all share.
 
 mod alerts;
 mod array;
 pub(crate) mod calendar;
 mod cluster;
 mod comparison;
+pub(crate) mod format;
 pub(crate) mod job;
 mod lists;
 mod node;
@@ -17,10 +18,11 @@ use axum::Router;
 use axum::response::Html;
 use axum::routing::get;
 
-use crate::failure::Failure;
-use crate::{Visitor, assets};
+use crate::server::assets;
+use crate::server::error::HttpError;
+use crate::server::state::Session;
 
-type Page = Result<Html<String>, Failure>;
+type PageResult = Result<Html<String>, HttpError>;
 
 pub(crate) fn routes() -> Router {
     Router::new()
@@ -37,28 +39,29 @@ pub(crate) fn routes() -> Router {
         .route("/usage", get(usage::page))
 }
 
-fn shown(page: impl Template) -> Page {
+fn render(page: impl Template) -> PageResult {
     Ok(Html(page.render()?))
 }
 
-/// A bold figure, as a rule what was used, against what was asked for.
+/// A headline figure, usually what was used against what was requested.
 struct Tile {
     name: &'static str,
     used: String,
     against: String,
-    /// Used over requested.
+    /// The amount used, as a fraction of the amount requested.
     share: Option<f64>,
     detail: String,
 }
 
+/// The data for the layout around every page's content.
 #[derive(Default)]
 pub(crate) struct Frame {
     pub(crate) title: String,
-    /// What every link begins with.
+    /// The path prefix of every link.
     pub(crate) base: String,
-    /// Who is signed in.
+    /// The signed-in user.
     pub(crate) user: Option<String>,
-    /// Whether the browser should keep fetching the page again.
+    /// Whether the browser should keep refreshing the page.
     pub(crate) live: bool,
     /// Whether the page is a file that carries its own assets and links to nothing.
     pub(crate) offline: bool,
@@ -74,10 +77,10 @@ impl Frame {
     }
 }
 
-impl Visitor {
+impl Session {
     fn frame(&self, title: impl ToString, live: bool) -> Frame {
         Frame {
-            base: self.site.base.clone(),
+            base: self.state.base.clone(),
             user: Some(self.caller.name().into()),
             live,
             ..Frame::new(title)

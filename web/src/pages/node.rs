@@ -1,10 +1,10 @@
 //! A node's page.
 
 use anthill_protocol::alert::{AlertFilter, AlertView};
-use anthill_protocol::profile::{self, Series};
-use anthill_protocol::request::{self, Refusal, Request};
-use anthill_protocol::search::{JobFilter, MAX_JOBS_PER_PAGE};
-use anthill_protocol::view::{JobView, NodeView};
+use anthill_protocol::api::profile::{self, Series};
+use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
+use anthill_protocol::api::view::{JobView, NodeView};
+use anthill_protocol::rpc::request::{self, ApiError, Request};
 use anthill_protocol::{Name, units};
 use askama::Template;
 use axum::Extension;
@@ -12,13 +12,14 @@ use axum::extract::{Path, RawQuery};
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::{Frame, Page, shown};
-use crate::charts::{self, Chart};
-use crate::{Visitor, parameters, words};
+use super::{Frame, PageResult, format, render};
+use crate::charts::Chart;
+use crate::server::parameters;
+use crate::server::state::Session;
 
 const NODE_CHART_POINTS: u64 = 600;
 const SHOWN_ALERTS: usize = 10;
-/// The spans that a node's page offers. Only the first is cheap enough to keep live.
+/// The time spans that a node's page offers. Only the first is cheap enough to refresh live.
 const SPANS: [&str; 3] = ["10m", "1h", "1d"];
 
 #[derive(Template)]
@@ -31,54 +32,57 @@ struct NodePage {
     caveat: Option<String>,
     charts: Vec<Chart>,
     alerts: Vec<AlertView>,
-    /// Of the metrics that it is sending.
+    /// The names of the metrics that the node is sending.
     names: Vec<String>,
     chosen: Option<String>,
 }
 
 #[derive(Deserialize)]
-struct Span {
+struct NodeParameters {
     last: Option<String>,
     metric: Option<String>,
 }
 
 pub(super) async fn page(
-    visitor: Extension<Visitor>,
+    session: Extension<Session>,
     name: Path<String>,
     RawQuery(query): RawQuery,
-) -> Page {
-    let (name, Span { last: asked, metric: chosen }): (Name, _) =
-        (name.parse()?, parameters::read(query.as_deref())?);
-    let nodes: Vec<NodeView> = visitor.ask(Request::Nodes).await?;
+) -> PageResult {
+    let name: Name = name.parse()?;
+    let NodeParameters { last: asked, metric: chosen } = parameters::read(query.as_deref())?;
+    let nodes: Vec<NodeView> = session.request(Request::Nodes).await?;
     let node = nodes
         .into_iter()
         .find(|node| node.name == name)
-        .ok_or(Refusal::NoSuchNode(name.clone()))?;
+        .ok_or(ApiError::NoSuchNode(name.clone()))?;
     let filter = JobFilter { node: Some(name.clone()), is_live: true, ..JobFilter::default() };
-    let jobs = visitor.ask(Request::Jobs(filter)).await?;
+    let jobs = session.request(Request::Jobs(filter)).await?;
 
     let span = SPANS.into_iter().find(|&span| asked.as_deref() == Some(span)).unwrap_or(SPANS[0]);
     let seconds = units::parse_duration(span).unwrap_or(NODE_CHART_POINTS);
-    let names: Vec<String> = visitor.ask(Request::MetricNames(name.clone())).await?;
-    let added = charts::node::added(&names, chosen.as_deref());
+    let names: Vec<String> = session.request(Request::MetricNames(name.clone())).await?;
+    let added = crate::charts::node::added(&names, chosen.as_deref());
     let query = request::Query {
-        metrics: [charts::node::metrics(&names), added.clone()].concat(),
+        metrics: [crate::charts::node::metrics(&names), added.clone()].concat(),
         node: Some(name.clone()),
         from: Timestamp::from_second(Timestamp::now().as_second() - seconds as i64).ok(),
         interval_seconds: Some(seconds / NODE_CHART_POINTS),
         ..request::Query::default()
     };
-    let mut series: Vec<Series> = visitor.ask(Request::Query(query)).await?;
-    // A node that is younger than the span would be drawn as a sliver at the right.
+    let mut series: Vec<Series> = session.request(Request::Query(query)).await?;
+    // Drop the time before the node's first sample, or a new node would be drawn as a sliver at the
+    // right.
     let gaps =
         series.iter().filter_map(|one| one.points.values().position(|value| value.is_some()));
-    let unborn = gaps.min().unwrap_or(0);
-    series.iter_mut().for_each(|one| one.points.drop_first(unborn));
+    let leading_gap = gaps.min().unwrap_or(0);
+    for one in series.iter_mut() {
+        one.points.drop_first(leading_gap);
+    }
 
-    let firing = AlertFilter { node: Some(name.clone()), ..AlertFilter::every_firing() };
-    let alerts = visitor.ask(Request::Alerts(firing)).await?;
-    let charts = charts::node::of(&node, &series, &added, chosen.is_some());
-    let frame = visitor.frame(name, span == SPANS[0]);
-    let caveat = profile::caveat(&series).map(Into::into);
-    shown(NodePage { frame, node, jobs, span, caveat, charts, alerts, names, chosen })
+    let firing = AlertFilter { node: Some(name.clone()), ..AlertFilter::all_firing() };
+    let alerts = session.request(Request::Alerts(firing)).await?;
+    let charts = crate::charts::node::for_node(&node, &series, &added, chosen.is_some());
+    let frame = session.frame(name, span == SPANS[0]);
+    let caveat = profile::incomplete_warning(&series).map(Into::into);
+    render(NodePage { frame, node, jobs, span, caveat, charts, alerts, names, chosen })
 }

@@ -1,27 +1,27 @@
-//! Cuts a list into numbered pages, and says which part is shown.
+//! Splits a list into numbered pages.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::failure::Failure;
-use crate::parameters;
+use crate::server::error::HttpError;
+use crate::server::parameters;
 
 #[derive(Serialize, Deserialize)]
 struct PageNumber {
     page: Option<usize>,
 }
 
-/// `parts::pager` draws it.
+/// The part of a list that is shown. The template macro `parts::pager` renders it.
 pub(super) struct Pager {
     pub(super) rows: Range<usize>,
     pub(super) total: usize,
-    /// The queries of the pages on either side.
+    /// The query string of the previous page. `next` is that of the next one.
     pub(super) previous: Option<String>,
     pub(super) next: Option<String>,
 }
 
-/// How many rows come before a page. Pages are numbered from 1, which is the default.
+/// Returns how many rows come before a page. Pages are numbered from 1, which is the default.
 pub(super) fn offset(page: Option<usize>, size: usize) -> usize {
     page.unwrap_or(1).saturating_sub(1).saturating_mul(size)
 }
@@ -38,18 +38,19 @@ impl Pager {
         Self {
             rows: start..end,
             total,
-            // A live list may have shrunk to end before this page, so this is counted from `start`.
+            // Count from `start`, because a live list may have shrunk so that it ends before this
+            // page.
             previous: (start > 0).then(|| query_of_page(start.div_ceil(size))),
             next: (end < total).then(|| query_of_page(end / size + 1)),
         }
     }
 
-    /// For a page whose only parameter is `page`.
+    /// Builds the pager of a page whose only parameter is `page`.
     pub(super) fn from_query(
         query: Option<&str>,
         size: usize,
         total: usize,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, HttpError> {
         let PageNumber { page } = parameters::read(query)?;
         let query_of_page = |page| parameters::written(&PageNumber { page: Some(page) });
         Ok(Self::new(page, size, total, query_of_page))

@@ -1,16 +1,16 @@
-//! The four figures at the head of a job's page: what it used, against what it asked for.
+//! The four headline figures of a job's page, which compare what it used with what it requested.
 
+use anthill_protocol::api::view::{Analysis, JobView};
 use anthill_protocol::units::{format_count, format_duration, format_size};
-use anthill_protocol::view::{Analysis, JobView};
 
-use super::Tile;
-use crate::words;
+use super::{Tile, format};
 
 fn share(used: Option<f64>, requested: Option<u64>) -> Option<f64> {
     Some(used? / requested.filter(|&all| all > 0)? as f64)
 }
 
-/// An archive that names no limit does not say that there was none.
+/// Formats the limit that a figure is compared with. An imported job without a limit gets no text,
+/// since its archive may simply not record one.
 fn against(job: &JobView, limit: Option<String>) -> String {
     let none = if job.origin.is_some() { "" } else { "(no limit)" };
     limit.map_or(none.into(), |limit| format!("of {limit}"))
@@ -19,23 +19,24 @@ fn against(job: &JobView, limit: Option<String>) -> String {
 fn cpu(job: &JobView) -> Tile {
     Tile {
         name: "CPU, on average",
-        used: words::cores(job.cpu_cores()),
+        used: format::cores(job.cpu_cores()),
         against: against(job, (job.cpus() > 0).then(|| format_count(job.cpus(), "CPU"))),
         share: share(job.cpu_cores(), Some(job.cpus())),
-        detail: format!("{} of CPU time", words::duration(job.usage.cpu_seconds)),
+        detail: format!("{} of CPU time", format::duration(job.usage.cpu_seconds)),
     }
 }
 
 fn memory(job: &JobView) -> Tile {
-    let (peak, requested) = (job.usage.memory_peak_bytes, job.requested.memory_bytes);
+    let peak = job.usage.memory_peak_bytes;
+    let requested = job.requested.memory_bytes;
     let detail = match (job.nodes.len(), &job.origin) {
-        (2.., _) => "on the fullest node",
+        (2.., _) => "on the node that used the most",
         (_, None) => "not counting page cache",
         (_, Some(_)) => "",
     };
     Tile {
         name: "Memory, at its peak",
-        used: words::size(peak),
+        used: format::size(peak),
         against: against(job, requested.map(format_size)),
         share: share(peak.map(|bytes| bytes as f64), requested),
         detail: detail.into(),
@@ -53,7 +54,7 @@ fn time(job: &JobView) -> Tile {
         } else {
             "Run time, since it was requeued"
         },
-        used: words::duration(job.elapsed_seconds),
+        used: format::duration(job.elapsed_seconds),
         against: against(job, limit.map(|seconds| format_duration(seconds as f64))),
         share: share(job.elapsed_seconds, limit),
         detail: waited.map(|waited| format!("after {waited} in the queue")).unwrap_or_default(),
@@ -63,16 +64,17 @@ fn time(job: &JobView) -> Tile {
 fn io(JobView { usage, .. }: &JobView) -> Tile {
     Tile {
         name: "I/O",
-        used: words::size(usage.written_bytes),
+        used: format::size(usage.written_bytes),
         against: "written".into(),
         share: None,
-        detail: format!("and {} read", words::size(usage.read_bytes)),
+        detail: format!("and {} read", format::size(usage.read_bytes)),
     }
 }
 
-/// A metric of an imported job, in the place of a figure that its archive lacks.
-fn recorded(analysis: &Analysis, name: &'static str, metric: &str) -> Option<Tile> {
-    let (figures, unit) = (analysis.metrics.get(metric)?, analysis.units.get(metric)?);
+/// Builds a tile from an imported job's metric, to replace a figure that its archive lacks.
+fn imported_metric(analysis: &Analysis, name: &'static str, metric: &str) -> Option<Tile> {
+    let figures = analysis.metrics.get(metric)?;
+    let unit = analysis.units.get(metric)?;
     Some(Tile {
         name,
         used: format!("{:.1}", figures.avg),
@@ -82,12 +84,12 @@ fn recorded(analysis: &Analysis, name: &'static str, metric: &str) -> Option<Til
     })
 }
 
-pub(super) fn of(job: &JobView, analysis: &Analysis) -> [Tile; 4] {
-    let load = recorded(analysis, "Load, on average", "cpu_load");
+pub(super) fn for_job(job: &JobView, analysis: &Analysis) -> [Tile; 4] {
+    let load = imported_metric(analysis, "Load, on average", "cpu_load");
     [
         load.filter(|_| job.usage.cpu_seconds.is_none()).unwrap_or_else(|| cpu(job)),
         memory(job),
         time(job),
-        recorded(analysis, "Flops, on average", "flops_any").unwrap_or_else(|| io(job)),
+        imported_metric(analysis, "Flops, on average", "flops_any").unwrap_or_else(|| io(job)),
     ]
 }

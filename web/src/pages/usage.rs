@@ -1,17 +1,19 @@
-//! Usage statistics.
+//! The page of usage statistics.
 
-use anthill_protocol::request::Request;
-use anthill_protocol::usage::{Every, Grouping, Ranking, UsageQuery, UsageReport, UsageRow};
+use anthill_protocol::api::usage::{
+    Grouping, UsageOrder, UsagePeriod, UsageQuery, UsageReport, UsageRow,
+};
+use anthill_protocol::rpc::request::Request;
 use askama::Template;
 use axum::Extension;
 use axum::extract::RawQuery;
 
-use super::{Frame, Page, Tile, shown};
-use crate::parameters::{self, UsageParameters};
-use crate::{Visitor, words};
+use super::{Frame, PageResult, Tile, format, render};
+use crate::server::parameters::{self, UsageParameters};
+use crate::server::state::Session;
 
 const SHOWN_ROWS: usize = 500;
-const SHOWN_WASTERS: usize = 5;
+const MAX_WASTEFUL_ROWS: usize = 5;
 const GROUPINGS: [(Grouping, &str); 5] = [
     (Grouping::User, "user"),
     (Grouping::Account, "account"),
@@ -35,7 +37,7 @@ impl UsagePage {
         GROUPINGS.iter().find(|(by, _)| *by == self.asked.by).map_or("", |(_, name)| name)
     }
 
-    /// Against the largest period's.
+    /// Returns a bar's height, as a percentage of the largest period's.
     fn height(&self, cpu_seconds: Option<f64>) -> String {
         let most = self
             .report
@@ -46,7 +48,7 @@ impl UsagePage {
     }
 }
 
-/// Of a report that has one period.
+/// Builds the headline figures of a report that has a single period.
 pub(super) fn tiles(report: &UsageReport) -> [Tile; 4] {
     let total = report.totals.first().cloned().unwrap_or_default();
     [
@@ -55,28 +57,28 @@ pub(super) fn tiles(report: &UsageReport) -> [Tile; 4] {
             used: total.jobs.to_string(),
             against: "ran".into(),
             share: None,
-            detail: format!("with {} GPU-hours", words::hours(Some(total.gpu_seconds_allocated))),
+            detail: format!("with {} GPU-hours", format::hours(Some(total.gpu_seconds_allocated))),
         },
         Tile {
             name: "Allocated",
-            used: words::hours(Some(total.cpu_seconds_allocated)),
+            used: format::hours(Some(total.cpu_seconds_allocated)),
             against: "core-hours".into(),
             share: total.utilization,
-            detail: format!("{} of the cluster", words::percent(total.utilization)),
+            detail: format!("{} of the cluster", format::percent(total.utilization)),
         },
         Tile {
             name: "Used",
-            used: words::hours(total.cpu_seconds),
+            used: format::hours(total.cpu_seconds),
             against: "core-hours".into(),
-            share: words::efficiency(&total),
-            detail: format!("and {} wasted", words::hours(total.cpu_seconds_wasted)),
+            share: format::efficiency(&total),
+            detail: format!("and {} wasted", format::hours(total.cpu_seconds_wasted)),
         },
         Tile {
             name: "Wait, on average",
-            used: words::duration(total.mean_wait_seconds),
+            used: format::duration(total.mean_wait_seconds),
             against: String::new(),
             share: None,
-            detail: format!("and {} at most", words::duration(total.max_wait_seconds)),
+            detail: format!("and {} at most", format::duration(total.max_wait_seconds)),
         },
     ]
 }
@@ -86,7 +88,7 @@ pub(super) fn wasteful(mut report: UsageReport) -> Vec<UsageRow> {
     report.rows
 }
 
-pub(super) async fn page(visitor: Extension<Visitor>, RawQuery(query): RawQuery) -> Page {
+pub(super) async fn page(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
     let mut asked: UsageParameters = parameters::read(query.as_deref())?;
     if query.is_none() {
         (asked.from, asked.every) = (Some("-30d".into()), None);
@@ -94,19 +96,21 @@ pub(super) async fn page(visitor: Extension<Visitor>, RawQuery(query): RawQuery)
     (asked.format, asked.top) = (None, None);
     let query = UsageQuery {
         top: Some(SHOWN_ROWS),
-        sort: asked.sort.take().unwrap_or(Ranking::Allocated),
+        sort: asked.sort.take().unwrap_or(UsageOrder::Allocated),
         ..asked.clone().query()?
     };
     let whole = UsageQuery {
         every: None,
-        sort: Ranking::Wasted,
-        top: Some(SHOWN_WASTERS),
+        sort: UsageOrder::Wasted,
+        top: Some(MAX_WASTEFUL_ROWS),
         ..query.clone()
     };
-    let (report, whole) =
-        tokio::try_join!(visitor.ask(Request::Usage(query)), visitor.ask(Request::Usage(whole)))?;
-    shown(UsagePage {
-        frame: visitor.frame("Usage", false),
+    let (report, whole) = tokio::try_join!(
+        session.request(Request::Usage(query)),
+        session.request(Request::Usage(whole))
+    )?;
+    render(UsagePage {
+        frame: session.frame("Usage", false),
         asked,
         tiles: tiles(&whole),
         report,

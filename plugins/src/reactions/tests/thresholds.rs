@@ -1,4 +1,4 @@
-//! Both sides of each duration and size at which reactions change their behaviour.
+//! Tests both sides of each duration and size at which reactions change their behaviour.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -7,24 +7,19 @@ use anthill_protocol::alert::Silence;
 use jiff::Timestamp;
 
 use super::*;
-use crate::reactions::lines::{self, Feed};
+use crate::reactions::windows::{self, SeriesSet};
 
 const DAY: i64 = 24 * 3600;
 
-fn asking(question: &str) -> Reaction {
-    Reaction::compile("r", &format!("fn fires(node) {{ node.{question} > 0 }}")).unwrap()
+fn reaction_with_query(query: &str) -> Reaction {
+    Reaction::compile("r", &format!("fn fires(node) {{ node.{query} > 0 }}")).unwrap()
 }
 
-/// The answer in each second up to `last`. The node is silent where `value` gives `None`.
-fn answers(
-    question: &str,
-    key: SeriesKey,
-    last: i64,
-    value: impl Fn(i64) -> Option<f64>,
-) -> Vec<f64> {
-    let reaction = asking(question);
+/// The query's answer in each second up to `last`. The node is silent where `value` returns `None`.
+fn answers(query: &str, key: SeriesKey, last: i64, value: impl Fn(i64) -> Option<f64>) -> Vec<f64> {
+    let reaction = reaction_with_query(query);
     let keys: Arc<[SeriesKey]> = [key].into();
-    let mut feed = Feed::default();
+    let mut series_set = SeriesSet::default();
     let mut answer = Vec::new();
     let all = (0..=last).map(|second| {
         let readings = value(second).map(|value| Readings {
@@ -32,46 +27,52 @@ fn answers(
             keys: keys.clone(),
             values: vec![value],
         });
-        feed.follow(readings.as_ref(), reaction.interest(), second);
-        lines::answer(&reaction.terms, feed.lines(), (second, false), &mut answer);
+        series_set.update(readings.as_ref(), reaction.selection(), second);
+        windows::answer(&reaction.queries, series_set.series(), (second, false), &mut answer);
         answer[0]
     });
     all.collect()
 }
 
-/// A total that grows by two each second, on a node that is silent during `gap`.
-fn steady_total(question: &str, gap: Range<i64>) -> Vec<f64> {
+/// The query's answers for a counter that grows by two each second, on a node that is silent during
+/// `gap`.
+fn steady_total(query: &str, gap: Range<i64>) -> Vec<f64> {
     let key = SeriesKey::external("errors_total", Vec::new());
-    answers(question, key, gap.end + 100, |second| {
+    answers(query, key, gap.end + 100, |second| {
         (!gap.contains(&second)).then_some(2.0 * second as f64)
     })
 }
 
-fn watching(source: &str) -> Watcher {
-    let script = Installed { source: source.into(), is_dry_run: false, is_on_agents: false };
-    let mut watcher = Watcher::default();
-    watcher.install(&[("r".into(), script)].into());
-    watcher
+fn evaluator_for(source: &str) -> Evaluator {
+    let script =
+        InstalledScript { source: source.into(), is_dry_run: false, runs_on_agents: false };
+    let mut evaluator = Evaluator::default();
+    evaluator.install(&[("r".into(), script)].into());
+    evaluator
 }
 
-/// When each alert fired and was resolved.
-fn spells(source: &str, seconds: i64, world: impl Fn(i64) -> World) -> Vec<(i64, Option<i64>)> {
-    let mut rehearsal = Rehearsal::new("r", source);
+/// The seconds at which each alert fired and was resolved.
+fn alert_periods(
+    source: &str,
+    seconds: i64,
+    world: impl Fn(i64) -> ClusterSnapshot,
+) -> Vec<(i64, Option<i64>)> {
+    let mut dry_run = DryRun::new("r", source);
     for second in 0..seconds {
-        rehearsal.step(&world(second), true);
+        dry_run.step(&world(second), true);
     }
-    let alerts = rehearsal.alerts().into_iter();
+    let alerts = dry_run.alerts().into_iter();
     alerts.map(|one| (one.since.as_second(), one.resolved_at.map(|at| at.as_second()))).collect()
 }
 
-fn loaded(second: i64, load: Option<f64>) -> World {
-    world(second, &metric::LOAD_1.of_node(), [load, None])
+fn loaded(second: i64, load: Option<f64>) -> ClusterSnapshot {
+    snapshot(second, &metric::LOAD_1.of_node(), [load, None])
 }
 
-/// One job on `count` nodes.
-fn wide_world(count: usize) -> World {
+/// A snapshot of one job on `count` nodes.
+fn wide_snapshot(count: usize) -> ClusterSnapshot {
     let mut world = loaded(0, None);
-    world.nodes = Vec::from_iter((0..count).map(|number| NodeNow {
+    world.nodes = Vec::from_iter((0..count).map(|number| NodeSnapshot {
         name: format!("n{number:04}").parse().unwrap(),
         samples: None,
         facts: None,
@@ -86,8 +87,8 @@ fn a_window_answers_once_it_is_full_and_holds_a_value_for_its_length() {
     for length in [1, 10, 11, 100, DAY] {
         let spike = length + 3;
         let gone = spike + length + 2 * (length + 9) / 10;
-        let question = format!(r#"max("load1", "{length}s")"#);
-        let highest = answers(&question, metric::LOAD_1.of_node(), gone, |second| {
+        let query = format!(r#"max("load1", "{length}s")"#);
+        let highest = answers(&query, metric::LOAD_1.of_node(), gone, |second| {
             Some(if second == spike { 9.0 } else { 1.0 })
         });
         let during = |seconds: Range<i64>| &highest[seconds.start as usize..seconds.end as usize];
@@ -114,7 +115,7 @@ fn an_increase_has_only_its_windows_part_of_a_gap() {
     for silent_seconds in [1, 30, 59, 60, 600] {
         let end = 100 + silent_seconds;
         let increases = steady_total(r#"increase("errors_total", "1m")"#, 100..end);
-        // A window is up to a tenth longer than it is asked to be.
+        // A window can be up to a tenth longer than requested.
         let is_one_minutes = |increase: &f64| (119.9..132.1).contains(increase);
         let after = &increases[end as usize..];
         assert!(after.iter().all(is_one_minutes), "{silent_seconds}: {after:?}");
@@ -129,8 +130,8 @@ fn a_node_that_rebooted_for_longer_than_a_window_has_to_fill_it_again() {
             _ if second < back_at => None,
             _ => Some((second - back_at) as f64),
         };
-        let question = r#"avg("cpu_used_cores", "1m")"#;
-        let means = answers(question, metric::CPU_USED.of_node(), back_at + 60, cpu_seconds);
+        let query = r#"avg("cpu_used_cores", "1m")"#;
+        let means = answers(query, metric::CPU_USED.of_node(), back_at + 60, cpu_seconds);
         assert_eq!(!means[back_at as usize + 1].is_nan(), is_known);
         assert_eq!(means.last(), Some(&1.0));
     }
@@ -138,25 +139,25 @@ fn a_node_that_rebooted_for_longer_than_a_window_has_to_fill_it_again() {
 
 #[test]
 fn a_stopped_series_is_forgotten_after_a_minute_only_among_many() {
-    let reaction = asking(r#"value("depth")"#);
+    let reaction = reaction_with_query(r#"value("depth")"#);
     for (count, stopped_for, remembered) in [(256, 600, 256), (257, 59, 257), (257, 60, 0)] {
-        let key = |number| SeriesKey::external("depth", Vec::new()).with("queue", number);
+        let key = |number| SeriesKey::external("depth", Vec::new()).with_label("queue", number);
         let keys = (0..count).map(key).collect();
         let before = Readings { clock_ms: 0, keys, values: vec![1.0; count] };
         let after = Readings { clock_ms: 1, keys: [].into(), values: Vec::new() };
-        let mut feed = Feed::default();
-        feed.follow(Some(&before), reaction.interest(), 0);
-        feed.follow(Some(&after), reaction.interest(), stopped_for);
-        assert_eq!(feed.lines().count(), remembered);
+        let mut series_set = SeriesSet::default();
+        series_set.update(Some(&before), reaction.selection(), 0);
+        series_set.update(Some(&after), reaction.selection(), stopped_for);
+        assert_eq!(series_set.series().count(), remembered);
     }
 }
 
 #[test]
-fn a_hold_runs_on_through_ten_seconds_between_samples_and_no_more() {
+fn a_hold_survives_a_gap_of_up_to_ten_seconds() {
     let source = r#"const HOLD = 30; fn fires(node) { node.value("load1") > 1 }"#;
     for (next_sample, fires_at) in [(15, 30), (16, 46)] {
         let world = |second| loaded(second, (second <= 5 || second >= next_sample).then_some(2.0));
-        assert_eq!(spells(source, 60, world), [(fires_at, None)]);
+        assert_eq!(alert_periods(source, 60, world), [(fires_at, None)]);
     }
 }
 
@@ -167,69 +168,77 @@ fn an_alert_ends_three_seconds_after_its_job_and_five_minutes_after_its_label() 
         world.jobs.retain(|_| second < 10);
         world
     };
-    assert_eq!(spells("fn fires(job) { true }", 20, job_until_10), [(0, Some(13))]);
-    let no_queue_until_15 = |second| World { is_partial: second < 15, ..job_until_10(second) };
-    assert_eq!(spells("fn fires(job) { true }", 20, no_queue_until_15), [(0, Some(18))]);
+    assert_eq!(alert_periods("fn fires(job) { true }", 20, job_until_10), [(0, Some(13))]);
+    let no_queue_until_15 =
+        |second| ClusterSnapshot { is_partial: second < 15, ..job_until_10(second) };
+    assert_eq!(alert_periods("fn fires(job) { true }", 20, no_queue_until_15), [(0, Some(18))]);
 
     let source = r#"const EACH = "queue"; fn fires(node) { node.value("depth") > 0 }"#;
-    let key = SeriesKey::external("depth", Vec::new()).with("queue", "a");
+    let key = SeriesKey::external("depth", Vec::new()).with_label("queue", "a");
     let stops =
-        |second| world(second, &key, [Some(if second < 10 { 1.0 } else { f64::NAN }), None]);
+        |second| snapshot(second, &key, [Some(if second < 10 { 1.0 } else { f64::NAN }), None]);
     // A series counts as present for ten seconds after its last value.
-    assert_eq!(spells(source, 400, stops), [(0, Some(320))]);
-    let node_is_silent = |second| world(second, &key, [(second < 10).then_some(1.0), None]);
-    assert_eq!(spells(source, 400, node_is_silent), [(0, None)]);
+    assert_eq!(alert_periods(source, 400, stops), [(0, Some(320))]);
+    let node_is_silent = |second| snapshot(second, &key, [(second < 10).then_some(1.0), None]);
+    assert_eq!(alert_periods(source, 400, node_is_silent), [(0, None)]);
 }
 
 #[test]
-fn a_failed_script_rests_for_a_minute_and_its_fault_ends_after_two() {
+fn a_failed_script_is_skipped_for_a_minute_and_its_alert_resolves_after_two() {
     let source = r#"fn fires(node) {
         if node.value("load1") == 7 { throw "bad" }
         node.value("load1") > 1
     }"#;
     let world = |second| loaded(second, Some(if second == 0 { 7.0 } else { 2.0 }));
-    assert_eq!(spells(source, 130, world), [(0, Some(121)), (60, None)]);
+    assert_eq!(alert_periods(source, 130, world), [(0, Some(121)), (60, None)]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_notification_is_retried_ever_more_slowly_and_given_up_after_a_day() {
     let source =
         r#"fn fires(cluster) { true } fn on_fire(cluster) { webhook("http://127.0.0.1/") }"#;
-    let mut book = Book::default();
-    watching(source).watch(&loaded(0, None), &mut book, true);
+    let mut tracker = AlertTracker::default();
+    evaluator_for(source).evaluate(&loaded(0, None), &mut tracker, true);
     let mut tries = Vec::new();
     for second in 0..DAY + 200 {
         let at = Timestamp::from_second(second).unwrap();
-        for (alert, place) in book.due(&Reactions::default(), at) {
+        for (alert, place) in tracker.due_actions(&Reactions::default(), at) {
             tries.push(second);
-            book.settle((alert.spell, place), (DeedOutcome::Waiting, Some("down".into())), at);
+            tracker.finish_action(
+                (alert.occurrence, place),
+                (ActionOutcome::Waiting, Some("down".into())),
+                at,
+            );
         }
         tokio::time::advance(Duration::from_secs(1)).await;
     }
     assert_eq!(tries[..10], [0, 1, 2, 4, 8, 16, 32, 64, 124, 184]);
     assert_eq!(tries[tries.len() - 2..], [DAY - 56, DAY + 4]);
-    assert_eq!(book.firing().next().unwrap().deeds[0].outcome, DeedOutcome::Failed);
+    assert_eq!(tracker.firing().next().unwrap().actions[0].outcome, ActionOutcome::Failed);
 }
 
 #[test]
 fn a_receiver_gets_eight_notifications_at_a_time_and_the_rest_follow() {
     let source = r#"fn fires(node) { true } fn on_fire(node) { webhook("http://127.0.0.1/") }"#;
-    let mut book = Book::default();
-    watching(source).watch(&wide_world(9), &mut book, true);
+    let mut tracker = AlertTracker::default();
+    evaluator_for(source).evaluate(&wide_snapshot(9), &mut tracker, true);
     let at = Timestamp::UNIX_EPOCH;
-    let first = book.due(&Reactions::default(), at);
-    assert_eq!((first.len(), book.due(&Reactions::default(), at).len()), (8, 0));
-    book.settle((first[0].0.spell, 0), (DeedOutcome::Done, None), at);
-    assert_eq!(book.due(&Reactions::default(), at).len(), 1);
+    let first = tracker.due_actions(&Reactions::default(), at);
+    assert_eq!((first.len(), tracker.due_actions(&Reactions::default(), at).len()), (8, 0));
+    tracker.finish_action((first[0].0.occurrence, 0), (ActionOutcome::Done, None), at);
+    assert_eq!(tracker.due_actions(&Reactions::default(), at).len(), 1);
 }
 
 #[test]
 fn a_silence_on_any_node_of_a_wide_job_holds_its_actions_back() {
-    let world = wide_world(1000);
+    let world = wide_snapshot(1000);
     for (node, due) in [("n0000", 0), ("n0999", 0), ("n1000", 1)] {
-        let mut book = Book::default();
-        watching("fn fires(job) { true } fn on_fire(job) { cancel() }")
-            .watch(&world, &mut book, true);
+        let mut tracker = AlertTracker::default();
+        evaluator_for("fn fires(job) { true } fn on_fire(job) { cancel() }").evaluate(
+            &world,
+            &mut tracker,
+            true,
+        );
         let silence = Silence {
             id: 1,
             plugin: None,
@@ -240,7 +249,7 @@ fn a_silence_on_any_node_of_a_wide_job_holds_its_actions_back() {
             by: String::new(),
         };
         let reactions = Reactions { silences: [(1, silence)].into(), ..Reactions::default() };
-        assert_eq!(book.due(&reactions, world.at).len(), due, "{node}");
+        assert_eq!(tracker.due_actions(&reactions, world.at).len(), due, "{node}");
     }
 }
 
@@ -252,7 +261,7 @@ fn a_script_is_accepted_at_each_limit_and_refused_past_it() {
         (
             |seconds| format!(r#"fn fires(node) {{ node.avg("load1", "{seconds}s") > 1 }}"#),
             DAY as usize,
-            "up to a day",
+            "at most a day",
         ),
         (
             |count| {
@@ -261,7 +270,7 @@ fn a_script_is_accepted_at_each_limit_and_refused_past_it() {
                 format!("fn fires(node) {{ {} false }}", asks.collect::<String>())
             },
             16,
-            "different questions",
+            "different metric queries",
         ),
         (
             |count| {
@@ -289,17 +298,22 @@ fn after_20_failures_in_a_second_the_other_subjects_wait_for_the_next() {
     }"#;
     // The node whose script does not fail comes last.
     let fired_at = |failing: usize| {
-        let mut rehearsal = Rehearsal::new("r", source);
+        let mut dry_run = DryRun::new("r", source);
         for second in 0..3 {
             let node = |number: usize| {
                 let load = if number < failing { 7.0 } else { 2.0 };
                 let name = format!("n{number:02}").parse().unwrap();
-                NodeNow { name, jobs: Vec::new(), ..loaded(second, Some(load)).nodes.remove(0) }
+                NodeSnapshot {
+                    name,
+                    jobs: Vec::new(),
+                    ..loaded(second, Some(load)).nodes.remove(0)
+                }
             };
             let nodes = (0..=failing).map(node).collect();
-            rehearsal.step(&World { nodes, jobs: Vec::new(), ..loaded(second, None) }, true);
+            dry_run
+                .step(&ClusterSnapshot { nodes, jobs: Vec::new(), ..loaded(second, None) }, true);
         }
-        let alerts = rehearsal.alerts();
+        let alerts = dry_run.alerts();
         let alert = alerts.iter().find(|alert| alert.id() == format!("r/n{failing}"));
         alert.unwrap().since.as_second()
     };
@@ -312,7 +326,7 @@ fn a_script_that_keeps_failing_for_1300_subjects_still_judges_the_later_ones() {
         if node.value("load1") == 7 { throw "bad" }
         node.value("load1") > 1
     }"#;
-    let mut rehearsal = Rehearsal::new("r", source);
+    let mut dry_run = DryRun::new("r", source);
     for second in 0..150 {
         let node = |number: usize| {
             let load = match number {
@@ -321,12 +335,12 @@ fn a_script_that_keeps_failing_for_1300_subjects_still_judges_the_later_ones() {
                 _ => 7.0,
             };
             let name = format!("n{number:04}").parse().unwrap();
-            NodeNow { name, jobs: Vec::new(), ..loaded(second, Some(load)).nodes.remove(0) }
+            NodeSnapshot { name, jobs: Vec::new(), ..loaded(second, Some(load)).nodes.remove(0) }
         };
         let nodes = (0..=1301).map(node).collect();
-        rehearsal.step(&World { nodes, jobs: Vec::new(), ..loaded(second, None) }, true);
+        dry_run.step(&ClusterSnapshot { nodes, jobs: Vec::new(), ..loaded(second, None) }, true);
     }
-    let alerts = rehearsal.alerts();
+    let alerts = dry_run.alerts();
     let fired_at = |id| alerts.iter().find(|it| it.id() == id).map(|it| it.since.as_second());
     // The first has failed too, in second 65. Its turn is after 20 retries a second from second 60
     // on: one of each earlier subject, and another of the 120 that were retried up to second 65.

@@ -1,0 +1,2 @@
+pub(crate) mod attempts;
+pub mod watchdog;

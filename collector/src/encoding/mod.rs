@@ -1,0 +1,4 @@
+pub(crate) mod block;
+pub(crate) mod columns;
+mod deltas;
+mod gamma;

@@ -1,0 +1,340 @@
+//! Receives frames from agents, and acknowledges which are received and which are safe.
+//!
+//! One task writes everything that has queued up, with a single fsync. A frame is stored under the
+//! name in its sender's certificate, so an agent can write only its own streams.
+
+mod forward;
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anthill_protocol::Name;
+use anthill_protocol::node::{MAX_PROBLEM_BYTES, MAX_PROBLEMS};
+use anthill_protocol::rpc::message::{Ack, SafeFrames, Upload};
+use anthill_protocol::telemetry::packed_key::PackedKey;
+use anthill_protocol::telemetry::sample::{ChunkId, Decoder, Frame, FrameError};
+use anthill_transport::error::LinkError;
+use anthill_transport::link::{AckStream, UploadStream};
+use parking_lot::Mutex;
+use quinn::{RecvStream, SendStream};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use crate::storage::latest::Keys;
+use crate::storage::samples;
+use crate::storage::segment::Extent;
+use crate::{History, remote_write};
+
+const BATCH_FRAMES: usize = 8192;
+/// The rate limit for one node: twice the rate at which an agent sends its backlog.
+const NODE_BYTES_PER_SECOND: f64 = 4e6;
+const BURST: Duration = Duration::from_secs(1);
+/// The most chunks of one stream that may be waiting for their second copy. A full spool holds
+/// fewer.
+const MAX_OPEN_CHUNKS: usize = 20_000;
+/// How long the acknowledgement that a frame is received waits for the one that it is safe, so that
+/// both go in one message.
+const LINGER: Duration = Duration::from_millis(300);
+const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Debug, thiserror::Error)]
+pub enum IngestError {
+    #[error(transparent)]
+    Link(#[from] LinkError),
+    #[error(transparent)]
+    Frame(#[from] FrameError),
+    #[error("some frames were not stored, and must be sent again")]
+    Resend,
+}
+
+/// How far one chunk has been stored and replicated.
+pub(crate) struct ChunkProgress {
+    /// What the stream has stored on this collector's disk.
+    pub(crate) own: Extent,
+    /// How many frames each peer last reported having on disk.
+    pub(crate) copies: BTreeMap<Name, u32>,
+    acked_safe: u32,
+}
+
+/// What has been stored, replicated and acknowledged of one stream.
+#[derive(Default)]
+pub(crate) struct AckState {
+    pub(crate) chunks: BTreeMap<ChunkId, ChunkProgress>,
+    newest: Option<ChunkId>,
+    received: u64,
+    /// Frames that were discarded because history is off. They are acknowledged as safe, since the
+    /// agent need not keep them either.
+    dropped: BTreeMap<ChunkId, u32>,
+    /// Whether the stream has a gap, which only a new stream can fill.
+    pub(crate) is_broken: bool,
+}
+
+/// One stream of frames from an agent.
+pub(crate) struct IngestStream {
+    pub(crate) node: Name,
+    pub(crate) acks: Mutex<AckState>,
+    pub(crate) changed: Notify,
+}
+
+impl AckState {
+    fn record_stored(&mut self, node: &Name, frame: &Frame) {
+        if let Some(own) = samples::extent(node, std::slice::from_ref(frame)) {
+            let new = ChunkProgress { own, copies: BTreeMap::new(), acked_safe: 0 };
+            let own = &mut self.chunks.entry(frame.chunk).or_insert(new).own;
+            (own.frames, own.seconds.end) = (frame.index + 1, frame.second + 1);
+        }
+        (self.newest, self.received) = (Some(frame.chunk), self.received + 1);
+    }
+
+    /// Returns what has become safe since the last call. Chunks that are safe and complete are
+    /// forgotten, because repair brings them to any replica that still lacks them.
+    fn take_safe(&mut self, needs_second_copy: bool, targets: &[Name]) -> Vec<SafeFrames> {
+        let dropped = std::mem::take(&mut self.dropped).into_iter();
+        let mut safe: Vec<SafeFrames> =
+            dropped.map(|(chunk, frames)| SafeFrames { chunk, frames }).collect();
+        self.chunks.retain(|&chunk, ChunkProgress { own, copies, acked_safe }| {
+            let second_copy = copies.values().copied().max().unwrap_or(0);
+            let frames = if needs_second_copy { own.frames.min(second_copy) } else { own.frames };
+            if frames > *acked_safe {
+                *acked_safe = frames;
+                safe.push(SafeFrames { chunk, frames });
+            }
+            let is_sent = targets.iter().all(|peer| copies.get(peer) >= Some(&own.frames));
+            self.newest == Some(chunk) || *acked_safe < own.frames || !is_sent
+        });
+        safe
+    }
+}
+
+type QueuedFrame = (Arc<IngestStream>, Frame);
+
+pub(crate) struct Ingest {
+    queue: mpsc::Sender<QueuedFrame>,
+    arrivals: tokio::sync::Mutex<mpsc::Receiver<QueuedFrame>>,
+    streams: Mutex<Vec<Weak<IngestStream>>>,
+    /// The rate limiter's state: for each node, when the bytes that it has sent on all its streams
+    /// will have been paid for.
+    paid_at: Mutex<HashMap<Name, Instant>>,
+    /// Signals after each batch is stored.
+    pub(crate) stored: watch::Sender<()>,
+}
+
+impl Default for Ingest {
+    fn default() -> Self {
+        let (queue, arrivals) = mpsc::channel(BATCH_FRAMES);
+        let (streams, paid_at, stored) = Default::default();
+        Self { queue, arrivals: arrivals.into(), streams, paid_at, stored }
+    }
+}
+
+impl Ingest {
+    /// Charges `bytes` to the node's rate limit. If it is sending too fast, returns when it may
+    /// continue.
+    fn throttle(&self, node: &Name, bytes: usize) -> Option<Instant> {
+        let now = Instant::now();
+        let mut paid_at = self.paid_at.lock();
+        let paid_at = paid_at.entry(node.clone()).or_insert(now);
+        *paid_at = now.max(*paid_at)
+            + Duration::from_secs_f64((size_of::<Frame>() + bytes) as f64 / NODE_BYTES_PER_SECOND);
+        (*paid_at > now + BURST).then(|| *paid_at - BURST)
+    }
+
+    pub(crate) fn streams(&self) -> Vec<Arc<IngestStream>> {
+        self.streams.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl History {
+    pub(crate) async fn write_queued_frames(&self) -> Infallible {
+        let mut arrivals = self.ingest.arrivals.lock().await;
+        loop {
+            let mut batch = Vec::new();
+            arrivals.recv_many(&mut batch, BATCH_FRAMES).await;
+            self.with_store(move |store| {
+                let frames: Vec<_> =
+                    batch.iter().map(|(stream, frame)| (&stream.node, frame)).collect();
+                let held = store.samples.append(&frames).unwrap_or_default();
+                for (n, (stream, frame)) in batch.iter().enumerate() {
+                    let mut acks = stream.acks.lock();
+                    acks.is_broken |= held.get(n).is_none_or(|&held| held <= frame.index)
+                        || acks.chunks.len() > MAX_OPEN_CHUNKS;
+                    if !acks.is_broken {
+                        acks.record_stored(&stream.node, frame);
+                    }
+                    stream.changed.notify_one();
+                }
+            })
+            .await;
+            self.ingest.stored.send_replace(());
+        }
+    }
+
+    /// Serves one stream of frames from `node`, until the stream fails or carries invalid data.
+    pub async fn receive(
+        &self,
+        node: &Name,
+        ack_stream: SendStream,
+        uploads: RecvStream,
+    ) -> IngestError {
+        let stream =
+            IngestStream { node: node.clone(), acks: Mutex::default(), changed: Notify::new() };
+        let stream = Arc::new(stream);
+        {
+            let mut streams = self.ingest.streams.lock();
+            // Prune only when the vector would grow, so that a burst of connections does not take
+            // quadratic time.
+            if streams.len() == streams.capacity() {
+                streams.retain(|stream| stream.strong_count() > 0);
+            }
+            streams.push(Arc::downgrade(&stream));
+        }
+        let Err(error) = tokio::select! {
+            failure = self.receive_uploads(&stream, UploadStream::new(uploads)) => failure,
+            failure = self.acknowledge(&stream, AckStream::new(ack_stream)) => failure,
+        };
+        error
+    }
+
+    async fn receive_uploads(
+        &self,
+        stream: &Arc<IngestStream>,
+        mut uploads: UploadStream<RecvStream>,
+    ) -> Result<Infallible, IngestError> {
+        let mut decoder = Decoder::default();
+        let mut keys = Keys::default();
+        loop {
+            let Upload { frame, digest } = uploads.receive().await?;
+            if let Some(until) = self.ingest.throttle(&stream.node, frame.size()) {
+                sleep_until(until).await;
+            }
+            let row = decoder.decode(&frame)?;
+            if frame.index == 0 {
+                keys = Keys::default();
+            }
+            let new_series = row.new_series.iter().map(PackedKey::unpack);
+            let new_series = new_series.collect::<Result<_, _>>().map_err(FrameError::from)?;
+            self.store.latest.intern_keys(&mut keys, new_series);
+            let is_stored = self.mesh.settings().policy.history;
+            let second = frame.second;
+            let arrival = remote_write::Arrival { second, is_live: digest.is_some(), is_stored };
+            self.remote_writers.offer(&stream.node, arrival, || remote_write::Sample {
+                second,
+                keys: keys.clone(),
+                values: row.values.into(),
+            });
+            if let Some(mut digest) = digest {
+                digest.problems.truncate(MAX_PROBLEMS);
+                digest.problems.retain(|problem| problem.len() <= MAX_PROBLEM_BYTES);
+                self.store.latest.record(&stream.node, &keys, &row);
+                self.live().record(&stream.node, digest, self.mesh.own_name(), Duration::ZERO);
+            }
+            if !is_stored {
+                let mut acks = stream.acks.lock();
+                acks.dropped.insert(frame.chunk, frame.index + 1);
+                (acks.received, acks.is_broken) =
+                    (acks.received + 1, acks.is_broken || acks.dropped.len() > MAX_OPEN_CHUNKS);
+                stream.changed.notify_one();
+                continue;
+            }
+            self.ingest
+                .queue
+                .send((stream.clone(), frame))
+                .await
+                .map_err(|_| IngestError::Resend)?;
+        }
+    }
+
+    async fn acknowledge(
+        &self,
+        stream: &IngestStream,
+        mut ack_stream: AckStream<SendStream>,
+    ) -> Result<Infallible, IngestError> {
+        let take_safe = || {
+            let settings = self.mesh.settings();
+            let targets =
+                Self::forward_targets(&settings, &stream.node, &self.mesh.writable_peers());
+            stream.acks.lock().take_safe(settings.safe_copies() > 1, &targets)
+        };
+        let mut acked = 0;
+        loop {
+            // The number of copies needed for safety can also change, when a collector is removed,
+            // so recheck periodically.
+            let waits =
+                stream.acks.lock().chunks.values().any(|one| one.acked_safe < one.own.frames);
+            match waits {
+                true => _ = timeout(RECHECK_INTERVAL, stream.changed.notified()).await,
+                false => stream.changed.notified().await,
+            }
+            if stream.acks.lock().is_broken {
+                // Keep the stream open while storage is failing, so that its digests still show
+                // that the node is alive.
+                while self.problem().is_some() {
+                    sleep(Duration::from_secs(1)).await;
+                }
+                return Err(IngestError::Resend);
+            }
+            let mut safe = take_safe();
+            if safe.is_empty() && stream.acks.lock().received == acked {
+                continue;
+            }
+            let lingering = async {
+                while safe.is_empty() {
+                    stream.changed.notified().await;
+                    safe = take_safe();
+                }
+            };
+            let _ = timeout(LINGER, lingering).await;
+            acked = stream.acks.lock().received;
+            ack_stream.send(Ack { received: acked, safe }).await?;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::{LoneCollector, frames, node};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_node_is_slowed_past_4_mb_a_second() {
+        for (bytes, is_slowed) in [(3_999_000, false), (4_001_000, true)] {
+            let ingest = Ingest::default();
+            for _ in 0..3 {
+                assert_eq!(ingest.throttle(&node(), bytes).is_some(), is_slowed);
+                tokio::time::advance(Duration::from_secs(1)).await;
+            }
+        }
+    }
+
+    #[test]
+    fn a_stream_must_be_sent_again_once_over_20_000_chunks_lack_a_second_copy() {
+        let lone = LoneCollector::new();
+        let history = &lone.history;
+        let stream =
+            Arc::new(IngestStream { node: node(), acks: Mutex::default(), changed: Notify::new() });
+        let is_broken_after = async |chunks: usize| {
+            let mut stored = history.ingest.stored.subscribe();
+            let expected = stream.acks.lock().chunks.len() + chunks;
+            for _ in 0..chunks {
+                let frame = frames(20..21, |_| Vec::new()).remove(0);
+                assert!(history.ingest.queue.send((stream.clone(), frame)).await.is_ok());
+            }
+            let is_done = |_: &()| {
+                let acks = stream.acks.lock();
+                acks.is_broken || acks.chunks.len() == expected
+            };
+            drop(stored.wait_for(is_done).await.unwrap());
+            stream.acks.lock().is_broken
+        };
+        let sending = async { [is_broken_after(20_001).await, is_broken_after(1).await] };
+        let broken = lone.runtime.block_on(async {
+            tokio::select! {
+                broken = sending => broken,
+                never = history.write_queued_frames() => match never {},
+            }
+        });
+        assert_eq!(broken, [false, true]);
+    }
+}

@@ -1,0 +1,193 @@
+//! Builds a job's analysis and the data for its page, from its summary and its attempt profiles.
+
+pub(crate) mod analysis;
+pub(crate) mod downsampler;
+pub(crate) mod imported;
+pub(crate) mod misweighted;
+mod others_writes;
+mod slowdown;
+pub(crate) mod summary;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use anthill_plugins::{Findings, ScriptError};
+use anthill_protocol::Name;
+use anthill_protocol::api::import::ImportedMetrics;
+use anthill_protocol::api::profile::{Finding, Profile};
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::job::attempt_profile::AttemptProfile;
+use anthill_protocol::rpc::request::ApiError;
+use anthill_transport::blocking::run_blocking;
+
+use crate::query::Grid;
+use crate::{History, Result};
+use summary::{FINDING_POINTS, SUMMARY_POINTS, Summary, is_cheap, samples_in};
+
+/// Findings that do not apply to reservations, because they concern what a job asked for or treat
+/// idleness as a fault.
+const JOB_ONLY_FINDINGS: [&str; 7] = [
+    "idle_cpus",
+    "idle_gpu",
+    "idle_node",
+    "memory_overrequested",
+    "serial_on_many_cores",
+    "stalled",
+    "time_overrequested",
+];
+
+/// A job on up to this many nodes gets this many points, since its charts have few lines.
+const SMALL_JOB_NODES_AND_POINTS: (usize, u64) = (8, 1200);
+/// A zoom that covers more samples than this uses the summary's points, because reading them would
+/// keep the viewer waiting.
+const MAX_ZOOM_SAMPLES: u64 = 500 * 3600;
+
+/// A job to analyse, with the attempt profiles from the nodes on which it is still running.
+pub struct ProfileInput {
+    pub record: JobRecord,
+    pub view: JobView,
+    pub attempt_profiles: Vec<(Name, AttemptProfile)>,
+}
+
+/// The site's finding scripts, and the compiled set of those and the shipped ones.
+pub(crate) type CompiledFindings = (BTreeMap<String, Arc<str>>, Arc<Findings>);
+
+fn points_for(job: &JobRecord) -> u64 {
+    if job.shares.len() <= SMALL_JOB_NODES_AND_POINTS.0 {
+        SMALL_JOB_NODES_AND_POINTS.1
+    } else {
+        SUMMARY_POINTS
+    }
+}
+
+impl History {
+    fn findings(&self) -> Arc<Findings> {
+        let settings = self.mesh.settings();
+        let mut known = self.findings.lock();
+        known.take_if(|(scripts, _)| *scripts != settings.scripts);
+        let compile =
+            || (settings.scripts.clone(), Findings::with_site_scripts(&settings.scripts).into());
+        known.get_or_insert_with(compile).1.clone()
+    }
+
+    async fn summary_or_recording(
+        &self,
+        job: &JobRecord,
+    ) -> Result<(Summary, Option<ImportedMetrics>)> {
+        if job.origin.is_none() {
+            return Ok((self.summary(job).await?, None));
+        }
+        let recording = self.imported_metrics(job.id).await?;
+        let job = job.clone();
+        Ok(run_blocking(move || {
+            let run = imported::recorded_span(&recording, &job);
+            let grid = Grid::doubling(run.seconds, points_for(&job) + 1, run.interval);
+            (imported::summary(&recording, &job, grid), Some(recording))
+        })
+        .await)
+    }
+
+    async fn analyse(
+        &self,
+        ProfileInput { record, view, mut attempt_profiles }: ProfileInput,
+        summary: &Summary,
+        recording: Option<&ImportedMetrics>,
+        scripts: Arc<Findings>,
+    ) -> Result<(JobView, Vec<ScriptError>)> {
+        attempt_profiles.extend(self.attempt_profiles(&record, usize::MAX).await?);
+        let mut notes = self.annotations(record.id).await?;
+        notes.retain(|note| {
+            record.started_at.is_some_and(|start| start <= note.at)
+                && record.ended_at.is_none_or(|end| note.at <= end)
+        });
+        let mut view =
+            analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
+        let facts = analysis::facts(&mut view, summary, FINDING_POINTS as usize);
+        let (mut findings, failures) = run_blocking(move || scripts.evaluate(&facts)).await;
+        findings
+            .retain(|one| !(record.id.is_reservation() && JOB_ONLY_FINDINGS.contains(&&*one.kind)));
+        view.analysis.get_or_insert_default().findings = findings;
+        Ok((view, failures))
+    }
+
+    async fn with_findings(
+        &self,
+        job: ProfileInput,
+        summary: &Summary,
+        recording: Option<&ImportedMetrics>,
+    ) -> Result<JobView> {
+        let (view, failures) = self.analyse(job, summary, recording, self.findings()).await?;
+        for error in failures.iter() {
+            tracing::warn!(job = %view.id, %error);
+        }
+        Ok(view)
+    }
+
+    /// Adds what history knows about a job to its view: its metrics, its usage so far, and its
+    /// findings.
+    pub async fn describe(&self, job: ProfileInput) -> Result<JobView> {
+        let (summary, recording) = self.summary_or_recording(&job.record).await?;
+        self.with_findings(job, &summary, recording.as_ref()).await
+    }
+
+    pub async fn try_script(
+        &self,
+        kind: &str,
+        source: &str,
+        job: ProfileInput,
+    ) -> Result<Vec<Finding>, ApiError> {
+        let invalid = |error: ScriptError| ApiError::Invalid(error.to_string());
+        let script = Findings::single(kind, source).map_err(invalid)?;
+        let (summary, recording) = self.summary_or_recording(&job.record).await?;
+        let (view, mut failures) =
+            self.analyse(job, &summary, recording.as_ref(), script.into()).await?;
+        failures.pop().map_or(Ok(view.findings().into()), |error| Err(invalid(error)))
+    }
+
+    /// Builds a job's profile for its whole run, or for the part of `seconds` that lies within it.
+    pub async fn profile(&self, job: ProfileInput, seconds: Option<Range<i64>>) -> Result<Profile> {
+        let record = job.record.clone();
+        let run = self.sampled_span(&job.record);
+        let clamp = |second: i64| second.clamp(run.start - 1, run.end.max(run.start));
+        let zoom = seconds
+            .map(|seconds| clamp(seconds.start)..clamp(seconds.end))
+            .filter(|zoom| !zoom.is_empty());
+        let seconds = zoom.clone().unwrap_or(run.clone());
+        let points = points_for(&record);
+        let is_affordable = if zoom.is_some() {
+            samples_in(&record, &seconds) <= MAX_ZOOM_SAMPLES
+        } else {
+            is_cheap(&record)
+        };
+        let mut fine = None;
+        if record.origin.is_none() && is_affordable {
+            fine = Some(self.read_summary(&record, self.grid(seconds.clone(), points)).await?);
+        }
+        let (summary, recording) = match &fine {
+            Some(fine) if zoom.is_none() && !record.state.is_finished() => (fine.clone(), None),
+            _ => self.summary_or_recording(&record).await?,
+        };
+        let mut finest = if seconds.start < self.highest_watermark() { u64::MAX } else { 1 };
+        if let Some(recording) = &recording {
+            let run = imported::recorded_span(recording, &record);
+            let from =
+                seconds.start - (seconds.start - run.seconds.start).rem_euclid(run.interval as i64);
+            let grid = Grid::doubling(from..seconds.end, points, run.interval);
+            (fine, finest) =
+                (zoom.is_some().then(|| imported::summary(recording, &record, grid)), run.interval);
+        }
+        let job = self.with_findings(job, &summary, recording.as_ref()).await?;
+        // Fall back to the summary, which outlives the samples and their rollups.
+        let fine = fine.filter(|fine| fine.samples > 0 || summary.samples == 0);
+        let caveat = summary.caveat_for(&fine.as_ref().unwrap_or(&summary).downsampled);
+        let mut downsampled = fine.unwrap_or(summary).downsampled;
+        downsampled.incomplete = caveat;
+        for zoom in zoom.iter() {
+            downsampled.crop(zoom.start, zoom.end);
+        }
+        downsampled.trim();
+        Ok(Profile { job, has_finer: downsampled.interval_seconds > finest, sketch: downsampled })
+    }
+}

@@ -1,0 +1,348 @@
+//! Job summaries: a job's downsampled samples, kept so that no page has to read them all.
+//!
+//! A finished job's summary is stored as a job blob. For a long or wide job that is still running,
+//! the part that can no longer change is cached in memory, so only its latest samples are read.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_protocol::api::status::TOLERATED_SKEW_SECONDS;
+use anthill_protocol::job::{JobRecord, Usage};
+use anthill_protocol::telemetry::downsampled::DownsampledSeries;
+use anthill_protocol::telemetry::metric::{self, Metric};
+use anthill_protocol::telemetry::tally::Tally;
+use anthill_protocol::units::format_duration;
+use anthill_protocol::{AttemptId, Name};
+use anthill_transport::blocking::run_blocking;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::downsampler::{self, Downsampler};
+use super::misweighted;
+use crate::query::rates::JobOnNode;
+use crate::query::scatter_gather::{SeriesFilter, nodes_per_batch};
+use crate::query::{Grid, HISTORY_IS_OFF, job_span};
+use crate::replication::job_blobs::{BlobKind, JobBlob};
+use crate::{History, Result};
+
+/// A job with at most this many samples, one node's day, is read again for each view of its page.
+const CHEAP_SAMPLES: u64 = 24 * 3600;
+/// Such a job's summary therefore needs only enough points for the findings.
+pub(crate) const FINDING_POINTS: u64 = 64;
+pub(crate) const SUMMARY_POINTS: u64 = 360;
+const CACHE_TTL: Duration = Duration::from_secs(600);
+const SUMMARIES_PER_PASS: usize = 1000;
+const MAX_SAMPLE_WAIT_SECONDS: i64 = 7 * 24 * 3600;
+
+/// One node's or one GPU's readings of a metric.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct MemberTally {
+    pub(crate) node: Name,
+    pub(crate) label: Option<String>,
+    pub(crate) tally: Tally,
+    /// A counter's highest total.
+    pub(crate) total: Option<f64>,
+}
+
+impl MemberTally {
+    pub(crate) fn name(&self) -> String {
+        match &self.label {
+            Some(rank) if rank.starts_with("rank ") => rank.clone(),
+            Some(label) => format!("{} {label}", self.node),
+            None => self.node.to_string(),
+        }
+    }
+}
+
+/// A job's downsampled series and statistics. The maps are keyed by metric.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    #[serde(rename = "sketch")]
+    pub(crate) downsampled: DownsampledSeries,
+    pub(crate) tallies: BTreeMap<String, Tally>,
+    pub(crate) members: BTreeMap<String, Vec<MemberTally>>,
+    pub(crate) samples: u64,
+    /// False in a summary that the first release stored; see [`misweighted`].
+    #[serde(default)]
+    pub(crate) has_correct_weights: bool,
+    /// Says which of the job's nodes stamped their samples by another clock than its first node's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) clock_warning: Option<String>,
+    /// Whether some collector did not answer.
+    #[serde(skip)]
+    pub(crate) is_partial: bool,
+}
+
+impl Summary {
+    fn append(&mut self, later: Self) {
+        self.downsampled.append(later.downsampled);
+        self.clock_warning = later.clock_warning.or(self.clock_warning.take());
+        (self.samples, self.is_partial) = (self.samples + later.samples, later.is_partial);
+        for (metric, tally) in later.tallies {
+            self.tallies.entry(metric).or_insert(Tally::EMPTY).merge(&tally);
+        }
+        for (metric, members) in later.members {
+            let known = self.members.entry(metric).or_default();
+            let mut more: BTreeMap<String, MemberTally> =
+                members.into_iter().map(|one| (one.name(), one)).collect();
+            for (one, more) in
+                known.iter_mut().filter_map(|one| more.remove(&one.name()).map(|more| (one, more)))
+            {
+                one.tally.merge(&more.tally);
+                one.total = more.total.or(one.total);
+            }
+            known.extend(more.into_values());
+        }
+    }
+
+    /// What to tell the reader of `sketch`, which covers this summary's job or a part of its run.
+    pub(crate) fn caveat_for(&self, downsampled: &DownsampledSeries) -> Option<String> {
+        let caveats = downsampled.incomplete.iter().chain(&self.clock_warning).cloned();
+        caveats.reduce(|one, other| format!("{one}; and {other}"))
+    }
+
+    /// The usage as of the last sample. A finished job's record has the exact figures.
+    pub(crate) fn usage(&self) -> Usage {
+        let total = |metric: Metric| {
+            let members = self.members.get(metric.name)?.iter();
+            Some(members.map(|one| one.total.unwrap_or(one.tally.sum)).sum::<f64>())
+        };
+        Usage {
+            cpu_seconds: total(metric::CPU_USED),
+            memory_peak_bytes: self
+                .tallies
+                .get(metric::MEMORY_USED.name)
+                .map(|tally| tally.max as u64),
+            read_bytes: total(metric::IO_READ).map(|bytes| bytes as u64),
+            written_bytes: total(metric::IO_WRITTEN).map(|bytes| bytes as u64),
+            energy_joules: total(metric::ESTIMATED_POWER),
+        }
+    }
+}
+
+/// The final part of each running attempt's summary, with when it was last used.
+#[derive(Default)]
+pub(crate) struct SummaryCache(Mutex<BTreeMap<AttemptId, (Instant, Slot)>>);
+type Slot = Arc<tokio::sync::Mutex<Option<Summary>>>;
+
+impl SummaryCache {
+    /// Also forgets the summaries that nobody has wanted for long.
+    fn slot(&self, attempt: AttemptId) -> Slot {
+        let mut all = self.0.lock();
+        all.retain(|_, (used_at, _)| used_at.elapsed() < CACHE_TTL);
+        let (used_at, slot) =
+            all.entry(attempt).or_insert_with(|| (Instant::now(), Slot::default()));
+        *used_at = Instant::now();
+        slot.clone()
+    }
+}
+
+pub(crate) fn samples_in(job: &JobRecord, seconds: &Range<i64>) -> u64 {
+    (seconds.end - seconds.start).max(0) as u64 * job.shares.len() as u64
+}
+
+pub(crate) fn is_cheap(job: &JobRecord) -> bool {
+    samples_in(job, &job_span(job)) <= CHEAP_SAMPLES
+}
+
+/// Whether the job's summary is kept up to date while it runs. A narrower job's summary is quick to
+/// compute, and there can be too many such jobs to cache.
+pub fn is_wide(job: &JobRecord) -> bool {
+    job.shares.len() >= 8
+}
+
+impl History {
+    pub(crate) fn grid(&self, seconds: Range<i64>, points: u64) -> Grid {
+        Grid::doubling(seconds, points, 1).over_rollups(self.highest_watermark())
+    }
+
+    /// Computes a summary from the samples.
+    pub(crate) async fn read_summary(&self, job: &JobRecord, grid: Grid) -> Result<Summary> {
+        let nodes = job.nodes();
+        let wanted = SeriesFilter::new(Some(job), &[], &downsampler::node_metrics());
+        let mut downsampler = Downsampler::new(job, grid.clone());
+        let mut incomplete = None;
+        let mut is_partial = false;
+        for nodes in
+            nodes.chunks(nodes_per_batch(&grid.seconds)).filter(|_| !grid.seconds.is_empty())
+        {
+            let gathered = self.gather(nodes, &wanted, &grid.seconds).await?;
+            incomplete = incomplete.or(gathered.iter().find_map(|node| node.incomplete.clone()));
+            is_partial |= gathered.iter().any(|node| !node.all_collectors_answered);
+            let wanted = wanted.clone();
+            let jobs_on_nodes: Vec<JobOnNode> =
+                nodes.iter().map(|node| JobOnNode::of(job, node)).collect();
+            downsampler = run_blocking(move || {
+                for (node, job_on_node) in gathered.iter().zip(jobs_on_nodes) {
+                    downsampler.read(node, &wanted, job_on_node);
+                }
+                downsampler
+            })
+            .await;
+        }
+        let is_one_machine = self.config.is_one_machine;
+        let mut summary = run_blocking(move || downsampler.finish(is_one_machine)).await;
+        let is_off = !self.mesh.settings().policy.history;
+        (summary.downsampled.incomplete, summary.is_partial) =
+            (incomplete.or(is_off.then(|| HISTORY_IS_OFF.into())), is_partial);
+        summary.clock_warning = self.clock_warning(job);
+        Ok(summary)
+    }
+
+    fn clock_warning(&self, job: &JobRecord) -> Option<String> {
+        let mut skews = job.shares.iter().filter_map(|share| {
+            Some((&share.node, self.live().heartbeat(&share.node)?.clock_skew_seconds()))
+        });
+        let (first, first_skew) = skews.next()?;
+        let mut shifted = skews
+            .map(|(node, skew)| (node, skew.saturating_sub(first_skew)))
+            .filter(|(_, shift)| shift.abs() > TOLERATED_SKEW_SECONDS);
+        let (node, shift) = shifted.next()?;
+        let by = format_duration(shift.abs() as f64);
+        let way = if shift > 0 { "ahead of" } else { "behind" };
+        let more = match shifted.count() {
+            0 => String::new(),
+            count => format!(", and so are those of {count} more of the job's nodes"),
+        };
+        Some(format!(
+            "the clock of {node} was {by} {way} that of {first}, so its series are shifted or have \
+             gaps{more}"
+        ))
+    }
+
+    /// The second before which all of the job's samples have reached the collectors.
+    fn safe_before(&self, job: &JobRecord) -> i64 {
+        let of_node =
+            |node| self.live().heartbeat(node).map_or(i64::MIN, |seen| seen.digest.safe_before);
+        job.shares.iter().map(|share| of_node(&share.node)).min().unwrap_or(i64::MIN)
+    }
+
+    /// Extends the cached part of a running job's summary, and returns it.
+    async fn update_cached_summary(&self, job: &JobRecord) -> Result<Summary> {
+        let slot = self.summary_cache.slot(job.attempt_id());
+        let mut slot = slot.lock().await;
+        let whole = self.grid(self.sampled_span(job), SUMMARY_POINTS);
+        slot.take_if(|known| 8 * known.downsampled.interval_seconds < whole.interval);
+        let sketch = DownsampledSeries {
+            from: whole.seconds.start,
+            interval_seconds: whole.interval,
+            ..DownsampledSeries::default()
+        };
+        let known = slot.get_or_insert(Summary { downsampled: sketch, ..Summary::default() });
+        // Stop short of the last points, which the job's end will change. Keep an even number of
+        // points, so that they can be halved.
+        let from = known.downsampled.second(known.downsampled.points);
+        let interval = known.downsampled.interval_seconds;
+        let ready =
+            self.safe_before(job).min(whole.seconds.end - 3).saturating_sub(from).max(0) as u64;
+        let points = ready / interval
+            - (known.downsampled.points as u64 + ready / interval) % 2 * (ready / interval).min(1);
+        let more = self
+            .read_summary(job, Grid { seconds: from..from + (points * interval) as i64, interval })
+            .await?;
+        if more.downsampled.incomplete.is_none() {
+            known.append(more);
+        }
+        while known.downsampled.points as u64 > SUMMARY_POINTS
+            && known.downsampled.points.is_multiple_of(2)
+        {
+            known.downsampled.halve();
+        }
+        Ok(known.clone())
+    }
+
+    /// Precomputes a running job's summary, if its page would otherwise be slow.
+    pub async fn precompute_summary(&self, job: &JobRecord) -> Result<()> {
+        if is_cheap(job) { Ok(()) } else { self.update_cached_summary(job).await.map(drop) }
+    }
+
+    async fn fresh_summary(&self, job: &JobRecord) -> Result<Summary> {
+        if is_cheap(job) {
+            return self.read_summary(job, self.grid(self.sampled_span(job), FINDING_POINTS)).await;
+        }
+        let mut summary = self.update_cached_summary(job).await?;
+        let from = summary.downsampled.second(summary.downsampled.points);
+        let interval = summary.downsampled.interval_seconds;
+        let seconds = from..self.sampled_span(job).end.max(from);
+        // A wide job's last two points would cost more to read than all the rest of its page.
+        let is_nearly_whole = seconds.end - seconds.start <= 2 * interval as i64 + 5;
+        if !(is_nearly_whole && is_wide(job) && !job.state.is_finished()) {
+            summary.append(self.read_summary(job, Grid { seconds, interval }).await?);
+        }
+        while summary.downsampled.points as u64 > SUMMARY_POINTS {
+            summary.downsampled.halve();
+        }
+        Ok(summary)
+    }
+
+    pub(crate) async fn stored_summary(&self, job: &JobRecord) -> Result<Option<Summary>> {
+        let mut found = self.blobs(job.id, vec![BlobKind::Summary], false).await?;
+        // Slurm can run a finished job again, which makes its stored summary obsolete.
+        let is_current = |summary: &Summary| {
+            summary.downsampled.second(summary.downsampled.points) >= job_span(job).start
+        };
+        let mut found: Option<Summary> = found.pop().map(|(_, summary)| summary);
+        if let Some(summary) = &mut found {
+            misweighted::withhold_series(job, summary);
+        }
+        Ok(found.filter(|summary| !job.is_slurm_job() || is_current(summary)))
+    }
+
+    pub(crate) async fn summary(&self, job: &JobRecord) -> Result<Summary> {
+        match self.stored_summary(job).await? {
+            Some(summary) => Ok(summary),
+            None => self.fresh_summary(job).await,
+        }
+    }
+
+    /// Stores the summaries of the finished jobs that this collector is responsible for, once all
+    /// their samples have arrived.
+    pub async fn summarise_finished(&self) -> Result<()> {
+        let settings = self.mesh.settings();
+        let now = self.trusted_now();
+        let mut entries = Vec::new();
+        for id in self.with_store(|store| store.catalog.awaiting_summary()).await? {
+            let Some(job) = self.job(id).await? else { continue };
+            let end = job_span(&job).end;
+            // Stop waiting eventually, because a node or a collector may never return.
+            let is_overdue =
+                now - end > MAX_SAMPLE_WAIT_SECONDS.min(settings.policy.retention_seconds as i64);
+            let ranked =
+                job.shares.first().map(|share| settings.replicas(&share.node)).unwrap_or_default();
+            let is_responsible = ranked.into_iter().find(|replica| self.mesh.is_alive(replica))
+                == Some(self.mesh.own_name());
+            let all_answer = self.mesh.reachable().len() + 1 >= settings.collectors.len();
+            if is_responsible && (is_overdue || all_answer && self.safe_before(&job) >= end) {
+                let summary =
+                    Summary { has_correct_weights: true, ..self.fresh_summary(&job).await? };
+                if !summary.is_partial || is_overdue && summary.downsampled.incomplete.is_none() {
+                    entries.push(JobBlob::entry(id, BlobKind::Summary, summary.samples, &summary));
+                    self.summary_cache.0.lock().remove(&job.attempt_id());
+                }
+            }
+            if entries.len() == SUMMARIES_PER_PASS {
+                break;
+            }
+        }
+        self.with_store(|store| store.journal.merge(entries)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_growing_summary_is_forgotten_10_minutes_after_it_was_last_wanted() {
+        let settled = SummaryCache::default();
+        let attempt = "1.1".parse().unwrap();
+        let first = settled.slot(attempt);
+        for (seconds, is_kept) in [(599, true), (599, true), (600, false)] {
+            tokio::time::advance(Duration::from_secs(seconds)).await;
+            assert_eq!(Arc::ptr_eq(&settled.slot(attempt), &first), is_kept);
+        }
+    }
+}

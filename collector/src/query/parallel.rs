@@ -1,0 +1,46 @@
+//! Runs one request's per-node work on a few threads.
+
+use std::thread;
+
+/// More threads would gain little, and would take CPUs from ingest.
+const MAX_THREADS: usize = 4;
+/// Fewer items than this are not worth a thread.
+const MIN_ITEMS_PER_THREAD: usize = 8;
+
+/// Applies `work` to each item in parallel, and concatenates the results in order. This blocks.
+pub(crate) fn flat_map<Item: Sync, Out: Send, Error: Send>(
+    items: &[Item],
+    work: impl Fn(&Item) -> Result<Vec<Out>, Error> + Sync,
+) -> Result<Vec<Out>, Error> {
+    let of_part = |part: &[Item]| part.iter().map(&work).collect::<Result<Vec<_>, _>>();
+    let threads = match items.len() / MIN_ITEMS_PER_THREAD {
+        0 | 1 => 1,
+        most => thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS).min(most),
+    };
+    let mut parts = items.chunks(items.len().div_ceil(threads).max(1));
+    let own = parts.next().unwrap_or_default();
+    thread::scope(|scope| {
+        let others: Vec<_> = parts.map(|part| scope.spawn(|| of_part(part))).collect();
+        let mut all = of_part(own)?;
+        for other in others {
+            all.extend(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
+        Ok(all.into_iter().flatten().collect())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn order_is_kept_and_any_error_fails_the_whole_call() {
+        for count in [0, 1, 16, 101] {
+            let items = Vec::from_iter(0..count);
+            let twice = flat_map(&items, |&n| Ok::<_, ()>(vec![2 * n, 2 * n + 1]));
+            assert_eq!(twice, Ok(Vec::from_iter(0..2 * count)));
+        }
+        let items = Vec::from_iter(0..100);
+        assert_eq!(flat_map(&items, |&n| if n == 99 { Err(n) } else { Ok(vec![n]) }), Err(99));
+    }
+}

@@ -1,0 +1,142 @@
+//! Rollups, which replace old samples: each series' minimum, mean and maximum for every five
+//! minutes.
+//!
+//! One node's hour is one block, with a row for each bucket. It is replicated like a chunk, with
+//! the number of samples behind it in place of the number of frames.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+
+use anthill_protocol::telemetry::metric::{self, SeriesKey};
+use anthill_protocol::telemetry::packed_key::PackedKey;
+use anthill_protocol::telemetry::sample::ChunkId;
+use anthill_protocol::telemetry::tally::{Reading, Tally};
+use anthill_protocol::{Name, RandomId};
+
+use super::rates::Selection;
+use crate::encoding::block::{self, Purpose};
+use crate::encoding::columns::Columns;
+use crate::storage::catalog::HOUR;
+use crate::storage::segment::{Block, Extent, Resolution};
+
+pub(crate) const BUCKET_SECONDS: i64 = 300;
+const BUCKETS: usize = (HOUR / BUCKET_SECONDS) as usize;
+/// Each series has this many consecutive columns under its key, holding `f32` bits: the minimum,
+/// the mean, the maximum, and the seconds that they represent.
+const COLUMNS: usize = 4;
+
+pub(crate) fn bucket_of(second: i64) -> i64 {
+    second - second.rem_euclid(BUCKET_SECONDS)
+}
+
+/// Builds the rollup of `hour` from the node's `blocks`, which may include an earlier rollup of it.
+pub(crate) fn build(node: &Name, hour: u64, blocks: &[Block]) -> Option<Block> {
+    let seconds = hour as i64 * HOUR..(hour as i64 + 1) * HOUR;
+    let mut places = HashMap::new();
+    let mut tallies = Vec::new();
+    Selection { wanted: None, job: None, seconds: seconds.clone() }.read(
+        blocks,
+        |key, readings| {
+            let place = *places.entry(key.clone()).or_insert_with(|| {
+                tallies.push((key.clone(), [Tally::EMPTY; BUCKETS]));
+                tallies.len() - 1
+            });
+            for reading in readings {
+                let bucket = (reading.second - seconds.start) / BUCKET_SECONDS;
+                tallies[place].1[bucket as usize].add(reading);
+            }
+        },
+    );
+    let count = *places.get(&metric::SAMPLES.of_node())?;
+    let frames = tallies[count].1.iter().map(|tally| tally.weight).sum::<f64>() as u32;
+
+    let series = tallies.into_iter().flat_map(|(key, buckets)| {
+        let rows = buckets.map(|one| one.mean().map(|mean| [one.min, mean, one.max, one.weight]));
+        (0..COLUMNS).map(move |column| {
+            let bits = |row: [f64; COLUMNS]| i64::from((row[column] as f32).to_bits());
+            (key.clone(), rows.iter().map(|row| row.map(bits)).collect())
+        })
+    });
+    let starts = seconds.clone().step_by(BUCKET_SECONDS as usize).collect();
+    let columns = Columns { seconds: starts, clocks_ms: Vec::new(), series: series.collect() };
+    let chunk = ChunkId { incarnation: RandomId(0), first: hour };
+    let extent =
+        Extent { resolution: Resolution::Rollup, node: node.clone(), chunk, frames, seconds };
+    Some((extent, block::encode(columns, Purpose::Storage)))
+}
+
+fn each_series(columns: &Columns) -> impl Iterator<Item = (&SeriesKey, Vec<Reading>)> {
+    columns.series.as_chunks::<COLUMNS>().0.iter().map(|series| {
+        let readings = columns.seconds.iter().enumerate().filter_map(|(row, &second)| {
+            let [min, value, max, weight] = series.each_ref().map(|(_, values)| {
+                Some(f64::from(f32::from_bits(values.get(row).copied()?? as u32)))
+            });
+            Some(Reading {
+                second,
+                value: value?,
+                weight: weight?,
+                range: (min?, max?),
+                total: None,
+            })
+        });
+        (&series[0].0, readings.collect())
+    })
+}
+
+/// The buckets in which one node's rollups represent more samples than its remaining chunks hold.
+pub(crate) struct Rollups<'a> {
+    blocks: Vec<&'a Block>,
+    buckets: BTreeSet<i64>,
+}
+
+impl<'a> Rollups<'a> {
+    pub(crate) fn more_complete_than_chunks(blocks: &'a [Block]) -> Self {
+        let (blocks, chunks): (Vec<_>, Vec<_>) =
+            blocks.iter().partition(|(extent, _)| extent.resolution == Resolution::Rollup);
+        let is_count = |key: &PackedKey| key.job.is_none() && key.metric == metric::SAMPLES.name;
+        let mut surplus = BTreeMap::new();
+        for (_, bytes) in &blocks {
+            let columns = block::decode(bytes, is_count).unwrap_or_default();
+            let readings = each_series(&columns).flat_map(|(_, readings)| readings);
+            surplus.extend(readings.map(|reading| (reading.second, reading.weight)));
+        }
+        for (extent, bytes) in chunks {
+            let first = bucket_of(extent.seconds.start);
+            let end = extent.seconds.end;
+            if surplus.range(first..end).next().is_some() {
+                let seconds = block::decode(bytes, |_| false).unwrap_or_default().seconds;
+                // Sample zero is only a baseline.
+                for second in seconds.into_iter().skip(usize::from(extent.chunk.first == 0)) {
+                    surplus.entry(bucket_of(second)).and_modify(|samples| *samples -= 1.0);
+                }
+            }
+        }
+        let fuller = surplus.into_iter().filter(|&(_, samples)| samples > 0.0);
+        Self { blocks, buckets: fuller.map(|(bucket, _)| bucket).collect() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.buckets.is_empty()
+    }
+
+    pub(crate) fn covers(&self, second: i64) -> bool {
+        self.buckets.contains(&bucket_of(second))
+    }
+
+    /// Calls `take` with each series' readings. If `seconds` begins within a bucket, that bucket's
+    /// reading is moved to the start of `seconds`.
+    pub(crate) fn read(&self, seconds: &Range<i64>, take: &mut impl FnMut(&SeriesKey, &[Reading])) {
+        for (_, bytes) in &self.blocks {
+            let columns = block::decode(bytes, |_| true).unwrap_or_default();
+            for (key, mut readings) in each_series(&columns) {
+                readings.retain(|one| {
+                    self.covers(one.second) && one.second >= bucket_of(seconds.start)
+                });
+                for one in readings.iter_mut() {
+                    one.second = one.second.max(seconds.start);
+                }
+                take(key, &readings);
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Streams the whole cluster's history out for a backup, and imports it on restore.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+
+use anthill_protocol::encoding::codec;
+use anthill_transport::mesh::CallError;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use super::peer_rpc::{ChunkListing, JournalCursor, PeerCall};
+use crate::storage::journal::JournalEntry;
+use crate::storage::samples::ChunkTransfer;
+use crate::storage::segment::Extent;
+use crate::storage::store::Store;
+use crate::{History, Result};
+
+/// A restore seals the imported chunks whenever the unsealed ones exceed this size.
+const MAX_UNSEALED_BYTES: usize = 256 << 20;
+
+/// One batch of journal entries or chunks in a backup.
+#[derive(Serialize, Deserialize)]
+pub struct BackupPiece(Content);
+
+#[derive(Serialize, Deserialize)]
+enum Content {
+    Entries(Vec<JournalEntry>),
+    Parcels(Vec<ChunkTransfer>),
+}
+
+impl History {
+    /// Sends this collector's history, and then anything further that each reachable peer has.
+    pub async fn export(&self, pieces: mpsc::Sender<BackupPiece>) -> Result<()> {
+        let send = async |content| -> Result<()> {
+            let sent = pieces.send(BackupPiece(content)).await;
+            Ok(sent.map_err(|_| CallError::Failed("the backup was abandoned".into()))?)
+        };
+        // Track what was sent by a hash of each key, because there can be tens of millions of
+        // chunks.
+        let hasher = RandomState::new();
+        let mut sent = HashMap::<u64, u32>::new();
+        for collector in [self.mesh.own_name().clone()].into_iter().chain(self.mesh.reachable()) {
+            let mut mark = None;
+            while let Some((mut entries, next)) = self
+                .call_peer::<Option<(Vec<JournalEntry>, JournalCursor)>>(
+                    &collector,
+                    &PeerCall::Journal(mark),
+                )
+                .await?
+            {
+                entries.retain(|entry| {
+                    sent.insert(hasher.hash_one(codec::encode(entry)), 0).is_none()
+                });
+                send(Content::Entries(entries)).await?;
+                mark = Some(next);
+            }
+            let mut mark = None;
+            let mut is_done = false;
+            while !is_done {
+                let ChunkListing { extents, next, is_last } =
+                    self.call_peer(&collector, &PeerCall::List(mark)).await?;
+                let is_new = |e: &Extent| sent.get(&hasher.hash_one(e.key())) < Some(&e.frames);
+                let wanted: Vec<_> = extents.into_iter().filter(is_new).map(|e| (e, 0)).collect();
+                // Mark a chunk only once it is sent, so that a copy that turns out to be corrupt is
+                // fetched from another peer.
+                let keep = |transfers: Vec<ChunkTransfer>| {
+                    let extents = transfers.iter().filter_map(ChunkTransfer::extent);
+                    sent.extend(
+                        extents.map(|extent| (hasher.hash_one(extent.key()), extent.frames)),
+                    );
+                    send(Content::Parcels(transfers))
+                };
+                self.fetch(&collector, &wanted, keep).await?;
+                (mark, is_done) = (Some(next), is_last);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Store {
+    pub fn import(&self, BackupPiece(content): BackupPiece) -> Result<()> {
+        match content {
+            Content::Entries(entries) => self.journal.merge(entries)?,
+            Content::Parcels(transfers) => drop(self.samples.store(&transfers)?),
+        }
+        self.seal_restored(self.samples.unsealed_bytes())
+    }
+
+    pub(crate) fn seal_restored(&self, unsealed_bytes: usize) -> Result<()> {
+        if unsealed_bytes > MAX_UNSEALED_BYTES {
+            self.samples.seal(std::time::Duration::ZERO)?;
+        }
+        Ok(())
+    }
+}

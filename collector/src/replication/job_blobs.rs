@@ -1,0 +1,173 @@
+//! Job blobs: the potentially large data stored with a job's record. These are its script, its
+//! attempt profiles, its summary, and an imported job's metrics.
+
+use anthill_protocol::api::import::ImportedMetrics;
+use anthill_protocol::encoding::codec;
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::job::attempt_profile::AttemptProfile;
+use anthill_protocol::job::record::Origin;
+use anthill_protocol::{AttemptId, JobId, Name};
+use anthill_transport::blocking::run_blocking;
+use bytes::Bytes;
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::peer_rpc::PeerCall;
+use crate::storage::journal::JournalEntry;
+use crate::{History, Result};
+
+/// A longer script is truncated to this size.
+const MAX_STORED_SCRIPT_BYTES: usize = 256 << 10;
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum BlobKind {
+    Script,
+    Summary,
+    Recording,
+    /// The profile of this attempt on this node.
+    #[serde(rename = "Dossier")]
+    AttemptProfile(u32, Name),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct JobBlob {
+    pub(crate) job: JobId,
+    #[serde(rename = "topic")]
+    pub(crate) kind: BlobKind,
+    /// Of two blobs of the same job and kind, the higher rank wins.
+    pub(crate) rank: u64,
+    /// MessagePack in a zstd frame.
+    body: Bytes,
+}
+
+impl JobBlob {
+    pub(crate) fn entry(
+        job: JobId,
+        kind: BlobKind,
+        rank: u64,
+        content: &impl Serialize,
+    ) -> JournalEntry {
+        let body =
+            zstd::bulk::compress(&codec::encode(content), 3).expect("memory takes any write");
+        JournalEntry::Blob(Self { job, kind, rank, body: body.into() })
+    }
+
+    fn content<T: DeserializeOwned>(&self) -> Option<T> {
+        codec::decode(&zstd::decode_all(&self.body[..]).ok()?).ok()
+    }
+}
+
+/// A script as it is stored and shown, truncated if it is too long.
+pub fn truncated_script(script: &[u8]) -> String {
+    let shown = String::from_utf8_lossy(&script[..script.len().min(MAX_STORED_SCRIPT_BYTES)]);
+    format!("{shown}{}", if script.len() > MAX_STORED_SCRIPT_BYTES { "…" } else { "" })
+}
+
+impl History {
+    /// Reads and decodes a job's blobs of the given kinds. With `asks_peers`, missing ones are
+    /// fetched from reachable collectors.
+    pub(crate) async fn blobs<T>(
+        &self,
+        job: JobId,
+        kinds: Vec<BlobKind>,
+        asks_peers: bool,
+    ) -> Result<Vec<(BlobKind, T)>>
+    where
+        T: DeserializeOwned + Send + 'static,
+    {
+        let wanted = kinds.clone();
+        let mut blobs = self.with_store(move |store| store.journal.blobs(job, &kinds)).await?;
+        for peer in self.mesh.reachable().into_iter().filter(|_| asks_peers) {
+            if blobs.len() < wanted.len() {
+                let missing =
+                    wanted.iter().filter(|topic| blobs.iter().all(|blob| blob.kind != **topic));
+                let call = PeerCall::JobBlobs(job, missing.cloned().collect());
+                blobs
+                    .extend(self.call_peer::<Vec<JobBlob>>(&peer, &call).await.unwrap_or_default());
+            }
+        }
+        let read = |blob: JobBlob| blob.content().map(|content| (blob.kind, content));
+        Ok(run_blocking(move || blobs.into_iter().filter_map(read).collect()).await)
+    }
+
+    pub async fn store_script(&self, job: JobId, script: &[u8]) -> Result<()> {
+        let entry = JobBlob::entry(job, BlobKind::Script, 0, &truncated_script(script));
+        self.with_store(|store| store.journal.merge(vec![entry])).await
+    }
+
+    pub async fn script(&self, job: JobId) -> Result<Option<String>> {
+        Ok(self
+            .blobs(job.submission(), vec![BlobKind::Script], true)
+            .await?
+            .pop()
+            .map(|(_, text)| text))
+    }
+
+    /// Stores and replicates attempt profiles. Returns whether they are now safe.
+    pub async fn store_attempt_profiles(
+        &self,
+        node: &Name,
+        attempt_profiles: Vec<(AttemptId, Box<AttemptProfile>)>,
+    ) -> bool {
+        let entry = |(attempt, attempt_profile): &(AttemptId, _)| {
+            JobBlob::entry(
+                attempt.job,
+                BlobKind::AttemptProfile(attempt.number, node.clone()),
+                0,
+                attempt_profile,
+            )
+        };
+        attempt_profiles.is_empty()
+            || self.replicate(attempt_profiles.iter().map(entry).collect()).await
+    }
+
+    /// The attempt profiles from those of the job's first `nodes` nodes on which it has ended.
+    pub async fn attempt_profiles(
+        &self,
+        job: &JobRecord,
+        nodes: usize,
+    ) -> Result<Vec<(Name, AttemptProfile)>> {
+        let shares = job.shares.iter().take(nodes);
+        let left = shares
+            .filter(|share| share.outcome.as_ref().is_some_and(|end| end.has_attempt_profile));
+        let kinds = left.map(|share| BlobKind::AttemptProfile(job.attempt, share.node.clone()));
+        let found = self.blobs(job.id, kinds.collect(), true).await?.into_iter();
+        let named = found.filter_map(|(topic, attempt_profile)| match topic {
+            BlobKind::AttemptProfile(_, node) => Some((node, attempt_profile)),
+            _ => None,
+        });
+        Ok(named.collect())
+    }
+
+    pub async fn imported(&self, jobs: Vec<(Origin, Timestamp)>) -> Result<Vec<Option<JobId>>> {
+        self.with_store(move |store| {
+            jobs.iter().map(|(origin, start)| store.catalog.imported(origin, *start)).collect()
+        })
+        .await
+    }
+
+    /// Stores and replicates imported jobs with their scripts and metrics. Returns whether they are
+    /// now safe.
+    pub async fn store_imports(
+        &self,
+        jobs: Vec<(JobRecord, Option<String>, ImportedMetrics)>,
+    ) -> bool {
+        let entries = run_blocking(move || {
+            let each = jobs.into_iter().flat_map(|(job, script, imported_metrics)| {
+                let script = script.map(|text| truncated_script(text.as_bytes()));
+                let script = script.map(|text| JobBlob::entry(job.id, BlobKind::Script, 0, &text));
+                let imported_metrics = (!imported_metrics.0.is_empty())
+                    .then(|| JobBlob::entry(job.id, BlobKind::Recording, 0, &imported_metrics));
+                imported_metrics.into_iter().chain([JournalEntry::Job(job.into())]).chain(script)
+            });
+            each.collect()
+        });
+        self.replicate(entries.await).await
+    }
+
+    pub(crate) async fn imported_metrics(&self, job: JobId) -> Result<ImportedMetrics> {
+        let mut found = self.blobs(job, vec![BlobKind::Recording], true).await?;
+        Ok(found.pop().map(|(_, imported_metrics)| imported_metrics).unwrap_or_default())
+    }
+}

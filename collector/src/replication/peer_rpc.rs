@@ -1,0 +1,176 @@
+//! The calls that one collector makes to another's store, and the code that answers them.
+
+use anthill_protocol::encoding::codec;
+use anthill_protocol::{JobId, Name, RandomId};
+use anthill_transport::mesh::{CallError, Service};
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::job_blobs::BlobKind;
+use crate::query::scatter_gather::ReadRequest;
+use crate::remote_write::{CursorVersion, RemoteWriters};
+use crate::storage::journal::JournalEntry;
+use crate::storage::latest::LatestQuery;
+use crate::storage::log::LogPosition;
+use crate::storage::samples::ChunkTransfer;
+use crate::storage::segment::{Extent, Resolution};
+use crate::storage::store::Store;
+use crate::{History, Result};
+
+const BATCH_BYTES: usize = 2 << 20;
+const MAX_LISTING_EXTENTS: usize = 20_000;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum PeerCall {
+    /// Stores chunks, and returns how many frames of each are now on disk.
+    Store(Vec<ChunkTransfer>),
+    /// Returns the [`ChunkListing`] after this cursor.
+    List(Option<SegmentCursor>),
+    /// Returns the chunks that [`pack`] produces.
+    Fetch(Vec<(Extent, u32)>),
+    /// Returns the blocks that a query needs.
+    Read(ReadRequest),
+    /// Merges entries into the journal, and returns once they are on disk.
+    Record(Vec<JournalEntry>),
+    /// Returns the next journal entries and the cursor after them, or `None` at the end.
+    Journal(Option<JournalCursor>),
+    /// Returns the job's record, if there is one.
+    Job(JobId),
+    /// Returns those of the job's blobs that this collector has.
+    #[serde(rename = "Papers")]
+    JobBlobs(JobId, Vec<BlobKind>),
+    Latest(LatestQuery),
+    /// Returns this remote-write receiver's cursors that have changed since the given version, if
+    /// the receiver exists.
+    RemoteWriteCursors(String, Option<CursorVersion>),
+}
+
+/// A position in a peer's segments: its catalog's id, and the first unlisted segment at each
+/// resolution.
+pub(crate) type SegmentCursor = (RandomId, [u64; 2]);
+pub(crate) type JournalCursor = (RandomId, LogPosition);
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ChunkListing {
+    pub(crate) extents: Vec<Extent>,
+    pub(crate) next: SegmentCursor,
+    /// Whether this is the last page, which also lists the chunks that are not sealed yet.
+    pub(crate) is_last: bool,
+}
+
+/// Packs the wanted chunks, each from the given frame on, until the batch is full. A chunk that the
+/// store cannot supply is `None`.
+pub(crate) fn pack(store: &Store, wanted: &[(Extent, u32)]) -> Result<Vec<Option<ChunkTransfer>>> {
+    let mut transfers = Vec::new();
+    let mut bytes = 0;
+    for (extent, from) in wanted {
+        let transfer = store.samples.transfer(extent, *from)?;
+        bytes += transfer.as_ref().map_or(0, ChunkTransfer::size);
+        transfers.push(transfer);
+        if bytes > BATCH_BYTES {
+            break;
+        }
+    }
+    Ok(transfers)
+}
+
+fn list(store: &Store, cursor: Option<SegmentCursor>) -> Result<ChunkListing> {
+    let mut next =
+        cursor.filter(|(id, _)| *id == store.catalog.id).unwrap_or((store.catalog.id, [0; 2]));
+    // Read the unsealed chunks before the segments, so that a chunk that is sealed meanwhile
+    // appears in at least one.
+    let unsealed = store.samples.unsealed();
+    let mut extents = Vec::new();
+    for resolution in [Resolution::Raw, Resolution::Rollup] {
+        let segments = store.samples.segments(resolution);
+        let first = &mut next.1[resolution as usize];
+        let (numbers, end) = segments.numbers_from(*first)?;
+        for number in numbers {
+            if extents.len() > MAX_LISTING_EXTENTS {
+                *first = number;
+                return Ok(ChunkListing { extents, next, is_last: false });
+            }
+            extents.extend(segments.index(number)?.iter().map(|(extent, _)| extent.clone()));
+        }
+        *first = end;
+    }
+    extents.extend(unsealed);
+    Ok(ChunkListing { extents, next, is_last: true })
+}
+
+fn answer(store: &Store, remote_writers: &RemoteWriters, call: PeerCall) -> Result<Vec<u8>> {
+    Ok(match call {
+        PeerCall::Store(transfers) => codec::encode(&store.samples.store(&transfers)?),
+        PeerCall::List(cursor) => codec::encode_compact(&list(store, cursor)?),
+        PeerCall::Fetch(wanted) => codec::encode_compact(&pack(store, &wanted)?),
+        PeerCall::Read(read) => codec::encode_compact(&read.execute(store)?),
+        PeerCall::Record(entries) => codec::encode(&store.journal.merge(entries)?),
+        PeerCall::Journal(cursor) => {
+            let id = store.catalog.id;
+            let from = cursor.filter(|(theirs, _)| *theirs == id).map(|(_, from)| from);
+            let page = store.journal.page(from.unwrap_or_default())?;
+            codec::encode(&page.map(|page| {
+                (
+                    page.entries.into_iter().map(|(entry, _)| entry).collect::<Vec<_>>(),
+                    (id, page.next),
+                )
+            }))
+        }
+        PeerCall::JobBlobs(job, topics) => codec::encode(&store.journal.blobs(job, &topics)?),
+        PeerCall::Latest(question) => codec::encode_compact(&store.latest.answer(question)),
+        PeerCall::Job(id) => codec::encode(&store.job(id)?),
+        PeerCall::RemoteWriteCursors(receiver, since) => {
+            codec::encode_compact(&remote_writers.cursors(&receiver, since))
+        }
+    })
+}
+
+impl History {
+    /// Answers a call to [`Service::History`].
+    pub async fn answer(&self, call: Bytes) -> Result<Vec<u8>, String> {
+        let remote_writers = self.remote_writers.clone();
+        self.with_store(move |store| {
+            let call = codec::decode(&call).map_err(|error| error.to_string())?;
+            answer(store, &remote_writers, call).map_err(|error| error.to_string())
+        })
+        .await
+    }
+
+    /// Calls any collector, including this one.
+    pub(crate) async fn call_peer<T: DeserializeOwned>(
+        &self,
+        collector: &Name,
+        call: &PeerCall,
+    ) -> Result<T> {
+        let call = match call {
+            // Journal entries outlive releases, which may add fields, so they are sent with field
+            // names.
+            PeerCall::Record(_) => codec::encode(call),
+            _ => codec::encode_compact(call),
+        };
+        let answer = match collector == self.mesh.own_name() {
+            true => self.answer(call.into()).await.map(Bytes::from).map_err(CallError::Failed)?,
+            false => self.mesh.call(collector, Service::History, call.into()).await?,
+        };
+        Ok(codec::decode(&answer).map_err(|error| CallError::Failed(error.to_string()))?)
+    }
+
+    /// Fetches chunks from `collector`, and passes them to `take` in batches. Chunks that it no
+    /// longer has are skipped.
+    pub(crate) async fn fetch<Taken: Future<Output = Result<()>>>(
+        &self,
+        collector: &Name,
+        mut wanted: &[(Extent, u32)],
+        mut take: impl FnMut(Vec<ChunkTransfer>) -> Taken,
+    ) -> Result<()> {
+        while !wanted.is_empty() {
+            let batch = wanted[..wanted.len().min(2000)].to_vec();
+            let transfers: Vec<Option<ChunkTransfer>> =
+                self.call_peer(collector, &PeerCall::Fetch(batch)).await?;
+            wanted = &wanted[transfers.len().clamp(1, wanted.len())..];
+            take(transfers.into_iter().flatten().collect()).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,37 @@
+//! Summarises the tasks of an array from the in-memory job index, so that no record is read from disk.
+
+use anthill_protocol::JobId;
+use anthill_protocol::api::listing::TaskSummary;
+use anthill_protocol::api::search::JobFilter;
+
+use crate::storage::job_index::{IndexedJob, OPEN};
+use crate::{History, Result};
+
+fn summarise(id: JobId, job: &IndexedJob) -> TaskSummary {
+    let last = job.parts.last().filter(|part| part.end_ms != OPEN);
+    let last_attempt =
+        job.parts.iter().filter(|part| last.is_some_and(|last| last.start_ms == part.start_ms));
+    let is_known = |figure: &f64| !figure.is_nan();
+    let cpu_seconds = last_attempt.clone().map(|part| part.cpu_seconds).filter(is_known);
+    let peaks = last_attempt.map(|part| part.memory_peak_bytes).filter(is_known);
+    let elapsed_ms = last.map(|part| (part.end_ms - part.start_ms - part.suspended_ms).max(0));
+    TaskSummary {
+        id,
+        state: job.state,
+        elapsed_seconds: elapsed_ms.map(|ms| ms as f64 / 1000.0),
+        cpu_seconds: cpu_seconds.reduce(|sum, seconds| sum + seconds),
+        memory_peak_bytes: peaks.map(|bytes| bytes as u64).max(),
+    }
+}
+
+impl History {
+    /// Every task of `array` that history has a record of, ordered by index.
+    pub async fn array_tasks(&self, array: JobId) -> Result<Vec<TaskSummary>> {
+        let ids = JobFilter { array: Some(array), ..JobFilter::default() }.ids();
+        self.with_store(move |store| {
+            let index = store.journal.job_index.read()?;
+            Ok(index.jobs.range(ids).map(|(&id, job)| summarise(id, job)).collect())
+        })
+        .await
+    }
+}

@@ -1,0 +1,81 @@
+//! Stores and reads job records and the admins' log, on this collector and on its peers.
+
+mod array_tasks;
+
+use std::collections::BTreeSet;
+
+use anthill_protocol::JobId;
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::config::settings::AdminAction;
+use anthill_protocol::job::JobRecord;
+
+use super::peer_rpc::PeerCall;
+use crate::storage::journal::JournalEntry;
+use crate::{History, Result};
+
+fn entries(records: Vec<JobRecord>) -> impl Iterator<Item = JournalEntry> {
+    records.into_iter().map(|record| JournalEntry::Job(record.into()))
+}
+
+impl History {
+    /// Stores records and admin actions, and returns once they are on this collector's disk.
+    pub async fn record(
+        &self,
+        jobs: Vec<JobRecord>,
+        admin_actions: Vec<AdminAction>,
+    ) -> Result<()> {
+        let entries =
+            entries(jobs).chain(admin_actions.into_iter().map(JournalEntry::Action)).collect();
+        self.with_store(|store| store.journal.merge(entries)).await
+    }
+
+    /// Replicates the records, and returns whether they are now on enough disks to be safe.
+    pub async fn make_safe(&self, jobs: Vec<JobRecord>) -> bool {
+        self.replicate(entries(jobs).collect()).await
+    }
+
+    pub(crate) async fn replicate(&self, entries: Vec<JournalEntry>) -> bool {
+        let call = PeerCall::Record(entries);
+        let mut needed = self.mesh.settings().safe_copies();
+        for collector in [self.mesh.own_name().clone()].into_iter().chain(self.mesh.reachable()) {
+            if needed > 0 && self.call_peer::<()>(&collector, &call).await.is_ok() {
+                needed -= 1;
+            }
+        }
+        needed == 0
+    }
+
+    pub async fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
+        self.with_store(move |store| store.job_with_owner(id)).await
+    }
+
+    /// Resolves the id that Slurm's users know a task by; see [`JobRecord::alias`].
+    pub async fn resolve_alias(&self, alias: JobId) -> Result<Option<JobId>> {
+        self.with_store(move |store| store.catalog.resolve_alias(alias)).await
+    }
+
+    /// The newest record that any reachable peer has, for when it has not been replicated here yet.
+    pub async fn job_from_peers(&self, id: JobId) -> Option<JobRecord> {
+        let mut records = Vec::new();
+        for peer in self.mesh.reachable() {
+            records.extend(
+                self.call_peer::<Option<JobRecord>>(&peer, &PeerCall::Job(id)).await.ok().flatten(),
+            );
+        }
+        records.into_iter().max_by_key(|record| record.revision)
+    }
+
+    /// One page of the jobs that match the filter, newest first, excluding those in `known`.
+    pub async fn jobs(&self, filter: JobFilter, known: BTreeSet<JobId>) -> Result<Vec<JobRecord>> {
+        self.with_store(move |store| {
+            let ids = store.journal.job_index.read()?.search(&filter, &known);
+            ids.into_iter().filter_map(|id| store.job_with_owner(id).transpose()).collect()
+        })
+        .await
+    }
+
+    /// Up to `limit` admin actions, newest first.
+    pub async fn admin_actions(&self, limit: usize) -> Result<Vec<AdminAction>> {
+        self.with_store(move |store| store.catalog.actions(limit)).await
+    }
+}

@@ -1,0 +1,210 @@
+//! Anti-entropy repair: pulls from every reachable peer the history that this collector should have
+//! but lacks.
+//!
+//! Segments and journals only grow, so a bookmark into each peer's files limits a round to what is
+//! new. A bookmark is valid only while the replica placement is unchanged and this collector has
+//! lost no data.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anthill_protocol::{Name, RandomId};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, sleep};
+
+use super::peer_rpc::{ChunkListing, JournalCursor, PeerCall};
+use crate::storage::journal::JournalEntry;
+use crate::{History, HistoryError, Result};
+
+const ROUND_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum RepairKind {
+    Samples,
+    Journal,
+}
+
+/// A third kind of bookmark, which stores the loss token under which a round last completed.
+const COMPARED: u8 = 2;
+
+/// The placement hash and the catalog's loss token under which a bookmark was made.
+type BookmarkValidity = (u32, Option<RandomId>);
+
+/// When the last complete round of each kind with each peer began.
+#[derive(Default)]
+pub(crate) struct RepairState(Mutex<BTreeMap<(RepairKind, Name), (BookmarkValidity, Instant)>>);
+
+impl History {
+    /// Repairs samples and the journal concurrently, so that a long pull of samples does not delay
+    /// job records.
+    pub(crate) async fn repair(&self) -> Infallible {
+        tokio::select! {
+            never = self.repair_kind(RepairKind::Samples) => never,
+            never = self.repair_kind(RepairKind::Journal) => never,
+        }
+    }
+
+    /// Repairs from one peer at a time, so that nothing is pulled twice.
+    async fn repair_kind(&self, kind: RepairKind) -> Infallible {
+        loop {
+            for peer in self.mesh.reachable() {
+                let since = Instant::now();
+                match self.round(kind, &peer).await {
+                    Ok(validity) => {
+                        self.repair_state.0.lock().insert((kind, peer), (validity, since));
+                    }
+                    Err(HistoryError::Peer(_) | HistoryError::Full(_)) => {}
+                    Err(error) => {
+                        tracing::warn!(%peer, %error, "replica repair failed, and will be retried")
+                    }
+                }
+            }
+            let is_first = self.repair_state.0.lock().is_empty() && self.mesh.has_peers();
+            sleep(if is_first { ROUND_INTERVAL / 10 } else { ROUND_INTERVAL }).await;
+        }
+    }
+
+    async fn validity(&self) -> Result<BookmarkValidity> {
+        Ok((
+            self.mesh.settings().placement_hash(),
+            self.with_store(|s| s.catalog.loss_token()).await?,
+        ))
+    }
+
+    /// The placement hash, and how long ago this collector had everything that its reachable peers
+    /// held for it under that placement.
+    pub(crate) async fn lag(&self) -> Option<(u32, Duration)> {
+        let validity = self.validity().await.ok()?;
+        let peers = self.mesh.reachable();
+        let rounds = self.repair_state.0.lock();
+        if peers.is_empty() && self.mesh.has_peers() {
+            return None;
+        }
+        let mut lag = Duration::ZERO;
+        for peer in peers {
+            for kind in [RepairKind::Samples, RepairKind::Journal] {
+                let (_, since) =
+                    rounds.get(&(kind, peer.clone())).filter(|(p, _)| *p == validity)?;
+                lag = lag.max(since.elapsed());
+            }
+        }
+        Some((validity.0, lag))
+    }
+
+    /// The peers with which a round has completed since this collector last lost data.
+    pub(crate) async fn compared_with(&self) -> Result<BTreeSet<Name>> {
+        let settings = self.mesh.settings();
+        self.with_store(move |store| {
+            let loss_token = store.catalog.loss_token()?;
+            let mut peers = BTreeSet::new();
+            for peer in settings.collectors.keys() {
+                peers.extend(
+                    (store.catalog.bookmark(COMPARED, peer)? == Some(loss_token))
+                        .then(|| peer.clone()),
+                );
+            }
+            Ok(peers)
+        })
+        .await
+    }
+
+    async fn bookmark<T>(
+        &self,
+        kind: RepairKind,
+        peer: &Name,
+        validity: BookmarkValidity,
+    ) -> Result<Option<T>>
+    where
+        T: DeserializeOwned + Send + 'static,
+    {
+        let peer = peer.clone();
+        let saved = self.with_store(move |store| store.catalog.bookmark(kind as u8, &peer)).await?;
+        Ok(saved
+            .filter(|(then, _): &(BookmarkValidity, T)| *then == validity)
+            .map(|(_, cursor)| cursor))
+    }
+
+    async fn set_bookmark<T>(
+        &self,
+        kind: RepairKind,
+        peer: &Name,
+        cursor: (BookmarkValidity, T),
+    ) -> Result<()>
+    where
+        T: Serialize + Send + 'static,
+    {
+        let peer = peer.clone();
+        self.with_store(move |store| store.catalog.set_bookmark(kind as u8, &peer, &cursor)).await
+    }
+
+    async fn round(&self, kind: RepairKind, peer: &Name) -> Result<BookmarkValidity> {
+        let validity = self.validity().await?;
+        match kind {
+            RepairKind::Samples => {
+                self.pull_samples(peer, validity).await?;
+                if !self.compared_with().await?.contains(peer) {
+                    let peer = peer.clone();
+                    self.with_store(move |store| {
+                        store.catalog.set_bookmark(COMPARED, &peer, &validity.1)
+                    })
+                    .await?;
+                }
+            }
+            RepairKind::Journal => self.pull_journal(peer, validity).await?,
+        }
+        Ok(validity)
+    }
+
+    async fn pull_journal(&self, peer: &Name, validity: BookmarkValidity) -> Result<()> {
+        let mut cursor = self.bookmark(RepairKind::Journal, peer, validity).await?;
+        while let Some((entries, next)) = self
+            .call_peer::<Option<(Vec<JournalEntry>, JournalCursor)>>(
+                peer,
+                &PeerCall::Journal(cursor),
+            )
+            .await?
+        {
+            self.with_store(|store| store.journal.merge(entries)).await?;
+            self.set_bookmark(RepairKind::Journal, peer, (validity, next)).await?;
+            cursor = Some(next);
+        }
+        Ok(())
+    }
+
+    async fn pull_samples(&self, peer: &Name, validity: BookmarkValidity) -> Result<()> {
+        let mut cursor = self.bookmark(RepairKind::Samples, peer, validity).await?;
+        loop {
+            self.store.disk_guard.admit_samples()?;
+            let ChunkListing { extents, next, is_last } =
+                self.call_peer(peer, &PeerCall::List(cursor)).await?;
+            let settings = self.mesh.settings();
+            let us = self.mesh.own_name().clone();
+            let watermarks = self.repair_watermarks();
+            let wanted = self.with_store(move |store| -> Result<Vec<_>> {
+                let mut wanted = Vec::new();
+                for extent in extents {
+                    if extent.seconds.end > watermarks[extent.resolution as usize]
+                        && settings.replicas(&extent.node).contains(&&us)
+                        && let Some(from) = store.samples.first_missing_frame(&extent)?
+                    {
+                        wanted.push((extent, from));
+                    }
+                }
+                Ok(wanted)
+            });
+            let keep = |transfers: Vec<_>| {
+                self.with_store(move |store| store.samples.store(&transfers).map(drop))
+            };
+            self.fetch(peer, &wanted.await?, keep).await?;
+            if cursor.replace(next) != Some(next) {
+                self.set_bookmark(RepairKind::Samples, peer, (validity, next)).await?;
+            }
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+}

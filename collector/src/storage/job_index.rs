@@ -1,0 +1,297 @@
+//! The job index: every job in about 200 bytes of memory, so that a search or a usage report can
+//! scan a million jobs quickly. It is loaded from the catalog when the collector starts.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, OnceLock};
+
+use anthill_protocol::api::search::{FilterFields, JobFilter};
+use anthill_protocol::job::{JobRecord, JobState, NodeShare};
+use anthill_protocol::{JobId, Revision, User};
+use jiff::Timestamp;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+
+use super::catalog::Catalog;
+use crate::Result;
+use crate::usage::UsageCurves;
+
+/// The index of a string in the [`Interner`].
+pub(crate) type Symbol = u32;
+
+/// Stores each distinct name once.
+#[derive(Default)]
+pub(crate) struct Interner {
+    texts: Vec<Arc<str>>,
+    symbols: HashMap<Arc<str>, Symbol>,
+}
+
+impl Interner {
+    fn intern(&mut self, text: &str) -> Symbol {
+        self.find(text).unwrap_or_else(|| {
+            let text = Arc::<str>::from(text);
+            let place = self.texts.len() as Symbol;
+            self.texts.push(text.clone());
+            *self.symbols.entry(text).or_insert(place)
+        })
+    }
+
+    pub(crate) fn find(&self, text: &str) -> Option<Symbol> {
+        self.symbols.get(text).copied()
+    }
+
+    pub(crate) fn text(&self, symbol: Symbol) -> &str {
+        &self.texts[symbol as usize]
+    }
+}
+
+/// One attempt on one node. Unknown figures are NaN rather than `None`, to save space.
+#[derive(Clone, Copy)]
+pub(crate) struct AttemptPart {
+    pub(crate) node: Symbol,
+    pub(crate) cpus: u32,
+    pub(crate) start_ms: i64,
+    /// [`OPEN`] while the attempt is running.
+    pub(crate) end_ms: i64,
+    pub(crate) suspended_ms: i64,
+    pub(crate) cpu_seconds: f64,
+    pub(crate) memory_bytes: f64,
+    pub(crate) memory_peak_bytes: f64,
+    pub(crate) energy_joules: f64,
+}
+
+pub(crate) const OPEN: i64 = i64::MAX;
+
+/// One job in the index.
+pub(crate) struct IndexedJob {
+    revision: Revision,
+    pub(crate) name: Symbol,
+    pub(crate) user: Symbol,
+    /// The uid as recorded; see [`IndexedJobs::owner_uid`].
+    uid: u32,
+    pub(crate) account: Symbol,
+    pub(crate) partition: Symbol,
+    pub(crate) state: JobState,
+    pub(crate) is_imported: bool,
+    /// GPUs per node.
+    pub(crate) gpus: u32,
+    /// Zero means no limit.
+    pub(crate) time_limit_seconds: u32,
+    pub(crate) submitted_ms: i64,
+    ended_ms: i64,
+    /// [`OPEN`] unless the job is suspended now.
+    pub(crate) suspended_at_ms: i64,
+    /// Ordered from the earliest attempt.
+    pub(crate) parts: Box<[AttemptPart]>,
+    /// The usage curve of a finished job's last attempt, once it has been looked up. `None` means
+    /// even use.
+    pub(crate) usage_curves: OnceLock<Option<Box<UsageCurves>>>,
+}
+
+impl IndexedJob {
+    /// Whether neither job has run, and all else that is listed of them is the same.
+    fn is_interchangeable_with(&self, other: &Self) -> bool {
+        // There is no `..`, so a new field does not compile until it is compared.
+        let Self {
+            revision,
+            name,
+            user,
+            uid,
+            account,
+            partition,
+            state,
+            is_imported,
+            gpus,
+            time_limit_seconds,
+            submitted_ms,
+            ended_ms,
+            suspended_at_ms,
+            parts,
+            usage_curves: _,
+        } = self;
+        parts.is_empty()
+            && other.parts.is_empty()
+            && (*revision, *state, *is_imported) == (other.revision, other.state, other.is_imported)
+            && [*name, *user, *account, *partition]
+                == [other.name, other.user, other.account, other.partition]
+            && [*uid, *gpus, *time_limit_seconds]
+                == [other.uid, other.gpus, other.time_limit_seconds]
+            && [*submitted_ms, *ended_ms, *suspended_at_ms]
+                == [other.submitted_ms, other.ended_ms, other.suspended_at_ms]
+    }
+}
+
+/// A job that was submitted with a uid, ordered by submission time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct UidUse {
+    submitted_ms: i64,
+    job: JobId,
+    uid: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct IndexedJobs {
+    /// The tasks of an array that one decision ended before they ran share one line.
+    pub(crate) jobs: BTreeMap<JobId, Arc<IndexedJob>>,
+    pub(crate) names: Interner,
+    /// For each user name, the earliest and the latest job that has a uid.
+    uid_history: HashMap<Symbol, [UidUse; 2]>,
+}
+
+impl IndexedJobs {
+    fn insert(&mut self, job: &JobRecord) {
+        if job.array.is_some()
+            || self.jobs.get(&job.id).is_some_and(|known| known.revision > job.revision)
+        {
+            return;
+        }
+        let names = &mut self.names;
+        let ended_ms = job.ended_at.map_or(OPEN, Timestamp::as_millisecond);
+        let earlier = job.past_attempts.iter().map(|one| {
+            (one.started_at, one.ended_at.as_millisecond(), one.suspended_ms, &one.shares)
+        });
+        let cpus: i64 = job.shares.iter().map(|share| i64::from(share.cpus)).sum();
+        let uncounted_ms = job.suspended_ms + job.lent_cpu_ms.unwrap_or(0) / cpus.max(1);
+        let last = job.started_at.map(|start| (start, ended_ms, uncounted_ms, &job.shares));
+        let mut parts = Vec::new();
+        for (start, end_ms, suspended_ms, shares) in earlier.chain(last) {
+            let start_ms = start.as_millisecond();
+            parts.extend(shares.iter().map(
+                |share @ NodeShare { node, cpus, memory_bytes, .. }| AttemptPart {
+                    node: names.intern(node.as_str()),
+                    cpus: *cpus,
+                    start_ms,
+                    end_ms: end_ms.max(start_ms),
+                    suspended_ms,
+                    cpu_seconds: share.usage().cpu_seconds.unwrap_or(f64::NAN),
+                    energy_joules: share.usage().energy_joules.unwrap_or(f64::NAN),
+                    memory_bytes: memory_bytes.unwrap_or(0) as f64,
+                    memory_peak_bytes:
+                        share.usage().memory_peak_bytes.map_or(f64::NAN, |bytes| bytes as f64),
+                },
+            ));
+        }
+        let entry = IndexedJob {
+            revision: job.revision,
+            name: names.intern(&job.name),
+            user: names.intern(&job.user.name),
+            uid: job.user.uid,
+            account: names.intern(&job.resources.account),
+            partition: names.intern(&job.resources.partition),
+            state: job.state,
+            is_imported: job.origin.is_some(),
+            gpus: job.resources.gpus,
+            time_limit_seconds: job.resources.time_seconds.unwrap_or(0).min(u32::MAX.into()) as u32,
+            submitted_ms: job.submitted_at.as_millisecond(),
+            ended_ms,
+            suspended_at_ms: job.suspended_at().map_or(OPEN, Timestamp::as_millisecond),
+            parts: parts.into(),
+            usage_curves: OnceLock::new(),
+        };
+        if entry.uid < User::NO_ACCOUNT_UID {
+            let seen = UidUse { submitted_ms: entry.submitted_ms, job: job.id, uid: entry.uid };
+            let [first, last] = self.uid_history.entry(entry.user).or_insert([seen; 2]);
+            *first = seen.min(*first);
+            *last = seen.max(*last);
+        }
+        let previous = self.jobs.range(..job.id).next_back().map(|(_, previous)| previous);
+        let shared = previous.filter(|previous| previous.is_interchangeable_with(&entry)).cloned();
+        self.jobs.insert(job.id, shared.unwrap_or_else(|| entry.into()));
+    }
+
+    /// The first uid that ran a job under this name.
+    pub(crate) fn first_uid(&self, user: Symbol) -> Option<u32> {
+        self.uid_history.get(&user).map(|[first, _]| first.uid)
+    }
+
+    /// The uid of the job's owner, if that user name has since been given to another uid.
+    pub(crate) fn former_uid(&self, entry: &IndexedJob) -> Option<u32> {
+        let [_, last] = self.uid_history.get(&entry.user)?;
+        Some(self.owner_uid(entry)).filter(|uid| *uid != last.uid && *uid < User::NO_ACCOUNT_UID)
+    }
+
+    /// A job that was recorded without a uid belongs to the first uid seen under its user's name.
+    pub(crate) fn owner_uid(&self, entry: &IndexedJob) -> u32 {
+        match entry.uid {
+            User::UNKNOWN_UID => self.first_uid(entry.user).unwrap_or(entry.uid),
+            uid => uid,
+        }
+    }
+
+    pub(crate) fn search(&self, filter: &JobFilter, known: &BTreeSet<JobId>) -> Vec<JobId> {
+        let text = |symbol| self.names.text(symbol);
+        let is_selected = |entry: &IndexedJob| {
+            filter.matches(FilterFields {
+                user: text(entry.user),
+                uid: self.owner_uid(entry),
+                account: text(entry.account),
+                partition: text(entry.partition),
+                name: text(entry.name),
+                state: entry.state,
+                nodes: entry.parts.iter().map(|part| text(part.node)),
+                submitted_ms: entry.submitted_ms,
+                ended_ms: Some(entry.ended_ms),
+            })
+        };
+        let found = self
+            .jobs
+            .range(filter.ids())
+            .rev()
+            .filter(|(id, entry)| is_selected(entry) && !known.contains(id));
+        filter.page(found.map(|(&id, _)| id), |&id| id).collect()
+    }
+}
+
+pub(crate) struct JobIndex {
+    catalog: Catalog,
+    table: RwLock<IndexedJobs>,
+    is_loaded: Mutex<bool>,
+}
+
+impl JobIndex {
+    pub(crate) fn new(catalog: Catalog) -> Self {
+        Self { catalog, table: RwLock::default(), is_loaded: Mutex::new(false) }
+    }
+
+    pub(crate) fn insert<'a>(&self, jobs: impl Iterator<Item = &'a JobRecord>) {
+        for job in jobs {
+            self.table.write().insert(job);
+        }
+    }
+
+    /// Locks the index for reading. The first call loads it, while new records can still be
+    /// inserted.
+    pub(crate) fn read(&self) -> Result<RwLockReadGuard<'_, IndexedJobs>> {
+        let mut is_loaded = self.is_loaded.lock();
+        if !*is_loaded {
+            self.catalog
+                .all_jobs()
+                .try_for_each(|job| job.map(|job| self.table.write().insert(&job)))?;
+            *is_loaded = true;
+        }
+        Ok(self.table.read())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tasks_that_never_ran_share_a_line_until_one_differs() {
+        let array = JobId::new(1);
+        let task = |index, state| {
+            let user = User { name: "u1".into(), uid: 1000 };
+            let new =
+                JobRecord::new(array.task(index), user, Arc::default(), Timestamp::UNIX_EPOCH);
+            JobRecord { state, ..new }
+        };
+        let mut lines = IndexedJobs::default();
+        for index in 1..=3 {
+            lines.insert(&task(index, JobState::Pending));
+        }
+        assert_eq!(Arc::strong_count(&lines.jobs[&array.task(1)]), 3);
+
+        lines.insert(&task(2, JobState::Cancelled));
+        let states = Vec::from_iter(lines.jobs.values().map(|entry| entry.state));
+        assert_eq!(states, [JobState::Pending, JobState::Cancelled, JobState::Pending]);
+    }
+}

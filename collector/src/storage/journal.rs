@@ -1,0 +1,263 @@
+//! The journal: job records, job blobs, alerts and the admins' log, which every collector keeps
+//! permanently. The catalog is only an index of it.
+//!
+//! An entry is appended only if it outranks the stored one, so collectors can replicate each
+//! other's journals indefinitely without echoing entries back.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anthill_protocol::alert::Alert;
+use anthill_protocol::config::settings::AdminAction;
+use anthill_protocol::encoding::codec;
+use anthill_protocol::encoding::disk::{self, NumberedFiles, PathContext};
+use anthill_protocol::job::JobRecord;
+use anthill_protocol::{JobId, Revision};
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+
+use super::catalog::Catalog;
+use super::disk_guard::DiskGuard;
+use super::job_index::JobIndex;
+use super::log::{Gap, Log, LogPosition, Page};
+use super::segment_set::RecordLocation;
+use crate::Result;
+use crate::replication::job_blobs::{BlobKind, JobBlob};
+use crate::usage::{self, EdgeCache, UnmeasuredJobs};
+
+const REWRITE_BATCH: usize = 256;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum JournalEntry {
+    Job(Box<JobRecord>),
+    #[serde(rename = "Paper")]
+    Blob(JobBlob),
+    Action(AdminAction),
+    Alert(Box<Alert>),
+}
+
+impl JournalEntry {
+    pub(crate) fn rank(&self) -> (Revision, u64) {
+        match self {
+            Self::Job(record) => (record.revision, usage::measured_rank(record)),
+            Self::Blob(blob) => (Revision::default(), blob.rank),
+            Self::Alert(alert) => (Revision::default(), alert.rank()),
+            Self::Action(_) => Default::default(),
+        }
+    }
+}
+
+pub(crate) struct Journal {
+    log: Mutex<Log>,
+    files: NumberedFiles,
+    catalog: Catalog,
+    pub(crate) job_index: JobIndex,
+    /// Alerts that have changed and that the reactions have not taken yet.
+    pub(crate) changed_alerts: Mutex<Vec<Alert>>,
+    pub(crate) unmeasured: UnmeasuredJobs,
+    pub(crate) edge_cache: EdgeCache,
+    disk_guard: Arc<DiskGuard>,
+}
+
+impl Journal {
+    pub(crate) fn open(dir: PathBuf, catalog: Catalog, disk_guard: Arc<DiskGuard>) -> Result<Self> {
+        let log = Log::open(dir)?;
+        // Even if files have been deleted, a new file must not reuse a number that readers have
+        // passed.
+        let log = log.starting_after(catalog.journal_position()?);
+        log.replay(catalog.journal_position()?, |page| {
+            // The catalog never indexed the unreadable part, so only peers can supply it.
+            if !page.gaps.is_empty() {
+                page.gaps.iter().try_for_each(|gap| catalog.record_journal_gap(gap.at))?;
+                catalog.invalidate_bookmarks()?;
+            }
+            catalog.index_journal(&catalog.newer_entries(page.entries)?, page.next)
+        })?;
+        if catalog.journal_start()?.is_none() {
+            catalog.set_journal_start(log.reader().files.list()?.first().copied().unwrap_or(0))?;
+        }
+        let files = log.reader().files;
+        let job_index = JobIndex::new(catalog.clone());
+        Ok(Self {
+            log: Mutex::new(log),
+            files,
+            catalog,
+            job_index,
+            changed_alerts: Mutex::default(),
+            unmeasured: UnmeasuredJobs::default(),
+            edge_cache: EdgeCache::default(),
+            disk_guard,
+        })
+    }
+
+    /// Stores the entries that outrank the stored ones, and returns once they are on disk.
+    pub(crate) fn merge(&self, entries: Vec<JournalEntry>) -> Result<()> {
+        let mut log = self.log.lock();
+        let newer =
+            self.catalog.newer_entries(entries.into_iter().map(|entry| (entry, ())).collect())?;
+        let newer = newer.into_iter().map(|(entry, ())| entry).collect();
+        for (entry, _) in self.append(&mut log, newer)? {
+            match entry {
+                JournalEntry::Job(record) => {
+                    self.job_index.insert([&*record].into_iter());
+                    self.unmeasured.add_if_unmeasured(&record);
+                }
+                JournalEntry::Blob(JobBlob { job, kind: BlobKind::Summary, .. }) => {
+                    self.unmeasured.add(job)
+                }
+                JournalEntry::Alert(alert) => self.changed_alerts.lock().push(*alert),
+                JournalEntry::Blob(_) | JournalEntry::Action(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes and indexes the entries.
+    fn append(
+        &self,
+        log: &mut Log,
+        entries: Vec<JournalEntry>,
+    ) -> Result<Vec<(JournalEntry, RecordLocation)>> {
+        if entries.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut records = Vec::new();
+        let mut spans = Vec::new();
+        for entry in &entries {
+            let start = records.len() as u64;
+            disk::put_record(&mut records, &codec::encode(entry));
+            spans.push(start..records.len() as u64);
+        }
+        self.disk_guard.admit_records(records.len())?;
+        log.append(&records)?;
+        let end = log.end();
+        let start = log.end().offset - records.len() as u64;
+        let places = spans.into_iter().map(|span| (end.file, start + span.start..start + span.end));
+        let placed: Vec<_> = entries.into_iter().zip(places).collect();
+        self.catalog.index_journal(&placed, end)?;
+        Ok(placed)
+    }
+
+    /// Reads the blob at a location. A corrupt blob gives `None`, and is left for [`Self::scrub`]
+    /// to repair.
+    fn blob_at(&self, (file, span): &RecordLocation) -> Result<Option<JobBlob>> {
+        let path = self.files.path(*file);
+        match File::open(&path).and_then(|file| disk::read_record_at(&file, span.start)).at(&path) {
+            Err(error) if error.is_corruption() => Ok(None),
+            record => Ok(match codec::decode(&record?) {
+                Ok(JournalEntry::Blob(blob)) => Some(blob),
+                _ => None,
+            }),
+        }
+    }
+
+    pub(crate) fn blobs(&self, job: JobId, kinds: &[BlobKind]) -> Result<Vec<JobBlob>> {
+        let mut blobs = Vec::new();
+        for kind in kinds {
+            if let Some(place) = self.catalog.blob_location(job, kind)? {
+                blobs.extend(self.blob_at(&place)?);
+            }
+        }
+        Ok(blobs)
+    }
+
+    pub(crate) fn page(&self, from: LogPosition) -> Result<Option<Page<JournalEntry>>> {
+        let reader = self.log.lock().reader();
+        Ok(reader.page(from)?)
+    }
+
+    /// Verifies the page after `from`, and returns where the next page begins. New corruption is
+    /// repaired from the catalog, and whatever the catalog lacks is fetched from peers.
+    pub(crate) fn scrub(&self, from: LogPosition) -> Result<Option<LogPosition>> {
+        if from == LogPosition::default()
+            && let Some(file) = self.missing_file()?
+        {
+            let path = self.files.path(file);
+            tracing::error!(path = %path.display(), "rewriting the journal, which has lost a file");
+            return self.rewrite().map(|()| None);
+        }
+        let Some(page) = self.page(from)? else { return Ok(None) };
+        for Gap { at, cause } in &page.gaps {
+            if !self.catalog.has_journal_gap(*at)? {
+                let path = self.files.path(at.file);
+                tracing::error!(path = %path.display(), "rewriting the journal, which has {cause}");
+                return self.rewrite().map(|()| None);
+            }
+        }
+        Ok(Some(page.next))
+    }
+
+    /// The first file that has been written and not retired, but is gone.
+    fn missing_file(&self) -> Result<Option<u64>> {
+        let start = self.catalog.journal_start()?.unwrap_or(0);
+        let end = self.log.lock().end();
+        let present = self.files.list()?;
+        let mut written = start..end.file + u64::from(end.offset > 0);
+        Ok(written.find(|file| present.binary_search(file).is_err()))
+    }
+
+    /// Copies everything in the catalog into new files, and retires the old ones. The log is locked
+    /// for one batch at a time, so new entries can be merged meanwhile.
+    fn rewrite(&self) -> Result<()> {
+        self.catalog.invalidate_bookmarks()?;
+        let first_new = {
+            let mut log = self.log.lock();
+            log.rotate();
+            log.end().file
+        };
+        let blobs = self.catalog.all_blobs().filter_map(|filed| {
+            let read = filed.and_then(|(key, place)| match self.blob_at(&place)? {
+                None => self.catalog.remove_blob(&key, &place).map(|()| None),
+                blob => Ok(blob),
+            });
+            read.transpose().map(|blob| blob.map(JournalEntry::Blob))
+        });
+        let mut entries = self.catalog.all_entries().chain(blobs).peekable();
+        while entries.peek().is_some() {
+            self.disk_guard.admit_samples()?;
+            self.append_again(entries.by_ref().take(REWRITE_BATCH).collect::<Result<_>>()?)?;
+        }
+        // Invalidate again, because the corrupt blobs are only now known to be missing.
+        self.catalog.invalidate_bookmarks()?;
+        {
+            let log = self.log.lock();
+            self.catalog.index_journal(&[], log.end())?;
+        }
+        self.catalog.set_journal_start(first_new)?;
+        for file in self.files.list()?.into_iter().filter(|&file| file < first_new) {
+            self.retire(file)?;
+        }
+        Ok(())
+    }
+
+    /// Re-appends entries read from the catalog, skipping any that a newer entry has replaced
+    /// since.
+    pub(crate) fn append_again(&self, entries: Vec<JournalEntry>) -> Result<()> {
+        let mut log = self.log.lock();
+        let mut current = Vec::new();
+        for entry in entries {
+            if self.catalog.stored_rank(&entry)? <= Some(entry.rank()) {
+                current.push(entry);
+            }
+        }
+        let appended = self.append(&mut log, current);
+        MutexGuard::unlock_fair(log);
+        appended.map(drop)
+    }
+
+    /// Deletes a file that has been copied, or quarantines it if any part was unreadable.
+    fn retire(&self, file: u64) -> Result<()> {
+        let mut from = LogPosition { file, offset: 0 };
+        while from.file == file
+            && let Some(page) = self.page(from)?
+        {
+            if !page.gaps.is_empty() {
+                return Ok(self.files.quarantine(file)?);
+            }
+            from = page.next;
+        }
+        let path = self.files.path(file);
+        Ok(fs::remove_file(&path).at(&path)?)
+    }
+}

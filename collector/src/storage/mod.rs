@@ -1,0 +1,11 @@
+pub(crate) mod catalog;
+mod disk_guard;
+mod heads;
+pub(crate) mod job_index;
+pub(crate) mod journal;
+pub(crate) mod latest;
+pub(crate) mod log;
+pub(crate) mod samples;
+pub(crate) mod segment;
+mod segment_set;
+pub(crate) mod store;

@@ -1,0 +1,235 @@
+//! All the segments of one resolution, looked up by node and time.
+//!
+//! A corrupt segment is quarantined, and its readable blocks are copied into a new one. Repair then
+//! compares everything with the peers again, and fetches the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anthill_protocol::Name;
+use anthill_protocol::encoding::disk::{self, NumberedFiles, PathContext};
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::catalog::{self, Catalog};
+use super::segment::{self, Block, Extent, Resolution, Segment, SegmentIndex};
+use crate::Result;
+
+/// The cached indexes hold at most about this many blocks.
+const CACHED_EXTENTS: usize = 500_000;
+const CACHED_DICTIONARY_BYTES: usize = 2 << 20;
+
+/// A file's number, and a record's byte range in it.
+pub(crate) type RecordLocation = (u64, Range<u64>);
+
+pub(crate) struct SegmentSet {
+    resolution: Resolution,
+    files: NumberedFiles,
+    catalog: Catalog,
+    /// The number of the next segment. The lock is held while a segment is written or removed.
+    next: Mutex<u64>,
+    indexes: Mutex<(BTreeMap<u64, Arc<SegmentIndex>>, usize)>,
+    dictionaries: Mutex<BTreeMap<u64, Bytes>>,
+}
+
+fn hours<'a>(extents: impl Iterator<Item = &'a Extent>) -> BTreeSet<u64> {
+    extents.flat_map(|extent| catalog::hours(&extent.seconds)).collect()
+}
+
+/// Maps corruption to `None`, and passes on errors that may be temporary.
+fn unless_corrupt<T>(read: disk::Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if error.is_corruption() => Ok(None),
+        other => Ok(Some(other?)),
+    }
+}
+
+impl SegmentSet {
+    pub(crate) fn open(dir: PathBuf, resolution: Resolution, catalog: &Catalog) -> Result<Self> {
+        let files = NumberedFiles::open(dir)?;
+        let mut next = catalog.next_segment(resolution)?;
+        for number in files.list()? {
+            if number >= next {
+                let index = unless_corrupt(segment::read_index(&files.path(number)))?;
+                let extents = index.iter().flatten().map(|(extent, _)| extent);
+                catalog.index_segment(resolution, number, hours(extents))?;
+                next = number + 1;
+            }
+        }
+        let catalog = catalog.clone();
+        let (indexes, dictionaries) = Default::default();
+        Ok(Self { resolution, files, catalog, next: next.into(), indexes, dictionaries })
+    }
+
+    /// Writes blocks to new segments, and returns once they are on disk.
+    pub(crate) fn add(&self, blocks: Vec<Block>) -> Result<()> {
+        self.write(&mut self.next.lock(), blocks)
+    }
+
+    /// Writes one segment for each hour, so that a backlog or a wrong clock does not keep another
+    /// hour's samples past their expiry.
+    fn write(&self, next: &mut u64, blocks: Vec<Block>) -> Result<()> {
+        let mut by_hour = BTreeMap::<u64, Vec<Block>>::new();
+        for block in blocks {
+            by_hour.entry(*catalog::hours(&block.0.seconds).start()).or_default().push(block);
+        }
+        for blocks in by_hour.into_values() {
+            segment::write(&self.files.path(*next), &blocks)?;
+            let hours = hours(blocks.iter().map(|(extent, _)| extent));
+            self.catalog.index_segment(self.resolution, *next, hours)?;
+            *next += 1;
+        }
+        Ok(())
+    }
+
+    /// A segment's index, which is empty if the segment is gone.
+    pub(crate) fn index(&self, number: u64) -> Result<Arc<SegmentIndex>> {
+        if let Some(index) = self.indexes.lock().0.get(&number) {
+            return Ok(index.clone());
+        }
+        let Some(index) = unless_corrupt(segment::read_index(&self.files.path(number)))? else {
+            return self.repair(number).map(|()| Arc::default());
+        };
+        let index = Arc::new(index);
+        let (cached, extents) = &mut *self.indexes.lock();
+        if *extents > CACHED_EXTENTS {
+            (*cached, *extents) = Default::default();
+        }
+        *extents += index.len();
+        cached.insert(number, index.clone());
+        Ok(index)
+    }
+
+    /// Every copy of each of the node's chunks that overlaps `span`.
+    pub(crate) fn find(
+        &self,
+        node: &Name,
+        span: &Range<i64>,
+    ) -> Result<Vec<(Extent, RecordLocation)>> {
+        let mut found = Vec::new();
+        for number in self.numbers_in(span)? {
+            let index = self.index(number)?;
+            let from_node = &index[index.partition_point(|(extent, _)| extent.node < *node)..];
+            let of_node = from_node.iter().take_while(|(extent, _)| extent.node == *node);
+            let wanted = of_node.filter(|(extent, _)| extent.overlaps(span));
+            found.extend(wanted.map(|(extent, range)| (extent.clone(), (number, range.clone()))));
+        }
+        Ok(found)
+    }
+
+    pub(crate) fn numbers_in(&self, span: &Range<i64>) -> Result<BTreeSet<u64>> {
+        let listed = self.catalog.segments(self.resolution, catalog::hours(span));
+        listed.map(|entry| entry.map(|(_, number)| number)).collect()
+    }
+
+    /// Reads a block. Returns `None` if its segment has expired, or was corrupt and has been
+    /// replaced.
+    pub(crate) fn read(&self, (number, range): &RecordLocation) -> Result<Option<Bytes>> {
+        let read = Segment::open(self.files.path(*number)).and_then(|segment| {
+            let cached = self.dictionaries.lock().get(number).cloned();
+            let mut segment = segment.with_dictionary(cached.clone());
+            let block = segment.block(range)?;
+            if let (None, Some(dictionary)) = (cached, segment.dictionary()) {
+                let mut known = self.dictionaries.lock();
+                if known.values().map(Bytes::len).sum::<usize>() > CACHED_DICTIONARY_BYTES {
+                    known.clear();
+                }
+                known.insert(*number, dictionary);
+            }
+            Ok(block)
+        });
+        let block = unless_corrupt(read)?;
+        if block.is_none() {
+            self.repair(*number)?;
+        }
+        Ok(block)
+    }
+
+    /// The numbers of the segments from `first` on, and the number that the next segment will have.
+    pub(crate) fn numbers_from(&self, first: u64) -> Result<(Vec<u64>, u64)> {
+        let next = *self.next.lock();
+        let mut numbers = if first < next { self.files.list()? } else { Vec::new() };
+        numbers.retain(|number| (first..next).contains(number));
+        Ok((numbers, next))
+    }
+
+    /// Every segment that exists on disk or is listed in the catalog.
+    pub(crate) fn all_numbers(&self) -> Result<BTreeSet<u64>> {
+        let mut numbers = self.numbers_in(&(0..i64::MAX))?;
+        numbers.extend(self.numbers_from(0)?.0);
+        Ok(numbers)
+    }
+
+    /// The blocks that can be read, and whether the file is intact.
+    fn salvage(&self, number: u64) -> Result<(Vec<Block>, bool)> {
+        let opened = Segment::open(self.files.path(number))
+            .and_then(|segment| Ok((segment.index()?, segment)));
+        let Some((index, mut segment)) = unless_corrupt(opened)? else {
+            return Ok((Vec::new(), false));
+        };
+        let mut blocks = Vec::new();
+        for (extent, range) in &index {
+            let block = unless_corrupt(segment.block(range))?;
+            blocks.extend(block.map(|bytes| (extent.clone(), bytes)));
+        }
+        let is_whole =
+            blocks.len() == index.len() && unless_corrupt(segment.check_all_copies())?.is_some();
+        Ok((blocks, is_whole))
+    }
+
+    /// Verifies a whole segment, repairs it if needed, and returns its size on disk.
+    pub(crate) fn scrub(&self, number: u64) -> Result<u64> {
+        if !self.salvage(number)?.1 {
+            self.repair(number)?;
+        }
+        Ok(self.files.path(number).metadata().map_or(0, |found| found.len()))
+    }
+
+    fn repair(&self, number: u64) -> Result<()> {
+        let mut next = self.next.lock();
+        let listed: Vec<_> =
+            self.catalog.segments(self.resolution, 0..=u64::MAX).collect::<Result<_>>()?;
+        let hours: Vec<u64> =
+            listed.into_iter().filter(|(_, n)| *n == number).map(|(h, _)| h).collect();
+        let path = self.files.path(number);
+        if hours.is_empty() && !path.exists() {
+            return Ok(());
+        }
+        tracing::error!(path = %path.display(), "quarantining a damaged or missing segment");
+        self.write(&mut next, self.salvage(number)?.0)?;
+        for hour in hours {
+            self.catalog.remove_segment(self.resolution, hour, number)?;
+        }
+        // Do this after removing the segment from the catalog. Otherwise a repair round that starts
+        // now would count its blocks as present.
+        self.catalog.invalidate_bookmarks()?;
+        self.indexes.lock().0.remove(&number);
+        Ok(self.files.quarantine(number)?)
+    }
+
+    pub(crate) fn first_hour_from(&self, hour: u64) -> Result<Option<u64>> {
+        let first = self.catalog.segments(self.resolution, hour..=u64::MAX).next();
+        Ok(first.transpose()?.map(|(hour, _)| hour))
+    }
+
+    /// Removes the segment from `hour` in the catalog, and deletes the file if it covers no other
+    /// hour.
+    pub(crate) fn expire(&self, hour: u64, number: u64) -> Result<()> {
+        let index = self.index(number)?;
+        let _writing = self.next.lock();
+        let mut is_needed = false;
+        for other in hours(index.iter().map(|(extent, _)| extent)) {
+            is_needed |=
+                other != hour && self.catalog.has_segment(self.resolution, other, number)?;
+        }
+        let path = self.files.path(number);
+        if !is_needed && path.exists() {
+            fs::remove_file(&path).at(&path)?;
+            self.indexes.lock().0.remove(&number);
+        }
+        self.catalog.remove_segment(self.resolution, hour, number)
+    }
+}

@@ -1,0 +1,70 @@
+//! One collector's local copy of history. Every call here blocks on the disk.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_protocol::JobId;
+use anthill_protocol::config::settings::AdminAction;
+use anthill_protocol::encoding::disk;
+use anthill_protocol::job::JobRecord;
+
+use super::catalog::Catalog;
+use super::disk_guard::DiskGuard;
+use super::journal::{Journal, JournalEntry};
+use super::latest::LatestSamples;
+use super::samples::SampleStore;
+use crate::Result;
+use crate::maintenance::retention::RetentionWatermarks;
+
+pub struct Store {
+    pub(crate) dir: PathBuf,
+    pub(crate) catalog: Catalog,
+    pub(crate) journal: Journal,
+    pub(crate) samples: SampleStore,
+    pub(crate) latest: LatestSamples,
+    pub(crate) watermarks: RetentionWatermarks,
+    pub(crate) disk_guard: Arc<DiskGuard>,
+}
+
+impl Store {
+    /// Opens the history in `dir`, and brings the catalog up to date with the files.
+    pub fn open(dir: &Path) -> Result<Self> {
+        disk::create_dir(dir, 0o700)?;
+        disk::ensure_format(dir)?;
+        let catalog = Catalog::open(&dir.join("sled"))?;
+        let disk_guard = Arc::new(DiskGuard::new(dir));
+        Ok(Self {
+            dir: dir.into(),
+            journal: Journal::open(dir.join("journal"), catalog.clone(), disk_guard.clone())?,
+            samples: SampleStore::open(dir, &catalog, disk_guard.clone())?,
+            latest: LatestSamples::default(),
+            watermarks: RetentionWatermarks::open(dir.join("floors")),
+            catalog,
+            disk_guard,
+        })
+    }
+
+    pub fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
+        self.catalog.job(id)
+    }
+
+    pub fn highest_job(&self) -> Result<Option<JobId>> {
+        self.catalog.highest_job()
+    }
+
+    /// Adds to the admins' log those of the actions that it lacks.
+    pub fn record_actions(&self, actions: Vec<AdminAction>) -> Result<()> {
+        self.journal.merge(actions.into_iter().map(JournalEntry::Action).collect())
+    }
+
+    /// Seals everything, so that the next start has no log to replay.
+    pub fn close(&self) -> Result<()> {
+        if self.disk_guard.problem().is_none() {
+            self.samples.seal(Duration::ZERO)?;
+            self.watermarks.save()?;
+            self.catalog.flush()?;
+        }
+        Ok(())
+    }
+}

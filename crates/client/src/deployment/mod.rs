@@ -1,0 +1,3 @@
+pub mod local;
+pub mod machine;
+pub mod pid_lock;

@@ -1,0 +1,9 @@
+mod directives;
+pub mod foreground;
+pub mod options;
+mod relay;
+pub mod script;
+pub mod slurm_extras;
+pub mod step;
+pub mod submit;
+pub mod summary;

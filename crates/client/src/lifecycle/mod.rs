@@ -1,0 +1,4 @@
+pub mod lease;
+pub mod options;
+pub mod processes;
+pub mod settings;

@@ -1,0 +1,3 @@
+pub mod raft;
+pub mod state;
+pub mod storage;

@@ -1,0 +1,123 @@
+//! How long a request waits for Raft, and how far behind a copy of the queue may be.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_protocol::config::settings::CollectorEntry;
+use anthill_protocol::rpc::request::ApiError;
+use anthill_protocol::{Name, Revision, Role};
+use anthill_transport::link::Endpoint;
+use anthill_transport::mesh::{ConsensusState, Mesh};
+use anthill_transport::tls::authority::Authority;
+use tempfile::TempDir;
+use tokio::time::{Instant, pause, sleep};
+
+use super::Consensus;
+use super::proposal::MAX_CONCURRENT_PROPOSALS;
+use crate::state::ReplicatedState;
+use crate::state::committed::CommittedState;
+use crate::storage::bootstrap;
+
+/// A cluster's only member, which is therefore its leader.
+struct LoneLeader {
+    consensus: Consensus,
+    started: Instant,
+    _dir: TempDir,
+}
+
+impl LoneLeader {
+    async fn start() -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let name: Name = "c1".parse().unwrap();
+        let mut state = ReplicatedState::default();
+        let enrolment = state.settings.revision;
+        let address = "127.0.0.1:1".parse().unwrap();
+        let entry = CollectorEntry { enrolment, address, url: String::new(), leaving: None };
+        state.settings.collectors.insert(name.clone(), entry);
+        bootstrap::create_group(dir.path(), &state, &name).unwrap();
+
+        let authority = Authority::generate(name.clone()).unwrap();
+        let lifetime = state.settings.policy.certificate_lifetime_seconds;
+        let credentials = authority.enrol((Role::Collector, &name, enrolment), lifetime).unwrap();
+        let endpoint = Endpoint::bind(credentials, "127.0.0.1:0".parse().unwrap()).unwrap();
+        let committed = CommittedState::new(state.settings, None);
+        let mesh = Mesh::new(Arc::new(endpoint), committed.settings());
+        let consensus = Consensus::open(dir.path(), committed, mesh).await.unwrap();
+        let lone = Self { consensus, started: Instant::now(), _dir: dir };
+        lone.leading(lone.consensus.catch_up()).await.unwrap();
+        lone
+    }
+
+    /// Runs `work` while keeping the leader lease up to date.
+    async fn leading<T>(&self, work: impl Future<Output = T>) -> T {
+        tokio::select! {
+            done = work => done,
+            failure = self.consensus.run() => panic!("{failure}"),
+        }
+    }
+
+    /// Makes the leader's report say that it has applied more log entries than our copy has.
+    fn fall_behind(&self, count: u64) {
+        let consensus = &self.consensus;
+        let ours = self.consensus.applied().unwrap();
+        let applied = Some(Revision { index: ours.index + count, ..ours });
+        consensus.mesh.update_report(|report| {
+            report.vote = report.vote.map(|vote| ConsensusState { applied, ..vote })
+        });
+    }
+}
+
+/// The outcome, and the tenths of a second that it took.
+async fn timed<T>(work: impl Future<Output = T>) -> (T, u128) {
+    let since = Instant::now();
+    (work.await, since.elapsed().as_millis() / 100)
+}
+
+#[tokio::test]
+async fn a_request_waits_10_s_for_a_leader_and_two_and_a_half_without_a_majority() {
+    let lone = LoneLeader::start().await;
+    let consensus = &lone.consensus;
+    pause();
+    consensus.leaders.send_replace(None);
+    assert!(matches!(timed(consensus.catch_up()).await, (Err(ApiError::NotNow(_)), 100)));
+    consensus.mesh.update_report(|report| report.vote = None);
+    assert!(matches!(timed(consensus.catch_up()).await, (Err(ApiError::NotNow(_)), 25)));
+}
+
+#[tokio::test]
+async fn a_request_waits_30_s_for_a_leader_whose_disk_is_busy() {
+    let lone = LoneLeader::start().await;
+    let consensus = &lone.consensus;
+    pause();
+    for (seconds, is_answered) in [(29, true), (31, false)] {
+        let turns =
+            consensus.proposal_permits.acquire_many(MAX_CONCURRENT_PROPOSALS as u32).await.unwrap();
+        let stall = async {
+            sleep(Duration::from_secs(seconds)).await;
+            drop(turns);
+        };
+        let (answer, ()) = lone.leading(async { tokio::join!(consensus.catch_up(), stall) }).await;
+        assert_eq!(answer.is_ok(), is_answered, "{answer:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_list_waits_two_and_a_half_seconds_for_a_copy_that_is_behind() {
+    let lone = LoneLeader::start().await;
+    let list = || timed(lone.consensus.require_complete_copy(lone.started));
+    pause();
+    lone.fall_behind(0);
+    assert!(matches!(list().await, (Ok(()), 0)));
+    lone.fall_behind(1);
+    assert!(matches!(list().await, (Err(ApiError::NotNow(_)), 25)));
+}
+
+#[tokio::test]
+async fn a_copy_is_current_until_it_is_1000_entries_behind() {
+    let lone = LoneLeader::start().await;
+    let is_current = |count| {
+        lone.fall_behind(count);
+        lone.consensus.is_current()
+    };
+    assert_eq!([999, 1000].map(is_current), [true, false]);
+}

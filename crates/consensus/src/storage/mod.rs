@@ -1,0 +1,3 @@
+pub mod bootstrap;
+pub(crate) mod log;
+pub(crate) mod state_machine;

@@ -1,0 +1,3 @@
+pub mod clustercockpit;
+pub mod export;
+pub mod prometheus;

@@ -1,0 +1,123 @@
+//! The filter that selects which jobs to list.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{JobId, Name, User};
+use crate::job::{JobRecord, JobState};
+
+pub const MAX_JOBS_PER_PAGE: usize = 1000;
+
+/// Selects jobs, newest first.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct JobFilter {
+    /// Include finished jobs.
+    pub all: bool,
+    pub user: Option<String>,
+    /// With `user`, leaves out the jobs of other users who have had that name.
+    pub uid: Option<u32>,
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    /// A case-insensitive substring of the name.
+    pub name: Option<String>,
+    pub state: Option<JobState>,
+    pub node: Option<Name>,
+    /// Only jobs that had not ended by this time.
+    pub from: Option<Timestamp>,
+    /// Only jobs that were submitted before this time.
+    pub to: Option<Timestamp>,
+    /// Only the tasks of this array.
+    pub array: Option<JobId>,
+    /// Only lower ids, for paging.
+    pub before: Option<JobId>,
+    pub limit: Option<usize>,
+    /// Whether to ask the nodes what running jobs have used so far.
+    pub is_live: bool,
+    /// Whether to list an array once, in place of all its matching tasks.
+    pub folds_arrays: bool,
+}
+
+/// The fields of a job that a [`JobFilter`] examines.
+pub struct FilterFields<'a, Nodes> {
+    pub user: &'a str,
+    pub uid: u32,
+    pub account: &'a str,
+    pub partition: &'a str,
+    pub name: &'a str,
+    pub state: JobState,
+    pub nodes: Nodes,
+    pub submitted_ms: i64,
+    pub ended_ms: Option<i64>,
+}
+
+impl JobFilter {
+    pub fn wants_finished(&self) -> bool {
+        self.state.map_or(self.all, JobState::is_finished)
+    }
+
+    pub fn matches<'a>(&self, mut job: FilterFields<'a, impl Iterator<Item = &'a str>>) -> bool {
+        let is =
+            |wanted: &Option<String>, found| wanted.as_ref().is_none_or(|wanted| wanted == found);
+        let is_in_name = |part: &String| match part.is_ascii() {
+            true => job
+                .name
+                .as_bytes()
+                .windows(part.len().max(1))
+                .any(|some| some.eq_ignore_ascii_case(part.as_bytes())),
+            false => job.name.to_lowercase().contains(&part.to_lowercase()),
+        };
+        // `Unreachable` is never stored: only a view distinguishes it from `Running`.
+        let stored = |state| if state == JobState::Unreachable { JobState::Running } else { state };
+        self.state.map_or(self.all || !job.state.is_finished(), |state| stored(state) == job.state)
+            && self.to.is_none_or(|to| job.submitted_ms < to.as_millisecond())
+            && self.from.zip(job.ended_ms).is_none_or(|(from, end)| end >= from.as_millisecond())
+            && is(&self.user, job.user)
+            && self.uid.is_none_or(|uid| User::uid_matches(uid, job.uid))
+            && is(&self.account, job.account)
+            && is(&self.partition, job.partition)
+            && self.name.as_ref().is_none_or(is_in_name)
+            && self.node.as_ref().is_none_or(|wanted| job.nodes.any(|node| node == wanted.as_str()))
+    }
+
+    /// Whether the filter matches a record. An array's own record never matches.
+    pub fn matches_record(&self, job: &JobRecord) -> bool {
+        job.array.is_none()
+            && self.matches(FilterFields {
+                user: &job.user.name,
+                uid: job.user.uid,
+                account: &job.resources.account,
+                partition: &job.resources.partition,
+                name: &job.name,
+                state: job.state,
+                nodes: job.shares.iter().map(|share| share.node.as_str()),
+                submitted_ms: job.submitted_at.as_millisecond(),
+                ended_ms: job.ended_at.map(Timestamp::as_millisecond),
+            })
+    }
+
+    pub fn ids(&self) -> std::ops::Range<JobId> {
+        let ids = match self.array.map(JobId::submission) {
+            Some(array) => array..JobId::from_key(array.task(JobId::MAX_INDEX).key() + 1),
+            None => JobId::new(0)..JobId::reservation(0),
+        };
+        ids.start..self.before.unwrap_or(ids.end).clamp(ids.start, ids.end)
+    }
+
+    /// Takes the first page from jobs that are ordered newest first. A collapsed array is
+    /// represented by one task.
+    pub fn page<T>(
+        &self,
+        jobs: impl Iterator<Item = T>,
+        id: impl Fn(&T) -> JobId,
+    ) -> impl Iterator<Item = T> {
+        let mut last = None;
+        let folds = self.folds_arrays;
+        jobs.filter(move |job| !folds || last.replace(id(job).number()) != Some(id(job).number()))
+            .take(self.page_size())
+    }
+
+    pub fn page_size(&self) -> usize {
+        self.limit.unwrap_or(MAX_JOBS_PER_PAGE).min(MAX_JOBS_PER_PAGE)
+    }
+}

@@ -1,0 +1,4 @@
+pub(crate) mod hours;
+pub mod rules;
+pub mod settings;
+pub mod workstation;

@@ -1,0 +1,4 @@
+pub mod bits;
+pub mod codec;
+pub mod cursor;
+pub mod disk;

@@ -1,0 +1,3 @@
+pub mod message;
+pub mod request;
+pub mod validation;

@@ -1,0 +1,342 @@
+//! The requests that a user can make of a cluster, and their responses.
+
+use std::ops::Range;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::alert::{AlertFilter, AlertView, ReplayRequest, Silence};
+use crate::api::import::{ImportOutcome, ImportedJob};
+use crate::api::listing::{QueueQuery, QueueView, TaskSummary};
+use crate::api::profile::{Finding, Profile, Script, Series};
+use crate::api::search::JobFilter;
+use crate::api::status::Status;
+use crate::api::usage::{UsageQuery, UsageReport};
+use crate::api::view::{FrameworkView, JobView, NodeView};
+use crate::config::rules::{RuleChange, RulesView};
+use crate::config::settings::{AdminAction, SettingsChange, SettingsView};
+use crate::ids::{JobId, Name, RandomId};
+use crate::job::JobSpec;
+use crate::job::launch::Layout;
+use crate::job::resources::Signal;
+use crate::reservation::{Conflict, ReservationRequest, ReservationUpdate, ReservationView};
+
+/// A user's request. Every request is safe to retry.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Request {
+    Status,
+    Clock,
+    Nodes,
+    /// Submits a job. Retries with the same `id` create only one job.
+    Submit {
+        id: RandomId,
+        spec: Box<JobSpec>,
+    },
+    /// Applies an action to jobs. Retries with the same `id` take effect once. An array's id stands
+    /// for all its tasks.
+    Act {
+        id: RandomId,
+        jobs: Vec<JobId>,
+        action: JobAction,
+    },
+    /// Waits up to a second for the caller's attached job to begin, and returns its layout if it
+    /// has.
+    Attach(JobId),
+    Jobs(JobFilter),
+    /// A page of unfinished jobs with arrays collapsed, and totals for the whole queue.
+    Queue(QueueQuery),
+    /// Every task of an array, by index.
+    ArrayTasks(JobId),
+    /// A job's record, without anything derived from samples. This is cheap enough to poll.
+    Record(JobId),
+    Job(JobId),
+    /// Returns the job when it has finished, or after a second at the latest.
+    Wait(JobId),
+    /// A job's profile, for its whole run or for a range of Unix seconds.
+    Profile(JobId, Option<Range<i64>>),
+    Script(JobId),
+    /// The end of a job's log.
+    Output(JobId),
+    Usage(UsageQuery),
+    /// Imports up to [`crate::api::import::MAX_BATCH`] jobs. If one is invalid, none is imported.
+    Import(Vec<ImportedJob>),
+    /// Lists the scripts for findings and reactions.
+    Scripts,
+    /// Runs a finding script on a job without installing it.
+    TryScript {
+        kind: String,
+        source: String,
+        job: JobId,
+    },
+    /// Lists alerts, newest first.
+    Alerts(AlertFilter),
+    Silences,
+    /// Lists the alerts that a script would have raised, oldest first.
+    Replay(Box<ReplayRequest>),
+    /// Lists the reservations that overlap a period, earliest first.
+    Reservations(Range<Timestamp>),
+    Reservation(JobId),
+    /// Books a reservation, and returns each occurrence. Retries with the same `id` book only once.
+    Reserve {
+        id: RandomId,
+        #[serde(rename = "wish")]
+        request: Box<ReservationRequest>,
+    },
+    /// Changes a reservation. Retries with the same `id` take effect once.
+    Rebook {
+        id: RandomId,
+        reservation: JobId,
+        change: ReservationUpdate,
+    },
+    /// A link that lets a calendar program read the reservations, and nothing else.
+    Feed,
+    Frameworks,
+    /// A query for metric series.
+    Query(Query),
+    /// The names of the metrics that a node is sending now.
+    MetricNames(Name),
+    /// The latest values for nodes, jobs and the cluster itself, in Prometheus's text format.
+    Exposition,
+    /// The certificate of the cluster's authority, in PEM.
+    CaCertificate,
+    /// A link that signs a browser in, to a job's page or the front page.
+    SignIn(Option<JobId>),
+    Token {
+        lifetime_seconds: u64,
+        /// Whether the token may change settings, provided that its user may.
+        administers: bool,
+    },
+    Revoke(Revocation),
+    Settings,
+    Rules,
+    /// This many of the latest admin actions, oldest first.
+    AdminLog(usize),
+    /// Carries out an admin's command. Retries with the same `id` take effect once. The answer is
+    /// the invitation or the silence's id, and is empty for other commands.
+    Administer {
+        id: RandomId,
+        order: AdminRequest,
+    },
+}
+
+impl Request {
+    pub fn act(action: JobAction, jobs: Vec<JobId>) -> Self {
+        Self::Act { id: RandomId::generate(), jobs, action }
+    }
+
+    /// The job ids that the request refers to.
+    pub fn jobs_mut(&mut self) -> &mut [JobId] {
+        use Request::*;
+        match self {
+            Act { jobs, .. } => jobs,
+            Record(job) | Job(job) | Wait(job) | Profile(job, _) | Script(job) | Output(job) => {
+                std::slice::from_mut(job)
+            }
+            SignIn(job) | Query(self::Query { job, .. }) => job.as_mut_slice(),
+            _ => &mut [],
+        }
+    }
+}
+
+/// Something that a user can do to jobs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum JobAction {
+    Cancel,
+    Hold,
+    Release,
+    /// Stops a running job, and puts it back in the queue.
+    Requeue,
+    Signal(Signal),
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum Revocation {
+    Token(String),
+    /// Every token and sign-in of the named user, or else of the caller.
+    AllOf(Option<String>),
+}
+
+/// A change that only an admin may make.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub enum AdminRequest {
+    Rule(RuleChange),
+    Change(SettingsChange),
+    /// Drains a node or marks it down. `None` returns it to service.
+    Node(Name, Option<DrainState>),
+}
+
+/// Why a node takes no new jobs.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DrainState {
+    /// Whether the node is down, so that its running jobs are abandoned too.
+    pub is_down: bool,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Query {
+    /// The metrics to return. For a job, an empty list means all of the job's own metrics.
+    pub metrics: Vec<String>,
+    pub node: Option<Name>,
+    pub job: Option<JobId>,
+    pub from: Option<Timestamp>,
+    /// The end of the period, exclusive.
+    pub to: Option<Timestamp>,
+    pub interval_seconds: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Response {
+    Status(Status),
+    Clock(Timestamp),
+    Nodes(Vec<NodeView>),
+    Job(Box<JobView>),
+    Jobs(Vec<JobView>),
+    Queue(QueueView),
+    Tasks(Vec<TaskSummary>),
+    Profile(Box<Profile>),
+    Series(Vec<Series>),
+    Settings(SettingsView),
+    AdminLog(Vec<AdminAction>),
+    Rules(Box<RulesView>),
+    Layout(Option<Layout>),
+    Usage(UsageReport),
+    Imported(Vec<ImportOutcome>),
+    Scripts(Vec<Script>),
+    Findings(Vec<Finding>),
+    Alerts(Vec<AlertView>),
+    Silences(Vec<Silence>),
+    Reservations(Vec<ReservationView>),
+    Frameworks(Vec<FrameworkView>),
+    Names(Vec<String>),
+    Text(String),
+}
+
+/// Why a request failed.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum ApiError {
+    /// The job does not exist, or belongs to another user.
+    #[error("there is no {} {}", .0.noun(), .0)]
+    NoSuchJob(JobId),
+    #[error("there is no node {0}")]
+    NoSuchNode(Name),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    #[serde(rename = "Clash")]
+    Conflict(Box<Conflict>),
+    /// Nothing has been changed, and the same request may succeed later.
+    #[error("{0}")]
+    NotNow(String),
+    /// The request may or may not have taken effect, and a retry may succeed.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+pub type Answer = Result<Response, ApiError>;
+
+/// Extracts the variant of a [`Response`] that the caller expects.
+pub trait FromResponse: Sized {
+    fn from_response(response: Response) -> Result<Self, ApiError>;
+}
+
+macro_rules! responses {
+    ($($variant:ident($content:ty)),*) => {$(
+        impl FromResponse for $content {
+            fn from_response(response: Response) -> Result<Self, ApiError> {
+                match response {
+                    Response::$variant(content) => Ok(content),
+                    _ => Err(ApiError::Invalid("the cluster sent an unexpected kind of response".into())),
+                }
+            }
+        }
+    )*};
+}
+
+/// Extracts the outcome of a batch of one job.
+impl FromResponse for ImportOutcome {
+    fn from_response(response: Response) -> Result<Self, ApiError> {
+        let only = Vec::<Self>::from_response(response)?.pop();
+        only.ok_or_else(|| ApiError::Invalid("no job was imported".into()))
+    }
+}
+
+impl FromResponse for ReservationView {
+    fn from_response(response: Response) -> Result<Self, ApiError> {
+        let first = Vec::<Self>::from_response(response)?.into_iter().next();
+        first.ok_or_else(|| ApiError::Invalid("the reservation no longer exists".into()))
+    }
+}
+
+responses!(
+    Status(Status),
+    Clock(Timestamp),
+    Nodes(Vec<NodeView>),
+    Job(Box<JobView>),
+    Jobs(Vec<JobView>),
+    Queue(QueueView),
+    Tasks(Vec<TaskSummary>),
+    Profile(Box<Profile>),
+    Series(Vec<Series>),
+    Settings(SettingsView),
+    AdminLog(Vec<AdminAction>),
+    Rules(Box<RulesView>),
+    Layout(Option<Layout>),
+    Usage(UsageReport),
+    Imported(Vec<ImportOutcome>),
+    Scripts(Vec<Script>),
+    Findings(Vec<Finding>),
+    Alerts(Vec<AlertView>),
+    Silences(Vec<Silence>),
+    Reservations(Vec<ReservationView>),
+    Frameworks(Vec<FrameworkView>),
+    Names(Vec<String>),
+    Text(String)
+);
+
+pub const MAX_POINTS_PER_SERIES: u64 = 100_000;
+
+pub const MAX_POINTS: usize = 5_000_000;
+
+/// How the answer to a request counts against the budget.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum AnswerSize {
+    /// Not charged, because the answer is small or reports a change. Rejecting the report of a
+    /// change would wrongly suggest that nothing was done.
+    Exempt,
+    /// A list, which is charged by its size.
+    List,
+    /// Up to millions of values. The answer is charged and also takes a concurrency slot.
+    Bulk,
+}
+
+pub fn forbidden<T>(why: impl ToString) -> Result<T, ApiError> {
+    Err(ApiError::Forbidden(why.to_string()))
+}
+
+impl Request {
+    pub fn answer_size(&self) -> AnswerSize {
+        match self {
+            Self::Query(_)
+            | Self::Profile(..)
+            | Self::Usage(_)
+            | Self::Exposition
+            | Self::Replay(_) => AnswerSize::Bulk,
+            Self::Status
+            | Self::Nodes
+            | Self::Jobs(_)
+            | Self::Job(_)
+            | Self::Queue(_)
+            | Self::ArrayTasks(_)
+            | Self::Script(_)
+            | Self::Alerts(_)
+            | Self::Reservations(_)
+            | Self::Frameworks
+            | Self::Rules
+            | Self::AdminLog(_) => AnswerSize::List,
+            _ => AnswerSize::Exempt,
+        }
+    }
+}

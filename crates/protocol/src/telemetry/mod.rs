@@ -1,0 +1,10 @@
+pub mod changes;
+pub mod chunk_buffer;
+pub mod downsampled;
+pub mod metric;
+pub mod packed_key;
+pub mod points;
+pub mod readings;
+pub mod rounding;
+pub mod sample;
+pub mod tally;

@@ -1,0 +1,310 @@
+//! Parses and formats durations, sizes and instants for users.
+
+use jiff::civil::{Date, DateTime, Time};
+use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp, ZonedDateTime};
+
+const MINUTE: u64 = 60;
+const HOUR: u64 = 60 * MINUTE;
+const DAY: u64 = 24 * HOUR;
+/// The longest duration that any interface accepts.
+pub const MAX_DURATION_SECONDS: u64 = 100 * 366 * DAY;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum UnitError {
+    #[error("write a duration such as 90s, 2h30m or 2d, from one second to 100 years")]
+    Duration,
+    #[error("write a time limit such as 90s, 2h30m, 45 (minutes) or 1-12:00:00, above zero")]
+    TimeLimit,
+    #[error("write a size such as 512M, 1.5G or 4GiB, above zero")]
+    Size,
+    #[error(
+        "write an instant such as \"2027-03-01 14:00\", \"tomorrow 9:00\", +10m, -2h or RFC 3339"
+    )]
+    Instant,
+    #[error("a daylight-saving change skips or repeats that local time, so add its UTC offset")]
+    AmbiguousInstant,
+    #[error("write a time zone such as Europe/Berlin or UTC")]
+    Zone,
+}
+
+/// Splits `1.5 GiB` into 1.5 and ` GiB`.
+fn leading_number(text: &str) -> Option<(f64, &str)> {
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    Some((text[..end].parse().ok()?, text[end..].trim_start()))
+}
+
+/// Parses a duration such as `90s`, `2h30m` or `2 days` into seconds.
+pub fn parse_duration(text: &str) -> Result<u64, UnitError> {
+    let text = text.to_ascii_lowercase();
+    let mut rest = text.trim();
+    let mut seconds = 0.0;
+    while !rest.is_empty() {
+        let (count, tail) = leading_number(rest).ok_or(UnitError::Duration)?;
+        let end = tail.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(tail.len());
+        let unit = match &tail[..end] {
+            "s" | "sec" | "secs" | "second" | "seconds" => 1,
+            "m" | "min" | "mins" | "minute" | "minutes" => MINUTE,
+            "h" | "hr" | "hrs" | "hour" | "hours" => HOUR,
+            "d" | "day" | "days" => DAY,
+            "w" | "week" | "weeks" => 7 * DAY,
+            "y" | "year" | "years" => 365 * DAY,
+            _ => return Err(UnitError::Duration),
+        };
+        seconds += count * unit as f64;
+        rest = tail[end..].trim_start();
+    }
+    Some(seconds.round() as u64).filter(is_in_range).ok_or(UnitError::Duration)
+}
+
+fn is_in_range(seconds: &u64) -> bool {
+    (1..=MAX_DURATION_SECONDS).contains(seconds)
+}
+
+/// Parses a time limit into seconds, from a duration or one of Slurm's six forms.
+pub fn parse_time_limit(text: &str) -> Result<u64, UnitError> {
+    let slurm = || {
+        let number = |field: &str| field.parse::<u32>().ok().map(u64::from);
+        let (days, clock) = match text.trim().split_once('-') {
+            Some((days, clock)) => (Some(number(days)?), clock),
+            None => (None, text.trim()),
+        };
+        let fields: Vec<u64> = clock.split(':').map(number).collect::<Option<_>>()?;
+        let units: &[u64] = match (days, fields.len()) {
+            (None, 1 | 2) => &[MINUTE, 1],
+            (_, 1..=3) => &[HOUR, MINUTE, 1],
+            _ => return None,
+        };
+        let clock: u64 = fields.iter().zip(units).map(|(count, unit)| count * unit).sum();
+        Some(days.unwrap_or(0) * DAY + clock).filter(is_in_range)
+    };
+    slurm().or_else(|| parse_duration(text).ok()).ok_or(UnitError::TimeLimit)
+}
+
+/// Parses a size such as `512M`, `1.5G`, `4GiB` or `100mb` into bytes. All units are powers of
+/// 1024, and a bare number is MiB.
+pub fn parse_size(text: &str) -> Result<u64, UnitError> {
+    let text = text.trim().to_ascii_lowercase();
+    let (count, unit) = leading_number(&text).ok_or(UnitError::Size)?;
+    let power = match unit {
+        "b" => 0,
+        "k" | "kb" | "ki" | "kib" => 1,
+        "" | "m" | "mb" | "mi" | "mib" => 2,
+        "g" | "gb" | "gi" | "gib" => 3,
+        "t" | "tb" | "ti" | "tib" => 4,
+        "p" | "pb" | "pi" | "pib" => 5,
+        _ => return Err(UnitError::Size),
+    };
+    let bytes = (count * 1024_f64.powi(power)).round();
+    if (1.0..i64::MAX as f64).contains(&bytes) { Ok(bytes as u64) } else { Err(UnitError::Size) }
+}
+
+/// Parses an instant: RFC 3339, Unix seconds, a local time, `tomorrow 9:00`, `now`, `+10m` or
+/// `-2h`.
+pub fn parse_instant(text: &str, now: &ZonedDateTime) -> Result<Timestamp, UnitError> {
+    let text = text.trim().to_ascii_lowercase();
+    if let Ok(instant) = text.parse() {
+        return Ok(instant);
+    }
+    // Unix seconds need nine digits or more, so that 20270301 is read as a date.
+    if let Some(second) = text.parse().ok().filter(|&second: &i64| second >= 100_000_000) {
+        return Timestamp::from_second(second).map_err(|_| UnitError::Instant);
+    }
+    let relative = text.strip_prefix("now").unwrap_or(&text).trim_start();
+    if relative.is_empty() && !text.is_empty() {
+        return Ok(now.timestamp());
+    }
+    if let Some(duration) = relative.strip_prefix(['+', '-']) {
+        let seconds = parse_duration(duration).map_err(|_| UnitError::Instant)? as i64;
+        let offset = if relative.starts_with('-') { -seconds } else { seconds };
+        let shifted = now.timestamp().checked_add(SignedDuration::from_secs(offset));
+        return shifted.map_err(|_| UnitError::Instant);
+    }
+    let local = local_time(&text, now.date()).ok_or(UnitError::Instant)?;
+    let instant = now.time_zone().to_ambiguous_timestamp(local).unambiguous();
+    instant.map_err(|_| UnitError::AmbiguousInstant)
+}
+
+fn date(text: &str) -> Option<Date> {
+    Date::strptime("%Y-%m-%d", text.replace('/', "-")).ok().filter(|date| date.year() > 999)
+}
+
+/// Parses a time zone name, such as `Europe/Berlin`, or a POSIX rule. The default is this machine's
+/// zone.
+pub fn parse_zone(name: Option<&str>) -> Result<TimeZone, UnitError> {
+    let Some(name) = name.map(str::trim) else { return Ok(TimeZone::system()) };
+    TimeZone::get(name).or_else(|_| TimeZone::posix(name)).map_err(|_| UnitError::Zone)
+}
+
+fn local_time(text: &str, today: Date) -> Option<DateTime> {
+    if let Ok(local) = text.parse() {
+        return Some(local);
+    }
+    // A month or a year stands for its first day.
+    let firsts = [("-01", 6..=7), ("-01-01", 4..=4)].into_iter();
+    let mut firsts = firsts.filter(|(_, lengths)| lengths.contains(&text.len()));
+    if let Some(first) = firsts.find_map(|(rest, _)| date(&format!("{text}{rest}"))) {
+        return Some(first.into());
+    }
+    let (day, clock) = match text.split_once(' ') {
+        Some(both) if !matches!(both.1, "am" | "pm") => both,
+        _ if text.contains(':') || text.ends_with('m') => ("today", text),
+        _ => (text, "0:00"),
+    };
+    let day = match day {
+        "today" => today,
+        "tomorrow" => today.tomorrow().ok()?,
+        "yesterday" => today.yesterday().ok()?,
+        _ => date(day).or_else(|| {
+            let mut week = today.series(jiff::Span::new().days(1)).skip(1).take(7);
+            week.find(|next| {
+                day.len() >= 3 && next.strftime("%A").to_string().to_lowercase().starts_with(day)
+            })
+        })?,
+    };
+    let clock = clock.replace(' ', "");
+    let clock = ["%H:%M:%S", "%H:%M", "%I:%M%P", "%I%P"]
+        .iter()
+        .find_map(|f| Time::strptime(f, &clock).ok())?;
+    Some(day.to_datetime(clock))
+}
+
+/// The power of 1024 that suits `bytes`, and its name.
+pub fn size_unit(bytes: f64) -> (f64, &'static str) {
+    let names = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+    let power = (1..names.len()).take_while(|&p| bytes >= 1024_f64.powi(p as i32)).count();
+    (1024_f64.powi(power as i32), names[power])
+}
+
+/// Formats a size, such as `600 MiB` or `1.5 GiB`.
+pub fn format_size(bytes: u64) -> String {
+    let (unit, name) = size_unit(bytes as f64);
+    let count = bytes as f64 / unit;
+    let digits = if count < 100.0 { format!("{count:.1}") } else { format!("{count:.0}") };
+    format!("{} {name}", digits.strip_suffix(".0").unwrap_or(&digits))
+}
+
+/// Formats a duration with at most its two largest units: `50ms`, `12.3s`, `2h 30m`.
+pub fn format_duration(seconds: f64) -> String {
+    if seconds < 0.9995 {
+        return format!("{:.0}ms", seconds * 1000.0);
+    }
+    if seconds < 59.95 {
+        let digits = format!("{seconds:.1}");
+        return format!("{}s", digits.strip_suffix(".0").unwrap_or(&digits));
+    }
+    let seconds = seconds.round() as u64;
+    let ((large, large_name), (small, small_name)) = match seconds {
+        DAY.. => ((DAY, "d"), (HOUR, "h")),
+        HOUR.. => ((HOUR, "h"), (MINUTE, "m")),
+        _ => ((MINUTE, "m"), (1, "s")),
+    };
+    match seconds % large / small {
+        0 => format!("{}{large_name}", seconds / large),
+        rest => format!("{}{large_name} {rest}{small_name}", seconds / large),
+    }
+}
+
+/// Formats seconds as hours, with about three digits and no unit: `0.004`, `12.3`, `1234`.
+pub fn format_hours(seconds: f64) -> String {
+    let hours = seconds / HOUR as f64;
+    let decimals =
+        [100.0, 10.0, 1.0].iter().filter(|&&bound| hours != 0.0 && hours < bound).count();
+    format!("{hours:.decimals$}")
+}
+
+/// Formats an energy, such as `850 J`, `1.2 Wh` or `3.4 kWh`.
+pub fn format_energy(joules: f64) -> String {
+    match joules / 3600.0 {
+        ..1.0 => format!("{joules:.0} J"),
+        watt_hours @ ..1000.0 => format!("{watt_hours:.1} Wh"),
+        watt_hours => format!("{:.1} kWh", watt_hours / 1000.0),
+    }
+}
+
+/// Formats a count with its noun, such as `1 CPU` or `2 CPUs`.
+pub fn format_count(count: impl Into<u64>, noun: &str) -> String {
+    match count.into() {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_limits_take_slurms_forms_and_durations() {
+        for (text, seconds) in [
+            ("45", 45 * MINUTE),
+            ("4:00", 4 * MINUTE),
+            ("120:0:0", 120 * HOUR),
+            ("2-12", 2 * DAY + 12 * HOUR),
+            ("3-00:00", 3 * DAY),
+            ("1-02:03:04", DAY + 2 * HOUR + 3 * MINUTE + 4),
+            ("90s", 90),
+            (" 2H 30min ", 150 * MINUTE),
+            ("1.5h", 90 * MINUTE),
+        ] {
+            assert_eq!(parse_time_limit(text), Ok(seconds), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_unreadable_time_limit_is_never_unlimited() {
+        for text in ["", "0", "soon", "1:2:3:4", "-5", "2h30", "1-", "99999999999d", "1e3s"] {
+            assert_eq!(parse_time_limit(text), Err(UnitError::TimeLimit), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_are_powers_of_1024() {
+        for (text, bytes) in
+            [("512M", 512 << 20), ("1.5G", 3 << 29), ("4 GiB", 4 << 30), ("100mb", 100 << 20)]
+        {
+            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+        }
+        assert_eq!(parse_size("64"), Ok(64 << 20));
+        for text in ["", "0", "-1G", "1,5G", "lots", "99999999P"] {
+            assert_eq!(parse_size(text), Err(UnitError::Size), "{text}");
+        }
+    }
+
+    #[test]
+    fn instants_are_local_unless_they_say_otherwise() {
+        let berlin = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
+        let now = "2027-03-01T12:00:00Z".parse::<Timestamp>().unwrap().to_zoned_datetime(berlin);
+        for (text, utc) in [
+            ("2027-03-01 14:00", "2027-03-01T13:00:00Z"),
+            ("2027/3/1 9:05", "2027-03-01T08:05:00Z"),
+            ("2027-03-01T14:00:00+02:00", "2027-03-01T12:00:00Z"),
+            ("2027-07-01", "2027-06-30T22:00:00Z"),
+            ("2027-7", "2027-06-30T22:00:00Z"),
+            ("2027", "2026-12-31T23:00:00Z"),
+            ("Tomorrow 9:00", "2027-03-02T08:00:00Z"),
+            ("2 PM", "2027-03-01T13:00:00Z"),
+            ("Monday 9:30am", "2027-03-08T08:30:00Z"),
+            ("wed", "2027-03-02T23:00:00Z"),
+            ("14:30", "2027-03-01T13:30:00Z"),
+            ("+10m", "2027-03-01T12:10:00Z"),
+            ("now-2h", "2027-03-01T10:00:00Z"),
+            ("1798200000", "2026-12-25T12:00:00Z"),
+        ] {
+            assert_eq!(parse_instant(text, &now), Ok(utc.parse().unwrap()), "{text}");
+        }
+        assert_eq!(parse_instant("2027-03-28 02:30", &now), Err(UnitError::AmbiguousInstant));
+        for text in ["", "01/02/03", "01/02/2027", "later"] {
+            assert_eq!(parse_instant(text, &now), Err(UnitError::Instant), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_and_durations_are_formatted_readably() {
+        assert_eq!([0, 600 << 20, 3 << 29].map(format_size), ["0 B", "600 MiB", "1.5 GiB"]);
+        assert_eq!(
+            [0.0, 0.05, 10.0, 59.99, 9000.0].map(format_duration),
+            ["0ms", "50ms", "10s", "1m", "2h 30m"]
+        );
+    }
+}

@@ -1,0 +1,209 @@
+//! Registered frameworks and their tasks. Each task is a job, and is kept until its framework
+//! acknowledges its end.
+
+use std::collections::BTreeMap;
+
+use anthill_protocol::job::placement::PlacementReason;
+use anthill_protocol::job::resources::Resources;
+use anthill_protocol::job::{JobSpec, JobState, MAX_NAME_BYTES};
+use anthill_protocol::rpc::request::{ApiError, JobAction};
+use anthill_protocol::{JobId, Name, RandomId, User};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::jobs::admission::ensure;
+use crate::jobs::origin::Origin;
+use crate::state::Scheduler;
+use crate::state::event::{Start, Submission};
+use crate::state::transition::Transition;
+
+const MAX_FRAMEWORKS: usize = 1000;
+const MAX_FRAMEWORKS_PER_USER: usize = 100;
+/// The most tasks of one framework, including ended tasks that it has not acknowledged.
+const MAX_TASKS: usize = 50_000;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Framework {
+    pub name: String,
+    pub user: User,
+    pub account: String,
+    /// How long the framework's tasks keep running after it disconnects.
+    pub failover_seconds: u64,
+    pub registered_at: Timestamp,
+    pub tasks: BTreeMap<String, Task>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    /// Distinguishes this task from an earlier one with the same name.
+    pub launch: RandomId,
+    /// The task's job, or `None` if the queue rejected it.
+    pub job: Option<JobId>,
+    pub node: Name,
+    pub end: Option<TaskEnd>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TaskEnd {
+    pub state: JobState,
+    pub message: String,
+    pub has_run: bool,
+}
+
+/// A framework's request to launch one task on a node.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TaskLaunch {
+    pub id: String,
+    pub launch: RandomId,
+    pub node: Name,
+    pub spec: JobSpec,
+    /// `None` in entries of the first release.
+    #[serde(default)]
+    pub origin: Option<Origin>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FrameworkEvent {
+    /// Registers or re-registers a framework. An empty `account` means the user's default account.
+    Register {
+        name: String,
+        user: User,
+        account: String,
+        failover_seconds: u64,
+    },
+    /// Launches tasks, skipping any whose name is in use.
+    Launch(Vec<TaskLaunch>),
+    Kill(String),
+    /// The framework acknowledges that these tasks have ended.
+    Acknowledge(Vec<(String, RandomId)>),
+    /// Removes the framework and cancels its tasks.
+    Remove,
+}
+
+impl Scheduler {
+    pub fn frameworks(&self) -> &BTreeMap<RandomId, Framework> {
+        &self.frameworks
+    }
+}
+
+impl Transition<'_> {
+    pub(crate) fn on_framework(
+        &mut self,
+        id: RandomId,
+        event: FrameworkEvent,
+    ) -> Result<(), ApiError> {
+        match event {
+            FrameworkEvent::Register { name, user, account, failover_seconds } => {
+                return self.register(id, name, user, &account, failover_seconds);
+            }
+            FrameworkEvent::Launch(launches) => {
+                let known = self.state.frameworks.get(&id).map_or(0, |own| own.tasks.len());
+                ensure(known + launches.len() <= MAX_TASKS, || {
+                    format!(
+                        "a framework may have at most {MAX_TASKS} tasks that are running or \
+                         unacknowledged"
+                    )
+                })?;
+                launches.into_iter().for_each(|task_launch| _ = self.launch(id, task_launch));
+            }
+            FrameworkEvent::Kill(task) => self.cancel_tasks(id, Some(&task)),
+            FrameworkEvent::Acknowledge(ends) => {
+                let Some(Framework { tasks, .. }) = self.state.frameworks.get_mut(&id) else {
+                    return Ok(());
+                };
+                for (task, launch) in ends {
+                    if tasks.get(&task).is_some_and(|it| it.launch == launch && it.end.is_some()) {
+                        tasks.remove(&task);
+                    }
+                }
+            }
+            FrameworkEvent::Remove => {
+                self.cancel_tasks(id, None);
+                self.state.frameworks.remove(&id);
+            }
+        }
+        Ok(())
+    }
+
+    fn register(
+        &mut self,
+        id: RandomId,
+        name: String,
+        user: User,
+        account: &str,
+        failover_seconds: u64,
+    ) -> Result<(), ApiError> {
+        self.state.ensure_builtin()?;
+        ensure(name.len() <= MAX_NAME_BYTES, || "the framework's name is over 256 bytes".into())?;
+        let account = self.state.account_for(&user.name, account)?;
+        self.state.partition_for(
+            &user.name,
+            &Resources { account: account.clone(), ..Resources::default() },
+        )?;
+        let all = &mut self.state.frameworks;
+        let own = all.values().filter(|other| other.user.name == user.name).count();
+        ensure(
+            all.contains_key(&id) || all.len() < MAX_FRAMEWORKS && own < MAX_FRAMEWORKS_PER_USER,
+            || {
+                format!(
+                    "there can be at most {MAX_FRAMEWORKS} frameworks, and at most \
+                     {MAX_FRAMEWORKS_PER_USER} for each user"
+                )
+            },
+        )?;
+        let known = all.remove(&id).map(|known| (known.registered_at, known.tasks));
+        let (registered_at, tasks) = known.unwrap_or((self.stamp.at, BTreeMap::new()));
+        all.insert(id, Framework { name, user, account, failover_seconds, registered_at, tasks });
+        Ok(())
+    }
+
+    /// Submits a task and starts it at once. If the offered resources have been taken since the
+    /// offer, the task waits in the queue.
+    fn launch(&mut self, framework: RandomId, task_launch: TaskLaunch) -> Option<()> {
+        let TaskLaunch { id, launch, node, mut spec, origin } = task_launch;
+        let own =
+            self.state.frameworks.get(&framework).filter(|own| !own.tasks.contains_key(&id))?;
+        let user = own.user.clone();
+        (!self.state.requests.contains_key(&(user.uid, launch))).then_some(())?;
+        let requested = &mut spec.resources;
+        (requested.on, requested.requeue) = ([node.clone()].into(), Some(false));
+        requested.account = own.account.clone();
+        let cpus = spec.resources.counted_cpus();
+        let start = |job| Start::new(job, cpus, vec![(node.clone(), 1)], PlacementReason::Offered);
+        let submission = Submission { origin, ..Submission::new(launch, user, spec.clone()) };
+        let (job, end) = match self.on_submit(submission) {
+            Ok(job) => (job, None),
+            Err(why) => (
+                None,
+                Some(TaskEnd { state: JobState::Failed, message: why.to_string(), has_run: false }),
+            ),
+        };
+        let task = Task { launch, job, node: node.clone(), end };
+        self.state.frameworks.get_mut(&framework)?.tasks.insert(id.clone(), task);
+        self.state.jobs.get_mut(&job?)?.task = Some((framework, id).into());
+        self.try_start(start(job?));
+        Some(())
+    }
+
+    fn cancel_tasks(&mut self, id: RandomId, only: Option<&str>) {
+        let Some(Framework { tasks, user, .. }) = self.state.frameworks.get(&id) else { return };
+        let jobs: Vec<JobId> = match only {
+            Some(task) => tasks.get(task).and_then(|task| task.job).into_iter().collect(),
+            None => tasks.values().filter_map(|task| task.job).collect(),
+        };
+        let by = User { name: "its framework".into(), uid: user.uid };
+        self.on_action(RandomId(0), &jobs, JobAction::Cancel, &by);
+    }
+
+    /// Records the end of a finished job in its framework's task, if it has one.
+    pub(crate) fn end_task(&mut self, id: JobId) -> Option<()> {
+        let job = self.state.jobs.get(&id)?;
+        let (framework, name) = job.task.as_deref()?;
+        let record = &job.record;
+        let exit = record.exit_code.map(|code| format!("the command exited with status {code}"));
+        let message = record.reason.clone().or(exit).unwrap_or_default();
+        let end = TaskEnd { state: record.state, message, has_run: record.started_at.is_some() };
+        self.state.frameworks.get_mut(framework)?.tasks.get_mut(name)?.end = Some(end);
+        Some(())
+    }
+}

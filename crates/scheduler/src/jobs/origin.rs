@@ -1,0 +1,63 @@
+//! Keeps a job off the nodes on which it would have rights that its submitter lacked.
+//!
+//! Those nodes are excluded at submission. This module excludes the ones that gain such rights
+//! later, when a node is trusted, a user is made an admin or a collector is added.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use anthill_protocol::job::resources::Resources;
+use anthill_protocol::{JobId, Name, User};
+use serde::{Deserialize, Serialize};
+
+use crate::state::Scheduler;
+use crate::state::event::{Effect, EventStamp};
+
+/// The rights that a job's user could have elsewhere, but did not have where it was submitted.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    /// The submission rests on the word of a machine that could not vouch for an admin.
+    pub is_untrusted: bool,
+    /// The user is no admin, but would count as root on a collector's machine.
+    pub is_root_on_collectors: bool,
+}
+
+impl Origin {
+    pub(crate) fn is_unrestricted(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Scheduler {
+    /// Adds to each unfinished job's excluded nodes those that `closed_to` gives for it.
+    pub fn exclude_nodes(
+        &mut self,
+        stamp: EventStamp,
+        closed_to: impl Fn(&User, Origin) -> BTreeSet<Name>,
+    ) -> Vec<Effect> {
+        let restricted = self.jobs.values().filter(|job| !job.origin.is_unrestricted());
+        let unfinished = restricted.filter(|job| !job.record.state.is_finished());
+        let ids: Vec<JobId> = unfinished.map(|job| job.record.id).collect();
+        // An array's tasks go on sharing one copy of what they ask for.
+        let mut replacements = BTreeMap::<JobId, Option<Arc<Resources>>>::new();
+        let mut effects = Vec::new();
+        for id in ids {
+            let job = &self.jobs[&id];
+            let replacement = replacements.entry(id.submission()).or_insert_with(|| {
+                let wanted = &job.record.resources;
+                let not_on = &closed_to(&job.record.user, job.origin) | &wanted.not_on;
+                (not_on != wanted.not_on)
+                    .then(|| Resources { not_on, ..Resources::clone(wanted) }.into())
+            });
+            let Some(resources) = replacement.clone() else { continue };
+            let Some(job) = self.jobs.get_mut(&id) else { continue };
+            job.record.resources = resources;
+            // History hears of a task when something happens to it.
+            if id.index().is_none() {
+                job.record.revision = stamp.revision;
+                effects.push(Effect::Publish(id));
+            }
+        }
+        effects
+    }
+}

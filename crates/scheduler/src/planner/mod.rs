@@ -1,0 +1,11 @@
+mod affinity;
+mod backfill;
+pub(crate) mod forecast;
+pub(crate) mod free_capacity;
+pub(crate) mod locality;
+pub(crate) mod pass;
+pub(crate) mod pending_reasons;
+mod preemption;
+mod priority;
+pub(crate) mod time_sharing;
+pub(crate) mod workload_class;

@@ -1,0 +1,209 @@
+//! Works out why each pending job is waiting. The reasons depend on live node state, so they are
+//! never committed.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anthill_protocol::api::view::PendingReason;
+use anthill_protocol::job::JobState;
+use anthill_protocol::job::resources::Dependency;
+use anthill_protocol::units::format_count;
+use anthill_protocol::{JobId, Name};
+use jiff::Timestamp;
+
+use super::free_capacity::{FreeCapacity, NodeCapacity};
+use super::pass::{SchedulingPass, job_shape};
+use super::priority::QueueEntry;
+use crate::state::accounting::ExceededLimit;
+use crate::state::demand::{Amount, Arrangement, Demand};
+use crate::state::node::LiveNode;
+use crate::state::{NEVER, Scheduler};
+
+/// Why a job is pending. The `Display` text is shown to users.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum WaitReason {
+    #[error("waiting for nodes: too few suitable nodes in its partition are up")]
+    NoLiveNode,
+    #[error("waiting because its partition no longer allows its user, account or time limit")]
+    NotAllowedInPartition,
+    #[error("waiting for free CPUs")]
+    Cpus,
+    #[error("waiting for free memory")]
+    Memory,
+    #[error("waiting for free GPUs")]
+    Gpus,
+    #[error(
+        "waiting for a node that is not busy with processes outside Anthill; see `anthill \
+         nodes`"
+    )]
+    ForeignLoad,
+    #[error("waiting for memory that other programs on the node are using")]
+    ForeignMemory,
+    #[error("waiting behind job {0}")]
+    Behind(JobId),
+    #[error("waiting behind jobs of higher priority")]
+    Priority,
+    #[error("waiting for preempted jobs to make room")]
+    Preempting,
+    #[error("waiting for {0}")]
+    Dependency(Dependency),
+    #[error("waiting for its turn, since its array may run only {0} at a time")]
+    Throttle(u32),
+    #[error("waiting because its user has reached the limit of {}", format_count(.0.max, .0.noun))]
+    UserLimit(ExceededLimit),
+    #[error("waiting because its account has reached the limit of {}", format_count(.0.max, .0.noun))]
+    AccountLimit(ExceededLimit),
+    #[error("waiting, since together with the reservation {1} it would exceed a limit of {limit}", limit = format_count(.0.max, .0.noun))]
+    LimitWithReservation(ExceededLimit, JobId),
+    #[error("waiting for nodes that keep it within its partition's limit of {0} CPUs")]
+    PartitionLimit(u32),
+    #[error("waiting until {0:.0}")]
+    Begin(Timestamp),
+    #[error("waiting for the nodes that it prefers, until {0:.0} at the latest")]
+    Preference(Timestamp),
+    #[error("waiting for workstations that their owners are not using; see `anthill nodes`")]
+    WorkstationOwners,
+    #[error("waiting for its reservation, {0}, to begin")]
+    Reservation(JobId),
+    #[error("waiting for room in its reservation, {0}")]
+    ReservationFull(JobId),
+    #[error("waiting until its user may use the reservation {0} again")]
+    NotReservationMember(JobId),
+    #[error(
+        "waiting for the reservation {0} to end, since it might not finish before the \
+         reservation begins"
+    )]
+    UpcomingReservation(JobId),
+    #[error(
+        "waiting for the reservation {0} to end, since the reservation begins too soon for a \
+         job with no time limit"
+    )]
+    UpcomingReservationNoTimeLimit(JobId),
+    #[error("waiting for the reservation {0} to end")]
+    Reserved(JobId),
+}
+
+impl WaitReason {
+    pub fn kind(self) -> PendingReason {
+        match self {
+            Self::NoLiveNode => PendingReason::Nodes,
+            Self::NotAllowedInPartition | Self::PartitionLimit(_) => PendingReason::Partition,
+            Self::Behind(_) | Self::Priority => PendingReason::Priority,
+            Self::Dependency(_) => PendingReason::Dependency,
+            Self::Throttle(_) => PendingReason::Throttle,
+            Self::UserLimit(_) | Self::AccountLimit(_) | Self::LimitWithReservation(..) => {
+                PendingReason::Limit
+            }
+            Self::Begin(_) => PendingReason::Begin,
+            Self::Reservation(_) | Self::ReservationFull(_) | Self::NotReservationMember(_) => {
+                PendingReason::Reservation
+            }
+            Self::UpcomingReservation(_)
+            | Self::UpcomingReservationNoTimeLimit(_)
+            | Self::Reserved(_) => PendingReason::Nodes,
+            Self::Cpus
+            | Self::Memory
+            | Self::Gpus
+            | Self::ForeignLoad
+            | Self::ForeignMemory
+            | Self::Preference(_)
+            | Self::WorkstationOwners
+            | Self::Preempting => PendingReason::Resources,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct PendingReasons {
+    pub reasons: HashMap<JobId, WaitReason>,
+}
+
+impl Scheduler {
+    pub fn pending_reasons(
+        &self,
+        live: &BTreeMap<Name, LiveNode>,
+        now: Timestamp,
+    ) -> PendingReasons {
+        let mut waiting = Vec::new();
+        let SchedulingPass { capacity, .. } =
+            SchedulingPass::run(self, live, now, |entry, reason| waiting.push((entry, reason)));
+        let mut pending_reasons = PendingReasons { reasons: HashMap::with_capacity(waiting.len()) };
+        for (&id, _) in self.jobs.iter().filter(|(_, job)| job.record.state == JobState::Pending) {
+            let awaited = self.jobs.get(&id.submission()).and_then(|job| job.awaits.first());
+            pending_reasons
+                .reasons
+                .extend(awaited.map(|&first| (id, WaitReason::Dependency(first))));
+        }
+
+        capacity.reset_budget();
+        let mut known = HashMap::new();
+        for (entry, reason) in &waiting {
+            let reason = reason.unwrap_or_else(|| match capacity.is_over_budget() {
+                true => WaitReason::Priority,
+                false => *known
+                    .entry((
+                        job_shape(entry),
+                        (!capacity.reserved_nodes.is_empty()).then_some(entry.occupancy),
+                    ))
+                    .or_insert_with(|| diagnose_wait(&capacity, entry, now.as_millisecond())),
+            });
+            pending_reasons.reasons.insert(entry.id, reason);
+        }
+        pending_reasons
+    }
+}
+
+/// Returns the first reservation on the chosen nodes that blocks a job which would otherwise fit
+/// there.
+fn blocking_reservation(
+    capacity: &FreeCapacity,
+    entry: &QueueEntry,
+    chosen: &Arrangement,
+    now_ms: i64,
+) -> Option<WaitReason> {
+    let unreserved = |candidate: &NodeCapacity| {
+        candidate.free_for(&entry.demand).min(candidate.calendar.spare(entry.occupancy))
+    };
+    capacity.arrange(entry, &entry.demand, unreserved).is_none().then_some(())?;
+    let bookings =
+        chosen.iter().flat_map(|&(candidate, _)| &capacity.nodes[candidate].node.bookings);
+    let (&id, first) = bookings.min_by_key(|(_, one)| one.from_ms)?;
+    Some(match entry.occupancy.until_ms {
+        _ if first.from_ms <= now_ms => WaitReason::Reserved(id),
+        NEVER => WaitReason::UpcomingReservationNoTimeLimit(id),
+        _ => WaitReason::UpcomingReservation(id),
+    })
+}
+
+/// Finds which resource, claim or reservation keeps a job from being placed.
+fn diagnose_wait(capacity: &FreeCapacity, entry: &QueueEntry, now_ms: i64) -> WaitReason {
+    let demand = entry.demand;
+    let fits = |demand: Demand, has: &dyn Fn(&NodeCapacity) -> Amount| {
+        capacity.arrange(entry, &demand, has)
+    };
+    let unallocated = &|candidate: &NodeCapacity| candidate.free + candidate.withheld;
+    let mut without_memory = demand;
+    (without_memory.memory_bytes, without_memory.memory_per_cpu_bytes) = (0, 0);
+    let mut cpus_alone = without_memory;
+    cpus_alone.gpus = 0;
+    if let Some(chosen) = fits(demand, &|candidate| candidate.free_for(&demand)) {
+        let claim = chosen.iter().find_map(|&(candidate, _)| capacity.nodes[candidate].claim);
+        let behind = claim.map_or(WaitReason::Priority, |claim| WaitReason::Behind(claim.job));
+        blocking_reservation(capacity, entry, &chosen, now_ms).unwrap_or(behind)
+    } else if fits(demand, &|candidate| candidate.node.offered()).is_none() {
+        WaitReason::NoLiveNode
+    } else if let Some(chosen) = fits(demand, unallocated) {
+        match fits(without_memory, &|candidate| candidate.free) {
+            _ if capacity.nodes[chosen[0].0].node.inventory.has_owner => {
+                WaitReason::WorkstationOwners
+            }
+            Some(_) => WaitReason::ForeignMemory,
+            None => WaitReason::ForeignLoad,
+        }
+    } else if fits(without_memory, unallocated).is_some() {
+        WaitReason::Memory
+    } else if fits(cpus_alone, unallocated).is_some() && demand.gpus > 0 {
+        WaitReason::Gpus
+    } else {
+        WaitReason::Cpus
+    }
+}

@@ -1,0 +1,2 @@
+pub(crate) mod simulation;
+pub(crate) mod trace;

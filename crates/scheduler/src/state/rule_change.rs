@@ -1,0 +1,144 @@
+//! Validates and applies changes to the queue's policy, partitions, accounts and user limits.
+
+use anthill_protocol::config::rules::{Limits, Partition, QueuePolicy, RuleChange};
+use anthill_protocol::job::time_sharing::TimeSharing;
+use anthill_protocol::rpc::request::ApiError;
+use anthill_protocol::units::format_count;
+
+use super::Scheduler;
+use crate::jobs::admission::{MIN_MEMORY_BYTES, ensure};
+use crate::planner::time_sharing::MAX_JOBS_PER_CPU;
+
+const MAX_ENTRIES: usize = 10_000;
+const MAX_PARTITIONS: usize = 256;
+
+fn check_name(name: &str) -> Result<(), ApiError> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.".contains(c);
+    ensure((1..=64).contains(&name.len()) && name.chars().all(is_plain), || {
+        format!("{name:.70?} is not a valid name; a name is 1 to 64 letters, digits, dots, - and _")
+    })
+}
+
+fn check_limits(limits: &Limits) -> Result<(), ApiError> {
+    ensure(limits.shares != Some(0), || "shares must be above zero".into())
+}
+
+pub(crate) fn check_policy(policy: &QueuePolicy) -> Result<(), ApiError> {
+    let weights = [policy.size_weight, policy.fair_share_weight];
+    ensure(weights.iter().all(|weight| (-100.0..=100.0).contains(weight)), || {
+        "a weight must be from -100 to 100".into()
+    })?;
+    ensure(policy.ageing_seconds > 0 && policy.half_life_seconds > 0, || {
+        "the ageing time and the half-life must be above zero".into()
+    })?;
+    let QueuePolicy { warning_seconds, no_show_seconds, reminder_seconds, offer_seconds, .. } =
+        *policy;
+    let times = [Some(warning_seconds), no_show_seconds, reminder_seconds, Some(offer_seconds)];
+    ensure(times.iter().flatten().all(|seconds| (1..=366 * 24 * 3600).contains(seconds)), || {
+        "the warning, grace, reminder and offer times must each be from a second to a year".into()
+    })
+}
+
+impl Scheduler {
+    fn check_partition(&self, partition: &Partition) -> Result<(), ApiError> {
+        let Partition { default_time_seconds: default, max_time_seconds: most, .. } = partition;
+        ensure(default.zip(*most).is_none_or(|(default, most)| default <= most), || {
+            "the default time cannot be above the maximum time".into()
+        })?;
+        ensure(
+            partition.default_memory_per_cpu_bytes.is_none_or(|n| n >= MIN_MEMORY_BYTES),
+            || "the default memory must be at least 4 MiB".into(),
+        )?;
+        let TimeSharing { jobs_per_cpu, slice_ms, local_percent, .. } = partition.time_sharing;
+        ensure((1..=MAX_JOBS_PER_CPU).contains(&jobs_per_cpu), || {
+            format!("from 1 to {MAX_JOBS_PER_CPU} jobs may share a CPU")
+        })?;
+        ensure((10..=60_000).contains(&slice_ms), || {
+            "a time slice must be from 10 ms to a minute".into()
+        })?;
+        ensure(local_percent <= 90, || "the local share may be at most 90%".into())?;
+        let unknown =
+            partition.accounts.iter().find(|name| !self.rules.accounts.contains_key(*name));
+        unknown.map_or(Ok(()), |name| {
+            Err(ApiError::Invalid(format!("there is no account {name:.70}")))
+        })
+    }
+
+    fn check_unused(&self, kind: &str, name: &str, is_known: bool) -> Result<(), ApiError> {
+        ensure(is_known, || format!("there is no {kind} {name:.70}"))?;
+        let jobs = self.jobs.values().map(|job| &job.record).filter(|job| {
+            let used =
+                if kind == "account" { &job.resources.account } else { &job.resources.partition };
+            used == name && !job.state.is_finished() && job.array.is_none()
+        });
+        let count = jobs.count() as u64;
+        ensure(count == 0, || {
+            format!("the {kind} {name} still has {}", format_count(count, "unfinished job"))
+        })
+    }
+
+    pub(crate) fn change_rules(&mut self, rule_change: RuleChange) -> Result<(), ApiError> {
+        let full = |limit: usize| move || format!("there can be at most {limit}");
+        match rule_change {
+            RuleChange::Policy(policy) => {
+                check_policy(&policy)?;
+                self.rules.policy = policy;
+            }
+            RuleChange::Partition(name, Some(partition)) => {
+                check_name(&name).and(self.check_partition(&partition))?;
+                let all = &mut self.rules.partitions;
+                ensure(
+                    all.len() < MAX_PARTITIONS || all.contains_key(&name),
+                    full(MAX_PARTITIONS),
+                )?;
+                let was_default = all.get(&name).is_some_and(|old| old.is_default);
+                for other in all.values_mut() {
+                    other.is_default &= !partition.is_default;
+                }
+                let is_default = partition.is_default || was_default;
+                all.insert(name, Partition { is_default, ..partition });
+            }
+            RuleChange::Partition(name, None) => {
+                let old = self.rules.partitions.get(&name);
+                self.check_unused("partition", &name, old.is_some())?;
+                ensure(old.is_some_and(|old| !old.is_default), || {
+                    format!("{name} is the default partition; make another the default first")
+                })?;
+                self.rules.partitions.remove(&name);
+            }
+            RuleChange::Account(name, Some(account)) => {
+                check_name(&name).and(check_limits(&account.allowance))?;
+                let all = &mut self.rules.accounts;
+                ensure(all.len() < MAX_ENTRIES || all.contains_key(&name), full(MAX_ENTRIES))?;
+                all.insert(name, account);
+            }
+            RuleChange::Account(name, None) => {
+                self.check_unused("account", &name, self.rules.accounts.contains_key(&name))?;
+                // Silently dropping the account from a partition's list could open the partition to
+                // everyone.
+                for (partition, Partition { accounts, .. }) in &self.rules.partitions {
+                    ensure(!accounts.contains(&name), || {
+                        format!(
+                            "the partition {partition} lists {name}; remove it from that \
+                             partition first"
+                        )
+                    })?;
+                }
+                self.rules.accounts.remove(&name);
+            }
+            RuleChange::User(name, Some(limits)) => {
+                check_limits(&limits)?;
+                ensure((1..=256).contains(&name.len()), || "that is not a valid user name".into())?;
+                let all = &mut self.rules.users;
+                ensure(all.len() < MAX_ENTRIES || all.contains_key(&name), full(MAX_ENTRIES))?;
+                all.insert(name, limits);
+            }
+            RuleChange::User(name, None) => {
+                ensure(self.rules.users.remove(&name).is_some(), || {
+                    format!("{name:.70} has no shares or limits of their own")
+                })?
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,101 @@
+//! Someone is given a name that another user had.
+
+use anthill_protocol::config::rules::Account;
+use anthill_protocol::job::Usage;
+use anthill_protocol::job::placement::WorkloadClass;
+
+use super::*;
+
+fn namesake(name: &str) -> User {
+    User { uid: user(name).uid + 1, ..user(name) }
+}
+
+impl TestCluster {
+    fn submit_as(&mut self, user: User, resources: Resources) -> EventResult {
+        let request = RandomId(self.log.len() as u64);
+        self.apply(Event::Submit(Submission::new(request, user, spec(resources)).into()))
+    }
+
+    /// Runs the one waiting job, which keeps its CPUs busy for 100 seconds. Returns the kind that it
+    /// was placed as.
+    fn run_busy(&mut self, job: JobId) -> Option<WorkloadClass> {
+        assert_eq!(self.schedule(), [job]);
+        self.second += 100;
+        let usage = Usage { cpu_seconds: Some(400.0), ..Usage::default() };
+        let outcome =
+            Outcome { usage, has_correct_weights: true, ..self.outcome(JobState::Completed) };
+        self.report_end(&name("a"), job, outcome);
+        self.record(job).placement.unwrap().kind
+    }
+
+    fn usage_seen_by(&self, viewer: &User) -> f64 {
+        self.scheduler.rules_view(viewer, self.now()).users["u1"].decayed_cpu_seconds
+    }
+}
+
+#[test]
+fn a_namesake_has_a_fair_share_and_kinds_of_their_own() {
+    let mut story = TestCluster::with_nodes(&["a"]);
+    for _ in 0..2 {
+        let job = story.submit(cpus(4));
+        story.run_busy(job);
+    }
+    let job = story.submit_as(user("u2"), cpus(4)).unwrap().unwrap();
+    story.run_busy(job);
+    assert_eq!([user("u1"), namesake("u1")].map(|who| story.usage_seen_by(&who)), [800.0, 0.0]);
+
+    // With the former holder's usage, the namesake would come after u2.
+    let others = story.submit_as(user("u2"), cpus(4)).unwrap().unwrap();
+    let first = story.submit_as(namesake("u1"), cpus(4)).unwrap().unwrap();
+    assert_eq!(story.run_busy(first), None);
+    assert_eq!(story.run_busy(others), Some(WorkloadClass::Cpu));
+    let second = story.submit_as(namesake("u1"), cpus(4)).unwrap().unwrap();
+    assert_eq!(story.usage_seen_by(&user("root")), 400.0);
+    assert_eq!(story.run_busy(second), Some(WorkloadClass::Cpu));
+}
+
+#[test]
+fn the_first_releases_usage_and_kinds_go_by_name() {
+    let mut story = TestCluster::with_nodes(&["a"]);
+    let kinds = [user("u1"), namesake("u1")].map(|who| {
+        let old = Submission { origin: None, ..Submission::new(RandomId(0), who, spec(cpus(4))) };
+        let job = story.apply(Event::Submit(old.into())).unwrap().unwrap();
+        story.run_busy(job)
+    });
+    assert_eq!(kinds, [None, Some(WorkloadClass::Cpu)]);
+    let job = story.submit(cpus(4));
+    assert_eq!(story.usage_seen_by(&user("u1")), 800.0);
+    assert_eq!(story.run_busy(job), Some(WorkloadClass::Cpu));
+}
+
+#[test]
+fn a_guests_namesake_is_no_guest_but_an_accounts_members_go_by_name() {
+    let mut story = TestCluster::with_nodes(&["a"]);
+    let lab = Account { users: ["member".into()].into(), ..Account::default() };
+    story.change_rules(RuleChange::Account("lab".into(), Some(lab)));
+    let users = ["guest", "member", "unknown"].map(String::from).into();
+    let reserve = Event::Reserve {
+        request: RandomId(0),
+        user: user("u1"),
+        wish: ReservationRequest {
+            users,
+            group: Some("lab".into()),
+            ..reservation_request(0, 1, None)
+        }
+        .into(),
+        guest_uids: [("guest".into(), 1), ("member".into(), 1)].into(),
+        role: Some(BookerRole::User),
+    };
+    let id = story.apply(reserve).unwrap().unwrap();
+    for (who, is_by_name) in [("u1", false), ("guest", false), ("member", true), ("unknown", true)]
+    {
+        assert!(story.submit_as(user(who), within(id, cpus(1))).is_ok(), "{who}");
+        assert_eq!(
+            story.submit_as(namesake(who), within(id, cpus(1))).is_ok(),
+            is_by_name,
+            "{who}"
+        );
+    }
+    let uids = story.scheduler.active_reservation(id, &name("a")).unwrap().uids;
+    assert_eq!(uids, [("guest".into(), 1), ("u1".into(), 1)].into());
+}

@@ -1,0 +1,513 @@
+//! Translates Slurm's options into Anthill's. A later option replaces an earlier one, except that
+//! mail types accumulate.
+
+use std::collections::BTreeSet;
+
+use anthill_client::client::Client;
+use anthill_client::job::options::{self, SubmitOptions, parse_label};
+use anthill_client::job::slurm_extras::SlurmExtras;
+use anthill_client::terminal::output::note;
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::view::NodeView;
+use anthill_protocol::ids::hosts;
+use anthill_protocol::job::resources::{Dependency, MailEvent};
+use anthill_protocol::rpc::request::Request;
+use anthill_protocol::{JobId, Name, units};
+use anyhow::Result;
+
+use super::getopt::{ParsedOption, UsageError};
+use super::tables::{IGNORED, IGNORED_BY_SRUN, UNSUPPORTED, table_contains};
+use crate::cluster::current_user_name;
+use crate::format::values;
+
+/// Groups of alternative options, within each of which only the last one given counts.
+const EXCLUSIVE_GROUPS: [&[&str]; 4] = [
+    &["mem", "mem-per-cpu", "mem-per-gpu"],
+    &["requeue", "no-requeue"],
+    &["ntasks-per-node", "tasks-per-node"],
+    &["cpu-bind", "cpu_bind"],
+];
+
+/// Options that must not be empty. An empty value unsets most options, but for these it is likely a
+/// template's unset variable.
+const NEVER_EMPTY: &str =
+    "cpus-per-task mem mem-per-cpu mem-per-gpu nodes ntasks ntasks-per-node time";
+
+/// The merged options of one `sbatch`, `srun` or `salloc`, from all their sources.
+pub(crate) struct JobArgs {
+    /// The command's name, used as the prefix of warnings.
+    command: &'static str,
+    given: Vec<ParsedOption>,
+}
+
+/// The number of nodes, the number of tasks, and the CPUs for each task.
+pub(super) type Shape = (Option<u32>, Option<u32>, Option<u32>);
+
+/// The option that requests GPUs, their number, and their type.
+type GpuRequest<'a> = (&'a ParsedOption, u32, Option<String>);
+
+fn unsupported(option: &ParsedOption, what: &str) -> UsageError {
+    option.error(format_args!("Anthill has no {what}"))
+}
+
+impl JobArgs {
+    /// Merges and checks the options. `honoured` lists options that this command supports although
+    /// the others ignore or reject them.
+    pub(crate) fn new(
+        command: &'static str,
+        all: Vec<ParsedOption>,
+        honoured: &str,
+    ) -> Result<Self, UsageError> {
+        let mut args = Self { command, given: Vec::new() };
+        for option in all {
+            let rivals = EXCLUSIVE_GROUPS.iter().find(|group| group.contains(&option.name));
+            let level =
+                |it: &ParsedOption| (it.location.is_empty(), it.location.contains(", line "));
+            let is_typed = level(&option) != (false, false);
+            if is_typed
+                && table_contains(NEVER_EMPTY, option.name)
+                && option.text().trim().is_empty()
+            {
+                return Err(option.error("it needs a value"));
+            }
+            let conflicts = |it: &&ParsedOption| {
+                it.name != option.name
+                    && EXCLUSIVE_GROUPS[0].contains(&it.name)
+                    && level(it) == level(&option)
+            };
+            if let Some(conflicting) = args
+                .given
+                .iter()
+                .find(conflicts)
+                .filter(|_| EXCLUSIVE_GROUPS[0].contains(&option.name))
+            {
+                return Err(
+                    option.error(format_args!("it cannot be combined with --{}", conflicting.name))
+                );
+            }
+            let adds_up = option.name == "mail-type" && !option.text().is_empty();
+            if !adds_up {
+                args.given.retain(|it| {
+                    it.name != option.name && !rivals.is_some_and(|all| all.contains(&it.name))
+                });
+            }
+            args.given.push(option);
+        }
+        for option in args.given.iter().filter(|option| !table_contains(honoured, option.name)) {
+            if table_contains(UNSUPPORTED, option.name) {
+                return Err(option.error(
+                    "Anthill does not support this option, and ignoring it would change \
+                         what the job gets",
+                ));
+            } else if table_contains(IGNORED, option.name)
+                || table_contains(IGNORED_BY_SRUN, option.name)
+            {
+                args.warn(option, "Anthill does not support this option, so it is ignored");
+            }
+        }
+        if let Some(option) =
+            args.get("distribution").filter(|it| !["block", "*"].contains(&it.text()))
+        {
+            args.warn(option, "ranks are always distributed in blocks");
+        }
+        if let Some(option) = args.get("clusters") {
+            option.read(crate::cluster::ensure_this_cluster)?;
+        }
+        Ok(args)
+    }
+
+    pub(crate) fn warn(&self, option: &ParsedOption, why: &str) {
+        note(format_args!("{}: warning: {}", self.command, option.message(why)));
+    }
+
+    /// Returns the first of these space-separated options that was given. One with an empty value
+    /// counts as unset.
+    pub(crate) fn get(&self, names: &str) -> Option<&ParsedOption> {
+        let find =
+            |name| self.given.iter().find(|it| it.name == name && it.value.as_deref() != Some(""));
+        names.split(' ').find_map(find)
+    }
+
+    pub(crate) fn text(&self, name: &str) -> Option<String> {
+        self.get(name).map(|option| option.text().into())
+    }
+
+    fn read<T, E: std::fmt::Display>(
+        &self,
+        name: &str,
+        read: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<Option<T>, UsageError> {
+        self.get(name).map(|option| option.read(read)).transpose()
+    }
+
+    pub(crate) fn count(&self, names: &str) -> Result<Option<u32>, UsageError> {
+        self.get(names).map(ParsedOption::count).transpose()
+    }
+
+    pub(crate) fn hosts(&self, name: &str) -> Result<BTreeSet<Name>, UsageError> {
+        let list = |text: &str| match text.contains('/') {
+            true => anyhow::Ok(hosts::parse(&std::fs::read_to_string(text)?)?),
+            false => Ok(hosts::parse(text)?),
+        };
+        Ok(self.read(name, list)?.unwrap_or_default())
+    }
+
+    /// Returns the time limit, rounded up to whole minutes as in Slurm.
+    pub(crate) fn time_seconds(&self) -> Result<Option<u64>, UsageError> {
+        let limit = self.read("time", |text| {
+            let is_none =
+                ["unlimited", "infinite", "-1"].iter().any(|it| text.eq_ignore_ascii_case(it))
+                    || text.contains('0') && text.chars().all(|c| "0:-".contains(c));
+            (!is_none).then(|| units::parse_time_limit(text)).transpose()
+        });
+        Ok(limit?.flatten().map(|seconds| seconds.next_multiple_of(60)))
+    }
+
+    /// Returns every request for GPUs. Options that give a count per node come first, and the first
+    /// request decides.
+    fn all_gpus(&self) -> Result<Vec<GpuRequest<'_>>, UsageError> {
+        let options = ["gres", "gpus-per-node", "gpus", "gpus-per-task"].map(|name| self.get(name));
+        options
+            .into_iter()
+            .flatten()
+            .filter_map(|option| Self::gpus_in(option).transpose())
+            .collect()
+    }
+
+    pub(crate) fn gpus(&self) -> Result<Option<GpuRequest<'_>>, UsageError> {
+        Ok(self.all_gpus()?.into_iter().next())
+    }
+
+    fn gpus_in(option: &ParsedOption) -> Result<Option<GpuRequest<'_>>, UsageError> {
+        let text = option.text().trim().to_ascii_lowercase();
+        let mut parts: Vec<&str> =
+            text.trim_start_matches("gres:").trim_start_matches("gres/").split(':').collect();
+        if text == "none" {
+            return Ok(None);
+        } else if text.contains(',') || option.name == "gres" && parts.remove(0) != "gpu" {
+            return Err(unsupported(option, "generic resources other than gpu, of one type"));
+        }
+        let count = parts.pop_if(|last| {
+            last.starts_with(|c: char| c.is_ascii_digit()) && last.parse::<u32>().is_ok()
+        });
+        match (&parts[..], count.and_then(|count| count.parse().ok())) {
+            ([] | [_], count) if count.is_some() || option.name == "gres" => {
+                Ok(Some((option, count.unwrap_or(1), parts.pop().map(Into::into)))
+                    .filter(|it| it.1 > 0))
+            }
+            _ => {
+                Err(option
+                    .error("write a number of GPUs, with their type before it if that matters"))
+            }
+        }
+    }
+
+    /// Returns the job's shape, ignoring GPUs. Given a range of nodes, the job takes the fewest.
+    pub(crate) fn shape(&self) -> Result<Shape, UsageError> {
+        let range = self.read("nodes", |text| {
+            let (fewest, most) = text.split_once('-').unwrap_or((text, text));
+            let range = fewest.parse::<u32>().ok().zip(most.parse::<u32>().ok());
+            range
+                .filter(|&(a, b)| 0 < a && a <= b)
+                .ok_or("write a number above zero, or a range such as 2-4")
+        })?;
+        let named = self.hosts("nodelist")?.len() as u32;
+        let mut tasks = self.count("ntasks")?;
+        let mut nodes =
+            range.map(|(fewest, most)| named.clamp(fewest, most)).or((named > 0).then_some(named));
+        if let Some(option) = self.get("nodelist").filter(|_| nodes > Some(named)) {
+            return Err(option.error("name all of the job's nodes, or none"));
+        }
+        if let Some(option) = self.get("ntasks-per-node tasks-per-node") {
+            let each = option.count()?;
+            let needed = tasks.map_or(1, |tasks| tasks.div_ceil(each));
+            if range.is_some_and(|(_, most)| most < needed) {
+                return Err(option.error(format_args!("the tasks would need {needed} nodes")));
+            }
+            let count = *nodes.insert(nodes.unwrap_or(1).max(needed));
+            tasks = tasks.or(Some(count.saturating_mul(each)));
+        }
+        if let Some((option, tasks)) =
+            self.get("nodes nodelist").zip(tasks).filter(|(_, n)| Some(*n) < nodes)
+        {
+            self.warn(
+                option,
+                &format!(
+                    "there are fewer tasks than nodes, so the node count is reduced to {tasks}"
+                ),
+            );
+            nodes = Some(tasks);
+        }
+        Ok((nodes, tasks, self.count("cpus-per-task")?))
+    }
+
+    /// Returns the job's shape and its GPUs per node. Anthill allocates GPUs per node, so a count
+    /// per job or per task must divide evenly among the nodes.
+    fn shape_with_gpus(&self) -> Result<(Shape, u32), UsageError> {
+        let (mut nodes, mut tasks, mut cpus) = self.shape()?;
+        let Some((option, count, _)) = self.gpus()? else {
+            let idle = self.get("cpus-per-gpu mem-per-gpu ntasks-per-gpu");
+            return idle
+                .map_or(Ok(((nodes, tasks, cpus), 0)), |it| Err(it.error("the job has no GPUs")));
+        };
+        let is_for_all = ["gpus", "gpus-per-task"].contains(&option.name);
+        if is_for_all || self.get("cpus-per-gpu ntasks-per-gpu").is_some() {
+            nodes.get_or_insert(1);
+        }
+        let width = nodes.unwrap_or(1);
+        let total = |option: &ParsedOption, count: u32| match option.name {
+            "gpus" => count,
+            "gpus-per-task" => count.saturating_mul(tasks.unwrap_or(width)),
+            _ => count.saturating_mul(width),
+        };
+        let all = total(option, count);
+        if let Some((other, ..)) = self.all_gpus()?.iter().find(|(it, n, _)| total(it, *n) > all) {
+            return Err(other.error(format_args!("that is more GPUs than --{} gives", option.name)));
+        }
+        if all % width != 0 {
+            return Err(
+                option.error("each node gets the same number of GPUs, so use --gpus-per-node")
+            );
+        } else if let Some(option) = self.get("gpus-per-task").filter(|_| tasks > Some(width)) {
+            self.warn(
+                option,
+                "each task sees all of the job's GPUs on its node; choose by SLURM_LOCALID",
+            );
+        }
+        tasks = tasks.or(self.count("ntasks-per-gpu")?.map(|each| each.saturating_mul(all)));
+        let for_gpus = self.count("cpus-per-gpu")?.map(|each| each.saturating_mul(all));
+        cpus = cpus.or(for_gpus.map(|all| all.div_ceil(tasks.unwrap_or(width))));
+        Ok(((nodes, tasks, cpus), all / width))
+    }
+
+    fn mail(&self) -> Result<BTreeSet<MailEvent>, UsageError> {
+        let mut events = BTreeSet::new();
+        for option in self.given.iter().filter(|option| option.name == "mail-type") {
+            match self.mail_types(option)? {
+                Some(more) => events.extend(more),
+                None => events.clear(),
+            }
+        }
+        Ok(events)
+    }
+
+    /// Parses one `--mail-type`. Returns `None` for `NONE`, which cancels the types before it.
+    fn mail_types(&self, option: &ParsedOption) -> Result<Option<BTreeSet<MailEvent>>, UsageError> {
+        use anthill_protocol::job::resources::MailEvent::*;
+        let mut events = BTreeSet::new();
+        for kind in option.list() {
+            events.extend(match &*kind.to_ascii_uppercase() {
+                "NONE" => return Ok(None),
+                "ALL" => &[Begin, End, Fail, Requeue][..],
+                "BEGIN" => &[Begin],
+                "END" => &[End],
+                "FAIL" => &[Fail],
+                "REQUEUE" => &[Requeue],
+                "TIME_LIMIT" => &[Timeout],
+                "ARRAY_TASKS" => &[ArrayTasks],
+                "TIME_LIMIT_50" | "TIME_LIMIT_80" | "TIME_LIMIT_90" | "STAGE_OUT"
+                | "INVALID_DEPEND" => {
+                    self.warn(option, &format!("no mail is sent for {kind}"));
+                    &[]
+                }
+                _ => {
+                    return Err(
+                        option.error("write NONE, BEGIN, END, FAIL, REQUEUE, TIME_LIMIT or ALL")
+                    );
+                }
+            });
+        }
+        Ok(Some(events))
+    }
+
+    /// Parses `--dependency`. `singleton` becomes a dependency on each of the caller's unfinished
+    /// jobs called `name`.
+    async fn dependencies(&self, client: &Client, name: &str) -> Result<Vec<Dependency>> {
+        let (Some(option), mut all) = (self.get("dependency"), Vec::new()) else {
+            return Ok(Vec::new());
+        };
+        for item in option.list().map(|item| item.to_ascii_lowercase()) {
+            let kind = item.split(':').next().unwrap_or_default();
+            if item.contains(['?', '+'])
+                || ["after", "aftercorr", "afterburstbuffer"].contains(&kind)
+            {
+                return Err(unsupported(
+                    option,
+                    "dependencies other than afterok, afternotok, afterany and singleton, \
+                     joined by commas",
+                )
+                .into());
+            } else if item == "singleton" {
+                let filter = JobFilter {
+                    user: Some(current_user_name()),
+                    folds_arrays: true,
+                    ..JobFilter::default()
+                };
+                let same_name = client
+                    .jobs(filter)
+                    .await?
+                    .into_iter()
+                    .filter(|to_submit_options| to_submit_options.name == name);
+                let condition = anthill_protocol::job::resources::DependencyCondition::Any;
+                all.extend(
+                    same_name.map(|to_submit_options| Dependency {
+                        condition,
+                        job: to_submit_options.id,
+                    }),
+                );
+            } else {
+                let item = if item.contains(':') { item } else { format!("any:{item}") };
+                let how = "write afterok:ID, afternotok:ID, afterany:ID or singleton";
+                all.extend(Dependency::parse_list(&item).map_err(|_| option.error(how))?);
+            }
+        }
+        Ok(all)
+    }
+
+    /// Parses `--constraint` into the features that are all required, and those of which any one is
+    /// enough.
+    fn constraint(&self) -> Result<(Vec<String>, Vec<String>), UsageError> {
+        let Some(option) = self.get("constraint") else { return Ok(Default::default()) };
+        let text = option.text().trim();
+        let names = text.split(['&', ',', '|']).filter_map(|name| parse_label(name).ok()).collect();
+        match (text.contains(['*', '[', '(']), text.contains('|'), text.contains(['&', ','])) {
+            (false, false, _) => Ok((names, Vec::new())),
+            (false, true, false) => Ok((Vec::new(), names)),
+            _ => Err(unsupported(option, "constraints other than a&b and a|b")),
+        }
+    }
+
+    /// Returns the output file and the other file and environment options, which apply to both
+    /// steps and jobs.
+    pub(crate) fn files(&self) -> Result<(Option<String>, SlurmExtras), UsageError> {
+        let file = |name| {
+            self.text(name)
+                .map(|it| if it.eq_ignore_ascii_case("none") { "/dev/null".into() } else { it })
+        };
+        let appends = self.read("open-mode", |mode| match &*mode.to_ascii_lowercase() {
+            "append" | "a" => Ok(true),
+            "truncate" | "t" => Ok(false),
+            _ => Err("write append or truncate"),
+        });
+        let extras = SlurmExtras {
+            errors: file("error"),
+            input: file("input"),
+            appends: appends?.unwrap_or(false),
+            working_dir: self.text("chdir").map(Into::into),
+            export: self.text("export"),
+            ..SlurmExtras::default()
+        };
+        Ok((file("output"), extras))
+    }
+
+    /// Builds the options for submitting the job. `name` is the job's name unless an option gives
+    /// another.
+    pub(crate) async fn to_submit_options(
+        &self,
+        client: &Client,
+        name: &str,
+    ) -> Result<SubmitOptions> {
+        let ((nodes, tasks, cpus), gpus) = self.shape_with_gpus()?;
+        let mut options = SubmitOptions::default();
+        let (output, mut extras) = self.files()?;
+        let (features, choices) = self.constraint()?;
+        let to_submit_options = &mut options.job;
+        (to_submit_options.nodes, to_submit_options.tasks, to_submit_options.cpus) =
+            (nodes, tasks, cpus.map(|cpus| (cpus, None)));
+        (to_submit_options.gpus, to_submit_options.time, to_submit_options.output) =
+            ((gpus > 0).then_some(gpus), self.time_seconds()?, output);
+        to_submit_options.features = features
+            .into_iter()
+            .chain(self.all_gpus()?.into_iter().filter_map(|(.., kind)| kind))
+            .collect();
+        (to_submit_options.name, to_submit_options.account) =
+            (self.text("job-name"), self.read("account", parse_label)?);
+        to_submit_options.partition =
+            self.get("partition").and_then(|it| parse_label(&it.list().next()?).ok());
+        if let Some(option) = self.get("partition").filter(|it| it.list().count() > 1) {
+            self.warn(option, "a job can wait in only one partition, so the first is used");
+        }
+        to_submit_options.exclusive = self.get("exclusive").is_some();
+        if let Some(option) =
+            self.get("exclusive").filter(|it| !["", "exclusive"].contains(&it.text()))
+        {
+            return Err(unsupported(
+                option,
+                "sharing of a node by user or label; leave out the value",
+            )
+            .into());
+        }
+        to_submit_options.reservation = self.read("reservation", JobId::parse_reservation)?;
+        to_submit_options.priority = self.read("nice", |text| match text {
+            "" => Ok(-1),
+            _ => text.parse().map(|nice: i32| -nice.signum()).map_err(|_| "write a number"),
+        })?;
+        to_submit_options.signal = self
+            .read("signal", |text| options::parse_warning_signal(text.trim_start_matches("R:")))?;
+        to_submit_options.after = vec![
+            self.dependencies(client, to_submit_options.name.as_deref().unwrap_or(name)).await?,
+        ];
+        extras.mail_on = self.mail()?;
+        let has_event = extras.mail_on.iter().any(|&one| one != MailEvent::ArrayTasks);
+        to_submit_options.mail = has_event.then(|| self.text("mail-user").unwrap_or("me".into()));
+        extras.not_before = self.read("begin", |text| values::instant(text, true))?;
+        (extras.not_on, extras.comment) = (self.hosts("exclude")?, self.text("comment"));
+        let repeated = [
+            ("SLURM_NTASKS_PER_NODE", "ntasks-per-node tasks-per-node"),
+            ("SLURM_GPUS", "gpus"),
+            ("SLURM_GPUS_PER_NODE", "gpus-per-node"),
+            ("SLURM_GPUS_PER_TASK", "gpus-per-task"),
+            ("SLURM_JOB_DEPENDENCY", "dependency"),
+            ("SLURM_EXPORT_ENV", "export"),
+        ];
+        extras.variables =
+            repeated.into_iter().filter_map(|(it, name)| Some((it, self.text(name)?))).collect();
+
+        let wants_all = self
+            .get("mem")
+            .is_some_and(|it| it.text().trim().trim_end_matches(char::is_alphabetic) == "0");
+        to_submit_options.mem_per_cpu = self.read("mem-per-cpu", units::parse_size)?;
+        to_submit_options.mem = self
+            .read("mem-per-gpu", units::parse_size)?
+            .map(|each| each.saturating_mul(gpus.into()));
+        to_submit_options.mem = if wants_all {
+            None
+        } else {
+            to_submit_options.mem.or(self.read("mem", units::parse_size)?)
+        };
+        let mut on = self.hosts("nodelist")?;
+        if wants_all || !choices.is_empty() {
+            let mut nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
+            nodes.retain(|node| {
+                (choices.is_empty() || choices.iter().any(|name| node.features.contains(name)))
+                    && (on.is_empty() && !node.workstation || on.contains(&node.name))
+                    && to_submit_options.features.iter().all(|name| node.features.contains(name))
+                    && to_submit_options.partition.iter().all(|name| node.partitions.contains(name))
+            });
+            to_submit_options.mem = to_submit_options.mem.or(nodes
+                .iter()
+                .map(|node| node.memory_bytes)
+                .min()
+                .filter(|_| wants_all));
+            if let Some(option) = self.get("constraint").filter(|_| !choices.is_empty()) {
+                on = nodes.into_iter().map(|node| node.name).collect();
+                anyhow::ensure!(
+                    !on.is_empty(),
+                    option.message("no node that the job may use has any of these features")
+                );
+            }
+        }
+        to_submit_options.on.extend((!on.is_empty()).then_some(on));
+
+        options.array = self.read("array", str::parse)?;
+        options.hold = self.get("hold").is_some();
+        (options.requeue, options.no_requeue) =
+            (self.get("requeue").is_some(), self.get("no-requeue").is_some());
+        if let Some(option) =
+            self.get("kill-on-invalid-dep").filter(|it| !it.text().eq_ignore_ascii_case("yes"))
+        {
+            self.warn(option, "a job whose dependency can never be met is always cancelled");
+        }
+        Ok(SubmitOptions { slurm: Some(extras), ..options })
+    }
+}

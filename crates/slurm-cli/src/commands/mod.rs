@@ -1,0 +1,10 @@
+pub(crate) mod accounts;
+pub(crate) mod sacct;
+pub(crate) mod salloc;
+pub(crate) mod sbatch;
+pub(crate) mod scancel;
+pub(crate) mod scontrol;
+pub(crate) mod seff;
+pub(crate) mod sinfo;
+pub(crate) mod squeue;
+pub(crate) mod srun;

@@ -1,0 +1,233 @@
+//! `sacct`. Each job is shown with one step, `batch`, which carries all of the job's usage.
+
+use std::ffi::OsString;
+
+use anthill_client::client::Client;
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::JobState;
+use anthill_slurm::CLUSTER;
+use anyhow::{Result, bail};
+
+use crate::args::getopt::{self, ParsedOption};
+use crate::cluster::current_user_name;
+use crate::format::columns::{FieldOf, TableLayout, field};
+use crate::format::print;
+use crate::format::values::{self, cpu_time, long_time, time};
+use crate::selection::{self, JobRow, JobSelection, non_empty_or};
+
+const OPTIONS: &str = "accounts,A= allclusters,L allocations,X allusers,a array brief,b delimiter= \
+    duplicates,D endtime,E= fields= format,o= helpformat,e jobs,j= long,l name= noconvert nodelist,N= \
+    noheader,n parsable,p parsable2,P partition,r= starttime,S= state,s= uid= units= user,u=";
+const DEFAULT_FORMAT: &str = "jobid,jobname,partition,account,alloccpus,state,exitcode";
+const BRIEF_FORMAT: &str = "jobid,state,exitcode";
+const LONG_FORMAT: &str = "jobid,jobidraw,jobname,partition,maxrss,ntasks,alloccpus,elapsed,state,exitcode,\
+    reqmem,consumedenergy,maxdiskread,maxdiskwrite,reqtres,alloctres";
+
+struct Row {
+    job: JobRow,
+    is_step: bool,
+    /// The unit for sizes, as a power of 1024, if `--units` gave one.
+    unit: Option<usize>,
+}
+
+const UNITS: &str = " KMGTP";
+
+impl Row {
+    fn job_only(&self, text: impl ToString) -> String {
+        if self.is_step { String::new() } else { text.to_string() }
+    }
+
+    fn with_step(&self, id: String) -> String {
+        if self.is_step { id + ".batch" } else { id }
+    }
+
+    fn size(&self, bytes: u64, otherwise: impl Fn(u64) -> String) -> String {
+        let Some(power) = self.unit else { return otherwise(bytes) };
+        let count = format!("{:.2}", bytes as f64 / 1024_f64.powi(power as i32));
+        format!("{}{}", count.strip_suffix(".00").unwrap_or(&count), &UNITS[power..=power])
+    }
+
+    /// Formats a measured size. Only a step's row shows these.
+    fn used(&self, bytes: Option<u64>) -> String {
+        let bytes = bytes.filter(|_| self.is_step);
+        bytes.map_or(String::new(), |bytes| self.size(bytes, |bytes| format!("{}K", bytes >> 10)))
+    }
+
+    fn tres(&self) -> String {
+        let mut tres = self.job.tres();
+        tres.retain(|amount| !(self.is_step && amount.starts_with("billing")));
+        tres.sort();
+        tres.join(",")
+    }
+
+    /// Returns the row's state. The step stands for the script, which counts as cancelled whenever
+    /// a signal ended it.
+    fn state(&self) -> String {
+        let was_killed = self.job.signal.is_some() && self.job.state != JobState::OutOfMemory;
+        if self.is_step && was_killed { "CANCELLED".into() } else { self.job.state_name() }
+    }
+
+    fn exit(&self) -> String {
+        let signal =
+            self.job.signal.filter(|_| self.is_step && self.job.state != JobState::OutOfMemory);
+        signal.map_or(self.job.exit_pair(), |signal| format!("0:{signal}"))
+    }
+
+    fn cpu_seconds_held(&self) -> u64 {
+        self.job.seconds() * self.job.cpus()
+    }
+
+    fn limit(&self, shown: fn(u64) -> String) -> String {
+        self.job_only(self.job.requested.time_seconds.map_or("UNLIMITED".into(), shown))
+    }
+
+    fn energy(&self) -> String {
+        self.job.usage.energy_joules.map_or(String::new(), |joules| format!("{joules:.0}"))
+    }
+}
+
+#[rustfmt::skip]
+static FIELDS: &[FieldOf<Row>] = &[
+    field("account", "Account", 10, |row| row.job.account.clone()),
+    field("alloccpus", "AllocCPUS", 10, |row| row.job.cpus().to_string()),
+    field("allocnodes", "AllocNodes", 10, |row| row.job.nodes.len().to_string()),
+    field("alloctres", "AllocTRES", 10, |row| if row.job.nodes.is_empty() { String::new() } else { row.tres() }),
+    field("cluster", "Cluster", 10, |row| row.job.origin.as_ref().map_or(CLUSTER, |it| &it.cluster).into()),
+    field("comment", "Comment", 14, |row| row.job_only(row.job.comment())),
+    field("constraints", "Constraints", 19, |row| row.job_only(row.job.features().replace("(null)", ""))),
+    field("consumedenergy", "ConsumedEnergy", 14, Row::energy),
+    field("consumedenergyraw", "ConsumedEnergyRaw", 17, Row::energy),
+    field("cputime", "CPUTime", 10, |row| long_time(row.cpu_seconds_held())),
+    field("cputimeraw", "CPUTimeRAW", 10, |row| row.cpu_seconds_held().to_string()),
+    field("derivedexitcode", "DerivedExitCode", 15, |row| row.job_only(row.exit())),
+    field("elapsed", "Elapsed", 10, |row| long_time(row.job.seconds())),
+    field("elapsedraw", "ElapsedRaw", 10, |row| row.job.seconds().to_string()),
+    field("eligible", "Eligible", 19, |row| time(row.job.requested.not_before.max(Some(row.job.submitted_at)), "")),
+    field("end", "End", 19, |row| time(row.job.ended_at, "Unknown")),
+    field("exitcode", "ExitCode", 8, Row::exit),
+    field("gid", "GID", 6, |row| row.job_only(&row.job.owner()[1])),
+    field("group", "Group", 9, |row| row.job_only(&row.job.owner()[2])),
+    field("jobid", "JobID", -12, |row| row.with_step(row.job.display_id())),
+    field("jobidraw", "JobIDRaw", -12, |row| row.with_step(row.job.raw_id())),
+    field("jobname", "JobName", 10, |row| if row.is_step { "batch".into() } else { row.job.name.clone() }),
+    field("maxdiskread", "MaxDiskRead", 12, |row| row.used(row.job.usage.read_bytes)),
+    field("maxdiskwrite", "MaxDiskWrite", 12, |row| row.used(row.job.usage.written_bytes)),
+    field("maxrss", "MaxRSS", 10, |row| row.used(row.job.usage.memory_peak_bytes)),
+    field("ncpus", "NCPUS", 10, |row| row.job.cpus().to_string()),
+    field("nnodes", "NNodes", 8, |row| row.job.requested.nodes.to_string()),
+    field("nodelist", "NodeList", 15, |row| non_empty_or(row.job.node_list(), "None assigned")),
+    field("ntasks", "NTasks", 8, |row| if row.is_step { "1".into() } else { String::new() }),
+    field("partition", "Partition", 10, |row| row.job_only(&row.job.partition)),
+    field("qos", "QOS", 10, |row| row.job_only("normal")),
+    field("reason", "Reason", 22, |row| row.job_only(if row.job.state.is_finished() { "None".into() } else { row.job.reason_name() })),
+    field("reqcpus", "ReqCPUS", 8, |row| (u64::from(row.job.requested.tasks) * u64::from(row.job.requested.cpus_per_task)).to_string()),
+    field("reqmem", "ReqMem", 10, |row| row.job_only(row.job.memory_bytes().map_or(String::new(), |all| row.size(all, values::size)))),
+    field("reqnodes", "ReqNodes", 8, |row| row.job.requested.nodes.to_string()),
+    field("reqtres", "ReqTRES", 10, |row| row.job_only(row.tres())),
+    field("reservation", "Reservation", 20, |row| row.job_only(row.job.requested.reservation.map_or(String::new(), |id| id.to_string()))),
+    field("start", "Start", 19, |row| time(row.job.started_at, if row.job.state.is_finished() { "None" } else { "Unknown" })),
+    field("state", "State", 10, Row::state),
+    field("submit", "Submit", 19, |row| time(Some(row.job.submitted_at), "")),
+    field("submitline", "SubmitLine", 20, |row| row.job_only(&row.job.command)),
+    field("suspended", "Suspended", 10, |row| long_time(row.job.suspended_seconds as u64)),
+    field("timelimit", "Timelimit", 10, |row| row.limit(long_time)),
+    field("timelimitraw", "TimelimitRaw", 12, |row| row.limit(|seconds| seconds.div_ceil(60).to_string())),
+    field("totalcpu", "TotalCPU", 10, |row| cpu_time(row.job.usage.cpu_seconds.unwrap_or(0.0))),
+    field("uid", "UID", 6, |row| row.job_only(&row.job.owner()[0])),
+    field("user", "User", 9, |row| row.job_only(&row.job.user)),
+    field("workdir", "WorkDir", 20, |row| row.job_only(&row.job.folder)),
+    // These fields are unknown, but are accepted so that scripts which ask for them still run.
+    field("avecpu", "AveCPU", 10, |_| String::new()),
+    field("avediskread", "AveDiskRead", 14, |_| String::new()),
+    field("avediskwrite", "AveDiskWrite", 14, |_| String::new()),
+    field("averss", "AveRSS", 10, |_| String::new()),
+    field("avevmsize", "AveVMSize", 10, |_| String::new()),
+    field("maxvmsize", "MaxVMSize", 10, |_| String::new()),
+    field("priority", "Priority", 10, |_| String::new()),
+    field("systemcpu", "SystemCPU", 10, |_| String::new()),
+    field("usercpu", "UserCPU", 10, |_| String::new()),
+    field("wckey", "WCKey", 10, |_| String::new()),
+];
+
+fn format(options: &[ParsedOption]) -> String {
+    let named = options.iter().filter_map(|option| match option.name {
+        "format" | "fields" if option.text().eq_ignore_ascii_case("all") => {
+            Some(FIELDS.iter().map(|field| field.names).collect::<Vec<_>>().join(","))
+        }
+        "format" | "fields" => Some(option.text().into()),
+        "brief" => Some(BRIEF_FORMAT.into()),
+        "long" => Some(LONG_FORMAT.into()),
+        _ => None,
+    });
+    non_empty_or(named.collect::<Vec<_>>().join(","), DEFAULT_FORMAT)
+}
+
+pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
+    let (options, stray) = getopt::parse_simple(OPTIONS, &[("SACCT_FORMAT", "format")], args)?;
+    let get = |name| options.iter().rfind(|option| option.name == name);
+    if let Some(word) = stray.first() {
+        bail!("{word:.100?} is not an option; jobs are named with --jobs");
+    } else if get("helpformat").is_some() {
+        return print(FIELDS.iter().map(|field| field.title.into()));
+    }
+    let layout = TableLayout::ruled(FIELDS, &format(&options), &options)?;
+    let mut selection = JobSelection::default();
+    options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;
+    // Asking for a numbered step shows the job without its `batch` step.
+    let mut stepless = Vec::new();
+    for item in
+        options.iter().filter(|it| it.name == "jobs").flat_map(|it| selection::items(it.text()))
+    {
+        let (job, step) = item.split_once('.').unwrap_or((item, "batch"));
+        stepless.extend(selection::ids(job)?.into_iter().filter(|_| step != "batch"));
+        selection.add_ids(job)?;
+    }
+    if selection.users.is_empty()
+        && selection.ids.is_empty()
+        && get("allusers").is_none()
+        && !nix::unistd::geteuid().is_root()
+    {
+        selection.users.push(current_user_name());
+    }
+    let instant =
+        |name| get(name).map(|it| it.read(|text| values::instant(text, false))).transpose();
+    let from = instant("starttime")?;
+    let to = instant("endtime")?;
+    // When a period is given, `--state` matches jobs that were in that state at any time during it.
+    let states = selection.states.take_if(|_| from.or(to).is_some());
+    let from = from.or(values::instant("today", false).ok().filter(|_| selection.ids.is_empty()));
+    // The end time includes the whole of its last second.
+    let to = to.map(|to| to + jiff::SignedDuration::from_secs(1));
+    let unit = get("units").map(|option| {
+        option.read(|unit| {
+            UNITS
+                .find(&unit.to_ascii_uppercase())
+                .filter(|&at| at > 0)
+                .ok_or("write K, M, G, T or P")
+        })
+    });
+    let unit = unit.transpose()?;
+
+    let _lease = anthill_client::lifecycle::lease::lease_existing_cluster(client).await?;
+    let mut jobs =
+        selection.find(client, JobFilter { all: true, from, to, ..JobFilter::default() }).await?;
+    let was_in = |job: &JobView, state: &JobState| match state {
+        JobState::Pending => job.started_at.is_none_or(|start| Some(start) >= from),
+        JobState::Running => job.started_at.is_some_and(|start| to.is_none_or(|to| start < to)),
+        _ => job.state == *state && job.ended_at.zip(to).is_none_or(|(end, to)| end < to),
+    };
+    jobs.retain(|job| states.as_ref().is_none_or(|all| all.iter().any(|state| was_in(job, state))));
+    jobs.retain(|job| {
+        job.ended_at.is_none_or(|end| Some(end) >= from)
+            && to.is_none_or(|to| job.submitted_at < to)
+    });
+    let mut rows = Vec::new();
+    for job in selection::lines(client, jobs, &selection.ids, get("array").is_none()).await? {
+        let has_step =
+            get("allocations").is_none() && job.started_at.is_some() && !stepless.contains(&job.id);
+        let step = has_step.then(|| Row { job: job.clone(), is_step: true, unit });
+        rows.extend([Row { job, is_step: false, unit }].into_iter().chain(step));
+    }
+    layout.print_all(&options, &rows)
+}

@@ -1,0 +1,75 @@
+//! `scancel`, which cancels or signals jobs.
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anthill_client::client::Client;
+use anthill_client::job::options;
+use anthill_client::terminal::output::note;
+use anthill_protocol::JobId;
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::JobState;
+use anthill_protocol::job::resources::Signal;
+use anthill_protocol::rpc::request::{JobAction, Request};
+use anyhow::{Result, ensure};
+
+use crate::args::getopt;
+use crate::selection::JobSelection;
+
+const OPTIONS: &str = "account,A= batch,b ctld full,f hurry,H jobname= me name,n= nodelist,w= \
+    partition,p= quiet,Q signal,s= state,t= user,u=";
+/// The batch size. Each job is checked separately, and a request must finish within its deadline.
+const JOBS_PER_REQUEST: usize = 2000;
+
+pub(super) async fn act(client: &Client, action: JobAction, jobs: &[JobId]) -> Result<()> {
+    for batch in jobs.chunks(JOBS_PER_REQUEST) {
+        client.request::<Vec<JobView>>(Request::act(action, batch.into())).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode> {
+    let (options, ids) = getopt::parse_simple(OPTIONS, &[], args)?;
+    let mut selection = JobSelection::default();
+    let get = |name| options.iter().rfind(|option| option.name == name);
+    options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;
+    ensure!(
+        ids.iter().all(|id| !id.contains('.')),
+        "scancel cannot cancel a step; send a signal to the step's srun process instead"
+    );
+    ids.iter().try_for_each(|list| selection.add_ids(list))?;
+    ensure!(
+        !(selection.is_unfiltered() && selection.ids.is_empty()),
+        "No job identification provided"
+    );
+    // Default to the caller's own jobs, since those of others may be visible without being
+    // cancellable.
+    if selection.ids.is_empty() && selection.users.is_empty() && !nix::unistd::geteuid().is_root() {
+        selection.users.push(crate::cluster::current_user_name());
+    }
+    let signal = get("signal").map(|option| option.read(options::signal)).transpose()?;
+    let signal = signal.filter(|signal| signal.number != nix::libc::SIGKILL);
+    let mut jobs = selection.find(client, JobFilter::default()).await?;
+    jobs.retain(|job| {
+        !job.state.is_finished() && (signal.is_none() || job.state != JobState::Pending)
+    });
+    let found: Vec<JobId> = jobs.iter().map(|job| job.id).collect();
+    let Some(Signal { number, .. }) = signal else {
+        return act(client, JobAction::Cancel, &found).await.map(|()| ExitCode::SUCCESS);
+    };
+    let is_full = get("full").is_some();
+    let is_batch = get("batch").is_some();
+    for to_script in [false, true].into_iter().filter(|&to_script| is_full || to_script == is_batch)
+    {
+        act(client, JobAction::Signal(Signal { number, to_script }), &found).await?;
+    }
+    // As in Slurm, the command fails only if a signal reaches no job for one of the ids.
+    let is_missed = |id: &&JobId| !found.iter().any(|job| job == *id || job.submission() == **id);
+    let missed: Vec<&JobId> =
+        selection.ids.iter().filter(is_missed).filter(|_| get("quiet").is_none()).collect();
+    for id in missed.iter() {
+        note(format_args!("scancel: error: job {id} is not running"));
+    }
+    Ok(u8::from(!missed.is_empty()).into())
+}

@@ -1,0 +1,128 @@
+//! `scontrol`, with the subcommands `show`, `hold`, `release`, `requeue`, `ping` and `write
+//! batch_script`.
+
+mod show;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use anthill_client::client::Client;
+use anthill_client::terminal::output::note;
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::ids::hosts;
+use anthill_protocol::rpc::request::{JobAction, Request};
+use anthill_protocol::{JobId, Name};
+use anyhow::{Context, Result, bail, ensure};
+
+use super::scancel;
+use crate::args::getopt;
+use crate::format::print;
+use crate::selection::{self, JobSelection};
+
+const OPTIONS: &str = "all,a details,d oneliner,o quiet,Q";
+const SUPPORTED: &str = "it can show job, node, partition, config, hostnames and hostlist; hold, release, \
+    requeue and ping; and write batch_script";
+
+/// Resolves a keyword as Slurm does, ignoring case and accepting any prefix.
+fn resolve_keyword(typed: &str, words: &[&'static str]) -> Option<&'static str> {
+    let typed = typed.to_ascii_lowercase();
+    let whole = words.iter().find(|word| **word == typed);
+    whole.or(words.iter().find(|word| !typed.is_empty() && word.starts_with(&typed))).copied()
+}
+
+async fn act(client: &Client, action: JobAction, lists: &[String]) -> Result<ExitCode> {
+    let mut status = ExitCode::SUCCESS;
+    let ids = lists.iter().flat_map(|list| selection::items(list));
+    ensure!(!lists.is_empty(), "name a job");
+    for word in ids {
+        let mut selection = JobSelection::default();
+        selection.add_ids(
+            word.split_once('=')
+                .filter(|(key, _)| key.eq_ignore_ascii_case("jobid"))
+                .map_or(word, |it| it.1),
+        )?;
+        let jobs = selection.find(client, JobFilter::default()).await?;
+        let unfinished: Vec<JobId> =
+            jobs.iter().filter(|job| !job.state.is_finished()).map(|job| job.id).collect();
+        if unfinished.is_empty() {
+            let why = if jobs.is_empty() {
+                "Invalid job id specified"
+            } else {
+                "Job has already finished"
+            };
+            note(format_args!("{why} for job {word}"));
+            status = ExitCode::FAILURE;
+        }
+        scancel::act(client, action, &unfinished).await?;
+    }
+    Ok(status)
+}
+
+async fn show(client: &Client, words: &[String], is_one_line: bool) -> Result<()> {
+    let (kind, rest) = words.split_first().context(SUPPORTED)?;
+    let (kind, named) = match kind.split_once('=') {
+        Some((kind, named)) => (kind, Some(named)),
+        None => (&**kind, rest.first().map(String::as_str)),
+    };
+    let kinds = [
+        "jobs",
+        "jobid",
+        "nodes",
+        "nodename",
+        "partitions",
+        "partitionname",
+        "config",
+        "hostnames",
+        "hostlist",
+        "hostlistsorted",
+    ];
+    let records = match resolve_keyword(kind, &kinds)
+        .with_context(|| format!("cannot show {kind:.50}; {SUPPORTED}"))?
+    {
+        "jobs" | "jobid" => show::jobs(client, named).await?,
+        "nodes" | "nodename" => show::nodes(client, named).await?,
+        "partitions" | "partitionname" => show::partitions(client, named).await?,
+        "config" => return print(show::config(client).await?),
+        kind => {
+            let own = std::env::var("SLURM_JOB_NODELIST").ok();
+            let mut names: Vec<String> = hosts::expand_in_order(
+                named.or(own.as_deref()).context("the host list is empty")?,
+            )?;
+            if kind == "hostnames" {
+                return print(names);
+            }
+            let mut names: Vec<Name> =
+                names.drain(..).map(|name| hosts::machine_name(&name)).collect::<Result<_, _>>()?;
+            if kind == "hostlistsorted" {
+                names.sort();
+            }
+            return print([hosts::fold(&names)]);
+        }
+    };
+    let (between, end) = if is_one_line { (" ", "") } else { ("\n   ", "\n") };
+    let printable = |lines: Vec<String>| {
+        lines.iter().map(|it| anthill_formats::export::printable(it)).collect::<Vec<_>>()
+    };
+    print(records.into_iter().map(|lines| printable(lines).join(between) + end))
+}
+
+pub(crate) async fn run(client: &Client, words: Vec<OsString>) -> Result<ExitCode> {
+    let (options, words) = getopt::parse_simple(OPTIONS, &[], words)?;
+    let (verb, rest) = words.split_first().context(SUPPORTED)?;
+    match resolve_keyword(verb, &["show", "hold", "uhold", "release", "requeue", "ping", "write"]) {
+        Some("hold" | "uhold") => return act(client, JobAction::Hold, rest).await,
+        Some("release") => return act(client, JobAction::Release, rest).await,
+        Some("requeue") => return act(client, JobAction::Requeue, rest).await,
+        Some("show") => show(client, rest, options.iter().any(|it| it.name == "oneliner")).await?,
+        Some("ping") => print([show::controller(client).await?])?,
+        Some(_) if rest.len() >= 2 && rest[0] == "batch_script" => {
+            let script: String = client.request(Request::Script(rest[1].parse()?)).await?;
+            let path = rest.get(2).cloned().unwrap_or(format!("slurm-{}.sh", rest[1]));
+            anthill_client::terminal::output::save(path.as_ref(), script.as_bytes())?;
+        }
+        _ => bail!(
+            "Anthill's scontrol cannot {verb:.50}; {SUPPORTED}. Admins have `anthill node` and `anthill partition`"
+        ),
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,12 @@
+pub(crate) mod columns;
+pub(crate) mod values;
+
+use std::io::{self, BufWriter, Write};
+
+use anyhow::Result;
+
+pub(crate) fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    lines.into_iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    Ok(out.flush()?)
+}

@@ -1,0 +1,3 @@
+pub mod http;
+pub(crate) mod mail;
+pub(crate) mod program;

@@ -1,0 +1,115 @@
+//! Queries agents about running jobs, through whichever collector each agent is connected to.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use anthill_protocol::encoding::codec;
+use anthill_protocol::job::attempt_profile::{
+    AgentQuery, AgentReply, AttemptProfile, MAX_ATTEMPT_PROFILE_BYTES,
+};
+use anthill_protocol::job::{JobRecord, Usage};
+use anthill_protocol::{AttemptId, JobId, Name};
+use anthill_transport::link;
+use anthill_transport::mesh::Service;
+use futures_util::future::join_all;
+use tokio::time::timeout;
+
+use crate::Bridge;
+
+/// A node that takes longer than this is left out, so that one hung node does not block a page.
+const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
+
+impl Bridge {
+    pub(crate) async fn query_connected_agents(
+        &self,
+        nodes: Vec<Name>,
+        query: AgentQuery,
+    ) -> Vec<(Name, AgentReply)> {
+        let answers = nodes.into_iter().map(|node| async move {
+            let connection = self.agents.lock().get(&node)?.clone();
+            let answer = timeout(
+                QUERY_TIMEOUT,
+                link::exchange(&connection, &query, MAX_ATTEMPT_PROFILE_BYTES),
+            )
+            .await;
+            Some((node, answer.ok()?.ok()?))
+        });
+        join_all(answers).await.into_iter().flatten().collect()
+    }
+
+    async fn query_agents(
+        &self,
+        nodes: impl IntoIterator<Item = Name>,
+        query: AgentQuery,
+    ) -> Vec<(Name, AgentReply)> {
+        let mut by_collector = BTreeMap::<Name, Vec<Name>>::new();
+        for (heartbeat, node) in
+            nodes.into_iter().filter_map(|node| Some((self.fresh_heartbeat(&node)?, node)))
+        {
+            by_collector.entry(heartbeat.via).or_default().push(node);
+        }
+        let answers = by_collector.into_iter().map(|(collector, nodes)| async move {
+            if collector == *self.own_name() {
+                return Some(self.query_connected_agents(nodes, query).await);
+            }
+            let call = self.mesh().call(
+                &collector,
+                Service::Agents,
+                codec::encode(&(nodes, query)).into(),
+            );
+            codec::decode(&timeout(2 * QUERY_TIMEOUT, call).await.ok()?.ok()?).ok()
+        });
+        join_all(answers).await.into_iter().flatten().flatten().collect()
+    }
+
+    /// Fetches attempt profiles from those of the job's first `nodes` nodes on which it is still
+    /// running.
+    pub(crate) async fn live_attempt_profiles(
+        &self,
+        job: &JobRecord,
+        nodes: usize,
+        with_output: bool,
+    ) -> Vec<(Name, AttemptProfile)> {
+        let holders = job
+            .shares
+            .iter()
+            .take(nodes)
+            .filter(|share| share.outcome.is_none() && !job.state.is_finished());
+        let holders: Vec<Name> = holders.map(|share| share.node.clone()).collect();
+        let answers = self
+            .query_agents(
+                holders,
+                AgentQuery::AttemptProfile { attempt: job.attempt_id(), with_output },
+            )
+            .await;
+        let attempt_profiles = answers.into_iter().filter_map(|(node, reply)| match reply {
+            AgentReply::AttemptProfile(attempt_profile) => Some((node, *attempt_profile?)),
+            AgentReply::Totals(_) => None,
+        });
+        attempt_profiles.collect()
+    }
+
+    /// Fetches the usage so far of these running jobs, from each of their nodes that answers.
+    pub(crate) async fn live_totals(
+        &self,
+        jobs: Vec<(AttemptId, Vec<Name>)>,
+    ) -> HashMap<JobId, Vec<(Name, Usage)>> {
+        let nodes: std::collections::BTreeSet<Name> =
+            jobs.iter().flat_map(|(_, nodes)| nodes).cloned().collect();
+        let mut reported = HashMap::new();
+        for (node, reply) in self.query_agents(nodes, AgentQuery::Totals).await {
+            if let AgentReply::Totals(totals) = reply {
+                reported.extend(
+                    totals.into_iter().map(|(attempt, usage)| ((attempt, node.clone()), usage)),
+                );
+            }
+        }
+        // A node's report on an attempt counts only if the node holds that attempt.
+        let jobs = jobs.into_iter().map(|(attempt, nodes)| {
+            let totals =
+                nodes.into_iter().filter_map(|node| reported.remove_entry(&(attempt, node)));
+            (attempt.job, totals.map(|((_, node), usage)| (node, usage)).collect())
+        });
+        jobs.collect()
+    }
+}

@@ -1,0 +1,5 @@
+mod agent_queries;
+mod connections;
+mod dispatch;
+mod health;
+mod liveness;

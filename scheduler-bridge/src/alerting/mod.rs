@@ -1,0 +1,3 @@
+pub(crate) mod alerts;
+mod notifications;
+pub(crate) mod reaction_runner;

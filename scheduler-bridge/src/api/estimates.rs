@@ -1,0 +1,105 @@
+//! Caches pending reasons and start estimates. Both are computed only on request.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_protocol::{JobId, Revision};
+use anthill_scheduler::{PendingReasons, Scheduler};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::Bridge;
+
+const MAX_AGE: Duration = Duration::from_secs(1);
+/// A value is kept for at least this many times its cost, so computing it uses at most that
+/// fraction of a CPU.
+const COST_MULTIPLE: u32 = 10;
+/// With fewer nodes, jobs and reservations than this, the cost counts as zero. Such a computation
+/// is cheap, and looks slow only if its thread was kept waiting.
+const MIN_EXPENSIVE_SIZE: usize = 100;
+
+/// The two caches. They are separate because start estimates cost far more than pending reasons.
+#[derive(Default)]
+pub(crate) struct Estimates {
+    pending_reasons: Mutex<Option<Cached<PendingReasons>>>,
+    starts: Mutex<Option<Cached<HashMap<JobId, Timestamp>>>>,
+}
+
+struct Cached<T> {
+    value: Arc<T>,
+    revision: Option<Revision>,
+    computed_at: Instant,
+    cost: Duration,
+}
+
+impl<T> Cached<T> {
+    /// A value stays fresh until the queue changes or a second passes, and for longer if it was
+    /// expensive.
+    fn is_fresh(&self, revision: Option<Revision>, now: Instant) -> bool {
+        let age = now - self.computed_at;
+        age < self.cost * COST_MULTIPLE || self.revision == revision && age < MAX_AGE
+    }
+}
+
+impl Bridge {
+    pub(crate) fn pending_reasons(&self) -> Arc<PendingReasons> {
+        self.cached(&self.estimates.pending_reasons, |scheduler| {
+            let pending_reasons =
+                scheduler.pending_reasons(&self.live_nodes(scheduler), Timestamp::now());
+            move || pending_reasons
+        })
+    }
+
+    pub(crate) fn expected_starts(&self) -> Arc<HashMap<JobId, Timestamp>> {
+        self.cached(&self.estimates.starts, |scheduler| {
+            let forecast = scheduler.forecast(&self.live_nodes(scheduler), Timestamp::now());
+            move || forecast.starts()
+        })
+    }
+
+    /// Returns the cached value, recomputing it if it is stale. `begin` runs under the queue's
+    /// lock, and the closure that it returns runs after the lock is released.
+    fn cached<T, Finish: FnOnce() -> T>(
+        &self,
+        cache: &Mutex<Option<Cached<T>>>,
+        begin: impl FnOnce(&Scheduler) -> Finish,
+    ) -> Arc<T> {
+        let mut cache = cache.lock();
+        let revision = *self.consensus.changes().borrow();
+        if let Some(known) = cache.as_ref().filter(|known| known.is_fresh(revision, Instant::now()))
+        {
+            return known.value.clone();
+        }
+        let scheduler = self.consensus.scheduler();
+        let since = Instant::now();
+        let size =
+            scheduler.nodes().len() + scheduler.jobs().len() + scheduler.reservations().len();
+        let finish = begin(&scheduler);
+        drop(scheduler);
+        let value = Arc::new(finish());
+        let cost = if size < MIN_EXPENSIVE_SIZE { Duration::ZERO } else { since.elapsed() };
+        *cache = Some(Cached { value: value.clone(), revision, computed_at: Instant::now(), cost });
+        value
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_value_is_kept_for_a_second_or_for_ten_times_its_cost() {
+        let computed_at = Instant::now();
+        let is_fresh = |cost_ms, age_ms, revision| {
+            let cost = Duration::from_millis(cost_ms);
+            let cached = Cached { value: Arc::new(()), revision: None, computed_at, cost };
+            cached.is_fresh(revision, computed_at + Duration::from_millis(age_ms))
+        };
+        let changed = Some(Revision::default());
+        assert_eq!([999, 1000].map(|age_ms| is_fresh(0, age_ms, None)), [true, false]);
+        assert!(!is_fresh(0, 0, changed));
+        assert_eq!([1999, 2000].map(|age_ms| is_fresh(200, age_ms, changed)), [true, false]);
+    }
+}

@@ -1,0 +1,155 @@
+//! Lists the queue and an array's tasks. Counts and groups are computed over all jobs before the
+//! result is paginated.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+
+use anthill_protocol::JobId;
+use anthill_protocol::api::listing::{QueueQuery, QueueView, TaskSummary, WaitingRow};
+use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
+use anthill_protocol::job::{JobRecord, JobState};
+use anthill_protocol::rpc::request::{ApiError, Request};
+use anthill_scheduler::PendingReasons;
+use jiff::Timestamp;
+
+use crate::Bridge;
+use crate::auth::caller::Caller;
+
+/// Whether an answer from an empty or partial copy of the state would look complete. Requests for
+/// one job are not listed, because they catch up before reporting that it does not exist.
+pub(crate) fn needs_complete_copy(request: &Request) -> bool {
+    matches!(
+        request,
+        Request::Jobs(_)
+            | Request::Queue(_)
+            | Request::ArrayTasks(_)
+            | Request::Nodes
+            | Request::Usage(_)
+            | Request::Rules
+            | Request::Frameworks
+            | Request::Reservations(_)
+            | Request::Reservation(_)
+            | Request::Rebook { .. }
+            // A collector that has lost its queue has usually lost its history too.
+            | Request::Alerts(_)
+            | Request::AdminLog(_)
+    )
+}
+
+/// The waiting jobs that are shown as one row of the queue.
+struct WaitingGroup<'a> {
+    first: &'a JobRecord,
+    last: JobId,
+    count: usize,
+}
+
+/// Groups each array's tasks by pending reason. `waiting` must be sorted by id, and the result is
+/// sorted by expected start.
+fn group_waiting<'a>(
+    waiting: &[&'a JobRecord],
+    pending_reasons: &PendingReasons,
+    starts: &HashMap<JobId, Timestamp>,
+) -> Vec<WaitingGroup<'a>> {
+    let mut groups = Vec::new();
+    for tasks in waiting.chunk_by(|a, b| a.id.number() == b.id.number()) {
+        let mut by_reason = HashMap::new();
+        for &task in tasks {
+            let forecast = || pending_reasons.reasons.get(&task.id).map(ToString::to_string);
+            let reason = task.reason.clone().or_else(forecast);
+            let group = by_reason.entry(reason).or_insert(WaitingGroup {
+                first: task,
+                last: task.id,
+                count: 0,
+            });
+            group.last = task.id;
+            group.count += 1;
+        }
+        groups.extend(by_reason.into_values());
+    }
+    groups.sort_by_cached_key(|WaitingGroup { first, .. }| {
+        (starts.get(&first.id).copied().unwrap_or(Timestamp::MAX), first.id)
+    });
+    groups
+}
+
+fn summarise(task: &JobRecord, now: Timestamp) -> TaskSummary {
+    TaskSummary {
+        id: task.id,
+        state: task.state,
+        elapsed_seconds: task.elapsed_seconds(now),
+        cpu_seconds: task.usage.cpu_seconds,
+        memory_peak_bytes: task.usage.memory_peak_bytes,
+    }
+}
+
+impl Bridge {
+    pub(crate) async fn queue_view(&self, caller: &Caller, query: QueueQuery) -> QueueView {
+        let limit = query.limit.min(MAX_JOBS_PER_PAGE);
+        let may_see = self.may_see(caller);
+        let pending_reasons = self.pending_reasons();
+        let starts = self.expected_starts();
+        let mut view = QueueView::default();
+        // Building a view takes the scheduler's lock again, so only copy the records while holding
+        // it.
+        let (waiting, running): (Vec<_>, Vec<_>) = {
+            let scheduler = self.consensus.scheduler();
+            let unfinished = JobFilter::default();
+            let (waiting, running): (Vec<&JobRecord>, Vec<&JobRecord>) = scheduler
+                .jobs()
+                .range(unfinished.ids())
+                .map(|(_, job)| &job.record)
+                .filter(|job| unfinished.matches_record(job) && may_see(job))
+                .partition(|job| job.state == JobState::Pending);
+            let groups = group_waiting(&waiting, &pending_reasons, &starts);
+            view.total_waiting_jobs = waiting.len();
+            view.total_waiting_rows = groups.len();
+            view.total_running_jobs = running.len();
+            let groups = groups.into_iter().skip(query.waiting_offset).take(limit);
+            (
+                groups.map(|group| (group.first.clone(), group.last, group.count)).collect(),
+                running.into_iter().skip(query.running_offset).take(limit).cloned().collect(),
+            )
+        };
+        for (first, last, count) in waiting {
+            view.waiting.push(WaitingRow { first: self.view_for(caller, &first), last, count });
+        }
+        view.running = self.live_views(caller, &running).await;
+        view
+    }
+
+    /// Lists every task of an array, by index.
+    pub(crate) async fn array_tasks(
+        &self,
+        caller: &Caller,
+        array: JobId,
+    ) -> Result<Vec<TaskSummary>, ApiError> {
+        if self.record(caller, array).await?.array.is_none() {
+            return Err(ApiError::Invalid(format!("job {array} is not an array")));
+        }
+        let filter = JobFilter { all: true, array: Some(array), ..JobFilter::default() };
+        let now = Timestamp::now();
+        // A record moves from the queue to the unpublished list and then to history. Reading them
+        // in that order misses no task that moves meanwhile.
+        let mut tasks = BTreeMap::new();
+        for (&id, job) in self.consensus.scheduler().jobs().range(filter.ids()) {
+            if id != array {
+                tasks.insert(id, summarise(&job.record, now));
+            }
+        }
+        for job in self.consensus.unpublished_jobs() {
+            let task = &job.record;
+            if task.id != array && filter.ids().contains(&task.id) {
+                tasks.entry(task.id).or_insert_with(|| summarise(task, now));
+            }
+        }
+        for task in self.history.array_tasks(array).await? {
+            let Entry::Vacant(place) = tasks.entry(task.id) else { continue };
+            // An unfinished task that is not in the queue has ended elsewhere or was lost in a
+            // recovery.
+            let newer =
+                if task.state.is_finished() { None } else { self.find_record(task.id).await? };
+            place.insert(newer.map_or(task, |record| summarise(&record, now)));
+        }
+        Ok(tasks.into_values().collect())
+    }
+}

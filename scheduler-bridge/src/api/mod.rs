@@ -1,0 +1,11 @@
+mod admin;
+pub(crate) mod estimates;
+mod import;
+mod jobs;
+mod listing;
+mod metrics;
+mod queries;
+mod reservations;
+mod router;
+mod status;
+mod views;

@@ -1,0 +1,215 @@
+//! Handles read requests about jobs: lists, profiles, series, scripts, output and usage.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anthill_collector::{LiveUsage, ProfileInput, is_wide, truncated_script};
+use anthill_protocol::api::profile::Series;
+use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::usage::{UsageQuery, UsageReport};
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::{JobRecord, Usage};
+use anthill_protocol::rpc::request::{ApiError, Query};
+use anthill_protocol::{AttemptId, JobId, Name};
+
+use crate::Bridge;
+use crate::auth::caller::Caller;
+
+const PREPARE_INTERVAL: Duration = Duration::from_secs(30);
+
+fn running_attempt(job: &JobRecord) -> Option<(AttemptId, Vec<Name>)> {
+    (!job.shares.is_empty() && !job.state.is_finished()).then(|| (job.attempt_id(), job.nodes()))
+}
+
+impl Bridge {
+    /// Restricts a user filter to what the caller may see. Returns `false` if no user is left.
+    fn restrict_user_filter(
+        &self,
+        caller: &Caller,
+        user: &mut Option<String>,
+        uid: &mut Option<u32>,
+    ) -> bool {
+        if self.sees_all_jobs(caller) {
+            return true;
+        }
+        *uid = Some(caller.user.uid);
+        *user.get_or_insert_with(|| caller.user.name.clone()) == caller.user.name
+    }
+
+    pub(crate) async fn jobs(
+        &self,
+        caller: &Caller,
+        mut filter: JobFilter,
+    ) -> Result<Vec<JobView>, ApiError> {
+        if !self.restrict_user_filter(caller, &mut filter.user, &mut filter.uid) {
+            return Ok(Vec::new());
+        }
+        let mut records: BTreeMap<JobId, JobRecord> = {
+            let scheduler = self.consensus.scheduler();
+            let records = scheduler.jobs().range(filter.ids()).rev().map(|(_, job)| &job.record);
+            let wanted = records.filter(|record| filter.matches_record(record));
+            filter
+                .page(wanted, |record| record.id)
+                .map(|record| (record.id, record.clone()))
+                .collect()
+        };
+        if filter.wants_finished() {
+            // Read the unpublished records before history, since a record leaves that list only
+            // once history has it.
+            let unpublished = self.consensus.unpublished_jobs();
+            let known: BTreeSet<JobId> = unpublished.iter().map(|job| job.record.id).collect();
+            let newest_first = unpublished.iter().rev().map(|job| &job.record);
+            let wanted = newest_first
+                .filter(|job| filter.ids().contains(&job.id) && filter.matches_record(job));
+            let newer: Vec<JobRecord> = filter.page(wanted, |job| job.id).cloned().collect();
+            for record in newer.into_iter().chain(self.history.jobs(filter.clone(), known).await?) {
+                if records.get(&record.id).is_none_or(|known| known.revision < record.revision) {
+                    records.insert(record.id, self.fail_if_lost(record));
+                }
+            }
+        }
+        let mut page: Vec<JobRecord> =
+            filter.page(records.into_values().rev(), |job| job.id).collect();
+        for task in page.iter_mut().filter(|job| filter.folds_arrays && job.id.index().is_some()) {
+            *task = self.record(caller, task.id.submission()).await?;
+        }
+        self.history.fill_in_just_ended(&mut page).await?;
+        if filter.is_live {
+            return Ok(self.live_views(caller, &page).await);
+        }
+        Ok(page.iter().map(|record| self.view_for(caller, record)).collect())
+    }
+
+    /// Builds job views that include the usage so far, as reported by the jobs' nodes.
+    pub(crate) async fn live_views(&self, caller: &Caller, page: &[JobRecord]) -> Vec<JobView> {
+        let totals = self.live_totals(page.iter().filter_map(running_attempt).collect()).await;
+        let views = page.iter().map(|record| {
+            let so_far = totals.get(&record.id).into_iter().flatten().map(|(_, usage)| *usage);
+            JobView {
+                usage: so_far.fold(record.usage, Usage::plus),
+                ..self.view_for(caller, record)
+            }
+        });
+        views.collect()
+    }
+
+    pub(crate) async fn profile_subject(
+        &self,
+        caller: &Caller,
+        id: JobId,
+    ) -> Result<ProfileInput, ApiError> {
+        let record = self.record(caller, id).await?;
+        let attempt_profiles = self.live_attempt_profiles(&record, usize::MAX, false).await;
+        Ok(ProfileInput { view: self.view_for(caller, &record), record, attempt_profiles })
+    }
+
+    /// Returns a job's script, which is empty for a job that ran a command.
+    pub(crate) async fn script(&self, caller: &Caller, id: JobId) -> Result<String, ApiError> {
+        self.own_record(caller, id).await?;
+        let queued = self
+            .consensus
+            .scheduler()
+            .program(id)
+            .map(|program| program.script.as_deref().map(truncated_script));
+        Ok(match queued {
+            Some(script) => script,
+            None => self.history.script(id).await?,
+        }
+        .unwrap_or_default())
+    }
+
+    pub(crate) async fn output(&self, caller: &Caller, id: JobId) -> Result<String, ApiError> {
+        let record = self.own_record(caller, id).await?;
+        let mut attempt_profiles = self.live_attempt_profiles(&record, 1, true).await;
+        attempt_profiles.extend(self.history.attempt_profiles(&record, 1).await?);
+        Ok(attempt_profiles
+            .pop()
+            .and_then(|(_, attempt_profile)| attempt_profile.output_tail)
+            .unwrap_or_default())
+    }
+
+    pub(crate) async fn usage(
+        &self,
+        caller: &Caller,
+        mut query: UsageQuery,
+    ) -> Result<UsageReport, ApiError> {
+        if !self.restrict_user_filter(caller, &mut query.user, &mut query.uid) {
+            return Ok(UsageReport::default());
+        }
+        let mut live_usage = LiveUsage::default();
+        let running = {
+            let scheduler = self.consensus.scheduler();
+            scheduler.jobs().values().filter_map(|job| running_attempt(&job.record)).collect()
+        };
+        // Ignore a failure, such as a full disk; the report is then slightly behind.
+        let _ = self.publish().await;
+        let _ = self.end_lost_jobs().await;
+        live_usage.running = self.live_totals(running).await;
+        {
+            let scheduler = self.consensus.scheduler();
+            live_usage.nodes = scheduler
+                .nodes()
+                .iter()
+                .map(|(name, node)| (name.clone(), node.inventory.offered_cpus.into()))
+                .collect();
+            for (name, partition) in &scheduler.rules().partitions {
+                let cpus = live_usage
+                    .nodes
+                    .iter()
+                    .filter(|(node, _)| partition.contains(node))
+                    .map(|(_, cpus)| cpus);
+                live_usage.partitions.insert(name.clone(), cpus.sum());
+            }
+        }
+        self.history.usage(query, live_usage).await
+    }
+
+    /// Periodically extends the summaries of wide running jobs, so that their pages open quickly.
+    pub(crate) async fn prepare_profiles(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(PREPARE_INTERVAL).await;
+            let wide: Vec<JobRecord> = {
+                let scheduler = self.consensus.scheduler();
+                let records = scheduler.jobs().values().map(|job| &job.record);
+                records.filter(|job| is_wide(job) && !job.state.is_finished()).cloned().collect()
+            };
+            for job in wide {
+                // Ignore errors here, since whoever opens the job's page sees them.
+                let _ = self.history.precompute_summary(&job).await;
+            }
+        }
+    }
+
+    pub(crate) async fn query(
+        &self,
+        caller: &Caller,
+        query: Query,
+    ) -> Result<Vec<Series>, ApiError> {
+        let job = match query.job {
+            Some(id) => Some(self.record(caller, id).await?),
+            None => None,
+        };
+        let settings = self.settings();
+        let mut nodes: Vec<Name> = match &job {
+            Some(job) => job.nodes(),
+            None => settings.nodes.keys().chain(&settings.former_nodes).cloned().collect(),
+        };
+        if let Some(node) = &query.node {
+            nodes.retain(|name| name == node);
+            match &job {
+                _ if !nodes.is_empty() => {}
+                Some(job) => {
+                    return Err(ApiError::Invalid(format!("job {} has not run on {node}", job.id)));
+                }
+                None => return Err(ApiError::NoSuchNode(node.clone())),
+            }
+        }
+        let mut series = self.history.query(&query, &nodes, job.as_ref()).await?;
+        if job.is_none() && query.node.is_none() {
+            let has_samples = |one: &Series| one.points.values().any(|value| value.is_some());
+            series.retain(|one| settings.nodes.contains_key(&one.node) || has_samples(one));
+        }
+        Ok(series)
+    }
+}

@@ -1,0 +1,224 @@
+//! Handles requests to list, make and change reservations.
+//!
+//! Everyone can see who holds what. Only the holder and admins can change a reservation, and its
+//! profile is as private as a job's.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use anthill_collector::look_up_uid;
+use anthill_consensus::state::Command;
+use anthill_protocol::reservation::{ReservationRequest, ReservationUpdate, ReservationView};
+use anthill_protocol::rpc::request::{ApiError, forbidden};
+use anthill_protocol::{JobId, RandomId, User};
+use anthill_scheduler::{BookerRole, Event, Reservation, Scheduler};
+use jiff::Timestamp;
+
+use crate::Bridge;
+use crate::auth::caller::Caller;
+
+impl Caller {
+    /// Whether the caller holds the reservation or is one of the users who share it.
+    pub(crate) fn is_reservation_member(&self, scheduler: &Scheduler, id: JobId) -> bool {
+        scheduler.may_use_reservation(id, &self.user)
+    }
+}
+
+impl Bridge {
+    fn reservation_view(
+        &self,
+        caller: &Caller,
+        scheduler: &Scheduler,
+        one: &Reservation,
+    ) -> ReservationView {
+        let may_see = self.sees_all_jobs(caller) || caller.is_reservation_member(scheduler, one.id);
+        let url = (may_see && !one.is_maintenance).then(|| self.job_url(one.id));
+        let users = scheduler
+            .reservation_members(one)
+            .filter(|name| **name != one.holder.name)
+            .cloned()
+            .collect();
+        let displaced = if self.is_admin(caller) { one.displaced.clone() } else { Vec::new() };
+        ReservationView { url, users, displaced, ..one.view() }
+    }
+
+    pub(crate) fn reservations(
+        &self,
+        caller: &Caller,
+        period: Range<Timestamp>,
+    ) -> Vec<ReservationView> {
+        let scheduler = self.consensus.scheduler();
+        let all = scheduler.reservations().values();
+        let within = all.filter(|one| one.from < period.end && period.start < one.until);
+        let mut views: Vec<_> =
+            within.map(|one| self.reservation_view(caller, &scheduler, one)).collect();
+        views.sort_by_key(|one| one.from);
+        views
+    }
+
+    /// Returns a reservation and, if `onward` is set, the later occurrences in its series.
+    pub(crate) fn reservation_views(
+        &self,
+        caller: &Caller,
+        id: JobId,
+        onward: bool,
+    ) -> Result<Vec<ReservationView>, ApiError> {
+        let scheduler = self.consensus.scheduler();
+        scheduler.reservations().get(&id).ok_or(ApiError::NoSuchJob(id))?;
+        let selected = scheduler.occurrences_from(id).take(if onward { usize::MAX } else { 1 });
+        Ok(selected.map(|one| self.reservation_view(caller, &scheduler, one)).collect())
+    }
+
+    fn booker_role(&self, caller: &Caller, is_maintenance: bool) -> Option<BookerRole> {
+        if !self.is_admin(caller) {
+            Some(BookerRole::User)
+        } else if is_maintenance && self.is_being_upgraded() {
+            None
+        } else {
+            Some(BookerRole::Admin)
+        }
+    }
+
+    /// Catches up and then runs `check`, so that a request is rejected without a commit but never
+    /// from a stale copy.
+    async fn check_current(
+        &self,
+        check: impl Fn(&Scheduler, Timestamp) -> Result<(), ApiError>,
+    ) -> Result<(), ApiError> {
+        self.consensus.catch_up().await?;
+        check(&self.consensus.scheduler(), Timestamp::now())
+    }
+
+    /// Looks up users by name. A collector may not share the nodes' user directory, so anyone who
+    /// has had a job is also accepted, though without a uid.
+    async fn known_users(&self, names: BTreeSet<String>) -> Result<Vec<User>, ApiError> {
+        let mut users = Vec::new();
+        let mut failure = None;
+        for name in names {
+            // A directory that has failed is not asked again, or each name could cost a deadline.
+            let mut uid = None;
+            if failure.is_none() {
+                match look_up_uid(&name).await {
+                    Ok(found) => uid = found,
+                    Err(refusal) => failure = Some(refusal),
+                }
+            }
+            if uid.is_none() && !self.consensus.scheduler().knows_user(&name) {
+                let unknown = || ApiError::Invalid(format!("there is no user {name:.70}"));
+                return Err(failure.unwrap_or_else(unknown));
+            }
+            users.push(User { name, uid: uid.unwrap_or(User::UNKNOWN_UID) });
+        }
+        Ok(users)
+    }
+
+    /// For someone who is known only by name, this is the uid that last used the name.
+    fn best_known_uid(&self, user: &User) -> Option<u32> {
+        let own = Some(user.uid).filter(|&uid| uid != User::UNKNOWN_UID);
+        own.or_else(|| self.consensus.scheduler().latest_uid(&user.name))
+    }
+
+    pub(crate) async fn reserve(
+        &self,
+        caller: &Caller,
+        request: RandomId,
+        reservation_request: Box<ReservationRequest>,
+    ) -> Result<Vec<ReservationView>, ApiError> {
+        if reservation_request.is_maintenance {
+            self.require_admin(caller)?;
+        }
+        let user = caller.user.clone();
+        let role = self.booker_role(caller, reservation_request.is_maintenance);
+        self.check_current(|scheduler, now| {
+            scheduler.check_reservation((request, &user), &reservation_request, role, now)
+        })
+        .await?;
+        let guests = self.known_users(reservation_request.users.clone()).await?;
+        let with_uid = |guest: &User| Some((guest.name.clone(), self.best_known_uid(guest)?));
+        let guest_uids = guests.iter().filter_map(with_uid).collect();
+        let action =
+            reservation_request.periods.first().filter(|_| reservation_request.is_maintenance).map(
+                |(from, until)| {
+                    caller.admin_action(
+                        request,
+                        format!("booked maintenance from {from:.0} to {until:.0}"),
+                    )
+                },
+            );
+        let event = Event::Reserve { request, user, wish: reservation_request, guest_uids, role };
+        let first = self.consensus.propose(Command::Queue(event), action).await?.job;
+        let first = first.ok_or_else(|| ApiError::Invalid("nothing was booked".into()))?;
+        let behind = |_| {
+            ApiError::Unavailable(format!(
+                "the reservation was made as {first}, but {} has not received it yet",
+                self.own_name()
+            ))
+        };
+        self.reservation_views(caller, first, true).map_err(behind)
+    }
+
+    pub(crate) async fn update_reservation(
+        &self,
+        caller: &Caller,
+        request: RandomId,
+        id: JobId,
+        mut change: ReservationUpdate,
+    ) -> Result<Vec<ReservationView>, ApiError> {
+        let (holder, is_retry) = {
+            let scheduler = self.consensus.scheduler();
+            let holder = scheduler.reservations().get(&id).map(|one| one.holder.clone());
+            (
+                holder.ok_or(ApiError::NoSuchJob(id))?,
+                scheduler.is_duplicate_request(request, &caller.user),
+            )
+        };
+        // Skip the checks for a retry: after a hand-over, it comes from a user who is no longer the
+        // holder.
+        if !is_retry {
+            let is_own = caller.user.owns(&holder);
+            let holder = holder.name;
+            if !is_own && !self.is_admin(caller) {
+                return forbidden(format!("the reservation {id} belongs to {holder}"));
+            }
+            let is_maintenance = self
+                .consensus
+                .scheduler()
+                .reservations()
+                .get(&id)
+                .is_some_and(|one| one.is_maintenance);
+            let role = self.booker_role(caller, is_maintenance);
+            if let ReservationUpdate::HandOver { to, .. } = &mut change {
+                let found = self.known_users([to.name.clone()].into()).await?.pop();
+                if let Some(found) = found.filter(|found| found.uid != User::UNKNOWN_UID) {
+                    *to = found;
+                }
+                to.uid = self.best_known_uid(to).unwrap_or(User::UNKNOWN_UID);
+            }
+            self.check_current(|scheduler, now| {
+                if scheduler.is_duplicate_request(request, &caller.user) {
+                    return Ok(());
+                }
+                scheduler.updated_reservations(id, &change, role, now).map(drop)
+            })
+            .await?;
+            let verb = match &change {
+                ReservationUpdate::Release { .. } => "released",
+                ReservationUpdate::HandOver { .. } => "handed over",
+                ReservationUpdate::Stretch(_) | ReservationUpdate::Move { .. } => {
+                    "changed the time of"
+                }
+            };
+            let action =
+                (!is_own).then(|| caller.admin_action(request, format!("{verb} {id} of {holder}")));
+            let event = Event::UpdateReservation {
+                request,
+                by: caller.user.clone(),
+                reservation: id,
+                change,
+                role,
+            };
+            self.consensus.propose(Command::Queue(event), action).await?;
+        }
+        self.reservation_views(caller, id, false)
+    }
+}

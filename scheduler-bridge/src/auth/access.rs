@@ -1,0 +1,196 @@
+//! The rights that each request needs. No match here has a wildcard arm, so a new request does not
+//! compile until it has a rule.
+//!
+//! A rule decides who may make a request at all. The request's handler then limits it to the
+//! caller's own jobs.
+
+use anthill_protocol::config::settings::SettingsChange;
+use anthill_protocol::rpc::message::StreamHeader;
+use anthill_protocol::rpc::request::{AdminRequest, ApiError, Request, Revocation, forbidden};
+use anthill_protocol::{Identity, Role};
+use jiff::Timestamp;
+
+use super::caller::Caller;
+use crate::Bridge;
+
+/// What the caller's credential must allow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Scope {
+    /// Any credential is enough, including a cookie.
+    Read,
+    /// Needs a booking key, a token, or a machine that vouches for the user.
+    Book,
+    /// Needs a token, or a machine that vouches for the user.
+    Write,
+    /// Needs a token made with `--admin`, or a machine that vouches for the user.
+    Configure,
+    /// Needs a machine that vouches for the user. A token may not create tokens; otherwise a thief
+    /// could renew it forever.
+    CreateToken,
+}
+
+/// Who may make a request, and with what credential.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Access {
+    User(Scope),
+    Admin(Scope),
+    /// Root on a collector's machine, without a token.
+    CollectorRoot,
+}
+
+fn required_access(request: &Request, caller: &Caller) -> Access {
+    match request {
+        Request::Status
+        | Request::Clock
+        | Request::Nodes
+        | Request::Jobs(_)
+        | Request::Queue(_)
+        | Request::ArrayTasks(_)
+        | Request::Record(_)
+        | Request::Job(_)
+        | Request::Wait(_)
+        | Request::Profile(..)
+        | Request::Script(_)
+        | Request::Output(_)
+        | Request::Usage(_)
+        | Request::Scripts
+        | Request::Alerts(_)
+        | Request::Silences
+        | Request::Reservations(_)
+        | Request::Reservation(_)
+        | Request::Frameworks
+        | Request::Query(_)
+        | Request::MetricNames(_)
+        | Request::Exposition
+        | Request::CaCertificate
+        | Request::Settings
+        | Request::Rules => Access::User(Scope::Read),
+        Request::TryScript { .. } | Request::Replay(_) | Request::AdminLog(_) => {
+            Access::Admin(Scope::Read)
+        }
+        Request::Reserve { request: wish, .. } if wish.is_maintenance => Access::Admin(Scope::Book),
+        Request::Reserve { .. } | Request::Rebook { .. } => Access::User(Scope::Book),
+        Request::Revoke(Revocation::AllOf(Some(user))) if user != caller.name() => {
+            Access::Admin(Scope::Configure)
+        }
+        Request::Submit { .. }
+        | Request::Act { .. }
+        | Request::Attach(_)
+        | Request::SignIn(_)
+        | Request::Revoke(Revocation::Token(_) | Revocation::AllOf(_)) => {
+            Access::User(Scope::Write)
+        }
+        Request::Token { administers: true, .. } => Access::Admin(Scope::CreateToken),
+        Request::Token { administers: false, .. } | Request::Feed => {
+            Access::User(Scope::CreateToken)
+        }
+        Request::Import(_) => Access::Admin(Scope::Configure),
+        Request::Administer { order, .. } => match order {
+            AdminRequest::Node(..) => Access::Admin(Scope::Write),
+            AdminRequest::Rule(_) => Access::Admin(Scope::Configure),
+            AdminRequest::Change(change) => required_access_for_change(change),
+        },
+    }
+}
+
+fn required_access_for_change(change: &SettingsChange) -> Access {
+    match change {
+        SettingsChange::Invite { role: Some(Role::Collector), .. } => Access::CollectorRoot,
+        SettingsChange::Silence(_) | SettingsChange::EndSilence(_) => Access::Admin(Scope::Write),
+        SettingsChange::Invite { .. }
+        | SettingsChange::TrustNode(..)
+        | SettingsChange::RevokeNode(_)
+        | SettingsChange::RevokeCollector(..)
+        | SettingsChange::RevokeInvitation(_)
+        | SettingsChange::RevokeTokens
+        | SettingsChange::RevokeTokensOf(..)
+        | SettingsChange::Script(..)
+        | SettingsChange::Reaction(..)
+        | SettingsChange::AddAdmin(_)
+        | SettingsChange::RemoveAdmin(_)
+        | SettingsChange::Set(_) => Access::Admin(Scope::Configure),
+    }
+}
+
+fn check_scope(caller: &Caller, scope: Scope) -> Result<(), ApiError> {
+    match scope {
+        Scope::Read => Ok(()),
+        Scope::Book if caller.may_book => Ok(()),
+        Scope::Book | Scope::Write | Scope::Configure | Scope::CreateToken if caller.read_only => {
+            forbidden("a cookie is read-only, so this needs a bearer token")
+        }
+        // Tokens are restricted by default, because they end up in scripts and are sent over the
+        // network.
+        Scope::Configure if !caller.may_administer => forbidden(
+            "a token cannot change the settings, unless it was created with `anthill token \
+                 --admin`",
+        ),
+        Scope::CreateToken if caller.machine.is_none() => {
+            forbidden("a token cannot be used to create another token")
+        }
+        Scope::Book | Scope::Write | Scope::Configure | Scope::CreateToken => Ok(()),
+    }
+}
+
+impl Bridge {
+    pub(crate) fn authorize(&self, caller: &Caller, request: &Request) -> Result<(), ApiError> {
+        // Check the token again, since the settings may have received a revocation after it was
+        // read.
+        let is_invalid = |token| !self.settings().accepts_token(token, Timestamp::now());
+        if caller.token.as_ref().is_some_and(is_invalid) {
+            return forbidden("the token has expired or been revoked");
+        }
+        self.check_access(caller, required_access(request, caller))
+    }
+
+    /// Authorises a framework's call. Every call needs write access, since it starts, stops or
+    /// holds resources for its user's jobs.
+    pub(crate) fn authorize_framework(&self, caller: &Caller) -> Result<(), ApiError> {
+        self.check_access(caller, Access::User(Scope::Write))
+    }
+
+    /// Authorises a stream that an agent opens.
+    pub(crate) fn authorize_agent(
+        &self,
+        node: &Identity,
+        header: &StreamHeader,
+    ) -> Result<(), ApiError> {
+        match header {
+            // These streams expose no user's data.
+            StreamHeader::CollectorHealth | StreamHeader::Clock => Ok(()),
+            // These streams apply only to the node named in the certificate. Their handlers drop
+            // any item about another node, or about a job that has not run on this one.
+            StreamHeader::Samples
+            | StreamHeader::Control(_)
+            | StreamHeader::Renew { .. }
+            | StreamHeader::Alerts(_) => Ok(()),
+            // The user's request is authorised once the user has been identified.
+            StreamHeader::Request(_) => Ok(()),
+            StreamHeader::Intervene(order) => self.check_remediation(&node.machine, order),
+        }
+    }
+
+    fn check_access(&self, caller: &Caller, access: Access) -> Result<(), ApiError> {
+        match access {
+            Access::User(scope) => check_scope(caller, scope),
+            Access::Admin(scope) => {
+                // Check the scope first, so that a cookie gets the same error whoever holds it.
+                if caller.read_only {
+                    check_scope(caller, scope)?;
+                }
+                self.require_admin(caller)?;
+                check_scope(caller, scope)
+            }
+            Access::CollectorRoot => {
+                self.check_access(caller, Access::Admin(Scope::Configure))?;
+                if !caller.is_collectors_root || caller.machine.is_none() {
+                    return forbidden(
+                        "a collector gets the cluster's keys, so only root on a collector's \
+                         machine may invite one",
+                    );
+                }
+                Ok(())
+            }
+        }
+    }
+}

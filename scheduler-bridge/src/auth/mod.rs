@@ -1,0 +1,3 @@
+mod access;
+pub(crate) mod caller;
+pub(crate) mod tokens;

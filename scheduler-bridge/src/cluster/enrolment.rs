@@ -1,0 +1,138 @@
+//! Enrols machines and issues their certificates. Any collector can do this, so none is a single
+//! point of failure.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anthill_consensus::state::Command;
+use anthill_consensus::state::settings_change::{self, SettingsCommand};
+use anthill_protocol::config::settings::AdminAction;
+use anthill_protocol::rpc::request::{ApiError, forbidden};
+use anthill_protocol::{Identity, RandomId, Role};
+use anthill_scheduler::EventStamp;
+use anthill_transport::error::LinkError;
+use anthill_transport::link::{self, JoinRequest, JoinResponse};
+use bytes::Bytes;
+use jiff::Timestamp;
+use quinn::Connection;
+
+use crate::Bridge;
+
+const MAX_JOIN_REQUEST_BYTES: usize = 4096;
+const GUEST_TIMEOUT: Duration = Duration::from_secs(60);
+
+impl Bridge {
+    /// Issues a certificate for a machine's public key. This needs no quorum.
+    pub(crate) fn certify(&self, machine: &Identity, public_key: &[u8]) -> Result<Bytes, ApiError> {
+        let lifetime = self.settings().policy.certificate_lifetime_seconds;
+        let certificate = self.authority.certify(machine, public_key, lifetime);
+        certificate.map_err(|error| ApiError::Invalid(error.to_string()))
+    }
+
+    pub(crate) async fn renew_own_certificate(&self) -> Infallible {
+        loop {
+            let credentials = self.endpoint.credentials();
+            let lifetime = self.settings().policy.certificate_lifetime_seconds;
+            if credentials.is_due_for_renewal(lifetime) {
+                let renew = async {
+                    let certificate = self.authority.certify(
+                        &credentials.identity,
+                        &credentials.public_key()?,
+                        lifetime,
+                    );
+                    self.endpoint.renew(certificate?, &self.config.dir).await
+                };
+                if let Err(error) = renew.await {
+                    tracing::warn!(%error, "cannot renew this collector's certificate");
+                    tokio::time::sleep(Duration::from_secs(10)).await;
+                }
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Serves a guest, the holder of an invitation, whose only permitted request is to join.
+    pub(crate) async fn serve_guest(&self, guest: &Identity, connection: &Connection) {
+        let serve = async {
+            let (mut answer, mut question) = connection.accept_bi().await?;
+            let join_request = link::receive(&mut question, MAX_JOIN_REQUEST_BYTES).await?;
+            let response = self.enrol(guest, join_request).await;
+            if let Err(error) = &response {
+                tracing::warn!(address = %connection.remote_address(), %error, "refused to enrol a machine");
+            }
+            link::send(&mut answer, &response).await?;
+            connection.closed().await;
+            Ok::<_, LinkError>(())
+        };
+        // Errors are ignored, because a guest that misses the answer asks again.
+        let _ = tokio::time::timeout(GUEST_TIMEOUT, serve).await;
+    }
+
+    async fn enrol(
+        &self,
+        guest: &Identity,
+        join_request: JoinRequest,
+    ) -> Result<JoinResponse, ApiError> {
+        let JoinRequest { id, name, public_key, reachable_at } = join_request;
+        // Check the key first, so that one that cannot be certified does not use up the invitation.
+        self.certify(guest, &public_key)?;
+        self.consensus.catch_up().await?;
+        let invitation = guest.enrolment;
+        let command = SettingsCommand::Enrol { invitation, name: name.clone(), reachable_at };
+        let action = format!("enrolled {name} by invitation {}", invitation.index);
+        let at = Timestamp::now();
+        let user = format!("guest:{}", guest.machine);
+        // Admins can read the action's id, so derive it from a secret; otherwise they could replay
+        // the join request.
+        let secret = self.authority.derive_secret(&format!("application {id} {public_key:x}"));
+        let id = RandomId(u64::from_le_bytes(std::array::from_fn(|n| secret[n])));
+        let action =
+            AdminAction { id, at, user, machine: Some(name.clone()), action, admin_uid: None };
+        {
+            // Try the enrolment on a copy first, so that the holder of a used invitation cannot
+            // fill the log.
+            let state = self.consensus.state();
+            if state.previous_result(&action).is_none() {
+                let stamp = EventStamp { revision: invitation, at };
+                settings_change::apply(&mut state.settings.clone(), stamp, command.clone())?;
+                let invitation = state.settings.invitations.get(&invitation);
+                if invitation
+                    .is_some_and(|one| settings_change::has_invalid_token(&state.settings, one, at))
+                {
+                    return forbidden(
+                        "the token that made the invitation has expired or been revoked",
+                    );
+                }
+                let role = invitation.map(|one| one.role);
+                if role == Some(Role::Collector)
+                    && state.settings.collectors.contains_key(&name)
+                    && self.is_reachable(&name)
+                {
+                    return forbidden(format!("the collector {name} is running; stop it first"));
+                }
+            }
+        }
+        let enrolment =
+            self.consensus.propose(Command::Settings(command), Some(action)).await?.revision;
+
+        let settings = self.settings();
+        if settings.revision < enrolment {
+            return Err(ApiError::Unavailable(format!(
+                "{} has not received the latest settings yet",
+                self.own_name()
+            )));
+        }
+        let role =
+            settings.invitations.get(&invitation).map_or(Role::Guest, |invitation| invitation.role);
+        let identity = Identity { role, machine: name, enrolment, ..guest.clone() };
+        if role == Role::Guest || !settings.admits(&identity) {
+            return forbidden("the enrolment has been revoked");
+        }
+        Ok(JoinResponse {
+            certificate: self.certify(&identity, &public_key)?,
+            roster: settings.roster(),
+            secrets: (role == Role::Collector)
+                .then(|| (self.authority.clone(), (*settings).clone())),
+        })
+    }
+}

@@ -1,0 +1,3 @@
+pub(crate) mod backup;
+pub mod data_dir;
+mod enrolment;

@@ -1,0 +1,3 @@
+pub(crate) mod lost_jobs;
+pub(crate) mod placement;
+mod publish;

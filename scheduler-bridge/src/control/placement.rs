@@ -1,0 +1,132 @@
+//! The leader's scheduling loop: plans over live node state and commits the result.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anthill_protocol::{AttemptId, Name};
+use anthill_scheduler::{Event, Plan};
+use anthill_transport::blocking::run_blocking;
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use crate::Bridge;
+
+/// The interval between passes when nothing else triggers one, since live state changes with every
+/// sample.
+const REPLAN_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Returns how long to batch starts or ends before the next commit. A commit costs more than a
+/// short job, and the more jobs are running, the smaller the share of capacity that a pause leaves
+/// idle.
+pub(crate) fn batching_delay(running_jobs: usize) -> Duration {
+    Duration::from_millis(running_jobs.min(60) as u64)
+}
+
+impl Bridge {
+    pub(crate) async fn place_jobs(self: &Arc<Self>) -> Infallible {
+        let mut changes = self.consensus.changes();
+        let mut arrivals = self.history.live().arrivals();
+        let mut leaders = self.consensus.leaders();
+        loop {
+            let mut took = Duration::ZERO;
+            if let Some(leading_since) = self.consensus.leading_since() {
+                let bridge = self.clone();
+                let since = Instant::now();
+                let led_for = leading_since.elapsed();
+                let events = run_blocking(move || bridge.plan_events(led_for)).await;
+                took = since.elapsed();
+                // A pass blocks the applying of log entries, so it may take at most half the time.
+                let running =
+                    if events.is_empty() { 0 } else { self.consensus.scheduler().running_jobs() };
+                let resume_at = since + (2 * took).max(batching_delay(running));
+                for event in events {
+                    if let Err(error) = self.consensus.commit(event).await {
+                        tracing::warn!(%error, "cannot place jobs");
+                    }
+                }
+                if resume_at > Instant::now() + Duration::from_millis(2) {
+                    tokio::time::sleep_until(resume_at).await;
+                }
+            }
+            // After an outage, nodes reconnect continuously. Wait before replanning, to leave them
+            // the CPU time.
+            let arrival = async {
+                sleep(10 * took).await;
+                arrivals.changed().await
+            };
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = arrival => {}
+                _ = leaders.changed() => {}
+                () = sleep(self.time_to_next_pass()) => {}
+            }
+        }
+    }
+
+    /// Returns the time until the next pass. With reservations, passes are aligned to whole
+    /// wall-clock seconds, which is when reservations begin.
+    fn time_to_next_pass(&self) -> Duration {
+        let past = Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into());
+        match self.consensus.scheduler().reservations().is_empty() {
+            true => REPLAN_INTERVAL,
+            false => REPLAN_INTERVAL + Duration::from_millis(1) - past,
+        }
+    }
+
+    /// Whether a reachable collector runs a different release. The first release would reject a
+    /// start with a deadline, or maintenance that displaces, so its copy of the state would
+    /// diverge.
+    pub(crate) fn is_being_upgraded(&self) -> bool {
+        let reports = self.mesh().reports();
+        reports.values().any(|report| report.version.as_deref() != Some(anthill_protocol::VERSION))
+    }
+
+    fn plan_events(&self, led_for: Duration) -> Vec<Event> {
+        let presence_reports;
+        let mut plan = {
+            let scheduler = self.consensus.scheduler();
+            if scheduler.is_tick_due(Timestamp::now()) {
+                return vec![Event::Tick];
+            }
+            let presences = |node: &Name| Some(self.fresh_heartbeat(node)?.digest.presences);
+            presence_reports = scheduler.presence_reports(Timestamp::now(), presences);
+            match scheduler.slurm_mirror() {
+                Some(_) => Plan::default(),
+                None => scheduler.plan(&self.live_nodes(&scheduler), Timestamp::now()),
+            }
+        };
+        if self.is_being_upgraded() {
+            plan.drop_starts_with_deadlines();
+        }
+        let silent = self.silent_attempts(led_for);
+        let events = [
+            (!plan.is_empty()).then_some(Event::Plan(plan)),
+            (!presence_reports.is_empty()).then_some(Event::Presence(presence_reports)),
+            (!silent.is_empty()).then_some(Event::Silent(silent)),
+        ];
+        events.into_iter().flatten().collect()
+    }
+
+    /// Returns the attempts to give up on, because their nodes have been silent past the timeout.
+    /// Silence counts only while this collector has been leader; otherwise an outage of the
+    /// collectors would look like one of every node.
+    fn silent_attempts(&self, led_for: Duration) -> Vec<(Name, AttemptId)> {
+        let timeout = Duration::from_secs(self.settings().policy.node_timeout_seconds);
+        let scheduler = self.consensus.scheduler();
+        let silent = scheduler.nodes().iter().filter(|(name, _)| {
+            led_for > timeout
+                && self
+                    .history
+                    .live()
+                    .heartbeat(name)
+                    .is_none_or(|heartbeat| heartbeat.age() > timeout)
+        });
+        let attempts = silent.flat_map(|(name, node)| {
+            let jobs = node.holdings.keys().map(|id| &scheduler.jobs()[id]);
+            jobs.filter(|job| job.abandons_silent_nodes())
+                .map(|job| (name.clone(), job.record.attempt_id()))
+        });
+        attempts.collect()
+    }
+}

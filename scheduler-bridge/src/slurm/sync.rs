@@ -1,0 +1,535 @@
+//! The leader's polling loop for Slurm: runs the pending requests, lists jobs and nodes, and
+//! commits what changed. A round is safe to repeat, so a new leader simply starts again.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anthill_protocol::ids::hosts;
+use anthill_protocol::job::resources::Array;
+use anthill_protocol::job::{JobRecord, JobState};
+use anthill_protocol::rpc::request::ApiError;
+use anthill_protocol::{JobId, Name, Revision};
+use anthill_scheduler::{Event, SlurmMirror, SlurmUpdate};
+use anthill_slurm::row::dates::DateOrder;
+use anthill_slurm::row::{Phase, SlurmRow};
+use jiff::tz::TimeZone;
+use jiff::{SignedDuration, Timestamp};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::commands::Table;
+use crate::Bridge;
+
+const DEFAULT_POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// Rounds are at least this many times their duration apart, so that Slurm's controller spends at
+/// most that fraction of its time on them.
+const COST_MULTIPLE: u32 = 10;
+/// When this long has passed since the last complete listing, `sacct` is asked for jobs that the
+/// controller may have forgotten. By default it remembers a finished job for five minutes.
+const ACCOUNTING_INTERVAL: SignedDuration = SignedDuration::from_mins(2);
+/// How far `sacct` queries overlap, to allow for jobs that reach accounting late and for clock
+/// skew.
+const ACCOUNTING_OVERLAP: SignedDuration = SignedDuration::from_mins(1);
+/// How long a job that has left Slurm's queue waits for its real end while `sacct` is failing.
+const ACCOUNTING_TIMEOUT: Duration = Duration::from_secs(3600);
+const MAX_JOBS_PER_ENTRY: usize = 500;
+const SCRIPTS_PER_ROUND: usize = 20;
+const REQUESTS_PER_ROUND: usize = 100;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const FORGOTTEN_REASON: &str = "Slurm had forgotten it before its end was seen";
+
+/// What the current leader remembers between rounds.
+#[derive(Default)]
+struct SyncState {
+    /// Each job's record as last committed, or as last found not to need committing.
+    listed: HashMap<JobId, JobRecord>,
+    /// Slurm's jobs whose ids are already used by built-in jobs.
+    id_conflicts: BTreeSet<JobId>,
+    slurm_node_names: BTreeMap<Name, String>,
+    unread_scripts: BTreeSet<JobId>,
+    accounting_fails_since: Option<Instant>,
+}
+
+impl SyncState {
+    /// Records a failure of `sacct`, and returns whether to keep waiting for it to recover.
+    fn awaits_accounting(&mut self, now: Instant) -> bool {
+        now - *self.accounting_fails_since.get_or_insert(now) < ACCOUNTING_TIMEOUT
+    }
+}
+
+/// Slurm's jobs by id, with `None` for a job that is between two states.
+type SlurmJobs = BTreeMap<JobId, Option<JobRecord>>;
+
+fn parse_jobs(Table { columns, rows }: Table, problem: &mut Option<String>) -> SlurmJobs {
+    let jobs = rows.into_iter().filter_map(|cells| {
+        let date_order = DateOrder::default();
+        let row = SlurmRow { columns: &columns, cells, zone: &TimeZone::UTC, date_order };
+        let id = JobId::new(row.number().ok()?);
+        let record = row.phase().and_then(|phase| match phase {
+            Phase::In(state) => row.record(state).map(Some),
+            Phase::Requeued => row.record(JobState::Pending).map(Some),
+            Phase::Transitional => Ok(None),
+        });
+        let unread = |why| *problem = Some(format!("Slurm's job {id} cannot be read: {why}"));
+        Some((id, record.map_err(unread).ok().flatten()))
+    });
+    jobs.collect()
+}
+
+/// Returns the tasks in each row such as `12_[3,5-9%2]`, by array id.
+fn waiting_tasks(queue: &Table, arrays: &BTreeSet<JobId>) -> BTreeMap<JobId, Array> {
+    let Some(place) = queue.columns.iter().position(|column| column == "jobid") else {
+        return BTreeMap::new();
+    };
+    let rows = queue.rows.iter().filter_map(|row| {
+        let (array, tasks) = row[place].trim().strip_suffix(']')?.split_once("_[")?;
+        let array = array.parse().ok().filter(|array| arrays.contains(array))?;
+        Some((array, tasks.parse().ok()?))
+    });
+    rows.collect()
+}
+
+/// Parses `squeue`'s output. `tasks` has the id and the alias of each unfinished array task.
+///
+/// `squeue` folds a requeued task back into the row of its array's waiting tasks, although the task
+/// keeps its own id. Such a task gets a copy of that row.
+fn parse_queue(queue: Table, tasks: &[(JobId, JobId)], problem: &mut Option<String>) -> SlurmJobs {
+    let arrays = tasks.iter().map(|(_, alias)| alias.submission()).collect();
+    let waiting = waiting_tasks(&queue, &arrays);
+    let mut jobs = parse_jobs(queue, problem);
+    for &(id, alias) in tasks {
+        let row = waiting.get(&alias.submission()).zip(alias.index());
+        let is_folded = row.is_some_and(|(row, index)| row.indexes.contains(&index));
+        if is_folded && !jobs.contains_key(&id) {
+            let array = jobs.get(&alias.submission()).cloned().flatten();
+            let slurm_id = Some(alias.to_string());
+            jobs.insert(id, array.map(|array| JobRecord { id, slurm_id, ..array }));
+        }
+    }
+    jobs
+}
+
+impl Bridge {
+    fn slurm_mirror(&self) -> Option<SlurmMirror> {
+        self.consensus.scheduler().slurm_mirror().cloned()
+    }
+
+    pub(crate) async fn sync_with_slurm(&self) -> Infallible {
+        let mut sync_state = SyncState::default();
+        let mut changes = self.consensus.changes();
+        loop {
+            let since = Instant::now();
+            let mut has_failed = false;
+            match self.slurm_mirror().filter(|_| self.consensus.leading_since().is_some()) {
+                Some(slurm_mirror) => {
+                    has_failed = !self.slurm_round(slurm_mirror, &mut sync_state).await
+                }
+                None => sync_state = SyncState::default(),
+            }
+            let next = since
+                + self
+                    .config
+                    .slurm
+                    .interval
+                    .unwrap_or(DEFAULT_POLL_INTERVAL)
+                    .max(since.elapsed() * COST_MULTIPLE);
+            let has_requests = |_: &_| {
+                !has_failed
+                    && self.consensus.leading_since().is_some()
+                    && self
+                        .consensus
+                        .scheduler()
+                        .slurm_mirror()
+                        .is_some_and(|it| !it.requests.is_empty())
+            };
+            let _ = timeout_at(next, changes.wait_for(has_requests)).await;
+        }
+    }
+
+    /// Runs one round. Returns whether Slurm answered and the result was committed.
+    async fn slurm_round(&self, slurm_mirror: SlurmMirror, sync_state: &mut SyncState) -> bool {
+        let listed = self.poll_slurm(&slurm_mirror, sync_state).await;
+        let commit = async |update: SlurmUpdate| {
+            self.consensus.commit(Event::SlurmUpdate(update.into())).await.is_ok()
+        };
+        let mut update = match listed {
+            Ok(update) => update,
+            // Keep the requests pending, since they may have failed for the same reason.
+            Err(why) => {
+                let problem = Some(format!("on {}, {why}", self.own_name()));
+                let _ = problem == slurm_mirror.problem
+                    || commit(SlurmUpdate { problem, ..SlurmUpdate::default() }).await;
+                return false;
+            }
+        };
+        let mut is_done = true;
+        while update.jobs.len() > MAX_JOBS_PER_ENTRY && is_done {
+            let jobs = update.jobs.drain(..MAX_JOBS_PER_ENTRY).collect();
+            is_done = commit(SlurmUpdate {
+                jobs,
+                problem: update.problem.clone(),
+                ..SlurmUpdate::default()
+            })
+            .await;
+        }
+        let unchanged = SlurmUpdate { problem: slurm_mirror.problem, ..SlurmUpdate::default() };
+        if !(is_done && (update == unchanged || commit(update).await)) {
+            *sync_state = SyncState::default();
+            return false;
+        }
+        for job in
+            std::iter::from_fn(|| sync_state.unread_scripts.pop_last()).take(SCRIPTS_PER_ROUND)
+        {
+            // A job created by `srun` or `salloc` has no script.
+            if let Ok(script) = self.config.slurm.script(job).await {
+                let _ = self.history.store_script(job, script.as_bytes()).await;
+            }
+        }
+        true
+    }
+
+    async fn poll_slurm(
+        &self,
+        slurm_mirror: &SlurmMirror,
+        sync_state: &mut SyncState,
+    ) -> Result<SlurmUpdate, String> {
+        let slurm = &self.config.slurm;
+        let mut update = SlurmUpdate::default();
+        // Run all the requests from one log entry together, since they are marked done by its
+        // revision.
+        let last = slurm_mirror.requests.iter().take(REQUESTS_PER_ROUND).next_back();
+        update.done = last.map_or(Revision::default(), |(asked, _)| *asked);
+        for (asked, request) in
+            slurm_mirror.requests.iter().filter(|(asked, _)| *asked <= update.done)
+        {
+            let slurm_name = |node: &Name| {
+                sync_state.slurm_node_names.get(node).cloned().unwrap_or(node.to_string())
+            };
+            update
+                .failures
+                .extend(slurm.execute(request, slurm_name).await.err().map(|why| (*asked, why)));
+        }
+        let now = Timestamp::now();
+        let queue = slurm.queue().await?;
+        let tasks: Vec<(JobId, JobId)> = {
+            let scheduler = self.consensus.scheduler();
+            let jobs = scheduler.jobs().values().filter(|job| !job.record.state.is_finished());
+            jobs.filter_map(|job| Some((job.record.id, job.record.alias()?))).collect()
+        };
+        let mut jobs = parse_queue(queue, &tasks, &mut update.problem);
+        for (slurm_name, drain_state) in slurm.nodes().await? {
+            let Ok(name) = hosts::machine_name(&slurm_name.replace('_', "-")) else { continue };
+            let scheduler = self.consensus.scheduler();
+            let has_changed =
+                scheduler.nodes().get(&name).is_some_and(|node| node.drain_state != drain_state);
+            update.drain_states.extend(has_changed.then(|| (name.clone(), drain_state)));
+            sync_state.slurm_node_names.insert(name, slurm_name);
+        }
+        let mut missing: Vec<JobRecord> = {
+            let scheduler = self.consensus.scheduler();
+            let open = scheduler.jobs().values().filter(|job| !job.is_over_in_slurm());
+            open.filter(|job| !jobs.contains_key(&job.record.id))
+                .map(|job| job.record.clone())
+                .collect()
+        };
+        let since = slurm_mirror.complete_at.unwrap_or(now);
+        if now.duration_since(since) > ACCOUNTING_INTERVAL || !missing.is_empty() {
+            update.complete_at = Some(now);
+            match slurm.accounting(since.checked_sub(ACCOUNTING_OVERLAP).unwrap_or(since)).await {
+                Ok(table) => {
+                    sync_state.accounting_fails_since = None;
+                    // Without accounting, the ends of jobs that the controller has forgotten are
+                    // lost.
+                    let ended =
+                        table.map(|it| parse_jobs(it, &mut update.problem)).unwrap_or_default();
+                    for (id, job) in ended {
+                        if job.as_ref().is_some_and(|job| job.state.is_finished()) {
+                            jobs.entry(id).or_insert(job);
+                        }
+                    }
+                }
+                Err(why) if sync_state.awaits_accounting(Instant::now()) => {
+                    update.problem = Some(format!("on {}, {why}", self.own_name()));
+                    update.complete_at = None;
+                    missing.clear();
+                }
+                Err(_) => {}
+            }
+        }
+        for known in missing {
+            let state = JobState::NodeFail;
+            let reason = Some(FORGOTTEN_REASON.into());
+            jobs.entry(known.id).or_insert(Some(JobRecord {
+                state,
+                reason,
+                ended_at: Some(now),
+                ..known
+            }));
+        }
+        sync_state.listed.retain(|id, _| jobs.contains_key(id));
+        sync_state.id_conflicts.retain(|id| jobs.contains_key(id));
+        for job in jobs.into_values().flatten() {
+            if sync_state.listed.get(&job.id) != Some(&job) {
+                let changed = self
+                    .changed_record(job.clone(), sync_state)
+                    .await
+                    .map_err(|why| why.to_string())?;
+                update.jobs.extend(changed);
+                sync_state.listed.insert(job.id, job);
+            }
+        }
+        if let Some(id) = sync_state.id_conflicts.last() {
+            update.problem = Some(format!(
+                "Slurm's job {id} is not followed, because a job of Anthill's own has that id; \
+                 raise FirstJobId in slurm.conf past those"
+            ));
+        }
+        Ok(update)
+    }
+
+    /// Returns the record to commit for a job, with its earlier attempts from history, or `None` if
+    /// nothing has changed.
+    async fn changed_record(
+        &self,
+        mut job: JobRecord,
+        sync_state: &mut SyncState,
+    ) -> Result<Option<JobRecord>, ApiError> {
+        match self.find_record(job.id).await? {
+            None => drop(sync_state.unread_scripts.insert(job.id)),
+            Some(known) if !known.is_slurm_job() => {
+                sync_state.id_conflicts.insert(job.id);
+                return Ok(None);
+            }
+            Some(known) if !known.state.is_finished() => {}
+            Some(known) if job.state.is_finished() && known.started_at == job.started_at => {
+                return Ok(None);
+            }
+            // This is a different job: Slurm's ids wrap around after 67 million.
+            Some(known) if known.user != job.user => drop(sync_state.unread_scripts.insert(job.id)),
+            Some(known) => (job.attempt, job.past_attempts) = (known.attempt, known.all_attempts()),
+        }
+        Ok(Some(job))
+    }
+
+    /// Waits for the result of any Slurm requests that the log entry `asked` created.
+    pub(crate) async fn await_slurm_requests(&self, asked: Revision) -> Result<(), ApiError> {
+        if self.consensus.scheduler().slurm_mirror().is_none() {
+            return Ok(());
+        }
+        let is_done = |applied: &Option<Revision>| {
+            let scheduler = self.consensus.scheduler();
+            let mut requests = scheduler.slurm_mirror().into_iter().flat_map(|all| &all.requests);
+            *applied >= Some(asked) && requests.all(|(one, _)| *one != asked)
+        };
+        let mut changes = self.consensus.changes();
+        let is_late = timeout(REQUEST_TIMEOUT, changes.wait_for(is_done)).await.is_err();
+        let SlurmMirror { failures, problem, .. } = self.slurm_mirror().unwrap_or_default();
+        if is_late {
+            let why = problem.unwrap_or("Slurm has yet to answer".into());
+            return Err(ApiError::Unavailable(format!("it will be passed on to Slurm, but {why}")));
+        }
+        let failure = failures.into_iter().find(|(one, _)| *one == asked);
+        failure.map_or(Ok(()), |(_, why)| Err(ApiError::Invalid(why)))
+    }
+
+    /// Replaces ids in the form that Slurm's users know, such as `12_3`, with the ids of Anthill's
+    /// records.
+    pub(crate) async fn resolve_aliases(&self, ids: &mut [JobId]) -> Result<(), ApiError> {
+        for id in ids.iter_mut().filter(|id| id.index().is_some()) {
+            let current = {
+                let scheduler = self.consensus.scheduler();
+                if scheduler.jobs().contains_key(id) {
+                    continue;
+                }
+                let followed = scheduler.slurm_mirror().map(|_| scheduler.jobs().values());
+                let mut records = followed.into_iter().flatten().map(|job| &job.record);
+                records.find(|job| job.alias() == Some(*id)).map(|job| job.id)
+            };
+            *id = current.or(self.history.resolve_alias(*id).await?).unwrap_or(*id);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::config::settings::SchedulerMode;
+    use anthill_protocol::rpc::request::JobAction;
+    use anthill_scheduler::SlurmRequest;
+
+    use super::*;
+    use crate::slurm::commands::{QUEUE_FIELDS, table};
+    use crate::tests::{LoneLeader, timed};
+
+    const JOB: &str = "12|9_3|RUNNING|u1|1000|solve|main|lab|n[1-2]|cpu=4,mem=8G,node=2|1-02:00:00|\
+        2026-03-01T10:00:00|2026-03-01T10:00:05|2026-03-02T12:00:05|/home/u1|None|0|4|job.sh|OK||\
+        N/A|N/A|N/A|N/A|*|";
+
+    fn parse(text: &str) -> Result<Table, String> {
+        table(QUEUE_FIELDS.iter().map(|(name, _)| *name), text, "|")
+    }
+
+    /// Builds a queue of one job, with the given columns changed.
+    fn queue(changes: &[(&str, &str)]) -> Table {
+        let mut queue = parse(JOB).unwrap();
+        for (column, value) in changes {
+            let place = QUEUE_FIELDS.iter().position(|(name, _)| name == column).unwrap();
+            queue.rows[0][place] = value.to_string();
+        }
+        queue
+    }
+
+    fn job(changes: &[(&str, &str)]) -> JobRecord {
+        parse_jobs(queue(changes), &mut None).pop_first().unwrap().1.unwrap()
+    }
+
+    #[test]
+    fn an_exit_code_is_read_in_both_of_squeues_forms() {
+        for (printed, code) in [("768", 3), ("3:0", 3), ("9", 137), ("0:9", 137), ("0:0", 0)] {
+            let job = job(&[("State", "FAILED"), ("WaitStatus", printed)]);
+            assert_eq!(job.exit_code, Some(code), "{printed}");
+        }
+    }
+
+    #[test]
+    fn oversubscribe_means_exclusive_only_where_there_is_no_field_for_that() {
+        for (oversubscribe, exclusive, expected) in [
+            ("NO", "", true),
+            ("OK", "", false),
+            ("NO", "NO", false),
+            ("NO", "USER", false),
+            ("NO", "NODE", true),
+        ] {
+            let job = job(&[("OverSubscribe", oversubscribe), ("Exclusive", exclusive)]);
+            assert_eq!(job.resources.exclusive, expected, "{oversubscribe} {exclusive}");
+        }
+    }
+
+    #[test]
+    fn gpus_come_from_the_request_where_the_allocation_lists_none() {
+        let gpus = |changes: &[(&str, &str)]| job(changes).resources.gpus;
+        assert_eq!(gpus(&[]), 0);
+        assert_eq!(gpus(&[("TresPerNode", "gres:gpu:a100:3")]), 3);
+        assert_eq!(gpus(&[("TresPerJob", "gres/gpu:8")]), 4);
+        assert_eq!(gpus(&[("TresPerTask", "cpu=1,gres/gpu=1")]), 2);
+        assert_eq!(gpus(&[("TresPerSocket", "gres/gpu:3"), ("Sockets", "2")]), 6);
+        assert_eq!(gpus(&[("AllocTRES", "cpu=4,gres/gpu=8"), ("TresPerNode", "gres/gpu:1")]), 4);
+    }
+
+    #[test]
+    fn a_task_that_is_folded_into_its_arrays_row_is_waiting() {
+        let row = [("JobIDRaw", "9"), ("JobID", "9_[3,5-8%2]"), ("State", "PENDING")];
+        let tasks = [(12, 3), (13, 4)].map(|(id, n)| (JobId::new(id), JobId::new(9).task(n)));
+        let jobs = parse_queue(queue(&row), &tasks, &mut None);
+        assert_eq!(Vec::from_iter(jobs.keys().map(|id| id.number())), [9, 12]);
+        let task = jobs[&JobId::new(12)].as_ref().unwrap();
+        assert_eq!((task.state, task.alias()), (JobState::Pending, Some(tasks[0].1)));
+    }
+
+    #[test]
+    fn a_failing_sacct_is_awaited_for_an_hour() {
+        let mut sync_state = SyncState::default();
+        let start = Instant::now();
+        let after = [0, 3599, 3600].map(|seconds| start + Duration::from_secs(seconds));
+        assert_eq!(after.map(|now| sync_state.awaits_accounting(now)), [true, true, false]);
+    }
+
+    #[test]
+    fn a_fuzzed_queue_is_read_or_refused() {
+        let with_gpus = JOB.replace("RUNNING", "PENDING").replace("N/A", "gres/gpu:a:2");
+        anthill_fuzz::fuzz_text(&[JOB, &JOB.replace("RUNNING", "FAILED"), &with_gpus], |text| {
+            parse(text)
+                .is_ok_and(|table| parse_jobs(table, &mut None).values().any(Option::is_some))
+        });
+    }
+
+    /// Installs stand-ins for Slurm's commands, which note each call. `squeue` lists so many jobs.
+    async fn beside_slurm(jobs: u64) -> LoneLeader {
+        let lone = LoneLeader::start().await;
+        let rows = (1..=jobs).map(|id| JOB.replace("12|9_3", &format!("{id}|{id}")) + "\n");
+        std::fs::write(lone.dir.path().join("rows"), String::from_iter(rows)).unwrap();
+        let script = r#"#!/bin/sh
+        cd "${0%/*}"
+        echo "${0##*/}" >>calls
+        if [ "${0##*/}" = squeue ]; then sed "s/|/${SQUEUE_FORMAT2##*:}/g" rows; fi"#;
+        // Another process writes them, since a file that we had open at a fork could not be run.
+        let install = r#"for name in squeue sinfo sacct scontrol scancel; do echo "$0" >$name; chmod +x $name; done"#;
+        let mut shell = std::process::Command::new("sh");
+        assert!(
+            shell.args(["-c", install, script]).current_dir(&lone.dir).status().unwrap().success()
+        );
+        lone.leading(lone.bridge.consensus.commit(Event::Scheduling(SchedulerMode::Slurm)))
+            .await
+            .unwrap();
+        lone
+    }
+
+    fn calls_of(lone: &LoneLeader, command: &str) -> usize {
+        std::fs::read_to_string(lone.dir.path().join("calls")).unwrap().matches(command).count()
+    }
+
+    #[tokio::test]
+    async fn sacct_fills_a_gap_of_over_2_minutes() {
+        let lone = beside_slurm(0).await;
+        for (seconds, calls) in [(110, 0), (121, 1)] {
+            let mut slurm_mirror = SlurmMirror::default();
+            slurm_mirror.complete_at = Some(Timestamp::now() - SignedDuration::from_secs(seconds));
+            let update =
+                lone.bridge.poll_slurm(&slurm_mirror, &mut SyncState::default()).await.unwrap();
+            assert_eq!(
+                (calls_of(&lone, "sacct"), update.complete_at.is_some()),
+                (calls, calls == 1)
+            );
+        }
+    }
+
+    #[tokio::test]
+    async fn a_round_passes_on_100_requests_and_marks_only_those_as_done() {
+        for count in [100, 101] {
+            let lone = beside_slurm(0).await;
+            let request = |index| {
+                (Revision { epoch: 0, index }, SlurmRequest::Act("1".into(), JobAction::Cancel))
+            };
+            let mut slurm_mirror = SlurmMirror::default();
+            slurm_mirror.requests.extend((1..=count).map(request));
+            let update =
+                lone.bridge.poll_slurm(&slurm_mirror, &mut SyncState::default()).await.unwrap();
+            assert_eq!((calls_of(&lone, "scancel"), update.done.index), (100, 100));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_decision_has_500_of_slurms_jobs_and_a_round_reads_20_scripts() {
+        for (jobs, expected_decisions, unread) in
+            [(20, 1, 0), (21, 1, 1), (500, 1, 480), (501, 2, 481)]
+        {
+            let lone = beside_slurm(jobs).await;
+            let bridge = &lone.bridge;
+            let before = lone.applied().index;
+            let mut sync_state = SyncState::default();
+            assert!(
+                lone.leading(bridge.slurm_round(bridge.slurm_mirror().unwrap(), &mut sync_state))
+                    .await
+            );
+            assert_eq!(bridge.consensus.scheduler().jobs().len() as u64, jobs);
+            assert_eq!(lone.applied().index - before, expected_decisions);
+            assert_eq!(
+                (calls_of(&lone, "scontrol"), sync_state.unread_scripts.len()),
+                (20, unread)
+            );
+        }
+    }
+
+    #[tokio::test]
+    async fn a_user_waits_15_s_for_slurm_to_take_a_request() {
+        let lone = beside_slurm(0).await;
+        let done = lone.applied();
+        let pending = Revision { index: done.index + 1, ..done };
+        tokio::time::pause();
+        assert!(matches!(timed(lone.bridge.await_slurm_requests(done)).await, (Ok(()), 0)));
+        assert!(matches!(
+            timed(lone.bridge.await_slurm_requests(pending)).await,
+            (Err(ApiError::Unavailable(_)), 150)
+        ));
+    }
+}

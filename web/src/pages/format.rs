@@ -1,0 +1,99 @@
+//! Formats figures for the templates. An unknown figure is shown as a dash, never as zero.
+
+use std::borrow::Borrow;
+use std::fmt::Display;
+
+use anthill_protocol::api::usage::UsageRow;
+use anthill_protocol::api::view::NodeView;
+use anthill_protocol::units::{format_duration, format_hours, format_size};
+
+const UNKNOWN: &str = "–";
+
+pub(crate) fn size(bytes: impl Borrow<Option<u64>>) -> String {
+    bytes.borrow().map_or(UNKNOWN.into(), format_size)
+}
+
+pub(crate) fn duration(seconds: impl Borrow<Option<f64>>) -> String {
+    seconds.borrow().map_or(UNKNOWN.into(), format_duration)
+}
+
+pub(crate) fn energy(joules: impl Borrow<Option<f64>>) -> String {
+    known(&joules.borrow().map(anthill_protocol::units::format_energy))
+}
+
+pub(crate) fn cores(cores: impl Borrow<Option<f64>>) -> String {
+    cores.borrow().map_or(UNKNOWN.into(), |cores| format!("{cores:.2}"))
+}
+
+pub(crate) fn known(value: &Option<impl Display>) -> String {
+    value.as_ref().map_or(UNKNOWN.into(), ToString::to_string)
+}
+
+/// Turns a message into a sentence, with a capital letter and a full stop.
+pub(crate) fn sentence(message: &str) -> String {
+    let mut letters = message.chars();
+    let first = letters.next().into_iter().flat_map(char::to_uppercase);
+    first.chain(letters).chain(['.']).collect()
+}
+
+/// Replaces underscores with spaces, so that `out_of_memory` becomes `out of memory`.
+pub(crate) fn spaced(name: impl Display) -> String {
+    name.to_string().replace('_', " ")
+}
+
+pub(crate) fn nodes(names: &[anthill_protocol::Name]) -> String {
+    anthill_protocol::ids::hosts::fold(names)
+}
+
+pub(crate) fn percent(share: impl Borrow<Option<f64>>) -> String {
+    share.borrow().map_or(UNKNOWN.into(), |share| format!("{:.0}%", 100.0 * share))
+}
+
+pub(crate) fn hours(seconds: impl Borrow<Option<f64>>) -> String {
+    seconds.borrow().map_or(UNKNOWN.into(), format_hours)
+}
+
+/// Returns the fraction of the allocated CPU time that was used.
+pub(crate) fn efficiency(row: &UsageRow) -> Option<f64> {
+    row.cpu_seconds
+        .zip(row.cpu_seconds_wasted)
+        .map(|(used, wasted)| used / (used + wasted))
+        .filter(|share| share.is_finite())
+}
+
+/// Formats one figure of a finding's evidence, in the unit that its name ends with.
+pub(crate) fn figure(name: &str, value: &f64) -> String {
+    let (name, value) = match name.rsplit_once('_') {
+        _ if name.ends_with("bytes_per_second") => {
+            ("rate", format!("{}/s", format_size(*value as u64)))
+        }
+        Some((name, "bytes")) => (name, format_size(*value as u64)),
+        Some((name, "seconds")) => (name, format_duration(*value)),
+        _ => (name, ((value * 100.0).round() / 100.0).to_string()),
+    };
+    format!(
+        "{} {value}",
+        spaced(name)
+            .replace("cpu", "CPU")
+            .replace("gpu", "GPU")
+            .replace("mpi", "MPI")
+            .replace("io ", "I/O ")
+    )
+}
+
+/// Returns how busy a node is, as a percentage of the CPUs that it offers.
+pub(crate) fn load(node: &NodeView) -> f64 {
+    (100.0 * node.cpu_used_cores.unwrap_or(0.0) / f64::from(node.cpus.max(1))).min(100.0).round()
+}
+
+pub(crate) fn limit(seconds: impl Borrow<Option<u64>>) -> String {
+    seconds.borrow().map_or("none".into(), |seconds| format_duration(seconds as f64))
+}
+
+pub(crate) fn part(share: impl Borrow<f64>) -> String {
+    percent(Some(*share.borrow()))
+}
+
+pub(crate) fn seconds(seconds: impl Borrow<f64>) -> String {
+    format_duration(*seconds.borrow())
+}
