@@ -4,7 +4,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 
 use anthill_collector::{Config, History, Store};
 use anthill_protocol::config::settings::{CollectorEntry, Settings};
@@ -63,7 +62,7 @@ pub(crate) fn spool(dir: &Path, node: u32, end: i64) {
     }
 }
 
-fn with_history(dir: &Path, work: impl AsyncFnOnce(&Arc<History>)) {
+fn with_history(dir: &Path, work: impl AsyncFnOnce(&History)) {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let name: Name = "collector-1".parse().unwrap();
         let enrolment = Revision::default();
@@ -76,7 +75,7 @@ fn with_history(dir: &Path, work: impl AsyncFnOnce(&Arc<History>)) {
         let mesh = Mesh::new(endpoint.into(), watch::channel(settings.into()).1);
         let history = History::new(Store::open(dir).unwrap(), mesh, Config::default());
         work(&history).await;
-        history.close().unwrap();
+        history.store.close().unwrap();
     });
 }
 
@@ -153,6 +152,7 @@ pub(crate) fn record_wide_job(dir: &Path, end: i64, has_ended: bool) {
             };
             assert!(
                 history
+                    .records
                     .store_attempt_profiles(
                         &share.node,
                         vec![(job.attempt_id(), attempt_profile.into())]
@@ -160,7 +160,7 @@ pub(crate) fn record_wide_job(dir: &Path, end: i64, has_ended: bool) {
                     .await
             );
         }
-        history.record(vec![job], Vec::new()).await.unwrap();
+        history.records.record(vec![job], Vec::new()).await.unwrap();
     });
 }
 
@@ -178,7 +178,11 @@ pub(crate) fn record_a_year(dir: &Path) {
     };
     with_history(dir, async |history| {
         for first in (1..=JOBS).step_by(1000) {
-            history.record((first..first + 1000).map(job).collect(), Vec::new()).await.unwrap();
+            history
+                .records
+                .record((first..first + 1000).map(job).collect(), Vec::new())
+                .await
+                .unwrap();
         }
     });
 }

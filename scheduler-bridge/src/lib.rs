@@ -103,7 +103,7 @@ pub struct Bridge {
     url: String,
     endpoint: Arc<Endpoint>,
     authority: Authority,
-    history: Arc<History>,
+    history: History,
     consensus: Consensus,
     tokens: TokenSigner,
     local: Arc<LocalPlugins>,
@@ -183,14 +183,8 @@ impl Bridge {
     /// Runs everything that a collector does except the web interface. Returns when its storage
     /// fails or it is removed from the cluster.
     pub async fn run(self: &Arc<Self>) -> BridgeError {
-        // History runs in its own task, so that a large batch of samples does not delay consensus.
-        let history = self.history.clone();
-        let mut history = tokio::task::JoinSet::from_iter([async move { history.run().await }]);
         tokio::select! {
-            Some(failure) = history.join_next() => match failure {
-                Ok(failure) => failure.into(),
-                Err(panic) => std::panic::resume_unwind(panic.into_panic()),
-            },
+            failure = self.history.run(self.local.clone()) => failure.into(),
             failure = self.consensus.run() => failure.into(),
             failure = self.persist_settings() => failure,
             failure = self.await_removal() => failure,
@@ -205,7 +199,6 @@ impl Bridge {
             never = self.prepare_profiles() => match never {},
             never = self.archive_jobs() => match never {},
             never = reactions::run_reactions(ReactionRunner::new(self.clone())) => match never {},
-            never = self.history.send_remote_writes(self.local.clone()) => match never {},
         }
     }
 
@@ -214,7 +207,7 @@ impl Bridge {
         self.endpoint.close().await;
         self.consensus.close().await;
         self.publish().await?;
-        Ok(self.history.close()?)
+        Ok(self.history.store.close()?)
     }
 
     pub fn cluster(&self) -> &Name {
@@ -236,7 +229,7 @@ impl Bridge {
     }
 
     fn mesh(&self) -> &Arc<Mesh> {
-        self.history.mesh()
+        &self.history.mesh
     }
 
     fn settings(&self) -> Arc<Settings> {

@@ -12,20 +12,20 @@ use anthill_protocol::Name;
 use anthill_protocol::config::settings::{self, Settings};
 use tokio::time::{sleep, timeout};
 
-use super::IngestStream;
+use super::{IngestStream, Ingestor};
+use crate::error::Result;
 use crate::replication::peer_rpc::{self, PeerCall};
 use crate::storage::segment::Extent;
-use crate::{History, Result};
 
 /// The pause between batches, so that frames that arrive together share one fsync on the peer.
 const BATCH_DELAY: Duration = Duration::from_millis(20);
 /// The set of peers that can store samples can change without any frame arriving, so it is polled.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-impl History {
+impl Ingestor {
     /// The node's replicas that are among the `writable` peers. If there are none, any writable
     /// peer is used for the second copy.
-    pub(crate) fn forward_targets(
+    pub(super) fn forward_targets(
         settings: &Settings,
         node: &Name,
         writable: &BTreeSet<Name>,
@@ -38,10 +38,15 @@ impl History {
         forward_targets.into_iter().cloned().collect()
     }
 
-    pub(crate) async fn forward_to(&self, peer: &Name) -> Infallible {
-        let mut stored = self.ingest.stored.subscribe();
+    /// Runs a forwarding task for each peer.
+    pub(crate) async fn forward(self: Arc<Self>) -> Infallible {
+        self.mesh.for_each_peer(|peer| self.clone().forward_to(peer)).await
+    }
+
+    async fn forward_to(self: Arc<Self>, peer: Name) -> Infallible {
+        let mut stored = self.stored.subscribe();
         loop {
-            match self.forward_batch(peer).await {
+            match self.forward_batch(&peer).await {
                 Ok(true) => sleep(BATCH_DELAY).await,
                 Ok(false) => drop(timeout(POLL_INTERVAL, stored.changed()).await),
                 Err(error) => {
@@ -57,7 +62,7 @@ impl History {
         let settings = self.mesh.settings();
         let writable = self.mesh.writable_peers();
         let mut pending = Vec::new();
-        for stream in self.ingest.streams().into_iter().filter(|_| writable.contains(peer)) {
+        for stream in self.streams().into_iter().filter(|_| writable.contains(peer)) {
             let acks = stream.acks.lock();
             let behind = acks.chunks.values().filter_map(|chunk| {
                 let held = chunk.copies.get(peer).copied().unwrap_or(0);
@@ -83,7 +88,7 @@ impl History {
             return Ok(false);
         }
         let wanted: Vec<_> = pending.iter().map(|(_, own, held)| (own.clone(), *held)).collect();
-        let packed = self.with_store(move |store| peer_rpc::pack(store, &wanted)).await?;
+        let packed = self.store.blocking(move |store| peer_rpc::pack(store, &wanted)).await?;
         let mut sent = Vec::new();
         let mut transfers = Vec::new();
         for ((stream, own, _), transfer) in pending.into_iter().zip(packed) {
@@ -99,7 +104,7 @@ impl History {
                 }
             }
         }
-        let held: Vec<u32> = self.call_peer(peer, &PeerCall::Store(transfers)).await?;
+        let held: Vec<u32> = self.replicas.call_peer(peer, &PeerCall::Store(transfers)).await?;
         for ((stream, chunk), held) in sent.into_iter().zip(held) {
             if let Some(chunk) = stream.acks.lock().chunks.get_mut(&chunk) {
                 chunk.copies.insert(peer.clone(), held);

@@ -17,15 +17,18 @@ use anthill_protocol::telemetry::packed_key::PackedKey;
 use anthill_protocol::telemetry::sample::{ChunkId, Decoder, Frame, FrameError};
 use anthill_transport::error::LinkError;
 use anthill_transport::link::{AckStream, UploadStream};
+use anthill_transport::mesh::Mesh;
 use parking_lot::Mutex;
 use quinn::{RecvStream, SendStream};
 use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use crate::replication::Replicas;
 use crate::storage::latest::Keys;
+use crate::storage::remote_write_queue::{Arrival, Sample};
 use crate::storage::samples;
 use crate::storage::segment::Extent;
-use crate::{History, remote_write};
+use crate::storage::store::Store;
 
 const BATCH_FRAMES: usize = 8192;
 /// The rate limit for one node: twice the rate at which an agent sends its backlog.
@@ -50,32 +53,32 @@ pub enum IngestError {
 }
 
 /// How far one chunk has been stored and replicated.
-pub(crate) struct ChunkProgress {
+struct ChunkProgress {
     /// What the stream has stored on this collector's disk.
-    pub(crate) own: Extent,
+    own: Extent,
     /// How many frames each peer last reported having on disk.
-    pub(crate) copies: BTreeMap<Name, u32>,
+    copies: BTreeMap<Name, u32>,
     acked_safe: u32,
 }
 
 /// What has been stored, replicated and acknowledged of one stream.
 #[derive(Default)]
-pub(crate) struct AckState {
-    pub(crate) chunks: BTreeMap<ChunkId, ChunkProgress>,
+struct AckState {
+    chunks: BTreeMap<ChunkId, ChunkProgress>,
     newest: Option<ChunkId>,
     received: u64,
     /// Frames that were discarded because history is off. They are acknowledged as safe, since the
     /// agent need not keep them either.
     dropped: BTreeMap<ChunkId, u32>,
     /// Whether the stream has a gap, which only a new stream can fill.
-    pub(crate) is_broken: bool,
+    is_broken: bool,
 }
 
 /// One stream of frames from an agent.
-pub(crate) struct IngestStream {
-    pub(crate) node: Name,
-    pub(crate) acks: Mutex<AckState>,
-    pub(crate) changed: Notify,
+struct IngestStream {
+    node: Name,
+    acks: Mutex<AckState>,
+    changed: Notify,
 }
 
 impl AckState {
@@ -110,64 +113,77 @@ impl AckState {
 
 type QueuedFrame = (Arc<IngestStream>, Frame);
 
-pub(crate) struct Ingest {
-    queue: mpsc::Sender<QueuedFrame>,
-    arrivals: tokio::sync::Mutex<mpsc::Receiver<QueuedFrame>>,
-    streams: Mutex<Vec<Weak<IngestStream>>>,
-    /// The rate limiter's state: for each node, when the bytes that it has sent on all its streams
-    /// will have been paid for.
-    paid_at: Mutex<HashMap<Name, Instant>>,
-    /// Signals after each batch is stored.
-    pub(crate) stored: watch::Sender<()>,
-}
+/// For each node, when the bytes that it has sent on all its streams will have been paid for.
+#[derive(Default)]
+struct RateLimiter(Mutex<HashMap<Name, Instant>>);
 
-impl Default for Ingest {
-    fn default() -> Self {
-        let (queue, arrivals) = mpsc::channel(BATCH_FRAMES);
-        let (streams, paid_at, stored) = Default::default();
-        Self { queue, arrivals: arrivals.into(), streams, paid_at, stored }
-    }
-}
-
-impl Ingest {
+impl RateLimiter {
     /// Charges `bytes` to the node's rate limit. If it is sending too fast, returns when it may
     /// continue.
     fn throttle(&self, node: &Name, bytes: usize) -> Option<Instant> {
         let now = Instant::now();
-        let mut paid_at = self.paid_at.lock();
+        let mut paid_at = self.0.lock();
         let paid_at = paid_at.entry(node.clone()).or_insert(now);
         *paid_at = now.max(*paid_at)
             + Duration::from_secs_f64((size_of::<Frame>() + bytes) as f64 / NODE_BYTES_PER_SECOND);
         (*paid_at > now + BURST).then(|| *paid_at - BURST)
     }
-
-    pub(crate) fn streams(&self) -> Vec<Arc<IngestStream>> {
-        self.streams.lock().iter().filter_map(Weak::upgrade).collect()
-    }
 }
 
-impl History {
-    pub(crate) async fn write_queued_frames(&self) -> Infallible {
-        let mut arrivals = self.ingest.arrivals.lock().await;
+/// Stores the frames that agents send, and forwards them to peers.
+pub struct Ingestor {
+    store: Arc<Store>,
+    mesh: Arc<Mesh>,
+    replicas: Arc<Replicas>,
+    queue: mpsc::Sender<QueuedFrame>,
+    arrivals: tokio::sync::Mutex<mpsc::Receiver<QueuedFrame>>,
+    streams: Mutex<Vec<Weak<IngestStream>>>,
+    rate_limiter: RateLimiter,
+    /// Signals after each batch is stored.
+    stored: watch::Sender<()>,
+}
+
+impl Ingestor {
+    pub(crate) fn new(store: Arc<Store>, mesh: Arc<Mesh>, replicas: Arc<Replicas>) -> Self {
+        let (queue, arrivals) = mpsc::channel(BATCH_FRAMES);
+        Self {
+            store,
+            mesh,
+            replicas,
+            queue,
+            arrivals: arrivals.into(),
+            streams: Mutex::default(),
+            rate_limiter: RateLimiter::default(),
+            stored: watch::Sender::default(),
+        }
+    }
+
+    fn streams(&self) -> Vec<Arc<IngestStream>> {
+        self.streams.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub(crate) async fn write_queued_frames(self: Arc<Self>) -> Infallible {
+        let mut arrivals = self.arrivals.lock().await;
         loop {
             let mut batch = Vec::new();
             arrivals.recv_many(&mut batch, BATCH_FRAMES).await;
-            self.with_store(move |store| {
-                let frames: Vec<_> =
-                    batch.iter().map(|(stream, frame)| (&stream.node, frame)).collect();
-                let held = store.samples.append(&frames).unwrap_or_default();
-                for (n, (stream, frame)) in batch.iter().enumerate() {
-                    let mut acks = stream.acks.lock();
-                    acks.is_broken |= held.get(n).is_none_or(|&held| held <= frame.index)
-                        || acks.chunks.len() > MAX_OPEN_CHUNKS;
-                    if !acks.is_broken {
-                        acks.record_stored(&stream.node, frame);
+            self.store
+                .blocking(move |store| {
+                    let frames: Vec<_> =
+                        batch.iter().map(|(stream, frame)| (&stream.node, frame)).collect();
+                    let held = store.samples.append(&frames).unwrap_or_default();
+                    for (n, (stream, frame)) in batch.iter().enumerate() {
+                        let mut acks = stream.acks.lock();
+                        acks.is_broken |= held.get(n).is_none_or(|&held| held <= frame.index)
+                            || acks.chunks.len() > MAX_OPEN_CHUNKS;
+                        if !acks.is_broken {
+                            acks.record_stored(&stream.node, frame);
+                        }
+                        stream.changed.notify_one();
                     }
-                    stream.changed.notify_one();
-                }
-            })
-            .await;
-            self.ingest.stored.send_replace(());
+                })
+                .await;
+            self.stored.send_replace(());
         }
     }
 
@@ -182,7 +198,7 @@ impl History {
             IngestStream { node: node.clone(), acks: Mutex::default(), changed: Notify::new() };
         let stream = Arc::new(stream);
         {
-            let mut streams = self.ingest.streams.lock();
+            let mut streams = self.streams.lock();
             // Prune only when the vector would grow, so that a burst of connections does not take
             // quadratic time.
             if streams.len() == streams.capacity() {
@@ -206,7 +222,7 @@ impl History {
         let mut keys = Keys::default();
         loop {
             let Upload { frame, digest } = uploads.receive().await?;
-            if let Some(until) = self.ingest.throttle(&stream.node, frame.size()) {
+            if let Some(until) = self.rate_limiter.throttle(&stream.node, frame.size()) {
                 sleep_until(until).await;
             }
             let row = decoder.decode(&frame)?;
@@ -218,8 +234,8 @@ impl History {
             self.store.latest.intern_keys(&mut keys, new_series);
             let is_stored = self.mesh.settings().policy.history;
             let second = frame.second;
-            let arrival = remote_write::Arrival { second, is_live: digest.is_some(), is_stored };
-            self.remote_writers.offer(&stream.node, arrival, || remote_write::Sample {
+            let arrival = Arrival { second, is_live: digest.is_some(), is_stored };
+            self.store.remote_write_queues.offer(&stream.node, arrival, || Sample {
                 second,
                 keys: keys.clone(),
                 values: row.values.into(),
@@ -228,7 +244,7 @@ impl History {
                 digest.problems.truncate(MAX_PROBLEMS);
                 digest.problems.retain(|problem| problem.len() <= MAX_PROBLEM_BYTES);
                 self.store.latest.record(&stream.node, &keys, &row);
-                self.live().record(&stream.node, digest, self.mesh.own_name(), Duration::ZERO);
+                self.mesh.live().record(&stream.node, digest, self.mesh.own_name(), Duration::ZERO);
             }
             if !is_stored {
                 let mut acks = stream.acks.lock();
@@ -238,11 +254,7 @@ impl History {
                 stream.changed.notify_one();
                 continue;
             }
-            self.ingest
-                .queue
-                .send((stream.clone(), frame))
-                .await
-                .map_err(|_| IngestError::Resend)?;
+            self.queue.send((stream.clone(), frame)).await.map_err(|_| IngestError::Resend)?;
         }
     }
 
@@ -270,7 +282,7 @@ impl History {
             if stream.acks.lock().is_broken {
                 // Keep the stream open while storage is failing, so that its digests still show
                 // that the node is alive.
-                while self.problem().is_some() {
+                while self.store.problem().is_some() {
                     sleep(Duration::from_secs(1)).await;
                 }
                 return Err(IngestError::Resend);
@@ -300,9 +312,9 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_node_is_slowed_past_4_mb_a_second() {
         for (bytes, is_slowed) in [(3_999_000, false), (4_001_000, true)] {
-            let ingest = Ingest::default();
+            let limiter = RateLimiter::default();
             for _ in 0..3 {
-                assert_eq!(ingest.throttle(&node(), bytes).is_some(), is_slowed);
+                assert_eq!(limiter.throttle(&node(), bytes).is_some(), is_slowed);
                 tokio::time::advance(Duration::from_secs(1)).await;
             }
         }
@@ -311,15 +323,15 @@ mod tests {
     #[test]
     fn a_stream_must_be_sent_again_once_over_20_000_chunks_lack_a_second_copy() {
         let lone = LoneCollector::new();
-        let history = &lone.history;
+        let ingestor = &lone.history.ingestor;
         let stream =
             Arc::new(IngestStream { node: node(), acks: Mutex::default(), changed: Notify::new() });
         let is_broken_after = async |chunks: usize| {
-            let mut stored = history.ingest.stored.subscribe();
+            let mut stored = ingestor.stored.subscribe();
             let expected = stream.acks.lock().chunks.len() + chunks;
             for _ in 0..chunks {
                 let frame = frames(20..21, |_| Vec::new()).remove(0);
-                assert!(history.ingest.queue.send((stream.clone(), frame)).await.is_ok());
+                assert!(ingestor.queue.send((stream.clone(), frame)).await.is_ok());
             }
             let is_done = |_: &()| {
                 let acks = stream.acks.lock();
@@ -332,7 +344,7 @@ mod tests {
         let broken = lone.runtime.block_on(async {
             tokio::select! {
                 broken = sending => broken,
-                never = history.write_queued_frames() => match never {},
+                never = ingestor.clone().write_queued_frames() => match never {},
             }
         });
         assert_eq!(broken, [false, true]);

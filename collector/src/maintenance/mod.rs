@@ -1,19 +1,24 @@
 //! The store's periodic tasks: sealing, summarising, expiry and scrubbing.
 
-pub(crate) mod retention;
+mod retention;
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_transport::mesh::Mesh;
 use tokio::time::{Instant, sleep};
 
+use crate::error::{HistoryError, Result};
+use crate::profile::Profiles;
+use crate::replication::Replicas;
+use crate::replication::repair::Repairer;
 use crate::storage::log::LogPosition;
 use crate::storage::segment::Resolution;
 use crate::storage::store::Store;
-use crate::{History, HistoryError, Result};
+use crate::usage::UsageReporter;
 
 const TICK: Duration = Duration::from_millis(500);
-const SEAL_INTERVAL: Duration = Duration::from_secs(60);
 /// A chunk that has not grown for this long is assumed to be complete. If it grows after all, the
 /// longer copy replaces it.
 const SEAL_WHEN_IDLE: Duration = Duration::from_secs(30);
@@ -22,23 +27,6 @@ const SEAL_WHEN_IDLE: Duration = Duration::from_secs(30);
 const MAX_UNSEALED_BYTES: usize = 512 << 20;
 const SCRUB_BYTES_PER_SECOND: f64 = 8e6;
 const PROBE_INTERVAL: Duration = Duration::from_secs(60);
-
-/// Repeats a task forever. After each run it sleeps for `pause`, or for `rest` times as long as the
-/// run took if that is longer.
-async fn repeat<Done>(pause: Duration, rest: u32, task: impl Fn() -> Done) -> Infallible
-where
-    Done: Future<Output = Result<()>>,
-{
-    loop {
-        let since = Instant::now();
-        match task().await {
-            // A full disk is not logged here, because `anthill status` reports it.
-            Ok(()) | Err(HistoryError::Full(_)) => {}
-            Err(error) => tracing::warn!(%error, "a maintenance task failed, and will be retried"),
-        }
-        sleep(pause.max(since.elapsed() * rest)).await;
-    }
-}
 
 impl Store {
     /// Seals the more eagerly, the more bytes are in memory.
@@ -51,44 +39,92 @@ impl Store {
     }
 }
 
-impl History {
-    pub(crate) async fn run_maintenance(&self) -> HistoryError {
-        let seconds = Duration::from_secs;
-        let seal = || self.with_store(|store| store.samples.seal(SEAL_WHEN_IDLE));
-        let seal_early =
-            || self.with_store(|store| store.seal_early(store.samples.unsealed_bytes()));
-        let save_clock = || {
-            self.with_store(|store| {
-                store.disk_guard.admit_records(0).and_then(|()| Ok(store.watermarks.save()?))
-            })
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum PeriodicTask {
+    LoadJobIndex,
+    Seal,
+    SealEarly,
+    SaveClock,
+    Summarise,
+    FillInUnmeasured,
+    PrecomputeCurves,
+    Expire,
+    Scrub,
+}
+
+/// Each task, with the least seconds that it sleeps after a run, and the least multiple of the
+/// run's duration.
+pub(crate) const SCHEDULE: [(PeriodicTask, u64, u32); 9] = [
+    (PeriodicTask::LoadJobIndex, 60, 0),
+    (PeriodicTask::Seal, 60, 0),
+    (PeriodicTask::SealEarly, 5, 0),
+    (PeriodicTask::SaveClock, 300, 0),
+    (PeriodicTask::Summarise, 2, 10),
+    (PeriodicTask::FillInUnmeasured, 1, 2),
+    (PeriodicTask::PrecomputeCurves, 60, 0),
+    (PeriodicTask::Expire, 10, 20),
+    (PeriodicTask::Scrub, 20, 10),
+];
+
+/// Runs the periodic tasks, and watches the disk.
+pub(crate) struct Maintenance {
+    pub(crate) store: Arc<Store>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) repairer: Arc<Repairer>,
+    pub(crate) profiles: Arc<Profiles>,
+    pub(crate) usage: Arc<UsageReporter>,
+    pub(crate) disk_budget_bytes: Option<u64>,
+}
+
+impl Maintenance {
+    /// Repeats one entry of the [`SCHEDULE`] forever.
+    pub(crate) async fn repeat(
+        self: Arc<Self>,
+        (task, pause_seconds, rest): (PeriodicTask, u64, u32),
+    ) -> Infallible {
+        loop {
+            let since = Instant::now();
+            match self.run_once(task).await {
+                // A full disk is not logged here, because `anthill status` reports it.
+                Ok(()) | Err(HistoryError::Full(_)) => {}
+                Err(error) => {
+                    tracing::warn!(?task, %error, "a maintenance task failed, and will be retried")
+                }
+            }
+            sleep(Duration::from_secs(pause_seconds).max(since.elapsed() * rest)).await;
+        }
+    }
+
+    async fn run_once(&self, task: PeriodicTask) -> Result<()> {
+        let work: fn(&Store) -> Result<()> = match task {
+            PeriodicTask::LoadJobIndex => |store| store.journal.job_index.read().map(drop),
+            PeriodicTask::Seal => |store| store.samples.seal(SEAL_WHEN_IDLE),
+            PeriodicTask::SealEarly => |store| store.seal_early(store.samples.unsealed_bytes()),
+            PeriodicTask::SaveClock => |store| {
+                store.disk_guard.admit_records(0)?;
+                Ok(store.watermarks.save()?)
+            },
+            PeriodicTask::Summarise => return self.profiles.summarise_finished().await,
+            PeriodicTask::FillInUnmeasured => return self.usage.fill_in_unmeasured().await,
+            PeriodicTask::PrecomputeCurves => return self.usage.precompute_curves().await,
+            PeriodicTask::Expire => return self.expire().await,
+            PeriodicTask::Scrub => return self.scrub().await,
         };
-        let load_job_index = || self.with_store(|store| store.journal.job_index.read().map(drop));
-        let never = tokio::select! {
-            never = repeat(SEAL_INTERVAL, 0, load_job_index) => never,
-            failure = self.watch_disk() => return failure,
-            never = repeat(SEAL_INTERVAL, 0, seal) => never,
-            never = repeat(seconds(5), 0, seal_early) => never,
-            never = repeat(seconds(300), 0, save_clock) => never,
-            never = repeat(seconds(2), 10, || self.summarise_finished()) => never,
-            never = repeat(seconds(1), 2, || self.fill_in_unmeasured()) => never,
-            never = repeat(seconds(60), 0, || self.precompute_curves()) => never,
-            never = repeat(seconds(10), 20, || self.expire()) => never,
-            never = repeat(seconds(20), 10, || self.scrub()) => never,
-        };
-        match never {}
+        self.store.blocking(work).await
     }
 
     /// Monitors the disk and the catalog, and keeps this collector's report to its peers up to
     /// date. Returns only if the catalog fails.
-    async fn watch_disk(&self) -> HistoryError {
+    pub(crate) async fn watch_disk(self: Arc<Self>) -> HistoryError {
         let mut probed_at = Instant::now();
         let mut had_problem = false;
         loop {
-            self.with_store(|store| store.disk_guard.refresh()).await;
-            let problem = self.problem();
+            self.store.blocking(|store| store.disk_guard.refresh()).await;
+            let problem = self.store.problem();
             if problem.is_none() && (had_problem || probed_at.elapsed() > PROBE_INTERVAL) {
                 probed_at = Instant::now();
-                if let Err(error) = self.with_store(|store| store.catalog.probe()).await {
+                if let Err(error) = self.store.blocking(|store| store.catalog.probe()).await {
                     return error;
                 }
             }
@@ -98,10 +134,14 @@ impl History {
                 _ => {}
             }
             had_problem = problem.is_some();
-            let lag = self.lag().await.map(|(placement, lag)| (placement, lag.as_millis() as u64));
-            let trusted_second = self.trusted_now();
+            let lag = self
+                .repairer
+                .lag()
+                .await
+                .map(|(placement, lag)| (placement, lag.as_millis() as u64));
+            let trusted_second = self.replicas.trusted_now();
             let floor = self.store.watermarks.get(Resolution::Raw);
-            let compared_with = self.compared_with().await.unwrap_or_default();
+            let compared_with = self.repairer.compared_with().await.unwrap_or_default();
             self.mesh.update_report(|report| {
                 report.compared_with = compared_with;
                 (report.problem, report.lag_ms) = (problem, lag);
@@ -112,9 +152,9 @@ impl History {
     }
 
     async fn expire(&self) -> Result<()> {
-        let limits = self.age_limits();
-        let budget = self.config.disk_budget_bytes;
-        let usage = self.with_store(move |store| -> Result<_> {
+        let limits = self.replicas.age_limits();
+        let budget = self.disk_budget_bytes;
+        let usage = self.store.blocking(move |store| -> Result<_> {
             let budget = budget.or(store.disk_guard.size_bytes().map(|size| size / 5 * 4));
             Ok((store.expire(limits, budget.unwrap_or(u64::MAX))?, budget))
         });
@@ -128,15 +168,17 @@ impl History {
         let mut next = Some(LogPosition::default());
         while let Some(from) = next {
             let since = Instant::now();
-            next = self.with_store(move |store| store.journal.scrub(from)).await?;
+            next = self.store.blocking(move |store| store.journal.scrub(from)).await?;
             sleep(4 * since.elapsed()).await;
         }
         for resolution in [Resolution::Raw, Resolution::Rollup] {
             for number in
-                self.with_store(move |s| s.samples.segments(resolution).all_numbers()).await?
+                self.store.blocking(move |s| s.samples.segments(resolution).all_numbers()).await?
             {
-                let bytes =
-                    self.with_store(move |s| s.samples.segments(resolution).scrub(number)).await?;
+                let bytes = self
+                    .store
+                    .blocking(move |s| s.samples.segments(resolution).scrub(number))
+                    .await?;
                 sleep(Duration::from_secs_f64(bytes as f64 / SCRUB_BYTES_PER_SECOND)).await;
             }
         }

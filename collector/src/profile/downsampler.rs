@@ -15,9 +15,10 @@ use jiff::Timestamp;
 
 use super::others_writes::{OthersWrites, Writes};
 use super::summary::{MemberTally, Summary};
-use crate::query::Grid;
+use crate::query::grid::Grid;
 use crate::query::rates::{JobOnNode, Selection};
-use crate::query::scatter_gather::{NodeBlocks, SeriesFilter};
+use crate::query::scatter_gather::NodeBlocks;
+use crate::storage::read_request::SeriesFilter;
 
 /// Metrics for which others' use is the whole node's minus the job's.
 const SHARED_METRICS: [Metric; 4] =

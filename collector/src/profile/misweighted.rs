@@ -4,26 +4,16 @@
 //! samples more, so they count for a fifth of their time. The stored data does not say which
 //! samples those were.
 
-use std::time::Duration;
-
 use anthill_protocol::Name;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::attempt_profile::{AttemptProfile, TimeBreakdown};
 use anthill_protocol::telemetry::metric;
-use jiff::Timestamp;
 
 use super::summary::Summary;
+use crate::query::rates::may_be_misweighted;
 
-const MAX_CORRECT_DURATION: Duration = Duration::from_secs(20);
 pub(crate) const REASON: &str =
     "an earlier release of Anthill sampled it, and was wrong for jobs longer than 20 s";
-
-/// Whether the job ran long enough, including suspensions, for that profiler to get it wrong.
-pub(crate) fn is_long_enough(job: &JobRecord) -> bool {
-    let end = job.ended_at.unwrap_or_else(Timestamp::now);
-    job.started_at
-        .is_some_and(|start| end.duration_since(start).unsigned_abs() > MAX_CORRECT_DURATION)
-}
 
 /// If any node's samples have the wrong weights, removes the samples of all nodes and returns true.
 /// Otherwise, for a job that spans an upgrade, the remainder could be mistaken for the whole.
@@ -34,7 +24,7 @@ pub(crate) fn withhold_samples(
     let is_wrong = |attempt_profile: &AttemptProfile| {
         !attempt_profile.has_correct_weights && attempt_profile.breakdown.sampled.total() > 0.0
     };
-    if !(is_long_enough(job)
+    if !(may_be_misweighted(job)
         && attempt_profiles.iter().any(|(_, attempt_profile)| is_wrong(attempt_profile)))
     {
         return false;
@@ -54,7 +44,7 @@ pub(crate) fn withhold_samples(
 /// Removes the profiler's series from a stored summary that has wrong weights. New summaries omit
 /// those series from the start.
 pub(crate) fn withhold_series(job: &JobRecord, summary: &mut Summary) {
-    if !summary.has_correct_weights && is_long_enough(job) {
+    if !summary.has_correct_weights && may_be_misweighted(job) {
         summary.downsampled.tracks.retain(|name, _| !metric::is_from_profiler(name));
         summary.tallies.retain(|name, _| !metric::is_from_profiler(name));
     }

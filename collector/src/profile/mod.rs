@@ -3,7 +3,7 @@
 pub(crate) mod analysis;
 pub(crate) mod downsampler;
 pub(crate) mod imported;
-pub(crate) mod misweighted;
+mod misweighted;
 mod others_writes;
 mod slowdown;
 pub(crate) mod summary;
@@ -21,10 +21,17 @@ use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::attempt_profile::AttemptProfile;
 use anthill_protocol::rpc::request::ApiError;
 use anthill_transport::blocking::run_blocking;
+use anthill_transport::mesh::Mesh;
+use parking_lot::Mutex;
 
-use crate::query::Grid;
-use crate::{History, Result};
-use summary::{FINDING_POINTS, SUMMARY_POINTS, Summary, is_cheap, samples_in};
+use crate::error::Result;
+use crate::query::QueryEngine;
+use crate::query::grid::Grid;
+use crate::query::imported::recorded_span;
+use crate::records::Records;
+use crate::replication::Replicas;
+use crate::storage::store::Store;
+use summary::{FINDING_POINTS, SUMMARY_POINTS, Summary, SummaryCache, is_cheap, samples_in};
 
 /// Findings that do not apply to reservations, because they concern what a job asked for or treat
 /// idleness as a fault.
@@ -52,7 +59,7 @@ pub struct ProfileInput {
 }
 
 /// The site's finding scripts, and the compiled set of those and the shipped ones.
-pub(crate) type CompiledFindings = (BTreeMap<String, Arc<str>>, Arc<Findings>);
+type CompiledFindings = (BTreeMap<String, Arc<str>>, Arc<Findings>);
 
 fn points_for(job: &JobRecord) -> u64 {
     if job.shares.len() <= SMALL_JOB_NODES_AND_POINTS.0 {
@@ -62,7 +69,19 @@ fn points_for(job: &JobRecord) -> u64 {
     }
 }
 
-impl History {
+/// Summarises and analyses jobs.
+pub struct Profiles {
+    pub(crate) store: Arc<Store>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) records: Arc<Records>,
+    pub(crate) queries: Arc<QueryEngine>,
+    pub(crate) is_one_machine: bool,
+    pub(crate) summary_cache: SummaryCache,
+    pub(crate) findings: Mutex<Option<CompiledFindings>>,
+}
+
+impl Profiles {
     fn findings(&self) -> Arc<Findings> {
         let settings = self.mesh.settings();
         let mut known = self.findings.lock();
@@ -79,10 +98,10 @@ impl History {
         if job.origin.is_none() {
             return Ok((self.summary(job).await?, None));
         }
-        let recording = self.imported_metrics(job.id).await?;
+        let recording = self.records.imported_metrics(job.id).await?;
         let job = job.clone();
         Ok(run_blocking(move || {
-            let run = imported::recorded_span(&recording, &job);
+            let run = recorded_span(&recording, &job);
             let grid = Grid::doubling(run.seconds, points_for(&job) + 1, run.interval);
             (imported::summary(&recording, &job, grid), Some(recording))
         })
@@ -96,8 +115,8 @@ impl History {
         recording: Option<&ImportedMetrics>,
         scripts: Arc<Findings>,
     ) -> Result<(JobView, Vec<ScriptError>)> {
-        attempt_profiles.extend(self.attempt_profiles(&record, usize::MAX).await?);
-        let mut notes = self.annotations(record.id).await?;
+        attempt_profiles.extend(self.records.attempt_profiles(&record, usize::MAX).await?);
+        let mut notes = self.records.annotations(record.id).await?;
         notes.retain(|note| {
             record.started_at.is_some_and(|start| start <= note.at)
                 && record.ended_at.is_none_or(|end| note.at <= end)
@@ -149,7 +168,7 @@ impl History {
     /// Builds a job's profile for its whole run, or for the part of `seconds` that lies within it.
     pub async fn profile(&self, job: ProfileInput, seconds: Option<Range<i64>>) -> Result<Profile> {
         let record = job.record.clone();
-        let run = self.sampled_span(&job.record);
+        let run = self.queries.sampled_span(&job.record);
         let clamp = |second: i64| second.clamp(run.start - 1, run.end.max(run.start));
         let zoom = seconds
             .map(|seconds| clamp(seconds.start)..clamp(seconds.end))
@@ -169,9 +188,10 @@ impl History {
             Some(fine) if zoom.is_none() && !record.state.is_finished() => (fine.clone(), None),
             _ => self.summary_or_recording(&record).await?,
         };
-        let mut finest = if seconds.start < self.highest_watermark() { u64::MAX } else { 1 };
+        let mut finest =
+            if seconds.start < self.replicas.highest_watermark() { u64::MAX } else { 1 };
         if let Some(recording) = &recording {
-            let run = imported::recorded_span(recording, &record);
+            let run = recorded_span(recording, &record);
             let from =
                 seconds.start - (seconds.start - run.seconds.start).rem_euclid(run.interval as i64);
             let grid = Grid::doubling(from..seconds.end, points, run.interval);

@@ -21,12 +21,14 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::downsampler::{self, Downsampler};
-use super::misweighted;
+use super::{Profiles, misweighted};
+use crate::error::Result;
+use crate::query::HISTORY_IS_OFF;
+use crate::query::grid::{Grid, job_span};
 use crate::query::rates::JobOnNode;
-use crate::query::scatter_gather::{SeriesFilter, nodes_per_batch};
-use crate::query::{Grid, HISTORY_IS_OFF, job_span};
-use crate::replication::job_blobs::{BlobKind, JobBlob};
-use crate::{History, Result};
+use crate::query::scatter_gather::nodes_per_batch;
+use crate::storage::entry::{BlobKind, JobBlob};
+use crate::storage::read_request::SeriesFilter;
 
 /// A job with at most this many samples, one node's day, is read again for each view of its page.
 const CHEAP_SAMPLES: u64 = 24 * 3600;
@@ -154,9 +156,9 @@ pub fn is_wide(job: &JobRecord) -> bool {
     job.shares.len() >= 8
 }
 
-impl History {
+impl Profiles {
     pub(crate) fn grid(&self, seconds: Range<i64>, points: u64) -> Grid {
-        Grid::doubling(seconds, points, 1).over_rollups(self.highest_watermark())
+        Grid::doubling(seconds, points, 1).over_rollups(self.replicas.highest_watermark())
     }
 
     /// Computes a summary from the samples.
@@ -169,7 +171,7 @@ impl History {
         for nodes in
             nodes.chunks(nodes_per_batch(&grid.seconds)).filter(|_| !grid.seconds.is_empty())
         {
-            let gathered = self.gather(nodes, &wanted, &grid.seconds).await?;
+            let gathered = self.queries.gather(nodes, &wanted, &grid.seconds).await?;
             incomplete = incomplete.or(gathered.iter().find_map(|node| node.incomplete.clone()));
             is_partial |= gathered.iter().any(|node| !node.all_collectors_answered);
             let wanted = wanted.clone();
@@ -183,7 +185,7 @@ impl History {
             })
             .await;
         }
-        let is_one_machine = self.config.is_one_machine;
+        let is_one_machine = self.is_one_machine;
         let mut summary = run_blocking(move || downsampler.finish(is_one_machine)).await;
         let is_off = !self.mesh.settings().policy.history;
         (summary.downsampled.incomplete, summary.is_partial) =
@@ -194,7 +196,7 @@ impl History {
 
     fn clock_warning(&self, job: &JobRecord) -> Option<String> {
         let mut skews = job.shares.iter().filter_map(|share| {
-            Some((&share.node, self.live().heartbeat(&share.node)?.clock_skew_seconds()))
+            Some((&share.node, self.mesh.live().heartbeat(&share.node)?.clock_skew_seconds()))
         });
         let (first, first_skew) = skews.next()?;
         let mut shifted = skews
@@ -215,8 +217,9 @@ impl History {
 
     /// The second before which all of the job's samples have reached the collectors.
     fn safe_before(&self, job: &JobRecord) -> i64 {
-        let of_node =
-            |node| self.live().heartbeat(node).map_or(i64::MIN, |seen| seen.digest.safe_before);
+        let of_node = |node| {
+            self.mesh.live().heartbeat(node).map_or(i64::MIN, |seen| seen.digest.safe_before)
+        };
         job.shares.iter().map(|share| of_node(&share.node)).min().unwrap_or(i64::MIN)
     }
 
@@ -224,7 +227,7 @@ impl History {
     async fn update_cached_summary(&self, job: &JobRecord) -> Result<Summary> {
         let slot = self.summary_cache.slot(job.attempt_id());
         let mut slot = slot.lock().await;
-        let whole = self.grid(self.sampled_span(job), SUMMARY_POINTS);
+        let whole = self.grid(self.queries.sampled_span(job), SUMMARY_POINTS);
         slot.take_if(|known| 8 * known.downsampled.interval_seconds < whole.interval);
         let sketch = DownsampledSeries {
             from: whole.seconds.start,
@@ -261,12 +264,14 @@ impl History {
 
     async fn fresh_summary(&self, job: &JobRecord) -> Result<Summary> {
         if is_cheap(job) {
-            return self.read_summary(job, self.grid(self.sampled_span(job), FINDING_POINTS)).await;
+            return self
+                .read_summary(job, self.grid(self.queries.sampled_span(job), FINDING_POINTS))
+                .await;
         }
         let mut summary = self.update_cached_summary(job).await?;
         let from = summary.downsampled.second(summary.downsampled.points);
         let interval = summary.downsampled.interval_seconds;
-        let seconds = from..self.sampled_span(job).end.max(from);
+        let seconds = from..self.queries.sampled_span(job).end.max(from);
         // A wide job's last two points would cost more to read than all the rest of its page.
         let is_nearly_whole = seconds.end - seconds.start <= 2 * interval as i64 + 5;
         if !(is_nearly_whole && is_wide(job) && !job.state.is_finished()) {
@@ -279,7 +284,7 @@ impl History {
     }
 
     pub(crate) async fn stored_summary(&self, job: &JobRecord) -> Result<Option<Summary>> {
-        let mut found = self.blobs(job.id, vec![BlobKind::Summary], false).await?;
+        let mut found = self.records.blobs(job.id, vec![BlobKind::Summary], false).await?;
         // Slurm can run a finished job again, which makes its stored summary obsolete.
         let is_current = |summary: &Summary| {
             summary.downsampled.second(summary.downsampled.points) >= job_span(job).start
@@ -300,12 +305,12 @@ impl History {
 
     /// Stores the summaries of the finished jobs that this collector is responsible for, once all
     /// their samples have arrived.
-    pub async fn summarise_finished(&self) -> Result<()> {
+    pub(crate) async fn summarise_finished(&self) -> Result<()> {
         let settings = self.mesh.settings();
-        let now = self.trusted_now();
+        let now = self.replicas.trusted_now();
         let mut entries = Vec::new();
-        for id in self.with_store(|store| store.catalog.awaiting_summary()).await? {
-            let Some(job) = self.job(id).await? else { continue };
+        for id in self.store.blocking(|store| store.catalog.awaiting_summary()).await? {
+            let Some(job) = self.records.job(id).await? else { continue };
             let end = job_span(&job).end;
             // Stop waiting eventually, because a node or a collector may never return.
             let is_overdue =
@@ -327,7 +332,7 @@ impl History {
                 break;
             }
         }
-        self.with_store(|store| store.journal.merge(entries)).await
+        self.store.blocking(|store| store.journal.merge(entries)).await
     }
 }
 

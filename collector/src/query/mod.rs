@@ -1,6 +1,8 @@
 //! Answers metric queries with series on an evenly spaced time grid.
 
-mod parallel;
+pub(crate) mod grid;
+pub(crate) mod imported;
+pub(crate) mod latest;
 pub(crate) mod rates;
 mod replay;
 pub(crate) mod rollup;
@@ -8,6 +10,7 @@ pub(crate) mod scatter_gather;
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -17,89 +20,38 @@ use anthill_protocol::api::status::TOLERATED_SKEW_SECONDS;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::rpc::request::{ApiError, MAX_POINTS, MAX_POINTS_PER_SERIES, Query};
 use anthill_protocol::telemetry::metric::{self, MetricKind, SeriesKey};
-use anthill_protocol::telemetry::points::Points;
 use anthill_protocol::telemetry::rounding::rounded;
 use anthill_protocol::telemetry::tally::Tally;
 use anthill_transport::blocking::run_blocking;
-use jiff::Timestamp;
+use anthill_transport::mesh::Mesh;
 
-use crate::History;
-use crate::profile::imported;
+use crate::parallel;
+use crate::records::Records;
+use crate::replication::Replicas;
+use crate::storage::read_request::SeriesFilter;
+use grid::{Grid, job_span, query_grid, too_many_points};
 use rates::{JobOnNode, Selection};
-use rollup::BUCKET_SECONDS;
-use scatter_gather::{NodeBlocks, SeriesFilter, nodes_per_batch};
+use scatter_gather::{NodeBlocks, nodes_per_batch};
 
 pub(crate) const HISTORY_IS_OFF: &str = "sample history is switched off";
-const DEFAULT_SPAN_SECONDS: i64 = 600;
 
 /// Roughly how many series a job has on each node, apart from those of its ranks.
 const SERIES_PER_NODE: usize = 24;
 
-/// A range of Unix seconds, divided into equal intervals.
-#[derive(Clone)]
-pub(crate) struct Grid {
-    pub(crate) seconds: Range<i64>,
-    pub(crate) interval: u64,
+/// Reads samples from all collectors.
+pub struct QueryEngine {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) records: Arc<Records>,
 }
 
-impl Grid {
-    /// The grid with the finest interval that gives at most `points` points.
-    pub(crate) fn fitting(seconds: Range<i64>, points: u64) -> Self {
-        let interval = seconds.end.abs_diff(seconds.start).div_ceil(points).max(1);
-        Self { seconds, interval }
-    }
-
-    /// Like [`Self::fitting`], but the interval is `step` times a power of two, so that the number
-    /// of points can be halved.
-    pub(crate) fn doubling(seconds: Range<i64>, points: u64, step: u64) -> Self {
-        let Self { seconds, interval } = Self::fitting(seconds, points);
-        Self { seconds, interval: interval.div_ceil(step).next_power_of_two() * step }
-    }
-
-    /// Aligns the grid to whole rollup buckets if it starts before `floor`, where no raw samples
-    /// remain.
-    pub(crate) fn over_rollups(self, floor: i64) -> Self {
-        if self.seconds.start >= floor || self.seconds.is_empty() {
-            return self;
-        }
-        let interval = self.interval.next_multiple_of(BUCKET_SECONDS as u64);
-        Self { seconds: rollup::bucket_of(self.seconds.start)..self.seconds.end, interval }
-    }
-
-    /// The index of the point that contains `second`.
-    #[inline]
-    pub(crate) fn index(&self, second: i64) -> usize {
-        let since = second.abs_diff(self.seconds.start);
-        (if self.interval.is_power_of_two() {
-            since >> self.interval.ilog2()
-        } else {
-            since / self.interval
-        }) as usize
-    }
-
-    pub(crate) fn points(&self, values: impl Iterator<Item = Option<f64>>) -> Points {
-        Points::new(self.seconds.start, self.interval, values)
-    }
-
-    pub(crate) fn len(&self) -> usize {
-        ((self.seconds.end - self.seconds.start).max(0) as u64).div_ceil(self.interval) as usize
-    }
-}
-
-/// The seconds in which a job may have points. The last is the second after its end.
-pub(crate) fn job_span(job: &JobRecord) -> Range<i64> {
-    let Some(start) = job.started_at else { return 0..0 };
-    let end = job.ended_at.map_or(Timestamp::now().as_second() + 1, |end| end.as_second() + 2);
-    start.as_second() + 1..end
-}
-
-impl History {
+impl QueryEngine {
     /// [`job_span`] by the clock of the job's first node, which timestamps its samples. A finished
     /// job's times already come from that node, but a running job's come from the collectors.
     pub(crate) fn sampled_span(&self, job: &JobRecord) -> Range<i64> {
         let run = job_span(job);
         let first = job.shares.first().filter(|_| job.ended_at.is_none());
-        let heartbeat = first.and_then(|share| self.live().heartbeat(&share.node));
+        let heartbeat = first.and_then(|share| self.mesh.live().heartbeat(&share.node));
         let skew = heartbeat.map_or(0, |seen| seen.clock_skew_seconds());
         if skew.abs() <= TOLERATED_SKEW_SECONDS { run } else { run.start + skew..run.end + skew }
     }
@@ -112,9 +64,14 @@ impl History {
         nodes: &[Name],
         job: Option<&JobRecord>,
     ) -> Result<Vec<Series>, ApiError> {
-        let mut grid = grid(query, job.map(|job| self.sampled_span(job)))?;
+        let mut grid = query_grid(query, job.map(|job| self.sampled_span(job)))?;
         if let Some(job) = job.filter(|job| job.origin.is_some()) {
-            return imported::series(&self.imported_metrics(job.id).await?, job, query, nodes);
+            return imported::series(
+                &self.records.imported_metrics(job.id).await?,
+                job,
+                query,
+                nodes,
+            );
         }
         let wants_all = job.filter(|_| query.metrics.is_empty());
         if query.interval_seconds.is_none() {
@@ -124,7 +81,7 @@ impl History {
                     ((MAX_POINTS / 2 / series.max(1)) as u64).clamp(1, MAX_POINTS_PER_SERIES);
                 grid = Grid::fitting(grid.seconds, points);
             }
-            grid = grid.over_rollups(self.highest_watermark());
+            grid = grid.over_rollups(self.replicas.highest_watermark());
         }
         let mut own = Vec::new();
         let mut node_wide = Vec::new();
@@ -285,31 +242,6 @@ fn series(gathered: &NodeBlocks, key: SeriesKey, tallies: &SparseTallies, grid: 
     let node = gathered.node.clone();
     let incomplete = gathered.incomplete.clone();
     Series { metric: key.metric.into_owned(), node, labels, points, unit: None, incomplete }
-}
-
-pub(crate) fn grid(query: &Query, run: Option<Range<i64>>) -> Result<Grid, ApiError> {
-    // A point belongs to the range if its whole second does.
-    let ceiling = |at: Timestamp| at.as_second() + i64::from(at.subsec_nanosecond() > 0);
-    let to = query.to.map(ceiling).or(run.as_ref().map(|run| run.end));
-    let to = to.unwrap_or(Timestamp::now().as_second() + 1);
-    let from =
-        query.from.map(ceiling).or(run.map(|run| run.start)).unwrap_or(to - DEFAULT_SPAN_SECONDS);
-    if query.from.zip(query.to).is_some_and(|(from, to)| from > to) {
-        return Err(ApiError::Invalid("the range ends before it starts".into()));
-    }
-    let finest = Grid::fitting(from..to.max(from), MAX_POINTS_PER_SERIES);
-    match query.interval_seconds {
-        Some(interval) if interval < finest.interval => Err(too_many_points(MAX_POINTS_PER_SERIES)),
-        Some(interval) => Ok(Grid { interval, ..finest }),
-        None => Ok(finest),
-    }
-}
-
-fn too_many_points(limit: u64) -> ApiError {
-    ApiError::Invalid(format!(
-        "the query would return over {limit} points; ask for a longer interval or a shorter \
-         range"
-    ))
 }
 
 fn unknown_metric(name: &str) -> ApiError {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::time::Duration;
 
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::telemetry::metric::{self, MetricKind, SeriesKey};
@@ -11,10 +12,9 @@ use anthill_protocol::{JobId, Name, RandomId};
 use jiff::Timestamp;
 
 use super::rollup::Rollups;
-use super::scatter_gather::SeriesFilter;
 use crate::encoding::block;
 use crate::encoding::columns::Columns;
-use crate::profile::misweighted;
+use crate::storage::read_request::SeriesFilter;
 use crate::storage::segment::{Block, Resolution};
 
 /// A job's tail, the time after its last sample, gets its own point only if it is at least this
@@ -23,6 +23,15 @@ use crate::storage::segment::{Block, Resolution};
 const MIN_TAIL_MS: i64 = 250;
 /// A job's clock starts up to this long before the second of its first sample.
 const FIRST_SAMPLE_SECONDS: i64 = 2;
+const MAX_CORRECT_DURATION: Duration = Duration::from_secs(20);
+
+/// Whether the job ran long enough, including suspensions, for the first release's profiler to
+/// give its samples the wrong weights.
+pub(crate) fn may_be_misweighted(job: &JobRecord) -> bool {
+    let end = job.ended_at.unwrap_or_else(Timestamp::now);
+    job.started_at
+        .is_some_and(|start| end.duration_since(start).unsigned_abs() > MAX_CORRECT_DURATION)
+}
 
 #[derive(Clone, Copy)]
 struct Previous {
@@ -46,7 +55,7 @@ pub(crate) struct JobOnNode {
 impl JobOnNode {
     pub(crate) fn of(job: &JobRecord, node: &Name) -> Self {
         let JobRecord { id, started_at, ended_at, usage, .. } = *job;
-        let is_short = !misweighted::is_long_enough(job);
+        let is_short = !may_be_misweighted(job);
         let share = job.shares.iter().find(|share| share.node == *node);
         match share.and_then(|share| share.outcome.as_ref()) {
             Some(end) => Self {

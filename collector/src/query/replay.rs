@@ -17,9 +17,10 @@ use anthill_protocol::{JobId, Name};
 use anthill_transport::blocking::run_blocking;
 use jiff::Timestamp;
 
-use super::scatter_gather::{NodeBlocks, SeriesFilter};
-use crate::History;
+use super::QueryEngine;
+use super::scatter_gather::NodeBlocks;
 use crate::encoding::block;
+use crate::storage::read_request::SeriesFilter;
 use crate::storage::segment::Resolution;
 
 const DEFAULT_SPAN_SECONDS: i64 = 24 * 3600;
@@ -135,7 +136,7 @@ impl Replayer {
     }
 }
 
-impl History {
+impl QueryEngine {
     /// Returns the alerts that a reaction would have raised on the given nodes. Only samples that
     /// are still at full resolution can be replayed.
     pub async fn replay(
@@ -158,7 +159,7 @@ impl History {
                  range",
                 format_duration(longest as f64)
             ));
-        } else if from < self.highest_watermark() {
+        } else if from < self.replicas.highest_watermark() {
             return invalid(
                 "only rollups remain for the start of that range, so start later".into(),
             );
@@ -184,7 +185,7 @@ impl History {
                 samples.iter().flat_map(BTreeMap::values).chain(last).flat_map(jobs_in).collect();
             let mut jobs = HashMap::new();
             for id in ids {
-                jobs.extend(self.job(id).await?.map(|job| (id, job)));
+                jobs.extend(self.records.job(id).await?.map(|job| (id, job)));
             }
             let alerts;
             (alerts, replayer) =

@@ -1,18 +1,16 @@
 //! Sends nodes' samples to receivers of Prometheus's remote write protocol, version 1.
 //!
-//! Each receiver has a `queue` of recent samples in memory, and a cursor for each node that records
+//! Each receiver has a queue of recent samples in the store, and a cursor for each node that records
 //! how far its samples have been sent. The `sender` continues from each cursor in time order, and
 //! reads from stored history whatever the queue lacks. Cursors are saved to disk and shared between
 //! collectors, so they survive a restart and follow an agent that fails over. `request` has the
 //! wire format.
 
-mod queue;
 mod request;
 mod sender;
 #[cfg(test)]
 mod tests;
 
-use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -22,45 +20,30 @@ use anthill_formats::prometheus::write::Exposition;
 use anthill_plugins::{LocalPlugins, RemoteWrite};
 use anthill_protocol::Name;
 use anthill_transport::blocking::run_blocking;
-use parking_lot::Mutex;
+use anthill_transport::mesh::Mesh;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
-use crate::History;
-use queue::{CursorChanges, Queue};
+use crate::query::QueryEngine;
+use crate::replication::Replicas;
+use crate::storage::remote_write_queue::DEFAULT_INTERVAL_SECONDS;
+use crate::storage::store::Store;
 use sender::Sender;
 
-pub(crate) use queue::{Arrival, CursorVersion, Sample};
-
 const CONFIG_POLL_INTERVAL: Duration = Duration::from_secs(2);
-const DEFAULT_INTERVAL_SECONDS: i64 = 10;
 
-/// Each receiver's queue, by the receiver's name.
-#[derive(Clone, Default)]
-pub struct RemoteWriters(Arc<Mutex<BTreeMap<String, Arc<Mutex<Queue>>>>>);
+/// Sends samples to every configured receiver.
+pub struct RemoteWriter {
+    pub(crate) store: Arc<Store>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) queries: Arc<QueryEngine>,
+}
 
-impl RemoteWriters {
-    /// Offers a node's sample to every receiver. `sample` is called only if some receiver wants
-    /// this second.
-    pub(crate) fn offer(&self, node: &Name, arrival: Arrival, sample: impl FnOnce() -> Sample) {
-        let shared = LazyCell::new(|| Arc::new(sample()));
-        for queue in self.0.lock().values() {
-            queue.lock().offer(node, arrival, Instant::now(), || Arc::clone(&shared));
-        }
-    }
-
-    /// A receiver's cursors that have changed since a version, or `None` if this collector has no
-    /// such receiver.
-    pub(crate) fn cursors(
-        &self,
-        receiver: &str,
-        since: Option<CursorVersion>,
-    ) -> Option<CursorChanges> {
-        Some(self.0.lock().get(receiver)?.lock().cursors_since(since))
-    }
-
+impl RemoteWriter {
+    /// Adds each receiver's counters to a `/metrics` page.
     pub fn expose(&self, us: &Name, text: &mut Exposition) {
-        for (name, queue) in self.0.lock().iter() {
+        for (name, queue) in self.store.remote_write_queues.0.lock().iter() {
             let queue = queue.lock();
             let labels = [("collector", us.as_str()), ("receiver", name)];
             text.add(
@@ -87,19 +70,17 @@ impl RemoteWriters {
             );
         }
     }
-}
 
-impl History {
     /// Runs a sender for each receiver in the machine's configuration. A receiver that is changed
     /// keeps its queue and cursors, and one that is removed loses both.
-    pub async fn send_remote_writes(self: &Arc<Self>, local: Arc<LocalPlugins>) -> Infallible {
+    pub(crate) async fn run(self: Arc<Self>, local: Arc<LocalPlugins>) -> Infallible {
         let mut running = BTreeMap::<String, (RemoteWrite, JoinSet<Infallible>)>::new();
         loop {
             let local = local.clone();
             let wanted = run_blocking(move || local.remote_writes()).await;
             for (name, task) in running.extract_if(.., |name, _| !wanted.contains_key(name)) {
                 drop(task);
-                self.remote_writers.0.lock().remove(&name);
+                self.store.remote_write_queues.0.lock().remove(&name);
                 // If the file cannot be removed, a later receiver of the same name merely starts
                 // further back.
                 let _ = std::fs::remove_file(sender::cursor_file(&self.store.dir, &name));
@@ -115,7 +96,7 @@ impl History {
     }
 
     async fn new_sender(self: &Arc<Self>, name: &str, config: RemoteWrite) -> Sender {
-        let queue = self.remote_writers.0.lock().entry(name.into()).or_default().clone();
+        let queue = self.store.remote_write_queues.0.lock().entry(name.into()).or_default().clone();
         let interval = config.interval.map(|every| every.as_secs().max(1) as i64);
         queue.lock().interval_seconds = interval.unwrap_or(DEFAULT_INTERVAL_SECONDS);
         let sender = Sender::new(self.clone(), name.into(), config, queue);

@@ -9,7 +9,7 @@ use anthill_protocol::Name;
 use anthill_protocol::telemetry::metric::SeriesKey;
 use prost::Message;
 
-use super::queue::{Sample, Update};
+use crate::storage::remote_write_queue::{Sample, Update};
 
 /// The NaN that the protocol reserves for the end of a series.
 pub(super) const STALE_MARKER_BITS: u64 = 0x7ff0_0000_0000_0002;

@@ -18,13 +18,15 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::queue::{Cursor, CursorChanges, CursorVersion, Queue, Sample, Update};
-use super::request;
+use super::{RemoteWriter, request};
 use crate::encoding::block;
-use crate::query::scatter_gather::SeriesFilter;
+use crate::error::{HistoryError, Result};
 use crate::replication::peer_rpc::PeerCall;
+use crate::storage::read_request::SeriesFilter;
+use crate::storage::remote_write_queue::{
+    Cursor, CursorChanges, CursorVersion, Queue, Sample, Update,
+};
 use crate::storage::segment::{Block, Resolution};
-use crate::{History, HistoryError};
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
@@ -50,7 +52,7 @@ pub(super) fn cursor_file(data: &Path, receiver: &str) -> PathBuf {
 }
 
 pub(super) struct Sender {
-    history: Arc<History>,
+    writer: Arc<RemoteWriter>,
     name: String,
     config: RemoteWrite,
     queue: Arc<Mutex<Queue>>,
@@ -64,14 +66,14 @@ pub(super) struct Sender {
 
 impl Sender {
     pub(super) fn new(
-        history: Arc<History>,
+        writer: Arc<RemoteWriter>,
         name: String,
         config: RemoteWrite,
         queue: Arc<Mutex<Queue>>,
     ) -> Self {
         let started = Instant::now();
         Self {
-            history,
+            writer,
             name,
             config,
             queue,
@@ -83,7 +85,7 @@ impl Sender {
     }
 
     pub(super) async fn load_cursors(&self) {
-        let path = cursor_file(&self.history.store.dir, &self.name);
+        let path = cursor_file(&self.writer.store.dir, &self.name);
         match run_blocking(move || disk::load(&path)).await {
             Ok(cursors) => self.queue.lock().merge_cursors(cursors.unwrap_or_default()),
             Err(error) => {
@@ -97,7 +99,7 @@ impl Sender {
             return;
         }
         let (version, cursors) = self.queue.lock().cursors_since(None);
-        let path = cursor_file(&self.history.store.dir, &self.name);
+        let path = cursor_file(&self.writer.store.dir, &self.name);
         let save = move || {
             disk::create_dir(path.parent().unwrap_or(&path), 0o700)?;
             disk::save(&path, &cursors)
@@ -110,9 +112,9 @@ impl Sender {
 
     async fn fetch_peers_cursors(&mut self) {
         let known = std::mem::take(&mut self.peers);
-        for peer in self.history.mesh.reachable() {
+        for peer in self.writer.mesh.reachable() {
             let call = PeerCall::RemoteWriteCursors(self.name.clone(), known.get(&peer).copied());
-            let answer = self.history.call_peer::<Option<CursorChanges>>(&peer, &call);
+            let answer = self.writer.replicas.call_peer::<Option<CursorChanges>>(&peer, &call);
             if let Ok(Ok(Some((version, cursors)))) = timeout(PEER_TIMEOUT, answer).await {
                 self.queue.lock().merge_cursors(cursors);
                 self.peers.insert(peer, version);
@@ -154,7 +156,7 @@ impl Sender {
     /// Updates the cursors, and returns the nodes that have one.
     pub(super) async fn prepare_round(&mut self) -> Vec<Name> {
         self.fetch_peers_cursors().await;
-        let settings = self.history.mesh.settings();
+        let settings = self.writer.mesh.settings();
         let nodes = self.queue.lock().update_nodes(|node| settings.nodes.contains_key(node));
         self.save_cursors().await;
         nodes
@@ -169,12 +171,12 @@ impl Sender {
         let mut reporting = Vec::new();
         let mut silent = Vec::new();
         for node in nodes {
-            let heartbeat = self.history.live().heartbeat(&node);
+            let heartbeat = self.writer.mesh.live().heartbeat(&node);
             let age = heartbeat.as_ref().map_or(now - self.started, |seen| seen.age());
             let is_silent = age >= SILENCE_TIMEOUT;
             if self.is_responsible_for(&node, heartbeat.map(|seen| seen.via), is_silent) {
                 if is_silent { silent.push(node) } else { reporting.push(node) }
-            } else if self.history.mesh.settings().policy.history {
+            } else if self.writer.mesh.settings().policy.history {
                 self.queue.lock().drop_through(&node, i64::MAX);
             } else {
                 // With history off, no peer could send the samples that are queued here.
@@ -194,7 +196,7 @@ impl Sender {
     /// is responsible. If that one cannot send, a silent node goes to the first in its ranking that
     /// can.
     fn is_responsible_for(&self, node: &Name, via: Option<Name>, is_silent: bool) -> bool {
-        let us = self.history.mesh.own_name();
+        let us = self.writer.mesh.own_name();
         match via {
             Some(via) if via == *us => true,
             Some(via) if self.peers.contains_key(&via) => false,
@@ -257,7 +259,7 @@ impl Sender {
         node: &Name,
         is_silent: bool,
         now: Instant,
-    ) -> crate::Result<(Vec<Update>, bool)> {
+    ) -> Result<(Vec<Update>, bool)> {
         let progress = self.queue.lock().progress(node, now, VALUES_PER_REQUEST);
         let Some(mut progress) = progress else { return Ok((Vec::new(), false)) };
         let cursor = progress.cursor;
@@ -292,8 +294,8 @@ impl Sender {
         node: &Name,
         cursor: Cursor,
         end: i64,
-    ) -> crate::Result<BTreeMap<i64, Arc<Sample>>> {
-        let retention = self.history.mesh.settings().policy.retention_seconds;
+    ) -> Result<BTreeMap<i64, Arc<Sample>>> {
+        let retention = self.writer.mesh.settings().policy.retention_seconds;
         let interval = self.queue.lock().interval_seconds;
         let wanted = SeriesFilter::for_node_and_jobs(Vec::new());
         let mut from = cursor.second.max(end.saturating_sub_unsigned(retention));
@@ -304,7 +306,7 @@ impl Sender {
             from = seconds.end;
             window = longest_window.min(8 * window);
             let gathered =
-                self.history.gather(std::slice::from_ref(node), &wanted, &seconds).await?;
+                self.writer.queries.gather(std::slice::from_ref(node), &wanted, &seconds).await?;
             let blocks = gathered.into_iter().flat_map(|node| node.blocks).collect();
             found.extend(
                 run_blocking(move || first_samples(blocks, cursor.second..end, interval)).await,

@@ -5,12 +5,16 @@ use std::net::TcpListener;
 
 use anthill_plugins::delivery::http::DeliveryError;
 use anthill_protocol::telemetry::metric::{self, SeriesKey};
+use parking_lot::Mutex;
 use prost::Message;
+use tokio::time::Instant;
 
-use super::queue::{CLOCK_STEP_SECONDS, MAX_QUEUED_VALUES, SETTLE_TIME};
 use super::request::{STALE_MARKER_BITS, WriteRequest};
 use super::sender::SILENCE_TIMEOUT;
 use super::*;
+use crate::storage::remote_write_queue::{
+    Arrival, CLOCK_STEP_SECONDS, MAX_QUEUED_VALUES, Queue, SETTLE_TIME, Sample,
+};
 use crate::tests::{LoneCollector, T0, frames, node};
 
 const LOAD: &str = "anthill_node_load1";
@@ -69,7 +73,9 @@ impl Receiver {
     }
 
     fn sender(&self, collector: &LoneCollector) -> Sender {
-        collector.runtime.block_on(collector.history.new_sender("store", self.config.clone()))
+        collector
+            .runtime
+            .block_on(collector.history.remote_writer.new_sender("store", self.config.clone()))
     }
 }
 
@@ -92,7 +98,7 @@ fn live(n: i64) -> Arrival {
 
 fn offer(collector: &LoneCollector, seconds: std::ops::Range<i64>) {
     for n in seconds {
-        collector.history.remote_writers.offer(&node(), live(n), || sample(n));
+        collector.history.store.remote_write_queues.offer(&node(), live(n), || sample(n));
     }
 }
 
@@ -233,7 +239,7 @@ fn a_long_queue_goes_in_several_requests() {
     for n in [30, 40, 50] {
         let mut wide = sample(n);
         wide.values.resize(sender::VALUES_PER_REQUEST / 2, None);
-        collector.history.remote_writers.offer(&node(), live(n), || wide);
+        collector.history.store.remote_write_queues.offer(&node(), live(n), || wide);
     }
     send_all(&collector, &mut sender, SETTLE_TIME).unwrap();
     assert_eq!(receiver.points(LOAD), every_ten(30..60));

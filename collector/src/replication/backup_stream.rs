@@ -8,12 +8,13 @@ use anthill_transport::mesh::CallError;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
+use super::Replicas;
 use super::peer_rpc::{ChunkListing, JournalCursor, PeerCall};
-use crate::storage::journal::JournalEntry;
+use crate::error::Result;
+use crate::storage::entry::JournalEntry;
 use crate::storage::samples::ChunkTransfer;
 use crate::storage::segment::Extent;
 use crate::storage::store::Store;
-use crate::{History, Result};
 
 /// A restore seals the imported chunks whenever the unsealed ones exceed this size.
 const MAX_UNSEALED_BYTES: usize = 256 << 20;
@@ -28,7 +29,7 @@ enum Content {
     Parcels(Vec<ChunkTransfer>),
 }
 
-impl History {
+impl Replicas {
     /// Sends this collector's history, and then anything further that each reachable peer has.
     pub async fn export(&self, pieces: mpsc::Sender<BackupPiece>) -> Result<()> {
         let send = async |content| -> Result<()> {

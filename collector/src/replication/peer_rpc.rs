@@ -7,16 +7,16 @@ use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::job_blobs::BlobKind;
-use crate::query::scatter_gather::ReadRequest;
-use crate::remote_write::{CursorVersion, RemoteWriters};
-use crate::storage::journal::JournalEntry;
+use super::Replicas;
+use crate::error::Result;
+use crate::storage::entry::{BlobKind, JournalEntry};
 use crate::storage::latest::LatestQuery;
 use crate::storage::log::LogPosition;
+use crate::storage::read_request::ReadRequest;
+use crate::storage::remote_write_queue::CursorVersion;
 use crate::storage::samples::ChunkTransfer;
 use crate::storage::segment::{Extent, Resolution};
 use crate::storage::store::Store;
-use crate::{History, Result};
 
 const BATCH_BYTES: usize = 2 << 20;
 const MAX_LISTING_EXTENTS: usize = 20_000;
@@ -99,7 +99,7 @@ fn list(store: &Store, cursor: Option<SegmentCursor>) -> Result<ChunkListing> {
     Ok(ChunkListing { extents, next, is_last: true })
 }
 
-fn answer(store: &Store, remote_writers: &RemoteWriters, call: PeerCall) -> Result<Vec<u8>> {
+fn answer(store: &Store, call: PeerCall) -> Result<Vec<u8>> {
     Ok(match call {
         PeerCall::Store(transfers) => codec::encode(&store.samples.store(&transfers)?),
         PeerCall::List(cursor) => codec::encode_compact(&list(store, cursor)?),
@@ -121,20 +121,24 @@ fn answer(store: &Store, remote_writers: &RemoteWriters, call: PeerCall) -> Resu
         PeerCall::Latest(question) => codec::encode_compact(&store.latest.answer(question)),
         PeerCall::Job(id) => codec::encode(&store.job(id)?),
         PeerCall::RemoteWriteCursors(receiver, since) => {
-            codec::encode_compact(&remote_writers.cursors(&receiver, since))
+            codec::encode_compact(&store.remote_write_queues.cursors(&receiver, since))
         }
     })
 }
 
-impl History {
+fn failed(error: impl ToString) -> CallError {
+    CallError::Failed(error.to_string())
+}
+
+impl Replicas {
     /// Answers a call to [`Service::History`].
-    pub async fn answer(&self, call: Bytes) -> Result<Vec<u8>, String> {
-        let remote_writers = self.remote_writers.clone();
-        self.with_store(move |store| {
-            let call = codec::decode(&call).map_err(|error| error.to_string())?;
-            answer(store, &remote_writers, call).map_err(|error| error.to_string())
-        })
-        .await
+    pub async fn answer(&self, call: Bytes) -> Result<Vec<u8>, CallError> {
+        self.store
+            .blocking(move |store| {
+                let call = codec::decode(&call).map_err(failed)?;
+                answer(store, call).map_err(failed)
+            })
+            .await
     }
 
     /// Calls any collector, including this one.
@@ -149,11 +153,12 @@ impl History {
             PeerCall::Record(_) => codec::encode(call),
             _ => codec::encode_compact(call),
         };
-        let answer = match collector == self.mesh.own_name() {
-            true => self.answer(call.into()).await.map(Bytes::from).map_err(CallError::Failed)?,
-            false => self.mesh.call(collector, Service::History, call.into()).await?,
+        let answer = if collector == self.mesh.own_name() {
+            Bytes::from(self.answer(call.into()).await?)
+        } else {
+            self.mesh.call(collector, Service::History, call.into()).await?
         };
-        Ok(codec::decode(&answer).map_err(|error| CallError::Failed(error.to_string()))?)
+        Ok(codec::decode(&answer).map_err(failed)?)
     }
 
     /// Fetches chunks from `collector`, and passes them to `take` in batches. Chunks that it no

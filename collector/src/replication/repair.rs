@@ -7,22 +7,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::{Name, RandomId};
+use anthill_transport::mesh::Mesh;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
+use super::Replicas;
 use super::peer_rpc::{ChunkListing, JournalCursor, PeerCall};
-use crate::storage::journal::JournalEntry;
-use crate::{History, HistoryError, Result};
+use crate::error::{HistoryError, Result};
+use crate::storage::entry::JournalEntry;
+use crate::storage::store::Store;
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum RepairKind {
+/// Each kind has its own task, so that a long pull of samples does not delay job records.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum RepairKind {
     Samples,
     Journal,
 }
@@ -34,27 +39,25 @@ const COMPARED: u8 = 2;
 type BookmarkValidity = (u32, Option<RandomId>);
 
 /// When the last complete round of each kind with each peer began.
-#[derive(Default)]
-pub(crate) struct RepairState(Mutex<BTreeMap<(RepairKind, Name), (BookmarkValidity, Instant)>>);
+type Rounds = BTreeMap<(RepairKind, Name), (BookmarkValidity, Instant)>;
 
-impl History {
-    /// Repairs samples and the journal concurrently, so that a long pull of samples does not delay
-    /// job records.
-    pub(crate) async fn repair(&self) -> Infallible {
-        tokio::select! {
-            never = self.repair_kind(RepairKind::Samples) => never,
-            never = self.repair_kind(RepairKind::Journal) => never,
-        }
-    }
+/// Pulls from peers what this collector lacks.
+pub(crate) struct Repairer {
+    pub(crate) store: Arc<Store>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) rounds: Mutex<Rounds>,
+}
 
+impl Repairer {
     /// Repairs from one peer at a time, so that nothing is pulled twice.
-    async fn repair_kind(&self, kind: RepairKind) -> Infallible {
+    pub(crate) async fn run(self: Arc<Self>, kind: RepairKind) -> Infallible {
         loop {
             for peer in self.mesh.reachable() {
                 let since = Instant::now();
                 match self.round(kind, &peer).await {
                     Ok(validity) => {
-                        self.repair_state.0.lock().insert((kind, peer), (validity, since));
+                        self.rounds.lock().insert((kind, peer), (validity, since));
                     }
                     Err(HistoryError::Peer(_) | HistoryError::Full(_)) => {}
                     Err(error) => {
@@ -62,7 +65,7 @@ impl History {
                     }
                 }
             }
-            let is_first = self.repair_state.0.lock().is_empty() && self.mesh.has_peers();
+            let is_first = self.rounds.lock().is_empty() && self.mesh.has_peers();
             sleep(if is_first { ROUND_INTERVAL / 10 } else { ROUND_INTERVAL }).await;
         }
     }
@@ -70,7 +73,7 @@ impl History {
     async fn validity(&self) -> Result<BookmarkValidity> {
         Ok((
             self.mesh.settings().placement_hash(),
-            self.with_store(|s| s.catalog.loss_token()).await?,
+            self.store.blocking(|s| s.catalog.loss_token()).await?,
         ))
     }
 
@@ -79,7 +82,7 @@ impl History {
     pub(crate) async fn lag(&self) -> Option<(u32, Duration)> {
         let validity = self.validity().await.ok()?;
         let peers = self.mesh.reachable();
-        let rounds = self.repair_state.0.lock();
+        let rounds = self.rounds.lock();
         if peers.is_empty() && self.mesh.has_peers() {
             return None;
         }
@@ -97,18 +100,19 @@ impl History {
     /// The peers with which a round has completed since this collector last lost data.
     pub(crate) async fn compared_with(&self) -> Result<BTreeSet<Name>> {
         let settings = self.mesh.settings();
-        self.with_store(move |store| {
-            let loss_token = store.catalog.loss_token()?;
-            let mut peers = BTreeSet::new();
-            for peer in settings.collectors.keys() {
-                peers.extend(
-                    (store.catalog.bookmark(COMPARED, peer)? == Some(loss_token))
-                        .then(|| peer.clone()),
-                );
-            }
-            Ok(peers)
-        })
-        .await
+        self.store
+            .blocking(move |store| {
+                let loss_token = store.catalog.loss_token()?;
+                let mut peers = BTreeSet::new();
+                for peer in settings.collectors.keys() {
+                    peers.extend(
+                        (store.catalog.bookmark(COMPARED, peer)? == Some(loss_token))
+                            .then(|| peer.clone()),
+                    );
+                }
+                Ok(peers)
+            })
+            .await
     }
 
     async fn bookmark<T>(
@@ -121,7 +125,8 @@ impl History {
         T: DeserializeOwned + Send + 'static,
     {
         let peer = peer.clone();
-        let saved = self.with_store(move |store| store.catalog.bookmark(kind as u8, &peer)).await?;
+        let saved =
+            self.store.blocking(move |store| store.catalog.bookmark(kind as u8, &peer)).await?;
         Ok(saved
             .filter(|(then, _): &(BookmarkValidity, T)| *then == validity)
             .map(|(_, cursor)| cursor))
@@ -137,7 +142,9 @@ impl History {
         T: Serialize + Send + 'static,
     {
         let peer = peer.clone();
-        self.with_store(move |store| store.catalog.set_bookmark(kind as u8, &peer, &cursor)).await
+        self.store
+            .blocking(move |store| store.catalog.set_bookmark(kind as u8, &peer, &cursor))
+            .await
     }
 
     async fn round(&self, kind: RepairKind, peer: &Name) -> Result<BookmarkValidity> {
@@ -147,10 +154,11 @@ impl History {
                 self.pull_samples(peer, validity).await?;
                 if !self.compared_with().await?.contains(peer) {
                     let peer = peer.clone();
-                    self.with_store(move |store| {
-                        store.catalog.set_bookmark(COMPARED, &peer, &validity.1)
-                    })
-                    .await?;
+                    self.store
+                        .blocking(move |store| {
+                            store.catalog.set_bookmark(COMPARED, &peer, &validity.1)
+                        })
+                        .await?;
                 }
             }
             RepairKind::Journal => self.pull_journal(peer, validity).await?,
@@ -161,13 +169,14 @@ impl History {
     async fn pull_journal(&self, peer: &Name, validity: BookmarkValidity) -> Result<()> {
         let mut cursor = self.bookmark(RepairKind::Journal, peer, validity).await?;
         while let Some((entries, next)) = self
+            .replicas
             .call_peer::<Option<(Vec<JournalEntry>, JournalCursor)>>(
                 peer,
                 &PeerCall::Journal(cursor),
             )
             .await?
         {
-            self.with_store(|store| store.journal.merge(entries)).await?;
+            self.store.blocking(|store| store.journal.merge(entries)).await?;
             self.set_bookmark(RepairKind::Journal, peer, (validity, next)).await?;
             cursor = Some(next);
         }
@@ -179,11 +188,11 @@ impl History {
         loop {
             self.store.disk_guard.admit_samples()?;
             let ChunkListing { extents, next, is_last } =
-                self.call_peer(peer, &PeerCall::List(cursor)).await?;
+                self.replicas.call_peer(peer, &PeerCall::List(cursor)).await?;
             let settings = self.mesh.settings();
             let us = self.mesh.own_name().clone();
-            let watermarks = self.repair_watermarks();
-            let wanted = self.with_store(move |store| -> Result<Vec<_>> {
+            let watermarks = self.replicas.repair_watermarks();
+            let wanted = self.store.blocking(move |store| -> Result<Vec<_>> {
                 let mut wanted = Vec::new();
                 for extent in extents {
                     if extent.seconds.end > watermarks[extent.resolution as usize]
@@ -196,9 +205,9 @@ impl History {
                 Ok(wanted)
             });
             let keep = |transfers: Vec<_>| {
-                self.with_store(move |store| store.samples.store(&transfers).map(drop))
+                self.store.blocking(move |store| store.samples.store(&transfers).map(drop))
             };
-            self.fetch(peer, &wanted.await?, keep).await?;
+            self.replicas.fetch(peer, &wanted.await?, keep).await?;
             if cursor.replace(next) != Some(next) {
                 self.set_bookmark(RepairKind::Samples, peer, (validity, next)).await?;
             }

@@ -11,7 +11,7 @@ use anthill_protocol::units::format_size;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{HistoryError, Result};
+use crate::error::{HistoryError, Result};
 
 const MAX_RESERVE_BYTES: u64 = 256 << 20;
 /// How long samples are rejected after a write has failed.

@@ -11,8 +11,8 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::catalog::Catalog;
-use crate::Result;
-use crate::usage::UsageCurves;
+use super::curves::UsageCurves;
+use crate::error::Result;
 
 /// The index of a string in the [`Interner`].
 pub(crate) type Symbol = u32;

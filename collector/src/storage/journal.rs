@@ -8,45 +8,21 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anthill_protocol::JobId;
 use anthill_protocol::alert::Alert;
-use anthill_protocol::config::settings::AdminAction;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::encoding::disk::{self, NumberedFiles, PathContext};
-use anthill_protocol::job::JobRecord;
-use anthill_protocol::{JobId, Revision};
 use parking_lot::{Mutex, MutexGuard};
-use serde::{Deserialize, Serialize};
 
 use super::catalog::Catalog;
 use super::disk_guard::DiskGuard;
+use super::entry::{BlobKind, JobBlob, JournalEntry};
 use super::job_index::JobIndex;
-use super::log::{Gap, Log, LogPosition, Page};
-use super::segment_set::RecordLocation;
-use crate::Result;
-use crate::replication::job_blobs::{BlobKind, JobBlob};
-use crate::usage::{self, EdgeCache, UnmeasuredJobs};
+use super::log::{Gap, Log, LogPosition, Page, RecordLocation};
+use super::unmeasured::UnmeasuredJobs;
+use crate::error::Result;
 
 const REWRITE_BATCH: usize = 256;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum JournalEntry {
-    Job(Box<JobRecord>),
-    #[serde(rename = "Paper")]
-    Blob(JobBlob),
-    Action(AdminAction),
-    Alert(Box<Alert>),
-}
-
-impl JournalEntry {
-    pub(crate) fn rank(&self) -> (Revision, u64) {
-        match self {
-            Self::Job(record) => (record.revision, usage::measured_rank(record)),
-            Self::Blob(blob) => (Revision::default(), blob.rank),
-            Self::Alert(alert) => (Revision::default(), alert.rank()),
-            Self::Action(_) => Default::default(),
-        }
-    }
-}
 
 pub(crate) struct Journal {
     log: Mutex<Log>,
@@ -56,7 +32,6 @@ pub(crate) struct Journal {
     /// Alerts that have changed and that the reactions have not taken yet.
     pub(crate) changed_alerts: Mutex<Vec<Alert>>,
     pub(crate) unmeasured: UnmeasuredJobs,
-    pub(crate) edge_cache: EdgeCache,
     disk_guard: Arc<DiskGuard>,
 }
 
@@ -86,7 +61,6 @@ impl Journal {
             job_index,
             changed_alerts: Mutex::default(),
             unmeasured: UnmeasuredJobs::default(),
-            edge_cache: EdgeCache::default(),
             disk_guard,
         })
     }

@@ -10,15 +10,10 @@ use std::time::Duration;
 
 use anthill_protocol::Name;
 use anthill_protocol::telemetry::metric::SeriesKey;
-use anthill_protocol::telemetry::readings::Readings;
 use anthill_protocol::telemetry::sample::Row;
-use futures_util::future::join_all;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout};
-
-use crate::History;
-use crate::replication::peer_rpc::PeerCall;
+use tokio::time::Instant;
 
 const MAX_AGE: Duration = Duration::from_millis(2500);
 
@@ -58,21 +53,17 @@ pub(crate) struct LatestSamples {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LatestQuery {
     /// The metrics to return. `None` means all.
-    metrics: Option<BTreeSet<String>>,
-    node: Option<Name>,
-    known_layouts: HashSet<u64>,
+    pub(crate) metrics: Option<BTreeSet<String>>,
+    pub(crate) node: Option<Name>,
+    pub(crate) known_layouts: HashSet<u64>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct LatestReply {
-    layouts: Vec<(u64, Vec<Arc<SeriesKey>>)>,
+    pub(crate) layouts: Vec<(u64, Vec<Arc<SeriesKey>>)>,
     /// Each node's name, sample age, layout hash, clock and values.
-    nodes: Vec<(Name, Duration, u64, i64, Vec<f64>)>,
+    pub(crate) nodes: Vec<(Name, Duration, u64, i64, Vec<f64>)>,
 }
-
-/// The lists of keys that a caller has already received, by hash.
-#[derive(Default)]
-pub struct KeyLayouts(HashMap<u64, Arc<[SeriesKey]>>);
 
 fn hash(value: impl Hash) -> u64 {
     BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
@@ -156,48 +147,5 @@ impl LatestSamples {
             ));
         }
         answer
-    }
-}
-
-impl History {
-    /// The latest readings of the nodes that report to any collector that answers within
-    /// `max_wait`.
-    pub async fn readings(
-        &self,
-        (metrics, node): (Option<BTreeSet<String>>, Option<Name>),
-        KeyLayouts(layouts): &mut KeyLayouts,
-        max_wait: Duration,
-    ) -> HashMap<Name, Readings> {
-        let call = PeerCall::Latest(LatestQuery {
-            metrics,
-            node,
-            known_layouts: layouts.keys().copied().collect(),
-        });
-        let collectors: Vec<Name> =
-            self.mesh.reachable().into_iter().chain([self.mesh.own_name().clone()]).collect();
-        let answers = join_all(
-            collectors
-                .iter()
-                .map(|one| timeout(max_wait, self.call_peer::<LatestReply>(one, &call))),
-        )
-        .await;
-        let mut all = Vec::new();
-        for LatestReply { layouts: more, nodes } in answers.into_iter().flatten().flatten() {
-            for (layout, keys) in more {
-                layouts
-                    .entry(layout)
-                    .or_insert_with(|| keys.into_iter().map(Arc::unwrap_or_clone).collect());
-            }
-            all.extend(nodes);
-        }
-        // A node that has just failed over appears on two collectors. Sort so that the newer sample
-        // wins.
-        all.sort_unstable_by_key(|(_, age, ..)| std::cmp::Reverse(*age));
-        let used: HashSet<u64> = all.iter().map(|(_, _, layout, ..)| *layout).collect();
-        layouts.retain(|layout, _| used.contains(layout));
-        let readings = all.into_iter().filter_map(|(node, _, layout, clock_ms, values)| {
-            Some((node, Readings { clock_ms, keys: layouts.get(&layout)?.clone(), values }))
-        });
-        readings.collect()
     }
 }

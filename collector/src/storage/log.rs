@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anthill_protocol::encoding::codec;
@@ -11,8 +12,6 @@ use anthill_protocol::encoding::disk::{self, NumberedFiles, PathContext};
 use anthill_protocol::rpc::message::MAX_MESSAGE_BYTES;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-use super::segment_set::RecordLocation;
 
 const FILE_BYTES: u64 = 64 << 20;
 /// Pages are small because one takes several times its size once decoded, and each repairing peer
@@ -197,6 +196,9 @@ impl PageReader {
         Ok(Some(page))
     }
 }
+
+/// A file's number, and a record's byte range in it.
+pub(crate) type RecordLocation = (u64, Range<u64>);
 
 #[cfg(test)]
 mod tests {

@@ -1,11 +1,26 @@
+//! One collector's own data, which [`store::Store`] holds. Nothing here talks to a peer.
+//!
+//! - `samples` keeps recent chunks in `heads` and a `log`, and seals them into the `segment` files
+//!   of a `segment_set`. A query reads them with a `read_request`.
+//! - `journal` keeps each job record, job blob, alert and admin action as an `entry` in another log.
+//! - `catalog` indexes both on disk, and `job_index` lists every job in memory, with its `curves`.
+//! - `latest`, `remote_write_queue` and `unmeasured` are in memory only.
+//! - `disk_guard` and `watermarks` limit what is admitted and record what has expired.
+
 pub(crate) mod catalog;
+pub(crate) mod curves;
 mod disk_guard;
+pub(crate) mod entry;
 mod heads;
 pub(crate) mod job_index;
 pub(crate) mod journal;
 pub(crate) mod latest;
 pub(crate) mod log;
+pub(crate) mod read_request;
+pub(crate) mod remote_write_queue;
 pub(crate) mod samples;
 pub(crate) mod segment;
 mod segment_set;
 pub(crate) mod store;
+pub(crate) mod unmeasured;
+pub(crate) mod watermarks;

@@ -23,12 +23,12 @@ use tokio::time::Instant;
 use super::catalog::Catalog;
 use super::disk_guard::DiskGuard;
 use super::heads::{Head, Heads};
-use super::log::{Log, LogPosition, Page};
+use super::log::{Log, LogPosition, Page, RecordLocation};
 use super::segment::{Block, Extent, Resolution};
-use super::segment_set::{RecordLocation, SegmentSet};
-use crate::Result;
+use super::segment_set::SegmentSet;
 use crate::encoding::block::{self, Purpose};
 use crate::encoding::columns::Columns;
+use crate::error::Result;
 
 /// Chunks are sealed in batches, because at shutdown every node's chunk is due and their blocks
 /// together would take a lot of memory.

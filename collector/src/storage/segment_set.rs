@@ -15,15 +15,13 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::catalog::{self, Catalog};
+use super::log::RecordLocation;
 use super::segment::{self, Block, Extent, Resolution, Segment, SegmentIndex};
-use crate::Result;
+use crate::error::Result;
 
 /// The cached indexes hold at most about this many blocks.
 const CACHED_EXTENTS: usize = 500_000;
 const CACHED_DICTIONARY_BYTES: usize = 2 << 20;
-
-/// A file's number, and a record's byte range in it.
-pub(crate) type RecordLocation = (u64, Range<u64>);
 
 pub(crate) struct SegmentSet {
     resolution: Resolution,

@@ -1,4 +1,5 @@
-//! One collector's local copy of history. Every call here blocks on the disk.
+//! One collector's local copy of history. Its methods block on the disk, so async code calls them
+//! through [`Store::blocking`].
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,14 +9,17 @@ use anthill_protocol::JobId;
 use anthill_protocol::config::settings::AdminAction;
 use anthill_protocol::encoding::disk;
 use anthill_protocol::job::JobRecord;
+use anthill_transport::blocking::run_blocking;
 
 use super::catalog::Catalog;
 use super::disk_guard::DiskGuard;
-use super::journal::{Journal, JournalEntry};
+use super::entry::JournalEntry;
+use super::journal::Journal;
 use super::latest::LatestSamples;
+use super::remote_write_queue::RemoteWriteQueues;
 use super::samples::SampleStore;
-use crate::Result;
-use crate::maintenance::retention::RetentionWatermarks;
+use super::watermarks::RetentionWatermarks;
+use crate::error::Result;
 
 pub struct Store {
     pub(crate) dir: PathBuf,
@@ -23,6 +27,7 @@ pub struct Store {
     pub(crate) journal: Journal,
     pub(crate) samples: SampleStore,
     pub(crate) latest: LatestSamples,
+    pub(crate) remote_write_queues: RemoteWriteQueues,
     pub(crate) watermarks: RetentionWatermarks,
     pub(crate) disk_guard: Arc<DiskGuard>,
 }
@@ -39,10 +44,25 @@ impl Store {
             journal: Journal::open(dir.join("journal"), catalog.clone(), disk_guard.clone())?,
             samples: SampleStore::open(dir, &catalog, disk_guard.clone())?,
             latest: LatestSamples::default(),
+            remote_write_queues: RemoteWriteQueues::default(),
             watermarks: RetentionWatermarks::open(dir.join("floors")),
             catalog,
             disk_guard,
         })
+    }
+
+    /// Runs `work` off the async threads.
+    pub(crate) async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let store = self.clone();
+        run_blocking(move || work(&store)).await
+    }
+
+    /// Why samples cannot be stored at the moment, or `None` if they can.
+    pub fn problem(&self) -> Option<String> {
+        self.disk_guard.problem()
     }
 
     pub fn job(&self, id: JobId) -> Result<Option<JobRecord>> {

@@ -6,7 +6,7 @@ use std::io::Write;
 use anthill_protocol::encoding::{codec, disk};
 
 use super::*;
-use crate::storage::journal::JournalEntry;
+use crate::storage::entry::JournalEntry;
 use crate::storage::log::{Log, LogPosition, Page};
 use crate::storage::segment::Resolution;
 

@@ -4,6 +4,7 @@ use anthill_protocol::api::usage::{Grouping, UsageOrder, UsagePeriod, UsageQuery
 use anthill_protocol::job::{Outcome, PastAttempt};
 
 use super::*;
+use crate::query::grid::job_span;
 
 const HOUR: i64 = 3600;
 
@@ -44,18 +45,19 @@ fn an_incremental_summary_equals_a_fresh_one_and_keeps_a_spike() {
         for node in &nodes {
             let digest =
                 Digest { safe_before: *T0 + end, taken_at_ms: *T0 + end, ..Digest::default() };
-            history.history.live().record(node, digest, node, Duration::ZERO);
+            history.history.mesh.live().record(node, digest, node, Duration::ZERO);
         }
         let job = JobRecord { ended_at: at(end as f64), usage: Usage::default(), ..job.clone() };
-        (history.runtime.block_on(history.history.summary(&job)).unwrap(), job)
+        (history.runtime.block_on(history.history.profiles.summary(&job)).unwrap(), job)
     };
     let (grown, job) = [-HOUR / 2, HOUR + 13, 3 * HOUR + 1234, 4 * HOUR - 10]
         .map(until)
         .into_iter()
         .last()
         .unwrap();
-    let grid = history.history.grid(query::job_span(&job), summary::SUMMARY_POINTS);
-    let whole = history.runtime.block_on(history.history.read_summary(&job, grid)).unwrap();
+    let grid = history.history.profiles.grid(job_span(&job), summary::SUMMARY_POINTS);
+    let whole =
+        history.runtime.block_on(history.history.profiles.read_summary(&job, grid)).unwrap();
 
     assert_eq!(
         (grown.samples, grown.usage(), grown.downsampled.points),
@@ -79,9 +81,13 @@ fn an_incremental_summary_equals_a_fresh_one_and_keeps_a_spike() {
 fn a_corrupt_blob_is_dropped_so_that_it_can_be_stored_again_and_others_survive() {
     let history = LoneCollector::new();
     let ids = [1, 2].map(JobId::new);
-    let keep = |id| history.runtime.block_on(history.history.store_script(id, b"echo")).unwrap();
-    let scripts =
-        || ids.map(|id| history.runtime.block_on(history.history.script(id)).unwrap().is_some());
+    let keep =
+        |id| history.runtime.block_on(history.history.records.store_script(id, b"echo")).unwrap();
+    let scripts = || {
+        ids.map(|id| {
+            history.runtime.block_on(history.history.records.script(id)).unwrap().is_some()
+        })
+    };
     ids.into_iter().for_each(keep);
     history.flip_a_byte("journal/000000000000", 20);
     history.history.store.journal.scrub(Default::default()).unwrap();
@@ -89,7 +95,10 @@ fn a_corrupt_blob_is_dropped_so_that_it_can_be_stored_again_and_others_survive()
     keep(ids[0]);
     assert_eq!(scripts(), [true, true]);
     let rebuilt = history.copy(&["journal"]);
-    assert_eq!(rebuilt.runtime.block_on(rebuilt.history.script(ids[1])).unwrap().unwrap(), "echo");
+    assert_eq!(
+        rebuilt.runtime.block_on(rebuilt.history.records.script(ids[1])).unwrap().unwrap(),
+        "echo"
+    );
 }
 
 fn share(cpus: u32, cpu_seconds: f64) -> NodeShare {
@@ -138,7 +147,7 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
         let query = UsageQuery { zone: Some("CET-1CEST,M3.5.0,M10.5.0/3".into()), ..query };
         let running = [(JobId::new(3), vec![(node(), so_far)])].into();
         let present = LiveUsage { nodes: [(node(), 10)].into(), running, ..LiveUsage::default() };
-        let report = history.history.usage_at(query, present, instant("2025-03-31T10:00Z"));
+        let report = history.history.usage.report_at(query, present, instant("2025-03-31T10:00Z"));
         history.runtime.block_on(report).unwrap()
     };
     let hours = |UsageReport { rows, .. }| -> Vec<_> {
@@ -183,10 +192,12 @@ fn a_job_without_a_uid_belongs_to_the_first_uid_seen_under_its_name() {
     };
     let found = |uid| {
         let filter = JobFilter { all: true, uid: Some(uid), ..JobFilter::default() };
-        let jobs = history.runtime.block_on(history.history.jobs(filter, Default::default()));
+        let jobs =
+            history.runtime.block_on(history.history.records.jobs(filter, Default::default()));
         Vec::from_iter(jobs.unwrap().iter().map(|job| (job.id.number(), job.user.uid)))
     };
-    let imported = || history.runtime.block_on(history.history.uid_for_import("no-such-user"));
+    let imported =
+        || history.runtime.block_on(history.history.records.uid_for_import("no-such-user"));
     history.record(vec![of(1, User::UNKNOWN_UID), of(2, User::NO_ACCOUNT_UID)]);
     assert_eq!(found(2000), [(1, User::UNKNOWN_UID)]);
     assert_eq!(imported(), Ok(User::NO_ACCOUNT_UID));

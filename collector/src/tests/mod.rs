@@ -1,3 +1,5 @@
+//! Tests of a collector without peers. This file has the harness, and tests of storing samples.
+
 mod corruption;
 mod jobs;
 mod profiles;
@@ -7,7 +9,7 @@ mod usage;
 use std::fs;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use anthill_protocol::api::search::JobFilter;
@@ -19,6 +21,7 @@ use anthill_protocol::telemetry::metric::{self, SeriesKey};
 use anthill_protocol::telemetry::sample::{Encoder, Frame, Sample};
 use anthill_protocol::{JobId, Name, RandomId, Revision, Role, User};
 use anthill_transport::link::Endpoint;
+use anthill_transport::mesh::Mesh;
 use anthill_transport::tls::authority::Authority;
 use jiff::Timestamp;
 use tokio::runtime::Runtime;
@@ -95,7 +98,7 @@ fn job(revision: u64, state: JobState) -> JobRecord {
 /// A collector with no peers.
 pub(crate) struct LoneCollector {
     dir: tempfile::TempDir,
-    pub(crate) history: Arc<History>,
+    pub(crate) history: History,
     pub(crate) runtime: Runtime,
 }
 
@@ -155,16 +158,16 @@ impl LoneCollector {
     }
 
     fn record(&self, jobs: Vec<JobRecord>) {
-        self.runtime.block_on(self.history.record(jobs, Vec::new())).unwrap();
+        self.runtime.block_on(self.history.records.record(jobs, Vec::new())).unwrap();
     }
 
     fn summary(&self, job: &JobRecord) -> Option<summary::Summary> {
-        self.runtime.block_on(self.history.stored_summary(job)).unwrap()
+        self.runtime.block_on(self.history.profiles.stored_summary(job)).unwrap()
     }
 
     fn jobs_of(&self, user: &str) -> Vec<JobRecord> {
         let filter = JobFilter { all: true, user: Some(user.into()), ..JobFilter::default() };
-        self.runtime.block_on(self.history.jobs(filter, Default::default())).unwrap()
+        self.runtime.block_on(self.history.records.jobs(filter, Default::default())).unwrap()
     }
 
     fn values(
@@ -176,8 +179,11 @@ impl LoneCollector {
         let from = at(seconds.start as f64);
         let to = at(seconds.end as f64);
         let query = Query { metrics: vec![metric.into()], from, to, ..Query::default() };
-        let series =
-            self.runtime.block_on(self.history.query(&query, &[node()], job)).unwrap().remove(0);
+        let series = self
+            .runtime
+            .block_on(self.history.queries.query(&query, &[node()], job))
+            .unwrap()
+            .remove(0);
         series.points.values().collect()
     }
 
@@ -200,7 +206,7 @@ fn a_sample_counts_once_however_often_it_is_sent_and_sealed() {
     history.store(&frames[600..]);
 
     let reopened = history.copy(&["log", "segments"]);
-    history.history.close().unwrap();
+    history.history.store.close().unwrap();
     assert_eq!(history.files("log"), 0);
     for history in [history, reopened] {
         assert_eq!(history.values("samples", 1..700, None), [Some(1.0); 699]);
@@ -284,8 +290,8 @@ fn a_jobs_series_cover_its_first_and_last_moments() {
     history.record(vec![job.clone()]);
     for (safe_before, stored) in [(*T0 + 4, false), (*T0 + 7, true)] {
         let digest = Digest { safe_before, taken_at_ms: safe_before, ..Digest::default() };
-        history.history.live().record(&node(), digest, &node(), Duration::ZERO);
-        history.runtime.block_on(history.history.summarise_finished()).unwrap();
+        history.history.mesh.live().record(&node(), digest, &node(), Duration::ZERO);
+        history.runtime.block_on(history.history.profiles.summarise_finished()).unwrap();
         assert_eq!(history.summary(&job).is_some(), stored);
     }
     let without_samples = history.copy(&["journal"]);
@@ -299,7 +305,7 @@ fn the_catalog_keeps_a_jobs_highest_revision_and_is_rebuilt_from_the_journal() {
     let newest = job(9, JobState::Completed);
     history.record(vec![newest.clone(), job(5, JobState::Running)]);
     history.record(vec![job(3, JobState::Pending)]);
-    history.history.close().unwrap();
+    history.history.store.close().unwrap();
     let rebuilt = history.copy(&["journal"]);
     for history in [history, rebuilt] {
         assert_eq!(history.jobs_of("u1"), std::slice::from_ref(&newest));
@@ -363,13 +369,13 @@ fn old_samples_become_rollups_that_keep_means_peaks_and_counts() {
         assert_eq!(history.values("memory_used_bytes", 10..910, Some(&job)), means);
     }
     history.record(vec![job.clone()]);
-    history.history.live().record(
+    history.history.mesh.live().record(
         &node(),
         Digest { safe_before: i64::MAX, ..Digest::default() },
         &node(),
         Duration::ZERO,
     );
-    history.runtime.block_on(history.history.summarise_finished()).unwrap();
+    history.runtime.block_on(history.history.profiles.summarise_finished()).unwrap();
     assert_eq!(history.summary(&job).unwrap().tallies["memory_used_bytes"].max, 3100.0);
 
     store.expire([hour(2), hour(1)], u64::MAX).unwrap();
@@ -393,8 +399,9 @@ fn a_wall_clock_that_has_jumped_ahead_expires_nothing() {
     const DAY: i64 = 24 * 3600;
     let dir = tempfile::tempdir().unwrap();
     let now = Timestamp::now().as_second();
-    let age_limit =
-        |lone: LoneCollector| (lone.history.age_limits()[0] - now + DAY / 2).div_euclid(DAY);
+    let age_limit = |lone: LoneCollector| {
+        (lone.history.replicas.age_limits()[0] - now + DAY / 2).div_euclid(DAY)
+    };
     assert_eq!(age_limit(LoneCollector::new()), -30);
     // The collector last ran a hundred days earlier.
     anthill_protocol::encoding::disk::save(&dir.path().join("floors"), &([0, 0], now - 100 * DAY))

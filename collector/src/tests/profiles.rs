@@ -12,8 +12,8 @@ use serde_json::json;
 
 use super::*;
 use crate::profile::downsampler::Downsampler;
-use crate::query::Grid;
-use crate::replication::job_blobs::{BlobKind, JobBlob};
+use crate::query::grid::{Grid, job_span, query_grid};
+use crate::storage::entry::{BlobKind, JobBlob};
 
 fn view() -> JobView {
     let requested = json!({
@@ -70,7 +70,7 @@ fn profile(
         view: view(),
         attempt_profiles: vec![(node(), attempt_profile)],
     };
-    history.runtime.block_on(history.history.profile(subject, None)).unwrap()
+    history.runtime.block_on(history.history.profiles.profile(subject, None)).unwrap()
 }
 
 #[test]
@@ -110,8 +110,10 @@ fn the_first_releases_time_breakdown_is_hidden_for_jobs_over_20_seconds() {
         };
         check("its samples");
 
-        let summary =
-            history.runtime.block_on(history.history.summary(&job_lasting(20.0, 1))).unwrap();
+        let summary = history
+            .runtime
+            .block_on(history.history.profiles.summary(&job_lasting(20.0, 1)))
+            .unwrap();
         let summary = summary::Summary { has_correct_weights: !is_first_release, ..summary };
         assert!(summary.tallies.contains_key("cpu_mpi_cores"));
         let blob = JobBlob::entry(job.id, BlobKind::Summary, 0, &summary);
@@ -163,7 +165,7 @@ fn a_zoom_reads_samples_up_to_500_node_hours() {
     let interval = |seconds: i64| {
         let subject =
             ProfileInput { record: record.clone(), view: view(), attempt_profiles: Vec::new() };
-        let zoom = history.history.profile(subject, Some(*T0..*T0 + seconds));
+        let zoom = history.history.profiles.profile(subject, Some(*T0..*T0 + seconds));
         history.runtime.block_on(zoom).unwrap().sketch.interval_seconds
     };
     assert_eq!([interval(180_000), interval(180_001)], [512, 2048]);
@@ -237,9 +239,9 @@ fn a_summary_has_the_same_figures_whether_it_is_read_afresh_or_built_in_parts() 
         let job = JobRecord { usage: Usage::default(), ..job_lasting(3499.0, nodes) };
         for node in job.nodes() {
             let digest = Digest { safe_before: *T0 + 2000, ..Digest::default() };
-            history.history.live().record(&node, digest, &node, Duration::ZERO);
+            history.history.mesh.live().record(&node, digest, &node, Duration::ZERO);
         }
-        history.runtime.block_on(history.history.summary(&job)).unwrap()
+        history.runtime.block_on(history.history.profiles.summary(&job)).unwrap()
     };
     // The second job has over 24 node-hours.
     for (summary, interval) in [(summarise(24), 64), (summarise(25), 16)] {
@@ -315,7 +317,7 @@ fn a_jobs_rates_are_gaps_in_each_of_its_suspensions() {
     let job = JobRecord { events, ..job_lasting(12.0, 1) };
     let own = [metric::ELAPSED, metric::CPU_USED].map(|metric| metric.of_job(job.id));
     history.store(&frames(0..13, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
-    let summary = history.runtime.block_on(history.history.summary(&job)).unwrap();
+    let summary = history.runtime.block_on(history.history.profiles.summary(&job)).unwrap();
     let points = (1..).zip(&summary.downsampled.tracks["cpu_used_cores"].max);
     let known = points.filter_map(|(second, cores)| cores.and(Some(second)));
     assert_eq!(Vec::from_iter(known), [1, 2, 6, 7, 10, 11]);
@@ -340,7 +342,7 @@ fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query()
         let ended_at = job.ended_at;
         let view = JobView { elapsed_seconds, ended_at, nodes: job.nodes(), ..view() };
         let export = anthill_formats::clustercockpit::export_query(&view);
-        let grid = query::grid(&export, Some(query::job_span(&job))).unwrap();
+        let grid = query_grid(&export, Some(job_span(&job))).unwrap();
         assert!(
             grid.len() * nodes * export.metrics.len() <= anthill_protocol::rpc::request::MAX_POINTS
         );
@@ -356,7 +358,7 @@ fn a_page_says_for_good_that_the_jobs_nodes_had_clocks_over_3_seconds_apart() {
         for (share, skew_ms) in job.shares.iter().zip([100_900, second_skew_ms]) {
             let taken_at_ms = Timestamp::now().as_millisecond() + skew_ms;
             let digest = Digest { taken_at_ms, safe_before: i64::MAX, ..Digest::default() };
-            history.history.live().record(&share.node, digest, &node(), Duration::ZERO);
+            history.history.mesh.live().record(&share.node, digest, &node(), Duration::ZERO);
         }
         let check = |history: &LoneCollector| {
             let Profile { job, sketch, .. } = profile(history, &job, AttemptProfile::default());
@@ -367,7 +369,7 @@ fn a_page_says_for_good_that_the_jobs_nodes_had_clocks_over_3_seconds_apart() {
         };
         check(&history);
         history.record(vec![job.clone()]);
-        history.runtime.block_on(history.history.summarise_finished()).unwrap();
+        history.runtime.block_on(history.history.profiles.summarise_finished()).unwrap();
         // This collector has heard of neither node.
         check(&history.copy(&["journal"]));
     }

@@ -1,10 +1,13 @@
 //! Tests of the times and sizes at which stored samples are read or retained differently.
 
 use anthill_protocol::alert::ReplayRequest;
+use anthill_transport::mesh::live::LiveNodes;
 
 use super::*;
-use crate::query::scatter_gather;
-use crate::replication::{owners, peer_rpc};
+use crate::query::grid::query_grid;
+use crate::records::owners;
+use crate::replication::peer_rpc;
+use crate::storage::read_request::SeriesFilter;
 
 const HOUR: i64 = 3600;
 
@@ -35,7 +38,7 @@ fn a_jobs_rates_and_total_survive_the_rollup_wherever_its_chunks_begin() {
 
         let cores = history.values("cpu_used_cores", 3310..4210, Some(&job));
         assert_eq!(cores, [Some(1.0); 3], "from {start}");
-        let summary = history.runtime.block_on(history.history.summary(&job)).unwrap();
+        let summary = history.runtime.block_on(history.history.profiles.summary(&job)).unwrap();
         let error = summary.usage().cpu_seconds.unwrap() - (4 * (200 - start) + 4009) as f64;
         assert!(error.abs() < 6.0, "from {start}, {error} CPU seconds too many");
     }
@@ -75,7 +78,7 @@ fn a_summary_waits_a_week_for_a_node_that_does_not_return() {
         let history = LoneCollector::new();
         let job = running_between(end - 10.0, end);
         history.record(vec![job.clone()]);
-        history.runtime.block_on(history.history.summarise_finished()).unwrap();
+        history.runtime.block_on(history.history.profiles.summarise_finished()).unwrap();
         assert_eq!(history.summary(&job).is_some(), is_stored);
     }
 }
@@ -97,7 +100,7 @@ fn over_its_budget_a_collector_rolls_up_future_samples_only_from_two_days_ahead(
 fn past_100_000_points_a_querys_interval_grows_unless_it_was_given() {
     let interval = |seconds, interval_seconds| {
         let query = Query { from: at(0.0), to: at(seconds), interval_seconds, ..Query::default() };
-        query::grid(&query, None).map(|grid| grid.interval).ok()
+        query_grid(&query, None).map(|grid| grid.interval).ok()
     };
     assert_eq!([interval(100_000.0, None), interval(100_001.0, None)], [Some(1), Some(2)]);
     assert_eq!([interval(100_000.0, Some(1)), interval(100_001.0, Some(1))], [Some(1), None]);
@@ -114,7 +117,7 @@ fn a_replayed_hold_spans_slices_and_a_replay_has_a_size_limit() {
         let nodes = [node()].into();
         let replay =
             ReplayRequest { name: "busy".into(), source, nodes, from: at(from), to: at(3700.0) };
-        history.runtime.block_on(history.history.replay(replay)).map(|alerts| alerts.len())
+        history.runtime.block_on(history.history.queries.replay(replay)).map(|alerts| alerts.len())
     };
     // Starting from second 0, the first slice ends at second 3600.
     for from in [3500.0, 0.0] {
@@ -131,8 +134,11 @@ fn a_script_is_kept_whole_up_to_256_kib_and_then_marked_as_cut() {
     for (id, more, mark) in [(1, "", ""), (2, "b", "…")] {
         let script = format!("{whole}{more}");
         let id = JobId::new(id);
-        history.runtime.block_on(history.history.store_script(id, script.as_bytes())).unwrap();
-        let kept = history.runtime.block_on(history.history.script(id)).unwrap().unwrap();
+        history
+            .runtime
+            .block_on(history.history.records.store_script(id, script.as_bytes()))
+            .unwrap();
+        let kept = history.runtime.block_on(history.history.records.script(id)).unwrap().unwrap();
         assert_eq!(kept.strip_prefix(&whole), Some(mark));
     }
 }
@@ -184,9 +190,11 @@ fn with_a_stall<T>(stall_ms: u64, work: impl Future<Output = T>) -> T {
 #[test]
 fn a_collector_has_20_s_to_read_its_samples() {
     let history = LoneCollector::new();
-    let wanted = scatter_gather::SeriesFilter::new(None, &["load1"], &[]);
-    let is_read =
-        |ms| with_a_stall(ms, history.history.gather(&[node()], &wanted, &(*T0..*T0 + 1))).is_ok();
+    let wanted = SeriesFilter::new(None, &["load1"], &[]);
+    let is_read = |ms| {
+        with_a_stall(ms, history.history.queries.gather(&[node()], &wanted, &(*T0..*T0 + 1)))
+            .is_ok()
+    };
     assert_eq!([19_990, 20_010].map(is_read), [true, false]);
 }
 
@@ -249,7 +257,9 @@ fn chunks_are_sealed_600_and_fetched_2000_at_a_time_and_none_is_lost() {
             batches.push(parcels.len());
             std::future::ready(Ok(()))
         };
-        lone.runtime.block_on(history.fetch(history.mesh.own_name(), &wanted, take)).unwrap();
+        lone.runtime
+            .block_on(history.replicas.fetch(history.mesh.own_name(), &wanted, take))
+            .unwrap();
         assert_eq!(batches, fetched);
     }
 }
@@ -266,8 +276,10 @@ fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
         let mut mark = None;
         loop {
             let call = peer_rpc::PeerCall::List(mark);
-            let listing: peer_rpc::ChunkListing =
-                lone.runtime.block_on(history.call_peer(history.mesh.own_name(), &call)).unwrap();
+            let listing: peer_rpc::ChunkListing = lone
+                .runtime
+                .block_on(history.replicas.call_peer(history.mesh.own_name(), &call))
+                .unwrap();
             pages.push(listing.extents.len());
             if listing.is_last {
                 return pages;
@@ -292,7 +304,7 @@ fn an_answer_may_have_5_000_000_points() {
     let series = |nodes| {
         history
             .runtime
-            .block_on(history.history.query(&query, &numbered_nodes(0..nodes), None))
+            .block_on(history.history.queries.query(&query, &numbered_nodes(0..nodes), None))
             .map(|series| series.len())
     };
     assert_eq!(series(50), Ok(50));
@@ -308,7 +320,7 @@ fn a_replay_may_raise_10_000_alerts() {
         let nodes = numbered_nodes(0..nodes).into_iter().collect();
         let replay =
             ReplayRequest { name: "always".into(), source, nodes, from: at(0.0), to: at(3.0) };
-        history.runtime.block_on(history.history.replay(replay)).map(|alerts| alerts.len())
+        history.runtime.block_on(history.history.queries.replay(replay)).map(|alerts| alerts.len())
     };
     assert_eq!(alerts(10_000), Ok(10_000));
     let refusal = alerts(10_001).unwrap_err().to_string();

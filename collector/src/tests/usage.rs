@@ -10,6 +10,7 @@ use anthill_protocol::api::usage::{
 use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
 use anthill_protocol::job::record::Origin;
 use anthill_protocol::job::{ArrayCounts, Outcome, PastAttempt, RESUMED, SUSPENDED};
+use anthill_protocol::rpc::request::ApiError;
 
 use super::*;
 
@@ -42,8 +43,8 @@ impl LoneCollector {
             to: at(seconds.end as f64),
             ..UsageQuery::default()
         };
-        self.runtime.block_on(self.history.fill_in_unmeasured()).unwrap();
-        let report = self.history.usage_at(query, live, at(420.0).unwrap());
+        self.runtime.block_on(self.history.usage.fill_in_unmeasured()).unwrap();
+        let report = self.history.usage.report_at(query, live, at(420.0).unwrap());
         self.runtime.block_on(report).unwrap().rows.remove(0)
     }
 
@@ -54,8 +55,8 @@ impl LoneCollector {
 
     fn store_summaries(&self) {
         let digest = Digest { safe_before: i64::MAX, ..Digest::default() };
-        self.history.live().record(&node(), digest, &node(), Duration::ZERO);
-        self.runtime.block_on(self.history.summarise_finished()).unwrap();
+        self.history.mesh.live().record(&node(), digest, &node(), Duration::ZERO);
+        self.runtime.block_on(self.history.profiles.summarise_finished()).unwrap();
     }
 }
 
@@ -144,7 +145,7 @@ fn only_jobs_that_could_cross_a_midnight_get_usage_curves_in_advance() {
     let across = JobRecord { id: JobId::new(2), started_at: at(5.0), ..within.clone() };
     history.record(vec![within, across]);
     history.store_summaries();
-    history.runtime.block_on(history.history.precompute_curves()).unwrap();
+    history.runtime.block_on(history.history.usage.precompute_curves()).unwrap();
     let has_curves =
         |id| history.history.store.catalog.usage_curves(JobId::new(id)).unwrap().is_some();
     assert_eq!([1, 2].map(has_curves), [false, true]);
@@ -189,7 +190,11 @@ fn an_imported_job_is_split_by_its_recording() {
         series: vec![ImportedSeries { node: node(), gpu: None, values }],
     };
     let recording = ImportedMetrics([("cpu_user".into(), cpu_user)].into());
-    assert!(history.runtime.block_on(history.history.store_imports(vec![(job, None, recording)])));
+    assert!(
+        history
+            .runtime
+            .block_on(history.history.records.store_imports(vec![(job, None, recording)]))
+    );
     assert_eq!(history.cpu_around(120, LiveUsage::default), [150.0, 50.0]);
 }
 
@@ -225,7 +230,7 @@ fn by_job_and_day(
         to: Timestamp::from_second(days * 86_400).ok(),
         ..query
     };
-    history.runtime.block_on(history.history.usage(query, LiveUsage::default()))
+    history.runtime.block_on(history.history.usage.report(query, LiveUsage::default()))
 }
 
 #[test]
@@ -288,7 +293,8 @@ fn a_report_by_node_may_have_400_000_rows() {
             to: Timestamp::from_second(1000 * 86_400).ok(),
             ..UsageQuery::default()
         };
-        let report = history.runtime.block_on(history.history.usage(query, LiveUsage::default()));
+        let report =
+            history.runtime.block_on(history.history.usage.report(query, LiveUsage::default()));
         report.map(|report| report.rows.len())
     };
     record(1, 0..400, 1000);
@@ -310,7 +316,7 @@ fn a_lost_job_in_the_queue_gets_its_usage_from_samples_for_30_s() {
         job.shares[0].outcome =
             Some(Outcome::unmeasured(job.state, "", job.ended_at.unwrap()).into());
         let mut jobs = [job];
-        history.runtime.block_on(history.history.fill_in_just_ended(&mut jobs)).unwrap();
+        history.runtime.block_on(history.history.usage.fill_in_just_ended(&mut jobs)).unwrap();
         jobs[0].usage.cpu_seconds.is_some()
     };
     assert_eq!([22, 30].map(is_filled_in), [true, false]);
@@ -324,7 +330,7 @@ fn a_pass_takes_200_looks_at_lost_jobs_and_leaves_the_rest_for_the_next() {
         .store(&frames(20..23, |n| ids.iter().flat_map(|&id| busy_then_idle(id, 20, n)).collect()));
     history.record(ids.iter().map(|&id| ended(id, JobState::NodeFail, None)).collect());
     let filled_in_after_a_pass = || {
-        history.runtime.block_on(history.history.fill_in_unmeasured()).unwrap();
+        history.runtime.block_on(history.history.usage.fill_in_unmeasured()).unwrap();
         let jobs = ids.iter().map(|&id| history.history.store.job(id).unwrap().unwrap());
         jobs.filter(|job| job.usage.cpu_seconds.is_some()).count()
     };

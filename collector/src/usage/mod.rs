@@ -19,17 +19,19 @@ use anthill_protocol::api::usage::{
 use anthill_protocol::job::Usage;
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{JobId, Name, User, units};
+use anthill_transport::mesh::Mesh;
 use jiff::Timestamp;
 
-use crate::History;
+use crate::profile::Profiles;
+use crate::query::QueryEngine;
+use crate::records::Records;
+use crate::replication::Replicas;
+use crate::storage::curves::UsageCurves;
 use crate::storage::job_index::{AttemptPart, IndexedJob, IndexedJobs, OPEN, Symbol};
+use crate::storage::store::Store;
 use calendar::Calendar;
-use splitting::{Crossing, SampledCurves};
+use splitting::{Crossing, EdgeCache, SampledCurves};
 use sum::UsageSum;
-
-pub(crate) use curves::UsageCurves;
-pub(crate) use splitting::EdgeCache;
-pub(crate) use unmeasured::{UnmeasuredJobs, measured_rank};
 
 /// The most rows in one answer. A longer report by job is paginated.
 const MAX_ROWS: usize = 50_000;
@@ -91,20 +93,38 @@ impl HistorySpan {
     }
 }
 
-impl History {
-    pub async fn usage(&self, query: UsageQuery, live: LiveUsage) -> Result<UsageReport, ApiError> {
+/// Computes usage reports, and prepares in the background what they need.
+pub struct UsageReporter {
+    pub(crate) store: Arc<Store>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) records: Arc<Records>,
+    pub(crate) queries: Arc<QueryEngine>,
+    pub(crate) profiles: Arc<Profiles>,
+    pub(crate) edge_cache: EdgeCache,
+    /// Locked while unmeasured jobs are filled in. True once those from before this process started
+    /// have been found.
+    pub(crate) has_scanned: tokio::sync::Mutex<bool>,
+}
+
+impl UsageReporter {
+    pub async fn report(
+        &self,
+        query: UsageQuery,
+        live: LiveUsage,
+    ) -> Result<UsageReport, ApiError> {
         // If the disk is full, the report does without the newest filled-in figures.
         let _ = self.fill_in_unmeasured().await;
-        self.usage_at(query, live, Timestamp::now()).await
+        self.report_at(query, live, Timestamp::now()).await
     }
 
-    pub(crate) async fn usage_at(
+    pub(crate) async fn report_at(
         &self,
         query: UsageQuery,
         live: LiveUsage,
         now: Timestamp,
     ) -> Result<UsageReport, ApiError> {
-        let span = self.with_store(move |store| {
+        let span = self.store.blocking(move |store| {
             store.journal.job_index.read().map(|index| HistorySpan::of(&index, now))
         });
         let asked = Arc::new((query, live, span.await?));
@@ -124,11 +144,12 @@ impl History {
         work: impl FnOnce(&UsagePass) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let asked = asked.clone();
-        self.with_store(move |store| {
-            let (query, live, span) = &*asked;
-            work(&begin_pass(&*store.journal.job_index.read()?, query, live, *span)?)
-        })
-        .await
+        self.store
+            .blocking(move |store| {
+                let (query, live, span) = &*asked;
+                work(&begin_pass(&*store.journal.job_index.read()?, query, live, *span)?)
+            })
+            .await
     }
 }
 

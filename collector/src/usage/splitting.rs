@@ -15,16 +15,20 @@ use anthill_transport::blocking::run_blocking;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::curves::{Curve, Run, UsageCurves};
+use super::UsageReporter;
+use super::curves::Run;
+use crate::error::Result;
 use crate::profile::imported;
 use crate::profile::summary::SUMMARY_POINTS;
-use crate::query::Grid;
+use crate::query::grid::Grid;
+use crate::query::imported::recorded_span;
 use crate::query::rates::Selection;
-use crate::query::scatter_gather::{NodeBlocks, SeriesFilter, nodes_per_batch};
-use crate::replication::job_blobs::BlobKind;
+use crate::query::scatter_gather::{NodeBlocks, nodes_per_batch};
+use crate::storage::curves::{Curve, UsageCurves};
+use crate::storage::entry::BlobKind;
 use crate::storage::job_index::{AttemptPart, IndexedJob, OPEN, Symbol};
+use crate::storage::read_request::SeriesFilter;
 use crate::storage::store::Store;
-use crate::{History, Result};
 
 /// In every time zone, midnight falls on a quarter of an hour.
 const QUARTER_HOUR_MS: i64 = 15 * 60 * 1000;
@@ -121,20 +125,20 @@ fn counters(gathered: &NodeBlocks, wanted: &SeriesFilter, seconds: Range<i64>) -
     counters.into()
 }
 
-impl History {
+impl UsageReporter {
     async fn derive_curves(&self, job: &JobRecord) -> Result<Option<UsageCurves>> {
         let Some((start, end)) = job.started_at.zip(job.ended_at) else { return Ok(None) };
         let run = Run::new(job, start.as_millisecond()..end.as_millisecond());
         if job.origin.is_none() {
-            let summary = self.stored_summary(job).await?;
+            let summary = self.profiles.stored_summary(job).await?;
             return Ok(summary.map(|summary| run.curves_from_summary(job, &summary.downsampled)));
         }
-        let mut recording = self.imported_metrics(job.id).await?;
+        let mut recording = self.records.imported_metrics(job.id).await?;
         let cpu = IMPORTED_CPU_METRICS.into_iter().find(|name| recording.0.contains_key(*name));
         recording.0.retain(|name, _| Some(name.as_str()) == cpu);
         let job = job.clone();
         let derive = move || {
-            let Grid { seconds, interval } = imported::recorded_span(&recording, &job);
+            let Grid { seconds, interval } = recorded_span(&recording, &job);
             let summary = imported::summary(
                 &recording,
                 &job,
@@ -150,7 +154,7 @@ impl History {
     pub(super) async fn find_curves(&self, ids: &[JobId]) -> Result<()> {
         for ids in ids.chunks(JOBS_PER_BATCH).map(<[JobId]>::to_vec) {
             let mut derived = Vec::new();
-            for job in self.with_store(move |store| store.load_curves(&ids)).await? {
+            for job in self.store.blocking(move |store| store.load_curves(&ids)).await? {
                 derived.extend(self.derive_curves(&job).await?.map(|curves| (job.id, curves)));
             }
             let keep = move |store: &Store| -> Result<()> {
@@ -166,7 +170,7 @@ impl History {
                 }
                 Ok(())
             };
-            self.with_store(keep).await?;
+            self.store.blocking(keep).await?;
         }
         Ok(())
     }
@@ -191,7 +195,7 @@ impl History {
                 .map(|(&id, _)| id)
                 .collect())
         };
-        for ids in self.with_store(lacking).await?.rchunks(JOBS_PER_BATCH) {
+        for ids in self.store.blocking(lacking).await?.rchunks(JOBS_PER_BATCH) {
             let since = Instant::now();
             self.find_curves(ids).await?;
             sleep(since.elapsed()).await;
@@ -204,7 +208,7 @@ impl History {
         second: i64,
         nodes: BTreeSet<&Name>,
     ) -> Result<HashMap<Name, Counters>> {
-        let cache = &self.store.journal.edge_cache.0;
+        let cache = &self.edge_cache.0;
         let mut found = HashMap::new();
         let mut missing = Vec::new();
         for node in nodes {
@@ -220,12 +224,13 @@ impl History {
         for nodes in missing.chunks(nodes_per_batch(&seconds)) {
             // Check before the read, because later samples may become safe during it.
             let is_safe = |node| {
-                self.live()
+                self.mesh
+                    .live()
                     .heartbeat(node)
                     .is_some_and(|seen| seen.digest.safe_before >= seconds.end)
             };
             let are_safe = Vec::from_iter(nodes.iter().map(is_safe));
-            let gathered = self.gather(nodes, &wanted, &seconds).await?;
+            let gathered = self.queries.gather(nodes, &wanted, &seconds).await?;
             let wanted = wanted.clone();
             let seconds = seconds.clone();
             let read = move |one: NodeBlocks| {
@@ -251,7 +256,7 @@ impl History {
         &self,
         crossings: Vec<Crossing>,
     ) -> Result<SampledCurves> {
-        let watermark = self.highest_watermark();
+        let watermark = self.replicas.highest_watermark();
         let mut nodes_by_second = BTreeMap::<i64, BTreeSet<&Name>>::new();
         for Crossing { node, edges_ms, .. } in &crossings {
             for second in
@@ -283,7 +288,7 @@ impl History {
                 energy: curve(true, part.energy_joules),
             };
             if part.suspended_ms > 0
-                && let Some(record) = self.job(*job).await?
+                && let Some(record) = self.records.job(*job).await?
             {
                 curves.held = Run::new(&record, run_ms).held();
             }

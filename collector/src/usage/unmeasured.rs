@@ -5,71 +5,24 @@
 //! smaller, so collectors can each do this independently and still agree. A job is examined when it
 //! ends, and again when its summary is stored, by which time all its samples have arrived.
 
-use std::collections::BTreeSet;
-
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::job::{JobRecord, NodeShare, Usage};
 use anthill_protocol::telemetry::tally::Tally;
 use anthill_protocol::{JobId, Name};
 use jiff::{SignedDuration, Timestamp};
-use parking_lot::Mutex;
 
+use super::UsageReporter;
+use crate::error::Result;
 use crate::profile::summary::{FINDING_POINTS, Summary};
-use crate::query::job_span;
+use crate::query::grid::job_span;
+use crate::storage::entry::{JournalEntry, measured_rank};
 use crate::storage::job_index::{AttemptPart, IndexedJob, OPEN};
-use crate::storage::journal::JournalEntry;
 use crate::storage::store::Store;
-use crate::{History, Result};
+use crate::storage::unmeasured::{has_unmeasured_share, is_unmeasured};
 
 const JOBS_PER_PASS: usize = 200;
 /// A job's record in history is filled in within this long of its end.
 const FILLED_IN_WITHIN: SignedDuration = SignedDuration::from_secs(30);
-
-/// The jobs that are waiting to be examined.
-#[derive(Default)]
-pub(crate) struct UnmeasuredJobs {
-    jobs: Mutex<BTreeSet<JobId>>,
-    /// Locked during a pass. True once the jobs from before this process started have been added.
-    has_scanned: tokio::sync::Mutex<bool>,
-}
-
-impl UnmeasuredJobs {
-    pub(crate) fn add(&self, job: JobId) {
-        self.jobs.lock().insert(job);
-    }
-
-    pub(crate) fn add_if_unmeasured(&self, job: &JobRecord) {
-        let may_lack_a_task =
-            job.state.is_finished() && job.array.is_some_and(|tasks| tasks.failed > 0);
-        if may_lack_a_task || has_unmeasured_share(job) {
-            self.add(job.id);
-        }
-    }
-}
-
-fn is_unmeasured(share: &NodeShare) -> bool {
-    share.outcome.as_ref().is_some_and(|end| end.usage.cpu_seconds.is_none() || end.is_lost())
-}
-
-fn all_shares(job: &JobRecord) -> impl Iterator<Item = &NodeShare> {
-    job.past_attempts.iter().flat_map(|past| &past.shares).chain(&job.shares)
-}
-
-fn has_unmeasured_share(job: &JobRecord) -> bool {
-    job.origin.is_none() && all_shares(job).any(is_unmeasured)
-}
-
-/// Orders records of one revision, and grows whenever a figure is filled in, or when a job that a
-/// recovery lost is given its end.
-pub(crate) fn measured_rank(job: &JobRecord) -> u64 {
-    let figures = all_shares(job).map(NodeShare::usage).chain([job.usage]).flat_map(|usage| {
-        [usage.cpu_seconds.map(|seconds| (seconds * 1000.0) as u64), usage.memory_peak_bytes]
-    });
-    let for_its_end = u64::from(job.state.is_finished());
-    figures
-        .flatten()
-        .fold(for_its_end, |rank, figure| rank.saturating_add(figure).saturating_add(1))
-}
 
 fn larger(a: Usage, b: Usage) -> Usage {
     let max = |a: Option<f64>, b| a.into_iter().chain(b).reduce(f64::max);
@@ -128,12 +81,14 @@ impl Store {
     }
 }
 
-impl History {
+impl UsageReporter {
     async fn with_sampled_usage(&self, mut job: JobRecord) -> Result<JobRecord> {
         if job.array.is_some() && job.state.is_finished() {
             let id = job.id;
-            job.usage =
-                larger(job.usage, self.with_store(move |store| store.usage_of_tasks(id)).await?);
+            job.usage = larger(
+                job.usage,
+                self.store.blocking(move |store| store.usage_of_tasks(id)).await?,
+            );
         }
         if !has_unmeasured_share(&job) {
             return Ok(job);
@@ -147,12 +102,14 @@ impl History {
                 events: Vec::new(),
                 ..job.clone()
             };
-            let summary =
-                self.read_summary(&attempt, self.grid(job_span(&attempt), FINDING_POINTS)).await?;
+            let summary = self
+                .profiles
+                .read_summary(&attempt, self.profiles.grid(job_span(&attempt), FINDING_POINTS))
+                .await?;
             fill_in(&mut job.past_attempts[place].shares, &summary);
         }
         if job.state.is_finished() && job.shares.iter().any(is_unmeasured) {
-            let summary = self.summary(&job).await?;
+            let summary = self.profiles.summary(&job).await?;
             fill_in(&mut job.shares, &summary);
             let of_shares =
                 job.shares.iter().map(NodeShare::usage).fold(Usage::default(), Usage::plus);
@@ -176,11 +133,14 @@ impl History {
     }
 
     async fn fill_in_record(&self, id: JobId) -> Result<()> {
-        let Some(job) = self.with_store(move |store| store.job(id)).await? else { return Ok(()) };
+        let Some(job) = self.store.blocking(move |store| store.job(id)).await? else {
+            return Ok(());
+        };
         let rank = measured_rank(&job);
         let job = self.with_sampled_usage(job).await?;
         if measured_rank(&job) > rank {
-            self.with_store(|store| store.journal.merge(vec![JournalEntry::Job(job.into())]))
+            self.store
+                .blocking(|store| store.journal.merge(vec![JournalEntry::Job(job.into())]))
                 .await?;
             if id.index().is_some() {
                 self.store.journal.unmeasured.add(id.submission());
@@ -192,9 +152,9 @@ impl History {
     /// Examines the newest of the waiting jobs.
     pub(crate) async fn fill_in_unmeasured(&self) -> Result<()> {
         let unmeasured = &self.store.journal.unmeasured;
-        let mut has_scanned = unmeasured.has_scanned.lock().await;
+        let mut has_scanned = self.has_scanned.lock().await;
         if !*has_scanned {
-            self.with_store(Store::scan_for_unmeasured).await?;
+            self.store.blocking(Store::scan_for_unmeasured).await?;
             *has_scanned = true;
         }
         for _ in 0..JOBS_PER_PASS {

@@ -114,7 +114,9 @@ impl Bridge {
         body: Bytes,
     ) -> Result<Vec<u8>, String> {
         match service {
-            Service::History => self.history.answer(body).await,
+            Service::History => {
+                self.history.replicas.answer(body).await.map_err(|error| error.to_string())
+            }
             Service::Consensus => self.consensus.answer(&body).await,
             Service::Agents => {
                 let (nodes, query) = codec::decode(&body).map_err(|error| error.to_string())?;
@@ -209,7 +211,12 @@ impl Bridge {
         // Send errors are ignored, because an agent that misses an answer asks again.
         let _ = match header {
             StreamHeader::Samples => {
-                return Err(self.history.receive(&node.machine, send, receive).await.to_string());
+                return Err(self
+                    .history
+                    .ingestor
+                    .receive(&node.machine, send, receive)
+                    .await
+                    .to_string());
             }
             StreamHeader::Control(hello) => {
                 return Err(self.dispatch(&node, ip, *hello, send, receive).await.to_string());

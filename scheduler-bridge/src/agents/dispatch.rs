@@ -238,7 +238,7 @@ impl Bridge {
             }
             // Store the profiles first, since the agent deletes them when it forgets the attempt.
             // If storing fails, the job's end is committed anyway.
-            if !self.history.store_attempt_profiles(node, attempt_profiles).await {
+            if !self.history.records.store_attempt_profiles(node, attempt_profiles).await {
                 tracing::warn!(%node, "too few collectors could store the details of some jobs");
             }
             events.extend((!ends.is_empty()).then_some(Event::Ended(ends)));

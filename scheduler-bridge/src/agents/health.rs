@@ -33,7 +33,7 @@ impl Bridge {
             let now = CollectorHealth {
                 roster: settings.roster(),
                 certificate_lifetime_seconds: settings.policy.certificate_lifetime_seconds,
-                stores_samples: self.history.problem().is_none(),
+                stores_samples: self.history.store.problem().is_none(),
                 has_quorum: leaders.borrow_and_update().is_some() && self.consensus.is_current(),
                 reactions: settings.reactions.only(true),
             };

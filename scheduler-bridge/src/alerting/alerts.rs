@@ -105,7 +105,7 @@ impl Bridge {
             Some(owner) => owner.user == user || is_admin || sees_all && alert.plugin != JOB_ENDED,
             None => alert.subject.job.is_none() || sees_all,
         };
-        let alerts = self.history.alerts(filter, may_see).await?;
+        let alerts = self.history.records.alerts(filter, may_see).await?;
         let settings = self.settings();
         let now = Timestamp::now();
         let alerts = self.without_former_users_alerts(caller, alerts).await?;
@@ -166,7 +166,7 @@ impl Bridge {
         } else if replay.nodes.is_empty() {
             replay.nodes = settings.nodes.keys().cloned().collect();
         }
-        Ok(self.history.replay(replay).await?.iter().map(Alert::view).collect())
+        Ok(self.history.queries.replay(replay).await?.iter().map(Alert::view).collect())
     }
 
     /// Commits a reaction's action. Without a quorum this fails at once, so that the reaction's
@@ -236,7 +236,7 @@ impl Bridge {
                 && codec::encode(alert).len() <= MAX_REPORTED_BYTES
         };
         let settings = self.settings();
-        let mut held = self.history.open_alerts().await?;
+        let mut held = self.history.records.open_alerts().await?;
         held.retain(is_its_own);
         // The agent chooses an alert's key, so the key must be new or already belong to this agent.
         let is_held = |alert: &Alert| {
@@ -258,7 +258,7 @@ impl Bridge {
                     .any(|newer| newer.occurrence == one.occurrence && !newer.is_open())
         };
         let room = MAX_OPEN_PER_AGENT.saturating_sub(held.iter().filter(stays_open).count());
-        let new = self.history.unknown_alerts(new).await?;
+        let new = self.history.records.unknown_alerts(new).await?;
         let (new_open, new_closed): (Vec<_>, Vec<_>) = new.into_iter().partition(Alert::is_open);
         let all_fit = new_open.len() <= room;
         alerts.extend(new_closed.into_iter().chain(new_open.into_iter().take(room)));
@@ -266,7 +266,7 @@ impl Bridge {
             (alert.owner, alert.nodes) = (None, Vec::new());
             for id in std::mem::take(&mut alert.jobs) {
                 let record = match self.consensus.record(id) {
-                    None => self.history.job(id).await?,
+                    None => self.history.records.job(id).await?,
                     record => record,
                 };
                 let Some(job) = record else { continue };
@@ -282,7 +282,7 @@ impl Bridge {
         alerts.extend(
             held.into_iter().filter(|alert| !open.contains(&alert.occurrence)).map(abandon),
         );
-        self.history.store_alerts(alerts).await?;
+        self.history.records.store_alerts(alerts).await?;
         if !all_fit {
             // The agent keeps what is refused, and reports it again.
             return Err(ApiError::NotNow(format!("{node} has {MAX_OPEN_PER_AGENT} open alerts")));
@@ -301,9 +301,15 @@ impl Bridge {
                     && alert.subject.node.as_ref().is_some_and(|node| !nodes.contains_key(node))
             };
             alerts.extend(
-                self.history.open_alerts().await?.into_iter().filter(is_orphan).map(abandon),
+                self.history
+                    .records
+                    .open_alerts()
+                    .await?
+                    .into_iter()
+                    .filter(is_orphan)
+                    .map(abandon),
             );
         }
-        if alerts.is_empty() { Ok(()) } else { self.history.store_alerts(alerts).await }
+        if alerts.is_empty() { Ok(()) } else { self.history.records.store_alerts(alerts).await }
     }
 }

@@ -207,9 +207,9 @@ impl Bridge {
     pub(crate) async fn notices(&self) -> Result<Vec<Alert>, HistoryError> {
         let mut notices = Vec::new();
         for (id, occurrence) in
-            self.history.awaiting_mail().await?.into_iter().take(MAX_JOB_MAILS_PER_SECOND)
+            self.history.records.awaiting_mail().await?.into_iter().take(MAX_JOB_MAILS_PER_SECOND)
         {
-            let Some(job) = self.history.job(id).await? else { continue };
+            let Some(job) = self.history.records.job(id).await? else { continue };
             let is_due = |letter: &(MailEvent, u32)| {
                 let (since, own) = job.email_alert_key(*letter);
                 own == occurrence && Timestamp::now().duration_since(since).abs() >= JOB_MAIL_DELAY
@@ -250,7 +250,8 @@ impl Bridge {
             });
             alerts.collect()
         };
-        let mut new = if due.is_empty() { due } else { self.history.unknown_alerts(due).await? };
+        let mut new =
+            if due.is_empty() { due } else { self.history.records.unknown_alerts(due).await? };
         if !new.is_empty() && !self.has_mail().await {
             for alert in new.iter_mut() {
                 alert.actions.clear();
@@ -260,7 +261,7 @@ impl Bridge {
     }
 
     pub(crate) async fn letter(&self, id: JobId, alert: &Alert) -> Option<String> {
-        let record = self.history.job(id).await.ok()??;
+        let record = self.history.records.job(id).await.ok()??;
         let headline = alert.message.clone();
         let view = self.recorded_view(&record);
         if record.ended_at != Some(alert.since) {
@@ -268,6 +269,7 @@ impl Bridge {
         }
         let described = self
             .history
+            .profiles
             .describe(ProfileInput { record, view: view.clone(), attempt_profiles: Vec::new() })
             .await;
         Some(mail_body(headline, &described.unwrap_or(view)))

@@ -120,7 +120,7 @@ impl RunnerState {
         let mut nodes = Vec::new();
         let mut silent = 0;
         for (name, node) in scheduler.nodes() {
-            let heartbeat = bridge.history.live().heartbeat(name);
+            let heartbeat = bridge.history.mesh.live().heartbeat(name);
             let held = node.holdings.keys().copied();
             let fresh = heartbeat.as_ref().filter(|heartbeat| heartbeat.is_fresh());
             silent += u32::from(fresh.is_none());
@@ -235,9 +235,9 @@ impl Host for ReactionRunner {
         if is_in_charge && let Err(error) = bridge.maintain_alerts().await {
             tracing::debug!(%error, "cannot write alerts");
         }
-        let mut news = bridge.history.take_changed_alerts();
+        let mut news = bridge.history.records.take_changed_alerts();
         if self.state.lock().already_silent.is_none()
-            && let Ok(open) = bridge.history.open_alerts().await
+            && let Ok(open) = bridge.history.records.open_alerts().await
         {
             let mut scripts = self.reactions().scripts;
             scripts.retain(|name, script| {
@@ -263,13 +263,14 @@ impl Host for ReactionRunner {
         let sampled = metrics.iter().filter(|name| !Fact::is_named(name)).cloned().collect();
         let samples = bridge
             .history
+            .queries
             .readings((Some(sampled), None), &mut *self.layouts.lock().await, READINGS_TIMEOUT)
             .await;
         run_blocking(move || state.lock().snapshot(&bridge, samples, &metrics, second)).await
     }
 
     async fn store_alerts(&self, alerts: Vec<Alert>) {
-        if let Err(error) = self.bridge.history.store_alerts(alerts).await {
+        if let Err(error) = self.bridge.history.records.store_alerts(alerts).await {
             tracing::warn!(%error, "cannot store alerts");
         }
     }

@@ -161,7 +161,7 @@ impl Bridge {
 
     pub(crate) async fn admin_log(&self, limit: usize) -> Result<Vec<AdminAction>, ApiError> {
         let mut actions = self.consensus.unpublished_actions();
-        actions.extend(self.history.admin_actions(limit).await?);
+        actions.extend(self.history.records.admin_actions(limit).await?);
         actions.sort_by_key(|action| (action.at, action.id));
         // An action that is being published appears in both lists.
         actions.dedup();

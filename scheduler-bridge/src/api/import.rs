@@ -89,7 +89,7 @@ impl Bridge {
         let mut ids: Vec<JobId> = ids.iter().filter_map(|id| id.parse().ok()).collect();
         self.resolve_aliases(&mut ids).await?;
         for id in ids {
-            if let Some(ours) = self.consensus.record(id).or(self.history.job(id).await?)
+            if let Some(ours) = self.consensus.record(id).or(self.history.records.job(id).await?)
                 && (&ours.user.name, &ours.name, &ours.origin) == (&job.user, &job.name, &None)
                 && (ours.past_attempts.iter().map(|run| run.started_at).chain(ours.started_at))
                     .any(|at| at.as_second() == job.started_at.as_second())
@@ -115,7 +115,7 @@ impl Bridge {
         let mut ids = BTreeMap::new();
         let mut new = Vec::new();
         let keys = Vec::from_iter(jobs.iter().map(key));
-        for (job, known) in jobs.into_iter().zip(self.history.imported(origins).await?) {
+        for (job, known) in jobs.into_iter().zip(self.history.records.imported(origins).await?) {
             let known = if known.is_some() { known } else { self.exported_from_here(&job).await? };
             let is_first = ids
                 .insert(key(&job), known.map(|id| ImportOutcome { id, is_new: false }))
@@ -125,7 +125,10 @@ impl Bridge {
         let mut uids = BTreeMap::new();
         for job in &new {
             if !uids.contains_key(&job.user) {
-                uids.insert(job.user.clone(), self.history.uid_for_import(&job.user).await?);
+                uids.insert(
+                    job.user.clone(),
+                    self.history.records.uid_for_import(&job.user).await?,
+                );
             }
         }
         if let Some(ImportedJob { origin, .. }) = new.first() {
@@ -156,7 +159,7 @@ impl Bridge {
                     job.recording,
                 )
             });
-            if !self.history.store_imports(records.collect()).await {
+            if !self.history.records.store_imports(records.collect()).await {
                 return Err(ApiError::Unavailable("too few collectors could store the job".into()));
             }
         }

@@ -72,7 +72,7 @@ impl Bridge {
             self.consensus.commit(Event::Submit(submission.into())).await?;
         let id = job.ok_or_else(|| ApiError::Invalid("the queue created no job".into()))?;
         if let Some(script) = script
-            && let Err(error) = self.history.store_script(id, &script).await
+            && let Err(error) = self.history.records.store_script(id, &script).await
         {
             tracing::warn!(job = %id, %error, "cannot keep a script for its job's page");
         }
@@ -122,7 +122,7 @@ impl Bridge {
         let newest = |records: [Option<JobRecord>; 2]| {
             records.into_iter().flatten().max_by_key(|record| record.revision)
         };
-        let record = newest([current, self.history.job(id).await?]);
+        let record = newest([current, self.history.records.job(id).await?]);
         if is_current || record.as_ref().is_some_and(|record| record.state.is_finished()) {
             return Ok(record);
         }
@@ -130,7 +130,7 @@ impl Bridge {
         if booked.as_ref().is_some_and(|booked| booked.started_at.is_none() || record.is_none()) {
             return Ok(booked);
         }
-        let record = newest([record, self.history.job_from_peers(id).await]);
+        let record = newest([record, self.history.records.job_from_peers(id).await]);
         Ok(record.map(|record| self.fail_if_lost(record)))
     }
 

@@ -142,7 +142,7 @@ impl Bridge {
                 tasks.entry(task.id).or_insert_with(|| summarise(task, now));
             }
         }
-        for task in self.history.array_tasks(array).await? {
+        for task in self.history.records.array_tasks(array).await? {
             let Entry::Vacant(place) = tasks.entry(task.id) else { continue };
             // An unfinished task that is not in the queue has ended elsewhere or was lost in a
             // recovery.

@@ -183,7 +183,7 @@ impl Bridge {
     pub(crate) async fn exposition(&self, caller: &Caller) -> Result<String, ApiError> {
         let mut text = Exposition::default();
         add_status(&mut text, &self.status());
-        self.history.remote_writers.expose(self.own_name(), &mut text);
+        self.history.remote_writer.expose(self.own_name(), &mut text);
         let mut jobs = HashSet::new();
         // Without a complete copy of the queue, omit these series, since a zero would look like a
         // measurement.
@@ -193,8 +193,11 @@ impl Bridge {
             add_alerts(&mut text, self.settings().reactions.scripts.keys().cloned(), &firing);
             jobs = self.add_jobs(&mut text, caller);
         }
-        let nodes =
-            self.history.readings((None, None), &mut KeyLayouts::default(), READINGS_TIMEOUT).await;
+        let nodes = self
+            .history
+            .queries
+            .readings((None, None), &mut KeyLayouts::default(), READINGS_TIMEOUT)
+            .await;
         Ok(run_blocking(move || {
             for (node, readings) in BTreeMap::from_iter(&nodes) {
                 let shown = readings
@@ -213,6 +216,7 @@ impl Bridge {
         self.settings().nodes.get(&node).ok_or(ApiError::NoSuchNode(node.clone()))?;
         let found = self
             .history
+            .queries
             .readings((None, Some(node)), &mut KeyLayouts::default(), READINGS_TIMEOUT)
             .await;
         let own = found

@@ -63,7 +63,9 @@ impl Bridge {
             let wanted = newest_first
                 .filter(|job| filter.ids().contains(&job.id) && filter.matches_record(job));
             let newer: Vec<JobRecord> = filter.page(wanted, |job| job.id).cloned().collect();
-            for record in newer.into_iter().chain(self.history.jobs(filter.clone(), known).await?) {
+            for record in
+                newer.into_iter().chain(self.history.records.jobs(filter.clone(), known).await?)
+            {
                 if records.get(&record.id).is_none_or(|known| known.revision < record.revision) {
                     records.insert(record.id, self.fail_if_lost(record));
                 }
@@ -74,7 +76,7 @@ impl Bridge {
         for task in page.iter_mut().filter(|job| filter.folds_arrays && job.id.index().is_some()) {
             *task = self.record(caller, task.id.submission()).await?;
         }
-        self.history.fill_in_just_ended(&mut page).await?;
+        self.history.usage.fill_in_just_ended(&mut page).await?;
         if filter.is_live {
             return Ok(self.live_views(caller, &page).await);
         }
@@ -114,7 +116,7 @@ impl Bridge {
             .map(|program| program.script.as_deref().map(truncated_script));
         Ok(match queued {
             Some(script) => script,
-            None => self.history.script(id).await?,
+            None => self.history.records.script(id).await?,
         }
         .unwrap_or_default())
     }
@@ -122,7 +124,7 @@ impl Bridge {
     pub(crate) async fn output(&self, caller: &Caller, id: JobId) -> Result<String, ApiError> {
         let record = self.own_record(caller, id).await?;
         let mut attempt_profiles = self.live_attempt_profiles(&record, 1, true).await;
-        attempt_profiles.extend(self.history.attempt_profiles(&record, 1).await?);
+        attempt_profiles.extend(self.history.records.attempt_profiles(&record, 1).await?);
         Ok(attempt_profiles
             .pop()
             .and_then(|(_, attempt_profile)| attempt_profile.output_tail)
@@ -162,7 +164,7 @@ impl Bridge {
                 live_usage.partitions.insert(name.clone(), cpus.sum());
             }
         }
-        self.history.usage(query, live_usage).await
+        self.history.usage.report(query, live_usage).await
     }
 
     /// Periodically extends the summaries of wide running jobs, so that their pages open quickly.
@@ -176,7 +178,7 @@ impl Bridge {
             };
             for job in wide {
                 // Ignore errors here, since whoever opens the job's page sees them.
-                let _ = self.history.precompute_summary(&job).await;
+                let _ = self.history.profiles.precompute_summary(&job).await;
             }
         }
     }
@@ -205,7 +207,7 @@ impl Bridge {
                 None => return Err(ApiError::NoSuchNode(node.clone())),
             }
         }
-        let mut series = self.history.query(&query, &nodes, job.as_ref()).await?;
+        let mut series = self.history.queries.query(&query, &nodes, job.as_ref()).await?;
         if job.is_none() && query.node.is_none() {
             let has_samples = |one: &Series| one.points.values().any(|value| value.is_some());
             series.retain(|one| settings.nodes.contains_key(&one.node) || has_samples(one));

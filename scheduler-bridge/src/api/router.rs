@@ -136,11 +136,16 @@ impl Bridge {
                 Response::Job(self.view_for(caller, &self.record(caller, id).await?).into())
             }
             Request::Job(id) => Response::Job(
-                self.history.describe(self.profile_subject(caller, id).await?).await?.into(),
+                self.history
+                    .profiles
+                    .describe(self.profile_subject(caller, id).await?)
+                    .await?
+                    .into(),
             ),
             Request::Wait(id) => Response::Job(self.wait(caller, id).await?.into()),
             Request::Profile(id, seconds) => Response::Profile(
                 self.history
+                    .profiles
                     .profile(self.profile_subject(caller, id).await?, seconds)
                     .await?
                     .into(),
@@ -152,6 +157,7 @@ impl Bridge {
             Request::Scripts => Response::Scripts(self.scripts(caller)),
             Request::TryScript { kind, source, job } => Response::Findings(
                 self.history
+                    .profiles
                     .try_script(&kind, &source, self.profile_subject(caller, job).await?)
                     .await?,
             ),

@@ -142,7 +142,7 @@ impl Bridge {
     }
 
     fn node_status(&self, name: &Name) -> NodeStatus {
-        let last = self.history.live().heartbeat(name);
+        let last = self.history.mesh.live().heartbeat(name);
         let fresh = last.as_ref().filter(|heartbeat| heartbeat.is_fresh());
         let scheduler = self.consensus.scheduler();
         let node = scheduler.nodes().get(name);

@@ -41,7 +41,7 @@ fn hundredths(value: f64) -> f64 {
 
 impl Bridge {
     pub(crate) fn fresh_heartbeat(&self, node: &Name) -> Option<NodeHeartbeat> {
-        self.history.live().heartbeat(node).filter(NodeHeartbeat::is_fresh)
+        self.history.mesh.live().heartbeat(node).filter(NodeHeartbeat::is_fresh)
     }
 
     pub(crate) fn job_url(&self, id: JobId) -> String {
@@ -190,7 +190,7 @@ impl Bridge {
         let loads = self.node_loads(&scheduler);
         let now = Timestamp::now();
         let views = scheduler.nodes().iter().map(|(name, node)| {
-            let last = self.history.live().heartbeat(name);
+            let last = self.history.mesh.live().heartbeat(name);
             let fresh = last.as_ref().filter(|heartbeat| heartbeat.is_fresh());
             let cpu_used_cores = fresh.and_then(|heartbeat| heartbeat.digest.cpu_used_cores);
             let load = loads.get(name);

@@ -42,7 +42,7 @@ impl Bridge {
         let caller = Caller { machine: Some(self.own_name().clone()), ..Caller::reader(user) };
         let action = caller.admin_action(RandomId::generate(), "took a backup".into());
         if let Err(error) =
-            self.history.record(Vec::new(), vec![action]).await.and(self.publish().await)
+            self.history.records.record(Vec::new(), vec![action]).await.and(self.publish().await)
         {
             tracing::warn!(%error, "cannot log a backup");
         }
@@ -60,8 +60,10 @@ impl Bridge {
             .consensus
             .quorum_error()
             .map(|why| format!("the queue may be out of date, because {why}"));
-        let partial =
-            settings.nodes.keys().find_map(|node| self.history.incomplete_reason(&silent, node));
+        let partial = settings
+            .nodes
+            .keys()
+            .find_map(|node| self.history.queries.incomplete_reason(&silent, node));
         let caveat =
             stale.into_iter().chain(partial).reduce(|one, other| format!("{one}; and {other}"));
         out.write_all(FIRST_LINE).await?;
@@ -74,7 +76,7 @@ impl Bridge {
             }
             io::Result::Ok(())
         };
-        let (exported, copied) = tokio::join!(self.history.export(sender), copy);
+        let (exported, copied) = tokio::join!(self.history.replicas.export(sender), copy);
         copied?;
         write(
             out,

@@ -58,17 +58,17 @@ impl Bridge {
         };
         let mut unfinished = JobFilter::default();
         loop {
-            let mut jobs = self.history.jobs(unfinished.clone(), in_queue.clone()).await?;
+            let mut jobs = self.history.records.jobs(unfinished.clone(), in_queue.clone()).await?;
             let is_last_page = jobs.len() < unfinished.page_size();
             unfinished.before = jobs.last().map(|job| job.id);
             // A search leaves out the records of arrays.
             let tasks = jobs.iter().map(|job| job.id).filter(|id| id.index().is_some());
             for array in tasks.map(JobId::submission).collect::<BTreeSet<_>>() {
-                jobs.extend(self.history.job(array).await?);
+                jobs.extend(self.history.records.job(array).await?);
             }
             let ended = jobs.into_iter().filter(is_lost).map(|job| ended_by_recovery(job, epoch));
             let ended = ended.collect();
-            self.history.record(ended, Vec::new()).await?;
+            self.history.records.record(ended, Vec::new()).await?;
             if is_last_page {
                 return Ok(());
             }

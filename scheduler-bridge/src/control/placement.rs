@@ -26,7 +26,7 @@ pub(crate) fn batching_delay(running_jobs: usize) -> Duration {
 impl Bridge {
     pub(crate) async fn place_jobs(self: &Arc<Self>) -> Infallible {
         let mut changes = self.consensus.changes();
-        let mut arrivals = self.history.live().arrivals();
+        let mut arrivals = self.history.mesh.live().arrivals();
         let mut leaders = self.consensus.leaders();
         loop {
             let mut took = Duration::ZERO;
@@ -118,6 +118,7 @@ impl Bridge {
             led_for > timeout
                 && self
                     .history
+                    .mesh
                     .live()
                     .heartbeat(name)
                     .is_none_or(|heartbeat| heartbeat.age() > timeout)

@@ -58,7 +58,7 @@ impl Bridge {
         loop {
             let batch = self.consensus.unpublished_batch(last, PUBLISH_BATCH);
             let records = batch.iter().map(|job| job.record.clone()).collect();
-            self.history.record(records, actions.clone()).await?;
+            self.history.records.record(records, actions.clone()).await?;
             self.consensus.mark_published(&batch, &std::mem::take(&mut actions));
             if batch.len() < PUBLISH_BATCH {
                 return Ok(());
@@ -118,7 +118,7 @@ impl Bridge {
             };
             let is_full_batch = finished.len() == ARCHIVE_BATCH;
             let jobs = finished.iter().map(|job| job.id).collect();
-            if !finished.is_empty() && self.history.make_safe(finished).await {
+            if !finished.is_empty() && self.history.records.make_safe(finished).await {
                 // If this fails, the next leader archives the jobs.
                 let archived = self.consensus.commit(Event::Archived(jobs)).await;
                 has_backlog = is_full_batch && archived.is_ok();

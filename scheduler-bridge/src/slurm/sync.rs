@@ -182,7 +182,7 @@ impl Bridge {
         {
             // A job created by `srun` or `salloc` has no script.
             if let Ok(script) = self.config.slurm.script(job).await {
-                let _ = self.history.store_script(job, script.as_bytes()).await;
+                let _ = self.history.records.store_script(job, script.as_bytes()).await;
             }
         }
         true
@@ -345,7 +345,7 @@ impl Bridge {
                 let mut records = followed.into_iter().flatten().map(|job| &job.record);
                 records.find(|job| job.alias() == Some(*id)).map(|job| job.id)
             };
-            *id = current.or(self.history.resolve_alias(*id).await?).unwrap_or(*id);
+            *id = current.or(self.history.records.resolve_alias(*id).await?).unwrap_or(*id);
         }
         Ok(())
     }

@@ -8,8 +8,8 @@ use anthill_protocol::{JobId, RandomId};
 use jiff::Timestamp;
 
 use super::{ALERT, AWAITS_MAIL, Catalog, JOB_ALERT, OPEN_ALERT, key, last_number};
-use crate::Result;
-use crate::storage::journal::JournalEntry;
+use crate::error::Result;
+use crate::storage::entry::JournalEntry;
 
 pub(super) fn alert_key(since: Timestamp, occurrence: RandomId) -> Vec<u8> {
     key(&key(ALERT, since.as_microsecond().max(0) as u64), occurrence.0)

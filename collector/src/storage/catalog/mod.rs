@@ -21,13 +21,11 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::journal::JournalEntry;
-use super::log::LogPosition;
+use super::curves::UsageCurves;
+use super::entry::{BlobKind, JobBlob, JournalEntry};
+use super::log::{LogPosition, RecordLocation};
 use super::segment::Resolution;
-use super::segment_set::RecordLocation;
-use crate::Result;
-use crate::replication::job_blobs::{BlobKind, JobBlob};
-use crate::usage::UsageCurves;
+use crate::error::Result;
 
 /// Kept small, because sled counts a page at its size on disk although it takes more in memory.
 const CACHE_BYTES: u64 = 8 << 20;

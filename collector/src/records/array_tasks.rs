@@ -4,8 +4,9 @@ use anthill_protocol::JobId;
 use anthill_protocol::api::listing::TaskSummary;
 use anthill_protocol::api::search::JobFilter;
 
+use super::Records;
+use crate::error::Result;
 use crate::storage::job_index::{IndexedJob, OPEN};
-use crate::{History, Result};
 
 fn summarise(id: JobId, job: &IndexedJob) -> TaskSummary {
     let last = job.parts.last().filter(|part| part.end_ms != OPEN);
@@ -24,14 +25,15 @@ fn summarise(id: JobId, job: &IndexedJob) -> TaskSummary {
     }
 }
 
-impl History {
+impl Records {
     /// Every task of `array` that history has a record of, ordered by index.
     pub async fn array_tasks(&self, array: JobId) -> Result<Vec<TaskSummary>> {
         let ids = JobFilter { array: Some(array), ..JobFilter::default() }.ids();
-        self.with_store(move |store| {
-            let index = store.journal.job_index.read()?;
-            Ok(index.jobs.range(ids).map(|(&id, job)| summarise(id, job)).collect())
-        })
-        .await
+        self.store
+            .blocking(move |store| {
+                let index = store.journal.job_index.read()?;
+                Ok(index.jobs.range(ids).map(|(&id, job)| summarise(id, job)).collect())
+            })
+            .await
     }
 }

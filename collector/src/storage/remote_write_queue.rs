@@ -1,23 +1,27 @@
-//! The samples queued in memory for one receiver, and how far each node's samples have been sent.
+//! The samples queued in memory for each remote write receiver, and how far each node's samples
+//! have been sent.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::{Name, RandomId};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::storage::latest::Keys;
+use super::latest::Keys;
 
+pub(crate) const DEFAULT_INTERVAL_SECONDS: i64 = 10;
 /// The most values in a queue. Each takes 16 bytes.
-pub(super) const MAX_QUEUED_VALUES: usize = 8_000_000;
+pub(crate) const MAX_QUEUED_VALUES: usize = 8_000_000;
 /// A node's samples are sent only once they have arrived in order for this long. An agent that has
 /// just connected sends its backlog alongside its live samples, and its previous collector may
 /// still be sending.
-pub(super) const SETTLE_TIME: Duration = Duration::from_secs(3);
+pub(crate) const SETTLE_TIME: Duration = Duration::from_secs(3);
 /// A live sample this far before its node's cursor shows that the node's clock was set back.
-pub(super) const CLOCK_STEP_SECONDS: i64 = 60;
+pub(crate) const CLOCK_STEP_SECONDS: i64 = 60;
 
 pub(crate) struct Sample {
     pub(crate) second: i64,
@@ -40,9 +44,9 @@ pub(crate) struct Arrival {
 pub(crate) struct Cursor {
     /// How many times the node's clock has been set back.
     clock_steps: u32,
-    pub(super) second: i64,
+    pub(crate) second: i64,
     /// Whether stale markers have been sent after the sample at `second`.
-    pub(super) is_stale: bool,
+    pub(crate) is_stale: bool,
 }
 
 /// A queue's id, and the number of changes that it has made to its cursors.
@@ -51,23 +55,23 @@ pub(crate) type CursorChanges = (CursorVersion, Vec<(Name, Cursor)>);
 
 /// One step of a node's series. Series that are only in `previous` get a stale marker.
 #[derive(Clone)]
-pub(super) struct Update {
-    pub(super) node: Name,
-    pub(super) previous: Option<Arc<Sample>>,
+pub(crate) struct Update {
+    pub(crate) node: Name,
+    pub(crate) previous: Option<Arc<Sample>>,
     /// `None` for a node that has gone silent.
-    pub(super) sample: Option<Arc<Sample>>,
-    pub(super) timestamp_ms: i64,
+    pub(crate) sample: Option<Arc<Sample>>,
+    pub(crate) timestamp_ms: i64,
     /// The node's cursor after this update is sent.
-    pub(super) cursor: Cursor,
+    pub(crate) cursor: Cursor,
 }
 
 /// A node's cursor, with the samples around it that are in memory.
-pub(super) struct NodeProgress {
-    pub(super) cursor: Cursor,
+pub(crate) struct NodeProgress {
+    pub(crate) cursor: Cursor,
     /// The sample at the cursor, if it is in memory and its series are not stale.
-    pub(super) previous: Option<Arc<Sample>>,
+    pub(crate) previous: Option<Arc<Sample>>,
     /// The oldest queued samples, up to the first gap.
-    pub(super) queued: Vec<Arc<Sample>>,
+    pub(crate) queued: Vec<Arc<Sample>>,
 }
 
 struct NodeQueue {
@@ -90,21 +94,21 @@ impl NodeQueue {
     }
 }
 
-pub(super) struct Queue {
-    pub(super) interval_seconds: i64,
+pub(crate) struct Queue {
+    pub(crate) interval_seconds: i64,
     nodes: HashMap<Name, NodeQueue>,
     /// Each node's cursor, with the change count at which this queue last changed it.
     cursors: BTreeMap<Name, (Cursor, u64)>,
     version: CursorVersion,
     values: usize,
-    pub(super) sent: u64,
-    pub(super) lost: u64,
+    pub(crate) sent: u64,
+    pub(crate) lost: u64,
 }
 
 impl Default for Queue {
     fn default() -> Self {
         Self {
-            interval_seconds: super::DEFAULT_INTERVAL_SECONDS,
+            interval_seconds: DEFAULT_INTERVAL_SECONDS,
             nodes: HashMap::new(),
             cursors: BTreeMap::new(),
             version: (RandomId::generate(), 0),
@@ -116,7 +120,7 @@ impl Default for Queue {
 }
 
 impl Queue {
-    pub(super) fn offer(
+    pub(crate) fn offer(
         &mut self,
         node: &Name,
         Arrival { second, is_live, is_stored }: Arrival,
@@ -151,12 +155,12 @@ impl Queue {
         queue.samples.insert(second, sample);
     }
 
-    pub(super) fn waiting(&self) -> usize {
+    pub(crate) fn waiting(&self) -> usize {
         self.nodes.values().map(|queue| queue.samples.len()).sum()
     }
 
     /// Drops the node's queued samples up to and including `second`.
-    pub(super) fn drop_through(&mut self, node: &Name, second: i64) {
+    pub(crate) fn drop_through(&mut self, node: &Name, second: i64) {
         if let Some(queue) = self.nodes.get_mut(node) {
             for (_, sample) in queue.samples.extract_if(..=second, |_, _| true) {
                 self.values -= sample.values.len();
@@ -175,20 +179,20 @@ impl Queue {
         }
     }
 
-    pub(super) fn version(&self) -> CursorVersion {
+    pub(crate) fn version(&self) -> CursorVersion {
         self.version
     }
 
     /// The cursors that this queue has changed since `since`, or all of them if that version
     /// belongs to another queue.
-    pub(super) fn cursors_since(&self, since: Option<CursorVersion>) -> CursorChanges {
+    pub(crate) fn cursors_since(&self, since: Option<CursorVersion>) -> CursorChanges {
         let since = since.filter(|(queue, _)| *queue == self.version.0).map(|(_, count)| count);
         let changed = self.cursors.iter().filter(|(_, (_, count))| Some(*count) > since);
         (self.version, changed.map(|(node, (cursor, _))| (node.clone(), *cursor)).collect())
     }
 
     /// Merges cursors from a peer or from the file.
-    pub(super) fn merge_cursors(&mut self, cursors: Vec<(Name, Cursor)>) {
+    pub(crate) fn merge_cursors(&mut self, cursors: Vec<(Name, Cursor)>) {
         for (node, theirs) in cursors {
             let (ours, _) = self.cursors.entry(node).or_insert((theirs, 0));
             *ours = theirs.max(*ours);
@@ -197,7 +201,7 @@ impl Queue {
 
     /// Gives each new node a cursor just before its oldest sample, forgets nodes that have left the
     /// cluster, and returns the rest.
-    pub(super) fn update_nodes(&mut self, is_enrolled: impl Fn(&Name) -> bool) -> Vec<Name> {
+    pub(crate) fn update_nodes(&mut self, is_enrolled: impl Fn(&Name) -> bool) -> Vec<Name> {
         let new = self.nodes.iter().filter(|(node, _)| !self.cursors.contains_key(*node));
         let new =
             new.filter_map(|(node, queue)| Some((node.clone(), *queue.samples.keys().next()?)));
@@ -216,12 +220,12 @@ impl Queue {
     }
 
     /// The first second after `second` whose sample the receiver wants.
-    pub(super) fn next_due(&self, second: i64) -> i64 {
+    pub(crate) fn next_due(&self, second: i64) -> i64 {
         (second.div_euclid(self.interval_seconds) + 1) * self.interval_seconds
     }
 
     /// Returns what can be sent for a node, or `None` while it must wait; see [`SETTLE_TIME`].
-    pub(super) fn progress(
+    pub(crate) fn progress(
         &mut self,
         node: &Name,
         now: Instant,
@@ -252,7 +256,7 @@ impl Queue {
     }
 
     /// Advances past updates that the receiver has accepted, or has rejected permanently.
-    pub(super) fn finish(&mut self, updates: &[Update], were_accepted: bool, now: Instant) {
+    pub(crate) fn finish(&mut self, updates: &[Update], were_accepted: bool, now: Instant) {
         for Update { node, sample, cursor, .. } in updates {
             self.advance(node, *cursor);
             self.drop_through(node, cursor.second);
@@ -266,7 +270,7 @@ impl Queue {
 
 impl NodeProgress {
     /// The updates for `samples`, which must follow the cursor in order.
-    pub(super) fn updates(mut self, node: &Name, samples: Vec<Arc<Sample>>) -> Vec<Update> {
+    pub(crate) fn updates(mut self, node: &Name, samples: Vec<Arc<Sample>>) -> Vec<Update> {
         let update = |sample: Arc<Sample>| Update {
             node: node.clone(),
             timestamp_ms: sample.second.saturating_mul(1000),
@@ -279,7 +283,7 @@ impl NodeProgress {
 
     /// Ends all of a silent node's series. The markers are timestamped just before the next sample
     /// that is due, so the node's backlog can still follow them in order.
-    pub(super) fn stale_markers(self, node: &Name, next_due: i64) -> Update {
+    pub(crate) fn stale_markers(self, node: &Name, next_due: i64) -> Update {
         Update {
             node: node.clone(),
             previous: self.previous,
@@ -287,5 +291,30 @@ impl NodeProgress {
             timestamp_ms: next_due.saturating_mul(1000) - 1,
             cursor: Cursor { is_stale: true, ..self.cursor },
         }
+    }
+}
+
+/// Each receiver's queue, by the receiver's name.
+#[derive(Default)]
+pub(crate) struct RemoteWriteQueues(pub(crate) Mutex<BTreeMap<String, Arc<Mutex<Queue>>>>);
+
+impl RemoteWriteQueues {
+    /// Offers a node's sample to every receiver. `sample` is called only if some receiver wants
+    /// this second.
+    pub(crate) fn offer(&self, node: &Name, arrival: Arrival, sample: impl FnOnce() -> Sample) {
+        let shared = LazyCell::new(|| Arc::new(sample()));
+        for queue in self.0.lock().values() {
+            queue.lock().offer(node, arrival, Instant::now(), || Arc::clone(&shared));
+        }
+    }
+
+    /// A receiver's cursors that have changed since a version, or `None` if this collector has no
+    /// such receiver.
+    pub(crate) fn cursors(
+        &self,
+        receiver: &str,
+        since: Option<CursorVersion>,
+    ) -> Option<CursorChanges> {
+        Some(self.0.lock().get(receiver)?.lock().cursors_since(since))
     }
 }

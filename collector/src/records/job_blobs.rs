@@ -2,61 +2,21 @@
 //! attempt profiles, its summary, and an imported job's metrics.
 
 use anthill_protocol::api::import::ImportedMetrics;
-use anthill_protocol::encoding::codec;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::attempt_profile::AttemptProfile;
 use anthill_protocol::job::record::Origin;
 use anthill_protocol::{AttemptId, JobId, Name};
 use anthill_transport::blocking::run_blocking;
-use bytes::Bytes;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use super::peer_rpc::PeerCall;
-use crate::storage::journal::JournalEntry;
-use crate::{History, Result};
+use super::Records;
+use crate::error::Result;
+use crate::replication::peer_rpc::PeerCall;
+use crate::storage::entry::{BlobKind, JobBlob, JournalEntry};
 
 /// A longer script is truncated to this size.
 const MAX_STORED_SCRIPT_BYTES: usize = 256 << 10;
-
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum BlobKind {
-    Script,
-    Summary,
-    Recording,
-    /// The profile of this attempt on this node.
-    #[serde(rename = "Dossier")]
-    AttemptProfile(u32, Name),
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct JobBlob {
-    pub(crate) job: JobId,
-    #[serde(rename = "topic")]
-    pub(crate) kind: BlobKind,
-    /// Of two blobs of the same job and kind, the higher rank wins.
-    pub(crate) rank: u64,
-    /// MessagePack in a zstd frame.
-    body: Bytes,
-}
-
-impl JobBlob {
-    pub(crate) fn entry(
-        job: JobId,
-        kind: BlobKind,
-        rank: u64,
-        content: &impl Serialize,
-    ) -> JournalEntry {
-        let body =
-            zstd::bulk::compress(&codec::encode(content), 3).expect("memory takes any write");
-        JournalEntry::Blob(Self { job, kind, rank, body: body.into() })
-    }
-
-    fn content<T: DeserializeOwned>(&self) -> Option<T> {
-        codec::decode(&zstd::decode_all(&self.body[..]).ok()?).ok()
-    }
-}
 
 /// A script as it is stored and shown, truncated if it is too long.
 pub fn truncated_script(script: &[u8]) -> String {
@@ -64,7 +24,7 @@ pub fn truncated_script(script: &[u8]) -> String {
     format!("{shown}{}", if script.len() > MAX_STORED_SCRIPT_BYTES { "…" } else { "" })
 }
 
-impl History {
+impl Records {
     /// Reads and decodes a job's blobs of the given kinds. With `asks_peers`, missing ones are
     /// fetched from reachable collectors.
     pub(crate) async fn blobs<T>(
@@ -77,14 +37,15 @@ impl History {
         T: DeserializeOwned + Send + 'static,
     {
         let wanted = kinds.clone();
-        let mut blobs = self.with_store(move |store| store.journal.blobs(job, &kinds)).await?;
+        let mut blobs = self.store.blocking(move |store| store.journal.blobs(job, &kinds)).await?;
         for peer in self.mesh.reachable().into_iter().filter(|_| asks_peers) {
             if blobs.len() < wanted.len() {
                 let missing =
                     wanted.iter().filter(|topic| blobs.iter().all(|blob| blob.kind != **topic));
                 let call = PeerCall::JobBlobs(job, missing.cloned().collect());
-                blobs
-                    .extend(self.call_peer::<Vec<JobBlob>>(&peer, &call).await.unwrap_or_default());
+                blobs.extend(
+                    self.replicas.call_peer::<Vec<JobBlob>>(&peer, &call).await.unwrap_or_default(),
+                );
             }
         }
         let read = |blob: JobBlob| blob.content().map(|content| (blob.kind, content));
@@ -93,7 +54,7 @@ impl History {
 
     pub async fn store_script(&self, job: JobId, script: &[u8]) -> Result<()> {
         let entry = JobBlob::entry(job, BlobKind::Script, 0, &truncated_script(script));
-        self.with_store(|store| store.journal.merge(vec![entry])).await
+        self.store.blocking(|store| store.journal.merge(vec![entry])).await
     }
 
     pub async fn script(&self, job: JobId) -> Result<Option<String>> {
@@ -141,10 +102,11 @@ impl History {
     }
 
     pub async fn imported(&self, jobs: Vec<(Origin, Timestamp)>) -> Result<Vec<Option<JobId>>> {
-        self.with_store(move |store| {
-            jobs.iter().map(|(origin, start)| store.catalog.imported(origin, *start)).collect()
-        })
-        .await
+        self.store
+            .blocking(move |store| {
+                jobs.iter().map(|(origin, start)| store.catalog.imported(origin, *start)).collect()
+            })
+            .await
     }
 
     /// Stores and replicates imported jobs with their scripts and metrics. Returns whether they are

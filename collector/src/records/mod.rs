@@ -1,23 +1,38 @@
-//! Stores and reads job records and the admins' log, on this collector and on its peers.
+//! Stores and reads what the journal holds, on this collector and on its peers: job records, the
+//! admins' log, `job_blobs` and `alerts`.
 
+mod alerts;
 mod array_tasks;
+pub(crate) mod job_blobs;
+pub(crate) mod owners;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use anthill_protocol::JobId;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::config::settings::AdminAction;
 use anthill_protocol::job::JobRecord;
+use anthill_transport::mesh::Mesh;
 
-use super::peer_rpc::PeerCall;
-use crate::storage::journal::JournalEntry;
-use crate::{History, Result};
+use crate::error::Result;
+use crate::replication::Replicas;
+use crate::replication::peer_rpc::PeerCall;
+use crate::storage::entry::JournalEntry;
+use crate::storage::store::Store;
 
 fn entries(records: Vec<JobRecord>) -> impl Iterator<Item = JournalEntry> {
     records.into_iter().map(|record| JournalEntry::Job(record.into()))
 }
 
-impl History {
+/// The job records, job blobs, alerts and admin actions, which every collector keeps.
+pub struct Records {
+    pub(crate) store: Arc<Store>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) replicas: Arc<Replicas>,
+}
+
+impl Records {
     /// Stores records and admin actions, and returns once they are on this collector's disk.
     pub async fn record(
         &self,
@@ -26,7 +41,7 @@ impl History {
     ) -> Result<()> {
         let entries =
             entries(jobs).chain(admin_actions.into_iter().map(JournalEntry::Action)).collect();
-        self.with_store(|store| store.journal.merge(entries)).await
+        self.store.blocking(|store| store.journal.merge(entries)).await
     }
 
     /// Replicates the records, and returns whether they are now on enough disks to be safe.
@@ -38,7 +53,7 @@ impl History {
         let call = PeerCall::Record(entries);
         let mut needed = self.mesh.settings().safe_copies();
         for collector in [self.mesh.own_name().clone()].into_iter().chain(self.mesh.reachable()) {
-            if needed > 0 && self.call_peer::<()>(&collector, &call).await.is_ok() {
+            if needed > 0 && self.replicas.call_peer::<()>(&collector, &call).await.is_ok() {
                 needed -= 1;
             }
         }
@@ -46,12 +61,12 @@ impl History {
     }
 
     pub async fn job(&self, id: JobId) -> Result<Option<JobRecord>> {
-        self.with_store(move |store| store.job_with_owner(id)).await
+        self.store.blocking(move |store| store.job_with_owner(id)).await
     }
 
     /// Resolves the id that Slurm's users know a task by; see [`JobRecord::alias`].
     pub async fn resolve_alias(&self, alias: JobId) -> Result<Option<JobId>> {
-        self.with_store(move |store| store.catalog.resolve_alias(alias)).await
+        self.store.blocking(move |store| store.catalog.resolve_alias(alias)).await
     }
 
     /// The newest record that any reachable peer has, for when it has not been replicated here yet.
@@ -59,7 +74,11 @@ impl History {
         let mut records = Vec::new();
         for peer in self.mesh.reachable() {
             records.extend(
-                self.call_peer::<Option<JobRecord>>(&peer, &PeerCall::Job(id)).await.ok().flatten(),
+                self.replicas
+                    .call_peer::<Option<JobRecord>>(&peer, &PeerCall::Job(id))
+                    .await
+                    .ok()
+                    .flatten(),
             );
         }
         records.into_iter().max_by_key(|record| record.revision)
@@ -67,15 +86,16 @@ impl History {
 
     /// One page of the jobs that match the filter, newest first, excluding those in `known`.
     pub async fn jobs(&self, filter: JobFilter, known: BTreeSet<JobId>) -> Result<Vec<JobRecord>> {
-        self.with_store(move |store| {
-            let ids = store.journal.job_index.read()?.search(&filter, &known);
-            ids.into_iter().filter_map(|id| store.job_with_owner(id).transpose()).collect()
-        })
-        .await
+        self.store
+            .blocking(move |store| {
+                let ids = store.journal.job_index.read()?.search(&filter, &known);
+                ids.into_iter().filter_map(|id| store.job_with_owner(id).transpose()).collect()
+            })
+            .await
     }
 
     /// Up to `limit` admin actions, newest first.
     pub async fn admin_actions(&self, limit: usize) -> Result<Vec<AdminAction>> {
-        self.with_store(move |store| store.catalog.actions(limit)).await
+        self.store.blocking(move |store| store.catalog.actions(limit)).await
     }
 }

@@ -8,14 +8,15 @@ use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
 use anthill_protocol::{JobId, RandomId};
 use futures_util::future::join_all;
 
-use super::peer_rpc::PeerCall;
-use crate::storage::journal::JournalEntry;
-use crate::{History, Result};
+use super::Records;
+use crate::error::Result;
+use crate::replication::peer_rpc::PeerCall;
+use crate::storage::entry::JournalEntry;
 
 /// How long to wait for each peer. A slower peer gets the alerts through repair.
 const PEER_TIMEOUT: Duration = Duration::from_millis(500);
 
-impl History {
+impl Records {
     /// Stores alerts here and sends them to every peer, so that a collector that takes over does
     /// not repeat their actions.
     pub async fn store_alerts(&self, alerts: Vec<Alert>) -> Result<()> {
@@ -23,16 +24,14 @@ impl History {
             alerts.into_iter().map(|alert| JournalEntry::Alert(alert.into())).collect(),
         );
         let peers = self.mesh.reachable();
-        let theirs = join_all(
-            peers
-                .iter()
-                .map(|peer| tokio::time::timeout(PEER_TIMEOUT, self.call_peer::<()>(peer, &call))),
-        );
-        tokio::join!(self.call_peer(self.mesh.own_name(), &call), theirs).0
+        let theirs = join_all(peers.iter().map(|peer| {
+            tokio::time::timeout(PEER_TIMEOUT, self.replicas.call_peer::<()>(peer, &call))
+        }));
+        tokio::join!(self.replicas.call_peer(self.mesh.own_name(), &call), theirs).0
     }
 
     pub async fn open_alerts(&self) -> Result<Vec<Alert>> {
-        self.with_store(|store| store.catalog.open_alerts(None).collect()).await
+        self.store.blocking(|store| store.catalog.open_alerts(None).collect()).await
     }
 
     /// Takes the alerts that this collector or a peer has written since the last call.
@@ -46,44 +45,47 @@ impl History {
         filter: AlertFilter,
         may_see: impl Fn(&Alert) -> bool + Send + 'static,
     ) -> Result<Vec<Alert>> {
-        self.with_store(move |store| {
-            let at_end = filter.to.map(|since| AlertCursor { since, occurrence: RandomId(0) });
-            let before = filter.before.or(at_end);
-            let candidates: Box<dyn Iterator<Item = Result<Alert>>> = match filter.job {
-                _ if !filter.all => Box::new(store.catalog.open_alerts(before)),
-                Some(job) => Box::new(store.catalog.alerts_of(job.submission(), before)),
-                None => Box::new(store.catalog.alerts_before(before)),
-            };
-            // End-of-job e-mails would bury the other alerts, so they are listed only if asked for
-            // or if they failed.
-            let is_routine = |alert: &Alert| {
-                alert.plugin == JOB_ENDED
-                    && filter.plugin.is_none()
-                    && filter.job.is_none()
-                    && alert.actions.iter().all(|record| record.detail.is_none())
-            };
-            let is_wanted =
-                |alert: &Alert| filter.matches(alert) && may_see(alert) && !is_routine(alert);
-            let wanted = candidates.filter(|alert| alert.as_ref().map_or(true, is_wanted));
-            wanted.take(filter.page_size()).collect()
-        })
-        .await
+        self.store
+            .blocking(move |store| {
+                let at_end = filter.to.map(|since| AlertCursor { since, occurrence: RandomId(0) });
+                let before = filter.before.or(at_end);
+                let candidates: Box<dyn Iterator<Item = Result<Alert>>> = match filter.job {
+                    _ if !filter.all => Box::new(store.catalog.open_alerts(before)),
+                    Some(job) => Box::new(store.catalog.alerts_of(job.submission(), before)),
+                    None => Box::new(store.catalog.alerts_before(before)),
+                };
+                // End-of-job e-mails would bury the other alerts, so they are listed only if asked for
+                // or if they failed.
+                let is_routine = |alert: &Alert| {
+                    alert.plugin == JOB_ENDED
+                        && filter.plugin.is_none()
+                        && filter.job.is_none()
+                        && alert.actions.iter().all(|record| record.detail.is_none())
+                };
+                let is_wanted =
+                    |alert: &Alert| filter.matches(alert) && may_see(alert) && !is_routine(alert);
+                let wanted = candidates.filter(|alert| alert.as_ref().map_or(true, is_wanted));
+                wanted.take(filter.page_size()).collect()
+            })
+            .await
     }
 
     /// The jobs with an e-mail due, each with the occurrence id of the alert that has yet to be
     /// created for it.
     pub async fn awaiting_mail(&self) -> Result<Vec<(JobId, RandomId)>> {
-        self.with_store(|store| store.catalog.awaiting_mail()).await
+        self.store.blocking(|store| store.catalog.awaiting_mail()).await
     }
 
     /// Returns those of `alerts` that are not stored yet.
     pub async fn unknown_alerts(&self, alerts: Vec<Alert>) -> Result<Vec<Alert>> {
-        self.with_store(move |store| {
-            let known =
-                alerts.into_iter().map(|one| Ok((!store.catalog.has_alert(&one)?).then_some(one)));
-            known.filter_map(Result::transpose).collect()
-        })
-        .await
+        self.store
+            .blocking(move |store| {
+                let known = alerts
+                    .into_iter()
+                    .map(|one| Ok((!store.catalog.has_alert(&one)?).then_some(one)));
+                known.filter_map(Result::transpose).collect()
+            })
+            .await
     }
 
     pub(crate) async fn annotations(&self, job: JobId) -> Result<Vec<TimelineEvent>> {

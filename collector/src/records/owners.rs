@@ -7,8 +7,9 @@ use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{JobId, User};
 use anthill_transport::blocking::run_blocking;
 
+use super::Records;
+use crate::error::Result;
 use crate::storage::store::Store;
-use crate::{History, Result};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -41,13 +42,13 @@ impl Store {
     }
 }
 
-impl History {
+impl Records {
     /// The uid to record on a job that is imported under this user name. An archive describes the
     /// past, so the first uid that ran a job under the name takes precedence over the name's
     /// current holder.
     pub async fn uid_for_import(&self, name: &str) -> Result<u32, ApiError> {
         let wanted = name.to_owned();
-        if let Some(uid) = self.with_store(move |store| store.first_uid(&wanted)).await? {
+        if let Some(uid) = self.store.blocking(move |store| store.first_uid(&wanted)).await? {
             return Ok(uid);
         }
         Ok(look_up_uid(name).await?.unwrap_or(User::NO_ACCOUNT_UID))

@@ -1,0 +1,52 @@
+//! The time by which history expires, checked against the peers' clocks, and the limits that
+//! follow from it.
+
+use anthill_protocol::config::settings::Policy;
+use jiff::Timestamp;
+
+use super::Replicas;
+use crate::storage::catalog::HOUR;
+use crate::storage::segment::Resolution;
+
+impl Replicas {
+    /// A conservative estimate of the current time: the earliest of the retention clock, the wall
+    /// clock, and the median of the collectors' wall clocks.
+    pub(crate) fn trusted_now(&self) -> i64 {
+        let wall = Timestamp::now().as_second();
+        let reports = self.mesh.reports();
+        let peers = reports.iter().filter(|(name, _)| *name != self.mesh.own_name());
+        let theirs = peers.clone().map(|(_, report)| report.trusted_second).max();
+        self.store.watermarks.catch_up(theirs.unwrap_or(0).min(wall));
+        let mut skews: Vec<i64> =
+            peers.map(|(_, report)| report.skew_ms / 1000).chain([0]).collect();
+        skews.sort_unstable();
+        self.store.watermarks.clock().min(wall + skews[(skews.len() - 1) / 2].min(0))
+    }
+
+    /// For each resolution, the second before which data is too old to keep.
+    pub(crate) fn age_limits(&self) -> [i64; 2] {
+        let Policy { retention_seconds, rollup_retention_seconds, .. } =
+            self.mesh.settings().policy;
+        // Without a majority, a collector could not tell that its own clock has been wrong from the
+        // start, so it expires nothing by age.
+        let has_majority = self.mesh.reports().len() > self.mesh.settings().collectors.len() / 2;
+        let now = if has_majority { self.trusted_now() } else { 0 };
+        [retention_seconds, rollup_retention_seconds].map(|age| now.saturating_sub_unsigned(age))
+    }
+
+    /// For each resolution, the second before which repair pulls nothing, so that expired data is
+    /// not brought back.
+    pub(crate) fn repair_watermarks(&self) -> [i64; 2] {
+        let limits = self.age_limits();
+        [Resolution::Raw, Resolution::Rollup].map(|resolution| {
+            let limit = limits[resolution as usize];
+            self.store.watermarks.get(resolution).max(limit - limit.rem_euclid(HOUR))
+        })
+    }
+
+    /// The second before which some collector has only rollups.
+    pub(crate) fn highest_watermark(&self) -> i64 {
+        let theirs = self.mesh.reports().into_values().map(|report| report.watermark);
+        theirs.fold(self.store.watermarks.get(Resolution::Raw), i64::max)
+    }
+}
