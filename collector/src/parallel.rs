@@ -1,4 +1,7 @@
 //! Runs one request's per-node work on a few threads.
+//!
+//! Each request has its own threads. In a shared pool, a long or stalled disk read would delay
+//! every other query.
 
 use std::thread;
 

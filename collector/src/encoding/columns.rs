@@ -51,7 +51,8 @@ mod tests {
             rows in prop::collection::vec(prop::array::uniform4(prop::option::of(0..3_i64)), 1..12),
             wanted in any::<[bool; 4]>(),
         ) {
-            let (mut encoder, key) = (Encoder::new(RandomId(1)), |n| CORE_USED.labelled("cpu", n));
+            let mut encoder = Encoder::new(RandomId(1));
+            let key = |n| CORE_USED.labelled("cpu", n);
             let frames = Vec::from_iter(rows.iter().map(|row| {
                 let values = (0..4).filter_map(|n| Some((key(n), row[n]?))).collect();
                 encoder.encode(Sample { second: 1, clock_ms: 0, values })

@@ -167,7 +167,8 @@ pub(crate) fn encode(deltas: &[i64], earlier: &[Vec<i64>]) -> Vec<u8> {
             break;
         };
         terms.push(term);
-        (rest, least) = (left, cost);
+        rest = left;
+        least = cost;
     }
     shortest(&terms, &rest)
 }

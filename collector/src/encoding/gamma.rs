@@ -127,7 +127,8 @@ impl BitWriter {
         let length = self.bytes.len();
         self.bytes.extend_from_slice(&word.to_le_bytes());
         self.bytes.truncate(length + bits as usize / 8);
-        (self.pending, self.pending_bits) = (word >> (bits / 8 * 8), bits % 8);
+        self.pending = word >> (bits / 8 * 8);
+        self.pending_bits = bits % 8;
     }
 
     fn bits(&mut self, value: u64, count: u32) {
@@ -232,7 +233,8 @@ impl<'a> BitReader<'a> {
         let mut excess = self.peek().trailing_zeros().min(32);
         self.bit += excess as usize;
         let more = self.peek().trailing_zeros();
-        (excess, self.bit) = (excess + more, self.bit + more as usize + 1);
+        excess += more;
+        self.bit += more as usize + 1;
         let count = plain + excess.saturating_sub(1);
         Some(self.bits(count)? | u64::from(excess > 0) << count)
     }

@@ -30,12 +30,12 @@ impl Ingestor {
         node: &Name,
         writable: &BTreeSet<Name>,
     ) -> Vec<Name> {
-        let mut forward_targets = settings.replicas(node);
-        forward_targets.retain(|replica| writable.contains(replica));
-        if forward_targets.is_empty() {
-            forward_targets.extend(settings::rank_collectors(node, writable.iter()).first());
+        let mut targets = settings.replicas(node);
+        targets.retain(|replica| writable.contains(replica));
+        if targets.is_empty() {
+            targets.extend(settings::rank_collectors(node, writable.iter()).first());
         }
-        forward_targets.into_iter().cloned().collect()
+        targets.into_iter().cloned().collect()
     }
 
     /// Runs a forwarding task for each peer.
@@ -61,8 +61,11 @@ impl Ingestor {
     fn pending_for(&self, peer: &Name) -> Vec<(Arc<IngestStream>, Extent, u32)> {
         let settings = self.mesh.settings();
         let writable = self.mesh.writable_peers();
+        if !writable.contains(peer) {
+            return Vec::new();
+        }
         let mut pending = Vec::new();
-        for stream in self.streams().into_iter().filter(|_| writable.contains(peer)) {
+        for stream in self.streams() {
             let acks = stream.acks.lock();
             let behind = acks.chunks.values().filter_map(|chunk| {
                 let held = chunk.copies.get(peer).copied().unwrap_or(0);

@@ -86,9 +86,11 @@ impl AckState {
         if let Some(own) = samples::extent(node, std::slice::from_ref(frame)) {
             let new = ChunkProgress { own, copies: BTreeMap::new(), acked_safe: 0 };
             let own = &mut self.chunks.entry(frame.chunk).or_insert(new).own;
-            (own.frames, own.seconds.end) = (frame.index + 1, frame.second + 1);
+            own.frames = frame.index + 1;
+            own.seconds.end = frame.second + 1;
         }
-        (self.newest, self.received) = (Some(frame.chunk), self.received + 1);
+        self.newest = Some(frame.chunk);
+        self.received += 1;
     }
 
     /// Returns what has become safe since the last call. Chunks that are safe and complete are
@@ -112,6 +114,24 @@ impl AckState {
 }
 
 type QueuedFrame = (Arc<IngestStream>, Frame);
+
+/// Stores frames with one fsync, and records the result in their streams.
+fn store_batch(store: &Store, batch: &[QueuedFrame]) {
+    let frames: Vec<_> = batch.iter().map(|(stream, frame)| (&stream.node, frame)).collect();
+    let held = store.samples.append(&frames).unwrap_or_else(|error| {
+        tracing::debug!(frames = frames.len(), %error, "cannot store a batch of frames");
+        Vec::new()
+    });
+    for (n, (stream, frame)) in batch.iter().enumerate() {
+        let mut acks = stream.acks.lock();
+        acks.is_broken |= held.get(n).is_none_or(|&held| held <= frame.index)
+            || acks.chunks.len() > MAX_OPEN_CHUNKS;
+        if !acks.is_broken {
+            acks.record_stored(&stream.node, frame);
+        }
+        stream.changed.notify_one();
+    }
+}
 
 /// For each node, when the bytes that it has sent on all its streams will have been paid for.
 #[derive(Default)]
@@ -167,22 +187,7 @@ impl Ingestor {
         loop {
             let mut batch = Vec::new();
             arrivals.recv_many(&mut batch, BATCH_FRAMES).await;
-            self.store
-                .blocking(move |store| {
-                    let frames: Vec<_> =
-                        batch.iter().map(|(stream, frame)| (&stream.node, frame)).collect();
-                    let held = store.samples.append(&frames).unwrap_or_default();
-                    for (n, (stream, frame)) in batch.iter().enumerate() {
-                        let mut acks = stream.acks.lock();
-                        acks.is_broken |= held.get(n).is_none_or(|&held| held <= frame.index)
-                            || acks.chunks.len() > MAX_OPEN_CHUNKS;
-                        if !acks.is_broken {
-                            acks.record_stored(&stream.node, frame);
-                        }
-                        stream.changed.notify_one();
-                    }
-                })
-                .await;
+            self.store.blocking(move |store| store_batch(store, &batch)).await;
             self.stored.send_replace(());
         }
     }
@@ -206,10 +211,13 @@ impl Ingestor {
             }
             streams.push(Arc::downgrade(&stream));
         }
+        tracing::debug!(%node, "a sample stream has opened");
         let Err(error) = tokio::select! {
             failure = self.receive_uploads(&stream, UploadStream::new(uploads)) => failure,
             failure = self.acknowledge(&stream, AckStream::new(ack_stream)) => failure,
         };
+        let frames = stream.acks.lock().received;
+        tracing::debug!(%node, frames, %error, "a sample stream has ended");
         error
     }
 
@@ -249,8 +257,8 @@ impl Ingestor {
             if !is_stored {
                 let mut acks = stream.acks.lock();
                 acks.dropped.insert(frame.chunk, frame.index + 1);
-                (acks.received, acks.is_broken) =
-                    (acks.received + 1, acks.is_broken || acks.dropped.len() > MAX_OPEN_CHUNKS);
+                acks.received += 1;
+                acks.is_broken |= acks.dropped.len() > MAX_OPEN_CHUNKS;
                 stream.changed.notify_one();
                 continue;
             }
@@ -273,11 +281,12 @@ impl Ingestor {
         loop {
             // The number of copies needed for safety can also change, when a collector is removed,
             // so recheck periodically.
-            let waits =
+            let awaits_copies =
                 stream.acks.lock().chunks.values().any(|one| one.acked_safe < one.own.frames);
-            match waits {
-                true => _ = timeout(RECHECK_INTERVAL, stream.changed.notified()).await,
-                false => stream.changed.notified().await,
+            if awaits_copies {
+                let _ = timeout(RECHECK_INTERVAL, stream.changed.notified()).await;
+            } else {
+                stream.changed.notified().await;
             }
             if stream.acks.lock().is_broken {
                 // Keep the stream open while storage is failing, so that its digests still show

@@ -140,12 +140,14 @@ impl Maintenance {
                 .await
                 .map(|(placement, lag)| (placement, lag.as_millis() as u64));
             let trusted_second = self.replicas.trusted_now();
-            let floor = self.store.watermarks.get(Resolution::Raw);
+            let watermark = self.store.watermarks.get(Resolution::Raw);
             let compared_with = self.repairer.compared_with().await.unwrap_or_default();
             self.mesh.update_report(|report| {
                 report.compared_with = compared_with;
-                (report.problem, report.lag_ms) = (problem, lag);
-                (report.trusted_second, report.watermark) = (trusted_second, floor);
+                report.problem = problem;
+                report.lag_ms = lag;
+                report.trusted_second = trusted_second;
+                report.watermark = watermark;
             });
             sleep(TICK).await;
         }
@@ -159,7 +161,10 @@ impl Maintenance {
             Ok((store.expire(limits, budget.unwrap_or(u64::MAX))?, budget))
         });
         let (used, budget) = usage.await?;
-        self.mesh.update_report(|r| (r.disk_bytes, r.disk_budget_bytes) = (Some(used), budget));
+        self.mesh.update_report(|report| {
+            report.disk_bytes = Some(used);
+            report.disk_budget_bytes = budget;
+        });
         Ok(())
     }
 

@@ -48,6 +48,7 @@ impl Store {
         let seconds = hour as i64 * HOUR..(hour as i64 + 1) * HOUR;
         // Any segment that is added later waits for the next pass.
         let numbers = segments.numbers_in(&seconds)?;
+        tracing::debug!(?resolution, ?seconds, segments = numbers.len(), "expiring an hour");
         if resolution == Resolution::Raw {
             let mut nodes = BTreeSet::new();
             let mut rollups = Vec::new();

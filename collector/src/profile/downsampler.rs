@@ -192,8 +192,8 @@ impl Downsampler {
             if cell.weight > 0.0 {
                 let [low, high] =
                     [cell.min, cell.max].map(|value| rounded_for(metric, value) as f32);
-                (*min, *max) =
-                    (Some(min.unwrap_or(low).min(low)), Some(max.unwrap_or(high).max(high)));
+                *min = Some(min.unwrap_or(low).min(low));
+                *max = Some(max.unwrap_or(high).max(high));
                 tally.merge(cell);
             }
         }

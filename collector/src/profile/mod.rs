@@ -195,8 +195,8 @@ impl Profiles {
             let from =
                 seconds.start - (seconds.start - run.seconds.start).rem_euclid(run.interval as i64);
             let grid = Grid::doubling(from..seconds.end, points, run.interval);
-            (fine, finest) =
-                (zoom.is_some().then(|| imported::summary(recording, &record, grid)), run.interval);
+            fine = zoom.is_some().then(|| imported::summary(recording, &record, grid));
+            finest = run.interval;
         }
         let job = self.with_findings(job, &summary, recording.as_ref()).await?;
         // Fall back to the summary, which outlives the samples and their rollups.
@@ -204,7 +204,7 @@ impl Profiles {
         let caveat = summary.caveat_for(&fine.as_ref().unwrap_or(&summary).downsampled);
         let mut downsampled = fine.unwrap_or(summary).downsampled;
         downsampled.incomplete = caveat;
-        for zoom in zoom.iter() {
+        if let Some(zoom) = zoom {
             downsampled.crop(zoom.start, zoom.end);
         }
         downsampled.trim();

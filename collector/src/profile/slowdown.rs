@@ -41,17 +41,17 @@ pub(crate) fn estimate(
         let [d, e, f] = shared.map(sums(OTHERS_PREFIX));
         [a, b, c, d, e, f].map(|sums| move |node: &Name| sums.get(node).copied().unwrap_or(0.0))
     };
-    for (node, AttemptProfile { breakdown: effort, pauses, .. }) in attempt_profiles {
+    for (node, AttemptProfile { breakdown, pauses, .. }) in attempt_profiles {
         let running = (elapsed - pauses.turns_seconds).max(0.0);
         let busy = own_cpu(node);
         let unused = f64::from(cpus.get(node).copied().unwrap_or(0)) * running - busy;
-        let starved = effort.cpu_wait_seconds.min(unused).min(others_cpu(node)).max(0.0);
+        let starved = breakdown.cpu_wait_seconds.min(unused).min(others_cpu(node)).max(0.0);
         let others = Some(others_read(node) + others_written(node))
             .filter(|&n| n >= MIN_OTHERS_BYTES_PER_SECOND * elapsed);
         let own = own_read(node) + own_written(node);
-        let queued =
-            others.map_or(0.0, |others| effort.io_wait_seconds * others / (others + own).max(1.0));
-        let wanted = busy + starved + effort.io_wait_seconds;
+        let queued = others
+            .map_or(0.0, |others| breakdown.io_wait_seconds * others / (others + own).max(1.0));
+        let wanted = busy + starved + breakdown.io_wait_seconds;
         let waited = running.min(wanted) * (starved + queued) / wanted.max(f64::MIN_POSITIVE);
         let (to_owner, to_others) =
             pauses.owner_seconds.map_or((0.0, waited), |it| (it + waited, 0.0));

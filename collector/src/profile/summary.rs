@@ -82,7 +82,8 @@ impl Summary {
     fn append(&mut self, later: Self) {
         self.downsampled.append(later.downsampled);
         self.clock_warning = later.clock_warning.or(self.clock_warning.take());
-        (self.samples, self.is_partial) = (self.samples + later.samples, later.is_partial);
+        self.samples += later.samples;
+        self.is_partial = later.is_partial;
         for (metric, tally) in later.tallies {
             self.tallies.entry(metric).or_insert(Tally::EMPTY).merge(&tally);
         }
@@ -100,7 +101,7 @@ impl Summary {
         }
     }
 
-    /// What to tell the reader of `sketch`, which covers this summary's job or a part of its run.
+    /// What to tell the reader of `downsampled`, which covers all or part of this job's run.
     pub(crate) fn caveat_for(&self, downsampled: &DownsampledSeries) -> Option<String> {
         let caveats = downsampled.incomplete.iter().chain(&self.clock_warning).cloned();
         caveats.reduce(|one, other| format!("{one}; and {other}"))
@@ -188,8 +189,8 @@ impl Profiles {
         let is_one_machine = self.is_one_machine;
         let mut summary = run_blocking(move || downsampler.finish(is_one_machine)).await;
         let is_off = !self.mesh.settings().policy.history;
-        (summary.downsampled.incomplete, summary.is_partial) =
-            (incomplete.or(is_off.then(|| HISTORY_IS_OFF.into())), is_partial);
+        summary.downsampled.incomplete = incomplete.or(is_off.then(|| HISTORY_IS_OFF.into()));
+        summary.is_partial = is_partial;
         summary.clock_warning = self.clock_warning(job);
         Ok(summary)
     }
@@ -229,12 +230,12 @@ impl Profiles {
         let mut slot = slot.lock().await;
         let whole = self.grid(self.queries.sampled_span(job), SUMMARY_POINTS);
         slot.take_if(|known| 8 * known.downsampled.interval_seconds < whole.interval);
-        let sketch = DownsampledSeries {
+        let downsampled = DownsampledSeries {
             from: whole.seconds.start,
             interval_seconds: whole.interval,
             ..DownsampledSeries::default()
         };
-        let known = slot.get_or_insert(Summary { downsampled: sketch, ..Summary::default() });
+        let known = slot.get_or_insert(Summary { downsampled, ..Summary::default() });
         // Stop short of the last points, which the job's end will change. Keep an even number of
         // points, so that they can be halved.
         let from = known.downsampled.second(known.downsampled.points);
@@ -324,6 +325,7 @@ impl Profiles {
                 let summary =
                     Summary { has_correct_weights: true, ..self.fresh_summary(&job).await? };
                 if !summary.is_partial || is_overdue && summary.downsampled.incomplete.is_none() {
+                    tracing::debug!(job = %id, samples = summary.samples, "summarised a job");
                     entries.push(JobBlob::entry(id, BlobKind::Summary, summary.samples, &summary));
                     self.summary_cache.0.lock().remove(&job.attempt_id());
                 }
@@ -342,12 +344,12 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_growing_summary_is_forgotten_10_minutes_after_it_was_last_wanted() {
-        let settled = SummaryCache::default();
+        let cache = SummaryCache::default();
         let attempt = "1.1".parse().unwrap();
-        let first = settled.slot(attempt);
+        let first = cache.slot(attempt);
         for (seconds, is_kept) in [(599, true), (599, true), (600, false)] {
             tokio::time::advance(Duration::from_secs(seconds)).await;
-            assert_eq!(Arc::ptr_eq(&settled.slot(attempt), &first), is_kept);
+            assert_eq!(Arc::ptr_eq(&cache.slot(attempt), &first), is_kept);
         }
     }
 }

@@ -32,10 +32,10 @@ impl Grid {
         Self { seconds, interval: interval.div_ceil(step).next_power_of_two() * step }
     }
 
-    /// Aligns the grid to whole rollup buckets if it starts before `floor`, where no raw samples
-    /// remain.
-    pub(crate) fn over_rollups(self, floor: i64) -> Self {
-        if self.seconds.start >= floor || self.seconds.is_empty() {
+    /// Aligns the grid to whole rollup buckets if it starts before `watermark`, where no raw
+    /// samples remain.
+    pub(crate) fn over_rollups(self, watermark: i64) -> Self {
+        if self.seconds.start >= watermark || self.seconds.is_empty() {
             return self;
         }
         let interval = self.interval.next_multiple_of(BUCKET_SECONDS as u64);

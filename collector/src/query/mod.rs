@@ -122,6 +122,13 @@ impl QueryEngine {
                 one.points.drop_trailing_gap();
             }
         }
+        tracing::debug!(
+            metrics = ?query.metrics,
+            nodes = nodes.len(),
+            seconds = ?grid.seconds,
+            series = series.len(),
+            "answered a query"
+        );
         Ok(series)
     }
 
@@ -141,12 +148,12 @@ impl QueryEngine {
             let remaining = MAX_POINTS / grid.len().max(1) - answer.len();
             let wanted = wanted.clone();
             let grid = grid.clone();
-            let stay = |one: NodeBlocks| (job.map(|job| JobOnNode::of(job, &one.node)), one);
-            let all = Vec::from_iter(all.into_iter().map(stay));
+            let with_job = |one: NodeBlocks| (job.map(|job| JobOnNode::of(job, &one.node)), one);
+            let all = Vec::from_iter(all.into_iter().map(with_job));
             let remaining = AtomicUsize::new(remaining);
             let on_grids = move || {
-                parallel::flat_map(&all, |(stay, gathered)| {
-                    let some = on_grid(gathered, &wanted, *stay, &grid, remaining.load(Relaxed))?;
+                parallel::flat_map(&all, |(job, gathered)| {
+                    let some = on_grid(gathered, &wanted, *job, &grid, remaining.load(Relaxed))?;
                     let fits = remaining.try_update(Relaxed, Relaxed, |remaining| {
                         remaining.checked_sub(some.len())
                     });
@@ -245,9 +252,9 @@ fn series(gathered: &NodeBlocks, key: SeriesKey, tallies: &SparseTallies, grid: 
 }
 
 fn unknown_metric(name: &str) -> ApiError {
-    let topic = name.split(['_', '.', '-']).next().unwrap_or(name).to_ascii_lowercase();
+    let prefix = name.split(['_', '.', '-']).next().unwrap_or(name).to_ascii_lowercase();
     let names = metric::ALL.iter().map(|metric| metric.name);
-    let mut similar: Vec<&str> = names.filter(|known| known.starts_with(&topic)).collect();
+    let mut similar: Vec<&str> = names.filter(|known| known.starts_with(&prefix)).collect();
     if similar.is_empty() {
         similar = vec![metric::CPU_USED.name, metric::MEMORY_USED.name, metric::IO_WRITTEN.name];
     }

@@ -128,7 +128,9 @@ impl Selection<'_> {
             for (&job, clock) in &clocks {
                 let key = SeriesKey { job, ..metric::SAMPLES.of_node() };
                 let ones = || clock.iter().map(|clock| clock.and(Some(1))).collect();
-                columns.series.extend(is_wanted(&key).then(|| (key, ones())));
+                if is_wanted(&key) {
+                    columns.series.push((key, ones()));
+                }
             }
             // Sample zero is only a baseline.
             let baseline = usize::from(extent.chunk.first == 0);
@@ -141,7 +143,7 @@ impl Selection<'_> {
                     add_gauges(key, rows.skip(baseline), &mut readings);
                 } else {
                     let mut rows = Vec::from_iter(rows);
-                    for job in self.job.iter() {
+                    if let Some(job) = &self.job {
                         merge_short_tail(job, key, &mut rows);
                     }
                     let previous = counters.entry(key.clone()).or_default();

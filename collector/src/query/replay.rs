@@ -86,15 +86,15 @@ impl Replayer {
         let mut alerts = 0;
         for second in seconds {
             let at = Timestamp::from_second(second).unwrap_or_default();
-            let mut places = BTreeMap::<JobId, Vec<usize>>::new();
+            let mut nodes_by_job = BTreeMap::<JobId, Vec<usize>>::new();
             let nodes = self.nodes.iter().zip(&mut self.last).zip(&mut samples).enumerate().map(
-                |(place, ((name, last), samples))| {
+                |(index, ((name, last), samples))| {
                     *last = samples.remove(&second).map(|sample| (second, sample)).or(last.take());
                     let silent = last.as_ref().map(|(then, _)| second - then);
                     let jobs: Vec<JobId> =
                         last.iter().flat_map(|(_, sample)| jobs_in(sample)).collect();
                     for job in jobs.iter() {
-                        places.entry(*job).or_default().push(place);
+                        nodes_by_job.entry(*job).or_default().push(index);
                     }
                     let facts = facts(
                         second,
@@ -111,7 +111,7 @@ impl Replayer {
                 },
             );
             let nodes = nodes.collect();
-            let jobs = places.into_iter().filter_map(|(id, nodes)| {
+            let jobs = nodes_by_job.into_iter().filter_map(|(id, nodes)| {
                 let (facts, suspensions) =
                     known.get(&id).filter(|_| jobs[&id].ended_at.is_none_or(|end| at <= end))?;
                 let is_suspended =

@@ -32,22 +32,22 @@ pub(crate) fn bucket_of(second: i64) -> i64 {
 /// Builds the rollup of `hour` from the node's `blocks`, which may include an earlier rollup of it.
 pub(crate) fn build(node: &Name, hour: u64, blocks: &[Block]) -> Option<Block> {
     let seconds = hour as i64 * HOUR..(hour as i64 + 1) * HOUR;
-    let mut places = HashMap::new();
+    let mut indexes = HashMap::new();
     let mut tallies = Vec::new();
     Selection { wanted: None, job: None, seconds: seconds.clone() }.read(
         blocks,
         |key, readings| {
-            let place = *places.entry(key.clone()).or_insert_with(|| {
+            let index = *indexes.entry(key.clone()).or_insert_with(|| {
                 tallies.push((key.clone(), [Tally::EMPTY; BUCKETS]));
                 tallies.len() - 1
             });
             for reading in readings {
                 let bucket = (reading.second - seconds.start) / BUCKET_SECONDS;
-                tallies[place].1[bucket as usize].add(reading);
+                tallies[index].1[bucket as usize].add(reading);
             }
         },
     );
-    let count = *places.get(&metric::SAMPLES.of_node())?;
+    let count = *indexes.get(&metric::SAMPLES.of_node())?;
     let frames = tallies[count].1.iter().map(|tally| tally.weight).sum::<f64>() as u32;
 
     let series = tallies.into_iter().flat_map(|(key, buckets)| {

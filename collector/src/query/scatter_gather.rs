@@ -113,7 +113,10 @@ impl QueryEngine {
             match answer.await.unwrap_or(Err(CallError::Silent(collector.clone()).into())) {
                 Ok(blocks) => best.extend(blocks.into_iter().map(|block| (block.0.key(), block))),
                 Err(error) if !self.mesh.has_peers() => return Err(error),
-                Err(_) => silent.push(collector),
+                Err(error) => {
+                    tracing::debug!(%collector, %error, "a query goes on without a collector");
+                    silent.push(collector);
+                }
             }
         }
         let mut by_node = BTreeMap::<Name, Vec<Block>>::new();

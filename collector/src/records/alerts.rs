@@ -54,8 +54,8 @@ impl Records {
                     Some(job) => Box::new(store.catalog.alerts_of(job.submission(), before)),
                     None => Box::new(store.catalog.alerts_before(before)),
                 };
-                // End-of-job e-mails would bury the other alerts, so they are listed only if asked for
-                // or if they failed.
+                // End-of-job e-mails would bury the other alerts, so they are listed only if asked
+                // for or if they failed.
                 let is_routine = |alert: &Alert| {
                     alert.plugin == JOB_ENDED
                         && filter.plugin.is_none()

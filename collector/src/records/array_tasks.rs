@@ -1,4 +1,5 @@
-//! Summarises the tasks of an array from the in-memory job index, so that no record is read from disk.
+//! Summarises the tasks of an array from the in-memory job index, so that no record is read from
+//! disk.
 
 use anthill_protocol::JobId;
 use anthill_protocol::api::listing::TaskSummary;

@@ -38,10 +38,10 @@ impl Records {
     {
         let wanted = kinds.clone();
         let mut blobs = self.store.blocking(move |store| store.journal.blobs(job, &kinds)).await?;
-        for peer in self.mesh.reachable().into_iter().filter(|_| asks_peers) {
-            if blobs.len() < wanted.len() {
+        for peer in self.mesh.reachable() {
+            if asks_peers && blobs.len() < wanted.len() {
                 let missing =
-                    wanted.iter().filter(|topic| blobs.iter().all(|blob| blob.kind != **topic));
+                    wanted.iter().filter(|kind| blobs.iter().all(|blob| blob.kind != **kind));
                 let call = PeerCall::JobBlobs(job, missing.cloned().collect());
                 blobs.extend(
                     self.replicas.call_peer::<Vec<JobBlob>>(&peer, &call).await.unwrap_or_default(),
@@ -94,7 +94,7 @@ impl Records {
             .filter(|share| share.outcome.as_ref().is_some_and(|end| end.has_attempt_profile));
         let kinds = left.map(|share| BlobKind::AttemptProfile(job.attempt, share.node.clone()));
         let found = self.blobs(job.id, kinds.collect(), true).await?.into_iter();
-        let named = found.filter_map(|(topic, attempt_profile)| match topic {
+        let named = found.filter_map(|(kind, attempt_profile)| match kind {
             BlobKind::AttemptProfile(_, node) => Some((node, attempt_profile)),
             _ => None,
         });

@@ -1,10 +1,10 @@
 //! Sends nodes' samples to receivers of Prometheus's remote write protocol, version 1.
 //!
-//! Each receiver has a queue of recent samples in the store, and a cursor for each node that records
-//! how far its samples have been sent. The `sender` continues from each cursor in time order, and
-//! reads from stored history whatever the queue lacks. Cursors are saved to disk and shared between
-//! collectors, so they survive a restart and follow an agent that fails over. `request` has the
-//! wire format.
+//! Each receiver has a queue of recent samples in the store, and a cursor for each node that
+//! records how far its samples have been sent. The `sender` continues from each cursor in time
+//! order, and reads from stored history whatever the queue lacks. Cursors are saved to disk and
+//! shared between collectors, so they survive a restart and follow an agent that fails over.
+//! `request` has the wire format.
 
 mod request;
 mod sender;

@@ -53,7 +53,7 @@ pub(super) struct Point {
 fn known_values(sample: &Sample) -> impl Iterator<Item = (&SeriesKey, f64)> {
     let stored = sample.keys.iter().zip(&sample.values).filter(|(key, _)| !key.is_misweighted());
     let values = stored.filter_map(|(key, stored)| Some((&**key, key.value((*stored)?))));
-    values.filter(|(key, value)| !value.is_nan() && !key.is_misweighted())
+    values.filter(|(_, value)| !value.is_nan())
 }
 
 fn time_series(node: &Name, key: &SeriesKey, point: Point) -> Option<TimeSeries> {

@@ -14,6 +14,7 @@ use anthill_protocol::Name;
 use anthill_protocol::config::settings;
 use anthill_protocol::encoding::disk;
 use anthill_transport::blocking::run_blocking;
+use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
@@ -30,6 +31,10 @@ use crate::storage::segment::{Block, Resolution};
 
 const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_secs(2))
+    .with_max_delay(MAX_BACKOFF)
+    .without_max_times();
 const PEER_TIMEOUT: Duration = Duration::from_secs(2);
 const WARN_INTERVAL: Duration = Duration::from_secs(10);
 /// A node that no collector has heard from for this long gets stale markers.
@@ -130,22 +135,21 @@ impl Sender {
     }
 
     pub(super) async fn run(mut self) -> Infallible {
-        let mut backoff = ROUND_INTERVAL;
+        let mut backoff = BACKOFF.build();
         let mut retry_at = Instant::now();
         loop {
             let nodes = self.prepare_round().await;
             if Instant::now() >= retry_at {
                 match self.round(nodes, Instant::now()).await {
                     Ok(has_more) => {
-                        backoff = ROUND_INTERVAL;
+                        backoff = BACKOFF.build();
                         if has_more {
                             continue;
                         }
                     }
                     Err(error) => {
                         self.warn(&error, Instant::now());
-                        backoff = MAX_BACKOFF.min(2 * backoff);
-                        retry_at = Instant::now() + backoff;
+                        retry_at = Instant::now() + backoff.next().unwrap_or(MAX_BACKOFF);
                     }
                 }
             }

@@ -26,7 +26,8 @@ pub struct BackupPiece(Content);
 #[derive(Serialize, Deserialize)]
 enum Content {
     Entries(Vec<JournalEntry>),
-    Parcels(Vec<ChunkTransfer>),
+    #[serde(rename = "Parcels")]
+    Chunks(Vec<ChunkTransfer>),
 }
 
 impl Replicas {
@@ -41,11 +42,11 @@ impl Replicas {
         let hasher = RandomState::new();
         let mut sent = HashMap::<u64, u32>::new();
         for collector in [self.mesh.own_name().clone()].into_iter().chain(self.mesh.reachable()) {
-            let mut mark = None;
+            let mut cursor = None;
             while let Some((mut entries, next)) = self
                 .call_peer::<Option<(Vec<JournalEntry>, JournalCursor)>>(
                     &collector,
-                    &PeerCall::Journal(mark),
+                    &PeerCall::Journal(cursor),
                 )
                 .await?
             {
@@ -53,13 +54,13 @@ impl Replicas {
                     sent.insert(hasher.hash_one(codec::encode(entry)), 0).is_none()
                 });
                 send(Content::Entries(entries)).await?;
-                mark = Some(next);
+                cursor = Some(next);
             }
-            let mut mark = None;
+            let mut cursor = None;
             let mut is_done = false;
             while !is_done {
                 let ChunkListing { extents, next, is_last } =
-                    self.call_peer(&collector, &PeerCall::List(mark)).await?;
+                    self.call_peer(&collector, &PeerCall::List(cursor)).await?;
                 let is_new = |e: &Extent| sent.get(&hasher.hash_one(e.key())) < Some(&e.frames);
                 let wanted: Vec<_> = extents.into_iter().filter(is_new).map(|e| (e, 0)).collect();
                 // Mark a chunk only once it is sent, so that a copy that turns out to be corrupt is
@@ -69,10 +70,11 @@ impl Replicas {
                     sent.extend(
                         extents.map(|extent| (hasher.hash_one(extent.key()), extent.frames)),
                     );
-                    send(Content::Parcels(transfers))
+                    send(Content::Chunks(transfers))
                 };
                 self.fetch(&collector, &wanted, keep).await?;
-                (mark, is_done) = (Some(next), is_last);
+                cursor = Some(next);
+                is_done = is_last;
             }
         }
         Ok(())
@@ -83,7 +85,7 @@ impl Store {
     pub fn import(&self, BackupPiece(content): BackupPiece) -> Result<()> {
         match content {
             Content::Entries(entries) => self.journal.merge(entries)?,
-            Content::Parcels(transfers) => drop(self.samples.store(&transfers)?),
+            Content::Chunks(transfers) => drop(self.samples.store(&transfers)?),
         }
         self.seal_restored(self.samples.unsealed_bytes())
     }

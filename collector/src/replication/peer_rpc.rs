@@ -117,8 +117,8 @@ fn answer(store: &Store, call: PeerCall) -> Result<Vec<u8>> {
                 )
             }))
         }
-        PeerCall::JobBlobs(job, topics) => codec::encode(&store.journal.blobs(job, &topics)?),
-        PeerCall::Latest(question) => codec::encode_compact(&store.latest.answer(question)),
+        PeerCall::JobBlobs(job, kinds) => codec::encode(&store.journal.blobs(job, &kinds)?),
+        PeerCall::Latest(query) => codec::encode_compact(&store.latest.answer(query)),
         PeerCall::Job(id) => codec::encode(&store.job(id)?),
         PeerCall::RemoteWriteCursors(receiver, since) => {
             codec::encode_compact(&store.remote_write_queues.cursors(&receiver, since))

@@ -59,7 +59,9 @@ impl Repairer {
                     Ok(validity) => {
                         self.rounds.lock().insert((kind, peer), (validity, since));
                     }
-                    Err(HistoryError::Peer(_) | HistoryError::Full(_)) => {}
+                    Err(error @ (HistoryError::Peer(_) | HistoryError::Full(_))) => {
+                        tracing::debug!(%peer, ?kind, %error, "a repair round was cut short")
+                    }
                     Err(error) => {
                         tracing::warn!(%peer, %error, "replica repair failed, and will be retried")
                     }
@@ -105,10 +107,9 @@ impl Repairer {
                 let loss_token = store.catalog.loss_token()?;
                 let mut peers = BTreeSet::new();
                 for peer in settings.collectors.keys() {
-                    peers.extend(
-                        (store.catalog.bookmark(COMPARED, peer)? == Some(loss_token))
-                            .then(|| peer.clone()),
-                    );
+                    if store.catalog.bookmark(COMPARED, peer)? == Some(loss_token) {
+                        peers.insert(peer.clone());
+                    }
                 }
                 Ok(peers)
             })
@@ -176,6 +177,7 @@ impl Repairer {
             )
             .await?
         {
+            tracing::debug!(%peer, entries = entries.len(), "merging journal entries from a peer");
             self.store.blocking(|store| store.journal.merge(entries)).await?;
             self.set_bookmark(RepairKind::Journal, peer, (validity, next)).await?;
             cursor = Some(next);
@@ -207,7 +209,11 @@ impl Repairer {
             let keep = |transfers: Vec<_>| {
                 self.store.blocking(move |store| store.samples.store(&transfers).map(drop))
             };
-            self.replicas.fetch(peer, &wanted.await?, keep).await?;
+            let wanted = wanted.await?;
+            if !wanted.is_empty() {
+                tracing::debug!(%peer, chunks = wanted.len(), "pulling missing chunks");
+            }
+            self.replicas.fetch(peer, &wanted, keep).await?;
             if cursor.replace(next) != Some(next) {
                 self.set_bookmark(RepairKind::Samples, peer, (validity, next)).await?;
             }

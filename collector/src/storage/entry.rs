@@ -71,8 +71,8 @@ pub(super) fn all_shares(job: &JobRecord) -> impl Iterator<Item = &NodeShare> {
     job.past_attempts.iter().flat_map(|past| &past.shares).chain(&job.shares)
 }
 
-/// Orders records of one revision, and grows whenever a figure is filled in, or when a job that a
-/// recovery lost is given its end.
+/// Orders records of the same revision. The rank grows whenever a figure is filled in, and when a
+/// job that a recovery lost is given its end.
 pub(crate) fn measured_rank(job: &JobRecord) -> u64 {
     let figures = all_shares(job).map(NodeShare::usage).chain([job.usage]).flat_map(|usage| {
         [usage.cpu_seconds.map(|seconds| (seconds * 1000.0) as u64), usage.memory_peak_bytes]

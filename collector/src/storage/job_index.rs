@@ -28,9 +28,9 @@ impl Interner {
     fn intern(&mut self, text: &str) -> Symbol {
         self.find(text).unwrap_or_else(|| {
             let text = Arc::<str>::from(text);
-            let place = self.texts.len() as Symbol;
+            let symbol = self.texts.len() as Symbol;
             self.texts.push(text.clone());
-            *self.symbols.entry(text).or_insert(place)
+            *self.symbols.entry(text).or_insert(symbol)
         })
     }
 
@@ -129,7 +129,7 @@ struct UidUse {
 
 #[derive(Default)]
 pub(crate) struct IndexedJobs {
-    /// The tasks of an array that one decision ended before they ran share one line.
+    /// The tasks of an array that one command ended before they ran share one entry.
     pub(crate) jobs: BTreeMap<JobId, Arc<IndexedJob>>,
     pub(crate) names: Interner,
     /// For each user name, the earliest and the latest job that has a uid.
@@ -251,10 +251,8 @@ impl JobIndex {
         Self { catalog, table: RwLock::default(), is_loaded: Mutex::new(false) }
     }
 
-    pub(crate) fn insert<'a>(&self, jobs: impl Iterator<Item = &'a JobRecord>) {
-        for job in jobs {
-            self.table.write().insert(job);
-        }
+    pub(crate) fn insert(&self, job: &JobRecord) {
+        self.table.write().insert(job);
     }
 
     /// Locks the index for reading. The first call loads it, while new records can still be
@@ -262,9 +260,9 @@ impl JobIndex {
     pub(crate) fn read(&self) -> Result<RwLockReadGuard<'_, IndexedJobs>> {
         let mut is_loaded = self.is_loaded.lock();
         if !*is_loaded {
-            self.catalog
-                .all_jobs()
-                .try_for_each(|job| job.map(|job| self.table.write().insert(&job)))?;
+            for job in self.catalog.all_jobs() {
+                self.insert(&job?);
+            }
             *is_loaded = true;
         }
         Ok(self.table.read())
@@ -276,7 +274,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn tasks_that_never_ran_share_a_line_until_one_differs() {
+    fn tasks_that_never_ran_share_an_entry_until_one_differs() {
         let array = JobId::new(1);
         let task = |index, state| {
             let user = User { name: "u1".into(), uid: 1000 };
@@ -284,14 +282,14 @@ mod tests {
                 JobRecord::new(array.task(index), user, Arc::default(), Timestamp::UNIX_EPOCH);
             JobRecord { state, ..new }
         };
-        let mut lines = IndexedJobs::default();
-        for index in 1..=3 {
-            lines.insert(&task(index, JobState::Pending));
+        let mut index = IndexedJobs::default();
+        for number in 1..=3 {
+            index.insert(&task(number, JobState::Pending));
         }
-        assert_eq!(Arc::strong_count(&lines.jobs[&array.task(1)]), 3);
+        assert_eq!(Arc::strong_count(&index.jobs[&array.task(1)]), 3);
 
-        lines.insert(&task(2, JobState::Cancelled));
-        let states = Vec::from_iter(lines.jobs.values().map(|entry| entry.state));
+        index.insert(&task(2, JobState::Cancelled));
+        let states = Vec::from_iter(index.jobs.values().map(|entry| entry.state));
         assert_eq!(states, [JobState::Pending, JobState::Cancelled, JobState::Pending]);
     }
 }

@@ -74,7 +74,7 @@ impl Journal {
         for (entry, _) in self.append(&mut log, newer)? {
             match entry {
                 JournalEntry::Job(record) => {
-                    self.job_index.insert([&*record].into_iter());
+                    self.job_index.insert(&record);
                     self.unmeasured.add_if_unmeasured(&record);
                 }
                 JournalEntry::Blob(JobBlob { job, kind: BlobKind::Summary, .. }) => {
@@ -107,10 +107,11 @@ impl Journal {
         log.append(&records)?;
         let end = log.end();
         let start = log.end().offset - records.len() as u64;
-        let places = spans.into_iter().map(|span| (end.file, start + span.start..start + span.end));
-        let placed: Vec<_> = entries.into_iter().zip(places).collect();
-        self.catalog.index_journal(&placed, end)?;
-        Ok(placed)
+        let locations =
+            spans.into_iter().map(|span| (end.file, start + span.start..start + span.end));
+        let located: Vec<_> = entries.into_iter().zip(locations).collect();
+        self.catalog.index_journal(&located, end)?;
+        Ok(located)
     }
 
     /// Reads the blob at a location. A corrupt blob gives `None`, and is left for [`Self::scrub`]
@@ -129,8 +130,8 @@ impl Journal {
     pub(crate) fn blobs(&self, job: JobId, kinds: &[BlobKind]) -> Result<Vec<JobBlob>> {
         let mut blobs = Vec::new();
         for kind in kinds {
-            if let Some(place) = self.catalog.blob_location(job, kind)? {
-                blobs.extend(self.blob_at(&place)?);
+            if let Some(location) = self.catalog.blob_location(job, kind)? {
+                blobs.extend(self.blob_at(&location)?);
             }
         }
         Ok(blobs)
@@ -180,9 +181,9 @@ impl Journal {
             log.rotate();
             log.end().file
         };
-        let blobs = self.catalog.all_blobs().filter_map(|filed| {
-            let read = filed.and_then(|(key, place)| match self.blob_at(&place)? {
-                None => self.catalog.remove_blob(&key, &place).map(|()| None),
+        let blobs = self.catalog.all_blobs().filter_map(|listed| {
+            let read = listed.and_then(|(key, location)| match self.blob_at(&location)? {
+                None => self.catalog.remove_blob(&key, &location).map(|()| None),
                 blob => Ok(blob),
             });
             read.transpose().map(|blob| blob.map(JournalEntry::Blob))

@@ -94,7 +94,9 @@ impl LatestSamples {
         let mut nodes = self.nodes.lock();
         match nodes.get_mut(node) {
             Some((at, known, _)) => {
-                (*at, known.keys, known.clock_ms) = (Instant::now(), keys.clone(), row.clock_ms);
+                *at = Instant::now();
+                known.keys = keys.clone();
+                known.clock_ms = row.clock_ms;
                 row.values.clone_into(&mut known.values);
             }
             None => {
@@ -111,7 +113,7 @@ impl LatestSamples {
         let mut answer = LatestReply::default();
         let asked = hash(&metrics);
         nodes.retain(|_, (at, ..)| at.elapsed() < MAX_AGE);
-        for (node, (at, LatestSample { keys, values, clock_ms }, kept)) in
+        for (node, (at, LatestSample { keys, values, clock_ms }, cached)) in
             nodes.iter_mut().filter(|(node, _)| only.as_ref().is_none_or(|only| only == *node))
         {
             let select = || {
@@ -126,8 +128,8 @@ impl LatestSamples {
             };
             // Reactions make the same query every second, and a scrape must not evict its cached
             // selection.
-            let passing = &mut None;
-            let slot = if metrics.is_some() { kept } else { passing };
+            let uncached = &mut None;
+            let slot = if metrics.is_some() { cached } else { uncached };
             slot.take_if(|known| known.metrics != asked || !Arc::ptr_eq(&known.keys, keys));
             let CachedSelection { columns, layout, .. } = slot.get_or_insert_with(select);
             if known_layouts.insert(*layout) {

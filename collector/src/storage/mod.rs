@@ -2,7 +2,7 @@
 //!
 //! - `samples` keeps recent chunks in `heads` and a `log`, and seals them into the `segment` files
 //!   of a `segment_set`. A query reads them with a `read_request`.
-//! - `journal` keeps each job record, job blob, alert and admin action as an `entry` in another log.
+//! - `journal` keeps each job record, job blob, alert and admin action as an `entry` in a log.
 //! - `catalog` indexes both on disk, and `job_index` lists every job in memory, with its `curves`.
 //! - `latest`, `remote_write_queue` and `unmeasured` are in memory only.
 //! - `disk_guard` and `watermarks` limit what is admitted and record what has expired.

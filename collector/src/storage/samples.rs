@@ -245,8 +245,8 @@ impl SampleStore {
         for _ in 0..2 {
             let copy =
                 self.longest_sealed_copy(wanted)?.filter(|(copy, _)| copy.frames >= wanted.frames);
-            if let Some((extent, place)) = copy
-                && let Some(bytes) = self.segments(wanted.resolution).read(&place)?
+            if let Some((extent, location)) = copy
+                && let Some(bytes) = self.segments(wanted.resolution).read(&location)?
             {
                 return Ok(Some(ChunkTransfer::Block((extent, bytes))));
             }
@@ -304,6 +304,7 @@ impl SampleStore {
             Some((now, to_block(&frames, |_| true, Purpose::Storage)?))
         });
         self.write_blocks(blocks.collect())?;
+        tracing::debug!(chunks = chunks.len(), "sealed chunks");
         let _appending = self.log.lock();
         let mut heads = self.heads.lock();
         for Extent { node, chunk, frames, .. } in chunks {
@@ -333,8 +334,8 @@ impl SampleStore {
                 }
                 let block = match copy {
                     ChunkCopy::Head(frames) => to_block(&frames, &wanted, Purpose::Transfer),
-                    ChunkCopy::Sealed(place) => {
-                        let whole = self.segments(extent.resolution).read(&place)?;
+                    ChunkCopy::Sealed(location) => {
+                        let whole = self.segments(extent.resolution).read(&location)?;
                         is_settled &= whole.is_some();
                         whole.and_then(|whole| if_readable(block::select_series(&whole, &wanted)))
                     }
@@ -360,7 +361,7 @@ impl SampleStore {
         }
         for segments in &self.segment_sets {
             let found = segments.find(node, span)?.into_iter();
-            copies.extend(found.map(|(extent, place)| (extent, ChunkCopy::Sealed(place))));
+            copies.extend(found.map(|(extent, location)| (extent, ChunkCopy::Sealed(location))));
         }
         copies.sort_by_key(|(extent, _)| Reverse(extent.frames));
         Ok(copies)

@@ -23,13 +23,38 @@ use crate::error::Result;
 const CACHED_EXTENTS: usize = 500_000;
 const CACHED_DICTIONARY_BYTES: usize = 2 << 20;
 
+#[derive(Default)]
+struct IndexCache {
+    by_number: BTreeMap<u64, Arc<SegmentIndex>>,
+    /// The total length of the cached indexes.
+    extents: usize,
+}
+
+impl IndexCache {
+    fn insert(&mut self, number: u64, index: Arc<SegmentIndex>) {
+        // Two threads may have read the same index.
+        self.remove(number);
+        if self.extents > CACHED_EXTENTS {
+            *self = Self::default();
+        }
+        self.extents += index.len();
+        self.by_number.insert(number, index);
+    }
+
+    fn remove(&mut self, number: u64) {
+        if let Some(index) = self.by_number.remove(&number) {
+            self.extents -= index.len();
+        }
+    }
+}
+
 pub(crate) struct SegmentSet {
     resolution: Resolution,
     files: NumberedFiles,
     catalog: Catalog,
     /// The number of the next segment. The lock is held while a segment is written or removed.
     next: Mutex<u64>,
-    indexes: Mutex<(BTreeMap<u64, Arc<SegmentIndex>>, usize)>,
+    indexes: Mutex<IndexCache>,
     dictionaries: Mutex<BTreeMap<u64, Bytes>>,
 }
 
@@ -57,9 +82,14 @@ impl SegmentSet {
                 next = number + 1;
             }
         }
-        let catalog = catalog.clone();
-        let (indexes, dictionaries) = Default::default();
-        Ok(Self { resolution, files, catalog, next: next.into(), indexes, dictionaries })
+        Ok(Self {
+            resolution,
+            files,
+            catalog: catalog.clone(),
+            next: next.into(),
+            indexes: Mutex::default(),
+            dictionaries: Mutex::default(),
+        })
     }
 
     /// Writes blocks to new segments, and returns once they are on disk.
@@ -85,19 +115,14 @@ impl SegmentSet {
 
     /// A segment's index, which is empty if the segment is gone.
     pub(crate) fn index(&self, number: u64) -> Result<Arc<SegmentIndex>> {
-        if let Some(index) = self.indexes.lock().0.get(&number) {
+        if let Some(index) = self.indexes.lock().by_number.get(&number) {
             return Ok(index.clone());
         }
         let Some(index) = unless_corrupt(segment::read_index(&self.files.path(number)))? else {
             return self.repair(number).map(|()| Arc::default());
         };
         let index = Arc::new(index);
-        let (cached, extents) = &mut *self.indexes.lock();
-        if *extents > CACHED_EXTENTS {
-            (*cached, *extents) = Default::default();
-        }
-        *extents += index.len();
-        cached.insert(number, index.clone());
+        self.indexes.lock().insert(number, index.clone());
         Ok(index)
     }
 
@@ -204,7 +229,7 @@ impl SegmentSet {
         // Do this after removing the segment from the catalog. Otherwise a repair round that starts
         // now would count its blocks as present.
         self.catalog.invalidate_bookmarks()?;
-        self.indexes.lock().0.remove(&number);
+        self.indexes.lock().remove(number);
         Ok(self.files.quarantine(number)?)
     }
 
@@ -226,8 +251,33 @@ impl SegmentSet {
         let path = self.files.path(number);
         if !is_needed && path.exists() {
             fs::remove_file(&path).at(&path)?;
-            self.indexes.lock().0.remove(&number);
+            self.indexes.lock().remove(number);
         }
         self.catalog.remove_segment(self.resolution, hour, number)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::{LoneCollector, frames, two_busy_cores};
+
+    #[test]
+    fn an_expired_or_repaired_segment_no_longer_counts_against_the_index_cache() {
+        for is_expired in [true, false] {
+            let lone = LoneCollector::new();
+            lone.store(&frames(20..23, two_busy_cores));
+            let samples = &lone.history.store.samples;
+            samples.seal(std::time::Duration::ZERO).unwrap();
+            let segments = samples.segments(Resolution::Raw);
+            assert_eq!(segments.index(0).unwrap().len(), 1);
+            assert_eq!(segments.indexes.lock().extents, 1);
+            if is_expired {
+                segments.expire(segments.first_hour_from(0).unwrap().unwrap(), 0).unwrap();
+            } else {
+                segments.repair(0).unwrap();
+            }
+            assert_eq!(segments.indexes.lock().extents, 0);
+        }
     }
 }

@@ -16,7 +16,8 @@ const CLOCK_NOT_SET_BEFORE: i64 = 1_600_000_000;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct SavedWatermarks {
     /// For each resolution, the end of the newest hour that has expired.
-    floors: [i64; 2],
+    #[serde(rename = "floors")]
+    watermarks: [i64; 2],
     clock: i64,
 }
 
@@ -30,7 +31,7 @@ pub(crate) struct RetentionWatermarks {
 
 impl RetentionWatermarks {
     pub(crate) fn open(path: PathBuf) -> Self {
-        let new = SavedWatermarks { floors: [0; 2], clock: Timestamp::now().as_second() };
+        let new = SavedWatermarks { watermarks: [0; 2], clock: Timestamp::now().as_second() };
         let mut saved: SavedWatermarks = disk::load(&path).ok().flatten().unwrap_or(new);
         if saved.clock < CLOCK_NOT_SET_BEFORE {
             saved.clock = new.clock;
@@ -48,12 +49,12 @@ impl RetentionWatermarks {
     }
 
     pub(crate) fn get(&self, resolution: Resolution) -> i64 {
-        self.now().floors[resolution as usize]
+        self.now().watermarks[resolution as usize]
     }
 
     pub(crate) fn raise(&self, resolution: Resolution, second: i64) -> disk::Result<()> {
-        let floor = second.max(self.get(resolution));
-        self.saved.lock().0.floors[resolution as usize] = floor;
+        let watermark = second.max(self.get(resolution));
+        self.saved.lock().0.watermarks[resolution as usize] = watermark;
         self.save()
     }
 

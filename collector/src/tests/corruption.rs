@@ -53,16 +53,16 @@ fn a_torn_tail_is_skipped_without_rewriting_the_journal() {
     let crashed = LoneCollector::new();
     crashed.record(vec![finished(1)]);
     crashed.append_bytes(FIRST_FILE, &undecodable_record()[..12]);
-    let history = crashed.copy(&["journal"]);
-    history.scrub_journal();
-    assert_eq!(history.journal_files(), ["000000000000"]);
-    assert_eq!(history.jobs_of("u1"), [finished(1)]);
-    assert!(history.has_invalidated_bookmarks(), "a damaged length looks the same");
+    let collector = crashed.copy(&["journal"]);
+    collector.scrub_journal();
+    assert_eq!(collector.journal_files(), ["000000000000"]);
+    assert_eq!(collector.jobs_of("u1"), [finished(1)]);
+    assert!(collector.has_invalidated_bookmarks(), "a damaged length looks the same");
 
-    history.flip_a_byte(FIRST_FILE, 20);
-    history.scrub_journal();
-    assert_eq!(history.journal_files(), ["000000000000.damaged", "000000000001"]);
-    assert_eq!(history.copy(&["journal"]).jobs_of("u1"), [finished(1)]);
+    collector.flip_a_byte(FIRST_FILE, 20);
+    collector.scrub_journal();
+    assert_eq!(collector.journal_files(), ["000000000000.damaged", "000000000001"]);
+    assert_eq!(collector.copy(&["journal"]).jobs_of("u1"), [finished(1)]);
 }
 
 #[test]
@@ -74,51 +74,51 @@ fn an_undecodable_record_triggers_repair_and_is_never_deleted() {
     written.append_bytes("log/000000000000", &undecodable_record());
     assert!(written.copy(&["log"]).has_invalidated_bookmarks());
     written.append_bytes(FIRST_FILE, &undecodable_record());
-    let history = written.copy(&["journal"]);
-    assert!(history.has_invalidated_bookmarks());
+    let collector = written.copy(&["journal"]);
+    assert!(collector.has_invalidated_bookmarks());
 
     // Corruption in another file causes the whole journal to be rewritten.
-    history.record(vec![finished(2)]);
-    history.flip_a_byte("journal/000000000001", 20);
-    history.scrub_journal();
-    let kept = fs::read(history.dir.path().join("journal/000000000000.damaged")).unwrap();
+    collector.record(vec![finished(2)]);
+    collector.flip_a_byte("journal/000000000001", 20);
+    collector.scrub_journal();
+    let kept = fs::read(collector.dir.path().join("journal/000000000000.damaged")).unwrap();
     assert!(kept.ends_with(&undecodable_record()));
-    assert_eq!(history.copy(&["journal"]).jobs_of("u1"), [finished(2), finished(1)]);
+    assert_eq!(collector.copy(&["journal"]).jobs_of("u1"), [finished(2), finished(1)]);
 }
 
 #[test]
 fn a_rewrite_does_not_undo_what_was_merged_while_it_ran() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let read_earlier = job(5, JobState::Running);
-    history.record(vec![read_earlier.clone(), finished(1)]);
-    history
+    collector.record(vec![read_earlier.clone(), finished(1)]);
+    collector
         .history
         .store
         .journal
         .append_again(vec![JournalEntry::Job(read_earlier.into())])
         .unwrap();
-    assert_eq!(history.jobs_of("u1"), [finished(1)]);
+    assert_eq!(collector.jobs_of("u1"), [finished(1)]);
 }
 
 #[test]
 fn corruption_at_the_start_of_a_segment_loses_no_samples_and_is_repaired() {
-    let history = LoneCollector::new();
-    history.store(&frames(20..620, two_busy_cores));
-    history.seal(Duration::ZERO);
-    history.flip_a_byte("segments/000000000000", 20);
-    assert_eq!(history.values("samples", 21..620, None), [Some(1.0); 599]);
-    history.history.store.samples.segments(Resolution::Raw).scrub(0).unwrap();
-    assert!(history.dir.path().join("segments/000000000000.damaged").exists());
-    assert_eq!(history.copy(&["segments"]).values("samples", 21..620, None), [Some(1.0); 599]);
+    let collector = LoneCollector::new();
+    collector.store(&frames(20..620, two_busy_cores));
+    collector.seal(Duration::ZERO);
+    collector.flip_a_byte("segments/000000000000", 20);
+    assert_eq!(collector.values("samples", 21..620, None), [Some(1.0); 599]);
+    collector.history.store.samples.segments(Resolution::Raw).scrub(0).unwrap();
+    assert!(collector.dir.path().join("segments/000000000000.damaged").exists());
+    assert_eq!(collector.copy(&["segments"]).values("samples", 21..620, None), [Some(1.0); 599]);
 }
 
 #[test]
 fn a_rewrite_of_several_batches_keeps_every_record() {
-    let history = LoneCollector::new();
-    history.record((1..=600).map(finished).collect());
-    history.flip_a_byte(FIRST_FILE, 20);
-    history.scrub_journal();
-    assert_eq!(history.copy(&["journal"]).jobs_of("u1").len(), 600);
+    let collector = LoneCollector::new();
+    collector.record((1..=600).map(finished).collect());
+    collector.flip_a_byte(FIRST_FILE, 20);
+    collector.scrub_journal();
+    assert_eq!(collector.copy(&["journal"]).jobs_of("u1").len(), 600);
 }
 
 #[test]
@@ -144,16 +144,16 @@ fn a_deleted_journal_file_is_written_again_and_peers_are_asked_for_what_it_held(
     for deleted in [FIRST_FILE, "journal/000000000001"] {
         let earlier = LoneCollector::new();
         earlier.record(vec![finished(1)]);
-        let history = earlier.copy(&["journal"]);
-        history.record(vec![finished(2)]);
-        history.scrub_journal();
-        assert!(!history.has_invalidated_bookmarks());
+        let collector = earlier.copy(&["journal"]);
+        collector.record(vec![finished(2)]);
+        collector.scrub_journal();
+        assert!(!collector.has_invalidated_bookmarks());
 
-        fs::remove_file(history.dir.path().join(deleted)).unwrap();
-        history.scrub_journal();
-        assert!(history.has_invalidated_bookmarks());
-        assert_eq!(history.copy(&["journal"]).jobs_of("u1"), [finished(2), finished(1)]);
-        history.scrub_journal();
-        assert_eq!(history.journal_files(), ["000000000002"], "it is rewritten only once");
+        fs::remove_file(collector.dir.path().join(deleted)).unwrap();
+        collector.scrub_journal();
+        assert!(collector.has_invalidated_bookmarks());
+        assert_eq!(collector.copy(&["journal"]).jobs_of("u1"), [finished(2), finished(1)]);
+        collector.scrub_journal();
+        assert_eq!(collector.journal_files(), ["000000000002"], "it is rewritten only once");
     }
 }

@@ -10,7 +10,7 @@ const HOUR: i64 = 3600;
 
 #[test]
 fn an_incremental_summary_equals_a_fresh_one_and_keeps_a_spike() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let nodes = ["a", "b", "c"].map(|name| name.parse::<Name>().unwrap());
     let start = -10 * HOUR;
     let spike = -HOUR - 7;
@@ -33,31 +33,31 @@ fn an_incremental_summary_equals_a_fresh_one_and_keeps_a_spike() {
             let own = own.map(|(metric, value)| (metric.of_job(job.id), value));
             own.into_iter().chain([(metric::CPU_USED.of_node(), 4_000_000 * (n - start))]).collect()
         });
-        history
+        collector
             .history
             .store
             .samples
             .append(&frames.iter().map(|frame| (node, frame)).collect::<Vec<_>>())
             .unwrap();
     }
-    history.seal(Duration::ZERO);
+    collector.seal(Duration::ZERO);
     let until = |end: i64| {
         for node in &nodes {
             let digest =
                 Digest { safe_before: *T0 + end, taken_at_ms: *T0 + end, ..Digest::default() };
-            history.history.mesh.live().record(node, digest, node, Duration::ZERO);
+            collector.history.mesh.live().record(node, digest, node, Duration::ZERO);
         }
         let job = JobRecord { ended_at: at(end as f64), usage: Usage::default(), ..job.clone() };
-        (history.runtime.block_on(history.history.profiles.summary(&job)).unwrap(), job)
+        (collector.runtime.block_on(collector.history.profiles.summary(&job)).unwrap(), job)
     };
     let (grown, job) = [-HOUR / 2, HOUR + 13, 3 * HOUR + 1234, 4 * HOUR - 10]
         .map(until)
         .into_iter()
         .last()
         .unwrap();
-    let grid = history.history.profiles.grid(job_span(&job), summary::SUMMARY_POINTS);
+    let grid = collector.history.profiles.grid(job_span(&job), summary::SUMMARY_POINTS);
     let whole =
-        history.runtime.block_on(history.history.profiles.read_summary(&job, grid)).unwrap();
+        collector.runtime.block_on(collector.history.profiles.read_summary(&job, grid)).unwrap();
 
     assert_eq!(
         (grown.samples, grown.usage(), grown.downsampled.points),
@@ -79,22 +79,25 @@ fn an_incremental_summary_equals_a_fresh_one_and_keeps_a_spike() {
 
 #[test]
 fn a_corrupt_blob_is_dropped_so_that_it_can_be_stored_again_and_others_survive() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let ids = [1, 2].map(JobId::new);
-    let keep =
-        |id| history.runtime.block_on(history.history.records.store_script(id, b"echo")).unwrap();
+    let keep = |id| {
+        collector.runtime.block_on(collector.history.records.store_script(id, b"echo")).unwrap()
+    };
     let scripts = || {
         ids.map(|id| {
-            history.runtime.block_on(history.history.records.script(id)).unwrap().is_some()
+            collector.runtime.block_on(collector.history.records.script(id)).unwrap().is_some()
         })
     };
-    ids.into_iter().for_each(keep);
-    history.flip_a_byte("journal/000000000000", 20);
-    history.history.store.journal.scrub(Default::default()).unwrap();
+    for id in ids {
+        keep(id);
+    }
+    collector.flip_a_byte("journal/000000000000", 20);
+    collector.history.store.journal.scrub(Default::default()).unwrap();
     assert_eq!(scripts(), [false, true]);
     keep(ids[0]);
     assert_eq!(scripts(), [true, true]);
-    let rebuilt = history.copy(&["journal"]);
+    let rebuilt = collector.copy(&["journal"]);
     assert_eq!(
         rebuilt.runtime.block_on(rebuilt.history.records.script(ids[1])).unwrap().unwrap(),
         "echo"
@@ -139,16 +142,17 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
         state: JobState::Running,
         ..ran(id, "2025-03-31T08:00Z", "2025-03-31T08:00Z", vec![share(1, 0.0)])
     };
-    let history = LoneCollector::new();
-    history.record(vec![across, requeued, open(3), open(4)]);
+    let collector = LoneCollector::new();
+    collector.record(vec![across, requeued, open(3), open(4)]);
 
     let so_far = Usage { cpu_seconds: Some(1800.0), ..Usage::default() };
     let report = |query: UsageQuery| {
         let query = UsageQuery { zone: Some("CET-1CEST,M3.5.0,M10.5.0/3".into()), ..query };
         let running = [(JobId::new(3), vec![(node(), so_far)])].into();
         let present = LiveUsage { nodes: [(node(), 10)].into(), running, ..LiveUsage::default() };
-        let report = history.history.usage.report_at(query, present, instant("2025-03-31T10:00Z"));
-        history.runtime.block_on(report).unwrap()
+        let report =
+            collector.history.usage.report_at(query, present, instant("2025-03-31T10:00Z"));
+        collector.runtime.block_on(report).unwrap()
     };
     let hours = |UsageReport { rows, .. }| -> Vec<_> {
         let row = |row: anthill_protocol::api::usage::UsageRow| {
@@ -184,7 +188,7 @@ fn a_job_without_a_uid_belongs_to_the_first_uid_seen_under_its_name() {
     use anthill_protocol::User;
     use anthill_protocol::api::search::JobFilter;
 
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let of = |id, uid| JobRecord {
         id: JobId::new(id),
         user: User { name: "no-such-user".into(), uid },
@@ -193,16 +197,16 @@ fn a_job_without_a_uid_belongs_to_the_first_uid_seen_under_its_name() {
     let found = |uid| {
         let filter = JobFilter { all: true, uid: Some(uid), ..JobFilter::default() };
         let jobs =
-            history.runtime.block_on(history.history.records.jobs(filter, Default::default()));
+            collector.runtime.block_on(collector.history.records.jobs(filter, Default::default()));
         Vec::from_iter(jobs.unwrap().iter().map(|job| (job.id.number(), job.user.uid)))
     };
     let imported =
-        || history.runtime.block_on(history.history.records.uid_for_import("no-such-user"));
-    history.record(vec![of(1, User::UNKNOWN_UID), of(2, User::NO_ACCOUNT_UID)]);
+        || collector.runtime.block_on(collector.history.records.uid_for_import("no-such-user"));
+    collector.record(vec![of(1, User::UNKNOWN_UID), of(2, User::NO_ACCOUNT_UID)]);
     assert_eq!(found(2000), [(1, User::UNKNOWN_UID)]);
     assert_eq!(imported(), Ok(User::NO_ACCOUNT_UID));
 
-    history.record(vec![of(4, 2000), of(3, 1000)]);
+    collector.record(vec![of(4, 2000), of(3, 1000)]);
     assert_eq!(found(1000), [(3, 1000), (1, 1000)]);
     assert_eq!(found(2000), [(4, 2000)]);
     assert_eq!(found(User::UNKNOWN_UID), [(2, User::NO_ACCOUNT_UID)]);

@@ -52,7 +52,7 @@ pub(crate) fn frames(
     seconds.map(|n| encoder.encode(sample(n))).collect()
 }
 
-fn two_busy_cores(n: i64) -> Vec<(SeriesKey, i64)> {
+pub(crate) fn two_busy_cores(n: i64) -> Vec<(SeriesKey, i64)> {
     vec![(metric::CPU_USED.of_node(), 2_000_000 * n)]
 }
 
@@ -197,41 +197,41 @@ impl LoneCollector {
 
 #[test]
 fn a_sample_counts_once_however_often_it_is_sent_and_sealed() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let frames = frames(0..700, two_busy_cores);
-    history.store(&frames[..400]);
-    history.seal(Duration::ZERO);
-    assert_eq!(history.store(&frames[400..401]), [0], "the start of its chunk is sealed");
-    history.store(&frames[..650]);
-    history.store(&frames[600..]);
+    collector.store(&frames[..400]);
+    collector.seal(Duration::ZERO);
+    assert_eq!(collector.store(&frames[400..401]), [0], "the start of its chunk is sealed");
+    collector.store(&frames[..650]);
+    collector.store(&frames[600..]);
 
-    let reopened = history.copy(&["log", "segments"]);
-    history.history.store.close().unwrap();
-    assert_eq!(history.files("log"), 0);
-    for history in [history, reopened] {
-        assert_eq!(history.values("samples", 1..700, None), [Some(1.0); 699]);
-        assert_eq!(history.values("cpu_used_cores", 300..700, None), [Some(2.0); 400]);
+    let reopened = collector.copy(&["log", "segments"]);
+    collector.history.store.close().unwrap();
+    assert_eq!(collector.files("log"), 0);
+    for collector in [collector, reopened] {
+        assert_eq!(collector.values("samples", 1..700, None), [Some(1.0); 699]);
+        assert_eq!(collector.values("cpu_used_cores", 300..700, None), [Some(2.0); 400]);
     }
 }
 
 #[test]
 fn the_log_keeps_what_a_growing_chunk_needs() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let frames = frames(0..20, two_busy_cores);
-    history.store(&frames[..10]);
-    history.seal(Duration::MAX);
-    history.store(&frames[10..]);
-    history.seal(Duration::MAX);
-    let reopened = history.copy(&["log", "segments"]);
+    collector.store(&frames[..10]);
+    collector.seal(Duration::MAX);
+    collector.store(&frames[10..]);
+    collector.seal(Duration::MAX);
+    let reopened = collector.copy(&["log", "segments"]);
     assert_eq!(reopened.values("samples", 1..20, None), [Some(1.0); 19]);
 }
 
 #[test]
 fn a_growing_chunk_is_not_sealed_early_or_after_a_restart() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let frames = frames(0..320, two_busy_cores);
-    history.store(&frames[..310]);
-    let reopened = history.copy(&["log"]);
+    collector.store(&frames[..310]);
+    let reopened = collector.copy(&["log"]);
     reopened.seal(Duration::from_secs(3600));
     assert_eq!(reopened.files("segments"), 0);
     reopened.history.store.samples.seal_older(Duration::ZERO).unwrap();
@@ -241,34 +241,34 @@ fn a_growing_chunk_is_not_sealed_early_or_after_a_restart() {
 
 #[test]
 fn a_restart_or_a_reset_is_a_gap_and_never_a_spike() {
-    let history = LoneCollector::new();
-    history.store(&frames(0..3, two_busy_cores));
-    history.store(&frames(4..9, |n| two_busy_cores(if n < 7 { n + 1000 } else { n })));
+    let collector = LoneCollector::new();
+    collector.store(&frames(0..3, two_busy_cores));
+    collector.store(&frames(4..9, |n| two_busy_cores(if n < 7 { n + 1000 } else { n })));
     let two = Some(2.0);
     assert_eq!(
-        history.values("cpu_used_cores", 1..9, None),
+        collector.values("cpu_used_cores", 1..9, None),
         [two, two, None, None, two, two, None, two]
     );
-    assert_eq!(history.values("pressure_io_ratio", 1..3, None), [None, None]);
+    assert_eq!(collector.values("pressure_io_ratio", 1..3, None), [None, None]);
 }
 
 #[test]
 fn a_corrupt_block_is_a_gap_and_other_blocks_survive() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let frames = frames(0..600, two_busy_cores);
     for chunk in frames.chunks(300) {
-        history.store(chunk);
-        history.seal(Duration::ZERO);
+        collector.store(chunk);
+        collector.seal(Duration::ZERO);
     }
-    history.flip_a_byte("segments/000000000000", 20);
-    assert_eq!(history.values("samples", 298..302, None), [None, None, Some(1.0), Some(1.0)]);
+    collector.flip_a_byte("segments/000000000000", 20);
+    assert_eq!(collector.values("samples", 298..302, None), [None, None, Some(1.0), Some(1.0)]);
 }
 
 #[test]
 fn a_jobs_series_cover_its_first_and_last_moments() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let job = job(1, JobState::Completed);
-    history.store(&frames(0..8, |n| {
+    collector.store(&frames(0..8, |n| {
         let elapsed_ms = 1000 * n - 1500;
         let values = [(metric::ELAPSED, elapsed_ms), (metric::CPU_USED, 1000 * elapsed_ms)];
         values
@@ -279,57 +279,57 @@ fn a_jobs_series_cover_its_first_and_last_moments() {
     }));
     let one = Some(1.0);
     assert_eq!(
-        history.values("cpu_used_cores", 1..7, Some(&job)),
+        collector.values("cpu_used_cores", 1..7, Some(&job)),
         [None, one, one, one, Some(2.0), None]
     );
 
     let just_after_a_sample = JobRecord { ended_at: at(4.1), ..job.clone() };
-    let merged = history.values("cpu_used_cores", 3..6, Some(&just_after_a_sample));
+    let merged = collector.values("cpu_used_cores", 3..6, Some(&just_after_a_sample));
     assert_eq!(merged, [one, Some(1.8182), None], "two CPU seconds in the last 1.1 s");
 
-    history.record(vec![job.clone()]);
+    collector.record(vec![job.clone()]);
     for (safe_before, stored) in [(*T0 + 4, false), (*T0 + 7, true)] {
         let digest = Digest { safe_before, taken_at_ms: safe_before, ..Digest::default() };
-        history.history.mesh.live().record(&node(), digest, &node(), Duration::ZERO);
-        history.runtime.block_on(history.history.profiles.summarise_finished()).unwrap();
-        assert_eq!(history.summary(&job).is_some(), stored);
+        collector.history.mesh.live().record(&node(), digest, &node(), Duration::ZERO);
+        collector.runtime.block_on(collector.history.profiles.summarise_finished()).unwrap();
+        assert_eq!(collector.summary(&job).is_some(), stored);
     }
-    let without_samples = history.copy(&["journal"]);
+    let without_samples = collector.copy(&["journal"]);
     let summary = without_samples.summary(&job).unwrap();
     assert_eq!(summary.tallies["cpu_used_cores"].statistics().unwrap().avg, 1.1667);
 }
 
 #[test]
 fn the_catalog_keeps_a_jobs_highest_revision_and_is_rebuilt_from_the_journal() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let newest = job(9, JobState::Completed);
-    history.record(vec![newest.clone(), job(5, JobState::Running)]);
-    history.record(vec![job(3, JobState::Pending)]);
-    history.history.store.close().unwrap();
-    let rebuilt = history.copy(&["journal"]);
-    for history in [history, rebuilt] {
-        assert_eq!(history.jobs_of("u1"), std::slice::from_ref(&newest));
-        assert_eq!(history.jobs_of("u"), []);
+    collector.record(vec![newest.clone(), job(5, JobState::Running)]);
+    collector.record(vec![job(3, JobState::Pending)]);
+    collector.history.store.close().unwrap();
+    let rebuilt = collector.copy(&["journal"]);
+    for collector in [collector, rebuilt] {
+        assert_eq!(collector.jobs_of("u1"), std::slice::from_ref(&newest));
+        assert_eq!(collector.jobs_of("u"), []);
     }
 }
 
 #[test]
 fn a_damaged_journal_is_written_again_from_the_catalog() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let jobs = [1, 2].map(|id| JobRecord { id: JobId::new(id), ..job(9, JobState::Completed) });
-    history.record(jobs.to_vec());
-    history.flip_a_byte("journal/000000000000", 2);
-    assert_eq!(history.copy(&["journal"]).history.store.job(JobId::new(2)).unwrap(), None);
-    history.history.store.journal.scrub(Default::default()).unwrap();
+    collector.record(jobs.to_vec());
+    collector.flip_a_byte("journal/000000000000", 2);
+    assert_eq!(collector.copy(&["journal"]).history.store.job(JobId::new(2)).unwrap(), None);
+    collector.history.store.journal.scrub(Default::default()).unwrap();
     assert_eq!(
-        history.copy(&["journal"]).history.store.job(JobId::new(2)).unwrap().as_ref(),
+        collector.copy(&["journal"]).history.store.job(JobId::new(2)).unwrap().as_ref(),
         Some(&jobs[1])
     );
 }
 
 /// Three whole hours of samples, beginning ten seconds after `T0`, with a spike in a job's memory.
 fn three_hours() -> (LoneCollector, JobRecord) {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let job = JobRecord { started_at: at(9.0), ended_at: at(909.5), ..job(1, JobState::Completed) };
     let frames = frames(9..10 + 3 * 3600, |n| {
         let of_job = [
@@ -344,54 +344,54 @@ fn three_hours() -> (LoneCollector, JobRecord) {
             .chain(of_job.into_iter().filter(|_| n < 910))
             .collect()
     });
-    history.store(&frames);
-    history.seal(Duration::ZERO);
-    (history, job)
+    collector.store(&frames);
+    collector.seal(Duration::ZERO);
+    (collector, job)
 }
 
 #[test]
 fn old_samples_become_rollups_that_keep_means_peaks_and_counts() {
-    let (history, job) = three_hours();
-    let store = &history.history.store;
+    let (collector, job) = three_hours();
+    let store = &collector.history.store;
     let hour = |n: i64| *T0 + 10 + 3600 * n;
     store.expire([hour(2) + 1, 0], u64::MAX).unwrap();
     assert_eq!(
-        (history.files("segments"), history.files("rollups")),
+        (collector.files("segments"), collector.files("rollups")),
         (2, 2),
-        "one chunk straddles the floor"
+        "one chunk straddles the watermark"
     );
-    for history in [&history, &history.copy(&["segments", "rollups"])] {
-        history.history.store.expire([hour(2), 0], u64::MAX).unwrap();
-        assert_eq!(history.values("samples", 10..10 + 3 * 3600, None), [Some(300.0); 36]);
-        assert_eq!(history.values("cpu_used_cores", 10..10 + 3 * 3600, None), [Some(2.0); 36]);
-        assert_eq!(history.values("samples", 7210..7213, None), [Some(1.0); 3]);
+    for collector in [&collector, &collector.copy(&["segments", "rollups"])] {
+        collector.history.store.expire([hour(2), 0], u64::MAX).unwrap();
+        assert_eq!(collector.values("samples", 10..10 + 3 * 3600, None), [Some(300.0); 36]);
+        assert_eq!(collector.values("cpu_used_cores", 10..10 + 3 * 3600, None), [Some(2.0); 36]);
+        assert_eq!(collector.values("samples", 7210..7213, None), [Some(1.0); 3]);
         let means = [100.0, 110.0, 100.0].map(Some);
-        assert_eq!(history.values("memory_used_bytes", 10..910, Some(&job)), means);
+        assert_eq!(collector.values("memory_used_bytes", 10..910, Some(&job)), means);
     }
-    history.record(vec![job.clone()]);
-    history.history.mesh.live().record(
+    collector.record(vec![job.clone()]);
+    collector.history.mesh.live().record(
         &node(),
         Digest { safe_before: i64::MAX, ..Digest::default() },
         &node(),
         Duration::ZERO,
     );
-    history.runtime.block_on(history.history.profiles.summarise_finished()).unwrap();
-    assert_eq!(history.summary(&job).unwrap().tallies["memory_used_bytes"].max, 3100.0);
+    collector.runtime.block_on(collector.history.profiles.summarise_finished()).unwrap();
+    assert_eq!(collector.summary(&job).unwrap().tallies["memory_used_bytes"].max, 3100.0);
 
     store.expire([hour(2), hour(1)], u64::MAX).unwrap();
-    assert_eq!(history.values("samples", 3310..3910, None), [None, Some(300.0)]);
+    assert_eq!(collector.values("samples", 3310..3910, None), [None, Some(300.0)]);
     assert_eq!(store.job(job.id).unwrap(), Some(job));
 }
 
 #[test]
 fn over_its_budget_a_collector_rolls_up_the_oldest_hours_first() {
-    let (history, _) = three_hours();
-    let store = &history.history.store;
+    let (collector, _) = three_hours();
+    let store = &collector.history.store;
     store.catalog.flush().unwrap();
     let used = store.expire([0, 0], u64::MAX).unwrap();
     assert!(store.expire([0, 0], used - 5000).unwrap() <= used - 5000);
-    assert_eq!(history.values("samples", 10..310, None), [Some(300.0)]);
-    assert_eq!(history.values("samples", 7210..7213, None), [Some(1.0); 3]);
+    assert_eq!(collector.values("samples", 10..310, None), [Some(300.0)]);
+    assert_eq!(collector.values("samples", 7210..7213, None), [Some(1.0); 3]);
 }
 
 #[test]

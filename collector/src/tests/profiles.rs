@@ -41,36 +41,26 @@ fn job_lasting(seconds: f64, nodes: usize) -> JobRecord {
 /// An attempt profile in which each rank spends 80% of its time in MPI.
 fn attempt_profile(ranks: u32, has_correct_weights: bool) -> AttemptProfile {
     let sampled = TimeSplit { program_seconds: 4.0, mpi_seconds: 16.0, ..TimeSplit::default() };
-    let effort = TimeBreakdown { sampled, mpi_callers_seconds: 20.0, ..TimeBreakdown::default() };
+    let breakdown =
+        TimeBreakdown { sampled, mpi_callers_seconds: 20.0, ..TimeBreakdown::default() };
     let mpi = Some(MpiFamily::Mpich);
-    let usage = |rank| RankUsage {
-        rank,
-        cpu_seconds: 20.0,
-        breakdown: effort,
-        mpi,
-        ..RankUsage::default()
-    };
+    let usage =
+        |rank| RankUsage { rank, cpu_seconds: 20.0, breakdown, mpi, ..RankUsage::default() };
     let ranks = (0..ranks).map(usage).collect();
-    AttemptProfile {
-        breakdown: effort,
-        mpi,
-        ranks,
-        has_correct_weights,
-        ..AttemptProfile::default()
-    }
+    AttemptProfile { breakdown, mpi, ranks, has_correct_weights, ..AttemptProfile::default() }
 }
 
 fn profile(
-    history: &LoneCollector,
+    collector: &LoneCollector,
     record: &JobRecord,
     attempt_profile: AttemptProfile,
 ) -> Profile {
-    let subject = ProfileInput {
+    let input = ProfileInput {
         record: record.clone(),
         view: view(),
         attempt_profiles: vec![(node(), attempt_profile)],
     };
-    history.runtime.block_on(history.history.profiles.profile(subject, None)).unwrap()
+    collector.runtime.block_on(collector.history.profiles.profile(input, None)).unwrap()
 }
 
 #[test]
@@ -78,20 +68,20 @@ fn the_first_releases_time_breakdown_is_hidden_for_jobs_over_20_seconds() {
     for (seconds, is_first_release, is_shown) in
         [(20.0, true, true), (20.1, true, false), (20.1, false, true)]
     {
-        let history = LoneCollector::new();
+        let collector = LoneCollector::new();
         let job = job_lasting(seconds, 1);
         let mut in_mpi = metric::IN_MPI.of_job(job.id);
         if is_first_release {
             in_mpi.exponent = -3;
         }
-        history.store(&frames(0..21, |n| {
+        collector.store(&frames(0..21, |n| {
             let own = [(metric::ELAPSED, 1000 * n), (metric::CPU_USED, 1_000_000 * n)];
             let own = own.map(|(metric, value)| (metric.of_job(job.id), value));
             own.into_iter().chain([(in_mpi.clone(), 80 * n)]).collect()
         }));
         let check = |source: &str| {
             let Profile { job: view, sketch, .. } =
-                profile(&history, &job, attempt_profile(2, !is_first_release));
+                profile(&collector, &job, attempt_profile(2, !is_first_release));
             let analysis = view.analysis.unwrap();
             let rank = &analysis.ranks[1];
             let shown = [
@@ -103,30 +93,30 @@ fn the_first_releases_time_breakdown_is_hidden_for_jobs_over_20_seconds() {
                 analysis.findings.iter().any(|one| one.kind == "mpi_bound"),
                 analysis.metrics.contains_key("cpu_mpi_cores"),
                 sketch.tracks.contains_key("cpu_mpi_cores"),
-                history.values("cpu_mpi_cores", 5..6, Some(&job))[0].is_some(),
+                collector.values("cpu_mpi_cores", 5..6, Some(&job))[0].is_some(),
             ];
             assert_eq!(shown, [is_shown; 9], "{seconds} s, from {source}");
             assert!(analysis.metrics.contains_key("cpu_used_cores") && rank.cpu_seconds.is_some());
         };
         check("its samples");
 
-        let summary = history
+        let summary = collector
             .runtime
-            .block_on(history.history.profiles.summary(&job_lasting(20.0, 1)))
+            .block_on(collector.history.profiles.summary(&job_lasting(20.0, 1)))
             .unwrap();
         let summary = summary::Summary { has_correct_weights: !is_first_release, ..summary };
         assert!(summary.tallies.contains_key("cpu_mpi_cores"));
         let blob = JobBlob::entry(job.id, BlobKind::Summary, 0, &summary);
-        history.history.store.journal.merge(vec![blob]).unwrap();
+        collector.history.store.journal.merge(vec![blob]).unwrap();
         check("a stored summary");
     }
 }
 
 #[test]
 fn file_system_overhead_of_a_syncing_job_is_not_attributed_to_others() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let job = job_lasting(20.0, 1);
-    history.store(&frames(0..21, |n| {
+    collector.store(&frames(0..21, |n| {
         let by_neighbour = 7_000_000 * (n - 10).max(0);
         let through_cache = 2_000_000 * n + by_neighbour;
         vec![
@@ -138,7 +128,7 @@ fn file_system_overhead_of_a_syncing_job_is_not_attributed_to_others() {
             (metric::DISK_WRITES.labelled("device", "sda"), 1500 * n),
         ]
     }));
-    let tracks = profile(&history, &job, AttemptProfile::default()).sketch.tracks;
+    let tracks = profile(&collector, &job, AttemptProfile::default()).sketch.tracks;
     let others = &tracks["others_io_written_bytes_per_second"].max;
     assert_eq!([others[5], others[15]], [Some(0.0), Some(7e6)]);
     assert!(!tracks.keys().any(|name| name.contains("page_cache") || name.contains("disk_")));
@@ -146,12 +136,12 @@ fn file_system_overhead_of_a_syncing_job_is_not_attributed_to_others() {
 
 #[test]
 fn a_page_has_finer_points_up_to_8_nodes_and_24_node_hours() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let interval = |seconds, nodes| {
         let job = job_lasting(seconds, nodes);
         let own = [metric::ELAPSED, metric::MEMORY_USED].map(|metric| metric.of_job(job.id));
-        history.store(&frames(0..3, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
-        profile(&history, &job, AttemptProfile::default()).sketch.interval_seconds
+        collector.store(&frames(0..3, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
+        profile(&collector, &job, AttemptProfile::default()).sketch.interval_seconds
     };
     assert_eq!([interval(1000.0, 8), interval(1000.0, 9)], [1, 4]);
     assert_eq!([interval(86_399.0, 1), interval(86_400.0, 1)], [128, 256]);
@@ -160,13 +150,13 @@ fn a_page_has_finer_points_up_to_8_nodes_and_24_node_hours() {
 
 #[test]
 fn a_zoom_reads_samples_up_to_500_node_hours() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let record = job_lasting(400_000.0, 10);
     let interval = |seconds: i64| {
-        let subject =
+        let input =
             ProfileInput { record: record.clone(), view: view(), attempt_profiles: Vec::new() };
-        let zoom = history.history.profiles.profile(subject, Some(*T0..*T0 + seconds));
-        history.runtime.block_on(zoom).unwrap().sketch.interval_seconds
+        let zoom = collector.history.profiles.profile(input, Some(*T0..*T0 + seconds));
+        collector.runtime.block_on(zoom).unwrap().sketch.interval_seconds
     };
     assert_eq!([interval(180_000), interval(180_001)], [512, 2048]);
 }
@@ -226,8 +216,8 @@ fn a_summary_keeps_96_metrics_and_still_updates_them() {
 
 #[test]
 fn a_summary_has_the_same_figures_whether_it_is_read_afresh_or_built_in_parts() {
-    let history = LoneCollector::new();
-    history.store(&frames(0..3500, |n| {
+    let collector = LoneCollector::new();
+    collector.store(&frames(0..3500, |n| {
         let own = [
             (metric::ELAPSED, 1000 * n),
             (metric::CPU_USED, 2_000_000 * n.min(1000)),
@@ -239,9 +229,9 @@ fn a_summary_has_the_same_figures_whether_it_is_read_afresh_or_built_in_parts() 
         let job = JobRecord { usage: Usage::default(), ..job_lasting(3499.0, nodes) };
         for node in job.nodes() {
             let digest = Digest { safe_before: *T0 + 2000, ..Digest::default() };
-            history.history.mesh.live().record(&node, digest, &node, Duration::ZERO);
+            collector.history.mesh.live().record(&node, digest, &node, Duration::ZERO);
         }
-        history.runtime.block_on(history.history.profiles.summary(&job)).unwrap()
+        collector.runtime.block_on(collector.history.profiles.summary(&job)).unwrap()
     };
     // The second job has over 24 node-hours.
     for (summary, interval) in [(summarise(24), 64), (summarise(25), 16)] {
@@ -272,10 +262,10 @@ fn a_timeline_over_1000_entries_keeps_events_and_reports_omitted_marks() {
     let job = JobRecord { events: vec![suspension], ..job_lasting(3000.0, 1) };
     let cut = ["m", "1 more after this point, not shown", SUSPENDED];
     for (marks, last_labels) in [(999, &["m", SUSPENDED][..]), (1000, &cut)] {
-        let moments = (1..=marks)
+        let timeline = (1..=marks)
             .map(|second| timeline_event(TimelineEventKind::Mark, "m", second))
             .collect();
-        let attempt_profile = AttemptProfile { timeline: moments, ..AttemptProfile::default() };
+        let attempt_profile = AttemptProfile { timeline, ..AttemptProfile::default() };
         let timeline = analyse(&job, &summary::Summary::default(), attempt_profile).timeline;
         let labels = timeline[998..].iter().map(|timeline_event| &*timeline_event.label);
         assert_eq!(Vec::from_iter(labels), last_labels);
@@ -300,8 +290,8 @@ fn waiting_for_io_is_blamed_on_neighbours_from_a_megabyte_a_second() {
         let mut downsampler = downsampler(&job);
         let others = "others_io_written_bytes_per_second";
         downsampler.add(others, &node(), None, &cell(others_bytes), None);
-        let effort = TimeBreakdown { io_wait_seconds: 10.0, ..TimeBreakdown::default() };
-        let attempt_profile = AttemptProfile { breakdown: effort, ..AttemptProfile::default() };
+        let breakdown = TimeBreakdown { io_wait_seconds: 10.0, ..TimeBreakdown::default() };
+        let attempt_profile = AttemptProfile { breakdown, ..AttemptProfile::default() };
         analyse(&job, &downsampler.finish(false), attempt_profile).lost.neighbours_seconds
     };
     assert_eq!([19.9e6, 20e6].map(lost), [0.0, 10.0]);
@@ -309,15 +299,15 @@ fn waiting_for_io_is_blamed_on_neighbours_from_a_megabyte_a_second() {
 
 #[test]
 fn a_jobs_rates_are_gaps_in_each_of_its_suspensions() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let events = [(SUSPENDED, 2), (RESUMED, 4), (SUSPENDED, 7), (RESUMED, 8), (SUSPENDED, 11)];
     let events = events
         .map(|(label, second)| timeline_event(TimelineEventKind::Event, label, second))
         .into();
     let job = JobRecord { events, ..job_lasting(12.0, 1) };
     let own = [metric::ELAPSED, metric::CPU_USED].map(|metric| metric.of_job(job.id));
-    history.store(&frames(0..13, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
-    let summary = history.runtime.block_on(history.history.profiles.summary(&job)).unwrap();
+    collector.store(&frames(0..13, |n| own.iter().map(|key| (key.clone(), 1000 * n)).collect()));
+    let summary = collector.runtime.block_on(collector.history.profiles.summary(&job)).unwrap();
     let points = (1..).zip(&summary.downsampled.tracks["cpu_used_cores"].max);
     let known = points.filter_map(|(second, cores)| cores.and(Some(second)));
     assert_eq!(Vec::from_iter(known), [1, 2, 6, 7, 10, 11]);
@@ -353,24 +343,24 @@ fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query()
 #[test]
 fn a_page_says_for_good_that_the_jobs_nodes_had_clocks_over_3_seconds_apart() {
     for (second_skew_ms, is_warned) in [(103_900, false), (104_900, true), (96_900, true)] {
-        let history = LoneCollector::new();
+        let collector = LoneCollector::new();
         let job = job_lasting(20.0, 2);
         for (share, skew_ms) in job.shares.iter().zip([100_900, second_skew_ms]) {
             let taken_at_ms = Timestamp::now().as_millisecond() + skew_ms;
             let digest = Digest { taken_at_ms, safe_before: i64::MAX, ..Digest::default() };
-            history.history.mesh.live().record(&share.node, digest, &node(), Duration::ZERO);
+            collector.history.mesh.live().record(&share.node, digest, &node(), Duration::ZERO);
         }
-        let check = |history: &LoneCollector| {
-            let Profile { job, sketch, .. } = profile(history, &job, AttemptProfile::default());
+        let check = |collector: &LoneCollector| {
+            let Profile { job, sketch, .. } = profile(collector, &job, AttemptProfile::default());
             assert_eq!(job.analysis.unwrap().incomplete, sketch.incomplete);
             let caveat = sketch.incomplete.unwrap_or_default();
             assert_eq!(caveat.contains("the clock of node-2 was 4"), is_warned, "{caveat}");
             assert_eq!(caveat.is_empty(), !is_warned, "{caveat}");
         };
-        check(&history);
-        history.record(vec![job.clone()]);
-        history.runtime.block_on(history.history.profiles.summarise_finished()).unwrap();
+        check(&collector);
+        collector.record(vec![job.clone()]);
+        collector.runtime.block_on(collector.history.profiles.summarise_finished()).unwrap();
         // This collector has heard of neither node.
-        check(&history.copy(&["journal"]));
+        check(&collector.copy(&["journal"]));
     }
 }

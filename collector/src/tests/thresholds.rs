@@ -29,16 +29,16 @@ fn a_jobs_rates_and_total_survive_the_rollup_wherever_its_chunks_begin() {
     // Hours begin at seconds 10 and 3610. With a start of -290, chunks begin there too, so the
     // sample before an hour's first has already expired when that hour is rolled up.
     for start in [-200, -290] {
-        let history = LoneCollector::new();
+        let collector = LoneCollector::new();
         let job = running_between(start as f64, 4209.0);
-        history.store(&frames(start..4210, |n| slowing_down(start, n)));
-        history.seal(Duration::ZERO);
-        history.history.store.expire([*T0 + 10 + 2 * HOUR, 0], u64::MAX).unwrap();
-        assert_eq!(history.files("segments"), 0);
+        collector.store(&frames(start..4210, |n| slowing_down(start, n)));
+        collector.seal(Duration::ZERO);
+        collector.history.store.expire([*T0 + 10 + 2 * HOUR, 0], u64::MAX).unwrap();
+        assert_eq!(collector.files("segments"), 0);
 
-        let cores = history.values("cpu_used_cores", 3310..4210, Some(&job));
+        let cores = collector.values("cpu_used_cores", 3310..4210, Some(&job));
         assert_eq!(cores, [Some(1.0); 3], "from {start}");
-        let summary = history.runtime.block_on(history.history.profiles.summary(&job)).unwrap();
+        let summary = collector.runtime.block_on(collector.history.profiles.summary(&job)).unwrap();
         let error = summary.usage().cpu_seconds.unwrap() - (4 * (200 - start) + 4009) as f64;
         assert!(error.abs() < 6.0, "from {start}, {error} CPU seconds too many");
     }
@@ -46,13 +46,13 @@ fn a_jobs_rates_and_total_survive_the_rollup_wherever_its_chunks_begin() {
 
 #[test]
 fn a_rate_after_lost_samples_is_over_the_gap_or_unknown_and_never_over_the_whole_job() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let job = running_between(0.0, 900.0);
     let frames = frames(0..700, |n| slowing_down(0, n));
-    history.store(&frames[..300]);
-    history.store(&frames[600..]);
+    collector.store(&frames[..300]);
+    collector.store(&frames[600..]);
     let after_gap = |from| {
-        let cores = history.values("cpu_used_cores", from..602, Some(&job));
+        let cores = collector.values("cpu_used_cores", from..602, Some(&job));
         *cores.last_chunk::<2>().unwrap()
     };
     assert_eq!(after_gap(359), [Some(1.0), Some(1.0)]);
@@ -61,12 +61,12 @@ fn a_rate_after_lost_samples_is_over_the_gap_or_unknown_and_never_over_the_whole
 
 #[test]
 fn a_jobs_total_fills_in_a_tail_only_if_it_is_under_1250_ms() {
-    let history = LoneCollector::new();
-    history.store(&frames(0..4, |n| slowing_down(0, n)));
+    let collector = LoneCollector::new();
+    collector.store(&frames(0..4, |n| slowing_down(0, n)));
     let last_point = |end| {
         let usage = Usage { cpu_seconds: Some(18.0), ..Usage::default() };
         let job = JobRecord { usage, ..running_between(0.0, end) };
-        history.values("cpu_used_cores", 4..5, Some(&job))[0]
+        collector.values("cpu_used_cores", 4..5, Some(&job))[0]
     };
     assert_eq!([4.2, 4.25].map(last_point), [Some(5.0), None]);
 }
@@ -75,11 +75,11 @@ fn a_jobs_total_fills_in_a_tail_only_if_it_is_under_1250_ms() {
 fn a_summary_waits_a_week_for_a_node_that_does_not_return() {
     let a_week_ago = (Timestamp::now().as_second() - *T0 - 7 * 24 * HOUR) as f64;
     for (end, is_stored) in [(a_week_ago + 600.0, false), (a_week_ago - 600.0, true)] {
-        let history = LoneCollector::new();
+        let collector = LoneCollector::new();
         let job = running_between(end - 10.0, end);
-        history.record(vec![job.clone()]);
-        history.runtime.block_on(history.history.profiles.summarise_finished()).unwrap();
-        assert_eq!(history.summary(&job).is_some(), is_stored);
+        collector.record(vec![job.clone()]);
+        collector.runtime.block_on(collector.history.profiles.summarise_finished()).unwrap();
+        assert_eq!(collector.summary(&job).is_some(), is_stored);
     }
 }
 
@@ -87,12 +87,15 @@ fn a_summary_waits_a_week_for_a_node_that_does_not_return() {
 fn over_its_budget_a_collector_rolls_up_future_samples_only_from_two_days_ahead() {
     let now = Timestamp::now().as_second() - *T0;
     for (hours_ahead, rollups) in [(46, 0), (49, 1)] {
-        let history = LoneCollector::new();
+        let collector = LoneCollector::new();
         let start = (now + hours_ahead * HOUR) / HOUR * HOUR + 100;
-        history.store(&frames(start..start + 10, two_busy_cores));
-        history.seal(Duration::ZERO);
-        history.history.store.expire([0, 0], 0).unwrap();
-        assert_eq!([history.files("rollups"), history.files("segments")], [rollups, 1 - rollups]);
+        collector.store(&frames(start..start + 10, two_busy_cores));
+        collector.seal(Duration::ZERO);
+        collector.history.store.expire([0, 0], 0).unwrap();
+        assert_eq!(
+            [collector.files("rollups"), collector.files("segments")],
+            [rollups, 1 - rollups]
+        );
     }
 }
 
@@ -108,16 +111,19 @@ fn past_100_000_points_a_querys_interval_grows_unless_it_was_given() {
 
 #[test]
 fn a_replayed_hold_spans_slices_and_a_replay_has_a_size_limit() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let is_high = |n| (3570..3640).contains(&n);
-    history.store(&frames(3500..3700, |n| vec![(metric::LOAD_1.of_node(), is_high(n).into())]));
+    collector.store(&frames(3500..3700, |n| vec![(metric::LOAD_1.of_node(), is_high(n).into())]));
     let replay = |hold: u32, from: f64| {
         let source =
             format!("const HOLD = \"{hold}s\"; fn fires(node) {{ node.value(\"load1\") > 0 }}");
         let nodes = [node()].into();
         let replay =
             ReplayRequest { name: "busy".into(), source, nodes, from: at(from), to: at(3700.0) };
-        history.runtime.block_on(history.history.queries.replay(replay)).map(|alerts| alerts.len())
+        collector
+            .runtime
+            .block_on(collector.history.queries.replay(replay))
+            .map(|alerts| alerts.len())
     };
     // Starting from second 0, the first slice ends at second 3600.
     for from in [3500.0, 0.0] {
@@ -129,16 +135,17 @@ fn a_replayed_hold_spans_slices_and_a_replay_has_a_size_limit() {
 
 #[test]
 fn a_script_is_kept_whole_up_to_256_kib_and_then_marked_as_cut() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let whole = "a".repeat(256 << 10);
     for (id, more, mark) in [(1, "", ""), (2, "b", "…")] {
         let script = format!("{whole}{more}");
         let id = JobId::new(id);
-        history
+        collector
             .runtime
-            .block_on(history.history.records.store_script(id, script.as_bytes()))
+            .block_on(collector.history.records.store_script(id, script.as_bytes()))
             .unwrap();
-        let kept = history.runtime.block_on(history.history.records.script(id)).unwrap().unwrap();
+        let kept =
+            collector.runtime.block_on(collector.history.records.script(id)).unwrap().unwrap();
         assert_eq!(kept.strip_prefix(&whole), Some(mark));
     }
 }
@@ -189,10 +196,10 @@ fn with_a_stall<T>(stall_ms: u64, work: impl Future<Output = T>) -> T {
 
 #[test]
 fn a_collector_has_20_s_to_read_its_samples() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let wanted = SeriesFilter::new(None, &["load1"], &[]);
     let is_read = |ms| {
-        with_a_stall(ms, history.history.queries.gather(&[node()], &wanted, &(*T0..*T0 + 1)))
+        with_a_stall(ms, collector.history.queries.gather(&[node()], &wanted, &(*T0..*T0 + 1)))
             .is_ok()
     };
     assert_eq!([19_990, 20_010].map(is_read), [true, false]);
@@ -206,10 +213,10 @@ fn the_user_directory_has_10_s_to_answer() {
 
 #[test]
 fn chunks_are_sealed_early_from_512_mib_and_in_a_restore_past_256() {
-    let history = LoneCollector::new();
-    let store = &history.history.store;
+    let collector = LoneCollector::new();
+    let store = &collector.history.store;
     paused_runtime().block_on(async {
-        history.store(&frames(20..330, two_busy_cores));
+        collector.store(&frames(20..330, two_busy_cores));
         tokio::time::advance(Duration::from_secs(5)).await;
         let chunks_left = |bytes| {
             store.seal_early(bytes).unwrap();
@@ -219,7 +226,7 @@ fn chunks_are_sealed_early_from_512_mib_and_in_a_restore_past_256() {
             [(512 << 20) - 1, 512 << 20, (2 << 30) - 1, 2 << 30].map(chunks_left),
             [2, 1, 1, 0]
         );
-        history.store(&frames(400..410, two_busy_cores));
+        collector.store(&frames(400..410, two_busy_cores));
         let chunks_left = |bytes| {
             store.seal_restored(bytes).unwrap();
             store.samples.unsealed().len()
@@ -233,11 +240,11 @@ fn numbered_nodes(numbers: Range<usize>) -> Vec<Name> {
 }
 
 /// Stores a chunk of one sample for each of the numbered nodes.
-fn store_chunks(history: &LoneCollector, numbers: Range<usize>) {
+fn store_chunks(collector: &LoneCollector, numbers: Range<usize>) {
     let frame = frames(20..21, two_busy_cores).remove(0);
     let nodes = numbered_nodes(numbers);
     let frames = Vec::from_iter(nodes.iter().map(|node| (node, &frame)));
-    history.history.store.samples.append(&frames).unwrap();
+    collector.history.store.samples.append(&frames).unwrap();
 }
 
 #[test]
@@ -253,8 +260,8 @@ fn chunks_are_sealed_600_and_fetched_2000_at_a_time_and_none_is_lost() {
         lone.seal(Duration::ZERO);
         assert_eq!((lone.files("segments"), history.store.samples.unsealed_bytes()), (segments, 0));
         let mut batches = Vec::new();
-        let take = |parcels: Vec<_>| {
-            batches.push(parcels.len());
+        let take = |transfers: Vec<_>| {
+            batches.push(transfers.len());
             std::future::ready(Ok(()))
         };
         lone.runtime
@@ -273,9 +280,9 @@ fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
         store_chunks(&lone, numbers);
         lone.seal(Duration::ZERO);
         let mut pages = Vec::new();
-        let mut mark = None;
+        let mut cursor = None;
         loop {
-            let call = peer_rpc::PeerCall::List(mark);
+            let call = peer_rpc::PeerCall::List(cursor);
             let listing: peer_rpc::ChunkListing = lone
                 .runtime
                 .block_on(history.replicas.call_peer(history.mesh.own_name(), &call))
@@ -284,7 +291,7 @@ fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
             if listing.is_last {
                 return pages;
             }
-            mark = Some(listing.next);
+            cursor = Some(listing.next);
         }
     };
     let pages = [0..20_000, 20_000..20_001, 20_001..20_002].map(pages_after);
@@ -293,7 +300,7 @@ fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
 
 #[test]
 fn an_answer_may_have_5_000_000_points() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let query = Query {
         metrics: vec!["load1".into()],
         from: at(-100_000.0),
@@ -302,9 +309,9 @@ fn an_answer_may_have_5_000_000_points() {
         ..Query::default()
     };
     let series = |nodes| {
-        history
+        collector
             .runtime
-            .block_on(history.history.queries.query(&query, &numbered_nodes(0..nodes), None))
+            .block_on(collector.history.queries.query(&query, &numbered_nodes(0..nodes), None))
             .map(|series| series.len())
     };
     assert_eq!(series(50), Ok(50));
@@ -314,13 +321,16 @@ fn an_answer_may_have_5_000_000_points() {
 
 #[test]
 fn a_replay_may_raise_10_000_alerts() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let alerts = |nodes| {
         let source = "const HOLD = \"1s\"; fn fires(node) { true }".into();
         let nodes = numbered_nodes(0..nodes).into_iter().collect();
         let replay =
             ReplayRequest { name: "always".into(), source, nodes, from: at(0.0), to: at(3.0) };
-        history.runtime.block_on(history.history.queries.replay(replay)).map(|alerts| alerts.len())
+        collector
+            .runtime
+            .block_on(collector.history.queries.replay(replay))
+            .map(|alerts| alerts.len())
     };
     assert_eq!(alerts(10_000), Ok(10_000));
     let refusal = alerts(10_001).unwrap_err().to_string();

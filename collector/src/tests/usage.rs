@@ -62,10 +62,10 @@ impl LoneCollector {
 
 #[test]
 fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let task = JobId::new(1).task(7);
     let frames = frames(20..420, |n| busy_then_idle(task, 20, n));
-    history.store(&frames[..61]);
+    collector.store(&frames[..61]);
     let counts = ArrayCounts { tasks: 1, failed: 1, ..ArrayCounts::default() };
     let array = JobRecord {
         array: Some(counts),
@@ -73,18 +73,18 @@ fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late(
         ..ended(JobId::new(1), JobState::Failed, None)
     };
     let lost = ended(task, JobState::NodeFail, None);
-    history.record(vec![lost.clone(), array]);
+    collector.record(vec![lost.clone(), array]);
 
     // A collector that starts with such a record finds it too.
-    for history in [&history.copy(&["journal", "log"]), &history] {
-        let row = history.usage(0..1000, LiveUsage::default());
+    for collector in [&collector.copy(&["journal", "log"]), &collector] {
+        let row = collector.usage(0..1000, LiveUsage::default());
         assert_eq!((row.cpu_seconds, row.memory_peak_bytes), (Some(120.0), Some(9000)));
     }
-    history.store(&frames[61..]);
-    history.store_summaries();
-    history.record(vec![lost]);
-    assert_eq!(history.usage(0..1000, LiveUsage::default()).cpu_seconds, Some(200.0));
-    let without_samples = history.copy(&["journal"]);
+    collector.store(&frames[61..]);
+    collector.store_summaries();
+    collector.record(vec![lost]);
+    assert_eq!(collector.usage(0..1000, LiveUsage::default()).cpu_seconds, Some(200.0));
+    let without_samples = collector.copy(&["journal"]);
     for id in [task, JobId::new(1)] {
         let usage = without_samples.history.store.job(id).unwrap().unwrap().usage;
         assert_eq!((usage.cpu_seconds, usage.memory_peak_bytes), (Some(200.0), Some(9000)), "{id}");
@@ -93,9 +93,9 @@ fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late(
 
 #[test]
 fn an_attempt_that_was_lost_and_requeued_counts_on_the_side_where_it_was_busy() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let id = JobId::new(1);
-    history.store(&frames(20..420, |n| busy_then_idle(id, 20, n)));
+    collector.store(&frames(20..420, |n| busy_then_idle(id, 20, n)));
     let earlier: Vec<PastAttempt> = ended(id, JobState::NodeFail, None).all_attempts();
     let waiting = JobRecord {
         past_attempts: earlier,
@@ -104,16 +104,16 @@ fn an_attempt_that_was_lost_and_requeued_counts_on_the_side_where_it_was_busy() 
         ended_at: None,
         ..job(9, JobState::Pending)
     };
-    history.record(vec![waiting]);
-    assert_eq!(history.cpu_around(95, LiveUsage::default), [150.0, 50.0]);
+    collector.record(vec![waiting]);
+    assert_eq!(collector.cpu_around(95, LiveUsage::default), [150.0, 50.0]);
 }
 
 #[test]
 fn a_job_is_split_by_its_samples_while_it_runs_and_by_its_summary_afterwards() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let finished = ended(JobId::new(1), JobState::Completed, Some(200.0));
-    history.store(&frames(20..420, |n| busy_then_idle(finished.id, 20, n)));
-    history.record(vec![JobRecord {
+    collector.store(&frames(20..420, |n| busy_then_idle(finished.id, 20, n)));
+    collector.record(vec![JobRecord {
         started_at: at(20.0),
         ended_at: None,
         ..job(5, JobState::Running)
@@ -123,60 +123,61 @@ fn a_job_is_split_by_its_samples_while_it_runs_and_by_its_summary_afterwards() {
         ..LiveUsage::default()
     };
     assert_eq!(
-        [95, 220].map(|edge| history.cpu_around(edge, running)),
+        [95, 220].map(|edge| collector.cpu_around(edge, running)),
         [[150.0, 50.0], [200.0, 0.0]]
     );
 
-    history.record(vec![finished]);
-    let without_summary = history.copy(&["journal"]);
+    collector.record(vec![finished]);
+    let without_summary = collector.copy(&["journal"]);
     assert_eq!(without_summary.cpu_around(220, LiveUsage::default), [100.0, 100.0]);
-    history.store_summaries();
-    for history in [&history, &history.copy(&["journal"])] {
-        let split = [95, 220].map(|edge| history.cpu_around(edge, LiveUsage::default));
+    collector.store_summaries();
+    for collector in [&collector, &collector.copy(&["journal"])] {
+        let split = [95, 220].map(|edge| collector.cpu_around(edge, LiveUsage::default));
         assert_eq!(split, [[150.0, 50.0], [200.0, 0.0]]);
     }
 }
 
 #[test]
 fn only_jobs_that_could_cross_a_midnight_get_usage_curves_in_advance() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     // An hour ends at second 10.
     let within = ended(JobId::new(1), JobState::Completed, Some(1.0));
     let across = JobRecord { id: JobId::new(2), started_at: at(5.0), ..within.clone() };
-    history.record(vec![within, across]);
-    history.store_summaries();
-    history.runtime.block_on(history.history.usage.precompute_curves()).unwrap();
+    collector.record(vec![within, across]);
+    collector.store_summaries();
+    collector.runtime.block_on(collector.history.usage.precompute_curves()).unwrap();
     let has_curves =
-        |id| history.history.store.catalog.usage_curves(JobId::new(id)).unwrap().is_some();
+        |id| collector.history.store.catalog.usage_curves(JobId::new(id)).unwrap().is_some();
     assert_eq!([1, 2].map(has_curves), [false, true]);
 }
 
 #[test]
 fn a_suspended_job_holds_nothing_in_the_period_of_its_suspension() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let event = |label: &str, second| TimelineEvent {
         kind: TimelineEventKind::Event,
         label: label.into(),
         at: at(second).unwrap(),
         until: None,
     };
-    history.record(vec![JobRecord {
+    collector.record(vec![JobRecord {
         events: vec![event(SUSPENDED, 220.0), event(RESUMED, 410.0)],
         suspended_ms: 190_000,
         ..ended(JobId::new(1), JobState::Completed, Some(1.0))
     }]);
     let held = || {
-        [0..220, 220..1000]
-            .map(|period| history.usage(period, LiveUsage::default()).cpu_seconds_allocated.round())
+        [0..220, 220..1000].map(|period| {
+            collector.usage(period, LiveUsage::default()).cpu_seconds_allocated.round()
+        })
     };
     assert_eq!(held(), [400.0, 20.0]);
-    history.store_summaries();
+    collector.store_summaries();
     assert_eq!(held(), [400.0, 20.0]);
 }
 
 #[test]
 fn an_imported_job_is_split_by_its_recording() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let origin = Origin { cluster: "old".into(), sub_cluster: None, job: 1 };
     let job = JobRecord {
         origin: Some(origin.into()),
@@ -191,11 +192,11 @@ fn an_imported_job_is_split_by_its_recording() {
     };
     let recording = ImportedMetrics([("cpu_user".into(), cpu_user)].into());
     assert!(
-        history
+        collector
             .runtime
-            .block_on(history.history.records.store_imports(vec![(job, None, recording)]))
+            .block_on(collector.history.records.store_imports(vec![(job, None, recording)]))
     );
-    assert_eq!(history.cpu_around(120, LiveUsage::default), [150.0, 50.0]);
+    assert_eq!(collector.cpu_around(120, LiveUsage::default), [150.0, 50.0]);
 }
 
 /// Records imported jobs that each begin in 1970 and last for the given number of days. Job N has N
@@ -212,13 +213,13 @@ fn history_of_long_jobs(days: &[i64]) -> LoneCollector {
         job.shares[0].cpus = number as u32;
         job
     });
-    let history = LoneCollector::new();
-    history.record(jobs.collect());
-    history
+    let collector = LoneCollector::new();
+    collector.record(jobs.collect());
+    collector
 }
 
 fn by_job_and_day(
-    history: &LoneCollector,
+    collector: &LoneCollector,
     days: i64,
     query: UsageQuery,
 ) -> Result<UsageReport, ApiError> {
@@ -230,16 +231,16 @@ fn by_job_and_day(
         to: Timestamp::from_second(days * 86_400).ok(),
         ..query
     };
-    history.runtime.block_on(history.history.usage.report(query, LiveUsage::default()))
+    collector.runtime.block_on(collector.history.usage.report(query, LiveUsage::default()))
 }
 
 #[test]
 fn past_50_000_rows_a_report_by_job_resumes_where_it_stopped() {
-    let history = history_of_long_jobs(&[[1000; 49].as_slice(), &[999, 1, 2]].concat());
-    let first = by_job_and_day(&history, 1000, UsageQuery::default()).unwrap();
+    let collector = history_of_long_jobs(&[[1000; 49].as_slice(), &[999, 1, 2]].concat());
+    let first = by_job_and_day(&collector, 1000, UsageQuery::default()).unwrap();
     assert_eq!((first.rows.len(), first.next), (50_000, Some(JobId::new(52))));
     let query = UsageQuery { resume_at: first.next, ..UsageQuery::default() };
-    let rest = by_job_and_day(&history, 1000, query).unwrap();
+    let rest = by_job_and_day(&collector, 1000, query).unwrap();
     let keys = Vec::from_iter(rest.rows.iter().map(|row| &*row.key));
     assert_eq!((keys, rest.next), (vec!["52", "52"], None));
 }
@@ -248,10 +249,10 @@ fn past_50_000_rows_a_report_by_job_resumes_where_it_stopped() {
 fn a_ranking_is_unchanged_by_early_pruning() {
     // Rows are pruned once their number exceeds twice the wanted number by 1,000.
     for days in [2, 1100] {
-        let history = history_of_long_jobs(&[days, days, 1]);
+        let collector = history_of_long_jobs(&[days, days, 1]);
         let query =
             UsageQuery { sort: UsageOrder::Allocated, top: Some(2), ..UsageQuery::default() };
-        let report = by_job_and_day(&history, days, query).unwrap();
+        let report = by_job_and_day(&collector, days, query).unwrap();
         let keys = BTreeSet::from_iter(report.rows.iter().map(|row| &*row.key));
         assert_eq!(keys, ["2", "3"].into());
         let allocated: f64 = report.totals.iter().map(|row| row.cpu_seconds_allocated).sum();
@@ -261,15 +262,15 @@ fn a_ranking_is_unchanged_by_early_pruning() {
 
 #[test]
 fn a_report_may_have_40_000_periods() {
-    let history = LoneCollector::new();
-    let periods = |days| by_job_and_day(&history, days, UsageQuery::default());
+    let collector = LoneCollector::new();
+    let periods = |days| by_job_and_day(&collector, days, UsageQuery::default());
     assert_eq!(periods(40_000).unwrap().totals.len(), 40_000);
     assert!(periods(40_001).unwrap_err().to_string().contains("over 40000 periods"));
 }
 
 #[test]
 fn a_report_by_node_may_have_400_000_rows() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let record = |number, nodes: Range<u32>, days: i64| {
         let origin = Origin { cluster: "old".into(), sub_cluster: None, job: number };
         let mut job = JobRecord {
@@ -282,7 +283,7 @@ fn a_report_by_node_may_have_400_000_rows() {
         job.shares.extend(
             nodes.map(|n| NodeShare { node: format!("n{n}").parse().unwrap(), ..share.clone() }),
         );
-        history.record(vec![job]);
+        collector.record(vec![job]);
     };
     let rows = || {
         let query = UsageQuery {
@@ -294,7 +295,7 @@ fn a_report_by_node_may_have_400_000_rows() {
             ..UsageQuery::default()
         };
         let report =
-            history.runtime.block_on(history.history.usage.report(query, LiveUsage::default()));
+            collector.runtime.block_on(collector.history.usage.report(query, LiveUsage::default()));
         report.map(|report| report.rows.len())
     };
     record(1, 0..400, 1000);
@@ -306,17 +307,17 @@ fn a_report_by_node_may_have_400_000_rows() {
 #[test]
 fn a_lost_job_in_the_queue_gets_its_usage_from_samples_for_30_s() {
     let is_filled_in = |age: i64| {
-        let history = LoneCollector::new();
+        let collector = LoneCollector::new();
         let id = JobId::new(1);
         let end = Timestamp::now().as_second() - *T0 - age;
-        history.store(&frames(end - 10..end, |n| busy_then_idle(id, end - 10, n)));
+        collector.store(&frames(end - 10..end, |n| busy_then_idle(id, end - 10, n)));
         let mut job = ended(id, JobState::NodeFail, None);
         job.started_at = at((end - 10) as f64);
         job.ended_at = at(end as f64);
         job.shares[0].outcome =
             Some(Outcome::unmeasured(job.state, "", job.ended_at.unwrap()).into());
         let mut jobs = [job];
-        history.runtime.block_on(history.history.usage.fill_in_just_ended(&mut jobs)).unwrap();
+        collector.runtime.block_on(collector.history.usage.fill_in_just_ended(&mut jobs)).unwrap();
         jobs[0].usage.cpu_seconds.is_some()
     };
     assert_eq!([22, 30].map(is_filled_in), [true, false]);
@@ -324,14 +325,14 @@ fn a_lost_job_in_the_queue_gets_its_usage_from_samples_for_30_s() {
 
 #[test]
 fn a_pass_takes_200_looks_at_lost_jobs_and_leaves_the_rest_for_the_next() {
-    let history = LoneCollector::new();
+    let collector = LoneCollector::new();
     let ids = Vec::from_iter((1..=101).map(JobId::new));
-    history
+    collector
         .store(&frames(20..23, |n| ids.iter().flat_map(|&id| busy_then_idle(id, 20, n)).collect()));
-    history.record(ids.iter().map(|&id| ended(id, JobState::NodeFail, None)).collect());
+    collector.record(ids.iter().map(|&id| ended(id, JobState::NodeFail, None)).collect());
     let filled_in_after_a_pass = || {
-        history.runtime.block_on(history.history.usage.fill_in_unmeasured()).unwrap();
-        let jobs = ids.iter().map(|&id| history.history.store.job(id).unwrap().unwrap());
+        collector.runtime.block_on(collector.history.usage.fill_in_unmeasured()).unwrap();
+        let jobs = ids.iter().map(|&id| collector.history.store.job(id).unwrap().unwrap());
         jobs.filter(|job| job.usage.cpu_seconds.is_some()).count()
     };
     // Storing a filled-in record makes its job due again, so each job takes two looks.

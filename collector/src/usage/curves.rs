@@ -44,13 +44,13 @@ impl Run {
     fn curve(
         &self,
         track: Option<&Track>,
-        sketch: &DownsampledSeries,
+        downsampled: &DownsampledSeries,
         from_ms: i64,
         total: Option<f64>,
     ) -> Curve {
         let Some(track) = track else { return Curve::default() };
-        let step_ms = sketch.interval_seconds as i64 * 1000;
-        let points = Vec::from_iter((0..sketch.points).map(|point| {
+        let step_ms = downsampled.interval_seconds as i64 * 1000;
+        let points = Vec::from_iter((0..downsampled.points).map(|point| {
             let end_ms = from_ms + (point as i64 + 1) * step_ms;
             let seconds = (self.running_ms(end_ms) - self.running_ms(end_ms - step_ms)) / 1000.0;
             (end_ms, seconds, rate_of_all(track, point))
@@ -76,11 +76,13 @@ impl Run {
     pub(super) fn curves_from_summary(
         &self,
         job: &JobRecord,
-        sketch: &DownsampledSeries,
+        downsampled: &DownsampledSeries,
     ) -> UsageCurves {
         // A sample's rate describes the second before it.
-        let from_ms = (sketch.from - 1) * 1000;
-        let curve = |name: &str, total| self.curve(sketch.tracks.get(name), sketch, from_ms, total);
+        let from_ms = (downsampled.from - 1) * 1000;
+        let curve = |name: &str, total| {
+            self.curve(downsampled.tracks.get(name), downsampled, from_ms, total)
+        };
         UsageCurves {
             start_ms: self.span_ms.start,
             held: self.held(),
@@ -89,9 +91,14 @@ impl Run {
         }
     }
 
-    /// `sketch` must have one track: an imported job's CPU use, in any unit.
-    pub(super) fn curves_from_import(&self, sketch: &DownsampledSeries) -> UsageCurves {
-        let cpu = self.curve(sketch.tracks.values().next(), sketch, sketch.from * 1000, None);
+    /// `downsampled` must have one track: an imported job's CPU use, in any unit.
+    pub(super) fn curves_from_import(&self, downsampled: &DownsampledSeries) -> UsageCurves {
+        let cpu = self.curve(
+            downsampled.tracks.values().next(),
+            downsampled,
+            downsampled.from * 1000,
+            None,
+        );
         UsageCurves { start_ms: self.span_ms.start, cpu, ..UsageCurves::default() }
     }
 }

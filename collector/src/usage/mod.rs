@@ -188,7 +188,7 @@ impl UsagePass<'_> {
     fn jobs(&self) -> impl Iterator<Item = (JobId, &IndexedJob)> {
         let is_selected = |entry: &IndexedJob| {
             let mut owners = self.wanted.iter().zip([entry.user, entry.account, entry.partition]);
-            owners.all(|(wanted, own)| wanted.is_none_or(|word| word == Some(own)))
+            owners.all(|(wanted, own)| wanted.is_none_or(|symbol| symbol == Some(own)))
                 && self
                     .query
                     .uid
@@ -405,7 +405,7 @@ impl UsagePass<'_> {
 
     fn job_columns(&self, id: JobId) -> Option<JobColumns> {
         let entry = self.index.jobs.get(&id)?;
-        let text = |word| self.index.names.text(word).to_owned();
+        let text = |symbol| self.index.names.text(symbol).to_owned();
         let last = entry.parts.iter().rev().find_map(|part| self.as_of_now(id, part))?;
         let with_it = entry.parts.iter().filter(|part| part.start_ms == last.start_ms);
         Some(JobColumns {

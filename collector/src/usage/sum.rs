@@ -77,10 +77,12 @@ impl UsageSum {
     /// started in this period.
     pub(super) fn as_one_job(mut self, wait: Option<f64>) -> Self {
         self.wasted = if self.used > self.measured { 0.0 } else { self.measured - self.used };
-        (self.jobs, self.jobs_started) = (1, wait.is_some().into());
+        self.jobs = 1;
+        self.jobs_started = wait.is_some().into();
         let wait = wait.filter(|seconds| !seconds.is_nan());
         self.waits = wait.is_some().into();
-        (self.waited, self.longest_wait) = (wait.unwrap_or(0.0), wait.unwrap_or(f64::NAN));
+        self.waited = wait.unwrap_or(0.0);
+        self.longest_wait = wait.unwrap_or(f64::NAN);
         self
     }
 

@@ -93,8 +93,8 @@ impl UsageReporter {
         if !has_unmeasured_share(&job) {
             return Ok(job);
         }
-        for place in 0..job.past_attempts.len() {
-            let past = &job.past_attempts[place];
+        for index in 0..job.past_attempts.len() {
+            let past = &job.past_attempts[index];
             let attempt = JobRecord {
                 shares: past.shares.iter().filter(|share| is_unmeasured(share)).cloned().collect(),
                 started_at: Some(past.started_at),
@@ -106,7 +106,7 @@ impl UsageReporter {
                 .profiles
                 .read_summary(&attempt, self.profiles.grid(job_span(&attempt), FINDING_POINTS))
                 .await?;
-            fill_in(&mut job.past_attempts[place].shares, &summary);
+            fill_in(&mut job.past_attempts[index].shares, &summary);
         }
         if job.state.is_finished() && job.shares.iter().any(is_unmeasured) {
             let summary = self.profiles.summary(&job).await?;

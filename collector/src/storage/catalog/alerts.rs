@@ -27,9 +27,10 @@ fn mail_key(job: JobId, occurrence: RandomId) -> Vec<u8> {
 
 pub(super) fn index(alert: &Alert, batch: &mut sled::Batch) {
     let own = alert_key(alert.since, alert.occurrence);
-    match alert.is_open() {
-        true => batch.insert([OPEN_ALERT, &own].concat(), &[]),
-        false => batch.remove([OPEN_ALERT, &own].concat()),
+    if alert.is_open() {
+        batch.insert([OPEN_ALERT, &own].concat(), &[]);
+    } else {
+        batch.remove([OPEN_ALERT, &own].concat());
     }
     for job in &alert.jobs {
         batch.insert([key(JOB_ALERT, job.submission().key()), own.clone()].concat(), &[]);

@@ -102,7 +102,7 @@ fn last_number(key: &[u8]) -> u64 {
 fn entry_key(entry: &JournalEntry) -> Vec<u8> {
     match entry {
         JournalEntry::Job(record) => key(JOB, record.id.key()),
-        JournalEntry::Blob(paper) => blob_key(paper.job, &paper.kind),
+        JournalEntry::Blob(blob) => blob_key(blob.job, &blob.kind),
         JournalEntry::Alert(alert) => alerts::alert_key(alert.since, alert.occurrence),
         JournalEntry::Action(action) => {
             key(&key(ACTION, action.at.as_microsecond().max(0) as u64), action.id.0)
@@ -171,8 +171,13 @@ impl Catalog {
         self.get(&[BOOKMARK, &[kind], peer.as_str().as_bytes()].concat())
     }
 
-    pub(crate) fn set_bookmark(&self, kind: u8, peer: &Name, mark: &impl Serialize) -> Result<()> {
-        self.put(&[BOOKMARK, &[kind], peer.as_str().as_bytes()].concat(), mark)
+    pub(crate) fn set_bookmark(
+        &self,
+        kind: u8,
+        peer: &Name,
+        bookmark: &impl Serialize,
+    ) -> Result<()> {
+        self.put(&[BOOKMARK, &[kind], peer.as_str().as_bytes()].concat(), bookmark)
     }
 
     pub(crate) fn journal_position(&self) -> Result<LogPosition> {
@@ -233,16 +238,14 @@ impl Catalog {
         end: LogPosition,
     ) -> Result<()> {
         let mut batch = sled::Batch::default();
-        for (count, (entry, place)) in newer_entries.iter().enumerate() {
+        for (count, (entry, location)) in newer_entries.iter().enumerate() {
             // The position is written with the last batch, so after a crash the earlier ones are
             // indexed again.
             if count > 0 && count % ENTRIES_PER_BATCH == 0 {
                 self.db.apply_batch(std::mem::take(&mut batch))?;
             }
             let value = match entry {
-                JournalEntry::Blob(blob_location) => {
-                    codec::encode_compact(&(blob_location.rank, place))
-                }
+                JournalEntry::Blob(blob) => codec::encode_compact(&(blob.rank, location)),
                 _ => codec::encode(entry),
             };
             batch.insert(entry_key(entry), value);
@@ -354,7 +357,7 @@ impl Catalog {
         job: JobId,
         kind: &BlobKind,
     ) -> Result<Option<RecordLocation>> {
-        Ok(self.get::<BlobRef>(&blob_key(job, kind))?.map(|(_, place)| place))
+        Ok(self.get::<BlobRef>(&blob_key(job, kind))?.map(|(_, location)| location))
     }
 
     /// The location of every job blob, with its key for [`Self::remove_blob`].
@@ -365,11 +368,11 @@ impl Catalog {
         })
     }
 
-    /// Removes the blob at `place` from the index, unless another has been stored under the key
+    /// Removes the blob at `location` from the index, unless another has been stored under the key
     /// meanwhile.
-    pub(crate) fn remove_blob(&self, key: &[u8], place: &RecordLocation) -> Result<()> {
+    pub(crate) fn remove_blob(&self, key: &[u8], location: &RecordLocation) -> Result<()> {
         let is_elsewhere =
-            |value: &&[u8]| codec::decode::<BlobRef>(value).is_ok_and(|(_, at)| at != *place);
+            |value: &&[u8]| codec::decode::<BlobRef>(value).is_ok_and(|(_, at)| at != *location);
         self.db.fetch_and_update(key, |value| value.filter(is_elsewhere).map(<[u8]>::to_vec))?;
         Ok(())
     }
