@@ -21,7 +21,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use jiff::Timestamp;
 use nix::unistd::geteuid;
 
-use super::{init_daemon, local_plugins, shutdown_requested};
+use super::{init_daemon, local_plugins, logging, shutdown_requested};
 
 const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
 const DAMAGED_CREDENTIALS_REMEDY: &str =
@@ -30,6 +30,12 @@ const DAMAGED_CREDENTIALS_REMEDY: &str =
 /// Runs the agent of an enrolled machine.
 pub(crate) fn run_enrolled(delegated_cgroup_file: Option<PathBuf>) -> Result<()> {
     let machine = Machine::find_privileged()?;
+    logging::init(machine.config.log.as_deref())?;
+    #[allow(unsafe_code)]
+    // SAFETY: `main` calls this function directly, and nothing has started a thread yet.
+    unsafe {
+        logging::export_to_supervisors(machine.config.log.as_deref())
+    };
     let AgentConfig { cpus, memory, spool_size, allow_root_jobs, collectors, credential, .. } =
         &machine.config.agent;
     let credentials = match Credentials::load(&machine.dir(Daemon::Agent)) {
@@ -134,6 +140,7 @@ async fn rejoin(machine: &Machine, file: &Path) -> Result<Credentials> {
 
 /// Runs an agent of a local cluster, in `dir`.
 pub(crate) fn run_local(dir: &Path) -> Result<()> {
+    logging::init(None)?;
     let lock = init_daemon(dir)?;
     let credentials = Credentials::load(dir)?.context("its credentials are missing")?;
     let cluster = LocalCluster::containing(dir);

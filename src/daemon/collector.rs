@@ -26,7 +26,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use tokio::net::{TcpListener, UnixListener};
 
-use super::{init_daemon, local_plugins, shutdown_requested};
+use super::{init_daemon, local_plugins, logging, shutdown_requested};
 
 /// The socket that streams a backup to root, or to the collector's own user, on connection.
 pub(crate) const BACKUP_SOCKET: &str = "backup.sock";
@@ -44,6 +44,7 @@ pub(crate) fn default_listen(address: &Address) -> SocketAddr {
 /// Runs the collector of an enrolled machine.
 pub(crate) fn run_enrolled() -> Result<()> {
     let machine = Machine::find_privileged()?;
+    logging::init(machine.config.log.as_deref())?;
     let credentials = data_dir::credentials(&machine.dir(Daemon::Collector))?;
     let credentials = credentials
         .context("this machine is not a collector; see `anthill init` and `anthill join`")?;
@@ -57,6 +58,7 @@ pub(crate) fn run_enrolled() -> Result<()> {
 
 /// Runs a collector of a local cluster, in `dir`.
 pub(crate) fn run_local(dir: &Path) -> Result<()> {
+    logging::init(None)?;
     ensure!(has_disk_space(dir), "the disk that holds {} is full", dir.display());
     let membership = LocalCluster::containing(dir).settings()?.membership()?;
     let credentials = Credentials::load(dir)?.context("its credentials are missing")?;

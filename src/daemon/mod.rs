@@ -4,6 +4,7 @@ pub(crate) mod agent;
 pub(crate) mod collector;
 #[cfg(target_env = "gnu")]
 mod heap;
+mod logging;
 
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
@@ -17,26 +18,12 @@ use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::Level;
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
 
 const DIR_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
-fn log_to_stderr() {
-    let wanted = Targets::new().with_target("anthill", Level::INFO).with_default(Level::ERROR);
-    // openraft logs every failed call as an error, ten times a second. Anthill's own log says once
-    // what is down.
-    let wanted = wanted.with_target("openraft", LevelFilter::OFF);
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(wanted).init();
-}
-
-/// Sets up logging, the umask and the open-file limit, and locks `dir`. The lock is held while the
-/// returned file is open.
+/// Sets the umask and the open-file limit, and locks `dir`. The lock is held while the returned file
+/// is open.
 fn init_daemon(dir: &Path) -> Result<File> {
-    log_to_stderr();
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
@@ -78,7 +65,7 @@ fn shutdown_requested(lock: &File) -> Result<impl Future<Output = ()>> {
 }
 
 pub(crate) fn supervisor(dir: PathBuf) -> Result<()> {
-    log_to_stderr();
+    logging::init(None)?;
     Ok(anthill_executor::supervisor::fork_server::run(&dir)?)
 }
 
@@ -91,7 +78,7 @@ pub(crate) async fn step_daemon(awaits_owner: bool) -> Result<ExitCode> {
 /// Publishes this systemd unit's cgroup for jobs, and then sleeps forever to keep the unit and its
 /// cgroup alive.
 pub(crate) fn hold_delegated_cgroup(file: &Path) -> Result<()> {
-    log_to_stderr();
+    logging::init(None)?;
     anthill_executor::containment::delegated_cgroup::publish_delegated_cgroup(file)?;
     loop {
         std::thread::park();

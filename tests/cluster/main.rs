@@ -25,6 +25,7 @@ mod lammps;
 mod large_arrays;
 mod limits;
 mod lists;
+mod logging;
 mod logins;
 mod mpi;
 mod oversized_input;

@@ -15,16 +15,18 @@ mod server;
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anthill_protocol::rpc::request::Request;
 use anthill_scheduler_bridge::Bridge;
 use axum::extract::{self, State};
 use axum::http::{HeaderValue, header};
-use axum::middleware::{from_fn, from_fn_with_state, map_request_with_state, map_response};
+use axum::middleware::{Next, from_fn, from_fn_with_state, map_request_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Extension, Router};
 use tokio::net::TcpListener;
+use tracing::Instrument;
 
 use api::mesos;
 use server::state::{AppState, Session};
@@ -73,14 +75,31 @@ pub async fn serve(
         .layer(map_response(add_security_headers));
     // The prefix is stripped in an outer router, because a router's own layers run after routing,
     // which is too late to change the path.
-    let router =
-        Router::new().fallback_service(routes).layer(map_request_with_state(state, strip_base));
+    let router = Router::new()
+        .fallback_service(routes)
+        .layer(map_request_with_state(state, strip_base))
+        .layer(from_fn(log_request));
     connections::serve(listener, https, &proxy_addresses, router).await
 }
 
 async fn metrics(session: Extension<Session>) -> Result<impl IntoResponse, error::HttpError> {
     let text: String = session.request(Request::Exposition).await?;
     Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
+}
+
+/// Runs a request in a span, and logs its status. The query string and the headers are left out,
+/// because they may hold a sign-in code or a token.
+async fn log_request(request: extract::Request, next: Next) -> Response {
+    let span = tracing::debug_span!(
+        "http",
+        method = %format!("{:.20}", request.method().as_str()),
+        path = %format!("{:.200}", request.uri().path()),
+    );
+    let since = Instant::now();
+    let response = next.run(request).instrument(span.clone()).await;
+    let status = response.status().as_u16();
+    span.in_scope(|| tracing::debug!(status, elapsed = ?since.elapsed(), "responded"));
+    response
 }
 
 /// Removes the public URL's path prefix from a request, unless a proxy has already done so.

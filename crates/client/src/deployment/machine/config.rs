@@ -22,6 +22,8 @@ const MIN_SIZE_BYTES: u64 = 1 << 20;
 #[serde(default, deny_unknown_fields)]
 pub struct MachineConfig {
     pub(crate) data_dir: Option<PathBuf>,
+    /// The log filter, which a daemon parses when it starts.
+    pub log: Option<String>,
     pub collector: CollectorConfig,
     pub agent: AgentConfig,
 }
