@@ -245,7 +245,8 @@ pub(crate) struct PolicyOptions {
     half_life: Option<u64>,
     /// Whether to separate jobs with the same bottleneck, and pair those with different ones
     /// [default: on]
-    #[arg(long, value_name = "on|off", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, value_name = "on|off", hide_possible_values = true)]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     by_kind: Option<bool>,
 }
 

@@ -103,3 +103,24 @@ fn an_unreachable_cluster_is_explained() {
     kill_and_wait(collector);
     cluster.refuses("submit -- true", 1, "unreachable because no collector is running");
 }
+
+#[test]
+fn a_step_warns_of_each_job_option_that_it_ignores() {
+    let cluster = Cluster::start();
+    let options = "--name a --reservation r1 --mail me --kind io --workstations \
+                   --prefer-nodes node-1 --prefer-wait 1m --near 1";
+    let run = format!("'{}' run", Cluster::binary());
+    let id = cluster.submit(&[], &format!("{run} true 2>quiet && {run} {options} true 2>warnings"));
+    assert_eq!(cluster.finished(&id)["state"], "completed", "{}", cluster.read("warnings"));
+    assert_eq!(cluster.read("quiet"), "");
+    let warnings = cluster.read("warnings");
+    for option in options.split(' ').filter(|word| word.starts_with("--")) {
+        assert!(warnings.contains(&format!("warning: {option} is ignored")), "{warnings}");
+    }
+}
+
+#[test]
+fn help_offers_on_and_off_without_listing_true_and_false() {
+    let help = Cluster::stopped().run("policy --help");
+    assert!(help.contains("--by-kind <on|off>") && !help.contains("true, false"), "{help}");
+}

@@ -225,13 +225,28 @@ pub(super) async fn run_inside_job(
              {option}, or use `anthill submit`"
         );
     }
-    let nodes = job.nodes;
-    let tasks = job.tasks;
-    let cpus = job.cpus.map(|(cpus, _)| cpus);
+    // These only draw a warning, because they do not change what the step gets, and existing
+    // scripts give them.
+    let ignored_options = [
+        ("--name", job.name.is_some()),
+        ("--reservation", job.reservation.is_some()),
+        ("--mail", job.mail.is_some()),
+        ("--kind", job.kind.is_some()),
+        ("--workstations", job.workstations),
+        ("--prefer-nodes", job.prefer_nodes.is_some()),
+        ("--prefer-wait", job.prefer_wait.is_some()),
+        ("--near", job.near.is_some()),
+    ];
+    for (option, _) in ignored_options.iter().filter(|(_, is_given)| *is_given) {
+        note(format_args!(
+            "anthill: warning: {option} is ignored, because inside a job this command runs a step \
+             and not a new job"
+        ));
+    }
     let want = StepRequest {
-        nodes,
-        tasks,
-        cpus,
+        nodes: job.nodes,
+        tasks: job.tasks,
+        cpus: job.cpus.map(|(cpus, _)| cpus),
         on: job.hosts(),
         overlaps: launch.options.overlap,
         spreads: false,

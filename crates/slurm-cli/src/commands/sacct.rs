@@ -150,6 +150,12 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("wckey", "WCKey", 10, |_| String::new()),
 ];
 
+/// Parses the value of `--units` into a power of 1024.
+fn parse_unit(text: &str) -> Result<usize, &'static str> {
+    let power = (1..UNITS.len()).find(|&power| UNITS[power..=power].eq_ignore_ascii_case(text));
+    power.ok_or("write K, M, G, T or P")
+}
+
 fn format(options: &[ParsedOption]) -> String {
     let named = options.iter().filter_map(|option| match option.name {
         "format" | "fields" if option.text().eq_ignore_ascii_case("all") => {
@@ -199,15 +205,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let from = from.or(values::instant("today", false).ok().filter(|_| selection.ids.is_empty()));
     // The end time includes the whole of its last second.
     let to = to.map(|to| to + jiff::SignedDuration::from_secs(1));
-    let unit = get("units").map(|option| {
-        option.read(|unit| {
-            UNITS
-                .find(&unit.to_ascii_uppercase())
-                .filter(|&at| at > 0)
-                .ok_or("write K, M, G, T or P")
-        })
-    });
-    let unit = unit.transpose()?;
+    let unit = get("units").map(|option| option.read(parse_unit)).transpose()?;
 
     let _lease = anthill_client::lifecycle::lease::lease_existing_cluster(client).await?;
     let mut jobs =
@@ -230,4 +228,15 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         rows.extend([Row { job, is_step: false, unit }].into_iter().chain(step));
     }
     layout.print_all(&options, &rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_unit_is_one_letter() {
+        let units = ["K", "g", "P", "KM", "", "B"].map(|text| parse_unit(text).ok());
+        assert_eq!(units, [Some(1), Some(3), Some(5), None, None, None]);
+    }
 }
