@@ -1,7 +1,6 @@
-//! Streams a query's result as CSV or JSON. The JSON is identical to serde's, and takes a third of
-//! the time.
+//! Streams a query's result as CSV or JSON, so that its text is never all in memory.
 
-use std::io::{self, Write};
+use std::io;
 
 use anthill_formats::export;
 use anthill_protocol::api::profile::Series;
@@ -16,81 +15,14 @@ use crate::server::response_limits::HeldBytes;
 
 const CHUNK_BYTES: usize = 128 << 10;
 const CSV_CHUNK_POINTS: usize = 2000;
-/// The memory that writing one point takes: its [`PointPrefix`], and its text in a buffer that
-/// grows by doubling.
+/// An allowance for one point's text, in a buffer that grows by doubling.
 const BUFFER_BYTES_PER_POINT: usize = 96;
 /// An allowance for the memory of a series' names and labels.
 const BYTES_PER_SERIES: usize = 512;
 
-/// The text that precedes a point's value, and its length. It is padded, since a fixed-length copy
-/// is faster.
-type PointPrefix = ([u8; 24], usize);
-
-/// Caches the prefixes of points. The series in one result usually share their timestamps, so these
-/// are formatted once.
-#[derive(Default)]
-struct PrefixCache {
-    grid: (i64, u64),
-    all: Vec<PointPrefix>,
-}
-
-impl PrefixCache {
-    fn for_points(&mut self, points: &Points) -> io::Result<&[PointPrefix]> {
-        if self.grid != (points.from, points.interval) {
-            *self = Self { grid: (points.from, points.interval), all: Vec::new() };
-        }
-        for index in self.all.len()..points.values().len() {
-            let mut text = io::Cursor::new([0; 24]);
-            write!(text, "{}[{},", if index == 0 { "" } else { "]," }, points.second(index))?;
-            self.all.push((*text.get_ref(), text.position() as usize));
-        }
-        Ok(&self.all)
-    }
-}
-
-fn write_points(text: &mut Vec<u8>, points: &Points, prefixes: &[PointPrefix]) -> io::Result<()> {
-    // A value often repeats the previous one, so its text is copied instead of formatted again.
-    let mut last = (f64::NAN.to_bits(), 0..0);
-    for (value, (prefix, length)) in points.values().zip(prefixes) {
-        let start = text.len() + length;
-        text.extend_from_slice(prefix);
-        text.truncate(start);
-        match value {
-            Some(value) if value.to_bits() == last.0 => text.extend_from_within(last.1.clone()),
-            value => {
-                json::write(text, &value)?;
-                last = (value.unwrap_or(f64::NAN).to_bits(), start..text.len());
-            }
-        }
-    }
-    text.extend((points.values().len() > 0).then_some(b']'));
-    Ok(())
-}
-
-fn write_series(text: &mut Vec<u8>, series: &Series, prefixes: &mut PrefixCache) -> io::Result<()> {
-    let Series { metric, node, labels, points, unit, incomplete } = series;
-    text.extend(br#"{"metric":"#);
-    json::write(text, metric)?;
-    text.extend(br#","node":"#);
-    json::write(text, node)?;
-    text.extend(br#","labels":"#);
-    json::write(text, labels)?;
-    text.extend(br#","points":["#);
-    write_points(text, points, prefixes.for_points(points)?)?;
-    text.push(b']');
-    for (name, words) in [("unit", unit), ("incomplete", incomplete)] {
-        if let Some(words) = words {
-            write!(text, r#","{name}":"#)?;
-            json::write(text, words)?;
-        }
-    }
-    text.push(b'}');
-    Ok(())
-}
-
 fn json_chunks(all: Vec<Series>) -> impl Iterator<Item = io::Result<Vec<u8>>> {
     let mut all = all.into_iter();
-    let mut prefixes = PrefixCache::default();
+
     let mut is_first = true;
     let mut has_ended = false;
     std::iter::from_fn(move || {
@@ -103,8 +35,8 @@ fn json_chunks(all: Vec<Series>) -> impl Iterator<Item = io::Result<Vec<u8>>> {
                 break;
             };
             chunk.extend((!std::mem::take(&mut is_first)).then_some(b','));
-            if let Err(error) = write_series(&mut chunk, &series, &mut prefixes) {
-                return Some(Err(error));
+            if let Err(error) = serde_json::to_writer(&mut chunk, &series) {
+                return Some(Err(error.into()));
             }
         }
         Some(Ok(chunk))
@@ -140,8 +72,7 @@ fn held_bytes(all: &[Series]) -> HeldBytes {
     HeldBytes(values + buffers + all.len() * BYTES_PER_SERIES)
 }
 
-/// Returns the series as a JSON response that is written as it is sent, so that its text is never
-/// all in memory.
+/// Returns the series as a JSON response that is written as it is sent.
 pub(super) fn streamed(all: Vec<Series>) -> Response {
     let held = Extension(held_bytes(&all));
     (held, json::response(Body::from_stream(stream::iter(json_chunks(all))))).into_response()
