@@ -9,7 +9,7 @@ use anthill_client::terminal::progress;
 use anthill_protocol::api::import::{ImportOutcome, ImportedJob, MAX_BATCH, MAX_IMPORTED_NODES};
 use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{self, format_count};
-use anthill_slurm::sacct::jobs::{SacctReader, SkippedRow};
+use anthill_slurm::sacct::{SacctReader, SkippedRow};
 use anyhow::{Context, Result, ensure};
 use flate2::read::MultiGzDecoder;
 use serde::Serialize;

@@ -2,10 +2,11 @@
 //! options into the requests that Anthill's own commands make, and prints the responses as Slurm
 //! would.
 //!
-//! - `format` parses and prints Slurm's times, sizes and states, and lays out tables.
+//! - `cluster` has what the commands report about the cluster itself, such as Slurm's version.
 //! - `args` parses options and `#SBATCH` directives, and translates them into a job.
+//! - `format` lays out tables. The values in them are formatted by `anthill_slurm`.
 //! - `selection` finds the jobs that a command refers to.
-//! - `commands` has the commands themselves.
+//! - `commands` has the commands themselves. Start reading at `commands/sbatch.rs`.
 
 mod args;
 mod cluster;

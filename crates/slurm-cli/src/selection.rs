@@ -11,13 +11,15 @@ use anthill_protocol::job::resources::{Array, DependencyCondition};
 use anthill_protocol::job::{JobState, slurm};
 use anthill_protocol::rpc::request::{ApiError, Request};
 use anthill_protocol::{JobId, Name};
+use anthill_slurm::exit::ExitStatus;
+use anthill_slurm::job_state;
+use anthill_slurm::size::format_size;
 use anyhow::Result;
 use jiff::{SignedDuration, Timestamp};
 use nix::unistd::{Group, Uid, User};
 
 use crate::args::getopt::ParsedOption;
 use crate::cluster::{MIN_JOB_AGE_SECONDS, current_user_name};
-use crate::format::values;
 
 /// Parses `12`, `12_3` or `12_[1-5]` into job ids.
 pub(super) fn ids(word: &str) -> Result<Vec<JobId>> {
@@ -73,7 +75,7 @@ impl JobSelection {
             "partition" => self.partitions.extend(lower),
             "account" | "accounts" => self.accounts.extend(lower),
             "nodelist" => self.nodes = option.read(hosts::parse)?,
-            "state" | "states" => self.states = Some(option.read(values::states)?),
+            "state" | "states" => self.states = Some(option.read(job_state::parse_filter)?),
             _ => return Ok(false),
         }
         Ok(true)
@@ -208,7 +210,7 @@ impl JobRow {
     }
 
     pub(super) fn state_name(&self) -> String {
-        values::state(self.state).0.into()
+        job_state::name_and_code(self.state).0.into()
     }
 
     pub(super) fn reason_name(&self) -> String {
@@ -234,19 +236,8 @@ impl JobRow {
         .into()
     }
 
-    /// Returns the exit code and signal as Slurm reports them. For a job that the scheduler
-    /// stopped, Slurm gives its own code and leaves out the script's signal.
-    pub(super) fn exit(&self) -> (i32, i32) {
-        match (self.state, self.signal) {
-            (JobState::OutOfMemory, _) => (0, 125),
-            (JobState::Cancelled | JobState::Timeout, _) => (0, 0),
-            (_, Some(signal)) => (0, signal),
-            _ => (self.exit_code.unwrap_or(0), 0),
-        }
-    }
-
-    pub(super) fn exit_pair(&self) -> String {
-        format!("{}:{}", self.exit().0, self.exit().1)
+    pub(super) fn exit(&self) -> ExitStatus {
+        ExitStatus::of_job(self.state, self.exit_code, self.signal)
     }
 
     pub(super) fn seconds(&self) -> u64 {
@@ -287,7 +278,7 @@ impl JobRow {
         self.requested
             .memory_per_cpu_bytes
             .or(self.requested.memory_bytes)
-            .map_or("0".into(), values::size)
+            .map_or("0".into(), format_size)
     }
 
     /// Returns the job's trackable resources (TRES), such as `cpu=6`, in `squeue`'s order.
@@ -295,7 +286,7 @@ impl JobRow {
         let gpus = u64::from(self.requested.gpus) * u64::from(self.requested.nodes);
         let all = [
             Some(format!("cpu={}", self.cpus())),
-            self.memory_bytes().map(|bytes| format!("mem={}", values::size(bytes))),
+            self.memory_bytes().map(|bytes| format!("mem={}", format_size(bytes))),
             Some(format!("node={}", self.requested.nodes)),
             Some(format!("billing={}", self.cpus())),
             (gpus > 0).then(|| format!("gres/gpu={gpus}")),

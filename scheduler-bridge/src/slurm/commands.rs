@@ -8,10 +8,11 @@ use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
 
+use anthill_consensus::state::settings_change::MAX_REASON_BYTES;
 use anthill_protocol::rpc::request::{DrainState, JobAction};
 use anthill_protocol::{JobId, Name, RandomId};
 use anthill_scheduler::SlurmRequest;
-use anthill_slurm::CALLING_SLURM_ENV;
+use anthill_slurm::{CALLING_SLURM_ENV, node_state};
 use jiff::Timestamp;
 use tokio::process::Command;
 
@@ -60,7 +61,7 @@ const NO_ACCOUNTING: &str = "accounting storage is disabled";
 
 #[derive(Debug, Clone, Default)]
 pub struct SlurmConfig {
-    /// The directory of Slurm's commands, if they are not on `DEFAULT_PATH`.
+    /// The directory of Slurm's commands, if they are not on `PATH`.
     pub commands: Option<PathBuf>,
     pub interval: Option<Duration>,
 }
@@ -107,26 +108,6 @@ fn authenticate(mut table: Table, secret: &str) -> Result<Table, String> {
         }
     }
     Ok(table)
-}
-
-/// Converts a Slurm node state such as `drained*` or `mixed^` into a drain state, or `None` if
-/// ordinary jobs can start there.
-fn drain_state(state: &str, reason: &str) -> Option<DrainState> {
-    let state = state.trim().to_ascii_lowercase();
-    let is = |words: &[&str]| words.iter().any(|word| state.starts_with(word));
-    let is_down = is(&["down", "future"]);
-    // `^` means that a reboot is under way. `@` means that one is pending, and jobs still start.
-    if !(is_down || is(&["drain", "fail", "inval", "maint", "reboot"]) || state.ends_with('^')) {
-        return None;
-    }
-    let reason = match reason.trim() {
-        "" | "none" => format!("its state in Slurm is {state}"),
-        reason => anthill_slurm::row::truncate(
-            reason,
-            anthill_consensus::state::settings_change::MAX_REASON_BYTES,
-        ),
-    };
-    Some(DrainState { is_down, reason })
 }
 
 impl SlurmConfig {
@@ -215,7 +196,9 @@ impl SlurmConfig {
         Ok(table
             .rows
             .iter()
-            .map(|row| (row[0].trim().into(), drain_state(&row[1], &row[2])))
+            .map(|row| {
+                (row[0].trim().into(), node_state::drain_state(&row[1], &row[2], MAX_REASON_BYTES))
+            })
             .collect())
     }
 
@@ -272,20 +255,6 @@ fn without_throttle(job: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_node_is_closed_in_every_state_in_which_no_job_starts() {
-        for state in ["inval", "reboot", "reboot^", "mixed^", "maint", "drained*", "failing"] {
-            assert!(drain_state(state, "none").is_some_and(|it| !it.is_down), "{state}");
-        }
-        for state in ["idle", "idle~", "mixed@", "allocated+", "completing", "planned"] {
-            assert_eq!(drain_state(state, "none"), None, "{state}");
-        }
-        assert_eq!(
-            drain_state("down*", "fan"),
-            Some(DrainState { is_down: true, reason: "fan".into() })
-        );
-    }
 
     #[test]
     fn output_of_another_shape_is_not_an_empty_table() {

@@ -13,12 +13,12 @@ use anthill_protocol::ids::hosts;
 use anthill_protocol::job::resources::{Dependency, MailEvent};
 use anthill_protocol::rpc::request::Request;
 use anthill_protocol::{JobId, Name, units};
+use anthill_slurm::time::parse_instant;
 use anyhow::Result;
 
 use super::getopt::{ParsedOption, UsageError};
 use super::tables::{IGNORED, IGNORED_BY_SRUN, UNSUPPORTED, table_contains};
 use crate::cluster::current_user_name;
-use crate::format::values;
 
 /// Groups of alternative options, within each of which only the last one given counts.
 const EXCLUSIVE_GROUPS: [&[&str]; 4] = [
@@ -450,7 +450,7 @@ impl JobArgs {
         extras.mail_on = self.mail()?;
         let has_event = extras.mail_on.iter().any(|&one| one != MailEvent::ArrayTasks);
         to_submit_options.mail = has_event.then(|| self.text("mail-user").unwrap_or("me".into()));
-        extras.not_before = self.read("begin", |text| values::instant(text, true))?;
+        extras.not_before = self.read("begin", |text| parse_instant(text, true))?;
         (extras.not_on, extras.comment) = (self.hosts("exclude")?, self.text("comment"));
         let repeated = [
             ("SLURM_NTASKS_PER_NODE", "ntasks-per-node tasks-per-node"),

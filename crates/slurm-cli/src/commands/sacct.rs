@@ -7,13 +7,15 @@ use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::JobState;
 use anthill_slurm::CLUSTER;
+use anthill_slurm::exit::ExitStatus;
+use anthill_slurm::size::format_size;
+use anthill_slurm::time::{cpu_time, format_instant, long_time, parse_instant};
 use anyhow::{Result, bail};
 
 use crate::args::getopt::{self, ParsedOption};
 use crate::cluster::current_user_name;
 use crate::format::columns::{FieldOf, TableLayout, field};
 use crate::format::print;
-use crate::format::values::{self, cpu_time, long_time, time};
 use crate::selection::{self, JobRow, JobSelection, non_empty_or};
 
 const OPTIONS: &str = "accounts,A= allclusters,L allocations,X allusers,a array brief,b delimiter= \
@@ -71,7 +73,7 @@ impl Row {
     fn exit(&self) -> String {
         let signal =
             self.job.signal.filter(|_| self.is_step && self.job.state != JobState::OutOfMemory);
-        signal.map_or(self.job.exit_pair(), |signal| format!("0:{signal}"))
+        signal.map_or(self.job.exit(), |signal| ExitStatus { code: 0, signal }).to_string()
     }
 
     fn cpu_seconds_held(&self) -> u64 {
@@ -103,8 +105,8 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("derivedexitcode", "DerivedExitCode", 15, |row| row.job_only(row.exit())),
     field("elapsed", "Elapsed", 10, |row| long_time(row.job.seconds())),
     field("elapsedraw", "ElapsedRaw", 10, |row| row.job.seconds().to_string()),
-    field("eligible", "Eligible", 19, |row| time(row.job.requested.not_before.max(Some(row.job.submitted_at)), "")),
-    field("end", "End", 19, |row| time(row.job.ended_at, "Unknown")),
+    field("eligible", "Eligible", 19, |row| format_instant(row.job.requested.not_before.max(Some(row.job.submitted_at)), "")),
+    field("end", "End", 19, |row| format_instant(row.job.ended_at, "Unknown")),
     field("exitcode", "ExitCode", 8, Row::exit),
     field("gid", "GID", 6, |row| row.job_only(&row.job.owner()[1])),
     field("group", "Group", 9, |row| row.job_only(&row.job.owner()[2])),
@@ -122,13 +124,13 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("qos", "QOS", 10, |row| row.job_only("normal")),
     field("reason", "Reason", 22, |row| row.job_only(if row.job.state.is_finished() { "None".into() } else { row.job.reason_name() })),
     field("reqcpus", "ReqCPUS", 8, |row| (u64::from(row.job.requested.tasks) * u64::from(row.job.requested.cpus_per_task)).to_string()),
-    field("reqmem", "ReqMem", 10, |row| row.job_only(row.job.memory_bytes().map_or(String::new(), |all| row.size(all, values::size)))),
+    field("reqmem", "ReqMem", 10, |row| row.job_only(row.job.memory_bytes().map_or(String::new(), |all| row.size(all, format_size)))),
     field("reqnodes", "ReqNodes", 8, |row| row.job.requested.nodes.to_string()),
     field("reqtres", "ReqTRES", 10, |row| row.job_only(row.tres())),
     field("reservation", "Reservation", 20, |row| row.job_only(row.job.requested.reservation.map_or(String::new(), |id| id.to_string()))),
-    field("start", "Start", 19, |row| time(row.job.started_at, if row.job.state.is_finished() { "None" } else { "Unknown" })),
+    field("start", "Start", 19, |row| format_instant(row.job.started_at, if row.job.state.is_finished() { "None" } else { "Unknown" })),
     field("state", "State", 10, Row::state),
-    field("submit", "Submit", 19, |row| time(Some(row.job.submitted_at), "")),
+    field("submit", "Submit", 19, |row| format_instant(Some(row.job.submitted_at), "")),
     field("submitline", "SubmitLine", 20, |row| row.job_only(&row.job.command)),
     field("suspended", "Suspended", 10, |row| long_time(row.job.suspended_seconds as u64)),
     field("timelimit", "Timelimit", 10, |row| row.limit(long_time)),
@@ -196,13 +198,12 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     {
         selection.users.push(current_user_name());
     }
-    let instant =
-        |name| get(name).map(|it| it.read(|text| values::instant(text, false))).transpose();
+    let instant = |name| get(name).map(|it| it.read(|text| parse_instant(text, false))).transpose();
     let from = instant("starttime")?;
     let to = instant("endtime")?;
     // When a period is given, `--state` matches jobs that were in that state at any time during it.
     let states = selection.states.take_if(|_| from.or(to).is_some());
-    let from = from.or(values::instant("today", false).ok().filter(|_| selection.ids.is_empty()));
+    let from = from.or(parse_instant("today", false).ok().filter(|_| selection.ids.is_empty()));
     // The end time includes the whole of its last second.
     let to = to.map(|to| to + jiff::SignedDuration::from_secs(1));
     let unit = get("units").map(|option| option.read(parse_unit)).transpose()?;

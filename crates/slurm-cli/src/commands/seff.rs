@@ -7,11 +7,11 @@ use anthill_formats::export::printable;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::rpc::request::Request;
 use anthill_slurm::CLUSTER;
+use anthill_slurm::time::long_time;
 use anyhow::{Result, bail};
 
 use crate::args::getopt;
 use crate::format::print;
-use crate::format::values::long_time;
 use crate::selection::JobRow;
 
 fn size(bytes: u64) -> String {
@@ -42,7 +42,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         format!("User/Group: {}/{}", job.user, job.owner()[2]),
     ]);
     lines.push(match job.state.is_finished() {
-        true => format!("State: {} (exit code {})", job.state_name(), job.exit().0),
+        true => format!("State: {} (exit code {})", job.state_name(), job.exit().code),
         false => format!("State: {}", job.state_name()),
     });
     match job.cpus() {

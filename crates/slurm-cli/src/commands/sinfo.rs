@@ -8,13 +8,14 @@ use anthill_protocol::api::view::{MachineState, NodeView};
 use anthill_protocol::config::rules::{Partition, RulesView};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::rpc::request::Request;
+use anthill_slurm::node_state;
+use anthill_slurm::time::{date_line, short_time};
 use anyhow::{Result, bail};
 
 use self::Aggregation::{Combined, Minimum, Shared};
 use crate::args::getopt;
 use crate::format::columns::{Field, TableLayout, field};
 use crate::format::print;
-use crate::format::values::{self, short_time};
 use crate::selection::non_empty_or;
 
 const OPTIONS: &str = "all,a exact,e format,o= Format,O= list-reasons,R long,l Node,N nodes,n= \
@@ -35,25 +36,6 @@ enum Aggregation {
     /// nodes on separate lines.
     Minimum(fn(&NodeView) -> u64),
     Combined(fn(&[&NodeView]) -> String),
-}
-
-/// Returns the long and short names of a node's allocation state.
-pub(super) fn allocation_state(node: &NodeView) -> (&'static str, &'static str) {
-    match node.cpus_allocated {
-        0 => ("idle", "idle"),
-        held if held < node.cpus => ("mixed", "mix"),
-        _ => ("allocated", "alloc"),
-    }
-}
-
-fn state(node: &NodeView) -> (&'static str, &'static str) {
-    match node.state {
-        MachineState::Up => allocation_state(node),
-        MachineState::Draining => ("draining", "drng"),
-        MachineState::Drained => ("drained", "drain"),
-        MachineState::Unreachable => ("down*", "down*"),
-        MachineState::Down => ("down", "down"),
-    }
 }
 
 pub(super) fn features(node: &NodeView) -> String {
@@ -108,8 +90,8 @@ static FIELDS: &[Field<Aggregation>] = &[
     field("h oversubscribe", "OVERSUBSCRIBE", 0, Shared(|_| "NO".into())),
     field("g groups", "GROUPS", 0, Shared(|_| "all".into())),
     field("p prioritytier", "PRIO_TIER", 0, Shared(|it| it.partition.tier.to_string())),
-    field("t statecompact", "STATE", 0, Shared(|it| state(it.node).1.into())),
-    field("T statelong", "STATE", 0, Shared(|it| state(it.node).0.into())),
+    field("t statecompact", "STATE", 0, Shared(|it| node_state::names(it.node).1.into())),
+    field("T statelong", "STATE", 0, Shared(|it| node_state::names(it.node).0.into())),
     field("E reason", "REASON", 0, Shared(|it| it.node.reason.clone().unwrap_or("none".into()))),
     field("u user", "USER", 0, Shared(|_| "Unknown".into())),
     field("H timestamp", "TIMESTAMP", 0, Shared(|_| "Unknown".into())),
@@ -174,7 +156,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         );
     }
     members.retain(|PartitionNode { name, node, .. }| {
-        let (long, short) = state(node);
+        let (long, short) = node_state::names(node);
         lists("partition", &|wanted| wanted == *name)
             && lists("states", &|wanted| {
                 wanted == "all" || wanted == short || long.starts_with(wanted)
@@ -227,6 +209,6 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         });
         cells.collect()
     });
-    print((get("long").is_some() && get("noheader").is_none()).then(values::date_line))?;
+    print((get("long").is_some() && get("noheader").is_none()).then(date_line))?;
     layout.print(&options, rows)
 }

@@ -8,13 +8,14 @@ use anthill_client::client::Client;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobState;
-use anthill_slurm::CLUSTER;
+use anthill_slurm::{CLUSTER, job_state};
+
+use anthill_slurm::time::{date_line, format_instant, short_time};
 use anyhow::{Result, ensure};
 
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
 use crate::format::print;
-use crate::format::values::{self, short_time, time};
 use crate::selection::{self, JobRow, JobSelection, non_empty_or};
 
 const OPTIONS: &str = "account,A= all,a array,r format,o= Format,O= iterate,i= jobs,j? long,l me \
@@ -57,9 +58,9 @@ static FIELDS: &[FieldOf<JobRow>] = &[
     field("k comment", "COMMENT", 0, |job| non_empty_or(job.comment(), "(null)")),
     field("cpus-per-task", "CPUS_PER_TASK", 0, |job| job.requested.cpus_per_task.to_string()),
     field("E dependency", "DEPENDENCY", 0, JobRow::dependencies),
-    field("e endtime", "END_TIME", 0, |job| time(job.end(), if job.start().is_some() { "NONE" } else { "N/A" })),
+    field("e endtime", "END_TIME", 0, |job| format_instant(job.end(), if job.start().is_some() { "NONE" } else { "N/A" })),
     field("x excnodes", "EXC_NODES", 0, |job| hosts::fold(&job.requested.not_on)),
-    field("exit_code", "EXIT_CODE", 0, |job| (job.exit().0 << 8 | job.exit().1).to_string()),
+    field("exit_code", "EXIT_CODE", 0, |job| job.exit().to_wait_status().to_string()),
     field("f feature", "FEATURES", 0, JobRow::features),
     field("G groupid", "GROUP", 0, |job| job.owner()[1].clone()),
     field("g groupname", "GROUP", 0, |job| job.owner()[2].clone()),
@@ -80,12 +81,12 @@ static FIELDS: &[FieldOf<JobRow>] = &[
     field("v reservation", "RESERVATION", 0, |job| job.requested.reservation.map_or("(null)".into(), |id| id.to_string())),
     field("restartcnt", "RESTART_COUNT", 0, |job| job.earlier_attempts.len().to_string()),
     field("Y schednodes", "SCHEDNODES", 0, |_| "(null)".into()),
-    field("S starttime", "START_TIME", 0, |job| time(job.start(), "N/A")),
+    field("S starttime", "START_TIME", 0, |job| format_instant(job.start(), "N/A")),
     field("T state", "STATE", 0, JobRow::state_name),
-    field("t statecompact", "ST", 0, |job| values::state(job.state).1.into()),
+    field("t statecompact", "ST", 0, |job| job_state::name_and_code(job.state).1.into()),
     field("stderr", "STDERR", 0, |job| job.errors.clone().or(job.output.clone()).unwrap_or("N/A".into())),
     field("stdout", "STDOUT", 0, |job| job.output.clone().unwrap_or("N/A".into())),
-    field("V submittime", "SUBMIT_TIME", 0, |job| time(Some(job.submitted_at), "")),
+    field("V submittime", "SUBMIT_TIME", 0, |job| format_instant(Some(job.submitted_at), "")),
     field("L timeleft", "TIME_LEFT", 0, |job| limit(job.requested.time_seconds.map(|all| all.saturating_sub(job.seconds())))),
     field("l timelimit", "TIME_LIMIT", 0, |job| limit(job.requested.time_seconds)),
     field("M timeused", "TIME", 0, |job| short_time(job.seconds())),
@@ -155,8 +156,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
             selection::lines(client, jobs, &selection.ids, get("array").is_none()).await?;
         sort(&mut jobs, get("sort").map_or("P,t", ParsedOption::text))?;
         print(
-            (get("long").or(get("iterate")).is_some() && get("noheader").is_none())
-                .then(values::date_line),
+            (get("long").or(get("iterate")).is_some() && get("noheader").is_none()).then(date_line),
         )?;
         layout.print_all(&options, &jobs)?;
         let Some(seconds) = get("iterate").map(ParsedOption::count).transpose()? else {

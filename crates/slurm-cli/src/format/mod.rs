@@ -1,5 +1,4 @@
 pub(crate) mod columns;
-pub(crate) mod values;
 
 use std::io::{self, BufWriter, Write};
 

@@ -1,16 +1,22 @@
 //! Parses one row of `squeue` or `sacct` output. Columns are addressed by their `sacct` names.
 
 pub mod dates;
+mod error;
 mod gpus;
 
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::resources::Resources;
-use anthill_protocol::job::{JobRecord, JobState, MAX_NAME_BYTES, NodeShare, Outcome};
+use anthill_protocol::job::{JobRecord, JobState, MAX_NAME_BYTES, NodeShare, Outcome, Usage};
 use anthill_protocol::{JobId, Name, User, units};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
+use crate::exit::ExitStatus;
+use crate::time::parse_duration;
 use dates::{DateError, DateOrder};
+
+pub use crate::job_state::Phase;
+pub use error::RowError;
 
 const MAX_TEXT_BYTES: usize = 4096;
 /// The texts that Slurm prints for a missing value.
@@ -25,28 +31,10 @@ pub struct SlurmRow<'a> {
     pub date_order: DateOrder,
 }
 
-pub enum Phase {
-    In(JobState),
-    /// A transitional state that does not show which state comes next.
-    Transitional,
-    /// An attempt after which the job was requeued.
-    Requeued,
-}
+type ParseResult<T> = Result<T, RowError>;
 
-type ParseResult<T> = Result<T, String>;
-
-pub fn truncate(text: &str, bytes: usize) -> String {
+fn truncate(text: &str, bytes: usize) -> String {
     text[..text.floor_char_boundary(bytes)].into()
-}
-
-/// Parses `[DAYS-][HOURS:]MINUTES:SECONDS[.FRACTION]` into seconds.
-fn parse_duration(text: &str) -> Option<f64> {
-    let (days, clock) = text.split_once('-').unwrap_or(("0", text));
-    let parts = clock.rsplit(':').map(|part| part.replace(',', ".").parse::<f64>().ok());
-    let parts: Vec<f64> = parts.collect::<Option<_>>()?;
-    let seconds: f64 = parts.iter().zip([1.0, 60.0, 3600.0]).map(|(n, unit)| n * unit).sum();
-    let seconds = seconds + f64::from(days.parse::<u16>().ok()?) * 86400.0;
-    ((2..=3).contains(&parts.len()) && (0.0..1e12).contains(&seconds)).then_some(seconds)
 }
 
 /// Parses a job id: `12`, `12_3`, or `12+1` for a component of a heterogeneous job, which has the
@@ -82,13 +70,15 @@ impl SlurmRow<'_> {
 
     fn value<T>(&self, names: &str, read: impl Fn(&str) -> Option<T>) -> ParseResult<Option<T>> {
         let name = names.split(' ').find(|name| self.text(name).is_some()).unwrap_or(names);
-        let value = |text| read(text).ok_or_else(|| format!("{name} cannot be {text:.80?}"));
+        let value = |text: &str| {
+            read(text).ok_or_else(|| RowError::BadValue { column: name.into(), text: text.into() })
+        };
         self.text(names).map(value).transpose()
     }
 
     fn required<T>(&self, names: &str, read: impl Fn(&str) -> Option<T>) -> ParseResult<T> {
         let name = names.split(' ').next().unwrap_or(names);
-        self.value(names, read)?.ok_or_else(|| format!("it has no {name}"))
+        self.value(names, read)?.ok_or_else(|| RowError::Missing(name.into()))
     }
 
     /// If this row is a step, returns its job's id.
@@ -101,29 +91,7 @@ impl SlurmRow<'_> {
     }
 
     pub fn phase(&self) -> ParseResult<Phase> {
-        use anthill_protocol::job::JobState::*;
-        self.required("State", |text| {
-            let word = text.split([' ', '+']).next()?.to_ascii_uppercase();
-            Some(Phase::In(match &*word {
-                "PENDING" | "CONFIGURING" | "REQUEUE_HOLD" | "REQUEUE_FED" | "RESV_DEL_HOLD"
-                | "SPECIAL_EXIT" => Pending,
-                "RUNNING" => Running,
-                "SUSPENDED" | "STOPPED" => Suspended,
-                "COMPLETED" => Completed,
-                "FAILED" | "LAUNCH_FAILED" => Failed,
-                "CANCELLED" | "REVOKED" => Cancelled,
-                "TIMEOUT" | "DEADLINE" => Timeout,
-                "OUT_OF_MEMORY" | "OUT_OF_ME" => OutOfMemory,
-                "NODE_FAIL" | "BOOT_FAIL" => NodeFail,
-                "PREEMPTED" => Preempted,
-                "REQUEUED" => return Some(Phase::Requeued),
-                "COMPLETING" | "RESIZING" | "SIGNALING" | "STAGE_OUT" | "UPDATE_DB"
-                | "POWER_UP_NODE" | "RECONFIG_FAIL" | "EXPEDITING" => {
-                    return Some(Phase::Transitional);
-                }
-                _ => return None,
-            }))
-        })
+        self.required("State", Phase::parse)
     }
 
     /// Returns the earlier and the later instant that a time may mean. They differ only in the hour
@@ -135,7 +103,11 @@ impl SlurmRow<'_> {
         if let Some(at) = exact.or_else(|| text.parse().ok()) {
             return Ok(Some([at; 2]));
         }
-        let fault = |why: &dyn std::fmt::Display| format!("{name} cannot be {text:.80?}; {why}");
+        let fault = |why: &dyn std::fmt::Display| RowError::BadTime {
+            column: name.into(),
+            text: text.into(),
+            why: why.to_string(),
+        };
         let local = self.date_order.parse(text).map_err(|why| fault(&why))?;
         let both = self.zone.to_ambiguous_timestamp(local);
         let earlier = both.earlier().map_err(|why| fault(&why))?;
@@ -168,13 +140,15 @@ impl SlurmRow<'_> {
         let lasted = raw.or(self.seconds("Elapsed")?).map(|ran| (ran + suspended) as i64);
         let Some(starts) = starts else { return Ok(None) };
         let after = |start: Timestamp| Timestamp::from_second(start.as_second() + lasted?).ok();
-        let ends = ends.or(after(starts[0]).map(|end| [end; 2])).ok_or("it has no End")?;
+        let ends = ends
+            .or(after(starts[0]).map(|end| [end; 2]))
+            .ok_or_else(|| RowError::Missing("End".into()))?;
         let spans = starts.into_iter().flat_map(|start| ends.map(|end| (start, end)));
         let elapsed_error = |(start, end): &(Timestamp, Timestamp)| {
             (end.as_second() - start.as_second()).abs_diff(lasted.unwrap_or(0))
         };
         let span = spans.filter(|(start, end)| start <= end).min_by_key(elapsed_error);
-        span.map(Some).ok_or("it ends before it starts".into())
+        span.map(Some).ok_or(RowError::EndsBeforeStart)
     }
 
     /// Returns one amount from a TRES list such as `cpu=6,mem=400M,gres/gpu=2`.
@@ -205,7 +179,7 @@ impl SlurmRow<'_> {
     pub(super) fn cpus(&self) -> ParseResult<u32> {
         let listed = self.resource("cpu").and_then(|cpus| cpus.parse().ok());
         let cpus = self.count("AllocCPUS NCPUS")?.or(listed).unwrap_or(0);
-        u32::try_from(cpus).map_err(|_| format!("it cannot have {cpus} CPUs"))
+        u32::try_from(cpus).map_err(|_| RowError::TooManyCpus(cpus))
     }
 
     /// Returns the nodes and their CPU counts. Slurm gives only the total, so the CPUs are spread
@@ -274,22 +248,36 @@ impl SlurmRow<'_> {
         self.value("ReqMem", |text| is_size(text).then_some(())).map(drop)
     }
 
-    /// Returns the exit code and whether a signal caused it. Slurm prints `CODE:SIGNAL`, but
-    /// `squeue` before 23.02 prints the wait status.
-    pub(super) fn exit_code(&self) -> Option<(i32, bool)> {
-        let (code, signal) = match self.text("WaitStatus").map(str::parse::<u16>) {
-            Some(Ok(status)) => (status >> 8, status & 0x7f),
-            _ => {
-                let pair = self.text("WaitStatus ExitCode")?;
-                let mut parts = pair.split(':').map(|part| part.parse().ok());
-                (parts.next()??, parts.next()??)
-            }
-        };
-        // Slurm reports 125, which is not a real signal, for a job that ran out of memory.
-        Some(match signal {
-            0 => (code.into(), false),
-            1..=64 => (128 + i32::from(signal), true),
-            _ => (128 + 9, true),
+    pub(super) fn exit_status(&self) -> Option<ExitStatus> {
+        match self.text("WaitStatus").map(str::parse) {
+            Some(Ok(status)) => Some(ExitStatus::from_wait_status(status)),
+            _ => ExitStatus::parse(self.text("WaitStatus ExitCode")?),
+        }
+    }
+
+    /// Returns `TotalCPU`, or else the sum of `UserCPU` and `SystemCPU`, since a file may have either.
+    fn cpu_seconds(&self) -> ParseResult<Option<f64>> {
+        if let Some(total) = self.seconds("TotalCPU")? {
+            return Ok(Some(total));
+        }
+        let parts = [self.seconds("UserCPU")?, self.seconds("SystemCPU")?];
+        Ok(parts.into_iter().flatten().reduce(|user, system| user + system))
+    }
+
+    /// Returns the row's usage. `MaxRSS` is for a step's largest task, so it is multiplied by the tasks
+    /// per node.
+    pub(super) fn usage(&self) -> ParseResult<Usage> {
+        let tasks = self.count("NTasks")?.unwrap_or(1).max(1);
+        let on_one_node = tasks.div_ceil(self.count("NNodes")?.unwrap_or(tasks).max(1));
+        let all =
+            |name| Ok::<_, RowError>(self.bytes(name)?.map(|each| each.saturating_mul(tasks)));
+        let peak = self.bytes("MaxRSS")?.filter(|&bytes| bytes > 0);
+        Ok(Usage {
+            cpu_seconds: self.cpu_seconds()?,
+            memory_peak_bytes: peak.map(|bytes| bytes.saturating_mul(on_one_node)),
+            read_bytes: all("AveDiskRead")?,
+            written_bytes: all("AveDiskWrite")?,
+            energy_joules: None,
         })
     }
 
@@ -322,13 +310,13 @@ impl SlurmRow<'_> {
             account: self.short_text("Account").to_ascii_lowercase(),
             ..Resources::default()
         };
-        let submitted_at = self.instant("Submit")?.ok_or("it has no Submit")?;
+        let submitted_at =
+            self.instant("Submit")?.ok_or_else(|| RowError::Missing("Submit".into()))?;
         let has_run = !nodes.is_empty();
-        let (exit_code, was_signalled) =
-            self.exit_code().filter(|_| has_run && state.is_finished()).unzip();
+        let exit = self.exit_status().filter(|_| has_run && state.is_finished());
         let ended_at = self.instant("End")?.filter(|_| state.is_finished());
         let end = ended_at.map(|at| Outcome {
-            was_signalled: was_signalled.unwrap_or(false),
+            was_signalled: exit.is_some_and(|exit| exit.signal != 0),
             ..Outcome::unmeasured(state, "", at)
         });
         let shares = nodes.into_iter().zip(0..).map(|((node, cpus), n)| NodeShare {
@@ -351,7 +339,7 @@ impl SlurmRow<'_> {
             dir: long("WorkDir").unwrap_or_default().into(),
             state,
             shares: shares.collect(),
-            exit_code,
+            exit_code: exit.map(ExitStatus::shell_code),
             reason,
             started_at: self.instant("Start")?.filter(|_| has_run),
             ended_at: ended_at.or(state.is_finished().then_some(submitted_at)),

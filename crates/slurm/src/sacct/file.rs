@@ -9,9 +9,8 @@ use std::ops::Range;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use super::jobs::usage;
 use crate::row::dates::DateOrder;
-use crate::row::{self, SlurmRow};
+use crate::row::{self, RowError, SlurmRow};
 
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const MAX_TITLE_LINES: u64 = 50;
@@ -135,7 +134,7 @@ fn is_filler(cells: &[String]) -> bool {
 pub(super) struct RawRow {
     /// The line on which the row begins.
     pub(super) line: u64,
-    pub(super) cells: Result<Vec<String>, String>,
+    pub(super) cells: Result<Vec<String>, RowError>,
 }
 
 pub(super) struct SacctFile<R> {
@@ -303,7 +302,7 @@ impl<R: BufRead> SacctFile<R> {
     }
 
     /// Adjusts the cells so that there is one for each column.
-    fn fit_to_columns(&self, cells: Vec<String>) -> Result<Vec<String>, String> {
+    fn fit_to_columns(&self, cells: Vec<String>) -> Result<Vec<String>, RowError> {
         let found = cells.len();
         let wanted = self.columns.len();
         match &self.format {
@@ -312,7 +311,7 @@ impl<R: BufRead> SacctFile<R> {
                     cell.ends_with('+') && !["state", "jobname"].contains(&name.as_str())
                 };
                 match self.columns.iter().zip(&cells).find(is_cut) {
-                    Some((name, _)) => Err(format!("its {name} is truncated; use --parsable2")),
+                    Some((name, _)) => Err(RowError::Truncated(name.clone())),
                     None => Ok(cells),
                 }
             }
@@ -323,7 +322,7 @@ impl<R: BufRead> SacctFile<R> {
             ColumnFormat::Separated(separator) if found > wanted && !self.free_texts.is_empty() => {
                 Ok(self.merge_surplus_cells(&cells, &char::from(*separator).to_string()))
             }
-            _ => Err(format!("it has {found} columns, but the header has {wanted}")),
+            _ => Err(RowError::ColumnCount { found, wanted }),
         }
     }
 
@@ -333,7 +332,7 @@ impl<R: BufRead> SacctFile<R> {
             && row.phase().is_ok()
             && ["Start", "End"].iter().all(|name| row.may_be_time(name))
             && row.nodes().is_ok()
-            && usage(&row).is_ok()
+            && row.usage().is_ok()
     }
 
     /// Merges surplus cells into the free-text columns, using the first assignment that lets the

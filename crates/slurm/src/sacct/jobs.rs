@@ -10,8 +10,9 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
 use super::file::{RawRow, SacctError, SacctFile};
+use crate::exit::ExitStatus;
 use crate::row::dates::DateOrder;
-use crate::row::{Phase, SlurmRow};
+use crate::row::{Phase, RowError, SlurmRow};
 
 const ID_COLUMNS: &str = "JobIDRaw JobID";
 /// How far a step's start may lie outside the run that it belongs to, since a spreadsheet may have
@@ -23,7 +24,7 @@ const STEP_SLACK_SECONDS: u64 = 60;
 pub enum SkippedRow {
     Unfinished,
     NeverRan,
-    Invalid { line: u64, why: String },
+    Invalid { line: u64, why: RowError },
 }
 
 /// Reads jobs from `sacct` output, each with its steps merged in. Only one job is in memory at a
@@ -50,12 +51,12 @@ struct StepRow {
     line: u64,
     /// The start as written, because the first pass does not yet know the file's date order.
     start: String,
-    usage: Result<Usage, String>,
+    usage: Result<Usage, RowError>,
 }
 
 impl StepRow {
     fn of(row: &SlurmRow, line: u64) -> Self {
-        let usage = usage(row).map_err(|why| format!("in its step on line {line}, {why}"));
+        let usage = row.usage().map_err(|why| RowError::InStep { line, why: why.into() });
         Self { line, start: row.short_text("Start"), usage }
     }
 }
@@ -163,7 +164,7 @@ impl<R: BufRead> SacctReader<R> {
         loop {
             let mut job = self.first_pass.steps.first_entry()?;
             if let Some(StepRow { line, .. }) = job.get_mut().pop() {
-                let why = format!("this step belongs to job {:.80}, which has no row", job.key());
+                let why = RowError::StepWithoutJob(job.key().clone());
                 return Some(SkippedRow::Invalid { line, why });
             }
             job.remove();
@@ -181,8 +182,7 @@ impl<R: BufRead> SacctReader<R> {
             Err(why) => return Ok(Some(invalid(why))),
         };
         if row.parent_job_id().is_some() {
-            let why = "this step does not follow its job; import it from a file";
-            return Ok(Some(invalid(why.into())));
+            return Ok(Some(invalid(RowError::StepOutOfOrder)));
         }
         let run = JobRun::of(&row);
         let cells = row.cells;
@@ -193,36 +193,11 @@ impl<R: BufRead> SacctReader<R> {
     }
 }
 
-/// Returns `TotalCPU`, or else the sum of `UserCPU` and `SystemCPU`, since a file may have either.
-fn cpu_seconds(row: &SlurmRow) -> Result<Option<f64>, String> {
-    if let Some(total) = row.seconds("TotalCPU")? {
-        return Ok(Some(total));
-    }
-    let parts = [row.seconds("UserCPU")?, row.seconds("SystemCPU")?];
-    Ok(parts.into_iter().flatten().reduce(|user, system| user + system))
-}
-
-/// Returns a row's usage. `MaxRSS` is for a step's largest task, so it is multiplied by the tasks
-/// per node.
-pub(super) fn usage(row: &SlurmRow) -> Result<Usage, String> {
-    let tasks = row.count("NTasks")?.unwrap_or(1).max(1);
-    let on_one_node = tasks.div_ceil(row.count("NNodes")?.unwrap_or(tasks).max(1));
-    let all = |name| Ok::<_, String>(row.bytes(name)?.map(|each| each.saturating_mul(tasks)));
-    let peak = row.bytes("MaxRSS")?.filter(|&bytes| bytes > 0);
-    Ok(Usage {
-        cpu_seconds: cpu_seconds(row)?,
-        memory_peak_bytes: peak.map(|bytes| bytes.saturating_mul(on_one_node)),
-        read_bytes: all("AveDiskRead")?,
-        written_bytes: all("AveDiskWrite")?,
-        energy_joules: None,
-    })
-}
-
 fn job(
     row: &SlurmRow,
     steps: Usage,
     cluster: &str,
-) -> Result<Result<ImportedJob, SkippedRow>, String> {
+) -> Result<Result<ImportedJob, SkippedRow>, RowError> {
     let state = match row.phase()? {
         Phase::In(state) if state.is_finished() => state,
         Phase::Requeued => JobState::Preempted,
@@ -240,7 +215,7 @@ fn job(
         return Ok(Err(SkippedRow::NeverRan));
     };
     row.check_limits()?;
-    let own = usage(row)?;
+    let own = row.usage()?;
     let energy = row.count("ConsumedEnergyRaw")?.filter(|joules| (1..1 << 60).contains(joules));
     let cluster = row.text("Cluster").map_or(cluster.into(), |_| row.short_text("Cluster"));
     Ok(Ok(ImportedJob {
@@ -250,7 +225,7 @@ fn job(
         account: row.short_text("Account").to_ascii_lowercase(),
         partition: row.short_text("Partition").to_ascii_lowercase(),
         state,
-        exit_code: row.exit_code().map(|(code, _)| code),
+        exit_code: row.exit_status().map(ExitStatus::shell_code),
         suspended_seconds: row.seconds("Suspended")?.unwrap_or(0.0) as u64,
         submitted_at: row.instant("Submit")?,
         started_at,

@@ -10,13 +10,14 @@ use anthill_protocol::config::rules::{Preemption, RulesView};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::resources::Array;
 use anthill_protocol::rpc::request::Request;
-use anthill_slurm::CLUSTER;
+use anthill_slurm::size::format_size;
+use anthill_slurm::time::{format_instant, long_time};
+use anthill_slurm::{CLUSTER, node_state};
 use anyhow::{Result, bail, ensure};
 use jiff::Timestamp;
 
 use crate::cluster::{MIN_JOB_AGE_SECONDS, VERSION};
 use crate::commands::sinfo;
-use crate::format::values::{self, long_time, time};
 use crate::selection::{self, JobRow, JobSelection, non_empty_or};
 
 type Records = Vec<Vec<String>>;
@@ -45,7 +46,7 @@ fn job(job: &JobRow) -> Vec<String> {
             "Requeue={} Restarts={} ExitCode={}",
             u8::from(wanted.may_requeue),
             job.earlier_attempts.len(),
-            job.exit_pair()
+            job.exit()
         ),
         format!(
             "RunTime={} TimeLimit={} TimeMin=N/A",
@@ -54,13 +55,13 @@ fn job(job: &JobRow) -> Vec<String> {
         ),
         format!(
             "SubmitTime={} EligibleTime={}",
-            time(Some(job.submitted_at), ""),
-            time(wanted.not_before.max(Some(job.submitted_at)), "")
+            format_instant(Some(job.submitted_at), ""),
+            format_instant(wanted.not_before.max(Some(job.submitted_at)), "")
         ),
         format!(
             "StartTime={} EndTime={} Deadline=N/A",
-            time(job.start(), "Unknown"),
-            time(job.end(), "Unknown")
+            format_instant(job.start(), "Unknown"),
+            format_instant(job.end(), "Unknown")
         ),
         format!("Partition={}", job.partition),
         format!(
@@ -121,7 +122,7 @@ fn tres(cpus: u64, memory_bytes: u64, gpus: u64) -> String {
     if cpus == 0 {
         String::new()
     } else {
-        format!("cpu={cpus},mem={}{gpus}", values::size(memory_bytes))
+        format!("cpu={cpus},mem={}{gpus}", format_size(memory_bytes))
     }
 }
 
@@ -131,8 +132,11 @@ fn node(node: &NodeView) -> Vec<String> {
         MachineState::Unreachable => "+NOT_RESPONDING",
         MachineState::Up | MachineState::Down => "",
     };
-    let state =
-        if node.state == MachineState::Down { "down" } else { sinfo::allocation_state(node).0 };
+    let state = if node.state == MachineState::Down {
+        "down"
+    } else {
+        node_state::allocation_names(node).0
+    };
     let lines = [
         format!("NodeName={}", node.name),
         format!(
@@ -257,7 +261,7 @@ pub(super) async fn config(client: &Client) -> Result<Vec<String>> {
         ("SelectTypeParameters", "CR_CPU_MEMORY".into()),
         ("SLURM_VERSION", String::from(VERSION)),
     ];
-    let head = format!("Configuration data as of {}", time(Some(Timestamp::now()), ""));
+    let head = format!("Configuration data as of {}", format_instant(Some(Timestamp::now()), ""));
     let lines = settings.into_iter().map(|(name, value)| format!("{name:23} = {value}"));
     Ok([head].into_iter().chain(lines).chain([String::new(), controller(client).await?]).collect())
 }
