@@ -1,15 +1,17 @@
 //! The `anthill` binary: arguments, configuration, wiring and terminal output.
 //!
-//! - `cli` defines the command line.
+//! - `cli` defines the command line. Start reading there.
 //! - `commands` implements each command, through a client of the local cluster or of the cluster
 //!   that this machine is enrolled in.
-//! - `daemon` wires the other crates into a collector or an agent.
+//! - `daemon` wires the other crates into a collector or an agent, and sets up its log.
+//! - `runtime` runs async code, and waits for stop signals.
 //!
 //! Invoked under the name of a Slurm command, such as `sbatch`, the binary acts as that command.
 
 mod cli;
 mod commands;
 mod daemon;
+mod runtime;
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -19,6 +21,7 @@ use anthill_client::terminal::output::{self, note};
 use anyhow::Result;
 
 use cli::{Cli, Command, Process};
+use runtime::block_on;
 
 fn main() -> ExitCode {
     let result = match &std::env::args_os().collect::<Vec<_>>()[..] {
@@ -52,9 +55,11 @@ fn run(cli: Cli) -> Result<ExitCode> {
             Process::Collector { local: Some(dir) } => daemon::collector::run_local(&dir)?,
             Process::Collector { local: None } => daemon::collector::run_enrolled()?,
             Process::Agent { local: Some(dir), .. } => daemon::agent::run_local(&dir)?,
-            Process::Agent { local: None, shelter } => daemon::agent::run_enrolled(shelter)?,
-            Process::Shelter { file } => daemon::hold_delegated_cgroup(&file)?,
-            Process::Porter { awaits_owner } => {
+            Process::Agent { local: None, cgroup_file } => {
+                daemon::agent::run_enrolled(cgroup_file)?
+            }
+            Process::HoldCgroup { file } => daemon::hold_delegated_cgroup(&file)?,
+            Process::StepDaemon { awaits_owner } => {
                 return block_on(daemon::step_daemon(awaits_owner));
             }
             Process::Janitor { dir } => block_on(anthill_client::lifecycle::lease::janitor(dir))?,
@@ -67,13 +72,13 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::Rules(command) => {
             block_on(commands::rules(*command, format, &Client::find(cli.collector)?))?;
         }
-        Command::Calendar(command) => {
-            block_on(commands::calendar(*command, format, &Client::find(cli.collector)?))?;
+        Command::Reservations(command) => {
+            block_on(commands::reservations(*command, format, &Client::find(cli.collector)?))?;
         }
         Command::History(command) => {
             block_on(commands::history(*command, (format, given), &Client::find(cli.collector)?))?;
         }
-        Command::Watch(command) => {
+        Command::Monitoring(command) => {
             return block_on(commands::monitoring(*command, format, &Client::find(cli.collector)?));
         }
         Command::Completions { shell } => commands::manual::completions(shell)?,
@@ -84,14 +89,4 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// Runs a future to completion on a new single-threaded runtime.
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(work);
-    // Do not wait for blocking tasks: one that hangs, on a dead file server for example, must not
-    // prevent the exit.
-    runtime.shutdown_background();
-    result
 }

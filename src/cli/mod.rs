@@ -26,7 +26,7 @@ use jiff::{Timestamp, ZonedDateTime};
 use admin::{AdminCommand, SetupCommand};
 use history::{HistoryCommand, JobSearch, TokenCommand};
 use monitoring::MonitoringCommand;
-use reservations::BookingCommand;
+use reservations::ReservationsCommand;
 use rules::{RulesCommand, Simulate};
 
 const EXIT_USAGE: u8 = 2;
@@ -67,11 +67,11 @@ pub(crate) enum Command {
     #[command(flatten)]
     User(Box<UserCommand>),
     #[command(flatten)]
-    Calendar(Box<BookingCommand>),
+    Reservations(Box<ReservationsCommand>),
     #[command(flatten)]
     History(Box<HistoryCommand>),
     #[command(flatten)]
-    Watch(Box<MonitoringCommand>),
+    Monitoring(Box<MonitoringCommand>),
     #[command(flatten)]
     Rules(Box<RulesCommand>),
     /// Replay a trace of jobs through the scheduler, to try a policy
@@ -161,7 +161,7 @@ pub(crate) enum UserCommand {
     /// scripts
     Signal {
         /// The signal, such as USR1; with the prefix B:, it always goes to the script
-        #[arg(value_parser = options::signal)]
+        #[arg(value_parser = options::parse_signal)]
         signal: Signal,
         #[arg(required = true, value_name = "ID")]
         jobs: Vec<JobId>,
@@ -234,13 +234,15 @@ pub(crate) enum Process {
         #[arg(long, hide = true)]
         local: Option<PathBuf>,
         /// The file in which anthill-jobs.service names the cgroup for jobs
-        #[arg(long, value_name = "FILE")]
-        shelter: Option<PathBuf>,
+        #[arg(long = "shelter", value_name = "FILE")]
+        cgroup_file: Option<PathBuf>,
     },
-    #[command(hide = true)]
-    Shelter { file: PathBuf },
-    #[command(hide = true)]
-    Porter {
+    /// Keep the cgroup of anthill-jobs.service alive, and write its path to a file
+    #[command(name = "shelter", hide = true)]
+    HoldCgroup { file: PathBuf },
+    /// Start the tasks of a job's steps on this node
+    #[command(name = "porter", hide = true)]
+    StepDaemon {
         #[arg(long)]
         awaits_owner: bool,
     },

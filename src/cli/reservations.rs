@@ -12,7 +12,7 @@ use clap::{Args, Subcommand, value_parser};
 use super::rules::names;
 
 #[derive(Subcommand)]
-pub(crate) enum BookingCommand {
+pub(crate) enum ReservationsCommand {
     /// Book nodes for an exact time, and print the reservation's id
     Reserve(Box<Reserve>),
     /// List reservations
@@ -160,12 +160,10 @@ fn parse_cadence(text: &str) -> Result<Cadence, &'static str> {
 
 /// Parses a reservation's length. A form such as `1:30` is rejected as ambiguous: Slurm reads it as
 /// 90 seconds, and most users as 90 minutes.
-fn parse_length(text: &str) -> Result<u64, String> {
-    match text.matches(':').count() == 1 && !text.contains('-') {
-        true => {
-            Err("that could mean hours and minutes, or minutes and seconds; write it as in 1h30m"
-                .into())
-        }
-        false => parse_time_limit(text).map_err(|error| error.to_string()),
-    }
+fn parse_length(text: &str) -> anyhow::Result<u64> {
+    anyhow::ensure!(
+        text.matches(':').count() != 1 || text.contains('-'),
+        "that could mean hours and minutes, or minutes and seconds; write it as in 1h30m"
+    );
+    Ok(parse_time_limit(text)?)
 }

@@ -2,6 +2,7 @@
 //! values.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::path::PathBuf;
 
 use anthill_client::job::options::parse_named_variant;
@@ -64,14 +65,14 @@ pub(crate) struct Clearable<T>(Option<T>);
 
 /// Wraps a parser so that it also accepts `none`, `unlimited`, `all` and empty text, which clear
 /// the setting.
-pub(super) fn or_none<T, E: ToString>(
+pub(super) fn or_none<T, E: Display>(
     parse: fn(&str) -> Result<T, E>,
-) -> impl Fn(&str) -> Result<Clearable<T>, String> + Clone {
+) -> impl Fn(&str) -> anyhow::Result<Clearable<T>> + Clone {
     move |text| match text.trim().to_ascii_lowercase().as_str() {
         "" | "none" | "unlimited" | "all" => Ok(Clearable(None)),
         _ => parse(text)
             .map(|value| Clearable(Some(value)))
-            .map_err(|error| format!("{}, or none", error.to_string())),
+            .map_err(|error| anyhow::anyhow!("{error}, or none")),
     }
 }
 
@@ -111,7 +112,7 @@ pub(crate) struct PartitionOptions {
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     tier: Option<i32>,
     /// What happens to its jobs when a higher tier needs their resources: off, suspend or requeue
-    #[arg(long, value_name = "HOW", value_parser = preemption)]
+    #[arg(long, value_name = "HOW", value_parser = parse_preemption)]
     preemption: Option<Preemption>,
     /// The time limit of jobs that give none [default: the maximum]
     #[arg(long, value_name = "LIMIT", value_parser = or_none(parse_time_limit))]
@@ -138,7 +139,7 @@ pub(crate) struct PartitionOptions {
     #[arg(long, value_name = "N", value_parser = parse_count)]
     jobs_per_cpu: Option<u32>,
     /// How jobs that share CPUs take turns: none, explicit or implicit [default: none]
-    #[arg(long, value_name = "HOW", value_parser = coscheduling)]
+    #[arg(long, value_name = "HOW", value_parser = parse_coscheduling)]
     coscheduling: Option<Coscheduling>,
     /// The longest time slice, such as 100ms or 2s [default: 100ms]
     #[arg(long, value_name = "D", value_parser = parse_milliseconds)]
@@ -226,7 +227,7 @@ impl LimitsOptions {
 #[derive(Args, Default, PartialEq)]
 pub(crate) struct PolicyOptions {
     /// The algorithm: fcfs, easy (fcfs with backfill) or default (priorities with backfill)
-    #[arg(long = "policy", visible_alias = "algorithm", value_name = "NAME", value_parser = algorithm)]
+    #[arg(long = "policy", visible_alias = "algorithm", value_name = "NAME", value_parser = parse_algorithm)]
     algorithm: Option<Algorithm>,
     /// How many times a job's priority is halved when the job is twice as large [default: 1]
     #[arg(long, value_name = "W", allow_negative_numbers = true)]
@@ -270,7 +271,7 @@ impl PolicyOptions {
 pub(crate) struct ReservationPolicyOptions {
     /// What happens to a user who intrudes on a reservation or overstays one: tell, confine or stop
     /// [default: tell]
-    #[arg(long, value_name = "HOW", value_parser = enforcement)]
+    #[arg(long, value_name = "HOW", value_parser = parse_enforcement)]
     enforcement: Option<Enforcement>,
     /// The delay between warning that user and confining or stopping them [default: 1m]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
@@ -319,19 +320,19 @@ pub(crate) struct Simulate {
     pub(crate) output: Option<PathBuf>,
 }
 
-fn algorithm(text: &str) -> Result<Algorithm, &'static str> {
+fn parse_algorithm(text: &str) -> Result<Algorithm, &'static str> {
     parse_named_variant(text).ok_or("write fcfs, easy or default")
 }
 
-fn preemption(text: &str) -> Result<Preemption, &'static str> {
+fn parse_preemption(text: &str) -> Result<Preemption, &'static str> {
     parse_named_variant(text).ok_or("write off, suspend or requeue")
 }
 
-fn enforcement(text: &str) -> Result<Enforcement, &'static str> {
+fn parse_enforcement(text: &str) -> Result<Enforcement, &'static str> {
     parse_named_variant(text).ok_or("write tell, confine or stop")
 }
 
-fn coscheduling(text: &str) -> Result<Coscheduling, &'static str> {
+fn parse_coscheduling(text: &str) -> Result<Coscheduling, &'static str> {
     parse_named_variant(text).ok_or("write none, explicit or implicit")
 }
 

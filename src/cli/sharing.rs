@@ -63,8 +63,6 @@ impl TermsOptions {
 }
 
 fn parse_cores(text: &str) -> Result<f32, &'static str> {
-    let parse_cores = text.trim().replace(',', ".").parse().ok();
-    parse_cores
-        .filter(|parse_cores| (0.05..1e6).contains(parse_cores))
-        .ok_or("write a number of CPUs from 0.05 up")
+    let cores = text.trim().replace(',', ".").parse().ok();
+    cores.filter(|cores| (0.05..1e6).contains(cores)).ok_or("write a number of CPUs from 0.05 up")
 }

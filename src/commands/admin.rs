@@ -25,12 +25,12 @@ const GOSSIP_DELAY: Duration = Duration::from_secs(8);
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Sends an administrative request, and returns the text of the response.
-pub(super) async fn order(client: &Client, order: AdminRequest) -> Result<String> {
+pub(super) async fn send_admin_request(client: &Client, order: AdminRequest) -> Result<String> {
     Ok(client.request(Request::Administer { id: RandomId::generate(), order }).await?)
 }
 
 async fn change(client: &Client, change: SettingsChange) -> Result<()> {
-    order(client, AdminRequest::Change(change)).await.map(drop)
+    send_admin_request(client, AdminRequest::Change(change)).await.map(drop)
 }
 
 pub(super) async fn run(client: &Client, command: AdminCommand, format: Format) -> Result<()> {
@@ -108,7 +108,7 @@ async fn invite(client: &Client, invite: Invite, format: Format) -> Result<()> {
         lifetime_seconds,
         created_with: None,
     };
-    let token = order(client, AdminRequest::Change(change)).await?;
+    let token = send_admin_request(client, AdminRequest::Change(change)).await?;
     if format == Format::Table && std::io::stdout().is_terminal() {
         eprint!("{advice}{}", if is_diskless { "\n" } else { " " });
     }
@@ -176,7 +176,7 @@ async fn node(client: &Client, command: NodeCommand) -> Result<()> {
             AdminRequest::Change(SettingsChange::TrustNode(name, false))
         }
     };
-    order(client, wanted).await.map(drop)
+    send_admin_request(client, wanted).await.map(drop)
 }
 
 async fn add_admin(client: &Client, user: String) -> Result<()> {

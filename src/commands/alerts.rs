@@ -14,7 +14,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use serde_json::json;
 
-use super::admin::order;
+use super::admin::send_admin_request;
 use crate::cli::monitoring::{Alerts, SilenceCommand};
 
 const ALERTS_PER_REQUEST: usize = 1000;
@@ -86,7 +86,7 @@ pub(super) async fn silence(
     command: SilenceCommand,
     format: Format,
 ) -> Result<()> {
-    let change = |change| order(client, AdminRequest::Change(change));
+    let change = |change| send_admin_request(client, AdminRequest::Change(change));
     match command {
         SilenceCommand::Add { plugin, on, job, seconds, reason } => {
             let nodes = on.unwrap_or_default();

@@ -51,7 +51,7 @@ const DEMOS: [Demo; 4] = [
 /// any machine.
 pub(super) async fn submit(cluster: &LocalCluster, node: &NodeView) -> Result<()> {
     let dir = cluster.subdir("demo")?;
-    for Demo { name, description: habit, script, cpus, memory_mib } in DEMOS {
+    for Demo { name, description, script, cpus, memory_mib } in DEMOS {
         let job = JobOptions {
             name: Some(name.into()),
             cpus: Some((cpus.min(node.cpus), None)),
@@ -66,7 +66,7 @@ pub(super) async fn submit(cluster: &LocalCluster, node: &NodeView) -> Result<()
         };
         let options = SubmitOptions { job, ..SubmitOptions::default() };
         let job = submit::submit_job(&cluster.into(), options, program).await?;
-        note(format_args!("  Job {}, {name}, {habit}.", job.id));
+        note(format_args!("  Job {}, {name}, {description}.", job.id));
     }
     Ok(())
 }

@@ -35,11 +35,11 @@ fn check(status: &'static str, name: impl ToString, detail: impl ToString) -> Ch
 pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> {
     // Run the probe the way an agent is run, so that it finds the cgroup that an agent would get.
     let probe = anthill_client::lifecycle::processes::agent_command()?.arg("probe").output()?;
-    let abilities: Capabilities =
+    let capabilities: Capabilities =
         serde_json::from_slice(&probe.stdout).context("the probe of this machine failed")?;
-    let mut checks = check_containment(&abilities);
-    checks.push(sensors(&abilities));
-    checks.extend(abilities.sensor_limitations.iter().map(|why| check("note", "sensors", why)));
+    let mut checks = check_containment(&capabilities);
+    checks.push(sensors(&capabilities));
+    checks.extend(capabilities.sensor_limitations.iter().map(|why| check("note", "sensors", why)));
     checks.push(check_disk_space(client));
     checks.extend(check_certificates(client));
     checks.extend(check_owner_priority(client).await);
@@ -72,14 +72,14 @@ pub(super) async fn doctor(client: &Client, format: Format) -> Result<ExitCode> 
     })
 }
 
-fn check_containment(abilities: &Capabilities) -> Vec<Check> {
-    let tier = abilities.containment;
+fn check_containment(capabilities: &Capabilities) -> Vec<Check> {
+    let tier = capabilities.containment;
     vec![
-        match &abilities.no_cgroups {
+        match &capabilities.no_cgroups {
             None => check("ok", "containment", tier),
             Some(why) => check("note", "containment", format!("{tier}, because {why}")),
         },
-        match abilities.limits_cpus {
+        match capabilities.limits_cpus {
             true => check("ok", "cpu limits", "enforced by the kernel"),
             false => check(
                 "note",
@@ -96,7 +96,7 @@ fn check_containment(abilities: &Capabilities) -> Vec<Check> {
             ),
             _ => check("ok", "memory limits", "enforced by the kernel"),
         },
-        if abilities.limits_processes {
+        if capabilities.limits_processes {
             check("ok", "process limits", "enforced by the kernel")
         } else {
             check("note", "process limits", "none, without the pids controller")
@@ -128,7 +128,7 @@ async fn check_owner_priority(client: &Client) -> Option<Check> {
     )
 }
 
-fn sensors(abilities: &Capabilities) -> Check {
+fn sensors(capabilities: &Capabilities) -> Check {
     let sensors = [
         ("CPU", metric::CPU_USED),
         ("load", metric::LOAD_1),
@@ -151,7 +151,7 @@ fn sensors(abilities: &Capabilities) -> Check {
     ];
     let names = |wanted: bool| {
         let works =
-            |metric: metric::Metric| abilities.metrics.iter().any(|name| name == metric.name);
+            |metric: metric::Metric| capabilities.metrics.iter().any(|name| name == metric.name);
         let names = sensors
             .iter()
             .chain(hardware.iter().filter(|_| wanted))

@@ -13,7 +13,7 @@ use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::demo;
-use crate::daemon::stop_signal;
+use crate::runtime::stop_signal;
 
 pub(super) async fn up(cluster: &LocalCluster, options: &Up, format: Format) -> Result<()> {
     let lock = cluster.lock_lifecycle()?;

@@ -43,7 +43,7 @@ use crate::cli::history::{Export, HistoryCommand, Import, JobSearch};
 use crate::cli::monitoring::{MonitoringCommand, PluginCommand};
 use crate::cli::{FormatArg, UserCommand};
 
-pub(crate) use reservations::calendar;
+pub(crate) use reservations::reservations;
 pub(crate) use rules::rules;
 pub(crate) use simulate::simulate;
 

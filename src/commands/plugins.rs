@@ -17,7 +17,7 @@ use anthill_protocol::telemetry::metric;
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::json;
 
-use super::admin::order;
+use super::admin::send_admin_request;
 use crate::cli::monitoring::PluginCommand;
 
 /// A script that has been read and checked.
@@ -145,7 +145,8 @@ pub(super) async fn run(
     format: Format,
 ) -> Result<ExitCode> {
     let scripts = || client.request::<Vec<Script>>(Request::Scripts);
-    let change = async |change| order(client, AdminRequest::Change(change)).await.map(drop);
+    let change =
+        async |change| send_admin_request(client, AdminRequest::Change(change)).await.map(drop);
     match command {
         PluginCommand::List => {
             let rows = scripts().await?.into_iter().map(

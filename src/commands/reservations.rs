@@ -21,21 +21,21 @@ use jiff::{SignedDuration, Timestamp, ZonedDateTime};
 use nix::unistd;
 
 use crate::cli::reservations::{
-    BookingCommand, ListOptions, ReservationCommand, Reserve, ResizeOptions,
+    ListOptions, ReservationCommand, ReservationsCommand, Reserve, ResizeOptions,
 };
 
 const CSV_COLUMNS: &str = "id series name holder users group state reason from until whole_nodes \
     maintenance allocation used url displaced";
 
-pub(crate) async fn calendar(
-    command: BookingCommand,
+pub(crate) async fn reservations(
+    command: ReservationsCommand,
     format: Format,
     client: &Client,
 ) -> Result<()> {
     match command {
-        BookingCommand::Reserve(options) => reserve(client, *options, format).await,
-        BookingCommand::Reservations(options) => list(client, options, format).await,
-        BookingCommand::Reservation(change) => update(client, change, format).await,
+        ReservationsCommand::Reserve(options) => reserve(client, *options, format).await,
+        ReservationsCommand::Reservations(options) => list(client, options, format).await,
+        ReservationsCommand::Reservation(change) => update(client, change, format).await,
     }
 }
 
@@ -124,7 +124,7 @@ async fn reserve(client: &Client, options: Reserve, format: Format) -> Result<()
     if let Some(cluster) =
         client.local().filter(|cluster| cluster.is_temporary() && cluster.is_ours())
     {
-        let _turn = cluster.lock_lifecycle()?;
+        let _lock = cluster.lock_lifecycle()?;
         cluster.make_persistent();
     }
     let nodes: Vec<NodeView> = client.request(Request::Nodes).await.unwrap_or_default();
@@ -133,7 +133,9 @@ async fn reserve(client: &Client, options: Reserve, format: Format) -> Result<()
     for node in nodes.iter().filter(is_ours).filter(|node| node.state != MachineState::Up).take(3) {
         note(format_args!("anthill: warning: {} is {} at present", node.name, node.state));
     }
-    all.iter().for_each(note_displaced);
+    for one in &all {
+        note_displaced(one);
+    }
     if std::io::stdout().is_terminal() {
         note(format_args!("Booked {}.", describe(first)));
         if all.len() > 1 {

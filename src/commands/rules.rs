@@ -65,7 +65,7 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
             RuleChange::User(name, Some(limits))
         }
     };
-    super::admin::order(client, AdminRequest::Rule(rule_change)).await.map(drop)
+    super::admin::send_admin_request(client, AdminRequest::Rule(rule_change)).await.map(drop)
 }
 
 /// Merges several JSON objects into one.

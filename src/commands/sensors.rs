@@ -13,7 +13,7 @@ use serde_json::json;
 /// Reads this machine's sensors once and prints their values. The exit status is a failure if an
 /// added sensor failed.
 pub(super) fn sensors(client: &Client, root: Option<PathBuf>, format: Format) -> Result<ExitCode> {
-    for root in root.iter() {
+    if let Some(root) = &root {
         ensure!(
             root.join("proc").is_dir() || root.join("sys").is_dir(),
             "{} holds neither proc nor sys",

@@ -69,9 +69,13 @@ fn apply_change(mut terms: SharingTerms, change: SharingCommand) -> Result<Shari
         SharingCommand::Pause { seconds } => {
             let end =
                 seconds.map(|n| Timestamp::now().checked_add(std::time::Duration::from_secs(n)));
-            (terms.is_paused, terms.resumes_at) = (true, end.transpose()?);
+            terms.is_paused = true;
+            terms.resumes_at = end.transpose()?;
         }
-        SharingCommand::Resume => (terms.is_paused, terms.resumes_at) = (false, None),
+        SharingCommand::Resume => {
+            terms.is_paused = false;
+            terms.resumes_at = None;
+        }
         SharingCommand::Set(options) => options.apply_to(&mut terms),
     }
     Ok(terms)

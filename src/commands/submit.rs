@@ -1,3 +1,5 @@
+//! The `submit` command, which queues a script or a command.
+
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::Path;

@@ -19,7 +19,7 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::jobs;
-use crate::daemon::stop_signal;
+use crate::runtime::stop_signal;
 
 const BAR_CELLS: usize = 20;
 /// Switches to the alternate screen, hides the cursor and turns off wrapping. `LEAVE_SCREEN` undoes

@@ -7,7 +7,7 @@ use anthill_client::client::Client;
 use anthill_client::terminal::output::{self, Format, note};
 use anthill_protocol::api::profile::Profile;
 use anthill_protocol::rpc::request::{Request, Revocation};
-use anthill_protocol::{DEFAULT_PORT, JobId};
+use anthill_protocol::{Address, DEFAULT_PORT, JobId};
 use anyhow::Result;
 use nix::unistd::{User, getuid};
 
@@ -22,18 +22,14 @@ pub(super) fn explain_tunnel(link: &str) -> bool {
             return None;
         };
         let (scheme, rest) = link.split_once("://")?;
+        let (_, path) = rest.split_once('/')?;
+        let address = Address::from_url(link)?;
+        let host = &address.host;
         let user = User::from_uid(getuid()).ok()??.name;
-        let (authority, path) = rest.split_once('/')?;
-        let default_port = if scheme == "https" { "443" } else { "80" };
-        let (host, port) = authority
-            .rsplit_once(':')
-            .filter(|(_, port)| !port.ends_with(']'))
-            .unwrap_or((authority, default_port));
         // An ordinary user cannot listen on a port below 1024.
-        let local_port =
-            port.parse().ok().filter(|&port: &u16| port >= 1024).unwrap_or(DEFAULT_PORT);
+        let local_port = if address.port >= 1024 { address.port } else { DEFAULT_PORT };
         let option = if ssh_port == "22" { String::new() } else { format!(" -p {ssh_port}") };
-        let tunnel = format!("  ssh -N -L {local_port}:{host}:{port}{option} {user}@{server}");
+        let tunnel = format!("  ssh -N -L {local_port}:{address}{option} {user}@{server}");
         if host == "127.0.0.1" {
             note(
                 "To reach this page from your own machine, first run this command on that \

@@ -22,6 +22,7 @@ use jiff::Timestamp;
 use nix::unistd::geteuid;
 
 use super::{init_daemon, local_plugins, logging, shutdown_requested};
+use crate::runtime::block_on;
 
 const DEFAULT_SPOOL_BYTES: u64 = 256 << 20;
 const DAMAGED_CREDENTIALS_REMEDY: &str =
@@ -89,7 +90,7 @@ pub(crate) fn run_enrolled(delegated_cgroup_file: Option<PathBuf>) -> Result<()>
         workstation: None,
     };
     let lock = init_daemon(&config.dir)?;
-    crate::block_on(async {
+    block_on(async {
         let credentials = match (credentials, credential) {
             (None, Some(file)) => rejoin(&machine, file).await?,
             (credentials, _) => credentials.context("its credentials are missing")?,
@@ -145,7 +146,7 @@ pub(crate) fn run_local(dir: &Path) -> Result<()> {
     let credentials = Credentials::load(dir)?.context("its credentials are missing")?;
     let cluster = LocalCluster::containing(dir);
     let settings = cluster.settings()?;
-    let resources = settings.offer(&credentials.identity.machine)?;
+    let resources = settings.allocatable(&credentials.identity.machine)?;
     let siblings = cluster.node_dirs().filter(|other| other != dir).collect();
     let config = Config {
         dir: dir.into(),
@@ -170,7 +171,7 @@ pub(crate) fn run_local(dir: &Path) -> Result<()> {
             .workstation
             .then_some(WorkstationConfig { siblings, ..WorkstationConfig::default() }),
     };
-    crate::block_on(async {
+    block_on(async {
         Ok(anthill_agent::run(config, credentials, shutdown_requested(&lock)?).await?)
     })
 }

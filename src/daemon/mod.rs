@@ -17,7 +17,8 @@ use anthill_client::deployment::pid_lock;
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
-use tokio::signal::unix::{SignalKind, signal};
+
+use crate::runtime::stop_signal;
 
 const DIR_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -33,18 +34,6 @@ fn init_daemon(dir: &Path) -> Result<File> {
 /// Returns the plugin directories of a daemon in a local cluster: the cluster's, and its own.
 fn local_plugins(dir: &Path) -> Vec<PathBuf> {
     vec![dir.with_file_name(PLUGINS_DIR), dir.join(PLUGINS_DIR)]
-}
-
-/// Completes on SIGTERM or Ctrl-C.
-pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
 }
 
 /// Completes on a stop signal, or when the daemon's directory is deleted, after which `down` could

@@ -1,6 +1,7 @@
 //! The web pages and the HTTP API. This crate is internal to Anthill.
 //!
-//! Both only send requests to the bridge, once the caller is authenticated.
+//! Both only send requests to the bridge, once the caller is authenticated. Start reading at
+//! [`serve`], which puts the routes and the middleware together.
 //!
 //! - `server` accepts connections, authenticates callers, and limits the resources that each can
 //!   take.
@@ -71,7 +72,7 @@ pub async fn serve(
         .route("/healthz", get("ok\n"))
         .route("/assets/{name}", get(assets::serve))
         .layer(from_fn_with_state(state.clone(), plain_http::require_encryption))
-        .layer(from_fn_with_state(state.clone(), error::render_error))
+        .layer(from_fn_with_state(state.clone(), pages::error::render_error))
         .layer(map_response(add_security_headers));
     // The prefix is stripped in an outer router, because a router's own layers run after routing,
     // which is too late to change the path.

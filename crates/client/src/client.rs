@@ -163,7 +163,10 @@ impl Client {
                     Ok(answer) => return T::from_response(answer?),
                     Err(NoResponse::Dropped) => may_have_arrived = true,
                     Err(NoResponse::Busy) => is_busy = true,
-                    Err(NoResponse::OverLimit(why)) => (is_busy, limit) = (true, Some(why)),
+                    Err(NoResponse::OverLimit(why)) => {
+                        is_busy = true;
+                        limit = Some(why);
+                    }
                     Err(NoResponse::NotListening) => {}
                 }
             }

@@ -1,3 +1,5 @@
+//! What the commands report about the cluster and about the calling user.
+
 use anthill_slurm::CLUSTER;
 use anyhow::{Result, ensure};
 

@@ -155,23 +155,23 @@ impl Deref for JobRow {
 
 /// Turns jobs into rows. With `folds`, the tasks of an array that have not started share a row. As
 /// in Slurm, a task that is in `named` and would be alone in that row keeps its own id.
-pub(super) async fn lines(
+pub(super) async fn rows(
     client: &Client,
     jobs: Vec<JobView>,
     named: &[JobId],
     folds: bool,
 ) -> Result<Vec<JobRow>> {
-    let mut lines = Vec::new();
+    let mut rows = Vec::new();
     for tasks in jobs.chunk_by(|a, b| a.id.number() == b.id.number()) {
         let is_folded = |job: &&JobView| {
             folds && job.id.index().is_some() && job.state == JobState::Pending && job.attempt == 0
         };
         let (waiting, rest): (Vec<&JobView>, Vec<&JobView>) = tasks.iter().partition(is_folded);
-        lines.extend(rest.into_iter().map(|job| JobRow { job: job.clone(), tasks: None }));
+        rows.extend(rest.into_iter().map(|job| JobRow { job: job.clone(), tasks: None }));
         let Some(&first) = waiting.first() else { continue };
         let is_named = named.contains(&first.id);
         if is_named && waiting.len() == 1 {
-            lines.push(JobRow { job: first.clone(), tasks: None });
+            rows.push(JobRow { job: first.clone(), tasks: None });
         } else {
             let array: Box<JobView> =
                 client.request(Request::Record(first.id.submission())).await?;
@@ -179,10 +179,10 @@ pub(super) async fn lines(
             let throttle = throttle.map_or(String::new(), |n| format!("%{n}"));
             let indexes =
                 slurm::format_indexes(&waiting.iter().filter_map(|job| job.id.index()).collect());
-            lines.push(JobRow { job: first.clone(), tasks: Some(format!("{indexes}{throttle}")) });
+            rows.push(JobRow { job: first.clone(), tasks: Some(format!("{indexes}{throttle}")) });
         }
     }
-    Ok(lines)
+    Ok(rows)
 }
 
 /// Returns `text`, or `otherwise` if that is empty.

@@ -19,16 +19,16 @@ use crate::server::error::HttpError;
 
 pub(super) type RequestResult = Result<Request, HttpError>;
 
-fn order(order: AdminRequest) -> RequestResult {
+fn administer(order: AdminRequest) -> RequestResult {
     Ok(Request::Administer { id: RandomId::generate(), order })
 }
 
 pub(super) fn change(change: SettingsChange) -> RequestResult {
-    order(AdminRequest::Change(change))
+    administer(AdminRequest::Change(change))
 }
 
 fn rule(rule_change: RuleChange) -> RequestResult {
-    order(AdminRequest::Rule(rule_change))
+    administer(AdminRequest::Rule(rule_change))
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -39,7 +39,7 @@ struct DrainBody {
 
 fn drain(name: &str, is_down: bool, DrainBody { reason }: DrainBody) -> RequestResult {
     let reason = reason.unwrap_or_else(|| "taken out of service by an admin".into());
-    order(AdminRequest::Node(name.parse()?, Some(DrainState { is_down, reason })))
+    administer(AdminRequest::Node(name.parse()?, Some(DrainState { is_down, reason })))
 }
 
 /// A change to one setting. Give exactly one field.
@@ -136,7 +136,7 @@ pub(super) fn routes(api: &mut ApiBuilder) {
     api.command_route(
         "POST /nodes/{name}/resume",
         "Let a node take jobs again",
-        |name, NoInput {}| order(AdminRequest::Node(name.parse()?, None)),
+        |name, NoInput {}| administer(AdminRequest::Node(name.parse()?, None)),
     );
     api.command_route(
         "PUT /nodes/{name}/trust",
@@ -211,7 +211,7 @@ pub(super) fn routes(api: &mut ApiBuilder) {
         "Revoke all of a user's tokens and sign-ins",
         |name, NoInput {}| Ok(Request::Revoke(Revocation::AllOf(Some(name.into())))),
     );
-    api.command_route("DELETE /tokens", "Void everyone's", |_, NoInput {}| {
+    api.command_route("DELETE /tokens", "Revoke every token and sign-in", |_, NoInput {}| {
         change(SettingsChange::RevokeTokens)
     });
 }

@@ -27,7 +27,7 @@ struct Submission {
     script: Option<String>,
     /// The job's working directory. It is required, and must be absolute.
     folder: String,
-    /// The job's whole environment, apart from a default `DEFAULT_PATH` and Anthill's own variables.
+    /// The job's whole environment, apart from a default `PATH` and Anthill's own variables.
     environment: BTreeMap<String, String>,
     name: Option<String>,
     /// The job's log file. The default is `anthill-%j.out`.

@@ -221,7 +221,7 @@ pub(crate) fn routes(base: &str) -> Router {
         "paths": api.paths,
         "components": {
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer", "description": "From `anthill token`"}},
-            "responses": {"Refusal": {"description": "Why not", "content": {"application/json": {"schema": refusal}}}},
+            "responses": {"Refusal": {"description": "Why the request failed", "content": {"application/json": {"schema": refusal}}}},
             "schemas": api.schemas[1].take_definitions(true),
         },
     });

@@ -3,7 +3,7 @@
 use anthill_protocol::alert::{AlertFilter, AlertView, Silence};
 use anthill_protocol::api::listing::AlertCursor;
 use anthill_protocol::api::profile::{Script, ScriptStatus, ScriptType};
-use anthill_protocol::rpc::request::{ApiError, Request};
+use anthill_protocol::rpc::request::Request;
 use anthill_protocol::{JobId, Name};
 use askama::Template;
 use axum::Extension;
@@ -49,21 +49,6 @@ struct AlertsPage {
 impl AlertsPage {
     fn shown_firing(&self) -> &[AlertView] {
         &self.firing[self.pager.rows.clone()]
-    }
-}
-
-impl Session {
-    /// Fetches one page of alerts, and if there are older ones, the `before` cursor that selects
-    /// them.
-    pub(crate) async fn alert_page(
-        &self,
-        filter: AlertFilter,
-    ) -> Result<(Vec<AlertView>, Option<AlertCursor>), ApiError> {
-        let alerts: Vec<AlertView> = self.request(Request::Alerts(filter.clone())).await?;
-        let Some(next) = filter.next_page(&alerts) else { return Ok((alerts, None)) };
-        let one_more = AlertFilter { last: Some(1), ..next.clone() };
-        let older: Vec<AlertView> = self.request(Request::Alerts(one_more)).await?;
-        Ok((alerts, next.before.filter(|_| !older.is_empty())))
     }
 }
 

@@ -60,7 +60,7 @@ impl<'a> JobPage<'a> {
             choices.iter().find(|(name, _)| view.heat.as_deref() == Some(name)).or(choices.first());
         let heat = chosen.map_or("", |(name, _)| name);
         let analysis = job.analysis.as_ref().ok_or(askama::Error::Fmt)?;
-        let (script, output) = Default::default();
+
         Ok(Self {
             frame,
             profile,
@@ -70,8 +70,8 @@ impl<'a> JobPage<'a> {
             heat,
             tiles: tiles::for_job(job, analysis),
             charts: charts::for_job(profile, heat),
-            script,
-            output,
+            script: String::new(),
+            output: String::new(),
             intrusions: Vec::new(),
         })
     }

@@ -91,9 +91,11 @@ pub(super) fn wasteful(mut report: UsageReport) -> Vec<UsageRow> {
 pub(super) async fn page(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
     let mut asked: UsageParameters = parameters::read(query.as_deref())?;
     if query.is_none() {
-        (asked.from, asked.every) = (Some("-30d".into()), None);
+        asked.from = Some("-30d".into());
+        asked.every = None;
     }
-    (asked.format, asked.top) = (None, None);
+    asked.format = None;
+    asked.top = None;
     let query = UsageQuery {
         top: Some(SHOWN_ROWS),
         sort: asked.sort.take().unwrap_or(UsageOrder::Allocated),

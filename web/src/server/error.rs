@@ -1,26 +1,16 @@
-//! HTTP errors, rendered as JSON for the API and as a page for browsers.
-
-use std::sync::Arc;
+//! HTTP errors, and the status that each kind of failure gets.
 
 use anthill_protocol::ParseIdError;
 use anthill_protocol::reservation::Conflict;
 use anthill_protocol::rpc::request::ApiError;
-use askama::Template;
-use axum::Json;
-use axum::extract::{Request, State};
-use axum::http::{Method, StatusCode, header};
-use axum::middleware::Next;
-use axum::response::{Html, IntoResponse, Response};
-use serde_json::json;
-
-use super::state::AppState;
-use crate::pages::Frame;
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
 
 #[derive(Clone)]
 pub(crate) struct HttpError {
     pub(crate) status: StatusCode,
     pub(crate) message: String,
-    conflict: Option<Box<Conflict>>,
+    pub(crate) conflict: Option<Box<Conflict>>,
 }
 
 impl HttpError {
@@ -66,44 +56,11 @@ impl From<askama::Error> for HttpError {
     }
 }
 
-/// The body is left to [`render_error`], which knows which kind of route was requested.
+/// The body is left to `pages::error::render_error`, which knows which kind of route was requested.
 impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         (self.status, axum::Extension(self)).into_response()
     }
-}
-
-#[derive(Template)]
-#[template(path = "failure.html")]
-struct ErrorPage {
-    frame: Frame,
-    failure: HttpError,
-}
-
-/// Middleware that gives an error its body: JSON under `/api/`, and a page elsewhere.
-pub(crate) async fn render_error(
-    state: State<Arc<AppState>>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let is_api = request.uri().path().starts_with("/api/");
-    let mut response = next.run(request).await;
-    let Some(failure) = response.extensions_mut().remove::<HttpError>() else { return response };
-    let status = failure.status;
-    let challenge =
-        (status == StatusCode::UNAUTHORIZED).then_some([(header::WWW_AUTHENTICATE, "Bearer")]);
-    if is_api {
-        let mut body = json!({"error": failure.message});
-        for conflict in failure.conflict.iter() {
-            body["clash"] = json!(conflict);
-        }
-        return (status, challenge, Json(body)).into_response();
-    }
-    let title =
-        if challenge.is_some() { "Sign in" } else { status.canonical_reason().unwrap_or("Error") };
-    let page =
-        ErrorPage { frame: Frame { base: state.base.clone(), ..Frame::new(title) }, failure };
-    (status, challenge, Html(page.render().unwrap_or_default())).into_response()
 }
 
 pub(crate) async fn not_found() -> HttpError {

@@ -1,3 +1,5 @@
+//! Accepts connections, authenticates callers, and limits the resources that each can take.
+
 pub(crate) mod assets;
 pub(crate) mod auth;
 pub(crate) mod connections;

@@ -20,6 +20,10 @@ pub(crate) struct RateLimiter(Mutex<HashMap<String, Instant>>);
 impl RateLimiter {
     pub(crate) fn admit(&self, user: &str, now: Instant) -> Result<(), HttpError> {
         let mut users = self.0.lock();
+        if !users.contains_key(user) {
+            // A user who has caught up is treated like a new one, so forgetting them bounds the map.
+            users.retain(|_, caught_up_at| *caught_up_at > now);
+        }
         let caught_up_at = users.entry(user.into()).or_insert(now);
         if *caught_up_at >= now + BURST {
             let why = format!("one user may make at most {REQUESTS_PER_SECOND} requests a second");
@@ -47,5 +51,6 @@ mod tests {
             [taken("u1", 0), taken("u1", 1), taken("u2", 1), taken("u1", 100)],
             [5000, 500, 5000, 5000]
         );
+        assert_eq!((taken("u3", 200), limiter.0.lock().len()), (5000, 1));
     }
 }

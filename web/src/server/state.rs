@@ -1,5 +1,9 @@
+//! What a request handler works with: the server's shared state, and the caller's session.
+
 use std::sync::Arc;
 
+use anthill_protocol::alert::{AlertFilter, AlertView};
+use anthill_protocol::api::listing::AlertCursor;
 use anthill_protocol::rpc::request::{ApiError, FromResponse, Request};
 use anthill_scheduler_bridge::{Bridge, Caller};
 use anthill_transport::answer_budget::AnswerBudget;
@@ -29,5 +33,18 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) async fn request<T: FromResponse>(&self, request: Request) -> Result<T, ApiError> {
         T::from_response(self.state.bridge.handle(&self.caller, request).await?)
+    }
+
+    /// Fetches one page of alerts, and if there are older ones, the `before` cursor that selects
+    /// them.
+    pub(crate) async fn alert_page(
+        &self,
+        filter: AlertFilter,
+    ) -> Result<(Vec<AlertView>, Option<AlertCursor>), ApiError> {
+        let alerts: Vec<AlertView> = self.request(Request::Alerts(filter.clone())).await?;
+        let Some(next) = filter.next_page(&alerts) else { return Ok((alerts, None)) };
+        let one_more = AlertFilter { last: Some(1), ..next.clone() };
+        let older: Vec<AlertView> = self.request(Request::Alerts(one_more)).await?;
+        Ok((alerts, next.before.filter(|_| !older.is_empty())))
     }
 }

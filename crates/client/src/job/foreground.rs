@@ -27,7 +27,7 @@ use tokio::time::timeout;
 
 use super::options::{JobOptions, StepOptions, SubmitOptions};
 use super::relay::Relay;
-use super::step::{self, StepLaunch, StepRole};
+use super::step::{self, DOUBLE_INTERRUPT_WINDOW, StepLaunch, StepRole};
 use super::{submit, summary};
 use crate::client::{Client, Deployment};
 use crate::deployment::local::{LocalCluster, is_trusted};
@@ -36,8 +36,6 @@ use crate::terminal::output::note;
 const DEADLINE_LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long to wait for the cluster's summary of a job, once its exit status is known.
 pub const SUMMARY_TIMEOUT: Duration = Duration::from_secs(5);
-/// A second Ctrl-C within this time cancels a job that handled the first.
-pub(super) const DOUBLE_INTERRUPT_WINDOW: Duration = Duration::from_secs(2);
 
 /// Intercepts the signals that a terminal or a parent process would have sent to the command
 /// itself, and delivers them on a channel.
@@ -245,7 +243,9 @@ async fn run_as_step(
     let log = job.output.as_deref().map(|path| (path, keeps_whole_log));
     let suspensions = async {
         while let Some(signal) = signals.recv().await {
-            (signal == Signal::SIGTSTP).then(suspend);
+            if signal == Signal::SIGTSTP {
+                suspend();
+            }
         }
     };
     let ended = tokio::select! {

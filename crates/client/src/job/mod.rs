@@ -1,3 +1,5 @@
+//! Parses a job's options and script, submits it, and runs jobs and steps in the foreground.
+
 mod directives;
 pub mod foreground;
 pub mod options;

@@ -51,7 +51,7 @@ pub struct JobOptions {
     pub workstations: bool,
     /// The job's bottleneck: cpu, memory, io or communication [default: that of your last job of
     /// this name]
-    #[arg(long, value_name = "KIND", value_parser = kind)]
+    #[arg(long, value_name = "KIND", value_parser = parse_kind)]
     pub kind: Option<WorkloadClass>,
     /// The nodes to prefer
     #[arg(long, value_name = "HOSTS", value_parser = hosts::parse)]
@@ -174,17 +174,18 @@ impl SubmitOptions {
         if job.mem.or(job.mem_per_cpu).is_none() {
             fill!(mem mem_per_cpu);
         }
-        job.on.extend(more.on.into_iter().take(if job.on.is_empty() { usize::MAX } else { 0 }));
-        job.features.extend(more.features.into_iter().take(if job.features.is_empty() {
-            usize::MAX
-        } else {
-            0
-        }));
+        if job.on.is_empty() {
+            job.on = more.on;
+        }
+        if job.features.is_empty() {
+            job.features = more.features;
+        }
         job.after.extend(more.after);
         job.exclusive |= more.exclusive;
         job.workstations |= more.workstations;
         if !(self.requeue || self.no_requeue) {
-            (self.requeue, self.no_requeue) = (others.requeue, others.no_requeue);
+            self.requeue = others.requeue;
+            self.no_requeue = others.no_requeue;
         }
         let array = self.array.or(others.array);
         let slurm = self.slurm.or(others.slurm);
@@ -197,7 +198,7 @@ pub fn parse_label(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_ascii_lowercase()).filter(|name| !name.is_empty()).ok_or("write a name")
 }
 
-fn kind(text: &str) -> Result<WorkloadClass, &'static str> {
+fn parse_kind(text: &str) -> Result<WorkloadClass, &'static str> {
     let text = text.to_ascii_lowercase().replace(['/', '-', ' '], "");
     parse_named_variant(text.trim_end_matches("bound"))
         .ok_or("write cpu, memory, io or communication")
@@ -214,7 +215,7 @@ fn parse_cpu_range(text: &str) -> Result<(u32, Option<u32>), &'static str> {
     range.ok_or("write a number above zero, or a range such as 2-8")
 }
 
-pub fn signal(text: &str) -> Result<Signal, &'static str> {
+pub fn parse_signal(text: &str) -> Result<Signal, &'static str> {
     let text = text.trim().to_ascii_uppercase();
     let name = text.strip_prefix("B:").unwrap_or(&text);
     let named =
@@ -229,10 +230,10 @@ pub fn signal(text: &str) -> Result<Signal, &'static str> {
 
 /// Parses `SIGNAL[@TIME]`. As in Slurm, a bare number is seconds here, and the default is one
 /// minute.
-pub fn parse_warning_signal(text: &str) -> Result<(Signal, u64), String> {
+pub fn parse_warning_signal(text: &str) -> anyhow::Result<(Signal, u64)> {
     let (name, notice) = text.split_once('@').unwrap_or((text, "60"));
     let seconds = notice.trim().parse().or_else(|_| units::parse_duration(notice));
-    Ok((signal(name)?, seconds.map_err(|error| error.to_string())?))
+    Ok((parse_signal(name).map_err(anyhow::Error::msg)?, seconds?))
 }
 
 /// Parses a duration that may be zero.

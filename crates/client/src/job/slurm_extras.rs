@@ -69,13 +69,15 @@ impl SlurmExtras {
     pub(crate) fn apply_to_resources(&self, options: &SubmitOptions, resources: &mut Resources) {
         let last_index = options.array.as_ref().and_then(|array| array.indexes.last().copied());
         resources.slurm = Some(SlurmCompat { comment: self.comment.clone(), last_index }.into());
-        (resources.not_on, resources.not_before) = (self.not_on.clone(), self.not_before);
+        resources.not_on = self.not_on.clone();
+        resources.not_before = self.not_before;
         resources.mail_on = self.mail_on.clone();
     }
 
     /// Sets the program's files and working directory, and filters its environment by `--export`.
     pub fn apply_to_program(&self, program: &mut Program) -> Result<()> {
-        (program.errors, program.input) = (self.errors.clone(), self.input.clone());
+        program.errors = self.errors.clone();
+        program.input = self.input.clone();
         program.appends = self.appends;
         if let Some(working_dir) = &self.working_dir {
             let working_dir = Path::new(&program.dir).join(working_dir);

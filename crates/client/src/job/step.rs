@@ -25,12 +25,13 @@ use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 
-use super::foreground::DOUBLE_INTERRUPT_WINDOW;
 use super::options::{JobOptions, StepOptions};
 use super::relay::{BlockingFile, Relay};
 use super::submit::program_from_this_shell;
 use crate::terminal::output::note;
 
+/// A second Ctrl-C within this time cancels a job that handled the first.
+pub(super) const DOUBLE_INTERRUPT_WINDOW: Duration = Duration::from_secs(2);
 const WRAPPERS: [&str; 6] = ["time", "env", "nice", "nohup", "stdbuf", "timeout"];
 /// The names that Open MPI's releases have given to the library that all its programs link. MPICH's
 /// is `libmpi.so.12`.

@@ -1,5 +1,4 @@
-//! Builds a job from the submitter's shell and submits it. This also implements the `submit`
-//! command.
+//! Builds a job from the submitter's shell and submits it.
 
 use std::ffi::OsString;
 use std::io::ErrorKind;

@@ -1,3 +1,5 @@
+//! The options of `anthill up`.
+
 use anthill_protocol::units;
 use clap::{Args, value_parser};
 

@@ -69,19 +69,16 @@ fn names(prefix: &str, count: u32) -> Result<Vec<Name>> {
 
 impl Default for LocalSettings {
     fn default() -> Self {
-        let cpus = None;
-        let memory_bytes = None;
-        let ports = Vec::new();
         Self {
             collectors: 1,
             nodes: 1,
-            cpus,
-            memory_bytes,
+            cpus: None,
+            memory_bytes: None,
             gpus: None,
             max_job_processes: None,
             workstation: false,
             wanted_port: anthill_protocol::DEFAULT_PORT,
-            ports,
+            ports: Vec::new(),
             downs: 0,
         }
     }
@@ -106,7 +103,8 @@ impl LocalSettings {
         names("collector", self.collectors)
     }
 
-    pub fn offer(&self, node: &Name) -> Result<Allocatable> {
+    /// Returns the resources that `node` offers to jobs.
+    pub fn allocatable(&self, node: &Name) -> Result<Allocatable> {
         let offer = node_resources(self.cpus, self.memory_bytes)?;
         let index = self.node_names()?.iter().position(|name| name == node).unwrap_or(0) as u32;
         // Pin each node to its own CPUs only if the nodes together offer no more than the machine

@@ -21,7 +21,10 @@ fn words(text: &str) -> Option<Vec<OsString>> {
         match (next, quote) {
             ('\\', _) => word.get_or_insert_default().extend(characters.next()),
             (_, Some(open)) if next == open => quote = None,
-            ('"' | '\'', None) => (quote, _) = (Some(next), word.get_or_insert_default()),
+            ('"' | '\'', None) => {
+                quote = Some(next);
+                word.get_or_insert_default();
+            }
             ('#', None) => break,
             (_, None) if next.is_whitespace() => words.extend(word.take()),
             _ => word.get_or_insert_default().push(next),

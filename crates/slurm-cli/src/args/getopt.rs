@@ -80,7 +80,7 @@ fn option_specs(table: &OptionTable) -> impl Iterator<Item = OptionSpec> + Clone
     })
 }
 
-fn find_long_option(table: &OptionTable, typed: &str) -> Result<OptionSpec, String> {
+fn find_long_option(table: &OptionTable, typed: &str) -> Result<OptionSpec, UsageError> {
     let lower = typed.to_ascii_lowercase();
     let exact = option_specs(table).find(|entry| entry.name == typed);
     let exact = exact.or_else(|| option_specs(table).find(|entry| entry.name == lower));
@@ -89,10 +89,13 @@ fn find_long_option(table: &OptionTable, typed: &str) -> Result<OptionSpec, Stri
     match exact {
         Some(entry) => Ok(entry),
         None if candidates.len() == 1 => Ok(candidates.remove(0)),
-        None if candidates.is_empty() => Err(format!("unrecognized option '--{typed:.100}'")),
+        None if candidates.is_empty() => {
+            Err(UsageError(format!("unrecognized option '--{typed:.100}'")))
+        }
         None => {
             let names: Vec<&str> = candidates.iter().map(|entry| entry.name).collect();
-            Err(format!("option '--{typed}' is ambiguous; it could be --{}", names.join(", --")))
+            let names = names.join(", --");
+            Err(UsageError(format!("option '--{typed}' is ambiguous; it could be --{names}")))
         }
     }
 }
@@ -129,17 +132,13 @@ pub(crate) fn read(
             Arg::Long(typed) => find_long_option(&all, typed),
             Arg::Short(typed) => {
                 let known = option_specs(&all).find(|entry| entry.letter == Some(typed));
-                known.ok_or(format!("invalid option -- '{typed}'"))
+                known.ok_or(UsageError(format!("invalid option -- '{typed}'")))
             }
             Arg::Value(word) => {
                 others.push(word);
-                others.extend(
-                    parser.try_raw_args().into_iter().flatten().take(if stops_at_positional {
-                        usize::MAX
-                    } else {
-                        0
-                    }),
-                );
+                if stops_at_positional {
+                    others.extend(parser.try_raw_args().into_iter().flatten());
+                }
                 continue;
             }
         };

@@ -1,3 +1,5 @@
+//! Parses Slurm's options and `#SBATCH` directives, and translates them into a job.
+
 pub(crate) mod directives;
 pub(crate) mod getopt;
 pub(crate) mod tables;

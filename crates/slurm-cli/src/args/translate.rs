@@ -323,9 +323,8 @@ impl JobArgs {
     /// Parses `--dependency`. `singleton` becomes a dependency on each of the caller's unfinished
     /// jobs called `name`.
     async fn dependencies(&self, client: &Client, name: &str) -> Result<Vec<Dependency>> {
-        let (Some(option), mut all) = (self.get("dependency"), Vec::new()) else {
-            return Ok(Vec::new());
-        };
+        let Some(option) = self.get("dependency") else { return Ok(Vec::new()) };
+        let mut all = Vec::new();
         for item in option.list().map(|item| item.to_ascii_lowercase()) {
             let kind = item.split(':').next().unwrap_or_default();
             if item.contains(['?', '+'])
@@ -343,18 +342,10 @@ impl JobArgs {
                     folds_arrays: true,
                     ..JobFilter::default()
                 };
-                let same_name = client
-                    .jobs(filter)
-                    .await?
-                    .into_iter()
-                    .filter(|to_submit_options| to_submit_options.name == name);
+                let same_name =
+                    client.jobs(filter).await?.into_iter().filter(|job| job.name == name);
                 let condition = anthill_protocol::job::resources::DependencyCondition::Any;
-                all.extend(
-                    same_name.map(|to_submit_options| Dependency {
-                        condition,
-                        job: to_submit_options.id,
-                    }),
-                );
+                all.extend(same_name.map(|job| Dependency { condition, job: job.id }));
             } else {
                 let item = if item.contains(':') { item } else { format!("any:{item}") };
                 let how = "write afterok:ID, afternotok:ID, afterany:ID or singleton";
@@ -411,23 +402,24 @@ impl JobArgs {
         let mut options = SubmitOptions::default();
         let (output, mut extras) = self.files()?;
         let (features, choices) = self.constraint()?;
-        let to_submit_options = &mut options.job;
-        (to_submit_options.nodes, to_submit_options.tasks, to_submit_options.cpus) =
-            (nodes, tasks, cpus.map(|cpus| (cpus, None)));
-        (to_submit_options.gpus, to_submit_options.time, to_submit_options.output) =
-            ((gpus > 0).then_some(gpus), self.time_seconds()?, output);
-        to_submit_options.features = features
+        let job = &mut options.job;
+        job.nodes = nodes;
+        job.tasks = tasks;
+        job.cpus = cpus.map(|cpus| (cpus, None));
+        job.gpus = (gpus > 0).then_some(gpus);
+        job.time = self.time_seconds()?;
+        job.output = output;
+        job.features = features
             .into_iter()
             .chain(self.all_gpus()?.into_iter().filter_map(|(.., kind)| kind))
             .collect();
-        (to_submit_options.name, to_submit_options.account) =
-            (self.text("job-name"), self.read("account", parse_label)?);
-        to_submit_options.partition =
-            self.get("partition").and_then(|it| parse_label(&it.list().next()?).ok());
+        job.name = self.text("job-name");
+        job.account = self.read("account", parse_label)?;
+        job.partition = self.get("partition").and_then(|it| parse_label(&it.list().next()?).ok());
         if let Some(option) = self.get("partition").filter(|it| it.list().count() > 1) {
             self.warn(option, "a job can wait in only one partition, so the first is used");
         }
-        to_submit_options.exclusive = self.get("exclusive").is_some();
+        job.exclusive = self.get("exclusive").is_some();
         if let Some(option) =
             self.get("exclusive").filter(|it| !["", "exclusive"].contains(&it.text()))
         {
@@ -437,21 +429,20 @@ impl JobArgs {
             )
             .into());
         }
-        to_submit_options.reservation = self.read("reservation", JobId::parse_reservation)?;
-        to_submit_options.priority = self.read("nice", |text| match text {
+        job.reservation = self.read("reservation", JobId::parse_reservation)?;
+        job.priority = self.read("nice", |text| match text {
             "" => Ok(-1),
             _ => text.parse().map(|nice: i32| -nice.signum()).map_err(|_| "write a number"),
         })?;
-        to_submit_options.signal = self
+        job.signal = self
             .read("signal", |text| options::parse_warning_signal(text.trim_start_matches("R:")))?;
-        to_submit_options.after = vec![
-            self.dependencies(client, to_submit_options.name.as_deref().unwrap_or(name)).await?,
-        ];
+        job.after = vec![self.dependencies(client, job.name.as_deref().unwrap_or(name)).await?];
         extras.mail_on = self.mail()?;
         let has_event = extras.mail_on.iter().any(|&one| one != MailEvent::ArrayTasks);
-        to_submit_options.mail = has_event.then(|| self.text("mail-user").unwrap_or("me".into()));
+        job.mail = has_event.then(|| self.text("mail-user").unwrap_or("me".into()));
         extras.not_before = self.read("begin", |text| parse_instant(text, true))?;
-        (extras.not_on, extras.comment) = (self.hosts("exclude")?, self.text("comment"));
+        extras.not_on = self.hosts("exclude")?;
+        extras.comment = self.text("comment");
         let repeated = [
             ("SLURM_NTASKS_PER_NODE", "ntasks-per-node tasks-per-node"),
             ("SLURM_GPUS", "gpus"),
@@ -466,29 +457,22 @@ impl JobArgs {
         let wants_all = self
             .get("mem")
             .is_some_and(|it| it.text().trim().trim_end_matches(char::is_alphabetic) == "0");
-        to_submit_options.mem_per_cpu = self.read("mem-per-cpu", units::parse_size)?;
-        to_submit_options.mem = self
+        job.mem_per_cpu = self.read("mem-per-cpu", units::parse_size)?;
+        job.mem = self
             .read("mem-per-gpu", units::parse_size)?
             .map(|each| each.saturating_mul(gpus.into()));
-        to_submit_options.mem = if wants_all {
-            None
-        } else {
-            to_submit_options.mem.or(self.read("mem", units::parse_size)?)
-        };
+        job.mem = if wants_all { None } else { job.mem.or(self.read("mem", units::parse_size)?) };
         let mut on = self.hosts("nodelist")?;
         if wants_all || !choices.is_empty() {
             let mut nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
             nodes.retain(|node| {
                 (choices.is_empty() || choices.iter().any(|name| node.features.contains(name)))
                     && (on.is_empty() && !node.workstation || on.contains(&node.name))
-                    && to_submit_options.features.iter().all(|name| node.features.contains(name))
-                    && to_submit_options.partition.iter().all(|name| node.partitions.contains(name))
+                    && job.features.iter().all(|name| node.features.contains(name))
+                    && job.partition.iter().all(|name| node.partitions.contains(name))
             });
-            to_submit_options.mem = to_submit_options.mem.or(nodes
-                .iter()
-                .map(|node| node.memory_bytes)
-                .min()
-                .filter(|_| wants_all));
+            job.mem =
+                job.mem.or(nodes.iter().map(|node| node.memory_bytes).min().filter(|_| wants_all));
             if let Some(option) = self.get("constraint").filter(|_| !choices.is_empty()) {
                 on = nodes.into_iter().map(|node| node.name).collect();
                 anyhow::ensure!(
@@ -497,12 +481,12 @@ impl JobArgs {
                 );
             }
         }
-        to_submit_options.on.extend((!on.is_empty()).then_some(on));
+        job.on.extend((!on.is_empty()).then_some(on));
 
         options.array = self.read("array", str::parse)?;
         options.hold = self.get("hold").is_some();
-        (options.requeue, options.no_requeue) =
-            (self.get("requeue").is_some(), self.get("no-requeue").is_some());
+        options.requeue = self.get("requeue").is_some();
+        options.no_requeue = self.get("no-requeue").is_some();
         if let Some(option) =
             self.get("kill-on-invalid-dep").filter(|it| !it.text().eq_ignore_ascii_case("yes"))
         {

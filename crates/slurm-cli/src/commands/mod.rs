@@ -1,3 +1,5 @@
+//! Slurm's commands, each in its own module, except that `accounts` has `sacctmgr` and `sshare`.
+
 pub(crate) mod accounts;
 pub(crate) mod sacct;
 pub(crate) mod salloc;

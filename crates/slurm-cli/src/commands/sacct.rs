@@ -222,7 +222,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
             && to.is_none_or(|to| job.submitted_at < to)
     });
     let mut rows = Vec::new();
-    for job in selection::lines(client, jobs, &selection.ids, get("array").is_none()).await? {
+    for job in selection::rows(client, jobs, &selection.ids, get("array").is_none()).await? {
         let has_step =
             get("allocations").is_none() && job.started_at.is_some() && !stepless.contains(&job.id);
         let step = has_step.then(|| Row { job: job.clone(), is_step: true, unit });

@@ -53,7 +53,9 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
     ]);
     let mut allocation = JobRoute::from_outside(layout)?.acquire_lease().await?;
     let announce = |news: &str| {
-        job_args.get("quiet").is_none().then(|| note(format_args!("salloc: {news} {}", job.id)))
+        if job_args.get("quiet").is_none() {
+            note(format_args!("salloc: {news} {}", job.id));
+        }
     };
     announce("Granted job allocation");
 
@@ -66,6 +68,11 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
         .spawn()
         .with_context(|| format!("cannot run {}", program.arguments[0].display()))?;
     let pid = child.id().map(|pid| Pid::from_raw(pid as i32));
+    let send = |signal: Signal| {
+        if let Some(pid) = pid {
+            let _ = kill(pid, signal);
+        }
+    };
     let mut has_lapsed = false;
     let status = loop {
         tokio::select! {
@@ -73,13 +80,16 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
             () = allocation.expired(), if !has_lapsed => {
                 has_lapsed = true;
                 announce("The time or the nodes have been taken from job");
-                pid.filter(|_| !is_shell).map(|pid| kill(pid, Signal::SIGTERM));
+                if !is_shell {
+                    send(Signal::SIGTERM);
+                }
             }
             // Only SIGTERM is forwarded, because the terminal sends the other signals to the
             // command directly.
             Some(signal) = signals.recv() => {
-                let passed = if is_shell { Signal::SIGHUP } else { Signal::SIGTERM };
-                pid.filter(|_| signal == Signal::SIGTERM).map(|pid| kill(pid, passed));
+                if signal == Signal::SIGTERM {
+                    send(if is_shell { Signal::SIGHUP } else { Signal::SIGTERM });
+                }
             }
         }
     };

@@ -48,7 +48,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
     if selection.ids.is_empty() && selection.users.is_empty() && !nix::unistd::geteuid().is_root() {
         selection.users.push(crate::cluster::current_user_name());
     }
-    let signal = get("signal").map(|option| option.read(options::signal)).transpose()?;
+    let signal = get("signal").map(|option| option.read(options::parse_signal)).transpose()?;
     let signal = signal.filter(|signal| signal.number != nix::libc::SIGKILL);
     let mut jobs = selection.find(client, JobFilter::default()).await?;
     jobs.retain(|job| {

@@ -62,7 +62,8 @@ fn state_counts(nodes: &[&NodeView], each: fn(&NodeView) -> (u32, u32)) -> [Stri
         let (held, all) = each(node);
         sums[if node.state == MachineState::Up { 1 } else { 2 }] +=
             u64::from(all.saturating_sub(held));
-        (sums[0], sums[3]) = (sums[0] + u64::from(held), sums[3] + u64::from(all));
+        sums[0] += u64::from(held);
+        sums[3] += u64::from(all);
     }
     sums.map(|sum| sum.to_string())
 }

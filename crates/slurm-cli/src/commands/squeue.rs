@@ -153,7 +153,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         );
         jobs.retain(|job| is_shown(&job.state));
         let mut jobs =
-            selection::lines(client, jobs, &selection.ids, get("array").is_none()).await?;
+            selection::rows(client, jobs, &selection.ids, get("array").is_none()).await?;
         sort(&mut jobs, get("sort").map_or("P,t", ParsedOption::text))?;
         print(
             (get("long").or(get("iterate")).is_some() && get("noheader").is_none()).then(date_line),

@@ -90,7 +90,8 @@ fn step_size(job_args: &JobArgs, layout: &Layout) -> Result<StepRequest, UsageEr
     let usable = if on.is_empty() { all_nodes } else { on.len() as u32 };
     let each = job_args.count("ntasks-per-node tasks-per-node")?;
     if job_args.get("nodes nodelist ntasks").is_none() {
-        (nodes, tasks) = (each.and(Some(usable)), each.map(|each| each.saturating_mul(usable)));
+        nodes = each.and(Some(usable));
+        tasks = each.map(|each| each.saturating_mul(usable));
         // The script may have changed `SLURM_NTASKS`.
         tasks = tasks.or(variable("SLURM_NTASKS").filter(|&count| count > 0 && count != all_tasks));
     } else if tasks.is_none()
@@ -200,10 +201,13 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
     let Some(route) = route(client, &job_args).await? else {
         let mut options = job_args.to_submit_options(client, &name).await?;
         let job = options.slurm.get_or_insert_default();
-        (job.errors, job.input) = (extras.errors, extras.input);
+        job.errors = extras.errors;
+        job.input = extras.input;
         job.clone().prepare_new_job(&options, &mut launch.program)?;
-        for job in options.slurm.iter_mut() {
-            (job.errors, job.input, job.working_dir) = Default::default();
+        if let Some(job) = &mut options.slurm {
+            job.errors = None;
+            job.input = None;
+            job.working_dir = None;
         }
         options.job.output = None;
         return run_in_foreground(client, options, launch).await;

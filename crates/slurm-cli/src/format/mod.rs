@@ -1,3 +1,5 @@
+//! Lays out and prints the commands' output.
+
 pub(crate) mod columns;
 
 use std::io::{self, BufWriter, Write};

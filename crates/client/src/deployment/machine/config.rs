@@ -83,10 +83,10 @@ fn count<'de, D: Deserializer<'de>>(value: D) -> Result<Option<NonZeroU32>, D::E
     count.map(Some).map_err(|_| D::Error::custom("write a whole number above zero"))
 }
 
-pub(crate) fn parse_process_limit(text: &str) -> Result<u32, String> {
+pub(crate) fn parse_process_limit(text: &str) -> Result<u32> {
     let most = Allocatable::MAX_PROCESS_LIMIT;
     let limit = text.trim().parse().ok().filter(|limit| (1..=most).contains(limit));
-    limit.ok_or_else(|| format!("write a whole number from 1 to {most}"))
+    limit.ok_or_else(|| anyhow!("write a whole number from 1 to {most}"))
 }
 
 fn process_limit<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u32>, D::Error> {

@@ -106,9 +106,8 @@ pub(super) async fn jobs(client: &Client, named: Option<&str>) -> Result<Records
         from: Some(selection::min_job_age_cutoff()),
         ..JobFilter::default()
     };
-    let jobs =
-        selection::lines(client, selection.find(client, filter).await?, &selection.ids, true)
-            .await?;
+    let jobs = selection::rows(client, selection.find(client, filter).await?, &selection.ids, true)
+        .await?;
     ensure!(named.is_none() || !jobs.is_empty(), "Invalid job id specified");
     Ok(if jobs.is_empty() {
         vec![vec!["No jobs in the system".into()]]
