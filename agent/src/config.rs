@@ -1,3 +1,5 @@
+//! The settings that an agent is started with.
+
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -24,7 +26,7 @@ pub struct Config {
     pub plugin_dirs: Vec<PathBuf>,
     pub spool_bytes: u64,
     pub allows_root_jobs: bool,
-    /// The file written by [`publish_delegated_cgroup`]. If unset, jobs' cgroups go beneath the
+    /// The file written by `publish_delegated_cgroup`. If unset, jobs' cgroups go beneath the
     /// agent's own.
     pub delegated_cgroup_file: Option<PathBuf>,
     /// The cgroup whose processes belong to this node. If unset, all of the machine's processes do.

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use anthill_executor::attempt::attempt_dir::{AttemptDir, SupervisorCommand, WATCHERS_DIR};
 use anthill_executor::supervisor::fork_server::ForkServer;
 use anthill_executor::usage::login_processes::LoginProcesses;
-use anthill_executor::usage::slurm_cgroups::{CgroupMounts, slurm_layout};
+use anthill_executor::usage::slurm_cgroups::{CgroupMounts, UnknownLayout, slurm_layout};
 use anthill_executor::usage::usage_meter::WatchSpec;
 use anthill_profiler::process::tree;
 use anthill_protocol::encoding::disk::{self, PathContext};
@@ -48,7 +48,7 @@ pub(crate) struct Watchers {
     supervisor_cgroups: Vec<PathBuf>,
     all: Mutex<BTreeMap<AttemptId, WatcherHandle>>,
     /// When Slurm's cgroup layout was last checked, and what was wrong with it.
-    layout_check: Mutex<Option<(Instant, Option<String>)>>,
+    layout_check: Mutex<Option<(Instant, Option<UnknownLayout>)>>,
 }
 
 fn of_job(job: JobId) -> std::ops::RangeInclusive<AttemptId> {
@@ -217,7 +217,7 @@ impl Watchers {
     }
 
     pub(crate) fn problem(&self) -> Option<String> {
-        self.layout_check.lock().as_ref()?.1.clone()
+        self.layout_check.lock().as_ref()?.1.as_ref().map(ToString::to_string)
     }
 
     /// The directory of the job's newest watcher.
@@ -255,8 +255,8 @@ impl Watchers {
             watcher.end(key, metering);
             if let Some(mut end) = watcher.dir.outcome() {
                 if let Some(earlier) = sum.take() {
-                    (end.started_at, end.usage) =
-                        (earlier.started_at, earlier.usage.plus(end.usage));
+                    end.started_at = earlier.started_at;
+                    end.usage = earlier.usage.plus(end.usage);
                 }
                 end.has_attempt_profile &=
                     place.remove().is_ok() && fs::rename(&watcher.dir.0, &place.0).is_ok();

@@ -2,7 +2,7 @@
 //! [`run`].
 //!
 //! - `sensors` reads the node's counters. The `sampler` does so once a second, and `metering` adds
-//!   each job's series.
+//!   each job's series. The `sample_writer` passes each sample on to its consumers.
 //! - `connection` spools the samples and uploads them to a collector. It also receives the
 //!   collector's orders, and relays local users' requests.
 //! - `jobs` carries out those orders. It starts a supervisor (see the executor crate) for each
@@ -12,6 +12,8 @@
 //! - `reservations`, `coscheduling` and `workstation` are the node's policies. They enforce
 //!   reservations, time-share CPUs, and put a workstation's owner first.
 //! - `local_reactions` runs the reaction scripts that are marked for agents.
+//! - `config`, `inventory` and `state_file` hold the agent's settings, its description of the
+//!   machine, and the loading of its small files.
 
 pub mod config;
 pub mod connection;
@@ -22,6 +24,7 @@ pub mod jobs;
 mod local_reactions;
 mod metering;
 mod reservations;
+mod sample_writer;
 mod sampler;
 mod sensors;
 mod state_file;
@@ -32,7 +35,6 @@ use std::time::Duration;
 
 use anthill_executor::containment::delegated_cgroup::CgroupSource;
 use anthill_executor::containment::{self, allocatable};
-use anthill_executor::os::sys;
 use anthill_protocol::encoding::disk::{self, FileError};
 use anthill_transport::blocking::run_blocking;
 use anthill_transport::error::LinkError;
@@ -54,7 +56,6 @@ pub use sensors::find_gpus;
 /// How long a stopping agent waits for its last samples to be replicated. The rest stay in the
 /// spool.
 const FINAL_UPLOAD_TIMEOUT: Duration = Duration::from_secs(2);
-const STARTUP_DURATION: Duration = Duration::from_secs(5);
 
 #[derive(Debug, thiserror::Error)]
 pub enum AgentError {
@@ -79,9 +80,9 @@ pub async fn run(
     let delegated = run_blocking(move || source.current()).await?;
     // Jobs are not pinned on a workstation, since a pinned job would wait behind the owner's work
     // while another CPU was idle.
-    let pins_after = config.allocatable.pin_offset.filter(|_| config.workstation.is_none());
+    let pin_offset = config.allocatable.pin_offset.filter(|_| config.workstation.is_none());
     let slots = allocatable::SlotMap::of(&allocatable::Allocatable {
-        pin_offset: pins_after,
+        pin_offset,
         ..config.allocatable.clone()
     });
     let inventory =
@@ -96,18 +97,15 @@ pub async fn run(
     let node = endpoint.identity().machine.clone();
     let client = Arc::new(CollectorClient::open(&config, endpoint, inventory, attempts.clone())?);
     let local_reactions = LocalReactions::open(&config, node, client.clone(), attempts.clone());
-    let sampling = sampler::start(
+    let spool = client.spool().clone();
+    let (sampling, samples) = sampler::start(attempts.clone(), move || spool.count_lost());
+    sample_writer::start(
+        samples,
         client.clone(),
         attempts.clone(),
         local_reactions.clone(),
         owner_policy.clone(),
     );
-
-    // Most of the code that runs at start-up, including the handshake, is not needed again.
-    tokio::spawn(async {
-        tokio::time::sleep(STARTUP_DURATION).await;
-        sys::release_code();
-    });
 
     let relay = client.clone();
     let relay = move |relayed| {

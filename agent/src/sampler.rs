@@ -1,28 +1,24 @@
 //! Takes a sample on every wall-clock second.
 //!
-//! One thread samples. Another adds the values of admins' sensors and writes the spool, so that a
-//! busy disk does not delay sampling.
+//! The sampler has a thread of its own and only queues its samples, so that a busy disk or a slow
+//! consumer does not delay sampling.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anthill_executor::os::clock::boot_time_ms;
-use anthill_plugins::CustomSensors;
-use anthill_protocol::node::{Digest, MAX_PROBLEM_BYTES, MAX_PROBLEMS};
+use anthill_protocol::JobId;
+use anthill_protocol::node::Digest;
 use anthill_protocol::telemetry::metric;
-use anthill_protocol::telemetry::sample::{Encoder, Sample};
-use anthill_protocol::{JobId, RandomId};
+use anthill_protocol::telemetry::sample::Sample;
 use jiff::Timestamp;
 
-use crate::connection::collector_client::CollectorClient;
 use crate::jobs::attempts::Attempts;
-use crate::local_reactions::LocalReactions;
 use crate::sensors::{self, NodeSensors};
-use crate::workstation::OwnerPolicy;
 
 /// How many samples may queue while the disk is stalled.
 const QUEUE_CAPACITY: usize = 300;
@@ -39,9 +35,9 @@ fn until_next_second() -> Duration {
     Duration::from_secs(1) - Duration::from_nanos(past.into())
 }
 
-/// The queue to the thread that writes the spool. Adding never waits, and a sample that finds the
-/// queue full is counted as lost.
-fn sample_queue<T>(count_lost: impl Fn()) -> (impl Fn(T), mpsc::Receiver<T>) {
+/// The queue of samples. Adding never waits, and a sample that finds the queue full is counted as
+/// lost.
+fn sample_queue<T>(count_lost: impl Fn()) -> (impl Fn(T), Receiver<T>) {
     let (queue, samples) = mpsc::sync_channel(QUEUE_CAPACITY);
     let enqueue = move |sample| {
         if queue.try_send(sample).is_err() {
@@ -51,42 +47,13 @@ fn sample_queue<T>(count_lost: impl Fn()) -> (impl Fn(T), mpsc::Receiver<T>) {
     (enqueue, samples)
 }
 
+/// Starts the sampling thread. `count_lost` is called for each sample that finds the queue full.
 pub(crate) fn start(
-    client: Arc<CollectorClient>,
     attempts: Arc<Attempts>,
-    local_reactions: Arc<LocalReactions>,
-    owner_policy: Option<Arc<OwnerPolicy>>,
-) -> SamplerGuard {
+    count_lost: impl Fn() + Send + 'static,
+) -> (SamplerGuard, Receiver<(Sample, Digest)>) {
     let (stop, stopped) = mpsc::sync_channel(0);
-    let spool = client.spool().clone();
-    let writer_attempts = attempts.clone();
-    let (enqueue, samples) = sample_queue::<(Sample, Digest)>(move || spool.count_lost());
-    thread::spawn(move || {
-        let mut encoder = Encoder::new(RandomId::generate());
-        let mut added = CustomSensors::new(local_reactions.local.clone());
-        for (mut sample, digest) in samples {
-            let problems = writer_attempts
-                .watchers
-                .problem()
-                .into_iter()
-                .chain(writer_attempts.watchdog.problems())
-                .chain(local_reactions.problems())
-                .chain(added.read(&mut sample))
-                .chain(sample.overflow_warning())
-                .take(MAX_PROBLEMS);
-            let problems =
-                problems.map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into());
-            local_reactions.record_sample(&sample);
-            let spare = owner_policy.as_ref().map(|owner_policy| {
-                owner_policy.on_sample(&digest, &writer_attempts, client.is_connected())
-            });
-            let problems = problems.collect();
-            let presences = writer_attempts.reservations.presences();
-            client
-                .spool()
-                .append(encoder.encode(sample), Digest { problems, presences, spare, ..digest });
-        }
-    });
+    let (enqueue, samples) = sample_queue::<(Sample, Digest)>(count_lost);
     thread::spawn(move || {
         let mut sensors =
             NodeSensors::new(Path::new("/"), &anthill_executor::os::paths::hardware_root());
@@ -120,7 +87,7 @@ pub(crate) fn start(
             }
         }
     });
-    SamplerGuard { _stop: stop }
+    (SamplerGuard { _stop: stop }, samples)
 }
 
 /// Builds the node's digest from each sample. Remembers the last CPU counters of the node (keyed by
@@ -164,8 +131,9 @@ impl DigestBuilder {
                 .map(|(_, n)| *n as u64),
             ..Digest::default()
         };
-        (self.clock_ms, self.cpu_usec, self.offered_usec) =
-            (sample.clock_ms, cpu_usec, offered_usec);
+        self.clock_ms = sample.clock_ms;
+        self.cpu_usec = cpu_usec;
+        self.offered_usec = offered_usec;
         digest
     }
 }

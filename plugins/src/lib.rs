@@ -1,4 +1,5 @@
-//! Runs the scripts and programs that admins add. This crate is internal to Anthill.
+//! Runs the scripts and programs that admins add. This crate is internal to Anthill. Start reading
+//! at [`reactions`].
 //!
 //! - `scripting` is the sandbox that all Rhai scripts run in.
 //! - `findings` runs scripts over a job's [`Facts`] to explain why it was slow or wasteful. The
@@ -9,7 +10,8 @@
 //! - `delivery` sends HTTP requests and e-mail, and runs programs.
 //!
 //! Anything that runs a program or holds a secret is configured only in the machine's own files,
-//! [`LocalPlugins`]: sensors, the commands that reactions may call, and the mail server.
+//! which `local_config` loads as [`LocalPlugins`]: sensors, the commands that reactions may call,
+//! and the mail server.
 
 pub mod delivery;
 mod findings;
@@ -18,9 +20,11 @@ pub mod reactions;
 mod scripting;
 mod sensors;
 
-pub use delivery::program::{check_owners, check_program, stop_programs};
+pub use delivery::permissions::{PermissionError, check_owners, check_program};
+pub use delivery::program::stop_programs;
 pub use findings::Findings;
 pub use findings::facts::{Facts, GpuFacts, NodeFacts, RankFacts, SeriesFacts};
-pub use local_config::{LocalPlugins, RemoteWrite, deserialize_as_text, from_toml};
+pub use local_config::toml_file::{TomlFileError, deserialize_as_text, from_toml};
+pub use local_config::{LocalPlugins, RemoteWrite};
 pub use scripting::sandbox::ScriptError;
 pub use sensors::CustomSensors;

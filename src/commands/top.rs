@@ -131,7 +131,8 @@ fn screen((nodes, queue): &View, lines: usize) -> Result<String> {
 
 async fn refresh_loop(client: &Client) -> Result<()> {
     loop {
-        let lines = anthill_executor::os::sys::window_size().map_or(0, |size| size.rows.into());
+        let lines =
+            anthill_executor::os::terminal::window_size().map_or(0, |size| size.rows.into());
         let lines = if lines > 0 { lines } else { 24 };
         let text = match fetch_view(client, lines).await {
             Ok(view) => screen(&view, lines)?,

@@ -72,7 +72,7 @@ pub(super) async fn open(
     if has_desktop && !print_only {
         let mut browser = Command::new("xdg-open");
         browser.arg(&link).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        anthill_executor::os::sys::detach(&mut browser);
+        anthill_executor::os::process::detach(&mut browser);
         if browser.spawn().is_err() {
             note("There is no xdg-open here, so paste the link into a browser.");
         }

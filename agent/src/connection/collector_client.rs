@@ -21,6 +21,7 @@ use anthill_transport::blocking::run_blocking;
 use anthill_transport::error::LinkError;
 use anthill_transport::link::{self, Endpoint};
 use anthill_transport::tls::credentials::Credentials;
+use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::Bytes;
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -31,7 +32,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::control::{ControlChannel, JobRunner};
-use super::failover::{self, CollectorLink, FULLY_HEALTHY, fitness};
+use super::failover::{self, CollectorLink, Disconnected, FULLY_HEALTHY, fitness};
 use super::spool::Spool;
 use super::uploader;
 use crate::config::Config;
@@ -39,8 +40,12 @@ use crate::state_file;
 
 const ROSTER_FILE: &str = "roster";
 const REACTIONS_FILE: &str = "reactions";
-const MIN_BACKOFF: Duration = Duration::from_millis(50);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
+/// The delays between tries to connect, before jitter.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(MAX_BACKOFF)
+    .without_max_times();
 /// How long to stay with an unhealthy collector. During an election, all collectors are unhealthy.
 const UNHEALTHY_TIMEOUT: Duration = Duration::from_secs(2);
 const FAILBACK_INTERVAL: Duration = Duration::from_secs(8);
@@ -89,7 +94,7 @@ pub struct CollectorClient {
     spool: Arc<Spool>,
     control: ControlChannel,
     /// The current connection, or the reason why there is none.
-    connection: watch::Sender<Result<Connection, String>>,
+    connection: watch::Sender<Result<Connection, Disconnected>>,
 }
 
 impl CollectorClient {
@@ -112,7 +117,7 @@ impl CollectorClient {
             )),
             spool: Spool::open(config.dir.join("spool"), config.spool_bytes)?.into(),
             control: ControlChannel::new(inventory, jobs),
-            connection: watch::Sender::new(Err("it is still connecting".into())),
+            connection: watch::Sender::new(Err(Disconnected::Connecting)),
         })
     }
 
@@ -137,7 +142,7 @@ impl CollectorClient {
         &self,
         collectors: Vec<(Name, Address)>,
         with_seeds: bool,
-    ) -> Result<CollectorLink, String> {
+    ) -> Result<CollectorLink, Disconnected> {
         let mut candidates: Vec<Address> =
             collectors.into_iter().map(|(_, address)| address).collect();
         let known = self.roster.lock().clone();
@@ -148,7 +153,7 @@ impl CollectorClient {
     }
 
     pub async fn run(&self) -> Infallible {
-        let mut pause = MIN_BACKOFF;
+        let mut backoff = BACKOFF.build();
         let mut lost = None;
         let mut better = None;
         loop {
@@ -160,7 +165,7 @@ impl CollectorClient {
             };
             let why = match chosen {
                 Err(_) if self.endpoint.credentials().expires_at() < Timestamp::now() => {
-                    "its certificate has expired; join again with `anthill invite --replace`".into()
+                    Disconnected::CertificateExpired
                 }
                 Err(why) => why,
                 Ok(chosen) => {
@@ -173,22 +178,23 @@ impl CollectorClient {
                         .map_err(|error| error.with_close_reason(&connection));
                     connection.close(0_u32.into(), b"moving on");
                     if since.elapsed() > MAX_BACKOFF {
-                        pause = MIN_BACKOFF;
+                        backoff = BACKOFF.build();
                     }
                     match ended {
                         Ok(chosen) => {
                             better = Some(chosen);
                             continue;
                         }
-                        Err(error) => error.to_string(),
+                        Err(error) => Disconnected::Link(error.to_string()),
                     }
                 }
             };
             if self.connection.send_replace(Err(why.clone())).err().as_ref() != Some(&why) {
-                tracing::warn!(why, "no link to a collector");
+                tracing::warn!(why = why.to_string(), "no link to a collector");
             }
-            sleep(jittered(pause)).await;
-            pause = (2 * pause).min(MAX_BACKOFF);
+            let pause = jittered(backoff.next().unwrap_or(MAX_BACKOFF));
+            tracing::debug!(?pause, "waiting to reconnect");
+            sleep(pause).await;
         }
     }
 
@@ -287,6 +293,7 @@ impl CollectorClient {
                 if theirs > now
                     || (theirs == FULLY_HEALTHY && (ours == FULLY_HEALTHY || place.is_none()))
                 {
+                    tracing::debug!(from = %current, to = %candidate.collector, "failing over");
                     return candidate;
                 }
             }
@@ -327,7 +334,8 @@ impl CollectorClient {
         &self,
         header: StreamHeader,
     ) -> Result<T, ApiError> {
-        let connection = self.connection.borrow().clone().map_err(ApiError::NotNow)?;
+        let connection = self.connection.borrow().clone();
+        let connection = connection.map_err(|why| ApiError::NotNow(why.to_string()))?;
         let answer = link::exchange(&connection, &header, MAX_MESSAGE_BYTES).await;
         answer.unwrap_or_else(|error| Err(ApiError::Unavailable(error.to_string())))
     }
@@ -359,7 +367,7 @@ impl CollectorClient {
             if Instant::now() > deadline
                 || timeout_at(deadline, connections.changed()).await.is_err()
             {
-                let why = connections.borrow().clone().err().unwrap_or("it is reconnecting".into());
+                let why = connections.borrow().clone().err().unwrap_or(Disconnected::Reconnecting);
                 break format!(
                     "the cluster is unreachable, because this node's agent is not connected to \
                      a collector: {why}"

@@ -24,6 +24,22 @@ pub(crate) fn fitness(health: &CollectorHealth) -> Fitness {
     (health.has_quorum, health.stores_samples)
 }
 
+/// Why the agent has no connection to a collector.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub(crate) enum Disconnected {
+    #[error("it is still connecting")]
+    Connecting,
+    #[error("it is reconnecting")]
+    Reconnecting,
+    #[error("no collector is known")]
+    NoCollectorKnown,
+    #[error("its certificate has expired; join again with `anthill invite --replace`")]
+    CertificateExpired,
+    /// The message of a [`LinkError`], which cannot itself be cloned or compared.
+    #[error("{0}")]
+    Link(String),
+}
+
 /// A connection to a collector that has answered a probe.
 pub(crate) struct CollectorLink {
     pub(crate) collector: Name,
@@ -40,8 +56,8 @@ async fn probe(
 ) -> Result<CollectorLink, LinkError> {
     let (connection, found) = endpoint.connect(address).await?;
     let ask = async {
-        let (mut opening, mut updates) = connection.open_bi().await?;
-        link::send(&mut opening, &StreamHeader::CollectorHealth).await?;
+        let (mut request, mut updates) = connection.open_bi().await?;
+        link::send(&mut request, &StreamHeader::CollectorHealth).await?;
         Ok((link::receive::<CollectorHealth>(&mut updates, MAX_MESSAGE_BYTES).await?, updates))
     };
     let answer =
@@ -65,30 +81,37 @@ pub(crate) async fn choose(
     endpoint: &Arc<Endpoint>,
     candidates: Vec<Address>,
     epoch: u64,
-) -> Result<CollectorLink, String> {
+) -> Result<CollectorLink, Disconnected> {
     let mut probes = JoinSet::new();
     let last_start = Instant::now() + PROBE_STAGGER * candidates.len() as u32;
     for (rank, address) in (0..).zip(candidates) {
         let endpoint = endpoint.clone();
         probes.spawn(async move {
             sleep(PROBE_STAGGER * rank).await;
-            (rank, probe(&endpoint, &address, epoch).await)
+            let probed = probe(&endpoint, &address, epoch).await;
+            match &probed {
+                Ok(CollectorLink { health, .. }) => {
+                    let (has_quorum, stores_samples) = fitness(health);
+                    tracing::debug!(%address, has_quorum, stores_samples, "a collector answered");
+                }
+                Err(error) => tracing::debug!(%address, %error, "cannot use a collector"),
+            }
+            (rank, probed)
         });
     }
     let mut unfit = Vec::new();
     let mut errors = Vec::new();
     loop {
-        let next = match unfit.is_empty() {
-            true => probes.join_next().await,
-            false => timeout_at(last_start, probes.join_next()).await.unwrap_or(None),
+        let next = if unfit.is_empty() {
+            probes.join_next().await
+        } else {
+            timeout_at(last_start, probes.join_next()).await.unwrap_or(None)
         };
         match next {
-            Some(Ok((_, Ok(collector_link))))
-                if fitness(&collector_link.health) == FULLY_HEALTHY =>
-            {
-                return Ok(collector_link);
+            Some(Ok((_, Ok(link)))) if fitness(&link.health) == FULLY_HEALTHY => {
+                return Ok(link);
             }
-            Some(Ok((rank, Ok(collector_link)))) => unfit.push((rank, collector_link)),
+            Some(Ok((rank, Ok(link)))) => unfit.push((rank, link)),
             Some(Ok((rank, Err(error)))) => {
                 errors.push((matches!(error, LinkError::NoAnswer(_)), rank, error))
             }
@@ -96,12 +119,14 @@ pub(crate) async fn choose(
             None => break,
         }
     }
-    let best = unfit.into_iter().max_by_key(|(rank, collector_link)| {
-        (fitness(&collector_link.health), std::cmp::Reverse(*rank))
-    });
+    let best = unfit
+        .into_iter()
+        .max_by_key(|(rank, link)| (fitness(&link.health), std::cmp::Reverse(*rank)));
     // A rejection is more informative than a timeout, so prefer to report it.
     let best_error = errors.into_iter().min_by_key(|(is_silent, rank, _)| (*is_silent, *rank));
-    best.map(|(_, collector_link)| collector_link).ok_or_else(|| {
-        best_error.map_or("no collector is known".into(), |(.., error)| error.to_string())
+    best.map(|(_, link)| link).ok_or_else(|| {
+        best_error.map_or(Disconnected::NoCollectorKnown, |(.., error)| {
+            Disconnected::Link(error.to_string())
+        })
     })
 }

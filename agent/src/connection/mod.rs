@@ -1,3 +1,6 @@
+//! Spools samples, keeps the connection to a collector, and relays local users' requests. Start
+//! reading at `collector_client`.
+
 pub(crate) mod collector_client;
 pub(crate) mod control;
 mod failover;

@@ -120,6 +120,7 @@ impl Spool {
             let chunk = SpooledChunk { id, first_second, frames: stored, stored, safe: 0, bytes };
             index.chunks.insert(number, chunk);
         }
+        tracing::debug!(chunks = index.chunks.len(), bytes = index.bytes(), "opened the spool");
         let next_number = numbers.last().map_or(0, |last| last + 1);
         Ok(Self {
             files,
@@ -193,6 +194,7 @@ impl Spool {
         let lost = index.lost;
         drop(index);
         for number in to_remove {
+            tracing::debug!(number, "removing a spooled chunk");
             let _ = fs::remove_file(self.files.path(number));
         }
         if lost != writer.saved_lost && disk::save(&self.lost_path, &lost).is_ok() {

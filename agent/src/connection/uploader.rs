@@ -30,6 +30,7 @@ pub(crate) async fn run(
     expects_acks: impl Fn() -> bool,
 ) -> Result<Infallible, LinkError> {
     let Subscription { recent, live, backlog } = spool.subscribe();
+    tracing::debug!(recent_frames = recent.len(), backlog_chunks = backlog.len(), "uploading");
     tokio::select! {
         biased;
         failure = send_live(connection, spool, recent, live, expects_acks) => failure,
@@ -107,6 +108,7 @@ async fn send_backlog(
                 bytes += frame.size();
                 stream.send(Upload { frame, digest: None }).await?;
             }
+            tracing::debug!(number, bytes, "uploaded a spooled chunk");
             let pause = Duration::from_secs_f64(bytes as f64 / BACKLOG_BYTES_PER_SECOND);
             tokio::time::sleep(pause).await;
         }

@@ -80,7 +80,8 @@ impl Arbiter {
         self.alongside =
             former.alongside.iter().filter_map(now_at).filter(|_| stays.is_some()).collect();
         self.holder = stays.or(least_served).unwrap_or(0);
-        (self.turn_ms, self.polled_ms) = (stays.map_or(0.0, |_| former.turn_ms), former.polled_ms);
+        self.turn_ms = stays.map_or(0.0, |_| former.turn_ms);
+        self.polled_ms = former.polled_ms;
     }
 
     /// Returns the jobs in order of priority, or none if it is local work's turn.

@@ -18,7 +18,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anthill_executor::attempt::attempt_dir::{AttemptDir, PAUSE_LEASE, SupervisorCommand};
-use anthill_executor::os::sys;
+use anthill_executor::os::scheduling;
 use anthill_profiler::process::tree;
 use anthill_protocol::AttemptId;
 use anthill_protocol::job::launch::Launch;
@@ -161,12 +161,12 @@ impl Coscheduler {
                 return;
             }
             if Instant::now() >= review_at || !members.keys().eq(&known) {
-                (known, review_at) =
-                    (members.keys().copied().collect(), Instant::now() + REVIEW_INTERVAL);
+                known = members.keys().copied().collect();
+                review_at = Instant::now() + REVIEW_INTERVAL;
                 // Regroup at normal priority, since the jobs control how long it takes.
-                sys::set_low_latency(false);
+                scheduling::set_low_latency(false);
                 sharing_groups = regroup(members, &sharing_groups);
-                sys::set_low_latency(true);
+                scheduling::set_low_latency(true);
             }
             let pauses = sharing_groups
                 .iter_mut()

@@ -74,9 +74,11 @@ fn run(nodes: usize, grains: &[Option<u32>], terms: Option<TimeSharing>, seed: u
             let [a, b] = received[job];
             rank.read = a + b;
             if a.min(b) >= rank.sent {
-                (rank.useful_ticks, rank.computed) = (rank.useful_ticks + 1, rank.computed + 1);
+                rank.useful_ticks += 1;
+                rank.computed += 1;
                 if Some(rank.computed) == grains[job] {
-                    (rank.sent, rank.computed) = (rank.sent + 1, 0);
+                    rank.sent += 1;
+                    rank.computed = 0;
                 }
             }
         }

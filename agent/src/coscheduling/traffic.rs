@@ -134,7 +134,8 @@ impl JobSockets {
             };
             activity.has_unread |= unread > 0;
             if received_bytes.replace(received).is_some_and(|before| before != received) {
-                (activity.has_received, *silent_polls) = (true, 0);
+                activity.has_received = true;
+                *silent_polls = 0;
             }
         }
         activity

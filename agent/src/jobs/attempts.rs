@@ -12,6 +12,7 @@ use anthill_executor::attempt::attempt_dir::{
     AttemptDir, AttemptResources, AttemptSpec, SupervisorCommand,
 };
 use anthill_executor::attempt::job_dir::JobDir;
+use anthill_executor::attempt::span;
 use anthill_executor::containment::allocatable::{Grant, SlotMap};
 use anthill_executor::containment::delegated_cgroup::{CgroupSource, DelegatedCgroup};
 use anthill_executor::supervisor;
@@ -29,6 +30,7 @@ use parking_lot::Mutex;
 use tokio::io::Interest;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
+use tracing::{Instrument, Span};
 
 use super::watchdog::{self, Watchdog};
 use crate::config::Config;
@@ -56,12 +58,29 @@ pub(crate) struct Attempts {
     pub(crate) metering: Mutex<Metering>,
 }
 
+/// An order's name and attempt. The order itself is never logged, since a launch holds the user's
+/// environment and the job's credential.
+fn describe(order: &Order) -> (&'static str, AttemptId) {
+    match order {
+        Order::Launch(launch) => ("launch", launch.attempt()),
+        Order::Steer(attempt, _) => ("steer", *attempt),
+        Order::Stop(attempt) => ("stop", *attempt),
+        Order::Follow(launch) => ("follow", launch.attempt()),
+        Order::Watch(reservation) => ("watch", reservation.launch.attempt()),
+        Order::Settle(attempt, _) => ("settle", *attempt),
+        Order::Forget(attempt) => ("forget", *attempt),
+    }
+}
+
 impl JobRunner for Attempts {
     fn held(&self) -> watch::Receiver<HeldAttempts> {
         self.held.subscribe()
     }
 
     fn handle_order(self: Arc<Self>, order: Order) {
+        let (name, attempt) = describe(&order);
+        let _span = span(attempt).entered();
+        tracing::debug!(order = name, "received an order");
         match order {
             Order::Launch(launch) => self.launch(*launch),
             Order::Steer(attempt, state) if self.is_running(attempt) => {
@@ -119,8 +138,6 @@ impl Attempts {
         disk::create_dir(&jobs, 0o700)?;
         fs::set_permissions(&jobs, Permissions::from_mode(0o711)).at(&jobs)?;
 
-        let held = watch::Sender::default();
-        let metering = Mutex::default();
         let attempts = Arc::new(Self {
             config: config.clone(),
             binary: std::env::current_exe().at(dir)?,
@@ -132,11 +149,13 @@ impl Attempts {
             cgroup_source,
             watchdog: Watchdog::default(),
             fork_server: ForkServer::default(),
-            held,
-            metering,
+            held: watch::Sender::default(),
+            metering: Mutex::default(),
         });
         for (attempt, dir) in AttemptDir::list(dir) {
+            let _span = span(attempt).entered();
             let control = dir.connect_to_supervisor();
+            tracing::debug!(has_supervisor = control.is_some(), "found an earlier agent's attempt");
             if control.is_none()
                 && dir.outcome().is_none()
                 && matches!(dir.start_record(), Ok(None))
@@ -146,7 +165,7 @@ impl Attempts {
             } else {
                 attempts.set_progress(attempt, Progress::Launched);
                 let launch = dir.spec().ok().map(|spec| spec.launch);
-                for launch in launch.iter() {
+                if let Some(launch) = &launch {
                     attempts.coscheduler.add_job(launch, &dir);
                 }
                 let has_step_daemon =
@@ -162,6 +181,9 @@ impl Attempts {
     }
 
     fn set_progress(&self, attempt: AttemptId, progress: Progress) {
+        if let Progress::Ended(Outcome { state, reason, .. }) = &progress {
+            tracing::debug!(%state, reason, "the attempt has ended");
+        }
         self.held.send_modify(|held| drop(held.insert(attempt, progress)));
     }
 
@@ -210,6 +232,7 @@ impl Attempts {
         let delegated = self.cgroup_source.current()?;
         let max_processes = Some(self.config.allocatable.process_limit(launch.own_share().cpus));
         let grant = Grant { max_processes, ..self.slots.grant(&launch) };
+        tracing::debug!(uid = launch.user.uid, cpus = ?grant.cpus, "starting a supervisor");
         let tag = format!("anthill-{cluster}-{node}-{attempt}");
         let node_resources = AttemptResources {
             cgroup: delegated.cgroup.as_ref().map(|parent| parent.child(&tag, &grant)),
@@ -246,11 +269,12 @@ impl Attempts {
     ) {
         self.watchdog.watch(attempt);
         let attempts = self.clone();
-        tokio::spawn(async move {
+        let monitor = async move {
             let dir = attempts.dir_of(attempt);
             let since = tokio::time::Instant::now();
             while has_step_daemon && dir.connect_to_supervisor().is_some() {
                 if let Some(port) = dir.ready_port() {
+                    tracing::debug!(port, "the step daemon is ready");
                     attempts.set_progress(attempt, Progress::Ready(port));
                     break;
                 }
@@ -266,7 +290,9 @@ impl Attempts {
             while dir.connect_to_supervisor().is_some() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
+            let span = Span::current();
             tokio::task::spawn_blocking(move || {
+                let _span = span.entered();
                 attempts.coscheduler.remove_job(attempt);
                 let mut outcome =
                     dir.outcome().unwrap_or_else(|| supervisor::clean_up_orphaned_attempt(&dir));
@@ -277,7 +303,8 @@ impl Attempts {
                 metering.end(attempt, &dir, &mut outcome.usage);
                 attempts.set_progress(attempt, Progress::Ended(outcome));
             });
-        });
+        };
+        tokio::spawn(monitor.in_current_span());
     }
 
     fn stop(&self, attempt: AttemptId) {
@@ -309,7 +336,9 @@ impl Attempts {
         if !self.insert_if_new(attempt, Progress::Launched) {
             return;
         }
+        let span = Span::current();
         tokio::task::spawn_blocking(move || {
+            let _span = span.entered();
             let job = (attempt.job, next_start);
             let seen = self.watchers.finalize(job, &self.dir_of(attempt), &self.metering);
             let unseen = || Outcome::unmeasured(JobState::Completed, "", Timestamp::now());
@@ -330,11 +359,16 @@ impl Attempts {
                     () = self.reservations.wait_for_any() => {}
                 }
             }
-            let us = self.clone();
+            let attempts = self.clone();
             let follows = *follows.borrow();
             run_blocking(move || {
-                let logins = us.reservations.enforce(&us.metering);
-                us.watchers.reconcile(follows, logins, &us.fork_server, &us.metering)
+                let logins = attempts.reservations.enforce(&attempts.metering);
+                attempts.watchers.reconcile(
+                    follows,
+                    logins,
+                    &attempts.fork_server,
+                    &attempts.metering,
+                )
             })
             .await;
             tokio::time::sleep(external_jobs::DISCOVERY_INTERVAL).await;

@@ -1,2 +1,4 @@
+//! Carries out the collector's orders, starts supervisors, and ends jobs whose supervisors hang.
+
 pub(crate) mod attempts;
 pub mod watchdog;

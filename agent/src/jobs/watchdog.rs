@@ -11,7 +11,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anthill_executor::attempt::attempt_dir::{AttemptDir, StartRecord, SupervisorCommand};
-use anthill_executor::os::sys;
+use anthill_executor::os::descriptors;
 use anthill_executor::supervisor;
 use anthill_profiler::process::tree;
 use anthill_protocol::AttemptId;
@@ -129,7 +129,7 @@ impl WatchedAttempt {
     /// not yet recorded its pid.
     fn check(&mut self, attempt: AttemptId, dir: &AttemptDir, now_ms: i64) -> bool {
         let Some(control) = dir.connect_to_supervisor() else { return false };
-        let has_answered = sys::unread_bytes(&control).unwrap_or(0) == 0;
+        let has_answered = descriptors::unread_bytes(&control).unwrap_or(0) == 0;
         if has_answered {
             // Repeat a request to stop, since the first is lost if the FIFO was full.
             dir.send_command(if self.is_cancelled {
@@ -273,8 +273,8 @@ mod tests {
 
     #[test]
     fn suspended_time_adds_up_across_a_restart_of_the_agent() {
-        let folder = tempfile::tempdir().unwrap();
-        let dir = AttemptDir(folder.path().into());
+        let temporary = tempfile::tempdir().unwrap();
+        let dir = AttemptDir(temporary.path().into());
         let after_restart = |is_suspended, now_ms| {
             let state =
                 anthill_protocol::job::launch::DesiredState { is_suspended, ..Default::default() };

@@ -133,8 +133,11 @@ impl ViolationDetector {
         now: Timestamp,
     ) -> Option<Vec<Presence>> {
         if all.is_empty() && self.confined.is_empty() {
-            (self.members, self.usage_tracker, self.used, self.reminded, self.violations) =
-                Default::default();
+            self.members = MemberResolver::default();
+            self.usage_tracker = UsageTracker::default();
+            self.used.clear();
+            self.reminded.clear();
+            self.violations.clear();
             return Some(Vec::new());
         } else if !all.is_empty() && self.usage_tracker.is_younger_than(SCAN_INTERVAL) {
             return None;

@@ -23,7 +23,8 @@ pub(super) struct MemberResolver {
 }
 
 impl MemberResolver {
-    /// Most uids come with the reservation, so those people are known while the directory is not.
+    /// The uids of a reservation's users. Most come with the reservation, so they are known even
+    /// while the user directory is down.
     pub(super) fn uids_in(&mut self, reservation: &ActiveReservation) -> BTreeSet<u32> {
         self.uids(&reservation.users);
         let mut uids = self.uids_of(&reservation.users, &reservation.uids, name_of);

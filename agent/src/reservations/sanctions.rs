@@ -8,7 +8,7 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
-use anthill_executor::os::sys;
+use anthill_executor::os::scheduling;
 use anthill_executor::usage::login_processes::effective_uid;
 use anthill_profiler::process::tree;
 use nix::libc::{O_NOCTTY, O_NONBLOCK, SCHED_IDLE};
@@ -58,7 +58,9 @@ impl Confinement {
         let all = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
         let mut few = CpuSet::new();
         let last = (0..CpuSet::count()).rev().filter(|&cpu| all.is_set(cpu) == Ok(true));
-        last.take(cpus.max(1)).for_each(|cpu| _ = few.set(cpu));
+        for cpu in last.take(cpus.max(1)) {
+            let _ = few.set(cpu);
+        }
         Self { few, all }
     }
 
@@ -67,7 +69,7 @@ impl Confinement {
     pub(super) fn apply(&self, process: &Stat, is_confined: bool) {
         for thread in tree::threads(process) {
             if is_confined || thread.policy == Some(SCHED_IDLE as u32) {
-                sys::set_idle(thread.pid, is_confined);
+                scheduling::set_idle(thread.pid, is_confined);
                 let cpus = if is_confined { &self.few } else { &self.all };
                 let _ = sched_setaffinity(Pid::from_raw(thread.pid), cpus);
             }

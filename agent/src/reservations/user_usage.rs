@@ -82,8 +82,8 @@ impl UsageTracker {
             } else {
                 reaped.saturating_sub(had_reaped)
             };
-            let (own, all) =
-                (to_cores(own.saturating_sub(had)), to_cores(own.saturating_sub(had) + unseen));
+            let all = to_cores(own.saturating_sub(had) + unseen);
+            let own = to_cores(own.saturating_sub(had));
             let own_gpus = gpu_users.iter().filter(|(pid, _)| *pid == process.pid);
             let new_gpus = own_gpus.clone().filter(|(_, gpu)| gpus.insert((uid, gpu))).count();
             let memory = (process.rss * procfs::page_size()) as f64 / memory_bytes;
@@ -120,8 +120,12 @@ mod tests {
         let any = procfs::process::Process::myself().unwrap().stat().unwrap();
         let process = |pid, ppid, utime, cutime| {
             let mut stat = any.clone();
-            (stat.pid, stat.ppid, stat.utime, stat.cutime, stat.stime, stat.cstime) =
-                (pid, ppid, utime, cutime, 0, 0);
+            stat.pid = pid;
+            stat.ppid = ppid;
+            stat.utime = utime;
+            stat.cutime = cutime;
+            stat.stime = 0;
+            stat.cstime = 0;
             (1000, stat)
         };
         let mut tracker = UsageTracker::default();

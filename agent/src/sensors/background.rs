@@ -71,7 +71,8 @@ impl BackgroundSensor {
                     } else {
                         self.interval_rounds
                     };
-                    (self.next_round, self.last) = (asked + pause, (answer, sensor.gpu_users()));
+                    self.next_round = asked + pause;
+                    self.last = (answer, sensor.gpu_users());
                     let limitation = sensor.limitation();
                     if let Some(why) = &limitation
                         && limitation != self.limitation
@@ -79,7 +80,8 @@ impl BackgroundSensor {
                         tracing::warn!(why, "some metrics are unavailable");
                     }
                     self.limitation = limitation;
-                    (self.sensor, self.pending) = (Some(sensor), None);
+                    self.sensor = Some(sensor);
+                    self.pending = None;
                 }
                 Err(_) if self.round >= asked + MAX_LATE_ROUNDS => self.last = Default::default(),
                 Err(_) => is_on_time = false,

@@ -107,7 +107,9 @@ impl NodeSensors {
         for sensor in self.inline.iter_mut() {
             sensor.read(sample);
         }
-        self.background.iter_mut().for_each(BackgroundSensor::start_read);
+        for sensor in &mut self.background {
+            sensor.start_read();
+        }
     }
 
     /// Collects the background readings, waiting up to `timeout`. Returns the processes that have a

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anthill_executor::os::sys;
+use anthill_executor::os::perf_event;
 use anthill_protocol::telemetry::metric::{self, Metric};
 use anthill_protocol::telemetry::sample::Sample;
 use perf_event_open_sys::bindings as perf;
@@ -64,8 +64,10 @@ impl Sensor for PerfCounters {
             for (_, event, counters, _) in &mut self.events {
                 let cpus = cpus.iter().filter_map(|(name, _)| name[3..].parse().ok());
                 counters.extend(
-                    cpus.filter_map(|cpu| sys::open_cpu_counter(self.kind, *event, cpu).ok())
-                        .map(|file| Counter(file, [0; 3])),
+                    cpus.filter_map(|cpu| {
+                        perf_event::open_cpu_counter(self.kind, *event, cpu).ok()
+                    })
+                    .map(|file| Counter(file, [0; 3])),
                 );
             }
         }

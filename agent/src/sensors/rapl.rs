@@ -46,7 +46,8 @@ impl Sensor for Rapl {
                 .checked_sub(*last)
                 .or_else(|| wrapped().filter(|step| *step < MAX_STEP_MICROJOULES))
                 .unwrap_or(0);
-            (*last, *total) = (now, *total + step);
+            *last = now;
+            *total += step;
             // Sum only packages and DRAM: cores are part of their package, and `psys` includes the
             // packages.
             if name.starts_with("package") || name == "dram" {

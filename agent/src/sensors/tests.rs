@@ -1,3 +1,5 @@
+//! Tests the sensors against fake `/proc` and `/sys` trees.
+
 use std::collections::BTreeMap;
 use std::fs;
 

@@ -109,7 +109,8 @@ impl OwnerPolicy {
         let cores = self.load.lock().update(digest);
         self.idle_priority.apply();
         let mut state = self.state.lock();
-        (state.owner_cpu_cores, state.available_bytes) = (cores, digest.memory_available_bytes);
+        state.owner_cpu_cores = cores;
+        state.available_bytes = digest.memory_available_bytes;
         state.has_no_collector = !is_connected;
         self.decide(&mut state, attempts).spare
     }
@@ -123,7 +124,8 @@ impl OwnerPolicy {
         let mut state = self.state.lock();
         if let Some(terms) = terms {
             disk::save(&self.dir.join(TERMS_FILE), &terms)?;
-            (state.terms, state.was_busy_at) = (terms, None);
+            state.terms = terms;
+            state.was_busy_at = None;
         }
         Ok(self.decide(&mut state, attempts))
     }
@@ -222,7 +224,8 @@ impl PolicyState {
             // sends its desired state again on the next connection.
             let mut state = dir.desired_state();
             if state.is_recalled && recall.is_none() && self.has_no_collector && !*has_other_nodes {
-                (state.is_suspended, state.is_recalled) = (false, false);
+                state.is_suspended = false;
+                state.is_recalled = false;
                 let _ = dir.set_desired_state(&state);
             }
             let recall = recall.or(state.is_recalled.then_some(EvictionReason::Elsewhere));

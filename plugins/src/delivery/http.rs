@@ -8,7 +8,7 @@ use ureq::http::{Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::program::{MAX_OUTPUT_BYTES, output_limit_message, timeout_message};
+use super::limits::{LimitError, MAX_OUTPUT_BYTES};
 
 const POST_TIMEOUT: Duration = Duration::from_secs(10);
 const SHOWN_BODY_BYTES: u64 = 1024;
@@ -45,10 +45,10 @@ fn client(url: &str, timeout: Duration) -> Agent {
     if uri.scheme_str() == Some("https") {
         tls = tls.root_certs(ROOTS.clone());
     }
-    let is_here = matches!(uri.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
+    let is_loopback = matches!(uri.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
     let config = Agent::config_builder()
         .tls_config(tls.build())
-        .proxy(ureq::Proxy::try_from_env().filter(|_| !is_here))
+        .proxy(ureq::Proxy::try_from_env().filter(|_| !is_loopback))
         .timeout_global(Some(timeout))
         .max_redirects(0)
         .http_status_as_error(false)
@@ -56,13 +56,13 @@ fn client(url: &str, timeout: Duration) -> Agent {
     config.build().into()
 }
 
-fn explain(error: ureq::Error, timeout: Duration) -> String {
-    match error {
-        ureq::Error::Timeout(_) => timeout_message(timeout),
-        ureq::Error::BodyExceedsLimit(_) => output_limit_message(),
+fn explain(error: ureq::Error, timeout: Duration) -> DeliveryError {
+    DeliveryError::Transient(match error {
+        ureq::Error::Timeout(_) => LimitError::Timeout(timeout).to_string(),
+        ureq::Error::BodyExceedsLimit(_) => LimitError::OutputTooLarge.to_string(),
         ureq::Error::Io(error) => error.to_string(),
         error => error.to_string(),
-    }
+    })
 }
 
 fn check_status(response: Response<Body>) -> Result<Body, DeliveryError> {
@@ -74,10 +74,10 @@ fn check_status(response: Response<Body>) -> Result<Body, DeliveryError> {
     }
 }
 
-pub(crate) fn get(url: &str, timeout: Duration) -> Result<Vec<u8>, String> {
+pub(crate) fn get(url: &str, timeout: Duration) -> Result<Vec<u8>, DeliveryError> {
     let response = client(url, timeout).get(url).header("Accept", "text/plain").call();
     let response = response.map_err(|error| explain(error, timeout))?;
-    let body = check_status(response).map_err(|error| error.to_string())?.into_with_config();
+    let body = check_status(response)?.into_with_config();
     body.limit(MAX_OUTPUT_BYTES as u64).read_to_vec().map_err(|error| explain(error, timeout))
 }
 
@@ -89,7 +89,7 @@ fn send<'a>(
     let request = client(url, POST_TIMEOUT).post(url);
     let request =
         headers.into_iter().fold(request, |so_far, (name, value)| so_far.header(name, value));
-    request.send(body).map_err(|error| DeliveryError::Transient(explain(error, POST_TIMEOUT)))
+    request.send(body).map_err(|error| explain(error, POST_TIMEOUT))
 }
 
 pub(crate) fn post<'a>(

@@ -47,10 +47,8 @@ impl MailConfig {
     ) -> Result<(), DeliveryError> {
         let permanent = |error: &dyn std::fmt::Display| DeliveryError::Permanent(error.to_string());
         let own = self.from.email.domain();
-        let to = match to.contains('@') {
-            true => to.to_owned(),
-            false => format!("{to}@{}", self.domain.as_deref().unwrap_or(own)),
-        };
+        let domain = self.domain.as_deref().unwrap_or(own);
+        let to = if to.contains('@') { to.to_owned() } else { format!("{to}@{domain}") };
         let message = Message::builder()
             .from(self.from.clone())
             .to(Mailbox::new(None, to.parse().map_err(|error| permanent(&error))?))

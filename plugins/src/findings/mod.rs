@@ -148,6 +148,8 @@ impl Findings {
 fn compile(engine: &Engine, kind: &str, source: &str) -> Result<AST, ScriptError> {
     sandbox::check_name_and_size(kind, source)?;
     let mut scope = Scope::new();
-    VARIABLES.into_iter().for_each(|name| _ = scope.push(name, ()));
+    for name in VARIABLES {
+        scope.push(name, ());
+    }
     engine.compile_with_scope(&scope, source).map_err(script_error(kind))
 }

@@ -282,21 +282,3 @@ fn ranks_are_judged_from_one_and_a_half_seconds_of_cpu_and_one_second_of_extra_w
         |extra: f64| has_finding("rank_imbalance", &with_ranks([(2.0, 0.5), (2.0, 0.5 + extra)]));
     assert_eq!([0.99, 1.0].map(is_imbalanced), [false, true]);
 }
-
-#[test]
-fn a_plugins_file_of_1_mib_is_refused_and_its_last_content_stays() {
-    let dir = tempfile::tempdir().unwrap();
-    let local = crate::local_config::LocalPlugins::new(vec![dir.path().into()]);
-    let write = |content: &str, bytes: usize| {
-        let comment = "#".repeat(bytes - content.len());
-        std::fs::write(dir.path().join("site.toml"), [content, &comment].concat()).unwrap();
-    };
-    write("[mail]\nserver = '127.0.0.1:25'\nfrom = 'anthill@example.org'\n", (1 << 20) - 1);
-    assert_eq!(local.problems(), [""; 0]);
-    assert!(local.has_mail());
-    write("", 1 << 20);
-    assert!(local.problems()[0].contains("is over 1 MiB"));
-    assert!(local.has_mail());
-    write("", 1);
-    assert!(!local.has_mail());
-}

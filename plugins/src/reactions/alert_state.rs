@@ -7,10 +7,15 @@ use anthill_protocol::RandomId;
 use anthill_protocol::alert::{
     ActionOutcome, ActionRecord, Alert, AlertAction, AlertState, QueueAction, Reactions,
 };
+use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
 
 const MAX_RETRY_BACKOFF: Duration = Duration::from_secs(60);
+const RETRY_BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(500))
+    .with_max_delay(MAX_RETRY_BACKOFF)
+    .without_max_times();
 const GIVE_UP_AFTER_SECONDS: f64 = 24.0 * 3600.0;
 /// How often an alert is resent to Alertmanager, which resolves any alert that is not repeated.
 pub(super) const RESEND_INTERVAL: Duration = Duration::from_secs(60);
@@ -28,7 +33,7 @@ pub(super) type ActionId = (RandomId, usize);
 pub(super) type ActionResult = (ActionOutcome, Option<String>);
 
 struct RetryState {
-    tries: u32,
+    tries: usize,
     /// When to try next. `None` while a try is in flight.
     next: Option<Instant>,
 }
@@ -61,12 +66,12 @@ fn lane(action: &AlertAction) -> (&str, &str) {
 }
 
 /// Whether a completed action must be resent each minute.
-fn is_repeated(alert: &Alert, action_record: &ActionRecord, now: Timestamp) -> bool {
-    matches!(action_record.action, AlertAction::Alertmanager(_))
-        && action_record.outcome == ActionOutcome::Done
-        && action_record.on == alert.state()
-        && (action_record.on == AlertState::Firing
-            || now.duration_since(action_record.at) <= RESEND_RESOLVED_DURATION)
+fn is_repeated(alert: &Alert, record: &ActionRecord, now: Timestamp) -> bool {
+    matches!(record.action, AlertAction::Alertmanager(_))
+        && record.outcome == ActionOutcome::Done
+        && record.on == alert.state()
+        && (record.on == AlertState::Firing
+            || now.duration_since(record.at) <= RESEND_RESOLVED_DURATION)
 }
 
 impl AlertTracker {
@@ -96,8 +101,7 @@ impl AlertTracker {
         let changed = std::mem::take(&mut self.changed).into_iter();
         let changed = changed.filter_map(|instance| self.get(instance).cloned()).collect();
         self.open.retain(|_, alert| {
-            alert.is_open()
-                || alert.actions.iter().any(|action_record| is_repeated(alert, action_record, now))
+            alert.is_open() || alert.actions.iter().any(|record| is_repeated(alert, record, now))
         });
         self.retries.retain(|(instance, _), _| self.open.contains_key(instance));
         changed
@@ -142,7 +146,7 @@ impl AlertTracker {
     fn blocked_reason(
         &self,
         alert: &Alert,
-        action_record: &ActionRecord,
+        record: &ActionRecord,
         is_silenced: bool,
         firing: &HashSet<String>,
     ) -> Option<ActionResult> {
@@ -153,10 +157,9 @@ impl AlertTracker {
                 Some(why.into()),
             ))
         };
-        let was_sent = |one: &ActionRecord| {
-            one.action == action_record.action && one.outcome == ActionOutcome::Done
-        };
-        match (&action_record.action, action_record.on) {
+        let was_sent =
+            |one: &ActionRecord| one.action == record.action && one.outcome == ActionOutcome::Done;
+        match (&record.action, record.on) {
             (AlertAction::Queue(_), AlertState::Resolved) if firing.contains(&alert.id()) => {
                 held_back("the alert has fired again")
             }
@@ -195,7 +198,7 @@ impl AlertTracker {
             let action = self
                 .get(instance)
                 .and_then(|alert| alert.actions.get(index))
-                .map(|action_record| &action_record.action);
+                .map(|record| &record.action);
             if let Some(action) = action {
                 *under_way.entry((action.name(), action.target())).or_default() += 1
             }
@@ -212,32 +215,28 @@ impl AlertTracker {
         for (&instance, alert) in oldest_first {
             // Resending an older instance's resolution would resolve the newer one.
             let is_newest = newest_instances[&(&alert.plugin, &alert.subject)] == instance;
-            for (index, action_record) in alert.actions.iter().enumerate() {
+            for (index, record) in alert.actions.iter().enumerate() {
                 let retry = self.retries.get(&(instance, index));
                 let is_under_way = retry.is_some_and(|retry| retry.next.is_none());
-                let is_reminder = is_repeated(alert, action_record, at)
+                let is_reminder = is_repeated(alert, record, at)
                     && (is_newest || alert.state() == AlertState::Firing);
-                let is_next = (action_record.outcome == ActionOutcome::Waiting || is_under_way)
-                    && lanes.insert((&alert.plugin, &alert.subject, lane(&action_record.action)));
+                let is_next = (record.outcome == ActionOutcome::Waiting || is_under_way)
+                    && lanes.insert((&alert.plugin, &alert.subject, lane(&record.action)));
                 if !(is_next || is_reminder) || is_under_way {
                     continue;
                 }
-                let reason = self.blocked_reason(
-                    alert,
-                    action_record,
-                    reactions.silences(alert, at),
-                    &firing,
-                );
+                let reason =
+                    self.blocked_reason(alert, record, reactions.silences(alert, at), &firing);
                 if let Some(reason) = reason.filter(|_| !is_reminder) {
                     blocked.push(((instance, index), reason));
                 } else if retry.is_none_or(|retry| retry.next <= Some(now)) {
                     let count = under_way
-                        .entry((action_record.action.name(), action_record.action.target()))
+                        .entry((record.action.name(), record.action.target()))
                         .or_default();
                     *count += 1;
-                    due_actions.extend(
-                        (*count <= MAX_CONCURRENT_PER_RECEIVER).then(|| (alert.clone(), index)),
-                    );
+                    if *count <= MAX_CONCURRENT_PER_RECEIVER {
+                        due_actions.push((alert.clone(), index));
+                    }
                 }
             }
         }
@@ -260,18 +259,19 @@ impl AlertTracker {
         (outcome, detail): ActionResult,
         at: Timestamp,
     ) {
-        let action_record = self.get(instance).and_then(|alert| alert.actions.get(index));
+        let record = self.get(instance).and_then(|alert| alert.actions.get(index));
         let detail = detail.map(|text| format!("{text:.300}"));
-        if action_record.is_some_and(|action_record| {
-            action_record.outcome == ActionOutcome::Waiting
-                && (outcome, &detail) != (action_record.outcome, &action_record.detail)
+        if record.is_some_and(|record| {
+            record.outcome == ActionOutcome::Waiting
+                && (outcome, &detail) != (record.outcome, &record.detail)
         }) {
             self.change(instance, |alert| {
-                let action_record = &mut alert.actions[index];
+                let record = &mut alert.actions[index];
                 // A waiting action keeps the time at which it was requested.
-                let at = if outcome == ActionOutcome::Waiting { action_record.at } else { at };
-                (action_record.outcome, action_record.detail, action_record.at) =
-                    (outcome, detail, at);
+                let at = if outcome == ActionOutcome::Waiting { record.at } else { at };
+                record.outcome = outcome;
+                record.detail = detail;
+                record.at = at;
             });
         }
     }
@@ -282,22 +282,23 @@ impl AlertTracker {
         (mut outcome, detail): ActionResult,
         at: Timestamp,
     ) {
-        let action_record = self.open.get(&id.0).and_then(|alert| alert.actions.get(id.1));
-        let (Some(action_record), Some(retry)) = (action_record, self.retries.get_mut(&id)) else {
+        let record = self.open.get(&id.0).and_then(|alert| alert.actions.get(id.1));
+        let (Some(record), Some(retry)) = (record, self.retries.get_mut(&id)) else {
             return;
         };
-        let is_queue_action = matches!(action_record.action, AlertAction::Queue(_));
+        let is_queue_action = matches!(record.action, AlertAction::Queue(_));
         let pause = match outcome {
             ActionOutcome::Waiting if is_queue_action => Duration::from_millis(500),
             ActionOutcome::Waiting => {
-                MAX_RETRY_BACKOFF.min(Duration::from_millis(500 << retry.tries.min(10)))
+                RETRY_BACKOFF.build().nth(retry.tries.min(10)).unwrap_or(MAX_RETRY_BACKOFF)
             }
             _ => RESEND_INTERVAL,
         };
-        (retry.tries, retry.next) = (retry.tries + 1, Some(Instant::now() + pause));
+        retry.tries += 1;
+        retry.next = Some(Instant::now() + pause);
         let has_expired = !is_queue_action
             && retry.tries > 10
-            && at.duration_since(action_record.at).as_secs_f64() > GIVE_UP_AFTER_SECONDS;
+            && at.duration_since(record.at).as_secs_f64() > GIVE_UP_AFTER_SECONDS;
         if outcome == ActionOutcome::Waiting && has_expired {
             outcome = ActionOutcome::Failed;
         }

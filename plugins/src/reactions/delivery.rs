@@ -17,9 +17,10 @@ const JSON: [(&str, &str); 1] = [("Content-Type", "application/json")];
 /// Google Chat rejects a message that has any unknown field.
 const GOOGLE_CHAT_HOST: &str = "chat.googleapis.com";
 
-/// Keeps users' text from becoming a mention or a disguised link in a chat service. Slack and Google
-/// Chat write those in angle brackets. Mattermost and Rocket.Chat read `@name` and Markdown's
-/// `[text](url)`, which have no escape that all services share, so a zero-width space splits them.
+/// Keeps users' text from becoming a mention or a disguised link in a chat service. Slack and
+/// Google Chat write those in angle brackets. Mattermost and Rocket.Chat read `@name` and
+/// Markdown's `[text](url)`, which have no escape that all services share, so a zero-width space
+/// splits them.
 fn chat_text(text: &str) -> String {
     let escaped = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
     escaped.replace('@', "@\u{200b}").replace("](", "]\u{200b}(")
@@ -87,7 +88,7 @@ impl Delivery {
         all.extend(own.map(|(name, value)| (name.clone(), value.clone())));
         let ends_at = resolved_at.unwrap_or(Timestamp::now() + 4 * RESEND_INTERVAL).max(*since);
         let mut alert = json!({"labels": all, "annotations": {"summary": message}, "startsAt": since, "endsAt": ends_at});
-        for link in self.link.iter() {
+        if let Some(link) = &self.link {
             alert["generatorURL"] = json!(link);
         }
         let url = format!(
@@ -113,10 +114,13 @@ impl Delivery {
 
     /// Runs an allowed command, without retries. Users' text is passed in environment variables,
     /// where no program can mistake it for an option.
-    fn run(&self, name: &str, local: &LocalPlugins) -> Result<(), String> {
+    fn run(&self, name: &str, local: &LocalPlugins) -> Result<(), DeliveryError> {
         let config = local.config();
-        let unknown =
-            || format!("this machine's plugins directory does not list {name} under [commands]");
+        let unknown = || {
+            DeliveryError::Permanent(format!(
+                "this machine's plugins directory does not list {name} under [commands]"
+            ))
+        };
         let allowed = config.commands.get(&PluginName(name.into())).ok_or_else(unknown)?;
         let AlertView { id, plugin, node, job, job_name, user, labels, state, message, .. } =
             &self.view;
@@ -136,8 +140,10 @@ impl Delivery {
             .filter_map(|(name, value)| Some((name, value?.replace('\0', " "))))
             .collect();
         let deadline = allowed.deadline.unwrap_or(DEFAULT_COMMAND_TIMEOUT);
-        let output = program::run(&allowed.command, allowed.user.as_deref(), deadline, &variables)?;
-        if output.status.success() { Ok(()) } else { Err(output.failure_message()) }
+        let output = program::run(&allowed.command, allowed.user.as_deref(), deadline, &variables);
+        let ended =
+            output.and_then(|it| if it.status.success() { Ok(()) } else { Err(it.failure()) });
+        ended.map_err(|error| DeliveryError::Permanent(error.to_string()))
     }
 
     pub(super) fn execute(&self, local: &LocalPlugins) -> ActionResult {
@@ -153,7 +159,7 @@ impl Delivery {
             }
             AlertAction::Alertmanager(url) => self.alertmanager(url),
             AlertAction::Email(to) => self.email(to, local),
-            AlertAction::Run(name) => self.run(name, local).map_err(DeliveryError::Permanent),
+            AlertAction::Run(name) => self.run(name, local),
         };
         match done {
             Ok(()) => (ActionOutcome::Done, None),

@@ -8,6 +8,7 @@ use anthill_protocol::alert::{Alert, AlertAction, JobOwner, Subject};
 use anthill_protocol::{Name, RandomId};
 
 use super::alert_state::AlertTracker;
+use super::script::diagnostic::Diagnostic;
 use super::script::engine::SubjectInfo;
 use super::script::invoker::{Invoker, one_line};
 use super::script::{CLEARS, FIRES, ON_FIRE, ON_RECOVER, Reaction};
@@ -38,7 +39,7 @@ pub(super) struct RetrySchedule {
 }
 
 impl RetrySchedule {
-    fn alerts(&mut self, earliest: i64) -> i64 {
+    fn book(&mut self, earliest: i64) -> i64 {
         if earliest > self.second || self.booked == MAX_FAILURES_PER_SECOND {
             self.second = earliest.max(self.second + 1);
             self.booked = 0;
@@ -153,7 +154,7 @@ impl Evaluation<'_> {
         if may_run && let Err(why) = self.update_alert(state, instance, target) {
             self.repeated_failures += u32::from(state.skip_until.is_some());
             state.skip_until =
-                Some(self.retries.alerts(self.snapshot.second + FAILURE_BACKOFF_SECONDS));
+                Some(self.retries.book(self.snapshot.second + FAILURE_BACKOFF_SECONDS));
             state.answers = None;
             self.failures =
                 (self.failures.0 + 1, format!("for {}, {why}", state.subject_info.subject));
@@ -183,7 +184,7 @@ impl Evaluation<'_> {
         state: &mut SubjectState,
         instance: Option<RandomId>,
         target: Target,
-    ) -> Result<(), String> {
+    ) -> Result<(), Diagnostic> {
         let reaction = self.reaction;
         let now = self.snapshot.second;
         let attempts = instance.and_then(|instance| self.alerts.get(instance)).zip(target.job);
@@ -258,7 +259,7 @@ impl Evaluation<'_> {
         &mut self,
         subject_info: &Arc<SubjectInfo>,
         Target { node, job, .. }: Target,
-    ) -> Result<(), String> {
+    ) -> Result<(), Diagnostic> {
         let worded = self.invoker.message(subject_info, &self.answers);
         let plain = || {
             one_line(&format!("the condition of {} is met for {}", self.name, subject_info.subject))
@@ -283,7 +284,7 @@ impl Evaluation<'_> {
         &mut self,
         instance: RandomId,
         subject_info: &Arc<SubjectInfo>,
-    ) -> Result<(), String> {
+    ) -> Result<(), Diagnostic> {
         let message =
             format!("the condition of {} is no longer met for {}", self.name, subject_info.subject);
         let (actions, ended) =
@@ -346,7 +347,11 @@ impl Evaluation<'_> {
                 });
                 self.answers = vec![f64::NAN; self.reaction.queries.len()];
                 if let Err(why) = self.recover(instance, &SubjectInfo { subject, job }.into()) {
-                    tracing::warn!(plugin = self.name, why, "a script has failed");
+                    tracing::warn!(
+                        plugin = self.name,
+                        why = why.to_string(),
+                        "a script has failed"
+                    );
                 }
             }
         }

@@ -29,7 +29,7 @@ pub use dry_run::DryRun;
 pub use runner::{Host, run_reactions};
 pub use script::{Reaction, is_reaction};
 pub use snapshot::{ClusterSnapshot, Fact, JobFacts, JobSnapshot, NodeSnapshot, facts};
-pub use test_cases::{CaseResult, run_test_cases};
+pub use test_cases::{CaseError, CaseResult, TestError, run_test_cases};
 
 macro_rules! shipped {
     ($($name:literal)*) => { &[$(($name, include_str!(concat!("../../reactions/", $name, ".rhai")))),*] };

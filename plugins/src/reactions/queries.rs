@@ -6,7 +6,7 @@
 use anthill_formats::prometheus::parse::{self, Labels};
 use anthill_protocol::telemetry::metric::{self, SeriesKey};
 use anthill_protocol::units::parse_duration;
-use rhai::{AST, ASTNode, Expr, ImmutableString};
+use rhai::{AST, ASTNode, Expr, ImmutableString, Position};
 
 use super::snapshot::Fact;
 
@@ -52,21 +52,37 @@ pub(super) struct MetricQuery {
     pub(super) is_fact: bool,
 }
 
+#[derive(Debug, Clone, thiserror::Error)]
+pub(crate) enum QueryError {
+    #[error("write the metric and any window in quotes, or as constants")]
+    NotConstant,
+    #[error("write a metric's name, and any labels as {{mount='/home'}}")]
+    TextAfterSelector,
+    /// The parser's message about a selector or a window.
+    #[error("{0}")]
+    Syntax(String),
+    #[error("a window may be at most a day")]
+    WindowTooLong,
+    #[error("a script may make at most {MAX_QUERIES} different metric queries")]
+    TooMany,
+}
+
 impl MetricQuery {
-    fn parse(function: QueryFunction, arguments: &[Expr]) -> Result<Self, String> {
+    fn parse(function: QueryFunction, arguments: &[Expr]) -> Result<Self, QueryError> {
         let literal = |argument: &Expr| match argument {
             Expr::StringConstant(text, _) => Ok(text.clone()),
-            _ => Err("write the metric and any window in quotes, or as constants"),
+            _ => Err(QueryError::NotConstant),
         };
         let written = arguments.iter().map(literal).collect::<Result<Vec<_>, _>>()?;
-        let (name, labels, rest) = parse::parse_selector(written[0].trim())?;
+        let (name, labels, rest) = parse::parse_selector(written[0].trim())
+            .map_err(|error| QueryError::Syntax(error.to_string()))?;
         if !rest.is_empty() {
-            return Err("write a metric's name, and any labels as {mount='/home'}".into());
+            return Err(QueryError::TextAfterSelector);
         }
         let window = written.get(1).map(|text| parse_duration(text)).transpose();
-        let window = window.map_err(|error| error.to_string())?.unwrap_or(0);
+        let window = window.map_err(|error| QueryError::Syntax(error.to_string()))?.unwrap_or(0);
         if window > MAX_WINDOW_SECONDS {
-            return Err("a window may be at most a day".into());
+            return Err(QueryError::WindowTooLong);
         }
         let lower = name.to_ascii_lowercase();
         let is_fact = Fact::is_named(&lower);
@@ -89,8 +105,8 @@ impl MetricQuery {
     }
 }
 
-/// Finds the script's distinct queries. An error names its line.
-pub(super) fn find_queries(script: &AST) -> Result<Vec<MetricQuery>, String> {
+/// Finds the script's distinct queries. An error comes with its position in the script.
+pub(super) fn find_queries(script: &AST) -> Result<Vec<MetricQuery>, (QueryError, Position)> {
     let mut queries = Vec::new();
     let mut error = None;
     script.walk(&mut |path| {
@@ -108,13 +124,8 @@ pub(super) fn find_queries(script: &AST) -> Result<Vec<MetricQuery>, String> {
         match MetricQuery::parse(*function, &call.args) {
             Ok(query) if queries.contains(&query) => {}
             Ok(query) if queries.len() < MAX_QUERIES => queries.push(query),
-            Ok(_) => {
-                error = Some(format!(
-                    "a script may make at most {MAX_QUERIES} different metric queries \
-                     ({position})"
-                ))
-            }
-            Err(why) => error = Some(format!("{why} ({position})")),
+            Ok(_) => error = Some((QueryError::TooMany, *position)),
+            Err(why) => error = Some((why, *position)),
         }
         error.is_none()
     });

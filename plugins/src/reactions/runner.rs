@@ -69,11 +69,11 @@ pub trait Host: Send + Sync + 'static {
 async fn try_action(host: Arc<impl Host>, alert: Alert, index: usize) -> (ActionId, ActionResult) {
     let id = (alert.occurrence, index);
     let result = match alert.actions[index].action.clone() {
-        AlertAction::Queue(measure) => {
-            let Alert { plugin, subject, jobs, occurrence: spell, .. } = alert;
-            let request = RandomId(spell.0.wrapping_add(index as u64));
+        AlertAction::Queue(action) => {
+            let Alert { plugin, subject, jobs, occurrence, .. } = alert;
+            let request = RandomId(occurrence.0.wrapping_add(index as u64));
             match host
-                .apply_queue_action(Remediation { request, plugin, subject, action: measure, jobs })
+                .apply_queue_action(Remediation { request, plugin, subject, action, jobs })
                 .await
             {
                 Ok(()) => (ActionOutcome::Done, None),
@@ -114,12 +114,15 @@ pub async fn run_reactions(host: Arc<impl Host>) -> Infallible {
             () = sleep_until(next) => {
                 let reactions = host.reactions();
                 acts = host.is_active();
-                host.alert_updates().await.into_iter().for_each(|alert| alerts.merge(alert));
+                for alert in host.alert_updates().await {
+                    alerts.merge(alert);
+                }
                 evaluator.install(&reactions.scripts);
                 if reactions.scripts.is_empty() && alerts.is_empty() {
                     host.wait_for_work().await;
                 } else {
-                    let cluster = host.snapshot(evaluator.metrics(), origin.elapsed().as_secs() as i64).await;
+                    let second = origin.elapsed().as_secs() as i64;
+                    let cluster = host.snapshot(evaluator.metrics(), second).await;
                     (evaluator, alerts) = run_blocking(move || {
                         evaluator.evaluate(&cluster, &mut alerts, acts);
                         (evaluator, alerts)
@@ -130,7 +133,9 @@ pub async fn run_reactions(host: Arc<impl Host>) -> Infallible {
             }
             Some(Ok(first)) = in_flight.join_next() => {
                 let more = std::iter::from_fn(|| in_flight.try_join_next()?.ok());
-                [first].into_iter().chain(more).for_each(|(id, result)| alerts.finish_action(id, result, Timestamp::now()));
+                for (id, result) in [first].into_iter().chain(more) {
+                    alerts.finish_action(id, result, Timestamp::now());
+                }
             }
         }
         // Fetch the reactions again, since a silence may have been added while the round or an
@@ -142,7 +147,8 @@ pub async fn run_reactions(host: Arc<impl Host>) -> Infallible {
         if !changed.is_empty() {
             host.store_alerts(changed).await;
         }
-        due.into_iter()
-            .for_each(|(alert, index)| _ = in_flight.spawn(try_action(host.clone(), alert, index)));
+        for (alert, index) in due {
+            in_flight.spawn(try_action(host.clone(), alert, index));
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anthill_formats::prometheus::parse;
@@ -18,8 +18,31 @@ use super::dry_run::DryRun;
 use super::script::Reaction;
 use super::script::SubjectKind::Job;
 use super::snapshot::{ClusterSnapshot, JobFacts, JobSnapshot, NodeSnapshot};
+use crate::local_config::toml_file::{self, TomlFileError};
+use crate::scripting::sandbox::ScriptError;
 
 const MAX_CASE_SECONDS: usize = 7 * 24 * 3600;
+
+/// Why a reaction's test cases cannot be run.
+#[derive(Debug, thiserror::Error)]
+pub enum TestError {
+    #[error(transparent)]
+    Script(#[from] ScriptError),
+    #[error(transparent)]
+    File(#[from] TomlFileError),
+    #[error("{path}, case {case:.100?}: {why}")]
+    Case { path: PathBuf, case: String, why: CaseError },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum CaseError {
+    #[error("{selector:.100}: {why}")]
+    Selector { selector: String, why: String },
+    #[error("the script does not read {0}")]
+    UnusedMetric(String),
+    #[error("a case may last at most a week")]
+    TooLong,
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,7 +57,7 @@ struct Case {
     name: String,
     series: BTreeMap<String, Points>,
     /// How many times the series are played.
-    #[serde(default, deserialize_with = "crate::local_config::count")]
+    #[serde(default, deserialize_with = "toml_file::count")]
     repeat: Option<usize>,
     expect: Vec<AlertEvent>,
 }
@@ -127,10 +150,10 @@ impl fmt::Display for AlertEvent {
             (minutes, 0) => write!(f, "{} at {minutes}m", self.state),
             (minutes, seconds) => write!(f, "{} at {minutes}m{seconds}s", self.state),
         }?;
-        self.actions
-            .iter()
-            .filter(|all| !all.is_empty())
-            .try_for_each(|all| write!(f, ": {}", all.join(", ")))
+        match &self.actions {
+            Some(actions) if !actions.is_empty() => write!(f, ": {}", actions.join(", ")),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -155,13 +178,14 @@ fn events(alert: &Alert) -> impl Iterator<Item = AlertEvent> {
 
 impl Case {
     /// Runs the case on one node with one job, and returns the alerts raised.
-    fn play(&self, name: &str, source: &str, reaction: &Reaction) -> Result<Vec<Alert>, String> {
+    fn play(&self, name: &str, source: &str, reaction: &Reaction) -> Result<Vec<Alert>, CaseError> {
         let job = Arc::new(JobFacts::placeholder(JobId::new(1), "user".into(), "job".into()));
         let keys = self.series.keys().map(|text| {
-            let (name, labels, _) =
-                parse::parse_selector(text.trim()).map_err(|why| format!("{text:.100}: {why}"))?;
+            let (name, labels, _) = parse::parse_selector(text.trim()).map_err(|why| {
+                CaseError::Selector { selector: text.clone(), why: why.to_string() }
+            })?;
             if !reaction.metrics().contains(name) {
-                return Err(format!("the script does not read {name}"));
+                return Err(CaseError::UnusedMetric(name.into()));
             }
             let is_jobs = if reaction.kind == Job {
                 metric::is_job_metric(name)
@@ -175,15 +199,15 @@ impl Case {
                 ..SeriesKey::external(name.to_owned(), labels)
             })
         });
-        let keys: Arc<[SeriesKey]> = keys.collect::<Result<_, String>>()?;
+        let keys: Arc<[SeriesKey]> = keys.collect::<Result<_, CaseError>>()?;
         let length = self.series.values().map(Points::seconds).max().unwrap_or(0).max(1);
         let whole =
             length.checked_mul(self.repeat.unwrap_or(1)).filter(|all| *all <= MAX_CASE_SECONDS);
         let mut dry_run = DryRun::new(name, source);
         let mut totals = vec![0.0; keys.len()];
-        let node: anthill_protocol::Name = "node".parse().map_err(|_| "")?;
+        let node: anthill_protocol::Name = "node".parse().expect("the name is valid");
         // Start one second early, to give counters a baseline.
-        for second in -1..whole.ok_or("a case may last at most a week")? as i64 {
+        for second in -1..whole.ok_or(CaseError::TooLong)? as i64 {
             let given =
                 self.series.values().map(|points| points.at(second.max(0) as usize % length));
             let values = keys.iter().zip(given).zip(&mut totals).map(|((key, value), total)| {
@@ -215,26 +239,32 @@ impl Case {
     }
 }
 
-pub fn run_test_cases(name: &str, source: &str, cases: &Path) -> Result<Vec<CaseResult>, String> {
-    let reaction = Reaction::check(name, source).map_err(|error| error.to_string())?;
-    let verdicts =
-        crate::local_config::from_toml::<CaseFile>(cases)?.case.into_iter().map(|case| {
-            let alerts = case.play(name, source, &reaction);
-            let alerts = alerts
-                .map_err(|why| format!("{}, case {:.100?}: {why}", cases.display(), case.name))?;
-            let mut happened: Vec<AlertEvent> = alerts.iter().flat_map(events).collect();
-            happened.sort_by_key(|event| event.second);
-            let agrees = |(wanted, got): (&AlertEvent, &AlertEvent)| {
-                (wanted.state, wanted.second) == (got.state, got.second)
-                    && (wanted.actions.is_none() || wanted.actions == got.actions)
-            };
-            let passed = case.expect.len() == happened.len()
-                && case.expect.iter().zip(&happened).all(agrees);
-            let [expected, happened] =
-                [case.expect, happened].map(|all| all.iter().map(AlertEvent::to_string).collect());
-            let messages = alerts.into_iter().map(|alert| alert.message).collect();
-            Ok(CaseResult { case: case.name, passed, expected, happened, messages })
-        });
+pub fn run_test_cases(
+    name: &str,
+    source: &str,
+    cases: &Path,
+) -> Result<Vec<CaseResult>, TestError> {
+    let reaction = Reaction::check(name, source)?;
+    let verdicts = toml_file::from_toml::<CaseFile>(cases)?.case.into_iter().map(|case| {
+        let alerts = case.play(name, source, &reaction);
+        let alerts = alerts.map_err(|why| TestError::Case {
+            path: cases.into(),
+            case: case.name.clone(),
+            why,
+        })?;
+        let mut happened: Vec<AlertEvent> = alerts.iter().flat_map(events).collect();
+        happened.sort_by_key(|event| event.second);
+        let agrees = |(wanted, got): (&AlertEvent, &AlertEvent)| {
+            (wanted.state, wanted.second) == (got.state, got.second)
+                && (wanted.actions.is_none() || wanted.actions == got.actions)
+        };
+        let passed =
+            case.expect.len() == happened.len() && case.expect.iter().zip(&happened).all(agrees);
+        let [expected, happened] =
+            [case.expect, happened].map(|all| all.iter().map(AlertEvent::to_string).collect());
+        let messages = alerts.into_iter().map(|alert| alert.message).collect();
+        Ok(CaseResult { case: case.name, passed, expected, happened, messages })
+    });
     verdicts.collect()
 }
 

@@ -1,3 +1,5 @@
+//! Tests how reactions are compiled and evaluated, and how their actions are delivered.
+
 mod thresholds;
 
 use std::path::Path;
@@ -100,7 +102,9 @@ fn play(
 ) -> Vec<(String, i64, Option<i64>)> {
     Reaction::check("r", source).unwrap();
     let mut dry_run = DryRun::new("r", source);
-    (0..100).for_each(|second| _ = dry_run.step(&snapshot(second, &key, values(second)), true));
+    for second in 0..100 {
+        dry_run.step(&snapshot(second, &key, values(second)), true);
+    }
     dry_run
         .alerts()
         .iter()
@@ -259,9 +263,9 @@ fn a_command_is_allowed_or_withdrawn_as_soon_as_its_file_is() {
 
 #[test]
 fn permitted_actions_are_those_that_the_script_can_reach() {
-    let can = |measure: &QueueAction, body: &str, more: &str| {
+    let can = |action: &QueueAction, body: &str, more: &str| {
         let source = format!("fn fires(node) {{ true }} fn on_fire(node) {{ {body} }} {more}");
-        Reaction::compile("r", &source).unwrap().can_take(measure)
+        Reaction::compile("r", &source).unwrap().can_take(action)
     };
     for (body, more, expected) in [
         ("cancel()", "", true),

@@ -218,7 +218,9 @@ impl SeriesSet {
     /// Discards a job's values, so that an earlier attempt does not affect the current one.
     pub(super) fn forget(&mut self, job: JobId) {
         for (_, tracked) in self.series.iter_mut().filter(|(_, tracked)| tracked.job == Some(job)) {
-            (tracked.value, tracked.last, tracked.window) = (f64::NAN, None, None);
+            tracked.value = f64::NAN;
+            tracked.last = None;
+            tracked.window = None;
         }
     }
 
@@ -230,7 +232,10 @@ impl SeriesSet {
     ) {
         self.since = readings.and(self.since.or(Some(now)));
         let Some(Readings { clock_ms, keys, values }) = readings else {
-            return self.series.iter_mut().for_each(|(_, tracked)| tracked.value = f64::NAN);
+            for (_, tracked) in &mut self.series {
+                tracked.value = f64::NAN;
+            }
+            return;
         };
         if self.clock_ms.replace(*clock_ms) == Some(*clock_ms) {
             return;
@@ -302,7 +307,10 @@ pub(super) fn answer<'a>(
             .filter(|tracked| tracked.is_current())
             .map(|tracked| tracked.answer(query, now))
         {
-            (count, sum, min, max) = (count + 1.0, sum + value, min.min(value), max.max(value));
+            count += 1.0;
+            sum += value;
+            min = min.min(value);
+            max = max.max(value);
         }
         match query.function {
             QueryFunction::Absent if own.any(|tracked| tracked.is_recent(now)) => 0.0,

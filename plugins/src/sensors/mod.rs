@@ -2,7 +2,7 @@
 //! every sample gets the latest finished reading.
 
 mod nagios;
-mod sensor;
+mod reading;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -12,15 +12,12 @@ use std::time::{Duration, Instant};
 use anthill_protocol::telemetry::metric::{self, SeriesKey};
 use anthill_protocol::telemetry::sample::Sample;
 
-use crate::delivery::program::timeout_message;
+use crate::delivery::limits::LimitError;
+use crate::local_config::sensor::{MAX_SERIES, SensorConfig};
 use crate::local_config::{LocalPlugins, PluginConfig};
-use sensor::SensorOutput;
+use reading::{SensorError, SensorOutput};
 
-pub(crate) use sensor::SensorConfig;
-
-/// The limit for all of a node's custom sensors together, so that its built-in series always fit in
-/// a sample.
-const MAX_SERIES: usize = 10_000;
+/// The limit on the names and labels of all of a node's custom series together.
 const MAX_KEYS_BYTES: usize = 2 << 20;
 /// How often the plugin directories are checked, which comes to every other sample.
 const RELOAD_INTERVAL: Duration = Duration::from_millis(1500);
@@ -37,8 +34,8 @@ struct SensorState {
     latest: Option<(SensorOutput, Duration)>,
 }
 
-fn failure(why: String) -> SensorOutput {
-    SensorOutput { problem: Some(why), ..SensorOutput::default() }
+fn failure(why: SensorError) -> SensorOutput {
+    SensorOutput { problem: Some(why.to_string()), ..SensorOutput::default() }
 }
 
 impl SensorState {
@@ -48,7 +45,8 @@ impl SensorState {
         } else if let (Some(_), Some((sensor, at))) = (&self.thread, &self.started)
             && at.elapsed() > sensor.deadline + SLACK
         {
-            self.latest = Some((failure(timeout_message(sensor.deadline)), sensor.deadline));
+            self.latest =
+                Some((failure(LimitError::Timeout(sensor.deadline).into()), sensor.deadline));
         }
     }
 

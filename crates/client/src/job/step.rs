@@ -115,7 +115,9 @@ fn control_channel(
                     .replace(Instant::now())
                     .is_some_and(|at| at.elapsed() < DOUBLE_INTERRUPT_WINDOW);
                 let command = match kind {
-                    SIGWINCH => anthill_executor::os::sys::window_size().map(StepControl::Resize),
+                    SIGWINCH => {
+                        anthill_executor::os::terminal::window_size().map(StepControl::Resize)
+                    }
                     SIGINT if is_repeat => Some(stop(kind, "interrupted".into())),
                     // Send SIGHUP instead, because an interactive shell ignores SIGTERM.
                     SIGTERM if has_terminal => Some(StepControl::Signal(SIGHUP as i32)),
@@ -149,8 +151,8 @@ pub async fn run_step(
 ) -> Result<StepResult> {
     let StepLaunch { program, options, role, srun } = launch;
     let is_shell = role == StepRole::Shell;
-    let terminal =
-        anthill_executor::os::sys::window_size().filter(|_| is_shell && io::stdout().is_terminal());
+    let terminal = anthill_executor::os::terminal::window_size()
+        .filter(|_| is_shell && io::stdout().is_terminal());
     let command = &program.arguments[0];
     let kind = if role == StepRole::Daemons {
         StepKind::Daemons(want)

@@ -65,7 +65,7 @@ impl LocalCluster {
         }
         let shared_lock = self.lock_file(LEASES_LOCK)?;
         shared_lock.lock_shared().at(&self.dir)?;
-        anthill_executor::os::sys::set_cloexec_on_all()?;
+        anthill_executor::os::descriptors::set_cloexec_on_all()?;
         let mut janitor = Command::new(std::env::current_exe()?);
         janitor
             .arg("janitor")
@@ -73,7 +73,7 @@ impl LocalCluster {
             .stdin(Stdio::piped())
             .stdout(shared_lock)
             .stderr(Stdio::null());
-        anthill_executor::os::sys::detach(&mut janitor);
+        anthill_executor::os::process::detach(&mut janitor);
         lease = Lease(janitor.spawn()?);
         drop(janitor);
 

@@ -64,7 +64,7 @@ fn spawn(mut command: Command, role: &str, dir: &Path) -> Result<Child> {
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(log);
-    anthill_executor::os::sys::detach(&mut command);
+    anthill_executor::os::process::detach(&mut command);
     Ok(tokio::process::Command::from(command).spawn()?)
 }
 
@@ -100,7 +100,7 @@ impl LocalCluster {
 
     async fn try_start(&self, options: &Up, is_temporary: bool, was_running: bool) -> Result<()> {
         let settings = self.configure(options, is_temporary)?;
-        anthill_executor::os::sys::set_cloexec_on_all()?;
+        anthill_executor::os::descriptors::set_cloexec_on_all()?;
         let started = tokio::select! {
             biased;
             failure = self.spawn_missing(&settings) => failure,

@@ -3,14 +3,14 @@
 //!
 //! | File | Written by | Holds |
 //! |---|---|---|
-//! | `spec` | agent | The [`AttemptSpec`]: what to run, and where |
+//! | `brief` | agent | The [`AttemptSpec`]: what to run, and where |
 //! | `control` | agent | A FIFO, open while the supervisor lives; each byte is a [`SupervisorCommand`] |
-//! | `desired_state` | agent | The latest [`DesiredState`] |
+//! | `steering` | agent | The latest [`DesiredState`] |
 //! | `recall` | agent | The [`EvictionNotice`] that suspends the job for the machine's owner |
-//! | `ready_port` | supervisor | The step daemon's port |
-//! | `start_record` | supervisor, fsynced before it forks | Proof that the attempt must not start again |
-//! | `attempt_profile` | supervisor, each second | The attempt profile so far |
-//! | `log_tail_path` | supervisor, on request | The end of the job's log |
+//! | `ready` | supervisor | The step daemon's port |
+//! | `started` | supervisor, fsynced before it forks | Proof that the attempt must not start again |
+//! | `dossier` | supervisor, each second | The attempt profile so far |
+//! | `tail` | supervisor, on request | The end of the job's log |
 //! | `energy` | agent | The job's joules so far, and the CPU time that they cover |
 //! | `suspension` | agent | How long the job has been suspended, for the agent's watchdog |
 //! | `outcome` | supervisor, fsynced | How the attempt ended |
@@ -78,7 +78,6 @@ pub struct AttemptSpec {
     #[serde(rename = "shelter")]
     pub supervisor_cgroups: Vec<PathBuf>,
     /// Whether the job runs on a workstation, and so gets only what the owner leaves idle.
-    #[serde(default)]
     pub is_guest: bool,
 }
 

@@ -5,36 +5,22 @@
 //! needs the agent or a collector: `run` forwards its terminal's signals, one byte each, and
 //! disconnects to stop the job. The supervisor replies with the outcome.
 
-use std::io::{self, IoSlice, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anthill_protocol::JobId;
-use nix::sys::socket::{
-    self, AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, UnixAddr, sockopt,
-};
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, UnixAddr, sockopt};
 
+use crate::os::descriptors;
 use crate::os::rlimits::ProcessPriority;
-use crate::os::sys;
 
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Gives the supervisor the job's standard input, output and error.
 pub fn hand_over(supervisor: &impl AsRawFd, descriptors: [OwnedFd; 3]) -> io::Result<()> {
-    send_descriptors(supervisor, &[0], &descriptors.each_ref().map(AsFd::as_fd))
-}
-
-pub(crate) fn send_descriptors(
-    supervisor: &impl AsRawFd,
-    bytes: &[u8],
-    descriptors: &[BorrowedFd],
-) -> io::Result<()> {
-    let descriptors: Vec<_> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
-    let rights = [ControlMessage::ScmRights(&descriptors)];
-    let bytes = [IoSlice::new(bytes)];
-    socket::sendmsg::<()>(supervisor.as_raw_fd(), &bytes, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
-    Ok(())
+    descriptors::send(supervisor, &[0], &descriptors.each_ref().map(AsFd::as_fd))
 }
 
 /// What a foreground job inherits from `anthill run`.
@@ -61,7 +47,7 @@ pub(crate) fn connect_to_submitter(
     stream.write_all(&job.key().to_be_bytes())?;
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(HANDOVER_TIMEOUT))?;
-    let descriptors = sys::receive_descriptors(&stream, &mut [0])?.1.try_into();
+    let descriptors = descriptors::receive(&stream, &mut [0])?.1.try_into();
     // Leak unexpected descriptors, since the sender could make closing them block indefinitely.
     let descriptors = descriptors
         .map_err(std::mem::forget)

@@ -1,16 +1,16 @@
-//! The folder in which a job's own processes find their job. `ANTHILL_JOB_DIR` names it. Only the
-//! supervisor can change what it holds, and only the job's user can open that.
+//! The directory, named by `ANTHILL_JOB_DIR`, through which a job's processes find their job. Only
+//! the supervisor can add or remove its entries, and only the job's user can open them.
 //!
-//! | File | Is |
+//! | File | Holds |
 //! |---|---|
 //! | `script` | The job's script |
-//! | `layout` | Its nodes, their step daemons and its credential, and which node this is |
-//! | `revoked-tokens` | Which tokens the step daemon must refuse |
-//! | `keeper.sock` | Where the supervisor takes an [`SupervisorRequest`] |
-//! | `metrics` | What the job publishes |
-//! | `cpu_slots_file` | Locked by the steps that are running |
-//! | `bin/` | Slurm's commands, for a job that came through them |
-//! | `hosts.*`, `anthill-rsh` | For `mpirun` |
+//! | `layout` | The job's nodes, step daemons and credential, and which node this is |
+//! | `revoked-tokens` | The tokens that the step daemon must refuse |
+//! | `keeper.sock` | The socket on which the supervisor accepts a [`SupervisorRequest`] |
+//! | `metrics` | The job's custom metrics |
+//! | `seats` | CPU slots, locked by the running steps |
+//! | `bin/` | Slurm's commands, for a job that was submitted through them |
+//! | `hosts.*`, `anthill-rsh` | Host files and a remote shell for `mpirun` |
 
 use std::fs::{self, Permissions};
 use std::io::{self, Read, Write};
@@ -155,7 +155,8 @@ impl JobDir {
         codec::decode(&fs::read(&path).at(&path)?).map_err(|error| FileError::damaged(&path, error))
     }
 
-    /// If the list cannot be written, the old one is removed, so that the step daemon takes no token.
+    /// If the list cannot be written, the old one is removed, so that the step daemon takes no
+    /// token.
     pub(crate) fn save_revoked_tokens(
         &self,
         revoked: Option<&RevokedTokens>,

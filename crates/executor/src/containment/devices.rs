@@ -8,7 +8,7 @@ use anthill_protocol::encoding::disk::{self, PathContext};
 use nix::sys::stat::{major, minor};
 
 use super::cgroup::{Cgroup, write_control};
-use crate::os::sys;
+use crate::os::bpf;
 
 /// Encodes a `struct bpf_insn` from its opcode, destination and source registers, offset and
 /// constant.
@@ -70,7 +70,7 @@ impl Cgroup {
                 }
             }
             (_, Some(dir)) => {
-                sys::filter_devices(&File::open(dir).at(dir)?, &program(&denied)).at(dir)?
+                bpf::filter_devices(&File::open(dir).at(dir)?, &program(&denied)).at(dir)?
             }
             (_, None) => return Ok(false),
         }

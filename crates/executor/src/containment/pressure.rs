@@ -1,3 +1,5 @@
+//! Parses the kernel's pressure stall information (PSI), for a cgroup or the whole node.
+
 use anthill_protocol::telemetry::metric::{self, Metric};
 use procfs::ProcResult;
 

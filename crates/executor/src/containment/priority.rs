@@ -10,7 +10,7 @@ use anthill_profiler::process::{parse_field, read_kernel_file};
 
 use super::cgroup::{Cgroup, read_number, write_control};
 use super::probe::is_root;
-use crate::os::sys;
+use crate::os::scheduling;
 
 /// The systemd slice that holds only `anthill-jobs.service`.
 const SLICE: &str = "anthill.slice";
@@ -39,7 +39,9 @@ impl Cgroup {
     }
 
     pub(crate) fn set_idle_priority(&self) {
-        self.cpu_dir().into_iter().for_each(set_idle);
+        if let Some(dir) = self.cpu_dir() {
+            set_idle(dir);
+        }
     }
 
     /// Gives the cgroup twenty times the default CPU weight.
@@ -55,9 +57,9 @@ impl Cgroup {
 /// Gives the calling process idle CPU and I/O priority, which its children inherit. Call this in a
 /// job's first process, after `setsid`.
 pub(crate) fn set_idle_priority() {
-    sys::set_nice(19);
-    sys::set_idle(0, true);
-    sys::set_io_idle();
+    scheduling::set_nice(19);
+    scheduling::set_idle(0, true);
+    scheduling::set_io_idle();
     // Outside any cgroup, the kernel's autogroup feature may weigh each session as a whole.
     // Unprivileged users get only ten changes a second, so retry.
     let is_rate_limited = |error: std::io::Error| error.kind() == std::io::ErrorKind::WouldBlock;

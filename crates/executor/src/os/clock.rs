@@ -1,3 +1,5 @@
+//! The clock that a node's processes share.
+
 use std::time::Duration;
 
 use nix::time::ClockId;

@@ -1,3 +1,5 @@
+//! Paths to the hardware files in `/proc` and `/sys`, and to Unix sockets.
+
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;

@@ -6,7 +6,7 @@ use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 
-use super::sys;
+use super::scheduling;
 
 const LIMITS: [(Rlimit, Resource); 7] = [
     (Rlimit::AddressSpace, Resource::RLIMIT_AS),
@@ -60,7 +60,7 @@ impl ProcessPriority {
     /// Applies both to the calling process, ignoring failures. Niceness never goes below zero, so
     /// root does not grant a better priority than normal.
     pub(crate) fn apply(&self) {
-        sys::set_nice(self.nice.max(0));
+        scheduling::set_nice(self.nice.max(0));
         let _ = sched_setaffinity(Pid::from_raw(0), &self.cpus);
     }
 }

@@ -24,6 +24,25 @@ const RUNNING_LOCK_BYTE: u64 = 1;
 const FIRST_SLOT_BYTE: u64 = 2;
 const MAX_TASKS_PER_NODE: u32 = 4096;
 
+/// Why a step can never run in its job's allocation.
+#[derive(Debug, PartialEq, thiserror::Error)]
+enum PlacementError {
+    #[error("a step must have at least one task for each node")]
+    TooFewTasks,
+    #[error("the step needs {wanted} nodes, but can use only {usable} of the job's nodes")]
+    TooManyNodes { wanted: u32, usable: usize },
+    #[error("at most {MAX_TASKS_PER_NODE} tasks of a step may share a node's CPUs")]
+    TooManyTasks,
+    #[error(
+        "{} of {} do not fit in the job's {} on {}; ask for fewer, or add --overlap",
+        format_count(*tasks, "task"),
+        format_count(*cpus_per_task, "CPU"),
+        format_count(*job_cpus, "CPU"),
+        format_count(*nodes, "node")
+    )]
+    DoesNotFit { tasks: u32, cpus_per_task: u32, job_cpus: u32, nodes: u64 },
+}
+
 fn byte_lock(kind: i32, at: u64) -> libc::flock {
     libc::flock {
         l_type: kind as i16,
@@ -85,7 +104,7 @@ fn choose(
     layout: &Layout,
     request: &StepRequest,
     is_free: impl Fn(usize, u32) -> bool,
-) -> Result<Option<Vec<NodePlacement>>, String> {
+) -> Result<Option<Vec<NodePlacement>>, PlacementError> {
     let shares = (0..layout.shares.len())
         .filter(|&n| request.on.is_empty() || request.on.contains(&layout.shares[n].node));
     let all: Vec<(usize, Vec<u32>)> =
@@ -102,12 +121,9 @@ fn choose(
     let tasks = request.tasks.or(request.nodes).unwrap_or_else(own_tasks).max(1);
     let nodes = request.nodes.unwrap_or(all.len() as u32).max(1);
     if request.nodes.is_some_and(|nodes| nodes > tasks) {
-        return Err("a step must have at least one task for each node".into());
+        return Err(PlacementError::TooFewTasks);
     } else if nodes as usize > all.len() {
-        return Err(format!(
-            "the step needs {nodes} nodes, but can use only {} of the job's nodes",
-            all.len()
-        ));
+        return Err(PlacementError::TooManyNodes { wanted: nodes, usable: all.len() });
     }
     let widest = all.iter().map(|(_, slots)| slots.len() as u32).max().filter(|_| request.spreads);
     let sizes =
@@ -115,17 +131,14 @@ fn choose(
     let Some(cpus) = sizes.rev().find(|&cpus| arrange(&all, request.nodes, tasks, cpus).is_some())
     else {
         if tasks.div_ceil(nodes) > MAX_TASKS_PER_NODE {
-            return Err(format!(
-                "at most {MAX_TASKS_PER_NODE} tasks of a step may share a node's CPUs"
-            ));
+            return Err(PlacementError::TooManyTasks);
         } else if !request.overlaps {
-            return Err(format!(
-                "{} of {} do not fit in the job's {} on {}; ask for fewer, or add --overlap",
-                format_count(tasks, "task"),
-                format_count(request.cpus.unwrap_or(1), "CPU"),
-                format_count(total, "CPU"),
-                format_count(all.len() as u64, "node"),
-            ));
+            return Err(PlacementError::DoesNotFit {
+                tasks,
+                cpus_per_task: request.cpus.unwrap_or(1),
+                job_cpus: total,
+                nodes: all.len() as u64,
+            });
         }
         let crowded = (0..nodes.min(tasks)).zip(&all).map(|(n, (share, _))| {
             let count = tasks / nodes + u32::from(n < tasks % nodes);
@@ -168,19 +181,18 @@ impl CpuSlotLease {
         let reply =
             match choose(&self.layout, request, |share, slot| is_free(&self.file, at(share, slot)))
             {
-                Err(why) => SlotReply::Refused(why),
+                Err(why) => SlotReply::Refused(why.to_string()),
                 Ok(None) => SlotReply::Waiting,
                 Ok(Some(placements)) => {
-                    // A step that uses the job's own layout locks no slots, so that a shell pipeline of
-                    // such steps cannot deadlock.
+                    // A step that uses the job's own layout locks no slots, so that a shell
+                    // pipeline of such steps cannot deadlock.
                     let is_sized = request.nodes.or(request.tasks).or(request.cpus).is_some();
                     for NodePlacement { share, cpu_slots: slots } in
                         placements.iter().filter(|_| is_sized && !request.overlaps)
                     {
-                        slots
-                            .iter()
-                            .flatten()
-                            .try_for_each(|&slot| lock(&self.file, F_WRLCK, at(*share, slot)))?;
+                        for &slot in slots.iter().flatten() {
+                            lock(&self.file, F_WRLCK, at(*share, slot))?;
+                        }
                     }
                     let mut count = [0; 8];
                     let _ = self.file.read_at(&mut count, 0)?;
@@ -221,11 +233,11 @@ mod tests {
             let request =
                 StepRequest { tasks: Some(tasks), overlaps: true, ..StepRequest::default() };
             let placements = choose(&layout, &request, |_, _| true)?.unwrap();
-            Ok::<_, String>(Vec::from_iter(
+            Ok::<_, PlacementError>(Vec::from_iter(
                 placements.iter().map(|placement| placement.cpu_slots.len()),
             ))
         };
         assert_eq!(counts(8192), Ok(vec![4096, 4096]));
-        assert!(counts(8193).unwrap_err().contains("at most 4096"));
+        assert!(counts(8193).unwrap_err().to_string().contains("at most 4096"));
     }
 }

@@ -101,8 +101,8 @@ impl Step {
                 .program
                 .environment
                 .extend(own.into_iter().map(|(name, text)| (name.into(), text.into())));
-            (start.first_number, start.label_width) =
-                (Some(first_rank), (size - 1).to_string().len());
+            start.first_number = Some(first_rank);
+            start.label_width = (size - 1).to_string().len();
             let node = Some((route.node(placements[number].share), number));
             let names = [&self.program.output, &self.program.errors];
             let files = (first_rank..).take(cpu_slots.len()).map(|rank| {

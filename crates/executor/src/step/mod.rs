@@ -20,7 +20,7 @@ use anthill_protocol::Name;
 use anthill_protocol::encoding::disk::FileError;
 use anthill_transport::error::LinkError;
 
-pub use crate::os::sys::WindowSize;
+pub use crate::os::terminal::WindowSize;
 pub(crate) use cpu_slots::is_any_step_running;
 pub use launch_request::{SrunContext, is_per_task_pattern};
 pub use route::{JobLease, JobRoute};

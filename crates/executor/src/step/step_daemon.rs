@@ -29,7 +29,7 @@ use super::wire::{
     ToDaemon,
 };
 use crate::attempt::job_dir::{JobDir, SupervisorRequest};
-use crate::os::sys;
+use crate::os::terminal;
 
 /// Anyone can connect, so unauthenticated connections are limited in number and in time.
 const MAX_HANDSHAKES: usize = 256;
@@ -278,7 +278,9 @@ async fn run_tasks(
             match link::receive(&mut from_step_launcher, MAX_MESSAGE_BYTES).await? {
                 ToDaemon::Input(bytes) => drop(input_sender.try_send(bytes)),
                 ToDaemon::Resize(size) => {
-                    terminal.iter().for_each(|one| sys::resize(one.descriptor(), size))
+                    if let Some(terminal) = &terminal {
+                        terminal::resize(terminal.descriptor(), size);
+                    }
                 }
                 ToDaemon::Signal(number) => {
                     for handle in &mut handles {

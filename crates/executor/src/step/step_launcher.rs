@@ -30,7 +30,8 @@ use super::wire::{
 };
 use crate::attempt::environment;
 use crate::os::log_file::open_log;
-use crate::os::sys::{self, WindowSize};
+use crate::os::signals;
+use crate::os::terminal::WindowSize;
 
 /// The time between SIGTERM and SIGKILL for the remaining tasks, after one has failed.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
@@ -430,7 +431,7 @@ impl StepLauncher<'_> {
                 part,
                 rank,
                 128 + number,
-                &format!("was killed by {}", sys::signal_name(number)),
+                &format!("was killed by {}", signals::name(number)),
             ),
             (Some(code @ 1..), _) => {
                 self.rank_failure(part, rank, code, &format!("exited with code {code}"))

@@ -24,10 +24,9 @@ use tokio::time::sleep;
 
 use super::pmi;
 use super::wire::{FromDaemon, StartRequest};
-use crate::attempt::foreground;
 use crate::attempt::job_dir::{JobDir, SupervisorRequest};
 use crate::os::log_file::open_log;
-use crate::os::sys;
+use crate::os::{descriptors, terminal};
 
 const CHUNK_BYTES: usize = 1 << 16;
 /// How long a partial line is held back while waiting for its end.
@@ -45,7 +44,7 @@ impl Channel {
     fn new(descriptor: impl Into<OwnedFd>) -> io::Result<Self> {
         let descriptor = descriptor.into();
         fcntl(&descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-        Ok(Self(sys::register(descriptor)?.into()))
+        Ok(Self(descriptors::register(descriptor)?.into()))
     }
 
     /// Returns 0 at the end of input, which a terminal signals with an error and a pipe with an
@@ -139,7 +138,7 @@ impl Task {
         let mut outputs = [None, None];
         if let Some(size) = start.terminal {
             let terminal = nix::pty::openpty(None, None)?;
-            sys::resize(&terminal.master, size);
+            terminal::resize(&terminal.master, size);
             theirs.extend([
                 terminal.slave.try_clone()?,
                 terminal.slave.try_clone()?,
@@ -172,7 +171,7 @@ impl Task {
         }
         let supervisor = dir.connect_to_supervisor()?;
         let descriptors: Vec<_> = theirs.iter().map(AsFd::as_fd).collect();
-        foreground::send_descriptors(
+        descriptors::send(
             &supervisor,
             &codec::encode(&SupervisorRequest::Spawn(spawn.clone())),
             &descriptors,

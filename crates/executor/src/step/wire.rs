@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::attempt::job_dir::SpawnRequest;
-use crate::os::sys::WindowSize;
+use crate::os::terminal::WindowSize;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -25,7 +25,6 @@ pub struct StepRequest {
     /// Whether the step may use CPUs that other steps hold, and more CPUs than the job has.
     pub overlaps: bool,
     /// Whether, when `cpus` is unset, the tasks divide all the CPUs of their nodes, as `srun`'s do.
-    #[serde(default)]
     pub spreads: bool,
 }
 
@@ -75,14 +74,12 @@ pub(super) struct StartRequest {
     /// Whether to forward only whole lines, so that different tasks' lines do not interleave.
     pub(super) by_lines: bool,
     pub(super) labels: bool,
-    #[serde(default)]
     pub(super) label_width: usize,
     /// For a step of `srun`, the number of the first task. A daemon of `mpirun` has a number but no
     /// rank.
     #[serde(default)]
     pub(super) first_number: Option<u32>,
     /// For each task, the files that its output and errors are written to instead of the launcher.
-    #[serde(default)]
     pub(super) files: Vec<[Option<String>; 2]>,
 }
 

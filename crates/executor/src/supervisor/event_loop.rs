@@ -20,17 +20,18 @@ use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 
+use super::close_timeout::with_close_timeout;
 use super::exec::{ChildKind, Spawner};
 use super::freezer::Freezer;
+use super::kill::{kill_until_gone, signal_all};
 use super::log_tail::LogTail;
 use super::profile_recorder::{OomCause, ProfileRecorder};
 use super::tasks::TaskServer;
 use super::usage_totals::UsageTotals;
-use super::{kill_until_gone, signal_all, with_close_timeout};
 use crate::attempt::attempt_dir::{AttemptDir, SupervisorCommand};
 use crate::attempt::job_dir::SupervisorRequest;
 use crate::containment::Cgroup;
-use crate::os::sys;
+use crate::os::{process, scheduling, signals};
 use crate::step;
 
 /// The time between SIGTERM and SIGKILL.
@@ -178,7 +179,7 @@ impl<'a> EventLoop<'a> {
     /// Reaps exited children. Returns whether any child is left.
     fn reap(&mut self) -> bool {
         loop {
-            let reaped = match sys::reap() {
+            let reaped = match process::reap() {
                 Ok(Some(reaped)) => reaped,
                 none => return none.is_ok(),
             };
@@ -201,7 +202,7 @@ impl<'a> EventLoop<'a> {
         let own =
             [self.signals.as_fd(), control.as_fd()].into_iter().chain(submitter.map(AsFd::as_fd));
         let deaths = own.clone().count();
-        let tasks = own.clone().count() + self.recorder.ranks.pidfds().count();
+        let tasks = deaths + self.recorder.ranks.pidfds().count();
         let sources = own.chain(self.recorder.ranks.pidfds()).chain(self.tasks.descriptors());
         let mut polled: Vec<PollFd> =
             sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -210,7 +211,7 @@ impl<'a> EventLoop<'a> {
         // work must not hold a CPU at that priority.
         let is_time_shared = self.launch.time_share.is_some();
         if is_time_shared {
-            sys::set_low_latency(true);
+            scheduling::set_low_latency(true);
         }
         let _ = poll(&mut polled, PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX));
         let [has_command, has_submitter_input, has_death, has_request] =
@@ -219,7 +220,7 @@ impl<'a> EventLoop<'a> {
 
         let mut stop = has_command && self.handle_commands();
         if is_time_shared {
-            sys::set_low_latency(false);
+            scheduling::set_low_latency(false);
         }
         while let Ok(Some(signal)) = self.signals.read_signal() {
             stop |= signal.ssi_signo != Signal::SIGCHLD as u32;
@@ -282,6 +283,7 @@ impl<'a> EventLoop<'a> {
                     else {
                         continue;
                     };
+                    tracing::debug!(%pid, rank = ?spawn.rank, "started a task");
                     self.recorder.task_started(pid, spawn.rank, spawn.step.as_deref());
                     self.tasks.add(pid, &spawn, caller);
                     let now = *self.newest_task_at.insert(Instant::now());
@@ -302,6 +304,7 @@ impl<'a> EventLoop<'a> {
 
     fn apply_desired_state(&mut self) {
         let state = self.dir.desired_state();
+        tracing::debug!(state.is_suspended, "applying the desired state");
         self.freezer.apply_desired_state(&state, self.dir.eviction_notice());
         let new_signals =
             state.signals.iter().filter(|(revision, _)| *revision > self.applied_revision);
@@ -327,10 +330,11 @@ impl<'a> EventLoop<'a> {
             && (signal.to_script
                 || falls_back_to_script
                     && !step::is_any_step_running(&self.spawner.spec.node_resources.dir));
+        tracing::debug!(signal.number, to_script, "delivering a signal");
         if !to_script {
             self.tasks.signal(signal.number);
         } else if self.launch.share == 0 && self.main_process.1.is_none() {
-            sys::signal(self.main_process.0, signal.number);
+            signals::send(self.main_process.0, signal.number);
         }
     }
 
@@ -372,6 +376,7 @@ impl<'a> EventLoop<'a> {
             *earlier = kill_at.min(*earlier);
             return;
         }
+        tracing::debug!(%state, reason, ?grace, "stopping the job");
         self.ending = Some((state, reason, kill_at));
         self.freezer.thaw_permanently();
         if !grace.is_zero() {
@@ -390,7 +395,9 @@ impl<'a> EventLoop<'a> {
             if !self.reap() {
                 return false;
             }
-            self.cgroup.inspect(|cgroup| cgroup.try_kill());
+            if let Some(cgroup) = self.cgroup {
+                cgroup.try_kill();
+            }
             self.signal(Signal::SIGKILL);
             let _ = poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], 50_u8);
             while let Ok(Some(_)) = self.signals.read_signal() {}
@@ -415,7 +422,7 @@ impl<'a> EventLoop<'a> {
                 (JobState::Failed, Some("its step daemon was killed".into()))
             }
             (None, Some(number)) => {
-                (JobState::Failed, Some(format!("killed by {}", sys::signal_name(number))))
+                (JobState::Failed, Some(format!("killed by {}", signals::name(number))))
             }
             (None, None) => (JobState::Failed, step_failure.map(|(_, reason)| reason)),
         };

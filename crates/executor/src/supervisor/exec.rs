@@ -27,7 +27,7 @@ use crate::attempt::attempt_dir::AttemptSpec;
 use crate::attempt::environment;
 use crate::attempt::foreground::Handover;
 use crate::attempt::job_dir::SpawnRequest;
-use crate::os::{log_file, rlimits, sys};
+use crate::os::{descriptors, log_file, process, rlimits, signals, terminal};
 
 const DEV_NULL: &str = "/dev/null";
 
@@ -56,7 +56,7 @@ fn failed<E: Into<io::Error>>(to: impl std::fmt::Display) -> impl FnOnce(E) -> E
 
 impl Spawner<'_> {
     pub(super) fn fork(&self, child: ChildKind) -> io::Result<Pid> {
-        sys::fork(move || {
+        process::fork(move || {
             let (Err((status, why)), mut error_writer): (_, Box<dyn Write>) = match child {
                 ChildKind::Script(handover, error_writer, log_socket) => {
                     (self.exec_script(handover, &log_socket), Box::new(error_writer))
@@ -93,12 +93,14 @@ impl Spawner<'_> {
             cgroup.join().map_err(|error| (1, format!("cannot join the job's cgroup: {error}")))?;
         }
         unistd::setsid().map_err(failed("start a session"))?;
-        sys::reset_signal_handlers();
-        sys::set_cloexec_on_all().map_err(failed("close the supervisor's descriptors"))?;
+        signals::reset_handlers();
+        descriptors::set_cloexec_on_all().map_err(failed("close the supervisor's descriptors"))?;
         if let Some(Handover { priority: Some(priority), .. }) = handover {
             priority.apply();
         }
-        self.spec.is_guest.then(crate::containment::priority::set_idle_priority);
+        if self.spec.is_guest {
+            crate::containment::priority::set_idle_priority();
+        }
         let mut cpus = CpuSet::new();
         let own = (0..)
             .zip(&grant.cpus)
@@ -146,7 +148,7 @@ impl Spawner<'_> {
                 [input, log, errors].map(Into::into)
             }
         })?;
-        for path in path.iter() {
+        if let Some(path) = &path {
             log_tail::send_log_descriptor(log_socket, path);
         }
         let mut words = launch.program.arguments.clone();
@@ -186,7 +188,7 @@ impl Spawner<'_> {
         self.enter_job(&spawn.cpu_slots, None)?;
         redirect_stdio([input, output, errors])?;
         if spawn.has_terminal {
-            sys::set_controlling_terminal().map_err(failed("set the controlling terminal"))?;
+            terminal::set_controlling_terminal().map_err(failed("set the controlling terminal"))?;
         }
         let mut bytes = Vec::new();
         File::from(file).read_to_end(&mut bytes).map_err(failed("read the task"))?;
@@ -260,8 +262,8 @@ fn exec(mut command: Command, program: &Program) -> Result<Never, ExecFailure> {
     })
 }
 
-/// Whether the command is in no directory of `DEFAULT_PATH`. A failed search reports any directory that it
-/// could not enter, whereas a shell would report that the command was not found.
+/// Whether the command is in no directory of `DEFAULT_PATH`. A failed search reports any directory
+/// that it could not enter, whereas a shell would report that the command was not found.
 fn is_missing_from_path(command: &Command) -> bool {
     let name = command.get_program();
     let path =

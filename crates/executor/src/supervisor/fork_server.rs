@@ -16,8 +16,7 @@ use nix::sys::socket::{self, AddressFamily, SockFlag, SockType};
 use parking_lot::Mutex;
 
 use crate::attempt::attempt_dir::AttemptDir;
-use crate::attempt::foreground;
-use crate::os::sys;
+use crate::os::{descriptors, process, signals};
 
 /// The agent's socket to the fork server, which is started with the first job. The server exits
 /// when the socket closes.
@@ -34,9 +33,8 @@ impl ForkServer {
         control: File,
     ) -> io::Result<()> {
         let name = dir.0.strip_prefix(agent_dir).unwrap_or(&dir.0).as_os_str().as_bytes();
-        let request = |connection: &OwnedFd| {
-            foreground::send_descriptors(connection, name, &[control.as_fd()])
-        };
+        let request =
+            |connection: &OwnedFd| descriptors::send(connection, name, &[control.as_fd()]);
         let mut connection = self.0.lock();
         if connection.as_ref().is_none_or(|connection| request(connection).is_err()) {
             request(connection.insert(spawn_server(agent_dir)?))?;
@@ -51,7 +49,7 @@ fn spawn_server(agent_dir: &Path) -> io::Result<OwnedFd> {
     // This path still works after the binary has been replaced.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("anthill").arg("keeper").arg(agent_dir).stdin(theirs).stdout(Stdio::null());
-    sys::detach(&mut command);
+    process::detach(&mut command);
     let mut fork_server = tokio::process::Command::from(command).spawn()?;
     tokio::spawn(async move { fork_server.wait().await });
     Ok(ours)
@@ -59,28 +57,27 @@ fn spawn_server(agent_dir: &Path) -> io::Result<OwnedFd> {
 
 /// Forks a supervisor for each request on standard input, until the agent exits.
 pub fn run(agent_dir: &Path) -> io::Result<()> {
-    sys::auto_reap_children();
+    signals::auto_reap_children();
     loop {
         let connection = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         let mut name = [0; 64];
-        let (length, mut descriptors) = sys::receive_descriptors(&connection, &mut name)?;
+        let (length, mut descriptors) = descriptors::receive(&connection, &mut name)?;
         let Some(control) = descriptors.pop() else { return Ok(()) };
         drop(connection);
         let name = Path::new(OsStr::from_bytes(&name[..length]));
         let dir = AttemptDir(agent_dir.join(name));
-        let forked = sys::fork(|| {
-            sys::reset_signal_handlers();
+        let forked = process::fork(|| {
+            signals::reset_handlers();
             let _ = SigSet::from(Signal::SIGPIPE).thread_block();
             if nix::unistd::dup2_stdin(control).and(nix::unistd::setsid()).is_err() {
                 return 1;
             }
             let is_watcher = name.starts_with(crate::attempt::attempt_dir::WATCHERS_DIR);
-            let result = if is_watcher { super::watcher::run(&dir) } else { super::run(&dir) };
-            i32::from(
-                result
-                    .inspect_err(|error| tracing::error!(%error, "a job supervisor failed"))
-                    .is_err(),
-            )
+            let result =
+                if is_watcher { super::watcher::run(&dir) } else { super::lifecycle::run(&dir) };
+            let Err(error) = result else { return 0 };
+            tracing::error!(%error, "a job supervisor failed");
+            1
         });
         if let Err(error) = forked {
             tracing::error!(%error, "cannot start a job supervisor");

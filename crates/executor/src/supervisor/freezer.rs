@@ -11,7 +11,7 @@ use anthill_protocol::job::attempt_profile::Pauses;
 use anthill_protocol::job::launch::DesiredState;
 use nix::sys::signal::Signal;
 
-use super::signal_all;
+use super::kill::signal_all;
 use crate::attempt::attempt_dir::{EvictionNotice, PAUSE_LEASE};
 use crate::containment::Cgroup;
 use crate::os::clock::boot_time_ms;
@@ -56,7 +56,8 @@ impl<'a> Freezer<'a> {
         // Ignore a notice that only mirrored another node's eviction once that has ended. The agent
         // withdraws it only at its next round, and the other ranks have already resumed.
         let notice = notice.filter(|it| it.why != EvictionReason::Elsewhere || state.is_recalled);
-        (self.suspended_by, self.notice) = (state.is_suspended.then_some(cause), notice);
+        self.suspended_by = state.is_suspended.then_some(cause);
+        self.notice = notice;
         self.update();
     }
 
@@ -148,9 +149,9 @@ mod tests {
     #[test]
     fn a_machines_sleep_is_not_charged_once_it_reaches_a_second() {
         let uncharged_ms = |slept_ms: i64| {
-            let mut brake = Freezer::new(None, true);
-            brake.started.1 -= slept_ms;
-            brake.uncharged_ms()
+            let mut freezer = Freezer::new(None, true);
+            freezer.started.1 -= slept_ms;
+            freezer.uncharged_ms()
         };
         assert_eq!(uncharged_ms(990), 0);
         // A delay between reading the two clocks can only shorten the sleep.

@@ -16,8 +16,7 @@ use nix::sys::statfs::{PROC_SUPER_MAGIC, SYSFS_MAGIC, fstatfs};
 use nix::unistd::Pid;
 
 use crate::attempt::attempt_dir::AttemptDir;
-use crate::attempt::foreground;
-use crate::os::sys;
+use crate::os::{descriptors, process};
 
 const TAIL_BYTES: u64 = 8 << 10;
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
@@ -36,7 +35,7 @@ pub(super) fn send_log_descriptor(socket: &UnixStream, path: &str) {
         .custom_flags(nix::libc::O_NONBLOCK | nix::libc::O_NOCTTY)
         .open(path);
     if let Some(log) = log.ok().filter(|log| log.metadata().is_ok_and(|found| found.is_file())) {
-        let _ = foreground::send_descriptors(socket, &[0], &[log.as_fd()]);
+        let _ = descriptors::send(socket, &[0], &[log.as_fd()]);
     }
 }
 
@@ -68,7 +67,7 @@ impl LogTail {
     }
 
     fn receive(&mut self) {
-        if let Ok((_, mut sent)) = sys::receive_descriptors(&self.socket, &mut [0]) {
+        if let Ok((_, mut sent)) = descriptors::receive(&self.socket, &mut [0]) {
             self.log = self.log.take().or(sent.pop().map(File::from));
         }
     }
@@ -84,7 +83,8 @@ impl LogTail {
             None => drop(publish(String::new())),
             Some(_) if self.reader.is_some() => {}
             Some(log) => {
-                self.reader = sys::fork(|| read_tail(log).and_then(publish).is_err().into()).ok()
+                self.reader =
+                    process::fork(|| read_tail(log).and_then(publish).is_err().into()).ok()
             }
         }
     }

@@ -11,7 +11,8 @@ use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Pid;
 
 use crate::attempt::job_dir::{MAX_REQUEST_BYTES, SpawnRequest, SupervisorRequest};
-use crate::os::sys::{self, ReapedChild};
+use crate::os::process::ReapedChild;
+use crate::os::{descriptors, signals};
 
 const MAX_CALLERS: usize = 4096;
 /// The most descriptors that a [`SupervisorRequest::Spawn`] carries.
@@ -57,12 +58,14 @@ impl TaskServer {
             let mut signals = [0; 16];
             match task.caller.as_mut().map(|caller| caller.read(&mut signals)) {
                 Some(Ok(count @ 1..)) => {
-                    signals[..count].iter().for_each(|&n| sys::signal_group(task.pid, n.into()))
+                    for &number in &signals[..count] {
+                        signals::send_to_group(task.pid, number.into());
+                    }
                 }
                 Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
                 Some(_) => {
                     task.caller = None;
-                    sys::signal_group(task.pid, nix::libc::SIGKILL);
+                    signals::send_to_group(task.pid, nix::libc::SIGKILL);
                 }
                 None => {}
             }
@@ -70,7 +73,7 @@ impl TaskServer {
         let mut requests = Vec::new();
         for caller in std::mem::take(&mut self.callers) {
             let mut bytes = vec![0; MAX_REQUEST_BYTES];
-            match sys::receive_descriptors(&caller, &mut bytes) {
+            match descriptors::receive(&caller, &mut bytes) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => self.callers.push(caller),
                 Ok((length, mut descriptors)) => {
                     descriptors.truncate(MAX_DESCRIPTORS);
@@ -102,7 +105,7 @@ impl TaskServer {
 
     pub(super) fn signal(&self, number: i32) {
         for task in self.running.iter().filter(|task| !task.is_helper) {
-            sys::signal(task.pid, number);
+            signals::send(task.pid, number);
         }
     }
 }

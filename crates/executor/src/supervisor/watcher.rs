@@ -21,7 +21,7 @@ use super::peak_memory::PeakMemory;
 use super::profile_recorder::ProfileRecorder;
 use crate::attempt::attempt_dir::{AttemptDir, SupervisorCommand};
 use crate::containment::{Cgroup, delegated_cgroup};
-use crate::os::sys;
+use crate::os::process;
 use crate::usage::job_meter::run_throttled;
 use crate::usage::usage_meter::{UsageMeter, WatchSpec};
 
@@ -95,7 +95,7 @@ impl Watcher<'_> {
         }
         for process in new_tasks(&self.processes, &by_pid, &self.tasks) {
             let pid = process.pid;
-            self.tasks.insert(pid, sys::pidfd(pid));
+            self.tasks.insert(pid, process::pidfd(pid));
             let step = tree::env_number(pid, &[("SLURM_STEP_ID", ())]);
             let label = step.map(|(number, ())| format!("{number}: {}", process.comm));
             self.recorder.task_started(Pid::from_raw(pid), None, label.as_deref());
@@ -187,7 +187,7 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         let commands;
         (has_task_ended, commands) =
             watcher.wait_for_events(pause.min(due) + Duration::from_millis(1));
-        while let Ok(Some(reader)) = sys::reap() {
+        while let Ok(Some(reader)) = process::reap() {
             watcher.tail.note_reaped(reader.pid);
         }
         if commands.contains(&(SupervisorCommand::Stop as u8)) {

@@ -1,3 +1,5 @@
+//! Measures the CPU time, memory and I/O of a job, a Slurm job or a reservation's logins.
+
 pub mod job_meter;
 pub mod login_processes;
 mod rank_metrics;

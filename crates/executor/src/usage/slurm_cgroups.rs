@@ -163,18 +163,22 @@ impl CgroupMounts {
         &self,
         node: &str,
         running: &BTreeSet<JobId>,
-    ) -> Result<Option<ContainmentTier>, String> {
+    ) -> Result<Option<ContainmentTier>, UnknownLayout> {
         let found = self.jobs(node);
         if let Some(job) = running.iter().find(|job| !found.contains_key(job)) {
-            return Err(format!(
-                "Slurm runs job {job} here, and its cgroups are not in a layout that Anthill knows; \
-                 it needs ProctrackType=proctrack/cgroup"
-            ));
+            return Err(UnknownLayout(*job));
         }
         let v1 = || self.trees(node).next().map(|_| ContainmentTier::CgroupV1);
         Ok(self.scopes(node).first().map(|_| ContainmentTier::CgroupV2).or_else(v1))
     }
 }
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error(
+    "Slurm runs job {0} here, and its cgroups are not in a layout that Anthill knows; \
+     it needs ProctrackType=proctrack/cgroup"
+)]
+pub struct UnknownLayout(JobId);
 
 /// The Slurm jobs on this node that have a step with processes.
 fn running_slurm_jobs() -> BTreeSet<JobId> {
@@ -193,7 +197,7 @@ fn running_slurm_jobs() -> BTreeSet<JobId> {
 
 /// The cgroup version that Slurm uses, or `None` if it has created no cgroups yet. This reads every
 /// process.
-pub fn slurm_layout(node: &str) -> Result<Option<ContainmentTier>, String> {
+pub fn slurm_layout(node: &str) -> Result<Option<ContainmentTier>, UnknownLayout> {
     // Retry once, since a job that starts or ends during the check causes a false error.
     let look = || CgroupMounts::mounted().check(node, &running_slurm_jobs());
     look().or_else(|_| {
@@ -207,7 +211,7 @@ mod tests {
     use super::*;
 
     fn layout(root: &Path, dirs: &[&str]) -> CgroupMounts {
-        for dir in dirs.iter() {
+        for dir in dirs {
             fs::create_dir_all(root.join(dir)).unwrap();
         }
         let root = root.display();
@@ -286,6 +290,8 @@ mod tests {
     fn a_running_job_without_a_known_cgroup_is_an_error() {
         let root = tempfile::tempdir().unwrap();
         let other = layout(root.path(), &["v2/system.slice/slurmstepd.scope/s5K1KKYAYG5D00"]);
-        assert!(other.check("n1", &[JobId::new(3)].into()).unwrap_err().contains("job 3"));
+        assert!(
+            other.check("n1", &[JobId::new(3)].into()).unwrap_err().to_string().contains("job 3")
+        );
     }
 }

@@ -1,3 +1,5 @@
+//! Lists processes, and reads their CPU time, memory and I/O from `/proc`.
+
 pub mod fd_cache;
 pub mod tree;
 

@@ -77,9 +77,9 @@ impl CodeMap {
     }
 
     pub(super) fn kind_at(&self, address: u64) -> Option<CodeKind> {
-        let (range, kind_at) =
+        let (range, kind) =
             self.ranges.get(self.ranges.partition_point(|(range, _)| range.end <= address))?;
-        range.contains(&address).then_some(*kind_at)
+        range.contains(&address).then_some(*kind)
     }
 
     /// The kind of the innermost code that is not the runtime. There are no frame pointers to
@@ -89,7 +89,7 @@ impl CodeMap {
             .into_iter()
             .chain(stack.iter().copied())
             .filter_map(|word| self.kind_at(word));
-        kinds.find(|&kind_at| kind_at != CodeKind::Runtime)
+        kinds.find(|&kind| kind != CodeKind::Runtime)
     }
 }
 

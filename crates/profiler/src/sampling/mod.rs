@@ -128,10 +128,11 @@ impl Thread {
         let Some((mut sampler, opened)) = self.sampler.take() else { return breakdown };
         let mut may_reread = true;
         sampler.drain(|sample| {
-            if code.kind_at(sample.address).is_none() && std::mem::take(&mut may_reread) {
-                if let Some(newer) = CodeMap::of(pid) {
-                    *code = newer;
-                }
+            if code.kind_at(sample.address).is_none()
+                && std::mem::take(&mut may_reread)
+                && let Some(newer) = CodeMap::of(pid)
+            {
+                *code = newer;
             }
             self.count(&sample, code, &mut breakdown);
         });

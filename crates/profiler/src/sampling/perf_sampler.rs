@@ -53,12 +53,13 @@ impl PerfSampler {
 
     fn open_with(thread: i32, period: Duration, sees_kernel: bool) -> nix::Result<Self> {
         let mut wanted = perf_event_attr { size: perf::PERF_ATTR_SIZE_VER5, ..Default::default() };
-        (wanted.type_, wanted.config) =
-            (perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_TASK_CLOCK.into());
+        wanted.type_ = perf::PERF_TYPE_SOFTWARE;
+        wanted.config = perf::PERF_COUNT_SW_TASK_CLOCK.into();
         wanted.__bindgen_anon_1.sample_period = period.as_nanos() as u64;
         // A call chain of length one yields the user-space instruction pointer on any architecture.
         wanted.sample_type = (perf::PERF_SAMPLE_CALLCHAIN | perf::PERF_SAMPLE_STACK_USER).into();
-        (wanted.sample_max_stack, wanted.sample_stack_user) = (1, STACK_BYTES);
+        wanted.sample_max_stack = 1;
+        wanted.sample_stack_user = STACK_BYTES;
         wanted.set_exclude_callchain_kernel(1);
         wanted.set_exclude_hv(1);
         wanted.set_exclude_kernel((!sees_kernel).into());

@@ -5,12 +5,13 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 
 use anthill_protocol::alert::{AlertAction, QueueAction};
-use rhai::{Caches, Dynamic, Engine, EvalAltResult, EvalContext, GlobalRuntimeState, Scope};
+use rhai::{Caches, Dynamic, Engine, EvalContext, GlobalRuntimeState, Scope};
 
+use super::diagnostic::{Diagnostic, explain};
 use super::engine::{
     self, ActionSink, READ_KNOWN, READ_NEVER_SEEN, READ_UNKNOWN, ScriptSubject, SubjectInfo,
 };
-use super::{MESSAGE, Reaction, with_line_of};
+use super::{MESSAGE, Reaction};
 
 const MAX_TEXT_CHARS: usize = 200;
 
@@ -20,10 +21,6 @@ static STRICT_ENGINE: LazyLock<Engine> = LazyLock::new(engine::strict_engine);
 /// Shortens text to one line with no control characters, since it may include a user's job name.
 pub(crate) fn one_line(text: &str) -> String {
     text.chars().take(MAX_TEXT_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
-}
-
-pub(super) fn explain(error: &EvalAltResult) -> String {
-    error.unwrap_inner().to_string().replace("Runtime error: ", "")
 }
 
 pub(crate) struct Invoker<'a> {
@@ -55,7 +52,7 @@ impl<'a> Invoker<'a> {
         subject_info: &Arc<SubjectInfo>,
         answers: &[f64],
         tag: Dynamic,
-    ) -> Result<(Dynamic, u8), String> {
+    ) -> Result<(Dynamic, u8), Diagnostic> {
         let is_strict = self.is_strict || answers.iter().any(|answer| answer.is_nan());
         let engine = if is_strict { &STRICT_ENGINE } else { &ENGINE };
         let caches = &mut self.caches[usize::from(is_strict)];
@@ -64,7 +61,8 @@ impl<'a> Invoker<'a> {
         let answers = answers.to_vec();
         let script_subject =
             Arc::new(ScriptSubject { subject_info, queries, answers, read: 0.into() });
-        (self.state.tag, self.state.num_operations) = (tag, Default::default());
+        self.state.tag = tag;
+        self.state.num_operations = Default::default();
         let mut context = EvalContext::new(engine, &mut self.state, caches, &mut self.scope, None);
         match context.call_fn_raw(
             function,
@@ -78,12 +76,12 @@ impl<'a> Invoker<'a> {
             Err(error) if error.unwrap_inner().position().is_none() => {
                 Err(self.error_with_line(function, &explain(&error)))
             }
-            Err(error) => Err(format!("in {function}, {}", explain(&error))),
+            Err(error) => Err(Diagnostic::Runtime(format!("in {function}, {}", explain(&error)))),
         }
     }
 
-    fn error_with_line(&self, function: &str, why: &str) -> String {
-        with_line_of(&self.reaction.source, function, format!("in {function}, {why}"))
+    fn error_with_line(&self, function: &str, why: &str) -> Diagnostic {
+        Diagnostic::at(&self.reaction.source, function, format!("in {function}, {why}"))
     }
 
     /// Evaluates a condition, and returns `None` if the result is unknown.
@@ -96,7 +94,7 @@ impl<'a> Invoker<'a> {
         function: &str,
         subject_info: &Arc<SubjectInfo>,
         answers: &[f64],
-    ) -> Result<Option<bool>, String> {
+    ) -> Result<Option<bool>, Diagnostic> {
         let (verdict, read) = self.call(function, subject_info, answers, Dynamic::UNIT)?;
         let holds = verdict.as_bool().map_err(|other| {
             self.error_with_line(
@@ -113,7 +111,7 @@ impl<'a> Invoker<'a> {
         &mut self,
         subject_info: &Arc<SubjectInfo>,
         answers: &[f64],
-    ) -> Result<Option<String>, String> {
+    ) -> Result<Option<String>, Diagnostic> {
         let called = self
             .reaction
             .defines(MESSAGE)
@@ -128,7 +126,7 @@ impl<'a> Invoker<'a> {
         subject_info: &Arc<SubjectInfo>,
         answers: &[f64],
         message: &str,
-    ) -> (Vec<AlertAction>, Result<(), String>) {
+    ) -> (Vec<AlertAction>, Result<(), Diagnostic>) {
         let sink = ActionSink(Arc::default());
         let called = self
             .reaction

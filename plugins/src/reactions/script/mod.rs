@@ -1,6 +1,7 @@
 //! Compiles and checks one reaction script, and reads its settings.
 
 mod call_graph;
+pub(super) mod diagnostic;
 pub(crate) mod engine;
 pub(crate) mod invoker;
 
@@ -17,8 +18,9 @@ use super::queries::{self, MetricQuery};
 use super::snapshot::{Fact, JobFacts};
 use super::windows::SeriesSelection;
 use crate::scripting::sandbox::{self, ScriptError, script_error};
+use diagnostic::{Diagnostic, code_lines, explain, words};
 use engine::{SubjectInfo, TEXT_COMPARISON_ERROR};
-use invoker::{ENGINE, Invoker, explain};
+use invoker::{ENGINE, Invoker};
 
 pub(super) const FIRES: &str = "fires";
 pub(super) const CLEARS: &str = "clears";
@@ -55,41 +57,28 @@ pub struct Reaction {
     pub is_on_agents: bool,
 }
 
-fn words(source: &str) -> impl Iterator<Item = &str> {
-    source.split(|c: char| !(c.is_alphanumeric() || c == '_')).filter(|word| !word.is_empty())
-}
-
 /// Whether `source` is a reaction rather than a finding. The script need not compile, so that its
 /// errors can be reported for the right kind.
 pub fn is_reaction(source: &str) -> bool {
-    let code: Vec<&str> =
-        source.lines().filter_map(|line| line.split("//").next()).flat_map(words).collect();
+    let code: Vec<&str> = code_lines(source).flat_map(words).collect();
     code.windows(2).any(|pair| {
         pair[0] == "fn" && (FUNCTIONS.contains(&pair[1]) && pair[1] != MESSAGE || pair[1] == "fire")
     })
 }
 
-/// Appends to `why` the line on which `name` is first used.
-pub(super) fn with_line_of(source: &str, name: &str, why: impl std::fmt::Display) -> String {
-    let has_it = |line: &str| {
-        words(line.split("//").next().unwrap_or_default())
-            .any(|word| word.eq_ignore_ascii_case(name))
-    };
-    format!("{why} (line {})", source.lines().position(has_it).unwrap_or(0) + 1)
-}
-
 /// Compiles the script so that its functions see the constants set at its top level.
-fn compile(source: &str) -> Result<(AST, Scope<'static>), String> {
+fn compile(source: &str) -> Result<(AST, Scope<'static>), Diagnostic> {
     let mut lenient = engine::engine();
     lenient.set_strict_variables(false);
     let mut declared = Scope::new();
     let mut constants = Scope::new();
-    lenient.run_with_scope(&mut declared, source).map_err(|error| explain(&error))?;
-    declared
-        .iter()
-        .for_each(|(name, _, value)| _ = constants.push_constant_dynamic(name.to_owned(), value));
-    let script =
-        ENGINE.compile_with_scope(&constants, source).map_err(|error| error.to_string())?;
+    lenient
+        .run_with_scope(&mut declared, source)
+        .map_err(|error| Diagnostic::Runtime(explain(&error)))?;
+    for (name, _, value) in declared.iter() {
+        constants.push_constant_dynamic(name.to_owned(), value);
+    }
+    let script = ENGINE.compile_with_scope(&constants, source)?;
 
     // A misspelled setting or function would otherwise silently do nothing.
     let is_unused = |name: &str| words(source).filter(|word| *word == name).count() < 2;
@@ -97,7 +86,7 @@ fn compile(source: &str) -> Result<(AST, Scope<'static>), String> {
     if let Some((name, ..)) =
         constants.iter_raw().find(|(name, ..)| is_unused(name) && !is_setting(name))
     {
-        return Err(with_line_of(
+        return Err(Diagnostic::at(
             source,
             name,
             format!("the constant {name} is never used; the settings are {}", SETTINGS.join(", ")),
@@ -107,13 +96,13 @@ fn compile(source: &str) -> Result<(AST, Scope<'static>), String> {
         let name = function.name;
         let is_ours = FUNCTIONS.contains(&function.name);
         if is_ours && function.params.len() != 1 {
-            return Err(with_line_of(
+            return Err(Diagnostic::at(
                 source,
                 name,
                 format!("{name} takes one argument: node, job or cluster"),
             ));
         } else if !is_ours && is_unused(name) {
-            return Err(with_line_of(
+            return Err(Diagnostic::at(
                 source,
                 name,
                 format!("{name} is never called; a reaction has {}", FUNCTIONS.join(", ")),
@@ -138,16 +127,16 @@ impl Reaction {
         let subject_info = Arc::new(SubjectInfo { subject, job });
         reaction.try_on(&subject_info, 1.0).map_err(script_error(name))?;
         // The script may not expect these values, so only errors that indicate a typo count.
-        let is_typo = |why: &String| TYPO_ERRORS.iter().any(|typo| why.contains(typo));
+        let is_typo =
+            |why: &Diagnostic| TYPO_ERRORS.iter().any(|typo| why.to_string().contains(typo));
         let typo = [0.0, 1e9]
             .into_iter()
             .filter_map(|value| reaction.try_on(&subject_info, value).err())
             .find(is_typo);
-        typo.map_or(Ok(()), |why| Err(script_error(name)(why)))?;
-        Ok(reaction)
+        typo.map_or(Ok(reaction), |why| Err(script_error(name)(why)))
     }
 
-    fn try_on(&self, subject_info: &Arc<SubjectInfo>, value: f64) -> Result<(), String> {
+    fn try_on(&self, subject_info: &Arc<SubjectInfo>, value: f64) -> Result<(), Diagnostic> {
         let answers = vec![value; self.queries.len()];
         let mut invoker = Invoker::strict(self);
         for function in [FIRES, CLEARS].into_iter().filter(|function| self.defines(function)) {
@@ -162,7 +151,7 @@ impl Reaction {
                 && let Some(action) = actions.iter().find(is_indirect).map(AlertAction::name)
             {
                 let why = format!("with ON_AGENT, call {action}() by its name");
-                return Err(with_line_of(&self.source, function, why));
+                return Err(Diagnostic::at(&self.source, function, why));
             }
             let misfit = actions.iter().find(|action| match (action, self.kind) {
                 (AlertAction::Queue(_) | AlertAction::Annotate(_), SubjectKind::Cluster) => true,
@@ -170,7 +159,7 @@ impl Reaction {
                 _ => false,
             });
             if let Some(action) = misfit.map(AlertAction::name) {
-                return Err(with_line_of(
+                return Err(Diagnostic::at(
                     &self.source,
                     action,
                     format!("{action} can be used only in a reaction about a node"),
@@ -188,18 +177,15 @@ impl Reaction {
         Self::read(source).map_err(script_error(name))
     }
 
-    fn read(source: &str) -> Result<Self, String> {
+    fn read(source: &str) -> Result<Self, Diagnostic> {
         let (script, constants) = compile(source)?;
         let fires = script.iter_functions().find(|function| function.name == FIRES);
-        let kind = match fires
-            .ok_or("a reaction needs a condition, such as `fn fires(node) { … }`")?
-            .params[0]
-        {
+        let kind = match fires.ok_or(Diagnostic::NoCondition)?.params[0] {
             "node" => SubjectKind::Node,
             "job" => SubjectKind::Job,
             "cluster" => SubjectKind::Cluster,
             _ => {
-                return Err(with_line_of(
+                return Err(Diagnostic::at(
                     source,
                     FIRES,
                     "name the argument of fires node, job or cluster, to say what the reaction \
@@ -219,13 +205,13 @@ impl Reaction {
             Some(text) => parse_duration(text)
                 .or_else(|_| parse_duration(&format!("{text}s")))
                 .map(|seconds| Some(seconds as i64))
-                .map_err(|why| with_line_of(source, name, why)),
+                .map_err(|why| Diagnostic::at(source, name, why)),
         };
         let is_on_agents = match setting("ON_AGENT").as_deref() {
             None | Some("false") => false,
             Some("true") if kind != SubjectKind::Cluster => true,
             _ => {
-                return Err(with_line_of(
+                return Err(Diagnostic::at(
                     source,
                     "ON_AGENT",
                     "ON_AGENT must be true or false, and can be true only in a reaction about \
@@ -239,7 +225,9 @@ impl Reaction {
         let hold_seconds = seconds("HOLD")?.unwrap_or(0);
         let least = if functions.contains(&CLEARS) { 0 } else { MIN_CLEAR_HOLD_SECONDS };
         let clear_hold_seconds = seconds("CLEAR_HOLD")?.unwrap_or(hold_seconds.max(least));
-        let queries: Arc<[MetricQuery]> = queries::find_queries(&script)?.into();
+        let queries: Arc<[MetricQuery]> = queries::find_queries(&script)
+            .map_err(|(why, position)| Diagnostic::Query(why, position))?
+            .into();
         let each = setting("EACH");
         let is_built_in =
             queries.iter().all(|query| query.is_fact || metric::built_in(&query.metric).is_some());
@@ -247,7 +235,7 @@ impl Reaction {
             .as_ref()
             .is_some_and(|label| is_built_in && !LABELS.split(' ').any(|known| known == label))
         {
-            return Err(with_line_of(
+            return Err(Diagnostic::at(
                 source,
                 "EACH",
                 format!(
@@ -260,7 +248,7 @@ impl Reaction {
             .iter()
             .find(|query| is_on_agents && query.is_fact && !Fact::is_node_local(&query.metric))
         {
-            return Err(with_line_of(
+            return Err(Diagnostic::at(
                 source,
                 metric,
                 format!("{metric} is available only on collectors, so ON_AGENT must be false"),

@@ -55,11 +55,11 @@ fn evaluator_for(source: &str) -> Evaluator {
 fn alert_periods(
     source: &str,
     seconds: i64,
-    world: impl Fn(i64) -> ClusterSnapshot,
+    cluster: impl Fn(i64) -> ClusterSnapshot,
 ) -> Vec<(i64, Option<i64>)> {
     let mut dry_run = DryRun::new("r", source);
     for second in 0..seconds {
-        dry_run.step(&world(second), true);
+        dry_run.step(&cluster(second), true);
     }
     let alerts = dry_run.alerts().into_iter();
     alerts.map(|one| (one.since.as_second(), one.resolved_at.map(|at| at.as_second()))).collect()
@@ -71,15 +71,15 @@ fn loaded(second: i64, load: Option<f64>) -> ClusterSnapshot {
 
 /// A snapshot of one job on `count` nodes.
 fn wide_snapshot(count: usize) -> ClusterSnapshot {
-    let mut world = loaded(0, None);
-    world.nodes = Vec::from_iter((0..count).map(|number| NodeSnapshot {
+    let mut cluster = loaded(0, None);
+    cluster.nodes = Vec::from_iter((0..count).map(|number| NodeSnapshot {
         name: format!("n{number:04}").parse().unwrap(),
         samples: None,
         facts: None,
         jobs: vec![JobId::new(1)],
     }));
-    world.jobs[0].nodes = (0..count).collect();
-    world
+    cluster.jobs[0].nodes = (0..count).collect();
+    cluster
 }
 
 #[test]
@@ -156,17 +156,18 @@ fn a_stopped_series_is_forgotten_after_a_minute_only_among_many() {
 fn a_hold_survives_a_gap_of_up_to_ten_seconds() {
     let source = r#"const HOLD = 30; fn fires(node) { node.value("load1") > 1 }"#;
     for (next_sample, fires_at) in [(15, 30), (16, 46)] {
-        let world = |second| loaded(second, (second <= 5 || second >= next_sample).then_some(2.0));
-        assert_eq!(alert_periods(source, 60, world), [(fires_at, None)]);
+        let cluster =
+            |second| loaded(second, (second <= 5 || second >= next_sample).then_some(2.0));
+        assert_eq!(alert_periods(source, 60, cluster), [(fires_at, None)]);
     }
 }
 
 #[test]
 fn an_alert_ends_three_seconds_after_its_job_and_five_minutes_after_its_label() {
     let job_until_10 = |second| {
-        let mut world = loaded(second, Some(1.0));
-        world.jobs.retain(|_| second < 10);
-        world
+        let mut cluster = loaded(second, Some(1.0));
+        cluster.jobs.retain(|_| second < 10);
+        cluster
     };
     assert_eq!(alert_periods("fn fires(job) { true }", 20, job_until_10), [(0, Some(13))]);
     let no_queue_until_15 =
@@ -189,8 +190,8 @@ fn a_failed_script_is_skipped_for_a_minute_and_its_alert_resolves_after_two() {
         if node.value("load1") == 7 { throw "bad" }
         node.value("load1") > 1
     }"#;
-    let world = |second| loaded(second, Some(if second == 0 { 7.0 } else { 2.0 }));
-    assert_eq!(alert_periods(source, 130, world), [(0, Some(121)), (60, None)]);
+    let cluster = |second| loaded(second, Some(if second == 0 { 7.0 } else { 2.0 }));
+    assert_eq!(alert_periods(source, 130, cluster), [(0, Some(121)), (60, None)]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -231,11 +232,11 @@ fn a_receiver_gets_eight_notifications_at_a_time_and_the_rest_follow() {
 
 #[test]
 fn a_silence_on_any_node_of_a_wide_job_holds_its_actions_back() {
-    let world = wide_snapshot(1000);
+    let cluster = wide_snapshot(1000);
     for (node, due) in [("n0000", 0), ("n0999", 0), ("n1000", 1)] {
         let mut tracker = AlertTracker::default();
         evaluator_for("fn fires(job) { true } fn on_fire(job) { cancel() }").evaluate(
-            &world,
+            &cluster,
             &mut tracker,
             true,
         );
@@ -249,7 +250,7 @@ fn a_silence_on_any_node_of_a_wide_job_holds_its_actions_back() {
             by: String::new(),
         };
         let reactions = Reactions { silences: [(1, silence)].into(), ..Reactions::default() };
-        assert_eq!(tracker.due_actions(&reactions, world.at).len(), due, "{node}");
+        assert_eq!(tracker.due_actions(&reactions, cluster.at).len(), due, "{node}");
     }
 }
 

@@ -1,9 +1,9 @@
 //! Estimates the I/O on parallel file systems that the kernel does not count as storage I/O.
 //!
-//! That is all of GPFS's, and Lustre's direct I/O. BeeGFS reports all of its own. The kernel does
-//! count every byte that a thread passes to `read` and `write`, but pipes, sockets and cached files
-//! are among those. So a process's open descriptors decide how many of the bytes count. Bytes that
-//! cannot be told from such traffic are left out.
+//! The kernel misses all of GPFS's I/O, and Lustre's direct I/O; BeeGFS reports all of its own. The
+//! kernel does count every byte that a thread passes to `read` and `write`, but that includes
+//! pipes, sockets and cached files. So a process's open descriptors decide how many of those bytes
+//! to count. Bytes that cannot be told from such traffic are left out.
 
 use std::collections::HashMap;
 use std::fs;
@@ -131,7 +131,8 @@ fn attribute(
             let alike = files.iter().filter(|file| file.directions()[1 - direction] == is_two_way);
             alike.map(|file| file.advance_since(before)).fold(0, u64::saturating_add)
         };
-        // Reads and writes move one position, so only what the other direction cannot explain counts.
+        // Reads and writes move one position, so only what the other direction cannot explain
+        // counts.
         let of_two_way_files = advance(true).saturating_sub(unexplained[1 - direction]);
         advance(false).saturating_add(of_two_way_files).min(unexplained[direction])
     })

@@ -1,79 +1,25 @@
 //! Loads this machine's `plugins/*.toml` files, and reloads them when they change. A file that
 //! becomes invalid keeps its last good content.
 
+pub(crate) mod sensor;
+pub(crate) mod toml_file;
+
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_protocol::encoding::disk::PathContext;
-use anthill_protocol::units::parse_duration;
 use parking_lot::Mutex;
-use serde::de::{DeserializeOwned, Error};
-use serde::{Deserialize, Deserializer};
-use toml::Value;
+use serde::Deserialize;
 
 use crate::delivery::mail::MailConfig;
-use crate::delivery::program::check_owners;
+use crate::delivery::permissions::check_owners;
 use crate::scripting::sandbox::is_plugin_name;
-use crate::sensors::SensorConfig;
+use sensor::SensorConfig;
+use toml_file::{TomlFileError, duration, from_toml, url, words};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-
-/// Parses a TOML file. The error names the file and the line.
-pub fn from_toml<T: DeserializeOwned>(path: &Path) -> Result<T, String> {
-    let text = std::fs::read_to_string(path).at(path).map_err(|error| error.to_string())?;
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    toml::from_str(&text).map_err(|error| {
-        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
-        let line = before.matches('\n').count() + 1;
-        let why = error.message().trim().replace('\n', "; ");
-        // A no-break space comes with text copied from a web page, and looks like an ordinary one.
-        let is_odd = text.lines().nth(line - 1).is_some_and(|line| line.contains('\u{a0}'));
-        let hint = if is_odd { "; the line has a no-break space, so type it again" } else { "" };
-        format!("{}, line {line}: {why}{hint}", path.display())
-    })
-}
-
-/// Deserializes any TOML value as text, so that quotes are optional.
-pub fn deserialize_as_text<'de, D: Deserializer<'de>>(value: D) -> Result<String, D::Error> {
-    let value = Value::deserialize(value)?;
-    Ok(value.as_str().map_or_else(|| value.to_string(), str::to_owned))
-}
-
-pub(crate) fn count<'de, D: Deserializer<'de>>(value: D) -> Result<Option<usize>, D::Error> {
-    deserialize_as_text(value)?
-        .trim()
-        .parse()
-        .map(Some)
-        .map_err(|_| D::Error::custom("write a whole number"))
-}
-
-/// Deserializes a duration. A bare number is seconds.
-pub(crate) fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
-    let text = deserialize_as_text(value)?;
-    let seconds = parse_duration(&text).or_else(|_| parse_duration(&format!("{text}s")));
-    Ok(Some(Duration::from_secs(seconds.map_err(D::Error::custom)?)))
-}
-
-/// Deserializes a command line: either a list, or one string that is split as a shell would, though
-/// no shell runs it.
-pub(crate) fn words<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error> {
-    let words: Option<Vec<String>> = match Value::deserialize(value)? {
-        Value::String(line) => shlex::split(&line),
-        Value::Array(items) => items.iter().map(|item| item.as_str().map(Into::into)).collect(),
-        _ => None,
-    };
-    let how = "write a program's path, beginning with /, and any arguments";
-    let is_valid = |words: &Vec<String>| words.first().is_some_and(|first| first.starts_with('/'));
-    words.filter(is_valid).ok_or(D::Error::custom(how))
-}
-
-pub(crate) fn url<'de, D: Deserializer<'de>>(value: D) -> Result<String, D::Error> {
-    let url = String::deserialize(value)?.trim().to_owned();
-    crate::delivery::http::check_url(&url).map(|_| url).map_err(D::Error::custom)
-}
 
 /// The case-insensitive name of a sensor, a command or a remote-write receiver.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
@@ -158,11 +104,11 @@ impl ConfigFile {
         {
             return false;
         }
-        let read = check_owners(path).and_then(|()| match stamp {
-            Some((_, MAX_FILE_BYTES.., ..)) => Err(format!("{} is over 1 MiB", path.display())),
+        let read = check_owners(path).map_err(TomlFileError::from).and_then(|()| match stamp {
+            Some((_, MAX_FILE_BYTES.., ..)) => Err(TomlFileError::TooLarge(path.into())),
             _ => from_toml(path),
         });
-        let problem = read.map(|config| self.config = config).err();
+        let problem = read.map(|config| self.config = config).err().map(|error| error.to_string());
         if let Some(problem) = problem.as_ref().filter(|_| problem != self.problem) {
             tracing::warn!(problem, "cannot load a plugins file; keeping its previous content");
         }
@@ -229,4 +175,27 @@ pub(crate) fn visible_files(dir: &Path, extension: &str) -> std::io::Result<Vec<
     paths.retain(|path| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension)));
     paths.sort();
     Ok(paths)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_plugins_file_of_1_mib_is_refused_and_its_last_content_stays() {
+        let dir = tempfile::tempdir().unwrap();
+        let local = LocalPlugins::new(vec![dir.path().into()]);
+        let write = |content: &str, bytes: usize| {
+            let comment = "#".repeat(bytes - content.len());
+            std::fs::write(dir.path().join("site.toml"), [content, &comment].concat()).unwrap();
+        };
+        write("[mail]\nserver = '127.0.0.1:25'\nfrom = 'anthill@example.org'\n", (1 << 20) - 1);
+        assert_eq!(local.problems(), [""; 0]);
+        assert!(local.has_mail());
+        write("", 1 << 20);
+        assert!(local.problems()[0].contains("is over 1 MiB"));
+        assert!(local.has_mail());
+        write("", 1);
+        assert!(!local.has_mail());
+    }
 }

@@ -1,0 +1,49 @@
+//! Completes each sample with the values of admins' sensors and the node's problems, shows it to
+//! the local reactions and the workstation policy, and writes it to the spool.
+
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use anthill_plugins::CustomSensors;
+use anthill_protocol::RandomId;
+use anthill_protocol::node::{Digest, MAX_PROBLEM_BYTES, MAX_PROBLEMS};
+use anthill_protocol::telemetry::sample::{Encoder, Sample};
+
+use crate::connection::collector_client::CollectorClient;
+use crate::jobs::attempts::Attempts;
+use crate::local_reactions::LocalReactions;
+use crate::workstation::OwnerPolicy;
+
+/// Starts the writer's thread, which ends once the sampler has stopped and `samples` is empty.
+pub(crate) fn start(
+    samples: Receiver<(Sample, Digest)>,
+    client: Arc<CollectorClient>,
+    attempts: Arc<Attempts>,
+    local_reactions: Arc<LocalReactions>,
+    owner_policy: Option<Arc<OwnerPolicy>>,
+) {
+    std::thread::spawn(move || {
+        let mut encoder = Encoder::new(RandomId::generate());
+        let mut custom_sensors = CustomSensors::new(local_reactions.local.clone());
+        for (mut sample, digest) in samples {
+            let problems = attempts
+                .watchers
+                .problem()
+                .into_iter()
+                .chain(attempts.watchdog.problems())
+                .chain(local_reactions.problems())
+                .chain(custom_sensors.read(&mut sample))
+                .chain(sample.overflow_warning())
+                .take(MAX_PROBLEMS)
+                .map(|text| text[..text.floor_char_boundary(MAX_PROBLEM_BYTES)].into())
+                .collect();
+            local_reactions.record_sample(&sample);
+            let spare = owner_policy
+                .as_ref()
+                .map(|policy| policy.on_sample(&digest, &attempts, client.is_connected()));
+            let presences = attempts.reservations.presences();
+            let digest = Digest { problems, presences, spare, ..digest };
+            client.spool().append(encoder.encode(sample), digest);
+        }
+    });
+}
