@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::Consensus;
 
-/// A check soon after each decision finds the queue short, before the next array fills it again.
+/// Checking soon after each command catches the queue while it is short, before the next array
+/// fills it again.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// Replaying fewer jobs than this costs little.
 const MIN_DEPARTED_JOBS: usize = 10_000;

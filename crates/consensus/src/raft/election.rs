@@ -19,9 +19,10 @@ use openraft::{BasicNode, Membership};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::Consensus;
 use super::network::{self, ConsensusRpc};
-use super::{Consensus, MemberId};
 use crate::state::{Command, Proposal};
+use crate::storage::MemberId;
 
 const LEASE_RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
 const LEASE_DURATION: Duration = Duration::from_secs(2);
@@ -156,7 +157,10 @@ impl Consensus {
             if let Some(term) = self.leader_term()
                 && let Ok(true) = timeout(LEASE_DURATION, self.confirm_leadership()).await
             {
-                let since = self.leading_since().unwrap_or(asked_at);
+                let since = self.leading_since().unwrap_or_else(|| {
+                    tracing::debug!(term, "acquired the leader lease");
+                    asked_at
+                });
                 *self.lease.lock() = Some(LeaderLease { term, since, confirmed_at: asked_at });
                 self.refresh_leader();
             }
@@ -169,6 +173,7 @@ impl Consensus {
     /// that `anthill up` has set.
     async fn confirm_leadership(&self) -> bool {
         if !has_free_space(&self.dir, 0) || self.raft.ensure_linearizable().await.is_err() {
+            tracing::debug!("cannot renew the leader lease: no majority, or a full disk");
             return false;
         }
         let static_membership = self
@@ -222,6 +227,7 @@ impl Consensus {
                 && self.members().voter_ids().eq([self.member])
                 && self.leader_term().is_none()
             {
+                tracing::debug!("calling an election as the only voter");
                 has_campaigned = self.raft.trigger().elect().await.is_ok();
             }
             self.refresh_leader();
@@ -246,6 +252,7 @@ impl Consensus {
                 && let Ok(settings) =
                     network::call::<Settings>(&self.mesh, &peer, &ConsensusRpc::Settings).await
             {
+                tracing::debug!(%peer, "fetched newer settings");
                 self.update_settings(&settings);
             }
         }

@@ -13,10 +13,11 @@ use anthill_transport::mesh::CollectorReport;
 use openraft::{BasicNode, ChangeMembers};
 use tokio::time::{sleep, timeout};
 
+use super::Consensus;
 use super::election::{Members, is_majority};
-use super::{Consensus, MemberId};
 use crate::state::Command;
 use crate::state::settings_change::SettingsCommand;
+use crate::storage::MemberId;
 
 const STEP_INTERVAL: Duration = Duration::from_millis(100);
 const STEP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -164,7 +165,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_learner_gets_a_vote_only_within_100_decisions_of_the_end() {
+    fn a_learner_gets_a_vote_only_within_100_entries_of_the_end() {
         assert_eq!([900, 899].map(|matched| may_vote(matched, Some(1000))), [true, false]);
     }
 }

@@ -25,8 +25,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
+use super::Consensus;
 use super::proposal::LeaderRequest;
-use super::{Consensus, MemberId, Types};
+use crate::storage::{MemberId, Types};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -67,20 +68,32 @@ pub(super) async fn call<T: DeserializeOwned>(
     codec::decode(&answer).map_err(|error| CallError::Failed(error.to_string()))
 }
 
+/// Why this collector could not answer a peer's call.
+#[derive(Debug, thiserror::Error)]
+pub enum RpcError {
+    #[error(transparent)]
+    Malformed(#[from] codec::DecodeError),
+    #[error("that Raft member no longer exists")]
+    FormerMember,
+    #[error("its disk is full")]
+    DiskFull,
+}
+
 impl Consensus {
     /// Answers a call to [`Service::Consensus`].
-    pub async fn answer(&self, call: &[u8]) -> Result<Vec<u8>, String> {
-        Ok(match codec::decode(call).map_err(|error| error.to_string())? {
+    pub async fn answer(&self, call: &[u8]) -> Result<Vec<u8>, RpcError> {
+        Ok(match codec::decode(call)? {
             ConsensusRpc::Raft(member, _) if member != self.member => {
-                return Err("that Raft member no longer exists".into());
+                return Err(RpcError::FormerMember);
             }
             ConsensusRpc::Raft(..) if !has_free_space(&self.dir, 0) => {
-                return Err("its disk is full".into());
+                return Err(RpcError::DiskFull);
             }
             ConsensusRpc::Raft(_, RaftMessage::Append(request)) => {
                 codec::encode(&self.raft.append_entries(request).await)
             }
             ConsensusRpc::Raft(_, RaftMessage::Vote(request)) => {
+                tracing::debug!(vote = %request.vote, "a candidate asks for this member's vote");
                 codec::encode(&self.raft.vote(request).await)
             }
             ConsensusRpc::Raft(_, RaftMessage::Snapshot { vote, meta, offset, data, done }) => {

@@ -12,6 +12,7 @@ use anthill_transport::mesh::CallError;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tracing::Instrument;
 
 use super::Consensus;
 use super::network::{self, ConsensusRpc};
@@ -85,17 +86,11 @@ impl Consensus {
         loop {
             if let Some(leader) = self.leader() {
                 let response = async {
-                    match leader == *self.mesh.own_name() {
-                        true => Ok(self.handle_as_leader(request.clone()).await),
-                        false => {
-                            network::call(
-                                &self.mesh,
-                                &leader,
-                                &ConsensusRpc::Propose(request.clone()),
-                            )
-                            .await
-                        }
+                    if leader == *self.mesh.own_name() {
+                        return Ok(self.handle_as_leader(request.clone()).await);
                     }
+                    let rpc = ConsensusRpc::Propose(request.clone());
+                    network::call(&self.mesh, &leader, &rpc).await
                 };
                 let deposed = async {
                     drop(leaders.wait_for(|now| now.as_ref() != Some(&leader)).await);
@@ -112,6 +107,7 @@ impl Consensus {
                     Ok(LeaderResponse::NotProposed) | Err(CallError::Unreachable(_)) => {}
                     Ok(LeaderResponse::Indeterminate) | Err(_) => is_indeterminate = true,
                 }
+                tracing::debug!(%leader, is_indeterminate, "the leader did not confirm a request");
             }
             let may_come = self.leader().is_some() || self.reaches_majority();
             if since.elapsed() > if may_come { LEADER_TIMEOUT } else { NO_MAJORITY_TIMEOUT } {
@@ -137,7 +133,10 @@ impl Consensus {
     /// Commits a command. Returns once it is on disk at a majority, and normally once it is applied
     /// locally too.
     pub async fn propose(&self, command: Command, action: Option<AdminAction>) -> CommandResult {
-        let (reply, index) = self.send_to_leader(LeaderRequest(Some((command, action)))).await?;
+        let span = tracing::debug_span!("proposal", kind = %command.kind());
+        let request = LeaderRequest(Some((command, action)));
+        let (reply, index) = self.send_to_leader(request).instrument(span.clone()).await?;
+        span.in_scope(|| tracing::debug!(index, is_rejected = reply.is_err(), "committed"));
         if !self.wait_until_applied(index, NO_MAJORITY_TIMEOUT).await {
             tracing::warn!(index, "this collector's copy of the queue is out of date");
         }
@@ -155,13 +154,11 @@ impl Consensus {
     }
 
     pub(super) async fn await_index(&self, index: u64, max_wait: Duration) -> Result<(), ApiError> {
-        let behind = || {
-            ApiError::NotNow(format!(
-                "{} is still catching up with the queue",
-                self.mesh.own_name()
-            ))
-        };
-        self.wait_until_applied(index, max_wait).await.then_some(()).ok_or_else(behind)
+        if self.wait_until_applied(index, max_wait).await {
+            return Ok(());
+        }
+        let name = self.mesh.own_name();
+        Err(ApiError::NotNow(format!("{name} is still catching up with the queue")))
     }
 
     /// Briefly tries to catch up with the leader, so that a change made through one collector shows

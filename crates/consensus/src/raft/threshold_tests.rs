@@ -67,7 +67,7 @@ impl LoneLeader {
     }
 }
 
-/// The outcome, and the tenths of a second that it took.
+/// Returns the result of `work`, and how long it took in tenths of a second.
 async fn timed<T>(work: impl Future<Output = T>) -> (T, u128) {
     let since = Instant::now();
     (work.await, since.elapsed().as_millis() / 100)
@@ -90,11 +90,11 @@ async fn a_request_waits_30_s_for_a_leader_whose_disk_is_busy() {
     let consensus = &lone.consensus;
     pause();
     for (seconds, is_answered) in [(29, true), (31, false)] {
-        let turns =
+        let permits =
             consensus.proposal_permits.acquire_many(MAX_CONCURRENT_PROPOSALS as u32).await.unwrap();
         let stall = async {
             sleep(Duration::from_secs(seconds)).await;
-            drop(turns);
+            drop(permits);
         };
         let (answer, ()) = lone.leading(async { tokio::join!(consensus.catch_up(), stall) }).await;
         assert_eq!(answer.is_ok(), is_answered, "{answer:?}");

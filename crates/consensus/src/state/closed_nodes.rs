@@ -1,3 +1,6 @@
+//! Finds the nodes on which a job must not run, because it would have admin rights there that its
+//! submitter lacked.
+
 use std::collections::BTreeSet;
 
 use anthill_protocol::config::settings::Settings;

@@ -10,10 +10,9 @@ use anthill_protocol::config::settings::{AdminAction, Settings};
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::{JobId, Name, Revision};
 use anthill_scheduler::{Effect, Event, Job, Scheduler};
-use parking_lot::Mutex;
+use parking_lot::{MappedRwLockReadGuard, Mutex, RwLock, RwLockReadGuard};
 use tokio::sync::watch;
 
-use super::lock::{ReadGuard, ReentrantRwLock};
 use super::{Command, CommandResult, Proposal, ReplicatedState, StaticMembership};
 
 /// The most records of archived jobs that may wait to be written to history. A collector that is
@@ -23,8 +22,10 @@ const MAX_ARCHIVED_BACKLOG: usize = 20_000;
 
 type Unpublished = (BTreeMap<JobId, Arc<Job>>, Vec<AdminAction>);
 
+/// The state that results from the log entries that this collector has applied.
 pub struct CommittedState {
-    state: ReentrantRwLock<ReplicatedState>,
+    /// Lock order: take this before the other locks here.
+    state: RwLock<ReplicatedState>,
     pub(crate) static_membership: Option<StaticMembership>,
     /// The newest known settings. They may come from a file or a peer, and so be ahead of `state`.
     settings: watch::Sender<Arc<Settings>>,
@@ -38,28 +39,30 @@ pub struct CommittedState {
 
 impl CommittedState {
     pub fn new(mut settings: Settings, static_membership: Option<StaticMembership>) -> Arc<Self> {
-        for static_membership in static_membership.iter() {
+        if let Some(static_membership) = &static_membership {
             static_membership.apply_to(&mut settings);
         }
-        let (state, applied, unpublished, departed_jobs, nodes) = Default::default();
-        let settings = watch::Sender::new(settings.into());
         Arc::new(Self {
-            state,
+            state: RwLock::default(),
             static_membership,
-            settings,
-            applied,
-            unpublished,
-            departed_jobs,
-            nodes,
+            settings: watch::Sender::new(settings.into()),
+            applied: watch::Sender::default(),
+            unpublished: Mutex::default(),
+            departed_jobs: AtomicUsize::new(0),
+            nodes: Mutex::default(),
         })
     }
 
-    pub fn state(&self) -> ReadGuard<'_, ReplicatedState> {
-        self.state.read(|state| state)
+    /// Locks the state for reading. Pass the borrowed state to callees, and never lock it again
+    /// while the guard lives: the second read would wait for any writer that had arrived meanwhile,
+    /// which in turn waits for the first.
+    pub fn state(&self) -> RwLockReadGuard<'_, ReplicatedState> {
+        self.state.read()
     }
 
-    pub fn scheduler(&self) -> ReadGuard<'_, Scheduler> {
-        self.state.read(|state| &state.scheduler)
+    /// Locks the queue for reading. This takes the same lock as [`Self::state`].
+    pub fn scheduler(&self) -> MappedRwLockReadGuard<'_, Scheduler> {
+        RwLockReadGuard::map(self.state(), |state| &state.scheduler)
     }
 
     pub fn settings(&self) -> watch::Receiver<Arc<Settings>> {
@@ -80,7 +83,7 @@ impl CommittedState {
         self.nodes.lock().entry(node.clone()).or_default().subscribe()
     }
 
-    /// Returns a job's record, unless only history has it.
+    /// Returns a job's record, unless only history has it. This locks the state.
     pub fn record(&self, id: JobId) -> Option<JobRecord> {
         let current = self.scheduler().jobs().get(&id).map(|job| job.record.clone());
         current.or_else(|| self.unpublished.lock().0.get(&id).map(|job| job.record.clone()))
@@ -125,7 +128,7 @@ impl CommittedState {
             let is_newer = newer.revision > known.revision;
             if is_newer {
                 let mut newer = newer.clone();
-                for static_membership in self.static_membership.iter() {
+                if let Some(static_membership) = &self.static_membership {
                     static_membership.apply_to(&mut newer);
                 }
                 *known = newer.into();
@@ -145,6 +148,7 @@ impl CommittedState {
             _ => Vec::new(),
         };
         let (reply, mut effects) = self.state.write().apply(index, proposal);
+        tracing::trace!(index, is_rejected = reply.is_err(), "applied a log entry");
         effects.extend(unshared.into_iter().map(Effect::Publish));
         self.departed_jobs.fetch_add(archived.len(), Ordering::Relaxed);
         self.shed_backlog(&archived);

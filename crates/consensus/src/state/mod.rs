@@ -3,7 +3,6 @@
 
 pub mod closed_nodes;
 pub mod committed;
-mod lock;
 pub mod settings_change;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -18,6 +17,7 @@ use anthill_scheduler::{Effect, Event, EventStamp, Scheduler};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::logging::variant_name;
 use closed_nodes::{nodes_closed_to, would_gain_admin_rights};
 use settings_change::SettingsCommand;
 
@@ -51,6 +51,18 @@ pub enum Command {
     Settings(SettingsCommand),
     #[serde(rename = "Declare")]
     SetStaticMembership(StaticMembership),
+}
+
+impl Command {
+    /// Names the command for a log, without its contents.
+    pub(crate) fn kind(&self) -> String {
+        match self {
+            Self::Queue(event) => variant_name(event),
+            Self::Settings(SettingsCommand::Change(change)) => variant_name(change),
+            Self::Settings(command) => variant_name(command),
+            Self::SetStaticMembership(_) => variant_name(self),
+        }
+    }
 }
 
 /// The payload of a Raft log entry.
@@ -99,7 +111,7 @@ fn privileged_nodes(settings: &Settings) -> BTreeSet<(Name, bool, bool)> {
         .collect()
 }
 
-/// A job that is on the node already cannot be kept off it.
+/// Refuses to trust a node while it runs a job that would thereby gain admin rights.
 fn check_trust(scheduler: &Scheduler, settings: &Settings, name: &Name) -> Result<(), ApiError> {
     let held = scheduler.nodes().get(name).into_iter().flat_map(|node| node.holdings.keys());
     let mut jobs = held.filter_map(|id| scheduler.jobs().get(id));
@@ -181,7 +193,7 @@ impl ReplicatedState {
             Command::Settings(SettingsCommand::Change(SettingsChange::TrustNode(name, true))) => {
                 check_trust(scheduler, settings, name)?;
             }
-            // Step daemons must hear of a revocation.
+            // Wake every busy node's dispatcher, so that step daemons learn of the revocation.
             Command::Settings(SettingsCommand::Change(
                 SettingsChange::RevokeTokens | SettingsChange::RevokeTokensOf(..),
             )) => {
@@ -351,8 +363,7 @@ mod tests {
             let mut state = ReplicatedState::default();
             let mut act = |id, change| {
                 let at = Timestamp::UNIX_EPOCH;
-                let (user, machine, action, admin_uid) = Default::default();
-                let action = AdminAction { id: RandomId(id), at, user, machine, action, admin_uid };
+                let action = test_admin_action(id, "");
                 let command = Command::Settings(SettingsCommand::Change(change));
                 state.apply(id, Proposal { at, command, action: Some(action) }).0.unwrap();
             };

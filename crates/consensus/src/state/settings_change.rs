@@ -278,7 +278,9 @@ fn with_setting(mut policy: Policy, setting: Setting) -> Result<Policy, ApiError
             "certificate-lifetime must be from 15s to 100 years",
         ),
     ];
-    rules.into_iter().try_for_each(|(holds, why)| ensure(holds, || why.into()))?;
+    for (holds, why) in rules {
+        ensure(holds, || why.into())?;
+    }
     Ok(policy)
 }
 
@@ -384,15 +386,14 @@ mod tests {
         let mut join = |number: u32| {
             let name: Name = format!("c{number}").parse().unwrap();
             let role = Role::Collector;
-            let (hosts, replaces, expires_at, used, created_with) = Default::default();
             let invitation = Invitation {
                 name: name.clone(),
                 role,
-                hosts,
-                replaces,
-                expires_at,
-                used,
-                created_with,
+                hosts: None,
+                replaces: false,
+                expires_at: None,
+                used: false,
+                created_with: None,
             };
             settings.invitations.insert(revision, invitation);
             let reachable_at = Some((format!("{name}:7070").parse().unwrap(), String::new()));
@@ -405,7 +406,7 @@ mod tests {
             )
         };
         (1..=64).try_for_each(&mut join).unwrap();
-        assert_eq!(join(65).unwrap_err().to_string(), "at most 64 collectors");
+        assert_eq!(join(65).unwrap_err().to_string(), "the cluster may have at most 64 collectors");
         assert_eq!(settings.collectors.len(), 64);
     }
 
@@ -421,7 +422,7 @@ mod tests {
             let mut settings = Settings::default();
             let mut add = |number| change_at(&mut settings, 0, install(format!("s{number}")));
             (1..=64).chain([1]).try_for_each(&mut add).unwrap();
-            assert!(add(65).unwrap_err().to_string().starts_with("64 "));
+            assert!(add(65).unwrap_err().to_string().contains("at most 64 "));
         }
     }
 
@@ -429,9 +430,16 @@ mod tests {
     fn only_silences_that_have_not_ended_count_toward_their_limit() {
         let mut settings = Settings::default();
         let mut silence_at = |second: i64| {
-            let (id, plugin, nodes, job, reason, by) = Default::default();
             let until = Timestamp::from_second(second + 300).unwrap();
-            let silence = Silence { id, plugin, nodes, job, until, reason, by };
+            let silence = Silence {
+                id: 0,
+                plugin: None,
+                nodes: Default::default(),
+                job: None,
+                until,
+                reason: String::new(),
+                by: String::new(),
+            };
             change_at(&mut settings, second, SettingsChange::Silence(silence))
         };
         (0..200).try_for_each(&mut silence_at).unwrap();

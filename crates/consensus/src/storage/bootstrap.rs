@@ -21,7 +21,7 @@ use tokio::sync::watch;
 
 use super::log::{self, LogStore};
 use super::state_machine::{Meta, SnapshotFile, StateMachine};
-use crate::raft::{MemberId, Types};
+use super::{MemberId, Types};
 use crate::state::ReplicatedState;
 use crate::state::committed::CommittedState;
 
@@ -126,8 +126,8 @@ fn snapshot(data: &Path) -> disk::Result<(ReplicatedState, u64)> {
     Ok((codec::decode(&state).map_err(damaged)?, last_index(&meta) + 1))
 }
 
-/// Applies the entries that follow without a hole from index `first`. Returns the time of the last
-/// decision among them, and the admins' actions that took effect.
+/// Applies the consecutive entries from index `first`, stopping at any gap. Returns the time of the
+/// last command among them, and the admin actions that took effect.
 fn replay(
     state: &mut ReplicatedState,
     first: u64,
@@ -142,7 +142,7 @@ fn replay(
             last_at = Some(proposal.at);
             let action = proposal.action.clone();
             let (reply, _) = state.apply(index, proposal);
-            if reply.is_ok_and(|saved_index| saved_index.revision.index == index) {
+            if reply.is_ok_and(|applied| applied.revision.index == index) {
                 actions.extend(action);
             }
         }
@@ -224,8 +224,9 @@ pub enum DataLoss {
     Total(FileError),
 }
 
-/// The snapshot with all of the log, or with as much as can be read. An entry that we never saw
-/// committed may have been. History may lack the admins' actions in the log, so they are given too.
+/// Rebuilds the state from the snapshot and as much of the log as can be read. Entries not known to
+/// be committed are included, since they may have been. The log's admin actions are returned too,
+/// because history may lack them.
 pub fn last_known_state(
     data: &Path,
     saved_settings: &Settings,
@@ -269,11 +270,10 @@ mod tests {
     fn a_replay_gives_each_admins_action_that_took_effect_once() {
         let entries = [(1, "alice"), (1, "alice"), (2, "bob")].into_iter().zip(1..);
         let entries = entries.map(|((id, name), index)| {
-            let decision =
+            let command =
                 Command::Settings(SettingsCommand::Change(SettingsChange::AddAdmin(name.into())));
             let action = crate::state::test_admin_action(id, name);
-            let proposal =
-                Proposal { at: Timestamp::UNIX_EPOCH, command: decision, action: Some(action) };
+            let proposal = Proposal { at: Timestamp::UNIX_EPOCH, command, action: Some(action) };
             Entry {
                 log_id: LogId { index, ..LogId::default() },
                 payload: EntryPayload::Normal(proposal),

@@ -21,7 +21,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
-use crate::raft::{MemberId, Types, wait_for_disk_space};
+use super::{MemberId, Types, wait_for_disk_space};
 
 type StorageResult<T> = Result<T, StorageError<MemberId>>;
 
@@ -210,8 +210,8 @@ impl RaftLogStorage<Types> for LogStore {
 
     async fn get_log_state(&mut self) -> StorageResult<LogState<Types>> {
         let log = self.log.lock();
-        let [last_purged_log_id, last] =
-            [log.log_state().purged(), log.log_state().last()].map(|id| id.map(|id| id.0));
+        let last_purged_log_id = log.log_state().purged().map(|id| id.0);
+        let last = log.log_state().last().map(|id| id.0);
         Ok(LogState { last_purged_log_id, last_log_id: last.max(last_purged_log_id) })
     }
 
@@ -234,7 +234,7 @@ impl RaftLogStorage<Types> for LogStore {
         let mut log = self.log.lock();
         let newer =
             committed.filter(|id| log.log_state().committed().is_none_or(|old| old.0 < *id));
-        match newer.filter(|_| anthill_protocol::encoding::disk::has_free_space(&self.dir, 0)) {
+        match newer.filter(|_| disk::has_free_space(&self.dir, 0)) {
             Some(id) => log
                 .commit(MessagePack(id))
                 .and_then(|_| log.flush(false, None))

@@ -17,11 +17,11 @@ use openraft::{
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::raft::{MemberId, Types, wait_for_disk_space};
+use super::{MemberId, Types, wait_for_disk_space};
 use crate::state::committed::CommittedState;
 use crate::state::{Applied, CommandResult, ReplicatedState};
 
-const CHECK_PUBLISHED_EVERY: Duration = Duration::from_millis(50);
+const PUBLISHED_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 type StorageResult<T> = Result<T, StorageError<MemberId>>;
 pub(super) type Meta = SnapshotMeta<MemberId, BasicNode>;
@@ -89,7 +89,8 @@ impl StateMachine {
     fn restore(&mut self, (meta, state): &SnapshotFile) -> io::Result<()> {
         let state = codec::decode(state).map_err(io::Error::other)?;
         self.committed.replace(state, meta.last_log_id.map_or(0, |id| id.index));
-        (self.applied, self.members) = (meta.last_log_id, meta.last_membership.clone());
+        self.applied = meta.last_log_id;
+        self.members = meta.last_membership.clone();
         Ok(())
     }
 }
@@ -173,12 +174,13 @@ pub(crate) struct SnapshotBuilder {
 }
 
 impl SnapshotBuilder {
-    /// The state does not hold the admins' log, and a restart replays only what follows the
-    /// snapshot. So an action that history had yet to get would be lost in a crash.
+    /// Waits until history has the admin actions that this snapshot covers. The state does not hold
+    /// the admin log, and a restart replays only what follows the snapshot, so a crash would
+    /// otherwise lose them.
     async fn await_published_actions(&self) {
         let mut waiting = self.committed.unpublished_actions();
         while !waiting.is_empty() {
-            tokio::time::sleep(CHECK_PUBLISHED_EVERY).await;
+            tokio::time::sleep(PUBLISHED_POLL_INTERVAL).await;
             let unpublished = self.committed.unpublished_actions();
             waiting.retain(|one| unpublished.iter().any(|it| (it.at, it.id) == (one.at, one.id)));
         }
@@ -192,13 +194,17 @@ impl RaftSnapshotBuilder<Types> for SnapshotBuilder {
         let saved: SnapshotFile =
             (self.meta.clone(), run_blocking(move || codec::encode(&state)).await.into());
         save(self.path.clone(), self.saved.clone(), saved.clone()).await?;
+        tracing::debug!(
+            index = self.meta.last_log_id.map(|id| id.index),
+            bytes = saved.1.len(),
+            "saved a snapshot"
+        );
         Ok(into_snapshot(saved))
     }
 }
 
 #[cfg(test)]
 mod tests {
-
     use anthill_protocol::config::settings::{Settings, SettingsChange};
     use jiff::Timestamp;
     use tokio::time::timeout;
