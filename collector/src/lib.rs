@@ -34,7 +34,7 @@ mod usage;
 
 pub use error::HistoryError;
 pub use history::{Config, History};
-pub use ingest::Ingestor;
+pub use ingest::{IngestError, Ingestor};
 pub use profile::summary::is_wide;
 pub use profile::{ProfileInput, Profiles};
 pub use query::QueryEngine;

@@ -1,6 +1,7 @@
 //! Queries agents about running jobs, through whichever collector each agent is connected to.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::encoding::codec;
@@ -10,16 +11,38 @@ use anthill_protocol::job::attempt_profile::{
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::{AttemptId, JobId, Name};
 use anthill_transport::link;
-use anthill_transport::mesh::Service;
+use anthill_transport::mesh::{Mesh, Service};
 use futures_util::future::join_all;
+use parking_lot::Mutex;
+use quinn::Connection;
 use tokio::time::timeout;
 
-use crate::Bridge;
+use crate::agents::liveness::Liveness;
 
 /// A node that takes longer than this is left out, so that one hung node does not block a page.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Bridge {
+/// Asks agents about the jobs that they are running.
+pub(crate) struct AgentQueries {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) liveness: Arc<Liveness>,
+    /// The agents that are connected to this collector.
+    pub(crate) agents: Mutex<BTreeMap<Name, Connection>>,
+}
+
+impl AgentQueries {
+    pub(crate) fn on_connected(&self, node: &Name, connection: &Connection) {
+        self.agents.lock().insert(node.clone(), connection.clone());
+    }
+
+    /// Forgets an agent's connection, unless a newer one has replaced it.
+    pub(crate) fn on_disconnected(&self, node: &Name, connection: &Connection) {
+        let mut agents = self.agents.lock();
+        if agents.get(node).is_some_and(|known| known.stable_id() == connection.stable_id()) {
+            agents.remove(node);
+        }
+    }
+
     pub(crate) async fn query_connected_agents(
         &self,
         nodes: Vec<Name>,
@@ -44,19 +67,16 @@ impl Bridge {
     ) -> Vec<(Name, AgentReply)> {
         let mut by_collector = BTreeMap::<Name, Vec<Name>>::new();
         for (heartbeat, node) in
-            nodes.into_iter().filter_map(|node| Some((self.fresh_heartbeat(&node)?, node)))
+            nodes.into_iter().filter_map(|node| Some((self.liveness.fresh_heartbeat(&node)?, node)))
         {
             by_collector.entry(heartbeat.via).or_default().push(node);
         }
         let answers = by_collector.into_iter().map(|(collector, nodes)| async move {
-            if collector == *self.own_name() {
+            if collector == *self.mesh.own_name() {
                 return Some(self.query_connected_agents(nodes, query).await);
             }
-            let call = self.mesh().call(
-                &collector,
-                Service::Agents,
-                codec::encode(&(nodes, query)).into(),
-            );
+            let call =
+                self.mesh.call(&collector, Service::Agents, codec::encode(&(nodes, query)).into());
             codec::decode(&timeout(2 * QUERY_TIMEOUT, call).await.ok()?.ok()?).ok()
         });
         join_all(answers).await.into_iter().flatten().flatten().collect()
@@ -94,8 +114,7 @@ impl Bridge {
         &self,
         jobs: Vec<(AttemptId, Vec<Name>)>,
     ) -> HashMap<JobId, Vec<(Name, Usage)>> {
-        let nodes: std::collections::BTreeSet<Name> =
-            jobs.iter().flat_map(|(_, nodes)| nodes).cloned().collect();
+        let nodes: BTreeSet<Name> = jobs.iter().flat_map(|(_, nodes)| nodes).cloned().collect();
         let mut reported = HashMap::new();
         for (node, reply) in self.query_agents(nodes, AgentQuery::Totals).await {
             if let AgentReply::Totals(totals) = reply {

@@ -15,7 +15,10 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_collector::Records;
+use anthill_consensus::raft::Consensus;
 use anthill_consensus::state::ReplicatedState;
+use anthill_consensus::variant_name;
 use anthill_protocol::config::settings::{RevokedTokens, TokenRef};
 use anthill_protocol::encoding::codec;
 use anthill_protocol::job::Outcome;
@@ -28,11 +31,10 @@ use anthill_protocol::{Address, AttemptId, Identity, Name, Revision, Role};
 use anthill_scheduler::{Event, Scheduler};
 use anthill_transport::error::LinkError;
 use anthill_transport::link;
+use anthill_transport::memory_budget::MemoryBudget;
+use anthill_transport::tls::authority::Authority;
 use quinn::{RecvStream, SendStream};
 use tokio::sync::{mpsc, watch};
-
-use crate::Bridge;
-use crate::control::placement::batching_delay;
 
 /// The most reports from one node that may wait to be committed together.
 const MAX_REPORT_BATCH: usize = 256;
@@ -63,6 +65,13 @@ enum SentOrder {
 /// The attempts that a node holds, each with the last order sent on this connection.
 type SentOrders = watch::Sender<BTreeMap<AttemptId, SentOrder>>;
 
+/// Returns how long to batch starts or ends before the next commit. A commit costs more than a
+/// short job, and the more jobs are running, the smaller the share of capacity that a pause leaves
+/// idle.
+pub(crate) fn batching_delay(running_jobs: usize) -> Duration {
+    Duration::from_millis(running_jobs.min(60) as u64)
+}
+
 /// Retries an operation for as long as it fails for lack of a quorum.
 async fn retry_until_quorum<T, Try>(operation: impl Fn() -> Try) -> Result<T, ApiError>
 where
@@ -78,9 +87,17 @@ where
     }
 }
 
-impl Bridge {
+/// Serves each agent's control stream.
+pub(crate) struct AgentSessions {
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) authority: Arc<Authority>,
+    pub(crate) history: Arc<Records>,
+    pub(crate) registration_slots: MemoryBudget,
+}
+
+impl AgentSessions {
     pub(crate) async fn dispatch(
-        self: &Arc<Self>,
+        &self,
         node: &Identity,
         ip: IpAddr,
         hello: Hello,
@@ -146,10 +163,14 @@ impl Bridge {
             retry_until_quorum(|| self.consensus.commit(event.clone())).await?;
             retry_until_quorum(|| self.consensus.catch_up()).await?;
         }
+        tracing::debug!(held_attempts = held.len(), "registered an agent");
         let scheduler = self.consensus.scheduler();
-        let sent = |attempt: &AttemptId| match scheduler.is_lost_job(attempt.job) {
-            true => (*attempt, SentOrder::Unmanaged),
-            false => (*attempt, SentOrder::Launch(Revision::default())),
+        let sent = |attempt: &AttemptId| {
+            if scheduler.is_lost_job(attempt.job) {
+                (*attempt, SentOrder::Unmanaged)
+            } else {
+                (*attempt, SentOrder::Launch(Revision::default()))
+            }
         };
         Ok(SentOrders::new(held.iter().map(sent).collect()))
     }
@@ -178,8 +199,9 @@ impl Bridge {
                 if let Order::Launch(launch) = &mut order
                     && (launch.layout.shares.len() > 1 || launch.program.is_attached())
                 {
-                    launch.layout = self.with_credential(launch.layout.clone(), None)?;
+                    launch.layout = with_credential(&self.authority, launch.layout.clone(), None)?;
                 }
+                log_order(&order);
                 link::send(&mut stream, &order).await?;
             }
             tokio::select! {
@@ -187,16 +209,6 @@ impl Bridge {
                 _ = reports.changed() => {}
             }
         }
-    }
-
-    pub(crate) fn with_credential(
-        &self,
-        layout: Layout,
-        token: Option<&TokenRef>,
-    ) -> Result<Layout, ApiError> {
-        let credential = self.authority.attempt_credential(layout.attempt, token);
-        let credential = credential.map_err(|error| ApiError::Invalid(error.to_string()))?;
-        Ok(Layout { credential: Some(credential), ..layout })
     }
 
     /// Commits an agent's reports. Those that arrive during one commit are batched into the next.
@@ -215,11 +227,13 @@ impl Bridge {
             }
             let mut attempt_profiles = Vec::new();
             for AttemptReport { attempt, progress, attempt_profile } in batch {
+                let _span = tracing::debug_span!("job", id = %attempt.job).entered();
                 let scheduler = self.consensus.scheduler();
                 let is_held = scheduler
                     .nodes()
                     .get(node)
                     .is_some_and(|node| node.holdings.contains_key(&attempt.job));
+                tracing::debug!(attempt = attempt.number, kind = %variant_name(&progress), is_held, "received a report");
                 match progress {
                     Progress::Ended(outcome) if is_held => {
                         attempt_profiles.extend(
@@ -238,10 +252,12 @@ impl Bridge {
             }
             // Store the profiles first, since the agent deletes them when it forgets the attempt.
             // If storing fails, the job's end is committed anyway.
-            if !self.history.records.store_attempt_profiles(node, attempt_profiles).await {
+            if !self.history.store_attempt_profiles(node, attempt_profiles).await {
                 tracing::warn!(%node, "too few collectors could store the details of some jobs");
             }
-            events.extend((!ends.is_empty()).then_some(Event::Ended(ends)));
+            if !ends.is_empty() {
+                events.push(Event::Ended(ends));
+            }
             for event in events {
                 retry_until_quorum(|| self.consensus.commit(event.clone())).await?;
             }
@@ -283,8 +299,8 @@ async fn receive_reports(
     }
 }
 
-/// Tells each attempt with step daemons which of its user's tokens are revoked: with all its steering,
-/// and whenever that differs from what is in `sent`.
+/// Tells each attempt with step daemons which of its user's tokens are revoked. The list goes with
+/// every `Steer` order, and a change from the list in `sent` causes one.
 fn add_revocations(
     state: &ReplicatedState,
     node: &Name,
@@ -301,12 +317,11 @@ fn add_revocations(
         let Some(desired_state) = job.desired_state() else { continue };
         let Some(revoked) = settings.revoked_tokens_of(&job.record.user.name) else { continue };
         let attempt = job.record.attempt_id();
-        let is_its_steering =
-            |order: &Order| matches!(order, Order::Steer(to, _) if *to == attempt);
-        if sent_before.get(&attempt) != Some(&revoked) || orders.iter().any(is_its_steering) {
+        let steers_attempt = |order: &Order| matches!(order, Order::Steer(to, _) if *to == attempt);
+        if sent_before.get(&attempt) != Some(&revoked) || orders.iter().any(steers_attempt) {
             let mut desired_state = desired_state.clone();
             desired_state.revoked_tokens = Some(revoked.clone().into());
-            orders.retain(|order| !is_its_steering(order));
+            orders.retain(|order| !steers_attempt(order));
             orders.push(Order::Steer(attempt, desired_state));
         }
         sent.insert(attempt, revoked);
@@ -328,12 +343,13 @@ fn reconcile(
         let attempt = job.record.attempt_id();
         let sent = before.remove(&attempt);
         let Some(desired_state) = job.desired_state().filter(|_| !job.is_stopping()) else {
-            orders.extend((sent != Some(SentOrder::Stop)).then(
-                || match job.record.is_external() {
-                    true => Order::Settle(attempt, job.next_start()),
-                    false => Order::Stop(attempt),
-                },
-            ));
+            if sent != Some(SentOrder::Stop) {
+                orders.push(if job.record.is_external() {
+                    Order::Settle(attempt, job.next_start())
+                } else {
+                    Order::Stop(attempt)
+                });
+            }
             held.insert(attempt, SentOrder::Stop);
             continue;
         };
@@ -353,16 +369,39 @@ fn reconcile(
                 Revision::default()
             }
         };
-        orders.extend(
-            (sent_revision != desired_state.revision)
-                .then(|| Order::Steer(attempt, desired_state.clone())),
-        );
+        if sent_revision != desired_state.revision {
+            orders.push(Order::Steer(attempt, desired_state.clone()));
+        }
         held.insert(attempt, SentOrder::Launch(desired_state.revision));
     }
     held.extend(before.extract_if(.., |_, sent| *sent == SentOrder::Unmanaged));
     // Send `Forget` orders first, so that a stale attempt is being stopped before its successor
     // starts beside it.
     Some(before.into_keys().map(Order::Forget).chain(orders).collect())
+}
+
+/// Adds the credential with which an attempt's steps and clients reach its nodes.
+pub(crate) fn with_credential(
+    authority: &Authority,
+    layout: Layout,
+    token: Option<&TokenRef>,
+) -> Result<Layout, ApiError> {
+    let credential = authority.attempt_credential(layout.attempt, token);
+    let credential = credential.map_err(|error| ApiError::Invalid(error.to_string()))?;
+    Ok(Layout { credential: Some(credential), ..layout })
+}
+
+fn log_order(order: &Order) {
+    let attempt = match order {
+        Order::Launch(launch) | Order::Follow(launch) => launch.layout.attempt,
+        Order::Watch(reservation) => reservation.launch.layout.attempt,
+        Order::Steer(attempt, _)
+        | Order::Stop(attempt)
+        | Order::Settle(attempt, _)
+        | Order::Forget(attempt) => *attempt,
+    };
+    let _span = tracing::debug_span!("job", id = %attempt.job).entered();
+    tracing::debug!(attempt = attempt.number, kind = %variant_name(order), "sending an order");
 }
 
 #[cfg(test)]
@@ -372,7 +411,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_end_keeps_a_attempt_profile_of_4_mib_and_a_reason_of_4_kib() {
+    fn an_end_keeps_an_attempt_profile_of_4_mib_and_a_reason_of_4_kib() {
         let padded = |bytes| AttemptProfile {
             output_tail: Some("x".repeat(bytes)),
             ..AttemptProfile::default()

@@ -2,14 +2,15 @@
 //! both use this.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use anthill_protocol::Name;
 use anthill_protocol::config::workstation::{EvictionReason, SpareCapacity};
 use anthill_protocol::node::{Digest, Inventory};
 use anthill_protocol::units::format_size;
 use anthill_scheduler::{LiveNode, Scheduler};
-
-use crate::Bridge;
+use anthill_transport::mesh::Mesh;
+use anthill_transport::mesh::live::NodeHeartbeat;
 
 /// Foreign load counts only from this many cores, or from `MIN_LOAD_FRACTION` of a large node.
 /// Daemons and the kernel's work for jobs are also foreign, and must not keep jobs off a node.
@@ -101,7 +102,15 @@ fn load(node: &Inventory, machine: &MachineTotals, digest: &Digest, has_choice: 
     }
 }
 
-impl Bridge {
+/// Reads the nodes' heartbeats.
+pub(crate) struct Liveness {
+    pub(crate) mesh: Arc<Mesh>,
+    /// False on a one-node local cluster. Its user has chosen that machine, so foreign load does not
+    /// keep jobs off it.
+    pub(crate) has_choice: bool,
+}
+
+impl Liveness {
     /// Returns the load of each node that is currently reporting.
     pub(crate) fn node_loads(&self, scheduler: &Scheduler) -> BTreeMap<Name, NodeLoad> {
         let mut machines = HashMap::<&str, MachineTotals>::new();
@@ -121,18 +130,18 @@ impl Bridge {
                 reporting.push((name, &node.inventory, heartbeat.digest));
             }
         }
-        // On a one-node local cluster, the user has chosen this machine, so foreign load does not
-        // keep jobs off it.
-        let has_choice =
-            self.config.static_membership.as_ref().is_none_or(|local| local.nodes.len() > 1);
         let node_loads = reporting.into_iter().map(|(name, node, digest)| {
-            (name.clone(), load(node, &machines[node.boot.as_str()], &digest, has_choice))
+            (name.clone(), load(node, &machines[node.boot.as_str()], &digest, self.has_choice))
         });
         node_loads.collect()
     }
 
     pub(crate) fn live_nodes(&self, scheduler: &Scheduler) -> BTreeMap<Name, LiveNode> {
         self.node_loads(scheduler).into_iter().map(|(name, load)| (name, load.live)).collect()
+    }
+
+    pub(crate) fn fresh_heartbeat(&self, node: &Name) -> Option<NodeHeartbeat> {
+        self.mesh.live().heartbeat(node).filter(NodeHeartbeat::is_fresh)
     }
 }
 

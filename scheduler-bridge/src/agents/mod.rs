@@ -1,5 +1,6 @@
-mod agent_queries;
-mod connections;
-mod dispatch;
-mod health;
-mod liveness;
+//! The collector's side of its agents: orders and reports, queries, health, and the nodes' load.
+
+pub(crate) mod agent_queries;
+pub(crate) mod dispatch;
+pub(crate) mod health;
+pub(crate) mod liveness;

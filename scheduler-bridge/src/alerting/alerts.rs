@@ -4,9 +4,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anthill_collector::HistoryError;
-use anthill_plugins::Findings;
+use anthill_collector::{HistoryError, Profiles, QueryEngine, Records};
+use anthill_consensus::raft::Consensus;
 use anthill_plugins::reactions::{self, Reaction};
+use anthill_plugins::{Findings, LocalPlugins};
 use anthill_protocol::Name;
 use anthill_protocol::alert::{
     ActionOutcome, Alert, AlertFilter, AlertReport, AlertView, JOB_ENDED, JobOwner,
@@ -19,11 +20,15 @@ use anthill_protocol::config::settings::SettingsChange;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_scheduler::Event;
+use anthill_transport::mesh::Mesh;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use crate::Bridge;
+use crate::auth::Authenticator;
 use crate::auth::caller::Caller;
+use crate::jobs::records::JobLookup;
+use crate::jobs::views::JobViews;
+use crate::slurm::await_slurm_requests;
 
 const MAX_ALERTS_PER_REPORT: usize = 100;
 /// The interval between searches for the alerts of revoked agents.
@@ -47,12 +52,12 @@ impl CompiledReactions {
 
 /// Resolves an alert that no agent tracks any more, and skips its pending actions.
 fn abandon(mut alert: Alert) -> Alert {
-    (alert.resolved_at, alert.version) =
-        (alert.resolved_at.or(Some(Timestamp::now())), alert.version + 1);
+    alert.resolved_at.get_or_insert_with(Timestamp::now);
+    alert.version += 1;
     for action in alert.actions.iter_mut().filter(|action| action.outcome == ActionOutcome::Waiting)
     {
-        (action.outcome, action.detail) =
-            (ActionOutcome::Skipped, Some("the node's agent no longer has this alert".into()));
+        action.outcome = ActionOutcome::Skipped;
+        action.detail = Some("the node's agent no longer has this alert".into());
     }
     alert
 }
@@ -73,10 +78,24 @@ pub(crate) fn validate_script(change: &mut SettingsChange) -> Result<(), ApiErro
     }
 }
 
-impl Bridge {
+/// Handles alerts, their actions on the queue, and e-mail notifications.
+pub(crate) struct Alerting {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) history: Arc<Records>,
+    pub(crate) query_engine: Arc<QueryEngine>,
+    pub(crate) profiles: Arc<Profiles>,
+    pub(crate) plugins: Arc<LocalPlugins>,
+    pub(crate) auth: Arc<Authenticator>,
+    pub(crate) lookup: Arc<JobLookup>,
+    pub(crate) views: Arc<JobViews>,
+    pub(crate) compiled_reactions: CompiledReactions,
+}
+
+impl Alerting {
     pub(crate) fn scripts(&self, caller: &Caller) -> Vec<Script> {
-        let settings = self.settings();
-        let is_admin = self.is_admin(caller);
+        let settings = self.mesh.settings();
+        let is_admin = self.auth.is_admin(caller);
         let mut all =
             [reactions::scripts(&settings.reactions), Findings::scripts(&settings.scripts)]
                 .concat();
@@ -94,19 +113,19 @@ impl Bridge {
         caller: &Caller,
         filter: AlertFilter,
     ) -> Result<Vec<AlertView>, ApiError> {
-        let sees_all = self.sees_all_jobs(caller);
-        let is_admin = self.is_admin(caller);
+        let sees_all = self.auth.sees_all_jobs(caller);
+        let is_admin = self.auth.is_admin(caller);
         let user = caller.user.name.clone();
         // Filtering by job would reveal where it ran, so the caller must be allowed to see the job.
         if let Some(job) = filter.job {
-            self.record(caller, job).await?;
+            self.views.record(caller, job).await?;
         }
         let may_see = move |alert: &Alert| match &alert.owner {
             Some(owner) => owner.user == user || is_admin || sees_all && alert.plugin != JOB_ENDED,
             None => alert.subject.job.is_none() || sees_all,
         };
-        let alerts = self.history.records.alerts(filter, may_see).await?;
-        let settings = self.settings();
+        let alerts = self.history.alerts(filter, may_see).await?;
+        let settings = self.mesh.settings();
         let now = Timestamp::now();
         let alerts = self.without_former_users_alerts(caller, alerts).await?;
         let views = alerts.iter().map(|alert| {
@@ -117,7 +136,8 @@ impl Bridge {
             };
             let hidden = view.actions.iter_mut().filter(|_| !is_admin && alert.plugin != JOB_ENDED);
             for action in hidden {
-                (action.target, action.detail) = (None, None);
+                action.target = None;
+                action.detail = None;
             }
             view
         });
@@ -131,15 +151,15 @@ impl Bridge {
         caller: &Caller,
         alerts: Vec<Alert>,
     ) -> Result<Vec<Alert>, ApiError> {
-        if self.is_admin(caller) {
+        if self.auth.is_admin(caller) {
             return Ok(alerts);
         }
-        let sees_all = self.sees_all_jobs(caller);
+        let sees_all = self.auth.sees_all_jobs(caller);
         let mut shown = Vec::new();
         for alert in alerts {
             let is_public = sees_all && alert.plugin != JOB_ENDED;
             if let Some(id) = alert.subject.job.filter(|_| !is_public)
-                && let Some(job) = self.find_record(id).await?
+                && let Some(job) = self.lookup.find_record(id).await?
                 && job.user.name == caller.user.name
                 && !caller.user.owns(&job.user)
             {
@@ -154,7 +174,7 @@ impl Bridge {
         &self,
         mut replay: ReplayRequest,
     ) -> Result<Vec<AlertView>, ApiError> {
-        let settings = self.settings();
+        let settings = self.mesh.settings();
         if !settings.policy.history {
             return Err(ApiError::Invalid("sample history is switched off".into()));
         }
@@ -166,16 +186,16 @@ impl Bridge {
         } else if replay.nodes.is_empty() {
             replay.nodes = settings.nodes.keys().cloned().collect();
         }
-        Ok(self.history.queries.replay(replay).await?.iter().map(Alert::view).collect())
+        Ok(self.query_engine.replay(replay).await?.iter().map(Alert::view).collect())
     }
 
     /// Commits a reaction's action. Without a quorum this fails at once, so that the reaction's
     /// condition is evaluated again before each retry.
     pub(crate) async fn remediate(&self, remediation: Remediation) -> Result<(), ApiError> {
         self.consensus.quorum_error().map_or(Ok(()), Err)?;
-        let cap = self.settings().policy.reaction_cap;
+        let cap = self.mesh.settings().policy.reaction_cap;
         let applied = self.consensus.commit(Event::Intervene(remediation.into(), cap)).await?;
-        self.await_slurm_requests(applied.revision).await
+        await_slurm_requests(&self.consensus, applied.revision).await
     }
 
     /// Checks that an agent's action concerns its own node and is one that an agent-side reaction
@@ -185,7 +205,7 @@ impl Bridge {
         node: &Name,
         remediation: &Remediation,
     ) -> Result<(), ApiError> {
-        let settings = self.settings();
+        let settings = self.mesh.settings();
         let script = settings.reactions.scripts.get(&remediation.plugin);
         let is_scripted = script.is_some_and(|one| {
             one.runs_on_agents
@@ -235,8 +255,8 @@ impl Bridge {
                 && !is_builtin_notification(&alert.plugin)
                 && codec::encode(alert).len() <= MAX_REPORTED_BYTES
         };
-        let settings = self.settings();
-        let mut held = self.history.records.open_alerts().await?;
+        let settings = self.mesh.settings();
+        let mut held = self.history.open_alerts().await?;
         held.retain(is_its_own);
         // The agent chooses an alert's key, so the key must be new or already belong to this agent.
         let is_held = |alert: &Alert| {
@@ -258,15 +278,16 @@ impl Bridge {
                     .any(|newer| newer.occurrence == one.occurrence && !newer.is_open())
         };
         let room = MAX_OPEN_PER_AGENT.saturating_sub(held.iter().filter(stays_open).count());
-        let new = self.history.records.unknown_alerts(new).await?;
+        let new = self.history.unknown_alerts(new).await?;
         let (new_open, new_closed): (Vec<_>, Vec<_>) = new.into_iter().partition(Alert::is_open);
         let all_fit = new_open.len() <= room;
         alerts.extend(new_closed.into_iter().chain(new_open.into_iter().take(room)));
         for alert in &mut alerts {
-            (alert.owner, alert.nodes) = (None, Vec::new());
+            alert.owner = None;
+            alert.nodes.clear();
             for id in std::mem::take(&mut alert.jobs) {
                 let record = match self.consensus.record(id) {
-                    None => self.history.records.job(id).await?,
+                    None => self.history.job(id).await?,
                     record => record,
                 };
                 let Some(job) = record else { continue };
@@ -282,7 +303,7 @@ impl Bridge {
         alerts.extend(
             held.into_iter().filter(|alert| !open.contains(&alert.occurrence)).map(abandon),
         );
-        self.history.records.store_alerts(alerts).await?;
+        self.history.store_alerts(alerts).await?;
         if !all_fit {
             // The agent keeps what is refused, and reports it again.
             return Err(ApiError::NotNow(format!("{node} has {MAX_OPEN_PER_AGENT} open alerts")));
@@ -295,21 +316,15 @@ impl Bridge {
     pub(crate) async fn maintain_alerts(&self) -> Result<(), HistoryError> {
         let mut alerts = [self.notices().await?, self.reminders().await?].concat();
         if Timestamp::now().as_second() % SWEEP_INTERVAL_SECONDS == 0 {
-            let nodes = &self.settings().nodes;
+            let nodes = &self.mesh.settings().nodes;
             let is_orphan = |alert: &Alert| {
                 alert.is_raised_by_agent
                     && alert.subject.node.as_ref().is_some_and(|node| !nodes.contains_key(node))
             };
             alerts.extend(
-                self.history
-                    .records
-                    .open_alerts()
-                    .await?
-                    .into_iter()
-                    .filter(is_orphan)
-                    .map(abandon),
+                self.history.open_alerts().await?.into_iter().filter(is_orphan).map(abandon),
             );
         }
-        if alerts.is_empty() { Ok(()) } else { self.history.records.store_alerts(alerts).await }
+        if alerts.is_empty() { Ok(()) } else { self.history.store_alerts(alerts).await }
     }
 }

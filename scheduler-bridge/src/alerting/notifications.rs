@@ -24,7 +24,7 @@ use anthill_scheduler::ReservationNotice;
 use anthill_transport::blocking::run_blocking;
 use jiff::{SignedDuration, Timestamp};
 
-use crate::Bridge;
+use super::alerts::Alerting;
 
 /// How long an e-mail waits for the job's last samples, on which its findings depend.
 const JOB_MAIL_DELAY: SignedDuration = SignedDuration::from_secs(2);
@@ -77,10 +77,10 @@ fn message_alert(
     }
 }
 
-fn notice(job: &JobRecord, letter: (MailEvent, u32), to: String) -> Alert {
+fn job_notification(job: &JobRecord, email: (MailEvent, u32), to: String) -> Alert {
     let owner = JobOwner { user: job.user.name.clone(), job_name: job.name.clone() };
-    let key = job.email_alert_key(letter);
-    let message = headline(job, letter.0);
+    let key = job.email_alert_key(email);
+    let message = headline(job, email.0);
     Alert {
         attempt: job.attempt,
         ..message_alert(JOB_ENDED, (job.id, owner), key, message, [to].into_iter())
@@ -155,10 +155,11 @@ fn mail_body(headline: String, job: &JobView) -> String {
         ("Output", job.output.clone()),
     ];
     let mut text = format!("{headline}.\n\n");
-    facts
-        .into_iter()
-        .filter_map(|(name, value)| Some((name, value?)))
-        .for_each(|(name, value)| _ = writeln!(text, "{name}: {value}"));
+    for (name, value) in facts {
+        if let Some(value) = value {
+            let _ = writeln!(text, "{name}: {value}");
+        }
+    }
     for finding in job.findings() {
         let _ = write!(
             text,
@@ -169,9 +170,9 @@ fn mail_body(headline: String, job: &JobView) -> String {
     text
 }
 
-impl Bridge {
+impl Alerting {
     async fn has_mail(&self) -> bool {
-        let local = self.local.clone();
+        let local = self.plugins.clone();
         run_blocking(move || local.has_mail()).await
     }
 
@@ -194,28 +195,28 @@ impl Bridge {
                 "{to:.100?} is not an e-mail address or a user's name"
             )));
         }
-        let unset = || {
-            ApiError::Invalid(format!(
-                "{} has no mail server, so leave out --mail",
-                self.own_name()
-            ))
-        };
-        has_mail.then_some(()).ok_or_else(unset)
+        if !has_mail {
+            let name = self.mesh.own_name();
+            return Err(ApiError::Invalid(format!(
+                "{name} has no mail server, so leave out --mail"
+            )));
+        }
+        Ok(())
     }
 
     /// Builds the notifications that are due for jobs whose owners asked for e-mail.
     pub(crate) async fn notices(&self) -> Result<Vec<Alert>, HistoryError> {
         let mut notices = Vec::new();
         for (id, occurrence) in
-            self.history.records.awaiting_mail().await?.into_iter().take(MAX_JOB_MAILS_PER_SECOND)
+            self.history.awaiting_mail().await?.into_iter().take(MAX_JOB_MAILS_PER_SECOND)
         {
-            let Some(job) = self.history.records.job(id).await? else { continue };
-            let is_due = |letter: &(MailEvent, u32)| {
-                let (since, own) = job.email_alert_key(*letter);
+            let Some(job) = self.history.job(id).await? else { continue };
+            let is_due = |email: &(MailEvent, u32)| {
+                let (since, own) = job.email_alert_key(*email);
                 own == occurrence && Timestamp::now().duration_since(since).abs() >= JOB_MAIL_DELAY
             };
             let due = job.due_emails().into_iter().find(is_due).zip(job.resources.mail.clone());
-            notices.extend(due.map(|(letter, to)| notice(&job, letter, to)));
+            notices.extend(due.map(|(email, to)| job_notification(&job, email, to)));
         }
         Ok(notices)
     }
@@ -233,7 +234,8 @@ impl Bridge {
                 let mut to = scheduler.reservation_members(one).cloned().collect::<Vec<_>>();
                 let mut mark = format!("{} {since}", one.id);
                 if let ReservationNotice::Violation(ViolationRecord { user, node, .. }) = notice {
-                    (to, mark) = (vec![user.clone()], format!("{mark} {user} {node}"));
+                    to = vec![user.clone()];
+                    mark = format!("{mark} {user} {node}");
                 }
                 let owner = JobOwner { user: to[0].clone(), job_name: view.name.clone() };
                 let message = reminder_text(&view, notice);
@@ -250,8 +252,7 @@ impl Bridge {
             });
             alerts.collect()
         };
-        let mut new =
-            if due.is_empty() { due } else { self.history.records.unknown_alerts(due).await? };
+        let mut new = if due.is_empty() { due } else { self.history.unknown_alerts(due).await? };
         if !new.is_empty() && !self.has_mail().await {
             for alert in new.iter_mut() {
                 alert.actions.clear();
@@ -260,15 +261,15 @@ impl Bridge {
         Ok(new)
     }
 
-    pub(crate) async fn letter(&self, id: JobId, alert: &Alert) -> Option<String> {
-        let record = self.history.records.job(id).await.ok()??;
+    /// Builds the body of the e-mail about a job.
+    pub(crate) async fn job_mail_text(&self, id: JobId, alert: &Alert) -> Option<String> {
+        let record = self.history.job(id).await.ok()??;
         let headline = alert.message.clone();
-        let view = self.recorded_view(&record);
+        let view = self.views.recorded_view(&record);
         if record.ended_at != Some(alert.since) {
             return Some(format!("{headline}.\n"));
         }
         let described = self
-            .history
             .profiles
             .describe(ProfileInput { record, view: view.clone(), attempt_profiles: Vec::new() })
             .await;

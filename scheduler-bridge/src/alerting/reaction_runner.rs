@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_collector::KeyLayouts;
+use anthill_collector::{KeyLayouts, QueryEngine, Records};
+use anthill_consensus::raft::Consensus;
 use anthill_plugins::LocalPlugins;
 use anthill_plugins::reactions::{
     ClusterSnapshot, Fact, Host, JobFacts, JobSnapshot, NodeSnapshot, Reaction, facts,
@@ -19,11 +20,14 @@ use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::telemetry::readings::Readings;
 use anthill_protocol::{JobId, Name};
 use anthill_transport::blocking::run_blocking;
+use anthill_transport::mesh::Mesh;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::Bridge;
+use crate::agents::liveness::Liveness;
+use crate::alerting::alerts::Alerting;
+use crate::urls::Urls;
 
 /// The nodes of a collector that takes longer than this are left out of the current round.
 const READINGS_TIMEOUT: Duration = Duration::from_millis(500);
@@ -35,7 +39,7 @@ const MAX_ROUND_GAP: Duration = Duration::from_secs(4);
 /// How long agents get to reconnect after an outage of the collectors.
 const RECONNECT_GRACE: Duration = Duration::from_secs(15);
 
-struct RunnerState {
+pub(crate) struct RunnerState {
     /// Since when this collector has been able to see the cluster, by the monotonic clock and in
     /// Unix milliseconds.
     since: Option<(Instant, i64)>,
@@ -50,35 +54,47 @@ struct RunnerState {
 
 /// The host in which a collector runs reactions.
 pub(crate) struct ReactionRunner {
-    bridge: Arc<Bridge>,
-    state: Arc<Mutex<RunnerState>>,
-    layouts: tokio::sync::Mutex<KeyLayouts>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) history: Arc<Records>,
+    pub(crate) query_engine: Arc<QueryEngine>,
+    pub(crate) plugins: Arc<LocalPlugins>,
+    pub(crate) urls: Arc<Urls>,
+    pub(crate) liveness: Arc<Liveness>,
+    pub(crate) alerting: Arc<Alerting>,
+    /// When this collector started.
+    pub(crate) started: Instant,
+    pub(crate) state: Arc<Mutex<RunnerState>>,
+    pub(crate) layouts: tokio::sync::Mutex<KeyLayouts>,
 }
 
 impl ReactionRunner {
-    pub(crate) fn new(bridge: Arc<Bridge>) -> Arc<Self> {
-        let state = RunnerState {
+    /// Whether this collector can see the cluster. With neither a quorum nor most nodes, it is more
+    /// likely that the collector is cut off than that they are.
+    fn can_see_cluster(&self) -> bool {
+        let settings = self.mesh.settings();
+        let reporting_nodes = || {
+            settings
+                .nodes
+                .keys()
+                .filter(|node| self.liveness.fresh_heartbeat(node).is_some())
+                .count()
+        };
+        self.consensus.leader().is_some() || 2 * reporting_nodes() > settings.nodes.len()
+    }
+}
+
+impl RunnerState {
+    pub(crate) fn new() -> Self {
+        Self {
             since: None,
             last_round: Instant::now(),
             is_in_charge: false,
             already_silent: None,
             jobs: BTreeMap::new(),
-        };
-        Arc::new(Self { bridge, state: Mutex::new(state).into(), layouts: Default::default() })
+        }
     }
 
-    /// Whether this collector can see the cluster. With neither a quorum nor most nodes, it is more
-    /// likely that the collector is cut off than that they are.
-    fn can_see_cluster(&self) -> bool {
-        let bridge = &self.bridge;
-        let settings = self.bridge.settings();
-        let reporting_nodes =
-            || settings.nodes.keys().filter(|node| bridge.fresh_heartbeat(node).is_some()).count();
-        bridge.consensus.leader().is_some() || 2 * reporting_nodes() > settings.nodes.len()
-    }
-}
-
-impl RunnerState {
     /// Whether a collector that has peers has waited long enough to know if one of them is in charge.
     fn is_settled(&self, was_frozen: bool, started: Instant) -> bool {
         match self.since {
@@ -103,24 +119,26 @@ impl RunnerState {
 
     fn snapshot(
         &mut self,
-        bridge: &Bridge,
+        consensus: &Consensus,
+        mesh: &Mesh,
+        liveness: &Liveness,
         mut samples: HashMap<Name, Readings>,
         wanted: &BTreeSet<String>,
         second: i64,
     ) -> ClusterSnapshot {
-        let has_queue = bridge.consensus.has_complete_copy();
-        let scheduler = bridge.consensus.scheduler();
+        let has_queue = consensus.has_complete_copy();
+        let scheduler = consensus.scheduler();
         let mut before = std::mem::take(&mut self.jobs);
         let mut jobs = BTreeMap::<JobId, JobSnapshot>::new();
         let loads = if wanted.contains("foreign_cpu_cores") {
-            bridge.node_loads(&scheduler)
+            liveness.node_loads(&scheduler)
         } else {
             BTreeMap::new()
         };
         let mut nodes = Vec::new();
         let mut silent = 0;
         for (name, node) in scheduler.nodes() {
-            let heartbeat = bridge.history.mesh.live().heartbeat(name);
+            let heartbeat = mesh.live().heartbeat(name);
             let held = node.holdings.keys().copied();
             let fresh = heartbeat.as_ref().filter(|heartbeat| heartbeat.is_fresh());
             silent += u32::from(fresh.is_none());
@@ -160,10 +178,9 @@ impl RunnerState {
                 jobs: held.collect(),
             });
         }
-        let down =
-            bridge.settings().collectors.len().saturating_sub(bridge.mesh().reachable().len() + 1);
+        let down = mesh.settings().collectors.len().saturating_sub(mesh.reachable().len() + 1);
         let whole = [
-            (Fact::Quorum, Some(u8::from(bridge.consensus.leader().is_some()).into())),
+            (Fact::Quorum, Some(u8::from(consensus.leader().is_some()).into())),
             (Fact::CollectorsDown, Some(down as f64)),
             (
                 Fact::NodesSilent,
@@ -193,18 +210,18 @@ impl Host for ReactionRunner {
     }
 
     fn local_plugins(&self) -> &LocalPlugins {
-        &self.bridge.local
+        &self.plugins
     }
 
     fn reactions(&self) -> Reactions {
-        self.bridge.settings().reactions.only(false)
+        self.mesh.settings().reactions.only(false)
     }
 
     async fn wait_for_work(&self) {}
 
     fn is_active(&self) -> bool {
         let can_see_cluster = self.can_see_cluster();
-        let mesh = self.bridge.mesh();
+        let mesh = &self.mesh;
         let mut state = self.state.lock();
         let was_frozen =
             std::mem::replace(&mut state.last_round, Instant::now()).elapsed() > MAX_ROUND_GAP;
@@ -217,10 +234,10 @@ impl Host for ReactionRunner {
         let reports = mesh.reports();
         let first =
             reports.iter().min_by_key(|(_, report)| report.watching_since_ms.unwrap_or(i64::MAX));
-        let is_settled = if self.bridge.settings().collectors.len() == 1 {
+        let is_settled = if self.mesh.settings().collectors.len() == 1 {
             can_see_cluster
         } else {
-            state.is_settled(was_frozen, self.bridge.started)
+            state.is_settled(was_frozen, self.started)
         };
         let is_in_charge = is_settled && first.is_some_and(|(name, _)| name == mesh.own_name());
         if std::mem::replace(&mut state.is_in_charge, is_in_charge) != is_in_charge {
@@ -230,14 +247,13 @@ impl Host for ReactionRunner {
     }
 
     async fn alert_updates(&self) -> Vec<Alert> {
-        let bridge = &self.bridge;
         let is_in_charge = self.state.lock().is_in_charge;
-        if is_in_charge && let Err(error) = bridge.maintain_alerts().await {
+        if is_in_charge && let Err(error) = self.alerting.maintain_alerts().await {
             tracing::debug!(%error, "cannot write alerts");
         }
-        let mut news = bridge.history.records.take_changed_alerts();
+        let mut news = self.history.take_changed_alerts();
         if self.state.lock().already_silent.is_none()
-            && let Ok(open) = bridge.history.records.open_alerts().await
+            && let Ok(open) = self.history.open_alerts().await
         {
             let mut scripts = self.reactions().scripts;
             scripts.retain(|name, script| {
@@ -258,38 +274,45 @@ impl Host for ReactionRunner {
     }
 
     async fn snapshot(&self, metrics: BTreeSet<String>, second: i64) -> ClusterSnapshot {
-        let bridge = self.bridge.clone();
+        let consensus = self.consensus.clone();
+        let mesh = self.mesh.clone();
+        let liveness = self.liveness.clone();
         let state = self.state.clone();
         let sampled = metrics.iter().filter(|name| !Fact::is_named(name)).cloned().collect();
-        let samples = bridge
-            .history
-            .queries
+        let samples = self
+            .query_engine
             .readings((Some(sampled), None), &mut *self.layouts.lock().await, READINGS_TIMEOUT)
             .await;
-        run_blocking(move || state.lock().snapshot(&bridge, samples, &metrics, second)).await
+        run_blocking(move || {
+            state.lock().snapshot(&consensus, &mesh, &liveness, samples, &metrics, second)
+        })
+        .await
     }
 
     async fn store_alerts(&self, alerts: Vec<Alert>) {
-        if let Err(error) = self.bridge.history.records.store_alerts(alerts).await {
+        if let Err(error) = self.history.store_alerts(alerts).await {
             tracing::warn!(%error, "cannot store alerts");
         }
     }
 
     async fn apply_queue_action(&self, remediation: Remediation) -> Result<(), ApiError> {
-        self.bridge.remediate(remediation).await
+        self.alerting.remediate(remediation).await
     }
 
     async fn notification_details(&self, alert: &Alert) -> (Option<String>, Option<String>) {
         let Some(job) = alert.subject.job else {
-            return (Some(format!("{}/alerts", self.bridge.url)), None);
+            return (Some(format!("{}/alerts", self.urls.base)), None);
         };
         if alert.plugin == RESERVATION {
-            let link = format!("{}/reservations", self.bridge.url);
+            let link = format!("{}/reservations", self.urls.base);
             return (Some(link), Some(format!("{}.\n", alert.message)));
         }
-        let mail_body =
-            if alert.plugin == JOB_ENDED { self.bridge.letter(job, alert).await } else { None };
-        (Some(self.bridge.job_url(job)), mail_body)
+        let mail_body = if alert.plugin == JOB_ENDED {
+            self.alerting.job_mail_text(job, alert).await
+        } else {
+            None
+        };
+        (Some(self.urls.job(job)), mail_body)
     }
 }
 

@@ -16,9 +16,10 @@ use anthill_transport::link::JoinToken;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::Bridge;
+use super::Api;
 use crate::alerting::alerts::validate_script;
 use crate::auth::caller::Caller;
+use crate::slurm::await_slurm_requests;
 
 /// The lifetime of an invitation's guest certificate. It is effectively unlimited, because the
 /// settings decide whether the invitation is valid and can give a reason if not.
@@ -115,7 +116,8 @@ fn describe(admin_command: &AdminRequest) -> String {
     }
 }
 
-/// A collector of the first release cannot read a log entry that trusts a node, or any after it.
+/// Checks that every collector has been upgraded, because the first release cannot read a log entry
+/// that trusts a node, or any entry after it.
 fn check_all_can_apply_trust(
     settings: &Settings,
     version_of: impl Fn(&Name) -> Option<String>,
@@ -135,10 +137,10 @@ fn check_all_can_apply_trust(
     Ok(())
 }
 
-impl Bridge {
+impl Api {
     pub(crate) fn settings_view(&self, caller: &Caller) -> SettingsView {
-        let settings = self.settings();
-        let is_admin = self.is_admin(caller);
+        let settings = self.mesh.settings();
+        let is_admin = self.auth.is_admin(caller);
         let open = settings
             .invitations
             .values()
@@ -153,7 +155,7 @@ impl Bridge {
 
     pub(crate) fn rules_view(&self, caller: &Caller) -> RulesView {
         let mut view = self.consensus.scheduler().rules_view(&caller.user, Timestamp::now());
-        if !self.is_admin(caller) {
+        if !self.auth.is_admin(caller) {
             view.restrict_to(&caller.user.name);
         }
         view
@@ -161,15 +163,11 @@ impl Bridge {
 
     pub(crate) async fn admin_log(&self, limit: usize) -> Result<Vec<AdminAction>, ApiError> {
         let mut actions = self.consensus.unpublished_actions();
-        actions.extend(self.history.records.admin_actions(limit).await?);
+        actions.extend(self.history.admin_actions(limit).await?);
         actions.sort_by_key(|action| (action.at, action.id));
         // An action that is being published appears in both lists.
         actions.dedup();
         Ok(actions.split_off(actions.len().saturating_sub(limit)))
-    }
-
-    pub(crate) fn is_reachable(&self, collector: &Name) -> bool {
-        self.mesh().reports().contains_key(collector)
     }
 
     fn validate_admin_command(&self, admin_command: &AdminRequest) -> Result<(), ApiError> {
@@ -183,21 +181,21 @@ impl Bridge {
             }
             AdminRequest::Node(..) => Ok(()),
             AdminRequest::Change(Invite { .. } | RevokeNode(_) | RevokeCollector(..) | RevokeInvitation(_))
-                if self.config.static_membership.is_some() =>
+                if self.is_local_cluster =>
             {
                 invalid("a local cluster has only the machines that `anthill up` starts; `anthill \
                      init` creates a cluster that other machines can join".into())
             }
-            AdminRequest::Change(SettingsChange::TrustNode(..)) if self.config.static_membership.is_some() => {
+            AdminRequest::Change(SettingsChange::TrustNode(..)) if self.is_local_cluster => {
                 invalid("a local cluster's nodes are on its collectors' machine, so they are always trusted".into())
             }
             AdminRequest::Change(SettingsChange::TrustNode(..)) => {
-                check_all_can_apply_trust(&self.settings(), |name| self.mesh().version_of(name))
+                check_all_can_apply_trust(&self.mesh.settings(), |name| self.mesh.version_of(name))
             }
             // A running collector would be shut out while it is still a voter, perhaps the only
             // one.
             AdminRequest::Change(Invite { role: Some(Role::Collector), replaces: true, name, .. })
-                if self.is_reachable(name) =>
+                if self.mesh.reports().contains_key(name) =>
             {
                 invalid(format!("{name} is running; stop it first, or add another collector and revoke this one"))
             }
@@ -216,11 +214,8 @@ impl Bridge {
         self.validate_admin_command(&admin_command)?;
         match &mut admin_command {
             AdminRequest::Change(SettingsChange::RevokeCollector(name, how)) => {
-                *how = if self.mesh().is_alive(name) {
-                    Departure::HandingOver
-                } else {
-                    Departure::Dead
-                };
+                *how =
+                    if self.mesh.is_alive(name) { Departure::HandingOver } else { Departure::Dead };
             }
             // Keep the old role, so that reinstalling a workstation does not turn it into a node
             // that vouches for users.
@@ -230,7 +225,7 @@ impl Bridge {
                 replaces: true,
                 ..
             }) => {
-                *role = self.settings().nodes.get(name).map(|node| node.role);
+                *role = self.mesh.settings().nodes.get(name).map(|node| node.role);
             }
             AdminRequest::Change(SettingsChange::Silence(silence)) => {
                 silence.by = caller.user.name.clone()
@@ -260,7 +255,7 @@ impl Bridge {
             AdminRequest::Change(change) => Command::Settings(SettingsCommand::Change(change)),
         };
         let applied = self.consensus.propose(command, Some(action)).await?;
-        self.await_slurm_requests(applied.revision).await?;
+        await_slurm_requests(&self.consensus, applied.revision).await?;
         match admin_command {
             AdminRequest::Change(SettingsChange::Invite { name, role, hosts, .. }) => self
                 .join_token(&name, role.unwrap_or(Role::Node), hosts.is_some(), applied.revision),
@@ -281,8 +276,8 @@ impl Bridge {
         let guest =
             self.authority.enrol((Role::Guest, name, invitation), GUEST_CERTIFICATE_SECONDS);
         let guest = guest.map_err(|error| ApiError::Invalid(error.to_string()))?;
-        let mut collectors: Vec<_> = self.settings().roster().collectors.into_iter().collect();
-        collectors.sort_by_key(|(name, _)| !self.mesh().is_alive(name));
+        let mut collectors: Vec<_> = self.mesh.settings().roster().collectors.into_iter().collect();
+        collectors.sort_by_key(|(name, _)| !self.mesh.is_alive(name));
         let collectors = collectors.into_iter().map(|(_, address)| address).collect();
         Ok(JoinToken { guest, role, is_diskless, collectors }.to_string())
     }

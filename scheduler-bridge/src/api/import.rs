@@ -13,7 +13,7 @@ use anthill_protocol::{JobId, RandomId, Revision, User};
 use anthill_scheduler::Event;
 use ring::digest;
 
-use crate::Bridge;
+use super::Api;
 use crate::auth::caller::Caller;
 
 /// The size limit of a batch, which keeps it below the journal's largest record.
@@ -81,15 +81,15 @@ fn is_sound_batch(jobs: &[ImportedJob]) -> bool {
         && codec::encode(&jobs).len() <= MAX_BATCH_BYTES
 }
 
-impl Bridge {
+impl Api {
     /// If the job was exported from this cluster, returns the id of the original job or array task.
     async fn exported_from_here(&self, job: &ImportedJob) -> Result<Option<JobId>, ApiError> {
         let number = job.origin.job;
         let ids = [number.to_string(), format!("{}_{}", number / 1_000_000, number % 1_000_000)];
         let mut ids: Vec<JobId> = ids.iter().filter_map(|id| id.parse().ok()).collect();
-        self.resolve_aliases(&mut ids).await?;
+        self.lookup.resolve_aliases(&mut ids).await?;
         for id in ids {
-            if let Some(ours) = self.consensus.record(id).or(self.history.records.job(id).await?)
+            if let Some(ours) = self.consensus.record(id).or(self.history.job(id).await?)
                 && (&ours.user.name, &ours.name, &ours.origin) == (&job.user, &job.name, &None)
                 && (ours.past_attempts.iter().map(|run| run.started_at).chain(ours.started_at))
                     .any(|at| at.as_second() == job.started_at.as_second())
@@ -115,20 +115,19 @@ impl Bridge {
         let mut ids = BTreeMap::new();
         let mut new = Vec::new();
         let keys = Vec::from_iter(jobs.iter().map(key));
-        for (job, known) in jobs.into_iter().zip(self.history.records.imported(origins).await?) {
+        for (job, known) in jobs.into_iter().zip(self.history.imported(origins).await?) {
             let known = if known.is_some() { known } else { self.exported_from_here(&job).await? };
             let is_first = ids
                 .insert(key(&job), known.map(|id| ImportOutcome { id, is_new: false }))
                 .is_none();
-            new.extend((is_first && known.is_none()).then_some(job));
+            if is_first && known.is_none() {
+                new.push(job);
+            }
         }
         let mut uids = BTreeMap::new();
         for job in &new {
             if !uids.contains_key(&job.user) {
-                uids.insert(
-                    job.user.clone(),
-                    self.history.records.uid_for_import(&job.user).await?,
-                );
+                uids.insert(job.user.clone(), self.history.uid_for_import(&job.user).await?);
             }
         }
         if let Some(ImportedJob { origin, .. }) = new.first() {
@@ -159,7 +158,7 @@ impl Bridge {
                     job.recording,
                 )
             });
-            if !self.history.records.store_imports(records.collect()).await {
+            if !self.history.store_imports(records.collect()).await {
                 return Err(ApiError::Unavailable("too few collectors could store the job".into()));
             }
         }

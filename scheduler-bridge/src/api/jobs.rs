@@ -1,7 +1,6 @@
-//! Handles requests to submit, find and act on jobs.
+//! Handles requests to submit, wait for, attach to and act on jobs.
 //!
-//! Admins can see and act on every job, and other users only on their own. Another user's job is
-//! reported as nonexistent, unless the site lets users see each other's jobs.
+//! Admins can act on every job, and other users only on their own.
 
 use std::time::Duration;
 
@@ -12,47 +11,49 @@ use anthill_protocol::job::launch::Layout;
 use anthill_protocol::job::{JobRecord, JobSpec, JobState};
 use anthill_protocol::rpc::request::{ApiError, JobAction, forbidden};
 use anthill_protocol::{JobId, RandomId};
-use anthill_scheduler::{DataFootprint, Event, Reservation, Submission};
+use anthill_scheduler::{DataFootprint, Event, Submission};
 
-use crate::Bridge;
+use super::Api;
+use crate::agents::dispatch::with_credential;
 use crate::auth::caller::Caller;
+use crate::slurm::await_slurm_requests;
 
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(1);
 
-impl Bridge {
+impl Api {
     pub(crate) async fn submit(
         &self,
         caller: &Caller,
         request: RandomId,
         mut spec: JobSpec,
     ) -> Result<JobView, ApiError> {
-        spec.resources.shares_cpus &= self.is_admin(caller);
-        if spec.resources.priority > 0 && !self.is_admin(caller) {
+        spec.resources.shares_cpus &= self.auth.is_admin(caller);
+        if spec.resources.priority > 0 && !self.auth.is_admin(caller) {
             return forbidden("only an admin may give a job a priority above zero");
         }
         // Default to one CPU, except on a local cluster, where a job that requests no CPUs runs as
         // it would outside Anthill.
-        if self.config.static_membership.is_none() && !spec.resources.shares_cpus {
+        if !self.is_local_cluster && !spec.resources.shares_cpus {
             spec.resources.cpus.get_or_insert(1);
         }
-        self.check_nodes_open(caller, spec.resources.on.iter())?;
-        let closed = self.nodes_closed_to(caller);
-        if closed.len() == self.settings().nodes.len() {
-            self.check_nodes_open(caller, closed.iter())?;
+        self.auth.check_nodes_open(caller, spec.resources.on.iter())?;
+        let closed = self.auth.nodes_closed_to(caller);
+        if closed.len() == self.mesh.settings().nodes.len() {
+            self.auth.check_nodes_open(caller, closed.iter())?;
         }
         spec.resources.not_on.extend(closed);
-        self.validate_mail(&mut spec.resources, &caller.user.name).await?;
+        self.alerting.validate_mail(&mut spec.resources, &caller.user.name).await?;
         let user = caller.user.clone();
         let script = spec.program.script.clone();
         let mut submission = Submission::new(request, user, spec);
-        submission.origin = Some(self.origin_of(caller));
+        submission.origin = Some(self.auth.origin_of(caller));
         if self.consensus.scheduler().check_submission(&submission).is_err() {
             // Our copy of the nodes may be stale, so catch up before rejecting the job.
             self.consensus.catch_up().await?;
             self.consensus.scheduler().check_submission(&submission)?;
         }
         for dependency in &submission.spec.after {
-            let JobRecord { id, state, .. } = self.record(caller, dependency.job).await?;
+            let JobRecord { id, state, .. } = self.views.record(caller, dependency.job).await?;
             if id.is_reservation() {
                 return Err(ApiError::Invalid(format!("to run in {id}, use --reservation")));
             }
@@ -61,9 +62,9 @@ impl Bridge {
                     "the job depends on {dependency}, but that job has already ended as {state}"
                 )));
             }
-            submission
-                .failed
-                .extend((state.is_finished() && state != JobState::Completed).then_some(id));
+            if state.is_finished() && state != JobState::Completed {
+                submission.failed.extend([id]);
+            }
         }
         if let Some(near) = submission.spec.resources.near {
             submission.footprint = self.footprint(caller, near).await?;
@@ -71,8 +72,9 @@ impl Bridge {
         let Applied { job, record, .. } =
             self.consensus.commit(Event::Submit(submission.into())).await?;
         let id = job.ok_or_else(|| ApiError::Invalid("the queue created no job".into()))?;
+        tracing::debug_span!("job", %id).in_scope(|| tracing::debug!("queued the job"));
         if let Some(script) = script
-            && let Err(error) = self.history.records.store_script(id, &script).await
+            && let Err(error) = self.history.store_script(id, &script).await
         {
             tracing::warn!(job = %id, %error, "cannot keep a script for its job's page");
         }
@@ -81,15 +83,15 @@ impl Bridge {
                 "the job was submitted as {id}, but its record cannot be read: {why}"
             ))
         };
-        Ok(self.recorded_view(&match record {
+        Ok(self.views.recorded_view(&match record {
             Some(record) => *record,
-            None => self.record(caller, id).await.map_err(unread)?,
+            None => self.views.record(caller, id).await.map_err(unread)?,
         }))
     }
 
     /// Returns how much a job, or all the tasks of an array, wrote on each node.
     async fn footprint(&self, caller: &Caller, id: JobId) -> Result<DataFootprint, ApiError> {
-        let record = self.record(caller, id).await?;
+        let record = self.views.record(caller, id).await?;
         let mut footprint = DataFootprint::new();
         let mut add = |jobs: Vec<JobView>| {
             let finished = jobs.into_iter().filter(|job| job.state.is_finished());
@@ -99,7 +101,7 @@ impl Bridge {
             }
         };
         if record.array.is_none() {
-            add(vec![self.recorded_view(&record)]);
+            add(vec![self.views.recorded_view(&record)]);
             return Ok(footprint);
         }
         let mut tasks = JobFilter { all: true, array: Some(id), ..JobFilter::default() };
@@ -111,71 +113,6 @@ impl Bridge {
                 return Ok(footprint);
             }
         }
-    }
-
-    /// Returns the newest record of a job from the replicated state or history. A job leaves the
-    /// state only once two collectors have its final record, but this collector may not be one of
-    /// them yet.
-    pub(crate) async fn find_record(&self, id: JobId) -> Result<Option<JobRecord>, ApiError> {
-        let current = self.consensus.record(id);
-        let is_current = current.is_some();
-        let newest = |records: [Option<JobRecord>; 2]| {
-            records.into_iter().flatten().max_by_key(|record| record.revision)
-        };
-        let record = newest([current, self.history.records.job(id).await?]);
-        if is_current || record.as_ref().is_some_and(|record| record.state.is_finished()) {
-            return Ok(record);
-        }
-        let booked = self.consensus.scheduler().reservations().get(&id).map(Reservation::record);
-        if booked.as_ref().is_some_and(|booked| booked.started_at.is_none() || record.is_none()) {
-            return Ok(booked);
-        }
-        let record = newest([record, self.history.records.job_from_peers(id).await]);
-        Ok(record.map(|record| self.fail_if_lost(record)))
-    }
-
-    /// Marks an unfinished record as failed if a recovery lost the job. A recovery renews the
-    /// record of every job that it keeps, so a record from an earlier epoch will never get an end.
-    pub(crate) fn fail_if_lost(&self, record: JobRecord) -> JobRecord {
-        let epoch = self.consensus.state().settings.revision.epoch;
-        if record.state.is_finished() || record.revision.epoch >= epoch {
-            return record;
-        }
-        crate::control::lost_jobs::ended_by_recovery(record, epoch)
-    }
-
-    /// Returns a job's record if the caller may see it.
-    pub(crate) async fn record(&self, caller: &Caller, id: JobId) -> Result<JobRecord, ApiError> {
-        let mut record = self.find_record(id).await?;
-        if record.is_none() {
-            // Only an up-to-date copy of the state can show that the job does not exist.
-            let unsure = |why| {
-                ApiError::NotNow(format!("{} knows of no job {id}, but {why}", self.own_name()))
-            };
-            self.consensus.catch_up().await.map_err(unsure)?;
-            record = self.find_record(id).await?;
-        }
-        let is_member = caller.is_reservation_member(&self.consensus.scheduler(), id);
-        let record = record.ok_or(ApiError::NoSuchJob(id))?;
-        if !is_member && !self.may_see(caller)(&record) {
-            return Err(self
-                .why_not_admin(caller)
-                .map_or(ApiError::NoSuchJob(id), ApiError::Forbidden));
-        }
-        Ok(record)
-    }
-
-    /// Returns a job's record only if the caller is its owner or an admin.
-    pub(crate) async fn own_record(
-        &self,
-        caller: &Caller,
-        id: JobId,
-    ) -> Result<JobRecord, ApiError> {
-        let record = self.record(caller, id).await?;
-        if !caller.user.owns(&record.user) && !self.is_admin(caller) {
-            return forbidden(format!("job {id} belongs to another user"));
-        }
-        Ok(record)
     }
 
     /// Applies an action to all of `jobs`, or to none if any is unknown. Returns the jobs as they
@@ -195,14 +132,14 @@ impl Bridge {
                     "{id} is a reservation; see `anthill reservation --help`"
                 )));
             }
-            let record = self.own_record(caller, id).await?;
+            let record = self.views.own_record(caller, id).await?;
             if action == JobAction::Requeue && record.resources.requeue == Some(false) {
                 return Err(ApiError::Invalid(format!(
                     "job {id} is in the foreground or has --no-requeue, so it cannot be requeued"
                 )));
             }
             if action == JobAction::Release
-                && !self.is_admin(caller)
+                && !self.auth.is_admin(caller)
                 && self.consensus.scheduler().is_held_by_admin(id)
             {
                 return forbidden(format!(
@@ -211,7 +148,7 @@ impl Bridge {
             }
             // Slurm's commands run as root, so this could otherwise undo a hold by Slurm's admins.
             let is_hold_or_release = matches!(action, JobAction::Hold | JobAction::Release);
-            if is_hold_or_release && record.is_slurm_job() && !self.is_admin(caller) {
+            if is_hold_or_release && record.is_slurm_job() && !self.auth.is_admin(caller) {
                 return forbidden(format!(
                     "job {id} is run by Slurm, so hold or release it with scontrol"
                 ));
@@ -219,11 +156,13 @@ impl Bridge {
             if !caller.user.owns(&record.user) && !record.state.is_finished() {
                 others.push(format!("job {id} of {}", record.user.name));
             }
-            views.push(self.recorded_view(&record));
+            views.push(self.views.recorded_view(&record));
         }
         if views.iter().any(|job| !job.state.is_finished()) {
             let more = others.split_off(others.len().min(100)).len();
-            others.extend((more > 0).then(|| format!("{more} more")));
+            if more > 0 {
+                others.push(format!("{more} more"));
+            }
             let verb = match action {
                 JobAction::Cancel => "cancelled".into(),
                 JobAction::Hold => "held".into(),
@@ -235,13 +174,13 @@ impl Bridge {
             let action = (!others.is_empty())
                 .then(|| caller.admin_action(request, format!("{verb} {}", others.join(", "))));
             let applied = self.consensus.propose(Command::Queue(event), action).await?;
-            self.await_slurm_requests(applied.revision).await?;
+            await_slurm_requests(&self.consensus, applied.revision).await?;
         }
         Ok(views)
     }
 
     pub(crate) async fn wait(&self, caller: &Caller, id: JobId) -> Result<JobView, ApiError> {
-        self.record(caller, id).await?;
+        self.views.record(caller, id).await?;
         let is_finished = |_: &_| {
             self.consensus
                 .scheduler()
@@ -251,7 +190,7 @@ impl Bridge {
         };
         let mut changes = self.consensus.changes();
         let _ = tokio::time::timeout(LONG_POLL_TIMEOUT, changes.wait_for(is_finished)).await;
-        Ok(self.view_for(caller, &self.record(caller, id).await?))
+        Ok(self.views.view_for(caller, &self.views.record(caller, id).await?))
     }
 
     /// Returns the layout and credential needed to attach to a job. Only the job's owner gets them,
@@ -261,7 +200,7 @@ impl Bridge {
         caller: &Caller,
         id: JobId,
     ) -> Result<Option<Layout>, ApiError> {
-        if self.record(caller, id).await?.user != caller.user {
+        if self.views.record(caller, id).await?.user != caller.user {
             return forbidden(format!("job {id} belongs to another user"));
         }
         let begun = || {
@@ -273,7 +212,7 @@ impl Bridge {
         let _ =
             tokio::time::timeout(LONG_POLL_TIMEOUT, changes.wait_for(|_| begun().is_some())).await;
         let Some(layout) = begun() else { return Ok(None) };
-        self.check_nodes_open(caller, layout.shares.iter().map(|share| &share.node))?;
-        self.with_credential(layout, caller.token.as_ref()).map(Some)
+        self.auth.check_nodes_open(caller, layout.shares.iter().map(|share| &share.node))?;
+        with_credential(&self.authority, layout, caller.token.as_ref()).map(Some)
     }
 }

@@ -1,5 +1,5 @@
-//! Lists the queue and an array's tasks. Counts and groups are computed over all jobs before the
-//! result is paginated.
+//! Lists the queue, an array's tasks and the Mesos frameworks. Counts and groups are computed over
+//! all jobs before the result is paginated.
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashMap};
@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, HashMap};
 use anthill_protocol::JobId;
 use anthill_protocol::api::listing::{QueueQuery, QueueView, TaskSummary, WaitingRow};
 use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
+use anthill_protocol::api::view::FrameworkView;
 use anthill_protocol::job::{JobRecord, JobState};
 use anthill_protocol::rpc::request::{ApiError, Request};
 use anthill_scheduler::PendingReasons;
 use jiff::Timestamp;
 
-use crate::Bridge;
+use super::Api;
 use crate::auth::caller::Caller;
 
 /// Whether an answer from an empty or partial copy of the state would look complete. Requests for
@@ -82,12 +83,12 @@ fn summarise(task: &JobRecord, now: Timestamp) -> TaskSummary {
     }
 }
 
-impl Bridge {
+impl Api {
     pub(crate) async fn queue_view(&self, caller: &Caller, query: QueueQuery) -> QueueView {
         let limit = query.limit.min(MAX_JOBS_PER_PAGE);
-        let may_see = self.may_see(caller);
-        let pending_reasons = self.pending_reasons();
-        let starts = self.expected_starts();
+        let may_see = self.auth.may_see(caller);
+        let pending_reasons = self.estimates.pending_reasons();
+        let starts = self.estimates.expected_starts();
         let mut view = QueueView::default();
         // Building a view takes the scheduler's lock again, so only copy the records while holding
         // it.
@@ -111,9 +112,13 @@ impl Bridge {
             )
         };
         for (first, last, count) in waiting {
-            view.waiting.push(WaitingRow { first: self.view_for(caller, &first), last, count });
+            view.waiting.push(WaitingRow {
+                first: self.views.view_for(caller, &first),
+                last,
+                count,
+            });
         }
-        view.running = self.live_views(caller, &running).await;
+        view.running = self.views.live_views(caller, &running).await;
         view
     }
 
@@ -123,7 +128,7 @@ impl Bridge {
         caller: &Caller,
         array: JobId,
     ) -> Result<Vec<TaskSummary>, ApiError> {
-        if self.record(caller, array).await?.array.is_none() {
+        if self.views.record(caller, array).await?.array.is_none() {
             return Err(ApiError::Invalid(format!("job {array} is not an array")));
         }
         let filter = JobFilter { all: true, array: Some(array), ..JobFilter::default() };
@@ -142,14 +147,38 @@ impl Bridge {
                 tasks.entry(task.id).or_insert_with(|| summarise(task, now));
             }
         }
-        for task in self.history.records.array_tasks(array).await? {
+        for task in self.history.array_tasks(array).await? {
             let Entry::Vacant(place) = tasks.entry(task.id) else { continue };
             // An unfinished task that is not in the queue has ended elsewhere or was lost in a
             // recovery.
-            let newer =
-                if task.state.is_finished() { None } else { self.find_record(task.id).await? };
+            let newer = if task.state.is_finished() {
+                None
+            } else {
+                self.lookup.find_record(task.id).await?
+            };
             place.insert(newer.map_or(task, |record| summarise(&record, now)));
         }
         Ok(tasks.into_values().collect())
+    }
+
+    pub(crate) fn framework_views(&self, caller: &Caller) -> Vec<FrameworkView> {
+        let sees_all = self.auth.sees_all_jobs(caller);
+        let scheduler = self.consensus.scheduler();
+        let shown = scheduler
+            .frameworks()
+            .iter()
+            .filter(|(_, one)| sees_all || caller.user.owns(&one.user));
+        let views = shown.map(|(id, one)| {
+            let running = one.tasks.iter().filter(|(_, task)| task.end.is_none());
+            FrameworkView {
+                id: id.to_string(),
+                name: one.name.clone(),
+                user: one.user.name.clone(),
+                account: one.account.clone(),
+                registered_at: one.registered_at,
+                tasks: running.filter_map(|(name, task)| Some((name.clone(), task.job?))).collect(),
+            }
+        });
+        views.collect()
     }
 }

@@ -13,7 +13,7 @@ use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{JobId, Name};
 use anthill_transport::blocking::run_blocking;
 
-use crate::Bridge;
+use super::Api;
 use crate::auth::caller::Caller;
 
 const READINGS_TIMEOUT: Duration = Duration::from_secs(5);
@@ -134,11 +134,11 @@ fn add_alerts(text: &mut Exposition, plugins: impl Iterator<Item = String>, firi
     }
 }
 
-impl Bridge {
+impl Api {
     /// Adds the job metrics, and returns the running jobs that the caller may see.
     fn add_jobs(&self, text: &mut Exposition, caller: &Caller) -> HashSet<JobId> {
         let scheduler = self.consensus.scheduler();
-        let may_see = self.may_see(caller);
+        let may_see = self.auth.may_see(caller);
         let mut running = HashSet::new();
         let mut counts = BTreeMap::<_, u32>::new();
         for partition in scheduler.rules().partitions.keys() {
@@ -183,19 +183,18 @@ impl Bridge {
     pub(crate) async fn exposition(&self, caller: &Caller) -> Result<String, ApiError> {
         let mut text = Exposition::default();
         add_status(&mut text, &self.status());
-        self.history.remote_writer.expose(self.own_name(), &mut text);
+        self.remote_writer.expose(self.mesh.own_name(), &mut text);
         let mut jobs = HashSet::new();
         // Without a complete copy of the queue, omit these series, since a zero would look like a
         // measurement.
         if self.consensus.has_complete_copy() {
             add_nodes(&mut text, &self.node_views(caller));
-            let firing = self.alerts(caller, AlertFilter::all_firing()).await?;
-            add_alerts(&mut text, self.settings().reactions.scripts.keys().cloned(), &firing);
+            let firing = self.alerting.alerts(caller, AlertFilter::all_firing()).await?;
+            add_alerts(&mut text, self.mesh.settings().reactions.scripts.keys().cloned(), &firing);
             jobs = self.add_jobs(&mut text, caller);
         }
         let nodes = self
-            .history
-            .queries
+            .query_engine
             .readings((None, None), &mut KeyLayouts::default(), READINGS_TIMEOUT)
             .await;
         Ok(run_blocking(move || {
@@ -213,10 +212,9 @@ impl Bridge {
     }
 
     pub(crate) async fn metric_names(&self, node: Name) -> Result<Vec<String>, ApiError> {
-        self.settings().nodes.get(&node).ok_or(ApiError::NoSuchNode(node.clone()))?;
+        self.mesh.settings().nodes.get(&node).ok_or(ApiError::NoSuchNode(node.clone()))?;
         let found = self
-            .history
-            .queries
+            .query_engine
             .readings((None, Some(node)), &mut KeyLayouts::default(), READINGS_TIMEOUT)
             .await;
         let own = found

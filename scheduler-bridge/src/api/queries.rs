@@ -1,28 +1,21 @@
 //! Handles read requests about jobs: lists, profiles, series, scripts, output and usage.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::convert::Infallible;
-use std::time::Duration;
 
-use anthill_collector::{LiveUsage, ProfileInput, is_wide, truncated_script};
+use anthill_collector::{LiveUsage, ProfileInput, truncated_script};
 use anthill_protocol::api::profile::Series;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::usage::{UsageQuery, UsageReport};
 use anthill_protocol::api::view::JobView;
-use anthill_protocol::job::{JobRecord, Usage};
+use anthill_protocol::job::JobRecord;
 use anthill_protocol::rpc::request::{ApiError, Query};
-use anthill_protocol::{AttemptId, JobId, Name};
+use anthill_protocol::{JobId, Name};
 
-use crate::Bridge;
+use super::Api;
 use crate::auth::caller::Caller;
+use crate::jobs::views::running_attempt;
 
-const PREPARE_INTERVAL: Duration = Duration::from_secs(30);
-
-fn running_attempt(job: &JobRecord) -> Option<(AttemptId, Vec<Name>)> {
-    (!job.shares.is_empty() && !job.state.is_finished()).then(|| (job.attempt_id(), job.nodes()))
-}
-
-impl Bridge {
+impl Api {
     /// Restricts a user filter to what the caller may see. Returns `false` if no user is left.
     fn restrict_user_filter(
         &self,
@@ -30,7 +23,7 @@ impl Bridge {
         user: &mut Option<String>,
         uid: &mut Option<u32>,
     ) -> bool {
-        if self.sees_all_jobs(caller) {
+        if self.auth.sees_all_jobs(caller) {
             return true;
         }
         *uid = Some(caller.user.uid);
@@ -63,52 +56,38 @@ impl Bridge {
             let wanted = newest_first
                 .filter(|job| filter.ids().contains(&job.id) && filter.matches_record(job));
             let newer: Vec<JobRecord> = filter.page(wanted, |job| job.id).cloned().collect();
-            for record in
-                newer.into_iter().chain(self.history.records.jobs(filter.clone(), known).await?)
-            {
+            for record in newer.into_iter().chain(self.history.jobs(filter.clone(), known).await?) {
                 if records.get(&record.id).is_none_or(|known| known.revision < record.revision) {
-                    records.insert(record.id, self.fail_if_lost(record));
+                    records.insert(record.id, self.lookup.fail_if_lost(record));
                 }
             }
         }
         let mut page: Vec<JobRecord> =
             filter.page(records.into_values().rev(), |job| job.id).collect();
         for task in page.iter_mut().filter(|job| filter.folds_arrays && job.id.index().is_some()) {
-            *task = self.record(caller, task.id.submission()).await?;
+            *task = self.views.record(caller, task.id.submission()).await?;
         }
-        self.history.usage.fill_in_just_ended(&mut page).await?;
+        self.usage_reporter.fill_in_just_ended(&mut page).await?;
         if filter.is_live {
-            return Ok(self.live_views(caller, &page).await);
+            return Ok(self.views.live_views(caller, &page).await);
         }
-        Ok(page.iter().map(|record| self.view_for(caller, record)).collect())
+        Ok(page.iter().map(|record| self.views.view_for(caller, record)).collect())
     }
 
-    /// Builds job views that include the usage so far, as reported by the jobs' nodes.
-    pub(crate) async fn live_views(&self, caller: &Caller, page: &[JobRecord]) -> Vec<JobView> {
-        let totals = self.live_totals(page.iter().filter_map(running_attempt).collect()).await;
-        let views = page.iter().map(|record| {
-            let so_far = totals.get(&record.id).into_iter().flatten().map(|(_, usage)| *usage);
-            JobView {
-                usage: so_far.fold(record.usage, Usage::plus),
-                ..self.view_for(caller, record)
-            }
-        });
-        views.collect()
-    }
-
-    pub(crate) async fn profile_subject(
+    pub(crate) async fn profile_input(
         &self,
         caller: &Caller,
         id: JobId,
     ) -> Result<ProfileInput, ApiError> {
-        let record = self.record(caller, id).await?;
-        let attempt_profiles = self.live_attempt_profiles(&record, usize::MAX, false).await;
-        Ok(ProfileInput { view: self.view_for(caller, &record), record, attempt_profiles })
+        let record = self.views.record(caller, id).await?;
+        let attempt_profiles =
+            self.agent_queries.live_attempt_profiles(&record, usize::MAX, false).await;
+        Ok(ProfileInput { view: self.views.view_for(caller, &record), record, attempt_profiles })
     }
 
     /// Returns a job's script, which is empty for a job that ran a command.
     pub(crate) async fn script(&self, caller: &Caller, id: JobId) -> Result<String, ApiError> {
-        self.own_record(caller, id).await?;
+        self.views.own_record(caller, id).await?;
         let queued = self
             .consensus
             .scheduler()
@@ -116,15 +95,15 @@ impl Bridge {
             .map(|program| program.script.as_deref().map(truncated_script));
         Ok(match queued {
             Some(script) => script,
-            None => self.history.records.script(id).await?,
+            None => self.history.script(id).await?,
         }
         .unwrap_or_default())
     }
 
     pub(crate) async fn output(&self, caller: &Caller, id: JobId) -> Result<String, ApiError> {
-        let record = self.own_record(caller, id).await?;
-        let mut attempt_profiles = self.live_attempt_profiles(&record, 1, true).await;
-        attempt_profiles.extend(self.history.records.attempt_profiles(&record, 1).await?);
+        let record = self.views.own_record(caller, id).await?;
+        let mut attempt_profiles = self.agent_queries.live_attempt_profiles(&record, 1, true).await;
+        attempt_profiles.extend(self.history.attempt_profiles(&record, 1).await?);
         Ok(attempt_profiles
             .pop()
             .and_then(|(_, attempt_profile)| attempt_profile.output_tail)
@@ -145,9 +124,9 @@ impl Bridge {
             scheduler.jobs().values().filter_map(|job| running_attempt(&job.record)).collect()
         };
         // Ignore a failure, such as a full disk; the report is then slightly behind.
-        let _ = self.publish().await;
-        let _ = self.end_lost_jobs().await;
-        live_usage.running = self.live_totals(running).await;
+        let _ = self.publisher.publish().await;
+        let _ = self.publisher.end_lost_jobs().await;
+        live_usage.running = self.agent_queries.live_totals(running).await;
         {
             let scheduler = self.consensus.scheduler();
             live_usage.nodes = scheduler
@@ -164,23 +143,7 @@ impl Bridge {
                 live_usage.partitions.insert(name.clone(), cpus.sum());
             }
         }
-        self.history.usage.report(query, live_usage).await
-    }
-
-    /// Periodically extends the summaries of wide running jobs, so that their pages open quickly.
-    pub(crate) async fn prepare_profiles(&self) -> Infallible {
-        loop {
-            tokio::time::sleep(PREPARE_INTERVAL).await;
-            let wide: Vec<JobRecord> = {
-                let scheduler = self.consensus.scheduler();
-                let records = scheduler.jobs().values().map(|job| &job.record);
-                records.filter(|job| is_wide(job) && !job.state.is_finished()).cloned().collect()
-            };
-            for job in wide {
-                // Ignore errors here, since whoever opens the job's page sees them.
-                let _ = self.history.profiles.precompute_summary(&job).await;
-            }
-        }
+        self.usage_reporter.report(query, live_usage).await
     }
 
     pub(crate) async fn query(
@@ -189,10 +152,10 @@ impl Bridge {
         query: Query,
     ) -> Result<Vec<Series>, ApiError> {
         let job = match query.job {
-            Some(id) => Some(self.record(caller, id).await?),
+            Some(id) => Some(self.views.record(caller, id).await?),
             None => None,
         };
-        let settings = self.settings();
+        let settings = self.mesh.settings();
         let mut nodes: Vec<Name> = match &job {
             Some(job) => job.nodes(),
             None => settings.nodes.keys().chain(&settings.former_nodes).cloned().collect(),
@@ -207,7 +170,7 @@ impl Bridge {
                 None => return Err(ApiError::NoSuchNode(node.clone())),
             }
         }
-        let mut series = self.history.queries.query(&query, &nodes, job.as_ref()).await?;
+        let mut series = self.query_engine.query(&query, &nodes, job.as_ref()).await?;
         if job.is_none() && query.node.is_none() {
             let has_samples = |one: &Series| one.points.values().any(|value| value.is_some());
             series.retain(|one| settings.nodes.contains_key(&one.node) || has_samples(one));

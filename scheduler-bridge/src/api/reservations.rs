@@ -14,31 +14,26 @@ use anthill_protocol::{JobId, RandomId, User};
 use anthill_scheduler::{BookerRole, Event, Reservation, Scheduler};
 use jiff::Timestamp;
 
-use crate::Bridge;
+use super::Api;
 use crate::auth::caller::Caller;
+use crate::control::placement::is_being_upgraded;
 
-impl Caller {
-    /// Whether the caller holds the reservation or is one of the users who share it.
-    pub(crate) fn is_reservation_member(&self, scheduler: &Scheduler, id: JobId) -> bool {
-        scheduler.may_use_reservation(id, &self.user)
-    }
-}
-
-impl Bridge {
+impl Api {
     fn reservation_view(
         &self,
         caller: &Caller,
         scheduler: &Scheduler,
         one: &Reservation,
     ) -> ReservationView {
-        let may_see = self.sees_all_jobs(caller) || caller.is_reservation_member(scheduler, one.id);
-        let url = (may_see && !one.is_maintenance).then(|| self.job_url(one.id));
+        let may_see =
+            self.auth.sees_all_jobs(caller) || scheduler.may_use_reservation(one.id, &caller.user);
+        let url = (may_see && !one.is_maintenance).then(|| self.urls.job(one.id));
         let users = scheduler
             .reservation_members(one)
             .filter(|name| **name != one.holder.name)
             .cloned()
             .collect();
-        let displaced = if self.is_admin(caller) { one.displaced.clone() } else { Vec::new() };
+        let displaced = if self.auth.is_admin(caller) { one.displaced.clone() } else { Vec::new() };
         ReservationView { url, users, displaced, ..one.view() }
     }
 
@@ -70,9 +65,9 @@ impl Bridge {
     }
 
     fn booker_role(&self, caller: &Caller, is_maintenance: bool) -> Option<BookerRole> {
-        if !self.is_admin(caller) {
+        if !self.auth.is_admin(caller) {
             Some(BookerRole::User)
-        } else if is_maintenance && self.is_being_upgraded() {
+        } else if is_maintenance && is_being_upgraded(&self.mesh) {
             None
         } else {
             Some(BookerRole::Admin)
@@ -125,7 +120,7 @@ impl Bridge {
         reservation_request: Box<ReservationRequest>,
     ) -> Result<Vec<ReservationView>, ApiError> {
         if reservation_request.is_maintenance {
-            self.require_admin(caller)?;
+            self.auth.require_admin(caller)?;
         }
         let user = caller.user.clone();
         let role = self.booker_role(caller, reservation_request.is_maintenance);
@@ -151,7 +146,7 @@ impl Bridge {
         let behind = |_| {
             ApiError::Unavailable(format!(
                 "the reservation was made as {first}, but {} has not received it yet",
-                self.own_name()
+                self.mesh.own_name()
             ))
         };
         self.reservation_views(caller, first, true).map_err(behind)
@@ -177,7 +172,7 @@ impl Bridge {
         if !is_retry {
             let is_own = caller.user.owns(&holder);
             let holder = holder.name;
-            if !is_own && !self.is_admin(caller) {
+            if !is_own && !self.auth.is_admin(caller) {
                 return forbidden(format!("the reservation {id} belongs to {holder}"));
             }
             let is_maintenance = self

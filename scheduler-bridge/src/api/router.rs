@@ -1,105 +1,49 @@
-//! Authenticates each request, from any interface, and routes it to its handler.
+//! Authorises each request, from any interface, and routes it to its handler.
 
 use anthill_consensus::state::Command;
 use anthill_consensus::state::settings_change::SettingsCommand;
+use anthill_consensus::variant_name;
 use anthill_protocol::config::settings::SettingsChange;
-use anthill_protocol::job::JobRecord;
+use anthill_protocol::encoding::codec;
 use anthill_protocol::rpc::message::RelayedRequest;
 use anthill_protocol::rpc::request::{
-    AdminRequest, Answer, ApiError, Request, Response, Revocation, forbidden,
+    AdminRequest, Answer, ApiError, Request, Response, Revocation,
 };
-use anthill_protocol::{Identity, RandomId, Role};
+use anthill_protocol::{Identity, Name, RandomId};
+use anthill_transport::mesh::{CallError, Service};
 use jiff::Timestamp;
+use tracing::Instrument;
 
+use super::Api;
 use super::listing::needs_complete_copy;
-use crate::Bridge;
-use crate::auth::caller::{Caller, Voucher};
-use crate::auth::tokens::{CODE_SECONDS, COOKIE_SECONDS, FEED_SECONDS, TokenPurpose};
+use crate::auth::caller::Caller;
+use crate::auth::tokens::{CODE_SECONDS, FEED_SECONDS, TokenPurpose};
 
-impl Bridge {
-    /// Returns the caller that a cookie or API token identifies, if it is valid.
-    pub fn authenticate(&self, purpose: TokenPurpose, token: &str) -> Option<Caller> {
-        self.tokens.verify(purpose, token, &self.settings(), Timestamp::now())
-    }
-
-    fn issue_token(&self, purpose: TokenPurpose, caller: &Caller, seconds: u64) -> String {
-        let expires = Timestamp::now().as_second().saturating_add_unsigned(seconds);
-        self.tokens.issue(purpose, caller, &self.settings(), expires)
-    }
-
-    /// Exchanges a sign-in code for a cookie, a booking key, and their lifetime in seconds.
-    pub fn redeem_sign_in_code(&self, code: &str) -> Option<(String, String, u64)> {
-        let caller = self.authenticate(TokenPurpose::Code, code)?;
-        let cookie = self.issue_token(TokenPurpose::Cookie, &caller, COOKIE_SECONDS);
-        Some((cookie, self.booking_key(&caller), COOKIE_SECONDS))
-    }
-
-    /// Issues a key that lets a page change reservations. Do not call this for a caller who has
-    /// only a cookie.
-    pub fn booking_key(&self, caller: &Caller) -> String {
-        self.issue_token(TokenPurpose::Booking, caller, COOKIE_SECONDS)
-    }
-
-    /// Handles a request from a user on this collector's own machine.
-    pub async fn handle_local(&self, relayed: RelayedRequest) -> Answer {
-        self.handle_relayed(self.endpoint.identity(), relayed).await
-    }
-
-    /// Handles a request that `machine` relays. The user is identified by a token, or else by the
-    /// machine if it may vouch for users.
+impl Api {
+    /// Handles a request that `machine` relays for one of its users.
     pub(crate) async fn handle_relayed(
         &self,
         machine: &Identity,
         relayed: RelayedRequest,
     ) -> Answer {
         let RelayedRequest { user, asked } = relayed;
-        let caller = match (&asked.token, machine.role) {
-            (Some(token), _) => match self.authenticate(TokenPurpose::Api, token) {
-                Some(caller) => caller,
-                None => {
-                    return forbidden(
-                        "ANTHILL_TOKEN has expired or been revoked, or is not this cluster's",
-                    );
-                }
-            },
-            (None, Role::Workstation | Role::Guest | Role::Job) => {
-                return forbidden(
-                    "a workstation is not trusted to identify its users; set ANTHILL_TOKEN to \
-                     what `anthill token` prints on a managed node",
-                );
-            }
-            (None, role) => {
-                // A local cluster's nodes are all on its collectors' machine, so they count as
-                // collectors here.
-                let is_ours = role == Role::Collector || self.config.static_membership.is_some();
-                let is_collectors_root = is_ours && [0, self.config.owner_uid].contains(&user.uid);
-                let voucher = if is_ours {
-                    Voucher::Collector
-                } else {
-                    Voucher::Node { name: machine.machine.clone(), enrolment: machine.enrolment }
-                };
-                let machine = Some(machine.machine.clone());
-                Caller {
-                    user,
-                    machine,
-                    is_collectors_root,
-                    may_administer: true,
-                    read_only: false,
-                    may_book: false,
-                    voucher,
-                    token: None,
-                }
-            }
-        };
-        match asked.collector.filter(|name| name != self.own_name()) {
+        let caller = self.auth.identify(machine, user, asked.token.as_deref())?;
+        match asked.collector.filter(|name| name != self.mesh.own_name()) {
             Some(collector) => self.forward_request(&collector, caller, asked.request).await,
             None => self.handle(&caller, asked.request).await,
         }
     }
 
     /// Authorises a request and answers it. Every interface ends up here.
-    pub async fn handle(&self, caller: &Caller, request: Request) -> Answer {
-        self.route(caller, request).await.map_err(|error| self.explain_error(caller, error))
+    pub(crate) async fn handle(&self, caller: &Caller, mut request: Request) -> Answer {
+        let job = request.jobs_mut().first().copied();
+        let span = tracing::debug_span!("request", kind = %variant_name(&request), user = caller.name(), job = job.map(tracing::field::display));
+        let answer = self.route(caller, request).instrument(span.clone()).await;
+        // Only the kind of an error is logged, because its text may quote the request.
+        span.in_scope(|| {
+            tracing::debug!(error = answer.as_ref().err().map(variant_name), "answered")
+        });
+        answer.map_err(|error| self.auth.explain_error(caller, error))
     }
 
     async fn route(&self, caller: &Caller, mut request: Request) -> Answer {
@@ -111,18 +55,18 @@ impl Bridge {
         if !matches!(request, Submit { .. } | Request::Clock) {
             self.consensus.refresh().await;
         }
-        self.authorize(caller, &request)?;
+        self.auth.authorize(caller, &request)?;
         request.validate(Timestamp::now())?;
         if needs_complete_copy(&request) {
             self.consensus.require_complete_copy(self.started).await?;
         }
-        self.resolve_aliases(request.jobs_mut()).await?;
+        self.lookup.resolve_aliases(request.jobs_mut()).await?;
         Ok(match request {
             Request::Status => Response::Status(self.status()),
             Request::Clock => Response::Clock(Timestamp::now()),
             Request::Nodes => Response::Nodes(self.node_views(caller)),
             Submit { id, spec } => {
-                self.wait_for_archiving(caller, id, &spec).await?;
+                self.publisher.wait_for_archiving(caller, id, &spec).await?;
                 Response::Job(self.submit(caller, id, *spec).await?.into())
             }
             Act { id, jobs, action } => {
@@ -132,46 +76,39 @@ impl Bridge {
             Request::Jobs(filter) => Response::Jobs(self.jobs(caller, filter).await?),
             Request::Queue(query) => Response::Queue(self.queue_view(caller, query).await),
             Request::ArrayTasks(id) => Response::Tasks(self.array_tasks(caller, id).await?),
-            Request::Record(id) => {
-                Response::Job(self.view_for(caller, &self.record(caller, id).await?).into())
-            }
+            Request::Record(id) => Response::Job(
+                self.views.view_for(caller, &self.views.record(caller, id).await?).into(),
+            ),
             Request::Job(id) => Response::Job(
-                self.history
-                    .profiles
-                    .describe(self.profile_subject(caller, id).await?)
-                    .await?
-                    .into(),
+                self.profiles.describe(self.profile_input(caller, id).await?).await?.into(),
             ),
             Request::Wait(id) => Response::Job(self.wait(caller, id).await?.into()),
             Request::Profile(id, seconds) => Response::Profile(
-                self.history
-                    .profiles
-                    .profile(self.profile_subject(caller, id).await?, seconds)
-                    .await?
-                    .into(),
+                self.profiles.profile(self.profile_input(caller, id).await?, seconds).await?.into(),
             ),
             Request::Script(id) => Response::Text(self.script(caller, id).await?),
             Request::Output(id) => Response::Text(self.output(caller, id).await?),
             Request::Usage(query) => Response::Usage(self.usage(caller, query).await?),
             Import(jobs) => Response::Imported(self.import(caller, jobs).await?),
-            Request::Scripts => Response::Scripts(self.scripts(caller)),
+            Request::Scripts => Response::Scripts(self.alerting.scripts(caller)),
             Request::TryScript { kind, source, job } => Response::Findings(
-                self.history
-                    .profiles
-                    .try_script(&kind, &source, self.profile_subject(caller, job).await?)
+                self.profiles
+                    .try_script(&kind, &source, self.profile_input(caller, job).await?)
                     .await?,
             ),
-            Request::Alerts(filter) => Response::Alerts(self.alerts(caller, filter).await?),
+            Request::Alerts(filter) => {
+                Response::Alerts(self.alerting.alerts(caller, filter).await?)
+            }
             Request::Silences => {
-                let settings = self.settings();
+                let settings = self.mesh.settings();
                 let silences = settings.reactions.silences.values();
                 let shown = silences.filter(|one| {
                     one.until > Timestamp::now()
-                        && (one.job.is_none() || self.sees_all_jobs(caller))
+                        && (one.job.is_none() || self.auth.sees_all_jobs(caller))
                 });
                 Response::Silences(shown.cloned().collect())
             }
-            Request::Replay(replay) => Response::Alerts(self.replay(*replay).await?),
+            Request::Replay(replay) => Response::Alerts(self.alerting.replay(*replay).await?),
             Request::Reservations(period) => {
                 Response::Reservations(self.reservations(caller, period))
             }
@@ -191,21 +128,21 @@ impl Bridge {
             Request::Query(query) => Response::Series(self.query(caller, query).await?),
             SignIn(job) => {
                 let page = match job {
-                    Some(id) => self.job_url(self.record(caller, id).await?.id),
-                    None => format!("{}/", self.url),
+                    Some(id) => self.urls.job(self.views.record(caller, id).await?.id),
+                    None => format!("{}/", self.urls.base),
                 };
                 Response::Text(format!(
                     "{page}?code={}",
-                    self.issue_token(TokenPurpose::Code, caller, CODE_SECONDS)
+                    self.auth.issue_token(TokenPurpose::Code, caller, CODE_SECONDS)
                 ))
             }
             Request::Feed => {
-                let key = self.issue_token(TokenPurpose::Feed, caller, FEED_SECONDS);
-                Response::Text(format!("{}/reservations.ics?key={key}", self.url))
+                let key = self.auth.issue_token(TokenPurpose::Feed, caller, FEED_SECONDS);
+                Response::Text(format!("{}/reservations.ics?key={key}", self.urls.base))
             }
             Token { lifetime_seconds, administers } => {
                 let holder = Caller { may_administer: administers, ..caller.clone() };
-                Response::Text(self.issue_token(TokenPurpose::Api, &holder, lifetime_seconds))
+                Response::Text(self.auth.issue_token(TokenPurpose::Api, &holder, lifetime_seconds))
             }
             Revoke(revocation) => {
                 Response::Text(self.revoke(caller, revocation).await.map(|()| String::new())?)
@@ -222,7 +159,7 @@ impl Bridge {
     /// Revokes tokens. Anyone who holds a token may revoke it, since they could also have used it.
     async fn revoke(&self, caller: &Caller, revocation: Revocation) -> Result<(), ApiError> {
         let change = match revocation {
-            Revocation::Token(token) => self.tokens.revocation(token.trim()),
+            Revocation::Token(token) => self.auth.tokens.revocation(token.trim()),
             Revocation::AllOf(Some(user)) if user != caller.user.name => {
                 let admin_command =
                     AdminRequest::Change(SettingsChange::RevokeTokensOf(user, None));
@@ -243,13 +180,39 @@ impl Bridge {
             .map(drop)
     }
 
-    pub(crate) fn sees_all_jobs(&self, caller: &Caller) -> bool {
-        self.is_admin(caller) || self.settings().policy.open_jobs
+    /// Forwards a request to the collector that the caller named.
+    pub(crate) async fn forward_request(
+        &self,
+        collector: &Name,
+        caller: Caller,
+        request: Request,
+    ) -> Answer {
+        let settings = self.mesh.settings();
+        if !settings.collectors.contains_key(collector) {
+            let names: Vec<&str> = settings.collectors.keys().map(Name::as_str).collect();
+            let why =
+                format!("there is no collector {collector}; this cluster has {}", names.join(", "));
+            return Err(ApiError::Invalid(why));
+        }
+        let body = codec::encode(&(caller, request)).into();
+        match self.mesh.call(collector, Service::Api, body).await {
+            Ok(answer) => {
+                codec::decode(&answer).map_err(|error| ApiError::Invalid(error.to_string()))?
+            }
+            Err(error @ CallError::Unreachable(_)) => Err(ApiError::NotNow(error.to_string())),
+            Err(error) => Err(ApiError::Unavailable(error.to_string())),
+        }
     }
 
-    pub(crate) fn may_see(&self, caller: &Caller) -> impl Fn(&JobRecord) -> bool + use<> {
-        let sees_all_jobs = self.sees_all_jobs(caller);
-        let user = caller.user.clone();
-        move |job| sees_all_jobs || user.owns(&job.user)
+    /// Returns the time on the first collector that is up, so that all collectors give the same
+    /// clock.
+    pub(crate) async fn cluster_time(&self) -> Answer {
+        let settings = self.mesh.settings();
+        let nobody = Caller::behind_proxy(String::new());
+        let first = settings.collectors.keys().find(|name| self.mesh.is_alive(name));
+        match first.filter(|name| *name != self.mesh.own_name()) {
+            Some(first) => self.forward_request(first, nobody, Request::Clock).await,
+            None => self.handle(&nobody, Request::Clock).await,
+        }
     }
 }

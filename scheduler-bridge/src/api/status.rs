@@ -9,8 +9,8 @@ use anthill_protocol::config::settings::Settings;
 use anthill_transport::mesh::CollectorReport;
 use anthill_transport::mesh::live::NodeHeartbeat;
 
-use super::views::node_state;
-use crate::Bridge;
+use super::Api;
+use super::nodes::node_state;
 
 /// Repair runs every two seconds, so a larger lag means that it is not keeping up.
 const MAX_HEALTHY_LAG_SECONDS: f64 = 30.0;
@@ -77,10 +77,10 @@ fn risks(collectors: &[CollectorStatus], reports: &BTreeMap<Name, CollectorRepor
     risks
 }
 
-impl Bridge {
+impl Api {
     pub(crate) fn status(&self) -> Status {
-        let settings = self.settings();
-        let reports = self.mesh().reports();
+        let settings = self.mesh.settings();
+        let reports = self.mesh.reports();
         let leader = self.consensus.leader();
         let collectors = self.collectors(&settings, &reports);
         let risks = match self.consensus.quorum_error() {
@@ -90,13 +90,13 @@ impl Bridge {
         let slurm_problem =
             self.consensus.scheduler().slurm_mirror().and_then(|it| it.problem.clone());
         Status {
-            cluster: self.cluster().clone(),
-            answered_by: self.own_name().clone(),
+            cluster: self.endpoint.identity().cluster.clone(),
+            answered_by: self.mesh.own_name().clone(),
             quorum: leader.is_some(),
             leader,
             survives_failure: risks.is_empty(),
             risks,
-            scheduler: self.settings().policy.scheduler,
+            scheduler: self.mesh.settings().policy.scheduler,
             slurm_problem,
             links_down: links_down(&reports),
             collectors,
@@ -117,13 +117,13 @@ impl Bridge {
             let report = reports.get(name);
             let lag_ms =
                 report.and_then(|report| report.lag_ms).filter(|(under, _)| *under == placement);
-            let is_up = report.is_some() || self.mesh().is_alive(name);
+            let is_up = report.is_some() || self.mesh.is_alive(name);
             CollectorStatus {
                 name: name.clone(),
                 state: if is_up { MachineState::Up } else { MachineState::Unreachable },
                 version: report.and_then(|report| report.version.clone()),
                 address: collector.address.clone(),
-                url: self.url_of(collector),
+                url: self.urls.collector(collector),
                 pid: None,
                 voter: voters.contains(name),
                 leaving: collector.leaving.is_some(),
@@ -142,7 +142,7 @@ impl Bridge {
     }
 
     fn node_status(&self, name: &Name) -> NodeStatus {
-        let last = self.history.mesh.live().heartbeat(name);
+        let last = self.mesh.live().heartbeat(name);
         let fresh = last.as_ref().filter(|heartbeat| heartbeat.is_fresh());
         let scheduler = self.consensus.scheduler();
         let node = scheduler.nodes().get(name);
@@ -168,10 +168,10 @@ mod tests {
     #[tokio::test]
     async fn a_replication_lag_of_over_30_s_is_a_risk() {
         let lone = LoneLeader::start().await;
-        let placement = lone.bridge.settings().placement_hash();
+        let placement = lone.bridge.api.mesh.settings().placement_hash();
         let is_reported = |ms| {
-            lone.bridge.mesh().update_report(|report| report.lag_ms = Some((placement, ms)));
-            lone.bridge.status().risks.contains(&"c1 is still copying history".into())
+            lone.bridge.api.mesh.update_report(|report| report.lag_ms = Some((placement, ms)));
+            lone.bridge.api.status().risks.contains(&"c1 is still copying history".into())
         };
         assert_eq!([30_000, 30_100].map(is_reported), [false, true]);
     }

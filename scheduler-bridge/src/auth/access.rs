@@ -4,14 +4,13 @@
 //! A rule decides who may make a request at all. The request's handler then limits it to the
 //! caller's own jobs.
 
+use anthill_protocol::Role;
 use anthill_protocol::config::settings::SettingsChange;
-use anthill_protocol::rpc::message::StreamHeader;
 use anthill_protocol::rpc::request::{AdminRequest, ApiError, Request, Revocation, forbidden};
-use anthill_protocol::{Identity, Role};
 use jiff::Timestamp;
 
+use super::Authenticator;
 use super::caller::Caller;
-use crate::Bridge;
 
 /// What the caller's credential must allow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -68,7 +67,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         Request::TryScript { .. } | Request::Replay(_) | Request::AdminLog(_) => {
             Access::Admin(Scope::Read)
         }
-        Request::Reserve { request: wish, .. } if wish.is_maintenance => Access::Admin(Scope::Book),
+        Request::Reserve { request, .. } if request.is_maintenance => Access::Admin(Scope::Book),
         Request::Reserve { .. } | Request::Rebook { .. } => Access::User(Scope::Book),
         Request::Revoke(Revocation::AllOf(Some(user))) if user != caller.name() => {
             Access::Admin(Scope::Configure)
@@ -132,11 +131,11 @@ fn check_scope(caller: &Caller, scope: Scope) -> Result<(), ApiError> {
     }
 }
 
-impl Bridge {
+impl Authenticator {
     pub(crate) fn authorize(&self, caller: &Caller, request: &Request) -> Result<(), ApiError> {
         // Check the token again, since the settings may have received a revocation after it was
         // read.
-        let is_invalid = |token| !self.settings().accepts_token(token, Timestamp::now());
+        let is_invalid = |token| !self.mesh.settings().accepts_token(token, Timestamp::now());
         if caller.token.as_ref().is_some_and(is_invalid) {
             return forbidden("the token has expired or been revoked");
         }
@@ -147,27 +146,6 @@ impl Bridge {
     /// holds resources for its user's jobs.
     pub(crate) fn authorize_framework(&self, caller: &Caller) -> Result<(), ApiError> {
         self.check_access(caller, Access::User(Scope::Write))
-    }
-
-    /// Authorises a stream that an agent opens.
-    pub(crate) fn authorize_agent(
-        &self,
-        node: &Identity,
-        header: &StreamHeader,
-    ) -> Result<(), ApiError> {
-        match header {
-            // These streams expose no user's data.
-            StreamHeader::CollectorHealth | StreamHeader::Clock => Ok(()),
-            // These streams apply only to the node named in the certificate. Their handlers drop
-            // any item about another node, or about a job that has not run on this one.
-            StreamHeader::Samples
-            | StreamHeader::Control(_)
-            | StreamHeader::Renew { .. }
-            | StreamHeader::Alerts(_) => Ok(()),
-            // The user's request is authorised once the user has been identified.
-            StreamHeader::Request(_) => Ok(()),
-            StreamHeader::Intervene(order) => self.check_remediation(&node.machine, order),
-        }
     }
 
     fn check_access(&self, caller: &Caller, access: Access) -> Result<(), ApiError> {

@@ -1,19 +1,13 @@
-//! Identifies the caller of a request, who vouches for them, and whether they have admin rights.
-
-use std::collections::BTreeSet;
+//! The caller of a request, who vouches for them, and what their credential allows.
 
 use anthill_collector::look_up_uid;
-use anthill_consensus::state::closed_nodes::nodes_closed_to;
 use anthill_protocol::config::settings::{AdminAction, Settings, TokenRef};
 use anthill_protocol::encoding::codec;
-use anthill_protocol::rpc::request::{ApiError, forbidden};
+use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{Name, RandomId, Revision, User};
-use anthill_scheduler::Origin;
 use jiff::Timestamp;
 use ring::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
-
-use crate::Bridge;
 
 /// Who asserted the caller's identity. A token keeps the voucher of the request that created it.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -31,7 +25,7 @@ pub(crate) enum Voucher {
 }
 
 impl Voucher {
-    fn is_trusted(&self, settings: &Settings) -> bool {
+    pub(super) fn is_trusted(&self, settings: &Settings) -> bool {
         match self {
             Self::Collector => true,
             Self::Node { name, enrolment } => settings
@@ -125,7 +119,11 @@ impl Caller {
     }
 
     /// Explains why a caller who is listed as an admin has no admin rights, and what would work.
-    fn why_not_admin(&self, settings: &Settings, is_local_cluster: bool) -> Option<String> {
+    pub(super) fn why_not_admin(
+        &self,
+        settings: &Settings,
+        is_local_cluster: bool,
+    ) -> Option<String> {
         let User { name, uid } = &self.user;
         if let Some(listed) = settings.admin_uids.get(name).filter(|listed| *listed != uid) {
             return Some(format!(
@@ -153,87 +151,5 @@ impl Caller {
                  through a collector that has yet to be upgraded; make a new one {remedy}"
             ),
         })
-    }
-}
-
-impl Bridge {
-    pub fn is_admin(&self, caller: &Caller) -> bool {
-        caller.is_collectors_root
-            || self.settings().admins.contains(caller.name())
-                && self.why_not_admin(caller).is_none()
-    }
-
-    /// Returns the reason and the remedy if the caller is a listed admin but has no admin rights in
-    /// this request.
-    pub(crate) fn why_not_admin(&self, caller: &Caller) -> Option<String> {
-        let settings = self.settings();
-        if caller.is_collectors_root || !settings.admins.contains(caller.name()) {
-            return None;
-        }
-        caller.why_not_admin(&settings, self.config.static_membership.is_some())
-    }
-
-    /// Adds an explanation to a `Forbidden` error for a listed admin who was treated as an ordinary
-    /// user.
-    pub(crate) fn explain_error(&self, caller: &Caller, error: ApiError) -> ApiError {
-        match (error, self.why_not_admin(caller)) {
-            (ApiError::Forbidden(usual), Some(why)) if usual != why => {
-                ApiError::Forbidden(format!("{usual} ({why})"))
-            }
-            (error, _) => error,
-        }
-    }
-
-    pub(crate) fn require_admin(&self, caller: &Caller) -> Result<(), ApiError> {
-        if self.is_admin(caller) {
-            return Ok(());
-        }
-        forbidden(self.why_not_admin(caller).unwrap_or_else(|| {
-            format!(
-                "{} is not an admin; admins are root on a collector's machine, and those that \
-                 `anthill admin add` has listed",
-                caller.name()
-            )
-        }))
-    }
-
-    pub(crate) fn is_trusted_node(&self, name: &Name) -> bool {
-        self.config.static_membership.is_some()
-            || self.settings().nodes.get(name).is_some_and(|node| node.is_trusted)
-    }
-
-    /// Returns the nodes on which the caller's job would have admin rights that the caller lacks.
-    /// Without this restriction, root on any node could gain those rights by submitting a job.
-    pub(crate) fn nodes_closed_to(&self, caller: &Caller) -> BTreeSet<Name> {
-        nodes_closed_to(&self.settings(), &caller.user, self.origin_of(caller))
-    }
-
-    /// What to record in a job of the caller's, so that nodes can be closed to it later too.
-    pub(crate) fn origin_of(&self, caller: &Caller) -> Origin {
-        if self.is_admin(caller) {
-            return Origin::default();
-        }
-        let is_local_cluster = self.config.static_membership.is_some();
-        Origin {
-            is_untrusted: !is_local_cluster && !caller.voucher.is_trusted(&self.settings()),
-            is_root_on_collectors: [0, self.config.owner_uid].contains(&caller.user.uid),
-        }
-    }
-
-    /// Rejects starting a process on any of `nodes` that [`Self::nodes_closed_to`] returns.
-    pub(crate) fn check_nodes_open<'a>(
-        &self,
-        caller: &Caller,
-        mut nodes: impl Iterator<Item = &'a Name>,
-    ) -> Result<(), ApiError> {
-        let closed = self.nodes_closed_to(caller);
-        match nodes.find(|node| closed.contains(node)) {
-            None => Ok(()),
-            Some(node) => forbidden(format!(
-                "a job of {}'s would have admin rights on {node}, so it must come from a \
-                 collector's machine or a trusted node",
-                caller.name()
-            )),
-        }
     }
 }

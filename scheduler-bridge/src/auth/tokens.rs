@@ -76,9 +76,13 @@ pub(crate) struct TokenSigner {
 
 impl TokenSigner {
     pub(crate) fn new(authority: &Authority) -> Self {
-        let [key, code_key] = ["tokens".into(), format!("codes {}", RandomId::generate())]
-            .map(|purpose| hmac::Key::new(hmac::HMAC_SHA256, &authority.derive_secret(&purpose)));
-        Self { key, code_key, used_codes: Mutex::default() }
+        let derive =
+            |purpose: &str| hmac::Key::new(hmac::HMAC_SHA256, &authority.derive_secret(purpose));
+        Self {
+            key: derive("tokens"),
+            code_key: derive(&format!("codes {}", RandomId::generate())),
+            used_codes: Mutex::default(),
+        }
     }
 
     fn key(&self, purpose: TokenPurpose) -> &hmac::Key {
@@ -149,7 +153,9 @@ impl TokenSigner {
         if purpose == TokenPurpose::Code {
             let mut spent = self.used_codes.lock();
             spent.retain(|_, expires| *expires > now.as_second());
-            spent.insert(claim.id, claim.expires).is_none().then_some(())?;
+            if spent.insert(claim.id, claim.expires).is_some() {
+                return None;
+            }
         }
         let Claim { user, is_collectors_root, may_administer, .. } = claim;
         Some(Caller {

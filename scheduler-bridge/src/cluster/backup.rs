@@ -3,11 +3,14 @@
 
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 
-use anthill_collector::{BackupPiece, Store};
+use anthill_collector::{BackupPiece, QueryEngine, Records, Replicas, Store};
+use anthill_consensus::raft::Consensus;
 use anthill_consensus::state::{ReplicatedState, StaticMembership};
 use anthill_protocol::encoding::{codec, disk};
 use anthill_protocol::{Address, Name, RandomId, User};
+use anthill_transport::mesh::Mesh;
 use anthill_transport::tls::authority::Authority;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
@@ -15,7 +18,8 @@ use tokio::sync::mpsc;
 
 use super::data_dir;
 use crate::auth::caller::Caller;
-use crate::{Bridge, BridgeError};
+use crate::control::publish::Publisher;
+use crate::error::BridgeError;
 
 const FIRST_LINE: &[u8] = b"Anthill backup 1\n";
 
@@ -35,26 +39,41 @@ async fn write(out: &mut (impl AsyncWrite + Unpin), record: BackupRecord) -> io:
     out.write_all(&bytes).await
 }
 
-impl Bridge {
+/// Writes backups of the running cluster.
+pub(crate) struct BackupWriter {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) authority: Arc<Authority>,
+    pub(crate) history: Arc<Records>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) query_engine: Arc<QueryEngine>,
+    pub(crate) publisher: Arc<Publisher>,
+}
+
+impl BackupWriter {
     /// Writes a backup for `user`, who must be able to read this collector's keys anyway. It needs
     /// no quorum, because losing the quorum is a good time to take a backup.
-    pub async fn back_up(&self, user: User, out: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
-        let caller = Caller { machine: Some(self.own_name().clone()), ..Caller::reader(user) };
+    pub(crate) async fn back_up(
+        &self,
+        user: User,
+        out: &mut (impl AsyncWrite + Unpin),
+    ) -> io::Result<()> {
+        let caller = Caller { machine: Some(self.mesh.own_name().clone()), ..Caller::reader(user) };
         let action = caller.admin_action(RandomId::generate(), "took a backup".into());
         if let Err(error) =
-            self.history.records.record(Vec::new(), vec![action]).await.and(self.publish().await)
+            self.history.record(Vec::new(), vec![action]).await.and(self.publisher.publish().await)
         {
             tracing::warn!(%error, "cannot log a backup");
         }
         self.consensus.refresh().await;
         let mut state = self.consensus.state().clone();
-        state.settings = (*self.settings()).clone();
-        let settings = self.settings();
-        let reachable = self.mesh().reachable();
+        state.settings = (*self.mesh.settings()).clone();
+        let settings = self.mesh.settings();
+        let reachable = self.mesh.reachable();
         let silent = settings
             .collectors
             .keys()
-            .filter(|name| *name != self.own_name() && !reachable.contains(*name));
+            .filter(|name| *name != self.mesh.own_name() && !reachable.contains(*name));
         let silent: Vec<&Name> = silent.collect();
         let stale = self
             .consensus
@@ -63,11 +82,11 @@ impl Bridge {
         let partial = settings
             .nodes
             .keys()
-            .find_map(|node| self.history.queries.incomplete_reason(&silent, node));
+            .find_map(|node| self.query_engine.incomplete_reason(&silent, node));
         let caveat =
             stale.into_iter().chain(partial).reduce(|one, other| format!("{one}; and {other}"));
         out.write_all(FIRST_LINE).await?;
-        write(out, BackupRecord::Cluster(self.authority.clone(), state.into())).await?;
+        write(out, BackupRecord::Cluster((*self.authority).clone(), state.into())).await?;
 
         let (sender, mut pieces) = mpsc::channel(1);
         let copy = async {
@@ -76,7 +95,7 @@ impl Bridge {
             }
             io::Result::Ok(())
         };
-        let (exported, copied) = tokio::join!(self.history.replicas.export(sender), copy);
+        let (exported, copied) = tokio::join!(self.replicas.export(sender), copy);
         copied?;
         write(
             out,

@@ -1,8 +1,8 @@
 //! A collector's directory, and the operations on it while no collector runs there: creation,
 //! enrolment and recovery.
 //!
-//! The keys and settings are stored outside `data_path`, so a collector that loses only `data_path` can find
-//! its peers again by itself.
+//! The keys and settings are stored outside the `data` subdirectory, so a collector that loses only
+//! that can find its peers again by itself.
 
 use std::io::ErrorKind;
 use std::net::Ipv6Addr;
@@ -21,7 +21,7 @@ use anthill_transport::tls::credentials::Credentials;
 use jiff::Timestamp;
 use tokio::task::JoinSet;
 
-use crate::BridgeError;
+use crate::error::{BridgeError, Remedy};
 
 pub use anthill_consensus::storage::bootstrap::DataLoss;
 
@@ -31,43 +31,6 @@ const SETTINGS_FILE: &str = "settings";
 
 pub(crate) fn data_path(dir: &Path) -> PathBuf {
     dir.join("data")
-}
-
-/// What an admin can do about a damaged file that the collector cannot replace by itself.
-#[derive(Debug, thiserror::Error)]
-pub enum Remedy {
-    #[error(
-        "if it is damaged, move the directory data/raft away, and the queue is copied from the \
-         other collectors; if they have no quorum without this one, see `anthill recover`"
-    )]
-    CopyQueue,
-    #[error(
-        "no other collector has the queue, with its partitions, accounts, limits and reservations; \
-         `anthill recover --yes --without-queue` keeps what can be read and says what is lost, or \
-         use `anthill restore`"
-    )]
-    SalvageQueue,
-    #[error(
-        "use another surviving collector, or add --without-queue to continue with what can be \
-         read"
-    )]
-    ChooseSurvivor,
-    #[error(
-        "if it is damaged, move that file away and join again with `anthill invite --replace`; with \
-         no other collector, use `anthill restore`"
-    )]
-    Rejoin,
-}
-
-impl Remedy {
-    /// Returns the remedy for a Raft directory that cannot be opened.
-    pub(crate) fn for_queue(settings: &Settings) -> Self {
-        if settings.collectors.len() > 1 { Self::CopyQueue } else { Self::SalvageQueue }
-    }
-
-    pub(crate) fn into_error(self, cause: impl ToString) -> BridgeError {
-        BridgeError::Damaged { cause: cause.to_string(), remedy: self }
-    }
 }
 
 fn load_settings(dir: &Path) -> disk::Result<Settings> {
@@ -314,4 +277,10 @@ pub fn recover(
     let unfinished_jobs = rebootstrap(dir, name, state, &store)?;
     store.close()?;
     Ok(Recovered { unfinished_jobs, loss })
+}
+
+/// Whether `dir` has enough disk space for a collector to start. sled cannot be opened on a full
+/// disk.
+pub fn has_disk_space(dir: &Path) -> bool {
+    disk::has_free_space(dir, 2 << 20)
 }

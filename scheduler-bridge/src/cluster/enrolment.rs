@@ -2,8 +2,11 @@
 //! point of failure.
 
 use std::convert::Infallible;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_consensus::raft::Consensus;
 use anthill_consensus::state::Command;
 use anthill_consensus::state::settings_change::{self, SettingsCommand};
 use anthill_protocol::config::settings::AdminAction;
@@ -11,20 +14,30 @@ use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_protocol::{Identity, RandomId, Role};
 use anthill_scheduler::EventStamp;
 use anthill_transport::error::LinkError;
-use anthill_transport::link::{self, JoinRequest, JoinResponse};
+use anthill_transport::link::{self, Endpoint, JoinRequest, JoinResponse};
+use anthill_transport::mesh::Mesh;
+use anthill_transport::tls::authority::Authority;
 use bytes::Bytes;
 use jiff::Timestamp;
 use quinn::Connection;
 
-use crate::Bridge;
-
 const MAX_JOIN_REQUEST_BYTES: usize = 4096;
 const GUEST_TIMEOUT: Duration = Duration::from_secs(60);
 
-impl Bridge {
+/// Admits invited machines, and issues and renews certificates.
+pub(crate) struct Enrolment {
+    pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) authority: Arc<Authority>,
+    /// The collector's directory.
+    pub(crate) dir: PathBuf,
+}
+
+impl Enrolment {
     /// Issues a certificate for a machine's public key. This needs no quorum.
     pub(crate) fn certify(&self, machine: &Identity, public_key: &[u8]) -> Result<Bytes, ApiError> {
-        let lifetime = self.settings().policy.certificate_lifetime_seconds;
+        let lifetime = self.mesh.settings().policy.certificate_lifetime_seconds;
         let certificate = self.authority.certify(machine, public_key, lifetime);
         certificate.map_err(|error| ApiError::Invalid(error.to_string()))
     }
@@ -32,7 +45,7 @@ impl Bridge {
     pub(crate) async fn renew_own_certificate(&self) -> Infallible {
         loop {
             let credentials = self.endpoint.credentials();
-            let lifetime = self.settings().policy.certificate_lifetime_seconds;
+            let lifetime = self.mesh.settings().policy.certificate_lifetime_seconds;
             if credentials.is_due_for_renewal(lifetime) {
                 let renew = async {
                     let certificate = self.authority.certify(
@@ -40,7 +53,7 @@ impl Bridge {
                         &credentials.public_key()?,
                         lifetime,
                     );
-                    self.endpoint.renew(certificate?, &self.config.dir).await
+                    self.endpoint.renew(certificate?, &self.dir).await
                 };
                 if let Err(error) = renew.await {
                     tracing::warn!(%error, "cannot renew this collector's certificate");
@@ -106,7 +119,7 @@ impl Bridge {
                 let role = invitation.map(|one| one.role);
                 if role == Some(Role::Collector)
                     && state.settings.collectors.contains_key(&name)
-                    && self.is_reachable(&name)
+                    && self.mesh.reports().contains_key(&name)
                 {
                     return forbidden(format!("the collector {name} is running; stop it first"));
                 }
@@ -115,11 +128,11 @@ impl Bridge {
         let enrolment =
             self.consensus.propose(Command::Settings(command), Some(action)).await?.revision;
 
-        let settings = self.settings();
+        let settings = self.mesh.settings();
         if settings.revision < enrolment {
             return Err(ApiError::Unavailable(format!(
                 "{} has not received the latest settings yet",
-                self.own_name()
+                self.mesh.own_name()
             )));
         }
         let role =
@@ -132,7 +145,7 @@ impl Bridge {
             certificate: self.certify(&identity, &public_key)?,
             roster: settings.roster(),
             secrets: (role == Role::Collector)
-                .then(|| (self.authority.clone(), (*settings).clone())),
+                .then(|| ((*self.authority).clone(), (*settings).clone())),
         })
     }
 }

@@ -1,3 +1,7 @@
+//! The cluster's life cycle: enrolment, removal, backups, and the directory of a collector that is
+//! not running.
+
 pub(crate) mod backup;
 pub mod data_dir;
-mod enrolment;
+pub(crate) mod enrolment;
+pub(crate) mod membership;

@@ -1,3 +1,6 @@
-pub(crate) mod lost_jobs;
+//! The loops that plan job starts and write job records to history.
+
+mod lost_jobs;
 pub(crate) mod placement;
-mod publish;
+pub(crate) mod publish;
+pub(crate) mod summaries;

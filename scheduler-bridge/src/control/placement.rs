@@ -4,43 +4,47 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_consensus::raft::Consensus;
 use anthill_protocol::{AttemptId, Name};
 use anthill_scheduler::{Event, Plan};
 use anthill_transport::blocking::run_blocking;
+use anthill_transport::mesh::Mesh;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use crate::Bridge;
+use crate::agents::dispatch::batching_delay;
+use crate::agents::liveness::Liveness;
 
 /// The interval between passes when nothing else triggers one, since live state changes with every
 /// sample.
 const REPLAN_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Returns how long to batch starts or ends before the next commit. A commit costs more than a
-/// short job, and the more jobs are running, the smaller the share of capacity that a pause leaves
-/// idle.
-pub(crate) fn batching_delay(running_jobs: usize) -> Duration {
-    Duration::from_millis(running_jobs.min(60) as u64)
+/// Decides which jobs start, while this collector is the leader.
+pub(crate) struct Planner {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) liveness: Arc<Liveness>,
 }
 
-impl Bridge {
+impl Planner {
     pub(crate) async fn place_jobs(self: &Arc<Self>) -> Infallible {
         let mut changes = self.consensus.changes();
-        let mut arrivals = self.history.mesh.live().arrivals();
+        let mut arrivals = self.mesh.live().arrivals();
         let mut leaders = self.consensus.leaders();
         loop {
             let mut took = Duration::ZERO;
             if let Some(leading_since) = self.consensus.leading_since() {
-                let bridge = self.clone();
+                let planner = self.clone();
                 let since = Instant::now();
                 let led_for = leading_since.elapsed();
-                let events = run_blocking(move || bridge.plan_events(led_for)).await;
+                let events = run_blocking(move || planner.plan_events(led_for)).await;
                 took = since.elapsed();
                 // A pass blocks the applying of log entries, so it may take at most half the time.
                 let running =
                     if events.is_empty() { 0 } else { self.consensus.scheduler().running_jobs() };
                 let resume_at = since + (2 * took).max(batching_delay(running));
                 for event in events {
+                    log_event(&event, took);
                     if let Err(error) = self.consensus.commit(event).await {
                         tracing::warn!(%error, "cannot place jobs");
                     }
@@ -68,18 +72,11 @@ impl Bridge {
     /// wall-clock seconds, which is when reservations begin.
     fn time_to_next_pass(&self) -> Duration {
         let past = Duration::from_nanos(Timestamp::now().subsec_nanosecond().unsigned_abs().into());
-        match self.consensus.scheduler().reservations().is_empty() {
-            true => REPLAN_INTERVAL,
-            false => REPLAN_INTERVAL + Duration::from_millis(1) - past,
+        if self.consensus.scheduler().reservations().is_empty() {
+            REPLAN_INTERVAL
+        } else {
+            REPLAN_INTERVAL + Duration::from_millis(1) - past
         }
-    }
-
-    /// Whether a reachable collector runs a different release. The first release would reject a
-    /// start with a deadline, or maintenance that displaces, so its copy of the state would
-    /// diverge.
-    pub(crate) fn is_being_upgraded(&self) -> bool {
-        let reports = self.mesh().reports();
-        reports.values().any(|report| report.version.as_deref() != Some(anthill_protocol::VERSION))
     }
 
     fn plan_events(&self, led_for: Duration) -> Vec<Event> {
@@ -89,14 +86,15 @@ impl Bridge {
             if scheduler.is_tick_due(Timestamp::now()) {
                 return vec![Event::Tick];
             }
-            let presences = |node: &Name| Some(self.fresh_heartbeat(node)?.digest.presences);
+            let presences =
+                |node: &Name| Some(self.liveness.fresh_heartbeat(node)?.digest.presences);
             presence_reports = scheduler.presence_reports(Timestamp::now(), presences);
             match scheduler.slurm_mirror() {
                 Some(_) => Plan::default(),
-                None => scheduler.plan(&self.live_nodes(&scheduler), Timestamp::now()),
+                None => scheduler.plan(&self.liveness.live_nodes(&scheduler), Timestamp::now()),
             }
         };
-        if self.is_being_upgraded() {
+        if is_being_upgraded(&self.mesh) {
             plan.drop_starts_with_deadlines();
         }
         let silent = self.silent_attempts(led_for);
@@ -112,12 +110,11 @@ impl Bridge {
     /// Silence counts only while this collector has been leader; otherwise an outage of the
     /// collectors would look like one of every node.
     fn silent_attempts(&self, led_for: Duration) -> Vec<(Name, AttemptId)> {
-        let timeout = Duration::from_secs(self.settings().policy.node_timeout_seconds);
+        let timeout = Duration::from_secs(self.mesh.settings().policy.node_timeout_seconds);
         let scheduler = self.consensus.scheduler();
         let silent = scheduler.nodes().iter().filter(|(name, _)| {
             led_for > timeout
                 && self
-                    .history
                     .mesh
                     .live()
                     .heartbeat(name)
@@ -129,5 +126,41 @@ impl Bridge {
                 .map(|job| (name.clone(), job.record.attempt_id()))
         });
         attempts.collect()
+    }
+}
+
+/// Whether a reachable collector runs a different release. The first release would reject a
+/// start with a deadline, or maintenance that displaces, so its copy of the state would
+/// diverge.
+pub(crate) fn is_being_upgraded(mesh: &Mesh) -> bool {
+    let reports = mesh.reports();
+    reports.values().any(|report| report.version.as_deref() != Some(anthill_protocol::VERSION))
+}
+
+fn log_event(event: &Event, took: Duration) {
+    match event {
+        Event::Plan(plan) => {
+            tracing::debug!(
+                starts = plan.starts.len(),
+                resumes = plan.resumes.len(),
+                ?took,
+                "made a plan"
+            );
+            for start in &plan.starts {
+                let _span = tracing::debug_span!("job", id = %start.job).entered();
+                tracing::debug!(tasks = ?start.tasks, start.cpus_per_task, "placing the job");
+            }
+            for (attempt, successor) in &plan.preemptions {
+                let _span = tracing::debug_span!("job", id = %attempt.job).entered();
+                tracing::debug!(%successor, "preempting the job");
+            }
+        }
+        Event::Silent(attempts) => {
+            for (node, attempt) in attempts {
+                let _span = tracing::debug_span!("job", id = %attempt.job).entered();
+                tracing::debug!(%node, "giving up on a silent node");
+            }
+        }
+        _ => {}
     }
 }

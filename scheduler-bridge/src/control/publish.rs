@@ -2,16 +2,17 @@
 //! state once their records are safe there.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_collector::HistoryError;
+use anthill_collector::{HistoryError, Records};
+use anthill_consensus::raft::Consensus;
 use anthill_protocol::RandomId;
 use anthill_protocol::job::{JobRecord, JobSpec};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_scheduler::{Event, Scheduler};
 use tokio::time::{sleep, timeout};
 
-use crate::Bridge;
 use crate::auth::caller::Caller;
 
 /// The interval between batches, which saves fsyncs. The delay is harmless, because readers check
@@ -25,8 +26,8 @@ const ARCHIVE_BATCH: usize = 2000;
 /// The most that a new array's tasks and the finished jobs still in the queue may add up to. This
 /// is the largest array, and the few jobs that a busy cluster always has yet to archive.
 const MAX_TASKS_AND_FINISHED_JOBS: usize = 101_000;
-/// This is half of the time for which a command waits for its answer.
-const ARCHIVE_PATIENCE: Duration = Duration::from_secs(30);
+/// How long an array waits for room, which is half of the time that its submitter waits.
+const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn finished_jobs(scheduler: &Scheduler) -> usize {
     scheduler.jobs().values().filter(|job| job.record.state.is_finished()).count()
@@ -36,7 +37,13 @@ fn has_room_for_array(tasks: usize, finished_jobs: usize) -> bool {
     tasks + finished_jobs <= MAX_TASKS_AND_FINISHED_JOBS
 }
 
-impl Bridge {
+/// Moves records from the replicated state to history.
+pub(crate) struct Publisher {
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) history: Arc<Records>,
+}
+
+impl Publisher {
     /// Keeps writing this collector's unpublished records to its own history. A collector that
     /// skips entries by installing a snapshot gets those records through repair.
     pub(crate) async fn publish_records(&self) -> Infallible {
@@ -58,7 +65,7 @@ impl Bridge {
         loop {
             let batch = self.consensus.unpublished_batch(last, PUBLISH_BATCH);
             let records = batch.iter().map(|job| job.record.clone()).collect();
-            self.history.records.record(records, actions.clone()).await?;
+            self.history.record(records, actions.clone()).await?;
             self.consensus.mark_published(&batch, &std::mem::take(&mut actions));
             if batch.len() < PUBLISH_BATCH {
                 return Ok(());
@@ -69,7 +76,7 @@ impl Bridge {
 
     /// Holds an array back while many finished jobs have yet to leave the queue.
     ///
-    /// Two decisions submit and cancel 100,000 jobs, and history takes seconds to store them. The
+    /// Two commands can submit and cancel 100,000 jobs, and history takes seconds to store them. The
     /// limit on unfinished jobs does not count those, so they would pile up without bound.
     pub(crate) async fn wait_for_archiving(
         &self,
@@ -91,7 +98,7 @@ impl Bridge {
                 sleep(BATCH_INTERVAL).await;
             }
         };
-        timeout(ARCHIVE_PATIENCE, wait).await.map_err(|_| {
+        timeout(ARCHIVE_TIMEOUT, wait).await.map_err(|_| {
             let count = finished_jobs(&self.consensus.scheduler());
             ApiError::NotNow(format!(
                 "the queue has no room for this array until {count} finished jobs have been \
@@ -118,9 +125,10 @@ impl Bridge {
             };
             let is_full_batch = finished.len() == ARCHIVE_BATCH;
             let jobs = finished.iter().map(|job| job.id).collect();
-            if !finished.is_empty() && self.history.records.make_safe(finished).await {
+            if !finished.is_empty() && self.history.make_safe(finished).await {
                 // If this fails, the next leader archives the jobs.
                 let archived = self.consensus.commit(Event::Archived(jobs)).await;
+                tracing::debug!(is_committed = archived.is_ok(), "archiving finished jobs");
                 has_backlog = is_full_batch && archived.is_ok();
             }
         }
@@ -151,7 +159,7 @@ mod tests {
     async fn an_array_is_refused_after_waiting_30_s_for_history() {
         // This collector archives nothing, so its finished jobs stay in the queue.
         let lone = LoneLeader::start().await;
-        let collectors = lone.bridge.settings().collectors.clone();
+        let collectors = lone.bridge.api.mesh.settings().collectors.clone();
         let machines =
             StaticMembership { collectors, nodes: ["n1".parse().unwrap()].into(), downs: 0 };
         lone.leading(lone.bridge.consensus.propose(Command::SetStaticMembership(machines), None))
@@ -193,7 +201,8 @@ mod tests {
             token: None,
         };
         let wait = async |tasks| {
-            timed(lone.bridge.wait_for_archiving(&caller, RandomId(3), &array(tasks))).await
+            timed(lone.bridge.publisher.wait_for_archiving(&caller, RandomId(3), &array(tasks)))
+                .await
         };
         tokio::time::pause();
         assert!(matches!(wait("1-99000").await, (Ok(()), 0)));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::{JobSpec, Program};
-use anthill_protocol::rpc::validation;
+use anthill_protocol::rpc::validation::{self, InvalidValue};
 use anthill_protocol::{Name, RandomId};
 use anthill_scheduler::TaskLaunch;
 use serde::de::IgnoredAny;
@@ -207,31 +207,51 @@ struct Variable {
     value: Option<String>,
 }
 
+/// Why a framework's task cannot be launched.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum TaskError {
+    #[error("it asks for {0:.70} that was not offered")]
+    UnknownResource(String),
+    /// The task's description is incomplete, or uses a feature of Mesos that Anthill lacks.
+    #[error("{0}")]
+    Unacceptable(&'static str),
+    #[error(transparent)]
+    InvalidJob(#[from] InvalidValue),
+    #[error("none of the offers is for its agent")]
+    NoOffer,
+    #[error("another task in this call has its id")]
+    DuplicateId,
+    #[error("it asks for more than was offered, with each task's CPUs rounded up")]
+    OverOffer,
+}
+
 impl TaskInfo {
     pub(super) fn node(&self) -> Option<Name> {
         self.agent_id.as_ref().or(self.slave_id.as_ref())?.value.parse().ok()
     }
 
     /// Returns the CPUs, MiB of memory and GPUs that the task requests.
-    pub(super) fn requested_resources(&self) -> Result<[f64; 3], String> {
+    pub(super) fn requested_resources(&self) -> Result<[f64; 3], TaskError> {
         let mut sums = [0.0; 3];
         for Resource { name, scalar } in &self.resources {
             let value = scalar.as_ref().map(|it| it.value).filter(|value| *value >= 0.0);
             match (["cpus", "mem", "gpus"].iter().position(|known| known == name), value) {
                 (Some(place), Some(value)) => sums[place] += value,
                 (None, Some(0.0)) => {}
-                _ => return Err(format!("it asks for {name:.70} that was not offered")),
+                _ => return Err(TaskError::UnknownResource(name.clone())),
             }
         }
         match sums {
-            [0.0, ..] | [_, 0.0, _] => Err("it must ask for cpus and mem".into()),
-            [.., gpus] if gpus.fract() != 0.0 => Err("gpus must be a whole number".into()),
+            [0.0, ..] | [_, 0.0, _] => Err(TaskError::Unacceptable("it must ask for cpus and mem")),
+            [.., gpus] if gpus.fract() != 0.0 => {
+                Err(TaskError::Unacceptable("gpus must be a whole number"))
+            }
             _ => Ok(sums),
         }
     }
 
     /// Converts the task into a launch request. Jobs hold whole CPUs, so a fraction is rounded up.
-    pub(super) fn to_launch(&self, user: &str) -> Result<TaskLaunch, String> {
+    pub(super) fn to_launch(&self, user: &str) -> Result<TaskLaunch, TaskError> {
         let [cpus, mib, gpus] = self.requested_resources()?;
         let id = &self.task_id.value;
         let command = self.command.as_ref().filter(|command| !command.value.is_empty());
@@ -246,11 +266,11 @@ impl TaskInfo {
                 "it can only run as the token's user",
             ),
         ];
-        faults
-            .into_iter()
-            .try_for_each(|(is_wrong, why)| if is_wrong { Err(why) } else { Ok(()) })?;
+        if let Some((_, why)) = faults.into_iter().find(|(is_wrong, _)| *is_wrong) {
+            return Err(TaskError::Unacceptable(why));
+        }
         let Command { shell, value, arguments, environment, .. } =
-            command.ok_or("it has no command")?;
+            command.ok_or(TaskError::Unacceptable("it has no command"))?;
         let arguments = match shell {
             // The first argument is `argv[0]`, which `value` replaces.
             Some(false) => {
@@ -261,7 +281,10 @@ impl TaskInfo {
         let mut variables =
             BTreeMap::from([("PATH", DEFAULT_PATH), ("USER", user), ("MESOS_TASK_ID", id)]);
         for Variable { name, value } in &environment.variables {
-            variables.insert(name, value.as_ref().ok_or("secrets are not supported")?);
+            variables.insert(
+                name,
+                value.as_ref().ok_or(TaskError::Unacceptable("secrets are not supported"))?,
+            );
         }
         let program = Program {
             arguments,
@@ -281,11 +304,11 @@ impl TaskInfo {
         };
         let name = if self.name.is_empty() { id } else { &self.name }.clone();
         let spec = JobSpec { name, resources, program: program.into(), ..JobSpec::default() };
-        validation::job(&spec).map_err(|error| error.to_string())?;
+        validation::job(&spec)?;
         Ok(TaskLaunch {
             id: id.clone(),
             launch: RandomId::generate(),
-            node: self.node().ok_or("it names no agent")?,
+            node: self.node().ok_or(TaskError::Unacceptable("it names no agent"))?,
             spec,
             origin: None,
         })

@@ -106,7 +106,8 @@ pub(super) fn parse_uuid(text: &str) -> Option<(RandomId, TaskStage)> {
 
 fn update(task: &str, node: Option<&Name>, state: &str, more: Value) -> Value {
     let mut status = more;
-    (status["task_id"], status["state"]) = (id(task), state.into());
+    status["task_id"] = id(task);
+    status["state"] = state.into();
     status["timestamp"] = (Timestamp::now().as_millisecond() as f64 / 1e3).into();
     if let Some(node) = node {
         status["agent_id"] = id(node);
@@ -141,9 +142,10 @@ pub(super) fn status(name: &str, task: &Task, stage: TaskStage, is_reconciliatio
         (_, Some(JobState::NodeFail | JobState::Preempted)) => "TASK_LOST",
         _ => "TASK_FAILED",
     };
-    let mut more = match is_reconciliation {
-        true => json!({"source": "SOURCE_MASTER", "reason": "REASON_RECONCILIATION"}),
-        false => json!({"source": "SOURCE_AGENT", "uuid": uuid(task.launch, stage)}),
+    let mut more = if is_reconciliation {
+        json!({"source": "SOURCE_MASTER", "reason": "REASON_RECONCILIATION"})
+    } else {
+        json!({"source": "SOURCE_AGENT", "uuid": uuid(task.launch, stage)})
     };
     if let Some(TaskEnd { message, state, .. }) = end {
         more["message"] = message.as_str().into();

@@ -9,11 +9,13 @@ mod events;
 mod subscribers;
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
-use anthill_protocol::api::view::FrameworkView;
+use anthill_consensus::raft::Consensus;
 use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_protocol::{Address, Name, RandomId};
 use anthill_scheduler::{Amount, Event, FrameworkEvent, Offer, TaskLaunch};
+use anthill_transport::mesh::Mesh;
 use bytes::Bytes;
 use jiff::Timestamp;
 use ring::digest::{SHA256, digest};
@@ -22,16 +24,17 @@ use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use crate::Bridge;
+use crate::agents::liveness::Liveness;
+use crate::auth::Authenticator;
 use crate::auth::caller::Caller;
 use crate::auth::tokens::TokenPurpose;
-use calls::{MIB, OfferResponse, Subscribe, TaskInfo, TaskRef};
+use crate::urls::Urls;
+use calls::{MIB, OfferResponse, Subscribe, TaskError, TaskInfo, TaskRef};
 use events::TaskStage;
-use subscribers::{MAX_UNREAD_BATCHES, Subscriber};
+use subscribers::{MAX_UNREAD_BATCHES, Subscriber, Subscribers};
 
 pub use calls::MesosCall;
 pub use events::MESOS_VERSION;
-pub(crate) use subscribers::Subscribers;
 
 const CALLS: [&str; 9] = [
     "SUBSCRIBE",
@@ -86,17 +89,17 @@ fn validate_tasks(
     for task in tasks {
         let covered = task.to_launch(user).and_then(|task_launch| {
             let requested = task.requested_resources()?;
-            let left =
-                left.get_mut(&task_launch.node).ok_or("none of the offers is for its agent")?;
-            (!launches.iter().any(|other: &TaskLaunch| other.id == task_launch.id))
-                .then_some(())
-                .ok_or("another task in this call has its id")?;
+            let left = left.get_mut(&task_launch.node).ok_or(TaskError::NoOffer)?;
+            if launches.iter().any(|other: &TaskLaunch| other.id == task_launch.id) {
+                return Err(TaskError::DuplicateId);
+            }
             let requested = [requested[0].ceil(), requested[1], requested[2]];
             // Mesos rounds resources to thousandths, so allow for that error.
             let rest = [0, 1, 2].map(|n| left[n] - requested[n]);
-            *left = Some(rest)
-                .filter(|it| it.iter().all(|n| *n > -0.0005))
-                .ok_or("it asks for more than was offered, with each task's CPUs rounded up")?;
+            if !rest.iter().all(|amount| *amount > -0.0005) {
+                return Err(TaskError::OverOffer);
+            }
+            *left = rest;
             Ok(task_launch)
         });
         match covered {
@@ -105,15 +108,25 @@ fn validate_tasks(
                 &task.task_id.value,
                 task.node().as_ref(),
                 INVALID,
-                &why,
+                &why.to_string(),
             )),
         }
     }
     (launches, rejections)
 }
 
-impl Bridge {
-    pub async fn handle_mesos(
+/// Answers frameworks' calls, and sends them offers and updates.
+pub(crate) struct MesosService {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) urls: Arc<Urls>,
+    pub(crate) auth: Arc<Authenticator>,
+    pub(crate) liveness: Arc<Liveness>,
+    pub(crate) frameworks: Subscribers,
+}
+
+impl MesosService {
+    pub(crate) async fn handle_mesos(
         &self,
         call: MesosCall,
         token: Option<&str>,
@@ -124,9 +137,10 @@ impl Bridge {
             return unsupported(kind);
         }
         if self.consensus.leading_since().is_none() {
-            let leader = self.consensus.leader().filter(|leader| leader != self.own_name());
-            let url =
-                leader.and_then(|name| Some(self.url_of(self.settings().collectors.get(&name)?)));
+            let leader = self.consensus.leader().filter(|leader| leader != self.mesh.own_name());
+            let url = leader.and_then(|name| {
+                Some(self.urls.collector(self.mesh.settings().collectors.get(&name)?))
+            });
             let url =
                 url.ok_or_else(|| ApiError::NotNow("there is no leader at present".into()))?;
             return Ok(MesosReply::Redirect(url));
@@ -135,11 +149,11 @@ impl Bridge {
             || ApiError::Invalid(format!("{kind} needs the field {}", kind.to_lowercase()));
         if kind == "SUBSCRIBE" {
             let Some((token, caller)) =
-                token.and_then(|it| Some((it, self.authenticate(TokenPurpose::Api, it)?)))
+                token.and_then(|it| Some((it, self.auth.authenticate(TokenPurpose::Api, it)?)))
             else {
                 return Ok(MesosReply::Unauthorized);
             };
-            self.authorize_framework(&caller)?;
+            self.auth.authorize_framework(&caller)?;
             let mut subscribe = call.subscribe.ok_or_else(missing)?;
             subscribe.framework_info.id = subscribe.framework_info.id.or(call.framework_id);
             return self.subscribe(caller, token, subscribe).await;
@@ -156,17 +170,19 @@ impl Bridge {
         };
         // The token may have been revoked since the framework subscribed.
         let token = self.frameworks.table.lock().connected.get(&id).map(|one| one.token.clone());
-        let Some(caller) = token.and_then(|token| self.authenticate(TokenPurpose::Api, &token))
+        let Some(caller) =
+            token.and_then(|token| self.auth.authenticate(TokenPurpose::Api, &token))
         else {
             return Ok(MesosReply::Unauthorized);
         };
-        self.authorize_framework(&caller)?;
+        self.auth.authorize_framework(&caller)?;
+        tracing::debug!(framework = %id, kind, user = caller.name(), "a framework has called");
         match kind {
             "ACCEPT" => {
                 let response = call.accept.ok_or_else(missing)?;
                 let tasks = response.operations.iter().flat_map(|one| &one.launch.task_infos);
                 let nodes: Vec<Name> = tasks.filter_map(TaskInfo::node).collect();
-                self.check_nodes_open(&caller, nodes.iter())?;
+                self.auth.check_nodes_open(&caller, nodes.iter())?;
                 self.respond_to_offers(&caller, id, response).await?
             }
             "DECLINE" => {
@@ -282,9 +298,9 @@ impl Bridge {
         )
         .await?;
 
-        let place = Address::from_url(&self.url);
+        let place = Address::from_url(&self.urls.base);
         let (host, port) = place.map_or((String::new(), 0), |place| (place.host, place.port));
-        subscriber.send(vec![events::subscribed(id, self.own_name(), &host, port)]);
+        subscriber.send(vec![events::subscribed(id, self.mesh.own_name(), &host, port)]);
         let mut table = self.frameworks.table.lock();
         table.allocator.join(id, info.capabilities.iter().any(|one| one.kind == "GPU_RESOURCES"));
         if !suppressed_roles.is_empty() {
@@ -326,14 +342,15 @@ impl Bridge {
         let lost = |task: &TaskInfo, why: &str| {
             events::unknown_task_update(&task.task_id.value, task.node().as_ref(), NOT_OFFERED, why)
         };
-        let (mut launches, rejections) = match offers.len() == ids.len() {
-            true => validate_tasks(&new, &offers, &user),
-            false => (
+        let (mut launches, rejections) = if offers.len() == ids.len() {
+            validate_tasks(&new, &offers, &user)
+        } else {
+            (
                 Vec::new(),
                 new.iter().map(|task| lost(task, "the offer is no longer valid")).collect(),
-            ),
+            )
         };
-        let origin = self.origin_of(caller);
+        let origin = self.auth.origin_of(caller);
         for task_launch in launches.iter_mut() {
             task_launch.origin = Some(origin);
         }
@@ -347,9 +364,10 @@ impl Bridge {
                 gpus: requested.gpus.into(),
             };
         }
-        let launched = match launches.is_empty() {
-            true => Ok(()),
-            false => self.commit_framework_event(id, FrameworkEvent::Launch(launches)).await,
+        let launched = if launches.is_empty() {
+            Ok(())
+        } else {
+            self.commit_framework_event(id, FrameworkEvent::Launch(launches)).await
         };
         self.frameworks.table.lock().allocator.settle(
             &offers,
@@ -403,26 +421,5 @@ impl Bridge {
             updates.collect()
         };
         self.send_to_framework(id, updates);
-    }
-
-    pub(crate) fn framework_views(&self, caller: &Caller) -> Vec<FrameworkView> {
-        let sees_all = self.sees_all_jobs(caller);
-        let scheduler = self.consensus.scheduler();
-        let shown = scheduler
-            .frameworks()
-            .iter()
-            .filter(|(_, one)| sees_all || caller.user.owns(&one.user));
-        let views = shown.map(|(id, one)| {
-            let running = one.tasks.iter().filter(|(_, task)| task.end.is_none());
-            FrameworkView {
-                id: id.to_string(),
-                name: one.name.clone(),
-                user: one.user.name.clone(),
-                account: one.account.clone(),
-                registered_at: one.registered_at,
-                tasks: running.filter_map(|(name, task)| Some((name.clone(), task.job?))).collect(),
-            }
-        });
-        views.collect()
     }
 }

@@ -16,8 +16,8 @@ use serde_json::Value;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep};
 
+use super::MesosService;
 use super::events::{self, HEARTBEAT_SECONDS, TaskStage};
-use crate::Bridge;
 use crate::auth::tokens::TokenPurpose;
 
 /// A framework that leaves this many batches unread is disconnected.
@@ -77,8 +77,11 @@ pub(super) struct SubscriberTable {
 
 impl Default for SubscriberTable {
     fn default() -> Self {
-        let (connected, absent) = Default::default();
-        Self { allocator: OfferAllocator::new(RandomId::generate()), connected, absent }
+        Self {
+            allocator: OfferAllocator::new(RandomId::generate()),
+            connected: BTreeMap::new(),
+            absent: BTreeMap::new(),
+        }
     }
 }
 
@@ -89,7 +92,7 @@ pub(crate) struct Subscribers {
     pub(super) wakeup: Notify,
 }
 
-impl Bridge {
+impl MesosService {
     pub(crate) async fn serve_frameworks(self: &Arc<Self>) -> Infallible {
         let mut changes = self.consensus.changes();
         let mut leaders = self.consensus.leaders();
@@ -97,9 +100,9 @@ impl Bridge {
             let is_busy = self.consensus.leading_since().is_some()
                 && !self.consensus.scheduler().frameworks().is_empty();
             if is_busy {
-                let bridge = self.clone();
+                let service = self.clone();
                 let since = Instant::now();
-                let gone = run_blocking(move || bridge.offer_round()).await;
+                let gone = run_blocking(move || service.offer_round()).await;
                 // A round blocks the applying of log entries, as a scheduling pass does, so rest
                 // for twice as long.
                 sleep(2 * since.elapsed()).await;
@@ -135,7 +138,7 @@ impl Bridge {
         connected.retain(|id, one| {
             if one.is_lost || one.sender.is_closed() || !frameworks.contains_key(id) {
                 absent.insert(*id, (Instant::now(), Duration::ZERO));
-            } else if self.authenticate(TokenPurpose::Api, &one.token).is_none() {
+            } else if self.auth.authenticate(TokenPurpose::Api, &one.token).is_none() {
                 one.send(vec![events::error("the token has expired or been revoked")]);
                 absent.insert(*id, (Instant::now(), RECONNECT_GRACE));
             } else {
@@ -144,9 +147,10 @@ impl Bridge {
             allocator.leave(*id);
             false
         });
-        let offer_events = match connected.is_empty() {
-            true => Vec::new(),
-            false => allocator.allocate(&scheduler, &self.live_nodes(&scheduler), Timestamp::now()),
+        let offer_events = if connected.is_empty() {
+            Vec::new()
+        } else {
+            allocator.allocate(&scheduler, &self.liveness.live_nodes(&scheduler), Timestamp::now())
         };
         for (id, one) in connected.iter_mut() {
             let mut batch = one.updates(&scheduler, &frameworks[id]);
@@ -162,9 +166,9 @@ impl Bridge {
                     _ => {}
                 }
             }
-            batch.extend(
-                (!offers.is_empty()).then(|| events::offers(&scheduler, &offers, &one.role)),
-            );
+            if !offers.is_empty() {
+                batch.push(events::offers(&scheduler, &offers, &one.role));
+            }
             if !batch.is_empty() || one.last_sent_at.elapsed().as_secs() >= HEARTBEAT_SECONDS - 1 {
                 one.send(batch);
             }
@@ -225,7 +229,7 @@ mod tests {
         tokio::time::pause();
         for (seconds, gone) in [(0, 0), (599, 0), (1, 1), (99, 1), (1, 2)] {
             tokio::time::advance(Duration::from_secs(seconds)).await;
-            assert_eq!(lone.bridge.offer_round(), [RandomId(1), RandomId(2)][..gone]);
+            assert_eq!(lone.bridge.mesos.offer_round(), [RandomId(1), RandomId(2)][..gone]);
         }
     }
 }

@@ -3,8 +3,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_collector::Records;
+use anthill_consensus::raft::Consensus;
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::resources::Array;
 use anthill_protocol::job::{JobRecord, JobState};
@@ -13,12 +16,14 @@ use anthill_protocol::{JobId, Name, Revision};
 use anthill_scheduler::{Event, SlurmMirror, SlurmUpdate};
 use anthill_slurm::row::dates::DateOrder;
 use anthill_slurm::row::{Phase, SlurmRow};
+use anthill_transport::mesh::Mesh;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
+use super::SlurmConfig;
 use super::commands::Table;
-use crate::Bridge;
+use crate::jobs::records::JobLookup;
 
 const DEFAULT_POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// Rounds are at least this many times their duration apart, so that Slurm's controller spends at
@@ -34,8 +39,10 @@ const ACCOUNTING_OVERLAP: SignedDuration = SignedDuration::from_mins(1);
 const ACCOUNTING_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_JOBS_PER_ENTRY: usize = 500;
 const SCRIPTS_PER_ROUND: usize = 20;
+/// How many rounds try to fetch a job's script. The limit is low, because a job from `srun` or
+/// `salloc` has no script and so fails every time.
+const MAX_SCRIPT_TRIES: u32 = 3;
 const REQUESTS_PER_ROUND: usize = 100;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const FORGOTTEN_REASON: &str = "Slurm had forgotten it before its end was seen";
 
 /// What the current leader remembers between rounds.
@@ -46,7 +53,8 @@ struct SyncState {
     /// Slurm's jobs whose ids are already used by built-in jobs.
     id_conflicts: BTreeSet<JobId>,
     slurm_node_names: BTreeMap<Name, String>,
-    unread_scripts: BTreeSet<JobId>,
+    /// The jobs whose scripts are still to be fetched, each with the number of failed tries.
+    unread_scripts: BTreeMap<JobId, u32>,
     accounting_fails_since: Option<Instant>,
 }
 
@@ -109,7 +117,16 @@ fn parse_queue(queue: Table, tasks: &[(JobId, JobId)], problem: &mut Option<Stri
     jobs
 }
 
-impl Bridge {
+/// Mirrors Slurm's queue, while this collector is the leader.
+pub(crate) struct SlurmSync {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) history: Arc<Records>,
+    pub(crate) lookup: Arc<JobLookup>,
+    pub(crate) slurm: SlurmConfig,
+}
+
+impl SlurmSync {
     fn slurm_mirror(&self) -> Option<SlurmMirror> {
         self.consensus.scheduler().slurm_mirror().cloned()
     }
@@ -128,7 +145,6 @@ impl Bridge {
             }
             let next = since
                 + self
-                    .config
                     .slurm
                     .interval
                     .unwrap_or(DEFAULT_POLL_INTERVAL)
@@ -156,12 +172,14 @@ impl Bridge {
             Ok(update) => update,
             // Keep the requests pending, since they may have failed for the same reason.
             Err(why) => {
-                let problem = Some(format!("on {}, {why}", self.own_name()));
-                let _ = problem == slurm_mirror.problem
-                    || commit(SlurmUpdate { problem, ..SlurmUpdate::default() }).await;
+                let problem = Some(format!("on {}, {why}", self.mesh.own_name()));
+                if problem != slurm_mirror.problem {
+                    commit(SlurmUpdate { problem, ..SlurmUpdate::default() }).await;
+                }
                 return false;
             }
         };
+        tracing::debug!(changed_jobs = update.jobs.len(), "polled Slurm");
         let mut is_done = true;
         while update.jobs.len() > MAX_JOBS_PER_ENTRY && is_done {
             let jobs = update.jobs.drain(..MAX_JOBS_PER_ENTRY).collect();
@@ -177,15 +195,27 @@ impl Bridge {
             *sync_state = SyncState::default();
             return false;
         }
-        for job in
-            std::iter::from_fn(|| sync_state.unread_scripts.pop_last()).take(SCRIPTS_PER_ROUND)
-        {
-            // A job created by `srun` or `salloc` has no script.
-            if let Ok(script) = self.config.slurm.script(job).await {
-                let _ = self.history.records.store_script(job, script.as_bytes()).await;
+        self.fetch_scripts(&mut sync_state.unread_scripts).await;
+        true
+    }
+
+    /// Copies the newest unread scripts to history. One that fails is left for the next round.
+    async fn fetch_scripts(&self, unread: &mut BTreeMap<JobId, u32>) {
+        let batch =
+            Vec::from_iter(std::iter::from_fn(|| unread.pop_last()).take(SCRIPTS_PER_ROUND));
+        for (job, failures) in batch {
+            match self.slurm.script(job).await {
+                Ok(script) => {
+                    let _ = self.history.store_script(job, script.as_bytes()).await;
+                }
+                Err(error) => {
+                    tracing::debug!(%job, %error, "cannot fetch a script from Slurm");
+                    if failures + 1 < MAX_SCRIPT_TRIES {
+                        unread.insert(job, failures + 1);
+                    }
+                }
             }
         }
-        true
     }
 
     async fn poll_slurm(
@@ -193,7 +223,7 @@ impl Bridge {
         slurm_mirror: &SlurmMirror,
         sync_state: &mut SyncState,
     ) -> Result<SlurmUpdate, String> {
-        let slurm = &self.config.slurm;
+        let slurm = &self.slurm;
         let mut update = SlurmUpdate::default();
         // Run all the requests from one log entry together, since they are marked done by its
         // revision.
@@ -222,7 +252,9 @@ impl Bridge {
             let scheduler = self.consensus.scheduler();
             let has_changed =
                 scheduler.nodes().get(&name).is_some_and(|node| node.drain_state != drain_state);
-            update.drain_states.extend(has_changed.then(|| (name.clone(), drain_state)));
+            if has_changed {
+                update.drain_states.push((name.clone(), drain_state));
+            }
             sync_state.slurm_node_names.insert(name, slurm_name);
         }
         let mut missing: Vec<JobRecord> = {
@@ -249,7 +281,7 @@ impl Bridge {
                     }
                 }
                 Err(why) if sync_state.awaits_accounting(Instant::now()) => {
-                    update.problem = Some(format!("on {}, {why}", self.own_name()));
+                    update.problem = Some(format!("on {}, {why}", self.mesh.own_name()));
                     update.complete_at = None;
                     missing.clear();
                 }
@@ -294,8 +326,10 @@ impl Bridge {
         mut job: JobRecord,
         sync_state: &mut SyncState,
     ) -> Result<Option<JobRecord>, ApiError> {
-        match self.find_record(job.id).await? {
-            None => drop(sync_state.unread_scripts.insert(job.id)),
+        match self.lookup.find_record(job.id).await? {
+            None => {
+                sync_state.unread_scripts.insert(job.id, 0);
+            }
             Some(known) if !known.is_slurm_job() => {
                 sync_state.id_conflicts.insert(job.id);
                 return Ok(None);
@@ -305,49 +339,15 @@ impl Bridge {
                 return Ok(None);
             }
             // This is a different job: Slurm's ids wrap around after 67 million.
-            Some(known) if known.user != job.user => drop(sync_state.unread_scripts.insert(job.id)),
-            Some(known) => (job.attempt, job.past_attempts) = (known.attempt, known.all_attempts()),
+            Some(known) if known.user != job.user => {
+                sync_state.unread_scripts.insert(job.id, 0);
+            }
+            Some(known) => {
+                job.attempt = known.attempt;
+                job.past_attempts = known.all_attempts();
+            }
         }
         Ok(Some(job))
-    }
-
-    /// Waits for the result of any Slurm requests that the log entry `asked` created.
-    pub(crate) async fn await_slurm_requests(&self, asked: Revision) -> Result<(), ApiError> {
-        if self.consensus.scheduler().slurm_mirror().is_none() {
-            return Ok(());
-        }
-        let is_done = |applied: &Option<Revision>| {
-            let scheduler = self.consensus.scheduler();
-            let mut requests = scheduler.slurm_mirror().into_iter().flat_map(|all| &all.requests);
-            *applied >= Some(asked) && requests.all(|(one, _)| *one != asked)
-        };
-        let mut changes = self.consensus.changes();
-        let is_late = timeout(REQUEST_TIMEOUT, changes.wait_for(is_done)).await.is_err();
-        let SlurmMirror { failures, problem, .. } = self.slurm_mirror().unwrap_or_default();
-        if is_late {
-            let why = problem.unwrap_or("Slurm has yet to answer".into());
-            return Err(ApiError::Unavailable(format!("it will be passed on to Slurm, but {why}")));
-        }
-        let failure = failures.into_iter().find(|(one, _)| *one == asked);
-        failure.map_or(Ok(()), |(_, why)| Err(ApiError::Invalid(why)))
-    }
-
-    /// Replaces ids in the form that Slurm's users know, such as `12_3`, with the ids of Anthill's
-    /// records.
-    pub(crate) async fn resolve_aliases(&self, ids: &mut [JobId]) -> Result<(), ApiError> {
-        for id in ids.iter_mut().filter(|id| id.index().is_some()) {
-            let current = {
-                let scheduler = self.consensus.scheduler();
-                if scheduler.jobs().contains_key(id) {
-                    continue;
-                }
-                let followed = scheduler.slurm_mirror().map(|_| scheduler.jobs().values());
-                let mut records = followed.into_iter().flatten().map(|job| &job.record);
-                records.find(|job| job.alias() == Some(*id)).map(|job| job.id)
-            };
-            *id = current.or(self.history.records.resolve_alias(*id).await?).unwrap_or(*id);
-        }
-        Ok(())
     }
 }
 
@@ -358,6 +358,7 @@ mod tests {
     use anthill_scheduler::SlurmRequest;
 
     use super::*;
+    use crate::slurm::await_slurm_requests;
     use crate::slurm::commands::{QUEUE_FIELDS, table};
     use crate::tests::{LoneLeader, timed};
 
@@ -443,7 +444,7 @@ mod tests {
         });
     }
 
-    /// Installs stand-ins for Slurm's commands, which note each call. `squeue` lists so many jobs.
+    /// Installs stand-ins for Slurm's commands, which note each call. `squeue` lists `jobs` jobs.
     async fn beside_slurm(jobs: u64) -> LoneLeader {
         let lone = LoneLeader::start().await;
         let rows = (1..=jobs).map(|id| JOB.replace("12|9_3", &format!("{id}|{id}")) + "\n");
@@ -474,8 +475,12 @@ mod tests {
         for (seconds, calls) in [(110, 0), (121, 1)] {
             let mut slurm_mirror = SlurmMirror::default();
             slurm_mirror.complete_at = Some(Timestamp::now() - SignedDuration::from_secs(seconds));
-            let update =
-                lone.bridge.poll_slurm(&slurm_mirror, &mut SyncState::default()).await.unwrap();
+            let update = lone
+                .bridge
+                .slurm_sync
+                .poll_slurm(&slurm_mirror, &mut SyncState::default())
+                .await
+                .unwrap();
             assert_eq!(
                 (calls_of(&lone, "sacct"), update.complete_at.is_some()),
                 (calls, calls == 1)
@@ -492,27 +497,30 @@ mod tests {
             };
             let mut slurm_mirror = SlurmMirror::default();
             slurm_mirror.requests.extend((1..=count).map(request));
-            let update =
-                lone.bridge.poll_slurm(&slurm_mirror, &mut SyncState::default()).await.unwrap();
+            let update = lone
+                .bridge
+                .slurm_sync
+                .poll_slurm(&slurm_mirror, &mut SyncState::default())
+                .await
+                .unwrap();
             assert_eq!((calls_of(&lone, "scancel"), update.done.index), (100, 100));
         }
     }
 
     #[tokio::test]
-    async fn a_decision_has_500_of_slurms_jobs_and_a_round_reads_20_scripts() {
-        for (jobs, expected_decisions, unread) in
+    async fn a_log_entry_has_500_of_slurms_jobs_and_a_round_reads_20_scripts() {
+        for (jobs, expected_entries, unread) in
             [(20, 1, 0), (21, 1, 1), (500, 1, 480), (501, 2, 481)]
         {
             let lone = beside_slurm(jobs).await;
-            let bridge = &lone.bridge;
+            let sync = &lone.bridge.slurm_sync;
             let before = lone.applied().index;
             let mut sync_state = SyncState::default();
             assert!(
-                lone.leading(bridge.slurm_round(bridge.slurm_mirror().unwrap(), &mut sync_state))
-                    .await
+                lone.leading(sync.slurm_round(sync.slurm_mirror().unwrap(), &mut sync_state)).await
             );
-            assert_eq!(bridge.consensus.scheduler().jobs().len() as u64, jobs);
-            assert_eq!(lone.applied().index - before, expected_decisions);
+            assert_eq!(sync.consensus.scheduler().jobs().len() as u64, jobs);
+            assert_eq!(lone.applied().index - before, expected_entries);
             assert_eq!(
                 (calls_of(&lone, "scontrol"), sync_state.unread_scripts.len()),
                 (20, unread)
@@ -521,14 +529,36 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_script_that_cannot_be_fetched_is_tried_in_3_rounds() {
+        let lone = beside_slurm(0).await;
+        let scontrol = lone.dir.path().join("scontrol");
+        let moved = lone.dir.path().join("moved");
+        let sync = &lone.bridge.slurm_sync;
+        let mut unread = BTreeMap::from([(JobId::new(1), 0)]);
+        std::fs::rename(&scontrol, &moved).unwrap();
+        for left in [1, 1, 0] {
+            sync.fetch_scripts(&mut unread).await;
+            assert_eq!(unread.len(), left);
+        }
+        unread.insert(JobId::new(2), 0);
+        sync.fetch_scripts(&mut unread).await;
+        std::fs::rename(&moved, &scontrol).unwrap();
+        sync.fetch_scripts(&mut unread).await;
+        assert_eq!((calls_of(&lone, "scontrol"), unread.len()), (1, 0));
+    }
+
+    #[tokio::test]
     async fn a_user_waits_15_s_for_slurm_to_take_a_request() {
         let lone = beside_slurm(0).await;
         let done = lone.applied();
         let pending = Revision { index: done.index + 1, ..done };
         tokio::time::pause();
-        assert!(matches!(timed(lone.bridge.await_slurm_requests(done)).await, (Ok(()), 0)));
         assert!(matches!(
-            timed(lone.bridge.await_slurm_requests(pending)).await,
+            timed(await_slurm_requests(&lone.bridge.consensus, done)).await,
+            (Ok(()), 0)
+        ));
+        assert!(matches!(
+            timed(await_slurm_requests(&lone.bridge.consensus, pending)).await,
             (Err(ApiError::Unavailable(_)), 150)
         ));
     }

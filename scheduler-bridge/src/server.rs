@@ -6,20 +6,28 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_collector::{IngestError, Ingestor, Replicas};
+use anthill_consensus::raft::Consensus;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::rpc::message::{MAX_MESSAGE_BYTES, StreamHeader};
-use anthill_protocol::rpc::request::{Answer, ApiError, Request};
-use anthill_protocol::{Identity, Name, Role};
+use anthill_protocol::rpc::request::{Answer, ApiError};
+use anthill_protocol::{Identity, Role};
+use anthill_transport::answer_budget::AnswerBudget;
 use anthill_transport::error::LinkError;
-use anthill_transport::link;
-use anthill_transport::mesh::{CallError, Service};
+use anthill_transport::link::{self, Endpoint};
+use anthill_transport::mesh::{Mesh, Service};
 use bytes::Bytes;
 use quinn::{Connection, Incoming, RecvStream, SendStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::JoinSet;
+use tracing::Instrument;
 
-use crate::Bridge;
-use crate::auth::caller::Caller;
+use crate::agents::agent_queries::AgentQueries;
+use crate::agents::dispatch::{AgentSessions, DispatchError};
+use crate::agents::health::HealthReporter;
+use crate::alerting::alerts::Alerting;
+use crate::api::Api;
+use crate::cluster::enrolment::Enrolment;
 
 /// About a second's worth of handshakes. After a restart, clients queued behind more than this
 /// would time out.
@@ -28,7 +36,16 @@ const MAX_CONCURRENT_HANDSHAKES: usize = 1024;
 /// the same period.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What becomes of a caller that wants a handshake.
+/// Why one of an agent's long-lived streams has ended, which closes its connection.
+#[derive(Debug, thiserror::Error)]
+enum StreamError {
+    #[error(transparent)]
+    Samples(#[from] IngestError),
+    #[error(transparent)]
+    Control(#[from] DispatchError),
+}
+
+/// Whether a caller is given a handshake.
 enum Admission {
     Serve(OwnedSemaphorePermit),
     /// The caller must first show that it receives packets at its address.
@@ -50,7 +67,24 @@ fn admit(permits: &Arc<Semaphore>, is_address_validated: bool) -> Admission {
     }
 }
 
-impl Bridge {
+/// Hands each connection and stream to the service that it is for.
+pub(crate) struct Server {
+    pub(crate) endpoint: Arc<Endpoint>,
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) ingestor: Arc<Ingestor>,
+    pub(crate) agent_queries: Arc<AgentQueries>,
+    pub(crate) sessions: Arc<AgentSessions>,
+    pub(crate) health: Arc<HealthReporter>,
+    pub(crate) alerting: Arc<Alerting>,
+    pub(crate) enrolment: Arc<Enrolment>,
+    pub(crate) api: Arc<Api>,
+    /// Limits the memory used by the answers that agents relay to their users.
+    pub(crate) answer_budget: AnswerBudget,
+}
+
+impl Server {
     pub(crate) async fn accept_connections(self: &Arc<Self>) -> Infallible {
         let permits = Arc::new(Semaphore::new(MAX_CONCURRENT_HANDSHAKES));
         while let Some(incoming) = self.endpoint.accept().await {
@@ -72,22 +106,23 @@ impl Bridge {
             Err(error) => return tracing::warn!(%address, %error, "refused a connection"),
         };
         drop(permit);
+        tracing::debug!(%address, peer = %peer.machine, role = %peer.role, "accepted a connection");
         let mut settings = self.consensus.settings();
         let revoked = async { drop(settings.wait_for(|settings| !settings.admits(&peer)).await) };
         let serve = async {
             match peer.role {
-                Role::Guest => self.serve_guest(&peer, &connection).await,
+                Role::Guest => self.enrolment.serve_guest(&peer, &connection).await,
                 // The settings never admit this role.
                 Role::Job => {}
                 Role::Node | Role::Workstation => {
-                    self.agents.lock().insert(peer.machine.clone(), connection.clone());
+                    self.agent_queries.on_connected(&peer.machine, &connection);
                     self.serve_agent(&peer, &connection).await;
                 }
                 Role::Collector => {
                     connection.set_max_concurrent_bi_streams(link::MAX_STREAMS.into());
-                    let bridge = self.clone();
-                    let answer = move |service, body| bridge.clone().answer_peer(service, body);
-                    self.mesh().serve(&connection, answer).await;
+                    let server = self.clone();
+                    let answer = move |service, body| server.clone().answer_peer(service, body);
+                    self.mesh.serve(&connection, answer).await;
                 }
             }
         };
@@ -99,13 +134,8 @@ impl Bridge {
             }
             () = serve => {}
         }
-        let mut agents = self.agents.lock();
-        if agents
-            .get(&peer.machine)
-            .is_some_and(|known| known.stable_id() == connection.stable_id())
-        {
-            agents.remove(&peer.machine);
-        }
+        tracing::debug!(peer = %peer.machine, "a connection has ended");
+        self.agent_queries.on_disconnected(&peer.machine, &connection);
     }
 
     async fn answer_peer(
@@ -114,54 +144,18 @@ impl Bridge {
         body: Bytes,
     ) -> Result<Vec<u8>, String> {
         match service {
-            Service::History => {
-                self.history.replicas.answer(body).await.map_err(|error| error.to_string())
+            Service::History => self.replicas.answer(body).await.map_err(|error| error.to_string()),
+            Service::Consensus => {
+                self.consensus.answer(&body).await.map_err(|error| error.to_string())
             }
-            Service::Consensus => self.consensus.answer(&body).await,
             Service::Agents => {
                 let (nodes, query) = codec::decode(&body).map_err(|error| error.to_string())?;
-                Ok(codec::encode(&self.query_connected_agents(nodes, query).await))
+                Ok(codec::encode(&self.agent_queries.query_connected_agents(nodes, query).await))
             }
             Service::Api => {
                 let (caller, request) = codec::decode(&body).map_err(|error| error.to_string())?;
-                Ok(codec::encode(&self.handle(&caller, request).await))
+                Ok(codec::encode(&self.api.handle(&caller, request).await))
             }
-        }
-    }
-
-    /// Forwards a request to the collector that the caller named.
-    pub(crate) async fn forward_request(
-        &self,
-        collector: &Name,
-        caller: Caller,
-        request: Request,
-    ) -> Answer {
-        let settings = self.settings();
-        if !settings.collectors.contains_key(collector) {
-            let names: Vec<&str> = settings.collectors.keys().map(Name::as_str).collect();
-            let why =
-                format!("there is no collector {collector}; this cluster has {}", names.join(", "));
-            return Err(ApiError::Invalid(why));
-        }
-        let body = codec::encode(&(caller, request)).into();
-        match self.mesh().call(collector, Service::Api, body).await {
-            Ok(answer) => {
-                codec::decode(&answer).map_err(|error| ApiError::Invalid(error.to_string()))?
-            }
-            Err(error @ CallError::Unreachable(_)) => Err(ApiError::NotNow(error.to_string())),
-            Err(error) => Err(ApiError::Unavailable(error.to_string())),
-        }
-    }
-
-    /// Returns the time on the first collector that is up, so that all collectors give the same
-    /// clock.
-    async fn cluster_time(&self) -> Answer {
-        let settings = self.settings();
-        let nobody = Caller::behind_proxy(String::new());
-        let first = settings.collectors.keys().find(|name| self.mesh().is_alive(name));
-        match first.filter(|name| *name != self.own_name()) {
-            Some(first) => self.forward_request(first, nobody, Request::Clock).await,
-            None => self.handle(&nobody, Request::Clock).await,
         }
     }
 
@@ -182,7 +176,7 @@ impl Bridge {
                     if connection.close_reason().is_none() {
                         tracing::warn!(node = %node.machine, %error, "closing an agent's connection");
                     }
-                    return connection.close(1_u32.into(), error.as_bytes());
+                    return connection.close(1_u32.into(), error.to_string().as_bytes());
                 }
             }
         }
@@ -194,7 +188,7 @@ impl Bridge {
         ip: IpAddr,
         mut send: SendStream,
         mut receive: RecvStream,
-    ) -> Result<(), String> {
+    ) -> Result<(), StreamError> {
         let header = match link::receive(&mut receive, MAX_MESSAGE_BYTES).await {
             Ok(header) => header,
             Err(LinkError::Closed | LinkError::Io(_)) => return Ok(()),
@@ -211,22 +205,23 @@ impl Bridge {
         // Send errors are ignored, because an agent that misses an answer asks again.
         let _ = match header {
             StreamHeader::Samples => {
-                return Err(self
-                    .history
-                    .ingestor
-                    .receive(&node.machine, send, receive)
-                    .await
-                    .to_string());
+                return Err(self.ingestor.receive(&node.machine, send, receive).await.into());
             }
             StreamHeader::Control(hello) => {
-                return Err(self.dispatch(&node, ip, *hello, send, receive).await.to_string());
+                let span = tracing::debug_span!("agent", node = %node.machine);
+                return Err(self
+                    .sessions
+                    .dispatch(&node, ip, *hello, send, receive)
+                    .instrument(span)
+                    .await
+                    .into());
             }
-            StreamHeader::CollectorHealth => self.stream_health(send).await,
+            StreamHeader::CollectorHealth => self.health.stream_health(send).await,
             StreamHeader::Request(relayed) => {
                 // A workstation could claim any uid, so each budget is for one user on one machine.
                 let user = format!("{}@{}", relayed.user.uid, node.machine);
                 let size = relayed.asked.request.answer_size();
-                let answer = self.handle_relayed(&node, *relayed);
+                let answer = self.api.handle_relayed(&node, *relayed);
                 let sent =
                     self.answer_budget.send(&user, size, answer, &mut send, ANSWER_TIMEOUT).await;
                 // Reset the stream, because one that is merely dropped keeps its buffered data
@@ -234,18 +229,39 @@ impl Bridge {
                 sent.inspect_err(|_| drop(send.reset(0_u32.into())))
             }
             StreamHeader::Alerts(report) => {
-                link::send(&mut send, &self.on_alert_report(&node.machine, report).await).await
-            }
-            StreamHeader::Intervene(remediation) => {
-                link::send(&mut send, &self.remediate_for_node(&node.machine, remediation).await)
+                link::send(&mut send, &self.alerting.on_alert_report(&node.machine, report).await)
                     .await
             }
-            StreamHeader::Clock => link::send(&mut send, &self.cluster_time().await).await,
+            StreamHeader::Intervene(remediation) => {
+                link::send(
+                    &mut send,
+                    &self.alerting.remediate_for_node(&node.machine, remediation).await,
+                )
+                .await
+            }
+            StreamHeader::Clock => link::send(&mut send, &self.api.cluster_time().await).await,
             StreamHeader::Renew { public_key } => {
-                link::send(&mut send, &self.certify(&node, &public_key)).await
+                link::send(&mut send, &self.enrolment.certify(&node, &public_key)).await
             }
         };
         Ok(())
+    }
+
+    /// Authorises a stream that an agent opens.
+    fn authorize_agent(&self, node: &Identity, header: &StreamHeader) -> Result<(), ApiError> {
+        match header {
+            // These streams expose no user's data.
+            StreamHeader::CollectorHealth | StreamHeader::Clock => Ok(()),
+            // These streams apply only to the node named in the certificate. Their handlers drop
+            // any item about another node, or about a job that has not run on this one.
+            StreamHeader::Samples
+            | StreamHeader::Control(_)
+            | StreamHeader::Renew { .. }
+            | StreamHeader::Alerts(_) => Ok(()),
+            // The user's request is authorised once the user has been identified.
+            StreamHeader::Request(_) => Ok(()),
+            StreamHeader::Intervene(order) => self.alerting.check_remediation(&node.machine, order),
+        }
     }
 }
 

@@ -1,28 +1,29 @@
-//! Builds the job and node views that users see, by combining live state with committed state.
+//! Builds the job views that users see, by combining live state with committed state.
+//!
+//! Another user's job is reported as nonexistent, unless the caller is an admin or the site lets
+//! users see each other's jobs.
 
+use std::sync::Arc;
+
+use anthill_consensus::raft::Consensus;
 use anthill_protocol::api::view::{
-    EarlierAttempt, JobView, MachineState, NodeView, PendingReason, RequestedResources, ShareView,
+    EarlierAttempt, JobView, PendingReason, RequestedResources, ShareView,
 };
-use anthill_protocol::job::{JobRecord, JobState, NodeShare};
+use anthill_protocol::job::{JobRecord, JobState, NodeShare, Usage};
 use anthill_protocol::reservation::format_local_time;
-use anthill_protocol::rpc::request::DrainState;
-use anthill_protocol::{JobId, Name};
-use anthill_scheduler::{Job, Node};
-use anthill_transport::mesh::live::NodeHeartbeat;
+use anthill_protocol::rpc::request::{ApiError, forbidden};
+use anthill_protocol::{AttemptId, JobId, Name};
+use anthill_scheduler::Job;
+use anthill_transport::mesh::Mesh;
 use jiff::Timestamp;
 
-use crate::Bridge;
+use crate::agents::agent_queries::AgentQueries;
+use crate::agents::liveness::Liveness;
+use crate::auth::Authenticator;
 use crate::auth::caller::Caller;
-
-pub(crate) fn node_state(node: &Node, is_reporting: bool) -> MachineState {
-    match &node.drain_state {
-        Some(DrainState { is_down: true, .. }) => MachineState::Down,
-        _ if !is_reporting => MachineState::Unreachable,
-        Some(_) if node.holdings.is_empty() => MachineState::Drained,
-        Some(_) => MachineState::Draining,
-        None => MachineState::Up,
-    }
-}
+use crate::jobs::estimates::Estimates;
+use crate::jobs::records::JobLookup;
+use crate::urls::Urls;
 
 fn share_views(shares: &[NodeShare]) -> Vec<ShareView> {
     let view = |share @ &NodeShare { tasks, cpus, memory_bytes, .. }: &NodeShare| ShareView {
@@ -35,24 +36,80 @@ fn share_views(shares: &[NodeShare]) -> Vec<ShareView> {
     shares.iter().map(view).collect()
 }
 
-fn hundredths(value: f64) -> f64 {
-    (value * 100.0).round() / 100.0
+pub(crate) fn running_attempt(job: &JobRecord) -> Option<(AttemptId, Vec<Name>)> {
+    (!job.shares.is_empty() && !job.state.is_finished()).then(|| (job.attempt_id(), job.nodes()))
 }
 
-impl Bridge {
-    pub(crate) fn fresh_heartbeat(&self, node: &Name) -> Option<NodeHeartbeat> {
-        self.history.mesh.live().heartbeat(node).filter(NodeHeartbeat::is_fresh)
+/// Shows a caller the jobs that they may see.
+pub(crate) struct JobViews {
+    pub(crate) mesh: Arc<Mesh>,
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) urls: Arc<Urls>,
+    pub(crate) auth: Arc<Authenticator>,
+    pub(crate) liveness: Arc<Liveness>,
+    pub(crate) agent_queries: Arc<AgentQueries>,
+    pub(crate) lookup: Arc<JobLookup>,
+    pub(crate) estimates: Arc<Estimates>,
+}
+
+impl JobViews {
+    /// Returns a job's record if the caller may see it.
+    pub(crate) async fn record(&self, caller: &Caller, id: JobId) -> Result<JobRecord, ApiError> {
+        let mut record = self.lookup.find_record(id).await?;
+        if record.is_none() {
+            // Only an up-to-date copy of the state can show that the job does not exist.
+            let unsure = |why| {
+                ApiError::NotNow(format!(
+                    "{} knows of no job {id}, but {why}",
+                    self.mesh.own_name()
+                ))
+            };
+            self.consensus.catch_up().await.map_err(unsure)?;
+            record = self.lookup.find_record(id).await?;
+        }
+        let is_member = self.consensus.scheduler().may_use_reservation(id, &caller.user);
+        let record = record.ok_or(ApiError::NoSuchJob(id))?;
+        if !is_member && !self.auth.may_see(caller)(&record) {
+            return Err(self
+                .auth
+                .why_not_admin(caller)
+                .map_or(ApiError::NoSuchJob(id), ApiError::Forbidden));
+        }
+        Ok(record)
     }
 
-    pub(crate) fn job_url(&self, id: JobId) -> String {
-        format!("{}/jobs/{id}", self.url)
+    /// Returns a job's record only if the caller is its owner or an admin.
+    pub(crate) async fn own_record(
+        &self,
+        caller: &Caller,
+        id: JobId,
+    ) -> Result<JobRecord, ApiError> {
+        let record = self.record(caller, id).await?;
+        if !caller.user.owns(&record.user) && !self.auth.is_admin(caller) {
+            return forbidden(format!("job {id} belongs to another user"));
+        }
+        Ok(record)
+    }
+
+    /// Builds job views that include the usage so far, as reported by the jobs' nodes.
+    pub(crate) async fn live_views(&self, caller: &Caller, page: &[JobRecord]) -> Vec<JobView> {
+        let totals =
+            self.agent_queries.live_totals(page.iter().filter_map(running_attempt).collect()).await;
+        let views = page.iter().map(|record| {
+            let so_far = totals.get(&record.id).into_iter().flatten().map(|(_, usage)| *usage);
+            JobView {
+                usage: so_far.fold(record.usage, Usage::plus),
+                ..self.view_for(caller, record)
+            }
+        });
+        views.collect()
     }
 
     /// Builds a job's view for a caller. Another user's job is redacted, since its command is as
     /// private as its script.
     pub(crate) fn view_for(&self, caller: &Caller, record: &JobRecord) -> JobView {
         let view = self.job_view(record);
-        if caller.user.owns(&record.user) || self.is_admin(caller) {
+        if caller.user.owns(&record.user) || self.auth.is_admin(caller) {
             return view;
         }
         view.redacted()
@@ -61,10 +118,10 @@ impl Bridge {
     fn job_view(&self, record: &JobRecord) -> JobView {
         let mut view = self.recorded_view(record);
         if record.state == JobState::Pending && record.reason.is_none() {
-            let pending_reasons = self.pending_reasons();
+            let pending_reasons = self.estimates.pending_reasons();
             view.reason = pending_reasons.reasons.get(&record.id).map(ToString::to_string);
             view.waits_for = pending_reasons.reasons.get(&record.id).map(|why| why.kind());
-            view.expected_start_at = self.expected_starts().get(&record.id).copied();
+            view.expected_start_at = self.estimates.expected_starts().get(&record.id).copied();
         }
         if matches!(record.state, JobState::Running | JobState::Suspended)
             && let Some(deadline) =
@@ -95,7 +152,7 @@ impl Bridge {
     /// Builds a job's view from its record, without the pending reason or start estimate.
     pub(crate) fn recorded_view(&self, record: &JobRecord) -> JobView {
         let mut holders = record.shares.iter().filter(|share| share.outcome.is_none());
-        let silent = holders.find(|share| self.fresh_heartbeat(&share.node).is_none());
+        let silent = holders.find(|share| self.liveness.fresh_heartbeat(&share.node).is_none());
         let (state, reason) = match (record.state, silent) {
             // A job that Slurm runs keeps Slurm's state, since not all of its nodes need have
             // agents.
@@ -117,7 +174,8 @@ impl Bridge {
         });
         let earlier_attempts = earlier.collect();
         let signal = record.exit_code.filter(|_| record.was_signalled()).map(|code| code - 128);
-        let (record, requested) = (record.clone(), &record.resources);
+        let requested = &record.resources;
+        let record = record.clone();
         JobView {
             id: record.id,
             name: record.name,
@@ -126,7 +184,7 @@ impl Bridge {
             account: requested.account.clone(),
             array: record.array,
             attempt: record.attempt,
-            url: self.job_url(record.id),
+            url: self.urls.job(record.id),
             state,
             exit_code: record.exit_code,
             signal,
@@ -181,67 +239,5 @@ impl Bridge {
             slurm_id: record.slurm_id,
             analysis: None,
         }
-    }
-
-    pub(crate) fn node_views(&self, caller: &Caller) -> Vec<NodeView> {
-        let may_see = self.may_see(caller);
-        let is_admin = self.is_admin(caller);
-        let scheduler = self.consensus.scheduler();
-        let loads = self.node_loads(&scheduler);
-        let now = Timestamp::now();
-        let views = scheduler.nodes().iter().map(|(name, node)| {
-            let last = self.history.mesh.live().heartbeat(name);
-            let fresh = last.as_ref().filter(|heartbeat| heartbeat.is_fresh());
-            let cpu_used_cores = fresh.and_then(|heartbeat| heartbeat.digest.cpu_used_cores);
-            let load = loads.get(name);
-            let allocated = node.allocated();
-            let foreign = cpu_used_cores.and(load).map(|load| load.foreign_cpu_cores);
-            let open = load.filter(|_| node.drain_state.is_none());
-            let jobs = node
-                .holdings
-                .keys()
-                .filter(|id| !id.is_reservation())
-                .filter_map(|id| scheduler.jobs().get(id));
-            let partitions =
-                scheduler.rules().partitions.iter().filter(|(_, one)| one.contains(name));
-            NodeView {
-                name: name.clone(),
-                state: node_state(node, fresh.is_some()),
-                avoided: open.is_none_or(|load| load.live.withheld_cpus > 0),
-                reason: match (&node.drain_state, load) {
-                    (Some(drain_state), _) => Some(drain_state.reason.clone()),
-                    (None, Some(load)) => load.avoid_reason.map(|why| why.to_string()),
-                    (None, None) => Some("its agent is not reporting".into()),
-                },
-                seen_at: last.as_ref().map(|heartbeat| heartbeat.at),
-                cpus: node.inventory.offered_cpus,
-                cpus_allocated: allocated.cpus as u32,
-                cpus_free: open
-                    .map_or(0, |load| node.usable_at(&load.live, now).cpus.max(0) as u32),
-                cpu_used_cores: cpu_used_cores.map(f64::from).map(hundredths),
-                foreign_cpu_cores: foreign.map(hundredths),
-                memory_bytes: node.inventory.offered_memory_bytes,
-                memory_allocated_bytes: allocated.memory_bytes as u64,
-                gpus: node.inventory.gpus,
-                gpus_allocated: allocated.gpus as u32,
-                features: node.inventory.features.clone(),
-                partitions: partitions.map(|(name, _)| name.clone()).collect(),
-                pins_cpus: !node.inventory.numa_cpus.is_empty(),
-                memory_available_bytes: fresh
-                    .and_then(|heartbeat| heartbeat.digest.memory_available_bytes),
-                jobs: jobs.filter(|job| may_see(&job.record)).map(|job| job.record.id).collect(),
-                reservations: node.reservations_begun_by(now).collect(),
-                workstation: node.is_workstation,
-                trusted: self.is_trusted_node(name),
-                recalled: fresh.and_then(|heartbeat| heartbeat.digest.spare?.recall),
-                containment: node.inventory.containment,
-                clock_skew_seconds: fresh.map(NodeHeartbeat::clock_skew_seconds),
-                hardware: node.inventory.hardware.clone(),
-                problems: fresh
-                    .filter(|_| is_admin)
-                    .map_or(Vec::new(), |heartbeat| heartbeat.digest.problems.clone()),
-            }
-        });
-        views.collect()
     }
 }

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_consensus::raft::Consensus;
 use anthill_protocol::{JobId, Revision};
 use anthill_scheduler::{PendingReasons, Scheduler};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::Bridge;
+use crate::agents::liveness::Liveness;
 
 const MAX_AGE: Duration = Duration::from_secs(1);
 /// A value is kept for at least this many times its cost, so computing it uses at most that
@@ -22,7 +23,7 @@ const MIN_EXPENSIVE_SIZE: usize = 100;
 
 /// The two caches. They are separate because start estimates cost far more than pending reasons.
 #[derive(Default)]
-pub(crate) struct Estimates {
+pub(crate) struct EstimateCaches {
     pending_reasons: Mutex<Option<Cached<PendingReasons>>>,
     starts: Mutex<Option<Cached<HashMap<JobId, Timestamp>>>>,
 }
@@ -43,18 +44,26 @@ impl<T> Cached<T> {
     }
 }
 
-impl Bridge {
+/// Explains why jobs wait, and estimates when they will start.
+pub(crate) struct Estimates {
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) liveness: Arc<Liveness>,
+    pub(crate) caches: EstimateCaches,
+}
+
+impl Estimates {
     pub(crate) fn pending_reasons(&self) -> Arc<PendingReasons> {
-        self.cached(&self.estimates.pending_reasons, |scheduler| {
+        self.cached(&self.caches.pending_reasons, |scheduler| {
             let pending_reasons =
-                scheduler.pending_reasons(&self.live_nodes(scheduler), Timestamp::now());
+                scheduler.pending_reasons(&self.liveness.live_nodes(scheduler), Timestamp::now());
             move || pending_reasons
         })
     }
 
     pub(crate) fn expected_starts(&self) -> Arc<HashMap<JobId, Timestamp>> {
-        self.cached(&self.estimates.starts, |scheduler| {
-            let forecast = scheduler.forecast(&self.live_nodes(scheduler), Timestamp::now());
+        self.cached(&self.caches.starts, |scheduler| {
+            let forecast =
+                scheduler.forecast(&self.liveness.live_nodes(scheduler), Timestamp::now());
             move || forecast.starts()
         })
     }

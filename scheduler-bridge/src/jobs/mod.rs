@@ -1,0 +1,5 @@
+//! Reads jobs: their records, their start estimates, and the views that users see.
+
+pub(crate) mod estimates;
+pub(crate) mod records;
+pub(crate) mod views;

@@ -1,0 +1,88 @@
+//! Finds a job's newest record, wherever it is: in the replicated state, in this collector's
+//! history, or at a peer.
+
+use std::sync::Arc;
+
+use anthill_collector::Records;
+use anthill_consensus::raft::Consensus;
+use anthill_protocol::JobId;
+use anthill_protocol::job::{JobRecord, JobState, Outcome};
+use anthill_protocol::rpc::request::ApiError;
+use anthill_scheduler::Reservation;
+use jiff::Timestamp;
+
+const LOST_REASON: &str = "it was lost track of when the queue was recovered";
+
+/// Returns the record as ended by the recovery that began `epoch`. An epoch's number is the Unix
+/// time at which it began.
+pub(crate) fn ended_by_recovery(mut job: JobRecord, epoch: u64) -> JobRecord {
+    let recovered_at = Timestamp::from_second(epoch as i64).unwrap_or(job.submitted_at);
+    let ended_at = job.started_at.map_or(recovered_at, |start| start.max(recovered_at));
+    if let Some(since) = job.suspended_at() {
+        job.suspended_ms += ended_at.duration_since(since).as_millis().max(0) as i64;
+    }
+    for share in job.shares.iter_mut().filter(|share| share.outcome.is_none()) {
+        share.outcome = Some(Outcome::unmeasured(JobState::NodeFail, LOST_REASON, ended_at).into());
+    }
+    job.state = JobState::NodeFail;
+    job.reason = Some(LOST_REASON.into());
+    job.ended_at = Some(ended_at);
+    job
+}
+
+/// Finds job records, without checking who asks.
+pub(crate) struct JobLookup {
+    pub(crate) consensus: Arc<Consensus>,
+    pub(crate) history: Arc<Records>,
+}
+
+impl JobLookup {
+    /// Returns the newest record of a job from the replicated state or history. A job leaves the
+    /// state only once two collectors have its final record, but this collector may not be one of
+    /// them yet.
+    pub(crate) async fn find_record(&self, id: JobId) -> Result<Option<JobRecord>, ApiError> {
+        let current = self.consensus.record(id);
+        let is_current = current.is_some();
+        let newest = |records: [Option<JobRecord>; 2]| {
+            records.into_iter().flatten().max_by_key(|record| record.revision)
+        };
+        let record = newest([current, self.history.job(id).await?]);
+        if is_current || record.as_ref().is_some_and(|record| record.state.is_finished()) {
+            return Ok(record);
+        }
+        let booked = self.consensus.scheduler().reservations().get(&id).map(Reservation::record);
+        if booked.as_ref().is_some_and(|booked| booked.started_at.is_none() || record.is_none()) {
+            return Ok(booked);
+        }
+        let record = newest([record, self.history.job_from_peers(id).await]);
+        Ok(record.map(|record| self.fail_if_lost(record)))
+    }
+
+    /// Marks an unfinished record as failed if a recovery lost the job. A recovery renews the
+    /// record of every job that it keeps, so a record from an earlier epoch will never get an end.
+    pub(crate) fn fail_if_lost(&self, record: JobRecord) -> JobRecord {
+        let epoch = self.consensus.state().settings.revision.epoch;
+        if record.state.is_finished() || record.revision.epoch >= epoch {
+            return record;
+        }
+        ended_by_recovery(record, epoch)
+    }
+
+    /// Replaces ids in the form that Slurm's users know, such as `12_3`, with the ids of Anthill's
+    /// records.
+    pub(crate) async fn resolve_aliases(&self, ids: &mut [JobId]) -> Result<(), ApiError> {
+        for id in ids.iter_mut().filter(|id| id.index().is_some()) {
+            let current = {
+                let scheduler = self.consensus.scheduler();
+                if scheduler.jobs().contains_key(id) {
+                    continue;
+                }
+                let followed = scheduler.slurm_mirror().map(|_| scheduler.jobs().values());
+                let mut records = followed.into_iter().flatten().map(|job| &job.record);
+                records.find(|job| job.alias() == Some(*id)).map(|job| job.id)
+            };
+            *id = current.or(self.history.resolve_alias(*id).await?).unwrap_or(*id);
+        }
+        Ok(())
+    }
+}
