@@ -9,7 +9,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anthill_consensus::state::settings_change::MAX_REASON_BYTES;
-use anthill_protocol::rpc::request::{DrainState, JobAction};
+use anthill_protocol::rpc::request::{ApiError, DrainState, JobAction};
 use anthill_protocol::{JobId, Name, RandomId};
 use anthill_scheduler::SlurmRequest;
 use anthill_slurm::{CALLING_SLURM_ENV, node_state};
@@ -66,6 +66,30 @@ pub struct SlurmConfig {
     pub interval: Option<Duration>,
 }
 
+/// Why Slurm could not be polled, or did not carry out a request.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum SlurmError {
+    #[error("{0} did not answer")]
+    Timeout(&'static str),
+    #[error("cannot run {0}: {1}")]
+    CannotRun(&'static str, std::io::Error),
+    #[error("{0} failed: {1:.300}")]
+    Failed(&'static str, String),
+    #[error("{0} {1}")]
+    Output(&'static str, OutputError),
+    /// The record of one of Slurm's jobs could not be read from history.
+    #[error(transparent)]
+    Record(#[from] ApiError),
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum OutputError {
+    #[error("did not print the columns that were asked for")]
+    WrongColumns,
+    #[error("printed a job whose text contains the column separator")]
+    SeparatorInText,
+}
+
 pub(super) struct Table {
     pub(super) columns: Vec<String>,
     pub(super) rows: Vec<Vec<String>>,
@@ -81,12 +105,12 @@ pub(super) fn table<'a>(
     columns: impl Iterator<Item = &'a str>,
     text: &str,
     separator: &str,
-) -> Result<Table, String> {
+) -> Result<Table, OutputError> {
     let columns: Vec<String> = columns.map(str::to_lowercase).collect();
     let cells: Vec<&str> = text.split(separator).collect();
     let rows = cells.chunks_exact(columns.len());
     if !matches!(rows.remainder(), [rest] if rest.trim().is_empty()) {
-        return Err("did not print the columns that were asked for".into());
+        return Err(OutputError::WrongColumns);
     }
     let rows = rows.map(|row| row.iter().map(|&cell| cell.into()).collect()).collect();
     Ok(Table { columns, rows })
@@ -98,10 +122,10 @@ pub(super) fn table<'a>(
 /// `sacct` takes its separator only on the command line, but takes its time format from the
 /// environment. A separator inside a user's text would shift that text into the row's last column,
 /// which this detects.
-fn authenticate(mut table: Table, secret: &str) -> Result<Table, String> {
+fn authenticate(mut table: Table, secret: &str) -> Result<Table, OutputError> {
     for row in &mut table.rows {
         if !row.last().is_some_and(|cell| cell.ends_with(secret)) {
-            return Err("printed a job whose text contains the column separator".into());
+            return Err(OutputError::SeparatorInText);
         }
         for cell in row {
             cell.truncate(cell.strip_suffix(secret).unwrap_or(cell).len());
@@ -111,16 +135,16 @@ fn authenticate(mut table: Table, secret: &str) -> Result<Table, String> {
 }
 
 impl SlurmConfig {
-    async fn run(&self, name: &str, arguments: &[&str]) -> Result<String, String> {
+    async fn run(&self, name: &'static str, arguments: &[&str]) -> Result<String, SlurmError> {
         self.run_with(name, arguments, None).await
     }
 
     async fn run_with(
         &self,
-        name: &str,
+        name: &'static str,
         arguments: &[&str],
         variable: Option<(&str, &str)>,
-    ) -> Result<String, String> {
+    ) -> Result<String, SlurmError> {
         let mut command = Command::new(self.commands.clone().unwrap_or_default().join(name));
         let passed = INHERITED_VARIABLES
             .into_iter()
@@ -133,29 +157,29 @@ impl SlurmConfig {
         ]);
         command.envs(variable);
         let ran = tokio::time::timeout(COMMAND_TIMEOUT, command.output()).await;
-        let ran = ran.map_err(|_| format!("{name} did not answer"))?;
-        let ran = ran.map_err(|error| format!("cannot run {name}: {error}"))?;
+        let ran = ran.map_err(|_| SlurmError::Timeout(name))?;
+        let ran = ran.map_err(|error| SlurmError::CannotRun(name, error))?;
         let stderr = String::from_utf8_lossy(&ran.stderr);
         // `scancel` may print an error and still exit with status 0.
         if !ran.status.success() || name == "scancel" && stderr.contains("error") {
             let why = stderr.lines().rfind(|line| !line.trim().is_empty());
-            return Err(format!("{name} failed: {:.300}", why.unwrap_or(&ran.status.to_string())));
+            return Err(SlurmError::Failed(name, why.map_or(ran.status.to_string(), Into::into)));
         }
         Ok(String::from_utf8_lossy(&ran.stdout).into_owned())
     }
 
     /// Lists every job that Slurm's controller still remembers.
-    pub(super) async fn queue(&self) -> Result<Table, String> {
+    pub(super) async fn queue(&self) -> Result<Table, SlurmError> {
         let separator = separator();
         let format = QUEUE_FIELDS.map(|(_, field)| format!("{field}:{separator}")).join(",");
         let options = ["--all", "--noheader", "--states=all"];
         let text = self.run_with("squeue", &options, Some(("SQUEUE_FORMAT2", &format))).await?;
         let columns = QUEUE_FIELDS.iter().map(|(name, _)| *name);
-        table(columns, &text, &separator).map_err(|why| format!("squeue {why}"))
+        table(columns, &text, &separator).map_err(|why| SlurmError::Output("squeue", why))
     }
 
     /// Lists the jobs that had not ended by `since`, or returns `None` if Slurm has no accounting.
-    pub(super) async fn accounting(&self, since: Timestamp) -> Result<Option<Table>, String> {
+    pub(super) async fn accounting(&self, since: Timestamp) -> Result<Option<Table>, SlurmError> {
         let separator = separator();
         let secret = format!("/{}", RandomId::generate());
         let ago = format!("now-{}", (Timestamp::now().as_second() - since.as_second()).max(0) + 1);
@@ -174,16 +198,16 @@ impl SlurmConfig {
         let time_format = format!("%s{secret}");
         let variable = Some(("SLURM_TIME_FORMAT", &*time_format));
         let text = match self.run_with("sacct", &options, variable).await {
-            Err(why) if why.contains(NO_ACCOUNTING) => return Ok(None),
+            Err(SlurmError::Failed(_, why)) if why.contains(NO_ACCOUNTING) => return Ok(None),
             ran => ran?,
         };
         let columns = ACCOUNTING_FIELDS.split(',').map(|field| field.trim_end_matches("%40"));
         let table = table(columns, &text, &separator).and_then(|it| authenticate(it, &secret));
-        table.map(Some).map_err(|why| format!("sacct {why}"))
+        table.map(Some).map_err(|why| SlurmError::Output("sacct", why))
     }
 
     /// Lists the nodes by their Slurm names, each with its drain state.
-    pub(super) async fn nodes(&self) -> Result<Vec<(String, Option<DrainState>)>, String> {
+    pub(super) async fn nodes(&self) -> Result<Vec<(String, Option<DrainState>)>, SlurmError> {
         let separator = separator();
         let fields = ["NodeList", "StateLong", "Reason"];
         let format = fields.map(|field| format!("{field}:{separator}")).join(",");
@@ -191,8 +215,8 @@ impl SlurmConfig {
         // Slurm's admins can set a reason.
         let text =
             self.run("sinfo", &["--all", "--Node", "--noheader", "--Format", &format]).await?;
-        let table =
-            table(fields.into_iter(), &text, &separator).map_err(|why| format!("sinfo {why}"))?;
+        let table = table(fields.into_iter(), &text, &separator)
+            .map_err(|why| SlurmError::Output("sinfo", why))?;
         Ok(table
             .rows
             .iter()
@@ -202,7 +226,7 @@ impl SlurmConfig {
             .collect())
     }
 
-    pub(super) async fn script(&self, job: JobId) -> Result<String, String> {
+    pub(super) async fn script(&self, job: JobId) -> Result<String, SlurmError> {
         self.run("scontrol", &["write", "batch_script", &job.to_string(), "-"]).await
     }
 
@@ -211,7 +235,7 @@ impl SlurmConfig {
         &self,
         request: &SlurmRequest,
         slurm_name: impl Fn(&Name) -> String,
-    ) -> Result<(), String> {
+    ) -> Result<(), SlurmError> {
         let control =
             async |verb, job: &str| self.run("scontrol", &[verb, &without_throttle(job)]).await;
         match request {
@@ -277,7 +301,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_command_of_slurms_is_given_up_after_2_minutes() {
         let since = tokio::time::Instant::now();
-        let ran = SlurmConfig::default().run("sleep", &["600"]).await;
+        let ran =
+            SlurmConfig::default().run("sleep", &["600"]).await.map_err(|error| error.to_string());
         assert_eq!((ran, since.elapsed().as_secs()), (Err("sleep did not answer".into()), 120));
     }
 }

@@ -22,7 +22,7 @@ use jiff::{SignedDuration, Timestamp};
 use tokio::time::{Instant, timeout_at};
 
 use super::SlurmConfig;
-use super::commands::Table;
+use super::commands::{SlurmError, Table};
 use crate::jobs::records::JobLookup;
 
 const DEFAULT_POLL_INTERVAL: Duration = Duration::from_secs(5);
@@ -222,7 +222,7 @@ impl SlurmSync {
         &self,
         slurm_mirror: &SlurmMirror,
         sync_state: &mut SyncState,
-    ) -> Result<SlurmUpdate, String> {
+    ) -> Result<SlurmUpdate, SlurmError> {
         let slurm = &self.slurm;
         let mut update = SlurmUpdate::default();
         // Run all the requests from one log entry together, since they are marked done by its
@@ -235,9 +235,9 @@ impl SlurmSync {
             let slurm_name = |node: &Name| {
                 sync_state.slurm_node_names.get(node).cloned().unwrap_or(node.to_string())
             };
-            update
-                .failures
-                .extend(slurm.execute(request, slurm_name).await.err().map(|why| (*asked, why)));
+            if let Err(error) = slurm.execute(request, slurm_name).await {
+                update.failures.push((*asked, error.to_string()));
+            }
         }
         let now = Timestamp::now();
         let queue = slurm.queue().await?;
@@ -302,10 +302,7 @@ impl SlurmSync {
         sync_state.id_conflicts.retain(|id| jobs.contains_key(id));
         for job in jobs.into_values().flatten() {
             if sync_state.listed.get(&job.id) != Some(&job) {
-                let changed = self
-                    .changed_record(job.clone(), sync_state)
-                    .await
-                    .map_err(|why| why.to_string())?;
+                let changed = self.changed_record(job.clone(), sync_state).await?;
                 update.jobs.extend(changed);
                 sync_state.listed.insert(job.id, job);
             }
@@ -359,14 +356,14 @@ mod tests {
 
     use super::*;
     use crate::slurm::await_slurm_requests;
-    use crate::slurm::commands::{QUEUE_FIELDS, table};
+    use crate::slurm::commands::{OutputError, QUEUE_FIELDS, table};
     use crate::tests::{LoneLeader, timed};
 
     const JOB: &str = "12|9_3|RUNNING|u1|1000|solve|main|lab|n[1-2]|cpu=4,mem=8G,node=2|1-02:00:00|\
         2026-03-01T10:00:00|2026-03-01T10:00:05|2026-03-02T12:00:05|/home/u1|None|0|4|job.sh|OK||\
         N/A|N/A|N/A|N/A|*|";
 
-    fn parse(text: &str) -> Result<Table, String> {
+    fn parse(text: &str) -> Result<Table, OutputError> {
         table(QUEUE_FIELDS.iter().map(|(name, _)| *name), text, "|")
     }
 
