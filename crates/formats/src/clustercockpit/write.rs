@@ -172,11 +172,9 @@ pub fn write(
         data.extend(metric(unit, &own).map(|metric| (name.into(), metric)));
     }
 
-    // An id must be a number.
-    let own_id = job
-        .id
-        .index()
-        .map_or(job.id.number(), |index| job.id.number() * 1_000_000 + u64::from(index));
+    // ClusterCockpit identifies a job by its cluster, start time and numeric id, so an array's task
+    // needs a number that no other job has.
+    let own_id = job.id.to_numeric();
     let (cluster, id) =
         job.origin.as_ref().map_or((cluster, own_id), |origin| (&origin.cluster, origin.job));
     let mut meta = json!({
@@ -261,5 +259,40 @@ impl ClusterDescriptions {
             });
             (dir, json!({"name": name, "metricConfig": metrics.collect::<Vec<_>>(), "subClusters": parts.collect::<Vec<_>>()}))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::JobId;
+
+    use super::*;
+
+    fn exported(id: &str) -> ExportedJob {
+        let requested = json!({
+            "nodes": 1, "tasks": 1, "cpus_per_task": 1, "gpus": 0, "features": [], "on": [],
+            "not_on": [], "exclusive": false, "workstations": false, "prefer_nodes": [],
+            "may_requeue": false, "sends_mail": false,
+        });
+        let at = "2027-03-01T12:00:00Z";
+        let job = json!({
+            "id": id, "name": "", "user": "u1", "partition": "", "account": "", "attempt": 1,
+            "url": "", "nodes": ["a1"], "state": "completed", "after": [], "submitted_at": at,
+            "started_at": at, "ended_at": at, "suspended_seconds": 0.0, "command": "", "folder": "",
+            "usage": {}, "allocation": [], "earlier_attempts": [], "requested": requested,
+        });
+        write(&serde_json::from_value(job).unwrap(), Vec::new(), None, "ours").unwrap()
+    }
+
+    #[test]
+    fn an_array_task_and_a_job_that_start_together_are_exported_separately() {
+        let task = exported("12_3");
+        let job = exported("12000003");
+        assert_ne!(task.dir, job.dir);
+        assert_eq!(job.meta["jobId"], 12_000_003);
+        assert_eq!(task.meta["jobId"], 1_000_012_000_003_u64);
+        assert_eq!(task.meta["arrayJobId"], 12);
+        // An import recognises the cluster's own jobs by parsing this number.
+        assert_eq!(task.meta["jobId"].to_string().parse().ok(), Some(JobId::new(12).task(3)));
     }
 }
