@@ -8,7 +8,6 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::api::listing::AlertCursor;
 use crate::ids::schema::Rfc3339;
 use crate::ids::{JobId, Name, RandomId, hosts};
 
@@ -490,4 +489,38 @@ pub fn is_valid_recipient(text: &str) -> bool {
         !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "._+-'=".contains(c))
     };
     text.len() <= 254 && text.splitn(2, '@').all(is_plain)
+}
+
+/// An alert's position in the list of alerts. A time alone is not enough, because all the alerts
+/// from one evaluation have the same time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct AlertCursor {
+    pub since: Timestamp,
+    pub occurrence: RandomId,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("that is not a valid `cursor` for alerts")]
+pub struct ParseCursorError;
+
+impl From<AlertCursor> for String {
+    fn from(cursor: AlertCursor) -> Self {
+        format!("{}.{:x}", cursor.since.as_microsecond(), cursor.occurrence.0)
+    }
+}
+
+impl TryFrom<String> for AlertCursor {
+    type Error = ParseCursorError;
+
+    fn try_from(text: String) -> Result<Self, ParseCursorError> {
+        let read = || {
+            let (since, occurrence) = text.split_once('.')?;
+            Some(Self {
+                since: Timestamp::from_microsecond(since.parse().ok()?).ok()?,
+                occurrence: RandomId(u64::from_str_radix(occurrence, 16).ok()?),
+            })
+        };
+        read().ok_or(ParseCursorError)
+    }
 }

@@ -3,10 +3,11 @@
 //!
 //! From the lowest layer up:
 //!
-//! - `ids`: job ids, machine names, addresses and certificate identities.
+//! - `units`: parses and formats durations, sizes and times.
+//! - `ids`: job ids, machine names, addresses, certificate identities and tokens.
 //! - `encoding`: MessagePack, bit-level helpers and checksummed files.
-//! - `job`: what a job asks for, how it is launched, and its record.
 //! - `telemetry`: metrics, samples and their compressed forms.
+//! - `job`: what a job asks for, how it is launched, and its record.
 //! - `alert`, `config`, `reservation` and `node`: alerts, settings, queue rules, reservations and
 //!   nodes.
 //! - `api`: the queries and views behind the commands and the HTTP API.

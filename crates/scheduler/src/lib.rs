@@ -7,40 +7,47 @@
 //!
 //! Only the resulting plan is committed, so replaying the log needs no metrics.
 //!
-//! - `state`: the replicated state (jobs, nodes, accounting) and the events that change it.
+//! From the lowest layer up:
+//!
+//! - `state`: the replicated state (jobs, nodes and their calendars, accounting, reservations) and
+//!   the events that change it. The other folders add methods to these types.
 //! - `jobs`: a job's life, from admission through its attempts to its end.
-//! - `reservations`: validation, node calendars, lifecycle, maintenance and job deadlines.
+//! - `reservations`: validation, limits, lifecycle, maintenance and job deadlines.
 //! - `planner`: priorities, placement, backfill, preemption, pending reasons and forecasts.
 //! - `external`: resource offers to frameworks, and the mirror of a Slurm cluster.
+//! - `apply`: dispatches each event to its handler.
 //! - `replay`: runs a workload trace through the scheduler in virtual time.
 //!
+//! Start with `apply` to follow an event, and with `planner::pass` to see how jobs are chosen.
 //! When Slurm schedules the cluster, nothing is planned and the state only mirrors Slurm's.
 
+mod apply;
 mod external;
 mod jobs;
 mod planner;
-pub mod replay;
+mod replay;
 mod reservations;
 mod state;
 #[cfg(test)]
 mod tests;
 
-pub use external::frameworks::{Framework, FrameworkEvent, Task, TaskEnd, TaskLaunch};
 pub use external::offers::{Offer, OfferAllocator, OfferEvent};
-pub use external::slurm_mirror::{SlurmMirror, SlurmRequest, SlurmUpdate};
-pub use jobs::origin::Origin;
 pub use planner::forecast::Forecast;
-pub use planner::locality::DataFootprint;
-pub use planner::pending_reasons::{PendingReasons, WaitReason};
+pub use planner::pending_reasons::PendingReasons;
 pub use replay::simulation::{ReplayScores, TraceReplay, replay};
 pub use replay::trace::{Trace, TraceError, TracedJob};
-pub use reservations::deadline::Deadline;
-pub use reservations::presence::PresenceReport;
-pub use reservations::reservation::{Reservation, ReservationNotice};
+pub use state::calendar::Deadline;
 pub use state::demand::Amount;
 pub use state::event::{
-    BookerRole, Effect, Event, EventResult, EventStamp, Plan, Start, Submission,
+    BookerRole, Effect, Event, EventResult, EventStamp, Plan, PresenceReport, Start, Submission,
+};
+pub use state::external::{
+    Framework, FrameworkEvent, SlurmMirror, SlurmRequest, SlurmUpdate, Task, TaskEnd, TaskLaunch,
 };
 pub use state::job_table::JobTable;
+pub use state::locality::DataFootprint;
 pub use state::node::{Holding, LiveNode, Node};
+pub use state::origin::Origin;
+pub use state::reservation::{Reservation, ReservationNotice};
+pub use state::wait_reason::WaitReason;
 pub use state::{Job, Scheduler};

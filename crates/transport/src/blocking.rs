@@ -6,8 +6,12 @@ thread_local! {
     static IN_PLACE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Makes [`run_blocking`] run its work inline on this thread. The simulation needs this, because
-/// its runs are deterministic only on a single thread.
+/// Makes [`run_blocking`] run its work inline on this thread. Only the simulation calls this,
+/// because its runs are repeatable only on a single thread.
+///
+/// tokio has no substitute. `spawn_blocking` uses another thread in every kind of runtime, and a
+/// paused clock does not stop other tasks from racing with that thread. Nor can the runtime's
+/// flavor identify the simulation, since the `anthill` binary also has a current-thread runtime.
 pub fn keep_on_this_thread() {
     IN_PLACE.set(true);
 }

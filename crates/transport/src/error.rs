@@ -1,11 +1,14 @@
+//! The errors of connections and of the credentials that secure them.
+
 use std::net::SocketAddr;
 
 use anthill_protocol::Address;
 use anthill_protocol::encoding::codec::DecodeError;
 use anthill_protocol::encoding::disk::FileError;
-use quinn::{Connection, ConnectionError};
+use quinn::{Connection, ConnectionError, VarInt};
 
-use crate::link::REVOKED;
+/// The close code that a collector uses for a machine that has been revoked.
+pub const REVOKED: VarInt = VarInt::from_u32(2);
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
@@ -14,7 +17,7 @@ pub enum LinkError {
     #[error(transparent)]
     File(#[from] FileError),
     #[error(transparent)]
-    Connection(#[from] quinn::ConnectionError),
+    Connection(#[from] ConnectionError),
     #[error("UDP port {} is not available: {cause}", address.port())]
     Bind { address: SocketAddr, cause: std::io::Error },
     #[error("TLS cannot be set up: {0}")]

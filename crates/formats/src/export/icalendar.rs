@@ -31,7 +31,7 @@ pub fn icalendar(cluster: &Name, reservations: &[ReservationView]) -> String {
         event.push(Location::new(text(nodes)));
         let is_cancelled = one.state == ReservationState::Released && one.changed_at <= one.from;
         event.push(if is_cancelled { Status::cancelled() } else { Status::confirmed() });
-        for url in one.url.iter() {
+        if let Some(url) = &one.url {
             event.push(URL::new(url));
         }
         calendar.add_event(event);

@@ -110,7 +110,8 @@ where
         query.resume_at = report.next;
         let more = fetch(query.clone()).await?;
         report.rows.extend(more.rows);
-        (report.next, report.totals) = (more.next, Vec::new());
+        report.next = more.next;
+        report.totals = Vec::new();
     }
     Ok(report)
 }

@@ -101,7 +101,7 @@ mod tests {
     fn a_row_group_has_50_000_rows() {
         let groups = |count: u64| {
             let rows = Vec::from_iter((0..count).map(|jobs| serde_json::json!({"jobs": jobs})));
-            let bytes = axum::body::Bytes::from(write("jobs", &rows).unwrap());
+            let bytes = bytes::Bytes::from(write("jobs", &rows).unwrap());
             let file = SerializedFileReader::new(bytes).unwrap();
             let read =
                 file.get_row_iter(None).unwrap().map(|row| row.unwrap().get_long(0).unwrap());

@@ -45,7 +45,8 @@ pub(super) fn write(report: &UsageReport) -> io::Result<Vec<u8>> {
             JobState::Cancelled => 5,
             _ => 0,
         };
-        let (submit, wait) = (submit - zero, (start - submit).max(0));
+        let wait = (start - submit).max(0);
+        let submit = submit - zero;
         writeln!(
             out,
             "{number} {submit} {wait} {run} {cpus} {used} -1 {cpus} {limit} -1 {status} {user} {group} {program} -1 {partition} -1 -1"

@@ -1,12 +1,13 @@
 //! Pagination for lists that can be too long for one answer: the queue, an array's tasks, and
 //! alerts.
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::view::JobView;
-use crate::ids::{JobId, RandomId};
+use crate::ids::JobId;
 use crate::job::JobState;
+
+pub use crate::alert::AlertCursor;
 
 /// Which rows of the queue to return.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -53,39 +54,5 @@ impl TaskSummary {
     /// The mean number of busy CPUs.
     pub fn cpu_cores(&self) -> Option<f64> {
         Some(self.cpu_seconds? / self.elapsed_seconds.filter(|&elapsed| elapsed > 0.0)?)
-    }
-}
-
-/// An alert's position in the list of alerts. A time alone is not enough, because all the alerts
-/// from one evaluation have the same time.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct AlertCursor {
-    pub since: Timestamp,
-    pub occurrence: RandomId,
-}
-
-#[derive(Debug, thiserror::Error)]
-#[error("that is not a valid `cursor` for alerts")]
-pub struct ParseCursorError;
-
-impl From<AlertCursor> for String {
-    fn from(cursor: AlertCursor) -> Self {
-        format!("{}.{:x}", cursor.since.as_microsecond(), cursor.occurrence.0)
-    }
-}
-
-impl TryFrom<String> for AlertCursor {
-    type Error = ParseCursorError;
-
-    fn try_from(text: String) -> Result<Self, ParseCursorError> {
-        let read = || {
-            let (since, occurrence) = text.split_once('.')?;
-            Some(Self {
-                since: Timestamp::from_microsecond(since.parse().ok()?).ok()?,
-                occurrence: RandomId(u64::from_str_radix(occurrence, 16).ok()?),
-            })
-        };
-        read().ok_or(ParseCursorError)
     }
 }

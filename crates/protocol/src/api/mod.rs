@@ -1,3 +1,5 @@
+//! The queries and views behind the commands and the HTTP API.
+
 pub mod import;
 pub mod listing;
 pub mod profile;

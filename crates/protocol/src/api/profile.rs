@@ -12,6 +12,8 @@ use crate::ids::Name;
 use crate::telemetry::downsampled::DownsampledSeries;
 use crate::telemetry::points::{Point, Points};
 
+pub use crate::telemetry::tally::Statistics;
+
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Series {
     pub metric: String,
@@ -26,13 +28,6 @@ pub struct Series {
     /// If present, why the gaps may hide samples that exist.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub incomplete: Option<String>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Statistics {
-    pub min: f64,
-    pub avg: f64,
-    pub max: f64,
 }
 
 #[derive(
@@ -63,9 +58,9 @@ pub struct Finding {
     pub advice: String,
     /// The figures that the finding is based on.
     pub evidence: BTreeMap<String, f64>,
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub from: Option<Timestamp>,
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub to: Option<Timestamp>,
     pub nodes: Vec<Name>,
 }

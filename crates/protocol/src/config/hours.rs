@@ -10,8 +10,17 @@ const DAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
 const MINUTES_PER_DAY: u32 = 24 * 60;
 const MAX_WINDOWS: usize = 32;
-const SYNTAX_HINT: &str =
-    "write days, hours or both, such as \"mon-fri 18:00-08:00; sat-sun\", or always";
+
+#[derive(Debug, thiserror::Error)]
+pub enum ParseHoursError {
+    #[error("write days, hours or both, such as \"mon-fri 18:00-08:00; sat-sun\", or always")]
+    Syntax,
+    #[error(
+        "it is unclear whether the hours also apply to the days before the comma; give those \
+         days their own hours, or put ; after them to mean whole days"
+    )]
+    Ambiguous,
+}
 
 /// A set of weekly windows in wall-clock time. An empty set means the whole week.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,9 +94,9 @@ fn window(text: &str) -> Option<WeeklyWindow> {
 }
 
 impl FromStr for Hours {
-    type Err = &'static str;
+    type Err = ParseHoursError;
 
-    fn from_str(text: &str) -> Result<Self, &'static str> {
+    fn from_str(text: &str) -> Result<Self, ParseHoursError> {
         let text = text.to_lowercase().replace('–', "-").replace(" to ", "-");
         if text.trim() == "always" {
             return Ok(Self::default());
@@ -97,13 +106,9 @@ impl FromStr for Hours {
             let items = part.split(',').filter(|item| !item.trim().is_empty());
             let mut last: Option<WeeklyWindow> = None;
             for item in items {
-                let mut one = window(item).ok_or(SYNTAX_HINT)?;
+                let mut one = window(item).ok_or(ParseHoursError::Syntax)?;
                 if last.is_some_and(|last| last.minutes.is_none()) && one.minutes.is_some() {
-                    return Err(
-                        "it is unclear whether the hours also apply to the days before the \
-                         comma; give those days their own hours, or put ; after them to mean \
-                         whole days",
-                    );
+                    return Err(ParseHoursError::Ambiguous);
                 }
                 if item.trim_start().starts_with(|c: char| c.is_ascii_digit()) {
                     one.days = last.map_or(one.days, |last| last.days);
@@ -111,7 +116,7 @@ impl FromStr for Hours {
                 all.push(*last.insert(one));
             }
         }
-        (1..=MAX_WINDOWS).contains(&all.len()).then_some(Self(all)).ok_or(SYNTAX_HINT)
+        (1..=MAX_WINDOWS).contains(&all.len()).then_some(Self(all)).ok_or(ParseHoursError::Syntax)
     }
 }
 
@@ -132,9 +137,9 @@ impl fmt::Display for Hours {
 }
 
 impl TryFrom<String> for Hours {
-    type Error = &'static str;
+    type Error = ParseHoursError;
 
-    fn try_from(text: String) -> Result<Self, &'static str> {
+    fn try_from(text: String) -> Result<Self, ParseHoursError> {
         text.parse()
     }
 }

@@ -1,3 +1,5 @@
+//! The cluster's settings, the queue's rules, and a workstation's sharing terms.
+
 pub(crate) mod hours;
 pub mod rules;
 pub mod settings;

@@ -14,9 +14,11 @@ use crate::ids::identity::{Identity, Role};
 use crate::ids::{Name, RandomId, Revision};
 use crate::units::{format_count, format_duration};
 
+pub use crate::ids::token::{Revocations, RevokedTokens, TokenRef};
+
 const DAY: u64 = 24 * 3600;
 
-/// How long an invitation lasts if its maker does not say. A diskless credential lasts until it is
+/// How long an invitation lasts by default. A diskless credential lasts until it is
 /// revoked, because its nodes use it at every boot.
 pub fn default_invitation_seconds(is_diskless: bool) -> Option<u64> {
     (!is_diskless).then_some(3600)
@@ -45,45 +47,6 @@ pub struct Settings {
     pub scripts: BTreeMap<String, Arc<str>>,
     #[serde(default)]
     pub reactions: Reactions,
-}
-
-/// Which of one user's tokens and sign-ins have been revoked.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Revocations {
-    /// Every token that was issued before this revision is revoked.
-    pub before: Revision,
-    /// Individually revoked tokens, each with the Unix second at which it expires.
-    pub tokens: BTreeMap<RandomId, i64>,
-}
-
-impl Revocations {
-    fn covers(&self, id: RandomId, issued: Revision) -> bool {
-        issued < self.before || self.tokens.contains_key(&id)
-    }
-}
-
-/// All that a job's step daemons need to tell whether a token of the job's user has been revoked.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct RevokedTokens {
-    generation: u64,
-    of_user: Revocations,
-}
-
-impl RevokedTokens {
-    pub fn contains(&self, token: &TokenRef) -> bool {
-        token.generation < self.generation || self.of_user.covers(token.id, token.issued)
-    }
-}
-
-/// Enough of a token to check whether it is still valid. This is not secret.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct TokenRef {
-    pub user: String,
-    pub id: RandomId,
-    pub generation: u64,
-    pub issued: Revision,
-    /// The expiry, in Unix seconds.
-    pub expires: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -124,7 +87,7 @@ pub struct Invitation {
     pub hosts: Option<BTreeSet<Name>>,
     /// Whether the new machine may replace one that is enrolled under the same name.
     pub replaces: bool,
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub expires_at: Option<Timestamp>,
     pub used: bool,
     /// The API token that created the invitation. The invitation is valid only as long as that

@@ -19,7 +19,8 @@ pub struct Address {
 }
 
 impl Address {
-    /// Extracts the host and port from an `http://` or `https://` URL.
+    /// Extracts the host and port from an `http://` or `https://` URL. Unlike the `url` crate,
+    /// this accepts exactly the hosts that an `Address` does, and does not rewrite them.
     pub fn from_url(url: &str) -> Option<Self> {
         let (scheme, rest) = url.split_once("://")?;
         let authority = rest.split('/').next()?;

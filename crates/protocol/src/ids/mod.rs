@@ -4,6 +4,7 @@ pub(crate) mod address;
 pub mod hosts;
 pub(crate) mod identity;
 pub(crate) mod schema;
+pub(crate) mod token;
 
 use std::cmp::Ordering;
 use std::fmt;

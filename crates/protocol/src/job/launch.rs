@@ -10,8 +10,8 @@ use super::pattern::PatternVars;
 use super::resources::{Resources, Signal};
 use super::time_sharing::TimeShareSlot;
 use super::{NodeShare, Outcome, Program};
-use crate::config::settings::RevokedTokens;
 use crate::ids::address::Address;
+use crate::ids::token::RevokedTokens;
 use crate::ids::{AttemptId, Revision, User};
 
 /// Everything that a node needs to run its share of one attempt.
@@ -30,8 +30,7 @@ pub struct Launch {
     pub cpu_slots: Vec<Range<u32>>,
     /// Indexes into the node's list of GPUs.
     pub gpu_slots: Vec<u32>,
-    #[serde(default)]
-    #[serde(rename = "rota")]
+    #[serde(default, rename = "rota")]
     pub time_share: Option<TimeShareSlot>,
 }
 

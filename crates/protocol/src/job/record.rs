@@ -152,7 +152,8 @@ impl JobRecord {
             let path = Path::new(&program.dir).join(vars.expand(pattern.as_ref()?));
             Some(path.to_string_lossy().into_owned())
         };
-        (self.output, self.errors) = (path(&program.output), path(&program.errors));
+        self.output = path(&program.output);
+        self.errors = path(&program.errors);
     }
 
     /// All attempts up to and including this one, for use when a finished job is run again.

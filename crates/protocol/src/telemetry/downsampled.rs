@@ -66,7 +66,8 @@ impl DownsampledSeries {
             *line =
                 line.chunks(2).map(|pair| pair.iter().flatten().copied().reduce(merge)).collect();
         }
-        (self.points, self.interval_seconds) = (self.points.div_ceil(2), 2 * self.interval_seconds);
+        self.points = self.points.div_ceil(2);
+        self.interval_seconds *= 2;
     }
 
     /// Keeps the points that overlap these seconds.
@@ -81,7 +82,8 @@ impl DownsampledSeries {
         for (line, _) in self.tracks.values_mut().flat_map(Track::lines) {
             *line = line[first..end].into();
         }
-        (self.from, self.points) = (self.second(first), end - first);
+        self.from = self.second(first);
+        self.points = end - first;
     }
 
     /// Drops the last point if the job has no data for it, because it has not arrived yet or falls
@@ -122,6 +124,7 @@ impl DownsampledSeries {
         for (line, _) in self.tracks.values_mut().flat_map(Track::lines) {
             line.resize(after, None);
         }
-        (self.points, self.incomplete) = (after, later.incomplete);
+        self.points = after;
+        self.incomplete = later.incomplete;
     }
 }

@@ -1,3 +1,5 @@
+//! Metrics, samples, and the compact forms in which they are sent and held. Start at `sample`.
+
 pub mod changes;
 pub mod chunk_buffer;
 pub mod downsampled;

@@ -1,3 +1,5 @@
+//! Rounds metric values for output.
+
 use super::metric;
 
 /// Rounds a value for output. Further digits would be noise, and would triple the size of an

@@ -16,7 +16,6 @@ use super::changes;
 use super::metric::SeriesKey;
 use super::packed_key::PackedKey;
 use crate::encoding::codec;
-use crate::encoding::cursor::Cursor;
 use crate::ids::RandomId;
 
 pub const MAX_CHUNK_FRAMES: u32 = 300;
@@ -107,27 +106,16 @@ impl Frame {
     }
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct FrameBody<'a> {
     clock_delta_ms: i64,
+    #[serde(borrow)]
     new_series: Vec<PackedKey<'a>>,
     /// The columns that have switched between known and unknown. A new series starts as known.
     toggled: Vec<u32>,
     /// The deltas, each relative to its series' last known value.
     #[serde(with = "serde_bytes")]
     changes: &'a [u8],
-}
-
-impl<'a> FrameBody<'a> {
-    fn read(cursor: &mut Cursor<'a>) -> Option<Self> {
-        cursor.fields(4)?;
-        Some(Self {
-            clock_delta_ms: cursor.number()?,
-            new_series: cursor.list(PackedKey::read)?,
-            toggled: cursor.list(Cursor::number)?,
-            changes: cursor.bytes()?,
-        })
-    }
 }
 
 /// Turns one incarnation's samples into frames.
@@ -147,8 +135,15 @@ impl Encoder {
     }
 
     fn starting_at(chunk: ChunkId) -> Self {
-        let (frames, second, clock_ms, columns, last, known) = Default::default();
-        Self { chunk, frames, second, clock_ms, columns, last, known }
+        Self {
+            chunk,
+            frames: 0,
+            second: 0,
+            clock_ms: 0,
+            columns: HashMap::new(),
+            last: Vec::new(),
+            known: Vec::new(),
+        }
     }
 
     /// Makes the next frame the first of a new chunk.
@@ -200,7 +195,9 @@ impl Encoder {
         let index = self.frames;
         let second = sample.second;
         let frame = Frame { chunk, index, second, body, checksum: 0 };
-        (self.frames, self.second, self.clock_ms) = (index + 1, second, sample.clock_ms);
+        self.frames = index + 1;
+        self.second = second;
+        self.clock_ms = sample.clock_ms;
         Frame { checksum: frame.checksum(), ..frame }
     }
 }
@@ -263,7 +260,7 @@ impl Decoder {
             return Err(FrameError::OutOfOrder);
         }
         let FrameBody { clock_delta_ms, mut new_series, toggled, changes } =
-            FrameBody::read(&mut Cursor(body)).ok_or(FrameError::Malformed)?;
+            codec::decode(body).map_err(|_| FrameError::Malformed)?;
         let columns = self.last.len() + new_series.len();
         let plausible = jiff::Timestamp::from_second(second).is_ok()
             && chunk.first < u64::MAX / 2
@@ -318,8 +315,10 @@ mod tests {
                 1..40,
             )
         ) {
-            let (mut encoder, mut decoder) = (Encoder::new(RandomId(1)), Decoder::default());
-            let (mut second, mut keys) = (1_000_000, Vec::new());
+            let mut encoder = Encoder::new(RandomId(1));
+            let mut decoder = Decoder::default();
+            let mut second = 1_000_000;
+            let mut keys = Vec::new();
             for (number, (step, values)) in rounds.into_iter().enumerate() {
                 second += step;
                 let sent = sample(second, &values);

@@ -1,7 +1,16 @@
+//! Reduces readings to their minimum, weighted mean and maximum.
+
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::rounding::rounded_for;
-use crate::api::profile::Statistics;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Statistics {
+    pub min: f64,
+    pub avg: f64,
+    pub max: f64,
+}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Reading {
@@ -38,12 +47,15 @@ impl Tally {
     pub fn add(&mut self, reading: &Reading) {
         self.sum += reading.value * reading.weight;
         self.weight += reading.weight;
-        (self.min, self.max) = (self.min.min(reading.range.0), self.max.max(reading.range.1));
+        self.min = self.min.min(reading.range.0);
+        self.max = self.max.max(reading.range.1);
     }
 
     pub fn merge(&mut self, other: &Self) {
-        (self.sum, self.weight) = (self.sum + other.sum, self.weight + other.weight);
-        (self.min, self.max) = (self.min.min(other.min), self.max.max(other.max));
+        self.sum += other.sum;
+        self.weight += other.weight;
+        self.min = self.min.min(other.min);
+        self.max = self.max.max(other.max);
     }
 
     pub fn statistics(&self) -> Option<Statistics> {

@@ -5,80 +5,19 @@ use std::collections::BTreeMap;
 
 use anthill_protocol::job::placement::PlacementReason;
 use anthill_protocol::job::resources::Resources;
-use anthill_protocol::job::{JobSpec, JobState, MAX_NAME_BYTES};
+use anthill_protocol::job::{JobState, MAX_NAME_BYTES};
 use anthill_protocol::rpc::request::{ApiError, JobAction};
-use anthill_protocol::{JobId, Name, RandomId, User};
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use anthill_protocol::{JobId, RandomId, User};
 
-use crate::jobs::admission::ensure;
-use crate::jobs::origin::Origin;
 use crate::state::Scheduler;
-use crate::state::event::{Start, Submission};
+use crate::state::event::{Start, Submission, ensure};
+use crate::state::external::{Framework, FrameworkEvent, Task, TaskEnd, TaskLaunch};
 use crate::state::transition::Transition;
 
 const MAX_FRAMEWORKS: usize = 1000;
 const MAX_FRAMEWORKS_PER_USER: usize = 100;
 /// The most tasks of one framework, including ended tasks that it has not acknowledged.
 const MAX_TASKS: usize = 50_000;
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Framework {
-    pub name: String,
-    pub user: User,
-    pub account: String,
-    /// How long the framework's tasks keep running after it disconnects.
-    pub failover_seconds: u64,
-    pub registered_at: Timestamp,
-    pub tasks: BTreeMap<String, Task>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Task {
-    /// Distinguishes this task from an earlier one with the same name.
-    pub launch: RandomId,
-    /// The task's job, or `None` if the queue rejected it.
-    pub job: Option<JobId>,
-    pub node: Name,
-    pub end: Option<TaskEnd>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct TaskEnd {
-    pub state: JobState,
-    pub message: String,
-    pub has_run: bool,
-}
-
-/// A framework's request to launch one task on a node.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct TaskLaunch {
-    pub id: String,
-    pub launch: RandomId,
-    pub node: Name,
-    pub spec: JobSpec,
-    /// `None` in entries of the first release.
-    #[serde(default)]
-    pub origin: Option<Origin>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum FrameworkEvent {
-    /// Registers or re-registers a framework. An empty `account` means the user's default account.
-    Register {
-        name: String,
-        user: User,
-        account: String,
-        failover_seconds: u64,
-    },
-    /// Launches tasks, skipping any whose name is in use.
-    Launch(Vec<TaskLaunch>),
-    Kill(String),
-    /// The framework acknowledges that these tasks have ended.
-    Acknowledge(Vec<(String, RandomId)>),
-    /// Removes the framework and cancels its tasks.
-    Remove,
-}
 
 impl Scheduler {
     pub fn frameworks(&self) -> &BTreeMap<RandomId, Framework> {
@@ -104,7 +43,9 @@ impl Transition<'_> {
                          unacknowledged"
                     )
                 })?;
-                launches.into_iter().for_each(|task_launch| _ = self.launch(id, task_launch));
+                for task_launch in launches {
+                    self.launch(id, task_launch);
+                }
             }
             FrameworkEvent::Kill(task) => self.cancel_tasks(id, Some(&task)),
             FrameworkEvent::Acknowledge(ends) => {
@@ -164,9 +105,12 @@ impl Transition<'_> {
         let own =
             self.state.frameworks.get(&framework).filter(|own| !own.tasks.contains_key(&id))?;
         let user = own.user.clone();
-        (!self.state.requests.contains_key(&(user.uid, launch))).then_some(())?;
+        if self.state.requests.contains_key(&(user.uid, launch)) {
+            return None;
+        }
         let requested = &mut spec.resources;
-        (requested.on, requested.requeue) = ([node.clone()].into(), Some(false));
+        requested.on = [node.clone()].into();
+        requested.requeue = Some(false);
         requested.account = own.account.clone();
         let cpus = spec.resources.counted_cpus();
         let start = |job| Start::new(job, cpus, vec![(node.clone(), 1)], PlacementReason::Offered);

@@ -1,3 +1,5 @@
-pub(crate) mod frameworks;
+//! Other schedulers: resource offers to frameworks, their tasks, and the mirror of a Slurm cluster.
+
+mod frameworks;
 pub(crate) mod offers;
-pub(crate) mod slurm_mirror;
+mod slurm_mirror;

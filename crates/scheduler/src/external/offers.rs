@@ -12,13 +12,13 @@ use anthill_protocol::job::resources::Resources;
 use anthill_protocol::{Name, RandomId};
 use jiff::Timestamp;
 
-use super::frameworks::Framework;
 use crate::planner::free_capacity::NodeCapacity;
 use crate::planner::pass::SchedulingPass;
-use crate::reservations::calendar::Occupancy;
 use crate::reservations::reserved_load::LimitOwner;
 use crate::state::accounting::exceeded_limit;
+use crate::state::calendar::Occupancy;
 use crate::state::demand::Amount;
+use crate::state::external::Framework;
 use crate::state::node::LiveNode;
 use crate::state::{Scheduler, end_time_ms, preemption_for};
 
@@ -109,7 +109,8 @@ impl OfferAllocator {
 
     pub fn revive(&mut self, framework: RandomId) {
         if let Some(recipient) = self.recipients.get_mut(&framework) {
-            (recipient.is_suppressed, recipient.filters) = (false, BTreeMap::new());
+            recipient.is_suppressed = false;
+            recipient.filters = BTreeMap::new();
         }
     }
 
@@ -293,7 +294,8 @@ impl OfferAllocator {
                 .min_by(|(a, ..), (b, ..)| a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal));
             let Some((_, index, amount)) = first else { continue };
             let winner = &mut framework_shares[index];
-            (winner.held, winner.allowed) = (winner.held + amount, winner.allowed - amount);
+            winner.held += amount;
+            winner.allowed -= amount;
             owners[winner.owner] += amount;
             self.last_offer += 1;
             self.recipients

@@ -4,17 +4,14 @@
 //! A mirrored job holds its nodes like a built-in job, so that their agents learn who owns it.
 //! After Slurm ends it, it stays until its nodes have reported its usage or have fallen silent.
 
-use std::collections::VecDeque;
-
+use anthill_protocol::JobId;
 use anthill_protocol::config::settings::SchedulerMode;
 use anthill_protocol::job::{JobRecord, JobState, NodeShare, Outcome, RESUMED, SUSPENDED, Usage};
-use anthill_protocol::rpc::request::{ApiError, DrainState, JobAction};
-use anthill_protocol::{JobId, Name, Revision};
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use anthill_protocol::rpc::request::ApiError;
 
-use crate::jobs::admission::ensure;
 use crate::state::demand::{Amount, signed_bytes};
+use crate::state::event::ensure;
+use crate::state::external::{SlurmMirror, SlurmRequest, SlurmUpdate};
 use crate::state::node::Holding;
 use crate::state::transition::Transition;
 use crate::state::{ActiveAttempt, Job, NEVER, Scheduler, StopReason};
@@ -23,43 +20,6 @@ use crate::state::{ActiveAttempt, Job, NEVER, Scheduler, StopReason};
 const FIRST_NON_SLURM_ID: u64 = 1 << 32;
 const MAX_PENDING_REQUESTS: usize = 10_000;
 const MAX_RECENT_FAILURES: usize = 100;
-
-/// An action that the leader must carry out in Slurm.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum SlurmRequest {
-    /// Drains a node or marks it down. `None` resumes it.
-    Node(Name, Option<DrainState>),
-    /// An action on a job. Here and below, the string is the job's id as Slurm shows it.
-    Act(String, JobAction),
-    Suspend(String),
-    Resume(String),
-}
-
-/// The changes in Slurm since it was last polled.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct SlurmUpdate {
-    pub jobs: Vec<JobRecord>,
-    #[serde(rename = "closures")]
-    pub drain_states: Vec<(Name, Option<DrainState>)>,
-    /// The requests up to this revision were run before the poll. Those in `failures` failed.
-    pub done: Revision,
-    pub failures: Vec<(Revision, String)>,
-    pub problem: Option<String>,
-    /// Every job that had ended by this time has been reported.
-    pub complete_at: Option<Timestamp>,
-}
-
-/// The replicated state of the Slurm mirror.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct SlurmMirror {
-    #[serde(rename = "errands")]
-    pub requests: VecDeque<(Revision, SlurmRequest)>,
-    pub failures: VecDeque<(Revision, String)>,
-    pub problem: Option<String>,
-    pub complete_at: Option<Timestamp>,
-    /// The lowest and highest Slurm job ids seen so far.
-    numbers: Option<(u64, u64)>,
-}
 
 impl Scheduler {
     pub fn slurm_mirror(&self) -> Option<&SlurmMirror> {
@@ -91,8 +51,8 @@ impl Scheduler {
 }
 
 impl Transition<'_> {
-    pub(crate) fn on_scheduling(&mut self, now: SchedulerMode) -> Result<(), ApiError> {
-        if now == self.state.scheduling {
+    pub(crate) fn on_scheduling(&mut self, mode: SchedulerMode) -> Result<(), ApiError> {
+        if mode == self.state.scheduling {
             return Ok(());
         }
         let unfinished = self.state.unfinished_jobs();
@@ -108,7 +68,8 @@ impl Transition<'_> {
         for mut record in left.map(|job| job.record.clone()).collect::<Vec<_>>() {
             let id = record.id;
             let nodes = record.nodes();
-            (record.state, record.ended_at) = (JobState::NodeFail, Some(self.stamp.at));
+            record.state = JobState::NodeFail;
+            record.ended_at = Some(self.stamp.at);
             record.reason = Some("Anthill stopped following Slurm before it ended".into());
             self.mirror_job(record);
             let unknown = Outcome::unmeasured(JobState::NodeFail, "", self.stamp.at);
@@ -119,10 +80,10 @@ impl Transition<'_> {
         if let Some((_, highest)) = self.state.slurm_mirror.take().and_then(|all| all.numbers) {
             self.state.last_job = self.state.last_job.max(highest);
         }
-        self.state.scheduling = now;
+        self.state.scheduling = mode;
         let slurm_mirror =
             SlurmMirror { complete_at: Some(self.stamp.at), ..SlurmMirror::default() };
-        self.state.slurm_mirror = (now == SchedulerMode::Slurm).then_some(slurm_mirror);
+        self.state.slurm_mirror = (mode == SchedulerMode::Slurm).then_some(slurm_mirror);
         Ok(())
     }
 
@@ -186,7 +147,8 @@ impl Transition<'_> {
             let number = job.id.number();
             if let Some(SlurmMirror { numbers, .. }) = &mut self.state.slurm_mirror {
                 let (lowest, highest) = numbers.get_or_insert((number, number));
-                (*lowest, *highest) = (number.min(*lowest), number.max(*highest));
+                *lowest = number.min(*lowest);
+                *highest = number.max(*highest);
             }
             self.mirror_job(job);
         }
@@ -205,7 +167,8 @@ impl Transition<'_> {
                     self.mirror_suspension(id, listed.state == JobState::Suspended);
                 }
                 self.update_job(id, |Job { record, .. }| {
-                    (record.name, record.resources) = (listed.name, listed.resources);
+                    record.name = listed.name;
+                    record.resources = listed.resources;
                 });
             }
             Some((_, true, _)) => {
@@ -239,7 +202,8 @@ impl Transition<'_> {
         let id = listed.id;
         let mut record = listed.clone();
         if let Some(Job { record: known, association, .. }) = self.state.jobs.remove(&id) {
-            (record.attempt, record.past_attempts) = (known.attempt, known.all_attempts());
+            record.attempt = known.attempt;
+            record.past_attempts = known.all_attempts();
             self.state.accounting.count_queued(association, -i32::from(!known.state.is_finished()));
         }
         let association = self.association_of(&record);
@@ -262,8 +226,11 @@ impl Transition<'_> {
                 nodes_left += usize::from(node.holdings.insert(id, holding).is_none());
             }
             self.state.accounting.count_queued(association, i32::from(listed.state.is_finished()));
-            (record.state, record.attempt) = (JobState::Running, record.attempt + 1);
-            (record.ended_at, record.exit_code, record.reason) = (None, None, None);
+            record.state = JobState::Running;
+            record.attempt += 1;
+            record.ended_at = None;
+            record.exit_code = None;
+            record.reason = None;
             for share in record.shares.iter_mut() {
                 share.outcome = None;
             }
@@ -319,7 +286,8 @@ impl Transition<'_> {
                 let fault = None;
                 *outcome = Some(Outcome { state, was_signalled, reason, fault, ..end }.into());
             }
-            (*run, record.ended_at) = (None, Some(ended_at));
+            *run = None;
+            record.ended_at = Some(ended_at);
         });
         if !is_last {
             return self.replace_mirrored_job(listed);

@@ -12,8 +12,8 @@ use anthill_protocol::{JobId, User};
 
 use crate::state::Scheduler;
 use crate::state::accounting::{ExceededLimit, exceeded_limit};
-use crate::state::demand::{Demand, FitCounter};
-use crate::state::event::Submission;
+use crate::state::demand::{Demand, FitCounter, MIN_MEMORY_BYTES};
+use crate::state::event::{Submission, ensure};
 use crate::state::node::Node;
 
 const MAX_UNFINISHED_JOBS: usize = 200_000;
@@ -21,9 +21,6 @@ const MAX_TASKS: u32 = 1_000_000;
 const MAX_DEPENDENCIES: usize = 10_000;
 const MAX_PATH_BYTES: usize = 4096;
 const MAX_LIST_BYTES: usize = 256 << 10;
-/// The smallest memory request. Less cannot hold a shell, so the job would die before it could
-/// report anything useful.
-pub(crate) const MIN_MEMORY_BYTES: u64 = 4 << 20;
 
 /// The nodes and CPUs of a job or reservation, as compared with a partition's limits.
 #[derive(Clone, Copy)]
@@ -49,11 +46,6 @@ pub(crate) fn check_partition_limits(
         ensure(size.cpus <= most.into(), || at_most(format_count(most, "CPU")))?;
     }
     Ok(())
-}
-
-/// Returns an `Invalid` error with the given message unless the condition holds.
-pub(crate) fn ensure(condition: bool, message: impl FnOnce() -> String) -> Result<(), ApiError> {
-    if condition { Ok(()) } else { Err(ApiError::Invalid(message())) }
 }
 
 fn format_names<'a>(names: impl Iterator<Item = &'a String>) -> String {

@@ -12,12 +12,12 @@ use anthill_protocol::rpc::request::DrainState;
 use anthill_protocol::{Address, AttemptId, JobId, Name};
 
 use super::timeline;
-use crate::planner::time_sharing::time_share;
-use crate::reservations::calendar::{Occupancy, PREEMPTION_LEAD_MS};
 use crate::state::accounting::{self, exceeded_limit};
+use crate::state::calendar::{Occupancy, PREEMPTION_LEAD_MS};
 use crate::state::demand::Demand;
 use crate::state::event::{Effect, Plan, Start};
 use crate::state::node::Holding;
+use crate::state::time_sharing::time_share;
 use crate::state::transition::Transition;
 use crate::state::{ActiveAttempt, Job, NEVER, StopReason, end_time_ms};
 
@@ -80,11 +80,13 @@ impl Transition<'_> {
         let partition = self.state.rules.partitions.get(&requested.partition)?;
         let reservation = requested.reservation;
         let now_ms = self.stamp.at.as_millisecond();
-        match reservation {
+        let is_admitted = match reservation {
             Some(id) => self.state.reservation_wait_reason(id, &record.user.name, now_ms).is_none(),
             None => partition.still_admits(&record.user.name, requested),
+        };
+        if !is_admitted {
+            return None;
         }
-        .then_some(())?;
         let until_ms = end_time_ms(now_ms, requested.time_seconds);
         let occupancy =
             Occupancy::until(certain_until_ms.unwrap_or(until_ms), job.preemption_in(partition));
@@ -98,8 +100,9 @@ impl Transition<'_> {
                 None => partition.contains(name).then(|| node.calendar(now_ms).spare(occupancy))?,
             };
             let free = node.free() + node.shareable_amount(time_share.as_ref());
-            (demand.fit(free.min(available), offered) >= *tasks).then_some(())?;
-            node.may_run(name, record).then_some(())?;
+            if demand.fit(free.min(available), offered) < *tasks || !node.may_run(name, record) {
+                return None;
+            }
             cpus += demand.amount(*tasks, offered).cpus as u64;
         }
         let gpus = u64::from(demand.gpus) * tasks.len() as u64;
@@ -184,13 +187,19 @@ impl Transition<'_> {
             ..ActiveAttempt::default()
         };
         self.update_job(id, |job| {
-            (job.run, job.queued_at_ms, job.is_held, job.in_doubt) =
-                (Some(active_attempt.into()), None, false, false);
+            job.run = Some(active_attempt.into());
+            job.queued_at_ms = None;
+            job.is_held = false;
+            job.in_doubt = false;
             job.is_held_by_admin = false;
             let record = &mut job.record;
-            (record.state, record.attempt, record.reason) = (JobState::Running, attempt, None);
-            (record.shares, record.cpus_per_task) = (shares, cpus_per_task);
-            (record.started_at, record.containment) = (Some(at), containment);
+            record.state = JobState::Running;
+            record.attempt = attempt;
+            record.reason = None;
+            record.shares = shares;
+            record.cpus_per_task = cpus_per_task;
+            record.started_at = Some(at);
+            record.containment = containment;
             record.placement = Some(placement.into());
             record.set_log_paths(&program);
         });
@@ -213,8 +222,8 @@ impl Transition<'_> {
                 for n in record.array.iter_mut() {
                     n.running = n.running.saturating_add_signed(change);
                 }
-                (record.state, record.started_at) =
-                    (JobState::Running, record.started_at.or(Some(at)));
+                record.state = JobState::Running;
+                record.started_at = record.started_at.or(Some(at));
             });
         }
     }
@@ -396,7 +405,9 @@ impl Transition<'_> {
         let cpus = job.held_cpus();
         let gpus = job.held_gpus();
         self.state.accounting.update_held(job.association, |held| {
-            (held.jobs, held.cpus, held.gpus) = (held.jobs - 1, held.cpus - cpus, held.gpus - gpus)
+            held.jobs -= 1;
+            held.cpus -= cpus;
+            held.gpus -= gpus;
         });
         let Some(active_attempt) = job.run.take() else { return };
         let Some(mut outcome) =
@@ -432,16 +443,16 @@ impl Transition<'_> {
             _ if ended_by_itself => {}
             Some(StopReason::Preempt { .. }) if may_rerun => return self.requeue(id),
             Some(StopReason::Preempt { by }) => {
-                (outcome.state, outcome.reason) =
-                    (JobState::Preempted, Some(format!("preempted by {} {by}", by.noun())));
+                outcome.state = JobState::Preempted;
+                outcome.reason = Some(format!("preempted by {} {by}", by.noun()));
             }
             Some(StopReason::Expired(of)) => {
-                (outcome.state, outcome.reason) =
-                    (JobState::Timeout, Some(format!("its reservation, {of}, ended")));
+                outcome.state = JobState::Timeout;
+                outcome.reason = Some(format!("its reservation, {of}, ended"));
             }
             Some(StopReason::Cancel { by }) => {
-                (outcome.state, outcome.reason) =
-                    (JobState::Cancelled, Some(format!("cancelled by {by}")));
+                outcome.state = JobState::Cancelled;
+                outcome.reason = Some(format!("cancelled by {by}"));
             }
             Some(StopReason::Ended | StopReason::Listed(_)) | None => {}
         }
@@ -464,8 +475,12 @@ impl Transition<'_> {
                 suspended_ms,
                 shares,
             }));
-            (record.state, record.events, record.suspended_ms) = (JobState::Pending, Vec::new(), 0);
-            (record.started_at, record.containment, record.placement) = (None, None, None);
+            record.state = JobState::Pending;
+            record.events = Vec::new();
+            record.suspended_ms = 0;
+            record.started_at = None;
+            record.containment = None;
+            record.placement = None;
             record.cpus_per_task = record.resources.counted_cpus();
         });
         self.enqueue(id);

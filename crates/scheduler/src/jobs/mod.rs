@@ -1,8 +1,10 @@
+//! A job's life: admission, the queue, attempts, suspension, actions by reactions, and recovery.
+
 pub(crate) mod admission;
 mod attempt;
-pub(crate) mod origin;
 mod owner_eviction;
 mod queue;
-pub(crate) mod remediation;
+mod recovery;
+mod remediation;
 mod suspension;
 mod timeline;

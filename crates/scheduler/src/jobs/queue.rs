@@ -9,9 +9,9 @@ use anthill_protocol::rpc::request::JobAction;
 use anthill_protocol::{JobId, RandomId, User};
 use jiff::{SignedDuration, Timestamp};
 
-use crate::external::slurm_mirror::SlurmRequest;
-use crate::reservations::reservation::released_by;
 use crate::state::event::{Effect, EventResult, Submission};
+use crate::state::external::SlurmRequest;
+use crate::state::reservation::released_by;
 use crate::state::transition::Transition;
 use crate::state::{ActiveAttempt, Job, RequestKey, StopReason};
 
@@ -229,13 +229,18 @@ impl Transition<'_> {
                 }
                 JobAction::Release if is_waiting && self.state.jobs[&id].is_held => {
                     self.update_job(id, |job| {
-                        (job.is_held, job.in_doubt, job.failed_launches) = (false, false, 0);
-                        (job.record.reason, job.is_held_by_admin) = (None, false);
+                        job.is_held = false;
+                        job.in_doubt = false;
+                        job.failed_launches = 0;
+                        job.record.reason = None;
+                        job.is_held_by_admin = false;
                     });
                     self.enqueue(id);
                 }
                 JobAction::Release => {
-                    self.active_attempt(id).into_iter().for_each(|run| run.suspended_by.clear())
+                    if let Some(run) = self.active_attempt(id) {
+                        run.suspended_by.clear();
+                    }
                 }
                 JobAction::Requeue if self.may_rerun(id) => self.stop(id, StopReason::Requeue),
                 JobAction::Requeue => {}
@@ -253,8 +258,9 @@ impl Transition<'_> {
         if self.state.jobs.get(&id).is_some_and(|job| job.is_waiting() && changes_hold(job)) {
             self.update_job(id, |job| {
                 job.is_held_by_admin = is_admin_hold;
-                (job.is_held, job.queued_at_ms, job.record.reason) =
-                    (true, None, Some(reason.into()))
+                job.is_held = true;
+                job.queued_at_ms = None;
+                job.record.reason = Some(reason.into());
             });
         }
     }
@@ -270,12 +276,17 @@ impl Transition<'_> {
             self.state.dependents.remove(&(dependency.job, id));
         }
         self.update_job(id, |job| {
-            (job.program, job.awaits, job.queued_at_ms) = (None, Vec::new(), None);
+            job.program = None;
+            job.awaits = Vec::new();
+            job.queued_at_ms = None;
             let record = &mut job.record;
-            (record.state, record.exit_code, record.reason) = (state, exit_code, reason);
-            (record.started_at, record.ended_at) =
-                (started_at.or(record.started_at), Some(ended_at));
-            (record.usage, job.in_doubt) = (usage, false);
+            record.state = state;
+            record.exit_code = exit_code;
+            record.reason = reason;
+            record.started_at = started_at.or(record.started_at);
+            record.ended_at = Some(ended_at);
+            record.usage = usage;
+            job.in_doubt = false;
         });
         self.state.learn_from(id);
         self.state.propagate_footprint(id);

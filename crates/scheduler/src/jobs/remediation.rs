@@ -10,20 +10,13 @@ use anthill_protocol::job::JobState;
 use anthill_protocol::rpc::request::{ApiError, DrainState, JobAction};
 use anthill_protocol::units::format_count;
 use anthill_protocol::{JobId, Name};
-use serde::{Deserialize, Serialize};
 
-use crate::external::slurm_mirror::SlurmRequest;
-use crate::state::StopReason;
+use crate::state::external::SlurmRequest;
 use crate::state::transition::Transition;
+use crate::state::{RemediationTarget, StopReason};
 
 /// The uid under which reactions' requests are deduplicated. No real user has it.
 const REACTION_UID: u32 = u32::MAX - 1;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum RemediationTarget {
-    Node,
-    Job,
-}
 
 fn nothing_to_do<T>(why: impl ToString) -> Result<T, ApiError> {
     Err(ApiError::Invalid(why.to_string()))
@@ -32,12 +25,12 @@ fn nothing_to_do<T>(why: impl ToString) -> Result<T, ApiError> {
 impl Transition<'_> {
     /// Applies a reaction's action. An `Invalid` error means that there was nothing to do, and
     /// `Forbidden` that the cap was reached.
-    pub(crate) fn on_intervention(
+    pub(crate) fn on_remediation(
         &mut self,
-        intervention: Remediation,
+        remediation: Remediation,
         cap: ReactionCap,
     ) -> Result<(), ApiError> {
-        let Remediation { request, plugin, subject, action, jobs } = intervention;
+        let Remediation { request, plugin, subject, action, jobs } = remediation;
         if self.state.requests.contains_key(&(REACTION_UID, request)) {
             return Ok(());
         }
@@ -128,8 +121,8 @@ impl Transition<'_> {
             && node.drained_by.remove(alert).is_some()
         {
             let reason = node.drained_by.values().next().cloned();
-            (node.drain_state, had_any) =
-                (reason.map(|reason| DrainState { is_down: false, reason }), true);
+            node.drain_state = reason.map(|reason| DrainState { is_down: false, reason });
+            had_any = true;
             let slurm_request = SlurmRequest::Node(name.clone(), node.drain_state.clone());
             self.queue_slurm_request(slurm_request);
         }
@@ -178,9 +171,9 @@ impl Transition<'_> {
             (QueueAction::Requeue, None) => self.stop(id, StopReason::Requeue),
             (QueueAction::Cancel, None) => self.stop(id, StopReason::Cancel { by }),
             (_, slurm_id) => {
-                self.active_attempt(id)
-                    .into_iter()
-                    .for_each(|run| _ = run.suspended_by.insert(alert.into()));
+                if let Some(run) = self.active_attempt(id) {
+                    run.suspended_by.insert(alert.into());
+                }
                 match slurm_id {
                     _ if !is_running => {}
                     Some(name) => self.queue_slurm_request(SlurmRequest::Suspend(name)),

@@ -35,14 +35,16 @@ impl Transition<'_> {
         self.add_timeline_event(id, SUSPENDED.into());
         self.charge(id, -1);
         self.update_holdings(id, |holding| {
-            (holding.is_suspended, holding.until_ms) = (true, NEVER)
+            holding.is_suspended = true;
+            holding.until_ms = NEVER;
         });
         self.update_desired_state(id, |desired_state| desired_state.is_suspended = true);
         self.update_job(id, |Job { record, run, .. }| {
             for run in run.iter_mut() {
                 run.suspended_at = Some(at);
             }
-            (record.state, record.reason) = (JobState::Suspended, Some(reason));
+            record.state = JobState::Suspended;
+            record.reason = Some(reason);
         });
     }
 
@@ -62,10 +64,12 @@ impl Transition<'_> {
             self.end_suspension(id);
             let until_ms = self.state.jobs[&id].ends_at_ms();
             self.update_holdings(id, |holding| {
-                (holding.is_suspended, holding.until_ms) = (false, until_ms)
+                holding.is_suspended = false;
+                holding.until_ms = until_ms;
             });
             self.update_desired_state(id, |desired_state| {
-                (desired_state.is_suspended, desired_state.is_recalled) = (false, false)
+                desired_state.is_suspended = false;
+                desired_state.is_recalled = false;
             });
         }
     }
@@ -77,7 +81,8 @@ impl Transition<'_> {
         let lasted_ms = (self.stamp.at.as_millisecond() - since.as_millisecond()).max(0);
         self.charge(id, 1);
         self.update_job(id, |Job { record, .. }| {
-            (record.state, record.reason) = (JobState::Running, None);
+            record.state = JobState::Running;
+            record.reason = None;
             record.suspended_ms += lasted_ms;
         });
     }

@@ -10,11 +10,11 @@ use anthill_protocol::{JobId, Name, Revision};
 use jiff::Timestamp;
 
 use super::pass::SchedulingPass;
-use super::pending_reasons::WaitReason;
 use super::priority::ActiveOwners;
-use crate::reservations::calendar::{EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
+use crate::state::calendar::{EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
 use crate::state::event::{Event, EventStamp, Plan};
 use crate::state::node::LiveNode;
+use crate::state::wait_reason::WaitReason;
 use crate::state::{Job, NEVER, Scheduler, end_time_ms};
 
 /// The most waiting jobs that a forecast copies, taken in priority order.
@@ -159,9 +159,9 @@ impl Forecast {
     }
 
     fn pass_cost(&self) -> usize {
-        let Scheduler { jobs, nodes, accounting: ledger, .. } = &self.scheduler;
+        let Scheduler { jobs, nodes, accounting, .. } = &self.scheduler;
         let bookings: usize = nodes.values().map(|node| node.bookings.len()).sum();
-        PASS_OVERHEAD + jobs.len() + nodes.len() + bookings + ledger.associations.len()
+        PASS_OVERHEAD + jobs.len() + nodes.len() + bookings + accounting.associations.len()
     }
 
     fn apply(&mut self, event: Event) {

@@ -8,7 +8,7 @@ use anthill_protocol::job::placement::WorkloadClass;
 use anthill_protocol::{JobId, Name};
 
 use super::priority::QueueEntry;
-use crate::reservations::calendar::{Calendar, EXIT_MARGIN_MS, Occupancy, PREEMPTION_LEAD_MS};
+use crate::state::calendar::{Calendar, EXIT_MARGIN_MS, Occupancy, PREEMPTION_LEAD_MS};
 use crate::state::demand::{Amount, Arrangement, Demand, FitCounter};
 use crate::state::node::{LiveNode, Node};
 use crate::state::{NEVER, Scheduler};
@@ -349,7 +349,8 @@ impl<'a> FreeCapacity<'a> {
             }
         }
         self.free_cpus -= amount.cpus.min(candidate.free.cpus.max(0));
-        (candidate.free, candidate.has_changed) = (candidate.free - amount, true);
+        candidate.free -= amount;
+        candidate.has_changed = true;
     }
 
     pub(crate) fn count_kind(&mut self, node_index: usize, kind: WorkloadClass) {

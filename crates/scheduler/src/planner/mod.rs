@@ -1,11 +1,12 @@
+//! One scheduling pass (priority, placement, backfill and preemption), and the pending reasons and
+//! forecasts that are derived from it. Start at `pass`.
+
 mod affinity;
 mod backfill;
 pub(crate) mod forecast;
 pub(crate) mod free_capacity;
-pub(crate) mod locality;
 pub(crate) mod pass;
 pub(crate) mod pending_reasons;
 mod preemption;
 mod priority;
-pub(crate) mod time_sharing;
-pub(crate) mod workload_class;
+mod time_sharing;

@@ -9,12 +9,12 @@ use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
 
 use super::free_capacity::{Claim, FreeCapacity};
-use super::pending_reasons::WaitReason;
 use super::priority::{ActiveOwners, QueueEntry};
-use crate::reservations::calendar::Occupancy;
+use crate::state::calendar::Occupancy;
 use crate::state::demand::{Amount, Arrangement, Demand};
 use crate::state::event::{Plan, Start};
 use crate::state::node::LiveNode;
+use crate::state::wait_reason::WaitReason;
 use crate::state::{NEVER, Scheduler};
 
 /// The most starts in one plan, which bounds the size of a log entry. The next pass follows as soon

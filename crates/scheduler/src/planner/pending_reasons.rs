@@ -3,114 +3,17 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use anthill_protocol::api::view::PendingReason;
 use anthill_protocol::job::JobState;
-use anthill_protocol::job::resources::Dependency;
-use anthill_protocol::units::format_count;
 use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
 
 use super::free_capacity::{FreeCapacity, NodeCapacity};
 use super::pass::{SchedulingPass, job_shape};
 use super::priority::QueueEntry;
-use crate::state::accounting::ExceededLimit;
 use crate::state::demand::{Amount, Arrangement, Demand};
 use crate::state::node::LiveNode;
+use crate::state::wait_reason::WaitReason;
 use crate::state::{NEVER, Scheduler};
-
-/// Why a job is pending. The `Display` text is shown to users.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-pub enum WaitReason {
-    #[error("waiting for nodes: too few suitable nodes in its partition are up")]
-    NoLiveNode,
-    #[error("waiting because its partition no longer allows its user, account or time limit")]
-    NotAllowedInPartition,
-    #[error("waiting for free CPUs")]
-    Cpus,
-    #[error("waiting for free memory")]
-    Memory,
-    #[error("waiting for free GPUs")]
-    Gpus,
-    #[error(
-        "waiting for a node that is not busy with processes outside Anthill; see `anthill \
-         nodes`"
-    )]
-    ForeignLoad,
-    #[error("waiting for memory that other programs on the node are using")]
-    ForeignMemory,
-    #[error("waiting behind job {0}")]
-    Behind(JobId),
-    #[error("waiting behind jobs of higher priority")]
-    Priority,
-    #[error("waiting for preempted jobs to make room")]
-    Preempting,
-    #[error("waiting for {0}")]
-    Dependency(Dependency),
-    #[error("waiting for its turn, since its array may run only {0} at a time")]
-    Throttle(u32),
-    #[error("waiting because its user has reached the limit of {}", format_count(.0.max, .0.noun))]
-    UserLimit(ExceededLimit),
-    #[error("waiting because its account has reached the limit of {}", format_count(.0.max, .0.noun))]
-    AccountLimit(ExceededLimit),
-    #[error("waiting, since together with the reservation {1} it would exceed a limit of {limit}", limit = format_count(.0.max, .0.noun))]
-    LimitWithReservation(ExceededLimit, JobId),
-    #[error("waiting for nodes that keep it within its partition's limit of {0} CPUs")]
-    PartitionLimit(u32),
-    #[error("waiting until {0:.0}")]
-    Begin(Timestamp),
-    #[error("waiting for the nodes that it prefers, until {0:.0} at the latest")]
-    Preference(Timestamp),
-    #[error("waiting for workstations that their owners are not using; see `anthill nodes`")]
-    WorkstationOwners,
-    #[error("waiting for its reservation, {0}, to begin")]
-    Reservation(JobId),
-    #[error("waiting for room in its reservation, {0}")]
-    ReservationFull(JobId),
-    #[error("waiting until its user may use the reservation {0} again")]
-    NotReservationMember(JobId),
-    #[error(
-        "waiting for the reservation {0} to end, since it might not finish before the \
-         reservation begins"
-    )]
-    UpcomingReservation(JobId),
-    #[error(
-        "waiting for the reservation {0} to end, since the reservation begins too soon for a \
-         job with no time limit"
-    )]
-    UpcomingReservationNoTimeLimit(JobId),
-    #[error("waiting for the reservation {0} to end")]
-    Reserved(JobId),
-}
-
-impl WaitReason {
-    pub fn kind(self) -> PendingReason {
-        match self {
-            Self::NoLiveNode => PendingReason::Nodes,
-            Self::NotAllowedInPartition | Self::PartitionLimit(_) => PendingReason::Partition,
-            Self::Behind(_) | Self::Priority => PendingReason::Priority,
-            Self::Dependency(_) => PendingReason::Dependency,
-            Self::Throttle(_) => PendingReason::Throttle,
-            Self::UserLimit(_) | Self::AccountLimit(_) | Self::LimitWithReservation(..) => {
-                PendingReason::Limit
-            }
-            Self::Begin(_) => PendingReason::Begin,
-            Self::Reservation(_) | Self::ReservationFull(_) | Self::NotReservationMember(_) => {
-                PendingReason::Reservation
-            }
-            Self::UpcomingReservation(_)
-            | Self::UpcomingReservationNoTimeLimit(_)
-            | Self::Reserved(_) => PendingReason::Nodes,
-            Self::Cpus
-            | Self::Memory
-            | Self::Gpus
-            | Self::ForeignLoad
-            | Self::ForeignMemory
-            | Self::Preference(_)
-            | Self::WorkstationOwners
-            | Self::Preempting => PendingReason::Resources,
-        }
-    }
-}
 
 #[derive(Debug, Default)]
 pub struct PendingReasons {
@@ -163,7 +66,9 @@ fn blocking_reservation(
     let unreserved = |candidate: &NodeCapacity| {
         candidate.free_for(&entry.demand).min(candidate.calendar.spare(entry.occupancy))
     };
-    capacity.arrange(entry, &entry.demand, unreserved).is_none().then_some(())?;
+    if capacity.arrange(entry, &entry.demand, unreserved).is_some() {
+        return None;
+    }
     let bookings =
         chosen.iter().flat_map(|&(candidate, _)| &capacity.nodes[candidate].node.bookings);
     let (&id, first) = bookings.min_by_key(|(_, one)| one.from_ms)?;
@@ -182,7 +87,8 @@ fn diagnose_wait(capacity: &FreeCapacity, entry: &QueueEntry, now_ms: i64) -> Wa
     };
     let unallocated = &|candidate: &NodeCapacity| candidate.free + candidate.withheld;
     let mut without_memory = demand;
-    (without_memory.memory_bytes, without_memory.memory_per_cpu_bytes) = (0, 0);
+    without_memory.memory_bytes = 0;
+    without_memory.memory_per_cpu_bytes = 0;
     let mut cpus_alone = without_memory;
     cpus_alone.gpus = 0;
     if let Some(chosen) = fits(demand, &|candidate| candidate.free_for(&demand)) {

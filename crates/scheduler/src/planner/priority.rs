@@ -12,12 +12,12 @@ use anthill_protocol::config::rules::{Algorithm, HeldResources, Limits, Partitio
 use anthill_protocol::job::JobState;
 use jiff::Timestamp;
 
-use super::pending_reasons::WaitReason;
-use crate::reservations::calendar::Occupancy;
 use crate::reservations::deadline::min_run_ms;
 use crate::reservations::reserved_load::{LimitOwner, ReservedLoad};
 use crate::state::accounting::{self, AssociationId, ExceededLimit, exceeded_limit};
+use crate::state::calendar::Occupancy;
 use crate::state::demand::Demand;
+use crate::state::wait_reason::WaitReason;
 use crate::state::{Job, Scheduler, end_time_ms};
 
 /// The time limit assumed when computing the size of a job that has none.
@@ -165,7 +165,9 @@ impl ActiveOwners {
         self.load_indexes(entry.association).zip(reasons).find_map(|(load, reason)| {
             let OwnerLoad { held, limits, reserved } = &self.loads[load];
             exceeded_limit(held, limits, cpus, gpus).map(reason).or_else(|| {
-                entry.reservation.is_none().then_some(())?;
+                if entry.reservation.is_some() {
+                    return None;
+                }
                 let (limit, peak) = reserved.first_excess(
                     limits,
                     (cpus, gpus),

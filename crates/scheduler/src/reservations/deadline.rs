@@ -6,11 +6,9 @@
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobRecord;
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
-use super::calendar::{Occupancy, PREEMPTION_LEAD_MS};
 use super::reserved_load::LimitOwner;
+use crate::state::calendar::{Deadline, Occupancy};
 use crate::state::demand::Amount;
 use crate::state::event::Plan;
 use crate::state::transition::Transition;
@@ -18,23 +16,6 @@ use crate::state::{Job, Scheduler, StopReason};
 
 /// A job with no time limit does not start on resources that are reserved within this time.
 pub(crate) const MIN_RUN_MS: i64 = 3600 * 1000;
-
-/// The time at which a running job is preempted, and the reservation that requires it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Deadline {
-    pub(crate) at_ms: i64,
-    pub reservation: JobId,
-}
-
-impl Deadline {
-    fn before(reservation: JobId, begins_ms: i64) -> Self {
-        Self { at_ms: begins_ms - PREEMPTION_LEAD_MS, reservation }
-    }
-
-    pub fn at(&self) -> Timestamp {
-        Timestamp::from_millisecond(self.at_ms).unwrap_or(Timestamp::MAX)
-    }
-}
 
 /// Returns the run time that must be guaranteed to a job with no time limit before it starts. A job
 /// that was cut short needs twice its longest earlier run; otherwise a daily reservation could
@@ -69,7 +50,9 @@ impl Scheduler {
             node.reserved_amounts(now_ms, None).into_iter().find_map(|(at_ms, booked)| {
                 let kept = occupancy.held_at(own.amount, at_ms);
                 let others: Amount = node.held_at(at_ms) - own.held_at(at_ms);
-                kept.reduces_deficit(node.offered() - booked - others - kept).then_some(())?;
+                if !kept.reduces_deficit(node.offered() - booked - others - kept) {
+                    return None;
+                }
                 let covering = node
                     .bookings
                     .iter()
@@ -85,7 +68,9 @@ impl Scheduler {
     /// account that, together with the job, would exceed a limit.
     fn first_limit_conflict(&self, job: &Job, now_ms: i64) -> Option<Deadline> {
         let JobRecord { id, user, resources, .. } = &job.record;
-        resources.time_seconds.is_none().then_some(())?;
+        if resources.time_seconds.is_some() {
+            return None;
+        }
         let owners = LimitOwner::user_and_account(&user.name, &resources.account);
         let own = self.charged_reservations().filter(|(owner, _)| owners.contains(owner));
         let size = (job.held_cpus(), job.held_gpus());

@@ -14,14 +14,14 @@ use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{JobId, Name, RandomId, User};
 use jiff::{SignedDuration, Timestamp};
 
-use super::calendar::{CalendarEntry, EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
-use super::reservation::{Reservation, released_by};
-use crate::planner::pending_reasons::WaitReason;
-use crate::planner::time_sharing::MAX_JOBS_PER_CPU;
 use crate::state::accounting::AssociationId;
+use crate::state::calendar::{CalendarEntry, EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
 use crate::state::demand::Amount;
 use crate::state::event::{BookerRole, EventResult};
+use crate::state::reservation::{Reservation, released_by};
+use crate::state::time_sharing::MAX_JOBS_PER_CPU;
 use crate::state::transition::Transition;
+use crate::state::wait_reason::WaitReason;
 use crate::state::{Scheduler, StopReason};
 
 /// How long a reservation stays in the calendar after its end. Its profile is kept permanently.
@@ -199,13 +199,17 @@ impl Transition<'_> {
     fn store_reservation(&mut self, one: Reservation) {
         let old = self.state.reservations.remove(&one.id);
         for name in old.iter().flat_map(|old| old.allocations.keys()) {
-            self.state.nodes.get_mut(name).map(|node| node.bookings.remove(&one.id));
+            if let Some(node) = self.state.nodes.get_mut(name) {
+                node.bookings.remove(&one.id);
+            }
         }
         let from_ms = one.from.as_millisecond();
         let until_ms = one.until.as_millisecond();
         for (name, &amount) in one.allocations.iter().filter(|_| !one.state.is_over()) {
             let entry = CalendarEntry { from_ms, until_ms, amount };
-            self.state.nodes.get_mut(name).map(|node| node.bookings.insert(one.id, entry));
+            if let Some(node) = self.state.nodes.get_mut(name) {
+                node.bookings.insert(one.id, entry);
+            }
         }
         let id = one.id;
         self.state.reservations.insert(id, one);
@@ -226,8 +230,9 @@ impl Transition<'_> {
         self.state.accounting.count_queued(was, -1);
         self.state.accounting.count_queued(association, 1);
         self.update_job(id, |job| {
-            (job.association, job.record.user, job.record.resources) =
-                (association, record.user, record.resources)
+            job.association = association;
+            job.record.user = record.user;
+            job.record.resources = record.resources;
         });
         self.charge(id, 1);
         self.update_desired_state(id, |_| {});
@@ -321,7 +326,8 @@ impl Transition<'_> {
 
     fn begin_reservation(&mut self, id: JobId) {
         let Some(one) = self.state.reservations.get_mut(&id) else { return };
-        (one.state, one.opened_at) = (ReservationState::Active, Some(self.stamp.at));
+        one.state = ReservationState::Active;
+        one.opened_at = Some(self.stamp.at);
         if !one.is_maintenance {
             let record = one.record();
             self.mirror_job(record);
@@ -350,7 +356,8 @@ impl Transition<'_> {
             one.sequence += 1;
         }
         one.state = reason.as_ref().map_or(ReservationState::Ended, |_| ReservationState::Released);
-        (one.reason, one.changed_at) = (reason, at);
+        one.reason = reason;
+        one.changed_at = at;
         if self.state.jobs.contains_key(&id) {
             self.charge(id, -1);
             self.mirror_job(one.record());

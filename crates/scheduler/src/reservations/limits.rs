@@ -11,13 +11,13 @@ use anthill_protocol::units::{format_count, format_duration};
 use anthill_protocol::{JobId, Name, User};
 use jiff::Timestamp;
 
-use super::reservation::Reservation;
 use super::reserved_load::LimitOwner;
-use crate::jobs::admission::{JobSize, check_partition_limits, ensure};
+use crate::jobs::admission::{JobSize, check_partition_limits};
 use crate::state::Scheduler;
 use crate::state::accounting::{ExceededLimit, exceeded_limit};
 use crate::state::demand::Demand;
-use crate::state::event::BookerRole;
+use crate::state::event::{BookerRole, ensure};
+use crate::state::reservation::Reservation;
 
 /// A user's reservations of one node count as a single reservation if they are closer together than
 /// this. Otherwise a chain of short ones would get around every limit on length.

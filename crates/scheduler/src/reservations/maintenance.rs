@@ -8,11 +8,11 @@ use anthill_protocol::JobId;
 use anthill_protocol::config::rules::Preemption;
 use anthill_protocol::reservation::{Displaced, Displacement};
 
-use super::calendar::{EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
-use super::reservation::Reservation;
 use crate::state::Scheduler;
+use crate::state::calendar::{EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
 use crate::state::event::BookerRole;
 use crate::state::node::Node;
+use crate::state::reservation::Reservation;
 use crate::state::transition::Transition;
 
 impl Reservation {
@@ -130,7 +130,9 @@ impl Transition<'_> {
             // A preemptible job is preempted for any reservation, so it needs no deadline.
             let partition = self.state.rules.partitions.get(&job.record.resources.partition)?;
             let is_preemptible = job.preemption_in(partition) != Preemption::Off;
-            (is_preemptible && maintenance.extent.is_whole_nodes()).then_some(())?;
+            if !(is_preemptible && maintenance.extent.is_whole_nodes()) {
+                return None;
+            }
         }
         Some(Displaced { id, user, outcome: Displacement::Preempted })
     }

@@ -1,9 +1,9 @@
-pub(crate) mod calendar;
+//! Reservations: validation, limits, lifecycle, maintenance and job deadlines.
+
 pub(crate) mod deadline;
 mod lifecycle;
 pub(crate) mod limits;
 mod maintenance;
-pub(crate) mod presence;
-pub(crate) mod reservation;
+mod presence;
 pub(crate) mod reserved_load;
 mod validation;

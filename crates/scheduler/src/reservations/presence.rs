@@ -1,30 +1,22 @@
 //! Processes the nodes' reports of which users are active during a reservation, and selects the
 //! reports worth committing.
 
+use anthill_protocol::Name;
 use anthill_protocol::config::rules::Enforcement;
 use anthill_protocol::reservation::ViolationRecord;
 use anthill_protocol::reservation::active::{MAX_PRESENCES, OVERSTAY_SECONDS, Presence, Violation};
 use anthill_protocol::units::format_duration;
-use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
 
-use super::reservation::Reservation;
 use super::validation::is_valid_user_name;
 use crate::state::Scheduler;
+use crate::state::event::PresenceReport;
+use crate::state::reservation::Reservation;
 use crate::state::transition::Transition;
 
 /// The most violations recorded for one reservation. Later ones are dropped.
 const MAX_VIOLATIONS: usize = 32;
 const REFRESH_INTERVAL_SECONDS: i64 = 60;
-
-/// A committed observation about the use of a reservation.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub enum PresenceReport {
-    Seen(Name, Presence),
-    /// All of the reservation's nodes are reporting, and none has seen any of its users.
-    Unused(JobId),
-}
 
 impl Reservation {
     fn known(&self, node: &Name, seen: &Presence) -> Option<usize> {
@@ -109,7 +101,8 @@ impl Transition<'_> {
             (f64::from(seen.cpu_cores).clamp(0.0, 1e6) * 100.0).round().max(0.0) / 100.0;
         let Presence { memory_bytes, sanction: measure, .. } = seen;
         if let Some(known) = one.known(&node, &seen).map(|index| &mut one.intrusions[index]) {
-            (known.last_seen_at, known.cpu_cores) = (at, known.cpu_cores.max(cpu_cores));
+            known.last_seen_at = at;
+            known.cpu_cores = known.cpu_cores.max(cpu_cores);
             known.memory_bytes = known.memory_bytes.max(memory_bytes);
             known.measure = if measure == Enforcement::Tell { known.measure } else { measure };
             return;

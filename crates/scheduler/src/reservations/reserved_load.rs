@@ -9,9 +9,9 @@ use std::collections::BTreeMap;
 use anthill_protocol::JobId;
 use anthill_protocol::config::rules::{HeldResources, Limits};
 
-use super::reservation::Reservation;
 use crate::state::Scheduler;
 use crate::state::accounting::{self, ExceededLimit, exceeded_limit};
+use crate::state::reservation::Reservation;
 
 /// A user or an account to which limits apply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -15,13 +15,13 @@ use anthill_protocol::units::format_count;
 use anthill_protocol::{JobId, Name, RandomId, User};
 use jiff::{SignedDuration, Timestamp};
 
-use super::calendar::EXIT_MARGIN_MS;
-use super::reservation::Reservation;
 use super::reserved_load::LimitOwner;
-use crate::jobs::admission::{JobSize, MIN_MEMORY_BYTES, ensure};
-use crate::state::demand::{Amount, signed_bytes};
-use crate::state::event::BookerRole;
+use crate::jobs::admission::JobSize;
+use crate::state::calendar::EXIT_MARGIN_MS;
+use crate::state::demand::{Amount, MIN_MEMORY_BYTES, signed_bytes};
+use crate::state::event::{BookerRole, ensure};
 use crate::state::node::Node;
+use crate::state::reservation::Reservation;
 use crate::state::{NEVER, Scheduler};
 
 const MAX_RESERVATIONS: usize = 20_000;

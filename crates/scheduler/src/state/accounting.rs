@@ -33,7 +33,7 @@ impl DecayingUsage {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Association {
     pub(crate) user: String,
-    /// `None` while the ledger knows no uid for the name.
+    /// `None` until a uid is known for the name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     uid: Option<u32>,
     pub(crate) account: String,

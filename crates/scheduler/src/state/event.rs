@@ -8,17 +8,16 @@ use anthill_protocol::config::settings::{ReactionCap, SchedulerMode};
 use anthill_protocol::job::placement::PlacementReason;
 use anthill_protocol::job::{JobSpec, JobState, Outcome};
 use anthill_protocol::node::Inventory;
+use anthill_protocol::reservation::active::Presence;
 use anthill_protocol::reservation::{ReservationRequest, ReservationUpdate};
 use anthill_protocol::rpc::request::{ApiError, DrainState, JobAction};
 use anthill_protocol::{Address, AttemptId, JobId, Name, RandomId, Revision, User};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::external::frameworks::FrameworkEvent;
-use crate::external::slurm_mirror::SlurmUpdate;
-use crate::jobs::origin::Origin;
-use crate::planner::locality::DataFootprint;
-use crate::reservations::presence::PresenceReport;
+use super::external::{FrameworkEvent, SlurmUpdate};
+use super::locality::DataFootprint;
+use super::origin::Origin;
 
 /// A committed input to the scheduler's state machine.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -126,7 +125,7 @@ pub struct Submission {
     /// which admitted any job to a reservation.
     #[serde(default)]
     pub(crate) is_limited_in_reservation: bool,
-    /// `None` in entries of the first release, which also told users apart by name alone.
+    /// `None` in log entries from the first release, which identified users by name alone.
     #[serde(default)]
     pub origin: Option<Origin>,
 }
@@ -153,8 +152,7 @@ pub struct Plan {
     /// Each attempt to preempt, with the job that needs its resources.
     pub preemptions: Vec<(AttemptId, JobId)>,
     /// Each attempt to suspend, with the workstation that its owner has stopped sharing.
-    #[serde(default)]
-    #[serde(rename = "recalls")]
+    #[serde(default, rename = "recalls")]
     pub owner_suspensions: Vec<(AttemptId, Name)>,
 }
 
@@ -174,8 +172,7 @@ pub struct Start {
     /// The job's time-sharing row, in a partition that shares CPUs.
     #[serde(default)]
     pub row: u32,
-    #[serde(default)]
-    #[serde(rename = "grounds")]
+    #[serde(default, rename = "grounds")]
     pub placement_reason: PlacementReason,
     /// A job with no time limit is guaranteed its resources until this time, and may get a deadline
     /// after it.
@@ -224,4 +221,17 @@ pub enum Effect {
     Publish(JobId),
     /// The set of attempts that the node should run has changed.
     Dispatch(Name),
+}
+
+/// Returns an `Invalid` error with the given message unless the condition holds.
+pub(crate) fn ensure(condition: bool, message: impl FnOnce() -> String) -> Result<(), ApiError> {
+    if condition { Ok(()) } else { Err(ApiError::Invalid(message())) }
+}
+
+/// A committed observation about the use of a reservation.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum PresenceReport {
+    Seen(Name, Presence),
+    /// All of the reservation's nodes are reporting, and none has seen any of its users.
+    Unused(JobId),
 }

@@ -1,13 +1,20 @@
 //! The scheduler's replicated state: jobs, nodes, accounting, reservations and rules.
 
 pub(crate) mod accounting;
+pub(crate) mod calendar;
 pub(crate) mod demand;
 pub(crate) mod event;
+pub(crate) mod external;
 pub(crate) mod job_table;
+pub(crate) mod locality;
 pub(crate) mod node;
-mod recovery;
+pub(crate) mod origin;
+pub(crate) mod reservation;
 mod rule_change;
+pub(crate) mod time_sharing;
 pub(crate) mod transition;
+pub(crate) mod wait_reason;
+mod workload_class;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::{Bound, RangeInclusive};
@@ -22,17 +29,15 @@ use anthill_protocol::{Address, JobId, Name, RandomId};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::external::frameworks::Framework;
-use crate::external::slurm_mirror::SlurmMirror;
-use crate::jobs::origin::Origin;
-use crate::jobs::remediation::RemediationTarget;
-use crate::planner::locality::DataFootprint;
-use crate::planner::workload_class::WorkloadClasses;
-use crate::reservations::deadline::Deadline;
-use crate::reservations::reservation::Reservation;
 use accounting::{Accounting, AssociationId};
+use calendar::Deadline;
+use external::{Framework, SlurmMirror};
 use job_table::JobTable;
+use locality::DataFootprint;
 use node::Node;
+use origin::Origin;
+use reservation::Reservation;
+use workload_class::WorkloadClasses;
 
 /// A job in the queue: its public record and the scheduler's private state for it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -253,13 +258,11 @@ pub struct Scheduler {
     pub(crate) requests: BTreeMap<RequestKey, Option<JobId>>,
     pub(crate) requests_by_age: VecDeque<(Timestamp, RequestKey)>,
     /// The nodes and jobs that reactions have acted on within the period of their cap.
-    #[serde(default)]
-    #[serde(rename = "taken_out")]
+    #[serde(default, rename = "taken_out")]
     pub(crate) recent_remediations: Vec<(Timestamp, RemediationTarget)>,
     #[serde(default)]
     pub(crate) scheduling: SchedulerMode,
-    #[serde(default)]
-    #[serde(rename = "following")]
+    #[serde(default, rename = "following")]
     pub(crate) slurm_mirror: Option<SlurmMirror>,
     #[serde(default)]
     pub(crate) last_reservation: u64,
@@ -268,8 +271,7 @@ pub struct Scheduler {
     pub(crate) reservations: BTreeMap<JobId, Reservation>,
     #[serde(default)]
     pub(crate) frameworks: BTreeMap<RandomId, Framework>,
-    #[serde(default)]
-    #[serde(rename = "habits")]
+    #[serde(default, rename = "habits")]
     pub(crate) workload_classes: WorkloadClasses,
     /// Pairs of a job and a job that wants to run near it.
     #[serde(default)]
@@ -353,4 +355,11 @@ impl Scheduler {
             time_share: holding.time_share.as_deref().cloned(),
         })
     }
+}
+
+/// What a reaction took out of service.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum RemediationTarget {
+    Node,
+    Job,
 }

@@ -14,8 +14,8 @@ use anthill_protocol::{JobId, Name, User};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::calendar::{CalendarEntry, Occupancy};
 use super::demand::{Amount, signed_bytes};
-use crate::reservations::calendar::{CalendarEntry, Occupancy};
 
 /// What monitoring knows about a node that is currently reporting. A silent node has no `LiveNode`.
 #[derive(Debug, Clone, Copy, Default)]
@@ -43,17 +43,14 @@ pub struct Holding {
     /// Set after a recovery. The attempt may already have run, so it must not be launched.
     pub(crate) in_doubt: bool,
     /// The reservation that the resources are taken from, if any.
-    #[serde(default)]
-    #[serde(rename = "within")]
+    #[serde(default, rename = "within")]
     pub(crate) reservation: Option<JobId>,
     /// How the job is preempted when a reservation needs its resources.
-    #[serde(default)]
-    #[serde(rename = "yields")]
+    #[serde(default, rename = "yields")]
     pub(crate) preemption: Preemption,
     #[serde(default)]
     pub(crate) kind: Option<WorkloadClass>,
-    #[serde(default)]
-    #[serde(rename = "rota")]
+    #[serde(default, rename = "rota")]
     pub(crate) time_share: Option<Box<TimeShareSlot>>,
     /// The number of its CPUs that are counted against another job that time-shares them.
     #[serde(default)]

@@ -6,8 +6,9 @@ use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::format_count;
 
 use super::Scheduler;
-use crate::jobs::admission::{MIN_MEMORY_BYTES, ensure};
-use crate::planner::time_sharing::MAX_JOBS_PER_CPU;
+use super::demand::MIN_MEMORY_BYTES;
+use super::event::ensure;
+use super::time_sharing::MAX_JOBS_PER_CPU;
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_PARTITIONS: usize = 256;

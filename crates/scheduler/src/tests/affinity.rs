@@ -1,3 +1,5 @@
+//! Placement by workload class and by data locality.
+
 use anthill_protocol::job::placement::{PlacementReason, WorkloadClass};
 use anthill_protocol::job::{Delays, Usage};
 

@@ -1,3 +1,5 @@
+//! How a job's attempts start, end and are retried.
+
 use anthill_protocol::job::Usage;
 use anthill_protocol::rpc::request::DrainState;
 

@@ -1,3 +1,5 @@
+//! Resource offers to frameworks, and the tasks that they launch.
+
 use anthill_protocol::config::rules::Limits;
 
 use super::*;

@@ -1,3 +1,5 @@
+//! How a job's tasks are spread over nodes and their CPUs.
+
 use super::*;
 
 #[test]

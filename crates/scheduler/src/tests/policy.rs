@@ -1,3 +1,5 @@
+//! The queue's policy: backfill, priority, limits and preemption.
+
 use anthill_protocol::config::rules::{Account, Algorithm, EVERYONE, Limits, QueuePolicy};
 
 use super::*;

@@ -176,9 +176,11 @@ fn apply_step(cluster: &mut TestCluster, step: Step, stale: &mut Plan) {
                 cluster.report_end(&nodes[node % nodes.len()], job, cluster.outcome(state));
             }
         }
-        Step::Act(job, action) => pick(cluster.scheduler.jobs().keys().copied().collect(), job)
-            .into_iter()
-            .for_each(|job| cluster.act(action, job)),
+        Step::Act(job, action) => {
+            if let Some(job) = pick(cluster.scheduler.jobs().keys().copied().collect(), job) {
+                cluster.act(action, job);
+            }
+        }
         Step::SetDrainState(node, is_down) => {
             let drain_state = is_down.map(|is_down| DrainState { is_down, reason: String::new() });
             cluster.apply(Event::SetDrainState(name(NODES[node]), drain_state)).unwrap();
@@ -195,7 +197,8 @@ proptest! {
         algorithm in prop::sample::select(&[Algorithm::Fcfs, Algorithm::Easy, Algorithm::Default][..]),
         moves in prop::collection::vec(any_step(), 1..80),
     ) {
-        let (mut cluster, mut stale) = (cluster_with_limits(algorithm), Plan::default());
+        let mut cluster = cluster_with_limits(algorithm);
+        let mut stale = Plan::default();
         for step in moves {
             apply_step(&mut cluster, step, &mut stale);
             check_invariants(&cluster);
@@ -204,8 +207,12 @@ proptest! {
         cluster.estimates();
         let halfway = (cluster.log.len(), codec::encode(&cluster.scheduler));
 
-        (0..NODES.len()).for_each(|node| apply_step(&mut cluster, Step::SetDrainState(node, None), &mut stale));
-        cluster.scheduler.jobs().clone().keys().copied().for_each(|job| cluster.act(JobAction::Release, job));
+        for node in 0..NODES.len() {
+            apply_step(&mut cluster, Step::SetDrainState(node, None), &mut stale);
+        }
+        for &job in cluster.scheduler.jobs().clone().keys() {
+            cluster.act(JobAction::Release, job);
+        }
         // Only running or stopping jobs are ended here, so a suspended job finishes only if it is
         // resumed.
         for _ in 0..1000 {
@@ -213,7 +220,9 @@ proptest! {
             check_invariants(&cluster);
             let jobs = cluster.scheduler.jobs();
             let ends = cluster.allocated_jobs().into_iter().find(|job| jobs[job].is_stopping() || cluster.state(*job) == JobState::Running);
-            ends.into_iter().for_each(|job| cluster.end(job));
+            if let Some(job) = ends {
+                cluster.end(job);
+            }
             if cluster.scheduler.unfinished_jobs() == 0 {
                 break;
             }

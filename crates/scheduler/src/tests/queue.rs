@@ -1,3 +1,5 @@
+//! Submission, dependencies, arrays and actions on queued jobs.
+
 use anthill_protocol::job::resources::{Dependency, Signal};
 
 use super::*;

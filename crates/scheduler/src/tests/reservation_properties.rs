@@ -112,9 +112,12 @@ proptest! {
         cluster.add_urgent_partition(Preemption::Suspend);
         let scavenger = Partition { tier: -1, preemption: Preemption::Requeue, ..Partition::default() };
         cluster.change_rules(RuleChange::Partition("scavenger".into(), Some(scavenger)));
-        sharing.into_iter().for_each(|which| cluster.share_time(PARTITIONS[which]));
+        if let Some(which) = sharing {
+            cluster.share_time(PARTITIONS[which]);
+        }
         for step in moves {
-            let (now, all) = (cluster.second / HOUR, cluster.scheduler.reservations());
+            let now = cluster.second / HOUR;
+            let all = cluster.scheduler.reservations();
             let pick = |n: usize| all.keys().nth(n % all.len().max(1)).copied();
             match step {
                 Step::Submit { resources, inside } => {

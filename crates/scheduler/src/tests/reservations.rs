@@ -1,3 +1,5 @@
+//! Making, changing and releasing reservations, and how jobs run around them.
+
 use anthill_protocol::config::rules::{EVERYONE, Limits, QueuePolicy};
 use anthill_protocol::reservation::{Conflict, ReservationState};
 use anthill_protocol::rpc::request::ApiError;

@@ -1,3 +1,5 @@
+//! Jobs that time-share CPUs.
+
 use anthill_protocol::job::time_sharing::{Coscheduling, TimeSharing};
 
 use super::*;

@@ -161,9 +161,13 @@ fn a_pass_starts_1000_jobs_and_the_next_starts_the_rest() {
 fn only_the_first_eight_waiting_jobs_keep_later_ones_off_a_node() {
     for (nodes, is_passed) in [(8, false), (9, true)] {
         let mut cluster = numbered_nodes(nodes);
-        (0..nodes).for_each(|_| _ = cluster.submit(timed(3, 1)));
+        for _ in 0..nodes {
+            cluster.submit(timed(3, 1));
+        }
         cluster.schedule();
-        (0..nodes).for_each(|_| _ = cluster.submit(timed(4, 1)));
+        for _ in 0..nodes {
+            cluster.submit(timed(4, 1));
+        }
         let long = cluster.submit(timed(1, 100));
         assert_eq!(cluster.schedule() == [long], is_passed);
     }

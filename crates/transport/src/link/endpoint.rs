@@ -177,7 +177,7 @@ impl Endpoint {
 
         let server = server(&credentials)?;
         let client = client(&credentials)?;
-        let runtime = Arc::new(super::runtime::Runtime);
+        let runtime = Arc::new(TokioRuntime);
         let quic = quinn::Endpoint::new_with_abstract_socket(config, server, socket, runtime)?;
         let identity = credentials.identity.clone();
         Ok(Self { quic, identity, current: Mutex::new((credentials, client)) })
@@ -264,16 +264,17 @@ impl Endpoint {
 
 #[cfg(test)]
 mod tests {
+    use anthill_protocol::Revision;
+
     use super::*;
+    use crate::tls::authority::Authority;
 
     #[tokio::test]
     async fn a_newer_client_negotiates_a_common_version_or_gets_a_clear_error() {
-        let authority =
-            crate::tls::authority::Authority::generate("test".parse().unwrap()).unwrap();
+        let authority = Authority::generate("test".parse().unwrap()).unwrap();
         let name = "c1".parse().unwrap();
         let [server, caller] = [Role::Collector, Role::Node].map(|role| {
-            let credentials =
-                authority.enrol((role, &name, anthill_protocol::Revision::default()), 600).unwrap();
+            let credentials = authority.enrol((role, &name, Revision::default()), 600).unwrap();
             Endpoint::bind(credentials, (Ipv4Addr::LOCALHOST, 0).into()).unwrap()
         });
         let address = server.quic.local_addr().unwrap().into();
@@ -291,8 +292,8 @@ mod tests {
         call(&["anthill/2", "anthill/1"]).await.unwrap();
     }
 
-    fn on_loopback(authority: &crate::tls::authority::Authority, role: Role) -> Endpoint {
-        let holder = (role, &"c1".parse().unwrap(), anthill_protocol::Revision::default());
+    fn on_loopback(authority: &Authority, role: Role) -> Endpoint {
+        let holder = (role, &"c1".parse().unwrap(), Revision::default());
         Endpoint::bind(authority.enrol(holder, 600).unwrap(), (Ipv4Addr::LOCALHOST, 0).into())
             .unwrap()
     }
@@ -306,8 +307,7 @@ mod tests {
             };
             assert_eq!(await_lookup(lookup).await.is_ok(), is_resolved);
         }
-        let authority =
-            crate::tls::authority::Authority::generate("test".parse().unwrap()).unwrap();
+        let authority = Authority::generate("test".parse().unwrap()).unwrap();
         let silent = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let address = silent.local_addr().unwrap().into();
         let since = tokio::time::Instant::now();
@@ -322,8 +322,7 @@ mod tests {
             || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let ours = runtime();
         let theirs = runtime();
-        let authority =
-            crate::tls::authority::Authority::generate("test".parse().unwrap()).unwrap();
+        let authority = Authority::generate("test".parse().unwrap()).unwrap();
         let server = ours.block_on(async { on_loopback(&authority, Role::Collector) });
         let caller = theirs.block_on(async { on_loopback(&authority, Role::Node) });
         let address = server.quic.local_addr().unwrap().into();

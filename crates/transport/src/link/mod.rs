@@ -8,16 +8,16 @@ mod acks;
 mod endpoint;
 mod framing;
 mod joining;
-mod runtime;
 mod steps;
 mod uploads;
 
-use quinn::{Connection, VarInt};
+use quinn::Connection;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::LinkError;
 
+pub use crate::error::REVOKED;
 pub use crate::tls::authority::Authority;
 pub use crate::tls::credentials::Credentials;
 pub use acks::AckStream;
@@ -28,9 +28,6 @@ pub use joining::{JoinRequest, JoinResponse, JoinToken, JoinTokenError};
 pub use socket2::Type as SocketType;
 pub use steps::StepLink;
 pub use uploads::UploadStream;
-
-/// The close code that a collector uses for a machine that has been revoked.
-pub const REVOKED: VarInt = VarInt::from_u32(2);
 
 /// Sends one message on a new stream, and reads a reply of at most `limit` bytes.
 pub async fn exchange<T: DeserializeOwned>(

@@ -1,11 +1,12 @@
-//! The link between a step and its job's step daemons: TLS over TCP, with a certificate that names one
-//! attempt on both sides.
+//! The connection between a step launcher and its job's step daemons: TLS over TCP, where both
+//! sides present a certificate for the same attempt.
 //!
-//! A certificate that was got with a token has a third name,
-//! `ID.GENERATION.EPOCH.INDEX.EXPIRES.token.anthill`, by which step daemons end it with that token.
+//! A certificate that was obtained with a token has a third name,
+//! `ID.GENERATION.EPOCH.INDEX.EXPIRES.token.anthill`. The step daemons use it to reject the
+//! certificate once that token has expired or been revoked.
 //!
-//! It is not QUIC because both ends may be suspended for hours. The kernel keeps a TCP connection
-//! alive for a frozen process, and closes it at once for a killed one.
+//! QUIC is not used because both ends may be suspended for hours. The kernel keeps a frozen
+//! process's TCP connection alive, and closes a killed process's at once.
 
 use std::io;
 use std::sync::Arc;
@@ -106,8 +107,8 @@ impl StepLink {
         Ok(self.connector.connect(name, stream).await?.into())
     }
 
-    /// Refuses all but the holders of this attempt's own credential. Returns the token that the
-    /// peer's credential was got with, if any, which the caller must check.
+    /// Accepts a connection only if the peer holds this attempt's credential. If that credential
+    /// was obtained with a token, returns the token, which the caller must check.
     pub async fn accept(
         &self,
         stream: TcpStream,

@@ -87,8 +87,16 @@ pub struct Mesh {
 
 impl Mesh {
     pub fn new(endpoint: Arc<Endpoint>, settings: watch::Receiver<Arc<Settings>>) -> Arc<Self> {
-        let (links, own_report, received, is_revoked, gossip, live) = Default::default();
-        Arc::new(Self { endpoint, settings, links, own_report, received, is_revoked, gossip, live })
+        Arc::new(Self {
+            endpoint,
+            settings,
+            links: watch::Sender::default(),
+            own_report: Mutex::default(),
+            received: Mutex::default(),
+            is_revoked: AtomicBool::new(false),
+            gossip: Gossip::default(),
+            live: LiveNodes::default(),
+        })
     }
 
     pub fn own_name(&self) -> &Name {

@@ -44,15 +44,15 @@ pub struct JobView {
     #[schemars(with = "crate::ids::schema::Rfc3339")]
     pub submitted_at: Timestamp,
     /// The estimated start of a pending job, if the time limits of the jobs ahead of it allow one.
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub expected_start_at: Option<Timestamp>,
     /// When a reservation will preempt this running job, if that is before its time limit.
     #[serde(default)]
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub must_end_by: Option<Timestamp>,
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub started_at: Option<Timestamp>,
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub ended_at: Option<Timestamp>,
     /// The run time, not counting suspensions.
     pub elapsed_seconds: Option<f64>,
@@ -195,7 +195,7 @@ pub struct RequestedResources {
     /// The nodes that the job may use, if it named any. `not_on` lists those that it may not use.
     pub on: BTreeSet<Name>,
     pub not_on: BTreeSet<Name>,
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub not_before: Option<Timestamp>,
     /// The reservation that the job runs in.
     pub reservation: Option<JobId>,
@@ -286,7 +286,7 @@ pub struct NodeView {
     /// Whether the scheduler keeps jobs off all or part of the node. `reason` says why.
     pub avoided: bool,
     pub reason: Option<String>,
-    #[schemars(with = "Option<crate::Rfc3339>")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub seen_at: Option<Timestamp>,
     pub cpus: u32,
     pub cpus_allocated: u32,

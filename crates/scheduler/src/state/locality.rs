@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::{JobId, Name};
 
-use crate::state::{Job, Scheduler};
+use super::{Job, Scheduler};
 
 /// The bytes that a job, or all of an array's tasks, wrote on each node.
 pub type DataFootprint = BTreeMap<Name, u64>;
@@ -39,11 +39,16 @@ impl Scheduler {
     /// Adds a finished job's writes to the footprints of the jobs that want to run near it.
     pub(crate) fn propagate_footprint(&mut self, id: JobId) {
         let Some(job) = self.jobs.get(&id).map(|job| &job.record) else { return };
-        job.resources.near.map(|near| self.followers.remove(&(near, id)));
+        if let Some(near) = job.resources.near {
+            self.followers.remove(&(near, id));
+        }
         let of = |near| self.followers.range((near, JobId::new(0))..=(near, JobId::LAST));
         let array = id.index().into_iter().flat_map(|_| of(id.submission()));
         let followers: Vec<JobId> = of(id).chain(array).map(|(_, follower)| *follower).collect();
-        let Some(job) = (!followers.is_empty()).then(|| job.clone()) else { return };
+        if followers.is_empty() {
+            return;
+        }
+        let job = job.clone();
         for follower in followers {
             if let Some(follower) = self.jobs.get_mut(&follower) {
                 add_writes(&mut follower.footprint, &job);

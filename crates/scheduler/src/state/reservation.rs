@@ -14,8 +14,8 @@ use anthill_protocol::{JobId, Name, User};
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
-use crate::state::Scheduler;
-use crate::state::demand::Amount;
+use super::Scheduler;
+use super::demand::Amount;
 
 /// One occurrence of a reservation. Each occurrence in a series has its own id and can be changed
 /// separately.
@@ -186,15 +186,15 @@ impl Scheduler {
             .is_some_and(|one| self.reservation_members(one).any(|name| name == user))
     }
 
-    /// Whether the user is a tenant, and not just someone who has been given a tenant's name.
+    /// Whether the user is a member, and not just someone who has since been given a member's name.
     pub fn may_use_reservation(&self, id: JobId, user: &User) -> bool {
-        let uid = self.reservations.get(&id).and_then(|one| self.tenant_uid(one, &user.name));
+        let uid = self.reservations.get(&id).and_then(|one| self.member_uid(one, &user.name));
         self.is_reservation_member(id, &user.name) && uid.is_none_or(|uid| uid == user.uid)
     }
 
-    /// The uid that a tenant of this name must have. An account's members go by name, because an
-    /// admin lists them so.
-    fn tenant_uid(&self, reservation: &Reservation, name: &str) -> Option<u32> {
+    /// Returns the uid that a member with this name must have. The members of an account are
+    /// matched by name alone, because that is how an admin lists them.
+    fn member_uid(&self, reservation: &Reservation, name: &str) -> Option<u32> {
         if reservation.holder.name == name {
             return Some(reservation.holder.uid).filter(|&uid| uid != User::UNKNOWN_UID);
         }
@@ -216,7 +216,7 @@ impl Scheduler {
             users: self.reservation_members(one).cloned().collect(),
             uids: self
                 .reservation_members(one)
-                .filter_map(|name| Some((name.clone(), self.tenant_uid(one, name)?)))
+                .filter_map(|name| Some((name.clone(), self.member_uid(one, name)?)))
                 .collect(),
             allocation: node_allocation(one.allocations.get_key_value(name)?),
             from: one.from,

@@ -8,7 +8,7 @@ use anthill_protocol::job::placement::{Placement, WorkloadClass};
 use anthill_protocol::job::{JobRecord, JobState};
 use serde::{Deserialize, Serialize};
 
-use crate::state::Scheduler;
+use super::Scheduler;
 
 /// The most job names remembered. When this is exceeded, the older half are forgotten.
 const MAX_LEARNED_NAMES: usize = 20_000;
@@ -110,7 +110,9 @@ impl Scheduler {
 
     fn classify(&self, job: &JobRecord) -> Option<WorkloadClass> {
         let seconds = job.elapsed_seconds(job.ended_at?).filter(|&n| n >= MIN_RUN_SECONDS)?;
-        matches!(job.state, JobState::Completed | JobState::Timeout).then_some(())?;
+        if !matches!(job.state, JobState::Completed | JobState::Timeout) {
+            return None;
+        }
         let mut io = 0.0;
         let mut mpi = 0.0;
         let mut is_large = false;
@@ -157,7 +159,9 @@ mod tests {
             assert_eq!([classes.count, classes.correctly_measured.len()], [known.len(); 2]);
             (known.len(), known.contains_key("1"), known.contains_key("2"))
         };
-        (1..=20_000).for_each(|id| _ = learn(id, id));
+        for id in 1..=20_000 {
+            learn(id, id);
+        }
         assert_eq!(learn(20_001, 1), (20_000, true, true));
         assert_eq!(learn(20_002, 0), (10_000, true, false));
     }

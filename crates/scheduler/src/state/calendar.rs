@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 
 use anthill_protocol::JobId;
 use anthill_protocol::config::rules::Preemption;
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::state::Job;
-use crate::state::demand::Amount;
-use crate::state::node::{Holding, Node};
+use super::Job;
+use super::demand::Amount;
+use super::node::{Holding, Node};
 
 /// How long a job may hold its resources after its time limit: five seconds to exit, and one for
 /// its node to report that.
@@ -126,7 +127,7 @@ impl Node {
         calendar
     }
 
-    pub fn reservations_begun_by(&self, now: jiff::Timestamp) -> impl Iterator<Item = JobId> {
+    pub fn reservations_begun_by(&self, now: Timestamp) -> impl Iterator<Item = JobId> {
         let has_begun = move |(_, one): &(_, &CalendarEntry)| one.from_ms <= now.as_millisecond();
         self.bookings.iter().filter(has_begun).map(|(&id, _)| id)
     }
@@ -184,5 +185,22 @@ impl Calendar {
         for (at_ms, spare) in &mut self.steps {
             *spare -= Self::held_at(self.soon_ms, occupancy, amount, *at_ms);
         }
+    }
+}
+
+/// The time at which a running job is preempted, and the reservation that requires it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Deadline {
+    pub(crate) at_ms: i64,
+    pub reservation: JobId,
+}
+
+impl Deadline {
+    pub(crate) fn before(reservation: JobId, begins_ms: i64) -> Self {
+        Self { at_ms: begins_ms - PREEMPTION_LEAD_MS, reservation }
+    }
+
+    pub fn at(&self) -> Timestamp {
+        Timestamp::from_millisecond(self.at_ms).unwrap_or(Timestamp::MAX)
     }
 }

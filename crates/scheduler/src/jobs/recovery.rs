@@ -6,9 +6,9 @@
 use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::{AttemptId, JobId, Name};
 
-use super::event::Start;
-use super::transition::Transition;
-use super::{Scheduler, StopReason};
+use crate::state::event::Start;
+use crate::state::transition::Transition;
+use crate::state::{Scheduler, StopReason};
 
 /// After a recovery, job ids continue from a multiple of this, at least half a stride past the
 /// highest known id.
@@ -29,7 +29,7 @@ impl Scheduler {
             && (id.number() > self.last_job || is_skipped)
     }
 
-    /// Whether a [`super::event::Event::Found`] for this node would resolve any job that is in doubt.
+    /// Whether a `Event::Found` for this node would resolve any job that is in doubt.
     pub fn has_jobs_in_doubt(&self, node: &Name, held: &[AttemptId]) -> bool {
         let mut placed = self.nodes.get(node).into_iter().flat_map(|node| node.holdings.values());
         placed.any(|holding| holding.in_doubt)

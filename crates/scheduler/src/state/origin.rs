@@ -10,15 +10,15 @@ use anthill_protocol::job::resources::Resources;
 use anthill_protocol::{JobId, Name, User};
 use serde::{Deserialize, Serialize};
 
-use crate::state::Scheduler;
-use crate::state::event::{Effect, EventStamp};
+use super::Scheduler;
+use super::event::{Effect, EventStamp};
 
 /// The rights that a job's user could have elsewhere, but did not have where it was submitted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
-    /// The submission rests on the word of a machine that could not vouch for an admin.
+    /// The job was submitted from a machine that is not trusted to identify admins.
     pub is_untrusted: bool,
-    /// The user is no admin, but would count as root on a collector's machine.
+    /// The user is not an admin, but would count as root on a collector's machine.
     pub is_root_on_collectors: bool,
 }
 
@@ -29,7 +29,7 @@ impl Origin {
 }
 
 impl Scheduler {
-    /// Adds to each unfinished job's excluded nodes those that `closed_to` gives for it.
+    /// Adds to each unfinished job's excluded nodes those that `closed_to` returns for it.
     pub fn exclude_nodes(
         &mut self,
         stamp: EventStamp,
@@ -38,7 +38,7 @@ impl Scheduler {
         let restricted = self.jobs.values().filter(|job| !job.origin.is_unrestricted());
         let unfinished = restricted.filter(|job| !job.record.state.is_finished());
         let ids: Vec<JobId> = unfinished.map(|job| job.record.id).collect();
-        // An array's tasks go on sharing one copy of what they ask for.
+        // Build one replacement for each array, so that its tasks still share their `Resources`.
         let mut replacements = BTreeMap::<JobId, Option<Arc<Resources>>>::new();
         let mut effects = Vec::new();
         for id in ids {
@@ -52,7 +52,7 @@ impl Scheduler {
             let Some(resources) = replacement.clone() else { continue };
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.record.resources = resources;
-            // History hears of a task when something happens to it.
+            // An array's task is published only when its own state changes.
             if id.index().is_none() {
                 job.record.revision = stamp.revision;
                 effects.push(Effect::Publish(id));
