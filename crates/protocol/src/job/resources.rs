@@ -128,10 +128,21 @@ pub struct Dependency {
     pub job: JobId,
 }
 
+/// A list of dependencies or of an array's indexes is malformed.
+#[derive(Debug, thiserror::Error)]
+pub enum ParseListError {
+    #[error("write a job's id, or ok:ID, failed:ID or any:ID")]
+    Dependency,
+    #[error(
+        "write up to 100,000 indexes below 1,000,000, such as 1-100, 1,5,9 or 0-98:2, and then \
+         %N to run at most N at once"
+    )]
+    Array,
+}
+
 impl Dependency {
     /// Parses a list such as `12`, `any:12`, `ok:12:13` or `ok:12,failed:14`.
-    pub fn parse_list(text: &str) -> Result<Vec<Self>, &'static str> {
-        const SYNTAX_HINT: &str = "write a job's id, or ok:ID, failed:ID or any:ID";
+    pub fn parse_list(text: &str) -> Result<Vec<Self>, ParseListError> {
         let mut condition = DependencyCondition::Ok;
         let mut list = Vec::new();
         let mut wants_id = true;
@@ -143,12 +154,15 @@ impl Dependency {
                 "failed" | "notok" => condition = DependencyCondition::Failed,
                 "any" => condition = DependencyCondition::Any,
                 _ => {
-                    list.push(Self { condition, job: word.parse().map_err(|_| SYNTAX_HINT)? });
+                    list.push(Self {
+                        condition,
+                        job: word.parse().map_err(|_| ParseListError::Dependency)?,
+                    });
                     wants_id = false;
                 }
             }
         }
-        if wants_id { Err(SYNTAX_HINT) } else { Ok(list) }
+        if wants_id { Err(ParseListError::Dependency) } else { Ok(list) }
     }
 }
 
@@ -181,9 +195,9 @@ impl Array {
 }
 
 impl FromStr for Array {
-    type Err = &'static str;
+    type Err = ParseListError;
 
-    fn from_str(text: &str) -> Result<Self, &'static str> {
+    fn from_str(text: &str) -> Result<Self, ParseListError> {
         let number = |text: &str| text.trim().parse::<u32>().ok();
         let read = || {
             let (list, throttle) = match text.split_once('%') {
@@ -204,10 +218,7 @@ impl FromStr for Array {
             }
             Some(Self { indexes, throttle }).filter(Self::is_valid)
         };
-        read().ok_or(
-            "write up to 100,000 indexes below 1,000,000, such as 1-100, 1,5,9 or 0-98:2, \
-             and then %N to run at most N at once",
-        )
+        read().ok_or(ParseListError::Array)
     }
 }
 

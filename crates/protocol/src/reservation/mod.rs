@@ -5,7 +5,7 @@ pub mod active;
 use std::collections::BTreeSet;
 use std::fmt;
 
-use jiff::civil::Weekday;
+use jiff::civil::{DateTime, Weekday};
 use jiff::tz::TimeZone;
 use jiff::{Span, Timestamp};
 use schemars::JsonSchema;
@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::rules::Enforcement;
 use crate::ids::schema::Rfc3339;
 use crate::ids::{JobId, Name, User, hosts};
-use crate::units::{format_count, format_size, parse_zone};
+use crate::units::{UnitError, format_count, format_size, parse_zone};
 use active::Violation;
 
 pub const MAX_OCCURRENCES: usize = 400;
@@ -77,19 +77,32 @@ pub struct Repeat {
     pub zone: Option<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum RepeatError {
+    #[error("a repeating reservation needs a number of occurrences or a last day")]
+    Endless,
+    #[error(transparent)]
+    Zone(#[from] UnitError),
+    #[error("a reservation may repeat at most {MAX_OCCURRENCES} times")]
+    TooMany,
+    #[error(
+        "a daylight-saving change skips or repeats {}, so choose another time",
+        .0.strftime("%F %R")
+    )]
+    ClockChange(DateTime),
+}
+
 impl Repeat {
     /// Expands the first period into all occurrences. Each has the same local start and end time as
     /// the first, even if a clock change alters its length.
     pub fn periods(
         &self,
         first: (Timestamp, Timestamp),
-    ) -> Result<Vec<(Timestamp, Timestamp)>, String> {
+    ) -> Result<Vec<(Timestamp, Timestamp)>, RepeatError> {
         if self.times.is_none() && self.until.is_none() {
-            return Err(
-                "a repeating reservation needs a number of occurrences or a last day".into()
-            );
+            return Err(RepeatError::Endless);
         }
-        let zone = parse_zone(self.zone.as_deref()).map_err(|error| error.to_string())?;
+        let zone = parse_zone(self.zone.as_deref())?;
         let from = zone.to_datetime(first.0);
         let until = zone.to_datetime(first.1);
         let step = match self.every {
@@ -109,15 +122,12 @@ impl Repeat {
                 continue;
             }
             if periods.len() == MAX_OCCURRENCES {
-                return Err(format!("a reservation may repeat at most {MAX_OCCURRENCES} times"));
+                return Err(RepeatError::TooMany);
             }
             let instant = |at| {
-                zone.to_ambiguous_timestamp(at).unambiguous().map_err(|_| {
-                    format!(
-                        "a daylight-saving change skips or repeats {}, so choose another time",
-                        at.strftime("%F %R")
-                    )
-                })
+                zone.to_ambiguous_timestamp(at)
+                    .unambiguous()
+                    .map_err(|_| RepeatError::ClockChange(at))
             };
             periods.push(if days == 0 { first } else { (instant(from)?, instant(until)?) });
         }
@@ -376,7 +386,7 @@ impl fmt::Display for Conflict {
 mod tests {
     use super::*;
 
-    fn starts(every: Cadence, first: &str, times: u32) -> Result<Vec<String>, String> {
+    fn starts(every: Cadence, first: &str, times: u32) -> Result<Vec<String>, RepeatError> {
         let from: Timestamp = first.parse().unwrap();
         let zone = Some("CET-1CEST,M3.5.0,M10.5.0/3".into());
         let repeat = Repeat { every, times: Some(times), until: None, zone };
@@ -394,7 +404,7 @@ mod tests {
             starts(Cadence::Weekly, "2027-10-26T14:00+02", 2).unwrap(),
             ["Tue 26 12:00", "Tue 02 13:00"]
         );
-        let skipped = starts(Cadence::Daily, "2027-03-27T02:15+01", 2).unwrap_err();
+        let skipped = starts(Cadence::Daily, "2027-03-27T02:15+01", 2).unwrap_err().to_string();
         assert!(skipped.contains("2027-03-28 02:15"), "{skipped}");
         assert!(starts(Cadence::Daily, "2027-03-27T12:00+01", 401).is_err());
     }
