@@ -118,13 +118,13 @@ pub fn read_sensors_once(root: Option<&Path>, plugins: Vec<PathBuf>) -> SensorRe
     let hardware = root.map_or_else(anthill_executor::os::paths::hardware_root, Path::to_owned);
     let mut built_in = NodeSensors::new(root.unwrap_or(Path::new("/")), &hardware);
     let mut sample = Sample::default();
-    let mut added = CustomSensors::new(LocalPlugins::new(plugins).into());
+    let mut custom = CustomSensors::new(LocalPlugins::new(plugins).into());
     built_in.begin(&mut sample);
     built_in.finish(&mut sample, Duration::from_secs(10));
     loop {
         let mut whole = sample.clone();
-        let problems = added.read(&mut whole);
-        if added.have_all_answered() {
+        let problems = custom.read(&mut whole);
+        if custom.have_all_answered() {
             anthill_plugins::stop_programs();
             return SensorReading { sample: whole, problems, limitations: built_in.limitations() };
         }

@@ -33,14 +33,14 @@ const ALERTS_FILE: &str = "alerts";
 /// The most closed alerts kept while they cannot be reported. The oldest are dropped first.
 const MAX_UNREPORTED: usize = 1000;
 const MAX_ALERTS_PER_REPORT: usize = 100;
-/// Dropped alerts are reported as a problem for so long after the last.
+/// How long after the last drop the node keeps reporting dropped alerts as a problem.
 const DROPS_REPORTED_FOR: Duration = Duration::from_secs(24 * 3600);
 const MAX_READING_AGE_MS: i64 = 2500;
 
 /// This node's alerts, each with whether the cluster has its latest version.
 type Alerts = BTreeMap<RandomId, (Alert, bool)>;
 
-/// Returns how many were dropped.
+/// Drops the closed alerts beyond [`MAX_UNREPORTED`], and returns how many that was.
 fn drop_oldest_closed(alerts: &mut Alerts) -> usize {
     let closed = alerts.values().map(|(alert, _)| alert).filter(|alert| !alert.is_open());
     let mut closed: Vec<_> = closed.map(|alert| (alert.since, alert.occurrence)).collect();
@@ -51,7 +51,7 @@ fn drop_oldest_closed(alerts: &mut Alerts) -> usize {
     closed.len().saturating_sub(MAX_UNREPORTED)
 }
 
-/// The alerts for the next bulletin. Collectors have room only for the oldest of the open ones, and
+/// The alerts for the next report. Collectors have room only for the oldest of the open ones, and
 /// the closed ones go first because they make room.
 fn due_for_report(alerts: &Alerts) -> Vec<&Alert> {
     let (mut open, closed): (Vec<_>, Vec<_>) =
@@ -112,7 +112,7 @@ impl LocalReactions {
         readings.update(sample, metrics);
     }
 
-    /// Says which of this node's alerts the cluster's list lacks.
+    /// Describes this node's alerts that are missing from the cluster's list.
     pub(crate) fn problems(&self) -> Vec<String> {
         let mut problems = Vec::new();
         let open = self.alerts.borrow().values().filter(|(alert, _)| alert.is_open()).count();
@@ -153,8 +153,8 @@ impl LocalReactions {
                 (due, alerts.keys().copied().collect())
             };
             let changed = sent.iter().cloned().map(Alert::shortened).collect();
-            let bulletin = AlertReport { changed, open };
-            if self.client.request_once::<()>(StreamHeader::Alerts(bulletin)).await.is_err() {
+            let report = AlertReport { changed, open };
+            if self.client.request_once::<()>(StreamHeader::Alerts(report)).await.is_err() {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 continue;
             }
@@ -318,7 +318,7 @@ mod tests {
 
     #[test]
     fn the_largest_alert_that_a_script_can_make_is_shortened_to_fit() {
-        let deed = ActionRecord {
+        let record = ActionRecord {
             action: AlertAction::Alertmanager("x".repeat(2000)),
             on: AlertState::Resolved,
             outcome: ActionOutcome::Waiting,
@@ -326,14 +326,14 @@ mod tests {
             at: Timestamp::MAX,
         };
         // There are 16 at its start and 16 at its end, when the first 16 are also repeated.
-        let mut largest = Alert { actions: vec![deed.clone(); 48], ..open_alert(1) };
+        let mut largest = Alert { actions: vec![record.clone(); 48], ..open_alert(1) };
         largest.jobs = vec![JobId::new(999_999_999).task(999_999); 10_000];
         largest.message = "🔥".repeat(200);
         largest.subject.label = Some(("mount".into(), "x".repeat(1000)));
         let short = largest.shortened();
         assert!(codec::encode(&short).len() <= MAX_REPORTED_BYTES);
         assert!(short.message.ends_with("truncated)") && short.actions.len() == 48);
-        let ordinary = Alert { actions: vec![deed; 32], ..open_alert(1) };
+        let ordinary = Alert { actions: vec![record; 32], ..open_alert(1) };
         assert_eq!(ordinary.clone().shortened(), ordinary);
     }
 

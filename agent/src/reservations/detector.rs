@@ -45,7 +45,7 @@ struct ViolationState {
 }
 
 impl ViolationState {
-    /// Counts another look that found the trespass, and returns whether that is enough to act.
+    /// Counts another scan that found the violation, and returns whether that is enough to act.
     fn confirm(&mut self) -> bool {
         self.scans += 1;
         self.scans >= MIN_SCANS
@@ -75,9 +75,7 @@ pub(super) struct ViolationDetector {
 }
 
 impl ViolationDetector {
-    pub(super) fn new(
-        Config { dir, allocatable: offer, root_cgroup, may_enforce, .. }: &Config,
-    ) -> Self {
+    pub(super) fn new(Config { dir, allocatable, root_cgroup, may_enforce, .. }: &Config) -> Self {
         let confined_file = dir.join("confined");
         if confined_file.exists() {
             let uids: BTreeSet<u32> = crate::state_file::load_or_default(
@@ -97,8 +95,8 @@ impl ViolationDetector {
         Self {
             root: root_cgroup.clone(),
             may_enforce: *may_enforce,
-            offered: [offer.cpus.into(), 1.0, offer.gpus.len() as f64],
-            memory_bytes: offer.memory_bytes.max(1) as f64,
+            offered: [allocatable.cpus.into(), 1.0, allocatable.gpus.len() as f64],
+            memory_bytes: allocatable.memory_bytes.max(1) as f64,
             members,
             usage_tracker,
             used,

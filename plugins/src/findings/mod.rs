@@ -129,13 +129,13 @@ impl Findings {
             scope.push_constant_dynamic(name, value);
         }
         for (kind, script) in self.scripts.iter().filter(|_| facts.job.started_at.is_some()) {
-            let verdict =
+            let output =
                 engine.eval_ast_with_scope::<Dynamic>(scope.rewind(VARIABLES.len()), script);
-            match verdict
-                .and_then(|verdict| rhai::serde::from_dynamic::<Option<ScriptOutput>>(&verdict))
+            match output
+                .and_then(|output| rhai::serde::from_dynamic::<Option<ScriptOutput>>(&output))
             {
-                Ok(verdict) => {
-                    findings.extend(verdict.map(|verdict| verdict.into_finding(kind, facts)))
+                Ok(output) => {
+                    findings.extend(output.map(|output| output.into_finding(kind, facts)))
                 }
                 Err(error) => failures.push(script_error(kind)(error)),
             }

@@ -245,7 +245,7 @@ pub fn run_test_cases(
     cases: &Path,
 ) -> Result<Vec<CaseResult>, TestError> {
     let reaction = Reaction::check(name, source)?;
-    let verdicts = toml_file::from_toml::<CaseFile>(cases)?.case.into_iter().map(|case| {
+    let results = toml_file::from_toml::<CaseFile>(cases)?.case.into_iter().map(|case| {
         let alerts = case.play(name, source, &reaction);
         let alerts = alerts.map_err(|why| TestError::Case {
             path: cases.into(),
@@ -265,7 +265,7 @@ pub fn run_test_cases(
         let messages = alerts.into_iter().map(|alert| alert.message).collect();
         Ok(CaseResult { case: case.name, passed, expected, happened, messages })
     });
-    verdicts.collect()
+    results.collect()
 }
 
 #[cfg(test)]

@@ -20,9 +20,9 @@ fn every_shipped_reaction_passes_its_examples() {
     for (name, source) in SHIPPED {
         let cases =
             Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("reactions/{name}.test.toml"));
-        let verdicts = run_test_cases(name, source, &cases).unwrap();
-        assert!(verdicts.len() > 1);
-        for CaseResult { case, passed, happened, .. } in verdicts {
+        let results = run_test_cases(name, source, &cases).unwrap();
+        assert!(results.len() > 1);
+        for CaseResult { case, passed, happened, .. } in results {
             assert!(passed, "{name}, {case}: {happened:?}");
         }
     }

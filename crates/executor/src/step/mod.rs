@@ -7,10 +7,14 @@
 //!
 //! All of this runs as the job's user. The messages are defined in `wire`.
 
+mod channel;
 mod cpu_slots;
 mod launch_request;
+mod launcher_io;
+mod output_pump;
 mod pmi;
 mod route;
+mod running_step;
 pub mod step_daemon;
 mod step_launcher;
 mod task;
@@ -24,7 +28,8 @@ pub use crate::os::terminal::WindowSize;
 pub(crate) use cpu_slots::is_any_step_running;
 pub use launch_request::{SrunContext, is_per_task_pattern};
 pub use route::{JobLease, JobRoute};
-pub use step_launcher::{Step, StepControl, StepKind, StepResult};
+pub use running_step::StepResult;
+pub use step_launcher::{Step, StepControl, StepKind};
 pub use wire::StepRequest;
 
 #[derive(Debug, thiserror::Error)]

@@ -3,38 +3,29 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::ExitStatus;
-use std::time::Duration;
 
 use anthill_protocol::Name;
 use anthill_protocol::job::Program;
 use anthill_protocol::rpc::message::MAX_MESSAGE_BYTES;
-use anthill_transport::error::LinkError;
 use anthill_transport::link;
-use bytes::Bytes;
-use nix::libc::{SIGKILL, SIGPIPE, SIGTERM};
-use tokio::io::{ReadHalf, WriteHalf};
+use nix::libc::{SIGKILL, SIGPIPE};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::StepError;
 use super::launch_request::{SrunContext, is_per_task_pattern};
-use super::pmi::{PmiResponse, PmiServer};
+use super::launcher_io::{LauncherEvent, read_input, read_node_messages, write_output};
+use super::pmi::PmiServer;
 use super::route::JobRoute;
+use super::running_step::{NodeTasks, RunningStep, StepResult};
 use super::wire::{
-    DaemonRequest, FromDaemon, NodePlacement, SlotReply, StepConnection, StepExit, StepRequest,
-    ToDaemon,
+    DaemonRequest, FromDaemon, NodePlacement, SlotReply, StepExit, StepRequest, ToDaemon,
 };
 use crate::attempt::environment;
 use crate::os::log_file::open_log;
-use crate::os::signals;
 use crate::os::terminal::WindowSize;
-
-/// The time between SIGTERM and SIGKILL for the remaining tasks, after one has failed.
-const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 pub enum StepKind {
     /// Each task has a rank, and can use PMI.
@@ -70,40 +61,6 @@ pub enum StepControl {
     Stop(StepResult),
 }
 
-#[derive(Default)]
-pub struct StepResult {
-    pub exit_code: i32,
-    pub reason: Option<String>,
-}
-
-enum LauncherEvent {
-    FromNode(usize, Result<FromDaemon, LinkError>),
-    Input(Bytes),
-    OutputFailed(io::Error),
-}
-
-/// The step's tasks on one node.
-struct NodeTasks {
-    share: usize,
-    first_rank: u32,
-    running: usize,
-    connection: WriteHalf<StepConnection>,
-}
-
-struct StepLauncher<'a> {
-    route: &'a JobRoute,
-    parts: Vec<NodeTasks>,
-    pmi: PmiServer,
-    is_ranked: bool,
-    keeps_going: bool,
-    takes_highest: bool,
-    /// A rank that has exited without ending the step, and so will never reach a barrier.
-    exited_rank: Option<(usize, u32)>,
-    failure: Option<StepResult>,
-    is_ending: bool,
-    kill_at: Option<Instant>,
-}
-
 impl Step {
     /// Runs the step. `on_wait` is called if other steps hold the CPUs that it needs. A step
     /// launched from outside its job owns that job.
@@ -134,7 +91,9 @@ impl Step {
                 None,
             ),
         };
-        request.on.iter().try_for_each(|node| route.share_of(node).map(drop))?;
+        for node in &request.on {
+            route.share_of(node)?;
+        }
         let mut first = route
             .connect(0, &DaemonRequest::Reserve { want: request, owns: route.owns_job })
             .await?;
@@ -206,13 +165,10 @@ impl Step {
             let start = self.start_request(route, step, &placements, number);
             let running = start.tasks.len();
             async move {
-                let (reader, line) = tokio::io::split(
+                let (reader, connection) = tokio::io::split(
                     route.connect(share, &DaemonRequest::Start(start.into())).await?,
                 );
-                Ok::<_, StepError>((
-                    reader,
-                    NodeTasks { share, first_rank, running, connection: line },
-                ))
+                Ok::<_, StepError>((reader, NodeTasks { share, first_rank, running, connection }))
             }
         });
         // If one node fails, the other connections close, and their supervisors kill the tasks
@@ -241,7 +197,7 @@ impl Step {
         }
 
         let name = format!("anthill-{}-{}", route.layout.attempt, step.unwrap_or(0));
-        let mut step_launcher = StepLauncher {
+        let mut running = RunningStep {
             route,
             parts,
             pmi: PmiServer::new(name, &counts),
@@ -253,30 +209,30 @@ impl Step {
             is_ending: false,
             kill_at: None,
         };
-        while step_launcher.parts.iter().any(|part| part.running > 0) {
+        while running.parts.iter().any(|part| part.running > 0) {
             tokio::select! {
-                Some(events) = events.recv() => match events {
+                Some(event) = events.recv() => match event {
                     LauncherEvent::FromNode(_, Ok(FromDaemon::InputTaken)) => drop(taken.try_send(())),
-                    LauncherEvent::FromNode(part, up) => step_launcher.on_message(part, up).await,
-                    LauncherEvent::Input(bytes) => step_launcher.send(0, &ToDaemon::Input(bytes)).await,
-                    LauncherEvent::OutputFailed(error) if error.kind() == ErrorKind::BrokenPipe => step_launcher.signal(SIGPIPE).await,
-                    LauncherEvent::OutputFailed(error) => step_launcher.end(output_failure(&error)).await,
+                    LauncherEvent::FromNode(part, message) => running.on_message(part, message).await,
+                    LauncherEvent::Input(bytes) => running.send(0, &ToDaemon::Input(bytes)).await,
+                    LauncherEvent::OutputFailed(error) if error.kind() == ErrorKind::BrokenPipe => running.signal(SIGPIPE).await,
+                    LauncherEvent::OutputFailed(error) => running.end(output_failure(&error)).await,
                 },
                 Some(control) = controls.recv() => match control {
-                    StepControl::Signal(number) => step_launcher.signal(number).await,
-                    StepControl::Resize(size) => step_launcher.send(0, &ToDaemon::Resize(size)).await,
-                    StepControl::Stop(result) => step_launcher.end(result).await,
+                    StepControl::Signal(number) => running.signal(number).await,
+                    StepControl::Resize(size) => running.send(0, &ToDaemon::Resize(size)).await,
+                    StepControl::Stop(result) => running.end(result).await,
                 },
-                () = sleep_until(step_launcher.kill_at.unwrap_or_else(Instant::now)), if step_launcher.kill_at.is_some() => {
-                    step_launcher.kill_at = None;
-                    step_launcher.signal(SIGKILL).await;
+                () = sleep_until(running.kill_at.unwrap_or_else(Instant::now)), if running.kill_at.is_some() => {
+                    running.kill_at = None;
+                    running.signal(SIGKILL).await;
                 }
             }
         }
         drop((listeners, output_sender, events));
         let unwritten =
             writer.await.ok().flatten().filter(|error| error.kind() != ErrorKind::BrokenPipe);
-        Ok(step_launcher.failure.or(unwritten.as_ref().map(output_failure)).unwrap_or_default())
+        Ok(running.failure.or(unwritten.as_ref().map(output_failure)).unwrap_or_default())
     }
 }
 
@@ -297,179 +253,6 @@ async fn wait_for_abort(controls: &mut mpsc::Receiver<StepControl>) -> StepResul
             Some(StepControl::Stop(result)) => return result,
             Some(StepControl::Resize(_)) => {}
             None => std::future::pending().await,
-        }
-    }
-}
-
-/// Reads one node's messages. Output goes through its own channel, so that a slow reader of it
-/// delays no signal.
-async fn read_node_messages(
-    part: usize,
-    mut connection: ReadHalf<StepConnection>,
-    output_sender: mpsc::Sender<(bool, Bytes)>,
-    event_sender: mpsc::Sender<LauncherEvent>,
-) {
-    loop {
-        let up = link::receive(&mut connection, MAX_MESSAGE_BYTES).await;
-        let has_failed = up.is_err();
-        let is_delivered = match up {
-            Ok(FromDaemon::Output { is_error, bytes }) => {
-                output_sender.send((is_error, bytes)).await.is_ok()
-            }
-            up => event_sender.send(LauncherEvent::FromNode(part, up)).await.is_ok(),
-        };
-        if has_failed || !is_delivered {
-            return;
-        }
-    }
-}
-
-/// Writes the tasks' output. Returns the first error, after which that stream's output is dropped.
-fn write_output(
-    mut output_receiver: mpsc::Receiver<(bool, Bytes)>,
-    outputs: [Box<dyn Write + Send>; 2],
-    event_sender: &mpsc::Sender<LauncherEvent>,
-) -> Option<io::Error> {
-    let mut outputs = outputs.map(Some);
-    let mut failure = None;
-    while let Some((is_error, bytes)) = output_receiver.blocking_recv() {
-        let output = &mut outputs[usize::from(is_error)];
-        if let Some(Err(error)) =
-            output.as_mut().map(|output| output.write_all(&bytes).and_then(|()| output.flush()))
-        {
-            *output = None;
-            let _ = event_sender.blocking_send(LauncherEvent::OutputFailed(io::Error::new(
-                error.kind(),
-                error.to_string(),
-            )));
-            failure.get_or_insert(error);
-        }
-    }
-    failure
-}
-
-fn read_input(
-    mut input: impl Read,
-    event_sender: &mpsc::Sender<LauncherEvent>,
-    taken: &std::sync::mpsc::Receiver<()>,
-) {
-    let mut buffer = vec![0; 1 << 16];
-    loop {
-        let length = input.read(&mut buffer).unwrap_or(0);
-        let is_sent = event_sender
-            .blocking_send(LauncherEvent::Input(Bytes::copy_from_slice(&buffer[..length])))
-            .is_ok();
-        if length == 0 || !is_sent || taken.recv().is_err() {
-            return;
-        }
-    }
-}
-
-impl StepLauncher<'_> {
-    /// Sends a message to one node. A failed connection is reported by its reader instead.
-    async fn send(&mut self, part: usize, down: &ToDaemon) {
-        let _ = link::send(&mut self.parts[part].connection, down).await;
-    }
-
-    async fn signal(&mut self, number: i32) {
-        for part in 0..self.parts.len() {
-            self.send(part, &ToDaemon::Signal(number as u8)).await;
-        }
-    }
-
-    /// Stops the tasks. The first failure becomes the step's result.
-    async fn end(&mut self, result: StepResult) {
-        self.failure.get_or_insert(result);
-        if !std::mem::replace(&mut self.is_ending, true) {
-            self.kill_at = Some(Instant::now() + GRACE_PERIOD);
-            self.signal(SIGTERM).await;
-        }
-    }
-
-    fn rank_failure(&self, part: usize, rank: u32, exit_code: i32, what: &str) -> StepResult {
-        let node = self.route.node(self.parts[part].share);
-        StepResult {
-            exit_code,
-            reason: self.is_ranked.then(|| format!("rank {rank} on {node} {what}")),
-        }
-    }
-
-    async fn on_message(&mut self, part: usize, up: Result<FromDaemon, LinkError>) {
-        let NodeTasks { share, first_rank, running, .. } = self.parts[part];
-        match up {
-            Ok(FromDaemon::Pmi { task, line }) => {
-                self.on_pmi_request(part, first_rank + task as u32, &line).await
-            }
-            Ok(FromDaemon::Exit { task, status }) => {
-                self.parts[part].running = running.saturating_sub(1);
-                self.on_exit(part, first_rank + task as u32, ExitStatus::from_raw(status)).await;
-            }
-            Err(_) if running > 0 => {
-                self.parts[part].running = 0;
-                let reason = format!(
-                    "the tasks on {} were lost, or the job has ended there",
-                    self.route.node(share)
-                );
-                self.end(StepResult { exit_code: 1, reason: Some(reason) }).await;
-            }
-            _ => {}
-        }
-        if let Some((part, rank)) = self.exited_rank.filter(|_| self.pmi.is_waiting()) {
-            self.end(self.rank_failure(
-                part,
-                rank,
-                1,
-                "exited while the others were waiting for it",
-            ))
-            .await;
-        }
-    }
-
-    async fn on_exit(&mut self, part: usize, rank: u32, status: ExitStatus) {
-        let failure = match (status.code(), status.signal()) {
-            (_, Some(number)) => self.rank_failure(
-                part,
-                rank,
-                128 + number,
-                &format!("was killed by {}", signals::name(number)),
-            ),
-            (Some(code @ 1..), _) => {
-                self.rank_failure(part, rank, code, &format!("exited with code {code}"))
-            }
-            _ if self.is_ranked && self.pmi.is_active(rank) => {
-                self.rank_failure(part, rank, 1, "exited without calling MPI_Finalize")
-            }
-            _ => return self.exited_rank = Some((part, rank)),
-        };
-        if self.keeps_going && !self.pmi.is_active(rank) {
-            self.exited_rank = Some((part, rank));
-            let counts = self.takes_highest && !self.is_ending;
-            self.failure.take_if(|first| counts && first.exit_code < failure.exit_code);
-            self.failure.get_or_insert(failure);
-        } else {
-            self.end(failure).await;
-        }
-    }
-
-    async fn on_pmi_request(&mut self, part: usize, rank: u32, line: &str) {
-        match self.pmi.handle_request(rank, line) {
-            PmiResponse::Answers(answers) => {
-                for (rank, line) in answers {
-                    let part = self.parts.partition_point(|part| part.first_rank <= rank) - 1;
-                    let task = (rank - self.parts[part].first_rank) as usize;
-                    self.send(part, &ToDaemon::Pmi { task, line }).await;
-                }
-            }
-            PmiResponse::Abort { exit_code } => {
-                let status = Some(exit_code & 0xff).filter(|&code| code > 0).unwrap_or(1);
-                self.end(self.rank_failure(
-                    part,
-                    rank,
-                    status,
-                    &format!("called MPI_Abort with code {exit_code}"),
-                ))
-                .await;
-            }
         }
     }
 }

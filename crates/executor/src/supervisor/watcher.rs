@@ -61,7 +61,9 @@ fn open_script_log(script: i32) -> Option<File> {
     let is_for_writing = std::fs::symlink_metadata(&path).ok()?.mode() & 0o200 != 0;
     let path_only = File::options().read(true).custom_flags(nix::libc::O_PATH).open(path).ok()?;
     let found = path_only.metadata().ok()?;
-    (is_for_writing && found.is_file() && found.uid() == uid).then_some(())?;
+    if !(is_for_writing && found.is_file() && found.uid() == uid) {
+        return None;
+    }
     let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&path_only));
     File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path).ok()
 }
@@ -137,8 +139,8 @@ impl Watcher<'_> {
         let ended: Vec<i32> = ended.map(|((pid, _), _)| *pid).collect();
         let count = is_ready(&polled[0]).then(|| nix::unistd::read(&control, &mut commands).ok());
         commands.truncate(count.flatten().unwrap_or(0));
-        for &pid in ended.iter() {
-            drop(self.tasks.insert(pid, None));
+        for &pid in &ended {
+            self.tasks.insert(pid, None);
         }
         (!ended.is_empty(), commands)
     }
@@ -147,6 +149,9 @@ impl Watcher<'_> {
 /// Watches the external job in `dir` until it ends. Standard input is the directory's control FIFO.
 pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
     let spec: WatchSpec = dir.read_spec()?;
+    let attempt = dir.0.file_name().and_then(|name| name.to_str()?.parse().ok());
+    let _span = attempt.map(|attempt| crate::attempt::span(attempt).entered());
+    tracing::debug!(pid = std::process::id(), "watcher started");
     let started_at = spec.started_at;
     let is_slurm_job = spec.process_set.slurm_cgroups().is_some();
     let _ = nix::sys::prctl::set_name(c"anthill-shadow");

@@ -95,8 +95,8 @@ impl<'a> Invoker<'a> {
         subject_info: &Arc<SubjectInfo>,
         answers: &[f64],
     ) -> Result<Option<bool>, Diagnostic> {
-        let (verdict, read) = self.call(function, subject_info, answers, Dynamic::UNIT)?;
-        let holds = verdict.as_bool().map_err(|other| {
+        let (result, read) = self.call(function, subject_info, answers, Dynamic::UNIT)?;
+        let holds = result.as_bool().map_err(|other| {
             self.error_with_line(
                 function,
                 &format!("the result must be true or false, and is {other}"),
