@@ -36,8 +36,8 @@ impl MemberResolver {
         uids
     }
 
-    /// Someone who has been given a guest's name is no guest, and nor is someone who has been given
-    /// their uid.
+    /// Resolves the booked users. A name or uid that has since passed to another person is left
+    /// out.
     fn uids_of(
         &self,
         names: &BTreeSet<String>,
