@@ -36,8 +36,8 @@ impl MemberResolver {
         uids
     }
 
-    /// Resolves the booked users. A name or uid that has since passed to another person is left
-    /// out.
+    /// Prefers the uid that a name was booked with, so that a later owner of the name is not a
+    /// member. A booked uid that now belongs to another name is left out.
     fn uids_of(
         &self,
         names: &BTreeSet<String>,
