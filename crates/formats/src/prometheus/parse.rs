@@ -12,26 +12,55 @@ const MAX_KEY_BYTES: usize = 1000;
 
 pub type Labels = Vec<(Cow<'static, str>, String)>;
 
+#[derive(Debug, thiserror::Error)]
+pub enum SyntaxError {
+    #[error("write a name, any labels and a number")]
+    NoValue,
+    #[error("only a timestamp may follow the value")]
+    TextAfterValue,
+    #[error("a metric's name may contain only letters, digits and underscores")]
+    MetricName,
+    #[error(
+        "a label's name may contain only letters, digits and underscores, and may appear only once"
+    )]
+    LabelName,
+    #[error(r#"write labels as {{name="value"}}"#)]
+    NoLabelValue,
+    #[error("a name and its labels may have at most 1,000 bytes")]
+    TooLong,
+    #[error("a }} is missing")]
+    UnclosedBrace,
+    #[error("a closing quote is missing")]
+    UnclosedQuote,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("line {number}: {why}")]
+pub struct LineError {
+    number: usize,
+    why: SyntaxError,
+}
+
 /// Parses each line that is not blank or a comment, or says why it is invalid. NaN and the
 /// infinities are accepted as values.
-pub fn parse_lines(text: &str) -> impl Iterator<Item = Result<(SeriesKey, f64), String>> {
+pub fn parse_lines(text: &str) -> impl Iterator<Item = Result<(SeriesKey, f64), LineError>> {
     let all = text.trim_start_matches('\u{feff}').lines().zip(1..);
     let all =
         all.flat_map(|(line, number)| line.split('\r').map(move |part| (part.trim(), number)));
     all.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
-        .map(|(line, number)| parse_sample(line).map_err(|why| format!("line {number}: {why}")))
+        .map(|(line, number)| parse_sample(line).map_err(|why| LineError { number, why }))
 }
 
-fn parse_sample(line: &str) -> Result<(SeriesKey, f64), &'static str> {
+fn parse_sample(line: &str) -> Result<(SeriesKey, f64), SyntaxError> {
     let (name, labels, rest) = parse_selector(line)?;
     let rest = rest.split('#').next().unwrap_or_default().trim_start();
     let mut words = rest.strip_prefix('=').unwrap_or(rest).split_whitespace();
-    let value = words.next().and_then(number).ok_or("write a name, any labels and a number")?;
+    let value = words.next().and_then(number).ok_or(SyntaxError::NoValue)?;
     // If spaces separate thousands, the rest of a number could be mistaken for a timestamp.
     if words.next().is_some_and(|time| time.len() <= 3 || number(time).is_none())
         || words.next().is_some()
     {
-        return Err("only a timestamp may follow the value");
+        return Err(SyntaxError::TextAfterValue);
     }
     Ok((SeriesKey::external(name.to_owned(), labels), value))
 }
@@ -48,18 +77,18 @@ pub(crate) fn number(text: &str) -> Option<f64> {
 
 /// Parses a metric's name and labels. Returns the name, the sorted labels, and the rest of the
 /// text.
-pub fn parse_selector(text: &str) -> Result<(&str, Labels, &str), &'static str> {
+pub fn parse_selector(text: &str) -> Result<(&str, Labels, &str), SyntaxError> {
     let end = text.find(|c: char| c.is_whitespace() || "{=".contains(c)).unwrap_or(text.len());
     let (name, rest) = text.split_at(end);
     if !metric::is_valid_name(name) {
-        return Err("a metric's name may contain only letters, digits and underscores");
+        return Err(SyntaxError::MetricName);
     }
     let mut labels = Labels::new();
     let mut rest = rest.trim_start();
     if let Some(inside) = rest.strip_prefix('{') {
         rest = inside.trim_start();
         while !rest.starts_with('}') && text.len() - rest.len() <= MAX_KEY_BYTES {
-            let (label, after) = rest.split_once('=').ok_or(r#"write labels as {name="value"}"#)?;
+            let (label, after) = rest.split_once('=').ok_or(SyntaxError::NoLabelValue)?;
             let label = label.trim();
             let (value, after) = label_value(after.trim_start())?;
             let is_repeated = labels.iter().any(|(other, _)| other == label);
@@ -68,10 +97,7 @@ pub fn parse_selector(text: &str) -> Result<(&str, Labels, &str), &'static str> 
                 || label.starts_with("__")
                 || is_repeated
             {
-                return Err(
-                    "a label's name may contain only letters, digits and underscores, and may \
-                     appear only once",
-                );
+                return Err(SyntaxError::LabelName);
             }
             labels.extend((!value.is_empty()).then(|| (label.to_owned().into(), value)));
             rest = after.trim_start().trim_start_matches(',').trim_start();
@@ -79,22 +105,22 @@ pub fn parse_selector(text: &str) -> Result<(&str, Labels, &str), &'static str> 
         rest = rest.strip_prefix('}').unwrap_or(rest);
     }
     if text.len() - rest.len() > MAX_KEY_BYTES {
-        return Err("a name and its labels may have at most 1,000 bytes");
+        return Err(SyntaxError::TooLong);
     }
     labels.sort();
     Ok((name, labels, rest))
 }
 
 /// Parses a label value in single quotes, double quotes or none.
-fn label_value(text: &str) -> Result<(String, &str), &'static str> {
+fn label_value(text: &str) -> Result<(String, &str), SyntaxError> {
     let Some(quote) = text.chars().next().filter(|first| "\"'".contains(*first)) else {
-        let (value, rest) = text.split_at(text.find([',', '}']).ok_or("a } is missing")?);
+        let (value, rest) = text.split_at(text.find([',', '}']).ok_or(SyntaxError::UnclosedBrace)?);
         return Ok((value.trim().into(), rest));
     };
     let mut value = String::new();
     let mut chars = text[1..].chars();
     loop {
-        match chars.next().ok_or("a closing quote is missing")? {
+        match chars.next().ok_or(SyntaxError::UnclosedQuote)? {
             '\\' => match chars.next() {
                 Some('n') => value.push('\n'),
                 Some(c) if c == '\\' || c == '"' || c == quote => value.push(c),
@@ -120,7 +146,8 @@ mod tests {
         assert_eq!(good[0].0.labels, [("b".into(), "é".into()), ("z".into(), "\"}\n".into())]);
         let values: Vec<_> = good.iter().map(|(key, value)| (&*key.metric, *value)).collect();
         assert_eq!(values, [("a", -1500.0), ("b", 0.25), ("loss", 2.0), ("g", f64::INFINITY)]);
-        let bad: Vec<_> = bad.into_iter().map(|why| why.unwrap_err()[..6].to_owned()).collect();
+        let bad: Vec<_> =
+            bad.into_iter().map(|why| why.unwrap_err().to_string()[..6].to_owned()).collect();
         assert_eq!(bad, ["line 6", "line 7", "line 8", "line 9"]);
     }
 
