@@ -268,7 +268,7 @@ fn over_a_thousand_alerts_of_one_round_are_all_counted_and_can_be_paged() {
     let first = cluster.get("/alerts");
     let older = first.split_once("href=\"?before=").unwrap().1.split_once('"').unwrap().0;
     for page in [&first, &cluster.get(&format!("/alerts?before={older}"))] {
-        assert_eq!(page.matches("<strong>worn").count(), 100, "{page:.3000}");
+        assert_eq!(page.matches("<strong>the condition of worn").count(), 100, "{page:.3000}");
     }
 }
 

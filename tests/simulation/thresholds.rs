@@ -81,7 +81,7 @@ fn a_request_waits_5_s_for_its_agent_to_find_a_collector() {
         world.advance(10_000);
         let start_ms = world.now_ms;
         let refusal = world.send_request::<Status>(node, Request::Status).unwrap_err().to_string();
-        assert!(refusal.contains("has no collector"), "{refusal}");
+        assert!(refusal.contains("is not connected to a collector"), "{refusal}");
         assert_eq!((world.now_ms - start_ms) / 100, 50);
     });
 }

@@ -252,7 +252,7 @@ impl Cluster {
         command
     }
 
-    /// Like `shell`, but with Slurm's commands on the `DEFAULT_PATH` as links to the binary.
+    /// Like `shell`, but with Slurm's commands on the `PATH` as links to the binary.
     pub fn slurm_shell(&self, script: &str) -> Command {
         if !self.path("links").exists() {
             self.ok(&["slurm-links", "links"]);

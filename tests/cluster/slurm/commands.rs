@@ -51,7 +51,7 @@ fn a_job_can_name_itself_to_any_command_and_requeue_itself() {
     let script = "echo ${SLURM_RESTART_COUNT:-0} $(squeue -h -j $SLURM_JOB_ID -o %i) $(expr $SLURM_JOB_ID \\* 0)
         [ -n \"$SLURM_RESTART_COUNT\" ] || { scontrol requeue ${SLURM_ARRAY_JOB_ID}_3; sleep 600; }";
     cluster.write("job.sh", format!("#!/bin/sh\n[ $SLURM_ARRAY_TASK_ID = 3 ] || exit 0\n{script}"));
-    // The job finds Slurm's commands without the test's links on its `DEFAULT_PATH`.
+    // The job finds Slurm's commands without the test's links on its `PATH`.
     let id = cluster.run_slurm("links/sbatch --export=NONE -W --parsable -a 3-4 job.sh");
     let log = cluster.read(&format!("slurm-{id}_3.out")).replace("Terminated\n", "");
     assert_eq!(log, format!("0 {id}_3 0\n1 {id}_3 0\n"));

@@ -262,7 +262,7 @@ fn exec(mut command: Command, program: &Program) -> Result<Never, ExecFailure> {
     })
 }
 
-/// Whether the command is in no directory of `DEFAULT_PATH`. A failed search reports any directory
+/// Whether the command is in no directory of `PATH`. A failed search reports any directory
 /// that it could not enter, whereas a shell would report that the command was not found.
 fn is_missing_from_path(command: &Command) -> bool {
     let name = command.get_program();

@@ -252,7 +252,7 @@ fn a_booking_may_have_1000_users_and_400_repeats_and_the_calendar_200_000_nodes(
     assert_eq!([repeated(400, 1), repeated(401, 1)].map(is_taken), [true, false]);
     cluster.try_reserve("root", repeated(400, 500)).unwrap();
     let refusal = cluster.try_reserve("root", reservation_request(500, 501, None)).unwrap_err();
-    assert!(refusal.contains("of 200000 nodes in all"), "{refusal}");
+    assert!(refusal.contains("with 200000 nodes in all"), "{refusal}");
 }
 
 #[test]

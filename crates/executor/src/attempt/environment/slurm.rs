@@ -33,7 +33,7 @@ pub(crate) fn for_job(spec: &AttemptSpec, program: &Program) -> Vec<(&'static st
         variables.push(("SLURM_GPUS_ON_NODE", grant.gpus.len().to_string()));
         variables.push(("SLURM_JOB_GPUS", joined(launch.gpu_slots.iter())));
     }
-    // Put Anthill's commands first in `DEFAULT_PATH`, since the machine may have Slurm's own too.
+    // Put Anthill's commands first in `PATH`, since the machine may have Slurm's own too.
     let given = program.environment.iter().rfind(|(name, _)| name == "PATH");
     let ours = node_resources.dir.commands();
     let given = given.map_or(DEFAULT_PATH.as_ref(), |(_, path)| &**path);
