@@ -84,7 +84,10 @@ fn a_new_user_with_a_reused_name_inherits_nothing() {
     for command in ["job 1", "logs 1", "cancel 2", "release 2", "query threads --job 1"] {
         assert_refused(with_token(&n1, &new, command), "there is no job");
     }
-    for (command, reason) in [("reservation release BOOKING", "belongs to"), ("submit --reservation BOOKING -- true", "is for another user")] {
+    for (command, reason) in [
+        ("reservation release BOOKING", "belongs to"),
+        ("submit --reservation BOOKING -- true", "is for another user"),
+    ] {
         let command = command.replace("BOOKING", &booking);
         assert_refused(
             with_token(&n1, &new, &command),

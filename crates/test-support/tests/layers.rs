@@ -10,24 +10,36 @@ use std::path::{Path, PathBuf};
 /// Each crate's source directory and its top-level modules, from the lowest layer up. The crate's
 /// root is above them all, so no module may import from it.
 const LAYERS: &[(&str, &str)] = &[
-    ("agent/src", "state_file sensors config connection coscheduling metering reservations inventory \
-         external_jobs jobs workstation sampler local_reactions sample_writer"),
-    ("collector/src", "parallel error encoding storage replication records ingest query remote_write \
-         profile usage maintenance history"),
+    (
+        "agent/src",
+        "state_file sensors config connection coscheduling metering reservations inventory \
+         external_jobs jobs workstation sampler local_reactions sample_writer",
+    ),
+    (
+        "collector/src",
+        "parallel error encoding storage replication records ingest query remote_write \
+         profile usage maintenance history",
+    ),
     ("crates/client/src", "terminal deployment client lifecycle job"),
     ("crates/consensus/src", "logging state storage raft"),
     ("crates/executor/src", "os containment usage attempt step supervisor"),
     ("crates/formats/src", "clustercockpit export prometheus"),
     ("crates/fuzz/src", ""),
     ("crates/profiler/src", "process sampling"),
-    ("crates/protocol/src", "units ids encoding telemetry job alert config reservation node api rpc"),
+    (
+        "crates/protocol/src",
+        "units ids encoding telemetry job alert config reservation node api rpc",
+    ),
     ("crates/scheduler/src", "state jobs reservations apply planner replay external"),
     ("crates/slurm/src", "node_state size time job_state exit row sacct"),
     ("crates/slurm-cli/src", "cluster args selection format commands"),
     ("crates/test-support/src", "harness namespaces enrolled"),
     ("crates/transport/src", "memory_budget error tls blocking link mesh answer_budget"),
     ("plugins/src", "scripting delivery local_config reactions sensors findings"),
-    ("scheduler-bridge/src", "urls error auth agents mesos jobs slurm control alerting cluster api server bridge"),
+    (
+        "scheduler-bridge/src",
+        "urls error auth agents mesos jobs slurm control alerting cluster api server bridge",
+    ),
     ("web/src", "server charts pages api"),
     ("src", "runtime cli daemon commands"),
 ];
@@ -51,7 +63,11 @@ fn source_files(path: &Path, depth: usize) -> Vec<(PathBuf, usize)> {
         return children(path).flat_map(|child| source_files(&child, depth + 1)).collect();
     }
     let depth = if path.ends_with("mod.rs") { depth - 1 } else { depth };
-    path.extension().is_some_and(|end| end == "rs").then(|| (path.into(), depth)).into_iter().collect()
+    path.extension()
+        .is_some_and(|end| end == "rs")
+        .then(|| (path.into(), depth))
+        .into_iter()
+        .collect()
 }
 
 /// The first segment of every path in `source` that starts at the crate's root.
