@@ -51,8 +51,8 @@ fn drop_oldest_closed(alerts: &mut Alerts) -> usize {
     closed.len().saturating_sub(MAX_UNREPORTED)
 }
 
-/// The alerts for the next report. Collectors have room only for the oldest of the open ones, and
-/// the closed ones go first because they make room.
+/// The alerts for the next report. Collectors accept only the oldest of the open alerts, so closed
+/// alerts come first, to free space for them.
 fn due_for_report(alerts: &Alerts) -> Vec<&Alert> {
     let (mut open, closed): (Vec<_>, Vec<_>) =
         alerts.values().partition(|(alert, _)| alert.is_open());
@@ -76,7 +76,8 @@ pub(crate) struct LocalReactions {
     /// The metrics that the scripts read, and their values.
     watched: Mutex<(BTreeSet<String>, Readings)>,
     alerts: watch::Sender<Alerts>,
-    /// How many alerts were dropped before any collector had them, and when the last was.
+    /// How many alerts were dropped before any collector had them, and when the last one was
+    /// dropped.
     dropped: Mutex<Option<(usize, Instant)>>,
     has_returned_saved_alerts: AtomicBool,
     connected_at: Mutex<Instant>,
@@ -325,7 +326,8 @@ mod tests {
             detail: Some("🔥".repeat(300)),
             at: Timestamp::MAX,
         };
-        // There are 16 at its start and 16 at its end, when the first 16 are also repeated.
+        // An alert has up to 48 actions: 16 when it fires, 16 when it resolves, and the first 16
+        // repeated when it resolves.
         let mut largest = Alert { actions: vec![record.clone(); 48], ..open_alert(1) };
         largest.jobs = vec![JobId::new(999_999_999).task(999_999); 10_000];
         largest.message = "🔥".repeat(200);

@@ -27,7 +27,7 @@ pub struct Config {
     pub is_one_machine: bool,
 }
 
-/// A collector's services. A user of one clones its handle.
+/// Handles to a collector's services. Code that needs a service clones its handle.
 pub struct History {
     pub store: Arc<Store>,
     pub mesh: Arc<Mesh>,

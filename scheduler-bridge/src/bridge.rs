@@ -358,9 +358,9 @@ impl Bridge {
         tasks.spawn(&self.publisher, |it| async move { it.archive_jobs().await });
         tasks.spawn(&self.summariser, |it| async move { it.prepare_profiles().await });
         tasks.spawn(&self.reaction_runner, reactions::run_reactions);
-        // Consensus stays in the caller's task. In the daemon that has a thread to itself, so the
-        // leader's lease is renewed without queueing behind every connection's task. History
-        // spawns tasks of its own.
+        // Consensus stays in the caller's task, which in the daemon has a thread to itself. The
+        // leader's lease is therefore renewed without queueing behind every connection's task.
+        // History spawns its own tasks.
         tokio::select! {
             failure = self.consensus.run() => failure.into(),
             failure = self.history.run(self.plugins.clone()) => failure.into(),

@@ -45,7 +45,7 @@ enum StreamError {
     Control(#[from] DispatchError),
 }
 
-/// Whether a caller is given a handshake.
+/// Whether an incoming connection may start its handshake.
 enum Admission {
     Serve(OwnedSemaphorePermit),
     /// The caller must first show that it receives packets at its address.

@@ -14,8 +14,9 @@ use nix::libc;
 /// raising the threshold, and with it the free memory that an arena may keep at its end.
 const MMAP_THRESHOLD_BYTES: libc::c_int = 4 << 20;
 const TRIM_THRESHOLD_BYTES: libc::c_int = 2 << 20;
-/// What one arena has freed is of no use to another until it is trimmed. A large array takes
-/// seconds to leave the queue, and the next may well be built in another arena.
+/// The shortest pause between trims. Memory that one arena has freed is unavailable to the others
+/// until it is trimmed. A large array takes seconds to leave the queue, and the next may well be
+/// built in another arena.
 const MIN_TRIM_PAUSE: Duration = Duration::from_millis(500);
 const MAX_TRIM_PAUSE: Duration = Duration::from_secs(10);
 /// A trim of a large, fragmented heap is slow, so the pause is this many times as long as it took.

@@ -49,7 +49,7 @@ fn cancelling_the_largest_array_takes_under_300_mb_and_a_restart_does_not_repeat
 
 #[test]
 #[ignore = "needs several minutes"]
-fn arrays_that_are_cancelled_in_a_row_do_not_pile_up_in_memory_and_nor_does_a_restart() {
+fn cancelled_arrays_do_not_pile_up_in_memory_even_after_a_restart() {
     let cluster = Cluster::start();
     let idle = peak_mib(&cluster);
     let assert_lean = |stage: &str| {
@@ -59,7 +59,8 @@ fn arrays_that_are_cancelled_in_a_row_do_not_pile_up_in_memory_and_nor_does_a_re
     };
     let mut arrays = Vec::new();
     for round in 1..=4 {
-        // A slow machine refuses an array every 30 s until the one before it has been archived.
+        // Retry, because on a slow machine each submission is rejected after 30 s until the
+        // previous array has been archived.
         let submit = || cluster.output(&["submit", "--hold", "--array", "1-100000", "--", "true"]);
         let mut tries = std::iter::repeat_with(submit).take(20);
         let output = tries.find(|output| !text(&output.stderr).contains("written to history"));

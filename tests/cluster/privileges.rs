@@ -229,7 +229,7 @@ async fn occupy(layout: &Layout) -> Option<anthill_executor::step::JobLease> {
 }
 
 #[test]
-fn a_step_credential_ends_with_the_token_that_got_it() {
+fn a_step_credential_is_valid_only_as_long_as_the_token_that_obtained_it() {
     let site = EnrolledCluster::new(1, 2);
     let c1 = site.on("c1");
     let id = c1.submit(&["--nodes", "2"], anthill_test_support::enrolled::LONG_JOB);
@@ -245,7 +245,7 @@ fn a_step_credential_ends_with_the_token_that_got_it() {
         layout.unwrap()
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    // Hanging up would cancel the job, so each connection that is let in is kept.
+    // Disconnecting would cancel the job, so keep each accepted connection open.
     let mut connections = Vec::new();
     let mut is_let_in = |layout: &Layout| {
         let connection = runtime.block_on(occupy(layout));
@@ -271,7 +271,8 @@ fn a_step_credential_ends_with_the_token_that_got_it() {
     assert!(!is_let_in(&expiring));
     assert_eq!(c1.job(&id)["state"], "running");
 
-    // The connection of `kept` stands for a foreground command, whose job ends with it.
+    // The connection made with the token `kept` stands in for a foreground command, so revoking
+    // that token ends the job.
     c1.run("revoke tokens");
     assert_eq!(c1.finished(&id)["state"], "cancelled");
 }

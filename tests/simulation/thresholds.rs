@@ -1,4 +1,5 @@
-//! The times at which an agent leaves its collector, returns to it, and gives a request up.
+//! Tests when an agent fails over from its collector, when it returns, and when a request times
+//! out.
 
 use std::env;
 use std::process::Command;
@@ -10,13 +11,14 @@ use anthill_protocol::rpc::request::Request;
 use crate::checks::await_health;
 use crate::cluster::SimCluster;
 
-/// Runs the test in a process of its own, since a world takes over the process's clock and logs.
+/// Runs the test on a healthy simulated cluster. The test gets its own process, since a simulation
+/// takes over the process's clock and logs.
 fn in_a_healthy_world(test: impl FnOnce(&mut SimCluster)) {
     const IS_APART: &str = "ANTHILL_TEST_APART";
     if env::var_os(IS_APART).is_some() {
         let mut world = SimCluster::new(0);
         await_health(&mut world);
-        // By then, every agent has returned to the collector that it prefers.
+        // After this long, every agent has returned to its preferred collector.
         world.advance(15_000);
         return test(&mut world);
     }
@@ -32,14 +34,15 @@ fn host_named(world: &SimCluster, name: Option<&Name>) -> usize {
 }
 
 #[test]
-fn an_agent_leaves_after_2_s_without_receipts_and_returns_about_8_s_later() {
+fn an_agent_fails_over_after_2_s_without_acks_and_returns_about_8_s_later() {
     in_a_healthy_world(|world| {
         let status: Status = world.send_request(0, Request::Status).unwrap();
         let leader = host_named(world, status.leader.as_ref());
         let node = status.nodes.iter().position(|node| node.collector != status.leader).unwrap();
         let preferred = &status.nodes[node].collector;
         let host = host_named(world, preferred.as_ref());
-        // Returns the milliseconds until the node is, or is not, with its preferred collector.
+        // Returns the milliseconds until the node is connected to its preferred collector or, if
+        // `is_there` is false, until it is not.
         let ms_until = |world: &mut SimCluster, is_there: bool, limit_ms: u64| {
             let start_ms = world.now_ms;
             while world.now_ms - start_ms < limit_ms {
@@ -65,7 +68,7 @@ fn an_agent_leaves_after_2_s_without_receipts_and_returns_about_8_s_later() {
         let left_ms = ms_until(world, false, 10_000).unwrap();
         assert!((2000..3600).contains(&left_ms), "it left after {left_ms} ms");
         world.thaw(host);
-        // The wait is drawn from 4 to 12 s, and began a little before we saw the move.
+        // The agent waits a random 4 to 12 s, starting slightly before the test saw it fail over.
         let returned_ms = ms_until(world, true, 30_000).unwrap();
         assert!((3000..13_500).contains(&returned_ms), "it returned after {returned_ms} ms");
     });

@@ -1,4 +1,5 @@
-// Draws nodes against time, in the browser's zone, and books by dragging or through a form.
+// The reservation calendar. Draws nodes against time in the browser's time zone, and books
+// reservations by dragging or through a form.
 
 /**
  * @typedef {{ name: string, cpus: number, gpus: number }} Node
@@ -10,7 +11,7 @@
  *   free_from: string[] }} Clash
  * @typedef {{ id: string, user: string, outcome: string }} Displaced
  * @typedef {{ error: string, clash?: Clash }} Refusal
- * @typedef {{ from: number, until: number, on: string[] }} Slot Its times are in milliseconds.
+ * @typedef {{ from: number, until: number, on: string[] }} Slot A period in Unix milliseconds, and its nodes.
  */
 
 const MINUTE = 60_000;
@@ -28,7 +29,7 @@ let firstDay = new Date();
 let nodes = [];
 /** @type {Reservation[]} */
 let reservations = [];
-/** @type {Reservation | null} The one in the form. */
+/** @type {Reservation | null} The reservation being edited in the form. */
 let opened = null;
 let isDragging = false;
 let drawn = "";
@@ -44,7 +45,7 @@ function element(tag, className, ...content) {
   return made;
 }
 
-/** So many days and hours from the first midnight. A day may have 23 or 25 hours. */
+/** The time that is `days` and `hours` after the first midnight. A day may have 23 or 25 hours. */
 const local = (/** @type {number} */ days, hours = 0) => +new Date(firstDay.getFullYear(), firstDay.getMonth(), firstDay.getDate() + days, hours);
 const days = () => Number(part("days").value);
 const share = (/** @type {number} */ time) => Math.min(1, Math.max(0, (time - local(0)) / (local(days()) - local(0))));
@@ -156,7 +157,7 @@ async function send(path, body) {
 /**
  * @param {HTMLElement} box
  * @param {Refusal | null} refusal
- * @param {(from: number) => void} choose Takes one of the free starts.
+ * @param {(from: number) => void} choose Called with the free start time that the user picks.
  */
 function explain(box, refusal, choose) {
   box.hidden = !refusal;
@@ -217,7 +218,7 @@ async function act(action) {
   } else if (opened && action === "release") {
     refusal = await send(`/${opened.id}/release`, { onward });
   } else if (opened && action === "save") {
-    // The form has no seconds, so a time that was left alone is kept as it is.
+    // The form has no seconds, so an unedited time keeps its original value.
     const old = slotOf(opened);
     const [from, until] = [[old.from, slot.from], [old.until, slot.until]].map(([was, is]) => (typed(was) === typed(is) ? was : is));
     if (JSON.stringify(old) !== JSON.stringify({ from, until, on: slot.on })) refusal = await send(`/${opened.id}/move`, written({ ...slot, from, until }));
@@ -275,7 +276,7 @@ function drag(down) {
     isDragging = false;
     if (slot && !one) open(null, slot);
     else if (slot && one && JSON.stringify(slot) !== JSON.stringify(slotOf(one))) {
-      // The click that follows is the drag's.
+      // Ignore the click event that follows the drag.
       addEventListener("click", (click) => click.stopPropagation(), { capture: true, signal: AbortSignal.timeout(0) });
       move(one, slot);
     }

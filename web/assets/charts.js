@@ -28,14 +28,14 @@
  */
 
 const COLOURS = ["#3b82dc", "#e08a1e", "#2fa36b", "#a266d6", "#d6558a", "#1fa5b3"];
-/** Each has the same colour in every chart, and in the bars of the page. */
+/** The kinds of code. Each has the same colour in every chart and in the page's bars. */
 const OWNERS = ["the program", "MPI", "maths libraries", "other libraries", "the kernel"];
 const LIMIT_COLOUR = "#d65252";
-/** The same in every chart, so that the cursor can be placed without asking plotly. */
+/** All charts have the same margins, so that the cursor can be placed without asking plotly. */
 const MARGIN = { l: 70, r: 26, t: 10, b: 24, autoexpand: false };
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 
-/** The seconds that the viewer has zoomed to, where the server has not taken that over. @type {[number, number] | null} */
+/** The zoomed range in seconds, unless the server handles the zoom. @type {[number, number] | null} */
 let zoom = null;
 
 function palette() {
@@ -45,7 +45,7 @@ function palette() {
 }
 
 /**
- * Plotly reads tags in names, and a mount point can hold anything.
+ * Escapes a name, since plotly interprets HTML tags and a mount point can contain anything.
  * @param {string} text
  */
 function asText(text) {
@@ -104,7 +104,7 @@ function line(chart, trace, colour) {
 }
 
 /**
- * An outline around each stretch between gaps.
+ * Builds the min-max band, as one outline for each stretch between gaps.
  * @param {Chart} chart
  * @param {Trace} trace
  * @param {string} colour
@@ -144,7 +144,7 @@ function heatMap(chart) {
 }
 
 /**
- * Steps are bars, and marks and events are points, each kind on a line of its own.
+ * Builds the timeline. Steps are bars, marks and events are points, and each kind has its own row.
  * @param {Chart} chart
  * @param {number} width In pixels
  */
@@ -159,7 +159,7 @@ function timeline({ moments, span }, width) {
       x: all.flatMap(({ at, until }) => [clamp(at), clamp(until), null]), y: all.flatMap(() => [y, y, null]),
       mode: "lines", line: { color: `${COLOURS[n]}66`, width: 9 }, hoverinfo: "skip",
     };
-    // A label that would run into the one before it is left to the pointer.
+    // A label that would overlap the previous one is shown only on hover.
     let taken = -Infinity;
     const labels = all.map(({ at, label }, place) => {
       const pixel = ((clamp(at).getTime() / 1000 - span[0]) / (span[1] - span[0])) * width;
@@ -186,7 +186,7 @@ function layout(chart, hasRows) {
   const { ink, rule, paper } = palette();
   const colour = (/** @type {Level} */ level) => (level.is_limit ? LIMIT_COLOUR : ink);
   const [first, last] = zoom ?? chart.span;
-  // Without a floor, noise would be blown up to fill the chart.
+  // Give the y axis a minimum range, or noise would be scaled up to fill the chart.
   const top = Math.max(...chart.levels.map((level) => level.value * 1.14), chart.unit === "%" ? 10 : 1);
   const valueAxis = {
     gridcolor: rule, zerolinecolor: rule, rangemode: "tozero", autorangeoptions: { include: top },
@@ -226,7 +226,7 @@ function layout(chart, hasRows) {
 }
 
 /**
- * All charts follow at once, and a job's page then fetches finer points.
+ * Applies one chart's zoom to all charts at once. A job's page then fetches finer points.
  * @param {Chart} chart
  * @param {Record<string, string | number>} change
  */
@@ -247,12 +247,12 @@ function zoomTo(seconds) {
   document.dispatchEvent(new CustomEvent("anthill:go", { detail: address.href }));
 }
 
-/** What each figure that has come near the window was last drawn from. @type {Map<HTMLElement, string>} */
+/** What each figure near the viewport was last drawn from. @type {Map<HTMLElement, string>} */
 const seen = new Map();
 
 /**
  * Gives each trace a button that hides it, and returns those that show. Plotly's own legend does
- * not wrap on a phone, and takes no keys.
+ * not wrap on a phone, and cannot be used from the keyboard.
  * @param {HTMLElement} figure
  * @param {[Trace, string][]} traces Each with its colour
  */
@@ -319,7 +319,7 @@ function moveCursor(over, x) {
   }
 }
 
-// The others wait until they come near the window, since drawing is slow.
+// Draw a chart only once it comes near the viewport, since drawing is slow.
 const figures = [...document.querySelectorAll("figure")];
 const scrolling = new IntersectionObserver((entries) => {
   entries.forEach(({ target, isIntersecting }) => isIntersecting && target instanceof HTMLElement && draw(target));

@@ -1,6 +1,6 @@
-// Keeps a page fresh, follows links within it without loading it anew, and switches the theme.
-// It tells charts.js of changes with "anthill:change", and that asks for a page with "anthill:go".
-// calendar.js hears the same, and asks for "anthill:refresh".
+// Refreshes a live page, follows links within it without a full reload, and switches the theme.
+// This script sends the event "anthill:change" to charts.js and calendar.js after each update.
+// charts.js sends "anthill:go" to load a page, and calendar.js sends "anthill:refresh".
 
 const REFRESH_MS = 2000;
 const notice = document.getElementById("freshness");
@@ -30,7 +30,7 @@ function useLocalTime(page) {
 }
 
 /**
- * Whoever has tabbed to something, or has scrolled a table sideways, keeps their place.
+ * Replaces a part of the page, keeping the keyboard focus and tables' horizontal scroll positions.
  * @param {Element} old
  * @param {Element} part
  */
@@ -47,7 +47,7 @@ function replace(old, part) {
 }
 
 /**
- * Takes what has changed from a newer copy of this page.
+ * Updates the parts that differ in a newer copy of this page.
  * @param {Document} newer
  */
 function adopt(newer) {
@@ -89,7 +89,7 @@ function go(address) {
 async function stayLive() {
   for (let tookMs = 0; document.querySelector("[data-live]") && notice; ) {
     notice.textContent ||= "Live";
-    // A page that costs the collector more asks less often.
+    // Refresh less often if the page is slow for the collector to produce.
     await new Promise((resolve) => setTimeout(resolve, Math.max(REFRESH_MS, 10 * tookMs)));
     const asked = performance.now();
     tookMs = !document.hidden && (await refresh()) ? performance.now() - asked : 0;

@@ -180,7 +180,8 @@ mod tests {
     fn up_to_32_connections_are_watched() {
         use std::process::{Command, Stdio};
 
-        // Another process holds them, so that they do not crowd out those of other tests.
+        // A child process holds the connections, so that they do not crowd out those of other
+        // tests.
         let watched = |count| {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             let port = listener.local_addr().unwrap().port();

@@ -51,7 +51,8 @@ impl ViolationState {
         self.scans >= MIN_SCANS
     }
 
-    /// Notes that the processes are being stopped, and returns whether SIGTERM has had its time.
+    /// Records that the processes are being stopped, and returns whether the grace period after
+    /// SIGTERM is over.
     fn needs_sigkill(&mut self, now: Instant) -> bool {
         now - *self.stopped_at.get_or_insert(now) >= KILL_AFTER
     }
@@ -367,7 +368,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_trespass_counts_from_the_second_look_and_sigkill_comes_5_s_after_sigterm() {
+    fn a_violation_counts_from_the_second_scan_and_sigkill_comes_5_s_after_sigterm() {
         let mut violation = ViolationState::default();
         assert_eq!([violation.confirm(), violation.confirm()], [false, true]);
         let start = Instant::now();

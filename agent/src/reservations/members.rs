@@ -28,7 +28,7 @@ impl MemberResolver {
     pub(super) fn uids_in(&mut self, reservation: &ActiveReservation) -> BTreeSet<u32> {
         self.uids(&reservation.users);
         let mut uids = self.uids_of(&reservation.users, &reservation.uids, name_of);
-        // A collector of the first release sends no uid but the holder's.
+        // A collector of the first release sends only the holder's uid.
         let holder = &reservation.launch.user;
         if !self.known.contains_key(&holder.name) && name_of(holder.uid).is_none() {
             uids.insert(holder.uid);
@@ -127,7 +127,7 @@ mod tests {
     }
 
     #[test]
-    fn a_guest_must_have_both_the_name_and_the_uid_that_were_booked() {
+    fn a_member_must_have_both_the_name_and_the_uid_that_were_booked() {
         let names = BTreeSet::from(["guest".to_owned()]);
         let booked = BTreeMap::from([("guest".to_owned(), 7)]);
         let mut resolver = MemberResolver::default();

@@ -22,12 +22,13 @@ const DRIVER_ERRORS: [&str; 5] =
 
 const COUNTERS: [Metric; 3] =
     [metric::INFINIBAND_RECEIVED, metric::INFINIBAND_SENT, metric::INFINIBAND_ERRORS];
-/// The label under which the ports past [`MAX_DEVICES`] are counted together.
+/// The label under which the ports beyond [`MAX_DEVICES`] are counted together.
 const OTHER_PORTS: &str = "other";
 
 pub(super) struct Infiniband {
     dir: PathBuf,
-    /// One for each of the [`COUNTERS`], since a port may have only some of them.
+    /// The totals of the ports beyond the limit. Each of the [`COUNTERS`] has its own, since a port
+    /// may have only some of them.
     others: [DeviceTotals<1>; 3],
 }
 

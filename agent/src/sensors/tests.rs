@@ -410,7 +410,7 @@ fn file_systems_get_series_up_to_the_limit() {
 }
 
 #[test]
-fn rdma_ports_past_the_most_that_get_series_are_counted_together() {
+fn rdma_ports_beyond_the_series_limit_are_counted_together() {
     for count in [MAX_DEVICES, MAX_DEVICES + 2] {
         let mut tree = FakeRoot::new();
         for words in [10, 25] {

@@ -251,7 +251,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_owner_who_is_short_of_memory_waits_10_s_at_most() {
+    fn jobs_are_evicted_within_10_s_when_the_owner_is_short_of_memory() {
         for (why, patience_seconds, seconds) in [
             (EvictionReason::Memory, 9, 9),
             (EvictionReason::Memory, 11, 10),

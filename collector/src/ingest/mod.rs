@@ -319,7 +319,7 @@ mod tests {
     use crate::tests::{LoneCollector, frames, node};
 
     #[tokio::test(start_paused = true)]
-    async fn a_node_is_slowed_past_4_mb_a_second() {
+    async fn a_node_is_throttled_above_4_mb_a_second() {
         for (bytes, is_slowed) in [(3_999_000, false), (4_001_000, true)] {
             let limiter = RateLimiter::default();
             for _ in 0..3 {

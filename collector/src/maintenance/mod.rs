@@ -29,7 +29,8 @@ const SCRUB_BYTES_PER_SECOND: f64 = 8e6;
 const PROBE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Store {
-    /// Seals the more eagerly, the more bytes are in memory.
+    /// Seals chunks ahead of schedule. The more unsealed bytes are in memory, the sooner a chunk is
+    /// sealed.
     pub(crate) fn seal_early(&self, unsealed_bytes: usize) -> Result<()> {
         match unsealed_bytes / MAX_UNSEALED_BYTES {
             0 => Ok(()),

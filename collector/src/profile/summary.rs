@@ -32,7 +32,8 @@ use crate::storage::read_request::SeriesFilter;
 
 /// A job with at most this many samples, one node's day, is read again for each view of its page.
 const CHEAP_SAMPLES: u64 = 24 * 3600;
-/// Such a job's summary therefore needs only enough points for the findings.
+/// The number of points in the summary of a job with at most [`CHEAP_SAMPLES`] samples. Its page
+/// rereads the samples, so the summary needs only enough points for the findings.
 pub(crate) const FINDING_POINTS: u64 = 64;
 pub(crate) const SUMMARY_POINTS: u64 = 360;
 const CACHE_TTL: Duration = Duration::from_secs(600);
@@ -70,7 +71,7 @@ pub(crate) struct Summary {
     /// False in a summary that the first release stored; see [`misweighted`].
     #[serde(default)]
     pub(crate) has_correct_weights: bool,
-    /// Says which of the job's nodes stamped their samples by another clock than its first node's.
+    /// A warning that names the job's nodes whose clocks disagreed with that of its first node.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) clock_warning: Option<String>,
     /// Whether some collector did not answer.
@@ -132,7 +133,8 @@ pub(crate) struct SummaryCache(Mutex<BTreeMap<AttemptId, (Instant, Slot)>>);
 type Slot = Arc<tokio::sync::Mutex<Option<Summary>>>;
 
 impl SummaryCache {
-    /// Also forgets the summaries that nobody has wanted for long.
+    /// Returns the attempt's cache slot, and evicts the summaries that have been unused for
+    /// [`CACHE_TTL`].
     fn slot(&self, attempt: AttemptId) -> Slot {
         let mut all = self.0.lock();
         all.retain(|_, (used_at, _)| used_at.elapsed() < CACHE_TTL);
@@ -343,7 +345,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_growing_summary_is_forgotten_10_minutes_after_it_was_last_wanted() {
+    async fn a_cached_summary_is_evicted_10_minutes_after_its_last_use() {
         let cache = SummaryCache::default();
         let attempt = "1.1".parse().unwrap();
         let first = cache.slot(attempt);

@@ -87,9 +87,10 @@ pub(crate) struct IndexedJob {
 }
 
 impl IndexedJob {
-    /// Whether neither job has run, and all else that is listed of them is the same.
+    /// Whether neither job has run and all their other indexed fields are equal, so that they can
+    /// share an entry.
     fn is_interchangeable_with(&self, other: &Self) -> bool {
-        // There is no `..`, so a new field does not compile until it is compared.
+        // The pattern has no `..`, so a new field does not compile until it is compared.
         let Self {
             revision,
             name,

@@ -163,7 +163,7 @@ impl Journal {
         Ok(Some(page.next))
     }
 
-    /// The first file that has been written and not retired, but is gone.
+    /// The first journal file that should exist (it was written and never retired) but is missing.
     fn missing_file(&self) -> Result<Option<u64>> {
         let start = self.catalog.journal_start()?.unwrap_or(0);
         let end = self.log.lock().end();

@@ -73,7 +73,7 @@ impl Store {
         self.catalog.highest_job()
     }
 
-    /// Adds to the admins' log those of the actions that it lacks.
+    /// Adds the actions to the admin log, skipping those that it already has.
     pub fn record_actions(&self, actions: Vec<AdminAction>) -> Result<()> {
         self.journal.merge(actions.into_iter().map(JournalEntry::Action).collect())
     }

@@ -341,7 +341,7 @@ fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query()
 }
 
 #[test]
-fn a_page_says_for_good_that_the_jobs_nodes_had_clocks_over_3_seconds_apart() {
+fn a_profile_keeps_its_warning_about_clock_skew_of_over_3_seconds() {
     for (second_skew_ms, is_warned) in [(103_900, false), (104_900, true), (96_900, true)] {
         let collector = LoneCollector::new();
         let job = job_lasting(20.0, 2);
@@ -360,7 +360,8 @@ fn a_page_says_for_good_that_the_jobs_nodes_had_clocks_over_3_seconds_apart() {
         check(&collector);
         collector.record(vec![job.clone()]);
         collector.runtime.block_on(collector.history.profiles.summarise_finished()).unwrap();
-        // This collector has heard of neither node.
+        // The warning is stored with the summary, so a collector that has heard from neither node
+        // shows it too.
         check(&collector.copy(&["journal"]));
     }
 }

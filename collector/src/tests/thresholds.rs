@@ -248,7 +248,7 @@ fn store_chunks(collector: &LoneCollector, numbers: Range<usize>) {
 }
 
 #[test]
-fn chunks_are_sealed_600_and_fetched_2000_at_a_time_and_none_is_lost() {
+fn chunks_are_sealed_in_batches_of_600_and_fetched_in_batches_of_2000_without_loss() {
     for (chunks, segments, fetched) in
         [(600, 1, &[600][..]), (601, 2, &[601]), (2000, 4, &[2000]), (2001, 4, &[2000, 1])]
     {
@@ -273,7 +273,7 @@ fn chunks_are_sealed_600_and_fetched_2000_at_a_time_and_none_is_lost() {
 
 #[test]
 #[ignore = "seals 20,002 chunks"]
-fn past_20_000_chunks_a_listing_for_repair_goes_on_in_another_page() {
+fn a_repair_listing_is_paginated_past_20_000_chunks() {
     let lone = LoneCollector::new();
     let history = &lone.history;
     let pages_after = |numbers| {

@@ -324,7 +324,7 @@ fn a_lost_job_in_the_queue_gets_its_usage_from_samples_for_30_s() {
 }
 
 #[test]
-fn a_pass_takes_200_looks_at_lost_jobs_and_leaves_the_rest_for_the_next() {
+fn a_pass_examines_lost_jobs_200_times_and_leaves_the_rest_for_the_next() {
     let collector = LoneCollector::new();
     let ids = Vec::from_iter((1..=101).map(JobId::new));
     collector
@@ -335,6 +335,6 @@ fn a_pass_takes_200_looks_at_lost_jobs_and_leaves_the_rest_for_the_next() {
         let jobs = ids.iter().map(|&id| collector.history.store.job(id).unwrap().unwrap());
         jobs.filter(|job| job.usage.cpu_seconds.is_some()).count()
     };
-    // Storing a filled-in record makes its job due again, so each job takes two looks.
+    // Storing a filled-in record queues its job again, so each job is examined twice.
     assert_eq!([filled_in_after_a_pass(), filled_in_after_a_pass()], [100, 101]);
 }

@@ -1,6 +1,6 @@
-//! Feeds a parser random changes to good input. Every crate's tests include this file.
+//! Fuzzes a parser with random mutations of valid input. Other crates' tests share this crate.
 //!
-//! `ANTHILL_FUZZ_ROUNDS` makes a run longer, and `ANTHILL_SEED` makes it another.
+//! `ANTHILL_FUZZ_ROUNDS` sets the length of a run, and `ANTHILL_SEED` its random seed.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -36,7 +36,8 @@ fn mutate(input: &mut Vec<u8>, other: &[u8], rng: &mut Rng) {
     input.splice(span, new);
 }
 
-/// `reads` says whether it took the input. It must take every seed, refuse something, and never panic.
+/// Calls `reads` with mutations of `seeds`. `reads` returns whether it accepted the input. It must
+/// accept every seed, reject at least one mutation, and never panic.
 pub fn fuzz(seeds: &[impl AsRef<[u8]>], mut reads: impl FnMut(&[u8]) -> bool) {
     let setting = |name, default| {
         std::env::var(name).map_or(default, |text| text.parse::<u64>().expect(name))

@@ -17,9 +17,10 @@ pub const JOB_ENDED: &str = "job-ended";
 /// violations.
 pub const RESERVATION: &str = "reservation";
 
-/// Collectors keep so many open alerts of one agent. The agent reports the others as room is made.
+/// The most open alerts that collectors keep for one agent. The agent reports the rest as earlier
+/// ones close.
 pub const MAX_OPEN_PER_AGENT: usize = 1000;
-/// The most that collectors keep of an agent's alert; see [`Alert::shortened`].
+/// The size limit of an alert that an agent reports; see [`Alert::shortened`].
 pub const MAX_REPORTED_BYTES: usize = 128 << 10;
 
 /// Whether `plugin` names a built-in notification rather than a script.
@@ -300,8 +301,9 @@ impl Alert {
             || self.actions.iter().any(|record| record.outcome == ActionOutcome::Waiting)
     }
 
-    /// Fits the alert into [`MAX_REPORTED_BYTES`], and says so in its message if that cuts anything.
-    /// The most actions that a script can take, with the longest URLs, leave room for what is kept.
+    /// Truncates the alert to fit in [`MAX_REPORTED_BYTES`], and notes any truncation in its
+    /// message. The result fits even with the most actions and the longest URLs that a script can
+    /// produce.
     pub fn shortened(mut self) -> Self {
         const DETAIL_BYTES: usize = 200;
         const JOBS: usize = 500;

@@ -23,15 +23,15 @@ const FAILURE_BACKOFF_SECONDS: i64 = 60;
 /// Limits the cost of a broken script, since each failure may have used a call's whole operation
 /// budget.
 const MAX_FAILURES_PER_SECOND: u32 = 20;
-/// Subjects that have failed before have an allowance of their own, so that they cannot use up the
-/// others'. Their retries are spaced to take at most half of it.
+/// A separate limit for subjects that have failed before, so that they cannot use up the limit of
+/// the others. Their retries are spaced to take at most half of it.
 const MAX_REPEATED_FAILURES_PER_SECOND: u32 = 2 * MAX_FAILURES_PER_SECOND;
 /// How long before an alert is resolved because its node or job is gone, and because its label is
 /// gone.
 const GONE_SECONDS: (i64, i64) = (3, 300);
 const FAULT: (&str, &str) = ("fault", "script");
 
-/// Gives out the seconds at which failed subjects are tried again, first come, first served.
+/// Assigns the second at which each failed subject is retried, first come, first served.
 #[derive(Default)]
 pub(super) struct RetrySchedule {
     second: i64,
@@ -60,7 +60,8 @@ pub(super) struct SubjectState {
     /// was called for.
     held: Option<(i64, i64)>,
     was_firing: bool,
-    /// `None` if the script has never failed on it.
+    /// The second until which the subject is skipped, or `None` if the script has never failed on
+    /// it.
     skip_until: Option<i64>,
     seen: i64,
 }

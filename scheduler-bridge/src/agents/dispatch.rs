@@ -268,7 +268,8 @@ impl AgentSessions {
     }
 }
 
-/// Bounds what an agent's report of an end adds to the log and to history.
+/// Truncates an agent's report of an attempt's end, to bound what it adds to the Raft log and to
+/// history.
 fn limit_size(outcome: &mut Outcome, attempt_profile: &mut Option<Box<AttemptProfile>>) {
     for text in outcome.reason.iter_mut().chain(&mut outcome.fault) {
         text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
@@ -411,7 +412,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_end_keeps_an_attempt_profile_of_4_mib_and_a_reason_of_4_kib() {
+    fn an_end_report_keeps_an_attempt_profile_of_4_mib_and_a_reason_of_4_kib() {
         let padded = |bytes| AttemptProfile {
             output_tail: Some("x".repeat(bytes)),
             ..AttemptProfile::default()

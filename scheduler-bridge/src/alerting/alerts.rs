@@ -34,7 +34,8 @@ const MAX_ALERTS_PER_REPORT: usize = 100;
 /// The interval between searches for the alerts of revoked agents.
 const SWEEP_INTERVAL_SECONDS: i64 = 30;
 
-/// The reactions that agents have acted for, compiled once for each version of their source.
+/// A cache of the reactions for which agents have requested actions, so that each version of a
+/// script is compiled only once.
 #[derive(Default)]
 pub(crate) struct CompiledReactions(Mutex<BTreeMap<String, Arc<Reaction>>>);
 
@@ -305,7 +306,7 @@ impl Alerting {
         );
         self.history.store_alerts(alerts).await?;
         if !all_fit {
-            // The agent keeps what is refused, and reports it again.
+            // The agent keeps the rejected alerts, and reports them again.
             return Err(ApiError::NotNow(format!("{node} has {MAX_OPEN_PER_AGENT} open alerts")));
         }
         Ok(())

@@ -95,7 +95,8 @@ impl RunnerState {
         }
     }
 
-    /// Whether a collector that has peers has waited long enough to know if one of them is in charge.
+    /// Whether a collector that has peers has waited long enough to know if one of them is acting
+    /// on reactions.
     fn is_settled(&self, was_frozen: bool, started: Instant) -> bool {
         match self.since {
             Some((at, _)) => at.elapsed() >= TAKEOVER_DELAY,
@@ -321,7 +322,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn a_collector_runs_reactions_after_3_s_and_takes_nodes_for_silent_after_15() {
+    async fn a_collector_runs_reactions_after_3_s_and_counts_nodes_as_silent_after_15() {
         let start = Instant::now();
         let state = RunnerState {
             since: Some((start, 0)),

@@ -122,7 +122,8 @@ fn check_all_can_apply_trust(
     settings: &Settings,
     version_of: impl Fn(&Name) -> Option<String>,
 ) -> Result<(), ApiError> {
-    // Such an entry is in the log already, and taking trust away must not wait for a dead collector.
+    // If a node is trusted, such an entry is already in the log. Skip the check, so that
+    // withdrawing trust does not wait for a dead collector.
     if settings.nodes.values().any(|node| node.is_trusted) {
         return Ok(());
     }

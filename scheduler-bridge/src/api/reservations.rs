@@ -90,7 +90,8 @@ impl Api {
         let mut users = Vec::new();
         let mut failure = None;
         for name in names {
-            // A directory that has failed is not asked again, or each name could cost a deadline.
+            // After the user directory has failed once, do not ask it again, or each name could
+            // cost a full timeout.
             let mut uid = None;
             if failure.is_none() {
                 match look_up_uid(&name).await {
@@ -107,7 +108,8 @@ impl Api {
         Ok(users)
     }
 
-    /// For someone who is known only by name, this is the uid that last used the name.
+    /// Returns the user's uid or, for a user who is known only by name, the uid that last used that
+    /// name.
     fn best_known_uid(&self, user: &User) -> Option<u32> {
         let own = Some(user.uid).filter(|&uid| uid != User::UNKNOWN_UID);
         own.or_else(|| self.consensus.scheduler().latest_uid(&user.name))

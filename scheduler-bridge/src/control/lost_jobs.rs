@@ -1,7 +1,8 @@
-//! Ends, in history, the jobs that a recovery has lost, so that usage and searches count them.
+//! Marks the jobs that a recovery has lost as ended in history, so that usage reports and searches
+//! count them.
 //!
-//! The ended record keeps its revision. If a surviving collector later brings the job's true end,
-//! that has a higher revision and replaces it.
+//! The ended record keeps its revision. If a surviving collector later supplies the job's real end,
+//! that record has a higher revision and replaces it.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -15,7 +16,8 @@ use anthill_protocol::job::JobRecord;
 use super::publish::Publisher;
 use crate::jobs::records::ended_by_recovery;
 
-/// Repair can bring such a record at any time after the recovery.
+/// The check is repeated, because repair can bring a lost job's record at any time after the
+/// recovery.
 const CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Publisher {
@@ -44,7 +46,7 @@ impl Publisher {
             let mut jobs = self.history.jobs(unfinished.clone(), in_queue.clone()).await?;
             let is_last_page = jobs.len() < unfinished.page_size();
             unfinished.before = jobs.last().map(|job| job.id);
-            // A search leaves out the records of arrays.
+            // A search omits the arrays' own records, so fetch those separately.
             let tasks = jobs.iter().map(|job| job.id).filter(|id| id.index().is_some());
             for array in tasks.map(JobId::submission).collect::<BTreeSet<_>>() {
                 jobs.extend(self.history.job(array).await?);

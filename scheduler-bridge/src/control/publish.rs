@@ -23,10 +23,11 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// be split.
 const PUBLISH_BATCH: usize = 1000;
 const ARCHIVE_BATCH: usize = 2000;
-/// The most that a new array's tasks and the finished jobs still in the queue may add up to. This
-/// is the largest array, and the few jobs that a busy cluster always has yet to archive.
+/// The limit on a new array's tasks plus the finished jobs that are still in the queue. It allows
+/// the largest array, and the few jobs that a busy cluster has always yet to archive.
 const MAX_TASKS_AND_FINISHED_JOBS: usize = 101_000;
-/// How long an array waits for room, which is half of the time that its submitter waits.
+/// How long a new array waits for finished jobs to be archived. This is half of its submitter's
+/// timeout.
 const ARCHIVE_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn finished_jobs(scheduler: &Scheduler) -> usize {
@@ -74,10 +75,10 @@ impl Publisher {
         }
     }
 
-    /// Holds an array back while many finished jobs have yet to leave the queue.
+    /// Delays a new array while many finished jobs are still in the queue.
     ///
-    /// Two commands can submit and cancel 100,000 jobs, and history takes seconds to store them. The
-    /// limit on unfinished jobs does not count those, so they would pile up without bound.
+    /// Two commands can submit and cancel 100,000 jobs, and history takes seconds to store them.
+    /// The limit on unfinished jobs does not count those, so they would pile up without bound.
     pub(crate) async fn wait_for_archiving(
         &self,
         caller: &Caller,
@@ -88,7 +89,8 @@ impl Publisher {
         let may_proceed = || {
             let scheduler = self.consensus.scheduler();
             let tasks = array.indexes.len();
-            // The queue's length settles most cases without a count.
+            // Check the queue's total length first, which usually avoids counting the finished
+            // jobs.
             has_room_for_array(tasks, scheduler.jobs().len())
                 || scheduler.is_duplicate_request(request, &caller.user)
                 || has_room_for_array(tasks, finished_jobs(&scheduler))

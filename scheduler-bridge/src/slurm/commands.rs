@@ -299,7 +299,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_command_of_slurms_is_given_up_after_2_minutes() {
+    async fn a_slurm_command_times_out_after_2_minutes() {
         let since = tokio::time::Instant::now();
         let ran =
             SlurmConfig::default().run("sleep", &["600"]).await.map_err(|error| error.to_string());

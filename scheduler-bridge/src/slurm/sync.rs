@@ -450,7 +450,8 @@ mod tests {
         cd "${0%/*}"
         echo "${0##*/}" >>calls
         if [ "${0##*/}" = squeue ]; then sed "s/|/${SQUEUE_FORMAT2##*:}/g" rows; fi"#;
-        // Another process writes them, since a file that we had open at a fork could not be run.
+        // A child process writes the scripts. If another test forked while this process had one
+        // open for writing, it could not be executed.
         let install = r#"for name in squeue sinfo sacct scontrol scancel; do echo "$0" >$name; chmod +x $name; done"#;
         let mut shell = std::process::Command::new("sh");
         assert!(

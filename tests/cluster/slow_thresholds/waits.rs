@@ -184,12 +184,13 @@ fn a_prolog_fails_only_after_5_minutes() {
     assert!(!late.0 && late.1.as_str().unwrap().contains("over five minutes"), "{late:?}");
 }
 
-/// Stops `run` while its job waits, lets the job start, and continues `run` so many seconds later.
-/// With `awaits_end`, `run` stays stopped until the job has ended. Returns the state in which the
-/// job ends, and the seconds until then.
+/// Stops `run` while its job is pending, lets the job start, and resumes `run` after `seconds`.
+/// With `awaits_end`, `run` stays stopped until the job has ended. Returns the job's final state,
+/// and the seconds until it ended.
 ///
-/// A busy machine can start the job, or show us that it has, many seconds late. So the time counts
-/// from before the job could start, and only the job's own end shows that its patience has run out.
+/// On a busy machine, the job may start or be reported as started many seconds late. The time is
+/// therefore counted from before the job could start, and only the job's end shows that it has
+/// timed out waiting for `run`.
 fn after_stopping_run(tasks: &str, seconds: u64, awaits_end: bool) -> (Value, u64) {
     let cluster = Cluster::start();
     let blocker = cluster.submit(&["--cpus", "4"], LONG_JOB);
@@ -320,7 +321,8 @@ fn a_step_daemon_has_256_handshakes_at_once_and_gives_each_20_s() {
     });
     let layout = Option::<Layout>::from_response(answer.unwrap()).unwrap().unwrap();
     let address = format!("127.0.0.1:{}", layout.addresses[0].port);
-    // The step daemon hangs up on a caller that speaks no TLS, as soon as it has room to listen to it.
+    // The step daemon disconnects a caller that does not speak TLS, as soon as a handshake slot is
+    // free.
     let await_refusal = || read_until_closed(&address, b"hello");
     let since = Instant::now();
     let mut idle = Vec::from_iter((0..255).map(|_| TcpStream::connect(&address).unwrap()));

@@ -1,4 +1,4 @@
-// Booking on the calendar with a mouse, in a browser whose zone is not the collector's.
+// Tests booking on the calendar with a mouse, in a different time zone from the collector's.
 
 import assert from "node:assert/strict";
 import { after, before, test } from "node:test";
@@ -13,7 +13,7 @@ const visit = browse();
 before(() => anthill("up", "--detach", "--port", "0", "--cpus", "4", "--nodes", "3"));
 after(() => anthill("down"));
 
-// In Tokyo, which is nine hours ahead of UTC all year.
+// Formats a time of day in Tokyo, which is nine hours ahead of UTC all year.
 const clock = (time) => new Date(Date.parse(time) + 9 * 3600_000).toISOString().slice(11, 16);
 const booked = () => json("reservations").map((one) => `${one.allocation.map(({ node }) => node)} ${clock(one.from)} ${clock(one.until)}`);
 

@@ -1,4 +1,4 @@
-// What Anthill reads and writes, against a real archive and other people's readers.
+// Tests Anthill's imports and exports against a real archive and third-party readers.
 
 import assert from "node:assert/strict";
 import { readFileSync, readdirSync } from "node:fs";
@@ -45,7 +45,7 @@ test("the real job's statistics are the archive's, and a second import changes n
 test("an export suits ClusterCockpit's reader and schemas, and has the real job's every value", () => {
   const ajv = new Ajv({ strict: false });
   for (const path of filesIn(join(clustercockpit, "schemas")).filter((path) => path.endsWith(".json"))) {
-    // Ajv cannot resolve their own scheme, which has no path.
+    // Remove ClusterCockpit's URL scheme, which has no path and which Ajv cannot resolve.
     const { $schema, ...schema } = JSON.parse(readFileSync(path, "utf8").replaceAll("embedfs://", ""));
     assert.match($schema, /2020-12/);
     // The schemas require metrics that few sites measure, and an array that the reader cannot decode.

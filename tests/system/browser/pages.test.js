@@ -1,4 +1,4 @@
-// Real pages of real jobs, in headless Chromium.
+// Tests the pages of real jobs in headless Chromium.
 
 import assert from "node:assert/strict";
 import { readFileSync, writeFileSync } from "node:fs";

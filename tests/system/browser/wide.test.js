@@ -1,4 +1,4 @@
-// The pages of wide jobs: a real one on 256 agents, and a day on 32 nodes from an archive.
+// Tests the pages of wide jobs: a real one on 256 agents, and a day on 32 nodes from an archive.
 
 import assert from "node:assert/strict";
 import { existsSync, readdirSync, writeFileSync } from "node:fs";
@@ -12,8 +12,8 @@ import { binary, clustercockpit, scratchCluster, workload } from "./cluster.js";
 const { anthill, json, submit } = scratchCluster();
 const visit = browse();
 
-// A real collector does not share its CPUs with 256 nodes. With an equal share here it would stall
-// for longer than its links last. The kernel weighs either sessions or threads.
+// Raises the collector's priority. With only an equal share of the CPUs beside 256 agents, it would
+// stall until its connections timed out. The kernel weighs either sessions or threads, so set both.
 function favour(pid) {
   if (existsSync(`/proc/${pid}/autogroup`)) writeFileSync(`/proc/${pid}/autogroup`, "-20");
   for (const thread of readdirSync(`/proc/${pid}/task`)) {

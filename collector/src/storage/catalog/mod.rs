@@ -36,7 +36,8 @@ pub(crate) const HOUR: i64 = 3600;
 const ID: &[u8] = b"=id";
 const LOSS_TOKEN: &[u8] = b"=doubts";
 const JOURNAL_POSITION: &[u8] = b"=journal";
-/// The number of the journal's first file. The others follow it without a hole.
+/// The key for the number of the journal's first file. The other files are numbered consecutively
+/// from it.
 const JOURNAL_START: &[u8] = b"=first";
 /// Key prefix, followed by a journal position that was already unreadable when it was first
 /// indexed.

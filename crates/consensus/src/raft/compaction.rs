@@ -24,7 +24,7 @@ fn is_worthwhile(departed_jobs: usize, finished_jobs: usize, unfinished_jobs: us
 impl Consensus {
     pub(super) async fn compact(&self) -> Infallible {
         let mut changes = self.changes();
-        // The log may have been replayed already.
+        // Check once at the start, since the log may have been replayed already.
         changes.mark_changed();
         let mut departed_before = 0;
         loop {

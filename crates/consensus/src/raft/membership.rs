@@ -40,7 +40,8 @@ fn voter_count(collectors: usize) -> usize {
     }
 }
 
-/// Whether a learner that has the log up to `matched_index` is near enough to its end.
+/// Whether a learner that has the log up to `matched_index` is close enough to its end to become a
+/// voter.
 fn may_vote(matched_index: u64, last_log_index: Option<u64>) -> bool {
     Some(matched_index + MAX_LEARNER_LAG_ENTRIES) >= last_log_index
 }

@@ -1,4 +1,4 @@
-//! How long a request waits for Raft, and how far behind a copy of the queue may be.
+//! Tests how long a request waits for Raft, and how far behind a copy of the queue may be.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -7,8 +7,8 @@ use anthill_protocol::config::settings::Settings;
 use anthill_protocol::{Name, User};
 use anthill_scheduler::Origin;
 
-/// Whether a job of this user and origin would be an admin's on a trusted node, though its
-/// submitter was no admin.
+/// Whether a job with this user and origin would have admin rights on a trusted node, although its
+/// submitter had none.
 pub(crate) fn would_gain_admin_rights(settings: &Settings, user: &User, origin: Origin) -> bool {
     origin.is_untrusted
         && settings.admins.contains(&user.name)

@@ -101,8 +101,8 @@ fn is_enrolled(settings: &Settings, name: &Name, is_workstation: bool) -> bool {
     settings.nodes.get(name).is_some_and(|node| (node.role == Role::Workstation) == is_workstation)
 }
 
-/// The nodes on which some users have more rights than elsewhere, each with whether it is trusted
-/// and whether it is a collector's machine.
+/// The nodes on which some users have more rights than elsewhere. Each comes with two flags:
+/// whether it is trusted, and whether it is a collector's machine.
 fn privileged_nodes(settings: &Settings) -> BTreeSet<(Name, bool, bool)> {
     let all = settings.nodes.iter();
     all.map(|(name, node)| (name, node.is_trusted, settings.collectors.contains_key(name)))
@@ -304,7 +304,7 @@ mod tests {
         commit(state, Command::Settings(SettingsCommand::Change(change)))
     }
 
-    /// A cluster of one node, with a waiting array of two tasks in the name `alice`.
+    /// Builds a one-node cluster with a waiting array of two tasks that belongs to `alice`.
     fn with_array(node: &Name, is_untrusted: bool) -> ReplicatedState {
         let mut state = ReplicatedState::default();
         let enrolled =

@@ -267,7 +267,7 @@ mod tests {
     use crate::state::{Command, Proposal};
 
     #[test]
-    fn a_replay_gives_each_admins_action_that_took_effect_once() {
+    fn a_replay_returns_each_applied_admin_action_once() {
         let entries = [(1, "alice"), (1, "alice"), (2, "bob")].into_iter().zip(1..);
         let entries = entries.map(|((id, name), index)| {
             let command =

@@ -109,7 +109,7 @@ pub struct AttemptResources {
     pub user: Option<(u32, u32)>,
 }
 
-/// The contents of the `start_record` file.
+/// The contents of the `started` file.
 #[derive(Serialize, Deserialize)]
 pub struct StartRecord {
     #[serde(rename = "keeper")]

@@ -39,10 +39,11 @@ const OWNER_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REASON_CHARS: usize = 1000;
 const CHECK_TOKEN_EVERY: Duration = Duration::from_secs(1);
 
-/// A connection whose credential was got with a token, and ends with it.
+/// A connection whose credential was obtained with an API token, and is valid only as long as that
+/// token.
 struct TokenSession {
     token: TokenRef,
-    /// A second descriptor for the connection, by which it can be cut while it is being served.
+    /// A second descriptor for the connection, used to shut it down while it is being served.
     socket: std::net::TcpStream,
 }
 
@@ -54,8 +55,8 @@ impl TokenSession {
         Ok(())
     }
 
-    /// An expired token starts nothing more. Only revocation cuts what has begun, so that a token's
-    /// last day does not cost its user a long run.
+    /// Serves the connection. An expired token cannot start anything new, but only revocation stops
+    /// running tasks, so that a long run survives its token's expiry.
     async fn serve(
         self,
         mut connection: StepConnection,
@@ -72,10 +73,11 @@ impl TokenSession {
         }
     }
 
-    /// The connection then fails as if its peer had gone, which kills its tasks, and cancels a job
-    /// that was attached to it.
+    /// Shuts the connection down once its token is revoked. As when the peer disconnects, this
+    /// kills the connection's tasks and cancels a job that was attached to it.
     async fn cut_when_revoked(&self, dir: &JobDir) -> Infallible {
-        // A failure to read, as when descriptors run short, must not kill a step.
+        // Treat a failed read, as when descriptors run short, as not revoked. Such a failure must
+        // not kill a step.
         while !dir.is_revoked(&self.token).unwrap_or(false) {
             sleep(CHECK_TOKEN_EVERY).await;
         }
@@ -123,7 +125,8 @@ pub async fn run(dir: JobDir, awaits_owner: bool) -> Result<i32, StepError> {
             Some(greeted) = handshakes.join_next() => {
                 if let Ok(Ok(Ok(greeted))) = greeted {
                     let (connection, session): (StepConnection, Option<TokenSession>) = greeted;
-                    // A caller whose token has ended will be refused, so it cannot be the owner.
+                    // A caller whose token has expired or been revoked will be rejected, so it
+                    // cannot claim the job.
                     is_unclaimed &= session.as_ref().is_some_and(|one| one.check(&dir).is_err());
                     match session {
                         Some(session) => connections.spawn(session.serve(connection, dir.clone())),

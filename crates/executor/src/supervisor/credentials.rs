@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     #[ignore = "takes 30 s"]
-    fn a_lookup_of_over_30_s_is_the_nodes_fault() {
+    fn a_user_lookup_of_over_30_s_is_the_nodes_fault() {
         let after = |seconds| {
             JobCredentials::await_lookup(move || {
                 thread::sleep(Duration::from_secs(seconds));

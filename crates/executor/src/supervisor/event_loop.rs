@@ -75,7 +75,7 @@ pub(super) struct EventLoop<'a> {
     newest_task_at: Option<Instant>,
     next_check: Instant,
     applied_revision: Revision,
-    /// What the step daemon has last been told.
+    /// The revoked tokens that were last passed to the step daemon.
     revoked_tokens: Option<Box<RevokedTokens>>,
     warning: Option<(resources::Signal, u64)>,
     /// The final state and reason of a job that is being stopped, and when SIGTERM gives way to

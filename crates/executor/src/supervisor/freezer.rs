@@ -154,7 +154,7 @@ mod tests {
             freezer.uncharged_ms()
         };
         assert_eq!(uncharged_ms(990), 0);
-        // A delay between reading the two clocks can only shorten the sleep.
+        // A delay between reading the two clocks can only make the measured sleep shorter.
         assert!((1000..=1901).contains(&uncharged_ms(1900)));
     }
 }

@@ -45,7 +45,8 @@ pub(super) fn kill_until_gone(
 ) -> bool {
     let deadline = now() + KILL_TIMEOUT;
     loop {
-        // The clock is read first, so that a stall of our own is followed by one more look.
+        // Read the clock before killing, so that if this process stalls past the deadline, it still
+        // makes one more round.
         let is_last_round = now() > deadline;
         if !kill_round() {
             return true;

@@ -102,7 +102,7 @@ impl LogTail {
     }
 }
 
-/// Reads on another thread, which is left behind if the file server hangs.
+/// Reads on another thread, which is abandoned if the file server hangs.
 fn read_with_deadline(
     read_tail: impl FnOnce() -> io::Result<String> + Send + 'static,
 ) -> Option<String> {

@@ -68,7 +68,7 @@ fn open_script_log(script: i32) -> Option<File> {
     File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path).ok()
 }
 
-/// The processes that Slurm has started since the last scan, as far as there is room to watch them.
+/// The processes that Slurm has started since the last scan, up to the limit on watched tasks.
 fn new_tasks<'a>(
     processes: &'a [Stat],
     by_pid: &HashMap<i32, &Stat>,
@@ -79,7 +79,8 @@ fn new_tasks<'a>(
     processes.iter().filter(is_new_task).take(MAX_TASKS.saturating_sub(known.len())).collect()
 }
 
-/// Whether a job that has had no process on this node for so long will start no other.
+/// Whether a job that has had no process on this node for this long is assumed to start no more
+/// steps.
 fn expects_no_more_steps(has_script: bool, idle: Duration) -> bool {
     has_script || idle > NEXT_STEP_TIMEOUT
 }

@@ -232,7 +232,7 @@ fn proportional_memory(pids: impl Iterator<Item = i32>) -> Vec<MemoryUsage> {
     shares.into_iter().filter_map(still_held).collect()
 }
 
-/// Whether the processes beside the largest hold enough for their shared pages to skew the sum.
+/// Whether the processes other than the largest use enough memory for shared pages to skew the sum.
 fn sharing_matters(processes: &[MemoryUsage]) -> bool {
     let needs = processes.iter().map(MemoryUsage::unreclaimable);
     needs.clone().sum::<u64>() - needs.max().unwrap_or(0) > PSS_THRESHOLD_BYTES
@@ -282,7 +282,7 @@ mod tests {
     }
 
     #[test]
-    fn shared_pages_are_looked_for_past_4_mib_beside_the_largest_process() {
+    fn shared_pages_are_measured_once_the_smaller_processes_exceed_4_mib() {
         let process = |anon, shmem| MemoryUsage { anon, shmem, ..MemoryUsage::default() };
         let matters =
             |shmem| sharing_matters(&[process(3 << 20, 0), process(1 << 30, 0), process(0, shmem)]);

@@ -11,7 +11,7 @@ use crate::ids::Name;
 use crate::ids::address::Address;
 use crate::units::format_duration;
 
-/// A smaller difference between two clocks may only be the delay of a node's digest.
+/// Clock skew below this is ignored, since it may only be the transit time of a node's digest.
 pub const TOLERATED_SKEW_SECONDS: i64 = 3;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

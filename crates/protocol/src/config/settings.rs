@@ -194,7 +194,7 @@ pub enum Setting {
 pub enum SettingsChange {
     Invite {
         name: Name,
-        /// The default is the role of the node being replaced, or else `NodeEntry`.
+        /// The default is the role of the node being replaced, or else [`Role::Node`].
         role: Option<Role>,
         hosts: Option<BTreeSet<Name>>,
         replaces: bool,
@@ -319,7 +319,7 @@ impl Settings {
         token.generation >= self.token_generation && now.as_second() < token.expires && !is_revoked
     }
 
-    /// Returns `None` if nothing has been revoked that could be a token of this user's.
+    /// The revocations that could apply to this user's tokens, or `None` if there are none.
     pub fn revoked_tokens_of(&self, user: &str) -> Option<RevokedTokens> {
         let of_user = self.revocations.get(user).cloned().unwrap_or_default();
         let revoked = RevokedTokens { generation: self.token_generation, of_user };

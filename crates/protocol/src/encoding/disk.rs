@@ -85,8 +85,8 @@ fn replace_with(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) ->
 
 /// Stores one checksummed value durably.
 pub fn save<T: Serialize>(path: &Path, value: &T) -> Result<()> {
-    // A snapshot can be too large to copy, so the value is encoded once for the header, and once
-    // more into the file.
+    // A Raft snapshot can be too large to buffer, so encode the value twice: once to compute the
+    // header, and once into the file.
     let mut header = HeaderBuilder::default();
     codec::encode_into(&mut header, value).at(path)?;
     replace_with(path, |file| {
@@ -150,7 +150,7 @@ fn header(length: usize, checksum: u32) -> [u8; HEADER_BYTES] {
     header
 }
 
-/// Computes the header of the record that is written to it.
+/// A writer that computes a record's header from the bytes written to it.
 #[derive(Default)]
 struct HeaderBuilder {
     length: usize,

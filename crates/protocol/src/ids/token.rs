@@ -21,7 +21,7 @@ impl Revocations {
     }
 }
 
-/// All that a job's step daemons need to tell whether a token of the job's user has been revoked.
+/// What a job's step daemons need to check whether a token of the job's user has been revoked.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct RevokedTokens {
     pub(crate) generation: u64,

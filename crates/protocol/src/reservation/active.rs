@@ -23,7 +23,7 @@ pub struct ActiveReservation {
     pub launch: Launch,
     /// The holder, and all users who share the reservation.
     pub users: BTreeSet<String>,
-    /// The uid that each of `users` must have. Those who are missing here go by name alone.
+    /// The uid that each of `users` must have. A user with no entry is matched by name alone.
     #[serde(default)]
     pub uids: BTreeMap<String, u32>,
     #[serde(rename = "berth")]

@@ -29,7 +29,7 @@ impl Scheduler {
             && (id.number() > self.last_job || is_skipped)
     }
 
-    /// Whether a `Event::Found` for this node would resolve any job that is in doubt.
+    /// Whether an `Event::Found` for this node would resolve any job that is in doubt.
     pub fn has_jobs_in_doubt(&self, node: &Name, held: &[AttemptId]) -> bool {
         let mut placed = self.nodes.get(node).into_iter().flat_map(|node| node.holdings.values());
         placed.any(|holding| holding.in_doubt)

@@ -41,7 +41,7 @@ enum DueAction {
 }
 
 impl Scheduler {
-    /// Whether an [`crate::state::event::Event::Tick`] would change anything now.
+    /// Whether a [`crate::state::event::Event::Tick`] would change anything now.
     pub fn is_tick_due(&self, now: Timestamp) -> bool {
         !self.due_actions(now).is_empty()
     }

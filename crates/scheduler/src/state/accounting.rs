@@ -54,7 +54,7 @@ pub(crate) struct Accounting {
     pub(crate) associations: Vec<Association>,
     pub(crate) users: BTreeMap<String, OwnerUsage>,
     pub(crate) accounts: BTreeMap<String, OwnerUsage>,
-    /// The uid that last submitted or booked under each name.
+    /// For each user name, the uid that last submitted a job or booked a reservation under it.
     #[serde(default)]
     pub(crate) uids: BTreeMap<String, u32>,
 }
@@ -93,7 +93,8 @@ pub(crate) fn add_job(held: &mut HeldResources, cpus: u64, gpus: u64) {
 }
 
 impl Accounting {
-    /// Each uid under a name has a fair share of its own. Limits are the name's.
+    /// Returns the association of a user and an account. Each uid that has used a name has its own
+    /// fair share, whereas limits apply to the name.
     pub(crate) fn association(&mut self, user: &User, account: &str) -> AssociationId {
         let uid = self.uid_to_charge(user);
         let is_theirs =
@@ -112,13 +113,14 @@ impl Accounting {
         })
     }
 
-    /// Someone who is known only by name is taken for the name's latest holder.
+    /// Returns the uid to charge. A user who is known only by name is assumed to be the name's
+    /// latest holder.
     fn uid_to_charge(&self, user: &User) -> Option<u32> {
         let latest = *self.uids.get(&user.name)?;
         Some(if user.uid == User::UNKNOWN_UID { latest } else { user.uid })
     }
 
-    /// Whether no other uid has taken the user's name since they last submitted or booked.
+    /// Whether no other uid has used this user's name since they last submitted a job or booked.
     pub(crate) fn is_latest_holder(&self, user: &User) -> bool {
         self.uids.get(&user.name).is_none_or(|uid| *uid == user.uid)
     }
@@ -174,8 +176,8 @@ impl Accounting {
 }
 
 impl Scheduler {
-    /// Records who has the name now. What was used or learned before any uid was recorded goes to
-    /// the first; a later holder starts afresh.
+    /// Records which uid has the name now. Usage and workload classes from before any uid was
+    /// recorded go to the name's first holder, and a later holder starts afresh.
     pub(crate) fn note_uid(&mut self, user: &User) {
         if user.uid == User::UNKNOWN_UID {
             return;
@@ -193,7 +195,7 @@ impl Scheduler {
         }
     }
 
-    /// The uid that last submitted or booked under the name.
+    /// The uid that last submitted a job or booked a reservation under this name.
     pub fn latest_uid(&self, name: &str) -> Option<u32> {
         self.accounting.uids.get(name).copied()
     }
@@ -202,7 +204,8 @@ impl Scheduler {
         self.accounting.accounts.values().map(|owner_usage| owner_usage.held.jobs as usize).sum()
     }
 
-    /// The usage shown under a name is its latest holder's, or under the viewer's name, their own.
+    /// Builds the view of the rules and usage. Each name shows its latest holder's usage, except
+    /// that the viewer's name shows the viewer's own.
     pub fn rules_view(&self, viewer: &User, now: Timestamp) -> RulesView {
         let half_life = self.rules.policy.half_life_seconds;
         let standings = |all: &BTreeMap<String, OwnerUsage>| {

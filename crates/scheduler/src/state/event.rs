@@ -52,7 +52,7 @@ pub enum Event {
         request: RandomId,
         user: User,
         wish: Box<ReservationRequest>,
-        /// The uid of each guest whose uid was known.
+        /// The uids of the users who share the reservation, where they are known.
         #[serde(default)]
         guest_uids: BTreeMap<String, u32>,
         #[serde(default)]

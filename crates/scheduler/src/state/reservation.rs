@@ -26,7 +26,7 @@ pub struct Reservation {
     pub(crate) name: String,
     pub holder: User,
     pub(crate) users: Arc<BTreeSet<String>>,
-    /// The uid that each of `users` had when it was booked, where that was known.
+    /// The uid that each of `users` had when the reservation was booked, where that was known.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) guest_uids: Arc<BTreeMap<String, u32>>,
     pub(crate) group: Option<String>,

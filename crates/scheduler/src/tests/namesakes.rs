@@ -1,4 +1,5 @@
-//! Someone is given a name that another user had.
+//! Tests of a user name that is reassigned to a new uid. The name's new holder is called the
+//! namesake.
 
 use anthill_protocol::config::rules::Account;
 use anthill_protocol::job::Usage;
@@ -34,7 +35,7 @@ impl TestCluster {
 }
 
 #[test]
-fn a_namesake_has_a_fair_share_and_kinds_of_their_own() {
+fn a_new_user_with_a_reused_name_has_their_own_fair_share_and_workload_classes() {
     let mut story = TestCluster::with_nodes(&["a"]);
     for _ in 0..2 {
         let job = story.submit(cpus(4));
@@ -55,7 +56,7 @@ fn a_namesake_has_a_fair_share_and_kinds_of_their_own() {
 }
 
 #[test]
-fn the_first_releases_usage_and_kinds_go_by_name() {
+fn the_first_releases_usage_and_workload_classes_are_matched_by_name() {
     let mut story = TestCluster::with_nodes(&["a"]);
     let kinds = [user("u1"), namesake("u1")].map(|who| {
         let old = Submission { origin: None, ..Submission::new(RandomId(0), who, spec(cpus(4))) };
@@ -69,7 +70,7 @@ fn the_first_releases_usage_and_kinds_go_by_name() {
 }
 
 #[test]
-fn a_guests_namesake_is_no_guest_but_an_accounts_members_go_by_name() {
+fn a_reused_name_may_use_a_reservation_only_if_it_was_booked_without_a_uid_or_by_account() {
     let mut story = TestCluster::with_nodes(&["a"]);
     let lab = Account { users: ["member".into()].into(), ..Account::default() };
     story.change_rules(RuleChange::Account("lab".into(), Some(lab)));

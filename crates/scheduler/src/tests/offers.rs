@@ -179,7 +179,8 @@ fn a_framework_may_have_50_000_tasks() {
         spec: spec(cpus(1)),
         origin: None,
     };
-    // The orders are counted before any is found to repeat another, so only one task is started.
+    // The limit is checked before duplicates are dropped, so repeating one launch tests it while
+    // starting only one task.
     let is_taken = |count| {
         let launch = FrameworkEvent::Launch(vec![task_launch.clone(); count]);
         cluster.apply(Event::Framework(RandomId(1), launch)).is_ok()

@@ -227,7 +227,7 @@ fn too_many_nodes_in_all_or_users_are_refused() {
 }
 
 #[test]
-fn a_booking_may_have_1000_users_and_400_repeats_and_the_calendar_200_000_nodes() {
+fn a_reservation_may_have_1000_users_and_400_repeats_and_the_calendar_200_000_nodes() {
     let mut cluster = TestCluster::default();
     for number in 0..501 {
         cluster.join(&format!("n{number}"), inventory(1));
@@ -256,7 +256,7 @@ fn a_booking_may_have_1000_users_and_400_repeats_and_the_calendar_200_000_nodes(
 }
 
 #[test]
-fn a_clash_suggests_no_slot_that_is_2_000_000_steps_away() {
+fn the_search_for_free_slots_after_a_conflict_stops_at_2_000_000_steps() {
     let mut cluster = TestCluster::with_nodes(&["a"]);
     let hours = Vec::from_iter(1..=1413);
     for hours in hours.chunks(400) {
@@ -265,7 +265,8 @@ fn a_clash_suggests_no_slot_that_is_2_000_000_steps_away() {
             .try_reserve("root", ReservationRequest { periods, ..ReservationRequest::default() })
             .unwrap();
     }
-    // Each booking's end is tried in turn, and each try takes two steps more than there are bookings.
+    // The search tries the end of each reservation in turn, and each try costs two steps more than
+    // the number of reservations.
     assert_eq!(cluster.conflict(reservation_request(1, 2, None)).free_from, [hour(0), hour(1414)]);
     cluster.try_reserve("root", reservation_request(1414, 1415, None)).unwrap();
     assert_eq!(cluster.conflict(reservation_request(1, 2, None)).free_from, [hour(0)]);

@@ -305,8 +305,8 @@ mod tests {
     }
 
     #[test]
-    fn a_rows_stray_separators_are_read_in_up_to_500_ways() {
-        // With all 13 columns of free text, the 500th way to share four separators out gives two to
+    fn up_to_500_assignments_of_a_rows_surplus_separators_are_tried() {
+        // With all 13 free-text columns, the 500th way to distribute four separators gives two to
         // Constraints, one to JobName and one to Extra. The 501st gives the last to Container.
         let header = "Constraints|State|JobName|Start|Extra|End|Container|JobID|User|NodeList|NCPUS|\
         SubmitLine|Comment|AdminComment|WorkDir|SystemComment|StdOut|StdErr|StdIn|WCKey";

@@ -329,7 +329,8 @@ mod tests {
         let (greeted, is_greeted) = tokio::sync::oneshot::channel();
         let before_contact = std::time::Instant::now();
         std::thread::scope(|scope| {
-            // The caller freezes when this returns, since nothing then drives its runtime.
+            // The caller appears frozen once its thread returns, since nothing then drives its
+            // runtime.
             let call = scope.spawn(|| {
                 theirs.block_on(async { tokio::join!(caller.connect(&address), is_greeted) })
             });

@@ -38,7 +38,8 @@ fn token_name(token: &TokenRef) -> String {
     format!("{id}.{generation}.{}.{}.{expires}.token.anthill", issued.epoch, issued.index)
 }
 
-/// The name leaves out the token's user, who is always the job's.
+/// Parses the certificate name that identifies a token. The name omits the token's user, who is
+/// always the job's.
 fn parse_token_name(name: &str) -> Option<TokenRef> {
     let labels: Vec<&str> = name.split('.').collect();
     let [id, generation, epoch, index, expires, "token", "anthill"] = labels[..] else {
@@ -60,7 +61,8 @@ fn read_token(certificate: &CertificateDer) -> Result<Option<TokenRef>, LinkErro
 }
 
 impl Authority {
-    /// `token` is the one that the credential's holder showed to get it, if any.
+    /// Issues a credential for one attempt. `token` is the API token that was presented to obtain
+    /// it, if any.
     pub fn attempt_credential(
         &self,
         attempt: AttemptId,

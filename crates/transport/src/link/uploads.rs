@@ -139,7 +139,8 @@ mod tests {
             }
         };
         assert_eq!([(0, 4 << 20), (0, (4 << 20) + 1)].map(is_read), [true, false]);
-        // A later frame is not compressed, so the few bytes around it count too.
+        // Only a chunk's first frame is compressed, so for a later one the few bytes of framing
+        // count toward the limit too.
         assert_eq!([(1, (4 << 20) - 32), (1, 4 << 20)].map(is_read), [true, false]);
     }
 }

@@ -128,7 +128,7 @@ impl Mesh {
         }
     }
 
-    /// The release that a collector last reported since we started, however long ago that was.
+    /// The version that a collector last reported to this process, however long ago.
     pub fn version_of(&self, collector: &Name) -> Option<String> {
         if collector == self.own_name() {
             return self.own_report().version;

@@ -157,7 +157,8 @@ impl Authority {
         self.enrol_with_name(holder, None, lifetime_seconds)
     }
 
-    /// The certificate has `extra_name` after the names that state its identity.
+    /// Issues credentials whose certificate has `extra_name` after the names that state its
+    /// identity.
     pub(crate) fn enrol_with_name(
         &self,
         (role, machine, enrolment): (Role, &Name, Revision),

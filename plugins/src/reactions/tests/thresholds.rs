@@ -322,7 +322,7 @@ fn after_20_failures_in_a_second_the_other_subjects_wait_for_the_next() {
 }
 
 #[test]
-fn a_script_that_keeps_failing_for_1300_subjects_still_judges_the_later_ones() {
+fn a_script_that_keeps_failing_for_1300_subjects_still_evaluates_the_later_ones() {
     let source = r#"fn fires(node) {
         if node.value("load1") == 7 { throw "bad" }
         node.value("load1") > 1
@@ -343,7 +343,8 @@ fn a_script_that_keeps_failing_for_1300_subjects_still_judges_the_later_ones() {
     }
     let alerts = dry_run.alerts();
     let fired_at = |id| alerts.iter().find(|it| it.id() == id).map(|it| it.since.as_second());
-    // The first has failed too, in second 65. Its turn is after 20 retries a second from second 60
-    // on: one of each earlier subject, and another of the 120 that were retried up to second 65.
+    // The script also failed on `n1300`, in second 65, so that node waits for its retry. Retries
+    // run at 20 a second from second 60. Ahead of it are one for each earlier node, and a second
+    // one for the 120 that were retried up to second 65.
     assert_eq!(["r/n1300", "r/n1301"].map(fired_at), [Some(131), Some(100)]);
 }

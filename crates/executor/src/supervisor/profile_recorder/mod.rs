@@ -316,7 +316,7 @@ mod tests {
     }
 
     #[test]
-    fn a_attempt_profile_has_the_24_busiest_commands() {
+    fn an_attempt_profile_has_the_24_busiest_commands() {
         for (count, least_seconds) in [(24, 1.0), (25, 2.0)] {
             let scratch = tempfile::tempdir().unwrap();
             let dir = AttemptDir(scratch.path().into());

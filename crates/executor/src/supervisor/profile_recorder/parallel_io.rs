@@ -121,7 +121,8 @@ fn attribute(
         // Small files are opened and closed between two scans, most likely in the working
         // directory.
         let uses_such_files = !files.is_empty() || mounts.is_uncounted(working_dir, 0);
-        // A pipe to a child that has come and gone may have been open at neither scan.
+        // The process may have had a pipe to a child that started and exited between two scans,
+        // which neither scan saw.
         let has_other_traffic = has_reaped_a_child
             || before.iter().chain(now).filter(is_open).any(|one| !is_file(&one));
         if uses_such_files && !has_other_traffic {
@@ -142,7 +143,8 @@ fn attribute(
 struct ProcessIo {
     threads: HashMap<i32, ThreadIo>,
     descriptors: Vec<Descriptor>,
-    /// The page faults of its reaped children, which grow with each child.
+    /// The page faults of the process's reaped children. An increase shows that it has reaped
+    /// another child.
     child_faults: u64,
 }
 
