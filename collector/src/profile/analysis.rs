@@ -187,6 +187,7 @@ pub(crate) fn analyse(
     let killed_below_limit = attempt_profiles
         .iter()
         .filter(|(_, attempt_profile)| attempt_profile.was_killed_below_limit);
+    let is_io_lower_bound = attempt_profiles.iter().any(|(_, one)| one.has_omitted_io);
     let analysis = Analysis {
         metrics: metrics
             .chain(recorded.clone().map(|(name, metric)| (name.clone(), metric.statistics)))
@@ -205,7 +206,8 @@ pub(crate) fn analyse(
         commands: commands(attempt_profiles),
         timeline: timeline(job, attempt_profiles, notes),
         findings: Vec::new(),
-        incomplete: summary.caveat_for(&summary.downsampled),
+        is_io_lower_bound,
+        incomplete: summary.caveat_for(&summary.downsampled, is_io_lower_bound),
     };
     JobView { usage, analysis: Some(analysis), ..view }
 }

@@ -201,7 +201,9 @@ impl Profiles {
         let job = self.with_findings(job, &summary, recording.as_ref()).await?;
         // Fall back to the summary, which outlives the samples and their rollups.
         let fine = fine.filter(|fine| fine.samples > 0 || summary.samples == 0);
-        let caveat = summary.caveat_for(&fine.as_ref().unwrap_or(&summary).downsampled);
+        let is_io_lower_bound = job.analysis.as_ref().is_some_and(|it| it.is_io_lower_bound);
+        let shown = &fine.as_ref().unwrap_or(&summary).downsampled;
+        let caveat = summary.caveat_for(shown, is_io_lower_bound);
         let mut downsampled = fine.unwrap_or(summary).downsampled;
         downsampled.incomplete = caveat;
         if let Some(zoom) = zoom {

@@ -39,6 +39,8 @@ pub(crate) const SUMMARY_POINTS: u64 = 360;
 const CACHE_TTL: Duration = Duration::from_secs(600);
 const SUMMARIES_PER_PASS: usize = 1000;
 const MAX_SAMPLE_WAIT_SECONDS: i64 = 7 * 24 * 3600;
+const IO_IS_LOWER_BOUND: &str = "the job's I/O is a lower bound, because bytes on GPFS or Lustre \
+    that cannot be told apart from other traffic are left out";
 
 /// One node's or one GPU's readings of a metric.
 #[derive(Clone, Serialize, Deserialize)]
@@ -103,8 +105,13 @@ impl Summary {
     }
 
     /// What to tell the reader of `downsampled`, which covers all or part of this job's run.
-    pub(crate) fn caveat_for(&self, downsampled: &DownsampledSeries) -> Option<String> {
+    pub(crate) fn caveat_for(
+        &self,
+        downsampled: &DownsampledSeries,
+        is_io_lower_bound: bool,
+    ) -> Option<String> {
         let caveats = downsampled.incomplete.iter().chain(&self.clock_warning).cloned();
+        let caveats = caveats.chain(is_io_lower_bound.then(|| IO_IS_LOWER_BOUND.into()));
         caveats.reduce(|one, other| format!("{one}; and {other}"))
     }
 
@@ -197,14 +204,19 @@ impl Profiles {
         Ok(summary)
     }
 
+    /// The warning is permanent, so two measures must agree on it. The latest heartbeat alone may
+    /// have been delayed, and the steady skew alone lags behind a clock that has been set.
     fn clock_warning(&self, job: &JobRecord) -> Option<String> {
         let mut skews = job.shares.iter().filter_map(|share| {
-            Some((&share.node, self.mesh.live().heartbeat(&share.node)?.clock_skew_seconds()))
+            let seen = self.mesh.live().heartbeat(&share.node)?;
+            Some((&share.node, seen.steady_skew_seconds()?, seen.clock_skew_seconds()))
         });
-        let (first, first_skew) = skews.next()?;
-        let mut shifted = skews
-            .map(|(node, skew)| (node, skew.saturating_sub(first_skew)))
-            .filter(|(_, shift)| shift.abs() > TOLERATED_SKEW_SECONDS);
+        let (first, first_steady, first_latest) = skews.next()?;
+        let mut shifted = skews.filter_map(|(node, steady, latest)| {
+            let shift = steady.saturating_sub(first_steady);
+            let least = shift.abs().min(latest.saturating_sub(first_latest).abs());
+            (least > TOLERATED_SKEW_SECONDS).then_some((node, shift))
+        });
         let (node, shift) = shifted.next()?;
         let by = format_duration(shift.abs() as f64);
         let way = if shift > 0 { "ahead of" } else { "behind" };

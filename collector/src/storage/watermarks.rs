@@ -25,7 +25,9 @@ struct SavedWatermarks {
 /// once, and then counts only the time that the collector runs, so that a clock jump cannot expire
 /// data.
 pub(crate) struct RetentionWatermarks {
-    path: PathBuf,
+    /// Locked from reading `saved` until the file is replaced, because all saves use one draft file
+    /// and an older value must not be written last.
+    path: Mutex<PathBuf>,
     saved: Mutex<(SavedWatermarks, Instant)>,
 }
 
@@ -36,7 +38,7 @@ impl RetentionWatermarks {
         if saved.clock < CLOCK_NOT_SET_BEFORE {
             saved.clock = new.clock;
         }
-        Self { path, saved: Mutex::new((saved, Instant::now())) }
+        Self { path: Mutex::new(path), saved: Mutex::new((saved, Instant::now())) }
     }
 
     fn now(&self) -> SavedWatermarks {
@@ -59,7 +61,8 @@ impl RetentionWatermarks {
     }
 
     pub(crate) fn save(&self) -> disk::Result<()> {
-        disk::save(&self.path, &self.now())
+        let path = self.path.lock();
+        disk::save(&path, &self.now())
     }
 
     /// Advances the clock to a peer's, which has counted the time that this collector was down.
@@ -88,5 +91,21 @@ mod tests {
             watermarks.clock() - start
         };
         assert_eq!([-3600, 60, 61].map(advance), [0, 0, 61]);
+    }
+
+    #[test]
+    fn saves_from_several_threads_all_succeed_and_keep_the_newest_watermark() {
+        let scratch = tempfile::tempdir().unwrap();
+        let path = scratch.path().join("floors");
+        let watermarks = RetentionWatermarks::open(path.clone());
+        std::thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| (0..20).try_for_each(|_| watermarks.save()).unwrap());
+            }
+            for second in 1..=20 {
+                watermarks.raise(Resolution::Raw, second).unwrap();
+                assert_eq!(RetentionWatermarks::open(path.clone()).get(Resolution::Raw), second);
+            }
+        });
     }
 }

@@ -346,9 +346,7 @@ fn a_profile_keeps_its_warning_about_clock_skew_of_over_3_seconds() {
         let collector = LoneCollector::new();
         let job = job_lasting(20.0, 2);
         for (share, skew_ms) in job.shares.iter().zip([100_900, second_skew_ms]) {
-            let taken_at_ms = Timestamp::now().as_millisecond() + skew_ms;
-            let digest = Digest { taken_at_ms, safe_before: i64::MAX, ..Digest::default() };
-            collector.history.mesh.live().record(&share.node, digest, &node(), Duration::ZERO);
+            hear_from(&collector, &share.node, skew_ms);
         }
         let check = |collector: &LoneCollector| {
             let Profile { job, sketch, .. } = profile(collector, &job, AttemptProfile::default());
@@ -363,5 +361,43 @@ fn a_profile_keeps_its_warning_about_clock_skew_of_over_3_seconds() {
         // The warning is stored with the summary, so a collector that has heard from neither node
         // shows it too.
         check(&collector.copy(&["journal"]));
+    }
+}
+
+/// Records five heartbeats from a node whose clock is `skew_ms` ahead.
+fn hear_from(collector: &LoneCollector, sender: &Name, skew_ms: i64) {
+    for number in 0..5 {
+        let taken_at_ms = Timestamp::now().as_millisecond() + skew_ms + number;
+        let digest = Digest { taken_at_ms, safe_before: i64::MAX, ..Digest::default() };
+        collector.history.mesh.live().record(sender, digest, &node(), Duration::ZERO);
+    }
+}
+
+#[test]
+fn a_delayed_heartbeat_is_not_taken_for_a_wrong_clock() {
+    let collector = LoneCollector::new();
+    let job = job_lasting(20.0, 2);
+    let live = collector.history.mesh.live();
+    let late = &job.shares[1].node;
+    hear_from(&collector, &job.shares[0].node, 0);
+    let now_ms = Timestamp::now().as_millisecond();
+    // Five heartbeats arrived without delay, 20 to 16 s ago. The sixth took 10 s.
+    for (taken_ago, age) in [(20, 20), (19, 19), (18, 18), (17, 17), (16, 16), (10, 0)] {
+        let digest = Digest { taken_at_ms: now_ms - 1000 * taken_ago, ..Digest::default() };
+        live.record(late, digest, &node(), Duration::from_secs(age));
+    }
+    assert!(live.heartbeat(late).unwrap().clock_skew_seconds() <= -10);
+    assert_eq!(profile(&collector, &job, AttemptProfile::default()).sketch.incomplete, None);
+}
+
+#[test]
+fn a_job_whose_io_was_partly_left_out_says_that_it_is_a_lower_bound() {
+    for has_omitted_io in [false, true] {
+        let attempt_profile = AttemptProfile { has_omitted_io, ..AttemptProfile::default() };
+        let Profile { job, sketch, .. } =
+            profile(&LoneCollector::new(), &job_lasting(20.0, 1), attempt_profile);
+        assert_eq!(job.analysis.unwrap().incomplete, sketch.incomplete);
+        let caveat = sketch.incomplete.unwrap_or_default();
+        assert_eq!(caveat.contains("I/O is a lower bound"), has_omitted_io, "{caveat}");
     }
 }

@@ -3,6 +3,7 @@
 
 use anthill_collector::look_up_uid;
 use anthill_consensus::state::Command;
+use anthill_consensus::state::closed_nodes::check_new_admin;
 use anthill_consensus::state::settings_change::{self, MAX_REASON_BYTES, SettingsCommand};
 use anthill_protocol::config::rules::{RuleChange, RulesView};
 use anthill_protocol::config::settings::{
@@ -247,6 +248,9 @@ impl Api {
         let mut action = caller.admin_action(id, describe(&admin_command));
         if let AdminRequest::Change(SettingsChange::AddAdmin(name)) = &admin_command {
             action.admin_uid = look_up_uid(name).await?;
+            self.consensus.catch_up().await?;
+            let state = self.consensus.state();
+            check_new_admin(&state.scheduler, &state.settings, name, action.admin_uid)?;
         }
         let command = match admin_command.clone() {
             AdminRequest::Node(name, drain_state) => {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anthill_consensus::raft::Consensus;
 use anthill_consensus::state::Command;
+use anthill_consensus::state::closed_nodes::check_new_collector;
 use anthill_consensus::state::settings_change::{self, SettingsCommand};
 use anthill_protocol::config::settings::AdminAction;
 use anthill_protocol::rpc::request::{ApiError, forbidden};
@@ -122,6 +123,9 @@ impl Enrolment {
                     && self.mesh.reports().contains_key(&name)
                 {
                     return forbidden(format!("the collector {name} is running; stop it first"));
+                }
+                if role == Some(Role::Collector) {
+                    check_new_collector(&state.scheduler, &state.settings, &name)?;
                 }
             }
         }

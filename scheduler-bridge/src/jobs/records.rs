@@ -9,18 +9,27 @@ use anthill_protocol::JobId;
 use anthill_protocol::job::{JobRecord, JobState, Outcome};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_scheduler::Reservation;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 
 const LOST_REASON: &str = "it was lost track of when the queue was recovered";
 
-/// Returns the record as ended by the recovery that began `epoch`. An epoch's number is the Unix
-/// time at which it began.
+/// When a started job's time limit runs out. An array's limit applies only to each of its tasks.
+fn limit_ends_at(job: &JobRecord) -> Option<Timestamp> {
+    let limit = job.resources.time_seconds.filter(|_| job.array.is_none())?;
+    let limit_ms = i64::try_from(limit).ok()?.checked_mul(1000)?;
+    let span = SignedDuration::from_millis(limit_ms.checked_add(job.suspended_ms)?);
+    job.started_at?.checked_add(span).ok()
+}
+
+/// Returns the record as ended by the recovery that began `epoch`, or by its time limit if that
+/// came first. An epoch's number is the Unix time at which it began.
 pub(crate) fn ended_by_recovery(mut job: JobRecord, epoch: u64) -> JobRecord {
     let recovered_at = Timestamp::from_second(epoch as i64).unwrap_or(job.submitted_at);
     let ended_at = job.started_at.map_or(recovered_at, |start| start.max(recovered_at));
     if let Some(since) = job.suspended_at() {
         job.suspended_ms += ended_at.duration_since(since).as_millis().max(0) as i64;
     }
+    let ended_at = limit_ends_at(&job).map_or(ended_at, |limit| limit.min(ended_at));
     for share in job.shares.iter_mut().filter(|share| share.outcome.is_none()) {
         share.outcome = Some(Outcome::unmeasured(JobState::NodeFail, LOST_REASON, ended_at).into());
     }
@@ -84,5 +93,32 @@ impl JobLookup {
             *id = current.or(self.history.resolve_alias(*id).await?).unwrap_or(*id);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anthill_protocol::User;
+    use anthill_protocol::job::resources::Resources;
+
+    use super::*;
+
+    #[test]
+    fn a_lost_job_ends_at_the_recovery_or_at_its_time_limit_if_that_is_earlier() {
+        let start = Timestamp::from_second(1000).unwrap();
+        for (time_seconds, recovered_at, ended_at) in
+            [(Some(60), 1069, 1069), (Some(60), 1071, 1070), (None, 9000, 9000)]
+        {
+            let user = User { name: "u1".into(), uid: 1 };
+            let resources = Resources { time_seconds, ..Resources::default() };
+            let job = JobRecord {
+                state: JobState::Running,
+                started_at: Some(start),
+                suspended_ms: 10_000,
+                ..JobRecord::new(JobId::new(1), user, resources.into(), start)
+            };
+            let ended = ended_by_recovery(job, recovered_at);
+            assert_eq!(ended.ended_at.map(Timestamp::as_second), Some(ended_at));
+        }
     }
 }

@@ -199,11 +199,15 @@ impl SlurmSync {
         true
     }
 
-    /// Copies the newest unread scripts to history. One that fails is left for the next round.
+    /// Copies unread scripts to history, the least tried and then the newest first. One that fails
+    /// is left for a later round.
     async fn fetch_scripts(&self, unread: &mut BTreeMap<JobId, u32>) {
-        let batch =
-            Vec::from_iter(std::iter::from_fn(|| unread.pop_last()).take(SCRIPTS_PER_ROUND));
+        let mut batch =
+            Vec::from_iter(unread.iter().rev().map(|(&job, &failures)| (job, failures)));
+        batch.sort_by_key(|&(_, failures)| failures);
+        batch.truncate(SCRIPTS_PER_ROUND);
         for (job, failures) in batch {
+            unread.remove(&job);
             match self.slurm.script(job).await {
                 Ok(script) => {
                     let _ = self.history.store_script(job, script.as_bytes()).await;
@@ -543,6 +547,15 @@ mod tests {
         std::fs::rename(&moved, &scontrol).unwrap();
         sync.fetch_scripts(&mut unread).await;
         assert_eq!((calls_of(&lone, "scontrol"), unread.len()), (1, 0));
+    }
+
+    #[tokio::test]
+    async fn an_untried_script_is_fetched_before_newer_jobs_are_tried_again() {
+        let lone = beside_slurm(0).await;
+        let mut unread =
+            BTreeMap::from_iter((1..=21).map(|id| (JobId::new(id), u32::from(id > 1))));
+        lone.bridge.slurm_sync.fetch_scripts(&mut unread).await;
+        assert_eq!(unread, BTreeMap::from([(JobId::new(2), 1)]));
     }
 
     #[tokio::test]

@@ -214,6 +214,9 @@ impl CommittedState {
         }
         self.update_settings(&state.settings);
         let epoch = state.settings.revision.epoch;
+        // Release the state first. A `wait_for` on `applied` holds that channel's lock while its
+        // condition reads the state, so sending under this guard would invert the lock order, and
+        // deadlock as soon as a writer queued between the two readers.
         drop(state);
         self.applied.send_replace(Some(Revision { epoch, index }));
     }

@@ -18,7 +18,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::logging::variant_name;
-use closed_nodes::{nodes_closed_to, would_gain_admin_rights};
+use closed_nodes::{jobs_on, nodes_closed_to, would_gain_admin_rights};
 use settings_change::SettingsCommand;
 
 /// The number of admin actions remembered, so that a retry is not applied twice.
@@ -113,8 +113,7 @@ fn privileged_nodes(settings: &Settings) -> BTreeSet<(Name, bool, bool)> {
 
 /// Refuses to trust a node while it runs a job that would thereby gain admin rights.
 fn check_trust(scheduler: &Scheduler, settings: &Settings, name: &Name) -> Result<(), ApiError> {
-    let held = scheduler.nodes().get(name).into_iter().flat_map(|node| node.holdings.keys());
-    let mut jobs = held.filter_map(|id| scheduler.jobs().get(id));
+    let mut jobs = jobs_on(scheduler, name);
     match jobs.find(|job| would_gain_admin_rights(settings, &job.record.user, job.origin)) {
         None => Ok(()),
         Some(job) => Err(ApiError::Invalid(format!(
@@ -354,6 +353,36 @@ mod tests {
             let reply = change(&mut state, SettingsChange::TrustNode(node.clone(), true));
             assert_eq!(reply.is_err(), is_untrusted, "{reply:?}");
             assert_eq!(state.settings.nodes[&node].is_trusted, !is_untrusted);
+        }
+    }
+
+    #[test]
+    fn no_admin_or_collector_is_added_while_a_running_job_would_gain_admin_rights() {
+        use closed_nodes::{check_new_admin, check_new_collector};
+
+        let node: Name = "a".parse().unwrap();
+        let live = [(node.clone(), LiveNode::default())].into();
+        for is_untrusted in [true, false] {
+            let mut state = with_array(&node, is_untrusted);
+            let plan = state.scheduler.plan(&live, AT);
+            commit(&mut state, Command::Queue(Event::Plan(plan))).unwrap();
+            let ReplicatedState { scheduler, settings, .. } = &state;
+            check_new_admin(scheduler, settings, "alice", Some(1000)).unwrap();
+            check_new_collector(scheduler, settings, &node).unwrap();
+
+            let mut trusting = settings.clone();
+            trusting.nodes.get_mut(&node).unwrap().is_trusted = true;
+            check_new_admin(scheduler, &trusting, "bob", Some(1000)).unwrap();
+            check_new_admin(scheduler, &trusting, "alice", Some(1001)).unwrap();
+            let mut listing = settings.clone();
+            listing.admins.insert("alice".into());
+            for reply in [
+                check_new_admin(scheduler, &trusting, "alice", Some(1000)),
+                check_new_collector(scheduler, &listing, &node),
+            ] {
+                let refusal = reply.err().map(|why| why.to_string()).unwrap_or_default();
+                assert_eq!(refusal.contains("job 1_1 runs on a"), is_untrusted, "{refusal}");
+            }
         }
     }
 

@@ -38,18 +38,25 @@ impl Scheduler {
         let restricted = self.jobs.values().filter(|job| !job.origin.is_unrestricted());
         let unfinished = restricted.filter(|job| !job.record.state.is_finished());
         let ids: Vec<JobId> = unfinished.map(|job| job.record.id).collect();
-        // Build one replacement for each array, so that its tasks still share their `Resources`.
-        let mut replacements = BTreeMap::<JobId, Option<Arc<Resources>>>::new();
+        // Tasks that had the same `Resources` share one replacement. An array's tasks can differ,
+        // since only those that wait move to a reservation's next occurrence.
+        let mut replacements = BTreeMap::<JobId, Vec<(Arc<Resources>, Option<_>)>>::new();
         let mut effects = Vec::new();
         for id in ids {
             let job = &self.jobs[&id];
-            let replacement = replacements.entry(id.submission()).or_insert_with(|| {
-                let wanted = &job.record.resources;
+            let wanted = &job.record.resources;
+            let known = replacements.entry(id.submission()).or_default();
+            let place = known
+                .iter()
+                .position(|(source, _)| Arc::ptr_eq(source, wanted) || source == wanted);
+            let place = place.unwrap_or_else(|| {
                 let not_on = &closed_to(&job.record.user, job.origin) | &wanted.not_on;
-                (not_on != wanted.not_on)
-                    .then(|| Resources { not_on, ..Resources::clone(wanted) }.into())
+                let replacement = (not_on != wanted.not_on)
+                    .then(|| Arc::new(Resources { not_on, ..Resources::clone(wanted) }));
+                known.push((wanted.clone(), replacement));
+                known.len() - 1
             });
-            let Some(resources) = replacement.clone() else { continue };
+            let Some(resources) = known[place].1.clone() else { continue };
             let Some(job) = self.jobs.get_mut(&id) else { continue };
             job.record.resources = resources;
             // An array's task is published only when its own state changes.

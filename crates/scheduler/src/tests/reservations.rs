@@ -271,3 +271,25 @@ fn the_search_for_free_slots_after_a_conflict_stops_at_2_000_000_steps() {
     cluster.try_reserve("root", reservation_request(1414, 1415, None)).unwrap();
     assert_eq!(cluster.conflict(reservation_request(1, 2, None)).free_from, [hour(0)]);
 }
+
+#[test]
+fn excluding_a_node_leaves_waiting_tasks_in_the_occurrence_that_they_moved_to() {
+    let mut cluster = TestCluster::with_nodes(&["a", "b"]);
+    let periods = vec![(hour(1), hour(2)), (hour(25), hour(26))];
+    let twice = ReservationRequest { periods, ..reservation_request(0, 0, Some(1)) };
+    let first = cluster.try_reserve("u1", twice).unwrap();
+    let spec = JobSpec { array: Some("1-2".parse().unwrap()), ..spec(within(first, cpus(1))) };
+    let mut submission = Submission::new(RandomId(u64::MAX), user("u1"), spec);
+    submission.origin = Some(crate::Origin { is_untrusted: true, ..Default::default() });
+    let array = cluster.apply(Event::Submit(submission.into())).unwrap().unwrap();
+    cluster.update_reservation(first, ReservationUpdate::Release { onward: false }).unwrap();
+    let next = cluster.record(array.task(1)).resources.reservation;
+    assert!(next.is_some_and(|next| next != first), "{next:?}");
+
+    let stamp = EventStamp { revision: Revision::default(), at: cluster.now() };
+    cluster.scheduler.exclude_nodes(stamp, |_, _| [name("b")].into());
+    let tasks = [1, 2].map(|index| cluster.record(array.task(index)).resources);
+    assert_eq!(tasks[0].reservation, next);
+    assert!(tasks[0].not_on.contains(&name("b")));
+    assert!(Arc::ptr_eq(&tasks[0], &tasks[1]));
+}

@@ -12,6 +12,39 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A heartbeat counts toward a node's steady skew for at least this long, and about twice at most.
+const SKEW_PERIOD: Duration = Duration::from_secs(60);
+const MIN_SKEW_READINGS: u32 = 5;
+
+/// The highest skews of a node's recent heartbeats. A delay only ever lowers a heartbeat's skew, so
+/// the highest is that of the least delayed one.
+#[derive(Debug, Clone, Copy)]
+struct RecentSkews {
+    /// In the previous period, and in the current one.
+    highest_ms: [i64; 2],
+    period_began_at: Instant,
+    readings: u32,
+}
+
+impl RecentSkews {
+    fn new(now: Instant) -> Self {
+        Self { highest_ms: [i64::MIN; 2], period_began_at: now, readings: 0 }
+    }
+
+    fn add(&mut self, skew_ms: i64, now: Instant) {
+        if now - self.period_began_at >= SKEW_PERIOD {
+            self.highest_ms = [self.highest_ms[1], i64::MIN];
+            self.period_began_at = now;
+        }
+        self.highest_ms[1] = self.highest_ms[1].max(skew_ms);
+        self.readings = self.readings.saturating_add(1);
+    }
+
+    fn steady_seconds(&self) -> Option<i64> {
+        let [previous, current] = self.highest_ms;
+        (self.readings >= MIN_SKEW_READINGS).then(|| previous.max(current) / 1000)
+    }
+}
 
 /// A node's latest digest, with when and where it was received.
 #[derive(Debug, Clone)]
@@ -24,6 +57,7 @@ pub struct NodeHeartbeat {
     recorded_at: Instant,
     age_when_recorded: Duration,
     version: u64,
+    skews: RecentSkews,
 }
 
 impl NodeHeartbeat {
@@ -34,6 +68,12 @@ impl NodeHeartbeat {
     /// How far the node's clock is ahead of this collector's.
     pub fn clock_skew_seconds(&self) -> i64 {
         self.digest.taken_at_ms.saturating_sub(self.at.as_millisecond()) / 1000
+    }
+
+    /// Like [`Self::clock_skew_seconds`], but from the least delayed of the recent heartbeats.
+    /// `None` until there have been enough of them.
+    pub fn steady_skew_seconds(&self) -> Option<i64> {
+        self.skews.steady_seconds()
     }
 
     pub fn is_fresh(&self) -> bool {
@@ -90,9 +130,11 @@ impl LiveNodes {
         let via = via.clone();
         let recorded_at = Instant::now();
         let version = *version;
+        let mut skews = known.map_or(RecentSkews::new(recorded_at), |known| known.skews);
+        skews.add(digest.taken_at_ms.saturating_sub(at.as_millisecond()), recorded_at);
         nodes.insert(
             node.clone(),
-            NodeHeartbeat { digest, via, at, recorded_at, age_when_recorded: age, version },
+            NodeHeartbeat { digest, via, at, recorded_at, age_when_recorded: age, version, skews },
         );
     }
 
@@ -105,5 +147,25 @@ impl LiveNodes {
             RelayedHeartbeat { node: node.clone(), digest, via, age: seen.age() }
         });
         (news.collect(), *latest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_steady_skew_is_the_highest_of_5_or_more_heartbeats_in_up_to_2_minutes() {
+        let start = Instant::now();
+        let mut skews = RecentSkews::new(start);
+        let steady = Vec::from_iter((0..=120).map(|second| {
+            let skew_ms = if second == 0 { 0 } else { -9000 };
+            skews.add(skew_ms, start + Duration::from_secs(second));
+            skews.steady_seconds()
+        }));
+        assert_eq!(
+            [3, 4, 119, 120].map(|second| steady[second]),
+            [None, Some(0), Some(0), Some(-9)]
+        );
     }
 }

@@ -253,6 +253,7 @@ impl<'a> ProfileRecorder<'a> {
             has_correct_weights: self.scanned_at.is_some(),
             memory_peak_bytes: self.scanned_at.and(self.memory_peak_bytes),
             uncounted_io_bytes: self.parallel_io.bytes,
+            has_omitted_io: self.parallel_io.has_omitted_io,
             was_killed_below_limit: self.oom_cause == Some(OomCause::Node),
         };
         if self.scanned_at.is_none() && attempt_profile == AttemptProfile::default() {

@@ -139,6 +139,20 @@ fn attribute(
     })
 }
 
+/// Whether bytes were left out that may have gone to one of the `open` files, through `pread` for
+/// example. Standard streams are ignored: they move their positions, and nearly every process has
+/// the job's log open.
+fn omits_io(
+    mounts: &Mounts,
+    unexplained: [u64; 2],
+    counted: [u64; 2],
+    open: &[Descriptor],
+) -> bool {
+    let mut files =
+        open.iter().filter(|one| !one.is_standard() && mounts.is_uncounted(&one.path, one.flags));
+    files.any(|file| (0..2).any(|way| file.directions()[way] && counted[way] < unexplained[way]))
+}
+
 #[derive(Default)]
 struct ProcessIo {
     threads: HashMap<i32, ThreadIo>,
@@ -146,6 +160,8 @@ struct ProcessIo {
     /// The page faults of the process's reaped children. An increase shows that it has reaped
     /// another child.
     child_faults: u64,
+    /// Set by [`Self::uncounted_bytes`], and cleared by its caller.
+    has_omitted_io: bool,
 }
 
 impl ProcessIo {
@@ -183,7 +199,10 @@ impl ProcessIo {
         if self.descriptors.is_empty() {
             return [0; 2];
         }
-        attribute(mounts, unexplained, &before, &self.descriptors, &dir, has_reaped_a_child)
+        let counted =
+            attribute(mounts, unexplained, &before, &self.descriptors, &dir, has_reaped_a_child);
+        self.has_omitted_io = omits_io(mounts, unexplained, counted, &self.descriptors);
+        counted
     }
 }
 
@@ -195,6 +214,8 @@ pub(super) struct ParallelIo {
     processes: Option<HashMap<(i32, u64), ProcessIo>>,
     /// The estimated bytes read and written so far.
     pub(super) bytes: [u64; 2],
+    /// Whether `bytes` is only a lower bound.
+    pub(super) has_omitted_io: bool,
 }
 
 impl ParallelIo {
@@ -217,7 +238,9 @@ impl ParallelIo {
             let key = (stat.pid, stat.starttime);
             let mut process = before.remove(&key).unwrap_or_default();
             let [read, written] = process.uncounted_bytes(stat, &self.mounts);
+            let has_omitted_io = std::mem::take(&mut process.has_omitted_io);
             if !is_baseline {
+                self.has_omitted_io |= has_omitted_io;
                 self.bytes = [self.bytes[0] + read, self.bytes[1] + written];
             }
             seen.insert(key, process);
@@ -275,6 +298,24 @@ mod tests {
     fn a_position_that_reads_or_writes_may_have_moved_does_not_make_pipes_count() {
         assert_eq!(in_pipeline(("/gpfs/both", O_RDWR, 300)), [0, 0]);
         assert_eq!(in_pipeline(("/gpfs/both", O_RDWR, 1300)), [300, 300]);
+    }
+
+    #[test]
+    fn bytes_left_out_beside_an_open_file_make_the_estimate_a_lower_bound() {
+        let mounts = Mounts::parse(TABLE);
+        let omits = |number, path: &str, flags, position| {
+            let socket =
+                Descriptor { number: 9, path: "socket:[1]".into(), flags: O_RDWR, position: 0 };
+            let open = [socket, Descriptor { number, path: path.into(), flags, position }];
+            let counted = attribute(&mounts, [1000, 0], &[], &open, Path::new("/"), false);
+            omits_io(&mounts, [1000, 0], counted, &open)
+        };
+        assert!(omits(3, "/gpfs/in", O_RDONLY, 0));
+        assert!(omits(3, "/lustre/in", O_RDWR | O_DIRECT, 0));
+        assert!(!omits(3, "/gpfs/in", O_RDONLY, 1000));
+        assert!(!omits(3, "/gpfs/out", O_WRONLY, 0));
+        assert!(!omits(3, "/lustre/in", O_RDONLY, 0));
+        assert!(!omits(0, "/gpfs/in", O_RDONLY, 0));
     }
 
     #[test]

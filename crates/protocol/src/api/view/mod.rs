@@ -118,7 +118,10 @@ pub struct Analysis {
     pub commands: Vec<CommandUsage>,
     pub timeline: Vec<TimelineEvent>,
     pub findings: Vec<Finding>,
-    /// If present, why the analysis may be based on too few samples.
+    /// Whether some of the job's I/O on GPFS or Lustre may be missing from its figures.
+    #[serde(default)]
+    pub is_io_lower_bound: bool,
+    /// If present, why the analysis may be based on too few samples, or is otherwise inexact.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub incomplete: Option<String>,
 }
