@@ -77,7 +77,7 @@ fn escalation(silent_ms: i64, is_stopped: bool) -> Escalation {
 struct WatchedAttempt {
     is_cancelled: bool,
     silent_since_ms: Option<i64>,
-    /// `None` until loaded from disk.
+    /// The time that does not count toward the job's limit. `None` until loaded from disk.
     suspension: Option<Suspension>,
     /// Why the agent has killed the job's processes, if it has.
     killed_for: Option<(JobState, String)>,

@@ -50,7 +50,7 @@ impl EnergyModel {
 #[derive(Default)]
 pub(crate) struct JobAttribution {
     pub(crate) gpus: Vec<GpuDevice>,
-    /// `None` until some energy is known.
+    /// The energy that the job has used so far. `None` until some energy is known.
     pub(crate) joules: Option<f64>,
     /// The CPU time whose energy has been added to `joules`.
     pub(crate) cpu_usec: u64,

@@ -1,5 +1,5 @@
-//! Encodes a column's deltas as the residual after subtracting earlier columns and the typical
-//! value.
+//! Compresses a column of deltas by adding or subtracting a few earlier columns, called *terms*,
+//! and subtracting the typical value. Only the small numbers that remain are stored.
 //!
 //! This works because many of a node's series move together. For example, free memory falls by what
 //! the cache gains.
@@ -13,10 +13,12 @@ use super::gamma::{BitReader, BitWriter, CodedList, width};
 /// How many of the preceding non-constant columns a column may be predicted from.
 const MAX_LOOKBACK: usize = 128;
 const MAX_TERMS: usize = 4;
-/// Candidate terms are compared on this many rows, and only the finalists on all rows.
+/// The earlier columns that might predict a column are first compared on this many rows. Only the
+/// best `FINALISTS` are then compared on all rows.
 const TRIAL_ROWS: usize = 24;
 const FINALISTS: usize = 3;
-/// The bits that a term must save to pay for itself and for decoding its column.
+/// The bits that predicting from one more column must save, to be worth recording that column and
+/// decoding it.
 const TERM_BITS: u32 = 80;
 /// The first byte of the quick form. In the compact form, this byte would mean far too many terms.
 const QUICK: u8 = 0;
@@ -56,7 +58,7 @@ fn cost(numbers: &[i64]) -> u32 {
     bits_around(0, numbers).min(bits_around(median, numbers) + bits(median))
 }
 
-/// The terms that do best on a sample of the rows.
+/// The earlier columns that best predict `rest`, judged on a sample of the rows.
 fn likely_terms(rest: &[i64], earlier: &[Vec<i64>]) -> impl Iterator<Item = Term> + use<> {
     let rows = Vec::from_iter(rest.iter().copied().enumerate().filter(|&(_, delta)| delta != 0));
     let rows = Vec::from_iter(rows.iter().step_by(rows.len().div_ceil(TRIAL_ROWS).max(1)));
@@ -128,7 +130,8 @@ fn decode_quickly(bytes: &[u8], length: usize) -> Option<Vec<i64>> {
     Some(deltas)
 }
 
-/// Encodes the residual in whichever form is shortest.
+/// Encodes `rest`, which is what the earlier columns in `terms` did not predict, in whichever form
+/// is shortest.
 fn shortest(terms: &[Term], rest: &[i64]) -> Vec<u8> {
     let form = |header: BitWriter, numbers: &[i64]| (header, CodedList::shortest(numbers));
     let around = |centre: i64| {

@@ -204,8 +204,9 @@ impl Profiles {
         Ok(summary)
     }
 
-    /// The warning is permanent, so two measures must agree on it. The latest heartbeat alone may
-    /// have been delayed, and the steady skew alone lags behind a clock that has been set.
+    /// Returns a warning if the clocks of the job's nodes disagree. The warning is permanent, so
+    /// both the latest heartbeat and the least delayed recent one must show the error. The first
+    /// may have been delayed, and the second may date from before a clock was set.
     fn clock_warning(&self, job: &JobRecord) -> Option<String> {
         let mut skews = job.shares.iter().filter_map(|share| {
             let seen = self.mesh.live().heartbeat(&share.node)?;

@@ -74,7 +74,7 @@ impl JobOnNode {
 
 /// Selects series and a time range from one node's blocks.
 pub(crate) struct Selection<'a> {
-    /// `None` selects all series.
+    /// The series to select, or `None` for all of them.
     pub(crate) wanted: Option<&'a SeriesFilter>,
     /// The job whose series are selected, if any.
     pub(crate) job: Option<JobOnNode>,

@@ -73,7 +73,7 @@ pub(crate) struct IndexedJob {
     pub(crate) is_imported: bool,
     /// GPUs per node.
     pub(crate) gpus: u32,
-    /// Zero means no limit.
+    /// The job's time limit, or zero if it has none.
     pub(crate) time_limit_seconds: u32,
     pub(crate) submitted_ms: i64,
     ended_ms: i64,

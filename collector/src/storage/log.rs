@@ -136,7 +136,7 @@ pub(crate) enum Unreadable {
 pub(crate) struct Page<T> {
     pub(crate) entries: Vec<(T, RecordLocation)>,
     pub(crate) next: LogPosition,
-    /// Empty if the page is intact.
+    /// The parts of the log that could not be read. Empty if the page is intact.
     pub(crate) gaps: Vec<Gap>,
 }
 

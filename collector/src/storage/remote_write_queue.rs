@@ -58,7 +58,7 @@ pub(crate) type CursorChanges = (CursorVersion, Vec<(Name, Cursor)>);
 pub(crate) struct Update {
     pub(crate) node: Name,
     pub(crate) previous: Option<Arc<Sample>>,
-    /// `None` for a node that has gone silent.
+    /// The sample to send, or `None` for a node that has gone silent.
     pub(crate) sample: Option<Arc<Sample>>,
     pub(crate) timestamp_ms: i64,
     /// The node's cursor after this update is sent.

@@ -16,7 +16,8 @@ pub(super) struct Run {
 }
 
 impl Run {
-    /// Only the suspensions of a job's last attempt are recorded.
+    /// Pairs an attempt's span with the job's suspensions, which are recorded only for its last
+    /// attempt.
     pub(super) fn new(job: &JobRecord, span_ms: Range<i64>) -> Self {
         let suspension = |(from, to): (Timestamp, Option<Timestamp>)| {
             from.as_millisecond()..to.map_or(i64::MAX, Timestamp::as_millisecond)

@@ -1,4 +1,5 @@
-//! The leader's scheduling loop: plans over live node state and commits the result.
+//! The leader's scheduling loop: plans over live node state and commits the result. It also gives
+//! up on the attempts of nodes that have been silent for longer than `node-timeout`.
 
 use std::convert::Infallible;
 use std::sync::Arc;

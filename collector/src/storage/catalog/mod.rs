@@ -44,7 +44,8 @@ const JOURNAL_START: &[u8] = b"=first";
 const JOURNAL_GAP: &[u8] = b"=gap";
 /// Key prefix, followed by a resolution.
 const NEXT_SEGMENT: &[u8] = b"=segment";
-/// Key prefix, followed by a kind of bookmark and a peer's name.
+/// The key prefix for bookmarks, which record how far repair has got with a peer. It is followed by
+/// the kind of bookmark and the peer's name.
 const BOOKMARK: &[u8] = b"b";
 /// Key prefix, followed by a time and the admin action's id.
 const ACTION: &[u8] = b"l";

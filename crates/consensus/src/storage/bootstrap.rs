@@ -44,8 +44,8 @@ fn remove(dir: &Path) -> disk::Result<()> {
     if dir.exists() { fs::remove_dir_all(dir).at(dir) } else { Ok(()) }
 }
 
-/// Sets Raft's directory aside. It is renamed rather than deleted, so that a partial one is never
-/// opened, and the latest is kept.
+/// Renames Raft's directory to `raft.former`, replacing any earlier directory of that name.
+/// Deleting it instead could leave a half-deleted directory for the next start to open.
 pub fn discard(data: &Path) -> disk::Result<()> {
     let dir = dir(data);
     let former = data.join("raft.former");

@@ -54,7 +54,7 @@ fn read_tail(log: &File) -> io::Result<String> {
 }
 
 impl LogTail {
-    /// Also returns the socket to pass to [`send_log_descriptor`].
+    /// Returns a `LogTail` that has no log yet, and the socket to pass to [`send_log_descriptor`].
     pub(super) fn new() -> io::Result<(Self, UnixStream)> {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_nonblocking(true)?;

@@ -188,7 +188,7 @@ fn running_slurm_jobs() -> BTreeSet<JobId> {
         |one: &Stat| host(&one.pid.to_string()).is_none_or(|its| Some(its) == host("self"));
     let jobs =
         tree::processes_named("slurmstepd").into_iter().filter(is_here).filter_map(|daemon| {
-            // Any process can take the name, so require that it runs as root.
+            // Any process can call itself `slurmstepd`, so require that it runs as root.
             tree::real_uid(daemon.pid).filter(|&uid| uid == 0)?;
             job_in_title(daemon.pid).filter(|_| !tree::descendants(daemon.pid).is_empty())
         });

@@ -85,11 +85,11 @@ pub struct Program {
 /// How the submitting command stays connected to a foreground job.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Foreground {
-    /// The command is on the job's machine, and passes its standard streams over this abstract Unix
-    /// socket.
+    /// The submitting command, such as `anthill run`, is on the job's machine, and passes its
+    /// standard streams over this abstract Unix socket.
     Handover(String),
-    /// The command runs the program as a step, from any machine, and the job ends when that step
-    /// does.
+    /// The submitting command runs the program as a step, from any machine, and the job ends when
+    /// that step does.
     Attached,
 }
 

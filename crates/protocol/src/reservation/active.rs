@@ -52,7 +52,7 @@ pub enum Violation {
 pub struct Presence {
     pub reservation: JobId,
     pub user: String,
-    /// `None` if the user is entitled to be there.
+    /// How the user is violating a reservation, or `None` if the user is entitled to be there.
     #[serde(rename = "trespass")]
     pub violation: Option<Violation>,
     pub cpu_cores: f32,

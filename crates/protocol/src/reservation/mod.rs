@@ -346,7 +346,8 @@ pub struct Conflict {
     pub maintenance: bool,
     #[schemars(with = "Option<Rfc3339>")]
     pub from: Option<Timestamp>,
-    /// Absent for a job that has no time limit or is suspended.
+    /// When the conflicting reservation or job ends. Absent for a job that has no time limit or is
+    /// suspended.
     #[schemars(with = "Option<Rfc3339>")]
     pub until: Option<Timestamp>,
     /// The nearest times at which the same reservation could start.

@@ -116,7 +116,7 @@ pub(crate) struct FreeCapacity<'a> {
     /// Each partition's nodes. The fullest come first, which keeps whole nodes free for wide jobs,
     /// and nodes loaded by other programs come last.
     pools: Vec<(&'a Partition, OnceCell<NodePool>)>,
-    /// Releases by the jobs that were running before this pass, earliest first.
+    /// The resources that jobs from before this pass will free when they end, earliest first.
     old_releases: OnceCell<Vec<Release>>,
     pub(crate) free_cpus: i64,
     has_loaded_nodes: bool,
@@ -126,7 +126,7 @@ pub(crate) struct FreeCapacity<'a> {
     pub(crate) has_kind: [bool; 4],
     /// The indexes of the nodes that have current or future reservations.
     pub(crate) reserved_nodes: Vec<usize>,
-    /// Releases by the jobs that this pass starts.
+    /// The resources that the jobs started by this pass will free when they end.
     pub(crate) new_releases: Vec<Release>,
     node_checks: Cell<usize>,
 }
@@ -398,8 +398,8 @@ impl<'a> FreeCapacity<'a> {
         all
     }
 
-    /// Returns the releases by running and just-started jobs, earliest first. A job that is past
-    /// its limit or is being stopped counts as ending now.
+    /// Returns the resources that running and just-started jobs will free, earliest first. A job
+    /// that is past its limit or is being stopped counts as ending now.
     pub(crate) fn releases(&self, now_ms: i64) -> Vec<Release> {
         let old = self.old_releases.get_or_init(|| {
             let held = self.nodes.iter().enumerate().flat_map(

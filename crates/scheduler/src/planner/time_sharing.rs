@@ -1,4 +1,5 @@
-//! Places a job on CPUs that it time-shares with the jobs of other rows.
+//! Places a job on CPUs where it takes turns with other jobs. The jobs that run in the same turn
+//! form a *row*, and no two jobs in a row share a CPU.
 
 use std::collections::BTreeSet;
 

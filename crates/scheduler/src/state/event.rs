@@ -125,7 +125,8 @@ pub struct Submission {
     /// which admitted any job to a reservation.
     #[serde(default)]
     pub(crate) is_limited_in_reservation: bool,
-    /// `None` in log entries from the first release, which identified users by name alone.
+    /// The rights that the user lacked where the job was submitted. `None` in log entries from the
+    /// first release, which identified users by name alone.
     #[serde(default)]
     pub origin: Option<Origin>,
 }
@@ -169,7 +170,7 @@ pub struct Start {
     pub cpus_per_task: u32,
     /// The number of tasks on each node.
     pub tasks: Vec<(Name, u32)>,
-    /// The job's time-sharing row, in a partition that shares CPUs.
+    /// In a partition that shares CPUs, the job's row: the group of jobs whose turn it runs in.
     #[serde(default)]
     pub row: u32,
     #[serde(default, rename = "grounds")]

@@ -45,7 +45,8 @@ pub struct TaskLaunch {
     pub launch: RandomId,
     pub node: Name,
     pub spec: JobSpec,
-    /// `None` in log entries from the first release.
+    /// The rights that the user lacked where the task was submitted. `None` in log entries from the
+    /// first release.
     #[serde(default)]
     pub origin: Option<Origin>,
 }

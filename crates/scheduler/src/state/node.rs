@@ -173,8 +173,8 @@ impl Node {
         })
     }
 
-    /// Picks CPUs for a job that may time-share. Free CPUs come before those used by other rows,
-    /// unless the workstation's owner may be using the free ones.
+    /// Picks CPUs for a job that may time-share. It prefers free CPUs to those on which it would
+    /// take turns with other jobs, unless the workstation's owner may be using the free ones.
     pub(crate) fn pick_time_shared_cpus(
         &self,
         time_share: Option<&TimeShareSlot>,

@@ -1,4 +1,5 @@
-//! Time sharing: lets the jobs of a partition share CPUs, in rows that run alternately.
+//! Time sharing: lets the jobs of a partition take turns on the same CPUs. The jobs that run in the
+//! same turn form a *row*.
 //!
 //! A shared CPU is counted once, against whichever of its jobs may keep it longest. Free capacity,
 //! now and in the future, therefore stays a plain sum for backfill and reservations.
@@ -56,7 +57,7 @@ impl Node {
         }
     }
 
-    /// Returns the CPUs that are in use, but only by jobs in other rows.
+    /// Returns the CPUs that are in use, but only by jobs in other rows, which run in other turns.
     pub(crate) fn shareable_slots(&self, time_share: &TimeShareSlot) -> BTreeSet<u32> {
         let (partners, others): (Vec<_>, Vec<_>) =
             self.holdings.values().partition(|held| held.alternates_with(Some(time_share)));

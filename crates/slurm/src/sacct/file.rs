@@ -340,7 +340,9 @@ impl<R: BufRead> SacctFile<R> {
     fn merge_surplus_cells(&self, cells: &[String], separator: &str) -> Vec<String> {
         let texts = &self.free_texts;
         let surplus = cells.len() - self.columns.len();
-        // A guess gives, for each surplus cell, an index into `texts`, in ascending order.
+        // A separator inside free text, such as a job's name, splits that text into extra cells.
+        // Each guess says which free-text column each extra cell came from, as ascending indexes
+        // into `texts`.
         let guesses = std::iter::successors(Some(vec![0; surplus]), |last: &Vec<usize>| {
             let position = last.iter().rposition(|&text| text + 1 < texts.len())?;
             Some([&last[..position], &vec![last[position] + 1; surplus - position]].concat())

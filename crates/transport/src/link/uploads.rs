@@ -18,7 +18,7 @@ type FramePosition = (ChunkId, u32, i64);
 
 #[derive(Serialize, Deserialize)]
 struct WireUpload {
-    /// `None` if this is the next frame of the same chunk, one second later.
+    /// The frame's position, or `None` if it is the next frame of the same chunk, one second later.
     place: Option<FramePosition>,
     /// The frame's body. A chunk's first frame holds all the series' names, and is compressed.
     body: Bytes,

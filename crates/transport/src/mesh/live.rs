@@ -12,7 +12,8 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
-/// A heartbeat counts toward a node's steady skew for at least this long, and about twice at most.
+/// A node's clock error is estimated from its least delayed recent heartbeat. A heartbeat counts as
+/// recent for at least this long, and for about twice as long at most.
 const SKEW_PERIOD: Duration = Duration::from_secs(60);
 const MIN_SKEW_READINGS: u32 = 5;
 

@@ -171,7 +171,8 @@ pub(crate) fn defaults(spec: &AttemptSpec) -> Variables {
         // The remote shell passes the environment on. MPICH would otherwise overwrite it with the
         // first node's.
         defaults.push(("HYDRA_ENV", "none".into()));
-        // Disable tree spawning, or other nodes would run the remote shell by its path on the first
+        // Make `mpirun` start Open MPI's daemon on every node itself. Otherwise those daemons would
+        // start one another, using the path that Anthill's stand-in for `ssh` has on the first
         // node.
         defaults.extend(
             ["OMPI_MCA_plm_rsh_no_tree_spawn", "PRTE_MCA_plm_ssh_no_tree_spawn"]

@@ -160,7 +160,8 @@ struct ProcessIo {
     /// The page faults of the process's reaped children. An increase shows that it has reaped
     /// another child.
     child_faults: u64,
-    /// Set by [`Self::uncounted_bytes`], and cleared by its caller.
+    /// Whether the latest estimate may have left out some of the process's I/O. Set by
+    /// [`Self::uncounted_bytes`], and cleared by its caller.
     has_omitted_io: bool,
 }
 

@@ -76,7 +76,7 @@ pub struct JobView {
     pub origin: Option<Origin>,
     /// For a job that Slurm runs: its id as Slurm shows it.
     pub slurm_id: Option<String>,
-    /// Left out of job lists.
+    /// What the job's samples show. Left out of job lists.
     #[serde(flatten)]
     pub analysis: Option<Analysis>,
 }
