@@ -11,6 +11,7 @@
 //! | `started` | supervisor, fsynced before it forks | Proof that the attempt must not start again |
 //! | `dossier` | supervisor, each second | The attempt profile so far |
 //! | `tail` | supervisor, on request | The end of the job's log |
+//! | `stacks` | supervisor, now and then, and on request | The encoded stack profile so far |
 //! | `energy` | agent | The job's joules so far, and the CPU time that they cover |
 //! | `suspension` | agent | How long the job has been suspended, for the agent's watchdog |
 //! | `outcome` | supervisor, fsynced | How the attempt ended |
@@ -18,7 +19,7 @@
 use std::fs::{self, File, OpenOptions};
 use std::io::Write;
 use std::net::IpAddr;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -39,6 +40,7 @@ use crate::containment::Cgroup;
 use crate::containment::allocatable::Grant;
 
 const LOG_TAIL_TIMEOUT_MS: u32 = 500;
+const STACKS_TIMEOUT_MS: u32 = 1500;
 
 /// A one-byte command that the agent writes to a supervisor's control FIFO.
 pub enum SupervisorCommand {
@@ -51,6 +53,8 @@ pub enum SupervisorCommand {
     Resume,
     /// Does nothing. The agent's watchdog checks whether the supervisor has read it.
     Ping,
+    /// Saves the stack profile now, with a snapshot of where each thread is.
+    SaveStacks,
 }
 
 pub const PAUSE_LEASE: Duration = Duration::from_secs(2);
@@ -258,6 +262,40 @@ impl AttemptDir {
             std::thread::sleep(Duration::from_millis(5));
             fs::read_to_string(self.log_tail_path()).ok()
         })
+    }
+
+    fn stack_profile_path(&self) -> PathBuf {
+        self.0.join("stacks")
+    }
+
+    /// Replaces the stack profile. The file is not fsynced, since its encoding has a checksum and a
+    /// power cut ends the job anyway.
+    pub fn save_stack_profile(&self, encoded: &[u8]) -> std::io::Result<()> {
+        let partial = self.0.join("stacks.new");
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o600);
+        options.open(&partial)?.write_all(encoded)?;
+        fs::rename(partial, self.stack_profile_path())
+    }
+
+    /// The stack profile that was saved last. Once the outcome has been saved, this is the final one.
+    pub fn stack_profile(&self) -> Option<Vec<u8>> {
+        fs::read(self.stack_profile_path()).ok()
+    }
+
+    /// Asks the supervisor for an up-to-date stack profile, and waits for it. If none comes in time,
+    /// returns the one that was saved last.
+    pub fn request_stack_profile(&self) -> Option<Vec<u8>> {
+        let version = || fs::metadata(self.stack_profile_path()).ok().map(|it| it.ino());
+        let before = version();
+        self.send_command(SupervisorCommand::SaveStacks);
+        for _ in 0..STACKS_TIMEOUT_MS / 5 {
+            if version() != before || self.connect_to_supervisor().is_none() {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        self.stack_profile()
     }
 
     pub fn save_outcome(&self, outcome: &Outcome) -> disk::Result<()> {

@@ -7,6 +7,7 @@ pub mod placement;
 pub mod record;
 pub mod resources;
 pub mod slurm;
+pub mod stacks;
 pub mod time_sharing;
 
 use std::ffi::OsString;

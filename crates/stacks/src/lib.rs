@@ -1,0 +1,1 @@
+//! Records, merges and queries a job's sampled call stacks. This crate is internal to Anthill.
