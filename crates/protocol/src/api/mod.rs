@@ -4,6 +4,7 @@ pub mod import;
 pub mod listing;
 pub mod profile;
 pub mod search;
+pub mod stacks;
 pub mod status;
 pub mod usage;
 pub mod view;
