@@ -98,6 +98,8 @@ pub struct StackReport {
     pub wall_time: WallTime,
     /// The functions, with the most self time first.
     pub functions: Vec<FunctionRow>,
+    /// The program's own lines that took the most time, longest first.
+    pub program_lines: Vec<ProgramLine>,
     /// The files, with the longest wait first, and then the most bytes.
     pub files: Vec<FileRow>,
     /// The totals of the files directly in each folder, in the same order.
@@ -147,6 +149,17 @@ pub struct FunctionRow {
     pub total_fraction: f64,
     pub self_seconds: f64,
     pub total_seconds: f64,
+}
+
+/// The time in one line of the program's own code, together with the libraries that it called.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ProgramLine {
+    /// The innermost frame of a stack that is the program's own.
+    pub frame: Frame,
+    pub seconds: f64,
+    pub fraction: f64,
+    /// The function that the line called for over half of that time, if there is one.
+    pub callee: Option<String>,
 }
 
 /// The use of one file or folder. Amounts are summed over threads.
