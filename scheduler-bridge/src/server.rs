@@ -15,7 +15,7 @@ use anthill_protocol::{Identity, Role};
 use anthill_transport::answer_budget::AnswerBudget;
 use anthill_transport::error::LinkError;
 use anthill_transport::link::{self, Endpoint};
-use anthill_transport::mesh::{Mesh, Service};
+use anthill_transport::mesh::{CallError, Mesh, Service};
 use bytes::Bytes;
 use quinn::{Connection, Incoming, RecvStream, SendStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -142,18 +142,16 @@ impl Server {
         self: Arc<Self>,
         service: Service,
         body: Bytes,
-    ) -> Result<Vec<u8>, String> {
+    ) -> Result<Vec<u8>, CallError> {
         match service {
-            Service::History => self.replicas.answer(body).await.map_err(|error| error.to_string()),
-            Service::Consensus => {
-                self.consensus.answer(&body).await.map_err(|error| error.to_string())
-            }
+            Service::History => self.replicas.answer(body).await.map_err(CallError::failed),
+            Service::Consensus => self.consensus.answer(&body).await.map_err(CallError::failed),
             Service::Agents => {
-                let (nodes, query) = codec::decode(&body).map_err(|error| error.to_string())?;
+                let (nodes, query) = codec::decode(&body).map_err(CallError::failed)?;
                 Ok(codec::encode(&self.agent_queries.query_connected_agents(nodes, query).await))
             }
             Service::Api => {
-                let (caller, request) = codec::decode(&body).map_err(|error| error.to_string())?;
+                let (caller, request) = codec::decode(&body).map_err(CallError::failed)?;
                 Ok(codec::encode(&self.api.handle(&caller, request).await))
             }
         }

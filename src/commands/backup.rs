@@ -233,7 +233,7 @@ fn recover_local(
     );
     let dir = cluster.dir().join(survivor.as_str());
     check_queue(&dir, &survivor, without_queue)?;
-    let recovered = data_dir::recover(&dir, &survivor, without_queue, Some(settings.downs))?;
+    let recovered = data_dir::recover(&dir, &survivor, without_queue, Some(settings.stop_count))?;
     for other in names.iter().filter(|name| **name != survivor) {
         data_dir::discard_raft_state(&cluster.dir().join(other.as_str()))?;
     }

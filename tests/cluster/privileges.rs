@@ -23,7 +23,7 @@ fn own_user() -> User {
 }
 
 /// Returns a different user with the same name as the current one.
-fn namesake() -> User {
+fn user_with_new_uid() -> User {
     User { uid: own_user().uid + 1, ..own_user() }
 }
 
@@ -70,7 +70,7 @@ fn a_new_user_with_a_reused_name_inherits_nothing() {
     eventually("the alert fires", || n1.alert(&format!("names/job={running}")).is_object());
 
     let old = token_of(&site, own_user());
-    let new = token_of(&site, namesake());
+    let new = token_of(&site, user_with_new_uid());
     for list in ["jobs --all", "jobs", "usage --by job", "alerts --all"] {
         let seen = |token| succeeded(with_token(&n1, token, &format!("{list} --json")));
         assert!(seen(&old).contains("old-job"), "{list}");
@@ -204,8 +204,8 @@ fn a_node_can_vouch_for_an_admin_only_while_it_is_trusted() {
     let late = n1.run("token --admin");
     succeeded(with_token(&n2, &late, "settings retention 2d"));
     assert_refused(with_token(&n1, &early, "admin log"), "make a new one");
-    let namesake = token_of(&site, namesake());
-    assert_refused(with_token(&n1, &namesake, "admin log"), "not an admin with this uid");
+    let new_uid_token = token_of(&site, user_with_new_uid());
+    assert_refused(with_token(&n1, &new_uid_token, "admin log"), "not an admin with this uid");
 
     // A job on the trusted node would be a way around the rule.
     n2.refuses("submit --on n1 -- true", 1, "would have admin rights on n1");

@@ -158,11 +158,11 @@ fn a_dead_nodes_last_samples_are_on_its_jobs_page() {
         survivor.await_state(&id, state);
         survivor.get(&format!("/jobs/{id}"));
         let profile = survivor.get(&format!("/api/v1/jobs/{id}/profile"));
-        let sketch = &serde_json::from_str::<Value>(&profile).unwrap()["sketch"];
+        let series = &serde_json::from_str::<Value>(&profile).unwrap()["sketch"];
         for second in seconds_within(since, died - 1.5) {
-            let point = (second - sketch["from"].as_i64().unwrap()) as usize;
-            let value = &sketch["tracks"]["memory_used_bytes"]["max"][point];
-            assert!(value.is_number(), "second {second} of {sketch}");
+            let point = (second - series["from"].as_i64().unwrap()) as usize;
+            let value = &series["tracks"]["memory_used_bytes"]["max"][point];
+            assert!(value.is_number(), "second {second} of {series}");
         }
     };
     page("unreachable");

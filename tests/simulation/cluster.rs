@@ -124,7 +124,7 @@ impl SimCluster {
             membership: StaticMembership {
                 collectors: (0..collectors).map(collector).collect(),
                 nodes,
-                downs: 0,
+                stop_count: 0,
             },
             hosts,
             collectors,

@@ -3,14 +3,14 @@
 
 /**
  * @typedef {{ name: string, cpus: number, gpus: number }} Node
- * @typedef {{ node: string, cpus: number, gpus: number }} Berth
+ * @typedef {{ node: string, cpus: number, gpus: number }} NodeAllocation
  * @typedef {{ id: string, series: string | null, name: string, holder: string, users: string[], state: string,
- *   from: string, until: string, whole_nodes: boolean, maintenance: boolean, allocation: Berth[],
+ *   from: string, until: string, whole_nodes: boolean, maintenance: boolean, allocation: NodeAllocation[],
  *   intrusions: unknown[], displaced: Displaced[], url: string | null }} Reservation
  * @typedef {{ node: string, with: string, holder: string | null, from: string | null, until: string | null,
- *   free_from: string[] }} Clash
+ *   free_from: string[] }} Conflict
  * @typedef {{ id: string, user: string, outcome: string }} Displaced
- * @typedef {{ error: string, clash?: Clash }} Refusal
+ * @typedef {{ error: string, clash?: Conflict }} ErrorBody
  * @typedef {{ from: number, until: number, on: string[] }} Slot A period in Unix milliseconds, and its nodes.
  */
 
@@ -54,10 +54,10 @@ const clock = (/** @type {number} */ time) => new Date(time).toLocaleTimeString(
 const typed = (/** @type {number} */ time) => new Date(time - new Date(time).getTimezoneOffset() * MINUTE).toISOString().slice(0, 16);
 const names = (/** @type {string} */ text) => text.split(/[\s,;]+/).filter(Boolean);
 const counted = (/** @type {number} */ count, /** @type {string} */ noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
-const size = (/** @type {Node | Berth} */ { cpus, gpus }) => counted(cpus, "CPU") + (gpus ? `, ${counted(gpus, "GPU")}` : "");
+const size = (/** @type {Node | NodeAllocation} */ { cpus, gpus }) => counted(cpus, "CPU") + (gpus ? `, ${counted(gpus, "GPU")}` : "");
 const isOver = (/** @type {Reservation} */ one) => ["ended", "released"].includes(one.state);
 const mayChange = (/** @type {Reservation} */ one) => !isOver(one) && (one.holder === grid.dataset.user || "admin" in grid.dataset);
-const slotOf = (/** @type {Reservation} */ one) => ({ from: Date.parse(one.from), until: Date.parse(one.until), on: one.allocation.map((berth) => berth.node) });
+const slotOf = (/** @type {Reservation} */ one) => ({ from: Date.parse(one.from), until: Date.parse(one.until), on: one.allocation.map((allocation) => allocation.node) });
 const written = (/** @type {Slot} */ { from, until, on }) => ({ from: new Date(from), until: new Date(until), on });
 
 /**
@@ -74,12 +74,12 @@ function lane(node) {
   /** @type {number[]} When each row is free again. */
   const rows = [];
   const blocks = reservations.flatMap((one) => {
-    const [berth, slot] = [one.allocation.find((berth) => berth.node === node.name), slotOf(one)];
-    if (!berth) return [];
+    const [allocation, slot] = [one.allocation.find((allocation) => allocation.node === node.name), slotOf(one)];
+    if (!allocation) return [];
     const free = rows.findIndex((end) => end <= slot.from);
     const row = free < 0 ? rows.length : free;
     rows[row] = slot.until;
-    const label = `${one.holder}: ${one.name}${one.whole_nodes ? "" : ` (${size(berth)})`}`;
+    const label = `${one.holder}: ${one.name}${one.whole_nodes ? "" : ` (${size(allocation)})`}`;
     const block = place(element("button", "slot", label), slot);
     const marks = { own: [one.holder, ...one.users].includes(grid.dataset.user ?? ""), maintenance: one.maintenance, over: isOver(one), intruded: one.intrusions.length > 0, movable: mayChange(one) };
     for (const [mark, isOn] of Object.entries(marks)) block.classList.toggle(mark, isOn);
@@ -141,7 +141,7 @@ function tellDisplaced(booked) {
 /**
  * @param {string} path
  * @param {object} body
- * @returns {Promise<Refusal | null>}
+ * @returns {Promise<ErrorBody | null>}
  */
 async function send(path, body) {
   const key = grid.dataset.key || localStorage.getItem("anthill-key");
@@ -156,17 +156,17 @@ async function send(path, body) {
 
 /**
  * @param {HTMLElement} box
- * @param {Refusal | null} refusal
+ * @param {ErrorBody | null} failure
  * @param {(from: number) => void} choose Called with the free start time that the user picks.
  */
-function explain(box, refusal, choose) {
-  box.hidden = !refusal;
-  if (!refusal) return;
-  const { clash } = refusal;
-  const words = !clash ? refusal.error
-    : clash.holder ? `${clash.holder} has booked ${clash.node} from ${shown(clash.from ?? 0)} to ${shown(clash.until ?? 0)}`
-    : `Job ${clash.with} on ${clash.node} ${clash.until ? `may run until ${shown(clash.until)}` : "has no time limit"}`;
-  const choices = (clash?.free_from ?? []).map((start) => {
+function explain(box, failure, choose) {
+  box.hidden = !failure;
+  if (!failure) return;
+  const conflict = failure.clash;
+  const words = !conflict ? failure.error
+    : conflict.holder ? `${conflict.holder} has booked ${conflict.node} from ${shown(conflict.from ?? 0)} to ${shown(conflict.until ?? 0)}`
+    : `Job ${conflict.with} on ${conflict.node} ${conflict.until ? `may run until ${shown(conflict.until)}` : "has no time limit"}`;
+  const choices = (conflict?.free_from ?? []).map((start) => {
     const from = Math.ceil(Date.parse(start) / MINUTE) * MINUTE;
     return Object.assign(element("button", "", shown(from)), { type: "button", onclick: () => choose(from) });
   });
@@ -202,9 +202,9 @@ async function act(action) {
   const slot = { from: +new Date(field("from").value), until: +new Date(field("until").value), on: names(field("on").value) };
   const number = (/** @type {string} */ name, unit = 1) => (field(name).value ? Math.round(Number(field(name).value) * unit) : undefined);
   const [onward, to, every] = [field("onward").checked, field("to").value.trim(), field("every").value];
-  let refusal = null;
+  let failure = null;
   if (action === "book") {
-    refusal = await send("", {
+    failure = await send("", {
       ...written(slot),
       name: field("name").value,
       cpus: number("cpus"),
@@ -216,16 +216,16 @@ async function act(action) {
       repeat: every ? { every, times: number("times"), zone: Intl.DateTimeFormat().resolvedOptions().timeZone } : undefined,
     });
   } else if (opened && action === "release") {
-    refusal = await send(`/${opened.id}/release`, { onward });
+    failure = await send(`/${opened.id}/release`, { onward });
   } else if (opened && action === "save") {
     // The form has no seconds, so an unedited time keeps its original value.
     const old = slotOf(opened);
     const [from, until] = [[old.from, slot.from], [old.until, slot.until]].map(([was, is]) => (typed(was) === typed(is) ? was : is));
-    if (JSON.stringify(old) !== JSON.stringify({ from, until, on: slot.on })) refusal = await send(`/${opened.id}/move`, written({ ...slot, from, until }));
-    if (to) refusal ??= await send(`/${opened.id}/hand-over`, { to, onward });
+    if (JSON.stringify(old) !== JSON.stringify({ from, until, on: slot.on })) failure = await send(`/${opened.id}/move`, written({ ...slot, from, until }));
+    if (to) failure ??= await send(`/${opened.id}/hand-over`, { to, onward });
   }
-  explain(part("fault"), refusal, (from) => fill({ ...slot, from, until: from + slot.until - slot.from }));
-  if (!refusal) dialog.close();
+  explain(part("fault"), failure, (from) => fill({ ...slot, from, until: from + slot.until - slot.from }));
+  if (!failure) dialog.close();
 }
 
 /**
@@ -233,8 +233,8 @@ async function act(action) {
  * @param {Slot} slot
  */
 async function move(one, slot) {
-  const refusal = await send(`/${one.id}/move`, written(slot));
-  explain(part("refusal"), refusal, (from) => move(one, { ...slot, from, until: from + slot.until - slot.from }));
+  const failure = await send(`/${one.id}/move`, written(slot));
+  explain(part("refusal"), failure, (from) => move(one, { ...slot, from, until: from + slot.until - slot.from }));
 }
 
 /** @param {PointerEvent} down */

@@ -12,7 +12,7 @@
  * @property {[Values, Values] | null} band
  *
  * @typedef {{label: string, value: number, is_limit: boolean}} Level
- * @typedef {{kind: "step" | "mark" | "event", label: string, at: string, until: string | null}} Moment
+ * @typedef {{kind: "step" | "mark" | "event", label: string, at: string, until: string | null}} TimelineEvent
  *
  * @typedef {object} Chart
  * @property {string} id
@@ -21,7 +21,7 @@
  * @property {boolean} is_elapsed
  * @property {Trace[]} traces
  * @property {Level[]} levels
- * @property {Moment[]} moments
+ * @property {TimelineEvent[]} events
  *
  * @typedef {HTMLElement & {on: (event: string, handler: (change: Record<string, string | number>) => void) => void}} Plot
  * @typedef {{react: (plot: Element, data: object[], layout: object, config: object) => void}} Plotter
@@ -148,12 +148,12 @@ function heatMap(chart) {
  * @param {Chart} chart
  * @param {number} width In pixels
  */
-function timeline({ moments, span }, width) {
+function timeline({ events, span }, width) {
   const clamp = (/** @type {string | null} */ at) => new Date(Math.min(Math.max(at ? Date.parse(at) : Infinity, span[0] * 1000), span[1] * 1000));
-  const isShown = (/** @type {Moment} */ { kind, at, until }) =>
+  const isShown = (/** @type {TimelineEvent} */ { kind, at, until }) =>
     Date.parse(at) <= span[1] * 1000 + 2000 && (kind === "step" && !until || Date.parse(until ?? at) >= span[0] * 1000 - 2000);
   return ["step", "mark", "event", "alert"].flatMap((kind, n) => {
-    const all = moments.filter((moment) => moment.kind === kind && isShown(moment));
+    const all = events.filter((event) => event.kind === kind && isShown(event));
     const [y, text] = [`${kind}s`, all.map(({ label }) => asText(label))];
     const bars = {
       x: all.flatMap(({ at, until }) => [clamp(at), clamp(until), null]), y: all.flatMap(() => [y, y, null]),
@@ -197,7 +197,7 @@ function layout(chart, hasRows) {
     tickformat: last - first < 900 ? "%H:%M:%S" : last - first < 86400 ? "%H:%M" : "%b %e %H:%M",
     hoverformat: "%b %e, %H:%M:%S",
   };
-  const marks = hasRows ? [] : chart.moments.map(({ at }) => new Date(at));
+  const marks = hasRows ? [] : chart.events.map(({ at }) => new Date(at));
   return {
     margin: { ...MARGIN, t: hasRows ? 38 : MARGIN.t },
     paper_bgcolor: paper,
@@ -283,7 +283,7 @@ function draw(figure) {
   /** @type {Chart} */
   const chart = JSON.parse(figure.dataset.chart ?? "");
   const isNew = !plot.on;
-  if (isNew && chart.traces.length + chart.moments.length === 0) return;
+  if (isNew && chart.traces.length + chart.events.length === 0) return;
   const hasRows = (chart.traces[0]?.style ?? "row") === "row";
   const colour = (/** @type {Trace} */ trace, /** @type {number} */ n) => COLOURS[trace.style === "stacked" ? OWNERS.indexOf(trace.name) : n % COLOURS.length];
   const shown = hasRows ? [] : legend(figure, chart.traces.map((trace, n) => [trace, colour(trace, n)]));

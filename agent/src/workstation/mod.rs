@@ -223,12 +223,17 @@ impl PolicyState {
             // With no collector, a job that runs only on this node resumes by itself; the cluster
             // sends its desired state again on the next connection.
             let mut state = dir.desired_state();
-            if state.is_recalled && recall.is_none() && self.has_no_collector && !*has_other_nodes {
+            if state.is_suspended_for_owner
+                && recall.is_none()
+                && self.has_no_collector
+                && !*has_other_nodes
+            {
                 state.is_suspended = false;
-                state.is_recalled = false;
+                state.is_suspended_for_owner = false;
                 let _ = dir.set_desired_state(&state);
             }
-            let recall = recall.or(state.is_recalled.then_some(EvictionReason::Elsewhere));
+            let recall =
+                recall.or(state.is_suspended_for_owner.then_some(EvictionReason::Elsewhere));
             let kept_notice = given
                 .as_ref()
                 .filter(|it| it.why != EvictionReason::Memory || recall == Some(it.why));

@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 use std::io;
 
 use anthill_protocol::encoding::codec;
+use anthill_protocol::encoding::cursor::Cursor;
 use anthill_protocol::telemetry::packed_key::PackedKey;
 use bytes::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::columns::Columns;
 use super::deltas;
@@ -27,9 +28,8 @@ const MAX_ROWS: usize = u16::MAX as usize;
 /// The seconds and the clock are two unnamed columns before the series.
 const UNNAMED_COLUMNS: usize = 2;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize)]
 struct Block<'a> {
-    #[serde(borrow)]
     keys: Vec<PackedKey<'a>>,
     rows: u16,
     /// For each column with gaps, the lengths of its alternating runs of known and unknown values.
@@ -38,7 +38,6 @@ struct Block<'a> {
     /// For each column, a common divisor of its deltas. Zero means that the column is constant.
     divisors: Vec<i64>,
     /// The encoded deltas of each column that is not constant.
-    #[serde(borrow)]
     deltas: Vec<&'a serde_bytes::Bytes>,
 }
 
@@ -51,8 +50,17 @@ fn malformed() -> io::Error {
 }
 
 impl<'a> Block<'a> {
-    fn read(bytes: &'a [u8]) -> Option<Self> {
-        codec::decode(bytes).ok()
+    fn read(cursor: &mut Cursor<'a>) -> Option<Self> {
+        let of_column = |entry: &mut Cursor| Some((entry.number()?, entry.list(Cursor::number)?));
+        cursor.fields(6)?;
+        Some(Self {
+            keys: cursor.list(PackedKey::read)?,
+            rows: cursor.number()?,
+            runs: cursor.map(of_column)?.into_iter().collect(),
+            firsts: cursor.list(Cursor::number)?,
+            divisors: cursor.list(Cursor::number)?,
+            deltas: cursor.list(|one| one.bytes().map(serde_bytes::Bytes::new))?,
+        })
     }
 
     /// Adds a column's first value, runs and divisor. Returns its deltas, unless it is constant.
@@ -182,7 +190,7 @@ pub(crate) fn encode(columns: Columns, purpose: Purpose) -> Bytes {
 /// Returns the start of a block, up to its deltas. Other nodes' blocks mostly repeat these names
 /// and first values.
 pub(crate) fn without_deltas(bytes: &[u8]) -> &[u8] {
-    let block = Block::read(bytes);
+    let block = Block::read(&mut Cursor(bytes));
     let first_deltas = block.and_then(|block| Some(block.deltas.first()?.as_ptr()));
     first_deltas.map_or(bytes, |deltas| &bytes[..deltas.addr() - bytes.as_ptr().addr()])
 }
@@ -192,7 +200,7 @@ pub(crate) fn select_series(
     bytes: &[u8],
     wanted: impl Fn(&PackedKey) -> bool,
 ) -> io::Result<Bytes> {
-    let whole = Block::read(bytes).ok_or_else(malformed)?;
+    let whole = Block::read(&mut Cursor(bytes)).ok_or_else(malformed)?;
     let mut part = Block { rows: whole.rows, ..Block::default() };
     let mut changing = Vec::new();
     for (column, deltas) in whole.deltas(wanted).ok_or_else(malformed)? {
@@ -207,7 +215,7 @@ pub(crate) fn select_series(
 }
 
 pub(crate) fn decode(bytes: &[u8], wanted: impl Fn(&PackedKey) -> bool) -> io::Result<Columns> {
-    Block::read(bytes).and_then(|block| block.columns(wanted)).ok_or_else(malformed)
+    Block::read(&mut Cursor(bytes)).and_then(|block| block.columns(wanted)).ok_or_else(malformed)
 }
 
 #[cfg(test)]

@@ -128,7 +128,7 @@ impl fmt::Display for Subject {
 pub enum AlertAction {
     Log(String),
     Annotate(String),
-    /// Posts to this URL. `Alertmanager` holds a URL too.
+    /// Posts the alert to this URL.
     Webhook(String),
     Alertmanager(String),
     /// Sends e-mail to this address or user name.
@@ -143,7 +143,7 @@ pub enum AlertAction {
 pub enum QueueAction {
     /// Drains the node, with this reason.
     Drain(String),
-    /// Resumes only what the same alert drained or suspended.
+    /// Undoes this alert's own drain or suspension, and no other.
     Resume,
     Suspend,
     Requeue,
@@ -250,10 +250,11 @@ pub struct Alert {
     pub version: u32,
     pub plugin: String,
     pub subject: Subject,
-    /// The subject job, or the jobs that were on the subject when the alert fired.
+    /// The job that the alert is about, or else the jobs that were running on its node when it
+    /// fired.
     pub jobs: Vec<JobId>,
     pub owner: Option<JobOwner>,
-    /// The attempt number of the subject job. `nodes` lists that job's nodes.
+    /// If the alert is about a job, the number of that job's attempt.
     pub attempt: u32,
     pub nodes: Vec<Name>,
     pub message: String,
@@ -267,7 +268,7 @@ pub struct Alert {
     pub actions: Vec<ActionRecord>,
 }
 
-/// The user and name of an alert's subject job.
+/// The owner and name of the job that an alert is about.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobOwner {
     pub user: String,
@@ -359,8 +360,8 @@ impl Alert {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AlertReport {
     pub changed: Vec<Alert>,
-    /// Every alert that the agent has open. The agent has forgotten any others that the cluster
-    /// holds open for it.
+    /// Every alert that the agent has open. If the cluster holds any other alert open for this
+    /// agent, the agent has forgotten it, for example in a restart.
     pub open: BTreeSet<RandomId>,
 }
 

@@ -36,7 +36,7 @@ impl Scheduler {
                 reply = transition.state.change_rules(rule_change).map(|()| None);
                 transition.resend_active_reservations();
             }
-            Event::Reserve { request, user, wish: reservation_request, guest_uids, role } => {
+            Event::Reserve { request, user, reservation_request, guest_uids, role } => {
                 reply = transition.on_reserve(request, user, *reservation_request, guest_uids, role)
             }
             Event::UpdateReservation { request, by, reservation, change: update, role } => {

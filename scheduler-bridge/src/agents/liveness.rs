@@ -53,15 +53,11 @@ fn workstation_load(node: &Inventory, spare: SpareCapacity) -> NodeLoad {
     let withheld_cpus = node.offered_cpus.saturating_sub(if recall.is_some() { 0 } else { cpus });
     let in_use = (withheld_cpus > 0).then_some(AvoidReason::Owner(foreign_cpu_cores));
     let memory_available_bytes = Some(memory_bytes);
-    let is_recalled = recall.is_some();
+    let is_reclaimed_by_owner = recall.is_some();
     NodeLoad {
         foreign_cpu_cores,
         avoid_reason: recall.map(AvoidReason::Reclaimed).or(in_use),
-        live: LiveNode {
-            withheld_cpus,
-            memory_available_bytes,
-            is_reclaimed_by_owner: is_recalled,
-        },
+        live: LiveNode { withheld_cpus, memory_available_bytes, is_reclaimed_by_owner },
     }
 }
 

@@ -142,7 +142,7 @@ impl Api {
                     )
                 },
             );
-        let event = Event::Reserve { request, user, wish: reservation_request, guest_uids, role };
+        let event = Event::Reserve { request, user, reservation_request, guest_uids, role };
         let first = self.consensus.propose(Command::Queue(event), action).await?.job;
         let first = first.ok_or_else(|| ApiError::Invalid("nothing was booked".into()))?;
         let behind = |_| {

@@ -249,13 +249,13 @@ pub struct Recovered {
 
 /// Makes this collector the cluster's only one, using every entry in its log, committed or not.
 ///
-/// `downs` is a local cluster's count of `anthill down` runs. It is recorded so that the `down`
+/// `stop_count` is a local cluster's count of `anthill down` runs. It is recorded so that the `down`
 /// that precedes a recovery does not cancel the jobs that the recovery holds.
 pub fn recover(
     dir: &Path,
     name: &Name,
     accepts_loss: bool,
-    downs: Option<u64>,
+    stop_count: Option<u64>,
 ) -> Result<Recovered> {
     check_format(dir)?;
     let saved = settings(dir)?;
@@ -269,8 +269,9 @@ pub fn recover(
     if !state.settings.collectors.contains_key(name) {
         return Err(BridgeError::Removed(name.clone()));
     }
-    if let Some((static_membership, downs)) = state.static_membership.as_mut().zip(downs) {
-        static_membership.downs = downs;
+    if let Some((static_membership, stop_count)) = state.static_membership.as_mut().zip(stop_count)
+    {
+        static_membership.stop_count = stop_count;
     }
     let store = Store::open(&data_path(dir))?;
     store.record_actions(actions)?;

@@ -163,7 +163,7 @@ mod tests {
         let lone = LoneLeader::start().await;
         let collectors = lone.bridge.api.mesh.settings().collectors.clone();
         let machines =
-            StaticMembership { collectors, nodes: ["n1".parse().unwrap()].into(), downs: 0 };
+            StaticMembership { collectors, nodes: ["n1".parse().unwrap()].into(), stop_count: 0 };
         lone.leading(lone.bridge.consensus.propose(Command::SetStaticMembership(machines), None))
             .await
             .unwrap();

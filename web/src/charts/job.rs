@@ -27,12 +27,12 @@ fn values(line: &Line) -> Values {
     line.iter().map(|value| value.map(f64::from)).collect()
 }
 
-fn line(sketch: &DownsampledSeries, name: &str, style: Style, line: &Line) -> Trace {
+fn line(series: &DownsampledSeries, name: &str, style: Style, line: &Line) -> Trace {
     Trace {
         name: name.into(),
         style,
-        from: sketch.from,
-        interval: sketch.interval_seconds,
+        from: series.from,
+        interval: series.interval_seconds,
         values: values(line),
         band: None,
     }
@@ -40,11 +40,11 @@ fn line(sketch: &DownsampledSeries, name: &str, style: Style, line: &Line) -> Tr
 
 /// Builds a metric's trace, with a min-max band if its points each stand for several differing
 /// samples.
-fn trace(sketch: &DownsampledSeries, metric: &str, name: &str, style: Style) -> Option<Trace> {
-    let Track { min, median, max, .. } = sketch.tracks.get(metric)?;
+fn trace(series: &DownsampledSeries, metric: &str, name: &str, style: Style) -> Option<Trace> {
+    let Track { min, median, max, .. } = series.tracks.get(metric)?;
     let band = (min != max && style != Style::Stacked).then(|| [values(min), values(max)]);
     let style = if band.is_some() { Style::Line } else { style };
-    Some(Trace { band, ..line(sketch, name, style, median) })
+    Some(Trace { band, ..line(series, name, style, median) })
 }
 
 fn unit_of(track: &Track) -> Unit<'_> {
@@ -52,28 +52,28 @@ fn unit_of(track: &Track) -> Unit<'_> {
 }
 
 /// Returns the metrics that can be shown as a heat map, each with its title and unit.
-fn heat_map_metrics(sketch: &DownsampledSeries) -> Vec<(&str, &str, Unit<'_>)> {
+fn heat_map_metrics(series: &DownsampledSeries) -> Vec<(&str, &str, Unit<'_>)> {
     let ours = HEAT_MAP_METRICS.iter().map(|(metric, title, unit)| (metric.name, *title, *unit));
-    let others = sketch
+    let others = series
         .tracks
         .iter()
         .filter(|(name, _)| HEAT_MAP_METRICS.iter().all(|(metric, ..)| metric.name != *name));
     let all = ours.chain(others.map(|(name, track)| (&**name, &**name, unit_of(track))));
-    let has_rows = |name: &str| sketch.tracks.get(name).is_some_and(|track| !track.rows.is_empty());
+    let has_rows = |name: &str| series.tracks.get(name).is_some_and(|track| !track.rows.is_empty());
     let mut all: Vec<_> = all.filter(|(name, ..)| has_rows(name)).collect();
     all.sort_by_key(|(name, ..)| !["cpu_load", "cpu_user"].contains(name));
     all
 }
 
-pub(crate) fn heat_choices(sketch: &DownsampledSeries) -> Vec<(&str, &str)> {
-    heat_map_metrics(sketch).into_iter().map(|(name, title, _)| (name, title)).collect()
+pub(crate) fn heat_choices(series: &DownsampledSeries) -> Vec<(&str, &str)> {
+    heat_map_metrics(series).into_iter().map(|(name, title, _)| (name, title)).collect()
 }
 
-fn heat_map(sketch: &DownsampledSeries, wanted: &str) -> Option<Chart> {
+fn heat_map(series: &DownsampledSeries, wanted: &str) -> Option<Chart> {
     let (name, title, unit) =
-        heat_map_metrics(sketch).into_iter().find(|(name, ..)| *name == wanted)?;
+        heat_map_metrics(series).into_iter().find(|(name, ..)| *name == wanted)?;
     let rows =
-        sketch.tracks[name].rows.iter().map(|row| line(sketch, &row.name, Style::Row, &row.values));
+        series.tracks[name].rows.iter().map(|row| line(series, &row.name, Style::Row, &row.values));
     let each = match name {
         _ if name == metric::RANK_WORK.name => "rank",
         _ if name == metric::GPU_UTILIZATION.name => "GPU",
@@ -87,16 +87,16 @@ fn heat_map(sketch: &DownsampledSeries, wanted: &str) -> Option<Chart> {
     Some(Chart { is_wide: true, ..chart.with(rows).in_units(unit) })
 }
 
-fn measured_charts(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
-    let own = |metric: Metric, name, style| trace(sketch, metric.name, name, style);
+fn measured_charts(Profile { job, sketch: series, .. }: &Profile) -> Vec<Chart> {
+    let own = |metric: Metric, name, style| trace(series, metric.name, name, style);
     let with = |prefix, metric: Metric, name| {
-        trace(sketch, &format!("{prefix}{}", metric.name), name, Style::Line)
+        trace(series, &format!("{prefix}{}", metric.name), name, Style::Line)
     };
     let cpus =
         job.allocation.iter().map(|share| share.cpus).fold(job.requested.cpus_per_task, u32::max);
     let owners = metric::TIME_SPLIT_METRICS.into_iter().zip(TimeSplit::LABELS);
     let owners = owners.filter(|(metric, _)| {
-        sketch
+        series
             .tracks
             .get(metric.name)
             .is_some_and(|track| track.max.iter().flatten().any(|&most| most > 0.0))
@@ -181,45 +181,45 @@ fn measured_charts(Profile { job, sketch, .. }: &Profile) -> Vec<Chart> {
             .into_iter()
             .filter(|chart| !chart.is_empty() || chart.id == "gpus" && job.requested.gpus > 0),
     );
-    let published = sketch
+    let published = series
         .tracks
         .keys()
         .filter_map(|metric| Some((metric, metric.strip_prefix(metric::CUSTOM_PREFIX)?)));
     let published = published.map(|(metric, name)| {
         Chart::new(metric, name, "Published by the job")
-            .with(trace(sketch, metric, name, Style::Line))
+            .with(trace(series, metric, name, Style::Line))
             .in_units(Unit::of(name))
     });
     published.chain(charts).collect()
 }
 
-fn imported_charts(sketch: &DownsampledSeries) -> Vec<Chart> {
-    let charts = sketch.tracks.iter().enumerate().map(|(index, (name, track))| {
+fn imported_charts(series: &DownsampledSeries) -> Vec<Chart> {
+    let charts = series.tracks.iter().enumerate().map(|(index, (name, track))| {
         Chart::new(&format!("metric-{index}"), name, "")
-            .with(trace(sketch, name, name, Style::Area))
+            .with(trace(series, name, name, Style::Area))
             .in_units(unit_of(track))
     });
     charts.collect()
 }
 
 pub(crate) fn for_job(profile: &Profile, heat: &str) -> Vec<Chart> {
-    let Profile { job, sketch, .. } = profile;
+    let Profile { job, sketch: series, .. } = profile;
     let mut charts =
-        if job.origin.is_some() { imported_charts(sketch) } else { measured_charts(profile) };
+        if job.origin.is_some() { imported_charts(series) } else { measured_charts(profile) };
     let timeline = job.analysis.as_ref().map_or(&[][..], |analysis| &analysis.timeline);
     let marks: Vec<_> =
-        timeline.iter().filter(|moment| moment.kind != TimelineEventKind::Step).cloned().collect();
+        timeline.iter().filter(|event| event.kind != TimelineEventKind::Step).cloned().collect();
     let drawn =
         charts.iter_mut().filter(|chart| marks.len() <= MAX_MARKS && !chart.traces.is_empty());
     for chart in drawn {
-        chart.moments = marks.clone();
+        chart.events = marks.clone();
     }
     let timeline = (!timeline.is_empty()).then(|| Chart {
         is_wide: true,
-        moments: timeline.into(),
+        events: timeline.into(),
         ..Chart::new("timeline", "Timeline", "Steps, events, alerts and your own marks")
     });
-    align_time_axes(timeline.into_iter().chain(heat_map(sketch, heat)).chain(charts).collect())
+    align_time_axes(timeline.into_iter().chain(heat_map(series, heat)).chain(charts).collect())
 }
 
 /// Builds charts that compare two jobs, against the time since each started.
@@ -233,8 +233,8 @@ pub(crate) fn comparison(profiles: [&Profile; 2]) -> Vec<Chart> {
     let charts =
         ours.chain(tracks.map(|(name, track)| (&**name, &**name, unit_of(track)))).enumerate();
     let charts = charts.map(|(index, (metric, title, unit))| {
-        let traces = profiles.iter().filter_map(|Profile { job, sketch, .. }| {
-            let trace = trace(sketch, metric, &format!("job {}", job.id), Style::Line)?;
+        let traces = profiles.iter().filter_map(|Profile { job, sketch: series, .. }| {
+            let trace = trace(series, metric, &format!("job {}", job.id), Style::Line)?;
             Some(Trace { from: trace.from - job.started_at?.as_second(), ..trace })
         });
         Chart {

@@ -80,7 +80,7 @@ pub(crate) struct Chart {
     traces: Vec<Trace>,
     levels: Vec<ReferenceLine>,
     /// The timeline events to mark. A chart with no traces shows only these.
-    moments: Vec<TimelineEvent>,
+    events: Vec<TimelineEvent>,
 }
 
 impl Chart {
@@ -139,14 +139,14 @@ impl Chart {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.traces.is_empty() && self.moments.is_empty()
+        self.traces.is_empty() && self.events.is_empty()
     }
 
     /// Returns the chart's height in pixels. A heat map grows with its rows.
     pub(crate) fn height(&self) -> usize {
         match self.traces.first() {
             Some(Trace { style: Style::Row, .. }) => (70 + 16 * self.traces.len()).clamp(120, 420),
-            None if !self.moments.is_empty() => 130,
+            None if !self.events.is_empty() => 130,
             _ => 185,
         }
     }

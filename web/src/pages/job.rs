@@ -118,7 +118,7 @@ impl<'a> JobPage<'a> {
     }
 
     /// Returns each heat map's title and link, and whether it is the one shown.
-    fn heats(&self) -> Vec<(&str, String, bool)> {
+    fn heat_maps(&self) -> Vec<(&str, String, bool)> {
         let link =
             |name: &str| self.link(ViewParameters { heat: Some(name.into()), ..self.view.clone() });
         charts::heat_choices(&self.profile.sketch)
@@ -128,7 +128,7 @@ impl<'a> JobPage<'a> {
     }
 
     /// Returns a link that zooms to a finding's period, unless that is the whole run.
-    fn occasion(&self, finding: &Finding) -> Option<String> {
+    fn finding_zoom_link(&self, finding: &Finding) -> Option<String> {
         let from = finding.from?.as_second();
         let to = finding.to?.as_second();
         (finding.from != self.job.started_at && !self.frame.offline)

@@ -221,7 +221,7 @@ impl LocalCluster {
             anthill_agent::jobs::watchdog::stop_jobs(&dir);
         }
         let mut settings = self.settings()?;
-        settings.downs += 1;
+        settings.stop_count += 1;
         self.save(&settings)?;
         ensure!(
             poll_until(STOP_TIMEOUT, || !self.has_supervisors()).await,

@@ -43,7 +43,8 @@ pub struct LocalSettings {
     ports: Vec<u16>,
     /// How many times the cluster has been stopped on purpose. The collectors use it to cancel the
     /// jobs from before a stop.
-    pub downs: u64,
+    #[serde(rename = "downs")]
+    pub stop_count: u64,
 }
 
 fn loopback(port: u16) -> SocketAddr {
@@ -79,7 +80,7 @@ impl Default for LocalSettings {
             workstation: false,
             wanted_port: anthill_protocol::DEFAULT_PORT,
             ports: Vec::new(),
-            downs: 0,
+            stop_count: 0,
         }
     }
 }
@@ -87,12 +88,19 @@ impl Default for LocalSettings {
 impl LocalSettings {
     /// Returns the settings of a restored cluster, which takes its former ports if they are free.
     pub fn from_membership(
-        StaticMembership { collectors, nodes, downs }: &StaticMembership,
+        StaticMembership { collectors, nodes, stop_count }: &StaticMembership,
     ) -> Self {
         let ports = collectors.values().map(|collector| collector.address.port).collect();
         let collectors = collectors.len() as u32;
         let nodes = nodes.len() as u32;
-        Self { collectors, nodes, wanted_port: 0, ports, downs: *downs, ..Self::default() }
+        Self {
+            collectors,
+            nodes,
+            wanted_port: 0,
+            ports,
+            stop_count: *stop_count,
+            ..Self::default()
+        }
     }
 
     pub(super) fn node_names(&self) -> Result<Vec<Name>> {
@@ -143,7 +151,7 @@ impl LocalSettings {
         Ok(StaticMembership {
             collectors: collectors.collect(),
             nodes: self.node_names()?.into_iter().collect(),
-            downs: self.downs,
+            stop_count: self.stop_count,
         })
     }
 

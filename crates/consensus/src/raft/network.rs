@@ -65,7 +65,7 @@ pub(super) async fn call<T: DeserializeOwned>(
     call: &ConsensusRpc,
 ) -> Result<T, CallError> {
     let answer = mesh.call(peer, Service::Consensus, codec::encode(call).into()).await?;
-    codec::decode(&answer).map_err(|error| CallError::Failed(error.to_string()))
+    codec::decode(&answer).map_err(CallError::failed)
 }
 
 /// Why this collector could not answer a peer's call.

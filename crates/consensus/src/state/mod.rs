@@ -31,7 +31,8 @@ pub struct StaticMembership {
     pub nodes: BTreeSet<Name>,
     /// The number of times that `anthill down` has been run. A change cancels all jobs, even if no
     /// collector was running at the time.
-    pub downs: u64,
+    #[serde(rename = "downs")]
+    pub stop_count: u64,
 }
 
 impl StaticMembership {
@@ -225,7 +226,10 @@ impl ReplicatedState {
                 settings_change::apply(settings, stamp, settings_command)?
             }
             Command::SetStaticMembership(machines) => {
-                if static_membership.as_ref().is_some_and(|before| before.downs != machines.downs) {
+                if static_membership
+                    .as_ref()
+                    .is_some_and(|before| before.stop_count != machines.stop_count)
+                {
                     let ours =
                         scheduler.jobs().iter().filter(|(_, job)| !job.record.is_slurm_job());
                     let jobs = ours.map(|(&id, _)| id).collect();

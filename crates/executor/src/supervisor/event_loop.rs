@@ -447,6 +447,7 @@ impl<'a> EventLoop<'a> {
             ended_at,
             usage,
             has_attempt_profile,
+            clock_skew_seconds: None,
             has_correct_weights: true,
             fault,
             delays,

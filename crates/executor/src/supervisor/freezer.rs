@@ -52,10 +52,12 @@ impl<'a> Freezer<'a> {
         state: &DesiredState,
         notice: Option<EvictionNotice>,
     ) {
-        let cause = if state.is_recalled { FreezeCause::Owner } else { FreezeCause::Queue };
+        let cause =
+            if state.is_suspended_for_owner { FreezeCause::Owner } else { FreezeCause::Queue };
         // Ignore a notice that only mirrored another node's eviction once that has ended. The agent
         // withdraws it only at its next round, and the other ranks have already resumed.
-        let notice = notice.filter(|it| it.why != EvictionReason::Elsewhere || state.is_recalled);
+        let notice =
+            notice.filter(|it| it.why != EvictionReason::Elsewhere || state.is_suspended_for_owner);
         self.suspended_by = state.is_suspended.then_some(cause);
         self.notice = notice;
         self.update();

@@ -12,7 +12,7 @@ pub use crate::alert::AlertCursor;
 /// Which rows of the queue to return.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct QueueQuery {
-    /// How many rows to skip in each of the two lists.
+    /// How many rows to skip of the waiting jobs and, in the next field, of the running jobs.
     pub waiting_offset: usize,
     pub running_offset: usize,
     /// The most rows to return of each list, up to [`super::search::MAX_JOBS_PER_PAGE`].

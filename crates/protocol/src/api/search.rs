@@ -67,7 +67,8 @@ impl JobFilter {
                 .any(|some| some.eq_ignore_ascii_case(part.as_bytes())),
             false => job.name.to_lowercase().contains(&part.to_lowercase()),
         };
-        // `Unreachable` is never stored: only a view distinguishes it from `Running`.
+        // A record never has the state `Unreachable`, so a filter for that state must match records
+        // that are `Running`.
         let stored = |state| if state == JobState::Unreachable { JobState::Running } else { state };
         self.state.map_or(self.all || !job.state.is_finished(), |state| stored(state) == job.state)
             && self.to.is_none_or(|to| job.submitted_ms < to.as_millisecond())

@@ -49,8 +49,8 @@ pub struct CollectorStatus {
     pub runs_reactions: bool,
     /// If present, why the collector cannot store history.
     pub problem: Option<String>,
-    /// The collector has all the history that its peers held for it this long ago. Unknown until it
-    /// first catches up.
+    /// The collector's copy of history is complete up to this many seconds ago. Unknown until the
+    /// collector has first caught up with its peers.
     pub replication_lag_seconds: Option<f64>,
     /// How many log entries the collector is behind the most advanced reachable collector.
     pub decisions_behind: Option<u64>,

@@ -78,9 +78,11 @@ pub enum Algorithm {
 #[schemars(deny_unknown_fields)]
 pub struct QueuePolicy {
     pub algorithm: Algorithm,
-    /// How many times a job's priority is halved if the job is twice as large.
+    /// How much size lowers priority. With a weight of 1, a job that is twice as large has half the
+    /// priority.
     pub size_weight: f64,
-    /// How many times a job's priority is halved if its owner has used twice as much.
+    /// How much past usage lowers priority. With a weight of 1, an owner who has used twice as much
+    /// has half the priority.
     pub fair_share_weight: f64,
     /// Waiting for this long doubles a job's priority.
     pub ageing_seconds: u64,
@@ -99,7 +101,7 @@ pub struct QueuePolicy {
     pub reminder_seconds: Option<u64>,
     /// The longest reservation that a user who is not an admin may book.
     pub max_reservation_seconds: Option<u64>,
-    /// How far ahead such a user's reservation may begin.
+    /// How far ahead a reservation may begin, if its booker is not an admin.
     pub booking_horizon_seconds: Option<u64>,
     /// How long a framework may keep an offer.
     pub offer_seconds: u64,
@@ -180,8 +182,8 @@ impl Partition {
         self.admits(user, &wanted.account) && self.max_time_seconds.is_none_or(fits)
     }
 
-    /// How a job is preempted for a reservation. A job with a time limit never is, because
-    /// reservations are planned around it.
+    /// How a job is preempted to make way for a reservation. A job with a time limit is never
+    /// preempted for one, because reservations are planned around its end.
     pub fn preemption_for_reservation(&self, time_seconds: Option<u64>) -> Preemption {
         if time_seconds.is_some() { Preemption::Off } else { self.preemption }
     }
@@ -249,7 +251,7 @@ pub struct RulesView {
 pub struct Restriction {
     /// The only user who is shown.
     pub user: String,
-    /// By account, the sum of the shares of its other users.
+    /// For each account, the sum of the fair-share weights of the users who are not shown.
     pub others_shares: BTreeMap<String, u64>,
 }
 

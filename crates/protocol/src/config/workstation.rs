@@ -51,8 +51,8 @@ pub enum EvictionReason {
     Busy,
     #[error("its available memory has fallen to the amount reserved for its owner")]
     Memory,
-    /// Applies to one job rather than to the machine: another of the job's nodes is, or was, not
-    /// being shared.
+    /// The job is suspended because the owner of another of its nodes needs that machine. Unlike
+    /// the other reasons, this one applies to a single job.
     #[error("it has been suspended for too long")]
     #[schemars(skip)]
     Elsewhere,
@@ -78,7 +78,8 @@ pub struct SharingStatus {
     pub spare: SpareCapacity,
     pub reserve_bytes: u64,
     pub jobs: u32,
-    /// Why the jobs' low priority may not yield to all of the owner's work.
+    /// If present, why the jobs may still compete with some of the owner's programs despite their
+    /// low priority.
     #[serde(rename = "weakness")]
     pub priority_warning: Option<String>,
 }

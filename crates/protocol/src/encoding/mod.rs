@@ -2,4 +2,5 @@
 
 pub mod bits;
 pub mod codec;
+pub mod cursor;
 pub mod disk;

@@ -49,8 +49,8 @@ pub struct Identity {
     pub cluster: Name,
     pub role: Role,
     pub machine: Name,
-    /// The revision of the command that enrolled or invited the holder. Renewals keep this value,
-    /// so one revocation covers every renewed certificate, and enrolling the name again locks out
-    /// its former holder.
+    /// The revision of the command that enrolled or invited the certificate's holder. A renewed
+    /// certificate keeps this value, so one revocation covers all renewals. Enrolling the same name
+    /// again gives a new value, which locks out the former holder.
     pub enrolment: Revision,
 }

@@ -156,7 +156,8 @@ pub struct AttemptProfile {
     pub memory_peak_bytes: Option<u64>,
     /// Bytes read and written on parallel file systems that the kernel did not count as storage I/O.
     pub uncounted_io_bytes: [u64; 2],
-    /// Whether more such bytes may have been left out, because other traffic could explain them.
+    /// Whether the job may have moved more bytes on parallel file systems than are counted, because
+    /// they could not be told apart from its other traffic.
     pub has_omitted_io: bool,
     /// Whether the kernel killed a process for memory while the job was below its own limit.
     pub was_killed_below_limit: bool,

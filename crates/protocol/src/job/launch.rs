@@ -80,15 +80,17 @@ pub struct DesiredState {
     /// The most recent signals, each with its command's revision so that none is delivered twice.
     pub signals: Vec<(Revision, Signal)>,
     /// Whether the attempt is suspended because the owner of one of its nodes needs that machine.
-    #[serde(default)]
-    pub is_recalled: bool,
-    /// For an attempt with step daemons. A collector adds this from the settings as it sends the order.
+    #[serde(default, rename = "is_recalled")]
+    pub is_suspended_for_owner: bool,
+    /// The revoked tokens of the job's user, which the attempt's step daemons must refuse. A
+    /// collector copies them from the settings as it sends the order.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revoked_tokens: Option<Box<RevokedTokens>>,
 }
 
 /// How far a node has got with an attempt.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[expect(clippy::large_enum_variant, reason = "an attempt has only one of these at a time")]
 pub enum Progress {
     Launched,
     /// The prolog has run, and the step daemon is listening on this TCP port.

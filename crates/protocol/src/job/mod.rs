@@ -229,6 +229,10 @@ pub struct Outcome {
     pub fault: Option<String>,
     #[serde(default)]
     pub delays: Delays,
+    /// How far the node's clock was ahead of the collectors', if that is known. The collector that
+    /// receives the outcome fills this in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub clock_skew_seconds: Option<i64>,
 }
 
 /// The time that an attempt spent not computing on one node. Waits are summed over threads.
@@ -260,6 +264,7 @@ impl Outcome {
             has_correct_weights: false,
             fault,
             delays: Delays::default(),
+            clock_skew_seconds: None,
         }
     }
 

@@ -193,8 +193,9 @@ impl JobRecord {
         starts.chain(requeues.map(|attempt| (MailEvent::Requeue, attempt))).chain(end).collect()
     }
 
-    /// The time and occurrence id of the alert that carries an e-mail. Both are deterministic, so
-    /// every collector creates the same alert.
+    /// The time and occurrence id of the built-in alert that sends one of the job's e-mails. Both
+    /// depend only on the record, so every collector creates the same alert and the e-mail is sent
+    /// once.
     pub fn email_alert_key(&self, (event, attempt): (MailEvent, u32)) -> (Timestamp, RandomId) {
         match self.ended_at.filter(|_| event == MailEvent::End) {
             Some(end) => (end, RandomId(self.id.key())),

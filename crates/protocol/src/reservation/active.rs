@@ -11,7 +11,7 @@ use crate::config::rules::Enforcement;
 use crate::ids::JobId;
 use crate::job::launch::Launch;
 
-/// The most presences in one digest.
+/// The most [`Presence`]s that a node reports in one digest.
 pub const MAX_PRESENCES: usize = 16;
 /// For this long after a reservation ends, a holder who is still active counts as overstaying.
 pub const OVERSTAY_SECONDS: i64 = 3600;
@@ -19,7 +19,8 @@ pub const OVERSTAY_SECONDS: i64 = 3600;
 /// A reservation that has begun, as one of its nodes sees it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ActiveReservation {
-    /// Describes the job record that holds the reservation's profile. Nothing is launched.
+    /// Identifies the job record that holds the reservation's profile. The type is the same as for
+    /// a job, but no process is launched.
     pub launch: Launch,
     /// The holder, and all users who share the reservation.
     pub users: BTreeSet<String>,

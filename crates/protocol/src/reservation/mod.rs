@@ -137,7 +137,7 @@ impl Repeat {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ReservationUpdate {
-    /// With `onward`, this and `HandOver` also apply to later occurrences.
+    /// Gives the reservation up. With `onward`, its later occurrences are released too.
     Release {
         onward: bool,
     },

@@ -38,7 +38,7 @@ pub enum StreamHeader {
     Renew {
         public_key: Bytes,
     },
-    /// This and `Intervene` come from reactions that run on the agent. The reply is empty.
+    /// The alerts that the agent's own reactions have raised. The reply is empty.
     Alerts(AlertReport),
     Intervene(Remediation),
     /// The reply is the answer to [`Request::Clock`] from the collector that is the cluster's time
@@ -65,8 +65,8 @@ pub struct Upload {
     pub digest: Option<Digest>,
 }
 
-/// Acknowledges both received and safe frames. They share a message because each message wakes the
-/// agent.
+/// A collector's acknowledgement of the frames that it has received, and of those that have become
+/// safe. One message carries both, because each message wakes the agent.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Ack {
     /// How many of the stream's frames are on this collector's disk. If this stops rising, the
@@ -109,8 +109,8 @@ pub enum Order {
     Follow(Box<Launch>),
     /// Watch a reservation that has begun or changed.
     Watch(Box<ActiveReservation>),
-    /// An attempt from `Follow` or `Watch` has ended, so report its usage. The time is when the
-    /// next attempt started, if any.
+    /// Tells the agent to report the usage of an attempt that it was told to `Follow` or `Watch`,
+    /// because the attempt has ended. The time is the start of the job's next attempt, if any.
     Settle(AttemptId, Option<Timestamp>),
     /// The attempt's end is committed, so it will never be launched again.
     Forget(AttemptId),

@@ -185,33 +185,6 @@ pub struct Query {
     pub interval_seconds: Option<u64>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Response {
-    Status(Status),
-    Clock(Timestamp),
-    Nodes(Vec<NodeView>),
-    Job(Box<JobView>),
-    Jobs(Vec<JobView>),
-    Queue(QueueView),
-    Tasks(Vec<TaskSummary>),
-    Profile(Box<Profile>),
-    Series(Vec<Series>),
-    Settings(SettingsView),
-    AdminLog(Vec<AdminAction>),
-    Rules(Box<RulesView>),
-    Layout(Option<Layout>),
-    Usage(UsageReport),
-    Imported(Vec<ImportOutcome>),
-    Scripts(Vec<Script>),
-    Findings(Vec<Finding>),
-    Alerts(Vec<AlertView>),
-    Silences(Vec<Silence>),
-    Reservations(Vec<ReservationView>),
-    Frameworks(Vec<FrameworkView>),
-    Names(Vec<String>),
-    Text(String),
-}
-
 /// Why a request failed.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum ApiError {
@@ -242,35 +215,26 @@ pub trait FromResponse: Sized {
     fn from_response(response: Response) -> Result<Self, ApiError>;
 }
 
+/// Declares [`Response`], and implements [`FromResponse`] for the content of each variant.
 macro_rules! responses {
-    ($($variant:ident($content:ty)),*) => {$(
-        impl FromResponse for $content {
+    ($($(#[$attribute:meta])* $variant:ident($content:ty),)*) => {
+        #[derive(Debug, Serialize, Deserialize)]
+        pub enum Response {
+            $($(#[$attribute])* $variant($content),)*
+        }
+
+        $(impl FromResponse for $content {
             fn from_response(response: Response) -> Result<Self, ApiError> {
                 match response {
                     Response::$variant(content) => Ok(content),
                     _ => Err(ApiError::Invalid("the cluster sent an unexpected kind of response".into())),
                 }
             }
-        }
-    )*};
+        })*
+    };
 }
 
-/// Extracts the outcome of a batch of one job.
-impl FromResponse for ImportOutcome {
-    fn from_response(response: Response) -> Result<Self, ApiError> {
-        let only = Vec::<Self>::from_response(response)?.pop();
-        only.ok_or_else(|| ApiError::Invalid("no job was imported".into()))
-    }
-}
-
-impl FromResponse for ReservationView {
-    fn from_response(response: Response) -> Result<Self, ApiError> {
-        let first = Vec::<Self>::from_response(response)?.into_iter().next();
-        first.ok_or_else(|| ApiError::Invalid("the reservation no longer exists".into()))
-    }
-}
-
-responses!(
+responses! {
     Status(Status),
     Clock(Timestamp),
     Nodes(Vec<NodeView>),
@@ -293,14 +257,29 @@ responses!(
     Reservations(Vec<ReservationView>),
     Frameworks(Vec<FrameworkView>),
     Names(Vec<String>),
-    Text(String)
-);
+    Text(String),
+}
+
+/// Extracts the outcome of a batch of one job.
+impl FromResponse for ImportOutcome {
+    fn from_response(response: Response) -> Result<Self, ApiError> {
+        let only = Vec::<Self>::from_response(response)?.pop();
+        only.ok_or_else(|| ApiError::Invalid("no job was imported".into()))
+    }
+}
+
+impl FromResponse for ReservationView {
+    fn from_response(response: Response) -> Result<Self, ApiError> {
+        let first = Vec::<Self>::from_response(response)?.into_iter().next();
+        first.ok_or_else(|| ApiError::Invalid("the reservation no longer exists".into()))
+    }
+}
 
 pub const MAX_POINTS_PER_SERIES: u64 = 100_000;
 
 pub const MAX_POINTS: usize = 5_000_000;
 
-/// How the answer to a request counts against the budget.
+/// How the answer to a request counts against the memory budget for answers that are being sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum AnswerSize {
     /// Not charged, because the answer is small or reports a change. Rejecting the report of a
@@ -308,7 +287,8 @@ pub enum AnswerSize {
     Exempt,
     /// A list, which is charged by its size.
     List,
-    /// Up to millions of values. The answer is charged and also takes a concurrency slot.
+    /// An answer of up to millions of values. It is charged by its size, and only a few such
+    /// requests are served at once.
     Bulk,
 }
 

@@ -158,7 +158,8 @@ pub fn job(spec: &JobSpec) -> Checked {
     program(&spec.program)?;
     let has_many_tasks = spec.array.as_ref().is_some_and(|array| array.indexes.len() > 1);
     let is_shared = |path: &String| !pattern::has_placeholder(path, "ja") && path != "/dev/null";
-    // Slurm lets an array's tasks share a log, and a script written for Slurm may intend that.
+    // An array's tasks would overwrite each other's output in a shared log. That is allowed only in
+    // a job written for Slurm, because Slurm allows it and the script may intend it.
     if has_many_tasks && spec.resources.slurm.is_none() && spec.program.output.iter().any(is_shared)
     {
         return Err(InvalidValue::SharedLog);

@@ -35,8 +35,9 @@ pub struct SeriesKey {
 /// A marker exponent: the stored integers are the bit patterns of `f64`s.
 const FLOAT_BITS: i8 = i8::MIN;
 
-/// The exponent that the first release used for the profiler's series. Later releases must not use
-/// it for them, because it is the only way to distinguish those wrong samples from correct ones.
+/// The exponent with which the first release stored the profiler's series, whose values are wrong
+/// after a job's first 20 s. Later releases must store those series with another exponent, because
+/// nothing else tells the wrong samples from correct ones.
 const MISWEIGHTED_EXPONENT: i8 = -3;
 
 impl SeriesKey {

@@ -5,22 +5,30 @@
 
 use std::borrow::Cow;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::metric::SeriesKey;
 use crate::encoding::codec::{self, DecodeError};
+use crate::encoding::cursor::Cursor;
 use crate::ids::JobId;
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize)]
 pub struct PackedKey<'a> {
-    #[serde(borrow)]
     pub metric: Cow<'a, str>,
     pub job: Option<JobId>,
-    #[serde(borrow, with = "serde_bytes")]
+    #[serde(with = "serde_bytes")]
     rest: Cow<'a, [u8]>,
 }
 
-impl PackedKey<'_> {
+impl<'a> PackedKey<'a> {
+    #[inline]
+    pub fn read(cursor: &mut Cursor<'a>) -> Option<Self> {
+        cursor.fields(3)?;
+        let metric = cursor.text()?.into();
+        let job = if cursor.nil() { None } else { Some(cursor.text()?.parse().ok()?) };
+        Some(Self { metric, job, rest: cursor.bytes()?.into() })
+    }
+
     pub fn pack(SeriesKey { metric, kind, exponent, job, labels }: &SeriesKey) -> Self {
         let rest = codec::encode_compact(&(kind, exponent, labels)).into();
         Self { metric: metric.clone(), job: *job, rest }

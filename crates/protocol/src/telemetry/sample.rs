@@ -16,6 +16,7 @@ use super::changes;
 use super::metric::SeriesKey;
 use super::packed_key::PackedKey;
 use crate::encoding::codec;
+use crate::encoding::cursor::Cursor;
 use crate::ids::RandomId;
 
 pub const MAX_CHUNK_FRAMES: u32 = 300;
@@ -106,16 +107,27 @@ impl Frame {
     }
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize)]
 struct FrameBody<'a> {
     clock_delta_ms: i64,
-    #[serde(borrow)]
     new_series: Vec<PackedKey<'a>>,
     /// The columns that have switched between known and unknown. A new series starts as known.
     toggled: Vec<u32>,
     /// The deltas, each relative to its series' last known value.
     #[serde(with = "serde_bytes")]
     changes: &'a [u8],
+}
+
+impl<'a> FrameBody<'a> {
+    fn read(cursor: &mut Cursor<'a>) -> Option<Self> {
+        cursor.fields(4)?;
+        Some(Self {
+            clock_delta_ms: cursor.number()?,
+            new_series: cursor.list(PackedKey::read)?,
+            toggled: cursor.list(Cursor::number)?,
+            changes: cursor.bytes()?,
+        })
+    }
 }
 
 /// Turns one incarnation's samples into frames.
@@ -242,8 +254,8 @@ impl Decoder {
         })
     }
 
-    /// Decodes a frame, updating only the leading columns. `needed` is given the new series and the
-    /// column of the first of them, and returns how many columns to update.
+    /// Decodes a frame, but updates only as many leading columns as the caller needs. `needed`
+    /// receives the frame's new series and the index of the first of them, and returns that number.
     pub(crate) fn decode_partial<'a>(
         &'a mut self,
         (chunk, index, second): (ChunkId, u32, i64),
@@ -260,7 +272,7 @@ impl Decoder {
             return Err(FrameError::OutOfOrder);
         }
         let FrameBody { clock_delta_ms, mut new_series, toggled, changes } =
-            codec::decode(body).map_err(|_| FrameError::Malformed)?;
+            FrameBody::read(&mut Cursor(body)).ok_or(FrameError::Malformed)?;
         let columns = self.last.len() + new_series.len();
         let plausible = jiff::Timestamp::from_second(second).is_ok()
             && chunk.first < u64::MAX / 2

@@ -523,5 +523,6 @@ fn combine_outcomes(shares: &[NodeShare], deciding_share: usize) -> Option<Outco
         has_attempt_profile: false,
         has_correct_weights: false,
         fault: None,
+        clock_skew_seconds: first.clock_skew_seconds,
     })
 }

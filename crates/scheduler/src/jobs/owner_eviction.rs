@@ -52,7 +52,7 @@ impl Transition<'_> {
         if self.job_in_state(attempt, JobState::Running).is_some() {
             self.suspend(attempt.job, format!("suspended while {node} is not being shared"));
             self.update_desired_state(attempt.job, |desired_state| {
-                desired_state.is_recalled = true
+                desired_state.is_suspended_for_owner = true
             });
         }
     }

@@ -69,7 +69,7 @@ impl Transition<'_> {
             });
             self.update_desired_state(id, |desired_state| {
                 desired_state.is_suspended = false;
-                desired_state.is_recalled = false;
+                desired_state.is_suspended_for_owner = false;
             });
         }
     }

@@ -51,7 +51,8 @@ pub enum Event {
     Reserve {
         request: RandomId,
         user: User,
-        wish: Box<ReservationRequest>,
+        #[serde(rename = "wish")]
+        reservation_request: Box<ReservationRequest>,
         /// The uids of the users who share the reservation, where they are known.
         #[serde(default)]
         guest_uids: BTreeMap<String, u32>,

@@ -3,7 +3,6 @@
 mod affinity;
 mod attempts;
 mod forecast;
-mod namesakes;
 mod offers;
 mod placement;
 mod policy;
@@ -13,6 +12,7 @@ mod remediation;
 mod reservation_limits;
 mod reservation_properties;
 mod reservations;
+mod reused_names;
 mod sharing;
 mod thresholds;
 
@@ -165,7 +165,7 @@ impl TestCluster {
         let reply = self.apply(Event::Reserve {
             request,
             user,
-            wish: reservation_request.into(),
+            reservation_request: reservation_request.into(),
             guest_uids: BTreeMap::new(),
             role: Some(role_of(who)),
         });

@@ -232,11 +232,11 @@ fn a_reservation_may_have_1000_users_and_400_repeats_and_the_calendar_200_000_no
     for number in 0..501 {
         cluster.join(&format!("n{number}"), inventory(1));
     }
-    let is_taken = |wish: ReservationRequest| {
+    let is_taken = |wanted: ReservationRequest| {
         let request = (RandomId(u64::MAX), &user("root"));
         cluster
             .scheduler
-            .check_reservation(request, &wish, Some(BookerRole::Admin), cluster.now())
+            .check_reservation(request, &wanted, Some(BookerRole::Admin), cluster.now())
             .is_ok()
     };
     let shared = |count| ReservationRequest {

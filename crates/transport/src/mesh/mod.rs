@@ -47,6 +47,13 @@ pub enum CallError {
     Failed(String),
 }
 
+impl CallError {
+    /// Wraps the error of the collector that handled a call. Only its text crosses the network.
+    pub fn failed(error: impl std::error::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
 /// The component that handles a call on the receiving collector.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Service {
@@ -236,7 +243,7 @@ impl Mesh {
         connection: &Connection,
         answer: impl Fn(Service, Bytes) -> Answer + Clone + Send + 'static,
     ) where
-        Answer: Future<Output = Result<Vec<u8>, String>> + Send + 'static,
+        Answer: Future<Output = Result<Vec<u8>, CallError>> + Send + 'static,
     {
         let calls = async {
             while let Ok((reply, call)) = connection.accept_bi().await {
@@ -257,10 +264,10 @@ impl Mesh {
         mut call: RecvStream,
         answer: impl Fn(Service, Bytes) -> Answer + Send,
     ) where
-        Answer: Future<Output = Result<Vec<u8>, String>> + Send,
+        Answer: Future<Output = Result<Vec<u8>, CallError>> + Send,
     {
         let answer = match link::receive(&mut call, MAX_CALL_BYTES).await {
-            Err(error) => Err(CallError::Failed(error.to_string())),
+            Err(error) => Err(CallError::failed(error)),
             Ok(Envelope::Heartbeat(version)) => {
                 let _ = reply.set_priority(1);
                 Ok(codec::encode(&self.heartbeat(version)).into())
@@ -270,7 +277,7 @@ impl Mesh {
                 // Cancel calls that their callers have abandoned, which would otherwise pile up
                 // behind a stall.
                 tokio::select! {
-                    answer = answering => answer.map(Bytes::from).map_err(CallError::Failed),
+                    answer = answering => answer.map(Bytes::from),
                     _ = reply.stopped() => return,
                 }
             }

@@ -184,7 +184,8 @@ impl JobView {
 pub struct RequestedResources {
     pub nodes: u32,
     pub tasks: u32,
-    /// Once the job has started, the number that it was given within its range.
+    /// The CPUs per task. If the job asked for a range and has started, this is the number that it
+    /// was given.
     pub cpus_per_task: u32,
     pub max_cpus_per_task: Option<u32>,
     /// Memory per node. If that differs between nodes, the largest amount.

@@ -46,8 +46,8 @@ impl JobView {
         private.extend(self.errors.take());
         private.push(std::mem::take(&mut self.folder));
         private.extend(self.requested.slurm.as_mut().and_then(|slurm| slurm.comment.take()));
-        // A site's own finding can quote any of these strings. A single word is at most a program's
-        // name, so it is left in.
+        // A site's own finding can quote any of these private strings, so they are removed from
+        // findings too. A single word reveals at most a program's name, so it is left in.
         private.retain(|text| text.len() > 1 && text.contains([' ', '/']));
         for finding in self.analysis.iter_mut().flat_map(|analysis| &mut analysis.findings) {
             for text in &private {

@@ -1,5 +1,5 @@
 //! Tests of a user name that is reassigned to a new uid. The name's new holder is called the
-//! namesake.
+//! with_new_uid.
 
 use anthill_protocol::config::rules::Account;
 use anthill_protocol::job::Usage;
@@ -7,7 +7,7 @@ use anthill_protocol::job::placement::WorkloadClass;
 
 use super::*;
 
-fn namesake(name: &str) -> User {
+fn with_new_uid(name: &str) -> User {
     User { uid: user(name).uid + 1, ..user(name) }
 }
 
@@ -36,49 +36,52 @@ impl TestCluster {
 
 #[test]
 fn a_new_user_with_a_reused_name_has_their_own_fair_share_and_workload_classes() {
-    let mut story = TestCluster::with_nodes(&["a"]);
+    let mut cluster = TestCluster::with_nodes(&["a"]);
     for _ in 0..2 {
-        let job = story.submit(cpus(4));
-        story.run_busy(job);
+        let job = cluster.submit(cpus(4));
+        cluster.run_busy(job);
     }
-    let job = story.submit_as(user("u2"), cpus(4)).unwrap().unwrap();
-    story.run_busy(job);
-    assert_eq!([user("u1"), namesake("u1")].map(|who| story.usage_seen_by(&who)), [800.0, 0.0]);
+    let job = cluster.submit_as(user("u2"), cpus(4)).unwrap().unwrap();
+    cluster.run_busy(job);
+    assert_eq!(
+        [user("u1"), with_new_uid("u1")].map(|who| cluster.usage_seen_by(&who)),
+        [800.0, 0.0]
+    );
 
-    // With the former holder's usage, the namesake would come after u2.
-    let others = story.submit_as(user("u2"), cpus(4)).unwrap().unwrap();
-    let first = story.submit_as(namesake("u1"), cpus(4)).unwrap().unwrap();
-    assert_eq!(story.run_busy(first), None);
-    assert_eq!(story.run_busy(others), Some(WorkloadClass::Cpu));
-    let second = story.submit_as(namesake("u1"), cpus(4)).unwrap().unwrap();
-    assert_eq!(story.usage_seen_by(&user("root")), 400.0);
-    assert_eq!(story.run_busy(second), Some(WorkloadClass::Cpu));
+    // With the former holder's usage, the with_new_uid would come after u2.
+    let others = cluster.submit_as(user("u2"), cpus(4)).unwrap().unwrap();
+    let first = cluster.submit_as(with_new_uid("u1"), cpus(4)).unwrap().unwrap();
+    assert_eq!(cluster.run_busy(first), None);
+    assert_eq!(cluster.run_busy(others), Some(WorkloadClass::Cpu));
+    let second = cluster.submit_as(with_new_uid("u1"), cpus(4)).unwrap().unwrap();
+    assert_eq!(cluster.usage_seen_by(&user("root")), 400.0);
+    assert_eq!(cluster.run_busy(second), Some(WorkloadClass::Cpu));
 }
 
 #[test]
 fn the_first_releases_usage_and_workload_classes_are_matched_by_name() {
-    let mut story = TestCluster::with_nodes(&["a"]);
-    let kinds = [user("u1"), namesake("u1")].map(|who| {
+    let mut cluster = TestCluster::with_nodes(&["a"]);
+    let kinds = [user("u1"), with_new_uid("u1")].map(|who| {
         let old = Submission { origin: None, ..Submission::new(RandomId(0), who, spec(cpus(4))) };
-        let job = story.apply(Event::Submit(old.into())).unwrap().unwrap();
-        story.run_busy(job)
+        let job = cluster.apply(Event::Submit(old.into())).unwrap().unwrap();
+        cluster.run_busy(job)
     });
     assert_eq!(kinds, [None, Some(WorkloadClass::Cpu)]);
-    let job = story.submit(cpus(4));
-    assert_eq!(story.usage_seen_by(&user("u1")), 800.0);
-    assert_eq!(story.run_busy(job), Some(WorkloadClass::Cpu));
+    let job = cluster.submit(cpus(4));
+    assert_eq!(cluster.usage_seen_by(&user("u1")), 800.0);
+    assert_eq!(cluster.run_busy(job), Some(WorkloadClass::Cpu));
 }
 
 #[test]
 fn a_reused_name_may_use_a_reservation_only_if_it_was_booked_without_a_uid_or_by_account() {
-    let mut story = TestCluster::with_nodes(&["a"]);
+    let mut cluster = TestCluster::with_nodes(&["a"]);
     let lab = Account { users: ["member".into()].into(), ..Account::default() };
-    story.change_rules(RuleChange::Account("lab".into(), Some(lab)));
+    cluster.change_rules(RuleChange::Account("lab".into(), Some(lab)));
     let users = ["guest", "member", "unknown"].map(String::from).into();
     let reserve = Event::Reserve {
         request: RandomId(0),
         user: user("u1"),
-        wish: ReservationRequest {
+        reservation_request: ReservationRequest {
             users,
             group: Some("lab".into()),
             ..reservation_request(0, 1, None)
@@ -87,16 +90,16 @@ fn a_reused_name_may_use_a_reservation_only_if_it_was_booked_without_a_uid_or_by
         guest_uids: [("guest".into(), 1), ("member".into(), 1)].into(),
         role: Some(BookerRole::User),
     };
-    let id = story.apply(reserve).unwrap().unwrap();
+    let id = cluster.apply(reserve).unwrap().unwrap();
     for (who, is_by_name) in [("u1", false), ("guest", false), ("member", true), ("unknown", true)]
     {
-        assert!(story.submit_as(user(who), within(id, cpus(1))).is_ok(), "{who}");
+        assert!(cluster.submit_as(user(who), within(id, cpus(1))).is_ok(), "{who}");
         assert_eq!(
-            story.submit_as(namesake(who), within(id, cpus(1))).is_ok(),
+            cluster.submit_as(with_new_uid(who), within(id, cpus(1))).is_ok(),
             is_by_name,
             "{who}"
         );
     }
-    let uids = story.scheduler.active_reservation(id, &name("a")).unwrap().uids;
+    let uids = cluster.scheduler.active_reservation(id, &name("a")).unwrap().uids;
     assert_eq!(uids, [("guest".into(), 1), ("u1".into(), 1)].into());
 }
