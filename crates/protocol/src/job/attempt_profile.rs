@@ -14,7 +14,7 @@ use crate::ids::schema::Rfc3339;
 pub const MAX_LABEL_BYTES: usize = 200;
 pub const MAX_ATTEMPT_PROFILE_BYTES: usize = 4 << 20;
 
-/// CPU time, split by whose code was running. It is estimated by sampling the instruction pointer.
+/// CPU time, split by whose code was running. It is estimated by sampling call stacks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TimeSplit {
     pub program_seconds: f64,
@@ -50,8 +50,11 @@ impl TimeSplit {
 #[serde(default)]
 pub struct TimeBreakdown {
     pub sampled: TimeSplit,
-    /// The sampled time of only the threads that call MPI, which excludes a rank's worker threads.
+    /// The sampled and blocked time of only the threads that call MPI, which excludes a rank's worker
+    /// threads.
     pub mpi_callers_seconds: f64,
+    /// The time for which threads were asleep inside MPI calls.
+    pub mpi_wait_seconds: f64,
     pub cpu_wait_seconds: f64,
     pub io_wait_seconds: f64,
 }
@@ -59,7 +62,7 @@ pub struct TimeBreakdown {
 impl TimeBreakdown {
     pub fn mpi_fraction(&self) -> Option<f64> {
         (self.mpi_callers_seconds > 0.0)
-            .then(|| self.sampled.mpi_seconds / self.mpi_callers_seconds)
+            .then(|| (self.sampled.mpi_seconds + self.mpi_wait_seconds) / self.mpi_callers_seconds)
     }
 }
 
@@ -70,6 +73,7 @@ impl AddAssign for TimeBreakdown {
             *ours += theirs;
         }
         self.mpi_callers_seconds += other.mpi_callers_seconds;
+        self.mpi_wait_seconds += other.mpi_wait_seconds;
         self.cpu_wait_seconds += other.cpu_wait_seconds;
         self.io_wait_seconds += other.io_wait_seconds;
     }
@@ -145,7 +149,7 @@ pub struct AttemptProfile {
     pub commands: BTreeMap<String, f64>,
     #[serde(rename = "moments")]
     pub timeline: Vec<TimelineEvent>,
-    /// Why the instruction pointer could not be sampled.
+    /// Why call stacks could not be sampled.
     pub unsampled: Option<String>,
     pub output_tail: Option<String>,
     pub pauses: Pauses,
