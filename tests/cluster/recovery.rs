@@ -190,7 +190,7 @@ fn a_lone_collector_that_loses_its_log_keeps_its_history_and_reuses_no_id() {
     assert!(text(&recovered.stderr).contains("all partitions, accounts, limits and reservations"));
     site.start("c1");
     site.await_health();
-    assert_eq!(c1.finished(&id)["reason"], "it was lost track of when the queue was recovered");
+    assert_eq!(c1.finished(&id)["reason"], "its outcome was lost when the queue was recovered");
     let usage = c1.json(&["usage", "--by", "job"]);
     assert_eq!(usage[0]["key"], *id, "{usage}");
     for figure in ["cpu_seconds_allocated", "memory_peak_bytes"] {

@@ -6,12 +6,10 @@ use std::sync::Arc;
 use anthill_collector::Records;
 use anthill_consensus::raft::Consensus;
 use anthill_protocol::JobId;
-use anthill_protocol::job::{JobRecord, JobState, Outcome};
+use anthill_protocol::job::{JobRecord, JobState, LOST_IN_RECOVERY, Outcome};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_scheduler::Reservation;
 use jiff::{SignedDuration, Timestamp};
-
-const LOST_REASON: &str = "it was lost track of when the queue was recovered";
 
 /// When a started job's time limit runs out. An array's limit applies only to each of its tasks.
 fn limit_ends_at(job: &JobRecord) -> Option<Timestamp> {
@@ -22,7 +20,8 @@ fn limit_ends_at(job: &JobRecord) -> Option<Timestamp> {
 }
 
 /// Returns the record as ended by the recovery that began `epoch`, or by its time limit if that
-/// came first. An epoch's number is the Unix time at which it began.
+/// came first. An epoch's number is the Unix time at which it began. History later moves the end
+/// back to the job's last sample.
 pub(crate) fn ended_by_recovery(mut job: JobRecord, epoch: u64) -> JobRecord {
     let recovered_at = Timestamp::from_second(epoch as i64).unwrap_or(job.submitted_at);
     let ended_at = job.started_at.map_or(recovered_at, |start| start.max(recovered_at));
@@ -31,10 +30,11 @@ pub(crate) fn ended_by_recovery(mut job: JobRecord, epoch: u64) -> JobRecord {
     }
     let ended_at = limit_ends_at(&job).map_or(ended_at, |limit| limit.min(ended_at));
     for share in job.shares.iter_mut().filter(|share| share.outcome.is_none()) {
-        share.outcome = Some(Outcome::unmeasured(JobState::NodeFail, LOST_REASON, ended_at).into());
+        share.outcome =
+            Some(Outcome::unmeasured(JobState::NodeFail, LOST_IN_RECOVERY, ended_at).into());
     }
     job.state = JobState::NodeFail;
-    job.reason = Some(LOST_REASON.into());
+    job.reason = Some(LOST_IN_RECOVERY.into());
     job.ended_at = Some(ended_at);
     job
 }

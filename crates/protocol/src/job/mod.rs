@@ -27,6 +27,8 @@ pub use record::{JobRecord, PastAttempt};
 /// The timeline labels for a job's suspension and resumption.
 pub const SUSPENDED: &str = "suspended";
 pub const RESUMED: &str = "resumed";
+/// The `reason` of a job whose real end is unknown, because a recovery lost it.
+pub const LOST_IN_RECOVERY: &str = "its outcome was lost when the queue was recovered";
 /// The text after the node's name in the `reason` of a job that was killed while below its own
 /// memory limit.
 pub const NODE_OUT_OF_MEMORY: &str = "ran out of memory";

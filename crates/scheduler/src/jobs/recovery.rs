@@ -3,7 +3,7 @@
 //! Lost log entries may have started or ended any unfinished job. Waiting jobs are therefore held,
 //! and running jobs are not launched again, until their nodes report what they hold.
 
-use anthill_protocol::job::{JobState, Outcome};
+use anthill_protocol::job::{JobState, LOST_IN_RECOVERY, Outcome};
 use anthill_protocol::{AttemptId, JobId, Name};
 
 use crate::state::event::Start;
@@ -17,7 +17,6 @@ const ID_STRIDE: u64 = 1_000_000;
 /// twice does not assign the same ids twice.
 const MAX_EXTRA_STRIDES: u64 = 900;
 const HELD_REASON: &str = "held since the queue was recovered, because it may have run already";
-const LOST_REASON: &str = "its outcome was lost when the queue was recovered";
 
 impl Scheduler {
     /// Whether this job id, if it was ever assigned, was assigned by a log entry that has been
@@ -52,7 +51,7 @@ impl Transition<'_> {
         // accounting, and then dropped. Reverse order puts an array after its tasks, whose ends
         // finish it.
         for &(id, state) in finished.iter().rev() {
-            let end = Outcome::unmeasured(state, LOST_REASON, self.stamp.at);
+            let end = Outcome::unmeasured(state, LOST_IN_RECOVERY, self.stamp.at);
             self.end_reservation(id, None);
             let Some(job) = self.state.jobs.get_mut(&id) else { continue };
             let runs = job.run.iter_mut().filter(|_| !id.is_reservation());
@@ -106,7 +105,7 @@ impl Transition<'_> {
             self.end_share(
                 id,
                 name,
-                Outcome::unmeasured(JobState::NodeFail, LOST_REASON, self.stamp.at),
+                Outcome::unmeasured(JobState::NodeFail, LOST_IN_RECOVERY, self.stamp.at),
             );
         }
     }
