@@ -55,6 +55,13 @@ pub fn read_text(path: impl Into<OsString>) -> Option<String> {
     String::from_utf8(read(path)?).ok()
 }
 
+/// Reads the first few lines of an open kernel file, with one system call.
+pub(crate) fn read_start(file: &File) -> Option<String> {
+    let mut bytes = [0; 256];
+    let length = file.read_at(&mut bytes, 0).ok()?;
+    Some(String::from_utf8_lossy(&bytes[..length]).into_owned())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

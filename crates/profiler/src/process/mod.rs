@@ -1,5 +1,6 @@
 //! Lists processes, and reads their CPU time, memory and I/O from `/proc`.
 
+pub mod descriptor;
 pub mod fd_cache;
 pub mod tree;
 

@@ -10,6 +10,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use anthill_profiler::process::descriptor::{self, DescriptorInfo};
 use anthill_profiler::process::read_kernel_file;
 use anthill_profiler::process::tree::{self, ThreadIo};
 use nix::libc;
@@ -66,9 +67,9 @@ impl Descriptor {
     }
 
     fn among(pid: i32, numbers: impl Iterator<Item = i32>, mounts: &Mounts) -> Vec<Self> {
-        let paths = numbers.take(MAX_DESCRIPTORS).filter_map(|number| {
-            Some((number, fs::read_link(format!("/proc/{pid}/fd/{number}")).ok()?))
-        });
+        let paths = numbers
+            .take(MAX_DESCRIPTORS)
+            .filter_map(|number| Some((number, descriptor::link(pid, number)?)));
         let (files, mut others): (Vec<_>, Vec<_>) =
             paths.partition(|(_, path)| mounts.is_uncounted(path, libc::O_DIRECT));
         others.truncate(MAX_OTHER_DESCRIPTORS);
@@ -77,16 +78,15 @@ impl Descriptor {
     }
 
     fn of(pid: i32, number: i32, path: PathBuf) -> Option<Self> {
-        let info = read_kernel_file(format!("/proc/{pid}/fdinfo/{number}"))?;
-        let value = |name| info.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-        let flags = i32::from_str_radix(value("flags:")?, 8).ok()?;
-        Some(Self { number, path, flags, position: value("pos:")?.parse().ok()? })
+        let DescriptorInfo { flags, position } = DescriptorInfo::read(pid, number)?;
+        Some(Self { number, path, flags, position })
     }
 
     /// Whether the descriptor is readable, and whether it is writable.
     fn directions(&self) -> [bool; 2] {
-        let mode = self.flags & libc::O_ACCMODE;
-        [mode != libc::O_WRONLY && self.path != Path::new("/dev/null"), mode != libc::O_RDONLY]
+        let info = DescriptorInfo { flags: self.flags, position: self.position };
+        let [is_readable, is_writable] = info.directions();
+        [is_readable && self.path != Path::new("/dev/null"), is_writable]
     }
 
     fn is_standard(&self) -> bool {

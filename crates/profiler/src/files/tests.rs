@@ -1,0 +1,252 @@
+//! Tests of the tracker against real processes, which `workload.c` provides.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::Instant;
+
+use anthill_protocol::job::stacks::Activity;
+use nix::libc;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::target::Target;
+use super::*;
+use crate::process::tree;
+use crate::syscall::BlockedThread;
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// A scratch folder with the compiled workload.
+struct Folder {
+    path: PathBuf,
+    _guard: tempfile::TempDir,
+}
+
+impl Folder {
+    fn new() -> Self {
+        let guard = tempfile::tempdir().unwrap();
+        let path = guard.path().canonicalize().unwrap();
+        fs::write(path.join("workload.c"), include_str!("workload.c")).unwrap();
+        let status = Command::new("cc").args(["-w", "workload.c"]).current_dir(&path).status();
+        assert!(status.unwrap().success());
+        Self { path, _guard: guard }
+    }
+
+    fn start(&self, mode: &str) -> Workload {
+        fs::write(self.path.join("count"), [0; 8]).unwrap();
+        let mut command = Command::new(self.path.join("a.out"));
+        command.arg(mode).current_dir(&self.path).stdin(Stdio::null());
+        let log = File::create(self.path.join("log")).unwrap();
+        let child = command.stderr(log.try_clone().unwrap()).stdout(log).spawn().unwrap();
+        Workload { pid: child.id() as i32, child, tracker: FileTracker::default() }
+    }
+
+    fn count(&self) -> f64 {
+        u64::from_ne_bytes(fs::read(self.path.join("count")).unwrap().try_into().unwrap()) as f64
+    }
+
+    /// Ticks and scans a workload, and returns its I/O by relative path, and its own count of
+    /// operations. The first scans are left out, as the time that the tracker may take to settle.
+    fn watch(&self, mode: &str, settling_scans: u32) -> (BTreeMap<String, Total>, f64) {
+        let mut workload = self.start(mode);
+        wait_until(mode, || self.count() > 0.0);
+        (0..settling_scans).for_each(|_| drop(workload.scan()));
+        let before = self.count();
+        let mut files = BTreeMap::<String, Total>::new();
+        for (path, io) in (0..4).flat_map(|_| workload.scan()) {
+            let name = path.trim_start_matches(self.path.to_str().unwrap());
+            let total = files.entry(name.to_owned()).or_default();
+            total.bytes += (io.read_bytes.unwrap_or(0) + io.written_bytes.unwrap_or(0)) as f64;
+            total.calls += io.reads + io.writes;
+            total.opens += io.opens;
+            total.is_estimate |= io.is_estimate;
+        }
+        let count = self.count() - before;
+        println!("{mode}: {count} operations; {files:?}");
+        (files, count)
+    }
+}
+
+#[derive(Debug, Default)]
+struct Total {
+    bytes: f64,
+    calls: f64,
+    opens: f64,
+    is_estimate: bool,
+}
+
+struct Workload {
+    pid: i32,
+    child: Child,
+    tracker: FileTracker,
+}
+
+impl Workload {
+    fn scan(&mut self) -> Vec<(Arc<str>, FileIo)> {
+        let start = Instant::now();
+        for _ in 0..19 {
+            sleep(Duration::from_millis(10));
+            self.tracker.tick_without_budget(self.pid);
+        }
+        self.tracker.scan(self.pid, start.elapsed())
+    }
+
+    fn wait(&mut self) -> Option<Wait> {
+        let pid = self.pid;
+        let text = fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap();
+        let call = BlockedThread::parse(&text)?.call?;
+        let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
+        let is_asleep = tree::stat(pid)?.state == 'S';
+        is_asleep.then(|| self.tracker.classify(pid, pid, Some(&memory), call))
+    }
+}
+
+impl FileTracker {
+    /// The tests run five times as fast as the profiler, and without optimisation.
+    fn tick_without_budget(&mut self, pid: i32) {
+        self.process(pid).observe();
+    }
+}
+
+impl Drop for Workload {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}
+
+fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < DEADLINE, "{what}");
+        sleep(Duration::from_millis(2));
+    }
+}
+
+#[track_caller]
+fn assert_within(factor: f64, found: f64, expected: f64) {
+    assert!(found > expected / factor && found < expected * factor, "{found}, not {expected}");
+}
+
+#[test]
+fn a_blocked_thread_waits_for_what_its_descriptors_are() {
+    let folder = Folder::new();
+    let lock = folder.path.join("lock").to_str().map(Arc::from);
+    let cases = [
+        ("sleep", Activity::Sleep.into()),
+        ("select-nothing", Activity::Sleep.into()),
+        ("pipe", Activity::Processes.into()),
+        ("unix", Activity::Processes.into()),
+        ("fifo-open", Activity::Processes.into()),
+        ("fifo-read", Activity::Processes.into()),
+        ("select", Activity::Processes.into()),
+        ("udp", Activity::Network.into()),
+        ("poll", Activity::Network.into()),
+        ("epoll", Activity::Network.into()),
+        ("semaphore", Activity::Threads.into()),
+        ("lock", Wait { activity: Activity::Storage, path: lock }),
+    ];
+    for (mode, expected) in cases {
+        let mut workload = folder.start(mode);
+        wait_until(mode, || workload.wait().as_ref() == Some(&expected));
+        // A stop turns these calls into `restart_syscall`.
+        if ["sleep", "poll", "semaphore"].contains(&mode) {
+            let pid = workload.pid;
+            kill(Pid::from_raw(pid), Signal::SIGSTOP).unwrap();
+            wait_until(mode, || tree::stat(pid).unwrap().state == 'T');
+            kill(Pid::from_raw(pid), Signal::SIGCONT).unwrap();
+            wait_until(mode, || workload.wait().as_ref() == Some(&expected));
+        }
+    }
+}
+
+#[test]
+fn a_call_s_path_is_made_absolute() {
+    use std::os::fd::AsRawFd;
+
+    let pid = std::process::id() as i32;
+    let memory = File::open("/proc/self/mem").unwrap();
+    let path = |folder: i32, name: &std::ffi::CStr| {
+        let call = Syscall::from_number(libc::SYS_openat, [folder as u64, name.as_ptr() as u64, 0]);
+        let wait = FileTracker::default().classify(pid, pid, Some(&memory), call);
+        wait.path.map(|path| PathBuf::from(&*path))
+    };
+    let here = std::env::current_dir().unwrap();
+    let root = File::open("/").unwrap();
+    assert_eq!(path(libc::AT_FDCWD, c"./a/../b"), Some(here.join("b")));
+    assert_eq!(path(root.as_raw_fd(), c"data/c"), Some("/data/c".into()));
+    assert_eq!(path(libc::AT_FDCWD, c"/proc/stat"), None);
+}
+
+#[test]
+fn devices_and_kernel_files_are_not_storage() {
+    for gpu in ["/dev/nvidia0", "/dev/nvidiactl", "/dev/kfd", "/dev/dri/renderD128"] {
+        assert_eq!(Target::of_name(gpu), Target::Gpu);
+    }
+    for other in ["/dev/zero", "/dev/urandom", "/sys/kernel/x", "/memfd:x (deleted)"] {
+        assert_eq!(Target::of_name(other), Target::Virtual);
+    }
+    assert_eq!(Target::of_name("/dev/shm/a (deleted)"), Target::File("/dev/shm/a".into()));
+    assert_eq!(Target::of_name("/system/a"), Target::File("/system/a".into()));
+}
+
+#[test]
+fn small_writes_have_their_size_and_no_opens() {
+    let (files, count) = Folder::new().watch("small-writes", 1);
+    assert_eq!(Vec::from_iter(files.keys()), ["/data"]);
+    let data = &files["/data"];
+    assert_within(1.2, data.bytes, count * 512.0);
+    assert_within(1.1, data.bytes / data.calls, 512.0);
+    assert_eq!(data.opens, 0.0);
+}
+
+#[test]
+fn reads_that_move_no_position_are_estimated() {
+    let (files, count) = Folder::new().watch("pread", 1);
+    assert_within(1.2, files["/data"].bytes, count * 4096.0);
+    assert!(files["/data"].is_estimate);
+}
+
+#[test]
+fn a_pipe_s_traffic_is_not_charged_to_files() {
+    let (files, count) = Folder::new().watch("pipe-beside-files", 1);
+    assert_eq!(Vec::from_iter(files.keys()), ["/data"]);
+    assert_within(1.2, files["/data"].bytes, count * 128.0);
+    assert_within(1.2, files["/data"].calls, count);
+}
+
+#[test]
+fn a_reaped_child_s_traffic_is_not_charged_to_its_parent_s_files() {
+    let (files, _) = Folder::new().watch("children", 1);
+    assert!(files.is_empty());
+}
+
+#[test]
+fn brief_files_are_counted_under_their_folder() {
+    let (files, count) = Folder::new().watch("many-files", 3);
+    assert!(files.keys().all(|path| path.starts_with("/set/")));
+    assert!(files["/set/*"].is_estimate);
+    assert_within(2.0, files.values().map(|file| file.opens).sum(), count);
+    assert_within(2.0, files.values().map(|file| file.bytes).sum(), count * 1000.0);
+}
+
+#[test]
+fn a_file_is_found_behind_hundreds_of_descriptors() {
+    let (files, count) = Folder::new().watch("many-descriptors", 5);
+    assert_within(1.2, files["/data"].bytes, count * 512.0);
+}
+
+#[test]
+fn a_process_gets_ticks_for_60_scans_after_its_last_io() {
+    let folder = Folder::new();
+    let mut workload = folder.start("sleep");
+    wait_until("asleep", || workload.wait() == Some(Activity::Sleep.into()));
+    // The first scan finds the dynamic loader's reads.
+    let is_active = Vec::from_iter((0..=60).map(|_| {
+        workload.tracker.scan(workload.pid, Duration::from_secs(1));
+        workload.tracker.is_active(workload.pid)
+    }));
+    assert_eq!(is_active[59..], [true, false]);
+}
