@@ -136,9 +136,10 @@ async fn receive_request(stream: &mut UnixStream, uid: u32) -> Result<RelayedReq
         let _permit = REQUEST_BUDGET.reserve(&uid.to_string(), size as usize).await;
         link::receive(&mut size.to_be_bytes().chain(stream), MAX_MESSAGE_BYTES).await
     };
-    let asked = timeout(IO_TIMEOUT, receive).await;
-    let asked = asked.unwrap_or(Err(LinkError::Closed));
-    let asked = asked.map_err(|error| ApiError::Invalid(error.to_string()))?;
+    // A command that was stopped just after it connected must be able to try again once it resumes.
+    let too_late = |_| ApiError::NotNow("the request did not reach the daemon in time".into());
+    let asked = timeout(IO_TIMEOUT, receive).await.map_err(too_late)?;
+    let asked = asked.map_err(|error: LinkError| ApiError::Invalid(error.to_string()))?;
     Ok(RelayedRequest { user: look_up_user(uid).await?, asked })
 }
 
@@ -155,6 +156,12 @@ pub async fn look_up_user(uid: u32) -> Result<User, ApiError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_client_that_stalls_before_its_request_may_retry() {
+        let (mut daemon, _client) = UnixStream::pair().unwrap();
+        assert!(matches!(receive_request(&mut daemon, 0).await, Err(ApiError::NotNow(_))));
+    }
 
     #[tokio::test]
     async fn a_daemon_that_dies_before_accepting_is_not_reported_as_busy() {
