@@ -9,7 +9,7 @@ use anthill_protocol::rpc::message::{
 };
 use anthill_protocol::rpc::request::{AdminRequest, Answer, DrainState, FromResponse, Request};
 use anthill_protocol::{RandomId, User};
-use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
 use anthill_test_support::harness::{
     Cluster, current_user_name, eventually, is_alive, named, refused, succeeded,
 };
@@ -177,6 +177,25 @@ fn sign_in(collector: &Cluster, link: &str) -> (String, String) {
     let (_, response) = collector.http(&format!("GET /?code={code}"), "");
     let after = |start| response.split_once(start).unwrap().1.split([';', '\r']).next().unwrap();
     (format!("Cookie: {}", after("set-cookie: ")), format!("X-Anthill-Key: {}", after("#key=")))
+}
+
+#[test]
+fn no_admin_or_collector_is_added_while_a_running_job_would_gain_their_rights() {
+    let site = EnrolledCluster::new(1, 2);
+    let c1 = site.on("c1");
+    c1.run("node trust n1");
+    let id = site.on("n2").submit(&["--on", "n1"], LONG_JOB);
+    c1.await_state(&id, "running");
+    let add_admin = format!("admin add {}", current_user_name());
+    let cause = format!("job {id} runs on n1");
+    // The job's user also runs the collectors, and so would be an admin on a collector's machine.
+    let invitation = site.invite("n1", "c1", &["--role", "collector"]);
+    c1.refuses(&add_admin, 1, &cause);
+    assert_refused(site.enrolling("c2", &["join", &invitation]), &cause);
+
+    site.scratch.write("go", "");
+    c1.finished(&id);
+    c1.run(&add_admin);
 }
 
 #[test]

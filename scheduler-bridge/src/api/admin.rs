@@ -3,7 +3,6 @@
 
 use anthill_collector::look_up_uid;
 use anthill_consensus::state::Command;
-use anthill_consensus::state::closed_nodes::check_new_admin;
 use anthill_consensus::state::settings_change::{self, MAX_REASON_BYTES, SettingsCommand};
 use anthill_protocol::config::rules::{RuleChange, RulesView};
 use anthill_protocol::config::settings::{
@@ -20,6 +19,7 @@ use serde::Serialize;
 use super::Api;
 use crate::alerting::alerts::validate_script;
 use crate::auth::caller::Caller;
+use crate::auth::rights::is_first_release;
 use crate::slurm::await_slurm_requests;
 
 /// The lifetime of an invitation's guest certificate. It is effectively unlimited, because the
@@ -131,7 +131,7 @@ fn check_all_can_apply_trust(
     for name in settings.active_collectors() {
         let why = match version_of(name) {
             None => "has not been heard from, so its release is unknown; start it or revoke it",
-            Some(version) if !version.starts_with("0.1.") => continue,
+            Some(version) if !is_first_release(&version) => continue,
             Some(_) => "runs a release that cannot trust nodes; upgrade it first",
         };
         return Err(ApiError::Invalid(format!("the collector {name} {why}")));
@@ -248,9 +248,6 @@ impl Api {
         let mut action = caller.admin_action(id, describe(&admin_command));
         if let AdminRequest::Change(SettingsChange::AddAdmin(name)) = &admin_command {
             action.admin_uid = look_up_uid(name).await?;
-            self.consensus.catch_up().await?;
-            let state = self.consensus.state();
-            check_new_admin(&state.scheduler, &state.settings, name, action.admin_uid)?;
         }
         let command = match admin_command.clone() {
             AdminRequest::Node(name, drain_state) => {

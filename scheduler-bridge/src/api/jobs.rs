@@ -69,6 +69,8 @@ impl Api {
         if let Some(near) = submission.spec.resources.near {
             submission.footprint = self.footprint(caller, near).await?;
         }
+        // The checks above need the origin even if the log cannot take it yet.
+        submission.origin = self.auth.origin_to_record(caller);
         let Applied { job, record, .. } =
             self.consensus.commit(Event::Submit(submission.into())).await?;
         let id = job.ok_or_else(|| ApiError::Invalid("the queue created no job".into()))?;

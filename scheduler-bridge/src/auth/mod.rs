@@ -2,7 +2,7 @@
 
 mod access;
 pub(crate) mod caller;
-mod rights;
+pub(crate) mod rights;
 pub(crate) mod tokens;
 
 use std::sync::Arc;

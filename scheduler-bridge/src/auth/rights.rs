@@ -11,6 +11,19 @@ use anthill_scheduler::Origin;
 use super::Authenticator;
 use super::caller::Caller;
 
+pub(crate) fn is_first_release(version: &str) -> bool {
+    version.starts_with("0.1.")
+}
+
+/// Whether jobs' origins may be written to the log, given each collector's version if it is known.
+///
+/// A collector of the first release drops the origin from its copy of an entry, and would then
+/// apply later entries differently for good. A collector that has not been heard from does not
+/// count, because one dead collector must not switch the protection off.
+fn can_record_origins(mut versions: impl Iterator<Item = Option<String>>) -> bool {
+    !versions.any(|version| version.is_some_and(|version| is_first_release(&version)))
+}
+
 impl Authenticator {
     pub(crate) fn is_admin(&self, caller: &Caller) -> bool {
         caller.is_collectors_root
@@ -65,6 +78,12 @@ impl Authenticator {
 
     /// Returns the origin to record in the caller's job, so that nodes which become privileged later
     /// can be closed to it too.
+    pub(crate) fn origin_to_record(&self, caller: &Caller) -> Option<Origin> {
+        let settings = self.mesh.settings();
+        let versions = settings.active_collectors().map(|name| self.mesh.version_of(name));
+        can_record_origins(versions).then(|| self.origin_of(caller))
+    }
+
     pub(crate) fn origin_of(&self, caller: &Caller) -> Origin {
         if self.is_admin(caller) {
             return Origin::default();
@@ -101,5 +120,19 @@ impl Authenticator {
         let sees_all_jobs = self.sees_all_jobs(caller);
         let user = caller.user.clone();
         move |job| sees_all_jobs || user.owns(&job.user)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn origins_are_recorded_unless_a_collector_is_known_to_run_the_first_release() {
+        let beside = |peer: Option<&str>| {
+            let versions = [Some(anthill_protocol::VERSION), peer];
+            can_record_origins(versions.into_iter().map(|version| version.map(String::from)))
+        };
+        assert_eq!([Some("0.1.0"), Some("0.10.0"), None].map(beside), [false, true, true]);
     }
 }

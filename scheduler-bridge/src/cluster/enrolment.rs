@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anthill_consensus::raft::Consensus;
 use anthill_consensus::state::Command;
-use anthill_consensus::state::closed_nodes::check_new_collector;
+use anthill_consensus::state::closed_nodes::check_running_jobs;
 use anthill_consensus::state::settings_change::{self, SettingsCommand};
 use anthill_protocol::config::settings::AdminAction;
 use anthill_protocol::rpc::request::{ApiError, forbidden};
@@ -108,7 +108,8 @@ impl Enrolment {
             let state = self.consensus.state();
             if state.previous_result(&action).is_none() {
                 let stamp = EventStamp { revision: invitation, at };
-                settings_change::apply(&mut state.settings.clone(), stamp, command.clone())?;
+                let mut after = state.settings.clone();
+                settings_change::apply(&mut after, stamp, command.clone())?;
                 let invitation = state.settings.invitations.get(&invitation);
                 if invitation
                     .is_some_and(|one| settings_change::has_invalid_token(&state.settings, one, at))
@@ -125,7 +126,7 @@ impl Enrolment {
                     return forbidden(format!("the collector {name} is running; stop it first"));
                 }
                 if role == Some(Role::Collector) {
-                    check_new_collector(&state.scheduler, &state.settings, &name)?;
+                    check_running_jobs(&state.scheduler, &state.settings, &after)?;
                 }
             }
         }

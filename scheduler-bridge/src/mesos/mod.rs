@@ -350,9 +350,9 @@ impl MesosService {
                 new.iter().map(|task| lost(task, "the offer is no longer valid")).collect(),
             )
         };
-        let origin = self.auth.origin_of(caller);
+        let origin = self.auth.origin_to_record(caller);
         for task_launch in launches.iter_mut() {
-            task_launch.origin = Some(origin);
+            task_launch.origin = origin;
         }
         let mut used = BTreeMap::<Name, Amount>::new();
         for TaskLaunch { node, spec, .. } in &launches {

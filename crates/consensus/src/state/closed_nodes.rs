@@ -1,90 +1,80 @@
 //! Finds the nodes on which a job must not run, because it would have admin rights there that its
 //! submitter lacked.
+//!
+//! These checks run as log entries are applied, so that no other entry can come between a check and
+//! its change. A job from the first release has no origin, so that release's log passes them all.
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::config::settings::Settings;
+use anthill_protocol::config::settings::{NodeEntry, Settings};
+use anthill_protocol::job::JobSpec;
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{Name, User};
-use anthill_scheduler::{Job, Origin, Scheduler};
+use anthill_scheduler::{Event, FrameworkEvent, Job, Origin, Scheduler};
 
-/// Whether a job with this user and origin would have admin rights on a trusted node, although its
-/// submitter had none.
-pub(crate) fn would_gain_admin_rights(settings: &Settings, user: &User, origin: Origin) -> bool {
+/// Whether the job's user is a listed admin, but the job came from a machine that is not trusted.
+fn is_unverified_admin(settings: &Settings, user: &User, origin: Origin) -> bool {
     origin.is_untrusted
         && settings.admins.contains(&user.name)
         && settings.admin_uids.get(&user.name).is_none_or(|uid| *uid == user.uid)
 }
 
+fn is_closed(settings: &Settings, node: (&Name, &NodeEntry), user: &User, origin: Origin) -> bool {
+    let (name, entry) = node;
+    let is_collector = settings.collectors.contains_key(name);
+    is_collector && origin.is_root_on_collectors
+        || (is_collector || entry.is_trusted) && is_unverified_admin(settings, user, origin)
+}
+
 /// The nodes on which a job of this user and origin would have rights that its submitter lacked.
 pub fn nodes_closed_to(settings: &Settings, user: &User, origin: Origin) -> BTreeSet<Name> {
-    let is_listed = would_gain_admin_rights(settings, user, origin);
-    if !is_listed && !origin.is_root_on_collectors {
+    if !origin.is_root_on_collectors && !is_unverified_admin(settings, user, origin) {
         return BTreeSet::new();
     }
-    let closed = settings.nodes.iter().filter(|(name, node)| {
-        settings.collectors.contains_key(name) || is_listed && node.is_trusted
-    });
+    let closed = settings.nodes.iter().filter(|&node| is_closed(settings, node, user, origin));
     closed.map(|(name, _)| name.clone()).collect()
 }
 
-pub(super) fn jobs_on<'a>(
-    scheduler: &'a Scheduler,
-    name: &Name,
-) -> impl Iterator<Item = &'a Job> + use<'a> {
-    let held = scheduler.nodes().get(name).into_iter().flat_map(|node| node.holdings.keys());
-    held.filter_map(|id| scheduler.jobs().get(id))
-}
-
-fn refusal(job: &Job, node: &Name) -> ApiError {
-    ApiError::Invalid(format!(
-        "job {} runs on {node} as {}, and would gain admin rights there that its submitter lacked; \
-         cancel it or wait for its end",
-        job.record.id, job.record.user.name
-    ))
-}
-
-/// Refuses to make a user an admin while a running job would thereby gain admin rights.
-///
-/// This is checked before the change is proposed, not when it is applied, because the first release
-/// knows no origins and would apply it regardless.
-pub fn check_new_admin(
-    scheduler: &Scheduler,
-    settings: &Settings,
-    name: &str,
-    uid: Option<u32>,
-) -> Result<(), ApiError> {
-    let uid = uid.or(settings.admin_uids.get(name).copied());
-    let would_gain = |job: &&Job| {
-        let user = &job.record.user;
-        job.origin.is_untrusted
-            && user.name == name
-            && uid.is_none_or(|uid| uid == user.uid)
-            && !would_gain_admin_rights(settings, user, job.origin)
+/// Keeps the jobs that `event` submits off their closed nodes. The collector that proposed the
+/// event did so too, but the settings may have changed since.
+pub(super) fn exclude_closed_nodes(scheduler: &Scheduler, settings: &Settings, event: &mut Event) {
+    let exclude = |spec: &mut JobSpec, user: &User, origin: Option<Origin>| {
+        spec.resources.not_on.extend(nodes_closed_to(settings, user, origin.unwrap_or_default()));
     };
-    for (node, entry) in &settings.nodes {
-        if (entry.is_trusted || settings.collectors.contains_key(node))
-            && let Some(job) = jobs_on(scheduler, node).find(would_gain)
-        {
-            return Err(refusal(job, node));
+    match event {
+        Event::Submit(submission) => {
+            let submission = &mut **submission;
+            exclude(&mut submission.spec, &submission.user, submission.origin);
+        }
+        Event::Framework(id, FrameworkEvent::Launch(tasks)) => {
+            let Some(framework) = scheduler.frameworks().get(id) else { return };
+            for task in tasks {
+                exclude(&mut task.spec, &framework.user, task.origin);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Refuses a change of the settings that would give a running job rights that its submitter lacked.
+pub fn check_running_jobs(
+    scheduler: &Scheduler,
+    before: &Settings,
+    after: &Settings,
+) -> Result<(), ApiError> {
+    for (name, node) in scheduler.nodes() {
+        let has_rights = |settings: &Settings, job: &Job| {
+            let entry = settings.nodes.get_key_value(name);
+            entry.is_some_and(|entry| is_closed(settings, entry, &job.record.user, job.origin))
+        };
+        let mut jobs = node.holdings.keys().filter_map(|id| scheduler.jobs().get(id));
+        if let Some(job) = jobs.find(|job| has_rights(after, job) && !has_rights(before, job)) {
+            return Err(ApiError::Invalid(format!(
+                "job {} runs on {name} as {}, and would gain admin rights there that its submitter \
+                 lacked; cancel it or wait for its end",
+                job.record.id, job.record.user.name
+            )));
         }
     }
     Ok(())
-}
-
-/// Refuses to add a collector on a node while a job there would thereby gain admin rights. Like
-/// [`check_new_admin`], this is checked before the change is proposed.
-pub fn check_new_collector(
-    scheduler: &Scheduler,
-    settings: &Settings,
-    name: &Name,
-) -> Result<(), ApiError> {
-    if settings.collectors.contains_key(name) {
-        return Ok(());
-    }
-    let would_gain = |job: &&Job| {
-        job.origin.is_root_on_collectors
-            || would_gain_admin_rights(settings, &job.record.user, job.origin)
-    };
-    jobs_on(scheduler, name).find(would_gain).map_or(Ok(()), |job| Err(refusal(job, name)))
 }

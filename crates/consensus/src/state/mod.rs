@@ -18,7 +18,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::logging::variant_name;
-use closed_nodes::{jobs_on, nodes_closed_to, would_gain_admin_rights};
+use closed_nodes::{check_running_jobs, exclude_closed_nodes, nodes_closed_to};
 use settings_change::SettingsCommand;
 
 /// The number of admin actions remembered, so that a retry is not applied twice.
@@ -112,17 +112,13 @@ fn privileged_nodes(settings: &Settings) -> BTreeSet<(Name, bool, bool)> {
         .collect()
 }
 
-/// Refuses to trust a node while it runs a job that would thereby gain admin rights.
-fn check_trust(scheduler: &Scheduler, settings: &Settings, name: &Name) -> Result<(), ApiError> {
-    let mut jobs = jobs_on(scheduler, name);
-    match jobs.find(|job| would_gain_admin_rights(settings, &job.record.user, job.origin)) {
-        None => Ok(()),
-        Some(job) => Err(ApiError::Invalid(format!(
-            "job {} runs on {name} as the admin {}, but came from a machine that is not trusted; \
-             cancel it or wait for its end",
-            job.record.id, job.record.user.name
-        ))),
-    }
+/// Whether the command adds an admin or a collector, or trusts a node.
+fn grants_rights(command: &SettingsCommand) -> bool {
+    matches!(
+        command,
+        SettingsCommand::Change(SettingsChange::AddAdmin(_) | SettingsChange::TrustNode(_, true))
+            | SettingsCommand::Enrol { reachable_at: Some(_), .. }
+    )
 }
 
 impl ReplicatedState {
@@ -159,7 +155,9 @@ impl ReplicatedState {
             (!matches!(command, Command::Queue(_))).then(|| privileged_nodes(&self.settings));
         let stamp = EventStamp { revision, at };
         let mut effects = Vec::new();
-        let reply = self.apply_command(stamp, command, &mut effects).map(|job| {
+        let checked = self.check_new_rights(stamp, &command, new_admin.clone());
+        let reply = checked.and_then(|()| self.apply_command(stamp, command, &mut effects));
+        let reply = reply.map(|job| {
             let record =
                 job.and_then(|id| Some(self.scheduler.jobs().get(&id)?.record.clone().into()));
             Applied { revision, job, record }
@@ -177,6 +175,24 @@ impl ReplicatedState {
         (reply, effects)
     }
 
+    /// Tries a command that grants rights on a copy of the settings, and refuses it if a running job
+    /// would gain them.
+    fn check_new_rights(
+        &self,
+        stamp: EventStamp,
+        command: &Command,
+        new_admin: Option<(String, u32)>,
+    ) -> Result<(), ApiError> {
+        let Command::Settings(command) = command else { return Ok(()) };
+        if !grants_rights(command) {
+            return Ok(());
+        }
+        let mut after = self.settings.clone();
+        settings_change::apply(&mut after, stamp, command.clone())?;
+        after.admin_uids.extend(new_admin);
+        check_running_jobs(&self.scheduler, &self.settings, &after)
+    }
+
     fn apply_command(
         &mut self,
         stamp: EventStamp,
@@ -189,18 +205,13 @@ impl ReplicatedState {
         if !matches!(command, Command::Queue(_)) {
             before.extend(settings.nodes.keys().cloned());
         }
-        match &command {
-            Command::Settings(SettingsCommand::Change(SettingsChange::TrustNode(name, true))) => {
-                check_trust(scheduler, settings, name)?;
-            }
-            // Wake every busy node's dispatcher, so that step daemons learn of the revocation.
-            Command::Settings(SettingsCommand::Change(
-                SettingsChange::RevokeTokens | SettingsChange::RevokeTokensOf(..),
-            )) => {
-                let busy = scheduler.nodes().iter().filter(|(_, node)| !node.holdings.is_empty());
-                effects.extend(busy.map(|(name, _)| Effect::Dispatch(name.clone())));
-            }
-            _ => {}
+        // Wake every busy node's dispatcher, so that step daemons learn of a revocation.
+        if let Command::Settings(SettingsCommand::Change(
+            SettingsChange::RevokeTokens | SettingsChange::RevokeTokensOf(..),
+        )) = &command
+        {
+            let busy = scheduler.nodes().iter().filter(|(_, node)| !node.holdings.is_empty());
+            effects.extend(busy.map(|(name, _)| Effect::Dispatch(name.clone())));
         }
         match command {
             Command::Queue(Event::Joined { node, is_workstation, .. })
@@ -208,7 +219,8 @@ impl ReplicatedState {
             {
                 return Err(ApiError::NoSuchNode(node));
             }
-            Command::Queue(event) => {
+            Command::Queue(mut event) => {
+                exclude_closed_nodes(scheduler, settings, &mut event);
                 let (reply, more) = scheduler.apply(stamp, event);
                 effects.extend(more);
                 return reply;
@@ -316,13 +328,22 @@ mod tests {
         let inventory = Inventory { offered_cpus: 2, ..Inventory::default() }.into();
         let joined = Event::Joined { node: node.clone(), inventory, is_workstation: false };
         commit(&mut state, Command::Queue(joined)).unwrap();
+        submit_array(&mut state, 1, Some(Origin { is_untrusted, ..Origin::default() })).unwrap();
+        state
+    }
+
+    fn submit_array(state: &mut ReplicatedState, id: u64, origin: Option<Origin>) -> CommandResult {
         let program = Program { arguments: vec!["true".into()], ..Program::default() }.into();
         let spec = JobSpec { program, array: Some("1-2".parse().unwrap()), ..JobSpec::default() };
         let user = User { name: "alice".into(), uid: 1000 };
-        let mut submission = Submission::new(RandomId(1), user, spec);
-        submission.origin = Some(Origin { is_untrusted, ..Origin::default() });
-        commit(&mut state, Command::Queue(Event::Submit(submission.into()))).unwrap();
-        state
+        let mut submission = Submission::new(RandomId(id), user, spec);
+        submission.origin = origin;
+        commit(state, Command::Queue(Event::Submit(submission.into())))
+    }
+
+    fn start_jobs(state: &mut ReplicatedState, node: &Name) {
+        let plan = state.scheduler.plan(&[(node.clone(), LiveNode::default())].into(), AT);
+        commit(state, Command::Queue(Event::Plan(plan))).unwrap();
     }
 
     #[test]
@@ -346,48 +367,67 @@ mod tests {
     }
 
     #[test]
-    fn a_node_is_not_trusted_while_it_runs_an_admins_job_from_an_untrusted_node() {
+    fn no_change_is_applied_that_would_give_a_running_job_admin_rights() {
         let node: Name = "a".parse().unwrap();
-        let live = [(node.clone(), LiveNode::default())].into();
-        for is_untrusted in [true, false] {
-            let mut state = with_array(&node, is_untrusted);
-            change(&mut state, SettingsChange::AddAdmin("alice".into())).unwrap();
-            let plan = state.scheduler.plan(&live, AT);
-            commit(&mut state, Command::Queue(Event::Plan(plan))).unwrap();
-            let reply = change(&mut state, SettingsChange::TrustNode(node.clone(), true));
-            assert_eq!(reply.is_err(), is_untrusted, "{reply:?}");
-            assert_eq!(state.settings.nodes[&node].is_trusted, !is_untrusted);
+        let trust = SettingsCommand::Change(SettingsChange::TrustNode(node.clone(), true));
+        let add_admin = SettingsCommand::Change(SettingsChange::AddAdmin("alice".into()));
+        let invite = SettingsChange::Invite {
+            name: node.clone(),
+            role: Some(Role::Collector),
+            hosts: None,
+            replaces: false,
+            lifetime_seconds: None,
+            created_with: None,
+        };
+        let add_collector = SettingsCommand::Enrol {
+            invitation: Revision { epoch: 0, index: 1 },
+            name: node.clone(),
+            reachable_at: Some(("a:1".parse().unwrap(), String::new())),
+        };
+        for [first, second] in [
+            [&add_admin, &trust],
+            [&trust, &add_admin],
+            [&add_admin, &add_collector],
+            [&add_collector, &add_admin],
+        ] {
+            for is_untrusted in [true, false] {
+                let mut state = with_array(&node, is_untrusted);
+                change(&mut state, invite.clone()).unwrap();
+                commit(&mut state, Command::Settings(first.clone())).unwrap();
+                start_jobs(&mut state, &node);
+                let before = state.clone();
+                let reply = commit(&mut state, Command::Settings(second.clone()));
+                let refusal = reply.err().map(|why| why.to_string()).unwrap_or_default();
+                assert_eq!(refusal.contains("job 1_1 runs on a"), is_untrusted, "{refusal}");
+                assert_eq!(state == before, is_untrusted, "{second:?}");
+            }
         }
     }
 
     #[test]
-    fn no_admin_or_collector_is_added_while_a_running_job_would_gain_admin_rights() {
-        use closed_nodes::{check_new_admin, check_new_collector};
-
+    fn an_admin_is_added_despite_a_running_job_of_another_uid() {
         let node: Name = "a".parse().unwrap();
-        let live = [(node.clone(), LiveNode::default())].into();
-        for is_untrusted in [true, false] {
-            let mut state = with_array(&node, is_untrusted);
-            let plan = state.scheduler.plan(&live, AT);
-            commit(&mut state, Command::Queue(Event::Plan(plan))).unwrap();
-            let ReplicatedState { scheduler, settings, .. } = &state;
-            check_new_admin(scheduler, settings, "alice", Some(1000)).unwrap();
-            check_new_collector(scheduler, settings, &node).unwrap();
-
-            let mut trusting = settings.clone();
-            trusting.nodes.get_mut(&node).unwrap().is_trusted = true;
-            check_new_admin(scheduler, &trusting, "bob", Some(1000)).unwrap();
-            check_new_admin(scheduler, &trusting, "alice", Some(1001)).unwrap();
-            let mut listing = settings.clone();
-            listing.admins.insert("alice".into());
-            for reply in [
-                check_new_admin(scheduler, &trusting, "alice", Some(1000)),
-                check_new_collector(scheduler, &listing, &node),
-            ] {
-                let refusal = reply.err().map(|why| why.to_string()).unwrap_or_default();
-                assert_eq!(refusal.contains("job 1_1 runs on a"), is_untrusted, "{refusal}");
-            }
+        for (uid, is_added) in [(1000, false), (1001, true)] {
+            let mut state = with_array(&node, true);
+            change(&mut state, SettingsChange::TrustNode(node.clone(), true)).unwrap();
+            start_jobs(&mut state, &node);
+            let add = SettingsCommand::Change(SettingsChange::AddAdmin("alice".into()));
+            let action = Some(AdminAction { admin_uid: Some(uid), ..test_admin_action(1, "") });
+            let proposal = Proposal { at: AT, command: Command::Settings(add), action };
+            assert_eq!(state.apply(1, proposal).0.is_ok(), is_added);
+            assert_eq!(state.settings.admins.contains("alice"), is_added);
         }
+    }
+
+    #[test]
+    fn a_submission_that_an_admins_addition_overtakes_is_refused_unless_it_has_no_origin() {
+        let node: Name = "a".parse().unwrap();
+        let mut state = with_array(&node, false);
+        change(&mut state, SettingsChange::TrustNode(node.clone(), true)).unwrap();
+        change(&mut state, SettingsChange::AddAdmin("alice".into())).unwrap();
+        let untrusted = Origin { is_untrusted: true, ..Origin::default() };
+        assert!(submit_array(&mut state, 2, Some(untrusted)).is_err());
+        assert!(submit_array(&mut state, 3, None).is_ok());
     }
 
     #[test]
