@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use anthill_protocol::{Name, Revision};
+use anthill_test_support::futures::alongside;
 use anthill_transport::link::Endpoint;
 use anthill_transport::tls::authority::Authority;
 use anthill_transport::tls::credentials::Credentials;
 use tempfile::TempDir;
-use tokio::time::Instant;
 
 use crate::cluster::data_dir;
 use crate::slurm::SlurmConfig;
@@ -45,19 +45,10 @@ impl LoneLeader {
 
     /// Runs `work` while keeping the leader lease up to date.
     pub(crate) async fn leading<T>(&self, work: impl Future<Output = T>) -> T {
-        tokio::select! {
-            done = work => done,
-            failure = self.bridge.consensus.run() => panic!("{failure}"),
-        }
+        alongside(self.bridge.consensus.run(), work).await
     }
 
     pub(crate) fn applied(&self) -> Revision {
         self.bridge.consensus.applied().unwrap()
     }
-}
-
-/// Returns the result of `work`, and how long it took in tenths of a second.
-pub(crate) async fn timed<T>(work: impl Future<Output = T>) -> (T, u128) {
-    let since = Instant::now();
-    (work.await, since.elapsed().as_millis() / 100)
 }

@@ -34,7 +34,7 @@ const LAYERS: &[(&str, &str)] = &[
     ("crates/slurm/src", "node_state size time job_state exit row sacct"),
     ("crates/slurm-cli/src", "cluster args selection format commands"),
     ("crates/stacks/src", "file_io tables profile encoding recorder samples snapshots report"),
-    ("crates/test-support/src", "harness namespaces enrolled"),
+    ("crates/test-support/src", "futures harness namespaces enrolled"),
     ("crates/transport/src", "memory_budget error tls blocking link mesh answer_budget"),
     ("crates/unwind/src", ""),
     ("plugins/src", "scripting delivery local_config reactions sensors findings"),

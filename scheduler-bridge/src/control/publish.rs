@@ -139,15 +139,16 @@ impl Publisher {
 
 #[cfg(test)]
 mod tests {
+    use anthill_consensus::state::{Command, StaticMembership};
     use anthill_protocol::User;
     use anthill_protocol::job::Program;
     use anthill_protocol::node::Inventory;
     use anthill_protocol::rpc::request::JobAction;
     use anthill_scheduler::Submission;
+    use anthill_test_support::futures::timed;
 
     use super::*;
-    use crate::tests::{LoneLeader, timed};
-    use anthill_consensus::state::{Command, StaticMembership};
+    use crate::tests::LoneLeader;
 
     #[test]
     fn an_array_waits_while_it_and_the_finished_jobs_in_the_queue_are_over_101_000() {

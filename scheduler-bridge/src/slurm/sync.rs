@@ -357,11 +357,12 @@ mod tests {
     use anthill_protocol::config::settings::SchedulerMode;
     use anthill_protocol::rpc::request::JobAction;
     use anthill_scheduler::SlurmRequest;
+    use anthill_test_support::futures::timed;
 
     use super::*;
     use crate::slurm::await_slurm_requests;
     use crate::slurm::commands::{OutputError, QUEUE_FIELDS, table};
-    use crate::tests::{LoneLeader, timed};
+    use crate::tests::LoneLeader;
 
     const JOB: &str = "12|9_3|RUNNING|u1|1000|solve|main|lab|n[1-2]|cpu=4,mem=8G,node=2|1-02:00:00|\
         2026-03-01T10:00:00|2026-03-01T10:00:05|2026-03-02T12:00:05|/home/u1|None|0|4|job.sh|OK||\

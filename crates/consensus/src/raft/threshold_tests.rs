@@ -6,6 +6,7 @@ use std::time::Duration;
 use anthill_protocol::config::settings::CollectorEntry;
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::{Name, Revision, Role};
+use anthill_test_support::futures::{alongside, timed};
 use anthill_transport::link::Endpoint;
 use anthill_transport::mesh::{ConsensusState, Mesh};
 use anthill_transport::tls::authority::Authority;
@@ -19,13 +20,13 @@ use crate::state::committed::CommittedState;
 use crate::storage::bootstrap;
 
 /// A cluster's only member, which is therefore its leader.
-struct LoneLeader {
+struct LoneMember {
     consensus: Consensus,
     started: Instant,
     _dir: TempDir,
 }
 
-impl LoneLeader {
+impl LoneMember {
     async fn start() -> Self {
         let dir = tempfile::tempdir().unwrap();
         let name: Name = "c1".parse().unwrap();
@@ -50,10 +51,7 @@ impl LoneLeader {
 
     /// Runs `work` while keeping the leader lease up to date.
     async fn leading<T>(&self, work: impl Future<Output = T>) -> T {
-        tokio::select! {
-            done = work => done,
-            failure = self.consensus.run() => panic!("{failure}"),
-        }
+        alongside(self.consensus.run(), work).await
     }
 
     /// Makes the leader's report say that it has applied more log entries than our copy has.
@@ -67,15 +65,9 @@ impl LoneLeader {
     }
 }
 
-/// Returns the result of `work`, and how long it took in tenths of a second.
-async fn timed<T>(work: impl Future<Output = T>) -> (T, u128) {
-    let since = Instant::now();
-    (work.await, since.elapsed().as_millis() / 100)
-}
-
 #[tokio::test]
 async fn a_request_waits_10_s_for_a_leader_and_two_and_a_half_without_a_majority() {
-    let lone = LoneLeader::start().await;
+    let lone = LoneMember::start().await;
     let consensus = &lone.consensus;
     pause();
     consensus.leaders.send_replace(None);
@@ -86,7 +78,7 @@ async fn a_request_waits_10_s_for_a_leader_and_two_and_a_half_without_a_majority
 
 #[tokio::test]
 async fn a_request_waits_30_s_for_a_leader_whose_disk_is_busy() {
-    let lone = LoneLeader::start().await;
+    let lone = LoneMember::start().await;
     let consensus = &lone.consensus;
     pause();
     for (seconds, is_answered) in [(29, true), (31, false)] {
@@ -103,7 +95,7 @@ async fn a_request_waits_30_s_for_a_leader_whose_disk_is_busy() {
 
 #[tokio::test]
 async fn a_list_waits_two_and_a_half_seconds_for_a_copy_that_is_behind() {
-    let lone = LoneLeader::start().await;
+    let lone = LoneMember::start().await;
     let list = || timed(lone.consensus.require_complete_copy(lone.started));
     pause();
     lone.fall_behind(0);
@@ -114,7 +106,7 @@ async fn a_list_waits_two_and_a_half_seconds_for_a_copy_that_is_behind() {
 
 #[tokio::test]
 async fn a_copy_is_current_until_it_is_1000_entries_behind() {
-    let lone = LoneLeader::start().await;
+    let lone = LoneMember::start().await;
     let is_current = |count| {
         lone.fall_behind(count);
         lone.consensus.is_current()
