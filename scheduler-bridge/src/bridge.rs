@@ -181,6 +181,7 @@ impl Bridge {
             agents: Default::default(),
         });
         let sessions = Arc::new(AgentSessions {
+            mesh: mesh.clone(),
             consensus: consensus.clone(),
             authority: authority.clone(),
             history: history.records.clone(),

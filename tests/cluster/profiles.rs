@@ -1,6 +1,6 @@
 //! The contents of a job's page, a site's own findings, and `top`.
 
-use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
 use anthill_test_support::harness::{
     Cluster, WORKLOAD, eventually, let_seconds_pass, number, succeeded,
 };
@@ -133,7 +133,7 @@ fn top_shows_the_nodes_and_why_jobs_wait() {
 }
 
 #[test]
-fn a_running_job_has_its_figures_although_its_nodes_clock_is_an_hour_off() {
+fn a_job_has_all_its_series_although_its_nodes_clocks_are_an_hour_off() {
     let mut site = EnrolledCluster::new(1, 0);
     let cluster = site.on("c1");
     for (node, seconds) in [("n1", 3600), ("n2", -3600)] {
@@ -151,4 +151,17 @@ fn a_running_job_has_its_figures_although_its_nodes_clock_is_an_hour_off() {
                 && cluster.job(&id)["metrics"]["memory_used_bytes"]["max"].is_number()
         });
     }
+
+    let id = site.on("n1").submit(&["--nodes", "2", "--tasks", "2"], LONG_JOB);
+    let has_both_series = || {
+        ["n1", "n2"].iter().all(|node| {
+            let points = cluster.points(&["memory_used_bytes", "--job", &id, "--node", node]);
+            points.iter().any(|(_, bytes)| bytes.is_some())
+        })
+    };
+    cluster.await_state(&id, "running");
+    eventually("both nodes' series lie within the running job", has_both_series);
+    site.scratch.write("go", "");
+    cluster.finished(&id);
+    eventually("both nodes' series lie within the finished job", has_both_series);
 }

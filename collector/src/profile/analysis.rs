@@ -207,7 +207,7 @@ pub(crate) fn analyse(
         timeline: timeline(job, attempt_profiles, notes),
         findings: Vec::new(),
         is_io_lower_bound,
-        incomplete: summary.caveat_for(&summary.downsampled, is_io_lower_bound),
+        incomplete: super::summary::caveat_for(&summary.downsampled, is_io_lower_bound),
     };
     JobView { usage, analysis: Some(analysis), ..view }
 }

@@ -138,7 +138,7 @@ impl Downsampler {
         let mut series = HashMap::<SeriesKey, (Vec<Tally>, Option<f64>)>::new();
         let selection =
             Selection { wanted: Some(wanted), job: Some(job), seconds: grid.seconds.clone() };
-        selection.read(&gathered.blocks, |key, readings| {
+        selection.read_aligned(gathered, |key, readings| {
             let (cells, total) =
                 series.entry(key.clone()).or_insert_with(|| (vec![Tally::EMPTY; grid.len()], None));
             let is_own_rate = key.job.is_some() && key.kind == MetricKind::Counter;

@@ -116,6 +116,15 @@ impl Profiles {
         scripts: Arc<Findings>,
     ) -> Result<(JobView, Vec<ScriptError>)> {
         attempt_profiles.extend(self.records.attempt_profiles(&record, usize::MAX).await?);
+        let shifts = self.queries.clock_shifts(&record);
+        for (node, attempt_profile) in &mut attempt_profiles {
+            let shift = jiff::SignedDuration::from_secs(shifts.of(node));
+            for event in &mut attempt_profile.timeline {
+                for at in std::iter::once(&mut event.at).chain(&mut event.until) {
+                    *at = at.checked_sub(shift).unwrap_or(*at);
+                }
+            }
+        }
         let mut notes = self.records.annotations(record.id).await?;
         notes.retain(|note| {
             record.started_at.is_some_and(|start| start <= note.at)
@@ -203,7 +212,7 @@ impl Profiles {
         let fine = fine.filter(|fine| fine.samples > 0 || summary.samples == 0);
         let is_io_lower_bound = job.analysis.as_ref().is_some_and(|it| it.is_io_lower_bound);
         let shown = &fine.as_ref().unwrap_or(&summary).downsampled;
-        let caveat = summary.caveat_for(shown, is_io_lower_bound);
+        let caveat = summary::caveat_for(shown, is_io_lower_bound);
         let mut downsampled = fine.unwrap_or(summary).downsampled;
         downsampled.incomplete = caveat;
         if let Some(zoom) = zoom {

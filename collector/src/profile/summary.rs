@@ -8,12 +8,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_protocol::api::status::TOLERATED_SKEW_SECONDS;
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::telemetry::downsampled::DownsampledSeries;
 use anthill_protocol::telemetry::metric::{self, Metric};
 use anthill_protocol::telemetry::tally::Tally;
-use anthill_protocol::units::format_duration;
 use anthill_protocol::{AttemptId, Name};
 use anthill_transport::blocking::run_blocking;
 use parking_lot::Mutex;
@@ -24,6 +22,7 @@ use super::downsampler::{self, Downsampler};
 use super::{Profiles, misweighted};
 use crate::error::Result;
 use crate::query::HISTORY_IS_OFF;
+use crate::query::clock_shifts::ClockShifts;
 use crate::query::grid::{Grid, job_span};
 use crate::query::rates::JobOnNode;
 use crate::query::scatter_gather::nodes_per_batch;
@@ -73,9 +72,9 @@ pub(crate) struct Summary {
     /// False in a summary that the first release stored; see [`misweighted`].
     #[serde(default)]
     pub(crate) has_correct_weights: bool,
-    /// A warning that names the job's nodes whose clocks disagreed with that of its first node.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) clock_warning: Option<String>,
+    /// The corrections for the nodes' clocks with which the samples were read.
+    #[serde(skip)]
+    pub(crate) clock_shifts: ClockShifts,
     /// Whether some collector did not answer.
     #[serde(skip)]
     pub(crate) is_partial: bool,
@@ -84,7 +83,7 @@ pub(crate) struct Summary {
 impl Summary {
     fn append(&mut self, later: Self) {
         self.downsampled.append(later.downsampled);
-        self.clock_warning = later.clock_warning.or(self.clock_warning.take());
+        self.clock_shifts = later.clock_shifts;
         self.samples += later.samples;
         self.is_partial = later.is_partial;
         for (metric, tally) in later.tallies {
@@ -104,17 +103,6 @@ impl Summary {
         }
     }
 
-    /// What to tell the reader of `downsampled`, which covers all or part of this job's run.
-    pub(crate) fn caveat_for(
-        &self,
-        downsampled: &DownsampledSeries,
-        is_io_lower_bound: bool,
-    ) -> Option<String> {
-        let caveats = downsampled.incomplete.iter().chain(&self.clock_warning).cloned();
-        let caveats = caveats.chain(is_io_lower_bound.then(|| IO_IS_LOWER_BOUND.into()));
-        caveats.reduce(|one, other| format!("{one}; and {other}"))
-    }
-
     /// The usage as of the last sample. A finished job's record has the exact figures.
     pub(crate) fn usage(&self) -> Usage {
         let total = |metric: Metric| {
@@ -132,6 +120,16 @@ impl Summary {
             energy_joules: total(metric::ESTIMATED_POWER),
         }
     }
+}
+
+/// What to tell the reader of `downsampled`, which covers all or part of a job's run.
+pub(crate) fn caveat_for(
+    downsampled: &DownsampledSeries,
+    is_io_lower_bound: bool,
+) -> Option<String> {
+    let caveats = downsampled.incomplete.iter().cloned();
+    let caveats = caveats.chain(is_io_lower_bound.then(|| IO_IS_LOWER_BOUND.into()));
+    caveats.reduce(|one, other| format!("{one}; and {other}"))
 }
 
 /// The final part of each running attempt's summary, with when it was last used.
@@ -176,12 +174,14 @@ impl Profiles {
         let nodes = job.nodes();
         let wanted = SeriesFilter::new(Some(job), &[], &downsampler::node_metrics());
         let mut downsampler = Downsampler::new(job, grid.clone());
+        let shifts = self.queries.clock_shifts(job);
         let mut incomplete = None;
         let mut is_partial = false;
         for nodes in
             nodes.chunks(nodes_per_batch(&grid.seconds)).filter(|_| !grid.seconds.is_empty())
         {
-            let gathered = self.queries.gather(nodes, &wanted, &grid.seconds).await?;
+            let gathered =
+                self.queries.gather_aligned(nodes, &wanted, &grid.seconds, &shifts).await?;
             incomplete = incomplete.or(gathered.iter().find_map(|node| node.incomplete.clone()));
             is_partial |= gathered.iter().any(|node| !node.all_collectors_answered);
             let wanted = wanted.clone();
@@ -200,41 +200,16 @@ impl Profiles {
         let is_off = !self.mesh.settings().policy.history;
         summary.downsampled.incomplete = incomplete.or(is_off.then(|| HISTORY_IS_OFF.into()));
         summary.is_partial = is_partial;
-        summary.clock_warning = self.clock_warning(job);
+        summary.clock_shifts = shifts;
         Ok(summary)
-    }
-
-    /// Returns a warning if the clocks of the job's nodes disagree. The warning is permanent, so
-    /// both the latest heartbeat and the least delayed recent one must show the error. The first
-    /// may have been delayed, and the second may date from before a clock was set.
-    fn clock_warning(&self, job: &JobRecord) -> Option<String> {
-        let mut skews = job.shares.iter().filter_map(|share| {
-            let seen = self.mesh.live().heartbeat(&share.node)?;
-            Some((&share.node, seen.steady_skew_seconds()?, seen.clock_skew_seconds()))
-        });
-        let (first, first_steady, first_latest) = skews.next()?;
-        let mut shifted = skews.filter_map(|(node, steady, latest)| {
-            let shift = steady.saturating_sub(first_steady);
-            let least = shift.abs().min(latest.saturating_sub(first_latest).abs());
-            (least > TOLERATED_SKEW_SECONDS).then_some((node, shift))
-        });
-        let (node, shift) = shifted.next()?;
-        let by = format_duration(shift.abs() as f64);
-        let way = if shift > 0 { "ahead of" } else { "behind" };
-        let more = match shifted.count() {
-            0 => String::new(),
-            count => format!(", and so are those of {count} more of the job's nodes"),
-        };
-        Some(format!(
-            "the clock of {node} was {by} {way} that of {first}, so its series are shifted or have \
-             gaps{more}"
-        ))
     }
 
     /// The second before which all of the job's samples have reached the collectors.
     fn safe_before(&self, job: &JobRecord) -> i64 {
+        let shifts = self.queries.clock_shifts(job);
         let of_node = |node| {
-            self.mesh.live().heartbeat(node).map_or(i64::MIN, |seen| seen.digest.safe_before)
+            let heartbeat = self.mesh.live().heartbeat(node);
+            heartbeat.map_or(i64::MIN, |it| it.digest.safe_before.saturating_sub(shifts.of(node)))
         };
         job.shares.iter().map(|share| of_node(&share.node)).min().unwrap_or(i64::MIN)
     }
@@ -244,7 +219,11 @@ impl Profiles {
         let slot = self.summary_cache.slot(job.attempt_id());
         let mut slot = slot.lock().await;
         let whole = self.grid(self.queries.sampled_span(job), SUMMARY_POINTS);
-        slot.take_if(|known| 8 * known.downsampled.interval_seconds < whole.interval);
+        let shifts = self.queries.clock_shifts(job);
+        slot.take_if(|known| {
+            8 * known.downsampled.interval_seconds < whole.interval
+                || known.clock_shifts.differ_from(&shifts)
+        });
         let downsampled = DownsampledSeries {
             from: whole.seconds.start,
             interval_seconds: whole.interval,

@@ -62,6 +62,10 @@ impl Grid {
     }
 }
 
+pub(super) fn shifted(seconds: &Range<i64>, shift: i64) -> Range<i64> {
+    seconds.start.saturating_add(shift)..seconds.end.saturating_add(shift)
+}
+
 /// The seconds in which a job may have points. The last is the second after its end.
 pub(crate) fn job_span(job: &JobRecord) -> Range<i64> {
     let Some(start) = job.started_at else { return 0..0 };

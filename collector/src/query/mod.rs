@@ -1,5 +1,6 @@
 //! Answers metric queries with series on an evenly spaced time grid.
 
+pub(crate) mod clock_shifts;
 pub(crate) mod grid;
 pub(crate) mod imported;
 pub(crate) mod latest;
@@ -29,7 +30,8 @@ use crate::parallel;
 use crate::records::Records;
 use crate::replication::Replicas;
 use crate::storage::read_request::SeriesFilter;
-use grid::{Grid, job_span, query_grid, too_many_points};
+use clock_shifts::ClockShifts;
+use grid::{Grid, job_span, query_grid, shifted, too_many_points};
 use rates::{JobOnNode, Selection};
 use scatter_gather::{NodeBlocks, nodes_per_batch};
 
@@ -53,7 +55,7 @@ impl QueryEngine {
         let first = job.shares.first().filter(|_| job.ended_at.is_none());
         let heartbeat = first.and_then(|share| self.mesh.live().heartbeat(&share.node));
         let skew = heartbeat.map_or(0, |seen| seen.clock_skew_seconds());
-        if skew.abs() <= TOLERATED_SKEW_SECONDS { run } else { run.start + skew..run.end + skew }
+        if skew.abs() <= TOLERATED_SKEW_SECONDS { run } else { shifted(&run, skew) }
     }
 
     /// Answers a query over `nodes`. In a job's query, metrics that exist only for whole nodes are
@@ -96,15 +98,16 @@ impl QueryEngine {
                 return Err(ApiError::Invalid(format!("{name} is a job metric, so specify a job")));
             }
         }
+        let shifts = job.map(|job| self.clock_shifts(job)).unwrap_or_default();
         let mut series = Vec::new();
         if wants_all.is_some() || !own.is_empty() {
-            series = self.series(nodes, job, &own, &grid).await?;
+            series = self.series(nodes, job, &own, &grid, &shifts).await?;
         }
         if wants_all.is_some() {
             node_wide = [metric::NETWORK_RECEIVED.name, metric::NETWORK_SENT.name].into();
         }
         if !node_wide.is_empty() {
-            for mut one in self.series(nodes, None, &node_wide, &grid).await? {
+            for mut one in self.series(nodes, None, &node_wide, &grid, &shifts).await? {
                 one.labels.extend(job.map(|_| ("scope".into(), "node".into())));
                 series.push(one);
             }
@@ -140,11 +143,12 @@ impl QueryEngine {
         job: Option<&JobRecord>,
         metrics: &[&str],
         grid: &Grid,
+        shifts: &ClockShifts,
     ) -> Result<Vec<Series>, ApiError> {
         let mut answer = Vec::new();
         let wanted = SeriesFilter::new(job, metrics, &[]);
         for nodes in nodes.chunks(nodes_per_batch(&grid.seconds)) {
-            let all = self.gather(nodes, &wanted, &grid.seconds).await?;
+            let all = self.gather_aligned(nodes, &wanted, &grid.seconds, shifts).await?;
             let remaining = MAX_POINTS / grid.len().max(1) - answer.len();
             let wanted = wanted.clone();
             let grid = grid.clone();
@@ -212,7 +216,7 @@ fn on_grid(
 ) -> Result<Vec<Series>, ApiError> {
     let mut tallies = HashMap::<SeriesKey, SparseTallies>::new();
     let selection = Selection { wanted: Some(wanted), job, seconds: grid.seconds.clone() };
-    selection.read(&gathered.blocks, |key, readings| {
+    selection.read_aligned(gathered, |key, readings| {
         if tallies.len() > remaining {
             return;
         }

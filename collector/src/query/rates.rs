@@ -11,7 +11,9 @@ use anthill_protocol::telemetry::tally::Reading;
 use anthill_protocol::{JobId, Name, RandomId};
 use jiff::Timestamp;
 
+use super::grid::shifted;
 use super::rollup::Rollups;
+use super::scatter_gather::NodeBlocks;
 use crate::encoding::block;
 use crate::encoding::columns::Columns;
 use crate::storage::read_request::SeriesFilter;
@@ -90,6 +92,22 @@ fn clocks(columns: &Columns) -> BTreeMap<Option<JobId>, Vec<Option<i64>>> {
 }
 
 impl Selection<'_> {
+    /// Like [`Self::read`], but corrects the readings' times for the node's clock.
+    pub(crate) fn read_aligned(
+        &self,
+        NodeBlocks { blocks, clock_shift, .. }: &NodeBlocks,
+        mut take: impl FnMut(&SeriesKey, &[Reading]),
+    ) {
+        if *clock_shift == 0 {
+            return self.read(blocks, take);
+        }
+        let on_node = Selection { seconds: shifted(&self.seconds, *clock_shift), ..*self };
+        on_node.read(blocks, |key, readings| {
+            let align = |one: &Reading| Reading { second: one.second - clock_shift, ..*one };
+            take(key, &Vec::from_iter(readings.iter().map(align)));
+        });
+    }
+
     /// Calls `take` with every reading, one series and one block at a time. `blocks` must hold only
     /// one copy of each chunk.
     pub(crate) fn read(&self, blocks: &[Block], mut take: impl FnMut(&SeriesKey, &[Reading])) {

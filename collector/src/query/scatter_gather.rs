@@ -36,6 +36,8 @@ pub(crate) fn nodes_per_batch(seconds: &Range<i64>) -> usize {
 pub(crate) struct NodeBlocks {
     pub(crate) node: Name,
     pub(crate) blocks: Vec<Block>,
+    /// How many seconds the blocks' times are ahead of the reader's clock.
+    pub(crate) clock_shift: i64,
     pub(crate) all_collectors_answered: bool,
     /// If present, why samples that were safe may be missing.
     pub(crate) incomplete: Option<String>,
@@ -126,6 +128,7 @@ impl QueryEngine {
         let gathered = nodes.iter().map(|node| NodeBlocks {
             node: node.clone(),
             blocks: by_node.remove(node).unwrap_or_default(),
+            clock_shift: 0,
             all_collectors_answered: silent.is_empty(),
             incomplete: self.incomplete_reason(&silent, node),
         });

@@ -126,17 +126,13 @@ fn answer(store: &Store, call: PeerCall) -> Result<Vec<u8>> {
     })
 }
 
-fn failed(error: impl ToString) -> CallError {
-    CallError::Failed(error.to_string())
-}
-
 impl Replicas {
     /// Answers a call to [`Service::History`].
     pub async fn answer(&self, call: Bytes) -> Result<Vec<u8>, CallError> {
         self.store
             .blocking(move |store| {
-                let call = codec::decode(&call).map_err(failed)?;
-                answer(store, call).map_err(failed)
+                let call = codec::decode(&call).map_err(CallError::failed)?;
+                answer(store, call).map_err(CallError::failed)
             })
             .await
     }
@@ -158,7 +154,7 @@ impl Replicas {
         } else {
             self.mesh.call(collector, Service::History, call.into()).await?
         };
-        Ok(codec::decode(&answer).map_err(failed)?)
+        Ok(codec::decode(&answer).map_err(CallError::failed)?)
     }
 
     /// Fetches chunks from `collector`, and passes them to `take` in batches. Chunks that it no

@@ -6,7 +6,7 @@ use anthill_protocol::job::attempt_profile::{
     AttemptProfile, MpiFamily, RankUsage, TimeBreakdown, TimeSplit, TimelineEvent,
     TimelineEventKind,
 };
-use anthill_protocol::job::{RESUMED, SUSPENDED};
+use anthill_protocol::job::{Outcome, RESUMED, SUSPENDED};
 use anthill_protocol::telemetry::tally::Tally;
 use serde_json::json;
 
@@ -340,27 +340,57 @@ fn an_export_has_a_longer_interval_for_a_longer_job_and_always_fits_in_a_query()
     }
 }
 
+/// Stores a node's samples of a 20 s job whose memory spikes in second 10, by a clock that is
+/// `shift` seconds ahead.
+fn store_spike(collector: &LoneCollector, job: &JobRecord, share: usize, shift: i64) {
+    let frames = frames(shift..shift + 21, |second| {
+        let n = second - shift;
+        let own = [(metric::ELAPSED, 1000 * n), (metric::MEMORY_USED, if n == 10 { 9 } else { 1 })];
+        own.map(|(metric, value)| (metric.of_job(job.id), value)).into()
+    });
+    let frames = Vec::from_iter(frames.iter().map(|frame| (&job.shares[share].node, frame)));
+    collector.history.store.samples.append(&frames).unwrap();
+}
+
+/// The seconds at which each node's memory spikes, in the job's profile and in a query.
+fn spikes(collector: &LoneCollector, job: &JobRecord) -> [Vec<Option<i64>>; 2] {
+    let series = profile(collector, job, AttemptProfile::default()).sketch;
+    let rows = series.tracks[metric::MEMORY_USED.name].rows.iter();
+    let on_page = rows.map(|row| row.values.iter().position(|&value| value == Some(9.0)));
+    let query = Query { metrics: vec![metric::MEMORY_USED.name.into()], ..Query::default() };
+    let nodes = job.nodes();
+    let answer = collector.history.queries.query(&query, &nodes, Some(job));
+    let answer = collector.runtime.block_on(answer).unwrap();
+    let queried = answer.iter().map(|one| one.points.iter().find(|point| point.1 == Some(9.0)));
+    [
+        on_page.map(|point| Some(series.second(point?) - *T0)).collect(),
+        queried.map(|point| Some(point?.0 - *T0)).collect(),
+    ]
+}
+
 #[test]
-fn a_profile_keeps_its_warning_about_clock_skew_of_over_3_seconds() {
-    for (second_skew_ms, is_warned) in [(103_900, false), (104_900, true), (96_900, true)] {
-        let collector = LoneCollector::new();
-        let job = job_lasting(20.0, 2);
-        for (share, skew_ms) in job.shares.iter().zip([100_900, second_skew_ms]) {
-            hear_from(&collector, &share.node, skew_ms);
+fn the_series_of_a_node_whose_clock_is_over_3_seconds_off_are_aligned() {
+    for (shift, spike) in [(3, 13), (4, 10), (-4, 10), (3600, 10), (-3600, 10)] {
+        for is_recorded in [false, true] {
+            let collector = LoneCollector::new();
+            let mut job = job_lasting(20.0, 2);
+            for (index, shift) in [0, shift].into_iter().enumerate() {
+                store_spike(&collector, &job, index, shift);
+                // Both clocks are also 100 s ahead of the collector's.
+                let share = &mut job.shares[index];
+                if is_recorded {
+                    let end = Outcome::unmeasured(job.state, "", at(20.0 + shift as f64).unwrap());
+                    let started_at = at(shift as f64);
+                    let clock_skew_seconds = Some(100 + shift);
+                    share.outcome = Some(Outcome { started_at, clock_skew_seconds, ..end }.into());
+                }
+                // A clock that is corrected after the job's end changes nothing.
+                let skew = if is_recorded { 0 } else { 100 + shift };
+                hear_from(&collector, &share.node, 1000 * skew);
+            }
+            let expected = [Some(10), Some(spike)];
+            assert_eq!(spikes(&collector, &job), [expected; 2], "{shift} s, {is_recorded}");
         }
-        let check = |collector: &LoneCollector| {
-            let Profile { job, sketch, .. } = profile(collector, &job, AttemptProfile::default());
-            assert_eq!(job.analysis.unwrap().incomplete, sketch.incomplete);
-            let caveat = sketch.incomplete.unwrap_or_default();
-            assert_eq!(caveat.contains("the clock of node-2 was 4"), is_warned, "{caveat}");
-            assert_eq!(caveat.is_empty(), !is_warned, "{caveat}");
-        };
-        check(&collector);
-        collector.record(vec![job.clone()]);
-        collector.runtime.block_on(collector.history.profiles.summarise_finished()).unwrap();
-        // The warning is stored with the summary, so a collector that has heard from neither node
-        // shows it too.
-        check(&collector.copy(&["journal"]));
     }
 }
 
@@ -387,7 +417,10 @@ fn a_delayed_heartbeat_is_not_taken_for_a_wrong_clock() {
         live.record(late, digest, &node(), Duration::from_secs(age));
     }
     assert!(live.heartbeat(late).unwrap().clock_skew_seconds() <= -10);
-    assert_eq!(profile(&collector, &job, AttemptProfile::default()).sketch.incomplete, None);
+    for share in [0, 1] {
+        store_spike(&collector, &job, share, 0);
+    }
+    assert_eq!(spikes(&collector, &job), [[Some(10); 2]; 2]);
 }
 
 #[test]

@@ -9,7 +9,9 @@ use anthill_protocol::api::usage::{
 };
 use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
 use anthill_protocol::job::record::Origin;
-use anthill_protocol::job::{ArrayCounts, Outcome, PastAttempt, RESUMED, SUSPENDED};
+use anthill_protocol::job::{
+    ArrayCounts, LOST_IN_RECOVERY, Outcome, PastAttempt, RESUMED, SUSPENDED,
+};
 use anthill_protocol::rpc::request::ApiError;
 
 use super::*;
@@ -88,6 +90,52 @@ fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late(
     for id in [task, JobId::new(1)] {
         let usage = without_samples.history.store.job(id).unwrap().unwrap().usage;
         assert_eq!((usage.cpu_seconds, usage.memory_peak_bytes), (Some(200.0), Some(9000)), "{id}");
+    }
+}
+
+#[test]
+fn a_job_that_a_recovery_lost_is_charged_until_its_last_sample() {
+    // Each job holds two CPUs from second 20, and the recovery is at second 10,000.
+    for (reason, sampled_until, suspended_from, charged_seconds) in [
+        (LOST_IN_RECOVERY, 333, None, 313.0),
+        (LOST_IN_RECOVERY, 333, Some(300.0), 280.0),
+        (LOST_IN_RECOVERY, 0, None, 0.0),
+        ("its node was marked down", 333, None, 9980.0),
+    ] {
+        let collector = LoneCollector::new();
+        let id = JobId::new(1);
+        let mut job = JobRecord { ended_at: at(10_000.0), ..ended(id, JobState::NodeFail, None) };
+        job.shares[0].outcome =
+            Some(Outcome::unmeasured(job.state, reason, job.ended_at.unwrap()).into());
+        if let Some(from) = suspended_from {
+            let kind = TimelineEventKind::Event;
+            let label = SUSPENDED.into();
+            job.events.push(TimelineEvent { kind, label, at: at(from).unwrap(), until: None });
+            job.suspended_ms = (1000.0 * (10_000.0 - from)) as i64;
+        }
+        let frames = frames(20..sampled_until + 1, |n| busy_then_idle(id, 20, n));
+        let (early, late) = frames.split_at(frames.len() / 2);
+        collector.store(early);
+        collector.record(vec![job.clone()]);
+        let charged = || {
+            collector.runtime.block_on(collector.history.usage.fill_in_unmeasured()).unwrap();
+            let stored = collector.history.store.job(id).unwrap().unwrap();
+            stored.elapsed_seconds(Timestamp::now()).unwrap()
+        };
+        assert_eq!(charged(), job.elapsed_seconds(Timestamp::now()).unwrap(), "samples may follow");
+
+        collector.store(late);
+        collector.store_summaries();
+        assert_eq!(charged(), charged_seconds, "{reason}");
+        // A peer's uncorrected copy does not undo the correction.
+        collector.record(vec![job]);
+        assert_eq!(charged(), charged_seconds, "{reason}");
+        let query = UsageQuery { from: at(0.0), to: at(20_000.0), ..UsageQuery::default() };
+        let report =
+            collector.history.usage.report_at(query, LiveUsage::default(), Timestamp::now());
+        let rows = collector.runtime.block_on(report).unwrap().rows;
+        let allocated: f64 = rows.iter().map(|row| row.cpu_seconds_allocated).sum();
+        assert_eq!(allocated, 2.0 * charged_seconds, "{reason}");
     }
 }
 

@@ -6,6 +6,7 @@
 
 mod calendar;
 mod curves;
+mod lost_end;
 mod splitting;
 mod sum;
 mod unmeasured;

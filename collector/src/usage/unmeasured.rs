@@ -114,6 +114,7 @@ impl UsageReporter {
             let of_shares =
                 job.shares.iter().map(NodeShare::usage).fold(Usage::default(), Usage::plus);
             job.usage = larger(job.usage, of_shares);
+            self.correct_lost_end(&mut job).await?;
         }
         Ok(job)
     }

@@ -32,6 +32,7 @@ use anthill_scheduler::{Event, Scheduler};
 use anthill_transport::error::LinkError;
 use anthill_transport::link;
 use anthill_transport::memory_budget::MemoryBudget;
+use anthill_transport::mesh::Mesh;
 use anthill_transport::tls::authority::Authority;
 use quinn::{RecvStream, SendStream};
 use tokio::sync::{mpsc, watch};
@@ -89,6 +90,7 @@ where
 
 /// Serves each agent's control stream.
 pub(crate) struct AgentSessions {
+    pub(crate) mesh: Arc<Mesh>,
     pub(crate) consensus: Arc<Consensus>,
     pub(crate) authority: Arc<Authority>,
     pub(crate) history: Arc<Records>,
@@ -235,7 +237,10 @@ impl AgentSessions {
                     .is_some_and(|node| node.holdings.contains_key(&attempt.job));
                 tracing::debug!(attempt = attempt.number, kind = %variant_name(&progress), is_held, "received a report");
                 match progress {
-                    Progress::Ended(outcome) if is_held => {
+                    Progress::Ended(mut outcome) if is_held => {
+                        let heartbeat = self.mesh.live().heartbeat(node);
+                        outcome.clock_skew_seconds =
+                            heartbeat.and_then(|seen| seen.steady_skew_seconds());
                         attempt_profiles.extend(
                             attempt_profile.map(|attempt_profile| (attempt, attempt_profile)),
                         );

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use anthill_protocol::Name;
+use anthill_protocol::api::status::TOLERATED_SKEW_SECONDS;
 use anthill_protocol::node::Digest;
 use jiff::Timestamp;
 use parking_lot::RwLock;
@@ -43,7 +44,8 @@ impl RecentSkews {
 
     fn steady_seconds(&self) -> Option<i64> {
         let [previous, current] = self.highest_ms;
-        (self.readings >= MIN_SKEW_READINGS).then(|| previous.max(current) / 1000)
+        (self.readings >= MIN_SKEW_READINGS)
+            .then(|| previous.max(current).saturating_add(500).div_euclid(1000))
     }
 }
 
@@ -72,9 +74,13 @@ impl NodeHeartbeat {
     }
 
     /// Like [`Self::clock_skew_seconds`], but from the least delayed of the recent heartbeats.
-    /// `None` until there have been enough of them.
+    /// `None` until there have been enough of them, and whenever the latest one disagrees, because
+    /// the clock may just have been set.
     pub fn steady_skew_seconds(&self) -> Option<i64> {
-        self.skews.steady_seconds()
+        let agrees = |steady: &i64| {
+            steady.saturating_sub(self.clock_skew_seconds()) <= TOLERATED_SKEW_SECONDS
+        };
+        self.skews.steady_seconds().filter(agrees)
     }
 
     pub fn is_fresh(&self) -> bool {
