@@ -6,14 +6,19 @@ let used = gpus.len() - idle.len();
 let names = idle.map(|gpu| gpu.node);
 names.sort();
 names.dedup();
+let advice = if used == 0 {
+    "Check that the program was built for GPUs and finds them, or ask for no GPUs."
+} else {
+    #{
+        lower: #{ gpus: (used + nodes.len() - 1) / nodes.len() },
+        say: "Ask for {option}, or tell the program to use all of them.",
+        otherwise: "Tell the program to use all of them.",
+    }
+};
 #{
     severity: "warning",
     message: `${idle.len()} of the job's ${gpus.len()} GPUs were busy for under 5% of the time.`,
-    advice: if used == 0 {
-        "Check that the program was built for GPUs and finds them, or ask for --gpus 0."
-    } else {
-        `Ask for --gpus ${(used + nodes.len() - 1) / nodes.len()}, or tell the program to use all of them.`
-    },
+    advice: [advice],
     evidence: #{ gpus: gpus.len(), idle_gpus: idle.len(), utilization: idle[0].utilization },
     nodes: names,
 }

@@ -1,20 +1,29 @@
-// The job's threads waited for storage about as long as they computed, or kept the kernel busy
-// with moving data.
+// The job spent much of its time waiting for storage, or in the kernel moving data.
 let waited = job.time.io_wait_seconds;
 let cpu = job.usage.cpu_seconds;
 let took = job.elapsed_seconds;
 if waited == () || cpu == () || took < 3.0 { return; }
 let moved = (job.usage.read_bytes ?? 0) + (job.usage.written_bytes ?? 0);
-let copying = if moved / took > 50e6 { job.time.sampled?.kernel_seconds ?? 0.0 } else { 0.0 };
-let share = (waited + copying) / max(0.01, waited + cpu + (job.time.cpu_wait_seconds ?? 0.0));
-if share < 0.4 || waited + copying < 0.25 * took * nodes.len() { return; }
+let share = stacks?.shares?.storage;
+if share == () {
+    let copying = if moved / took > 50e6 { job.time.sampled?.kernel_seconds ?? 0.0 } else { 0.0 };
+    // A job that also sleeps has less thread time than run time.
+    let all = max(took * nodes.len(), waited + cpu + (job.time.cpu_wait_seconds ?? 0.0));
+    share = min(1.0, (waited + copying) / all);
+}
+if share < 0.4 { return; }
 
-let tasks = job.requested.tasks;
-let enough = max(1, ((job.metrics.cpu_used_cores?.max ?? 1.0) * nodes.len() / tasks - 0.1).ceiling().to_int());
+let enough = ((load?.most_wanted ?? 1.0) * nodes.len() / job.requested.tasks - 0.25).ceiling();
+let path = stacks?.longest_wait_path;
+let place = stacks?.places?.storage;
 #{
     severity: "warning",
-    message: `The job spent ${percent(min(1.0, share))} of its time on I/O, moving ${size(moved / took)} a second.`,
-    advice: "Read and write in larger pieces, sync less often, and keep scratch files in $TMPDIR. "
-        + `More CPUs will not help: --cpus ${enough} is enough.`,
+    message: `The job spent ${percent(share)} of its time on I/O, moving ${size(moved / took)} a second.`
+        + (if path == () { "" } else { ` The file that it waited for longest is ${path}.` })
+        + if place == () { "" } else { ` It waited longest${within(place)}.` },
+    advice: [
+        "Move less data or move it in larger pieces, sync less often, and keep scratch files in $TMPDIR.",
+        #{ lower: #{ cpus: enough }, say: "More CPUs will not help: {option} is enough." },
+    ],
     evidence: #{ io_wait_seconds: waited, cpu_seconds: cpu, moved_bytes: moved },
 }

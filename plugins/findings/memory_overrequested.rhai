@@ -7,6 +7,6 @@ if peak > asked / 2 || asked - peak < 512 * 1024 * 1024 { return; }
 #{
     severity: "hint",
     message: `The job needed ${size(peak)} of the ${size(asked)} of memory that it asked for.`,
-    advice: `Ask for ${mem_option(1.25 * peak)}, and it will fit on a node sooner.`,
+    advice: [#{ lower: #{ memory: 1.25 * peak }, say: "Ask for {option}, and it will fit on a node sooner." }],
     evidence: #{ requested_bytes: asked, peak_bytes: peak },
 }

@@ -1,11 +1,22 @@
 // Every rank spent most of its time in MPI, so none was merely waiting for a slow one.
 let least = ranks?.mpi_fraction;
 if least == () || least < 0.5 || ranks.count < 2 || ranks.median.cpu_seconds < 1.5 { return; }
+// Ranks spin in MPI while a peer is kept from its CPU, which says nothing about the program. So the
+// time that the peers' waits can explain is discounted.
+let waiting = load?.wait_share ?? 0.0;
+let all_running = (1.0 - waiting) ** min(ranks.count - 1, 8);
+if waiting >= 0.25 || 1.0 - (1.0 - least) / all_running < 0.5 { return; }
 
-let fewer = max(1, (2.0 * (1.0 - least) * ranks.count).round().to_int()).min(ranks.count - 1);
+let fewer = min((2.0 * (1.0 - least) * ranks.count).round().to_int(), ranks.count - 1);
+let place = stacks?.places?.mpi;
 #{
     severity: "warning",
-    message: `Each of the ${ranks.count} ranks spent at least ${percent(least)} of its time in MPI.`,
-    advice: `Try --tasks ${fewer}, which may be nearly as fast, or send fewer and larger messages.`,
+    message: `Each of the ${ranks.count} ranks spent at least ${percent(least)} of its time in MPI.`
+        + if place == () { "" } else { ` They waited longest${within(place)}.` },
+    advice: [#{
+        lower: #{ tasks: fewer },
+        say: "Try {option}, which may be nearly as fast, or send fewer and larger messages.",
+        otherwise: "Start fewer ranks, which may be nearly as fast, or send fewer and larger messages.",
+    }],
     evidence: #{ ranks: ranks.count, lowest_mpi_fraction: least },
 }

@@ -7,11 +7,18 @@ if typical == () || slow.work_seconds == () { return; }
 let extra = slow.work_seconds - typical;
 if slow.work_seconds < 1.5 * typical || extra < 1.0 || extra < 0.15 * job.elapsed_seconds { return; }
 
+// A rank that was kept from its CPU did less work, though not for want of work to do.
+let starved = (ranks.median.time.cpu_wait_seconds ?? 0.0) - (slow.time.cpu_wait_seconds ?? 0.0);
+let is_working = (ranks.median.mpi_fraction ?? 0.0) < 0.25;
+if is_working && starved > 0.5 * extra { return; }
+
+let place = if stacks?.ranks?.busiest_rank == slow.rank { stacks.ranks.busiest_place };
 let even = ranks.mean_work_seconds;
 #{
     severity: "warning",
     message: `Rank ${slow.rank} on ${slow.node} worked for ${duration(slow.work_seconds)}, `
-        + `where the typical rank worked for ${duration(typical)} and then waited.`,
+        + `where the typical rank worked for ${duration(typical)} and then waited.`
+        + if place == () { "" } else { ` Its extra work was${within(place)}.` },
     advice: `Give rank ${slow.rank} less to do. Shared evenly, the work would take ${duration(even)}, `
         + `which is ${percent(min(0.99, 1.0 - even / slow.work_seconds))} less.`,
     evidence: #{ rank: slow.rank, work_seconds: slow.work_seconds, median_work_seconds: typical },

@@ -1,19 +1,30 @@
-// Each task held several CPUs, and kept one busy.
-let cpu = job.metrics.cpu_used_cores;
-if cpu == () || job.elapsed_seconds < 5.0 { return; }
-// The metric is for each node, and --cpus is for each task.
+// Each task held several CPUs, and never wanted more than one. On a busy node a job may get only
+// one CPU however many threads it runs, so this counts the threads that wait for a CPU too.
+if load == () || job.elapsed_seconds < 5.0 { return; }
+// The load is for each node, and --cpus is for each task.
 let tasks = job.requested.tasks;
 let cpus = nodes.reduce(|sum, node| sum + node.cpus, 0) / tasks;
-let busy = cpu.avg * nodes.len() / tasks;
-let most = cpu.max * nodes.len() / tasks;
-if cpus < 2 || busy < 0.5 || most > 1.25 { return; }
-// Threads that are waiting for a CPU are not serial.
-if (job.metrics.cpu_waiting_threads?.avg ?? 0.0) * nodes.len() / tasks > 0.7 { return; }
+let wanted = load.wanted * nodes.len() / tasks;
+let most = load.most_wanted * nodes.len() / tasks;
+if cpus < 2 || wanted < 0.5 || most > 1.25 { return; }
 
 let who = if tasks > 1 { "Each task" } else { "The job" };
+let threads = `tell the program to use ${cpus} threads.`;
+let advice = if job.requested.exclusive {
+    `Leave out --exclusive, or ${threads}`
+} else {
+    #{ lower: #{ cpus: 1 }, say: "Ask for {option}, or " + threads, otherwise: "Ask for fewer CPUs, or " + threads }
+};
+let place = stacks?.places?.computing;
 #{
     severity: "warning",
-    message: `${who} held ${cpus} CPUs and never used more than one at a time.`,
-    advice: `Ask for --cpus 1, or tell the program to use ${cpus} threads.`,
-    evidence: #{ cpus_per_task: cpus, mean_cpus_busy: busy, most_cpus_busy: most },
+    message: `${who} held ${cpus} CPUs and never used more than one at a time.`
+        + if place == () { "" } else { ` It computed longest${within(place)}.` },
+    advice: [advice],
+    supersedes: ["idle_cpus"],
+    evidence: #{
+        cpus_per_task: cpus,
+        mean_cpus_busy: load.busy * nodes.len() / tasks,
+        most_cpus_busy: job.metrics.cpu_used_cores.max * nodes.len() / tasks,
+    },
 }

@@ -11,17 +11,37 @@ quiet.seconds = min(quiet.seconds, job.elapsed_seconds.to_int());
 if quiet.seconds < 10 || quiet.seconds < min(1800.0, 0.3 * job.elapsed_seconds) { return; }
 if gpus.some(|gpu| gpu.utilization > 0.05) { return; }
 
-let worked = max(0.0, job.elapsed_seconds - quiet.seconds);
-let on_storage = (job.time.io_wait_seconds ?? 0.0) > 0.5 * quiet.seconds;
-let cause = if on_storage {
-    "It was waiting for a file system, so tell the admins."
+// The job's longest wait explains the stall only if it is about as long.
+let wait = stacks?.wait;
+if wait != () && (wait.seconds < 0.7 * quiet.seconds || wait.seconds > 2.0 * quiet.seconds) { wait = (); }
+let is_serving = stacks?.wait?.is_serving ?? false;
+let activity = wait?.activity ?? if (job.time.io_wait_seconds ?? 0.0) > 0.5 * quiet.seconds { "storage" } else { "" };
+let advice = [if is_serving {
+    "It was waiting for requests, as an idle server does. End it when it is not needed, to free its resources."
 } else {
-    "Look for a deadlock, a prompt, or a server that does not answer."
-};
+    switch activity {
+        "storage" => "It was waiting for a file system, so tell the admins.",
+        "network" => "It was waiting for the network: look for a server that does not answer.",
+        "sleep" => "It was asleep. If it waits for something, submit the work when that is ready instead.",
+        "threads" => "Its threads were waiting for each other: look for a deadlock.",
+        "processes" => "It was waiting for input or for another process: look for a prompt, or a pipe that nothing writes to.",
+        _ => "Unless it was meant to wait, look for a deadlock, a prompt, or a server that does not answer.",
+    }
+}];
+// Only a stall that never ended says that more time would not help.
+// Stopping a job uses some CPU, which may fill the last point.
+let went_on = cpu[-1][0] + cpu[-1][2] - quiet.to;
+let was_stopped = job.state == "timeout" && went_on <= max(2.0, 0.04 * job.elapsed_seconds);
+if was_stopped && !is_serving && activity != "sleep" {
+    advice.push("More time is unlikely to help.");
+}
 #{
-    severity: "warning",
-    message: `The job did nothing for ${duration(quiet.seconds)}: it used no CPU, and moved no data.`,
-    advice: `${cause} With ${time_option(max(60.0, 1.5 * worked))}, a stuck run would end sooner.`,
+    severity: if is_serving && quiet.seconds < 1800 { "hint" } else if was_stopped && !is_serving { "critical" } else { "warning" },
+    message: `The job did nothing for ${duration(quiet.seconds)}${if was_stopped { ", until its time limit" } else { "" }}: `
+        + "it used no CPU, and moved no data."
+        + if wait?.place == () { "" } else { ` It waited${within(wait.place)}.` },
+    advice: advice,
+    supersedes: (if was_stopped { ["out_of_time"] } else { [] }) + if is_serving { ["idle_cpus"] } else { [] },
     evidence: #{ idle_seconds: quiet.seconds, elapsed_seconds: job.elapsed_seconds },
     from: quiet.from,
     to: quiet.to,

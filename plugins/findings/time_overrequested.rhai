@@ -7,6 +7,9 @@ if took > asked / 4.0 || asked - took < 1800.0 { return; }
 #{
     severity: "hint",
     message: `The job took ${duration(took)} of the ${duration(asked)} that it asked for.`,
-    advice: `Ask for ${time_option(max(60.0, 1.5 * took))}, and backfill can start it in gaps that are too short for a long job.`,
+    advice: [#{
+        lower: #{ time: 1.5 * took },
+        say: "Ask for {option}, and backfill can start it in gaps that are too short for a long job.",
+    }],
     evidence: #{ limit_seconds: asked, elapsed_seconds: took },
 }

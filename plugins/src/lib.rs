@@ -23,6 +23,7 @@ mod sensors;
 pub use delivery::permissions::{PermissionError, check_owners, check_program};
 pub use delivery::program::stop_programs;
 pub use findings::Findings;
+pub use findings::advice::Admission;
 pub use findings::facts::{Facts, GpuFacts, NodeFacts, RankFacts, SeriesFacts};
 pub use local_config::toml_file::{TomlFileError, deserialize_as_text, from_toml};
 pub use local_config::{LocalPlugins, RemoteWrite};

@@ -276,11 +276,11 @@ pub(crate) fn facts(view: &mut JobView, summary: &Summary, points: usize) -> Fac
     let job = view.clone();
     view.analysis.get_or_insert_default().ranks.extend(hidden);
     let mut facts = Facts {
-        job,
         nodes,
         ranks,
         gpus: gpus.collect(),
         series: series(&summary.downsampled, points),
+        ..Facts::new(job)
     };
     if view.origin.is_some() {
         alias_imported_metrics(&mut facts);

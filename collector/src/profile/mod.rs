@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use anthill_plugins::{Findings, ScriptError};
+use anthill_plugins::{Admission, Facts, Findings, ScriptError};
 use anthill_protocol::Name;
 use anthill_protocol::api::import::ImportedMetrics;
 use anthill_protocol::api::profile::{Finding, Profile};
@@ -53,6 +53,8 @@ const MAX_ZOOM_SAMPLES: u64 = 500 * 3600;
 
 /// A job to analyse, with the attempt profiles from the nodes on which it is still running.
 pub struct ProfileInput {
+    /// Keeps advice within the cluster's limits, if those are known.
+    pub admission: Option<Admission>,
     pub record: JobRecord,
     pub view: JobView,
     pub attempt_profiles: Vec<(Name, AttemptProfile)>,
@@ -110,7 +112,7 @@ impl Profiles {
 
     async fn analyse(
         &self,
-        ProfileInput { record, view, mut attempt_profiles }: ProfileInput,
+        ProfileInput { admission, record, view, mut attempt_profiles }: ProfileInput,
         summary: &Summary,
         recording: Option<&ImportedMetrics>,
         scripts: Arc<Findings>,
@@ -133,6 +135,7 @@ impl Profiles {
         let mut view =
             analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
         let facts = analysis::facts(&mut view, summary, FINDING_POINTS as usize);
+        let facts = Facts { request: record.resources.clone(), admission, ..facts };
         let (mut findings, failures) = run_blocking(move || scripts.evaluate(&facts)).await;
         findings
             .retain(|one| !(record.id.is_reservation() && JOB_ONLY_FINDINGS.contains(&&*one.kind)));

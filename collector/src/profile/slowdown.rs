@@ -44,7 +44,9 @@ pub(crate) fn estimate(
     for (node, AttemptProfile { breakdown, pauses, .. }) in attempt_profiles {
         let running = (elapsed - pauses.turns_seconds).max(0.0);
         let busy = own_cpu(node);
-        let unused = f64::from(cpus.get(node).copied().unwrap_or(0)) * running - busy;
+        let held = f64::from(cpus.get(node).copied().unwrap_or(0)) * running;
+        // A job that is not confined could have had any CPU that others used.
+        let unused = if job.requested.is_unconfined { f64::INFINITY } else { held - busy };
         let starved = breakdown.cpu_wait_seconds.min(unused).min(others_cpu(node)).max(0.0);
         let others = Some(others_read(node) + others_written(node))
             .filter(|&n| n >= MIN_OTHERS_BYTES_PER_SECOND * elapsed);

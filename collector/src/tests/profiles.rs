@@ -56,6 +56,7 @@ fn profile(
     attempt_profile: AttemptProfile,
 ) -> Profile {
     let input = ProfileInput {
+        admission: None,
         record: record.clone(),
         view: view(),
         attempt_profiles: vec![(node(), attempt_profile)],
@@ -153,8 +154,12 @@ fn a_zoom_reads_samples_up_to_500_node_hours() {
     let collector = LoneCollector::new();
     let record = job_lasting(400_000.0, 10);
     let interval = |seconds: i64| {
-        let input =
-            ProfileInput { record: record.clone(), view: view(), attempt_profiles: Vec::new() };
+        let input = ProfileInput {
+            admission: None,
+            record: record.clone(),
+            view: view(),
+            attempt_profiles: Vec::new(),
+        };
         let zoom = collector.history.profiles.profile(input, Some(*T0..*T0 + seconds));
         collector.runtime.block_on(zoom).unwrap().sketch.interval_seconds
     };

@@ -1,12 +1,17 @@
-//! The data that a finding's script sees. Each field of [`Facts`] is a variable in the script.
+//! The data that a finding's script sees. Each serialised field of [`Facts`] is a variable in the
+//! script.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anthill_protocol::Name;
 use anthill_protocol::api::profile::Statistics;
 use anthill_protocol::api::view::{JobView, RankView};
 use anthill_protocol::job::attempt_profile::MpiFamily;
+use anthill_protocol::job::resources::Resources;
 use serde::Serialize;
+
+use super::advice::Admission;
 
 #[derive(Serialize)]
 pub struct Facts {
@@ -16,6 +21,27 @@ pub struct Facts {
     pub gpus: Vec<GpuFacts>,
     /// Keyed by metric name.
     pub series: BTreeMap<String, SeriesFacts>,
+    /// The request that advice would change.
+    #[serde(skip)]
+    pub request: Arc<Resources>,
+    /// `None` if the limits that apply to the job are unknown.
+    #[serde(skip)]
+    pub admission: Option<Admission>,
+}
+
+impl Facts {
+    /// The facts of a job about which nothing else is known.
+    pub fn new(job: JobView) -> Self {
+        Self {
+            job,
+            nodes: Vec::new(),
+            ranks: None,
+            gpus: Vec::new(),
+            series: BTreeMap::new(),
+            request: Arc::default(),
+            admission: None,
+        }
+    }
 }
 
 #[derive(Serialize)]

@@ -1,28 +1,41 @@
 //! Findings: scripts that explain from a job's measurements why it was slow or wasteful.
 //!
 //! A script returns nothing, or a map that deserializes as a [`ScriptOutput`]. The script's name is
-//! the finding's kind.
+//! the finding's kind. Scripts cannot see each other's results, so they declare which findings they
+//! supersede and which options they would change, and `advice` settles what is said.
 
+pub(crate) mod advice;
 pub(crate) mod facts;
+mod functions;
+mod load;
+mod options;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, LazyLock};
 
 use anthill_protocol::Name;
 use anthill_protocol::api::profile::{Finding, Script, ScriptStatus, ScriptType, Severity};
+use anthill_protocol::api::view::JobView;
 use jiff::Timestamp;
 use rhai::{AST, Dynamic, Engine, Map, Scope};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::scripting::sandbox::{self, ScriptError, script_error};
+use advice::{Advice, Advisor};
 use facts::Facts;
+use load::Load;
+use options::Dialect;
 
-const VARIABLES: [&str; 5] = ["job", "nodes", "ranks", "gpus", "series"];
+const VARIABLES: [&str; 8] =
+    ["job", "nodes", "ranks", "gpus", "series", "stacks", "load", "dialect"];
 /// The sandbox's limits are multiplied by one for each this many of a job's nodes, because they
 /// also count the script's input.
 const NODES_PER_ALLOWANCE: usize = 2000;
+
+static ENGINE: LazyLock<Engine> = LazyLock::new(|| functions::engine(Dialect::Anthill, 1));
+static SLURM_ENGINE: LazyLock<Engine> = LazyLock::new(|| functions::engine(Dialect::Slurm, 1));
 
 macro_rules! shipped {
     ($($kind:ident)*) => {
@@ -33,17 +46,30 @@ macro_rules! shipped {
 /// The shipped scripts. Findings of equal severity are listed in this order, which puts causes
 /// before their symptoms.
 const SHIPPED: &[(&str, &str)] = shipped![
-    out_of_memory out_of_time mpi_launcher_mismatch stalled idle_node rank_imbalance noisy_neighbour
-    oversubscribed io_bound mpi_bound idle_gpu serial_on_many_cores idle_cpus memory_growth
+    out_of_memory out_of_time mpi_launcher_mismatch stalled idle_node rank_imbalance oversubscribed
+    io_bound mpi_bound idle_gpu serial_on_many_cores idle_cpus noisy_neighbour memory_growth
     memory_overrequested time_overrequested
 ];
+
+/// The variables of a script: the facts, and what is derived from them.
+#[derive(Serialize)]
+struct Variables<'a> {
+    #[serde(flatten)]
+    facts: &'a Facts,
+    load: Option<Load>,
+    dialect: Dialect,
+    stacks: (),
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct ScriptOutput {
     severity: Severity,
     message: String,
-    advice: String,
+    advice: Advice,
+    /// The kinds of finding that this one explains or contradicts, which are then left out.
+    #[serde(default)]
+    supersedes: Vec<String>,
     #[serde(default)]
     evidence: BTreeMap<String, Dynamic>,
     /// The period that the finding is about, in Unix seconds. The default is the whole run.
@@ -54,15 +80,17 @@ struct ScriptOutput {
 }
 
 impl ScriptOutput {
-    fn into_finding(self, kind: &str, Facts { job, .. }: &Facts) -> Finding {
-        let Self { severity, message, advice, evidence, from, to, nodes } = self;
+    /// Returns `None` if the finding has no advice left that would help.
+    fn into_finding(self, kind: &str, job: &JobView, advisor: &mut Advisor) -> Option<Finding> {
+        let Self { severity, message, advice, evidence, from, to, nodes, .. } = self;
+        let advice = advisor.word(advice)?;
         let figures = evidence.into_iter().filter_map(|(name, value)| {
             let figure = value.as_float().or(value.as_int().map(|whole| whole as f64)).ok()?;
             figure.is_finite().then(|| (name, (figure * 1e3).round() / 1e3))
         });
         let instant = |second: Option<i64>| Timestamp::from_second(second?).ok();
         let to = [instant(to), job.ended_at].into_iter().flatten().min();
-        Finding {
+        Some(Finding {
             kind: kind.into(),
             severity,
             message,
@@ -71,13 +99,12 @@ impl ScriptOutput {
             from: instant(from).or(job.started_at),
             to: to.or(job.started_at.map(|_| Timestamp::now())),
             nodes: nodes.unwrap_or_else(|| job.nodes.clone()),
-        }
+        })
     }
 }
 
 /// A set of compiled finding scripts.
 pub struct Findings {
-    engine: Engine,
     scripts: Vec<(String, AST)>,
 }
 
@@ -101,29 +128,53 @@ impl Findings {
     /// Compiles the shipped scripts and the site's own. Compile errors are ignored, since each
     /// script was checked when it was added.
     pub fn with_site_scripts(own: &BTreeMap<String, Arc<str>>) -> Self {
-        let engine = sandbox::engine();
         let compiled =
             Self::scripts(own).into_iter().filter_map(|Script { kind, source, .. }| {
-                compile(&engine, &kind, &source).ok().map(|script| (kind, script))
+                compile(&kind, &source).ok().map(|script| (kind, script))
             });
-        Self { scripts: compiled.collect(), engine }
+        Self { scripts: compiled.collect() }
     }
 
     /// Compiles a single script, reporting any error that can be found without running it.
     pub fn single(kind: &str, source: &str) -> Result<Self, ScriptError> {
-        let engine = sandbox::engine();
-        Ok(Self { scripts: vec![(kind.into(), compile(&engine, kind, source)?)], engine })
+        Ok(Self { scripts: vec![(kind.into(), compile(kind, source)?)] })
     }
 
     /// Runs every script. Returns the findings, most severe first, and the errors of the scripts
     /// that failed.
     pub fn evaluate(&self, facts: &Facts) -> (Vec<Finding>, Vec<ScriptError>) {
-        let mut findings = Vec::new();
+        let (mut outputs, failures) = self.run(facts);
+        outputs.sort_by_key(|(_, output)| output.severity);
+        // A superseded finding supersedes nothing, so two that name each other do not both vanish.
+        let mut superseded = BTreeSet::new();
+        for (kind, output) in &outputs {
+            if !superseded.contains(*kind) {
+                superseded.extend(output.supersedes.iter().filter(|other| other != kind).cloned());
+            }
+        }
+        outputs.retain(|(kind, _)| !superseded.contains(*kind));
+        if outputs.is_empty() {
+            return (Vec::new(), failures);
+        }
+        let mut advisor = Advisor::new(&facts.job, &facts.request, facts.admission.as_ref());
+        let findings = outputs
+            .into_iter()
+            .filter_map(|(kind, output)| output.into_finding(kind, &facts.job, &mut advisor));
+        (findings.collect(), failures)
+    }
+
+    fn run(&self, facts: &Facts) -> (Vec<(&str, ScriptOutput)>, Vec<ScriptError>) {
+        let mut outputs = Vec::new();
         let mut failures = Vec::new();
-        let variables = rhai::serde::to_dynamic(facts).ok().and_then(Dynamic::try_cast::<Map>);
+        let dialect = Dialect::of(&facts.job);
+        let variables = Variables { facts, load: Load::of(facts), dialect, stacks: () };
+        let variables = rhai::serde::to_dynamic(variables).ok().and_then(Dynamic::try_cast::<Map>);
         let scale = facts.nodes.len().div_ceil(NODES_PER_ALLOWANCE);
-        let scaled = (scale > 1).then(|| sandbox::scaled_engine(scale));
-        let engine = scaled.as_ref().unwrap_or(&self.engine);
+        let scaled = (scale > 1).then(|| functions::engine(dialect, scale));
+        let engine = scaled.as_ref().unwrap_or_else(|| match dialect {
+            Dialect::Anthill => &ENGINE,
+            Dialect::Slurm => &SLURM_ENGINE,
+        });
         let mut scope = Scope::new();
         for (name, value) in variables.unwrap_or_default() {
             scope.push_constant_dynamic(name, value);
@@ -134,22 +185,19 @@ impl Findings {
             match output
                 .and_then(|output| rhai::serde::from_dynamic::<Option<ScriptOutput>>(&output))
             {
-                Ok(output) => {
-                    findings.extend(output.map(|output| output.into_finding(kind, facts)))
-                }
+                Ok(output) => outputs.extend(output.map(|output| (kind.as_str(), output))),
                 Err(error) => failures.push(script_error(kind)(error)),
             }
         }
-        findings.sort_by_key(|finding| finding.severity);
-        (findings, failures)
+        (outputs, failures)
     }
 }
 
-fn compile(engine: &Engine, kind: &str, source: &str) -> Result<AST, ScriptError> {
+fn compile(kind: &str, source: &str) -> Result<AST, ScriptError> {
     sandbox::check_name_and_size(kind, source)?;
     let mut scope = Scope::new();
     for name in VARIABLES {
         scope.push(name, ());
     }
-    engine.compile_with_scope(&scope, source).map_err(script_error(kind))
+    ENGINE.compile_with_scope(&scope, source).map_err(script_error(kind))
 }

@@ -81,9 +81,7 @@ pub(crate) fn scaled_engine(scale: usize) -> Engine {
             let names: Vec<Name> =
                 names.into_iter().filter_map(|name| name.to_string().parse().ok()).collect();
             hosts::abbreviate(&names)
-        })
-        .register_fn("mem_option", mem_option)
-        .register_fn("time_option", time_option);
+        });
     engine
 }
 
@@ -108,19 +106,4 @@ fn longest(points: Array, low: f64, high: f64) -> Map {
     let fields =
         [("from", best.start), ("to", best.end), ("seconds", best.end.saturating_sub(best.start))];
     fields.into_iter().map(|(name, value)| (name.into(), Dynamic::from(value))).collect()
-}
-
-/// A `--mem` option for at least `bytes`, rounded up to a figure that a user would type.
-fn mem_option(bytes: f64) -> String {
-    match (bytes / f64::from(1 << 20)).ceil() as u64 {
-        mib @ 4096.. => format!("--mem {}G", mib.div_ceil(1024)),
-        mib => format!("--mem {}M", mib.max(1).next_multiple_of(64)),
-    }
-}
-
-fn time_option(seconds: f64) -> String {
-    match (seconds / 60.0).ceil() as u64 {
-        minutes @ 240.. => format!("--time {}h", minutes.div_ceil(60)),
-        minutes => format!("--time {minutes}m"),
-    }
 }

@@ -271,7 +271,12 @@ impl Alerting {
         }
         let described = self
             .profiles
-            .describe(ProfileInput { record, view: view.clone(), attempt_profiles: Vec::new() })
+            .describe(ProfileInput {
+                admission: self.views.admission(&record),
+                record,
+                view: view.clone(),
+                attempt_profiles: Vec::new(),
+            })
             .await;
         Some(mail_body(headline, &described.unwrap_or(view)))
     }

@@ -82,7 +82,13 @@ impl Api {
         let record = self.views.record(caller, id).await?;
         let attempt_profiles =
             self.agent_queries.live_attempt_profiles(&record, usize::MAX, false).await;
-        Ok(ProfileInput { view: self.views.view_for(caller, &record), record, attempt_profiles })
+        let admission = self.views.admission(&record);
+        Ok(ProfileInput {
+            admission,
+            view: self.views.view_for(caller, &record),
+            record,
+            attempt_profiles,
+        })
     }
 
     /// Returns a job's script, which is empty for a job that ran a command.

@@ -175,6 +175,8 @@ impl JobViews {
         let earlier_attempts = earlier.collect();
         let signal = record.exit_code.filter(|_| record.was_signalled()).map(|code| code - 128);
         let requested = &record.resources;
+        let is_ours = !record.is_external() && record.origin.is_none();
+        let is_unconfined = is_ours && requested.cpus.is_none() && !requested.exclusive;
         let record = record.clone();
         JobView {
             id: record.id,
@@ -210,6 +212,7 @@ impl JobViews {
                 tasks: requested.counted_tasks(),
                 cpus_per_task: record.cpus_per_task,
                 max_cpus_per_task: requested.max_cpus,
+                is_unconfined,
                 memory_bytes: allocation
                     .iter()
                     .filter_map(|share| share.memory_bytes)

@@ -97,6 +97,16 @@ impl Scheduler {
             }
             return Ok(requested);
         }
+        self.admit_to_partition(user, requested, count as u32)
+    }
+
+    /// Admits `count` jobs to their partition, and fills in its defaults.
+    pub(super) fn admit_to_partition(
+        &self,
+        user: &User,
+        mut requested: Resources,
+        count: u32,
+    ) -> Result<Resources, ApiError> {
         let partition;
         (requested.partition, partition) = self.partition_for(&user.name, &requested)?;
         requested.time_seconds = requested
@@ -114,12 +124,12 @@ impl Scheduler {
             })?;
         }
         let least = self.minimum_size(user, &requested, partition)?;
-        self.check_limits(user, &requested, partition, least, count as u32)?;
+        self.check_limits(user, &requested, partition, least, count)?;
         Ok(requested)
     }
 
     /// Admits a job to a reservation. If that reservation is over, its next occurrence is used.
-    fn admit_to_reservation(
+    pub(super) fn admit_to_reservation(
         &self,
         id: JobId,
         user: &User,
@@ -254,7 +264,7 @@ impl Scheduler {
 
     /// Returns the nodes and CPUs that the job would hold on an empty cluster, or an error if it
     /// could never fit.
-    fn minimum_size(
+    pub(super) fn minimum_size(
         &self,
         user: &User,
         requested: &Resources,
@@ -368,12 +378,9 @@ fn explain_never_fits(demand: &Demand, nodes: &[&Node]) -> String {
     format!("the job needs {requested}{each}, but the largest node that it may use has {largest}")
 }
 
-fn check_spec(
-    JobSpec { resources: requested, program, array, after, .. }: &JobSpec,
-) -> Result<(), ApiError> {
+pub(super) fn check_resources(requested: &Resources) -> Result<(), ApiError> {
     let memory = [requested.memory_bytes, requested.memory_per_cpu_bytes];
     let faults = [
-        (program.arguments.is_empty(), "the job has no command"),
         (requested.cpus == Some(0), "the job must ask for at least one CPU"),
         (requested.counted_cpus() > MAX_TASKS, "a task may have at most 1,000,000 CPUs"),
         (
@@ -393,6 +400,14 @@ fn check_spec(
             "the job must ask for at least 4 MiB of memory",
         ),
         (memory.iter().all(Option::is_some), "ask for memory either on each node or for each CPU"),
+    ];
+    refuse_first(faults)
+}
+
+fn check_spec(JobSpec { resources, program, array, after, .. }: &JobSpec) -> Result<(), ApiError> {
+    check_resources(resources)?;
+    let faults = [
+        (program.arguments.is_empty(), "the job has no command"),
         (
             array.as_ref().is_some_and(|array| !array.is_valid()),
             "an array has from 1 to 100,000 tasks",
@@ -400,6 +415,10 @@ fn check_spec(
         (array.is_some() && program.foreground.is_some(), "an array cannot run in the foreground"),
         (after.len() > MAX_DEPENDENCIES, "a job may depend on at most 10,000 other jobs"),
     ];
+    refuse_first(faults)
+}
+
+fn refuse_first(faults: impl IntoIterator<Item = (bool, &'static str)>) -> Result<(), ApiError> {
     faults.into_iter().try_for_each(|(is_wrong, why)| ensure(!is_wrong, || why.into()))
 }
 

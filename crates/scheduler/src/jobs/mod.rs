@@ -8,3 +8,4 @@ mod recovery;
 mod remediation;
 mod suspension;
 mod timeline;
+mod what_if;

@@ -188,6 +188,9 @@ pub struct RequestedResources {
     /// was given.
     pub cpus_per_task: u32,
     pub max_cpus_per_task: Option<u32>,
+    /// Whether the job named no CPUs, and so may use all of its node's.
+    #[serde(default)]
+    pub is_unconfined: bool,
     /// Memory per node. If that differs between nodes, the largest amount.
     pub memory_bytes: Option<u64>,
     pub memory_per_cpu_bytes: Option<u64>,

@@ -1,17 +1,30 @@
 //! Tests the finding scripts' thresholds and advice. `tests/cluster/findings.rs` tries them on real
 //! programs.
 
+mod advice;
+mod advice_properties;
+mod load;
+
 use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
 
 use anthill_protocol::api::profile::Finding;
 use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::resources::Resources;
 use serde_json::{Value, json};
 
-use crate::scripting::sandbox;
+use super::functions;
+use super::options::Dialect;
 use crate::*;
 
 /// The facts of a job that used what it requested, with `changes` applied.
 fn facts(changes: &[(&str, Value)]) -> Facts {
+    let requested = json!({
+        "nodes": 1, "tasks": 1, "cpus_per_task": 8, "gpus": 0, "features": [], "exclusive": false,
+        "memory_bytes": 8_u64 << 30, "time_seconds": 3600, "on": [], "not_on": [], "slurm": null,
+        "workstations": false, "prefer_nodes": [], "may_requeue": true, "sends_mail": false,
+        "is_unconfined": false, "memory_per_cpu_bytes": null,
+    });
     let mut job = json!({
         "id": "1", "name": "solve", "user": "u1", "attempt": 1, "nodes": ["a"], "url": "",
         "state": "completed", "submitted_at": "2027-01-01T00:00:00Z", "elapsed_seconds": 3000.0,
@@ -19,9 +32,7 @@ fn facts(changes: &[(&str, Value)]) -> Facts {
         "allocation": [], "earlier_attempts": [], "command": "", "folder": "", "ranks": [], "findings": [],
         "lost": {"owner_seconds": 0.0, "suspension_seconds": 0.0, "neighbours_seconds": 0.0},
         "units": {}, "time": {}, "commands": [], "timeline": [], "killed_below_limit_on": [],
-        "requested": {"nodes": 1, "tasks": 1, "cpus_per_task": 8, "gpus": 0, "features": [], "exclusive": false,
-                      "memory_bytes": 8_u64 << 30, "time_seconds": 3600, "on": [], "not_on": [],
-                      "workstations": false, "prefer_nodes": [], "may_requeue": true, "sends_mail": false},
+        "requested": requested,
         "after": [],
         "usage": {"memory_peak_bytes": 6_u64 << 30},
         "metrics": {"cpu_used_cores": {"min": 1.0, "avg": 7.5, "max": 8.0}},
@@ -32,11 +43,47 @@ fn facts(changes: &[(&str, Value)]) -> Facts {
     let job: JobView = serde_json::from_value(job).unwrap();
     let metrics = job.analysis.as_ref().unwrap().metrics.clone();
     let nodes = vec![NodeFacts { name: job.nodes[0].clone(), cpus: 8, metrics }];
-    Facts { job, nodes, ranks: None, gpus: Vec::new(), series: BTreeMap::new() }
+    let requested = &job.requested;
+    let request = Resources {
+        nodes: Some(requested.nodes),
+        tasks: Some(requested.tasks),
+        cpus: Some(requested.cpus_per_task),
+        memory_bytes: requested.memory_bytes.filter(|_| requested.memory_per_cpu_bytes.is_none()),
+        memory_per_cpu_bytes: requested.memory_per_cpu_bytes,
+        time_seconds: requested.time_seconds,
+        exclusive: requested.exclusive,
+        ..Resources::default()
+    };
+    Facts { nodes, request: request.into(), admission: Some(Arc::new(|_| true)), ..Facts::new(job) }
+}
+
+static SHIPPED: LazyLock<Findings> =
+    LazyLock::new(|| Findings::with_site_scripts(&BTreeMap::new()));
+
+fn steady(cores: f64) -> Value {
+    json!({"min": cores, "avg": cores, "max": cores})
+}
+
+/// The metrics of a job that kept `busy` CPUs busy while `waiting` threads waited, and other work
+/// kept `others` busy.
+fn cpu_metrics(busy: f64, waiting: f64, others: f64) -> (&'static str, Value) {
+    let metrics = json!({
+        "cpu_used_cores": steady(busy), "cpu_waiting_threads": steady(waiting),
+        "others_cpu_used_cores": steady(others),
+    });
+    ("/metrics", metrics)
+}
+
+fn kinds(facts: &Facts) -> Vec<String> {
+    findings(facts).into_iter().map(|finding| finding.kind).collect()
+}
+
+fn find(kind: &str, facts: &Facts) -> Option<Finding> {
+    findings(facts).into_iter().find(|one| one.kind == kind)
 }
 
 fn findings(facts: &Facts) -> Vec<Finding> {
-    let (found, failures) = Findings::with_site_scripts(&BTreeMap::new()).evaluate(facts);
+    let (found, failures) = SHIPPED.evaluate(facts);
     assert!(failures.is_empty(), "{failures:?}");
     found
 }
@@ -82,18 +129,13 @@ fn each_fault_gets_its_finding_and_what_to_ask_for() {
 
 #[test]
 fn the_advice_about_a_neighbour_depends_on_whether_that_is_an_owner() {
-    let steady = |cores| json!({"min": cores, "avg": cores, "max": cores});
-    let metrics = json!({
-        "cpu_used_cores": steady(4.0), "cpu_waiting_threads": steady(4.0),
-        "others_cpu_used_cores": steady(4.0),
-    });
     for (seconds, advice) in [(0.0, "--exclusive"), (900.0, "--workstations")] {
-        let mut facts =
-            facts(&[("/metrics", metrics.clone()), ("/lost/owner_seconds", json!(seconds))]);
-        let others = SeriesFacts { min: Vec::new(), median: Vec::new(), max: vec![(0, 4.0, 60)] };
-        facts.series.insert("others_cpu_used_cores".into(), others);
-        let found = findings(&facts).into_iter().find(|one| one.kind == "noisy_neighbour");
-        assert!(found.unwrap().advice.contains(advice));
+        let facts = facts(&[
+            cpu_metrics(4.0, 4.0, 4.0),
+            ("/lost/owner_seconds", json!(seconds)),
+            ("/requested/workstations", json!(seconds > 0.0)),
+        ]);
+        assert!(find("noisy_neighbour", &facts).unwrap().advice.contains(advice));
     }
 }
 
@@ -119,16 +161,12 @@ fn ranks_whose_work_is_unknown_are_not_called_imbalanced() {
 
 #[test]
 fn memory_that_levels_off_is_not_growth() {
-    let kinds = |gib: fn(i64) -> i64| {
+    let found = |gib: fn(i64) -> i64| {
         let points: Vec<_> = (0..50).map(|n| (60 * n, (gib(n) << 30) as f64, 60)).collect();
         let memory = SeriesFacts { min: Vec::new(), median: Vec::new(), max: points };
-        let found = findings(&Facts {
-            series: [("memory_used_bytes".into(), memory)].into(),
-            ..facts(&[])
-        });
-        found.into_iter().map(|finding| finding.kind).collect::<Vec<_>>()
+        kinds(&Facts { series: [("memory_used_bytes".into(), memory)].into(), ..facts(&[]) })
     };
-    assert_eq!((kinds(|n| n), kinds(|n| n.min(30))), (vec!["memory_growth".into()], vec![]));
+    assert_eq!((found(|n| n), found(|n| n.min(30))), (vec!["memory_growth".into()], vec![]));
 }
 
 #[test]
@@ -149,12 +187,11 @@ fn a_script_cannot_exceed_its_limits_or_modify_its_input() {
 }
 
 fn has_finding(kind: &str, facts: &Facts) -> bool {
-    findings(facts).iter().any(|one| one.kind == kind)
+    find(kind, facts).is_some()
 }
 
 #[test]
 fn a_finding_needs_a_run_that_is_long_enough_and_waste_that_is_large_enough() {
-    let steady = |cores| json!({"min": cores, "avg": cores, "max": cores});
     let serial = ("/metrics/cpu_used_cores", steady(1.0));
     let idle = ("/metrics/cpu_used_cores", steady(2.0));
     let crowded =
@@ -223,7 +260,7 @@ fn memory_growth_needs_eight_points_and_32_mib() {
 
 #[test]
 fn advice_rounds_up_in_larger_units_past_4_gib_and_4_hours() {
-    let engine = sandbox::engine();
+    let engine = functions::engine(Dialect::Anthill, 1);
     for (call, option) in [
         ("mem_option(4032.0 * 1048576)", "--mem 4032M"),
         ("mem_option(4097.0 * 1048576)", "--mem 5G"),
@@ -236,7 +273,7 @@ fn advice_rounds_up_in_larger_units_past_4_gib_and_4_hours() {
 
 #[test]
 fn a_job_on_ten_thousand_nodes_gets_its_findings_as_a_small_one_does() {
-    let source = include_str!("../../findings/idle_node.rhai");
+    let source = include_str!("../../../findings/idle_node.rhai");
     for count in [2, 10_000] {
         let mut facts = facts(&[]);
         let cpu = facts.nodes[0].metrics["cpu_used_cores"];

@@ -1,0 +1,242 @@
+//! Turns what findings would like a job to ask for into advice that can be followed.
+//!
+//! A script declares the change that it wants. The change is advised only if it alters the job's
+//! request, only as far as the cluster would accept it, and only if no earlier finding has advised
+//! on the same option. Each piece of advice is acceptable alone, and also with all the others.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::resources::Resources;
+use serde::Deserialize;
+
+use super::options::{Dialect, JobOption};
+
+/// The word in a sentence that the advised options replace.
+const PLACEHOLDER: &str = "{option}";
+/// Each sentence may cost many questions to the scheduler, so later ones are ignored.
+const MAX_SENTENCES: usize = 8;
+const UNKNOWN_LIMITS: &str = "Check that the cluster's limits allow that.";
+/// Advice leaves a job this many times the memory that it needed.
+const MEMORY_MARGIN: f64 = 1.25;
+
+/// Tells whether the cluster would accept a request from a job's user.
+pub type Admission = Arc<dyn Fn(&Resources) -> bool + Send + Sync>;
+
+#[derive(Deserialize)]
+#[serde(
+    untagged,
+    expecting = "advice must be a string, or a list of strings and of maps with `say` and either \
+                 `raise` or `lower`"
+)]
+pub(super) enum Advice {
+    Text(String),
+    Sentences(Vec<Sentence>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub(super) enum Sentence {
+    Text(String),
+    Wish(Wish),
+}
+
+/// A change that a script would like to advise. Memory is in bytes for each node.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Wish {
+    #[serde(default)]
+    raise: BTreeMap<JobOption, f64>,
+    #[serde(default)]
+    lower: BTreeMap<JobOption, f64>,
+    say: String,
+    /// What to say if the change is impossible, or would change nothing.
+    otherwise: Option<String>,
+}
+
+/// New values for some of a job's options.
+type Changes = BTreeMap<JobOption, u64>;
+
+fn changed(request: &Resources, changes: &Changes) -> Resources {
+    let mut request = request.clone();
+    for (option, &value) in changes {
+        option.set(&mut request, value);
+    }
+    request
+}
+
+/// Words the advice of one job's findings, which it must be given in order of importance.
+pub(super) struct Advisor<'a> {
+    job: &'a JobView,
+    request: Resources,
+    /// `None` if the cluster would not accept even the job's own request, as when the job was
+    /// imported or its partition is gone. The limits that apply to the job are then unknown.
+    admission: Option<&'a Admission>,
+    advised: Changes,
+}
+
+impl<'a> Advisor<'a> {
+    pub(super) fn new(
+        job: &'a JobView,
+        request: &Resources,
+        admission: Option<&'a Admission>,
+    ) -> Self {
+        let mut request = request.clone();
+        if request.max_cpus.is_some() {
+            JobOption::Cpus.set(&mut request, job.requested.cpus_per_task.into());
+        }
+        let admission = admission.filter(|accepts| accepts(&request));
+        Self { job, request, admission, advised: Changes::new() }
+    }
+
+    /// Returns the text of a finding's advice, or `None` if none of its sentences is left.
+    pub(super) fn word(&mut self, advice: Advice) -> Option<String> {
+        let sentences = match advice {
+            Advice::Text(text) => return Some(text),
+            Advice::Sentences(sentences) => sentences,
+        };
+        let texts = sentences.into_iter().take(MAX_SENTENCES).filter_map(|one| match one {
+            Sentence::Text(text) => Some(text),
+            Sentence::Wish(wish) => self.word_wish(wish),
+        });
+        let texts: Vec<String> = texts.filter(|text| !text.is_empty()).collect();
+        (!texts.is_empty()).then(|| texts.join(" "))
+    }
+
+    fn word_wish(&mut self, wish: Wish) -> Option<String> {
+        let is_settled = |option: &JobOption| self.is_settled(*option);
+        // A reservation is not submitted with a job's options.
+        if self.job.id.is_reservation()
+            || wish.raise.keys().chain(wish.lower.keys()).any(is_settled)
+        {
+            return None;
+        }
+        let Some(changes) = self.nearest_possible(self.real_changes(&wish)) else {
+            return wish.otherwise;
+        };
+        let dialect = Dialect::of(self.job);
+        let options = changes.iter().map(|(one, &value)| one.text(value, &self.request, dialect));
+        let text = wish.say.replacen(PLACEHOLDER, &options.collect::<Vec<_>>().join(" "), 1);
+        // Beside Slurm, the nodes' sizes are known and the partitions' time limits are not.
+        let is_unchecked = |option: &JobOption| {
+            self.admission.is_none() || *option == JobOption::Time && self.job.slurm_id.is_some()
+        };
+        let has_caveat = wish.raise.keys().any(is_unchecked);
+        self.advised.extend(changes);
+        Some(if has_caveat { format!("{text} {UNKNOWN_LIMITS}") } else { text })
+    }
+
+    /// Whether earlier advice rules out any on this option. Whole nodes would undo advice to hold
+    /// fewer CPUs.
+    fn is_settled(&self, option: JobOption) -> bool {
+        let cpus = |request: &Resources| {
+            u64::from(request.counted_tasks()) * u64::from(request.counted_cpus())
+        };
+        self.advised.contains_key(&option)
+            || option == JobOption::Exclusive
+                && cpus(&changed(&self.request, &self.advised)) < cpus(&self.request)
+    }
+
+    fn current(&self, option: JobOption, request: &Resources) -> Option<u64> {
+        let used = (option == JobOption::Nodes).then_some(self.job.requested.nodes.into());
+        option.get(request).or(used)
+    }
+
+    /// The wished values, rounded, that move an option in the wished direction.
+    fn real_changes(&self, wish: &Wish) -> Changes {
+        let mut changes = Changes::new();
+        for (wanted, is_raise) in [(&wish.lower, false), (&wish.raise, true)] {
+            for (&option, &amount) in wanted {
+                let value = match option {
+                    JobOption::Memory => self.memory_value(amount, &self.advised),
+                    _ => option.round_up(amount),
+                };
+                let current = self.current(option, &changed(&self.request, &changes));
+                if current.is_none_or(|now| if is_raise { value > now } else { value < now }) {
+                    changes.insert(option, value);
+                }
+            }
+        }
+        changes
+    }
+
+    /// The most CPUs that `request` would hold on one node.
+    fn cpus_on_node(&self, request: &Resources) -> u64 {
+        let tasks = request.counted_tasks();
+        let placed = self.job.allocation.iter().map(|share| share.tasks).max().unwrap_or(tasks);
+        let on_node = request.nodes.map_or(placed.min(tasks), |nodes| tasks.div_ceil(nodes.max(1)));
+        (u64::from(on_node) * u64::from(request.counted_cpus())).max(1)
+    }
+
+    /// The value of the memory option that gives a node `bytes`, with or without `changes`.
+    fn memory_value(&self, bytes: f64, changes: &Changes) -> u64 {
+        if self.request.memory_per_cpu_bytes.is_none() {
+            return JobOption::Memory.round_up(bytes);
+        }
+        let after = changed(&self.request, changes);
+        let cpus = self.cpus_on_node(&after).min(self.cpus_on_node(&self.request));
+        JobOption::Memory.round_up(bytes / cpus as f64)
+    }
+
+    /// Adds what `changes` entail, and returns them if they can be advised.
+    fn complete(&self, mut changes: Changes) -> Option<Changes> {
+        let alone = changed(&self.request, &changes);
+        if alone.nodes.is_some_and(|nodes| nodes > alone.counted_tasks()) {
+            changes.insert(JobOption::Nodes, alone.counted_tasks().into());
+        }
+        // With memory for each CPU, a job that holds fewer CPUs would otherwise be killed.
+        let alone = changed(&self.request, &changes);
+        if let Some(each) = self.request.memory_per_cpu_bytes
+            && self.cpus_on_node(&alone) < self.cpus_on_node(&self.request)
+        {
+            let had = each as f64 * self.cpus_on_node(&self.request) as f64;
+            let peak = self.job.usage.memory_peak_bytes.map(|peak| MEMORY_MARGIN * peak as f64);
+            let mut all = self.advised.clone();
+            all.extend(&changes);
+            let needed = self.memory_value(peak.unwrap_or(had).min(had), &all);
+            if needed > each || self.advised.contains_key(&JobOption::Memory) {
+                changes.insert(JobOption::Memory, needed);
+            }
+        }
+        if changes.keys().any(|option| self.advised.contains_key(option)) {
+            return None;
+        }
+        let alone = changed(&self.request, &changes);
+        let together = changed(&alone, &self.advised);
+        let is_accepted =
+            self.admission.is_none_or(|accepts| accepts(&alone) && accepts(&together));
+        is_accepted.then_some(changes)
+    }
+
+    /// Returns `changes` if they are possible. Otherwise, a change to one option is moved back
+    /// towards the job's own value until it is.
+    fn nearest_possible(&self, changes: Changes) -> Option<Changes> {
+        let (&option, &wanted) = changes.first_key_value()?;
+        let is_single = changes.len() == 1;
+        let whole = self.complete(changes);
+        if whole.is_some() || !is_single {
+            return whole;
+        }
+        let used = self.job.usage.memory_peak_bytes.filter(|_| option == JobOption::Memory);
+        let current = self.current(option, &self.request).or(used)?;
+        let step = option.step();
+        // Both bounds count steps back from the wanted value.
+        let mut refused = 0;
+        let mut accepted = wanted.abs_diff(current).div_ceil(step);
+        let mut best = None;
+        while refused + 1 < accepted {
+            let middle = refused.midpoint(accepted);
+            let back = middle * step;
+            let value = if wanted > current { wanted - back } else { wanted + back };
+            match self.complete([(option, value)].into()) {
+                Some(changes) => {
+                    accepted = middle;
+                    best = Some(changes);
+                }
+                None => refused = middle,
+            }
+        }
+        best
+    }
+}
