@@ -13,6 +13,28 @@ pub struct FileIo {
     pub is_estimate: bool,
 }
 
+impl FileIo {
+    pub(crate) fn known_bytes(&self) -> f64 {
+        self.read_bytes.unwrap_or(0) as f64 + self.written_bytes.unwrap_or(0) as f64
+    }
+
+    /// The I/O in a part of the time, supposing that it was spread evenly.
+    pub(crate) fn part(self, fraction: f64) -> Self {
+        if fraction >= 1.0 {
+            return self;
+        }
+        let part = |bytes: u64| (bytes as f64 * fraction).round() as u64;
+        Self {
+            read_bytes: self.read_bytes.map(part),
+            written_bytes: self.written_bytes.map(part),
+            reads: self.reads * fraction,
+            writes: self.writes * fraction,
+            opens: self.opens * fraction,
+            is_estimate: true,
+        }
+    }
+}
+
 impl AddAssign for FileIo {
     fn add_assign(&mut self, other: Self) {
         let sum = |ours: Option<u64>, theirs: Option<u64>| {

@@ -1,0 +1,100 @@
+//! Encodes what a recorder holds, within the node's part of the job's budget.
+
+use anthill_protocol::job::stacks::{
+    Frame, FrameKind, MAX_STACK_PROFILE_BYTES, NodeSnapshot, ThreadStack,
+};
+use rustc_hash::FxBuildHasher;
+
+use super::history::History;
+use super::{MAX_CELLS, Recorder, leaf_function};
+use crate::profile::{
+    Builder, MAX_SNAPSHOTS, NodeProfile, SnapshotThread, Span, StoredSnapshot, Tables, micros,
+};
+use crate::tables::{Limits, unlocated_frame};
+
+/// The stored bytes that a job's nodes share.
+const JOB_BYTES: usize = 16_000_000;
+/// The cells that a job's nodes share. The time of a query is in proportion to them.
+const JOB_CELLS: usize = 1_250_000;
+/// A node keeps this many cells even if they exceed its part of the budget.
+const MIN_EXPORTED_CELLS: usize = 256;
+const MAX_SNAPSHOT_THREADS: usize = 2_048;
+
+impl Recorder {
+    /// Encodes the intervals that have ended, with the last eight snapshots, and with notes that tell
+    /// the user what could not be sampled. What is left out to fit the budget stays in the recorder.
+    pub fn encode(&mut self, snapshots: &[NodeSnapshot], notes: &[String]) -> Vec<u8> {
+        let snapshots = &snapshots[snapshots.len().saturating_sub(MAX_SNAPSHOTS)..];
+        let budget = (JOB_BYTES / self.job_nodes).min(MAX_STACK_PROFILE_BYTES);
+        let mut cells = self.exported_cells.min(JOB_CELLS / self.job_nodes);
+        let mut limits = Limits::NODE;
+        loop {
+            cells = cells.max(MIN_EXPORTED_CELLS);
+            let bytes = self.encode_within(cells, limits, snapshots, notes);
+            let is_least = cells == MIN_EXPORTED_CELLS;
+            if bytes.len() <= if is_least { MAX_STACK_PROFILE_BYTES } else { budget } {
+                let has_room = bytes.len() < budget / 10 * 9;
+                self.exported_cells = if has_room { (cells / 8 * 9).min(MAX_CELLS) } else { cells };
+                return bytes;
+            }
+            if is_least {
+                // Only absurd names get here. With no room at all, the profile is just a note.
+                limits.frame_bytes /= 2;
+                limits.stacks /= 2;
+                limits.sample_bytes = limits.sample_bytes / 4 * 3;
+            }
+            let used = cells.min(self.history.cell_count());
+            cells = used * budget / bytes.len() / 8 * 7;
+        }
+    }
+
+    fn encode_within(
+        &self,
+        max_cells: usize,
+        limits: Limits,
+        snapshots: &[NodeSnapshot],
+        notes: &[String],
+    ) -> Vec<u8> {
+        let mut history = self.history.clone();
+        history.reduce_cells(max_cells, &leaf_function(&self.stacks, &self.functions));
+        history.reduce_io(max_cells);
+        let History { intervals, io, paths, .. } = history;
+        let mut node = NodeProfile {
+            name: self.node.clone(),
+            threads: self.threads.keys.clone(),
+            intervals,
+            io,
+            snapshots: Vec::new(),
+        };
+        let mut builder = Builder::new(limits);
+        let source = Tables {
+            frames: &self.frames.frames,
+            stacks: &self.stacks.nodes,
+            paths: &paths.paths(),
+        };
+        builder.renumber(source, std::slice::from_mut(&mut node));
+        node.snapshots = snapshots.iter().map(|snapshot| store(snapshot, &mut builder)).collect();
+        notes.iter().for_each(|note| builder.add_note(note));
+        builder.add_node(node);
+        builder.finish().encode()
+    }
+}
+
+fn store(snapshot: &NodeSnapshot, builder: &mut Builder<FxBuildHasher>) -> StoredSnapshot {
+    let mut threads: Vec<&ThreadStack> = snapshot.threads.iter().collect();
+    threads.sort_by_key(|thread| thread.thread);
+    let threads = threads.into_iter().take(MAX_SNAPSHOT_THREADS).map(|thread| {
+        let command = unlocated_frame(&thread.command, FrameKind::Command);
+        let frames: Vec<&Frame> = [&command].into_iter().chain(&thread.frames).collect();
+        SnapshotThread {
+            rank: thread.rank,
+            thread: thread.thread,
+            activity: thread.activity,
+            stack: builder.stacks.intern(&frames, |&frame| builder.frames.intern(frame.clone())),
+            waited_micros: micros(thread.waited_seconds),
+        }
+    });
+    let span =
+        Span { from: snapshot.progressed_at.as_microsecond(), to: snapshot.at.as_microsecond() };
+    StoredSnapshot { trigger: snapshot.trigger, span, threads: threads.collect() }
+}

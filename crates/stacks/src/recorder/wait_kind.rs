@@ -1,0 +1,41 @@
+//! Tells from a stack why a thread waits for other threads.
+
+use anthill_protocol::job::stacks::{Frame, FrameKind};
+
+/// A stack has the greatest kind of its frames.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum WaitKind {
+    /// A lock or condition variable, on which both a contending thread and an idle pool wait.
+    Lock,
+    /// The thread waits until others have done the work.
+    Join,
+    /// The thread is one of a team that shares the work, and has finished its part.
+    Barrier,
+}
+
+impl WaitKind {
+    pub(super) fn of(frame: &Frame) -> Self {
+        let name = frame.name.as_str();
+        if frame.kind == FrameKind::Python {
+            let is_threading =
+                frame.file.as_ref().is_some_and(|file| file.ends_with("/threading.py"));
+            let is_join = is_threading && ["join", "wait"].contains(&name);
+            return if is_join { Self::Join } else { Self::Lock };
+        }
+        let module = frame.module.as_deref().unwrap_or_default();
+        let has_prefix =
+            |text: &str, prefixes: &[&str]| prefixes.iter().any(|p| text.starts_with(p));
+        let name = name.trim_start_matches('_');
+        if has_prefix(module, &["libgomp", "libomp.", "libomp-", "libiomp", "libnvomp"])
+            || has_prefix(name, &["gomp_", "GOMP_", "kmp", "pthread_barrier_wait"])
+        {
+            Self::Barrier
+        } else if has_prefix(name, &["pthread_join", "pthread_clockjoin", "pthread_timedjoin"])
+            || name.ends_with("::join")
+        {
+            Self::Join
+        } else {
+            Self::Lock
+        }
+    }
+}
