@@ -1,0 +1,116 @@
+//! One range of code in a process, and the checks that it still holds the same module.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use crate::elf::Fingerprint;
+use crate::location::ModuleId;
+use crate::modules::{FileMapping, Modules, Process};
+
+/// A library that is in use is checked this often, since another may have taken its addresses.
+const CHECK_PERIOD: Duration = Duration::from_millis(20);
+/// The starts of the names of libraries that stay until the process ends.
+const NEVER_UNLOADED: [&str; 3] = ["libc.so", "ld-linux", "[vdso]"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Code {
+    Module {
+        id: ModuleId,
+        bias: u64,
+    },
+    /// Code that was compiled at run time.
+    Generated,
+}
+
+pub(super) struct Mapping {
+    pub(super) addresses: Range<u64>,
+    pub(super) file: Option<FileMapping>,
+    /// This is `None` until a frame is found in the mapping.
+    pub(super) code: Option<Code>,
+    /// The start of the module in the process's memory, when `code` was decided.
+    pub(super) fingerprint: Option<Fingerprint>,
+    pub(super) checked_at: Instant,
+    /// A mapping outlasts one listing, for the samples that were taken before it was removed.
+    pub(super) is_unmapped: bool,
+    pub(super) is_permanent: bool,
+}
+
+impl Mapping {
+    pub(super) fn new(addresses: Range<u64>, file: Option<FileMapping>, now: Instant) -> Self {
+        let is_permanent = file.as_ref().is_some_and(|file| {
+            file.path.is_executable || NEVER_UNLOADED.iter().any(|it| file.name.starts_with(it))
+        });
+        let code = file.is_none().then_some(Code::Generated);
+        Self {
+            addresses,
+            file,
+            code,
+            fingerprint: None,
+            checked_at: now,
+            is_unmapped: false,
+            is_permanent,
+        }
+    }
+
+    pub(super) fn is_executable(&self) -> bool {
+        self.file.as_ref().is_some_and(|file| file.path.is_executable)
+    }
+
+    pub(super) fn has_same_file(&self, other: &Self) -> bool {
+        let key = |file: &FileMapping| (file.device, file.inode, file.header_address);
+        self.file.as_ref().map(key) == other.file.as_ref().map(key)
+    }
+
+    /// The mapping's code, unless there is reason to think that the listing is out of date.
+    pub(super) fn confirmed(
+        &mut self,
+        process: Process,
+        modules: &mut Modules,
+        now: Instant,
+    ) -> Option<Code> {
+        let Some(file) = &self.file else { return self.code };
+        if self.code.is_some() && (self.is_permanent || now < self.checked_at + CHECK_PERIOD) {
+            return self.code;
+        }
+        if self.is_permanent {
+            return self.identify(process, modules, now);
+        }
+        let loaded = file.fingerprint(process);
+        if self.code.is_none() {
+            let (id, bias) = modules.identify_file(process, &self.addresses, file, loaded)?;
+            self.code = Some(Code::Module { id, bias });
+            self.fingerprint = loaded;
+        }
+        if loaded != self.fingerprint {
+            return None;
+        }
+        self.checked_at = now;
+        self.code
+    }
+
+    /// Decides what the mapping holds, trusting the listing.
+    pub(super) fn identify(
+        &mut self,
+        process: Process,
+        modules: &mut Modules,
+        now: Instant,
+    ) -> Option<Code> {
+        let Some(file) = &self.file else { return self.code };
+        let loaded = file.fingerprint(process);
+        // Memory that has gone since the sample says nothing against what was known.
+        if self.code.is_none() || (loaded.is_some() && loaded != self.fingerprint) {
+            self.code = if loaded.is_some_and(|loaded| !loaded.is_elf) {
+                Some(Code::Generated).filter(|_| !self.is_unmapped)
+            } else {
+                // Whatever is now in the place of an unmapped library is not that library.
+                let process =
+                    Process { memory: process.memory.filter(|_| !self.is_unmapped), ..process };
+                let module = modules.identify(process, &self.addresses, file, loaded);
+                module.map(|(id, bias)| Code::Module { id, bias })
+            };
+        }
+        self.fingerprint = loaded;
+        self.checked_at = now;
+        self.code
+    }
+}

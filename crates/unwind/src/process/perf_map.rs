@@ -1,0 +1,187 @@
+//! Names code that was compiled at run time, from the file `/tmp/perf-PID.map` that the JVM, Node
+//! and Julia can write. Each line has a start and a size in hexadecimal, and then a name.
+
+use std::collections::BTreeMap;
+use std::fs::{File, Metadata};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use rustc_hash::FxHashMap;
+
+use crate::files::{ReadAt, Stamp, in_root_of, open_regular};
+use crate::location::JitName;
+use crate::symbols::shortened;
+
+/// The file is checked for new lines this often, while its process runs generated code.
+const POLL_PERIOD: Duration = Duration::from_millis(50);
+/// The most that is read in one check.
+const MAX_READ_BYTES: u64 = 4 << 20;
+/// Further functions of a process have no names.
+const MAX_FUNCTIONS: usize = 200_000;
+/// The most memory that the names of a job's generated functions take.
+const MAX_NAME_BYTES: usize = 16 << 20;
+/// This much of what was last read is compared, to tell a file that has grown from a new one.
+const TAIL_BYTES: usize = 256;
+
+/// The names of a job's generated functions, each stored once.
+#[derive(Default)]
+pub(crate) struct JitNames {
+    names: Vec<Arc<str>>,
+    ids: FxHashMap<Arc<str>, JitName>,
+    bytes: usize,
+}
+
+impl JitNames {
+    fn intern(&mut self, name: &str) -> Option<JitName> {
+        if let Some(&id) = self.ids.get(name) {
+            return Some(id);
+        }
+        if self.bytes >= MAX_NAME_BYTES {
+            return None;
+        }
+        self.bytes += name.len() + 64;
+        let id = JitName(self.names.len() as u32);
+        let name: Arc<str> = name.into();
+        self.names.push(name.clone());
+        self.ids.insert(name, id);
+        Some(id)
+    }
+
+    pub(crate) fn get(&self, id: JitName) -> &str {
+        &self.names[id.0 as usize]
+    }
+}
+
+/// What tells a process's own map from a file that another user, or an earlier process, left.
+struct Writer {
+    path: PathBuf,
+    user: u32,
+    started_at: SystemTime,
+}
+
+impl Writer {
+    fn of(pid: i32) -> Option<Self> {
+        let process = procfs::process::Process::new(pid).ok()?;
+        let status = process.status().ok()?;
+        let own_pid = status.nspid.and_then(|pids| pids.last().copied()).unwrap_or(pid);
+        let uptime = nix::time::clock_gettime(nix::time::ClockId::CLOCK_BOOTTIME).ok()?;
+        let started_ms = process.stat().ok()?.starttime * 1000 / procfs::ticks_per_second();
+        let age = Duration::from(uptime).saturating_sub(Duration::from_millis(started_ms));
+        Some(Self {
+            path: in_root_of(pid, format!("/tmp/perf-{own_pid}.map").as_ref()),
+            user: status.euid,
+            // Some file systems keep only whole seconds.
+            started_at: SystemTime::now().checked_sub(age + Duration::from_secs(1))?,
+        })
+    }
+
+    fn wrote(&self, metadata: &Metadata) -> bool {
+        metadata.is_file()
+            && metadata.uid() == self.user
+            && metadata.modified().is_ok_and(|time| time >= self.started_at)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct PerfMap {
+    writer: Option<Writer>,
+    polled_at: Option<Instant>,
+    /// The file's stamp when it had been read to its end.
+    stamp: Option<Stamp>,
+    offset: u64,
+    tail: Vec<u8>,
+    /// The end and the name of each function, by its start. No two overlap.
+    functions: BTreeMap<u64, (u64, Option<JitName>)>,
+}
+
+impl PerfMap {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.functions.is_empty()
+    }
+
+    pub(crate) fn name_at(&self, address: u64) -> Option<JitName> {
+        let (_, &(end, name)) = self.functions.range(..=address).next_back()?;
+        name.filter(|_| address < end)
+    }
+
+    pub(crate) fn poll(&mut self, pid: i32, names: &mut JitNames, now: Instant) {
+        if self.polled_at.is_some_and(|time| now < time + POLL_PERIOD) {
+            return;
+        }
+        self.polled_at = Some(now);
+        self.writer = self.writer.take().or_else(|| Writer::of(pid));
+        if let Some(writer) = &self.writer
+            && let Ok(listed) = writer.path.symlink_metadata()
+            && writer.wrote(&listed)
+            && self.stamp != Some(Stamp::of(&listed))
+            && let Some((file, opened)) = open_regular(&writer.path)
+            && (opened.dev(), opened.ino()) == (listed.dev(), listed.ino())
+        {
+            self.read(&file, Stamp::of(&opened), names);
+        }
+    }
+
+    fn read(&mut self, file: &File, stamp: Stamp, names: &mut JitNames) {
+        // The JVM writes the whole file anew each time that it is asked.
+        let tail_length = self.tail.len() as u64;
+        if file.read_up_to(self.offset - tail_length, tail_length) != self.tail {
+            self.functions.clear();
+            self.offset = 0;
+            self.tail.clear();
+        }
+        let unread = stamp.size.saturating_sub(self.offset);
+        self.stamp = Some(stamp).filter(|_| unread <= MAX_READ_BYTES);
+        let bytes = file.read_up_to(self.offset, unread.min(MAX_READ_BYTES));
+        // The last line may not be whole yet.
+        let Some(end) = bytes.iter().rposition(|&byte| byte == b'\n') else {
+            self.stamp = Some(stamp);
+            return;
+        };
+        let bytes = &bytes[..=end];
+        for line in String::from_utf8_lossy(bytes).lines() {
+            self.add(line, names);
+        }
+        self.offset += bytes.len() as u64;
+        self.tail = bytes[bytes.len().saturating_sub(TAIL_BYTES)..].to_vec();
+    }
+
+    fn add(&mut self, line: &str, names: &mut JitNames) -> Option<()> {
+        let hex = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok();
+        let mut fields = line.splitn(3, ' ');
+        let start = hex(fields.next()?)?;
+        let end = start.checked_add(hex(fields.next()?)?).filter(|&end| end > start)?;
+        let name = function_name(fields.next()?)?;
+        // New code has taken the place of whatever it overlaps.
+        while let Some((&old_start, &(old_end, _))) = self.functions.range(..end).next_back()
+            && old_end > start
+        {
+            self.functions.remove(&old_start);
+        }
+        if self.functions.len() < MAX_FUNCTIONS {
+            self.functions.insert(start, (end, names.intern(&shortened(&name))));
+        }
+        Some(())
+    }
+}
+
+/// Drops what differs between the compilations of one function, and a Java method's types.
+fn function_name(text: &str) -> Option<String> {
+    let text = text.trim();
+    let v8 = ["JS:", "LazyCompile:", "Function:", "Script:", "Eval:", "InterpretedFunction:"];
+    let name = if let Some(rest) = v8.iter().find_map(|kind| text.strip_prefix(kind)) {
+        let rest = rest.trim_start_matches(['*', '~', '^', '+']);
+        if rest.starts_with(' ') { format!("(anonymous){rest}") } else { rest.to_owned() }
+    } else if let Some((signature, _)) = text.strip_suffix(')').and_then(|it| it.split_once('('))
+        && let Some((_, method)) = signature.split_once(' ')
+        && method.contains('.')
+    {
+        method.to_owned()
+    } else if let Some(rest) = text.strip_prefix("julia_") {
+        rest.trim_end_matches(|c: char| c.is_ascii_digit()).trim_end_matches('_').to_owned()
+    } else {
+        text.to_owned()
+    };
+    Some(name).filter(|name| !name.is_empty())
+}

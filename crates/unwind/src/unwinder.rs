@@ -1,0 +1,136 @@
+//! The crate's entry points: attach to a process, unwind a sample, and name its frames.
+
+use std::fs::File;
+use std::time::Instant;
+
+use crate::arch::{self, Registers};
+use crate::location::{Location, Place, Symbol, SymbolKind};
+use crate::modules::{Modules, Process};
+use crate::process::{AddressSpace, Confidence, JitNames, PerfMap};
+use crate::walk::{CallCache, NativeFrame, Stack, Walker};
+
+/// A deeper stack keeps this many of its outermost and innermost frames.
+pub(crate) const OUTER_FRAMES: usize = 96;
+pub(crate) const INNER_FRAMES: usize = 160;
+
+/// Holds what is known about a job's code, which all of its processes share.
+#[derive(Default)]
+pub struct Unwinder {
+    modules: Modules,
+    jit_names: JitNames,
+    calls: CallCache,
+    /// The frames of the current sample, from the innermost out.
+    frames: Vec<NativeFrame>,
+    stack_buffer: Vec<u8>,
+}
+
+/// A process, until it calls `exec`.
+pub struct Target {
+    pid: i32,
+    memory: Option<File>,
+    space: AddressSpace,
+    perf_map: PerfMap,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Unwound {
+    /// Whether the outermost frame is the first of its thread.
+    pub reached_root: bool,
+    /// Whether more of the stack was needed than had been copied. It may have changed since.
+    pub read_live_memory: bool,
+    /// Whether `ip` follows a system call instruction.
+    pub is_after_syscall: bool,
+}
+
+impl Target {
+    /// The file names of the executable and its libraries, as they were last listed.
+    pub fn module_names(&self) -> impl Iterator<Item = &str> {
+        self.space.files().map(|(_, file)| file.name.as_str())
+    }
+
+    pub fn is_python(&self) -> bool {
+        self.module_names().any(|name| name.starts_with("python") || name.starts_with("libpython"))
+    }
+
+    pub fn memory(&self) -> Option<&File> {
+        self.memory.as_ref()
+    }
+}
+
+impl Unwinder {
+    /// `memory` is the process's `/proc/PID/mem`. Returns `None` if the process has gone or may not
+    /// be inspected, and on processors other than x86-64 and aarch64.
+    pub fn attach(&mut self, pid: i32, memory: Option<File>) -> Option<Target> {
+        if !arch::IS_SUPPORTED {
+            return None;
+        }
+        let now = Instant::now();
+        let mut space = AddressSpace::read(pid, now)?;
+        // Once the process has exited, its executable cannot be found if it was deleted, or is in a
+        // container. Libraries are many, and wait until they are needed.
+        let executable = space.files().find(|(_, file)| file.path.is_executable);
+        if let Some(address) = executable.map(|(addresses, _)| addresses.start) {
+            let process = Process { pid, memory: memory.as_ref() };
+            space.code_at(address, Confidence::Guess, process, &mut self.modules, now);
+            self.modules.release();
+        }
+        Some(Target { pid, memory, space, perf_map: PerfMap::default() })
+    }
+
+    /// Fills `out` with the thread's frames, from the outermost in. `copied` is the stack from `sp`
+    /// on at the time of the sample, and is empty for a blocked thread.
+    pub fn unwind(
+        &mut self,
+        target: &mut Target,
+        _tid: i32,
+        registers: Registers,
+        copied: &[u8],
+        out: &mut Vec<Location>,
+    ) -> Unwound {
+        let memory = target.memory.as_ref();
+        let mut walker = Walker {
+            process: Process { pid: target.pid, memory },
+            space: &mut target.space,
+            perf_map: &mut target.perf_map,
+            modules: &mut self.modules,
+            jit_names: &mut self.jit_names,
+            calls: &mut self.calls,
+            stack: Stack::new(registers.sp, copied, memory, &mut self.stack_buffer),
+            now: Instant::now(),
+            effort: 0,
+        };
+        let walk = walker.walk(registers, &mut self.frames);
+        let read_live_memory = walker.stack.has_read_live_memory();
+        out.clear();
+        out.extend(self.frames.iter().rev().map(|frame| frame.location));
+        if out.len() > OUTER_FRAMES + INNER_FRAMES {
+            out.splice(OUTER_FRAMES..out.len() - INNER_FRAMES, [Location(Place::Omitted)]);
+        }
+        self.modules.release();
+        Unwound {
+            reached_root: walk.reached_root,
+            read_live_memory,
+            is_after_syscall: walk.is_after_syscall,
+        }
+    }
+
+    /// Names a location that this unwinder gave: first its function, and then any that were inlined
+    /// there. Call it soon after `unwind`, while the files are at hand, and keep the result.
+    pub fn resolve(&mut self, location: Location) -> Vec<Symbol> {
+        let note = |name| vec![Symbol::bare(name, SymbolKind::Native { is_executable: false })];
+        match location.0 {
+            Place::Native { module, address } => {
+                let symbols = self.modules.symbols(module, address);
+                self.modules.release();
+                symbols
+            }
+            Place::Jit(name) => {
+                let name = name.map_or("[generated code]", |name| self.jit_names.get(name));
+                vec![Symbol::bare(name, SymbolKind::Jit)]
+            }
+            Place::Unknown => note("[unknown]"),
+            Place::Signal => note("[signal]"),
+            Place::Omitted => note("[frames omitted]"),
+        }
+    }
+}

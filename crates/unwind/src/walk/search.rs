@@ -1,0 +1,180 @@
+//! Finds the caller of a frame whose rule is missing, or needs a register that is not known.
+//!
+//! A stack is full of return addresses that earlier calls left in what are now local variables. So
+//! a word counts only if the call before it could have led to the frame's function, and if
+//! unwinding on from it works.
+
+use super::calls::Call;
+use super::{Frame, FrameCode, Step, Walker};
+use crate::arch::{self, Registers};
+use crate::cfi::Caller;
+use crate::process::Confidence;
+
+/// The caller is looked for this far up the stack. OpenBLAS's kernels have frames of over 32 KiB.
+pub(crate) const MAX_SEARCHED_BYTES: u64 = 256 << 10;
+/// A language runtime's frames cannot be checked, so only its small stubs are searched through.
+const MAX_SEARCHED_RUNTIME_BYTES: u64 = 32;
+/// A guess is right if this many further frames can be unwound.
+const CHECKED_FRAMES: u32 = 64;
+/// Checking a guess may need a search of its own, but checking that search's guesses may not.
+const MAX_NESTING: u32 = 2;
+/// The work for one sample, in words searched. This takes about half a millisecond.
+const MAX_EFFORT: u32 = 150_000;
+const EFFORT_PER_FRAME: u32 = 20;
+
+/// How well the rest of the stack supports a guess.
+#[derive(PartialEq, Eq)]
+enum Support {
+    None,
+    /// The stack unwinds, but later has a frame that would explain the function better.
+    Weak,
+    Strong,
+}
+
+impl Walker<'_> {
+    pub(super) fn step_without_rule(&mut self, frame: &Frame, nesting: u32) -> Step {
+        // Code that does not use the frame pointer leaves an outer function's value in it.
+        let by_record = frame.registers.fp.and_then(|fp| self.frame_from_record(frame, fp));
+        if let Some(caller) = &by_record {
+            let needed = if frame.is_interrupted { Call::Certain } else { Call::Possible };
+            let is_chained = caller.rule().is_none() && caller.follows_call();
+            if is_chained || self.call(caller, frame) >= needed {
+                return by_record.map_or(Step::Lost, Step::Caller);
+            }
+        }
+        match (self.find_return_address(frame, nesting), by_record) {
+            (Step::Lost, Some(caller)) if caller.follows_call() => Step::Caller(caller),
+            (step, _) => step,
+        }
+    }
+
+    /// The caller that a frame record gives: the caller's frame pointer, then the return address.
+    fn frame_from_record(&mut self, frame: &Frame, record: u64) -> Option<Frame> {
+        let distance = record.checked_sub(frame.registers.sp)?;
+        if distance > MAX_SEARCHED_BYTES || !record.is_multiple_of(8) {
+            return None;
+        }
+        let fp = self.stack.word(record)?;
+        let ip = arch::without_signature(self.stack.word(record.checked_add(8)?)?);
+        let registers = Registers { ip, sp: record.checked_add(16)?, fp: Some(fp), lr: None };
+        let mut caller = self.locate(registers, false, Confidence::Guess)?;
+        // On aarch64 the record need not be at the top of the frame.
+        if let Some(sp) = caller.rule().and_then(|rule| rule.stack_pointer_from(fp))
+            && arch::HAS_LINK_REGISTER
+        {
+            caller.registers.sp = sp.max(registers.sp);
+        }
+        Some(caller)
+    }
+
+    pub(super) fn find_return_address(&mut self, frame: &Frame, nesting: u32) -> Step {
+        let Registers { sp, fp, lr, .. } = frame.registers;
+        let from_link = lr.and_then(|lr| {
+            let registers = Registers { ip: arch::without_signature(lr), sp, fp, lr: None };
+            self.locate(registers, false, Confidence::Guess)
+        });
+        if let Some(mut caller) = from_link
+            && self.call(&caller, frame) != Call::Impossible
+        {
+            let exact_sp = fp.and_then(|fp| caller.rule()?.stack_pointer_from(fp));
+            caller.registers.sp = exact_sp.unwrap_or(sp).max(sp);
+            if self.support(&caller, frame, Call::Certain, nesting) == Support::Strong {
+                return Step::Caller(caller);
+            }
+        }
+        let is_runtime = matches!(frame.code, FrameCode::Generated)
+            && (!self.perf_map.is_empty()
+                || self.space.files().any(|(_, it)| it.name == "libjvm.so"));
+        let length = if is_runtime { MAX_SEARCHED_RUNTIME_BYTES } else { MAX_SEARCHED_BYTES };
+        self.search(frame, words(sp, length), nesting, |walker, slot, ip| {
+            if arch::HAS_LINK_REGISTER {
+                return walker.frame_from_record(frame, slot.checked_sub(8)?);
+            }
+            // The function may have used the frame pointer for anything, unless it has just begun.
+            let fp = fp.filter(|_| slot == sp);
+            walker.locate(Registers { ip, sp: slot + 8, fp, lr: None }, false, Confidence::Guess)
+        })
+    }
+
+    /// Finds the caller by the frame's rule, trying each place where its frame record may be.
+    pub(super) fn find_frame_pointer(&mut self, frame: &Frame, nesting: u32) -> Step {
+        let (Some(site), Some(rule)) = (frame.site(), frame.rule()) else { return Step::Lost };
+        // The prologue tells where the record is, unless the function has grown its frame since.
+        let after_pushes = frame.registers.sp.saturating_add(rule.pushed_bytes + 8);
+        let expected = after_pushes.saturating_add(site.reserved_bytes);
+        let mut above = words(expected, MAX_SEARCHED_BYTES);
+        let slots = above.next().into_iter().chain(words(after_pushes, 8)).chain(above);
+        self.search(frame, slots, nesting, |walker, slot, _| {
+            let registers = Registers { fp: Some(slot - 8), ..frame.registers };
+            match rule.caller(&registers, &mut |address| walker.stack.word(address)) {
+                Caller::Found(found) => walker.caller_frame(frame, found, Confidence::Guess),
+                Caller::None | Caller::Unknown => None,
+            }
+        })
+    }
+
+    /// Tries each of `slots` that holds an address of code. `guess` makes a caller out of the slot
+    /// and that address.
+    fn search(
+        &mut self,
+        frame: &Frame,
+        slots: impl Iterator<Item = u64>,
+        nesting: u32,
+        mut guess: impl FnMut(&mut Self, u64, u64) -> Option<Frame>,
+    ) -> Step {
+        if nesting >= MAX_NESTING {
+            return Step::Undecided;
+        }
+        let mut fallback = None;
+        for slot in slots {
+            self.effort += 1;
+            let word = self.stack.word(slot).filter(|_| self.effort < MAX_EFFORT);
+            let Some(address) = word.map(arch::without_signature) else { break };
+            if !self.space.may_be_code(address) {
+                continue;
+            }
+            self.effort += EFFORT_PER_FRAME;
+            let Some(caller) = guess(self, slot, address) else { continue };
+            let call = match self.call(&caller, frame) {
+                // A blocked aarch64 leaf has its caller only in a register that `/proc` omits.
+                _ if arch::HAS_LINK_REGISTER && caller.follows_call() => Call::Possible,
+                Call::Impossible => continue,
+                call => call,
+            };
+            match self.support(&caller, frame, call, nesting) {
+                Support::Strong => return Step::Caller(caller),
+                Support::Weak => fallback = fallback.or(Some(caller)),
+                Support::None => {}
+            }
+        }
+        fallback.map_or(Step::Lost, Step::Caller)
+    }
+
+    fn support(&mut self, caller: &Frame, callee: &Frame, call: Call, nesting: u32) -> Support {
+        let function = callee.function().filter(|_| call != Call::Certain).unwrap_or_default();
+        let mut support = Support::Strong;
+        let mut frame = caller.clone();
+        for _ in 0..CHECKED_FRAMES {
+            self.effort += EFFORT_PER_FRAME;
+            if !(frame.follows_call() || frame.is_interrupted || frame.is_signal_return()) {
+                return Support::None;
+            }
+            let target =
+                frame.site().and_then(|it| arch::direct_call_target(&it.code, frame.registers.ip));
+            if [Some(frame.address()), target].iter().flatten().any(|it| function.contains(it)) {
+                support = Support::Weak;
+            }
+            match self.step(&frame, nesting + 1) {
+                Step::Caller(next) => frame = next,
+                Step::Root | Step::Undecided => break,
+                Step::Lost => return Support::None,
+            }
+        }
+        support
+    }
+}
+
+/// The addresses of the words in `length` bytes from `start`.
+fn words(start: u64, length: u64) -> impl Iterator<Item = u64> {
+    (start..start.saturating_add(length).min(u64::MAX - 16)).step_by(8)
+}
