@@ -36,7 +36,10 @@ const LAYERS: &[(&str, &str)] = &[
     ("crates/stacks/src", "file_io tables profile encoding recorder samples snapshots report"),
     ("crates/test-support/src", "futures harness namespaces enrolled"),
     ("crates/transport/src", "memory_budget error tls blocking link mesh answer_budget"),
-    ("crates/unwind/src", ""),
+    (
+        "crates/unwind/src",
+        "arch files location elf cfi symbols dwarf modules process walk unwinder",
+    ),
     ("plugins/src", "scripting delivery local_config reactions sensors findings"),
     (
         "scheduler-bridge/src",
