@@ -6,7 +6,7 @@
 //! - `connection` spools the samples and uploads them to a collector. It also receives the
 //!   collector's orders, and relays local users' requests.
 //! - `jobs` carries out those orders. It starts a supervisor (see the executor crate) for each
-//!   attempt, and ends a job whose supervisor hangs.
+//!   attempt, uploads its stack profile, and ends a job whose supervisor hangs.
 //! - `external_jobs` measures processes that Anthill did not start: Slurm's jobs, and the logins of
 //!   a reservation's users.
 //! - `reservations`, `coscheduling` and `workstation` are the node's policies. They enforce
@@ -125,6 +125,7 @@ pub async fn run(
         never = anthill_plugins::reactions::run_reactions(local_reactions.clone()) => match never {},
         never = attempts.run_external_jobs(client.follows_slurm.subscribe()) => match never {},
         never = attempts.run_watchdog() => match never {},
+        never = jobs::stack_checkpoints::run(&attempts, &client) => match never {},
         never = cgroup_source.keep_running() => match never {},
         failure = workstation::serve(owner_policy, attempts.clone()) => return Err(failure.into()),
         never = attempts.coscheduler.sync_clock(&client) => match never {},

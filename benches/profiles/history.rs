@@ -23,10 +23,10 @@ use tokio::sync::watch;
 pub(crate) const NODES: u32 = 256;
 pub(crate) const JOBS: u64 = 1_000_000;
 pub(crate) const WIDE_JOB: JobId = JobId::new(JOBS + 1);
-const DAY: i64 = 86_400;
+pub(crate) const DAY: i64 = 86_400;
 const RANKS_PER_NODE: u32 = 4;
 
-fn ranks(node: u32) -> std::ops::Range<u32> {
+pub(crate) fn ranks(node: u32) -> std::ops::Range<u32> {
     (node - 1) * RANKS_PER_NODE..node * RANKS_PER_NODE
 }
 
@@ -62,7 +62,7 @@ pub(crate) fn spool(dir: &Path, node: u32, end: i64) {
     }
 }
 
-fn with_history(dir: &Path, work: impl AsyncFnOnce(&History)) {
+pub(crate) fn with_history(dir: &Path, work: impl AsyncFnOnce(&History)) {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let name: Name = "collector-1".parse().unwrap();
         let enrolment = Revision::default();
@@ -79,7 +79,11 @@ fn with_history(dir: &Path, work: impl AsyncFnOnce(&History)) {
     });
 }
 
-fn finished(id: JobId, seconds: std::ops::Range<i64>, nodes: std::ops::Range<u32>) -> JobRecord {
+pub(crate) fn finished(
+    id: JobId,
+    seconds: std::ops::Range<i64>,
+    nodes: std::ops::Range<u32>,
+) -> JobRecord {
     let [start, end] = [seconds.start, seconds.end].map(|at| Timestamp::from_second(at).unwrap());
     let number = id.number();
     let cpu_seconds = (seconds.end - seconds.start) as f64 * 3.0;

@@ -1,11 +1,12 @@
 //! Measures what sampling costs a job, and how quickly pages load from a large history.
 //!
-//! `cargo bench --bench profiles [-- sampling|pages]`
+//! `cargo bench --bench profiles [-- sampling|pages|stacks]`
 
 #![allow(clippy::unwrap_used)]
 
 mod history;
 mod sampling;
+mod stacks;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -51,26 +52,30 @@ impl Cluster {
     fn time(&self, what: &str, path: &str, expected: &str) {
         let status = self.status();
         let token = self.run(ANTHILL, &["token"]);
-        let mut bytes = 0;
-        let get = |_| {
+        print_times(what, || {
             let since = Instant::now();
             let mut response = String::new();
             let address = status["collectors"][0]["address"].as_str().unwrap();
             let mut stream = TcpStream::connect(address).unwrap();
             write!(stream, "GET {path} HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n").unwrap();
-            bytes = stream.read_to_string(&mut response).unwrap();
-            let took = since.elapsed().as_secs_f64() * 1e3;
+            let bytes = stream.read_to_string(&mut response).unwrap();
+            let took = since.elapsed();
             assert!(&response[9..12] == "200" && response.contains(expected), "{response:.2000}");
-            took
-        };
-        let mut times: Vec<f64> = (0..=ROUNDS).map(get).collect();
-        let first = times.remove(0);
-        times.sort_by(f64::total_cmp);
-        let median = times[ROUNDS / 2];
-        let worst = times[ROUNDS - 1];
-        let size = bytes / 1000;
-        println!("{what:<40} {median:.0} ms, at worst {worst:.0}, at first {first:.0}; {size} kB");
+            (took, bytes)
+        });
     }
+}
+
+/// Makes a request several times. `request` returns how long it took, and the size of its answer.
+fn print_times(what: &str, request: impl Fn() -> (Duration, usize)) {
+    let (first, bytes) = request();
+    let mut times: Vec<u128> = (0..ROUNDS).map(|_| request().0.as_millis()).collect();
+    times.sort();
+    let first = first.as_millis();
+    let median = times[ROUNDS / 2];
+    let worst = times[ROUNDS - 1];
+    let size = bytes / 1000;
+    println!("{what:<40} {median} ms, at worst {worst}, at first {first}; {size} kB");
 }
 
 impl Drop for Cluster {
@@ -103,6 +108,9 @@ fn pages() {
     }
     println!("Target: 200 ms for a job of {NODES} nodes and 24 hours");
     cluster.time("Its page, while it runs", &page, "Rank 76 on node-20");
+    cluster.run(ANTHILL, &["down"]);
+    up();
+    cluster.time("Its page, just after a restart", &page, "Rank 76 on node-20");
 
     cluster.run(ANTHILL, &["down"]);
     history::record_wide_job(&data, end, true);
@@ -151,10 +159,10 @@ fn main() {
     if is_asked("compute") {
         return sampling::compute();
     }
-    if !is_asked("pages") {
-        sampling::measure();
-    }
-    if !is_asked("sampling") {
-        pages();
+    let parts: [(&str, fn()); 3] =
+        [("sampling", sampling::measure), ("pages", pages), ("stacks", stacks::measure)];
+    let runs_all = !parts.iter().any(|(name, _)| is_asked(name));
+    for (_, measure) in parts.iter().filter(|(name, _)| runs_all || is_asked(name)) {
+        measure();
     }
 }

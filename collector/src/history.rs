@@ -11,6 +11,7 @@ use crate::error::HistoryError;
 use crate::ingest::Ingestor;
 use crate::maintenance::{Maintenance, SCHEDULE};
 use crate::profile::Profiles;
+use crate::profile::stacks::StackProfiles;
 use crate::query::QueryEngine;
 use crate::records::Records;
 use crate::remote_write::RemoteWriter;
@@ -67,6 +68,7 @@ impl History {
             replicas: replicas.clone(),
             records: records.clone(),
             queries: queries.clone(),
+            stacks: Arc::new(StackProfiles::new(records.clone())),
             is_one_machine: config.is_one_machine,
             summary_cache: Default::default(),
             findings: Default::default(),
@@ -129,6 +131,7 @@ impl History {
         tasks.spawn(forever(self.ingestor.clone().forward()));
         tasks.spawn(forever(self.repairer.clone().run(RepairKind::Samples)));
         tasks.spawn(forever(self.repairer.clone().run(RepairKind::Journal)));
+        tasks.spawn(forever(self.repairer.clone().run_for_checkpoints()));
         tasks.spawn(forever(self.remote_writer.clone().run(plugins)));
         tasks.spawn(self.maintenance.clone().watch_disk());
         for entry in SCHEDULE {

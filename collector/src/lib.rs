@@ -12,7 +12,7 @@
 //! - `ingest`: [`Ingestor`] receives agents' frames, forwards them to peers and acknowledges them.
 //! - `query`: [`QueryEngine`] gathers samples from all collectors and turns them into series.
 //! - `remote_write`: [`RemoteWriter`] sends samples to Prometheus-compatible receivers.
-//! - `profile`: [`Profiles`] makes job summaries, analyses and findings.
+//! - `profile`: [`Profiles`] makes job summaries, analyses and findings, and merges call stacks.
 //! - `usage`: [`UsageReporter`] computes usage statistics.
 //! - `maintenance`: the periodic tasks, such as sealing, rollups, retention and scrubbing.
 
@@ -35,6 +35,7 @@ mod usage;
 pub use error::HistoryError;
 pub use history::{Config, History};
 pub use ingest::{IngestError, Ingestor};
+pub use profile::stacks::{JobStacks, NodeAnswers, Patience, StackError, StackProfiles};
 pub use profile::summary::is_wide;
 pub use profile::{ProfileInput, Profiles};
 pub use query::QueryEngine;
@@ -42,6 +43,7 @@ pub use query::latest::KeyLayouts;
 pub use records::Records;
 pub use records::job_blobs::truncated_script;
 pub use records::owners::look_up_uid;
+pub use records::stack_profiles::FinalStacks;
 pub use remote_write::RemoteWriter;
 pub use replication::Replicas;
 pub use replication::backup_stream::BackupPiece;

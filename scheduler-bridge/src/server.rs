@@ -237,6 +237,10 @@ impl Server {
                 )
                 .await
             }
+            StreamHeader::Checkpoint { attempt, profile } => {
+                let stored = self.sessions.store_checkpoint(&node.machine, attempt, profile).await;
+                link::send(&mut send, &stored).await
+            }
             StreamHeader::Clock => link::send(&mut send, &self.api.cluster_time().await).await,
             StreamHeader::Renew { public_key } => {
                 link::send(&mut send, &self.enrolment.certify(&node, &public_key)).await
@@ -254,6 +258,7 @@ impl Server {
             // any item about another node, or about a job that has not run on this one.
             StreamHeader::Samples
             | StreamHeader::Control(_)
+            | StreamHeader::Checkpoint { .. }
             | StreamHeader::Renew { .. }
             | StreamHeader::Alerts(_) => Ok(()),
             // The user's request is authorised once the user has been identified.

@@ -2,11 +2,15 @@
 
 use std::path::Path;
 
-use anthill_protocol::rpc::message::{Ack, StreamHeader, Upload};
+use anthill_protocol::rpc::message::{
+    Ack, ClientRequest, MAX_ANSWER_BYTES, RelayedRequest, StreamHeader, Upload,
+};
+use anthill_protocol::rpc::request::{Answer, Request};
 use anthill_protocol::telemetry::metric::SeriesKey;
 use anthill_protocol::telemetry::sample::{Encoder, Frame, Sample};
-use anthill_protocol::{Address, RandomId};
-use anthill_test_support::harness::Cluster;
+use anthill_protocol::{Address, RandomId, User};
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, current_user_name};
 use anthill_transport::error::LinkError;
 use anthill_transport::link::{self, AckStream, Endpoint, UploadStream};
 use anthill_transport::tls::credentials::Credentials;
@@ -36,6 +40,26 @@ pub(crate) fn call<T>(
         talk(&connection).await.map_err(|error| error.with_close_reason(&connection))
     };
     tokio::runtime::Runtime::new().unwrap().block_on(call).map_err(|error| error.to_string())
+}
+
+pub(crate) fn own_user() -> User {
+    User { name: current_user_name(), uid: nix::unistd::geteuid().as_raw() }
+}
+
+/// Sends a request to a collector through `n1`, which claims that it comes from `user`.
+pub(crate) fn ask(
+    site: &EnrolledCluster,
+    collector: &str,
+    user: User,
+    request: Request,
+    token: Option<String>,
+) -> Answer {
+    let relayed = RelayedRequest { user, asked: ClientRequest { request, collector: None, token } };
+    let opening = StreamHeader::Request(relayed.into());
+    call(&site.on(collector), credentials_in(&site.dir("n1")), async |connection| {
+        link::exchange(connection, &opening, MAX_ANSWER_BYTES).await
+    })
+    .unwrap()
 }
 
 /// Uploads frames, and returns once the collector acknowledges the last one as safe.

@@ -4,10 +4,7 @@ use std::process::Output;
 
 use anthill_executor::step::JobRoute;
 use anthill_protocol::job::launch::Layout;
-use anthill_protocol::rpc::message::{
-    ClientRequest, MAX_ANSWER_BYTES, RelayedRequest, StreamHeader,
-};
-use anthill_protocol::rpc::request::{AdminRequest, Answer, DrainState, FromResponse, Request};
+use anthill_protocol::rpc::request::{AdminRequest, DrainState, FromResponse, Request};
 use anthill_protocol::{RandomId, User};
 use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
 use anthill_test_support::harness::{
@@ -16,30 +13,16 @@ use anthill_test_support::harness::{
 use anthill_transport::link;
 use serde_json::{Value, json};
 
-use crate::fake_agent::{call, credentials_in};
-
-fn own_user() -> User {
-    User { name: current_user_name(), uid: nix::unistd::geteuid().as_raw() }
-}
+use crate::fake_agent::{ask, own_user};
 
 /// Returns a different user with the same name as the current one.
 fn user_with_new_uid() -> User {
     User { uid: own_user().uid + 1, ..own_user() }
 }
 
-/// Sends a request through `n1`, which claims that it comes from `user`.
-fn ask_as(site: &EnrolledCluster, user: User, request: Request, token: Option<String>) -> Answer {
-    let relayed = RelayedRequest { user, asked: ClientRequest { request, collector: None, token } };
-    let opening = StreamHeader::Request(relayed.into());
-    call(&site.on("c1"), credentials_in(&site.dir("n1")), async |connection| {
-        link::exchange(connection, &opening, MAX_ANSWER_BYTES).await
-    })
-    .unwrap()
-}
-
 fn token_of(site: &EnrolledCluster, user: User) -> String {
     let request = Request::Token { lifetime_seconds: 3600, administers: false };
-    String::from_response(ask_as(site, user, request, None).unwrap()).unwrap()
+    String::from_response(ask(site, "c1", user, request, None).unwrap()).unwrap()
 }
 
 /// Runs `command`, split at spaces, with `ANTHILL_TOKEN` set.
@@ -162,7 +145,7 @@ fn an_admin_cannot_hide_an_action_by_reusing_its_id() {
     for closure in [None, drain.clone(), drain] {
         let order = AdminRequest::Node("n1".parse().unwrap(), closure);
         let request = Request::Administer { id: RandomId(7), order };
-        ask_as(&site, own_user(), request, Some(token.clone())).unwrap();
+        ask(&site, "c1", own_user(), request, Some(token.clone())).unwrap();
     }
     let log = c1.json(&["admin", "log", "--last", "2"]);
     assert_eq!(
@@ -257,7 +240,7 @@ fn a_step_credential_is_valid_only_as_long_as_the_token_that_obtained_it() {
         let mut layout = None;
         eventually("the job has its porters", || {
             let request = Request::Attach(id.parse().unwrap());
-            let answer = ask_as(&site, own_user(), request, token.cloned()).unwrap();
+            let answer = ask(&site, "c1", own_user(), request, token.cloned()).unwrap();
             layout = Option::<Layout>::from_response(answer).unwrap();
             layout.is_some()
         });
@@ -271,7 +254,8 @@ fn a_step_credential_is_valid_only_as_long_as_the_token_that_obtained_it() {
         connection.map(|connection| connections.push(connection)).is_some()
     };
     let request = Request::Token { lifetime_seconds: 5, administers: false };
-    let brief = String::from_response(ask_as(&site, own_user(), request, None).unwrap()).unwrap();
+    let brief =
+        String::from_response(ask(&site, "c1", own_user(), request, None).unwrap()).unwrap();
     let expiring = attach(Some(&brief));
     assert!(is_let_in(&expiring));
 

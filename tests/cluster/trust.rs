@@ -97,6 +97,7 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
             &mut reports,
             &AttemptReport {
                 attempt_profile: Default::default(),
+                stack_profile: None,
                 attempt,
                 progress: Progress::Ended(outcome),
             },

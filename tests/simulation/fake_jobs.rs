@@ -61,6 +61,10 @@ impl JobRunner for FakeSupervisors {
         AgentReply::AttemptProfile(None)
     }
 
+    fn final_stack_profile(&self, _: AttemptId) -> Option<bytes::Bytes> {
+        None
+    }
+
     fn handle_order(self: Arc<Self>, order: Order) {
         match order {
             Order::Launch(launch) if self.held.borrow().contains_key(&launch.attempt()) => {}

@@ -336,7 +336,10 @@ impl CollectorClient {
     ) -> Result<T, ApiError> {
         let connection = self.connection.borrow().clone();
         let connection = connection.map_err(|why| ApiError::NotNow(why.to_string()))?;
-        let answer = link::exchange(&connection, &header, MAX_MESSAGE_BYTES).await;
+        // A checkpoint can be large, and must not delay the node's samples and reports.
+        let is_bulk = matches!(header, StreamHeader::Checkpoint { .. });
+        let priority = if is_bulk { link::LOW_PRIORITY } else { 0 };
+        let answer = link::exchange_at(priority, &connection, &header, MAX_MESSAGE_BYTES).await;
         answer.unwrap_or_else(|error| Err(ApiError::Unavailable(error.to_string())))
     }
 

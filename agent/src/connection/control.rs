@@ -16,6 +16,7 @@ use anthill_protocol::rpc::message::{
 use anthill_transport::blocking::run_blocking;
 use anthill_transport::error::LinkError;
 use anthill_transport::link;
+use bytes::Bytes;
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::sync::{Mutex, watch};
 
@@ -32,6 +33,20 @@ pub trait JobRunner: Send + Sync {
 
     /// Answers a query from a collector. This may block.
     fn answer_query(&self, query: AgentQuery) -> AgentReply;
+
+    /// The encoded stack profile that an ended attempt left, if any. This may block.
+    fn final_stack_profile(&self, attempt: AttemptId) -> Option<Bytes>;
+}
+
+/// Adds the profiles that an ended attempt left to its report. This blocks.
+fn with_profiles(jobs: &dyn JobRunner, mut report: AttemptReport) -> AttemptReport {
+    let query = AgentQuery::AttemptProfile { attempt: report.attempt, with_output: false };
+    if matches!(&report.progress, Progress::Ended(outcome) if outcome.has_attempt_profile)
+        && let AgentReply::AttemptProfile(attempt_profile) = jobs.answer_query(query)
+    {
+        report.attempt_profile = attempt_profile;
+    }
+    AttemptReport { stack_profile: jobs.final_stack_profile(report.attempt), ..report }
 }
 
 pub(crate) struct ControlChannel {
@@ -81,21 +96,15 @@ impl ControlChannel {
                             attempt,
                             progress: progress.clone(),
                             attempt_profile: None,
+                            stack_profile: None,
                         });
                     }
                 }
             }
             for mut report in reports {
-                if matches!(&report.progress, Progress::Ended(outcome) if outcome.has_attempt_profile)
-                {
+                if report.progress.has_ended() {
                     let jobs = self.jobs.clone();
-                    let query =
-                        AgentQuery::AttemptProfile { attempt: report.attempt, with_output: false };
-                    if let AgentReply::AttemptProfile(attempt_profile) =
-                        run_blocking(move || jobs.answer_query(query)).await
-                    {
-                        report.attempt_profile = attempt_profile;
-                    }
+                    report = run_blocking(move || with_profiles(&*jobs, report)).await;
                 }
                 link::send(&mut stream, &report).await?;
             }
@@ -109,6 +118,9 @@ impl ControlChannel {
             let jobs = self.jobs.clone();
             tokio::spawn(async move {
                 let query = link::receive(&mut receive, MAX_MESSAGE_BYTES).await?;
+                if let AgentQuery::StackProfile(_) = query {
+                    let _ = send.set_priority(link::LOW_PRIORITY);
+                }
                 link::send(&mut send, &run_blocking(move || jobs.answer_query(query)).await).await
             });
         }

@@ -20,11 +20,13 @@ use anthill_executor::supervisor::fork_server::ForkServer;
 use anthill_protocol::encoding::disk::{self, PathContext};
 use anthill_protocol::job::attempt_profile::{AgentQuery, AgentReply};
 use anthill_protocol::job::launch::{Launch, Progress};
+use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
 use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::rpc::message::Order;
 use anthill_protocol::telemetry::sample::Sample;
 use anthill_protocol::{AttemptId, Identity, RandomId};
 use anthill_transport::blocking::run_blocking;
+use bytes::Bytes;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::io::Interest;
@@ -72,6 +74,21 @@ fn describe(order: &Order) -> (&'static str, AttemptId) {
     }
 }
 
+fn within_limit(stack_profile: Option<Vec<u8>>) -> Option<Bytes> {
+    stack_profile.filter(|it| (1..=MAX_STACK_PROFILE_BYTES).contains(&it.len())).map(Bytes::from)
+}
+
+pub(super) fn saved_stack_profile(dir: &AttemptDir) -> Option<Bytes> {
+    within_limit(dir.stack_profile())
+}
+
+/// Has the supervisor save a new stack profile. An older one is not returned, because its snapshot
+/// would pass for the present.
+fn fresh_stack_profile(dir: &AttemptDir) -> Option<Bytes> {
+    let older = dir.stack_profile();
+    within_limit(dir.request_stack_profile().filter(|newer| Some(newer) != older.as_ref()))
+}
+
 impl JobRunner for Attempts {
     fn held(&self) -> watch::Receiver<HeldAttempts> {
         self.held.subscribe()
@@ -107,8 +124,7 @@ impl JobRunner for Attempts {
         match query {
             AgentQuery::Totals => AgentReply::Totals(self.metering.lock().totals()),
             AgentQuery::AttemptProfile { attempt, with_output } => {
-                let own = Some(self.dir_of(attempt)).filter(|dir| dir.0.exists());
-                let Some(dir) = own.or_else(|| self.watchers.dir_of(attempt.job)) else {
+                let Some(dir) = self.supervisor_or_watcher_dir(attempt) else {
                     return AgentReply::AttemptProfile(None);
                 };
                 let tail = with_output.then(|| dir.request_log_tail()).flatten();
@@ -118,7 +134,14 @@ impl JobRunner for Attempts {
                 }
                 AgentReply::AttemptProfile(attempt_profile.map(Box::new))
             }
+            AgentQuery::StackProfile(attempt) => AgentReply::StackProfile(
+                self.supervisor_or_watcher_dir(attempt).and_then(|dir| fresh_stack_profile(&dir)),
+            ),
         }
+    }
+
+    fn final_stack_profile(&self, attempt: AttemptId) -> Option<Bytes> {
+        saved_stack_profile(&self.dir_of(attempt))
     }
 }
 
@@ -178,6 +201,11 @@ impl Attempts {
 
     fn dir_of(&self, attempt: AttemptId) -> AttemptDir {
         AttemptDir::new(&self.config.dir, attempt)
+    }
+
+    fn supervisor_or_watcher_dir(&self, attempt: AttemptId) -> Option<AttemptDir> {
+        let own = Some(self.dir_of(attempt)).filter(|dir| dir.0.exists());
+        own.or_else(|| self.watchers.dir_of(attempt.job))
     }
 
     fn set_progress(&self, attempt: AttemptId, progress: Progress) {
@@ -393,6 +421,22 @@ impl Attempts {
         let held = self.held.borrow();
         let running = held.iter().filter(|(_, progress)| !progress.has_ended());
         running.map(|(&attempt, _)| (attempt, self.dir_of(attempt))).collect()
+    }
+
+    /// The running attempts, and the external ones that a collector has announced and that have a
+    /// watcher.
+    pub(super) async fn profiled(self: &Arc<Self>) -> Vec<(AttemptId, AttemptDir)> {
+        let mut profiled = self.running();
+        if !self.watchers.is_idle() {
+            let attempts = self.clone();
+            let external = run_blocking(move || {
+                let announced = attempts.metering.lock().announced_attempts();
+                let watched = |it: AttemptId| Some((it, attempts.watchers.dir_of(it.job)?));
+                announced.into_iter().filter_map(watched).collect::<Vec<_>>()
+            });
+            profiled.extend(external.await);
+        }
+        profiled
     }
 
     /// Adds the running jobs' series to `sample`. See [`Metering::sample_jobs`].

@@ -1,4 +1,5 @@
 //! Carries out the collector's orders, starts supervisors, and ends jobs whose supervisors hang.
 
 pub(crate) mod attempts;
+pub(crate) mod stack_checkpoints;
 pub mod watchdog;

@@ -108,6 +108,13 @@ impl Metering {
             .for_each(drop);
     }
 
+    pub(crate) fn announced_attempts(&self) -> Vec<AttemptId> {
+        self.announced
+            .iter()
+            .map(|(&job, facts)| AttemptId { job, number: facts.attempt })
+            .collect()
+    }
+
     pub(crate) fn announced_slurm_jobs(&self) -> impl Iterator<Item = JobId> {
         self.announced.keys().copied().filter(|id| !id.is_reservation())
     }

@@ -1,4 +1,4 @@
-//! The store's periodic tasks: sealing, summarising, expiry and scrubbing.
+//! The store's periodic tasks: sealing, summarising, archiving stacks, expiry and scrubbing.
 
 mod retention;
 
@@ -47,6 +47,7 @@ pub(crate) enum PeriodicTask {
     SealEarly,
     SaveClock,
     Summarise,
+    ArchiveStacks,
     FillInUnmeasured,
     PrecomputeCurves,
     Expire,
@@ -55,12 +56,13 @@ pub(crate) enum PeriodicTask {
 
 /// Each task, with the least seconds that it sleeps after a run, and the least multiple of the
 /// run's duration.
-pub(crate) const SCHEDULE: [(PeriodicTask, u64, u32); 9] = [
+pub(crate) const SCHEDULE: [(PeriodicTask, u64, u32); 10] = [
     (PeriodicTask::LoadJobIndex, 60, 0),
     (PeriodicTask::Seal, 60, 0),
     (PeriodicTask::SealEarly, 5, 0),
     (PeriodicTask::SaveClock, 300, 0),
     (PeriodicTask::Summarise, 2, 10),
+    (PeriodicTask::ArchiveStacks, 2, 10),
     (PeriodicTask::FillInUnmeasured, 1, 2),
     (PeriodicTask::PrecomputeCurves, 60, 0),
     (PeriodicTask::Expire, 10, 20),
@@ -107,6 +109,7 @@ impl Maintenance {
                 Ok(store.watermarks.save()?)
             },
             PeriodicTask::Summarise => return self.profiles.summarise_finished().await,
+            PeriodicTask::ArchiveStacks => return self.profiles.stacks.archive_ended().await,
             PeriodicTask::FillInUnmeasured => return self.usage.fill_in_unmeasured().await,
             PeriodicTask::PrecomputeCurves => return self.usage.precompute_curves().await,
             PeriodicTask::Expire => return self.expire().await,

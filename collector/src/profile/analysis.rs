@@ -114,7 +114,7 @@ fn commands(attempt_profiles: &[(Name, AttemptProfile)]) -> Vec<CommandUsage> {
 
 /// Merges the job's events, annotations, steps and marks. A step appears once, however many nodes
 /// it ran on.
-fn timeline(
+pub(super) fn timeline(
     job: &JobRecord,
     attempt_profiles: &[(Name, AttemptProfile)],
     notes: Vec<TimelineEvent>,
@@ -147,7 +147,7 @@ fn timeline(
     events
 }
 
-/// Returns `view` with its analysis filled in, apart from the findings.
+/// Returns `view` with its analysis filled in, apart from the stacks and the findings.
 pub(crate) fn analyse(
     job: &JobRecord,
     view: JobView,
@@ -205,9 +205,9 @@ pub(crate) fn analyse(
         mpi: attempt_profiles.iter().find_map(|(_, attempt_profile)| attempt_profile.mpi),
         commands: commands(attempt_profiles),
         timeline: timeline(job, attempt_profiles, notes),
-        findings: Vec::new(),
         is_io_lower_bound,
         incomplete: super::summary::caveat_for(&summary.downsampled, is_io_lower_bound),
+        ..Analysis::default()
     };
     JobView { usage, analysis: Some(analysis), ..view }
 }

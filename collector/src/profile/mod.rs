@@ -6,6 +6,7 @@ pub(crate) mod imported;
 mod misweighted;
 mod others_writes;
 mod slowdown;
+pub(crate) mod stacks;
 pub(crate) mod summary;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use anthill_plugins::{Admission, Facts, Findings, ScriptError};
 use anthill_protocol::Name;
 use anthill_protocol::api::import::ImportedMetrics;
 use anthill_protocol::api::profile::{Finding, Profile};
+use anthill_protocol::api::stacks::{StackReport, StackSelection};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::attempt_profile::AttemptProfile;
@@ -31,6 +33,7 @@ use crate::query::imported::recorded_span;
 use crate::records::Records;
 use crate::replication::Replicas;
 use crate::storage::store::Store;
+use stacks::{JobStacks, StackError, StackProfiles};
 use summary::{FINDING_POINTS, SUMMARY_POINTS, Summary, SummaryCache, is_cheap, samples_in};
 
 /// Findings that do not apply to reservations, because they concern what a job asked for or treat
@@ -58,6 +61,9 @@ pub struct ProfileInput {
     pub record: JobRecord,
     pub view: JobView,
     pub attempt_profiles: Vec<(Name, AttemptProfile)>,
+    pub stacks: Option<Arc<JobStacks>>,
+    /// Whether the viewer may read the names of the job's functions and files.
+    pub may_see_names: bool,
 }
 
 /// The site's finding scripts, and the compiled set of those and the shipped ones.
@@ -78,6 +84,7 @@ pub struct Profiles {
     pub(crate) replicas: Arc<Replicas>,
     pub(crate) records: Arc<Records>,
     pub(crate) queries: Arc<QueryEngine>,
+    pub stacks: Arc<StackProfiles>,
     pub(crate) is_one_machine: bool,
     pub(crate) summary_cache: SummaryCache,
     pub(crate) findings: Mutex<Option<CompiledFindings>>,
@@ -112,7 +119,7 @@ impl Profiles {
 
     async fn analyse(
         &self,
-        ProfileInput { admission, record, view, mut attempt_profiles }: ProfileInput,
+        ProfileInput { admission, record, view, mut attempt_profiles, stacks, may_see_names }: ProfileInput,
         summary: &Summary,
         recording: Option<&ImportedMetrics>,
         scripts: Arc<Findings>,
@@ -134,6 +141,9 @@ impl Profiles {
         });
         let mut view =
             analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
+        if let Some(stacks) = stacks.filter(|_| may_see_names) {
+            stacks.add_to(view.analysis.get_or_insert_default()).await;
+        }
         let facts = analysis::facts(&mut view, summary, FINDING_POINTS as usize);
         let facts = Facts { request: record.resources.clone(), admission, ..facts };
         let (mut findings, failures) = run_blocking(move || scripts.evaluate(&facts)).await;
@@ -161,6 +171,17 @@ impl Profiles {
     pub async fn describe(&self, job: ProfileInput) -> Result<JobView> {
         let (summary, recording) = self.summary_or_recording(&job.record).await?;
         self.with_findings(job, &summary, recording.as_ref()).await
+    }
+
+    /// Reports on the selected part of a job's call stacks.
+    pub async fn stack_report(
+        &self,
+        ProfileInput { record, mut attempt_profiles, stacks, .. }: ProfileInput,
+        selection: StackSelection,
+    ) -> Result<StackReport, StackError> {
+        attempt_profiles.extend(self.records.attempt_profiles(&record, usize::MAX).await?);
+        let timeline = analysis::timeline(&record, &attempt_profiles, Vec::new());
+        self.stacks.report(&record, stacks, selection, timeline).await
     }
 
     pub async fn try_script(

@@ -1,7 +1,8 @@
 //! Job summaries: a job's downsampled samples, kept so that no page has to read them all.
 //!
 //! A finished job's summary is stored as a job blob. For a long or wide job that is still running,
-//! the part that can no longer change is cached in memory, so only its latest samples are read.
+//! the part that can no longer change is cached, so only its latest samples are read. The cache is
+//! also saved to disk, because reading a wide job's samples again after a restart takes a minute.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -28,6 +29,7 @@ use crate::query::rates::JobOnNode;
 use crate::query::scatter_gather::nodes_per_batch;
 use crate::storage::entry::{BlobKind, JobBlob};
 use crate::storage::read_request::SeriesFilter;
+use crate::storage::store::Store;
 
 /// A job with at most this many samples, one node's day, is read again for each view of its page.
 const CHEAP_SAMPLES: u64 = 24 * 3600;
@@ -36,6 +38,8 @@ const CHEAP_SAMPLES: u64 = 24 * 3600;
 pub(crate) const FINDING_POINTS: u64 = 64;
 pub(crate) const SUMMARY_POINTS: u64 = 360;
 const CACHE_TTL: Duration = Duration::from_secs(600);
+/// The least time between two saves of a running job's summary.
+const SAVE_INTERVAL: Duration = Duration::from_secs(60);
 const SUMMARIES_PER_PASS: usize = 1000;
 const MAX_SAMPLE_WAIT_SECONDS: i64 = 7 * 24 * 3600;
 const IO_IS_LOWER_BOUND: &str = "the job's I/O is a lower bound, because bytes on GPFS or Lustre \
@@ -73,7 +77,7 @@ pub(crate) struct Summary {
     #[serde(default)]
     pub(crate) has_correct_weights: bool,
     /// The corrections for the nodes' clocks with which the samples were read.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "ClockShifts::is_empty")]
     pub(crate) clock_shifts: ClockShifts,
     /// Whether some collector did not answer.
     #[serde(skip)]
@@ -135,7 +139,18 @@ pub(crate) fn caveat_for(
 /// The final part of each running attempt's summary, with when it was last used.
 #[derive(Default)]
 pub(crate) struct SummaryCache(Mutex<BTreeMap<AttemptId, (Instant, Slot)>>);
-type Slot = Arc<tokio::sync::Mutex<Option<Summary>>>;
+type Slot = Arc<tokio::sync::Mutex<CachedSummary>>;
+
+#[derive(Default)]
+struct CachedSummary {
+    summary: Option<Summary>,
+    /// When the summary was last saved, and the second up to which it reached then.
+    saved: Option<(Instant, i64)>,
+}
+
+fn end_of(summary: &Summary) -> i64 {
+    summary.downsampled.second(summary.downsampled.points)
+}
 
 impl SummaryCache {
     /// Returns the attempt's cache slot, and evicts the summaries that have been unused for
@@ -217,7 +232,13 @@ impl Profiles {
     /// Extends the cached part of a running job's summary, and returns it.
     async fn update_cached_summary(&self, job: &JobRecord) -> Result<Summary> {
         let slot = self.summary_cache.slot(job.attempt_id());
-        let mut slot = slot.lock().await;
+        let CachedSummary { summary: slot, saved } = &mut *slot.lock().await;
+        let attempt = job.attempt_id();
+        // Just after a restart the clocks' shifts are unknown, so a saved summary may fit only later.
+        if slot.as_ref().is_none_or(|known| known.downsampled.points == 0) {
+            *slot = self.store.blocking(move |store| store.partial_summaries.load(attempt)).await;
+            *saved = slot.as_ref().map(|summary| (Instant::now(), end_of(summary)));
+        }
         let whole = self.grid(self.queries.sampled_span(job), SUMMARY_POINTS);
         let shifts = self.queries.clock_shifts(job);
         slot.take_if(|known| {
@@ -232,7 +253,7 @@ impl Profiles {
         let known = slot.get_or_insert(Summary { downsampled, ..Summary::default() });
         // Stop short of the last points, which the job's end will change. Keep an even number of
         // points, so that they can be halved.
-        let from = known.downsampled.second(known.downsampled.points);
+        let from = end_of(known);
         let interval = known.downsampled.interval_seconds;
         let ready =
             self.safe_before(job).min(whole.seconds.end - 3).saturating_sub(from).max(0) as u64;
@@ -249,7 +270,23 @@ impl Profiles {
         {
             known.downsampled.halve();
         }
+        let is_due =
+            |(at, end): (Instant, i64)| end != end_of(known) && at.elapsed() >= SAVE_INTERVAL;
+        if known.downsampled.points > 0 && saved.is_none_or(is_due) {
+            *saved = Some((Instant::now(), end_of(known)));
+            self.save_partial_summary(attempt, known.clone()).await;
+        }
         Ok(known.clone())
+    }
+
+    async fn save_partial_summary(&self, attempt: AttemptId, summary: Summary) {
+        let saved = self.store.blocking(move |store| -> Result<()> {
+            store.disk_guard.admit_samples()?;
+            Ok(store.partial_summaries.save(attempt, &summary)?)
+        });
+        if let Err(error) = saved.await {
+            tracing::debug!(%attempt, %error, "cannot save a running job's summary");
+        }
     }
 
     /// Precomputes a running job's summary, if its page would otherwise be slow.
@@ -264,7 +301,7 @@ impl Profiles {
                 .await;
         }
         let mut summary = self.update_cached_summary(job).await?;
-        let from = summary.downsampled.second(summary.downsampled.points);
+        let from = end_of(&summary);
         let interval = summary.downsampled.interval_seconds;
         let seconds = from..self.queries.sampled_span(job).end.max(from);
         // A wide job's last two points would cost more to read than all the rest of its page.
@@ -281,9 +318,7 @@ impl Profiles {
     pub(crate) async fn stored_summary(&self, job: &JobRecord) -> Result<Option<Summary>> {
         let mut found = self.records.blobs(job.id, vec![BlobKind::Summary], false).await?;
         // Slurm can run a finished job again, which makes its stored summary obsolete.
-        let is_current = |summary: &Summary| {
-            summary.downsampled.second(summary.downsampled.points) >= job_span(job).start
-        };
+        let is_current = |summary: &Summary| end_of(summary) >= job_span(job).start;
         let mut found: Option<Summary> = found.pop().map(|(_, summary)| summary);
         if let Some(summary) = &mut found {
             misweighted::withhold_series(job, summary);
@@ -310,11 +345,9 @@ impl Profiles {
             // Stop waiting eventually, because a node or a collector may never return.
             let is_overdue =
                 now - end > MAX_SAMPLE_WAIT_SECONDS.min(settings.policy.retention_seconds as i64);
-            let ranked =
-                job.shares.first().map(|share| settings.replicas(&share.node)).unwrap_or_default();
-            let is_responsible = ranked.into_iter().find(|replica| self.mesh.is_alive(replica))
-                == Some(self.mesh.own_name());
-            let all_answer = self.mesh.reachable().len() + 1 >= settings.collectors.len();
+            let is_responsible =
+                job.shares.first().is_some_and(|it| self.replicas.is_responsible_for(&it.node));
+            let all_answer = self.replicas.reaches_all();
             if is_responsible && (is_overdue || all_answer && self.safe_before(&job) >= end) {
                 let summary =
                     Summary { has_correct_weights: true, ..self.fresh_summary(&job).await? };
@@ -328,8 +361,23 @@ impl Profiles {
                 break;
             }
         }
-        self.store.blocking(|store| store.journal.merge(entries)).await
+        self.store.blocking(|store| store.journal.merge(entries)).await?;
+        self.store.blocking(remove_obsolete_partial_summaries).await
     }
+}
+
+/// Deletes the partial summaries of attempts that have been requeued or summarised.
+fn remove_obsolete_partial_summaries(store: &Store) -> Result<()> {
+    for attempt in store.partial_summaries.attempts() {
+        let Some(job) = store.job(attempt.job)? else { continue };
+        let is_summarised = job.state.is_finished()
+            && store.catalog.blob_location(job.id, &BlobKind::Summary)?.is_some();
+        let is_requeued = job.attempt == attempt.number && job.shares.is_empty();
+        if is_summarised || is_requeued || job.attempt > attempt.number {
+            store.partial_summaries.remove(attempt)?;
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

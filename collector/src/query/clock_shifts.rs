@@ -9,6 +9,7 @@ use std::ops::Range;
 use anthill_protocol::Name;
 use anthill_protocol::api::status::TOLERATED_SKEW_SECONDS;
 use anthill_protocol::job::{JobRecord, NodeShare};
+use serde::{Deserialize, Serialize};
 
 use super::QueryEngine;
 use super::grid::shifted;
@@ -17,12 +18,16 @@ use crate::error::Result;
 use crate::storage::read_request::SeriesFilter;
 
 /// How many seconds each node's clock is ahead of a job's clock. Nodes that agree are left out.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct ClockShifts(BTreeMap<Name, i64>);
 
 impl ClockShifts {
     pub(crate) fn of(&self, node: &Name) -> i64 {
         self.0.get(node).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
     /// Whether the two differ by more than rounding can explain.

@@ -1,10 +1,11 @@
 //! Stores and reads what the journal holds, on this collector and on its peers: job records, the
-//! admins' log, `job_blobs` and `alerts`.
+//! admins' log, `job_blobs`, `stack_profiles` and `alerts`.
 
 mod alerts;
 mod array_tasks;
 pub(crate) mod job_blobs;
 pub(crate) mod owners;
+pub(crate) mod stack_profiles;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -50,7 +51,12 @@ impl Records {
     }
 
     pub(crate) async fn replicate(&self, entries: Vec<JournalEntry>) -> bool {
-        let call = PeerCall::Record(entries);
+        self.call_until_safe(PeerCall::Record(entries)).await
+    }
+
+    /// Makes a call that stores something on this collector and then on its peers, until enough of
+    /// them have it. Returns whether they do.
+    async fn call_until_safe(&self, call: PeerCall) -> bool {
         let mut needed = self.mesh.settings().safe_copies();
         for collector in [self.mesh.own_name().clone()].into_iter().chain(self.mesh.reachable()) {
             if needed > 0 && self.replicas.call_peer::<()>(&collector, &call).await.is_ok() {

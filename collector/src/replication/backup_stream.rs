@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use super::Replicas;
 use super::peer_rpc::{ChunkListing, JournalCursor, PeerCall};
 use crate::error::Result;
+use crate::storage::checkpoints::Checkpoint;
 use crate::storage::entry::JournalEntry;
 use crate::storage::samples::ChunkTransfer;
 use crate::storage::segment::Extent;
@@ -19,7 +20,7 @@ use crate::storage::store::Store;
 /// A restore seals the imported chunks whenever the unsealed ones exceed this size.
 const MAX_UNSEALED_BYTES: usize = 256 << 20;
 
-/// One batch of journal entries or chunks in a backup.
+/// One batch of journal entries, chunks or stack checkpoints in a backup.
 #[derive(Serialize, Deserialize)]
 pub struct BackupPiece(Content);
 
@@ -28,6 +29,7 @@ enum Content {
     Entries(Vec<JournalEntry>),
     #[serde(rename = "Parcels")]
     Chunks(Vec<ChunkTransfer>),
+    Checkpoints(Vec<Checkpoint>),
 }
 
 impl Replicas {
@@ -37,6 +39,19 @@ impl Replicas {
             let sent = pieces.send(BackupPiece(content)).await;
             Ok(sent.map_err(|_| CallError::Failed("the backup was abandoned".into()))?)
         };
+        // The checkpoints go first, because one that is deleted meanwhile is then in the journal.
+        let mut versions = HashMap::new();
+        for collector in [self.mesh.own_name().clone()].into_iter().chain(self.peers_with_stacks())
+        {
+            let (mut wanted, _) = self.list_checkpoints(&collector, None).await?;
+            wanted.retain(|it| versions.get(&(it.attempt, it.node.clone())) < Some(&it.version));
+            let keep = |found: Vec<Checkpoint>| {
+                let headers = found.iter().map(|checkpoint| checkpoint.header.clone());
+                versions.extend(headers.map(|it| ((it.attempt, it.node), it.version)));
+                send(Content::Checkpoints(found))
+            };
+            self.fetch_checkpoints(&collector, &wanted, keep).await?;
+        }
         // Track what was sent by a hash of each key, because there can be tens of millions of
         // chunks.
         let hasher = RandomState::new();
@@ -85,6 +100,7 @@ impl Store {
     pub fn import(&self, BackupPiece(content): BackupPiece) -> Result<()> {
         match content {
             Content::Entries(entries) => self.journal.merge(entries)?,
+            Content::Checkpoints(checkpoints) => self.checkpoints.merge(checkpoints)?,
             Content::Chunks(transfers) => drop(self.samples.store(&transfers)?),
         }
         self.seal_restored(self.samples.unsealed_bytes())

@@ -1,7 +1,7 @@
 //! The calls that one collector makes to another's store, and the code that answers them.
 
 use anthill_protocol::encoding::codec;
-use anthill_protocol::{JobId, Name, RandomId};
+use anthill_protocol::{AttemptId, JobId, Name, RandomId};
 use anthill_transport::mesh::{CallError, Service};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Replicas;
 use crate::error::Result;
+use crate::storage::checkpoints::{Checkpoint, CheckpointCursor, CheckpointHeader};
 use crate::storage::entry::{BlobKind, JournalEntry};
 use crate::storage::latest::LatestQuery;
 use crate::storage::log::LogPosition;
@@ -44,6 +45,14 @@ pub(crate) enum PeerCall {
     /// Returns this remote-write receiver's cursors that have changed since the given version, if
     /// the receiver exists.
     RemoteWriteCursors(String, Option<CursorVersion>),
+    /// Merges stack checkpoints, and returns once they are on disk.
+    StoreCheckpoints(Vec<Checkpoint>),
+    /// Returns the headers of the checkpoints that were stored after this cursor, and the next cursor.
+    ListCheckpoints(Option<CheckpointCursor>),
+    /// Returns the headers of an attempt's checkpoints.
+    CheckpointsOf(AttemptId),
+    /// Returns the first of these checkpoints, or later versions of them, as many as fill a batch.
+    FetchCheckpoints(Vec<CheckpointHeader>),
 }
 
 /// A position in a peer's segments: its catalog's id, and the first unlisted segment at each
@@ -62,17 +71,25 @@ pub(crate) struct ChunkListing {
 /// Packs the wanted chunks, each from the given frame on, until the batch is full. A chunk that the
 /// store cannot supply is `None`.
 pub(crate) fn pack(store: &Store, wanted: &[(Extent, u32)]) -> Result<Vec<Option<ChunkTransfer>>> {
-    let mut transfers = Vec::new();
+    let transfers = wanted.iter().map(|(extent, from)| store.samples.transfer(extent, *from));
+    fill_batch(transfers, ChunkTransfer::size)
+}
+
+fn fill_batch<T>(
+    items: impl Iterator<Item = Result<Option<T>>>,
+    size: impl Fn(&T) -> usize,
+) -> Result<Vec<Option<T>>> {
+    let mut batch = Vec::new();
     let mut bytes = 0;
-    for (extent, from) in wanted {
-        let transfer = store.samples.transfer(extent, *from)?;
-        bytes += transfer.as_ref().map_or(0, ChunkTransfer::size);
-        transfers.push(transfer);
+    for item in items {
+        let item = item?;
+        bytes += item.as_ref().map_or(0, &size);
+        batch.push(item);
         if bytes > BATCH_BYTES {
             break;
         }
     }
-    Ok(transfers)
+    Ok(batch)
 }
 
 fn list(store: &Store, cursor: Option<SegmentCursor>) -> Result<ChunkListing> {
@@ -118,6 +135,13 @@ fn answer(store: &Store, call: PeerCall) -> Result<Vec<u8>> {
             }))
         }
         PeerCall::JobBlobs(job, kinds) => codec::encode(&store.journal.blobs(job, &kinds)?),
+        PeerCall::StoreCheckpoints(all) => codec::encode(&store.checkpoints.merge(all)?),
+        PeerCall::ListCheckpoints(after) => codec::encode_compact(&store.checkpoints.since(after)),
+        PeerCall::CheckpointsOf(id) => codec::encode_compact(&store.checkpoints.of_attempt(id)),
+        PeerCall::FetchCheckpoints(wanted) => {
+            let found = wanted.iter().map(|it| store.checkpoints.read(it.attempt, &it.node));
+            codec::encode_compact(&fill_batch(found, |checkpoint| checkpoint.profile.len())?)
+        }
         PeerCall::Latest(query) => codec::encode_compact(&store.latest.answer(query)),
         PeerCall::Job(id) => codec::encode(&store.job(id)?),
         PeerCall::RemoteWriteCursors(receiver, since) => {

@@ -20,6 +20,7 @@ use tokio::time::{Instant, sleep};
 use super::Replicas;
 use super::peer_rpc::{ChunkListing, JournalCursor, PeerCall};
 use crate::error::{HistoryError, Result};
+use crate::storage::checkpoints::CheckpointCursor;
 use crate::storage::entry::JournalEntry;
 use crate::storage::store::Store;
 
@@ -69,6 +70,27 @@ impl Repairer {
             }
             let is_first = self.rounds.lock().is_empty() && self.mesh.has_peers();
             sleep(if is_first { ROUND_INTERVAL / 10 } else { ROUND_INTERVAL }).await;
+        }
+    }
+
+    /// Repairs the stack checkpoints. They are few and short-lived, so the cursors are kept only in
+    /// memory, each with the number of losses that it is valid for.
+    pub(crate) async fn run_for_checkpoints(self: Arc<Self>) -> Infallible {
+        let mut cursors = BTreeMap::<Name, (u64, CheckpointCursor)>::new();
+        loop {
+            for peer in self.replicas.peers_with_stacks() {
+                let losses = self.store.checkpoints.losses();
+                let cursor = cursors.get(&peer).filter(|it| it.0 == losses).map(|it| it.1);
+                let round = async {
+                    let (theirs, next) = self.replicas.list_checkpoints(&peer, cursor).await?;
+                    self.replicas.pull_checkpoints(&peer, theirs).await.map(|()| next)
+                };
+                match round.await {
+                    Ok(next) => _ = cursors.insert(peer, (losses, next)),
+                    Err(error) => tracing::debug!(%peer, %error, "cannot copy checkpoints"),
+                }
+            }
+            sleep(ROUND_INTERVAL).await;
         }
     }
 

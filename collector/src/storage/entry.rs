@@ -4,7 +4,7 @@ use anthill_protocol::alert::Alert;
 use anthill_protocol::config::settings::AdminAction;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::job::{JobRecord, NodeShare};
-use anthill_protocol::{JobId, Name, Revision};
+use anthill_protocol::{JobId, Name, RandomId, Revision};
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -37,6 +37,9 @@ pub(crate) enum BlobKind {
     /// The profile of this attempt on this node.
     #[serde(rename = "Dossier")]
     AttemptProfile(u32, Name),
+    /// The archive of this attempt's stack profiles, or its first piece.
+    Stacks(u32),
+    StacksPiece(RandomId),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,8 +49,24 @@ pub(crate) struct JobBlob {
     pub(crate) kind: BlobKind,
     /// Of two blobs of the same job and kind, the higher rank wins.
     pub(crate) rank: u64,
-    /// MessagePack in a zstd frame.
-    body: Bytes,
+    body: Compressed,
+}
+
+/// MessagePack in a zstd frame.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Compressed(Bytes);
+
+impl Compressed {
+    pub(super) fn of(content: &impl Serialize) -> Self {
+        let frame =
+            zstd::bulk::compress(&codec::encode(content), 3).expect("memory takes any write");
+        Self(frame.into())
+    }
+
+    pub(super) fn content<T: DeserializeOwned>(&self) -> Option<T> {
+        codec::decode(&zstd::decode_all(&self.0[..]).ok()?).ok()
+    }
 }
 
 impl JobBlob {
@@ -57,13 +76,11 @@ impl JobBlob {
         rank: u64,
         content: &impl Serialize,
     ) -> JournalEntry {
-        let body =
-            zstd::bulk::compress(&codec::encode(content), 3).expect("memory takes any write");
-        JournalEntry::Blob(Self { job, kind, rank, body: body.into() })
+        JournalEntry::Blob(Self { job, kind, rank, body: Compressed::of(content) })
     }
 
     pub(crate) fn content<T: DeserializeOwned>(&self) -> Option<T> {
-        codec::decode(&zstd::decode_all(&self.body[..]).ok()?).ok()
+        self.body.content()
     }
 }
 

@@ -5,17 +5,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_protocol::JobId;
 use anthill_protocol::config::settings::AdminAction;
 use anthill_protocol::encoding::disk;
 use anthill_protocol::job::JobRecord;
+use anthill_protocol::{AttemptId, JobId};
 use anthill_transport::blocking::run_blocking;
 
 use super::catalog::Catalog;
+use super::checkpoints::{CheckpointHeader, Checkpoints};
 use super::disk_guard::DiskGuard;
-use super::entry::JournalEntry;
+use super::entry::{BlobKind, JournalEntry};
 use super::journal::Journal;
 use super::latest::LatestSamples;
+use super::partial_summaries::PartialSummaries;
 use super::remote_write_queue::RemoteWriteQueues;
 use super::samples::SampleStore;
 use super::watermarks::RetentionWatermarks;
@@ -26,6 +28,8 @@ pub struct Store {
     pub(crate) catalog: Catalog,
     pub(crate) journal: Journal,
     pub(crate) samples: SampleStore,
+    pub(crate) checkpoints: Checkpoints,
+    pub(crate) partial_summaries: PartialSummaries,
     pub(crate) latest: LatestSamples,
     pub(crate) remote_write_queues: RemoteWriteQueues,
     pub(crate) watermarks: RetentionWatermarks,
@@ -43,6 +47,8 @@ impl Store {
             dir: dir.into(),
             journal: Journal::open(dir.join("journal"), catalog.clone(), disk_guard.clone())?,
             samples: SampleStore::open(dir, &catalog, disk_guard.clone())?,
+            checkpoints: Checkpoints::open(dir.join("checkpoints"), disk_guard.clone())?,
+            partial_summaries: PartialSummaries::open(dir.join("summaries"))?,
             latest: LatestSamples::default(),
             remote_write_queues: RemoteWriteQueues::default(),
             watermarks: RetentionWatermarks::open(dir.join("floors")),
@@ -71,6 +77,26 @@ impl Store {
 
     pub fn highest_job(&self) -> Result<Option<JobId>> {
         self.catalog.highest_job()
+    }
+
+    /// The rank of the attempt's archived stack profile, if this collector has one.
+    pub(crate) fn stack_archive_rank(&self, attempt: AttemptId) -> Result<Option<u64>> {
+        self.catalog.blob_rank(attempt.job, &BlobKind::Stacks(attempt.number))
+    }
+
+    /// Whether a checkpoint is of any use here. One that an archive replaces is not, or collectors
+    /// would keep copying back what they had deleted.
+    fn needs_checkpoint(&self, header: &CheckpointHeader) -> Result<bool> {
+        Ok(self.checkpoints.is_newer(header) && self.stack_archive_rank(header.attempt)?.is_none())
+    }
+
+    pub(crate) fn missing_checkpoints(
+        &self,
+        headers: Vec<CheckpointHeader>,
+    ) -> Result<Vec<CheckpointHeader>> {
+        let keep =
+            |header| self.needs_checkpoint(&header).map(|it| it.then_some(header)).transpose();
+        headers.into_iter().filter_map(keep).collect()
     }
 
     /// Adds the actions to the admin log, skipping those that it already has.

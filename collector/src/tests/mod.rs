@@ -3,6 +3,7 @@
 mod corruption;
 mod jobs;
 mod profiles;
+mod stacks;
 mod thresholds;
 mod usage;
 

@@ -30,7 +30,18 @@ fn view() -> JobView {
     serde_json::from_value(view).unwrap()
 }
 
-fn job_lasting(seconds: f64, nodes: usize) -> JobRecord {
+pub(super) fn input(record: &JobRecord) -> ProfileInput {
+    ProfileInput {
+        record: record.clone(),
+        view: view(),
+        attempt_profiles: Vec::new(),
+        admission: None,
+        stacks: None,
+        may_see_names: true,
+    }
+}
+
+pub(super) fn job_lasting(seconds: f64, nodes: usize) -> JobRecord {
     let job = job(1, JobState::Completed);
     let share =
         |n| NodeShare { node: format!("node-{n}").parse().unwrap(), ..job.shares[0].clone() };
@@ -55,12 +66,7 @@ fn profile(
     record: &JobRecord,
     attempt_profile: AttemptProfile,
 ) -> Profile {
-    let input = ProfileInput {
-        admission: None,
-        record: record.clone(),
-        view: view(),
-        attempt_profiles: vec![(node(), attempt_profile)],
-    };
+    let input = ProfileInput { attempt_profiles: vec![(node(), attempt_profile)], ..input(record) };
     collector.runtime.block_on(collector.history.profiles.profile(input, None)).unwrap()
 }
 
@@ -154,12 +160,7 @@ fn a_zoom_reads_samples_up_to_500_node_hours() {
     let collector = LoneCollector::new();
     let record = job_lasting(400_000.0, 10);
     let interval = |seconds: i64| {
-        let input = ProfileInput {
-            admission: None,
-            record: record.clone(),
-            view: view(),
-            attempt_profiles: Vec::new(),
-        };
+        let input = input(&record);
         let zoom = collector.history.profiles.profile(input, Some(*T0..*T0 + seconds));
         collector.runtime.block_on(zoom).unwrap().sketch.interval_seconds
     };
@@ -246,6 +247,37 @@ fn a_summary_has_the_same_figures_whether_it_is_read_afresh_or_built_in_parts() 
         let cpu = summary.tallies["cpu_used_cores"];
         assert_eq!((summary.samples, cpu.sum, cpu.weight), (3499, 2000.0, 3499.0));
     }
+}
+
+#[test]
+fn a_long_jobs_summary_is_saved_each_minute_so_that_a_restart_rereads_few_samples() {
+    let collector = LoneCollector::new();
+    collector.store(&frames(0..3500, |n| vec![(metric::ELAPSED.of_job(JobId::new(1)), 1000 * n)]));
+    let job = job_lasting(3499.0, 25);
+    collector.record(vec![job.clone()]);
+    let arrive_until = |collector: &LoneCollector, second: i64| {
+        for node in job.nodes() {
+            let digest =
+                Digest { safe_before: *T0 + second, taken_at_ms: second, ..Digest::default() };
+            collector.history.mesh.live().record(&node, digest, &node, Duration::ZERO);
+        }
+    };
+    let mut clock = tokio::runtime::Builder::new_current_thread();
+    let clock = clock.enable_time().start_paused(true).build().unwrap();
+    for (wait_seconds, arrived, saved) in [(0, 1025, 1024), (59, 2049, 1024), (1, 2049, 2048)] {
+        clock.block_on(async {
+            tokio::time::advance(Duration::from_secs(wait_seconds)).await;
+            arrive_until(&collector, arrived);
+            collector.history.profiles.precompute_summary(&job).await.unwrap();
+        });
+        // This copy has no samples, so all that it counts comes from the saved summary.
+        let restarted = collector.copy(&["summaries"]);
+        let summary = restarted.runtime.block_on(restarted.history.profiles.summary(&job));
+        assert_eq!(summary.unwrap().samples, saved);
+    }
+    arrive_until(&collector, 4000);
+    collector.runtime.block_on(collector.history.profiles.summarise_finished()).unwrap();
+    assert_eq!((collector.summary(&job).unwrap().samples, collector.files("summaries")), (3499, 0));
 }
 
 fn timeline_event(kind: TimelineEventKind, label: &str, second: u32) -> TimelineEvent {

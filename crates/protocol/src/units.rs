@@ -230,6 +230,15 @@ pub fn format_count(count: impl Into<u64>, noun: &str) -> String {
     }
 }
 
+/// Formats ascending numbers, such as ranks, as in `0-3,7`.
+pub fn format_ranges(numbers: &[u32]) -> String {
+    let runs = numbers.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

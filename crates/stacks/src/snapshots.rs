@@ -95,6 +95,7 @@ impl StackProfile {
             omitted_threads: all.len()
                 - groups.iter().map(|group| group.thread_count).sum::<usize>(),
             groups,
+            notes: Vec::new(),
         }
     }
 

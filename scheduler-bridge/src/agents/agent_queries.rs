@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
+use anthill_collector::NodeAnswers;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::job::attempt_profile::{
     AgentQuery, AgentReply, AttemptProfile, MAX_ATTEMPT_PROFILE_BYTES,
 };
+use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::{AttemptId, JobId, Name};
 use anthill_transport::link;
@@ -21,6 +23,22 @@ use crate::agents::liveness::Liveness;
 
 /// A node that takes longer than this is left out, so that one hung node does not block a page.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
+/// This is longer, because the agent in turn waits for the job's supervisor.
+const STACKS_TIMEOUT: Duration = Duration::from_secs(3);
+
+fn timeout_for(query: AgentQuery) -> Duration {
+    match query {
+        AgentQuery::StackProfile(_) => STACKS_TIMEOUT,
+        AgentQuery::AttemptProfile { .. } | AgentQuery::Totals => QUERY_TIMEOUT,
+    }
+}
+
+/// Those of the job's first `nodes` nodes on which it is still running.
+fn running_nodes(job: &JobRecord, nodes: usize) -> Vec<Name> {
+    let shares = job.shares.iter().take(nodes);
+    let running = shares.filter(|share| share.outcome.is_none() && !job.state.is_finished());
+    running.map(|share| share.node.clone()).collect()
+}
 
 /// Asks agents about the jobs that they are running.
 pub(crate) struct AgentQueries {
@@ -51,7 +69,7 @@ impl AgentQueries {
         let answers = nodes.into_iter().map(|node| async move {
             let connection = self.agents.lock().get(&node)?.clone();
             let answer = timeout(
-                QUERY_TIMEOUT,
+                timeout_for(query),
                 link::exchange(&connection, &query, MAX_ATTEMPT_PROFILE_BYTES),
             )
             .await;
@@ -77,7 +95,7 @@ impl AgentQueries {
             }
             let call =
                 self.mesh.call(&collector, Service::Agents, codec::encode(&(nodes, query)).into());
-            codec::decode(&timeout(2 * QUERY_TIMEOUT, call).await.ok()?.ok()?).ok()
+            codec::decode(&timeout(timeout_for(query) + QUERY_TIMEOUT, call).await.ok()?.ok()?).ok()
         });
         join_all(answers).await.into_iter().flatten().flatten().collect()
     }
@@ -90,23 +108,30 @@ impl AgentQueries {
         nodes: usize,
         with_output: bool,
     ) -> Vec<(Name, AttemptProfile)> {
-        let holders = job
-            .shares
-            .iter()
-            .take(nodes)
-            .filter(|share| share.outcome.is_none() && !job.state.is_finished());
-        let holders: Vec<Name> = holders.map(|share| share.node.clone()).collect();
         let answers = self
             .query_agents(
-                holders,
+                running_nodes(job, nodes),
                 AgentQuery::AttemptProfile { attempt: job.attempt_id(), with_output },
             )
             .await;
         let attempt_profiles = answers.into_iter().filter_map(|(node, reply)| match reply {
             AgentReply::AttemptProfile(attempt_profile) => Some((node, *attempt_profile?)),
-            AgentReply::Totals(_) => None,
+            AgentReply::Totals(_) | AgentReply::StackProfile(_) => None,
         });
         attempt_profiles.collect()
+    }
+
+    /// Has each node on which the job is still running save its stack profile now, and fetches them.
+    pub(crate) async fn live_stack_profiles(&self, job: &JobRecord) -> NodeAnswers {
+        let query = AgentQuery::StackProfile(job.attempt_id());
+        let replies = self.query_agents(running_nodes(job, usize::MAX), query).await;
+        let answers = replies.into_iter().filter_map(|(node, reply)| match reply {
+            AgentReply::StackProfile(profile) => {
+                Some((node, profile.filter(|it| it.len() <= MAX_STACK_PROFILE_BYTES)))
+            }
+            AgentReply::Totals(_) | AgentReply::AttemptProfile(_) => None,
+        });
+        answers.collect()
     }
 
     /// Fetches the usage so far of these running jobs, from each of their nodes that answers.

@@ -15,18 +15,19 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_collector::Records;
+use anthill_collector::{FinalStacks, Records};
 use anthill_consensus::raft::Consensus;
 use anthill_consensus::state::ReplicatedState;
 use anthill_consensus::variant_name;
 use anthill_protocol::config::settings::{RevokedTokens, TokenRef};
 use anthill_protocol::encoding::codec;
-use anthill_protocol::job::Outcome;
 use anthill_protocol::job::attempt_profile::{AttemptProfile, MAX_ATTEMPT_PROFILE_BYTES};
 use anthill_protocol::job::launch::{Layout, Progress};
+use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
+use anthill_protocol::job::{JobRecord, Outcome};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::rpc::message::{AttemptReport, Hello, MAX_MESSAGE_BYTES, Order};
-use anthill_protocol::rpc::request::ApiError;
+use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_protocol::{Address, AttemptId, Identity, Name, Revision, Role};
 use anthill_scheduler::{Event, Scheduler};
 use anthill_transport::error::LinkError;
@@ -34,6 +35,7 @@ use anthill_transport::link;
 use anthill_transport::memory_budget::MemoryBudget;
 use anthill_transport::mesh::Mesh;
 use anthill_transport::tls::authority::Authority;
+use bytes::Bytes;
 use quinn::{RecvStream, SendStream};
 use tokio::sync::{mpsc, watch};
 
@@ -213,6 +215,26 @@ impl AgentSessions {
         }
     }
 
+    /// Stores the stack profile of an attempt that is running on the node that sent it.
+    pub(crate) async fn store_checkpoint(
+        &self,
+        node: &Name,
+        attempt: AttemptId,
+        profile: Bytes,
+    ) -> Result<(), ApiError> {
+        if !is_valid_size(&profile) {
+            let why = format!("a stack profile has from 1 to {MAX_STACK_PROFILE_BYTES} bytes");
+            return Err(ApiError::Invalid(why));
+        }
+        if held_record(&self.consensus.scheduler(), node, attempt).is_none() {
+            return forbidden(format!("{node} is not running attempt {attempt}"));
+        }
+        if !self.history.store_checkpoint(node, attempt, profile).await {
+            return Err(ApiError::Unavailable("too few collectors could store it".into()));
+        }
+        Ok(())
+    }
+
     /// Commits an agent's reports. Those that arrive during one commit are batched into the next.
     async fn commit_reports(
         &self,
@@ -228,7 +250,8 @@ impl AgentSessions {
                 return Err(LinkError::Closed.into());
             }
             let mut attempt_profiles = Vec::new();
-            for AttemptReport { attempt, progress, attempt_profile } in batch {
+            let mut final_stacks = Vec::new();
+            for AttemptReport { attempt, progress, attempt_profile, stack_profile } in batch {
                 let _span = tracing::debug_span!("job", id = %attempt.job).entered();
                 let scheduler = self.consensus.scheduler();
                 let is_held = scheduler
@@ -244,6 +267,12 @@ impl AgentSessions {
                         attempt_profiles.extend(
                             attempt_profile.map(|attempt_profile| (attempt, attempt_profile)),
                         );
+                        if let Some(profile) = stack_profile
+                            && let Some(job) = held_record(&scheduler, node, attempt)
+                        {
+                            let is_only_node = job.shares.len() == 1;
+                            final_stacks.push(FinalStacks { attempt, profile, is_only_node });
+                        }
                         ends.push((node.clone(), attempt, outcome));
                     }
                     Progress::Ready(port @ 1..)
@@ -257,7 +286,11 @@ impl AgentSessions {
             }
             // Store the profiles first, since the agent deletes them when it forgets the attempt.
             // If storing fails, the job's end is committed anyway.
-            if !self.history.store_attempt_profiles(node, attempt_profiles).await {
+            let are_safe = tokio::join!(
+                self.history.store_attempt_profiles(node, attempt_profiles),
+                self.history.store_final_stacks(node, final_stacks),
+            );
+            if are_safe != (true, true) {
                 tracing::warn!(%node, "too few collectors could store the details of some jobs");
             }
             if !ends.is_empty() {
@@ -271,6 +304,16 @@ impl AgentSessions {
             tokio::time::sleep(batching_delay(running)).await;
         }
     }
+}
+
+/// The job's record, if the node is running this very attempt of it.
+fn held_record<'a>(scheduler: &'a Scheduler, node: &Name, id: AttemptId) -> Option<&'a JobRecord> {
+    scheduler.nodes().get(node)?.holdings.get(&id.job)?;
+    Some(&scheduler.jobs().get(&id.job)?.record).filter(|job| job.attempt_id() == id)
+}
+
+fn is_valid_size(stack_profile: &Bytes) -> bool {
+    (1..=MAX_STACK_PROFILE_BYTES).contains(&stack_profile.len())
 }
 
 /// Truncates an agent's report of an attempt's end, to bound what it adds to the Raft log and to
@@ -294,6 +337,8 @@ async fn receive_reports(
         let mut report: AttemptReport = link::receive(&mut stream, MAX_MESSAGE_BYTES).await?;
         if let Progress::Ended(outcome) = &mut report.progress {
             limit_size(outcome, &mut report.attempt_profile);
+            report.stack_profile.take_if(|profile| !is_valid_size(profile));
+            outcome.has_stack_profile = report.stack_profile.is_some();
             // Even an attempt that the state does not know must be answered with a `Forget`.
             held.send_modify(|held| {
                 if held.get(&report.attempt).is_none_or(|sent| *sent == SentOrder::Unmanaged) {

@@ -269,15 +269,16 @@ impl Alerting {
         if record.ended_at != Some(alert.since) {
             return Some(format!("{headline}.\n"));
         }
-        let described = self
-            .profiles
-            .describe(ProfileInput {
-                admission: self.views.admission(&record),
-                record,
-                view: view.clone(),
-                attempt_profiles: Vec::new(),
-            })
-            .await;
+        let input = ProfileInput {
+            admission: self.views.admission(&record),
+            view: view.clone(),
+            attempt_profiles: Vec::new(),
+            stacks: self.profiles.stacks.stored(&record).await.ok().flatten(),
+            // The job's owner chose the recipient.
+            may_see_names: !id.is_reservation(),
+            record,
+        };
+        let described = self.profiles.describe(input).await;
         Some(mail_body(headline, &described.unwrap_or(view)))
     }
 }

@@ -9,6 +9,7 @@ mod nodes;
 mod queries;
 mod reservations;
 mod router;
+mod stacks;
 mod status;
 
 use std::sync::Arc;

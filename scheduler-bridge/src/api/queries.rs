@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anthill_collector::{LiveUsage, ProfileInput, truncated_script};
+use anthill_collector::{LiveUsage, Patience, ProfileInput, truncated_script};
 use anthill_protocol::api::profile::Series;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::usage::{UsageQuery, UsageReport};
@@ -79,15 +79,27 @@ impl Api {
         caller: &Caller,
         id: JobId,
     ) -> Result<ProfileInput, ApiError> {
-        let record = self.views.record(caller, id).await?;
-        let attempt_profiles =
-            self.agent_queries.live_attempt_profiles(&record, usize::MAX, false).await;
-        let admission = self.views.admission(&record);
+        self.input_for(caller, self.views.record(caller, id).await?, Patience::Brief).await
+    }
+
+    /// Gathers what the analysis of a job needs from its nodes, for a caller who may see the job.
+    pub(super) async fn input_for(
+        &self,
+        caller: &Caller,
+        record: JobRecord,
+        patience: Patience,
+    ) -> Result<ProfileInput, ApiError> {
+        let (attempt_profiles, stacks) = tokio::join!(
+            self.agent_queries.live_attempt_profiles(&record, usize::MAX, false),
+            self.job_stacks(&record, patience),
+        );
         Ok(ProfileInput {
-            admission,
             view: self.views.view_for(caller, &record),
-            record,
+            admission: self.views.admission(&record),
+            may_see_names: self.may_see_names(caller, &record),
+            stacks: stacks?,
             attempt_profiles,
+            record,
         })
     }
 

@@ -86,6 +86,10 @@ impl Api {
             Request::Profile(id, seconds) => Response::Profile(
                 self.profiles.profile(self.profile_input(caller, id).await?, seconds).await?.into(),
             ),
+            Request::StackReport { job, selection } => {
+                Response::StackReport(self.stack_report(caller, job, selection).await?.into())
+            }
+            Request::Stacks(id) => Response::Snapshot(self.snapshot(caller, id).await?.into()),
             Request::Script(id) => Response::Text(self.script(caller, id).await?),
             Request::Output(id) => Response::Text(self.output(caller, id).await?),
             Request::Usage(query) => Response::Usage(self.usage(caller, query).await?),

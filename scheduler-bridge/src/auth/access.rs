@@ -49,6 +49,8 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Job(_)
         | Request::Wait(_)
         | Request::Profile(..)
+        | Request::StackReport { .. }
+        | Request::Stacks(_)
         | Request::Script(_)
         | Request::Output(_)
         | Request::Usage(_)

@@ -362,6 +362,10 @@ impl Catalog {
         Ok(self.get::<BlobRef>(&blob_key(job, kind))?.map(|(_, location)| location))
     }
 
+    pub(crate) fn blob_rank(&self, job: JobId, kind: &BlobKind) -> Result<Option<u64>> {
+        Ok(self.get::<BlobRef>(&blob_key(job, kind))?.map(|(rank, _)| rank))
+    }
+
     /// The location of every job blob, with its key for [`Self::remove_blob`].
     pub(crate) fn all_blobs(&self) -> impl Iterator<Item = Result<(sled::IVec, RecordLocation)>> {
         self.db.scan_prefix(JOB_BLOB).map(|pair| {

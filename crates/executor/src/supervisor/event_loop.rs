@@ -449,6 +449,7 @@ impl<'a> EventLoop<'a> {
             has_attempt_profile,
             clock_skew_seconds: None,
             has_correct_weights: true,
+            has_stack_profile: false,
             fault,
             delays,
         }

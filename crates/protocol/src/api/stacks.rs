@@ -318,6 +318,9 @@ pub struct Snapshot {
     pub groups: Vec<StackGroup>,
     /// The threads in no group: idle helpers, parents that only waited, and those beyond the limit.
     pub omitted_threads: usize,
+    /// Which of a running job's nodes did not answer, in sentences for the user.
+    #[serde(default)]
+    pub notes: Vec<String>,
 }
 
 /// The threads of one command that had the same stack.

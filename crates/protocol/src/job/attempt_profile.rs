@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
 
+use bytes::Bytes;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -186,6 +187,8 @@ pub enum AgentQuery {
         with_output: bool,
     },
     Totals,
+    /// Has the supervisor save its stack profile now, with a snapshot of this moment.
+    StackProfile(AttemptId),
 }
 
 /// An agent's reply to an [`AgentQuery`].
@@ -194,4 +197,6 @@ pub enum AgentReply {
     #[serde(rename = "Dossier")]
     AttemptProfile(Option<Box<AttemptProfile>>),
     Totals(Vec<(AttemptId, Usage)>),
+    /// The encoded profile, or `None` if the supervisor did not save a new one.
+    StackProfile(Option<Bytes>),
 }

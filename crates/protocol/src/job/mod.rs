@@ -223,6 +223,10 @@ pub struct Outcome {
     /// not through consensus.
     #[serde(rename = "has_dossier")]
     pub has_attempt_profile: bool,
+    /// Whether the node sent a final stack profile with this outcome. The collector that receives
+    /// the outcome fills this in.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_stack_profile: bool,
     /// False if the supervisor is from the first release, which could greatly underestimate time in
     /// MPI.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -263,6 +267,7 @@ impl Outcome {
             ended_at,
             usage,
             has_attempt_profile,
+            has_stack_profile: false,
             has_correct_weights: false,
             fault,
             delays: Delays::default(),

@@ -41,6 +41,12 @@ pub enum StreamHeader {
     /// The alerts that the agent's own reactions have raised. The reply is empty.
     Alerts(AlertReport),
     Intervene(Remediation),
+    /// A running attempt's encoded stack profile so far. The reply is empty, and comes once the
+    /// profile is safe.
+    Checkpoint {
+        attempt: AttemptId,
+        profile: Bytes,
+    },
     /// The reply is the answer to [`Request::Clock`] from the collector that is the cluster's time
     /// reference.
     Clock,
@@ -97,6 +103,9 @@ pub struct AttemptReport {
     /// Sent when the attempt has ended.
     #[serde(rename = "dossier")]
     pub attempt_profile: Option<Box<AttemptProfile>>,
+    /// The final encoded stack profile, which is also sent when the attempt has ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stack_profile: Option<Bytes>,
 }
 
 /// A command from a collector to an agent. Every order is idempotent.

@@ -10,6 +10,7 @@ use crate::api::import::{ImportOutcome, ImportedJob};
 use crate::api::listing::{QueueQuery, QueueView, TaskSummary};
 use crate::api::profile::{Finding, Profile, Script, Series};
 use crate::api::search::JobFilter;
+use crate::api::stacks::{Snapshot, StackReport, StackSelection};
 use crate::api::status::Status;
 use crate::api::usage::{UsageQuery, UsageReport};
 use crate::api::view::{FrameworkView, JobView, NodeView};
@@ -54,6 +55,14 @@ pub enum Request {
     Wait(JobId),
     /// A job's profile, for its whole run or for a range of Unix seconds.
     Profile(JobId, Option<Range<i64>>),
+    /// Where the selected part of a job spent its time, by function and file.
+    StackReport {
+        job: JobId,
+        selection: StackSelection,
+    },
+    /// Where each thread of a running job is now. For a finished job, the last snapshot that was
+    /// kept.
+    Stacks(JobId),
     Script(JobId),
     /// The end of a job's log.
     Output(JobId),
@@ -132,6 +141,7 @@ impl Request {
             Record(job) | Job(job) | Wait(job) | Profile(job, _) | Script(job) | Output(job) => {
                 std::slice::from_mut(job)
             }
+            StackReport { job, .. } | Stacks(job) => std::slice::from_mut(job),
             SignIn(job) | Query(self::Query { job, .. }) => job.as_mut_slice(),
             _ => &mut [],
         }
@@ -243,6 +253,8 @@ responses! {
     Queue(QueueView),
     Tasks(Vec<TaskSummary>),
     Profile(Box<Profile>),
+    StackReport(Box<StackReport>),
+    Snapshot(Box<Snapshot>),
     Series(Vec<Series>),
     Settings(SettingsView),
     AdminLog(Vec<AdminAction>),
@@ -301,6 +313,8 @@ impl Request {
         match self {
             Self::Query(_)
             | Self::Profile(..)
+            | Self::StackReport { .. }
+            | Self::Stacks(_)
             | Self::Usage(_)
             | Self::Exposition
             | Self::Replay(_) => AnswerSize::Bulk,

@@ -51,6 +51,8 @@ pub enum InvalidValue {
     ReplaceWithHosts,
     #[error("`top` can be at most {MAX_TOP_ROWS}; leave it out and sort by key to get every row")]
     TooManyTopRows,
+    #[error("the range ends before it starts")]
+    BackwardRange,
 }
 
 impl From<InvalidValue> for ApiError {
@@ -227,6 +229,10 @@ impl Request {
             Self::Administer { order: AdminRequest::Change(order), .. } => change(order, now),
             Self::Token { lifetime_seconds, .. } => duration("lifetime_seconds", *lifetime_seconds),
             Self::Query(query) => duration("interval", query.interval_seconds),
+            Self::StackReport { selection, .. } => {
+                let range = selection.from.zip(selection.to);
+                require(range.is_none_or(|(from, to)| from <= to), InvalidValue::BackwardRange)
+            }
             Self::Usage(query) => {
                 require(query.top <= Some(MAX_TOP_ROWS), InvalidValue::TooManyTopRows)
             }

@@ -521,6 +521,7 @@ fn combine_outcomes(shares: &[NodeShare], deciding_share: usize) -> Option<Outco
         },
         usage: ends.map(|end| end.usage).fold(Usage::default(), Usage::plus),
         has_attempt_profile: false,
+        has_stack_profile: false,
         has_correct_weights: false,
         fault: None,
         clock_skew_seconds: first.clock_skew_seconds,

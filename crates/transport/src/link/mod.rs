@@ -29,14 +29,28 @@ pub use socket2::Type as SocketType;
 pub use steps::StepLink;
 pub use uploads::UploadStream;
 
+/// The priority of a stream whose data is sent only when no other stream has any.
+pub const LOW_PRIORITY: i32 = -1;
+
 /// Sends one message on a new stream, and reads a reply of at most `limit` bytes.
 pub async fn exchange<T: DeserializeOwned>(
     connection: &Connection,
     message: &impl Serialize,
     limit: usize,
 ) -> Result<T, LinkError> {
+    exchange_at(0, connection, message, limit).await
+}
+
+/// Like [`exchange`], on a stream with the given priority.
+pub async fn exchange_at<T: DeserializeOwned>(
+    priority: i32,
+    connection: &Connection,
+    message: &impl Serialize,
+    limit: usize,
+) -> Result<T, LinkError> {
     let talk = async {
         let (mut question, mut answer) = connection.open_bi().await?;
+        let _ = question.set_priority(priority);
         send(&mut question, message).await?;
         drop(question);
         receive(&mut answer, limit).await

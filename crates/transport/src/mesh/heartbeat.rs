@@ -55,6 +55,9 @@ pub struct CollectorReport {
     pub compared_with: BTreeSet<Name>,
     #[serde(default)]
     pub version: Option<String>,
+    /// False for a release from before stack profiles.
+    #[serde(default)]
+    pub stores_stacks: bool,
 }
 
 /// A collector's state in consensus.
@@ -124,6 +127,7 @@ impl Mesh {
         CollectorReport {
             links,
             version: Some(anthill_protocol::VERSION.into()),
+            stores_stacks: true,
             ..self.own_report.lock().clone()
         }
     }

@@ -10,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::profile::{Finding, Statistics};
+use super::stacks::{FileRow, FunctionRow, MpiCallRow, Snapshot};
 use crate::config::workstation::EvictionReason;
 use crate::ids::{JobId, Name};
 use crate::job::attempt_profile::{MpiFamily, TimeSplit, TimelineEvent, TimelineEventKind};
@@ -17,6 +18,7 @@ use crate::job::placement::WorkloadClass;
 use crate::job::record::Origin;
 use crate::job::resources::Dependency;
 use crate::job::slurm::SlurmCompat;
+use crate::job::stacks::WallTime;
 use crate::job::{ArrayCounts, ContainmentTier, JobState, Usage};
 use crate::node::Hardware;
 
@@ -116,6 +118,22 @@ pub struct Analysis {
     pub mpi: Option<MpiFamily>,
     /// The job's commands, busiest first.
     pub commands: Vec<CommandUsage>,
+    /// What the job's working threads did, averaged so that it adds up to the run. This and the
+    /// next four fields come from the job's call stacks, which only its owner and admins see.
+    #[serde(default)]
+    pub wall_time: Option<WallTime>,
+    /// The functions with the most CPU time of their own.
+    #[serde(default)]
+    pub functions: Vec<FunctionRow>,
+    /// The files that the job waited longest for.
+    #[serde(default)]
+    pub files: Vec<FileRow>,
+    /// The MPI calls that took longest, by call site.
+    #[serde(default)]
+    pub mpi_calls: Vec<MpiCallRow>,
+    /// Where the threads were at each stall and before a time-out, oldest first.
+    #[serde(default)]
+    pub snapshots: Vec<Snapshot>,
     pub timeline: Vec<TimelineEvent>,
     pub findings: Vec<Finding>,
     /// Whether some of the job's I/O on GPFS or Lustre may be missing from its figures.

@@ -1,7 +1,8 @@
 //! Removes from a job's view what only its owner and admins may read: its command line and its
 //! paths, wherever they appear.
 
-use super::JobView;
+use super::{Analysis, JobView};
+use crate::api::stacks::FileRow;
 use crate::job::JobState;
 
 /// Prefixes of a supervisor's message about a failed start, each with a public summary that omits
@@ -36,8 +37,26 @@ fn public_reason(reason: String, has_failed: bool) -> Option<String> {
     is_public.then_some(reason)
 }
 
+/// The folders of the files that a job's analysis lists, and of the absolute paths in `text`.
+fn folders(files: &[FileRow], text: &str) -> Vec<String> {
+    let words = text.split([' ', '`', '"', '(']).filter(|word| word.starts_with('/'));
+    let paths = words.filter(|word| !word.starts_with("/dev/"));
+    let paths = paths.chain(files.iter().map(|file| &*file.path));
+    let folders = paths.filter_map(|path| Some(path.rsplit_once('/')?.0.to_owned()));
+    folders.filter(|folder| folder.len() > 1 && folder.contains('/')).collect()
+}
+
+/// Removes the private strings and all folders from a finding's text.
+fn hide(text: &str, private: &[String], files: &[FileRow]) -> String {
+    let mut hidden = [private, &folders(files, text)].concat();
+    // The longest goes first, or hiding a folder would leave the rest of a longer path.
+    hidden.sort_by_key(|it| std::cmp::Reverse(it.len()));
+    hidden.iter().fold(text.into(), |text, private| text.replace(private, "[private]"))
+}
+
 impl JobView {
-    /// Returns the view for other users, and for reports that may be shared.
+    /// Returns the view for other users, and for reports that may be shared. The names of functions
+    /// and files are kept for such a report, since another user's view never has them.
     pub fn redacted(mut self) -> Self {
         let has_failed = self.state == JobState::Failed && self.array.is_none();
         self.reason = self.reason.and_then(|reason| public_reason(reason, has_failed));
@@ -49,10 +68,9 @@ impl JobView {
         // A site's own finding can quote any of these private strings, so they are removed from
         // findings too. A single word reveals at most a program's name, so it is left in.
         private.retain(|text| text.len() > 1 && text.contains([' ', '/']));
-        for finding in self.analysis.iter_mut().flat_map(|analysis| &mut analysis.findings) {
-            for text in &private {
-                finding.message = finding.message.replace(text, "[private]");
-                finding.advice = finding.advice.replace(text, "[private]");
+        if let Some(Analysis { findings, files, .. }) = &mut self.analysis {
+            for text in findings.iter_mut().flat_map(|one| [&mut one.message, &mut one.advice]) {
+                *text = hide(text, &private, files);
             }
         }
         self
@@ -62,6 +80,16 @@ impl JobView {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_finding_keeps_a_files_name_and_loses_its_folder() {
+        let files = [FileRow { path: "/data/my runs/a.h5".into(), ..FileRow::default() }];
+        let text = "It read /data/my runs/a.h5 and `/home/a/case/in/b.txt`. Use /dev/shm or /tmp.";
+        assert_eq!(
+            hide(text, &["/home/a/case".into()], &files),
+            "It read [private]/a.h5 and `[private]/b.txt`. Use /dev/shm or /tmp."
+        );
+    }
 
     #[test]
     fn a_failures_reason_is_public_only_if_it_is_of_a_known_kind() {

@@ -1,0 +1,78 @@
+//! Copies stack checkpoints between collectors, each of which keeps all of them.
+
+use anthill_protocol::{AttemptId, Name};
+
+use super::Replicas;
+use super::peer_rpc::PeerCall;
+use crate::error::Result;
+use crate::storage::checkpoints::{Checkpoint, CheckpointCursor, CheckpointHeader};
+
+/// The most checkpoints that one call asks for. The answer may hold fewer.
+const MAX_FETCH: usize = 500;
+
+impl Replicas {
+    /// The reachable peers whose release stores stack profiles.
+    pub(crate) fn peers_with_stacks(&self) -> Vec<Name> {
+        let reports = self.mesh.reports().into_iter();
+        let peers = reports.filter(|(name, it)| it.stores_stacks && name != self.mesh.own_name());
+        peers.map(|(name, _)| name).collect()
+    }
+
+    /// Whether stack profiles may be written to the journal. A peer with an earlier release could
+    /// not decode them, and would copy no later entry either until it was upgraded.
+    pub(crate) fn may_archive_stacks(&self) -> bool {
+        self.mesh.reports().values().all(|report| report.stores_stacks)
+    }
+
+    pub(crate) async fn list_checkpoints(
+        &self,
+        collector: &Name,
+        after: Option<CheckpointCursor>,
+    ) -> Result<(Vec<CheckpointHeader>, CheckpointCursor)> {
+        self.call_peer(collector, &PeerCall::ListCheckpoints(after)).await
+    }
+
+    /// Fetches checkpoints from `collector`, and passes them to `take` in batches. Those that it no
+    /// longer has are skipped.
+    pub(crate) async fn fetch_checkpoints<Taken: Future<Output = Result<()>>>(
+        &self,
+        collector: &Name,
+        mut wanted: &[CheckpointHeader],
+        mut take: impl FnMut(Vec<Checkpoint>) -> Taken,
+    ) -> Result<()> {
+        while !wanted.is_empty() {
+            let call = PeerCall::FetchCheckpoints(wanted[..wanted.len().min(MAX_FETCH)].to_vec());
+            let found: Vec<Option<Checkpoint>> = self.call_peer(collector, &call).await?;
+            wanted = &wanted[found.len().clamp(1, wanted.len())..];
+            take(found.into_iter().flatten().collect()).await?;
+        }
+        Ok(())
+    }
+
+    /// Copies those of a peer's checkpoints that this collector lacks.
+    pub(crate) async fn pull_checkpoints(
+        &self,
+        peer: &Name,
+        theirs: Vec<CheckpointHeader>,
+    ) -> Result<()> {
+        if theirs.is_empty() {
+            return Ok(());
+        }
+        let wanted = self.store.blocking(|store| store.missing_checkpoints(theirs)).await?;
+        let keep = |found| self.store.blocking(move |store| store.checkpoints.merge(found));
+        self.fetch_checkpoints(peer, &wanted, keep).await
+    }
+
+    /// Copies an attempt's checkpoints from every reachable peer, without waiting for repair.
+    pub(crate) async fn pull_checkpoints_of(&self, attempt: AttemptId) -> Result<()> {
+        let mut result = Ok(());
+        for peer in self.peers_with_stacks() {
+            let pull = async {
+                let theirs = self.call_peer(&peer, &PeerCall::CheckpointsOf(attempt)).await?;
+                self.pull_checkpoints(&peer, theirs).await
+            };
+            result = result.and(pull.await);
+        }
+        result
+    }
+}
