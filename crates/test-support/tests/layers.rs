@@ -38,7 +38,7 @@ const LAYERS: &[(&str, &str)] = &[
     ("crates/transport/src", "memory_budget error tls blocking link mesh answer_budget"),
     (
         "crates/unwind/src",
-        "arch files location elf cfi symbols dwarf modules process walk unwinder",
+        "arch files location elf cfi symbols dwarf modules process walk python ptrace unwinder",
     ),
     ("plugins/src", "scripting delivery local_config reactions sensors findings"),
     (

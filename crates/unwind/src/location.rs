@@ -8,9 +8,13 @@ pub struct Location(pub(crate) Place);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     /// An address as the module's file gives it. For a caller, it lies within the call.
-    Native { module: ModuleId, address: u64 },
+    Native {
+        module: ModuleId,
+        address: u64,
+    },
     /// Code that was compiled at run time, with its name if a perf map has one.
     Jit(Option<JitName>),
+    Python(PythonLine),
     /// An address at which the process had no code by the time that we looked.
     Unknown,
     /// The return from a signal handler to the interrupted code.
@@ -24,6 +28,13 @@ pub(crate) struct ModuleId(pub(crate) u32);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct JitName(pub(crate) u32);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct PythonLine {
+    pub(crate) function: u32,
+    /// The line's number, or zero if it is unknown.
+    pub(crate) number: u32,
+}
 
 /// A named frame. Its text comes from the job, and may hold any characters.
 #[derive(Debug, Clone, PartialEq, Eq)]

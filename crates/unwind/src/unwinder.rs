@@ -6,7 +6,8 @@ use std::time::Instant;
 use crate::arch::{self, Registers};
 use crate::location::{Location, Place, Symbol, SymbolKind};
 use crate::modules::{Modules, Process};
-use crate::process::{AddressSpace, Confidence, JitNames, PerfMap};
+use crate::process::{AddressSpace, Code, Confidence, JitNames, PerfMap};
+use crate::python::{Interpreter, NativeStack, PythonCode, is_interpreter_name};
 use crate::walk::{CallCache, NativeFrame, Stack, Walker};
 
 /// A deeper stack keeps this many of its outermost and innermost frames.
@@ -19,6 +20,7 @@ pub struct Unwinder {
     modules: Modules,
     jit_names: JitNames,
     calls: CallCache,
+    python: PythonCode,
     /// The frames of the current sample, from the innermost out.
     frames: Vec<NativeFrame>,
     stack_buffer: Vec<u8>,
@@ -30,6 +32,7 @@ pub struct Target {
     memory: Option<File>,
     space: AddressSpace,
     perf_map: PerfMap,
+    interpreter: Option<Interpreter>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,7 +52,7 @@ impl Target {
     }
 
     pub fn is_python(&self) -> bool {
-        self.module_names().any(|name| name.starts_with("python") || name.starts_with("libpython"))
+        self.interpreter.is_some() || self.module_names().any(is_interpreter_name)
     }
 
     pub fn memory(&self) -> Option<&File> {
@@ -74,7 +77,7 @@ impl Unwinder {
             space.code_at(address, Confidence::Guess, process, &mut self.modules, now);
             self.modules.release();
         }
-        Some(Target { pid, memory, space, perf_map: PerfMap::default() })
+        Some(Target { pid, memory, space, perf_map: PerfMap::default(), interpreter: None })
     }
 
     /// Fills `out` with the thread's frames, from the outermost in. `copied` is the stack from `sp`
@@ -82,7 +85,7 @@ impl Unwinder {
     pub fn unwind(
         &mut self,
         target: &mut Target,
-        _tid: i32,
+        tid: i32,
         registers: Registers,
         copied: &[u8],
         out: &mut Vec<Location>,
@@ -102,16 +105,68 @@ impl Unwinder {
         let walk = walker.walk(registers, &mut self.frames);
         let read_live_memory = walker.stack.has_read_live_memory();
         out.clear();
-        out.extend(self.frames.iter().rev().map(|frame| frame.location));
+        let is_python_whole = self.merge_python(target, tid, walk.reached_root, out);
+        if is_python_whole.is_none() {
+            out.extend(self.frames.iter().rev().map(|frame| frame.location));
+        }
         if out.len() > OUTER_FRAMES + INNER_FRAMES {
             out.splice(OUTER_FRAMES..out.len() - INNER_FRAMES, [Location(Place::Omitted)]);
         }
         self.modules.release();
         Unwound {
-            reached_root: walk.reached_root,
+            reached_root: walk.reached_root && is_python_whole != Some(false),
             read_live_memory,
             is_after_syscall: walk.is_after_syscall,
         }
+    }
+
+    /// Fills `out` if the thread has Python frames, and returns whether it has all of them.
+    fn merge_python(
+        &mut self,
+        target: &mut Target,
+        tid: i32,
+        is_whole: bool,
+        out: &mut Vec<Location>,
+    ) -> Option<bool> {
+        let memory = target.memory.as_ref()?;
+        let process = Process { pid: target.pid, memory: Some(memory) };
+        for frame in &self.frames {
+            if let Place::Native { module, address } = frame.location.0 {
+                let bias = frame.address.wrapping_sub(address);
+                self.python.detect(
+                    module,
+                    bias,
+                    process,
+                    &mut self.modules,
+                    &mut target.interpreter,
+                );
+            }
+        }
+        // The walk may have been lost before it came to any frame of the interpreter.
+        if !is_whole && target.interpreter.is_none() {
+            let files = target.space.files().filter(|(_, file)| is_interpreter_name(&file.name));
+            let starts: Vec<u64> = files.map(|(addresses, _)| addresses.start).collect();
+            for start in starts {
+                let code = target.space.code_at(
+                    start,
+                    Confidence::Guess,
+                    process,
+                    &mut self.modules,
+                    Instant::now(),
+                );
+                if let Some(Code::Module { id, bias }) = code {
+                    self.python.detect(
+                        id,
+                        bias,
+                        process,
+                        &mut self.modules,
+                        &mut target.interpreter,
+                    );
+                }
+            }
+        }
+        let native = NativeStack { tid, frames: &self.frames, is_whole };
+        self.python.merge(target.interpreter.as_mut()?, memory, native, out)
     }
 
     /// Names a location that this unwinder gave: first its function, and then any that were inlined
@@ -128,6 +183,7 @@ impl Unwinder {
                 let name = name.map_or("[generated code]", |name| self.jit_names.get(name));
                 vec![Symbol::bare(name, SymbolKind::Jit)]
             }
+            Place::Python(line) => vec![self.python.resolve(line)],
             Place::Unknown => note("[unknown]"),
             Place::Signal => note("[signal]"),
             Place::Omitted => note("[frames omitted]"),

@@ -109,7 +109,6 @@ impl SymbolTable {
 }
 
 /// The addresses of the function or variable that the module exports as `name`.
-#[expect(dead_code)]
 pub(crate) fn find_exported(elf: &Elf, name: &str) -> Option<Range<u64>> {
     let sections = elf.exported.as_ref()?;
     let names = elf.read_range(&sections.names, 16 << 20)?;

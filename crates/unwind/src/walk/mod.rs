@@ -27,10 +27,8 @@ pub(crate) const MAX_WALKED_FRAMES: usize = 8192;
 pub(crate) struct NativeFrame {
     pub(crate) location: Location,
     /// The address in the process. For a caller, it lies within the call.
-    #[expect(dead_code)]
     pub(crate) address: u64,
     /// The frame's own variables lie from here up to the next frame's `sp`.
-    #[expect(dead_code)]
     pub(crate) sp: u64,
 }
 
