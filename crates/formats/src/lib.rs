@@ -2,7 +2,8 @@
 //! Anthill. Its folders do not depend on each other.
 //!
 //! - `clustercockpit`: converts jobs to and from ClusterCockpit's job archive.
-//! - `export`: writes CSV, Parquet, the Standard Workload Format and iCalendar.
+//! - `export`: writes CSV, Parquet, the Standard Workload Format, iCalendar, and call stacks for
+//!   other profilers.
 //! - `prometheus`: parses and writes Prometheus's text format.
 
 pub mod clustercockpit;

@@ -3,6 +3,7 @@
 
 pub mod icalendar;
 mod parquet;
+pub mod stacks;
 mod swf;
 
 use std::io::{self, Write};
