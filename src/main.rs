@@ -85,7 +85,11 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Command::ManPages { dir } => commands::manual::man_pages(&dir)?,
         Command::Simulate(options) => commands::simulate(options, format)?,
         Command::User(command) => {
-            return block_on(commands::run(*command, format, &Client::find(cli.collector)?));
+            return block_on(commands::run(
+                *command,
+                (format, given),
+                &Client::find(cli.collector)?,
+            ));
         }
     }
     Ok(ExitCode::SUCCESS)

@@ -6,6 +6,7 @@ pub(crate) mod monitoring;
 pub(crate) mod reservations;
 pub(crate) mod rules;
 pub(crate) mod sharing;
+pub(crate) mod stacks;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -41,7 +42,8 @@ const EXIT_USAGE: u8 = 2;
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
-    /// How to print data; parquet and swf are for `usage` [default: table]
+    /// How to print data; parquet and swf are for `usage`, and folded, pprof and speedscope for
+    /// `profile` [default: table]
     #[arg(long, global = true, ignore_case = true, help_heading = "Common options")]
     format: Option<FormatArg>,
     /// Short for --format json
@@ -52,7 +54,7 @@ pub(crate) struct Cli {
     pub(crate) collector: Option<Name>,
 }
 
-/// Every value of `--format`, including those that only `usage` supports.
+/// Every value of `--format`, including those that only `usage` or `profile` supports.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum FormatArg {
     Table,
@@ -60,6 +62,9 @@ pub(crate) enum FormatArg {
     Json,
     Parquet,
     Swf,
+    Folded,
+    Pprof,
+    Speedscope,
 }
 
 #[derive(Subcommand)]
@@ -188,6 +193,10 @@ pub(crate) enum UserCommand {
     },
     /// Show a job's usage and findings
     Job { id: JobId },
+    /// Show the functions and files that a job spent its time in, or export its call stacks
+    Profile(stacks::ProfileOptions),
+    /// Show where every rank of a running job is, grouped by call stack
+    Stacks { id: JobId },
     /// Print a metric's series
     Query(Query),
     /// Sign in and open a job's page, or the front page
@@ -283,7 +292,11 @@ impl Cli {
     pub(crate) fn parse_args() -> Result<Self, ExitCode> {
         let parsed = Self::try_parse().and_then(|cli| {
             let is_usage = matches!(&cli.command, Command::History(command) if matches!(**command, HistoryCommand::Usage(_)));
+            let is_profile = matches!(&cli.command, Command::User(command) if matches!(**command, UserCommand::Profile(_)));
             match cli.format {
+                Some(FormatArg::Folded | FormatArg::Pprof | FormatArg::Speedscope) if !is_profile => {
+                    Err(Self::command().error(ErrorKind::InvalidValue, "only `profile` has the formats folded, pprof and speedscope"))
+                }
                 Some(FormatArg::Parquet | FormatArg::Swf) if !is_usage => {
                     Err(Self::command().error(ErrorKind::InvalidValue, "only `usage` has the formats parquet and swf"))
                 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use anthill_client::client::Client;
-use anthill_client::job::summary;
+use anthill_client::job::{summary, top_functions};
 use anthill_client::terminal::output::{self, Format, local_time, note, or_dash};
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::{FrameworkView, JobView};
@@ -121,7 +121,7 @@ pub(super) async fn show(client: &Client, id: JobId, format: Format) -> Result<(
     match format {
         Format::Json => output::json(&job),
         Format::Csv => output::csv(CSV_COLUMNS, [job]),
-        Format::Table => summary::print_details(&job),
+        Format::Table => summary::print_details(&job, &top_functions::describe(client, &job).await),
     }
 }
 

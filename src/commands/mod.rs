@@ -12,6 +12,7 @@ mod local_cluster;
 mod logs;
 pub(crate) mod manual;
 mod plugins;
+mod profile;
 mod query;
 mod reservations;
 pub(crate) mod rules;
@@ -19,6 +20,7 @@ mod sensors;
 mod setup;
 mod sharing;
 pub(crate) mod simulate;
+mod stacks;
 mod status;
 mod submit;
 mod top;
@@ -112,13 +114,19 @@ pub(crate) async fn monitoring(
     Ok(ExitCode::SUCCESS)
 }
 
-pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -> Result<ExitCode> {
+pub(crate) async fn run(
+    command: UserCommand,
+    (format, given_format): (Format, Option<FormatArg>),
+    client: &Client,
+) -> Result<ExitCode> {
     let reads_history = matches!(
         command,
         Wait { .. }
             | Logs { .. }
             | Jobs(JobSearch { all: true, .. } | JobSearch { state: Some(_), .. })
             | Job { .. }
+            | Profile(_)
+            | Stacks { .. }
             | Query(_)
             | Report { .. }
     );
@@ -167,6 +175,8 @@ pub(crate) async fn run(command: UserCommand, format: Format, client: &Client) -
         Top => top::top(client, format).await?,
         Mark { label } => step::mark(&label.join(" "))?,
         Job { id } => jobs::show(client, id, format).await?,
+        Profile(options) => profile::profile(client, options, given_format).await?,
+        Stacks { id } => stacks::stacks(client, id, format).await?,
         Query(query) => query::query(client, query, format).await?,
         Open { id, print } => web_access::open(client, id, print, format).await?,
         Report { id, output } => web_access::report(client, id, output).await?,

@@ -68,12 +68,14 @@ fn node_line(node: &NodeView) -> Vec<String> {
 }
 
 fn job_line(ids: String, job: &JobView) -> Vec<String> {
+    let limit = (!job.requested.is_unconfined).then(|| format!("/{}", job.cpus()));
     vec![
         ids,
         format!("{:.24}", job.name),
         job.user.clone(),
         job.state.to_string(),
-        format!("{}/{}", or_dash(job.cpu_cores().map(|cores| format!("{cores:.1}"))), job.cpus()),
+        or_dash(job.cpu_cores().map(|cores| format!("{cores:.1}")))
+            + limit.unwrap_or_default().as_str(),
         or_dash(job.usage.memory_peak_bytes.map(format_size)),
         or_dash(job.elapsed_seconds.map(format_duration)),
         job.reason.clone().unwrap_or_else(|| summary::nodes(job)),

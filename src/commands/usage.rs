@@ -9,7 +9,7 @@ use anthill_formats::export::{self, UsageFormat};
 use anthill_protocol::api::usage::{Grouping, UsageQuery, UsageReport, UsageRow};
 use anthill_protocol::rpc::request::Request;
 use anthill_protocol::units::{self, format_duration, format_hours, format_size};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
@@ -106,6 +106,7 @@ pub(super) async fn usage(
         FormatArg::Json => Some(UsageFormat::Json),
         FormatArg::Parquet => Some(UsageFormat::Parquet),
         FormatArg::Swf => Some(UsageFormat::Swf),
+        FormatArg::Folded | FormatArg::Pprof | FormatArg::Speedscope => bail!(advice),
     };
     let path = output.as_deref().unwrap_or(Path::new("-"));
     ensure!(

@@ -82,10 +82,9 @@ pub(super) async fn open(
 
 pub(super) async fn report(client: &Client, id: JobId, path: Option<PathBuf>) -> Result<()> {
     let profile: Box<Profile> = client.request(Request::Profile(id, None)).await?;
-    output::save(
-        &path.unwrap_or_else(|| format!("job-{id}.html").into()),
-        anthill_web::report(&profile)?.as_bytes(),
-    )
+    let stacks = |selection| client.request(Request::StackReport { job: id, selection });
+    let page = anthill_web::report(*profile, stacks).await?;
+    output::save(&path.unwrap_or_else(|| format!("job-{id}.html").into()), page.as_bytes())
 }
 
 pub(super) async fn token(

@@ -327,9 +327,9 @@ const scrolling = new IntersectionObserver((entries) => {
 figures.slice(0, 4).forEach(draw);
 figures.forEach((figure) => scrolling.observe(figure));
 systemIsDark.addEventListener("change", drawSeen);
-let shownAddress = location.href;
+let shownQuery = location.search;
 document.addEventListener("anthill:change", () => {
-  if (shownAddress !== location.href) [shownAddress, zoom] = [location.href, null];
+  if (shownQuery !== location.search) [shownQuery, zoom] = [location.search, null];
   drawSeen();
 });
 

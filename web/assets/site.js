@@ -1,9 +1,11 @@
 // Refreshes a live page, follows links within it without a full reload, and switches the theme.
-// This script sends the event "anthill:change" to charts.js and calendar.js after each update.
-// charts.js sends "anthill:go" to load a page, and calendar.js sends "anthill:refresh".
+// This script sends the event "anthill:change" to the other scripts after each update.
+// charts.js and selection.js send "anthill:go" to load a page, and calendar.js sends "anthill:refresh".
 
 const REFRESH_MS = 2000;
 const notice = document.getElementById("freshness");
+/** Whether each fold that the user has opened or closed is open, by its id. @type {Map<string, boolean>} */
+const chosenFolds = new Map();
 
 function announce() {
   document.dispatchEvent(new Event("anthill:change"));
@@ -35,7 +37,7 @@ function useLocalTime(page) {
  * @param {Element} part
  */
 function replace(old, part) {
-  const stops = (/** @type {Element} */ root) => [...root.querySelectorAll("a, [tabindex]")];
+  const stops = (/** @type {Element} */ root) => [...root.querySelectorAll("a, button, select, summary, [tabindex]")];
   const [before, after] = [stops(old), stops(part)];
   const scrolls = before.map((stop) => [stop.scrollLeft, stop.scrollTop]);
   const focused = before.findIndex((stop) => stop === document.activeElement);
@@ -56,6 +58,7 @@ function adopt(newer) {
   useLocalTime(newer);
   for (const part of newer.querySelectorAll("[data-fresh]")) {
     const old = document.getElementById(part.id);
+    for (const fold of part.querySelectorAll("details")) fold.open = chosenFolds.get(fold.id) ?? fold.open;
     const isBeingCopied = old && getSelection()?.toString() && getSelection()?.containsNode(old, true);
     if (old && !isBeingCopied && old.innerHTML !== part.innerHTML) replace(old, document.importNode(part, true));
   }
@@ -70,10 +73,12 @@ function adopt(newer) {
 
 /** Returns whether the collector answered. */
 async function refresh() {
-  const address = location.href;
+  // The fragment belongs to the flame graph, and may change while the page is being fetched.
+  const current = () => location.pathname + location.search;
+  const address = current();
   const response = await fetch(address).catch(() => null);
   const text = response?.ok ? await response.text().catch(() => null) : null;
-  if (text !== null && address === location.href) adopt(new DOMParser().parseFromString(text, "text/html"));
+  if (text !== null && address === current()) adopt(new DOMParser().parseFromString(text, "text/html"));
   const isLive = document.querySelector("[data-live]") !== null;
   if (notice) notice.textContent = text === null ? "Not updating: the collector does not answer" : isLive ? "Live" : "";
   return text !== null;
@@ -97,15 +102,19 @@ async function stayLive() {
 }
 
 document.addEventListener("click", (event) => {
-  const link = event.target instanceof Element && event.target.closest("a[data-soft]");
+  if (!(event.target instanceof Element)) return;
+  const fold = event.target.closest("summary")?.parentElement;
+  if (fold instanceof HTMLDetailsElement) chosenFolds.set(fold.id, !fold.open);
+  const link = event.target.closest("a[data-soft], a[data-shows]");
   if (link instanceof HTMLAnchorElement && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
     event.preventDefault();
-    go(link.href);
+    if ("soft" in link.dataset) go(link.href);
+    if (link.dataset.shows) document.getElementById(link.dataset.shows)?.scrollIntoView();
   }
 });
 document.addEventListener("anthill:refresh", refresh);
 document.addEventListener("anthill:go", (event) => event instanceof CustomEvent && go(event.detail));
-addEventListener("popstate", () => document.querySelector("[data-zoomable]") && refresh());
+addEventListener("popstate", () => document.querySelector("[data-zoomable], #comparison") && refresh());
 document.getElementById("theme")?.addEventListener("click", switchTheme);
 if (location.hash.startsWith("#key=")) {
   localStorage.setItem("anthill-key", location.hash.slice("#key=".length));

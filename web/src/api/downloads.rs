@@ -4,7 +4,7 @@ use anthill_formats::clustercockpit;
 use anthill_formats::export::{self, UsageFormat};
 use anthill_protocol::JobId;
 use anthill_protocol::api::import::ImportOutcome;
-use anthill_protocol::api::profile::Series;
+use anthill_protocol::api::profile::{Profile, Series};
 use anthill_protocol::api::usage::{Grouping, UsageOrder, UsageQuery, UsageReport, UsageRow};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::rpc::request::{Query, Request};
@@ -24,12 +24,12 @@ use crate::server::error::HttpError;
 use crate::server::parameters::{self, UsageParameters, period};
 use crate::server::state::Session;
 
-const JSON: &str = "application/json";
-const CSV: &str = "text/csv";
+pub(super) const JSON: &str = "application/json";
+pub(super) const CSV: &str = "text/csv";
 const PARQUET: &str = "application/vnd.apache.parquet";
-const TEXT: &str = "text/plain";
+pub(super) const TEXT: &str = "text/plain";
 
-fn download(name: &str, kind: &str, body: impl IntoResponse) -> Response {
+pub(super) fn download(name: &str, kind: &str, body: impl IntoResponse) -> Response {
     let disposition = format!("attachment; filename=\"{name}\"");
     ([(header::CONTENT_TYPE, kind), (header::CONTENT_DISPOSITION, &disposition)], body)
         .into_response()
@@ -108,8 +108,9 @@ async fn data(
 
 async fn report(session: Extension<Session>, id: Path<String>) -> Result<Response, HttpError> {
     let id: JobId = id.parse()?;
-    let page =
-        crate::pages::job::report(&*session.request::<Box<_>>(Request::Profile(id, None)).await?)?;
+    let profile: Box<Profile> = session.request(Request::Profile(id, None)).await?;
+    let stacks = |selection| session.request(Request::StackReport { job: id, selection });
+    let page = crate::pages::job::report(*profile, stacks).await?;
     Ok(download(&format!("job-{id}.html"), "text/html", page))
 }
 
@@ -143,23 +144,25 @@ async fn export(
     Ok(Json(ArchivedJob { meta: files.meta, data: files.data, cluster: Value::Null }))
 }
 
+/// Adds media types to the description of a route's answer.
+pub(super) fn with_kinds(mut responses: Value, kinds: &[&str]) -> Value {
+    for kind in kinds {
+        responses["200"]["content"][kind] = json!({});
+    }
+    responses
+}
+
 pub(super) fn routes(api: &mut ApiBuilder) {
-    let with = |mut responses: Value, kinds: &[&str]| {
-        for kind in kinds.iter() {
-            responses["200"]["content"][kind] = json!({});
-        }
-        responses
-    };
-    let responses = with(api.json_responses::<Vec<UsageRow>>(), &[CSV, PARQUET, TEXT]);
+    let responses = with_kinds(api.json_responses::<Vec<UsageRow>>(), &[CSV, PARQUET, TEXT]);
     api.route::<UsageParameters>("GET /usage", "Usage statistics", responses, get(usage));
-    let responses = with(api.json_responses::<Vec<Series>>(), &[CSV]);
+    let responses = with_kinds(api.json_responses::<Vec<Series>>(), &[CSV]);
     api.route::<DataParameters>(
         "GET /jobs/{id}/data",
         "All of a job's series",
         responses,
         get(data),
     );
-    let responses = with(json!({"200": {"description": "The file"}}), &["text/html"]);
+    let responses = with_kinds(json!({"200": {"description": "The file"}}), &["text/html"]);
     api.route::<NoInput>(
         "GET /jobs/{id}/report",
         "A job's page as one file",

@@ -11,6 +11,7 @@ pub(crate) mod mesos;
 mod plugins;
 mod reservations;
 mod series;
+mod stacks;
 
 use std::sync::Arc;
 
@@ -208,6 +209,7 @@ pub(crate) fn routes(base: &str) -> Router {
     jobs::routes(&mut api);
     lists::routes(&mut api);
     downloads::routes(&mut api);
+    stacks::routes(&mut api);
     admin::routes(&mut api);
     plugins::routes(&mut api);
     reservations::routes(&mut api);

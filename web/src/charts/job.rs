@@ -105,7 +105,10 @@ fn measured_charts(Profile { job, sketch: series, .. }: &Profile) -> Vec<Chart> 
     let mut charts = vec![
         Chart::new("cpu", "CPU", &format!("CPUs kept busy{each}"))
             .with(own(metric::CPU_USED, "this job", Style::Area))
-            .limit(Some((format!("requested {}", format_count(cpus, "CPU")), cpus.into())))
+            .limit(
+                (!job.requested.is_unconfined)
+                    .then(|| (format!("requested {}", format_count(cpus, "CPU")), cpus.into())),
+            )
             .in_units(Unit::Named("CPUs")),
         Chart::new(
             "memory",

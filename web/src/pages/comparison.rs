@@ -2,6 +2,7 @@
 
 use anthill_protocol::JobId;
 use anthill_protocol::api::profile::Profile;
+use anthill_protocol::api::stacks::Clock;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::rpc::request::Request;
 use askama::Template;
@@ -9,6 +10,7 @@ use axum::Extension;
 use axum::extract::{Path, RawQuery};
 use serde::Deserialize;
 
+use super::stacks::StackSection;
 use super::{Frame, PageResult, format, render};
 use crate::charts::Chart;
 use crate::server::parameters;
@@ -47,6 +49,7 @@ const FIGURES: [Figure; 11] = [
 struct ComparisonPage {
     frame: Frame,
     jobs: [JobView; 2],
+    stack_section: StackSection,
     charts: Vec<Chart>,
 }
 
@@ -72,6 +75,7 @@ impl ComparisonPage {
 #[derive(Deserialize)]
 struct CompareParameters {
     with: JobId,
+    clock: Option<Clock>,
 }
 
 pub(super) async fn page(
@@ -80,10 +84,12 @@ pub(super) async fn page(
     RawQuery(query): RawQuery,
 ) -> PageResult {
     let id: JobId = id.parse()?;
-    let CompareParameters { with } = parameters::read(query.as_deref())?;
+    let CompareParameters { with, clock } = parameters::read(query.as_deref())?;
     let profile = |id| session.request::<Box<Profile>>(Request::Profile(id, None));
     let (first, second) = tokio::try_join!(profile(id), profile(with))?;
     let frame = session.frame(format!("Jobs {id} and {with}"), false);
     let charts = crate::charts::job::comparison([&first, &second]);
-    render(ComparisonPage { frame, jobs: [first.job, second.job], charts })
+    let stack_section =
+        StackSection::for_comparison(&session, [&first.job, &second.job], clock).await?;
+    render(ComparisonPage { frame, jobs: [first.job, second.job], stack_section, charts })
 }

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use anthill_protocol::api::usage::UsageRow;
 use anthill_protocol::api::view::NodeView;
+use anthill_protocol::job::stacks::Activity;
 use anthill_protocol::units::{format_duration, format_hours, format_size};
 
 const UNKNOWN: &str = "–";
@@ -92,6 +93,11 @@ pub(crate) fn limit(seconds: impl Borrow<Option<u64>>) -> String {
 
 pub(crate) fn part(share: impl Borrow<f64>) -> String {
     percent(Some(*share.borrow()))
+}
+
+/// Returns an activity's colour in the style sheet.
+pub(crate) fn activity_colour(activity: impl Borrow<Activity>) -> String {
+    format!("var(--activity-{})", *activity.borrow() as u8)
 }
 
 pub(crate) fn seconds(seconds: impl Borrow<f64>) -> String {

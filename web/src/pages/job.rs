@@ -1,22 +1,27 @@
 //! A job's profile page. It shows the findings, then usage against requests, then where the time
-//! went, then the charts.
+//! went, then the functions, then the charts.
 
+use anthill_formats::export::stacks::labels;
 use anthill_protocol::api::profile::{Finding, Profile};
+use anthill_protocol::api::stacks::{Snapshot, StackReport, StackSelection};
 use anthill_protocol::api::view::{Analysis, JobView, RankView};
 use anthill_protocol::job::JobState;
 use anthill_protocol::job::attempt_profile::{TimeSplit, TimelineEvent};
+use anthill_protocol::job::stacks::{SnapshotTrigger, WallTime};
 use anthill_protocol::reservation::{ReservationView, ViolationRecord};
-use anthill_protocol::rpc::request::Request;
+use anthill_protocol::rpc::request::{ApiError, Request};
 use anthill_transport::blocking::run_blocking;
 use askama::Template;
 use axum::Extension;
 use axum::extract::{Path, RawQuery};
 use jiff::{SignedDuration, Timestamp};
-use serde::{Deserialize, Serialize};
 
+use super::selection::Selection;
+use super::stacks::snapshot::Groups;
+use super::stacks::{self, SavedReports, StackSection};
 use super::{Frame, PageResult, Tile, array, format, render, tiles};
 use crate::charts::{Chart, job as charts};
-use crate::server::parameters::{self, Zoom};
+use crate::server::parameters;
 use crate::server::state::Session;
 
 /// How long a page stays live after its job ends, since the last samples arrive after the end.
@@ -26,14 +31,6 @@ const LIVE_AFTER_END: SignedDuration = SignedDuration::from_secs(3);
 const SHOWN_RANKS: usize = 32;
 const SHOWN_ANNOTATIONS: usize = 3;
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-struct ViewParameters {
-    #[serde(flatten)]
-    zoom: Zoom,
-    /// The metric that the heat map shows.
-    heat: Option<String>,
-}
-
 #[derive(Template)]
 #[template(path = "job.html")]
 struct JobPage<'a> {
@@ -41,9 +38,10 @@ struct JobPage<'a> {
     profile: &'a Profile,
     job: &'a JobView,
     analysis: &'a Analysis,
-    view: ViewParameters,
+    view: Selection,
     heat: &'a str,
     tiles: [Tile; 4],
+    stack_section: StackSection,
     charts: Vec<Chart>,
     /// The script. It and `output` are empty for a user who may not read them.
     script: String,
@@ -53,7 +51,7 @@ struct JobPage<'a> {
 }
 
 impl<'a> JobPage<'a> {
-    fn new(profile: &'a Profile, frame: Frame, view: ViewParameters) -> askama::Result<Self> {
+    fn new(profile: &'a Profile, frame: Frame, view: Selection) -> askama::Result<Self> {
         let job = &profile.job;
         let choices = charts::heat_choices(&profile.sketch);
         let chosen =
@@ -69,6 +67,7 @@ impl<'a> JobPage<'a> {
             view,
             heat,
             tiles: tiles::for_job(job, analysis),
+            stack_section: StackSection::default(),
             charts: charts::for_job(profile, heat),
             script: String::new(),
             output: String::new(),
@@ -81,19 +80,17 @@ impl<'a> JobPage<'a> {
         self.job.annotations().take(SHOWN_ANNOTATIONS).collect()
     }
 
-    fn link(&self, view: ViewParameters) -> String {
-        format!("{}/jobs/{}?{}", self.frame.base, self.job.id, parameters::written(&view))
-    }
-
     fn zoomed(&self, from: i64, to: i64) -> String {
-        self.link(ViewParameters {
-            zoom: Zoom { from: Some(from.to_string()), to: Some(to.to_string()) },
-            ..self.view.clone()
-        })
+        self.view.link_to_period(from, to)
     }
 
-    fn is_zoomed(&self) -> bool {
-        self.view.zoom.from.is_some() || self.view.zoom.to.is_some()
+    /// Returns whether a kept snapshot explains why the job failed or hangs, and so starts unfolded.
+    fn is_telling(&self, snapshot: &Snapshot) -> bool {
+        let has_hung = |finding: &Finding| matches!(&*finding.kind, "deadlock" | "stalled");
+        let is_last = self.analysis.snapshots.last() == Some(snapshot);
+        is_last
+            && (snapshot.trigger == SnapshotTrigger::Timeout
+                || self.job.findings().iter().any(has_hung))
     }
 
     /// Returns links that zoom and pan, for users who cannot drag on a chart.
@@ -103,15 +100,12 @@ impl<'a> JobPage<'a> {
         let quarter = ((to - from) / 4).max(1);
         let mut moves =
             vec![("Zoom in", self.zoomed(from + quarter, (to - quarter).max(from + quarter + 2)))];
-        if self.is_zoomed() {
+        if self.view.is_zoomed() {
             moves.extend([
                 ("Zoom out", self.zoomed(from - 2 * quarter, to + 2 * quarter)),
                 ("Earlier", self.zoomed(from - 2 * quarter, to - 2 * quarter)),
                 ("Later", self.zoomed(from + 2 * quarter, to + 2 * quarter)),
-                (
-                    "Whole run",
-                    self.link(ViewParameters { zoom: Zoom::default(), ..self.view.clone() }),
-                ),
+                ("Whole run", self.view.link(|view| (view.from, view.to) = (None, None))),
             ]);
         }
         moves
@@ -119,8 +113,7 @@ impl<'a> JobPage<'a> {
 
     /// Returns each heat map's title and link, and whether it is the one shown.
     fn heat_maps(&self) -> Vec<(&str, String, bool)> {
-        let link =
-            |name: &str| self.link(ViewParameters { heat: Some(name.into()), ..self.view.clone() });
+        let link = |name: &str| self.view.link(|view| view.heat = Some(name.into()));
         charts::heat_choices(&self.profile.sketch)
             .into_iter()
             .map(|(name, title)| (title, link(name), name == self.heat))
@@ -133,6 +126,10 @@ impl<'a> JobPage<'a> {
         let to = finding.to?.as_second();
         (finding.from != self.job.started_at && !self.frame.offline)
             .then(|| self.zoomed(from - 1, to + 1))
+    }
+
+    fn wall_time(&self) -> Option<WallTime> {
+        self.analysis.wall_time.filter(|time| time.total() >= 0.1)
     }
 
     /// Returns each kind of code in the split, with its colour's index and its share of the time.
@@ -194,9 +191,9 @@ pub(super) async fn page(
     RawQuery(query): RawQuery,
 ) -> PageResult {
     let id = id.parse()?;
-    let view: ViewParameters = parameters::read(query.as_deref())?;
+    let view: Selection = parameters::read(query.as_deref())?;
     let (profile, script, output) = tokio::join!(
-        session.request::<Box<Profile>>(Request::Profile(id, view.zoom.seconds()?)),
+        session.request::<Box<Profile>>(Request::Profile(id, view.zoom().seconds()?)),
         session.request(Request::Script(id)),
         session.request(Request::Output(id)),
     );
@@ -216,18 +213,30 @@ pub(super) async fn page(
         let booked = session.request::<ReservationView>(Request::Reservation(id)).await;
         intrusions.extend(booked.into_iter().flat_map(|booked| booked.intrusions));
     }
+    let stack_section = StackSection::for_job(&session, &profile.job, &view).await?;
     run_blocking(move || {
-        render(JobPage { script, output, intrusions, ..JobPage::new(&profile, frame, view)? })
+        let page = JobPage::new(&profile, frame, view)?;
+        render(JobPage { stack_section, script, output, intrusions, ..page })
     })
     .await
 }
 
 /// The job's page as one HTML file that needs no network. It is for passing on, so it leaves out
-/// the command line, the paths, the script and the output.
-pub fn report(profile: &Profile) -> std::io::Result<String> {
-    let profile = Profile { job: profile.job.clone().redacted(), ..profile.clone() };
-    let frame = Frame { offline: true, ..Frame::new(title(&profile.job)) };
-    JobPage::new(&profile, frame, ViewParameters::default())
-        .and_then(|page| page.render())
-        .map_err(askama::Error::into_io_error)
+/// the command line, all folders, the script and the output. `stacks` fetches a report on the job.
+pub async fn report<Fetch>(
+    mut profile: Profile,
+    stacks: impl Fn(StackSelection) -> Fetch,
+) -> Result<String, ApiError>
+where
+    Fetch: Future<Output = Result<Box<StackReport>, ApiError>>,
+{
+    let saved = SavedReports::fetch(&profile.job, stacks).await?;
+    stacks::hide_folders(&mut profile.job);
+    profile.job = profile.job.redacted();
+    let rendered = run_blocking(move || {
+        let frame = Frame { offline: true, ..Frame::new(title(&profile.job)) };
+        let stack_section = saved.section(&profile.job)?;
+        JobPage { stack_section, ..JobPage::new(&profile, frame, Selection::default())? }.render()
+    });
+    rendered.await.map_err(|error| ApiError::Unavailable(format!("the page failed: {error}")))
 }

@@ -11,6 +11,8 @@ pub(crate) mod job;
 mod lists;
 mod node;
 mod pager;
+mod selection;
+mod stacks;
 mod tiles;
 mod usage;
 
@@ -35,6 +37,7 @@ pub(crate) fn routes() -> Router {
         .route("/jobs", get(lists::search))
         .route("/jobs/{id}", get(job::page))
         .route("/jobs/{id}/compare", get(comparison::page))
+        .route("/jobs/{id}/stacks", get(stacks::snapshot::page))
         .route("/users/{name}", get(lists::user))
         .route("/alerts", get(alerts::page))
         .route("/usage", get(usage::page))

@@ -17,11 +17,12 @@ fn against(job: &JobView, limit: Option<String>) -> String {
 }
 
 fn cpu(job: &JobView) -> Tile {
+    let limit = Some(job.cpus()).filter(|&cpus| cpus > 0 && !job.requested.is_unconfined);
     Tile {
         name: "CPU, on average",
         used: format::cores(job.cpu_cores()),
-        against: against(job, (job.cpus() > 0).then(|| format_count(job.cpus(), "CPU"))),
-        share: share(job.cpu_cores(), Some(job.cpus())),
+        against: against(job, limit.map(|cpus| format_count(cpus, "CPU"))),
+        share: share(job.cpu_cores(), limit),
         detail: format!("{} of CPU time", format::duration(job.usage.cpu_seconds)),
     }
 }

@@ -12,13 +12,16 @@ use super::error;
 pub(crate) const STYLE: &str = include_str!("../../assets/site.css");
 pub(crate) const SCRIPT: &str = include_str!("../../assets/site.js");
 pub(crate) const CHARTS: &str = include_str!("../../assets/charts.js");
+pub(crate) const SELECTION: &str = include_str!("../../assets/selection.js");
+pub(crate) const FLAME: &str = include_str!("../../assets/flame.js");
 const CALENDAR: &str = include_str!("../../assets/calendar.js");
 const PLOTLY_GZIP: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/plotly.js.gz"));
 
 /// A hash of the assets. It goes in each asset's URL, so that browsers can cache assets until they
 /// change.
 pub(crate) static VERSION: LazyLock<u32> = LazyLock::new(|| {
-    crc32fast::hash(&[[STYLE, SCRIPT, CHARTS, CALENDAR].concat().as_bytes(), PLOTLY_GZIP].concat())
+    let texts = [STYLE, SCRIPT, CHARTS, SELECTION, FLAME, CALENDAR].concat();
+    crc32fast::hash(&[texts.as_bytes(), PLOTLY_GZIP].concat())
 });
 
 /// Returns plotly.js, decompressed once. Anyone may request it, so a copy for each request would
@@ -45,6 +48,8 @@ pub(crate) async fn serve(name: Path<String>, headers: HeaderMap) -> Response {
         "site.css" => (kind("text/css; charset=utf-8"), STYLE).into_response(),
         "site.js" => (script, SCRIPT).into_response(),
         "charts.js" => (script, CHARTS).into_response(),
+        "selection.js" => (script, SELECTION).into_response(),
+        "flame.js" => (script, FLAME).into_response(),
         "calendar.js" => (script, CALENDAR).into_response(),
         "plotly.js" if encodings.is_some_and(|list| list.contains("gzip")) => {
             (script, [(header::CONTENT_ENCODING, "gzip")], PLOTLY_GZIP).into_response()

@@ -144,7 +144,10 @@ pub async fn run_in_foreground(
         }
         true => {}
         false => {
-            summary::print_after_run(&job, client.local().is_some_and(LocalCluster::is_temporary))
+            let functions =
+                timeout(SUMMARY_TIMEOUT, super::top_functions::describe(client, &job)).await;
+            let will_stop = client.local().is_some_and(LocalCluster::is_temporary);
+            summary::print_after_run(&job, &functions.unwrap_or_default(), will_stop)
         }
     }
     match relayed {

@@ -9,3 +9,4 @@ pub mod slurm_extras;
 pub mod step;
 pub mod submit;
 pub mod summary;
+pub mod top_functions;

@@ -1,5 +1,6 @@
 //! Summarises a job in a few lines, for `run` and `job`.
 
+use anthill_formats::export::stacks::labels;
 use anthill_protocol::api::view::{Analysis, JobView};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobState;
@@ -59,7 +60,11 @@ pub fn state_phrase(job: &JobView) -> String {
     format!("{verb}{}", state(job))
 }
 
-fn time_breakdown_rows(Analysis { time, unsampled, commands, .. }: &Analysis) -> Vec<Vec<String>> {
+/// Says where the time went: wall time for a job that has stacks, and otherwise CPU time and waits.
+fn time_breakdown_rows(analysis: &Analysis) -> Vec<Vec<String>> {
+    let Analysis { time, wall_time, unsampled, commands, .. } = analysis;
+    let wall = wall_time.filter(|time| time.total() > 0.0);
+    let wall = wall.map(|time| labels::activities(&time, usize::MAX));
     let split = time.sampled.map(|split| {
         let parts = split
             .parts()
@@ -72,14 +77,17 @@ fn time_breakdown_rows(Analysis { time, unsampled, commands, .. }: &Analysis) ->
             .collect::<Vec<_>>()
             .join(", ")
     });
-    let waits = time.cpu_wait_seconds.zip(time.io_wait_seconds).filter(|(cpu, io)| cpu + io >= 0.5);
+    let waits = time
+        .cpu_wait_seconds
+        .zip(time.io_wait_seconds)
+        .filter(|(cpu, io)| cpu + io >= 0.5 && wall.is_none());
     let busiest: Vec<String> = commands
         .iter()
         .take(3)
         .map(|one| format!("{} {}", one.name, format_duration(one.cpu_seconds)))
         .collect();
     let rows = [
-        ("Spent", split.or(unsampled.as_ref().map(|why| format!("not known: {why}")))),
+        ("Spent", wall.or(split).or(unsampled.as_ref().map(|why| format!("not known: {why}")))),
         (
             "Waited",
             waits.map(|(cpu, io)| {
@@ -91,14 +99,18 @@ fn time_breakdown_rows(Analysis { time, unsampled, commands, .. }: &Analysis) ->
     rows.into_iter().filter_map(|(name, text)| Some(row(name, text?))).collect()
 }
 
-fn usage(job: &JobView) -> Vec<Vec<String>> {
+fn usage(job: &JobView, functions: &[String]) -> Vec<Vec<String>> {
     let usage = &job.usage;
     let requested = &job.requested;
     let of = |limit: Option<String>| limit.map(|limit| format!(" of {limit}")).unwrap_or_default();
     let size = |bytes: Option<u64>| or_dash(bytes.map(format_size));
     let time = |seconds: Option<f64>| or_dash(seconds.map(format_duration));
     let cores = or_dash(job.cpu_cores().map(|cores| format!("{cores:.2}")));
-    let cpus = format_count(job.cpus(), "CPU");
+    let cpus = if requested.is_unconfined {
+        "CPUs".into()
+    } else {
+        format!("of {}", format_count(job.cpus(), "CPU"))
+    };
     let mut rows = Vec::new();
     if job.usage != Default::default() && job.array.is_none() {
         rows.extend([
@@ -110,9 +122,9 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
             row(
                 "CPU",
                 or_dash(
-                    usage.cpu_seconds.map(|all| {
-                        format!("{}, on average {cores} of {cpus}", format_duration(all))
-                    }),
+                    usage
+                        .cpu_seconds
+                        .map(|all| format!("{}, on average {cores} {cpus}", format_duration(all))),
                 ),
             ),
             row(
@@ -134,12 +146,12 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
             .energy_joules
             .map(|joules| row("Energy", format!("{}, estimated", format_energy(joules)))),
     );
-    rows.extend(
-        job.analysis
-            .iter()
-            .filter(|_| usage.cpu_seconds >= Some(1.0))
-            .flat_map(time_breakdown_rows),
-    );
+    let is_long_enough = |analysis: &&Analysis| {
+        usage.cpu_seconds >= Some(1.0) || analysis.wall_time.is_some_and(|time| time.total() >= 1.0)
+    };
+    rows.extend(job.analysis.iter().filter(is_long_enough).flat_map(time_breakdown_rows));
+    let names = ["Functions"].into_iter().chain(std::iter::repeat(""));
+    rows.extend(names.zip(functions).map(|(name, function)| row(name, function)));
     let lost = job.analysis.iter().flat_map(|analysis| analysis.lost.parts());
     let lost: Vec<_> =
         lost.map(|(to, seconds)| format!("{} to {to}", format_duration(seconds))).collect();
@@ -151,7 +163,8 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
             .map(|note| row("Alert", format!("{}, {}", local_time(note.at), note.label))),
     );
     for finding in job.findings() {
-        rows.extend([row("Finding", &finding.message), row("", &finding.advice)]);
+        let message = format!("[{}] {}", finding.severity, finding.message);
+        rows.extend([row("Finding", message), row("", &finding.advice)]);
         let when = finding.from.zip(finding.to).filter(|_| finding.from != job.started_at);
         rows.extend(when.map(|(from, to)| {
             row("", format!("From {} to {}.", local_time(from), local_time(to)))
@@ -161,19 +174,19 @@ fn usage(job: &JobView) -> Vec<Vec<String>> {
 }
 
 /// Prints the summary that follows a foreground job, on standard error.
-pub(super) fn print_after_run(job: &JobView, cluster_will_stop: bool) {
+pub(super) fn print_after_run(job: &JobView, functions: &[String], cluster_will_stop: bool) {
     note(format_args!("Job {} ({}) {}", job.id, job.name, state_phrase(job)));
     let id = job.id;
     let how = match cluster_will_stop {
         true => format!("`anthill open {id}` serves this page, and `anthill report {id}` saves it"),
         false => format!("`anthill open {id}` signs you in"),
     };
-    let rows = usage(job).into_iter().chain([row("Profile", &job.url), row("", how)]);
+    let rows = usage(job, functions).into_iter().chain([row("Profile", &job.url), row("", how)]);
     let _ = output::aligned(std::io::stderr(), rows.map(|row| [vec![String::new()], row].concat()));
 }
 
 /// Prints everything that `anthill job` shows.
-pub fn print_details(job: &JobView) -> Result<()> {
+pub fn print_details(job: &JobView, functions: &[String]) -> Result<()> {
     let mut rows = vec![
         row(if job.id.is_reservation() { "Reservation" } else { "Job" }, job.id),
         row("Name", &job.name),
@@ -217,7 +230,7 @@ pub fn print_details(job: &JobView) -> Result<()> {
         );
         row("Array", format!("{counts}; `anthill jobs --all --array {}` lists them", job.id))
     }));
-    rows.extend(usage(job));
+    rows.extend(usage(job, functions));
     let ranks = job.analysis.as_ref().map_or(&[][..], |analysis| &analysis.ranks);
     for rank in ranks.iter().take(MAX_RANKS_SHOWN).filter(|_| ranks.len() > 1) {
         let cpu = or_dash(rank.cpu_seconds.map(format_duration));
