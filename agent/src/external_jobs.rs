@@ -190,6 +190,7 @@ impl Watchers {
             process_set,
             started_at,
             start_ms,
+            node: Some(self.node.clone()),
             supervisor_cgroups: self.supervisor_cgroups.clone(),
         };
         let parent = self.agent_dir.join(WATCHERS_DIR);
@@ -286,6 +287,7 @@ mod tests {
             process_set: ProcessSet::Logins(LoginProcesses::default()),
             started_at: Timestamp::UNIX_EPOCH,
             start_ms: 0,
+            node: None,
             supervisor_cgroups: Vec::new(),
         };
         fs::create_dir_all(agent_dir.join(WATCHERS_DIR)).unwrap();

@@ -16,11 +16,30 @@ use tokio::io::unix::AsyncFd;
 /// Marks every open descriptor other than 0 to 2 as close-on-exec, so that child programs do not
 /// inherit it.
 pub fn set_cloexec_on_all() -> io::Result<()> {
+    for descriptor in open_after_stdio()? {
+        // SAFETY: this only sets a flag, and fails harmlessly on a closed descriptor.
+        unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+    Ok(())
+}
+
+/// The numbers of the open descriptors other than 0 to 2, and of one that is no longer open.
+fn open_after_stdio() -> io::Result<Vec<RawFd>> {
+    let mut numbers = Vec::new();
     for entry in std::fs::read_dir("/proc/self/fd")? {
         let number = entry?.file_name().to_str().and_then(|name| name.parse::<RawFd>().ok());
-        if let Some(descriptor @ 3..) = number {
-            // SAFETY: this only sets a flag, and fails harmlessly on a closed descriptor.
-            unsafe { libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) };
+        numbers.extend(number.filter(|&number| number > 2));
+    }
+    Ok(numbers)
+}
+
+/// Makes every descriptor other than 0 to 2 and `kept` refer to `replacement`. This releases their
+/// files after a fork, where closing them would leave their owners with numbers that get reused.
+pub(crate) fn replace_all_but(kept: &[BorrowedFd], replacement: &File) -> io::Result<()> {
+    for descriptor in open_after_stdio()? {
+        if kept.iter().all(|kept| kept.as_raw_fd() != descriptor) {
+            // SAFETY: the descriptor stays open, so whatever owns it can still use and close it.
+            unsafe { libc::dup2(replacement.as_raw_fd(), descriptor) };
         }
     }
     Ok(())

@@ -59,24 +59,34 @@ fn exit_now(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
+/// A panic must not unwind into the frames that belong to the other process after a fork.
+fn run_and_exit(work: impl FnOnce() -> i32) -> ! {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(status) => exit_now(status),
+        Err(_payload) => exit_now(PANIC_STATUS),
+    }
+}
+
 /// Runs `child` in a new process, which exits with the status that it returns. Fails if there are
 /// other threads.
 pub(crate) fn fork(child: impl FnOnce() -> i32) -> io::Result<Pid> {
     match checked_fork()? {
         ForkResult::Parent { child } => Ok(child),
-        // A panic must not unwind into the frames that the child has copied from its parent.
-        ForkResult::Child => match catch_unwind(AssertUnwindSafe(child)) {
-            Ok(status) => exit_now(status),
-            Err(_payload) => exit_now(PANIC_STATUS),
-        },
+        ForkResult::Child => run_and_exit(child),
     }
 }
 
 /// Forks and continues in the child, whose counters of children's usage start at zero. The parent
 /// exits. Fails if there are other threads.
 pub(crate) fn continue_in_child() -> io::Result<()> {
+    continue_in_child_after(|| 0)
+}
+
+/// Like [`continue_in_child`], but the parent first runs `parent`, and exits with the status that it
+/// returns.
+pub(crate) fn continue_in_child_after(parent: impl FnOnce() -> i32) -> io::Result<()> {
     match checked_fork()? {
-        ForkResult::Parent { .. } => exit_now(0),
+        ForkResult::Parent { .. } => run_and_exit(parent),
         ForkResult::Child => Ok(()),
     }
 }

@@ -24,28 +24,33 @@ pub(crate) fn set_io_idle() {
     unsafe { libc::syscall(libc::SYS_ioprio_set, WHO_PROCESS, 0, CLASS_IDLE) };
 }
 
-/// Makes this thread run as soon as it wakes, even on a busy CPU, or restores normal scheduling.
-/// Children do not inherit this.
-pub fn set_low_latency(is_low_latency: bool) {
-    let set = |policy: libc::c_int, sched_priority, sched_runtime| {
-        let wanted = libc::sched_attr {
-            size: size_of::<libc::sched_attr>() as u32,
-            sched_policy: policy as u32,
-            sched_flags: libc::SCHED_FLAG_RESET_ON_FORK as u64,
-            sched_nice: 0,
-            sched_priority,
-            sched_runtime,
-            sched_deadline: 0,
-            sched_period: 0,
-        };
-        // SAFETY: the kernel only reads `wanted`.
-        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &wanted, 0) == 0 }
+/// Sets this thread's policy, which its children do not inherit. Returns whether that was allowed.
+fn set_policy(policy: libc::c_int, sched_priority: u32, sched_runtime: u64) -> bool {
+    let wanted = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: policy as u32,
+        sched_flags: libc::SCHED_FLAG_RESET_ON_FORK as u64,
+        sched_nice: 0,
+        sched_priority,
+        sched_runtime,
+        sched_deadline: 0,
+        sched_period: 0,
     };
-    // Real-time priority needs root. From Linux 6.12, a short time slice at least runs ahead of
-    // long ones.
+    // SAFETY: the kernel only reads `wanted`.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &wanted, 0) == 0 }
+}
+
+/// From Linux 6.12, a thread with a short time slice runs ahead of those with long ones when it wakes.
+pub(crate) fn set_short_time_slice() -> bool {
+    set_policy(libc::SCHED_OTHER, 0, 200_000)
+}
+
+/// Makes this thread run as soon as it wakes, even on a busy CPU, or restores normal scheduling.
+pub fn set_low_latency(is_low_latency: bool) {
+    // Real-time priority needs root.
     let is_raised =
-        is_low_latency && (set(libc::SCHED_FIFO, 1, 0) || set(libc::SCHED_OTHER, 0, 200_000));
+        is_low_latency && (set_policy(libc::SCHED_FIFO, 1, 0) || set_short_time_slice());
     if !is_raised {
-        set(libc::SCHED_OTHER, 0, 0);
+        set_policy(libc::SCHED_OTHER, 0, 0);
     }
 }

@@ -5,8 +5,11 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
+use anthill_profiler::process::{read_kernel_file, status_ids};
 use anthill_protocol::User;
 use nix::unistd::{self, Gid, Uid};
+
+use crate::usage::login_processes::PROFILER_GID;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -74,6 +77,37 @@ impl JobCredentials {
         }
         let groups = unistd::getgrouplist(&c_name, entry.gid)?;
         Ok(Self::Other { uid: entry.uid, gid: entry.gid, groups })
+    }
+
+    /// The credentials of a running process of the user `uid`, which need no lookup.
+    pub(super) fn of_process(pid: i32, uid: u32) -> Option<Self> {
+        if !unistd::geteuid().is_root() {
+            return (unistd::geteuid().as_raw() == uid).then_some(Self::Unchanged);
+        }
+        let status = read_kernel_file(format!("/proc/{pid}/status"))?;
+        let ids = |name| status_ids(&status, name);
+        // A set-user-id or set-group-id program has ids that are not the user's to lend.
+        let gid = *ids("Gid:").first()?;
+        let is_plain = ids("Uid:") == [uid; 4] && ids("Gid:") == [gid; 4];
+        let groups = ids("Groups:").into_iter().map(Gid::from_raw).collect();
+        is_plain.then_some(Self::Other { uid: uid.into(), gid: gid.into(), groups })
+    }
+
+    pub(super) fn uid(&self) -> u32 {
+        match self {
+            Self::Unchanged => unistd::geteuid().as_raw(),
+            Self::Other { uid, .. } => uid.as_raw(),
+        }
+    }
+
+    /// The same credentials, with the group that marks a profiler process.
+    pub(super) fn for_profiler(&self) -> Self {
+        let Self::Other { uid, gid, groups } = self else { return Self::Unchanged };
+        // In a user namespace the group may not exist.
+        let exists = read_kernel_file("/proc/self/gid_map")
+            .is_none_or(|map| map.contains(&u32::MAX.to_string()));
+        let groups = groups.iter().copied().chain(exists.then_some(PROFILER_GID.into())).collect();
+        Self::Other { uid: *uid, gid: *gid, groups }
     }
 
     /// Switches to the job's user, giving up root permanently.

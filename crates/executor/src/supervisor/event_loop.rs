@@ -9,6 +9,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use anthill_profiler::process::tree;
+use anthill_profiler::sampling::Subject;
 use anthill_protocol::Revision;
 use anthill_protocol::config::settings::RevokedTokens;
 use anthill_protocol::job::launch::Launch;
@@ -25,7 +26,8 @@ use super::exec::{ChildKind, Spawner};
 use super::freezer::Freezer;
 use super::kill::{kill_until_gone, signal_all};
 use super::log_tail::LogTail;
-use super::profile_recorder::{OomCause, ProfileRecorder};
+use super::profile_recorder::{OomCause, ProfileRecorder, Profilers, Work};
+use super::profiler_process::ProfilerHandle;
 use super::tasks::TaskServer;
 use super::usage_totals::UsageTotals;
 use crate::attempt::attempt_dir::{AttemptDir, SupervisorCommand};
@@ -45,10 +47,8 @@ const MAX_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const TERMINAL_SIGNALS: [Signal; 4] =
     [Signal::SIGINT, Signal::SIGSTOP, Signal::SIGCONT, Signal::SIGWINCH];
 
-/// Makes this process the subreaper of the job's orphans, and redirects its signals to a descriptor
-/// that can be polled.
+/// Redirects this process's signals to a descriptor that can be polled.
 pub(super) fn set_up_signals() -> nix::Result<SignalFd> {
-    nix::sys::prctl::set_child_subreaper(true)?;
     let signals =
         SigSet::from_iter([Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;
@@ -93,12 +93,20 @@ impl<'a> EventLoop<'a> {
         tasks: TaskServer,
         tail: LogTail,
         signals: SignalFd,
+        profiler: Option<ProfilerHandle>,
     ) -> Self {
         let supervisor = std::process::id() as i32;
         let now = Instant::now();
         let launch = &spawner.spec.launch;
         let cgroup = spawner.spec.node_resources.cgroup.as_ref();
         let wanted = &launch.resources;
+        let started_at = Timestamp::now();
+        let subject = Subject {
+            node: launch.own_share().node.clone(),
+            job_nodes: launch.layout.shares.len(),
+            started_at,
+            ancestor: Some(supervisor),
+        };
         Self {
             dir,
             spawner,
@@ -108,11 +116,11 @@ impl<'a> EventLoop<'a> {
             supervisor,
             main_process: (Pid::this(), None),
             tasks,
-            recorder: ProfileRecorder::new(dir),
+            recorder: ProfileRecorder::new(dir, Profilers::new(Work::OwnJob, subject, profiler)),
             totals: UsageTotals::new(supervisor, cgroup),
             tail,
             freezer: Freezer::new(cgroup, spawner.spec.is_guest),
-            started_at: Timestamp::now(),
+            started_at,
             newest_task_at: (launch.share == 0).then_some(now),
             next_check: now + MIN_CHECK_INTERVAL,
             applied_revision: Revision::default(),
@@ -158,6 +166,7 @@ impl<'a> EventLoop<'a> {
                 break;
             }
             if due {
+                self.recorder.note_timeout();
                 let limit = format_duration(time_limit.unwrap_or_default() as f64);
                 self.begin_stop(
                     JobState::Timeout,
@@ -165,6 +174,7 @@ impl<'a> EventLoop<'a> {
                     GRACE_PERIOD,
                 );
             }
+            self.recorder.set_frozen(self.freezer.is_frozen());
             self.wait_for_events(
                 &mut submitter,
                 deadline.into_iter().chain(warn_at).fold(self.next_check, Instant::min),
@@ -202,8 +212,12 @@ impl<'a> EventLoop<'a> {
         let own =
             [self.signals.as_fd(), control.as_fd()].into_iter().chain(submitter.map(AsFd::as_fd));
         let deaths = own.clone().count();
-        let tasks = deaths + self.recorder.ranks.pidfds().count();
-        let sources = own.chain(self.recorder.ranks.pidfds()).chain(self.tasks.descriptors());
+        let reports = deaths + self.recorder.ranks.pidfds().count();
+        let tasks = reports + self.recorder.descriptors().count();
+        let sources = own
+            .chain(self.recorder.ranks.pidfds())
+            .chain(self.recorder.descriptors())
+            .chain(self.tasks.descriptors());
         let mut polled: Vec<PollFd> =
             sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let wait = until.saturating_duration_since(Instant::now()) + Duration::from_micros(999);
@@ -214,8 +228,8 @@ impl<'a> EventLoop<'a> {
             scheduling::set_low_latency(true);
         }
         let _ = poll(&mut polled, PollTimeout::try_from(wait).unwrap_or(PollTimeout::MAX));
-        let [has_command, has_submitter_input, has_death, has_request] =
-            [1..2, 2..deaths, deaths..tasks, tasks..polled.len()]
+        let [has_command, has_submitter_input, has_death, has_report, has_request] =
+            [1..2, 2..deaths, deaths..reports, reports..tasks, tasks..polled.len()]
                 .map(|some| polled[some].iter().any(|one| one.any() == Some(true)));
 
         let mut stop = has_command && self.handle_commands();
@@ -228,6 +242,9 @@ impl<'a> EventLoop<'a> {
         if has_death {
             self.next_check = Instant::now();
             self.recorder.force_scan();
+        }
+        if has_report {
+            self.recorder.receive();
         }
         if has_request {
             with_close_timeout(|| self.handle_requests());
@@ -267,6 +284,9 @@ impl<'a> EventLoop<'a> {
         }
         if commands.contains(&(SupervisorCommand::WriteLogTail as u8)) {
             self.tail.write_for_agent(self.dir);
+        }
+        if commands.contains(&(SupervisorCommand::SaveStacks as u8)) {
+            self.recorder.save_stacks();
         }
         if commands.contains(&(SupervisorCommand::ReloadState as u8)) {
             self.apply_desired_state();
@@ -405,7 +425,7 @@ impl<'a> EventLoop<'a> {
         })
     }
 
-    fn outcome(self, all_dead: bool) -> Outcome {
+    fn outcome(mut self, all_dead: bool) -> Outcome {
         let usage = self.totals.usage(self.recorder.uncounted_io_bytes());
         let ended_at = Timestamp::now();
         let status = self.main_process.1;
@@ -430,7 +450,7 @@ impl<'a> EventLoop<'a> {
         let fault = (!all_dead).then(|| {
             format!("processes of job {job} are stuck in the kernel, and could not be killed")
         });
-        let breakdown = self.recorder.time_breakdown();
+        let breakdown = self.recorder.stop_sampling(&usage);
         let delays = Delays {
             suspended_ms: self.freezer.uncharged_ms(),
             io_seconds: breakdown.io_wait_seconds as f32,

@@ -58,6 +58,8 @@ fn spawn_server(agent_dir: &Path) -> io::Result<OwnedFd> {
 /// Forks a supervisor for each request on standard input, until the agent exits.
 pub fn run(agent_dir: &Path) -> io::Result<()> {
     signals::auto_reap_children();
+    // A supervisor outlives its parent, the profiler process, and a container's `init` may not reap it.
+    nix::sys::prctl::set_child_subreaper(true)?;
     loop {
         let connection = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
         let mut name = [0; 64];

@@ -112,6 +112,10 @@ impl<'a> Freezer<'a> {
         }
     }
 
+    pub(super) fn is_frozen(&self) -> bool {
+        self.frozen.is_some()
+    }
+
     fn suspended(&self) -> Duration {
         self.totals[FreezeCause::Owner as usize] + self.totals[FreezeCause::Queue as usize]
     }

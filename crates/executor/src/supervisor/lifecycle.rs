@@ -22,6 +22,7 @@ use super::event_loop::{self, EventLoop};
 use super::exec::{ChildKind, Spawner};
 use super::hooks::{self, HookError};
 use super::log_tail::LogTail;
+use super::profiler_process::ProfilerHandle;
 use super::tasks::TaskServer;
 use crate::attempt::attempt_dir::{AttemptDir, AttemptSpec, StartRecord, SupervisorCommand};
 use crate::attempt::{self, foreground};
@@ -127,6 +128,11 @@ fn supervise(
     if let JobCredentials::Other { uid, gid, .. } = credentials {
         spec.node_resources.user = Some((uid.as_raw(), gid.as_raw()));
     }
+    let profiler = ProfilerHandle::fork_parent(&credentials)
+        .inspect_err(|error| tracing::warn!(%error, "the job will run without a profiler"))
+        .ok();
+    // The job's orphans become this process's children, so that their usage is counted.
+    nix::sys::prctl::set_child_subreaper(true).map_err(io::Error::from)?;
     let mark_started = |spec: &AttemptSpec| {
         let supervisor = std::process::id() as i32;
         let clock_ms = crate::os::clock::boot_time_ms();
@@ -172,6 +178,7 @@ fn supervise(
         TaskServer::new(requests, launch.user.uid),
         log_tail,
         signals,
+        profiler,
     );
     // Where this node runs no script, the job lasts as long as its step daemon.
     let first = match step_daemon

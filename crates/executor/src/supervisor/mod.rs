@@ -6,7 +6,7 @@
 //!
 //! The `fork_server` starts each supervisor. Start reading at `lifecycle`, which has `exec` start
 //! the job and then runs the `event_loop`. A `watcher` is a supervisor that only measures, for
-//! processes that Anthill did not start.
+//! processes that Anthill did not start. Each has a `profiler_process` sample call stacks for it.
 
 mod attempt_resources;
 mod close_timeout;
@@ -21,6 +21,7 @@ mod lifecycle;
 mod log_tail;
 mod peak_memory;
 mod profile_recorder;
+mod profiler_process;
 mod tasks;
 mod usage_totals;
 mod watcher;

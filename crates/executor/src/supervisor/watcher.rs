@@ -9,6 +9,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::time::{Duration, Instant};
 
 use anthill_profiler::process::tree;
+use anthill_profiler::sampling::Subject;
 use anthill_protocol::encoding::disk::{FileError, PathContext};
 use anthill_protocol::job::{JobState, Outcome, Usage};
 use jiff::Timestamp;
@@ -18,7 +19,7 @@ use procfs::process::Stat;
 
 use super::log_tail::LogTail;
 use super::peak_memory::PeakMemory;
-use super::profile_recorder::ProfileRecorder;
+use super::profile_recorder::{ProfileRecorder, Profilers, Work};
 use crate::attempt::attempt_dir::{AttemptDir, SupervisorCommand};
 use crate::containment::{Cgroup, delegated_cgroup};
 use crate::os::process;
@@ -131,7 +132,10 @@ impl Watcher<'_> {
         let mut commands = vec![0; 64];
         let watched: Vec<_> =
             self.tasks.iter().filter_map(|(&pid, fd)| Some((pid, fd.as_ref()?))).collect();
-        let sources = [control.as_fd()].into_iter().chain(watched.iter().map(|(_, fd)| fd.as_fd()));
+        let sources = [control.as_fd()]
+            .into_iter()
+            .chain(watched.iter().map(|(_, fd)| fd.as_fd()))
+            .chain(self.recorder.descriptors());
         let mut polled: Vec<PollFd> =
             sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         let _ = poll(&mut polled, PollTimeout::try_from(pause).unwrap_or(PollTimeout::MAX));
@@ -140,6 +144,9 @@ impl Watcher<'_> {
         let ended: Vec<i32> = ended.map(|((pid, _), _)| *pid).collect();
         let count = is_ready(&polled[0]).then(|| nix::unistd::read(&control, &mut commands).ok());
         commands.truncate(count.flatten().unwrap_or(0));
+        if polled[1 + watched.len()..].iter().any(is_ready) {
+            self.recorder.receive();
+        }
         for &pid in &ended {
             self.tasks.insert(pid, None);
         }
@@ -157,9 +164,12 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
     let is_slurm_job = spec.process_set.slurm_cgroups().is_some();
     let _ = nix::sys::prctl::set_name(c"anthill-shadow");
     delegated_cgroup::join_cgroups(&spec.supervisor_cgroups)?;
+    let node = spec.node.clone().ok_or_else(|| FileError::damaged(&dir.0, "it names no node"))?;
+    let subject = Subject { node, job_nodes: 1, started_at, ancestor: None };
+    let work = if is_slurm_job { Work::SlurmJob } else { Work::Reservation };
     let mut watcher = Watcher {
         usage_meter: UsageMeter::new(&spec),
-        recorder: ProfileRecorder::for_slurm_job(dir),
+        recorder: ProfileRecorder::new(dir, Profilers::new(work, subject, None)),
         tail: LogTail::new().at(&dir.0)?.0,
         peak: PeakMemory::default(),
         max_peak_rss: 0,
@@ -172,12 +182,14 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
     let mut seen = (began, Timestamp::now());
     let mut has_task_ended = true;
     loop {
-        watcher.usage_meter.cpu_usec();
+        let cpu_usec = watcher.usage_meter.cpu_usec();
         if has_task_ended || Instant::now() >= next_scan_at {
             next_scan_at = run_throttled(|| watcher.scan()).1;
         }
         let peak_bytes = watcher.peak.bytes(watcher.max_peak_rss, None);
-        watcher.recorder.check_processes(|| watcher.processes.clone(), |_, _| peak_bytes);
+        watcher
+            .recorder
+            .check_processes(|| (watcher.processes.clone(), cpu_usec), |_, _| peak_bytes);
         watcher.recorder.ranks.end_check();
         if has_task_ended || !watcher.processes.is_empty() {
             seen = (Instant::now(), Timestamp::now());
@@ -198,11 +210,15 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         }
         if commands.contains(&(SupervisorCommand::Stop as u8)) {
             break;
-        } else if commands.contains(&(SupervisorCommand::WriteLogTail as u8)) {
+        }
+        if commands.contains(&(SupervisorCommand::WriteLogTail as u8)) {
             watcher.tail.write_for_agent(dir);
         }
+        if commands.contains(&(SupervisorCommand::SaveStacks as u8)) {
+            watcher.recorder.save_stacks();
+        }
     }
-    let Watcher { mut usage_meter, recorder, tail, peak, max_peak_rss, .. } = watcher;
+    let Watcher { mut usage_meter, mut recorder, tail, peak, max_peak_rss, .. } = watcher;
     let counted = usage_meter.io_bytes();
     let uncounted = recorder.uncounted_io_bytes();
     let [read_bytes, written_bytes] = [0, 1].map(|n| Some(counted[n] + uncounted[n]));
@@ -213,6 +229,7 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         written_bytes,
         energy_joules: None,
     };
+    recorder.stop_sampling(&usage);
     let started_at = Some(started_at);
     let has_attempt_profile = recorder.finish(&usage, tail.finish());
     let end = Outcome::unmeasured(JobState::Completed, "", seen.1);

@@ -1,14 +1,13 @@
 //! Measures a running job's CPU time, memory and I/O, with or without a cgroup.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use anthill_profiler::process::{MemoryUsage, tree};
+use anthill_profiler::process::{MemoryUsage, thread_cpu_time, tree};
 use anthill_protocol::JobId;
 use anthill_protocol::job::Usage;
 use anthill_protocol::job::attempt_profile::AttemptProfile;
 use anthill_protocol::telemetry::metric;
 use anthill_protocol::telemetry::sample::Sample;
-use nix::time::ClockId;
 use procfs::process::Stat;
 
 use super::rank_metrics::RankMetrics;
@@ -45,10 +44,6 @@ pub(crate) fn run_throttled<T>(work: impl FnOnce() -> T) -> (T, Instant) {
     let before = thread_cpu_time();
     let done = work();
     (done, Instant::now() + thread_cpu_time().saturating_sub(before) * SCAN_COST_DIVISOR)
-}
-
-fn thread_cpu_time() -> Duration {
-    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }
 
 impl JobMeter {

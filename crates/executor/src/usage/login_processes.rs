@@ -5,10 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use anthill_profiler::process::{read_kernel_file, tree};
+use anthill_profiler::process::{read_kernel_file, status_ids, tree};
 use jiff::Timestamp;
 use procfs::process::{Stat, StatFlags};
 use serde::{Deserialize, Serialize};
+
+/// A group that no account has. Root gives it to a job's profiler process, which runs as the job's
+/// user outside the job, so that a user's own process cannot pass for one.
+pub(crate) const PROFILER_GID: u32 = 0x7fff_fffd;
 
 /// Whether `uid` is a system account: below `UID_MIN`, or in the range that holds systemd's dynamic
 /// users and `nobody`.
@@ -37,6 +41,11 @@ fn is_ours(process: &Stat, prefix: &str) -> bool {
 
 fn is_supervisor(process: &Stat) -> bool {
     is_ours(process, "anthill-keeper")
+}
+
+fn is_profiler(process: &Stat) -> bool {
+    let status = || read_kernel_file(format!("/proc/{}/status", process.pid)).unwrap_or_default();
+    process.comm == "anthill-profile" && status_ids(&status(), "Groups:").contains(&PROFILER_GID)
 }
 
 fn is_in_a_job(pid: i32, known: &mut HashMap<i32, bool>) -> bool {
@@ -84,6 +93,7 @@ pub fn processes_outside_jobs(
     let outside = wanted.filter(|(_, process)| {
         process.flags & StatFlags::PF_KTHREAD.bits() == 0
             && !is_ours(process, "anthill")
+            && !is_profiler(process)
             && !is_in_a_job(process.ppid, &mut known)
     });
     outside.collect()

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use anthill_profiler::process::{MemoryUsage, tree};
+use anthill_protocol::Name;
 use jiff::Timestamp;
 use procfs::process::Stat;
 use serde::{Deserialize, Serialize};
@@ -157,6 +158,8 @@ pub struct WatchSpec {
     /// this is the start of its oldest process.
     pub started_at: Timestamp,
     pub start_ms: i64,
+    /// `None` only in the spec of a watcher that an earlier release started.
+    pub node: Option<Name>,
     #[serde(rename = "shelter")]
     pub supervisor_cgroups: Vec<PathBuf>,
 }

@@ -5,6 +5,9 @@ pub mod fd_cache;
 pub mod tree;
 
 use std::io::Read;
+use std::time::Duration;
+
+use nix::time::ClockId;
 
 /// The memory that a set of processes uses, in bytes.
 #[derive(Debug, Clone, Copy, Default)]
@@ -30,6 +33,17 @@ pub fn parse_field(text: &str, name: &str) -> Option<u64> {
         let rest = line.strip_prefix(name)?.strip_prefix([' ', ':'])?;
         rest.split_ascii_whitespace().next()?.parse().ok()
     })
+}
+
+/// The ids on the line of a `status` file that starts with `name`, such as `Uid:` or `Groups:`.
+pub fn status_ids(status: &str, name: &str) -> Vec<u32> {
+    let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+    line.split_ascii_whitespace().filter_map(|id| id.parse().ok()).collect()
+}
+
+/// The CPU time that the calling thread has used.
+pub fn thread_cpu_time() -> Duration {
+    ClockId::CLOCK_THREAD_CPUTIME_ID.now().map_or(Duration::ZERO, Duration::from)
 }
 
 /// The most that is read from one kernel file. A process controls the size of its `environ`,

@@ -55,13 +55,19 @@ pub fn thread_ids(process: &Stat) -> Vec<i32> {
     }
 }
 
-/// The `stat` of each thread, with the thread id as its `pid`. The process's own `stat` is no
+/// The `stat` of one thread, with the thread id as its `pid`. The process's own `stat` is no
 /// substitute even for a single thread, because its times include threads that have ended.
+pub fn thread_stat(pid: i32, tid: i32) -> Option<Stat> {
+    Stat::from_read(&fd_cache::read(format!("/proc/{pid}/task/{tid}/stat"))?[..]).ok()
+}
+
 pub fn threads(process: &Stat) -> Vec<Stat> {
-    let pid = process.pid;
-    let stat =
-        |tid| Stat::from_read(&fs::read(format!("/proc/{pid}/task/{tid}/stat")).ok()?[..]).ok();
-    thread_ids(process).into_iter().filter_map(stat).collect()
+    thread_ids(process).into_iter().filter_map(|tid| thread_stat(process.pid, tid)).collect()
+}
+
+/// Converts one of the times in a `stat` to seconds.
+pub(crate) fn seconds(ticks: u64) -> f64 {
+    ticks as f64 / procfs::ticks_per_second() as f64
 }
 
 /// The process's open descriptors.

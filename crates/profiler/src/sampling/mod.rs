@@ -1,413 +1,347 @@
-//! Measures where a job's threads spend their time: which kind of code they run, and how long they
-//! wait for a CPU or for I/O.
+//! Samples the call stacks of a job's threads on one node, whether they are running or blocked.
+//!
+//! The caller drives a [`Profiler`] at two rates. At each *tick*, about 19 times a second, the
+//! profiler handles the samples that the kernel has taken of running threads, looks at blocked
+//! threads, and searches for new processes. At the end of each *interval*, about once a second, it
+//! weights those observations with the kernel's counters and records them.
 
-mod code_map;
-mod perf_sampler;
-mod weights;
+mod cpu_samplers;
+mod inspector;
+mod ledger;
+mod observer;
+mod pacing;
+mod perf_event;
+mod process;
+mod roles;
+mod short_lived;
+mod snapshots;
+mod stack;
+#[cfg(test)]
+mod tests;
+mod thread;
+mod totals;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use anthill_protocol::job::attempt_profile::{MpiFamily, TimeBreakdown};
-use nix::errno::Errno;
+use anthill_protocol::Name;
+use anthill_protocol::job::stacks::{Activity, SnapshotTrigger};
+use anthill_stacks::{Recorder, Sample};
+use jiff::Timestamp;
 use procfs::process::Stat;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
-use crate::process::{read_kernel_file, tree};
-use code_map::{CodeKind, CodeMap};
-use perf_sampler::{PerfSampler, StackSample};
-use weights::Weights;
+use crate::process::{fd_cache, thread_cpu_time, tree};
+use cpu_samplers::CpuSamplers;
+use observer::Observer;
+use pacing::Pacing;
+use process::{MIN_WATCHED_AGE, Process, Shared};
+use short_lived::ShortLived;
+use snapshots::{Position, Snapshots};
+use thread::MAX_BACKDATED_AGE;
 
-/// A thread is sampled at a higher rate for this long, so that a short job has enough samples.
-/// Neither period divides a round number, so sampling does not synchronise with a program's own
-/// timers.
-const FAST_PHASE_DURATION: Duration = Duration::from_secs(20);
-const FAST_PERIOD: Duration = Duration::from_micros(10_103);
-const SLOW_PERIOD: Duration = Duration::from_micros(52_631);
-/// How often buffers must be drained at the fast rate, at which one holds half a second of samples.
-pub const FAST_DRAIN_INTERVAL: Duration = Duration::from_millis(300);
-/// A thread that has run for less than this is not worth a sample buffer.
-const MIN_RUN_NS: u64 = 5_000_000;
-const MAX_SAMPLERS: usize = 512;
-const MAX_COMMANDS: usize = 256;
+pub use inspector::{Inspector, OwnRights};
+pub use perf_event::PerfEvent;
+pub use short_lived::Membership;
+pub use totals::Totals;
 
-#[derive(Default)]
-struct Thread {
-    waited_ns: u64,
-    system_ticks: u64,
-    /// The thread's sampler and, during the fast phase, the time at which it was opened.
-    sampler: Option<(PerfSampler, Option<Instant>)>,
-    weights: Weights,
-    was_refused: bool,
-    sampled_seconds: f64,
-    calls_mpi: bool,
-    /// The number of samples in the runtime: in total, and on behalf of MPI.
-    in_runtime: (f64, f64),
+/// The most threads in one node's snapshot.
+const MAX_SNAPSHOT_THREADS: usize = 2048;
+
+/// The job that a profiler watches.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Subject {
+    pub node: Name,
+    pub job_nodes: usize,
+    pub started_at: Timestamp,
+    /// The process whose descendants are the job's, if there is one.
+    pub ancestor: Option<i32>,
 }
 
-struct Process {
-    rank: Option<u32>,
-    first_seen: Instant,
-    ticks: u64,
-    code: CodeMap,
-    /// The process's virtual size when `code` was read, and the earliest time to reread it if the
-    /// size changes.
-    read_at: (u64, Instant),
-    threads: HashMap<i32, Thread>,
+/// One of the job's processes, as the supervisor lists it.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct ListedProcess {
+    pub pid: i32,
+    /// Whether the process's parent is outside the job.
+    pub is_topmost: bool,
+    pub membership: Membership,
 }
 
-/// The profiler's results for a whole job, or for one rank.
-#[derive(Clone, Copy, Default)]
-pub struct ProfileTotals {
-    pub breakdown: TimeBreakdown,
-    pub mpi: Option<MpiFamily>,
-}
-
-/// Samples the threads of one job on one node.
-#[derive(Default)]
 pub struct Profiler {
-    /// Keyed by pid and start time.
-    processes: HashMap<(i32, u64), Process>,
-    scanned_at: Option<Instant>,
-    sampler_count: usize,
-    /// `Ok` if any sampler has been opened, and otherwise the last error.
-    access: Option<nix::Result<()>>,
-    pub all: ProfileTotals,
-    pub ranks: BTreeMap<u32, ProfileTotals>,
-    /// CPU seconds by command name.
-    pub commands: HashMap<String, f64>,
-}
-
-fn seconds(ticks: u64) -> f64 {
-    ticks as f64 / procfs::ticks_per_second() as f64
-}
-
-/// A thread's CPU time, by the kernel's count.
-#[derive(Clone, Copy)]
-struct CpuTime {
-    /// User and system time together. Unknown on a kernel without `schedstat`.
-    total: Option<Duration>,
-    user: Duration,
-    /// The system time since the last scan.
-    new_system_seconds: f64,
-}
-
-impl CpuTime {
-    /// The part of the CPU time in which `sampler` can take samples.
-    fn visible_to(self, sampler: &PerfSampler) -> Option<Duration> {
-        if sampler.sees_kernel { self.total } else { Some(self.user) }
-    }
-}
-
-impl Thread {
-    /// Adds one to the sample's category in `breakdown`. The caller then scales the counts to
-    /// seconds.
-    fn count(&mut self, sample: &StackSample, code: &CodeMap, breakdown: &mut TimeBreakdown) {
-        let kind = code.kind_at(sample.address);
-        let split = &mut breakdown.sampled;
-        let is_for_mpi =
-            code.mpi.is_some() && code.caller(sample.address, sample.stack) == Some(CodeKind::Mpi);
-        *match kind {
-            _ if is_for_mpi => &mut split.mpi_seconds,
-            _ if sample.is_in_kernel => &mut split.kernel_seconds,
-            Some(CodeKind::Maths) => &mut split.maths_seconds,
-            Some(CodeKind::Library | CodeKind::Runtime) => &mut split.libraries_seconds,
-            _ => &mut split.program_seconds,
-        } += 1.0;
-        if kind == Some(CodeKind::Runtime) {
-            self.in_runtime =
-                (self.in_runtime.0 + 1.0, self.in_runtime.1 + f64::from(u8::from(is_for_mpi)));
-        }
-    }
-
-    /// Converts the buffered samples to seconds. `cpu_time` is `None` for a thread that has ended.
-    ///
-    /// If the kernel cannot be sampled, system time is divided in the same proportions as the
-    /// samples in the runtime, since that is where system calls are made.
-    fn drain(&mut self, pid: i32, code: &mut CodeMap, cpu_time: Option<CpuTime>) -> TimeBreakdown {
-        let mut breakdown = TimeBreakdown::default();
-        let Some((mut sampler, opened)) = self.sampler.take() else { return breakdown };
-        let mut may_reread = true;
-        sampler.drain(|sample| {
-            if code.kind_at(sample.address).is_none()
-                && std::mem::take(&mut may_reread)
-                && let Some(newer) = CodeMap::of(pid)
-            {
-                *code = newer;
-            }
-            self.count(&sample, code, &mut breakdown);
-        });
-        let samples = breakdown.sampled.total() as u32;
-        let visible = cpu_time.and_then(|time| time.visible_to(&sampler));
-        let weight = self.weights.seconds_per_sample(samples, visible, sampler.period());
-        for part in breakdown.sampled.parts_mut() {
-            *part *= weight;
-        }
-        if !sampler.sees_kernel {
-            let unseen_seconds = cpu_time.map_or(0.0, |time| time.new_system_seconds);
-            let for_mpi = self.in_runtime.1 / self.in_runtime.0.max(1.0);
-            breakdown.sampled.mpi_seconds += unseen_seconds * for_mpi;
-            breakdown.sampled.kernel_seconds += unseen_seconds * (1.0 - for_mpi);
-        }
-        self.sampled_seconds += breakdown.sampled.total();
-        self.calls_mpi |= breakdown.sampled.mpi_seconds > 0.0;
-        if self.calls_mpi {
-            breakdown.mpi_callers_seconds = std::mem::take(&mut self.sampled_seconds);
-        }
-        self.sampler = Some((sampler, opened));
-        breakdown
-    }
-
-    /// Switches to the slow rate once the fast phase is over. Call this after a drain, so that each
-    /// batch of samples has one period.
-    fn slow_down_if_due(&mut self, now: Instant) {
-        if let Some((sampler, opened)) = &mut self.sampler
-            && opened.take_if(|at| now - *at > FAST_PHASE_DURATION).is_some()
-        {
-            sampler.set_period(SLOW_PERIOD);
-        }
-    }
+    subject: Subject,
+    listed: FxHashMap<i32, ListedProcess>,
+    processes: BTreeMap<i32, Process>,
+    shared: Shared,
+    pacing: Pacing,
+    snapshots: Snapshots,
+    interval_began_at: Instant,
+    /// Whether any process ran in the last interval, and so may start others.
+    is_awake: bool,
+    frozen_since: Option<Instant>,
+    /// Set until the first interval ends, if the job had been running long before the profiler.
+    has_missed_start: bool,
 }
 
 impl Profiler {
-    /// Updates the totals. `processes` must list all of the job's processes, each with its rank.
-    pub fn scan(&mut self, processes: &[(Stat, Option<u32>)], now: Instant) {
-        let interval = self.scanned_at.replace(now).map_or(Duration::ZERO, |before| now - before);
-        let mut gone = std::mem::take(&mut self.processes);
-        for (stat, rank) in processes {
-            let key = (stat.pid, stat.starttime);
-            let mut process = gone.remove(&key).unwrap_or_else(|| Process {
-                rank: None,
-                first_seen: now,
-                ticks: 0,
-                code: CodeMap::default(),
-                read_at: (0, now),
-                threads: HashMap::new(),
-            });
-            process.rank = rank.or(process.rank);
-            let ticks = stat.utime + stat.stime;
-            self.add_command_time(
-                &stat.comm,
-                ticks.saturating_sub(std::mem::replace(&mut process.ticks, ticks)),
-            );
-            self.scan_process(stat, &mut process, interval, now);
-            self.processes.insert(key, process);
+    pub fn new(mut subject: Subject, inspector: Box<dyn Inspector>) -> nix::Result<Self> {
+        let now = Timestamp::now();
+        let has_missed_start =
+            now.duration_since(subject.started_at).unsigned_abs() > MAX_BACKDATED_AGE;
+        if has_missed_start {
+            subject.started_at = now;
         }
-        for ((pid, _), mut process) in gone {
-            let threads = std::mem::take(&mut process.threads);
-            self.drain_ended_threads(pid, &mut process, threads);
-        }
-    }
-
-    fn add_command_time(&mut self, command: &str, ticks: u64) {
-        if ticks > 0 {
-            *self.commands.entry(command.into()).or_default() += seconds(ticks);
-        }
-        if self.commands.len() > MAX_COMMANDS {
-            self.commands = self.busiest(MAX_COMMANDS / 2).collect();
-        }
-    }
-
-    pub fn busiest(&self, count: usize) -> impl Iterator<Item = (String, f64)> + use<> {
-        let mut all: Vec<(String, f64)> = self.commands.clone().into_iter().collect();
-        all.sort_by(|(_, a), (_, b)| b.total_cmp(a));
-        all.into_iter().take(count)
-    }
-
-    fn scan_process(
-        &mut self,
-        stat: &Stat,
-        process: &mut Process,
-        interval: Duration,
-        now: Instant,
-    ) {
-        let pid = stat.pid;
-        let mut gone = std::mem::take(&mut process.threads);
-        let mut breakdown = TimeBreakdown::default();
-        for thread_stat in tree::threads(stat) {
-            let tid = thread_stat.pid;
-            let times =
-                read_kernel_file(format!("/proc/{pid}/task/{tid}/schedstat")).unwrap_or_default();
-            let mut times = times.split(' ').map(|number| number.parse::<u64>().ok());
-            let run_ns = times.next().flatten();
-            let waited_ns = times.next().flatten().unwrap_or(0);
-            let mut thread = gone.remove(&tid).unwrap_or_default();
-            let waited = waited_ns.saturating_sub(thread.waited_ns);
-            thread.waited_ns += waited;
-            breakdown.cpu_wait_seconds += waited as f64 / 1e9;
-            // Estimate I/O wait from the thread's state. The kernel's own counter is off by
-            // default, and misses network file systems.
-            if thread_stat.state == 'D' {
-                breakdown.io_wait_seconds += interval.as_secs_f64();
-            }
-            if run_ns.unwrap_or((thread_stat.utime + thread_stat.stime) * MIN_RUN_NS) >= MIN_RUN_NS
-            {
-                if process.read_at.0 != stat.vsize && now >= process.read_at.1 {
-                    if let Some(newer) = CodeMap::of(pid) {
-                        process.code = newer;
-                    }
-                    process.read_at = (stat.vsize, now + (now - process.first_seen) / 4);
-                }
-                let system_ticks = thread_stat.stime.saturating_sub(thread.system_ticks);
-                let cpu_time = CpuTime {
-                    total: run_ns.map(Duration::from_nanos),
-                    user: Duration::from_secs_f64(seconds(thread_stat.utime)),
-                    new_system_seconds: seconds(system_ticks),
-                };
-                breakdown += thread.drain(pid, &mut process.code, Some(cpu_time));
-                thread.slow_down_if_due(now);
-                self.attach_sampler(tid, &mut thread, cpu_time, now);
-            }
-            thread.system_ticks = thread_stat.stime;
-            process.threads.insert(tid, thread);
-        }
-        self.add(process, breakdown);
-        self.drain_ended_threads(pid, process, gone);
-    }
-
-    fn attach_sampler(&mut self, tid: i32, thread: &mut Thread, cpu_time: CpuTime, now: Instant) {
-        if thread.sampler.is_some() || thread.was_refused || self.sampler_count == MAX_SAMPLERS {
-            return;
-        }
-        match PerfSampler::open(tid, FAST_PERIOD) {
-            Ok(sampler) => {
-                thread.weights =
-                    Weights::starting_at(cpu_time.visible_to(&sampler).unwrap_or_default());
-                thread.sampler = Some((sampler, Some(now)));
-                self.access = Some(Ok(()));
-                self.sampler_count += 1;
-            }
-            Err(Errno::ESRCH) => {}
-            Err(error) => {
-                thread.was_refused = true;
-                self.access = self.access.filter(Result::is_ok).or(Some(Err(error)));
-            }
-        }
-    }
-
-    fn drain_ended_threads(
-        &mut self,
-        pid: i32,
-        process: &mut Process,
-        threads: HashMap<i32, Thread>,
-    ) {
-        for mut thread in threads.into_values().filter(|thread| thread.sampler.is_some()) {
-            let last = thread.drain(pid, &mut process.code, None);
-            self.add(process, last);
-            self.sampler_count -= 1;
-        }
-    }
-
-    fn add(&mut self, process: &Process, breakdown: TimeBreakdown) {
-        let of_rank = process.rank.map(|rank| self.ranks.entry(rank).or_default());
-        for totals in of_rank.into_iter().chain([&mut self.all]) {
-            totals.breakdown += breakdown;
-            totals.mpi = totals.mpi.or(process.code.mpi);
-        }
-    }
-
-    pub fn has_fast_samplers(&self) -> bool {
-        let mut threads = self.processes.values().flat_map(|process| process.threads.values());
-        threads.any(|thread| matches!(thread.sampler, Some((_, Some(_)))))
-    }
-
-    pub fn why_unsampled(&self) -> Option<String> {
-        Some(match self.access?.err()? {
-            Errno::EACCES | Errno::EPERM => "the kernel forbids sampling; an agent that is not root \
-                needs kernel.perf_event_paranoid at 2 or lower, and a container must allow perf_event_open"
-                .into(),
-            error => format!("the kernel does not offer sampling ({})", error.desc()),
+        let recorder = Recorder::new(subject.node.clone(), subject.started_at, subject.job_nodes);
+        let shared = Shared {
+            observer: Observer::new(recorder, inspector),
+            samplers: CpuSamplers::new()?,
+            short_lived: ShortLived::default(),
+            totals: Totals::default(),
+            thread_count: 0,
+            progress_seconds: 0.0,
+            frozen: Duration::ZERO,
+            scratch: Vec::new(),
+        };
+        fd_cache::begin_round();
+        Ok(Self {
+            listed: FxHashMap::default(),
+            processes: BTreeMap::new(),
+            shared,
+            pacing: Pacing::new(Instant::now()),
+            snapshots: Snapshots::new(subject.started_at),
+            interval_began_at: Instant::now(),
+            is_awake: true,
+            frozen_since: None,
+            has_missed_start,
+            subject,
         })
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use std::process::{Child, Command};
+    pub fn totals(&self) -> &Totals {
+        &self.shared.totals
+    }
 
-    use super::*;
+    /// Takes the supervisor's latest list. A process that is not on it yet belongs where its parent does.
+    pub fn set_processes(&mut self, listed: Vec<ListedProcess>, now: Instant) {
+        self.listed = listed.into_iter().map(|process| (process.pid, process)).collect();
+        self.is_awake = true;
+        self.search(now);
+    }
 
-    struct Process(Child);
+    pub fn set_frozen(&mut self, is_frozen: bool, now: Instant) {
+        let since = std::mem::replace(&mut self.frozen_since, is_frozen.then_some(now));
+        self.shared.frozen += since.map_or(Duration::ZERO, |since| now - since);
+    }
 
-    impl Process {
-        fn running(script: &str) -> Self {
-            Self(Command::new("sh").args(["-c", script]).spawn().unwrap())
+    /// The job's current processes, with parents before their children.
+    fn list_processes(&self) -> Vec<Stat> {
+        if let Some(ancestor) = self.subject.ancestor {
+            return tree::descendants(ancestor);
         }
+        let topmost = self.listed.values().filter(|process| process.is_topmost);
+        topmost
+            .flat_map(|top| tree::stat(top.pid).into_iter().chain(tree::descendants(top.pid)))
+            .collect()
+    }
 
-        fn stat(&self) -> Stat {
-            tree::stat(self.0.id() as i32).unwrap()
+    /// Looks for new processes and threads, and for processes that have called `exec`.
+    fn search(&mut self, now: Instant) {
+        let mut has_found = false;
+        let mut memberships = FxHashMap::<i32, Membership>::default();
+        for stat in self.list_processes() {
+            let known =
+                self.processes.get_mut(&stat.pid).filter(|it| it.start_ticks == stat.starttime);
+            let listed = self.listed.get(&stat.pid).map(|listed| &listed.membership);
+            let inherited = memberships.get(&stat.ppid);
+            let membership = listed.or(known.as_ref().map(|it| it.membership())).or(inherited);
+            let membership = membership.cloned().unwrap_or_default();
+            if let Some(process) = known {
+                process.set_membership(&membership);
+                has_found |= process.refresh(&stat, &mut self.shared, now);
+            } else if process::age(&stat) < MIN_WATCHED_AGE
+                || self.processes.contains_key(&stat.pid)
+            {
+                has_found = true;
+                if stat.state == 'R' {
+                    self.shared.short_lived.add_sighting(&membership, &stat.comm, 1.0);
+                }
+            } else if stat.vsize > 0 {
+                has_found = true;
+                let mut process = Process::new(&stat, membership.clone(), &mut self.shared);
+                process.refresh(&stat, &mut self.shared, now);
+                self.processes.insert(stat.pid, process);
+            }
+            memberships.insert(stat.pid, membership);
         }
+        self.pacing.end_search(now, has_found);
+    }
 
-        fn cpu_seconds(&self) -> f64 {
-            tree::cpu_usec_of(&[self.stat()]) as f64 / 1e6
-        }
+    fn active_threads(&self) -> usize {
+        self.processes.values().map(Process::active_threads).sum()
+    }
 
-        fn await_more_cpu(&self, seconds: f64) {
-            let until = self.cpu_seconds() + seconds;
-            while self.cpu_seconds() < until {
-                std::thread::sleep(Duration::from_millis(10));
+    /// When to call [`Self::tick`]. A job that is frozen or asleep needs no ticks.
+    pub fn next_tick(&self) -> Option<Instant> {
+        let is_busy = self.is_awake || self.active_threads() > 0;
+        (is_busy && self.frozen_since.is_none()).then_some(self.pacing.next_tick)
+    }
+
+    /// A descriptor that becomes readable when [`Self::drain_ready`] must be called.
+    pub fn wakeups(&self) -> BorrowedFd<'_> {
+        self.shared.samplers.as_fd()
+    }
+
+    pub fn drain_ready(&mut self, now: Instant) {
+        for (pid, tid) in self.shared.samplers.ready() {
+            if let Some(process) = self.processes.get_mut(&pid) {
+                process.drain(Some(tid), &mut self.shared, now);
             }
         }
     }
 
-    impl Drop for Process {
-        fn drop(&mut self) {
-            self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    fn drain(&mut self, now: Instant) {
+        for process in self.processes.values_mut() {
+            process.drain(None, &mut self.shared, now);
         }
     }
 
-    const BUSY_LOOP: &str = "while :; do :; done";
+    /// Looks at the active threads, or at all of them.
+    fn look(&mut self, at_all: bool, now: Instant) {
+        for process in self.processes.values_mut() {
+            if self.frozen_since.is_some() {
+                process.skip_look(now);
+            } else {
+                process.look(&mut self.shared, at_all, now);
+            }
+        }
+        let since = Instant::now();
+        while let Some(interrupted) = self.shared.samplers.next_interrupted(since) {
+            if let Some(process) = self.processes.get_mut(&interrupted.pid) {
+                process.add_interrupted(&interrupted, &mut self.shared, now);
+            }
+        }
+        self.remove_ended(now);
+    }
 
-    #[test]
-    #[ignore = "needs perf_event_open"]
-    fn sampled_time_is_cpu_time_at_both_rates_and_when_the_buffer_overflows() {
-        let process = Process::running(BUSY_LOOP);
-        let start = Instant::now();
-        let mut profiler = Profiler::default();
-        process.await_more_cpu(0.02);
-        profiler.scan(&[(process.stat(), None)], start);
-        let second = Duration::from_secs(1);
-        for (work_seconds, age, is_fast) in [
-            (0.3, second, true),
-            (0.9, FAST_PHASE_DURATION, true),
-            (0.1, FAST_PHASE_DURATION + second, false),
-            (0.5, FAST_PHASE_DURATION + 2 * second, false),
-        ] {
-            let before = process.cpu_seconds() - profiler.all.breakdown.sampled.total();
-            process.await_more_cpu(work_seconds);
-            profiler.scan(&[(process.stat(), None)], start + age);
-            let missed = process.cpu_seconds() - profiler.all.breakdown.sampled.total() - before;
-            assert!(missed.abs() < 0.15, "{missed} s of {work_seconds} s missed at {age:?}");
-            assert_eq!(profiler.has_fast_samplers(), is_fast, "at {age:?}");
+    fn remove_ended(&mut self, now: Instant) {
+        self.processes.retain(|_, process| {
+            if process.remove_ended_threads(&mut self.shared) {
+                // Whatever waited for the thread is likely to start another.
+                self.pacing.end_search(now, true);
+                self.is_awake = true;
+            }
+            process.has_threads()
+        });
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        self.drain(now);
+        let before = thread_cpu_time();
+        if self.pacing.should_search(now) {
+            self.search(now);
+        }
+        self.look(false, now);
+        let cost = thread_cpu_time().saturating_sub(before);
+        self.pacing.end_tick(
+            now,
+            cost,
+            self.active_threads(),
+            self.shared.samplers.relies_on_ptrace(),
+        );
+    }
+
+    fn record_short_lived(&mut self, job_cpu_seconds: f64) {
+        let Shared { short_lived, observer, totals, progress_seconds, .. } = &mut self.shared;
+        let live_seconds: f64 = self.processes.values().map(Process::cpu_seconds).sum();
+        if std::mem::take(&mut self.has_missed_start) {
+            short_lived.add_explained((job_cpu_seconds - live_seconds).max(0.0));
+        }
+        for (membership, command, seconds) in short_lived.share(job_cpu_seconds, live_seconds) {
+            let thread = process::row(&mut observer.recorder, &membership, &command, (0, &command));
+            let frame = stack::command_frame(&mut observer.recorder, &command);
+            let stack = &observer.without_stack(frame, Activity::Computing).frames;
+            let activity = Activity::Computing;
+            observer.recorder.add(Sample {
+                thread,
+                stack,
+                activity,
+                is_on_cpu: true,
+                file: None,
+                seconds,
+            });
+            totals.add_command_time(&command, seconds);
+            *progress_seconds += seconds;
         }
     }
 
-    #[test]
-    #[ignore = "needs perf_event_open"]
-    fn only_threads_that_have_worked_are_sampled_and_only_up_to_the_limit() {
-        let [idle, first, second] = ["exec sleep 600", BUSY_LOOP, BUSY_LOOP].map(Process::running);
-        first.await_more_cpu(0.02);
-        second.await_more_cpu(0.02);
-        let mut profiler = Profiler { sampler_count: MAX_SAMPLERS - 1, ..Profiler::default() };
-        let mut samplers_among = |processes: &[&Process]| {
-            let stats = Vec::from_iter(processes.iter().map(|process| (process.stat(), None)));
-            profiler.scan(&stats, Instant::now());
-            profiler.sampler_count
-        };
-        assert_eq!(samplers_among(&[&idle]), MAX_SAMPLERS - 1);
-        assert_eq!(samplers_among(&[&first, &second]), MAX_SAMPLERS);
-        assert_eq!(samplers_among(&[&second]), MAX_SAMPLERS - 1);
-        assert_eq!(samplers_among(&[&second]), MAX_SAMPLERS, "a freed place is used again");
+    fn positions(processes: &BTreeMap<i32, Process>, now: Instant) -> Vec<Position> {
+        let mut positions = Vec::from_iter(processes.values().flat_map(|it| it.positions(now)));
+        positions.sort_by_key(|position| (position.thread, position.rank));
+        positions.truncate(MAX_SNAPSHOT_THREADS);
+        positions
     }
 
-    #[test]
-    fn the_busiest_commands_are_kept_when_over_the_limit() {
-        let mut profiler = Profiler::default();
-        for number in 1..=MAX_COMMANDS {
-            profiler.add_command_time(&number.to_string(), number as u64);
+    /// Records what the threads have done since the last call. `job_cpu_seconds` is the CPU time of
+    /// all the job's processes so far, including those that have ended.
+    pub fn end_interval(&mut self, job_cpu_seconds: Option<f64>, is_mark: bool, now: Instant) {
+        self.drain(now);
+        if self.is_awake {
+            self.search(now);
         }
-        assert_eq!(profiler.commands.len(), MAX_COMMANDS);
-        profiler.add_command_time("brief", 1);
-        assert_eq!(profiler.commands.len(), MAX_COMMANDS / 2);
-        assert_eq!(profiler.busiest(1).next().unwrap().0, MAX_COMMANDS.to_string());
+        self.look(true, now);
+        self.set_frozen(self.frozen_since.is_some(), now);
+        let length = now - std::mem::replace(&mut self.interval_began_at, now);
+        self.is_awake = false;
+        for process in self.processes.values_mut() {
+            self.is_awake |= process.end_interval(&mut self.shared, length);
+        }
+        if let Some(seconds) = job_cpu_seconds {
+            self.record_short_lived(seconds);
+        }
+        let at = Timestamp::now();
+        self.shared.observer.recorder.end_interval(at, is_mark);
+        // A job that is frozen has not stalled.
+        let frozen = std::mem::take(&mut self.shared.frozen);
+        let progress = std::mem::take(&mut self.shared.progress_seconds)
+            + if frozen > length.mul_f64(0.9) { frozen.as_secs_f64() } else { 0.0 };
+        self.snapshots.end_interval(at, progress, || Self::positions(&self.processes, now));
+        self.shared.totals.unsampled = self.shared.samplers.why_unsampled();
+        fd_cache::begin_round();
+    }
+
+    /// Keeps where each thread was last seen. The threads are not looked at again, because they may
+    /// already have been told to stop.
+    pub fn keep_timeout_snapshot(&mut self, now: Instant) {
+        self.snapshots.keep_timeout(Timestamp::now(), Self::positions(&self.processes, now));
+    }
+
+    /// Ends the last interval, and lets go of every thread.
+    pub fn finish(&mut self, job_cpu_seconds: Option<f64>, now: Instant) {
+        self.drain(now);
+        self.look(true, now);
+        self.processes.values_mut().for_each(Process::end);
+        self.remove_ended(now);
+        self.is_awake = false;
+        self.end_interval(job_cpu_seconds, false, now);
+        while self.shared.samplers.interrupter.is_busy() {
+            self.shared.samplers.interrupter.collect(Duration::from_millis(10));
+        }
+    }
+
+    /// Encodes the profile up to the end of the last interval. With `now`, the profile also has a
+    /// snapshot of where the threads are.
+    pub fn encode(&mut self, now: Option<Instant>) -> Vec<u8> {
+        let current = now.map(|now| {
+            let positions = Self::positions(&self.processes, now);
+            self.snapshots.take(SnapshotTrigger::Request, Timestamp::now(), positions)
+        });
+        let recorder = &mut self.shared.observer.recorder;
+        let snapshots = self.snapshots.kept().chain(&current);
+        let snapshots = Vec::from_iter(snapshots.map(|it| it.named(&self.subject.node, recorder)));
+        let note = self.shared.totals.unsampled.as_ref();
+        let note = note
+            .map(|why| format!("Running threads have no stacks on {}: {why}.", self.subject.node));
+        recorder.encode(&snapshots, note.as_slice())
     }
 }

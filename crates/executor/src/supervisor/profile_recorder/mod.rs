@@ -3,15 +3,17 @@
 
 mod oom;
 mod parallel_io;
+mod profilers;
 mod ranks;
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use anthill_profiler::process::tree;
-use anthill_profiler::sampling::{FAST_DRAIN_INTERVAL, Profiler};
+use anthill_profiler::sampling::Membership;
 use anthill_protocol::encoding::{codec, disk};
 use anthill_protocol::job::Usage;
 use anthill_protocol::job::attempt_profile::{
@@ -22,6 +24,7 @@ use jiff::Timestamp;
 use nix::unistd::Pid;
 use procfs::process::Stat;
 
+use super::profiler_process::Command;
 use crate::attempt::attempt_dir::AttemptDir;
 use crate::containment::Cgroup;
 use crate::usage::job_meter::run_throttled;
@@ -30,6 +33,7 @@ use parallel_io::ParallelIo;
 use ranks::RankTracker;
 
 pub(super) use oom::OomCause;
+pub(super) use profilers::{Profilers, Work};
 
 /// The delay before the first scan. A job that ends sooner, and starts no ranks, is never scanned.
 const FIRST_SCAN_DELAY: Duration = Duration::from_millis(100);
@@ -38,7 +42,6 @@ const FIRST_SCAN_DELAY: Duration = Duration::from_millis(100);
 const WRITE_LEAD_TIME: Duration = Duration::from_millis(60);
 /// The most steps, and separately the most marks, on the timeline. Later ones are dropped.
 const MAX_TIMELINE_EVENTS: usize = 200;
-const SHOWN_COMMANDS: usize = 24;
 
 pub(super) struct ProfileRecorder<'a> {
     dir: &'a AttemptDir,
@@ -47,7 +50,10 @@ pub(super) struct ProfileRecorder<'a> {
     oom: OomDetector,
     /// The cause of the first out-of-memory kill.
     oom_cause: Option<OomCause>,
-    profiler: Profiler,
+    profilers: Profilers,
+    is_frozen: bool,
+    /// The CPU time of all the job's processes at the last scan.
+    cpu_seconds: Option<f64>,
     parallel_io: ParallelIo,
     /// The highest peak resident size of any one process that a scan has read.
     max_peak_rss: u64,
@@ -71,9 +77,13 @@ fn next_write() -> Instant {
 }
 
 impl<'a> ProfileRecorder<'a> {
-    pub(super) fn new(dir: &'a AttemptDir) -> Self {
-        let (ranks, profiler, timeline, tasks) = Default::default();
-        let next_scan_at = Instant::now() + FIRST_SCAN_DELAY;
+    pub(super) fn new(dir: &'a AttemptDir, profilers: Profilers) -> Self {
+        let (timeline, tasks) = Default::default();
+        // Work that the supervisor did not start is running already.
+        let (ranks, next_scan_at) = match profilers.work() {
+            Work::OwnJob => (RankTracker::default(), Instant::now() + FIRST_SCAN_DELAY),
+            Work::SlurmJob | Work::Reservation => (RankTracker::for_slurm_job(), Instant::now()),
+        };
         let next_write = next_write();
         Self {
             dir,
@@ -81,7 +91,9 @@ impl<'a> ProfileRecorder<'a> {
             pauses: Pauses::default(),
             oom: OomDetector::default(),
             oom_cause: None,
-            profiler,
+            profilers,
+            is_frozen: false,
+            cpu_seconds: None,
             parallel_io: ParallelIo::default(),
             max_peak_rss: 0,
             rank_peak_rss: HashMap::new(),
@@ -95,22 +107,37 @@ impl<'a> ProfileRecorder<'a> {
         }
     }
 
-    /// A recorder for a job that Slurm has already started.
-    pub(super) fn for_slurm_job(dir: &'a AttemptDir) -> Self {
-        Self { ranks: RankTracker::for_slurm_job(), next_scan_at: Instant::now(), ..Self::new(dir) }
-    }
-
     /// The latest time by which [`Self::check`] must next be called.
     pub(super) fn next_check_at(&self) -> Instant {
-        let drain = self
-            .scanned_at
-            .filter(|_| self.profiler.has_fast_samplers())
-            .map(|at| at + FAST_DRAIN_INTERVAL);
-        drain.map_or(self.next_write, |drain| drain.max(self.next_scan_at).min(self.next_write))
+        self.next_write
     }
 
-    pub(super) fn time_breakdown(&self) -> TimeBreakdown {
-        self.profiler.all.breakdown
+    /// The descriptors that become readable when [`Self::receive`] must be called.
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.profilers.descriptors()
+    }
+
+    /// Handles the profiler's messages.
+    pub(super) fn receive(&mut self) {
+        if self.profilers.receive(self.dir) {
+            self.write(None);
+        }
+    }
+
+    pub(super) fn set_frozen(&mut self, is_frozen: bool) {
+        if std::mem::replace(&mut self.is_frozen, is_frozen) != is_frozen {
+            self.profilers.send(&Command::SetFrozen(is_frozen));
+        }
+    }
+
+    /// Has the stack profile saved soon, with a snapshot of where the threads are.
+    pub(super) fn save_stacks(&mut self) {
+        self.profilers.send(&Command::SendProfile);
+    }
+
+    /// Keeps a snapshot of where the threads were when the job reached its time limit.
+    pub(super) fn note_timeout(&mut self) {
+        self.profilers.send(&Command::Timeout);
     }
 
     pub(super) fn uncounted_io_bytes(&self) -> [u64; 2] {
@@ -131,13 +158,45 @@ impl<'a> ProfileRecorder<'a> {
     /// Scans the job and writes the profile, if either is due. `peak` computes the job's peak
     /// memory so far from the highest peak resident size and the job's processes.
     pub(super) fn check(&mut self, peak: impl FnOnce(u64, &[&Stat]) -> u64) {
-        self.check_processes(|| tree::descendants(std::process::id() as i32), peak);
+        let list = || {
+            let supervisor = tree::stat(std::process::id() as i32);
+            let processes = tree::descendants(std::process::id() as i32);
+            let cpu_usec = supervisor.map_or(0, |it| tree::total_cpu_usec(&it, &processes));
+            (processes, cpu_usec)
+        };
+        self.check_processes(list, peak);
     }
 
-    fn scan(&mut self, processes: Vec<Stat>, peak: impl FnOnce(u64, &[&Stat]) -> u64) {
+    /// Each process with its rank, and with the step of the task that it descends from.
+    fn memberships<'p>(&self, ranked: &'p [(Stat, Option<u32>)]) -> Vec<(&'p Stat, Membership)> {
+        let mut steps = HashMap::<i32, usize>::new();
+        let with_membership = ranked.iter().map(|(process, rank)| {
+            let own = self.tasks.get(&Pid::from_raw(process.pid));
+            let step = own.or(steps.get(&process.ppid)).copied();
+            steps.extend(step.map(|step| (process.pid, step)));
+            (
+                process,
+                Membership {
+                    rank: *rank,
+                    step: step.map(|step| self.timeline[step].label.clone()),
+                },
+            )
+        });
+        with_membership.collect()
+    }
+
+    fn scan(
+        &mut self,
+        (processes, cpu_usec): (Vec<Stat>, u64),
+        peak: impl FnOnce(u64, &[&Stat]) -> u64,
+    ) {
         let now = Instant::now();
         let ranked = self.ranks.scan(processes);
-        self.profiler.scan(&ranked, now);
+        self.cpu_seconds = Some(cpu_usec as f64 / 1e6);
+        self.profilers.set_processes(self.memberships(&ranked));
+        if self.scanned_at.is_none() && self.is_frozen {
+            self.profilers.send(&Command::SetFrozen(true));
+        }
         for (process, rank) in &ranked {
             let Some(rss) = tree::peak_rss(process.pid) else { continue };
             self.max_peak_rss = self.max_peak_rss.max(rss.bytes);
@@ -151,11 +210,11 @@ impl<'a> ProfileRecorder<'a> {
         self.parallel_io.scan(processes.into_iter(), now);
     }
 
-    /// Like [`Self::check`], with the processes supplied by the caller, parents before their
-    /// children.
+    /// Like [`Self::check`], with the caller supplying the processes, parents before their
+    /// children, and the job's CPU time in microseconds.
     pub(super) fn check_processes(
         &mut self,
-        processes: impl FnOnce() -> Vec<Stat>,
+        processes: impl FnOnce() -> (Vec<Stat>, u64),
         peak: impl FnOnce(u64, &[&Stat]) -> u64,
     ) {
         let now = Instant::now();
@@ -164,9 +223,15 @@ impl<'a> ProfileRecorder<'a> {
             self.scanned_at = Some(now);
         }
         if now >= self.next_write {
+            self.end_interval(false);
             self.write(None);
             self.next_write = next_write();
         }
+    }
+
+    fn end_interval(&mut self, is_mark: bool) {
+        let cpu_seconds = self.profilers.attributable(self.cpu_seconds);
+        self.profilers.send(&Command::EndInterval { cpu_seconds, is_mark });
     }
 
     fn add_event(&mut self, kind: TimelineEventKind, label: &str) -> Option<usize> {
@@ -190,7 +255,9 @@ impl<'a> ProfileRecorder<'a> {
     }
 
     pub(super) fn mark(&mut self, label: &str) {
-        self.add_event(TimelineEventKind::Mark, label);
+        if self.add_event(TimelineEventKind::Mark, label).is_some() {
+            self.end_interval(true);
+        }
         self.write(None);
     }
 
@@ -225,8 +292,9 @@ impl<'a> ProfileRecorder<'a> {
     /// Writes the profile in place, as one checksummed record. Returns whether a profile was
     /// written.
     fn write(&mut self, output_tail: Option<String>) -> bool {
+        let totals = self.profilers.totals();
         let ranks = self.ranks.totals().map(|usage| {
-            let seen = self.profiler.ranks.get(&usage.rank).copied().unwrap_or_default();
+            let seen = totals.ranks.get(&usage.rank).copied().unwrap_or_default();
             let wrong_launcher =
                 seen.mpi.and_then(|program| self.ranks.wrong_launcher(usage.rank, program));
             // Cap the rank's peak at the job's, which has better evidence of how much was mapped
@@ -242,12 +310,12 @@ impl<'a> ProfileRecorder<'a> {
             }
         });
         let attempt_profile = AttemptProfile {
-            breakdown: self.profiler.all.breakdown,
-            mpi: self.profiler.all.mpi,
+            breakdown: totals.all.breakdown,
+            mpi: totals.all.mpi,
             ranks: ranks.collect(),
-            commands: self.profiler.busiest(SHOWN_COMMANDS).collect(),
+            commands: totals.busiest_commands(),
             timeline: self.timeline.clone(),
-            unsampled: self.profiler.why_unsampled(),
+            unsampled: totals.unsampled.clone(),
             output_tail,
             pauses: self.pauses,
             has_correct_weights: self.scanned_at.is_some(),
@@ -265,10 +333,15 @@ impl<'a> ProfileRecorder<'a> {
         self.file.as_ref().is_some_and(|file| file.write_all_at(&record, 0).is_ok())
     }
 
+    /// Waits for the profiler's last results, once every process has exited.
+    pub(super) fn stop_sampling(&mut self, usage: &Usage) -> TimeBreakdown {
+        self.profilers.finish(usage.cpu_seconds, self.dir);
+        self.profilers.totals().all.breakdown
+    }
+
     /// Writes the final profile after every process has exited. Returns whether a profile was
     /// written.
     pub(super) fn finish(mut self, usage: &Usage, output_tail: Option<String>) -> bool {
-        self.profiler.scan(&[], Instant::now());
         self.memory_peak_bytes = usage.memory_peak_bytes;
         self.write(output_tail)
     }
@@ -276,13 +349,21 @@ impl<'a> ProfileRecorder<'a> {
 
 #[cfg(test)]
 mod tests {
+    use anthill_profiler::sampling::Subject;
+
     use super::*;
+
+    fn recorder(dir: &AttemptDir) -> ProfileRecorder<'_> {
+        let node = "node-1".parse().unwrap();
+        let subject = Subject { node, job_nodes: 1, started_at: Timestamp::now(), ancestor: None };
+        ProfileRecorder::new(dir, Profilers::new(Work::OwnJob, subject, None))
+    }
 
     #[test]
     fn marks_and_their_labels_are_kept_up_to_their_limits_and_leave_room_for_steps() {
         let scratch = tempfile::tempdir().unwrap();
         let dir = AttemptDir(scratch.path().into());
-        let mut recorder = ProfileRecorder::new(&dir);
+        let mut recorder = recorder(&dir);
         recorder.mark(&"x".repeat(MAX_LABEL_BYTES));
         recorder.mark(&format!("{}é", "x".repeat(MAX_LABEL_BYTES - 1)));
         for number in 3..=MAX_TIMELINE_EVENTS + 2 {
@@ -302,31 +383,17 @@ mod tests {
         for is_scanned in [false, true] {
             let scratch = tempfile::tempdir().unwrap();
             let dir = AttemptDir(scratch.path().into());
-            let mut recorder = ProfileRecorder::new(&dir);
+            let mut recorder = recorder(&dir);
             recorder.next_scan_at += Duration::from_secs(3600);
             if is_scanned {
                 recorder.force_scan();
             }
-            recorder.check_processes(Vec::new, |_, _| 7);
+            recorder.check_processes(Default::default, |_, _| 7);
             let usage = Usage { memory_peak_bytes: Some(9), ..Usage::default() };
             assert_eq!(recorder.finish(&usage, None), is_scanned);
             let kept =
                 dir.attempt_profile().map(|it| (it.has_correct_weights, it.memory_peak_bytes));
             assert_eq!(kept, is_scanned.then_some((true, Some(9))));
-        }
-    }
-
-    #[test]
-    fn an_attempt_profile_has_the_24_busiest_commands() {
-        for (count, least_seconds) in [(24, 1.0), (25, 2.0)] {
-            let scratch = tempfile::tempdir().unwrap();
-            let dir = AttemptDir(scratch.path().into());
-            let mut recorder = ProfileRecorder::new(&dir);
-            recorder.profiler.commands.extend((1..=count).map(|n| (format!("c{n}"), f64::from(n))));
-            assert!(recorder.finish(&Usage::default(), None));
-            let commands = dir.attempt_profile().unwrap().commands;
-            assert_eq!(commands.len(), 24);
-            assert_eq!(commands.into_values().reduce(f64::min), Some(least_seconds));
         }
     }
 }

@@ -1,0 +1,141 @@
+//! Chooses how each running thread is sampled, and wakes the profiler for samples that cannot wait.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use anthill_unwind::{Interrupted, Interrupter};
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use rustc_hash::FxHashSet;
+
+use super::inspector::Inspector;
+use super::observer::Image;
+use super::perf_event::PerfSampler;
+use super::thread::{FAST_PHASE, Sampling, Thread};
+
+/// The most threads that have a perf event. Further ones are sampled with `ptrace`.
+const MAX_EVENTS: usize = 1024;
+/// The most events that get a large buffer.
+const MAX_LARGE_BUFFERS: usize = 128;
+/// How long a tick waits for the threads that it has interrupted.
+const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(2);
+
+pub(super) struct CpuSamplers {
+    /// Holds the events whose samples must be handled at once.
+    epoll: Epoll,
+    in_epoll: FxHashSet<i32>,
+    events: usize,
+    has_opened_event: bool,
+    /// Why `perf_event_open` last failed.
+    refusal: Option<Errno>,
+    pub(super) interrupter: Interrupter,
+    cannot_interrupt: bool,
+}
+
+impl CpuSamplers {
+    pub(super) fn new() -> nix::Result<Self> {
+        Ok(Self {
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            in_epoll: FxHashSet::default(),
+            events: 0,
+            has_opened_event: false,
+            refusal: None,
+            interrupter: Interrupter::default(),
+            cannot_interrupt: false,
+        })
+    }
+
+    fn open(&mut self, inspector: &mut dyn Inspector, tid: i32, now: Instant) -> Sampling {
+        if self.events == MAX_EVENTS {
+            return Sampling::Ptrace;
+        }
+        let wants_large_buffer = self.events < MAX_LARGE_BUFFERS;
+        match inspector.open_event(tid).and_then(|it| PerfSampler::start(it, wants_large_buffer)) {
+            Ok(sampler) => {
+                self.events += 1;
+                self.has_opened_event = true;
+                Sampling::Perf { sampler, slows_at: Some(now + FAST_PHASE) }
+            }
+            Err(Errno::ESRCH) => Sampling::NotStarted,
+            Err(error) => {
+                self.refusal = Some(error);
+                Sampling::Ptrace
+            }
+        }
+    }
+
+    /// Starts sampling a thread that deserves it, and interrupts a thread that has no perf event.
+    pub(super) fn sample(
+        &mut self,
+        inspector: &mut dyn Inspector,
+        image: &Image,
+        thread: &mut Thread,
+        now: Instant,
+    ) {
+        if matches!(thread.sampling, Sampling::NotStarted) && thread.deserves_sampling() {
+            let sampling = self.open(inspector, thread.tid, now);
+            thread.start_sampling(image.pid, sampling);
+        }
+        if matches!(thread.sampling, Sampling::Ptrace) && thread.is_running() {
+            self.cannot_interrupt |=
+                self.interrupter.request(image.pid, thread.tid) == Err(Errno::ENOTSUP);
+        }
+    }
+
+    /// The next of the samples that interrupting threads has produced.
+    pub(super) fn next_interrupted(&mut self, since: Instant) -> Option<Interrupted> {
+        self.interrupter.collect(INTERRUPT_TIMEOUT.saturating_sub(since.elapsed()))
+    }
+
+    /// Adds the thread's event to those that wake the profiler, or removes it.
+    pub(super) fn update_wakeups(&mut self, image: &Image, thread: &Thread) {
+        let Sampling::Perf { sampler, .. } = &thread.sampling else { return };
+        if !thread.needs_prompt_drain(image) {
+            if self.in_epoll.remove(&thread.tid) {
+                let _ = self.epoll.delete(sampler);
+            }
+        } else if self.in_epoll.insert(thread.tid) {
+            // A thread's end is reported once, since its event stays ready from then on.
+            let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
+            let ids =
+                u64::from(image.pid.unsigned_abs()) << 32 | u64::from(thread.tid.unsigned_abs());
+            let _ = self.epoll.add(sampler, EpollEvent::new(flags, ids));
+        }
+    }
+
+    /// The pid and thread id of each thread that has woken the profiler.
+    pub(super) fn ready(&self) -> Vec<(i32, i32)> {
+        let mut events = [EpollEvent::empty(); 64];
+        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+        events[..count]
+            .iter()
+            .map(|event| ((event.data() >> 32) as i32, event.data() as i32))
+            .collect()
+    }
+
+    /// Notes that a thread is about to be dropped, which closes its event.
+    pub(super) fn forget(&mut self, thread: &Thread) {
+        self.in_epoll.remove(&thread.tid);
+        self.events -= usize::from(matches!(thread.sampling, Sampling::Perf { .. }));
+    }
+
+    /// Whether running threads are sampled only by interrupting them.
+    pub(super) fn relies_on_ptrace(&self) -> bool {
+        self.refusal.is_some() && !self.has_opened_event
+    }
+
+    pub(super) fn why_unsampled(&self) -> Option<String> {
+        let is_refused = self.cannot_interrupt || self.interrupter.is_refused();
+        (self.relies_on_ptrace() && is_refused).then(|| {
+            "the kernel forbids sampling; an agent that is not root needs kernel.perf_event_paranoid at 2 or \
+             lower, and a container must allow perf_event_open or ptrace"
+                .into()
+        })
+    }
+}
+
+impl AsFd for CpuSamplers {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+}

@@ -1,0 +1,471 @@
+//! Watches one thread: collects observations of it, and at the end of each interval weights them with
+//! the kernel's counters.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anthill_protocol::job::attempt_profile::TimeBreakdown;
+use anthill_protocol::job::stacks::Activity;
+use anthill_stacks::{Sample, ThreadId};
+use procfs::process::Stat;
+
+use super::ledger::{Counters, Evidence, Ledger};
+use super::observer::{Image, Observer};
+use super::perf_event::{CpuSample, PerfSampler, Record, SLOW_PERIOD};
+use super::stack::Observation;
+use super::totals::add_sampled;
+use crate::process::tree;
+use crate::syscall::BlockedThread;
+
+/// A thread is sampled at the fast rate for this long.
+pub(super) const FAST_PHASE: Duration = Duration::from_secs(20);
+/// A thread that has used less CPU time than this is not worth a sample buffer.
+const MIN_SAMPLED_SECONDS: f64 = 0.02;
+/// A thread that was on a CPU for less than this share of an interval is looked at only once in the
+/// next. Programs such as the JVM have dozens of threads that wake only briefly.
+const MIN_ACTIVE_SHARE: f64 = 0.01;
+/// The time that a thread used before it was first seen is recorded only if it is younger than this.
+pub(super) const MAX_BACKDATED_AGE: Duration = Duration::from_secs(5);
+
+/// How a thread is sampled while it is on a CPU.
+pub(super) enum Sampling {
+    NotStarted,
+    Perf {
+        sampler: PerfSampler,
+        /// When the fast phase ends, until it has.
+        slows_at: Option<Instant>,
+    },
+    Ptrace,
+}
+
+/// What the end of an interval needs to know beyond the thread.
+pub(super) struct Interval<'a> {
+    pub(super) row: ThreadId,
+    pub(super) frozen: Duration,
+    /// The file on which the process did enough I/O to explain its time in the kernel.
+    pub(super) busiest_file: Option<&'a Arc<str>>,
+}
+
+/// What a thread did in one interval.
+#[derive(Default)]
+pub(super) struct Settled {
+    pub(super) breakdown: TimeBreakdown,
+    pub(super) cpu_seconds: f64,
+    /// The time spent computing or on storage.
+    pub(super) progress_seconds: f64,
+}
+
+pub(super) struct Thread {
+    pub(super) tid: i32,
+    pub(super) index: u32,
+    pub(super) name: String,
+    /// The thread's row in the profile, once its process's rank and command are settled.
+    pub(super) row: Option<ThreadId>,
+    pub(super) sampling: Sampling,
+    pub(super) has_ended: bool,
+    /// Whether the thread is looked at in every tick, and not only at the end of an interval.
+    pub(super) is_active: bool,
+    /// Whether a recent stack was deeper than a sample's copy, so that the rest had to be read from
+    /// the running thread.
+    has_deep_stack: bool,
+    started_at: Instant,
+    schedstat: Option<File>,
+    syscall: Option<File>,
+    counters: Counters,
+    /// The counters at the end of the last interval.
+    settled: Counters,
+    ledger: Ledger,
+    /// CPU time from before sampling began, which no sample stands for.
+    unsampled_seconds: f64,
+    running: Vec<Observation>,
+    /// Each observation has the seconds since the look before it as its weight.
+    blocked: Vec<(Observation, f64)>,
+    looked_at: Instant,
+    last_running: Option<Observation>,
+    /// Set if the thread was blocked at the last look.
+    last_blocked: Option<Observation>,
+    /// The call in which the thread has been waiting, blocked or spinning, and since when.
+    waiting: Option<(Observation, Instant)>,
+    calls_mpi: bool,
+    /// The time that will count as an MPI caller's, if the thread turns out to call MPI.
+    seconds_before_mpi: f64,
+}
+
+fn read_small<'a>(file: &File, buffer: &'a mut [u8]) -> std::io::Result<&'a str> {
+    let length = file.read_at(buffer, 0)?;
+    str::from_utf8(&buffer[..length]).map_err(std::io::Error::other)
+}
+
+impl Thread {
+    /// Begins watching the thread that `stat` describes, which is `age` old.
+    pub(super) fn new(pid: i32, stat: &Stat, index: u32, age: Duration, now: Instant) -> Self {
+        let open = |name| File::open(format!("/proc/{pid}/task/{}/{name}", stat.pid)).ok();
+        let mut thread = Self {
+            tid: stat.pid,
+            index,
+            name: stat.comm.clone(),
+            row: None,
+            sampling: Sampling::NotStarted,
+            has_ended: false,
+            is_active: true,
+            has_deep_stack: false,
+            started_at: now.checked_sub(age).unwrap_or(now),
+            schedstat: open("schedstat"),
+            syscall: open("syscall"),
+            counters: Counters::default(),
+            settled: Counters::default(),
+            ledger: Ledger::default(),
+            unsampled_seconds: 0.0,
+            running: Vec::new(),
+            blocked: Vec::new(),
+            looked_at: now - SLOW_PERIOD,
+            last_running: None,
+            last_blocked: None,
+            waiting: None,
+            calls_mpi: false,
+            seconds_before_mpi: 0.0,
+        };
+        if age > MAX_BACKDATED_AGE {
+            thread.read_counters(pid, now);
+            thread.settled = thread.counters;
+            thread.ledger = Ledger::starting_at(thread.counters);
+        }
+        thread
+    }
+
+    pub(super) fn cpu_seconds(&self) -> f64 {
+        self.counters.ran
+    }
+
+    pub(super) fn is_running(&self) -> bool {
+        self.last_blocked.is_none()
+    }
+
+    /// Whether the thread is running, and has used enough CPU time to be worth sampling.
+    pub(super) fn deserves_sampling(&self) -> bool {
+        let has_run_lately = self.counters.ran - self.settled.ran >= MIN_SAMPLED_SECONDS;
+        self.counters.ran >= MIN_SAMPLED_SECONDS && (self.is_running() || has_run_lately)
+    }
+
+    pub(super) fn start_sampling(&mut self, pid: i32, sampling: Sampling) {
+        self.sampling = sampling;
+        self.read_system_time(pid);
+        self.unsampled_seconds += self.ledger.take_cpu_seconds(self.counters);
+    }
+
+    /// Whether each sample must be handled as soon as it is taken, and not at the next tick.
+    pub(super) fn needs_prompt_drain(&self, image: &Image) -> bool {
+        let Sampling::Perf { sampler, .. } = &self.sampling else { return false };
+        !self.has_ended
+            && (image.is_python()
+                || self.has_deep_stack
+                || !self.is_active
+                || sampler.has_small_buffer())
+    }
+
+    /// Updates the counters. Returns whether the thread has been on a CPU since they were last read.
+    fn read_counters(&mut self, pid: i32, now: Instant) -> bool {
+        let mut buffer = [0; 64];
+        let times = match &self.schedstat {
+            Some(file) => read_small(file, &mut buffer).ok().and_then(|text| {
+                let mut numbers = text.split(' ').map(|number| number.parse::<u64>().ok());
+                Some([numbers.next()??, numbers.next()??].map(|ns| ns as f64 / 1e9))
+            }),
+            // A kernel built without CONFIG_SCHED_INFO has no such file.
+            None => {
+                tree::thread_stat(pid, self.tid).map(|it| [tree::seconds(it.utime + it.stime), 0.0])
+            }
+        };
+        let Some([ran, waited]) = times else {
+            self.has_ended = true;
+            return false;
+        };
+        let has_run = (ran, waited) != (self.counters.ran, self.counters.waited);
+        let age = (now - self.started_at).as_secs_f64();
+        self.counters = Counters { age, ran, waited, ..self.counters };
+        has_run
+    }
+
+    fn read_system_time(&mut self, pid: i32) {
+        if matches!(&self.sampling, Sampling::Perf { sampler, .. } if !sampler.sees_kernel())
+            && let Some(stat) = tree::thread_stat(pid, self.tid)
+        {
+            self.counters.unsampled_system = tree::seconds(stat.stime);
+        }
+    }
+
+    /// Observes the thread if it is blocked.
+    fn observe_if_blocked(
+        &mut self,
+        observer: &mut Observer,
+        image: &mut Image,
+    ) -> Option<Observation> {
+        let mut buffer = [0; 256];
+        let own = self.syscall.as_ref().and_then(|file| read_small(file, &mut buffer).ok());
+        let blocked = match own {
+            Some(text) => Some(BlockedThread::parse(text)),
+            None => {
+                observer.inspector.read_syscall(self.tid).map(|text| BlockedThread::parse(&text))
+            }
+        };
+        let blocked = match blocked {
+            Some(None) => return None,
+            Some(Some(blocked)) if blocked.call.is_some() => {
+                return Some(observer.observe_blocked(image, self.tid, blocked));
+            }
+            other => other.flatten(),
+        };
+        // Only the thread's state tells a page fault from a stop or an exit. The state is also all
+        // that can be read of a process that has made itself private.
+        let state = tree::thread_stat(image.pid, self.tid).map_or('X', |stat| stat.state);
+        let activity = match (state, blocked) {
+            ('Z' | 'X', _) => {
+                self.has_ended = true;
+                return None;
+            }
+            ('R' | 't', _) => return None,
+            ('D', Some(blocked)) => {
+                return Some(observer.observe_blocked(image, self.tid, blocked));
+            }
+            ('D', None) => Activity::Storage,
+            ('S', None) => Activity::Sleep,
+            _ => Activity::Suspended,
+        };
+        Some(observer.unsampled(image, activity))
+    }
+
+    /// Looks at whether the thread is running, and observes it if it is not.
+    pub(super) fn look(&mut self, observer: &mut Observer, image: &mut Image, now: Instant) {
+        let mut weight = now - std::mem::replace(&mut self.looked_at, now);
+        let has_run = self.read_counters(image.pid, now);
+        if self.has_ended {
+            return;
+        }
+        if has_run || self.last_blocked.is_none() {
+            let before = self.last_blocked.take();
+            // A thread that was not watched closely may have left its last call at any time since.
+            if let Some(before) = before.filter(|_| !self.is_active) {
+                weight /= 2;
+                self.blocked.push((before, weight.as_secs_f64()));
+            }
+            self.last_blocked = self.observe_if_blocked(observer, image);
+            match self.last_blocked.clone() {
+                Some(blocked) => self.note_activity(&blocked, now),
+                None => self.is_active = true,
+            }
+        }
+        if let Some(blocked) = &self.last_blocked {
+            self.blocked.push((blocked.clone(), weight.as_secs_f64()));
+        }
+    }
+
+    /// Updates the counters of a frozen thread, whose state would look like a wait for storage.
+    pub(super) fn skip_look(&mut self, pid: i32, now: Instant) {
+        self.looked_at = now;
+        self.read_counters(pid, now);
+    }
+
+    fn note_activity(&mut self, observation: &Observation, now: Instant) {
+        if observation.activity == Activity::Computing {
+            self.waiting = None;
+        } else if self.waiting.as_ref().is_none_or(|(it, _)| it.frames != observation.frames) {
+            self.waiting = Some((observation.clone(), now));
+        }
+    }
+
+    pub(super) fn add_sample(
+        &mut self,
+        observer: &mut Observer,
+        image: &mut Image,
+        sample: &CpuSample,
+        now: Instant,
+    ) {
+        if !self.is_active {
+            self.is_active = true;
+            let weight = now - std::mem::replace(&mut self.looked_at, now);
+            self.blocked.extend(self.last_blocked.take().map(|it| (it, weight.as_secs_f64())));
+        }
+        let (observation, is_deep) = observer.observe_running(image, self.tid, sample);
+        self.has_deep_stack |= is_deep;
+        self.note_activity(&observation, now);
+        self.running.push(observation);
+    }
+
+    /// Handles the samples in the thread's buffer. Returns whether the thread has called `exec`.
+    pub(super) fn drain(
+        &mut self,
+        observer: &mut Observer,
+        image: &mut Image,
+        scratch: &mut Vec<u8>,
+        now: Instant,
+    ) -> bool {
+        let mut sampling = std::mem::replace(&mut self.sampling, Sampling::NotStarted);
+        let mut has_exec = false;
+        if let Sampling::Perf { sampler, .. } = &mut sampling {
+            sampler.drain(scratch, |record, is_newest| match record {
+                Record::Exec => has_exec = true,
+                // Python's frames are read from the running process, so they match only the newest
+                // sample.
+                Record::Sample(_) if has_exec || image.is_python() && !is_newest => {}
+                Record::Sample(sample) => self.add_sample(observer, image, &sample, now),
+            });
+        }
+        self.sampling = sampling;
+        has_exec
+    }
+
+    /// Where the thread is now, and how long it has been waiting there.
+    pub(super) fn position(&self, now: Instant) -> Option<(&Observation, Duration)> {
+        let running = self.running.last().or(self.last_running.as_ref());
+        let latest = self.last_blocked.as_ref().or(running)?;
+        let waiting = self.waiting.as_ref().filter(|(it, _)| it.frames == latest.frames);
+        Some((latest, waiting.map_or(Duration::ZERO, |(_, since)| now - *since)))
+    }
+
+    /// The stacks that stand for time in the kernel where only user space can be sampled: those that
+    /// were in a system call, or else a note at the end of each sample.
+    fn kernel_stacks(
+        &self,
+        observer: &Observer,
+        image: &Image,
+        file: Option<&Arc<str>>,
+    ) -> Vec<Observation> {
+        let on_storage =
+            self.blocked.iter().map(|(it, _)| it).filter(|it| it.activity == Activity::Storage);
+        let in_calls = self.running.iter().chain(on_storage).filter(|it| it.is_in_syscall);
+        let mut stacks = Vec::from_iter(in_calls.cloned());
+        if stacks.is_empty() {
+            stacks.extend(self.running.iter().map(|it| it.with_note(observer.namer.notes.kernel)));
+        }
+        if stacks.is_empty() {
+            stacks.push(observer.unsampled(image, Activity::Computing));
+        }
+        for stack in &mut stacks {
+            stack.code = None;
+            if stack.activity == Activity::Computing && file.is_some() {
+                stack.activity = Activity::Storage;
+                stack.file = file.cloned();
+            }
+        }
+        stacks
+    }
+
+    /// Records the interval's observations, weighted so that they add up to the thread's time.
+    pub(super) fn settle(
+        &mut self,
+        observer: &mut Observer,
+        image: &Image,
+        interval: Interval,
+    ) -> Settled {
+        let ran = self.counters.ran - self.settled.ran;
+        if ran > 0.0 && !self.has_ended {
+            self.read_system_time(image.pid);
+        }
+        let evidence = Evidence {
+            has_cpu_samples: !self.running.is_empty(),
+            has_blocked_observations: !self.blocked.is_empty(),
+            frozen: interval.frozen,
+            is_last: self.has_ended,
+        };
+        let shares = self.ledger.settle(self.counters, evidence);
+        let unsampled_seconds = shares.unsampled + std::mem::take(&mut self.unsampled_seconds);
+        let in_kernel = if shares.system > 0.0 {
+            self.kernel_stacks(observer, image, interval.busiest_file)
+        } else {
+            Vec::new()
+        };
+        let unsampled = [observer.unsampled(image, Activity::Computing)];
+        self.last_running = self.running.last().cloned().or(self.last_running.take());
+        let waiting_for_cpu = match (&self.running[..], &self.last_running) {
+            ([], Some(last)) => std::slice::from_ref(last),
+            ([], None) => &unsampled,
+            (running, _) => running,
+        };
+
+        let mut settled = Settled {
+            cpu_seconds: shares.sampled + shares.system + unsampled_seconds,
+            ..Settled::default()
+        };
+        let mut record = |observation: &Observation, activity, is_on_cpu, seconds: f64| {
+            if seconds <= 0.0 {
+                return;
+            }
+            if matches!(activity, Activity::Computing | Activity::Storage) && !image.is_launcher {
+                settled.progress_seconds += seconds;
+            }
+            let file = observation.file.as_deref().filter(|_| activity == observation.activity);
+            let stack = &observation.frames;
+            observer.recorder.add(Sample {
+                thread: interval.row,
+                stack,
+                activity,
+                is_on_cpu,
+                file,
+                seconds,
+            });
+        };
+        let breakdown = &mut settled.breakdown;
+        for (samples, seconds) in [(&self.running, shares.sampled), (&in_kernel, shares.system)] {
+            for sample in samples {
+                let seconds = seconds / samples.len() as f64;
+                record(sample, sample.activity, true, seconds);
+                add_sampled(breakdown, sample, seconds);
+            }
+        }
+        record(&unsampled[0], Activity::Computing, true, unsampled_seconds);
+        for sample in waiting_for_cpu {
+            record(
+                sample,
+                Activity::CpuWait,
+                false,
+                shares.cpu_wait / waiting_for_cpu.len() as f64,
+            );
+        }
+        record(&unsampled[0], Activity::Suspended, false, shares.suspended);
+        let all_weights =
+            self.blocked.iter().map(|(_, weight)| weight).sum::<f64>().max(f64::MIN_POSITIVE);
+        for (blocked, weight) in &self.blocked {
+            let seconds = shares.blocked * weight / all_weights;
+            record(blocked, blocked.activity, false, seconds);
+            if blocked.activity == Activity::Storage {
+                breakdown.io_wait_seconds += seconds;
+            } else if blocked.activity == Activity::Mpi {
+                breakdown.mpi_wait_seconds += seconds;
+            }
+        }
+        breakdown.cpu_wait_seconds = self.counters.waited - self.settled.waited;
+        self.seconds_before_mpi += breakdown.sampled.total() + shares.blocked;
+        // An MPI library's own thread uses little CPU time, and is never asleep in an MPI call.
+        let is_in_mpi = breakdown.sampled.mpi_seconds + breakdown.mpi_wait_seconds > 0.0;
+        self.calls_mpi |= is_in_mpi
+            && (self.index == 0 || breakdown.mpi_wait_seconds > 0.0 || ran > shares.blocked);
+        if self.calls_mpi {
+            breakdown.mpi_callers_seconds = std::mem::take(&mut self.seconds_before_mpi);
+        }
+        self.begin_interval(image, ran);
+        settled
+    }
+
+    fn begin_interval(&mut self, image: &Image, ran: f64) {
+        let length = self.counters.age - self.settled.age;
+        let activity = self.last_blocked.as_ref().map(|blocked| blocked.activity);
+        let is_main_and_awake =
+            self.index == 0 && ran > 0.0 && activity != Some(Activity::Processes);
+        self.is_active = !image.is_launcher
+            && (is_main_and_awake
+                || ran >= MIN_ACTIVE_SHARE * length && ran > 0.0
+                || matches!(activity, None | Some(Activity::Storage)));
+        self.settled = self.counters;
+        self.running.clear();
+        self.blocked.clear();
+        self.has_deep_stack &= self.is_active;
+        // The rate changes between intervals, so that an interval's samples weigh the same.
+        if let Sampling::Perf { sampler, slows_at } = &mut self.sampling
+            && slows_at.take_if(|at| self.looked_at >= *at).is_some()
+        {
+            sampler.set_period(SLOW_PERIOD);
+        }
+    }
+}
