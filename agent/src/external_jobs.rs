@@ -201,8 +201,9 @@ impl Watchers {
         Ok(Some(WatcherHandle { dir, spec, has_ended: false }))
     }
 
-    /// Checks that Slurm's cgroup layout is a known one. This reads every process, so it runs
-    /// rarely, and only while some announced job has not been found.
+    /// Checks that Slurm names its cgroups in a way that Anthill knows. The check reads every
+    /// process, so it runs rarely, and only while a job that a collector has placed on this node
+    /// cannot be found.
     fn check_layout(&self, is_in_doubt: bool) {
         if self
             .layout_check

@@ -37,8 +37,8 @@ fn two_minutes_on_two_ranks_are_profiled_as_lammps_times_them() {
     );
     assert_near(sampled_seconds(&job["time"]), cpu_seconds, 0.02, &job);
 
-    // Sync is all MPI, and Comm is partly packing, so the truth lies between Sync and their sum.
-    // Rank 0 has the most atoms, and so the lowest Sync.
+    // LAMMPS's Sync timer is all MPI, and its Comm timer is partly MPI, so the true time in MPI
+    // lies between Sync and the sum of both. Rank 0 has the most atoms, and so the lowest Sync.
     let [_, most_comm] = timer(&log, "Comm");
     for (rank, sync) in timer(&log, "Sync").into_iter().enumerate() {
         let profiled = &job["ranks"][rank];

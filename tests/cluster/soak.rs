@@ -115,7 +115,8 @@ fn every_guarantee_holds_and_nothing_leaks() {
             all[all.len() / 2]
         });
         println!("{name}, in each quarter: {medians:?}");
-        // Half of the run lies between the middles of the second and fourth quarters.
+        // The two medians are half the run apart, so history's allowance is for half the run's
+        // minutes.
         medians[3] <= slack * if *name == HISTORY { minutes / 2 } else { 1 } + medians[1] * 11 / 10
     });
     let flat = flat.count();

@@ -209,8 +209,8 @@ impl CollectorClient {
         let spool = self.spool.clone();
         let latest = health.subscribe();
         let current = collector.clone();
-        // Late acknowledgements are no reason to leave if there is no other collector, or if this
-        // one is not storing samples.
+        // Late acknowledgements normally make the agent fail over. They do not if there is no other
+        // collector to go to, or if this one has said that it cannot store samples.
         let expects_acks = move || {
             let health = latest.borrow();
             health.stores_samples && health.roster.collectors.keys().any(|name| *name != current)
@@ -289,7 +289,8 @@ impl CollectorClient {
             {
                 let theirs = fitness(&candidate.health);
                 let now = fitness(&health.borrow());
-                // Do not leave a collector that has just recovered for one that ranks below it.
+                // Compare with the current collector's latest health. It may have recovered during
+                // the probe, and should then not be left for a less preferred one.
                 if theirs > now
                     || (theirs == FULLY_HEALTHY && (ours == FULLY_HEALTHY || place.is_none()))
                 {

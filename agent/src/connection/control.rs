@@ -63,7 +63,8 @@ impl ControlChannel {
     }
 
     pub(crate) async fn run(&self, connection: &Connection) -> Result<Infallible, LinkError> {
-        // Wait for any order from the previous collector to finish, so that the hello reflects it.
+        // Wait until any order from the previous collector has been carried out, so that the first
+        // message to this one lists the attempts that the node really holds.
         drop(self.order_lock.lock().await);
         let (mut reports, orders) = connection.open_bi().await?;
         let held = self.jobs.held().borrow().keys().copied().collect();

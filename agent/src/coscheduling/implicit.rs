@@ -58,8 +58,9 @@ impl Arbiter {
         }
     }
 
-    /// Carries over the time that each job has been served, or jobs that come and go would starve
-    /// the others. `places` has each job's index in `former`, if it was there.
+    /// Copies from `former` how long each job has run. Otherwise every arrival or departure would
+    /// reset those times, and some jobs could starve. `places` has each job's index in `former`, if
+    /// it was there.
     pub(super) fn inherit_from(
         &mut self,
         former: &Self,
@@ -119,7 +120,8 @@ impl Arbiter {
             }
             holder.quiet_ms = 0.0;
         }
-        // Limit how much credit any contender can accumulate.
+        // A contender that has long been idle has run far less than the others. Limit that lead, so
+        // that it cannot then keep the CPUs for long.
         let least_ms = holder.served_ms - 2.0 * self.slice_ms;
         for one in self.all.iter_mut() {
             one.served_ms = one.served_ms.max(least_ms);
@@ -141,12 +143,13 @@ impl Arbiter {
         let holder = &self.all[self.holder];
         let other = &self.all[place];
         let is_awaited = activity.is_none_or(|it| it.has_unread) || self.is_communicating(other);
-        // Compare with the least served of the rest, or two jobs that alternate would starve a
-        // third.
+        // A contender may not get far ahead of whichever other has run least. Comparing only with
+        // the holder would let two jobs alternate and starve a third.
         let rest = self.all.iter().enumerate().filter(|(one, _)| *one != place);
         let least_ms = rest.map(|(_, one)| one.served_ms).fold(f64::INFINITY, f64::min);
-        // Break ties by position, so that two nodes that each run the job that the other waits for
-        // do not both switch.
+        // Two nodes may each be running the job that the other one waits for. If both switched at
+        // once, nothing would improve, so a later job must wait one poll longer than an earlier
+        // one.
         let quiet_threshold_ms =
             1.5 * holder.pause_ms + if place > self.holder { POLL_MS } else { 0.0 };
         (is_awaited || self.is_communicating(holder))

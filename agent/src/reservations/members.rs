@@ -91,9 +91,9 @@ impl MemberResolver {
         present.filter(move |&uid| has_unresolved && self.may_be_among(names, look_up_name(uid)))
     }
 
-    /// Whether a uid whose lookup gave `name` may be one of `names`. A uid with no name is not. The
-    /// answer is uncertain only while lookups fail in both directions, and then it is yes, so that
-    /// a directory outage does not get a member stopped.
+    /// Whether a uid may belong to one of `names`, given the result of looking up its name. A uid
+    /// that has no name does not. If neither the uid nor the names can be looked up, the answer is
+    /// yes, so that an outage of the user directory does not get a member's processes stopped.
     fn may_be_among(&self, names: &BTreeSet<String>, name: nix::Result<Option<String>>) -> bool {
         match name {
             Ok(name) => name.is_some_and(|name| names.contains(&name)),

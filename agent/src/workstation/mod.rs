@@ -185,7 +185,8 @@ impl PolicyState {
             {
                 let launch = spec.launch;
                 let notice = dir.eviction_notice();
-                // A restarted agent has not measured the load yet, so trust the existing notice.
+                // A restarted agent has not measured the owner's load yet. If the earlier agent
+                // suspended this job for that load, assume that the owner is still busy.
                 if notice.as_ref().is_some_and(|notice| notice.why == EvictionReason::Busy) {
                     self.was_busy_at = Some(Instant::now());
                 }

@@ -20,7 +20,8 @@ const FINALISTS: usize = 3;
 /// The bits that predicting from one more column must save, to be worth recording that column and
 /// decoding it.
 const TERM_BITS: u32 = 80;
-/// The first byte of the quick form. In the compact form, this byte would mean far too many terms.
+/// The first byte of a column that [`encode_quickly`] wrote. No column that [`encode`] wrote begins
+/// with it.
 const QUICK: u8 = 0;
 
 /// An earlier column whose deltas are added or subtracted.

@@ -31,7 +31,8 @@ pub(crate) fn width(number: u64) -> u32 {
 #[derive(Clone, Copy)]
 struct LiteralBits {
     quarters: u32,
-    /// Whether the count moves halfway to each number's width, which suits a list with bursts.
+    /// Whether the number of literal bits moves halfway toward each number's width after it is
+    /// written, which suits a list with bursts.
     is_adaptive: bool,
 }
 
@@ -68,8 +69,8 @@ fn cheapest(numbers: Vec<u64>) -> Codes {
     }
     let widths = Vec::from_iter((0_u32..).zip(counts).filter(|&(_, count)| count > 0));
     let cost = |plain| widths.iter().map(|&(width, count)| count * code_bits(width, plain)).sum();
-    // The optimum is always at or just below a width that occurs, because the cost is linear
-    // elsewhere.
+    // Try only counts at or just below the width of some number in the list. Between those, the
+    // encoded size changes linearly, so the best count is among them.
     let (fixed, bits): (u32, _) = widths
         .iter()
         .flat_map(|&(width, _)| [width.saturating_sub(1), width.min(63)])
@@ -136,8 +137,8 @@ impl BitWriter {
         self.short_bits(value >> 32, count.saturating_sub(32));
     }
 
-    /// Writes a zero for each bit beyond the literal ones, then a one, then the bits that this does
-    /// not imply.
+    /// Writes one number as a gamma code: a zero for each bit by which it is wider than the literal
+    /// bits, then a one, and then those of its bits that the width does not imply.
     #[inline]
     fn code(&mut self, number: u64, plain: u32) {
         let excess = width(number >> plain);

@@ -37,8 +37,8 @@ const BURST: Duration = Duration::from_secs(1);
 /// The most chunks of one stream that may be waiting for their second copy. A full spool holds
 /// fewer.
 const MAX_OPEN_CHUNKS: usize = 20_000;
-/// How long the acknowledgement that a frame is received waits for the one that it is safe, so that
-/// both go in one message.
+/// How long to delay the acknowledgement that a frame has been received. The frame usually becomes
+/// safe in that time, and one message can then report both.
 const LINGER: Duration = Duration::from_millis(300);
 const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -133,7 +133,8 @@ fn store_batch(store: &Store, batch: &[QueuedFrame]) {
     }
 }
 
-/// For each node, when the bytes that it has sent on all its streams will have been paid for.
+/// For each node, the time at which everything that it has sent so far would have been sent at the
+/// allowed rate.
 #[derive(Default)]
 struct RateLimiter(Mutex<HashMap<Name, Instant>>);
 

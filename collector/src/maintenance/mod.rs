@@ -54,8 +54,8 @@ pub(crate) enum PeriodicTask {
     Scrub,
 }
 
-/// Each task, with the least seconds that it sleeps after a run, and the least multiple of the
-/// run's duration.
+/// Each task, with two lower bounds on its sleep between runs: in seconds, and as a multiple of how
+/// long the last run took.
 pub(crate) const SCHEDULE: [(PeriodicTask, u64, u32); 10] = [
     (PeriodicTask::LoadJobIndex, 60, 0),
     (PeriodicTask::Seal, 60, 0),

@@ -88,8 +88,9 @@ impl Store {
             if used <= budget_bytes {
                 return Ok(used);
             }
-            // An hour of rollups is small, so rollups are deleted only once they take half the
-            // budget. The current hour and job records are never deleted.
+            // Rollups are far smaller than samples, so they are deleted to save space only once
+            // they take half the budget. The current hour's samples and the job records are never
+            // deleted.
             let rollups_crowd = bytes_in(&self.dir.join("rollups")) > budget_bytes / 2;
             if !(self.expire_future(now.max(self.watermarks.clock()))?
                 || rollups_crowd && self.expire_oldest(Resolution::Rollup, now)?

@@ -31,7 +31,8 @@ use crate::storage::entry::{BlobKind, JobBlob};
 use crate::storage::read_request::SeriesFilter;
 use crate::storage::store::Store;
 
-/// A job with at most this many samples, one node's day, is read again for each view of its page.
+/// A job with at most this many samples, which is one day on one node, is cheap enough to read
+/// again for each view of its page.
 const CHEAP_SAMPLES: u64 = 24 * 3600;
 /// The number of points in the summary of a job with at most [`CHEAP_SAMPLES`] samples. Its page
 /// rereads the samples, so the summary needs only enough points for the findings.
@@ -136,7 +137,8 @@ pub(crate) fn caveat_for(
     caveats.reduce(|one, other| format!("{one}; and {other}"))
 }
 
-/// The final part of each running attempt's summary, with when it was last used.
+/// For each running attempt, the part of its summary that can no longer change, and when that was
+/// last used.
 #[derive(Default)]
 pub(crate) struct SummaryCache(Mutex<BTreeMap<AttemptId, (Instant, Slot)>>);
 type Slot = Arc<tokio::sync::Mutex<CachedSummary>>;

@@ -23,7 +23,7 @@ use crate::storage::segment::{Block, Resolution};
 /// long. CPU time comes in 10 ms ticks, so a shorter tail could show a false spike and is merged
 /// into the last sample instead.
 const MIN_TAIL_MS: i64 = 250;
-/// A job's clock starts up to this long before the second of its first sample.
+/// A job may have started up to this many seconds before its first sample.
 const FIRST_SAMPLE_SECONDS: i64 = 2;
 const MAX_CORRECT_DURATION: Duration = Duration::from_secs(20);
 

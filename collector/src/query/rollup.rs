@@ -83,7 +83,8 @@ fn each_series(columns: &Columns) -> impl Iterator<Item = (&SeriesKey, Vec<Readi
     })
 }
 
-/// The buckets in which one node's rollups represent more samples than its remaining chunks hold.
+/// The five-minute buckets in which a query uses one node's rollups, because they cover more
+/// samples than the node's remaining chunks do.
 pub(crate) struct Rollups<'a> {
     blocks: Vec<&'a Block>,
     buckets: BTreeSet<i64>,

@@ -196,9 +196,9 @@ impl Sender {
         Ok(has_more)
     }
 
-    /// Whether this collector sends the node's samples. The collector that last heard from the node
-    /// is responsible. If that one cannot send, a silent node goes to the first in its ranking that
-    /// can.
+    /// Whether this collector sends the node's samples. That is normally the collector that last
+    /// heard from the node. If that collector cannot send and the node is silent, it is the first
+    /// one in the node's order of preference that can.
     fn is_responsible_for(&self, node: &Name, via: Option<Name>, is_silent: bool) -> bool {
         let us = self.writer.mesh.own_name();
         match via {
@@ -320,8 +320,8 @@ impl Sender {
     }
 }
 
-/// The samples that are due within `seconds`, taken from the earliest block that has any after the
-/// first second, and from the blocks that overlap that one.
+/// Reads one batch of the samples that are due within `seconds`. The batch comes from the earliest
+/// block that has a due sample after the first second, and from the blocks that overlap it.
 fn first_samples(
     mut blocks: Vec<Block>,
     seconds: Range<i64>,

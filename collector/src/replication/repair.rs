@@ -33,10 +33,12 @@ pub(crate) enum RepairKind {
     Journal,
 }
 
-/// A third kind of bookmark, which stores the loss token under which a round last completed.
+/// A third kind of bookmark, besides those of [`RepairKind`]. It stores the catalog's loss token as
+/// of the last complete round with a peer, which shows whether this collector has lost data since.
 const COMPARED: u8 = 2;
 
-/// The placement hash and the catalog's loss token under which a bookmark was made.
+/// What must stay the same for a bookmark to remain valid: the hash of the assignment of nodes to
+/// replicas, and the catalog's loss token, which changes whenever this collector loses data.
 type BookmarkValidity = (u32, Option<RandomId>);
 
 /// When the last complete round of each kind with each peer began.
@@ -101,8 +103,9 @@ impl Repairer {
         ))
     }
 
-    /// The placement hash, and how long ago this collector had everything that its reachable peers
-    /// held for it under that placement.
+    /// How long ago this collector last had everything that its reachable peers held for it. Also
+    /// returns the hash of the assignment of nodes to replicas, since a new assignment changes what
+    /// it should have.
     pub(crate) async fn lag(&self) -> Option<(u32, Duration)> {
         let validity = self.validity().await.ok()?;
         let peers = self.mesh.reachable();

@@ -44,7 +44,7 @@ impl Replicas {
         })
     }
 
-    /// The second before which some collector has only rollups.
+    /// The second before which at least one collector has replaced its samples with rollups.
     pub(crate) fn highest_watermark(&self) -> i64 {
         let theirs = self.mesh.reports().into_values().map(|report| report.watermark);
         theirs.fold(self.store.watermarks.get(Resolution::Raw), i64::max)

@@ -120,7 +120,7 @@ impl IndexedJob {
     }
 }
 
-/// A job that was submitted with a uid, ordered by submission time.
+/// The uid under which a job was submitted, with the time of that submission.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct UidUse {
     submitted_ms: i64,
@@ -130,7 +130,8 @@ struct UidUse {
 
 #[derive(Default)]
 pub(crate) struct IndexedJobs {
-    /// The tasks of an array that one command ended before they ran share one entry.
+    /// The jobs by id. To save memory, an array's tasks share one entry if a single command ended
+    /// them all before they ran.
     pub(crate) jobs: BTreeMap<JobId, Arc<IndexedJob>>,
     pub(crate) names: Interner,
     /// For each user name, the earliest and the latest job that has a uid.

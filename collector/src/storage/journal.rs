@@ -193,7 +193,8 @@ impl Journal {
             self.disk_guard.admit_samples()?;
             self.append_again(entries.by_ref().take(REWRITE_BATCH).collect::<Result<_>>()?)?;
         }
-        // Invalidate again, because the corrupt blobs are only now known to be missing.
+        // Reset repair's bookmarks again, so that the blobs that have just turned out to be corrupt
+        // are fetched from peers.
         self.catalog.invalidate_bookmarks()?;
         {
             let log = self.log.lock();

@@ -126,8 +126,8 @@ impl LatestSamples {
                 let layout = hash(columns.iter().map(|&column| &keys[column]).collect::<Vec<_>>());
                 CachedSelection { keys: keys.clone(), metrics: asked, columns, layout }
             };
-            // Reactions make the same query every second, and a scrape must not evict its cached
-            // selection.
+            // Cache only the selection that reactions make every second, so that a Prometheus
+            // scrape does not evict it.
             let uncached = &mut None;
             let slot = if metrics.is_some() { cached } else { uncached };
             slot.take_if(|known| known.metrics != asked || !Arc::ptr_eq(&known.keys, keys));

@@ -128,7 +128,8 @@ pub(crate) enum Unreadable {
     Checksum,
     #[error("a record that this release cannot decode: {0}")]
     Encoding(codec::DecodeError),
-    /// A corrupt length is indistinguishable from a write that a crash cut short.
+    /// The rest of the file cannot be read. Either a crash cut a write short or a record's length
+    /// is corrupt, and the two look the same.
     #[error("the rest of a file, which holds no whole record")]
     Tail,
 }

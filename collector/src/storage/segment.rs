@@ -65,7 +65,8 @@ impl Extent {
         self.seconds.start < span.end && span.start < self.seconds.end
     }
 
-    /// A span that every copy overlaps.
+    /// The chunk's first second, as a range. Every copy of the chunk includes it, so a search for
+    /// it finds them all.
     pub(crate) fn first_second(&self) -> Range<i64> {
         self.seconds.start..self.seconds.start + 1
     }

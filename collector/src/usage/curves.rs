@@ -40,8 +40,9 @@ impl Run {
         Curve::through(&readings, &self.span_ms, self.running_ms(self.span_ms.end), 0.0)
     }
 
-    /// Integrates a track of rates whose first point begins at `from_ms`. Points without samples
-    /// share whatever the others leave of `total` or, without a total, get the others' mean rate.
+    /// Builds a curve by summing a track of rates, whose first point begins at `from_ms`. If
+    /// `total` is known, whatever the samples do not account for is spread over the points that
+    /// have none. Otherwise those points get the mean rate of the rest.
     fn curve(
         &self,
         track: Option<&Track>,

@@ -199,8 +199,9 @@ impl UsagePass<'_> {
         jobs.filter(move |(_, entry)| is_selected(entry)).map(|(&id, entry)| (id, &**entry))
     }
 
-    /// Finds what crosses an edge and has no usage curves in memory. Returns the parts that may
-    /// have samples, and the jobs that may have a summary or imported metrics.
+    /// Finds the jobs that cross the edge of a period and have no usage curves in memory. Returns
+    /// the attempts whose curves may be read from samples, and the jobs whose curves may be derived
+    /// from a summary or from imported metrics.
     fn missing_curves(&self) -> (Vec<Crossing>, Vec<JobId>) {
         let mut crossings = Vec::new();
         let mut finished = Vec::new();

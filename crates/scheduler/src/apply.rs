@@ -103,7 +103,8 @@ impl Transition<'_> {
     }
 
     fn on_joined(&mut self, name: Name, inventory: Inventory, is_workstation: bool) {
-        // The node has lost its data, so resending its launches could start an attempt twice.
+        // A new disk id means that the node has forgotten which attempts it started. Resending
+        // their launches could start an attempt twice, so they are abandoned instead.
         if self.state.nodes.get(&name).is_some_and(|node| node.inventory.disk != inventory.disk) {
             self.abandon_all_on(&name, "reconnected without its saved job state");
         }

@@ -119,8 +119,8 @@ impl Admission {
             return Ok(Charge { _held: None });
         }
         let bytes = bytes.min(BYTES_PER_USER) as u32;
-        // Only the slots limit how many uncharged answers are in memory, so an answer without a
-        // slot must not wait.
+        // An answer that waits here is in memory without being charged. Only the slots limit how
+        // many such answers there are, so an answer that has no slot must not wait.
         let max_wait = if self.slot.is_some() { BUDGET_WAIT_TIMEOUT } else { Duration::ZERO };
         let take = async |budget: &Arc<Semaphore>| {
             let wanted = budget.clone().acquire_many_owned(bytes);

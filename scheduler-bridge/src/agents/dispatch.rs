@@ -68,9 +68,9 @@ enum SentOrder {
 /// The attempts that a node holds, each with the last order sent on this connection.
 type SentOrders = watch::Sender<BTreeMap<AttemptId, SentOrder>>;
 
-/// Returns how long to batch starts or ends before the next commit. A commit costs more than a
-/// short job, and the more jobs are running, the smaller the share of capacity that a pause leaves
-/// idle.
+/// Returns how long to collect starts or ends before the next commit. A commit takes longer than a
+/// short job, so batching saves time. The delay grows with the number of running jobs, because it
+/// then idles a smaller share of the capacity.
 pub(crate) fn batching_delay(running_jobs: usize) -> Duration {
     Duration::from_millis(running_jobs.min(60) as u64)
 }
@@ -380,7 +380,8 @@ fn add_revocations(
 }
 
 /// Returns the orders that bring a node in line with the committed state, and updates `held` as if
-/// they had been sent. Returns `None` if the state belongs to another agent's disk.
+/// they had been sent. Returns `None` if another agent has since registered under this node's name,
+/// with a different data directory.
 fn reconcile(
     scheduler: &Scheduler,
     name: &Name,

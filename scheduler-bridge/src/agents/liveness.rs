@@ -12,8 +12,9 @@ use anthill_scheduler::{LiveNode, Scheduler};
 use anthill_transport::mesh::Mesh;
 use anthill_transport::mesh::live::NodeHeartbeat;
 
-/// Foreign load counts only from this many cores, or from `MIN_LOAD_FRACTION` of a large node.
-/// Daemons and the kernel's work for jobs are also foreign, and must not keep jobs off a node.
+/// CPU load from outside Anthill's jobs is ignored below this many cores, or below
+/// `MIN_LOAD_FRACTION` of a large node. Daemons, and the kernel's work for jobs, always cause some,
+/// and must not keep jobs off a node.
 const MIN_LOAD_CORES: f64 = 0.6;
 const MIN_LOAD_FRACTION: f64 = 0.1;
 /// A node with less than this fraction of its memory available takes no jobs.
@@ -101,8 +102,8 @@ fn load(node: &Inventory, machine: &MachineTotals, digest: &Digest, has_choice: 
 /// Reads the nodes' heartbeats.
 pub(crate) struct Liveness {
     pub(crate) mesh: Arc<Mesh>,
-    /// False on a one-node local cluster. Its user has chosen that machine, so foreign load does not
-    /// keep jobs off it.
+    /// Whether load from outside Anthill's jobs may keep jobs off a node. False on a one-node local
+    /// cluster, where there is nowhere else to run them.
     pub(crate) has_choice: bool,
 }
 

@@ -52,7 +52,7 @@ pub(crate) struct RunnerState {
     jobs: BTreeMap<JobId, Arc<JobFacts>>,
 }
 
-/// The host in which a collector runs reactions.
+/// Gives the reactions their inputs on a collector, and carries out their actions.
 pub(crate) struct ReactionRunner {
     pub(crate) mesh: Arc<Mesh>,
     pub(crate) consensus: Arc<Consensus>,
@@ -108,8 +108,9 @@ impl RunnerState {
         let watched = self.since?.0.elapsed();
         let silent = match age {
             Some(age) if age < watched || watched > RECONNECT_GRACE => age,
-            // Skip a node that was already silent: the duration is unknown, and a low value would
-            // resolve its alert.
+            // If the node was already silent when this collector began watching, give no value for
+            // how long. The true duration is unknown, and one that is too low would resolve the
+            // node's alert.
             None if watched > RECONNECT_GRACE && !self.already_silent.as_ref()?.contains(node) => {
                 watched
             }

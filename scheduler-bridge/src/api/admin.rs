@@ -194,8 +194,7 @@ impl Api {
             AdminRequest::Change(SettingsChange::TrustNode(..)) => {
                 check_all_can_apply_trust(&self.mesh.settings(), |name| self.mesh.version_of(name))
             }
-            // A running collector would be shut out while it is still a voter, perhaps the only
-            // one.
+            // Replacing a running collector would lock it out while Raft still needs its vote.
             AdminRequest::Change(Invite { role: Some(Role::Collector), replaces: true, name, .. })
                 if self.mesh.reports().contains_key(name) =>
             {

@@ -148,7 +148,8 @@ impl Api {
                     "job {id} was not held or suspended by you, so only an admin may release it"
                 ));
             }
-            // Slurm's commands run as root, so this could otherwise undo a hold by Slurm's admins.
+            // Anthill runs Slurm's commands as root. If any user could hold and release jobs
+            // through it, they could undo a hold that Slurm's admins had placed.
             let is_hold_or_release = matches!(action, JobAction::Hold | JobAction::Release);
             if is_hold_or_release && record.is_slurm_job() && !self.auth.is_admin(caller) {
                 return forbidden(format!(

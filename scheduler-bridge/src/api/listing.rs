@@ -16,8 +16,9 @@ use jiff::Timestamp;
 use super::Api;
 use crate::auth::caller::Caller;
 
-/// Whether an answer from an empty or partial copy of the state would look complete. Requests for
-/// one job are not listed, because they catch up before reporting that it does not exist.
+/// Whether the request must be refused by a collector that has only part of the queue, because its
+/// answer would wrongly look complete. A request for one job need not be, since the collector
+/// catches up before it reports that a job does not exist.
 pub(crate) fn needs_complete_copy(request: &Request) -> bool {
     matches!(
         request,

@@ -154,7 +154,8 @@ impl Authenticator {
         match access {
             Access::User(scope) => check_scope(caller, scope),
             Access::Admin(scope) => {
-                // Check the scope first, so that a cookie gets the same error whoever holds it.
+                // Check the credential before the user's rights, so that a request with only a
+                // cookie gets the same error whether or not the user is an admin.
                 if caller.read_only {
                     check_scope(caller, scope)?;
                 }

@@ -23,8 +23,9 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// be split.
 const PUBLISH_BATCH: usize = 1000;
 const ARCHIVE_BATCH: usize = 2000;
-/// The limit on a new array's tasks plus the finished jobs that are still in the queue. It allows
-/// the largest array, and the few jobs that a busy cluster has always yet to archive.
+/// The limit on the sum of a new array's tasks and the finished jobs that are still in the queue.
+/// It is the size of the largest array, plus room for the jobs that a busy cluster has not archived
+/// yet.
 const MAX_TASKS_AND_FINISHED_JOBS: usize = 101_000;
 /// How long a new array waits for finished jobs to be archived. This is half of its submitter's
 /// timeout.

@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use crate::agents::liveness::Liveness;
 
 const MAX_AGE: Duration = Duration::from_secs(1);
-/// A value is kept for at least this many times its cost, so computing it uses at most that
-/// fraction of a CPU.
+/// A cached value is kept for at least this many times as long as it took to compute. That limits
+/// the share of a CPU that recomputing it can take.
 const COST_MULTIPLE: u32 = 10;
 /// With fewer nodes, jobs and reservations than this, the cost counts as zero. Such a computation
 /// is cheap, and looks slow only if its thread was kept waiting.

@@ -26,8 +26,8 @@ use super::commands::{SlurmError, Table};
 use crate::jobs::records::JobLookup;
 
 const DEFAULT_POLL_INTERVAL: Duration = Duration::from_secs(5);
-/// Rounds are at least this many times their duration apart, so that Slurm's controller spends at
-/// most that fraction of its time on them.
+/// The pause after a round is at least this many times the round's duration. That limits the share
+/// of its time that Slurm's controller spends answering Anthill.
 const COST_MULTIPLE: u32 = 10;
 /// When this long has passed since the last complete listing, `sacct` is asked for jobs that the
 /// controller may have forgotten. By default it remembers a finished job for five minutes.

@@ -34,8 +34,8 @@ pub(super) fn index(alert: &Alert, batch: &mut sled::Batch) {
     }
     for job in &alert.jobs {
         batch.insert([key(JOB_ALERT, job.submission().key()), own.clone()].concat(), &[]);
-        // An alert's key sorts after its job's, so this removal follows the job's insertion in the
-        // same batch.
+        // The e-mail no longer needs an alert. A batch is applied in key order, with jobs before
+        // alerts, so this removal comes after the job's entry has added the key.
         if alert.plugin == JOB_ENDED {
             batch.remove(mail_key(*job, alert.occurrence));
         }

@@ -270,7 +270,8 @@ impl Catalog {
                     }
                 }
                 JournalEntry::Alert(alert) => alerts::index(alert, &mut batch),
-                // A blob's key sorts after its job's, so this removal follows the job's insertion.
+                // The job no longer awaits its summary. A batch is applied in key order, with jobs
+                // before blobs, so this removal comes after the job's entry has added the key.
                 JournalEntry::Blob(JobBlob { job, kind: BlobKind::Summary, .. }) => {
                     batch.remove(key(AWAITS_SUMMARY, job.key()))
                 }

@@ -228,8 +228,8 @@ pub(super) async fn run_inside_job(
              {option}, or use `anthill submit`"
         );
     }
-    // These only draw a warning, because they do not change what the step gets, and existing
-    // scripts give them.
+    // These options apply only to a new job. Giving one for a step is a warning instead of an
+    // error, because the step gets the same resources without it and existing scripts do so.
     let ignored_options = [
         ("--name", job.name.is_some()),
         ("--reservation", job.reservation.is_some()),

@@ -25,8 +25,8 @@ pub async fn submit_batch(
     options: SubmitOptions,
     program: Program,
 ) -> Result<Box<JobView>> {
-    // A queued job needs the cluster for longer than the `run` that may have started it
-    // temporarily.
+    // If an `anthill run` started the cluster temporarily, make it stay up, because the queued job
+    // may outlast that command.
     let temporary_cluster = || client.local().filter(|cluster| cluster.is_temporary());
     let _lock = temporary_cluster()
         .filter(|cluster| cluster.is_ours())

@@ -105,8 +105,8 @@ pub async fn janitor(dir: PathBuf) -> Result<()> {
     let shared_lock = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     shared_lock.unlock()?;
     if cluster.is_temporary() && cluster.lock_file(LEASES_LOCK)?.try_lock().is_ok() {
-        // Other users cannot remove the marker, so keep the cluster running if any of them has an
-        // unfinished job.
+        // Keep the cluster running if another user has an unfinished job. That user's `submit`
+        // lacked the rights to make the cluster permanent.
         let unfinished =
             Client::from(&cluster).jobs(JobFilter::default()).await.unwrap_or_default();
         let us = User::from_uid(geteuid()).ok().flatten();

@@ -14,9 +14,9 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(20);
 /// Replaying fewer jobs than this costs little.
 const MIN_DEPARTED_JOBS: usize = 10_000;
 
-/// Whether a snapshot is worth its cost, which grows with the queue's length. It waits until most
-/// finished jobs are archived and until half as many jobs have left as are unfinished, which bounds
-/// the cost per job.
+/// Whether to take a snapshot now. A snapshot's cost grows with the queue's length, so one is taken
+/// only once most finished jobs have been archived, and once the jobs that have left number half of
+/// those that are unfinished.
 fn is_worthwhile(departed_jobs: usize, finished_jobs: usize, unfinished_jobs: usize) -> bool {
     departed_jobs >= MIN_DEPARTED_JOBS.max(10 * finished_jobs).max(unfinished_jobs / 2)
 }

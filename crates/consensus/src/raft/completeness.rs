@@ -24,8 +24,8 @@ impl Consensus {
         let stored = self.raft.metrics().borrow().membership_config.clone();
         let is_applied = stored.log_id().is_some_and(|id| id.index <= applied.index);
         let members = stored.membership();
-        // A later membership change may be uncommitted, but only a member that has caught up
-        // becomes a voter.
+        // A voter qualifies even if the latest membership entry is not applied yet, because only a
+        // member that has caught up is made a voter.
         let is_voter = members.voter_ids().any(|id| id == self.member);
         is_voter || is_applied && members.get_node(&self.member).is_some()
     }

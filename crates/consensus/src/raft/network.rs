@@ -204,8 +204,9 @@ impl RaftNetwork<Types> for PeerClient {
         }
     }
 
-    /// Reports an unreachable member's failure only once that member is back. After each failure,
-    /// openraft reloads the snapshot file on the task that applies entries.
+    /// Sends a snapshot. If the member is unreachable, the failure is reported only once it is
+    /// back. Otherwise openraft would reload the snapshot file twice a second, on the task that
+    /// applies entries.
     async fn full_snapshot(
         &mut self,
         vote: Vote<MemberId>,

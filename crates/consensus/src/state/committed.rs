@@ -159,9 +159,9 @@ impl CommittedState {
         reply
     }
 
-    /// Removes these jobs and their tasks from the unpublished list, and returns the ids to put
-    /// back afterwards. Otherwise copy-on-write would duplicate every task when an action changes a
-    /// large unpublished array.
+    /// Removes these jobs and their tasks from the unpublished list, and returns their ids so that
+    /// they can be put back after a change. The list shares its jobs with the queue, so a change to
+    /// a large array would otherwise copy every task.
     fn unshare(&self, ids: &[JobId]) -> Vec<JobId> {
         let scheduler = self.scheduler();
         let backlog = &mut self.unpublished.lock().0;

@@ -146,8 +146,9 @@ fn apply_admin_change(
             settings.invitations.retain(|_, invitation| !matches_name(invitation));
         }
         SettingsChange::RevokeTokens => {
-            // Advance the generation to at least the clock, so that revoking again after restoring
-            // an older backup still invalidates every token.
+            // Tokens of earlier generations are invalid. Use at least the current Unix time as the
+            // new generation, so that it is higher than any used before, even after an older backup
+            // has been restored.
             let now = stamp.at.as_second().max(0) as u64;
             settings.token_generation = (settings.token_generation + 1).max(now);
         }

@@ -74,8 +74,8 @@ struct FrameworkShare<'a> {
     allowed: Amount,
     /// The resources held by its tasks and outstanding offers.
     held: Amount,
-    /// The index of its user and account. All frameworks of one user in one account have a single
-    /// share.
+    /// Identifies the pair of user and account that the framework runs under. All frameworks of one
+    /// such pair have a single fair share.
     owner: usize,
 }
 
@@ -178,7 +178,8 @@ impl OfferAllocator {
             };
             let mut usage_and_limits = scheduler.usage_and_limits(&user.name, account);
             let limit = partition.default_time_seconds.or(partition.max_time_seconds);
-            // Do not offer what the owner's reservations will use of its limits while a task runs.
+            // Reservations count against their owner's limits too. Leave room for those that will
+            // be active while a task launched from this offer could still be running.
             for ((held, _), limit_owner) in
                 usage_and_limits.iter_mut().zip(LimitOwner::user_and_account(&user.name, account))
             {
@@ -251,7 +252,8 @@ impl OfferAllocator {
         let (mut framework_shares, mut owners) = self.framework_shares(scheduler, now_ms);
         let index_of: BTreeMap<RandomId, usize> =
             framework_shares.iter().map(|one| one.id).zip(0..).collect();
-        // Skip nodes with accepted offers, since the state may or may not include those tasks yet.
+        // Skip nodes with an offer that has been accepted but not settled, since the scheduler's
+        // state may or may not include that offer's tasks yet.
         let unsettled: BTreeSet<Name> = self
             .offers
             .values()

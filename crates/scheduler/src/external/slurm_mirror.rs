@@ -90,7 +90,8 @@ impl Transition<'_> {
     /// Handles a recovery while mirroring Slurm. Only the finished jobs are removed, since Slurm
     /// still knows the state of the rest.
     pub(crate) fn recover_slurm_mirror(&mut self, highest: JobId, finished: &[(JobId, JobState)]) {
-        // Imports in the lost log entries may have allocated ids.
+        // A lost log entry may have allocated ids to imported jobs, so continue after the highest
+        // id that history has.
         self.state.last_job = self.state.last_job.max(highest.number()).max(FIRST_NON_SLURM_ID);
         for slurm_mirror in self.state.slurm_mirror.iter_mut() {
             slurm_mirror.requests.clear();
@@ -133,8 +134,8 @@ impl Transition<'_> {
             if let Some(node) = self.state.nodes.get_mut(&name)
                 && !slurm_mirror.requests.iter().any(is_about_it)
             {
-                // If someone gave the drain a different reason in Slurm, it no longer belongs to
-                // the alerts.
+                // If a Slurm admin has replaced the reason for a drain, the drain is now theirs,
+                // and no alert may undo it.
                 let has_reason =
                     |own: &String| drain_state.as_ref().is_some_and(|c| c.reason == *own);
                 if !node.drained_by.values().any(has_reason) {

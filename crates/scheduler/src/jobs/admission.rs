@@ -116,8 +116,9 @@ impl Scheduler {
         if requested.memory_bytes.or(requested.memory_per_cpu_bytes).is_none() {
             requested.memory_per_cpu_bytes = partition.default_memory_per_cpu_bytes;
         }
-        // Jobs submitted through Slurm's commands skip this check: Slurm accepts them, and workflow
-        // tools ask for a warning signal whatever the time limit.
+        // A job's warning signal must come before its time limit runs out. Jobs submitted through
+        // Slurm's commands skip this check, because Slurm accepts them and workflow tools ask for a
+        // warning whatever the limit.
         if let Some((_, seconds)) = requested.warning.filter(|_| requested.slurm.is_none()) {
             ensure(requested.time_seconds.is_some_and(|limit| seconds < limit), || {
                 "a warning signal needs a time limit that is longer than the warning time".into()

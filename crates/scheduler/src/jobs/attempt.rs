@@ -362,8 +362,8 @@ impl Transition<'_> {
             return self.on_measured(id, share, outcome);
         }
         if let Some(reason) = outcome.fault.clone() {
-            // Take the drain over from any alert, so that the alert's resolution does not resume a
-            // node that has this fault.
+            // If an alert had drained the node, replace that drain with one for the fault.
+            // Otherwise the alert's resolution would resume a faulty node.
             node.drain_state.take_if(|_| !std::mem::take(&mut node.drained_by).is_empty());
             node.drain_state.get_or_insert(DrainState { is_down: false, reason });
         }

@@ -13,8 +13,9 @@ use crate::state::transition::Transition;
 use crate::state::{Job, Scheduler};
 
 impl Scheduler {
-    /// Returns the workstation that keeps the job from running. A silent workstation may be asleep,
-    /// so it counts if the job is suspended or if any of its other nodes is reporting.
+    /// Returns a workstation of the job that keeps it from running. A workstation that has stopped
+    /// reporting may be asleep, so it is returned too, provided that the job is already suspended
+    /// or that one of its other nodes is still reporting.
     pub(crate) fn blocking_workstation<'a>(
         &self,
         job: &'a Job,

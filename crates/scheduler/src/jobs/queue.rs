@@ -19,8 +19,9 @@ use crate::state::{ActiveAttempt, Job, RequestKey, StopReason};
 const REQUEST_ID_RETENTION: SignedDuration = SignedDuration::from_hours(24);
 /// This many of the latest request ids are always remembered, even if the leader's clock jumps.
 const MIN_RETAINED_REQUESTS: usize = 10_000;
-/// The number of archived failures remembered, which is more than can be archived while one
-/// submission is in flight.
+/// How many archived jobs that failed are remembered. A submission may depend on a job that fails
+/// and is archived before the submission is committed, and this is more jobs than can be archived
+/// in that time.
 const MAX_RECENT_FAILURES: usize = 50_000;
 const MAX_SHOWN_COMMAND_CHARS: usize = 1000;
 

@@ -19,8 +19,8 @@ const MAX_EXTRA_STRIDES: u64 = 900;
 const HELD_REASON: &str = "held since the queue was recovered, because it may have run already";
 
 impl Scheduler {
-    /// Whether this job id, if it was ever assigned, was assigned by a log entry that has been
-    /// lost.
+    /// Whether the queue's state cannot know a job with this id, because only a lost log entry
+    /// could have assigned it.
     pub fn is_lost_job(&self, id: JobId) -> bool {
         let is_skipped = self.skipped.iter().any(|ids| ids.contains(&id.number()));
         self.slurm_mirror.is_none()
@@ -28,7 +28,8 @@ impl Scheduler {
             && (id.number() > self.last_job || is_skipped)
     }
 
-    /// Whether an `Event::Found` for this node would resolve any job that is in doubt.
+    /// Whether the node's list of the attempts that it holds would settle whether any job is
+    /// running. A recovery leaves that in doubt until an `Event::Found` brings the list.
     pub fn has_jobs_in_doubt(&self, node: &Name, held: &[AttemptId]) -> bool {
         let mut placed = self.nodes.get(node).into_iter().flat_map(|node| node.holdings.values());
         placed.any(|holding| holding.in_doubt)

@@ -38,8 +38,9 @@ impl FreeCapacity<'_> {
             from_ms = release.at_ms;
         }
         let Some(chosen) = projection.arrange() else { return };
-        // If the job waits for jobs with no time limit, use what is free now. Those jobs all end
-        // "last", so each pass would find the same spare capacity and fill it again.
+        // If the job must wait for jobs that have no time limit, plan with what is free now, not
+        // with what will be free once they have all ended. Otherwise every pass would find the same
+        // future spare capacity, and start more jobs in it.
         let free = |candidate: usize| {
             projection.free[candidate]
                 .filter(|_| from_ms != NEVER)

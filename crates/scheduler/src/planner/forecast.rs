@@ -223,8 +223,8 @@ impl Forecast {
         {
             ends_ms.push(job.resumed_ends_at_ms(now_ms));
         }
-        // Once a job can no longer end before a reservation, it stops blocking other jobs, so wake
-        // up then.
+        // A waiting job holds its place until it is too late for it to end before the next
+        // reservation. Other jobs may be able to start at that moment, so simulate a pass then.
         for end_ms in
             ends_ms.into_iter().flat_map(|at_ms| [at_ms, at_ms.saturating_add(EXIT_MARGIN_MS)])
         {

@@ -49,9 +49,9 @@ pub(crate) struct NodeCapacity<'a> {
 }
 
 impl NodeCapacity<'_> {
-    /// Returns the request size from which a job gets the node's memory regardless of how much is
-    /// available. The kernel and daemons always use some, so such a job could otherwise never
-    /// start.
+    /// Returns the smallest memory request that counts as asking for all of the node's memory. Such
+    /// a job starts however much is available, because the kernel and daemons always use some and
+    /// it could otherwise never start.
     ///
     /// Returns `None` if other programs use over half of the memory, or if the node has an owner.
     fn whole_memory_bytes(&self) -> Option<i64> {
@@ -105,8 +105,9 @@ pub(crate) struct Release {
     pub(crate) amount: Amount,
 }
 
-/// A partition's nodes in four preference groups. Each entry is a node's free CPUs when the pool
-/// was built and its index, and each group is sorted by those.
+/// A partition's nodes in four groups, in order of preference: by whether other programs load them,
+/// and then by whether they have free GPUs. Each entry is a node's number of free CPUs and its
+/// index, and each group is sorted.
 type NodePool = [Vec<(i64, usize)>; 4];
 
 /// The capacity of all nodes that are reporting and in service, during a scheduling pass.
@@ -196,8 +197,8 @@ impl<'a> FreeCapacity<'a> {
         self.node_checks.set(self.node_checks.get() + checks);
     }
 
-    /// Whether the job may count as a whole-memory job, and so fit where one that requests less
-    /// memory does not.
+    /// Whether the job may count as asking for all of some node's memory. Such a job can start
+    /// where one that asks for less cannot, so a smaller job's failure does not rule it out.
     pub(crate) fn may_want_whole_memory(&self, demand: &Demand) -> bool {
         demand.max_memory_per_node(self.max_node_cpus) >= self.whole_memory_bytes
     }
@@ -222,8 +223,8 @@ impl<'a> FreeCapacity<'a> {
         let mut pool = NodePool::default();
         for n in candidates.filter(|&n| partition.contains(self.nodes[n].name)) {
             let NodeCapacity { withheld, free, .. } = &self.nodes[n];
-            // Nodes with free GPUs sort later, so that a job that needs no GPU does not leave one
-            // unusable.
+            // Nodes with free GPUs come later, so that a job that needs no GPU does not take the
+            // CPUs that a GPU job would need there.
             pool[2 * usize::from(withheld.cpus > 0) + usize::from(free.gpus > 0)]
                 .push((free.cpus, n));
         }
@@ -358,11 +359,11 @@ impl<'a> FreeCapacity<'a> {
         self.has_kind[kind as usize] = true;
     }
 
-    /// Returns how reservations change each node's capacity for the job, as a function of its start
-    /// time.
+    /// Returns how reservations change each node's capacity for the job, as a function of the job's
+    /// start time.
     ///
-    /// A reservation blocks the job from one job length before it begins. It also covers the jobs
-    /// that run inside it.
+    /// The job cannot start later than its own length before a reservation, so the reservation's
+    /// effect begins that early. The reservation's amount includes the jobs that run inside it.
     pub(crate) fn reservation_changes(&self, entry: &QueueEntry, now_ms: i64) -> Vec<Release> {
         let lasts_ms = match entry.occupancy.preemption {
             Preemption::Off => {
@@ -382,8 +383,8 @@ impl<'a> FreeCapacity<'a> {
                 *changes.entry(from_ms).or_default() += one.amount;
                 *changes.entry(one.until_ms.max(now_ms)).or_default() -= one.amount;
             }
-            // Consecutive reservations both block the job but do not add up, so cap the sum at the
-            // peak.
+            // Two consecutive reservations can both be in the job's way, but never hold resources
+            // at the same time. So count no more than is ever reserved on the node at once.
             let booked = node.reserved_amounts(now_ms, None).into_iter().map(|(_, amount)| amount);
             let peak = booked.fold(Amount::default(), Amount::max);
             let mut sum = Amount::default();

@@ -380,8 +380,9 @@ impl<'a> SchedulingPass<'a> {
         }
         let may_preempt = self.preemptible_tier.is_some_and(|tier| tier < entry.tier);
         if may_preempt {
-            // A job that still waits for its preferred nodes would not use capacity that it cleared
-            // elsewhere, so its victims would be started and preempted forever.
+            // Do not preempt on other nodes for a job that is still waiting for its preferred ones.
+            // The job would not use the freed capacity, so its victims would be started and
+            // preempted forever.
             let preferred =
                 self.scheduler.preferred_node_indexes(&self.capacity, entry, &entry.demand);
             if let Err(reason) =
@@ -403,7 +404,8 @@ impl<'a> SchedulingPass<'a> {
             Algorithm::Fcfs => self.capacity.claim_all(entry),
             _ => self.capacity.claim_earliest(entry, self.now_ms),
         }
-        // An array of jobs that can never run must not use up the claims of jobs that can.
+        // Count only claims that succeeded. Otherwise an array of jobs that can never run would use
+        // up the partition's allowance of claims.
         let is_own_claim = |claim: &Claim| claim.job == entry.job.record.id;
         if !self
             .capacity

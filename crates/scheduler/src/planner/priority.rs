@@ -187,8 +187,8 @@ impl ActiveOwners {
         if loads().any(|load| is_over(&HeldResources::default(), load)) {
             return;
         }
-        // Charge only the first owner that is full, so that a user at their own limit does not
-        // block the rest of the account.
+        // Set the job's amount aside only from the first limit that blocks it, the user's before
+        // the account's. A user at their own limit then does not block the rest of the account.
         let full = self
             .load_indexes(association)
             .find(|&load| is_over(&self.loads[load].held, &self.loads[load]));
@@ -256,8 +256,9 @@ impl Scheduler {
                 (PriorityClass::Suspended, 0)
             } else if policy.algorithm != Algorithm::Default {
                 (PriorityClass::Ordinary, -i64::from(requested.priority))
-            // Users who hold half the cluster are excluded. Otherwise one who flooded the queue
-            // would get the whole cluster once those jobs became overdue.
+            // A job does not count as overdue while its user holds half the cluster. Otherwise a
+            // user who flooded the queue would get the whole cluster once those jobs had waited
+            // long enough.
             } else if is_overdue && !owner.holds_half_of_cluster {
                 (PriorityClass::Overdue, since_ms)
             } else {

@@ -26,7 +26,8 @@ pub(crate) fn min_run_ms(job: &JobRecord) -> i64 {
 }
 
 impl Plan {
-    /// Removes the starts that are possible only with a deadline.
+    /// Removes the starts of jobs with no time limit that a later reservation would have to cut
+    /// short.
     pub fn drop_starts_with_deadlines(&mut self) {
         self.starts.retain(|start| start.certain_until_ms.is_none());
     }

@@ -32,8 +32,7 @@ enum DueAction {
     Begin,
     End,
     Remove,
-    /// This and the following variants name a job that is in the reservation's way, or is still
-    /// inside it at its end.
+    /// Suspends a job that is in the reservation's way.
     Suspend(JobId),
     Requeue(JobId),
     Expire(JobId),
@@ -125,7 +124,8 @@ impl Scheduler {
     }
 
     /// Chooses the jobs to preempt so that everything reserved on a node at `at` fits. Preemptible
-    /// jobs come first, most recently started first, and then any that a suspension has made late.
+    /// jobs are chosen first, the most recently started before the others. Next come jobs that
+    /// would have ended in time if they had not been suspended.
     fn preemptions_on(&self, name: &Name, at: Timestamp) -> Vec<DueAction> {
         let (Some(node), at_ms) = (self.nodes.get(name), at.as_millisecond()) else {
             return Vec::new();

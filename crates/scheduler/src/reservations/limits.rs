@@ -38,8 +38,8 @@ impl Reservation {
 
     /// Whether this reservation counts toward the limits of `owner` when `new` is checked.
     ///
-    /// A hand-over needs no consent, so a reservation received that way can block further
-    /// hand-overs to its holder, but never the holder's own requests.
+    /// A user can be handed a reservation without consenting. Such a reservation therefore counts
+    /// only against further hand-overs to that user, and never against the user's own requests.
     pub(crate) fn counts_for(&self, owner: LimitOwner, new: &Self) -> bool {
         let is_held =
             LimitOwner::user_and_account(&self.holder.name, &self.account).contains(&owner);
@@ -252,8 +252,8 @@ fn longest_chain_seconds(all: &[&Reservation], new: &[Reservation]) -> u64 {
     let lengths = with_new.map(|(until, chain)| {
         let unfinished: Vec<_> = chain.iter().filter(|one| !one.state.is_over()).collect();
         match unfinished[..] {
-            // The earlier reservations in the chain are over, so queued jobs have had a chance to
-            // use the nodes.
+            // Only this reservation of the chain is still to come. Queued jobs have had a chance to
+            // use the nodes since the others ended, so those no longer count.
             [only] => only.seconds(),
             _ => until.duration_since(chain[0].from).as_secs() as u64,
         }

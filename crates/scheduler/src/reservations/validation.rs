@@ -333,8 +333,8 @@ impl Scheduler {
             displaced: Vec::new(),
         };
         let search = self.node_search(&first, now)?;
-        // Maintenance counts only other maintenance, so that users cannot block it by filling the
-        // calendar.
+        // When an admin books maintenance, only other maintenance counts toward the calendar's size
+        // limits. Otherwise users could block it by filling the calendar.
         let counted =
             self.reservations.values().filter(|one| one.is_maintenance || !first.displaces(role));
         let allocations: usize = counted.clone().map(|one| one.allocations.len()).sum();

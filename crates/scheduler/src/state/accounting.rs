@@ -120,7 +120,8 @@ impl Accounting {
         Some(if user.uid == User::UNKNOWN_UID { latest } else { user.uid })
     }
 
-    /// Whether no other uid has used this user's name since they last submitted a job or booked.
+    /// Whether this user's uid is the one that most recently submitted a job or booked a
+    /// reservation under their name.
     pub(crate) fn is_latest_holder(&self, user: &User) -> bool {
         self.uids.get(&user.name).is_none_or(|uid| *uid == user.uid)
     }

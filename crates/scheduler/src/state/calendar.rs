@@ -156,8 +156,8 @@ impl Job {
 /// A node's spare capacity at the start of each reservation, as seen by jobs that start now.
 pub(crate) struct Calendar {
     steps: Vec<(i64, Amount)>,
-    /// For reservations that begin by this time, it is too late to count on a job ending or being
-    /// preempted.
+    /// A reservation that begins by this time is too close for the scheduler to count on a job
+    /// ending, or being preempted, before it.
     soon_ms: i64,
 }
 

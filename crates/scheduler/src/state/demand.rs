@@ -46,7 +46,8 @@ impl Amount {
         self.max(Self::default()).min(other) == other
     }
 
-    /// Whether this includes some of a resource in which `balance` is negative.
+    /// Whether freeing this amount would help with a shortage. `balance` is negative in each
+    /// resource that is short.
     pub(crate) fn reduces_deficit(self, balance: Self) -> bool {
         self.min(Self::default() - balance).max(Self::default()) != Self::default()
     }

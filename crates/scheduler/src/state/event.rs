@@ -92,7 +92,8 @@ pub enum Event {
         highest_job: JobId,
         finished: Vec<(JobId, JobState)>,
     },
-    /// The attempts that a node really holds. This resolves the jobs that a recovery left in doubt.
+    /// Lists the attempts that a node really holds. After a recovery, this settles which jobs are
+    /// running there.
     Found {
         node: Name,
         held: Vec<AttemptId>,
@@ -180,9 +181,9 @@ pub struct Start {
     /// after it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) certain_until_ms: Option<i64>,
-    /// Whether to ignore a learned kind that came from an unreliable measurement. The planner
-    /// always sets this. Starts from the first release lack it, and must replay as they were first
-    /// applied.
+    /// Whether to ignore the job's learned workload class if that came from an unreliable
+    /// measurement. The planner always sets this. Log entries from the first release lack it, and
+    /// must replay as they were first applied.
     #[serde(default)]
     pub(crate) ignores_doubtful_kind: bool,
 }

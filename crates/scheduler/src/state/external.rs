@@ -74,7 +74,8 @@ pub enum FrameworkEvent {
 pub enum SlurmRequest {
     /// Drains a node or marks it down. `None` resumes it.
     Node(Name, Option<DrainState>),
-    /// An action on a job. Here and below, the string is the job's id as Slurm shows it.
+    /// Applies an action to a job. The string in this and the later variants is the job's id as
+    /// Slurm shows it.
     Act(String, JobAction),
     Suspend(String),
     Resume(String),

@@ -52,7 +52,8 @@ pub struct Holding {
     pub(crate) kind: Option<WorkloadClass>,
     #[serde(default, rename = "rota")]
     pub(crate) time_share: Option<Box<TimeShareSlot>>,
-    /// The number of its CPUs that are counted against another job that time-shares them.
+    /// How many of this job's CPUs are already counted as held by another job, with which it
+    /// time-shares them.
     #[serde(default)]
     pub(crate) shared_cpus: i64,
 }
@@ -104,8 +105,8 @@ impl Node {
                 requested.on.contains(name) || requested.workstations && requested.on.is_empty()
             }
             false if user.uid == 0 && !self.inventory.allows_root_jobs => false,
-            // A local cluster's node can have an owner and still be trusted, so check for an owner
-            // rather than for a workstation.
+            // A job that asks for workstations needs a node that has an owner. That can also be a
+            // local cluster's node, which is not enrolled as a workstation.
             false if requested.workstations && !self.inventory.has_owner => false,
             false => requested.on.is_empty() || requested.on.contains(name),
         };

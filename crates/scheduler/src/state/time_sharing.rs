@@ -1,8 +1,8 @@
 //! Time sharing: lets the jobs of a partition take turns on the same CPUs. The jobs that run in the
 //! same turn form a *row*.
 //!
-//! A shared CPU is counted once, against whichever of its jobs may keep it longest. Free capacity,
-//! now and in the future, therefore stays a plain sum for backfill and reservations.
+//! A shared CPU counts as held by only one of its jobs, the one that may keep it longest. Backfill
+//! and reservations can therefore still compute free capacity by subtracting what each job holds.
 
 use std::collections::BTreeSet;
 

@@ -61,8 +61,8 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
 
     let mut command = Command::new(&program.arguments[0]);
     command.args(&program.arguments[1..]).current_dir(&program.dir).env_clear();
-    // Remove `ANTHILL_JOB_DIR`, or if `salloc` was itself run inside a job, the command would take
-    // that job for its own.
+    // Remove `ANTHILL_JOB_DIR`. If `salloc` runs inside another job, the command would otherwise
+    // start its steps in that job instead of in the new allocation.
     command.envs(program.environment).envs(variables).env_remove("ANTHILL_JOB_DIR");
     let mut child = command
         .spawn()

@@ -19,7 +19,8 @@ use crate::selection::JobSelection;
 
 const OPTIONS: &str = "account,A= batch,b ctld full,f hurry,H jobname= me name,n= nodelist,w= \
     partition,p= quiet,Q signal,s= state,t= user,u=";
-/// The batch size. Each job is checked separately, and a request must finish within its deadline.
+/// The most jobs in one request. The collector checks each job separately, so a larger request
+/// could time out.
 const JOBS_PER_REQUEST: usize = 2000;
 
 pub(super) async fn act(client: &Client, action: JobAction, jobs: &[JobId]) -> Result<()> {

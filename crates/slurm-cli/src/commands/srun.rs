@@ -175,7 +175,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
     check_step_options(&job_args, role == StepRole::Daemons)?;
     let (output, mut extras) = job_args.files()?;
     extras.input.take_if(|input| input == "0");
-    // Where output has a file, errors go there too.
+    // If the output goes to a file, errors go to the same file by default.
     extras.errors = extras.errors.or(output.clone());
     let srun = SrunContext {
         dialect: SlurmCompat {

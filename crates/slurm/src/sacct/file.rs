@@ -274,7 +274,8 @@ impl<R: BufRead> SacctFile<R> {
         let next_cells = self.format.cells(next);
         let id = next_cells.get(self.id_column).filter(|_| next_cells.len() > 1);
         let has_id = id.is_some_and(|id| is_id(id) || row::is_job_or_step(id.trim()));
-        // Free text before the id column may shift the id, or end the line before it.
+        // If a free-text column comes before the id column, a separator or a line break in that
+        // text can move the id out of its place.
         let may_hide_id = first_text < self.id_column && next_cells.len() > first_text.max(1);
         let reads = |cells| self.fit_to_columns(cells).is_ok_and(|cells| self.is_parsable(cells));
         let is_short = cells.len() < wanted;
@@ -282,7 +283,8 @@ impl<R: BufRead> SacctFile<R> {
             || next_cells.len() == wanted
             || may_hide_id && (!is_short || next_cells.len() >= wanted)
         {
-            // The continuation may only look like the start of a new row.
+            // The line looks like a new row, but may be the rest of a value. Join the two only if
+            // the first cannot be parsed alone and both together can.
             let could_complete = next_cells.len() < wanted || cells.len() == 1;
             let joined = || self.format.cells(&format!("{text}\n{next}"));
             return could_complete && !reads(cells.to_vec()) && reads(joined());
@@ -296,7 +298,8 @@ impl<R: BufRead> SacctFile<R> {
         if self.format.is_quoted(text) && text.contains('"') {
             return text.matches('"').count() % 2 == 1;
         }
-        // Separators in free text can make a partial row look complete.
+        // The row seems to have all its cells, but separators inside its free text may account for
+        // some of them.
         let ends_in_text = self.free_texts.contains(&(wanted - 1));
         ends_in_text && !matches!(self.format, ColumnFormat::Aligned(_)) || !reads(cells.to_vec())
     }

@@ -35,8 +35,8 @@ pub struct CollectorReport {
     pub links: BTreeSet<Name>,
     /// If present, why the collector cannot store samples.
     pub problem: Option<String>,
-    /// A placement hash, and how long ago the collector had everything that its peers held for it
-    /// under that placement.
+    /// How far behind the collector's copy of history is, in milliseconds. The first number is the
+    /// hash of the assignment of nodes to replicas for which that was measured.
     pub lag_ms: Option<(u32, u64)>,
     pub disk_bytes: Option<u64>,
     pub disk_budget_bytes: Option<u64>,

@@ -181,7 +181,8 @@ impl Mesh {
             return Some(peer.clone());
         }
         let received = self.received.lock();
-        // The peer's report is as recent as the last heartbeat that any collector received from it.
+        // Reports are passed on between collectors, so a recent one from the peer shows that some
+        // collector can still reach it.
         received.get(peer).filter(|received| received.is_recent())?;
         links
             .into_iter()
