@@ -88,21 +88,14 @@ pub(super) fn all_shares(job: &JobRecord) -> impl Iterator<Item = &NodeShare> {
     job.past_attempts.iter().flat_map(|past| &past.shares).chain(&job.shares)
 }
 
-/// Whether the job's end has been moved back from the time in its first node's outcome.
-pub(crate) fn has_corrected_end(job: &JobRecord) -> bool {
-    let first = job.shares.first().and_then(|share| share.outcome.as_ref());
-    first
-        .zip(job.ended_at)
-        .is_some_and(|(outcome, end)| outcome.is_lost() && end < outcome.ended_at)
-}
-
 /// Orders records of the same revision. The rank grows whenever a figure is filled in, when a job
-/// that a recovery lost is given its end, and when that end is corrected.
+/// that a recovery lost is given its end, and when a lost job's end is corrected.
 pub(crate) fn measured_rank(job: &JobRecord) -> u64 {
     let figures = all_shares(job).map(NodeShare::usage).chain([job.usage]).flat_map(|usage| {
         [usage.cpu_seconds.map(|seconds| (seconds * 1000.0) as u64), usage.memory_peak_bytes]
     });
-    let for_its_end = u64::from(job.state.is_finished()) + u64::from(has_corrected_end(job));
+    let for_its_end =
+        u64::from(job.state.is_finished()) + u64::from(job.uncorrected_end().is_some());
     figures
         .flatten()
         .fold(for_its_end, |rank, figure| rank.saturating_add(figure).saturating_add(1))

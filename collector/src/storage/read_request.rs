@@ -24,7 +24,6 @@ pub(crate) struct SeriesFilter {
     /// Node-wide metrics to select in addition to a job's.
     of_node: Vec<String>,
     /// Whether to select the series of the node and of all its jobs.
-    #[serde(default)]
     is_everyones: bool,
 }
 

@@ -9,9 +9,8 @@ use anthill_protocol::api::usage::{
 };
 use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
 use anthill_protocol::job::record::Origin;
-use anthill_protocol::job::{
-    ArrayCounts, LOST_IN_RECOVERY, Outcome, PastAttempt, RESUMED, SUSPENDED,
-};
+use anthill_protocol::job::resources::MailEvent;
+use anthill_protocol::job::{ArrayCounts, Outcome, PastAttempt, RESUMED, SUSPENDED};
 use anthill_protocol::rpc::request::ApiError;
 
 use super::*;
@@ -94,19 +93,18 @@ fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late(
 }
 
 #[test]
-fn a_job_that_a_recovery_lost_is_charged_until_its_last_sample() {
-    // Each job holds two CPUs from second 20, and the recovery is at second 10,000.
-    for (reason, sampled_until, suspended_from, charged_seconds) in [
-        (LOST_IN_RECOVERY, 333, None, 313.0),
-        (LOST_IN_RECOVERY, 333, Some(300.0), 280.0),
-        (LOST_IN_RECOVERY, 0, None, 0.0),
-        ("its node was marked down", 333, None, 9980.0),
+fn a_lost_job_is_charged_until_its_last_sample_and_gets_one_email() {
+    // Each job holds two CPUs from second 20, and is found to be lost at second 10,000.
+    for (state, sampled_until, suspended_from, charged_seconds) in [
+        (JobState::NodeFail, 333, None, 313.0),
+        (JobState::NodeFail, 333, Some(300.0), 280.0),
+        (JobState::NodeFail, 0, None, 0.0),
+        (JobState::Cancelled, 333, None, 9980.0),
     ] {
         let collector = LoneCollector::new();
         let id = JobId::new(1);
-        let mut job = JobRecord { ended_at: at(10_000.0), ..ended(id, JobState::NodeFail, None) };
-        job.shares[0].outcome =
-            Some(Outcome::unmeasured(job.state, reason, job.ended_at.unwrap()).into());
+        let mut job = JobRecord { ended_at: at(10_000.0), ..ended(id, state, None) };
+        job.shares[0].outcome = Some(Outcome::unmeasured(state, "", job.ended_at.unwrap()).into());
         if let Some(from) = suspended_from {
             let kind = TimelineEventKind::Event;
             let label = SUSPENDED.into();
@@ -117,25 +115,28 @@ fn a_job_that_a_recovery_lost_is_charged_until_its_last_sample() {
         let (early, late) = frames.split_at(frames.len() / 2);
         collector.store(early);
         collector.record(vec![job.clone()]);
+        let email_key = |job: &JobRecord| job.email_alert_key((MailEvent::End, 0));
+        let first_key = email_key(&job);
         let charged = || {
             collector.runtime.block_on(collector.history.usage.fill_in_unmeasured()).unwrap();
             let stored = collector.history.store.job(id).unwrap().unwrap();
+            assert_eq!(email_key(&stored), first_key);
             stored.elapsed_seconds(Timestamp::now()).unwrap()
         };
         assert_eq!(charged(), job.elapsed_seconds(Timestamp::now()).unwrap(), "samples may follow");
 
         collector.store(late);
         collector.store_summaries();
-        assert_eq!(charged(), charged_seconds, "{reason}");
+        assert_eq!(charged(), charged_seconds, "{state}");
         // A peer's uncorrected copy does not undo the correction.
         collector.record(vec![job]);
-        assert_eq!(charged(), charged_seconds, "{reason}");
+        assert_eq!(charged(), charged_seconds, "{state}");
         let query = UsageQuery { from: at(0.0), to: at(20_000.0), ..UsageQuery::default() };
         let report =
             collector.history.usage.report_at(query, LiveUsage::default(), Timestamp::now());
         let rows = collector.runtime.block_on(report).unwrap().rows;
         let allocated: f64 = rows.iter().map(|row| row.cpu_seconds_allocated).sum();
-        assert_eq!(allocated, 2.0 * charged_seconds, "{reason}");
+        assert_eq!(allocated, 2.0 * charged_seconds, "{state}");
     }
 }
 

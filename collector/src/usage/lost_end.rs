@@ -1,11 +1,12 @@
-//! Ends a job that a recovery lost at its last sample.
+//! Ends a lost job at its last sample.
 //!
-//! Such a job's real end is unknown, so it is first recorded as ending at the recovery, which can
-//! be days too late. The nodes' outcomes keep that time, and only the job's own end is moved.
+//! When a job's node dies or a recovery loses the job, its real end is unknown. The job is first
+//! recorded as ending when that was noticed, which can be days too late. The nodes' outcomes keep
+//! that time, and only the job's own end is moved.
 
 use std::ops::Range;
 
-use anthill_protocol::job::{JobRecord, LOST_IN_RECOVERY, NodeShare};
+use anthill_protocol::job::{JobRecord, NodeShare};
 use anthill_protocol::telemetry::downsampled::DownsampledSeries;
 use anthill_protocol::telemetry::metric;
 use jiff::Timestamp;
@@ -13,12 +14,9 @@ use jiff::Timestamp;
 use super::UsageReporter;
 use crate::error::Result;
 use crate::profile::summary::FINDING_POINTS;
-use crate::storage::entry::has_corrected_end;
 
-fn was_lost_in_recovery(job: &JobRecord) -> bool {
-    let is_lost = |share: &NodeShare| {
-        share.outcome.as_ref().is_some_and(|end| end.reason.as_deref() == Some(LOST_IN_RECOVERY))
-    };
+fn was_lost(job: &JobRecord) -> bool {
+    let is_lost = |share: &NodeShare| share.outcome.as_ref().is_some_and(|end| end.is_lost());
     // An external job's end does not depend on its processes.
     !job.is_external() && job.shares.iter().all(is_lost)
 }
@@ -40,11 +38,11 @@ fn end_earlier(job: &mut JobRecord, old_end: Timestamp, end: Timestamp) {
 }
 
 impl UsageReporter {
-    /// If a recovery lost the job, ends it at its last sample, or at its start if it has none.
+    /// If the job was lost, ends it at its last sample, or at its start if it has none.
     /// Nothing changes until its summary is stored, because more samples may arrive until then.
     pub(super) async fn correct_lost_end(&self, job: &mut JobRecord) -> Result<()> {
         let Some((start, old_end)) = job.started_at.zip(job.ended_at) else { return Ok(()) };
-        if !was_lost_in_recovery(job) || has_corrected_end(job) {
+        if !was_lost(job) || job.uncorrected_end().is_some() {
             return Ok(());
         }
         let summary = self.profiles.stored_summary(job).await?;

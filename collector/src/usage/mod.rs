@@ -2,7 +2,7 @@
 //!
 //! A job that crosses the edge of a period is split according to its usage `curves`, which
 //! `splitting` finds. Where no supervisor measured a job's end, `unmeasured` fills in its usage
-//! from samples.
+//! from samples. `lost_end` then corrects the end itself.
 
 mod calendar;
 mod curves;

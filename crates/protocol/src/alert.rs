@@ -106,7 +106,7 @@ pub struct Subject {
 
 impl Subject {
     /// Whether the subject is `job`, or is a task of the array `job`.
-    pub fn concerns_job(&self, job: JobId) -> bool {
+    pub(crate) fn concerns_job(&self, job: JobId) -> bool {
         self.job.is_some_and(|own| own == job || own.submission() == job)
     }
 }

@@ -33,13 +33,10 @@ pub struct Inventory {
     pub containment: ContainmentTier,
     pub hardware: Hardware,
     /// The cgroup that contains the whole node, if the node is only part of a machine.
-    #[serde(default)]
     pub root_cgroup: Option<PathBuf>,
     /// Whether this is a workstation, whose jobs yield to its owner.
-    #[serde(default)]
     pub has_owner: bool,
     /// The agent's version.
-    #[serde(default)]
     pub version: Option<String>,
 }
 
@@ -73,9 +70,7 @@ pub struct Digest {
     pub spool_samples: u64,
     pub lost_samples: u64,
     /// Errors from the sensors that admins have added.
-    #[serde(default)]
     pub problems: Vec<String>,
-    #[serde(default)]
     pub presences: Vec<Presence>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spare: Option<SpareCapacity>,

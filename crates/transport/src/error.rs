@@ -42,7 +42,7 @@ pub enum LinkError {
 }
 
 impl LinkError {
-    pub fn is_revocation(&self) -> bool {
+    pub(crate) fn is_revocation(&self) -> bool {
         matches!(self, Self::Connection(ConnectionError::ApplicationClosed(close)) if close.error_code == REVOKED)
     }
 

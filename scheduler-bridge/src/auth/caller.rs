@@ -59,7 +59,6 @@ pub struct Caller {
     /// True for a browser cookie, which other programs on the same host may also receive.
     pub(crate) read_only: bool,
     /// Whether the caller may change reservations despite being read-only.
-    #[serde(default)]
     pub(crate) may_book: bool,
     #[serde(default)]
     pub(crate) voucher: Voucher,

@@ -40,12 +40,9 @@ pub struct Settings {
     /// Tokens from an earlier generation are invalid.
     pub token_generation: u64,
     /// Revoked tokens, by user.
-    #[serde(default)]
     pub revocations: BTreeMap<String, Revocations>,
     /// The site's own finding scripts, by kind. Each replaces the shipped script of the same kind.
-    #[serde(default)]
     pub scripts: BTreeMap<String, Arc<str>>,
-    #[serde(default)]
     pub reactions: Reactions,
 }
 
@@ -107,11 +104,8 @@ pub struct Policy {
     /// Whether samples are stored. Nodes report their live state either way.
     pub history: bool,
     /// Whether users see each other's jobs, though never their scripts or output.
-    #[serde(default)]
     pub open_jobs: bool,
-    #[serde(default)]
     pub reaction_cap: ReactionCap,
-    #[serde(default)]
     pub scheduler: SchedulerMode,
 }
 
@@ -252,7 +246,6 @@ pub struct SettingsView {
 pub struct Roster {
     pub epoch: u64,
     pub collectors: BTreeMap<Name, Address>,
-    #[serde(default)]
     pub follows_slurm: bool,
 }
 

@@ -67,7 +67,6 @@ pub struct SpareCapacity {
     /// The memory available beyond what the jobs already use.
     pub memory_bytes: u64,
     /// How much of their allocated memory the jobs have used so far.
-    #[serde(default)]
     pub taken_bytes: u64,
 }
 

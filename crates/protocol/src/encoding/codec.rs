@@ -14,7 +14,7 @@ pub fn encode<T: Serialize>(value: &T) -> Vec<u8> {
 }
 
 /// Writes the bytes that [`encode`] would return, without holding them in memory.
-pub fn encode_into<T: Serialize>(writer: &mut impl io::Write, value: &T) -> io::Result<()> {
+pub(crate) fn encode_into<T: Serialize>(writer: &mut impl io::Write, value: &T) -> io::Result<()> {
     rmp_serde::encode::write_named(writer, value).map_err(|error| match error {
         rmp_serde::encode::Error::InvalidValueWrite(error) => error.into(),
         other => io::Error::other(other),

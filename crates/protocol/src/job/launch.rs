@@ -30,7 +30,7 @@ pub struct Launch {
     pub cpu_slots: Vec<Range<u32>>,
     /// Indexes into the node's list of GPUs.
     pub gpu_slots: Vec<u32>,
-    #[serde(default, rename = "rota")]
+    #[serde(rename = "rota")]
     pub time_share: Option<TimeShareSlot>,
 }
 
@@ -80,7 +80,7 @@ pub struct DesiredState {
     /// The most recent signals, each with its command's revision so that none is delivered twice.
     pub signals: Vec<(Revision, Signal)>,
     /// Whether the attempt is suspended because the owner of one of its nodes needs that machine.
-    #[serde(default, rename = "is_recalled")]
+    #[serde(rename = "is_recalled")]
     pub is_suspended_for_owner: bool,
     /// The revoked tokens of the job's user, which the attempt's step daemons must refuse. A
     /// collector copies them from the settings as it sends the order.

@@ -75,12 +75,9 @@ pub struct Program {
     /// patterns.
     pub output: Option<String>,
     /// The path for standard error. By default it goes to the same file as `output`.
-    #[serde(default)]
     pub errors: Option<String>,
-    #[serde(default)]
     pub input: Option<String>,
     /// Whether to append to existing output files instead of truncating them.
-    #[serde(default)]
     pub appends: bool,
     pub foreground: Option<Foreground>,
 }
@@ -184,7 +181,6 @@ pub struct Usage {
     pub written_bytes: Option<u64>,
     /// An estimate: the job's share of the energy used by its nodes' CPUs and memory, plus that of
     /// its GPUs.
-    #[serde(default)]
     pub energy_joules: Option<f64>,
 }
 
@@ -213,7 +209,6 @@ pub struct Outcome {
     pub exit_code: Option<i32>,
     /// Whether a signal ended the program, as opposed to the program exiting with such a code
     /// itself.
-    #[serde(default)]
     pub was_signalled: bool,
     pub reason: Option<String>,
     pub started_at: Option<Timestamp>,
@@ -233,7 +228,6 @@ pub struct Outcome {
     pub has_correct_weights: bool,
     /// A fault of the node that should stop it from taking more jobs.
     pub fault: Option<String>,
-    #[serde(default)]
     pub delays: Delays,
     /// How far the node's clock was ahead of the collectors', if that is known. The collector that
     /// receives the outcome fills this in.

@@ -124,6 +124,13 @@ impl JobRecord {
         first.is_some_and(|end| end.was_signalled)
     }
 
+    /// If history has moved a lost job's end back to its last sample, the end that was recorded
+    /// first.
+    pub fn uncorrected_end(&self) -> Option<Timestamp> {
+        let first = self.shares.first()?.outcome.as_ref()?;
+        (first.is_lost() && self.ended_at? < first.ended_at).then_some(first.ended_at)
+    }
+
     pub fn is_slurm_job(&self) -> bool {
         self.slurm_id.is_some()
     }
@@ -197,7 +204,7 @@ impl JobRecord {
     /// depend only on the record, so every collector creates the same alert and the e-mail is sent
     /// once.
     pub fn email_alert_key(&self, (event, attempt): (MailEvent, u32)) -> (Timestamp, RandomId) {
-        match self.ended_at.filter(|_| event == MailEvent::End) {
+        match self.uncorrected_end().or(self.ended_at).filter(|_| event == MailEvent::End) {
             Some(end) => (end, RandomId(self.id.key())),
             None => {
                 let mark = u64::from(attempt) << 1 | u64::from(event == MailEvent::Begin);

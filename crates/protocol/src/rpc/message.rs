@@ -60,7 +60,6 @@ pub struct CollectorHealth {
     pub stores_samples: bool,
     pub has_quorum: bool,
     /// The reactions that run on agents.
-    #[serde(default)]
     pub reactions: Reactions,
 }
 

@@ -19,11 +19,11 @@ use crate::encoding::codec;
 use crate::encoding::cursor::Cursor;
 use crate::ids::RandomId;
 
-pub const MAX_CHUNK_FRAMES: u32 = 300;
+pub(crate) const MAX_CHUNK_FRAMES: u32 = 300;
 /// A larger gap between samples starts a new chunk, so a chunk covers a short span of wall-clock
 /// time even if that clock jumps.
 pub const MAX_STEP_SECONDS: i64 = 60;
-pub const MAX_SAMPLE_SERIES: usize = 20_000;
+pub(crate) const MAX_SAMPLE_SERIES: usize = 20_000;
 const MAX_CHUNK_SERIES: usize = 3 * MAX_SAMPLE_SERIES;
 pub const MAX_FRAME_BYTES: usize = 4 << 20;
 /// The space for new series' names in a frame in which every value has changed. Series that do not

@@ -407,12 +407,7 @@ impl<'a> SchedulingPass<'a> {
         // Count only claims that succeeded. Otherwise an array of jobs that can never run would use
         // up the partition's allowance of claims.
         let is_own_claim = |claim: &Claim| claim.job == entry.job.record.id;
-        if !self
-            .capacity
-            .nodes
-            .iter()
-            .any(|node_index| node_index.claim.as_ref().is_some_and(is_own_claim))
-        {
+        if !self.capacity.nodes.iter().any(|node| node.claim.as_ref().is_some_and(is_own_claim)) {
             self.unsatisfiable.push(job_shape(entry));
         }
         None

@@ -155,7 +155,7 @@ pub struct Plan {
     /// Each attempt to preempt, with the job that needs its resources.
     pub preemptions: Vec<(AttemptId, JobId)>,
     /// Each attempt to suspend, with the workstation that its owner has stopped sharing.
-    #[serde(default, rename = "recalls")]
+    #[serde(rename = "recalls")]
     pub owner_suspensions: Vec<(AttemptId, Name)>,
 }
 
@@ -173,9 +173,8 @@ pub struct Start {
     /// The number of tasks on each node.
     pub tasks: Vec<(Name, u32)>,
     /// In a partition that shares CPUs, the job's row: the group of jobs whose turn it runs in.
-    #[serde(default)]
     pub row: u32,
-    #[serde(default, rename = "grounds")]
+    #[serde(rename = "grounds")]
     pub placement_reason: PlacementReason,
     /// A job with no time limit is guaranteed its resources until this time, and may get a deadline
     /// after it.

@@ -81,7 +81,6 @@ pub(crate) struct ActiveAttempt {
     pub(crate) desired_state: DesiredState,
     pub(crate) suspended_at: Option<Timestamp>,
     /// The alerts that keep the attempt suspended.
-    #[serde(default)]
     pub(crate) suspended_by: BTreeSet<String>,
     pub(crate) stop: Option<StopReason>,
     /// The index of the share whose outcome determines how the attempt ended.
@@ -258,23 +257,18 @@ pub struct Scheduler {
     pub(crate) requests: BTreeMap<RequestKey, Option<JobId>>,
     pub(crate) requests_by_age: VecDeque<(Timestamp, RequestKey)>,
     /// The nodes and jobs that reactions have acted on within the period of their cap.
-    #[serde(default, rename = "taken_out")]
+    #[serde(rename = "taken_out")]
     pub(crate) recent_remediations: Vec<(Timestamp, RemediationTarget)>,
-    #[serde(default)]
     pub(crate) scheduling: SchedulerMode,
-    #[serde(default, rename = "following")]
+    #[serde(rename = "following")]
     pub(crate) slurm_mirror: Option<SlurmMirror>,
-    #[serde(default)]
     pub(crate) last_reservation: u64,
     /// The reservations, including those that ended recently.
-    #[serde(default)]
     pub(crate) reservations: BTreeMap<JobId, Reservation>,
-    #[serde(default)]
     pub(crate) frameworks: BTreeMap<RandomId, Framework>,
-    #[serde(default, rename = "habits")]
+    #[serde(rename = "habits")]
     pub(crate) workload_classes: WorkloadClasses,
     /// Pairs of a job and a job that wants to run near it.
-    #[serde(default)]
     pub(crate) followers: BTreeSet<(JobId, JobId)>,
     /// Pairs of a reservation and a job that has a deadline because of it.
     #[serde(default)]

@@ -43,18 +43,16 @@ pub struct Holding {
     /// Set after a recovery. The attempt may already have run, so it must not be launched.
     pub(crate) in_doubt: bool,
     /// The reservation that the resources are taken from, if any.
-    #[serde(default, rename = "within")]
+    #[serde(rename = "within")]
     pub(crate) reservation: Option<JobId>,
     /// How the job is preempted when a reservation needs its resources.
-    #[serde(default, rename = "yields")]
+    #[serde(rename = "yields")]
     pub(crate) preemption: Preemption,
-    #[serde(default)]
     pub(crate) kind: Option<WorkloadClass>,
-    #[serde(default, rename = "rota")]
+    #[serde(rename = "rota")]
     pub(crate) time_share: Option<Box<TimeShareSlot>>,
     /// How many of this job's CPUs are already counted as held by another job, with which it
     /// time-shares them.
-    #[serde(default)]
     pub(crate) shared_cpus: i64,
 }
 
@@ -72,11 +70,9 @@ pub struct Node {
     #[serde(rename = "closure")]
     pub drain_state: Option<DrainState>,
     /// The alerts that own the node's drain, each with its reason.
-    #[serde(default)]
     pub(crate) drained_by: BTreeMap<String, String>,
     pub holdings: BTreeMap<JobId, Holding>,
     /// The calendar entries of the reservations that have not ended.
-    #[serde(default)]
     pub(crate) bookings: BTreeMap<JobId, CalendarEntry>,
 }
 

@@ -180,7 +180,7 @@ impl Scheduler {
         self.accounting.users.contains_key(name)
     }
 
-    pub fn is_reservation_member(&self, id: JobId, user: &str) -> bool {
+    pub(crate) fn is_reservation_member(&self, id: JobId, user: &str) -> bool {
         self.reservations
             .get(&id)
             .is_some_and(|one| self.reservation_members(one).any(|name| name == user))

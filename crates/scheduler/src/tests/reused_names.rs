@@ -1,5 +1,4 @@
-//! Tests of a user name that is reassigned to a new uid. The name's new holder is called the
-//! with_new_uid.
+//! Tests of a user name that is reassigned to a new uid.
 
 use anthill_protocol::config::rules::Account;
 use anthill_protocol::job::Usage;
@@ -48,7 +47,7 @@ fn a_new_user_with_a_reused_name_has_their_own_fair_share_and_workload_classes()
         [800.0, 0.0]
     );
 
-    // With the former holder's usage, the with_new_uid would come after u2.
+    // If the name's new holder had inherited the former one's usage, u2's job would start first.
     let others = cluster.submit_as(user("u2"), cpus(4)).unwrap().unwrap();
     let first = cluster.submit_as(with_new_uid("u1"), cpus(4)).unwrap().unwrap();
     assert_eq!(cluster.run_busy(first), None);

@@ -44,16 +44,13 @@ pub struct CollectorReport {
     pub skew_ms: i64,
     pub vote: Option<ConsensusState>,
     /// Since when, by its own clock, the collector has been able to evaluate reactions.
-    #[serde(default)]
     pub watching_since_ms: Option<i64>,
-    #[serde(default)]
     pub runs_reactions: bool,
     pub trusted_second: i64,
     #[serde(rename = "floor")]
     pub watermark: i64,
     /// The peers with which the collector has compared all its samples since it last lost any.
     pub compared_with: BTreeSet<Name>,
-    #[serde(default)]
     pub version: Option<String>,
     /// False for a release from before stack profiles.
     #[serde(default)]
