@@ -32,13 +32,22 @@ fn assert_contains(then: &Value, now: &Value, place: &str) {
     }
 }
 
+/// Leaves the shipped scripts out of a list, since they come from the binary and not from the data.
+fn without_shipped(mut answer: Value) -> Value {
+    if let Some(list) = answer.as_array_mut() {
+        list.retain(|item| item["shipped"] != true);
+    }
+    answer
+}
+
 fn assert_answers_as_it_did(cluster: &Cluster) {
     cluster.ok(&["up", "--detach", "--port", "0"]);
     let answers: serde_json::Map<_, _> =
         serde_json::from_str(&cluster.read("answers.json")).unwrap();
     assert!(answers.len() > 5);
-    for (command, then) in &answers {
-        assert_contains(then, &cluster.json(&command.split(' ').collect::<Vec<_>>()), command);
+    for (command, then) in answers {
+        let now = cluster.json(&command.split(' ').collect::<Vec<_>>());
+        assert_contains(&without_shipped(then), &without_shipped(now), &command);
     }
     assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
 }

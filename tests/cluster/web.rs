@@ -69,7 +69,7 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
             "memory_bytes": 100 << 20, "time_seconds": 600, "max_cpus_per_task": null,
             "on": [], "not_on": [], "not_before": null, "reservation": null, "may_requeue": true,
             "sends_mail": false, "slurm": null, "workstations": false, "prefer_nodes": [], "near": null,
-            "memory_per_cpu_bytes": null, "features": [], "exclusive": false,
+            "memory_per_cpu_bytes": null, "features": [], "exclusive": false, "is_unconfined": true,
         })
     );
     for (path, status, cause) in [
