@@ -24,7 +24,7 @@ pub use delivery::permissions::{PermissionError, check_owners, check_program};
 pub use delivery::program::stop_programs;
 pub use findings::Findings;
 pub use findings::advice::Admission;
-pub use findings::facts::{Facts, GpuFacts, NodeFacts, RankFacts, SeriesFacts};
+pub use findings::facts::{Facts, GpuFacts, NodeFacts, RankFacts, SeriesFacts, UsualRun};
 pub use local_config::toml_file::{TomlFileError, deserialize_as_text, from_toml};
 pub use local_config::{LocalPlugins, RemoteWrite};
 pub use scripting::sandbox::ScriptError;

@@ -1,5 +1,6 @@
-//! Triggers each finding with a real program that has that fault. These tests need two idle cores,
-//! so `tests/system/run` runs them one at a time. The finding about GPUs is tested in `archives`.
+//! Triggers each finding with a real program that has that fault. Most of these tests need two idle
+//! cores, so `tests/system/run` runs them one at a time. The finding about GPUs is tested in
+//! `archives`, and those that name functions in `programs`.
 
 use anthill_test_support::harness::{Cluster, WORKLOAD, eventually, number};
 use serde_json::Value;
@@ -80,7 +81,7 @@ fn over_requesting_and_stalled_jobs_are_found() {
     assert_eq!(expect_finding(&job, "idle_node", "--nodes 1")["nodes"][0], job["nodes"][1]);
     let job = cluster.finished(&stuck);
     let idle_seconds =
-        number(&expect_only_finding(&job, "stalled", "--time ")["evidence"]["idle_seconds"]);
+        number(&expect_only_finding(&job, "stalled", "look for")["evidence"]["idle_seconds"]);
     assert!((10.0..=14.0).contains(&idle_seconds), "{job}");
 }
 
@@ -92,9 +93,8 @@ fn jobs_that_run_short_of_memory_or_time() {
     expect_only_finding(&run(&cluster, "--mem 100M", "$W hog 300"), "out_of_memory", "--mem 256M");
     expect_only_finding(&run(&cluster, "--time 2s", "sleep 60"), "out_of_time", "--time ");
     let job = cluster.finished(&leak);
-    let rate = number(
-        &expect_only_finding(&job, "memory_growth", "--mem ")["evidence"]["bytes_per_second"],
-    );
+    let rate =
+        number(&expect_finding(&job, "memory_growth", "--mem ")["evidence"]["bytes_per_second"]);
     assert!((10e6..25e6).contains(&rate), "{job}");
 }
 
@@ -110,10 +110,13 @@ fn jobs_that_wait_for_a_cpu_or_a_disk() {
     let mut stranger = stranger.spawn().unwrap();
     let job = run(&cluster, "", "taskset -c 0 $W threads 1");
     stranger.wait().unwrap();
-    expect_only_finding(&job, "noisy_neighbour", "--exclusive");
+    expect_finding(&job, "noisy_neighbour", "--exclusive");
+    assert!(warnings(&job).is_empty(), "{job}");
 
     let job = run(&cluster, "", "$W sync 6");
-    expect_only_finding(&job, "io_bound", "--cpus 1");
+    let kinds = warnings(&job);
+    assert!(kinds == ["io_bound"] || kinds == ["small_io"], "{job}");
+    expect_finding(&job, kinds[0], "sync");
     let [own, others] = ["", "others_"]
         .map(|whose| number(&job["metrics"][format!("{whose}io_written_bytes_per_second")]["avg"]));
     assert!(others < 0.25 * own, "{job}");

@@ -2,10 +2,12 @@
 
 pub(crate) mod analysis;
 pub(crate) mod downsampler;
+mod earlier_runs;
 pub(crate) mod imported;
 mod misweighted;
 mod others_writes;
 mod slowdown;
+mod stack_facts;
 pub(crate) mod stacks;
 pub(crate) mod summary;
 
@@ -38,13 +40,15 @@ use summary::{FINDING_POINTS, SUMMARY_POINTS, Summary, SummaryCache, is_cheap, s
 
 /// Findings that do not apply to reservations, because they concern what a job asked for or treat
 /// idleness as a fault.
-const JOB_ONLY_FINDINGS: [&str; 7] = [
+const JOB_ONLY_FINDINGS: [&str; 9] = [
     "idle_cpus",
     "idle_gpu",
     "idle_node",
     "memory_overrequested",
     "serial_on_many_cores",
+    "serial_phase",
     "stalled",
+    "thread_imbalance",
     "time_overrequested",
 ];
 
@@ -141,11 +145,12 @@ impl Profiles {
         });
         let mut view =
             analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
-        if let Some(stacks) = stacks.filter(|_| may_see_names) {
+        if let Some(stacks) = stacks.clone().filter(|_| may_see_names) {
             stacks.add_to(view.analysis.get_or_insert_default()).await;
         }
         let facts = analysis::facts(&mut view, summary, FINDING_POINTS as usize);
-        let facts = Facts { request: record.resources.clone(), admission, ..facts };
+        let (stacks, usual) = self.stack_facts(&record, stacks, may_see_names).await;
+        let facts = Facts { request: record.resources.clone(), admission, stacks, usual, ..facts };
         let (mut findings, failures) = run_blocking(move || scripts.evaluate(&facts)).await;
         findings
             .retain(|one| !(record.id.is_reservation() && JOB_ONLY_FINDINGS.contains(&&*one.kind)));

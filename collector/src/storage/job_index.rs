@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use anthill_protocol::api::search::{FilterFields, JobFilter};
 use anthill_protocol::job::{JobRecord, JobState, NodeShare};
@@ -268,6 +269,12 @@ impl JobIndex {
             *is_loaded = true;
         }
         Ok(self.table.read())
+    }
+
+    /// Locks the index for a reader that would rather do without it than wait for it to load.
+    pub(crate) fn read_if_loaded(&self) -> Option<RwLockReadGuard<'_, IndexedJobs>> {
+        let is_loaded = *self.is_loaded.try_lock_for(Duration::from_millis(50))?;
+        is_loaded.then(|| self.table.read())
     }
 }
 

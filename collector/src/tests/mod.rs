@@ -1,6 +1,7 @@
 //! Tests of a collector without peers. This file has the harness, and tests of storing samples.
 
 mod corruption;
+mod earlier_runs;
 mod jobs;
 mod profiles;
 mod stacks;

@@ -8,9 +8,11 @@
 //! - `recorder`: the [`Recorder`], which collects one node's samples in bounded memory.
 //! - `samples`: the rows of a profile that a selection covers.
 //! - `snapshots` and `report`: the answers to queries.
+//! - `diagnosis`: the figures from which findings are made.
 //!
 //! The crate does no I/O and reads no clock.
 
+mod diagnosis;
 mod encoding;
 mod file_io;
 mod profile;
@@ -22,6 +24,7 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
+pub use diagnosis::{Diagnosis, Growth};
 pub use encoding::DecodeError;
 pub use file_io::FileIo;
 pub use profile::{StackProfile, ThreadKey};

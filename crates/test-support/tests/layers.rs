@@ -33,7 +33,10 @@ const LAYERS: &[(&str, &str)] = &[
     ("crates/scheduler/src", "state jobs reservations apply planner replay external"),
     ("crates/slurm/src", "node_state size time job_state exit row sacct"),
     ("crates/slurm-cli/src", "cluster args selection format commands"),
-    ("crates/stacks/src", "file_io tables profile encoding recorder samples snapshots report"),
+    (
+        "crates/stacks/src",
+        "file_io tables profile encoding recorder samples snapshots report diagnosis",
+    ),
     ("crates/test-support/src", "futures harness namespaces enrolled"),
     ("crates/transport/src", "memory_budget error tls blocking link mesh answer_budget"),
     (

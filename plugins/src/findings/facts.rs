@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anthill_protocol::Name;
 use anthill_protocol::api::profile::Statistics;
 use anthill_protocol::api::view::{JobView, RankView};
 use anthill_protocol::job::attempt_profile::MpiFamily;
 use anthill_protocol::job::resources::Resources;
+use anthill_protocol::{JobId, Name};
+use anthill_stacks::{Diagnosis, Growth};
 use serde::Serialize;
 
 use super::advice::Admission;
@@ -21,6 +22,8 @@ pub struct Facts {
     pub gpus: Vec<GpuFacts>,
     /// Keyed by metric name.
     pub series: BTreeMap<String, SeriesFacts>,
+    pub stacks: Option<Arc<Diagnosis>>,
+    pub usual: Option<UsualRun>,
     /// The request that advice would change.
     #[serde(skip)]
     pub request: Arc<Resources>,
@@ -38,10 +41,27 @@ impl Facts {
             ranks: None,
             gpus: Vec::new(),
             series: BTreeMap::new(),
+            stacks: None,
+            usual: None,
             request: Arc::default(),
             admission: None,
         }
     }
+}
+
+/// What the same user's earlier runs of a job took.
+#[derive(Serialize)]
+pub struct UsualRun {
+    pub runs: usize,
+    /// The median run, and its run time.
+    pub job: JobId,
+    pub seconds: f64,
+    /// The upper quartile of the run times.
+    pub high_seconds: f64,
+    /// Whether they all had this job's command line and working directory.
+    pub is_same_command: bool,
+    /// The function that grew most since the median run.
+    pub growth: Option<Growth>,
 }
 
 #[derive(Serialize)]

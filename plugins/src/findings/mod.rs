@@ -28,8 +28,8 @@ use facts::Facts;
 use load::Load;
 use options::Dialect;
 
-const VARIABLES: [&str; 8] =
-    ["job", "nodes", "ranks", "gpus", "series", "stacks", "load", "dialect"];
+const VARIABLES: [&str; 9] =
+    ["job", "nodes", "ranks", "gpus", "series", "stacks", "usual", "load", "dialect"];
 /// The sandbox's limits are multiplied by one for each this many of a job's nodes, because they
 /// also count the script's input.
 const NODES_PER_ALLOWANCE: usize = 2000;
@@ -46,9 +46,10 @@ macro_rules! shipped {
 /// The shipped scripts. Findings of equal severity are listed in this order, which puts causes
 /// before their symptoms.
 const SHIPPED: &[(&str, &str)] = shipped![
-    out_of_memory out_of_time mpi_launcher_mismatch stalled idle_node rank_imbalance oversubscribed
-    io_bound mpi_bound idle_gpu serial_on_many_cores idle_cpus noisy_neighbour memory_growth
-    memory_overrequested time_overrequested
+    out_of_memory deadlock out_of_time mpi_launcher_mismatch waiting_rank stalled idle_node
+    rank_imbalance thread_imbalance serial_phase oversubscribed many_files small_io io_bound
+    python_loop mpi_bound slower_than_usual idle_gpu serial_on_many_cores idle_cpus noisy_neighbour
+    memory_growth memory_overrequested time_overrequested
 ];
 
 /// The variables of a script: the facts, and what is derived from them.
@@ -58,7 +59,6 @@ struct Variables<'a> {
     facts: &'a Facts,
     load: Option<Load>,
     dialect: Dialect,
-    stacks: (),
 }
 
 #[derive(Deserialize)]
@@ -167,7 +167,7 @@ impl Findings {
         let mut outputs = Vec::new();
         let mut failures = Vec::new();
         let dialect = Dialect::of(&facts.job);
-        let variables = Variables { facts, load: Load::of(facts), dialect, stacks: () };
+        let variables = Variables { facts, load: Load::of(facts), dialect };
         let variables = rhai::serde::to_dynamic(variables).ok().and_then(Dynamic::try_cast::<Map>);
         let scale = facts.nodes.len().div_ceil(NODES_PER_ALLOWANCE);
         let scaled = (scale > 1).then(|| functions::engine(dialect, scale));

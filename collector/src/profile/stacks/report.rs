@@ -13,6 +13,7 @@ use anthill_protocol::job::stacks::{SnapshotTrigger, WallTime};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::format_ranges;
 use anthill_protocol::{AttemptId, JobId, Name};
+use anthill_stacks::Diagnosis;
 use anthill_transport::blocking::run_blocking;
 
 use super::merge::merge_encoded;
@@ -67,6 +68,7 @@ pub(super) struct Overview {
     files: Vec<FileRow>,
     mpi_calls: Vec<MpiCallRow>,
     snapshots: Vec<Snapshot>,
+    diagnosis: Arc<Diagnosis>,
 }
 
 fn top<Row>(rows: Vec<Row>) -> Vec<Row> {
@@ -113,12 +115,18 @@ impl JobStacks {
             files: top(report.files),
             mpi_calls: top(report.mpi_calls),
             snapshots,
+            diagnosis: self.profile.diagnose(report.wall_time).into(),
         }
+    }
+
+    /// The figures from which findings are made.
+    pub(crate) async fn diagnosis(self: Arc<Self>) -> Arc<Diagnosis> {
+        run_blocking(move || self.overview.get_or_init(|| self.overview()).diagnosis.clone()).await
     }
 
     /// Fills in the fields of an analysis that come from the stacks.
     pub(crate) async fn add_to(self: Arc<Self>, analysis: &mut Analysis) {
-        let Overview { wall_time, functions, files, mpi_calls, snapshots } =
+        let Overview { wall_time, functions, files, mpi_calls, snapshots, .. } =
             run_blocking(move || self.overview.get_or_init(|| self.overview()).clone()).await;
         analysis.wall_time = wall_time;
         analysis.functions = functions;

@@ -18,7 +18,7 @@ use rustc_hash::FxBuildHasher;
 
 use self::history::History;
 use self::threads::ThreadTable;
-use self::wait_kind::WaitKind;
+pub(crate) use self::wait_kind::WaitKind;
 use self::wall_shares::{OpenSample, WallShares};
 use crate::file_io::FileIo;
 use crate::profile::{Cell, Interval, IoEntry, NO_PATH, Span, ThreadKey, micros};

@@ -4,7 +4,7 @@ use anthill_protocol::job::stacks::{Frame, FrameKind};
 
 /// A stack has the greatest kind of its frames.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum WaitKind {
+pub(crate) enum WaitKind {
     /// A lock or condition variable, on which both a contending thread and an idle pool wait.
     Lock,
     /// The thread waits until others have done the work.
@@ -14,7 +14,7 @@ pub(super) enum WaitKind {
 }
 
 impl WaitKind {
-    pub(super) fn of(frame: &Frame) -> Self {
+    pub(crate) fn of(frame: &Frame) -> Self {
         let name = frame.name.as_str();
         if frame.kind == FrameKind::Python {
             let is_threading =

@@ -4,6 +4,7 @@
 mod advice;
 mod advice_properties;
 mod load;
+mod stacks;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -17,6 +18,13 @@ use super::functions;
 use super::options::Dialect;
 use crate::*;
 
+fn changed(mut value: Value, changes: &[(&str, Value)]) -> Value {
+    for (pointer, new) in changes {
+        *value.pointer_mut(pointer).unwrap() = new.clone();
+    }
+    value
+}
+
 /// The facts of a job that used what it requested, with `changes` applied.
 fn facts(changes: &[(&str, Value)]) -> Facts {
     let requested = json!({
@@ -25,7 +33,7 @@ fn facts(changes: &[(&str, Value)]) -> Facts {
         "workstations": false, "prefer_nodes": [], "may_requeue": true, "sends_mail": false,
         "is_unconfined": false, "memory_per_cpu_bytes": null,
     });
-    let mut job = json!({
+    let job = json!({
         "id": "1", "name": "solve", "user": "u1", "attempt": 1, "nodes": ["a"], "url": "",
         "state": "completed", "submitted_at": "2027-01-01T00:00:00Z", "elapsed_seconds": 3000.0,
         "started_at": "2027-01-01T00:00:00Z", "partition": "", "account": "", "suspended_seconds": 0.0,
@@ -37,10 +45,7 @@ fn facts(changes: &[(&str, Value)]) -> Facts {
         "usage": {"memory_peak_bytes": 6_u64 << 30},
         "metrics": {"cpu_used_cores": {"min": 1.0, "avg": 7.5, "max": 8.0}},
     });
-    for (pointer, value) in changes {
-        *job.pointer_mut(pointer).unwrap() = value.clone();
-    }
-    let job: JobView = serde_json::from_value(job).unwrap();
+    let job: JobView = serde_json::from_value(changed(job, changes)).unwrap();
     let metrics = job.analysis.as_ref().unwrap().metrics.clone();
     let nodes = vec![NodeFacts { name: job.nodes[0].clone(), cpus: 8, metrics }];
     let requested = &job.requested;

@@ -1,0 +1,145 @@
+//! Measures the time that went on small reads and writes, and on opening many files.
+
+use std::iter::successors;
+
+use serde::{Deserialize, Serialize};
+
+use super::places::{Place, Places};
+use super::totals::{PathUse, Totals};
+use super::{largest, sum_by_key, sum_where};
+use crate::profile::{StackProfile, folder_of};
+use crate::tables::EMPTY_STACK;
+
+/// Buffered libraries move this much or more at a time.
+const SMALL_OPERATION_BYTES: f64 = 4096.0;
+/// A file is used briefly if each open is followed by fewer bytes and operations than these.
+const BRIEF_USE_BYTES: f64 = 256.0 * 1024.0;
+const BRIEF_USE_OPERATIONS: f64 = 32.0;
+/// The path that is named is the deepest under which this much of the wait lies.
+const MIN_PATH_SHARE: f64 = 0.7;
+
+/// The files that were read or written in small pieces.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct SmallIo {
+    /// The share of the wall time spent waiting for them.
+    share: f64,
+    reads: f64,
+    writes: f64,
+    mean_bytes: f64,
+    /// A file, or a folder with its last slash.
+    path: Option<String>,
+    place: Option<Place>,
+}
+
+/// The files that were each used briefly.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Opens {
+    share: f64,
+    count: f64,
+    /// Whether most of the wait was for one file, which was opened again and again.
+    is_one_file: bool,
+    /// Whether most of the wait was for Python's modules.
+    is_import: bool,
+    path: Option<String>,
+    place: Option<Place>,
+}
+
+impl SmallIo {
+    pub(super) fn without_names(self) -> Self {
+        Self { path: None, place: None, ..self }
+    }
+}
+
+impl Opens {
+    pub(super) fn without_names(self) -> Self {
+        Self { path: None, place: None, ..self }
+    }
+}
+
+/// The reads and the writes whose sizes are known.
+fn operations(PathUse { io, .. }: &PathUse) -> [f64; 2] {
+    [(io.read_bytes, io.reads), (io.written_bytes, io.writes)]
+        .map(|(bytes, count)| if bytes.is_some() { count } else { 0.0 })
+}
+
+/// Some files under one path, with their waits.
+struct Group<'a> {
+    path: String,
+    files: Vec<&'a PathUse>,
+    stacks: Vec<(u32, f64)>,
+    wait_seconds: f64,
+}
+
+/// The wanted files under the deepest file or folder that accounts for most of their wait.
+fn group<'a>(
+    profile: &StackProfile,
+    totals: &'a Totals,
+    is_wanted: impl Fn(&PathUse) -> bool,
+) -> Option<Group<'a>> {
+    let wanted = totals.paths.iter().filter(|(_, used)| is_wanted(used));
+    let wanted =
+        Vec::from_iter(wanted.map(|(&id, used)| (&*profile.paths[id as usize].name, used)));
+    let enclosing = |path| {
+        let all =
+            successors(Some(path), |&path: &&str| (!path.is_empty()).then(|| folder_of(path)));
+        all.filter(|path| !path.ends_with("/*"))
+    };
+    let waited = wanted.iter().filter(|(_, used)| used.wait_seconds > 0.0);
+    let waits = sum_by_key(
+        waited.flat_map(|&(path, used)| enclosing(path).map(|it| (it, used.wait_seconds))),
+    );
+    let least = MIN_PATH_SHARE * waits.get("")?;
+    let (&path, &wait_seconds) =
+        waits.iter().filter(|it| *it.1 >= least).max_by_key(|it| it.0.len())?;
+    let inside = wanted.iter().filter(|(file, _)| enclosing(file).any(|it| it == path));
+    let files = Vec::from_iter(inside.map(|&(_, used)| used));
+    let is_file = wanted.iter().any(|&(file, _)| file == path);
+    Some(Group {
+        path: if is_file { path.into() } else { format!("{path}/") },
+        stacks: files.iter().flat_map(|used| used.stacks.iter().copied()).collect(),
+        files,
+        wait_seconds,
+    })
+}
+
+pub(super) fn longest_wait_path(profile: &StackProfile, totals: &Totals) -> Option<String> {
+    let (id, _) = largest(totals.paths.iter().map(|(&id, used)| (id, used.wait_seconds)))?;
+    Some(profile.paths[id as usize].name.to_string())
+}
+
+pub(super) fn small_io(places: &Places, totals: &Totals) -> Option<SmallIo> {
+    let count = |used: &PathUse| operations(used).iter().sum::<f64>();
+    let is_small = |used: &PathUse| {
+        used.io.known_bytes() > 0.0 && used.io.known_bytes() < SMALL_OPERATION_BYTES * count(used)
+    };
+    let Group { path, files, stacks, wait_seconds } = group(places.profile, totals, is_small)?;
+    let [reads, writes] = [0, 1].map(|way| files.iter().map(|it| operations(it)[way]).sum::<f64>());
+    Some(SmallIo {
+        share: totals.share(wait_seconds),
+        reads,
+        writes,
+        mean_bytes: files.iter().map(|it| it.io.known_bytes()).sum::<f64>() / (reads + writes),
+        path: Some(path),
+        place: places.place(&stacks),
+    })
+}
+
+pub(super) fn opens(places: &Places, totals: &Totals) -> Option<Opens> {
+    let is_brief = |PathUse { io, .. }: &PathUse| {
+        let opens = io.opens.max(1.0);
+        io.known_bytes() < BRIEF_USE_BYTES * opens
+            && io.reads + io.writes < BRIEF_USE_OPERATIONS * opens
+    };
+    let Group { path, files, stacks, wait_seconds } = group(places.profile, totals, is_brief)?;
+    let importing = sum_where(&stacks, |stack| places.importing[stack] != EMPTY_STACK);
+    Some(Opens {
+        share: totals.share(wait_seconds),
+        count: files.iter().map(|used| used.io.opens).sum(),
+        is_one_file: !path.ends_with('/'),
+        is_import: importing > 0.5 * wait_seconds,
+        path: Some(path),
+        place: places.place(&stacks),
+    })
+}

@@ -1,0 +1,176 @@
+//! Reads the nodes' last snapshots, to tell whether the job's threads all wait for each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anthill_protocol::job::stacks::{Activity, CodeKind, FrameKind, SnapshotTrigger};
+use anthill_protocol::units::format_ranges;
+use serde::{Deserialize, Serialize};
+
+use super::places::{Place, Places};
+use crate::profile::{NodeProfile, SnapshotThread, Span, StackProfile, StoredSnapshot, seconds};
+
+const MAX_GROUPS: usize = 4;
+/// A stall's snapshot is not retaken while the job is being stopped, which may take this long.
+const MAX_STOPPING_SECONDS: f64 = 40.0;
+/// A stall has ended if the node has since worked for this long, and for this share of the time.
+const MIN_PROGRESS_SECONDS: f64 = 0.5;
+const MIN_PROGRESS_SHARE: f64 = 0.05;
+/// Parts of the names of functions that take a lock. An idle pool waits in other functions.
+const LOCK_FUNCTIONS: [&str; 8] = [
+    "pthread_mutex_lock",
+    "pthread_spin_lock",
+    "pthread_rwlock_",
+    "lll_lock_wait",
+    "_contended",
+    "omp_set_lock",
+    "omp_set_nest_lock",
+    "GOMP_critical",
+];
+/// Beginnings of the names of MPI calls that wait for something that only a peer's later call gives.
+const RECEIVING_CALLS: [&str; 5] = ["MPI_Recv", "MPI_Probe", "MPI_Mprobe", "MPI_Mrecv", "MPI_Wait"];
+const SENDING_CALLS: [&str; 3] = ["MPI_Send", "MPI_Ssend", "MPI_Rsend"];
+
+/// A stall that lasted until the end of the profile, in which every rank waited in MPI or for a
+/// lock, or all the threads of a process waited and some of them for a lock.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Stall {
+    /// For how long none of the threads had left its call.
+    seconds: f64,
+    /// When that began and was last seen, in Unix seconds.
+    from: i64,
+    to: i64,
+    /// How many nodes took part.
+    nodes: usize,
+    is_mpi: bool,
+    /// Whether the calls match each other, so that they could also be a very long transfer.
+    may_be_transfer: bool,
+    groups: Vec<Waiters>,
+    /// The groups beyond those listed.
+    more_groups: usize,
+}
+
+/// The threads that wait in one place.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Waiters {
+    /// The ranks as ranges or, for threads without ranks, their numbers.
+    numbers: String,
+    are_ranks: bool,
+    count: usize,
+    is_mpi: bool,
+    place: Option<Place>,
+}
+
+impl Stall {
+    pub(super) fn without_names(mut self) -> Self {
+        self.groups.iter_mut().for_each(|group| group.place = None);
+        self
+    }
+}
+
+/// The node's last snapshot, unless the node has worked since.
+fn lasting_snapshot(node: &NodeProfile) -> Option<&StoredSnapshot> {
+    let kept = node.snapshots.iter().filter(|it| it.trigger != SnapshotTrigger::Request);
+    let last = kept.max_by_key(|it| (it.trigger == SnapshotTrigger::Timeout, it.span.to))?;
+    if last.trigger == SnapshotTrigger::Timeout {
+        return Some(last);
+    }
+    let since = Span { from: last.span.to, to: node.intervals.last()?.span.to }.seconds();
+    let later = node.intervals.iter().filter(|it| it.span.to > last.span.to);
+    let rows = later.filter(|it| it.span.from >= last.span.from).flat_map(|it| &it.rows);
+    let work =
+        rows.filter(|it| matches!(it.state.activity, Activity::Computing | Activity::Storage));
+    let worked: f64 = work.map(|row| seconds(row.micros())).sum();
+    let has_progressed = worked > MIN_PROGRESS_SECONDS + MIN_PROGRESS_SHARE * since;
+    (since <= MAX_STOPPING_SECONDS && !has_progressed).then_some(last)
+}
+
+/// The MPI call in which a thread waits for other ranks.
+fn mpi_call<'a>(profile: &'a StackProfile, thread: &SnapshotThread) -> Option<&'a str> {
+    let mut frames = profile.ancestors(thread.stack).map(|stack| profile.leaf(stack));
+    let call = frames.find(|it| it.code == CodeKind::Mpi && it.name.starts_with("MPI_"))?;
+    let is_waiting = thread.activity == Activity::Mpi && !call.name.starts_with("MPI_File_");
+    is_waiting.then_some(&call.name)
+}
+
+fn is_taking_lock(places: &Places, thread: &SnapshotThread) -> bool {
+    let profile = places.profile;
+    let mut frames = profile.ancestors(thread.stack).map(|stack| profile.leaf(stack));
+    // Python's events and queues wait in its library, and only a lock is taken by the program itself.
+    let working = profile.leaf(places.working[thread.stack as usize]);
+    thread.activity == Activity::Threads
+        && (working.kind == FrameKind::Python && working.code == CodeKind::Program
+            || frames.any(|frame| LOCK_FUNCTIONS.iter().any(|part| frame.name.contains(part))))
+}
+
+/// The threads of one command that cannot go on by themselves.
+fn stuck<'a>(places: &Places, threads: &[&'a SnapshotThread]) -> Vec<&'a SnapshotThread> {
+    // A thread that sleeps or reads may hold the lock, and will release it.
+    let all_wait =
+        threads.iter().all(|it| matches!(it.activity, Activity::Threads | Activity::Mpi));
+    let is_stuck = |thread: &&SnapshotThread| {
+        mpi_call(places.profile, thread).is_some() || all_wait && is_taking_lock(places, thread)
+    };
+    threads.iter().copied().filter(is_stuck).collect()
+}
+
+fn may_be_transfer(calls: &BTreeSet<&str>) -> bool {
+    let is_sending = |call: &&str| SENDING_CALLS.contains(call);
+    let is_receiving = |call: &&str| RECEIVING_CALLS.iter().any(|start| call.starts_with(start));
+    let sends = calls.iter().any(is_sending);
+    let receives = calls.iter().any(is_receiving);
+    sends && receives || calls.len() == 1 && !sends && !receives
+}
+
+fn waiters(places: &Places, threads: &[&SnapshotThread]) -> Waiters {
+    let ranks = BTreeSet::from_iter(threads.iter().filter_map(|it| it.rank));
+    let are_ranks = !ranks.is_empty();
+    let numbers = if are_ranks { ranks } else { threads.iter().map(|it| it.thread).collect() };
+    Waiters {
+        count: numbers.len(),
+        numbers: format_ranges(&Vec::from_iter(numbers)),
+        are_ranks,
+        is_mpi: threads[0].activity == Activity::Mpi,
+        place: places.place(&[(threads[0].stack, 1.0)]),
+    }
+}
+
+pub(super) fn last(places: &Places) -> Option<Stall> {
+    let profile = places.profile;
+    let snapshots: Vec<_> = profile.nodes.iter().map(lasting_snapshot).collect::<Option<_>>()?;
+    let mut commands = BTreeMap::<_, Vec<&SnapshotThread>>::new();
+    for (node, snapshot) in snapshots.iter().enumerate() {
+        for thread in &snapshot.threads {
+            let command = profile.ancestors(thread.stack).last();
+            commands.entry((thread.rank, node, command)).or_default().push(thread);
+        }
+    }
+    let stuck = Vec::from_iter(commands.values().flat_map(|threads| stuck(places, threads)));
+    let calls = BTreeSet::from_iter(stuck.iter().filter_map(|thread| mpi_call(profile, thread)));
+    let stuck_ranks = BTreeSet::from_iter(stuck.iter().map(|thread| thread.rank));
+    // A rank that does anything else may yet send what the others wait for.
+    if commands.keys().any(|(rank, ..)| rank.is_some() && !stuck_ranks.contains(rank)) {
+        return None;
+    }
+    let span = snapshots.iter().map(|snapshot| snapshot.span).reduce(Span::intersection)?;
+    let micros = stuck.iter().map(|thread| thread.waited_micros).min()?.min(span.micros());
+
+    let mut by_stack = BTreeMap::<u32, Vec<&SnapshotThread>>::new();
+    stuck.iter().for_each(|thread| by_stack.entry(thread.stack).or_default().push(thread));
+    let mut groups = Vec::from_iter(by_stack.into_values());
+    // The odd ones out are the likeliest cause.
+    groups.sort_by_key(|threads| (threads.len(), threads[0].rank, threads[0].thread));
+    let to = span.to / 1_000_000;
+    Some(Stall {
+        seconds: seconds(micros),
+        from: to - seconds(micros) as i64,
+        to,
+        nodes: snapshots.len(),
+        is_mpi: !calls.is_empty(),
+        may_be_transfer: may_be_transfer(&calls)
+            && stuck.iter().all(|thread| thread.activity == Activity::Mpi),
+        more_groups: groups.len().saturating_sub(MAX_GROUPS),
+        groups: groups.iter().take(MAX_GROUPS).map(|threads| waiters(places, threads)).collect(),
+    })
+}
