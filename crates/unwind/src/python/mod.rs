@@ -149,9 +149,13 @@ impl PythonCode {
         let mut is_whole = None;
         let mut unreadable_frame = None;
         for _ in 0..MAX_READINGS {
-            let Some(frame) =
-                interpreter.threads.current_frame(memory, &runtime, native.tid, is_evaluating)
-            else {
+            let Some(frame) = interpreter.threads.current_frame(
+                memory,
+                &runtime,
+                native.tid,
+                is_evaluating,
+                reader.now,
+            ) else {
                 break;
             };
             // A thread that stays in one frame is not changing its stack, whatever that frame says.

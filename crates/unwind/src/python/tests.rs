@@ -20,6 +20,7 @@ use super::functions::{Function, Functions, MAX_NAME_BYTES, OTHER_LINE, installe
 use super::interleave::{Merged, Role, interleave};
 use super::layout::Layout;
 use super::line_table::find_line;
+use super::threads::{MAX_STATES, Runtime, SEARCH_INTERVAL, Threads};
 use crate::location::PythonLine;
 use crate::{Registers, Symbol, SymbolKind, Unwinder, Unwound};
 
@@ -247,6 +248,26 @@ fn python_names_line_tables_and_cached_code_are_bounded() {
     assert_eq!(process.codes.len(), 2 + fitting);
     process.symbol(0x6000, Duration::ZERO, true);
     assert_eq!(process.codes.len(), 1);
+}
+
+#[test]
+fn the_search_for_a_python_thread_is_bounded_in_length_and_rate() {
+    const TID: i32 = i32::MAX;
+    let process = FakeProcess::new();
+    let runtime = Runtime { address: 0x4000, layout: process.layout };
+    let state = |index: usize| 0x20_0000 + 0x100 * index as u64;
+    process.put_words(0x4000, &[(32, 0x4100), (0x108, state(1))]);
+    (1..=MAX_STATES)
+        .for_each(|index| process.put_words(state(index), &[(8, state(index + 1)), (176, 0)]));
+    process.put(0x5000 + if cfg!(target_arch = "aarch64") { 208 } else { 720 }, &TID.to_ne_bytes());
+    let mut threads = Threads::default();
+    let mut find =
+        |later| threads.current_frame(&process.memory, &runtime, TID, false, process.now + later);
+    process.put_words(state(MAX_STATES), &[(24, 0x8000), (176, 0x5000)]);
+    assert_eq!(find(Duration::ZERO), None);
+    process.put_words(state(MAX_STATES - 1), &[(24, 0x8100), (176, 0x5000)]);
+    assert_eq!(find(SEARCH_INTERVAL / 2), None);
+    assert_eq!(find(SEARCH_INTERVAL), Some(0x8100));
 }
 
 /// A real interpreter that runs a function of `scenarios.py`.

@@ -1,8 +1,11 @@
 //! Finds the interpreter's state for a thread of the operating system.
 
 use std::fs::File;
+use std::io::IoSliceMut;
 use std::time::{Duration, Instant};
 
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 use procfs::FromRead;
 use procfs::process::Status;
 use rustc_hash::FxHashMap;
@@ -13,11 +16,13 @@ use super::memory::{Fields, read, read_word};
 /// A search looks at no more than this many interpreters and thread states.
 pub(super) const MAX_STATES: usize = 4096;
 /// After a search has failed, a thread that shows no sign of running Python waits for the next.
-const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
+pub(super) const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 /// Where the C library keeps a thread's id in the structure that its `pthread_t` points to, for
 /// glibc and then for musl. Python itself has the id only from 3.11 on.
 const PTHREAD_TID_OFFSETS: [usize; 2] =
     if cfg!(target_arch = "aarch64") { [208, 32] } else { [720, 48] };
+const TRIES_PER_CFRAME: usize = 16;
+const MAX_ENTRY_FRAME_DISTANCE: u64 = 512;
 const STATE_BYTES: usize = 256;
 
 #[derive(Default)]
@@ -51,15 +56,15 @@ impl Threads {
         runtime: &Runtime,
         tid: i32,
         is_evaluating: bool,
+        now: Instant,
     ) -> Option<u64> {
-        let tid = self.inner_tid(tid);
         if let Some(frame) = self.known_frame(memory, &runtime.layout, tid) {
             return Some(frame);
         }
-        if !is_evaluating && self.searched_at.is_some_and(|at| at.elapsed() < SEARCH_INTERVAL) {
+        if !is_evaluating && self.searched_at.is_some_and(|at| now - at < SEARCH_INTERVAL) {
             return None;
         }
-        self.searched_at = Some(Instant::now());
+        self.searched_at = Some(now);
         self.states.clear();
         self.search(memory, runtime);
         self.known_frame(memory, &runtime.layout, tid)
@@ -75,14 +80,16 @@ impl Threads {
         })
     }
 
-    fn known_frame(&self, memory: &File, layout: &Layout, tid: i32) -> Option<u64> {
-        let state = self.states.get(&tid)?;
+    fn known_frame(&mut self, memory: &File, layout: &Layout, tid: i32) -> Option<u64> {
+        let inner_tid = self.inner_tid(tid);
+        let state = self.states.get(&inner_tid)?;
         let mut buffer = [0; STATE_BYTES];
         let fields = read(memory, state.address, &mut buffer);
         if fields.word(layout.thread_pthread)? != state.pthread {
             return None;
         }
-        innermost_frame(memory, layout, fields)
+        confirmed_frame(tid, layout, state.address, fields)
+            .or_else(|| innermost_frame(memory, layout, fields))
     }
 
     /// Walks every interpreter's list of thread states, and stops at anything unreadable.
@@ -118,6 +125,28 @@ fn innermost_frame(memory: &File, layout: &Layout, state: &[u8]) -> Option<u64> 
         frame = read_word(memory, frame, offset)?;
     }
     (frame != 0).then_some(frame)
+}
+
+/// In 3.11 and 3.12, the state points to a `_PyCFrame`, which points to the frame. Between two reads
+/// the thread may enter or leave a call from C, whose time would then go to the caller. So this reads
+/// both pointers at once, until the thread is back in the `_PyCFrame` that `fields` has.
+fn confirmed_frame(tid: i32, layout: &Layout, state: u64, fields: &[u8]) -> Option<u64> {
+    let offset = layout.cframe_frame?;
+    let cframe = fields.word(layout.thread_frame)?;
+    let pointers = [(state, layout.thread_frame), (cframe, offset)].map(|(address, offset)| {
+        RemoteIoVec { base: (address as usize).wrapping_add(offset), len: 8 }
+    });
+    for _ in 0..TRIES_PER_CFRAME {
+        let mut words = [0; 16];
+        process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(&mut words)], &pointers).ok()?;
+        let frame = words.word(8)?;
+        // In 3.12, a `_PyCFrame` that has been left points to the entry frame beside it on the stack.
+        let has_returned = frame == 0 || frame.abs_diff(cframe) < MAX_ENTRY_FRAME_DISTANCE;
+        if words.word(0)? == cframe && !has_returned {
+            return Some(frame);
+        }
+    }
+    None
 }
 
 /// The values that may be a state's thread id. Those from the wrong C library's offset match no
