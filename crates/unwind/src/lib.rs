@@ -23,6 +23,8 @@ mod process;
 mod ptrace;
 mod python;
 mod symbols;
+#[cfg(test)]
+mod tests;
 mod unwinder;
 mod walk;
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use gimli::{AArch64, Register, Vendor};
 
-use super::{CallBytes, Jump};
+use super::{CallBytes, Reach, reach_of_jump};
 
 pub(crate) const SP: Register = AArch64::SP;
 pub(crate) const FP: Register = AArch64::X29;
@@ -55,19 +55,16 @@ pub(crate) fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
     Some(page.wrapping_add(u64::from((ldr_x17 >> 10) & 0xfff) * 8))
 }
 
-/// Whether `code` at `address` seems to hold a jump into `target`, or one through a pointer.
-pub(crate) fn may_jump_to(code: &[u8], address: u64, target: &Range<u64>) -> Option<Jump> {
-    let mut found = None;
-    for (index, instruction) in instructions(code).enumerate() {
-        let destination = branch_target(instruction, address.wrapping_add(4 * index as u64));
-        if instruction >> 26 == 0b00_0101 && target.contains(&destination) {
-            return Some(Jump::Direct);
-        }
+/// Whether the function with `code` at `own` jumps to `target`.
+pub(crate) fn reach_by_jumps(code: &[u8], own: &Range<u64>, target: &Range<u64>) -> Reach {
+    let reaches = instructions(code).enumerate().filter_map(|(index, instruction)| {
         if instruction & 0xffff_fc1f == 0xd61f_0000 {
-            found = Some(Jump::Indirect);
+            return Some(Reach::Possible);
         }
-    }
-    found
+        let destination = branch_target(instruction, own.start.wrapping_add(4 * index as u64));
+        (instruction >> 26 == 0b00_0101).then(|| reach_of_jump(destination, own, target))
+    });
+    reaches.max().unwrap_or(Reach::Impossible)
 }
 
 /// Compilers usually put the frame record below the local variables, so nothing can be skipped.

@@ -5,6 +5,8 @@ mod aarch64;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 
+use std::ops::Range;
+
 #[cfg(not(target_arch = "x86_64"))]
 pub(crate) use aarch64::*;
 #[cfg(target_arch = "x86_64")]
@@ -30,8 +32,26 @@ pub struct Registers {
 /// The bytes of code before a return address, which hold the call.
 pub(crate) type CallBytes = [u8; 8];
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Jump {
-    Direct,
-    Indirect,
+/// Whether some code leads to a certain function.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Reach {
+    Impossible,
+    /// The code may jump to some other function, which might jump on.
+    Unlikely,
+    /// The code calls or jumps through a pointer.
+    Possible,
+    Certain,
+}
+
+/// What a function whose code is at `own` reaches by a jump to `destination`.
+fn reach_of_jump(destination: u64, own: &Range<u64>, target: &Range<u64>) -> Reach {
+    // Bytes that only look like a jump mostly lead further than any module is long.
+    const MAX_DISTANCE: u64 = 256 << 20;
+    if target.contains(&destination) {
+        Reach::Certain
+    } else if own.contains(&destination) || destination.abs_diff(own.start) > MAX_DISTANCE {
+        Reach::Impossible
+    } else {
+        Reach::Unlikely
+    }
 }

@@ -4,13 +4,17 @@ use std::ops::Range;
 
 use gimli::{Register, Vendor, X86_64};
 
-use super::{CallBytes, Jump};
+use super::{CallBytes, Reach, reach_of_jump};
 
 pub(crate) const SP: Register = X86_64::RSP;
 pub(crate) const FP: Register = X86_64::RBP;
 pub(crate) const RETURN_ADDRESS: Register = X86_64::RA;
 pub(crate) const VENDOR: Vendor = Vendor::Default;
 pub(crate) const HAS_LINK_REGISTER: bool = false;
+
+/// The operations that opcode 0xff selects through its second byte.
+const INDIRECT_CALL: u8 = 2;
+const INDIRECT_JUMP: u8 = 4;
 
 pub(crate) fn without_signature(return_address: u64) -> u64 {
     return_address
@@ -30,18 +34,20 @@ pub(crate) fn direct_call_target(code: &CallBytes, return_address: u64) -> Optio
 }
 
 pub(crate) fn is_indirect_call(code: &CallBytes) -> bool {
-    (1..7).any(|start| {
-        let mod_rm = code[start + 1];
-        let has_sib = mod_rm >> 6 != 3 && mod_rm & 7 == 4;
-        let base = if has_sib { code.get(start + 2).unwrap_or(&0) & 7 } else { mod_rm & 7 };
-        let displacement = match (mod_rm >> 6, base) {
-            (0, 5) | (2, _) => 4,
-            (1, _) => 1,
-            _ => 0,
-        };
-        let end = start + 2 + usize::from(has_sib) + displacement;
-        code[start] == 0xff && (mod_rm >> 3) & 7 == 2 && end == code.len()
-    })
+    (1..7).any(|start| indirect_length(&code[start..], INDIRECT_CALL) == Some(code.len() - start))
+}
+
+/// The length of the call or jump through a pointer with which `code` starts, if it does.
+fn indirect_length(code: &[u8], operation: u8) -> Option<usize> {
+    let [0xff, mod_rm, ..] = *code else { return None };
+    let has_sib = mod_rm >> 6 != 3 && mod_rm & 7 == 4;
+    let base = if has_sib { code.get(2)? & 7 } else { mod_rm & 7 };
+    let displacement = match (mod_rm >> 6, base) {
+        (0, 5) | (2, _) => 4,
+        (1, _) => 1,
+        _ => 0,
+    };
+    ((mod_rm >> 3) & 7 == operation).then_some(2 + usize::from(has_sib) + displacement)
 }
 
 /// If `code` at `address` is a PLT stub, returns the address of the pointer through which it jumps.
@@ -53,27 +59,25 @@ pub(crate) fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
     displaced(address.wrapping_add((code.len() - rest.len() + 4) as u64), rest)
 }
 
-/// Whether `code` at `address` seems to hold a jump into `target`, or one through a pointer.
-pub(crate) fn may_jump_to(code: &[u8], address: u64, target: &Range<u64>) -> Option<Jump> {
-    let mut found = None;
-    for start in 0..code.len() {
-        let after = |length: usize| address.wrapping_add((start + length) as u64);
-        let destination = match code[start..] {
-            [0xe9, ref rest @ ..] => displaced(after(5), rest),
-            [0x0f, 0x80..=0x8f, ref rest @ ..] => displaced(after(6), rest),
-            [0xeb, distance, ..] => Some(after(2).wrapping_add_signed((distance as i8).into())),
-            _ => None,
+/// Whether the function with `code` at `own` jumps to `target`. Instructions vary in length, so
+/// every byte is tried as the start of one.
+pub(crate) fn reach_by_jumps(code: &[u8], own: &Range<u64>, target: &Range<u64>) -> Reach {
+    let reaches = (0..code.len()).filter_map(|start| {
+        let rest = &code[start..];
+        let after = |length: usize| own.start.wrapping_add((start + length) as u64);
+        let destination = match *rest {
+            [0xe9, ..] => displaced(after(5), &rest[1..])?,
+            [0x0f, 0x80..=0x8f, ..] => displaced(after(6), &rest[2..])?,
+            [0xeb, distance, ..] => after(2).wrapping_add_signed((distance as i8).into()),
+            _ if indirect_length(rest, INDIRECT_JUMP)? == rest.len() => {
+                return Some(Reach::Possible);
+            }
+            // Within a function, this is as likely to be a `switch` or an operand.
+            _ => return Some(Reach::Unlikely),
         };
-        if destination.is_some_and(|destination| target.contains(&destination)) {
-            return Some(Jump::Direct);
-        }
-        // Bytes alone cannot tell an indirect jump from an operand, except in a short function.
-        if code.len() <= 64 && matches!(code[start..], [0xff, mod_rm, ..] if (mod_rm >> 3) & 7 == 4)
-        {
-            found = Some(Jump::Indirect);
-        }
-    }
-    found
+        Some(reach_of_jump(destination, own, target))
+    });
+    reaches.max().unwrap_or(Reach::Impossible)
 }
 
 /// The bytes that the first `sub rsp` of a function reserves for its local variables.

@@ -44,6 +44,12 @@ pub(crate) struct Section {
     pub(crate) is_compressed: bool,
 }
 
+impl Section {
+    pub(crate) fn addresses(&self) -> Range<u64> {
+        span(self.address, length(&self.offsets))
+    }
+}
+
 /// What the program headers say. Unlike the section headers, these are also in a process's memory.
 #[derive(Clone)]
 pub(crate) struct Layout {

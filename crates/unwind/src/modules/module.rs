@@ -41,6 +41,10 @@ impl Module {
         Self { name, is_executable, elf, pid, debug_file: None, shared_file: None, tables }
     }
 
+    pub(crate) fn is_loader(&self) -> bool {
+        self.name.starts_with("ld-")
+    }
+
     pub(super) fn files(&mut self) -> impl Iterator<Item = &mut Elf> {
         let separate = [&mut self.debug_file, &mut self.shared_file];
         self.elf.iter_mut().chain(separate.into_iter().flatten().flatten())

@@ -144,3 +144,22 @@ impl AddressSpace {
         self.reread_period = REREAD_PERIOD + REREAD_PERIOD_PER_BYTE * listing.bytes as u32;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mappings_are_reread_32_times_in_a_row_and_then_at_a_steady_rate() {
+        let start = Instant::now();
+        let mut space = AddressSpace::read(std::process::id() as i32, start).unwrap();
+        let period = space.reread_period;
+        let mut allowed =
+            |confidence, now| (0..100).filter(|_| space.may_reread(confidence, now)).count();
+        assert_eq!(allowed(Confidence::Guess, start), 0);
+        assert_eq!(allowed(Confidence::ReturnAddress, start), 16);
+        assert_eq!(allowed(Confidence::Executing, start), 16);
+        assert_eq!(allowed(Confidence::Executing, start + period / 2), 0);
+        assert_eq!(allowed(Confidence::Executing, start + period), 1);
+    }
+}

@@ -185,3 +185,38 @@ fn function_name(text: &str) -> Option<String> {
     };
     Some(name).filter(|name| !name.is_empty())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn generated_functions_are_named_up_to_the_limits() {
+        let mut names = JitNames::default();
+        let mut map = PerfMap::default();
+        let last = MAX_FUNCTIONS as u64 - 1;
+        map.functions = (0..last).map(|start| (start, (start + 1, None))).collect();
+        let is_named = [last, last + 1].map(|start| {
+            map.add(&format!("{start:x} 1 f"), &mut names);
+            map.name_at(start).is_some()
+        });
+        assert_eq!(is_named, [true, false]);
+
+        names.bytes = MAX_NAME_BYTES - 1;
+        assert_eq!(["g", "h", "f"].map(|name| names.intern(name).is_some()), [true, false, true]);
+    }
+
+    #[test]
+    fn each_compilation_of_a_function_has_the_same_name() {
+        let cases = [
+            ("JS:*solve /job/app.js:3:15", "solve /job/app.js:3:15"),
+            ("JS:~ /job/app.js:1:1", "(anonymous) /job/app.js:1:1"),
+            ("double Solver.step(int, double[])", "Solver.step"),
+            ("julia_solve!_1234", "solve!"),
+            ("StubRoutines (1)", "StubRoutines (1)"),
+        ];
+        for (text, name) in cases {
+            assert_eq!(function_name(text).as_deref(), Some(name));
+        }
+    }
+}

@@ -87,7 +87,26 @@ fn cpp_name(symbol: &str) -> Option<String> {
     let options = DemangleOptions::new().no_params().no_return_type().recursion_limit(192);
     let mut text = BoundedText::default();
     parsed.structured_demangle(&mut text, &options).ok()?;
-    Some(text.0.replace("[abi:cxx11]", ""))
+    Some(without_parameters(&text.0.replace("[abi:cxx11]", "")))
+}
+
+/// The demangler keeps the parameters of a lambda, and of the function that it is in.
+fn without_parameters(name: &str) -> String {
+    let mut result = String::new();
+    let mut depth = 0;
+    for character in name.chars() {
+        let opens_list = || {
+            let follows_name = result.ends_with(|c: char| c.is_alphanumeric() || "_>)".contains(c));
+            follows_name && !result.ends_with("operator")
+        };
+        match character {
+            '(' if depth > 0 || opens_list() => depth += 1,
+            ')' if depth > 0 => depth -= 1,
+            _ if depth == 0 => result.push(character),
+            _ => {}
+        }
+    }
+    result.strip_suffix(" const").unwrap_or(&result).replace(" const::", "::")
 }
 
 fn fortran_name(symbol: &str) -> Option<String> {

@@ -6,15 +6,14 @@ use object::{LittleEndian as LE, pod};
 use super::{SYMBOL_BYTES, read_name};
 use crate::arch;
 use crate::elf::Elf;
-use crate::files::{ReadAt, length, span};
+use crate::files::ReadAt;
 
 const STUB_BYTES: u64 = 16;
 
 /// The mangled name of the function that the PLT stub at `address` leads to.
 pub(crate) fn stub_name(elf: &Elf, address: u64) -> Option<String> {
     let mut tables = [".plt", ".plt.sec"].into_iter().filter_map(|name| elf.section(name));
-    let table =
-        tables.find(|table| span(table.address, length(&table.offsets)).contains(&address))?;
+    let table = tables.find(|table| table.addresses().contains(&address))?;
     let stub = address - (address - table.address) % STUB_BYTES;
     let slot = arch::stub_slot(&elf.read_loaded(stub, STUB_BYTES), stub)?;
     let bytes = elf.read_section(elf.section(".rela.plt")?, 4 << 20)?;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::{Frame, FrameCode, Walker};
-use crate::arch::{self, CallBytes, Jump};
-use crate::files::ReadAt;
+use crate::arch::{self, Reach};
+use crate::files::{ReadAt, span};
 use crate::location::ModuleId;
 use crate::process::Confidence;
 
@@ -14,19 +14,9 @@ const MAX_CACHED_CALLS: usize = 4096;
 /// This much of a function is searched for a tail call.
 const MAX_SEARCHED_CODE_BYTES: u64 = 16 << 10;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Call {
-    /// There is no call, or it is a call of another function.
-    Impossible,
-    /// The call is through a pointer.
-    Possible,
-    /// The call names the function, or another that jumps to it.
-    Certain,
-}
-
 /// The answers so far, by the caller's return address and the start of the called function.
 #[derive(Default)]
-pub(crate) struct CallCache(FxHashMap<[(ModuleId, u64); 2], Call>);
+pub(crate) struct CallCache(FxHashMap<[(ModuleId, u64); 2], Reach>);
 
 impl Frame {
     /// The addresses of the frame's function in the process.
@@ -36,28 +26,29 @@ impl Frame {
         Some(site.function.start.wrapping_add(*bias)..end.wrapping_add(*bias))
     }
 
+    pub(super) fn direct_call_target(&self) -> Option<u64> {
+        arch::direct_call_target(&self.site()?.code, self.registers.ip)
+    }
+
     pub(super) fn follows_call(&self) -> bool {
-        self.site().is_none_or(|site| is_call(&site.code))
+        self.direct_call_target().is_some()
+            || self.site().is_none_or(|site| arch::is_indirect_call(&site.code))
     }
 }
 
-fn is_call(code: &CallBytes) -> bool {
-    arch::direct_call_target(code, 0).is_some() || arch::is_indirect_call(code)
-}
-
 impl Walker<'_> {
-    pub(super) fn call(&mut self, caller: &Frame, callee: &Frame) -> Call {
-        let FrameCode::Module { id, bias, site } = &caller.code else { return Call::Possible };
+    pub(super) fn call(&mut self, caller: &Frame, callee: &Frame) -> Reach {
+        let FrameCode::Module { id, bias, site } = &caller.code else { return Reach::Possible };
         if caller.is_signal_return() || arch::is_indirect_call(&site.code) {
-            return Call::Possible;
+            return Reach::Possible;
         }
-        let Some(target) = arch::direct_call_target(&site.code, caller.registers.ip) else {
-            return Call::Impossible;
+        let Some(target) = caller.direct_call_target() else {
+            return Reach::Impossible;
         };
         let (FrameCode::Module { id: callee_id, site: callee_site, .. }, Some(function)) =
             (&callee.code, callee.function())
         else {
-            return Call::Impossible;
+            return Reach::Unlikely;
         };
         let key = [
             (*id, caller.registers.ip.wrapping_sub(*bias)),
@@ -66,7 +57,7 @@ impl Walker<'_> {
         if let Some(&call) = self.calls.0.get(&key) {
             return call;
         }
-        let Some(call) = self.leads_to(target, &function, 2) else { return Call::Possible };
+        let Some(call) = self.leads_to(target, &function, 2) else { return Reach::Possible };
         if self.calls.0.len() >= MAX_CACHED_CALLS {
             self.calls.0.clear();
         }
@@ -76,27 +67,31 @@ impl Walker<'_> {
 
     /// Whether the code at `target` goes on to `function`, through at most `stubs` PLT stubs.
     /// Returns `None` if the process's memory was needed, and has gone.
-    fn leads_to(&mut self, target: u64, function: &Range<u64>, stubs: u32) -> Option<Call> {
+    fn leads_to(&mut self, target: u64, function: &Range<u64>, stubs: u32) -> Option<Reach> {
         if function.contains(&target) {
-            return Some(Call::Certain);
+            return Some(Reach::Certain);
         }
         let Some(FrameCode::Module { id, bias, site }) = self.code_at(target, Confidence::Guess)
         else {
-            return Some(Call::Impossible);
+            return Some(Reach::Impossible);
         };
         let address = target.wrapping_sub(bias);
         let length = site.function.end.saturating_sub(address).min(MAX_SEARCHED_CODE_BYTES);
         let code = self.modules.code(id, self.process, bias, address, length);
-        self.effort += code.len() as u32;
+        self.effort += code.len() as u32 / 4;
         if let Some(slot) = arch::stub_slot(&code, target)
             && stubs > 0
         {
+            // The loader binds a stub during its first call, so any stub may have led to the loader.
+            let callee = self.code_at(function.start, Confidence::Guess);
+            if matches!(callee, Some(FrameCode::Module { id, .. }) if self.modules.get(id).is_loader())
+            {
+                return Some(Reach::Possible);
+            }
             return self.leads_to(self.process.memory?.read_u64(slot)?, function, stubs - 1);
         }
-        Some(match arch::may_jump_to(&code, target, function) {
-            Some(Jump::Direct) => Call::Certain,
-            Some(Jump::Indirect) => Call::Possible,
-            None => Call::Impossible,
-        })
+        let reach = arch::reach_by_jumps(&code, &span(target, length), function);
+        let is_whole = site.rule.is_some() && length < MAX_SEARCHED_CODE_BYTES;
+        Some(if is_whole { reach } else { reach.max(Reach::Unlikely) })
     }
 }

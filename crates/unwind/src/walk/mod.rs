@@ -53,6 +53,15 @@ struct Frame {
     /// Whether `ip` is where the thread was stopped, and not a return address.
     is_interrupted: bool,
     code: FrameCode,
+    lost_fp: Option<LostFramePointer>,
+}
+
+/// A function without rules may have changed the frame pointer. Its caller's value is then either
+/// still in the register, or among the words that the function saved below its return address.
+#[derive(Clone, Copy)]
+struct LostFramePointer {
+    register: u64,
+    saved_below: u64,
 }
 
 impl Frame {
@@ -154,7 +163,7 @@ impl Walker<'_> {
             self.space.forget_module(address);
             code = self.code_at(address, confidence)?;
         }
-        Some(Frame { registers, is_interrupted, code })
+        Some(Frame { registers, is_interrupted, code, lost_fp: None })
     }
 
     fn code_at(&mut self, address: u64, confidence: Confidence) -> Option<FrameCode> {
@@ -204,7 +213,9 @@ impl Walker<'_> {
         let has_advanced = registers.sp > frame.registers.sp
             || is_signal_return
             || (frame.is_interrupted && registers.sp == frame.registers.sp);
-        has_advanced.then(|| self.locate(registers, is_signal_return, confidence))?
+        let caller =
+            has_advanced.then(|| self.locate(registers, is_signal_return, confidence))??;
+        Some(Frame { lost_fp: frame.lost_fp.filter(|_| registers.fp.is_none()), ..caller })
     }
 
     /// The dynamic loader's first instructions have no rules, nor have those of some programs.
@@ -212,8 +223,8 @@ impl Walker<'_> {
         let FrameCode::Module { id, bias, .. } = frame.code else { return false };
         let module = self.modules.get(id);
         let entry = module.elf.as_ref().map_or(0, |elf| elf.layout.entry);
-        let length = if module.name.starts_with("ld-") { 128 } else { 48 };
-        (module.is_executable || module.name.starts_with("ld-"))
+        let length = if module.is_loader() { 128 } else { 48 };
+        (module.is_executable || module.is_loader())
             && frame.address().wrapping_sub(bias).wrapping_sub(entry) < length
     }
 }

@@ -4,21 +4,25 @@
 //! a word counts only if the call before it could have led to the frame's function, and if
 //! unwinding on from it works.
 
-use super::calls::Call;
-use super::{Frame, FrameCode, Step, Walker};
-use crate::arch::{self, Registers};
+use std::collections::BTreeSet;
+
+use super::{Frame, FrameCode, LostFramePointer, Step, Walker};
+use crate::arch::{self, Reach, Registers};
 use crate::cfi::Caller;
+use crate::files::span;
 use crate::process::Confidence;
 
 /// The caller is looked for this far up the stack. OpenBLAS's kernels have frames of over 32 KiB.
-pub(crate) const MAX_SEARCHED_BYTES: u64 = 256 << 10;
+const MAX_SEARCHED_BYTES: u64 = 256 << 10;
 /// A language runtime's frames cannot be checked, so only its small stubs are searched through.
 const MAX_SEARCHED_RUNTIME_BYTES: u64 = 32;
+/// A function without rules is taken to save registers this close to its return address.
+const MAX_SAVED_BYTES: u64 = 256;
 /// A guess is right if this many further frames can be unwound.
-const CHECKED_FRAMES: u32 = 64;
+const CHECKED_FRAMES: u32 = 512;
 /// Checking a guess may need a search of its own, but checking that search's guesses may not.
 const MAX_NESTING: u32 = 2;
-/// The work for one sample, in words searched. This takes about half a millisecond.
+/// The most work for one sample, in words searched.
 const MAX_EFFORT: u32 = 150_000;
 const EFFORT_PER_FRAME: u32 = 20;
 
@@ -26,8 +30,11 @@ const EFFORT_PER_FRAME: u32 = 20;
 #[derive(PartialEq, Eq)]
 enum Support {
     None,
-    /// The stack unwinds, but later has a frame that would explain the function better.
-    Weak,
+    /// The stack unwinds, but the guess is taken only if there is no better one. A mere call
+    /// through a pointer is better only up to this stack pointer, and above it is an outer frame's.
+    Weak {
+        rivals_until: u64,
+    },
     Strong,
 }
 
@@ -36,7 +43,7 @@ impl Walker<'_> {
         // Code that does not use the frame pointer leaves an outer function's value in it.
         let by_record = frame.registers.fp.and_then(|fp| self.frame_from_record(frame, fp));
         if let Some(caller) = &by_record {
-            let needed = if frame.is_interrupted { Call::Certain } else { Call::Possible };
+            let needed = if frame.is_interrupted { Reach::Certain } else { Reach::Possible };
             let is_chained = caller.rule().is_none() && caller.follows_call();
             if is_chained || self.call(caller, frame) >= needed {
                 return by_record.map_or(Step::Lost, Step::Caller);
@@ -74,11 +81,11 @@ impl Walker<'_> {
             self.locate(registers, false, Confidence::Guess)
         });
         if let Some(mut caller) = from_link
-            && self.call(&caller, frame) != Call::Impossible
+            && self.call(&caller, frame) >= Reach::Possible
         {
             let exact_sp = fp.and_then(|fp| caller.rule()?.stack_pointer_from(fp));
             caller.registers.sp = exact_sp.unwrap_or(sp).max(sp);
-            if self.support(&caller, frame, Call::Certain, nesting) == Support::Strong {
+            if self.support(&caller, frame, Reach::Certain, nesting) == Support::Strong {
                 return Step::Caller(caller);
             }
         }
@@ -86,31 +93,49 @@ impl Walker<'_> {
             && (!self.perf_map.is_empty()
                 || self.space.files().any(|(_, it)| it.name == "libjvm.so"));
         let length = if is_runtime { MAX_SEARCHED_RUNTIME_BYTES } else { MAX_SEARCHED_BYTES };
-        self.search(frame, words(sp, length), nesting, |walker, slot, ip| {
+        // A wrong guess often leads to such a frame, and a lenient search would then make it right.
+        let needed = if nesting == 0 { Reach::Unlikely } else { Reach::Certain };
+        self.search(frame, words(sp, length), needed, nesting, |walker, slot, ip| {
             if arch::HAS_LINK_REGISTER {
                 return walker.frame_from_record(frame, slot.checked_sub(8)?);
             }
-            // The function may have used the frame pointer for anything, unless it has just begun.
-            let fp = fp.filter(|_| slot == sp);
-            walker.locate(Registers { ip, sp: slot + 8, fp, lr: None }, false, Confidence::Guess)
+            let registers = Registers { ip, sp: slot + 8, fp: None, lr: None };
+            let mut caller = walker.locate(registers, false, Confidence::Guess)?;
+            caller.lost_fp = fp.map(|register| LostFramePointer { register, saved_below: slot });
+            if slot == sp {
+                caller.registers.fp = fp;
+            } else if caller.rule().is_none() {
+                // Such a caller checks the frame pointer before using it, so a guess is safe.
+                caller.registers.fp = walker.stack.word(slot.checked_sub(8)?);
+            }
+            Some(caller)
         })
     }
 
     /// Finds the caller by the frame's rule, trying each place where its frame record may be.
     pub(super) fn find_frame_pointer(&mut self, frame: &Frame, nesting: u32) -> Step {
         let (Some(site), Some(rule)) = (frame.site(), frame.rule()) else { return Step::Lost };
-        // The prologue tells where the record is, unless the function has grown its frame since.
-        let after_pushes = frame.registers.sp.saturating_add(rule.pushed_bytes + 8);
-        let expected = after_pushes.saturating_add(site.reserved_bytes);
-        let mut above = words(expected, MAX_SEARCHED_BYTES);
-        let slots = above.next().into_iter().chain(words(after_pushes, 8)).chain(above);
-        self.search(frame, slots, nesting, |walker, slot, _| {
-            let registers = Registers { fp: Some(slot - 8), ..frame.registers };
+        let guess = |walker: &mut Self, slot: u64, _| {
+            let registers = Registers { fp: Some(slot.checked_sub(8)?), ..frame.registers };
             match rule.caller(&registers, &mut |address| walker.stack.word(address)) {
                 Caller::Found(found) => walker.caller_frame(frame, found, Confidence::Guess),
                 Caller::None | Caller::Unknown => None,
             }
-        })
+        };
+        // The prologue tells where the record is, unless the function has grown its frame since.
+        let after_pushes = frame.registers.sp.saturating_add(rule.pushed_bytes + 8);
+        if let Some(LostFramePointer { register, saved_below }) = frame.lost_fp {
+            let saved = words(saved_below.saturating_sub(MAX_SAVED_BYTES), MAX_SAVED_BYTES);
+            let values = saved.filter_map(|slot| self.stack.word(slot)).chain([register]);
+            let possible = span(after_pushes, MAX_SEARCHED_BYTES);
+            let slots = values.map(|fp| fp.wrapping_add(8)).filter(|it| possible.contains(it));
+            let slots = BTreeSet::from_iter(slots).into_iter();
+            return self.search(frame, slots, Reach::Unlikely, nesting, guess);
+        }
+        let expected = after_pushes.saturating_add(site.reserved_bytes);
+        let mut above = words(expected, MAX_SEARCHED_BYTES);
+        let slots = above.next().into_iter().chain(words(after_pushes, 8)).chain(above);
+        self.search(frame, slots, Reach::Unlikely, nesting, guess)
     }
 
     /// Tries each of `slots` that holds an address of code. `guess` makes a caller out of the slot
@@ -119,6 +144,7 @@ impl Walker<'_> {
         &mut self,
         frame: &Frame,
         slots: impl Iterator<Item = u64>,
+        needed: Reach,
         nesting: u32,
         mut guess: impl FnMut(&mut Self, u64, u64) -> Option<Frame>,
     ) -> Step {
@@ -126,6 +152,7 @@ impl Walker<'_> {
             return Step::Undecided;
         }
         let mut fallback = None;
+        let mut last_rival = u64::MAX;
         for slot in slots {
             self.effort += 1;
             let word = self.stack.word(slot).filter(|_| self.effort < MAX_EFFORT);
@@ -137,38 +164,51 @@ impl Walker<'_> {
             let Some(caller) = guess(self, slot, address) else { continue };
             let call = match self.call(&caller, frame) {
                 // A blocked aarch64 leaf has its caller only in a register that `/proc` omits.
-                _ if arch::HAS_LINK_REGISTER && caller.follows_call() => Call::Possible,
-                Call::Impossible => continue,
+                _ if arch::HAS_LINK_REGISTER && caller.follows_call() => Reach::Possible,
+                call if call < needed => continue,
                 call => call,
             };
+            if call < Reach::Certain && caller.registers.sp > last_rival {
+                continue;
+            }
             match self.support(&caller, frame, call, nesting) {
                 Support::Strong => return Step::Caller(caller),
-                Support::Weak => fallback = fallback.or(Some(caller)),
-                Support::None => {}
+                Support::Weak { rivals_until } if fallback.is_none() => {
+                    fallback = Some(caller);
+                    last_rival = rivals_until;
+                }
+                Support::Weak { .. } | Support::None => {}
             }
         }
         fallback.map_or(Step::Lost, Step::Caller)
     }
 
-    fn support(&mut self, caller: &Frame, callee: &Frame, call: Call, nesting: u32) -> Support {
-        let function = callee.function().filter(|_| call != Call::Certain).unwrap_or_default();
+    fn support(&mut self, caller: &Frame, callee: &Frame, call: Reach, nesting: u32) -> Support {
+        let function = callee.function().unwrap_or_default();
         let mut support = Support::Strong;
         let mut frame = caller.clone();
-        for _ in 0..CHECKED_FRAMES {
+        for depth in 0..CHECKED_FRAMES {
             self.effort += EFFORT_PER_FRAME;
-            if !(frame.follows_call() || frame.is_interrupted || frame.is_signal_return()) {
-                return Support::None;
-            }
-            let target =
-                frame.site().and_then(|it| arch::direct_call_target(&it.code, frame.registers.ip));
-            if [Some(frame.address()), target].iter().flatten().any(|it| function.contains(it)) {
-                support = Support::Weak;
-            }
-            match self.step(&frame, nesting + 1) {
-                Step::Caller(next) => frame = next,
+            let next = match self.step(&frame, nesting + 1) {
+                Step::Caller(next) => next,
                 Step::Root | Step::Undecided => break,
                 Step::Lost => return Support::None,
+            };
+            if !next.is_interrupted && self.call(&next, &frame) == Reach::Impossible {
+                return Support::None;
             }
+            // If the function is called further up, the guess may lie within that call's frame.
+            let is_within = function.contains(&frame.address());
+            let is_called = next.direct_call_target().is_some_and(|it| function.contains(&it));
+            let is_doubtful = match call {
+                Reach::Certain => depth == 0 && is_called && !is_within,
+                Reach::Possible => is_within || is_called,
+                Reach::Unlikely | Reach::Impossible => true,
+            };
+            if is_doubtful && support == Support::Strong {
+                support = Support::Weak { rivals_until: next.registers.sp };
+            }
+            frame = next;
         }
         support
     }
