@@ -38,6 +38,18 @@ enum Support {
     Strong,
 }
 
+impl Frame {
+    /// A rule that uses the frame pointer fits any outer frame's record. Only the size that the
+    /// prologue gave the frame shows that the record was its own.
+    fn has_usual_size(&self, caller: &Self) -> bool {
+        let (Some(site), Some(rule)) = (self.site(), self.rule()) else { return true };
+        let size = site.reserved_bytes.saturating_add(rule.pushed_bytes + 16);
+        self.lost_fp.is_none()
+            || !rule.needs_frame_pointer()
+            || caller.registers.sp.wrapping_sub(self.registers.sp) == size
+    }
+}
+
 impl Walker<'_> {
     pub(super) fn step_without_rule(&mut self, frame: &Frame, nesting: u32) -> Step {
         // Code that does not use the frame pointer leaves an outer function's value in it.
@@ -153,9 +165,11 @@ impl Walker<'_> {
         }
         let mut fallback = None;
         let mut last_rival = u64::MAX;
+        let mut last_slot = u64::MAX;
         for slot in slots {
             self.effort += 1;
-            let word = self.stack.word(slot).filter(|_| self.effort < MAX_EFFORT);
+            let word =
+                self.stack.word(slot).filter(|_| slot < last_slot && self.effort < MAX_EFFORT);
             let Some(address) = word.map(arch::without_signature) else { break };
             if !self.space.may_be_code(address) {
                 continue;
@@ -173,9 +187,13 @@ impl Walker<'_> {
             }
             match self.support(&caller, frame, call, nesting) {
                 Support::Strong => return Step::Caller(caller),
-                Support::Weak { rivals_until } if fallback.is_none() => {
+                // Stale frames lie mostly in the function's own variables, below the true caller.
+                Support::Weak { rivals_until } if fallback.is_none() || call >= Reach::Possible => {
                     fallback = Some(caller);
-                    last_rival = rivals_until;
+                    last_rival = last_rival.min(rivals_until);
+                    if call >= Reach::Possible {
+                        last_slot = last_rival;
+                    }
                 }
                 Support::Weak { .. } | Support::None => {}
             }
@@ -202,7 +220,9 @@ impl Walker<'_> {
             let is_called = next.direct_call_target().is_some_and(|it| function.contains(&it));
             let is_doubtful = match call {
                 Reach::Certain => depth == 0 && is_called && !is_within,
-                Reach::Possible => is_within || is_called,
+                Reach::Possible => {
+                    is_within || is_called || (depth == 0 && !frame.has_usual_size(&next))
+                }
                 Reach::Unlikely | Reach::Impossible => true,
             };
             if is_doubtful && support == Support::Strong {
