@@ -5,8 +5,9 @@ use anthill_protocol::job::stacks::{
 };
 use rustc_hash::FxBuildHasher;
 
+use super::Recorder;
 use super::history::History;
-use super::{MAX_CELLS, Recorder, leaf_function};
+use super::resample::StackOrder;
 use crate::profile::{
     Builder, MAX_SNAPSHOTS, NodeProfile, SnapshotThread, Span, StoredSnapshot, Tables, micros,
 };
@@ -26,15 +27,19 @@ impl Recorder {
     pub fn encode(&mut self, snapshots: &[NodeSnapshot], notes: &[String]) -> Vec<u8> {
         let snapshots = &snapshots[snapshots.len().saturating_sub(MAX_SNAPSHOTS)..];
         let budget = (JOB_BYTES / self.job_nodes).min(MAX_STACK_PROFILE_BYTES);
-        let mut cells = self.exported_cells.min(JOB_CELLS / self.job_nodes);
+        let mut history = self.history.clone();
+        let mut cells = JOB_CELLS / self.job_nodes;
         let mut limits = Limits::NODE;
         loop {
             cells = cells.max(MIN_EXPORTED_CELLS);
-            let bytes = self.encode_within(cells, limits, snapshots, notes);
+            history.reduce_cells(
+                cells,
+                StackOrder { stacks: &self.stacks.nodes, functions: &self.functions },
+            );
+            history.reduce_io(cells);
+            let bytes = self.encode_history(&history, limits, snapshots, notes);
             let is_least = cells == MIN_EXPORTED_CELLS;
             if bytes.len() <= if is_least { MAX_STACK_PROFILE_BYTES } else { budget } {
-                let has_room = bytes.len() < budget / 10 * 9;
-                self.exported_cells = if has_room { (cells / 8 * 9).min(MAX_CELLS) } else { cells };
                 return bytes;
             }
             if is_least {
@@ -43,34 +48,29 @@ impl Recorder {
                 limits.stacks /= 2;
                 limits.sample_bytes = limits.sample_bytes / 4 * 3;
             }
-            let used = cells.min(self.history.cell_count());
-            cells = used * budget / bytes.len() / 8 * 7;
+            cells = cells.min(history.size_in_cells()) * budget / bytes.len() / 8 * 7;
         }
     }
 
-    fn encode_within(
+    fn encode_history(
         &self,
-        max_cells: usize,
+        history: &History,
         limits: Limits,
         snapshots: &[NodeSnapshot],
         notes: &[String],
     ) -> Vec<u8> {
-        let mut history = self.history.clone();
-        history.reduce_cells(max_cells, &leaf_function(&self.stacks, &self.functions));
-        history.reduce_io(max_cells);
-        let History { intervals, io, paths, .. } = history;
         let mut node = NodeProfile {
             name: self.node.clone(),
             threads: self.threads.keys.clone(),
-            intervals,
-            io,
+            intervals: history.intervals.clone(),
+            io: history.io.clone(),
             snapshots: Vec::new(),
         };
         let mut builder = Builder::new(limits);
         let source = Tables {
             frames: &self.frames.frames,
             stacks: &self.stacks.nodes,
-            paths: &paths.paths(),
+            paths: &history.paths.paths(),
         };
         builder.renumber(source, std::slice::from_mut(&mut node));
         node.snapshots = snapshots.iter().map(|snapshot| store(snapshot, &mut builder)).collect();

@@ -1,10 +1,12 @@
 //! The closed intervals and their I/O, and how they are kept within a number of cells.
 
+use std::cell::LazyCell;
+
 use rustc_hash::FxHashSet;
 
 use super::intervals::{join_rows, merge_intervals};
 use super::paths::PathTable;
-use super::resample::Resampler;
+use super::resample::{Resampler, StackOrder};
 use crate::profile::{Cell, Interval, IoEntry, seconds};
 
 const MAX_INTERVALS: usize = 512;
@@ -50,8 +52,10 @@ impl History {
         self.intervals.iter().flat_map(Interval::cells)
     }
 
-    pub(super) fn cell_count(&self) -> usize {
-        self.size.cells
+    /// The least limit on cells at which nothing would be reduced.
+    pub(super) fn size_in_cells(&self) -> usize {
+        let Size { rows, cells, io_entries } = self.size;
+        cells.max(rows * CELLS_PER_ROW).max(io_entries * CELLS_PER_IO_ENTRY)
     }
 
     pub(super) fn change_cells(&mut self, mut change: impl FnMut(&mut Cell)) {
@@ -72,7 +76,7 @@ impl History {
     }
 
     /// Reduces whatever has outgrown its limit to three quarters of it, so that it is seldom done.
-    pub(super) fn keep_within(&mut self, max_cells: usize, function_of: &impl Fn(u32) -> u32) {
+    pub(super) fn keep_within(&mut self, max_cells: usize, order: StackOrder) {
         let is_over = |size: usize, reduced: usize, limit: usize| size > limit.max(reduced / 4 * 5);
         let Self { size, reduced_size: reduced, .. } = *self;
         if self.intervals.len() > MAX_INTERVALS
@@ -80,7 +84,7 @@ impl History {
             || is_over(size.rows, reduced.rows, max_cells / CELLS_PER_ROW)
         {
             merge_intervals(&mut self.intervals, MAX_INTERVALS / 4 * 3);
-            self.reduce_cells(max_cells / 4 * 3, function_of);
+            self.reduce_cells(max_cells / 4 * 3, order);
             self.reduced_size = Size { io_entries: reduced.io_entries, ..self.size };
         }
         if self.paths.len() >= FOLDED_PATHS {
@@ -94,7 +98,7 @@ impl History {
 
     /// Merges intervals and resamples them until at most `max_cells` are left, or one in each row of
     /// a single interval.
-    pub(super) fn reduce_cells(&mut self, max_cells: usize, function_of: &impl Fn(u32) -> u32) {
+    pub(super) fn reduce_cells(&mut self, max_cells: usize, order: StackOrder) {
         let max_rows = max_cells / CELLS_PER_ROW;
         self.measure();
         while self.size.rows > max_rows && self.intervals.len() > 1 {
@@ -107,20 +111,21 @@ impl History {
         // Each interval gets the same room beyond a cell for each row, so that a short phase stays
         // as sharp as a long one. What an interval does not need goes to the fuller ones.
         let spare = |interval: &Interval| cell_count(interval) - interval.rows.len();
-        let mut order: Vec<(usize, usize)> = self.intervals.iter().map(spare).zip(0..).collect();
-        order.sort_unstable();
+        let mut needs: Vec<usize> = self.intervals.iter().map(spare).collect();
+        needs.sort_unstable();
         let mut room = max_cells.saturating_sub(self.size.rows);
         let mut allowed = usize::MAX;
-        for (place, &(needed, _)) in order.iter().enumerate() {
-            let share = room / (order.len() - place);
+        for (place, &needed) in needs.iter().enumerate() {
+            let share = room / (needs.len() - place);
             if needed > share {
                 allowed = share;
                 break;
             }
             room -= needed;
         }
+        let keys = LazyCell::new(|| order.keys());
         for interval in self.intervals.iter_mut().filter(|interval| spare(interval) > allowed) {
-            self.resampler.thin(interval, interval.rows.len() + allowed, function_of);
+            self.resampler.thin(interval, interval.rows.len() + allowed, &keys);
         }
         self.measure();
     }

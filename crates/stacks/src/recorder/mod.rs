@@ -17,6 +17,7 @@ use jiff::Timestamp;
 use rustc_hash::FxBuildHasher;
 
 use self::history::History;
+use self::resample::StackOrder;
 use self::threads::ThreadTable;
 pub(crate) use self::wait_kind::WaitKind;
 use self::wall_shares::{OpenSample, WallShares};
@@ -69,8 +70,6 @@ pub struct Recorder {
     open_from: i64,
     open_samples: Vec<OpenSample>,
     open_io: Vec<(u32, u32, FileIo)>,
-    /// The number of cells at which to start looking for an encoding that fits the node's budget.
-    exported_cells: usize,
 }
 
 impl Recorder {
@@ -89,7 +88,6 @@ impl Recorder {
             open_from: started_at.as_microsecond(),
             open_samples: Vec::new(),
             open_io: Vec::new(),
-            exported_cells: MAX_CELLS,
         }
     }
 
@@ -166,7 +164,10 @@ impl Recorder {
         self.history.push(Interval { span, ends_at_mark, rows }, io);
 
         let max_cells = (self.threads.keys.len() * CELLS_PER_THREAD).clamp(MIN_CELLS, MAX_CELLS);
-        self.history.keep_within(max_cells, &leaf_function(&self.stacks, &self.functions));
+        self.history.keep_within(
+            max_cells,
+            StackOrder { stacks: &self.stacks.nodes, functions: &self.functions },
+        );
         if self.stacks.nodes.len() >= COLLECTED_STACKS {
             self.collect_stacks();
         }
@@ -174,10 +175,13 @@ impl Recorder {
 
     /// Rebuilds the stack table with only the stacks in use, after resampling if they are too many.
     fn collect_stacks(&mut self) {
-        let mut cells = self.history.cell_count();
+        let mut cells = self.history.size_in_cells();
         while cells > 0 && self.used_stack_count() > KEPT_STACKS {
             cells = cells * 2 / 3;
-            self.history.reduce_cells(cells, &leaf_function(&self.stacks, &self.functions));
+            self.history.reduce_cells(
+                cells,
+                StackOrder { stacks: &self.stacks.nodes, functions: &self.functions },
+            );
         }
         // Each row keeps a cell, so very many rows with deep stacks can still be too many. A small
         // table then folds them.
@@ -196,9 +200,4 @@ impl Recorder {
         sum_upwards(&self.stacks.nodes, &mut uses);
         uses.iter().filter(|&&count| count > 0).count()
     }
-}
-
-/// Maps a stack to a number that identifies its innermost function.
-fn leaf_function(stacks: &StackTable<FxBuildHasher>, functions: &[u32]) -> impl Fn(u32) -> u32 {
-    |stack| functions[stacks.nodes[stack as usize].frame as usize]
 }

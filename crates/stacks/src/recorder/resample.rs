@@ -1,20 +1,50 @@
 //! Thins out an interval's rare cells without bias.
 //!
 //! Cells above a threshold stay as they are. The rest of a row is laid end to end and sampled at even
-//! steps, so the row's total is kept, and each cell's expected time is its true time. The cells of
-//! one function lie together, so its time in the row is wrong by less than a step.
+//! steps, so the row's total is kept, and each cell's expected time is its true time. Cells that lie
+//! together are wrong by less than a step in all. So those of a common innermost function are put
+//! together, which keeps its self time, and the rest in the order of the tree, which keeps the
+//! callers' total times.
 
 use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
 use crate::profile::{Cell, Interval, Row};
+use crate::tables::{StackNode, preorder};
 
 /// 2^64 divided by the golden ratio. Its multiples spread evenly, so the errors of successive
 /// intervals cancel instead of adding up.
 const GOLDEN_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 /// How much higher the threshold is for idle rows, which reports seldom show.
 const IDLE_FACTOR: u64 = 16;
+
+/// What is needed to put stacks in order.
+#[derive(Clone, Copy)]
+pub(super) struct StackOrder<'a> {
+    pub stacks: &'a [StackNode],
+    /// For each frame, a number that identifies its function.
+    pub functions: &'a [u32],
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct StackKey {
+    innermost_function: u32,
+    place_in_tree: u32,
+}
+
+impl StackOrder<'_> {
+    pub(super) fn keys(self) -> Vec<StackKey> {
+        let function_of = |&id: &u32| self.functions[self.stacks[id as usize].frame as usize];
+        let mut ids = Vec::from_iter(1..self.stacks.len() as u32);
+        ids.sort_by_cached_key(function_of);
+        let mut keys = vec![StackKey::default(); self.stacks.len()];
+        for (id, place_in_tree) in preorder(self.stacks, &ids).into_iter().zip(0..) {
+            keys[id as usize] = StackKey { innermost_function: function_of(&id), place_in_tree };
+        }
+        keys
+    }
+}
 
 #[derive(Clone)]
 pub(super) struct Resampler {
@@ -28,12 +58,7 @@ impl Resampler {
     }
 
     /// Leaves at most `max_cells` cells, or else one in each row.
-    pub(super) fn thin(
-        &mut self,
-        interval: &mut Interval,
-        max_cells: usize,
-        function_of: &impl Fn(u32) -> u32,
-    ) {
+    pub(super) fn thin(&mut self, interval: &mut Interval, max_cells: usize, keys: &[StackKey]) {
         let cells_at = |threshold: f64| -> usize {
             interval.rows.iter().map(|row| RareCells::of(row, threshold).cells_left(row)).sum()
         };
@@ -46,7 +71,7 @@ impl Resampler {
         self.phase = self.phase.wrapping_add(GOLDEN_STEP);
         for row in &mut interval.rows {
             let phase = self.phase.wrapping_add(FxBuildHasher.hash_one((row.thread, row.state)));
-            RareCells::of(row, high).resample(row, phase, function_of);
+            RareCells::of(row, high).resample(row, phase, keys);
         }
     }
 }
@@ -79,20 +104,18 @@ impl RareCells {
         row.cells.len() - self.count + self.steps() as usize
     }
 
-    fn resample(&self, row: &mut Row, phase: u64, function_of: &impl Fn(u32) -> u32) {
+    fn resample(&self, row: &mut Row, phase: u64, keys: &[StackKey]) {
         let steps = self.steps();
         if steps >= self.count as u64 {
             return;
         }
-        let mut rare: Vec<Cell> =
-            row.cells.extract_if(.., |cell| cell.micros < self.threshold).collect();
-        rare.sort_by_cached_key(|cell| (cell.path, function_of(cell.stack)));
+        let rare = row.cells.extract_if(.., |cell| cell.micros < self.threshold).collect();
         let step = self.micros / steps;
         let mut remainder = self.micros % steps;
         let mut points_left = steps;
         let mut next_point = ((u128::from(phase) * u128::from(step)) >> 64) as u64;
         let mut end = 0;
-        for cell in rare {
+        for cell in lay_out(rare, step, keys) {
             end += cell.micros;
             let points = end.saturating_sub(next_point).div_ceil(step).min(points_left);
             if points > 0 {
@@ -104,4 +127,19 @@ impl RareCells {
         }
         row.join_cells();
     }
+}
+
+fn lay_out(mut cells: Vec<Cell>, step: u64, keys: &[StackKey]) -> impl Iterator<Item = Cell> {
+    let function = |cell: &Cell| (cell.path, keys[cell.stack as usize].innermost_function);
+    cells.sort_unstable_by_key(function);
+    let mut placed = Vec::with_capacity(cells.len());
+    for same in cells.chunk_by(|a, b| function(a) == function(b)) {
+        let is_common = same.len() > 1 && same.iter().map(|cell| cell.micros).sum::<u64>() >= step;
+        placed.extend(same.iter().map(|&cell| {
+            let key = keys[cell.stack as usize];
+            ((cell.path, is_common.then_some(key.innermost_function), key.place_in_tree), cell)
+        }));
+    }
+    placed.sort_unstable_by_key(|&(place, _)| place);
+    placed.into_iter().map(|(_, cell)| cell)
 }

@@ -1,1 +1,0 @@
-//! Tests of the recorder, the encoding and the reports, through the public interface.
