@@ -95,7 +95,7 @@ fn a_day_on_1024_ranks_is_small_quick_and_accurate() {
         let bytes = merged.encode();
         let started = cpu_time();
         crate::encoding::unpack(&bytes, crate::tables::Limits::JOB).unwrap();
-        println!("{:?} to decompress", cpu_time() - started);
+        println!("{:?} of the decoding is decompression", cpu_time() - started);
         let started = cpu_time();
         let profile = StackProfile::decode(&bytes).unwrap();
         let decoding = cpu_time() - started;

@@ -87,3 +87,18 @@ fn only_stalls_that_overlap_are_joined() {
     let expected = [(0.0, 20.0, 1), (25.0, 40.0, 1), (55.0, 100.0, 2)];
     assert_eq!(Vec::from_iter(found), expected.map(|(from, to, nodes)| (at(from), at(to), nodes)));
 }
+
+#[test]
+fn the_longest_stalls_and_the_main_threads_are_kept() {
+    let helpers = (1..=2_048).map(|thread| stack(Some(0), thread, "worker", Threads));
+    let threads = Vec::from_iter(helpers.chain([stack(Some(0), 0, "MPI_Recv", Mpi)]));
+    let stall = |from: f64| taken(Stall, from, from + 10.0 + from / 100.0, Vec::new());
+    let first = Vec::from_iter((0..8).map(|index| stall(f64::from(index) * 100.0)));
+    assert_eq!(merged(&[&first]).len(), 8);
+    let snapshots = merged(&[&first, &[taken(Stall, 1_000.0, 2_000.0, threads)]]);
+    assert_eq!((snapshots.len(), snapshots[0].progressed_at), (8, at(100.0)));
+    assert_eq!(
+        Vec::from_iter(snapshots[7].groups.iter().map(|group| group.thread_count)),
+        [1, 2_047]
+    );
+}
