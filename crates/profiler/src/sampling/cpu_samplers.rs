@@ -1,6 +1,6 @@
 //! Chooses how each running thread is sampled, and wakes the profiler for samples that cannot wait.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use anthill_unwind::{Interrupted, Interrupter};
@@ -19,6 +19,15 @@ const MAX_EVENTS: usize = 1024;
 const MAX_LARGE_BUFFERS: usize = 128;
 /// How long a tick waits for the threads that it has interrupted.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(2);
+
+pub(super) enum Wakeup {
+    Sample {
+        pid: i32,
+        tid: i32,
+    },
+    /// The descriptor that was given to [`CpuSamplers::wake_on`] is readable.
+    Descriptor,
+}
 
 pub(super) struct CpuSamplers {
     /// Holds the events whose samples must be handled at once.
@@ -103,14 +112,26 @@ impl CpuSamplers {
         }
     }
 
-    /// The pid and thread id of each thread that has woken the profiler.
-    pub(super) fn ready(&self) -> Vec<(i32, i32)> {
+    /// Makes [`Self::wait`] return when `descriptor` is readable.
+    pub(super) fn wake_on(&self, descriptor: BorrowedFd) -> nix::Result<()> {
+        self.epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))
+    }
+
+    /// Waits for a wakeup, or for `timeout`.
+    ///
+    /// The caller cannot poll the epoll descriptor instead, because a perf event reports each wakeup
+    /// only once.
+    pub(super) fn wait(&self, timeout: Option<Duration>) -> Vec<Wakeup> {
+        let rounded_up = timeout.map(|timeout| timeout + Duration::from_micros(999));
+        let timeout = rounded_up.and_then(|timeout| EpollTimeout::try_from(timeout).ok());
         let mut events = [EpollEvent::empty(); 64];
-        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
-        events[..count]
-            .iter()
-            .map(|event| ((event.data() >> 32) as i32, event.data() as i32))
-            .collect()
+        let count =
+            self.epoll.wait(&mut events, timeout.unwrap_or(EpollTimeout::NONE)).unwrap_or(0);
+        let wakeups = events[..count].iter().map(|event| match event.data() {
+            0 => Wakeup::Descriptor,
+            ids => Wakeup::Sample { pid: (ids >> 32) as i32, tid: ids as i32 },
+        });
+        wakeups.collect()
     }
 
     /// Notes that a thread is about to be dropped, which closes its event.
@@ -131,11 +152,5 @@ impl CpuSamplers {
              lower, and a container must allow perf_event_open or ptrace"
                 .into()
         })
-    }
-}
-
-impl AsFd for CpuSamplers {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.0.as_fd()
     }
 }

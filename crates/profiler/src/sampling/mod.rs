@@ -1,6 +1,6 @@
 //! Samples the call stacks of a job's threads on one node, whether they are running or blocked.
 //!
-//! The caller drives a [`Profiler`] at two rates. At each *tick*, about 19 times a second, the
+//! A [`Profiler`] works at two rates. At each *tick*, about 19 times a second, the
 //! profiler handles the samples that the kernel has taken of running threads, looks at blocked
 //! threads, and searches for new processes. At the end of each *interval*, about once a second, it
 //! weights those observations with the kernel's counters and records them.
@@ -22,7 +22,7 @@ mod thread;
 mod totals;
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use anthill_protocol::Name;
@@ -34,7 +34,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::process::{fd_cache, thread_cpu_time, tree};
-use cpu_samplers::CpuSamplers;
+use cpu_samplers::{CpuSamplers, Wakeup};
 use observer::Observer;
 use pacing::Pacing;
 use process::{MIN_WATCHED_AGE, Process, Shared};
@@ -181,21 +181,36 @@ impl Profiler {
         self.processes.values().map(Process::active_threads).sum()
     }
 
-    /// When to call [`Self::tick`]. A job that is frozen or asleep needs no ticks.
-    pub fn next_tick(&self) -> Option<Instant> {
+    /// A job that is frozen or asleep needs no ticks.
+    fn next_tick(&self) -> Option<Instant> {
         let is_busy = self.is_awake || self.active_threads() > 0;
         (is_busy && self.frozen_since.is_none()).then_some(self.pacing.next_tick)
     }
 
-    /// A descriptor that becomes readable when [`Self::drain_ready`] must be called.
-    pub fn wakeups(&self) -> BorrowedFd<'_> {
-        self.shared.samplers.as_fd()
+    /// Makes [`Self::sample`] return when `descriptor` is readable.
+    pub fn wake_on(&self, descriptor: BorrowedFd) -> nix::Result<()> {
+        self.shared.samplers.wake_on(descriptor)
     }
 
-    pub fn drain_ready(&mut self, now: Instant) {
-        for (pid, tid) in self.shared.samplers.ready() {
-            if let Some(process) = self.processes.get_mut(&pid) {
-                process.drain(Some(tid), &mut self.shared, now);
+    /// Samples the job until the descriptor that was given to [`Self::wake_on`] is readable.
+    pub fn sample(&mut self) {
+        let mut is_readable = false;
+        while !is_readable {
+            let timeout = self.next_tick().map(|at| at.saturating_duration_since(Instant::now()));
+            let wakeups = self.shared.samplers.wait(timeout);
+            let now = Instant::now();
+            for wakeup in wakeups {
+                match wakeup {
+                    Wakeup::Descriptor => is_readable = true,
+                    Wakeup::Sample { pid, tid } => {
+                        if let Some(process) = self.processes.get_mut(&pid) {
+                            process.drain(Some(tid), &mut self.shared, now);
+                        }
+                    }
+                }
+            }
+            if self.next_tick().is_some_and(|at| now >= at) {
+                self.tick(now);
             }
         }
     }
@@ -235,7 +250,7 @@ impl Profiler {
         });
     }
 
-    pub fn tick(&mut self, now: Instant) {
+    fn tick(&mut self, now: Instant) {
         self.drain(now);
         let before = thread_cpu_time();
         if self.pacing.should_search(now) {
@@ -283,8 +298,14 @@ impl Profiler {
     }
 
     /// Records what the threads have done since the last call. `job_cpu_seconds` is the CPU time of
-    /// all the job's processes so far, including those that have ended.
-    pub fn end_interval(&mut self, job_cpu_seconds: Option<f64>, is_mark: bool, now: Instant) {
+    /// all the job's processes so far, including those that have ended. `mark` is the time of the
+    /// `anthill mark` that ends the interval, if one does.
+    pub fn end_interval(
+        &mut self,
+        job_cpu_seconds: Option<f64>,
+        mark: Option<Timestamp>,
+        now: Instant,
+    ) {
         self.drain(now);
         if self.is_awake {
             self.search(now);
@@ -299,8 +320,8 @@ impl Profiler {
         if let Some(seconds) = job_cpu_seconds {
             self.record_short_lived(seconds);
         }
-        let at = Timestamp::now();
-        self.shared.observer.recorder.end_interval(at, is_mark);
+        let at = mark.unwrap_or_else(Timestamp::now);
+        self.shared.observer.recorder.end_interval(at, mark.is_some());
         // A job that is frozen has not stalled.
         let frozen = std::mem::take(&mut self.shared.frozen);
         let progress = std::mem::take(&mut self.shared.progress_seconds)
@@ -323,7 +344,7 @@ impl Profiler {
         self.processes.values_mut().for_each(Process::end);
         self.remove_ended(now);
         self.is_awake = false;
-        self.end_interval(job_cpu_seconds, false, now);
+        self.end_interval(job_cpu_seconds, None, now);
         while self.shared.samplers.interrupter.is_busy() {
             self.shared.samplers.interrupter.collect(Duration::from_millis(10));
         }

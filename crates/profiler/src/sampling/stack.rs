@@ -98,6 +98,9 @@ fn name_frame(recorder: &mut Recorder, symbol: Symbol) -> NamedFrame {
         name = roles::mpi_call(&name, module_name).unwrap_or(name);
         file = None;
         line = None;
+    } else if role == Role::ThreadWait && name.starts_with(module_name) && name.contains("+0x") {
+        // Distributions strip their OpenMP runtimes, and offsets in them would tell the user nothing.
+        name = "[OpenMP runtime]".into();
     }
     NamedFrame { id: recorder.frame(Frame { name, module, file, line, kind, code }), role, code }
 }
@@ -153,6 +156,7 @@ impl StackNamer {
             });
             all.extend_from_slice(named);
         }
+        all.dedup_by(|inner, outer| inner.role == Role::ThreadWait && inner.id == outer.id);
         let c_functions = all.iter().rev().take_while(|frame| frame.code == CodeKind::Runtime);
         let c_functions = c_functions.take(4).map(|frame| frame.id).collect();
         let call = all.iter().position(|frame| frame.role == Role::MpiCall);

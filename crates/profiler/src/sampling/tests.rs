@@ -59,7 +59,7 @@ fn sampled_time_is_cpu_time_at_both_rates_and_when_the_buffer_overflows() {
     let mut job = Job::running(BUSY_LOOP);
     job.await_more_cpu(0.03);
     let start = Instant::now();
-    job.profiler.end_interval(None, false, start);
+    job.profiler.end_interval(None, None, start);
     let second = Duration::from_secs(1);
     let slow = thread::FAST_PHASE;
     for (work_seconds, age) in
@@ -67,7 +67,7 @@ fn sampled_time_is_cpu_time_at_both_rates_and_when_the_buffer_overflows() {
     {
         let before = job.cpu_seconds() - job.sampled_seconds();
         job.await_more_cpu(work_seconds);
-        job.profiler.end_interval(None, false, start + age);
+        job.profiler.end_interval(None, None, start + age);
         let missed = job.cpu_seconds() - job.sampled_seconds() - before;
         assert!(missed.abs() < 0.15, "{missed} s of {work_seconds} s missed at {age:?}");
     }
@@ -79,7 +79,7 @@ fn a_sleeping_job_needs_no_ticks_and_a_busy_one_does() {
         let mut job = Job::running(script);
         let settles = (0..200).any(|_| {
             std::thread::sleep(Duration::from_millis(5));
-            job.profiler.end_interval(None, false, Instant::now());
+            job.profiler.end_interval(None, None, Instant::now());
             job.profiler.next_tick().is_none()
         });
         assert_eq!(!settles, needs_ticks, "{script}");

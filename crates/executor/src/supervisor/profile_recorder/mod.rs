@@ -223,15 +223,15 @@ impl<'a> ProfileRecorder<'a> {
             self.scanned_at = Some(now);
         }
         if now >= self.next_write {
-            self.end_interval(false);
+            self.end_interval(None);
             self.write(None);
             self.next_write = next_write();
         }
     }
 
-    fn end_interval(&mut self, is_mark: bool) {
+    fn end_interval(&mut self, mark: Option<Timestamp>) {
         let cpu_seconds = self.profilers.attributable(self.cpu_seconds);
-        self.profilers.send(&Command::EndInterval { cpu_seconds, is_mark });
+        self.profilers.send(&Command::EndInterval { cpu_seconds, mark });
     }
 
     fn add_event(&mut self, kind: TimelineEventKind, label: &str) -> Option<usize> {
@@ -255,8 +255,8 @@ impl<'a> ProfileRecorder<'a> {
     }
 
     pub(super) fn mark(&mut self, label: &str) {
-        if self.add_event(TimelineEventKind::Mark, label).is_some() {
-            self.end_interval(true);
+        if let Some(place) = self.add_event(TimelineEventKind::Mark, label) {
+            self.end_interval(Some(self.timeline[place].at));
         }
         self.write(None);
     }

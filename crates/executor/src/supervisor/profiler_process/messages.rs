@@ -7,6 +7,7 @@ use anthill_profiler::sampling::{ListedProcess, Totals};
 use anthill_protocol::encoding::{codec, disk};
 use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
 use bytes::Bytes;
+use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -19,7 +20,8 @@ pub(in crate::supervisor) enum Command {
     SetFrozen(bool),
     EndInterval {
         cpu_seconds: Option<f64>,
-        is_mark: bool,
+        /// The time of the `anthill mark` that ends the interval, if one does.
+        mark: Option<Timestamp>,
     },
     /// Asks for the profile now, with a snapshot of where the threads are.
     SendProfile,

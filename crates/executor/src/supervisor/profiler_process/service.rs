@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use anthill_profiler::sampling::{Inspector, OwnRights, Profiler, Subject, Totals};
 use anthill_protocol::encoding::{codec, disk};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd;
@@ -102,15 +101,15 @@ impl Service {
         match command {
             Command::SetProcesses(listed) => self.profiler.set_processes(listed, now),
             Command::SetFrozen(is_frozen) => self.profiler.set_frozen(is_frozen, now),
-            Command::EndInterval { cpu_seconds, is_mark } => {
-                self.profiler.end_interval(cpu_seconds, is_mark, now);
+            Command::EndInterval { cpu_seconds, mark } => {
+                self.profiler.end_interval(cpu_seconds, mark, now);
                 self.send_totals()?;
                 if now >= self.next_send {
                     self.send_profile(false, now)?;
                 }
             }
             Command::SendProfile => {
-                self.profiler.end_interval(None, false, now);
+                self.profiler.end_interval(None, None, now);
                 self.send_profile(true, now)?;
             }
             Command::Timeout => self.profiler.keep_timeout_snapshot(now),
@@ -127,27 +126,12 @@ impl Service {
     /// Runs until the supervisor closes its socket.
     fn run(&mut self) -> io::Result<()> {
         let mut inbox = Inbox::default();
+        self.profiler.wake_on(self.socket.as_fd())?;
         loop {
-            let wait =
-                self.profiler.next_tick().map(|at| at.saturating_duration_since(Instant::now()));
-            let timeout =
-                wait.and_then(|wait| PollTimeout::try_from(wait + Duration::from_micros(999)).ok());
-            let sources = [self.socket.as_fd(), self.profiler.wakeups()];
-            let mut polled = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
-            let _ = poll(&mut polled, timeout.unwrap_or(PollTimeout::NONE));
-            let [has_commands, has_samples] = polled.map(|one| one.any() == Some(true));
-            if has_samples {
-                self.profiler.drain_ready(Instant::now());
-            }
-            if has_commands {
-                let Some(commands) = inbox.receive(&self.socket) else { return Ok(()) };
-                for command in commands {
-                    self.handle(command, Instant::now())?;
-                }
-            }
-            let now = Instant::now();
-            if self.profiler.next_tick().is_some_and(|at| now >= at) {
-                self.profiler.tick(now);
+            self.profiler.sample();
+            let Some(commands) = inbox.receive(&self.socket) else { return Ok(()) };
+            for command in commands {
+                self.handle(command, Instant::now())?;
             }
         }
     }
