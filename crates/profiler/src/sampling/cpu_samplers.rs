@@ -14,9 +14,9 @@ use super::perf_event::PerfSampler;
 use super::thread::{FAST_PHASE, Sampling, Thread};
 
 /// The most threads that have a perf event. Further ones are sampled with `ptrace`.
-const MAX_EVENTS: usize = 1024;
+pub(super) const MAX_EVENTS: usize = 1024;
 /// The most events that get a large buffer.
-const MAX_LARGE_BUFFERS: usize = 128;
+pub(super) const MAX_LARGE_BUFFERS: usize = 128;
 /// How long a tick waits for the threads that it has interrupted.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_millis(2);
 
@@ -33,7 +33,7 @@ pub(super) struct CpuSamplers {
     /// Holds the events whose samples must be handled at once.
     epoll: Epoll,
     in_epoll: FxHashSet<i32>,
-    events: usize,
+    pub(super) events: usize,
     has_opened_event: bool,
     /// Why `perf_event_open` last failed.
     refusal: Option<Errno>,

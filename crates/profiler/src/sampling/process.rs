@@ -22,7 +22,7 @@ use crate::process::tree;
 /// than its own work.
 pub(super) const MIN_WATCHED_AGE: Duration = Duration::from_millis(40);
 /// The most threads that are watched on a node. The CPU time of the others counts under their command.
-const MAX_THREADS: usize = 4096;
+pub(super) const MAX_THREADS: usize = 4096;
 /// A process's time in the kernel is put down to a file only if its I/O would take at least this long.
 const MIN_IO_SECONDS: f64 = 0.02;
 
@@ -44,7 +44,7 @@ pub(super) struct Process {
     pub(super) start_ticks: u64,
     membership: Membership,
     image: Image,
-    threads: BTreeMap<i32, Thread>,
+    pub(super) threads: BTreeMap<i32, Thread>,
     /// The CPU time of the threads at the end of the last interval.
     settled_cpu_seconds: f64,
     busiest_file: Option<Arc<str>>,

@@ -2,6 +2,8 @@
 
 use std::process::{Child, Command};
 
+use super::cpu_samplers::{MAX_EVENTS, MAX_LARGE_BUFFERS};
+use super::thread::Sampling;
 use super::*;
 
 const BUSY_LOOP: &str = "while :; do :; done";
@@ -12,23 +14,40 @@ struct Job {
 }
 
 impl Job {
-    fn running(script: &str) -> Self {
+    /// Starts a script, for a profiler that believes the job to be `age` old and has not seen it yet.
+    fn unlisted(script: &str, age: Duration) -> Self {
         let child = Command::new("sh").args(["-c", script]).spawn().unwrap();
-        let subject = Subject {
-            node: "node-1".parse().unwrap(),
-            job_nodes: 1,
-            started_at: Timestamp::now(),
-            ancestor: None,
-        };
-        let mut profiler = Profiler::new(subject, Box::new(OwnRights)).unwrap();
+        let started_at = Timestamp::now() - age;
+        let subject =
+            Subject { node: "node-1".parse().unwrap(), job_nodes: 1, started_at, ancestor: None };
+        Self { child, profiler: Profiler::new(subject, Box::new(OwnRights)).unwrap() }
+    }
+
+    fn list(&mut self) {
+        let pid = self.child.id() as i32;
+        let listed = ListedProcess { pid, is_topmost: true, membership: Membership::default() };
+        self.profiler.set_processes(vec![listed], Instant::now());
+    }
+
+    fn running(script: &str) -> Self {
+        let mut job = Self::unlisted(script, Duration::ZERO);
         std::thread::sleep(MIN_WATCHED_AGE * 2);
-        let listed = ListedProcess {
-            pid: child.id() as i32,
-            is_topmost: true,
-            membership: Membership::default(),
-        };
-        profiler.set_processes(vec![listed], Instant::now());
-        Self { child, profiler }
+        job.list();
+        job
+    }
+
+    /// How the job's one thread is sampled, after a look at it.
+    fn sampling(&mut self) -> &'static str {
+        self.profiler.end_interval(None, None, Instant::now());
+        let mut threads =
+            self.profiler.processes.values().flat_map(|process| process.threads.values());
+        match threads.next().map(|thread| &thread.sampling) {
+            None => "unwatched",
+            Some(Sampling::NotStarted) => "watched",
+            Some(Sampling::Perf { sampler, .. }) if sampler.has_small_buffer() => "small buffer",
+            Some(Sampling::Perf { .. }) => "large buffer",
+            Some(Sampling::Ptrace) => "ptrace",
+        }
     }
 
     fn cpu_seconds(&self) -> f64 {
@@ -84,4 +103,47 @@ fn a_sleeping_job_needs_no_ticks_and_a_busy_one_does() {
         });
         assert_eq!(!settles, needs_ticks, "{script}");
     }
+}
+
+#[test]
+fn a_process_is_watched_from_40_ms_and_sampled_from_20_ms_of_cpu_time() {
+    let is_unwatched_while_young = (0..100).any(|_| {
+        let mut job = Job::unlisted("exec sleep 600", Duration::ZERO);
+        job.list();
+        job.profiler.processes.is_empty()
+    });
+    assert!(is_unwatched_while_young);
+    assert_eq!(Job::running("exec sleep 600").sampling(), "watched");
+    let mut busy = Job::running(BUSY_LOOP);
+    busy.await_more_cpu(0.03);
+    assert!(["large buffer", "small buffer", "ptrace"].contains(&busy.sampling()));
+}
+
+#[test]
+#[ignore = "needs perf_event_open"]
+fn threads_past_the_limits_get_a_small_buffer_then_ptrace_then_only_a_count() {
+    let sampling_beside = |others| {
+        let mut job = Job::unlisted(BUSY_LOOP, Duration::ZERO);
+        job.profiler.shared.samplers.events = MAX_EVENTS.min(others);
+        job.profiler.shared.thread_count = others;
+        job.await_more_cpu(0.06);
+        job.list();
+        job.sampling()
+    };
+    let limits = [MAX_LARGE_BUFFERS, MAX_EVENTS, process::MAX_THREADS];
+    assert_eq!(
+        limits.map(|limit| [limit - 1, limit].map(sampling_beside)),
+        [["large buffer", "small buffer"], ["small buffer", "ptrace"], ["ptrace", "unwatched"]]
+    );
+}
+
+#[test]
+fn time_before_the_profiler_started_counts_only_up_to_5_s() {
+    let counted_seconds = |age_seconds| {
+        let mut job = Job::unlisted("exec sleep 600", Duration::from_secs(age_seconds));
+        job.profiler.shared.short_lived.add_sighting(&Membership::default(), "cc1", 1.0);
+        job.profiler.end_interval(Some(3.0), None, Instant::now());
+        job.profiler.totals().commands.get("cc1").copied()
+    };
+    assert_eq!([3, 6].map(counted_seconds), [Some(3.0), None]);
 }

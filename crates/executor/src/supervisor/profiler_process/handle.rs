@@ -190,3 +190,33 @@ impl ProfilerHandle {
         was_alive
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_profiler_process_that_does_not_answer_is_given_up_on() {
+        let silent = || {
+            let (ours, theirs) = socket_pairs().unwrap();
+            let child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+            let pid = Pid::from_raw(child.id() as i32);
+            let mut handle = ProfilerHandle::new(ours, pid, &JobCredentials::Unchanged);
+            handle.has_started = true;
+            (handle, child, theirs)
+        };
+        let (mut handle, mut child, _theirs) = silent();
+        let since = Instant::now();
+        assert!(!handle.finish(None, None));
+        assert!(since.elapsed() >= FINISH_TIMEOUT);
+        assert!(!child.wait().unwrap().success());
+
+        let (mut handle, mut child, _theirs) = silent();
+        for has_failed in [false, true] {
+            handle.unsent.resize(handle.unsent.len() + MAX_UNSENT_BYTES - 100, 0);
+            handle.flush();
+            assert_eq!(handle.has_failed(), has_failed);
+        }
+        assert!(!child.wait().unwrap().success());
+    }
+}
