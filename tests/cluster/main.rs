@@ -50,6 +50,7 @@ mod sensors;
 mod slow_thresholds;
 mod slurm;
 mod soak;
+mod stack_storage;
 mod steps;
 mod supervision;
 mod systemd;

@@ -1,0 +1,148 @@
+//! Stack profiles on their way from nodes to users: replication, failures and privacy.
+
+use std::fs;
+
+use anthill_protocol::api::stacks::{Snapshot, StackReport, StackSelection};
+use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
+use anthill_protocol::rpc::message::{MAX_MESSAGE_BYTES, StreamHeader};
+use anthill_protocol::rpc::request::{ApiError, FromResponse, Request};
+use anthill_protocol::{AttemptId, User};
+use anthill_test_support::enrolled::EnrolledCluster;
+use anthill_test_support::harness::{Cluster, eventually};
+use anthill_transport::link;
+
+use crate::fake_agent::{ask, call, credentials_in, own_user};
+
+const FUNCTION: &str = "confidential_solver";
+
+fn report_request(id: &str, rank: Option<u32>) -> Request {
+    let selection = StackSelection { rank, ..StackSelection::default() };
+    Request::StackReport { job: id.parse().unwrap(), selection }
+}
+
+fn report(site: &EnrolledCluster, collector: &str, id: &str, rank: Option<u32>) -> StackReport {
+    let answer = ask(site, collector, own_user(), report_request(id, rank), None);
+    *Box::from_response(answer.unwrap()).unwrap()
+}
+
+fn has_function(report: &StackReport) -> bool {
+    report.functions.iter().any(|function| function.name == FUNCTION)
+}
+
+fn checkpoints(site: &EnrolledCluster, collector: &str) -> usize {
+    let files = fs::read_dir(site.dir(collector).join("data/checkpoints")).unwrap().flatten();
+    files.filter(|file| !file.file_name().to_string_lossy().starts_with("draft")).count()
+}
+
+#[test]
+fn a_job_whose_node_dies_keeps_its_stacks_on_every_collector_and_in_a_backup() {
+    let mut site = EnrolledCluster::new(3, 2);
+    let collectors = ["c1", "c2", "c3"];
+    let c1 = site.on("c1");
+    c1.compile("cc", "tests/marked_function.c", "app");
+    let script = format!("'{}' run ./app", Cluster::binary());
+    let id = c1.submit(&["--nodes", "2", "--tasks", "2"], &script);
+    eventually("every collector has both nodes' checkpoints", || {
+        collectors.iter().all(|collector| checkpoints(&site, collector) == 2)
+    });
+    let now = ask(&site, "c2", own_user(), Request::Stacks(id.parse().unwrap()), None);
+    assert_eq!(Box::<Snapshot>::from_response(now.unwrap()).unwrap().nodes.len(), 2);
+    c1.ok(&["backup", "backup"]);
+
+    site.kill("n2");
+    c1.await_state(&id, "unreachable");
+    eventually("the report falls back on the checkpoint", || {
+        let report = report(&site, "c3", &id, Some(1));
+        has_function(&report) && report.notes.concat().contains("n2 are from the last checkpoint")
+    });
+    c1.run("node down n2");
+    assert_eq!(c1.finished(&id)["state"], "node_fail");
+    site.scratch.write("go", "");
+    let check = |site: &EnrolledCluster, collector: &str| {
+        let report = report(site, collector, &id, Some(1));
+        assert!(has_function(&report), "{collector}: {report:?}");
+        assert!(report.notes.concat().contains("n2 stop at the last"), "{:?}", report.notes);
+    };
+    for collector in collectors {
+        check(&site, collector);
+    }
+    eventually("the checkpoints have been archived", || {
+        collectors.iter().all(|collector| checkpoints(&site, collector) == 0)
+    });
+    for collector in collectors {
+        site.kill(collector);
+    }
+    site.start("c2");
+    check(&site, "c2");
+
+    site.kill("c2");
+    site.kill("n1");
+    fs::remove_dir_all(site.dir("c1")).unwrap();
+    c1.ok(&["restore", "backup", "--name", "c1"]);
+    site.start("c1");
+    eventually("the backup's checkpoints are served", || {
+        let answer = ask(&site, "c1", own_user(), report_request(&id, Some(1)), None);
+        answer.and_then(Box::<StackReport>::from_response).is_ok_and(|it| has_function(&it))
+    });
+}
+
+#[test]
+fn a_final_profile_outlasts_an_outage_and_only_its_owner_sees_names() {
+    let mut site = EnrolledCluster::new(1, 1);
+    let c1 = site.on("c1");
+    c1.compile("cc", "tests/marked_function.c", "app");
+    c1.run("settings open-jobs on");
+    let echo = r#"#{ severity: "hint", message: `${job.functions} ${job.files}`, advice: "-" }"#;
+    c1.write("echo.rhai", echo);
+    c1.run("plugin add echo.rhai");
+    let id = c1.submit(&[], "./app; touch over");
+    let job = id.parse().unwrap();
+    eventually("the function has been sampled", || has_function(&report(&site, "c1", &id, None)));
+    site.kill("n1");
+    site.scratch.write("go", "");
+    eventually("the job has ended", || site.scratch.path("over").exists());
+    site.start("n1");
+    c1.finished(&id);
+    assert_eq!(report(&site, "c1", &id, None).notes.concat().find("checkpoint"), None);
+    let own = c1.job(&id);
+    assert!(own["functions"].to_string().contains(FUNCTION), "{own}");
+    assert!(own["findings"].to_string().contains(FUNCTION), "{own}");
+
+    let other = User { name: "other".into(), uid: 70_000 };
+    for request in [Request::Job(job), Request::Profile(job, None)] {
+        let seen = format!("{:?}", ask(&site, "c1", other.clone(), request, None).unwrap());
+        assert!(seen.contains("echo") && !seen.contains(FUNCTION), "{seen}");
+    }
+    for request in [report_request(&id, None), Request::Stacks(job)] {
+        let refusal = ask(&site, "c1", other.clone(), request, None);
+        assert!(matches!(refusal, Err(ApiError::Forbidden(_))), "{refusal:?}");
+    }
+
+    // A shared reservation's stacks would be those of all its members.
+    let holders = [("--at +1h", true), ("--at +2h --users other", false)];
+    for (options, is_allowed) in holders {
+        let id = site.on("n1").run(&format!("reserve {options} --for 10m --nodes 1 --cpus 1"));
+        let answer = ask(&site, "c1", own_user(), report_request(id.trim(), None), None);
+        assert_eq!(answer.is_ok(), is_allowed, "{answer:?}");
+    }
+}
+
+#[test]
+fn a_checkpoint_is_taken_only_from_a_node_of_its_attempt_and_up_to_2_mib() {
+    let site = EnrolledCluster::new(1, 2);
+    let job = site.start_long_job("n2").parse().unwrap();
+    for (node, number, bytes, is_taken) in [
+        ("n1", 1, 1, false),
+        ("n2", 2, 1, false),
+        ("n2", 1, MAX_STACK_PROFILE_BYTES + 1, false),
+        ("n2", 1, MAX_STACK_PROFILE_BYTES, true),
+    ] {
+        let attempt = AttemptId { job, number };
+        let header = StreamHeader::Checkpoint { attempt, profile: vec![0; bytes].into() };
+        let answer = call(&site.on("c1"), credentials_in(&site.dir(node)), async |connection| {
+            link::exchange::<Result<(), ApiError>>(connection, &header, MAX_MESSAGE_BYTES).await
+        });
+        assert_eq!(answer.unwrap().is_ok(), is_taken, "{node}, attempt {number}, {bytes} bytes");
+    }
+    site.scratch.write("go", "");
+}
