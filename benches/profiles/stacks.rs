@@ -125,7 +125,9 @@ fn file_sizes(dir: &Path) -> Vec<u64> {
 }
 
 fn print_size(what: &str, data: &Path) {
-    let files = ["journal", "checkpoints"].into_iter().flat_map(|dir| file_sizes(&data.join(dir)));
+    let files = ["journal", "checkpoints", "premerged"]
+        .into_iter()
+        .flat_map(|dir| file_sizes(&data.join(dir)));
     println!("{what:<40} {:.1} MB", files.sum::<u64>() as f64 / 1e6);
 }
 
@@ -178,10 +180,12 @@ pub(crate) fn measure() {
                 assert!(history.records.store_checkpoint(node, attempt, profile.clone()).await);
             }
         }
+        // A collector does this every few minutes for the jobs in its queue.
+        history.profiles.stacks.premerge(&running).await.unwrap();
         history.records.record(vec![running], Vec::new()).await.unwrap();
     });
     print_size("On disk, while the job runs", &data);
-    time_flame_graph("Its flame graph, from checkpoints", None);
+    time_flame_graph("Its flame graph, while it runs", None);
 
     with_history(&data, async |history| {
         for (node, profiles) in job.nodes().iter().zip(&profiles) {
@@ -192,7 +196,7 @@ pub(crate) fn measure() {
         history.records.record(vec![job], Vec::new()).await.unwrap();
     });
     up();
-    while !file_sizes(&data.join("checkpoints")).is_empty() {
+    while ["checkpoints", "premerged"].iter().any(|dir| !file_sizes(&data.join(dir)).is_empty()) {
         thread::sleep(Duration::from_millis(200));
     }
     down();

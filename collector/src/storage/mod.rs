@@ -4,10 +4,11 @@
 //!   of a `segment_set`. A query reads them with a `read_request`.
 //! - `journal` keeps each job record, job blob, alert and admin action as an `entry` in a log.
 //! - `catalog` indexes both on disk, and `job_index` lists every job in memory, with its `curves`.
-//! - `checkpoints` and `partial_summaries` keep the files of running jobs, which are often replaced.
+//! - `checkpoints` and `cache_files` keep the files of running jobs, which are often replaced.
 //! - `latest`, `remote_write_queue` and `unmeasured` are in memory only.
 //! - `disk_guard` and `watermarks` limit what is admitted and record what has expired.
 
+pub(crate) mod cache_files;
 pub(crate) mod catalog;
 pub(crate) mod checkpoints;
 pub(crate) mod curves;
@@ -18,7 +19,6 @@ pub(crate) mod job_index;
 pub(crate) mod journal;
 pub(crate) mod latest;
 pub(crate) mod log;
-pub(crate) mod partial_summaries;
 pub(crate) mod read_request;
 pub(crate) mod remote_write_queue;
 pub(crate) mod samples;

@@ -11,13 +11,13 @@ use anthill_protocol::job::JobRecord;
 use anthill_protocol::{AttemptId, JobId};
 use anthill_transport::blocking::run_blocking;
 
+use super::cache_files::CacheFiles;
 use super::catalog::Catalog;
 use super::checkpoints::{CheckpointHeader, Checkpoints};
 use super::disk_guard::DiskGuard;
 use super::entry::{BlobKind, JournalEntry};
 use super::journal::Journal;
 use super::latest::LatestSamples;
-use super::partial_summaries::PartialSummaries;
 use super::remote_write_queue::RemoteWriteQueues;
 use super::samples::SampleStore;
 use super::watermarks::RetentionWatermarks;
@@ -29,7 +29,8 @@ pub struct Store {
     pub(crate) journal: Journal,
     pub(crate) samples: SampleStore,
     pub(crate) checkpoints: Checkpoints,
-    pub(crate) partial_summaries: PartialSummaries,
+    pub(crate) partial_summaries: CacheFiles,
+    pub(crate) premerged_stacks: CacheFiles,
     pub(crate) latest: LatestSamples,
     pub(crate) remote_write_queues: RemoteWriteQueues,
     pub(crate) watermarks: RetentionWatermarks,
@@ -48,7 +49,8 @@ impl Store {
             journal: Journal::open(dir.join("journal"), catalog.clone(), disk_guard.clone())?,
             samples: SampleStore::open(dir, &catalog, disk_guard.clone())?,
             checkpoints: Checkpoints::open(dir.join("checkpoints"), disk_guard.clone())?,
-            partial_summaries: PartialSummaries::open(dir.join("summaries"))?,
+            partial_summaries: CacheFiles::open(dir.join("summaries"))?,
+            premerged_stacks: CacheFiles::open(dir.join("premerged"))?,
             latest: LatestSamples::default(),
             remote_write_queues: RemoteWriteQueues::default(),
             watermarks: RetentionWatermarks::open(dir.join("floors")),

@@ -259,11 +259,38 @@ fn slow_nodes_are_awaited_briefly_or_for_5_seconds_unless_there_are_over_32() {
             let seconds = stacks.profile.report(&StackSelection::default(), &[]).cpu_seconds;
             let (expected, note) = match is_awaited {
                 true => (35.0, "node-2 are from the last checkpoint, because no answer came"),
-                false => (20.0, "node-[1-2] are from the last checkpoint, which may be"),
+                false => (20.0, "node-[1-2] are from a checkpoint, which may be"),
             };
             assert_eq!(seconds.round(), expected, "{nodes} nodes, {delay_ms} ms");
             assert!(stacks.notes[0].contains(note), "{:?}", stacks.notes);
         });
+    }
+}
+
+#[test]
+fn the_checkpoints_of_over_32_nodes_are_premerged_every_5_minutes_until_the_job_ends() {
+    let collector = LoneCollector::new();
+    let stacks = &collector.history.profiles.stacks;
+    let job = running(33);
+    collector.checkpoint(&job, 0, solving(0, 10.0));
+    collector.runtime.block_on(stacks.premerge(&running(32))).unwrap();
+    assert_eq!(collector.files("premerged"), 0);
+    collector.runtime.block_on(stacks.premerge(&job)).unwrap();
+    collector.checkpoint(&job, 0, solving(0, 20.0));
+    for (age_seconds, seconds) in [(290, 10.0), (300, 20.0)] {
+        let file = fs::File::open(collector.dir.path().join("premerged/1.1")).unwrap();
+        file.set_modified(std::time::SystemTime::now() - Duration::from_secs(age_seconds)).unwrap();
+        collector.runtime.block_on(stacks.premerge(&job)).unwrap();
+        let restarted = collector.copy(&["premerged"]);
+        let live =
+            restarted.history.profiles.stacks.live(&job, std::future::pending(), Patience::Long);
+        let profile = &restarted.runtime.block_on(live).unwrap().unwrap().profile;
+        assert_eq!(profile.report(&StackSelection::default(), &[]).cpu_seconds.round(), seconds);
+    }
+    for (job, files) in [(job, 1), (ended(&[false; 33]), 0)] {
+        collector.record(vec![job]);
+        collector.archive();
+        assert_eq!(collector.files("premerged"), files);
     }
 }
 

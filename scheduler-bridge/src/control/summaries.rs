@@ -17,7 +17,8 @@ pub(crate) struct Summariser {
 }
 
 impl Summariser {
-    /// Periodically extends the summaries of wide running jobs, so that their pages open quickly.
+    /// Periodically extends the summaries of wide running jobs and merges their stacks, so that their
+    /// pages open quickly.
     pub(crate) async fn prepare_profiles(&self) -> Infallible {
         loop {
             tokio::time::sleep(PREPARE_INTERVAL).await;
@@ -29,6 +30,7 @@ impl Summariser {
             for job in wide {
                 // Ignore errors here, since whoever opens the job's page sees them.
                 let _ = self.profiles.precompute_summary(&job).await;
+                let _ = self.profiles.stacks.premerge(&job).await;
             }
         }
     }

@@ -5,18 +5,12 @@ use anthill_protocol::AttemptId;
 use anthill_protocol::job::JobRecord;
 use anthill_transport::blocking::run_blocking;
 
-use super::{StackProfiles, has_sent_final, shares_of};
+use super::{StackProfiles, has_ended, has_sent_final, premerged, shares_of};
 use crate::error::Result;
-use crate::records::stack_profiles::{StackArchive, archive_rank};
+use crate::records::stack_profiles::archive_rank;
 
 /// How long after an attempt's last checkpoint a collector that is down is waited for.
 const MAX_WAIT_SECONDS: i64 = 7 * 24 * 3600;
-
-fn has_ended(job: &JobRecord, attempt: AttemptId) -> bool {
-    // A requeued job keeps its attempt's number until it starts again, but has no nodes.
-    let is_over = job.state.is_finished() || job.shares.is_empty();
-    attempt.number < job.attempt || attempt.number == job.attempt && is_over
-}
 
 impl StackProfiles {
     /// Archives the ended attempts that this collector is responsible for, and deletes the
@@ -28,7 +22,7 @@ impl StackProfiles {
                 self.store.blocking(move |store| store.checkpoints.remove(attempt)).await?;
             }
         }
-        Ok(())
+        self.store.blocking(premerged::remove_obsolete).await
     }
 
     /// Returns whether the attempt's checkpoints are no longer needed.
@@ -69,11 +63,7 @@ impl StackProfiles {
         if self.store.checkpoints.of_attempt(attempt) != headers {
             return Ok(false);
         }
-        let archive = run_blocking(move || StackArchive {
-            profile: stacks.profile.encode().into(),
-            notes: stacks.notes.clone(),
-            is_merged: true,
-        });
+        let archive = run_blocking(move || stacks.to_archive());
         let rank = archive_rank(headers.iter().map(|header| header.version.is_final));
         self.records.store_stack_archive(attempt, rank, archive.await).await?;
         tracing::debug!(%attempt, nodes = headers.len(), "archived a job's stacks");

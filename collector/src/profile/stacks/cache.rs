@@ -1,6 +1,7 @@
 //! Keeps the merged stack profiles that were used last. Concurrent readers share one merge.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use anthill_protocol::AttemptId;
 use parking_lot::Mutex;
@@ -20,6 +21,8 @@ pub(super) enum Source {
     Archive(u64),
     /// The checkpoints with this hash.
     Checkpoints(u64),
+    /// The merged checkpoints that were saved at this time.
+    Premerged(SystemTime),
     /// The nodes' answers to a query that was made at this time.
     Nodes(Instant),
 }
@@ -45,9 +48,10 @@ impl Entry {
         self.attempt == other.attempt
             && match (self.source, other.source) {
                 (Source::Nodes(at), Source::Nodes(earlier)) => earlier < at,
-                (Source::Checkpoints(_), Source::Nodes(_) | Source::Archive(_)) => false,
-                (Source::Nodes(_), Source::Archive(_)) => false,
-                (own, other) => own != other,
+                (Source::Checkpoints(_) | Source::Premerged(_), Source::Nodes(_)) => false,
+                (Source::Archive(_), _) => true,
+                (_, Source::Archive(_)) => false,
+                _ => true,
             }
     }
 }

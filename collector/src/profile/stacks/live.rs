@@ -44,6 +44,10 @@ impl Patience {
     }
 }
 
+pub(super) fn is_very_wide(job: &JobRecord) -> bool {
+    job.shares.len() > MAX_AWAITED_NODES
+}
+
 fn reuse_period(job: &JobRecord) -> Duration {
     (REUSE_PER_NODE * job.shares.len() as u32).clamp(MIN_REUSE, MAX_REUSE)
 }
@@ -67,8 +71,11 @@ impl StackProfiles {
             return self.or_stored(job, stacks.clone()).await;
         }
         let refresh = tokio::spawn(self.clone().refresh(job.clone(), ask, slot));
-        let earlier = answers.iter().find_map(|(_, slot)| slot.get().cloned()).flatten();
-        if job.shares.len() > MAX_AWAITED_NODES
+        let mut earlier = answers.iter().find_map(|(_, slot)| slot.get().cloned()).flatten();
+        if is_very_wide(job) && earlier.is_none() {
+            earlier = self.premerged(job).await?;
+        }
+        if is_very_wide(job)
             && let Some(stacks) = self.or_stored(job, earlier.clone()).await?
         {
             return Ok(Some(stacks));

@@ -35,7 +35,7 @@ impl Gap {
         nodes.sort_by(|a, b| (a.as_str().len(), a).cmp(&(b.as_str().len(), b)));
         let nodes = hosts::abbreviate(nodes);
         let problem = match self {
-            Self::NotAsked => "are from the last checkpoint, which may be 10 minutes old",
+            Self::NotAsked => "are from a checkpoint, which may be up to 15 minutes old",
             Self::Silent => "are from the last checkpoint, because no answer came",
             Self::NoEnd => "stop at the last checkpoint, because no final profile arrived",
             Self::Missing => return format!("No stacks have arrived from {nodes}."),
@@ -126,6 +126,14 @@ impl Sources<'_> {
 impl JobStacks {
     pub(super) fn new(profile: StackProfile, notes: Vec<String>) -> Self {
         Self { size_bytes: profile.memory_bytes(), profile, notes, overview: OnceLock::new() }
+    }
+
+    pub(super) fn to_archive(&self) -> StackArchive {
+        StackArchive {
+            profile: self.profile.encode().into(),
+            notes: self.notes.clone(),
+            is_merged: true,
+        }
     }
 
     pub(super) fn from_archive(

@@ -2,6 +2,7 @@
 //!
 //! - `merge` combines the nodes' profiles, and says which are missing or out of date.
 //! - `live` reuses the answers of a running job's nodes.
+//! - `premerged` saves a very wide running job's merged checkpoints.
 //! - `archive` replaces an ended attempt's checkpoints with one merged profile.
 //! - `cache` keeps the merged profiles that were used last.
 //! - `report` answers queries, and fills in a job's analysis.
@@ -10,6 +11,7 @@ mod archive;
 mod cache;
 mod live;
 mod merge;
+mod premerged;
 mod report;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -56,6 +58,12 @@ pub struct StackProfiles {
 /// The nodes' parts of an attempt. A record keeps them only for the job's current attempt.
 fn shares_of(job: &JobRecord, attempt: AttemptId) -> &[NodeShare] {
     if attempt == job.attempt_id() { &job.shares } else { &[] }
+}
+
+fn has_ended(job: &JobRecord, attempt: AttemptId) -> bool {
+    // A requeued job keeps its attempt's number until it starts again, but has no nodes.
+    let is_over = job.state.is_finished() || job.shares.is_empty();
+    attempt.number < job.attempt || attempt.number == job.attempt && is_over
 }
 
 fn has_sent_final(share: &NodeShare) -> bool {

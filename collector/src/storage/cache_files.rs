@@ -1,10 +1,11 @@
-//! Keeps the part of a long job's summary that has been computed so far, so that a restarted
-//! collector need not read all the job's samples again.
+//! Saves what has been computed so far about running attempts, so that a restarted collector need
+//! not compute it again.
 //!
 //! The files are only a cache. They are not replicated, and one that cannot be read is ignored.
 
 use std::fs;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use anthill_protocol::AttemptId;
 use anthill_protocol::encoding::disk::{self, PathContext};
@@ -13,9 +14,10 @@ use serde::de::DeserializeOwned;
 
 use super::entry::Compressed;
 
-pub(crate) struct PartialSummaries(PathBuf);
+/// A directory with one file for each attempt.
+pub(crate) struct CacheFiles(PathBuf);
 
-impl PartialSummaries {
+impl CacheFiles {
     pub(crate) fn open(dir: PathBuf) -> disk::Result<Self> {
         disk::create_dir(&dir, 0o700)?;
         Ok(Self(dir))
@@ -25,12 +27,16 @@ impl PartialSummaries {
         self.0.join(attempt.to_string())
     }
 
-    pub(crate) fn save(&self, attempt: AttemptId, summary: &impl Serialize) -> disk::Result<()> {
-        disk::save(&self.path(attempt), &Compressed::of(summary))
+    pub(crate) fn save(&self, attempt: AttemptId, content: &impl Serialize) -> disk::Result<()> {
+        disk::save(&self.path(attempt), &Compressed::of(content))
     }
 
     pub(crate) fn load<T: DeserializeOwned>(&self, attempt: AttemptId) -> Option<T> {
         disk::load::<Compressed>(&self.path(attempt)).ok()??.content()
+    }
+
+    pub(crate) fn saved_at(&self, attempt: AttemptId) -> Option<SystemTime> {
+        fs::metadata(self.path(attempt)).ok()?.modified().ok()
     }
 
     pub(crate) fn attempts(&self) -> Vec<AttemptId> {
