@@ -92,7 +92,10 @@ fn a_final_profile_outlasts_an_outage_and_only_its_owner_sees_names() {
     let c1 = site.on("c1");
     c1.compile("cc", "tests/marked_function.c", "app");
     c1.run("settings open-jobs on");
-    let echo = r#"#{ severity: "hint", message: `${job.functions} ${job.files}`, advice: "-" }"#;
+    let echo = r#"let facts = `${job} ${stacks} ${usual}`;
+        let start = facts.index_of("confidential");
+        let message = if start < 0 { "nothing" } else { facts.sub_string(start, 40) };
+        #{ severity: "hint", message: message, advice: "-" }"#;
     c1.write("echo.rhai", echo);
     c1.run("plugin add echo.rhai");
     let id = c1.submit(&[], "./app; touch over");
