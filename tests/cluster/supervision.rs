@@ -29,8 +29,9 @@ fn a_stopped_supervisor_does_not_let_its_job_outlive_a_limit_or_cancel() {
     assert!(!is_alive(cancelled_pid) && !is_alive(cluster.pid_in("pid")));
 
     let (_, _, supervisor) = start_sleeper(&cluster, "last", &[]);
-    let stat = procfs::process::Process::new(supervisor as i32).unwrap().stat().unwrap();
-    let forks_supervisors = stat.ppid as u32;
+    let parent = |pid| procfs::process::Process::new(pid).unwrap().stat().unwrap().ppid;
+    // A supervisor's parent is its profiler process.
+    let forks_supervisors = parent(parent(supervisor as i32)) as u32;
     signal(forks_supervisors, Signal::SIGSTOP);
     assert_eq!(cluster.finished(&cluster.submit(&[], "true"))["state"], "completed");
 

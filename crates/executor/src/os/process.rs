@@ -1,9 +1,8 @@
-//! Forks, detaches, watches and reaps processes.
+//! Forks, detaches and reaps processes.
 
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Command, ExitStatus};
@@ -14,7 +13,6 @@ use nix::libc;
 use nix::unistd::{ForkResult, Pid};
 use procfs::FromRead;
 use procfs::process::Stat;
-use rustix::process::{PidfdFlags, pidfd_open};
 
 /// How often to check, 1 ms apart, that other threads have exited. The kernel still counts a thread
 /// for a moment after it has been joined.
@@ -116,11 +114,6 @@ pub(crate) fn reap() -> nix::Result<Option<ReapedChild>> {
         cpu_seconds: seconds(used.ru_utime) + seconds(used.ru_stime),
         peak_rss_bytes: (used.ru_maxrss as u64) << 10,
     }))
-}
-
-/// Opens a descriptor that becomes readable when the process dies. This needs Linux 5.3.
-pub(crate) fn pidfd(pid: i32) -> Option<OwnedFd> {
-    pidfd_open(rustix::process::Pid::from_raw(pid)?, PidfdFlags::empty()).ok()
 }
 
 #[cfg(test)]

@@ -99,7 +99,7 @@ impl Watcher<'_> {
         }
         for process in new_tasks(&self.processes, &by_pid, &self.tasks) {
             let pid = process.pid;
-            self.tasks.insert(pid, process::pidfd(pid));
+            self.tasks.insert(pid, tree::pidfd(pid));
             let step = tree::env_number(pid, &[("SLURM_STEP_ID", ())]);
             let label = step.map(|(number, ())| format!("{number}: {}", process.comm));
             self.recorder.task_started(Pid::from_raw(pid), None, label.as_deref());
@@ -202,9 +202,14 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
             (began.elapsed() / CHECK_AGE_DIVISOR).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL);
         let pause = if is_slurm_job { pause } else { Duration::from_secs(1) };
         let due = watcher.recorder.next_check_at().saturating_duration_since(Instant::now());
-        let commands;
-        (has_task_ended, commands) =
-            watcher.wait_for_events(pause.min(due) + Duration::from_millis(1));
+        let until = Instant::now() + pause.min(due);
+        let mut commands = Vec::new();
+        has_task_ended = false;
+        // The profiler's messages end a wait too, but are no reason for a check.
+        while !has_task_ended && commands.is_empty() && Instant::now() <= until {
+            let left = until.saturating_duration_since(Instant::now());
+            (has_task_ended, commands) = watcher.wait_for_events(left + Duration::from_millis(1));
+        }
         while let Ok(Some(reader)) = process::reap() {
             watcher.tail.note_reaped(reader.pid);
         }

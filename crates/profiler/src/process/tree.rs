@@ -2,10 +2,12 @@
 //! during a scan is skipped.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use procfs::FromRead;
 use procfs::process::Stat;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::{MemoryUsage, fd_cache, parse_field, read_kernel_file};
 
@@ -17,6 +19,11 @@ const MAX_DEPTH: u32 = 12;
 
 pub fn stat(pid: i32) -> Option<Stat> {
     Stat::from_read(&fd_cache::read(format!("/proc/{pid}/stat"))?[..]).ok()
+}
+
+/// Opens a descriptor that becomes readable when the process dies. This needs Linux 5.3.
+pub fn pidfd(pid: i32) -> Option<OwnedFd> {
+    pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()
 }
 
 fn numbered_entries(dir: &str) -> impl Iterator<Item = i32> + use<> {

@@ -1,6 +1,6 @@
 //! Chooses how each running thread is sampled, and wakes the profiler for samples that cannot wait.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anthill_unwind::{Interrupted, Interrupter};
@@ -10,8 +10,9 @@ use rustc_hash::FxHashSet;
 
 use super::inspector::Inspector;
 use super::observer::Image;
-use super::perf_event::PerfSampler;
-use super::thread::{FAST_PHASE, Sampling, Thread};
+use super::perf_event::{PerfSampler, SLOW_PERIOD};
+use super::thread::{Sampling, Thread};
+use crate::process::tree;
 
 /// The most threads that have a perf event. Further ones are sampled with `ptrace`.
 pub(super) const MAX_EVENTS: usize = 1024;
@@ -25,6 +26,9 @@ pub(super) enum Wakeup {
         pid: i32,
         tid: i32,
     },
+    Exit {
+        pid: i32,
+    },
     /// The descriptor that was given to [`CpuSamplers::wake_on`] is readable.
     Descriptor,
 }
@@ -34,11 +38,17 @@ pub(super) struct CpuSamplers {
     epoll: Epoll,
     in_epoll: FxHashSet<i32>,
     pub(super) events: usize,
+    /// Whether new events start at the fast rate.
+    pub(super) is_fast: bool,
     has_opened_event: bool,
     /// Why `perf_event_open` last failed.
     refusal: Option<Errno>,
     pub(super) interrupter: Interrupter,
     cannot_interrupt: bool,
+}
+
+fn packed_ids(pid: i32, tid: i32) -> u64 {
+    u64::from(pid.unsigned_abs()) << 32 | u64::from(tid.unsigned_abs())
 }
 
 impl CpuSamplers {
@@ -47,6 +57,7 @@ impl CpuSamplers {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             in_epoll: FxHashSet::default(),
             events: 0,
+            is_fast: true,
             has_opened_event: false,
             refusal: None,
             interrupter: Interrupter::default(),
@@ -54,7 +65,7 @@ impl CpuSamplers {
         })
     }
 
-    fn open(&mut self, inspector: &mut dyn Inspector, tid: i32, now: Instant) -> Sampling {
+    fn open(&mut self, inspector: &mut dyn Inspector, tid: i32) -> Sampling {
         if self.events == MAX_EVENTS {
             return Sampling::Ptrace;
         }
@@ -63,7 +74,10 @@ impl CpuSamplers {
             Ok(sampler) => {
                 self.events += 1;
                 self.has_opened_event = true;
-                Sampling::Perf { sampler, slows_at: Some(now + FAST_PHASE) }
+                if !self.is_fast {
+                    sampler.set_period(SLOW_PERIOD);
+                }
+                Sampling::Perf(sampler)
             }
             Err(Errno::ESRCH) => Sampling::NotStarted,
             Err(error) => {
@@ -79,10 +93,9 @@ impl CpuSamplers {
         inspector: &mut dyn Inspector,
         image: &Image,
         thread: &mut Thread,
-        now: Instant,
     ) {
         if matches!(thread.sampling, Sampling::NotStarted) && thread.deserves_sampling() {
-            let sampling = self.open(inspector, thread.tid, now);
+            let sampling = self.open(inspector, thread.tid);
             thread.start_sampling(image.pid, sampling);
         }
         if matches!(thread.sampling, Sampling::Ptrace) && thread.is_running() {
@@ -98,7 +111,7 @@ impl CpuSamplers {
 
     /// Adds the thread's event to those that wake the profiler, or removes it.
     pub(super) fn update_wakeups(&mut self, image: &Image, thread: &Thread) {
-        let Sampling::Perf { sampler, .. } = &thread.sampling else { return };
+        let Sampling::Perf(sampler) = &thread.sampling else { return };
         if !thread.needs_prompt_drain(image) {
             if self.in_epoll.remove(&thread.tid) {
                 let _ = self.epoll.delete(sampler);
@@ -106,8 +119,7 @@ impl CpuSamplers {
         } else if self.in_epoll.insert(thread.tid) {
             // A thread's end is reported once, since its event stays ready from then on.
             let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
-            let ids =
-                u64::from(image.pid.unsigned_abs()) << 32 | u64::from(thread.tid.unsigned_abs());
+            let ids = packed_ids(image.pid, thread.tid);
             let _ = self.epoll.add(sampler, EpollEvent::new(flags, ids));
         }
     }
@@ -115,6 +127,14 @@ impl CpuSamplers {
     /// Makes [`Self::wait`] return when `descriptor` is readable.
     pub(super) fn wake_on(&self, descriptor: BorrowedFd) -> nix::Result<()> {
         self.epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, 0))
+    }
+
+    /// Makes [`Self::wait`] return when the process exits, for as long as the result is kept.
+    pub(super) fn wake_on_exit(&self, pid: i32) -> Option<OwnedFd> {
+        let pidfd = tree::pidfd(pid)?;
+        let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT;
+        self.epoll.add(&pidfd, EpollEvent::new(flags, packed_ids(pid, 0))).ok()?;
+        Some(pidfd)
     }
 
     /// Waits for a wakeup, or for `timeout`.
@@ -129,6 +149,7 @@ impl CpuSamplers {
             self.epoll.wait(&mut events, timeout.unwrap_or(EpollTimeout::NONE)).unwrap_or(0);
         let wakeups = events[..count].iter().map(|event| match event.data() {
             0 => Wakeup::Descriptor,
+            ids if ids as i32 == 0 => Wakeup::Exit { pid: (ids >> 32) as i32 },
             ids => Wakeup::Sample { pid: (ids >> 32) as i32, tid: ids as i32 },
         });
         wakeups.collect()
@@ -137,7 +158,7 @@ impl CpuSamplers {
     /// Notes that a thread is about to be dropped, which closes its event.
     pub(super) fn forget(&mut self, thread: &Thread) {
         self.in_epoll.remove(&thread.tid);
-        self.events -= usize::from(matches!(thread.sampling, Sampling::Perf { .. }));
+        self.events -= usize::from(matches!(thread.sampling, Sampling::Perf(_)));
     }
 
     /// Whether running threads are sampled only by interrupting them.

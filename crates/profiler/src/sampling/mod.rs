@@ -39,7 +39,7 @@ use observer::Observer;
 use pacing::Pacing;
 use process::{MIN_WATCHED_AGE, Process, Shared};
 use short_lived::ShortLived;
-use snapshots::{Position, Snapshots};
+use snapshots::{Position, Progress, Snapshots};
 use thread::MAX_BACKDATED_AGE;
 
 pub use inspector::{Inspector, OwnRights};
@@ -99,7 +99,7 @@ impl Profiler {
             short_lived: ShortLived::default(),
             totals: Totals::default(),
             thread_count: 0,
-            progress_seconds: 0.0,
+            progress: Progress::default(),
             frozen: Duration::ZERO,
             scratch: Vec::new(),
         };
@@ -140,8 +140,13 @@ impl Profiler {
             return tree::descendants(ancestor);
         }
         let topmost = self.listed.values().filter(|process| process.is_topmost);
+        // Another user's processes have a profiler of their own.
+        let uid = nix::unistd::geteuid().as_raw();
+        let is_ours =
+            |it: &Stat| self.listed.contains_key(&it.pid) || tree::real_uid(it.pid) == Some(uid);
         topmost
             .flat_map(|top| tree::stat(top.pid).into_iter().chain(tree::descendants(top.pid)))
+            .filter(is_ours)
             .collect()
     }
 
@@ -202,6 +207,12 @@ impl Profiler {
             for wakeup in wakeups {
                 match wakeup {
                     Wakeup::Descriptor => is_readable = true,
+                    Wakeup::Exit { pid } => {
+                        if let Some(process) = self.processes.get_mut(&pid) {
+                            process.end(&mut self.shared, now);
+                        }
+                        self.remove_ended(now);
+                    }
                     Wakeup::Sample { pid, tid } => {
                         if let Some(process) = self.processes.get_mut(&pid) {
                             process.drain(Some(tid), &mut self.shared, now);
@@ -267,7 +278,7 @@ impl Profiler {
     }
 
     fn record_short_lived(&mut self, job_cpu_seconds: f64) {
-        let Shared { short_lived, observer, totals, progress_seconds, .. } = &mut self.shared;
+        let Shared { short_lived, observer, totals, progress, .. } = &mut self.shared;
         let live_seconds: f64 = self.processes.values().map(Process::cpu_seconds).sum();
         if std::mem::take(&mut self.has_missed_start) {
             short_lived.add_explained((job_cpu_seconds - live_seconds).max(0.0));
@@ -286,7 +297,7 @@ impl Profiler {
                 seconds,
             });
             totals.add_command_time(&command, seconds);
-            *progress_seconds += seconds;
+            progress.useful_seconds += seconds;
         }
     }
 
@@ -324,10 +335,16 @@ impl Profiler {
         self.shared.observer.recorder.end_interval(at, mark.is_some());
         // A job that is frozen has not stalled.
         let frozen = std::mem::take(&mut self.shared.frozen);
-        let progress = std::mem::take(&mut self.shared.progress_seconds)
-            + if frozen > length.mul_f64(0.9) { frozen.as_secs_f64() } else { 0.0 };
+        let mut progress = std::mem::take(&mut self.shared.progress);
+        if frozen > length.mul_f64(0.9) {
+            progress.useful_seconds += frozen.as_secs_f64();
+        }
         self.snapshots.end_interval(at, progress, || Self::positions(&self.processes, now));
         self.shared.totals.unsampled = self.shared.samplers.why_unsampled();
+        // The rate changes between intervals, so that an interval's samples weigh the same.
+        if !self.pacing.is_in_fast_phase(now) && std::mem::take(&mut self.shared.samplers.is_fast) {
+            self.processes.values().for_each(Process::slow_down);
+        }
         fd_cache::begin_round();
     }
 
@@ -337,16 +354,21 @@ impl Profiler {
         self.snapshots.keep_timeout(Timestamp::now(), Self::positions(&self.processes, now));
     }
 
-    /// Ends the last interval, and lets go of every thread.
+    /// Ends the last interval.
     pub fn finish(&mut self, job_cpu_seconds: Option<f64>, now: Instant) {
-        self.drain(now);
-        self.look(true, now);
-        self.processes.values_mut().for_each(Process::end);
+        for process in self.processes.values_mut() {
+            process.end(&mut self.shared, now);
+        }
         self.remove_ended(now);
         self.is_awake = false;
         self.end_interval(job_cpu_seconds, None, now);
-        while self.shared.samplers.interrupter.is_busy() {
-            self.shared.samplers.interrupter.collect(Duration::from_millis(10));
+    }
+
+    /// Waits until no thread of the job is attached with `ptrace`. Call this before exiting.
+    pub fn release_threads(&mut self) {
+        let interrupter = &mut self.shared.samplers.interrupter;
+        while interrupter.collect(Duration::ZERO).is_some() || interrupter.is_busy() {
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 

@@ -9,6 +9,7 @@ use anthill_protocol::job::slurm::{MPI_DAEMONS, MPI_LAUNCHERS};
 use anthill_protocol::job::stacks::Activity;
 use anthill_stacks::{FrameId, Recorder};
 use anthill_unwind::{Location, Registers, Target, Unwound};
+use nix::unistd::geteuid;
 use procfs::process::Stat;
 
 use super::inspector::Inspector;
@@ -16,6 +17,7 @@ use super::perf_event::CpuSample;
 use super::roles;
 use super::stack::{self, NamedStack, Observation, StackNamer};
 use crate::files::{FileTracker, Wait};
+use crate::process::tree;
 use crate::syscall::{BlockedThread, Syscall};
 
 /// The program that a process is running, until its next `exec`.
@@ -31,6 +33,7 @@ pub(super) struct Image {
     /// `None` until the first stack is needed, and `Some(None)` if the process cannot be read.
     target: Option<Option<Target>>,
     pub(super) mpi: Option<MpiFamily>,
+    pub(super) is_python: bool,
 }
 
 fn is_launcher(Stat { pid, comm, .. }: &Stat) -> bool {
@@ -51,6 +54,7 @@ impl Image {
             is_launcher: is_launcher(stat),
             target: None,
             mpi: None,
+            is_python: false,
         }
     }
 
@@ -68,12 +72,9 @@ impl Image {
         self.target()?.memory()
     }
 
-    pub(super) fn is_python(&self) -> bool {
-        self.target().is_some_and(Target::is_python)
-    }
-
-    /// Looks for an MPI library, which may have been loaded since the last look.
-    pub(super) fn detect_mpi(&mut self) {
+    /// Looks for MPI and Python, which may have been loaded since the last look.
+    pub(super) fn detect_libraries(&mut self) {
+        self.is_python = self.target().is_some_and(Target::is_python);
         self.mpi = self.mpi.or_else(|| roles::mpi_family(self.target()?.module_names()));
     }
 }
@@ -107,9 +108,12 @@ impl Observer {
     /// done once the process has exited.
     pub(super) fn attach(&mut self, image: &mut Image) {
         if image.target.is_none() && !image.is_launcher {
-            let memory = self.inspector.open_memory(image.pid);
-            image.target = Some(self.namer.unwinder.attach(image.pid, memory));
-            image.detect_mpi();
+            // Root's own job can start another user's program, which root must not parse.
+            let may_parse = !geteuid().is_root() || tree::real_uid(image.pid) == Some(0);
+            let attach =
+                || self.namer.unwinder.attach(image.pid, self.inspector.open_memory(image.pid));
+            image.target = Some(may_parse.then(attach).flatten());
+            image.detect_libraries();
         }
     }
 

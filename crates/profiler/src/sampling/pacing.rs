@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use super::perf_event::SLOW_PERIOD;
-use super::thread::FAST_PHASE;
 use crate::process::fd_cache;
 
+/// A job is sampled at the fast rate for this long.
+pub(super) const FAST_PHASE: Duration = Duration::from_secs(20);
 /// Where threads are sampled only at ticks, ticks come this often in the job's first seconds.
 const FAST_TICK: Duration = Duration::from_micros(20_407);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);

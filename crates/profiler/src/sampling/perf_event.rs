@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use nix::libc;
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
 
-/// A thread is sampled at a higher rate at first, so that a short job has enough samples. Neither
+/// A job is sampled at a higher rate at first, so that a short job has enough samples. Neither
 /// period divides a round number, so sampling does not synchronise with a program's own timers.
 pub(super) const FAST_PERIOD: Duration = Duration::from_micros(10_103);
 pub(super) const SLOW_PERIOD: Duration = Duration::from_micros(52_631);

@@ -1,6 +1,7 @@
 //! Watches one process: follows its threads and its `exec`s, and records what they did.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use super::cpu_samplers::CpuSamplers;
 use super::observer::{Image, Observer};
 use super::perf_event::CpuSample;
 use super::short_lived::{Membership, ShortLived};
-use super::snapshots::Position;
+use super::snapshots::{Position, Progress};
 use super::thread::{Interval, Thread};
 use super::totals::{GroupTotals, Totals};
 use crate::process::tree;
@@ -33,8 +34,7 @@ pub(super) struct Shared {
     pub(super) short_lived: ShortLived,
     pub(super) totals: Totals,
     pub(super) thread_count: usize,
-    /// The time that threads have spent computing or on storage in this interval.
-    pub(super) progress_seconds: f64,
+    pub(super) progress: Progress,
     /// How long the job has been frozen in this interval, not counting a freeze that goes on.
     pub(super) frozen: Duration,
     pub(super) scratch: Vec<u8>,
@@ -48,6 +48,8 @@ pub(super) struct Process {
     /// The CPU time of the threads at the end of the last interval.
     settled_cpu_seconds: f64,
     busiest_file: Option<Arc<str>>,
+    /// Wakes the profiler when the process exits.
+    _pidfd: Option<OwnedFd>,
 }
 
 pub(super) fn age(stat: &Stat) -> Duration {
@@ -81,6 +83,7 @@ impl Process {
             threads: BTreeMap::new(),
             settled_cpu_seconds: 0.0,
             busiest_file: None,
+            _pidfd: shared.samplers.wake_on_exit(stat.pid),
         }
     }
 
@@ -112,7 +115,6 @@ impl Process {
         let mut has_changed = self.image.is_replaced(stat);
         if has_changed {
             self.image = Image::new(stat, &mut shared.observer.recorder);
-            shared.observer.files.forget(stat.pid);
             for thread in self.threads.values_mut() {
                 thread.row = None;
                 thread.name.clone_from(&stat.comm);
@@ -149,7 +151,7 @@ impl Process {
         (1..).zip(&used).find(|(free, used)| free != *used).map_or(used.len() as u32 + 1, |it| it.0)
     }
 
-    /// Handles the buffered samples of one thread, or of all that are active.
+    /// Handles the buffered samples of one thread, or of all.
     pub(super) fn drain(&mut self, tid: Option<i32>, shared: &mut Shared, now: Instant) {
         let wanted = tid.map_or(i32::MIN..=i32::MAX, |tid| tid..=tid);
         let mut has_exec = false;
@@ -186,11 +188,11 @@ impl Process {
             thread.look(observer, &mut self.image, now);
             if !thread.has_ended && !self.image.is_launcher && thread.deserves_sampling() {
                 observer.attach(&mut self.image);
-                samplers.sample(&mut *observer.inspector, &self.image, thread, now);
+                samplers.sample(&mut *observer.inspector, &self.image, thread);
                 samplers.update_wakeups(&self.image, thread);
             }
         }
-        if !at_all && observer.files.is_active(self.image.pid) {
+        if !at_all && self.active_threads() > 0 && observer.files.is_active(self.image.pid) {
             observer.files.tick(self.image.pid);
         }
     }
@@ -200,8 +202,13 @@ impl Process {
     }
 
     /// Treats every thread as ended.
-    pub(super) fn end(&mut self) {
-        self.threads.values_mut().for_each(|thread| thread.has_ended = true);
+    pub(super) fn end(&mut self, shared: &mut Shared, now: Instant) {
+        self.drain(None, shared, now);
+        self.threads.values_mut().for_each(|thread| thread.end_now(self.image.pid, now));
+    }
+
+    pub(super) fn slow_down(&self) {
+        self.threads.values().for_each(Thread::slow_down);
     }
 
     fn settle_threads(&mut self, shared: &mut Shared, only_ended: bool) {
@@ -216,7 +223,8 @@ impl Process {
             let totals = GroupTotals { breakdown: settled.breakdown, mpi: self.image.mpi };
             shared.totals.add(self.membership.rank, totals);
             shared.totals.add_command_time(&self.image.command, settled.cpu_seconds);
-            shared.progress_seconds += settled.progress_seconds;
+            shared.progress.useful_seconds += settled.progress_seconds;
+            shared.progress.cpu_seconds += settled.cpu_seconds;
             shared.samplers.update_wakeups(&self.image, thread);
         }
     }
@@ -226,6 +234,7 @@ impl Process {
         if !self.threads.values().any(|thread| thread.has_ended) {
             return false;
         }
+        self.image.detect_libraries();
         self.settle_threads(shared, true);
         self.threads.retain(|_, thread| {
             if thread.has_ended {
@@ -265,7 +274,7 @@ impl Process {
         let cpu_seconds = self.cpu_seconds();
         let has_run = cpu_seconds != std::mem::replace(&mut self.settled_cpu_seconds, cpu_seconds);
         if has_run && !self.image.is_launcher {
-            self.image.detect_mpi();
+            self.image.detect_libraries();
             self.record_files(shared, length);
         }
         self.settle_threads(shared, false);

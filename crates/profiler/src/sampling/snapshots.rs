@@ -11,9 +11,21 @@ use super::stack::Observation;
 
 /// A job has stalled on a node once it has made no progress there for this long.
 const MIN_STALL: SignedDuration = SignedDuration::from_secs(10);
-/// An interval has progress if the threads together computed or used storage for this share of it.
-const MIN_PROGRESS_SHARE: f64 = 0.05;
+/// Threads that wait by spinning are sometimes sampled outside their wait. So progress counts only
+/// beyond this share of the time, or this share of the CPU time up to half a CPU, whichever is more.
+const STRAY_SHARE_OF_TIME: f64 = 0.05;
+const STRAY_SHARE_OF_CPU_TIME: f64 = 0.01;
+/// Progress must add up to more than one sample at the slow rate.
+const MIN_PROGRESS_SECONDS: f64 = 0.06;
 const KEPT_STALLS: usize = 3;
+
+/// What a job's threads did in one interval.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// The time spent computing or on storage.
+    pub(super) useful_seconds: f64,
+    pub(super) cpu_seconds: f64,
+}
 
 /// Where one thread is.
 pub(super) struct Position {
@@ -56,8 +68,8 @@ impl Snapshot {
 pub(super) struct Snapshots {
     progressed_at: Timestamp,
     interval_ended_at: Timestamp,
-    /// How many threads there were at the end of the last interval of a stall.
-    threads_before: usize,
+    /// The recent progress that has not yet added up to [`MIN_PROGRESS_SECONDS`].
+    progress_seconds: f64,
     /// Oldest first. The last one may be of a stall that still goes on.
     stalls: Vec<Snapshot>,
     at_timeout: Option<Snapshot>,
@@ -65,8 +77,8 @@ pub(super) struct Snapshots {
 
 impl Snapshots {
     pub(super) fn new(now: Timestamp) -> Self {
-        let (stalls, at_timeout, threads_before) = Default::default();
-        Self { progressed_at: now, interval_ended_at: now, threads_before, stalls, at_timeout }
+        let (stalls, at_timeout, progress_seconds) = Default::default();
+        Self { progressed_at: now, interval_ended_at: now, progress_seconds, stalls, at_timeout }
     }
 
     pub(super) fn take(
@@ -86,20 +98,32 @@ impl Snapshots {
     pub(super) fn end_interval(
         &mut self,
         now: Timestamp,
-        progress_seconds: f64,
+        progress: Progress,
         positions: impl FnOnce() -> Vec<Position>,
     ) {
         let length = now.duration_since(std::mem::replace(&mut self.interval_ended_at, now));
-        if progress_seconds > MIN_PROGRESS_SHARE * length.as_secs_f64() {
+        let length = length.as_secs_f64();
+        let stray = (STRAY_SHARE_OF_CPU_TIME * progress.cpu_seconds)
+            .min(length / 2.0)
+            .max(STRAY_SHARE_OF_TIME * length);
+        self.progress_seconds = (self.progress_seconds + progress.useful_seconds - stray).max(0.0);
+        if self.progress_seconds > MIN_PROGRESS_SECONDS {
+            self.progress_seconds = 0.0;
             self.progressed_at = now;
         }
         if now.duration_since(self.progressed_at) < MIN_STALL {
             return;
         }
         let snapshot = self.take(SnapshotTrigger::Stall, now, positions());
-        let threads = snapshot.positions.len();
+        if snapshot.positions.is_empty() {
+            return;
+        }
         // While a job is being stopped, some of its threads have already gone.
-        if threads < std::mem::replace(&mut self.threads_before, threads) || threads == 0 {
+        if let Some(last) = self.stalls.last_mut()
+            && last.progressed_at == snapshot.progressed_at
+            && last.positions.len() > snapshot.positions.len()
+        {
+            last.at = now;
             return;
         }
         self.stalls.pop_if(|last| last.progressed_at == snapshot.progressed_at);
@@ -125,6 +149,10 @@ mod tests {
 
     /// The lengths of the stalls that are kept, after runs of seconds that each have some progress.
     fn stalls_after(runs: &[(i64, f64)]) -> Vec<i64> {
+        stalls_on(1.0, runs)
+    }
+
+    fn stalls_on(cpu_seconds: f64, runs: &[(i64, f64)]) -> Vec<i64> {
         let mut now = Timestamp::UNIX_EPOCH;
         let mut snapshots = Snapshots::new(now);
         let position = || Position {
@@ -140,9 +168,10 @@ mod tests {
             },
             waited: Duration::ZERO,
         };
-        for &(seconds, progress) in runs {
+        for &(seconds, useful_seconds) in runs {
             for _ in 0..seconds {
                 now += SignedDuration::from_secs(1);
+                let progress = Progress { useful_seconds, cpu_seconds };
                 snapshots.end_interval(now, progress, || vec![position()]);
             }
         }
@@ -154,6 +183,13 @@ mod tests {
         assert_eq!(stalls_after(&[(9, 0.0), (1, 1.0)]), [0; 0]);
         assert_eq!(stalls_after(&[(10, 0.04)]), [10]);
         assert_eq!(stalls_after(&[(30, 0.06)]), [0; 0]);
+    }
+
+    #[test]
+    fn stray_samples_do_not_end_a_stall_but_one_working_rank_does() {
+        assert_eq!(stalls_on(2.0, &[(5, 0.0), (1, 0.053), (6, 0.0)]), [12]);
+        assert_eq!(stalls_on(32.0, &[(12, 0.3)]), [12]);
+        assert_eq!(stalls_on(256.0, &[(12, 1.0)]), [0; 0]);
     }
 
     #[test]

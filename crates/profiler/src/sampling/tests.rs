@@ -44,8 +44,8 @@ impl Job {
         match threads.next().map(|thread| &thread.sampling) {
             None => "unwatched",
             Some(Sampling::NotStarted) => "watched",
-            Some(Sampling::Perf { sampler, .. }) if sampler.has_small_buffer() => "small buffer",
-            Some(Sampling::Perf { .. }) => "large buffer",
+            Some(Sampling::Perf(sampler)) if sampler.has_small_buffer() => "small buffer",
+            Some(Sampling::Perf(_)) => "large buffer",
             Some(Sampling::Ptrace) => "ptrace",
         }
     }
@@ -80,7 +80,7 @@ fn sampled_time_is_cpu_time_at_both_rates_and_when_the_buffer_overflows() {
     let start = Instant::now();
     job.profiler.end_interval(None, None, start);
     let second = Duration::from_secs(1);
-    let slow = thread::FAST_PHASE;
+    let slow = pacing::FAST_PHASE;
     for (work_seconds, age) in
         [(0.05, second), (0.9, slow - second), (0.1, slow), (0.5, slow + second)]
     {

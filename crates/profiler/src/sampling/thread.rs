@@ -19,24 +19,20 @@ use super::totals::add_sampled;
 use crate::process::tree;
 use crate::syscall::BlockedThread;
 
-/// A thread is sampled at the fast rate for this long.
-pub(super) const FAST_PHASE: Duration = Duration::from_secs(20);
 /// A thread that has used less CPU time than this is not worth a sample buffer.
 const MIN_SAMPLED_SECONDS: f64 = 0.02;
 /// A thread that was on a CPU for less than this share of an interval is looked at only once in the
 /// next. Programs such as the JVM have dozens of threads that wake only briefly.
 const MIN_ACTIVE_SHARE: f64 = 0.01;
+/// A thread that was runnable for this share of the time since the last look is very likely running.
+const BUSY_SHARE: f64 = 0.9;
 /// The time that a thread used before it was first seen is recorded only if it is younger than this.
 pub(super) const MAX_BACKDATED_AGE: Duration = Duration::from_secs(5);
 
 /// How a thread is sampled while it is on a CPU.
 pub(super) enum Sampling {
     NotStarted,
-    Perf {
-        sampler: PerfSampler,
-        /// When the fast phase ends, until it has.
-        slows_at: Option<Instant>,
-    },
+    Perf(PerfSampler),
     Ptrace,
 }
 
@@ -157,9 +153,9 @@ impl Thread {
 
     /// Whether each sample must be handled as soon as it is taken, and not at the next tick.
     pub(super) fn needs_prompt_drain(&self, image: &Image) -> bool {
-        let Sampling::Perf { sampler, .. } = &self.sampling else { return false };
+        let Sampling::Perf(sampler) = &self.sampling else { return false };
         !self.has_ended
-            && (image.is_python()
+            && (image.is_python
                 || self.has_deep_stack
                 || !self.is_active
                 || sampler.has_small_buffer())
@@ -189,7 +185,7 @@ impl Thread {
     }
 
     fn read_system_time(&mut self, pid: i32) {
-        if matches!(&self.sampling, Sampling::Perf { sampler, .. } if !sampler.sees_kernel())
+        if matches!(&self.sampling, Sampling::Perf(sampler) if !sampler.sees_kernel())
             && let Some(stat) = tree::thread_stat(pid, self.tid)
         {
             self.counters.unsampled_system = tree::seconds(stat.stime);
@@ -201,9 +197,14 @@ impl Thread {
         &mut self,
         observer: &mut Observer,
         image: &mut Image,
+        has_been_busy: bool,
     ) -> Option<Observation> {
         let mut buffer = [0; 256];
         let own = self.syscall.as_ref().and_then(|file| read_small(file, &mut buffer).ok());
+        if own.is_none() && has_been_busy {
+            // Asking the supervisor costs too much to do for a thread that is all but surely running.
+            return None;
+        }
         let blocked = match own {
             Some(text) => Some(BlockedThread::parse(text)),
             None => {
@@ -239,10 +240,13 @@ impl Thread {
     /// Looks at whether the thread is running, and observes it if it is not.
     pub(super) fn look(&mut self, observer: &mut Observer, image: &mut Image, now: Instant) {
         let mut weight = now - std::mem::replace(&mut self.looked_at, now);
+        let earlier = self.counters;
         let has_run = self.read_counters(image.pid, now);
         if self.has_ended {
-            return;
+            return self.end(now - weight / 2, weight / 2);
         }
+        let runnable = self.counters.ran + self.counters.waited - earlier.ran - earlier.waited;
+        let has_been_busy = self.is_running() && runnable > BUSY_SHARE * weight.as_secs_f64();
         if has_run || self.last_blocked.is_none() {
             let before = self.last_blocked.take();
             // A thread that was not watched closely may have left its last call at any time since.
@@ -250,7 +254,7 @@ impl Thread {
                 weight /= 2;
                 self.blocked.push((before, weight.as_secs_f64()));
             }
-            self.last_blocked = self.observe_if_blocked(observer, image);
+            self.last_blocked = self.observe_if_blocked(observer, image, has_been_busy);
             match self.last_blocked.clone() {
                 Some(blocked) => self.note_activity(&blocked, now),
                 None => self.is_active = true,
@@ -261,10 +265,26 @@ impl Thread {
         }
     }
 
+    /// Ends the thread at `at`. If it was blocked, it is taken to have stayed so for the last `unseen`.
+    fn end(&mut self, at: Instant, unseen: Duration) {
+        self.has_ended = true;
+        if let Some(blocked) = &self.last_blocked {
+            self.counters.age = self.counters.age.max((at - self.started_at).as_secs_f64());
+            self.blocked.push((blocked.clone(), unseen.as_secs_f64()));
+        }
+    }
+
+    /// Ends a thread whose process has just exited.
+    pub(super) fn end_now(&mut self, pid: i32, now: Instant) {
+        self.read_counters(pid, now);
+        self.end(now, now - self.looked_at);
+    }
+
     /// Updates the counters of a frozen thread, whose state would look like a wait for storage.
     pub(super) fn skip_look(&mut self, pid: i32, now: Instant) {
-        self.looked_at = now;
+        let weight = now - std::mem::replace(&mut self.looked_at, now);
         self.read_counters(pid, now);
+        self.blocked.extend(self.last_blocked.clone().map(|it| (it, weight.as_secs_f64())));
     }
 
     fn note_activity(&mut self, observation: &Observation, now: Instant) {
@@ -303,12 +323,12 @@ impl Thread {
     ) -> bool {
         let mut sampling = std::mem::replace(&mut self.sampling, Sampling::NotStarted);
         let mut has_exec = false;
-        if let Sampling::Perf { sampler, .. } = &mut sampling {
+        if let Sampling::Perf(sampler) = &mut sampling {
             sampler.drain(scratch, |record, is_newest| match record {
                 Record::Exec => has_exec = true,
                 // Python's frames are read from the running process, so they match only the newest
                 // sample.
-                Record::Sample(_) if has_exec || image.is_python() && !is_newest => {}
+                Record::Sample(_) if has_exec || image.is_python && !is_newest => {}
                 Record::Sample(sample) => self.add_sample(observer, image, &sample, now),
             });
         }
@@ -392,7 +412,9 @@ impl Thread {
             if seconds <= 0.0 {
                 return;
             }
-            if matches!(activity, Activity::Computing | Activity::Storage) && !image.is_launcher {
+            // A thread that is parked in a call, as on a file's lock, is getting nowhere.
+            let is_alive = ran > 0.0 && !image.is_launcher;
+            if is_alive && matches!(activity, Activity::Computing | Activity::Storage) {
                 settled.progress_seconds += seconds;
             }
             let file = observation.file.as_deref().filter(|_| activity == observation.activity);
@@ -461,10 +483,10 @@ impl Thread {
         self.running.clear();
         self.blocked.clear();
         self.has_deep_stack &= self.is_active;
-        // The rate changes between intervals, so that an interval's samples weigh the same.
-        if let Sampling::Perf { sampler, slows_at } = &mut self.sampling
-            && slows_at.take_if(|at| self.looked_at >= *at).is_some()
-        {
+    }
+
+    pub(super) fn slow_down(&self) {
+        if let Sampling::Perf(sampler) = &self.sampling {
             sampler.set_period(SLOW_PERIOD);
         }
     }

@@ -13,7 +13,7 @@ use anthill_protocol::job::attempt_profile::{MpiFamily, RankUsage};
 use anthill_protocol::job::slurm::{MPI_DAEMONS, MPI_LAUNCHERS};
 use procfs::process::Stat;
 
-use crate::os::process::{self, ReapedChild};
+use crate::os::process::ReapedChild;
 
 /// The environment variables that hold a rank, each with the MPI family whose launcher sets it.
 const RANK_VARIABLES: [(&str, MpiFamily); 3] = [
@@ -151,7 +151,7 @@ impl RankTracker {
                         self.note_launcher(rank, launcher);
                     }
                     let usage = RankUsage { rank, ..RankUsage::default() };
-                    let pidfd = process::pidfd(pid);
+                    let pidfd = tree::pidfd(pid);
                     self.roots.insert(
                         pid,
                         RankRoot { usage, started: Some(key.1), is_task: false, pidfd },

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
+use anthill_profiler::process::tree;
 use anthill_profiler::sampling::{ListedProcess, Subject, Totals};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockType};
@@ -61,7 +62,7 @@ impl ProfilerHandle {
     fn new(sockets: Sockets, pid: Pid, credentials: &JobCredentials) -> Self {
         Self {
             uid: credentials.uid(),
-            pidfd: process::pidfd(pid.as_raw()),
+            pidfd: tree::pidfd(pid.as_raw()),
             sockets: Some(sockets),
             ancestor: None,
             has_started: false,

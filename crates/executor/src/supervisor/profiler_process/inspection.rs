@@ -33,7 +33,7 @@ enum Reply {
     Event { sees_kernel: bool },
     Memory,
     Syscall(String),
-    Failed(i32),
+    Failed,
 }
 
 /// Whether the kernel would let `uid` trace the thread, leaving Yama aside.
@@ -82,12 +82,12 @@ pub(super) fn serve(mut socket: &UnixStream, uid: u32, is_listed: impl Fn(i32) -
     let (Request::OpenEvent(tid) | Request::OpenMemory(tid) | Request::ReadSyscall(tid)) = request;
     let check = || {
         let is_allowed = tid > 0 && is_traceable_by(tid, uid) && is_in_job(tid, &is_listed);
-        if is_allowed { Ok(()) } else { Err(Errno::ESRCH) }
+        if is_allowed { Ok(()) } else { Err(Errno::EPERM) }
     };
     // The second check catches a thread that ran a set-user-id program in between. If it does so later,
     // the kernel detaches the event, and the open memory file still shows only the old program.
     let result = check().and_then(|()| inspect(request)).and_then(|found| check().map(|()| found));
-    let (reply, descriptor) = result.unwrap_or_else(|error| (Reply::Failed(error as i32), None));
+    let (reply, descriptor) = result.unwrap_or((Reply::Failed, None));
     let descriptor = descriptor.as_ref().map(AsFd::as_fd);
     let _ = descriptors::send(socket, &codec::encode(&reply), descriptor.as_slice());
 }
@@ -110,8 +110,7 @@ impl Inspector for SupervisorRights {
             Some((Reply::Event { sees_kernel }, Some(descriptor))) => {
                 Ok(PerfEvent { descriptor, sees_kernel })
             }
-            Some((Reply::Failed(error), _)) => Err(Errno::from_raw(error)),
-            _ => Err(Errno::ESRCH),
+            _ => OwnRights.open_event(tid),
         }
     }
 

@@ -59,6 +59,10 @@ fn confine(credentials: &JobCredentials) -> io::Result<()> {
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     credentials.for_profiler().drop_privileges()?;
     prctl::set_no_new_privs()?;
+    if matches!(credentials, JobCredentials::Other { .. }) {
+        // The user may not read this copy of root's memory.
+        prctl::set_dumpable(false)?;
+    }
     // Python's frames must be read soon after each sample, even when the job keeps every CPU busy.
     scheduling::set_short_time_slice();
     Ok(())
@@ -117,6 +121,7 @@ impl Service {
                 self.profiler.finish(cpu_seconds, now);
                 self.send_totals()?;
                 self.send_profile(false, now)?;
+                self.profiler.release_threads();
                 self.send(&Report::Finished)?;
             }
         }
@@ -159,7 +164,7 @@ pub(super) fn run(sockets: Sockets, credentials: &JobCredentials) -> io::Result<
     };
     let result = service.run();
     // No thread may be left attached if the job outlives its supervisor.
-    service.profiler.finish(None, Instant::now());
+    service.profiler.release_threads();
     result
 }
 
