@@ -1,6 +1,7 @@
 //! Finds functions in a module's symbol table.
 
 mod names;
+mod outline;
 mod plt;
 
 use std::ops::Range;
@@ -15,7 +16,7 @@ use crate::files::{ReadAt, c_string, length, span};
 
 /// Later symbols of a table are ignored.
 pub(crate) const MAX_SYMBOLS: u64 = 2_000_000;
-/// A longer name is cut short, and so is not demangled.
+/// A longer name is cut short, and so is only outlined.
 pub(crate) const MAX_MANGLED_BYTES: u64 = 8 << 10;
 const MAX_ALIASES: usize = 16;
 const SYMBOL_BYTES: u64 = size_of::<Sym64<LE>>() as u64;

@@ -1,14 +1,20 @@
 //! Turns a linker's name for a function into the name that its author would use.
 
 use std::fmt::{self, Write};
+use std::panic::catch_unwind;
 
 use cpp_demangle::{DemangleOptions, ParseOptions};
+
+use super::outline::outline;
 
 /// In a longer name, template arguments are left out, from the innermost on.
 const LONG_NAME_BYTES: usize = 120;
 const MAX_NAME_BYTES: usize = 256;
 /// A short mangled name can stand for an exponentially long one.
 const MAX_DEMANGLED_BYTES: usize = 64 << 10;
+/// The demangler takes about five of these for each level of templates. The time that it takes to
+/// refuse a name doubles with each level, and reaches seconds at twice this depth.
+const MAX_PARSING_DEPTH: u32 = 56;
 /// What compilers append, after a dot, to the copies and parts that they make of a function.
 const CLONE_SUFFIXES: [&str; 10] = [
     "isra",
@@ -29,7 +35,9 @@ pub(crate) fn readable_name(symbol: &str) -> String {
     let name = rust_name(symbol).unwrap_or_else(|| {
         // The rest says which part of the function this is, as in `main._omp_fn.0`.
         let (function, part) = symbol.split_at(symbol.find('.').unwrap_or(symbol.len()));
-        let name = cpp_name(function).or_else(|| fortran_name(function));
+        // The demangler overflows on some numbers that no compiler writes.
+        let demangled = catch_unwind(|| cpp_name(function)).ok().flatten();
+        let name = demangled.or_else(|| outline(function)).or_else(|| fortran_name(function));
         name.map_or_else(|| symbol.to_owned(), |name| name + part)
     });
     shortened(&without_deep_templates(name))
@@ -82,7 +90,7 @@ fn cpp_name(symbol: &str) -> Option<String> {
     if !symbol.starts_with("_Z") {
         return None;
     }
-    let parsing = ParseOptions::default().recursion_limit(160);
+    let parsing = ParseOptions::default().recursion_limit(MAX_PARSING_DEPTH);
     let parsed = cpp_demangle::Symbol::new_with_options(symbol, &parsing).ok()?;
     let options = DemangleOptions::new().no_params().no_return_type().recursion_limit(192);
     let mut text = BoundedText::default();
@@ -106,7 +114,9 @@ fn without_parameters(name: &str) -> String {
             _ => {}
         }
     }
-    result.strip_suffix(" const").unwrap_or(&result).replace(" const::", "::")
+    let unqualified =
+        result.trim_end_matches(" &&").trim_end_matches(" &").trim_end_matches(" const");
+    unqualified.replace(" const::", "::")
 }
 
 fn fortran_name(symbol: &str) -> Option<String> {

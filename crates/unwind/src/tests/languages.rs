@@ -13,6 +13,8 @@ fn names_are_given_as_their_authors_wrote_them() {
         ("_Z3sumIdET_PKS0_m.isra.0.cold", "sum<double>"),
         ("_ZZNK4Mesh4walkEiENKUldE_clEd", "Mesh::walk::{lambda#1}::operator()"),
         ("_ZNK12_GLOBAL__N_14Mesh4sizeEv", "(anonymous namespace)::Mesh::size"),
+        ("_ZNKR4Mesh4viewEv", "Mesh::view"),
+        ("_Z1fT9223372036854775807", "f"),
         ("_ZN4Mesh4nameB5cxx11Ev", "Mesh::name"),
         ("_ZN4Mesh6refineEv._omp_fn.1", "Mesh::refine._omp_fn.1"),
         ("_ZN4demo5solve17h0123456789abcdefE.llvm.123", "demo::solve"),
@@ -44,6 +46,20 @@ fn long_names_lose_their_template_arguments_and_then_their_ends() {
     assert_eq!(readable_name(&operator), "A<…>::operator<<");
     assert_eq!(readable_name(&"é".repeat(128)), "é".repeat(128));
     assert_eq!(readable_name(&"é".repeat(129)), "é".repeat(126) + "…");
+}
+
+#[test]
+fn a_name_that_is_nested_too_deeply_or_cut_short_is_outlined() {
+    let nested = |depth: usize, end: &str| {
+        readable_name(&format!("_ZN1n1AI{}i{}{end}", "1BI".repeat(depth), "E".repeat(depth)))
+    };
+    assert_eq!(nested(2, "E3runEv"), "n::A<B<B<int> > >::run");
+    assert_eq!(nested(14, "E3runEv"), "n::A<…>::run");
+    assert_eq!(nested(14, "Li3ELN1n4KindE2ES1_ED2Ev"), "n::A<…>::~A");
+    assert_eq!(nested(14, "9cut"), "n::A<…>::…");
+    // The demangler would take minutes to refuse this.
+    let unbalanced = format!("_ZN1n1AI{}EE3runEv", "JRKS_I".repeat(18));
+    assert_eq!(readable_name(&unbalanced), "n::A<…>::…");
 }
 
 #[test]
