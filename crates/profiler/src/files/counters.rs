@@ -4,7 +4,7 @@ use std::fs::File;
 
 use crate::process::{fd_cache, parse_field, tree};
 
-/// The indices of the two directions, in every pair in this module's parent.
+/// The indices of the two directions, wherever a pair of values is kept.
 pub(super) const READ: usize = 0;
 pub(super) const WRITE: usize = 1;
 

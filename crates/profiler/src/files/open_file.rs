@@ -72,6 +72,10 @@ impl OpenFile {
         matches!(self.target, Target::File(_)) && !self.is_named_pipe
     }
 
+    pub(super) fn was_brief(&self) -> bool {
+        self.is_closed && !self.has_lasted
+    }
+
     pub(super) fn position(&self) -> u64 {
         self.info.map_or(0, |info| info.position)
     }
@@ -142,7 +146,7 @@ impl OpenFile {
         };
         let has_seeks = self.has_jumped && !self.is_standard && fraction > 0.0;
         if has_seeks || (seen_count > 0.0 && self.advance == 0) {
-            evidence.weight = seen_count.max(1.0).min(seen_count + f64::from(has_seeks));
+            evidence.weight = seen_count + f64::from(has_seeks);
             evidence.plausible_bytes =
                 calls.saturating_mul(call_bytes.unwrap_or(TYPICAL_CALL_BYTES));
         } else if self.is_closed && self.has_lasted && evidence.advance > 0 {

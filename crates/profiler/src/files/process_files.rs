@@ -27,6 +27,8 @@ const FILES_PER_TICK: usize = 4;
 const MAX_THREADS: usize = 1024;
 /// A process gets ticks for this many scans after its last I/O, so that a brief checkpoint is seen.
 const ACTIVE_SCANS: u32 = 60;
+/// How often a process without I/O is checked for a new file.
+const IDLE_SCANS_PER_PROBE: u32 = 3;
 /// The fraction of the time that ticks may spend on one process, and how much may be saved up.
 const TICK_BUDGET: f64 = 0.0006;
 const MAX_SAVED_SECONDS: f64 = 0.008;
@@ -50,7 +52,8 @@ pub(super) struct ProcessFiles {
     threads: FxHashMap<i32, Counters>,
     ticks: u64,
     active_scans: u32,
-    /// Whether a thread has been seen opening a file since the last scan.
+    idle_scans: u32,
+    /// Whether a file has been seen to be opened since the last scan.
     is_opening: bool,
     saved_seconds: f64,
     ticked_at: Instant,
@@ -72,6 +75,7 @@ impl ProcessFiles {
             threads: FxHashMap::default(),
             ticks: 0,
             active_scans: 1,
+            idle_scans: 0,
             is_opening: false,
             saved_seconds: MAX_SAVED_SECONDS,
             ticked_at: Instant::now(),
@@ -119,6 +123,7 @@ impl ProcessFiles {
             OpenFile::new(number, target.clone(), DescriptorInfo::read(pid, number), self.ticks);
         if file.is_file() && !file.is_standard {
             self.brief.note_open();
+            self.wake();
         }
         if self.open.len() >= MAX_DESCRIPTORS {
             let idlest = self.open.iter().max_by_key(|(_, file)| file.idle_intervals);
@@ -134,7 +139,7 @@ impl ProcessFiles {
         let Some(mut file) = self.open.remove(&number) else { return };
         file.is_closed = true;
         if let Target::File(path) = file.current_target()
-            && !file.has_lasted
+            && file.was_brief()
             && !file.is_standard
         {
             self.brief.note_file(number, path, file.info);
@@ -198,14 +203,17 @@ impl ProcessFiles {
         }
     }
 
+    fn lowest_free_number(&self) -> i32 {
+        let gap = (0..).zip(self.open.keys()).find(|&(expected, &found)| expected != found);
+        gap.map_or(self.open.len() as i32, |(expected, _)| expected)
+    }
+
     /// Looks at the lowest free numbers, since those are the ones that new files get. A file may be
     /// open for only a small part of the time, so a free number is tried more than once.
     fn look_for_new_files(&mut self) {
         let mut misses = 0;
         for _ in 0..2 * FILES_PER_TICK {
-            let free = (0..).zip(self.open.keys()).find(|&(expected, &found)| expected != found);
-            let number = free.map_or(self.open.len() as i32, |(expected, _)| expected);
-            misses += usize::from(self.look(number).is_none());
+            misses += usize::from(self.look(self.lowest_free_number()).is_none());
             if misses == FILES_PER_TICK {
                 break;
             }
@@ -241,6 +249,11 @@ impl ProcessFiles {
         let is_opening = std::mem::take(&mut self.is_opening) || self.brief.is_ongoing();
         if !self.meter.has_traffic() && !is_opening && self.closed.is_empty() {
             self.active_scans = self.active_scans.saturating_sub(1);
+            self.idle_scans += 1;
+            // Files that are neither read nor written move no counter.
+            if self.has_seen_all && self.idle_scans.is_multiple_of(IDLE_SCANS_PER_PROBE) {
+                self.look(self.lowest_free_number());
+            }
             return Vec::new();
         }
         self.active_scans = ACTIVE_SCANS;
@@ -288,11 +301,12 @@ impl ProcessFiles {
             let Target::File(path) = &file.target else { continue };
             let opens = f64::from(file.is_new && !file.is_standard);
             let mut io = file_io([read[index], written[index]], opens);
-            io.is_estimate |= file.is_direction_guessed(total);
+            // A file that was seen only once may have been opened many times.
+            io.is_estimate |= file.is_direction_guessed(total) || file.was_brief();
             report.push((path.clone(), io));
         }
         let shares = [read[files.len()], written[files.len()]];
-        let seen = self.closed.iter().filter(|file| file.is_file() && !file.has_lasted).count();
+        let seen = self.closed.iter().filter(|file| file.is_file() && file.was_brief()).count();
         let unseen = (self.brief.opens(shares, elapsed) - seen as f64).max(0.0);
         let io = FileIo { is_estimate: true, ..file_io(shares, unseen) };
         report.extend(self.brief.name().map(|name| (name, io)));

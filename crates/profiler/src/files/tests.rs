@@ -30,17 +30,21 @@ impl Folder {
         let guard = tempfile::tempdir().unwrap();
         let path = guard.path().canonicalize().unwrap();
         fs::write(path.join("workload.c"), include_str!("workload.c")).unwrap();
+        fs::write(path.join("count"), [0; 8]).unwrap();
         let status = Command::new("cc").args(["-w", "workload.c"]).current_dir(&path).status();
         assert!(status.unwrap().success());
         Self { path, _guard: guard }
     }
 
     fn start(&self, mode: &str) -> Workload {
-        fs::write(self.path.join("count"), [0; 8]).unwrap();
+        self.start_with_log(mode, &File::create(self.path.join("log")).unwrap())
+    }
+
+    fn start_with_log(&self, mode: &str, log: &File) -> Workload {
         let mut command = Command::new(self.path.join("a.out"));
         command.arg(mode).current_dir(&self.path).stdin(Stdio::null());
-        let log = File::create(self.path.join("log")).unwrap();
-        let child = command.stderr(log.try_clone().unwrap()).stdout(log).spawn().unwrap();
+        command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
+        let child = command.spawn().unwrap();
         Workload { pid: child.id() as i32, child, tracker: FileTracker::default() }
     }
 
@@ -233,6 +237,14 @@ fn brief_files_are_counted_under_their_folder() {
 }
 
 #[test]
+fn opens_are_noticed_without_any_read_or_write() {
+    let folder = Folder::new();
+    let mut workload = folder.start("opens-only");
+    // The workload sleeps at first, so the tracker takes it for idle.
+    wait_until("they are seen", || workload.scan().iter().any(|(path, _)| path.ends_with("/lock")));
+}
+
+#[test]
 fn a_file_is_found_behind_hundreds_of_descriptors() {
     let (files, count) = Folder::new().watch("many-descriptors", 5);
     assert_within(1.2, files["/data"].bytes, count * 512.0);
@@ -249,4 +261,40 @@ fn a_process_gets_ticks_for_60_scans_after_its_last_io() {
         workload.tracker.is_active(workload.pid)
     }));
     assert_eq!(is_active[59..], [true, false]);
+}
+
+#[test]
+fn only_the_first_16_polled_descriptors_say_what_a_thread_waits_for() {
+    use std::os::fd::AsRawFd;
+
+    let pid = std::process::id() as i32;
+    let memory = File::open("/proc/self/mem").unwrap();
+    let socket = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+    let (pipe, _writer) = std::io::pipe().unwrap();
+    let activity = |pipes: usize| {
+        let numbers = std::iter::repeat_n(pipe.as_raw_fd(), pipes).chain([socket.as_raw_fd()]);
+        let list = Vec::from_iter(numbers.map(|fd| libc::pollfd { fd, events: 0, revents: 0 }));
+        let arguments = [list.as_ptr() as u64, list.len() as u64, 0];
+        let call = Syscall::from_number(libc::SYS_ppoll, arguments);
+        FileTracker::default().classify(pid, pid, Some(&memory), call).activity
+    };
+    assert_eq!([15, 16].map(activity), [Activity::Network, Activity::Processes]);
+}
+
+#[test]
+fn a_log_that_several_processes_share_is_counted_once() {
+    let folder = Folder::new();
+    let log = File::create(folder.path.join("shared")).unwrap();
+    let workloads = [(); 2].map(|()| folder.start_with_log("log-and-pipe", &log));
+    let mut tracker = FileTracker::default();
+    let mut counted = 0;
+    let logged = || log.metadata().unwrap().len();
+    wait_until("much has been logged", || {
+        for workload in &workloads {
+            let files = tracker.scan(workload.pid, Duration::from_millis(2));
+            counted += files.iter().filter_map(|(_, io)| io.written_bytes).sum::<u64>();
+        }
+        counted > 100_000
+    });
+    assert!(counted <= logged(), "{counted} of {}", logged());
 }

@@ -95,6 +95,10 @@ int main(int argc, char **argv) {
             write(fd, buffer, 128), usleep(100);
         }
     }
+    MODE("log-and-pipe") {
+        pipe(ends);
+        FOREVER write(ends[1], buffer, 4096), read(ends[0], buffer, 4096), write(1, buffer, 100), usleep(100);
+    }
     MODE("children") {
         filled("held", 1 << 20);
         FOREVER {
@@ -111,6 +115,10 @@ int main(int argc, char **argv) {
             while (read(fd, buffer, 4096) > 0) spin(15000);
             close(fd), spin(30000);
         }
+    }
+    MODE("opens-only") {
+        usleep(500000);
+        FOREVER fd = open("lock", O_RDONLY | O_CREAT, 0600), usleep(100), close(fd), usleep(50);
     }
     MODE("many-descriptors") {
         for (int i = 0; i < 500; i++) dup(0);
