@@ -1,11 +1,10 @@
-//! Measures what sampling costs a job, and how quickly pages load from a large history.
+//! Measures how quickly pages load from a large history.
 //!
-//! `cargo bench --bench profiles [-- sampling|pages|stacks]`
+//! `cargo bench --bench profiles [-- pages|stacks]`
 
 #![allow(clippy::unwrap_used)]
 
 mod history;
-mod sampling;
 mod stacks;
 
 use std::io::{Read, Write};
@@ -156,11 +155,7 @@ fn pages() {
 
 fn main() {
     let is_asked = |word: &str| env::args().any(|one| one == word);
-    if is_asked("compute") {
-        return sampling::compute();
-    }
-    let parts: [(&str, fn()); 3] =
-        [("sampling", sampling::measure), ("pages", pages), ("stacks", stacks::measure)];
+    let parts: [(&str, fn()); 2] = [("pages", pages), ("stacks", stacks::measure)];
     let runs_all = !parts.iter().any(|(name, _)| is_asked(name));
     for (_, measure) in parts.iter().filter(|(name, _)| runs_all || is_asked(name)) {
         measure();

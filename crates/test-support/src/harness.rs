@@ -24,7 +24,7 @@ const LOCAL_CLUSTER_DIR: &str = "cluster";
 const WAIT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// The repository's root directory.
-const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+pub(crate) const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
 /// The directory that Cargo creates for the temporary files of tests and benchmarks.
 fn target_tmp() -> String {

@@ -37,7 +37,7 @@ const LAYERS: &[(&str, &str)] = &[
         "crates/stacks/src",
         "file_io tables profile encoding recorder samples snapshots report diagnosis",
     ),
-    ("crates/test-support/src", "futures harness namespaces enrolled"),
+    ("crates/test-support/src", "futures harness namespaces enrolled profiling"),
     ("crates/transport/src", "memory_budget error tls blocking link mesh answer_budget"),
     (
         "crates/unwind/src",

@@ -56,6 +56,27 @@ impl BesideSlurm {
 
 #[test]
 #[ignore = "needs root and Slurm"]
+fn a_slurm_job_has_functions_and_stacks() {
+    let beside = BesideSlurm::start();
+    let cluster = &beside.cluster;
+    crate::stacks::build(cluster, "program", "");
+    // Slurm's jobs are discovered by polling, so the work waits until the job is being sampled.
+    let script = "./program deadlock 600 & until [ -e go ]; do sleep 0.2; done; kill $!
+        exec ./program solve 2";
+    let id = beside.submit("-w n1", script);
+    eventually("its stack shows", || {
+        text(&cluster.output(&["stacks", &id]).stdout).contains("exchange")
+    });
+    cluster.write("go", "");
+    beside.await_state(&id, "completed");
+    eventually("its whole profile is in", || {
+        cluster.try_json(&["profile", &id])["cpu_seconds"].as_f64().is_some_and(|used| used > 1.7)
+    });
+    crate::stacks::assert_solve_is_profiled(cluster, &id);
+}
+
+#[test]
+#[ignore = "needs root and Slurm"]
 fn slurm_jobs_are_measured_separately_and_even_the_shortest_is_listed() {
     let mut beside = BesideSlurm::start();
     let cluster = beside.site.on("c1");
