@@ -1,5 +1,8 @@
-//! The time by which history expires, checked against the peers' clocks, and the limits that
-//! follow from it.
+//! Decides which history is old enough to expire, without trusting any one wall clock.
+//!
+//! The *retention clock* is set from the wall clock once, and then counts only the time that the
+//! collector runs, so a jump of the wall clock cannot expire data. After downtime, the retention
+//! clock catches up with those of the peers.
 
 use anthill_protocol::config::settings::Policy;
 use jiff::Timestamp;

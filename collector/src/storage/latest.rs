@@ -33,11 +33,14 @@ impl LatestSample {
     }
 }
 
-/// The columns of a node's keys that a set of metrics selects, with a hash of the selected keys.
+/// Remembers which of a node's series belong to the metrics that a query asked for.
 struct CachedSelection {
     keys: Keys,
+    /// A hash of the metrics that the query asked for.
     metrics: u64,
+    /// The positions of the selected series in `keys`.
     columns: Vec<usize>,
+    /// A hash of the selected keys. A peer that knows this hash is not sent the keys again.
     layout: u64,
 }
 
@@ -75,7 +78,7 @@ impl LatestSamples {
             return;
         }
         let mut shared = self.keys.lock();
-        // Prune only when the set would grow.
+        // Unused keys are dropped only when the set would otherwise have to allocate more memory.
         if shared.len() + more.len() > shared.capacity() {
             shared.retain(|key| Arc::strong_count(key) > 1);
             let room = shared.len();

@@ -2,7 +2,8 @@
 //!
 //! A script returns nothing, or a map that deserializes as a [`ScriptOutput`]. The script's name is
 //! the finding's kind. Scripts cannot see each other's results, so they declare which findings they
-//! supersede and which options they would change, and `advice` settles what is said.
+//! supersede and which of the job's options they would change. This module drops the superseded
+//! findings, and the `advice` module turns the changes into advice that does not conflict.
 
 pub(crate) mod advice;
 pub(crate) mod facts;
@@ -30,8 +31,8 @@ use options::Dialect;
 
 const VARIABLES: [&str; 9] =
     ["job", "nodes", "ranks", "gpus", "series", "stacks", "usual", "load", "dialect"];
-/// The sandbox's limits are multiplied by one for each this many of a job's nodes, because they
-/// also count the script's input.
+/// The sandbox's limits also count a script's input, which grows with the job. The limits are
+/// therefore multiplied by the job's number of nodes divided by this, rounded up.
 const NODES_PER_ALLOWANCE: usize = 2000;
 
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| functions::engine(Dialect::Anthill, 1));

@@ -52,8 +52,9 @@ impl Folder {
         u64::from_ne_bytes(fs::read(self.path.join("count")).unwrap().try_into().unwrap()) as f64
     }
 
-    /// Ticks and scans a workload, and returns its I/O by relative path, and its own count of
-    /// operations. The first scans are left out, as the time that the tracker may take to settle.
+    /// Runs a workload under the tracker. Returns the I/O that the tracker saw, by relative path,
+    /// and the number of operations that the workload itself counted. The first `settling_scans`
+    /// scans are discarded, because the tracker needs time to find the workload's files.
     fn watch(&self, mode: &str, settling_scans: u32) -> (BTreeMap<String, Total>, f64) {
         let mut workload = self.start(mode);
         wait_until(mode, || self.count() > 0.0);
@@ -109,7 +110,8 @@ impl Workload {
 }
 
 impl FileTracker {
-    /// The tests run five times as fast as the profiler, and without optimisation.
+    /// Observes the process regardless of the tracker's CPU budget. The tests could exceed that
+    /// budget, because they tick five times as often as the profiler and are not optimised.
     fn tick_without_budget(&mut self, pid: i32) {
         self.process(pid).observe();
     }

@@ -10,24 +10,26 @@ use super::{largest, sum_by_key, sum_where};
 use crate::profile::{StackProfile, folder_of};
 use crate::tables::EMPTY_STACK;
 
-/// Buffered libraries move this much or more at a time.
+/// A file's reads and writes are small if their mean size is below this. A library that buffers its
+/// I/O transfers at least this many bytes in each call.
 const SMALL_OPERATION_BYTES: f64 = 4096.0;
 /// A file is used briefly if each open is followed by fewer bytes and operations than these.
 const BRIEF_USE_BYTES: f64 = 256.0 * 1024.0;
 const BRIEF_USE_OPERATIONS: f64 = 32.0;
-/// The path that is named is the deepest under which this much of the wait lies.
+/// A finding names the deepest file or folder that accounts for at least this share of the time
+/// spent waiting for the files in question.
 const MIN_PATH_SHARE: f64 = 0.7;
 
 /// The files that were read or written in small pieces.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct SmallIo {
-    /// The share of the wall time spent waiting for them.
+    /// The share of the wall time spent waiting for these files.
     share: f64,
     reads: f64,
     writes: f64,
     mean_bytes: f64,
-    /// A file, or a folder with its last slash.
+    /// The file or folder that accounts for most of the wait. A folder's path ends in a slash.
     path: Option<String>,
     place: Option<Place>,
 }
@@ -58,13 +60,13 @@ impl Opens {
     }
 }
 
-/// The reads and the writes whose sizes are known.
+/// Returns the numbers of reads and of writes. A number is zero if its byte count is unknown.
 fn operations(PathUse { io, .. }: &PathUse) -> [f64; 2] {
     [(io.read_bytes, io.reads), (io.written_bytes, io.writes)]
         .map(|(bytes, count)| if bytes.is_some() { count } else { 0.0 })
 }
 
-/// Some files under one path, with their waits.
+/// The selected files under one path, with the time spent waiting for them.
 struct Group<'a> {
     path: String,
     files: Vec<&'a PathUse>,
@@ -72,7 +74,8 @@ struct Group<'a> {
     wait_seconds: f64,
 }
 
-/// The wanted files under the deepest file or folder that accounts for most of their wait.
+/// Selects files with `is_wanted`, finds the deepest path that accounts for most of the time spent
+/// waiting for them, and returns the selected files under that path.
 fn group<'a>(
     profile: &StackProfile,
     totals: &'a Totals,

@@ -1,4 +1,5 @@
-//! Decides which module a process has mapped. By now, the path may lead to another file or to none.
+//! Decides which module (an executable or a shared library) a process has mapped. The path alone
+//! is not enough, because the file may have been replaced or deleted since it was mapped.
 
 use std::fs::File;
 use std::ops::Range;
@@ -10,9 +11,10 @@ use crate::elf::{Elf, FilePath, Fingerprint, Layout, MemoryAt};
 use crate::files::{Stamp, open_regular};
 use crate::location::ModuleId;
 
-/// Code in further modules is unknown.
+/// At most this many modules are recorded. Code in any further module is not identified.
 pub(crate) const MAX_MODULES: usize = 8192;
-/// The most that is copied out of processes' memory, for all modules together.
+/// A module whose file cannot be opened is copied out of the process's memory. All such copies
+/// together may take this many bytes.
 const MAX_COPIED_BYTES: u64 = 32 << 20;
 
 #[derive(Clone, Copy)]
@@ -110,7 +112,8 @@ impl Modules {
         self.with_bias(id?, addresses, mapping)
     }
 
-    /// Like [`Self::identify_file`], but falls back on the process's memory, and then on the name.
+    /// Like [`Self::identify_file`], but copies the module from the process's memory if its file
+    /// cannot be found. If that fails too, the module is recorded with only its name.
     pub(crate) fn identify(
         &mut self,
         process: Process,
@@ -139,7 +142,8 @@ impl Modules {
         Some((id, bias))
     }
 
-    /// No other file can take the inode of one that we hold open.
+    /// Finds a known module by the mapping's inode, if the module's file is still open. The match
+    /// can be trusted because the kernel does not reuse the inode of an open file.
     fn still_open(&self, mapping: &FileMapping, loaded: Option<Fingerprint>) -> Option<ModuleId> {
         let id = *self.by_inode.get(&(mapping.device, mapping.inode))?;
         let module = self.get(id);

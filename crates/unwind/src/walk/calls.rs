@@ -11,10 +11,11 @@ use crate::location::ModuleId;
 use crate::process::Confidence;
 
 const MAX_CACHED_CALLS: usize = 4096;
-/// This much of a function is searched for a tail call.
+/// The search for a tail call reads at most this many bytes of a function's code.
 const MAX_SEARCHED_CODE_BYTES: u64 = 16 << 10;
 
-/// The answers so far, by the caller's return address and the start of the called function.
+/// Caches whether a call instruction can reach a function. The key is the caller's return address
+/// and the start of that function, each as a module and an address within it.
 #[derive(Default)]
 pub(crate) struct CallCache(FxHashMap<[(ModuleId, u64); 2], Reach>);
 
@@ -65,8 +66,8 @@ impl Walker<'_> {
         call
     }
 
-    /// Whether the code at `target` goes on to `function`, through at most `stubs` PLT stubs.
-    /// Returns `None` if the process's memory was needed, and has gone.
+    /// Whether the code at `target` reaches `function`, through at most `stubs` PLT stubs. Returns
+    /// `None` if a stub's destination can no longer be read from the process's memory.
     fn leads_to(&mut self, target: u64, function: &Range<u64>, stubs: u32) -> Option<Reach> {
         if function.contains(&target) {
             return Some(Reach::Certain);
