@@ -252,6 +252,13 @@ impl Watchers {
             std::thread::sleep(Duration::from_millis(10));
         }
         let mut all = self.all.lock();
+        // Only decoding could merge the watchers' stacks, and root must not do that. The longest
+        // profile is kept, and a collector says which period it covers.
+        let meant = all.range(of_job(job)).map(|(_, one)| one).filter(|one| is_in_attempt(one));
+        let longest = meant.max_by_key(|one| {
+            one.dir.stack_profile_saved_at().map(|at| at.duration_since(one.spec.started_at))
+        });
+        let stack_profile = longest.and_then(|one| one.dir.stack_profile());
         let mut sum = None::<Outcome>;
         for (key, mut watcher) in all.extract_if(of_job(job), |_, one| is_in_attempt(one)) {
             watcher.end(key, metering);
@@ -266,6 +273,9 @@ impl Watchers {
             }
             let _ = watcher.dir.remove();
         }
+        if let Some(stack_profile) = stack_profile {
+            let _ = place.save_stack_profile(&stack_profile);
+        }
         sum.inspect(|sum| drop(place.save_outcome(sum)))
     }
 }
@@ -274,6 +284,8 @@ impl Watchers {
 mod tests {
     use std::fs::File;
     use std::time::SystemTime;
+
+    use anthill_protocol::job::JobState;
 
     use super::*;
 
@@ -318,6 +330,25 @@ mod tests {
             let logins = BTreeMap::from_iter(is_booked.then_some((RESERVATION, None)));
             watchers.reconcile(false, logins, &ForkServer::default(), &Mutex::default());
             assert_eq!(dir.0.exists(), is_kept, "{case}");
+        }
+    }
+
+    #[test]
+    fn the_longest_stack_profile_of_a_jobs_watchers_is_kept() {
+        for lengths in [[100_u8, 10], [10, 100]] {
+            let agent = tempfile::tempdir().unwrap();
+            for (number, seconds) in (0..).zip(lengths) {
+                let (dir, _) = watcher(agent.path(), number, SignedDuration::ZERO);
+                dir.save_stack_profile(&[seconds]).unwrap();
+                let saved_at = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.into());
+                File::open(dir.0.join("stacks")).unwrap().set_modified(saved_at).unwrap();
+                let outcome = Outcome::unmeasured(JobState::Completed, "", Timestamp::now());
+                dir.save_outcome(&outcome).unwrap();
+            }
+            let watchers = Watchers::adopt(agent.path(), "n".parse().unwrap(), Vec::new());
+            let place = AttemptDir(agent.path().join("place"));
+            watchers.finalize((RESERVATION, None), &place, &Mutex::default()).unwrap();
+            assert_eq!(place.stack_profile(), Some(vec![100]));
         }
     }
 }

@@ -6,7 +6,7 @@
 use std::thread;
 
 /// More threads would gain little, and would take CPUs from ingest.
-const MAX_THREADS: usize = 4;
+pub(crate) const MAX_THREADS: usize = 4;
 /// Fewer items than this are not worth a thread.
 const MIN_ITEMS_PER_THREAD: usize = 8;
 
@@ -15,8 +15,24 @@ pub(crate) fn flat_map<Item: Sync, Out: Send, Error: Send>(
     items: &[Item],
     work: impl Fn(&Item) -> Result<Vec<Out>, Error> + Sync,
 ) -> Result<Vec<Out>, Error> {
+    on_threads(items.len() / MIN_ITEMS_PER_THREAD, items, work)
+}
+
+/// Like [`flat_map`], for work so slow that a single item is worth a thread.
+pub(crate) fn flat_map_slow<Item: Sync, Out: Send, Error: Send>(
+    items: &[Item],
+    work: impl Fn(&Item) -> Result<Vec<Out>, Error> + Sync,
+) -> Result<Vec<Out>, Error> {
+    on_threads(items.len(), items, work)
+}
+
+fn on_threads<Item: Sync, Out: Send, Error: Send>(
+    useful_threads: usize,
+    items: &[Item],
+    work: impl Fn(&Item) -> Result<Vec<Out>, Error> + Sync,
+) -> Result<Vec<Out>, Error> {
     let of_part = |part: &[Item]| part.iter().map(&work).collect::<Result<Vec<_>, _>>();
-    let threads = match items.len() / MIN_ITEMS_PER_THREAD {
+    let threads = match useful_threads {
         0 | 1 => 1,
         most => thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS).min(most),
     };

@@ -121,13 +121,9 @@ fn a_final_profile_outlasts_an_outage_and_only_its_owner_sees_names() {
         assert!(matches!(refusal, Err(ApiError::Forbidden(_))), "{refusal:?}");
     }
 
-    // A shared reservation's stacks would be those of all its members.
-    let holders = [("--at +1h", true), ("--at +2h --users nobody", false)];
-    for (options, is_allowed) in holders {
-        let id = site.on("n1").run(&format!("reserve {options} --for 10m --nodes 1 --cpus 1"));
-        let answer = ask(&site, "c1", own_user(), report_request(id.trim(), None), None);
-        assert_eq!(answer.is_ok(), is_allowed, "{answer:?}");
-    }
+    let id = site.on("n1").run("reserve --at +2h --users nobody --for 10m --nodes 1 --cpus 1");
+    let answer = ask(&site, "c1", own_user(), report_request(id.trim(), None), None);
+    assert!(format!("{answer:?}").contains("A reservation has no call stacks"), "{answer:?}");
 }
 
 #[test]

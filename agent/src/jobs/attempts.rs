@@ -74,19 +74,24 @@ fn describe(order: &Order) -> (&'static str, AttemptId) {
     }
 }
 
-fn within_limit(stack_profile: Option<Vec<u8>>) -> Option<Bytes> {
-    stack_profile.filter(|it| (1..=MAX_STACK_PROFILE_BYTES).contains(&it.len())).map(Bytes::from)
+/// Passes a stack profile that is within the limit and has the right checksum. A power cut can tear
+/// the file, which would then replace a good checkpoint. The contents are the user's, and stay unread.
+fn if_whole(stack_profile: Option<Vec<u8>>) -> Option<Bytes> {
+    let profile = stack_profile.filter(|it| it.len() <= MAX_STACK_PROFILE_BYTES)?;
+    let (_version, record) = profile.split_first()?;
+    disk::records(record).next().flatten()?;
+    Some(profile.into())
 }
 
 pub(super) fn saved_stack_profile(dir: &AttemptDir) -> Option<Bytes> {
-    within_limit(dir.stack_profile())
+    if_whole(dir.stack_profile())
 }
 
 /// Has the supervisor save a new stack profile. An older one is not returned, because its snapshot
 /// would pass for the present.
 fn fresh_stack_profile(dir: &AttemptDir) -> Option<Bytes> {
     let older = dir.stack_profile();
-    within_limit(dir.request_stack_profile().filter(|newer| Some(newer) != older.as_ref()))
+    if_whole(dir.request_stack_profile().filter(|newer| Some(newer) != older.as_ref()))
 }
 
 impl JobRunner for Attempts {
@@ -443,5 +448,29 @@ impl Attempts {
     pub(crate) fn sample_jobs(&self, sample: &mut Sample) -> u64 {
         let mut metering = self.metering.lock();
         metering.sample_jobs(self.running(), sample)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_torn_stack_profile_is_not_sent() {
+        let scratch = tempfile::tempdir().unwrap();
+        let dir = AttemptDir(scratch.path().into());
+        let is_sent = |bytes: &[u8]| {
+            dir.save_stack_profile(bytes).unwrap();
+            saved_stack_profile(&dir).is_some()
+        };
+        let mut whole = vec![1];
+        disk::put_record(&mut whole, b"samples");
+        assert!(is_sent(&whole));
+        for length in 0..whole.len() {
+            let mut torn = whole[..length].to_vec();
+            assert!(!is_sent(&torn));
+            torn.resize(whole.len(), 0);
+            assert!(!is_sent(&torn));
+        }
     }
 }

@@ -168,6 +168,7 @@ impl Maintenance {
         self.mesh.update_report(|report| {
             report.disk_bytes = Some(used);
             report.disk_budget_bytes = budget;
+            report.warning = self.store.stack_room.lock().warning();
         });
         Ok(())
     }

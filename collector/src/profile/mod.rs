@@ -146,7 +146,7 @@ impl Profiles {
         let mut view =
             analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
         if let Some(stacks) = stacks.clone().filter(|_| may_see_names) {
-            stacks.add_to(view.analysis.get_or_insert_default()).await;
+            self.stacks.fill_in(view.analysis.get_or_insert_default(), stacks).await;
         }
         let facts = analysis::facts(&mut view, summary, FINDING_POINTS as usize);
         let (stacks, usual) = self.stack_facts(&record, stacks, may_see_names).await;

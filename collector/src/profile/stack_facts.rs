@@ -21,7 +21,7 @@ impl Profiles {
         if let Some(diagnosis) = diagnosis
             && let Some(earlier) = self.stacks.stored(&median).await?
         {
-            usual.growth = diagnosis.growth_since(&*earlier.diagnosis().await);
+            usual.growth = diagnosis.growth_since(&*self.stacks.diagnosis(earlier).await);
         }
         Ok(Some(usual))
     }
@@ -34,8 +34,8 @@ impl Profiles {
         may_see_names: bool,
     ) -> (Option<Arc<Diagnosis>>, Option<UsualRun>) {
         let diagnosis = match stacks {
-            Some(stacks) if may_see_names => Some(stacks.diagnosis().await),
-            Some(stacks) => Some(stacks.diagnosis().await.without_names().into()),
+            Some(stacks) if may_see_names => Some(self.stacks.diagnosis(stacks).await),
+            Some(stacks) => Some(self.stacks.diagnosis(stacks).await.without_names().into()),
             None => None,
         };
         let named = diagnosis.as_deref().filter(|_| may_see_names);

@@ -2,6 +2,7 @@
 //! archive in the journal once it has ended.
 
 use anthill_protocol::{AttemptId, Name, RandomId};
+use anthill_stacks::StackProfile;
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use crate::error::Result;
 use crate::replication::peer_rpc::PeerCall;
 use crate::storage::checkpoints::{Checkpoint, CheckpointHeader, CheckpointVersion};
 use crate::storage::entry::{BlobKind, JobBlob, JournalEntry};
+use crate::storage::stack_room::StackRoom;
 use crate::storage::store::Store;
 
 /// An archive is split into pieces of this size, because a journal's record has a size limit.
@@ -24,6 +26,16 @@ pub(crate) struct StackArchive {
     pub(crate) notes: Vec<String>,
     /// False if the profile is as the attempt's only node sent it, so that the user may have forged it.
     pub(crate) is_merged: bool,
+}
+
+impl StackArchive {
+    /// What is stored in place of stacks for which there is no room.
+    pub(crate) fn without_room() -> Self {
+        let note =
+            "The job's call stacks were not kept, because the collectors are short of disk space.";
+        let profile = StackProfile::merge([]).encode().into();
+        Self { profile, notes: vec![note.into()], is_merged: true }
+    }
 }
 
 /// The content of a [`BlobKind::Stacks`] blob.
@@ -80,9 +92,20 @@ impl Records {
     pub async fn store_final_stacks(&self, node: &Name, finals: Vec<FinalStacks>) -> bool {
         let mut archives = Vec::new();
         let mut checkpoints = Vec::new();
+        let room = *self.store.stack_room.lock();
+        let may_archive = self.replicas.may_archive_stacks();
+        if room == StackRoom::Exhausted && !may_archive {
+            // The profiles would pile up as checkpoints, which nothing could replace.
+            return true;
+        }
         for FinalStacks { attempt, profile, is_only_node } in finals {
-            if is_only_node && self.replicas.may_archive_stacks() {
-                let start = StackArchive { profile, notes: Vec::new(), is_merged: false };
+            // Where the length of the run decides, the profile is left to the task that archives.
+            let fits = room.admits(profile.len(), 0.0);
+            if is_only_node && may_archive && (fits || room == StackRoom::Exhausted) {
+                let start = match fits {
+                    true => StackArchive { profile, notes: Vec::new(), is_merged: false },
+                    false => StackArchive::without_room(),
+                };
                 let piece = FirstPiece { start, rest: Vec::new() };
                 archives.push(first_piece(attempt, archive_rank([true]), &piece));
             } else {

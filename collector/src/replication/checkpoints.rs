@@ -10,6 +10,11 @@ use crate::storage::checkpoints::{Checkpoint, CheckpointCursor, CheckpointHeader
 /// The most checkpoints that one call asks for. The answer may hold fewer.
 const MAX_FETCH: usize = 500;
 
+/// Each item says whether a collector stores stacks, and is `None` if it has not been heard from.
+fn are_all_upgraded(mut reported: impl Iterator<Item = Option<bool>>, were_all: bool) -> bool {
+    reported.all(|stores_stacks| stores_stacks.unwrap_or(were_all))
+}
+
 impl Replicas {
     /// The reachable peers whose release stores stack profiles.
     pub(crate) fn peers_with_stacks(&self) -> Vec<Name> {
@@ -21,7 +26,18 @@ impl Replicas {
     /// Whether stack profiles may be written to the journal. A peer with an earlier release could
     /// not decode them, and would copy no later entry either until it was upgraded.
     pub(crate) fn may_archive_stacks(&self) -> bool {
-        self.mesh.reports().values().all(|report| report.stores_stacks)
+        let settings = self.mesh.settings();
+        let reported = settings.collectors.keys().map(|name| self.mesh.stores_stacks(name));
+        are_all_upgraded(reported, self.store.have_all_stored_stacks())
+    }
+
+    /// Saves that every collector stores stacks, once that is so. After a restart, a collector that is
+    /// down then does not hold up archiving.
+    pub(crate) async fn remember_upgrade(&self) -> Result<()> {
+        if !self.store.have_all_stored_stacks() && self.may_archive_stacks() {
+            self.store.blocking(|store| store.note_that_all_store_stacks()).await?;
+        }
+        Ok(())
     }
 
     pub(crate) async fn list_checkpoints(
@@ -74,5 +90,19 @@ impl Replicas {
             result = result.and(pull.await);
         }
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_silent_collector_holds_up_archives_until_all_have_been_seen_upgraded() {
+        let may_archive =
+            |peer, were_all| are_all_upgraded([Some(true), peer].into_iter(), were_all);
+        let peers = [Some(true), None, Some(false)];
+        assert_eq!(peers.map(|peer| may_archive(peer, false)), [true, false, false]);
+        assert_eq!(peers.map(|peer| may_archive(peer, true)), [true, true, false]);
     }
 }

@@ -3,6 +3,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anthill_protocol::config::settings::AdminAction;
@@ -10,6 +11,7 @@ use anthill_protocol::encoding::disk;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::{AttemptId, JobId};
 use anthill_transport::blocking::run_blocking;
+use parking_lot::Mutex;
 
 use super::cache_files::CacheFiles;
 use super::catalog::Catalog;
@@ -20,8 +22,12 @@ use super::journal::Journal;
 use super::latest::LatestSamples;
 use super::remote_write_queue::RemoteWriteQueues;
 use super::samples::SampleStore;
+use super::stack_room::StackRoom;
 use super::watermarks::RetentionWatermarks;
 use crate::error::Result;
+
+/// A file that exists once every collector has been seen with a release that stores stacks.
+const ALL_STORE_STACKS: &str = "all-store-stacks";
 
 pub struct Store {
     pub(crate) dir: PathBuf,
@@ -31,6 +37,9 @@ pub struct Store {
     pub(crate) checkpoints: Checkpoints,
     pub(crate) partial_summaries: CacheFiles,
     pub(crate) premerged_stacks: CacheFiles,
+    /// As it was when samples were last expired.
+    pub(crate) stack_room: Mutex<StackRoom>,
+    have_all_stored_stacks: AtomicBool,
     pub(crate) latest: LatestSamples,
     pub(crate) remote_write_queues: RemoteWriteQueues,
     pub(crate) watermarks: RetentionWatermarks,
@@ -51,6 +60,8 @@ impl Store {
             checkpoints: Checkpoints::open(dir.join("checkpoints"), disk_guard.clone())?,
             partial_summaries: CacheFiles::open(dir.join("summaries"))?,
             premerged_stacks: CacheFiles::open(dir.join("premerged"))?,
+            stack_room: Mutex::default(),
+            have_all_stored_stacks: dir.join(ALL_STORE_STACKS).exists().into(),
             latest: LatestSamples::default(),
             remote_write_queues: RemoteWriteQueues::default(),
             watermarks: RetentionWatermarks::open(dir.join("floors")),
@@ -79,6 +90,18 @@ impl Store {
 
     pub fn highest_job(&self) -> Result<Option<JobId>> {
         self.catalog.highest_job()
+    }
+
+    /// Whether every collector has, at some time, been seen with a release that stores stacks.
+    pub(crate) fn have_all_stored_stacks(&self) -> bool {
+        self.have_all_stored_stacks.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_that_all_store_stacks(&self) -> Result<()> {
+        self.disk_guard.admit_records(0)?;
+        disk::save(&self.dir.join(ALL_STORE_STACKS), &true)?;
+        self.have_all_stored_stacks.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     /// The rank of the attempt's archived stack profile, if this collector has one.

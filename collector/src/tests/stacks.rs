@@ -13,6 +13,7 @@ use bytes::Bytes;
 use super::profiles::{input, job_lasting};
 use super::*;
 use crate::records::stack_profiles::{PIECE_BYTES, StackArchive};
+use crate::storage::stack_room::StackRoom;
 
 const DAY_MS: i64 = 86_400_000;
 
@@ -338,4 +339,62 @@ fn a_snapshot_is_of_now_while_a_job_runs_and_the_last_kept_one_afterwards() {
         collector.final_stacks(&job, 0, with(trigger));
         assert_eq!(last(&job).is_ok(), trigger == SnapshotTrigger::Stall);
     }
+}
+
+#[test]
+fn stacks_for_which_there_is_no_room_leave_only_a_note() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut name = || String::from_iter((0..100).map(|_| rng.alphanumeric()));
+    let large = encoded(0, &Vec::from_iter((0..1000).map(|_| name())), 1.0, &[]);
+    for (room, profile, seconds, is_kept) in [
+        (StackRoom::Ample, &large, 1.0, true),
+        (StackRoom::Scarce, &solving(0, 1.0), 1.0, true),
+        (StackRoom::Scarce, &large, 1.0, false),
+        (StackRoom::Scarce, &large, 10_000.0, true),
+        (StackRoom::Exhausted, &solving(0, 1.0), 10_000.0, false),
+    ] {
+        let collector = LoneCollector::new();
+        *collector.history.store.stack_room.lock() = room;
+        let job = JobRecord { ended_at: at(seconds), ..ended(&[true]) };
+        collector.final_stacks(&job, 0, profile.clone());
+        collector.record(vec![job.clone()]);
+        collector.archive();
+        assert_eq!(collector.files("checkpoints"), 0);
+        let (cpu_seconds, notes) = collector.stacks_of(&job);
+        assert_eq!(
+            (cpu_seconds > 0.0, notes.contains("were not kept")),
+            (is_kept, !is_kept),
+            "{room:?}"
+        );
+    }
+}
+
+#[test]
+fn the_journal_counts_against_the_room_for_stacks() {
+    let collector = LoneCollector::new();
+    collector.record(vec![ended(&[true])]);
+    let store = &collector.history.store;
+    for (budget, room) in [(100, StackRoom::Exhausted), (u64::MAX, StackRoom::Ample)] {
+        store.expire([0, 0], budget).unwrap();
+        assert_eq!(*store.stack_room.lock(), room);
+    }
+}
+
+#[test]
+fn stacks_that_lack_over_30_s_of_the_run_say_which_period_they_cover() {
+    for (seconds, has_note) in [(70.0, false), (69.0, true)] {
+        let collector = LoneCollector::new();
+        let mut job = ended(&[true]);
+        job.shares[0].outcome.as_mut().unwrap().started_at = at(0.0);
+        collector.final_stacks(&job, 0, solving(0, seconds));
+        assert_eq!(collector.stacks_of(&job).1.contains("from node-1 cover only"), has_note);
+    }
+}
+
+#[test]
+fn a_reservations_report_says_that_it_has_no_stacks() {
+    let reservation = JobRecord { id: anthill_protocol::JobId::reservation(1), ..running(1) };
+    assert!(
+        LoneCollector::new().stacks_of(&reservation).1.starts_with("A reservation has no call")
+    );
 }

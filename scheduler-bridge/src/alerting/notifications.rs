@@ -275,7 +275,7 @@ impl Alerting {
             attempt_profiles: Vec::new(),
             stacks: self.profiles.stacks.stored(&record).await.ok().flatten(),
             // The job's owner chose the recipient.
-            may_see_names: !id.is_reservation(),
+            may_see_names: true,
             record,
         };
         let described = self.profiles.describe(input).await;

@@ -3,11 +3,11 @@
 
 use std::sync::Arc;
 
-use anthill_collector::{JobStacks, Patience};
+use anthill_collector::{JobStacks, Patience, StackError};
 use anthill_protocol::JobId;
 use anthill_protocol::api::stacks::{Snapshot, StackReport, StackSelection};
 use anthill_protocol::job::JobRecord;
-use anthill_protocol::rpc::request::{ApiError, forbidden};
+use anthill_protocol::rpc::request::ApiError;
 
 use super::Api;
 use crate::auth::caller::Caller;
@@ -16,26 +16,7 @@ use crate::jobs::views::running_attempt;
 impl Api {
     /// Whether the caller may read the names of a job's functions and files.
     pub(super) fn may_see_names(&self, caller: &Caller, job: &JobRecord) -> bool {
-        // A reservation's stacks are those of all its members' processes, and not only its holder's.
-        let is_only_user = || {
-            let scheduler = self.consensus.scheduler();
-            scheduler.reservations().get(&job.id).is_some_and(|reservation| {
-                scheduler.reservation_members(reservation).all(|name| *name == job.user.name)
-            })
-        };
-        self.auth.is_admin(caller)
-            || caller.user.owns(&job.user) && (!job.id.is_reservation() || is_only_user())
-    }
-
-    async fn record_with_names(&self, caller: &Caller, id: JobId) -> Result<JobRecord, ApiError> {
-        let record = self.views.own_record(caller, id).await?;
-        if !self.may_see_names(caller, &record) {
-            return forbidden(format!(
-                "the stacks of reservation {id} may be those of other users, so only an admin may \
-                 read them"
-            ));
-        }
-        Ok(record)
+        self.auth.is_admin(caller) || caller.user.owns(&job.user)
     }
 
     /// Returns a job's stacks, which come from its nodes if it is running.
@@ -44,6 +25,9 @@ impl Api {
         job: &JobRecord,
         patience: Patience,
     ) -> Result<Option<Arc<JobStacks>>, ApiError> {
+        if job.id.is_reservation() {
+            return Ok(None);
+        }
         if running_attempt(job).is_none() {
             return Ok(self.profiles.stacks.stored(job).await?);
         }
@@ -59,13 +43,16 @@ impl Api {
         id: JobId,
         selection: StackSelection,
     ) -> Result<StackReport, ApiError> {
-        let record = self.record_with_names(caller, id).await?;
+        let record = self.views.own_record(caller, id).await?;
         let input = self.input_for(caller, record, Patience::Long).await?;
         Ok(self.profiles.stack_report(input, selection).await?)
     }
 
     pub(super) async fn snapshot(&self, caller: &Caller, id: JobId) -> Result<Snapshot, ApiError> {
-        let job = self.record_with_names(caller, id).await?;
+        let job = self.views.own_record(caller, id).await?;
+        if id.is_reservation() {
+            return Err(StackError::Reservation.into());
+        }
         if job.array.is_some() {
             let why = format!("job {id} is an array; name one of its tasks, as in {id}_0");
             return Err(ApiError::Invalid(why));

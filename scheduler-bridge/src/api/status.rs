@@ -135,6 +135,7 @@ impl Api {
                     .map(|(all, own)| all.saturating_sub(own)),
                 disk_bytes: report.and_then(|report| report.disk_bytes),
                 disk_budget_bytes: report.and_then(|report| report.disk_budget_bytes),
+                warning: report.and_then(|report| report.warning.clone()),
                 clock_skew_seconds: report.map(|report| report.skew_ms / 1000),
             }
         });

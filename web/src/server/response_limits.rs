@@ -22,8 +22,17 @@ use super::state::Session;
 const SEND_TIMEOUT: Duration = Duration::from_secs(600);
 const CHUNK_BYTES: usize = 64 << 10;
 /// The last path segments of the routes whose responses can hold millions of values.
-const BULK_ROUTES: [&str; 8] =
-    ["query", "data", "profile", "functions", "report", "clustercockpit", "usage", "metrics"];
+const BULK_ROUTES: [&str; 9] = [
+    "query",
+    "data",
+    "profile",
+    "functions",
+    "stacks",
+    "report",
+    "clustercockpit",
+    "usage",
+    "metrics",
+];
 
 /// A response extension that gives the memory which a streamed response holds while it is sent.
 #[derive(Clone, Copy)]

@@ -3,11 +3,11 @@
 
 use anthill_protocol::AttemptId;
 use anthill_protocol::job::JobRecord;
-use anthill_transport::blocking::run_blocking;
+use jiff::Timestamp;
 
 use super::{StackProfiles, has_ended, has_sent_final, premerged, shares_of};
 use crate::error::Result;
-use crate::records::stack_profiles::archive_rank;
+use crate::records::stack_profiles::{StackArchive, archive_rank};
 
 /// How long after an attempt's last checkpoint a collector that is down is waited for.
 const MAX_WAIT_SECONDS: i64 = 7 * 24 * 3600;
@@ -16,6 +16,7 @@ impl StackProfiles {
     /// Archives the ended attempts that this collector is responsible for, and deletes the
     /// checkpoints of every attempt that has an archive.
     pub(crate) async fn archive_ended(&self) -> Result<()> {
+        self.replicas.remember_upgrade().await?;
         for attempt in self.store.checkpoints.attempts() {
             let rank = self.store.blocking(move |store| store.stack_archive_rank(attempt)).await?;
             if rank.is_some() || self.archive_if_due(attempt).await? {
@@ -63,9 +64,14 @@ impl StackProfiles {
         if self.store.checkpoints.of_attempt(attempt) != headers {
             return Ok(false);
         }
-        let archive = run_blocking(move || stacks.to_archive());
+        let mut archive = self.merges.run(move || stacks.to_archive()).await;
+        let node_seconds =
+            job.elapsed_seconds(Timestamp::now()).unwrap_or(0.0) * headers.len() as f64;
+        if !self.store.stack_room.lock().admits(archive.profile.len(), node_seconds) {
+            archive = StackArchive::without_room();
+        }
         let rank = archive_rank(headers.iter().map(|header| header.version.is_final));
-        self.records.store_stack_archive(attempt, rank, archive.await).await?;
+        self.records.store_stack_archive(attempt, rank, archive).await?;
         tracing::debug!(%attempt, nodes = headers.len(), "archived a job's stacks");
         Ok(true)
     }

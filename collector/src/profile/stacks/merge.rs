@@ -16,10 +16,6 @@ use crate::parallel;
 use crate::records::stack_profiles::StackArchive;
 use crate::storage::store::Store;
 
-/// How many nodes' profiles are decoded at a time: enough for a few threads, and few enough to
-/// limit memory.
-const BATCH_NODES: usize = 32;
-
 /// What is wrong with a node's part of a merged profile.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Gap {
@@ -58,9 +54,10 @@ fn notes(gaps: BTreeMap<Name, Gap>) -> Vec<String> {
 pub(super) fn merge_encoded(
     mut parts: impl Iterator<Item = (Name, Bytes)>,
 ) -> Option<(StackProfile, Vec<Name>)> {
+    // A forged profile can take 22 MiB once it is decoded, so each thread decodes only one at a time.
     let batches = std::iter::from_fn(|| {
-        let batch = Vec::from_iter(parts.by_ref().take(BATCH_NODES));
-        let Ok(decoded) = parallel::flat_map(&batch, |(node, profile)| {
+        let batch = Vec::from_iter(parts.by_ref().take(parallel::MAX_THREADS));
+        let Ok(decoded) = parallel::flat_map_slow(&batch, |(node, profile)| {
             Ok::<_, Infallible>(vec![(node.clone(), StackProfile::decode_node(profile))])
         });
         (!decoded.is_empty()).then_some(decoded)
@@ -156,13 +153,15 @@ impl StackProfiles {
         attempt: AttemptId,
         answers: Option<NodeAnswers>,
     ) -> Result<Option<Arc<JobStacks>>> {
-        let _permit = self.merges.acquire().await;
+        let store = self.store.clone();
         let job = job.clone();
-        let merge = move |store: &Store| {
+        let merge = move || {
             let shares = shares_of(&job, attempt).iter().map(|it| (&it.node, it)).collect();
             let is_finished = job.state.is_finished();
-            Ok(Sources { store, attempt, shares, is_finished, answers }.merge()?.map(Arc::new))
+            Ok(Sources { store: &store, attempt, shares, is_finished, answers }
+                .merge()?
+                .map(Arc::new))
         };
-        self.store.blocking(merge).await
+        self.merges.run(merge).await
     }
 }

@@ -6,6 +6,7 @@
 //! - `archive` replaces an ended attempt's checkpoints with one merged profile.
 //! - `cache` keeps the merged profiles that were used last.
 //! - `report` answers queries, and fills in a job's analysis.
+//! - `workers` limits how much of this runs at once.
 
 mod archive;
 mod cache;
@@ -13,6 +14,7 @@ mod live;
 mod merge;
 mod premerged;
 mod report;
+mod workers;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, OnceLock};
@@ -20,8 +22,6 @@ use std::sync::{Arc, OnceLock};
 use anthill_protocol::AttemptId;
 use anthill_protocol::job::{JobRecord, NodeShare};
 use anthill_stacks::StackProfile;
-use anthill_transport::blocking::run_blocking;
-use tokio::sync::Semaphore;
 
 use crate::error::Result;
 use crate::records::Records;
@@ -29,12 +29,16 @@ use crate::replication::Replicas;
 use crate::storage::store::Store;
 use cache::{Source, StackCache};
 use report::Overview;
+use workers::Workers;
 
 pub use live::{NodeAnswers, Patience};
 pub use report::StackError;
 
 /// A merge takes a CPU and several times its input in memory, so only this many run at once.
 const MAX_CONCURRENT_MERGES: usize = 2;
+/// How many archives are decoded, or reports made, at once. These do not wait for merges, which can take
+/// much longer.
+const MAX_CONCURRENT_READS: usize = 4;
 
 /// An attempt's call stacks on all its nodes.
 pub struct JobStacks {
@@ -52,7 +56,8 @@ pub struct StackProfiles {
     replicas: Arc<Replicas>,
     records: Arc<Records>,
     cache: StackCache,
-    merges: Semaphore,
+    merges: Workers,
+    reads: Workers,
 }
 
 /// The nodes' parts of an attempt. A record keeps them only for the job's current attempt.
@@ -81,7 +86,8 @@ impl StackProfiles {
             replicas: records.replicas.clone(),
             records,
             cache: StackCache::default(),
-            merges: Semaphore::new(MAX_CONCURRENT_MERGES),
+            merges: Workers::new(MAX_CONCURRENT_MERGES),
+            reads: Workers::new(MAX_CONCURRENT_READS),
         }
     }
 
@@ -148,6 +154,6 @@ impl StackProfiles {
 
     async fn read_archive(&self, attempt: AttemptId) -> Result<Option<Arc<JobStacks>>> {
         let Some(archive) = self.records.stack_archive(attempt).await? else { return Ok(None) };
-        Ok(Some(run_blocking(|| JobStacks::from_archive(archive)).await.into()))
+        Ok(Some(self.reads.run(|| JobStacks::from_archive(archive)).await.into()))
     }
 }

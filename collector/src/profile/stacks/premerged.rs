@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_protocol::job::JobRecord;
-use anthill_transport::blocking::run_blocking;
 
 use super::cache::Source;
 use super::live::is_very_wide;
@@ -29,7 +28,8 @@ impl StackProfiles {
         }
         self.store.disk_guard.admit_samples()?;
         let Some(stacks) = self.merge(job, attempt, None).await? else { return Ok(()) };
-        let save = move |store: &Store| store.premerged_stacks.save(attempt, &stacks.to_archive());
+        let archive = self.merges.run(move || stacks.to_archive()).await;
+        let save = move |store: &Store| store.premerged_stacks.save(attempt, &archive);
         Ok(self.store.blocking(save).await?)
     }
 
@@ -40,7 +40,7 @@ impl StackProfiles {
         let store = self.store.clone();
         let load = async move {
             let archive = move || store.premerged_stacks.load::<StackArchive>(attempt);
-            Ok(run_blocking(move || Some(JobStacks::from_archive(archive()?).into())).await)
+            Ok(self.reads.run(move || Some(JobStacks::from_archive(archive()?).into())).await)
         };
         self.cache.fill(&self.cache.slot(attempt, Source::Premerged(saved_at)), load).await
     }

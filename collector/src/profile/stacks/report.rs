@@ -1,5 +1,6 @@
 //! Answers queries about a job's stacks, and picks the few rows that go into its analysis.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anthill_protocol::api::stacks::{
@@ -7,23 +8,26 @@ use anthill_protocol::api::stacks::{
 };
 use anthill_protocol::api::view::Analysis;
 use anthill_protocol::ids::hosts;
-use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::attempt_profile::TimelineEvent;
 use anthill_protocol::job::stacks::{SnapshotTrigger, WallTime};
+use anthill_protocol::job::{JobRecord, NodeShare};
 use anthill_protocol::rpc::request::ApiError;
-use anthill_protocol::units::format_ranges;
+use anthill_protocol::units::{format_duration, format_ranges};
 use anthill_protocol::{AttemptId, JobId, Name};
-use anthill_stacks::Diagnosis;
-use anthill_transport::blocking::run_blocking;
+use anthill_stacks::{Diagnosis, StackProfile};
+use jiff::SignedDuration;
 
 use super::merge::merge_encoded;
-use super::{JobStacks, NodeAnswers, StackProfiles, has_sent_final, is_lost};
+use super::{JobStacks, NodeAnswers, StackProfiles, has_sent_final, is_lost, shares_of};
 use crate::error::HistoryError;
 
 /// The most functions, files and MPI calls in a job's analysis.
 const MAX_OVERVIEW_ROWS: usize = 10;
 /// The most groups in each snapshot of a job's analysis.
 const MAX_OVERVIEW_GROUPS: usize = 32;
+/// A report says which period a node's stacks cover if they lack more of its run than this.
+const MAX_UNCOVERED: SignedDuration = SignedDuration::from_secs(30);
+const MAX_PERIOD_NOTES: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StackError {
@@ -38,6 +42,8 @@ pub enum StackError {
     NoSnapshot(JobId),
     #[error("no node of job {0} sent its stacks; the job may be starting or ending")]
     NoAnswer(JobId),
+    #[error("a reservation has no call stacks; name a job that runs in it")]
+    Reservation,
     #[error(transparent)]
     History(#[from] HistoryError),
 }
@@ -76,7 +82,9 @@ fn top<Row>(rows: Vec<Row>) -> Vec<Row> {
 }
 
 fn why_no_stacks(job: &JobRecord) -> &'static str {
-    if job.origin.is_some() {
+    if job.id.is_reservation() {
+        "A reservation has no call stacks. Each job that runs in it has its own."
+    } else if job.origin.is_some() {
         "The job was imported, so it has no call stacks."
     } else if job.array.is_some() {
         "An array has no call stacks of its own. Each of its tasks has them."
@@ -92,6 +100,25 @@ fn why_no_stacks(job: &JobRecord) -> &'static str {
         "The job has no call stacks. It was too short to be sampled, or it ran under a release of \
          Anthill that recorded none."
     }
+}
+
+/// Notes on the nodes whose final stacks cover only a part of their run, as when a Slurm job had several
+/// watchers there.
+fn partial_periods(shares: &[NodeShare], profile: &StackProfile) -> Vec<String> {
+    let periods = BTreeMap::from_iter(profile.periods());
+    let note = |share: &NodeShare| {
+        let outcome = share.outcome.as_ref().filter(|outcome| outcome.has_stack_profile)?;
+        let started_at = outcome.started_at?;
+        let period = periods.get(&share.node)?;
+        let run = outcome.ended_at.duration_since(started_at);
+        let [from, to] = [period.start, period.end]
+            .map(|at| at.duration_since(started_at).max(SignedDuration::ZERO));
+        (run - (to - from) > MAX_UNCOVERED).then(|| {
+            let [from, to, run] = [from, to, run].map(|it| format_duration(it.as_secs_f64()));
+            format!("The stacks from {} cover only {from} to {to} of its run of {run}.", share.node)
+        })
+    };
+    shares.iter().filter_map(note).take(MAX_PERIOD_NOTES).collect()
 }
 
 impl JobStacks {
@@ -119,22 +146,6 @@ impl JobStacks {
         }
     }
 
-    /// The figures from which findings are made.
-    pub(crate) async fn diagnosis(self: Arc<Self>) -> Arc<Diagnosis> {
-        run_blocking(move || self.overview.get_or_init(|| self.overview()).diagnosis.clone()).await
-    }
-
-    /// Fills in the fields of an analysis that come from the stacks.
-    pub(crate) async fn add_to(self: Arc<Self>, analysis: &mut Analysis) {
-        let Overview { wall_time, functions, files, mpi_calls, snapshots, .. } =
-            run_blocking(move || self.overview.get_or_init(|| self.overview()).clone()).await;
-        analysis.wall_time = wall_time;
-        analysis.functions = functions;
-        analysis.files = files;
-        analysis.mpi_calls = mpi_calls;
-        analysis.snapshots = snapshots;
-    }
-
     fn report(
         &self,
         job: JobId,
@@ -158,6 +169,29 @@ impl JobStacks {
 }
 
 impl StackProfiles {
+    async fn overview(&self, stacks: Arc<JobStacks>) -> Overview {
+        if let Some(overview) = stacks.overview.get() {
+            return overview.clone();
+        }
+        self.reads.run(move || stacks.overview.get_or_init(|| stacks.overview()).clone()).await
+    }
+
+    /// The figures from which findings are made.
+    pub(crate) async fn diagnosis(&self, stacks: Arc<JobStacks>) -> Arc<Diagnosis> {
+        self.overview(stacks).await.diagnosis
+    }
+
+    /// Fills in the fields of an analysis that come from the stacks.
+    pub(crate) async fn fill_in(&self, analysis: &mut Analysis, stacks: Arc<JobStacks>) {
+        let Overview { wall_time, functions, files, mpi_calls, snapshots, .. } =
+            self.overview(stacks).await;
+        analysis.wall_time = wall_time;
+        analysis.functions = functions;
+        analysis.files = files;
+        analysis.mpi_calls = mpi_calls;
+        analysis.snapshots = snapshots;
+    }
+
     /// Reports on the stacks of a job's last attempt. If that attempt has none, as when the job was
     /// requeued a moment ago, the report is on the attempt before it.
     pub(crate) async fn report(
@@ -176,8 +210,10 @@ impl StackProfiles {
             let notes = vec![why_no_stacks(job).into()];
             return Ok(StackReport { clock: selection.clock, notes, ..StackReport::default() });
         };
+        let partial = partial_periods(shares_of(job, attempt), &stacks.profile);
         let mut report =
-            run_blocking(move || stacks.report(attempt.job, selection, &timeline)).await?;
+            self.reads.run(move || stacks.report(attempt.job, selection, &timeline)).await?;
+        report.notes.extend(partial);
         if attempt != job.attempt_id() || job.shares.is_empty() {
             let number = attempt.number;
             report.notes.push(format!("These stacks are from attempt {number}, before a requeue."));
@@ -191,7 +227,7 @@ impl StackProfiles {
             return Err(StackError::NotStarted(job.id));
         }
         let stacks = self.stored(job).await?;
-        let last = run_blocking(move || stacks?.kept_snapshots().pop()).await;
+        let last = self.reads.run(move || stacks?.kept_snapshots().pop()).await;
         last.ok_or(StackError::NoSnapshot(job.id))
     }
 
@@ -202,8 +238,7 @@ impl StackProfiles {
         job: &JobRecord,
         answers: NodeAnswers,
     ) -> Result<Snapshot, StackError> {
-        let _permit = self.merges.acquire().await;
-        let snapshot = run_blocking(move || {
+        let snapshot = self.merges.run(move || {
             let parts = answers.into_iter().filter_map(|(node, profile)| Some((node, profile?)));
             let snapshots = merge_encoded(parts)?.0.snapshots();
             snapshots.into_iter().rfind(|snapshot| snapshot.trigger == SnapshotTrigger::Request)

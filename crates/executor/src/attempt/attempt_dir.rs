@@ -283,6 +283,10 @@ impl AttemptDir {
         fs::read(self.stack_profile_path()).ok()
     }
 
+    pub fn stack_profile_saved_at(&self) -> Option<Timestamp> {
+        fs::metadata(self.stack_profile_path()).ok()?.modified().ok()?.try_into().ok()
+    }
+
     /// Asks the supervisor for an up-to-date stack profile, and waits for it. If none comes in time,
     /// returns the one that was saved last.
     pub fn request_stack_profile(&self) -> Option<Vec<u8>> {

@@ -56,6 +56,9 @@ pub struct CollectorStatus {
     pub decisions_behind: Option<u64>,
     pub disk_bytes: Option<u64>,
     pub disk_budget_bytes: Option<u64>,
+    /// If present, what an admin should attend to, in words that follow the collector's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
     /// How far the collector's clock is ahead of the answering collector's.
     pub clock_skew_seconds: Option<i64>,
 }
@@ -99,9 +102,10 @@ impl Status {
             self.links_down.iter().map(|[a, b]| format!("The link between {a} and {b} is down."));
         let mut warnings: Vec<String> = links.collect();
         warnings.extend(self.slurm_problem.as_ref().map(|why| format!("Following Slurm: {why}.")));
-        for CollectorStatus { name, problem, .. } in &self.collectors {
+        for CollectorStatus { name, problem, warning, .. } in &self.collectors {
             warnings
                 .extend(problem.as_ref().map(|why| format!("{name} cannot store samples: {why}.")));
+            warnings.extend(warning.as_ref().map(|what| format!("{name} {what}.")));
         }
         let troubled = self.nodes.iter().filter(|node| node.problem_count > 0);
         let troubled: Vec<&Name> = troubled.map(|node| &node.name).collect();

@@ -7,7 +7,8 @@ use anthill_protocol::units::format_ranges;
 use serde::{Deserialize, Serialize};
 
 use super::places::{Place, Places};
-use crate::profile::{NodeProfile, SnapshotThread, Span, StackProfile, StoredSnapshot, seconds};
+use crate::profile::{NodeProfile, SnapshotThread, Span, StoredSnapshot, seconds};
+use crate::tables::EMPTY_STACK;
 
 const MAX_GROUPS: usize = 4;
 /// A stall's snapshot is not retaken while the job is being stopped, which may take this long.
@@ -86,33 +87,61 @@ fn lasting_snapshot(node: &NodeProfile) -> Option<&StoredSnapshot> {
     (since <= MAX_STOPPING_SECONDS && !has_progressed).then_some(last)
 }
 
-/// The MPI call in which a thread waits for other ranks.
-fn mpi_call<'a>(profile: &'a StackProfile, thread: &SnapshotThread) -> Option<&'a str> {
-    let mut frames = profile.ancestors(thread.stack).map(|stack| profile.leaf(stack));
-    let call = frames.find(|it| it.code == CodeKind::Mpi && it.name.starts_with("MPI_"))?;
-    let is_waiting = thread.activity == Activity::Mpi && !call.name.starts_with("MPI_File_");
-    is_waiting.then_some(&call.name)
+/// What each stack says about a wait. It is worked out once, since many threads can share a deep stack.
+struct Waits<'a> {
+    places: &'a Places<'a>,
+    /// Ends in the innermost MPI call.
+    mpi_calls: Vec<u32>,
+    /// Is not empty while a lock is being taken.
+    locking: Vec<u32>,
+    /// Ends in the outermost frame.
+    commands: Vec<u32>,
 }
 
-fn is_taking_lock(places: &Places, thread: &SnapshotThread) -> bool {
-    let profile = places.profile;
-    let mut frames = profile.ancestors(thread.stack).map(|stack| profile.leaf(stack));
-    // Python's events and queues wait in its library, and only a lock is taken by the program itself.
-    let working = profile.leaf(places.working[thread.stack as usize]);
-    thread.activity == Activity::Threads
-        && (working.kind == FrameKind::Python && working.code == CodeKind::Program
-            || frames.any(|frame| LOCK_FUNCTIONS.iter().any(|part| frame.name.contains(part))))
-}
+impl<'a> Waits<'a> {
+    fn new(places: &'a Places<'a>) -> Self {
+        let profile = places.profile;
+        let mut commands = vec![EMPTY_STACK];
+        for (id, node) in (0..).zip(&profile.stacks).skip(1) {
+            let is_outermost = node.parent == EMPTY_STACK;
+            commands.push(if is_outermost { id } else { commands[node.parent as usize] });
+        }
+        Self {
+            places,
+            mpi_calls: profile
+                .innermost(|it| it.code == CodeKind::Mpi && it.name.starts_with("MPI_")),
+            locking: profile
+                .innermost(|it| LOCK_FUNCTIONS.iter().any(|part| it.name.contains(part))),
+            commands,
+        }
+    }
 
-/// The threads of one command that cannot go on by themselves.
-fn stuck<'a>(places: &Places, threads: &[&'a SnapshotThread]) -> Vec<&'a SnapshotThread> {
-    // A thread that sleeps or reads may hold the lock, and will release it.
-    let all_wait =
-        threads.iter().all(|it| matches!(it.activity, Activity::Threads | Activity::Mpi));
-    let is_stuck = |thread: &&SnapshotThread| {
-        mpi_call(places.profile, thread).is_some() || all_wait && is_taking_lock(places, thread)
-    };
-    threads.iter().copied().filter(is_stuck).collect()
+    /// The MPI call in which a thread waits for other ranks.
+    fn mpi_call(&self, thread: &SnapshotThread) -> Option<&'a str> {
+        let call = self.mpi_calls[thread.stack as usize];
+        let name = self.places.profile.leaf(call).name.as_str();
+        let is_waiting = thread.activity == Activity::Mpi && !name.starts_with("MPI_File_");
+        (call != EMPTY_STACK && is_waiting).then_some(name)
+    }
+
+    fn is_taking_lock(&self, thread: &SnapshotThread) -> bool {
+        // Python's events and queues wait in its library, and only a lock is taken by the program itself.
+        let working = self.places.profile.leaf(self.places.working[thread.stack as usize]);
+        thread.activity == Activity::Threads
+            && (working.kind == FrameKind::Python && working.code == CodeKind::Program
+                || self.locking[thread.stack as usize] != EMPTY_STACK)
+    }
+
+    /// The threads of one command that cannot go on by themselves.
+    fn stuck<'t>(&self, threads: &[&'t SnapshotThread]) -> Vec<&'t SnapshotThread> {
+        // A thread that sleeps or reads may hold the lock, and will release it.
+        let all_wait =
+            threads.iter().all(|it| matches!(it.activity, Activity::Threads | Activity::Mpi));
+        let is_stuck = |thread: &&SnapshotThread| {
+            self.mpi_call(thread).is_some() || all_wait && self.is_taking_lock(thread)
+        };
+        threads.iter().copied().filter(is_stuck).collect()
+    }
 }
 
 fn may_be_transfer(calls: &BTreeSet<&str>) -> bool {
@@ -139,15 +168,16 @@ fn waiters(places: &Places, threads: &[&SnapshotThread]) -> Waiters {
 pub(super) fn last(places: &Places) -> Option<Stall> {
     let profile = places.profile;
     let snapshots: Vec<_> = profile.nodes.iter().map(lasting_snapshot).collect::<Option<_>>()?;
+    let waits = Waits::new(places);
     let mut commands = BTreeMap::<_, Vec<&SnapshotThread>>::new();
     for (node, snapshot) in snapshots.iter().enumerate() {
         for thread in &snapshot.threads {
-            let command = profile.ancestors(thread.stack).last();
+            let command = waits.commands[thread.stack as usize];
             commands.entry((thread.rank, node, command)).or_default().push(thread);
         }
     }
-    let stuck = Vec::from_iter(commands.values().flat_map(|threads| stuck(places, threads)));
-    let calls = BTreeSet::from_iter(stuck.iter().filter_map(|thread| mpi_call(profile, thread)));
+    let stuck = Vec::from_iter(commands.values().flat_map(|threads| waits.stuck(threads)));
+    let calls = BTreeSet::from_iter(stuck.iter().filter_map(|thread| waits.mpi_call(thread)));
     let stuck_ranks = BTreeSet::from_iter(stuck.iter().map(|thread| thread.rank));
     // A rank that does anything else may yet send what the others wait for.
     if commands.keys().any(|(rank, ..)| rank.is_some() && !stuck_ranks.contains(rank)) {

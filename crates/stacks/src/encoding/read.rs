@@ -1,5 +1,6 @@
 //! Reads a profile's columns. Every index is checked, and memory is counted before it is taken, so
-//! the rest of the crate can trust a profile.
+//! the rest of the crate can trust a profile. Each node is also held to a recorder's counts, which
+//! bound the time of a query.
 
 use std::sync::Arc;
 
@@ -11,8 +12,9 @@ use super::columns::{ColumnReader, Columns, checked_index};
 use super::{CODE_KINDS, FRAME_KINDS, TRIGGERS};
 use crate::file_io::FileIo;
 use crate::profile::{
-    Cell, FilePath, Interval, IoEntry, MAX_NOTES, MAX_SNAPSHOTS, NodeProfile, Row, SnapshotThread,
-    Span, StackProfile, State, StoredSnapshot, ThreadKey,
+    Cell, FilePath, Interval, IoEntry, MAX_INTERVALS, MAX_NOTES, MAX_SNAPSHOT_THREADS,
+    MAX_SNAPSHOTS, MAX_STORED_CELLS, MAX_THREADS, NodeProfile, Row, SnapshotThread, Span,
+    StackProfile, State, StoredSnapshot, ThreadKey,
 };
 use crate::tables::{
     EMPTY_STACK, FrameTable, Limits, MAX_DEPTH, MAX_TEXT_BYTES, StackNode, frame_bytes,
@@ -28,6 +30,8 @@ pub(super) fn read(plain: &[u8], limits: Limits) -> Result<StackProfile> {
         stack_count: 0,
         path_count: 0,
         bytes_left: limits.sample_bytes,
+        rows_left: 0,
+        cells_left: 0,
     };
     let frames = reader.frames(limits.frame_bytes)?;
     let stacks = reader.stacks(frames.len(), 2 * limits.stacks)?;
@@ -52,6 +56,9 @@ struct Reader<'a> {
     path_count: usize,
     /// The memory that the nodes' contents may still take.
     bytes_left: usize,
+    /// The rows and the cells that the current node may still have.
+    rows_left: usize,
+    cells_left: usize,
 }
 
 impl<'a> Reader<'a> {
@@ -74,9 +81,9 @@ impl<'a> Reader<'a> {
         Ok(items)
     }
 
-    /// Reads a count, and then that many items.
-    fn list<T>(&mut self, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
-        let count = self.input.main.count(self.bytes_left)?;
+    /// Reads a count of at most `max`, and then that many items.
+    fn list<T>(&mut self, max: usize, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let count = self.input.main.count(max)?;
         self.items(count, item)
     }
 
@@ -161,14 +168,15 @@ impl<'a> Reader<'a> {
 
     fn node(&mut self) -> Result<NodeProfile> {
         let name = self.main_text()?.parse().map_err(|_| Damaged)?;
-        let threads = self.list(Self::thread)?;
-        let intervals = self.list(|reader| reader.interval(threads.len()))?;
+        self.rows_left = MAX_STORED_CELLS;
+        self.cells_left = MAX_STORED_CELLS;
+        let threads = self.list(MAX_THREADS, Self::thread)?;
+        let intervals = self.list(MAX_INTERVALS, |reader| reader.interval(threads.len()))?;
         if intervals.windows(2).any(|pair| pair[0].span.to > pair[1].span.from) {
             return Err(Damaged);
         }
-        let io = self.list(|reader| reader.io(threads.len()))?;
-        let snapshot_count = self.input.main.count(MAX_SNAPSHOTS)?;
-        let snapshots = self.items(snapshot_count, Self::snapshot)?;
+        let io = self.list(self.bytes_left, |reader| reader.io(threads.len()))?;
+        let snapshots = self.list(MAX_SNAPSHOTS, Self::snapshot)?;
         Ok(NodeProfile { name, threads, intervals, io, snapshots })
     }
 
@@ -188,10 +196,11 @@ impl<'a> Reader<'a> {
         let span = self.span()?;
         let ends_at_mark = self.input.main.flag()?;
         let mut thread = 0;
-        let rows = self.list(|reader| {
+        let rows = self.list(self.rows_left, |reader| {
             thread += reader.input.rows.index(thread_count - thread as usize)?;
             reader.row(thread)
         })?;
+        self.rows_left -= rows.len();
         if span.micros() == 0 { Err(Damaged) } else { Ok(Interval { span, ends_at_mark, rows }) }
     }
 
@@ -199,7 +208,8 @@ impl<'a> Reader<'a> {
         let activity = self.input.rows.choice(&Activity::ALL)?;
         let flags = self.input.rows.index(4)?;
         let state = State { activity, is_on_cpu: flags & 1 != 0, is_idle: flags & 2 != 0 };
-        let count = self.input.rows.count(self.bytes_left)?;
+        let count = self.input.rows.count(self.cells_left)?;
+        self.cells_left -= count;
         let least = self.input.shares.number()?;
         let mut stack = 0;
         let cells = self.items(count, |reader| {
@@ -238,7 +248,7 @@ impl<'a> Reader<'a> {
     fn snapshot(&mut self) -> Result<StoredSnapshot> {
         let span = self.span()?;
         let trigger = self.input.main.choice(&TRIGGERS)?;
-        let threads = self.list(|reader| {
+        let threads = self.list(MAX_SNAPSHOT_THREADS, |reader| {
             let main = &mut reader.input.main;
             let rank = main.optional()?;
             let thread = main.small()?;

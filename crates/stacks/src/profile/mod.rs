@@ -5,6 +5,7 @@ mod functions;
 mod merge;
 
 use std::iter::successors;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anthill_protocol::Name;
@@ -24,6 +25,14 @@ pub(crate) const OTHER_THREADS: u32 = u32::MAX;
 pub(crate) const MAX_NOTES: usize = 16;
 /// The most snapshots from one node.
 pub(crate) const MAX_SNAPSHOTS: usize = 8;
+pub(crate) const MAX_SNAPSHOT_THREADS: usize = 2_048;
+/// The most intervals from one node.
+pub(crate) const MAX_INTERVALS: usize = 512;
+/// The most threads from one node: 4,096, and the four into which a recorder folds all others.
+pub(crate) const MAX_THREADS: usize = 4_100;
+/// The most rows, and the most cells, from one node. A recorder with very many threads can exceed its
+/// own limit by a quarter, which is still less.
+pub(crate) const MAX_STORED_CELLS: usize = 262_144;
 
 /// The call stacks of a job, from one node or from several.
 #[derive(Debug, Clone, PartialEq)]
@@ -39,6 +48,14 @@ impl StackProfile {
     /// The nodes whose samples the profile holds.
     pub fn nodes(&self) -> impl Iterator<Item = &Name> {
         self.nodes.iter().map(|node| &node.name)
+    }
+
+    /// Each node that has samples, with the period that they cover.
+    pub fn periods(&self) -> impl Iterator<Item = (&Name, Range<Timestamp>)> {
+        self.nodes.iter().filter_map(|node| {
+            let span = node.intervals.first()?.span.hull(node.intervals.last()?.span);
+            Some((&node.name, timestamp(span.from)..timestamp(span.to)))
+        })
     }
 
     /// About how much memory the profile takes.

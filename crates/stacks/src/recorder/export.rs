@@ -9,7 +9,8 @@ use super::Recorder;
 use super::history::History;
 use super::resample::StackOrder;
 use crate::profile::{
-    Builder, MAX_SNAPSHOTS, NodeProfile, SnapshotThread, Span, StoredSnapshot, Tables, micros,
+    Builder, MAX_SNAPSHOT_THREADS, MAX_SNAPSHOTS, NodeProfile, SnapshotThread, Span,
+    StoredSnapshot, Tables, micros,
 };
 use crate::tables::{Limits, unlocated_frame};
 
@@ -19,7 +20,6 @@ const JOB_BYTES: usize = 16_000_000;
 const JOB_CELLS: usize = 1_250_000;
 /// A node keeps this many cells even if they exceed its part of the budget.
 const MIN_EXPORTED_CELLS: usize = 256;
-const MAX_SNAPSHOT_THREADS: usize = 2_048;
 
 impl Recorder {
     /// Encodes the intervals that have ended, with the last eight snapshots, and with notes that tell

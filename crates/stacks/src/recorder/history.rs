@@ -7,9 +7,8 @@ use rustc_hash::FxHashSet;
 use super::intervals::{join_rows, merge_intervals};
 use super::paths::PathTable;
 use super::resample::{Resampler, StackOrder};
-use crate::profile::{Cell, Interval, IoEntry, seconds};
+use crate::profile::{Cell, Interval, IoEntry, MAX_INTERVALS, seconds};
 
-const MAX_INTERVALS: usize = 512;
 /// Intervals merge until their rows can have this many cells each, on average.
 const CELLS_PER_ROW: usize = 4;
 /// There is room for one entry of I/O for this many cells.

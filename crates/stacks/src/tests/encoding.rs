@@ -7,7 +7,7 @@ use anthill_protocol::job::stacks::SnapshotTrigger;
 use super::snapshots::{stack, taken};
 use super::*;
 use crate::encoding::{pack, unpack};
-use crate::profile::Row;
+use crate::profile::{Interval, NodeProfile, Row, Span};
 use crate::tables::{Limits, MAX_DEPTH, StackNode};
 use crate::{DecodeError, FileIo};
 
@@ -79,6 +79,35 @@ fn small_inputs_cannot_ask_for_much_memory() {
         deep.stacks.push(StackNode { parent: deep.stacks.len() as u32 - 1, frame: 1 });
         assert_eq!(refused(&deep).is_some(), depth > MAX_DEPTH);
     }
+}
+
+#[test]
+fn a_node_may_have_no_more_than_a_recorder_keeps() {
+    let profile = StackProfile::decode(&example().0).unwrap();
+    let check = |most: usize, resize: fn(&mut NodeProfile, usize)| {
+        for (count, error) in [(most, None), (most + 1, Some(DecodeError::TooLarge))] {
+            let mut forged = profile.clone();
+            forged.nodes[0].intervals.truncate(1);
+            forged.nodes[0].intervals[0].rows.truncate(1);
+            resize(&mut forged.nodes[0], count);
+            assert_eq!(StackProfile::decode_node(&forged.encode()).err(), error, "{count}");
+        }
+    };
+    check(4_100, |node, count| node.threads.resize(count, key(None, "sh", 0)));
+    check(512, |node, count| {
+        let span = |from| Span { from, to: from + 1 };
+        let empty = |from| Interval { span: span(from), ends_at_mark: false, rows: Vec::new() };
+        node.intervals = (0..count as i64).map(empty).collect();
+    });
+    check(262_144, |node, count| {
+        let cells = &mut node.intervals[0].rows[0].cells;
+        *cells = vec![cells[0]; count];
+    });
+    check(2_048, |node, count| {
+        let threads = &mut node.snapshots[0].threads;
+        *threads = vec![threads[0]; count];
+    });
+    check(8, |node, count| node.snapshots = vec![node.snapshots[0].clone(); count]);
 }
 
 /// Merges, stores and queries whatever the reader accepts.

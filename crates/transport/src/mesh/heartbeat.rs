@@ -55,6 +55,9 @@ pub struct CollectorReport {
     /// False for a release from before stack profiles.
     #[serde(default)]
     pub stores_stacks: bool,
+    /// If present, what an admin should attend to, although the collector works.
+    #[serde(default)]
+    pub warning: Option<String>,
 }
 
 /// A collector's state in consensus.
@@ -135,6 +138,14 @@ impl Mesh {
             return self.own_report().version;
         }
         self.received.lock().get(collector)?.report.version.clone()
+    }
+
+    /// Whether a collector stores stacks, as it last reported to this process, however long ago.
+    pub fn stores_stacks(&self, collector: &Name) -> Option<bool> {
+        if collector == self.own_name() {
+            return Some(self.own_report().stores_stacks);
+        }
+        Some(self.received.lock().get(collector)?.report.stores_stacks)
     }
 
     /// This collector's report, and those of the reachable peers.

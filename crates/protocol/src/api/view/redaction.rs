@@ -37,13 +37,21 @@ fn public_reason(reason: String, has_failed: bool) -> Option<String> {
     is_public.then_some(reason)
 }
 
-/// The folders of the files that a job's analysis lists, and of the absolute paths in `text`.
+/// The folders above a path, but for one such as `/tmp`, which is no secret and which advice may name.
+fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    let all = path.match_indices('/').map(|(end, _)| &path[..end]);
+    all.filter(|folder| folder.rfind('/') > Some(0) || folder.contains(' '))
+}
+
+/// The folders of the absolute paths in `text`, and those at any level above the files that a job's
+/// analysis lists. Only the latter show where a name with spaces ends.
 fn folders(files: &[FileRow], text: &str) -> Vec<String> {
     let words = text.split([' ', '`', '"', '(']).filter(|word| word.starts_with('/'));
     let paths = words.filter(|word| !word.starts_with("/dev/"));
     let paths = paths.chain(files.iter().map(|file| &*file.path));
-    let folders = paths.filter_map(|path| Some(path.rsplit_once('/')?.0.to_owned()));
-    folders.filter(|folder| folder.len() > 1 && folder.contains('/')).collect()
+    let folders = paths.filter_map(|path| Some(path.rsplit_once('/')?.0));
+    let folders = folders.chain(files.iter().flat_map(|file| ancestors(&file.path)));
+    folders.filter(|folder| folder.len() > 1 && folder.contains('/')).map(String::from).collect()
 }
 
 /// Removes the private strings and all folders from a finding's text.
@@ -89,6 +97,16 @@ mod tests {
             hide(text, &["/home/a/case".into()], &files),
             "It read [private]/a.h5 and `[private]/b.txt`. Use /dev/shm or /tmp."
         );
+    }
+
+    #[test]
+    fn a_finding_loses_a_folder_with_spaces_that_is_far_above_the_files() {
+        let files = [FileRow { path: "/tmp/my runs/cats/1.jpg".into(), ..FileRow::default() }];
+        assert_eq!(
+            hide("It opened files in /tmp/my runs, often.", &[], &files),
+            "It opened files in [private], often."
+        );
+        assert_eq!(hide("Copy them to /tmp first.", &[], &files), "Copy them to /tmp first.");
     }
 
     #[test]
