@@ -68,7 +68,7 @@ impl History {
             replicas: replicas.clone(),
             records: records.clone(),
             queries: queries.clone(),
-            stacks: Arc::new(StackProfiles::new(records.clone())),
+            stacks: Arc::new(StackProfiles::new(records.clone(), queries.clone())),
             is_one_machine: config.is_one_machine,
             summary_cache: Default::default(),
             findings: Default::default(),

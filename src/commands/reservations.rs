@@ -285,7 +285,7 @@ fn show(one: &ReservationView, format: Format) -> Result<()> {
     let violations = one
         .intrusions
         .iter()
-        .map(|it| ("Trespass", format!("{it}, from {}", format_local_time(it.since))));
+        .map(|it| ("Violation", format!("{it}, from {}", format_local_time(it.since))));
     let displaced = one.displaced.iter().map(|it| ("Displaces", it.to_string()));
     let rows = rows
         .into_iter()

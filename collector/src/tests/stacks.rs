@@ -398,3 +398,20 @@ fn a_reservations_report_says_that_it_has_no_stacks() {
         LoneCollector::new().stacks_of(&reservation).1.starts_with("A reservation has no call")
     );
 }
+
+#[test]
+fn the_stacks_of_a_node_whose_clock_is_behind_are_moved_onto_the_jobs_clock() {
+    let collector = LoneCollector::new();
+    let mut job = ended(&[true, true]);
+    for (share, skew) in job.shares.iter_mut().zip([0, -50]) {
+        let outcome = share.outcome.as_deref().unwrap().clone();
+        let clock_skew_seconds = Some(skew);
+        share.outcome = Some(Outcome { clock_skew_seconds, started_at: at(0.0), ..outcome }.into());
+    }
+    for rank in [0, 1] {
+        collector.final_stacks(&job, rank, solving(rank, 10.0));
+    }
+    let stacks = collector.input_with_stacks(&job).stacks.unwrap();
+    let starts = Vec::from_iter(stacks.profile.periods().map(|(_, period)| Some(period.start)));
+    assert_eq!(starts, [at(0.0), at(50.0)]);
+}

@@ -3,10 +3,10 @@
 /// A place in the code, which is the same in all of a job's processes.
 /// [`Unwinder::resolve`](crate::Unwinder::resolve) names it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Location(pub(crate) Place);
+pub struct Location(pub(crate) LocationKind);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
+pub(crate) enum LocationKind {
     /// An address as the module's file gives it. For a caller, it lies within the call.
     Native {
         module: ModuleId,

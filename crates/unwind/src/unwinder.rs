@@ -4,7 +4,7 @@ use std::fs::File;
 use std::time::Instant;
 
 use crate::arch::{self, Registers};
-use crate::location::{Location, Place, Symbol, SymbolKind};
+use crate::location::{Location, LocationKind, Symbol, SymbolKind};
 use crate::modules::{Modules, Process};
 use crate::process::{AddressSpace, Code, Confidence, JitNames, PerfMap};
 use crate::python::{Interpreter, NativeStack, PythonCode, is_interpreter_name};
@@ -110,7 +110,7 @@ impl Unwinder {
             out.extend(self.frames.iter().rev().map(|frame| frame.location));
         }
         if out.len() > OUTER_FRAMES + INNER_FRAMES {
-            out.splice(OUTER_FRAMES..out.len() - INNER_FRAMES, [Location(Place::Omitted)]);
+            out.splice(OUTER_FRAMES..out.len() - INNER_FRAMES, [Location(LocationKind::Omitted)]);
         }
         self.modules.release();
         Unwound {
@@ -131,7 +131,7 @@ impl Unwinder {
         let memory = target.memory.as_ref()?;
         let process = Process { pid: target.pid, memory: Some(memory) };
         for frame in &self.frames {
-            if let Place::Native { module, address } = frame.location.0 {
+            if let LocationKind::Native { module, address } = frame.location.0 {
                 let bias = frame.address.wrapping_sub(address);
                 self.python.detect(
                     module,
@@ -174,19 +174,19 @@ impl Unwinder {
     pub fn resolve(&mut self, location: Location) -> Vec<Symbol> {
         let note = |name| vec![Symbol::bare(name, SymbolKind::Native { is_executable: false })];
         match location.0 {
-            Place::Native { module, address } => {
+            LocationKind::Native { module, address } => {
                 let symbols = self.modules.symbols(module, address);
                 self.modules.release();
                 symbols
             }
-            Place::Jit(name) => {
+            LocationKind::Jit(name) => {
                 let name = name.map_or("[generated code]", |name| self.jit_names.get(name));
                 vec![Symbol::bare(name, SymbolKind::Jit)]
             }
-            Place::Python(line) => vec![self.python.resolve(line)],
-            Place::Unknown => note("[unknown]"),
-            Place::Signal => note("[signal]"),
-            Place::Omitted => note("[frames omitted]"),
+            LocationKind::Python(line) => vec![self.python.resolve(line)],
+            LocationKind::Unknown => note("[unknown]"),
+            LocationKind::Signal => note("[signal]"),
+            LocationKind::Omitted => note("[frames omitted]"),
         }
     }
 }

@@ -13,6 +13,7 @@ use bytes::Bytes;
 use super::{JobStacks, NodeAnswers, StackProfiles, has_sent_final, is_lost, shares_of};
 use crate::error::Result;
 use crate::parallel;
+use crate::query::clock_shifts::ClockShifts;
 use crate::records::stack_profiles::StackArchive;
 use crate::storage::store::Store;
 
@@ -49,16 +50,21 @@ fn notes(gaps: BTreeMap<Name, Gap>) -> Vec<String> {
     by_gap.into_iter().map(|(gap, mut nodes)| gap.note(&mut nodes)).collect()
 }
 
-/// Merges the nodes' encoded profiles. Returns `None` if there are none, and otherwise the result
+/// Merges the nodes' encoded profiles, on the job's clock. Returns `None` if there are none, and otherwise the result
 /// with the nodes whose profiles were unreadable. This blocks.
 pub(super) fn merge_encoded(
     mut parts: impl Iterator<Item = (Name, Bytes)>,
+    shifts: &ClockShifts,
 ) -> Option<(StackProfile, Vec<Name>)> {
     // A forged profile can take 22 MiB once it is decoded, so each thread decodes only one at a time.
     let batches = std::iter::from_fn(|| {
         let batch = Vec::from_iter(parts.by_ref().take(parallel::MAX_THREADS));
         let Ok(decoded) = parallel::flat_map_slow(&batch, |(node, profile)| {
-            Ok::<_, Infallible>(vec![(node.clone(), StackProfile::decode_node(profile))])
+            let mut decoded = StackProfile::decode_node(profile);
+            if let Ok(profile) = &mut decoded {
+                profile.correct_clock(shifts.of(node));
+            }
+            Ok::<_, Infallible>(vec![(node.clone(), decoded)])
         });
         (!decoded.is_empty()).then_some(decoded)
     });
@@ -75,6 +81,7 @@ struct Sources<'a> {
     attempt: AttemptId,
     shares: BTreeMap<&'a Name, &'a NodeShare>,
     is_finished: bool,
+    shifts: ClockShifts,
     /// `None` if the nodes were not asked.
     answers: Option<NodeAnswers>,
 }
@@ -112,7 +119,7 @@ impl Sources<'_> {
             gaps.extend(gap.map(|gap| (node.clone(), gap)));
             Some((node, profile?))
         });
-        let stacks = merge_encoded(parts).map(|(profile, unreadable)| {
+        let stacks = merge_encoded(parts, &self.shifts).map(|(profile, unreadable)| {
             gaps.extend(unreadable.into_iter().map(|node| (node, Gap::Unreadable)));
             JobStacks::new(profile, notes(gaps))
         });
@@ -154,11 +161,12 @@ impl StackProfiles {
         answers: Option<NodeAnswers>,
     ) -> Result<Option<Arc<JobStacks>>> {
         let store = self.store.clone();
+        let shifts = self.queries.clock_shifts(job);
         let job = job.clone();
         let merge = move || {
             let shares = shares_of(&job, attempt).iter().map(|it| (&it.node, it)).collect();
             let is_finished = job.state.is_finished();
-            Ok(Sources { store: &store, attempt, shares, is_finished, answers }
+            Ok(Sources { store: &store, attempt, shares, is_finished, shifts, answers }
                 .merge()?
                 .map(Arc::new))
         };

@@ -24,6 +24,7 @@ use anthill_protocol::job::{JobRecord, NodeShare};
 use anthill_stacks::StackProfile;
 
 use crate::error::Result;
+use crate::query::QueryEngine;
 use crate::records::Records;
 use crate::replication::Replicas;
 use crate::storage::store::Store;
@@ -55,6 +56,7 @@ pub struct StackProfiles {
     store: Arc<Store>,
     replicas: Arc<Replicas>,
     records: Arc<Records>,
+    queries: Arc<QueryEngine>,
     cache: StackCache,
     merges: Workers,
     reads: Workers,
@@ -80,11 +82,12 @@ fn is_lost(share: &NodeShare) -> bool {
 }
 
 impl StackProfiles {
-    pub(crate) fn new(records: Arc<Records>) -> Self {
+    pub(crate) fn new(records: Arc<Records>, queries: Arc<QueryEngine>) -> Self {
         Self {
             store: records.store.clone(),
             replicas: records.replicas.clone(),
             records,
+            queries,
             cache: StackCache::default(),
             merges: Workers::new(MAX_CONCURRENT_MERGES),
             reads: Workers::new(MAX_CONCURRENT_READS),

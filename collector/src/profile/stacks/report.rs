@@ -238,9 +238,10 @@ impl StackProfiles {
         job: &JobRecord,
         answers: NodeAnswers,
     ) -> Result<Snapshot, StackError> {
+        let shifts = self.queries.clock_shifts(job);
         let snapshot = self.merges.run(move || {
             let parts = answers.into_iter().filter_map(|(node, profile)| Some((node, profile?)));
-            let snapshots = merge_encoded(parts)?.0.snapshots();
+            let snapshots = merge_encoded(parts, &shifts)?.0.snapshots();
             snapshots.into_iter().rfind(|snapshot| snapshot.trigger == SnapshotTrigger::Request)
         });
         let mut snapshot = snapshot.await.ok_or(StackError::NoAnswer(job.id))?;

@@ -39,7 +39,7 @@ pub(super) fn create(spec: &AttemptSpec) -> disk::Result<(UnixListener, bool)> {
     if let Some(limit) = grant.max_processes {
         cgroup.limit_processes(limit)?;
     }
-    let terms = launch.time_share.as_ref().map(|rota| rota.terms).unwrap_or_default();
+    let terms = launch.time_share.as_ref().map(|share| share.terms).unwrap_or_default();
     if spec.is_guest {
         cgroup.set_idle_priority();
     } else if terms.coscheduling != Coscheduling::None && terms.local_percent > 0 {

@@ -58,6 +58,22 @@ impl StackProfile {
         })
     }
 
+    /// Moves every time back by `seconds`, for a node whose clock is that far ahead.
+    pub fn correct_clock(&mut self, seconds: i64) {
+        let ms = seconds.saturating_mul(1000);
+        for node in &mut self.nodes {
+            let intervals = node.intervals.iter_mut().map(|interval| &mut interval.span);
+            let io = node.io.iter_mut().map(|entry| &mut entry.span);
+            let snapshots = node.snapshots.iter_mut().map(|snapshot| &mut snapshot.span);
+            for span in intervals.chain(io).chain(snapshots) {
+                // The encoding has no times before 1970, nor any that a timestamp cannot hold.
+                let latest = Timestamp::MAX.as_millisecond();
+                span.from = span.from.saturating_sub(ms).clamp(0, latest);
+                span.to = span.to.saturating_sub(ms).clamp(0, latest);
+            }
+        }
+    }
+
     /// About how much memory the profile takes.
     pub fn memory_bytes(&self) -> usize {
         let frames = self.frames.iter().map(|frame| crate::tables::frame_bytes(frame));

@@ -30,7 +30,7 @@ use interleave::{Merged, Role, interleave};
 use rustc_hash::FxHashMap;
 use threads::{Runtime, Threads};
 
-use crate::location::{Location, ModuleId, Place, PythonLine, Symbol};
+use crate::location::{Location, LocationKind, ModuleId, PythonLine, Symbol};
 use crate::modules::{Modules, Process};
 use crate::walk::NativeFrame;
 
@@ -179,7 +179,7 @@ impl PythonCode {
         let is_whole = is_whole?;
         out.extend(self.merged.iter().rev().map(|frame| match *frame {
             Merged::Native(index) => native.frames[index].location,
-            Merged::Python(line) => Location(Place::Python(line)),
+            Merged::Python(line) => Location(LocationKind::Python(line)),
         }));
         Some(is_whole)
     }
@@ -194,7 +194,7 @@ impl Build {
         let frame_bytes = |index: usize| frames.get(index + 1)?.sp.checked_sub(frames[index].sp);
         roles.clear();
         roles.extend(frames.iter().enumerate().map(|(index, frame)| match frame.location.0 {
-            Place::Native { module, address } if module == id => {
+            LocationKind::Native { module, address } if module == id => {
                 if self.exports.evaluation_function.contains(&address) {
                     // The innermost frame may still be growing to its size.
                     if index > 0 || self.evaluation_frame_bytes.is_none() {

@@ -15,7 +15,7 @@ pub(crate) use stack::Stack;
 
 use crate::arch::{self, Registers};
 use crate::cfi::{Caller, Rule};
-use crate::location::{Location, ModuleId, Place};
+use crate::location::{Location, LocationKind, ModuleId};
 use crate::modules::{Modules, Process, Site};
 use crate::process::{AddressSpace, Code, Confidence, JitNames, PerfMap};
 
@@ -117,7 +117,7 @@ impl Walker<'_> {
     pub(crate) fn walk(&mut self, registers: Registers, frames: &mut Vec<NativeFrame>) -> Walk {
         frames.clear();
         let Some(mut frame) = self.locate(registers, true, Confidence::Executing) else {
-            let location = Location(Place::Unknown);
+            let location = Location(LocationKind::Unknown);
             frames.push(NativeFrame { location, address: registers.ip, sp: registers.sp });
             return Walk { reached_root: false, is_after_syscall: false };
         };
@@ -135,15 +135,15 @@ impl Walker<'_> {
         Walk { reached_root, is_after_syscall }
     }
 
-    fn place(&mut self, frame: &Frame) -> Place {
+    fn place(&mut self, frame: &Frame) -> LocationKind {
         match frame.code {
-            _ if frame.is_signal_return() => Place::Signal,
+            _ if frame.is_signal_return() => LocationKind::Signal,
             FrameCode::Module { id, bias, .. } | FrameCode::Unreadable { id, bias } => {
-                Place::Native { module: id, address: frame.address().wrapping_sub(bias) }
+                LocationKind::Native { module: id, address: frame.address().wrapping_sub(bias) }
             }
             FrameCode::Generated => {
                 self.perf_map.poll(self.process.pid, self.jit_names, self.now);
-                Place::Jit(self.perf_map.name_at(frame.address()))
+                LocationKind::Jit(self.perf_map.name_at(frame.address()))
             }
         }
     }
