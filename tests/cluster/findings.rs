@@ -8,7 +8,7 @@ use serde_json::Value;
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --mca pml ob1";
 
 fn submit(cluster: &Cluster, options: &str, script: &str) -> String {
-    let mpi = std::env::var("ANTHILL_TEST_MPI").unwrap();
+    let mpi = std::env::var("ANTHILL_TEST_MPI").unwrap_or_default();
     let script = format!("A='{}' W='{}' MPI='{mpi}'; {script}", Cluster::binary(), *WORKLOAD);
     cluster.submit(&options.split_whitespace().collect::<Vec<_>>(), &script)
 }
@@ -40,6 +40,33 @@ fn expect_finding<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
 fn expect_only_finding<'a>(job: &'a Value, kind: &str, advice: &str) -> &'a Value {
     assert_eq!(warnings(job), [kind], "{job}");
     expect_finding(job, kind, advice)
+}
+
+#[test]
+fn advice_is_within_the_partitions_limit_and_in_the_jobs_notation() {
+    let cluster = Cluster::start();
+    cluster.ok(&["partition", "set", "default", "--max-time", "45s"]);
+    let job = run(&cluster, "--time 1s", "sleep 60");
+    expect_only_finding(&job, "out_of_time", "--time 45s.");
+
+    cluster.ok(&["partition", "set", "default", "--max-time", "5h"]);
+    let id = cluster.run_slurm("sbatch --parsable --time 300 --wrap true");
+    expect_finding(&cluster.finished(id.trim()), "time_overrequested", "--time 00:01:00");
+}
+
+#[test]
+fn a_job_is_compared_with_its_earlier_runs() {
+    let cluster = Cluster::start();
+    let sleep = |seconds: f64| {
+        cluster.write("seconds", seconds.to_string());
+        run(&cluster, "--name nightly", "sleep $(cat seconds)")
+    };
+    let usual = [0.0; 2].map(|seconds| number(&sleep(seconds)["elapsed_seconds"]));
+    let slow = sleep(3.0 + 2.0 * usual[0].max(usual[1]));
+    eventually("the earlier runs are found", || {
+        let job = cluster.job(slow["id"].as_str().unwrap());
+        job["findings"].to_string().contains("where its last 2 runs")
+    });
 }
 
 #[test]

@@ -220,7 +220,9 @@ impl<'a> Advisor<'a> {
         }
         let used = self.job.usage.memory_peak_bytes.filter(|_| option == JobOption::Memory);
         let current = self.current(option, &self.request).or(used)?;
-        let step = option.step();
+        // `sbatch` rounds a time limit up to whole minutes.
+        let is_in_minutes = option == JobOption::Time && Dialect::of(self.job) == Dialect::Slurm;
+        let step = if is_in_minutes { 60 } else { option.step() };
         // Both bounds count steps back from the wanted value.
         let mut refused = 0;
         let mut accepted = wanted.abs_diff(current).div_ceil(step);

@@ -155,7 +155,8 @@ fn add_option(request: &mut Resources, (name, value): (&str, &str)) {
         ("--mem", _) => request.memory_bytes = parse_size(value).ok(),
         ("--mem-per-cpu", _) => request.memory_per_cpu_bytes = parse_size(value).ok(),
         ("--time", _) if value.contains(':') == is_slurm => {
-            request.time_seconds = parse_time_limit(value).ok();
+            let unit = if is_slurm { 60 } else { 1 };
+            request.time_seconds = parse_time_limit(value).ok().map(|it| it.next_multiple_of(unit));
         }
         ("--exclusive", _) => request.exclusive = true,
         _ => panic!("{name} {value} is not in the job's dialect"),
