@@ -14,11 +14,13 @@ if share == () {
 if share < 0.4 { return; }
 
 let enough = ((load?.most_wanted ?? 1.0) * nodes.len() / job.requested.tasks - 0.25).ceiling();
+// Only what reaches the storage is counted, so a rate that is next to nothing would mislead.
+let rate = if moved / took < 100e3 { "" } else { `, moving ${size(moved / took)} a second` };
 let path = stacks?.longest_wait_path;
 let place = stacks?.places?.storage;
 #{
     severity: "warning",
-    message: `The job spent ${percent(share)} of its time on I/O, moving ${size(moved / took)} a second.`
+    message: `The job spent ${percent(share)} of its time on I/O${rate}.`
         + (if path == () { "" } else { ` The file that it waited for longest is ${path}.` })
         + if place == () { "" } else { ` It waited longest${within(place)}.` },
     advice: [

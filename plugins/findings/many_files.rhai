@@ -4,7 +4,7 @@ if opens == () { return; }
 // Time spent waiting for a CPU dilutes every share.
 let running = 1.0 - stacks.shares.cpu_wait - stacks.shares.suspended;
 let seconds = opens.share * job.elapsed_seconds;
-if opens.share < 0.25 * running || seconds < running || opens.count < 1000.0 { return; }
+if opens.share < 0.2 * running || seconds < running || opens.count < 1000.0 { return; }
 
 let what = if opens.is_one_file {
     `opening ${opens.path ?? "one file"} again and again`

@@ -17,7 +17,7 @@ let advice = if tasks > load.room {
 };
 // When others take its CPUs, a job's brief threads queue up, though alone they would not.
 let is_clear = excess >= 3.0 || excess >= 1.8 && load.busy >= 0.8 * load.room;
-let room = if is_unconfined { "where the job could get" } else { "where the job had" };
+let room = if is_unconfined { "whose work all shared" } else { "where the job had" };
 #{
     // A job that has the whole machine loses little by it.
     severity: if is_clear && !is_unconfined { "warning" } else { "hint" },

@@ -1,7 +1,9 @@
 //! Measures the time that went on small reads and writes, and on opening many files.
 
+use std::collections::BTreeSet;
 use std::iter::successors;
 
+use anthill_protocol::job::stacks::Activity;
 use serde::{Deserialize, Serialize};
 
 use super::places::{Place, Places};
@@ -16,6 +18,9 @@ const SMALL_OPERATION_BYTES: f64 = 4096.0;
 /// A file is used briefly if each open is followed by fewer bytes and operations than these.
 const BRIEF_USE_BYTES: f64 = 256.0 * 1024.0;
 const BRIEF_USE_OPERATIONS: f64 = 32.0;
+/// In a folder with files that were too brief to be seen, a file that was seen also counts as brief
+/// if it took less than this share of the wait for the folder.
+const MAX_SIBLING_SHARE: f64 = 0.1;
 /// A finding names the deepest file or folder that accounts for at least this share of the time
 /// spent waiting for the files in question.
 const MIN_PATH_SHARE: f64 = 0.7;
@@ -26,6 +31,9 @@ const MIN_PATH_SHARE: f64 = 0.7;
 pub(super) struct SmallIo {
     /// The share of the wall time spent waiting for these files.
     share: f64,
+    /// The share spent waiting for a CPU in the same calls. On a busy node, each operation that
+    /// blocks loses the thread its turn.
+    cpu_wait_share: f64,
     reads: f64,
     writes: f64,
     mean_bytes: f64,
@@ -66,6 +74,13 @@ fn operations(PathUse { io, .. }: &PathUse) -> [f64; 2] {
         .map(|(bytes, count)| if bytes.is_some() { count } else { 0.0 })
 }
 
+fn named<'p, 'a>(
+    profile: &'p StackProfile,
+    totals: &'a Totals,
+) -> impl Iterator<Item = (&'p str, &'a PathUse)> {
+    totals.paths.iter().map(|(&id, used)| (&*profile.paths[id as usize].name, used))
+}
+
 /// The selected files under one path, with the time spent waiting for them.
 struct Group<'a> {
     path: String,
@@ -79,11 +94,10 @@ struct Group<'a> {
 fn group<'a>(
     profile: &StackProfile,
     totals: &'a Totals,
-    is_wanted: impl Fn(&PathUse) -> bool,
+    is_wanted: impl Fn(&str, &PathUse) -> bool,
 ) -> Option<Group<'a>> {
-    let wanted = totals.paths.iter().filter(|(_, used)| is_wanted(used));
     let wanted =
-        Vec::from_iter(wanted.map(|(&id, used)| (&*profile.paths[id as usize].name, used)));
+        Vec::from_iter(named(profile, totals).filter(|(path, used)| is_wanted(path, used)));
     let enclosing = |path| {
         let all =
             successors(Some(path), |&path: &&str| (!path.is_empty()).then(|| folder_of(path)));
@@ -108,19 +122,22 @@ fn group<'a>(
 }
 
 pub(super) fn longest_wait_path(profile: &StackProfile, totals: &Totals) -> Option<String> {
-    let (id, _) = largest(totals.paths.iter().map(|(&id, used)| (id, used.wait_seconds)))?;
-    Some(profile.paths[id as usize].name.to_string())
+    let (path, _) = largest(named(profile, totals).map(|(path, used)| (path, used.wait_seconds)))?;
+    Some(path.into())
 }
 
 pub(super) fn small_io(places: &Places, totals: &Totals) -> Option<SmallIo> {
     let count = |used: &PathUse| operations(used).iter().sum::<f64>();
-    let is_small = |used: &PathUse| {
+    let is_small = |_: &str, used: &PathUse| {
         used.io.known_bytes() > 0.0 && used.io.known_bytes() < SMALL_OPERATION_BYTES * count(used)
     };
     let Group { path, files, stacks, wait_seconds } = group(places.profile, totals, is_small)?;
     let [reads, writes] = [0, 1].map(|way| files.iter().map(|it| operations(it)[way]).sum::<f64>());
+    let calls = BTreeSet::from_iter(stacks.iter().map(|&(stack, _)| stack as usize));
+    let queued = sum_where(totals.stacks(Activity::CpuWait), |stack| calls.contains(&stack));
     Some(SmallIo {
         share: totals.share(wait_seconds),
+        cpu_wait_share: totals.share(queued),
         reads,
         writes,
         mean_bytes: files.iter().map(|it| it.io.known_bytes()).sum::<f64>() / (reads + writes),
@@ -135,7 +152,17 @@ pub(super) fn opens(places: &Places, totals: &Totals) -> Option<Opens> {
         io.known_bytes() < BRIEF_USE_BYTES * opens
             && io.reads + io.writes < BRIEF_USE_OPERATIONS * opens
     };
-    let Group { path, files, stacks, wait_seconds } = group(places.profile, totals, is_brief)?;
+    // A file that one sample happened to catch is credited with the I/O of many of its siblings.
+    let all = || named(places.profile, totals);
+    let unseen = all().filter(|(_, used)| is_brief(used));
+    let crowded = BTreeSet::from_iter(unseen.filter_map(|(path, _)| path.strip_suffix("/*")));
+    let waits = sum_by_key(all().map(|(path, used)| (folder_of(path), used.wait_seconds)));
+    let is_wanted = |path: &str, used: &PathUse| {
+        let folder = folder_of(path);
+        is_brief(used)
+            || crowded.contains(folder) && used.wait_seconds < MAX_SIBLING_SHARE * waits[folder]
+    };
+    let Group { path, files, stacks, wait_seconds } = group(places.profile, totals, is_wanted)?;
     let importing = sum_where(&stacks, |stack| places.importing[stack] != EMPTY_STACK);
     Some(Opens {
         share: totals.share(wait_seconds),

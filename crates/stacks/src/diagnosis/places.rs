@@ -13,6 +13,8 @@ const MAX_EXAMINED_STACKS: usize = 256;
 /// Templates and standard libraries are compiled into a program, but are not the user's to change.
 const SYSTEM_SOURCES: [&str; 4] = ["/usr/include/", "/usr/lib/", "/rustc/", "/.cargo/registry/"];
 const SYSTEM_NAMESPACES: [&str; 4] = ["std::", "core::", "alloc::", "__gnu_cxx::"];
+/// The endings of the functions through which Python enters an extension module.
+const PYTHON_CALL_SUFFIXES: [&str; 2] = ["_vectorcall", "_fastcall"];
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -42,7 +44,7 @@ pub(super) fn is_function(frame: &Frame) -> bool {
 }
 
 fn has_symbol(frame: &Frame) -> bool {
-    !frame.name.contains("+0x")
+    !frame.name.contains("+0x") && !frame.name.starts_with('[')
 }
 
 fn is_users(frame: &Frame) -> bool {
@@ -54,9 +56,9 @@ fn is_users(frame: &Frame) -> bool {
 
 /// Whether a user would know the function from their source code or a library's manual.
 fn is_worth_naming(frame: &Frame) -> bool {
-    let module = frame.module.as_deref().unwrap_or_default();
-    let is_interpreter = frame.code == CodeKind::Runtime && module.contains("python");
-    is_function(frame) && has_symbol(frame) && !is_interpreter
+    let is_internal = frame.code == CodeKind::Runtime && frame.name.starts_with('_');
+    let is_glue = PYTHON_CALL_SUFFIXES.iter().any(|suffix| frame.name.ends_with(suffix));
+    is_function(frame) && has_symbol(frame) && !is_internal && !is_glue
 }
 
 /// Each list has an entry for each stack, as [`StackProfile::innermost`] gives it.

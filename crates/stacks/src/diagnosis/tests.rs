@@ -101,7 +101,12 @@ const BARRIER: &str = "libgomp/gomp_thread_start libgomp/gomp_barrier_wait";
 #[test]
 fn a_place_is_the_users_innermost_function_with_what_it_calls() {
     let facts = facts(|run, _| {
-        run.add(MAIN, Computing, "main:1 solve:41 libx/factor libblas/dgemm libc/memcpy", 0.5);
+        run.add(
+            MAIN,
+            Computing,
+            "main:1 solve:41 libc/__glue libx/a_fastcall libx/factor libblas/dgemm libc/memcpy",
+            0.5,
+        );
         run.add(MAIN, Computing, "main:1 solve:40", 0.1);
         run.add(MAIN, Computing, "main:2 other:7", 0.4);
     });
@@ -200,6 +205,18 @@ fn operations_under_4_kib_are_small_and_files_under_256_kib_are_brief() {
             run.use_file(&path, 1.0, written(100 * bytes, 100.0 * writes, 100.0));
         });
         assert_eq!(facts["opens"]["path"] == "/secret/out/", is_brief, "{facts}");
+    }
+}
+
+#[test]
+fn a_sampled_file_counts_with_its_unseen_siblings_unless_it_took_a_tenth_of_their_wait() {
+    let large = FileIo { read_bytes: Some(1 << 30), reads: 1e3, opens: 1.0, ..FileIo::default() };
+    for (files, share) in [(20, Some(1.0)), (5, None)] {
+        let facts = facts(|run, second| {
+            run.use_file(&format!("/secret/{}", second % files), 1.0, large);
+            run.use_file("/secret/*", 0.0, FileIo { opens: 500.0, ..FileIo::default() });
+        });
+        assert_eq!(facts["opens"]["share"].as_f64().map(f64::round), share);
     }
 }
 

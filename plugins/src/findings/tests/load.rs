@@ -22,7 +22,7 @@ fn a_job_that_named_no_cpus_is_measured_against_the_machine() {
         assert_eq!(judge(cpu_metrics(7.0, 0.6, 0.0)), []);
         let found = judge(cpu_metrics(1.9, 6.0, 0.1));
         assert!(matches!(&found[..], [one] if one.severity == Severity::Hint), "{found:?}");
-        assert!(found[0].message.contains("could get 2 CPUs"), "{found:?}");
+        assert!(found[0].message.contains("shared 2 CPUs"), "{found:?}");
         assert!(found[0].advice.contains("-j2") && !found[0].advice.contains("--cpus"));
         assert_eq!(judge(cpu_metrics(1.0, 1.0, 1.0))[0].kind, "noisy_neighbour");
     }

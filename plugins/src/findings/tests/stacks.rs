@@ -156,13 +156,16 @@ fn small_operations_and_opens_must_be_many_and_take_a_second() {
         &[("/small_io/share", 0.14, 0.15), ("/small_io/writes", 199.0, 200.0)],
     );
     check("small_io", &small, &lasting(4.0), &[("/small_io/share", 0.24, 0.25)]);
+    let queued =
+        |share| json!({"small_io": {"share": 0.02, "cpu_wait_share": share, "writes": 900.0}});
+    assert_eq!([0.12, 0.14].map(|it| severity("small_io", queued(it), &[])), [None, Some(Hint)]);
     let mut both = small.clone();
     both["opens"] = json!({"share": 0.5, "count": 5000.0, "path": "/solve/", "place": place()});
     check(
         "many_files",
         &both,
         &[],
-        &[("/opens/share", 0.24, 0.25), ("/opens/count", 999.0, 1000.0)],
+        &[("/opens/share", 0.19, 0.2), ("/opens/count", 999.0, 1000.0)],
     );
     check("many_files", &both, &lasting(2.0), &[("/opens/share", 0.49, 0.5)]);
 
