@@ -39,13 +39,13 @@ pub(super) enum Advice {
 #[serde(untagged)]
 pub(super) enum Sentence {
     Text(String),
-    Wish(Wish),
+    OptionChange(OptionChange),
 }
 
 /// A change that a script would like to advise. Memory is in bytes for each node.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Wish {
+pub(super) struct OptionChange {
     #[serde(default)]
     raise: BTreeMap<JobOption, f64>,
     #[serde(default)]
@@ -98,31 +98,31 @@ impl<'a> Advisor<'a> {
         };
         let texts = sentences.into_iter().take(MAX_SENTENCES).filter_map(|one| match one {
             Sentence::Text(text) => Some(text),
-            Sentence::Wish(wish) => self.word_wish(wish),
+            Sentence::OptionChange(change) => self.word_change(change),
         });
         let texts: Vec<String> = texts.filter(|text| !text.is_empty()).collect();
         (!texts.is_empty()).then(|| texts.join(" "))
     }
 
-    fn word_wish(&mut self, wish: Wish) -> Option<String> {
+    fn word_change(&mut self, change: OptionChange) -> Option<String> {
         let is_settled = |option: &JobOption| self.is_settled(*option);
         // A reservation is not submitted with a job's options.
         if self.job.id.is_reservation()
-            || wish.raise.keys().chain(wish.lower.keys()).any(is_settled)
+            || change.raise.keys().chain(change.lower.keys()).any(is_settled)
         {
             return None;
         }
-        let Some(changes) = self.nearest_possible(self.real_changes(&wish)) else {
-            return wish.otherwise;
+        let Some(changes) = self.nearest_possible(self.real_changes(&change)) else {
+            return change.otherwise;
         };
         let dialect = Dialect::of(self.job);
         let options = changes.iter().map(|(one, &value)| one.text(value, &self.request, dialect));
-        let text = wish.say.replacen(PLACEHOLDER, &options.collect::<Vec<_>>().join(" "), 1);
+        let text = change.say.replacen(PLACEHOLDER, &options.collect::<Vec<_>>().join(" "), 1);
         // Beside Slurm, the nodes' sizes are known and the partitions' time limits are not.
         let is_unchecked = |option: &JobOption| {
             self.admission.is_none() || *option == JobOption::Time && self.job.slurm_id.is_some()
         };
-        let has_caveat = wish.raise.keys().any(is_unchecked);
+        let has_caveat = change.raise.keys().any(is_unchecked);
         self.advised.extend(changes);
         Some(if has_caveat { format!("{text} {UNKNOWN_LIMITS}") } else { text })
     }
@@ -143,10 +143,10 @@ impl<'a> Advisor<'a> {
         option.get(request).or(used)
     }
 
-    /// The wished values, rounded, that move an option in the wished direction.
-    fn real_changes(&self, wish: &Wish) -> Changes {
+    /// The requested values, rounded, that move an option in the requested direction.
+    fn real_changes(&self, change: &OptionChange) -> Changes {
         let mut changes = Changes::new();
-        for (wanted, is_raise) in [(&wish.lower, false), (&wish.raise, true)] {
+        for (wanted, is_raise) in [(&change.lower, false), (&change.raise, true)] {
             for (&option, &amount) in wanted {
                 let value = match option {
                     JobOption::Memory => self.memory_value(amount, &self.advised),

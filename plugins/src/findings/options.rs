@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 const HOUR: u64 = 3600;
-/// No cluster accepts more of anything than this, so larger wishes are cut to it.
+/// No cluster accepts more of anything than this, so larger values are cut to it.
 const MAX_AMOUNT: f64 = (1_u64 << 50) as f64;
 
 /// The notation that a job was submitted in.

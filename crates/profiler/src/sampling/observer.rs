@@ -75,7 +75,7 @@ impl Image {
     /// Looks for MPI and Python, which may have been loaded since the last look.
     pub(super) fn detect_libraries(&mut self) {
         self.is_python = self.target().is_some_and(Target::is_python);
-        self.mpi = self.mpi.or_else(|| roles::mpi_family(self.target()?.module_names()));
+        self.mpi = self.target().and_then(|it| roles::mpi_family(it.module_names())).or(self.mpi);
     }
 }
 

@@ -10,6 +10,10 @@ const LANGUAGE_RUNTIMES: &str = "libpython python libstdc++ libc++ libgcc_s libg
 const OPENMP: &str = "libgomp libomp libiomp libnvomp";
 const GPU_DRIVERS: &str = "libcuda.so libamdhip64 libhsa-runtime libze_ libnvidia-opencl";
 const MPI: &str = "libmpi.so libmpi_ libmpich libmpicxx libmpifort";
+const OPEN_MPI: &str =
+    "libmpi.so.20 libmpi.so.40 libmpi.so.80 libmpi_cxx libmpi_mpifh libmpi_usempi libopen-pal";
+/// Intel MPI, MVAPICH and Cray's MPI share MPICH's interface.
+const MPICH: &str = "libmpich libmpi.so.12 libmpi_cray libmpi_gnu libmpi_intel";
 /// Libraries that MPI is built on. Programs without MPI also use some of them.
 const MPI_DEPENDENCIES: &str = "libopen-pal libopen-rte libprrte libpmi mca_ libmca_ libevent libuc libfabric libpsm \
     libibverbs libmlx librdmacm libhcoll libhwloc libxpmem libcxi";
@@ -55,7 +59,8 @@ fn has_any_prefix(name: &str, prefixes: &str) -> bool {
 pub(super) fn mpi_family<'a>(modules: impl Iterator<Item = &'a str>) -> Option<MpiFamily> {
     let modules = Vec::from_iter(modules);
     let has = |prefixes| modules.iter().any(|name| has_any_prefix(name, prefixes));
-    has(MPI).then(|| if has("libopen-pal") { MpiFamily::OpenMpi } else { MpiFamily::Mpich })
+    // The loader may not have mapped every library yet, so a library's absence proves nothing.
+    if has(OPEN_MPI) { Some(MpiFamily::OpenMpi) } else { has(MPICH).then_some(MpiFamily::Mpich) }
 }
 
 /// The standard's spelling of an MPI call, given its C, profiling or Fortran symbol.
@@ -63,6 +68,8 @@ pub(super) fn mpi_family<'a>(modules: impl Iterator<Item = &'a str>) -> Option<M
 /// MPI reserves the prefix `MPI_` in C. A Fortran program's own `mpi_setup` is common, however, so
 /// lower-case names count only inside an MPI library.
 pub(super) fn mpi_call(function: &str, module: &str) -> Option<String> {
+    // Open MPI's `MPI_Finalize` jumps to this function, and so has no frame of its own.
+    let function = if function == "ompi_mpi_finalize" { "MPI_Finalize" } else { function };
     let in_c = function.strip_prefix('P').unwrap_or(function).strip_prefix("MPI_");
     let in_fortran = ["mpi_", "pmpi_", "ompi_"].iter().find_map(|it| function.strip_prefix(it));
     let in_fortran = in_fortran.filter(|rest| rest.ends_with('_') || rest.ends_with("_f"));
@@ -141,6 +148,7 @@ mod tests {
     fn the_mpi_family_comes_from_the_loaded_libraries() {
         let family = |modules: &[&str]| mpi_family(modules.iter().copied());
         assert_eq!(family(&["libevent_core-2.1.so.7"]), None);
+        assert_eq!(family(&["libmpi_cxx.so.40"]), Some(MpiFamily::OpenMpi), "while loading");
         assert_eq!(family(&["libmpich.so.12"]), Some(MpiFamily::Mpich));
         assert_eq!(family(&["libmpi.so.40", "libopen-pal.so.40"]), Some(MpiFamily::OpenMpi));
     }

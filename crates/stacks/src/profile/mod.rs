@@ -60,16 +60,16 @@ impl StackProfile {
 
     /// Moves every time back by `seconds`, for a node whose clock is that far ahead.
     pub fn correct_clock(&mut self, seconds: i64) {
-        let ms = seconds.saturating_mul(1000);
+        let micros = seconds.saturating_mul(1_000_000);
         for node in &mut self.nodes {
             let intervals = node.intervals.iter_mut().map(|interval| &mut interval.span);
             let io = node.io.iter_mut().map(|entry| &mut entry.span);
             let snapshots = node.snapshots.iter_mut().map(|snapshot| &mut snapshot.span);
             for span in intervals.chain(io).chain(snapshots) {
                 // The encoding has no times before 1970, nor any that a timestamp cannot hold.
-                let latest = Timestamp::MAX.as_millisecond();
-                span.from = span.from.saturating_sub(ms).clamp(0, latest);
-                span.to = span.to.saturating_sub(ms).clamp(0, latest);
+                let latest = Timestamp::MAX.as_microsecond();
+                span.from = span.from.saturating_sub(micros).clamp(0, latest);
+                span.to = span.to.saturating_sub(micros).clamp(0, latest);
             }
         }
     }

@@ -54,7 +54,9 @@ enum Tier {
     MainThread,
     /// A wait of a thread that another one waits for, as that of a thread that downloads a file.
     Joined,
-    /// A wait for a child, a pipe or a thread's end.
+    /// A wait for a thread's end.
+    Joining,
+    /// A wait for a child or a pipe.
     Parent,
     Helper,
 }
@@ -169,7 +171,10 @@ fn tier_of(
     if sample.is_work() || sample.is_on_cpu {
         return Tier::Working;
     }
-    if sample.activity == Activity::Processes || sample.is_join() {
+    if sample.is_join() {
+        return Tier::Joining;
+    }
+    if sample.activity == Activity::Processes {
         return Tier::Parent;
     }
     let is_main = key.thread == 0;
