@@ -199,3 +199,16 @@ fn narrow_and_wide_steps_keep_their_weights_in_merged_intervals() {
     assert!(report.resolution_seconds >= 4.0);
     assert_split(report.wall_time, &[(Storage, 1_000.0), (Computing, 1_000.0)]);
 }
+
+#[test]
+fn a_scripts_wait_does_not_dilute_a_deadlock_among_its_programs_threads() {
+    let mut run = Run::new();
+    let shell = run.thread(None, "bash", 0);
+    let [main, worker] = [0, 1].map(|thread| run.thread(None, "a.out", thread));
+    run.repeat(20, |run| {
+        run.add(shell, "libc!wait4", Processes, 1.0);
+        run.add(main, "main;libc!pthread_join", Threads, 1.0);
+        run.add(worker, "work;libc!pthread_mutex_lock", Threads, 1.0);
+    });
+    assert_split(run.report(cpu()).wall_time, &[(Threads, 20.0)]);
+}
