@@ -18,7 +18,8 @@ impl FileIo {
         self.read_bytes.unwrap_or(0) as f64 + self.written_bytes.unwrap_or(0) as f64
     }
 
-    /// The I/O in a part of the time, supposing that it was spread evenly.
+    /// Returns `fraction` of this I/O, for that fraction of the time. The I/O is assumed to be
+    /// spread evenly.
     pub(crate) fn part(self, fraction: f64) -> Self {
         if fraction >= 1.0 {
             return self;

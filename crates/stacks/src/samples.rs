@@ -18,7 +18,8 @@ pub(crate) struct SelectedRow<'a> {
     pub fraction: f64,
     /// The selected part of the row's time.
     pub seconds: f64,
-    /// Whether the wall clock counts the row. It counts an idle one only if that was asked for.
+    /// Whether the row counts toward wall time. An idle row counts only if the selection asks for
+    /// idle threads.
     pub is_shown: bool,
 }
 

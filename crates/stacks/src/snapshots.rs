@@ -32,7 +32,8 @@ impl StackProfile {
         let mut parts: Vec<(usize, &StoredSnapshot)> = (self.nodes.iter().enumerate())
             .flat_map(|(index, node)| node.snapshots.iter().map(move |part| (index, part)))
             .collect();
-        // If there are too many events, the short stalls are the ones to lose.
+        // Put the stalls last, and the longest of them first, so that the short stalls are dropped
+        // if there are too many events.
         parts.sort_by_key(|(_, part)| match part.trigger {
             SnapshotTrigger::Stall => (true, Reverse(part.span.micros() as i64)),
             SnapshotTrigger::Request | SnapshotTrigger::Timeout => (false, Reverse(part.span.to)),
@@ -64,7 +65,8 @@ impl StackProfile {
         let all: Vec<Member> = (event.parts.iter())
             .flat_map(|(&node, part)| part.threads.iter().map(move |thread| (node, thread)))
             .collect();
-        // Threads that run are at different lines of their innermost function, and take turns on CPUs.
+        // Group running threads together even if they are at different lines of their innermost
+        // function, or are waiting for a CPU. Both differences last only a moment.
         let key = |(_, thread): &Member| {
             let leaf = self.stacks[thread.stack as usize];
             let is_running = thread.activity == Activity::CpuWait;

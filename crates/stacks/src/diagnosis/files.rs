@@ -15,7 +15,8 @@ use crate::tables::EMPTY_STACK;
 /// A file's reads and writes are small if their mean size is below this. A library that buffers its
 /// I/O transfers at least this many bytes in each call.
 const SMALL_OPERATION_BYTES: f64 = 4096.0;
-/// A file is used briefly if each open is followed by fewer bytes and operations than these.
+/// A file counts as briefly used if, on average for each open, it has fewer bytes of I/O than this,
+/// and fewer reads and writes than [`BRIEF_USE_OPERATIONS`].
 const BRIEF_USE_BYTES: f64 = 256.0 * 1024.0;
 const BRIEF_USE_OPERATIONS: f64 = 32.0;
 /// In a folder with files that were too brief to be seen, a file that was seen also counts as brief

@@ -12,7 +12,8 @@ use super::{Diagnosis, largest, sum_by_key, sum_where};
 /// Only the sites with the most time are compared.
 const MAX_SITES: usize = 200;
 
-/// The time in one of the user's functions with one innermost function.
+/// The wall time of the stacks that have both the same anchor (see [`Places::anchor`]) and the same
+/// innermost function outside the language's runtime.
 #[derive(Debug, Clone)]
 pub(super) struct Site {
     innermost: String,
@@ -32,7 +33,7 @@ pub struct Growth {
 pub(super) fn sites(places: &Places, totals: &Totals) -> Vec<Site> {
     let mut sites = BTreeMap::<_, Vec<(u32, f64)>>::new();
     let own = Activity::ALL.into_iter();
-    // What other work did to the job is not the fault of any function.
+    // Leave out waits for a CPU and suspensions, which other work causes and no function does.
     let own = own.filter(|it| !matches!(it, Activity::CpuWait | Activity::Suspended));
     for &(stack, seconds) in own.flat_map(|activity| totals.stacks(activity)) {
         let parts = [places.anchor(stack), places.working[stack as usize]];

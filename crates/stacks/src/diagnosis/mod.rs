@@ -79,7 +79,8 @@ fn longest_wait(places: &Places, totals: &Totals) -> Option<Wait> {
     Some(Wait { activity, seconds, is_serving, place: places.place(stacks) })
 }
 
-/// The item with the largest amount, if that is positive. Of equal ones, it is the last.
+/// Returns the item with the largest amount, if that amount is positive. A tie goes to the last
+/// item.
 fn largest<T>(items: impl IntoIterator<Item = (T, f64)>) -> Option<(T, f64)> {
     items.into_iter().filter(|item| item.1 > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))
 }
@@ -98,7 +99,8 @@ fn sum_where(stacks: &[(u32, f64)], is_wanted: impl Fn(usize) -> bool) -> f64 {
 }
 
 impl StackProfile {
-    /// `wall_time` is that of the whole job's report, with which the figures then agree.
+    /// Computes the figures for findings. Pass the `wall_time` of the whole job's report, so that
+    /// the figures agree with that report.
     pub fn diagnose(&self, wall_time: WallTime) -> Diagnosis {
         let places = Places::new(self);
         let totals = Totals::new(self, wall_time);

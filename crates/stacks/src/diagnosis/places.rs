@@ -8,9 +8,11 @@ use super::{largest, sum_by_key, sum_where};
 use crate::profile::{StackProfile, is_program};
 use crate::tables::EMPTY_STACK;
 
-/// Only this many of a place's heaviest stacks are read from end to end.
+/// The most stacks that are examined to find what a place calls. Those with the most time are
+/// chosen.
 const MAX_EXAMINED_STACKS: usize = 256;
-/// Templates and standard libraries are compiled into a program, but are not the user's to change.
+/// The folders of system headers, standard libraries and Rust dependencies. Their code is compiled
+/// into a program, but is not the user's to change.
 const SYSTEM_SOURCES: [&str; 4] = ["/usr/include/", "/usr/lib/", "/rustc/", "/.cargo/registry/"];
 const SYSTEM_NAMESPACES: [&str; 4] = ["std::", "core::", "alloc::", "__gnu_cxx::"];
 /// The endings of the functions through which Python enters an extension module.
@@ -61,17 +63,20 @@ fn is_worth_naming(frame: &Frame) -> bool {
     is_function(frame) && has_symbol(frame) && !is_internal && !is_glue
 }
 
-/// Each list has an entry for each stack, as [`StackProfile::innermost`] gives it.
+/// Lookup tables for naming places. Most are indexed by stack, and give a prefix of that stack: its
+/// frames from the outermost to a certain one. See [`StackProfile::innermost`].
 pub(super) struct Places<'a> {
     pub profile: &'a StackProfile,
     functions: Vec<u32>,
-    /// Ends in the user's innermost function.
+    /// For each stack, the prefix that ends in the innermost of the user's own functions.
     pub users: Vec<u32>,
-    /// Ends in the innermost function outside the language's runtime.
+    /// For each stack, the prefix that ends in the innermost function outside the language's
+    /// runtime.
     pub working: Vec<u32>,
-    /// Ends in the innermost function.
+    /// For each stack, the prefix that ends in the innermost frame that is a function.
     named: Vec<u32>,
-    /// Is not empty while Python imports a module.
+    /// For each stack, the prefix that ends in Python's import function, or the empty stack if no
+    /// module is being imported.
     pub importing: Vec<u32>,
 }
 
@@ -87,7 +92,8 @@ impl<'a> Places<'a> {
         }
     }
 
-    /// The part of a stack that ends in the function to blame. It is empty if none is known.
+    /// Returns a stack's anchor: the prefix that ends in the function to blame, which is the user's
+    /// own if possible. The anchor is the empty stack if no function is known.
     pub(super) fn anchor(&self, stack: u32) -> u32 {
         let choices = [&self.users, &self.working, &self.named].map(|it| it[stack as usize]);
         choices.into_iter().find(|&part| part != EMPTY_STACK).unwrap_or(EMPTY_STACK)
@@ -110,7 +116,8 @@ impl<'a> Places<'a> {
         Some(self.hotspot(stacks)?.place)
     }
 
-    /// Stacks may have negative times, in order to find where two sets of stacks differ.
+    /// Finds the place with the most time in `stacks`. To find where two sets of stacks differ,
+    /// give one set negative times.
     pub(super) fn hotspot(&self, stacks: &[(u32, f64)]) -> Option<Hotspot> {
         let known = || stacks.iter().copied().filter(|it| self.anchor(it.0) != EMPTY_STACK);
         let function_of = |stack| self.function(self.anchor(stack));

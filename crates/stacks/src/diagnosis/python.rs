@@ -15,7 +15,7 @@ const ROW_WISE_FUNCTIONS: [&str; 5] =
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Interpreted {
-    /// The share of the wall time, not counting imports.
+    /// The time spent interpreting, other than for imports, as a share of the wall time.
     share: f64,
     /// The share of the wall time that was interpreted in or under `place`.
     place_share: f64,

@@ -10,7 +10,8 @@ use super::largest;
 use super::places::{Place, Places};
 use super::totals::{ThreadTime, Totals};
 
-/// A main thread's wait for other threads is work if they computed for this much of it.
+/// A main thread's wait for other threads or processes counts as work if the rank's other threads
+/// computed for at least this share of the wait.
 const MIN_DELEGATED_SHARE: f64 = 0.25;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -23,7 +24,7 @@ pub(super) struct RankBalance {
     latest: Option<LateRank>,
 }
 
-/// The rank that was blocked longest outside MPI, beside the medians of the other ranks.
+/// The rank that was blocked longest outside MPI, with the other ranks' medians for comparison.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct LateRank {
     rank: u32,
@@ -48,7 +49,7 @@ struct Rank<'a> {
     number: u32,
     /// The main thread of the rank's program, once for each step.
     main: Vec<&'a ThreadTime<'a>>,
-    /// By all the rank's threads.
+    /// The time that all of the rank's threads spent computing.
     computing_seconds: f64,
     mpi_seconds: f64,
     /// The main thread's waits outside MPI, during which the rank did no work.
@@ -58,7 +59,8 @@ struct Rank<'a> {
 impl<'a> Rank<'a> {
     fn new(number: u32, threads: &[&'a ThreadTime<'a>]) -> Option<Self> {
         let mains = || threads.iter().copied().filter(|thread| thread.key.thread == 0);
-        // A rank may also have a wrapper script and helper commands.
+        // A rank may also have a wrapper script and helper commands, so take its program to be the
+        // command whose main thread worked most.
         let work = |thread: &ThreadTime| thread.in_mpi_seconds + thread.time.computing_seconds;
         let program = mains().max_by(|a, b| work(a).total_cmp(&work(b)))?;
         let main = Vec::from_iter(mains().filter(|it| it.key.command == program.key.command));
@@ -90,7 +92,7 @@ impl<'a> Rank<'a> {
     }
 }
 
-/// The rank with the most of something, and the median of the others.
+/// Returns the rank with the largest `amount`, and the median rank among the others.
 fn extreme<'r, 'a>(
     ranks: &'r [Rank<'a>],
     amount: fn(&Rank) -> f64,

@@ -11,9 +11,12 @@ use crate::profile::{NodeProfile, SnapshotThread, Span, StoredSnapshot, seconds}
 use crate::tables::EMPTY_STACK;
 
 const MAX_GROUPS: usize = 4;
-/// A stall's snapshot is not retaken while the job is being stopped, which may take this long.
+/// The longest time from a stall's snapshot to the end of the profile for which the stall still
+/// counts as lasting to the end. Stopping a job takes time, and the snapshot is not retaken
+/// meanwhile.
 const MAX_STOPPING_SECONDS: f64 = 40.0;
-/// A stall has ended if the node has since worked for this long, and for this share of the time.
+/// A stall has ended if the node's work since the snapshot exceeds this many seconds plus
+/// [`MIN_PROGRESS_SHARE`] of the time that has passed.
 const MIN_PROGRESS_SECONDS: f64 = 0.5;
 const MIN_PROGRESS_SHARE: f64 = 0.05;
 /// Parts of the names of functions that take a lock. An idle pool waits in other functions.
@@ -27,7 +30,7 @@ const LOCK_FUNCTIONS: [&str; 8] = [
     "omp_set_nest_lock",
     "GOMP_critical",
 ];
-/// Beginnings of the names of MPI calls that wait for something that only a peer's later call gives.
+/// Prefixes of the names of MPI calls that wait to receive from a peer.
 const RECEIVING_CALLS: [&str; 5] = ["MPI_Recv", "MPI_Probe", "MPI_Mprobe", "MPI_Mrecv", "MPI_Wait"];
 const SENDING_CALLS: [&str; 3] = ["MPI_Send", "MPI_Ssend", "MPI_Rsend"];
 
@@ -36,9 +39,9 @@ const SENDING_CALLS: [&str; 3] = ["MPI_Send", "MPI_Ssend", "MPI_Rsend"];
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Stall {
-    /// For how long none of the threads had left its call.
+    /// The time for which all the stuck threads had stayed in their calls.
     seconds: f64,
-    /// When that began and was last seen, in Unix seconds.
+    /// When the stall began and when it was last seen, in Unix seconds.
     from: i64,
     to: i64,
     /// How many nodes took part.
@@ -47,7 +50,7 @@ pub(super) struct Stall {
     /// Whether the calls match each other, so that they could also be a very long transfer.
     may_be_transfer: bool,
     groups: Vec<Waiters>,
-    /// The groups beyond those listed.
+    /// The number of groups that were left out of `groups`.
     more_groups: usize,
 }
 
@@ -87,14 +90,16 @@ fn lasting_snapshot(node: &NodeProfile) -> Option<&StoredSnapshot> {
     (since <= MAX_STOPPING_SECONDS && !has_progressed).then_some(last)
 }
 
-/// What each stack says about a wait. It is worked out once, since many threads can share a deep stack.
+/// Lookup tables that say what each stack waits in. They are built once, since many threads can
+/// share a deep stack.
 struct Waits<'a> {
     places: &'a Places<'a>,
-    /// Ends in the innermost MPI call.
+    /// For each stack, the prefix that ends in the innermost MPI call.
     mpi_calls: Vec<u32>,
-    /// Is not empty while a lock is being taken.
+    /// For each stack, the prefix that ends in one of the [`LOCK_FUNCTIONS`], or else the empty
+    /// stack.
     locking: Vec<u32>,
-    /// Ends in the outermost frame.
+    /// For each stack, the prefix that holds only the outermost frame, which names the command.
     commands: Vec<u32>,
 }
 
@@ -125,7 +130,8 @@ impl<'a> Waits<'a> {
     }
 
     fn is_taking_lock(&self, thread: &SnapshotThread) -> bool {
-        // Python's events and queues wait in its library, and only a lock is taken by the program itself.
+        // Python's events and queues wait inside its standard library. So a wait directly in the
+        // user's Python code must be for a lock.
         let working = self.places.profile.leaf(self.places.working[thread.stack as usize]);
         thread.activity == Activity::Threads
             && (working.kind == FrameKind::Python && working.code == CodeKind::Program
@@ -134,7 +140,8 @@ impl<'a> Waits<'a> {
 
     /// The threads of one command that cannot go on by themselves.
     fn stuck<'t>(&self, threads: &[&'t SnapshotThread]) -> Vec<&'t SnapshotThread> {
-        // A thread that sleeps or reads may hold the lock, and will release it.
+        // Threads that wait for a lock are stuck only if all of the command's threads wait. A
+        // thread that sleeps or reads may hold the lock, and will release it.
         let all_wait =
             threads.iter().all(|it| matches!(it.activity, Activity::Threads | Activity::Mpi));
         let is_stuck = |thread: &&SnapshotThread| {
@@ -179,7 +186,8 @@ pub(super) fn last(places: &Places) -> Option<Stall> {
     let stuck = Vec::from_iter(commands.values().flat_map(|threads| waits.stuck(threads)));
     let calls = BTreeSet::from_iter(stuck.iter().filter_map(|thread| waits.mpi_call(thread)));
     let stuck_ranks = BTreeSet::from_iter(stuck.iter().map(|thread| thread.rank));
-    // A rank that does anything else may yet send what the others wait for.
+    // There is no deadlock unless every rank is stuck, since any other rank may yet send what the
+    // rest wait for.
     if commands.keys().any(|(rank, ..)| rank.is_some() && !stuck_ranks.contains(rank)) {
         return None;
     }
@@ -189,7 +197,8 @@ pub(super) fn last(places: &Places) -> Option<Stall> {
     let mut by_stack = BTreeMap::<u32, Vec<&SnapshotThread>>::new();
     stuck.iter().for_each(|thread| by_stack.entry(thread.stack).or_default().push(thread));
     let mut groups = Vec::from_iter(by_stack.into_values());
-    // The odd ones out are the likeliest cause.
+    // List the smallest groups first, since the few threads that differ from the rest are the
+    // likeliest cause.
     groups.sort_by_key(|threads| (threads.len(), threads[0].rank, threads[0].thread));
     let to = span.to / 1_000_000;
     Some(Stall {

@@ -16,12 +16,15 @@ use super::{largest, sum_by_key, sum_where};
 use crate::recorder::WaitKind;
 use crate::tables::EMPTY_STACK;
 
-/// A thread with less than this share of the busiest one's parallel work is not in the team.
+/// A thread belongs to the team only if its CPU time in the parallel code exceeds this share of the
+/// busiest thread's.
 const MIN_MEMBER_SHARE: f64 = 0.01;
-/// Nor is a thread that mostly did something else, unless it has this share.
+/// The share that replaces [`MIN_MEMBER_SHARE`] for a thread that did most of its computing outside
+/// the parallel code.
 const MIN_PART_TIME_SHARE: f64 = 0.25;
 
-/// Work is time computing, or waiting for a CPU in order to compute.
+/// The threads of one process that share its parallel work. Here, "work" is time spent computing,
+/// or waiting for a CPU in order to compute.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Team {
     rank: Option<u32>,
@@ -65,7 +68,8 @@ struct Worker<'a> {
 impl<'a> Worker<'a> {
     fn new(thread: &'a ThreadTime<'a>, places: &Places) -> Self {
         let cpu = sum_by_key(thread.stacks(places.profile, Activity::Computing));
-        // A wait for a CPU has the stack that the thread was running, which may be a spin.
+        // A wait for a CPU is recorded with the stack that the thread was running, which may be a
+        // spin loop. Count the wait as work only if the thread also computed in that stack.
         let queued = thread.stacks(places.profile, Activity::CpuWait);
         let queued = queued.filter(|(stack, _)| cpu.contains_key(stack));
         let work = Vec::from_iter(sum_by_key(cpu.clone().into_iter().chain(queued)));
@@ -125,7 +129,8 @@ fn in_shared_function(places: &Places, workers: &[Worker]) -> Vec<bool> {
     places.working.iter().map(|working| function(working).is_some_and(is_shared)).collect()
 }
 
-/// The workers that share the parallel work, with the busiest last. `None` unless there are two.
+/// Returns the workers that share the parallel work, with the busiest last, or `None` if there are
+/// fewer than two.
 fn members<'w, 'a>(
     workers: &'w [Worker<'a>],
     is_parallel: &[bool],
@@ -157,7 +162,8 @@ pub(super) fn busiest(places: &Places, totals: &Totals) -> Option<Team> {
     };
     let parallel = places.hotspot(&only(busiest, &|stack| is_parallel[stack]));
 
-    // A stack that lost its outer frames may have been in a region.
+    // A truncated stack does not count as serial, since its lost frames may have included a
+    // parallel region.
     let truncated = places.profile.innermost(|frame| frame.name == "[truncated]");
     let is_serial = |stack: usize| {
         !is_parallel[stack]

@@ -1,6 +1,6 @@
-//! Reads a profile's columns. Every index is checked, and memory is counted before it is taken, so
-//! the rest of the crate can trust a profile. Each node is also held to a recorder's counts, which
-//! bound the time of a query.
+//! Reads a profile's columns. Every index is checked, and memory is counted before it is allocated,
+//! so the rest of the crate can trust a profile. A node may also have no more rows and cells than a
+//! recorder could write, which bounds the time that a query takes.
 
 use std::sync::Arc;
 

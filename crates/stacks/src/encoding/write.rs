@@ -114,7 +114,8 @@ impl<'a> Writer<'a> {
         out.rows.put_choice(row.state.activity, &Activity::ALL);
         out.rows.put(u8::from(row.state.is_on_cpu) | u8::from(row.state.is_idle) << 1);
         out.rows.put_count(row.cells.len());
-        // Resampling leaves many of a row's cells with the same time, which is the row's least.
+        // Store each cell's time as its excess over the row's shortest. Resampling gives many cells
+        // exactly that shortest time, so many of the numbers are zero.
         let least = row.cells.iter().map(|cell| cell.micros).min().unwrap_or(0);
         out.shares.put(least);
         let mut last_stack = 0;
@@ -124,7 +125,8 @@ impl<'a> Writer<'a> {
             out.cell_paths.put(cell.path);
             out.cell_times.put(cell.micros - least);
         }
-        // For a rank with one working thread, the shares equal the time, and are stored as zeros.
+        // Store the rank's share as a difference from the row's time, and the node's share only if
+        // it differs from the rank's. For a rank with one working thread, both are then zeros.
         let expected = if row.state.is_idle { 0 } else { row.micros() };
         out.shares.put_signed(row.rank_micros.wrapping_sub(expected) as i64);
         out.shares.put_optional((row.node_micros != row.rank_micros).then_some(row.node_micros));

@@ -24,8 +24,8 @@ impl StackProfile {
         ids.collect()
     }
 
-    /// For each stack, the longest stack that it begins with whose innermost frame is wanted. Where
-    /// there is none, it is the empty stack.
+    /// For each stack, returns its longest prefix that ends in a wanted frame, or the empty stack
+    /// if no frame is wanted. A prefix is the outer part of a stack, and is itself a stack.
     pub(crate) fn innermost(&self, is_wanted: impl Fn(&Frame) -> bool) -> Vec<u32> {
         let is_wanted: Vec<bool> = self.frames.iter().map(|frame| is_wanted(frame)).collect();
         let mut found = vec![0; self.stacks.len()];

@@ -92,7 +92,8 @@ impl<S: BuildHasher + Default> Builder<S> {
             self.paths.push(FilePath { name: name.clone(), file_count: 0 });
             self.paths.len() as u32 - 1
         });
-        // Nodes may have used the same files of a folder, so their counts cannot be added.
+        // Nodes may have used the same files of a folder, so take the larger count. Add the counts
+        // only when different paths are being folded into `/*`.
         let count = &mut self.paths[id as usize].file_count;
         *count = if is_folded {
             count.saturating_add(path.file_count)
@@ -127,7 +128,8 @@ impl<S: BuildHasher + Default> Builder<S> {
 }
 
 impl StackProfile {
-    /// Joins the profiles of a job's nodes. Given a lazy iterator, it holds one of them at a time.
+    /// Joins the profiles of a job's nodes. If the iterator is lazy, only one of its profiles is in
+    /// memory at a time.
     pub fn merge(profiles: impl IntoIterator<Item = Self>) -> Self {
         let mut builder = Builder::<RandomState>::new(Limits::JOB);
         for Self { frames, stacks, paths, mut nodes, notes } in profiles {

@@ -30,8 +30,8 @@ pub(crate) const MAX_SNAPSHOT_THREADS: usize = 2_048;
 pub(crate) const MAX_INTERVALS: usize = 512;
 /// The most threads from one node: 4,096, and the four into which a recorder folds all others.
 pub(crate) const MAX_THREADS: usize = 4_100;
-/// The most rows, and the most cells, from one node. A recorder with very many threads can exceed its
-/// own limit by a quarter, which is still less.
+/// The most rows, and the most cells, that one node's profile may hold. This leaves room for a
+/// recorder with very many threads, which can exceed its own limit by a quarter.
 pub(crate) const MAX_STORED_CELLS: usize = 262_144;
 
 /// The call stacks of a job, from one node or from several.
@@ -215,7 +215,8 @@ impl Interval {
 pub(crate) struct State {
     pub activity: Activity,
     pub is_on_cpu: bool,
-    /// Whether this was a wait that did not hold up the job, as that of an unused pool or a parent.
+    /// Whether the time was a wait that did not hold up the job, such as an unused thread pool's,
+    /// or a parent's wait for its child.
     pub is_idle: bool,
 }
 
@@ -270,7 +271,7 @@ pub(crate) struct IoEntry {
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct StoredSnapshot {
     pub trigger: SnapshotTrigger,
-    /// From the node's last progress to the moment of the snapshot. It may be empty.
+    /// The time from the node's last progress to the moment of the snapshot. The span may be empty.
     pub span: Span,
     pub threads: Vec<SnapshotThread>,
 }

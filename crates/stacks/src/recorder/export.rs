@@ -14,9 +14,10 @@ use crate::profile::{
 };
 use crate::tables::{Limits, unlocated_frame};
 
-/// The stored bytes that a job's nodes share.
+/// The budget for a job's encoded profiles, which is divided equally among its nodes.
 const JOB_BYTES: usize = 16_000_000;
-/// The cells that a job's nodes share. The time of a query is in proportion to them.
+/// The budget for a job's cells, which is divided equally among its nodes. A query takes time in
+/// proportion to the number of cells.
 const JOB_CELLS: usize = 1_250_000;
 /// A node keeps this many cells even if they exceed its part of the budget.
 const MIN_EXPORTED_CELLS: usize = 256;
@@ -43,7 +44,8 @@ impl Recorder {
                 return bytes;
             }
             if is_least {
-                // Only absurd names get here. With no room at all, the profile is just a note.
+                // The profile is too large even with the fewest cells, which takes absurdly long
+                // names. Shrink the tables until it fits. In the extreme, only a note is left.
                 limits.frame_bytes /= 2;
                 limits.stacks /= 2;
                 limits.sample_bytes = limits.sample_bytes / 4 * 3;

@@ -11,9 +11,10 @@ use crate::profile::{Cell, Interval, IoEntry, MAX_INTERVALS, seconds};
 
 /// Intervals merge until their rows can have this many cells each, on average.
 const CELLS_PER_ROW: usize = 4;
-/// There is room for one entry of I/O for this many cells.
+/// The limit on I/O entries is the limit on cells divided by this.
 const CELLS_PER_IO_ENTRY: usize = 8;
-/// The number of paths at which they are folded, and the number that is left.
+/// Once there are this many paths, the least used are folded into `FOLDER/*` until at most
+/// [`KEPT_PATHS`] are left.
 const FOLDED_PATHS: usize = 3_072;
 const KEPT_PATHS: usize = 1_024;
 
@@ -74,7 +75,8 @@ impl History {
         self.size.io_entries = self.io.len();
     }
 
-    /// Reduces whatever has outgrown its limit to three quarters of it, so that it is seldom done.
+    /// Shrinks any part of the history that has outgrown its limit. Each part is cut to three
+    /// quarters of its limit, so that the next reduction is not needed soon.
     pub(super) fn keep_within(&mut self, max_cells: usize, order: StackOrder) {
         let is_over = |size: usize, reduced: usize, limit: usize| size > limit.max(reduced / 4 * 5);
         let Self { size, reduced_size: reduced, .. } = *self;
@@ -101,14 +103,16 @@ impl History {
         let max_rows = max_cells / CELLS_PER_ROW;
         self.measure();
         while self.size.rows > max_rows && self.intervals.len() > 1 {
-            // Rows may be spread unevenly, so the estimate is approached in steps.
+            // Some intervals have more rows than others, so the estimate may be too low. At most
+            // halve the number of intervals, and then measure again.
             let count = self.intervals.len();
             let estimate = count * max_rows / self.size.rows;
             merge_intervals(&mut self.intervals, estimate.max(count / 2));
             self.measure();
         }
-        // Each interval gets the same room beyond a cell for each row, so that a short phase stays
-        // as sharp as a long one. What an interval does not need goes to the fuller ones.
+        // Every row keeps one cell. The remaining cells are divided equally among the intervals, so
+        // that a short phase keeps as much detail as a long one. What an interval does not need
+        // goes to the fuller ones.
         let spare = |interval: &Interval| cell_count(interval) - interval.rows.len();
         let mut needs: Vec<usize> = self.intervals.iter().map(spare).collect();
         needs.sort_unstable();

@@ -25,13 +25,15 @@ use crate::file_io::FileIo;
 use crate::profile::{Cell, Interval, IoEntry, NO_PATH, Span, ThreadKey, micros};
 use crate::tables::{FrameTable, Limits, StackTable, sum_upwards};
 
-/// The cells that a recorder keeps: so many for each thread, within the two bounds.
+/// A recorder keeps this many cells for each thread, but at least [`MIN_CELLS`] and at most
+/// [`MAX_CELLS`] in all.
 const CELLS_PER_THREAD: usize = 1_024;
 const MIN_CELLS: usize = 16_384;
 const MAX_CELLS: usize = 196_608;
 /// The size of the stack table at which the stacks that no cell uses are dropped.
 const COLLECTED_STACKS: usize = 112_000;
-/// The most stacks that are left after that.
+/// The most stacks that may remain once the unused ones have been dropped. If more are in use, the
+/// cells are resampled first.
 const KEPT_STACKS: usize = 72_000;
 /// The most samples, and the most entries of I/O, in the open interval.
 const MAX_OPEN_ENTRIES: usize = 32_768;
@@ -46,7 +48,7 @@ pub struct ThreadId(u32);
 #[derive(Debug, Clone, Copy)]
 pub struct Sample<'a> {
     pub thread: ThreadId,
-    /// From the command's frame in.
+    /// The frames from the outermost to the innermost. The first names the command.
     pub stack: &'a [FrameId],
     pub activity: Activity,
     pub is_on_cpu: bool,
@@ -91,8 +93,9 @@ impl Recorder {
         }
     }
 
-    /// Numbers a frame. The id stays valid, so once there are too many frames, it is the id of the
-    /// function without a line, or of `[other]`.
+    /// Returns the frame's id, which stays valid for the recorder's life. Frames are never evicted,
+    /// so once the table fills up, a new frame gets the id of its function without a line, or that
+    /// of `[other]`.
     pub fn frame(&mut self, frame: Frame) -> FrameId {
         let id = self.frames.intern(frame);
         if let Some(new) = self.frames.frames.get(self.functions.len()) {
@@ -154,7 +157,7 @@ impl Recorder {
     }
 
     fn close(&mut self, at: i64, ends_at_mark: bool) {
-        // The system's clock can be set back.
+        // Keep the interval's length positive, even if the system's clock has been set back.
         let span = Span { from: self.open_from, to: at.max(self.open_from + 1) };
         self.open_from = span.to;
         let rows = self.wall_shares.rows(&mut self.open_samples, &self.threads, span.micros());
@@ -183,8 +186,9 @@ impl Recorder {
                 StackOrder { stacks: &self.stacks.nodes, functions: &self.functions },
             );
         }
-        // Each row keeps a cell, so very many rows with deep stacks can still be too many. A small
-        // table then folds them.
+        // Resampling leaves at least one cell in each row, so many rows with deep stacks can still
+        // use too many stacks. In that case, copy them into a smaller table, which cuts the excess
+        // short with `[other]`.
         let max_nodes = if cells > 0 { Limits::NODE.stacks } else { KEPT_STACKS / 2 };
         let mut stacks = StackTable::new(max_nodes);
         let used = self.history.cells().map(|cell| cell.stack);

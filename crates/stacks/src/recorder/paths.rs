@@ -8,11 +8,13 @@ use rustc_hash::FxHashMap;
 use crate::profile::{FilePath, NO_PATH, folder_of};
 use crate::tables::{MAX_TEXT_BYTES, shorten};
 
-/// Beyond this many paths, a new file is folded at once.
+/// Once the table has this many paths, a new file is recorded as `FOLDER/*`.
 const MAX_FILES: usize = 4_096;
-/// Beyond this many paths, it is folded into a folder that is already there.
+/// Once the table has this many paths, a new file is recorded under the nearest `FOLDER/*` that the
+/// table already has, or else under `/*`.
 const MAX_PATHS: usize = MAX_FILES + 256;
-/// How many of a folder's files are remembered, to count them. The error is about an eighth.
+/// How many hashes of file names are kept to estimate the number of files in a folder. The
+/// estimate's error is about an eighth.
 const SKETCH_SIZE: usize = 64;
 
 /// Counts distinct files from the smallest hashes of their names.
@@ -84,8 +86,8 @@ impl PathTable {
         id
     }
 
-    /// Leaves at most `count` paths, or else one. Those with the highest scores stay as they are.
-    /// Returns the new number of each path.
+    /// Folds paths into `FOLDER/*` until at most `count` are left, or one if `count` is zero. The
+    /// paths with the highest scores stay as they are. Returns the new number of each path.
     pub(super) fn fold(&mut self, scores: &[f64], count: usize) -> Vec<u32> {
         let old = std::mem::replace(self, Self::new());
         let mut ids: Vec<usize> = (1..old.len()).collect();
@@ -118,7 +120,8 @@ fn lift_folders(folders: &mut [(&str, f64)], count: usize) {
         let mut ranked: Vec<(&str, f64)> = totals.into_iter().collect();
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
         let kept: FxHashMap<&str, f64> = ranked.into_iter().take(count / 2).collect();
-        // Only the deepest move, so that folders stop at the first parent that they share.
+        // Move only the deepest folders in each round, so that folders stop at the first parent
+        // that they share.
         let depth = |folder: &str| folder.split('/').count();
         let movable = |folder: &str| !folder.is_empty() && !kept.contains_key(folder);
         let deepest = folders.iter().filter(|one| movable(one.0)).map(|one| depth(one.0)).max();

@@ -1,9 +1,12 @@
-//! Thins out an interval's rare cells without bias.
+//! Reduces the number of an interval's cells without bias, by systematic resampling.
 //!
-//! Cells above a threshold stay as they are. The rest of a row is laid end to end and sampled at even
-//! steps, so the row's total is kept, and each cell's expected time is its true time. Cells that lie
-//! together are wrong by less than a step in all. So those of a common innermost function are put
-//! together, which keeps its self time, and the rest in the order of the tree, which keeps the
+//! Cells with at least a threshold of time stay as they are. A row's other cells are laid end to
+//! end on a time line, which is sampled at even steps. This keeps the row's total, and each cell's
+//! expected time is its true time.
+//!
+//! The total of any run of adjacent cells is wrong by less than one step, so the order matters.
+//! Cells with the same frequent innermost function are placed together, which preserves that
+//! function's self time. The rest are placed in the order of the call tree, which preserves their
 //! callers' total times.
 
 use std::hash::BuildHasher;
@@ -52,12 +55,14 @@ pub(super) struct Resampler {
 }
 
 impl Resampler {
-    /// Nodes have different seeds, so that their errors cancel too.
+    /// Creates a resampler. Give each node a different seed, so that the nodes' errors tend to
+    /// cancel.
     pub(super) fn new(seed: u64) -> Self {
         Self { phase: seed }
     }
 
-    /// Leaves at most `max_cells` cells, or else one in each row.
+    /// Resamples the interval down to at most `max_cells` cells. Every row keeps at least one cell,
+    /// even if that exceeds the limit.
     pub(super) fn thin(&mut self, interval: &mut Interval, max_cells: usize, keys: &[StackKey]) {
         let cells_at = |threshold: f64| -> usize {
             interval.rows.iter().map(|row| RareCells::of(row, threshold).cells_left(row)).sum()

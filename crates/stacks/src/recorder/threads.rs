@@ -9,7 +9,8 @@ const MAX_NAME_BYTES: usize = 64;
 
 type Fold = fn(&mut ThreadKey);
 
-/// Each fold makes a key less exact, and applies to new keys once the table has so many.
+/// Each entry is a table size and a function that removes detail from a key. Once the table has
+/// that many keys, the function is applied to every new key.
 const FOLDS: [(usize, Fold); 4] = [
     (2_048, |key| {
         if key.thread != 0 {

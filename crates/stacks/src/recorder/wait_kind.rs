@@ -2,7 +2,8 @@
 
 use anthill_protocol::job::stacks::{Frame, FrameKind};
 
-/// A stack has the greatest kind of its frames.
+/// Why a thread waits for other threads. A stack's kind is the greatest of its frames' kinds, in
+/// the order listed here.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum WaitKind {
     /// A lock or condition variable, on which both a contending thread and an idle pool wait.

@@ -1,9 +1,10 @@
 //! Decides where each second of wall time went.
 //!
 //! Most of a job's threads wait nearly always, and say nothing about why the job takes its time. So
-//! a rank's second is shared among the work that its threads did, and the waits of the threads that
-//! take part in the work. Other waits count only where those leave a gap. This is decided while
-//! recording, because merged intervals no longer show what happened at the same time.
+//! each second of a rank is divided among its threads' work, and the waits of those threads that
+//! take part in the work. Other waits count only for any part of the second that is left over. This
+//! is decided while recording, because merged intervals no longer show what happened at the same
+//! time.
 
 use anthill_protocol::job::stacks::Activity;
 
@@ -13,12 +14,14 @@ use crate::profile::{Cell, Row, State, ThreadKey};
 
 /// A thread takes part in the work only if it has worked for this much of its life.
 const MIN_DUTY: f64 = 0.02;
-/// Outside a barrier, it must also have done this much of the recent work of the busiest thread.
+/// A waiting thread takes part in the work only if its recent work is at least this share of the
+/// busiest thread's. A thread that waits at a barrier is exempt.
 const MIN_RECENT_WORK: f64 = 0.05;
-/// Recent work halves whenever the busiest thread has worked this long. So it does not fade while
-/// the whole rank waits.
+/// Each thread's recent work is halved whenever the busiest thread has worked for this long. Decay
+/// follows work and not the clock, so that nothing is forgotten while the whole rank waits.
 const HALF_LIFE_MICROS: f64 = 500_000.0;
-/// A smaller gap than this share of an interval is an error of sampling.
+/// If no more than this share of an interval is unexplained, the gap is treated as sampling error,
+/// and other waits do not fill it.
 const MIN_GAP: f64 = 0.1;
 /// The names of a JVM's compiler and collector threads, which work in bursts beside the program.
 const SERVICE_THREADS: [&str; 5] = ["C1 Compiler", "C2 Compiler", "GC Thread", "G1 ", "VM "];
@@ -45,14 +48,16 @@ impl OpenSample {
     }
 }
 
-/// How well some time explains a rank's wall time. Each tier fills the gap that those before leave.
+/// How well a sample explains a rank's wall time, best first. Each tier counts only for the time
+/// that the earlier tiers leave unexplained.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Tier {
     /// Work, or a wait of a thread that takes part in the work.
     Working,
     /// A main thread's wait, as that of `sleep 10` in a script.
     MainThread,
-    /// A wait of a thread that another one waits for, as that of a thread that downloads a file.
+    /// A wait of a thread while another thread waits for it to finish, as when a worker downloads a
+    /// file.
     Joined,
     /// A wait for a thread's end.
     Joining,
@@ -68,7 +73,8 @@ struct WorkRecord {
     life_micros: f64,
     work_micros: f64,
     recent_micros: f64,
-    /// The intervals in which the thread worked. A pool that spins once when it starts has one.
+    /// The number of intervals in which the thread worked. This tells a real worker from a pool's
+    /// thread that spun once when it started.
     busy_intervals: u32,
 }
 
@@ -193,7 +199,8 @@ fn tier_of(
 }
 
 impl Group<'_> {
-    /// For each tier, the wall time that a microsecond of it stands for. None if it is not needed.
+    /// For each tier, the wall time that one microsecond of its samples stands for, or `None` if
+    /// the tier does not count in this interval.
     fn weights(&self) -> [Option<f64>; TIERS] {
         let mut totals = [0.0; TIERS];
         for (sample, &tier) in self.samples.iter().zip(&self.tiers) {
@@ -212,7 +219,8 @@ impl Group<'_> {
         weights.map(|weight| weight.map(|weight| weight * stretch))
     }
 
-    /// Appends the group's rows. `node_share` is how much of the node's time its time stands for.
+    /// Appends the group's rows. `node_share` converts a share of the group's wall time to a share
+    /// of the node's.
     fn add_rows(&self, node_share: f64, rows: &mut Vec<Row>) {
         let weights = self.weights();
         let mut weighed: Vec<(u32, State, f64, Cell)> = (self.samples.iter().zip(&self.tiers))

@@ -78,8 +78,8 @@ impl FunctionTimes {
             .filter(|&id| self.functions[id].total_seconds > 0.0)
             .filter(|&id| frames[id].kind != FrameKind::Command)
             .collect();
-        // A long list loses its end. The callers with the most total time are kept from there,
-        // although they may have no self time.
+        // The caller truncates this list. So first reserve a fifth of the places for the functions
+        // with the most total time, which may have no self time. Fill the rest by self time.
         ids.sort_by(|&a, &b| {
             self.functions[b].total_seconds.total_cmp(&self.functions[a].total_seconds)
         });

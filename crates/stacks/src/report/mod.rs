@@ -29,7 +29,8 @@ const MAX_RANKS: usize = 4_096;
 const MAX_THREADS: usize = 512;
 const MAX_STEPS: usize = 100;
 const MAX_PHASES: usize = 100;
-/// The most ranks or nodes that are offered for selection, and the most of anything else.
+/// The most ranks, and the most nodes, that a report offers for selection. [`MAX_CHOICES`] bounds
+/// its threads, steps and commands.
 const MAX_RANK_CHOICES: usize = 65_536;
 const MAX_CHOICES: usize = 1_024;
 
@@ -133,7 +134,8 @@ fn step_order(step: &str) -> (bool, usize, &str) {
     (step == OTHER, step.len(), step)
 }
 
-/// Takes the first rows of a list, and counts the rest without making them.
+/// Takes the first `count` rows, and adds the number of the rest to `omitted` without computing
+/// them.
 fn cut<T>(rows: impl ExactSizeIterator<Item = T>, count: usize, omitted: &mut usize) -> Vec<T> {
     *omitted = rows.len().saturating_sub(count);
     rows.take(count).collect()

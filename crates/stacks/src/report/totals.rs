@@ -22,7 +22,7 @@ pub(super) struct Totaller<'a> {
     basis: Basis,
     /// For each stack, its innermost function.
     leaves: Vec<u32>,
-    /// The self time of each function, which is zero between uses.
+    /// Scratch space for the self time of each function. Every entry is zero between uses.
     self_seconds: Vec<f64>,
 }
 

@@ -53,7 +53,8 @@ fn build(
 fn prune(nodes: &[StackNode], totals: &[f64], max_nodes: usize) -> (Vec<StackNode>, Vec<u32>) {
     let mut widest: Vec<usize> = (0..nodes.len()).collect();
     if widest.len() > max_nodes + 1 {
-        // A parent is at least as wide as its child and has a lower number, so it comes first.
+        // A parent has at least as much time as its child, and a lower number. It therefore sorts
+        // first, so no node is kept without its parent.
         widest.select_nth_unstable_by(max_nodes, |&a, &b| {
             totals[b].total_cmp(&totals[a]).then(a.cmp(&b))
         });

@@ -10,19 +10,20 @@ use crate::samples::{SelectedRow, by_thread, sampled_span};
 
 /// Nodes have different intervals, so they are averaged in this many equal slices of the range.
 const SLICES: u64 = 256;
-/// Between steps, a node that only waits has this weight beside a node that works.
+/// The weight, in the average over nodes, of time in which a node's processes have no rank and only
+/// wait, as between steps. All other time has a weight of 1.
 const WAITING_NODE_WEIGHT: f64 = 0.01;
 
 /// Which of a row's times is averaged.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Basis {
-    /// Its share of the node's time, for whole nodes.
+    /// The row's share of its node's wall time. This is used when whole nodes are selected.
     Node,
-    /// Its share of its rank's time, for whole ranks.
+    /// The row's share of its rank's wall time. This is used when a rank or a step is selected.
     Rank,
-    /// Its own time, if the wall clock shows it.
+    /// The row's own time, unless the row is hidden as idle.
     Shown,
-    /// Its own time, even if the thread was idle.
+    /// The row's own time, even if the thread was idle.
     Thread,
 }
 
@@ -42,8 +43,9 @@ impl Basis {
     }
 }
 
-/// The wall time of some runs of rows in `range`, which is a part of the report's `span`. No run
-/// holds only a part of a thread's rows, or on the basis of nodes, only a part of a node's.
+/// Computes the wall time of `runs` within `range`, which is a part of the report's `span`. Each
+/// run is a slice of rows. One thread's rows must all be in the same run, and with [`Basis::Node`],
+/// so must one node's.
 pub(super) fn wall_time(
     runs: &[&[SelectedRow]],
     basis: Basis,
@@ -79,8 +81,8 @@ fn sum(rows: &[SelectedRow], seconds_of: impl Fn(&SelectedRow) -> f64) -> WallTi
     time
 }
 
-/// The sum of the ranks' times, and the time of the rank that ran longest. The processes without a
-/// rank stand in for one on each node.
+/// Returns the sum of the ranks' times, and the time of the rank that ran longest. If `has_rank` is
+/// false, only processes without a rank count, and those of each node are treated as one rank.
 fn of_ranks<'a>(
     threads: impl Iterator<Item = &'a [SelectedRow<'a>]>,
     has_rank: bool,
@@ -95,8 +97,8 @@ fn of_ranks<'a>(
     Some((mix, lengths.into_values().fold(0.0, f64::max))).filter(|&(_, length)| length > 0.0)
 }
 
-/// The sum of the threads' times, and how long they ran: the longest thread of each step, added up
-/// over the steps of the rank that ran longest.
+/// Returns the sum of the threads' times, and how long they ran. A step lasts as long as its
+/// longest thread, a rank as long as its steps together, and the longest rank gives the result.
 fn of_threads<'a>(
     threads: impl Iterator<Item = &'a [SelectedRow<'a>]>,
     basis: Basis,
@@ -120,23 +122,23 @@ fn process_of(row: &SelectedRow) -> (Option<u32>, usize) {
     (row.thread.rank, if row.thread.rank.is_some() { 0 } else { row.node })
 }
 
-/// Some time of one node's ranks, or of its other processes.
+/// The time of one node's ranks, or of its processes without a rank, in an interval or a slice.
 #[derive(Clone, Copy, Default)]
 struct NodeTime {
     time: WallTime,
-    /// How much it counts beside other nodes.
+    /// The weight of this time in the average over nodes.
     weight: f64,
 }
 
-/// The same for all nodes, in one slice.
+/// The [`NodeTime`]s of all nodes in one slice, combined.
 #[derive(Clone, Copy, Default)]
 struct SliceTime {
     weighted: WallTime,
     longest_seconds: f64,
 }
 
-/// In each slice, averages over the ranks for as long as some node had any, and over the nodes' other
-/// processes for the rest.
+/// Averages the nodes' time, slice by slice. The ranks account for as much of a slice as any node
+/// had ranks running. The processes without a rank account for the rest.
 fn of_nodes(runs: &[&[SelectedRow]], range: Span, span: Span) -> WallTime {
     let slice_micros = span.micros().div_ceil(SLICES).max(1);
     let slice = |index: usize| {

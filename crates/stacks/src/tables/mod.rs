@@ -6,7 +6,7 @@ mod stacks;
 pub(crate) use frames::{FrameTable, OTHER_FRAME, frame_bytes, unlocated_frame};
 pub(crate) use stacks::{EMPTY_STACK, MAX_DEPTH, StackNode, StackTable, preorder, sum_upwards};
 
-/// The name of whatever was too rare or too late to be kept apart.
+/// The name given to anything that a profile has no room to record separately.
 pub(crate) const OTHER: &str = "[other]";
 /// The longest function name, path or note.
 pub(crate) const MAX_TEXT_BYTES: usize = 512;
@@ -17,7 +17,8 @@ pub(crate) struct Limits {
     pub nodes: usize,
     /// The memory of the frames, as [`frame_bytes`] counts it.
     pub frame_bytes: usize,
-    /// The size at which the stack table is full. Its `[other]` frames can then double it.
+    /// The number of stacks at which the table is full. Each of them can still gain an `[other]`
+    /// child, so the table may reach twice this size.
     pub stacks: usize,
     pub paths: usize,
     /// The nodes' contents, as `NodeProfile::memory_bytes` counts them.

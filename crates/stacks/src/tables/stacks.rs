@@ -19,7 +19,8 @@ pub(crate) struct StackNode {
     pub frame: u32,
 }
 
-/// The default hasher withstands keys that were chosen to collide.
+/// The table of distinct stacks. The default hasher is safe for forged profiles, whose keys may
+/// have been chosen to collide.
 pub(crate) struct StackTable<S = RandomState> {
     pub nodes: Vec<StackNode>,
     index: HashMap<StackNode, u32, S>,
@@ -31,8 +32,8 @@ impl<S: BuildHasher + Default> StackTable<S> {
         Self { nodes: vec![StackNode::default()], index: HashMap::default(), max_nodes }
     }
 
-    /// The stack in which `parent` calls `frame`. In a full table, a new stack ends in `[other]`
-    /// where it leaves the known ones.
+    /// Returns the stack in which `parent` calls `frame`. If that stack is new and the table is
+    /// full, `[other]` takes the place of `frame` and of all that it calls.
     pub(crate) fn child(&mut self, parent: u32, frame: u32) -> u32 {
         let node = StackNode { parent, frame };
         if let Some(&id) = self.index.get(&node) {
@@ -52,8 +53,8 @@ impl<S: BuildHasher + Default> StackTable<S> {
         id
     }
 
-    /// Numbers a stack that is given from the outermost frame in. One that is too deep has `[other]`
-    /// in place of its middle.
+    /// Numbers a stack whose frames are given from the outermost in. If the stack is too deep,
+    /// `[other]` replaces its middle.
     pub(crate) fn intern<F>(&mut self, frames: &[F], mut id_of: impl FnMut(&F) -> u32) -> u32 {
         let is_deep = frames.len() > MAX_DEPTH;
         let outer = if is_deep { &frames[..OUTER_FRAMES] } else { frames };

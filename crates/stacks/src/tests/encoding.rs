@@ -135,7 +135,8 @@ fn forged_contents_never_cause_a_panic() {
     let plain = unpack(&bytes, Limits::NODE).unwrap();
     anthill_fuzz::fuzz(&[&plain], |plain| survives(plain, &marks));
 
-    // Most of those mutations shift the columns, and are refused at once. These keep them in place.
+    // Most of the mutations above shift the columns, so the reader refuses them at once. The
+    // following mutations keep the columns in place.
     let mut rng = fastrand::Rng::with_seed(1);
     let mut accepted = 0;
     for index in 0..plain.len() {

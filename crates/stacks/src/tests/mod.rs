@@ -88,7 +88,7 @@ impl Run {
         self.recorder.end_interval(at(self.now), false);
     }
 
-    /// Runs `second` so many times, each in an interval of one second.
+    /// Calls `second` `count` times, each time in a new interval of one second.
     fn repeat(&mut self, count: usize, mut second: impl FnMut(&mut Self)) {
         for _ in 0..count {
             second(self);
