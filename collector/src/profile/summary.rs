@@ -328,6 +328,14 @@ impl Profiles {
         Ok(found.filter(|summary| !job.is_slurm_job() || is_current(summary)))
     }
 
+    /// Reads a summary again if it was made before the skew of a node's clock was known.
+    pub(crate) async fn realigned(&self, job: &JobRecord, summary: Summary) -> Result<Summary> {
+        if !summary.clock_shifts.differ_from(&self.queries.clock_shifts(job)) {
+            return Ok(summary);
+        }
+        self.read_summary(job, self.grid(job_span(job), FINDING_POINTS)).await
+    }
+
     pub(crate) async fn summary(&self, job: &JobRecord) -> Result<Summary> {
         match self.stored_summary(job).await? {
             Some(summary) => Ok(summary),

@@ -2,6 +2,7 @@
 //!
 //! Each node timestamps its own samples. A running job's skews come from its nodes' heartbeats. A
 //! finished job's are in its record, since the clocks may have been corrected in the meantime.
+//! All skews are measured against the median of the collectors' clocks.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -37,10 +38,23 @@ impl ClockShifts {
 }
 
 impl QueryEngine {
+    /// Gives each lost outcome that has no skew the last known skew of its node.
+    pub(crate) fn fill_in_lost_skews(&self, job: &mut JobRecord) {
+        let earlier = job.past_attempts.iter_mut().flat_map(|past| &mut past.shares);
+        for NodeShare { node, outcome, .. } in earlier.chain(&mut job.shares) {
+            if let Some(end) = outcome
+                && end.is_lost()
+                && end.clock_skew_seconds.is_none()
+            {
+                end.clock_skew_seconds = self.mesh.node_skew_seconds(node);
+            }
+        }
+    }
+
     pub(crate) fn clock_shifts(&self, job: &JobRecord) -> ClockShifts {
         let skew_of = |share: &NodeShare| match &share.outcome {
             Some(outcome) => outcome.clock_skew_seconds,
-            None => self.mesh.live().heartbeat(&share.node)?.steady_skew_seconds(),
+            None => self.mesh.node_skew_seconds(&share.node),
         };
         let job_skew = job.shares.first().and_then(|first| {
             // The times of a finished job that no supervisor ended are by the collectors' clock.

@@ -18,12 +18,9 @@ impl Replicas {
         let wall = Timestamp::now().as_second();
         let reports = self.mesh.reports();
         let peers = reports.iter().filter(|(name, _)| *name != self.mesh.own_name());
-        let theirs = peers.clone().map(|(_, report)| report.trusted_second).max();
+        let theirs = peers.map(|(_, report)| report.trusted_second).max();
         self.store.watermarks.catch_up(theirs.unwrap_or(0).min(wall));
-        let mut skews: Vec<i64> =
-            peers.map(|(_, report)| report.skew_ms / 1000).chain([0]).collect();
-        skews.sort_unstable();
-        self.store.watermarks.clock().min(wall + skews[(skews.len() - 1) / 2].min(0))
+        self.store.watermarks.clock().min(wall + (self.mesh.median_skew_ms() / 1000).min(0))
     }
 
     /// For each resolution, the second before which data is too old to keep.

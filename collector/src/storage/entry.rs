@@ -89,14 +89,22 @@ pub(super) fn all_shares(job: &JobRecord) -> impl Iterator<Item = &NodeShare> {
 }
 
 /// Orders records of the same revision. The rank grows whenever a figure is filled in, when a job
-/// that a recovery lost is given its end, and when a lost job's end is corrected.
+/// that a recovery lost is given its end, when a lost node's clock skew is filled in, and when a
+/// lost attempt's end is corrected.
 pub(crate) fn measured_rank(job: &JobRecord) -> u64 {
     let figures = all_shares(job).map(NodeShare::usage).chain([job.usage]).flat_map(|usage| {
         [usage.cpu_seconds.map(|seconds| (seconds * 1000.0) as u64), usage.memory_peak_bytes]
     });
     let for_its_end =
         u64::from(job.state.is_finished()) + u64::from(job.uncorrected_end().is_some());
-    figures
-        .flatten()
-        .fold(for_its_end, |rank, figure| rank.saturating_add(figure).saturating_add(1))
+    let ends = all_shares(job).filter_map(|share| share.outcome.as_ref());
+    let skews = ends.filter(|end| end.is_lost() && end.clock_skew_seconds.is_some());
+    let corrected = job.past_attempts.iter().filter(|past| {
+        let first = past.shares.first().and_then(|share| share.outcome.as_ref());
+        first.is_some_and(|end| end.is_lost() && past.ended_at < end.ended_at)
+    });
+    let for_corrections = (skews.count() + corrected.count()) as u64;
+    figures.flatten().fold(for_its_end + for_corrections, |rank, figure| {
+        rank.saturating_add(figure).saturating_add(1)
+    })
 }

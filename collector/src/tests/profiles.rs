@@ -432,7 +432,7 @@ fn the_series_of_a_node_whose_clock_is_over_3_seconds_off_are_aligned() {
 }
 
 /// Records five heartbeats from a node whose clock is `skew_ms` ahead.
-fn hear_from(collector: &LoneCollector, sender: &Name, skew_ms: i64) {
+pub(super) fn hear_from(collector: &LoneCollector, sender: &Name, skew_ms: i64) {
     for number in 0..5 {
         let taken_at_ms = Timestamp::now().as_millisecond() + skew_ms + number;
         let digest = Digest { taken_at_ms, safe_before: i64::MAX, ..Digest::default() };

@@ -92,13 +92,80 @@ fn a_lost_jobs_usage_comes_from_its_samples_and_grows_with_those_that_come_late(
     }
 }
 
+/// A job that started at second 20, and whose node was marked down at second 10,000.
+fn lost_job() -> JobRecord {
+    let state = JobState::NodeFail;
+    let mut job = JobRecord { ended_at: at(10_000.0), ..ended(JobId::new(1), state, None) };
+    job.shares[0].outcome = Some(Outcome::unmeasured(state, "", at(10_000.0).unwrap()).into());
+    job
+}
+
+impl LoneCollector {
+    fn examined(&self, id: JobId) -> JobRecord {
+        self.runtime.block_on(self.history.usage.fill_in_unmeasured()).unwrap();
+        self.history.store.job(id).unwrap().unwrap()
+    }
+}
+
+#[test]
+fn a_lost_nodes_samples_are_read_with_its_last_known_skew() {
+    for skew in [-3600, 3600] {
+        let collector = LoneCollector::new();
+        let id = JobId::new(1);
+        collector.store(&frames(20 + skew..334 + skew, |n| busy_then_idle(id, 20 + skew, n)));
+        super::profiles::hear_from(&collector, &node(), 1000 * skew);
+        collector.record(vec![lost_job()]);
+        collector.store_summaries();
+        let job = collector.examined(id);
+        assert_eq!((job.ended_at, job.usage.cpu_seconds), (at(333.0), Some(200.0)), "{skew}");
+    }
+}
+
+#[test]
+fn a_job_that_lost_its_first_node_ends_at_its_last_sample_or_its_last_reported_end() {
+    for (reported, expected) in [(100.0, 333.0), (500.0, 500.0), (10_005.0, 10_000.0)] {
+        let collector = LoneCollector::new();
+        let mut job = lost_job();
+        let id = job.id;
+        let end = Outcome::unmeasured(JobState::Failed, "", at(reported).unwrap());
+        let survivor: Name = "survivor".parse().unwrap();
+        super::profiles::hear_from(&collector, &survivor, 0);
+        let share =
+            NodeShare { node: survivor, outcome: Some(end.into()), ..job.shares[0].clone() };
+        job.shares.push(share);
+        collector.store(&frames(20..334, |n| busy_then_idle(id, 20, n)));
+        collector.record(vec![job]);
+        collector.store_summaries();
+        assert_eq!(collector.examined(id).ended_at, at(expected));
+    }
+}
+
+#[test]
+fn a_requeued_attempt_is_charged_until_its_last_sample_once_the_job_has_finished() {
+    let collector = LoneCollector::new();
+    let id = JobId::new(1);
+    collector.store(&frames(20..334, |n| busy_then_idle(id, 20, n)));
+    super::profiles::hear_from(&collector, &node(), 0);
+    let job = JobRecord {
+        past_attempts: lost_job().all_attempts(),
+        started_at: at(10_010.0),
+        ended_at: at(10_020.0),
+        ..ended(id, JobState::Completed, Some(1.0))
+    };
+    // The second round is a peer's uncorrected copy.
+    for _ in 0..2 {
+        collector.record(vec![job.clone()]);
+        assert_eq!(Some(collector.examined(id).past_attempts[0].ended_at), at(333.0));
+    }
+}
+
 #[test]
 fn a_lost_job_is_charged_until_its_last_sample_and_gets_one_email() {
     // Each job holds two CPUs from second 20, and is found to be lost at second 10,000.
     for (state, sampled_until, suspended_from, charged_seconds) in [
         (JobState::NodeFail, 333, None, 313.0),
         (JobState::NodeFail, 333, Some(300.0), 280.0),
-        (JobState::NodeFail, 0, None, 0.0),
+        (JobState::NodeFail, 0, None, 9980.0),
         (JobState::Cancelled, 333, None, 9980.0),
     ] {
         let collector = LoneCollector::new();

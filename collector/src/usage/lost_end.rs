@@ -1,24 +1,25 @@
-//! Ends a lost job at its last sample.
+//! Ends a lost job at its last sample, or at the last end that one of its nodes reported.
 //!
-//! When a job's node dies or a recovery loses the job, its real end is unknown. The job is first
+//! When a job's first node dies or a recovery loses the job, its real end is unknown. The job is first
 //! recorded as ending when that was noticed, which can be days too late. The nodes' outcomes keep
 //! that time, and only the job's own end is moved.
 
 use std::ops::Range;
 
-use anthill_protocol::job::{JobRecord, NodeShare};
+use anthill_protocol::job::{JobRecord, NodeShare, PastAttempt};
 use anthill_protocol::telemetry::downsampled::DownsampledSeries;
 use anthill_protocol::telemetry::metric;
 use jiff::Timestamp;
 
 use super::UsageReporter;
 use crate::error::Result;
-use crate::profile::summary::FINDING_POINTS;
+use crate::profile::summary::{FINDING_POINTS, Summary};
 
-fn was_lost(job: &JobRecord) -> bool {
-    let is_lost = |share: &NodeShare| share.outcome.as_ref().is_some_and(|end| end.is_lost());
+/// Whether the job's end is still the time at which the loss of its first node was noticed.
+fn needs_correction(job: &JobRecord) -> bool {
+    let first = job.shares.first().and_then(|share| share.outcome.as_ref());
     // An external job's end does not depend on its processes.
-    !job.is_external() && job.shares.iter().all(is_lost)
+    !job.is_external() && first.is_some_and(|end| end.is_lost()) && job.uncorrected_end().is_none()
 }
 
 /// The seconds that are covered by the last point at which the job has a sample.
@@ -38,17 +39,46 @@ fn end_earlier(job: &mut JobRecord, old_end: Timestamp, end: Timestamp) {
 }
 
 impl UsageReporter {
-    /// If the job was lost, ends it at its last sample, or at its start if it has none.
-    /// Nothing changes until its summary is stored, because more samples may arrive until then.
+    /// Corrects the end of a job whose first node was lost. Nothing changes until its summary is
+    /// stored, because more samples may arrive until then.
     pub(super) async fn correct_lost_end(&self, job: &mut JobRecord) -> Result<()> {
-        let Some((start, old_end)) = job.started_at.zip(job.ended_at) else { return Ok(()) };
-        if !was_lost(job) || job.uncorrected_end().is_some() {
-            return Ok(());
+        let Some(old_end) = job.ended_at.filter(|_| needs_correction(job)) else { return Ok(()) };
+        let Some(summary) = self.profiles.stored_summary(job).await? else { return Ok(()) };
+        let summary = self.profiles.realigned(job, summary).await?;
+        if let Some(end) = self.earlier_end(job, &summary).await? {
+            end_earlier(job, old_end, end);
         }
-        let summary = self.profiles.stored_summary(job).await?;
-        let Some(summary) = summary.filter(|it| it.downsampled.incomplete.is_none()) else {
-            return Ok(());
-        };
+        Ok(())
+    }
+
+    /// Does the same for an attempt that was requeued. `attempt` is `past` in the form of a job.
+    pub(super) async fn correct_past_end(
+        &self,
+        past: &mut PastAttempt,
+        attempt: &JobRecord,
+        summary: &Summary,
+    ) -> Result<()> {
+        if needs_correction(attempt)
+            && let Some(end) = self.earlier_end(attempt, summary).await?
+        {
+            // Only the total of its suspensions is kept. If the attempt was suspended when it was
+            // lost, that total covers all the time that is cut.
+            let cut_ms = past.ended_at.duration_since(end).as_millis() as i64;
+            if past.suspended_ms >= cut_ms {
+                past.suspended_ms -= cut_ms;
+            }
+            past.ended_at = end;
+        }
+        Ok(())
+    }
+
+    /// The later of the job's last sample and the ends on its surviving nodes, if that is before
+    /// its recorded end. A lack of samples proves nothing, since a wrong clock may have hidden them.
+    async fn earlier_end(&self, job: &JobRecord, summary: &Summary) -> Result<Option<Timestamp>> {
+        let Some((start, old_end)) = job.started_at.zip(job.ended_at) else { return Ok(None) };
+        if summary.downsampled.incomplete.is_some() {
+            return Ok(None);
+        }
         let mut last = last_sampled_point(&summary.downsampled);
         // A point of the summary can cover hours, so narrow it down for as long as samples allow.
         while let Some(seconds) = last.clone() {
@@ -61,11 +91,13 @@ impl UsageReporter {
             let Some(finer) = finer else { break };
             last = Some(finer);
         }
-        let sampled_at = last.and_then(|seconds| Timestamp::from_second(seconds.end - 1).ok());
-        let end = sampled_at.map_or(start, |at| at.max(start));
-        if end < old_end {
-            end_earlier(job, old_end, end);
-        }
-        Ok(())
+        let reported_end = |share: &NodeShare| {
+            let end = share.outcome.as_ref().filter(|end| !end.is_lost())?;
+            Some(end.ended_at.as_second().saturating_sub(summary.clock_shifts.of(&share.node)))
+        };
+        let sampled = last.map(|seconds| seconds.end - 1);
+        let latest = job.shares.iter().filter_map(reported_end).chain(sampled).max();
+        let end = latest.and_then(|second| Timestamp::from_second(second).ok());
+        Ok(end.map(|end| end.max(start)).filter(|end| *end < old_end))
     }
 }

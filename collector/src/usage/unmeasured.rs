@@ -93,10 +93,14 @@ impl UsageReporter {
         if !has_unmeasured_share(&job) {
             return Ok(job);
         }
+        self.profiles.queries.fill_in_lost_skews(&mut job);
         for index in 0..job.past_attempts.len() {
             let past = &job.past_attempts[index];
+            if !past.shares.iter().any(is_unmeasured) {
+                continue;
+            }
             let attempt = JobRecord {
-                shares: past.shares.iter().filter(|share| is_unmeasured(share)).cloned().collect(),
+                shares: past.shares.clone(),
                 started_at: Some(past.started_at),
                 ended_at: Some(past.ended_at),
                 events: Vec::new(),
@@ -107,9 +111,14 @@ impl UsageReporter {
                 .read_summary(&attempt, self.profiles.grid(job_span(&attempt), FINDING_POINTS))
                 .await?;
             fill_in(&mut job.past_attempts[index].shares, &summary);
+            // Waiting for the job's end gives the lost node time to deliver its samples.
+            if job.state.is_finished() {
+                self.correct_past_end(&mut job.past_attempts[index], &attempt, &summary).await?;
+            }
         }
         if job.state.is_finished() && job.shares.iter().any(is_unmeasured) {
             let summary = self.profiles.summary(&job).await?;
+            let summary = self.profiles.realigned(&job, summary).await?;
             fill_in(&mut job.shares, &summary);
             let of_shares =
                 job.shares.iter().map(NodeShare::usage).fold(Usage::default(), Usage::plus);

@@ -261,9 +261,7 @@ impl AgentSessions {
                 tracing::debug!(attempt = attempt.number, kind = %variant_name(&progress), is_held, "received a report");
                 match progress {
                     Progress::Ended(mut outcome) if is_held => {
-                        let heartbeat = self.mesh.live().heartbeat(node);
-                        outcome.clock_skew_seconds =
-                            heartbeat.and_then(|seen| seen.steady_skew_seconds());
+                        outcome.clock_skew_seconds = self.mesh.node_skew_seconds(node);
                         attempt_profiles.extend(
                             attempt_profile.map(|attempt_profile| (attempt, attempt_profile)),
                         );

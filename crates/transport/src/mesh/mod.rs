@@ -7,6 +7,7 @@
 mod gossip;
 mod heartbeat;
 pub mod live;
+mod median_clock;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
