@@ -7,7 +7,8 @@ pub struct Location(pub(crate) LocationKind);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum LocationKind {
-    /// An address as the module's file gives it. For a caller, it lies within the call.
+    /// Native code, at an address in the module's file. For a caller's frame, the address lies
+    /// within the call instruction.
     Native {
         module: ModuleId,
         address: u64,
@@ -56,7 +57,8 @@ pub enum SymbolKind {
     Inlined {
         is_executable: bool,
     },
-    /// Installed code is in the standard library or in `site-packages`.
+    /// A Python function. Its code counts as installed if it is in the standard library or in
+    /// `site-packages`.
     Python {
         is_installed: bool,
     },

@@ -10,7 +10,8 @@ use crate::process::{AddressSpace, Code, Confidence, JitNames, PerfMap};
 use crate::python::{Interpreter, NativeStack, PythonCode, is_interpreter_name};
 use crate::walk::{CallCache, NativeFrame, Stack, Walker};
 
-/// A deeper stack keeps this many of its outermost and innermost frames.
+/// A stack that is too deep keeps this many of its outermost frames, and [`INNER_FRAMES`] of its
+/// innermost.
 pub(crate) const OUTER_FRAMES: usize = 96;
 pub(crate) const INNER_FRAMES: usize = 160;
 
@@ -39,7 +40,8 @@ pub struct Target {
 pub struct Unwound {
     /// Whether the outermost frame is the first of its thread.
     pub reached_root: bool,
-    /// Whether more of the stack was needed than had been copied. It may have changed since.
+    /// Whether unwinding needed more of the stack than the sample had copied. The rest was read
+    /// from the process, and may have changed since the sample.
     pub read_live_memory: bool,
     /// Whether `ip` follows a system call instruction.
     pub is_after_syscall: bool,
@@ -69,8 +71,9 @@ impl Unwinder {
         }
         let now = Instant::now();
         let mut space = AddressSpace::read(pid, now)?;
-        // Once the process has exited, its executable cannot be found if it was deleted, or is in a
-        // container. Libraries are many, and wait until they are needed.
+        // Identify the executable now. If it was deleted or is in a container, it cannot be found
+        // once the process has exited. Libraries are too many for that, so each is identified when
+        // it is first needed.
         let executable = space.files().find(|(_, file)| file.path.is_executable);
         if let Some(address) = executable.map(|(addresses, _)| addresses.start) {
             let process = Process { pid, memory: memory.as_ref() };
@@ -142,7 +145,8 @@ impl Unwinder {
                 );
             }
         }
-        // The walk may have been lost before it came to any frame of the interpreter.
+        // The walk may have failed before it reached any frame of the interpreter, so also look for
+        // one among the mapped files.
         if !is_whole && target.interpreter.is_none() {
             let files = target.space.files().filter(|(_, file)| is_interpreter_name(&file.name));
             let starts: Vec<u64> = files.map(|(addresses, _)| addresses.start).collect();

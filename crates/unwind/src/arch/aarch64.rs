@@ -67,7 +67,8 @@ pub(crate) fn reach_by_jumps(code: &[u8], own: &Range<u64>, target: &Range<u64>)
     reaches.max().unwrap_or(Reach::Impossible)
 }
 
-/// Compilers usually put the frame record below the local variables, so nothing can be skipped.
+/// The bytes of local variables that lie below a function's frame record. This is taken to be zero,
+/// since compilers for aarch64 usually put the record below the variables.
 pub(crate) fn reserved_bytes(_prologue: &[u8]) -> u64 {
     0
 }

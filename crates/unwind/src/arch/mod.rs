@@ -32,7 +32,7 @@ pub struct Registers {
 /// The bytes of code before a return address, which hold the call.
 pub(crate) type CallBytes = [u8; 8];
 
-/// Whether some code leads to a certain function.
+/// How likely it is that some code leads to a given function.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reach {
     Impossible,
@@ -43,9 +43,10 @@ pub(crate) enum Reach {
     Certain,
 }
 
-/// What a function whose code is at `own` reaches by a jump to `destination`.
+/// How likely it is that the function at `own` reaches `target` by a jump to `destination`.
 fn reach_of_jump(destination: u64, own: &Range<u64>, target: &Range<u64>) -> Reach {
-    // Bytes that only look like a jump mostly lead further than any module is long.
+    // A longer jump than this is ignored. Bytes that only look like a jump mostly give a distance
+    // that is greater than any module's size.
     const MAX_DISTANCE: u64 = 256 << 20;
     if target.contains(&destination) {
         Reach::Certain

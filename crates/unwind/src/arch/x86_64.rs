@@ -72,7 +72,8 @@ pub(crate) fn reach_by_jumps(code: &[u8], own: &Range<u64>, target: &Range<u64>)
             _ if indirect_length(rest, INDIRECT_JUMP)? == rest.len() => {
                 return Some(Reach::Possible);
             }
-            // Within a function, this is as likely to be a `switch` or an operand.
+            // An indirect jump that does not end the function may be a tail call, but is as likely
+            // to be a `switch` or part of an operand.
             _ => return Some(Reach::Unlikely),
         };
         Some(reach_of_jump(destination, own, target))

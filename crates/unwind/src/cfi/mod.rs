@@ -16,7 +16,8 @@ use crate::files::{ReadAt, span};
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
-/// The most that is kept of one module's index, or of a section that has none.
+/// The size limit for a module's index of unwinding rules, or for a section of rules that has no
+/// index and so must be read whole.
 pub(crate) const MAX_TABLE_BYTES: u64 = 16 << 20;
 /// The most that one function's rules may take.
 const MAX_ENTRY_BYTES: u64 = 256 << 10;

@@ -118,7 +118,8 @@ impl Rule {
             let cfa = self.cfa.value(None, registers, None, read)?;
             let ip = self.return_address.value(registers.lr, registers, Some(cfa), read)?;
             let fp = match self.fp {
-                // Compilers do not update the rule once an epilogue has popped the register.
+                // The saved slot is below the stack pointer, so the epilogue has already restored
+                // the register. Compilers do not update the rule for that.
                 Recipe::SavedAtCfa(offset) if cfa.wrapping_add_signed(offset) < registers.sp => {
                     registers.fp
                 }

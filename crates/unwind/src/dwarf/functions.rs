@@ -10,7 +10,8 @@ use super::lines::SourceFiles;
 use super::{Dwarf, MAX_ENTRIES, Reader, SourceLine, Unit, kept_ranges};
 use crate::symbols::MAX_MANGLED_BYTES;
 
-/// Calls that are inlined more deeply count as their caller's own code.
+/// The deepest nesting of inlined calls that is recorded. Deeper calls count as their caller's own
+/// code.
 const MAX_INLINING_DEPTH: usize = 32;
 const MAX_INLINED_CALLS: usize = 20_000;
 
@@ -133,8 +134,9 @@ impl<'a> Names<'a, '_> {
         Some(String::from_utf8_lossy(&name[..name.len().min(MAX_MANGLED_BYTES as usize)]).into())
     }
 
-    /// `key` names the unit that holds the reference, unless that is the function's own, and is
-    /// changed to the unit that is referred to.
+    /// Follows a reference to another entry. On the way in, `key` names the unit that holds the
+    /// reference, or is `None` for the function's own unit. On the way out, it names the unit of
+    /// the entry that was found.
     fn follow(
         &mut self,
         reference: AttributeValue<Reader<'a>>,

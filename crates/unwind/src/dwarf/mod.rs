@@ -24,9 +24,11 @@ type Reader<'a> = EndianSlice<'a, LittleEndian>;
 type Dwarf<'a> = gimli::Dwarf<Reader<'a>>;
 type Unit<'a> = gimli::Unit<Reader<'a>>;
 
-/// A larger compilation unit, or its table of lines, is not parsed.
+/// The size limit for a compilation unit, and for its table of lines. Anything larger is not
+/// parsed.
 const MAX_UNIT_BYTES: usize = 32 << 20;
-/// Once this much of a module's information has been parsed, no further unit is.
+/// The most debug information that is parsed for one module. Units that are needed after that are
+/// skipped.
 const MAX_PARSED_BYTES: usize = 256 << 20;
 /// When the parsed units of a module take this much memory, they are dropped.
 const MAX_CACHED_BYTES: usize = 16 << 20;

@@ -5,7 +5,8 @@ use gimli::{LittleEndian, SectionId};
 use super::{DebugFiles, Dwarf, Reader};
 use crate::elf::{Elf, MappedFile};
 
-/// Compressed sections can only be read whole, which takes about 5 ms for each MiB.
+/// The limit on the decompressed size of a file's debug sections. A compressed section can only be
+/// read whole, which takes about 5 ms for each MiB.
 pub(crate) const MAX_DECOMPRESSED_BYTES: u64 = 32 << 20;
 
 const USED: [SectionId; 10] = [

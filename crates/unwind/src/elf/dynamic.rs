@@ -15,8 +15,9 @@ pub(crate) struct SymbolSections {
     pub(crate) names: Range<u64>,
 }
 
-/// `bias` is not zero if `source` is a process's memory, where the loader may have added it to the
-/// dynamic section's addresses.
+/// Finds the table of exported symbols through the dynamic section. If `source` is a process's
+/// memory, pass the load bias as `bias`, since the loader may have added it to that section's
+/// addresses. For a file, pass zero.
 pub(super) fn exported_symbols(
     source: &impl ReadAt,
     layout: &Layout,

@@ -8,9 +8,10 @@ use object::{LittleEndian as LE, pod};
 
 use crate::files::{ReadAt, c_string, length, span};
 
-/// The most that is read of a table of headers, of their names, or of notes.
+/// The most bytes that are read of a table of headers, of the sections' names, or of the notes.
 const MAX_HEADER_BYTES: u64 = 64 << 10;
-/// The length of the start of a file, which usually holds the program headers and the build id.
+/// How many bytes at the start of a file its [`Fingerprint`] covers. They usually hold the program
+/// headers and the build id.
 const FINGERPRINT_BYTES: u64 = 1024;
 
 /// A checksum that tells whether two files, or a file and a mapping, begin alike.
@@ -126,8 +127,8 @@ impl Layout {
         segment.address.checked_add(offset - segment.offsets.start)
     }
 
-    /// What is added to the file's addresses in a process that maps code from `offset` on to
-    /// `addresses`.
+    /// Returns the load bias, which is what the process adds to the file's addresses. The process
+    /// has mapped the file's code from `offset` on at `addresses`.
     pub(crate) fn load_bias(&self, addresses: &Range<u64>, offset: u64) -> Option<u64> {
         let mapped = span(offset, length(addresses));
         let overlaps = |segment: &&Segment| {

@@ -18,7 +18,8 @@ use source::{FileSource, Source};
 
 use crate::files::{ReadAt, Stamp, length, open_regular, span};
 
-/// Reading from an `Elf` gives nothing while it is closed.
+/// An ELF file whose headers have been parsed. The file can be closed and opened again, and reads
+/// return nothing while it is closed.
 pub(crate) struct Elf {
     source: Source,
     pub(crate) layout: Layout,

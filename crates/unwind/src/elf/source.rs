@@ -11,7 +11,7 @@ use crate::files::{ReadAt, Stamp, in_root_of};
 
 pub(super) enum Source {
     File(FileSource),
-    /// Each part has its offset in the file.
+    /// Parts copied from a process's memory, each with its offset in the file.
     Copy(Vec<(u64, Vec<u8>)>),
 }
 
@@ -21,8 +21,8 @@ pub(super) struct FileSource {
     pub(super) file: Option<File>,
     pub(super) path: FilePath,
     pub(super) stamp: Stamp,
-    /// On NFS and FUSE, a file that is deleted while open leaves a hidden file, and the job could
-    /// then not remove its own build directory.
+    /// Whether the file is on NFS or FUSE, and so must not stay open. There, deleting an open file
+    /// leaves a hidden file, which would keep the job from removing its own build directory.
     pub(super) must_close_soon: bool,
 }
 

@@ -9,7 +9,8 @@ use crate::elf::{Elf, FilePath};
 use crate::files::{ReadAt, c_string};
 
 const DEBUG_DIRECTORY: &str = "/usr/lib/debug";
-/// A larger debug file is used only if it has the module's build id.
+/// The largest debug file whose checksum is computed. A larger one is used only if it has the
+/// module's build id.
 const MAX_CHECKSUMMED_BYTES: u64 = 256 << 20;
 
 fn path_by_build_id(build_id: &[u8]) -> Option<PathBuf> {

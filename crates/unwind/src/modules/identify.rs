@@ -62,7 +62,8 @@ impl FileMapping {
                     build_id.is_some() && build_id == elf.layout.build_id
                 }
                 None if candidate != self.path.path => has_same_inode,
-                // The process may have exited, after which a new file can take the inode.
+                // The process may have exited, and a new file may have reused the inode. So also
+                // require that the file has not been modified since the mappings were listed.
                 None => {
                     let is_older = metadata.modified().is_ok_and(|time| time <= self.listed_at);
                     has_same_inode && is_older
@@ -75,8 +76,8 @@ impl FileMapping {
 
 #[derive(PartialEq, Eq, Hash)]
 enum Contents {
-    /// A build id is the same in each container that mounts an image. The size tells a stripped
-    /// file from the original.
+    /// Contents that are identified by build id, which is the same in every container that mounts
+    /// an image. The size is needed to tell a stripped file from the original.
     Build {
         id: Box<[u8]>,
         size: u64,

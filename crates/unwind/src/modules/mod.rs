@@ -19,7 +19,8 @@ use crate::elf::Elf;
 use crate::files::ReadAt;
 use crate::location::{ModuleId, Symbol};
 
-/// The modules that were read least recently have their files closed and their tables dropped.
+/// The most modules that have open files and loaded tables. Beyond this, the module that was read
+/// least recently has its files closed and its tables dropped.
 pub(crate) const MAX_OPEN_MODULES: usize = 128;
 const MAX_TABLE_BYTES: usize = 48 << 20;
 const MAX_SITES: usize = 50_000;

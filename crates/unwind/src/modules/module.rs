@@ -11,10 +11,13 @@ use crate::symbols::{SymbolTable, readable_name, stub_name};
 /// information is often installed, and would take longer to read than the job's own.
 const RUNTIMES: &str = "libc.so libc-2 ld-linux ld-2 libm.so libm-2 libmvec libpthread libdl.so \
     libdl-2 librt.so librt-2 libgcc_s libstdc++ libgfortran libgomp libpython python2 python3 libjvm";
-/// Unnamed code without unwinding rules is grouped by the gap that it lies in, up to this size.
+/// An address with no symbol is named after the start of its function or, if it has no unwinding
+/// rules, of the gap between functions. An address that is at least this far from that start is
+/// named after itself.
 const MAX_GAP_BYTES: u64 = 1 << 20;
 
-/// Each field is `None` until it is first needed, and then holds `None` if the module lacks it.
+/// A module's lazily read tables. Each field is `None` until it is first needed, and then holds
+/// `Some(None)` if the module lacks that table.
 #[derive(Default)]
 struct Tables {
     eh_frame: Option<Option<FrameTable>>,
@@ -68,7 +71,7 @@ impl Module {
         *self.tables = Tables::default();
     }
 
-    /// The module must be open.
+    /// Looks up the unwinding rule and the function for `address`. The module must be open.
     pub(super) fn coverage(&mut self, address: u64) -> Coverage {
         let Some(elf) = &self.elf else { return Coverage::NONE };
         let table = self.tables.eh_frame.get_or_insert_with(|| FrameTable::from_eh_frame(elf));
@@ -120,7 +123,9 @@ impl Module {
             let file = debug_file(&mut self.debug_file, elf, self.pid)?;
             Some((file, file.all_symbols()?))
         });
-        // In a stripped module, private functions may lie between a symbol and the address.
+        // A symbol with no size can be trusted to cover its function only if the full table is
+        // available. In a stripped module, private functions may lie between that symbol and the
+        // address.
         let unsized_from = if all.is_some() { function_start } else { address };
         let (file, sections) = all.or_else(|| Some((elf, elf.exported.clone()?)))?;
         let base = elf.layout.address_of(0).unwrap_or(0);

@@ -7,7 +7,8 @@ use crate::elf::Fingerprint;
 use crate::location::ModuleId;
 use crate::modules::{FileMapping, Modules, Process};
 
-/// A library that is in use is checked this often, since another may have taken its addresses.
+/// How often a library that is in use is checked to be still mapped. It may have been unloaded, and
+/// another loaded at its addresses.
 const CHECK_PERIOD: Duration = Duration::from_millis(20);
 /// The starts of the names of libraries that stay until the process ends.
 const NEVER_UNLOADED: [&str; 3] = ["libc.so", "ld-linux", "[vdso]"];
@@ -27,10 +28,12 @@ pub(super) struct Mapping {
     pub(super) file: Option<FileMapping>,
     /// This is `None` until a frame is found in the mapping.
     pub(super) code: Option<Code>,
-    /// The start of the module in the process's memory, when `code` was decided.
+    /// The fingerprint of the module's first bytes in the process's memory, from when `code` was
+    /// decided.
     pub(super) fingerprint: Option<Fingerprint>,
     pub(super) checked_at: Instant,
-    /// A mapping outlasts one listing, for the samples that were taken before it was removed.
+    /// Whether the latest listing lacks this mapping. The mapping is kept until the next listing,
+    /// for the samples that were taken before it was removed.
     pub(super) is_unmapped: bool,
     pub(super) is_permanent: bool,
 }
@@ -97,12 +100,14 @@ impl Mapping {
     ) -> Option<Code> {
         let Some(file) = &self.file else { return self.code };
         let loaded = file.fingerprint(process);
-        // Memory that has gone since the sample says nothing against what was known.
+        // Identify the code again only if it is unknown or its fingerprint has changed. If the
+        // memory can no longer be read, keep what was known.
         if self.code.is_none() || (loaded.is_some() && loaded != self.fingerprint) {
             self.code = if loaded.is_some_and(|loaded| !loaded.is_elf) {
                 Some(Code::Generated).filter(|_| !self.is_unmapped)
             } else {
-                // Whatever is now in the place of an unmapped library is not that library.
+                // Do not read the memory of an unmapped library, since something else may be at its
+                // addresses now.
                 let process =
                     Process { memory: process.memory.filter(|_| !self.is_unmapped), ..process };
                 let module = modules.identify(process, &self.addresses, file, loaded);

@@ -15,9 +15,11 @@ pub(crate) use perf_map::{JitNames, PerfMap};
 use crate::files::containing;
 use crate::modules::{FileMapping, Modules, Process};
 
-/// The list of mappings may be read this often in a row, as when a program imports its libraries.
+/// How many times in quick succession the list of mappings may be reread, as is needed when a
+/// program imports its libraries.
 const REREAD_BURST: u32 = 32;
-/// After a burst, the list is read once in this time, plus a time that grows with its size.
+/// The time between rereads once the burst is used up. [`REREAD_PERIOD_PER_BYTE`] is added for each
+/// byte of the list.
 const REREAD_PERIOD: Duration = Duration::from_millis(50);
 const REREAD_PERIOD_PER_BYTE: Duration = Duration::from_micros(2);
 
@@ -35,7 +37,8 @@ pub(crate) struct AddressSpace {
     /// The number of times that the mappings have been read.
     pub(crate) generation: u64,
     reread_period: Duration,
-    /// The time by which the readings so far will have been paid for.
+    /// The state of the rate limit. Each reread moves this time one `reread_period` later, and is
+    /// refused if that would put it more than a burst of periods in the future.
     paid_until: Instant,
 }
 
@@ -80,7 +83,8 @@ impl AddressSpace {
         if known.is_some() {
             return known;
         }
-        // A mapping that has changed is worth a new listing, whoever asks.
+        // If the address is in a known mapping that could not be confirmed, the listing may be out
+        // of date. That is worth a reread even if the address was only a guess.
         let confidence = if index.is_some() { Confidence::Executing } else { confidence };
         if !self.may_reread(confidence, now) {
             return None;
@@ -100,7 +104,8 @@ impl AddressSpace {
     }
 
     fn may_reread(&mut self, confidence: Confidence, now: Instant) -> bool {
-        // A failed unwinding gives wrong return addresses, which must not use up the whole burst.
+        // A failed unwinding gives wrong return addresses, so return addresses may use only half of
+        // the burst.
         let burst = match confidence {
             Confidence::Executing => REREAD_BURST,
             Confidence::ReturnAddress => REREAD_BURST / 2,
@@ -118,7 +123,8 @@ impl AddressSpace {
         let new =
             listing.code.into_iter().map(|(addresses, file)| Mapping::new(addresses, file, now));
         let mut new: Vec<Mapping> = new.collect();
-        // After an exec, the list describes another program than the one that was sampled.
+        // Keep the old mappings if the executable is gone from the list. The process has then
+        // called `exec`, and the list no longer describes the program that was sampled.
         let executable = self.mappings.iter().find(|it| it.is_executable());
         let is_executable_file = |it: &Mapping| executable.is_some_and(|old| old.has_same_file(it));
         if executable.is_some() && !new.iter().any(is_executable_file) {

@@ -18,11 +18,12 @@ use crate::symbols::shortened;
 const POLL_PERIOD: Duration = Duration::from_millis(50);
 /// The most that is read in one check.
 const MAX_READ_BYTES: u64 = 4 << 20;
-/// Further functions of a process have no names.
+/// The most generated functions that are named in one process.
 const MAX_FUNCTIONS: usize = 200_000;
 /// The most memory that the names of a job's generated functions take.
 const MAX_NAME_BYTES: usize = 16 << 20;
-/// This much of what was last read is compared, to tell a file that has grown from a new one.
+/// How many of the last bytes read are kept. They are compared with the file at the next check, to
+/// tell a file that has grown from one that was rewritten.
 const TAIL_BYTES: usize = 256;
 
 /// The names of a job's generated functions, each stored once.

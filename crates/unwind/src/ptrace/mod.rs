@@ -23,10 +23,11 @@ use rustc_hash::FxHashMap;
 
 use crate::arch::Registers;
 
-/// Further requests are dropped while this many threads have yet to be detached.
+/// The most threads that may be attached at once. Further requests for samples are dropped.
 const MAX_TRACERS: usize = 256;
 const TRACER_STACK_BYTES: usize = 128 << 10;
-/// A thread whose transfer had to be completed is likely to be in another at the next sample.
+/// How long a thread is left unsampled after a stop has cut one of its transfers short (see
+/// `transfer`). The next sample would probably interrupt another.
 const PAUSE_AFTER_TRANSFER: Duration = Duration::from_millis(500);
 
 /// A thread's state at the moment when it was stopped.
@@ -64,7 +65,8 @@ pub struct Interrupter {
 struct Request {
     pid: i32,
     tid: i32,
-    /// Only tests turn this off, to show what the repairs prevent.
+    /// Whether interrupted system calls are restarted or completed. Only tests turn this off, to
+    /// show what goes wrong without it.
     repairs_calls: bool,
 }
 

@@ -15,8 +15,9 @@ use super::{Event, Interrupted, Outcome, Request};
 use crate::arch::Registers;
 
 const STACK_BYTES: usize = 32 << 10;
-/// A set-user-ID program loses its privileges if it starts while its thread is attached. Nearly
-/// every `exec` comes early in a thread's life, so a thread is left alone for this much CPU time.
+/// A thread is not sampled until it has used this much CPU time. A set-user-ID program loses its
+/// privileges if it is executed while the thread is attached, and nearly every `exec` comes early
+/// in a thread's life.
 const MIN_CPU_MS: u64 = 20;
 /// The kernel's own code for "restart this call, unless a signal handler runs; then fail with EINTR".
 pub(super) const ERESTARTNOHAND: i64 = 514;
@@ -74,12 +75,14 @@ fn sample(request: Request, events: &Sender<Event>) -> (Event, bool) {
     }
 }
 
-/// A thread that sleeps would be woken from its call, and a stopped or frozen one is not running.
+/// Whether the thread may be stopped for a sample. Only a running thread may, because a stop would
+/// wake a sleeping thread from its call.
 pub(super) fn may_stop(stat: &Stat) -> bool {
     stat.state == 'R' && (stat.utime + stat.stime) * 1000 >= MIN_CPU_MS * procfs::ticks_per_second()
 }
 
-/// The kernel gives the same error for a policy, for a debugger, and for a thread that has ended.
+/// Works out why attaching failed. The kernel gives the same error whether a policy forbids it, a
+/// debugger is attached, or the thread has ended.
 fn explain_failure(directory: &str) -> Outcome {
     let is_free = |status: Status| status.tracerpid == 0 && !status.state.starts_with(['Z', 'X']);
     if Status::from_file(format!("{directory}/status")).is_ok_and(is_free) {
@@ -128,14 +131,16 @@ fn stop_and_copy(
     Ok(Stopped { tracee, stop, outcome: Outcome::Sampled(sample), transfer })
 }
 
-/// The `syscall` instruction leaves its return address in `rcx`. The two differ once the kernel has
-/// redirected the thread to a signal handler, or back to the instruction for a restart.
+/// Whether the thread is about to return from a system call. The `syscall` instruction leaves its
+/// return address in `rcx`, which then equals `rip`. The two differ once the kernel has redirected
+/// the thread to a signal handler, or back to the instruction for a restart.
 fn is_leaving_syscall(registers: &user_regs_struct) -> bool {
     registers.orig_rax as i64 >= 0 && registers.rcx == registers.rip
 }
 
-/// The kernel restarts most calls after a stop, but fails `epoll_wait`, `semop` and others with
-/// EINTR. Such a call has had no effect, except for `close`, whose descriptor may be in use again.
+/// Whether the tracer must restart the thread's call. The kernel restarts most calls after a stop,
+/// but fails `epoll_wait`, `semop` and others with EINTR. Such a call has had no effect, so is safe
+/// to repeat. The exception is `close`, whose descriptor may already have been reused.
 fn should_restart(registers: &user_regs_struct) -> bool {
     registers.rax as i64 == -i64::from(libc::EINTR) && registers.orig_rax as i64 != libc::SYS_close
 }

@@ -14,13 +14,14 @@ use nix::unistd::Pid;
 /// Why an attached thread has stopped.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Stop {
-    /// The tracer asked it to.
+    /// The tracer asked the thread to stop.
     Interrupt,
-    /// Its process is being stopped, as by Ctrl-Z. It stays stopped when it is detached.
+    /// The thread's process is being stopped, as by Ctrl-Z. The thread stays stopped when it is
+    /// detached.
     Group,
-    /// It was about to receive this signal, which is lost unless it is passed to `detach`.
+    /// The thread was about to receive this signal, which is lost unless it is passed to `detach`.
     Signal(i32),
-    /// It is entering or leaving a system call.
+    /// The thread is entering or leaving a system call.
     Syscall,
 }
 
@@ -76,9 +77,12 @@ impl Tracee {
         Errno::result(result).map(drop)
     }
 
-    /// Waits for any tracee of the calling thread, which has only this one and no children. Waiting
-    /// by id would hang after an `exec`, which gives a thread the id of its process. The event is
-    /// left in place, so that neither an exit status nor a signal is lost if the tracer ends.
+    /// Waits for the tracee's next stop.
+    ///
+    /// This waits for any child, which is safe because the calling thread has only this tracee and
+    /// no children. Waiting by id would hang after an `exec`, which gives a thread the id of its
+    /// process. The event is not consumed, so that neither an exit status nor a signal is lost if
+    /// the tracer ends.
     fn wait(&mut self) -> nix::Result<Stop> {
         let flags =
             libc::WEXITED | libc::WSTOPPED | libc::WNOWAIT | libc::__WALL | libc::__WNOTHREAD;

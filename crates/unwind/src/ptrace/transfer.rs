@@ -65,7 +65,8 @@ impl Transfer {
         let mut transfer = Self { original, remainder: Remainder::of(&original, memory)? };
         transfer.next_call(original.rax)?;
         let descriptor = Descriptor::of(tid, original.rdi as i32);
-        // A write to a socket that has sent something raises no SIGPIPE, so its remainder must not.
+        // A write to a socket raises no SIGPIPE once it has sent something. The calls for the
+        // remainder must therefore not raise one either.
         if let Remainder::Buffers {
             number: number @ (libc::SYS_write | libc::SYS_sendto),
             flags,
@@ -94,7 +95,8 @@ impl Transfer {
             stop = tracee.run_to_syscall()?;
             match tracee.registers()?.rax as i64 {
                 moved if moved > 0 => done += moved as u64,
-                // The signal that interrupted the call stops the thread before the next one.
+                // A signal interrupted the call. Carry on, since that signal will stop the thread
+                // before it makes the next call.
                 error if [ERESTARTSYS, ERESTARTNOHAND, libc::EINTR.into()].contains(&-error) => {}
                 _ => break,
             }
@@ -204,7 +206,8 @@ impl Remainder {
             }
             libc::SYS_recvmsg if receives_all(length) => {
                 let [_, (list, count), (_, 0)] = read_pairs(memory, address, 3)?[..] else {
-                    // Control data ends a receive by itself.
+                    // A receive that gets control data returns early even without a stop, so leave
+                    // it as it is.
                     return None;
                 };
                 buffers(libc::SYS_recvfrom, read_pairs(memory, list, count)?, length)

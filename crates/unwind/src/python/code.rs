@@ -14,12 +14,13 @@ use crate::location::PythonLine;
 /// A process's code objects are all forgotten when they take this much memory.
 pub(super) const MAX_CACHE_BYTES: usize = 512 << 10;
 const ENTRY_BYTES: usize = 256;
-/// A function with a longer line table is reported without lines.
+/// The largest line table that is read. A function with a larger one is reported without lines.
 pub(super) const MAX_LINE_TABLE_BYTES: usize = 128 << 10;
 /// Names and paths are cut to this many characters.
 pub(super) const MAX_NAME_CHARACTERS: usize = 512;
-/// Before 3.12, a new code object may take the place of a freed one and have the same header. The
-/// names are then read again after this time, and for the innermost frame at every sample.
+/// How long a code object's names are cached before Python 3.12. In those versions, a new code
+/// object may take the place of a freed one and have the same header. The innermost frame's names
+/// are read again at every sample.
 pub(super) const NAME_LIFETIME: Duration = Duration::from_secs(1);
 const HEADER_BYTES: usize = 256;
 
@@ -44,10 +45,11 @@ struct Code {
     function: Option<u32>,
     first_line: i32,
     line_table: Option<Vec<u8>>,
-    /// The time of the sample in which the header was last checked, and the names.
+    /// When the header was last checked. `named_at` is when the names were last read.
     checked_at: Instant,
     named_at: Instant,
-    /// The last answer, which an outer frame asks for again and again.
+    /// The last instruction that was looked up, with its line. An outer frame stays at one
+    /// instruction for many samples.
     last: Option<(Instruction, PythonLine)>,
 }
 
@@ -66,8 +68,9 @@ pub(super) struct Reader<'a> {
     pub now: Instant,
 }
 
-/// The addresses of the types, once each has been recognised by its name. The library's symbols
-/// would not do, as a program that embeds it may have its own copies of the types.
+/// The addresses of Python's type objects, each cached once it has been recognised by its name. The
+/// library's symbols cannot give them, since a program that embeds Python may have its own copies
+/// of the types.
 #[derive(Default)]
 struct Types {
     code: Option<u64>,
@@ -180,7 +183,8 @@ impl Types {
         Some(characters.collect())
     }
 
-    /// The inner value is missing if the table is too long.
+    /// Reads a code object's line table. Returns `Some(None)` if the table is too long, and `None`
+    /// if it cannot be read.
     fn read_line_table(&mut self, reader: &Reader, address: u64) -> Option<Option<Vec<u8>>> {
         let start = reader.layout.bytes_data();
         let mut buffer = [0; HEADER_BYTES];

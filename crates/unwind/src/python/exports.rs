@@ -29,7 +29,8 @@ impl Exports {
     pub(super) fn find(elf: &Elf) -> Option<Self> {
         let find = |name| find_exported(elf, name);
         let runtime = find("_PyRuntime")?.start;
-        // The two versions that do not state theirs are told by functions that were new in them.
+        // Python 3.9 and 3.10 do not export `Py_Version`, so each is recognised by a function that
+        // it introduced.
         let version = find("Py_Version")
             .map(|addresses| Version::At(addresses.start))
             .or_else(|| find("Py_NewRef").map(|_| Version::Known(10)))

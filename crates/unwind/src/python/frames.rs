@@ -5,14 +5,15 @@ use super::layout::Layout;
 use super::memory::{Fields, Window};
 use crate::location::PythonLine;
 
-/// A deeper stack loses its outer frames.
+/// The most Python frames that are read from one thread. A deeper stack loses its outer frames.
 pub(super) const MAX_FRAMES: usize = 512;
 const FRAME_BYTES: usize = 120;
 /// In 3.11 to 3.13, this field of a frame is -1 while the frame itself runs. Later versions clear
 /// the code of a frame that returns.
 const STACK_TOP_OFFSET: usize = 64;
 const OWNED_BY_GENERATOR: u8 = 1;
-/// From 3.12 on, each call of the evaluation function begins with a frame that has such an owner.
+/// The values of a frame's `owner` field that mark an entry frame. From 3.12 on, each call of the
+/// evaluation function begins with such a frame.
 const OWNED_BY_INTERPRETER: [u8; 2] = [3, 4];
 
 #[derive(Clone, Copy)]
@@ -36,10 +37,11 @@ struct Link {
     /// This is missing in a frame that only marks a call of the evaluation function.
     position: Option<Position>,
     is_entry: bool,
-    /// A frame that has returned or yielded loses its caller, and must not pass for the outermost.
+    /// Whether the frame can really be the outermost. A frame that has returned or yielded also has
+    /// no caller, and must not be mistaken for the outermost.
     may_be_outermost: bool,
-    /// From 3.11 on, a frame that has returned keeps its caller's address, where another function's
-    /// frame may be by now.
+    /// Whether the frame seems to be still running. From 3.11 on, a frame that has returned keeps
+    /// its caller's address, but another function's frame may be at that address by now.
     may_be_innermost: bool,
     previous: u64,
 }
@@ -73,7 +75,8 @@ impl Stack {
     ) -> Option<()> {
         self.links.clear();
         self.window.clear();
-        // Reused memory can close the chain into a loop, which then comes back to this frame.
+        // Reused memory can close the chain into a loop. Detect that by remembering one frame, and
+        // checking whether the walk comes back to it (Brent's algorithm).
         let mut landmark = 0;
         while address != 0 && self.links.len() < MAX_FRAMES {
             if address == landmark {

@@ -10,8 +10,9 @@ use crate::location::PythonLine;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Role {
     Evaluation,
-    /// Code without a name whose frame has the size of the evaluation function's. The compiler
-    /// moves that function's rare paths elsewhere, and a stripped file does not say where.
+    /// Unnamed code whose frame is the same size as the evaluation function's, and which may
+    /// therefore be part of that function. The compiler moves the function's rare paths elsewhere,
+    /// and a stripped file does not say where.
     PossibleEvaluation,
     Interpreter,
     /// An extension, a library, or the program that embeds the interpreter.

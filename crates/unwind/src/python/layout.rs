@@ -33,7 +33,8 @@ pub(super) struct Layout {
     pub code_file: usize,
     pub code_name: usize,
     pub code_line_table: usize,
-    /// Before 3.11 a frame holds an offset into the instructions, and not their address.
+    /// The offset of a code object's instructions. This is not needed before 3.11, where a frame
+    /// holds an offset into the instructions and not their address.
     pub code_instructions: usize,
     /// From 3.14 on, each thread of a free-threaded build runs its own copy of the instructions.
     /// These are the frame's index among the copies, and the code object's array of them.

@@ -14,7 +14,8 @@ pub(super) fn find_line(version: u8, table: &[u8], offset: u64) -> Option<i64> {
     }
 }
 
-/// Each pair says how many bytes later the next line starts, and how far the line moves.
+/// Searches a table in 3.9's format. Each pair of bytes says how many bytes later the next line
+/// starts, and how far the line number moves.
 fn find_in_starts(table: &[u8], offset: u64) -> i64 {
     let mut start = 0;
     let started = table.as_chunks().0.iter().take_while(|[bytes, _]| {
@@ -24,7 +25,8 @@ fn find_in_starts(table: &[u8], offset: u64) -> i64 {
     started.map(|[_, lines]| i64::from(*lines as i8)).sum()
 }
 
-/// Each pair has the length of a range of bytes, and how far the line moves before that range.
+/// Searches a table in 3.10's format. Each pair of bytes has the length of a range of instructions,
+/// and how far the line number moves before that range.
 fn find_in_ranges(table: &[u8], offset: u64) -> Option<i64> {
     const NO_LINE: i8 = -128;
     let mut end = 0;
@@ -41,8 +43,9 @@ fn find_in_ranges(table: &[u8], offset: u64) -> Option<i64> {
     None
 }
 
-/// Only the first byte of an entry has its top bit set. That byte has the entry's form in four bits,
-/// and the number of two-byte units that it covers, less one, in three.
+/// Searches a table in the format of 3.11 and later. Only the first byte of an entry has its top
+/// bit set. The next four bits give the entry's form. The last three give the number of two-byte
+/// units that the entry covers, less one.
 fn find_in_locations(table: &[u8], offset: u64) -> Option<i64> {
     let mut end = 0;
     let mut line = 0;
@@ -60,7 +63,8 @@ fn find_in_locations(table: &[u8], offset: u64) -> Option<i64> {
     None
 }
 
-/// Each byte has six bits, the lowest first, and a seventh if more follow. The lowest is the sign.
+/// Decodes a signed number. Each byte holds six bits of it, least significant first, and a seventh
+/// bit that is set if more bytes follow. The lowest bit of the result is the sign.
 fn signed_varint(bytes: &[u8]) -> i64 {
     let mut value = 0;
     for (index, byte) in bytes.iter().take(6).enumerate() {

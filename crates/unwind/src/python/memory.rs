@@ -46,7 +46,8 @@ impl Window {
         self.length = 0;
     }
 
-    /// Returns `length` bytes at `address`. If they must be read, so is the start of their page.
+    /// Returns `length` bytes at `address`. If the window does not hold them, it is refilled from
+    /// the start of their page.
     pub(super) fn get(&mut self, memory: &File, address: u64, length: usize) -> Option<&[u8]> {
         let end = address.checked_add(length as u64)?;
         if address < self.start || end > self.start + self.length as u64 {

@@ -34,10 +34,12 @@ use crate::location::{Location, LocationKind, ModuleId, PythonLine, Symbol};
 use crate::modules::{Modules, Process};
 use crate::walk::NativeFrame;
 
-/// The Python stack is read up to this often for one sample, until it agrees with the native one.
+/// The most times that the Python stack is read for one sample. Reading stops as soon as it agrees
+/// with the native stack.
 const MAX_READINGS: usize = 4;
-/// A short function has often returned by the time that its frame is read. Going straight on to its
-/// caller would hide such functions, so the same frame is tried again: a loop soon calls it anew.
+/// How many times a frame is read before it is given up on. A short function has often returned by
+/// the time that its frame is read, and moving on to its caller would hide such functions. Retrying
+/// works because a loop soon calls the function again.
 const TRIES_PER_FRAME: usize = 32;
 
 /// What is known about the interpreters and the Python code of all of a job's processes.
@@ -136,8 +138,9 @@ impl PythonCode {
         );
         let is_evaluating = self.roles.contains(&Role::Evaluation);
         if native.is_whole && !is_evaluating {
-            // Threads such as those of OpenBLAS end here. In others, any Python frames that are
-            // found belong where the interpreter was entered.
+            // A thread with no frame of the interpreter, such as one of OpenBLAS's, returns here.
+            // For any other thread, the outermost frame of the interpreter stands in for the
+            // evaluation function, and gets any Python frames that are found.
             *self.roles.iter_mut().rfind(|role| **role != Role::Other)? = Role::Evaluation;
         }
         let mut reader = Reader {
@@ -158,7 +161,8 @@ impl PythonCode {
             ) else {
                 break;
             };
-            // A thread that stays in one frame is not changing its stack, whatever that frame says.
+            // If the same frame was current and unreadable in the last round too, the stack is not
+            // changing. Accept the frame then, even if it looks as if it had returned.
             let is_settled = unreadable_frame == Some(frame);
             let stack = &mut self.stack;
             let has_links = (0..TRIES_PER_FRAME)
@@ -196,7 +200,8 @@ impl Build {
         roles.extend(frames.iter().enumerate().map(|(index, frame)| match frame.location.0 {
             LocationKind::Native { module, address } if module == id => {
                 if self.exports.evaluation_function.contains(&address) {
-                    // The innermost frame may still be growing to its size.
+                    // Learn the size of the evaluation function's frame. Prefer an outer frame,
+                    // since the innermost one may still be in its prologue.
                     if index > 0 || self.evaluation_frame_bytes.is_none() {
                         self.evaluation_frame_bytes =
                             frame_bytes(index).or(self.evaluation_frame_bytes);

@@ -15,7 +15,8 @@ use super::memory::{Fields, read, read_word};
 
 /// A search looks at no more than this many interpreters and thread states.
 pub(super) const MAX_STATES: usize = 4096;
-/// After a search has failed, a thread that shows no sign of running Python waits for the next.
+/// The least time between searches of the thread states for a thread that is not in the evaluation
+/// function, and so is probably not running Python.
 pub(super) const SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 /// Where the C library keeps a thread's id in the structure that its `pthread_t` points to, for
 /// glibc and then for musl. Python itself has the id only from 3.11 on.
@@ -106,8 +107,9 @@ impl Threads {
             let mut buffer = [0; STATE_BYTES];
             let fields = read(memory, address, &mut buffer);
             let pthread = fields.word(layout.thread_pthread)?;
-            // A state that is made for a new thread has its creator's ids until it has a frame. The
-            // newest interpreter comes first, and is the inner one if a thread is in two.
+            // Skip states with no frame, since a new thread's state has its creator's ids until it
+            // gets one. If a thread has states in two interpreters, the first one found wins: the
+            // list starts with the newest interpreter, which is the inner one.
             if innermost_frame(memory, layout, fields).is_some() {
                 for tid in possible_tids(memory, layout, fields, pthread) {
                     self.states.entry(tid).or_insert(State { address, pthread });
@@ -127,9 +129,12 @@ fn innermost_frame(memory: &File, layout: &Layout, state: &[u8]) -> Option<u64> 
     (frame != 0).then_some(frame)
 }
 
-/// In 3.11 and 3.12, the state points to a `_PyCFrame`, which points to the frame. Between two reads
-/// the thread may enter or leave a call from C, whose time would then go to the caller. So this reads
-/// both pointers at once, until the thread is back in the `_PyCFrame` that `fields` has.
+/// Reads a thread's innermost frame in 3.11 and 3.12, where the state points to a `_PyCFrame`,
+/// which points to the frame.
+///
+/// Between two separate reads, the thread could enter or leave a call from C, whose time would then
+/// go to the caller. So this reads both pointers in one system call, and retries until the thread
+/// is back in the `_PyCFrame` that `fields` names.
 fn confirmed_frame(tid: i32, layout: &Layout, state: u64, fields: &[u8]) -> Option<u64> {
     let offset = layout.cframe_frame?;
     let cframe = fields.word(layout.thread_frame)?;
@@ -149,8 +154,9 @@ fn confirmed_frame(tid: i32, layout: &Layout, state: u64, fields: &[u8]) -> Opti
     None
 }
 
-/// The values that may be a state's thread id. Those from the wrong C library's offset match no
-/// thread, and nor does Python's own where a fork has made it stale.
+/// Returns the values that may be a state's thread id. Wrong ones are harmless, since they match no
+/// thread. A value is wrong if it was read at the other C library's offset, or if it is Python's
+/// own and a fork has made it stale.
 fn possible_tids(
     memory: &File,
     layout: &Layout,

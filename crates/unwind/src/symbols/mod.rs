@@ -14,15 +14,16 @@ pub(crate) use plt::stub_name;
 use crate::elf::{Elf, SymbolSections};
 use crate::files::{ReadAt, c_string, length, span};
 
-/// Later symbols of a table are ignored.
+/// The most symbols that are read from one table. The rest are ignored.
 pub(crate) const MAX_SYMBOLS: u64 = 2_000_000;
-/// A longer name is cut short, and so is only outlined.
+/// The most bytes that are read of a mangled name. A longer name is cut short, so it cannot be
+/// demangled, and gets only an outline (see `outline`).
 pub(crate) const MAX_MANGLED_BYTES: u64 = 8 << 10;
 const MAX_ALIASES: usize = 16;
 const SYMBOL_BYTES: u64 = size_of::<Sym64<LE>>() as u64;
 
-/// A function takes 16 bytes here, since large libraries have most of a million. Its name stays in
-/// the file.
+/// One function of a symbol table. The entry is only 16 bytes, and the name stays in the file,
+/// because a large library has nearly a million functions.
 struct Function {
     /// The distance from the module's lowest address.
     start: u32,

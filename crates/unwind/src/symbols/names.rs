@@ -7,13 +7,16 @@ use cpp_demangle::{DemangleOptions, ParseOptions};
 
 use super::outline::outline;
 
-/// In a longer name, template arguments are left out, from the innermost on.
+/// The length above which a name loses its template arguments, starting with the most deeply
+/// nested.
 const LONG_NAME_BYTES: usize = 120;
 const MAX_NAME_BYTES: usize = 256;
-/// A short mangled name can stand for an exponentially long one.
+/// The most output that a demangler may write. A short mangled name can stand for an exponentially
+/// long one.
 const MAX_DEMANGLED_BYTES: usize = 64 << 10;
-/// The demangler takes about five of these for each level of templates. The time that it takes to
-/// refuse a name doubles with each level, and reaches seconds at twice this depth.
+/// The C++ demangler's recursion limit. Each level of templates uses about five levels of
+/// recursion. The time taken to refuse a name doubles with each level, and reaches seconds at twice
+/// this limit.
 const MAX_PARSING_DEPTH: u32 = 56;
 /// What compilers append, after a dot, to the copies and parts that they make of a function.
 const CLONE_SUFFIXES: [&str; 10] = [
@@ -80,7 +83,7 @@ impl Write for BoundedText {
 fn rust_name(symbol: &str) -> Option<String> {
     let name = rustc_demangle::try_demangle(symbol).ok().filter(|_| symbol.starts_with('_'))?;
     let mut text = BoundedText::default();
-    // What fits is longer than any name that is kept.
+    // Ignore an overflow. The part that was written is already longer than any name that is kept.
     let _ = write!(text, "{name:#}");
     Some(text.0)
 }
@@ -98,7 +101,8 @@ fn cpp_name(symbol: &str) -> Option<String> {
     Some(without_parameters(&text.0.replace("[abi:cxx11]", "")))
 }
 
-/// The demangler keeps the parameters of a lambda, and of the function that it is in.
+/// Removes the parameter lists that the demangler leaves in a name: those of a lambda, and of the
+/// function that holds the lambda.
 fn without_parameters(name: &str) -> String {
     let mut result = String::new();
     let mut depth = 0;

@@ -19,7 +19,8 @@ use crate::location::{Location, LocationKind, ModuleId};
 use crate::modules::{Modules, Process, Site};
 use crate::process::{AddressSpace, Code, Confidence, JitNames, PerfMap};
 
-/// A deeper stack does not reach its root.
+/// The most frames that are walked in one stack. A deeper stack is reported as not having reached
+/// its root.
 pub(crate) const MAX_WALKED_FRAMES: usize = 8192;
 
 /// A frame that the walk has found.
@@ -65,7 +66,8 @@ struct LostFramePointer {
 }
 
 impl Frame {
-    /// A return address may be in the next function or line, so the byte before it stands for it.
+    /// The address by which the frame is looked up. For a caller, this is the byte before the
+    /// return address, which itself may belong to the next function or line.
     fn address(&self) -> u64 {
         self.registers.ip.wrapping_sub((!self.is_interrupted).into())
     }
@@ -89,7 +91,8 @@ impl Frame {
 enum Step {
     Caller(Frame),
     Root,
-    /// Only a search could find the caller, and this step is already part of too many.
+    /// Only a search could find the caller, and searches are already nested as deeply as is
+    /// allowed.
     Undecided,
     Lost,
 }
@@ -175,7 +178,8 @@ impl Walker<'_> {
         })
     }
 
-    /// `nesting` is the number of searches that this step is checking a guess for.
+    /// Finds the caller of `frame`. `nesting` is the number of searches in progress, each of which
+    /// is unwinding further in order to check a guess.
     fn step(&mut self, frame: &Frame, nesting: u32) -> Step {
         let Some(rule) = frame.rule() else {
             return match frame.code {
@@ -189,8 +193,9 @@ impl Walker<'_> {
             Caller::None => Step::Root,
             Caller::Found(registers) => match self.caller_frame(frame, registers, confidence) {
                 Some(caller) => Step::Caller(caller),
-                // Assembly may have rules that ignore what it pushes. Further up, a bad address
-                // means that the stack has changed since the sample, and a search would invent one.
+                // The rule gave a bad caller. In an interrupted frame, search instead, since
+                // assembly may have rules that ignore what it pushes. In any other frame, the stack
+                // has changed since the sample, and a search would invent a caller.
                 None if frame.is_interrupted => self.find_return_address(frame, nesting),
                 None => Step::Lost,
             },
@@ -218,7 +223,8 @@ impl Walker<'_> {
         Some(Frame { lost_fp: frame.lost_fp.filter(|_| registers.fp.is_none()), ..caller })
     }
 
-    /// The dynamic loader's first instructions have no rules, nor have those of some programs.
+    /// Whether the frame is in the code at which a process starts. Such code may have no unwinding
+    /// rules, as in the dynamic loader and in some programs.
     fn is_entry_point(&self, frame: &Frame) -> bool {
         let FrameCode::Module { id, bias, .. } = frame.code else { return false };
         let module = self.modules.get(id);

@@ -14,13 +14,17 @@ use crate::process::Confidence;
 
 /// The caller is looked for this far up the stack. OpenBLAS's kernels have frames of over 32 KiB.
 const MAX_SEARCHED_BYTES: u64 = 256 << 10;
-/// A language runtime's frames cannot be checked, so only its small stubs are searched through.
+/// How far up the stack the caller is looked for in code that a runtime such as the JVM has
+/// generated. Guesses cannot be checked there, so the search is only long enough to get through a
+/// small stub.
 const MAX_SEARCHED_RUNTIME_BYTES: u64 = 32;
-/// A function without rules is taken to save registers this close to its return address.
+/// How far below its return address a function without rules is assumed to save registers.
 const MAX_SAVED_BYTES: u64 = 256;
-/// A guess is right if this many further frames can be unwound.
+/// The most frames that are unwound to check a guess. A guess that leads through this many is not
+/// checked further.
 const CHECKED_FRAMES: u32 = 512;
-/// Checking a guess may need a search of its own, but checking that search's guesses may not.
+/// The most searches that may be in progress at once. Checking a guess may need a second search,
+/// but checking the second search's guesses may not start a third.
 const MAX_NESTING: u32 = 2;
 /// The most work for one sample, in words searched.
 const MAX_EFFORT: u32 = 150_000;
@@ -30,8 +34,9 @@ const EFFORT_PER_FRAME: u32 = 20;
 #[derive(PartialEq, Eq)]
 enum Support {
     None,
-    /// The stack unwinds, but the guess is taken only if there is no better one. A mere call
-    /// through a pointer is better only up to this stack pointer, and above it is an outer frame's.
+    /// The stack unwinds from the guess, but the guess is used only if no better one is found. A
+    /// rival whose call is not certain, such as a call through a pointer, counts only if its stack
+    /// pointer is at most `rivals_until`. Above that, it belongs to an outer frame.
     Weak {
         rivals_until: u64,
     },
@@ -39,8 +44,9 @@ enum Support {
 }
 
 impl Frame {
-    /// A rule that uses the frame pointer fits any outer frame's record. Only the size that the
-    /// prologue gave the frame shows that the record was its own.
+    /// Whether the frame has the size that its prologue gave it. This checks a guessed frame
+    /// pointer. A rule that uses the frame pointer works with any outer frame's record too, so only
+    /// the size shows that the record was this frame's own.
     fn has_usual_size(&self, caller: &Self) -> bool {
         let (Some(site), Some(rule)) = (self.site(), self.rule()) else { return true };
         let size = site.reserved_bytes.saturating_add(rule.pushed_bytes + 16);
@@ -52,7 +58,8 @@ impl Frame {
 
 impl Walker<'_> {
     pub(super) fn step_without_rule(&mut self, frame: &Frame, nesting: u32) -> Step {
-        // Code that does not use the frame pointer leaves an outer function's value in it.
+        // Try the frame pointer first, but check the caller that it gives. Code that does not use
+        // the frame pointer leaves an outer function's value in it.
         let by_record = frame.registers.fp.and_then(|fp| self.frame_from_record(frame, fp));
         if let Some(caller) = &by_record {
             let needed = if frame.is_interrupted { Reach::Certain } else { Reach::Possible };
@@ -105,7 +112,8 @@ impl Walker<'_> {
             && (!self.perf_map.is_empty()
                 || self.space.files().any(|(_, it)| it.name == "libjvm.so"));
         let length = if is_runtime { MAX_SEARCHED_RUNTIME_BYTES } else { MAX_SEARCHED_BYTES };
-        // A wrong guess often leads to such a frame, and a lenient search would then make it right.
+        // Be strict while checking another search's guess. A wrong guess often leads to a frame
+        // that needs a search, and a lenient search would then seem to confirm that guess.
         let needed = if nesting == 0 { Reach::Unlikely } else { Reach::Certain };
         self.search(frame, words(sp, length), needed, nesting, |walker, slot, ip| {
             if arch::HAS_LINK_REGISTER {
@@ -117,7 +125,8 @@ impl Walker<'_> {
             if slot == sp {
                 caller.registers.fp = fp;
             } else if caller.rule().is_none() {
-                // Such a caller checks the frame pointer before using it, so a guess is safe.
+                // Guess that the frame pointer was saved just below the return address. This is
+                // safe because `step_without_rule` checks the value before using it.
                 caller.registers.fp = walker.stack.word(slot.checked_sub(8)?);
             }
             Some(caller)
@@ -187,7 +196,8 @@ impl Walker<'_> {
             }
             match self.support(&caller, frame, call, nesting) {
                 Support::Strong => return Step::Caller(caller),
-                // Stale frames lie mostly in the function's own variables, below the true caller.
+                // Prefer a later plausible guess to an earlier one. Stale return addresses lie
+                // mostly among the function's own variables, below the true caller.
                 Support::Weak { rivals_until } if fallback.is_none() || call >= Reach::Possible => {
                     fallback = Some(caller);
                     last_rival = last_rival.min(rivals_until);
@@ -215,7 +225,8 @@ impl Walker<'_> {
             if !next.is_interrupted && self.call(&next, &frame) == Reach::Impossible {
                 return Support::None;
             }
-            // If the function is called further up, the guess may lie within that call's frame.
+            // Doubt the guess if the same function appears further up the stack. The guess may then
+            // be a stale word inside that call's frame.
             let is_within = function.contains(&frame.address());
             let is_called = next.direct_call_target().is_some_and(|it| function.contains(&it));
             let is_doubtful = match call {

@@ -4,8 +4,8 @@ use std::fs::File;
 
 use crate::files::ReadAt;
 
-/// Most blocked threads' stacks fit in the first read. Each page that is read costs about the same
-/// as the call itself.
+/// The size of the first read from the process, which covers most blocked threads' stacks. A larger
+/// read would be wasteful, since each page costs about as much as the system call itself.
 const FIRST_READ_BYTES: usize = 8 << 10;
 const READ_BYTES: usize = 32 << 10;
 /// The most that is read from the process for one sample.
@@ -21,7 +21,8 @@ pub(crate) struct Stack<'a> {
 }
 
 impl<'a> Stack<'a> {
-    /// `buffer` saves an allocation for each sample.
+    /// Creates a reader for one sample's stack. The caller supplies `buffer`, so that no sample
+    /// needs an allocation.
     pub(crate) fn new(
         sp: u64,
         copied: &'a [u8],
@@ -46,7 +47,8 @@ impl<'a> Stack<'a> {
         let length = if self.live_bytes == 0 { FIRST_READ_BYTES } else { READ_BYTES };
         self.live_bytes += length;
         let memory = self.memory.filter(|_| self.live_bytes <= MAX_LIVE_BYTES)?;
-        // A search goes back over what it has read, so the buffer grows unless a frame is huge.
+        // Extend the buffer, since a search may go back over what it has read. Start afresh only if
+        // the address is not just past the buffer's end, as after a huge frame.
         let end = self.live_from.saturating_add(self.live.len() as u64);
         if !(end.saturating_sub(7)..end.saturating_add(length as u64 - 8)).contains(&address) {
             self.live.clear();
