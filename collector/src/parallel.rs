@@ -5,9 +5,9 @@
 
 use std::thread;
 
-/// More threads would gain little, and would take CPUs from ingest.
+/// The most threads that one request uses. More would gain little, and would take CPUs from ingest.
 pub(crate) const MAX_THREADS: usize = 4;
-/// Fewer items than this are not worth a thread.
+/// The fewest items for which a thread is started. Fewer would not repay the cost of starting it.
 const MIN_ITEMS_PER_THREAD: usize = 8;
 
 /// Applies `work` to each item in parallel, and concatenates the results in order. This blocks.

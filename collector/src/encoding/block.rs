@@ -23,9 +23,10 @@ pub(crate) enum Purpose {
     Transfer,
 }
 
-/// A limit far above the number of rows in any chunk or rollup.
+/// The most rows that a block may declare. No real chunk or rollup comes near this limit.
 const MAX_ROWS: usize = u16::MAX as usize;
-/// The seconds and the clock are two unnamed columns before the series.
+/// The number of unnamed columns that come before the series: one for the seconds, one for the
+/// clock.
 const UNNAMED_COLUMNS: usize = 2;
 
 #[derive(Default, Serialize)]

@@ -20,14 +20,14 @@ const FINALISTS: usize = 3;
 /// The bits that predicting from one more column must save, to be worth recording that column and
 /// decoding it.
 const TERM_BITS: u32 = 80;
-/// The first byte of a column that [`encode_quickly`] wrote. No column that [`encode`] wrote begins
-/// with it.
+/// The first byte of a column that [`encode_quickly`] wrote. [`encode`] never starts a column with
+/// this byte, so the decoder can tell the two forms apart.
 const QUICK: u8 = 0;
 
 /// An earlier column whose deltas are added or subtracted.
 #[derive(Clone, Copy)]
 struct Term {
-    /// How many columns back. Zero is the immediately preceding one.
+    /// How many columns back the term is. Zero means the immediately preceding column.
     back: usize,
     sign: i64,
 }

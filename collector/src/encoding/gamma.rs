@@ -6,7 +6,8 @@
 
 use anthill_protocol::encoding::bits::{first_word, unzigzag, zigzag};
 
-/// This many bits fit in one word, wherever in a byte they begin.
+/// The most bits that are read or written in one step. This many bits fit in one 64-bit word,
+/// wherever in a byte they begin.
 const SHORT_BITS: u32 = 56;
 
 /// Writes bits, filling each byte from its least significant bit.

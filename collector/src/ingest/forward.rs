@@ -19,7 +19,8 @@ use crate::storage::segment::Extent;
 
 /// The pause between batches, so that frames that arrive together share one fsync on the peer.
 const BATCH_DELAY: Duration = Duration::from_millis(20);
-/// The set of peers that can store samples can change without any frame arriving, so it is polled.
+/// How often a forwarding task checks for work without being woken. Polling is needed because the
+/// set of peers that can store samples may change while no frame arrives.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 impl Ingestor {

@@ -133,8 +133,8 @@ fn store_batch(store: &Store, batch: &[QueuedFrame]) {
     }
 }
 
-/// For each node, the time at which everything that it has sent so far would have been sent at the
-/// allowed rate.
+/// Limits how fast each node may send. For each node, the map holds the time by which the bytes
+/// received so far would have arrived at the allowed rate.
 #[derive(Default)]
 struct RateLimiter(Mutex<HashMap<Name, Instant>>);
 
@@ -280,8 +280,8 @@ impl Ingestor {
         };
         let mut acked = 0;
         loop {
-            // The number of copies needed for safety can also change, when a collector is removed,
-            // so recheck periodically.
+            // Removing a collector can lower the number of copies that make a frame safe, so frames
+            // that await copies are rechecked periodically.
             let awaits_copies =
                 stream.acks.lock().chunks.values().any(|one| one.acked_safe < one.own.frames);
             if awaits_copies {

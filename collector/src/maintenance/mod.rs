@@ -22,8 +22,8 @@ const TICK: Duration = Duration::from_millis(500);
 /// A chunk that has not grown for this long is assumed to be complete. If it grows after all, the
 /// longer copy replaces it.
 const SEAL_WHEN_IDLE: Duration = Duration::from_secs(30);
-/// Above this size, chunks are sealed early, because a backlog arrives much faster than it was
-/// sampled.
+/// When the unsealed chunks take more memory than this, they are sealed early. That happens with a
+/// backlog, which arrives much faster than it was sampled.
 const MAX_UNSEALED_BYTES: usize = 512 << 20;
 const SCRUB_BYTES_PER_SECOND: f64 = 8e6;
 const PROBE_INTERVAL: Duration = Duration::from_secs(60);

@@ -20,7 +20,7 @@ use crate::query::rates::{JobOnNode, Selection};
 use crate::query::scatter_gather::NodeBlocks;
 use crate::storage::read_request::SeriesFilter;
 
-/// Metrics for which others' use is the whole node's minus the job's.
+/// The metrics for which other processes' use is computed, as the whole node's use minus the job's.
 const SHARED_METRICS: [Metric; 4] =
     [metric::CPU_USED, metric::MEMORY_USED, metric::IO_READ, metric::IO_WRITTEN];
 /// Metrics that are read only to separate others' writes from the job's.
@@ -50,7 +50,7 @@ const METRICS_WITH_ROWS: [Metric; 7] = [
     metric::ESTIMATED_POWER,
 ];
 const MAX_ROWS: usize = 256;
-/// Limits the summary's size, whatever series a node sends.
+/// The most tracks in a summary. This bounds the summary's size, whatever series a node sends.
 const MAX_TRACKS: usize = 96;
 
 pub(crate) fn node_metrics() -> Vec<&'static str> {

@@ -9,14 +9,17 @@ use super::Profiles;
 use crate::error::Result;
 use crate::storage::job_index::{IndexedJob, IndexedJobs};
 
-/// Findings are made at each view, so only this many of the jobs before this one are searched.
+/// The most jobs that are searched for earlier runs, going back from the job itself. The search
+/// must be short, because findings are computed each time that a job is viewed.
 const MAX_SEARCHED_JOBS: usize = 200_000;
 /// The most runs of the same name and size whose records are read.
 const MAX_CANDIDATES: usize = 30;
 const MAX_RUNS: usize = 10;
-/// No record is read unless the job has taken this many times as long as some candidate.
+/// The job must have taken this many times as long as some candidate run before any candidate's
+/// record is read.
 const MIN_SLOWDOWN: f64 = 1.25;
-/// The names of scripts that have no file, which say nothing about what they run.
+/// The job names that scripts without a file are given. Such a name says nothing about what the job
+/// runs.
 const ANONYMOUS_SCRIPTS: [&str; 4] = ["job", "wrap", "sbatch", "stdin"];
 
 /// The completed jobs with the same owner, name and size that had ended when `job` started, newest
@@ -32,7 +35,8 @@ fn candidates(index: &IndexedJobs, job: &JobRecord) -> Option<Vec<(JobId, f64)>>
             && entry.is_imported == job.origin.is_some()
             && User::uid_matches(job.user.uid, index.owner_uid(entry));
         let part = entry.parts.first().filter(|_| is_same_job)?;
-        // A requeued job has more parts than nodes, and its last attempt may have done only the rest.
+        // This comparison also leaves out requeued jobs, which have more parts than nodes. Their
+        // run times would mislead, since a last attempt may have done only the remaining work.
         let is_same_size = entry.parts.len() == job.shares.len()
             && entry.parts.iter().map(|part| u64::from(part.cpus)).sum::<u64>() == cpus
             && entry.gpus == job.resources.gpus;
@@ -40,7 +44,8 @@ fn candidates(index: &IndexedJobs, job: &JobRecord) -> Option<Vec<(JobId, f64)>>
             .then(|| (part.end_ms - part.start_ms - part.suspended_ms) as f64 / 1000.0)
     };
     let earlier = index.jobs.range(..job.id).rev().take(MAX_SEARCHED_JOBS);
-    // The tasks of one array do different work.
+    // The tasks of one array do different work, so a task is compared only with tasks of the same
+    // index.
     let alike = earlier.filter(|(id, _)| id.index() == job.id.index());
     let runs = alike.filter_map(|(&id, entry)| Some((id, run_seconds(entry)?)));
     Some(runs.take(MAX_CANDIDATES).collect())
@@ -88,7 +93,8 @@ impl Profiles {
                 runs.push(EarlierRun { record, seconds, is_same_command });
             }
         }
-        // Runs of the very same command are the better yardstick.
+        // Runs of exactly the same command compare best, so use only those if there are at least
+        // two.
         if runs.iter().filter(|run| run.is_same_command).count() > 1 {
             runs.retain(|run| run.is_same_command);
         }

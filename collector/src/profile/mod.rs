@@ -52,7 +52,8 @@ const JOB_ONLY_FINDINGS: [&str; 9] = [
     "time_overrequested",
 ];
 
-/// A job on up to this many nodes gets this many points, since its charts have few lines.
+/// The most nodes that a small job has, and the number of points in its charts. A small job can
+/// have more points than others, since its charts have few lines.
 const SMALL_JOB_NODES_AND_POINTS: (usize, u64) = (8, 1200);
 /// A zoom that covers more samples than this uses the summary's points, because reading them would
 /// keep the viewer waiting.

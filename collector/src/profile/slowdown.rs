@@ -15,7 +15,8 @@ use anthill_protocol::telemetry::rounding::rounded;
 
 use super::summary::Summary;
 
-/// Other processes do some I/O on any node. Below this many bytes per second, it delays nobody.
+/// The rate of other processes' I/O below which the job is assumed not to be delayed. Every node
+/// has a little such I/O.
 const MIN_OTHERS_BYTES_PER_SECOND: f64 = 1e6;
 
 pub(crate) fn estimate(

@@ -11,7 +11,8 @@ use super::stacks::JobStacks;
 use crate::error::Result;
 
 impl Profiles {
-    /// `diagnosis` is the job's own, if the function that grew may be named.
+    /// Compares the job with its earlier runs. Given the job's `diagnosis`, the result also names
+    /// the function whose time grew. Pass `None` if the viewer may not see function names.
     async fn compare_with_usual(
         &self,
         job: &JobRecord,

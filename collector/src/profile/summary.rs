@@ -236,7 +236,9 @@ impl Profiles {
         let slot = self.summary_cache.slot(job.attempt_id());
         let CachedSummary { summary: slot, saved } = &mut *slot.lock().await;
         let attempt = job.attempt_id();
-        // Just after a restart the clocks' shifts are unknown, so a saved summary may fit only later.
+        // Load the saved summary for as long as the cached one is empty. Just after a restart the
+        // nodes' clock shifts are unknown, so the saved summary may be rejected below now and be
+        // accepted on a later call.
         if slot.as_ref().is_none_or(|known| known.downsampled.points == 0) {
             *slot = self.store.blocking(move |store| store.partial_summaries.load(attempt)).await;
             *saved = slot.as_ref().map(|summary| (Instant::now(), end_of(summary)));
@@ -306,7 +308,8 @@ impl Profiles {
         let from = end_of(&summary);
         let interval = summary.downsampled.interval_seconds;
         let seconds = from..self.queries.sampled_span(job).end.max(from);
-        // A wide job's last two points would cost more to read than all the rest of its page.
+        // A wide running job's summary may stop up to two points short of the present. Reading
+        // those points would cost more than all the rest of the job's page.
         let is_nearly_whole = seconds.end - seconds.start <= 2 * interval as i64 + 5;
         if !(is_nearly_whole && is_wide(job) && !job.state.is_finished()) {
             summary.append(self.read_summary(job, Grid { seconds, interval }).await?);

@@ -57,7 +57,8 @@ impl QueryEngine {
             None => self.mesh.node_skew_seconds(&share.node),
         };
         let job_skew = job.shares.first().and_then(|first| {
-            // The times of a finished job that no supervisor ended are by the collectors' clock.
+            // If no supervisor reported a finished job's end, the job's times come from the
+            // collectors' clock, and so have no skew.
             let is_lost = first.outcome.as_ref().is_some_and(|end| end.started_at.is_none());
             let has_collectors_times = job.ended_at.is_some() && (is_lost || job.is_external());
             if has_collectors_times { Some(0) } else { skew_of(first) }

@@ -112,7 +112,8 @@ impl QueryEngine {
                 series.push(one);
             }
         }
-        // An added metric is known only from its samples, so with none it is reported as unknown.
+        // A metric that is not built in is known only from its samples. If there are no samples,
+        // the metric is reported as unknown.
         if let [name] = &query.metrics[..]
             && series.is_empty()
             && metric::built_in(&name.to_ascii_lowercase()).is_none()

@@ -23,7 +23,7 @@ use crate::storage::segment::{Block, Resolution};
 /// long. CPU time comes in 10 ms ticks, so a shorter tail could show a false spike and is merged
 /// into the last sample instead.
 const MIN_TAIL_MS: i64 = 250;
-/// A job may have started up to this many seconds before its first sample.
+/// The longest expected delay between a job's start and its first sample.
 const FIRST_SAMPLE_SECONDS: i64 = 2;
 const MAX_CORRECT_DURATION: Duration = Duration::from_secs(20);
 
@@ -50,7 +50,8 @@ pub(crate) struct JobOnNode {
     started_at: Option<Timestamp>,
     ended_at: Option<Timestamp>,
     usage: Usage,
-    /// Whether the job ended before the first release's profiler would have gone wrong.
+    /// Whether the job was short enough for even the first release's profiler to weight its samples
+    /// correctly; see [`may_be_misweighted`].
     is_short: bool,
 }
 

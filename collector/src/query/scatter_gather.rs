@@ -19,7 +19,7 @@ use crate::replication::peer_rpc::PeerCall;
 use crate::storage::read_request::{ReadRequest, SeriesFilter};
 use crate::storage::segment::Block;
 
-/// Limits the wait for a collector that is reachable but whose disk has stalled.
+/// How long a query waits for a collector that is reachable but whose disk has stalled.
 const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// The span that must be read to compute readings for `seconds`. It includes the previous sample,
@@ -47,9 +47,9 @@ impl QueryEngine {
     /// Explains why some of the node's samples may exist only on the `silent` collectors, or
     /// returns `None` if they cannot.
     ///
-    /// Safe samples have two copies, so one silent collector hides nothing. The exception is when
-    /// the other replicas are newer than it, or have lost their copies, and have not yet been
-    /// repaired from it.
+    /// Safe samples have two copies, so one silent collector normally hides nothing. It can hide
+    /// samples if the other replicas joined after it or lost their copies, and repair has not yet
+    /// refilled them from it.
     pub fn incomplete_reason(&self, silent: &[&Name], node: &Name) -> Option<String> {
         let why = match silent {
             [] => return None,

@@ -48,8 +48,8 @@ struct FirstPiece {
     rest: Vec<RandomId>,
 }
 
-/// The rank of an archive of checkpoints, each given by whether it is final. Of two archives of an
-/// attempt, the more complete one wins.
+/// Computes an archive's rank. `are_final` says, for each checkpoint in the archive, whether it is
+/// its node's final profile. Of two archives of an attempt, the more complete one ranks higher.
 pub(crate) fn archive_rank(are_final: impl IntoIterator<Item = bool>) -> u64 {
     are_final.into_iter().map(|is_final| 1 + u64::from(is_final)).sum()
 }
@@ -95,11 +95,14 @@ impl Records {
         let room = *self.store.stack_room.lock();
         let may_archive = self.replicas.may_archive_stacks();
         if room == StackRoom::Exhausted && !may_archive {
-            // The profiles would pile up as checkpoints, which nothing could replace.
+            // Drop the profiles. They could be stored only as checkpoints, and those would pile up
+            // while no archive can be written to replace them.
             return true;
         }
         for FinalStacks { attempt, profile, is_only_node } in finals {
-            // Where the length of the run decides, the profile is left to the task that archives.
+            // The run's length is unknown here, so it is taken as zero. If room is scarce and the
+            // profile then does not fit, it is stored as a checkpoint, and the archiving task
+            // decides with the real length.
             let fits = room.admits(profile.len(), 0.0);
             if is_only_node && may_archive && (fits || room == StackRoom::Exhausted) {
                 let start = match fits {
@@ -128,7 +131,8 @@ impl Records {
         let write = move |store: &Store| {
             let remainder = start.profile.split_off(start.profile.len().min(PIECE_BYTES));
             let mut rest = Vec::new();
-            // The first piece is written last, since a collector that has it deletes the checkpoints.
+            // The first piece is written last. A collector deletes the checkpoints once it has that
+            // piece, so the other pieces must already be in the journal.
             for piece in remainder.chunks(PIECE_BYTES) {
                 let id = RandomId::generate();
                 let piece = serde_bytes::Bytes::new(piece);

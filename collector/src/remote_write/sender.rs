@@ -196,9 +196,9 @@ impl Sender {
         Ok(has_more)
     }
 
-    /// Whether this collector sends the node's samples. That is normally the collector that last
-    /// heard from the node. If that collector cannot send and the node is silent, it is the first
-    /// one in the node's order of preference that can.
+    /// Whether this collector sends the node's samples. The sender is normally the collector that
+    /// last heard from the node. If that collector cannot send and the node is silent, the sender
+    /// is the first collector in the node's order of preference that can send.
     fn is_responsible_for(&self, node: &Name, via: Option<Name>, is_silent: bool) -> bool {
         let us = self.writer.mesh.own_name();
         match via {

@@ -39,7 +39,8 @@ impl Replicas {
             let sent = pieces.send(BackupPiece(content)).await;
             Ok(sent.map_err(|_| CallError::Failed("the backup was abandoned".into()))?)
         };
-        // The checkpoints go first, because one that is deleted meanwhile is then in the journal.
+        // Export the checkpoints before the journal. If a checkpoint is archived and deleted in the
+        // meantime, its archive is then exported with the journal.
         let mut versions = HashMap::new();
         for collector in [self.mesh.own_name().clone()].into_iter().chain(self.peers_with_stacks())
         {

@@ -10,7 +10,9 @@ use crate::storage::checkpoints::{Checkpoint, CheckpointCursor, CheckpointHeader
 /// The most checkpoints that one call asks for. The answer may hold fewer.
 const MAX_FETCH: usize = 500;
 
-/// Each item says whether a collector stores stacks, and is `None` if it has not been heard from.
+/// Whether every collector runs a release that stores stacks. `reported` has an item for each
+/// collector, which is `None` if that collector has not been heard from. `were_all`, the previous
+/// answer, stands in for such an item.
 fn are_all_upgraded(mut reported: impl Iterator<Item = Option<bool>>, were_all: bool) -> bool {
     reported.all(|stores_stacks| stores_stacks.unwrap_or(were_all))
 }
@@ -24,15 +26,16 @@ impl Replicas {
     }
 
     /// Whether stack profiles may be written to the journal. A peer with an earlier release could
-    /// not decode them, and would copy no later entry either until it was upgraded.
+    /// not decode such an entry, and would stop copying the journal at that point until it was
+    /// upgraded.
     pub(crate) fn may_archive_stacks(&self) -> bool {
         let settings = self.mesh.settings();
         let reported = settings.collectors.keys().map(|name| self.mesh.stores_stacks(name));
         are_all_upgraded(reported, self.store.have_all_stored_stacks())
     }
 
-    /// Saves that every collector stores stacks, once that is so. After a restart, a collector that is
-    /// down then does not hold up archiving.
+    /// Records on disk that every collector stores stacks, once that is true. After a restart,
+    /// archiving then need not wait to hear from a collector that is down.
     pub(crate) async fn remember_upgrade(&self) -> Result<()> {
         if !self.store.have_all_stored_stacks() && self.may_archive_stacks() {
             self.store.blocking(|store| store.note_that_all_store_stacks()).await?;

@@ -75,8 +75,8 @@ impl Repairer {
         }
     }
 
-    /// Repairs the stack checkpoints. They are few and short-lived, so the cursors are kept only in
-    /// memory, each with the number of losses that it is valid for.
+    /// Repairs the stack checkpoints. They are few and short-lived, so the cursor into each peer's
+    /// list is kept only in memory. A cursor is valid until this collector next loses a checkpoint.
     pub(crate) async fn run_for_checkpoints(self: Arc<Self>) -> Infallible {
         let mut cursors = BTreeMap::<Name, (u64, CheckpointCursor)>::new();
         loop {

@@ -1,7 +1,7 @@
 //! Saves what has been computed so far about running attempts, so that a restarted collector need
 //! not compute it again.
 //!
-//! The files are only a cache. They are not replicated, and one that cannot be read is ignored.
+//! The files are only a cache. They are not replicated, and an unreadable file is ignored.
 
 use std::fs;
 use std::path::PathBuf;

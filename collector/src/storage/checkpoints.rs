@@ -21,12 +21,12 @@ use crate::error::Result;
 
 const DRAFT: &str = "draft";
 
-/// Orders the checkpoints of one attempt on one node. The greater one wins.
+/// Orders the checkpoints of one attempt on one node. The checkpoint with the greater version wins.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct CheckpointVersion {
-    /// Whether the node sent it with the attempt's outcome.
+    /// Whether the node sent the checkpoint with the attempt's outcome.
     pub(crate) is_final: bool,
-    /// When a collector received it, in Unix milliseconds.
+    /// When a collector received the checkpoint, in Unix milliseconds.
     pub(crate) received_ms: i64,
 }
 
@@ -170,8 +170,8 @@ impl Checkpoints {
         Ok(last.map_or(Ok(()), |path| disk::sync_parent(&path))?)
     }
 
-    /// Each write has a draft of its own, so that the many nodes of a job that ends do not wait for
-    /// each other's fsync.
+    /// Replaces a checkpoint's file. Each call writes its own temporary file, so that when a wide
+    /// job ends, its nodes do not wait for each other's fsync.
     fn replace(&self, path: &Path, header: CheckpointHeader, profile: &[u8]) -> Result<()> {
         if !header.version.is_final {
             self.disk_guard.admit_samples()?;

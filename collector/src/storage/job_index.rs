@@ -50,7 +50,7 @@ pub(crate) struct AttemptPart {
     pub(crate) node: Symbol,
     pub(crate) cpus: u32,
     pub(crate) start_ms: i64,
-    /// [`OPEN`] while the attempt is running.
+    /// When the attempt ended, or [`OPEN`] while it is running.
     pub(crate) end_ms: i64,
     pub(crate) suspended_ms: i64,
     pub(crate) cpu_seconds: f64,
@@ -78,9 +78,9 @@ pub(crate) struct IndexedJob {
     pub(crate) time_limit_seconds: u32,
     pub(crate) submitted_ms: i64,
     ended_ms: i64,
-    /// [`OPEN`] unless the job is suspended now.
+    /// When the current suspension began, or [`OPEN`] if the job is not suspended.
     pub(crate) suspended_at_ms: i64,
-    /// Ordered from the earliest attempt.
+    /// The job's part on each node in each attempt, with the earliest attempt first.
     pub(crate) parts: Box<[AttemptPart]>,
     /// The usage curve of a finished job's last attempt, once it has been looked up. `None` means
     /// even use.

@@ -14,8 +14,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 const FILE_BYTES: u64 = 64 << 20;
-/// Pages are small because one takes several times its size once decoded, and each repairing peer
-/// reads its own.
+/// How much of the log is read at a time. A page is small because it takes several times its size
+/// once decoded, and each peer that is repairing reads a page of its own.
 const PAGE_BYTES: u64 = 1 << 20;
 /// The limit for a page that starts with a record larger than `PAGE_BYTES`. It exceeds the largest
 /// possible record.

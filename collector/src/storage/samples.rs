@@ -30,8 +30,8 @@ use crate::encoding::block::{self, Purpose};
 use crate::encoding::columns::Columns;
 use crate::error::Result;
 
-/// Chunks are sealed in batches, because at shutdown every node's chunk is due and their blocks
-/// together would take a lot of memory.
+/// The most chunks that are sealed in one batch. At shutdown every node's chunk is due, and all
+/// their blocks together would take a lot of memory.
 pub(crate) const SEAL_BATCH_SIZE: usize = 600;
 
 /// Part of a chunk, as it is sent from one collector to another.
@@ -294,7 +294,7 @@ impl SampleStore {
         Ok(log.remove_before(needed)?)
     }
 
-    /// Seals these chunks. One that has grown meanwhile also stays in memory.
+    /// Seals these chunks. A chunk that has grown in the meantime also stays in memory.
     fn seal_some(&self, chunks: &[Extent]) -> Result<()> {
         let blocks = chunks.iter().filter_map(|extent| {
             let frames = self.heads.lock().get(&extent.node, extent.chunk)?.clone();

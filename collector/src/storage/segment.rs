@@ -123,7 +123,7 @@ pub(crate) fn write(path: &Path, blocks: &[Block]) -> disk::Result<()> {
 pub(crate) struct Segment {
     path: PathBuf,
     file: File,
-    /// Read when it is first needed.
+    /// The segment's compression dictionary, which is read when it is first needed.
     dictionary: Option<Bytes>,
 }
 
@@ -143,7 +143,8 @@ impl Segment {
 
     fn record(&self, offset: u64, dictionary: &[u8]) -> disk::Result<Bytes> {
         thread_local! {
-            /// Reused, because creating a context takes longer than reading a block with it.
+            /// Each thread reuses one zstd context, because creating a context takes longer than
+            /// reading a block with it.
             static CONTEXT: RefCell<DCtx<'static>> = RefCell::default();
         }
         let record = disk::read_record_at(&self.file, offset).at(&self.path)?;

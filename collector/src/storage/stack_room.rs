@@ -1,7 +1,9 @@
-//! Decides which jobs' stacks are kept. An archive is permanent and users decide how many there are,
-//! so without a bound they could push everyone's samples out of the disk budget.
+//! Decides which jobs' stacks are kept. Stack archives never expire, and users can create any
+//! number of them by running jobs. Without a bound, the archives could push everyone's samples out
+//! of the disk budget.
 
-/// While room is scarce, an archive may have this many bytes, and more for each second on each node.
+/// The size limit of an archive while room is scarce. The limit grows by `SCARCE_BYTES_PER_SECOND`
+/// for each second that the job ran on each node.
 const SCARCE_BYTES: f64 = 16_384.0;
 const SCARCE_BYTES_PER_SECOND: f64 = 64.0;
 
@@ -14,7 +16,8 @@ pub(crate) enum StackRoom {
 }
 
 impl StackRoom {
-    /// `kept_bytes` is the size of the journal and the checkpoints, which never expire.
+    /// Judges the room from the disk budget and `kept_bytes`, which is the size of the journal and
+    /// the checkpoints. Neither of those expires with age.
     pub(crate) fn new(kept_bytes: u64, budget_bytes: u64) -> Self {
         if kept_bytes > budget_bytes / 4 {
             Self::Exhausted

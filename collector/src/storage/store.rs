@@ -37,7 +37,7 @@ pub struct Store {
     pub(crate) checkpoints: Checkpoints,
     pub(crate) partial_summaries: CacheFiles,
     pub(crate) premerged_stacks: CacheFiles,
-    /// As it was when samples were last expired.
+    /// How much room there is for stack archives, as of the last pass that expired samples.
     pub(crate) stack_room: Mutex<StackRoom>,
     have_all_stored_stacks: AtomicBool,
     pub(crate) latest: LatestSamples,
@@ -109,8 +109,8 @@ impl Store {
         self.catalog.blob_rank(attempt.job, &BlobKind::Stacks(attempt.number))
     }
 
-    /// Whether a checkpoint is of any use here. One that an archive replaces is not, or collectors
-    /// would keep copying back what they had deleted.
+    /// Whether this collector should store a checkpoint. A checkpoint of an archived attempt is
+    /// refused; otherwise collectors would keep copying back from each other what they had deleted.
     fn needs_checkpoint(&self, header: &CheckpointHeader) -> Result<bool> {
         Ok(self.checkpoints.is_newer(header) && self.stack_archive_rank(header.attempt)?.is_none())
     }

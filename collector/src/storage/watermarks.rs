@@ -25,8 +25,8 @@ struct SavedWatermarks {
 /// once, and then counts only the time that the collector runs, so that a clock jump cannot expire
 /// data.
 pub(crate) struct RetentionWatermarks {
-    /// Locked from reading `saved` until the file is replaced, because all saves use one draft file
-    /// and an older value must not be written last.
+    /// The file's path. The lock is held from reading `saved` until the file is replaced. All saves
+    /// share one temporary file, and an older value must not overwrite a newer one.
     path: Mutex<PathBuf>,
     saved: Mutex<(SavedWatermarks, Instant)>,
 }

@@ -32,7 +32,8 @@ use tokio::sync::watch;
 use super::*;
 use crate::profile::{analysis, summary};
 
-/// Ten seconds before an hour ends, so that chunks straddle the catalog's buckets.
+/// The tests' start time. It is ten seconds before the end of an hour, so that chunks straddle the
+/// catalog's hourly buckets.
 pub(crate) static T0: LazyLock<i64> =
     LazyLock::new(|| (Timestamp::now().as_second() / 3600 - 5) * 3600 - 10);
 

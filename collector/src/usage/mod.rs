@@ -58,8 +58,8 @@ struct UsagePass<'a> {
     live: &'a LiveUsage,
     node_cpus: BTreeMap<Symbol, u64>,
     calendar: Calendar,
-    /// From the cluster's first job until now. The cluster is counted as having no capacity outside
-    /// this span.
+    /// The span from the cluster's first job until now. The cluster is counted as having no
+    /// capacity outside this span.
     lifetime_ms: (i64, i64),
     zone: String,
     /// The user, account and partition filters. The inner `None` means that no job has had that
@@ -103,8 +103,8 @@ pub struct UsageReporter {
     pub(crate) queries: Arc<QueryEngine>,
     pub(crate) profiles: Arc<Profiles>,
     pub(crate) edge_cache: EdgeCache,
-    /// Locked while unmeasured jobs are filled in. True once those from before this process started
-    /// have been found.
+    /// Whether the unmeasured jobs from before this process started have been found. The lock is
+    /// also held while unmeasured jobs are filled in.
     pub(crate) has_scanned: tokio::sync::Mutex<bool>,
 }
 
@@ -244,7 +244,8 @@ impl UsagePass<'_> {
             let first = entry.parts.first().map_or(0, |part| part.start_ms);
             let began_in = self.calendar.period_of(first);
             let wait = (first - entry.submitted_ms).max(0) as f64 / 1e3;
-            // An archive may not say when a job was submitted.
+            // An imported job's archive may not say when the job was submitted, so a wait of zero
+            // is treated as unknown.
             let wait = if entry.is_imported && wait == 0.0 { f64::NAN } else { wait };
             for in_period in pieces.chunk_by(|a, b| a.0.0 == b.0.0) {
                 let period = in_period[0].0.0;

@@ -87,7 +87,7 @@ impl Store {
             let start_ms = entry.parts.last().map(|part| part.start_ms);
             let kind = if entry.is_imported { BlobKind::Recording } else { BlobKind::Summary };
             if self.catalog.blob_location(id, &kind)?.is_none() {
-                // An imported job never gains metrics later.
+                // An imported job never gains metrics later, so remember that it has no curves.
                 if entry.is_imported {
                     entry.usage_curves.get_or_init(|| None);
                 }
@@ -222,7 +222,8 @@ impl UsageReporter {
         let wanted =
             SeriesFilter::for_node_and_jobs(metrics.map(|metric| metric.name.into()).into());
         for nodes in missing.chunks(nodes_per_batch(&seconds)) {
-            // Check before the read, because later samples may become safe during it.
+            // Note which nodes' samples are safe before reading them. Samples that become safe
+            // during the read may be missing from its result.
             let is_safe = |node| {
                 self.mesh
                     .live()

@@ -9,7 +9,8 @@ use super::{StackProfiles, has_ended, has_sent_final, premerged, shares_of};
 use crate::error::Result;
 use crate::records::stack_profiles::{StackArchive, archive_rank};
 
-/// How long after an attempt's last checkpoint a collector that is down is waited for.
+/// How long archiving waits for a collector that is down, counted from the attempt's last
+/// checkpoint.
 const MAX_WAIT_SECONDS: i64 = 7 * 24 * 3600;
 
 impl StackProfiles {
@@ -42,7 +43,8 @@ impl StackProfiles {
         {
             return Ok(false);
         }
-        // A collector that is down may hold a later checkpoint, unless every final one is here.
+        // A collector that is down may hold a later checkpoint. Archiving therefore waits to hear
+        // from every collector, unless all the nodes' final profiles are already here.
         let has_heard_all =
             self.replicas.pull_checkpoints_of(attempt).await.is_ok() && self.replicas.reaches_all();
         let lacks_finals = self.lacks_finals(&job, attempt);

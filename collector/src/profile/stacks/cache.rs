@@ -27,7 +27,8 @@ pub(super) enum Source {
     Nodes(Instant),
 }
 
-/// Empty until the merge has ended, and then `None` if the attempt has no stacks.
+/// Holds the result of one merge. The cell is empty until the merge ends, and then holds `None` if
+/// the attempt has no stacks.
 pub(super) type Slot = Arc<OnceCell<Option<Arc<JobStacks>>>>;
 
 struct Entry {

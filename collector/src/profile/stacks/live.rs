@@ -17,10 +17,12 @@ use crate::error::Result;
 const MIN_REUSE: Duration = Duration::from_secs(5);
 const REUSE_PER_NODE: Duration = Duration::from_millis(250);
 const MAX_REUSE: Duration = Duration::from_secs(60);
-/// An answer that is older than this may be older than the checkpoints, so it is never shown.
+/// The greatest age at which the nodes' answers are still shown. Older answers may be more out of
+/// date than the checkpoints.
 const MAX_ANSWER_AGE: Duration = Duration::from_secs(120);
 
-/// The answers of more nodes than this take longer to gather and merge than a page may take.
+/// The most nodes whose answers a page waits for. Gathering and merging more would delay the page
+/// too long.
 const MAX_AWAITED_NODES: usize = 32;
 
 /// The encoded profile of each node that answered, or `None` for one that has no profile yet.
@@ -29,9 +31,9 @@ pub type NodeAnswers = BTreeMap<Name, Option<Bytes>>;
 /// How long a reader waits for a job's nodes, before it makes do with older stacks.
 #[derive(Clone, Copy)]
 pub enum Patience {
-    /// For a view in which the stacks are only one part.
+    /// The wait for a view in which the stacks are only one part.
     Brief,
-    /// For a report on the stacks themselves.
+    /// The wait for a report on the stacks themselves.
     Long,
 }
 
@@ -53,8 +55,9 @@ fn reuse_period(job: &JobRecord) -> Duration {
 }
 
 impl StackProfiles {
-    /// The recent stacks of a running job. `ask` queries its nodes, and is run only if their last
-    /// answers are too old. It then runs to its end, for later readers, even if this one gives up.
+    /// Returns the recent stacks of a running job. `ask` queries the job's nodes, and is run only
+    /// if their last answers are too old. A query that has begun is completed even if this reader
+    /// stops waiting, so that later readers can use the answers.
     pub async fn live(
         self: &Arc<Self>,
         job: &JobRecord,

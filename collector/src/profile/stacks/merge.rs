@@ -82,12 +82,13 @@ struct Sources<'a> {
     shares: BTreeMap<&'a Name, &'a NodeShare>,
     is_finished: bool,
     shifts: ClockShifts,
-    /// `None` if the nodes were not asked.
+    /// The answers of the attempt's nodes, or `None` if the nodes were not asked.
     answers: Option<NodeAnswers>,
 }
 
 impl Sources<'_> {
-    /// The node's answer, or else its checkpoint, and what is wrong with that.
+    /// Returns the node's answer, or else its checkpoint, with a [`Gap`] if that profile is missing
+    /// or out of date.
     fn part_of(&self, node: &Name) -> Result<(Option<Bytes>, Option<Gap>)> {
         let answer = self.answers.as_ref().and_then(|answers| answers.get(node));
         if let Some(Some(profile)) = answer {

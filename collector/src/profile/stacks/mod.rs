@@ -68,7 +68,8 @@ fn shares_of(job: &JobRecord, attempt: AttemptId) -> &[NodeShare] {
 }
 
 fn has_ended(job: &JobRecord, attempt: AttemptId) -> bool {
-    // A requeued job keeps its attempt's number until it starts again, but has no nodes.
+    // A requeued job keeps its attempt's number until it starts again, so the number does not show
+    // that the attempt has ended. The job's empty list of nodes does.
     let is_over = job.state.is_finished() || job.shares.is_empty();
     attempt.number < job.attempt || attempt.number == job.attempt && is_over
 }

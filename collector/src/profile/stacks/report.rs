@@ -25,7 +25,7 @@ use crate::error::HistoryError;
 const MAX_OVERVIEW_ROWS: usize = 10;
 /// The most groups in each snapshot of a job's analysis.
 const MAX_OVERVIEW_GROUPS: usize = 32;
-/// A report says which period a node's stacks cover if they lack more of its run than this.
+/// If a node's stacks miss more than this much of its run, the report says which period they cover.
 const MAX_UNCOVERED: SignedDuration = SignedDuration::from_secs(30);
 const MAX_PERIOD_NOTES: usize = 4;
 
@@ -102,8 +102,8 @@ fn why_no_stacks(job: &JobRecord) -> &'static str {
     }
 }
 
-/// Notes on the nodes whose final stacks cover only a part of their run, as when a Slurm job had several
-/// watchers there.
+/// Returns a note for each node whose final stacks cover only part of its run. This happens, for
+/// example, when several watcher processes followed one Slurm job on that node.
 fn partial_periods(shares: &[NodeShare], profile: &StackProfile) -> Vec<String> {
     let periods = BTreeMap::from_iter(profile.periods());
     let note = |share: &NodeShare| {

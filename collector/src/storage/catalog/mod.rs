@@ -27,9 +27,11 @@ use super::log::{LogPosition, RecordLocation};
 use super::segment::Resolution;
 use crate::error::Result;
 
-/// Kept small, because sled counts a page at its size on disk although it takes more in memory.
+/// The size of sled's page cache. The size is small because sled counts each page at its size on
+/// disk, although the page takes more in memory.
 const CACHE_BYTES: u64 = 8 << 20;
-/// Until a batch is done, sled keeps about 16 KB of replaced pages for each entry in it.
+/// The most journal entries in one sled batch. Until a batch is done, sled keeps about 16 KB of
+/// replaced pages for each entry in it.
 const ENTRIES_PER_BATCH: usize = 128;
 pub(crate) const HOUR: i64 = 3600;
 
@@ -121,7 +123,7 @@ pub(crate) struct Catalog {
 }
 
 impl Catalog {
-    /// Opens the catalog. One that cannot be opened or read is replaced with an empty one.
+    /// Opens the catalog. A catalog that cannot be opened or read is replaced with an empty one.
     pub(crate) fn open(dir: &Path) -> Result<Self> {
         let open = || -> Result<Self> {
             let db = sled::Config::new().path(dir).cache_capacity(CACHE_BYTES).open()?;
@@ -291,8 +293,9 @@ impl Catalog {
 
     /// Reads any number of entries in bounded memory, by looking each one up afresh.
     ///
-    /// sled evicts from one of its 256 cache shards only on every 64th use of it. Its own iterator
-    /// uses each page once, and so leaves 16,000 pages in memory whatever the cache's capacity.
+    /// sled's own iterator would leave 16,000 pages in memory, whatever the cache's capacity. The
+    /// reason is that sled evicts from each of its 256 cache shards only on every 64th use of the
+    /// shard, and the iterator uses each page only once.
     fn scan_entries(
         &self,
         prefix: &'static [u8],
