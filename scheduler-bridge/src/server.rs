@@ -29,8 +29,8 @@ use crate::alerting::alerts::Alerting;
 use crate::api::Api;
 use crate::cluster::enrolment::Enrolment;
 
-/// About a second's worth of handshakes. After a restart, clients queued behind more than this
-/// would time out.
+/// The most handshakes in progress at once, which is about a second's work. After a restart,
+/// clients that queued behind more than this would time out.
 const MAX_CONCURRENT_HANDSHAKES: usize = 1024;
 /// How long an agent may take to read an answer. The command that made the request times out after
 /// the same period.

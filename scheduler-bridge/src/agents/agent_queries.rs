@@ -21,9 +21,11 @@ use tokio::time::timeout;
 
 use crate::agents::liveness::Liveness;
 
-/// A node that takes longer than this is left out, so that one hung node does not block a page.
+/// How long a query waits for a node. A slower node is left out, so that one hung node does not
+/// block a page.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
-/// This is longer, because the agent in turn waits for the job's supervisor.
+/// How long a query for stacks waits for a node. The wait is longer than `QUERY_TIMEOUT`, because
+/// the agent in turn waits for the job's supervisor.
 const STACKS_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn timeout_for(query: AgentQuery) -> Duration {

@@ -69,8 +69,8 @@ enum SentOrder {
 type SentOrders = watch::Sender<BTreeMap<AttemptId, SentOrder>>;
 
 /// Returns how long to collect starts or ends before the next commit. A commit takes longer than a
-/// short job, so batching saves time. The delay grows with the number of running jobs, because it
-/// then idles a smaller share of the capacity.
+/// short job, so batching saves time. The delay grows with the number of running jobs: the more
+/// jobs run, the smaller the share of the cluster that sits idle while one start or end waits.
 pub(crate) fn batching_delay(running_jobs: usize) -> Duration {
     Duration::from_millis(running_jobs.min(60) as u64)
 }
@@ -348,8 +348,9 @@ async fn receive_reports(
     }
 }
 
-/// Tells each attempt with step daemons which of its user's tokens are revoked. The list goes with
-/// every `Steer` order, and a change from the list in `sent` causes one.
+/// Tells each attempt that has step daemons which of its user's tokens are revoked. Every `Steer`
+/// order carries the list. If the list differs from the one in `sent`, a `Steer` order is added to
+/// deliver it.
 fn add_revocations(
     state: &ReplicatedState,
     node: &Name,

@@ -274,7 +274,7 @@ impl Alerting {
             view: view.clone(),
             attempt_profiles: Vec::new(),
             stacks: self.profiles.stacks.stored(&record).await.ok().flatten(),
-            // The job's owner chose the recipient.
+            // The e-mail may name functions and files, because the job's owner chose its recipient.
             may_see_names: true,
             record,
         };

@@ -1,8 +1,8 @@
 //! Runs reactions on collectors: gathers their inputs and decides which collector acts.
 //!
-//! Every collector evaluates the reactions, and the one that has been able to see the cluster for
-//! longest acts on them. This needs no quorum, and it puts last a collector that has just returned
-//! and may lack some alerts.
+//! Every collector evaluates the reactions, but only the collector that has been able to see the
+//! cluster for longest acts on them. Choosing that collector needs no quorum. A collector that has
+//! just returned, and so may lack some alerts, is the last choice.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -29,12 +29,13 @@ use crate::agents::liveness::Liveness;
 use crate::alerting::alerts::Alerting;
 use crate::urls::Urls;
 
-/// The nodes of a collector that takes longer than this are left out of the current round.
+/// How long a round waits for another collector's readings. The nodes of a slower collector are
+/// left out of that round.
 const READINGS_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a collector waits before acting, so that links come up and its peers' alerts are
 /// copied.
 const TAKEOVER_DELAY: Duration = Duration::from_secs(3);
-/// A longer gap between rounds means that this process was frozen.
+/// The longest normal gap between two rounds. A longer gap means that this process was frozen.
 const MAX_ROUND_GAP: Duration = Duration::from_secs(4);
 /// How long agents get to reconnect after an outage of the collectors.
 const RECONNECT_GRACE: Duration = Duration::from_secs(15);
@@ -69,8 +70,8 @@ pub(crate) struct ReactionRunner {
 }
 
 impl ReactionRunner {
-    /// Whether this collector can see the cluster. With neither a quorum nor most nodes, it is more
-    /// likely that the collector is cut off than that they are.
+    /// Whether this collector can see the cluster. If it reaches neither a quorum nor most nodes,
+    /// the collector itself has probably been cut off.
     fn can_see_cluster(&self) -> bool {
         let settings = self.mesh.settings();
         let reporting_nodes = || {

@@ -117,8 +117,8 @@ fn describe(admin_command: &AdminRequest) -> String {
     }
 }
 
-/// Checks that every collector has been upgraded, because the first release cannot read a log entry
-/// that trusts a node, or any entry after it.
+/// Checks that every collector has been upgraded. The first release cannot read the log entry that
+/// marks a node as trusted, and would apply no later entry either.
 fn check_all_can_apply_trust(
     settings: &Settings,
     version_of: impl Fn(&Name) -> Option<String>,

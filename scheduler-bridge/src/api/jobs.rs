@@ -69,7 +69,8 @@ impl Api {
         if let Some(near) = submission.spec.resources.near {
             submission.footprint = self.footprint(caller, near).await?;
         }
-        // The checks above need the origin even if the log cannot take it yet.
+        // The checks above needed the caller's real origin. The submission that is committed may
+        // have to go without it, because collectors of the first release cannot store an origin.
         submission.origin = self.auth.origin_to_record(caller);
         let Applied { job, record, .. } =
             self.consensus.commit(Event::Submit(submission.into())).await?;

@@ -16,9 +16,9 @@ use jiff::Timestamp;
 use super::Api;
 use crate::auth::caller::Caller;
 
-/// Whether the request must be refused by a collector that has only part of the queue, because its
-/// answer would wrongly look complete. A request for one job need not be, since the collector
-/// catches up before it reports that a job does not exist.
+/// Whether a collector that has only part of the queue must refuse the request, because its answer
+/// would wrongly look complete. A request for one job is not refused, since the collector catches
+/// up before it reports that a job does not exist.
 pub(crate) fn needs_complete_copy(request: &Request) -> bool {
     matches!(
         request,

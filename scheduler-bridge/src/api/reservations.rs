@@ -169,8 +169,8 @@ impl Api {
                 scheduler.is_duplicate_request(request, &caller.user),
             )
         };
-        // Skip the checks for a retry: after a hand-over, it comes from a user who is no longer the
-        // holder.
+        // Skip the checks for a retry. If the first try handed the reservation over, the retry
+        // comes from a user who is no longer the holder.
         if !is_retry {
             let is_own = caller.user.owns(&holder);
             let holder = holder.name;

@@ -50,8 +50,8 @@ impl Api {
         use anthill_protocol::rpc::request::Request::{
             Act, Administer, Attach, Import, Revoke, SignIn, Submit, Token,
         };
-        // A submission needs no refresh: it goes to the leader anyway, and catches up before it is
-        // rejected.
+        // A submission does not need this collector's copy of the state to be refreshed. The leader
+        // applies the submission, and its handler catches up before rejecting one.
         if !matches!(request, Submit { .. } | Request::Clock) {
             self.consensus.refresh().await;
         }

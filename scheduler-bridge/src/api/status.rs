@@ -12,7 +12,8 @@ use anthill_transport::mesh::live::NodeHeartbeat;
 use super::Api;
 use super::nodes::node_state;
 
-/// Repair runs every two seconds, so a larger lag means that it is not keeping up.
+/// The largest replication lag that counts as healthy. Repair runs every two seconds, so a larger
+/// lag means that repair is not keeping up.
 const MAX_HEALTHY_LAG_SECONDS: f64 = 30.0;
 
 /// Returns the pairs of reporting collectors in which at least one has no link to the other.

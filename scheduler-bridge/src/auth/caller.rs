@@ -103,8 +103,9 @@ impl Caller {
         self.user == other.user
     }
 
-    /// Builds an entry for the admin log. The client chooses `request` and history keeps one entry
-    /// per time and id, so the id also depends on the entry's text.
+    /// Builds an entry for the admin log. History keeps one entry for each time and id, and the
+    /// client chooses `request`. The id therefore also depends on the entry's text, so that a
+    /// client cannot hide one action behind another.
     pub(crate) fn admin_action(&self, request: RandomId, action: String) -> AdminAction {
         let hash = digest(&SHA256, &codec::encode(&(request, &action)));
         AdminAction {

@@ -17,9 +17,9 @@ pub(crate) fn is_first_release(version: &str) -> bool {
 
 /// Whether jobs' origins may be written to the log, given each collector's version if it is known.
 ///
-/// A collector of the first release drops the origin from its copy of an entry, and would then
-/// apply later entries differently for good. A collector that has not been heard from does not
-/// count, because one dead collector must not switch the protection off.
+/// A collector of the first release drops the origin from its copy of an entry, so its state would
+/// permanently diverge from that of the others. A collector that has not been heard from is
+/// ignored, because one dead collector must not switch the protection off.
 fn can_record_origins(mut versions: impl Iterator<Item = Option<String>>) -> bool {
     !versions.any(|version| version.is_some_and(|version| is_first_release(&version)))
 }

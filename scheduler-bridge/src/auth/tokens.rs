@@ -22,8 +22,8 @@ pub(crate) const FEED_SECONDS: u64 = 5 * 366 * 24 * 3600;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TokenPurpose {
-    /// A sign-in code, which can be exchanged for a cookie only once, because it passes through a
-    /// browser's command line where others can see it.
+    /// A sign-in code. It can be exchanged for a cookie only once, because it passes through a
+    /// browser's command line, where other users can see it.
     Code,
     Cookie,
     Api,
@@ -54,7 +54,8 @@ impl Claim {
 }
 
 /// Where a token came from. [`Claim`] is encoded as an array that cannot grow, so this map follows
-/// it under the same signature. The first release wrote none, and ignores it.
+/// the claim, under the same signature. The first release wrote no such map, and ignores one that
+/// it finds.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Provenance {

@@ -27,8 +27,8 @@ pub(crate) struct MembershipWatcher {
 
 impl MembershipWatcher {
     /// Completes when a peer rejects this collector because it has left, been replaced, or been
-    /// excluded by a recovery. The log entry that removes it also shuts it out, so this is usually
-    /// how it finds out.
+    /// excluded by a recovery. A removed collector usually finds out this way, because its peers
+    /// stop talking to it before it receives the log entry that removes it.
     pub(crate) async fn await_removal(&self) -> BridgeError {
         while !self.mesh.is_revoked() {
             sleep(REMOVAL_POLL_INTERVAL).await;

@@ -16,8 +16,8 @@ use anthill_protocol::job::JobRecord;
 use super::publish::Publisher;
 use crate::jobs::records::ended_by_recovery;
 
-/// The check is repeated, because repair can bring a lost job's record at any time after the
-/// recovery.
+/// The interval between checks for lost jobs. One check is not enough, because repair can bring a
+/// lost job's record at any time after the recovery.
 const CHECK_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Publisher {

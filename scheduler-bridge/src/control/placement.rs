@@ -40,7 +40,8 @@ impl Planner {
                 let led_for = leading_since.elapsed();
                 let events = run_blocking(move || planner.plan_events(led_for)).await;
                 took = since.elapsed();
-                // A pass blocks the applying of log entries, so it may take at most half the time.
+                // No log entry can be applied during a pass, so the planner rests for at least as
+                // long as the pass took.
                 let running =
                     if events.is_empty() { 0 } else { self.consensus.scheduler().running_jobs() };
                 let resume_at = since + (2 * took).max(batching_delay(running));
@@ -130,9 +131,9 @@ impl Planner {
     }
 }
 
-/// Whether a reachable collector runs a different release. The first release would reject a
-/// start with a deadline, or maintenance that displaces, so its copy of the state would
-/// diverge.
+/// Whether a reachable collector runs a different release. The first release would reject a start
+/// that has a deadline, or maintenance that displaces jobs and reservations, so its copy of the
+/// state would diverge.
 pub(crate) fn is_being_upgraded(mesh: &Mesh) -> bool {
     let reports = mesh.reports();
     reports.values().any(|report| report.version.as_deref() != Some(anthill_protocol::VERSION))

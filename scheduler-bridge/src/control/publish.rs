@@ -23,9 +23,9 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// be split.
 const PUBLISH_BATCH: usize = 1000;
 const ARCHIVE_BATCH: usize = 2000;
-/// The limit on the sum of a new array's tasks and the finished jobs that are still in the queue.
-/// It is the size of the largest array, plus room for the jobs that a busy cluster has not archived
-/// yet.
+/// The limit on a new array's tasks plus the finished jobs that are still in the queue. The limit
+/// is the size of the largest array, with some room for the jobs that a busy cluster has not
+/// archived yet.
 const MAX_TASKS_AND_FINISHED_JOBS: usize = 101_000;
 /// How long a new array waits for finished jobs to be archived. This is half of its submitter's
 /// timeout.
@@ -79,7 +79,8 @@ impl Publisher {
     /// Delays a new array while many finished jobs are still in the queue.
     ///
     /// Two commands can submit and cancel 100,000 jobs, and history takes seconds to store them.
-    /// The limit on unfinished jobs does not count those, so they would pile up without bound.
+    /// The limit on unfinished jobs does not count cancelled jobs, so without this delay they would
+    /// pile up without bound.
     pub(crate) async fn wait_for_archiving(
         &self,
         caller: &Caller,

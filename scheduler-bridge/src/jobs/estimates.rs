@@ -17,8 +17,8 @@ const MAX_AGE: Duration = Duration::from_secs(1);
 /// A cached value is kept for at least this many times as long as it took to compute. That limits
 /// the share of a CPU that recomputing it can take.
 const COST_MULTIPLE: u32 = 10;
-/// With fewer nodes, jobs and reservations than this, the cost counts as zero. Such a computation
-/// is cheap, and looks slow only if its thread was kept waiting.
+/// The number of nodes, jobs and reservations below which a computation's cost counts as zero. So
+/// small a computation is cheap, and looks slow only if its thread was kept waiting.
 const MIN_EXPENSIVE_SIZE: usize = 100;
 
 /// The two caches. They are separate because start estimates cost far more than pending reasons.

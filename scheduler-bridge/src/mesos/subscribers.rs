@@ -103,8 +103,8 @@ impl MesosService {
                 let service = self.clone();
                 let since = Instant::now();
                 let gone = run_blocking(move || service.offer_round()).await;
-                // A round blocks the applying of log entries, as a scheduling pass does, so rest
-                // for twice as long.
+                // No log entry can be applied during a round of offers, so rest for twice as long
+                // as the round took.
                 sleep(2 * since.elapsed()).await;
                 for id in gone {
                     let _ =

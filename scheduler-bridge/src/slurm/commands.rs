@@ -211,8 +211,9 @@ impl SlurmConfig {
         let separator = separator();
         let fields = ["NodeList", "StateLong", "Reason"];
         let format = fields.map(|field| format!("{field}:{separator}")).join(",");
-        // `--Node` ignores a format in the environment. The command line is safe here, since only
-        // Slurm's admins can set a reason.
+        // With `--Node`, `sinfo` ignores a format in the environment, so the separator goes on the
+        // command line, where any user can read it. That is safe here, since only Slurm's admins
+        // can set a node's reason.
         let text =
             self.run("sinfo", &["--all", "--Node", "--noheader", "--Format", &format]).await?;
         let table = table(fields.into_iter(), &text, &separator)

@@ -170,7 +170,8 @@ impl SlurmSync {
         };
         let mut update = match listed {
             Ok(update) => update,
-            // Keep the requests pending, since they may have failed for the same reason.
+            // Listing Slurm's jobs failed. Keep the requests pending, since whatever broke the
+            // listing may have made them fail too.
             Err(why) => {
                 let problem = Some(format!("on {}, {why}", self.mesh.own_name()));
                 if problem != slurm_mirror.problem {
@@ -199,8 +200,8 @@ impl SlurmSync {
         true
     }
 
-    /// Copies unread scripts to history, the least tried and then the newest first. One that fails
-    /// is left for a later round.
+    /// Copies unread scripts to history, the least tried and then the newest first. A script that
+    /// cannot be fetched is left for a later round.
     async fn fetch_scripts(&self, unread: &mut BTreeMap<JobId, u32>) {
         let mut batch =
             Vec::from_iter(unread.iter().rev().map(|(&job, &failures)| (job, failures)));
