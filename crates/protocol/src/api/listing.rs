@@ -39,7 +39,7 @@ pub struct WaitingRow {
     pub count: usize,
 }
 
-/// The figures of one task that its array's page aggregates.
+/// The figures of one task, from which the page of the task's array computes its totals.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct TaskSummary {
     pub id: JobId,

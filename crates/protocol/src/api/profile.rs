@@ -82,7 +82,7 @@ pub struct Script {
     /// False for a script that the site has added or changed.
     pub shipped: bool,
     pub status: ScriptStatus,
-    /// The source code. Only admins see that of the site's own reactions, because it may hold
+    /// The source code. Only admins see the source of the site's own reactions, because it may hold
     /// secrets.
     pub source: String,
 }

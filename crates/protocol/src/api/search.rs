@@ -29,7 +29,7 @@ pub struct JobFilter {
     pub to: Option<Timestamp>,
     /// Only the tasks of this array.
     pub array: Option<JobId>,
-    /// Only lower ids, for paging.
+    /// Only jobs with an id below this one, for paging.
     pub before: Option<JobId>,
     pub limit: Option<usize>,
     /// Whether to ask the nodes what running jobs have used so far.

@@ -53,8 +53,8 @@ impl fmt::Display for Clock {
 pub enum TreeSize {
     #[default]
     None,
-    /// The few thousand widest nodes, for a flame graph. Each function is one frame, which has the
-    /// function's hottest line.
+    /// The few thousand nodes with the most time, for a flame graph. All the lines of a function
+    /// share one frame, which names the line with the most time.
     Pruned,
     /// Every node, for an export. Each source line is a frame of its own.
     Whole,
@@ -83,7 +83,8 @@ pub struct StackSelection {
 #[serde(default)]
 pub struct StackReport {
     pub clock: Clock,
-    /// The selected time on that clock, summed over threads. The functions' fractions are of this.
+    /// The selected time on the report's clock, summed over threads. Each function's fractions are
+    /// relative to this total.
     pub total_seconds: f64,
     /// The selected time on a CPU, summed over threads.
     pub cpu_seconds: f64,
@@ -92,9 +93,11 @@ pub struct StackReport {
     pub from: Option<Timestamp>,
     #[schemars(with = "Option<Rfc3339>")]
     pub to: Option<Timestamp>,
-    /// The longest stored interval in the range. The ends of a range cut intervals in proportion.
+    /// The length of the longest stored interval in the range. An interval that lies only partly in
+    /// the range counts in proportion to that part.
     pub resolution_seconds: f64,
-    /// What the working threads did, averaged so that it adds up to the time that the selection ran.
+    /// What the working threads did. Their times are averaged, so the parts add up to the time for
+    /// which the selection ran.
     pub wall_time: WallTime,
     /// The functions, with the most self time first.
     pub functions: Vec<FunctionRow>,
@@ -102,7 +105,7 @@ pub struct StackReport {
     pub program_lines: Vec<ProgramLine>,
     /// The files, with the longest wait first, and then the most bytes.
     pub files: Vec<FileRow>,
-    /// The totals of the files directly in each folder, in the same order.
+    /// The totals of the files directly in each folder, sorted like `files`.
     pub folders: Vec<FileRow>,
     /// The wall time in MPI by call and call site, longest first.
     pub mpi_calls: Vec<MpiCallRow>,
@@ -166,14 +169,15 @@ pub struct ProgramLine {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct FileRow {
-    /// A path that ends in `/*` stands for files under that folder that have no row of their own.
+    /// The file's or folder's path. A path that ends in `/*` stands for the files under that folder
+    /// that have no row of their own.
     pub path: String,
     /// About how many files the row stands for.
     pub file_count: u64,
     pub wait_seconds: f64,
     /// The wait as a share of the wall time of the selected working threads.
     pub wait_fraction: f64,
-    /// Null if unknown.
+    /// The bytes read, or null if that is unknown.
     pub read_bytes: Option<u64>,
     pub written_bytes: Option<u64>,
     pub reads: f64,
@@ -181,11 +185,11 @@ pub struct FileRow {
     pub opens: f64,
     pub mean_read_bytes: Option<f64>,
     pub mean_write_bytes: Option<f64>,
-    /// The opens over the whole selected range.
+    /// The number of opens per second, averaged over the whole selected range.
     pub opens_per_second: f64,
     /// Whether the bytes and counts are estimates. The wait is always sampled.
     pub is_estimate: bool,
-    /// The program's function that waited longest for it, at the line of the call.
+    /// The program's function that waited longest for the file or folder, at the line of the call.
     pub function: Option<Frame>,
 }
 
@@ -193,7 +197,8 @@ pub struct FileRow {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MpiCallRow {
     pub name: String,
-    /// The program's innermost function above the call, or else the call's caller.
+    /// The innermost of the program's own functions on the stack. If the stack has none, this is
+    /// the function that made the MPI call.
     pub call_site: Option<Frame>,
     /// The time, summed over threads.
     pub seconds: f64,
@@ -205,9 +210,10 @@ pub struct MpiCallRow {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct TimeTotals {
-    /// Adds up to the time that the rank, thread, step or phase ran.
+    /// The wall time by activity. The parts add up to the time for which the rank, thread, step or
+    /// phase ran.
     pub wall_time: WallTime,
-    /// Summed over threads.
+    /// The time on a CPU, summed over threads.
     pub cpu_seconds: f64,
     /// The function with the most self time on the report's clock.
     pub top_function: Option<String>,
@@ -224,10 +230,12 @@ pub struct RankRow {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ThreadRow {
     pub command: String,
-    /// Absent in the row for the threads that were too many to keep apart.
+    /// The thread's place in its process, in order of creation. Threads that were too many to
+    /// record separately share one row, in which this is absent.
     pub thread: Option<u32>,
     pub name: String,
-    /// False for an idle helper, or a parent that only waited.
+    /// Whether the thread did work. An idle helper thread did not, nor did a parent that only
+    /// waited for its children.
     pub is_working: bool,
     pub totals: TimeTotals,
 }
@@ -275,7 +283,8 @@ pub struct CallNode {
 }
 
 impl CallTree {
-    /// Each stack that has self time: indexes into `frames` from the outermost in, and its last node.
+    /// Lists each stack that has self time. An item holds the stack's indexes into `frames`, from
+    /// the outermost in, and the stack's innermost node.
     pub fn stacks(&self) -> impl Iterator<Item = (Vec<u32>, &CallNode)> {
         let parent_of = |&index: &usize| {
             let parent = self.nodes[index].parent? as usize;
@@ -306,17 +315,21 @@ pub struct StackChoices {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Snapshot {
     pub trigger: SnapshotTrigger,
-    /// When the last node took its part. For a stall, this is when it was last seen.
+    /// When the last of the nodes took its part of the snapshot. For a stall, this is when the
+    /// stall was last seen.
     #[schemars(with = "Rfc3339")]
     pub at: Timestamp,
     /// When a thread on one of `nodes` last computed or used storage.
     #[schemars(with = "Rfc3339")]
     pub progressed_at: Timestamp,
-    /// The nodes that took part. A stall may have held only some of the job's nodes.
+    /// The nodes that contributed to the snapshot. A stall may have affected only some of the job's
+    /// nodes.
     pub nodes: Vec<Name>,
-    /// The groups of ranks come first, and those of main threads before the others.
+    /// The threads, grouped by stack. Groups of ranks come first, and groups of main threads come
+    /// before those of other threads.
     pub groups: Vec<StackGroup>,
-    /// The threads in no group: idle helpers, parents that only waited, and those beyond the limit.
+    /// How many threads are in no group. These are idle helpers, parents that only waited, and
+    /// threads that were cut to limit the snapshot's size.
     pub omitted_threads: usize,
     /// Which of a running job's nodes did not answer, in sentences for the user.
     #[serde(default)]

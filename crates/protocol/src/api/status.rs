@@ -11,7 +11,8 @@ use crate::ids::Name;
 use crate::ids::address::Address;
 use crate::units::format_duration;
 
-/// Clock skew below this is ignored, since it may only be the transit time of a node's digest.
+/// The largest clock skew that is ignored. A skew this small may be only the time that a node's
+/// digest took to arrive.
 pub const TOLERATED_SKEW_SECONDS: i64 = 3;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

@@ -86,7 +86,7 @@ pub struct QueuePolicy {
     pub fair_share_weight: f64,
     /// Waiting for this long doubles a job's priority.
     pub ageing_seconds: u64,
-    /// A job that has waited this long goes first.
+    /// A job that has waited this long goes ahead of the jobs that have not.
     pub overdue_seconds: u64,
     pub half_life_seconds: u64,
     /// Whether a job's kind (CPU-, memory-, I/O- or communication-bound) affects its placement.
@@ -156,7 +156,7 @@ pub struct Partition {
     pub is_default: bool,
     /// The partition's nodes. Empty means all nodes.
     pub nodes: BTreeSet<Name>,
-    /// A higher tier's jobs go first.
+    /// The partition's priority tier. Jobs of a higher tier go first.
     pub tier: i32,
     pub preemption: Preemption,
     pub default_time_seconds: Option<u64>,
@@ -183,7 +183,7 @@ impl Partition {
     }
 
     /// How a job is preempted to make way for a reservation. A job with a time limit is never
-    /// preempted for one, because reservations are planned around its end.
+    /// preempted for a reservation, because reservations are planned around the job's end.
     pub fn preemption_for_reservation(&self, time_seconds: Option<u64>) -> Preemption {
         if time_seconds.is_some() { Preemption::Off } else { self.preemption }
     }

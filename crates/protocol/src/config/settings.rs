@@ -37,7 +37,7 @@ pub struct Settings {
     #[serde(default)]
     pub admin_uids: BTreeMap<String, u32>,
     pub policy: Policy,
-    /// Tokens from an earlier generation are invalid.
+    /// The current generation of tokens. Tokens from an earlier generation are invalid.
     pub token_generation: u64,
     /// Revoked tokens, by user.
     pub revocations: BTreeMap<String, Revocations>,
@@ -188,19 +188,22 @@ pub enum Setting {
 pub enum SettingsChange {
     Invite {
         name: Name,
-        /// The default is the role of the node being replaced, or else [`Role::Node`].
+        /// The new machine's role. The default is the role of the node being replaced, or else
+        /// [`Role::Node`].
         role: Option<Role>,
         hosts: Option<BTreeSet<Name>>,
         replaces: bool,
         lifetime_seconds: Option<u64>,
-        /// Filled in by the collector that receives the request.
+        /// The API token that made the request, if any. The collector that receives the request
+        /// fills this in.
         #[serde(default)]
         created_with: Option<TokenRef>,
     },
     /// Sets [`NodeEntry::is_trusted`].
     TrustNode(Name, bool),
     RevokeNode(Name),
-    /// The collector that receives the request fills in the [`Departure`].
+    /// Removes a collector from the cluster. The collector that receives the request fills in the
+    /// [`Departure`].
     RevokeCollector(Name, Departure),
     RevokeInvitation(Name),
     RevokeTokens,
@@ -319,9 +322,9 @@ impl Settings {
         (revoked != RevokedTokens::default()).then_some(revoked)
     }
 
-    /// Whether the holder of a valid certificate is still a member. A peer that was enrolled after
-    /// this revision is admitted, because rejecting it could stop this collector from ever learning
-    /// of the enrolment.
+    /// Whether the holder of a valid certificate is still a member. A peer whose enrolment is newer
+    /// than these settings is admitted. Rejecting that peer could stop this collector from ever
+    /// learning of the enrolment.
     pub fn admits(&self, peer: &Identity) -> bool {
         let enrolled = match peer.role {
             Role::Guest => return true,

@@ -26,7 +26,7 @@ pub fn encode_compact<T: Serialize>(value: &T) -> Vec<u8> {
     rmp_serde::to_vec(value).expect(INFALLIBLE)
 }
 
-/// Reads either layout.
+/// Decodes a value that was encoded with or without field names.
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, DecodeError> {
     rmp_serde::from_slice(bytes)
 }

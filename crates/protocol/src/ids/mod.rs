@@ -39,10 +39,11 @@ pub struct JobId(u64);
 impl JobId {
     pub const MAX_INDEX: u32 = 999_999;
     pub const LAST: Self = Self(u64::MAX);
-    /// The low bits hold the index plus one, so an array's tasks sort just after it.
+    /// The number of low bits that hold a task's array index. They store the index plus one, so an
+    /// array's tasks sort just after the array itself.
     const INDEX_BITS: u32 = 20;
-    /// No queue reaches this job number, so [`JobId::to_numeric`] uses the numbers from here on for
-    /// array tasks.
+    /// The first of the numbers that [`JobId::to_numeric`] gives to array tasks. No queue's own job
+    /// numbers ever get this high.
     const NUMERIC_TASK_BASE: u64 = 1_000_000_000_000;
 
     /// Reservations are numbered from here, so they sort after every job.

@@ -22,7 +22,7 @@ pub struct Launch {
     pub resources: Arc<Resources>,
     pub program: Arc<Program>,
     pub layout: Layout,
-    /// Whether an earlier attempt has run, in which case the log is appended to.
+    /// Whether an earlier attempt has run. If so, this attempt appends to the job's log.
     pub has_run: bool,
     /// The index of this node's share in `layout.shares`.
     pub share: usize,

@@ -34,7 +34,8 @@ pub struct Resources {
     pub not_on: BTreeSet<Name>,
     pub features: BTreeSet<String>,
     pub exclusive: bool,
-    /// The job is allocated no CPUs, and so does not wait for any. Only admins may ask for this.
+    /// Whether the job runs without being allocated any CPUs, and so never waits for them. Only
+    /// admins may ask for this.
     pub shares_cpus: bool,
     /// `Some(true)` requeues the job even if its node only stops reporting. `Some(false)` never
     /// requeues it.
@@ -42,7 +43,8 @@ pub struct Resources {
     /// The scheduler fills in the default partition and account if these are empty.
     pub partition: String,
     pub account: String,
-    /// Each increment doubles the job's priority. Only admins may go above zero.
+    /// The job's priority, relative to the default of zero. Each increment doubles the priority.
+    /// Only admins may go above zero.
     pub priority: i32,
     /// A signal to send, and how many seconds before the time limit to send it.
     pub warning: Option<(Signal, u64)>,
@@ -59,14 +61,15 @@ pub struct Resources {
     /// The reservation that the job runs in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reservation: Option<JobId>,
-    /// Whether the job runs on workstations, and only there.
+    /// Whether the job runs on workstations. A job that sets this runs on no other nodes.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub workstations: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kind: Option<WorkloadClass>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub prefer: BTreeSet<Name>,
-    /// Prefer the nodes on which this job wrote its data.
+    /// An earlier job whose data this job will read. The scheduler prefers the nodes on which that
+    /// earlier job wrote its data.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub near: Option<JobId>,
     /// How long to wait for the preferred nodes.

@@ -140,7 +140,8 @@ pub enum FrameKind {
     Python,
     /// Code that was compiled at run time, and named in a perf map.
     Jit,
-    /// A remark in brackets that stands for frames, such as `[page faults]` or `[not sampled]`.
+    /// A label in brackets that takes the place of real frames, such as `[page faults]` or `[not
+    /// sampled]`.
     Note,
 }
 
@@ -205,7 +206,8 @@ pub struct ThreadStack {
 pub struct NodeSnapshot {
     pub node: Name,
     pub trigger: SnapshotTrigger,
-    /// A stall's snapshot is retaken while the stall lasts, so this is also when it was last seen.
+    /// When the snapshot was taken. A stall's snapshot is retaken while the stall lasts, so this is
+    /// also when the stall was last seen.
     #[schemars(with = "Rfc3339")]
     pub at: Timestamp,
     /// When any thread on the node last computed or used storage.

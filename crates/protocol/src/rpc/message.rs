@@ -66,7 +66,7 @@ pub struct CollectorHealth {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Upload {
     pub frame: Frame,
-    /// Sent only with the newest frame, never with a backlog.
+    /// The node's live state. It is sent only with the newest frame, never with a backlog.
     pub digest: Option<Digest>,
 }
 
@@ -99,7 +99,7 @@ pub struct Hello {
 pub struct AttemptReport {
     pub attempt: AttemptId,
     pub progress: Progress,
-    /// Sent when the attempt has ended.
+    /// The attempt's profile, which is sent once the attempt has ended.
     #[serde(rename = "dossier")]
     pub attempt_profile: Option<Box<AttemptProfile>>,
     /// The final encoded stack profile, which is also sent when the attempt has ended.

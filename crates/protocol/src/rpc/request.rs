@@ -294,8 +294,8 @@ pub const MAX_POINTS: usize = 5_000_000;
 /// How the answer to a request counts against the memory budget for answers that are being sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum AnswerSize {
-    /// Not charged, because the answer is small or reports a change. Rejecting the report of a
-    /// change would wrongly suggest that nothing was done.
+    /// The answer is not counted, because it is small or reports a change. Rejecting the report of
+    /// a change would wrongly suggest that nothing was done.
     Exempt,
     /// A list, which is charged by its size.
     List,

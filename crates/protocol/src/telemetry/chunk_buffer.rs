@@ -8,8 +8,8 @@ use bytes::Bytes;
 use super::packed_key::PackedKey;
 use super::sample::{ChunkId, Decoder, Frame, FrameError, Row, checksum};
 
-/// The buffers grow by about this many frames at a time. Doubling would leave a third of the space
-/// unused.
+/// How many frames' worth of space the buffers grow by at a time. Doubling them would leave a third
+/// of the space unused.
 const GROWTH_FRAMES: usize = 50;
 const MAX_GROWTH_BYTES: usize = 8 << 10;
 

@@ -20,14 +20,14 @@ use crate::encoding::cursor::Cursor;
 use crate::ids::RandomId;
 
 pub(crate) const MAX_CHUNK_FRAMES: u32 = 300;
-/// A larger gap between samples starts a new chunk, so a chunk covers a short span of wall-clock
-/// time even if that clock jumps.
+/// The largest gap between two samples of one chunk. A larger gap starts a new chunk, so a chunk
+/// covers a short span of wall-clock time even if that clock jumps.
 pub const MAX_STEP_SECONDS: i64 = 60;
 pub(crate) const MAX_SAMPLE_SERIES: usize = 20_000;
 const MAX_CHUNK_SERIES: usize = 3 * MAX_SAMPLE_SERIES;
 pub const MAX_FRAME_BYTES: usize = 4 << 20;
-/// The space for new series' names in a frame in which every value has changed. Series that do not
-/// fit wait for the next frame.
+/// The most bytes of new series' names in one frame. The limit leaves room for the values even if
+/// all of them have changed. Series whose names do not fit wait for the next frame.
 const MAX_NEW_NAME_BYTES: usize = MAX_FRAME_BYTES - (1 << 20);
 
 /// A node's values at one instant. Counters are raw totals.
@@ -81,7 +81,7 @@ pub struct Frame {
     pub index: u32,
     pub second: i64,
     pub body: Bytes,
-    /// Computed by the agent, over all of the fields above.
+    /// The checksum of all the fields above, which the agent computes.
     pub checksum: u32,
 }
 

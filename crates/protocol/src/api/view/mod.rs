@@ -118,8 +118,9 @@ pub struct Analysis {
     pub mpi: Option<MpiFamily>,
     /// The job's commands, busiest first.
     pub commands: Vec<CommandUsage>,
-    /// What the job's working threads did, averaged so that it adds up to the run. This and the
-    /// next four fields come from the job's call stacks, which only its owner and admins see.
+    /// What the job's working threads did. Their times are averaged, so the parts add up to the
+    /// job's run time. This and the next four fields come from the job's call stacks, which only
+    /// its owner and admins see.
     #[serde(default)]
     pub wall_time: Option<WallTime>,
     /// The functions with the most CPU time of their own.
@@ -239,7 +240,7 @@ pub struct ShareView {
     pub tasks: u32,
     pub cpus: u32,
     pub memory_bytes: Option<u64>,
-    /// Known once the job has ended on that node.
+    /// The job's usage on this node, which is known once the job has ended there.
     pub usage: Usage,
 }
 

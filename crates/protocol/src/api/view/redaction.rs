@@ -37,14 +37,16 @@ fn public_reason(reason: String, has_failed: bool) -> Option<String> {
     is_public.then_some(reason)
 }
 
-/// The folders above a path, but for one such as `/tmp`, which is no secret and which advice may name.
+/// Returns the folders above a path. A top-level folder without spaces, such as `/tmp`, is left
+/// out, because it is no secret and a finding's advice may name it.
 fn ancestors(path: &str) -> impl Iterator<Item = &str> {
     let all = path.match_indices('/').map(|(end, _)| &path[..end]);
     all.filter(|folder| folder.rfind('/') > Some(0) || folder.contains(' '))
 }
 
-/// The folders of the absolute paths in `text`, and those at any level above the files that a job's
-/// analysis lists. Only the latter show where a name with spaces ends.
+/// Returns the folders to hide: those of the absolute paths in `text`, and those at any level above
+/// `files`. `text` is split at spaces, so a folder whose name has spaces can be recognised only
+/// from `files`.
 fn folders(files: &[FileRow], text: &str) -> Vec<String> {
     let words = text.split([' ', '`', '"', '(']).filter(|word| word.starts_with('/'));
     let paths = words.filter(|word| !word.starts_with("/dev/"));
@@ -57,14 +59,16 @@ fn folders(files: &[FileRow], text: &str) -> Vec<String> {
 /// Removes the private strings and all folders from a finding's text.
 fn hide(text: &str, private: &[String], files: &[FileRow]) -> String {
     let mut hidden = [private, &folders(files, text)].concat();
-    // The longest goes first, or hiding a folder would leave the rest of a longer path.
+    // Hide the longest string first. Hiding a folder before a longer path within it would leave the
+    // rest of that path visible.
     hidden.sort_by_key(|it| std::cmp::Reverse(it.len()));
     hidden.iter().fold(text.into(), |text, private| text.replace(private, "[private]"))
 }
 
 impl JobView {
     /// Returns the view for other users, and for reports that may be shared. The names of functions
-    /// and files are kept for such a report, since another user's view never has them.
+    /// and files are not removed here: a shared report needs them, and they are never added to
+    /// another user's view.
     pub fn redacted(mut self) -> Self {
         let has_failed = self.state == JobState::Failed && self.array.is_none();
         self.reason = self.reason.and_then(|reason| public_reason(reason, has_failed));
