@@ -70,9 +70,9 @@ struct FrameworkShare<'a> {
     partition: &'a Partition,
     occupancy: Occupancy,
     weight: f64,
-    /// What its user's and account's limits still allow.
+    /// The resources that the limits of the framework's user and account still allow.
     allowed: Amount,
-    /// The resources held by its tasks and outstanding offers.
+    /// The resources held by the framework's tasks and outstanding offers.
     held: Amount,
     /// Identifies the pair of user and account that the framework runs under. All frameworks of one
     /// such pair have a single fair share.

@@ -117,7 +117,7 @@ impl Scheduler {
             requested.memory_per_cpu_bytes = partition.default_memory_per_cpu_bytes;
         }
         // A job's warning signal must come before its time limit runs out. Jobs submitted through
-        // Slurm's commands skip this check, because Slurm accepts them and workflow tools ask for a
+        // Slurm's commands skip this check. Slurm accepts such jobs, and workflow tools ask for a
         // warning whatever the limit.
         if let Some((_, seconds)) = requested.warning.filter(|_| requested.slurm.is_none()) {
             ensure(requested.time_seconds.is_some_and(|limit| seconds < limit), || {

@@ -21,15 +21,17 @@ use crate::state::time_sharing::time_share;
 use crate::state::transition::Transition;
 use crate::state::{ActiveAttempt, Job, NEVER, StopReason, end_time_ms};
 
-/// A job is held after this many failed launches, in case the job is what breaks the nodes.
+/// The number of failed launches after which a job is held, in case the job is what breaks the
+/// nodes.
 const MAX_FAILED_LAUNCHES: u32 = 3;
-/// Limits requeues after eviction. Otherwise a job that outgrows every workstation would move
-/// between them forever.
+/// The number of earlier attempts at which an evicted job is no longer requeued. Without a limit, a
+/// job that outgrows every workstation would move between them forever.
 const MAX_EVICTIONS: usize = 20;
 const MAX_RECENT_SIGNALS: usize = 16;
 
-/// Whether an end that was reported later is the real cause of one that was reported earlier. A
-/// step fails when its ranks are killed on another node, and that failure may be reported first.
+/// Whether the `later` end state is the real cause of the `earlier` one, where the two are named by
+/// the order of their reports. For example, a step fails when its ranks are killed on another node,
+/// and the failure may be reported before the kill.
 fn is_root_cause_of(later: JobState, earlier: JobState) -> bool {
     use anthill_protocol::job::JobState::{
         Completed, Failed, NodeFail, OutOfMemory, Preempted, Timeout,
@@ -463,7 +465,8 @@ impl Transition<'_> {
         self.update_job(id, |Job { record, .. }| {
             let shares = std::mem::take(&mut record.shares);
             let suspended_ms = record.suspended_ms;
-            // A lost node never reported when the attempt started, though it may have run for days.
+            // A lost node never reported when the attempt started, so use the start in the job's
+            // record. The attempt may have run for days, and must still be counted.
             let first = shares.first().and_then(|share| share.outcome.as_ref());
             let ran = first.and_then(|first| {
                 let is_lost = first.state == JobState::NodeFail && first.fault.is_none();

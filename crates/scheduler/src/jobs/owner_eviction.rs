@@ -1,7 +1,7 @@
 //! Suspends a job on all its nodes while the owner of one of its workstations needs that machine.
 //!
-//! That workstation has already frozen its own part of the job, and ends it if the suspension lasts
-//! too long.
+//! The workstation has already frozen its own part of the job. It evicts that part if the
+//! suspension lasts too long.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,9 +13,9 @@ use crate::state::transition::Transition;
 use crate::state::{Job, Scheduler};
 
 impl Scheduler {
-    /// Returns a workstation of the job that keeps it from running. A workstation that has stopped
-    /// reporting may be asleep, so it is returned too, provided that the job is already suspended
-    /// or that one of its other nodes is still reporting.
+    /// Returns one of the job's workstations that keeps the job from running. A workstation that
+    /// has stopped reporting may be asleep, so it counts too, but only if the job is already
+    /// suspended or one of the job's other nodes is still reporting.
     pub(crate) fn blocking_workstation<'a>(
         &self,
         job: &'a Job,

@@ -19,9 +19,9 @@ use crate::state::{ActiveAttempt, Job, RequestKey, StopReason};
 const REQUEST_ID_RETENTION: SignedDuration = SignedDuration::from_hours(24);
 /// This many of the latest request ids are always remembered, even if the leader's clock jumps.
 const MIN_RETAINED_REQUESTS: usize = 10_000;
-/// How many archived jobs that failed are remembered. A submission may depend on a job that fails
-/// and is archived before the submission is committed, and this is more jobs than can be archived
-/// in that time.
+/// The most failed jobs that are remembered after they have been archived. A submission may depend
+/// on a job that fails and is archived before the submission is committed. The limit is more jobs
+/// than can be archived in that time.
 const MAX_RECENT_FAILURES: usize = 50_000;
 const MAX_SHOWN_COMMAND_CHARS: usize = 1000;
 
@@ -40,7 +40,8 @@ impl Transition<'_> {
     }
 
     pub(crate) fn on_allocate_ids(&mut self, request: RandomId, count: u32) -> Option<JobId> {
-        // No real user has this uid, so the key cannot collide with a user's request.
+        // Requests are deduplicated by uid and request id. No real user has this uid, so the key
+        // cannot collide with a user's request.
         let key = (u32::MAX, request);
         if !self.state.requests.contains_key(&key) {
             let first = self.state.allocate_ids(count.into());

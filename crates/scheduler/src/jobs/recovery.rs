@@ -10,17 +10,17 @@ use crate::state::event::Start;
 use crate::state::transition::Transition;
 use crate::state::{Scheduler, StopReason};
 
-/// After a recovery, job ids continue from a multiple of this, at least half a stride past the
-/// highest known id.
+/// The step by which job ids skip ahead after a recovery. They continue from a multiple of this
+/// stride, at least half a stride past the highest known id.
 const ID_STRIDE: u64 = 1_000_000;
-/// Up to this many more strides are skipped, chosen by the clock, so that restoring one backup
-/// twice does not assign the same ids twice.
+/// The most extra strides that a recovery skips. The clock chooses how many, so that two restores
+/// of one backup are unlikely to assign the same ids.
 const MAX_EXTRA_STRIDES: u64 = 900;
 const HELD_REASON: &str = "held since the queue was recovered, because it may have run already";
 
 impl Scheduler {
-    /// Whether the queue's state cannot know a job with this id, because only a lost log entry
-    /// could have assigned it.
+    /// Whether only a lost log entry could have assigned this id, so that the queue's state cannot
+    /// know the job.
     pub fn is_lost_job(&self, id: JobId) -> bool {
         let is_skipped = self.skipped.iter().any(|ids| ids.contains(&id.number()));
         self.slurm_mirror.is_none()
@@ -28,8 +28,9 @@ impl Scheduler {
             && (id.number() > self.last_job || is_skipped)
     }
 
-    /// Whether the node's list of the attempts that it holds would settle whether any job is
-    /// running. A recovery leaves that in doubt until an `Event::Found` brings the list.
+    /// Whether `held`, the attempts that the node says it holds, would settle whether some job is
+    /// running. After a recovery, that stays in doubt until an `Event::Found` commits the node's
+    /// list.
     pub fn has_jobs_in_doubt(&self, node: &Name, held: &[AttemptId]) -> bool {
         let mut placed = self.nodes.get(node).into_iter().flat_map(|node| node.holdings.values());
         placed.any(|holding| holding.in_doubt)
@@ -49,8 +50,8 @@ impl Transition<'_> {
         self.state.skipped.push(known + 1..=self.state.last_job);
         self.state.last_reservation = self.state.last_reservation.max(self.state.last_job);
         // History has these jobs' real records, so they are ended here only to update the
-        // accounting, and then dropped. Reverse order puts an array after its tasks, whose ends
-        // finish it.
+        // accounting, and then dropped. Going in reverse order handles an array's tasks before the
+        // array, which finishes when its last task does.
         for &(id, state) in finished.iter().rev() {
             let end = Outcome::unmeasured(state, LOST_IN_RECOVERY, self.stamp.at);
             self.end_reservation(id, None);

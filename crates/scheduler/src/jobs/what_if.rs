@@ -10,7 +10,8 @@ use crate::state::Scheduler;
 
 impl Scheduler {
     /// Whether `user` could submit a job with this request, however full the queue is now. A
-    /// reservation that has ended is ignored. Beside Slurm, only the nodes' sizes are checked.
+    /// reservation that has ended is ignored. When Slurm schedules the cluster, only the nodes'
+    /// sizes are checked.
     pub fn would_admit(&self, user: &User, requested: &Resources) -> bool {
         if check_resources(requested).is_err() {
             return false;

@@ -40,7 +40,8 @@ impl FreeCapacity<'_> {
         let Some(chosen) = projection.arrange() else { return };
         // If the job must wait for jobs that have no time limit, plan with what is free now, not
         // with what will be free once they have all ended. Otherwise every pass would find the same
-        // future spare capacity, and start more jobs in it.
+        // future spare capacity and backfill more jobs into it, and the waiting job might never
+        // start.
         let free = |candidate: usize| {
             projection.free[candidate]
                 .filter(|_| from_ms != NEVER)

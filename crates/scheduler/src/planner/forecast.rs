@@ -24,9 +24,9 @@ pub(crate) const MAX_TASKS_PER_ARRAY: usize = 500;
 /// The budget of a forecast: how many jobs, nodes and calendar entries all its passes may visit
 /// together. Jobs that have not started by then get no estimate.
 const MAX_VISITS: usize = 500_000;
-/// The fixed cost of a pass, in visits.
+/// The fixed cost that each pass adds to the count that [`MAX_VISITS`] limits.
 const PASS_OVERHEAD: usize = 50;
-/// The number of node checks that cost as much as one visit.
+/// How many node checks count as one visit toward [`MAX_VISITS`].
 const NODE_CHECKS_PER_VISIT: usize = 20;
 /// The longest interval between the leader's scheduling passes.
 const PASS_INTERVAL_MS: i64 = 1000;
@@ -223,8 +223,9 @@ impl Forecast {
         {
             ends_ms.push(job.resumed_ends_at_ms(now_ms));
         }
-        // A waiting job holds its place until it is too late for it to end before the next
-        // reservation. Other jobs may be able to start at that moment, so simulate a pass then.
+        // A waiting job holds its place only while it could still end before the next reservation.
+        // When it no longer could, other jobs may be able to start, so simulate a pass at that
+        // moment.
         for end_ms in
             ends_ms.into_iter().flat_map(|at_ms| [at_ms, at_ms.saturating_add(EXIT_MARGIN_MS)])
         {

@@ -13,8 +13,8 @@ use crate::state::demand::{Amount, Arrangement, Demand, FitCounter};
 use crate::state::node::{LiveNode, Node};
 use crate::state::{NEVER, Scheduler};
 
-/// The number of node checks that one pass may make. Jobs that it does not reach wait for the next
-/// pass.
+/// The most checks of whether a job fits on a node that one pass may make. Jobs that the pass does
+/// not reach wait for the next one.
 const MAX_NODE_CHECKS: usize = 1_000_000;
 /// A job that requests at least this percentage of a node's memory is treated as requesting all of
 /// it.
@@ -50,8 +50,8 @@ pub(crate) struct NodeCapacity<'a> {
 
 impl NodeCapacity<'_> {
     /// Returns the smallest memory request that counts as asking for all of the node's memory. Such
-    /// a job starts however much is available, because the kernel and daemons always use some and
-    /// it could otherwise never start.
+    /// a job may start even if less than it asks for is available. The kernel and daemons always
+    /// use some memory, so the job could otherwise never start.
     ///
     /// Returns `None` if other programs use over half of the memory, or if the node has an owner.
     fn whole_memory_bytes(&self) -> Option<i64> {
@@ -198,7 +198,8 @@ impl<'a> FreeCapacity<'a> {
     }
 
     /// Whether the job may count as asking for all of some node's memory. Such a job can start
-    /// where one that asks for less cannot, so a smaller job's failure does not rule it out.
+    /// where a job that asks for less cannot. The fact that a smaller job did not fit therefore
+    /// does not rule this job out.
     pub(crate) fn may_want_whole_memory(&self, demand: &Demand) -> bool {
         demand.max_memory_per_node(self.max_node_cpus) >= self.whole_memory_bytes
     }
@@ -362,8 +363,9 @@ impl<'a> FreeCapacity<'a> {
     /// Returns how reservations change each node's capacity for the job, as a function of the job's
     /// start time.
     ///
-    /// The job cannot start later than its own length before a reservation, so the reservation's
-    /// effect begins that early. The reservation's amount includes the jobs that run inside it.
+    /// A job must end before a reservation begins, so the reservation starts to restrict the job
+    /// one run time ahead of its own start. The reservation's amount includes the jobs that run
+    /// inside it.
     pub(crate) fn reservation_changes(&self, entry: &QueueEntry, now_ms: i64) -> Vec<Release> {
         let lasts_ms = match entry.occupancy.preemption {
             Preemption::Off => {

@@ -116,8 +116,8 @@ impl<'a> SchedulingPass<'a> {
         pass
     }
 
-    /// Resumes a suspended job if it can. The job is pinned, so it needs its own CPUs back; until
-    /// it has them all, those that are free are kept from other jobs.
+    /// Resumes a suspended job if possible. The job is pinned, so it needs its own CPUs back. Until
+    /// all of them are free, the free ones are kept from other jobs.
     fn resume(&mut self, QueueEntry { job, reservation, .. }: &QueueEntry, owner_allows: bool) {
         let mut nodes = job.record.shares.iter().filter_map(|share| {
             Some((
@@ -214,7 +214,8 @@ impl<'a> SchedulingPass<'a> {
                 let time_shared = time_shared
                     .filter(|(_, it)| self.exceeded_limit_for(entry, &demand, it).is_none());
                 let Some((row, chosen)) = time_shared else { return Err(self.make_room(entry)) };
-                // Called only for its error, which makes the job wait for its preferred nodes.
+                // The refined placement is discarded. This call matters only if it fails, which
+                // makes the job wait for its preferred nodes.
                 self.scheduler.refine_placement(
                     &self.capacity,
                     (entry, &demand),
@@ -298,7 +299,8 @@ impl<'a> SchedulingPass<'a> {
             rules_out(unplaced, entry) && (!needs_exact_match || unplaced.demand == entry.demand)
         });
         self.capacity.count_checks(found.unwrap_or(self.unplaced.len()) / 4);
-        // Move useful entries toward the front, so that they are tried first.
+        // Move the entry that ruled this job out toward the front of the list, so that it is tried
+        // sooner for later jobs.
         found.inspect(|&place| self.unplaced.swap(place, place / 2)).is_some()
     }
 

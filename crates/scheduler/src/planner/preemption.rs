@@ -102,8 +102,8 @@ impl Scheduler {
         let most = capacity.partition(entry).max_nodes.unwrap_or(u32::MAX) as usize;
         let chosen = projection.arrange().filter(|chosen| chosen.len() <= most)?;
 
-        // Spare any victim that turns out not to be needed, starting with the one that ranks
-        // highest.
+        // Spare any victim that turns out not to be needed. Go through the candidates in reverse,
+        // so that those in the highest tier are spared first.
         let tasks: BTreeMap<usize, u32> = chosen.iter().copied().collect();
         let mut free = projection.free;
         let mut seen = BTreeSet::<JobId>::new();

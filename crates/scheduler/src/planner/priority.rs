@@ -45,8 +45,8 @@ pub(crate) struct QueueEntry<'a> {
     pub(crate) occupancy: Occupancy,
     /// The reservation that the job runs in, if any.
     pub(crate) reservation: Option<JobId>,
-    /// Whether the job may use exactly the nodes that any unconstrained job in its partition may
-    /// use.
+    /// Whether the job's request rules out none of the nodes that an ordinary job in its partition
+    /// may use, and opens no others to it.
     pub(crate) is_unconstrained: bool,
     pub(crate) demand: Demand,
     /// The index of the job's partition.

@@ -18,8 +18,8 @@ use crate::state::{Job, Scheduler, StopReason};
 pub(crate) const MIN_RUN_MS: i64 = 3600 * 1000;
 
 /// Returns the run time that must be guaranteed to a job with no time limit before it starts. A job
-/// that was cut short needs twice its longest earlier run; otherwise a daily reservation could
-/// restart it forever.
+/// that was cut short needs twice its longest earlier run. Otherwise a daily reservation could
+/// restart the job forever.
 pub(crate) fn min_run_ms(job: &JobRecord) -> i64 {
     let earlier = job.past_attempts.iter().map(|one| one.ended_at.duration_since(one.started_at));
     earlier.map(|ran| 2 * ran.as_millis() as i64).fold(MIN_RUN_MS, i64::max)

@@ -39,7 +39,8 @@ impl Reservation {
     /// Whether this reservation counts toward the limits of `owner` when `new` is checked.
     ///
     /// A user can be handed a reservation without consenting. Such a reservation therefore counts
-    /// only against further hand-overs to that user, and never against the user's own requests.
+    /// only when further hand-overs to that user are checked, and never when the user's own
+    /// requests are.
     pub(crate) fn counts_for(&self, owner: LimitOwner, new: &Self) -> bool {
         let is_held =
             LimitOwner::user_and_account(&self.holder.name, &self.account).contains(&owner);

@@ -71,7 +71,8 @@ impl Transition<'_> {
         let maintenance = self.state.reservations[&id].clone();
         let now_ms = self.stamp.at.as_millisecond();
         let mut displaced = maintenance.displaced.clone();
-        // After the maintenance has moved, some jobs are no longer in its way.
+        // If the maintenance has moved, some jobs may no longer be in its way. Remove those from
+        // the list of displaced jobs.
         displaced.retain(|one| {
             let job = self.state.jobs.get(&one.id).filter(|_| !one.id.is_reservation());
             job.is_none_or(|job| job.run.is_none() || job.deadline().is_some())

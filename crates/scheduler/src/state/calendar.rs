@@ -156,8 +156,8 @@ impl Job {
 /// A node's spare capacity at the start of each reservation, as seen by jobs that start now.
 pub(crate) struct Calendar {
     steps: Vec<(i64, Amount)>,
-    /// A reservation that begins by this time is too close for the scheduler to count on a job
-    /// ending, or being preempted, before it.
+    /// The time up to which reservations count as imminent. The scheduler cannot count on a job
+    /// ending, or being preempted, before an imminent reservation begins.
     soon_ms: i64,
 }
 

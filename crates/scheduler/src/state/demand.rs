@@ -21,7 +21,7 @@ pub(crate) fn signed_bytes(bytes: u64) -> i64 {
 }
 
 impl Amount {
-    /// An amount larger than any node has.
+    /// An amount larger than any node has, which stands for no limit.
     pub(crate) const UNLIMITED: Self = Self { cpus: 1 << 60, memory_bytes: 1 << 60, gpus: 1 << 60 };
 
     fn zip_with(self, other: Self, combine: fn(i64, i64) -> i64) -> Self {

@@ -119,8 +119,8 @@ pub struct Submission {
     pub spec: JobSpec,
     /// The job's dependencies that were already known to have ended without completing.
     pub failed: BTreeSet<JobId>,
-    /// The bytes written on each node by the job that this one wants to run near, counting only the
-    /// parts that had ended.
+    /// The bytes written on each node by the job that `--near` names. Only the parts of that job
+    /// that had ended are counted.
     #[serde(default)]
     pub footprint: DataFootprint,
     /// Whether job limits apply inside a reservation. False in log entries from the first release,

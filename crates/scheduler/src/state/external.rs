@@ -23,7 +23,8 @@ pub struct Framework {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Task {
-    /// Distinguishes this task from an earlier one with the same name.
+    /// The random id of the task's launch, which distinguishes it from an earlier task with the
+    /// same name.
     pub launch: RandomId,
     /// The task's job, or `None` if the queue rejected it.
     pub job: Option<JobId>,

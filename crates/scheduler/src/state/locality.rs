@@ -1,5 +1,5 @@
-//! Finds a job's preferred nodes: those that it names, and those where the job that it wants to run
-//! near has written data.
+//! Finds a job's preferred nodes. These are the nodes that the job names, and those on which the
+//! job named by `--near` has written data.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,8 +21,8 @@ fn add_writes(footprint: &mut DataFootprint, job: &JobRecord) {
 impl Scheduler {
     /// Starts tracking where the job `near` writes, on behalf of the job `id`.
     ///
-    /// `known` is what history had on `near` at submission. The rest is added as `near` ends,
-    /// because it may have been archived by the time that `id` starts.
+    /// `known` is what history knew of `near`'s writes when `id` was submitted. The rest is added
+    /// when `near` ends, because `near` may have been archived by the time that `id` starts.
     pub(crate) fn track_footprint(&mut self, id: JobId, near: JobId, mut known: DataFootprint) {
         let members = self.job_or_tasks(near).into_iter().map(|id| &self.jobs[&id].record);
         if known.is_empty() {

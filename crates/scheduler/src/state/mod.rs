@@ -58,12 +58,12 @@ pub struct Job {
     pub(crate) queued_at_ms: Option<i64>,
     pub(crate) failed_launches: u32,
     pub(crate) run: Option<Box<ActiveAttempt>>,
-    /// Set after a recovery, when a lost log entry may have started the job.
+    /// Whether a log entry that a recovery lost may have started the job.
     pub(crate) in_doubt: bool,
     /// The framework that launched the job, and the framework's name for the task.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) task: Option<Box<(RandomId, String)>>,
-    /// Where the job that this one wants to run near has written data. An array holds this for all
+    /// The bytes written on each node by the job that `--near` names. An array holds this for all
     /// its tasks.
     #[serde(default, skip_serializing_if = "DataFootprint::is_empty")]
     pub(crate) footprint: DataFootprint,

@@ -40,7 +40,8 @@ pub struct Holding {
     pub(crate) is_suspended: bool,
     /// The latest time at which the resources will be released.
     pub(crate) until_ms: i64,
-    /// Set after a recovery. The attempt may already have run, so it must not be launched.
+    /// Whether a recovery has left it unknown if the attempt has already run. Such an attempt must
+    /// not be launched.
     pub(crate) in_doubt: bool,
     /// The reservation that the resources are taken from, if any.
     #[serde(rename = "within")]

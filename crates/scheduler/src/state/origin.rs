@@ -38,8 +38,9 @@ impl Scheduler {
         let restricted = self.jobs.values().filter(|job| !job.origin.is_unrestricted());
         let unfinished = restricted.filter(|job| !job.record.state.is_finished());
         let ids: Vec<JobId> = unfinished.map(|job| job.record.id).collect();
-        // Tasks that had the same `Resources` share one replacement. An array's tasks can differ,
-        // since only those that wait move to a reservation's next occurrence.
+        // Tasks that shared one `Resources` also share its replacement. An array's tasks may not
+        // all have the same `Resources`, because only waiting tasks move to a reservation's next
+        // occurrence.
         let mut replacements = BTreeMap::<JobId, Vec<(Arc<Resources>, Option<_>)>>::new();
         let mut effects = Vec::new();
         for id in ids {

@@ -115,8 +115,8 @@ impl Scheduler {
             }
             RuleChange::Account(name, None) => {
                 self.check_unused("account", &name, self.rules.accounts.contains_key(&name))?;
-                // Silently dropping the account from a partition's list could open the partition to
-                // everyone.
+                // Refuse to remove an account that a partition lists. Silently dropping the account
+                // could leave that list empty, which would open the partition to everyone.
                 for (partition, Partition { accounts, .. }) in &self.rules.partitions {
                     ensure(!accounts.contains(&name), || {
                         format!(

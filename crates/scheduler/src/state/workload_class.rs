@@ -13,11 +13,11 @@ use super::Scheduler;
 /// The most job names remembered. When this is exceeded, the older half are forgotten.
 const MAX_LEARNED_NAMES: usize = 20_000;
 const MIN_RUN_SECONDS: f64 = 1.0;
-/// The fraction of its threads' time that a job must spend waiting for storage, or in MPI, to be
-/// classed by it.
+/// The fraction of its threads' time that a job must spend waiting for storage to be classed as
+/// I/O-bound, or in MPI to be classed as communication-bound.
 const SIGNIFICANT_FRACTION: f64 = 0.3;
-/// A job with this I/O rate per node is I/O-bound even if it never waits, because buffered writes
-/// stall only the other jobs on the node.
+/// The I/O rate per node at which a job is classed as I/O-bound even if it never waits. Buffered
+/// writes do not stall the writer, but they do stall the other jobs on the node.
 const HEAVY_IO_BYTES_PER_SECOND: f64 = 50e6;
 const MIN_MEMORY_BOUND_BYTES: f64 = (1 << 30) as f64;
 

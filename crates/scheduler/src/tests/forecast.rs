@@ -184,7 +184,7 @@ fn apply_step(cluster: &mut TestCluster, step: Step) {
     }
 }
 
-/// Longer than anything in these tests can keep an idle cluster from starting a job.
+/// A time that is longer than anything in these tests can keep an idle cluster from starting a job.
 const QUIET_SECONDS: u64 = 200;
 
 fn actual_starts(cluster: &mut TestCluster) -> BTreeMap<JobId, Timestamp> {
