@@ -145,8 +145,8 @@ impl Client {
         let since = Instant::now();
         let mut may_have_arrived = false;
         let why = 'tries: loop {
-            // Fail at once, since an agent would take seconds to discover that every collector is
-            // gone.
+            // If a local cluster has no collector left, fail at once. An agent would take seconds
+            // to discover that every collector is gone.
             if self.local().is_some_and(|cluster| cluster.is_running() && !cluster.has_collector())
             {
                 break self.unreachable_reason();

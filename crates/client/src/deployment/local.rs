@@ -116,7 +116,8 @@ impl LocalCluster {
 
     /// Returns the nodes' directories. This includes nodes left from an earlier, larger cluster,
     /// but no directory that another user has put beside them. If the directories cannot be
-    /// inspected, the first is returned anyway, so that connecting to it reports the error.
+    /// inspected, the first is returned anyway, so that the attempt to connect to its socket
+    /// reports the error.
     pub fn node_dirs(&self) -> impl Iterator<Item = PathBuf> {
         let dirs = (1..).map(|number| (number, self.dir.join(format!("node-{number}"))));
         let clusters_owner = owner(&self.settings_path()).ok();
@@ -131,7 +132,8 @@ impl LocalCluster {
         pid_lock::holder(&self.dir.join(machine))
     }
 
-    /// Returns the collectors' directories. There may be gaps, since one may have been wiped.
+    /// Returns the collectors' directories. Their numbers may have gaps, since a directory may have
+    /// been wiped.
     pub(crate) fn collector_dirs(&self) -> impl Iterator<Item = PathBuf> {
         let dirs = (1..=MAX_COLLECTORS).map(|number| self.dir.join(format!("collector-{number}")));
         let clusters_owner = owner(&self.settings_path()).ok();

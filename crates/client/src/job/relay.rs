@@ -17,8 +17,8 @@ use tokio::task::JoinSet;
 
 use crate::terminal::output::note;
 
-/// The size limit of a log that the user did not ask for. The output may be bulk data on its way
-/// through a pipe.
+/// The size limit of a log that the user did not ask for. A limit is needed because the output may
+/// be bulk data on its way through a pipe.
 const DEFAULT_LOG_BYTES: u64 = 16 << 20;
 
 /// The log file, and how many more bytes it may take.
@@ -48,8 +48,8 @@ impl Relay {
         let log = Log::new(Mutex::new(log.map(|file| (file, remaining_bytes))));
         let mut relay = Self { pumps: JoinSet::new(), log, keeps_whole_log };
 
-        // In the background, give the job no input: the kernel would not stop it from reading the
-        // terminal, which now belongs to the shell.
+        // If this command runs in the background, give the job no input. The terminal then belongs
+        // to the shell, and the kernel would not stop the job from reading it.
         let in_background = tcgetpgrp(io::stdin()).is_ok_and(|group| group != getpgrp());
         let input = if in_background { File::open("/dev/null")? } else { duplicate(io::stdin())? };
         let output = duplicate(io::stdout())?;

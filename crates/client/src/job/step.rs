@@ -33,8 +33,8 @@ use crate::terminal::output::note;
 /// A second Ctrl-C within this time cancels a job that handled the first.
 pub(super) const DOUBLE_INTERRUPT_WINDOW: Duration = Duration::from_secs(2);
 const WRAPPERS: [&str; 6] = ["time", "env", "nice", "nohup", "stdbuf", "timeout"];
-/// The names that Open MPI's releases have given to the library that all its programs link. MPICH's
-/// is `libmpi.so.12`.
+/// The names that Open MPI's releases have given to the library that all Open MPI programs link.
+/// MPICH names its library `libmpi.so.12`.
 const OPEN_MPI_LIBRARIES: [&[u8]; 4] =
     [b"libmpi.so.40", b"libmpi.so.20", b"libmpi.so.80", b"libmpi_mpifh.so"];
 /// How much of a program to search for library names, which are near its start.
@@ -228,8 +228,9 @@ pub(super) async fn run_inside_job(
              {option}, or use `anthill submit`"
         );
     }
-    // These options apply only to a new job. Giving one for a step is a warning instead of an
-    // error, because the step gets the same resources without it and existing scripts do so.
+    // These options apply only to a new job. Giving one for a step causes a warning instead of an
+    // error. The step gets the same resources either way, and existing scripts do give these
+    // options.
     let ignored_options = [
         ("--name", job.name.is_some()),
         ("--reservation", job.reservation.is_some()),

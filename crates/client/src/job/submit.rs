@@ -103,7 +103,7 @@ pub async fn submit_job(
         }
     }
     // On a temporary cluster, foreground jobs share CPUs. The user did not mean to queue them, and
-    // a pipeline of them would deadlock.
+    // a pipeline of them would deadlock if one had to wait for another's CPUs.
     let is_unqueued = is_foreground && client.local().is_some_and(|cluster| cluster.is_temporary());
     resources.shares_cpus = is_unqueued && resources.cpus.is_none() && !resources.is_parallel();
     resources.requeue =

@@ -9,9 +9,11 @@ use anthill_protocol::rpc::request::Request;
 use crate::client::Client;
 
 const SHOWN: usize = 3;
-/// A shorter job has too few samples to be worth another request.
+/// The shortest run for which functions are shown. A shorter job has too few samples to be worth
+/// another request.
 const SHORTEST_SECONDS: f64 = 0.5;
-/// A job counts as a Python job if its own Python code leads to this share of its time.
+/// The share of its time that a job must spend in its own Python code, or in what that code calls,
+/// to count as a Python job.
 const PYTHON_FRACTION: f64 = 0.5;
 
 #[derive(Debug, PartialEq)]
@@ -55,8 +57,9 @@ fn innermost_functions(report: &StackReport) -> Vec<TopFunction> {
     sampled.chain(unsampled).collect()
 }
 
-/// Returns a Python job's own functions with the libraries that they call, since the innermost
-/// functions are then those of libraries. For another job, returns the innermost functions.
+/// Chooses the functions to show. For a Python job, these are its own functions, each including the
+/// libraries that it calls, since the innermost functions would all be the libraries'. For any
+/// other job, they are the innermost functions.
 fn choose(report: &StackReport) -> Vec<TopFunction> {
     let python = python_functions(&report.program_lines);
     let is_python = python.iter().map(|one| one.fraction).sum::<f64>() >= PYTHON_FRACTION;
@@ -67,8 +70,8 @@ fn choose(report: &StackReport) -> Vec<TopFunction> {
     functions
 }
 
-/// Returns a line for each of the job's top functions. A summary is of use without them, so there
-/// are none if they cannot be fetched.
+/// Returns a line for each of the job's top functions. If the functions cannot be fetched, there
+/// are no lines, since the summary is still useful without them.
 pub async fn describe(client: &Client, job: &JobView) -> Vec<String> {
     let wall_time = job.analysis.as_ref().and_then(|analysis| analysis.wall_time);
     let Some(wall_time) = wall_time.filter(|time| time.total() >= SHORTEST_SECONDS) else {

@@ -55,8 +55,8 @@ impl LocalCluster {
         if !self.is_ours() {
             return Ok(None);
         }
-        // The lease is declared before the lifecycle lock so that it is dropped after it, because
-        // the janitor needs that lock too.
+        // The lease is declared before the lifecycle lock, so the lock is released first. Dropping
+        // the lease waits for the janitor, which needs that lock too.
         let lease;
         let _lock = self.lock_lifecycle()?;
         let was_running = self.is_running();

@@ -29,8 +29,8 @@ use crate::deployment::pid_lock::{self, LockHolder};
 const LOG_FILE: &str = "daemon.log";
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
-/// How long to wait for a stopped daemon to exit. One with a thread stuck in a hung mount never
-/// does.
+/// How long to wait for a stopped daemon to exit. A daemon with a thread stuck in a hung mount
+/// never exits.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -91,8 +91,8 @@ impl LocalCluster {
         let was_running = self.is_running();
         let mut started = self.try_start(options, is_temporary, was_running).await;
         if started.is_err() && !was_running {
-            // A port may have been taken since it was tested. A second attempt picks another, or
-            // reports that.
+            // A port may have been taken since it was tested. A second try picks another port, or
+            // reports that the port is in use.
             started = self.try_start(options, is_temporary, was_running).await;
         }
         started
@@ -112,7 +112,7 @@ impl LocalCluster {
         started
     }
 
-    /// Starts each daemon that is not running, and returns only on failure. It keeps checking,
+    /// Starts each daemon that is not running, and returns only on failure. The check is repeated,
     /// since a process that was just killed holds its lock a moment longer.
     async fn spawn_missing(&self, settings: &LocalSettings) -> Result<()> {
         let collectors = settings.collector_names()?;
