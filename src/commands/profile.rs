@@ -67,7 +67,9 @@ impl Tables {
         header: [&str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Result<()> {
-        let rows: Vec<Vec<String>> = rows.into_iter().map(Vec::from).collect();
+        // A row that ends in an empty cell would end the alignment of its columns.
+        let filled = |cell: String| or_dash(Some(cell).filter(|cell| !cell.is_empty()));
+        let rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.map(filled).into()).collect();
         if rows.is_empty() {
             return Ok(());
         }
@@ -78,8 +80,9 @@ impl Tables {
     }
 
     fn add_files(&mut self, files: &[FileRow]) -> Result<()> {
-        let files = labels::notable_files(files).into_iter().take(SHOWN_ROWS);
-        let rows = files.map(|file| {
+        let mut files = labels::notable_files(files);
+        files.truncate(SHOWN_ROWS);
+        let rows = files.iter().map(|file| {
             [
                 format_duration(file.wait_seconds),
                 or_dash(labels::reads(file)),
@@ -89,7 +92,11 @@ impl Tables {
                 or_dash(file.function.as_ref().map(call_site)),
             ]
         });
-        self.add(["WAITED", "READ", "WRITTEN", "OPENS (~ ESTIMATED)", "FILE", "IN"], rows)
+        self.add(["WAITED", "READ", "WRITTEN", "OPENS", "FILE", "IN"], rows)?;
+        if files.iter().any(|file| file.is_estimate) {
+            self.0.extend(b"A figure with ~ is an estimate.\n");
+        }
+        Ok(())
     }
 
     /// Adds the totals of the ranks, threads, steps or phases, if there are several.
@@ -102,11 +109,7 @@ impl Tables {
         if parts.len() < 2 {
             return Ok(());
         }
-        let rest = (parts.len() > SHOWN_ROWS).then(|| {
-            let mut row: [String; 5] = Default::default();
-            row[0] = format!("{} more", parts.len() - SHOWN_ROWS);
-            row
-        });
+        let omitted = parts.len().saturating_sub(SHOWN_ROWS);
         let rows = parts.into_iter().take(SHOWN_ROWS).map(|(label, totals)| {
             [
                 label,
@@ -116,7 +119,11 @@ impl Tables {
                 or_dash(totals.top_function.as_deref().map(shortened)),
             ]
         });
-        self.add([noun, "RAN", "CPU", "MOSTLY", "TOP FUNCTION"], rows.chain(rest))
+        self.add([noun, "RAN", "CPU", "MOSTLY", "TOP FUNCTION"], rows)?;
+        if omitted > 0 {
+            self.0.extend(format!("--json has {omitted} more.\n").bytes());
+        }
+        Ok(())
     }
 }
 
@@ -148,12 +155,12 @@ fn profile_tables(report: &StackReport) -> Result<Vec<u8>> {
     tables.add(["TIME", "MPI CALL", "CALLED FROM"], calls)?;
     tables.add_files(&report.files)?;
 
-    let phases = report.phases.iter().map(|row| (or_dash(row.label.as_ref()), &row.totals));
+    let phases = report.phases.iter().map(|row| (labels::phase(row), &row.totals));
     tables.add_totals("PHASE", phases)?;
     tables
         .add_totals("RANK", report.ranks.iter().map(|row| (row.rank.to_string(), &row.totals)))?;
     tables.add_totals("STEP", report.steps.iter().map(|row| (row.step.clone(), &row.totals)))?;
-    let threads = report.threads.iter().filter(|row| row.is_working);
+    let threads = labels::notable_threads(report);
     tables.add_totals("THREAD", threads.map(|row| (labels::thread(row), &row.totals)))?;
     Ok(tables.0)
 }

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anthill_client::client::Client;
-use anthill_client::terminal::output::{self, Format, local_time, note};
+use anthill_client::terminal::output::{self, Format, local_time, note, or_dash};
 use anthill_formats::export::printable;
 use anthill_formats::export::stacks::labels;
 use anthill_protocol::JobId;
@@ -30,8 +30,10 @@ fn print_groups(groups: &[StackGroup]) -> Result<()> {
         let members = printable(&labels::group_members(group));
         let nodes = hosts::abbreviate(&group.nodes);
         writeln!(out, "{members}, on {nodes}: {}", labels::group_state(group))?;
-        let frames = group.locations.iter();
-        let rows = frames.map(|at| vec![format!("    {}", at.name), labels::frame_source(at)]);
+        let rows = group.locations.iter().map(|frame| {
+            let source = Some(labels::frame_source(frame)).filter(|source| !source.is_empty());
+            vec![format!("    {}", frame.name), or_dash(source)]
+        });
         output::aligned(&mut out, rows)?;
     }
     Ok(())

@@ -18,12 +18,17 @@ pub(super) fn rows(query: &Query) -> impl ExactSizeIterator<Item = MpiCallRow> {
     let is_function = |&frame: &u32| {
         !matches!(profile.frames[frame as usize].kind, FrameKind::Command | FrameKind::Note)
     };
+    // A program such as LAMMPS is a library with a small `main`, which would be every call's site.
+    let is_telling = |&frame: &u32| {
+        let Frame { name, kind, .. } = &*profile.frames[frame as usize];
+        *kind == FrameKind::Python || !(name == "main" || name.contains("+0x"))
+    };
     let mut sites = BTreeMap::<(&str, Option<u32>), f64>::new();
     for (stack, seconds) in stack_seconds.into_iter().enumerate().filter(|&(_, time)| time > 0.0) {
         let name =
             query.frame_of(calls[stack]).map_or("MPI", |id| &profile.frames[id as usize].name);
         let caller = profile.stacks[calls[stack] as usize].parent;
-        let site = query.frame_of(query.program_stacks[caller as usize]);
+        let site = query.frame_of(query.program_stacks[caller as usize]).filter(is_telling);
         let site = site.or_else(|| query.frame_of(caller).filter(is_function));
         *sites.entry((name, site)).or_default() += seconds;
     }

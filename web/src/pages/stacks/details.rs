@@ -35,7 +35,7 @@ impl<'a> Details<'a> {
     }
 
     fn mpi_calls(&self) -> Vec<&MpiCallRow> {
-        self.report.mpi_calls.iter().filter(|call| call.fraction >= 0.001).take(MAX_ROWS).collect()
+        self.report.mpi_calls.iter().filter(|call| call.fraction >= 0.002).take(MAX_ROWS).collect()
     }
 
     /// Returns the tables of files and of folders, each with its noun. Folders are left out unless
@@ -66,7 +66,7 @@ impl<'a> Details<'a> {
     /// Returns each way to divide the selection into several parts, with its noun.
     fn divisions(&self) -> Vec<(&'static str, Vec<Part<'a>>)> {
         let phases = self.report.phases.iter().map(|row| Part {
-            label: row.label.clone().unwrap_or_else(|| "before the first mark".into()),
+            label: labels::phase(row),
             link: self.selection.map(|selection| selection.link_to_period(row.from, row.to)),
             totals: &row.totals,
         });
@@ -84,7 +84,7 @@ impl<'a> Details<'a> {
             let select = |selection: &mut Selection| selection.rank = Some(row.rank);
             self.part(format!("rank {}", row.rank), &row.totals, select)
         });
-        let threads = self.report.threads.iter().filter(|row| row.is_working).map(|row| {
+        let threads = labels::notable_threads(self.report).map(|row| {
             self.part(labels::thread(row), &row.totals, |selection| {
                 selection.command = Some(row.command.clone());
                 selection.thread = row.thread;

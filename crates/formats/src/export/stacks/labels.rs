@@ -1,13 +1,15 @@
 //! The wording of a profile's figures, which the pages and the commands share.
 
 use anthill_protocol::api::stacks::{
-    Clock, FileRow, FunctionRow, ProgramLine, Snapshot, StackGroup, StackReport, ThreadRow,
+    Clock, FileRow, FunctionRow, PhaseRow, ProgramLine, Snapshot, StackGroup, StackReport,
+    ThreadRow,
 };
 use anthill_protocol::job::stacks::{Activity, Frame, FrameKind, SnapshotTrigger, WallTime};
 use anthill_protocol::units::{format_count, format_duration, format_ranges, format_size};
 
 /// The frame that stands for CPU time which no sample covers.
 pub const NOT_SAMPLED: &str = "[not sampled]";
+const NO_SYMBOL: &str = "no symbol";
 /// A smaller share of the time is not worth a mention.
 const LEAST_FRACTION: f64 = 0.005;
 
@@ -15,21 +17,36 @@ pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// Says where a function is: `solve.c:41`, or without debug information, its library.
+/// Says where a function is: `solve.c:41`, `apply.py:1351 in pandas`, or without debug information,
+/// its library.
 pub fn source(module: &Option<String>, file: &Option<String>, line: Option<u32>) -> String {
-    match (file.as_deref().map(file_name), line) {
-        (Some(file), Some(line)) => format!("{file}:{line}"),
-        (Some(file), None) => file.into(),
-        (None, _) => module.clone().unwrap_or_default(),
-    }
+    let Some(file) = file.as_deref().map(file_name) else {
+        return module.clone().unwrap_or_default();
+    };
+    let line = line.map(|line| format!(":{line}")).unwrap_or_default();
+    let is_package = |module: &&str| file.ends_with(".py") && !file.starts_with(module);
+    let package = module.as_deref().filter(is_package).map(|package| format!(" in {package}"));
+    format!("{file}{line}{}", package.unwrap_or_default())
+}
+
+/// Returns whether a name is a file and an offset, which stand for a missing symbol.
+fn is_offset(name: &str) -> bool {
+    name.contains("+0x")
 }
 
 pub fn frame_source(frame: &Frame) -> String {
-    source(&frame.module, &frame.file, frame.line)
+    if is_offset(&frame.name) {
+        NO_SYMBOL.into()
+    } else {
+        source(&frame.module, &frame.file, frame.line)
+    }
 }
 
 /// Says where a function is. Time that was not sampled is placed in its commands.
 pub fn function_source(report: &StackReport, row: &FunctionRow) -> String {
+    if is_offset(&row.name) {
+        return NO_SYMBOL.into();
+    }
     if row.name != NOT_SAMPLED {
         return source(&row.module, &row.file, row.line);
     }
@@ -56,9 +73,8 @@ pub fn unsampled_commands(report: &StackReport) -> Vec<(&str, f64)> {
 /// Returns the program's costliest lines, unless they add nothing to the list of functions. They
 /// add something in Python, and wherever much of the time is in the libraries that they call.
 pub fn telling_lines(report: &StackReport) -> Vec<&ProgramLine> {
-    let is_placed = |frame: &Frame| {
-        frame.line.is_some() || !(frame.name == "main" || frame.name.contains("+0x"))
-    };
+    let is_placed =
+        |frame: &Frame| frame.line.is_some() || !(frame.name == "main" || is_offset(&frame.name));
     let lines = report.program_lines.iter();
     let lines: Vec<_> =
         lines.filter(|line| line.fraction >= LEAST_FRACTION && is_placed(&line.frame)).collect();
@@ -145,6 +161,16 @@ pub fn opens(file: &FileRow) -> Option<String> {
         ));
     }
     (file.opens >= 0.5).then_some(count)
+}
+
+/// Returns the working threads, apart from those of commands that ran for only a moment.
+pub fn notable_threads(report: &StackReport) -> impl Iterator<Item = &ThreadRow> {
+    let least = 0.02 * report.wall_time.total();
+    report.threads.iter().filter(move |row| row.is_working && row.totals.wall_time.total() >= least)
+}
+
+pub fn phase(row: &PhaseRow) -> String {
+    row.label.clone().unwrap_or_else(|| "before the first mark".into())
 }
 
 pub fn thread(row: &ThreadRow) -> String {
