@@ -32,6 +32,7 @@ mod oversized_input;
 mod placement;
 mod power_cuts;
 mod privileges;
+mod profile_commands;
 mod profiles;
 mod programs;
 mod progress;

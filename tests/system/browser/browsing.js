@@ -20,8 +20,9 @@ export function browse() {
   return visit;
 }
 
-// Opens a page, and fails on any console error, dialog, or request to another host.
-async function visit(url, check, options = {}) {
+// Opens a page, and fails on any console error, dialog, or request for an address that does not
+// begin with `allowed`.
+async function visit(url, check, options = {}, allowed = url.startsWith("file:") ? url : `${new URL(url).origin}/`) {
   const context = await browser.newContext({ viewport: { width: 1280, height: 1400 }, ...options });
   const page = await context.newPage();
   const faults = [];
@@ -33,7 +34,6 @@ async function visit(url, check, options = {}) {
   page.on("pageerror", (error) => faults.push(error.message));
   page.on("dialog", (dialog) => faults.push(`dialog: ${dialog.message()}`) && dialog.dismiss());
   page.on("request", (request) => {
-    const allowed = url.startsWith("file:") ? url : `${new URL(url).origin}/`;
     if (![allowed, "data:"].some((start) => request.url().startsWith(start))) faults.push(request.url());
   });
   await page.goto(url);

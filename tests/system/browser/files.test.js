@@ -4,6 +4,7 @@ import assert from "node:assert/strict";
 import { readFileSync, readdirSync } from "node:fs";
 import { basename, dirname, join } from "node:path";
 import { after, before, test } from "node:test";
+import { setTimeout } from "node:timers/promises";
 import { gunzipSync } from "node:zlib";
 
 import { DuckDBInstance } from "@duckdb/node-api";
@@ -95,7 +96,7 @@ test("DuckDB reads the same usage from Parquet as the JSON has", async () => {
   }
 });
 
-test("the OpenAPI document is valid, and every GET answers as it says", async () => {
+test("the OpenAPI document is valid, and every GET answers as it says", { timeout: 120_000 }, async () => {
   const [root, headers] = [`${json("status").collectors[0].url}/api/v1`, { authorization: `Bearer ${anthill("token")}` }];
   const document = await (await fetch(`${root}/openapi.json`, { headers })).json();
   assert.deepEqual(await new Validator().validate(structuredClone(document)), { valid: true });
@@ -103,8 +104,10 @@ test("the OpenAPI document is valid, and every GET answers as it says", async ()
   const routes = Object.entries(document.paths).filter(([, { get }]) => get);
   assert.ok(routes.length >= 15);
   const booked = anthill("reserve", "--at", "+1h", "--for", "1h", "--cpus", "1");
+  const running = submit("running", "sleep 600");
+  while (json("job", running).wall_time === null) await setTimeout(100);
   for (const [path, { get }] of routes) {
-    const ids = path.startsWith("/reservations") ? [booked] : [own, emmy];
+    const ids = path.startsWith("/reservations") ? [booked] : path.endsWith("/stacks") ? [running] : [own, emmy];
     for (const id of path.includes("{id}") ? ids : [own]) {
       const query = { "/query": "?metric=load1", "/jobs": "?all=true" }[path] ?? "";
       const response = await fetch(root + path.replace("{id}", id).replace("{name}", "node-1") + query, { headers });
