@@ -18,7 +18,8 @@ use crate::{bound, compare};
 
 const DISK_NODES: usize = 32;
 const QUERY_NODES: usize = 64;
-/// The time for one chunk and one sealing, after which memory stops growing.
+/// How long a collector's memory takes to stop growing, which is the time to fill one chunk and
+/// seal it.
 const STEADY_SECONDS: i64 = 400;
 const RESTART_SECONDS: i64 = 70;
 

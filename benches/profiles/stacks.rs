@@ -23,14 +23,16 @@ use crate::{ANTHILL, Cluster, print_times};
 
 const FUNCTIONS: usize = 1500;
 const CALL_PATHS: usize = 4000;
-/// A real profiler takes over ten times as many samples. Each of these stands for more time instead,
-/// so that the benchmark ends in a minute or so.
+/// The length of the intervals in which samples are made up. A real profiler takes over ten times
+/// as many samples. Each made-up sample stands for more time instead, so that the benchmark ends in
+/// a minute or so.
 const INTERVAL_SECONDS: i64 = 60;
 const SAMPLES_PER_INTERVAL: usize = 30;
-/// A real node sends about 150 checkpoints in a day, each of which replaces the one before it.
+/// The hours of the run at which each node sends a checkpoint. A real node sends about 150 in a
+/// day, but each replaces the one before it, so a few are enough here.
 const CHECKPOINT_HOURS: [i64; 3] = [1, 12, 23];
 
-/// A call path as its functions, from `main` in, each with the line that it is at.
+/// A call path: its functions from `main` inwards, each with its current line.
 type CallPath = Vec<(usize, u32)>;
 
 /// Grows a call tree up to 20 deep. Each path branches off an earlier one.
@@ -180,7 +182,8 @@ pub(crate) fn measure() {
                 assert!(history.records.store_checkpoint(node, attempt, profile.clone()).await);
             }
         }
-        // A collector does this every few minutes for the jobs in its queue.
+        // A real collector premerges the checkpoints of its very wide running jobs every few
+        // minutes.
         history.profiles.stacks.premerge(&running).await.unwrap();
         history.records.record(vec![running], Vec::new()).await.unwrap();
     });

@@ -30,7 +30,7 @@ use serde_json::{Value, json};
 
 const NODES: usize = 2000;
 const ROUNDS: usize = 3;
-/// Long enough for the windows to fill.
+/// How long to wait before measuring, so that the conditions' time windows have filled.
 const WARM_UP_TIME: Duration = Duration::from_secs(12);
 const MEASUREMENT_TIME: Duration = Duration::from_secs(10);
 const STREAM_SECONDS: i64 = 600;

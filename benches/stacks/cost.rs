@@ -11,7 +11,8 @@ use crate::jobs::{CpuTimes, Job, scaled};
 
 /// The ends of the parts of a run that are measured, in seconds.
 const PHASE_ENDS: [u32; 3] = [20, 60, 85];
-/// A longer step of the clock means that the thread did not run.
+/// The longest normal step between two readings of the clock. A longer step means that the thread
+/// did not run.
 const GAP: Duration = Duration::from_nanos(500);
 const BUSY_THREADS: usize = 128;
 
@@ -36,7 +37,8 @@ fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
-/// The job itself. It prints the mean loss of its threads in each second.
+/// Runs the job that is measured. Prints, for each second, the mean percentage of time that the
+/// job's threads lost.
 pub(crate) fn spin(threads: usize, seconds: u32) {
     let threads =
         Vec::from_iter((0..threads).map(|_| thread::spawn(move || percent_lost(seconds))));
@@ -49,8 +51,9 @@ fn spin_command(threads: usize, seconds: u32) -> String {
     format!("exec '{}' spin {threads} {seconds}", env::current_exe().unwrap().display())
 }
 
-/// Run times vary by more than the effect, so a job with a thread on each CPU adds up the gaps in
-/// which it did not run. The baseline is the same program outside the idle cluster, before and after.
+/// Measures how much profiling slows a job. Run times vary by more than that, so the job instead
+/// keeps a thread on each CPU, and adds up the gaps in which the threads did not run. The baseline
+/// is the same program, run before and after outside the idle cluster.
 pub(crate) fn slowdown() {
     let cluster = Cluster::start();
     let threads = thread::available_parallelism().unwrap().get();
@@ -78,8 +81,9 @@ pub(crate) fn slowdown() {
     }
 }
 
-/// Real programs have deep stacks and large symbol tables, so they cost more to profile. Each has
-/// one busy thread, which is the worst case for the costs that a job pays only once.
+/// Measures the CPU time that profiling takes for real programs, whose deep stacks and large symbol
+/// tables cost more. Each program has one busy thread, which is the worst case for the costs that a
+/// job pays only once.
 pub(crate) fn cpu() {
     let cluster = Cluster::start();
     let ends = PHASE_ENDS.map(scaled);

@@ -8,7 +8,7 @@ use anthill_test_support::profiling::JobProcesses;
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 
-/// A duration in whole seconds, after `ANTHILL_BENCH_SCALE`.
+/// Returns `seconds` multiplied by `ANTHILL_BENCH_SCALE`, in whole seconds.
 pub(crate) fn scaled(seconds: u32) -> u32 {
     let scale = env::var("ANTHILL_BENCH_SCALE").map_or(1.0, |text| text.parse().unwrap());
     (f64::from(seconds) * scale).ceil() as u32
@@ -49,7 +49,7 @@ impl Job {
         Self { id, pid, started_at: Instant::now(), processes: JobProcesses::of(pid) }
     }
 
-    /// `None` once the job has ended.
+    /// Returns the CPU times so far, or `None` once the job has ended.
     pub(crate) fn cpu_times(&self) -> Option<CpuTimes> {
         let seconds = |pid: u32| {
             let time = clock_gettime(clock_getcpuclockid(Pid::from_raw(pid as i32)).ok()?).ok()?;

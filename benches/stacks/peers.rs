@@ -13,9 +13,9 @@ use serde_json::Value;
 
 use crate::jobs::{CpuTimes, Job, scaled};
 
-/// How long each program runs. Anthill keeps its first rate for this long.
+/// How long each program runs. Anthill does not lower its sampling rate within this time.
 const SECONDS: u32 = 19;
-/// That rate, which the peers are given too.
+/// Anthill's initial sampling rate, which the peers are given too.
 const SAMPLES_PER_SECOND: f64 = 99.0;
 
 /// Each function's share of the samples.
@@ -42,7 +42,8 @@ struct Run {
 }
 
 impl Run {
-    /// `peer` is a command in which `$PID` is the program. It must end when the program does.
+    /// Runs the application while `peer` samples it. `peer` is a shell command in which `$PID` is
+    /// the program's pid, and it must end when the program does.
     fn new(cluster: &Cluster, name: &str, peer: &str) -> Self {
         let script = cluster.prepare_application(name, scaled(SECONDS));
         let job = Job::start(cluster, &script, &format!("{name}/pid"));
@@ -79,7 +80,8 @@ impl Run {
     }
 }
 
-/// Gives each stack's share to its innermost frame that `counts`.
+/// Computes each function's share of the self time. A stack's share goes to the innermost of its
+/// frames that `counts` accepts.
 fn self_shares(stacks: &[(Vec<String>, f64)], counts: impl Fn(&str) -> bool) -> Shares {
     let mut shares = Shares::new();
     for (frames, share) in stacks {

@@ -138,7 +138,8 @@ async fn remove_collector(client: &Client, name: Name) -> Result<()> {
     };
     let mut seemed_up = is_up(&before);
     revoke().await?;
-    // If the request fails, the collector that was answering is the one that left.
+    // If the request for the status fails, take that to mean that the answering collector was the
+    // one that left.
     while let Ok(status) = client.request::<Status>(Request::Status).await {
         if status.collectors.iter().all(|one| one.name != name) {
             break;
@@ -150,8 +151,8 @@ async fn remove_collector(client: &Client, name: Name) -> Result<()> {
             ));
             return Ok(());
         }
-        // Gossip takes a few seconds to detect a dead collector. If this one turns out to be dead,
-        // revoke it again so that its handover is not awaited.
+        // Gossip takes a few seconds to detect a dead collector. If the revoked collector turns out
+        // to be dead, revoke it again so that its handover is not awaited.
         if seemed_up && !is_up(&status) && since.elapsed() < GOSSIP_DELAY {
             seemed_up = false;
             revoke().await?;

@@ -171,8 +171,8 @@ pub(super) async fn export(
         clusters.add(&job, &files);
         count += 1;
     }
-    // Never overwrite an existing description, since a site's own has more detail than a generated
-    // one.
+    // Never overwrite an existing description of a cluster, since one that the site wrote has more
+    // detail than a generated one.
     let descriptions = clusters
         .descriptions()
         .map(|(job_dir, content)| (dir.join(job_dir).join("cluster.json"), content));

@@ -22,7 +22,8 @@ use crate::cli::stacks::ProfileOptions;
 /// The most rows in the table of functions, and in each of the others.
 const SHOWN_FUNCTIONS: usize = 15;
 const SHOWN_ROWS: usize = 8;
-/// Longer names, such as those of C++ templates, are cut so that the next column stays in view.
+/// The most characters shown of a name. Longer names, such as those of C++ templates, are cut so
+/// that the next column stays in view.
 const NAME_CHARS: usize = 70;
 
 /// Returns the format to write, or `None` for a table.
@@ -194,7 +195,7 @@ fn write_difference(
     }
 }
 
-/// Fetches a report, and prints what it lacks.
+/// Fetches a report, and prints its notes on what could not be sampled.
 async fn fetch(client: &Client, job: JobId, selection: StackSelection) -> Result<Box<StackReport>> {
     let report: Box<StackReport> = client.request(Request::StackReport { job, selection }).await?;
     report.notes.iter().for_each(note);

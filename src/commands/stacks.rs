@@ -14,7 +14,8 @@ use anthill_protocol::rpc::request::Request;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-/// A CSV cell joins a list with spaces, which a function's name may also contain.
+/// Builds a group's CSV row. The frames are joined with semicolons, because a function's name may
+/// contain the spaces with which a CSV cell normally joins a list.
 fn csv_row(group: &StackGroup) -> Value {
     let mut row = json!(group);
     row["frames"] = group.frames.join(";").into();

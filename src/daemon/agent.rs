@@ -40,7 +40,8 @@ pub(crate) fn run_enrolled(delegated_cgroup_file: Option<PathBuf>) -> Result<()>
     let AgentConfig { cpus, memory, spool_size, allow_root_jobs, collectors, credential, .. } =
         &machine.config.agent;
     let credentials = match Credentials::load(&machine.dir(Daemon::Agent)) {
-        // A diskless node can join again automatically.
+        // A diskless node treats damaged credentials as missing, because it can join again
+        // automatically.
         Err(error) if error.is_corruption() && credential.is_some() => None,
         Err(error) if error.is_corruption() => bail!("{error}; {DAMAGED_CREDENTIALS_REMEDY}"),
         loaded => loaded?,
@@ -107,8 +108,8 @@ pub(crate) fn run_enrolled(delegated_cgroup_file: Option<PathBuf>) -> Result<()>
     })
 }
 
-/// Joins the cluster with a diskless credential. It retries while the collectors are unreachable,
-/// since after a power cut they may boot last.
+/// Joins the cluster with a diskless credential. The request is retried while the collectors are
+/// unreachable, since after a power cut they may boot last.
 async fn rejoin(machine: &Machine, file: &Path) -> Result<Credentials> {
     let is_private = file.metadata().at(file)?.mode() & 0o077 == 0;
     ensure!(
@@ -155,7 +156,8 @@ pub(crate) fn run_local(dir: &Path) -> Result<()> {
         host: None,
         allocatable: resources,
         hooks: Hooks::default(),
-        // Root's own temporary directory may be inaccessible to other users.
+        // Under root, use `/tmp`, because root's own temporary directory may be inaccessible to
+        // other users.
         temporary_dir: Some(std::env::temp_dir())
             .filter(|dir| dir.is_absolute() && dir.is_dir() && !geteuid().is_root())
             .unwrap_or("/tmp".into()),

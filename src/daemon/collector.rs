@@ -31,8 +31,8 @@ use super::{init_daemon, local_plugins, logging, shutdown_requested};
 /// The socket that streams a backup to root, or to the collector's own user, on connection.
 pub(crate) const BACKUP_SOCKET: &str = "backup.sock";
 const MIN_SECRET_BYTES: usize = 16;
-/// A collector restarts itself only after running this long, since one that fails sooner would just
-/// fail again.
+/// How long a collector must have run before it restarts itself after a failure. A collector that
+/// fails sooner would just fail again.
 const MIN_UPTIME_FOR_RESTART: Duration = Duration::from_secs(10);
 
 /// Returns the default listening address of a collector that others reach at `address`.

@@ -10,23 +10,25 @@ use std::time::{Duration, Instant};
 
 use nix::libc;
 
-/// Allocations of this size or more get their own mapping. Setting this also stops glibc from
-/// raising the threshold, and with it the free memory that an arena may keep at its end.
+/// The size from which an allocation gets its own mapping. Setting this also stops glibc from
+/// raising the threshold by itself, which would let each arena keep more free memory.
 const MMAP_THRESHOLD_BYTES: libc::c_int = 4 << 20;
 const TRIM_THRESHOLD_BYTES: libc::c_int = 2 << 20;
-/// The shortest pause between trims. Memory that one arena has freed is unavailable to the others
-/// until it is trimmed. A large array takes seconds to leave the queue, and the next may well be
-/// built in another arena.
+/// The shortest pause between trims. Trims must be frequent, because memory that one arena has
+/// freed is unavailable to the others until it is trimmed. For example, a large job array leaves
+/// the queue within seconds, and the next array may well be built in another arena.
 const MIN_TRIM_PAUSE: Duration = Duration::from_millis(500);
 const MAX_TRIM_PAUSE: Duration = Duration::from_secs(10);
-/// A trim of a large, fragmented heap is slow, so the pause is this many times as long as it took.
+/// The pause after a trim, as a multiple of the time that the trim took. Trimming a large,
+/// fragmented heap is slow.
 const PAUSE_PER_TRIM_TIME: u32 = 100;
 
 /// Tunes the allocator, and starts a thread that trims it periodically. Call this before starting
 /// other threads.
 pub(super) fn tune_allocator() {
-    // glibc allows eight arenas for each CPU. The threads that wait for the disk would fill them
-    // all with partly used pages, though only one thread for each CPU can allocate at a time.
+    // Limit the arenas to about one for each CPU, since no more threads than that can allocate at a
+    // time. glibc's default is eight for each CPU, and the threads that wait for the disk would
+    // fill them all with partly used pages.
     let cpus = std::thread::available_parallelism().map_or(1, usize::from);
     let arenas = libc::c_int::try_from(cpus.max(2)).unwrap_or(libc::c_int::MAX);
     // SAFETY: these calls only tune the allocator, and no other thread is using it yet.

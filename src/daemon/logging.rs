@@ -5,7 +5,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 const FILTER_VARIABLE: &str = "ANTHILL_LOG";
-/// A target matches by prefix, so this one covers all of Anthill's crates.
+/// The log target that covers all of Anthill's crates, since a target matches by prefix.
 const OWN_TARGET: &str = "anthill";
 
 /// Starts logging. The filter comes from `ANTHILL_LOG`, or else from `setting`, which is `log` in
@@ -44,8 +44,8 @@ fn filter_from_env() -> Option<String> {
 
 /// Adds the comma-separated `TARGET=LEVEL` items of `text` to the default filter.
 ///
-/// A bare level applies to Anthill's own crates. `Targets` would apply it to every crate but
-/// those, and would take a misspelt level for a target.
+/// A bare level applies to Anthill's own crates. The parser of `Targets` is not used, because it
+/// would apply a bare level only to the other crates, and would take a misspelt level for a target.
 fn parse_filter(text: &str) -> Result<Targets> {
     let mut filter = Targets::new()
         .with_default(LevelFilter::ERROR)
