@@ -39,7 +39,8 @@ pub struct Config {
 
 #[derive(Debug, Clone, Default)]
 pub struct WorkstationConfig {
-    /// The users who may change the terms. If empty, anyone who works at the machine may.
+    /// The users who may change the workstation's sharing terms. If empty, anyone who works at the
+    /// machine may.
     pub users: BTreeSet<String>,
     /// The directories of other agents on this machine, whose jobs must not count as the owner's
     /// work.

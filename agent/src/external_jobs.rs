@@ -117,8 +117,8 @@ impl Watchers {
         let found =
             if follows { CgroupMounts::mounted().jobs(self.node.as_str()) } else { [].into() };
         let mut all = self.all.lock();
-        // A job's totals are the sum over its watchers, so keep one that ended early until the rest
-        // have ended.
+        // A job's totals are the sum over its watchers, so keep a watcher that ended early until
+        // the job's other watchers have ended.
         let mut current: BTreeSet<JobId> = metering.lock().announced_slurm_jobs().collect();
         current.extend(logins.keys());
         for (&key, watcher) in all.iter_mut() {
@@ -202,8 +202,8 @@ impl Watchers {
     }
 
     /// Checks that Slurm names its cgroups in a way that Anthill knows. The check reads every
-    /// process, so it runs rarely, and only while a job that a collector has placed on this node
-    /// cannot be found.
+    /// process, so it runs rarely. It runs only while `is_in_doubt`, which means that a collector
+    /// has reported a job on this node that cannot be found.
     fn check_layout(&self, is_in_doubt: bool) {
         if self
             .layout_check
@@ -252,8 +252,9 @@ impl Watchers {
             std::thread::sleep(Duration::from_millis(10));
         }
         let mut all = self.all.lock();
-        // Only decoding could merge the watchers' stacks, and root must not do that. The longest
-        // profile is kept, and a collector says which period it covers.
+        // Keep only the stack profile that covers the longest time. Merging the profiles would mean
+        // decoding the user's data, which root must not do. A collector tells the user which period
+        // the kept profile covers.
         let meant = all.range(of_job(job)).map(|(_, one)| one).filter(|one| is_in_attempt(one));
         let longest = meant.max_by_key(|one| {
             one.dir.stack_profile_saved_at().map(|at| at.duration_since(one.spec.started_at))

@@ -35,9 +35,9 @@ pub fn hardware() -> Hardware {
     }
 }
 
-/// Loads or creates the id that tells collectors whether this agent still remembers its attempts,
-/// which is why it is stored beside them. A new id ends the node's jobs, so there are two copies,
-/// and each repairs the other.
+/// Loads or creates the id of the directory of attempts. A changed id tells the collectors that
+/// this agent has forgotten its attempts, and they then end the node's jobs. The id is therefore
+/// stored beside the attempts, in two copies that each repair the other.
 fn disk_id(agent_dir: &Path) -> disk::Result<RandomId> {
     const REMEDY: &str = "delete it and any disk.copy beside it, and start the agent again; \
         the jobs that the node was running then end as node_fail";

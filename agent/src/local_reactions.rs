@@ -51,8 +51,8 @@ fn drop_oldest_closed(alerts: &mut Alerts) -> usize {
     closed.len().saturating_sub(MAX_UNREPORTED)
 }
 
-/// The alerts for the next report. Collectors accept only the oldest of the open alerts, so closed
-/// alerts come first, to free space for them.
+/// Selects the alerts for the next report. Collectors accept only a limited number of open alerts,
+/// so closed alerts are sent first, to make room.
 fn due_for_report(alerts: &Alerts) -> Vec<&Alert> {
     let (mut open, closed): (Vec<_>, Vec<_>) =
         alerts.values().partition(|(alert, _)| alert.is_open());
@@ -201,7 +201,8 @@ impl Host for LocalReactions {
     async fn snapshot(&self, metrics: BTreeSet<String>, second: i64) -> ClusterSnapshot {
         let samples = {
             let (watched, readings) = &mut *self.watched.lock();
-            // Readings that were taken for other scripts would make a metric seem absent.
+            // If the scripts now read other metrics, discard the old readings. They lack the new
+            // metrics, which would then seem absent.
             if std::mem::replace(watched, metrics.clone()) != metrics {
                 *readings = Readings::default();
             }

@@ -1,9 +1,9 @@
 //! Stores frames on disk, one file per chunk, until they are safe, which means that two collectors
-//! have them.
+//! have them. A frame is one encoded sample, and a chunk is a run of consecutive frames.
 //!
 //! Writes are not fsynced, because that would disturb jobs. A killed agent loses nothing, and a
-//! power cut loses only what was neither written back nor sent. Over budget, the oldest chunks are
-//! dropped and the loss is counted.
+//! power cut loses only what was neither written back nor sent. If the spool exceeds its disk
+//! budget, the oldest chunks are dropped and the loss is counted.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -78,7 +78,7 @@ pub struct Spool {
 
 /// Everything that a new connection must send.
 pub(crate) struct Subscription {
-    /// The growing chunk so far, which `live` continues.
+    /// The frames of the growing chunk so far. Its later frames arrive through `live`.
     pub(crate) recent: Vec<Upload>,
     pub(crate) live: broadcast::Receiver<Arc<Upload>>,
     /// The file numbers of closed chunks, oldest first, for [`Spool::read`].
@@ -224,7 +224,8 @@ impl Spool {
         let frames = match fs::read(self.files.path(number)) {
             Ok(bytes) => intact_frames(&bytes),
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
-            // The file may be readable on the next connection.
+            // Do not count the frames as lost, since the file may be readable on the next
+            // connection.
             Err(_) => return Vec::new(),
         };
         if let Some(chunk) = self.index.lock().chunks.get_mut(&number) {

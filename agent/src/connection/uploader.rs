@@ -18,8 +18,8 @@ use tokio::time::Instant;
 use super::spool::{Spool, Subscription};
 
 const BACKLOG_BYTES_PER_SECOND: f64 = 2e6;
-/// How long to wait for an acknowledgement. This is checked when the next frame is sent, which
-/// needs no timer, so it is set just under the intended two seconds.
+/// How long to wait for an acknowledgement. The intended limit is two seconds. To avoid a timer,
+/// the wait is checked only when a frame is sent, once a second, so the value is a little less.
 const ACK_TIMEOUT: Duration = Duration::from_millis(1800);
 
 /// Uploads until the connection fails. Also fails if the collector stops acknowledging live frames

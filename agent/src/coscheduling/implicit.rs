@@ -58,9 +58,9 @@ impl Arbiter {
         }
     }
 
-    /// Copies from `former` how long each job has run. Otherwise every arrival or departure would
-    /// reset those times, and some jobs could starve. `places` has each job's index in `former`, if
-    /// it was there.
+    /// Copies each job's run time from the previous arbiter, `former`. Otherwise every arrival or
+    /// departure would reset those times, and some jobs could starve. `places` has each job's index
+    /// in `former`, if it was there.
     pub(super) fn inherit_from(
         &mut self,
         former: &Self,
@@ -143,8 +143,8 @@ impl Arbiter {
         let holder = &self.all[self.holder];
         let other = &self.all[place];
         let is_awaited = activity.is_none_or(|it| it.has_unread) || self.is_communicating(other);
-        // A contender may not get far ahead of whichever other has run least. Comparing only with
-        // the holder would let two jobs alternate and starve a third.
+        // A contender may not preempt if it has run much longer than the contender that has run
+        // least. Comparing only with the holder would let two jobs alternate and starve a third.
         let rest = self.all.iter().enumerate().filter(|(one, _)| *one != place);
         let least_ms = rest.map(|(_, one)| one.served_ms).fold(f64::INFINITY, f64::min);
         // Two nodes may each be running the job that the other one waits for. If both switched at

@@ -163,7 +163,8 @@ impl Coscheduler {
             if Instant::now() >= review_at || !members.keys().eq(&known) {
                 known = members.keys().copied().collect();
                 review_at = Instant::now() + REVIEW_INTERVAL;
-                // Regroup at normal priority, since the jobs control how long it takes.
+                // Regroup at normal priority, since the jobs' own behaviour decides how long
+                // regrouping takes.
                 scheduling::set_low_latency(false);
                 sharing_groups = regroup(members, &sharing_groups);
                 scheduling::set_low_latency(true);

@@ -74,8 +74,9 @@ fn describe(order: &Order) -> (&'static str, AttemptId) {
     }
 }
 
-/// Passes a stack profile that is within the limit and has the right checksum. A power cut can tear
-/// the file, which would then replace a good checkpoint. The contents are the user's, and stay unread.
+/// Returns the stack profile if it is within the size limit and its checksum is right. A power cut
+/// can leave a partly written file, which must not replace a good checkpoint. The contents come
+/// from the user, and are not decoded.
 fn if_whole(stack_profile: Option<Vec<u8>>) -> Option<Bytes> {
     let profile = stack_profile.filter(|it| it.len() <= MAX_STACK_PROFILE_BYTES)?;
     let (_version, record) = profile.split_first()?;
@@ -87,8 +88,8 @@ pub(super) fn saved_stack_profile(dir: &AttemptDir) -> Option<Bytes> {
     if_whole(dir.stack_profile())
 }
 
-/// Has the supervisor save a new stack profile. An older one is not returned, because its snapshot
-/// would pass for the present.
+/// Asks the supervisor to save a new stack profile, and returns it. An older profile is never
+/// returned, because its snapshot of the threads would be mistaken for their current state.
 fn fresh_stack_profile(dir: &AttemptDir) -> Option<Bytes> {
     let older = dir.stack_profile();
     if_whole(dir.request_stack_profile().filter(|newer| Some(newer) != older.as_ref()))
@@ -408,8 +409,8 @@ impl Attempts {
         }
     }
 
-    /// Removes a finished attempt. One that is still running is stopped instead, and is forgotten
-    /// after its end has been reported.
+    /// Removes a finished attempt. An attempt that is still running is stopped instead, and is
+    /// forgotten after its end has been reported.
     fn forget(&self, attempt: AttemptId) {
         let dir = self.dir_of(attempt);
         if self.is_running(attempt) {

@@ -17,7 +17,8 @@ use super::attempts::{Attempts, saved_stack_profile};
 use crate::connection::collector_client::CollectorClient;
 
 const TICK: Duration = Duration::from_secs(2);
-/// The intervals double from the first to the longest.
+/// The time before an attempt's first upload. Each later interval is twice as long, up to
+/// [`LONGEST_INTERVAL`].
 const FIRST_INTERVAL: Duration = Duration::from_secs(10);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(600);
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30);

@@ -24,7 +24,8 @@ use super::user_usage::{Load, UsageTracker, UserUsage, exceeds, excess, sum};
 use crate::config::Config;
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(2);
-/// A violation must persist for this many scans, so that a login or a quick command is not one.
+/// How many scans must find a violation before it is acted on, so that a login or a quick command
+/// does not count.
 const MIN_SCANS: u32 = 2;
 /// Usage below this does not count as using the node: CPUs, fraction of its memory, and GPUs.
 const USAGE_THRESHOLD: Load = [0.3, 0.05, 0.5];

@@ -28,7 +28,8 @@ impl MemberResolver {
     pub(super) fn uids_in(&mut self, reservation: &ActiveReservation) -> BTreeSet<u32> {
         self.uids(&reservation.users);
         let mut uids = self.uids_of(&reservation.users, &reservation.uids, name_of);
-        // A collector of the first release sends only the holder's uid.
+        // Add the holder's uid if it cannot be checked against a name on this machine. A collector
+        // of the first release sends no other uids.
         let holder = &reservation.launch.user;
         if !self.known.contains_key(&holder.name) && name_of(holder.uid).is_none() {
             uids.insert(holder.uid);
@@ -36,8 +37,9 @@ impl MemberResolver {
         uids
     }
 
-    /// Prefers the uid that a name was booked with, so that a later owner of the name is not a
-    /// member. A booked uid that now belongs to another name is left out.
+    /// Resolves `names` to uids. The uid that a name had at booking is preferred, so that someone
+    /// who is later given the name does not become a member. A booked uid that now belongs to
+    /// another name is left out.
     fn uids_of(
         &self,
         names: &BTreeSet<String>,
@@ -91,9 +93,10 @@ impl MemberResolver {
         present.filter(move |&uid| has_unresolved && self.may_be_among(names, look_up_name(uid)))
     }
 
-    /// Whether a uid may belong to one of `names`, given the result of looking up its name. A uid
-    /// that has no name does not. If neither the uid nor the names can be looked up, the answer is
-    /// yes, so that an outage of the user directory does not get a member's processes stopped.
+    /// Whether a uid may belong to one of `names`, given the result of looking up the uid's name.
+    /// The answer is no for a uid that has no name. The answer is yes if neither the uid nor the
+    /// names can be looked up, so that an outage of the user directory does not get a member's
+    /// processes stopped.
     fn may_be_among(&self, names: &BTreeSet<String>, name: nix::Result<Option<String>>) -> bool {
         match name {
             Ok(name) => name.is_some_and(|name| names.contains(&name)),

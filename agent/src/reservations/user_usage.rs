@@ -64,8 +64,9 @@ impl UsageTracker {
         let mut gone = std::mem::take(&mut self.seen);
         let before: Vec<_> =
             processes.iter().map(|(_, it)| gone.remove(&(it.pid, it.starttime))).collect();
-        // When a child is reaped, all of its time reaches its parent at once. Skip that for
-        // children seen earlier, whose time has been counted.
+        // When a child is reaped, all of its CPU time is added to its parent's counters at once. Do
+        // not charge that to the parent if an earlier scan saw the child, since its time has
+        // already been counted.
         let reaping_parents: BTreeSet<i32> = gone.values().map(|child| child.parent).collect();
         let mut users = BTreeMap::<u32, UserUsage>::new();
         let mut gpus = BTreeSet::new();

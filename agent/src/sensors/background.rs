@@ -87,8 +87,8 @@ impl BackgroundSensor {
                 Err(_) => is_on_time = false,
             }
         }
-        // Include counters only if they were read on time. One from another moment than the
-        // sample's would give a false rate.
+        // Include counters only if they were read on time. A counter that was read later than the
+        // sample's time would give a false rate.
         let values = self
             .last
             .0

@@ -44,7 +44,8 @@ impl Sensor for Cpu {
             ] {
                 sample.put_if_known(metric.of_node(), ms.map(|ms| ms * 1000));
             }
-            // The parser drops the cores' numbers, which have holes while some are offline.
+            // Read the cores' numbers from the text, since the parser drops them. They are not
+            // consecutive while some cores are offline.
             let numbers =
                 text.lines().filter_map(|line| line.strip_prefix("cpu")?.split(' ').next());
             for (number, time) in numbers.filter(|n| !n.is_empty()).zip(&stats.cpu_time) {

@@ -17,7 +17,7 @@ const SECTOR_BYTES: u64 = 512;
 
 enum DeviceClass {
     Disk,
-    /// One path to the multipath NVMe disk of this name.
+    /// One of the paths to a multipath NVMe disk, with that disk's name.
     PathTo(String),
     /// A partition, or a device that is built on others.
     Other,

@@ -17,7 +17,8 @@ use super::{MAX_DEVICES, Sensor};
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum InterfaceClass {
     Hardware,
-    /// Counted only where there is no physical interface, as in a container.
+    /// A virtual interface, which is counted only where there is no physical one, as in a
+    /// container.
     Virtual,
     /// The loopback interface, or one that is built on others.
     Internal,

@@ -20,7 +20,7 @@ fn library() -> Result<&'static Nvml, NvmlError> {
     LOADED.get().map_or_else(|| Nvml::init().map(|nvml| LOADED.get_or_init(|| nvml)), Ok)
 }
 
-/// Lists each GPU with its device name and UUID. One that has fallen off the bus is left out.
+/// Lists each GPU with its device name and UUID. A GPU that has fallen off the bus is left out.
 fn devices(nvml: &Nvml) -> impl Iterator<Item = (Device<'_>, String, String)> {
     (0..nvml.device_count().unwrap_or(0).min(MAX_DEVICES as u32)).filter_map(|index| {
         let device = nvml.device_by_index(index).ok()?;

@@ -6,7 +6,8 @@
 use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try, nvml_try_count};
 
-/// Room for processes that start between asking for their number and asking for the list.
+/// The extra entries in the buffer for a GPU's processes. More may start between the call that
+/// counts them and the call that lists them.
 const SPARE_PROCESSES: u32 = 8;
 /// NVML's `NVML_VALUE_NOT_AVAILABLE`.
 const NOT_AVAILABLE: u64 = u64::MAX;

@@ -9,8 +9,8 @@ use anthill_protocol::telemetry::sample::Sample;
 
 use super::{MAX_DEVICES, Sensor, sysfs};
 
-/// No zone uses this much between readings, so a larger step means that the counter was reset
-/// rather than wrapped.
+/// The largest increase in a zone's counter that is plausible between two readings. If a counter
+/// falls, and a wraparound would imply at least this much, the counter is taken to have been reset.
 const MAX_STEP_MICROJOULES: u64 = 20_000_000_000;
 
 pub(super) struct Rapl {

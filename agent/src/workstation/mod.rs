@@ -220,9 +220,9 @@ impl PolicyState {
             else {
                 continue;
             };
-            // A job that the cluster has suspended for an owner must not stay suspended forever.
-            // With no collector, a job that runs only on this node resumes by itself; the cluster
-            // sends its desired state again on the next connection.
+            // A job that the cluster has suspended for an owner must not stay suspended forever. So
+            // if no collector is reachable, a job that runs only on this node resumes by itself.
+            // The cluster sends its desired state again on the next connection.
             let mut state = dir.desired_state();
             if state.is_suspended_for_owner
                 && recall.is_none()
