@@ -155,8 +155,8 @@ impl JobDir {
         codec::decode(&fs::read(&path).at(&path)?).map_err(|error| FileError::damaged(&path, error))
     }
 
-    /// If the list cannot be written, the old one is removed, so that the step daemon takes no
-    /// token.
+    /// Writes the list of revoked tokens for the step daemon. If that fails, the old list is
+    /// removed, which makes the step daemon refuse every token.
     pub(crate) fn save_revoked_tokens(
         &self,
         revoked: Option<&RevokedTokens>,

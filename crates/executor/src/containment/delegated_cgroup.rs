@@ -18,7 +18,7 @@ use super::probe;
 
 const UNIT: &str = "anthill-jobs.service";
 const UNIT_RUNTIME_DIR: &str = "/run/anthill-jobs";
-/// How long launches wait for the unit to start, or to come back.
+/// How long a launch waits for the systemd unit that holds jobs to start or restart.
 const UNIT_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
@@ -67,8 +67,8 @@ impl CgroupSource {
         loop {
             if let Some(mut delegated) = DelegatedCgroup::load(file) {
                 *missing_since.lock() = None;
-                // An upgrade does not restart the unit, so an older version may not have enabled
-                // this controller.
+                // Enable the `pids` controller here too. An upgrade does not restart the unit, so
+                // it may have been set up by an older version that did not enable it.
                 if let Some(cgroup) = &mut delegated.cgroup {
                     cgroup.enable_pids(&delegated.supervisors);
                 }

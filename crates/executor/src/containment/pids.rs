@@ -77,9 +77,9 @@ impl Cgroup {
         })
     }
 
-    /// Sets the limit to zero if the job has hit it, so that a fork bomb cannot replace processes
-    /// as they are killed. Other jobs keep their limit, since a fork refused during the kill would
-    /// look as if they had hit it.
+    /// Sets the process limit to zero if the job has hit it, so that a fork bomb cannot replace its
+    /// processes as they are killed. A job that has not hit the limit keeps it. Otherwise a fork
+    /// that was refused during the kill would make it seem that the job had.
     pub(super) fn stop_fork_bomb(&self) {
         if let Some(dir) = self.pids_dir().filter(|dir| has_refused_a_fork(dir)) {
             let _ = write_control(dir, "pids.max", 0);

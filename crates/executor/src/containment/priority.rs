@@ -79,11 +79,12 @@ pub struct IdlePriority {
 }
 
 impl IdlePriority {
-    /// `parent` is the parent of the jobs' cgroups.
+    /// Finds the cgroup to keep idle, given `parent`, the parent of the jobs' cgroups.
     pub fn of(parent: Option<&Cgroup>) -> Self {
         let dir = parent.and_then(Cgroup::cpu_dir);
         let slice = dir.and_then(|dir| dir.ancestors().find(|above| above.ends_with(SLICE)));
-        // In v2, the agent has controllers only in a cgroup that it does not share.
+        // Without the slice, use the parent itself, unless it is the root. In v2 this affects no
+        // other work, because the agent has controllers only in a cgroup that it does not share.
         let idle_cgroup = slice.or(dir.filter(|dir| !is_root(dir)));
         Self {
             idle_cgroup: idle_cgroup.map(Into::into),

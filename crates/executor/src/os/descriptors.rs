@@ -23,7 +23,8 @@ pub fn set_cloexec_on_all() -> io::Result<()> {
     Ok(())
 }
 
-/// The numbers of the open descriptors other than 0 to 2, and of one that is no longer open.
+/// Lists the open descriptors other than 0 to 2. The list includes the descriptor that was used to
+/// read it, which is closed again by now.
 fn open_after_stdio() -> io::Result<Vec<RawFd>> {
     let mut numbers = Vec::new();
     for entry in std::fs::read_dir("/proc/self/fd")? {
@@ -33,8 +34,9 @@ fn open_after_stdio() -> io::Result<Vec<RawFd>> {
     Ok(numbers)
 }
 
-/// Makes every descriptor other than 0 to 2 and `kept` refer to `replacement`. This releases their
-/// files after a fork, where closing them would leave their owners with numbers that get reused.
+/// Makes every descriptor other than 0 to 2 and `kept` refer to `replacement`, which releases the
+/// files that a forked child has inherited. Closing the descriptors would be unsafe: Rust values
+/// still own them, and their numbers would be reused.
 pub(crate) fn replace_all_but(kept: &[BorrowedFd], replacement: &File) -> io::Result<()> {
     for descriptor in open_after_stdio()? {
         if kept.iter().all(|kept| kept.as_raw_fd() != descriptor) {

@@ -57,7 +57,8 @@ fn exit_now(status: i32) -> ! {
     unsafe { libc::_exit(status) }
 }
 
-/// A panic must not unwind into the frames that belong to the other process after a fork.
+/// Runs `work`, and exits with its status. A panic is caught here, since after a fork it must not
+/// unwind into the frames that belong to the other process.
 fn run_and_exit(work: impl FnOnce() -> i32) -> ! {
     match catch_unwind(AssertUnwindSafe(work)) {
         Ok(status) => exit_now(status),
@@ -103,9 +104,9 @@ pub(crate) struct ReapedChild {
 /// nix's `waitpid` would lose the status of a child that a real-time signal killed.
 pub(crate) fn reap() -> nix::Result<Option<ReapedChild>> {
     let mut status = 0;
-    // SAFETY: `rusage` is only numbers.
+    // SAFETY: `rusage` holds only numbers, for which zero is valid.
     let mut used = unsafe { std::mem::zeroed::<libc::rusage>() };
-    // SAFETY: both are valid for the writes.
+    // SAFETY: `status` and `used` are both valid for the kernel to write.
     let pid = Errno::result(unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut used) })?;
     let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
     Ok((pid > 0).then(|| ReapedChild {

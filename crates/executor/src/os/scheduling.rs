@@ -40,7 +40,8 @@ fn set_policy(policy: libc::c_int, sched_priority: u32, sched_runtime: u64) -> b
     unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &wanted, 0) == 0 }
 }
 
-/// From Linux 6.12, a thread with a short time slice runs ahead of those with long ones when it wakes.
+/// Gives this thread a short time slice. From Linux 6.12, such a thread runs ahead of those with
+/// long slices when it wakes.
 pub(crate) fn set_short_time_slice() -> bool {
     set_policy(libc::SCHED_OTHER, 0, 200_000)
 }

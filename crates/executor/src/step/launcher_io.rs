@@ -64,7 +64,8 @@ pub(super) fn write_output(
     failure
 }
 
-/// Reads standard input, and waits until the first task has `taken` each piece before the next.
+/// Reads standard input in pieces. After each piece, waits for `taken` to say that the first task
+/// has received it.
 pub(super) fn read_input(
     mut input: impl Read,
     event_sender: &mpsc::Sender<LauncherEvent>,

@@ -31,7 +31,8 @@ use super::wire::{
 use crate::attempt::job_dir::{JobDir, SupervisorRequest};
 use crate::os::terminal;
 
-/// Anyone can connect, so unauthenticated connections are limited in number and in time.
+/// The most connections that may be waiting to authenticate. Anyone can connect, so such
+/// connections are limited both in number and in time.
 const MAX_HANDSHAKES: usize = 256;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long an attached job waits for the command that submitted it.

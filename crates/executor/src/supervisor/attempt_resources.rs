@@ -51,8 +51,8 @@ pub(super) fn create(spec: &AttemptSpec) -> disk::Result<(UnixListener, bool)> {
 /// Removes the job's temporary directory by running `rm` as the job's user.
 ///
 /// `rm` copes with any depth, whereas `remove_dir_all` could overflow the stack on a tree that a
-/// job built. Whoever owns the directory by now, the user's rights apply: they may have moved in,
-/// mounted or substituted something that they could not delete themselves.
+/// job built. Only the user's rights are used, whoever owns the directory by now. The user may have
+/// moved, mounted or substituted something there that they could not delete themselves.
 fn remove_temporary(dir: &Path, user: Option<(u32, u32)>) {
     let Some(found) = fs::remove_dir(dir).err().and_then(|_| dir.symlink_metadata().ok()) else {
         return;

@@ -86,7 +86,8 @@ impl JobCredentials {
         }
         let status = read_kernel_file(format!("/proc/{pid}/status"))?;
         let ids = |name| status_ids(&status, name);
-        // A set-user-id or set-group-id program has ids that are not the user's to lend.
+        // Use the ids only if the real, effective, saved and file system ids all agree. A
+        // set-user-id or set-group-id program has ids that the user does not have.
         let gid = *ids("Gid:").first()?;
         let is_plain = ids("Uid:") == [uid; 4] && ids("Gid:") == [gid; 4];
         let groups = ids("Groups:").into_iter().map(Gid::from_raw).collect();
@@ -103,7 +104,7 @@ impl JobCredentials {
     /// The same credentials, with the group that marks a profiler process.
     pub(super) fn for_profiler(&self) -> Self {
         let Self::Other { uid, gid, groups } = self else { return Self::Unchanged };
-        // In a user namespace the group may not exist.
+        // Add the group only if every group id is mapped. In a user namespace, it may not exist.
         let exists = read_kernel_file("/proc/self/gid_map")
             .is_none_or(|map| map.contains(&u32::MAX.to_string()));
         let groups = groups.iter().copied().chain(exists.then_some(PROFILER_GID.into())).collect();

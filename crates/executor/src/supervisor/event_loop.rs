@@ -342,9 +342,9 @@ impl<'a> EventLoop<'a> {
 
     fn deliver_signal(&self, signal: resources::Signal) {
         let is_attached = self.launch.program.is_attached();
-        // If no step is running, the signal goes to the script instead, except in a job submitted
-        // through Slurm's commands. Slurm would drop it, and a script that does not expect a signal
-        // dies of it.
+        // If no step is running, the signal goes to the script instead. A job that was submitted
+        // through Slurm's commands is exempt. Slurm would drop the signal, so such a script does
+        // not expect it, and would die of it.
         let falls_back_to_script = self.launch.share == 0 && self.launch.resources.slurm.is_none();
         let to_script = !is_attached
             && (signal.to_script

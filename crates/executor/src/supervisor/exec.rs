@@ -165,7 +165,7 @@ impl Spawner<'_> {
         let launch = &self.spec.launch;
         self.enter_job(&[], None)?;
         unistd::dup2_stdin(listener).map_err(failed("pass on the step daemon's socket"))?;
-        // This path still works after the binary has been replaced.
+        // `/proc/self/exe` still works after the binary has been replaced.
         let mut command =
             self.command(&Program::default(), vec!["/proc/self/exe".into(), "porter".into()]);
         command
@@ -196,8 +196,8 @@ impl Spawner<'_> {
             codec::decode(&bytes).map_err(io::Error::other).map_err(failed("read the task"))?;
         set_umask_and_cwd(&program)?;
         let mut command = self.command(&program, program.arguments.clone());
-        // The step's values of these override the job's, since a step may have fewer nodes than its
-        // job.
+        // The step's values of these variables override the job's, since a step may have fewer
+        // nodes than its job.
         let own = ["ANTHILL_FIRST_NODE", "ANTHILL_FIRST_ADDRESS", "ANTHILL_NODE_COUNT"];
         command.envs(
             program
@@ -262,8 +262,9 @@ fn exec(mut command: Command, program: &Program) -> Result<Never, ExecFailure> {
     })
 }
 
-/// Whether the command is in no directory of `PATH`. A failed search reports any directory
-/// that it could not enter, whereas a shell would report that the command was not found.
+/// Whether the command is in no directory of `PATH`. This is needed because a failed `exec` reports
+/// "permission denied" if it could not enter one of those directories, whereas a shell would report
+/// that the command was not found.
 fn is_missing_from_path(command: &Command) -> bool {
     let name = command.get_program();
     let path =

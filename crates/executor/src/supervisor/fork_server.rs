@@ -46,7 +46,7 @@ impl ForkServer {
 fn spawn_server(agent_dir: &Path) -> io::Result<OwnedFd> {
     let (ours, theirs) =
         socket::socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-    // This path still works after the binary has been replaced.
+    // `/proc/self/exe` still works after the binary has been replaced.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("anthill").arg("keeper").arg(agent_dir).stdin(theirs).stdout(Stdio::null());
     process::detach(&mut command);
@@ -58,7 +58,8 @@ fn spawn_server(agent_dir: &Path) -> io::Result<OwnedFd> {
 /// Forks a supervisor for each request on standard input, until the agent exits.
 pub fn run(agent_dir: &Path) -> io::Result<()> {
     signals::auto_reap_children();
-    // A supervisor outlives its parent, the profiler process, and a container's `init` may not reap it.
+    // Adopt and reap orphaned supervisors. A supervisor outlives its parent, the profiler process,
+    // and a container's `init` may not reap it.
     nix::sys::prctl::set_child_subreaper(true)?;
     loop {
         let connection = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);

@@ -54,8 +54,9 @@ impl<'a> Freezer<'a> {
     ) {
         let cause =
             if state.is_suspended_for_owner { FreezeCause::Owner } else { FreezeCause::Queue };
-        // Ignore a notice that only mirrored another node's eviction once that has ended. The agent
-        // withdraws it only at its next round, and the other ranks have already resumed.
+        // A notice with the reason `Elsewhere` only mirrors a suspension on another node, so ignore
+        // it once that suspension has ended. The agent withdraws the notice only at its next round,
+        // and the other ranks have already resumed.
         let notice =
             notice.filter(|it| it.why != EvictionReason::Elsewhere || state.is_suspended_for_owner);
         self.suspended_by = state.is_suspended.then_some(cause);

@@ -1,10 +1,12 @@
 //! Estimates a job's peak unreclaimable memory.
 //!
 //! No single figure from the kernel is right. Periodic checks miss short spikes. A cgroup's peak
-//! includes page cache. A process's peak resident size (peak RSS) includes mapped files, and those
-//! of several processes cannot be summed, since they may occur at different times or share pages.
-//! So the estimate is the highest check, or the highest single peak RSS as far as other evidence
-//! shows that it was not files.
+//! (the "charged peak") includes page cache. A process's peak resident size (peak RSS) includes
+//! mapped files. The peaks of several processes cannot be summed either, since they may occur at
+//! different times or share pages.
+//!
+//! The estimate is therefore the higher of two figures: the highest periodic check, and the highest
+//! peak RSS of one process, less the part that may have been mapped files.
 
 use anthill_profiler::process::MemoryUsage;
 
@@ -15,8 +17,8 @@ pub(super) struct PeakMemory {
     charged_peak: u64,
     /// The charged peak less the page cache, at its highest over all checks.
     uncached: Option<u64>,
-    /// Like `uncached`, but only over the checks that found a new charged peak, when the two
-    /// figures are from the same moment.
+    /// Like `uncached`, but only over the checks that found a new charged peak. At those checks,
+    /// the peak and the page cache are from about the same moment.
     uncached_at_peak: u64,
     /// `uncached_at_peak` at the last call of [`Self::so_far`].
     uncached_at_last_scan: u64,
@@ -52,9 +54,9 @@ impl PeakMemory {
 
     /// Returns the estimate for a job that is still running.
     ///
-    /// Once a process has been reaped by its parent, the kernel hides its peak RSS until the
-    /// supervisor reaps that parent, but shows its page faults at once. So `faulted_by_ended`
-    /// substitutes for the peak RSS of the processes that ended since the last call: it is the
+    /// Once a process has been reaped by its parent, its peak RSS is hidden until the supervisor
+    /// reaps that parent. Its page faults are visible at once, however. So for the processes that
+    /// have ended since the last call, `faulted_by_ended` stands in for the peak RSS. It is the
     /// memory that their faults could have allocated.
     pub(super) fn so_far(
         &mut self,

@@ -54,9 +54,9 @@ struct Watcher<'a> {
 
 /// Opens the script's standard output, if that is a regular file owned by the script's user.
 fn open_script_log(script: i32) -> Option<File> {
-    // A user can open any file with O_PATH, and then make the process root's by running sudo as far
-    // as its prompt. From there they cannot change its descriptors, so this order of checks leaves
-    // no race.
+    // The order of these checks prevents a race. A user can open any file with O_PATH, and can then
+    // make the process root's by running sudo as far as its prompt. But from then on they cannot
+    // change its descriptors, so the uid is read first and the descriptor afterwards.
     let uid = tree::real_uid(script)?;
     let path = format!("/proc/{script}/fd/1");
     let is_for_writing = std::fs::symlink_metadata(&path).ok()?.mode() & 0o200 != 0;
@@ -205,7 +205,7 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         let until = Instant::now() + pause.min(due);
         let mut commands = Vec::new();
         has_task_ended = false;
-        // The profiler's messages end a wait too, but are no reason for a check.
+        // A message from the profiler also ends a wait, but calls for no check, so keep waiting.
         while !has_task_ended && commands.is_empty() && Instant::now() <= until {
             let left = until.saturating_duration_since(Instant::now());
             (has_task_ended, commands) = watcher.wait_for_events(left + Duration::from_millis(1));

@@ -10,8 +10,9 @@ use jiff::Timestamp;
 use procfs::process::{Stat, StatFlags};
 use serde::{Deserialize, Serialize};
 
-/// A group that no account has. Root gives it to a job's profiler process, which runs as the job's
-/// user outside the job, so that a user's own process cannot pass for one.
+/// The id of a group that no account belongs to, which marks a profiler process. That process runs
+/// as the job's user but outside the job, so would otherwise look like a login process. Only root
+/// can give the group, so a user's own process cannot pass for a profiler.
 pub(crate) const PROFILER_GID: u32 = 0x7fff_fffd;
 
 /// Whether `uid` is a system account: below `UID_MIN`, or in the range that holds systemd's dynamic

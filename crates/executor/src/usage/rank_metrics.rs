@@ -8,7 +8,7 @@ use anthill_protocol::job::attempt_profile::AttemptProfile;
 use anthill_protocol::telemetry::metric::{self, Metric, SeriesKey};
 use anthill_protocol::telemetry::sample::Sample;
 
-/// Ranks beyond this many on one node get totals but no series.
+/// The most ranks of a job on one node that get their own series. Further ranks get only totals.
 const MAX_RANK_SERIES: usize = 512;
 
 /// The highest CPU time outside MPI seen so far for each rank. That time is an estimate that can
@@ -25,8 +25,8 @@ impl RankMetrics {
         let breakdown = &attempt_profile.breakdown;
         put(metric::CPU_WAIT.of_node(), breakdown.cpu_wait_seconds);
         put(metric::IO_WAIT.of_node(), breakdown.io_wait_seconds);
-        // A supervisor of the first release, which weighted samples wrongly, can still be running
-        // after an upgrade.
+        // Skip the figures from a supervisor of the first release, which weighted samples wrongly.
+        // Such a supervisor can still be running after an upgrade.
         if !attempt_profile.has_correct_weights {
             return;
         }

@@ -14,15 +14,16 @@ use super::job_dir::{self, JobDir, MPICH_HOSTS, OPEN_MPI_HOSTS, REMOTE_SHELL};
 pub(crate) const TAG: &str = "ANTHILL_ATTEMPT_TAG";
 pub(crate) const CPUS: &str = "ANTHILL_CPUS";
 pub(crate) const CUDA: &str = "CUDA_VISIBLE_DEVICES";
-/// A copy of the job's original `CUDA_VISIBLE_DEVICES`, by which a step can tell that the script
-/// has changed it.
+/// The variable that holds a copy of the job's original `CUDA_VISIBLE_DEVICES`. A step compares the
+/// two to tell whether the script has changed it.
 const CUDA_AS_GIVEN: &str = "ANTHILL_GPUS_VISIBLE";
 pub(crate) const STEP: &str = "ANTHILL_STEP";
 
 type Variables = Vec<(&'static str, OsString)>;
 
 /// Variables specific to one job, node or task, which a job or step started from inside a job does
-/// not inherit. [`TASK_VARIABLE_PREFIXES`] lists more, which follow `ANTHILL_`.
+/// not inherit. The same goes for any variable that starts with `ANTHILL_` and one of the
+/// [`TASK_VARIABLE_PREFIXES`].
 const NOT_INHERITED: [&str; 12] = [
     "TMPDIR",
     CUDA,

@@ -79,7 +79,7 @@ fn next_write() -> Instant {
 impl<'a> ProfileRecorder<'a> {
     pub(super) fn new(dir: &'a AttemptDir, profilers: Profilers) -> Self {
         let (timeline, tasks) = Default::default();
-        // Work that the supervisor did not start is running already.
+        // A Slurm job or a reservation already has running processes, so scan it at once.
         let (ranks, next_scan_at) = match profilers.work() {
             Work::OwnJob => (RankTracker::default(), Instant::now() + FIRST_SCAN_DELAY),
             Work::SlurmJob | Work::Reservation => (RankTracker::for_slurm_job(), Instant::now()),

@@ -14,10 +14,12 @@ use anthill_protocol::units::format_size;
 
 use crate::containment::Cgroup;
 
-/// The charge that fails at a limit can be of several pages, so the peak may stop short of it.
+/// How far below the memory limit a cgroup's peak may be, and still count as having reached it. The
+/// allocation that fails can be of several pages.
 const LIMIT_SLACK_BYTES: u64 = 1 << 20;
-/// A kill that comes later than this after the last failed charge has another cause. Page cache
-/// also brings a job to its limit, harmlessly.
+/// The longest time from an allocation failing at the job's limit to a kill that is blamed on that
+/// limit. An older failure proves nothing, since page cache also brings a job to its limit,
+/// harmlessly.
 const MAX_KILL_DELAY: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -83,7 +85,8 @@ impl OomDetector {
         let peak = number(dir, "memory.max_usage_in_bytes")
             .max(number(dir, "memory.memsw.max_usage_in_bytes"));
         let has_reached_limit = peak + LIMIT_SLACK_BYTES >= number(dir, "memory.limit_in_bytes");
-        // Some kernels do not count the failures of the limit that includes swap.
+        // If no failure has been counted, rely on the peak alone. Some kernels do not count
+        // failures at the limit that includes swap.
         let is_recent = self.failed_charges.is_none_or(|(_, at)| now - at <= MAX_KILL_DELAY);
         Some(has_reached_limit && is_recent)
     }

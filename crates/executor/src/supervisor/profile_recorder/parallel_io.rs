@@ -24,8 +24,9 @@ use crate::os::paths::hardware_root;
 const MOUNT_REFRESH_INTERVAL: Duration = Duration::from_secs(30);
 /// The most descriptors of one process whose paths are read.
 const MAX_DESCRIPTORS: usize = 16_384;
-/// Descriptors on other file systems, pipes and sockets only show that some traffic is not storage
-/// I/O, so a few are enough. An MPI rank may have a socket for each of its peers.
+/// The most descriptors of one process that are examined on other file systems, pipes and sockets.
+/// They only show that some traffic is not storage I/O, so a few are enough. An MPI rank may have a
+/// socket for each of its peers.
 const MAX_OTHER_DESCRIPTORS: usize = 256;
 const GPFS: &str = "gpfs";
 const LUSTRE: &str = "lustre";
@@ -118,8 +119,8 @@ fn attribute(
         let is_open = |one: &&Descriptor| one.directions()[direction];
         let is_file = |one: &&Descriptor| mounts.is_uncounted(&one.path, one.flags);
         let files: Vec<_> = now.iter().filter(is_open).filter(is_file).collect();
-        // Small files are opened and closed between two scans, most likely in the working
-        // directory.
+        // Count the working directory as well as the open files. Small files are opened and closed
+        // between two scans, and are most likely in that directory.
         let uses_such_files = !files.is_empty() || mounts.is_uncounted(working_dir, 0);
         // The process may have had a pipe to a child that started and exited between two scans,
         // which neither scan saw.
@@ -132,8 +133,8 @@ fn attribute(
             let alike = files.iter().filter(|file| file.directions()[1 - direction] == is_two_way);
             alike.map(|file| file.advance_since(before)).fold(0, u64::saturating_add)
         };
-        // Reads and writes move one position, so only what the other direction cannot explain
-        // counts.
+        // In a file that is open for both reading and writing, both move the same position. Count
+        // only the movement that the other direction's bytes cannot explain.
         let of_two_way_files = advance(true).saturating_sub(unexplained[1 - direction]);
         advance(false).saturating_add(of_two_way_files).min(unexplained[direction])
     })
@@ -193,8 +194,9 @@ impl ProcessIo {
             return unexplained;
         }
         let now = Descriptor::all_of(pid, mounts);
-        // Read the working directory last. An exiting process closes its pipes first and loses its
-        // directory next, so a failure here discards an incomplete list of descriptors.
+        // Read the working directory last, to check that the process was alive throughout. An
+        // exiting process closes its pipes first, and loses its directory next. If this read fails,
+        // the list of descriptors may be incomplete, and is discarded.
         let Ok(dir) = fs::read_link(format!("/proc/{pid}/cwd")) else { return [0; 2] };
         let before = std::mem::replace(&mut self.descriptors, now);
         if self.descriptors.is_empty() {

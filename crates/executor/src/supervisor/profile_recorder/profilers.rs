@@ -97,7 +97,8 @@ impl Profilers {
         }
     }
 
-    /// The job's CPU time, if one profiler process watches all that used it.
+    /// Returns the job's CPU time if a single profiler process watches all the processes that used
+    /// it. That is not so for a reservation, which has a profiler for each user.
     pub(super) fn attributable(&self, cpu_seconds: Option<f64>) -> Option<f64> {
         cpu_seconds.filter(|_| self.work != Work::Reservation)
     }

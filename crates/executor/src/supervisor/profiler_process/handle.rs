@@ -20,9 +20,11 @@ use crate::os::process;
 use crate::supervisor::close_timeout::with_close_timeout;
 use crate::supervisor::credentials::JobCredentials;
 
-/// How long a finished job's profile is awaited. After that, the last one received stands.
+/// How long to wait for the final stack profile once the job has ended. If it does not come, the
+/// last one received is kept.
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
-/// A profiler process that leaves this much unread is given up on.
+/// The most bytes of commands that may wait to be sent. If the profiler process falls further
+/// behind, the supervisor stops using it.
 const MAX_UNSENT_BYTES: usize = 4 << 20;
 
 pub(in crate::supervisor) struct ProfilerHandle {
@@ -90,7 +92,8 @@ impl ProfilerHandle {
         Ok(Self::new(ours, child, credentials))
     }
 
-    /// Tells the process which job to watch, unless it has been told. Until then it gets no commands.
+    /// Tells the profiler process which job to watch. No command is sent before this, and later
+    /// calls do nothing.
     pub(in crate::supervisor) fn start(&mut self, subject: &Subject) {
         if !std::mem::replace(&mut self.has_started, true) {
             self.ancestor = subject.ancestor;
@@ -141,8 +144,8 @@ impl ProfilerHandle {
         sockets.flat_map(|it| [&it.commands].into_iter().chain(&it.inspections)).map(AsFd::as_fd)
     }
 
-    /// Handles what the process has sent, saving a profile in `dir` if there is one. Returns whether
-    /// the totals have changed.
+    /// Handles what the profiler process has sent. Any stack profile is saved in `dir`, if that is
+    /// given. Returns whether the totals have changed.
     pub(in crate::supervisor) fn receive(&mut self, dir: Option<&AttemptDir>) -> bool {
         let Some(Sockets { commands, inspections }) = &self.sockets else { return false };
         let is_listed =

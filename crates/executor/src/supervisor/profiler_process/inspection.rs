@@ -84,8 +84,9 @@ pub(super) fn serve(mut socket: &UnixStream, uid: u32, is_listed: impl Fn(i32) -
         let is_allowed = tid > 0 && is_traceable_by(tid, uid) && is_in_job(tid, &is_listed);
         if is_allowed { Ok(()) } else { Err(Errno::EPERM) }
     };
-    // The second check catches a thread that ran a set-user-id program in between. If it does so later,
-    // the kernel detaches the event, and the open memory file still shows only the old program.
+    // Check both before and after, in case the thread runs a set-user-id program in between.
+    // Running one later is harmless: the kernel then detaches the perf event, and the open memory
+    // file still shows only the old program.
     let result = check().and_then(|()| inspect(request)).and_then(|found| check().map(|()| found));
     let (reply, descriptor) = result.unwrap_or((Reply::Failed, None));
     let descriptor = descriptor.as_ref().map(AsFd::as_fd);

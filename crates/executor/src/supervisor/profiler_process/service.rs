@@ -19,8 +19,8 @@ use crate::supervisor::credentials::JobCredentials;
 
 /// The most memory that the process may allocate, not counting the binaries that it maps.
 const MAX_DATA_BYTES: u64 = 1 << 30;
-/// The profile is first sent after this long, and then each time the job has grown older by a quarter,
-/// within these bounds.
+/// The least time between sends of the stack profile. The interval is a quarter of the job's age,
+/// but at least this and at most [`MAX_SEND_INTERVAL`].
 const MIN_SEND_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_SEND_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -60,10 +60,11 @@ fn confine(credentials: &JobCredentials) -> io::Result<()> {
     credentials.for_profiler().drop_privileges()?;
     prctl::set_no_new_privs()?;
     if matches!(credentials, JobCredentials::Other { .. }) {
-        // The user may not read this copy of root's memory.
+        // This process was forked from root's supervisor, so keep the user from reading its memory.
         prctl::set_dumpable(false)?;
     }
-    // Python's frames must be read soon after each sample, even when the job keeps every CPU busy.
+    // Ask to run promptly on waking. Python's frames must be read soon after each sample, even when
+    // the job keeps every CPU busy.
     scheduling::set_short_time_slice();
     Ok(())
 }
@@ -146,7 +147,8 @@ impl Service {
 pub(super) fn run(sockets: Sockets, credentials: &JobCredentials) -> io::Result<()> {
     close_inherited(&sockets)?;
     let Sockets { mut commands, inspections } = sockets;
-    // A job that ends before its first scan causes no more work than this.
+    // Wait for the first message before any setup, so that a job that ends before its first scan
+    // costs almost nothing.
     let first = disk::read_record(&mut commands)?;
     let subject: Subject = codec::decode(&first).map_err(io::Error::other)?;
     confine(credentials)?;
