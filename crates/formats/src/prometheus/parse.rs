@@ -56,7 +56,8 @@ fn parse_sample(line: &str) -> Result<(SeriesKey, f64), SyntaxError> {
     let rest = rest.split('#').next().unwrap_or_default().trim_start();
     let mut words = rest.strip_prefix('=').unwrap_or(rest).split_whitespace();
     let value = words.next().and_then(number).ok_or(SyntaxError::NoValue)?;
-    // If spaces separate thousands, the rest of a number could be mistaken for a timestamp.
+    // Reject a timestamp of three digits or fewer. It is more likely the rest of a number whose
+    // thousands are separated by spaces.
     if words.next().is_some_and(|time| time.len() <= 3 || number(time).is_none())
         || words.next().is_some()
     {

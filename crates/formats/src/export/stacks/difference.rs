@@ -11,7 +11,8 @@ use super::labels;
 
 /// The columns of [`FunctionChange`] in CSV.
 pub const COLUMNS: &str = "name module file line baseline_seconds seconds change_seconds";
-/// A change is listed in a table if it is this share of the longer of the two profiles.
+/// A table lists a function only if its change exceeds this share of the larger profile's total
+/// time.
 const NOTABLE_FRACTION: f64 = 0.005;
 
 /// A function's self time in a profile and in its baseline.
@@ -38,8 +39,9 @@ impl FunctionChange {
     }
 }
 
-/// Returns what tells a function from others of its name. A native function has nothing, since a
-/// rebuilt program may have another file name. Python's names are bare, so they need their file.
+/// Returns the text that tells a function from others of the same name. For Python, whose names are
+/// not qualified, this is the file name. For a native function it is empty, since a rebuilt program
+/// may have another file name.
 pub fn scope(kind: FrameKind, file: &Option<String>) -> &str {
     file.as_deref().filter(|_| kind == FrameKind::Python).map_or("", labels::file_name)
 }

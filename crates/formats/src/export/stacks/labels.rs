@@ -10,7 +10,7 @@ use anthill_protocol::units::{format_count, format_duration, format_ranges, form
 /// The frame that stands for CPU time which no sample covers.
 pub const NOT_SAMPLED: &str = "[not sampled]";
 const NO_SYMBOL: &str = "no symbol";
-/// A smaller share of the time is not worth a mention.
+/// The smallest share of the time for which a line, a file's wait or an activity is listed.
 const LEAST_FRACTION: f64 = 0.005;
 
 pub fn file_name(path: &str) -> &str {
@@ -42,7 +42,8 @@ pub fn frame_source(frame: &Frame) -> String {
     }
 }
 
-/// Says where a function is. Time that was not sampled is placed in its commands.
+/// Says where a function is. For the row of time that was not sampled, names the commands that used
+/// that time.
 pub fn function_source(report: &StackReport, row: &FunctionRow) -> String {
     if is_offset(&row.name) {
         return NO_SYMBOL.into();
@@ -70,8 +71,9 @@ pub fn unsampled_commands(report: &StackReport) -> Vec<(&str, f64)> {
     commands
 }
 
-/// Returns the program's costliest lines, unless they add nothing to the list of functions. They
-/// add something in Python, and wherever much of the time is in the libraries that they call.
+/// Returns the program's costliest lines, or nothing if they would only repeat the list of
+/// functions. The lines are worth showing if at least a tenth of the time is in lines of Python, or
+/// in lines that call a library.
 pub fn telling_lines(report: &StackReport) -> Vec<&ProgramLine> {
     let is_placed =
         |frame: &Frame| frame.line.is_some() || !(frame.name == "main" || is_offset(&frame.name));
@@ -105,7 +107,8 @@ pub fn clock(clock: Clock) -> &'static str {
     }
 }
 
-/// Returns the clock that says most about a job: wall time if it mostly waited.
+/// Returns the clock that best describes a job: wall time if it mostly waited, and otherwise CPU
+/// time.
 pub fn telling_clock(time: &WallTime) -> Clock {
     let active = time.computing_seconds + time.mpi_seconds;
     let elsewhere = time.cpu_wait_seconds + time.suspended_seconds;

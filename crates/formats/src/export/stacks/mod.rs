@@ -17,7 +17,8 @@ use anthill_protocol::job::stacks::Frame;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-/// An export repeats every frame of every stack, so it can be far larger than the call tree.
+/// The size limit for an export. An export repeats every frame of every stack, so it can be far
+/// larger than the call tree.
 const MAX_EXPORT_BYTES: usize = 128 << 20;
 const FUNCTION_COLUMNS: &str =
     "name module file line self_fraction total_fraction self_seconds total_seconds";
@@ -27,7 +28,7 @@ const FUNCTION_COLUMNS: &str =
 pub enum StackFormat {
     #[default]
     Json,
-    /// The functions alone.
+    /// A table of the functions, without their stacks.
     Csv,
     Folded,
     Pprof,

@@ -53,7 +53,8 @@ struct Mapping {
     id: u64,
     #[prost(int64, tag = "5")]
     file: i64,
-    /// Without this, pprof looks for the binary to read its symbols.
+    /// Tells pprof that the names are already resolved. Otherwise it looks for the binary, to read
+    /// its symbols.
     #[prost(bool, tag = "7")]
     has_functions: bool,
 }

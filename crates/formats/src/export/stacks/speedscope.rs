@@ -51,7 +51,8 @@ fn serialize_stacks<S: Serializer>(tree: &&CallTree, serializer: S) -> Result<S:
 }
 
 pub(super) fn write(tree: &CallTree, name: &str, out: &mut impl Write) -> io::Result<()> {
-    // Speedscope would show each line of a function as a function of its own.
+    // Merge the lines of each function, or speedscope would show every line as a function of its
+    // own.
     let tree = merge_frames(tree, |frame| (&frame.name, &frame.module, &frame.file));
     let frames = tree.frames.iter().map(|frame| Frame {
         name: &frame.name,
