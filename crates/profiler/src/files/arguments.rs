@@ -11,7 +11,8 @@ use crate::process::{descriptor, read_kernel_file};
 
 /// The most descriptors that are examined to tell what a `poll`, `select` or `epoll` waits for.
 const MAX_WATCHED: usize = 16;
-/// A smaller argument is a descriptor, since programs are not loaded this low in memory.
+/// The lowest value of a call's first argument that is taken to be a pointer. A smaller value is a
+/// descriptor, since programs are not loaded this low in memory.
 const LOWEST_POINTER: u64 = 1 << 20;
 
 fn read_bytes(memory: Option<&File>, address: u64, length: usize) -> Option<Vec<u8>> {

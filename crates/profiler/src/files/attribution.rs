@@ -15,11 +15,13 @@ pub(super) struct Evidence {
     pub(super) is_shared: bool,
     /// The size of one operation, if known.
     pub(super) call_bytes: Option<u64>,
-    /// The strength of the signs that the file had I/O which its position does not show.
+    /// How strong the evidence is that the file had I/O which did not move its position, as with
+    /// `pread`. Such I/O is divided among the files in proportion to their weights.
     pub(super) weight: f64,
-    /// The most of such I/O that is plausible, if the process also has pipes or sockets.
+    /// The most I/O beyond `advance` that is plausible. This limit applies only if the process may
+    /// also have used pipes or sockets.
     pub(super) plausible_bytes: u64,
-    /// The most of such I/O that is possible, if known.
+    /// The most I/O beyond `advance` that is possible, if that is known.
     pub(super) possible_bytes: Option<u64>,
     /// Whether the file was open, with a position that stayed still.
     pub(super) is_still: bool,
@@ -40,10 +42,12 @@ pub(super) struct OtherTraffic {
     pub(super) seen_bytes: u64,
 }
 
-/// The size that a call is assumed to have when nothing shows it: that of a stdio buffer.
+/// The size that is assumed for a read or write when nothing shows its real size. This is the size
+/// of a stdio buffer.
 pub(super) const TYPICAL_CALL_BYTES: u64 = 8192;
-/// A file that shows no sign of use is charged only with at least this much. Every program reads a
-/// little from libraries and settings, which are closed again before anything sees them.
+/// The least unexplained traffic that is charged to open files which show no sign of use. Smaller
+/// amounts are ignored, because every program reads a little from libraries and settings, and
+/// closes them before they can be seen.
 const MIN_UNSEEN_BYTES: u64 = 64 << 10;
 
 /// Returns a share for each of `files`.
@@ -51,7 +55,8 @@ pub(super) fn share_out(total: Traffic, other: OtherTraffic, files: &[Evidence])
     let mut files = files.to_vec();
     let mut shares = vec![Share::default(); files.len()];
     let left = charge_advances(total, &mut files, &mut shares);
-    // Positions and counters are read at slightly different moments, so they never quite agree.
+    // Ignore a remainder of up to 2%. Positions and counters are read at slightly different
+    // moments, so they never quite agree.
     if left > total.bytes / 50 {
         charge_remainder(total, left, other, &mut files, &mut shares);
     }
@@ -68,7 +73,8 @@ pub(super) fn share_out(total: Traffic, other: OtherTraffic, files: &[Evidence])
     shares
 }
 
-/// Returns the bytes that no position explains.
+/// Charges each file with the distance that its position advanced. Returns the bytes that are left
+/// unexplained.
 fn charge_advances(total: Traffic, files: &mut [Evidence], shares: &mut [Share]) -> u64 {
     let mut left = total.bytes;
     for is_shared in [false, true] {

@@ -1,10 +1,12 @@
 //! Estimates the use of files that are open too briefly to be followed one by one.
 //!
-//! The kernel counts no opens, and inotify cannot say which process made one. But a process gets
-//! its lowest free descriptor each time, so one number shows them all. A burst of polling counts
-//! that number's openings for each read or write, and the process's counters scale this up. A burst
-//! sees nothing if it takes the process's own CPU; the files' positions then give their size, and
-//! the bytes give their number.
+//! The kernel does not count opens, and inotify cannot say which process made one. But each new
+//! file gets the process's lowest free descriptor, so watching that one number shows them all. A
+//! *burst* polls the descriptor for a moment, and measures the opens per read or write. The
+//! process's count of reads and writes then scales this up to the whole interval.
+//!
+//! A burst sees nothing if it runs on the process's own CPU. In that case, the positions seen in
+//! the files give their typical size, and the bytes transferred give their number.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -18,9 +20,10 @@ use super::counters::{Counters, Meter, READ, WRITE};
 use crate::process::descriptor::{self, DescriptorInfo};
 
 const BURST: Duration = Duration::from_micros(100);
-/// How many of the latest files are remembered.
+/// How many sightings are remembered. A sighting is one file that was seen open briefly.
 const MAX_SIGHTINGS: usize = 32;
-/// Fewer sightings than this say nothing about files that were not seen.
+/// The fewest sightings, or opens seen in bursts, from which the number of unseen files is
+/// estimated.
 const MIN_SIGHTINGS: usize = 3;
 /// The factor by which the bursts' results fade with each interval.
 const FADE: f64 = 0.85;
@@ -44,8 +47,8 @@ pub(super) struct BriefFiles {
     traffic: Counters,
     bursts: Bursts,
     burst_count: usize,
-    /// The `fdinfo` files of the descriptors that are polled. One can be opened only while its
-    /// descriptor exists, but then describes whichever file has that number.
+    /// The open `fdinfo` files of the descriptors that are polled. Such a file can be opened only
+    /// while its descriptor exists. From then on, it describes whichever file has that number.
     polled: Vec<(i32, File)>,
 }
 
@@ -104,7 +107,8 @@ impl BriefFiles {
         let (opens, info) = count_opens(file, start + BURST);
         let elapsed = start.elapsed();
         let calls = meter.peek()?.since(before).calls();
-        // A burst that lost its CPU has missed opens, but the counters have not missed calls.
+        // Discard a burst that seems to have been preempted. It has missed opens while the calls
+        // were still counted, so its ratio would be too low.
         if elapsed < BURST * 2 && calls <= 1000 {
             self.bursts.opens += f64::from(opens) * numbers.len() as f64;
             self.bursts.calls += calls as f64;
@@ -161,13 +165,16 @@ impl BriefFiles {
         let by_size = |direction: usize| {
             let Share { bytes, calls, .. } = shares[direction];
             let (mean, greatest) = self.positions(direction).filter(|_| bytes > 0)?;
-            // A file is seen halfway through on average, unless one call covers all of it.
+            // Estimate a file's size as twice the mean position, since a file is seen halfway
+            // through on average. Subtract one call's bytes, since positions are seen only after a
+            // call.
             let file_bytes = (2.0 * mean - bytes as f64 / calls).min(greatest).max(mean);
             Some((bytes as f64 / file_bytes).min(calls))
         };
         self.opens_by_bursts(elapsed).unwrap_or_else(|| {
             let opens: f64 = [READ, WRITE].into_iter().filter_map(by_size).sum();
-            // Bursts that saw many calls and hardly any opens limit the estimate.
+            // Cap the estimate by what the bursts saw, which was fewer than `MIN_SIGHTINGS` opens
+            // in all their calls.
             let most_per_call = MIN_SIGHTINGS as f64 / self.bursts.calls.max(1.0);
             opens.min(most_per_call * self.traffic.calls() as f64)
         })
@@ -178,7 +185,8 @@ impl BriefFiles {
     pub(super) fn name(&self) -> Option<Arc<str>> {
         let mut paths = Vec::from_iter(self.sightings.iter().map(|(_, path)| &**path));
         paths.sort_unstable();
-        // Whatever most of the sorted paths begin with, the middle one does too.
+        // If most of the sorted paths are in one folder, the middle path is in it too. So only that
+        // path's ancestors need to be tried.
         let middle = Path::new(paths.get(paths.len() / 2)?);
         let holds_most = |folder: &&Path| {
             paths.iter().filter(|path| Path::new(path).starts_with(folder)).count() * 2
@@ -194,7 +202,8 @@ impl BriefFiles {
         self.bursts.opens *= FADE;
         self.bursts.calls *= FADE;
         self.bursts.seconds *= FADE;
-        // Keep a few sightings over a long gap, or files that are rarely caught would never count.
+        // Forget the sightings only after a long gap, or files that are rarely caught open would
+        // never be counted.
         if self.quiet_ticks > 2 * MAX_SIGHTINGS {
             *self = Self { quiet_ticks: self.quiet_ticks, ..Self::default() };
         }

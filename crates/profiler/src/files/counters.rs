@@ -97,7 +97,8 @@ impl Meter {
         }
         let stat = tree::stat(self.pid);
         let Some((stat, main_thread)) = stat.zip(Counters::of_thread(self.pid, self.pid)) else {
-            // A process that had children may have reaped one just before it exited.
+            // The process has exited. If it ever had children, assume that it reaped one in this
+            // interval.
             return (all, self.child_faults > 0);
         };
         let own = main_thread.since(std::mem::replace(&mut self.main_thread, main_thread));

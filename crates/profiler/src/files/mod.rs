@@ -56,7 +56,8 @@ impl FileTracker {
         process.scan(elapsed, &mut self.streams)
     }
 
-    /// Whether the process needs ticks: it is new, or has had I/O in the last minute.
+    /// Whether [`Self::tick`] should be called for the process, because it is new or has had I/O in
+    /// the last minute.
     pub fn is_active(&self, pid: i32) -> bool {
         self.processes.get(&pid).is_none_or(ProcessFiles::is_active)
     }

@@ -7,7 +7,7 @@ use super::counters::{Counters, READ, WRITE};
 use super::target::Target;
 use crate::process::descriptor::DescriptorInfo;
 
-/// The factor by which a sign of use fades with each interval.
+/// The factor by which a file's count of observed calls is multiplied at the end of each interval.
 const FADE: f64 = 0.7;
 
 pub(super) struct OpenFile {
@@ -28,7 +28,8 @@ pub(super) struct OpenFile {
     has_jumped: bool,
     latest_step: u64,
     steps: u32,
-    /// The greatest common divisor of the position's steps. Calls of one size reveal it this way.
+    /// The greatest common divisor of the position's steps. If all calls have the same size, this
+    /// reveals that size.
     step_divisor: u64,
     /// For each direction, a fading count of the calls that were seen, and their mean size.
     seen_calls: [(f64, f64); 2],
@@ -108,15 +109,17 @@ impl OpenFile {
         self.idle_intervals = 0;
     }
 
-    /// Reads and writes move one position. This is the fraction of its movement that is due to one
-    /// direction, going by the calls that were seen, or else by the process's traffic.
+    /// The fraction of the position's movement that is due to one direction, since reads and writes
+    /// move the same position. The estimate uses the calls that were seen on this file, or else the
+    /// process's total traffic.
     fn fraction(&self, direction: usize, total: Counters) -> f64 {
         if !(self.allows(READ) && self.allows(WRITE)) {
             return 1.0;
         }
         let seen = self.seen_calls.map(|(count, mean_bytes)| count * mean_bytes);
         let all = total.0.map(|traffic| traffic.bytes as f64);
-        // A direction that is too small to explain much of the movement is other files' traffic.
+        // If the process's traffic in one direction is under a tenth of this file's movement,
+        // assume that it went to other files.
         let large = all.map(|bytes| if bytes < self.advance as f64 / 10.0 { 0.0 } else { bytes });
         let sizes = [seen, large, all].into_iter().find(|[read, written]| read + written > 0.0);
         sizes.map_or(0.0, |sizes| sizes[direction] / (sizes[READ] + sizes[WRITE]))
@@ -150,7 +153,8 @@ impl OpenFile {
             evidence.plausible_bytes =
                 calls.saturating_mul(call_bytes.unwrap_or(TYPICAL_CALL_BYTES));
         } else if self.is_closed && self.has_lasted && evidence.advance > 0 {
-            // The position went on moving between the last look and the closing.
+            // The position probably kept moving between the last look and the close, so allow for
+            // one more step.
             evidence.weight = 1.0;
             evidence.plausible_bytes = self.latest_step;
         }

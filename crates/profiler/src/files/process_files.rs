@@ -25,14 +25,17 @@ const DESCRIPTORS_PER_SCAN: usize = 48;
 const FILES_PER_TICK: usize = 4;
 /// The most threads whose counters are remembered.
 const MAX_THREADS: usize = 1024;
-/// A process gets ticks for this many scans after its last I/O, so that a brief checkpoint is seen.
+/// How many scans a process stays active for after its last I/O. An active process is also examined
+/// at each tick between scans, so that a brief checkpoint is seen.
 const ACTIVE_SCANS: u32 = 60;
-/// How often a process without I/O is checked for a new file.
+/// A process without I/O is checked for a newly opened file once in this many scans.
 const IDLE_SCANS_PER_PROBE: u32 = 3;
-/// The fraction of the time that ticks may spend on one process, and how much may be saved up.
+/// The fraction of the time that ticks may spend on one process. Unused time is saved for later, up
+/// to [`MAX_SAVED_SECONDS`].
 const TICK_BUDGET: f64 = 0.0006;
 const MAX_SAVED_SECONDS: f64 = 0.008;
-/// A tick that took longer than this was probably waiting for a CPU.
+/// The most time that one tick is charged against the budget. A tick that took longer was probably
+/// waiting for a CPU.
 const MAX_TICK_COST: Duration = Duration::from_micros(400);
 /// The most that Linux transfers in one call.
 const MAX_CALL_BYTES: u64 = 1 << 31;
@@ -87,7 +90,8 @@ impl ProcessFiles {
         self.active_scans > 0
     }
 
-    /// Starts looking for opens, which the counters do not show.
+    /// Marks the process as opening files, so that ticks look for them even though opens move no
+    /// I/O counter.
     pub(super) fn wake(&mut self) {
         self.is_opening = true;
         self.active_scans = self.active_scans.max(2);
@@ -158,7 +162,8 @@ impl ProcessFiles {
             self.active_scans = ACTIVE_SCANS;
             return;
         }
-        // A thread may wait on a pipe for hours, so its own counters must say how much it moved.
+        // A thread may wait in one call on a pipe for hours, so seeing the call proves no traffic.
+        // Use the thread's own counters to tell how much it moved.
         let Some(now) = Counters::of_thread(self.pid, tid) else { return };
         if self.threads.len() >= MAX_THREADS {
             self.threads.clear();
@@ -226,7 +231,8 @@ impl ProcessFiles {
         let mut rest = self.unvisited.take().unwrap_or_else(|| Box::new(tree::descriptors(pid)));
         let mut numbers = Vec::from_iter(rest.by_ref().take(DESCRIPTORS_PER_SCAN));
         let is_last = numbers.len() < DESCRIPTORS_PER_SCAN;
-        // The listing is in order, so known descriptors that it passes over have been closed.
+        // Also look at the known descriptors in this range. The listing is in order, so any of them
+        // that it skipped have been closed.
         let first = numbers.first().copied().filter(|_| self.open.len() > numbers.len() * 2);
         let last = numbers.last().copied().filter(|_| !is_last).unwrap_or(i32::MAX);
         let known = self.open.range(first.unwrap_or(0).min(last)..=last).map(|(&number, _)| number);
@@ -250,7 +256,8 @@ impl ProcessFiles {
         if !self.meter.has_traffic() && !is_opening && self.closed.is_empty() {
             self.active_scans = self.active_scans.saturating_sub(1);
             self.idle_scans += 1;
-            // Files that are neither read nor written move no counter.
+            // Look for a new file now and then, since a file that is neither read nor written moves
+            // no counter.
             if self.has_seen_all && self.idle_scans.is_multiple_of(IDLE_SCANS_PER_PROBE) {
                 self.look(self.lowest_free_number());
             }
@@ -315,7 +322,8 @@ impl ProcessFiles {
     }
 }
 
-/// A direction with no bytes is unknown and not zero, since a mapped file's I/O is never seen.
+/// Combines a file's shares of the reads and writes. A direction with no bytes is reported as
+/// unknown and not as zero, since I/O through `mmap` is never seen.
 fn file_io([read, written]: [Share; 2], opens: f64) -> FileIo {
     FileIo {
         read_bytes: (read.bytes > 0).then_some(read.bytes),

@@ -11,8 +11,8 @@ use super::target::Target;
 /// The most streams that are remembered.
 const MAX_STREAMS: usize = 1024;
 
-/// The bytes that have been charged to each file that is written as a standard stream. Together
-/// they cannot exceed its position.
+/// The bytes charged so far, over all processes, to each file that is written as a standard stream.
+/// A file's total cannot exceed its position.
 #[derive(Default)]
 pub(super) struct StandardStreams(FxHashMap<Arc<str>, u64>);
 
@@ -29,7 +29,8 @@ impl StandardStreams {
         let mut seen = Vec::new();
         for (file, evidence) in files.iter().zip(evidence) {
             let Some(path) = output_path(file) else { continue };
-            // A process's latest look is of the present, so a lower position means a new file.
+            // The position of an open file was read just now. If it is below the bytes already
+            // charged, the file has been replaced, so start counting again.
             if !file.is_closed && self.0.get(path).is_some_and(|&bytes| bytes > file.position()) {
                 self.0.remove(path);
             }

@@ -28,8 +28,9 @@ impl From<Activity> for Wait {
     }
 }
 
-/// A call that watches several kinds of descriptor waits for the first of these. An event loop
-/// nearly always watches a pipe or an eventfd too, only so that it can be woken.
+/// The order of precedence for a call that watches several kinds of descriptor. The first kind that
+/// is present is what the call waits for. Pipes and eventfds come last, since an event loop nearly
+/// always watches one only so that it can be woken.
 const PRECEDENCE: [Activity; 4] =
     [Activity::Gpu, Activity::Network, Activity::Processes, Activity::Threads];
 
@@ -53,7 +54,8 @@ impl Caller<'_> {
             Operation::ReadVector => self.transfer(number, READ, vector_bytes()),
             Operation::WriteVector => self.transfer(number, WRITE, vector_bytes()),
             Operation::OnDescriptor => self.on_descriptor(number),
-            // The kernel frees the number before it flushes the file.
+            // Use the descriptor's last known target, since the kernel frees the number before it
+            // flushes the file.
             Operation::Close => match self.files.last_target(number) {
                 Some(file @ Target::File(_)) => self.on_target(Some(file), None),
                 Some(_) => Activity::Computing.into(),
@@ -101,7 +103,8 @@ impl Caller<'_> {
         file.ok().and_then(|file| fd_cache::read_start(&file)).unwrap_or_default()
     }
 
-    /// A named pipe has a path like any file's, so only the kernel's state gives it away.
+    /// Whether the thread is blocked on a named pipe. Such a pipe has a path like any file's, so
+    /// only the kernel function that the thread is in reveals it.
     fn is_in_named_pipe(&self) -> bool {
         let function = self.kernel_function();
         ["pipe_read", "pipe_write", "pipe_wait", "fifo_open", "wait_for_partner"]
@@ -121,7 +124,8 @@ impl Caller<'_> {
         self.on_target(target, Some(number))
     }
 
-    /// A copy between a file and anything else is taken to wait for the other end.
+    /// What a copy between two descriptors waits for. If only one of them is a file, the copy is
+    /// assumed to wait for the other.
     fn copy(&mut self, from: i32, to: i32) -> Wait {
         let source = self.on_descriptor(from);
         if source.activity == Activity::Storage { self.on_descriptor(to) } else { source }
@@ -161,7 +165,8 @@ impl Caller<'_> {
         let Some(numbers) = numbers else { return Activity::Processes };
         let activity = |number| {
             match self.on_target(Target::of_descriptor(self.pid, number), Some(number)).activity {
-                // A regular file is always ready, so this is a named pipe.
+                // A regular file is always ready, so a path that is being polled must be a named
+                // pipe.
                 Activity::Storage => Activity::Processes,
                 other => other,
             }
@@ -170,7 +175,8 @@ impl Caller<'_> {
         PRECEDENCE.into_iter().find(|it| watched.contains(it)).unwrap_or(Activity::Sleep)
     }
 
-    /// The kernel can only list all that an instance watches, so a longer list is read less often.
+    /// What a call on an epoll instance waits for. The kernel can only list all of an instance's
+    /// descriptors at once, so the answer is cached, and for longer if the list is long.
     fn epoll(&mut self, number: i32) -> Activity {
         let now = Instant::now();
         self.files.epolls.retain(|&(_, _, expiry)| expiry > now);

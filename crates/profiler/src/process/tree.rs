@@ -11,8 +11,8 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::{MemoryUsage, fd_cache, parse_field, read_kernel_file};
 
-/// If all processes but the largest use less than this together, double-counting shared pages is
-/// not worth the cost of finding them.
+/// Proportional set sizes (PSS) are read only if the processes other than the largest use more than
+/// this together. Otherwise, counting shared pages twice matters too little to justify the cost.
 const PSS_THRESHOLD_BYTES: u64 = 4 << 20;
 /// How many levels of cgroups are searched. Slurm's go four deep, and systemd's a few more.
 const MAX_DEPTH: u32 = 12;
@@ -234,9 +234,9 @@ fn proportional_memory(pids: impl Iterator<Item = i32>) -> Vec<MemoryUsage> {
         (pid, ["Pss_Anon", "Pss_Shmem"].map(kib))
     };
     let shares = Vec::from_iter(pids.map(shares_of));
-    // Cap each share at what the process still holds. If it has since exited or called exec, its
-    // pages are already in the shares of processes read after it, and a vfork child was only
-    // borrowing its parent's.
+    // Cap each process's share at what it still holds, so that no page is counted twice. If the
+    // process has since exited or called exec, its pages are already in the shares of the processes
+    // read after it. A vfork child was only borrowing its parent's pages.
     let still_held = |(pid, [anon, shmem]): (i32, [Option<u64>; 2])| {
         let now = resident_memory(pid)?;
         let part = |kib: Option<u64>, whole: u64| kib.map_or(whole, |kib| whole.min(kib << 10));

@@ -34,7 +34,8 @@ pub(super) enum Wakeup {
 }
 
 pub(super) struct CpuSamplers {
-    /// Holds the events whose samples must be handled at once.
+    /// The perf events whose samples must be handled at once, and the other descriptors that wake
+    /// the profiler.
     epoll: Epoll,
     in_epoll: FxHashSet<i32>,
     pub(super) events: usize,
@@ -87,7 +88,8 @@ impl CpuSamplers {
         }
     }
 
-    /// Starts sampling a thread that deserves it, and interrupts a thread that has no perf event.
+    /// Starts sampling the thread once it has used enough CPU time. If the thread is running and
+    /// has no perf event, requests a sample with `ptrace`.
     pub(super) fn sample(
         &mut self,
         inspector: &mut dyn Inspector,
@@ -104,7 +106,8 @@ impl CpuSamplers {
         }
     }
 
-    /// The next of the samples that interrupting threads has produced.
+    /// Returns the next sample taken with `ptrace`, waiting until at most [`INTERRUPT_TIMEOUT`]
+    /// after `since`.
     pub(super) fn next_interrupted(&mut self, since: Instant) -> Option<Interrupted> {
         self.interrupter.collect(INTERRUPT_TIMEOUT.saturating_sub(since.elapsed()))
     }
@@ -117,7 +120,8 @@ impl CpuSamplers {
                 let _ = self.epoll.delete(sampler);
             }
         } else if self.in_epoll.insert(thread.tid) {
-            // A thread's end is reported once, since its event stays ready from then on.
+            // Use edge triggering, so that a thread's end is reported only once. Its event stays
+            // ready from then on.
             let flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLET;
             let ids = packed_ids(image.pid, thread.tid);
             let _ = self.epoll.add(sampler, EpollEvent::new(flags, ids));

@@ -6,7 +6,8 @@ use super::perf_event::PerfEvent;
 
 /// Opens what the profiler needs in order to see inside a job's threads.
 ///
-/// The profiler has no privileges, so where the supervisor is root, it does these on request.
+/// The profiler has no privileges. Where the supervisor is root, the supervisor carries out these
+/// operations on the profiler's behalf.
 pub trait Inspector {
     fn open_event(&mut self, tid: i32) -> nix::Result<PerfEvent>;
 

@@ -8,8 +8,9 @@
 
 use std::time::Duration;
 
-/// How much CPU time or blocked time may wait for the next interval, for lack of any observation.
-/// Dropping it would bias the profile against a thread that seldom runs, or seldom blocks.
+/// The most CPU time or blocked time that is carried into the next interval when there is no
+/// observation to attribute it to. Dropping that time would bias the profile against a thread that
+/// seldom runs, or seldom blocks.
 const MAX_CARRIED_SECONDS: f64 = 0.16;
 
 /// The kernel's counts for a thread, in seconds since the thread began.
@@ -22,7 +23,7 @@ pub(super) struct Counters {
     pub(super) waited: f64,
 }
 
-/// What an interval has to divide its time among.
+/// What was observed of a thread in one interval, which decides how its time is divided.
 #[derive(Clone, Copy)]
 pub(super) struct Evidence {
     pub(super) has_cpu_samples: bool,
@@ -91,8 +92,9 @@ impl Ledger {
         if evidence.has_blocked_observations {
             shares.blocked = take(rest).0;
         } else {
-            // The thread was never seen blocked, so it was ready to run. The kernel counts a wait
-            // only once it has ended, and does not count time that a hypervisor took.
+            // The thread was never seen blocked, so treat the rest as a wait for a CPU. The
+            // kernel's own count can miss such time: it includes a wait only once that has ended,
+            // and omits time that a hypervisor took.
             shares.cpu_wait += take(rest - may_carry).0;
         }
         self.recorded.waited = now.waited;

@@ -186,7 +186,8 @@ impl Profiler {
         self.processes.values().map(Process::active_threads).sum()
     }
 
-    /// A job that is frozen or asleep needs no ticks.
+    /// When the next tick is due. Returns `None` for a job that is frozen or asleep, which needs no
+    /// ticks.
     fn next_tick(&self) -> Option<Instant> {
         let is_busy = self.is_awake || self.active_threads() > 0;
         (is_busy && self.frozen_since.is_none()).then_some(self.pacing.next_tick)
@@ -253,7 +254,8 @@ impl Profiler {
     fn remove_ended(&mut self, now: Instant) {
         self.processes.retain(|_, process| {
             if process.remove_ended_threads(&mut self.shared) {
-                // Whatever waited for the thread is likely to start another.
+                // Search again soon, since whatever waited for the ended thread is likely to start
+                // another.
                 self.pacing.end_search(now, true);
                 self.is_awake = true;
             }
@@ -333,7 +335,8 @@ impl Profiler {
         }
         let at = mark.unwrap_or_else(Timestamp::now);
         self.shared.observer.recorder.end_interval(at, mark.is_some());
-        // A job that is frozen has not stalled.
+        // Count an interval in which the job was frozen as progress, so that a freeze is not
+        // reported as a stall.
         let frozen = std::mem::take(&mut self.shared.frozen);
         let mut progress = std::mem::take(&mut self.shared.progress);
         if frozen > length.mul_f64(0.9) {
@@ -341,7 +344,8 @@ impl Profiler {
         }
         self.snapshots.end_interval(at, progress, || Self::positions(&self.processes, now));
         self.shared.totals.unsampled = self.shared.samplers.why_unsampled();
-        // The rate changes between intervals, so that an interval's samples weigh the same.
+        // Change the rate only between intervals, so that all of an interval's samples have the
+        // same weight.
         if !self.pacing.is_in_fast_phase(now) && std::mem::take(&mut self.shared.samplers.is_fast) {
             self.processes.values().for_each(Process::slow_down);
         }

@@ -108,7 +108,8 @@ impl Observer {
     /// done once the process has exited.
     pub(super) fn attach(&mut self, image: &mut Image) {
         if image.target.is_none() && !image.is_launcher {
-            // Root's own job can start another user's program, which root must not parse.
+            // A job of root's has a profiler that runs as root. Such a job can start another user's
+            // program, which the profiler must not parse.
             let may_parse = !geteuid().is_root() || tree::real_uid(image.pid) == Some(0);
             let attach =
                 || self.namer.unwinder.attach(image.pid, self.inspector.open_memory(image.pid));
@@ -137,7 +138,8 @@ impl Observer {
         Some((stack, unwound))
     }
 
-    /// Also returns whether the stack was deeper than the sample's copy of it.
+    /// Makes an observation from a CPU sample. Also returns whether the stack was deeper than the
+    /// sample's copy of it.
     pub(super) fn observe_running(
         &mut self,
         image: &mut Image,
@@ -201,7 +203,8 @@ impl Observer {
         if blocked.call.is_none() {
             stack.frames.push(self.namer.notes.page_faults);
         }
-        // MPI and GPU drivers have threads of their own, which sleep without holding anything up.
+        // Use the activity that the frames imply only if the program made the call. MPI and GPU
+        // drivers have threads of their own, which sleep without holding anything up.
         if let Some(implied) = stack.implied
             && stack.is_called_by_program
             && activity != Activity::Storage

@@ -7,7 +7,8 @@ use crate::process::fd_cache;
 
 /// A job is sampled at the fast rate for this long.
 pub(super) const FAST_PHASE: Duration = Duration::from_secs(20);
-/// Where threads are sampled only at ticks, ticks come this often in the job's first seconds.
+/// The time between ticks during [`FAST_PHASE`], if threads are sampled with `ptrace` and so only
+/// at ticks.
 const FAST_TICK: Duration = Duration::from_micros(20_407);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The share of a CPU that ticks may use for each active thread, in the fast phase and after it.
@@ -73,7 +74,8 @@ impl Pacing {
         has_forked || self.search_pause.is_zero()
     }
 
-    /// Doubles the pause after a search that found nothing, as happens where other jobs fork.
+    /// Schedules the next search. The pause doubles after each search that finds nothing, since on
+    /// a shared node other jobs' forks keep triggering searches.
     pub(super) fn end_search(&mut self, now: Instant, has_found: bool) {
         self.search_pause = if has_found {
             Duration::ZERO

@@ -15,8 +15,9 @@ use nix::errno::Errno;
 use nix::libc;
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mmap_page};
 
-/// A job is sampled at a higher rate at first, so that a short job has enough samples. Neither
-/// period divides a round number, so sampling does not synchronise with a program's own timers.
+/// The sampling period at the start of a job, which is short so that a brief job has enough
+/// samples. Neither this nor [`SLOW_PERIOD`] divides a round number, so sampling does not
+/// synchronise with a program's own timers.
 pub(super) const FAST_PERIOD: Duration = Duration::from_micros(10_103);
 pub(super) const SLOW_PERIOD: Duration = Duration::from_micros(52_631);
 /// How much stack each sample copies. With its registers, a sample takes just under 32 KiB.

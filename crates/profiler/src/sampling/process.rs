@@ -19,12 +19,13 @@ use super::thread::{Interval, Thread};
 use super::totals::{GroupTotals, Totals};
 use crate::process::tree;
 
-/// A younger process or thread is only counted. Watching one that is about to end would cost more
-/// than its own work.
+/// The age at which a process or thread starts to be watched. Until then, only its CPU time is
+/// counted. Many end sooner, and watching them would cost more than their own work.
 pub(super) const MIN_WATCHED_AGE: Duration = Duration::from_millis(40);
 /// The most threads that are watched on a node. The CPU time of the others counts under their command.
 pub(super) const MAX_THREADS: usize = 4096;
-/// A process's time in the kernel is put down to a file only if its I/O would take at least this long.
+/// The least time that a process's I/O in an interval must need, by [`least_seconds`], for its time
+/// in the kernel to be attributed to its busiest file.
 const MIN_IO_SECONDS: f64 = 0.02;
 
 /// The state that a job's processes share.
@@ -238,7 +239,9 @@ impl Process {
         self.settle_threads(shared, true);
         self.threads.retain(|_, thread| {
             if thread.has_ended {
-                // The CPU time after the last look is unknown, and most likely a running thread's.
+                // Any CPU time that the thread used after the last look is shared out later, with
+                // that of short-lived processes. A thread that was running gets far more of it than
+                // a blocked one.
                 let weight = if thread.is_running() { 0.25 } else { 0.001 };
                 shared.short_lived.add_sighting(&self.membership, &self.image.command, weight);
                 shared.short_lived.add_explained(thread.cpu_seconds());

@@ -4,7 +4,8 @@
 use anthill_protocol::job::attempt_profile::MpiFamily;
 use anthill_protocol::job::stacks::CodeKind;
 
-/// This and the following lists hold prefixes, separated by spaces. These are of file names.
+/// Prefixes of the file names of the C runtime. This and the following lists are separated by
+/// spaces.
 const C_RUNTIME: &str = "libc.so libc- libpthread librt. librt- libdl ld- [vdso] linux-vdso";
 const LANGUAGE_RUNTIMES: &str = "libpython python libstdc++ libc++ libgcc_s libgfortran libjvm";
 const OPENMP: &str = "libgomp libomp libiomp libnvomp";
@@ -22,7 +23,8 @@ const MATHS: &str = "libm.so libm- libmvec libblas libcblas libopenblas libscipy
     libsci libfftw libgsl libarpack libcholmod libumfpack libsuperlu libdmumps libpetsc libHYPRE libcublas \
     libcufft libcusolver libcusparse librocblas libdnnl libgmp libmpfr";
 
-/// These are prefixes of function names, which also identify statically linked code.
+/// Prefixes of the names of start-up functions. Unlike file names, function names also identify
+/// statically linked code.
 const START_UP_FUNCTIONS: &str = "_start __libc_start_ clone __clone start_thread";
 const OPENMP_FUNCTIONS: &str = "gomp_ GOMP_ __kmp";
 const SPIN_FUNCTIONS: &str = "sched_yield pthread_spin_lock pthread_mutex_lock pthread_cond_ pthread_barrier_wait \

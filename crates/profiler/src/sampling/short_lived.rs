@@ -8,7 +8,8 @@ use std::collections::HashMap;
 use serde::{Deserialize, Serialize};
 
 const MAX_COMMANDS: usize = 256;
-/// Less CPU time than this waits for a later interval. The kernel rounds each process's time to 10 ms.
+/// The least unexplained CPU time that is shared out. A smaller amount is left for a later
+/// interval, since the kernel rounds each process's time to 10 ms.
 const MIN_SHARED_SECONDS: f64 = 0.01;
 
 /// The part of a job to which a process belongs.
@@ -54,7 +55,8 @@ impl ShortLived {
             (membership.clone(), command.clone(), seconds * weight / all)
         });
         let shares = shares.collect();
-        // Old sightings fade, but still decide an interval that has none of its own.
+        // Reduce the weights of old sightings, but keep them, since the next interval may have none
+        // of its own.
         self.sightings.retain(|_, weight| {
             *weight /= 10.0;
             *weight > all / 10_000.0

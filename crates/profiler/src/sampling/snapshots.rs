@@ -11,11 +11,13 @@ use super::stack::Observation;
 
 /// A job has stalled on a node once it has made no progress there for this long.
 const MIN_STALL: SignedDuration = SignedDuration::from_secs(10);
-/// Threads that wait by spinning are sometimes sampled outside their wait. So progress counts only
-/// beyond this share of the time, or this share of the CPU time up to half a CPU, whichever is more.
+/// The share of an interval's length that is subtracted from its progress, because threads that
+/// wait by spinning are sometimes sampled outside their wait. If [`STRAY_SHARE_OF_CPU_TIME`] of the
+/// job's CPU time is more, that is subtracted instead, up to half of the interval's length.
 const STRAY_SHARE_OF_TIME: f64 = 0.05;
 const STRAY_SHARE_OF_CPU_TIME: f64 = 0.01;
-/// Progress must add up to more than one sample at the slow rate.
+/// How much progress must accumulate to end a stall. This is more than one sample at the slow rate,
+/// so that a single stray sample does not.
 const MIN_PROGRESS_SECONDS: f64 = 0.06;
 const KEPT_STALLS: usize = 3;
 
@@ -118,7 +120,8 @@ impl Snapshots {
         if snapshot.positions.is_empty() {
             return;
         }
-        // While a job is being stopped, some of its threads have already gone.
+        // If this stall's previous snapshot has more threads, keep it and only extend it. The job
+        // is probably being stopped, and some of its threads have already gone.
         if let Some(last) = self.stalls.last_mut()
             && last.progressed_at == snapshot.progressed_at
             && last.positions.len() > snapshot.positions.len()

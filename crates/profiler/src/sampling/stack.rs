@@ -42,7 +42,7 @@ struct NamedFrame {
     code: CodeKind,
 }
 
-/// The frames that stand for what is not a function.
+/// The ids of the frames that are not functions, such as `[kernel]` and `[truncated]`.
 #[derive(Clone, Copy)]
 pub(super) struct Notes {
     pub(super) truncated: FrameId,
@@ -94,7 +94,8 @@ fn name_frame(recorder: &mut Recorder, symbol: Symbol) -> NamedFrame {
         SymbolKind::Jit => (FrameKind::Jit, (Role::Ordinary, CodeKind::Program)),
     };
     if role == Role::MpiCall {
-        // Without lines, all the time in one call from one place has the same stack.
+        // Drop the file and line, so that all the time in one MPI call from one place has the same
+        // stack.
         name = roles::mpi_call(&name, module_name).unwrap_or(name);
         file = None;
         line = None;
@@ -111,7 +112,8 @@ fn implied_activity(frames: &[NamedFrame], has_mpi: bool) -> Option<Activity> {
         matches!(frame.role, Role::MpiCall | Role::MpiInternals)
             || has_mpi && frame.role == Role::MpiDependency
     };
-    // A program may use one of MPI's libraries, such as libevent, to call its own functions.
+    // Consider only the frames below the program's innermost one. A program may use one of MPI's
+    // libraries, such as libevent, to call its own functions.
     let below_program = frames.iter().rev().take_while(|frame| frame.code != CodeKind::Program);
     let is_reading_clock = below_program.clone().any(|frame| frame.role == Role::Clock);
     if is_reading_clock {
@@ -161,7 +163,8 @@ impl StackNamer {
         let c_functions = c_functions.take(4).map(|frame| frame.id).collect();
         let call = all.iter().position(|frame| frame.role == Role::MpiCall);
         all.truncate(call.map_or(all.len(), |call| call + 1));
-        // A stripped executable's `_start` has no name, but the C library's frames follow it.
+        // Drop everything up to the last start-up frame among the first four. The very first frame
+        // may not be recognised, since a stripped executable's `_start` has no name.
         let start_up = all.iter().take(4).rposition(|frame| frame.role == Role::StartUp);
         let start_up = start_up.map_or(0, |last| last + 1);
         let unnamed = all[start_up..].iter().take_while(|frame| frame.role == Role::CRuntime);

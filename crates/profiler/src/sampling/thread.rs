@@ -26,7 +26,8 @@ const MIN_SAMPLED_SECONDS: f64 = 0.02;
 const MIN_ACTIVE_SHARE: f64 = 0.01;
 /// A thread that was runnable for this share of the time since the last look is very likely running.
 const BUSY_SHARE: f64 = 0.9;
-/// The time that a thread used before it was first seen is recorded only if it is younger than this.
+/// The greatest age at which a newly found thread still has its earlier time recorded. For an older
+/// thread, recording starts from when it is found.
 pub(super) const MAX_BACKDATED_AGE: Duration = Duration::from_secs(5);
 
 /// How a thread is sampled while it is on a CPU.
@@ -76,7 +77,8 @@ pub(super) struct Thread {
     /// CPU time from before sampling began, which no sample stands for.
     unsampled_seconds: f64,
     running: Vec<Observation>,
-    /// Each observation has the seconds since the look before it as its weight.
+    /// This interval's observations of the blocked thread. Each is weighted by the seconds since
+    /// the look before it.
     blocked: Vec<(Observation, f64)>,
     looked_at: Instant,
     last_running: Option<Observation>,
@@ -85,7 +87,8 @@ pub(super) struct Thread {
     /// The call in which the thread has been waiting, blocked or spinning, and since when.
     waiting: Option<(Observation, Instant)>,
     calls_mpi: bool,
-    /// The time that will count as an MPI caller's, if the thread turns out to call MPI.
+    /// The thread's time that has not yet been added to `mpi_callers_seconds`. It is added only
+    /// once the thread is known to call MPI.
     seconds_before_mpi: f64,
 }
 
@@ -249,7 +252,8 @@ impl Thread {
         let has_been_busy = self.is_running() && runnable > BUSY_SHARE * weight.as_secs_f64();
         if has_run || self.last_blocked.is_none() {
             let before = self.last_blocked.take();
-            // A thread that was not watched closely may have left its last call at any time since.
+            // An inactive thread is looked at only once in an interval, and may have left its last
+            // call at any time since. Give half of that time to the last call.
             if let Some(before) = before.filter(|_| !self.is_active) {
                 weight /= 2;
                 self.blocked.push((before, weight.as_secs_f64()));
@@ -344,8 +348,9 @@ impl Thread {
         Some((latest, waiting.map_or(Duration::ZERO, |(_, since)| now - *since)))
     }
 
-    /// The stacks that stand for time in the kernel where only user space can be sampled: those that
-    /// were in a system call, or else a note at the end of each sample.
+    /// Chooses the stacks to charge with the thread's time in the kernel, where only user space can
+    /// be sampled. These are the stacks that were seen in a system call. If there are none, they
+    /// are all the samples, each with `[kernel]` appended.
     fn kernel_stacks(
         &self,
         observer: &Observer,
@@ -412,7 +417,8 @@ impl Thread {
             if seconds <= 0.0 {
                 return;
             }
-            // A thread that is parked in a call, as on a file's lock, is getting nowhere.
+            // A thread that never ran in this interval made no progress, even if it waited for
+            // storage, as on a file's lock.
             let is_alive = ran > 0.0 && !image.is_launcher;
             if is_alive && matches!(activity, Activity::Computing | Activity::Storage) {
                 settled.progress_seconds += seconds;
@@ -459,7 +465,8 @@ impl Thread {
         }
         breakdown.cpu_wait_seconds = self.counters.waited - self.settled.waited;
         self.seconds_before_mpi += breakdown.sampled.total() + shares.blocked;
-        // An MPI library's own thread uses little CPU time, and is never asleep in an MPI call.
+        // Decide whether this is a thread of the program that calls MPI. The MPI library's own
+        // threads must not count: they use little CPU time, and are never asleep in an MPI call.
         let is_in_mpi = breakdown.sampled.mpi_seconds + breakdown.mpi_wait_seconds > 0.0;
         self.calls_mpi |= is_in_mpi
             && (self.index == 0 || breakdown.mpi_wait_seconds > 0.0 || ran > shares.blocked);
