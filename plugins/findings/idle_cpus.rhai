@@ -1,9 +1,9 @@
-// Most of the CPUs held went unused. A thread that waits for a CPU does not leave it unused.
+// Most of the job's CPUs went unused. A thread that waits for a CPU counts as using one.
 let held = nodes.reduce(|sum, node| sum + node.cpus, 0);
 if load == () || held < 2 || job.elapsed_seconds < 5.0 { return; }
 if load.wanted * nodes.len() >= 0.5 * held { return; }
 
-// The load is for each node, and --cpus is for each task.
+// Convert the load, which is per node, to a value for --cpus, which is per task.
 let tasks = job.requested.tasks;
 let enough = max(1, (load.most_wanted * nodes.len() / tasks - 0.25).ceiling().to_int());
 let peaks = nodes.reduce(|sum, node| sum + (node.metrics.cpu_used_cores?.max ?? 0.0), 0.0);

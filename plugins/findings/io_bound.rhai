@@ -7,7 +7,8 @@ let moved = (job.usage.read_bytes ?? 0) + (job.usage.written_bytes ?? 0);
 let share = stacks?.shares?.storage;
 if share == () {
     let copying = if moved / took > 50e6 { job.time.sampled?.kernel_seconds ?? 0.0 } else { 0.0 };
-    // A job that also sleeps has less thread time than run time.
+    // Divide by the run time or by the threads' total time, whichever is larger. The total alone
+    // would overstate the share for a job that also sleeps.
     let all = max(took * nodes.len(), waited + cpu + (job.time.cpu_wait_seconds ?? 0.0));
     share = min(1.0, (waited + copying) / all);
 }

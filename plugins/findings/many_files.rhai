@@ -1,7 +1,8 @@
 // Much of the run went on opening files, each of which was then used only briefly.
 let opens = stacks?.opens;
 if opens == () { return; }
-// Time spent waiting for a CPU dilutes every share.
+// Time spent waiting for a CPU or suspended lowers every other share, so judge by the rest of the
+// run.
 let running = 1.0 - stacks.shares.cpu_wait - stacks.shares.suspended;
 let seconds = opens.share * job.elapsed_seconds;
 if opens.share < 0.2 * running || seconds < running || opens.count < 1000.0 { return; }

@@ -17,7 +17,8 @@ let took = job.elapsed_seconds;
 let limit = if job.ended_at == () { job.requested.time_seconds };
 let longer = if limit == () { 2.0 * took } else { max(took, min(limit.to_float(), 10.0 * took)) };
 let need = last[1] + rate * (longer - took);
-// Most programs grow for a while as they load their data or fill a heap.
+// Growth alone is not serious, since most programs grow for a while as they load their data or fill
+// a heap.
 let will_run_out = limit != () && took >= 60.0 && need > (job.requested.memory_bytes ?? need);
 let is_serious = took >= 600.0 || will_run_out || job.state == "out_of_memory";
 #{

@@ -1,6 +1,7 @@
 // The job kept within its CPUs, and still had to wait for them, while other work ran beside it.
 if load == () || job.elapsed_seconds < 3.0 { return; }
-// A job that also sleeps waits for a smaller share of its run than of its busy time.
+// The share of the run that a node spent waiting for a CPU. The divisor is at least 1, so that the
+// share is not overstated for a job that also sleeps.
 let share = |node| {
     let waiting = node.metrics.cpu_waiting_threads?.avg ?? 0.0;
     waiting / max(1.0, waiting + (node.metrics.cpu_used_cores?.avg ?? 0.0))
@@ -14,7 +15,8 @@ let crowded = nodes.filter(|node| {
 });
 if crowded.is_empty() { return; }
 
-// The page's share is the mean of all the nodes.
+// The job's page shows the mean share over all nodes. Use that figure if every node was crowded, so
+// that the two agree.
 let on_page = if crowded.len() == nodes.len() { stacks?.shares?.cpu_wait };
 let lost = on_page ?? share.call(crowded[0]);
 if lost < 0.25 { return; }

@@ -1,5 +1,5 @@
-// The job was killed for memory. If its own use was the cause, what it needed is unknown, so the
-// advice is to double.
+// The job was killed for lack of memory. If its own use was the cause, how much it needed is
+// unknown, so the advice is to ask for twice as much.
 if job.state != "out_of_memory" { return; }
 
 let limit = job.requested.memory_bytes;

@@ -1,4 +1,5 @@
-// The job was stopped at its time limit. What it needed is unknown, so the advice is to double.
+// The job was stopped at its time limit. How long it needed is unknown, so the advice is to double
+// the limit.
 let limit = job.requested.time_seconds;
 if job.state != "timeout" || limit == () || job.elapsed_seconds < limit - 1.0 && job.requested.reservation != () { return; }
 

@@ -15,11 +15,13 @@ let advice = if tasks > load.room {
 } else {
     #{ raise: #{ cpus: (load.wanted / tasks).round() }, say: "Ask for {option}, or have " + limit, otherwise: "Have " + limit }
 };
-// When others take its CPUs, a job's brief threads queue up, though alone they would not.
+// Require a larger excess if the job did not get most of its CPUs. When other work takes them, a
+// job's brief threads queue up, though alone they would not.
 let is_clear = excess >= 3.0 || excess >= 1.8 && load.busy >= 0.8 * load.room;
 let room = if is_unconfined { "whose work all shared" } else { "where the job had" };
 #{
-    // A job that has the whole machine loses little by it.
+    // An unconfined job can use the whole machine and loses little by its extra threads, so it gets
+    // only a hint.
     severity: if is_clear && !is_unconfined { "warning" } else { "hint" },
     message: `On average ${decimal(load.wanted)} threads wanted to run on a node ${room} ${whole(load.room)} `
         + `${if load.room < 1.5 { "CPU" } else { "CPUs" }}, so they spent ${percent(waiting / load.wanted)} of that time waiting.`,

@@ -1,7 +1,8 @@
 // Much of the run went on interpreting Python in one function, and not in compiled libraries.
 let python = stacks?.python;
 if python == () { return; }
-// Time spent waiting for a CPU dilutes every share.
+// Time spent waiting for a CPU or suspended lowers every other share, so judge by the rest of the
+// run.
 let running = 1.0 - stacks.shares.cpu_wait - stacks.shares.suspended;
 let seconds = python.share * job.elapsed_seconds;
 if python.share < 0.4 * running || python.place_share < 0.2 * running || seconds < 2.0 * running { return; }

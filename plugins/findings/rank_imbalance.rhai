@@ -7,7 +7,8 @@ if typical == () || slow.work_seconds == () { return; }
 let extra = slow.work_seconds - typical;
 if slow.work_seconds < 1.5 * typical || extra < 1.0 || extra < 0.15 * job.elapsed_seconds { return; }
 
-// A rank that was kept from its CPU did less work, though not for want of work to do.
+// Report nothing if the typical rank did less work because it was waiting for a CPU, and not
+// because it had less to do.
 let starved = (ranks.median.time.cpu_wait_seconds ?? 0.0) - (slow.time.cpu_wait_seconds ?? 0.0);
 let is_working = (ranks.median.mpi_fraction ?? 0.0) < 0.25;
 if is_working && starved > 0.5 * extra { return; }

@@ -1,7 +1,7 @@
 // Each task held several CPUs, and never wanted more than one. On a busy node a job may get only
 // one CPU however many threads it runs, so this counts the threads that wait for a CPU too.
 if load == () || job.elapsed_seconds < 5.0 { return; }
-// The load is for each node, and --cpus is for each task.
+// Convert the job's CPUs, which are given per node, to CPUs per task, as --cpus counts them.
 let tasks = job.requested.tasks;
 let cpus = nodes.reduce(|sum, node| sum + node.cpus, 0) / tasks;
 let wanted = load.wanted * nodes.len() / tasks;

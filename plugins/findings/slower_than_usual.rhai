@@ -3,12 +3,14 @@ if usual == () || usual.runs < 2 { return; }
 let took = job.elapsed_seconds;
 let waiting = stacks?.shares?.cpu_wait ?? load?.wait_share ?? 0.0;
 let own = took - max(waiting * took, job.lost.neighbours_seconds);
-// Runs that vary a lot anyway have no usual length.
+// The job must also be well above the upper quartile, since runs that vary a lot have no usual
+// length.
 if own < 1.5 * usual.seconds || own < 1.25 * usual.high_seconds || own < usual.seconds + 2.0 { return; }
 
 let growth = usual.growth;
 if growth != () && growth.seconds - growth.usual_seconds < 0.3 * (own - usual.seconds) { growth = (); }
-// Other arguments may simply mean more work. On a busy node, ranks and threads also wait for each other.
+// Warn only if the comparison is fair. Other arguments may simply mean more work, and on a busy
+// node, ranks and threads also lose time waiting for each other.
 let is_clear = usual.runs >= 3 && usual.is_same_command && waiting < 0.1;
 #{
     severity: if is_clear { "warning" } else { "hint" },

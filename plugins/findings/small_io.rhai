@@ -1,7 +1,8 @@
 // Much of the run went on reading or writing less than a page at a time.
 let io = stacks?.small_io;
 if io == () { return; }
-// Time spent waiting for a CPU dilutes every share.
+// Time spent waiting for a CPU or suspended lowers every other share, so judge by the rest of the
+// run.
 let running = 1.0 - stacks.shares.cpu_wait - stacks.shares.suspended;
 let seconds = io.share * job.elapsed_seconds;
 let count = io.reads + io.writes;

@@ -28,8 +28,8 @@ let advice = [if is_serving {
         _ => "Unless it was meant to wait, look for a deadlock, a prompt, or a server that does not answer.",
     }
 }];
-// Only a stall that never ended says that more time would not help.
-// Stopping a job uses some CPU, which may fill the last point.
+// Say that more time would not help only if the stall lasted until the time limit. Allow a short
+// gap, since stopping a job uses some CPU, which may show in the last point.
 let went_on = cpu[-1][0] + cpu[-1][2] - quiet.to;
 let was_stopped = job.state == "timeout" && went_on <= max(2.0, 0.04 * job.elapsed_seconds);
 if was_stopped && !is_serving && activity != "sleep" {

@@ -1,4 +1,4 @@
-// The other ranks waited in MPI for one that was not working either.
+// The other ranks waited in MPI for a rank that was itself blocked, and not computing.
 let late = stacks?.ranks?.latest;
 if late == () { return; }
 // The delay must show both in the late rank and in the others' wait for it.

@@ -27,7 +27,7 @@ pub enum PermissionError {
 }
 
 /// Checks that only root or the daemon's user can change `path` or any directory above it. Anyone
-/// who could would be able to run code as the daemon.
+/// else who could change them could run code as the daemon.
 pub fn check_owners(path: &Path) -> Result<(), PermissionError> {
     // This call fails on a loop of symlinks.
     path.metadata().at(path)?;

@@ -1,8 +1,9 @@
-//! Turns what findings would like a job to ask for into advice that can be followed.
+//! Turns the changes that findings propose to a job's options into advice that can be followed.
 //!
-//! A script declares the change that it wants. The change is advised only if it alters the job's
-//! request, only as far as the cluster would accept it, and only if no earlier finding has advised
-//! on the same option. Each piece of advice is acceptable alone, and also with all the others.
+//! A script declares the change that it wants as a [`Wish`]. The change is advised only if it
+//! alters the job's request, only as far as the cluster would accept it, and only if no earlier
+//! finding has advised on the same option. The cluster would accept each piece of advice alone, and
+//! also together with all the others.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +16,8 @@ use super::options::{Dialect, JobOption};
 
 /// The word in a sentence that the advised options replace.
 const PLACEHOLDER: &str = "{option}";
-/// Each sentence may cost many questions to the scheduler, so later ones are ignored.
+/// The most sentences in one finding's advice. Later ones are ignored, since each may cost many
+/// queries to the scheduler.
 const MAX_SENTENCES: usize = 8;
 const UNKNOWN_LIMITS: &str = "Check that the cluster's limits allow that.";
 /// Advice leaves a job this many times the memory that it needed.
@@ -66,7 +68,8 @@ fn changed(request: &Resources, changes: &Changes) -> Resources {
     request
 }
 
-/// Words the advice of one job's findings, which it must be given in order of importance.
+/// Writes the advice for one job's findings. Pass it the findings in order of importance, since the
+/// first to advise on an option wins.
 pub(super) struct Advisor<'a> {
     job: &'a JobView,
     request: Resources,
@@ -106,7 +109,8 @@ impl<'a> Advisor<'a> {
 
     fn word_change(&mut self, change: OptionChange) -> Option<String> {
         let is_settled = |option: &JobOption| self.is_settled(*option);
-        // A reservation is not submitted with a job's options.
+        // Say nothing for a reservation, which is not submitted with a job's options, or about an
+        // option that earlier advice has settled.
         if self.job.id.is_reservation()
             || change.raise.keys().chain(change.lower.keys()).any(is_settled)
         {
@@ -118,7 +122,8 @@ impl<'a> Advisor<'a> {
         let dialect = Dialect::of(self.job);
         let options = changes.iter().map(|(one, &value)| one.text(value, &self.request, dialect));
         let text = change.say.replacen(PLACEHOLDER, &options.collect::<Vec<_>>().join(" "), 1);
-        // Beside Slurm, the nodes' sizes are known and the partitions' time limits are not.
+        // For a job that ran under Slurm, Anthill knows the nodes' sizes but not the partitions'
+        // time limits, so advice on time is unchecked.
         let is_unchecked = |option: &JobOption| {
             self.admission.is_none() || *option == JobOption::Time && self.job.slurm_id.is_some()
         };
@@ -127,8 +132,8 @@ impl<'a> Advisor<'a> {
         Some(if has_caveat { format!("{text} {UNKNOWN_LIMITS}") } else { text })
     }
 
-    /// Whether earlier advice rules out any on this option. Whole nodes would undo advice to hold
-    /// fewer CPUs.
+    /// Whether earlier advice rules out further advice on this option. Advice to hold fewer CPUs
+    /// also rules out `--exclusive`, which would undo it.
     fn is_settled(&self, option: JobOption) -> bool {
         let cpus = |request: &Resources| {
             u64::from(request.counted_tasks()) * u64::from(request.counted_cpus())
@@ -179,13 +184,15 @@ impl<'a> Advisor<'a> {
         JobOption::Memory.round_up(bytes / cpus as f64)
     }
 
-    /// Adds what `changes` entail, and returns them if they can be advised.
+    /// Adds any further changes that `changes` make necessary. Returns them all if they can be
+    /// advised.
     fn complete(&self, mut changes: Changes) -> Option<Changes> {
         let alone = changed(&self.request, &changes);
         if alone.nodes.is_some_and(|nodes| nodes > alone.counted_tasks()) {
             changes.insert(JobOption::Nodes, alone.counted_tasks().into());
         }
-        // With memory for each CPU, a job that holds fewer CPUs would otherwise be killed.
+        // If memory is requested per CPU, fewer CPUs also mean less memory. Raise the memory per
+        // CPU where needed, or the job would be killed.
         let alone = changed(&self.request, &changes);
         if let Some(each) = self.request.memory_per_cpu_bytes
             && self.cpus_on_node(&alone) < self.cpus_on_node(&self.request)
@@ -223,7 +230,8 @@ impl<'a> Advisor<'a> {
         // `sbatch` rounds a time limit up to whole minutes.
         let is_in_minutes = option == JobOption::Time && Dialect::of(self.job) == Dialect::Slurm;
         let step = if is_in_minutes { 60 } else { option.step() };
-        // Both bounds count steps back from the wanted value.
+        // Search by bisection. `refused` and `accepted` count steps from the wanted value back
+        // towards the current one.
         let mut refused = 0;
         let mut accepted = wanted.abs_diff(current).div_ceil(step);
         let mut best = None;

@@ -58,7 +58,7 @@ pub struct UsualRun {
     pub seconds: f64,
     /// The upper quartile of the run times.
     pub high_seconds: f64,
-    /// Whether they all had this job's command line and working directory.
+    /// Whether all the earlier runs had this job's command line and working directory.
     pub is_same_command: bool,
     /// The function that grew most since the median run.
     pub growth: Option<Growth>,

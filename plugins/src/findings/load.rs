@@ -1,5 +1,5 @@
-//! How many CPUs a job wanted, as opposed to how many it got. On a busy node the two differ, and
-//! only the first says anything about the program.
+//! Estimates how many CPUs a job wanted, as opposed to how many it got. On a busy node the two
+//! differ, and only the first says anything about the program.
 
 use std::collections::BTreeMap;
 
@@ -8,16 +8,17 @@ use serde::Serialize;
 
 use super::facts::Facts;
 
-/// Waits are reported in lumps, so the peak is taken from the mean of this many points.
+/// How many consecutive points are averaged to find the peak demand. The kernel reports a wait for
+/// a CPU only when it ends, so a single point can be too high.
 const PEAK_POINTS: usize = 3;
 
-/// Each figure is the mean over the job's nodes.
+/// A job's demand for CPUs. Each figure is the mean over the job's nodes.
 #[derive(Serialize)]
 pub(super) struct Load {
     /// The CPUs that the job could use. For a job that is not confined, those of the machine that
     /// were seen to be busy.
     room: f64,
-    /// The CPUs that it kept busy.
+    /// The number of CPUs that the job kept busy.
     busy: f64,
     /// The threads that ran or waited for a CPU.
     wanted: f64,

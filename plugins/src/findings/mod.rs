@@ -146,7 +146,8 @@ impl Findings {
     pub fn evaluate(&self, facts: &Facts) -> (Vec<Finding>, Vec<ScriptError>) {
         let (mut outputs, failures) = self.run(facts);
         outputs.sort_by_key(|(_, output)| output.severity);
-        // A superseded finding supersedes nothing, so two that name each other do not both vanish.
+        // A finding that has been superseded cannot supersede others. Otherwise, two findings that
+        // name each other would both vanish.
         let mut superseded = BTreeSet::new();
         for (kind, output) in &outputs {
             if !superseded.contains(*kind) {

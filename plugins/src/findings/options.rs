@@ -25,7 +25,8 @@ impl Dialect {
     }
 }
 
-/// Options are applied in this order, because the number of tasks defaults to that of nodes.
+/// An option that advice can change. Changes are applied in the order listed here, because the
+/// number of tasks defaults to the number of nodes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum JobOption {

@@ -22,7 +22,7 @@ pub(super) const RESEND_INTERVAL: Duration = Duration::from_secs(60);
 /// How long a resolution keeps being resent. Alertmanager keeps alerts only in memory, so it
 /// expects resolutions to be repeated too.
 const RESEND_RESOLVED_DURATION: SignedDuration = SignedDuration::from_mins(5);
-/// The most actions in flight to one receiver, so that one that hangs delays no other.
+/// The most actions in flight to one receiver, so that a receiver that hangs delays no other.
 const MAX_CONCURRENT_PER_RECEIVER: usize = 8;
 const SILENCED: &str = "it is silenced";
 

@@ -15,19 +15,20 @@ use super::script::{CLEARS, FIRES, ON_FIRE, ON_RECOVER, Reaction};
 use super::snapshot::{ClusterSnapshot, JobFacts, JobSnapshot, NodeSnapshot};
 use super::windows::{self, TrackedSeries};
 
-/// The longest gap in samples that does not restart a hold. An agent's move to another collector
-/// causes such a gap.
+/// The longest gap in samples that does not restart a hold, which is the time for which a condition
+/// must stay true. An agent's move to another collector causes such a gap.
 const MAX_GAP_SECONDS: i64 = 10;
 /// How long a subject is skipped after the script has failed on it.
 const FAILURE_BACKOFF_SECONDS: i64 = 60;
-/// Limits the cost of a broken script, since each failure may have used a call's whole operation
-/// budget.
+/// The most subjects on which a script may newly fail in one second. The rest are then skipped,
+/// since each failure may have used a call's whole operation budget.
 const MAX_FAILURES_PER_SECOND: u32 = 20;
-/// A separate limit for subjects that have failed before, so that they cannot use up the limit of
-/// the others. Their retries are spaced to take at most half of it.
+/// The most failures in one second on subjects that have failed before. This limit is separate, so
+/// that retries cannot use up the limit for other subjects. Retries are scheduled to use at most
+/// half of it.
 const MAX_REPEATED_FAILURES_PER_SECOND: u32 = 2 * MAX_FAILURES_PER_SECOND;
-/// How long before an alert is resolved because its node or job is gone, and because its label is
-/// gone.
+/// How long a subject may be missing before its alert is resolved. The first value applies if the
+/// node or job is gone, and the second if only the subject's label is.
 const GONE_SECONDS: (i64, i64) = (3, 300);
 const FAULT: (&str, &str) = ("fault", "script");
 
@@ -52,12 +53,12 @@ impl RetrySchedule {
 /// The state of one reaction for one subject.
 pub(super) struct SubjectState {
     subject_info: Arc<SubjectInfo>,
-    /// The last answers to the script's queries. A script has no state, so its result stays the
-    /// same while they do.
+    /// The last answers to the script's queries. A script has no state, so it need not be run again
+    /// until an answer changes.
     answers: Option<Vec<f64>>,
     fires: Option<bool>,
-    /// The first and the latest second in which the pending transition, to firing or to resolved,
-    /// was called for.
+    /// The first and the latest second in which the condition called for the alert to change state,
+    /// by firing or by resolving.
     held: Option<(i64, i64)>,
     was_firing: bool,
     /// The second until which the subject is skipped, or `None` if the script has never failed on

@@ -90,8 +90,8 @@ impl Window {
         }
     }
 
-    /// Adds an increase. One that spans a gap is spread evenly over it, so that the window includes
-    /// only its own part.
+    /// Adds an increase. If the increase spans a gap in the samples, it is spread evenly over the
+    /// gap, so that the window includes only the part that falls inside it.
     fn add_growth(&mut self, now: i64, length: i64, growth: Growth) {
         let span = (now - growth.since).max(1);
         let mut first = now + 1 - span.min(length);
@@ -159,7 +159,7 @@ impl TrackedSeries {
             let seconds = if clock_ms > then_ms {
                 clock_ms.abs_diff(then_ms) as f64 / 1e3
             } else {
-                // The node's clock restarts when it reboots.
+                // The node's clock restarts when it reboots, so use the evaluator's instead.
                 (now - since) as f64
             };
             // A counter that went backwards was reset, and its increase is unknown.

@@ -21,15 +21,16 @@ use reading::{SensorError, SensorOutput};
 const MAX_KEYS_BYTES: usize = 2 << 20;
 /// How often the plugin directories are checked, which comes to every other sample.
 const RELOAD_INTERVAL: Duration = Duration::from_millis(1500);
-/// Tolerance for samples not being taken at exact intervals.
+/// Tolerance for samples not being taken at exact intervals. A reading may start this much before
+/// it is due, and is reported as timed out only this long after its deadline.
 const SLACK: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 struct SensorState {
     /// The configuration that the last reading was started with, and when.
     started: Option<(SensorConfig, Instant)>,
-    /// The running reading. One that is stuck in the kernel stays here, so that no more threads
-    /// pile up behind it.
+    /// The thread of the reading in progress. A thread that is stuck in the kernel stays here, so
+    /// that no more threads pile up behind it.
     thread: Option<JoinHandle<(SensorOutput, Duration)>>,
     latest: Option<(SensorOutput, Duration)>,
 }

@@ -44,7 +44,8 @@ fn electrical_unit(unit: &str) -> Option<(&'static str, f64)> {
             "n" => -3,
             "u" => -2,
             "m" => -1,
-            // `Pa` is pascals, and `Mo` or `Resume` is a French size.
+            // Reject units that only look electrical. `Pa` is pascals, and a prefix with a
+            // lower-case `o`, as in `Mo`, is a French unit of bytes and not ohms.
             "P" => return None,
             prefix if !prefix.is_empty() && unit.ends_with('o') => return None,
             prefix => large_power(prefix)?,

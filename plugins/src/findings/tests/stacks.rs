@@ -22,8 +22,9 @@ fn without_names(facts: Facts) -> Facts {
     Facts { stacks: facts.stacks.as_ref().map(|it| it.without_names().into()), ..facts }
 }
 
-/// Checks that the facts give a finding that names the place, that they give it without names too,
-/// and that each figure decides it between the two values.
+/// Checks that the facts give a finding that names the place, and still give the finding when names
+/// are hidden. Each of `thresholds` names a figure and two values: the first must not give the
+/// finding, and the second must.
 #[track_caller]
 fn check(kind: &str, stacks: &Value, job: &[(&str, Value)], thresholds: &[(&str, f64, f64)]) {
     let named = find(kind, &with_stacks(stacks.clone(), job)).unwrap();

@@ -86,9 +86,9 @@ impl<'a> Invoker<'a> {
 
     /// Evaluates a condition, and returns `None` if the result is unknown.
     ///
-    /// Every comparison with an unknown value is false, so a false that depends on one means
-    /// nothing. However, a metric that the subject has never had is ignored if the script also read
-    /// known values.
+    /// Every comparison with an unknown value is false, so a false result that depends on such a
+    /// value is treated as unknown. However, a metric that the subject has never had is ignored if
+    /// the script also read known values.
     pub(crate) fn evaluate_condition(
         &mut self,
         function: &str,

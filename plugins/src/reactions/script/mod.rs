@@ -29,8 +29,9 @@ pub(super) const ON_RECOVER: &str = "on_recover";
 pub(super) const MESSAGE: &str = "message";
 const FUNCTIONS: [&str; 5] = [FIRES, CLEARS, MESSAGE, ON_FIRE, ON_RECOVER];
 const SETTINGS: [&str; 4] = ["HOLD", "CLEAR_HOLD", "EACH", "ON_AGENT"];
-/// The minimum default for `CLEAR_HOLD`. Without a second threshold, only time keeps a hovering
-/// value from flapping.
+/// The smallest default for `CLEAR_HOLD` in a script that has no `clears` function. Such a script
+/// has only one threshold, so only this delay keeps an alert from flapping while a value hovers
+/// around it.
 const MIN_CLEAR_HOLD_SECONDS: i64 = 30;
 const TYPO_ERRORS: [&str; 3] = ["Function not found", "there is no field", TEXT_COMPARISON_ERROR];
 /// The labels of the built-in metrics.
