@@ -84,6 +84,11 @@ impl Meter {
         now.since(std::mem::replace(&mut self.latest, now))
     }
 
+    /// The process's calls up to the last update.
+    pub(super) fn calls(&self) -> u64 {
+        self.latest.calls()
+    }
+
     pub(super) fn has_traffic(&self) -> bool {
         self.latest.calls() != self.at_interval_start.calls()
     }

@@ -9,6 +9,8 @@ use crate::process::descriptor::DescriptorInfo;
 
 /// The factor by which a file's count of observed calls is multiplied at the end of each interval.
 const FADE: f64 = 0.7;
+/// A small file is read or written in at most this many calls.
+const MAX_BRIEF_CALLS: u64 = 3;
 
 pub(super) struct OpenFile {
     pub(super) target: Target,
@@ -17,9 +19,11 @@ pub(super) struct OpenFile {
     pub(super) info: Option<DescriptorInfo>,
     pub(super) is_standard: bool,
     pub(super) is_closed: bool,
-    /// Whether the file was still open at a later tick than the one that found it.
-    pub(super) has_lasted: bool,
-    pub(super) found_at_tick: u64,
+    /// Whether the file has stayed open while the process made several calls. Time would not do as
+    /// the measure, since a process that loses its CPU keeps even the briefest file open.
+    has_lasted: bool,
+    /// The process's count of calls when the file was found.
+    found_at_calls: u64,
     /// Whether the file was found in this interval.
     pub(super) is_new: bool,
     /// The number of intervals since the file last showed a sign of use.
@@ -40,7 +44,7 @@ impl OpenFile {
         number: i32,
         target: Target,
         info: Option<DescriptorInfo>,
-        tick: u64,
+        calls: u64,
     ) -> Self {
         let position = info.map_or(0, |info| info.position);
         let is_standard = number <= libc::STDERR_FILENO;
@@ -53,7 +57,7 @@ impl OpenFile {
             is_standard,
             is_closed: false,
             has_lasted: false,
-            found_at_tick: tick,
+            found_at_calls: calls,
             is_new: true,
             idle_intervals: 0,
             advance: if appends { 0 } else { position },
@@ -71,6 +75,11 @@ impl OpenFile {
 
     pub(super) fn is_file(&self) -> bool {
         matches!(self.target, Target::File(_)) && !self.is_named_pipe
+    }
+
+    /// Notes that the file is still open, now that the process has made `calls` in all.
+    pub(super) fn note_still_open(&mut self, calls: u64) {
+        self.has_lasted |= calls > self.found_at_calls + MAX_BRIEF_CALLS;
     }
 
     pub(super) fn was_brief(&self) -> bool {
@@ -147,12 +156,16 @@ impl OpenFile {
             is_still: !self.is_standard && self.steps == 0 && self.advance == 0,
             ..Evidence::default()
         };
+        // A brief file is one of many, and only happened to be the one that was seen.
+        if !self.has_lasted {
+            return Evidence { is_still: false, ..evidence };
+        }
         let has_seeks = self.has_jumped && !self.is_standard && fraction > 0.0;
         if has_seeks || (seen_count > 0.0 && self.advance == 0) {
             evidence.weight = seen_count + f64::from(has_seeks);
             evidence.plausible_bytes =
                 calls.saturating_mul(call_bytes.unwrap_or(TYPICAL_CALL_BYTES));
-        } else if self.is_closed && self.has_lasted && evidence.advance > 0 {
+        } else if self.is_closed && evidence.advance > 0 {
             // The position probably kept moving between the last look and the close, so allow for
             // one more step.
             evidence.weight = 1.0;

@@ -97,7 +97,11 @@ impl ProcessFiles {
         self.active_scans = self.active_scans.max(2);
     }
 
+    /// What a descriptor that has just been closed most likely referred to.
     pub(super) fn last_target(&self, number: i32) -> Option<Target> {
+        if self.brief.is_ongoing() && self.brief.numbers().contains(&number) {
+            return self.brief.name().map(Target::File);
+        }
         self.open.get(&number).map(OpenFile::current_target)
     }
 
@@ -115,7 +119,7 @@ impl ProcessFiles {
         let target = Target::of_descriptor(pid, number);
         let known = self.open.get_mut(&number);
         if let Some(file) = known.filter(|file| Some(&file.target) == target.as_ref()) {
-            file.has_lasted |= file.found_at_tick != self.ticks;
+            file.note_still_open(self.meter.calls());
             if file.is_file() || file.info.is_none() {
                 DescriptorInfo::read(pid, number).into_iter().for_each(|info| file.update(info));
             }
@@ -123,8 +127,9 @@ impl ProcessFiles {
         }
         self.close(number);
         let target = target?;
-        let file =
-            OpenFile::new(number, target.clone(), DescriptorInfo::read(pid, number), self.ticks);
+        let info = DescriptorInfo::read(pid, number);
+        let counters = matches!(target, Target::File(_)).then(|| self.meter.peek()).flatten();
+        let file = OpenFile::new(number, target.clone(), info, counters.map_or(0, Counters::calls));
         if file.is_file() && !file.is_standard {
             self.brief.note_open();
             self.wake();
@@ -264,9 +269,6 @@ impl ProcessFiles {
             return Vec::new();
         }
         self.active_scans = ACTIVE_SCANS;
-        if traffic.calls() > 0 {
-            self.ticks += 1;
-        }
         self.visit_descriptors();
         self.brief.end_tick(traffic.plus(self.meter.update()));
         let report = self.report(elapsed, streams);

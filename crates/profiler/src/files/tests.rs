@@ -45,7 +45,12 @@ impl Folder {
         command.arg(mode).current_dir(&self.path).stdin(Stdio::null());
         command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap());
         let child = command.spawn().unwrap();
-        Workload { pid: child.id() as i32, child, tracker: FileTracker::default() }
+        Workload {
+            pid: child.id() as i32,
+            child,
+            tracker: FileTracker::default(),
+            sampled_call: None,
+        }
     }
 
     fn count(&self) -> f64 {
@@ -57,6 +62,9 @@ impl Folder {
     /// scans are discarded, because the tracker needs time to find the workload's files.
     fn watch(&self, mode: &str, settling_scans: u32) -> (BTreeMap<String, Total>, f64) {
         let mut workload = self.start(mode);
+        if mode == "many-files" {
+            workload.sampled_call = Some(Syscall::from_number(libc::SYS_read, [3, 0, 4096]));
+        }
         wait_until(mode, || self.count() > 0.0);
         (0..settling_scans).for_each(|_| drop(workload.scan()));
         let before = self.count();
@@ -87,6 +95,8 @@ struct Workload {
     pid: i32,
     child: Child,
     tracker: FileTracker,
+    /// The call in which a sample finds the process before each tick.
+    sampled_call: Option<Syscall>,
 }
 
 impl Workload {
@@ -94,6 +104,9 @@ impl Workload {
         let start = Instant::now();
         for _ in 0..19 {
             sleep(Duration::from_millis(10));
+            if let Some(call) = self.sampled_call {
+                self.tracker.classify(self.pid, self.pid, None, call);
+            }
             self.tracker.tick_without_budget(self.pid);
         }
         self.tracker.scan(self.pid, start.elapsed())
@@ -234,6 +247,7 @@ fn brief_files_are_counted_under_their_folder() {
     let (files, count) = Folder::new().watch("many-files", 3);
     assert!(files.keys().all(|path| path.starts_with("/set/")));
     assert!(files["/set/*"].is_estimate);
+    assert_within(1.5, files["/set/*"].bytes, count * 1000.0);
     assert_within(2.0, files.values().map(|file| file.opens).sum(), count);
     assert_within(2.0, files.values().map(|file| file.bytes).sum(), count * 1000.0);
 }

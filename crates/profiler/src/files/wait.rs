@@ -112,8 +112,13 @@ impl Caller<'_> {
             .any(|name| function.contains(name))
     }
 
+    /// A sample of a running thread is handled a little later, when a brief file is closed again.
+    fn target(&mut self, number: i32) -> Option<Target> {
+        self.files.look(number).or_else(|| self.files.last_target(number))
+    }
+
     fn transfer(&mut self, number: i32, direction: usize, bytes: Option<u64>) -> Wait {
-        let mut target = self.files.look(number);
+        let mut target = self.target(number);
         if self.files.may_be_named_pipe(number) && self.is_in_named_pipe() {
             self.files.mark_named_pipe(number);
             target = Some(Target::Pipe);
@@ -132,7 +137,7 @@ impl Caller<'_> {
     }
 
     fn on_descriptor(&mut self, number: i32) -> Wait {
-        let target = self.files.look(number);
+        let target = self.target(number);
         self.on_target(target, Some(number))
     }
 
