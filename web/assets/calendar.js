@@ -300,7 +300,8 @@ grid.addEventListener("click", ({ target }) => {
 });
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  // Enter presses the first button, even when that is hidden.
+  // Enter presses the first button, which is "book", even when that is hidden. For an existing
+  // reservation, treat that as "save".
   const action = event.submitter?.getAttribute("value") ?? "close";
   act(opened && action === "book" ? "save" : action);
 });

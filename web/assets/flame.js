@@ -212,7 +212,7 @@ function layOut(zoomed, width) {
  * @returns {[string, number]}
  */
 function shade(call) {
-  // Neighbours of one kind differ a little, so that the eye can follow a box.
+  // Boxes of one colour vary a little in strength, so that neighbours can be told apart.
   if (!graph.isDifference) return [colourVariable(call.colour), 0.4 + 0.04 * (call.id % 5)];
   const change = (call.seconds[0] - call.seconds[1]) / size(call);
   return Math.abs(change) < 0.03 ? ["--neutral", 0.3] : [change > 0 ? "--grown" : "--shrunk", 0.2 + 0.55 * Math.abs(change)];

@@ -21,8 +21,8 @@ use crate::server::state::Session;
 
 const ADMIN_LOG_PAGE: usize = 1000;
 
-/// Builds the response for one page. `next` is the query parameter, and its value, in which the
-/// next page's address differs from `uri`.
+/// Builds the response for one page. `next` is the name and value of the query parameter that turns
+/// `uri` into the next page's address.
 fn page(
     session: &Session,
     uri: &Uri,

@@ -19,8 +19,8 @@ use crate::server::state::AppState;
 use crate::server::uploads;
 
 const STREAM_ID: HeaderName = HeaderName::from_static("mesos-stream-id");
-/// The memory budget for calls. A token may be in the body, so unauthenticated calls are read too,
-/// and all count as one sender.
+/// The memory budget for reading calls. A token may be in the body, so a call is read before it is
+/// authenticated. All calls therefore share this budget, as if they had one sender.
 static CALL_BUDGET: MemoryBudget = MemoryBudget::new(8 << 20);
 const JSON: &str = "application/json";
 

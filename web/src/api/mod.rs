@@ -165,8 +165,8 @@ impl ApiBuilder {
     }
 }
 
-/// Parses a JSON body, and rejects unknown fields. Replicated types must ignore the fields of later
-/// releases, so they cannot reject a misspelt one themselves.
+/// Parses a JSON body, and rejects unknown fields. The types that Raft replicates must ignore the
+/// fields of later releases, so they cannot reject a misspelt field themselves.
 fn from_json<T: DeserializeOwned>(body: &[u8]) -> Result<T, HttpError> {
     let mut json = serde_json::Deserializer::from_slice(body);
     let mut unknown = None;

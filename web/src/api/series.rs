@@ -16,7 +16,8 @@ use crate::server::response_limits::HeldBytes;
 
 const CHUNK_BYTES: usize = 128 << 10;
 const CSV_CHUNK_POINTS: usize = 2000;
-/// An allowance for one point's cached prefix, and for its text in a buffer that grows by doubling.
+/// The memory that is charged for each point of the longest series. It covers the point's cached
+/// prefix, and its text in a buffer that grows by doubling.
 const BUFFER_BYTES_PER_POINT: usize = 96;
 /// An allowance for the memory of a series' names and labels.
 const BYTES_PER_SERIES: usize = 512;
@@ -101,7 +102,7 @@ fn write_field(text: &mut Vec<u8>, name: &str, value: &impl Serialize) -> io::Re
 /// Writes a float. A whole one, such as a count of bytes, is faster to format as an integer.
 fn write_number(text: &mut Vec<u8>, value: f64) -> io::Result<()> {
     let integer = value as i64;
-    // Zero takes the slow path because it has a sign.
+    // Zero takes the slow path, because converting -0.0 to an integer would lose its sign.
     if integer == 0 || integer as f64 != value || integer.unsigned_abs() >= EXPONENT_THRESHOLD {
         return Ok(serde_json::to_writer(text, &value)?);
     }

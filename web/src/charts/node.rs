@@ -144,8 +144,8 @@ pub(crate) fn added(names: &[String], chosen: Option<&str>) -> Vec<String> {
         metric::built_in(name).is_none() && !name.starts_with("sensor_") && Some(*name) != chosen
     };
     let added = names.iter().map(String::as_str).filter(is_added);
-    // With as many metrics as a whole exporter has, the first few would be an arbitrary choice, so
-    // none is shown.
+    // A node may have as many added metrics as a whole Prometheus exporter. The first few would
+    // then be an arbitrary choice, so none is shown.
     let is_few = added.clone().count() <= 4 * MAX_ADDED_CHARTS;
     chosen
         .into_iter()

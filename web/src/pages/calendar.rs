@@ -28,8 +28,8 @@ const LINGER: SignedDuration = SignedDuration::from_hours(2);
 #[template(path = "calendar.html")]
 struct CalendarPage {
     frame: Frame,
-    /// The key that authorises bookings, for a user signed in by the proxy. Other users get theirs
-    /// from the sign-in link.
+    /// The key that authorises bookings, for a user signed in by the proxy. Other users get their
+    /// key from the sign-in link.
     key: String,
     is_admin: bool,
     listed: Vec<ReservationView>,

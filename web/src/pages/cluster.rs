@@ -13,8 +13,8 @@ use super::{Frame, PageResult, Tile, format, render};
 use crate::server::state::Session;
 
 const JOBS_ON_FRONT_PAGE: usize = 10;
-/// In a cluster with more nodes than this, the front page lists only those that need attention, up
-/// to this many.
+/// The most nodes that the front page lists. In a larger cluster, only the nodes that need
+/// attention are listed.
 const NODES_ON_FRONT_PAGE: usize = 16;
 
 #[derive(Template)]

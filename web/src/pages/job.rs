@@ -43,7 +43,7 @@ struct JobPage<'a> {
     tiles: [Tile; 4],
     stack_section: StackSection,
     charts: Vec<Chart>,
-    /// The script. It and `output` are empty for a user who may not read them.
+    /// The job's script. This field and `output` are empty for a user who may not read them.
     script: String,
     output: String,
     /// The violations, if this is a reservation's page.
@@ -84,7 +84,8 @@ impl<'a> JobPage<'a> {
         self.view.link_to_period(from, to)
     }
 
-    /// Returns whether a kept snapshot explains why the job failed or hangs, and so starts unfolded.
+    /// Returns whether a kept snapshot explains why the job timed out or hung. The page shows such
+    /// a snapshot unfolded.
     fn is_telling(&self, snapshot: &Snapshot) -> bool {
         let has_hung = |finding: &Finding| matches!(&*finding.kind, "deadlock" | "stalled");
         let is_last = self.analysis.snapshots.last() == Some(snapshot);

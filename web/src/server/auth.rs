@@ -47,8 +47,8 @@ impl Proxy {
     }
 
     fn user_name(&self, headers: &HeaderMap) -> Option<String> {
-        // Require exactly one name. A second would come from the client, with the proxy having
-        // failed to remove it.
+        // Require exactly one user name. A second one would have come from the client, and would
+        // mean that the proxy failed to remove it.
         let [name] = headers.get_all(&self.user_header).iter().collect::<Vec<_>>()[..] else {
             return None;
         };

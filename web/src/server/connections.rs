@@ -23,7 +23,8 @@ use super::https::Https;
 use super::plain_http::Unencrypted;
 
 const MAX_CONNECTIONS: usize = 4096;
-/// The limit for one address is high because a proxy or a login node serves many users.
+/// The most connections from one address. The limit is high because a proxy or a login node serves
+/// many users.
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 1024;
 const MAX_HEAD_BYTES: usize = 128 << 10;
 /// The first byte of every TLS connection, and of no HTTP request. It lets HTTPS and plain HTTP
@@ -33,8 +34,8 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The time allowed for a request's head, counted from the previous response. It exceeds
 /// Prometheus's default scrape interval of a minute.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(75);
-/// A connection that accepts no byte of its response for this long is closed, which frees the
-/// response.
+/// How long a connection may accept no byte of its response. The connection is then closed, which
+/// frees the response's memory.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) async fn serve(
@@ -60,8 +61,8 @@ pub(crate) async fn serve(
         let permits @ [Ok(_), Ok(_)] =
             [&all, own].map(|permits| permits.clone().try_acquire_owned())
         else {
-            // Explain only over plain HTTP. A TLS handshake would take the very connection slot
-            // that is being denied.
+            // Say why the connection is refused, but only over plain HTTP. A TLS handshake would
+            // need a connection slot, and none is free.
             if may_use_plain_http && let Ok(mut stream) = stream.into_std() {
                 let _ = stream.write_all(overloaded_response().as_bytes());
             }

@@ -12,8 +12,8 @@ const REQUESTS_PER_SECOND: u32 = 500;
 /// The burst size, expressed as this much time's worth of requests.
 const BURST: Duration = Duration::from_secs(10);
 
-/// Holds, for each user, the time at which their requests so far would have been spread out at the
-/// allowed rate.
+/// Limits each user's requests. For each user, the map holds the time by which their requests so
+/// far would have been made at the allowed rate.
 #[derive(Default)]
 pub(crate) struct RateLimiter(Mutex<HashMap<String, Instant>>);
 
@@ -21,7 +21,8 @@ impl RateLimiter {
     pub(crate) fn admit(&self, user: &str, now: Instant) -> Result<(), HttpError> {
         let mut users = self.0.lock();
         if !users.contains_key(user) {
-            // A user who has caught up is treated like a new one, so forgetting them bounds the map.
+            // Forget the users whose time has passed, which bounds the map. Such a user is treated
+            // like a new one anyway.
             users.retain(|_, caught_up_at| *caught_up_at > now);
         }
         let caught_up_at = users.entry(user.into()).or_insert(now);

@@ -82,8 +82,8 @@ pub(crate) async fn within_budget(
 }
 
 /// Streams the body in chunks, holding the charge until the end. Given the whole buffer, hyper
-/// would take it at once and drop the body, and the charge with it. The chunks are copies, because
-/// a slice that is waiting to be sent would keep the whole buffer alive.
+/// would take it at once and drop the body, which would release the charge too early. The chunks
+/// are copies, because a slice that is waiting to be sent would keep the whole buffer alive.
 fn chunked(body: Body, charge: Charge) -> Body {
     let deadline = Instant::now() + SEND_TIMEOUT;
     let split = |bytes: Bytes| {

@@ -76,7 +76,8 @@ impl<'a> Details<'a> {
         });
         let mut ranks = Vec::from_iter(&self.report.ranks);
         if ranks.len() > UNFOLDED_ROWS {
-            // The ranks that wait least in MPI are those that the others wait for.
+            // Only the first rows are shown, so list first the ranks that spend least time in MPI.
+            // They are the ranks that the others wait for.
             let waited = |totals: &TimeTotals| totals.wall_time.mpi_seconds;
             ranks.sort_by(|a, b| waited(&a.totals).total_cmp(&waited(&b.totals)));
         }

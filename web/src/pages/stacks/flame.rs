@@ -5,7 +5,8 @@ use anthill_protocol::api::stacks::{Clock, StackReport};
 use anthill_protocol::job::stacks::{Activity, CodeKind, Frame, FrameKind};
 use serde_json::json;
 
-/// The keys of a served page's trees.
+/// The keys by which a served page names its two call trees: the tree that is shown, and the
+/// baseline that it is compared with.
 pub(super) const SHOWN: &str = "shown";
 pub(super) const BASELINE: &str = "baseline";
 

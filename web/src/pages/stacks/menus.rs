@@ -13,7 +13,7 @@ pub(super) struct Menu {
     /// Each option's value and text.
     pub(super) options: Vec<(String, String)>,
     pub(super) chosen: String,
-    /// The rank that a comparison shows if the user has chosen only its baseline.
+    /// The busiest rank, which a comparison shows if the user has chosen only a baseline.
     pub(super) busiest: Option<u32>,
 }
 

@@ -25,13 +25,14 @@ use menus::Menu;
 
 pub(super) use saved::{SavedReports, hide_folders};
 
-/// A table shows this many rows until it is unfolded.
+/// How many rows a table shows before the user unfolds it.
 const UNFOLDED_ROWS: usize = 10;
 /// The most rows in a table. The commands and the API have the rest.
 const MAX_ROWS: usize = 50;
 
-/// The menus, the functions, the flame graph and the tables below them. The default shows nothing,
-/// but has the places that a live page fills once the job has stacks.
+/// The call-stack section of a page: the menus, the functions, the flame graph and the tables below
+/// them. The default value shows nothing, but renders the empty elements that a live page fills
+/// once the job has stacks.
 #[derive(Default, Template)]
 #[template(path = "stacks/section.html")]
 pub(super) struct StackSection {
@@ -44,7 +45,7 @@ pub(super) struct StackSection {
     trees: Vec<(String, String)>,
     /// The HTML of the tables of MPI calls, files and totals.
     details: String,
-    /// The address of the selection's export, which lacks only the format.
+    /// The URL that exports the selected stacks, once a format is appended.
     export: Option<String>,
     /// A link to the whole job, if only a part is selected.
     whole_job: Option<String>,
@@ -71,8 +72,8 @@ fn default_clock(job: &JobView) -> Clock {
 }
 
 impl StackSection {
-    /// Builds the section for a job's page. The rest of the page is of use without it, so a failed
-    /// query becomes a note.
+    /// Builds the section for a job's page. A failed query becomes a note, since the rest of the
+    /// page is still useful.
     pub(super) async fn for_job(
         session: &Session,
         job: &JobView,

@@ -1,4 +1,5 @@
-//! The call stacks in a saved report, which holds every view that its menus offer, and no folders.
+//! The call stacks in a saved report. The report holds every view that its menus offer, and its
+//! paths have no folders.
 
 use std::collections::BTreeMap;
 
@@ -20,8 +21,8 @@ use crate::pages::selection::Selection;
 /// comparison with each other rank.
 const MAX_SAVED_RANKS: usize = 8;
 
-/// Returns the ranks to save: all, or those that spent the least and the most time in MPI, or
-/// without MPI, the most and the least time computing.
+/// Returns the ranks to save. If there are too many, these are the ranks that spent the least and
+/// the most time in MPI. Ties, as in a job without MPI, are decided by the time spent computing.
 fn saved_ranks(rows: &[RankRow]) -> Vec<u32> {
     let mut rows = Vec::from_iter(rows);
     if rows.len() > MAX_SAVED_RANKS {
@@ -177,7 +178,8 @@ impl SavedReports {
             saved_views.push(self.view(clock, None, None)?);
             for &rank in &self.ranks {
                 for &other in &self.ranks {
-                    // A rank is not compared with itself, so that turn shows it alone.
+                    // A rank is not compared with itself. That pair gives the view of the rank
+                    // alone.
                     let against = (other != rank).then_some(other);
                     saved_views.push(self.view(clock, Some(rank), against)?);
                 }
