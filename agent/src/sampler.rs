@@ -22,7 +22,8 @@ use crate::sensors::{self, NodeSensors};
 
 /// How many samples may queue while the disk is stalled.
 const QUEUE_CAPACITY: usize = 300;
-/// CPU time comes in ticks of 10 ms, so a rate over less than this would be noise.
+/// The shortest time between the first two samples. CPU time comes in ticks of 10 ms, so a rate
+/// over a shorter time would be noise.
 const MIN_SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Sampling stops when this is dropped.

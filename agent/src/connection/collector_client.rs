@@ -41,12 +41,13 @@ use crate::state_file;
 const ROSTER_FILE: &str = "roster";
 const REACTIONS_FILE: &str = "reactions";
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
-/// The delays between tries to connect, before jitter.
+/// The delays between attempts to connect, before jitter is added.
 const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(50))
     .with_max_delay(MAX_BACKOFF)
     .without_max_times();
-/// How long to stay with an unhealthy collector. During an election, all collectors are unhealthy.
+/// How long the agent stays with an unhealthy collector before it looks for another. It does not
+/// leave at once, since all collectors are unhealthy during an election.
 const UNHEALTHY_TIMEOUT: Duration = Duration::from_secs(2);
 const FAILBACK_INTERVAL: Duration = Duration::from_secs(8);
 /// How long a request waits for the agent to reconnect.

@@ -27,8 +27,8 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 const SOCKET_NAME: &str = "requests.sock";
-/// Keeps one user from exhausting the daemon's descriptors. Further connections are closed without
-/// a greeting.
+/// The most requests that one user may have open at once, so that they cannot exhaust the daemon's
+/// descriptors. Further connections are closed without a greeting.
 const MAX_REQUESTS_PER_USER: usize = 128;
 static REQUEST_BUDGET: MemoryBudget = MemoryBudget::new(MAX_MESSAGE_BYTES);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(2);

@@ -4,7 +4,8 @@
 use anthill_protocol::job::time_sharing::TimeSharing;
 
 const POLL_MS: f64 = 2.0;
-/// The shortest turn, which gives other nodes time to switch to the same job.
+/// The shortest time for which a job holds the CPUs. This gives other nodes time to switch to the
+/// same job.
 const MIN_TURN_MS: f64 = 4.0 * POLL_MS;
 /// The weight of the newest pause in the moving average that predicts the next.
 const PAUSE_SMOOTHING: f64 = 0.25;
@@ -34,7 +35,8 @@ pub(super) struct Arbiter {
     all: Vec<Contender>,
     jobs: usize,
     holder: usize,
-    /// The jobs that run alongside the holder, on CPUs that it does not need.
+    /// The jobs that run alongside the holder, which is the contender whose turn it is. They use
+    /// only CPUs that the holder does not need.
     pub(super) alongside: Vec<usize>,
     turn_ms: f64,
     polled_ms: Option<f64>,

@@ -17,7 +17,7 @@ struct Rank {
     /// current step.
     sent: u32,
     computed: u32,
-    /// How many messages the rank has read, and how many the last poll saw.
+    /// How many messages the rank has read. `polled` is how many the last poll saw.
     read: u32,
     polled: u32,
     useful_ticks: usize,

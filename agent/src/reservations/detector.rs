@@ -27,7 +27,8 @@ const SCAN_INTERVAL: Duration = Duration::from_secs(2);
 /// How many scans must find a violation before it is acted on, so that a login or a quick command
 /// does not count.
 const MIN_SCANS: u32 = 2;
-/// Usage below this does not count as using the node: CPUs, fraction of its memory, and GPUs.
+/// The usage below which a user does not count as using the node: CPUs, fraction of its memory, and
+/// GPUs.
 const USAGE_THRESHOLD: Load = [0.3, 0.05, 0.5];
 /// A process that uses less than this, such as a shell, is spared when its user's processes are
 /// stopped.

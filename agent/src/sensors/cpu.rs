@@ -23,8 +23,8 @@ impl Cpu {
     }
 }
 
-/// Milliseconds in user and in kernel mode. Idle and iowait can step backwards, so busy time is
-/// never derived from them.
+/// Milliseconds in user and in kernel mode. Busy time is never derived from idle and iowait,
+/// because those counters can step backwards.
 fn busy_ms(time: &CpuTime) -> (u64, u64) {
     let interrupts = time.irq_ms().unwrap_or(0) + time.softirq_ms().unwrap_or(0);
     (time.user_ms() + time.nice_ms(), time.system_ms() + interrupts)

@@ -15,7 +15,8 @@ use procfs::{FromBufRead, MountEntry};
 use super::kernel_file::KernelFile;
 use super::{MAX_DEVICES, Sensor};
 
-/// Rounds between reads of the mount table, and between queries to one server.
+/// The number of sampling rounds between reads of the mount table, and between queries to one
+/// server.
 const REFRESH_ROUNDS: u64 = 10;
 const STALLED_AFTER_ROUNDS: u64 = 3;
 const REMOTE_FS_TYPES: &[&str] = &[
