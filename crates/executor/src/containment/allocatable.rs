@@ -15,9 +15,9 @@ use super::pids;
 #[derive(Debug, Clone, Default)]
 pub struct Allocatable {
     pub cpus: u32,
-    /// How many of the agent's allowed CPUs to skip before those that jobs are pinned to, so that
-    /// nodes sharing a machine get different CPUs. Jobs are not pinned if this is `None`, or if too
-    /// few CPUs remain.
+    /// How many of the agent's allowed CPUs are skipped before the first one that jobs are pinned
+    /// to. This lets nodes that share a machine use different CPUs. Jobs are not pinned if this is
+    /// `None`, or if too few CPUs remain.
     pub pin_offset: Option<u32>,
     pub memory_bytes: u64,
     pub gpus: Vec<GpuDevice>,

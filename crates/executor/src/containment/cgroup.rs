@@ -115,8 +115,8 @@ impl Cgroup {
             }
             (Self::V1 { cpu: Some(dir), .. }, Some(quota)) => {
                 write_control(dir, "cpu.cfs_period_us", CPU_PERIOD_USEC)?;
-                // v1 rejects a quota above the parent's. The parent's is then the tighter limit
-                // anyway.
+                // v1 rejects a quota above the parent's. Ignore that error, since the parent's
+                // quota is then the tighter limit anyway.
                 ignore_error(ErrorKind::InvalidInput, write_control(dir, "cpu.cfs_quota_us", quota))
             }
             _ => Ok(()),
@@ -185,7 +185,7 @@ impl Cgroup {
 
     pub(crate) fn processes(&self) -> Vec<i32> {
         let list = read_kernel_file(self.dirs()[0].join("cgroup.procs")).unwrap_or_default();
-        // Zero stands for a process in another pid namespace.
+        // Skip zero, which stands for a process in another pid namespace.
         list.lines().filter_map(|line| line.parse().ok()).filter(|&pid| pid > 0).collect()
     }
 

@@ -16,7 +16,7 @@ pub(crate) fn filter_devices(cgroup: &File, program: &[[u8; 8]]) -> io::Result<(
     const PROG_ATTACH: u32 = 8;
     const TYPE_CGROUP_DEVICE: u32 = 15;
     const ATTACH_CGROUP_DEVICE: u32 = 6;
-    /// Keeps the programs of parent cgroups, such as systemd's, in effect.
+    /// The attach flag that keeps the programs of parent cgroups, such as systemd's, in effect.
     const ALLOW_MULTI: u32 = 2;
     /// The start of `union bpf_attr`. The kernel treats the rest as zero.
     #[repr(C)]

@@ -11,8 +11,9 @@ use super::wire::FromDaemon;
 const CHUNK_BYTES: usize = 1 << 16;
 /// How long a partial line is held back while waiting for its end.
 const PARTIAL_LINE_TIMEOUT: Duration = Duration::from_millis(200);
-/// A background process may keep a task's output open. After the task has ended, output is read
-/// only until it pauses for this long, or for [`LAST_OUTPUT_CHUNKS`] reads.
+/// Once a task has ended, its output is read only until it pauses for this long, or for
+/// [`LAST_OUTPUT_CHUNKS`] reads. The stream may never close, since a background process can keep it
+/// open.
 const LAST_OUTPUT_PAUSE: Duration = Duration::from_millis(100);
 const LAST_OUTPUT_CHUNKS: u32 = 512;
 
@@ -140,7 +141,7 @@ mod tests {
                 let mut count = 0;
                 loop {
                     if count < lines {
-                        // This fails once the pump has stopped.
+                        // Ignore the error that this write gives once the pump has stopped.
                         let _ = pipe.write_all(b"line\n").await;
                     }
                     if output(&mut forwarded).await.is_none() {

@@ -134,7 +134,7 @@ impl Spawner<'_> {
             Some(handover) => handover.descriptors,
             None => {
                 let write = |path: &str| {
-                    // A job that is run again appends to its log.
+                    // A job that is being run again always appends to its log.
                     log_file::open_log(Path::new(path), *appends || launch.has_run)
                         .map_err(failed(format_args!("write the job's output to {path}")))
                 };

@@ -13,7 +13,7 @@ use super::attempt_resources;
 use crate::attempt::attempt_dir::{AttemptDir, AttemptResources};
 use crate::attempt::environment;
 
-/// How long to keep killing a process that is stuck in the kernel.
+/// How long to keep trying to kill a job's processes, in case one is stuck in the kernel.
 const KILL_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) fn signal_all(pids: impl IntoIterator<Item = i32>, signal: Signal) {

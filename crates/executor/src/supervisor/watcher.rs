@@ -27,8 +27,8 @@ use crate::usage::job_meter::run_throttled;
 use crate::usage::usage_meter::{UsageMeter, WatchSpec};
 
 /// The check interval is the job's age divided by this, within the bounds below. A check also
-/// follows the end of any task. Slurm removes the counters with the job, so usage after the last
-/// check is missed.
+/// follows the end of any task. Checks must be frequent because Slurm removes the counters with the
+/// job, so any usage after the last check is missed.
 const CHECK_AGE_DIVISOR: u32 = 50;
 const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_CHECK_INTERVAL: Duration = Duration::from_millis(250);

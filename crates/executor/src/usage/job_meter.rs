@@ -14,7 +14,7 @@ use super::rank_metrics::RankMetrics;
 use super::usage_meter::{UsageMeter, WatchSpec};
 use crate::containment::Cgroup;
 
-/// Scanning processes is expensive, so it may use only one part in this many of a CPU.
+/// Scanning processes is expensive, so it may use at most one CPU's time divided by this.
 const SCAN_COST_DIVISOR: u32 = 25;
 
 /// Measures one job on this node, and remembers enough to keep its counters monotonic.

@@ -109,7 +109,8 @@ impl UsageMeter {
             let ancestry = std::iter::successors(Some(pid), |pid| {
                 Some(before[pid].parent).filter(|parent| before.contains_key(parent))
             });
-            // A live ancestor's counters already include the children that it has reaped.
+            // Keep the exited process's usage only if it has no live ancestor in the set. Such an
+            // ancestor's counters already include the children that it has reaped.
             if !ancestry.take(before.len()).any(lives) {
                 self.departed = plus(self.departed, gone.counts);
             }

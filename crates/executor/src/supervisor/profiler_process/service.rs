@@ -27,7 +27,7 @@ const MAX_SEND_INTERVAL: Duration = Duration::from_secs(60);
 /// The profiler process's ends of its sockets.
 pub(super) struct Sockets {
     pub(super) commands: UnixStream,
-    /// Present if the supervisor is root.
+    /// The socket for requests to inspect a thread. It exists only if the supervisor is root.
     pub(super) inspections: Option<UnixStream>,
 }
 
