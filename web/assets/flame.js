@@ -34,7 +34,7 @@ const part = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 const canvas = /** @type {HTMLCanvasElement} */ (part("flame-canvas"));
 const searchField = /** @type {HTMLInputElement} */ (part("flame-search"));
 
-/** What the user has chosen. `zoom` and `focus` are ids of calls, so that they outlive a tree. */
+/** What the user has chosen. `zoom` and `focus` are ids of calls, so they stay valid when the tree is rebuilt. */
 const state = { search: "", isReversed: false, zoom: 0, focus: 0 };
 /** What is drawn, and the text that it was built from. */
 const graph = { source: "", root: newCall(null, ["all", "", "", -1], ""), isDifference: false, isWall: false, colours: [""] };
@@ -82,7 +82,7 @@ function addStacks(root, { frames, nodes, is_wall }, side) {
   }
 }
 
-/** In a difference, a box is as wide as both its times, so that a function which vanished still shows. @param {Call} call */
+/** In a difference, a box's width counts its time in both trees, so that a function which vanished still shows. @param {Call} call */
 const size = (call) => call.seconds[0] + call.seconds[1];
 
 /** @param {Call} call */

@@ -15,7 +15,7 @@ function menu(name) {
 }
 
 /**
- * Keeps a comparison to two different ranks.
+ * Ensures that the two ranks in a comparison differ.
  * @param {HTMLSelectElement} changed
  */
 function pairRanks(changed) {

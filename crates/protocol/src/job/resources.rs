@@ -68,7 +68,7 @@ pub struct Resources {
     pub kind: Option<WorkloadClass>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub prefer: BTreeSet<Name>,
-    /// An earlier job whose data this job will read. The scheduler prefers the nodes on which that
+    /// An earlier job, or array, to run near. The scheduler prefers the nodes on which that
     /// earlier job wrote its data.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub near: Option<JobId>,

@@ -14,7 +14,8 @@ use super::Scheduler;
 const MAX_LEARNED_NAMES: usize = 20_000;
 const MIN_RUN_SECONDS: f64 = 1.0;
 /// The fraction of its threads' time that a job must spend waiting for storage to be classed as
-/// I/O-bound, or in MPI to be classed as communication-bound.
+/// I/O-bound, or in MPI to be classed as communication-bound. A job that is busy for less than
+/// this fraction of its time can only be classed as I/O-bound.
 const SIGNIFICANT_FRACTION: f64 = 0.3;
 /// The I/O rate per node at which a job is classed as I/O-bound even if it never waits. Buffered
 /// writes do not stall the writer, but they do stall the other jobs on the node.
