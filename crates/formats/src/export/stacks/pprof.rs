@@ -40,7 +40,7 @@ struct ValueType {
 
 #[derive(Message)]
 struct Sample {
-    /// The innermost location comes first.
+    /// The stack's locations, innermost first.
     #[prost(uint64, repeated, tag = "1")]
     location_ids: Vec<u64>,
     #[prost(int64, repeated, tag = "2")]
