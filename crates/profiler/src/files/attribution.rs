@@ -9,7 +9,7 @@ use super::counters::Traffic;
 /// What is known of one file's use, in one direction and interval.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Evidence {
-    /// How far the position advanced.
+    /// How far the file's position advanced, in bytes.
     pub(super) advance: u64,
     /// Whether other processes may move the same position, as they do that of the job's log.
     pub(super) is_shared: bool,

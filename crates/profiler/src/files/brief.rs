@@ -41,7 +41,7 @@ pub(super) struct BriefFiles {
     /// The latest files, each with its descriptor's number.
     sightings: VecDeque<(i32, Arc<str>)>,
     infos: VecDeque<DescriptorInfo>,
-    /// The ticks since a file was last seen to be opened.
+    /// The number of ticks since a file was last seen to be opened.
     quiet_ticks: usize,
     /// The process's I/O in this interval, while files were being opened.
     traffic: Counters,
@@ -132,7 +132,7 @@ impl BriefFiles {
     fn opens_by_bursts(&self, elapsed: Duration) -> Option<f64> {
         let Bursts { opens, calls, seconds } = self.bursts;
         let scale = if calls < opens / 2.0 {
-            // Most of these files are neither read nor written.
+            // Most of these files are neither read nor written, so scale by time and not by calls.
             if self.is_ongoing() { elapsed.as_secs_f64() / seconds } else { 0.0 }
         } else {
             self.traffic.calls() as f64 / calls
@@ -218,7 +218,8 @@ fn count_opens(fdinfo: &File, until: Instant) -> (u32, Option<DescriptorInfo>) {
     let mut opens = 0;
     let mut previous = None;
     while Instant::now() < until {
-        // The text ends with the inode's number, since Linux 5.14.
+        // Since Linux 5.14 the text ends with the inode's number, so its last bytes identify the
+        // file.
         let inode = match fdinfo.read_at(&mut text, 0) {
             Ok(read) => {
                 length = read;

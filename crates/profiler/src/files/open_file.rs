@@ -48,7 +48,8 @@ impl OpenFile {
     ) -> Self {
         let position = info.map_or(0, |info| info.position);
         let is_standard = number <= libc::STDERR_FILENO;
-        // The first write to a file that is appended to moves the position past all older data.
+        // Ignore the initial position of a file that is appended to, since its first write moves
+        // the position past all older data.
         let appends = !is_standard && info.is_some_and(|info| info.flags & libc::O_APPEND != 0);
         Self {
             target,

@@ -292,7 +292,8 @@ impl ProcessFiles {
                 file.current_target().carries_other_traffic()[way]
                     && (file.allows(way) || file.info.is_none())
             };
-            // A pipe to a child may have come and gone unseen.
+            // Assume that there was other traffic if a child was reaped, since a pipe to it may
+            // have come and gone unseen.
             let is_possible = has_reaped || !self.has_seen_all || all().any(carries);
             let other = OtherTraffic { is_possible, ..self.other[way] };
             let mut evidence = Vec::from_iter(files.iter().map(|file| file.evidence(way, total)));
@@ -310,7 +311,8 @@ impl ProcessFiles {
             let Target::File(path) = &file.target else { continue };
             let opens = f64::from(file.is_new && !file.is_standard);
             let mut io = file_io([read[index], written[index]], opens);
-            // A file that was seen only once may have been opened many times.
+            // A file that was seen only once may have been opened many times, so its figures are an
+            // estimate.
             io.is_estimate |= file.is_direction_guessed(total) || file.was_brief();
             report.push((path.clone(), io));
         }

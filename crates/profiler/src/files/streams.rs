@@ -35,7 +35,7 @@ impl StandardStreams {
                 self.0.remove(path);
             }
             let charged = self.0.get(path).copied().unwrap_or(0);
-            // Standard error is often a copy of standard output.
+            // Charge each path only once, since standard error is often a copy of standard output.
             let is_copy = seen.contains(&path);
             let uncharged = if is_copy { 0 } else { file.position().saturating_sub(charged) };
             evidence.advance = evidence.advance.min(uncharged);

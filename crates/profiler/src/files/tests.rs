@@ -170,7 +170,7 @@ fn a_blocked_thread_waits_for_what_its_descriptors_are() {
     for (mode, expected) in cases {
         let mut workload = folder.start(mode);
         wait_until(mode, || workload.wait().as_ref() == Some(&expected));
-        // A stop turns these calls into `restart_syscall`.
+        // Also test these calls after a stop, which turns them into `restart_syscall`.
         if ["sleep", "poll", "semaphore"].contains(&mode) {
             let pid = workload.pid;
             kill(Pid::from_raw(pid), Signal::SIGSTOP).unwrap();

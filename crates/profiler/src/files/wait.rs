@@ -85,7 +85,8 @@ impl Caller<'_> {
             Operation::Futex => Activity::Threads.into(),
             Operation::Sleep => Activity::Sleep.into(),
             Operation::Processes => Activity::Processes.into(),
-            // Only sleeps, futexes and `poll` are restarted this way. They keep their arguments.
+            // Only sleeps, futexes and `poll` are restarted through `restart_syscall`. The
+            // registers still hold the original call's arguments.
             Operation::Restart => match self.kernel_function() {
                 name if name.contains("futex") => Activity::Threads.into(),
                 name if name.contains("poll") => {

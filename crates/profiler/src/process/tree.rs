@@ -204,7 +204,8 @@ pub fn io_bytes_of(pid: i32) -> Option<[u64; 2]> {
 
 /// The I/O of `processes` and of all that they and the supervisor have reaped.
 pub fn total_io_bytes(supervisor: i32, processes: &[Stat]) -> Option<[u64; 2]> {
-    // A process's counters include its reaped children's, and a thread's do not.
+    // Subtract the supervisor's own I/O. Its process's counters include its reaped children's, and
+    // its thread's do not.
     let [all_read, all_written] = io_bytes_of(supervisor)?;
     let [own_read, own_written] = io_bytes(format!("/proc/{supervisor}/task/{supervisor}/io"))?;
     let reaped = [all_read.saturating_sub(own_read), all_written.saturating_sub(own_written)];

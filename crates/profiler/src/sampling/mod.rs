@@ -140,7 +140,7 @@ impl Profiler {
             return tree::descendants(ancestor);
         }
         let topmost = self.listed.values().filter(|process| process.is_topmost);
-        // Another user's processes have a profiler of their own.
+        // List only this user's processes, since another user's have a profiler of their own.
         let uid = nix::unistd::geteuid().as_raw();
         let is_ours =
             |it: &Stat| self.listed.contains_key(&it.pid) || tree::real_uid(it.pid) == Some(uid);

@@ -150,7 +150,8 @@ impl Observer {
         else {
             return (self.unsampled(image, Activity::Computing), false);
         };
-        // Before the system call instruction, the registers may not hold the arguments yet.
+        // Use the arguments only if the thread is just past a system call instruction. Before that,
+        // the registers may not hold them yet.
         let arguments = sample.arguments.filter(|_| unwound.is_after_syscall);
         let call = stack.c_functions.iter().find_map(|&frame| {
             Syscall::from_wrapper(

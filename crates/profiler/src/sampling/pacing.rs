@@ -52,7 +52,8 @@ impl Pacing {
     ) {
         self.costs.rotate_left(1);
         self.costs[0] = cost;
-        // The median ignores a tick that had to load a library's symbols.
+        // Use the median cost, so that one tick that had to load a library's symbols does not slow
+        // the rest.
         let mut costs = self.costs;
         costs.sort_unstable();
         let is_fast = self.is_in_fast_phase(now);

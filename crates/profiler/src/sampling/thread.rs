@@ -19,7 +19,7 @@ use super::totals::add_sampled;
 use crate::process::tree;
 use crate::syscall::BlockedThread;
 
-/// A thread that has used less CPU time than this is not worth a sample buffer.
+/// The CPU time that a thread must have used before it gets a sample buffer.
 const MIN_SAMPLED_SECONDS: f64 = 0.02;
 /// A thread that was on a CPU for less than this share of an interval is looked at only once in the
 /// next. Programs such as the JVM have dozens of threads that wake only briefly.
@@ -205,7 +205,8 @@ impl Thread {
         let mut buffer = [0; 256];
         let own = self.syscall.as_ref().and_then(|file| read_small(file, &mut buffer).ok());
         if own.is_none() && has_been_busy {
-            // Asking the supervisor costs too much to do for a thread that is all but surely running.
+            // Assume that a busy thread is still running, since asking the supervisor would cost
+            // too much.
             return None;
         }
         let blocked = match own {
