@@ -9,7 +9,7 @@ use super::places::{Place, Places};
 use super::totals::Totals;
 use super::{Diagnosis, largest, sum_by_key, sum_where};
 
-/// Only the sites with the most time are compared.
+/// The most sites that are compared between two jobs. Those with the most time are chosen.
 const MAX_SITES: usize = 200;
 
 /// The wall time of the stacks that have both the same anchor (see [`Places::anchor`]) and the same

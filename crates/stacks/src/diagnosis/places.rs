@@ -24,7 +24,7 @@ pub(super) struct Place {
     pub function: String,
     pub file: Option<String>,
     pub line: Option<u32>,
-    /// What the function called for most of the time.
+    /// The function that `function` was calling for most of the time.
     pub callee: Option<String>,
     /// The library function that was innermost for most of the time, if that is not the callee.
     pub leaf: Option<String>,

@@ -53,7 +53,8 @@ impl<'a> Writer<'a> {
         self.out.main.put_count(profile.frames.len() - 1);
         profile.frames[1..].iter().for_each(|frame| self.frame(frame));
         self.out.main.put_count(profile.stacks.len() - 1);
-        // Frames are numbered in order of first use, so most are one above the highest so far.
+        // Frames are numbered in order of first use, so most are one above the highest so far. Such
+        // a number is stored as absent.
         let mut next_frame = 1;
         for (id, stack) in profile.stacks.iter().enumerate().skip(1) {
             self.out.stack_parents.put(id as u32 - 1 - stack.parent);

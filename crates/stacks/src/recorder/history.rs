@@ -9,7 +9,7 @@ use super::paths::PathTable;
 use super::resample::{Resampler, StackOrder};
 use crate::profile::{Cell, Interval, IoEntry, MAX_INTERVALS, seconds};
 
-/// Intervals merge until their rows can have this many cells each, on average.
+/// Intervals are merged until the limit on cells allows this many for each row, on average.
 const CELLS_PER_ROW: usize = 4;
 /// The limit on I/O entries is the limit on cells divided by this.
 const CELLS_PER_IO_ENTRY: usize = 8;
@@ -170,7 +170,8 @@ impl History {
     }
 
     fn fold_paths(&mut self, count: usize) {
-        // A path's score is its wait, and what its I/O would take on a slow shared file system.
+        // Score each path by the time waited for it, plus the time that its I/O would take on a
+        // slow shared file system.
         let mut scores = vec![0.0; self.paths.len()];
         for cell in self.cells() {
             scores[cell.path as usize] += seconds(cell.micros);

@@ -12,7 +12,8 @@ use super::threads::ThreadTable;
 use super::wait_kind::WaitKind;
 use crate::profile::{Cell, Row, State, ThreadKey};
 
-/// A thread takes part in the work only if it has worked for this much of its life.
+/// A waiting thread counts as taking part in the work only if it has worked for at least this share
+/// of its life.
 const MIN_DUTY: f64 = 0.02;
 /// A waiting thread takes part in the work only if its recent work is at least this share of the
 /// busiest thread's. A thread that waits at a barrier is exempt.
@@ -121,7 +122,8 @@ impl WallShares {
         for rank in &ranks {
             rank.add_rows(ranked_micros / rank_total, &mut rows);
         }
-        // While a rank runs, the script and the launcher only wait for it.
+        // While a rank runs, the script and the launcher only wait for it. So they get only the
+        // part of the interval in which no rank ran.
         if let Some(mut unranked) = unranked {
             unranked.present_micros = unranked.present_micros.min(length - ranked_micros);
             unranked.add_rows(1.0, &mut rows);

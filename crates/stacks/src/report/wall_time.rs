@@ -8,7 +8,8 @@ use anthill_protocol::job::stacks::{Activity, WallTime};
 use crate::profile::{Span, seconds};
 use crate::samples::{SelectedRow, by_thread, sampled_span};
 
-/// Nodes have different intervals, so they are averaged in this many equal slices of the range.
+/// The number of equal slices in which the nodes' time is averaged. Their own intervals cannot be
+/// used, since those differ between nodes.
 const SLICES: u64 = 256;
 /// The weight, in the average over nodes, of time in which a node's processes have no rank and only
 /// wait, as between steps. All other time has a weight of 1.

@@ -9,7 +9,7 @@ use super::OTHER_FRAME;
 /// The first node of every table, which is the parent of the outermost frames.
 pub(crate) const EMPTY_STACK: u32 = 0;
 pub(crate) const MAX_DEPTH: usize = 256;
-/// How many outer frames a stack that is too deep keeps.
+/// How many of its outermost frames a stack keeps when it is too deep and loses its middle.
 const OUTER_FRAMES: usize = 64;
 
 /// A stack: its innermost frame, and the stack of its callers, which has a lower number.
