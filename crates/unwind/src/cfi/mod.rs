@@ -19,7 +19,7 @@ type Reader<'a> = EndianSlice<'a, LittleEndian>;
 /// The size limit for a module's index of unwinding rules, or for a section of rules that has no
 /// index and so must be read whole.
 pub(crate) const MAX_TABLE_BYTES: u64 = 16 << 20;
-/// The most that one function's rules may take.
+/// The size limit for one function's entry of unwinding rules.
 const MAX_ENTRY_BYTES: u64 = 256 << 10;
 
 /// What a table says about an address.
@@ -120,7 +120,8 @@ fn build_index<'a, S: UnwindSection<Reader<'a>>>(
     let mut index = Vec::new();
     let mut entries = section.entries(bases);
     while let Ok(Some(entry)) = entries.next() {
-        // The linker leaves the entries of discarded functions at address zero.
+        // Skip entries at address zero, which is where the linker leaves those of discarded
+        // functions.
         if let CieOrFde::Fde(entry) = entry
             && let Ok(entry) = entry.parse(S::cie_from_offset)
             && entry.initial_address() != 0

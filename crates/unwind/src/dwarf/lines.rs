@@ -84,7 +84,8 @@ impl LineTable {
                 rows.push(Row { address: row.address(), file, line });
             }
             if row.end_sequence() {
-                // The linker leaves the lines of discarded functions at address zero.
+                // Drop a sequence at address zero, which is where the linker leaves the lines of
+                // discarded functions.
                 if rows.get(sequence_start).is_some_and(|first| first.address == 0) {
                     rows.truncate(sequence_start);
                 }

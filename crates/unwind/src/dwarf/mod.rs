@@ -144,7 +144,8 @@ impl DebugInfo {
     }
 }
 
-/// The linker leaves the ranges of discarded functions at address zero.
+/// Converts a range, unless it is empty or at address zero, where the linker leaves the ranges of
+/// discarded functions.
 fn kept_range(range: gimli::Range) -> Option<Range<u64>> {
     (0 < range.begin && range.begin < range.end).then_some(range.begin..range.end)
 }

@@ -7,8 +7,9 @@ use crate::elf::Elf;
 use crate::location::{Symbol, SymbolKind};
 use crate::symbols::{SymbolTable, readable_name, stub_name};
 
-/// The starts of the names of modules whose source lines would not help a job's author. Their debug
-/// information is often installed, and would take longer to read than the job's own.
+/// Prefixes of the names of modules whose source lines are not read. Those lines would not help a
+/// job's author. Their debug information is often installed, and would take longer to read than the
+/// job's own.
 const RUNTIMES: &str = "libc.so libc-2 ld-linux ld-2 libm.so libm-2 libmvec libpthread libdl.so \
     libdl-2 librt.so librt-2 libgcc_s libstdc++ libgfortran libgomp libpython python2 python3 libjvm";
 /// An address with no symbol is named after the start of its function or, if it has no unwinding

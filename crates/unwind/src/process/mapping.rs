@@ -10,7 +10,7 @@ use crate::modules::{FileMapping, Modules, Process};
 /// How often a library that is in use is checked to be still mapped. It may have been unloaded, and
 /// another loaded at its addresses.
 const CHECK_PERIOD: Duration = Duration::from_millis(20);
-/// The starts of the names of libraries that stay until the process ends.
+/// Prefixes of the names of libraries that stay loaded until the process ends.
 const NEVER_UNLOADED: [&str; 3] = ["libc.so", "ld-linux", "[vdso]"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -37,7 +37,7 @@ impl<'a> Line<'a> {
         let (start, end) = field()?.split_once('-')?;
         let is_executable = field()?.contains('x');
         let offset = hex(field()?)?;
-        // Only code, and the starts of files, matter.
+        // Keep only executable mappings, and those that map the start of a file.
         if !is_executable && offset != 0 {
             return None;
         }

@@ -16,7 +16,7 @@ use crate::symbols::shortened;
 
 /// The file is checked for new lines this often, while its process runs generated code.
 const POLL_PERIOD: Duration = Duration::from_millis(50);
-/// The most that is read in one check.
+/// The most bytes of the file that are read in one check.
 const MAX_READ_BYTES: u64 = 4 << 20;
 /// The most generated functions that are named in one process.
 const MAX_FUNCTIONS: usize = 200_000;
@@ -73,7 +73,7 @@ impl Writer {
         Some(Self {
             path: in_root_of(pid, format!("/tmp/perf-{own_pid}.map").as_ref()),
             user: status.euid,
-            // Some file systems keep only whole seconds.
+            // Allow an extra second, since some file systems keep times only in whole seconds.
             started_at: SystemTime::now().checked_sub(age + Duration::from_secs(1))?,
         })
     }
@@ -125,7 +125,8 @@ impl PerfMap {
     }
 
     fn read(&mut self, file: &File, stamp: Stamp, names: &mut JitNames) {
-        // The JVM writes the whole file anew each time that it is asked.
+        // Check that the file has only grown, since the JVM rewrites all of it each time that it is
+        // asked.
         let tail_length = self.tail.len() as u64;
         if file.read_up_to(self.offset - tail_length, tail_length) != self.tail {
             self.functions.clear();

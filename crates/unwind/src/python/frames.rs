@@ -8,8 +8,8 @@ use crate::location::PythonLine;
 /// The most Python frames that are read from one thread. A deeper stack loses its outer frames.
 pub(super) const MAX_FRAMES: usize = 512;
 const FRAME_BYTES: usize = 120;
-/// In 3.11 to 3.13, this field of a frame is -1 while the frame itself runs. Later versions clear
-/// the code of a frame that returns.
+/// The offset of a frame's `stacktop` field. In 3.11 to 3.13, the field is -1 while the frame
+/// itself runs. Later versions instead clear the code of a frame that returns.
 const STACK_TOP_OFFSET: usize = 64;
 const OWNED_BY_GENERATOR: u8 = 1;
 /// The values of a frame's `owner` field that mark an entry frame. From 3.12 on, each call of the

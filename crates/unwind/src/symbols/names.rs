@@ -38,7 +38,7 @@ pub(crate) fn readable_name(symbol: &str) -> String {
     let name = rust_name(symbol).unwrap_or_else(|| {
         // The rest says which part of the function this is, as in `main._omp_fn.0`.
         let (function, part) = symbol.split_at(symbol.find('.').unwrap_or(symbol.len()));
-        // The demangler overflows on some numbers that no compiler writes.
+        // Catch panics, since the demangler overflows on some numbers that no compiler writes.
         let demangled = catch_unwind(|| cpp_name(function)).ok().flatten();
         let name = demangled.or_else(|| outline(function)).or_else(|| fortran_name(function));
         name.map_or_else(|| symbol.to_owned(), |name| name + part)

@@ -12,7 +12,7 @@ use crate::cfi::Caller;
 use crate::files::span;
 use crate::process::Confidence;
 
-/// The caller is looked for this far up the stack. OpenBLAS's kernels have frames of over 32 KiB.
+/// How far up the stack a caller is searched for. OpenBLAS's kernels have frames of over 32 KiB.
 const MAX_SEARCHED_BYTES: u64 = 256 << 10;
 /// How far up the stack the caller is looked for in code that a runtime such as the JVM has
 /// generated. Guesses cannot be checked there, so the search is only long enough to get through a
@@ -26,7 +26,8 @@ const CHECKED_FRAMES: u32 = 512;
 /// The most searches that may be in progress at once. Checking a guess may need a second search,
 /// but checking the second search's guesses may not start a third.
 const MAX_NESTING: u32 = 2;
-/// The most work for one sample, in words searched.
+/// The limit on the work of searching for one sample. Each word examined costs 1, and each frame
+/// that is tried costs [`EFFORT_PER_FRAME`].
 const MAX_EFFORT: u32 = 150_000;
 const EFFORT_PER_FRAME: u32 = 20;
 
@@ -186,7 +187,9 @@ impl Walker<'_> {
             self.effort += EFFORT_PER_FRAME;
             let Some(caller) = guess(self, slot, address) else { continue };
             let call = match self.call(&caller, frame) {
-                // A blocked aarch64 leaf has its caller only in a register that `/proc` omits.
+                // On aarch64, accept any address that follows a call. A blocked leaf function has
+                // its caller only in a register that `/proc` omits, so the stack starts one frame
+                // further out.
                 _ if arch::HAS_LINK_REGISTER && caller.follows_call() => Reach::Possible,
                 call if call < needed => continue,
                 call => call,
