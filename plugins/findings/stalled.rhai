@@ -2,7 +2,7 @@
 let cpu = series.cpu_used_cores?.max;
 if cpu == () { return; }
 let above = |line, level| (line?.max ?? []).filter(|point| point[1] > level).map(|point| point[0]);
-// Threads that wait for a CPU are starved, and not stuck.
+// Count threads that wait for a CPU as active, since they are starved and not stuck.
 let active = above.call(series.cpu_waiting_threads, 0.5)
     + above.call(series.io_read_bytes_per_second, 100e3)
     + above.call(series.io_written_bytes_per_second, 100e3);

@@ -73,8 +73,9 @@ fn changed(request: &Resources, changes: &Changes) -> Resources {
 pub(super) struct Advisor<'a> {
     job: &'a JobView,
     request: Resources,
-    /// `None` if the cluster would not accept even the job's own request, as when the job was
-    /// imported or its partition is gone. The limits that apply to the job are then unknown.
+    /// Checks requests against the cluster's limits. This is `None` if the cluster would not accept
+    /// even the job's own request, as when the job was imported or its partition is gone. The
+    /// limits that apply to the job are then unknown.
     admission: Option<&'a Admission>,
     advised: Changes,
 }

@@ -31,8 +31,9 @@ use options::Dialect;
 
 const VARIABLES: [&str; 9] =
     ["job", "nodes", "ranks", "gpus", "series", "stacks", "usual", "load", "dialect"];
-/// The sandbox's limits also count a script's input, which grows with the job. The limits are
-/// therefore multiplied by the job's number of nodes divided by this, rounded up.
+/// The number of nodes for which a script gets the sandbox's usual limits. Those limits also count
+/// the script's input, which grows with the job. They are therefore multiplied by the job's number
+/// of nodes divided by this, rounded up.
 const NODES_PER_ALLOWANCE: usize = 2000;
 
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| functions::engine(Dialect::Anthill, 1));

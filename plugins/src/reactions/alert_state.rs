@@ -213,7 +213,8 @@ impl AlertTracker {
             .map(|&(instance, alert)| ((&alert.plugin, &alert.subject), *instance))
             .collect();
         for (&instance, alert) in oldest_first {
-            // Resending an older instance's resolution would resolve the newer one.
+            // Resend only for the newest instance of an alert. Resending an older instance's
+            // resolution would resolve the newer one.
             let is_newest = newest_instances[&(&alert.plugin, &alert.subject)] == instance;
             for (index, record) in alert.actions.iter().enumerate() {
                 let retry = self.retries.get(&(instance, index));

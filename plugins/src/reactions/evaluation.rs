@@ -192,7 +192,7 @@ impl Evaluation<'_> {
         let attempts = instance.and_then(|instance| self.alerts.get(instance)).zip(target.job);
         if let Some((alert, _)) = attempts.filter(|(alert, job)| alert.attempt != job.facts.attempt)
         {
-            // The attempt that the alert was about has ended.
+            // The attempt that the alert was about has ended, so resolve the alert.
             return if self.acts {
                 self.recover(alert.occurrence, &state.subject_info)
             } else {
