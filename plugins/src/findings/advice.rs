@@ -1,7 +1,7 @@
 //! Turns the changes that findings propose to a job's options into advice that can be followed.
 //!
-//! A script declares the change that it wants as a [`Wish`]. The change is advised only if it
-//! alters the job's request, only as far as the cluster would accept it, and only if no earlier
+//! A script declares the change that it wants as an [`OptionChange`]. The change is advised only if
+//! it alters the job's request, only as far as the cluster would accept it, and only if no earlier
 //! finding has advised on the same option. The cluster would accept each piece of advice alone, and
 //! also together with all the others.
 
@@ -149,7 +149,8 @@ impl<'a> Advisor<'a> {
         option.get(request).or(used)
     }
 
-    /// The requested values, rounded, that move an option in the requested direction.
+    /// Rounds the proposed values, and keeps those that really raise or lower their option as the
+    /// script intended.
     fn real_changes(&self, change: &OptionChange) -> Changes {
         let mut changes = Changes::new();
         for (wanted, is_raise) in [(&change.lower, false), (&change.raise, true)] {

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 const HOUR: u64 = 3600;
-/// No cluster accepts more of anything than this, so larger values are cut to it.
+/// The largest value that is advised for any option. No cluster accepts more, so larger values are
+/// cut to this.
 const MAX_AMOUNT: f64 = (1_u64 << 50) as f64;
 
 /// The notation that a job was submitted in.
