@@ -157,7 +157,9 @@ impl Trial {
             }
         }
 
-        // Compare reports, since a report is the whole page with every series.
+        // This closure asserts that every collector has all the samples and lists the same jobs. It
+        // returns each long job's report from each collector. Reports are worth comparing, because
+        // a report holds the job's whole page, with every series.
         let same_on_all = || {
             for node in NODES {
                 let mut seconds = seconds.clone();

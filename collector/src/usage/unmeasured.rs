@@ -21,7 +21,8 @@ use crate::storage::store::Store;
 use crate::storage::unmeasured::{has_unmeasured_share, is_unmeasured};
 
 const JOBS_PER_PASS: usize = 200;
-/// A job's record in history is filled in within this long of its end.
+/// A job that ended longer ago than this is assumed to have had its usage filled in already, in its
+/// record in history.
 const FILLED_IN_WITHIN: SignedDuration = SignedDuration::from_secs(30);
 
 fn larger(a: Usage, b: Usage) -> Usage {
@@ -128,8 +129,8 @@ impl UsageReporter {
         Ok(job)
     }
 
-    /// Fills in recently ended jobs, whose records may have come from the queue rather than from
-    /// history.
+    /// Fills in the missing usage of those `jobs` that have just ended. Their records may have come
+    /// from the queue, and only the records in history are filled in by the background task.
     pub async fn fill_in_just_ended(&self, jobs: &mut [JobRecord]) -> Result<()> {
         let since = Timestamp::now() - FILLED_IN_WITHIN;
         let lacks = |job: &JobRecord| {
@@ -159,7 +160,8 @@ impl UsageReporter {
         Ok(())
     }
 
-    /// Examines the newest of the waiting jobs.
+    /// Fills in the records of up to [`JOBS_PER_PASS`] of the jobs that are listed as unmeasured,
+    /// newest first.
     pub(crate) async fn fill_in_unmeasured(&self) -> Result<()> {
         let unmeasured = &self.store.journal.unmeasured;
         let mut has_scanned = self.has_scanned.lock().await;

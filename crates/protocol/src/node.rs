@@ -69,7 +69,8 @@ pub struct Digest {
     /// How many earlier samples are not safe yet.
     pub spool_samples: u64,
     pub lost_samples: u64,
-    /// Errors from the sensors that admins have added.
+    /// The problems that the agent reports to admins, such as an added sensor that fails or a
+    /// supervisor that does not respond.
     pub problems: Vec<String>,
     pub presences: Vec<Presence>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

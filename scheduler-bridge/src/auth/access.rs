@@ -2,7 +2,8 @@
 //! compile until it has a rule.
 //!
 //! A rule decides who may make a request at all. The request's handler then limits it to the
-//! caller's own jobs.
+//! caller's own jobs, unless the caller is an admin. For cancelling and the other actions on a job,
+//! that check is `own_record` in `jobs/views.rs`.
 
 use anthill_protocol::Role;
 use anthill_protocol::config::settings::SettingsChange;

@@ -240,13 +240,14 @@ impl NumberedFiles {
     }
 }
 
-/// Whether there is space in `dir` for `bytes` of essential data. A file system that reports no
-/// size is assumed to have space.
+/// Whether `bytes` can be written in `dir` and still leave [`MIN_FREE_BYTES`] free. A file system
+/// whose size is zero or cannot be read is assumed to have space.
 pub fn has_free_space(dir: &Path, bytes: u64) -> bool {
     !free_and_total_bytes(dir).is_ok_and(|(free, size)| size > 0 && free < MIN_FREE_BYTES + bytes)
 }
 
-/// With less free space than this, nothing at all is written.
+/// With less free space than this, a collector stops writing even job records and Raft's log. It
+/// stops storing samples sooner.
 pub const MIN_FREE_BYTES: u64 = 2 << 20;
 
 /// The free bytes and the size of the file system that holds `dir`.

@@ -304,7 +304,9 @@ impl<R: BufRead> SacctFile<R> {
         ends_in_text && !matches!(self.format, ColumnFormat::Aligned(_)) || !reads(cells.to_vec())
     }
 
-    /// Adjusts the cells so that there is one for each column.
+    /// Makes each cell line up with its column, by rejoining free text that a separator has split.
+    /// Blank cells after the last column are left in place. Fails if the cells cannot be matched to
+    /// the columns, or if `sacct` cut short a value other than the job's state or name.
     fn fit_to_columns(&self, cells: Vec<String>) -> Result<Vec<String>, RowError> {
         let found = cells.len();
         let wanted = self.columns.len();

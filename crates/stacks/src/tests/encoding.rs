@@ -1,4 +1,4 @@
-//! A profile's bytes, whole, damaged and forged.
+//! Tests the encoding of stack profiles, and the decoding of damaged and forged ones.
 
 use anthill_protocol::api::stacks::TreeSize;
 use anthill_protocol::job::stacks::Activity::*;
@@ -110,7 +110,8 @@ fn a_node_may_have_no_more_than_a_recorder_keeps() {
     check(8, |node, count| node.snapshots = vec![node.snapshots[0].clone(); count]);
 }
 
-/// Merges, stores and queries whatever the reader accepts.
+/// Returns whether the decoder accepts `plain` as a node's uncompressed profile. If so, that
+/// profile is merged, encoded and queried, which must not panic or give a NaN or an infinity.
 fn survives(plain: &[u8], marks: &[TimelineEvent]) -> bool {
     let Ok(node) = StackProfile::decode_node(&pack(plain)) else { return false };
     let merged = StackProfile::merge([node.clone(), node.clone()]);

@@ -341,7 +341,8 @@ pub struct NodeView {
     /// How far the node's clock is ahead of the collector's.
     pub clock_skew_seconds: Option<i64>,
     pub hardware: Hardware,
-    /// Errors from the node's added sensors. Only admins see them.
+    /// The problems that the node's agent reports, such as an added sensor that fails or a
+    /// supervisor that does not respond. Only admins see them.
     pub problems: Vec<String>,
 }
 
