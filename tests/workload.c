@@ -199,11 +199,11 @@ static void note_running(const char *name) {
     }
 }
 
-/* Blocks perf_event_open, as a container's default seccomp rules do. */
-static void forbid_sampling(void) {
+/* Blocks one system call, as a container's seccomp rules do. */
+static void forbid(unsigned call) {
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_perf_event_open, 0, 1),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
@@ -213,11 +213,12 @@ static void forbid_sampling(void) {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 2 && !strcmp(argv[1], "unsampled")) {
-        forbid_sampling();
+    if (argc > 2 && (!strcmp(argv[1], "without-perf") || !strcmp(argv[1], "unsampled"))) {
+        forbid(SYS_perf_event_open);
+        if (!strcmp(argv[1], "unsampled")) forbid(SYS_ptrace);
         require(execv(argv[2], argv + 2) == 0, argv[2]);
     }
-    require(argc == 3, "usage: workload HABIT AMOUNT, or workload unsampled COMMAND...");
+    require(argc == 3, "usage: workload HABIT AMOUNT, or workload without-perf|unsampled COMMAND...");
     const char *habit = argv[1];
     double amount = atof(argv[2]);
 

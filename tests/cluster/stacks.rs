@@ -87,7 +87,7 @@ fn functions_are_found_where_perf_event_open_is_forbidden() {
     let cluster = Cluster::stopped();
     build(&cluster, "program", "");
     let mut up = cluster.in_scratch(&WORKLOAD);
-    up.args(["unsampled", &Cluster::binary(), "up", "--detach", "--port", "0"]);
+    up.args(["without-perf", &Cluster::binary(), "up", "--detach", "--port", "0"]);
     succeeded(up.output().unwrap());
     assert_solve_is_profiled(&cluster, &run(&cluster, &[], "exec ./program solve 2"));
 }

@@ -36,7 +36,7 @@ pub enum StackError {
     #[error("job {0} is not running yet, so it has no stacks to show")]
     NotStarted(JobId),
     #[error(
-        "job {0} has ended, and no snapshot was kept because it neither stalled nor timed out; \
+        "job {0} has ended, and has no snapshot of a stall or of a time-out; \
          `anthill profile {0}` shows where its time went"
     )]
     NoSnapshot(JobId),

@@ -88,7 +88,8 @@ fn charge_advances(total: Traffic, files: &mut [Evidence], shares: &mut [Share])
             } else {
                 // The process moved fewer bytes than that, so this was a seek.
                 file.weight += 1.0;
-                file.plausible_bytes = total.calls * file.call_bytes.unwrap_or(TYPICAL_CALL_BYTES);
+                file.plausible_bytes =
+                    total.calls.saturating_mul(file.call_bytes.unwrap_or(TYPICAL_CALL_BYTES));
             }
             left = left.saturating_sub(share.bytes);
         }

@@ -232,6 +232,9 @@ impl<'a> ProfileRecorder<'a> {
     fn end_interval(&mut self, mark: Option<Timestamp>) {
         let cpu_seconds = self.profilers.attributable(self.cpu_seconds);
         self.profilers.send(&Command::EndInterval { cpu_seconds, mark });
+        if self.profilers.take_slurm_timeout(Timestamp::now()) {
+            self.note_timeout();
+        }
     }
 
     fn add_event(&mut self, kind: TimelineEventKind, label: &str) -> Option<usize> {

@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use anthill_profiler::process::tree;
 use anthill_profiler::sampling::{ListedProcess, Membership, Subject, Totals};
+use jiff::Timestamp;
 use procfs::process::Stat;
 
 use crate::attempt::attempt_dir::AttemptDir;
@@ -29,6 +30,8 @@ pub(in crate::supervisor) struct Profilers {
     subject: Subject,
     handles: Vec<ProfilerHandle>,
     has_lost_samples: bool,
+    /// When Slurm will stop the job, in Unix seconds, until a snapshot has been taken for that.
+    slurm_end_time: Option<u32>,
 }
 
 /// Whether a process in a Slurm job's cgroup is the user's, and not one that Slurm runs there as root.
@@ -42,7 +45,13 @@ impl Profilers {
         subject: Subject,
         handle: Option<ProfilerHandle>,
     ) -> Self {
-        Self { work, subject, handles: Vec::from_iter(handle), has_lost_samples: false }
+        Self {
+            work,
+            subject,
+            handles: Vec::from_iter(handle),
+            has_lost_samples: false,
+            slurm_end_time: None,
+        }
     }
 
     pub(super) fn work(&self) -> Work {
@@ -64,6 +73,10 @@ impl Profilers {
         };
         if let Some((nodes, ())) = tree::env_number(pid, &[("SLURM_JOB_NUM_NODES", ())]) {
             self.subject.job_nodes = nodes.max(1) as usize;
+        }
+        if self.work == Work::SlurmJob {
+            self.slurm_end_time =
+                tree::env_number(pid, &[("SLURM_JOB_END_TIME", ())]).map(|it| it.0);
         }
         self.handles.extend(ProfilerHandle::fork_child(&credentials).ok());
     }
@@ -89,6 +102,11 @@ impl Profilers {
             handle.start(&self.subject);
             handle.set_processes(listed);
         }
+    }
+
+    /// Returns true, once, in the last second before Slurm's time limit. Slurm gives no other warning.
+    pub(super) fn take_slurm_timeout(&mut self, now: Timestamp) -> bool {
+        self.slurm_end_time.take_if(|end| now.as_second() + 1 >= i64::from(*end)).is_some()
     }
 
     pub(super) fn send(&mut self, command: &Command) {
@@ -136,5 +154,21 @@ impl Profilers {
                 Some("the profiler's process was stopped or killed before the job ended".into());
         }
         totals
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slurm_job_gets_one_snapshot_in_the_last_second_of_its_time_limit() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let node = "node-1".parse().unwrap();
+        let subject = Subject { node, job_nodes: 1, started_at: at(0), ancestor: None };
+        let mut profilers = Profilers::new(Work::SlurmJob, subject, None);
+        profilers.slurm_end_time = Some(60);
+        let is_taken = [58, 59, 60].map(|second| profilers.take_slurm_timeout(at(second)));
+        assert_eq!(is_taken, [false, true, false]);
     }
 }
