@@ -5,7 +5,9 @@ let slow = ranks.busiest;
 let typical = ranks.median.work_seconds;
 if typical == () || slow.work_seconds == () { return; }
 let extra = slow.work_seconds - typical;
-if slow.work_seconds < 1.5 * typical || extra < 1.0 || extra < 0.15 * job.elapsed_seconds { return; }
+// The work is CPU time, so compare it with the part of the run that was not spent waiting for a CPU.
+let running = 1.0 - (stacks?.shares?.cpu_wait ?? 0.0);
+if slow.work_seconds < 1.5 * typical || extra < 1.0 || extra < 0.15 * running * job.elapsed_seconds { return; }
 
 // Report nothing if the typical rank did less work because it was waiting for a CPU, and not
 // because it had less to do.

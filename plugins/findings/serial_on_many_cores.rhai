@@ -9,7 +9,10 @@ let most = load.most_wanted * nodes.len() / tasks;
 if cpus < 2 || wanted < 0.5 || most > 1.25 { return; }
 
 let who = if tasks > 1 { "Each task" } else { "The job" };
-let threads = `tell the program to use ${cpus} threads.`;
+// The stacks may show threads that did work together, though too briefly to raise the load.
+let has_team = stacks?.team != ();
+let used = if has_team { "kept only about one of them busy" } else { "never used more than one at a time" };
+let threads = if has_team { "give more of the work to its other threads." } else { `tell the program to use ${cpus} threads.` };
 let advice = if job.requested.exclusive {
     `Leave out --exclusive, or ${threads}`
 } else {
@@ -18,7 +21,7 @@ let advice = if job.requested.exclusive {
 let place = stacks?.places?.computing;
 #{
     severity: "warning",
-    message: `${who} held ${cpus} CPUs and never used more than one at a time.`
+    message: `${who} held ${cpus} CPUs and ${used}.`
         + if place == () { "" } else { ` It computed longest${within(place)}.` },
     advice: [advice],
     supersedes: ["idle_cpus"],

@@ -1,7 +1,7 @@
 // A threaded program ran on one thread for so long that a fifth of its CPUs' time went unused.
 let team = stacks?.team;
 if team == () || load == () { return; }
-let cpus = min(team.threads, (load.room * nodes.len() / max(1, ranks?.count ?? 1)).round().to_int());
+let cpus = min(team.threads, (load.capacity * nodes.len() / max(1, ranks?.count ?? 1)).round().to_int());
 let run = max(team.run_seconds, job.elapsed_seconds);
 if cpus < 2 || team.serial_seconds < 2.0 { return; }
 let saved = team.serial_seconds * (cpus - 1) / cpus;

@@ -16,8 +16,16 @@ let wait = stacks?.wait;
 if wait != () && (wait.seconds < 0.7 * quiet.seconds || wait.seconds > 2.0 * quiet.seconds) { wait = (); }
 let is_serving = stacks?.wait?.is_serving ?? false;
 let activity = wait?.activity ?? if (job.time.io_wait_seconds ?? 0.0) > 0.5 * quiet.seconds { "storage" } else { "" };
+// Many brief file operations use little CPU and move little data, but they are progress.
+if activity == "storage" && stacks != () {
+    let share = max(stacks.opens?.share ?? 0.0, stacks.small_io?.share ?? 0.0);
+    let count = max(stacks.opens?.count ?? 0.0, (stacks.small_io?.reads ?? 0.0) + (stacks.small_io?.writes ?? 0.0));
+    if share >= 0.5 * stacks.shares.storage && share * job.elapsed_seconds < 0.1 * count { return; }
+}
 let advice = [if is_serving {
-    "It was waiting for requests, as an idle server does. End it when it is not needed, to free its resources."
+    // An idle server and a client that gets no answer wait in the same event loop.
+    "It was waiting for a request or an answer. If it is an idle server, end it when it is not needed, to free its resources. "
+        + "Otherwise, look for a server that does not answer."
 } else {
     switch activity {
         "storage" => "It was waiting for a file system, so tell the admins.",
@@ -36,12 +44,13 @@ if was_stopped && !is_serving && activity != "sleep" {
     advice.push("More time is unlikely to help.");
 }
 #{
-    severity: if is_serving && quiet.seconds < 1800 { "hint" } else if was_stopped && !is_serving { "critical" } else { "warning" },
+    severity: if was_stopped { "critical" } else if is_serving && quiet.seconds < 1800 { "hint" } else { "warning" },
     message: `The job did nothing for ${duration(quiet.seconds)}${if was_stopped { ", until its time limit" } else { "" }}: `
         + "it used no CPU, and moved no data."
         + if wait?.place == () { "" } else { ` It waited${within(wait.place)}.` },
     advice: advice,
-    supersedes: (if was_stopped { ["out_of_time"] } else { [] }) + if is_serving { ["idle_cpus"] } else { [] },
+    supersedes: (if was_stopped { ["out_of_time"] } else { [] }) + (if is_serving { ["idle_cpus"] } else { [] })
+        + if activity == "storage" { ["many_files", "small_io"] } else { [] },
     evidence: #{ idle_seconds: quiet.seconds, elapsed_seconds: job.elapsed_seconds },
     from: quiet.from,
     to: quiet.to,

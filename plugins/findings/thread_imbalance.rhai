@@ -2,7 +2,7 @@
 let team = stacks?.team;
 if team == () || load == () { return; }
 // With more threads than CPUs, a thread that finishes early leaves no CPU idle.
-let cpus = (load.room * nodes.len() / max(1, ranks?.count ?? 1)).round();
+let cpus = (load.capacity * nodes.len() / max(1, ranks?.count ?? 1)).round();
 if team.threads > cpus || team.work_seconds > 0.85 * team.threads * team.run_seconds { return; }
 // A thread that shares its CPU takes longer over the same work, or gets less done in the same time.
 // So the difference must show both in CPU time and in time taken.

@@ -63,6 +63,8 @@ const MAX_ZOOM_SAMPLES: u64 = 500 * 3600;
 pub struct ProfileInput {
     /// Keeps advice within the cluster's limits, if those are known.
     pub admission: Option<Admission>,
+    /// The CPUs of the job's smallest node, if they are known.
+    pub node_cpus: Option<u32>,
     pub record: JobRecord,
     pub view: JobView,
     pub attempt_profiles: Vec<(Name, AttemptProfile)>,
@@ -124,11 +126,20 @@ impl Profiles {
 
     async fn analyse(
         &self,
-        ProfileInput { admission, record, view, mut attempt_profiles, stacks, may_see_names }: ProfileInput,
+        input: ProfileInput,
         summary: &Summary,
         recording: Option<&ImportedMetrics>,
         scripts: Arc<Findings>,
     ) -> Result<(JobView, Vec<ScriptError>)> {
+        let ProfileInput {
+            admission,
+            node_cpus,
+            record,
+            view,
+            mut attempt_profiles,
+            stacks,
+            may_see_names,
+        } = input;
         attempt_profiles.extend(self.records.attempt_profiles(&record, usize::MAX).await?);
         let shifts = self.queries.clock_shifts(&record);
         for (node, attempt_profile) in &mut attempt_profiles {
@@ -151,7 +162,14 @@ impl Profiles {
         }
         let facts = analysis::facts(&mut view, summary, FINDING_POINTS as usize);
         let (stacks, usual) = self.stack_facts(&record, stacks, may_see_names).await;
-        let facts = Facts { request: record.resources.clone(), admission, stacks, usual, ..facts };
+        let facts = Facts {
+            request: record.resources.clone(),
+            admission,
+            node_cpus,
+            stacks,
+            usual,
+            ..facts
+        };
         let (mut findings, failures) = run_blocking(move || scripts.evaluate(&facts)).await;
         findings
             .retain(|one| !(record.id.is_reservation() && JOB_ONLY_FINDINGS.contains(&&*one.kind)));

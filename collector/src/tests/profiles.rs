@@ -36,6 +36,7 @@ pub(super) fn input(record: &JobRecord) -> ProfileInput {
         view: view(),
         attempt_profiles: Vec::new(),
         admission: None,
+        node_cpus: None,
         stacks: None,
         may_see_names: true,
     }

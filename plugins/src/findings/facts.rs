@@ -30,6 +30,9 @@ pub struct Facts {
     /// `None` if the limits that apply to the job are unknown.
     #[serde(skip)]
     pub admission: Option<Admission>,
+    /// The CPUs of the job's smallest node, if they are known.
+    #[serde(skip)]
+    pub node_cpus: Option<u32>,
 }
 
 impl Facts {
@@ -45,6 +48,7 @@ impl Facts {
             usual: None,
             request: Arc::default(),
             admission: None,
+            node_cpus: None,
         }
     }
 }

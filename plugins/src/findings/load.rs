@@ -18,6 +18,8 @@ pub(super) struct Load {
     /// The CPUs that the job could use. For a job that is not confined, those of the machine that
     /// were seen to be busy.
     room: f64,
+    /// The same as `room`, but including the idle CPUs that an unconfined job could have used.
+    capacity: f64,
     /// The number of CPUs that the job kept busy.
     busy: f64,
     /// The threads that ran or waited for a CPU.
@@ -41,8 +43,10 @@ impl Load {
             let held: f64 = facts.nodes.iter().map(|node| f64::from(node.cpus)).sum();
             held / facts.nodes.len().max(1) as f64
         };
+        let node_cpus = facts.node_cpus.filter(|_| facts.job.requested.is_unconfined);
         Some(Self {
             room,
+            capacity: room.max(node_cpus.map_or(0.0, f64::from)),
             busy: used.avg,
             wanted,
             most_wanted: peak_wanted(facts).max(used.max).max(wanted),

@@ -271,6 +271,7 @@ impl Alerting {
         }
         let input = ProfileInput {
             admission: self.views.admission(&record),
+            node_cpus: self.views.node_cpus(&record),
             view: view.clone(),
             attempt_profiles: Vec::new(),
             stacks: self.profiles.stacks.stored(&record).await.ok().flatten(),

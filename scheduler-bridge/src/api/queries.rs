@@ -96,6 +96,7 @@ impl Api {
         Ok(ProfileInput {
             view: self.views.view_for(caller, &record),
             admission: self.views.admission(&record),
+            node_cpus: self.views.node_cpus(&record),
             may_see_names: self.may_see_names(caller, &record),
             stacks: stacks?,
             attempt_profiles,

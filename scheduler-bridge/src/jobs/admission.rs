@@ -17,4 +17,12 @@ impl JobViews {
         let user = record.user.clone();
         Some(Arc::new(move |requested| consensus.scheduler().would_admit(&user, requested)))
     }
+
+    /// The CPUs of the job's smallest node. A node may offer more CPUs than its machine has, and
+    /// those do not count.
+    pub(crate) fn node_cpus(&self, record: &JobRecord) -> Option<u32> {
+        let scheduler = self.consensus.scheduler();
+        let nodes = record.shares.iter().filter_map(|share| scheduler.nodes().get(&share.node));
+        nodes.map(|node| node.inventory.offered_cpus.min(node.inventory.hardware.cpus)).min()
+    }
 }

@@ -29,7 +29,8 @@ use self::places::{Place, Places};
 use self::totals::Totals;
 use crate::profile::StackProfile;
 
-/// Functions in which a server waits for its next request.
+/// Functions in which a server waits for its next request. A client with an event loop waits for its
+/// answers in some of them too.
 const SERVING_FUNCTIONS: [&str; 7] = [
     "epoll_wait",
     "epoll_pwait",

@@ -1,6 +1,6 @@
 //! Measures the time that the Python interpreter took, as opposed to compiled libraries.
 
-use anthill_protocol::job::stacks::{Activity, Frame, FrameKind};
+use anthill_protocol::job::stacks::{Activity, CodeKind, Frame, FrameKind};
 use serde::{Deserialize, Serialize};
 
 use super::places::{Place, Places};
@@ -41,7 +41,11 @@ pub(super) fn interpreted(places: &Places, totals: &Totals) -> Option<Interprete
     let row_wise = profile.innermost(|it| is_python(it) && ROW_WISE_FUNCTIONS.contains(&&*it.name));
     let is_row_wise = |stack: usize| row_wise[stack] != EMPTY_STACK;
     let is_interpreted = |stack: usize| {
-        (is_python(profile.leaf(places.working[stack])) || is_row_wise(stack))
+        // Compiled code counts only as the overhead of a library's loop, and not where the loop has
+        // called the user's function or a maths library. A longer prefix has a higher number.
+        let working = profile.leaf(places.working[stack]);
+        let is_overhead = row_wise[stack] > places.users[stack] && working.code != CodeKind::Maths;
+        (is_python(working) || is_overhead)
             && is_python(profile.leaf(places.users[stack]))
             && places.importing[stack] == EMPTY_STACK
     };

@@ -31,8 +31,10 @@ const LOCK_FUNCTIONS: [&str; 8] = [
     "GOMP_critical",
 ];
 /// Prefixes of the names of MPI calls that wait to receive from a peer.
-const RECEIVING_CALLS: [&str; 5] = ["MPI_Recv", "MPI_Probe", "MPI_Mprobe", "MPI_Mrecv", "MPI_Wait"];
+const RECEIVING_CALLS: [&str; 4] = ["MPI_Recv", "MPI_Probe", "MPI_Mprobe", "MPI_Mrecv"];
 const SENDING_CALLS: [&str; 3] = ["MPI_Send", "MPI_Ssend", "MPI_Rsend"];
+/// Prefixes of the names of collective MPI calls that move none of the program's data.
+const SYNCHRONISING_CALLS: [&str; 4] = ["MPI_Barrier", "MPI_Finalize", "MPI_Init", "MPI_Comm_"];
 
 /// A stall that lasted until the end of the profile, in which every rank waited in MPI or for a
 /// lock, or all the threads of a process waited and some of them for a lock.
@@ -47,7 +49,7 @@ pub(super) struct Stall {
     /// How many nodes took part.
     nodes: usize,
     is_mpi: bool,
-    /// Whether the calls match each other, so that they could also be a very long transfer.
+    /// Whether the calls could also be a very long transfer.
     may_be_transfer: bool,
     groups: Vec<Waiters>,
     /// The number of groups that were left out of `groups`.
@@ -144,8 +146,14 @@ impl<'a> Waits<'a> {
         // thread that sleeps or reads may hold the lock, and will release it.
         let all_wait =
             threads.iter().all(|it| matches!(it.activity, Activity::Threads | Activity::Mpi));
+        // A thread in MPI may only be a listener, while the program goes on in another thread that
+        // will wake by itself.
+        let will_wake = threads.iter().any(|it| {
+            matches!(it.activity, Activity::Sleep | Activity::Network | Activity::Gpu)
+                && self.places.users[it.stack as usize] != EMPTY_STACK
+        });
         let is_stuck = |thread: &&SnapshotThread| {
-            self.mpi_call(thread).is_some() || all_wait && self.is_taking_lock(thread)
+            !will_wake && self.mpi_call(thread).is_some() || all_wait && self.is_taking_lock(thread)
         };
         threads.iter().copied().filter(is_stuck).collect()
     }
@@ -156,7 +164,14 @@ fn may_be_transfer(calls: &BTreeSet<&str>) -> bool {
     let is_receiving = |call: &&str| RECEIVING_CALLS.iter().any(|start| call.starts_with(start));
     let sends = calls.iter().any(is_sending);
     let receives = calls.iter().any(is_receiving);
-    sends && receives || calls.len() == 1 && !sends && !receives
+    // Any other call, such as `MPI_Waitall` or `MPI_Gatherv`, may be moving data whatever the
+    // remaining ranks wait in.
+    let moves_data = calls.iter().any(|call| {
+        !is_sending(call)
+            && !is_receiving(call)
+            && !SYNCHRONISING_CALLS.iter().any(|start| call.starts_with(start))
+    });
+    moves_data || sends && receives || calls.len() == 1 && !sends && !receives
 }
 
 fn waiters(places: &Places, threads: &[&SnapshotThread]) -> Waiters {

@@ -13,8 +13,13 @@ use serde::{Deserialize, Serialize};
 use super::places::{Place, Places};
 use super::totals::{ThreadTime, Totals};
 use super::{largest, sum_by_key, sum_where};
+use crate::profile::Span;
 use crate::recorder::WaitKind;
 use crate::tables::EMPTY_STACK;
+
+/// Copies of a program that run at once share their threads' rows. A row with more than this many
+/// times its node's run must hold several copies, and says nothing about any one of them.
+const MAX_RUN_RATIO: f64 = 1.1;
 
 /// A thread belongs to the team only if its CPU time in the parallel code exceeds this share of the
 /// busiest thread's.
@@ -147,6 +152,12 @@ fn members<'w, 'a>(
 
 pub(super) fn busiest(places: &Places, totals: &Totals) -> Option<Team> {
     let threads = busiest_process(totals)?;
+    let run_seconds = threads.iter().map(|thread| thread.time.total()).fold(0.0, f64::max);
+    let intervals = &places.profile.nodes[threads[0].node].intervals;
+    let node_run = Span { from: intervals.first()?.span.from, to: intervals.last()?.span.to };
+    if run_seconds > MAX_RUN_RATIO * node_run.seconds() {
+        return None;
+    }
     let workers = Vec::from_iter(threads.iter().map(|thread| Worker::new(thread, places)));
     let mut is_parallel = in_openmp(places);
     if members(&workers, &is_parallel).is_none() {
@@ -172,7 +183,6 @@ pub(super) fn busiest(places: &Places, totals: &Totals) -> Option<Team> {
     };
     let alone = largest(workers.iter().map(|it| (it, sum_where(&it.work, is_serial))));
     let (leader, leaders_seconds) = alone.unwrap_or((busiest, 0.0));
-    let run_seconds = threads.iter().map(|thread| thread.time.total()).fold(0.0, f64::max);
     let beside = workers.iter().filter(|worker| worker.thread.index != leader.thread.index);
     let beside_seconds = beside.map(Worker::work_seconds).fold(0.0, f64::max);
     let serial_seconds = leaders_seconds.min(run_seconds - beside_seconds).max(0.0);

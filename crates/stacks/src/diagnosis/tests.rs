@@ -152,6 +152,17 @@ fn plain_threads_are_a_team_only_if_they_run_the_same_native_code() {
 }
 
 #[test]
+fn copies_of_a_program_that_run_at_once_are_no_team() {
+    for (copies, is_team) in [(1.05, true), (1.15, false)] {
+        let facts = facts(|run, _| {
+            run.add(MAIN, Computing, REGION, copies);
+            run.add(WORKER, Computing, HELPING, 0.2 * copies);
+        });
+        assert_eq!(facts["team"].is_object(), is_team, "{facts}");
+    }
+}
+
+#[test]
 fn the_late_rank_is_named_with_the_wait_that_the_others_do_not_have() {
     let facts = facts(|run, _| {
         for rank in 0..3 {
@@ -181,6 +192,17 @@ fn imports_and_compiled_libraries_are_not_the_interpreters_time() {
     assert_near(&facts["python"]["share"], 0.4);
     assert_eq!(facts["python"]["place"]["line"], 12);
     assert_eq!(facts["python"]["is_row_wise"], true);
+}
+
+#[test]
+fn compiled_code_that_is_called_for_each_row_is_not_the_interpreters_time() {
+    let facts = facts(|run, _| {
+        run.add(MAIN, Computing, "py/main:1 site/apply_standard py/f:5 libblas/dgemm", 0.4);
+        run.add(MAIN, Computing, "py/main:1 site/apply_standard py/f:6 libx/solve", 0.2);
+        run.add(MAIN, Computing, "py/main:2 site/apply_standard libblas/dgemm", 0.2);
+        run.add(MAIN, Computing, "py/main:1 site/apply_standard py/f:7", 0.2);
+    });
+    assert_near(&facts["python"]["share"], 0.2);
 }
 
 #[test]
@@ -257,6 +279,34 @@ fn ranks_are_stuck_only_if_all_wait_in_mpi_and_nothing_happened_later() {
     }
     let collective = [0, 1].map(|rank| ((Some(rank), 0), Mpi, "main:1 libmpi/MPI_Alltoall"));
     assert_eq!(stall(&collective, 0)["may_be_transfer"], true);
+}
+
+#[test]
+fn a_call_that_moves_data_may_be_a_transfer_whatever_the_other_ranks_wait_in() {
+    for (calls, may_be_transfer) in [
+        (["Waitall", "Waitall"], true),
+        (["Gatherv", "Barrier"], true),
+        (["Sendrecv", "Barrier"], true),
+        (["Send", "Recv"], true),
+        (["Send", "Send"], false),
+        (["Recv", "Barrier"], false),
+        (["Barrier", "Finalize"], false),
+    ] {
+        let [first, second] = calls.map(|call| format!("main:1 libmpi/MPI_{call}"));
+        let ranks = [((Some(0), 0), Mpi, first.as_str()), ((Some(1), 0), Mpi, second.as_str())];
+        assert_eq!(stall(&ranks, 0)["may_be_transfer"], may_be_transfer, "{calls:?}");
+    }
+}
+
+#[test]
+fn a_rank_is_not_stuck_while_a_thread_of_its_program_will_wake() {
+    let receiving = |rank| ((Some(rank), 0), Mpi, "listen:7 libmpi/MPI_Recv");
+    for activity in [Sleep, Network, Gpu] {
+        for (stack, is_stuck) in [("work:3 libc/poll", false), ("libevent/loop libc/poll", true)] {
+            let threads = [receiving(0), receiving(1), ((Some(1), 1), activity, stack)];
+            assert_eq!(stall(&threads, 0).is_object(), is_stuck, "{stack}");
+        }
+    }
 }
 
 #[test]

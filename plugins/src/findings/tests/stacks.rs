@@ -181,18 +181,112 @@ fn small_operations_and_opens_must_be_many_and_take_a_second() {
 
 #[test]
 fn an_idle_server_is_only_a_hint_for_half_an_hour() {
-    for (seconds, expected) in [(1799, Hint), (1800, Warning)] {
+    for (seconds, state, expected) in
+        [(1799, "cancelled", Hint), (1800, "cancelled", Warning), (60, "timeout", Critical)]
+    {
         let wait = json!({"activity": "network", "seconds": seconds, "is_serving": true, "place": place()});
-        let job = [
-            &lasting(seconds as f64)[..],
-            &[cpu_metrics(0.0, 0.0, 0.0), ("/state", json!("timeout"))],
-        ];
+        let job =
+            [&lasting(seconds as f64)[..], &[cpu_metrics(0.0, 0.0, 0.0), ("/state", json!(state))]];
         let mut facts = with_stacks(json!({"wait": wait}), &job.concat());
         facts.series.insert("cpu_used_cores".into(), highest(vec![(0, 0.0, seconds)]));
         let found = findings(&facts);
         assert!(matches!(&found[..], [one] if one.severity == expected), "{found:?}");
         assert!(!found[0].advice.contains("deadlock") && !found[0].advice.contains("--time"));
+        assert!(found[0].advice.contains("a server that does not answer"), "{found:?}");
     }
+}
+
+#[test]
+fn file_operations_of_under_a_tenth_of_a_second_are_no_stall() {
+    for (figures, operations, kind) in
+        [("opens", "count", "many_files"), ("small_io", "writes", "small_io")]
+    {
+        let found = [1990.0, 2010.0].map(|count| {
+            let mut stacks = json!({
+                "shares": {"cpu_wait": 0.0, "suspended": 0.0, "storage": 1.0},
+                "wait": {"activity": "storage", "seconds": 200.0, "is_serving": false},
+            });
+            stacks[figures]["share"] = json!(1.0);
+            stacks[figures][operations] = json!(count);
+            let mut facts = with_stacks(stacks, &lasting(200.0));
+            facts.series.insert("cpu_used_cores".into(), highest(vec![(0, 0.0, 200)]));
+            kinds(&facts)
+        });
+        assert_eq!(found, [["stalled"], [kind]]);
+    }
+}
+
+/// Two ranks, which each used 20 s of CPU and worked for these times outside MPI.
+fn two_ranks(work_seconds: [f64; 2]) -> Option<RankFacts> {
+    let ranks = work_seconds.map(|work| {
+        json!({"rank": 0, "node": "a", "time": {}, "cpu_seconds": 20.0, "work_seconds": work,
+               "mpi_fraction": 1.0 - work / 20.0})
+    });
+    let ranks: Vec<_> = serde_json::from_value(json!(ranks)).unwrap();
+    RankFacts::of(&ranks)
+}
+
+#[test]
+fn ranks_are_bound_by_mpi_only_if_it_takes_40_percent_of_the_wall_time() {
+    let found = [0.39, 0.4].map(|mpi| {
+        let shares = json!({"mpi": mpi, "computing": 1.0 - mpi, "cpu_wait": 0.0, "suspended": 0.0});
+        let facts = with_stacks(json!({"shares": shares}), &[]);
+        has_finding("mpi_bound", &Facts { ranks: two_ranks([1.0; 2]), ..facts })
+    });
+    assert_eq!(found, [false, true]);
+}
+
+#[test]
+fn a_wait_for_a_cpu_does_not_hide_uneven_ranks() {
+    let found = [0.0, 0.79].map(|cpu_wait| {
+        let facts = with_stacks(json!({"shares": {"cpu_wait": cpu_wait}}), &[]);
+        has_finding("rank_imbalance", &Facts { ranks: two_ranks([6.0, 18.0]), ..facts })
+    });
+    assert_eq!(found, [false, true]);
+}
+
+#[test]
+fn ranks_that_were_stuck_at_the_time_limit_are_not_told_to_ask_for_more() {
+    for (run, without, with) in [(20, 3.9, 4.0), (60, 5.9, 6.1), (600, 9.9, 10.0)] {
+        let [moving, stuck] = [without, with].map(|seconds| {
+            let stacks = json!({
+                "shares": {"mpi": 1.0, "computing": 0.0, "cpu_wait": 0.0, "suspended": 0.0},
+                "stall": {"seconds": seconds, "nodes": 1, "is_mpi": true, "may_be_transfer": true,
+                          "groups": [{"place": place()}]},
+            });
+            let job = [
+                ("/state", json!("timeout")),
+                ("/elapsed_seconds", json!(run)),
+                ("/requested/time_seconds", json!(run)),
+            ];
+            findings(&Facts { ranks: two_ranks([1.0; 2]), ..with_stacks(stacks, &job) })
+        });
+        assert!(moving[0].advice.contains("--time") && moving[1].kind == "mpi_bound", "{moving:?}");
+        assert!(matches!(&stuck[..], [one] if !one.advice.contains("--time")), "{stuck:?}");
+        assert!(stuck[0].message.ends_with("waiting in solve (solve.c:41)."), "{stuck:?}");
+    }
+}
+
+#[test]
+fn an_unconfined_jobs_threads_are_judged_by_the_nodes_cpus() {
+    let job = [("/requested/is_unconfined", json!(true)), cpu_metrics(1.1, 0.0, 0.0)];
+    for kind in ["thread_imbalance", "serial_phase"] {
+        let found = [1, 2].map(|cpus| {
+            has_finding(kind, &Facts { node_cpus: Some(cpus), ..with_stacks(team(), &job) })
+        });
+        assert_eq!(found, [false, true], "{kind}");
+    }
+}
+
+#[test]
+fn a_job_with_a_team_of_threads_is_not_said_never_to_have_used_them() {
+    let changes =
+        [("/team/is_parallel_code_own", json!(false)), ("/team/own_serial_seconds", json!(0.0))];
+    let found = [json!({}), changed(team(), &changes)].map(|stacks| {
+        let facts = with_stacks(stacks, &[cpu_metrics(1.0, 0.0, 0.0)]);
+        find("serial_on_many_cores", &facts).unwrap().message.contains("never")
+    });
+    assert_eq!(found, [true, false]);
 }
 
 #[test]
