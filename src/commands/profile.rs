@@ -80,8 +80,7 @@ impl Tables {
         output::aligned(&mut self.0, [header.map(String::from).into()].into_iter().chain(rows))
     }
 
-    fn add_files(&mut self, files: &[FileRow]) -> Result<()> {
-        let mut files = labels::notable_files(files);
+    fn add_files(&mut self, noun: &str, mut files: Vec<&FileRow>) -> Result<()> {
         files.truncate(SHOWN_ROWS);
         let rows = files.iter().map(|file| {
             [
@@ -93,7 +92,7 @@ impl Tables {
                 or_dash(file.function.as_ref().map(call_site)),
             ]
         });
-        self.add(["WAITED", "READ", "WRITTEN", "OPENS", "FILE", "IN"], rows)?;
+        self.add(["WAITED", "READ", "WRITTEN", "OPENS", noun, "IN"], rows)?;
         if files.iter().any(|file| file.is_estimate) {
             self.0.extend(b"A figure with ~ is an estimate.\n");
         }
@@ -154,7 +153,8 @@ fn profile_tables(report: &StackReport) -> Result<Vec<u8>> {
         [labels::share(call.fraction), call.name.clone(), site]
     });
     tables.add(["TIME", "MPI CALL", "CALLED FROM"], calls)?;
-    tables.add_files(&report.files)?;
+    tables.add_files("FILE", labels::notable_files(&report.files))?;
+    tables.add_files("FOLDER", labels::notable_folders(&report.folders))?;
 
     let phases = report.phases.iter().map(|row| (labels::phase(row), &row.totals));
     tables.add_totals("PHASE", phases)?;
@@ -242,6 +242,22 @@ pub(super) async fn profile(
                 note("Most of this time was spent waiting; --clock wall shows in which functions.");
             }
             Ok(())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn folders_are_listed_if_one_sums_several_files() {
+        for (file_count, is_listed) in [(1, false), (2, true)] {
+            let folder =
+                FileRow { path: "/data".into(), file_count, opens: 500.0, ..FileRow::default() };
+            let report = StackReport { folders: vec![folder], ..StackReport::default() };
+            let text = String::from_utf8(profile_tables(&report).unwrap()).unwrap();
+            assert_eq!(text.contains("FOLDER") && text.contains("/data"), is_listed, "{text}");
         }
     }
 }

@@ -48,6 +48,8 @@ fn advice_is_within_the_partitions_limit_and_in_the_jobs_notation() {
     cluster.ok(&["partition", "set", "default", "--max-time", "45s"]);
     let job = run(&cluster, "--time 1s", "sleep 60");
     expect_only_finding(&job, "out_of_time", "--time 45s.");
+    let summary = cluster.ok(&["job", job["id"].as_str().unwrap()]);
+    assert!(summary.contains("[critical] The job was stopped"), "{summary}");
 
     cluster.ok(&["partition", "set", "default", "--max-time", "5h"]);
     let id = cluster.run_slurm("sbatch --parsable --time 300 --wrap true");

@@ -115,4 +115,6 @@ fn only_a_job_of_half_a_second_has_functions_in_its_summary() {
     assert!(!summary(&["true"]).contains("Functions"));
     let slept = summary(&["sleep", "2"]);
     assert!(slept.contains("% sleep") && slept.contains("of wall time in"), "{slept}");
+    // A job without `--cpus` is not confined, so its use of CPUs is not compared with a limit.
+    assert!(slept.contains("on average") && !slept.contains("of 1 CPU"), "{slept}");
 }

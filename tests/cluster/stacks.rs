@@ -178,6 +178,10 @@ fn blocked_ranks_are_grouped_by_stack_and_kept_after_a_time_out() {
     eventually("the ranks are grouped", || is_expected(rank_stacks(&cluster, &id)));
     cluster.ok(&["cancel", &id]);
 
+    let id = submit(&cluster, &[], "exec ./program deadlock 600");
+    eventually("a lone process is rank 0", || rank_stacks(&cluster, &id)[0][0] == json!([0]));
+    cluster.ok(&["cancel", &id]);
+
     let id = submit(&cluster, &["--tasks", "3", "--time", "4s"], script);
     assert_eq!(cluster.finished(&id)["state"], "timeout");
     assert!(is_expected(rank_stacks(&cluster, &id)), "{}", cluster.ok(&["stacks", &id]));
@@ -279,6 +283,7 @@ fn a_program_in_another_mount_namespace_is_read_from_there() {
 fn the_profiler_runs_as_the_job_s_user_and_others_see_no_names() {
     let cluster = Cluster::start();
     build(&cluster, "program", "-Dheavy=secret_function -Dnap=secret_nap");
+    cluster.ok(&["settings", "open-jobs", "on"]);
     let script = "mkdir secret_folder; cd secret_folder; echo $$ >../pid
         ../program write 1.5; ../program solve 0.5; exec ../program deadlock 600";
     let mut submit = cluster.command(&["submit", "--", "sh", "-c", script]);
@@ -302,8 +307,9 @@ fn the_profiler_runs_as_the_job_s_user_and_others_see_no_names() {
         assert!(!seen(U2, command).contains("secret_"), "{command}");
     }
     let token = format!("Authorization: Bearer {}", seen(U2, "token").lines().next().unwrap());
-    for path in ["/jobs/1", "/api/v1/jobs/1"] {
+    succeeded(as_user(U2, &cluster, &["job", "1"]));
+    for path in ["/jobs/1", "/api/v1/jobs/1", "/api/v1/jobs/1/report"] {
         let (status, body) = cluster.http(&format!("GET {path}"), &token);
-        assert!(status != 401 && !body.contains("secret_"), "{path}: {body}");
+        assert!(status == 200 && !body.contains("secret_"), "{path}: {body}");
     }
 }

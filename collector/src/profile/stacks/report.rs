@@ -121,6 +121,15 @@ fn partial_periods(shares: &[NodeShare], profile: &StackProfile) -> Vec<String> 
     shares.iter().filter_map(note).take(MAX_PERIOD_NOTES).collect()
 }
 
+/// A single-task job that started no ranks counts as rank 0 itself, as it does in its analysis.
+fn with_implied_rank(job: &JobRecord, mut snapshot: Snapshot) -> Snapshot {
+    let is_single_task = matches!(job.shares[..], [NodeShare { tasks: 1, .. }]);
+    if is_single_task && snapshot.groups.iter().all(|group| group.ranks.is_empty()) {
+        snapshot.groups.iter_mut().for_each(|group| group.ranks.push(0));
+    }
+    snapshot
+}
+
 impl JobStacks {
     /// The snapshots that were taken at a stall or a time-out, oldest first.
     fn kept_snapshots(&self) -> Vec<Snapshot> {
@@ -228,7 +237,7 @@ impl StackProfiles {
         }
         let stacks = self.stored(job).await?;
         let last = self.reads.run(move || stacks?.kept_snapshots().pop()).await;
-        last.ok_or(StackError::NoSnapshot(job.id))
+        last.map(|last| with_implied_rank(job, last)).ok_or(StackError::NoSnapshot(job.id))
     }
 
     /// Merges the snapshots that a running job's nodes have just taken. A checkpoint never stands in
@@ -251,6 +260,6 @@ impl StackProfiles {
         if !absent.is_empty() {
             snapshot.notes.push(format!("No stacks came from {}.", hosts::abbreviate(&absent)));
         }
-        Ok(snapshot)
+        Ok(with_implied_rank(job, snapshot))
     }
 }

@@ -182,3 +182,34 @@ impl StackNamer {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+
+    use super::*;
+
+    #[test]
+    fn a_stack_through_cuda_is_a_wait_for_a_gpu() {
+        let mut recorder = Recorder::new("n1".parse().unwrap(), Timestamp::UNIX_EPOCH, 1);
+        for (function, module, expected) in [
+            ("cudaDeviceSynchronize", "libcudart.so.12", Some(Activity::Gpu)),
+            ("cudaDeviceSynchronize", "a.out", Some(Activity::Gpu)),
+            ("libcuda.so.1+0x1234", "libcuda.so.1", Some(Activity::Gpu)),
+            ("solve", "a.out", None),
+        ] {
+            let calls = [("main", "a.out"), (function, module), ("ioctl", "libc.so.6")];
+            let frames = calls.map(|(name, module)| {
+                let symbol = Symbol {
+                    name: name.into(),
+                    module: Some(module.into()),
+                    file: None,
+                    line: None,
+                    kind: SymbolKind::Native { is_executable: module == "a.out" },
+                };
+                name_frame(&mut recorder, symbol)
+            });
+            assert_eq!(implied_activity(&frames, false), expected, "{function} in {module}");
+        }
+    }
+}

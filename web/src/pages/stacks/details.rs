@@ -41,10 +41,10 @@ impl<'a> Details<'a> {
     /// Returns the tables of files and of folders, each with its noun. Folders are left out unless
     /// one of them sums several files.
     fn file_tables(&self) -> Vec<(&'static str, Vec<&FileRow>)> {
-        let folders = labels::notable_files(&self.report.folders);
-        let has_sums = folders.iter().any(|folder| folder.file_count > 1);
-        let mut tables = vec![("File", labels::notable_files(&self.report.files))];
-        tables.extend(has_sums.then_some(("Folder", folders)));
+        let mut tables = vec![
+            ("File", labels::notable_files(&self.report.files)),
+            ("Folder", labels::notable_folders(&self.report.folders)),
+        ];
         tables.iter_mut().for_each(|(_, rows)| rows.truncate(MAX_ROWS));
         tables.retain(|(_, rows)| !rows.is_empty());
         tables

@@ -95,6 +95,12 @@ pub fn notable_files(files: &[FileRow]) -> Vec<&FileRow> {
     files.iter().filter(is_notable).collect()
 }
 
+/// Returns the folders that are worth showing, which are none unless one of them sums several files.
+pub fn notable_folders(folders: &[FileRow]) -> Vec<&FileRow> {
+    let folders = notable_files(folders);
+    if folders.iter().any(|folder| folder.file_count > 1) { folders } else { Vec::new() }
+}
+
 /// Formats a share with one decimal, such as `12.5%`.
 pub fn share(fraction: f64) -> String {
     format!("{:.1}%", 100.0 * fraction)
@@ -192,6 +198,12 @@ pub fn group_members(group: &StackGroup) -> String {
             format!("{command} ({})", format_count(group.thread_count as u64, "thread"))
         }
         [] => command.clone(),
+        [rank] if group.thread_count > group.threads.len() => {
+            format!(
+                "Rank {rank} of {command} ({})",
+                format_count(group.thread_count as u64, "thread")
+            )
+        }
         [rank] => format!("Rank {rank} of {command}"),
         _ => format!("Ranks {} of {command}", format_ranges(&group.ranks)),
     };
