@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use super::inspector::Inspector;
 use super::observer::Image;
-use super::perf_event::{PerfSampler, SLOW_PERIOD};
+use super::perf_event::PerfSampler;
 use super::thread::{Sampling, Thread};
 use crate::process::tree;
 
@@ -75,9 +75,6 @@ impl CpuSamplers {
             Ok(sampler) => {
                 self.events += 1;
                 self.has_opened_event = true;
-                if !self.is_fast {
-                    sampler.set_period(SLOW_PERIOD);
-                }
                 Sampling::Perf(sampler)
             }
             Err(Errno::ESRCH) => Sampling::NotStarted,
@@ -99,6 +96,9 @@ impl CpuSamplers {
         if matches!(thread.sampling, Sampling::NotStarted) && thread.deserves_sampling() {
             let sampling = self.open(inspector, thread.tid);
             thread.start_sampling(image.pid, sampling);
+            if !self.is_fast {
+                thread.slow_down(image);
+            }
         }
         if matches!(thread.sampling, Sampling::Ptrace) && thread.is_running() {
             self.cannot_interrupt |=

@@ -36,7 +36,7 @@ use serde::{Deserialize, Serialize};
 use crate::process::{fd_cache, thread_cpu_time, tree};
 use cpu_samplers::{CpuSamplers, Wakeup};
 use observer::Observer;
-use pacing::Pacing;
+use pacing::{Demand, Pacing};
 use process::{MIN_WATCHED_AGE, Process, Shared};
 use short_lived::ShortLived;
 use snapshots::{Position, Progress, Snapshots};
@@ -271,12 +271,15 @@ impl Profiler {
         }
         self.look(false, now);
         let cost = thread_cpu_time().saturating_sub(before);
-        self.pacing.end_tick(
-            now,
-            cost,
-            self.active_threads(),
-            self.shared.samplers.relies_on_ptrace(),
-        );
+        let active_threads = self.active_threads();
+        let demand = if self.shared.samplers.relies_on_ptrace() {
+            Demand::Samples
+        } else if active_threads > 0 && self.processes.values().all(Process::is_steady) {
+            Demand::Little
+        } else {
+            Demand::Looks
+        };
+        self.pacing.end_tick(now, cost, active_threads, demand);
     }
 
     fn record_short_lived(&mut self, job_cpu_seconds: f64) {

@@ -3,6 +3,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
 use anthill_protocol::job::attempt_profile::MpiFamily;
 use anthill_protocol::job::slurm::{MPI_DAEMONS, MPI_LAUNCHERS};
@@ -13,7 +14,7 @@ use nix::unistd::geteuid;
 use procfs::process::Stat;
 
 use super::inspector::Inspector;
-use super::perf_event::CpuSample;
+use super::perf_event::{CpuSample, SLOW_PERIOD, SLOW_PYTHON_PERIOD};
 use super::roles;
 use super::stack::{self, NamedStack, Observation, StackNamer};
 use crate::files::{FileTracker, Wait};
@@ -66,6 +67,11 @@ impl Image {
 
     fn target(&self) -> Option<&Target> {
         self.target.as_ref()?.as_ref()
+    }
+
+    /// The sampling period after the job's fast phase.
+    pub(super) fn slow_period(&self) -> Duration {
+        if self.is_python { SLOW_PYTHON_PERIOD } else { SLOW_PERIOD }
     }
 
     pub(super) fn memory(&self) -> Option<&File> {

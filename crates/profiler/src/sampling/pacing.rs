@@ -15,12 +15,28 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const FAST_BUDGET: f64 = 0.005;
 const SLOW_BUDGET: f64 = 0.0015;
 
+/// Ticks come this often while every active thread only computes, and no process comes or goes.
+const STEADY_TICK: Duration = SLOW_PERIOD.saturating_mul(3);
+
+/// What the job's threads need ticks for.
+#[derive(Clone, Copy)]
+pub(super) enum Demand {
+    /// Running threads are sampled only at ticks.
+    Samples,
+    /// Some threads block, and must be looked at often.
+    Looks,
+    /// Every active thread only computes.
+    Little,
+}
+
 pub(super) struct Pacing {
     started_at: Instant,
     pub(super) next_tick: Instant,
     /// The CPU time of recent ticks.
     costs: [Duration; 5],
     next_search: Instant,
+    /// When a search last found a change among the job's processes.
+    last_found_at: Instant,
     search_pause: Duration,
     /// The newest pid on the machine at the last search.
     newest_pid: Option<String>,
@@ -33,6 +49,7 @@ impl Pacing {
             next_tick: now,
             costs: Default::default(),
             next_search: now,
+            last_found_at: now,
             search_pause: Duration::ZERO,
             newest_pid: None,
         }
@@ -48,7 +65,7 @@ impl Pacing {
         now: Instant,
         cost: Duration,
         active_threads: usize,
-        samples_at_ticks: bool,
+        demand: Demand,
     ) {
         self.costs.rotate_left(1);
         self.costs[0] = cost;
@@ -58,7 +75,11 @@ impl Pacing {
         costs.sort_unstable();
         let is_fast = self.is_in_fast_phase(now);
         let budget = if is_fast { FAST_BUDGET } else { SLOW_BUDGET } * active_threads.max(1) as f64;
-        let usual = if is_fast && samples_at_ticks { FAST_TICK } else { SLOW_PERIOD };
+        let usual = match demand {
+            Demand::Samples if is_fast => FAST_TICK,
+            Demand::Little if !is_fast && self.last_found_at + LONGEST_PAUSE < now => STEADY_TICK,
+            _ => SLOW_PERIOD,
+        };
         self.next_tick = now + costs[costs.len() / 2].div_f64(budget).clamp(usual, LONGEST_PAUSE);
     }
 
@@ -84,6 +105,9 @@ impl Pacing {
             (self.search_pause * 2).clamp(FAST_TICK / 2, LONGEST_PAUSE)
         };
         self.next_search = now + self.search_pause;
+        if has_found {
+            self.last_found_at = now;
+        }
     }
 }
 
@@ -92,13 +116,29 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_job_that_only_computes_gets_fewer_ticks_after_its_fast_phase() {
+        let start = Instant::now();
+        let pause_ms = |age_ms, found_at_ms| {
+            let at = |ms| start + Duration::from_millis(ms);
+            let mut pacing = Pacing::new(start);
+            pacing.end_search(at(found_at_ms), true);
+            pacing.end_tick(at(age_ms), Duration::ZERO, 1, Demand::Little);
+            (pacing.next_tick - at(age_ms)).as_millis()
+        };
+        assert_eq!(
+            [pause_ms(19_000, 0), pause_ms(21_000, 20_100), pause_ms(21_000, 19_900)],
+            [52, 52, 157]
+        );
+    }
+
+    #[test]
     fn ticks_slow_down_once_they_exceed_their_budget() {
         let start = Instant::now();
         let pause_ms = |age_seconds, cost_usec, threads| {
             let mut pacing = Pacing::new(start);
             let now = start + Duration::from_secs(age_seconds);
             for _ in 0..5 {
-                pacing.end_tick(now, Duration::from_micros(cost_usec), threads, false);
+                pacing.end_tick(now, Duration::from_micros(cost_usec), threads, Demand::Looks);
             }
             (pacing.next_tick - now).as_millis()
         };

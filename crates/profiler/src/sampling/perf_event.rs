@@ -20,6 +20,8 @@ use perf_event_open_sys::bindings::{self as perf, perf_event_attr, perf_event_mm
 /// synchronise with a program's own timers.
 pub(super) const FAST_PERIOD: Duration = Duration::from_micros(10_103);
 pub(super) const SLOW_PERIOD: Duration = Duration::from_micros(52_631);
+/// A sample of Python costs several times as much as a native one, so Python gets a lower slow rate.
+pub(super) const SLOW_PYTHON_PERIOD: Duration = Duration::from_micros(107_111);
 /// How much stack each sample copies. With its registers, a sample takes just under 32 KiB.
 const STACK_BYTES: u32 = 31 << 10;
 /// A large buffer holds the samples of one tick at the fast rate. A small one holds two samples, and

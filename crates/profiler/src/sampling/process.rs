@@ -107,6 +107,10 @@ impl Process {
         self.threads.values().filter(|thread| thread.is_active).count()
     }
 
+    pub(super) fn is_steady(&self) -> bool {
+        self.threads.values().all(|thread| thread.is_steady || !thread.is_active)
+    }
+
     pub(super) fn cpu_seconds(&self) -> f64 {
         self.threads.values().map(Thread::cpu_seconds).sum()
     }
@@ -209,7 +213,7 @@ impl Process {
     }
 
     pub(super) fn slow_down(&self) {
-        self.threads.values().for_each(Thread::slow_down);
+        self.threads.values().for_each(|thread| thread.slow_down(&self.image));
     }
 
     fn settle_threads(&mut self, shared: &mut Shared, only_ended: bool) {

@@ -26,6 +26,8 @@ const MIN_SAMPLED_SECONDS: f64 = 0.02;
 const MIN_ACTIVE_SHARE: f64 = 0.01;
 /// A thread that was runnable for this share of the time since the last look is very likely running.
 const BUSY_SHARE: f64 = 0.9;
+/// A steady thread was runnable for at least this share of the last interval.
+const MIN_STEADY_SHARE: f64 = 0.98;
 /// The greatest age at which a newly found thread still has its earlier time recorded. For an older
 /// thread, recording starts from when it is found.
 pub(super) const MAX_BACKDATED_AGE: Duration = Duration::from_secs(5);
@@ -64,6 +66,9 @@ pub(super) struct Thread {
     pub(super) has_ended: bool,
     /// Whether the thread is looked at in every tick, and not only at the end of an interval.
     pub(super) is_active: bool,
+    /// Whether the kernel samples the thread, and the thread has hardly blocked since the last
+    /// interval began. Looking at such a thread finds nothing, so the looks can be further apart.
+    pub(super) is_steady: bool,
     /// Whether a recent stack was deeper than a sample's copy, so that the rest had to be read from
     /// the running thread.
     has_deep_stack: bool,
@@ -109,6 +114,7 @@ impl Thread {
             sampling: Sampling::NotStarted,
             has_ended: false,
             is_active: true,
+            is_steady: false,
             has_deep_stack: false,
             started_at: now.checked_sub(age).unwrap_or(now),
             schedstat: open("schedstat"),
@@ -267,6 +273,7 @@ impl Thread {
         }
         if let Some(blocked) = &self.last_blocked {
             self.blocked.push((blocked.clone(), weight.as_secs_f64()));
+            self.is_steady = false;
         }
     }
 
@@ -487,15 +494,19 @@ impl Thread {
             && (is_main_and_awake
                 || ran >= MIN_ACTIVE_SHARE * length && ran > 0.0
                 || matches!(activity, None | Some(Activity::Storage)));
+        let runnable = ran + self.counters.waited - self.settled.waited;
+        self.is_steady = matches!(self.sampling, Sampling::Perf(_))
+            && self.blocked.is_empty()
+            && runnable >= MIN_STEADY_SHARE * length;
         self.settled = self.counters;
         self.running.clear();
         self.blocked.clear();
         self.has_deep_stack &= self.is_active;
     }
 
-    pub(super) fn slow_down(&self) {
+    pub(super) fn slow_down(&self, image: &Image) {
         if let Sampling::Perf(sampler) = &self.sampling {
-            sampler.set_period(SLOW_PERIOD);
+            sampler.set_period(image.slow_period());
         }
     }
 }

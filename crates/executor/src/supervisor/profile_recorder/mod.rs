@@ -37,6 +37,9 @@ pub(super) use profilers::{Profilers, Work};
 
 /// The delay before the first scan. A job that ends sooner, and starts no ranks, is never scanned.
 const FIRST_SCAN_DELAY: Duration = Duration::from_millis(100);
+/// Between the scans that precede each write, the pause after a scan is the age of the job's newest
+/// task divided by this.
+const SCAN_AGE_DIVISOR: u32 = 10;
 /// The profile is written this long before each whole second, so that the agent's sample reads
 /// fresh data.
 const WRITE_LEAD_TIME: Duration = Duration::from_millis(60);
@@ -66,6 +69,8 @@ pub(super) struct ProfileRecorder<'a> {
     scanned_at: Option<Instant>,
     /// The earliest time at which another scan fits in the CPU budget.
     next_scan_at: Instant,
+    /// When the newest task started, or a scan was last forced.
+    changed_at: Instant,
     next_write: Instant,
     file: Option<File>,
 }
@@ -102,6 +107,7 @@ impl<'a> ProfileRecorder<'a> {
             tasks,
             scanned_at: None,
             next_scan_at,
+            changed_at: Instant::now(),
             next_write,
             file: None,
         }
@@ -153,6 +159,7 @@ impl<'a> ProfileRecorder<'a> {
     /// Makes the next check scan the processes, regardless of the CPU budget.
     pub(super) fn force_scan(&mut self) {
         self.next_scan_at = Instant::now();
+        self.changed_at = self.next_scan_at;
     }
 
     /// Scans the job and writes the profile, if either is due. `peak` computes the job's peak
@@ -218,7 +225,10 @@ impl<'a> ProfileRecorder<'a> {
         peak: impl FnOnce(u64, &[&Stat]) -> u64,
     ) {
         let now = Instant::now();
-        if now >= self.next_scan_at {
+        let pause = (now - self.changed_at) / SCAN_AGE_DIVISOR;
+        let is_due = now >= self.next_write
+            || self.scanned_at.is_none_or(|at| at <= self.changed_at || now - at >= pause);
+        if is_due && now >= self.next_scan_at {
             self.next_scan_at = run_throttled(|| self.scan(processes(), peak)).1;
             self.scanned_at = Some(now);
         }
@@ -270,6 +280,7 @@ impl<'a> ProfileRecorder<'a> {
         if let Some(rank) = rank {
             self.ranks.add_task(pid.as_raw(), rank);
         }
+        self.changed_at = Instant::now();
         if self.scanned_at.is_none() {
             self.force_scan();
         }
@@ -379,6 +390,23 @@ mod tests {
         assert_eq!([labels[0].len(), labels[1].len()], [MAX_LABEL_BYTES, MAX_LABEL_BYTES - 1]);
         let notice = "marks after the first 200 on a node are not shown";
         assert_eq!(labels[MAX_TIMELINE_EVENTS - 1..], ["200", notice, "step"]);
+    }
+
+    #[test]
+    fn the_pause_after_a_scan_is_a_tenth_of_the_newest_tasks_age() {
+        let is_scanned_after = |pause_seconds| {
+            let scratch = tempfile::tempdir().unwrap();
+            let dir = AttemptDir(scratch.path().into());
+            let mut recorder = recorder(&dir);
+            let now = Instant::now();
+            recorder.next_scan_at = now;
+            recorder.next_write = now + Duration::from_secs(3600);
+            recorder.changed_at = now - Duration::from_secs(30);
+            recorder.scanned_at = Some(now - Duration::from_secs(pause_seconds));
+            recorder.check_processes(Default::default, |_, _| 7);
+            recorder.memory_peak_bytes.is_some()
+        };
+        assert_eq!([1, 4].map(is_scanned_after), [false, true]);
     }
 
     #[test]
