@@ -11,6 +11,7 @@ use anthill_protocol::rpc::request::{
 };
 use anthill_protocol::{Identity, Name, RandomId};
 use anthill_transport::mesh::{CallError, Service};
+use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use tracing::Instrument;
 
@@ -38,12 +39,18 @@ impl Api {
     pub(crate) async fn handle(&self, caller: &Caller, mut request: Request) -> Answer {
         let job = request.jobs_mut().first().copied();
         let span = tracing::debug_span!("request", kind = %variant_name(&request), user = caller.name(), job = job.map(tracing::field::display));
-        let answer = self.route(caller, request).instrument(span.clone()).await;
+        let answer = self.boxed_route(caller, request).instrument(span.clone()).await;
         // Only the kind of an error is logged, because its text may quote the request.
         span.in_scope(|| {
             tracing::debug!(error = answer.as_ref().err().map(variant_name), "answered")
         });
         answer.map_err(|error| self.auth.explain_error(caller, error))
+    }
+
+    /// The future of [`Self::route`] holds the state of every handler. Unboxed, a page that makes
+    /// several requests at once would overflow its thread's stack.
+    fn boxed_route<'a>(&'a self, caller: &'a Caller, request: Request) -> BoxFuture<'a, Answer> {
+        Box::pin(self.route(caller, request))
     }
 
     async fn route(&self, caller: &Caller, mut request: Request) -> Answer {
