@@ -7,7 +7,8 @@ use anthill_protocol::job::stacks::CodeKind;
 /// Prefixes of the file names of the C runtime. This and the following lists are separated by
 /// spaces.
 const C_RUNTIME: &str = "libc.so libc- libpthread librt. librt- libdl ld- [vdso] linux-vdso";
-const LANGUAGE_RUNTIMES: &str = "libpython python libstdc++ libc++ libgcc_s libgfortran libjvm";
+const LANGUAGE_RUNTIMES: &str =
+    "libpython python libstdc++ libc++ libgcc_s libgfortran libjvm libnode libjulia";
 const OPENMP: &str = "libgomp libomp libiomp libnvomp";
 const GPU_DRIVERS: &str = "libcuda.so libamdhip64 libhsa-runtime libze_ libnvidia-opencl";
 const MPI: &str = "libmpi.so libmpi_ libmpich libmpicxx libmpifort";
@@ -108,7 +109,7 @@ pub(super) fn classify(function: &str, module: &str, is_executable: bool) -> (Ro
             (Role::GpuWait, CodeKind::Library)
         }
         () if is_in(C_RUNTIME) => (Role::CRuntime, CodeKind::Runtime),
-        () if is_in(LANGUAGE_RUNTIMES) => (Role::Ordinary, CodeKind::Runtime),
+        () if is_in(LANGUAGE_RUNTIMES) || module == "node" => (Role::Ordinary, CodeKind::Runtime),
         () if is_in(MATHS) => (Role::Ordinary, CodeKind::Maths),
         () if is_executable => (Role::Ordinary, CodeKind::Program),
         () => (Role::Ordinary, CodeKind::Library),
@@ -143,6 +144,8 @@ mod tests {
             assert_eq!(classify(function, "a.out", true), (Role::Ordinary, CodeKind::Program));
         }
         assert_eq!(classify("gomp_team_barrier_wait_end", "a.out", true).0, Role::ThreadWait);
+        let code_in = |executable| classify("Scavenge", executable, true).1;
+        assert_eq!(["node", "node_solver"].map(code_in), [CodeKind::Runtime, CodeKind::Program]);
         assert_eq!(classify("omp_get_wtime", "libgomp.so.1", false).0, Role::Clock);
     }
 
