@@ -350,7 +350,7 @@ impl Profiler {
         // Change the rate only between intervals, so that all of an interval's samples have the
         // same weight.
         if !self.pacing.is_in_fast_phase(now) && std::mem::take(&mut self.shared.samplers.is_fast) {
-            self.processes.values().for_each(Process::slow_down);
+            self.processes.values_mut().for_each(Process::slow_down);
         }
         fd_cache::begin_round();
     }

@@ -212,8 +212,8 @@ impl Process {
         self.threads.values_mut().for_each(|thread| thread.end_now(self.image.pid, now));
     }
 
-    pub(super) fn slow_down(&self) {
-        self.threads.values().for_each(|thread| thread.slow_down(&self.image));
+    pub(super) fn slow_down(&mut self) {
+        self.threads.values_mut().for_each(|thread| thread.slow_down(&self.image));
     }
 
     fn settle_threads(&mut self, shared: &mut Shared, only_ended: bool) {

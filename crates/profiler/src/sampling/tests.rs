@@ -106,7 +106,7 @@ fn a_sleeping_job_needs_no_ticks_and_a_busy_one_does() {
 }
 
 #[test]
-fn a_process_is_watched_from_40_ms_and_sampled_from_20_ms_of_cpu_time() {
+fn a_process_is_watched_from_40_ms_and_sampled_from_5_ms_of_cpu_time() {
     let is_unwatched_while_young = (0..100).any(|_| {
         let mut job = Job::unlisted("exec sleep 600", Duration::ZERO);
         job.list();

@@ -13,14 +13,14 @@ use procfs::process::Stat;
 
 use super::ledger::{Counters, Evidence, Ledger};
 use super::observer::{Image, Observer};
-use super::perf_event::{CpuSample, PerfSampler, Record, SLOW_PERIOD};
+use super::perf_event::{CpuSample, FAST_PERIOD, PerfSampler, Record, SLOW_PERIOD};
 use super::stack::Observation;
 use super::totals::add_sampled;
 use crate::process::tree;
 use crate::syscall::BlockedThread;
 
 /// The CPU time that a thread must have used before it gets a sample buffer.
-const MIN_SAMPLED_SECONDS: f64 = 0.02;
+const MIN_SAMPLED_SECONDS: f64 = 0.005;
 /// A thread that was on a CPU for less than this share of an interval is looked at only once in the
 /// next. Programs such as the JVM have dozens of threads that wake only briefly.
 const MIN_ACTIVE_SHARE: f64 = 0.01;
@@ -79,6 +79,11 @@ pub(super) struct Thread {
     /// The counters at the end of the last interval.
     settled: Counters,
     ledger: Ledger,
+    /// The period of the thread's perf event.
+    period: Duration,
+    /// The CPU time that the samples since the last reading of the counters stand for. A thread's
+    /// counters vanish when it ends, so this is all that is known of its last moments.
+    sampled_since_reading: Duration,
     /// CPU time from before sampling began, which no sample stands for.
     unsampled_seconds: f64,
     running: Vec<Observation>,
@@ -122,6 +127,8 @@ impl Thread {
             counters: Counters::default(),
             settled: Counters::default(),
             ledger: Ledger::default(),
+            period: FAST_PERIOD,
+            sampled_since_reading: Duration::ZERO,
             unsampled_seconds: 0.0,
             running: Vec::new(),
             blocked: Vec::new(),
@@ -148,10 +155,10 @@ impl Thread {
         self.last_blocked.is_none()
     }
 
-    /// Whether the thread is running, and has used enough CPU time to be worth sampling.
+    /// Whether the thread has used enough CPU time to be worth sampling. A thread that is asleep
+    /// qualifies too, since its first sample is what tells the profiler that it has woken.
     pub(super) fn deserves_sampling(&self) -> bool {
-        let has_run_lately = self.counters.ran - self.settled.ran >= MIN_SAMPLED_SECONDS;
-        self.counters.ran >= MIN_SAMPLED_SECONDS && (self.is_running() || has_run_lately)
+        self.counters.ran >= MIN_SAMPLED_SECONDS
     }
 
     pub(super) fn start_sampling(&mut self, pid: i32, sampling: Sampling) {
@@ -183,7 +190,10 @@ impl Thread {
                 tree::thread_stat(pid, self.tid).map(|it| [tree::seconds(it.utime + it.stime), 0.0])
             }
         };
+        let sampled = std::mem::take(&mut self.sampled_since_reading).as_secs_f64();
         let Some([ran, waited]) = times else {
+            self.counters.ran += sampled;
+            self.counters.age += sampled;
             self.has_ended = true;
             return false;
         };
@@ -341,7 +351,10 @@ impl Thread {
                 // Python's frames are read from the running process, so they match only the newest
                 // sample.
                 Record::Sample(_) if has_exec || image.is_python && !is_newest => {}
-                Record::Sample(sample) => self.add_sample(observer, image, &sample, now),
+                Record::Sample(sample) => {
+                    self.sampled_since_reading += self.period;
+                    self.add_sample(observer, image, &sample, now);
+                }
             });
         }
         self.sampling = sampling;
@@ -504,9 +517,10 @@ impl Thread {
         self.has_deep_stack &= self.is_active;
     }
 
-    pub(super) fn slow_down(&self, image: &Image) {
+    pub(super) fn slow_down(&mut self, image: &Image) {
         if let Sampling::Perf(sampler) = &self.sampling {
-            sampler.set_period(image.slow_period());
+            self.period = image.slow_period();
+            sampler.set_period(self.period);
         }
     }
 }

@@ -175,7 +175,11 @@ pub fn opens(file: &FileRow) -> Option<String> {
 /// Returns the working threads, apart from those of commands that ran for only a moment.
 pub fn notable_threads(report: &StackReport) -> impl Iterator<Item = &ThreadRow> {
     let least = 0.02 * report.wall_time.total();
-    report.threads.iter().filter(move |row| row.is_working && row.totals.wall_time.total() >= least)
+    report.threads.iter().filter(move |row| {
+        let time = row.totals.wall_time;
+        let is_launcher = time.processes_seconds > 0.95 * time.total();
+        row.is_working && !is_launcher && time.total() >= least
+    })
 }
 
 pub fn phase(row: &PhaseRow) -> String {
