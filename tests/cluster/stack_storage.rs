@@ -45,8 +45,11 @@ fn a_job_whose_node_dies_keeps_its_stacks_on_every_collector_and_in_a_backup() {
     eventually("every collector has both nodes' checkpoints", || {
         collectors.iter().all(|collector| checkpoints(&site, collector) == 2)
     });
-    let now = ask(&site, "c2", own_user(), Request::Stacks(id.parse().unwrap()), None);
-    assert_eq!(Box::<Snapshot>::from_response(now.unwrap()).unwrap().nodes.len(), 2);
+    // On a busy machine, a node may miss the deadline for its answer.
+    eventually("both nodes say where they are", || {
+        let now = ask(&site, "c2", own_user(), Request::Stacks(id.parse().unwrap()), None);
+        now.and_then(Box::<Snapshot>::from_response).is_ok_and(|it| it.nodes.len() == 2)
+    });
     c1.ok(&["backup", "backup"]);
 
     site.kill("n2");

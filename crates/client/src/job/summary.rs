@@ -87,7 +87,8 @@ fn time_breakdown_rows(analysis: &Analysis) -> Vec<Vec<String>> {
         .map(|one| format!("{} {}", one.name, format_duration(one.cpu_seconds)))
         .collect();
     let rows = [
-        ("Spent", wall.or(split).or(unsampled.as_ref().map(|why| format!("not known: {why}")))),
+        ("Spent", wall.or(split)),
+        ("Note", unsampled.as_ref().map(|why| format!("functions are missing, because {why}"))),
         (
             "Waited",
             waits.map(|(cpu, io)| {

@@ -14,11 +14,13 @@ use super::roles::{self, Role};
 /// The cache of named locations is emptied when it holds this many.
 const MAX_CACHED_LOCATIONS: usize = 100_000;
 
+pub(super) type Frames = Rc<[FrameId]>;
+
 /// One sighting of a thread: its stack and what it was doing.
 #[derive(Clone)]
 pub(super) struct Observation {
     /// The frames from the outermost in, starting with the command.
-    pub(super) frames: Rc<[FrameId]>,
+    pub(super) frames: Frames,
     pub(super) activity: Activity,
     pub(super) file: Option<Arc<str>>,
     /// Whose code was running, or `None` if it was the kernel's or is unknown.

@@ -14,7 +14,7 @@ use procfs::process::Stat;
 use super::ledger::{Counters, Evidence, Ledger};
 use super::observer::{Image, Observer};
 use super::perf_event::{CpuSample, FAST_PERIOD, PerfSampler, Record, SLOW_PERIOD};
-use super::stack::Observation;
+use super::stack::{Frames, Observation};
 use super::totals::add_sampled;
 use crate::process::tree;
 use crate::syscall::BlockedThread;
@@ -96,6 +96,7 @@ pub(super) struct Thread {
     last_blocked: Option<Observation>,
     /// The call in which the thread has been waiting, blocked or spinning, and since when.
     waiting: Option<(Observation, Instant)>,
+    last_whole_stack: Option<((u64, u64), Frames)>,
     calls_mpi: bool,
     /// The thread's time that has not yet been added to `mpi_callers_seconds`. It is added only
     /// once the thread is known to call MPI.
@@ -136,6 +137,7 @@ impl Thread {
             last_running: None,
             last_blocked: None,
             waiting: None,
+            last_whole_stack: None,
             calls_mpi: false,
             seconds_before_mpi: 0.0,
         };
@@ -211,6 +213,28 @@ impl Thread {
         }
     }
 
+    /// A thread that wakes while its stack is being read overwrites that stack. In that case this
+    /// gives `observation` the last stack that was read whole at the same stack and instruction
+    /// pointers.
+    fn with_whole_stack(
+        &mut self,
+        mut observation: Observation,
+        pointers: (u64, u64),
+    ) -> Observation {
+        let mut buffer = [0; 256];
+        let text = self.syscall.as_ref().and_then(|file| read_small(file, &mut buffer).ok());
+        let has_stayed =
+            |text| BlockedThread::parse(text).is_some_and(|it| (it.sp, it.ip) == pointers);
+        if text.is_none_or(has_stayed) {
+            self.last_whole_stack = Some((pointers, observation.frames.clone()));
+        } else if let Some((known, frames)) = &self.last_whole_stack
+            && *known == pointers
+        {
+            observation.frames = frames.clone();
+        }
+        observation
+    }
+
     /// Observes the thread if it is blocked.
     fn observe_if_blocked(
         &mut self,
@@ -234,7 +258,9 @@ impl Thread {
         let blocked = match blocked {
             Some(None) => return None,
             Some(Some(blocked)) if blocked.call.is_some() => {
-                return Some(observer.observe_blocked(image, self.tid, blocked));
+                let pointers = (blocked.sp, blocked.ip);
+                let observation = observer.observe_blocked(image, self.tid, blocked);
+                return Some(self.with_whole_stack(observation, pointers));
             }
             other => other.flatten(),
         };

@@ -35,6 +35,8 @@ pub(in crate::supervisor) struct ProfilerHandle {
     /// The job's [`Subject::ancestor`].
     ancestor: Option<i32>,
     has_started: bool,
+    /// Whether a requested profile has yet to come. The agent would mistake any other for it.
+    awaits_profile: bool,
     unsent: Vec<u8>,
     inbox: Inbox,
     listed: Vec<ListedProcess>,
@@ -68,6 +70,7 @@ impl ProfilerHandle {
             sockets: Some(sockets),
             ancestor: None,
             has_started: false,
+            awaits_profile: false,
             unsent: Vec::new(),
             inbox: Inbox::default(),
             listed: Vec::new(),
@@ -114,6 +117,7 @@ impl ProfilerHandle {
 
     pub(in crate::supervisor) fn send(&mut self, command: &Command) {
         if self.has_started && self.sockets.is_some() {
+            self.awaits_profile |= matches!(command, Command::SendProfile);
             messages::append(&mut self.unsent, command);
             self.flush();
         }
@@ -163,7 +167,11 @@ impl ProfilerHandle {
                     self.totals = totals;
                     has_new_totals = true;
                 }
-                Report::Profile(encoded) => drop(dir.map(|dir| dir.save_stack_profile(&encoded))),
+                Report::Profile(_) if self.awaits_profile => {}
+                Report::Profile(encoded) | Report::RequestedProfile(encoded) => {
+                    self.awaits_profile = false;
+                    let _ = dir.map(|dir| dir.save_stack_profile(&encoded));
+                }
                 Report::Finished => self.stop(),
             }
         }

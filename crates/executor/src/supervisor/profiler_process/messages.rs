@@ -38,6 +38,8 @@ pub(super) enum Report {
     Totals(Totals),
     /// The encoded stack profile so far.
     Profile(Bytes),
+    /// The answer to [`Command::SendProfile`].
+    RequestedProfile(Bytes),
     Finished,
 }
 

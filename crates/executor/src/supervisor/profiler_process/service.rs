@@ -99,7 +99,8 @@ impl Service {
     fn send_profile(&mut self, with_snapshot: bool, now: Instant) -> io::Result<()> {
         self.next_send = now + send_interval(now - self.started_at);
         let encoded = self.profiler.encode(with_snapshot.then_some(now));
-        self.send(&Report::Profile(encoded.into()))
+        let report = if with_snapshot { Report::RequestedProfile } else { Report::Profile };
+        self.send(&report(encoded.into()))
     }
 
     fn handle(&mut self, command: Command, now: Instant) -> io::Result<()> {
