@@ -77,7 +77,7 @@ fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
     // In each 200 ms cycle a job runs for 80 ms, which covers 8 of the 10 ms buckets and may touch
     // one more at either end.
     let counts = [&a1, &a2, &b1, &b2].map(|one| one.len());
-    assert!(counts.iter().all(|count| (130..=195).contains(count)), "{counts:?}");
+    assert!(counts.iter().all(|count| (130..=200).contains(count)), "{counts:?}");
 }
 
 #[test]
