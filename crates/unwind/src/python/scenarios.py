@@ -78,11 +78,11 @@ def blocked():
     in_child()
     in_thread(in_child)
     # The lines jump far forward and back.
-    exec("def far():\n  len([" + "\n" * 700 + "park(),\n" + "\n" * 300 + "]) + park()\nfar()", {"park": park})
+    exec("def far():\n  len([" + "\n" * 700 + "park(),\n" + "\n" * 300 + "]) + park()\nfar()", {"park": park})  # noqa: S102
     # Each function is freed, and the next is likely to get its address.
     for number in range(20):
         names = {"os": os, "report": report}
-        exec(f"def made_{number:02}(): report() or os.read(0, 1)", names)
+        exec(f"def made_{number:02}(): report() or os.read(0, 1)", names)  # noqa: S102
         names.pop(f"made_{number:02}")()
 
 
