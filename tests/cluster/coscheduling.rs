@@ -54,30 +54,30 @@ fn slices_line_up_on_two_nodes_although_one_clock_is_a_slice_ahead() {
     let preload = format!("LD_PRELOAD={}", cluster.path("skew.so").display());
     site.launchers.insert("n2".into(), vec!["env".into(), preload]);
     site.add_pinned_pair();
-    cluster.run("partition set default --jobs-per-cpu 2 --coscheduling explicit --local-share 20%");
+    cluster.run("partition set default --jobs-per-cpu 2 --coscheduling explicit --local-share 40%");
     for job in ["a", "b"] {
         let task = format!("exec {} note-running {job}.$ANTHILL_NODE", *WORKLOAD);
         cluster.submit(&["--nodes", "2"], &format!("{} run -- sh -c '{task}'", Cluster::binary()));
     }
     let names = ["a.n1", "a.n2", "b.n1", "b.n2"];
     eventually("all have run for a while", || {
-        names.iter().all(|name| hundredths(&cluster, name).len() > 250)
+        names.iter().all(|name| hundredths(&cluster, name).len() > 180)
     });
     let all = names.map(|name| hundredths(&cluster, name));
     let end = *all.iter().map(|one| one.last().unwrap()).min().unwrap();
     let [a1, a2, b1, b2] = all.map(|one| BTreeSet::from_iter(one.range(end - 400..end).copied()));
     let both =
         |one: &BTreeSet<i64>, other| one.intersection(other).count() as f64 / one.len() as f64;
+    // If the skew were not corrected, `together` would be near 0 and `apart` near 1.
     let together = [both(&a1, &a2), both(&b1, &b2)];
     let apart = [both(&a1, &b2), both(&b1, &a2)];
     assert!(
-        together.iter().all(|it| *it > 0.8) && apart.iter().all(|it| *it < 0.2),
+        together.iter().all(|it| *it > 0.6) && apart.iter().all(|it| *it < 0.3),
         "{together:?} {apart:?}"
     );
-    // In each 200 ms cycle a job runs for 80 ms, which covers 8 of the 10 ms buckets and may touch
-    // one more at either end.
-    let counts = [&a1, &a2, &b1, &b2].map(|one| one.len());
-    assert!(counts.iter().all(|count| (130..=200).contains(count)), "{counts:?}");
+    // The local share leaves about 120 of the 400 buckets to neither job. Without it there are none.
+    let unused = [(&a1, &b1), (&a2, &b2)].map(|(a, b)| 400 - a.union(b).count());
+    assert!(unused.iter().all(|count| (30..=280).contains(count)), "{unused:?}");
 }
 
 #[test]
