@@ -28,4 +28,4 @@ pub use diagnosis::{Diagnosis, Growth};
 pub use encoding::DecodeError;
 pub use file_io::FileIo;
 pub use profile::{StackProfile, ThreadKey};
-pub use recorder::{FrameId, Recorder, Sample, ThreadId};
+pub use recorder::{FrameId, Recorder, Sample, ThreadId, is_openmp_runtime};

@@ -3,13 +3,13 @@
 
 use anthill_protocol::job::attempt_profile::MpiFamily;
 use anthill_protocol::job::stacks::CodeKind;
+use anthill_stacks::is_openmp_runtime;
 
 /// Prefixes of the file names of the C runtime. This and the following lists are separated by
 /// spaces.
 const C_RUNTIME: &str = "libc.so libc- libpthread librt. librt- libdl ld- [vdso] linux-vdso";
 const LANGUAGE_RUNTIMES: &str =
     "libpython python libstdc++ libc++ libgcc_s libgfortran libjvm libnode libjulia";
-const OPENMP: &str = "libgomp libomp libiomp libnvomp";
 const GPU_DRIVERS: &str = "libcuda.so libamdhip64 libhsa-runtime libze_ libnvidia-opencl";
 const MPI: &str = "libmpi.so libmpi_ libmpich libmpicxx libmpifort";
 const OPEN_MPI: &str =
@@ -27,7 +27,6 @@ const MATHS: &str = "libm.so libm- libmvec libblas libcblas libopenblas libscipy
 /// Prefixes of the names of start-up functions. Unlike file names, function names also identify
 /// statically linked code.
 const START_UP_FUNCTIONS: &str = "_start __libc_start_ clone __clone start_thread";
-const OPENMP_FUNCTIONS: &str = "gomp_ GOMP_ __kmp";
 const SPIN_FUNCTIONS: &str = "sched_yield pthread_spin_lock pthread_mutex_lock pthread_cond_ pthread_barrier_wait \
     blas_thread_server exec_blas_async_wait";
 const GPU_WAIT_FUNCTIONS: &str = "cudaDeviceSynchronize cudaStreamSynchronize cudaEventSynchronize cudaMemcpy \
@@ -102,7 +101,7 @@ pub(super) fn classify(function: &str, module: &str, is_executable: bool) -> (Ro
         () if is_in(C_RUNTIME) && is_named(START_UP_FUNCTIONS) => {
             (Role::StartUp, CodeKind::Runtime)
         }
-        () if is_in(OPENMP) || is_named(OPENMP_FUNCTIONS) || is_named(SPIN_FUNCTIONS) => {
+        () if is_openmp_runtime(function, module) || is_named(SPIN_FUNCTIONS) => {
             (Role::ThreadWait, CodeKind::Runtime)
         }
         () if is_in(GPU_DRIVERS) || is_named(GPU_WAIT_FUNCTIONS) => {

@@ -20,6 +20,7 @@ use self::history::History;
 use self::resample::StackOrder;
 use self::threads::ThreadTable;
 pub(crate) use self::wait_kind::WaitKind;
+pub use self::wait_kind::is_openmp_runtime;
 use self::wall_shares::{OpenSample, WallShares};
 use crate::file_io::FileIo;
 use crate::profile::{Cell, Interval, IoEntry, NO_PATH, Span, ThreadKey, micros};

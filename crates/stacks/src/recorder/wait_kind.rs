@@ -14,6 +14,16 @@ pub(crate) enum WaitKind {
     Barrier,
 }
 
+fn has_prefix(text: &str, prefixes: &[&str]) -> bool {
+    prefixes.iter().any(|prefix| text.starts_with(prefix))
+}
+
+/// Whether a native function is part of an OpenMP runtime, which may be linked statically.
+pub fn is_openmp_runtime(function: &str, module: &str) -> bool {
+    has_prefix(module, &["libgomp", "libomp.", "libomp-", "libiomp", "libnvomp"])
+        || has_prefix(function, &["gomp_", "GOMP_", "__kmp", "kmp_"])
+}
+
 impl WaitKind {
     pub(crate) fn of(frame: &Frame) -> Self {
         let name = frame.name.as_str();
@@ -24,12 +34,8 @@ impl WaitKind {
             return if is_join { Self::Join } else { Self::Lock };
         }
         let module = frame.module.as_deref().unwrap_or_default();
-        let has_prefix =
-            |text: &str, prefixes: &[&str]| prefixes.iter().any(|p| text.starts_with(p));
         let name = name.trim_start_matches('_');
-        if has_prefix(module, &["libgomp", "libomp.", "libomp-", "libiomp", "libnvomp"])
-            || has_prefix(name, &["gomp_", "GOMP_", "kmp", "pthread_barrier_wait"])
-        {
+        if is_openmp_runtime(&frame.name, module) || name.starts_with("pthread_barrier_wait") {
             Self::Barrier
         } else if has_prefix(name, &["pthread_join", "pthread_clockjoin", "pthread_timedjoin"])
             || name.ends_with("::join")

@@ -125,9 +125,14 @@ impl Profilers {
         self.handles.iter().flat_map(ProfilerHandle::descriptors)
     }
 
+    /// Where the stacks are saved, unless this kind of work keeps none.
+    fn dir_for_stacks<'a>(&self, dir: &'a AttemptDir) -> Option<&'a AttemptDir> {
+        (self.work != Work::Reservation).then_some(dir)
+    }
+
     /// Handles the processes' messages. Returns whether the totals have changed.
     pub(super) fn receive(&mut self, dir: &AttemptDir) -> bool {
-        let dir = (self.work != Work::Reservation).then_some(dir);
+        let dir = self.dir_for_stacks(dir);
         let mut has_new_totals = false;
         for handle in &mut self.handles {
             has_new_totals |= handle.receive(dir);
@@ -138,7 +143,7 @@ impl Profilers {
 
     pub(super) fn finish(&mut self, cpu_seconds: Option<f64>, dir: &AttemptDir) {
         let cpu_seconds = self.attributable(cpu_seconds);
-        let dir = (self.work != Work::Reservation).then_some(dir);
+        let dir = self.dir_for_stacks(dir);
         for handle in &mut self.handles {
             self.has_lost_samples |= !handle.finish(cpu_seconds, dir);
         }
