@@ -92,9 +92,57 @@ static void send_often(void) {
     for (;;) {
         CHECK(write(ends[1], sent, SIZE) == SIZE);
         CHECK(writev(ends[1], parts, 3) == SIZE);
+        CHECK(pwritev2(ends[1], parts, 3, -1, 0) == SIZE);
         if (is("pipe")) continue;
         CHECK(send(ends[1], sent, SIZE, 0) == SIZE);
         CHECK(sendmsg(ends[1], &message, 0) == SIZE);
+    }
+}
+
+enum { BATCH = 500 };
+
+static void describe_batch(struct mmsghdr *messages, struct iovec *parts, unsigned char *bytes) {
+    for (int n = 0; n < BATCH; n++) {
+        parts[n] = (struct iovec){bytes + n * 2000, 2000};
+        messages[n] = (struct mmsghdr){.msg_hdr = {.msg_iov = &parts[n], .msg_iovlen = 1}};
+    }
+}
+
+static void *receive_batches(void *unused) {
+    struct mmsghdr messages[BATCH];
+    struct iovec parts[BATCH];
+    describe_batch(messages, parts, received);
+    warm_up();
+    for (;;) {
+        memset(received, 0, SIZE);
+        CHECK(recvmmsg(ends[0], messages, BATCH, 0, 0) == BATCH);
+        CHECK(!memcmp(sent, received, BATCH * 2000));
+    }
+}
+
+static void send_batches(void) {
+    struct mmsghdr messages[BATCH];
+    struct iovec parts[BATCH];
+    describe_batch(messages, parts, sent);
+    CHECK(!socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
+    start(receive_batches);
+    for (;;) CHECK(sendmmsg(ends[1], messages, BATCH, 0) == BATCH);
+}
+
+// Moves a full pipe's contents into a socket, and copies one file to another.
+static void copy_in_kernel(void) {
+    int staging[2];
+    int source = memfd_create("source", 0);
+    int copy = memfd_create("copy", 0);
+    CHECK(write(source, sent, SIZE) == SIZE);
+    CHECK(!pipe(staging) && fcntl(staging[1], F_SETPIPE_SZ, SIZE) == SIZE);
+    CHECK(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends));
+    start(receive);
+    for (;;) {
+        off_t from = 0, to = 0;
+        CHECK(write(staging[1], sent, SIZE) == SIZE);
+        CHECK(splice(staging[0], 0, ends[1], 0, 2 * SIZE, 0) == SIZE);
+        CHECK(copy_file_range(source, &from, copy, &to, 2 * SIZE, 0) == SIZE && to == SIZE);
     }
 }
 
@@ -161,6 +209,8 @@ int main(int count, char **arguments) {
     warm_up();
     if (is("wait")) wait_often();
     if (is("pipe") || is("socket")) send_often();
+    if (is("batches")) send_batches();
+    if (is("copies")) copy_in_kernel();
     if (is("devices")) read_devices();
     if (is("short")) stay_short();
     if (is("signals")) signal_often();

@@ -148,6 +148,16 @@ fn sends_and_receives_are_not_cut_short() {
 }
 
 #[test]
+fn batches_of_datagrams_are_not_cut_short() {
+    assert_repaired("batches");
+}
+
+#[test]
+fn copies_within_the_kernel_are_not_cut_short() {
+    assert_repaired("copies");
+}
+
+#[test]
 fn reads_of_zeros_and_random_bytes_are_not_cut_short() {
     assert_repaired("devices");
 }

@@ -20,6 +20,7 @@ const MAX_TRANSFER_BYTES: u64 = 0x7fff_f000;
 const SYSCALL_INSTRUCTION_BYTES: u64 = 2;
 const ERESTARTSYS: i64 = 512;
 const IO_EVENT_BYTES: u64 = 32;
+const MESSAGE_HEADER_BYTES: u64 = size_of::<libc::mmsghdr>() as u64;
 /// The major number of `/dev/zero` and `/dev/urandom`.
 const MEMORY_DEVICES: u32 = 1;
 
@@ -44,6 +45,10 @@ enum Remainder {
         argument: usize,
     },
     Events,
+    /// A `splice` of whatever is still in the pipe.
+    PipeContents,
+    /// The later messages of a `sendmmsg` or `recvmmsg`.
+    Messages,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -127,6 +132,14 @@ impl Transfer {
                 arguments[1] = left(arguments[1])?;
             }
             Remainder::Count { argument } => arguments[*argument] = left(arguments[*argument])?,
+            Remainder::PipeContents => {
+                arguments[4] = left(arguments[4])?;
+                arguments[5] |= u64::from(libc::SPLICE_F_NONBLOCK);
+            }
+            Remainder::Messages => {
+                arguments[1] += done * MESSAGE_HEADER_BYTES;
+                arguments[2] = left(u64::from(arguments[2] as u32).min(libc::UIO_MAXIOV as u64))?;
+            }
             Remainder::Events => {
                 arguments[1] = left(arguments[1])?;
                 arguments[2] = left(arguments[2])?;
@@ -164,6 +177,9 @@ impl Transfer {
         match self.remainder {
             Remainder::Random | Remainder::Events => true,
             Remainder::Count { .. } => is_one_of(&[Socket, File]),
+            Remainder::PipeContents => kind == Some(Pipe),
+            // On a stream, the last message that was counted may itself be incomplete.
+            Remainder::Messages => is_one_of(&[Socket]) && !is_stream(tid, descriptor),
             Remainder::Buffers { number: libc::SYS_read, .. } => is_one_of(&[MemoryDevice]),
             // A datagram that is shorter than the buffer is complete.
             Remainder::Buffers { number: libc::SYS_recvfrom, .. } => {
@@ -176,7 +192,7 @@ impl Transfer {
 
 impl Remainder {
     fn of(registers: &user_regs_struct, memory: &File) -> Option<Self> {
-        let [_, address, length, flags, ..] = arguments(registers);
+        let [_, address, length, flags, timeout, vector_flags] = arguments(registers);
         let buffers = |number, buffers, flags| Some(Self::Buffers { number, buffers, flags });
         let has_any = |flags: u64, any: i32| flags as i32 & any != 0;
         let sends_all =
@@ -192,8 +208,11 @@ impl Remainder {
         match registers.orig_rax as i64 {
             libc::SYS_write => buffers(libc::SYS_write, single, 0),
             libc::SYS_writev => buffers(libc::SYS_write, read_pairs(memory, address, length)?, 0),
+            libc::SYS_pwritev2 if vector_flags as i32 == 0 => {
+                buffers(libc::SYS_write, read_pairs(memory, address, length)?, 0)
+            }
             libc::SYS_read | libc::SYS_pread64 => buffers(libc::SYS_read, single, 0),
-            libc::SYS_readv | libc::SYS_preadv => {
+            libc::SYS_readv | libc::SYS_preadv | libc::SYS_preadv2 => {
                 buffers(libc::SYS_read, read_pairs(memory, address, length)?, 0)
             }
             libc::SYS_sendto if sends_all(flags) => buffers(libc::SYS_sendto, single, flags),
@@ -214,6 +233,18 @@ impl Remainder {
             }
             libc::SYS_getrandom => Some(Self::Random),
             libc::SYS_sendfile => Some(Self::Count { argument: 3 }),
+            libc::SYS_copy_file_range => Some(Self::Count { argument: 4 }),
+            libc::SYS_splice => Some(Self::PipeContents),
+            libc::SYS_sendmmsg if sends_all(flags) => Some(Self::Messages),
+            // The kernel writes back the time that is left, which is zero if the call timed out.
+            libc::SYS_recvmmsg
+                if !has_any(
+                    flags,
+                    libc::MSG_DONTWAIT | libc::MSG_WAITFORONE | libc::MSG_ERRQUEUE,
+                ) && (timeout == 0 || read_pairs(memory, timeout, 1)? != [(0, 0)]) =>
+            {
+                Some(Self::Messages)
+            }
             libc::SYS_io_getevents => Some(Self::Events),
             _ => None,
         }
