@@ -1,5 +1,6 @@
 //! The cluster's settings, the queue's rules, and a workstation's sharing terms.
 
+pub mod budget;
 pub(crate) mod hours;
 pub mod rules;
 pub mod settings;

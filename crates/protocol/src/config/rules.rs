@@ -6,7 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::Name;
+use super::budget::Budget;
+use crate::ids::{Name, User};
 use crate::job::resources::Resources;
 use crate::job::time_sharing::TimeSharing;
 
@@ -38,6 +39,17 @@ impl Default for Rules {
 }
 
 impl Rules {
+    /// The account of a user's jobs that name none: the first in which an admin has listed the
+    /// user, or else the default account. An account to which a manager added the user is chosen
+    /// only if the default account is closed to the user.
+    pub fn default_account(&self, user: &str) -> &str {
+        let mut own = self.accounts.iter().filter(|(_, one)| one.users.contains(user));
+        let listed = own.clone().find(|(_, one)| !one.added_by_managers.contains(user));
+        let may_use_default = self.accounts.get(DEFAULT).is_some_and(|one| one.is_open_to(user));
+        let chosen = listed.or_else(|| own.next().filter(|_| !may_use_default));
+        chosen.map_or(DEFAULT, |(name, _)| name)
+    }
+
     pub fn limits_of(&self, user: &str) -> Limits {
         let [own, all] =
             [user, EVERYONE].map(|name| self.users.get(name).copied().unwrap_or_default());
@@ -202,6 +214,31 @@ pub struct Account {
     /// The account's members. Empty means anyone.
     pub users: BTreeSet<String>,
     pub allowance: Limits,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub budget: Option<Budget>,
+    /// The users who see and may cancel the account's jobs, and who may change its members.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub managers: BTreeSet<String>,
+    /// The uid of each manager, where it is known. The collector looks up any that are left out.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub manager_uids: BTreeMap<String, u32>,
+    /// The members whom a manager added. The account does not become their default, since a
+    /// manager could otherwise gain the right to see and cancel anyone's next job.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub added_by_managers: BTreeSet<String>,
+}
+
+impl Account {
+    pub fn is_open_to(&self, user: &str) -> bool {
+        self.users.is_empty() || self.users.contains(user)
+    }
+
+    /// Whether the user is a manager, and not just someone who has since been given a manager's
+    /// name.
+    pub fn is_managed_by(&self, user: &User) -> bool {
+        self.managers.contains(&user.name)
+            && self.manager_uids.get(&user.name).is_none_or(|uid| *uid == user.uid)
+    }
 }
 
 /// The fair-share weight of a user or account, and the limits on what it may hold at once.

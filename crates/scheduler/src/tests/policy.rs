@@ -81,7 +81,7 @@ fn backlogged_accounts_and_their_users_get_their_shares() {
         let allowance = Limits { shares: Some(shares), ..Limits::default() };
         cluster.change_rules(RuleChange::Account(
             account.into(),
-            Some(Account { users: users.map(Into::into).into(), allowance }),
+            Some(Account { users: users.map(Into::into).into(), allowance, ..Account::default() }),
         ));
     }
     cluster.change_rules(RuleChange::User(
