@@ -1,5 +1,6 @@
 //! Knows which code is at each address of a process, as libraries come and go.
 
+mod jitdump;
 mod mapping;
 mod maps;
 mod perf_map;

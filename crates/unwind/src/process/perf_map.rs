@@ -1,5 +1,6 @@
-//! Names code that was compiled at run time, from the file `/tmp/perf-PID.map` that the JVM, Node
-//! and Julia can write. Each line has a start and a size in hexadecimal, and then a name.
+//! Names code that was compiled at run time, from the file `/tmp/perf-PID.map` that the JVM and
+//! Node can write. Each line has a start and a size in hexadecimal, and then a name. A process
+//! that has no such file may have a jitdump instead.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
 
+use super::{AddressSpace, jitdump};
 use crate::files::{ReadAt, Stamp, in_root_of, open_regular};
 use crate::location::JitName;
 use crate::symbols::shortened;
@@ -58,6 +60,7 @@ impl JitNames {
 /// What tells a process's own map from a file that another user, or an earlier process, left.
 struct Writer {
     path: PathBuf,
+    is_jitdump: bool,
     user: u32,
     started_at: SystemTime,
 }
@@ -72,6 +75,7 @@ impl Writer {
         let age = Duration::from(uptime).saturating_sub(Duration::from_millis(started_ms));
         Some(Self {
             path: in_root_of(pid, format!("/tmp/perf-{own_pid}.map").as_ref()),
+            is_jitdump: false,
             user: status.euid,
             // Allow an extra second, since some file systems keep times only in whole seconds.
             started_at: SystemTime::now().checked_sub(age + Duration::from_secs(1))?,
@@ -107,12 +111,25 @@ impl PerfMap {
         name.filter(|_| address < end)
     }
 
-    pub(crate) fn poll(&mut self, pid: i32, names: &mut JitNames, now: Instant) {
+    pub(crate) fn poll(
+        &mut self,
+        pid: i32,
+        space: &AddressSpace,
+        names: &mut JitNames,
+        now: Instant,
+    ) {
         if self.polled_at.is_some_and(|time| now < time + POLL_PERIOD) {
             return;
         }
         self.polled_at = Some(now);
         self.writer = self.writer.take().or_else(|| Writer::of(pid));
+        if self.offset == 0
+            && let Some(writer) = self.writer.as_mut().filter(|it| !it.path.exists())
+            && let Some((_, dump)) = space.files().find(|(_, it)| jitdump::is_file_name(&it.name))
+        {
+            writer.path = in_root_of(pid, &dump.path.path);
+            writer.is_jitdump = true;
+        }
         if let Some(writer) = &self.writer
             && let Ok(listed) = writer.path.symlink_metadata()
             && writer.wrote(&listed)
@@ -136,25 +153,40 @@ impl PerfMap {
         let unread = stamp.size.saturating_sub(self.offset);
         self.stamp = Some(stamp).filter(|_| unread <= MAX_READ_BYTES);
         let bytes = file.read_up_to(self.offset, unread.min(MAX_READ_BYTES));
-        // The last line may not be whole yet.
-        let Some(end) = bytes.iter().rposition(|&byte| byte == b'\n') else {
+        let parsed = if self.writer.as_ref().is_some_and(|writer| writer.is_jitdump) {
+            jitdump::parse(&bytes, |start, size, name| {
+                self.add(start, size, name, names);
+            })
+        } else {
+            self.add_whole_lines(&bytes, names)
+        };
+        if parsed == 0 {
             self.stamp = Some(stamp);
             return;
-        };
-        let bytes = &bytes[..=end];
-        for line in String::from_utf8_lossy(bytes).lines() {
-            self.add(line, names);
         }
+        let bytes = &bytes[..parsed];
         self.offset += bytes.len() as u64;
         self.tail = bytes[bytes.len().saturating_sub(TAIL_BYTES)..].to_vec();
     }
 
-    fn add(&mut self, line: &str, names: &mut JitNames) -> Option<()> {
+    /// Returns the length of the lines that were added. The last line may not be whole yet.
+    fn add_whole_lines(&mut self, bytes: &[u8], names: &mut JitNames) -> usize {
+        let length = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+        for line in String::from_utf8_lossy(&bytes[..length]).lines() {
+            self.add_line(line, names);
+        }
+        length
+    }
+
+    fn add_line(&mut self, line: &str, names: &mut JitNames) -> Option<()> {
         let hex = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok();
         let mut fields = line.splitn(3, ' ');
-        let start = hex(fields.next()?)?;
-        let end = start.checked_add(hex(fields.next()?)?).filter(|&end| end > start)?;
-        let name = function_name(fields.next()?)?;
+        self.add(hex(fields.next()?)?, hex(fields.next()?)?, fields.next()?, names)
+    }
+
+    fn add(&mut self, start: u64, size: u64, name: &str, names: &mut JitNames) -> Option<()> {
+        let end = start.checked_add(size).filter(|&end| end > start)?;
+        let name = function_name(name)?;
         // New code has taken the place of whatever it overlaps.
         while let Some((&old_start, &(old_end, _))) = self.functions.range(..end).next_back()
             && old_end > start
@@ -199,7 +231,7 @@ mod tests {
         let last = MAX_FUNCTIONS as u64 - 1;
         map.functions = (0..last).map(|start| (start, (start + 1, None))).collect();
         let is_named = [last, last + 1].map(|start| {
-            map.add(&format!("{start:x} 1 f"), &mut names);
+            map.add_line(&format!("{start:x} 1 f"), &mut names);
             map.name_at(start).is_some()
         });
         assert_eq!(is_named, [true, false]);

@@ -145,7 +145,7 @@ impl Walker<'_> {
                 LocationKind::Native { module: id, address: frame.address().wrapping_sub(bias) }
             }
             FrameCode::Generated => {
-                self.perf_map.poll(self.process.pid, self.jit_names, self.now);
+                self.perf_map.poll(self.process.pid, self.space, self.jit_names, self.now);
                 LocationKind::Jit(self.perf_map.name_at(frame.address()))
             }
         }
