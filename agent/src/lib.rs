@@ -51,7 +51,7 @@ pub use connection::control::{HeldAttempts, JobRunner};
 pub use connection::spool::Spool;
 pub use inventory::{Capabilities, capabilities, hardware, read_sensors_once};
 pub use jobs::watchdog::{running_jobs, stop_jobs};
-pub use sensors::find_gpus;
+pub use sensors::offered_gpus;
 
 /// How long a stopping agent waits for its last samples to be replicated. The rest stay in the
 /// spool.

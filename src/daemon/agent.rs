@@ -75,7 +75,7 @@ pub(crate) fn run_enrolled(delegated_cgroup_file: Option<PathBuf>) -> Result<()>
         seeds: collectors.clone(),
         host: address.as_ref().map(|address| address.host.clone()),
         allocatable: Allocatable {
-            gpus: gpus.clone().unwrap_or_else(anthill_agent::find_gpus),
+            gpus: anthill_agent::offered_gpus(gpus.clone()),
             features: features.clone(),
             max_job_processes: machine.config.agent.max_job_processes,
             ..node_resources(cpus.map(Into::into), *memory)?

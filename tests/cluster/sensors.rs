@@ -156,6 +156,7 @@ fn start_on(cluster: &Cluster, options: &[&str]) {
         cluster.command(&[&["up", "--detach", "--port", "0", "--cpus", "4"], options].concat());
     up.env("ANTHILL_HARDWARE_ROOT", cluster.path("root"))
         .env("LD_LIBRARY_PATH", cluster.path(""))
+        .env("NVML_LOST_FILE", cluster.path("lost"))
         .env("NVML_PID_FILE", cluster.path("pid"));
     succeeded(up.output().unwrap());
 }
@@ -269,6 +270,77 @@ fn a_node_offers_the_gpus_that_it_finds_and_a_job_that_was_given_none_is_charged
     let visible =
         site.on("n1").ok(&["run", "--gpus", "3", "--", "printenv", "CUDA_VISIBLE_DEVICES"]);
     assert_eq!(visible, "GPU-busy,GPU-mig,GPU-idle\n");
+}
+
+#[test]
+fn mig_slices_are_offered_in_place_of_their_gpu_and_each_job_sees_only_its_own_use() {
+    let cluster = Cluster::stopped();
+    build_nvml_with(&cluster, "-DMIG");
+    let mut site = EnrolledCluster::new(1, 0);
+    site.variables.push(("LD_LIBRARY_PATH", cluster.path("")));
+    site.variables.push(("NVML_PID_FILE", cluster.path("pid")));
+    site.add("n1", "c1", &[]);
+    site.await_health();
+    let node = site.on("n1");
+    let visible = node.ok(&["run", "--gpus", "4", "--", "printenv", "CUDA_VISIBLE_DEVICES"]);
+    assert_eq!(visible, "GPU-busy,MIG-1,MIG-2,GPU-idle\n");
+
+    let id = node.submit(&["--gpus", "3"], "sleep 600");
+    let busy = 3072.0 * MIB;
+    await_values(
+        &node,
+        &["gpu_memory_used_bytes", "--job", &id],
+        [("GPU-busy", busy), ("MIG-1", 0.0), ("MIG-2", busy)],
+    );
+    // The power of a GPU with slices is not charged in full to each of their jobs.
+    await_values(&node, &["gpu_power_watts", "--job", &id], [("GPU-busy", 300.0)]);
+    let totals = node.latest(&["gpu_memory_total_bytes"]);
+    assert_eq!(totals["nvidia0/gi2/ci0 MIG-2"], 40.0 * 1024.0 * MIB);
+    assert_eq!(totals.values().sum::<f64>(), 3.0 * 80.0 * 1024.0 * MIB);
+}
+
+#[test]
+fn a_failed_check_and_a_lost_gpu_drain_the_node_and_say_why() {
+    let cluster = Cluster::stopped();
+    build_nvml(&cluster);
+    start_on(&cluster, &[]);
+    for name in ["failed-check", "gpu-lost"] {
+        let source = cluster.ok(&["plugin", "show", name]);
+        cluster.add_reaction(name, &source.replace("\"30s\"", "0").replace("\"10s\"", "0"));
+    }
+    let complaint = "CRITICAL: /scratch is <b>not</b> mounted";
+    cluster.replace("complaint", format!("{complaint}\x1b[2J | free=0B\nmore\n"));
+    let check = format!("['/bin/sh', '-c', '! cat $0 || exit 2', {:?}]", cluster.path("complaint"));
+    let user = current_user_name();
+    let config = format!("[sensors.scratch]\nnagios = {check}\ninterval = 1\nuser = '{user}'\n");
+    cluster.replace("cluster/plugins/all.toml", config);
+    let reason = || cluster.json(&["nodes"])[0]["reason"].as_str().unwrap_or_default().to_owned();
+
+    eventually("the check's text is the reason", || reason().contains(complaint));
+    let message = format!("{complaint}\\u{{1b}}[2J (node-1, check scratch)");
+    eventually("the alert has the text", || {
+        cluster.alert("failed-check/node-1/check=scratch")["message"] == *message
+    });
+    for page in ["/alerts", "/nodes/node-1"].map(|path| cluster.get(path)) {
+        assert!(page.contains("CRITICAL: /scratch is") && !page.contains("<b>not"), "{page}");
+    }
+    fs::remove_file(cluster.path("complaint")).unwrap();
+    eventually("the node is resumed", || cluster.json(&["nodes"])[0]["state"] == "up");
+
+    let all = [("nvidia0 GPU-mig", 0.0), ("nvidia1 GPU-busy", 0.0), ("nvidia2 GPU-idle", 0.0)];
+    await_values(&cluster, &["gpu_lost"], all);
+    cluster.write("lost", "for good");
+    eventually("the GPU is the reason", || reason().contains("nvidia2 of node-1 has fallen off"));
+
+    // A process that starts after the loss finds it too, by name if the GPU can still be opened.
+    for (content, device) in [("for good", "device=index2"), ("", "device=nvidia2")] {
+        cluster.write("lost", content);
+        let script = "LD_LIBRARY_PATH=$PWD NVML_PID_FILE=pid NVML_LOST_FILE=lost $ANTHILL sensors";
+        let table = text(&cluster.shell(script).output().unwrap().stdout);
+        let lost =
+            table.lines().filter(|line| line.starts_with("gpu_lost") && line.contains(" 1 "));
+        assert!(matches!(Vec::from_iter(lost)[..], [line] if line.contains(device)), "{table}");
+    }
 }
 
 #[test]

@@ -79,7 +79,9 @@ impl JobAttribution {
     ) {
         let named = |gpu: &GpuDevice| {
             let is_it = |key: &&SeriesKey| {
-                key.label("device").is_some_and(|name| gpu.device.ends_with(name))
+                // A MIG slice has its GPU's device file, but not that GPU's readings.
+                !gpu.is_mig_slice()
+                    && key.label("device").is_some_and(|name| gpu.device.ends_with(name))
                     || key.label("gpu") == Some(&gpu.id)
             };
             node.iter()

@@ -27,10 +27,7 @@ fn devices(drm: &Path) -> impl Iterator<Item = (String, String, PathBuf)> + use<
 pub(super) fn find(root: &Path) -> Vec<GpuDevice> {
     let all = devices(&root.join("sys/class/drm")).filter(|_| root.join("sys/class/kfd").exists());
     all.enumerate()
-        .map(|(n, (name, ..))| GpuDevice {
-            device: Path::new("/dev/dri").join(name),
-            id: n.to_string(),
-        })
+        .map(|(n, (name, ..))| GpuDevice::new(Path::new("/dev/dri").join(name), n.to_string()))
         .collect()
 }
 

@@ -8,6 +8,7 @@ use anthill_protocol::telemetry::metric::{self, Metric};
 use anthill_protocol::telemetry::sample::Sample;
 
 use super::device_totals::DeviceTotals;
+use super::infiniband_links::Links;
 use super::{MAX_DEVICES, Sensor, sysfs};
 
 /// The unit of the standard data counters.
@@ -30,11 +31,16 @@ pub(super) struct Infiniband {
     /// The totals of the ports beyond the limit. Each of the [`COUNTERS`] has its own, since a port
     /// may have only some of them.
     others: [DeviceTotals<1>; 3],
+    links: Links,
 }
 
 impl Infiniband {
     pub(super) fn new(root: &Path) -> Self {
-        Self { dir: root.join("sys/class/infiniband"), others: Default::default() }
+        Self {
+            dir: root.join("sys/class/infiniband"),
+            others: Default::default(),
+            links: Links::default(),
+        }
     }
 }
 
@@ -73,12 +79,9 @@ impl Sensor for Infiniband {
             for (metric, count) in COUNTERS.into_iter().zip(counts) {
                 sample.put_if_known(metric.labelled("port", &port), count);
             }
-            let is_active = sysfs::text(dir.join("state")).map(|state| state.starts_with("4:"));
-            sample.put_if_known(
-                metric::INFINIBAND_ACTIVE.labelled("port", &port),
-                is_active.map(u64::from),
-            );
+            self.links.read(&port, &dir, counts[0].is_some_and(|bytes| bytes > 0), sample);
         }
+        self.links.report_missing(sample);
         for ((metric, totals), ports) in COUNTERS.into_iter().zip(&mut self.others).zip(others) {
             let total = totals.advance(ports).map(|[total]| total);
             sample.put_if_known(metric.labelled("port", OTHER_PORTS), total);

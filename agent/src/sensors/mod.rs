@@ -8,9 +8,11 @@ mod disks;
 mod ecc;
 mod filesystems;
 mod infiniband;
+mod infiniband_links;
 mod kernel_file;
 mod lustre;
 mod memory;
+mod mig;
 mod network;
 mod nfs;
 mod nvidia;
@@ -64,10 +66,21 @@ pub(crate) struct GpuUser {
 }
 
 /// Finds NVIDIA GPUs or, if there are none, AMD GPUs that can compute.
-pub fn find_gpus() -> Vec<GpuDevice> {
-    Some(nvidia::find())
-        .filter(|all| !all.is_empty())
-        .unwrap_or_else(|| amd::find(&hardware_root()))
+fn find_gpus() -> Vec<GpuDevice> {
+    let root = hardware_root();
+    Some(nvidia::find(&root)).filter(|all| !all.is_empty()).unwrap_or_else(|| amd::find(&root))
+}
+
+/// The GPUs that the node offers: those that its configuration lists, or else all that it has. Only
+/// the driver knows which capability files belong to a listed MIG slice.
+pub fn offered_gpus(listed: Option<Vec<GpuDevice>>) -> Vec<GpuDevice> {
+    let Some(listed) = listed else { return find_gpus() };
+    let found = if listed.iter().any(GpuDevice::is_mig_slice) { find_gpus() } else { Vec::new() };
+    let completed = |gpu: GpuDevice| {
+        let slice = found.iter().find(|one| one.is_mig_slice() && one.id == gpu.id);
+        slice.cloned().unwrap_or(gpu)
+    };
+    listed.into_iter().map(completed).collect()
 }
 
 /// All of the built-in sensors.

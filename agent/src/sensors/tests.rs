@@ -458,3 +458,44 @@ fn interfaces_amd_gpus_rapl_zones_and_lustre_file_systems_get_series_up_to_64() 
         assert_eq!(values[NETWORK_SENT.name], count, "the total leaves no interface out");
     }
 }
+
+#[test]
+fn an_infiniband_link_is_down_only_if_it_has_a_cable_and_keeps_its_best_speed() {
+    let mut tree = FakeRoot::new();
+    let set = |tree: &FakeRoot, device: &str, state: &str, rate: &str| {
+        tree.write(&format!("sys/class/infiniband/{device}/device/vendor"), "0x15b3");
+        tree.write(&format!("sys/class/infiniband/{device}/ports/1/state"), state);
+        tree.write(&format!("sys/class/infiniband/{device}/ports/1/rate"), rate);
+    };
+    let link = |values: &BTreeMap<String, i64>, device: &str| {
+        ["link_down", "speed_bits_per_second", "best_speed_bits_per_second"]
+            .map(|metric| values.get(&format!("infiniband_{metric}:{device}:1")).copied())
+    };
+    let full = Some(200_000_000_000);
+    let idle_rate = "10 Gb/sec (4X SDR)";
+    for device in ["used", "virtual"] {
+        set(&tree, device, "4: ACTIVE", "200 Gb/sec (4X HDR)");
+    }
+    set(&tree, "spare", "1: DOWN", idle_rate);
+    set(&tree, "failed", "1: DOWN", idle_rate);
+    set(&tree, "unmanaged", "2: INIT", idle_rate);
+    tree.write("sys/class/infiniband/virtual/device/physfn", "");
+    tree.write("sys/class/infiniband/spare/ports/1/counters/port_rcv_data", "0");
+    tree.write("sys/class/infiniband/failed/ports/1/counters/port_rcv_data", "72");
+    let values = tree.read();
+    assert_eq!(link(&values, "used"), [Some(0), full, full]);
+    assert_eq!(link(&values, "spare"), [Some(0), None, None]);
+    assert_eq!(link(&values, "failed"), [Some(1), None, None]);
+    assert_eq!(link(&values, "unmanaged"), [Some(1), None, None]);
+
+    set(&tree, "used", "1: DOWN", idle_rate);
+    assert_eq!(link(&tree.read(), "used"), [Some(1), None, full]);
+    set(&tree, "used", "4: ACTIVE", "2.5 Gb/sec (1X SDR)");
+    assert_eq!(link(&tree.read(), "used"), [Some(0), Some(2_500_000_000), full]);
+
+    fs::remove_dir_all(tree.root.path().join("sys/class/infiniband")).unwrap();
+    let values = tree.read();
+    assert_eq!(link(&values, "used"), [Some(1), None, None]);
+    assert_eq!(link(&values, "virtual"), [None; 3]);
+    assert_eq!(link(&values, "spare"), [None; 3]);
+}

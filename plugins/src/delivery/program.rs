@@ -51,7 +51,7 @@ pub fn stop_programs() {
 pub(crate) struct ProgramOutput {
     pub(crate) status: ExitStatus,
     pub(crate) output: Vec<u8>,
-    errors: Vec<u8>,
+    pub(crate) errors: Vec<u8>,
 }
 
 impl ProgramOutput {

@@ -56,6 +56,8 @@ pub(super) struct SubjectState {
     /// The last answers to the script's queries. A script has no state, so it need not be run again
     /// until an answer changes.
     answers: Option<Vec<f64>>,
+    /// The text of a failing check that went with those answers.
+    check_text: String,
     fires: Option<bool>,
     /// The first and the latest second in which the condition called for the alert to change state,
     /// by firing or by resolving.
@@ -132,15 +134,21 @@ impl Evaluation<'_> {
     ) {
         windows::answer(
             &self.reaction.queries,
-            series,
+            series.clone(),
             (self.snapshot.second, target.is_steady),
             &mut self.answers,
         );
+        windows::check_text(&self.reaction.queries, series)
+            .clone_into(&mut self.invoker.check_text);
         let state = match states.get_mut(part) {
             Some(state) => state,
             None => states.entry(part.into()).or_insert(self.new_state(part, target)),
         };
         state.seen = self.snapshot.second;
+        if state.check_text != self.invoker.check_text {
+            state.check_text.clone_from(&self.invoker.check_text);
+            state.answers = None;
+        }
         let instance = if self.firing.is_empty() {
             None
         } else {
@@ -173,6 +181,7 @@ impl Evaluation<'_> {
         SubjectState {
             subject_info,
             answers: None,
+            check_text: String::new(),
             fires: None,
             held: None,
             was_firing: false,
@@ -263,8 +272,10 @@ impl Evaluation<'_> {
         Target { node, job, .. }: Target,
     ) -> Result<(), Diagnostic> {
         let worded = self.invoker.message(subject_info, &self.answers);
-        let plain = || {
-            one_line(&format!("the condition of {} is met for {}", self.name, subject_info.subject))
+        let subject = &subject_info.subject;
+        let plain = || match self.invoker.check_text.as_str() {
+            "" => one_line(&format!("the condition of {} is met for {subject}", self.name)),
+            text => one_line(&format!("{text} ({subject})")),
         };
         let message = worded.clone().ok().flatten().unwrap_or_else(plain);
         let (actions, ended) = self.invoker.actions(ON_FIRE, subject_info, &self.answers, &message);
@@ -347,6 +358,7 @@ impl Evaluation<'_> {
                 let job = subject.job.zip(owner).map(|(id, owner)| {
                     JobFacts::placeholder(id, owner.user, owner.job_name).into()
                 });
+                self.invoker.check_text.clear();
                 self.answers = vec![f64::NAN; self.reaction.queries.len()];
                 if let Err(why) = self.recover(instance, &SubjectInfo { subject, job }.into()) {
                     tracing::warn!(

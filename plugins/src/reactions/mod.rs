@@ -37,6 +37,7 @@ macro_rules! shipped {
 
 const SHIPPED: &[(&str, &str)] = shipped![
     "hot-node" "full-disk" "silent-node" "ecc-errors" "hung-mount" "idle-gpu-job" "stray-process"
+    "failed-check" "gpu-lost" "infiniband-down" "infiniband-slow"
 ];
 
 /// Lists the reactions that have been added, followed by the shipped ones that have not.

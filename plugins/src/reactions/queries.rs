@@ -24,6 +24,8 @@ pub(super) enum QueryFunction {
     Max,
     Increase,
     Rate,
+    /// The texts of failing checks. Each query of a check's status implies this one.
+    CheckText,
 }
 
 pub(super) const INSTANT_FUNCTIONS: [(&str, QueryFunction); 4] = [
@@ -91,6 +93,18 @@ impl MetricQuery {
         Ok(Self { function, metric, labels, window_seconds: window as i64, is_fact, written })
     }
 
+    /// If this query reads the status of some checks, the query for the same checks' texts.
+    fn implied_text_query(&self) -> Option<Self> {
+        (self.metric == metric::CHECK_STATUS).then(|| Self {
+            function: QueryFunction::CheckText,
+            written: Vec::new(),
+            metric: metric::CHECK_TEXT.name.into(),
+            labels: self.labels.clone(),
+            window_seconds: 0,
+            is_fact: false,
+        })
+    }
+
     /// Whether the query applies to the series `key`.
     ///
     /// A job's script reads the job's own series of a metric if there are any, and otherwise its
@@ -107,7 +121,7 @@ impl MetricQuery {
 
 /// Finds the script's distinct queries. An error comes with its position in the script.
 pub(super) fn find_queries(script: &AST) -> Result<Vec<MetricQuery>, (QueryError, Position)> {
-    let mut queries = Vec::new();
+    let mut queries = Vec::<MetricQuery>::new();
     let mut error = None;
     script.walk(&mut |path| {
         let Some(ASTNode::Expr(Expr::MethodCall(call, position))) = path.last() else {
@@ -129,5 +143,10 @@ pub(super) fn find_queries(script: &AST) -> Result<Vec<MetricQuery>, (QueryError
         }
         error.is_none()
     });
+    for query in Vec::from_iter(queries.iter().filter_map(MetricQuery::implied_text_query)) {
+        if !queries.contains(&query) {
+            queries.push(query);
+        }
+    }
     error.map_or(Ok(queries), Err)
 }

@@ -359,3 +359,39 @@ fn fuzzed_scripts_are_checked_or_refused() {
             & super::script::Reaction::check("fuzzed", source).is_ok()
     });
 }
+
+/// The messages of the alerts that a script raises on a node with three checks, of which two fail.
+fn messages_about_checks(script: &str) -> Vec<String> {
+    let dir = tempfile::tempdir().unwrap();
+    let cases = dir.path().join("r.test.toml");
+    let case = r#"
+        [[case]]
+        name = "checks"
+        series.'check_status{check="clock"}' = "1 for 1m"
+        series.'check_status{check="memory"}' = "0 for 1m"
+        series.'check_status{check="scratch"}' = "2 for 1m"
+        series.'check_text{check="clock",text="2 s off"}' = "1 for 1m"
+        series.'check_text{check="scratch",text="slow"}' = "2 for 5s, none for 55s"
+        series.'check_text{check="scratch",text="not mounted"}' = "none for 5s, 2 for 55s"
+        expect = []
+    "#;
+    std::fs::write(&cases, case).unwrap();
+    run_test_cases("r", script, &cases).unwrap().remove(0).messages
+}
+
+#[test]
+fn an_alert_about_a_check_carries_that_checks_current_text() {
+    let any = r#"const HOLD = 10; fn fires(node) { node.value("check_status") > 0 }"#;
+    assert_eq!(messages_about_checks(any), ["not mounted (node)"]);
+    assert_eq!(
+        messages_about_checks(&format!("const EACH = \"check\"; {any}")),
+        ["2 s off (node, check clock)", "not mounted (node, check scratch)"]
+    );
+    let one = r#"fn fires(node) { node.value("check_status{check=clock}") > 0 }"#;
+    assert_eq!(messages_about_checks(one), ["2 s off (node)"]);
+    let passing = r#"fn fires(node) { node.value("check_status{check=memory}") == 0 }"#;
+    assert_eq!(messages_about_checks(passing), ["the condition of r is met for node"]);
+    let by_text = r#"fn fires(node) { node.value("check_status") == 2 && node.check_text != "slow" }
+        fn message(node) { `see: ${node.check_text}` }"#;
+    assert_eq!(messages_about_checks(by_text), ["see: not mounted"]);
+}

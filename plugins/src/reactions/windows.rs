@@ -259,9 +259,11 @@ impl SeriesSet {
         let is_few = self.series.len() <= MAX_RETAINED_SERIES;
         self.series.retain_mut(|(column, tracked)| {
             *column = wanted.remove(&(tracked.query, (*tracked.key).clone()));
-            column.is_some()
-                || is_few && tracked.job.is_none()
-                || tracked.last.is_some_and(|(.., then)| now - then < RETENTION_SECONDS)
+            // Each new text of a check is a new series, so the old ones would pile up.
+            let is_text = selection.queries[tracked.query].function == QueryFunction::CheckText;
+            let is_remembered = is_few && tracked.job.is_none()
+                || tracked.last.is_some_and(|(.., then)| now - then < RETENTION_SECONDS);
+            column.is_some() || is_remembered && !is_text
         });
         self.series.extend(wanted.into_iter().map(|((query, key), column)| {
             let label_value = selection.each.and_then(|label| key.label(label)).map(Into::into);
@@ -286,6 +288,20 @@ impl SeriesSet {
     }
 }
 
+/// The text of the failing check that a script's queries cover, or an empty one. Of several checks,
+/// a critical one is preferred, and then the first by name.
+pub(super) fn check_text<'a>(
+    queries: &[MetricQuery],
+    series: impl Iterator<Item = &'a TrackedSeries>,
+) -> &'a str {
+    const CRITICAL: f64 = 2.0;
+    let texts = series.filter(|tracked| {
+        queries[tracked.query].function == QueryFunction::CheckText && tracked.is_current()
+    });
+    let worst = texts.min_by_key(|&tracked| (tracked.value != CRITICAL, &tracked.key.labels));
+    worst.and_then(|tracked| tracked.key.label("text")).unwrap_or_default()
+}
+
 /// Fills `answers` with the result of each query over a subject's series. NaN means unknown.
 pub(super) fn answer<'a>(
     queries: &[MetricQuery],
@@ -295,6 +311,10 @@ pub(super) fn answer<'a>(
 ) {
     answers.clear();
     answers.extend(queries.iter().enumerate().map(|(place, query)| {
+        if query.function == QueryFunction::CheckText {
+            // No script reads this answer, and an unknown one would call for the slower engine.
+            return 0.0;
+        }
         let mut own = series.clone().filter(|tracked| tracked.query == place);
         let mut count = 0.0;
         let mut sum = 0.0;

@@ -1,6 +1,7 @@
 //! Runs the sensors that admins add. Each reading runs on its own thread and nothing waits for it:
 //! every sample gets the latest finished reading.
 
+mod check_text;
 mod nagios;
 mod reading;
 
@@ -15,6 +16,7 @@ use anthill_protocol::telemetry::sample::Sample;
 use crate::delivery::limits::LimitError;
 use crate::local_config::sensor::{MAX_SERIES, SensorConfig};
 use crate::local_config::{LocalPlugins, PluginConfig};
+use check_text::{CheckText, PublishedText};
 use reading::{SensorError, SensorOutput};
 
 /// The limit on the names and labels of all of a node's custom series together.
@@ -33,6 +35,7 @@ struct SensorState {
     /// that no more threads pile up behind it.
     thread: Option<JoinHandle<(SensorOutput, Duration)>>,
     latest: Option<(SensorOutput, Duration)>,
+    check_text: PublishedText,
 }
 
 fn failure(why: SensorError) -> SensorOutput {
@@ -103,8 +106,10 @@ impl CustomSensors {
         }
         // Two exporters often report the same series about themselves. The first one wins.
         let mut seen = HashSet::new();
-        for (name, state) in &self.states {
-            let Some((SensorOutput { series, problem }, took)) = &state.latest else { continue };
+        for (name, state) in &mut self.states {
+            let Some((SensorOutput { series, problem, check_text }, took)) = &state.latest else {
+                continue;
+            };
             let bytes = series.iter().map(|(key, _)| key_bytes(key)).sum();
             let mut problem = problem.as_deref();
             match remaining.0.checked_sub(series.len()).zip(remaining.1.checked_sub(bytes)) {
@@ -117,6 +122,12 @@ impl CustomSensors {
                 None => {
                     problem = Some("the sensors together exceed 10,000 series or 2 MiB of names")
                 }
+            }
+            if let Some(CheckText { status, text }) =
+                state.check_text.update(check_text.as_ref(), Instant::now())
+            {
+                let key = metric::CHECK_TEXT.labelled("check", name).with_label("text", text);
+                sample.put(key, *status as u64);
             }
             sample.put(metric::SENSOR_UP.labelled("sensor", name), problem.is_none().into());
             sample.put(metric::SENSOR_DURATION.labelled("sensor", name), took.as_millis() as u64);
@@ -148,10 +159,13 @@ mod tests {
             let key = SeriesKey::external(name.clone(), Vec::new());
             let series = (0..count)
                 .map(|n| (key.clone().with_label("n", format!("{n:0label_bytes$}")), 1.0));
-            let reading = SensorOutput { series: series.collect(), problem: None };
+            let reading = SensorOutput { series: series.collect(), ..SensorOutput::default() };
             let started = Some((sensor.clone(), later));
-            let state =
-                SensorState { started, thread: None, latest: Some((reading, Duration::ZERO)) };
+            let state = SensorState {
+                started,
+                latest: Some((reading, Duration::ZERO)),
+                ..SensorState::default()
+            };
             sensors.states.insert(name.clone(), state);
             config.sensors.insert(crate::local_config::PluginName(name), sensor);
         }

@@ -1,7 +1,7 @@
 //! Parses a Nagios check's exit status and performance data, following the Monitoring Plugins
 //! guidelines.
 
-use anthill_protocol::telemetry::metric::SeriesKey;
+use anthill_protocol::telemetry::metric::{self, SeriesKey};
 
 const MAX_ITEM_CHARS: usize = 200;
 
@@ -86,7 +86,7 @@ fn performance_data(output: &str) -> String {
 pub(super) fn series(check: &str, status: i32, output: &str) -> Vec<(SeriesKey, f64)> {
     let key =
         |metric: &'static str| SeriesKey::external(metric, Vec::new()).with_label("check", check);
-    let mut all = vec![(key("check_status"), status.into())];
+    let mut all = vec![(key(metric::CHECK_STATUS), status.into())];
     let data = performance_data(output);
     let mut rest = &*data;
     while let Some((item, after)) = rest.split_once('=') {

@@ -11,6 +11,7 @@ use anthill_formats::prometheus::parse;
 use anthill_protocol::telemetry::metric::{self, SeriesKey};
 use nix::unistd::{setfsgid, setfsuid};
 
+use super::check_text::CheckText;
 use super::nagios;
 use crate::delivery::http::{self, DeliveryError};
 use crate::delivery::limits::{LimitError, MAX_OUTPUT_BYTES};
@@ -46,6 +47,7 @@ pub(super) struct SensorOutput {
     pub(super) series: Vec<(SeriesKey, f64)>,
     /// What went wrong. There can be series too, if only some lines were invalid.
     pub(super) problem: Option<String>,
+    pub(super) check_text: Option<CheckText>,
 }
 
 impl SensorOutput {
@@ -117,6 +119,8 @@ impl SensorConfig {
                     .ok_or_else(|| finished.failure())?;
                 let output = String::from_utf8_lossy(&finished.output);
                 reading.series = nagios::series(name, status, &output);
+                reading.check_text =
+                    CheckText::of(status, &output, &String::from_utf8_lossy(&finished.errors));
                 reading.problem = (status == NAGIOS_UNKNOWN).then(|| match output.lines().next() {
                     Some(line) if !line.starts_with("Usage") => {
                         format!("the check's status is unknown: {line:.120}")

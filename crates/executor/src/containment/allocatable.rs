@@ -42,6 +42,25 @@ pub struct GpuDevice {
     pub device: PathBuf,
     /// The GPU's name in `CUDA_VISIBLE_DEVICES` when no GPU is hidden: its UUID or its index.
     pub id: String,
+    /// For a MIG slice, the files in `/dev/nvidia-caps` that give access to it. Its `device` is then
+    /// the whole GPU's, which it shares with the other slices.
+    #[serde(default)]
+    pub capabilities: Vec<PathBuf>,
+}
+
+impl GpuDevice {
+    pub fn new(device: PathBuf, id: String) -> Self {
+        Self { device, id, capabilities: Vec::new() }
+    }
+
+    pub fn is_mig_slice(&self) -> bool {
+        self.id.starts_with("MIG-")
+    }
+}
+
+fn device_files(gpus: &[GpuDevice]) -> BTreeSet<&Path> {
+    let files = gpus.iter().flat_map(|gpu| gpu.capabilities.iter().chain([&gpu.device]));
+    files.map(PathBuf::as_path).collect()
 }
 
 /// The devices and limits that one attempt has on this node.
@@ -53,6 +72,13 @@ pub struct Grant {
     pub others_gpus: Vec<GpuDevice>,
     #[serde(default)]
     pub max_processes: Option<u32>,
+}
+
+impl Grant {
+    /// The device files of the node's other GPUs, except those that the job's own GPUs need too.
+    pub(crate) fn denied_devices(&self) -> Vec<&Path> {
+        device_files(&self.others_gpus).difference(&device_files(&self.gpus)).copied().collect()
+    }
 }
 
 /// Maps the scheduler's slot numbers to this node's CPUs and GPUs.
@@ -123,6 +149,23 @@ impl SlotMap {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_job_with_a_mig_slice_may_open_its_gpu_but_not_the_other_slices() {
+        let slice = |capabilities: [&str; 2]| GpuDevice {
+            capabilities: capabilities.map(PathBuf::from).into(),
+            ..GpuDevice::new("gpu0".into(), "MIG-a".into())
+        };
+        let whole = GpuDevice::new("gpu1".into(), "GPU-b".into());
+        let grant = Grant {
+            gpus: vec![slice(["gi1", "gi1-ci0"])],
+            others_gpus: vec![slice(["gi1", "gi1-ci1"]), slice(["gi2", "gi2-ci0"]), whole],
+            ..Grant::default()
+        };
+        assert_eq!(grant.denied_devices(), ["gi1-ci1", "gi2", "gi2-ci0", "gpu1"].map(Path::new));
+        let without = Grant { gpus: Vec::new(), ..grant };
+        assert!(without.denied_devices().contains(&Path::new("gpu0")));
+    }
 
     #[test]
     fn slots_are_ordered_by_numa_domain_and_then_by_core() {

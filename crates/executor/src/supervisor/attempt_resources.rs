@@ -45,7 +45,7 @@ pub(super) fn create(spec: &AttemptSpec) -> disk::Result<(UnixListener, bool)> {
     } else if terms.coscheduling != Coscheduling::None && terms.local_percent > 0 {
         cgroup.set_high_priority();
     }
-    Ok((listener, cgroup.deny_devices(grant.others_gpus.iter().map(|gpu| gpu.device.as_path()))?))
+    Ok((listener, cgroup.deny_devices(grant.denied_devices().into_iter())?))
 }
 
 /// Removes the job's temporary directory by running `rm` as the job's user.

@@ -158,10 +158,14 @@ metrics! {
     GPU_TEMPERATURE = Gauge "gpu_temperature_celsius", -3;
     GPU_ECC_UNCORRECTED = Counter "gpu_ecc_uncorrected_errors_per_second", 0;
     GPU_ALLOCATED = Gauge "gpu_allocated", 0;
+    GPU_LOST = Gauge "gpu_lost", 0;
     INFINIBAND_RECEIVED = Counter "infiniband_received_bytes_per_second", 0;
     INFINIBAND_SENT = Counter "infiniband_sent_bytes_per_second", 0;
     INFINIBAND_ERRORS = Counter "infiniband_errors_per_second", 0;
     INFINIBAND_ACTIVE = Gauge "infiniband_active", 0;
+    INFINIBAND_LINK_DOWN = Gauge "infiniband_link_down", 0;
+    INFINIBAND_SPEED = Gauge "infiniband_speed_bits_per_second", 0;
+    INFINIBAND_BEST_SPEED = Gauge "infiniband_best_speed_bits_per_second", 0;
     NFS_READ = Counter "nfs_read_bytes_per_second", 0;
     NFS_WRITTEN = Counter "nfs_written_bytes_per_second", 0;
     NFS_REQUESTS = Counter "nfs_requests_per_second", 0;
@@ -180,6 +184,7 @@ metrics! {
     CACHE_MISSES = Counter "cpu_cache_misses_per_second", 0;
     SENSOR_UP = Gauge "sensor_up", 0;
     SENSOR_DURATION = Gauge "sensor_duration_seconds", -3;
+    CHECK_TEXT = Gauge "check_text", 0;
     PROCESSES = Gauge "processes", 0;
     THREADS = Gauge "threads", 0;
     CPU_WAIT = Counter "cpu_waiting_threads", -3;
@@ -225,6 +230,9 @@ const JOB_AND_NODE_METRICS: &[Metric] = &[
 /// metric minus the job's own part.
 pub const NODE_PREFIX: &str = "node_";
 pub const OTHERS_PREFIX: &str = "others_";
+
+/// The metric that holds a Nagios check's exit status. It is stored as any added sensor's value is.
+pub const CHECK_STATUS: &str = "check_status";
 
 /// The prefix for custom metrics that a job publishes.
 pub const CUSTOM_PREFIX: &str = "app_";

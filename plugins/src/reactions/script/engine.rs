@@ -36,6 +36,7 @@ pub(super) struct ScriptSubject {
     pub(super) subject_info: Arc<SubjectInfo>,
     pub(super) queries: Arc<[MetricQuery]>,
     pub(super) answers: Vec<f64>,
+    pub(super) check_text: String,
     /// `READ_*` flags for the kinds of answer that the script has read.
     pub(super) read: AtomicU8,
 }
@@ -64,6 +65,7 @@ impl ScriptSubject {
             ("gpus", Some(job), ..) => i64::from(job.gpus).into(),
             ("nodes", Some(job), ..) => i64::from(job.nodes).into(),
             ("name", None, Some(node), _) => node.to_string().into(),
+            ("check_text", ..) => self.check_text.clone().into(),
             (.., Some((label, value))) if label == name => value.clone().into(),
             _ => {
                 return Err(format!(

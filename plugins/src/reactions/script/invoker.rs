@@ -30,6 +30,8 @@ pub(crate) struct Invoker<'a> {
     caches: [Caches; 2],
     scope: Scope<'static>,
     is_strict: bool,
+    /// The subject's field `check_text` in the next calls.
+    pub(crate) check_text: String,
 }
 
 impl<'a> Invoker<'a> {
@@ -38,7 +40,14 @@ impl<'a> Invoker<'a> {
         let mut state = ENGINE.new_global_runtime_state();
         let scope = reaction.constants.clone();
         state.lib.push(reaction.script.shared_lib().clone());
-        Self { reaction, state, caches: [Caches::new(), Caches::new()], scope, is_strict: false }
+        Self {
+            reaction,
+            state,
+            caches: [Caches::new(), Caches::new()],
+            scope,
+            is_strict: false,
+            check_text: String::new(),
+        }
     }
 
     pub(super) fn strict(reaction: &'a Reaction) -> Self {
@@ -59,8 +68,9 @@ impl<'a> Invoker<'a> {
         let subject_info = subject_info.clone();
         let queries = self.reaction.queries.clone();
         let answers = answers.to_vec();
+        let check_text = self.check_text.clone();
         let script_subject =
-            Arc::new(ScriptSubject { subject_info, queries, answers, read: 0.into() });
+            Arc::new(ScriptSubject { subject_info, queries, answers, check_text, read: 0.into() });
         self.state.tag = tag;
         self.state.num_operations = Default::default();
         let mut context = EvalContext::new(engine, &mut self.state, caches, &mut self.scope, None);

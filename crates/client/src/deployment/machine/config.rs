@@ -108,7 +108,7 @@ fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::
 }
 
 pub(crate) fn numbered_gpu(number: u32) -> GpuDevice {
-    GpuDevice { device: format!("/dev/nvidia{number}").into(), id: number.to_string() }
+    GpuDevice::new(format!("/dev/nvidia{number}").into(), number.to_string())
 }
 
 fn gpus<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Vec<GpuDevice>>, D::Error> {
@@ -118,7 +118,7 @@ fn gpus<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Vec<GpuDevice>>, D
         let id = item.get("id").map(|id| id.as_str().map_or_else(|| id.to_string(), str::to_owned));
         let mut keys = item.as_table().into_iter().flat_map(|table| table.keys());
         (device.is_absolute() && keys.all(|key| key == "device" || key == "id"))
-            .then(|| GpuDevice { device, id: id.unwrap_or(number.unwrap_or(index).to_string()) })
+            .then(|| GpuDevice::new(device, id.unwrap_or(number.unwrap_or(index).to_string())))
     };
     let gpus = match toml::Value::deserialize(value)? {
         toml::Value::Array(items) => items.iter().enumerate().map(listed).collect(),
@@ -130,8 +130,9 @@ fn gpus<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Vec<GpuDevice>>, D
             .map(|count: u32| (0..count.min(MAX_GPUS + 1)).map(numbered_gpu).collect()),
     };
     let is_valid = |gpus: &Vec<GpuDevice>| {
-        gpus.len() <= MAX_GPUS as usize
-            && gpus.iter().map(|gpu| &gpu.device).collect::<BTreeSet<_>>().len() == gpus.len()
+        // The MIG slices of one GPU share its device.
+        let names = gpus.iter().map(|gpu| (&gpu.device, gpu.is_mig_slice().then_some(&gpu.id)));
+        gpus.len() <= MAX_GPUS as usize && names.collect::<BTreeSet<_>>().len() == gpus.len()
     };
     gpus.filter(is_valid).map(Some).ok_or_else(|| {
         D::Error::custom(
