@@ -38,6 +38,9 @@ pub struct Inventory {
     pub has_owner: bool,
     /// The agent's version.
     pub version: Option<String>,
+    /// The size of the file system that holds jobs' temporary directories, if it is known.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tmp_bytes: Option<u64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

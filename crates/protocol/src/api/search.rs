@@ -76,7 +76,10 @@ impl JobFilter {
             && is(&self.user, job.user)
             && self.uid.is_none_or(|uid| User::uid_matches(uid, job.uid))
             && is(&self.account, job.account)
-            && is(&self.partition, job.partition)
+            && self
+                .partition
+                .as_ref()
+                .is_none_or(|wanted| job.partition.split(',').any(|one| one == wanted))
             && self.name.as_ref().is_none_or(is_in_name)
             && self.node.as_ref().is_none_or(|wanted| job.nodes.any(|node| node == wanted.as_str()))
     }

@@ -2,6 +2,7 @@
 
 pub mod budget;
 pub(crate) mod hours;
+pub mod qos;
 pub mod rules;
 pub mod settings;
 pub mod workstation;

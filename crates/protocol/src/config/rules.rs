@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
 use crate::ids::{Name, User};
-use crate::job::resources::Resources;
 use crate::job::time_sharing::TimeSharing;
 
 /// The name of the partition and the account that a new cluster starts with.
@@ -24,6 +23,11 @@ pub struct Rules {
     pub accounts: BTreeMap<String, Account>,
     /// Limits by user. Only users who differ from the defaults need an entry.
     pub users: BTreeMap<String, Limits>,
+    /// The classes of service.
+    #[serde(default)]
+    pub qos: BTreeMap<String, Qos>,
+    #[serde(default)]
+    pub licenses: BTreeMap<String, License>,
 }
 
 impl Default for Rules {
@@ -34,6 +38,8 @@ impl Default for Rules {
             partitions: [(DEFAULT.into(), partition)].into(),
             accounts: [(DEFAULT.into(), Account::default())].into(),
             users: BTreeMap::new(),
+            qos: BTreeMap::new(),
+            licenses: BTreeMap::new(),
         }
     }
 }
@@ -72,6 +78,8 @@ pub enum RuleChange {
     Partition(String, Option<Partition>),
     Account(String, Option<Account>),
     User(String, Option<Limits>),
+    Qos(String, Option<Qos>),
+    License(String, Option<License>),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -189,9 +197,9 @@ impl Partition {
 
     /// Whether the partition still allows a job that it admitted earlier, judging by the job's
     /// user, account and time limit.
-    pub fn still_admits(&self, user: &str, wanted: &Resources) -> bool {
-        let fits = |most| wanted.time_seconds.is_some_and(|seconds| seconds <= most);
-        self.admits(user, &wanted.account) && self.max_time_seconds.is_none_or(fits)
+    pub fn still_admits(&self, user: &str, account: &str, time_seconds: Option<u64>) -> bool {
+        let fits = |most| time_seconds.is_some_and(|seconds| seconds <= most);
+        self.admits(user, account) && self.max_time_seconds.is_none_or(fits)
     }
 
     /// How a job is preempted to make way for a reservation. A job with a time limit is never
@@ -279,6 +287,12 @@ pub struct RulesView {
     pub accounts: BTreeMap<String, FairShareUsage>,
     /// Usage by user. Only admins see other users.
     pub users: BTreeMap<String, FairShareUsage>,
+    /// What the jobs of each class of service hold. A class without jobs is left out.
+    #[serde(default)]
+    pub qos: BTreeMap<String, HeldResources>,
+    /// How many of each license the jobs hold. A license that none holds is left out.
+    #[serde(default)]
+    pub licenses: BTreeMap<String, u64>,
     /// Present if other users' limits and usage have been left out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restriction: Option<Restriction>,

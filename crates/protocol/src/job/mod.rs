@@ -1,7 +1,9 @@
 //! Jobs: the program to run, where it runs, and how it ended.
 
 pub mod attempt_profile;
+pub mod choices;
 pub mod launch;
+pub mod licenses;
 pub mod pattern;
 pub mod placement;
 pub mod record;

@@ -8,9 +8,12 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::choices::{NodeRange, PartitionChoice};
+use super::licenses::LicenseCounts;
 use super::placement::WorkloadClass;
 use super::slurm::SlurmCompat;
 use crate::ids::{JobId, Name};
+use crate::units::{format_duration, parse_duration};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -40,7 +43,8 @@ pub struct Resources {
     /// `Some(true)` requeues the job even if its node only stops reporting. `Some(false)` never
     /// requeues it.
     pub requeue: Option<bool>,
-    /// The scheduler fills in the default partition and account if these are empty.
+    /// The scheduler fills in the default partition and account if these are empty. Until the job
+    /// starts, `partition` may name several, separated by commas.
     pub partition: String,
     pub account: String,
     /// The job's priority, relative to the default of zero. Each increment doubles the priority.
@@ -75,6 +79,21 @@ pub struct Resources {
     /// How long to wait for the preferred nodes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prefer_seconds: Option<u64>,
+    /// The class of service, or empty for none. The scheduler fills in the default class.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub qos: String,
+    #[serde(skip_serializing_if = "LicenseCounts::is_empty")]
+    pub licenses: LicenseCounts,
+    /// The temporary disk space that each node must have. The space is not set aside for the job.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tmp_bytes: Option<u64>,
+    /// If the job accepts several numbers of nodes, those numbers. `nodes` is the lowest of them
+    /// while the job waits, and afterwards the number that it got.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node_range: Option<NodeRange>,
+    /// If the job may start in several partitions, its terms in each. The scheduler fills this in.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub partitions: Vec<PartitionChoice>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -117,11 +136,21 @@ pub enum DependencyCondition {
     Ok,
     Failed,
     Any,
+    /// The job, or every task of the array, has started or been cancelled.
+    Started,
+    /// Each task of an array waits for the other array's task of the same index to complete. Where
+    /// there is no such task, this means the same as `ok`.
+    Corresponding,
 }
 
 impl DependencyCondition {
+    /// Whether the condition is met by a job that has ended.
     pub fn is_met(self, has_completed: bool) -> bool {
-        self == Self::Any || has_completed == (self == Self::Ok)
+        match self {
+            Self::Ok | Self::Corresponding => has_completed,
+            Self::Failed => !has_completed,
+            Self::Any | Self::Started => true,
+        }
     }
 }
 
@@ -129,12 +158,21 @@ impl DependencyCondition {
 pub struct Dependency {
     pub condition: DependencyCondition,
     pub job: JobId,
+    /// For `started`, how much longer to wait.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay_seconds: Option<u64>,
+    /// When that delay is over. This is known once the other job has started.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
+    pub due_at: Option<Timestamp>,
 }
 
 /// A list of dependencies or of an array's indexes is malformed.
 #[derive(Debug, thiserror::Error)]
 pub enum ParseListError {
-    #[error("write a job's id, or ok:ID, failed:ID or any:ID")]
+    #[error(
+        "write a job's id, or ok:ID, failed:ID, any:ID, corresponding:ID or started:ID[+DELAY]"
+    )]
     Dependency,
     #[error(
         "write up to 100,000 indexes below 1,000,000, such as 1-100, 1,5,9 or 0-98:2, and then \
@@ -144,7 +182,32 @@ pub enum ParseListError {
 }
 
 impl Dependency {
-    /// Parses a list such as `12`, `any:12`, `ok:12:13` or `ok:12,failed:14`.
+    pub fn new(condition: DependencyCondition, job: JobId) -> Self {
+        Self { condition, job, delay_seconds: None, due_at: None }
+    }
+
+    /// Sets when the delay is over, given when the other job started.
+    pub fn count_delay_from(&mut self, start: Timestamp) {
+        let delay = std::time::Duration::from_secs(self.delay_seconds.unwrap_or(0));
+        self.due_at = Some(start.checked_add(delay).unwrap_or(Timestamp::MAX));
+    }
+
+    /// Parses a job's id, which for `started` may have a delay. A bare number there is minutes.
+    fn parse_job(condition: DependencyCondition, word: &str) -> Option<Self> {
+        let Some((job, delay)) = word.split_once('+') else {
+            return Some(Self::new(condition, word.parse().ok()?));
+        };
+        let seconds = match delay.parse::<u32>() {
+            Ok(minutes) => u64::from(minutes) * 60,
+            Err(_) => parse_duration(delay).ok()?,
+        };
+        let dependency = Self::new(condition, job.parse().ok()?);
+        (condition == DependencyCondition::Started)
+            .then_some(Self { delay_seconds: (seconds > 0).then_some(seconds), ..dependency })
+    }
+
+    /// Parses a list such as `12`, `any:12`, `ok:12:13` or `ok:12,started:14+5m`. Slurm's names for
+    /// the conditions are accepted too.
     pub fn parse_list(text: &str) -> Result<Vec<Self>, ParseListError> {
         let mut condition = DependencyCondition::Ok;
         let mut list = Vec::new();
@@ -156,11 +219,10 @@ impl Dependency {
                 "ok" => condition = DependencyCondition::Ok,
                 "failed" | "notok" => condition = DependencyCondition::Failed,
                 "any" => condition = DependencyCondition::Any,
+                "started" | "" => condition = DependencyCondition::Started,
+                "corresponding" | "corr" => condition = DependencyCondition::Corresponding,
                 _ => {
-                    list.push(Self {
-                        condition,
-                        job: word.parse().map_err(|_| ParseListError::Dependency)?,
-                    });
+                    list.push(Self::parse_job(condition, word).ok_or(ParseListError::Dependency)?);
                     wants_id = false;
                 }
             }
@@ -172,11 +234,17 @@ impl Dependency {
 impl fmt::Display for Dependency {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = match self.condition {
-            DependencyCondition::Ok => "complete",
+            DependencyCondition::Ok | DependencyCondition::Corresponding => "complete",
+            DependencyCondition::Started => "start",
             DependencyCondition::Failed => "fail",
             DependencyCondition::Any => "end",
         };
-        write!(f, "job {} to {verb}", self.job)
+        let job = self.job;
+        match (self.delay_seconds.map(|seconds| format_duration(seconds as f64)), self.due_at) {
+            (Some(delay), Some(_)) => write!(f, "{delay} to pass since job {job} started"),
+            (Some(delay), None) => write!(f, "job {job} to {verb}, and then for {delay}"),
+            (None, _) => write!(f, "job {job} to {verb}"),
+        }
     }
 }
 
@@ -245,7 +313,12 @@ mod tests {
             list.iter().map(ToString::to_string).collect::<Vec<_>>(),
             ["job 3 to complete", "job 4 to fail", "job 5_1 to fail", "job 6 to end"]
         );
-        for text in ["", "ok:", "soon:3", "3,any"] {
+        let list = Dependency::parse_list("after:3+5:4+0,started:5+90s,aftercorr:6").unwrap();
+        let delays: Vec<_> = list.iter().map(|one| one.delay_seconds).collect();
+        assert_eq!(delays, [Some(300), None, Some(90), None]);
+        assert_eq!(list[0].to_string(), "job 3 to start, and then for 5m");
+        assert_eq!(list[3].condition, DependencyCondition::Corresponding);
+        for text in ["", "ok:", "soon:3", "3,any", "ok:3+5", "after:3+", "after:3+soon"] {
             assert!(Dependency::parse_list(text).is_err(), "{text}");
         }
     }

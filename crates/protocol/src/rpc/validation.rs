@@ -111,6 +111,7 @@ fn resources(wanted: &Resources) -> Checked {
     duration("time_seconds", wanted.time_seconds)?;
     delay("prefer_wait_seconds", wanted.prefer_seconds)?;
     size("memory_bytes", wanted.memory_bytes)?;
+    size("tmp_bytes", wanted.tmp_bytes)?;
     size("memory_per_cpu_bytes", wanted.memory_per_cpu_bytes)?;
     require(PRIORITIES.contains(&wanted.priority.into()), InvalidValue::Priority)?;
     if let Some((warning, notice_seconds)) = wanted.warning {
@@ -158,6 +159,7 @@ fn program(program: &Program) -> Checked {
 pub fn job(spec: &JobSpec) -> Checked {
     resources(&spec.resources)?;
     program(&spec.program)?;
+    spec.after.iter().try_for_each(|one| delay("after", one.delay_seconds))?;
     let has_many_tasks = spec.array.as_ref().is_some_and(|array| array.indexes.len() > 1);
     let is_shared = |path: &String| !pattern::has_placeholder(path, "ja") && path != "/dev/null";
     // An array's tasks would overwrite each other's output in a shared log. That is allowed only in
@@ -185,9 +187,16 @@ fn rule_change(rule_change: &RuleChange) -> Checked {
             user_names(&partition.users)
         }
         RuleChange::Account(_, Some(account)) => user_names(&account.users),
-        RuleChange::Partition(_, None) | RuleChange::Account(_, None) | RuleChange::User(..) => {
-            Ok(())
+        RuleChange::Qos(_, Some(qos)) => {
+            duration("max_time_seconds", qos.max_time_seconds)?;
+            require(PRIORITIES.contains(&qos.priority.into()), InvalidValue::Priority)?;
+            user_names(&qos.users)
         }
+        RuleChange::Qos(_, None)
+        | RuleChange::License(..)
+        | RuleChange::Partition(_, None)
+        | RuleChange::Account(_, None)
+        | RuleChange::User(..) => Ok(()),
     }
 }
 

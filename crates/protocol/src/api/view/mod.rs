@@ -95,6 +95,11 @@ pub enum PendingReason {
     Limit,
     Partition,
     Reservation,
+    Licenses,
+    /// A limit on what the jobs of the class of service hold.
+    Qos,
+    /// The class of service no longer accepts the job.
+    QosAccess,
     Hold,
     AdminHold,
 }
@@ -216,6 +221,18 @@ pub struct RequestedResources {
     /// GPUs per node.
     pub gpus: u32,
     pub time_seconds: Option<u64>,
+    /// If the job asked for a range of nodes, the most that it accepts.
+    #[serde(default)]
+    pub max_nodes: Option<u32>,
+    /// The job's class of service.
+    #[serde(default)]
+    pub qos: Option<String>,
+    /// How many of each license the job needs.
+    #[serde(default)]
+    pub licenses: BTreeMap<String, u32>,
+    /// The temporary disk space that each of the job's nodes must have.
+    #[serde(default)]
+    pub tmp_bytes: Option<u64>,
     pub features: BTreeSet<String>,
     pub exclusive: bool,
     /// The nodes that the job may use, if it named any. `not_on` lists those that it may not use.
@@ -325,6 +342,9 @@ pub struct NodeView {
     pub memory_available_bytes: Option<u64>,
     pub gpus: u32,
     pub gpus_allocated: u32,
+    /// The size of the file system that holds jobs' temporary directories.
+    #[serde(default)]
+    pub tmp_bytes: Option<u64>,
     pub features: BTreeSet<String>,
     pub partitions: Vec<String>,
     pub pins_cpus: bool,
