@@ -18,6 +18,7 @@ use std::process::ExitCode;
 
 use anthill_client::client::Client;
 use anthill_client::terminal::output::{self, note};
+use anthill_executor::step::pmix_server;
 use anyhow::Result;
 
 use cli::{Cli, Command, Process};
@@ -37,6 +38,9 @@ fn main() -> ExitCode {
         // the full command line takes.
         [_, process, dir] if process == "keeper" => {
             daemon::supervisor(dir.into()).map(|()| ExitCode::SUCCESS)
+        }
+        [_, process] if process == pmix_server::COMMAND => {
+            block_on(async { Ok(pmix_server::run().await.map(|()| ExitCode::SUCCESS)?) })
         }
         _ => Cli::parse_args().map_or_else(Ok, run),
     };

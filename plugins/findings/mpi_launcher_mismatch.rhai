@@ -3,12 +3,12 @@ if job.mpi == () { return; }
 let count = ranks?.count ?? 0;
 let program = if job.mpi == "open_mpi" { "Open MPI" } else { "MPICH" };
 let launcher = if dialect == "slurm" { "srun" } else { "anthill run" };
-let fix = if job.mpi == "open_mpi" { "Open MPI's mpirun" } else { `${launcher}, or MPICH's mpirun` };
+let fix = `${launcher} --mpi=pmix, or ${program}'s mpirun`;
 
 if count > 1 && ranks.wrong_launcher != () {
     #{
         severity: "critical",
-        message: `The program uses ${program} but was started by another MPI's launcher, so each of the ${count} `
+        message: `The program uses ${program} but its launcher did not support that MPI, so each of the ${count} `
             + "copies ran alone, as rank 0 of 1.",
         advice: `Start it with ${fix}, and the ${count} ranks will share the work.`,
         supersedes: ["mpi_bound", "rank_imbalance", "waiting_rank"],

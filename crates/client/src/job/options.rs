@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use anthill_executor::step::MpiSupport;
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::placement::WorkloadClass;
 use anthill_protocol::job::resources::{Array, Dependency, Resources, Signal};
@@ -125,6 +126,9 @@ pub struct StepOptions {
     /// Inside a job, share CPUs with other steps instead of waiting for them
     #[arg(long)]
     pub overlap: bool,
+    /// How MPI's ranks find each other: pmix (the default, for any MPI), pmi2 (MPICH only) or none
+    #[arg(long, value_name = "KIND")]
+    pub mpi: Option<MpiSupport>,
 }
 
 impl JobOptions {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anthill_executor::attempt::job_dir::JobDir;
 use anthill_executor::step::{
-    JobRoute, SrunContext, Step, StepControl, StepKind, StepRequest, StepResult,
+    JobRoute, MpiSupport, SrunContext, Step, StepControl, StepKind, StepRequest, StepResult,
 };
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::Program;
@@ -164,9 +164,12 @@ pub async fn run_step(
         }
         StepKind::Single { terminal }
     } else {
-        if want.tasks.or(want.nodes).unwrap_or(route.tasks()) > 1 && uses_open_mpi(command) {
+        if options.mpi.is_some_and(|mpi| mpi != MpiSupport::Pmix)
+            && want.tasks.or(want.nodes).unwrap_or(route.tasks()) > 1
+            && uses_open_mpi(command)
+        {
             note(format_args!(
-                "anthill: warning: {0} uses Open MPI, so each task will run alone, as rank 0 of 1; start it with `mpirun {0}` instead",
+                "anthill: warning: {} uses Open MPI, whose ranks cannot find each other without --mpi=pmix",
                 command.display()
             ));
         }
@@ -181,6 +184,7 @@ pub async fn run_step(
         output: Box::new(BlockingFile(output.into())),
         errors: Box::new(BlockingFile(errors.into())),
         labels: options.label,
+        mpi: options.mpi,
         keeps_going: options.keep_going,
         srun,
     };
@@ -286,6 +290,7 @@ pub async fn remote_shell(arguments: Vec<OsString>) -> Result<ExitCode> {
         output: Box::new(io::stdout()),
         errors: Box::new(io::stderr()),
         labels: false,
+        mpi: None,
         keeps_going: false,
         srun: None,
     };

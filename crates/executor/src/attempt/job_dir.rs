@@ -25,6 +25,7 @@ use anthill_protocol::job::launch::{Launch, Layout};
 use anthill_protocol::job::slurm;
 use serde::{Deserialize, Serialize};
 
+use super::mpi_support::MpiSupport;
 use crate::os::paths::short_path;
 
 pub(crate) const JOB_DIR_VARIABLE: &str = "ANTHILL_JOB_DIR";
@@ -61,6 +62,8 @@ pub(crate) struct SpawnRequest {
     #[serde(rename = "seats")]
     pub(crate) cpu_slots: Vec<u32>,
     pub(crate) has_terminal: bool,
+    #[serde(default)]
+    pub(crate) mpi: MpiSupport,
     /// Whether the task is a daemon of `mpirun`. Signals sent to the job skip these.
     pub(crate) is_helper: bool,
     /// The step's number and command, for the job's timeline.

@@ -5,6 +5,7 @@ pub mod attempt_dir;
 pub mod environment;
 pub mod foreground;
 pub mod job_dir;
+pub(crate) mod mpi_support;
 
 use anthill_protocol::AttemptId;
 

@@ -87,7 +87,8 @@ fn records(values: &[(&str, Value)]) -> Vec<Info> {
 type Context = *mut c_void;
 type DoneCallback = Option<unsafe extern "C" fn(Status, Context)>;
 type Release = Option<unsafe extern "C" fn(Context)>;
-type DataCallback = Option<unsafe extern "C" fn(Status, *const u8, usize, Context, Release, Context)>;
+type DataCallback =
+    Option<unsafe extern "C" fn(Status, *const u8, usize, Context, Release, Context)>;
 type ExportCallback = unsafe extern "C" fn(Status, *const u8, usize, Context);
 
 enum Callback {
@@ -130,15 +131,33 @@ impl Completion {
 
 /// What libpmix asks of its host, or tells it.
 pub(crate) enum Upcall {
-    Connected { rank: u32 },
-    Finalized { rank: u32, completion: Completion },
-    Abort { rank: u32, exit_code: i32 },
+    Connected {
+        rank: u32,
+    },
+    Finalized {
+        rank: u32,
+        completion: Completion,
+    },
+    Abort {
+        rank: u32,
+        exit_code: i32,
+    },
     /// This node's members of a fence have all arrived. No `ranks` means every rank.
-    Fence { ranks: Vec<u32>, data: Vec<u8>, completion: Completion },
+    Fence {
+        ranks: Vec<u32>,
+        data: Vec<u8>,
+        completion: Completion,
+    },
     /// A rank here wants the data of a rank on another node.
-    Fetch { rank: u32, completion: Completion },
+    Fetch {
+        rank: u32,
+        completion: Completion,
+    },
     /// The result of [`Library::export`].
-    Exported { token: usize, data: Option<Vec<u8>> },
+    Exported {
+        token: usize,
+        data: Option<Vec<u8>>,
+    },
 }
 
 struct Host {
@@ -322,7 +341,7 @@ impl Library {
             Ok(Self {
                 namespace: padded(namespace),
                 version: function(handle, c"PMIx_Get_version")?,
-init: function(handle, c"PMIx_server_init")?,
+                init: function(handle, c"PMIx_server_init")?,
                 register_namespace: function(handle, c"PMIx_server_register_nspace")?,
                 register_client: function(handle, c"PMIx_server_register_client")?,
                 setup_fork: function(handle, c"PMIx_server_setup_fork")?,
@@ -373,7 +392,14 @@ init: function(handle, c"PMIx_server_init")?,
         let count = ranks.len() as c_int;
         // SAFETY: without a callback the call blocks, so its arguments outlive their use.
         let status = unsafe {
-            (self.register_namespace)(name, count, facts.as_mut_ptr(), facts.len(), None, null_mut())
+            (self.register_namespace)(
+                name,
+                count,
+                facts.as_mut_ptr(),
+                facts.len(),
+                None,
+                null_mut(),
+            )
         };
         check("PMIx_server_register_nspace", status)?;
         let uid = nix::unistd::geteuid().as_raw();
@@ -392,7 +418,9 @@ init: function(handle, c"PMIx_server_init")?,
     pub(crate) fn environment(&self, rank: u32) -> Result<Vec<String>, PmixError> {
         let mut next = null_mut();
         // SAFETY: libpmix takes a null list as an empty one, and replaces it.
-        check("PMIx_server_setup_fork", unsafe { (self.setup_fork)(&self.process(rank), &mut next) })?;
+        check("PMIx_server_setup_fork", unsafe {
+            (self.setup_fork)(&self.process(rank), &mut next)
+        })?;
         let mut variables = Vec::new();
         // SAFETY: the list holds C strings and ends with a null pointer. It is never freed.
         unsafe {

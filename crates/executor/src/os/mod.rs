@@ -4,6 +4,7 @@
 pub(crate) mod bpf;
 pub mod clock;
 pub mod descriptors;
+pub(crate) mod libpmix;
 pub(crate) mod log_file;
 pub mod paths;
 pub mod perf_event;

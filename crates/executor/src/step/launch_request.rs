@@ -3,11 +3,13 @@
 use anthill_protocol::job::pattern::{self, PatternVars};
 use anthill_protocol::job::slurm::SlurmCompat;
 
+use super::pmix::PmixOffer;
 use super::route::JobRoute;
 use super::step_launcher::{Step, StepKind};
 use super::wire::{NodePlacement, StartRequest};
 use crate::attempt::environment::{self, slurm};
 use crate::attempt::job_dir::SpawnRequest;
+use crate::attempt::mpi_support::MpiSupport;
 
 /// The extra details that a step of `srun` needs for its environment variables and file names.
 pub struct SrunContext {
@@ -32,13 +34,26 @@ impl SrunContext {
 }
 
 impl Step {
-    /// Builds the request for the tasks at `placements[number]`.
+    /// The protocols that a step of `size` tasks offers. Unless Slurm's variables tell it
+    /// otherwise, a lone Open MPI process needs no server, and without one it can spawn others.
+    pub(super) fn mpi_support(&self, size: usize) -> MpiSupport {
+        match (&self.kind, self.mpi) {
+            (StepKind::Ranks(_), Some(chosen)) => chosen,
+            (StepKind::Ranks(_), None) if size > 1 || self.srun.is_some() => MpiSupport::Pmix,
+            (StepKind::Ranks(_), None) => MpiSupport::Pmi,
+            _ => MpiSupport::None,
+        }
+    }
+
+    /// Builds the request for the tasks at `placements[number]`. `namespace` is set if the step
+    /// offers PMIx.
     pub(super) fn start_request(
         &self,
         route: &JobRoute,
         step: Option<u64>,
         placements: &[NodePlacement],
         number: usize,
+        namespace: Option<&str>,
     ) -> StartRequest {
         let tasks_at = |placements: &[NodePlacement]| {
             placements.iter().map(|placement| placement.cpu_slots.len()).sum::<usize>()
@@ -51,11 +66,12 @@ impl Step {
         let own = [
             (environment::STEP, step.unwrap_or(0) as usize),
             ("ANTHILL_SIZE", size),
-            ("PMI_SIZE", size),
             ("ANTHILL_LOCAL_SIZE", cpu_slots.len()),
             ("ANTHILL_NODE_RANK", number),
         ];
-        let own = own.into_iter().filter(|_| is_ranked);
+        let mpi = self.mpi_support(size);
+        let for_pmi = (mpi != MpiSupport::None).then_some(("PMI_SIZE", size));
+        let own = own.into_iter().chain(for_pmi).filter(|_| is_ranked);
         program
             .environment
             .extend(own.map(|(name, value)| (name.into(), value.to_string().into())));
@@ -71,6 +87,7 @@ impl Step {
             rank: is_ranked.then_some(rank),
             cpu_slots: if is_helper { Vec::new() } else { cpu_slots.clone() },
             has_terminal: terminal.is_some(),
+            mpi,
             is_helper,
             step: label.clone().filter(|_| !is_helper),
         });
@@ -86,6 +103,10 @@ impl Step {
             label_width: 0,
             first_number: None,
             files: Vec::new(),
+            pmix: namespace.map(|namespace| PmixOffer {
+                namespace: namespace.into(),
+                node: route.node(placements[number].share).to_string(),
+            }),
         };
         if let Some(srun) = &self.srun {
             let parts =

@@ -3,7 +3,8 @@
 //! The `step_launcher` runs in the command that the user typed. It reserves `cpu_slots` on the
 //! job's first node, and then connects to the `step_daemon` on each node. That daemon has the
 //! supervisor start each `task`, and relays its input and output. On its own node, the launcher
-//! does the daemon's work itself. The launcher also answers the tasks' `pmi` requests.
+//! does the daemon's work itself. The launcher also answers the tasks' `pmi` and
+//! `pmix` requests.
 //!
 //! All of this runs as the job's user. The messages are defined in `wire`.
 
@@ -13,6 +14,7 @@ mod launch_request;
 mod launcher_io;
 mod output_pump;
 mod pmi;
+mod pmix;
 mod route;
 mod running_step;
 pub mod step_daemon;
@@ -24,9 +26,11 @@ use anthill_protocol::Name;
 use anthill_protocol::encoding::disk::FileError;
 use anthill_transport::error::LinkError;
 
+pub use crate::attempt::mpi_support::{MpiSupport, UnknownMpiSupport};
 pub use crate::os::terminal::WindowSize;
 pub(crate) use cpu_slots::is_any_step_running;
 pub use launch_request::{SrunContext, is_per_task_pattern};
+pub use pmix::server as pmix_server;
 pub use route::{JobLease, JobRoute};
 pub use running_step::StepResult;
 pub use step_launcher::{Step, StepControl, StepKind};

@@ -12,12 +12,16 @@ use tokio::io::WriteHalf;
 use tokio::time::Instant;
 
 use super::pmi::{PmiResponse, PmiServer};
+use super::pmix::{PmixExchange, PmixOutcome, PmixRequest};
 use super::route::JobRoute;
 use super::wire::{FromDaemon, StepConnection, ToDaemon};
 use crate::os::signals;
 
 /// The time between SIGTERM and SIGKILL for the remaining tasks, after one has failed.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
+/// How long an abort through PMIx waits for another failure to be reported. Open MPI aborts when it
+/// loses a peer, and the peer's death is then the cause to name.
+const ABORT_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct StepResult {
@@ -37,6 +41,9 @@ pub(super) struct RunningStep<'a> {
     pub(super) route: &'a JobRoute,
     pub(super) parts: Vec<NodeTasks>,
     pub(super) pmi: PmiServer,
+    pub(super) pmix: PmixExchange,
+    /// The first abort through PMIx, with the time at which it takes effect.
+    pub(super) abort: Option<(Instant, StepResult)>,
     pub(super) is_ranked: bool,
     pub(super) keeps_going: bool,
     pub(super) takes_highest: bool,
@@ -79,6 +86,7 @@ impl RunningStep<'_> {
     pub(super) async fn on_message(&mut self, part: usize, message: Result<FromDaemon, LinkError>) {
         let NodeTasks { share, first_rank, running, .. } = self.parts[part];
         match message {
+            Ok(FromDaemon::Pmix(request)) => self.on_pmix_request(part, request).await,
             Ok(FromDaemon::Pmi { task, line }) => {
                 self.on_pmi_request(part, first_rank + task as u32, &line).await
             }
@@ -96,7 +104,9 @@ impl RunningStep<'_> {
             }
             _ => {}
         }
-        if let Some((part, rank)) = self.exited_rank.filter(|_| self.pmi.is_waiting()) {
+        if let Some((part, rank)) = self.exited_rank
+            && (self.pmi.is_waiting() || self.pmix.is_waiting_for(rank))
+        {
             self.end(self.rank_failure(
                 part,
                 rank,
@@ -105,6 +115,10 @@ impl RunningStep<'_> {
             ))
             .await;
         }
+    }
+
+    fn is_in_mpi(&self, rank: u32) -> bool {
+        self.pmi.is_active(rank) || self.pmix.is_active(rank)
     }
 
     async fn on_exit(&mut self, part: usize, rank: u32, status: ExitStatus) {
@@ -118,12 +132,12 @@ impl RunningStep<'_> {
             (Some(code @ 1..), _) => {
                 self.rank_failure(part, rank, code, &format!("exited with code {code}"))
             }
-            _ if self.is_ranked && self.pmi.is_active(rank) => {
+            _ if self.is_ranked && self.is_in_mpi(rank) => {
                 self.rank_failure(part, rank, 1, "exited without calling MPI_Finalize")
             }
             _ => return self.exited_rank = Some((part, rank)),
         };
-        if self.keeps_going && !self.pmi.is_active(rank) {
+        if self.keeps_going && !self.is_in_mpi(rank) {
             self.exited_rank = Some((part, rank));
             let counts = self.takes_highest && !self.is_ending;
             self.failure.take_if(|first| counts && first.exit_code < failure.exit_code);
@@ -142,16 +156,43 @@ impl RunningStep<'_> {
                     self.send(part, &ToDaemon::Pmi { task, line }).await;
                 }
             }
-            PmiResponse::Abort { exit_code } => {
-                let status = Some(exit_code & 0xff).filter(|&code| code > 0).unwrap_or(1);
-                self.end(self.rank_failure(
-                    part,
-                    rank,
-                    status,
-                    &format!("called MPI_Abort with code {exit_code}"),
-                ))
-                .await;
+            PmiResponse::Abort { exit_code } => self.end(self.aborted(part, rank, exit_code)).await,
+        }
+    }
+
+    fn aborted(&self, part: usize, rank: u32, exit_code: i32) -> StepResult {
+        let status = Some(exit_code & 0xff).filter(|&code| code > 0).unwrap_or(1);
+        self.rank_failure(part, rank, status, &format!("called MPI_Abort with code {exit_code}"))
+    }
+
+    async fn on_pmix_request(&mut self, part: usize, request: PmixRequest) {
+        match self.pmix.handle_request(part, request) {
+            PmixOutcome::Replies(replies) => {
+                for (part, reply) in replies {
+                    self.send(part, &ToDaemon::Pmix(reply)).await;
+                }
             }
+            PmixOutcome::Abort { rank, exit_code } => {
+                let result = self.aborted(part, rank, exit_code);
+                self.abort.get_or_insert((Instant::now() + ABORT_DELAY, result));
+            }
+            // Without a server, each of several ranks would go on as rank 0 of 1.
+            PmixOutcome::Failed(why) if self.is_ranked => {
+                let node = self.route.node(self.parts[part].share);
+                let reason = Some(format!("PMIx failed on {node}: {why}"));
+                self.end(StepResult { exit_code: 1, reason }).await;
+            }
+            PmixOutcome::Failed(_) => {}
+        }
+    }
+
+    pub(super) fn abort_at(&self) -> Option<Instant> {
+        self.abort.as_ref().map(|(at, _)| *at)
+    }
+
+    pub(super) async fn finish_abort(&mut self) {
+        if let Some((_, result)) = self.abort.take() {
+            self.end(result).await;
         }
     }
 }

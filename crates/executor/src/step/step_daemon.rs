@@ -23,6 +23,7 @@ use tokio::time::{sleep, timeout};
 
 use super::StepError;
 use super::cpu_slots::CpuSlotLease;
+use super::pmix::PmixGateway;
 use super::task::{OutputFiles, Task};
 use super::wire::{
     DaemonRequest, FromDaemon, SlotReply, StartRequest, StepConnection, StepExit, StepRequest,
@@ -33,8 +34,8 @@ use crate::os::terminal;
 
 /// The most connections that may be waiting to authenticate. Anyone can connect, so such
 /// connections are limited both in number and in time.
-const MAX_HANDSHAKES: usize = 256;
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+pub(super) const MAX_HANDSHAKES: usize = 256;
+pub(super) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long an attached job waits for the command that submitted it.
 const OWNER_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_REASON_CHARS: usize = 1000;
@@ -251,8 +252,13 @@ async fn run_tasks(
     let mut tasks = JoinSet::new();
     let mut handles = Vec::new();
     let mut files = OutputFiles::default();
+    // A node that cannot listen on loopback can still run steps that are not MPI.
+    let pmix = match &start.pmix {
+        Some(offer) => PmixGateway::open(offer, &start.program, up.clone()).await.ok(),
+        None => None,
+    };
     for number in 0..start.tasks.len() {
-        match Task::start(dir, start, number, &mut files) {
+        match Task::start(dir, start, number, &mut files, pmix.as_ref()) {
             Ok((task, handle)) => {
                 tasks.spawn(task.relay(up.clone()));
                 handles.push(handle);
@@ -291,6 +297,11 @@ async fn run_tasks(
                         let _ = handle.supervisor.write_u8(number).await;
                     }
                 }
+                ToDaemon::Pmix(reply) => {
+                    if let Some(pmix) = &pmix {
+                        pmix.send(reply);
+                    }
+                }
                 ToDaemon::Pmi { task, line: connection } => {
                     if let Some(pmi) = handles.get_mut(task).and_then(|handle| handle.pmi.as_mut())
                     {
@@ -301,8 +312,16 @@ async fn run_tasks(
         }
     };
     let report = async {
-        while let Some(events) = events.recv().await {
-            link::send(&mut to_step_launcher, &events).await?;
+        let mut running = start.tasks.len();
+        while let Some(event) = events.recv().await {
+            if matches!(event, FromDaemon::Exit { .. }) {
+                running -= 1;
+                // The last exit may end the job, so PMIx's server must remove its files first.
+                if let Some(pmix) = pmix.as_ref().filter(|_| running == 0) {
+                    pmix.stop().await;
+                }
+            }
+            link::send(&mut to_step_launcher, &event).await?;
         }
         std::future::pending().await
     };

@@ -18,12 +18,14 @@ use super::StepError;
 use super::launch_request::{SrunContext, is_per_task_pattern};
 use super::launcher_io::{LauncherEvent, read_input, read_node_messages, write_output};
 use super::pmi::PmiServer;
+use super::pmix::{PmixExchange, PmixOffer};
 use super::route::JobRoute;
 use super::running_step::{NodeTasks, RunningStep, StepResult};
 use super::wire::{
     DaemonRequest, FromDaemon, NodePlacement, SlotReply, StepExit, StepRequest, ToDaemon,
 };
 use crate::attempt::environment;
+use crate::attempt::mpi_support::MpiSupport;
 use crate::os::log_file::open_log;
 use crate::os::terminal::WindowSize;
 
@@ -46,6 +48,8 @@ pub struct Step {
     pub output: Box<dyn Write + Send>,
     pub errors: Box<dyn Write + Send>,
     pub labels: bool,
+    /// The start-up protocols that the user chose for the ranks, if any.
+    pub mpi: Option<MpiSupport>,
     /// Whether the other tasks continue when one fails.
     pub keeps_going: bool,
     /// Set for a step of `srun`. The program's I/O file names then apply, and the step's exit code
@@ -158,11 +162,13 @@ impl Step {
         let counts: Vec<u32> =
             placements.iter().map(|placement| placement.cpu_slots.len() as u32).collect();
         let size = counts.iter().sum::<u32>() as usize;
+        let offers_pmix = self.mpi_support(size) == MpiSupport::Pmix;
+        let namespace = offers_pmix.then(PmixOffer::new_namespace).transpose()?;
         let mut next_rank = 0;
         let calls = placements.iter().enumerate().map(|(number, &NodePlacement { share, .. })| {
             let first_rank = next_rank;
             next_rank += counts[number];
-            let start = self.start_request(route, step, &placements, number);
+            let start = self.start_request(route, step, &placements, number, namespace.as_deref());
             let running = start.tasks.len();
             async move {
                 let (reader, connection) = tokio::io::split(
@@ -197,10 +203,13 @@ impl Step {
         }
 
         let name = format!("anthill-{}-{}", route.layout.attempt, step.unwrap_or(0));
+        let nodes = placements.iter().map(|placement| route.node(placement.share).to_string());
         let mut running = RunningStep {
             route,
             parts,
             pmi: PmiServer::new(name, &counts),
+            pmix: PmixExchange::new(nodes.zip(counts).collect()),
+            abort: None,
             is_ranked: matches!(kind, StepKind::Ranks(_)) && size > 1,
             keeps_going,
             takes_highest: srun.is_some(),
@@ -223,12 +232,16 @@ impl Step {
                     StepControl::Resize(size) => running.send(0, &ToDaemon::Resize(size)).await,
                     StepControl::Stop(result) => running.end(result).await,
                 },
+                () = sleep_until(running.abort_at().unwrap_or_else(Instant::now)), if running.abort.is_some() => {
+                    running.finish_abort().await;
+                }
                 () = sleep_until(running.kill_at.unwrap_or_else(Instant::now)), if running.kill_at.is_some() => {
                     running.kill_at = None;
                     running.signal(SIGKILL).await;
                 }
             }
         }
+        running.finish_abort().await;
         drop((listeners, output_sender, events));
         let unwritten =
             writer.await.ok().flatten().filter(|error| error.kind() != ErrorKind::BrokenPipe);

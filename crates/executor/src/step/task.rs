@@ -19,8 +19,10 @@ use tokio::sync::{mpsc, watch};
 use super::channel::Channel;
 use super::output_pump::{OutputPump, pause_after_end};
 use super::pmi;
+use super::pmix::PmixGateway;
 use super::wire::{FromDaemon, StartRequest};
 use crate::attempt::job_dir::{JobDir, SupervisorRequest};
+use crate::attempt::mpi_support::MpiSupport;
 use crate::os::log_file::open_log;
 use crate::os::{descriptors, terminal};
 
@@ -69,15 +71,18 @@ impl Task {
         start: &StartRequest,
         number: usize,
         files: &mut OutputFiles,
+        pmix: Option<&PmixGateway>,
     ) -> io::Result<(Self, TaskHandle)> {
         let spawn = &start.tasks[number];
         let mut program = start.program.clone();
+        let has_pmi = spawn.rank.is_some() && spawn.mpi != MpiSupport::None;
         if let Some(rank) = spawn.rank {
-            let own =
-                [("ANTHILL_RANK", rank), ("PMI_RANK", rank), ("ANTHILL_LOCAL_RANK", number as u32)];
+            let own = [("ANTHILL_RANK", rank), ("ANTHILL_LOCAL_RANK", number as u32)];
+            let own = own.into_iter().chain(has_pmi.then_some(("PMI_RANK", rank)));
             program
                 .environment
                 .extend(own.map(|(name, value)| (name.into(), value.to_string().into())));
+            program.environment.extend(pmix.into_iter().flat_map(|pmix| pmix.variables(rank)));
         }
         if let Some(first) = start.first_number {
             let own = [("SLURM_PROCID", first + number as u32), ("SLURM_LOCALID", number as u32)];
@@ -120,7 +125,7 @@ impl Task {
             }
         }
         let mut pmi = None;
-        if spawn.rank.is_some() {
+        if has_pmi {
             let (ours, its) = std::os::unix::net::UnixStream::pair()?;
             theirs.push(its.into());
             pmi = Some(into_async(ours)?);

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::pmix::{PmixOffer, PmixReply, PmixRequest};
 use crate::attempt::job_dir::SpawnRequest;
 use crate::os::terminal::WindowSize;
 
@@ -81,6 +82,8 @@ pub(super) struct StartRequest {
     pub(super) first_number: Option<u32>,
     /// For each task, the files that its output and errors are written to instead of the launcher.
     pub(super) files: Vec<[Option<String>; 2]>,
+    #[serde(default)]
+    pub(super) pmix: Option<PmixOffer>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -90,6 +93,8 @@ pub(super) enum ToDaemon {
     Input(Bytes),
     Signal(u8),
     Resize(WindowSize),
+    /// Sent only to a daemon that has sent [`FromDaemon::Pmix`], which an older one never does.
+    Pmix(PmixReply),
     Pmi {
         task: usize,
         line: String,
@@ -103,6 +108,7 @@ pub(super) enum FromDaemon {
         bytes: Bytes,
     },
     InputTaken,
+    Pmix(PmixRequest),
     Pmi {
         task: usize,
         line: String,

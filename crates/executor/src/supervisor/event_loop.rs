@@ -304,7 +304,8 @@ impl<'a> EventLoop<'a> {
                         continue;
                     };
                     tracing::debug!(%pid, rank = ?spawn.rank, "started a task");
-                    self.recorder.task_started(pid, spawn.rank, spawn.step.as_deref());
+                    let rank = spawn.rank.map(|rank| (rank, spawn.mpi));
+                    self.recorder.task_started(pid, rank, spawn.step.as_deref());
                     self.tasks.add(pid, &spawn, caller);
                     let now = *self.newest_task_at.insert(Instant::now());
                     self.next_check = self.next_check.min(now + MIN_CHECK_INTERVAL);

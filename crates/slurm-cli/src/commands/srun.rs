@@ -2,6 +2,7 @@
 //! foreground.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::process::ExitCode;
 
 use anthill_client::client::Client;
@@ -39,6 +40,7 @@ const INHERITED: [(&str, &str); 4] = [
 /// Options that apply only to a new job. A step inherits these from its job.
 const JOB_ONLY_OPTIONS: &str = "account begin comment constraint cpus-per-gpu dependency hold job-name \
     mail-type mail-user mem mem-per-cpu mem-per-gpu nice ntasks-per-gpu partition reservation signal";
+const MPI_LIST: &str = "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix\n";
 
 fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
     std::env::var(name).ok()?.parse().ok()
@@ -116,14 +118,6 @@ fn step_size(job_args: &JobArgs, layout: &Layout) -> Result<StepRequest, UsageEr
 }
 
 fn check_step_options(job_args: &JobArgs, is_daemon: bool) -> Result<(), UsageError> {
-    if let Some(option) =
-        job_args.get("mpi").filter(|it| !["none", "pmi", "pmi1", "pmi2"].contains(&it.text()))
-    {
-        job_args.warn(
-            option,
-            "tasks get PMI-1, which suits MPICH; start Open MPI's programs with mpirun",
-        );
-    }
     let is_ours = |kind: String| ["q", "quiet", "cores", "threads", "rank"].contains(&&*kind);
     if let Some(option) =
         job_args.get("cpu-bind cpu_bind").filter(|it| !is_daemon && !it.list().all(is_ours))
@@ -152,6 +146,10 @@ fn check_step_options(job_args: &JobArgs, is_daemon: bool) -> Result<(), UsageEr
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode> {
     let (typed, command) = getopt::read(TABLES, args, true, "")?;
+    if typed.iter().any(|option| option.name == "mpi" && option.text() == "list") {
+        std::io::stdout().write_all(MPI_LIST.as_bytes())?;
+        return Ok(ExitCode::SUCCESS);
+    }
     let name = command.first().context(UsageError("no command was given".into()))?;
     let name = anthill_protocol::job::program_name(&name.to_string_lossy()).to_owned();
     let is_inside = JobDir::current().is_some() || std::env::var_os("SLURM_JOB_ID").is_some();
@@ -186,6 +184,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
         user: variable("SLURM_JOB_USER").unwrap_or_else(current_user_name),
     };
     let options = StepOptions {
+        mpi: job_args.get("mpi").map(|option| option.read(str::parse)).transpose()?,
         label: job_args.get("label").is_some(),
         keep_going: job_args.get("kill-on-bad-exit").is_none_or(|option| option.text() == "0"),
         overlap: false,

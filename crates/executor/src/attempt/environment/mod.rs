@@ -24,12 +24,19 @@ type Variables = Vec<(&'static str, OsString)>;
 /// Variables specific to one job, node or task, which a job or step started from inside a job does
 /// not inherit. The same goes for any variable that starts with `ANTHILL_` and one of the
 /// [`TASK_VARIABLE_PREFIXES`].
-const NOT_INHERITED: [&str; 12] = [
+const NOT_INHERITED: &[&str] = &[
     "TMPDIR",
     CUDA,
     "PMI_FD",
     "PMI_RANK",
     "PMI_SIZE",
+    "PMIX_NAMESPACE",
+    "PMIX_RANK",
+    "PMIX_HOSTNAME",
+    "PMIX_SECURITY_MODE",
+    "PMIX_GDS_MODULE",
+    "PMIX_BFROP_BUFFER_TYPE",
+    "OMPI_MCA_schizo",
     "HYDRA_LAUNCHER",
     "HYDRA_LAUNCHER_EXEC",
     "HYDRA_HOST_FILE",
@@ -57,6 +64,7 @@ pub fn own_environment() -> Vec<(OsString, OsString)> {
     let is_ours = |name: &str| {
         let own = name.strip_prefix("ANTHILL_");
         NOT_INHERITED.contains(&name)
+            || name.starts_with("PMIX_SERVER_URI")
             || own.is_some_and(|own| {
                 TASK_VARIABLE_PREFIXES.iter().any(|start| own.starts_with(start))
             })

@@ -15,7 +15,10 @@ const PIECE_BYTES: usize = 1 << 20;
 pub(in crate::step) enum PmixOutcome {
     /// Messages to send, each with the index of the node that it is for.
     Replies(Vec<(usize, PmixReply)>),
-    Abort { rank: u32, exit_code: i32 },
+    Abort {
+        rank: u32,
+        exit_code: i32,
+    },
     Failed(String),
 }
 
@@ -74,14 +77,21 @@ impl PmixExchange {
     pub(in crate::step) fn is_waiting_for(&self, rank: u32) -> bool {
         let is_missed = !self.active.is_empty() && !self.joined.contains(&rank);
         is_missed
-            || self.fences.keys().any(|ranks| ranks.is_empty() || ranks.binary_search(&rank).is_ok())
+            || self
+                .fences
+                .keys()
+                .any(|ranks| ranks.is_empty() || ranks.binary_search(&rank).is_ok())
     }
 
     fn node_of(&self, rank: u32) -> Option<usize> {
         Some(self.ends.partition_point(|&end| end <= rank)).filter(|&node| node < self.ends.len())
     }
 
-    pub(in crate::step) fn handle_request(&mut self, node: usize, request: PmixRequest) -> PmixOutcome {
+    pub(in crate::step) fn handle_request(
+        &mut self,
+        node: usize,
+        request: PmixRequest,
+    ) -> PmixOutcome {
         PmixOutcome::Replies(match request {
             PmixRequest::Started => {
                 let layout = PmixReply::Layout { nodes: self.nodes.clone(), node };
@@ -98,7 +108,9 @@ impl PmixExchange {
                 self.active.remove(&rank);
                 answer(node, call, Some(Bytes::new()))
             }
-            PmixRequest::Abort { rank, exit_code } => return PmixOutcome::Abort { rank, exit_code },
+            PmixRequest::Abort { rank, exit_code } => {
+                return PmixOutcome::Abort { rank, exit_code };
+            }
             PmixRequest::Fence { call, ranks, data } => {
                 self.fence_bytes += data.len();
                 if self.fence_bytes > MAX_FENCE_BYTES {
@@ -123,7 +135,8 @@ impl PmixExchange {
     ) -> Vec<(usize, PmixReply)> {
         ranks.sort_unstable();
         ranks.dedup();
-        let members: BTreeSet<usize> = ranks.iter().filter_map(|&rank| self.node_of(rank)).collect();
+        let members: BTreeSet<usize> =
+            ranks.iter().filter_map(|&rank| self.node_of(rank)).collect();
         let expected = if ranks.is_empty() { self.nodes.len() } else { members.len() };
         let mut arrivals = self.fences.remove(&ranks).unwrap_or_default();
         arrivals.entry(node).or_default().push_back((call, data));
@@ -143,7 +156,10 @@ impl PmixExchange {
         }
         self.fence_bytes -= joined.len();
         let joined = Bytes::from(joined);
-        calls.into_iter().flat_map(|(node, call)| answer(node, call, Some(joined.clone()))).collect()
+        calls
+            .into_iter()
+            .flat_map(|(node, call)| answer(node, call, Some(joined.clone())))
+            .collect()
     }
 
     fn fetch(&mut self, node: usize, call: usize, rank: u32) -> Vec<(usize, PmixReply)> {
@@ -252,7 +268,9 @@ mod tests {
         assert_eq!(replies(large).len(), 3);
         let piece = Bytes::from(vec![0; PIECE_BYTES]);
         for call in 0..256 {
-            assert!(replies(exchange.handle_request(0, fence(call, &[], piece.clone()))).is_empty());
+            assert!(
+                replies(exchange.handle_request(0, fence(call, &[], piece.clone()))).is_empty()
+            );
         }
         assert!(matches!(exchange.handle_request(0, fence(256, &[], "x")), PmixOutcome::Failed(_)));
     }

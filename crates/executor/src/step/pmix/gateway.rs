@@ -57,7 +57,9 @@ impl PmixGateway {
         let (replies, from_launcher) = mpsc::channel(MAX_REPLIES);
         let (stop, stopped) = watch::channel(());
         let environment = program.environment.iter().filter(|(name, _)| {
-            SERVER_VARIABLES.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
+            SERVER_VARIABLES
+                .iter()
+                .any(|start| name.as_encoded_bytes().starts_with(start.as_bytes()))
         });
         let relay = Relay {
             offer: offer.clone(),

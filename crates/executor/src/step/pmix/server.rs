@@ -66,8 +66,9 @@ fn text(text: &str) -> Value {
 /// Each node's ranks, in the form `0,1;2,3`.
 fn rank_map(nodes: &[(String, u32)]) -> String {
     let mut ranks = (0_u32..).map(|rank| rank.to_string());
-    let lists =
-        nodes.iter().map(|(_, count)| Vec::from_iter(ranks.by_ref().take(*count as usize)).join(","));
+    let lists = nodes
+        .iter()
+        .map(|(_, count)| Vec::from_iter(ranks.by_ref().take(*count as usize)).join(","));
     lists.collect::<Vec<_>>().join(";")
 }
 

@@ -26,6 +26,7 @@ use procfs::process::Stat;
 
 use super::profiler_process::Command;
 use crate::attempt::attempt_dir::AttemptDir;
+use crate::attempt::mpi_support::MpiSupport;
 use crate::containment::Cgroup;
 use crate::usage::job_meter::run_throttled;
 use oom::OomDetector;
@@ -276,9 +277,14 @@ impl<'a> ProfileRecorder<'a> {
 
     /// Records the start of a task. A step lasts from the start of its first task on this node to
     /// the end of its last.
-    pub(super) fn task_started(&mut self, pid: Pid, rank: Option<u32>, step: Option<&str>) {
-        if let Some(rank) = rank {
-            self.ranks.add_task(pid.as_raw(), rank);
+    pub(super) fn task_started(
+        &mut self,
+        pid: Pid,
+        rank: Option<(u32, MpiSupport)>,
+        step: Option<&str>,
+    ) {
+        if let Some((rank, mpi)) = rank {
+            self.ranks.add_task(pid.as_raw(), rank, mpi);
         }
         self.changed_at = Instant::now();
         if self.scanned_at.is_none() {

@@ -13,6 +13,7 @@ use anthill_protocol::job::attempt_profile::{MpiFamily, RankUsage};
 use anthill_protocol::job::slurm::{MPI_DAEMONS, MPI_LAUNCHERS};
 use procfs::process::Stat;
 
+use crate::attempt::mpi_support::MpiSupport;
 use crate::os::process::ReapedChild;
 
 /// The environment variables that hold a rank, each with the MPI family whose launcher sets it.
@@ -81,15 +82,18 @@ impl RankTracker {
         })
     }
 
-    pub(super) fn add_task(&mut self, pid: i32, rank: u32) {
+    pub(super) fn add_task(&mut self, pid: i32, rank: u32, mpi: MpiSupport) {
         let usage = RankUsage { rank, ..RankUsage::default() };
         self.roots.insert(pid, RankRoot { usage, started: None, is_task: true, pidfd: None });
-        self.note_launcher(rank, MpiFamily::Mpich);
+        self.note_launcher(rank, |family| mpi.serves(family));
     }
 
-    fn note_launcher(&mut self, rank: u32, launcher: MpiFamily) {
+    fn note_launcher(&mut self, rank: u32, serves: impl Fn(MpiFamily) -> bool) {
         if self.launchers.len() < MAX_RANKS || self.launchers.contains_key(&rank) {
-            self.launchers.entry(rank).or_default()[launcher as usize] = true;
+            let served = self.launchers.entry(rank).or_default();
+            for family in [MpiFamily::Mpich, MpiFamily::OpenMpi] {
+                served[family as usize] |= serves(family);
+            }
         }
     }
 
@@ -146,10 +150,7 @@ impl RankTracker {
                         self.unranked.insert(key);
                         continue;
                     };
-                    let any = [MpiFamily::Mpich, MpiFamily::OpenMpi].into_iter();
-                    for launcher in any.filter(|&one| launcher.is_none_or(|known| known == one)) {
-                        self.note_launcher(rank, launcher);
-                    }
+                    self.note_launcher(rank, |one| launcher.is_none_or(|known| known == one));
                     let usage = RankUsage { rank, ..RankUsage::default() };
                     let pidfd = tree::pidfd(pid);
                     self.roots.insert(
@@ -251,7 +252,7 @@ mod tests {
         let mut ranks = RankTracker::default();
         let usage = RankUsage { rank: 7, cpu_seconds: 50.0, ..RankUsage::default() };
         ranks.roots.insert(pid, RankRoot { usage, started: Some(0), is_task: false, pidfd: None });
-        ranks.note_launcher(7, MpiFamily::Mpich);
+        ranks.note_launcher(7, |_| true);
 
         let seen = [(); 2].map(|()| rank_of(&mut ranks, &supervisor, pid));
         supervisor.wait().expect("it ends");

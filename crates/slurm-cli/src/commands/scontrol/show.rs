@@ -254,7 +254,7 @@ pub(super) async fn config(client: &Client) -> Result<Vec<String>> {
         ("KillWait", "5 sec".into()),
         ("MaxArraySize", (Array::MAX_TASKS as u32 + 1).min(JobId::MAX_INDEX).to_string()),
         ("MinJobAge", format!("{MIN_JOB_AGE_SECONDS} sec")),
-        ("MpiDefault", "pmi2".into()),
+        ("MpiDefault", "pmix".into()),
         ("SchedulerType", "sched/backfill".into()),
         ("SelectType", "select/cons_tres".into()),
         ("SelectTypeParameters", "CR_CPU_MEMORY".into()),
