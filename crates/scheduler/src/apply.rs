@@ -34,6 +34,7 @@ impl Scheduler {
             }
             Event::Rule(rule_change) => {
                 reply = transition.state.change_rules(rule_change).map(|()| None);
+                transition.update_ledgers();
                 transition.resend_active_reservations();
             }
             Event::Reserve { request, user, reservation_request, guest_uids, role } => {

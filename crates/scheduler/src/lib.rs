@@ -11,6 +11,7 @@
 //!
 //! - `state`: the replicated state (jobs, nodes and their calendars, accounting, reservations) and
 //!   the events that change it. The other folders add methods to these types.
+//! - `budgets`: charges jobs and reservations to their accounts, and works out the balances.
 //! - `jobs`: a job's life, from admission through its attempts to its end.
 //! - `reservations`: validation, limits, lifecycle, maintenance and job deadlines.
 //! - `planner`: priorities, placement, backfill, preemption, pending reasons and forecasts.
@@ -22,6 +23,7 @@
 //! When Slurm schedules the cluster, nothing is planned and the state only mirrors Slurm's.
 
 mod apply;
+mod budgets;
 mod external;
 mod jobs;
 mod planner;

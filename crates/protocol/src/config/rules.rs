@@ -77,6 +77,8 @@ pub enum RuleChange {
     Policy(QueuePolicy),
     Partition(String, Option<Partition>),
     Account(String, Option<Account>),
+    /// Replaces an account's members, on behalf of one of its managers.
+    Members(String, BTreeSet<String>),
     User(String, Option<Limits>),
     Qos(String, Option<Qos>),
     License(String, Option<License>),
@@ -125,6 +127,8 @@ pub struct QueuePolicy {
     pub booking_horizon_seconds: Option<u64>,
     /// How long a framework may keep an offer.
     pub offer_seconds: u64,
+    /// Whether users see each other's unfinished jobs, without their private details.
+    pub public_queue: bool,
 }
 
 /// What happens to a user who uses resources that another has reserved, or who stays after their
@@ -155,6 +159,7 @@ impl Default for QueuePolicy {
             max_reservation_seconds: Some(7 * DAY),
             booking_horizon_seconds: Some(180 * DAY),
             offer_seconds: 30,
+            public_queue: true,
         }
     }
 }

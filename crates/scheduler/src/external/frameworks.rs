@@ -99,7 +99,7 @@ impl Transition<'_> {
     }
 
     /// Submits a task and starts it at once. If the offered resources have been taken since the
-    /// offer, the task waits in the queue.
+    /// offer, or its budget cannot cover it, the task waits in the queue.
     fn launch(&mut self, framework: RandomId, task_launch: TaskLaunch) -> Option<()> {
         let TaskLaunch { id, launch, node, mut spec, origin } = task_launch;
         let own =
@@ -125,7 +125,8 @@ impl Transition<'_> {
         let task = Task { launch, job, node: node.clone(), end };
         self.state.frameworks.get_mut(&framework)?.tasks.insert(id.clone(), task);
         self.state.jobs.get_mut(&job?)?.task = Some((framework, id).into());
-        self.try_start(start(job?));
+        let covered = self.state.affordable(vec![start(job?)], self.stamp.at).pop()?;
+        self.try_start(covered);
         Some(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anthill_protocol::config::rules::{Account, DEFAULT, HeldResources, Partition};
+use anthill_protocol::config::rules::{Account, HeldResources, Partition};
 use anthill_protocol::config::settings::SchedulerMode;
 use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::{JobSpec, MAX_ARGUMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES};
@@ -174,14 +174,12 @@ impl Scheduler {
         })
     }
 
-    /// Resolves the account for a job. If none is named, this is the first account that lists the
-    /// user, or else the default account.
+    /// Resolves the account for a job. If none is named, this is the user's default account.
     pub(crate) fn account_for(&self, user: &str, named: &str) -> Result<String, ApiError> {
         let all = &self.rules.accounts;
-        let is_open = |account: &Account| account.users.is_empty() || account.users.contains(user);
-        let own = || all.iter().find(|(_, account)| account.users.contains(user));
+        let is_open = |account: &Account| account.is_open_to(user);
         let name = match named {
-            "" => own().map_or(DEFAULT, |(name, _)| name),
+            "" => self.rules.default_account(user),
             named => named,
         };
         ensure(all.get(name).is_some_and(is_open), || {

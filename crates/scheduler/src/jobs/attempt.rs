@@ -50,7 +50,7 @@ impl Transition<'_> {
         for (attempt, node) in owner_suspensions.iter() {
             self.suspend_for_owner(*attempt, node);
         }
-        for start in starts {
+        for start in self.state.affordable(starts, self.stamp.at) {
             self.try_start(start);
         }
         for attempt in resumes {
@@ -230,9 +230,14 @@ impl Transition<'_> {
         }
     }
 
-    /// Starts (`sign` = 1) or stops (`sign` = -1) counting the job's CPUs toward its owner's usage.
-    /// Jobs in a reservation are skipped, because the reservation is charged instead.
+    /// Starts (`sign` = 1) or stops (`sign` = -1) counting the job's CPUs toward its owner's usage
+    /// and its account's budget. Jobs in a reservation are skipped, because the reservation is charged instead.
     pub(crate) fn charge(&mut self, id: JobId, sign: i64) {
+        if sign > 0 {
+            self.open_charge(id);
+        } else {
+            self.close_charge(id);
+        }
         let job = &self.state.jobs[&id];
         let half_life = self.state.rules.policy.half_life_seconds;
         if job.record.resources.reservation.is_some() {
@@ -451,6 +456,10 @@ impl Transition<'_> {
             Some(StopReason::Expired(of)) => {
                 outcome.state = JobState::Timeout;
                 outcome.reason = Some(format!("its reservation, {of}, ended"));
+            }
+            Some(StopReason::OutOfBudget) => {
+                outcome.state = JobState::Timeout;
+                outcome.reason = Some("its account's budget ran out".into());
             }
             Some(StopReason::Cancel { by }) => {
                 outcome.state = JobState::Cancelled;

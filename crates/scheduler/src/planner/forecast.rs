@@ -161,7 +161,8 @@ impl Forecast {
     fn pass_cost(&self) -> usize {
         let Scheduler { jobs, nodes, accounting, .. } = &self.scheduler;
         let bookings: usize = nodes.values().map(|node| node.bookings.len()).sum();
-        PASS_OVERHEAD + jobs.len() + nodes.len() + bookings + accounting.associations.len()
+        let owners = accounting.associations.len() + accounting.ledgers.len();
+        PASS_OVERHEAD + jobs.len() + nodes.len() + bookings + owners
     }
 
     fn apply(&mut self, event: Event) {
@@ -210,6 +211,7 @@ impl Forecast {
             ends_ms.push(entry.occupancy.certain_until_ms);
             let changes_at_ms = match reason {
                 Some(WaitReason::Begin(at) | WaitReason::Preference(at)) => at.as_millisecond(),
+                Some(WaitReason::Budget { retry_at_ms }) => retry_at_ms,
                 _ => NEVER,
             };
             for at_ms in [changes_at_ms, end_time_ms(entry.since_ms, Some(overdue_seconds))] {
@@ -257,7 +259,8 @@ impl Forecast {
     fn next_instant(&self) -> Option<Timestamp> {
         let wakeup_ms = self.wakeups_ms.range(self.now.as_millisecond() + 1..).next().copied();
         let ends_ms = self.scheduler.jobs.values().map(completes_at_ms);
-        Timestamp::from_millisecond(ends_ms.chain(wakeup_ms).min()?).ok()
+        let exhaustion_ms = self.scheduler.next_exhaustion_ms(self.now.as_millisecond());
+        Timestamp::from_millisecond(ends_ms.chain(wakeup_ms).chain(exhaustion_ms).min()?).ok()
     }
 }
 

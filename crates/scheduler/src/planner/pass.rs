@@ -10,6 +10,7 @@ use jiff::Timestamp;
 
 use super::free_capacity::{Claim, FreeCapacity};
 use super::priority::{ActiveOwners, QueueEntry};
+use crate::budgets::balance::Balances;
 use crate::state::calendar::Occupancy;
 use crate::state::demand::{Amount, Arrangement, Demand};
 use crate::state::event::{Plan, Start};
@@ -58,6 +59,9 @@ pub(crate) struct SchedulingPass<'a> {
     now_ms: i64,
     pub(crate) capacity: FreeCapacity<'a>,
     owners: ActiveOwners,
+    balances: Balances,
+    /// The CPUs of the smallest node, which is the least that an exclusive job holds on each.
+    smallest_node_cpus: u32,
     /// The number of tasks of each array that this pass starts.
     started: HashMap<JobId, u32>,
     /// Jobs that did not fit. Free capacity only shrinks during a pass, so no larger or longer job
@@ -93,11 +97,14 @@ impl<'a> SchedulingPass<'a> {
         let owners = ActiveOwners::new(scheduler, now_ms);
         let entries = scheduler.queue_order(&owners, now_ms);
         let preemptible = partitions.clone().filter(|one| one.preemption != Preemption::Off);
+        let node_cpus = scheduler.nodes.values().map(|node| node.inventory.offered_cpus);
         let mut pass = Self {
             scheduler,
             now_ms,
             capacity: FreeCapacity::new(scheduler, live, now_ms),
             owners,
+            balances: scheduler.balances(now_ms),
+            smallest_node_cpus: node_cpus.min().unwrap_or(0),
             started: HashMap::new(),
             unplaced: Vec::new(),
             unsatisfiable: Vec::new(),
@@ -191,6 +198,11 @@ impl<'a> SchedulingPass<'a> {
                 self.owners.set_aside(entry.association, demand.min_cpus(), demand.min_gpus());
             }
             return Err(Some(limit));
+        }
+        if let Some(reason) =
+            self.budget_wait_reason(entry, || demand.min_amount(self.smallest_node_cpus))
+        {
+            return Err(Some(reason));
         }
         if self.plan.starts.len() == MAX_STARTS || self.capacity.is_over_budget() {
             return Err(None);
@@ -293,6 +305,19 @@ impl<'a> SchedulingPass<'a> {
         self.owners.exceeded_limit(entry, cpus, gpus)
     }
 
+    /// Returns why its account's budget does not cover the job. Without budgets, this reads nothing
+    /// from the job, which would be a cache miss.
+    fn budget_wait_reason(
+        &self,
+        entry: &QueueEntry,
+        held: impl FnOnce() -> Amount,
+    ) -> Option<WaitReason> {
+        if self.balances.is_empty() {
+            return None;
+        }
+        self.balances.wait_reason(&entry.job.record.resources, held(), entry.occupancy.until_ms)
+    }
+
     fn is_known_not_to_fit(&mut self, entry: &QueueEntry) -> bool {
         let needs_exact_match = self.capacity.may_want_whole_memory(&entry.demand);
         let found = self.unplaced.iter().position(|unplaced| {
@@ -331,7 +356,11 @@ impl<'a> SchedulingPass<'a> {
         demand: &Demand,
         chosen: &Arrangement,
     ) -> Option<WaitReason> {
-        let (cpus, gpus) = totals(&self.amounts(demand, chosen));
+        let amounts = self.amounts(demand, chosen);
+        if let Some(reason) = self.budget_wait_reason(entry, || amounts.iter().copied().sum()) {
+            return Some(reason);
+        }
+        let (cpus, gpus) = totals(&amounts);
         let most = self.capacity.partition(entry).max_cpus.filter(|_| entry.reservation.is_none());
         let over = most.filter(|&most| cpus > most.into());
         self.exceeded_owner_limit(entry, cpus, gpus).or(over.map(WaitReason::PartitionLimit))
@@ -347,6 +376,8 @@ impl<'a> SchedulingPass<'a> {
         let amounts = self.amounts(&demand, &chosen);
         let (cpus, gpus) = totals(&amounts);
         self.owners.add_job(entry, cpus, gpus);
+        let held = amounts.iter().copied().sum();
+        self.balances.add_job(&job.record.resources, held, occupancy.until_ms);
         *self.started.entry(id.submission()).or_default() += 1;
         let mut tasks = Vec::new();
         let kind = self.scheduler.placement_of(&job.record).kind;

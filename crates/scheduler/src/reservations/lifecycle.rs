@@ -42,7 +42,7 @@ enum DueAction {
 impl Scheduler {
     /// Whether a [`crate::state::event::Event::Tick`] would change anything now.
     pub fn is_tick_due(&self, now: Timestamp) -> bool {
-        !self.due_actions(now).is_empty()
+        !self.due_actions(now).is_empty() || !self.jobs_out_of_budget(now).is_empty()
     }
 
     /// Returns why a user's job cannot start in a reservation now, regardless of its free capacity.
@@ -301,6 +301,7 @@ impl Transition<'_> {
             }
             self.perform_actions(due_actions);
         }
+        self.stop_jobs_out_of_budget();
     }
 
     fn perform_actions(&mut self, due_actions: Vec<(JobId, DueAction)>) {

@@ -22,6 +22,7 @@ use crate::state::demand::{Amount, MIN_MEMORY_BYTES, signed_bytes};
 use crate::state::event::{BookerRole, ensure};
 use crate::state::node::Node;
 use crate::state::reservation::Reservation;
+use crate::state::rule_change::is_valid_user_name;
 use crate::state::{NEVER, Scheduler};
 
 const MAX_RESERVATIONS: usize = 20_000;
@@ -246,10 +247,6 @@ fn check_reservation_request(
         ),
     ];
     faults.into_iter().try_for_each(|(is_wrong, why)| ensure(!is_wrong, || why.into()))
-}
-
-pub(crate) fn is_valid_user_name(user: &str) -> bool {
-    (1..=256).contains(&user.len()) && !user.contains(|c: char| c.is_control() || c.is_whitespace())
 }
 
 impl Scheduler {
@@ -549,6 +546,7 @@ impl Scheduler {
             self.check_reservation_limits(new, role, now)?;
         }
         let Some(first) = new.first().filter(|first| !first.is_maintenance) else { return Ok(()) };
+        self.check_reservation_budget(new, now)?;
         let ids: BTreeSet<JobId> = new.iter().map(|one| one.id).collect();
         let existing = self
             .reservations

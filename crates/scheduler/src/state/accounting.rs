@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Scheduler;
+use super::ledger::Ledger;
 
 pub(crate) type AssociationId = usize;
 
@@ -57,6 +58,9 @@ pub(crate) struct Accounting {
     /// For each user name, the uid that last submitted a job or booked a reservation under it.
     #[serde(default)]
     pub(crate) uids: BTreeMap<String, u32>,
+    /// The ledger of each account that has a budget.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) ledgers: BTreeMap<String, Ledger>,
 }
 
 /// A limit that a job would exceed, in the form that messages need.
@@ -177,8 +181,8 @@ impl Accounting {
 }
 
 impl Scheduler {
-    /// Records which uid has the name now. Usage and workload classes from before any uid was
-    /// recorded go to the name's first holder, and a later holder starts afresh.
+    /// Records which uid has the name now. Usage, workload classes and a manager's rights from
+    /// before any uid was recorded go to the name's first holder, and a later holder starts afresh.
     pub(crate) fn note_uid(&mut self, user: &User) {
         if user.uid == User::UNKNOWN_UID {
             return;
@@ -189,6 +193,10 @@ impl Scheduler {
                     self.accounting.associations.iter_mut().filter(|one| one.user == user.name);
                 for one in own {
                     one.uid = Some(user.uid);
+                }
+                let accounts = self.rules.accounts.values_mut();
+                for managed in accounts.filter(|account| account.managers.contains(&user.name)) {
+                    managed.manager_uids.entry(user.name.clone()).or_insert(user.uid);
                 }
             }
             Some(former) if former != user.uid => self.workload_classes.forget(&user.name),

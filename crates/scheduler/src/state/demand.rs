@@ -162,6 +162,18 @@ impl Demand {
         u64::from(self.gpus) * u64::from(self.nodes.unwrap_or(1))
     }
 
+    /// Returns the least that the job could hold in all, if no node offers fewer CPUs than given.
+    pub(crate) fn min_amount(&self, smallest_node_cpus: u32) -> Amount {
+        let nodes = i64::from(self.nodes.unwrap_or(1));
+        let packed = self.amount(self.tasks, 0);
+        let whole_nodes = if self.exclusive { nodes * i64::from(smallest_node_cpus) } else { 0 };
+        Amount {
+            cpus: whole_nodes.max(self.min_cpus() as i64),
+            memory_bytes: packed.memory_bytes.max(self.memory_bytes.saturating_mul(nodes)),
+            gpus: self.min_gpus() as i64,
+        }
+    }
+
     /// Returns the resources that `tasks` tasks hold on a node that offers `offered_cpus`.
     pub(crate) fn amount(&self, tasks: u32, offered_cpus: u32) -> Amount {
         let cpus = i64::from(tasks) * i64::from(self.cpus);

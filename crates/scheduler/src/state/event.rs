@@ -68,7 +68,8 @@ pub enum Event {
         #[serde(default)]
         role: Option<BookerRole>,
     },
-    /// A reservation is due to begin or end, or jobs are due to be preempted for one.
+    /// A reservation is due to begin or end, or jobs are due to be preempted for one or
+    /// stopped for their budget.
     Tick,
     #[serde(rename = "Witnessed")]
     Presence(Vec<PresenceReport>),

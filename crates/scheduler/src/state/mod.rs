@@ -6,11 +6,12 @@ pub(crate) mod demand;
 pub(crate) mod event;
 pub(crate) mod external;
 pub(crate) mod job_table;
+pub(crate) mod ledger;
 pub(crate) mod locality;
 pub(crate) mod node;
 pub(crate) mod origin;
 pub(crate) mod reservation;
-mod rule_change;
+pub(crate) mod rule_change;
 pub(crate) mod time_sharing;
 pub(crate) mod transition;
 pub(crate) mod wait_reason;
@@ -104,6 +105,8 @@ pub(crate) enum StopReason {
     Requeue,
     /// The reservation that the attempt ran in is over.
     Expired(JobId),
+    /// The attempt has no time limit, and its account's budget has run out.
+    OutOfBudget,
     /// A node could not start the attempt, and no part of it has run.
     Retry(String),
     /// Slurm has ended the attempt, and this is its current record of the job. A reservation's

@@ -1,6 +1,8 @@
 //! Validates and applies changes to the queue's policy, partitions, accounts and user limits.
 
-use anthill_protocol::config::rules::{Limits, Partition, QueuePolicy, RuleChange};
+use std::collections::BTreeSet;
+
+use anthill_protocol::config::rules::{Account, Limits, Partition, QueuePolicy, RuleChange};
 use anthill_protocol::job::time_sharing::TimeSharing;
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::format_count;
@@ -12,6 +14,11 @@ use super::time_sharing::MAX_JOBS_PER_CPU;
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_PARTITIONS: usize = 256;
+const MAX_MANAGERS: usize = 100;
+/// The most members that a manager may give an account.
+const MAX_MEMBERS: usize = 10_000;
+const MAX_BUDGET_CPU_HOURS: f64 = 1e12;
+const MAX_BUDGET_WEIGHT: f64 = 1e6;
 
 fn check_name(name: &str) -> Result<(), ApiError> {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.".contains(c);
@@ -22,6 +29,30 @@ fn check_name(name: &str) -> Result<(), ApiError> {
 
 fn check_limits(limits: &Limits) -> Result<(), ApiError> {
     ensure(limits.shares != Some(0), || "shares must be above zero".into())
+}
+
+fn check_user_names(names: &BTreeSet<String>, noun: &str, most: usize) -> Result<(), ApiError> {
+    ensure(names.len() <= most, || format!("an account may have at most {most} {noun}s"))?;
+    ensure(names.iter().all(|name| is_valid_user_name(name)), || {
+        format!("one of the {noun}s' names is not valid")
+    })
+}
+
+fn check_account(account: &Account) -> Result<(), ApiError> {
+    check_limits(&account.allowance)?;
+    check_user_names(&account.managers, "manager", MAX_MANAGERS)?;
+    let Some(budget) = account.budget else { return Ok(()) };
+    ensure((0.0..=MAX_BUDGET_CPU_HOURS).contains(&budget.cpu_hours), || {
+        format!("a budget must be from 0 to {MAX_BUDGET_CPU_HOURS:e} CPU-hours")
+    })?;
+    let weights = [budget.gpu_weight, budget.memory_weight];
+    ensure(weights.iter().all(|weight| (0.0..=MAX_BUDGET_WEIGHT).contains(weight)), || {
+        format!("a budget's weights must be from 0 to {MAX_BUDGET_WEIGHT}")
+    })
+}
+
+pub(crate) fn is_valid_user_name(user: &str) -> bool {
+    (1..=256).contains(&user.len()) && !user.contains(|c: char| c.is_control() || c.is_whitespace())
 }
 
 pub(crate) fn check_policy(policy: &QueuePolicy) -> Result<(), ApiError> {
@@ -78,6 +109,20 @@ impl Scheduler {
         })
     }
 
+    fn set_members(&mut self, name: &str, members: BTreeSet<String>) -> Result<(), ApiError> {
+        let unknown = || ApiError::Invalid(format!("there is no account {name:.70}"));
+        let account = self.rules.accounts.get_mut(name).ok_or_else(unknown)?;
+        ensure(!members.is_empty(), || {
+            "an account with no members is open to everyone, so only an admin may remove them all"
+                .into()
+        })?;
+        check_user_names(&members, "member", MAX_MEMBERS)?;
+        account.added_by_managers.retain(|user| members.contains(user));
+        account.added_by_managers.extend(members.difference(&account.users).cloned());
+        account.users = members;
+        Ok(())
+    }
+
     pub(crate) fn change_rules(&mut self, rule_change: RuleChange) -> Result<(), ApiError> {
         let full = |limit: usize| move || format!("there can be at most {limit}");
         match rule_change {
@@ -108,11 +153,12 @@ impl Scheduler {
                 self.rules.partitions.remove(&name);
             }
             RuleChange::Account(name, Some(account)) => {
-                check_name(&name).and(check_limits(&account.allowance))?;
+                check_name(&name).and(check_account(&account))?;
                 let all = &mut self.rules.accounts;
                 ensure(all.len() < MAX_ENTRIES || all.contains_key(&name), full(MAX_ENTRIES))?;
                 all.insert(name, account);
             }
+            RuleChange::Members(name, members) => self.set_members(&name, members)?,
             RuleChange::Account(name, None) => {
                 self.check_unused("account", &name, self.rules.accounts.contains_key(&name))?;
                 // Refuse to remove an account that a partition lists. Silently dropping the account

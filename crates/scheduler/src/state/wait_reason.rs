@@ -46,6 +46,15 @@ pub enum WaitReason {
     LimitWithReservation(ExceededLimit, JobId),
     #[error("waiting for nodes that keep it within its partition's limit of {0} CPUs")]
     PartitionLimit(u32),
+    /// Unless a job ends or the budget is changed, the balance stays too low until `retry_at_ms`.
+    #[error(
+        "waiting because the balance of its account's budget cannot cover it; see `anthill budgets`"
+    )]
+    Budget { retry_at_ms: i64 },
+    #[error(
+        "waiting because it could cost more than its account's whole budget; see `anthill budgets`"
+    )]
+    OverBudget,
     #[error("waiting until {0:.0}")]
     Begin(Timestamp),
     #[error("waiting for the nodes that it prefers, until {0:.0} at the latest")]
@@ -73,6 +82,10 @@ pub enum WaitReason {
 }
 
 impl WaitReason {
+    pub fn is_budget(self) -> bool {
+        matches!(self, Self::Budget { .. } | Self::OverBudget)
+    }
+
     pub fn kind(self) -> PendingReason {
         match self {
             Self::NoLiveNode => PendingReason::Nodes,
@@ -83,6 +96,7 @@ impl WaitReason {
             Self::UserLimit(_) | Self::AccountLimit(_) | Self::LimitWithReservation(..) => {
                 PendingReason::Limit
             }
+            Self::Budget { .. } | Self::OverBudget => PendingReason::Limit,
             Self::Begin(_) => PendingReason::Begin,
             Self::Reservation(_) | Self::ReservationFull(_) | Self::NotReservationMember(_) => {
                 PendingReason::Reservation

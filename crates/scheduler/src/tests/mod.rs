@@ -2,6 +2,7 @@
 
 mod affinity;
 mod attempts;
+mod budgets;
 mod forecast;
 mod offers;
 mod placement;
