@@ -14,6 +14,7 @@ mod unmeasured;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use anthill_protocol::api::search::Viewer;
 use anthill_protocol::api::usage::{
     Grouping, JobColumns, UsageOrder, UsageQuery, UsageReport, UsageRow,
 };
@@ -188,8 +189,13 @@ impl UsagePass<'_> {
     /// The jobs that the query's filters select.
     fn jobs(&self) -> impl Iterator<Item = (JobId, &IndexedJob)> {
         let is_selected = |entry: &IndexedJob| {
+            let text = |symbol| self.index.names.text(symbol);
+            let is_visible = |viewer: &Viewer| {
+                viewer.sees(text(entry.user), self.index.owner_uid(entry), text(entry.account))
+            };
             let mut owners = self.wanted.iter().zip([entry.user, entry.account, entry.partition]);
             owners.all(|(wanted, own)| wanted.is_none_or(|symbol| symbol == Some(own)))
+                && self.query.viewer.as_ref().is_none_or(is_visible)
                 && self
                     .query
                     .uid

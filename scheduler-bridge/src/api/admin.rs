@@ -38,6 +38,7 @@ fn describe_rule_change(rule_change: &RuleChange) -> String {
         RuleChange::Policy(policy) => entry("queue's", "policy", Some(policy)),
         RuleChange::Partition(name, value) => entry("partition", name, value.as_ref()),
         RuleChange::Account(name, value) => entry("account", name, value.as_ref()),
+        RuleChange::Members(name, members) => entry("members of the account", name, Some(members)),
         RuleChange::User(name, value) => entry("user", name, value.as_ref()),
     }
 }
@@ -232,6 +233,9 @@ impl Api {
                 silence.by = caller.user.name.clone()
             }
             AdminRequest::Change(change) => validate_script(change)?,
+            AdminRequest::Rule(RuleChange::Account(_, Some(account))) => {
+                self.complete_account(account).await?
+            }
             _ => {}
         }
         if let AdminRequest::Change(SettingsChange::Invite {

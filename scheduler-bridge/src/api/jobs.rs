@@ -1,6 +1,7 @@
 //! Handles requests to submit, wait for, attach to and act on jobs.
 //!
-//! Admins can act on every job, and other users only on their own.
+//! Admins can act on every job, and other users only on their own. An account's managers can also
+//! cancel its jobs.
 
 use std::time::Duration;
 
@@ -135,7 +136,10 @@ impl Api {
                     "{id} is a reservation; see `anthill reservation --help`"
                 )));
             }
-            let record = self.views.own_record(caller, id).await?;
+            let record = match action {
+                JobAction::Cancel => self.views.cancellable_record(caller, id).await?,
+                _ => self.views.own_record(caller, id).await?,
+            };
             if action == JobAction::Requeue && record.resources.requeue == Some(false) {
                 return Err(ApiError::Invalid(format!(
                     "job {id} is in the foreground or has --no-requeue, so it cannot be requeued"
@@ -160,7 +164,9 @@ impl Api {
             if !caller.user.owns(&record.user) && !record.state.is_finished() {
                 others.push(format!("job {id} of {}", record.user.name));
             }
-            views.push(self.views.recorded_view(&record));
+            let view = self.views.recorded_view(&record);
+            let is_own = self.views.is_owner_or_admin(caller, &record);
+            views.push(if is_own { view } else { view.redacted() });
         }
         if views.iter().any(|job| !job.state.is_finished()) {
             let more = others.split_off(others.len().min(100)).len();

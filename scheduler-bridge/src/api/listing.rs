@@ -15,6 +15,7 @@ use jiff::Timestamp;
 
 use super::Api;
 use crate::auth::caller::Caller;
+use crate::jobs::visibility::is_in_public_queue;
 
 /// Whether a collector that has only part of the queue must refuse the request, because its answer
 /// would wrongly look complete. A request for one job is not refused, since the collector catches
@@ -28,6 +29,7 @@ pub(crate) fn needs_complete_copy(request: &Request) -> bool {
             | Request::Nodes
             | Request::Usage(_)
             | Request::Rules
+            | Request::Budgets
             | Request::Frameworks
             | Request::Reservations(_)
             | Request::Reservation(_)
@@ -87,15 +89,20 @@ fn summarise(task: &JobRecord, now: Timestamp) -> TaskSummary {
 impl Api {
     pub(crate) async fn queue_view(&self, caller: &Caller, query: QueueQuery) -> QueueView {
         let limit = query.limit.min(MAX_JOBS_PER_PAGE);
-        let may_see = self.auth.may_see(caller);
+        let viewer = self.views.viewer(caller);
         let pending_reasons = self.estimates.pending_reasons();
         let starts = self.estimates.expected_starts();
         let mut view = QueueView::default();
         // Building a view takes the scheduler's lock again, so only copy the records while holding
         // it.
-        let (waiting, running): (Vec<_>, Vec<_>) = {
+        let ((firsts, extents), running): ((Vec<_>, Vec<_>), Vec<_>) = {
             let scheduler = self.consensus.scheduler();
             let unfinished = JobFilter::default();
+            let is_public = scheduler.rules().policy.public_queue;
+            let may_see = |job: &JobRecord| {
+                is_public && is_in_public_queue(job)
+                    || viewer.as_ref().is_none_or(|viewer| viewer.sees_record(job))
+            };
             let (waiting, running): (Vec<&JobRecord>, Vec<&JobRecord>) = scheduler
                 .jobs()
                 .range(unfinished.ids())
@@ -108,18 +115,15 @@ impl Api {
             view.total_running_jobs = running.len();
             let groups = groups.into_iter().skip(query.waiting_offset).take(limit);
             (
-                groups.map(|group| (group.first.clone(), group.last, group.count)).collect(),
+                groups.map(|group| (group.first.clone(), (group.last, group.count))).collect(),
                 running.into_iter().skip(query.running_offset).take(limit).cloned().collect(),
             )
         };
-        for (first, last, count) in waiting {
-            view.waiting.push(WaitingRow {
-                first: self.views.view_for(caller, &first),
-                last,
-                count,
-            });
+        let firsts = self.views.listed_views(caller, viewer.as_ref(), firsts, false).await;
+        for (first, (last, count)) in firsts.into_iter().zip(extents) {
+            view.waiting.push(WaitingRow { first, last, count });
         }
-        view.running = self.views.live_views(caller, &running).await;
+        view.running = self.views.listed_views(caller, viewer.as_ref(), running, true).await;
         view
     }
 

@@ -1,5 +1,6 @@
 //! Routes each request to its handler. Start with `router`; the other files hold the handlers.
 
+mod accounts;
 mod admin;
 mod import;
 mod jobs;

@@ -14,34 +14,27 @@ use anthill_protocol::{JobId, Name};
 use super::Api;
 use crate::auth::caller::Caller;
 use crate::jobs::views::running_attempt;
+use crate::jobs::visibility::is_in_public_queue;
 
 impl Api {
-    /// Restricts a user filter to what the caller may see. Returns `false` if no user is left.
-    fn restrict_user_filter(
-        &self,
-        caller: &Caller,
-        user: &mut Option<String>,
-        uid: &mut Option<u32>,
-    ) -> bool {
-        if self.auth.sees_all_jobs(caller) {
-            return true;
-        }
-        *uid = Some(caller.user.uid);
-        *user.get_or_insert_with(|| caller.user.name.clone()) == caller.user.name
-    }
-
     pub(crate) async fn jobs(
         &self,
         caller: &Caller,
         mut filter: JobFilter,
     ) -> Result<Vec<JobView>, ApiError> {
-        if !self.restrict_user_filter(caller, &mut filter.user, &mut filter.uid) {
-            return Ok(Vec::new());
-        }
+        let unrestricted = filter.clone();
+        filter.viewer = self.views.viewer(caller);
         let mut records: BTreeMap<JobId, JobRecord> = {
             let scheduler = self.consensus.scheduler();
             let records = scheduler.jobs().range(filter.ids()).rev().map(|(_, job)| &job.record);
-            let wanted = records.filter(|record| filter.matches_record(record));
+            let shows_others = filter.includes_others
+                && filter.name.is_none()
+                && scheduler.rules().policy.public_queue;
+            let wanted = records.filter(|record| {
+                let is_public = shows_others && is_in_public_queue(record);
+                let applicable = if is_public { &unrestricted } else { &filter };
+                applicable.matches_record(record)
+            });
             filter
                 .page(wanted, |record| record.id)
                 .map(|record| (record.id, record.clone()))
@@ -65,13 +58,15 @@ impl Api {
         let mut page: Vec<JobRecord> =
             filter.page(records.into_values().rev(), |job| job.id).collect();
         for task in page.iter_mut().filter(|job| filter.folds_arrays && job.id.index().is_some()) {
-            *task = self.views.record(caller, task.id.submission()).await?;
+            let array = task.id.submission();
+            *task = if filter.viewer.as_ref().is_none_or(|viewer| viewer.sees_record(task)) {
+                self.views.record(caller, array).await?
+            } else {
+                self.lookup.find_record(array).await?.ok_or(ApiError::NoSuchJob(array))?
+            };
         }
         self.usage_reporter.fill_in_just_ended(&mut page).await?;
-        if filter.is_live {
-            return Ok(self.views.live_views(caller, &page).await);
-        }
-        Ok(page.iter().map(|record| self.views.view_for(caller, record)).collect())
+        Ok(self.views.listed_views(caller, filter.viewer.as_ref(), page, filter.is_live).await)
     }
 
     pub(crate) async fn profile_input(
@@ -134,9 +129,7 @@ impl Api {
         caller: &Caller,
         mut query: UsageQuery,
     ) -> Result<UsageReport, ApiError> {
-        if !self.restrict_user_filter(caller, &mut query.user, &mut query.uid) {
-            return Ok(UsageReport::default());
-        }
+        query.viewer = self.views.viewer(caller);
         let mut live_usage = LiveUsage::default();
         let running = {
             let scheduler = self.consensus.scheduler();

@@ -160,6 +160,12 @@ impl Api {
             }
             Request::Settings => Response::Settings(self.settings_view(caller)),
             Request::Rules => Response::Rules(self.rules_view(caller).into()),
+            Request::Budgets => {
+                Response::Budgets(self.consensus.scheduler().budget_views(Timestamp::now()))
+            }
+            Request::SetMembers { id, account, members } => {
+                Response::Text(self.set_members(caller, id, account, members).await?)
+            }
             Request::AdminLog(limit) => Response::AdminLog(self.admin_log(limit).await?),
             Administer { id, order: admin_command } => {
                 Response::Text(self.administer(caller, id, admin_command).await?)

@@ -16,7 +16,7 @@ use crate::jobs::views::running_attempt;
 impl Api {
     /// Whether the caller may read the names of a job's functions and files.
     pub(super) fn may_see_names(&self, caller: &Caller, job: &JobRecord) -> bool {
-        self.auth.is_admin(caller) || caller.user.owns(&job.user)
+        self.views.is_owner_or_admin(caller, job)
     }
 
     /// Returns a job's stacks, which come from its nodes if it is running.

@@ -3,7 +3,8 @@
 //!
 //! A rule decides who may make a request at all. The request's handler then limits it to the
 //! caller's own jobs, unless the caller is an admin. For cancelling and the other actions on a job,
-//! that check is `own_record` in `jobs/views.rs`.
+//! that check is `own_record` in `jobs/views.rs`. What an account's managers may also do is checked
+//! by `is_manager` in `jobs/visibility.rs`.
 
 use anthill_protocol::Role;
 use anthill_protocol::config::settings::SettingsChange;
@@ -66,6 +67,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Exposition
         | Request::CaCertificate
         | Request::Settings
+        | Request::Budgets
         | Request::Rules => Access::User(Scope::Read),
         Request::TryScript { .. } | Request::Replay(_) | Request::AdminLog(_) => {
             Access::Admin(Scope::Read)
@@ -78,6 +80,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         Request::Submit { .. }
         | Request::Act { .. }
         | Request::Attach(_)
+        | Request::SetMembers { .. }
         | Request::SignIn(_)
         | Request::Revoke(Revocation::Token(_) | Revocation::AllOf(_)) => {
             Access::User(Scope::Write)

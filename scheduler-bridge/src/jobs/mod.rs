@@ -4,3 +4,4 @@ mod admission;
 pub(crate) mod estimates;
 pub(crate) mod records;
 pub(crate) mod views;
+pub(crate) mod visibility;

@@ -1,7 +1,7 @@
 //! Builds the job views that users see, by combining live state with committed state.
 //!
-//! Another user's job is reported as nonexistent, unless the caller is an admin or the site lets
-//! users see each other's jobs.
+//! Another user's job is reported as nonexistent, unless the caller is an admin or manages the
+//! job's account, or the site has opened its jobs up. Lists show more; see `visibility`.
 
 use std::sync::Arc;
 
@@ -69,7 +69,8 @@ impl JobViews {
         }
         let is_member = self.consensus.scheduler().may_use_reservation(id, &caller.user);
         let record = record.ok_or(ApiError::NoSuchJob(id))?;
-        if !is_member && !self.auth.may_see(caller)(&record) {
+        let is_manager = self.is_manager(caller, &record.resources.account);
+        if !is_member && !is_manager && !self.auth.may_see(caller)(&record) {
             return Err(self
                 .auth
                 .why_not_admin(caller)
@@ -85,10 +86,32 @@ impl JobViews {
         id: JobId,
     ) -> Result<JobRecord, ApiError> {
         let record = self.record(caller, id).await?;
-        if !caller.user.owns(&record.user) && !self.auth.is_admin(caller) {
-            return forbidden(format!("job {id} belongs to another user"));
+        self.ensure_owner(caller, &record)?;
+        Ok(record)
+    }
+
+    /// Returns a job's record if the caller is its owner, an admin, or a manager of its account.
+    pub(crate) async fn cancellable_record(
+        &self,
+        caller: &Caller,
+        id: JobId,
+    ) -> Result<JobRecord, ApiError> {
+        let record = self.record(caller, id).await?;
+        if !self.is_manager(caller, &record.resources.account) {
+            self.ensure_owner(caller, &record)?;
         }
         Ok(record)
+    }
+
+    pub(crate) fn is_owner_or_admin(&self, caller: &Caller, record: &JobRecord) -> bool {
+        caller.user.owns(&record.user) || self.auth.is_admin(caller)
+    }
+
+    fn ensure_owner(&self, caller: &Caller, record: &JobRecord) -> Result<(), ApiError> {
+        if !self.is_owner_or_admin(caller, record) {
+            return forbidden(format!("job {} belongs to another user", record.id));
+        }
+        Ok(())
     }
 
     /// Builds job views that include the usage so far, as reported by the jobs' nodes.
@@ -109,7 +132,7 @@ impl JobViews {
     /// private as its script.
     pub(crate) fn view_for(&self, caller: &Caller, record: &JobRecord) -> JobView {
         let view = self.job_view(record);
-        if caller.user.owns(&record.user) || self.auth.is_admin(caller) {
+        if self.is_owner_or_admin(caller, record) {
             return view;
         }
         view.redacted()
@@ -119,8 +142,10 @@ impl JobViews {
         let mut view = self.recorded_view(record);
         if record.state == JobState::Pending && record.reason.is_none() {
             let pending_reasons = self.estimates.pending_reasons();
-            view.reason = pending_reasons.reasons.get(&record.id).map(ToString::to_string);
-            view.waits_for = pending_reasons.reasons.get(&record.id).map(|why| why.kind());
+            let why = pending_reasons.reasons.get(&record.id);
+            view.reason = why.map(ToString::to_string);
+            view.waits_for = why.map(|why| why.kind());
+            view.waits_for_budget = why.is_some_and(|why| why.is_budget());
             view.expected_start_at = self.estimates.expected_starts().get(&record.id).copied();
         }
         if matches!(record.state, JobState::Running | JobState::Suspended)
@@ -192,6 +217,8 @@ impl JobViews {
             signal,
             reason,
             waits_for: None,
+            waits_for_budget: false,
+            is_private: false,
             after: Vec::new(),
             submitted_at: record.submitted_at,
             expected_start_at: None,

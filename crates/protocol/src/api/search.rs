@@ -1,5 +1,7 @@
 //! The filter that selects which jobs to list.
 
+use std::collections::BTreeSet;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -7,6 +9,24 @@ use crate::ids::{JobId, Name, User};
 use crate::job::{JobRecord, JobState};
 
 pub const MAX_JOBS_PER_PAGE: usize = 1000;
+
+/// A user who may look into only their own jobs, and those of the accounts that they manage.
+#[derive(Debug, Clone)]
+pub struct Viewer {
+    pub user: User,
+    pub managed_accounts: BTreeSet<String>,
+}
+
+impl Viewer {
+    pub fn sees(&self, owner: &str, owner_uid: u32, account: &str) -> bool {
+        self.user.name == owner && User::uid_matches(self.user.uid, owner_uid)
+            || self.managed_accounts.contains(account)
+    }
+
+    pub fn sees_record(&self, job: &JobRecord) -> bool {
+        self.sees(&job.user.name, job.user.uid, &job.resources.account)
+    }
+}
 
 /// Selects jobs, newest first.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -36,6 +56,12 @@ pub struct JobFilter {
     pub is_live: bool,
     /// Whether to list an array once, in place of all its matching tasks.
     pub folds_arrays: bool,
+    /// Whether to include other users' unfinished jobs, without their private details. A filter by
+    /// name never matches those, since it would reveal their names.
+    pub includes_others: bool,
+    /// Only the jobs that this user may look into. The collector that answers fills this in.
+    #[serde(skip)]
+    pub viewer: Option<Viewer>,
 }
 
 /// The fields of a job that a [`JobFilter`] examines.
@@ -75,6 +101,7 @@ impl JobFilter {
             && self.from.zip(job.ended_ms).is_none_or(|(from, end)| end >= from.as_millisecond())
             && is(&self.user, job.user)
             && self.uid.is_none_or(|uid| User::uid_matches(uid, job.uid))
+            && self.viewer.as_ref().is_none_or(|it| it.sees(job.user, job.uid, job.account))
             && is(&self.account, job.account)
             && self
                 .partition

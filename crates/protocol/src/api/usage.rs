@@ -4,6 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::search::Viewer;
 use crate::ids::JobId;
 use crate::ids::schema::Rfc3339;
 use crate::job::JobState;
@@ -57,6 +58,9 @@ pub struct UsageQuery {
     pub top: Option<usize>,
     /// The `next` of the previous answer, to continue from there.
     pub resume_at: Option<JobId>,
+    /// Only the jobs that this user may look into. The collector that answers fills this in.
+    #[serde(skip)]
+    pub viewer: Option<Viewer>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

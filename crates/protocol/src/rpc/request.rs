@@ -1,5 +1,6 @@
 //! The requests that a user can make of a cluster, and their responses.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use jiff::Timestamp;
@@ -14,6 +15,7 @@ use crate::api::stacks::{Snapshot, StackReport, StackSelection};
 use crate::api::status::Status;
 use crate::api::usage::{UsageQuery, UsageReport};
 use crate::api::view::{FrameworkView, JobView, NodeView};
+use crate::config::budget::BudgetView;
 use crate::config::rules::{RuleChange, RulesView};
 use crate::config::settings::{AdminAction, SettingsChange, SettingsView};
 use crate::ids::{JobId, Name, RandomId};
@@ -118,6 +120,15 @@ pub enum Request {
     Revoke(Revocation),
     Settings,
     Rules,
+    /// The balance of each account that has a budget.
+    Budgets,
+    /// Replaces the members of an account that the caller manages. Retries with the same `id` take
+    /// effect once.
+    SetMembers {
+        id: RandomId,
+        account: String,
+        members: BTreeSet<String>,
+    },
     /// This many of the latest admin actions, oldest first.
     AdminLog(usize),
     /// Carries out an admin's command. Retries with the same `id` take effect once. The answer is
@@ -259,6 +270,7 @@ responses! {
     Settings(SettingsView),
     AdminLog(Vec<AdminAction>),
     Rules(Box<RulesView>),
+    Budgets(Vec<BudgetView>),
     Layout(Option<Layout>),
     Usage(UsageReport),
     Imported(Vec<ImportOutcome>),
@@ -329,6 +341,7 @@ impl Request {
             | Self::Reservations(_)
             | Self::Frameworks
             | Self::Rules
+            | Self::Budgets
             | Self::AdminLog(_) => AnswerSize::List,
             _ => AnswerSize::Exempt,
         }

@@ -41,6 +41,12 @@ pub struct JobView {
     pub reason: Option<String>,
     /// The category of `reason`, for a pending job.
     pub waits_for: Option<PendingReason>,
+    /// Whether the limit that a pending job waits for is its account's budget.
+    #[serde(default)]
+    pub waits_for_budget: bool,
+    /// Whether this is another user's job, of which only the size, state and times are shown.
+    #[serde(default)]
+    pub is_private: bool,
     /// The dependencies that have not ended yet.
     pub after: Vec<Dependency>,
     #[schemars(with = "crate::ids::schema::Rfc3339")]

@@ -1,0 +1,52 @@
+//! Handles the parts of a change to an account that concern its budget and its managers.
+
+use std::collections::BTreeSet;
+
+use anthill_collector::look_up_uid;
+use anthill_protocol::RandomId;
+use anthill_protocol::config::rules::{Account, RuleChange};
+use anthill_protocol::rpc::request::{AdminRequest, ApiError, forbidden};
+
+use super::Api;
+use crate::auth::caller::Caller;
+use crate::control::placement::is_being_upgraded;
+
+impl Api {
+    /// Replaces an account's members, for one of its managers. This is logged as an admin's action
+    /// is.
+    pub(crate) async fn set_members(
+        &self,
+        caller: &Caller,
+        id: RandomId,
+        account: String,
+        members: BTreeSet<String>,
+    ) -> Result<String, ApiError> {
+        if !self.views.is_manager(caller, &account) {
+            let name = caller.name();
+            return forbidden(format!("{name} is not a manager of the account {account:.70}"));
+        }
+        self.administer(caller, id, AdminRequest::Rule(RuleChange::Members(account, members))).await
+    }
+
+    /// Fills in the uids of the account's managers. A uid that is already there is kept, so that a
+    /// change to another option cannot pass a manager's rights to a new user of the same name.
+    pub(super) async fn complete_account(&self, account: &mut Account) -> Result<(), ApiError> {
+        // A collector of the first release would drop these fields, and its state would diverge.
+        if (account.budget.is_some() || !account.managers.is_empty())
+            && is_being_upgraded(&self.mesh)
+        {
+            let why = "an account can have a budget or managers once every collector is upgraded";
+            return Err(ApiError::Invalid(why.into()));
+        }
+        account.added_by_managers.retain(|name| account.users.contains(name));
+        account.manager_uids.retain(|name, _| account.managers.contains(name));
+        for name in &account.managers {
+            if !account.manager_uids.contains_key(name) {
+                let known = look_up_uid(name).await?;
+                let uid = known.or_else(|| self.consensus.scheduler().latest_uid(name));
+                account.manager_uids.extend(uid.map(|uid| (name.clone(), uid)));
+            }
+        }
+        Ok(())
+    }
+}
