@@ -7,8 +7,9 @@ use std::path::PathBuf;
 
 use anthill_client::job::options::parse_named_variant;
 use anthill_protocol::Name;
+use anthill_protocol::config::budget::{Budget, BudgetPeriod};
 use anthill_protocol::config::rules::{
-    Algorithm, Enforcement, Limits, Partition, Preemption, QueuePolicy,
+    Account, Algorithm, Enforcement, Limits, Partition, Preemption, QueuePolicy,
 };
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::time_sharing::Coscheduling;
@@ -29,6 +30,9 @@ pub(crate) enum RulesCommand {
         #[command(subcommand)]
         edit: Option<Edit<AccountOptions>>,
     },
+    /// Show what is left of each account's budget, and when it will run out
+    #[command(alias = "budget")]
+    Budgets,
     /// List users' usage, or change a user's shares and limits; `everyone` sets the defaults
     #[command(alias = "users")]
     User {
@@ -78,6 +82,15 @@ pub(super) fn or_none<T, E: Display>(
 
 fn parse_count(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "write a whole number")
+}
+
+fn parse_amount(text: &str) -> Result<f64, &'static str> {
+    let amount = text.trim().parse().ok().filter(|it: &f64| it.is_finite() && *it >= 0.0);
+    amount.ok_or("write a number that is not negative, such as 5000 or 0.5")
+}
+
+fn parse_period(text: &str) -> Result<BudgetPeriod, &'static str> {
+    parse_named_variant(text).ok_or("write day, week, month, quarter, year or once")
 }
 
 pub(super) fn names(text: &str) -> Result<BTreeSet<String>, &'static str> {
@@ -171,23 +184,66 @@ impl PartitionOptions {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 pub(crate) struct AccountOptions {
     /// The account's members; with none, everyone may use it
     #[arg(long, value_name = "LIST", value_parser = or_none(names))]
     users: Option<Clearable<BTreeSet<String>>>,
+    /// The users who see and may cancel the account's jobs, and who may change its members
+    #[arg(long, value_name = "LIST", value_parser = or_none(names))]
+    managers: Option<Clearable<BTreeSet<String>>>,
+    /// The CPU-hours that the account's jobs and reservations may hold in each period
+    #[arg(long, value_name = "CPU_HOURS", value_parser = or_none(parse_amount))]
+    budget: Option<Clearable<f64>>,
+    /// When the budget is renewed: day, week, month, quarter or year, or once for never
+    /// [default: once]
+    #[arg(long, visible_alias = "period", value_name = "PERIOD", value_parser = parse_period)]
+    budget_period: Option<BudgetPeriod>,
+    /// How many CPUs a GPU counts as in the budget [default: 0]
+    #[arg(long, value_name = "W", value_parser = parse_amount)]
+    gpu_weight: Option<f64>,
+    /// How many CPUs a GiB of memory counts as in the budget [default: 0]
+    #[arg(long, value_name = "W", value_parser = parse_amount)]
+    memory_weight: Option<f64>,
     #[command(flatten)]
     allowance: LimitsOptions,
 }
 
 impl AccountOptions {
-    pub(crate) fn apply_to(self, account: &mut anthill_protocol::config::rules::Account) {
+    /// Returns the new members, if they are all that these options change.
+    pub(crate) fn only_members(&self) -> Option<BTreeSet<String>> {
+        let Clearable(members) = self.users.clone()?;
+        let alone = Self { users: self.users.clone(), ..Self::default() };
+        (*self == alone).then(|| members.unwrap_or_default())
+    }
+
+    pub(crate) fn apply_to(self, account: &mut Account) -> anyhow::Result<()> {
+        if self.users.is_some() {
+            account.added_by_managers.clear();
+        }
+        if self.managers.is_some() {
+            account.manager_uids.clear();
+        }
         set_list_if_given(&mut account.users, self.users);
+        set_list_if_given(&mut account.managers, self.managers);
         self.allowance.apply_to(&mut account.allowance);
+        if let Some(Clearable(hours)) = self.budget {
+            let old = account.budget.unwrap_or_default();
+            account.budget = hours.map(|cpu_hours| Budget { cpu_hours, ..old });
+        }
+        if self.budget_period.is_some() || self.gpu_weight.or(self.memory_weight).is_some() {
+            let Some(budget) = &mut account.budget else {
+                anyhow::bail!("the account has no budget; give it one with --budget");
+            };
+            budget.period = self.budget_period.unwrap_or(budget.period);
+            budget.gpu_weight = self.gpu_weight.unwrap_or(budget.gpu_weight);
+            budget.memory_weight = self.memory_weight.unwrap_or(budget.memory_weight);
+        }
+        Ok(())
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 pub(crate) struct LimitsOptions {
     /// The fair-share weight, relative to the shares of others [default: 1]
     #[arg(long, value_name = "N", value_parser = or_none(parse_count))]
@@ -291,6 +347,10 @@ pub(crate) struct ReservationPolicyOptions {
     /// How long a framework may keep an offer [default: 30s]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     offer_timeout: Option<u64>,
+    /// Whether users see each other's unfinished jobs, without their private details [default: on]
+    #[arg(long, value_name = "on|off", hide_possible_values = true, help_heading = "Privacy")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new())]
+    public_queue: Option<bool>,
 }
 
 impl ReservationPolicyOptions {
@@ -298,6 +358,7 @@ impl ReservationPolicyOptions {
         policy.enforcement = self.enforcement.unwrap_or(policy.enforcement);
         policy.warning_seconds = self.warning.unwrap_or(policy.warning_seconds);
         policy.offer_seconds = self.offer_timeout.unwrap_or(policy.offer_seconds);
+        policy.public_queue = self.public_queue.unwrap_or(policy.public_queue);
         set_if_given(&mut policy.no_show_seconds, self.no_show);
         set_if_given(&mut policy.reminder_seconds, self.reminder);
         set_if_given(&mut policy.max_reservation_seconds, self.max_reservation);

@@ -113,7 +113,8 @@ pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> 
         (None, Some(_)) => Folding::Waiting,
         (None, None) => Folding::WaitingAndFinished,
     };
-    print(&client.jobs(JobFilter { is_live: true, ..filter }).await?, format, folding)
+    let filter = JobFilter { is_live: true, includes_others: true, ..filter };
+    print(&client.jobs(filter).await?, format, folding)
 }
 
 pub(super) async fn show(client: &Client, id: JobId, format: Format) -> Result<()> {

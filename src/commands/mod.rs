@@ -3,6 +3,7 @@
 mod admin;
 mod alerts;
 mod backup;
+mod budgets;
 mod clustercockpit;
 mod demo;
 mod doctor;

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use anthill_client::client::Client;
 use anthill_client::terminal::output::{self, Format, or_dash};
+use anthill_protocol::RandomId;
+use anthill_protocol::config::budget::{BudgetView, format_cpu_hours};
 use anthill_protocol::config::rules::{
     EVERYONE, FairShareUsage, Limits, QueuePolicy, RuleChange, RulesView,
 };
@@ -28,7 +30,8 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
         |name: String| if name.eq_ignore_ascii_case("everyone") { EVERYONE.into() } else { name };
     let rule_change = match command {
         Partition { edit: None | Some(Edit::List) } => return partitions(&view, format),
-        Account { edit: None | Some(Edit::List) } => return accounts(&view, format),
+        Account { edit: None | Some(Edit::List) } => return accounts(client, &view, format).await,
+        RulesCommand::Budgets => return super::budgets::list(client, format).await,
         User { edit: None | Some(Edit::List) } => return users(&view, format),
         Policy { queue, terms }
             if (&queue, &terms)
@@ -55,7 +58,17 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
         Account { edit: Some(Edit::Set { name, options }) } => {
             let name = name.to_ascii_lowercase();
             let mut account = rules.accounts.get(&name).cloned().unwrap_or_default();
-            options.apply_to(&mut account);
+            // The view is restricted for everyone but an admin.
+            let is_manager =
+                view.restriction.as_ref().is_some_and(|it| account.managers.contains(&it.user));
+            if let Some(members) = options.only_members().filter(|_| is_manager) {
+                let id = RandomId::generate();
+                client
+                    .request::<String>(Request::SetMembers { id, account: name, members })
+                    .await?;
+                return Ok(());
+            }
+            options.apply_to(&mut account)?;
             RuleChange::Account(name, Some(account))
         }
         User { edit: Some(Edit::Set { name, options }) } => {
@@ -159,16 +172,36 @@ fn usage_row(name: &str, limits: &Limits, usage: Option<&FairShareUsage>) -> (Va
     (merged([json!({ "name": name }), json!(limits), json!(held), rest]), cells)
 }
 
-fn accounts(view: &RulesView, format: Format) -> Result<()> {
+async fn accounts(client: &Client, view: &RulesView, format: Format) -> Result<()> {
+    let mut budgets: Vec<BudgetView> = Vec::new();
+    if view.rules.accounts.values().any(|account| account.budget.is_some()) {
+        budgets = client.request(Request::Budgets).await?;
+    }
     let rows = view.rules.accounts.iter().map(|(name, account)| {
         let (row, mut cells) = usage_row(name, &account.allowance, view.accounts.get(name));
         cells.push(or_all(join_names(&account.users)));
-        (merged([row, json!({ "users": account.users })]), cells)
+        cells.push(output::list(&account.managers));
+        let found = budgets.binary_search_by_key(&name, |one| &one.account);
+        let budget = found.ok().map(|index| &budgets[index]);
+        cells.push(or_dash(budget.map(|one| {
+            let [left, all] = [one.balance_cpu_hours, one.budget.cpu_hours].map(format_cpu_hours);
+            format!("{left} of {all} CPU-h")
+        })));
+        let rest = json!({
+            "users": account.users,
+            "managers": account.managers,
+            "budget_cpu_hours": account.budget.map(|budget| budget.cpu_hours),
+            "balance_cpu_hours": budget.map(|one| one.balance_cpu_hours),
+            "runs_out_at": budget.and_then(|one| one.runs_out_at),
+        });
+        (merged([row, rest]), cells)
     });
     output::rows(
         format,
-        &format!("name {USAGE_COLUMNS} users"),
-        &format!("NAME {USAGE_HEADER} USERS"),
+        &format!(
+            "name {USAGE_COLUMNS} users managers budget_cpu_hours balance_cpu_hours runs_out_at"
+        ),
+        &format!("NAME {USAGE_HEADER} USERS MANAGERS BALANCE"),
         rows,
     )
 }
@@ -201,6 +234,7 @@ fn policy(policy: &QueuePolicy, format: Format) -> Result<()> {
         ("max-reservation", policy.max_reservation_seconds.map_or("none".into(), format_seconds)),
         ("booking-horizon", policy.booking_horizon_seconds.map_or("none".into(), format_seconds)),
         ("offer-timeout", format_seconds(policy.offer_seconds)),
+        ("public-queue", if policy.public_queue { "on" } else { "off" }.into()),
     ];
     output::record(format, policy, "SETTING VALUE", rows)
 }

@@ -46,7 +46,8 @@ async fn fetch_view(client: &Client, limit: usize) -> Result<View> {
 
 /// Fetches all unfinished jobs, with running ones before waiting ones.
 async fn every_job(client: &Client) -> Result<Vec<JobView>> {
-    let mut jobs = client.jobs(JobFilter { is_live: true, ..JobFilter::default() }).await?;
+    let filter = JobFilter { is_live: true, includes_others: true, ..JobFilter::default() };
+    let mut jobs = client.jobs(filter).await?;
     jobs.sort_by_key(|job| job.state == JobState::Pending);
     Ok(jobs)
 }

@@ -113,6 +113,9 @@ impl JobSelection {
         let mut jobs = Vec::new();
         for &id in &BTreeSet::from_iter(self.ids.iter().copied()) {
             match client.request::<Box<JobView>>(Request::Record(id)).await {
+                Err(ApiError::NoSuchJob(_)) if filter.includes_others => {
+                    jobs.extend(others_jobs(client, id).await?);
+                }
                 Err(ApiError::NoSuchJob(_)) => {}
                 Ok(job) if job.array.is_some() => {
                     jobs.extend(
@@ -135,6 +138,18 @@ impl JobSelection {
         jobs.retain(|job| self.matches(job));
         Ok(jobs)
     }
+}
+
+/// Returns what the queue shows of another user's job, or of the tasks of their array.
+async fn others_jobs(client: &Client, id: JobId) -> Result<Vec<JobView>> {
+    let tasks = JobFilter { array: Some(id), includes_others: true, ..JobFilter::default() };
+    if id.index().is_none() {
+        return Ok(client.jobs(tasks).await?);
+    }
+    let one = JobFilter { before: Some(JobId::from_key(id.key() + 1)), limit: Some(1), ..tasks };
+    let mut jobs = client.jobs(one).await?;
+    jobs.retain(|job| job.id == id);
+    Ok(jobs)
 }
 
 /// One row of a job listing.
@@ -173,9 +188,12 @@ pub(super) async fn rows(
         if is_named && waiting.len() == 1 {
             rows.push(JobRow { job: first.clone(), tasks: None });
         } else {
-            let array: Box<JobView> =
-                client.request(Request::Record(first.id.submission())).await?;
-            let throttle = array.array.and_then(|it| it.throttle).filter(|_| !is_named);
+            let mut throttle = None;
+            if !is_named && !first.is_private {
+                let array: Box<JobView> =
+                    client.request(Request::Record(first.id.submission())).await?;
+                throttle = array.array.and_then(|it| it.throttle);
+            }
             let throttle = throttle.map_or(String::new(), |n| format!("%{n}"));
             let indexes =
                 slurm::format_indexes(&waiting.iter().filter_map(|job| job.id.index()).collect());
@@ -221,6 +239,7 @@ impl JobRow {
             (Some(PendingReason::Dependency), _) => "Dependency",
             (Some(PendingReason::Begin), _) => "BeginTime",
             (Some(PendingReason::Throttle), _) => "JobArrayTaskLimit",
+            (Some(PendingReason::Limit), _) if self.waits_for_budget => "AssocGrpCPUMinutesLimit",
             (Some(PendingReason::Limit), _) => "AssociationResourceLimit",
             (Some(PendingReason::Partition), _) => "PartitionConfig",
             (Some(PendingReason::Reservation), _) => "Reservation",

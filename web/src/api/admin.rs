@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::api::status::Status;
 use anthill_protocol::api::view::NodeView;
+use anthill_protocol::config::budget::BudgetView;
 use anthill_protocol::config::rules::{RuleChange, RulesView};
 use anthill_protocol::config::settings::{
     Departure, ReactionCap, SchedulerMode, Setting, SettingsChange, SettingsView,
@@ -111,6 +112,12 @@ struct TokenBody {
     token: String,
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct MembersBody {
+    users: BTreeSet<String>,
+}
+
 pub(super) fn routes(api: &mut ApiBuilder) {
     api.json_route::<_, Status>("GET /status", "The cluster's health", |_, NoInput {}| {
         Ok(Request::Status)
@@ -176,6 +183,22 @@ pub(super) fn routes(api: &mut ApiBuilder) {
     api.command_route("PUT /accounts/{name}", "Add or replace an account", |name, new| {
         rule(RuleChange::Account(name.into(), Some(new)))
     });
+    api.command_route(
+        "PUT /accounts/{name}/members",
+        "Replace the members of an account that you manage",
+        |name, MembersBody { users }| {
+            Ok(Request::SetMembers {
+                id: RandomId::generate(),
+                account: name.into(),
+                members: users,
+            })
+        },
+    );
+    api.json_route::<_, Vec<BudgetView>>(
+        "GET /budgets",
+        "What is left of each account's budget",
+        |_, NoInput {}| Ok(Request::Budgets),
+    );
     api.command_route("DELETE /accounts/{name}", "Remove an account", |name, NoInput {}| {
         rule(RuleChange::Account(name.into(), None))
     });

@@ -2,6 +2,7 @@
 
 mod alerts;
 mod array;
+mod budgets;
 pub(crate) mod calendar;
 mod cluster;
 mod comparison;
@@ -40,6 +41,7 @@ pub(crate) fn routes() -> Router {
         .route("/jobs/{id}/stacks", get(stacks::snapshot::page))
         .route("/users/{name}", get(lists::user))
         .route("/alerts", get(alerts::page))
+        .route("/budgets", get(budgets::page))
         .route("/usage", get(usage::page))
 }
 

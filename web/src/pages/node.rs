@@ -55,7 +55,12 @@ pub(super) async fn page(
         .into_iter()
         .find(|node| node.name == name)
         .ok_or(ApiError::NoSuchNode(name.clone()))?;
-    let filter = JobFilter { node: Some(name.clone()), is_live: true, ..JobFilter::default() };
+    let filter = JobFilter {
+        node: Some(name.clone()),
+        is_live: true,
+        includes_others: true,
+        ..JobFilter::default()
+    };
     let jobs = session.request(Request::Jobs(filter)).await?;
 
     let span = SPANS.into_iter().find(|&span| asked.as_deref() == Some(span)).unwrap_or(SPANS[0]);

@@ -97,6 +97,7 @@ impl SearchParameters {
             array,
             before,
             limit,
+            includes_others: true,
             ..JobFilter::default()
         })
     }

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 
 use anthill_client::client::Client;
-use anthill_protocol::config::rules::{DEFAULT, Limits, RulesView};
+use anthill_protocol::config::budget::Budget;
+use anthill_protocol::config::rules::{Limits, RulesView};
 use anthill_protocol::rpc::request::Request;
 use anthill_slurm::CLUSTER;
 use anyhow::{Context, Result, bail, ensure};
@@ -25,6 +26,8 @@ struct Association {
     share: f64,
     usage: f64,
     cpu_seconds: f64,
+    /// The budget, in the row of the account itself.
+    budget: Option<Budget>,
 }
 
 fn number(value: Option<u32>) -> String {
@@ -51,6 +54,7 @@ static FIELDS: &[FieldOf<Association>] = &[
     field("grpjobs", "GrpJobs", 7, |it| number(it.allowance.max_jobs)),
     field("grpsubmit grpsubmitjobs", "GrpSubmit", 9, |it| number(it.allowance.max_queued)),
     field("grptres", "GrpTRES", 13, limits),
+    field("grptresmins", "GrpTRESMins", 13, |it| it.budget.map_or(String::new(), |it| format!("cpu={:.0}", it.cpu_hours * 60.0))),
     field("maxjobs", "MaxJobs", 7, |it| number(it.allowance.max_jobs)),
     field("maxsubmit maxsubmitjobs", "MaxSubmit", 9, |it| number(it.allowance.max_queued)),
     field("maxtres", "MaxTRES", 13, |_| String::new()),
@@ -94,6 +98,7 @@ fn associations(view: &RulesView, named: &[String]) -> Vec<Association> {
         let whole = Association {
             account: name.clone(),
             allowance: account.allowance,
+            budget: account.budget,
             share,
             usage,
             cpu_seconds,
@@ -107,12 +112,12 @@ fn associations(view: &RulesView, named: &[String]) -> Vec<Association> {
         let members_shares = (view.shares_in(account, &names) + hidden_shares.unwrap_or(&0)) as f64;
         all.push(whole.clone());
         all.extend(members.map(|user| {
-            let own = rules.accounts.iter().find(|(_, it)| it.users.contains(user));
             let allowance = rules.limits_of(user);
             let cpu_seconds = users.get(user).map_or(0.0, |it| it.decayed_cpu_seconds);
             Association {
                 user: user.clone(),
-                default_account: own.map_or(DEFAULT, |(name, _)| name).into(),
+                budget: None,
+                default_account: rules.default_account(user).into(),
                 share: share * shares(&allowance) / members_shares,
                 usage: cpu_seconds / all_used,
                 allowance,

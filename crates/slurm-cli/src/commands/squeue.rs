@@ -143,8 +143,12 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         |state: &JobState| states.as_ref().map_or(!state.is_finished(), |all| all.contains(state));
     loop {
         let all = states.iter().flatten().any(|state| state.is_finished());
-        let filter =
-            JobFilter { all, from: Some(selection::min_job_age_cutoff()), ..JobFilter::default() };
+        let filter = JobFilter {
+            all,
+            includes_others: true,
+            from: Some(selection::min_job_age_cutoff()),
+            ..JobFilter::default()
+        };
         let mut jobs = selection.find(client, filter).await?;
         jobs.retain(|job| job.ended_at.is_none_or(|end| end >= selection::min_job_age_cutoff()));
         ensure!(
