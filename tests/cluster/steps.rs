@@ -41,7 +41,7 @@ fn tasks_know_their_rank_and_node_and_their_input_and_output_are_relayed() {
         seq 200000 | cksum >>../sums
         run sh -c 'for n in $(seq 20); do printf a; sleep 0.02; echo b; sleep 0.01; done' >../lines
         run yes | head -1
-        run --tasks 9 true; run --on node-7 true; run --mem 1G true; run --tasks 1 no-such-program; echo $?"#,
+        run --tasks 9 true; run --on node-7 true; run --gpus 1 true; run --tasks 1 no-such-program; echo $?"#,
     );
     assert_eq!(cluster.finished(&id)["state"], "completed");
     assert_eq!(cluster.read("job"), "node-[1-2] 3 node-1\n");
@@ -62,7 +62,7 @@ fn tasks_know_their_rank_and_node_and_their_input_and_output_are_relayed() {
         "y\n",
         "do not fit in the job's 3 CPUs",
         "which are node-[1-2]",
-        "leave out --mem",
+        "leave out --gpus",
         "no-such-program was not found\n127\n",
     ] {
         assert!(log.contains(said), "{log}");

@@ -19,12 +19,12 @@ use anthill_executor::supervisor;
 use anthill_executor::supervisor::fork_server::ForkServer;
 use anthill_protocol::encoding::disk::{self, PathContext};
 use anthill_protocol::job::attempt_profile::{AgentQuery, AgentReply};
-use anthill_protocol::job::launch::{Launch, Progress};
+use anthill_protocol::job::launch::{DesiredState, Launch, Progress};
 use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
 use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::rpc::message::Order;
 use anthill_protocol::telemetry::sample::Sample;
-use anthill_protocol::{AttemptId, Identity, RandomId};
+use anthill_protocol::{Address, AttemptId, Identity, RandomId};
 use anthill_transport::blocking::run_blocking;
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -95,6 +95,14 @@ fn fresh_stack_profile(dir: &AttemptDir) -> Option<Bytes> {
     if_whole(dir.request_stack_profile().filter(|newer| Some(newer) != older.as_ref()))
 }
 
+/// Whether a desired state would change only the revoked tokens of a job that has no step daemon, and
+/// so has never let a token in.
+fn can_do_without(dir: &AttemptDir, mut state: DesiredState) -> bool {
+    let saved = dir.desired_state();
+    state.revoked_tokens.clone_from(&saved.revoked_tokens);
+    state == saved && dir.ready_port().is_none()
+}
+
 impl JobRunner for Attempts {
     fn held(&self) -> watch::Receiver<HeldAttempts> {
         self.held.subscribe()
@@ -107,7 +115,10 @@ impl JobRunner for Attempts {
         match order {
             Order::Launch(launch) => self.launch(*launch),
             Order::Steer(attempt, state) if self.is_running(attempt) => {
-                if let Err(error) = self.dir_of(attempt).set_desired_state(&state) {
+                let dir = self.dir_of(attempt);
+                if let Err(error) = dir.set_desired_state(&state)
+                    && !can_do_without(&dir, state)
+                {
                     // Without its desired state, the job would never begin, or would keep running
                     // on CPUs that it no longer holds.
                     tracing::error!(%attempt, %error, "stopping a job whose desired state cannot be saved");
@@ -138,7 +149,21 @@ impl JobRunner for Attempts {
                 if tail.is_some() {
                     attempt_profile.get_or_insert_default().output_tail = tail;
                 }
+                if !with_output && self.is_running(attempt) {
+                    // The steps of a job that has just ended are already in its profile.
+                    let steps = self.job_dir_of(attempt).steps().filter(|log| !log.is_empty());
+                    if let Some(steps) = steps {
+                        attempt_profile.get_or_insert_default().steps = steps;
+                    }
+                }
                 AgentReply::AttemptProfile(attempt_profile.map(Box::new))
+            }
+            AgentQuery::SignalStep(attempt, signal) => {
+                AgentReply::SignalStep(self.job_dir_of(attempt).signal_step(signal))
+            }
+            AgentQuery::OpenStepDaemon(attempt, credential) => {
+                let port = self.job_dir_of(attempt).open_step_daemon(credential);
+                AgentReply::StepDaemon(port.map(|port| Address { host: String::new(), port }))
             }
             AgentQuery::StackProfile(attempt) => AgentReply::StackProfile(
                 self.supervisor_or_watcher_dir(attempt).and_then(|dir| fresh_stack_profile(&dir)),
@@ -209,6 +234,10 @@ impl Attempts {
         AttemptDir::new(&self.config.dir, attempt)
     }
 
+    fn job_dir_of(&self, attempt: AttemptId) -> JobDir {
+        JobDir(self.config.dir.join(JOB_DIRS).join(attempt.to_string()))
+    }
+
     fn supervisor_or_watcher_dir(&self, attempt: AttemptId) -> Option<AttemptDir> {
         let own = Some(self.dir_of(attempt)).filter(|dir| dir.0.exists());
         own.or_else(|| self.watchers.dir_of(attempt.job))
@@ -270,7 +299,7 @@ impl Attempts {
         let tag = format!("anthill-{cluster}-{node}-{attempt}");
         let node_resources = AttemptResources {
             cgroup: delegated.cgroup.as_ref().map(|parent| parent.child(&tag, &grant)),
-            dir: JobDir(self.config.dir.join(JOB_DIRS).join(attempt.to_string())),
+            dir: self.job_dir_of(attempt),
             // Other users can write to the parent directory, so the name must be unpredictable.
             temporary: self
                 .config

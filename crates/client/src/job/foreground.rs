@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anthill_executor::attempt::foreground;
 use anthill_executor::attempt::job_dir::JobDir;
-use anthill_executor::step::{JobRoute, StepRequest, StepResult};
+use anthill_executor::step::{JobRoute, StepRequest, StepResult, StepSettings};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::job::launch::Layout;
@@ -84,9 +84,10 @@ pub async fn run(
         options: step,
         role,
         srun: None,
+        settings: StepSettings::default(),
     };
     if let Some(dir) = JobDir::current() {
-        return step::run_inside_job(dir, options, launch).await;
+        return step::run_inside_job(&JobRoute::from_inside(dir)?, options, launch).await;
     }
     run_in_foreground(client, SubmitOptions { job: options, ..SubmitOptions::default() }, launch)
         .await

@@ -1,12 +1,14 @@
 //! Parses a job's options and script, submits it, and runs jobs and steps in the foreground.
 
 mod directives;
+pub mod enter;
 pub mod foreground;
 pub mod options;
 mod relay;
 pub mod script;
 pub mod slurm_extras;
 pub mod step;
+mod step_rows;
 pub mod submit;
 pub mod summary;
 pub mod top_functions;

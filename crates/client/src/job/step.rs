@@ -11,12 +11,14 @@ use std::time::{Duration, Instant};
 use anthill_executor::attempt::job_dir::JobDir;
 use anthill_executor::step::{
     JobRoute, MpiSupport, SrunContext, Step, StepControl, StepKind, StepRequest, StepResult,
+    StepSettings,
 };
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::Program;
 use anthill_protocol::job::attempt_profile::MAX_LABEL_BYTES;
 use anthill_protocol::job::pattern::PatternVars;
 use anthill_protocol::job::slurm::MPI_LAUNCHERS;
+use anthill_protocol::job::steps::STEP_TIME_LIMIT;
 use anthill_protocol::units::format_duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::Signal;
@@ -46,6 +48,7 @@ pub struct StepLaunch {
     pub options: StepOptions,
     pub role: StepRole,
     pub srun: Option<SrunContext>,
+    pub settings: StepSettings,
 }
 
 /// What a step's processes are for.
@@ -132,8 +135,7 @@ fn control_channel(
     if let Some(seconds) = time_seconds {
         tokio::spawn(async move {
             tokio::time::sleep(Duration::from_secs(seconds)).await;
-            let reason =
-                format!("the step reached its time limit of {}", format_duration(seconds as f64));
+            let reason = format!("{STEP_TIME_LIMIT} of {}", format_duration(seconds as f64));
             sender.send(stop(SIGTERM, reason)).await
         });
     }
@@ -149,8 +151,10 @@ pub async fn run_step(
     time_seconds: Option<u64>,
     log: Option<(&str, bool)>,
 ) -> Result<StepResult> {
-    let StepLaunch { program, options, role, srun } = launch;
+    let StepLaunch { program, options, role, srun, mut settings } = launch;
     let is_shell = role == StepRole::Shell;
+    settings.time_seconds = time_seconds;
+    settings.node = want.on.first().filter(|_| is_shell).cloned();
     let terminal = anthill_executor::os::terminal::window_size()
         .filter(|_| is_shell && io::stdout().is_terminal());
     let command = &program.arguments[0];
@@ -187,6 +191,7 @@ pub async fn run_step(
         mpi: options.mpi,
         keeps_going: options.keep_going,
         srun,
+        settings,
     };
     let mut controls = control_channel(time_seconds, terminal.is_some())?;
     let _raw = terminal.map(|_| RawTerminal::enter()).transpose()?;
@@ -208,14 +213,13 @@ fn exit_code_of(StepResult { exit_code, reason }: StepResult) -> ExitCode {
     ExitCode::from(exit_code as u8)
 }
 
-/// Runs a step of the job that this process belongs to.
+/// Runs a step of a job that is already running.
 pub(super) async fn run_inside_job(
-    dir: JobDir,
+    route: &JobRoute,
     job: JobOptions,
-    launch: StepLaunch,
+    mut launch: StepLaunch,
 ) -> Result<ExitCode> {
     let job_only_options = [
-        ("--mem", job.mem.or(job.mem_per_cpu).is_some()),
         ("--gpus", job.gpus.is_some()),
         ("--features", !job.features.is_empty()),
         ("--exclusive", job.exclusive),
@@ -236,7 +240,6 @@ pub(super) async fn run_inside_job(
     // error. The step gets the same resources either way, and existing scripts do give these
     // options.
     let ignored_options = [
-        ("--name", job.name.is_some()),
         ("--reservation", job.reservation.is_some()),
         ("--mail", job.mail.is_some()),
         ("--kind", job.kind.is_some()),
@@ -259,10 +262,12 @@ pub(super) async fn run_inside_job(
         overlaps: launch.options.overlap,
         spreads: false,
     };
-    let route = JobRoute::from_inside(dir)?;
+    launch.settings.name = job.name;
+    launch.settings.memory_bytes = job.mem;
+    launch.settings.memory_per_cpu_bytes = job.mem_per_cpu;
     let log = job.output.map(|pattern| PatternVars::for_job(route.job()).expand(&pattern));
     Ok(exit_code_of(
-        run_step(&route, launch, want, job.time, log.as_deref().map(|path| (path, true))).await?,
+        run_step(route, launch, want, job.time, log.as_deref().map(|path| (path, true))).await?,
     ))
 }
 
@@ -293,6 +298,7 @@ pub async fn remote_shell(arguments: Vec<OsString>) -> Result<ExitCode> {
         mpi: None,
         keeps_going: false,
         srun: None,
+        settings: StepSettings::default(),
     };
     Ok(exit_code_of(step.run(&route, &mut control_channel(None, false)?, || {}).await?))
 }

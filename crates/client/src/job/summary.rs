@@ -12,18 +12,22 @@ use crate::terminal::output::{self, local_time, note, or_dash};
 
 const MAX_RANKS_SHOWN: usize = 16;
 
-fn row(name: &str, value: impl ToString) -> Vec<String> {
+pub(super) fn row(name: &str, value: impl ToString) -> Vec<String> {
     vec![name.to_owned(), value.to_string()]
 }
 
 /// Describes a job's state, such as `failed with exit code 3` or `timeout: reached its time limit
 /// of 1m`.
 fn state(job: &JobView) -> String {
-    match (&job.reason, job.exit_code) {
-        (Some(reason), _) if reason.starts_with(&job.state.to_string()) => reason.clone(),
-        (Some(reason), _) => format!("{}: {reason}", job.state),
-        (None, Some(code @ 1..)) => format!("{} with exit code {code}", job.state),
-        _ => job.state.to_string(),
+    describe_state(job.state, job.reason.as_deref(), job.exit_code)
+}
+
+pub(super) fn describe_state(state: JobState, reason: Option<&str>, code: Option<i32>) -> String {
+    match (reason, code) {
+        (Some(reason), _) if reason.starts_with(&state.to_string()) => reason.into(),
+        (Some(reason), _) => format!("{state}: {reason}"),
+        (None, Some(code @ 1..)) => format!("{state} with exit code {code}"),
+        _ => state.to_string(),
     }
 }
 
@@ -249,6 +253,7 @@ pub fn print_details(job: &JobView, functions: &[String]) -> Result<()> {
         (ranks.len() > MAX_RANKS_SHOWN)
             .then(|| row("", format!("--json has all {} ranks", ranks.len()))),
     );
+    rows.extend(job.analysis.iter().flat_map(super::step_rows::rows));
     rows.push(row("Profile", &job.url));
     output::aligned(std::io::stdout(), rows)
 }

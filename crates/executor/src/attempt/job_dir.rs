@@ -23,8 +23,10 @@ use anthill_protocol::encoding::codec;
 use anthill_protocol::encoding::disk::{self, FileError, PathContext};
 use anthill_protocol::job::launch::{Launch, Layout};
 use anthill_protocol::job::slurm;
+use anthill_protocol::job::steps::StepStart;
 use serde::{Deserialize, Serialize};
 
+use super::agent_request::AgentRequest;
 use super::mpi_support::MpiSupport;
 use crate::os::paths::short_path;
 
@@ -36,9 +38,17 @@ pub(crate) const MPICH_HOSTS: &str = "hosts.mpich";
 const SOCKET: &str = "keeper.sock";
 const REVOKED_TOKENS: &str = "revoked-tokens";
 pub(crate) const MAX_REQUEST_BYTES: usize = 16 << 10;
+/// A step's name, and the reason for its failure, are cut to this size.
+pub(crate) const MAX_STEP_TEXT_BYTES: usize = 200;
+
+/// Flags that the supervisor adds to a task's wait status, in bits that `wait` leaves unused. The
+/// first says that a process of the task was killed at the step's memory limit. The second says
+/// that the step's tasks on all other nodes must end too.
+pub(crate) const OUT_OF_MEMORY: i32 = 1 << 24;
+pub(crate) const ENDS_STEP: i32 = 1 << 25;
 
 /// A request from a job's process to its supervisor, one per connection. The supervisor may be
-/// root, so this is the only message that it parses from them.
+/// root, so this and [`StepEnd`] are the only messages that it parses from them.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum SupervisorRequest {
     /// Starts a task. The message carries descriptors for a file that holds the program, the three
@@ -53,6 +63,26 @@ pub(crate) enum SupervisorRequest {
     Abandon,
     /// Adds a label to the job's timeline.
     Mark(String),
+    /// Opens a step's record, on the job's first node. A [`StepEnd`] follows on the same connection,
+    /// and the supervisor acknowledges each of the two with a byte.
+    BeginStep(StepStart),
+    /// Accepted only from the supervisor's own user. The message carries a descriptor for the file
+    /// that takes the answer, and the supervisor sends a byte once it has written that file.
+    Agent(AgentRequest),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StepEnd {
+    pub(crate) exit_code: i32,
+    pub(crate) reason: Option<String>,
+}
+
+/// The step that a task belongs to, and the step's memory limit on the task's node.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct StepMember {
+    pub(crate) step: u64,
+    pub(crate) memory_bytes: Option<u64>,
+    pub(crate) oom_kills_step: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -64,10 +94,13 @@ pub(crate) struct SpawnRequest {
     pub(crate) has_terminal: bool,
     #[serde(default)]
     pub(crate) mpi: MpiSupport,
-    /// Whether the task is a daemon of `mpirun`. Signals sent to the job skip these.
+    /// Whether the task is a daemon of `mpirun`, or a shell that only looks at the job. Signals
+    /// sent to the job skip these.
     pub(crate) is_helper: bool,
     /// The step's number and command, for the job's timeline.
     pub(crate) step: Option<String>,
+    #[serde(default)]
+    pub(crate) member: Option<StepMember>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -101,6 +134,14 @@ impl JobDir {
             .and_then(|()| file.set_permissions(Permissions::from_mode(mode)))
             .at(path)?;
         fchown(&file, Some(uid), None).at(path)
+    }
+
+    /// Replaces a file that the job's processes may be reading.
+    fn replace_owned_file(&self, path: &Path, bytes: &[u8], uid: u32) -> disk::Result<()> {
+        let draft = path.with_added_extension("draft");
+        let _ = fs::remove_file(&draft);
+        self.write_owned_file(&draft, bytes, 0o400, uid)?;
+        fs::rename(&draft, path).at(path)
     }
 
     pub(crate) fn create(&self, launch: &Launch, binary: &Path) -> disk::Result<UnixListener> {
@@ -152,6 +193,11 @@ impl JobDir {
         self.write_owned_file(&self.0.join("layout"), &layout, 0o400, launch.user.uid)
     }
 
+    pub(crate) fn replace_layout(&self, launch: &Launch) -> disk::Result<()> {
+        let layout = codec::encode(&(&launch.layout, launch.share));
+        self.replace_owned_file(&self.0.join("layout"), &layout, launch.user.uid)
+    }
+
     /// Reads the job's layout, and the index of this node's share in it.
     pub(crate) fn layout(&self) -> disk::Result<(Layout, usize)> {
         let path = self.0.join("layout");
@@ -166,10 +212,7 @@ impl JobDir {
         uid: u32,
     ) -> disk::Result<()> {
         let path = self.0.join(REVOKED_TOKENS);
-        let draft = path.with_added_extension("draft");
-        let _ = fs::remove_file(&draft);
-        self.write_owned_file(&draft, &codec::encode(&revoked), 0o400, uid)
-            .and_then(|()| fs::rename(&draft, &path).at(&path))
+        self.replace_owned_file(&path, &codec::encode(&revoked), uid)
             .inspect_err(|_| drop(fs::remove_file(&path)))
     }
 

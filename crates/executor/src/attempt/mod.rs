@@ -1,6 +1,7 @@
 //! The directories, sockets and environment through which the agent, the supervisor and the job
 //! communicate. An attempt is one run of a job, which has several if it is requeued.
 
+pub(crate) mod agent_request;
 pub mod attempt_dir;
 pub mod environment;
 pub mod foreground;

@@ -157,7 +157,7 @@ fn choose(
 /// One step's locks on its CPU slots, which are released when this is dropped.
 pub(super) struct CpuSlotLease {
     file: File,
-    layout: Layout,
+    pub(super) layout: Layout,
     /// The offset of each node's first slot in the file.
     starts: Vec<u64>,
 }
@@ -171,6 +171,11 @@ impl CpuSlotLease {
         let starts = starts.collect();
         let file = File::options().read(true).write(true).open(dir.cpu_slots_file())?;
         Ok(Self { file, layout, starts })
+    }
+
+    /// Hides the step from [`is_any_step_running`].
+    pub(super) fn hide(&self) -> io::Result<()> {
+        lock(&self.file, F_UNLCK, RUNNING_LOCK_BYTE)
     }
 
     pub(super) async fn try_take(&self, request: &StepRequest) -> io::Result<SlotReply> {

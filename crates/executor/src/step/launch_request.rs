@@ -8,7 +8,7 @@ use super::route::JobRoute;
 use super::step_launcher::{Step, StepKind};
 use super::wire::{NodePlacement, StartRequest};
 use crate::attempt::environment::{self, slurm};
-use crate::attempt::job_dir::SpawnRequest;
+use crate::attempt::job_dir::{SpawnRequest, StepMember};
 use crate::attempt::mpi_support::MpiSupport;
 
 /// The extra details that a step of `srun` needs for its environment variables and file names.
@@ -34,6 +34,11 @@ impl SrunContext {
 }
 
 impl Step {
+    pub(super) fn program_name(&self) -> String {
+        let command = self.program.arguments.first().map(|word| word.to_string_lossy());
+        anthill_protocol::job::program_name(command.as_deref().unwrap_or_default()).into()
+    }
+
     /// The protocols that a step of `size` tasks offers. Unless Slurm's variables tell it
     /// otherwise, a lone Open MPI process needs no server, and without one it can spawn others.
     pub(super) fn mpi_support(&self, size: usize) -> MpiSupport {
@@ -79,16 +84,21 @@ impl Step {
         program.environment.retain(|(name, _)| name != environment::CUDA);
         program.environment.extend(environment::picked_gpus().filter(|_| step.is_some()));
         let terminal = if let StepKind::Single { terminal } = self.kind { terminal } else { None };
-        let command = program.arguments.first().map(|word| word.to_string_lossy());
-        let command = anthill_protocol::job::program_name(command.as_deref().unwrap_or_default());
-        let label = step.map(|step| format!("{step}: {command:.40}"));
+        // Other users may see the timeline, so the label leaves out the step's own name.
+        let label = step.map(|step| format!("{step}: {:.40}", self.program_name()));
+        let member = step.map(|step| StepMember {
+            step,
+            memory_bytes: self.settings.memory_limit(&route.layout, &placements[number]),
+            oom_kills_step: self.settings.oom_kills_step,
+        });
         let is_helper = matches!(self.kind, StepKind::Helper(_) | StepKind::Daemons(_));
         let tasks = (first_rank..).zip(cpu_slots).map(|(rank, cpu_slots)| SpawnRequest {
             rank: is_ranked.then_some(rank),
             cpu_slots: if is_helper { Vec::new() } else { cpu_slots.clone() },
             has_terminal: terminal.is_some(),
             mpi,
-            is_helper,
+            is_helper: is_helper || self.settings.is_visitor,
+            member,
             step: label.clone().filter(|_| !is_helper),
         });
         let labels = self.labels;

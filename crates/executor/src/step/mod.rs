@@ -17,6 +17,7 @@ mod pmi;
 mod pmix;
 mod route;
 mod running_step;
+mod settings;
 pub mod step_daemon;
 mod step_launcher;
 mod task;
@@ -33,6 +34,7 @@ pub use launch_request::{SrunContext, is_per_task_pattern};
 pub use pmix::server as pmix_server;
 pub use route::{JobLease, JobRoute};
 pub use running_step::StepResult;
+pub use settings::StepSettings;
 pub use step_launcher::{Step, StepControl, StepKind};
 pub use wire::StepRequest;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anthill_transport::error::LinkError;
 use anthill_transport::link;
-use nix::libc::SIGTERM;
+use nix::libc::{SIGKILL, SIGTERM};
 use tokio::io::WriteHalf;
 use tokio::time::Instant;
 
@@ -15,6 +15,7 @@ use super::pmi::{PmiResponse, PmiServer};
 use super::pmix::{PmixExchange, PmixOutcome, PmixRequest};
 use super::route::JobRoute;
 use super::wire::{FromDaemon, StepConnection, ToDaemon};
+use crate::attempt::job_dir::{ENDS_STEP, OUT_OF_MEMORY};
 use crate::os::signals;
 
 /// The time between SIGTERM and SIGKILL for the remaining tasks, after one has failed.
@@ -122,7 +123,14 @@ impl RunningStep<'_> {
     }
 
     async fn on_exit(&mut self, part: usize, rank: u32, status: ExitStatus) {
+        let has_flag = |flag: i32| status.into_raw() & flag != 0;
+        let killed = |reason: String| StepResult { exit_code: 128 + SIGKILL, reason: Some(reason) };
         let failure = match (status.code(), status.signal()) {
+            _ if has_flag(OUT_OF_MEMORY) => {
+                let node = self.route.node(self.parts[part].share);
+                killed(format!("the step went over its memory limit on {node}"))
+            }
+            _ if has_flag(ENDS_STEP) => killed("the step was cancelled".into()),
             (_, Some(number)) => self.rank_failure(
                 part,
                 rank,
@@ -137,7 +145,7 @@ impl RunningStep<'_> {
             }
             _ => return self.exited_rank = Some((part, rank)),
         };
-        if self.keeps_going && !self.is_in_mpi(rank) {
+        if self.keeps_going && !has_flag(ENDS_STEP) && !self.is_in_mpi(rank) {
             self.exited_rank = Some((part, rank));
             let counts = self.takes_highest && !self.is_ending;
             self.failure.take_if(|first| counts && first.exit_code < failure.exit_code);

@@ -24,10 +24,11 @@ use tokio::time::{sleep, timeout};
 use super::StepError;
 use super::cpu_slots::CpuSlotLease;
 use super::pmix::PmixGateway;
+use super::settings::{OpenRecord, StepSettings};
 use super::task::{OutputFiles, Task};
 use super::wire::{
-    DaemonRequest, FromDaemon, SlotReply, StartRequest, StepConnection, StepExit, StepRequest,
-    ToDaemon,
+    DaemonRequest, FromDaemon, NodePlacement, SlotReply, StartRequest, StepConnection, StepExit,
+    StepRequest, ToDaemon,
 };
 use crate::attempt::job_dir::{JobDir, SupervisorRequest};
 use crate::os::terminal;
@@ -177,11 +178,9 @@ async fn answer(
 ) -> Result<Option<i32>, LinkError> {
     match call {
         DaemonRequest::Start(start) => run_tasks(line, dir, &start).await.map(|()| None),
-        DaemonRequest::Reserve { want, owns: false } => {
-            hold_cpu_slots(&mut line, dir, &want).await.map(|_| None)
-        }
-        DaemonRequest::Reserve { want, .. } => {
-            finish_as_owner(dir, hold_cpu_slots(&mut line, dir, &want).await).await
+        DaemonRequest::Reserve { want, owns, settings, only_share } => {
+            let ended = hold_cpu_slots(&mut line, dir, &want, &settings, only_share).await;
+            if owns { finish_as_owner(dir, ended).await } else { ended.map(|_| None) }
         }
         DaemonRequest::Own => {
             let held = async {
@@ -209,11 +208,24 @@ async fn hold_cpu_slots(
     connection: &mut StepConnection,
     dir: &JobDir,
     want: &StepRequest,
+    settings: &StepSettings,
+    only_share: Option<usize>,
 ) -> Result<i32, LinkError> {
     let slot_lease = CpuSlotLease::open(dir)?;
     let mut has_waited = false;
+    let mut record = None;
     loop {
         let reply = slot_lease.try_take(want).await?;
+        if let SlotReply::Granted { step, places } = &reply {
+            if settings.is_visitor {
+                slot_lease.hide()?;
+            }
+            let single = only_share.map(NodePlacement::whole_node);
+            let start =
+                settings.start(&slot_lease.layout, *step, single.as_ref().unwrap_or(places));
+            // A step runs even if it cannot be recorded, as under an earlier release's supervisor.
+            record = OpenRecord::begin(dir, start).await.ok();
+        }
         let is_waiting = matches!(reply, SlotReply::Waiting);
         if !(is_waiting && has_waited) {
             link::send(connection, &reply).await?;
@@ -230,6 +242,9 @@ async fn hold_cpu_slots(
         }
     }
     let StepExit { exit_code, reason } = link::receive(connection, MAX_MESSAGE_BYTES).await?;
+    if let Some(record) = record {
+        record.end(exit_code, reason.as_deref()).await;
+    }
     if let Some(reason) = reason {
         notify_supervisor(
             dir,

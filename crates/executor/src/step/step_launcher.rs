@@ -21,6 +21,7 @@ use super::pmi::PmiServer;
 use super::pmix::{PmixExchange, PmixOffer};
 use super::route::JobRoute;
 use super::running_step::{NodeTasks, RunningStep, StepResult};
+use super::settings::StepSettings;
 use super::wire::{
     DaemonRequest, FromDaemon, NodePlacement, SlotReply, StepExit, StepRequest, ToDaemon,
 };
@@ -55,6 +56,7 @@ pub struct Step {
     /// Set for a step of `srun`. The program's I/O file names then apply, and the step's exit code
     /// is the highest of its tasks'.
     pub srun: Option<SrunContext>,
+    pub settings: StepSettings,
 }
 
 /// An event in the command that runs the step, to be passed on to its tasks.
@@ -75,14 +77,17 @@ impl Step {
         on_wait: impl Fn(),
     ) -> Result<StepResult, StepError> {
         super::raise_descriptor_limit();
-        let whole = |share| vec![NodePlacement { share, cpu_slots: vec![Vec::new()] }];
+        self.settings.check(&route.layout)?;
+        let whole = NodePlacement::whole_node;
         let (request, share) = match &self.kind {
             StepKind::Helper(node) => {
                 let placements = whole(route.share_of(node)?);
                 return self.run_tasks(route, None, placements, controls).await;
             }
             StepKind::Single { .. } => {
-                (StepRequest::default(), Some(route.here.as_ref().map_or(0, |here| here.1)))
+                let named = self.settings.node.as_ref().map(|node| route.share_of(node));
+                let here = route.here.as_ref().map_or(0, |here| here.1);
+                (StepRequest::default(), Some(named.unwrap_or(Ok(here))?))
             }
             StepKind::Daemons(request) => (StepRequest { overlaps: true, ..request.clone() }, None),
             // A step started inside a task must overlap, or it would wait for its own parent's
@@ -98,9 +103,11 @@ impl Step {
         for node in &request.on {
             route.share_of(node)?;
         }
-        let mut first = route
-            .connect(0, &DaemonRequest::Reserve { want: request, owns: route.owns_job })
-            .await?;
+        let mut settings = self.settings.clone();
+        settings.name.get_or_insert_with(|| self.program_name());
+        let owns = route.owns_job;
+        let reserve = DaemonRequest::Reserve { want: request, owns, settings, only_share: share };
+        let mut first = route.connect(0, &reserve).await?;
         let (step, placements) = loop {
             let reply = tokio::select! {
                 reply = link::receive(&mut first, MAX_MESSAGE_BYTES) => reply.map_err(route.node_error(0))?,

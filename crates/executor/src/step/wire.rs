@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::pmix::{PmixOffer, PmixReply, PmixRequest};
+use super::settings::StepSettings;
 use crate::attempt::job_dir::SpawnRequest;
 use crate::os::terminal::WindowSize;
 
@@ -35,7 +36,15 @@ pub(super) enum DaemonRequest {
     /// Reserves CPU slots; sent to the first node, which answers with [`SlotReply`] messages. The
     /// slots are held until a [`StepExit`] has been acknowledged or the connection closes. If the
     /// step `owns` its job, the job ends then too.
-    Reserve { want: StepRequest, owns: bool },
+    Reserve {
+        want: StepRequest,
+        owns: bool,
+        #[serde(default)]
+        settings: StepSettings,
+        /// Set for a step of one process, which has all of the job's CPUs on this node.
+        #[serde(default)]
+        only_share: Option<usize>,
+    },
     /// Takes ownership of an attached job; sent to its first node. The job then lasts until a
     /// [`StepExit`].
     Own,
@@ -57,6 +66,13 @@ pub(super) struct NodePlacement {
     /// For each task, its indices into the job's CPUs on the node.
     #[serde(rename = "seats")]
     pub(super) cpu_slots: Vec<Vec<u32>>,
+}
+
+impl NodePlacement {
+    /// The placement of a single process that has all of the job's CPUs on its node.
+    pub(super) fn whole_node(share: usize) -> Vec<Self> {
+        vec![Self { share, cpu_slots: vec![Vec::new()] }]
+    }
 }
 
 #[derive(Serialize, Deserialize)]

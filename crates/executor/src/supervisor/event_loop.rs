@@ -1,8 +1,9 @@
 //! The supervisor's event loop, which runs from the start of a job's first process to the end of
 //! its last.
 
-use std::io::{self, Read};
-use std::os::fd::AsFd;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -12,6 +13,7 @@ use anthill_profiler::process::tree;
 use anthill_profiler::sampling::Subject;
 use anthill_protocol::Revision;
 use anthill_protocol::config::settings::RevokedTokens;
+use anthill_protocol::encoding::codec;
 use anthill_protocol::job::launch::Launch;
 use anthill_protocol::job::{Delays, JobState, Outcome, resources};
 use anthill_protocol::units::format_duration;
@@ -25,11 +27,14 @@ use super::close_timeout::with_close_timeout;
 use super::exec::{ChildKind, Spawner};
 use super::freezer::Freezer;
 use super::kill::{kill_until_gone, signal_all};
+use super::late_daemon::LateDaemon;
 use super::log_tail::LogTail;
 use super::profile_recorder::{OomCause, ProfileRecorder, Profilers, Work};
 use super::profiler_process::ProfilerHandle;
-use super::tasks::TaskServer;
+use super::steps::Steps;
+use super::tasks::{TaskServer, is_agent};
 use super::usage_totals::UsageTotals;
+use crate::attempt::agent_request::AgentRequest;
 use crate::attempt::attempt_dir::{AttemptDir, SupervisorCommand};
 use crate::attempt::job_dir::SupervisorRequest;
 use crate::containment::Cgroup;
@@ -65,6 +70,8 @@ pub(super) struct EventLoop<'a> {
     /// The process whose exit ends the job, and its status once it has exited.
     main_process: (Pid, Option<ExitStatus>),
     tasks: TaskServer,
+    steps: Steps,
+    late_daemon: LateDaemon,
     recorder: ProfileRecorder<'a>,
     totals: UsageTotals<'a>,
     tail: LogTail,
@@ -116,6 +123,8 @@ impl<'a> EventLoop<'a> {
             supervisor,
             main_process: (Pid::this(), None),
             tasks,
+            steps: Steps::new(launch),
+            late_daemon: LateDaemon::default(),
             recorder: ProfileRecorder::new(dir, Profilers::new(Work::OwnJob, subject, profiler)),
             totals: UsageTotals::new(supervisor, cgroup),
             tail,
@@ -148,6 +157,7 @@ impl<'a> EventLoop<'a> {
                 self.check();
                 let age = self.newest_task_at.map_or(Duration::MAX, |at| now - at);
                 let pause = (age / CHECK_AGE_DIVISOR).clamp(MIN_CHECK_INTERVAL, MAX_CHECK_INTERVAL);
+                let pause = pause.min(self.steps.meter.check_interval());
                 self.next_check = (now + pause).min(self.recorder.next_check_at());
             }
             let warn_at = self.freezer.deadline_after(self.warning.map(|(_, seconds)| seconds));
@@ -199,7 +209,9 @@ impl<'a> EventLoop<'a> {
             self.recorder.ranks.note_reaped(&reaped, self.totals.peak.mapped_files());
             self.recorder.task_ended(reaped.pid);
             self.tail.note_reaped(reaped.pid);
-            if with_close_timeout(|| self.tasks.report_exit(&reaped)) {
+            self.late_daemon.note_reaped(reaped.pid);
+            let flags = self.steps.meter.note_reaped(&reaped, self.totals.peak.mapped_files());
+            if with_close_timeout(|| self.tasks.report_exit(&reaped, flags)) {
                 self.next_check = Instant::now();
             }
         }
@@ -217,6 +229,7 @@ impl<'a> EventLoop<'a> {
         let sources = own
             .chain(self.recorder.ranks.pidfds())
             .chain(self.recorder.descriptors())
+            .chain(self.steps.records.descriptors())
             .chain(self.tasks.descriptors());
         let mut polled: Vec<PollFd> =
             sources.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
@@ -295,6 +308,7 @@ impl<'a> EventLoop<'a> {
     }
 
     fn handle_requests(&mut self) {
+        self.steps.records.receive(self.ending.is_some());
         for (request, descriptors, caller) in self.tasks.poll_requests() {
             match request {
                 SupervisorRequest::Spawn(_) if self.ending.is_some() => {}
@@ -306,9 +320,14 @@ impl<'a> EventLoop<'a> {
                     tracing::debug!(%pid, rank = ?spawn.rank, "started a task");
                     let rank = spawn.rank.map(|rank| (rank, spawn.mpi));
                     self.recorder.task_started(pid, rank, spawn.step.as_deref());
+                    self.steps.task_started(pid, spawn.member);
                     self.tasks.add(pid, &spawn, caller);
                     let now = *self.newest_task_at.insert(Instant::now());
                     self.next_check = self.next_check.min(now + MIN_CHECK_INTERVAL);
+                }
+                SupervisorRequest::BeginStep(start) => self.steps.records.begin(start, caller),
+                SupervisorRequest::Agent(request) => {
+                    self.answer_agent(request, descriptors, caller)
                 }
                 SupervisorRequest::Mark(label) => self.recorder.mark(&label),
                 SupervisorRequest::Blame { exit_code, reason } => {
@@ -321,6 +340,22 @@ impl<'a> EventLoop<'a> {
                 ),
             }
         }
+    }
+
+    fn answer_agent(&mut self, request: AgentRequest, files: Vec<OwnedFd>, mut caller: UnixStream) {
+        let Some(file) = files.into_iter().next().filter(|_| is_agent(&caller)) else { return };
+        let answer = match request {
+            AgentRequest::ListSteps => codec::encode(&self.steps.log()),
+            AgentRequest::SignalStep(signal) => codec::encode(&self.steps.signal(signal)),
+            AgentRequest::OpenStepDaemon(_) if self.ending.is_some() => return,
+            AgentRequest::OpenStepDaemon(credential) => {
+                let port = self.late_daemon.open(self.dir, self.spawner, credential);
+                let port =
+                    port.inspect_err(|error| tracing::warn!(%error, "cannot start a step daemon"));
+                codec::encode(&port.ok())
+            }
+        };
+        let _ = File::from(file).write_all(&answer).and_then(|()| caller.write_all(&[0]));
     }
 
     fn apply_desired_state(&mut self) {
@@ -380,13 +415,22 @@ impl<'a> EventLoop<'a> {
         if oom_cause.is_some() {
             self.recorder.force_scan();
         }
-        self.recorder.check(|peak_rss, processes| self.totals.peak_so_far(peak_rss, processes));
+        self.steps.meter.enforce_limits();
+        self.recorder.check(|peak_rss, processes| {
+            let peak_bytes = self.totals.peak_so_far(peak_rss, processes);
+            self.steps.meter.scan(processes, peak_bytes);
+            peak_bytes
+        });
         if let Some(cause) = oom_cause {
+            if self.ending.is_none() {
+                self.steps.meter.blame_for_job_oom(limit);
+            }
             let node = &self.launch.own_share().node;
             let reason = cause.explain(node, self.recorder.ranks.oom_victim(), limit);
             self.begin_stop(JobState::OutOfMemory, reason, Duration::ZERO);
         }
         self.recorder.ranks.end_check();
+        self.steps.meter.retire_ended();
     }
 
     /// Begins stopping the job. The first reason is kept, though a later call may shorten the grace
@@ -431,6 +475,7 @@ impl<'a> EventLoop<'a> {
         let ended_at = Timestamp::now();
         let status = self.main_process.1;
         let () = with_close_timeout(|| drop(self.tasks));
+        self.recorder.steps = with_close_timeout(|| self.steps.finish(usage.memory_peak_bytes));
         let signal = status.and_then(|status| status.signal());
         let exit_code =
             status.and_then(|status| status.code()).or(signal.map(|signal| 128 + signal));

@@ -2,7 +2,6 @@
 //! the saved outcome.
 
 use std::io::{self, Read, Write};
-use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::thread;
@@ -11,7 +10,6 @@ use std::time::Duration;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::encoding::disk::FileError;
 use anthill_protocol::job::{Foreground, JobState, Outcome};
-use anthill_transport::link;
 use jiff::Timestamp;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -21,6 +19,7 @@ use super::credentials::{JobCredentials, UserLookupError};
 use super::event_loop::{self, EventLoop};
 use super::exec::{ChildKind, Spawner};
 use super::hooks::{self, HookError};
+use super::late_daemon;
 use super::log_tail::LogTail;
 use super::profiler_process::ProfilerHandle;
 use super::tasks::TaskServer;
@@ -147,9 +146,7 @@ fn supervise(
     let (requests, hides_gpus) = attempt_resources::create(spec)?;
     let mut step_daemon = None;
     if spec.launch.layout.credential.is_some() {
-        let socket = link::bound_socket((spec.listen, 0).into(), link::SocketType::STREAM)?;
-        socket.listen(1024)?;
-        dir.mark_ready(step_daemon.insert(TcpListener::from(socket)).local_addr()?.port())?;
+        step_daemon = Some(late_daemon::listen(dir, spec)?);
         tracing::debug!("waiting for the other nodes of the job");
         await_other_nodes(dir, spec)?;
         mark_started(spec)?;

@@ -33,6 +33,15 @@ pub(super) struct TaskServer {
     running: Vec<RunningTask>,
 }
 
+fn peer_uid(caller: &UnixStream) -> Option<u32> {
+    getsockopt(caller, sockopt::PeerCredentials).ok().map(|peer| peer.uid())
+}
+
+/// Whether the caller runs as the same user as this process, as the agent does.
+pub(super) fn is_agent(caller: &UnixStream) -> bool {
+    peer_uid(caller) == Some(nix::unistd::geteuid().as_raw())
+}
+
 impl TaskServer {
     pub(super) fn new(listener: UnixListener, uid: u32) -> Self {
         Self { listener, uid, callers: Vec::new(), running: Vec::new() }
@@ -47,10 +56,9 @@ impl TaskServer {
     /// Accepts connections, forwards signals to tasks, and returns the requests that have arrived.
     pub(super) fn poll_requests(&mut self) -> Vec<(SupervisorRequest, Vec<OwnedFd>, UnixStream)> {
         for (caller, _) in std::iter::from_fn(|| self.listener.accept().ok()).take(MAX_CALLERS) {
-            let is_the_user = getsockopt(&caller, sockopt::PeerCredentials)
-                .is_ok_and(|peer| peer.uid() == self.uid);
+            let is_known = peer_uid(&caller) == Some(self.uid) || is_agent(&caller);
             let has_room = self.callers.len() + self.running.len() < MAX_CALLERS;
-            if is_the_user && has_room && caller.set_nonblocking(true).is_ok() {
+            if is_known && has_room && caller.set_nonblocking(true).is_ok() {
                 self.callers.push(caller);
             }
         }
@@ -93,13 +101,19 @@ impl TaskServer {
         self.running.push(RunningTask { pid, is_helper: spawn.is_helper, caller: Some(caller) });
     }
 
-    /// Sends a reaped task's wait status to its caller. Returns false if the process was not a
-    /// task.
-    pub(super) fn report_exit(&mut self, ReapedChild { pid, status, .. }: &ReapedChild) -> bool {
+    /// Sends a reaped task's wait status to its caller, with `flags` added. Returns false if the
+    /// process was not a task.
+    pub(super) fn report_exit(
+        &mut self,
+        ReapedChild { pid, status, .. }: &ReapedChild,
+        flags: i32,
+    ) -> bool {
         let Some(task) = self.running.extract_if(.., |task| task.pid == *pid).next() else {
             return false;
         };
-        let _ = task.caller.map(|mut caller| caller.write_all(&status.into_raw().to_be_bytes()));
+        let _ = task
+            .caller
+            .map(|mut caller| caller.write_all(&(status.into_raw() | flags).to_be_bytes()));
         true
     }
 

@@ -6,5 +6,6 @@ pub mod profile;
 pub mod search;
 pub mod stacks;
 pub mod status;
+pub mod steps;
 pub mod usage;
 pub mod view;

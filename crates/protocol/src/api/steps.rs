@@ -208,8 +208,7 @@ mod tests {
         let user = User { name: "u".into(), uid: 1 };
         let mut job = JobRecord::new(JobId::new(7), user, Default::default(), Timestamp::now());
         let [a, b] = ["a", "b"].map(|name| name.parse::<Name>().unwrap());
-        let share =
-            |node| NodeShare { node, tasks: 1, cpus: 1, memory_bytes: None, outcome: None };
+        let share = |node| NodeShare { node, tasks: 1, cpus: 1, memory_bytes: None, outcome: None };
         job.shares = vec![share(b.clone()), share(a.clone())];
         let profile = |records, usage| AttemptProfile {
             steps: StepLog { records, usage, ..StepLog::default() },
@@ -223,8 +222,9 @@ mod tests {
     fn usage_is_combined_over_nodes_and_is_unknown_if_a_node_lacks_it() {
         let records = [1, 0].map(|number| record(number, JobState::Completed, Some(0)));
         let steps = combine(records.into(), [vec![usage(0, 10), usage(1, 10)], vec![usage(0, 30)]]);
-        let figures =
-            |step: &StepView| (step.cpu_seconds, step.memory_peak_bytes, step.task_memory_mean_bytes);
+        let figures = |step: &StepView| {
+            (step.cpu_seconds, step.memory_peak_bytes, step.task_memory_mean_bytes)
+        };
         assert_eq!((&*steps[0].id, figures(&steps[0])), ("7.0", (Some(3.0), Some(30), Some(20))));
         assert_eq!(figures(&steps[1]), (None, None, None));
     }
@@ -256,8 +256,9 @@ mod tests {
             [JobState::Completed, JobState::Completed, JobState::Failed, JobState::Running];
         let records = (0..).zip(states).map(|(number, state)| record(number, state, None));
         let steps = combine(records.collect(), Default::default());
-        let shown =
-            |count| Vec::from_iter(StepView::most_telling(&steps, count).iter().map(|it| it.number));
+        let shown = |count| {
+            Vec::from_iter(StepView::most_telling(&steps, count).iter().map(|it| it.number))
+        };
         assert_eq!([shown(1), shown(3), shown(9)], [vec![3], vec![0, 2, 3], vec![0, 1, 2, 3]]);
     }
 }

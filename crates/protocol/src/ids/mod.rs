@@ -19,6 +19,8 @@ pub enum ParseIdError {
         "{0:?} is not a job id; ids are numbers such as 12, 12_3 for an array's task, or r12 for a reservation"
     )]
     Job(String),
+    #[error("{0:?} is not a step's id; write the job's id and the step's number, such as 12.3")]
+    Step(String),
     #[error("{0:?} is not a reservation's id, such as r12")]
     Reservation(String),
     #[error("{0:?} is not a machine's name; names are 1 to 63 letters, digits and hyphens")]

@@ -9,7 +9,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Usage;
+use super::steps::{StepLog, StepSignal};
 use crate::ids::AttemptId;
+use crate::ids::address::Address;
 use crate::ids::schema::Rfc3339;
 
 pub const MAX_LABEL_BYTES: usize = 200;
@@ -166,6 +168,9 @@ pub struct AttemptProfile {
     pub has_omitted_io: bool,
     /// Whether the kernel killed a process for memory while the job was below its own limit.
     pub was_killed_below_limit: bool,
+    /// The job's steps. While the job runs, the agent adds these when it is asked for the profile.
+    #[serde(skip_serializing_if = "StepLog::is_empty")]
+    pub steps: StepLog,
 }
 
 /// How long a supervisor has kept its job frozen, by cause.
@@ -179,7 +184,7 @@ pub struct Pauses {
 }
 
 /// A collector's query to an agent about jobs that are still running.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum AgentQuery {
     #[serde(rename = "Dossier")]
     AttemptProfile {
@@ -189,6 +194,9 @@ pub enum AgentQuery {
     Totals,
     /// Has the supervisor save its stack profile now, with a snapshot of this moment.
     StackProfile(AttemptId),
+    SignalStep(AttemptId, StepSignal),
+    /// Starts a step daemon with this credential, for an attempt that began without one.
+    OpenStepDaemon(AttemptId, Bytes),
 }
 
 /// An agent's reply to an [`AgentQuery`].
@@ -199,4 +207,8 @@ pub enum AgentReply {
     Totals(Vec<(AttemptId, Usage)>),
     /// The encoded profile, or `None` if the supervisor did not save a new one.
     StackProfile(Option<Bytes>),
+    /// Whether the step was running on the node, or `None` if the supervisor did not answer.
+    SignalStep(Option<bool>),
+    /// Where the step daemon listens. The agent's collector fills in the host.
+    StepDaemon(Option<Address>),
 }

@@ -10,6 +10,7 @@ pub mod record;
 pub mod resources;
 pub mod slurm;
 pub mod stacks;
+pub mod steps;
 pub mod time_sharing;
 
 use std::ffi::OsString;

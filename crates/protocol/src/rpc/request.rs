@@ -13,6 +13,7 @@ use crate::api::profile::{Finding, Profile, Script, Series};
 use crate::api::search::JobFilter;
 use crate::api::stacks::{Snapshot, StackReport, StackSelection};
 use crate::api::status::Status;
+use crate::api::steps::JobSteps;
 use crate::api::usage::{UsageQuery, UsageReport};
 use crate::api::view::{FrameworkView, JobView, NodeView};
 use crate::config::budget::BudgetView;
@@ -22,6 +23,7 @@ use crate::ids::{JobId, Name, RandomId};
 use crate::job::JobSpec;
 use crate::job::launch::Layout;
 use crate::job::resources::Signal;
+use crate::job::steps::StepSignal;
 use crate::reservation::{Conflict, ReservationRequest, ReservationUpdate, ReservationView};
 
 /// A user's request. Every request is safe to retry.
@@ -42,9 +44,17 @@ pub enum Request {
         jobs: Vec<JobId>,
         action: JobAction,
     },
-    /// Waits up to a second for the caller's attached job to begin, and returns its layout if it
-    /// has.
+    /// Waits up to a second for the caller's job to begin, and returns its layout if it has. A job
+    /// that is running without step daemons gets one now.
     Attach(JobId),
+    /// The steps of up to [`crate::api::steps::MAX_JOBS_PER_STEP_QUERY`] jobs. The answer leaves out
+    /// the jobs that have none, and those that the caller may not see.
+    Steps(Vec<JobId>),
+    /// Signals or cancels one running step. The answer is empty.
+    SignalStep {
+        job: JobId,
+        signal: StepSignal,
+    },
     Jobs(JobFilter),
     /// A page of unfinished jobs with arrays collapsed, and totals for the whole queue.
     Queue(QueueQuery),
@@ -144,11 +154,17 @@ impl Request {
         Self::Act { id: RandomId::generate(), jobs, action }
     }
 
+    /// A request to send signal `number` to a step, or with `None` to cancel the step.
+    pub fn signal_step(job: JobId, step: u64, number: Option<i32>) -> Self {
+        Self::SignalStep { job, signal: StepSignal { id: RandomId::generate(), step, number } }
+    }
+
     /// The job ids that the request refers to.
     pub fn jobs_mut(&mut self) -> &mut [JobId] {
         use Request::*;
         match self {
             Act { jobs, .. } => jobs,
+            SignalStep { job, .. } => std::slice::from_mut(job),
             Record(job) | Job(job) | Wait(job) | Profile(job, _) | Script(job) | Output(job) => {
                 std::slice::from_mut(job)
             }
@@ -272,6 +288,7 @@ responses! {
     Rules(Box<RulesView>),
     Budgets(Vec<BudgetView>),
     Layout(Option<Layout>),
+    Steps(Vec<JobSteps>),
     Usage(UsageReport),
     Imported(Vec<ImportOutcome>),
     Scripts(Vec<Script>),
@@ -336,6 +353,7 @@ impl Request {
             | Self::Job(_)
             | Self::Queue(_)
             | Self::ArrayTasks(_)
+            | Self::Steps(_)
             | Self::Script(_)
             | Self::Alerts(_)
             | Self::Reservations(_)

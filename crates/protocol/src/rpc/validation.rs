@@ -11,6 +11,7 @@ use std::path::Path;
 use jiff::Timestamp;
 
 use super::request::{AdminRequest, ApiError, JobAction, Request};
+use crate::api::steps::MAX_JOBS_PER_STEP_QUERY;
 use crate::config::rules::RuleChange;
 use crate::config::settings::{Setting, SettingsChange};
 use crate::job::resources::{Resources, Signal};
@@ -53,6 +54,8 @@ pub enum InvalidValue {
     TooManyTopRows,
     #[error("the range ends before it starts")]
     BackwardRange,
+    #[error("one request may ask for the steps of at most {MAX_JOBS_PER_STEP_QUERY} jobs")]
+    TooManyJobsForSteps,
 }
 
 impl From<InvalidValue> for ApiError {
@@ -237,6 +240,12 @@ impl Request {
             Self::Administer { order: AdminRequest::Rule(order), .. } => rule_change(order),
             Self::Administer { order: AdminRequest::Change(order), .. } => change(order, now),
             Self::Token { lifetime_seconds, .. } => duration("lifetime_seconds", *lifetime_seconds),
+            Self::Steps(jobs) => {
+                require(jobs.len() <= MAX_JOBS_PER_STEP_QUERY, InvalidValue::TooManyJobsForSteps)
+            }
+            Self::SignalStep { signal, .. } => {
+                require(signal.number.is_none_or(|it| SIGNALS.contains(&it)), InvalidValue::Signal)
+            }
             Self::Query(query) => duration("interval", query.interval_seconds),
             Self::StackReport { selection, .. } => {
                 let range = selection.from.zip(selection.to);
@@ -269,6 +278,16 @@ mod tests {
                 change(&SettingsChange::Set(Setting::NodeTimeout(seconds)), Timestamp::now());
             assert_eq!(setting.is_ok(), parse_duration(&typed).is_ok(), "{seconds}");
         }
+    }
+
+    #[test]
+    fn one_request_may_ask_for_the_steps_of_200_jobs() {
+        let is_accepted = |count| {
+            Request::Steps(vec![crate::ids::JobId::new(1); count])
+                .validate(Timestamp::now())
+                .is_ok()
+        };
+        assert_eq!([200, 201].map(is_accepted), [true, false]);
     }
 
     #[test]

@@ -20,6 +20,7 @@ use anthill_protocol::job::attempt_profile::{
     AttemptProfile, MAX_LABEL_BYTES, Pauses, RankUsage, TimeBreakdown, TimelineEvent,
     TimelineEventKind,
 };
+use anthill_protocol::job::steps::StepLog;
 use jiff::Timestamp;
 use nix::unistd::Pid;
 use procfs::process::Stat;
@@ -51,6 +52,8 @@ pub(super) struct ProfileRecorder<'a> {
     dir: &'a AttemptDir,
     pub(super) ranks: RankTracker,
     pub(super) pauses: Pauses,
+    /// The job's steps, which are set only for the final profile, since they can be large.
+    pub(super) steps: StepLog,
     oom: OomDetector,
     /// The cause of the first out-of-memory kill.
     oom_cause: Option<OomCause>,
@@ -95,6 +98,7 @@ impl<'a> ProfileRecorder<'a> {
             dir,
             ranks,
             pauses: Pauses::default(),
+            steps: StepLog::default(),
             oom: OomDetector::default(),
             oom_cause: None,
             profilers,
@@ -338,6 +342,7 @@ impl<'a> ProfileRecorder<'a> {
             unsampled: totals.unsampled.clone(),
             output_tail,
             pauses: self.pauses,
+            steps: self.steps.clone(),
             has_correct_weights: self.scanned_at.is_some(),
             memory_peak_bytes: self.scanned_at.and(self.memory_peak_bytes),
             uncounted_io_bytes: self.parallel_io.bytes,

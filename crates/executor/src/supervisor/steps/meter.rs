@@ -95,9 +95,10 @@ impl LiveStep {
     }
 
     fn kill_for_memory(&mut self, families: &Families) {
-        let processes = self.tasks.keys().flat_map(|&task| {
-            family(families, task).iter().map(move |process| (task, process))
-        });
+        let processes = self
+            .tasks
+            .keys()
+            .flat_map(|&task| family(families, task).iter().map(move |process| (task, process)));
         let size = |process: &Stat| tree::memory(std::slice::from_ref(process)).unreclaimable();
         let Some((task, largest)) = processes.max_by_key(|(_, process)| size(process)) else {
             return;

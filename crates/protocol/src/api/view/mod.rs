@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::profile::{Finding, Statistics};
 use super::stacks::{FileRow, FunctionRow, MpiCallRow, Snapshot};
+use super::steps::StepView;
 use crate::config::workstation::EvictionReason;
 use crate::ids::{JobId, Name};
 use crate::job::attempt_profile::{MpiFamily, TimeSplit, TimelineEvent, TimelineEventKind};
@@ -19,6 +20,7 @@ use crate::job::record::Origin;
 use crate::job::resources::Dependency;
 use crate::job::slurm::SlurmCompat;
 use crate::job::stacks::WallTime;
+use crate::job::steps::OmittedSteps;
 use crate::job::{ArrayCounts, ContainmentTier, JobState, Usage};
 use crate::node::Hardware;
 
@@ -117,6 +119,11 @@ pub struct Analysis {
     /// The units of imported metrics.
     pub units: BTreeMap<String, String>,
     pub ranks: Vec<RankView>,
+    /// The steps of the last attempt, by number.
+    #[serde(default)]
+    pub steps: Vec<StepView>,
+    #[serde(default)]
+    pub omitted_steps: OmittedSteps,
     /// Where the time of all the job's processes went.
     pub time: TimeSpent,
     pub lost: Slowdown,

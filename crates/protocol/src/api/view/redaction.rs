@@ -3,6 +3,7 @@
 
 use super::{Analysis, JobView};
 use crate::api::stacks::FileRow;
+use crate::api::steps::StepView;
 use crate::job::JobState;
 
 /// Prefixes of a supervisor's message about a failed start, each with a public summary that omits
@@ -80,7 +81,8 @@ impl JobView {
         // A site's own finding can quote any of these private strings, so they are removed from
         // findings too. A single word reveals at most a program's name, so it is left in.
         private.retain(|text| text.len() > 1 && text.contains([' ', '/']));
-        if let Some(Analysis { findings, files, .. }) = &mut self.analysis {
+        if let Some(Analysis { findings, files, steps, .. }) = &mut self.analysis {
+            steps.iter_mut().for_each(StepView::redact);
             for text in findings.iter_mut().flat_map(|one| [&mut one.message, &mut one.advice]) {
                 *text = hide(text, &private, files);
             }
