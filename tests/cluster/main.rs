@@ -8,6 +8,7 @@
 mod accounting;
 mod archives;
 mod as_root;
+mod budgets;
 mod coscheduling;
 mod crashes;
 mod damage;

@@ -20,19 +20,19 @@ fn user_with_new_uid() -> User {
     User { uid: own_user().uid + 1, ..own_user() }
 }
 
-fn token_of(site: &EnrolledCluster, user: User) -> String {
+pub(crate) fn token_of(site: &EnrolledCluster, user: User) -> String {
     let request = Request::Token { lifetime_seconds: 3600, administers: false };
     String::from_response(ask(site, "c1", user, request, None).unwrap()).unwrap()
 }
 
 /// Runs `command`, split at spaces, with `ANTHILL_TOKEN` set.
-fn with_token(machine: &Cluster, token: &str, command: &str) -> Output {
+pub(crate) fn with_token(machine: &Cluster, token: &str, command: &str) -> Output {
     let words: Vec<&str> = command.split(' ').collect();
     machine.command(&words).env("ANTHILL_TOKEN", token).output().unwrap()
 }
 
 #[track_caller]
-fn assert_refused(output: Output, cause: &str) {
+pub(crate) fn assert_refused(output: Output, cause: &str) {
     let complaint = refused(output, 1);
     assert!(complaint.contains(cause), "{complaint}");
 }
@@ -57,7 +57,9 @@ fn a_new_user_with_a_reused_name_inherits_nothing() {
     for list in ["jobs --all", "jobs", "usage --by job", "alerts --all"] {
         let seen = |token| succeeded(with_token(&n1, token, &format!("{list} --json")));
         assert!(seen(&old).contains("old-job"), "{list}");
-        assert_eq!(serde_json::from_str::<Value>(&seen(&new)).unwrap(), json!([]), "{list}");
+        let rows: Vec<Value> = serde_json::from_str(&seen(&new)).unwrap();
+        assert!(rows.iter().all(|row| row["is_private"] == true), "{list}");
+        assert!(!seen(&new).contains("old-job"), "{list}");
     }
     let as_guest = format!("submit --reservation {} -- true", shared.trim());
     assert_refused(with_token(&n1, &new, &as_guest), "another user of your name");

@@ -8,10 +8,10 @@ use anthill_protocol::reservation::active::{MAX_PRESENCES, OVERSTAY_SECONDS, Pre
 use anthill_protocol::units::format_duration;
 use jiff::Timestamp;
 
-use super::validation::is_valid_user_name;
 use crate::state::Scheduler;
 use crate::state::event::PresenceReport;
 use crate::state::reservation::Reservation;
+use crate::state::rule_change::is_valid_user_name;
 use crate::state::transition::Transition;
 
 /// The most violations recorded for one reservation. Later ones are dropped.
