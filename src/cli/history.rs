@@ -99,7 +99,7 @@ impl From<JobSearch> for JobFilter {
 
 #[derive(Args)]
 pub(crate) struct UsageOptions {
-    /// What to group by: user, account, partition, node or job
+    /// What to group by: user, account, association (a user in an account), partition, node or job
     #[arg(long, default_value = "user", value_parser = parse_variant::<Grouping>)]
     pub(crate) by: Grouping,
     /// The start of the period, such as 2027, 2027-03 or -30d [default: the first job's start]

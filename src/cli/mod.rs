@@ -136,6 +136,9 @@ pub(crate) enum UserCommand {
         command: Vec<OsString>,
         #[command(flatten)]
         options: Box<SubmitOptions>,
+        /// Check the job and estimate its start, without queueing it
+        #[arg(long)]
+        dry_run: bool,
     },
     /// Wait for jobs to finish; succeeds if all completed
     Wait {
@@ -180,6 +183,14 @@ pub(crate) enum UserCommand {
     },
     /// List unfinished jobs, or search all
     Jobs(JobSearch),
+    /// List the jobs that are eligible to start in queue order, with the terms of their priorities
+    Priority {
+        #[arg(value_name = "ID")]
+        jobs: Vec<JobId>,
+        /// Only this user's jobs
+        #[arg(long, value_name = "NAME")]
+        user: Option<String>,
+    },
     /// List the Mesos frameworks that receive offers, with their tasks' jobs
     Frameworks,
     /// On a workstation, show how it is shared with the cluster, pause sharing, or set your terms

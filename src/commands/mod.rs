@@ -13,6 +13,7 @@ mod local_cluster;
 mod logs;
 pub(crate) mod manual;
 mod plugins;
+mod priority;
 mod profile;
 mod query;
 mod reservations;
@@ -160,8 +161,8 @@ pub(crate) async fn run(
             )
             .await;
         }
-        Submit { options, script, command } => {
-            submit::submit(client, *options, script, command, format).await?
+        Submit { options, script, command, dry_run } => {
+            submit::submit(client, *options, script, command, dry_run, format).await?
         }
         Wait { jobs } => return jobs::wait(client, jobs, format).await,
         Cancel { jobs } => jobs::act(client, JobAction::Cancel, jobs).await?,
@@ -171,6 +172,7 @@ pub(crate) async fn run(
         Signal { signal, jobs } => jobs::act(client, JobAction::Signal(signal), jobs).await?,
         Logs { id, follow } => logs::logs(client, id, follow).await?,
         Jobs(search) => jobs::list(client, search.into(), format).await?,
+        Priority { jobs, user } => priority::priority(client, jobs, user, format).await?,
         Frameworks => jobs::frameworks(client, format).await?,
         Sharing(options) => sharing::sharing(client, options, format).await?,
         Top => top::top(client, format).await?,

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anthill_client::client::Client;
-use anthill_client::terminal::output::{self, Format, list, or_dash};
+use anthill_client::terminal::output::{self, Format, list, local_time, or_dash};
 use anthill_protocol::api::status::{CollectorStatus, NodeStatus, Status};
 use anthill_protocol::api::view::NodeView;
 use anthill_protocol::rpc::request::Request;
@@ -97,6 +97,17 @@ fn print_tables(status: &Status, with_pids: bool) -> Result<()> {
     )
 }
 
+/// Says why a node takes no jobs, and for a drain, who began it and when.
+fn reason(node: &NodeView) -> String {
+    let by = node.drained_by.as_ref().map_or(String::new(), |admin| format!("by {admin}, "));
+    match (&node.reason, node.drained_at) {
+        (Some(reason), Some(at)) => format!("{reason} ({by}since {})", local_time(at)),
+        (Some(reason), None) => reason.clone(),
+        (None, _) if node.reservations.is_empty() => String::new(),
+        (None, _) => format!("booked as {}", list(&node.reservations)),
+    }
+}
+
 pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
     let nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
     let cores = |cores: Option<f64>| or_dash(cores.map(|cores| format!("{cores:.2}")));
@@ -105,7 +116,8 @@ pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
         Format::Csv => output::csv(
             "name state reason seen_at cpus cpus_allocated cpu_used_cores foreign_cpu_cores \
              memory_bytes memory_allocated_bytes memory_available_bytes jobs containment \
-             avoided cpus_free gpus gpus_allocated features partitions reservations trusted",
+             avoided cpus_free gpus gpus_allocated features partitions reservations trusted \
+             drained_by drained_at",
             nodes,
         ),
         Format::Table => output::table(
@@ -131,10 +143,7 @@ pub(super) async fn nodes(client: &Client, format: Format) -> Result<()> {
                     } else {
                         list(&node.jobs)
                     },
-                    node.reason.clone().unwrap_or_else(|| match node.reservations.is_empty() {
-                        true => String::new(),
-                        false => format!("booked as {}", list(&node.reservations)),
-                    }),
+                    reason(node),
                 ]
             }),
         ),

@@ -295,6 +295,7 @@ impl UsagePass<'_> {
             zone: self.zone.clone(),
             cpus,
             next,
+            is_restricted: false,
         })
     }
 
@@ -319,6 +320,9 @@ impl UsagePass<'_> {
                     former << Symbol::BITS | u64::from(entry.user)
                 }
                 Grouping::Account => entry.account.into(),
+                Grouping::Association => {
+                    u64::from(entry.user) << Symbol::BITS | u64::from(entry.account)
+                }
                 Grouping::Partition => entry.partition.into(),
                 Grouping::Node => part.node.into(),
                 Grouping::Job => id.key(),
@@ -375,9 +379,11 @@ impl UsagePass<'_> {
     }
 
     fn keep_first(&self, rows: &mut Vec<(Key, UsageSum)>, count: usize) {
+        let text = |half: u64| self.index.names.text(half as Symbol);
         let name = |&(_, key): &Key| match self.query.by {
-            Grouping::Job => ("", key),
-            _ => (self.index.names.text(key as Symbol), key >> Symbol::BITS),
+            Grouping::Job => ("", "", key),
+            Grouping::Association => (text(key), text(key >> Symbol::BITS), 0),
+            _ => (text(key), "", key >> Symbol::BITS),
         };
         let weight = |sum: &UsageSum| sum.weight(self.query.sort);
         rows.sort_by(|(a, ours), (b, theirs)| {
@@ -406,6 +412,9 @@ impl UsagePass<'_> {
             _ => Some(all_cpus),
         };
         let label = match (key >> Symbol::BITS).checked_sub(1) {
+            _ if self.query.by == Grouping::Association => {
+                format!("{name}/{}", self.index.names.text((key >> Symbol::BITS) as Symbol))
+            }
             Some(uid) => format!("{name} (uid {uid})"),
             None => name.into(),
         };

@@ -91,6 +91,14 @@ impl Scheduler {
         transition.resolve_dependencies();
         (reply, transition.effects)
     }
+
+    /// Records which admin has just set a node's drain state. The event does not say, because its
+    /// format is that of the first release.
+    pub fn attribute_drain(&mut self, node: &Name, admin: &str) {
+        if let Some(stamp) = self.nodes.get_mut(node).and_then(|node| node.drain_stamp.as_mut()) {
+            stamp.by = Some(admin.into());
+        }
+    }
 }
 
 impl Transition<'_> {
@@ -120,7 +128,7 @@ impl Transition<'_> {
         drain_state: Option<DrainState>,
     ) -> Result<(), ApiError> {
         let node = self.state.nodes.get_mut(name).ok_or(ApiError::NoSuchNode(name.clone()))?;
-        node.drain_state = drain_state.clone();
+        node.set_drain_state(drain_state.clone(), self.stamp.at);
         node.drained_by.clear();
         if self.state.slurm_mirror.is_some() {
             self.queue_slurm_request(SlurmRequest::Node(name.clone(), drain_state));

@@ -34,6 +34,7 @@ mod state;
 mod tests;
 
 pub use external::offers::{Offer, OfferAllocator, OfferEvent};
+pub use planner::dry_run::{DryRun, QueueCopy};
 pub use planner::forecast::Forecast;
 pub use planner::pending_reasons::PendingReasons;
 pub use replay::simulation::{ReplayScores, TraceReplay, replay};
@@ -48,7 +49,7 @@ pub use state::external::{
 };
 pub use state::job_table::JobTable;
 pub use state::locality::DataFootprint;
-pub use state::node::{Holding, LiveNode, Node};
+pub use state::node::{DrainStamp, Holding, LiveNode, Node};
 pub use state::origin::Origin;
 pub use state::reservation::{Reservation, ReservationNotice};
 pub use state::wait_reason::WaitReason;

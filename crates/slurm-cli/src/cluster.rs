@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 
 /// The Slurm release whose options and output these commands follow. Launchers and workflow tools
 /// check it.
-pub(crate) const VERSION: &str = "22.05.8";
+pub(crate) const VERSION: &str = "24.11.5";
 
 /// How long `squeue` and `scontrol` keep showing a finished job.
 pub(crate) const MIN_JOB_AGE_SECONDS: i64 = 300;

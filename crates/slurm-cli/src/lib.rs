@@ -6,12 +6,16 @@
 //! - `args` parses options and `#SBATCH` directives, and translates them into a job.
 //! - `format` lays out tables. The values in them are formatted by `anthill_slurm`.
 //! - `selection` finds the jobs that a command refers to.
+//! - `priority` expresses a job's priority as Slurm's factors.
+//! - `json` builds the output of `--json`.
 //! - `commands` has the commands themselves. Start reading at `commands/sbatch.rs`.
 
 mod args;
 mod cluster;
 mod commands;
 mod format;
+mod json;
+mod priority;
 mod selection;
 
 use std::ffi::OsString;
@@ -26,7 +30,9 @@ use anthill_slurm::CALLING_SLURM_ENV;
 use anyhow::{Result, ensure};
 
 use args::getopt::{InfoText, UsageError};
-use commands::{accounts, sacct, salloc, sbatch, scancel, scontrol, seff, sinfo, squeue, srun};
+use commands::{
+    accounts, sacct, salloc, sbatch, scancel, scontrol, seff, sinfo, sprio, squeue, sreport, srun,
+};
 use format::print;
 
 pub use commands::sbatch::options_from_directives;
@@ -53,6 +59,8 @@ pub async fn run(name: &'static str, args: Vec<OsString>) -> Result<ExitCode> {
             "sacctmgr" => accounts::sacctmgr(&client, args).await,
             "seff" => seff::run(&client, args).await,
             "sinfo" => sinfo::run(&client, args).await,
+            "sprio" => sprio::run(&client, args).await,
+            "sreport" => sreport::run(&client, args).await,
             "squeue" => squeue::run(&client, args).await,
             _ => accounts::sshare(&client, args).await,
         }

@@ -158,6 +158,8 @@ pub(super) struct JobRow {
     pub(super) job: JobView,
     /// The indexes, such as `1-5%2`, if this row stands for an array's pending tasks.
     pub(super) tasks: Option<String>,
+    /// The priority of a job that is eligible to start, once `priority::fill_in` has been called.
+    pub(super) priority: Option<i64>,
 }
 
 impl Deref for JobRow {
@@ -182,11 +184,15 @@ pub(super) async fn rows(
             folds && job.id.index().is_some() && job.state == JobState::Pending && job.attempt == 0
         };
         let (waiting, rest): (Vec<&JobView>, Vec<&JobView>) = tasks.iter().partition(is_folded);
-        rows.extend(rest.into_iter().map(|job| JobRow { job: job.clone(), tasks: None }));
+        rows.extend(rest.into_iter().map(|job| JobRow {
+            job: job.clone(),
+            tasks: None,
+            priority: None,
+        }));
         let Some(&first) = waiting.first() else { continue };
         let is_named = named.contains(&first.id);
         if is_named && waiting.len() == 1 {
-            rows.push(JobRow { job: first.clone(), tasks: None });
+            rows.push(JobRow { job: first.clone(), tasks: None, priority: None });
         } else {
             let mut throttle = None;
             if !is_named && !first.is_private {
@@ -197,7 +203,11 @@ pub(super) async fn rows(
             let throttle = throttle.map_or(String::new(), |n| format!("%{n}"));
             let indexes =
                 slurm::format_indexes(&waiting.iter().filter_map(|job| job.id.index()).collect());
-            rows.push(JobRow { job: first.clone(), tasks: Some(format!("{indexes}{throttle}")) });
+            rows.push(JobRow {
+                job: first.clone(),
+                tasks: Some(format!("{indexes}{throttle}")),
+                priority: None,
+            });
         }
     }
     Ok(rows)
@@ -314,7 +324,7 @@ impl JobRow {
     }
 
     pub(super) fn gres(&self) -> Option<String> {
-        (self.requested.gpus > 0).then(|| format!("gres:gpu:{}", self.requested.gpus))
+        (self.requested.gpus > 0).then(|| format!("gres/gpu:{}", self.requested.gpus))
     }
 
     pub(super) fn features(&self) -> String {
@@ -335,6 +345,35 @@ impl JobRow {
 
     pub(super) fn comment(&self) -> String {
         self.requested.slurm.as_ref().and_then(|it| it.comment.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn extra(&self) -> String {
+        self.requested.slurm.as_ref().and_then(|it| it.extra.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn eligible_at(&self) -> Option<Timestamp> {
+        self.requested.not_before.max(Some(self.submitted_at))
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        matches!(self.waits_for, Some(PendingReason::Hold | PendingReason::AdminHold))
+    }
+
+    /// Returns the job's priority, if it has one. As in Slurm, that of a held job is zero.
+    pub(super) fn priority(&self) -> Option<i64> {
+        self.priority.or(self.is_held().then_some(0))
+    }
+
+    /// Returns the job's mail types, in Slurm's order.
+    pub(super) fn mail_types(&self) -> Vec<String> {
+        let mut types = Vec::from_iter(self.requested.mail_on.iter().map(|it| it.to_uppercase()));
+        types.sort();
+        types
+    }
+
+    pub(super) fn mail_user(&self) -> &str {
+        let named = self.requested.slurm.as_ref().and_then(|it| it.mail_user.as_ref());
+        named.or(self.requested.mail_to.as_ref()).unwrap_or(&self.user)
     }
 
     /// Returns the uid, gid and group name of the job's user, as this machine knows them.

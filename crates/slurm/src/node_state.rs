@@ -2,6 +2,7 @@
 
 use anthill_protocol::api::view::{MachineState, NodeView};
 use anthill_protocol::rpc::request::DrainState;
+use jiff::Timestamp;
 
 /// Returns the long and short names of a node's allocation state.
 pub fn allocation_names(node: &NodeView) -> (&'static str, &'static str) {
@@ -21,6 +22,24 @@ pub fn names(node: &NodeView) -> (&'static str, &'static str) {
         MachineState::Unreachable => ("down*", "down*"),
         MachineState::Down => ("down", "down"),
     }
+}
+
+/// Returns a node's base state and its flag, as `scontrol` and `--json` give them.
+pub fn flags(node: &NodeView) -> Vec<String> {
+    let base = if node.state == MachineState::Down { "down" } else { allocation_names(node).0 };
+    let flag = match node.state {
+        MachineState::Draining | MachineState::Drained => Some("DRAIN"),
+        MachineState::Unreachable => Some("NOT_RESPONDING"),
+        MachineState::Up | MachineState::Down => None,
+    };
+    [base].into_iter().chain(flag).map(str::to_ascii_uppercase).collect()
+}
+
+/// Returns who took a node out of service, and when. Where Slurm would name its own user, the name
+/// is `anthill`.
+pub fn reason_author(node: &NodeView) -> Option<(&str, Timestamp)> {
+    let silent_since = node.seen_at.filter(|_| node.state == MachineState::Unreachable);
+    Some((node.drained_by.as_deref().unwrap_or("anthill"), node.drained_at.or(silent_since)?))
 }
 
 /// Converts a Slurm node state such as `drained*` or `mixed^` into a drain state, or `None` if

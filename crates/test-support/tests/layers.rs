@@ -32,7 +32,7 @@ const LAYERS: &[(&str, &str)] = &[
     ),
     ("crates/scheduler/src", "state budgets jobs reservations apply planner replay external"),
     ("crates/slurm/src", "node_state size time job_state exit row sacct"),
-    ("crates/slurm-cli/src", "cluster args selection format commands"),
+    ("crates/slurm-cli/src", "cluster args selection priority format json commands"),
     (
         "crates/stacks/src",
         "file_io tables profile encoding recorder samples snapshots report diagnosis",

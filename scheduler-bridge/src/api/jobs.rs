@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use anthill_consensus::state::{Applied, Command};
+use anthill_protocol::api::dry_run::DryRunView;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::launch::Layout;
@@ -13,6 +14,7 @@ use anthill_protocol::job::{JobRecord, JobSpec, JobState};
 use anthill_protocol::rpc::request::{ApiError, JobAction, forbidden};
 use anthill_protocol::{JobId, RandomId};
 use anthill_scheduler::{DataFootprint, Event, Submission};
+use jiff::Timestamp;
 
 use super::Api;
 use crate::agents::dispatch::with_credential;
@@ -22,12 +24,13 @@ use crate::slurm::await_slurm_requests;
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Api {
-    pub(crate) async fn submit(
+    /// Makes every check that comes before a job is committed.
+    async fn checked_submission(
         &self,
         caller: &Caller,
         request: RandomId,
         mut spec: JobSpec,
-    ) -> Result<JobView, ApiError> {
+    ) -> Result<Submission, ApiError> {
         spec.resources.shares_cpus &= self.auth.is_admin(caller);
         if spec.resources.priority > 0 && !self.auth.is_admin(caller) {
             return forbidden("only an admin may give a job a priority above zero");
@@ -38,6 +41,17 @@ impl Api {
             spec.resources.cpus.get_or_insert(1);
         }
         self.auth.check_nodes_open(caller, spec.resources.on.iter())?;
+        // This check is not part of admission, because a log may hold such jobs from before it.
+        let unknown_excluded = || {
+            let settings = self.mesh.settings();
+            spec.resources.not_on.iter().find(|name| !settings.nodes.contains_key(*name)).cloned()
+        };
+        if unknown_excluded().is_some() {
+            self.consensus.catch_up().await?;
+            if let Some(name) = unknown_excluded() {
+                return Err(ApiError::NoSuchNode(name));
+            }
+        }
         let closed = self.auth.nodes_closed_to(caller);
         if closed.len() == self.mesh.settings().nodes.len() {
             self.auth.check_nodes_open(caller, closed.iter())?;
@@ -45,7 +59,6 @@ impl Api {
         spec.resources.not_on.extend(closed);
         self.alerting.validate_mail(&mut spec.resources, &caller.user.name).await?;
         let user = caller.user.clone();
-        let script = spec.program.script.clone();
         let mut submission = Submission::new(request, user, spec);
         submission.origin = Some(self.auth.origin_of(caller));
         if self.consensus.scheduler().check_submission(&submission).is_err() {
@@ -70,7 +83,31 @@ impl Api {
         if let Some(near) = submission.spec.resources.near {
             submission.footprint = self.footprint(caller, near).await?;
         }
-        // The checks above needed the caller's real origin. The submission that is committed may
+        Ok(submission)
+    }
+
+    pub(crate) async fn dry_run(
+        &self,
+        caller: &Caller,
+        spec: JobSpec,
+    ) -> Result<DryRunView, ApiError> {
+        let submission = self.checked_submission(caller, RandomId::generate(), spec).await?;
+        let (dry_run, live) = {
+            let scheduler = self.consensus.scheduler();
+            (scheduler.dry_run(submission)?, self.liveness.live_nodes(&scheduler))
+        };
+        Ok(dry_run.estimate(&self.estimates.queue_copy(), &live, Timestamp::now()))
+    }
+
+    pub(crate) async fn submit(
+        &self,
+        caller: &Caller,
+        request: RandomId,
+        spec: JobSpec,
+    ) -> Result<JobView, ApiError> {
+        let script = spec.program.script.clone();
+        let mut submission = self.checked_submission(caller, request, spec).await?;
+        // The checks needed the caller's real origin. The submission that is committed may
         // have to go without it, because collectors of the first release cannot store an origin.
         submission.origin = self.auth.origin_to_record(caller);
         let Applied { job, record, .. } =

@@ -25,6 +25,8 @@ pub(crate) fn needs_complete_copy(request: &Request) -> bool {
         request,
         Request::Jobs(_)
             | Request::Queue(_)
+            | Request::Priorities(_)
+            | Request::DryRun(_)
             | Request::ArrayTasks(_)
             | Request::Nodes
             | Request::Usage(_)

@@ -54,6 +54,8 @@ impl Api {
                     (None, Some(load)) => load.avoid_reason.map(|why| why.to_string()),
                     (None, None) => Some("its agent is not reporting".into()),
                 },
+                drained_by: node.drain_stamp.as_ref().and_then(|stamp| stamp.by.clone()),
+                drained_at: node.drain_stamp.as_ref().map(|stamp| stamp.at),
                 seen_at: last.as_ref().map(|heartbeat| heartbeat.at),
                 cpus: node.inventory.offered_cpus,
                 cpus_allocated: allocated.cpus as u32,

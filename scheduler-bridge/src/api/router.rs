@@ -3,6 +3,7 @@
 use anthill_consensus::state::Command;
 use anthill_consensus::state::settings_change::SettingsCommand;
 use anthill_consensus::variant_name;
+use anthill_protocol::api::usage::UsageReport;
 use anthill_protocol::config::settings::SettingsChange;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::rpc::message::RelayedRequest;
@@ -79,6 +80,15 @@ impl Api {
             Act { id, jobs, action } => {
                 Response::Jobs(self.act_on(caller, id, jobs, action).await?)
             }
+            Request::DryRun(spec) => Response::DryRun(self.dry_run(caller, *spec).await?),
+            Request::Priorities(query) => {
+                let may_see = self.auth.may_see(caller);
+                Response::Priorities(self.consensus.scheduler().priorities(
+                    &query,
+                    may_see,
+                    Timestamp::now(),
+                ))
+            }
             Attach(id) => Response::Layout(self.attach(caller, id).await?),
             Request::Jobs(filter) => Response::Jobs(self.jobs(caller, filter).await?),
             Request::Queue(query) => Response::Queue(self.queue_view(caller, query).await),
@@ -99,7 +109,10 @@ impl Api {
             Request::Stacks(id) => Response::Snapshot(self.snapshot(caller, id).await?.into()),
             Request::Script(id) => Response::Text(self.script(caller, id).await?),
             Request::Output(id) => Response::Text(self.output(caller, id).await?),
-            Request::Usage(query) => Response::Usage(self.usage(caller, query).await?),
+            Request::Usage(query) => Response::Usage(UsageReport {
+                is_restricted: !self.auth.sees_all_jobs(caller),
+                ..self.usage(caller, query).await?
+            }),
             Import(jobs) => Response::Imported(self.import(caller, jobs).await?),
             Request::Scripts => Response::Scripts(self.alerting.scripts(caller)),
             Request::TryScript { kind, source, job } => Response::Findings(

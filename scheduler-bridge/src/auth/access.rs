@@ -46,6 +46,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Nodes
         | Request::Jobs(_)
         | Request::Queue(_)
+        | Request::Priorities(_)
         | Request::ArrayTasks(_)
         | Request::Record(_)
         | Request::Job(_)
@@ -78,6 +79,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
             Access::Admin(Scope::Configure)
         }
         Request::Submit { .. }
+        | Request::DryRun(_)
         | Request::Act { .. }
         | Request::Attach(_)
         | Request::SetMembers { .. }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anthill_consensus::raft::Consensus;
 use anthill_protocol::{JobId, Revision};
-use anthill_scheduler::{PendingReasons, Scheduler};
+use anthill_scheduler::{PendingReasons, QueueCopy, Scheduler};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -21,11 +21,12 @@ const COST_MULTIPLE: u32 = 10;
 /// small a computation is cheap, and looks slow only if its thread was kept waiting.
 const MIN_EXPENSIVE_SIZE: usize = 100;
 
-/// The two caches. They are separate because start estimates cost far more than pending reasons.
+/// The caches are separate because start estimates cost far more than pending reasons.
 #[derive(Default)]
 pub(crate) struct EstimateCaches {
     pending_reasons: Mutex<Option<Cached<PendingReasons>>>,
     starts: Mutex<Option<Cached<HashMap<JobId, Timestamp>>>>,
+    queue_copy: Mutex<Option<Cached<QueueCopy>>>,
 }
 
 struct Cached<T> {
@@ -65,6 +66,13 @@ impl Estimates {
             let forecast =
                 scheduler.forecast(&self.liveness.live_nodes(scheduler), Timestamp::now());
             move || forecast.starts()
+        })
+    }
+
+    pub(crate) fn queue_copy(&self) -> Arc<QueueCopy> {
+        self.cached(&self.caches.queue_copy, |scheduler| {
+            let copy = scheduler.copy_for_dry_runs(Timestamp::now());
+            move || copy
         })
     }
 

@@ -9,6 +9,7 @@ use anthill_consensus::raft::Consensus;
 use anthill_protocol::api::view::{
     EarlierAttempt, JobView, PendingReason, RequestedResources, ShareView,
 };
+use anthill_protocol::job::resources::{MailEvent, Resources};
 use anthill_protocol::job::{JobRecord, JobState, NodeShare, Usage};
 use anthill_protocol::reservation::format_local_time;
 use anthill_protocol::rpc::request::{ApiError, forbidden};
@@ -34,6 +35,13 @@ fn share_views(shares: &[NodeShare]) -> Vec<ShareView> {
         usage: share.usage(),
     };
     shares.iter().map(view).collect()
+}
+
+/// Names the events for which a job asked for mail. A job that gives a recipient alone means its end.
+fn mail_events(requested: &Resources) -> Vec<String> {
+    let by_default =
+        (requested.mail.is_some() && requested.mail_on.is_empty()).then_some(MailEvent::End);
+    requested.mail_on.iter().copied().chain(by_default).map(|event| event.name().into()).collect()
 }
 
 pub(crate) fn running_attempt(job: &JobRecord) -> Option<(AttemptId, Vec<Name>)> {
@@ -259,6 +267,8 @@ impl JobViews {
                 near: requested.near,
                 may_requeue: requested.requeue != Some(false),
                 sends_mail: requested.mail.is_some(),
+                mail_to: requested.mail.clone(),
+                mail_on: mail_events(requested),
                 slurm: requested.slurm.as_deref().cloned(),
             },
             nodes,

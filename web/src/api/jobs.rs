@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anthill_protocol::api::dry_run::DryRunView;
+use anthill_protocol::api::priority::{JobPriority, PriorityQuery};
 use anthill_protocol::api::profile::{Profile, Series};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::placement::WorkloadClass;
@@ -77,6 +79,11 @@ fn normalised(name: &str) -> String {
 }
 
 fn submit(_: &str, job: Submission) -> Result<Request, HttpError> {
+    let id = job.request_id.map_or_else(RandomId::generate, RandomId);
+    Ok(Request::Submit { id, spec: job_spec(job)?.into() })
+}
+
+fn job_spec(job: Submission) -> Result<JobSpec, HttpError> {
     let script = job.script.map(|text| text.trim_start_matches('\u{feff}').replace("\r\n", "\n"));
     if script.iter().flat_map(|text| text.lines()).any(|line| line.starts_with("#ANTHILL")) {
         return Err(HttpError::bad_request(
@@ -148,7 +155,7 @@ fn submit(_: &str, job: Submission) -> Result<Request, HttpError> {
         ..Resources::default()
     };
     let refused = |name| move |why| HttpError::bad_request(format!("for `{name}`, {why}"));
-    let spec = JobSpec {
+    Ok(JobSpec {
         name,
         resources,
         program: program.into(),
@@ -161,11 +168,16 @@ fn submit(_: &str, job: Submission) -> Result<Request, HttpError> {
             .unwrap_or_default(),
         array: job.array.as_deref().map(str::parse).transpose().map_err(refused("array"))?,
         is_held: job.hold,
-    };
-    Ok(Request::Submit {
-        id: job.request_id.map_or_else(RandomId::generate, RandomId),
-        spec: spec.into(),
     })
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct PriorityParameters {
+    job: Option<JobId>,
+    user: Option<String>,
+    /// The id of the previous answer's last row. An answer has at most 1,000 rows.
+    after: Option<JobId>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -209,6 +221,18 @@ fn act(action: JobAction, id: &str) -> Result<Request, HttpError> {
 pub(super) fn routes(api: &mut ApiBuilder) {
     type Job = Box<JobView>;
     api.json_route::<_, Job>("POST /jobs", "Submit a job", submit);
+    api.json_route::<_, DryRunView>(
+        "POST /dry-run",
+        "Check a job and estimate its start, without submitting it",
+        |_, job: Submission| Ok(Request::DryRun(job_spec(job)?.into())),
+    );
+    api.json_route::<_, Vec<JobPriority>>(
+        "GET /priorities",
+        "The priorities of the jobs that are eligible to start, by id",
+        |_, PriorityParameters { job, user, after }| {
+            Ok(Request::Priorities(PriorityQuery { jobs: Vec::from_iter(job), user, after }))
+        },
+    );
     api.json_route::<_, Job>("GET /jobs/{id}", "A job, with its findings", |id, NoInput {}| {
         Ok(Request::Job(id.parse()?))
     });

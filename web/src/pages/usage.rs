@@ -14,9 +14,10 @@ use crate::server::state::Session;
 
 const SHOWN_ROWS: usize = 500;
 const MAX_WASTEFUL_ROWS: usize = 5;
-const GROUPINGS: [(Grouping, &str); 5] = [
+const GROUPINGS: [(Grouping, &str); 6] = [
     (Grouping::User, "user"),
     (Grouping::Account, "account"),
+    (Grouping::Association, "association"),
     (Grouping::Partition, "partition"),
     (Grouping::Node, "node"),
     (Grouping::Job, "job"),

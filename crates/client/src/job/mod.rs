@@ -4,6 +4,7 @@ mod directives;
 pub mod enter;
 pub mod foreground;
 pub mod options;
+pub mod priorities;
 mod relay;
 pub mod script;
 pub mod slurm_extras;

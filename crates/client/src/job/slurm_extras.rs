@@ -31,6 +31,8 @@ pub struct SlurmExtras {
     pub mail_on: BTreeSet<MailEvent>,
     pub not_before: Option<Timestamp>,
     pub comment: Option<String>,
+    pub extra: Option<String>,
+    pub mail_user: Option<String>,
     pub errors: Option<String>,
     pub input: Option<String>,
     pub appends: bool,
@@ -68,7 +70,15 @@ impl SlurmExtras {
     /// Adds these options to a job's resource request.
     pub(crate) fn apply_to_resources(&self, options: &SubmitOptions, resources: &mut Resources) {
         let last_index = options.array.as_ref().and_then(|array| array.indexes.last().copied());
-        resources.slurm = Some(SlurmCompat { comment: self.comment.clone(), last_index }.into());
+        resources.slurm = Some(
+            SlurmCompat {
+                comment: self.comment.clone(),
+                extra: self.extra.clone(),
+                mail_user: self.mail_user.clone(),
+                last_index,
+            }
+            .into(),
+        );
         resources.not_on = self.not_on.clone();
         resources.not_before = self.not_before;
         resources.mail_on = self.mail_on.clone();

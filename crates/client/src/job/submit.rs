@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::path::Path;
 
+use anthill_protocol::api::dry_run::DryRunView;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::pattern::{self, PatternVars};
 use anthill_protocol::job::{JobSpec, Program};
@@ -63,8 +64,23 @@ pub fn program_from_this_shell(arguments: Vec<OsString>) -> Result<Program> {
 pub async fn submit_job(
     client: &Client,
     options: SubmitOptions,
-    mut program: Program,
+    program: Program,
 ) -> Result<Box<JobView>> {
+    let spec = job_spec(client, options, program)?.into();
+    Ok(client.request(Request::Submit { id: RandomId::generate(), spec }).await?)
+}
+
+/// Asks whether the cluster would accept the job, and when it would start.
+pub async fn dry_run(
+    client: &Client,
+    options: SubmitOptions,
+    program: Program,
+) -> Result<DryRunView> {
+    let spec = job_spec(client, options, program)?.into();
+    Ok(client.request(Request::DryRun(spec)).await?)
+}
+
+fn job_spec(client: &Client, options: SubmitOptions, mut program: Program) -> Result<JobSpec> {
     let mut resources = options.job.resources();
     if let Some(extras) = &options.slurm {
         extras.apply_to_resources(&options, &mut resources);
@@ -96,10 +112,13 @@ pub async fn submit_job(
     let has_dependency = after.iter().any(|list| !list.is_empty());
     for path in program.output.iter().chain(&program.errors) {
         let dir = path.rsplit_once('/').map_or("", |(dir, _)| dir);
+        let log = Path::new(&program.dir).join(pattern_vars.expand(path));
         // A directory named after the node or the user is known only when the job starts, so it
         // cannot be checked here.
-        if resources.slurm.is_none() || !pattern::has_placeholder(dir, "Nu") {
-            check_log(&Path::new(&program.dir).join(pattern_vars.expand(path)), has_dependency)?;
+        if resources.slurm.is_none() {
+            check_log(&log, has_dependency)?;
+        } else if !pattern::has_placeholder(dir, "Nu") {
+            check_slurm_log(&log, Path::new(&program.dir), has_dependency)?;
         }
     }
     // On a temporary cluster, foreground jobs share CPUs. The user did not mean to queue them, and
@@ -108,15 +127,14 @@ pub async fn submit_job(
     resources.shares_cpus = is_unqueued && resources.cpus.is_none() && !resources.is_parallel();
     resources.requeue =
         if is_foreground || no_requeue { Some(false) } else { requeue.then_some(true) };
-    let spec = JobSpec {
+    Ok(JobSpec {
         name,
         resources,
         program: program.into(),
         after: after.concat(),
         array,
         is_held: hold,
-    };
-    Ok(client.request(Request::Submit { id: RandomId::generate(), spec: spec.into() }).await?)
+    })
 }
 
 fn default_name(program: &Program) -> String {
@@ -152,6 +170,15 @@ fn check_log(path: &Path, has_dependency: bool) -> Result<()> {
         target.display()
     );
     Ok(())
+}
+
+/// Checks the log of a job written for Slurm. Its missing directories will be created, but its
+/// working directory will not.
+fn check_slurm_log(path: &Path, working_dir: &Path, has_dependency: bool) -> Result<()> {
+    validation::log_path(path)?;
+    let first_missing = path.ancestors().take_while(|it| !it.exists()).last();
+    let is_created = !has_dependency && working_dir.is_dir();
+    check_log(first_missing.filter(|_| is_created).unwrap_or(path), has_dependency)
 }
 
 /// Returns the user's `$SHELL`, or else `/bin/sh`.

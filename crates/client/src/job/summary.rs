@@ -53,6 +53,17 @@ fn requested_size(JobView { requested, array, .. }: &JobView) -> String {
     parts.join(", ")
 }
 
+/// Describes the job's time and memory limits.
+fn limits(JobView { requested, .. }: &JobView) -> String {
+    let time = requested.time_seconds.map(|seconds| format_duration(seconds as f64));
+    let memory = match (requested.memory_per_cpu_bytes, requested.memory_bytes) {
+        (Some(bytes), _) => format!("{} of memory for each CPU", format_size(bytes)),
+        (None, Some(bytes)) => format!("{} of memory on each node", format_size(bytes)),
+        (None, None) => "no memory limit".into(),
+    };
+    format!("{}, {memory}", time.as_deref().unwrap_or("no time limit"))
+}
+
 /// Describes a job's state as the rest of a sentence that begins "Job 3".
 pub fn state_phrase(job: &JobView) -> String {
     let verb = match job.state {
@@ -199,6 +210,7 @@ pub fn print_details(job: &JobView, functions: &[String]) -> Result<()> {
         row("State", state(job)),
         row("Queue", format!("partition {}, account {}", job.partition, job.account)),
         row("Size", requested_size(job)),
+        row("Limits", limits(job)),
         row("Command", or_dash(Some(&job.command).filter(|text| !text.is_empty()))),
         row("Folder", or_dash(Some(&job.folder).filter(|text| !text.is_empty()))),
         row("Output", or_dash(job.output.as_ref())),
@@ -221,6 +233,13 @@ pub fn print_details(job: &JobView, functions: &[String]) -> Result<()> {
     );
     rows.extend(job.placement.as_ref().map(|why| row("Placed", why)));
     rows.extend(job.requested.reservation.map(|id| row("Reservation", id)));
+    rows.extend(job.requested.not_before.map(|at| row("Not before", local_time(at))));
+    rows.extend(
+        job.requested
+            .mail_to
+            .as_ref()
+            .map(|to| row("Mail", format!("to {to}, on {}", job.requested.mail_on.join(", ")))),
+    );
     rows.extend(job.errors.as_ref().map(|path| row("Errors", path)));
     rows.extend(job.slurm_id.as_ref().map(|name| row("Run by Slurm", format!("as job {name}"))));
     rows.extend((job.attempt > 1).then(|| row("Attempt", job.attempt)));

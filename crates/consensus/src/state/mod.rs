@@ -147,6 +147,10 @@ impl ReplicatedState {
             }
             _ => None,
         };
+        let drained = match &command {
+            Command::Queue(Event::SetDrainState(node, _)) => Some(node.clone()),
+            _ => None,
+        };
         let adds_admin = matches!(
             command,
             Command::Settings(SettingsCommand::Change(SettingsChange::AddAdmin(_)))
@@ -162,7 +166,10 @@ impl ReplicatedState {
                 job.and_then(|id| Some(self.scheduler.jobs().get(&id)?.record.clone().into()));
             Applied { revision, job, record }
         });
-        if let (Ok(applied), Some(AdminAction { id, action, .. })) = (&reply, action) {
+        if let (Ok(applied), Some(AdminAction { id, action, user, .. })) = (&reply, action) {
+            if let Some(node) = &drained {
+                self.scheduler.attribute_drain(node, &user);
+            }
             self.settings.admin_uids.extend(new_admin);
             self.actions.push_front((id, action, applied.clone()));
             self.actions.truncate(MAX_RECENT_ACTIONS);

@@ -12,3 +12,11 @@ pub(crate) fn open_log(path: &Path, appends: bool) -> io::Result<File> {
     }
     File::options().create(true).append(true).open(path)
 }
+
+/// Opens a log as Slurm does, which first creates the directories that are missing.
+pub(crate) fn open_slurm_log(path: &Path, appends: bool) -> io::Result<File> {
+    if let Some(dir) = path.parent() {
+        std::fs::create_dir_all(dir)?;
+    }
+    open_log(path, appends)
+}

@@ -27,7 +27,7 @@ use super::wire::{
 };
 use crate::attempt::environment;
 use crate::attempt::mpi_support::MpiSupport;
-use crate::os::log_file::open_log;
+use crate::os::log_file::open_slurm_log;
 use crate::os::terminal::WindowSize;
 
 pub enum StepKind {
@@ -151,8 +151,9 @@ impl Step {
         }
         for (path, stream) in [(output, &mut self.output), (errors, &mut self.errors)] {
             if let Some(path) = path {
-                *stream =
-                    Box::new(open_log(&path, *appends).map_err(|error| refused(&path, error))?);
+                *stream = Box::new(
+                    open_slurm_log(&path, *appends).map_err(|error| refused(&path, error))?,
+                );
             }
         }
         Ok(())

@@ -23,7 +23,7 @@ use super::pmix::PmixGateway;
 use super::wire::{FromDaemon, StartRequest};
 use crate::attempt::job_dir::{JobDir, SupervisorRequest};
 use crate::attempt::mpi_support::MpiSupport;
-use crate::os::log_file::open_log;
+use crate::os::log_file::open_slurm_log;
 use crate::os::{descriptors, terminal};
 
 /// The writing ends of a task's connections.
@@ -41,7 +41,7 @@ impl OutputFiles {
     fn open(&mut self, name: &str, program: &Program) -> io::Result<File> {
         if !self.0.contains_key(name) {
             umask(Mode::from_bits_truncate(program.umask));
-            let file = open_log(&Path::new(&program.dir).join(name), program.appends);
+            let file = open_slurm_log(&Path::new(&program.dir).join(name), program.appends);
             let named = |error: io::Error| io::Error::new(error.kind(), format!("{name}: {error}"));
             self.0.insert(name.into(), file.map_err(named)?);
         }

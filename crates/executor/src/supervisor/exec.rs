@@ -133,9 +133,13 @@ impl Spawner<'_> {
         redirect_stdio(match handover {
             Some(handover) => handover.descriptors,
             None => {
+                let open = match launch.resources.slurm {
+                    Some(_) => log_file::open_slurm_log,
+                    None => log_file::open_log,
+                };
                 let write = |path: &str| {
                     // A job that is being run again always appends to its log.
-                    log_file::open_log(Path::new(path), *appends || launch.has_run)
+                    open(Path::new(path), *appends || launch.has_run)
                         .map_err(failed(format_args!("write the job's output to {path}")))
                 };
                 let input = input.as_deref().unwrap_or(DEV_NULL);

@@ -1,7 +1,9 @@
 //! The queries and views behind the commands and the HTTP API.
 
+pub mod dry_run;
 pub mod import;
 pub mod listing;
+pub mod priority;
 pub mod profile;
 pub mod search;
 pub mod stacks;

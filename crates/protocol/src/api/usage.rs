@@ -15,6 +15,8 @@ pub enum Grouping {
     #[default]
     User,
     Account,
+    /// A user within an account. The key is `ACCOUNT/USER`.
+    Association,
     Partition,
     Node,
     Job,
@@ -74,6 +76,9 @@ pub struct UsageReport {
     pub cpus: u64,
     /// Where to resume, if there are more jobs than fit in one answer.
     pub next: Option<JobId>,
+    /// Whether the caller may see only some of the cluster's jobs.
+    #[serde(default)]
+    pub is_restricted: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -103,6 +108,13 @@ pub struct UsageRow {
     pub utilization: Option<f64>,
     #[serde(flatten)]
     pub job: Option<JobColumns>,
+}
+
+impl UsageRow {
+    /// Returns the account and the user of a row of a report by association.
+    pub fn association(&self) -> Option<(&str, &str)> {
+        self.key.rsplit_once('/')
+    }
 }
 
 /// The extra fields of a row when usage is grouped by job. They describe the whole job, whatever

@@ -107,6 +107,19 @@ pub enum MailEvent {
     ArrayTasks,
 }
 
+impl MailEvent {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Begin => "begin",
+            Self::End => "end",
+            Self::Fail => "fail",
+            Self::Requeue => "requeue",
+            Self::Timeout => "time_limit",
+            Self::ArrayTasks => "array_tasks",
+        }
+    }
+}
+
 impl Resources {
     pub fn counted_cpus(&self) -> u32 {
         self.cpus.unwrap_or(1)

@@ -13,6 +13,12 @@ use crate::ids::{JobId, hosts};
 #[serde(default)]
 pub struct SlurmCompat {
     pub comment: Option<String>,
+    /// The text of `--extra`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extra: Option<String>,
+    /// The value of `--mail-user`, which is kept even if no mail will be sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mail_user: Option<String>,
     /// For an array, its last index. As in Slurm, that task's job id is the array's own number.
     pub last_index: Option<u32>,
 }
@@ -80,9 +86,9 @@ pub fn job_variables(layout: &Layout, compat: &SlurmCompat) -> Variables {
 }
 
 /// The names under which the binary acts as one of Slurm's commands.
-pub const COMMANDS: [&str; 11] = [
-    "sacct", "sacctmgr", "salloc", "sbatch", "scancel", "scontrol", "seff", "sinfo", "squeue",
-    "srun", "sshare",
+pub const COMMANDS: [&str; 13] = [
+    "sacct", "sacctmgr", "salloc", "sbatch", "scancel", "scontrol", "seff", "sinfo", "sprio",
+    "squeue", "sreport", "srun", "sshare",
 ];
 
 /// Commands that start their own ranks.

@@ -7,8 +7,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::alert::{AlertFilter, AlertView, ReplayRequest, Silence};
+use crate::api::dry_run::DryRunView;
 use crate::api::import::{ImportOutcome, ImportedJob};
 use crate::api::listing::{QueueQuery, QueueView, TaskSummary};
+use crate::api::priority::{JobPriority, PriorityQuery};
 use crate::api::profile::{Finding, Profile, Script, Series};
 use crate::api::search::JobFilter;
 use crate::api::stacks::{Snapshot, StackReport, StackSelection};
@@ -37,6 +39,8 @@ pub enum Request {
         id: RandomId,
         spec: Box<JobSpec>,
     },
+    /// Checks a job as `Submit` does, and estimates its start, without queueing it.
+    DryRun(Box<JobSpec>),
     /// Applies an action to jobs. Retries with the same `id` take effect once. An array's id stands
     /// for all its tasks.
     Act {
@@ -58,6 +62,8 @@ pub enum Request {
     Jobs(JobFilter),
     /// A page of unfinished jobs with arrays collapsed, and totals for the whole queue.
     Queue(QueueQuery),
+    /// The priorities of the jobs that are eligible to start.
+    Priorities(PriorityQuery),
     /// Every task of an array, by index.
     ArrayTasks(JobId),
     /// A job's record, without anything derived from samples. This is cheap enough to poll.
@@ -164,6 +170,7 @@ impl Request {
         use Request::*;
         match self {
             Act { jobs, .. } => jobs,
+            Priorities(query) => &mut query.jobs,
             SignalStep { job, .. } => std::slice::from_mut(job),
             Record(job) | Job(job) | Wait(job) | Profile(job, _) | Script(job) | Output(job) => {
                 std::slice::from_mut(job)
@@ -278,6 +285,8 @@ responses! {
     Job(Box<JobView>),
     Jobs(Vec<JobView>),
     Queue(QueueView),
+    Priorities(Vec<JobPriority>),
+    DryRun(DryRunView),
     Tasks(Vec<TaskSummary>),
     Profile(Box<Profile>),
     StackReport(Box<StackReport>),
@@ -346,12 +355,14 @@ impl Request {
             | Self::Stacks(_)
             | Self::Usage(_)
             | Self::Exposition
+// The answer is small, but takes a forecast to compute.
+| Self::DryRun(_)
             | Self::Replay(_) => AnswerSize::Bulk,
             Self::Status
             | Self::Nodes
             | Self::Jobs(_)
             | Self::Job(_)
-            | Self::Queue(_)
+            | Self::Queue(_) | Self::Priorities(_)
             | Self::ArrayTasks(_)
             | Self::Steps(_)
             | Self::Script(_)

@@ -22,6 +22,8 @@ pub const PRIORITIES: RangeInclusive<i64> = -1000..=1000;
 pub const SIGNALS: RangeInclusive<i32> = 1..=64;
 /// The most rows that a usage report can rank.
 pub const MAX_TOP_ROWS: usize = 50_000;
+/// The limit on each of the texts that a job only carries for Slurm's commands to show.
+const MAX_SLURM_TEXT_BYTES: usize = 4096;
 
 /// A value that is out of range. Messages name fields as they appear in JSON.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,6 +54,8 @@ pub enum InvalidValue {
     ReplaceWithHosts,
     #[error("`top` can be at most {MAX_TOP_ROWS}; leave it out and sort by key to get every row")]
     TooManyTopRows,
+    #[error("`{0}` can be at most {MAX_SLURM_TEXT_BYTES} bytes long")]
+    TooLong(&'static str),
     #[error("the range ends before it starts")]
     BackwardRange,
     #[error("one request may ask for the steps of at most {MAX_JOBS_PER_STEP_QUERY} jobs")]
@@ -117,6 +121,12 @@ fn resources(wanted: &Resources) -> Checked {
     size("tmp_bytes", wanted.tmp_bytes)?;
     size("memory_per_cpu_bytes", wanted.memory_per_cpu_bytes)?;
     require(PRIORITIES.contains(&wanted.priority.into()), InvalidValue::Priority)?;
+    if let Some(slurm) = &wanted.slurm {
+        for (field, text) in [("extra", &slurm.extra), ("mail_user", &slurm.mail_user)] {
+            let fits = text.as_ref().is_none_or(|text| text.len() <= MAX_SLURM_TEXT_BYTES);
+            require(fits, InvalidValue::TooLong(field))?;
+        }
+    }
     if let Some((warning, notice_seconds)) = wanted.warning {
         signal(warning)?;
         delay("signal", Some(notice_seconds))?;
@@ -235,7 +245,7 @@ impl Request {
     /// Rejects values that are out of range regardless of the cluster's state.
     pub fn validate(&self, now: Timestamp) -> Checked {
         match self {
-            Self::Submit { spec, .. } => job(spec),
+            Self::Submit { spec, .. } | Self::DryRun(spec) => job(spec),
             Self::Act { action: JobAction::Signal(sent), .. } => signal(*sent),
             Self::Administer { order: AdminRequest::Rule(order), .. } => rule_change(order),
             Self::Administer { order: AdminRequest::Change(order), .. } => change(order, now),
@@ -295,6 +305,19 @@ mod tests {
         let is_accepted = |priority| check(Resources { priority, ..Resources::default() }).is_ok();
         let priorities = [i32::MIN, -1001, -1000, 1000, 1001];
         assert_eq!(priorities.map(is_accepted), [false, false, true, true, false]);
+    }
+
+    #[test]
+    fn a_jobs_extra_text_is_accepted_up_to_its_limit() {
+        let is_accepted = |bytes| {
+            let extra = Some("x".repeat(bytes));
+            let slurm = crate::job::slurm::SlurmCompat { extra, ..Default::default() };
+            check(Resources { slurm: Some(slurm.into()), ..Resources::default() }).is_ok()
+        };
+        assert_eq!(
+            [MAX_SLURM_TEXT_BYTES, MAX_SLURM_TEXT_BYTES + 1].map(is_accepted),
+            [true, false]
+        );
     }
 
     #[test]

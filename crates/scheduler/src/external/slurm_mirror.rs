@@ -141,6 +141,8 @@ impl Transition<'_> {
                 if !node.drained_by.values().any(has_reason) {
                     node.drained_by.clear();
                 }
+                // Who changed the state in Slurm, and when, is not known.
+                node.drain_stamp.take_if(|_| node.drain_state != drain_state);
                 node.drain_state = drain_state;
             }
         }

@@ -372,7 +372,9 @@ impl Transition<'_> {
             // If an alert had drained the node, replace that drain with one for the fault.
             // Otherwise the alert's resolution would resume a faulty node.
             node.drain_state.take_if(|_| !std::mem::take(&mut node.drained_by).is_empty());
-            node.drain_state.get_or_insert(DrainState { is_down: false, reason });
+            if node.drain_state.is_none() {
+                node.set_drain_state(Some(DrainState { is_down: false, reason }), self.stamp.at);
+            }
         }
         let job = &self.state.jobs[&id];
         let could_have_run =

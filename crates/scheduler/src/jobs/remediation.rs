@@ -101,7 +101,8 @@ impl Transition<'_> {
             Some((None, _)) => self.count_against_cap(cap, RemediationTarget::Node)?,
         }
         if let Some(node) = self.state.nodes.get_mut(name) {
-            node.drain_state = Some(DrainState { is_down: false, reason: reason.clone() });
+            let drain_state = DrainState { is_down: false, reason: reason.clone() };
+            node.set_drain_state(Some(drain_state), self.stamp.at);
             node.drained_by.insert(by, reason);
             let slurm_request = SlurmRequest::Node(name.clone(), node.drain_state.clone());
             self.queue_slurm_request(slurm_request);
@@ -121,7 +122,8 @@ impl Transition<'_> {
             && node.drained_by.remove(alert).is_some()
         {
             let reason = node.drained_by.values().next().cloned();
-            node.drain_state = reason.map(|reason| DrainState { is_down: false, reason });
+            let drain_state = reason.map(|reason| DrainState { is_down: false, reason });
+            node.set_drain_state(drain_state, self.stamp.at);
             had_any = true;
             let slurm_request = SlurmRequest::Node(name.clone(), node.drain_state.clone());
             self.queue_slurm_request(slurm_request);

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use anthill_protocol::job::{JobState, Outcome};
+use anthill_protocol::job::{JobRecord, JobState, Outcome};
 use anthill_protocol::{JobId, Name, Revision};
 use jiff::Timestamp;
 
@@ -54,33 +54,15 @@ impl Scheduler {
     pub fn forecast(&self, live: &BTreeMap<Name, LiveNode>, now: Timestamp) -> Forecast {
         let (waiting, partial_arrays) = self.jobs_to_forecast(now);
         let scheduler = if waiting.is_empty() { Self::default() } else { self.copy_with(&waiting) };
-        let withheld = scheduler.nodes.iter().filter_map(|(name, node)| {
-            let bytes = (node.free() - node.usable(live.get(name)?)).memory_bytes;
-            (bytes > 0).then(|| (name.clone(), bytes))
-        });
-        let edges = scheduler.reservations.values().flat_map(|one| [one.from, one.until]);
-        let edges_ms = edges.map(Timestamp::as_millisecond);
-        Forecast {
-            withheld_memory_bytes: withheld.collect(),
-            wakeups_ms: edges_ms.flat_map(|at_ms| [at_ms - PREEMPTION_LEAD_MS, at_ms]).collect(),
-            reservation_starts_ms: scheduler
-                .reservations
-                .values()
-                .map(|one| one.from.as_millisecond())
-                .collect(),
-            scheduler,
-            live: live.clone(),
-            now,
-            unstarted: waiting,
-            partial_arrays,
-            visits: 0,
-            starts: HashMap::new(),
-        }
+        Forecast::new(scheduler, waiting, partial_arrays, live, now)
     }
 
     /// Returns the waiting jobs to copy, and the number of copied tasks of each array that is
     /// copied only in part.
-    fn jobs_to_forecast(&self, now: Timestamp) -> (HashSet<JobId>, HashMap<JobId, usize>) {
+    pub(super) fn jobs_to_forecast(
+        &self,
+        now: Timestamp,
+    ) -> (HashSet<JobId>, HashMap<JobId, usize>) {
         let may_start = |job: &&Job| job.is_waiting() && !job.is_held && !job.record.is_external();
         let waiting = self.jobs.values().filter(may_start);
         if waiting.clone().nth(MAX_WAITING_JOBS).is_none() {
@@ -106,7 +88,7 @@ impl Scheduler {
     }
 
     /// Copies the state that planning reads, keeping only the given waiting jobs.
-    fn copy_with(&self, waiting: &HashSet<JobId>) -> Self {
+    pub(super) fn copy_with(&self, waiting: &HashSet<JobId>) -> Self {
         let jobs = self.jobs.subset(|job| {
             if job.is_waiting() {
                 waiting.contains(&job.record.id)
@@ -135,10 +117,52 @@ impl Scheduler {
 }
 
 impl Forecast {
+    pub(super) fn new(
+        scheduler: Scheduler,
+        waiting: HashSet<JobId>,
+        partial_arrays: HashMap<JobId, usize>,
+        live: &BTreeMap<Name, LiveNode>,
+        now: Timestamp,
+    ) -> Self {
+        let withheld = scheduler.nodes.iter().filter_map(|(name, node)| {
+            let bytes = (node.free() - node.usable(live.get(name)?)).memory_bytes;
+            (bytes > 0).then(|| (name.clone(), bytes))
+        });
+        let edges = scheduler.reservations.values().flat_map(|one| [one.from, one.until]);
+        let edges_ms = edges.map(Timestamp::as_millisecond);
+        Self {
+            withheld_memory_bytes: withheld.collect(),
+            wakeups_ms: edges_ms.flat_map(|at_ms| [at_ms - PREEMPTION_LEAD_MS, at_ms]).collect(),
+            reservation_starts_ms: scheduler
+                .reservations
+                .values()
+                .map(|one| one.from.as_millisecond())
+                .collect(),
+            scheduler,
+            live: live.clone(),
+            now,
+            unstarted: waiting,
+            partial_arrays,
+            visits: 0,
+            starts: HashMap::new(),
+        }
+    }
+
     /// Returns when each waiting job will first start, assuming that all jobs run to their time
     /// limits and no new job arrives.
     pub fn starts(mut self) -> HashMap<JobId, Timestamp> {
-        while !self.unstarted.is_empty() && self.visits < MAX_VISITS {
+        self.run_until(|_| false);
+        self.starts
+    }
+
+    /// Returns when one job will first start, with its record as of then.
+    pub(super) fn start_of(mut self, id: JobId) -> Option<(Timestamp, JobRecord)> {
+        self.run_until(|forecast| forecast.starts.contains_key(&id));
+        Some((*self.starts.get(&id)?, self.scheduler.jobs.get(&id)?.record.clone()))
+    }
+
+    fn run_until(&mut self, is_done: impl Fn(&Self) -> bool) {
+        while !self.unstarted.is_empty() && self.visits < MAX_VISITS && !is_done(self) {
             self.visits += self.pass_cost();
             self.end_due_jobs();
             if self.scheduler.is_tick_due(self.now) {
@@ -155,7 +179,6 @@ impl Forecast {
                 break;
             }
         }
-        self.starts
     }
 
     fn pass_cost(&self) -> usize {

@@ -3,6 +3,7 @@
 
 mod affinity;
 mod backfill;
+pub(crate) mod dry_run;
 pub(crate) mod forecast;
 pub(crate) mod free_capacity;
 pub(crate) mod pass;

@@ -70,11 +70,22 @@ pub struct Node {
     pub is_workstation: bool,
     #[serde(rename = "closure")]
     pub drain_state: Option<DrainState>,
+    /// Who set `drain_state`, and when. This is only shown, and no decision may depend on it, since
+    /// a snapshot of the first release lacks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain_stamp: Option<DrainStamp>,
     /// The alerts that own the node's drain, each with its reason.
     pub(crate) drained_by: BTreeMap<String, String>,
     pub holdings: BTreeMap<JobId, Holding>,
     /// The calendar entries of the reservations that have not ended.
     pub(crate) bookings: BTreeMap<JobId, CalendarEntry>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct DrainStamp {
+    /// The admin, or `None` for a reaction or a fault.
+    pub by: Option<String>,
+    pub at: Timestamp,
 }
 
 fn slot_count(slots: &[Range<u32>]) -> u32 {
@@ -93,6 +104,14 @@ fn gaps(within: Range<u32>, taken: &[Range<u32>]) -> Vec<Range<u32>> {
 }
 
 impl Node {
+    /// Changes the drain state, and stamps it with the time unless it stays the same.
+    pub(crate) fn set_drain_state(&mut self, drain_state: Option<DrainState>, at: Timestamp) {
+        if self.drain_state != drain_state {
+            self.drain_stamp = drain_state.as_ref().map(|_| DrainStamp { by: None, at });
+            self.drain_state = drain_state;
+        }
+    }
+
     /// Whether a job with this user and request may use the node. A workstation's owner may be root
     /// there, so a job must opt in to workstations, and root's jobs never run on them.
     pub(crate) fn is_allowed(&self, name: &Name, user: &User, requested: &Resources) -> bool {

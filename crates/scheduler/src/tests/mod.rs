@@ -3,6 +3,7 @@
 mod affinity;
 mod attempts;
 mod budgets;
+mod dry_run;
 mod forecast;
 mod offers;
 mod placement;

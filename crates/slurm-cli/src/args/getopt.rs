@@ -100,6 +100,13 @@ fn find_long_option(table: &OptionTable, typed: &str) -> Result<OptionSpec, Usag
     }
 }
 
+/// Resolves a keyword as Slurm does, ignoring case and accepting any prefix.
+pub(crate) fn resolve_keyword(typed: &str, words: &[&'static str]) -> Option<&'static str> {
+    let typed = typed.to_ascii_lowercase();
+    let whole = words.iter().find(|word| **word == typed);
+    whole.or(words.iter().find(|word| !typed.is_empty() && word.starts_with(&typed))).copied()
+}
+
 fn help(table: &OptionTable) -> String {
     let lines = option_specs(table).map(|OptionSpec { name, letter, takes }| {
         let letter = letter.map_or("   ".into(), |letter| format!("-{letter},"));

@@ -17,7 +17,7 @@ use anthill_slurm::time::parse_instant;
 use anyhow::Result;
 
 use super::getopt::{ParsedOption, UsageError};
-use super::tables::{IGNORED, IGNORED_BY_SRUN, UNSUPPORTED, table_contains};
+use super::tables::{IGNORED, IGNORED_BY_SRUN, UNSUPPORTED, UNSUPPORTED_BY_SRUN, table_contains};
 use crate::cluster::current_user_name;
 
 /// Groups of alternative options, within each of which only the last one given counts.
@@ -59,7 +59,8 @@ impl JobArgs {
         honoured: &str,
     ) -> Result<Self, UsageError> {
         let mut args = Self { command, given: Vec::new() };
-        for option in all {
+        let all = all.into_iter().map(super::tres::expand).collect::<Result<Vec<_>, _>>()?;
+        for option in all.concat() {
             let rivals = EXCLUSIVE_GROUPS.iter().find(|group| group.contains(&option.name));
             let level =
                 |it: &ParsedOption| (it.location.is_empty(), it.location.contains(", line "));
@@ -94,7 +95,9 @@ impl JobArgs {
             args.given.push(option);
         }
         for option in args.given.iter().filter(|option| !table_contains(honoured, option.name)) {
-            if table_contains(UNSUPPORTED, option.name) {
+            if table_contains(UNSUPPORTED, option.name)
+                || table_contains(UNSUPPORTED_BY_SRUN, option.name)
+            {
                 return Err(option.error(
                     "Anthill does not support this option, and ignoring it would change \
                          what the job gets",
@@ -443,6 +446,8 @@ impl JobArgs {
         extras.not_before = self.read("begin", |text| parse_instant(text, true))?;
         extras.not_on = self.hosts("exclude")?;
         extras.comment = self.text("comment");
+        extras.extra = self.text("extra");
+        extras.mail_user = self.text("mail-user");
         let repeated = [
             ("SLURM_NTASKS_PER_NODE", "ntasks-per-node tasks-per-node"),
             ("SLURM_GPUS", "gpus"),
@@ -450,9 +455,16 @@ impl JobArgs {
             ("SLURM_GPUS_PER_TASK", "gpus-per-task"),
             ("SLURM_JOB_DEPENDENCY", "dependency"),
             ("SLURM_EXPORT_ENV", "export"),
+            ("SLURM_TRES_PER_TASK", "tres-per-task"),
         ];
         extras.variables =
             repeated.into_iter().filter_map(|(it, name)| Some((it, self.text(name)?))).collect();
+
+        if let Some(count) =
+            self.text("cpus-per-task").filter(|_| self.get("tres-per-task").is_none())
+        {
+            extras.variables.push(("SLURM_TRES_PER_TASK", format!("cpu={count}")));
+        }
 
         let wants_all = self
             .get("mem")

@@ -8,5 +8,7 @@ pub(crate) mod scancel;
 pub(crate) mod scontrol;
 pub(crate) mod seff;
 pub(crate) mod sinfo;
+pub(crate) mod sprio;
 pub(crate) mod squeue;
+pub(crate) mod sreport;
 pub(crate) mod srun;

@@ -11,7 +11,9 @@ use anthill_client::job::submit;
 use anthill_client::terminal::output::note;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::JobView;
+use anthill_protocol::ids::hosts;
 use anthill_protocol::job::{JobState, Program};
+use anthill_slurm::time::format_instant;
 use anyhow::{Context, Result, ensure};
 
 use crate::args::directives;
@@ -19,6 +21,7 @@ use crate::args::getopt::{self, ParsedOption, UsageError};
 use crate::args::tables::{SBATCH_OPTIONS, TABLES, VARIABLES};
 use crate::args::translate::JobArgs;
 use crate::format::print;
+use crate::selection::non_empty_or;
 
 fn read_directives(command: &str, script: &Script) -> Result<Option<Vec<ParsedOption>>> {
     directives::read(&script.with_original_line_numbers(), &script.name, |why| {
@@ -37,6 +40,11 @@ pub async fn options_from_directives(
 ) -> Result<Option<SubmitOptions>> {
     let Some(given) = read_directives("anthill", script)? else { return Ok(None) };
     let job_args = JobArgs::new("anthill", given, SBATCH_OPTIONS)?;
+    if let Some(option) = job_args.get("test-only") {
+        return Err(option
+            .error("use sbatch, or `anthill submit --dry-run` without this line")
+            .into());
+    }
     if let Some(option) = job_args.get("wait wrap") {
         job_args.warn(option, "only sbatch supports this option, so it is ignored");
     }
@@ -57,6 +65,25 @@ async fn wait(client: &Client, job: &JobView) -> Result<ExitCode> {
         _ => u8::from(job.state != JobState::Completed),
     });
     Ok(codes.max().unwrap_or(0).into())
+}
+
+/// Says on standard error when the job would start, for `--test-only`.
+pub(super) async fn test_only(
+    command: &str,
+    client: &Client,
+    options: SubmitOptions,
+    program: Program,
+) -> Result<ExitCode> {
+    let job = submit::dry_run(client, options, program).await.context("allocation failure")?;
+    note(format_args!(
+        "{command}: Job {} to start at {} using {} processors on nodes {} in partition {}",
+        job.next_id,
+        format_instant(job.expected_start_at, "Unknown"),
+        job.cpus,
+        non_empty_or(hosts::fold(&job.nodes), "(null)"),
+        job.partition
+    ));
+    Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode> {
@@ -93,6 +120,9 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
     options = options.with_defaults(script.anthill_directives()?);
     let program =
         Program { script: Some(script.text.into()), ..submit::program_from_this_shell(arguments)? };
+    if job_args.get("test-only").is_some() {
+        return test_only("sbatch", client, options, program).await;
+    }
     let job = submit::submit_batch(client, options, program)
         .await
         .context("Batch job submission failed")?;

@@ -9,17 +9,21 @@ use anthill_protocol::config::rules::{Partition, RulesView};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::rpc::request::Request;
 use anthill_slurm::node_state;
-use anthill_slurm::time::{date_line, short_time};
+use anthill_slurm::time::{date_line, format_instant, short_time};
 use anyhow::{Result, bail};
 
 use self::Aggregation::{Combined, Minimum, Shared};
 use crate::args::getopt;
 use crate::format::columns::{Field, TableLayout, field};
 use crate::format::print;
+use crate::json;
 use crate::selection::non_empty_or;
 
-const OPTIONS: &str = "all,a exact,e format,o= Format,O= list-reasons,R long,l Node,N nodes,n= \
+const OPTIONS: &str = "all,a exact,e format,o= Format,O= json? list-reasons,R long,l Node,N nodes,n= \
     noconvert noheader,h partition,p= responding,r states,t= summarize,s";
+
+/// The fields on which the nodes of one item of `--json` agree.
+const SHARED_IN_JSON: &str = "partitionname,statelong,features,gres,gresused,reason,user,timestamp";
 
 /// A node, as a member of one partition.
 #[derive(Clone, Copy)]
@@ -56,7 +60,7 @@ pub(super) fn free_memory(node: &NodeView) -> String {
 
 /// Sums the allocated, idle, other and total counts. `each` gives a node's allocated and total
 /// counts.
-fn state_counts(nodes: &[&NodeView], each: fn(&NodeView) -> (u32, u32)) -> [String; 4] {
+fn state_counts(nodes: &[&NodeView], each: fn(&NodeView) -> (u32, u32)) -> [u64; 4] {
     let mut sums = [0_u64; 4];
     for node in nodes {
         let (held, all) = each(node);
@@ -65,10 +69,28 @@ fn state_counts(nodes: &[&NodeView], each: fn(&NodeView) -> (u32, u32)) -> [Stri
         sums[0] += u64::from(held);
         sums[3] += u64::from(all);
     }
-    sums.map(|sum| sum.to_string())
+    sums
 }
 
-fn node_counts(nodes: &[&NodeView]) -> [String; 4] {
+fn cpu_counts(nodes: &[&NodeView]) -> [u64; 4] {
+    state_counts(nodes, |node| (node.cpus_allocated, node.cpus))
+}
+
+fn slashed(counts: &[u64]) -> String {
+    counts.iter().map(u64::to_string).collect::<Vec<_>>().join("/")
+}
+
+fn reason_user(node: &NodeView) -> String {
+    node_state::reason_author(node).map_or("Unknown", |(user, _)| user).into()
+}
+
+fn reason_user_with_uid(node: &NodeView) -> String {
+    let name = reason_user(node);
+    let user = node.drained_by.as_ref().and_then(|name| nix::unistd::User::from_name(name).ok()?);
+    user.map_or(name.clone(), |user| format!("{name}({})", user.uid))
+}
+
+fn node_counts(nodes: &[&NodeView]) -> [u64; 4] {
     state_counts(nodes, |node| (node.cpus_allocated.min(1), 1))
 }
 
@@ -94,8 +116,10 @@ static FIELDS: &[Field<Aggregation>] = &[
     field("t statecompact", "STATE", 0, Shared(|it| node_state::names(it.node).1.into())),
     field("T statelong", "STATE", 0, Shared(|it| node_state::names(it.node).0.into())),
     field("E reason", "REASON", 0, Shared(|it| it.node.reason.clone().unwrap_or("none".into()))),
-    field("u user", "USER", 0, Shared(|_| "Unknown".into())),
-    field("H timestamp", "TIMESTAMP", 0, Shared(|_| "Unknown".into())),
+    field("u user", "USER", 0, Shared(|it| reason_user(it.node))),
+    field("U userlong", "USER", 0, Shared(|it| reason_user_with_uid(it.node))),
+    field("i reservation", "RESERVATION", 0, Shared(|it| it.node.reservations.first().map_or(String::new(), ToString::to_string))),
+    field("H timestamp", "TIMESTAMP", 0, Shared(|it| format_instant(node_state::reason_author(it.node).map(|(_, at)| at), "Unknown"))),
     field("f features", "AVAIL_FEATURES", 0, Shared(|it| features(it.node))),
     field("b features_act", "ACTIVE_FEATURES", 0, Shared(|it| features(it.node))),
     field("G gres", "GRES", 0, Shared(|it| gres(it.node))),
@@ -110,9 +134,9 @@ static FIELDS: &[Field<Aggregation>] = &[
     field("w weight", "WEIGHT", 0, Minimum(|_| 1)),
     field("D nodes", "NODES", 0, Combined(|nodes| nodes.len().to_string())),
     field("N nodelist", "NODELIST", 0, Combined(|nodes| hosts::fold(nodes.iter().map(|node| &node.name)))),
-    field("C cpusstate", "CPUS(A/I/O/T)", 0, Combined(|nodes| state_counts(nodes, |node| (node.cpus_allocated, node.cpus)).join("/"))),
-    field("F nodeaiot", "NODES(A/I/O/T)", 0, Combined(|nodes| node_counts(nodes).join("/"))),
-    field("A nodeai", "NODES(A/I)", 0, Combined(|nodes| node_counts(nodes)[..2].join("/"))),
+    field("C cpusstate", "CPUS(A/I/O/T)", 0, Combined(|nodes| slashed(&cpu_counts(nodes)))),
+    field("F nodeaiot", "NODES(A/I/O/T)", 0, Combined(|nodes| slashed(&node_counts(nodes)))),
+    field("A nodeai", "NODES(A/I)", 0, Combined(|nodes| slashed(&node_counts(nodes)[..2]))),
     field("O cpusload", "CPU_LOAD", 0, Combined(|nodes| range(nodes, load))),
     field("e freemem", "FREE_MEM", 0, Combined(|nodes| range(nodes, free_memory))),
 ];
@@ -124,11 +148,12 @@ fn default_format(has: impl Fn(&str) -> bool, members: &[PartitionNode]) -> Stri
     let p = widest(9, |it| it.name.len() + 1);
     let n = widest(8, |it| it.node.name.as_str().len()) + 1;
     match (has("Node"), has("long")) {
+        (_, true) if has("list-reasons") => "%20E %12U %19H %6t %N".into(),
         _ if has("list-reasons") => "%20E %9u %19H %N".into(),
         _ if has("summarize") => format!("%{p}P %.5a %.10l %.16F %N"),
         (true, true) => format!("%{n}N %.6D %.{p}P %.11T %4c %.8z %.6m %.8d %.6w %.8f %20E"),
         (true, false) => format!("%{n}N %.6D %.{p}P %6t"),
-        (false, true) => format!("%{p}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %N"),
+        (false, true) => format!("%{p}P %.5a %.10l %.10s %.4r %.8h %.10g %.6D %.11T %.11i %N"),
         (false, false) => format!("%{p}P %.5a %.10l %.6D %.6t %N"),
     }
 }
@@ -178,7 +203,9 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
             )
         }),
     }
+    let is_json = json::is_wanted(&options)?;
     let layout = match options.iter().rfind(|it| it.name.ends_with("ormat")) {
+        _ if is_json => TableLayout::from_names(FIELDS, SHARED_IN_JSON),
         Some(option) if option.name == "Format" => TableLayout::from_names(FIELDS, option.text()),
         Some(option) => TableLayout::from_letters(FIELDS, option.text()),
         None => {
@@ -197,6 +224,19 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     }
     let mut groups = Vec::from_iter(groups.into_values());
     groups.sort_by_key(|(position, ..)| *position);
+    if is_json {
+        let partitions =
+            BTreeMap::from_iter(view.rules.partitions.iter().map(|(name, partition)| {
+                let members =
+                    Vec::from_iter(nodes.iter().filter(|it| partition.contains(&it.name)));
+                (name.as_str(), json::nodes::partition(name, partition, &members))
+            }));
+        let items = groups.iter().map(|(_, member, nodes)| {
+            let counts = [node_counts(nodes), cpu_counts(nodes)];
+            json::nodes::group(nodes, counts, partitions[member.name].clone())
+        });
+        return json::print("sinfo", items);
+    }
     let rows = groups.into_iter().map(|(_, member, mut nodes)| {
         nodes.sort_by_key(|node| &node.name);
         nodes.dedup_by_key(|node| &node.name);

@@ -17,8 +17,9 @@ use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
 use crate::format::print;
 use crate::selection::{self, JobRow, JobSelection, non_empty_or};
+use crate::{json, priority};
 
-const OPTIONS: &str = "account,A= all,a array,r format,o= Format,O= iterate,i= jobs,j? long,l me \
+const OPTIONS: &str = "account,A= all,a array,r format,o= Format,O= expand-patterns iterate,i= json? only-job-state jobs,j? long,l me \
     name,n= noconvert nodelist,w= noheader,h partition,p= sort,S= start states,t= user,u=";
 const VARIABLES: [(&str, &str); 6] = [
     ("SQUEUE_FORMAT", "format"),
@@ -60,7 +61,7 @@ static FIELDS: &[FieldOf<JobRow>] = &[
     field("E dependency", "DEPENDENCY", 0, JobRow::dependencies),
     field("e endtime", "END_TIME", 0, |job| format_instant(job.end(), if job.start().is_some() { "NONE" } else { "N/A" })),
     field("x excnodes", "EXC_NODES", 0, |job| hosts::fold(&job.requested.not_on)),
-    field("exit_code", "EXIT_CODE", 0, |job| job.exit().to_wait_status().to_string()),
+    field("exit_code", "EXIT_CODE", 0, |job| job.exit().to_string()),
     field("f feature", "FEATURES", 0, JobRow::features),
     field("G groupid", "GROUP", 0, |job| job.owner()[1].clone()),
     field("g groupname", "GROUP", 0, |job| job.owner()[2].clone()),
@@ -73,7 +74,8 @@ static FIELDS: &[FieldOf<JobRow>] = &[
     field("numtasks", "TASKS", 0, |job| job.requested.tasks.to_string()),
     field("h oversubscribe", "OVER_SUBSCRIBE", 0, |job| if job.requested.exclusive { "NO" } else { "OK" }.into()),
     field("P partition", "PARTITION", 0, |job| job.partition.clone()),
-    field("p Q priority prioritylong", "PRIORITY", 0, |_| "N/A".into()),
+    field("p priority", "PRIORITY", 0, |job| job.priority().map_or("N/A".into(), priority::normalised)),
+    field("Q prioritylong", "PRIORITY", 0, |job| job.priority().map_or("N/A".into(), |it| it.to_string())),
     field("q qos", "QOS", 0, |_| "normal".into()),
     field("r reason", "REASON", 0, JobRow::reason_name),
     field("R reasonlist", "NODELIST(REASON)", 0, nodes_or_reason),
@@ -107,6 +109,7 @@ fn sort(jobs: &mut Vec<JobRow>, order: &str) -> Result<()> {
         let key = |job: &JobRow| match letter {
             'i' | 'A' => (job.id.key(), String::new()),
             'C' | 'c' | 'D' | 'M' | 'L' | 'l' | 'U' | 'F' => (value(job).len() as u64, value(job)),
+            'p' | 'Q' => (job.priority().unwrap_or(0) as u64, String::new()),
             'm' => (job.memory_bytes().unwrap_or(0), String::new()),
             _ => (0, value(job)),
         };
@@ -158,7 +161,20 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         jobs.retain(|job| is_shown(&job.state));
         let mut jobs =
             selection::rows(client, jobs, &selection.ids, get("array").is_none()).await?;
-        sort(&mut jobs, get("sort").map_or("P,t", ParsedOption::text))?;
+        let order = get("sort").map_or("P,t", ParsedOption::text);
+        let is_json = json::is_wanted(&options)?;
+        let shows_priority = layout.columns.iter().any(|column| column.field.title == "PRIORITY");
+        if is_json || shows_priority || order.contains(['p', 'Q']) {
+            priority::fill_in(client, &mut jobs).await?;
+        }
+        sort(&mut jobs, order)?;
+        if is_json {
+            let mut owners = json::jobs::Owners::default();
+            return json::print(
+                "jobs",
+                jobs.iter().map(|job| json::jobs::queued(job, &mut owners)),
+            );
+        }
         print(
             (get("long").or(get("iterate")).is_some() && get("noheader").is_none()).then(date_line),
         )?;

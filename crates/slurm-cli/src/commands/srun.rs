@@ -23,22 +23,28 @@ use anyhow::{Context, Result, ensure};
 use crate::args::getopt::{self, OptionTable, UsageError};
 use crate::args::tables::{
     FILE_OPTIONS, IGNORED, IGNORED_BY_SRUN, JOB_OPTIONS, JOB_VARIABLES, SRUN_OPTIONS,
-    STEP_VARIABLES, UNSUPPORTED,
+    STEP_VARIABLES, UNSUPPORTED, UNSUPPORTED_BY_SRUN,
 };
 use crate::args::translate::JobArgs;
 use crate::cluster::current_user_name;
 
-const TABLES: (&OptionTable, &OptionTable) =
-    (&[JOB_OPTIONS, FILE_OPTIONS, SRUN_OPTIONS], &[IGNORED, IGNORED_BY_SRUN, UNSUPPORTED]);
+const TABLES: (&OptionTable, &OptionTable) = (
+    &[JOB_OPTIONS, FILE_OPTIONS, SRUN_OPTIONS],
+    &[IGNORED, IGNORED_BY_SRUN, UNSUPPORTED, UNSUPPORTED_BY_SRUN],
+);
 /// Environment variables that set options. Where two set the same option, the later one wins.
-const INHERITED: [(&str, &str); 4] = [
+const INHERITED: [(&str, &str); 8] = [
+    ("SRUN_CONTAINER", "container"),
+    ("SRUN_ERROR", "error"),
+    ("SRUN_INPUT", "input"),
+    ("SRUN_OUTPUT", "output"),
     ("SLURM_CPUS_PER_TASK", "cpus-per-task"),
     ("SRUN_CPUS_PER_TASK", "cpus-per-task"),
     ("SLURM_EXPORT_ENV", "export"),
     ("SRUN_EXPORT_ENV", "export"),
 ];
 /// Options that apply only to a new job. A step inherits these from its job.
-const JOB_ONLY_OPTIONS: &str = "account begin comment constraint cpus-per-gpu dependency hold job-name \
+const JOB_ONLY_OPTIONS: &str = "account begin comment constraint cpus-per-gpu dependency extra hold job-name \
     mail-type mail-user mem mem-per-cpu mem-per-gpu nice ntasks-per-gpu partition reservation signal";
 const MPI_LIST: &str = "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix\n";
 
@@ -197,6 +203,11 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
     };
     launch.program.output = output;
 
+    if job_args.get("test-only").is_some() {
+        let mut options = job_args.to_submit_options(client, &name).await?;
+        options.job.output = Some("/dev/null".into());
+        return super::sbatch::test_only("srun", client, options, launch.program).await;
+    }
     let Some(route) = route(client, &job_args).await? else {
         let mut options = job_args.to_submit_options(client, &name).await?;
         let job = options.slurm.get_or_insert_default();

@@ -32,6 +32,8 @@ pub(crate) const fn field<Value>(
 
 pub(crate) struct Column<Value: 'static> {
     pub(crate) field: &'static Field<Value>,
+    /// A title that replaces the field's own.
+    pub(crate) title: Option<String>,
     /// The column's width, or zero for no padding or truncation.
     width: usize,
     is_right_aligned: bool,
@@ -94,7 +96,13 @@ impl<Value> TableLayout<Value> {
             };
             let field = by_letter(fields, letter)?;
             let width = width.unwrap_or(0);
-            columns.push(Column { field, width, is_right_aligned, suffix: suffix.into() });
+            columns.push(Column {
+                field,
+                title: None,
+                width,
+                is_right_aligned,
+                suffix: suffix.into(),
+            });
         }
         Ok(Self { prefix, columns, is_ruled: false })
     }
@@ -106,7 +114,7 @@ impl<Value> TableLayout<Value> {
             let (is_right_aligned, width, suffix) = parse_width(shape);
             let field = by_name(fields, name)?;
             let width = width.unwrap_or(0);
-            Ok(Column { field, width, is_right_aligned, suffix: suffix.into() })
+            Ok(Column { field, title: None, width, is_right_aligned, suffix: suffix.into() })
         });
         Ok(Self {
             prefix: String::new(),
@@ -134,7 +142,7 @@ impl<Value> TableLayout<Value> {
             let is_right_aligned = width > 0;
             let width = (width.unsigned_abs() as usize).min(MAX_WIDTH);
             let (width, suffix) = if style.is_some() { (0, delimiter) } else { (width, " ") };
-            Ok(Column { field, width, is_right_aligned, suffix: suffix.into() })
+            Ok(Column { field, title: None, width, is_right_aligned, suffix: suffix.into() })
         });
         let mut columns: Vec<_> = columns.collect::<Result<_>>()?;
         if let Some(last) =
@@ -143,6 +151,14 @@ impl<Value> TableLayout<Value> {
             last.suffix.clear();
         }
         Ok(Self { prefix: String::new(), columns, is_ruled: style.is_none() })
+    }
+
+    /// Gives a width to the columns of a ruled table whose fields have none of their own.
+    pub(crate) fn set_open_widths(&mut self, width: usize) {
+        for column in self.columns.iter_mut().filter(|column| self.is_ruled && column.width == 0) {
+            column.width = width;
+            column.is_right_aligned = true;
+        }
     }
 
     pub(super) fn line(&self, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
@@ -171,9 +187,12 @@ impl<Value> TableLayout<Value> {
         options: &[ParsedOption],
         rows: impl Iterator<Item = Vec<String>>,
     ) -> Result<()> {
-        let titles = self.columns.iter().map(|Column { field, width, .. }| match *width {
-            0 => field.title.into(),
-            width => format!("{:.width$}", field.title),
+        let titles = self.columns.iter().map(|Column { field, title, width, .. }| {
+            let title = title.as_deref().unwrap_or(field.title);
+            match *width {
+                0 => title.into(),
+                width => format!("{title:.width$}"),
+            }
         });
         let dashes =
             self.is_ruled.then(|| self.line(self.columns.iter().map(|it| "-".repeat(it.width))));

@@ -260,6 +260,12 @@ pub struct RequestedResources {
     pub near: Option<JobId>,
     pub may_requeue: bool,
     pub sends_mail: bool,
+    /// The address or user that gets the mail. Other users do not see it.
+    #[serde(default)]
+    pub mail_to: Option<String>,
+    /// The events for which the job asked for mail, such as `begin` and `end`.
+    #[serde(default)]
+    pub mail_on: Vec<String>,
     /// Present for a job that was submitted with Slurm's commands or directives.
     pub slurm: Option<SlurmCompat>,
 }
@@ -342,6 +348,12 @@ pub struct NodeView {
     /// Whether the scheduler keeps jobs off all or part of the node. `reason` says why.
     pub avoided: bool,
     pub reason: Option<String>,
+    /// The admin who drained the node or marked it down. It is absent if a reaction or a fault did.
+    #[serde(default)]
+    pub drained_by: Option<String>,
+    #[serde(default)]
+    #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
+    pub drained_at: Option<Timestamp>,
     #[schemars(with = "Option<crate::ids::schema::Rfc3339>")]
     pub seen_at: Option<Timestamp>,
     pub cpus: u32,

@@ -77,7 +77,12 @@ impl JobView {
         private.extend(self.output.take());
         private.extend(self.errors.take());
         private.push(std::mem::take(&mut self.folder));
-        private.extend(self.requested.slurm.as_mut().and_then(|slurm| slurm.comment.take()));
+        self.requested.mail_to = None;
+        if let Some(slurm) = &mut self.requested.slurm {
+            slurm.mail_user = None;
+            private.extend(slurm.comment.take());
+            private.extend(slurm.extra.take());
+        }
         // A site's own finding can quote any of these private strings, so they are removed from
         // findings too. A single word reveals at most a program's name, so it is left in.
         private.retain(|text| text.len() > 1 && text.contains([' ', '/']));

@@ -5,7 +5,7 @@ use anthill_client::client::Client;
 use anthill_protocol::JobId;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::status::Status;
-use anthill_protocol::api::view::{MachineState, NodeView};
+use anthill_protocol::api::view::NodeView;
 use anthill_protocol::config::rules::{Preemption, RulesView};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::resources::Array;
@@ -35,7 +35,11 @@ fn job(job: &JobRow) -> Vec<String> {
     let lines = [
         format!("JobId={}{} JobName={}", job.raw_id(), array.unwrap_or_default(), job.name),
         format!("UserId={}({uid}) GroupId={group}({gid})", job.user),
-        format!("Account={} QOS=normal", non_empty_or(&job.account, "(null)")),
+        format!(
+            "Priority={} Account={} QOS=normal",
+            job.priority().map_or("N/A".into(), |it| it.to_string()),
+            non_empty_or(&job.account, "(null)")
+        ),
         format!(
             "JobState={} Reason={} Dependency={}",
             job.state_name(),
@@ -56,7 +60,7 @@ fn job(job: &JobRow) -> Vec<String> {
         format!(
             "SubmitTime={} EligibleTime={}",
             format_instant(Some(job.submitted_at), ""),
-            format_instant(wanted.not_before.max(Some(job.submitted_at)), "")
+            format_instant(job.eligible_at(), "")
         ),
         format!(
             "StartTime={} EndTime={} Deadline=N/A",
@@ -78,7 +82,11 @@ fn job(job: &JobRow) -> Vec<String> {
             wanted.tasks,
             wanted.cpus_per_task
         ),
-        format!("TRES={}", job.tres().join(",")),
+        format!("ReqTRES={}", job.tres().join(",")),
+        format!(
+            "AllocTRES={}",
+            if job.nodes.is_empty() { "(null)".into() } else { job.tres().join(",") }
+        ),
         format!("MinMemory{memory}={}", job.min_memory()),
         format!("Features={}", job.features()),
         format!("OverSubscribe={}", if wanted.exclusive { "NO" } else { "OK" }),
@@ -87,12 +95,20 @@ fn job(job: &JobRow) -> Vec<String> {
         Some(job.comment())
             .filter(|it| !it.is_empty())
             .map_or(String::new(), |it| format!("Comment={it}")),
+        Some(job.extra())
+            .filter(|it| !it.is_empty())
+            .map_or(String::new(), |it| format!("Extra={it}")),
         job.errors
             .as_ref()
             .or(job.output.as_ref())
             .map_or(String::new(), |it| format!("StdErr={it}")),
         job.output.as_ref().map_or(String::new(), |path| format!("StdOut={path}")),
         job.gres().map_or(String::new(), |gres| format!("TresPerNode={gres}")),
+        Some(job.mail_types().join(","))
+            .filter(|it| !it.is_empty())
+            .map_or(String::new(), |types| {
+                format!("MailUser={} MailType={types}", job.mail_user())
+            }),
         format!("Profile={}", job.url),
     ];
     lines.into_iter().filter(|line| !line.is_empty()).collect()
@@ -106,9 +122,11 @@ pub(super) async fn jobs(client: &Client, named: Option<&str>) -> Result<Records
         from: Some(selection::min_job_age_cutoff()),
         ..JobFilter::default()
     };
-    let jobs = selection::rows(client, selection.find(client, filter).await?, &selection.ids, true)
-        .await?;
+    let mut jobs =
+        selection::rows(client, selection.find(client, filter).await?, &selection.ids, true)
+            .await?;
     ensure!(named.is_none() || !jobs.is_empty(), "Invalid job id specified");
+    crate::priority::fill_in(client, &mut jobs).await?;
     Ok(if jobs.is_empty() {
         vec![vec!["No jobs in the system".into()]]
     } else {
@@ -126,16 +144,6 @@ fn tres(cpus: u64, memory_bytes: u64, gpus: u64) -> String {
 }
 
 fn node(node: &NodeView) -> Vec<String> {
-    let flag = match node.state {
-        MachineState::Draining | MachineState::Drained => "+DRAIN",
-        MachineState::Unreachable => "+NOT_RESPONDING",
-        MachineState::Up | MachineState::Down => "",
-    };
-    let state = if node.state == MachineState::Down {
-        "down"
-    } else {
-        node_state::allocation_names(node).0
-    };
     let lines = [
         format!("NodeName={}", node.name),
         format!(
@@ -154,7 +162,7 @@ fn node(node: &NodeView) -> Vec<String> {
             node.memory_allocated_bytes >> 20,
             sinfo::free_memory(node)
         ),
-        format!("State={}{flag}", state.to_uppercase()),
+        format!("State={}", node_state::flags(node).join("+")),
         format!("Partitions={}", node.partitions.join(",")),
         format!("CfgTRES={}", tres(node.cpus.into(), node.memory_bytes, node.gpus.into())),
         format!(
@@ -166,7 +174,12 @@ fn node(node: &NodeView) -> Vec<String> {
             )
         ),
     ];
-    lines.into_iter().chain(node.reason.as_ref().map(|why| format!("Reason={why}"))).collect()
+    let author = node_state::reason_author(node)
+        .map_or(String::new(), |(user, at)| format!(" [{user}@{}]", format_instant(Some(at), "")));
+    lines
+        .into_iter()
+        .chain(node.reason.as_ref().map(|why| format!("Reason={why}{author}")))
+        .collect()
 }
 
 pub(super) async fn nodes(client: &Client, named: Option<&str>) -> Result<Records> {
