@@ -7,6 +7,7 @@ pub(crate) mod reservations;
 pub(crate) mod rules;
 pub(crate) mod sharing;
 pub(crate) mod stacks;
+pub(crate) mod update;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -162,6 +163,18 @@ pub(crate) enum UserCommand {
     },
     /// Stop running jobs, and put them back in the queue
     Requeue {
+        #[arg(required = true, value_name = "ID")]
+        jobs: Vec<JobId>,
+    },
+    /// Change a waiting job's options, or a running job's time limit or name
+    Update(Box<update::UpdateOptions>),
+    /// Pause running jobs, and let other jobs have their CPUs (for admins)
+    Suspend {
+        #[arg(required = true, value_name = "ID")]
+        jobs: Vec<JobId>,
+    },
+    /// Let suspended jobs go on (for admins)
+    Resume {
         #[arg(required = true, value_name = "ID")]
         jobs: Vec<JobId>,
     },

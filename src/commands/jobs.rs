@@ -156,8 +156,16 @@ pub(super) async fn act(client: &Client, action: JobAction, ids: Vec<JobId>) -> 
     for JobView { id, state, array, .. } in jobs {
         let is_unaffected = match action {
             JobAction::Cancel => false,
-            JobAction::Hold | JobAction::Release => state != JobState::Pending && array.is_none(),
-            JobAction::Requeue | JobAction::Signal(_) => state == JobState::Pending,
+            JobAction::Release if state == JobState::Suspended => false,
+            JobAction::Hold | JobAction::Release | JobAction::Top => {
+                state != JobState::Pending && array.is_none()
+            }
+            JobAction::Requeue | JobAction::Signal(_) | JobAction::Suspend => {
+                state == JobState::Pending
+            }
+            JobAction::Resume => {
+                matches!(state, JobState::Pending | JobState::Running) && array.is_none()
+            }
         };
         if state.is_finished() {
             note(format_args!("Job {id} had already ended as {state}."));

@@ -26,6 +26,7 @@ mod stacks;
 mod status;
 mod submit;
 mod top;
+mod update;
 mod usage;
 mod web_access;
 
@@ -169,6 +170,9 @@ pub(crate) async fn run(
         Hold { jobs } => jobs::act(client, JobAction::Hold, jobs).await?,
         Release { jobs } => jobs::act(client, JobAction::Release, jobs).await?,
         Requeue { jobs } => jobs::act(client, JobAction::Requeue, jobs).await?,
+        Update(options) => update::update(client, *options, format).await?,
+        Suspend { jobs } => jobs::act(client, JobAction::Suspend, jobs).await?,
+        Resume { jobs } => jobs::act(client, JobAction::Resume, jobs).await?,
         Signal { signal, jobs } => jobs::act(client, JobAction::Signal(signal), jobs).await?,
         Logs { id, follow } => logs::logs(client, id, follow).await?,
         Jobs(search) => jobs::list(client, search.into(), format).await?,

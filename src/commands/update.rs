@@ -39,7 +39,8 @@ pub(super) async fn update(client: &Client, options: UpdateOptions, format: Form
         jobs::act(client, JobAction::Hold, vec![id]).await?;
     }
     if !change.is_empty() {
-        let request = Request::UpdateJob { id: RandomId::generate(), job: id, change: change.into() };
+        let request =
+            Request::UpdateJob { id: RandomId::generate(), job: id, change: change.into() };
         for warning in client.request::<Box<UpdatedJob>>(request).await?.warnings {
             note(format_args!("anthill: warning: {warning}"));
         }

@@ -120,7 +120,10 @@ impl WatchedAttempt {
                 format!("was evicted from a workstation because {}", notice.why),
             ));
         }
-        let limit = dir.spec().ok()?.launch.resources.time_seconds?;
+        let limit = match dir.desired_state().time_limit {
+            Some(changed) => changed.seconds?,
+            None => dir.spec().ok()?.launch.resources.time_seconds?,
+        };
         let reason = format!("reached its time limit of {}", format_duration(limit as f64));
         (ran_ms.max(0) as u64 / 1000 >= limit).then_some((JobState::Timeout, reason))
     }
@@ -269,6 +272,20 @@ mod tests {
         assert_eq!(escalation(UNRESPONSIVE_MS, false), Escalation::KillJob);
         assert_eq!(escalation(HUNG_MS - 1, false), Escalation::KillJob);
         assert_eq!(escalation(HUNG_MS, false), Escalation::KillSupervisor);
+    }
+
+    #[test]
+    fn a_job_is_overdue_by_its_changed_time_limit() {
+        use anthill_protocol::job::launch::{DesiredState, TimeLimit};
+        let temporary = tempfile::tempdir().unwrap();
+        let dir = AttemptDir(temporary.path().into());
+        let is_overdue = |seconds, ran_ms| {
+            let time_limit = Some(TimeLimit { seconds });
+            dir.set_desired_state(&DesiredState { time_limit, ..Default::default() }).unwrap();
+            WatchedAttempt::default().overdue(&dir, ran_ms, 0).is_some()
+        };
+        assert!(!is_overdue(Some(60), 59_999) && is_overdue(Some(60), 60_000));
+        assert!(!is_overdue(None, i64::MAX));
     }
 
     #[test]

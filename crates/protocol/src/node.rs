@@ -11,6 +11,11 @@ use crate::ids::RandomId;
 use crate::job::ContainmentTier;
 use crate::reservation::active::Presence;
 
+/// Whether an agent or a collector of this version is from the first release.
+pub fn is_first_release(version: &str) -> bool {
+    version.starts_with("0.1.")
+}
+
 /// The node's resources and configuration, which change only when the agent restarts.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {

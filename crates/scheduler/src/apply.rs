@@ -55,6 +55,7 @@ impl Scheduler {
                 reply = transition.on_framework(id, event).map(|()| None)
             }
             Event::Submit(submission) => reply = transition.on_submit(*submission),
+            Event::UpdateJob(update) => reply = transition.on_update_job(*update).map(|()| None),
             Event::AllocateIds(request, count) => {
                 reply = Ok(transition.on_allocate_ids(request, count))
             }

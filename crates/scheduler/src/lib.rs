@@ -14,6 +14,7 @@
 //! - `budgets`: charges jobs and reservations to their accounts, and works out the balances.
 //! - `jobs`: a job's life, from admission through its attempts to its end.
 //! - `reservations`: validation, limits, lifecycle, maintenance and job deadlines.
+//! - `update`: changes to a job after its submission.
 //! - `planner`: priorities, placement, backfill, preemption, pending reasons and forecasts.
 //! - `external`: resource offers to frameworks, and the mirror of a Slurm cluster.
 //! - `apply`: dispatches each event to its handler.
@@ -32,6 +33,7 @@ mod reservations;
 mod state;
 #[cfg(test)]
 mod tests;
+mod update;
 
 pub use external::offers::{Offer, OfferAllocator, OfferEvent};
 pub use planner::dry_run::{DryRun, QueueCopy};
@@ -42,7 +44,8 @@ pub use replay::trace::{Trace, TraceError, TracedJob};
 pub use state::calendar::Deadline;
 pub use state::demand::Amount;
 pub use state::event::{
-    BookerRole, Effect, Event, EventResult, EventStamp, Plan, PresenceReport, Start, Submission,
+    BookerRole, Effect, Event, EventResult, EventStamp, JobUpdate, Plan, PresenceReport, Start,
+    Submission,
 };
 pub use state::external::{
     Framework, FrameworkEvent, SlurmMirror, SlurmRequest, SlurmUpdate, Task, TaskEnd, TaskLaunch,

@@ -30,7 +30,10 @@ const LAYERS: &[(&str, &str)] = &[
         "crates/protocol/src",
         "units ids encoding telemetry job alert config reservation node api rpc",
     ),
-    ("crates/scheduler/src", "state budgets jobs reservations apply planner replay external"),
+    (
+        "crates/scheduler/src",
+        "state budgets jobs reservations update apply planner replay external",
+    ),
     ("crates/slurm/src", "node_state size time job_state exit row sacct"),
     ("crates/slurm-cli/src", "cluster args selection priority format json commands"),
     (

@@ -12,10 +12,10 @@ use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::change::JobChange;
 use anthill_protocol::job::resources::{Array, Resources};
-use anthill_protocol::rpc::request::ApiError;
+use anthill_protocol::rpc::request::{ApiError, JobAction, forbidden};
 use anthill_protocol::rpc::validation;
 use anthill_protocol::{JobId, RandomId};
-use anthill_scheduler::{Event, JobUpdate};
+use anthill_scheduler::{Event, Job, JobUpdate};
 use jiff::Timestamp;
 
 use super::Api;
@@ -50,9 +50,8 @@ impl Api {
             let action = is_admin.then(|| caller.admin_action(request, text));
             self.consensus.propose(Command::Queue(Event::UpdateJob(update.into())), action).await?;
         }
-        let unread = |why| {
-            ApiError::Unavailable(format!("job {id} was changed, but cannot be read: {why}"))
-        };
+        let unread =
+            |why| ApiError::Unavailable(format!("job {id} was changed, but cannot be read: {why}"));
         self.consensus.catch_up().await.map_err(unread)?;
         let record = self.views.record(caller, id).await.map_err(unread)?;
         let now = Timestamp::now();
@@ -106,9 +105,38 @@ impl Api {
             && let Some(mut spec) = scheduler.changed_spec(record.id, change)
         {
             // Validation needs to know only whether several tasks would share the log.
-            let indexes = |tasks: u32| Array { indexes: (0..tasks.min(2)).collect(), throttle: None };
+            let indexes =
+                |tasks: u32| Array { indexes: (0..tasks.min(2)).collect(), throttle: None };
             spec.array = record.array.map(|array| indexes(array.tasks));
             validation::job(&spec)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the checks that suspending, resuming and reordering need, and keeps other actions from
+    /// undoing an admin's suspension.
+    pub(super) fn check_suspension_and_order(
+        &self,
+        caller: &Caller,
+        record: &JobRecord,
+        action: JobAction,
+    ) -> Result<(), ApiError> {
+        if matches!(action, JobAction::Suspend | JobAction::Resume | JobAction::Top) {
+            self.auth.require_upgraded_collectors("suspend, resume or reorder a job")?;
+        }
+        if !matches!(action, JobAction::Top | JobAction::Requeue) || self.auth.is_admin(caller) {
+            return Ok(());
+        }
+        let id = record.id;
+        // Anthill runs Slurm's commands as root, and Slurm may not let its users reorder jobs.
+        if action == JobAction::Top && record.is_slurm_job() {
+            return forbidden(format!("job {id} is run by Slurm, so use Slurm's `scontrol top`"));
+        }
+        let scheduler = self.consensus.scheduler();
+        if action == JobAction::Requeue
+            && scheduler.started_members(id).any(Job::is_suspended_by_admin)
+        {
+            return forbidden(format!("an admin suspended job {id}, so only one may requeue it"));
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! Admins can act on every job, and other users only on their own. An account's managers can also
 //! cancel its jobs.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anthill_consensus::state::{Applied, Command};
@@ -10,6 +11,7 @@ use anthill_protocol::api::dry_run::DryRunView;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::launch::Layout;
+use anthill_protocol::job::resources::Dependency;
 use anthill_protocol::job::{JobRecord, JobSpec, JobState};
 use anthill_protocol::rpc::request::{ApiError, JobAction, forbidden};
 use anthill_protocol::{JobId, RandomId};
@@ -23,6 +25,14 @@ use crate::slurm::await_slurm_requests;
 
 const LONG_POLL_TIMEOUT: Duration = Duration::from_secs(1);
 
+pub(super) fn refuse_reservation(id: JobId) -> Result<(), ApiError> {
+    if id.is_reservation() {
+        let why = format!("{id} is a reservation; see `anthill reservation --help`");
+        return Err(ApiError::Invalid(why));
+    }
+    Ok(())
+}
+
 impl Api {
     /// Makes every check that comes before a job is committed.
     async fn checked_submission(
@@ -32,9 +42,7 @@ impl Api {
         mut spec: JobSpec,
     ) -> Result<Submission, ApiError> {
         spec.resources.shares_cpus &= self.auth.is_admin(caller);
-        if spec.resources.priority > 0 && !self.auth.is_admin(caller) {
-            return forbidden("only an admin may give a job a priority above zero");
-        }
+        self.check_priority(caller, spec.resources.priority)?;
         // Default to one CPU, except on a local cluster, where a job that requests no CPUs runs as
         // it would outside Anthill.
         if !self.is_local_cluster && !spec.resources.shares_cpus {
@@ -66,20 +74,7 @@ impl Api {
             self.consensus.catch_up().await?;
             self.consensus.scheduler().check_submission(&submission)?;
         }
-        for dependency in &submission.spec.after {
-            let JobRecord { id, state, .. } = self.views.record(caller, dependency.job).await?;
-            if id.is_reservation() {
-                return Err(ApiError::Invalid(format!("to run in {id}, use --reservation")));
-            }
-            if state.is_finished() && !dependency.condition.is_met(state == JobState::Completed) {
-                return Err(ApiError::Invalid(format!(
-                    "the job depends on {dependency}, but that job has already ended as {state}"
-                )));
-            }
-            if state.is_finished() && state != JobState::Completed {
-                submission.failed.extend([id]);
-            }
-        }
+        submission.failed = self.failed_dependencies(caller, &submission.spec.after).await?;
         if let Some(near) = submission.spec.resources.near {
             submission.footprint = self.footprint(caller, near).await?;
         }
@@ -130,8 +125,44 @@ impl Api {
         }))
     }
 
+    pub(super) fn check_priority(&self, caller: &Caller, priority: i32) -> Result<(), ApiError> {
+        if priority > 0 && !self.auth.is_admin(caller) {
+            return forbidden("only an admin may give a job a priority above zero");
+        }
+        Ok(())
+    }
+
+    /// Checks that each dependency can still be met, and returns those that ended without
+    /// completing.
+    pub(super) async fn failed_dependencies(
+        &self,
+        caller: &Caller,
+        after: &[Dependency],
+    ) -> Result<BTreeSet<JobId>, ApiError> {
+        let mut failed = BTreeSet::new();
+        for dependency in after {
+            let JobRecord { id, state, .. } = self.views.record(caller, dependency.job).await?;
+            if id.is_reservation() {
+                return Err(ApiError::Invalid(format!("to run in {id}, use --reservation")));
+            }
+            if state.is_finished() && !dependency.condition.is_met(state == JobState::Completed) {
+                return Err(ApiError::Invalid(format!(
+                    "the job depends on {dependency}, but that job has already ended as {state}"
+                )));
+            }
+            if state.is_finished() && state != JobState::Completed {
+                failed.insert(id);
+            }
+        }
+        Ok(failed)
+    }
+
     /// Returns how much a job, or all the tasks of an array, wrote on each node.
-    async fn footprint(&self, caller: &Caller, id: JobId) -> Result<DataFootprint, ApiError> {
+    pub(super) async fn footprint(
+        &self,
+        caller: &Caller,
+        id: JobId,
+    ) -> Result<DataFootprint, ApiError> {
         let record = self.views.record(caller, id).await?;
         let mut footprint = DataFootprint::new();
         let mut add = |jobs: Vec<JobView>| {
@@ -168,15 +199,12 @@ impl Api {
         let mut views = Vec::new();
         let mut others = Vec::new();
         for &id in &jobs {
-            if id.is_reservation() {
-                return Err(ApiError::Invalid(format!(
-                    "{id} is a reservation; see `anthill reservation --help`"
-                )));
-            }
+            refuse_reservation(id)?;
             let record = match action {
                 JobAction::Cancel => self.views.cancellable_record(caller, id).await?,
                 _ => self.views.own_record(caller, id).await?,
             };
+            self.check_suspension_and_order(caller, &record, action)?;
             if action == JobAction::Requeue && record.resources.requeue == Some(false) {
                 return Err(ApiError::Invalid(format!(
                     "job {id} is in the foreground or has --no-requeue, so it cannot be requeued"
@@ -198,7 +226,8 @@ impl Api {
                     "job {id} is run by Slurm, so hold or release it with scontrol"
                 ));
             }
-            if !caller.user.owns(&record.user) && !record.state.is_finished() {
+            let needs_admin = matches!(action, JobAction::Suspend | JobAction::Resume);
+            if (needs_admin || !caller.user.owns(&record.user)) && !record.state.is_finished() {
                 others.push(format!("job {id} of {}", record.user.name));
             }
             let view = self.views.recorded_view(&record);
@@ -215,6 +244,9 @@ impl Api {
                 JobAction::Hold => "held".into(),
                 JobAction::Release => "released".into(),
                 JobAction::Requeue => "requeued".into(),
+                JobAction::Suspend => "suspended".into(),
+                JobAction::Resume => "resumed".into(),
+                JobAction::Top => "gave the top place to".into(),
                 JobAction::Signal(signal) => format!("sent signal {} to", signal.number),
             };
             let event = Event::Act { request, jobs, action, by: caller.user.clone() };

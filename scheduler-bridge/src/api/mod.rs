@@ -3,6 +3,7 @@
 mod accounts;
 mod admin;
 mod import;
+mod job_updates;
 mod jobs;
 mod listing;
 mod metrics;

@@ -89,6 +89,9 @@ impl Api {
                     Timestamp::now(),
                 ))
             }
+            Request::UpdateJob { id, job, change } => {
+                Response::UpdatedJob(self.update_job(caller, id, job, *change).await?.into())
+            }
             Attach(id) => Response::Layout(self.attach(caller, id).await?),
             Request::Jobs(filter) => Response::Jobs(self.jobs(caller, filter).await?),
             Request::Queue(query) => Response::Queue(self.queue_view(caller, query).await),

@@ -8,7 +8,9 @@
 
 use anthill_protocol::Role;
 use anthill_protocol::config::settings::SettingsChange;
-use anthill_protocol::rpc::request::{AdminRequest, ApiError, Request, Revocation, forbidden};
+use anthill_protocol::rpc::request::{
+    AdminRequest, ApiError, JobAction, Request, Revocation, forbidden,
+};
 use jiff::Timestamp;
 
 use super::Authenticator;
@@ -78,7 +80,11 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         Request::Revoke(Revocation::AllOf(Some(user))) if user != caller.name() => {
             Access::Admin(Scope::Configure)
         }
+        Request::Act { action: JobAction::Suspend | JobAction::Resume, .. } => {
+            Access::Admin(Scope::Write)
+        }
         Request::Submit { .. }
+        | Request::UpdateJob { .. }
         | Request::DryRun(_)
         | Request::Act { .. }
         | Request::Attach(_)

@@ -5,15 +5,12 @@ use std::collections::BTreeSet;
 use anthill_consensus::state::closed_nodes::nodes_closed_to;
 use anthill_protocol::Name;
 use anthill_protocol::job::JobRecord;
+pub(crate) use anthill_protocol::node::is_first_release;
 use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_scheduler::Origin;
 
 use super::Authenticator;
 use super::caller::Caller;
-
-pub(crate) fn is_first_release(version: &str) -> bool {
-    version.starts_with("0.1.")
-}
 
 /// Whether jobs' origins may be written to the log, given each collector's version if it is known.
 ///
@@ -79,9 +76,21 @@ impl Authenticator {
     /// Returns the origin to record in the caller's job, so that nodes which become privileged later
     /// can be closed to it too.
     pub(crate) fn origin_to_record(&self, caller: &Caller) -> Option<Origin> {
+        self.has_no_known_old_collector().then(|| self.origin_of(caller))
+    }
+
+    fn has_no_known_old_collector(&self) -> bool {
         let settings = self.mesh.settings();
-        let versions = settings.active_collectors().map(|name| self.mesh.version_of(name));
-        can_record_origins(versions).then(|| self.origin_of(caller))
+        can_record_origins(settings.active_collectors().map(|name| self.mesh.version_of(name)))
+    }
+
+    /// Refuses a request whose log entry a collector of the first release could not read. `what`
+    /// completes the sentence "you cannot".
+    pub(crate) fn require_upgraded_collectors(&self, what: &str) -> Result<(), ApiError> {
+        if self.has_no_known_old_collector() {
+            return Ok(());
+        }
+        Err(ApiError::Invalid(format!("you cannot {what} until every collector is upgraded")))
     }
 
     pub(crate) fn origin_of(&self, caller: &Caller) -> Origin {

@@ -275,6 +275,7 @@ impl JobViews {
             allocation,
             usage: record.usage,
             earlier_attempts,
+            changes: record.changes,
             origin: record.origin.map(|origin| *origin),
             slurm_id: record.slurm_id,
             analysis: None,

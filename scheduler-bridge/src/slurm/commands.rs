@@ -265,8 +265,13 @@ impl SlurmConfig {
             SlurmRequest::Act(job, JobAction::Hold) => control("hold", job).await,
             SlurmRequest::Act(job, JobAction::Release) => control("release", job).await,
             SlurmRequest::Act(job, JobAction::Requeue) => control("requeue", job).await,
-            SlurmRequest::Suspend(job) => control("suspend", job).await,
-            SlurmRequest::Resume(job) => control("resume", job).await,
+            SlurmRequest::Act(job, JobAction::Top) => control("top", job).await,
+            SlurmRequest::Suspend(job) | SlurmRequest::Act(job, JobAction::Suspend) => {
+                control("suspend", job).await
+            }
+            SlurmRequest::Resume(job) | SlurmRequest::Act(job, JobAction::Resume) => {
+                control("resume", job).await
+            }
         }
         .map(drop)
     }

@@ -79,8 +79,11 @@ fn update(id: &str, body: Update) -> Result<Request, HttpError> {
     if body.max_nodes.is_some() && body.nodes.is_none() {
         return Err(HttpError::bad_request("`max_nodes` needs `nodes`"));
     }
-    let range = |fewest| NodeRange { most: body.max_nodes.unwrap_or(fewest), ..NodeRange::exactly(fewest) };
-    let licenses = |all: LicenseCounts| -> LicenseCounts { all.iter().map(|(name, &count)| (normalised(name), count)).collect() };
+    let range =
+        |fewest| NodeRange { most: body.max_nodes.unwrap_or(fewest), ..NodeRange::exactly(fewest) };
+    let licenses = |all: LicenseCounts| -> LicenseCounts {
+        all.iter().map(|(name, &count)| (normalised(name), count)).collect()
+    };
     let time = parsed("time", &body.time, str::parse::<TimeChange>)?;
     let dependencies = |text: &str| match text.trim() {
         "" => Ok(Vec::new()),
@@ -98,9 +101,9 @@ fn update(id: &str, body: Update) -> Result<Request, HttpError> {
         memory_bytes: body.memory_bytes,
         memory_per_cpu_bytes: body.memory_per_cpu_bytes,
         gpus: body.gpus,
- licenses: body.licenses.map(licenses),
- tmp_bytes: body.tmp_bytes,
- qos: body.qos.as_deref().map(normalised),
+        licenses: body.licenses.map(licenses),
+        tmp_bytes: body.tmp_bytes,
+        qos: body.qos.as_deref().map(normalised),
         on: body.on,
         features: body.features.map(|all| all.iter().map(|name| normalised(name)).collect()),
         exclusive: body.exclusive,

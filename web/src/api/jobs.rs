@@ -74,7 +74,7 @@ struct Submission {
 }
 
 /// Normalises the name of a partition, an account or a feature, all of which are case-insensitive.
-fn normalised(name: &str) -> String {
+pub(super) fn normalised(name: &str) -> String {
     name.trim().to_ascii_lowercase()
 }
 
@@ -214,7 +214,7 @@ fn query(
     Ok(Request::Query(Query { metrics, node, job, from, to, interval_seconds }))
 }
 
-fn act(action: JobAction, id: &str) -> Result<Request, HttpError> {
+pub(super) fn act(action: JobAction, id: &str) -> Result<Request, HttpError> {
     Ok(Request::act(action, vec![id.parse()?]))
 }
 

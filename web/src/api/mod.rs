@@ -4,6 +4,7 @@
 
 mod admin;
 mod downloads;
+mod job_updates;
 mod jobs;
 mod json;
 mod lists;
@@ -207,6 +208,7 @@ pub(crate) fn routes(base: &str) -> Router {
     let schemas = [inputs.into_generator(), settings.for_serialize().into_generator()];
     let mut api = ApiBuilder { router: Router::new(), paths: json!({}), schemas };
     jobs::routes(&mut api);
+    job_updates::routes(&mut api);
     lists::routes(&mut api);
     downloads::routes(&mut api);
     stacks::routes(&mut api);

@@ -202,13 +202,13 @@ pub fn parse_label(text: &str) -> Result<String, &'static str> {
     Some(text.trim().to_ascii_lowercase()).filter(|name| !name.is_empty()).ok_or("write a name")
 }
 
-fn parse_kind(text: &str) -> Result<WorkloadClass, &'static str> {
+pub fn parse_kind(text: &str) -> Result<WorkloadClass, &'static str> {
     let text = text.to_ascii_lowercase().replace(['/', '-', ' '], "");
     parse_named_variant(text.trim_end_matches("bound"))
         .ok_or("write cpu, memory, io or communication")
 }
 
-fn parse_cpu_range(text: &str) -> Result<(u32, Option<u32>), &'static str> {
+pub fn parse_cpu_range(text: &str) -> Result<(u32, Option<u32>), &'static str> {
     let count = |text: &str| text.trim().parse().ok().filter(|&count: &u32| count > 0);
     let range = match text.split_once('-') {
         Some((fewest, most)) => {

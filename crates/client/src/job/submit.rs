@@ -147,6 +147,16 @@ fn default_name(program: &Program) -> String {
     if name.is_empty() { "job".into() } else { name.into() }
 }
 
+/// Checks the pattern of a waiting job's new log, and returns it as an absolute path, since the job
+/// may have another working directory than this process.
+pub fn check_new_log(pattern: &str, job: JobId) -> Result<String> {
+    let dir = std::env::current_dir().context("the current directory cannot be used")?;
+    let pattern = Path::new(&dir.to_string_lossy().replace('%', "%%")).join(pattern);
+    let pattern = pattern.to_string_lossy().into_owned();
+    check_log(Path::new(&PatternVars::for_job(job).expand(&pattern)), false)?;
+    Ok(pattern)
+}
+
 /// Checks that the log can be written, so that the job is rejected now instead of failing after its
 /// wait in the queue.
 fn check_log(path: &Path, has_dependency: bool) -> Result<()> {

@@ -242,6 +242,8 @@ pub fn print_details(job: &JobView, functions: &[String]) -> Result<()> {
     );
     rows.extend(job.errors.as_ref().map(|path| row("Errors", path)));
     rows.extend(job.slurm_id.as_ref().map(|name| row("Run by Slurm", format!("as job {name}"))));
+    let changes = job.changes.iter().map(|it| format!("{}, {}", local_time(it.at), it.label));
+    rows.extend(changes.map(|change| row("Changed", change)));
     rows.extend((job.attempt > 1).then(|| row("Attempt", job.attempt)));
     rows.extend(
         (job.suspended_seconds > 0.0)

@@ -35,7 +35,7 @@ pub fn nodes_closed_to(settings: &Settings, user: &User, origin: Origin) -> BTre
     closed.map(|(name, _)| name.clone()).collect()
 }
 
-/// Keeps the jobs that `event` submits off their closed nodes. The collector that proposed the
+/// Keeps the jobs that `event` submits or updates off their closed nodes. The collector that proposed the
 /// event did so too, but the settings may have changed since.
 pub(super) fn exclude_closed_nodes(scheduler: &Scheduler, settings: &Settings, event: &mut Event) {
     let exclude = |spec: &mut JobSpec, user: &User, origin: Option<Origin>| {
@@ -45,6 +45,11 @@ pub(super) fn exclude_closed_nodes(scheduler: &Scheduler, settings: &Settings, e
         Event::Submit(submission) => {
             let submission = &mut **submission;
             exclude(&mut submission.spec, &submission.user, submission.origin);
+        }
+        Event::UpdateJob(update) => {
+            let Some(job) = scheduler.jobs().get(&update.job) else { return };
+            let origin = job.origin.merged(update.origin);
+            update.closed_nodes = nodes_closed_to(settings, &job.record.user, origin);
         }
         Event::Framework(id, FrameworkEvent::Launch(tasks)) => {
             let Some(framework) = scheduler.frameworks().get(id) else { return };

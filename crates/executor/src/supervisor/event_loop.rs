@@ -33,6 +33,7 @@ use super::profile_recorder::{OomCause, ProfileRecorder, Profilers, Work};
 use super::profiler_process::ProfilerHandle;
 use super::steps::Steps;
 use super::tasks::{TaskServer, is_agent};
+use super::time_limit::TimeLimits;
 use super::usage_totals::UsageTotals;
 use crate::attempt::agent_request::AgentRequest;
 use crate::attempt::attempt_dir::{AttemptDir, SupervisorCommand};
@@ -84,7 +85,7 @@ pub(super) struct EventLoop<'a> {
     applied_revision: Revision,
     /// The revoked tokens that were last passed to the step daemon.
     revoked_tokens: Option<Box<RevokedTokens>>,
-    warning: Option<(resources::Signal, u64)>,
+    limits: TimeLimits,
     /// The final state and reason of a job that is being stopped, and when SIGTERM gives way to
     /// SIGKILL.
     ending: Option<(JobState, String, Instant)>,
@@ -134,10 +135,7 @@ impl<'a> EventLoop<'a> {
             next_check: now + MIN_CHECK_INTERVAL,
             applied_revision: Revision::default(),
             revoked_tokens: None,
-            warning: wanted
-                .warning
-                .zip(wanted.time_seconds)
-                .map(|((signal, notice), limit)| (signal, limit.saturating_sub(notice))),
+            limits: TimeLimits::new(wanted),
             ending: None,
             step_failure: None,
             interrupted: false,
@@ -146,7 +144,6 @@ impl<'a> EventLoop<'a> {
 
     /// Runs until the process `main_process` exits, and then kills whatever it left running.
     pub(super) fn run(mut self, main_process: Pid, mut submitter: Option<&UnixStream>) -> Outcome {
-        let time_limit = self.launch.resources.time_seconds;
         self.main_process.0 = main_process;
         self.apply_desired_state();
         loop {
@@ -160,8 +157,15 @@ impl<'a> EventLoop<'a> {
                 let pause = pause.min(self.steps.meter.check_interval());
                 self.next_check = (now + pause).min(self.recorder.next_check_at());
             }
-            let warn_at = self.freezer.deadline_after(self.warning.map(|(_, seconds)| seconds));
-            if let Some((signal, _)) = self.warning.take_if(|_| warn_at.is_some_and(|at| now >= at))
+            // A supervisor that was held up may not have read the command about an extension yet.
+            let limit_at = self.freezer.deadline_after(self.limits.limit_seconds());
+            if self.ending.is_none() && limit_at.is_some_and(|at| now >= at) {
+                self.apply_desired_state();
+            }
+            let time_limit = self.limits.limit_seconds();
+            let warn_at = self.freezer.deadline_after(self.limits.warning_seconds());
+            if warn_at.is_some_and(|at| now >= at)
+                && let Some(signal) = self.limits.take_warning()
             {
                 self.deliver_signal(signal);
             }
@@ -362,6 +366,9 @@ impl<'a> EventLoop<'a> {
         let state = self.dir.desired_state();
         tracing::debug!(state.is_suspended, "applying the desired state");
         self.freezer.apply_desired_state(&state, self.dir.eviction_notice());
+        if let Some(limit) = state.time_limit {
+            self.limits.change(limit.seconds, self.freezer.run_time());
+        }
         let new_signals =
             state.signals.iter().filter(|(revision, _)| *revision > self.applied_revision);
         for &(_, signal) in new_signals {

@@ -136,6 +136,11 @@ impl<'a> Freezer<'a> {
         (self.started.0 + self.suspended()).checked_add(Duration::from_secs(seconds))
     }
 
+    /// How long the job had run when its state was last applied, not counting suspensions.
+    pub(super) fn run_time(&self) -> Duration {
+        self.started.0.elapsed().saturating_sub(self.suspended())
+    }
+
     pub(super) fn uncharged_ms(&self) -> u64 {
         (self.suspended() + self.slept()).as_millis() as u64
     }

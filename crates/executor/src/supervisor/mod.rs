@@ -25,6 +25,7 @@ mod profile_recorder;
 mod profiler_process;
 mod steps;
 mod tasks;
+mod time_limit;
 mod usage_totals;
 mod watcher;
 

@@ -82,10 +82,20 @@ pub struct DesiredState {
     /// Whether the attempt is suspended because the owner of one of its nodes needs that machine.
     #[serde(rename = "is_recalled")]
     pub is_suspended_for_owner: bool,
+    /// The time limit, if it has changed since the attempt began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_limit: Option<TimeLimit>,
     /// The revoked tokens of the job's user, which the attempt's step daemons must refuse. A
     /// collector copies them from the settings as it sends the order.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revoked_tokens: Option<Box<RevokedTokens>>,
+}
+
+/// A time limit that replaces the one in an attempt's launch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TimeLimit {
+    /// `None` lifts the limit.
+    pub seconds: Option<u64>,
 }
 
 /// How far a node has got with an attempt.

@@ -1,6 +1,7 @@
 //! Jobs: the program to run, where it runs, and how it ended.
 
 pub mod attempt_profile;
+pub mod change;
 pub mod choices;
 pub mod launch;
 pub mod licenses;

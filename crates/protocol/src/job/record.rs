@@ -55,6 +55,9 @@ pub struct JobRecord {
     /// The most recent events of this attempt, such as suspensions.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<TimelineEvent>,
+    /// The most recent updates since the job was submitted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub changes: Vec<TimelineEvent>,
     /// The attempts that ran before this one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[serde(rename = "earlier")]
@@ -110,6 +113,7 @@ impl JobRecord {
             suspended_ms: 0,
             usage: Usage::default(),
             events: Vec::new(),
+            changes: Vec::new(),
             past_attempts: Vec::new(),
             origin: None,
             slurm_id: None,

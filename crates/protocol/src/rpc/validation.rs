@@ -14,6 +14,7 @@ use super::request::{AdminRequest, ApiError, JobAction, Request};
 use crate::api::steps::MAX_JOBS_PER_STEP_QUERY;
 use crate::config::rules::RuleChange;
 use crate::config::settings::{Setting, SettingsChange};
+use crate::job::change::JobChange;
 use crate::job::resources::{Resources, Signal};
 use crate::job::{JobSpec, Program, pattern};
 use crate::units::MAX_DURATION_SECONDS;
@@ -184,6 +185,19 @@ pub fn job(spec: &JobSpec) -> Checked {
     Ok(())
 }
 
+fn job_change(change: &JobChange) -> Checked {
+    require(!change.is_empty(), InvalidValue::Empty("change"))?;
+    let is_blank = |name: &String| name.trim().is_empty();
+    require(!change.name.iter().any(is_blank), InvalidValue::Empty("name"))?;
+    no_nul("name", change.name.as_deref().unwrap_or_default().as_bytes())?;
+    let seconds = change.time.and_then(|mut time| time.seconds_mut().copied());
+    duration("time_seconds", seconds)?;
+    require(change.nodes.is_none_or(|it| it.fewest <= it.most), InvalidValue::BackwardRange)?;
+    // These two are the parts that cannot be applied to an empty request.
+    let absolute = JobChange { time: None, comment: None, ..change.clone() };
+    resources(&absolute.applied_to(&Resources::default()).unwrap_or_default())
+}
+
 fn rule_change(rule_change: &RuleChange) -> Checked {
     match rule_change {
         RuleChange::Policy(policy) => {
@@ -246,6 +260,7 @@ impl Request {
     pub fn validate(&self, now: Timestamp) -> Checked {
         match self {
             Self::Submit { spec, .. } | Self::DryRun(spec) => job(spec),
+            Self::UpdateJob { change, .. } => job_change(change),
             Self::Act { action: JobAction::Signal(sent), .. } => signal(*sent),
             Self::Administer { order: AdminRequest::Rule(order), .. } => rule_change(order),
             Self::Administer { order: AdminRequest::Change(order), .. } => change(order, now),

@@ -72,11 +72,20 @@ impl Scheduler {
 
     /// Validates a submission and returns its resource request with the defaults filled in.
     pub(crate) fn admit(&self, submission: &Submission) -> Result<Resources, ApiError> {
+        let array = submission.spec.array.as_ref();
+        self.admit_jobs(submission, array.map_or(1, |array| array.indexes.len()))
+    }
+
+    /// Admits `count` jobs that all have the submission's request.
+    pub(crate) fn admit_jobs(
+        &self,
+        submission: &Submission,
+        count: usize,
+    ) -> Result<Resources, ApiError> {
         let Submission { user, spec, .. } = submission;
         self.ensure_builtin()?;
         check_sizes(spec)?;
         check_spec(spec)?;
-        let count = spec.array.as_ref().map_or(1, |array| array.indexes.len());
         ensure(self.accounting.queued() + count <= MAX_UNFINISHED_JOBS, || {
             format!("the queue is full; it holds {MAX_UNFINISHED_JOBS} jobs")
         })?;
@@ -403,7 +412,9 @@ pub(super) fn check_resources(requested: &Resources) -> Result<(), ApiError> {
     refuse_first(faults)
 }
 
-fn check_spec(JobSpec { resources, program, array, after, .. }: &JobSpec) -> Result<(), ApiError> {
+pub(crate) fn check_spec(
+    JobSpec { resources, program, array, after, .. }: &JobSpec,
+) -> Result<(), ApiError> {
     check_resources(resources)?;
     let faults = [
         (program.arguments.is_empty(), "the job has no command"),
@@ -421,7 +432,9 @@ fn refuse_first(faults: impl IntoIterator<Item = (bool, &'static str)>) -> Resul
     faults.into_iter().try_for_each(|(is_wrong, why)| ensure(!is_wrong, || why.into()))
 }
 
-fn check_sizes(JobSpec { name, resources, program, .. }: &JobSpec) -> Result<(), ApiError> {
+pub(crate) fn check_sizes(
+    JobSpec { name, resources, program, .. }: &JobSpec,
+) -> Result<(), ApiError> {
     let variables = program.environment.iter().flat_map(|(name, value)| [name, value]);
     let arguments = program.arguments.iter().chain(variables).map(|text| text.len() + 1).sum();
     let hosts = [&resources.on, &resources.not_on, &resources.prefer].into_iter().flatten();

@@ -8,6 +8,7 @@ use anthill_protocol::job::launch::DesiredState;
 use anthill_protocol::job::placement::Placement;
 use anthill_protocol::job::resources::Signal;
 use anthill_protocol::job::{Delays, JobState, NodeShare, Outcome, PastAttempt, Usage};
+use anthill_protocol::node::is_first_release;
 use anthill_protocol::rpc::request::DrainState;
 use anthill_protocol::{Address, AttemptId, JobId, Name};
 
@@ -78,6 +79,9 @@ impl Transition<'_> {
         let job @ Job { record, .. } =
             self.state.jobs.get(id).filter(|job| job.queued_at_ms.is_some())?;
         let requested = &record.resources;
+        if job.updates != start.job_updates {
+            return None;
+        }
         let mut cpus = 0;
         let partition = self.state.rules.partitions.get(&requested.partition)?;
         let reservation = requested.reservation;
@@ -183,7 +187,11 @@ impl Transition<'_> {
         let program = self.state.program(id).cloned().unwrap_or_default();
         let is_attached = program.is_attached();
         let step_daemons = if is_attached || shares.len() > 1 { shares.len() } else { 0 };
+        let version_on =
+            |share: &NodeShare| self.state.nodes[&share.node].inventory.version.as_deref();
+        let follows_new_limit = !shares.iter().filter_map(version_on).any(is_first_release);
         let active_attempt = ActiveAttempt {
+            follows_new_limit,
             nodes_left: shares.len(),
             addresses: vec![None; step_daemons],
             ..ActiveAttempt::default()

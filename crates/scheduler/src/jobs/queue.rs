@@ -101,7 +101,7 @@ impl Transition<'_> {
         Ok(Some(id))
     }
 
-    fn await_dependencies(
+    pub(crate) fn await_dependencies(
         &mut self,
         id: JobId,
         mut after: Vec<Dependency>,
@@ -183,6 +183,9 @@ impl Transition<'_> {
         action: JobAction,
         by: &User,
     ) {
+        if action == JobAction::Top && self.state.slurm_mirror.is_none() {
+            return self.move_to_top(jobs);
+        }
         // Only these actions need deduplication; the others are idempotent.
         if matches!(action, JobAction::Requeue | JobAction::Signal(_))
             || self.state.slurm_mirror.is_some()
@@ -245,8 +248,23 @@ impl Transition<'_> {
                     }
                 }
                 JobAction::Requeue if self.may_rerun(id) => self.stop(id, StopReason::Requeue),
-                JobAction::Requeue => {}
+                JobAction::Requeue | JobAction::Top => {}
+                JobAction::Suspend => self.suspend_for_admin(id, by),
+                JobAction::Resume => self.resume_for_admin(id),
                 JobAction::Signal(signal) => self.signal(id, signal),
+            }
+        }
+    }
+
+    /// Marks waiting jobs to go before their users' others, with the first of `jobs` in front.
+    fn move_to_top(&mut self, jobs: &[JobId]) {
+        for &id in jobs.iter().rev() {
+            let top = self.state.last_top.saturating_add(1);
+            self.state.last_top = top;
+            for member in self.state.job_or_tasks(id) {
+                if let Some(job) = self.state.jobs.get_mut(&member).filter(|job| job.is_waiting()) {
+                    job.top = top;
+                }
             }
         }
     }

@@ -2,10 +2,10 @@
 
 use anthill_protocol::config::rules::Preemption;
 use anthill_protocol::job::{JobState, NodeShare, RESUMED, SUSPENDED};
-use anthill_protocol::{AttemptId, JobId};
+use anthill_protocol::{AttemptId, JobId, User};
 
 use crate::state::transition::Transition;
-use crate::state::{Job, NEVER, StopReason};
+use crate::state::{Job, NEVER, SUSPENDED_BY_ADMIN, StopReason};
 
 impl Transition<'_> {
     /// Returns the job if this is its current attempt, it is in `state`, and it is not being
@@ -46,6 +46,33 @@ impl Transition<'_> {
             record.state = JobState::Suspended;
             record.reason = Some(reason);
         });
+    }
+
+    /// Suspends a job until an admin resumes it. A job that is already suspended stays so.
+    pub(super) fn suspend_for_admin(&mut self, id: JobId, by: &User) {
+        let Some(run) = self.active_attempt(id).filter(|run| run.stop.is_none()) else { return };
+        run.suspended_by.insert(SUSPENDED_BY_ADMIN.into());
+        let reason = format!("suspended by {}", by.name);
+        if run.suspended_at.is_none() {
+            self.suspend(id, reason);
+        } else {
+            self.update_job(id, |job| job.record.reason = Some(reason));
+        }
+    }
+
+    /// Lifts the suspensions of admins and reactions. If other jobs have the job's CPUs, or a
+    /// workstation's owner does, a later scheduling pass resumes it.
+    pub(super) fn resume_for_admin(&mut self, id: JobId) {
+        let Some(run) = self.active_attempt(id) else { return };
+        let is_for_owner = run.desired_state.is_suspended_for_owner;
+        if std::mem::take(&mut run.suspended_by).is_empty() {
+            return;
+        }
+        let reason = "suspended until its CPUs are free again";
+        self.update_job(id, |job| job.record.reason = Some(reason.into()));
+        if !is_for_owner {
+            self.resume(self.state.jobs[&id].record.attempt_id());
+        }
     }
 
     pub(crate) fn resume(&mut self, attempt: AttemptId) {

@@ -11,3 +11,4 @@ pub(crate) mod pending_reasons;
 mod preemption;
 mod priority;
 mod time_sharing;
+mod top;

@@ -126,6 +126,10 @@ impl<'a> SchedulingPass<'a> {
     /// Resumes a suspended job if possible. The job is pinned, so it needs its own CPUs back. Until
     /// all of them are free, the free ones are kept from other jobs.
     fn resume(&mut self, QueueEntry { job, reservation, .. }: &QueueEntry, owner_allows: bool) {
+        // An admin suspends a job to give its CPUs to others.
+        if job.is_suspended_by_admin() {
+            return;
+        }
         let mut nodes = job.record.shares.iter().filter_map(|share| {
             Some((
                 share,
@@ -392,6 +396,7 @@ impl<'a> SchedulingPass<'a> {
         let certain_until_ms = occupancy.may_be_cut_short().then_some(occupancy.certain_until_ms);
         self.plan.starts.push(Start {
             ignores_doubtful_kind: true,
+            job_updates: job.updates,
             job: id,
             cpus_per_task: demand.cpus,
             tasks,

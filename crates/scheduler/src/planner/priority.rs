@@ -12,6 +12,7 @@ use anthill_protocol::config::rules::{Algorithm, HeldResources, Limits, Partitio
 use anthill_protocol::job::JobState;
 use jiff::Timestamp;
 
+use super::top::put_top_jobs_first;
 use crate::reservations::deadline::min_run_ms;
 use crate::reservations::reserved_load::{LimitOwner, ReservedLoad};
 use crate::state::accounting::{self, AssociationId, ExceededLimit, exceeded_limit};
@@ -235,10 +236,12 @@ impl Scheduler {
         let has_bookings = self.nodes.values().any(|node| !node.bookings.is_empty());
         let partitions: Vec<(&String, &Partition)> = self.rules.partitions.iter().collect();
         let mut entries = Vec::with_capacity(self.jobs.len());
+        let mut has_top_jobs = false;
         let mut keys = Vec::with_capacity(self.jobs.len());
         for (&id, job) in self.jobs.iter() {
             let is_suspended = job.record.state == JobState::Suspended && !job.is_stopping();
             let Some(since_ms) = job.queued_at_ms.or(is_suspended.then_some(0)) else { continue };
+            has_top_jobs |= job.top > 0;
             let requested = &job.record.resources;
             let place = partitions.binary_search_by_key(&&requested.partition, |(name, _)| name);
             let (Ok(partition), Some(owner)) = (place, owners.by_association[job.association])
@@ -301,6 +304,10 @@ impl Scheduler {
             });
         }
         keys.sort_unstable();
-        keys.into_iter().map(move |(.., place)| entries[place])
+        let mut order: Vec<usize> = keys.into_iter().map(|(.., place)| place).collect();
+        if has_top_jobs {
+            put_top_jobs_first(&mut order, &entries);
+        }
+        order.into_iter().map(move |place| entries[place])
     }
 }

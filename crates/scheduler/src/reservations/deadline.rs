@@ -1,8 +1,8 @@
 //! Deadlines: the time by which a running job must end because a reservation needs its resources or
 //! its owner's limits.
 //!
-//! A job with no time limit gets a deadline when it starts ahead of a distant reservation, and
-//! maintenance can give one to any job. Only maintenance ever moves a deadline earlier.
+//! A job with no time limit gets a deadline when it starts ahead of a distant reservation, as
+//! does a job that is extended into one. Maintenance can give a deadline to any job, and only maintenance ever moves a deadline earlier.
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobRecord;
@@ -65,19 +65,21 @@ impl Scheduler {
         conflicts.min_by_key(|deadline| deadline.at_ms)
     }
 
-    /// For a job with no time limit, returns a deadline for the first reservation of its user or
-    /// account that, together with the job, would exceed a limit.
+    /// For a job with no time limit or a changed one, returns a deadline for the first reservation
+    /// of its user or account that, together with the job, would exceed a limit.
     fn first_limit_conflict(&self, job: &Job, now_ms: i64) -> Option<Deadline> {
         let JobRecord { id, user, resources, .. } = &job.record;
-        if resources.time_seconds.is_some() {
+        let has_new_limit = job.desired_state().is_some_and(|state| state.time_limit.is_some());
+        if resources.time_seconds.is_some() && !has_new_limit {
             return None;
         }
         let owners = LimitOwner::user_and_account(&user.name, &resources.account);
         let own = self.charged_reservations().filter(|(owner, _)| owners.contains(owner));
         let size = (job.held_cpus(), job.held_gpus());
         let loads = self.reserved_loads(own, Some(*id), now_ms).into_iter();
+        let until_ms = job.resumed_limit_ends_at_ms(now_ms);
         let excesses = loads
-            .filter_map(|(owner, load)| load.first_excess(&self.limits_for(owner), size, i64::MAX));
+            .filter_map(|(owner, load)| load.first_excess(&self.limits_for(owner), size, until_ms));
         let (_, peak) = excesses.min_by_key(|(_, peak)| peak.at_ms)?;
         Some(Deadline::before(peak.reservation, peak.at_ms))
     }
@@ -130,7 +132,7 @@ impl Transition<'_> {
         }
     }
 
-    fn extend_deadline_if_possible(&mut self, id: JobId) {
+    pub(crate) fn extend_deadline_if_possible(&mut self, id: JobId) {
         if let Some(deadline) = self.state.jobs[&id].deadline() {
             self.recompute_deadline(id, deadline.at_ms);
         }

@@ -147,9 +147,14 @@ impl Job {
     }
 
     pub(crate) fn resumed_ends_at_ms(&self, now_ms: i64) -> i64 {
+        self.resumed_limit_ends_at_ms(now_ms).min(self.deadline_ms())
+    }
+
+    /// Returns when the job's time limit runs out if it runs from now on.
+    pub(crate) fn resumed_limit_ends_at_ms(&self, now_ms: i64) -> i64 {
         let since = self.run.as_ref().and_then(|run| run.suspended_at);
         let paused_ms = since.map_or(0, |since| (now_ms - since.as_millisecond()).max(0));
-        self.limit_ends_at_ms().saturating_add(paused_ms).min(self.deadline_ms())
+        self.limit_ends_at_ms().saturating_add(paused_ms)
     }
 }
 

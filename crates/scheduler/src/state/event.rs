@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anthill_protocol::alert::Remediation;
 use anthill_protocol::config::rules::RuleChange;
 use anthill_protocol::config::settings::{ReactionCap, SchedulerMode};
+use anthill_protocol::job::change::JobChange;
 use anthill_protocol::job::placement::PlacementReason;
 use anthill_protocol::job::{JobSpec, JobState, Outcome};
 use anthill_protocol::node::Inventory;
@@ -34,6 +35,7 @@ pub enum Event {
     SetDrainState(Name, Option<DrainState>),
     Rule(RuleChange),
     Submit(Box<Submission>),
+    UpdateJob(Box<JobUpdate>),
     /// Allocates this many job ids, for jobs that will exist only in history. A repeated request
     /// gets the same ids.
     #[serde(rename = "Numbers")]
@@ -148,6 +150,31 @@ impl Submission {
     }
 }
 
+/// A change to a job, by its owner or an admin.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct JobUpdate {
+    pub request: RandomId,
+    pub by: User,
+    pub is_admin: bool,
+    pub job: JobId,
+    pub change: JobChange,
+    /// This and the next two fields are as in a [`Submission`].
+    pub failed: BTreeSet<JobId>,
+    pub footprint: DataFootprint,
+    pub origin: Origin,
+    /// The nodes that the job must stay off, whatever the change says. They are derived from the
+    /// settings as the log entry is applied.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub closed_nodes: BTreeSet<Name>,
+}
+
+impl JobUpdate {
+    pub fn new(request: RandomId, by: User, job: JobId, change: JobChange) -> Self {
+        let (failed, footprint, origin, closed_nodes) = Default::default();
+        Self { request, by, is_admin: false, job, change, failed, footprint, origin, closed_nodes }
+    }
+}
+
 /// The result of one scheduling pass over the queue.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Plan {
@@ -186,6 +213,9 @@ pub struct Start {
     /// must replay as they were first applied.
     #[serde(default)]
     pub(crate) ignores_doubtful_kind: bool,
+    /// How many times the job had been updated when the start was planned.
+    #[serde(default)]
+    pub(crate) job_updates: u32,
 }
 
 impl Start {
@@ -203,6 +233,7 @@ impl Start {
             placement_reason,
             certain_until_ms: None,
             ignores_doubtful_kind: false,
+            job_updates: 0,
         }
     }
 }

@@ -70,7 +70,21 @@ pub struct Job {
     pub(crate) footprint: DataFootprint,
     #[serde(default, skip_serializing_if = "Origin::is_unrestricted")]
     pub origin: Origin,
+    /// How many times the job has been updated while waiting. A plan from before the last update
+    /// is stale.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) updates: u32,
+    /// Above zero if the job has been moved to the top of its user's jobs. A later move is higher.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) top: u32,
 }
+
+fn is_zero(count: &u32) -> bool {
+    *count == 0
+}
+
+/// The entry in an attempt's `suspended_by` for an admin's suspension. No alert has this id.
+pub(crate) const SUSPENDED_BY_ADMIN: &str = "an admin";
 
 /// The state of an attempt that at least one node still holds.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -81,7 +95,7 @@ pub(crate) struct ActiveAttempt {
     #[serde(rename = "steering")]
     pub(crate) desired_state: DesiredState,
     pub(crate) suspended_at: Option<Timestamp>,
-    /// The alerts that keep the attempt suspended.
+    /// The alerts that keep the attempt suspended, and [`SUSPENDED_BY_ADMIN`] if an admin does.
     pub(crate) suspended_by: BTreeSet<String>,
     pub(crate) stop: Option<StopReason>,
     /// The index of the share whose outcome determines how the attempt ended.
@@ -89,6 +103,9 @@ pub(crate) struct ActiveAttempt {
     pub(crate) deciding_share: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) deadline: Option<Deadline>,
+    /// False if a node ran the first release at the start. Its supervisor ignores a new time limit.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) follows_new_limit: bool,
 }
 
 /// Why an attempt is being stopped.
@@ -130,6 +147,8 @@ impl Job {
             task: None,
             footprint: DataFootprint::new(),
             origin: Origin::default(),
+            updates: 0,
+            top: 0,
         }
     }
 
@@ -161,6 +180,15 @@ impl Job {
 
     pub(crate) fn is_kept_suspended(&self) -> bool {
         self.run.as_ref().is_some_and(|run| !run.suspended_by.is_empty())
+    }
+
+    pub fn is_suspended_by_admin(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.suspended_by.contains(SUSPENDED_BY_ADMIN))
+    }
+
+    /// Whether the job runs under a supervisor that cannot change its time limit.
+    pub fn has_fixed_limit(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| !run.follows_new_limit)
     }
 
     pub fn desired_state(&self) -> Option<&DesiredState> {
@@ -266,6 +294,9 @@ pub struct Scheduler {
     #[serde(rename = "following")]
     pub(crate) slurm_mirror: Option<SlurmMirror>,
     pub(crate) last_reservation: u64,
+    /// The highest `top` that a job has been given.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) last_top: u32,
     /// The reservations, including those that ended recently.
     pub(crate) reservations: BTreeMap<JobId, Reservation>,
     pub(crate) frameworks: BTreeMap<RandomId, Framework>,
@@ -342,6 +373,9 @@ impl Scheduler {
             resources: job.record.resources.clone(),
             program: match job.record.is_external() {
                 true => Arc::default(),
+                false if job.updates > 0 && job.record.resources.slurm.is_some() => {
+                    self.program(id)?.with_slurm_size(&job.record.resources).into()
+                }
                 false => self.program(id)?.clone(),
             },
             layout: self.layout(job),

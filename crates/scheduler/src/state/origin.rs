@@ -23,6 +23,14 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// Returns the origin that lacks every right that either of the two lacks.
+    pub fn merged(self, other: Self) -> Self {
+        Self {
+            is_untrusted: self.is_untrusted || other.is_untrusted,
+            is_root_on_collectors: self.is_root_on_collectors || other.is_root_on_collectors,
+        }
+    }
+
     pub(crate) fn is_unrestricted(&self) -> bool {
         *self == Self::default()
     }

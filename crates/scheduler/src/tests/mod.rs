@@ -17,6 +17,7 @@ mod reservations;
 mod reused_names;
 mod sharing;
 mod thresholds;
+mod updates;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;

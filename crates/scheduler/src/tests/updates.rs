@@ -12,16 +12,26 @@ fn time(change: TimeChange) -> JobChange {
 }
 
 fn after(list: &str) -> JobChange {
-    JobChange { after: Some(Dependency::parse_list(list).unwrap_or_default()), ..Default::default() }
+    JobChange {
+        after: Some(Dependency::parse_list(list).unwrap_or_default()),
+        ..Default::default()
+    }
 }
 
 impl TestCluster {
     /// Applies an update, and returns its warnings. A refused update must change nothing.
-    pub(super) fn update(&mut self, who: &str, job: JobId, change: JobChange) -> Result<Vec<String>, String> {
+    pub(super) fn update(
+        &mut self,
+        who: &str,
+        job: JobId,
+        change: JobChange,
+    ) -> Result<Vec<String>, String> {
         let before = self.scheduler.clone();
         let is_admin = who == "root";
-        let update = JobUpdate::new(RandomId(self.log.len() as u64), user(who), job, change.clone());
-        if let Err(refusal) = self.apply(Event::UpdateJob(JobUpdate { is_admin, ..update }.into())) {
+        let update =
+            JobUpdate::new(RandomId(self.log.len() as u64), user(who), job, change.clone());
+        if let Err(refusal) = self.apply(Event::UpdateJob(JobUpdate { is_admin, ..update }.into()))
+        {
             assert_eq!(self.scheduler, before);
             return Err(refusal.to_string());
         }
@@ -65,7 +75,9 @@ fn an_update_is_refused_whatever_a_submission_would_be() {
     for (change, cause) in refused {
         cluster.refuses("u1", job, change, cause);
     }
-    cluster.update("u1", job, JobChange { time: Some(TimeChange::Shorten(HOUR)), ..to_short }).unwrap();
+    cluster
+        .update("u1", job, JobChange { time: Some(TimeChange::Shorten(HOUR)), ..to_short })
+        .unwrap();
     assert_eq!(cluster.record(job).resources.partition, "short");
     cluster.schedule();
     cluster.end(job);
@@ -93,7 +105,12 @@ fn a_job_counts_once_against_the_limit_of_the_account_that_it_moves_to() {
 fn an_update_lifts_neither_a_hold_nor_the_exclusion_of_a_closed_node() {
     let mut cluster = TestCluster::with_nodes(&["a", "b"]);
     let job = cluster.submit(Resources { not_on: [name("a")].into(), ..cpus(1) });
-    let act = |action, id| Event::Act { request: RandomId(id), jobs: vec![job], action, by: user("root") };
+    let act = |action, id| Event::Act {
+        request: RandomId(id),
+        jobs: vec![job],
+        action,
+        by: user("root"),
+    };
     cluster.apply(act(JobAction::Hold, 100)).unwrap();
     let change = JobChange { not_on: Some(BTreeSet::new()), ..after("") };
     let update = JobUpdate::new(RandomId(101), user("u1"), job, change);
@@ -164,7 +181,8 @@ fn an_owner_may_shorten_a_running_job_and_only_an_admin_may_extend_it() {
     assert_eq!(expected_hour(&cluster), 1);
 
     // A retry must not extend the job a second time.
-    let update = JobUpdate::new(RandomId(100), user("root"), job, time(TimeChange::Extend(4 * HOUR)));
+    let update =
+        JobUpdate::new(RandomId(100), user("root"), job, time(TimeChange::Extend(4 * HOUR)));
     let event = Event::UpdateJob(JobUpdate { is_admin: true, ..update }.into());
     cluster.apply(event.clone()).unwrap();
     cluster.apply(event).unwrap();
@@ -185,7 +203,9 @@ fn an_extension_stops_at_a_reservation_unless_that_is_released() {
         let warnings = cluster.update("root", job, time(TimeChange::Set(9 * HOUR))).unwrap();
         assert!(warnings[0].contains(&format!("reservation {booking} of u1")), "{warnings:?}");
         if is_released {
-            cluster.update_reservation(booking, ReservationUpdate::Release { onward: false }).unwrap();
+            cluster
+                .update_reservation(booking, ReservationUpdate::Release { onward: false })
+                .unwrap();
         }
         cluster.second = 3 * HOUR - 7;
         cluster.schedule();

@@ -107,7 +107,8 @@ impl Scheduler {
         let subject = if is_array { format!("a task of {id}") } else { format!("job {id}") };
         let mut warnings: Vec<String> = (cut_short.into_iter())
             .map(|(reservation, at)| {
-                let holder = self.reservations.get(&reservation).map_or("", |it| it.holder.name.as_str());
+                let holder =
+                    self.reservations.get(&reservation).map_or("", |it| it.holder.name.as_str());
                 format!(
                     "{subject} will be stopped at {}, before its time limit, because of the \
                      reservation {reservation} of {holder}; it gets the full time if that \

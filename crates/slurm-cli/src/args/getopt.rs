@@ -33,6 +33,11 @@ pub(crate) struct ParsedOption {
 }
 
 impl ParsedOption {
+    /// Returns the option as if it had been given on the command line.
+    pub(crate) fn new(name: &'static str, value: &str) -> Self {
+        Self { name, value: Some(value.into()), location: String::new() }
+    }
+
     pub(crate) fn text(&self) -> &str {
         self.value.as_deref().unwrap_or_default()
     }

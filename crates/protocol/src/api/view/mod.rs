@@ -82,6 +82,9 @@ pub struct JobView {
     /// The usage of the last attempt.
     pub usage: Usage,
     pub earlier_attempts: Vec<EarlierAttempt>,
+    /// The job's most recent updates, oldest first. Only its owner and admins see them.
+    #[serde(default)]
+    pub changes: Vec<TimelineEvent>,
     /// Where the job ran, if it was imported.
     pub origin: Option<Origin>,
     /// For a job that Slurm runs: its id as Slurm shows it.
@@ -110,6 +113,14 @@ pub enum PendingReason {
     QosAccess,
     Hold,
     AdminHold,
+}
+
+/// The answer to an update.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct UpdatedJob {
+    pub job: JobView,
+    /// What may keep the change from having its full effect, such as a reservation in the way.
+    pub warnings: Vec<String>,
 }
 
 /// What a job's samples show, beyond its record.

@@ -74,6 +74,7 @@ impl JobView {
         let has_failed = self.state == JobState::Failed && self.array.is_none();
         self.reason = self.reason.and_then(|reason| public_reason(reason, has_failed));
         let mut private = vec![std::mem::take(&mut self.command)];
+        self.changes.clear();
         private.extend(self.output.take());
         private.extend(self.errors.take());
         private.push(std::mem::take(&mut self.folder));

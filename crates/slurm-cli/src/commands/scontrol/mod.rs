@@ -1,7 +1,8 @@
-//! `scontrol`, with the subcommands `show`, `hold`, `release`, `requeue`, `ping` and `write
-//! batch_script`.
+//! `scontrol`, which shows and changes jobs and nodes, and shows the cluster's other records.
 
+mod reservations;
 mod show;
+mod update;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -10,6 +11,7 @@ use anthill_client::client::Client;
 use anthill_client::terminal::output::note;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::ids::hosts;
+use anthill_protocol::job::JobState;
 use anthill_protocol::rpc::request::{JobAction, Request};
 use anthill_protocol::{JobId, Name};
 use anyhow::{Context, Result, bail, ensure};
@@ -20,8 +22,8 @@ use crate::format::print;
 use crate::selection::{self, JobSelection};
 
 const OPTIONS: &str = "all,a details,d oneliner,o quiet,Q";
-const SUPPORTED: &str = "it can show job, node, partition, config, hostnames and hostlist; hold, release, \
-    requeue and ping; and write batch_script";
+const SUPPORTED: &str = "it can show job, node, partition, config, hostnames and hostlist; show reservation; \
+    update jobs and nodes; hold, release, requeue, suspend, resume, top and ping; and write batch_script";
 
 /// Resolves a keyword as Slurm does, ignoring case and accepting any prefix.
 fn resolve_keyword(typed: &str, words: &[&'static str]) -> Option<&'static str> {
@@ -30,9 +32,26 @@ fn resolve_keyword(typed: &str, words: &[&'static str]) -> Option<&'static str> 
     whole.or(words.iter().find(|word| !typed.is_empty() && word.starts_with(&typed))).copied()
 }
 
+/// Says why Slurm would refuse the action on a job in this state, if it would.
+fn why_unaffected(action: JobAction, state: JobState) -> Option<&'static str> {
+    match (action, state) {
+        _ if state.is_finished() => Some("Job has already finished"),
+        (JobAction::Suspend | JobAction::Resume, JobState::Pending) => {
+            Some("Job is pending execution")
+        }
+        (JobAction::Resume, JobState::Running) => Some("Job is not suspended"),
+        (JobAction::Top, _) if state != JobState::Pending => Some("Job is no longer pending"),
+        _ => None,
+    }
+}
+
 async fn act(client: &Client, action: JobAction, lists: &[String]) -> Result<ExitCode> {
     let mut status = ExitCode::SUCCESS;
-    let ids = lists.iter().flat_map(|list| selection::items(list));
+    let mut ids: Vec<&str> = lists.iter().flat_map(|list| selection::items(list)).collect();
+    // The job that is moved last ends up in front.
+    if action == JobAction::Top {
+        ids.reverse();
+    }
     ensure!(!lists.is_empty(), "name a job");
     for word in ids {
         let mut selection = JobSelection::default();
@@ -42,18 +61,15 @@ async fn act(client: &Client, action: JobAction, lists: &[String]) -> Result<Exi
                 .map_or(word, |it| it.1),
         )?;
         let jobs = selection.find(client, JobFilter::default()).await?;
-        let unfinished: Vec<JobId> =
-            jobs.iter().filter(|job| !job.state.is_finished()).map(|job| job.id).collect();
-        if unfinished.is_empty() {
-            let why = if jobs.is_empty() {
-                "Invalid job id specified"
-            } else {
-                "Job has already finished"
-            };
+        let affected = jobs.iter().filter(|job| why_unaffected(action, job.state).is_none());
+        let affected: Vec<JobId> = affected.map(|job| job.id).collect();
+        if affected.is_empty() {
+            let why = jobs.last().and_then(|job| why_unaffected(action, job.state));
+            let why = why.unwrap_or("Invalid job id specified");
             note(format_args!("{why} for job {word}"));
             status = ExitCode::FAILURE;
         }
-        scancel::act(client, action, &unfinished).await?;
+        scancel::act(client, action, &affected).await?;
     }
     Ok(status)
 }
@@ -71,6 +87,8 @@ async fn show(client: &Client, words: &[String], is_one_line: bool) -> Result<()
         "nodename",
         "partitions",
         "partitionname",
+        "reservations",
+        "reservationname",
         "config",
         "hostnames",
         "hostlist",
@@ -82,6 +100,13 @@ async fn show(client: &Client, words: &[String], is_one_line: bool) -> Result<()
         "jobs" | "jobid" => show::jobs(client, named).await?,
         "nodes" | "nodename" => show::nodes(client, named).await?,
         "partitions" | "partitionname" => show::partitions(client, named).await?,
+        "reservations" | "reservationname" => {
+            let records = reservations::records(client, named).await?;
+            if records.is_empty() {
+                return print([String::from("No reservations in the system")]);
+            }
+            records
+        }
         "config" => return print(show::config(client).await?),
         kind => {
             let own = std::env::var("SLURM_JOB_NODELIST").ok();
@@ -109,7 +134,15 @@ async fn show(client: &Client, words: &[String], is_one_line: bool) -> Result<()
 pub(crate) async fn run(client: &Client, words: Vec<OsString>) -> Result<ExitCode> {
     let (options, words) = getopt::parse_simple(OPTIONS, &[], words)?;
     let (verb, rest) = words.split_first().context(SUPPORTED)?;
-    match resolve_keyword(verb, &["show", "hold", "uhold", "release", "requeue", "ping", "write"]) {
+    let verbs = [
+        "show", "hold", "update", "uhold", "release", "requeue", "resume", "suspend", "top",
+        "ping", "write",
+    ];
+    match resolve_keyword(verb, &verbs) {
+        Some("update") => return update::run(client, rest).await,
+        Some("suspend") => return act(client, JobAction::Suspend, rest).await,
+        Some("resume") => return act(client, JobAction::Resume, rest).await,
+        Some("top") => return act(client, JobAction::Top, rest).await,
         Some("hold" | "uhold") => return act(client, JobAction::Hold, rest).await,
         Some("release") => return act(client, JobAction::Release, rest).await,
         Some("requeue") => return act(client, JobAction::Requeue, rest).await,

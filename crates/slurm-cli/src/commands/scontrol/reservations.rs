@@ -12,7 +12,8 @@ use jiff::Timestamp;
 use crate::selection::non_empty_or;
 
 fn record(reservation: &ReservationView) -> Vec<String> {
-    let ReservationView { id, name, holder, users, group, from, until, allocation, .. } = reservation;
+    let ReservationView { id, name, holder, users, group, from, until, allocation, .. } =
+        reservation;
     let cpus: u64 = allocation.iter().map(|share| u64::from(share.cpus)).sum();
     let guests = users.iter().filter(|user| *user != holder);
     let users: Vec<&str> = [holder].into_iter().chain(guests).map(String::as_str).collect();

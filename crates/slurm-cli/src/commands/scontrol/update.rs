@@ -82,7 +82,8 @@ impl Assignments {
     }
 
     fn number(&self, key: &str) -> Result<Option<u32>> {
-        let parse = |text: &str| text.parse::<u32>().with_context(|| format!("{key} needs a number"));
+        let parse =
+            |text: &str| text.parse::<u32>().with_context(|| format!("{key} needs a number"));
         self.get(key).map(parse).transpose()
     }
 }
@@ -103,7 +104,11 @@ fn doublings(priority: u32) -> i32 {
 }
 
 /// Builds the part of a change that `sbatch` has options for. An empty value clears its key.
-async fn change_from_options(client: &Client, given: &Assignments, job: &JobView) -> Result<JobChange> {
+async fn change_from_options(
+    client: &Client,
+    given: &Assignments,
+    job: &JobView,
+) -> Result<JobChange> {
     let as_option = |(key, value): &(&str, String)| {
         let name = JOB_KEYS.iter().find(|(other, _)| other == key)?.1?;
         Some(ParsedOption::new(name, value))
@@ -152,11 +157,13 @@ async fn update_job(client: &Client, given: &Assignments, id: JobId) -> Result<(
     change.requeue = given.number("requeue")?.map(|number| number != 0);
     change.mail = given.get("mailuser").map(Into::into);
     if let Some(cpus) = given.number("numcpus")?.filter(|_| change.cpus.is_none()) {
-        change.cpus = Some((cpus.div_ceil(change.tasks.unwrap_or(job.requested.tasks).max(1)), None));
+        change.cpus =
+            Some((cpus.div_ceil(change.tasks.unwrap_or(job.requested.tasks).max(1)), None));
     }
     ensure!(!change.is_empty() || priority.is_some(), "No changes specified");
     if !change.is_empty() {
-        let request = Request::UpdateJob { id: RandomId::generate(), job: id, change: change.into() };
+        let request =
+            Request::UpdateJob { id: RandomId::generate(), job: id, change: change.into() };
         for warning in client.request::<Box<UpdatedJob>>(request).await?.warnings {
             note(format_args!("scontrol: warning: {warning}"));
         }
@@ -190,11 +197,14 @@ async fn update_jobs(client: &Client, words: &[String]) -> Result<ExitCode> {
 fn drain_state(given: &Assignments, node: &NodeView) -> Result<Option<DrainState>> {
     let states = ["drain", "down", "fail", "resume", "undrain", "idle"];
     let resolve = |typed| {
-        resolve_keyword(typed, &states).context("State is DRAIN, DOWN, FAIL, RESUME, UNDRAIN or IDLE")
+        resolve_keyword(typed, &states)
+            .context("State is DRAIN, DOWN, FAIL, RESUME, UNDRAIN or IDLE")
     };
     let is_down = match (given.get("state").map(resolve).transpose()?, node.state) {
         (Some("down"), _) | (None, MachineState::Down) => true,
-        (Some("drain" | "fail"), _) | (None, MachineState::Draining | MachineState::Drained) => false,
+        (Some("drain" | "fail"), _) | (None, MachineState::Draining | MachineState::Drained) => {
+            false
+        }
         (Some(_), _) => return Ok(None),
         (None, _) => bail!("{} is not drained or down, so give a State", node.name),
     };
@@ -256,7 +266,8 @@ mod tests {
         assert_eq!(time("JobId=7 timel+=1-0"), Some(TimeChange::Extend(86_400)));
         assert_eq!(time("JobId=7 TimeLimit=-5"), Some(TimeChange::Shorten(300)));
         assert_eq!(time("JobId=7 TimeLimit=UNLIMITED"), Some(TimeChange::Unlimited));
-        for words in ["TimeLimit+=-5", "TimeLimit", "TimeLimit=5 Colour=red", "Nice+=1 TimeLimit=5"] {
+        for words in ["TimeLimit+=-5", "TimeLimit", "TimeLimit=5 Colour=red", "Nice+=1 TimeLimit=5"]
+        {
             assert_eq!(time(words), None, "{words}");
         }
     }
