@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
+use super::qos::{License, Qos};
 use crate::ids::{Name, User};
 use crate::job::time_sharing::TimeSharing;
 

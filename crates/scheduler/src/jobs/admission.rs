@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::config::rules::{Account, HeldResources, Partition};
 use anthill_protocol::config::settings::SchedulerMode;
-use anthill_protocol::job::resources::Resources;
+use anthill_protocol::job::resources::{DependencyCondition, Resources};
 use anthill_protocol::job::{JobSpec, MAX_ARGUMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anthill_protocol::{JobId, User};
 
+use super::choices::{narrow_node_range, reset_choices};
+use super::dependencies::MAX_TASK_DEPENDENCIES;
 use crate::state::Scheduler;
 use crate::state::accounting::{ExceededLimit, exceeded_limit};
 use crate::state::demand::{Demand, FitCounter, MIN_MEMORY_BYTES};
@@ -48,7 +50,7 @@ pub(crate) fn check_partition_limits(
     Ok(())
 }
 
-fn format_names<'a>(names: impl Iterator<Item = &'a String>) -> String {
+pub(super) fn format_names<'a>(names: impl Iterator<Item = &'a String>) -> String {
     let names: Vec<&str> = names.map(String::as_str).take(20).collect();
     if names.is_empty() { "none".into() } else { names.join(", ") }
 }
@@ -91,6 +93,9 @@ impl Scheduler {
         })?;
         let mut requested = spec.resources.clone();
         requested.account = self.account_for(&user.name, &requested.account)?;
+        requested.qos = self.qos_for(&user.name, &requested)?;
+        self.check_licenses(&requested)?;
+        reset_choices(&mut requested);
         if let Some(id) = requested.reservation {
             let requested = self.admit_to_reservation(id, user, requested)?;
             if submission.origin.is_some()
@@ -104,9 +109,9 @@ impl Scheduler {
             if submission.is_limited_in_reservation {
                 self.check_limits_in_reservation(user, &requested, count as u32)?;
             }
-            return Ok(requested);
+            return self.admit_to_qos_in_reservation(user, requested, count as u32);
         }
-        self.admit_to_partition(user, requested, count as u32)
+        self.admit_to_partitions(user, requested, count as u32)
     }
 
     /// Admits `count` jobs to their partition, and fills in its defaults.
@@ -118,10 +123,11 @@ impl Scheduler {
     ) -> Result<Resources, ApiError> {
         let partition;
         (requested.partition, partition) = self.partition_for(&user.name, &requested)?;
-        requested.time_seconds = requested
-            .time_seconds
-            .or(partition.default_time_seconds)
-            .or(partition.max_time_seconds);
+        let defaults = [
+            partition.default_time_seconds.or(partition.max_time_seconds),
+            self.max_time_in_qos(&requested),
+        ];
+        requested.time_seconds = requested.time_seconds.or(defaults.into_iter().flatten().min());
         if requested.memory_bytes.or(requested.memory_per_cpu_bytes).is_none() {
             requested.memory_per_cpu_bytes = partition.default_memory_per_cpu_bytes;
         }
@@ -133,7 +139,17 @@ impl Scheduler {
                 "a warning signal needs a time limit that is longer than the warning time".into()
             })?;
         }
+        narrow_node_range(&mut requested, |requested| {
+            let demand = Demand::of(requested);
+            let allowed = self.nodes.iter().filter(|(name, node)| {
+                partition.contains(name) && node.is_allowed(name, user, requested)
+            });
+            allowed
+                .map(|(_, node)| demand.fit(node.offered(), node.inventory.offered_cpus))
+                .collect()
+        });
         let least = self.minimum_size(user, &requested, partition)?;
+        self.check_qos_limits(user, &requested, least, count)?;
         self.check_limits(user, &requested, partition, least, count)?;
         Ok(requested)
     }
@@ -143,7 +159,7 @@ impl Scheduler {
         &self,
         id: JobId,
         user: &User,
-        requested: Resources,
+        mut requested: Resources,
     ) -> Result<Resources, ApiError> {
         self.reservations.get(&id).ok_or(ApiError::NoSuchJob(id))?;
         let one = self.occurrences_from(id).find(|one| !one.state.is_over());
@@ -158,14 +174,20 @@ impl Scheduler {
         ensure(requested.time_seconds.is_none_or(|seconds| seconds as f64 <= length), || {
             format!("the reservation {id} lasts only {}", format_duration(length))
         })?;
+        let fits = |requested: &Resources| -> Vec<u32> {
+            let demand = Demand::of(requested);
+            let each = one.allocations.iter().filter_map(|(name, &amount)| {
+                let node =
+                    self.nodes.get(name).filter(|node| node.is_allowed(name, user, requested))?;
+                Some(demand.fit(amount, node.inventory.offered_cpus))
+            });
+            each.collect()
+        };
+        narrow_node_range(&mut requested, fits);
         let demand = Demand::of(&requested);
         let mut fit_counter = FitCounter::default();
         self.check_named_nodes(&requested, &demand)?;
-        let mut node_fits = one.allocations.iter().filter_map(|(name, &amount)| {
-            let node =
-                self.nodes.get(name).filter(|node| node.is_allowed(name, user, &requested))?;
-            Some(demand.fit(amount, node.inventory.offered_cpus))
-        });
+        let mut node_fits = fits(&requested).into_iter();
         ensure(node_fits.any(|fit| fit_counter.update(&demand, 0, fit)), || {
             let view = one.view();
             format!(
@@ -317,6 +339,7 @@ impl Scheduler {
             partition.contains(name) && is_named && !requested.not_on.contains(name)
         });
         let features = named.clone().map(|(_, node)| &node.inventory.features);
+        let most_tmp = named.clone().filter_map(|(_, node)| node.inventory.tmp_bytes).max();
         if self.nodes.is_empty() {
             "the cluster has no nodes yet".into()
         } else if named.count() == 0 {
@@ -331,6 +354,13 @@ impl Scheduler {
             let requested = format_names(requested.features.iter());
             format!(
                 "no node that the job may use has {requested:.200}; their features are: {known}"
+            )
+        } else if let Some(bytes) = requested.tmp_bytes.filter(|&bytes| Some(bytes) > most_tmp) {
+            format!(
+                "the job needs {} of temporary disk space, but the largest node that it may use \
+                 has {}",
+                format_size(bytes),
+                most_tmp.map_or("reported none".into(), format_size)
             )
         } else if requested.workstations && !self.nodes.values().any(|node| node.is_workstation) {
             "the cluster has no workstations".into()
@@ -416,7 +446,13 @@ pub(crate) fn check_spec(
     JobSpec { resources, program, array, after, .. }: &JobSpec,
 ) -> Result<(), ApiError> {
     check_resources(resources)?;
+    let by_task = after.iter().filter(|one| one.condition == DependencyCondition::Corresponding);
+    let tasks = array.as_ref().map_or(0, |array| array.indexes.len());
     let faults = [
+        (
+            by_task.count() * tasks > MAX_TASK_DEPENDENCIES,
+            "an array's tasks may depend on at most 200,000 corresponding tasks in all",
+        ),
         (program.arguments.is_empty(), "the job has no command"),
         (
             array.as_ref().is_some_and(|array| !array.is_valid()),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
 use anthill_protocol::job::launch::DesiredState;
@@ -63,12 +64,19 @@ impl Transition<'_> {
     }
 
     pub(crate) fn try_start(&mut self, start: Start) {
+        let job = self.state.jobs.get(&start.job).filter(|job| job.queued_at_ms.is_some());
+        let Some(unsettled) = job.map(|job| job.record.resources.clone()) else { return };
+        if !self.settle_choices(&start) {
+            return;
+        }
         if self.validate_start(&start).is_some() {
             let Start { job: id, certain_until_ms, .. } = start;
             self.start_attempt(self.state.jobs[&id].record.attempt + 1, start);
             if let Some(certain_until_ms) = certain_until_ms {
                 self.recompute_deadline(id, certain_until_ms - PREEMPTION_LEAD_MS);
             }
+        } else if unsettled.has_choices() {
+            self.replace_request(&start, unsettled);
         }
     }
 
@@ -88,7 +96,11 @@ impl Transition<'_> {
         let now_ms = self.stamp.at.as_millisecond();
         let is_admitted = match reservation {
             Some(id) => self.state.reservation_wait_reason(id, &record.user.name, now_ms).is_none(),
-            None => partition.still_admits(&record.user.name, requested),
+            None => partition.still_admits(
+                &record.user.name,
+                &requested.account,
+                requested.time_seconds,
+            ),
         };
         if !is_admitted {
             return None;
@@ -112,6 +124,9 @@ impl Transition<'_> {
             cpus += demand.amount(*tasks, offered).cpus as u64;
         }
         let gpus = u64::from(demand.gpus) * tasks.len() as u64;
+        if !self.state.qos_and_licenses_allow(record, (cpus, gpus)) {
+            return None;
+        }
         let usage_and_limits = self.state.usage_and_limits(&record.user.name, &requested.account);
         let is_over = reservation.is_none()
             && usage_and_limits
@@ -220,9 +235,11 @@ impl Transition<'_> {
         self.state
             .accounting
             .update_held(job.association, |held| accounting::add_job(held, cpus, gpus));
+        self.state.accounting.hold_qos_and_licenses(job);
         self.charge(id, 1);
         self.update_holdings(id, |holding| holding.until_ms = until_ms);
         self.count_running(id, 1);
+        self.resolve_start_dependencies(id);
     }
 
     fn count_running(&mut self, id: JobId, change: i32) {
@@ -426,6 +443,7 @@ impl Transition<'_> {
             held.cpus -= cpus;
             held.gpus -= gpus;
         });
+        self.state.accounting.release_qos_and_licenses(job);
         let Some(active_attempt) = job.run.take() else { return };
         let Some(mut outcome) =
             combine_outcomes(&job.record.shares, active_attempt.deciding_share.unwrap_or(0))
@@ -504,6 +522,9 @@ impl Transition<'_> {
             record.containment = None;
             record.placement = None;
             record.cpus_per_task = record.resources.counted_cpus();
+            if record.resources.has_choices() {
+                Arc::make_mut(&mut record.resources).reopen_choices();
+            }
         });
         self.enqueue(id);
         let reservation = self.state.jobs[&id].record.resources.reservation;

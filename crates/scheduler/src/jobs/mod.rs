@@ -2,7 +2,10 @@
 
 pub(crate) mod admission;
 mod attempt;
+mod choices;
+mod dependencies;
 mod owner_eviction;
+mod qos_admission;
 mod queue;
 mod recovery;
 mod remediation;

@@ -55,7 +55,8 @@ impl Transition<'_> {
             return Ok(job);
         }
         let resources = Arc::new(self.state.admit(&submission)?);
-        let Submission { request, user, spec, failed, footprint, origin, .. } = submission;
+        let Submission { request, user, spec, failed, unmatched, footprint, origin, .. } =
+            submission;
         if origin.is_some() {
             self.state.note_uid(&user);
         }
@@ -92,41 +93,28 @@ impl Transition<'_> {
         }
         let count = job.record.array.map_or(1, |array| array.tasks);
         self.state.accounting.count_queued(association, count as i32);
+        self.state.accounting.count_queued_in_qos(&job.record, count as i32);
         self.state.jobs.insert(id, Job { program: Some(program), ..job });
         self.effects.push(Effect::Publish(id));
         if let Some(near) = near {
             self.state.track_footprint(id, near, footprint);
         }
-        self.await_dependencies(id, after, &failed);
+        self.await_jobs_and_tasks(id, after, &failed, &unmatched);
         Ok(Some(id))
     }
 
-    pub(crate) fn await_dependencies(
+    pub(super) fn await_dependencies(
         &mut self,
         id: JobId,
-        mut after: Vec<Dependency>,
+        after: Vec<Dependency>,
         failed: &BTreeSet<JobId>,
     ) {
-        let mut unmet = None;
-        let jobs = &self.state.jobs;
-        let is_archived = |one: &Dependency| !jobs.contains_key(&one.job);
-        let recent: BTreeSet<&JobId> = match after.iter().any(is_archived) {
-            true => self.state.recent_failures.iter().collect(),
-            false => BTreeSet::new(),
-        };
-        after.retain(|dependency| {
-            let has_completed = match jobs.get(&dependency.job).map(|job| job.record.state) {
-                Some(state) if !state.is_finished() => return dependency.job.submission() != id,
-                Some(state) => state == JobState::Completed,
-                None => !failed.contains(&dependency.job) && !recent.contains(&dependency.job),
-            };
-            unmet = unmet.or((!dependency.condition.is_met(has_completed)).then_some(*dependency));
-            false
-        });
-        self.state.dependents.extend(after.iter().map(|dependency| (dependency.job, id)));
-        if let Some(job) = self.state.jobs.get_mut(&id) {
-            job.awaits = after;
+        let mut failed = failed.clone();
+        if after.iter().any(|one| !self.state.jobs.contains_key(&one.job)) {
+            failed.extend(&self.state.recent_failures);
         }
+        let (awaits, unmet) = self.sort_dependencies(id, after, &failed);
+        self.set_dependencies(id, awaits);
         self.apply_dependency_result(id, unmet);
     }
 
@@ -137,7 +125,10 @@ impl Transition<'_> {
             let all = (ended, JobId::new(0))..=(ended, JobId::LAST);
             for (_, id) in self.state.dependents.extract_if(all, |_| true).collect::<Vec<_>>() {
                 let Some(job) = self.state.jobs.get_mut(&id) else { continue };
-                let settled: Vec<_> = job.awaits.extract_if(.., |one| one.job == ended).collect();
+                let settled: Vec<_> = job
+                    .awaits
+                    .extract_if(.., |one| one.job == ended && one.due_at.is_none())
+                    .collect();
                 self.apply_dependency_result(
                     id,
                     settled.into_iter().find(|one| !one.condition.is_met(has_completed)),
@@ -148,7 +139,7 @@ impl Transition<'_> {
 
     /// Cancels the job, or an array's tasks, if a dependency is unmet; otherwise tries to enqueue
     /// them.
-    fn apply_dependency_result(&mut self, id: JobId, unmet: Option<Dependency>) {
+    pub(super) fn apply_dependency_result(&mut self, id: JobId, unmet: Option<Dependency>) {
         for member in self.state.job_or_tasks(id) {
             match unmet {
                 Some(unmet) if self.state.jobs[&member].is_waiting() => {
@@ -166,8 +157,7 @@ impl Transition<'_> {
 
     /// Makes a waiting job eligible to start, unless it is held or has unmet dependencies.
     pub(crate) fn enqueue(&mut self, id: JobId) {
-        let awaits =
-            self.state.jobs.get(&id.submission()).is_some_and(|job| !job.awaits.is_empty());
+        let awaits = self.state.dependencies_of(id).next().is_some();
         if let Some(job) = self.state.jobs.get_mut(&id)
             && job.is_waiting()
             && !(job.is_held || awaits)
@@ -291,13 +281,12 @@ impl Transition<'_> {
         let Some(job) = self.state.jobs.get(&id) else { return };
         if job.record.array.is_none() {
             self.state.accounting.count_queued(job.association, -1);
+            self.state.accounting.count_queued_in_qos(&job.record, -1);
         }
-        for dependency in &job.awaits {
-            self.state.dependents.remove(&(dependency.job, id));
-        }
+        let was_waiting = job.is_waiting();
+        self.forget_dependencies(id);
         self.update_job(id, |job| {
             job.program = None;
-            job.awaits = Vec::new();
             job.queued_at_ms = None;
             let record = &mut job.record;
             record.state = state;
@@ -314,6 +303,9 @@ impl Transition<'_> {
         self.end_task(id);
         if id.index().is_some() {
             self.count_in_array(id.submission(), state, usage);
+        }
+        if was_waiting {
+            self.resolve_start_dependencies(id);
         }
     }
 

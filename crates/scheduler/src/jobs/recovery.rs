@@ -91,15 +91,23 @@ impl Transition<'_> {
                 // The layout of a job with several tasks was lost with the log entry, so such a job
                 // is stopped.
                 && requested.counted_tasks() == 1
+&& requested.node_range.is_none()
                 // Without this check, a workstation's owner could claim anyone's job.
                 && node.may_run(name, record)
             {
                 let cpus_per_task = requested.counted_cpus();
                 let tasks = vec![(name.clone(), 1)];
-                self.start_attempt(
-                    attempt.number,
-                    Start::new(attempt.job, cpus_per_task, tasks, Default::default()),
-                );
+                let mut start = Start::new(attempt.job, cpus_per_task, tasks, Default::default());
+                let partitions = &self.state.rules.partitions;
+                let mut choices = requested.partitions.iter().map(|choice| &choice.name);
+                start.partition = choices
+                    .find(|it| {
+                        partitions.get(*it).is_some_and(|partition| partition.contains(name))
+                    })
+                    .cloned();
+                if self.settle_choices(&start) {
+                    self.start_attempt(attempt.number, start);
+                }
             }
         }
         let placed = self.state.nodes.get(name).into_iter().flat_map(|node| &node.holdings);

@@ -9,9 +9,15 @@ use crate::state::NEVER;
 use crate::state::demand::{Amount, Arrangement};
 
 impl FreeCapacity<'_> {
-    /// Claims the unclaimed nodes on which the job can start soonest. Claims nothing if the job
-    /// could never fit on them.
-    pub(crate) fn claim_earliest(&mut self, entry: &QueueEntry, now_ms: i64) {
+    /// Claims the unclaimed nodes on which the job can start soonest, and returns when that is.
+    /// Claims nothing if the job could never fit on them. `ready_ms` is when the job's licenses will
+    /// be free.
+    pub(crate) fn claim_earliest(
+        &mut self,
+        entry: &QueueEntry,
+        now_ms: i64,
+        ready_ms: i64,
+    ) -> Option<i64> {
         let mut projection = CapacityProjection::new(self, entry, |candidate| {
             self.nodes[candidate]
                 .claim
@@ -19,9 +25,9 @@ impl FreeCapacity<'_> {
                 .then(|| self.nodes[candidate].free_for(&entry.demand))
         });
         if projection.free.iter().all(Option::is_none) {
-            return;
+            return None;
         }
-        let mut from_ms = now_ms;
+        let mut from_ms = ready_ms;
         let mut releases = self.releases(now_ms);
         if !self.reserved_nodes.is_empty() {
             releases.extend(self.reservation_changes(entry, now_ms));
@@ -35,9 +41,13 @@ impl FreeCapacity<'_> {
                 break;
             }
             projection.release(release.node_index, release.amount);
-            from_ms = release.at_ms;
+            from_ms = from_ms.max(release.at_ms);
         }
-        let Some(chosen) = projection.arrange() else { return };
+        let chosen = projection.arrange()?;
+        // Nodes would stand idle indefinitely for a job whose licenses have no time of return.
+        if ready_ms == NEVER {
+            return Some(NEVER);
+        }
         // If the job must wait for jobs that have no time limit, plan with what is free now, not
         // with what will be free once they have all ended. Otherwise every pass would find the same
         // future spare capacity and backfill more jobs into it, and the waiting job might never
@@ -49,10 +59,11 @@ impl FreeCapacity<'_> {
         };
         let free = chosen.iter().map(|&(candidate, _)| free(candidate)).collect();
         self.claim(entry, &chosen, free, from_ms);
+        Some(from_ms)
     }
 
     fn is_within_limits(&self, entry: &QueueEntry, projection: &CapacityProjection) -> bool {
-        let most = self.partition(entry).max_nodes.filter(|_| entry.demand.nodes.is_none());
+        let most = self.max_nodes(entry).filter(|_| entry.demand.nodes.is_none());
         most.is_none_or(|most| {
             self.is_over_budget()
                 || projection.arrange().is_some_and(|chosen| chosen.len() <= most as usize)
@@ -75,15 +86,17 @@ impl FreeCapacity<'_> {
     }
 
     /// Claims every node that the job could use, so that no later job overtakes it. This is
-    /// first-come, first-served scheduling without backfill.
-    pub(crate) fn claim_all(&mut self, entry: &QueueEntry) {
+    /// first-come, first-served scheduling without backfill. Returns whether there was any such node.
+    pub(crate) fn claim_all(&mut self, entry: &QueueEntry) -> bool {
         let usable = self.eligible_nodes(entry).filter(|&candidate| {
             self.nodes[candidate].claim.is_none() && self.may_run(candidate, entry)
         });
-        for candidate in usable.collect::<Vec<_>>() {
+        let usable: Vec<usize> = usable.collect();
+        for &candidate in &usable {
             let claim =
                 Claim { job: entry.job.record.id, from_ms: NEVER, spare: Amount::default() };
             self.nodes[candidate].claim = Some(claim);
         }
+        !usable.is_empty()
     }
 }

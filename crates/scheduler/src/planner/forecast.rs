@@ -76,6 +76,10 @@ impl Scheduler {
         let mut counts = HashMap::<JobId, usize>::new();
         let mut partial_arrays = HashMap::new();
         for id in queued.chain(dependent) {
+            // A job that waits in several partitions is listed once for each.
+            if chosen.contains(&id) {
+                continue;
+            }
             let count = counts.entry(id.submission()).or_default();
             if chosen.len() < MAX_WAITING_JOBS && *count < MAX_TASKS_PER_ARRAY {
                 *count += 1;
@@ -104,6 +108,7 @@ impl Scheduler {
             rules: self.rules.clone(),
             dependents: among_copied(&self.dependents),
             followers: among_copied(&self.followers),
+            delays: self.delays.iter().filter(|(_, id)| jobs.contains_key(id)).copied().collect(),
             jobs,
             nodes: self.nodes.clone(),
             accounting: self.accounting.clone(),

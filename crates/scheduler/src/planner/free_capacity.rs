@@ -193,6 +193,12 @@ impl<'a> FreeCapacity<'a> {
         self.pools[entry.partition].0
     }
 
+    /// Returns the most nodes that the job's partition and its class of service allow it.
+    pub(crate) fn max_nodes(&self, entry: &QueueEntry) -> Option<u32> {
+        let of_class = entry.qos.and_then(|qos| qos.max_nodes);
+        self.partition(entry).max_nodes.into_iter().chain(of_class).min()
+    }
+
     pub(crate) fn count_checks(&self, checks: usize) {
         self.node_checks.set(self.node_checks.get() + checks);
     }
@@ -299,6 +305,24 @@ impl<'a> FreeCapacity<'a> {
         })
     }
 
+    /// Returns how many of the job's tasks each of its nodes has room for now.
+    pub(crate) fn fits_now(&self, entry: &QueueEntry) -> Vec<u32> {
+        let demand = &entry.demand;
+        let candidates = match entry.reservation {
+            Some(_) => self.reserved_nodes.clone(),
+            None => self.eligible_nodes(entry).collect(),
+        };
+        let fits = candidates.into_iter().map(|n| {
+            let candidate = &self.nodes[n];
+            let free = match entry.reservation {
+                Some(id) => candidate.free_in_reservation(id),
+                None => candidate.unclaimed(candidate.free_for(demand), entry.occupancy),
+            };
+            (n, demand.fit(free, candidate.offered_cpus))
+        });
+        fits.filter(|&(n, fit)| fit > 0 && self.may_run(n, entry)).map(|(_, fit)| fit).collect()
+    }
+
     /// Lists the eligible nodes that may have enough CPUs free now.
     pub(crate) fn nodes_with_cpus_for(
         &self,
@@ -323,7 +347,7 @@ impl<'a> FreeCapacity<'a> {
         // those loaded by other programs.
         let unloaded = fits.clone().filter(|&(n, _)| self.nodes[n].withheld.cpus == 0);
         let is_allowed = |chosen: &Arrangement| {
-            self.partition(entry).max_nodes.is_none_or(|most| chosen.len() <= most as usize)
+            self.max_nodes(entry).is_none_or(|most| chosen.len() <= most as usize)
         };
         let packed = (demand.nodes.is_none() && self.has_loaded_nodes)
             .then(|| demand.arrange(unloaded))

@@ -3,12 +3,15 @@
 
 mod affinity;
 mod backfill;
+mod choices;
 pub(crate) mod dry_run;
 pub(crate) mod forecast;
 pub(crate) mod free_capacity;
+mod licenses;
 pub(crate) mod pass;
 pub(crate) mod pending_reasons;
 mod preemption;
 mod priority;
+mod qos;
 mod time_sharing;
 mod top;

@@ -1,20 +1,23 @@
 //! One scheduling pass: goes through the queue in priority order and decides what to start, resume
 //! and preempt.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use anthill_protocol::config::rules::{Algorithm, Preemption};
 use anthill_protocol::job::placement::PlacementReason;
-use anthill_protocol::{JobId, Name};
+use anthill_protocol::{AttemptId, JobId, Name};
 use jiff::Timestamp;
 
-use super::free_capacity::{Claim, FreeCapacity};
+use super::free_capacity::FreeCapacity;
+use super::licenses::LicensePool;
 use super::priority::{ActiveOwners, QueueEntry};
+use super::qos::QosLoads;
 use crate::budgets::balance::Balances;
 use crate::state::calendar::Occupancy;
 use crate::state::demand::{Amount, Arrangement, Demand};
 use crate::state::event::{Plan, Start};
 use crate::state::node::LiveNode;
+use crate::state::qos::still_admits;
 use crate::state::wait_reason::WaitReason;
 use crate::state::{NEVER, Scheduler};
 
@@ -26,15 +29,18 @@ pub(crate) const MAX_STARTS: usize = 1000;
 const MAX_CLAIMS: u32 = 8;
 
 /// Everything that determines where a job could be placed, except its time limit.
-pub(crate) type JobShape<'a> =
-    (Demand, usize, [bool; 2], [&'a BTreeSet<Name>; 2], &'a BTreeSet<String>);
+pub(crate) type JobShape<'a> = (Demand, usize, [bool; 2], [&'a BTreeSet<Name>; 2], NodeNeeds<'a>);
+/// The features and temporary disk space that a job's nodes must have, and the most nodes that its
+/// class of service allows.
+type NodeNeeds<'a> = (&'a BTreeSet<String>, Option<u64>, Option<u32>);
 
 pub(crate) fn job_shape<'a>(
-    &QueueEntry { job, demand, partition, .. }: &QueueEntry<'a>,
+    &QueueEntry { job, demand, partition, qos, .. }: &QueueEntry<'a>,
 ) -> JobShape<'a> {
     let requested = &job.record.resources;
     let trust = [job.record.user.uid == 0, requested.workstations];
-    (demand, partition, trust, [&requested.on, &requested.not_on], &requested.features)
+    let needs = (&requested.features, requested.tmp_bytes, qos.and_then(|qos| qos.max_nodes));
+    (demand, partition, trust, [&requested.on, &requested.not_on], needs)
 }
 
 /// Whether `other` is certain not to fit, given that `unplaced` did not.
@@ -44,6 +50,11 @@ fn rules_out(unplaced: &QueueEntry, other: &QueueEntry) -> bool {
         let (.., others_trust, others_on, others_features) = job_shape(other);
         (trust, on, features) == (others_trust, others_on, others_features)
     };
+    // A job with a range of nodes may fit on more nodes although it does not fit on its fewest.
+    let has_same_range = || {
+        unplaced.demand == other.demand
+            && unplaced.job.record.resources.node_range == other.job.record.resources.node_range
+    };
     unplaced.occupancy.until_ms <= other.occupancy.until_ms
         && unplaced.occupancy.certain_until_ms <= other.occupancy.certain_until_ms
         && (unplaced.occupancy.preemption, unplaced.reservation)
@@ -51,6 +62,15 @@ fn rules_out(unplaced: &QueueEntry, other: &QueueEntry) -> bool {
         && unplaced.demand.is_no_larger_than(&other.demand)
         && unplaced.partition == other.partition
         && (unplaced.is_unconstrained && other.is_unconstrained || has_same_nodes())
+        && (!other.has_node_range || has_same_range())
+}
+
+/// What a pass may do for a job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Attempting {
+    Start,
+    /// If the job cannot start, preempt other jobs for it, or keep later jobs from delaying it.
+    StartOrMakeRoom,
 }
 
 /// The working state of one scheduling pass.
@@ -59,6 +79,8 @@ pub(crate) struct SchedulingPass<'a> {
     now_ms: i64,
     pub(crate) capacity: FreeCapacity<'a>,
     owners: ActiveOwners,
+    qos_loads: QosLoads<'a>,
+    pub(super) licenses: LicensePool<'a>,
     balances: Balances,
     /// The CPUs of the smallest node, which is the least that an exclusive job holds on each.
     smallest_node_cpus: u32,
@@ -66,10 +88,14 @@ pub(crate) struct SchedulingPass<'a> {
     started: HashMap<JobId, u32>,
     /// Jobs that did not fit. Free capacity only shrinks during a pass, so no larger or longer job
     /// will fit either.
-    unplaced: Vec<QueueEntry<'a>>,
+    pub(super) unplaced: Vec<QueueEntry<'a>>,
     /// The job shapes that neither a claim nor preemption could help.
     unsatisfiable: Vec<JobShape<'a>>,
     claims: Vec<u32>,
+    /// The jobs with several partitions that have claimed nodes or licenses in one.
+    pub(super) claimants: HashSet<JobId>,
+    /// The jobs with several partitions that need not be considered in their remaining ones.
+    pub(super) settled: HashSet<JobId>,
     /// The jobs that have claimed nodes by preemption.
     preempting: Vec<JobId>,
     /// The lowest tier whose jobs can be preempted.
@@ -95,7 +121,7 @@ impl<'a> SchedulingPass<'a> {
         let now_ms = now.as_millisecond();
         let partitions = scheduler.rules.partitions.values();
         let owners = ActiveOwners::new(scheduler, now_ms);
-        let entries = scheduler.queue_order(&owners, now_ms);
+        let mut entries = scheduler.queue_order(&owners, now_ms).peekable();
         let preemptible = partitions.clone().filter(|one| one.preemption != Preemption::Off);
         let node_cpus = scheduler.nodes.values().map(|node| node.inventory.offered_cpus);
         let mut pass = Self {
@@ -105,6 +131,10 @@ impl<'a> SchedulingPass<'a> {
             owners,
             balances: scheduler.balances(now_ms),
             smallest_node_cpus: node_cpus.min().unwrap_or(0),
+            qos_loads: QosLoads::new(&scheduler.accounting),
+            licenses: LicensePool::new(scheduler, now_ms),
+            claimants: HashSet::new(),
+            settled: HashSet::new(),
             started: HashMap::new(),
             unplaced: Vec::new(),
             unsatisfiable: Vec::new(),
@@ -113,10 +143,15 @@ impl<'a> SchedulingPass<'a> {
             preemptible_tier: preemptible.map(|one| one.tier).min(),
             plan: Plan { owner_suspensions: scheduler.owner_suspensions(live), ..Plan::default() },
         };
-        for entry in entries {
+        while let Some(entry) = entries.next() {
             if entry.is_suspended {
                 pass.resume(&entry, scheduler.blocking_workstation(entry.job, live).is_none());
-            } else if let Err(reason) = pass.place(&entry) {
+            } else if entry.choice.is_some() {
+                let is_peer = |next: &QueueEntry| (next.id, next.tier) == (entry.id, entry.tier);
+                let mut peers = vec![entry];
+                peers.extend(std::iter::from_fn(|| entries.next_if(is_peer)));
+                pass.place_in_any(&peers, &mut on_pending);
+            } else if let Err(reason) = pass.place(&entry, Attempting::StartOrMakeRoom) {
                 on_pending(entry, reason);
             }
         }
@@ -174,10 +209,17 @@ impl<'a> SchedulingPass<'a> {
     }
 
     /// Adds a start for the job to the plan, or returns why it must wait.
-    fn place(&mut self, entry: &QueueEntry<'a>) -> Result<(), Option<WaitReason>> {
+    pub(super) fn place(
+        &mut self,
+        entry: &QueueEntry<'a>,
+        attempting: Attempting,
+    ) -> Result<(), Option<WaitReason>> {
         let &QueueEntry { job, id, demand, .. } = entry;
         if entry.is_rejected_by_partition {
             return Err(Some(WaitReason::NotAllowedInPartition));
+        }
+        if entry.qos.is_some_and(|qos| !still_admits(qos, &job.record, entry.time_seconds())) {
+            return Err(Some(WaitReason::NotAllowedInQos));
         }
         if let Some(at) = entry.not_before {
             return Err(Some(WaitReason::Begin(at)));
@@ -198,8 +240,11 @@ impl<'a> SchedulingPass<'a> {
         }
         if let Some(limit) = self.exceeded_owner_limit(entry, demand.min_cpus(), demand.min_gpus())
         {
-            if entry.is_overdue {
-                self.owners.set_aside(entry.association, demand.min_cpus(), demand.min_gpus());
+            let size = (demand.min_cpus(), demand.min_gpus());
+            match limit {
+                _ if !entry.is_overdue || attempting == Attempting::Start => {}
+                WaitReason::QosLimit(_, scope) => self.qos_loads.set_aside(entry, scope, size),
+                _ => self.owners.set_aside(entry.association, size.0, size.1),
             }
             return Err(Some(limit));
         }
@@ -211,10 +256,17 @@ impl<'a> SchedulingPass<'a> {
         if self.plan.starts.len() == MAX_STARTS || self.capacity.is_over_budget() {
             return Err(None);
         }
-        let may_fit = (entry.reservation.is_some()
-            || demand.min_cpus() as i64 <= self.capacity.free_cpus)
-            && !self.is_known_not_to_fit(entry);
-        let mut best = match may_fit.then(|| self.try_place(entry, demand)) {
+        if entry.has_licenses
+            && let Some(shortage) = self.licenses.shortage(entry)
+        {
+            let may_get_them = shortage != WaitReason::TooFewLicenses;
+            let reason = may_get_them.then(|| self.make_room(entry, attempting)).flatten();
+            return Err(reason.or(Some(shortage)));
+        }
+        let sized = entry.has_node_range.then(|| self.with_best_node_count(entry));
+        let entry = sized.as_ref().unwrap_or(entry);
+        let demand = entry.demand;
+        let mut best = match self.may_fit(entry).then(|| self.try_place(entry, demand)) {
             Some(Ok(best)) => best,
             Some(Err(Some(limit))) => return Err(Some(limit)),
             unplaced => {
@@ -229,7 +281,9 @@ impl<'a> SchedulingPass<'a> {
                     .flatten();
                 let time_shared = time_shared
                     .filter(|(_, it)| self.exceeded_limit_for(entry, &demand, it).is_none());
-                let Some((row, chosen)) = time_shared else { return Err(self.make_room(entry)) };
+                let Some((row, chosen)) = time_shared else {
+                    return Err(self.make_room(entry, attempting));
+                };
                 // The refined placement is discarded. This call matters only if it fails, which
                 // makes the job wait for its preferred nodes.
                 self.scheduler.refine_placement(
@@ -299,14 +353,16 @@ impl<'a> SchedulingPass<'a> {
         best
     }
 
-    /// Returns the user or account limit that the job would exceed. Jobs inside a maintenance
+    /// Returns the user, account or class limit that the job would exceed. Jobs inside a maintenance
     /// reservation have no limits.
     fn exceeded_owner_limit(&self, entry: &QueueEntry, cpus: u64, gpus: u64) -> Option<WaitReason> {
         let reservation = entry.reservation.and_then(|id| self.scheduler.reservations.get(&id));
         if reservation.is_some_and(|one| one.is_maintenance) {
             return None;
         }
-        self.owners.exceeded_limit(entry, cpus, gpus)
+        self.owners
+            .exceeded_limit(entry, cpus, gpus)
+            .or_else(|| self.qos_loads.exceeded_limit(entry, (cpus, gpus)))
     }
 
     /// Returns why its account's budget does not cover the job. Without budgets, this reads nothing
@@ -320,6 +376,12 @@ impl<'a> SchedulingPass<'a> {
             return None;
         }
         self.balances.wait_reason(&entry.job.record.resources, held(), entry.occupancy.until_ms)
+    }
+
+    /// Whether the job is worth trying to place, judging without looking at any node.
+    pub(super) fn may_fit(&mut self, entry: &QueueEntry) -> bool {
+        (entry.reservation.is_some() || entry.demand.min_cpus() as i64 <= self.capacity.free_cpus)
+            && !self.is_known_not_to_fit(entry)
     }
 
     fn is_known_not_to_fit(&mut self, entry: &QueueEntry) -> bool {
@@ -342,7 +404,7 @@ impl<'a> SchedulingPass<'a> {
             .collect()
     }
 
-    fn try_place(
+    pub(super) fn try_place(
         &self,
         entry: &QueueEntry,
         demand: Demand,
@@ -372,7 +434,7 @@ impl<'a> SchedulingPass<'a> {
 
     fn start(
         &mut self,
-        entry @ &QueueEntry { job, occupancy, reservation, .. }: &QueueEntry,
+        entry @ &QueueEntry { job, occupancy, reservation, .. }: &QueueEntry<'a>,
         (demand, chosen): (Demand, Arrangement),
         (row, placement_reason): (u32, PlacementReason),
     ) {
@@ -380,6 +442,8 @@ impl<'a> SchedulingPass<'a> {
         let amounts = self.amounts(&demand, &chosen);
         let (cpus, gpus) = totals(&amounts);
         self.owners.add_job(entry, cpus, gpus);
+        self.qos_loads.add_job(entry, (cpus, gpus));
+        self.licenses.take(entry);
         let held = amounts.iter().copied().sum();
         self.balances.add_job(&job.record.resources, held, occupancy.until_ms);
         *self.started.entry(id.submission()).or_default() += 1;
@@ -396,6 +460,7 @@ impl<'a> SchedulingPass<'a> {
         let certain_until_ms = occupancy.may_be_cut_short().then_some(occupancy.certain_until_ms);
         self.plan.starts.push(Start {
             ignores_doubtful_kind: true,
+            partition: entry.choice.map(|choice| choice.name.clone()),
             job_updates: job.updates,
             job: id,
             cpus_per_task: demand.cpus,
@@ -406,9 +471,33 @@ impl<'a> SchedulingPass<'a> {
         });
     }
 
-    /// Preempts jobs or claims nodes for a job that does not fit now.
-    fn make_room(&mut self, entry: &QueueEntry<'a>) -> Option<WaitReason> {
+    /// Returns the attempts to preempt so that the job gets its licenses and its nodes, and claims
+    /// both. Preempts nothing unless the job can then start.
+    fn preempt_for(&mut self, entry: &QueueEntry) -> Option<Vec<AttemptId>> {
+        let holders = self.licenses.holders_to_preempt(entry)?;
+        if !holders.is_empty() && matches!(self.try_place(entry, entry.demand), Err(Some(_))) {
+            return None;
+        }
+        let mut victims =
+            self.scheduler.preempt_for(entry, &mut self.capacity, &holders, self.now_ms)?;
+        let holders = holders.iter().map(|id| &self.scheduler.jobs[id]);
+        victims.extend(holders.filter(|job| !job.is_stopping()).map(|job| job.record.attempt_id()));
+        self.licenses.claim(entry, self.now_ms);
+        Some(victims)
+    }
+
+    /// Preempts jobs, or claims nodes and licenses, for a job that cannot start now.
+    fn make_room(&mut self, entry: &QueueEntry<'a>, attempting: Attempting) -> Option<WaitReason> {
+        if attempting == Attempting::Start
+            || entry.has_licenses && self.licenses.is_behind_claim(entry)
+        {
+            return None;
+        }
         if let Some(id) = entry.reservation {
+            if self.licenses.shortage(entry).is_some() {
+                self.licenses.claim(entry, self.licenses.available_at(entry));
+                return None;
+            }
             return Some(WaitReason::ReservationFull(id));
         }
         if self.claims[entry.partition] == MAX_CLAIMS
@@ -429,25 +518,26 @@ impl<'a> SchedulingPass<'a> {
                 return Some(reason);
             }
         }
-        if may_preempt
-            && let Some(victims) =
-                self.scheduler.preempt_for(entry, &mut self.capacity, self.now_ms)
-        {
+        if may_preempt && let Some(victims) = self.preempt_for(entry) {
             self.plan.preemptions.extend(victims.into_iter().map(|one| (one, entry.job.record.id)));
             self.preempting.push(entry.id);
             return Some(WaitReason::Preempting);
         }
         self.claims[entry.partition] += 1;
-        match self.scheduler.rules.policy.algorithm {
-            Algorithm::Fcfs => self.capacity.claim_all(entry),
-            _ => self.capacity.claim_earliest(entry, self.now_ms),
-        }
+        let from_ms = match self.scheduler.rules.policy.algorithm {
+            Algorithm::Fcfs => self.capacity.claim_all(entry).then_some(NEVER),
+            _ => {
+                self.capacity.claim_earliest(entry, self.now_ms, self.licenses.available_at(entry))
+            }
+        };
         // Count only claims that succeeded. Otherwise an array of jobs that can never run would use
         // up the partition's allowance of claims.
-        let is_own_claim = |claim: &Claim| claim.job == entry.job.record.id;
-        if !self.capacity.nodes.iter().any(|node| node.claim.as_ref().is_some_and(is_own_claim)) {
+        let Some(from_ms) = from_ms else {
             self.unsatisfiable.push(job_shape(entry));
-        }
+            return None;
+        };
+        self.licenses.claim(entry, from_ms);
+        self.claimants.extend(entry.choice.map(|_| entry.id));
         None
     }
 }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anthill_protocol::job::JobState;
+use anthill_protocol::job::resources::Resources;
 use anthill_protocol::{JobId, Name};
 use jiff::Timestamp;
 
@@ -31,7 +32,7 @@ impl Scheduler {
             SchedulingPass::run(self, live, now, |entry, reason| waiting.push((entry, reason)));
         let mut pending_reasons = PendingReasons { reasons: HashMap::with_capacity(waiting.len()) };
         for (&id, _) in self.jobs.iter().filter(|(_, job)| job.record.state == JobState::Pending) {
-            let awaited = self.jobs.get(&id.submission()).and_then(|job| job.awaits.first());
+            let awaited = self.dependencies_of(id).next();
             pending_reasons
                 .reasons
                 .extend(awaited.map(|&first| (id, WaitReason::Dependency(first))));
@@ -49,7 +50,12 @@ impl Scheduler {
                     ))
                     .or_insert_with(|| diagnose_wait(&capacity, entry, now.as_millisecond())),
             });
-            pending_reasons.reasons.insert(entry.id, reason);
+            // A job that waits in several partitions gets the reason from the first one that it
+            // could run in.
+            let first = pending_reasons.reasons.entry(entry.id).or_insert(reason);
+            if matches!(first, WaitReason::NoLiveNode | WaitReason::NotAllowedInPartition) {
+                *first = reason;
+            }
         }
         pending_reasons
     }
@@ -79,6 +85,19 @@ fn blocking_reservation(
     })
 }
 
+/// Returns the temporary disk space that the job asks for, if the job would fit now without it.
+fn lacking_tmp_space(capacity: &FreeCapacity, entry: &QueueEntry) -> Option<u64> {
+    let record = &entry.job.record;
+    let bytes = record.resources.tmp_bytes?;
+    let without = Resources { tmp_bytes: None, ..Resources::clone(&record.resources) };
+    let fits = capacity.eligible_nodes(entry).filter_map(|index| {
+        let candidate = &capacity.nodes[index];
+        let fit = entry.demand.fit(candidate.free_for(&entry.demand), candidate.offered_cpus);
+        candidate.node.is_allowed(candidate.name, &record.user, &without).then_some((index, fit))
+    });
+    entry.demand.arrange(fits).map(|_| bytes)
+}
+
 /// Finds which resource, claim or reservation keeps a job from being placed.
 fn diagnose_wait(capacity: &FreeCapacity, entry: &QueueEntry, now_ms: i64) -> WaitReason {
     let demand = entry.demand;
@@ -95,6 +114,8 @@ fn diagnose_wait(capacity: &FreeCapacity, entry: &QueueEntry, now_ms: i64) -> Wa
         let claim = chosen.iter().find_map(|&(candidate, _)| capacity.nodes[candidate].claim);
         let behind = claim.map_or(WaitReason::Priority, |claim| WaitReason::Behind(claim.job));
         blocking_reservation(capacity, entry, &chosen, now_ms).unwrap_or(behind)
+    } else if let Some(bytes) = lacking_tmp_space(capacity, entry) {
+        WaitReason::TmpSpace(bytes)
     } else if fits(demand, &|candidate| candidate.node.offered()).is_none() {
         WaitReason::NoLiveNode
     } else if let Some(chosen) = fits(demand, unallocated) {

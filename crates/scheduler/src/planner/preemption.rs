@@ -27,6 +27,7 @@ impl Scheduler {
         capacity: &FreeCapacity,
         projection: &CapacityProjection,
         tier: i32,
+        is_leaving: impl Fn(&Job) -> bool,
     ) -> Vec<Victim<'_>> {
         let mut candidates = Vec::new();
         for node_index in
@@ -43,7 +44,7 @@ impl Scheduler {
                     continue;
                 };
                 let frees = match partition.preemption {
-                    _ if job.is_stopping() => holding.in_use(),
+                    _ if is_leaving(job) => holding.in_use(),
                     _ if partition.tier >= tier || holding.is_suspended => continue,
                     Preemption::Off => continue,
                     Preemption::Requeue => holding.amount,
@@ -52,7 +53,7 @@ impl Scheduler {
                     }
                 };
                 let order =
-                    (!job.is_stopping(), partition.tier, Reverse((job.record.started_at, *id)));
+                    (!is_leaving(job), partition.tier, Reverse((job.record.started_at, *id)));
                 let is_time_shared = holding.time_share.is_some() && !holding.is_suspended;
                 let shared_slots = holding.slots().take_while(|_| is_time_shared).collect();
                 candidates.push((order, Victim { job, node_index, frees, shared_slots }));
@@ -75,11 +76,13 @@ impl Scheduler {
     }
 
     /// Claims nodes for the job and returns the attempts to preempt on them, or `None` if
-    /// preemption would not free enough.
+    /// preemption would not free enough. `license_holders` are being preempted already, for their
+    /// licenses.
     pub(crate) fn preempt_for(
         &self,
         entry: &QueueEntry,
         capacity: &mut FreeCapacity,
+        license_holders: &BTreeSet<JobId>,
         now_ms: i64,
     ) -> Option<Vec<AttemptId>> {
         let mut projection = CapacityProjection::new(capacity, entry, |node_index| {
@@ -93,13 +96,17 @@ impl Scheduler {
         {
             projection.release(one.node_index, one.amount);
         }
-        let mut candidates = self.preemption_candidates(capacity, &projection, entry.tier);
-        let enough = candidates.iter().position(|victim| {
-            projection.release(victim.node_index, victim.frees);
-            projection.is_enough()
-        })?;
-        candidates.truncate(enough + 1);
-        let most = capacity.partition(entry).max_nodes.unwrap_or(u32::MAX) as usize;
+        let is_leaving = |job: &Job| job.is_stopping() || license_holders.contains(&job.record.id);
+        let mut candidates = Vec::new();
+        if license_holders.is_empty() || !projection.is_enough() {
+            candidates = self.preemption_candidates(capacity, &projection, entry.tier, is_leaving);
+            let enough = candidates.iter().position(|victim| {
+                projection.release(victim.node_index, victim.frees);
+                projection.is_enough()
+            })?;
+            candidates.truncate(enough + 1);
+        }
+        let most = capacity.max_nodes(entry).unwrap_or(u32::MAX) as usize;
         let chosen = projection.arrange().filter(|chosen| chosen.len() <= most)?;
 
         // Spare any victim that turns out not to be needed. Go through the candidates in reverse,
@@ -110,7 +117,7 @@ impl Scheduler {
         let mut preempted = Vec::new();
         let mut needed = BTreeSet::new();
         for Victim { job, node_index, frees, shared_slots } in
-            candidates.into_iter().rev().filter(|one| !one.job.is_stopping())
+            candidates.into_iter().rev().filter(|one| !is_leaving(one.job))
         {
             let (Some(&tasks), Some(left)) = (tasks.get(&node_index), &mut free[node_index]) else {
                 continue;

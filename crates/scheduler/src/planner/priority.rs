@@ -8,8 +8,10 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anthill_protocol::JobId;
+use anthill_protocol::config::qos::Qos;
 use anthill_protocol::config::rules::{Algorithm, HeldResources, Limits, Partition};
 use anthill_protocol::job::JobState;
+use anthill_protocol::job::choices::PartitionChoice;
 use jiff::Timestamp;
 
 use super::top::put_top_jobs_first;
@@ -19,7 +21,7 @@ use crate::state::accounting::{self, AssociationId, ExceededLimit, exceeded_limi
 use crate::state::calendar::Occupancy;
 use crate::state::demand::Demand;
 use crate::state::wait_reason::WaitReason;
-use crate::state::{Job, Scheduler, end_time_ms};
+use crate::state::{Job, Scheduler, end_time_ms, preemption_for};
 
 /// The time limit assumed when computing the size of a job that has none.
 const ASSUMED_TIME_LIMIT_SECONDS: u64 = 7 * 24 * 3600;
@@ -28,7 +30,7 @@ const ASSUMED_TIME_LIMIT_SECONDS: u64 = 7 * 24 * 3600;
 const MIN_USAGE_RATIO: f64 = 1.0 / 16.0;
 
 /// A job in the priority order. It copies the fields needed to skip the job, because reading the
-/// job itself is a cache miss.
+/// job itself is a cache miss. A job that waits in several partitions has an entry for each.
 #[derive(Clone, Copy)]
 pub(crate) struct QueueEntry<'a> {
     pub(crate) job: &'a Job,
@@ -53,6 +55,18 @@ pub(crate) struct QueueEntry<'a> {
     /// The index of the job's partition.
     pub(crate) partition: usize,
     pub(crate) tier: i32,
+    /// For a job that waits in several partitions, its terms in this entry's.
+    pub(crate) choice: Option<&'a PartitionChoice>,
+    pub(crate) qos: Option<&'a Qos>,
+    pub(crate) has_licenses: bool,
+    pub(crate) has_node_range: bool,
+}
+
+impl QueueEntry<'_> {
+    /// Returns the job's time limit in this entry's partition.
+    pub(crate) fn time_seconds(&self) -> Option<u64> {
+        self.job.record.resources.time_seconds.or(self.choice.and_then(|it| it.time_seconds))
+    }
 }
 
 /// The load and limits of a user or an account that has jobs.
@@ -243,65 +257,87 @@ impl Scheduler {
             let Some(since_ms) = job.queued_at_ms.or(is_suspended.then_some(0)) else { continue };
             has_top_jobs |= job.top > 0;
             let requested = &job.record.resources;
-            let place = partitions.binary_search_by_key(&&requested.partition, |(name, _)| name);
-            let (Ok(partition), Some(owner)) = (place, owners.by_association[job.association])
-            else {
-                continue;
-            };
+            let Some(owner) = owners.by_association[job.association] else { continue };
+            let qos = self.rules.qos.get(&requested.qos);
+            let points = requested.priority.saturating_add(qos.map_or(0, |qos| qos.priority));
             let demand = Demand::of(requested);
             let reservation = requested.reservation;
-            let rules = partitions[partition].1;
-            let tier = if reservation.is_some() { i32::MAX } else { rules.tier.min(i32::MAX - 1) };
             let since_ms = since_ms.max(requested.not_before.map_or(0, Timestamp::as_millisecond));
             let waited = (now_ms - since_ms) as f64 / 1000.0;
             let is_overdue = waited >= policy.overdue_seconds as f64;
             let (class, rank) = if is_suspended {
                 (PriorityClass::Suspended, 0)
             } else if policy.algorithm != Algorithm::Default {
-                (PriorityClass::Ordinary, -i64::from(requested.priority))
+                (PriorityClass::Ordinary, -i64::from(points))
             // A job does not count as overdue while its user holds half the cluster. Otherwise a
             // user who flooded the queue would get the whole cluster once those jobs had waited
             // long enough.
             } else if is_overdue && !owner.holds_half_of_cluster {
                 (PriorityClass::Overdue, since_ms)
             } else {
-                let seconds = requested.time_seconds.unwrap_or(ASSUMED_TIME_LIMIT_SECONDS);
+                let seconds =
+                    requested.longest_time_seconds().unwrap_or(ASSUMED_TIME_LIMIT_SECONDS);
                 let size = demand.min_cpus().max(1) as f64 * seconds.max(1) as f64;
-                let priority = f64::from(requested.priority)
-                    + waited / policy.ageing_seconds as f64
+                let priority = f64::from(points) + waited / policy.ageing_seconds as f64
                     - policy.size_weight * size.log2()
                     - policy.fair_share_weight * owner.overuse_log2;
                 (PriorityClass::Ordinary, (-priority * 1e9) as i64)
             };
-            keys.push((Reverse(tier), class, rank, entries.len()));
             let is_unconstrained = requested.not_on.is_empty()
                 && requested.on.is_empty()
                 && requested.features.is_empty()
                 && !requested.workstations
+                && requested.tmp_bytes.is_none()
+                && qos.is_none_or(|qos| qos.max_nodes.is_none())
                 && job.record.user.uid != 0;
             let association = job.association;
-            let until_ms = end_time_ms(now_ms, requested.time_seconds);
-            let mut occupancy = Occupancy::until(until_ms, job.preemption_in(rules));
-            if requested.time_seconds.is_none() && reservation.is_none() && has_bookings {
-                occupancy.certain_until_ms = now_ms + min_run_ms(&job.record);
+            let choices: &[PartitionChoice] =
+                if is_suspended { &[] } else { &requested.partitions };
+            for index in 0..choices.len().max(1) {
+                let choice = choices.get(index);
+                let name = choice.map_or(&requested.partition, |choice| &choice.name);
+                let Ok(partition) = partitions.binary_search_by_key(&name, |(name, _)| name) else {
+                    continue;
+                };
+                let rules = partitions[partition].1;
+                let tier =
+                    if reservation.is_some() { i32::MAX } else { rules.tier.min(i32::MAX - 1) };
+                keys.push((Reverse(tier), class, rank, entries.len()));
+                let time_seconds = requested.time_seconds.or(choice.and_then(|it| it.time_seconds));
+                let until_ms = end_time_ms(now_ms, time_seconds);
+                let mut occupancy = Occupancy::until(
+                    until_ms,
+                    preemption_for(rules, time_seconds, job.task.is_some()),
+                );
+                if time_seconds.is_none() && reservation.is_none() && has_bookings {
+                    occupancy.certain_until_ms = now_ms + min_run_ms(&job.record);
+                }
+                entries.push(QueueEntry {
+                    job,
+                    id,
+                    association,
+                    is_suspended,
+                    since_ms,
+                    is_overdue,
+                    is_rejected_by_partition: reservation.is_none()
+                        && !rules.still_admits(
+                            &job.record.user.name,
+                            &requested.account,
+                            time_seconds,
+                        ),
+                    not_before: requested.not_before.filter(|at| at.as_millisecond() > now_ms),
+                    occupancy,
+                    reservation,
+                    is_unconstrained,
+                    demand: choice.map_or(demand, |choice| demand.in_partition(requested, choice)),
+                    partition,
+                    tier,
+                    choice,
+                    qos,
+                    has_licenses: !requested.licenses.is_empty(),
+                    has_node_range: requested.node_range.is_some(),
+                });
             }
-            entries.push(QueueEntry {
-                job,
-                id,
-                association,
-                is_suspended,
-                since_ms,
-                is_overdue,
-                is_rejected_by_partition: reservation.is_none()
-                    && !rules.still_admits(&job.record.user.name, requested),
-                not_before: requested.not_before.filter(|at| at.as_millisecond() > now_ms),
-                occupancy,
-                reservation,
-                is_unconstrained,
-                demand,
-                partition,
-                tier,
-            });
         }
         keys.sort_unstable();
         let mut order: Vec<usize> = keys.into_iter().map(|(.., place)| place).collect();

@@ -26,7 +26,10 @@ impl FreeCapacity<'_> {
         let rows = partition.time_sharing.jobs_per_cpu;
         let among = |is_open: &dyn Fn(&NodeCapacity) -> bool| {
             let mut time_shares = (0..rows).map_while(|row| time_share(requested, partition, row));
-            time_shares.find_map(|time_share| {
+            time_shares.find_map(|mut time_share| {
+                if let Some(choice) = entry.choice {
+                    time_share.partition.clone_from(&choice.name);
+                }
                 let available = |node_capacity: &NodeCapacity| {
                     if is_open(node_capacity) {
                         self.available_in_row(node_capacity, &time_share, demand, entry.occupancy)

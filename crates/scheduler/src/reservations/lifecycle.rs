@@ -42,7 +42,9 @@ enum DueAction {
 impl Scheduler {
     /// Whether a [`crate::state::event::Event::Tick`] would change anything now.
     pub fn is_tick_due(&self, now: Timestamp) -> bool {
-        !self.due_actions(now).is_empty() || !self.jobs_out_of_budget(now).is_empty()
+        self.next_delay_end().is_some_and(|at| at <= now)
+            || !self.due_actions(now).is_empty()
+            || !self.jobs_out_of_budget(now).is_empty()
     }
 
     /// Returns why a user's job cannot start in a reservation now, regardless of its free capacity.
@@ -294,6 +296,7 @@ impl Transition<'_> {
     /// Performs the reservation actions that are due. This repeats, because preempting a job can
     /// expose the next job that time-shares its CPUs.
     pub(crate) fn on_tick(&mut self) {
+        self.end_due_delays();
         for _ in 0..MAX_JOBS_PER_CPU {
             let due_actions = self.state.due_actions(self.stamp.at);
             if due_actions.is_empty() {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Scheduler;
 use super::ledger::Ledger;
+use super::qos::{LicenseHolders, QosUsage, licenses_held};
 
 pub(crate) type AssociationId = usize;
 
@@ -58,6 +59,11 @@ pub(crate) struct Accounting {
     /// For each user name, the uid that last submitted a job or booked a reservation under it.
     #[serde(default)]
     pub(crate) uids: BTreeMap<String, u32>,
+    /// What the jobs of each class of service hold.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) qos: BTreeMap<String, QosUsage>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) licenses: BTreeMap<String, LicenseHolders>,
     /// The ledger of each account that has a budget.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) ledgers: BTreeMap<String, Ledger>,
@@ -241,7 +247,17 @@ impl Scheduler {
         for (name, standing) in &mut users {
             standing.decayed_cpu_seconds = used.get(name).map_or(0.0, |used| used.round());
         }
-        RulesView { rules: self.rules.clone(), accounts, users, restriction: None }
+        let qos = self.accounting.qos.iter().map(|(name, usage)| (name.clone(), usage.total));
+        let licenses = self.accounting.licenses.iter();
+        let licenses = licenses.map(|(name, holders)| (name.clone(), licenses_held(holders)));
+        RulesView {
+            rules: self.rules.clone(),
+            qos: qos.collect(),
+            licenses: licenses.collect(),
+            accounts,
+            users,
+            restriction: None,
+        }
     }
 
     /// Returns the current holdings and the limits of the user, and then of the account.

@@ -122,6 +122,10 @@ pub struct Submission {
     pub spec: JobSpec,
     /// The job's dependencies that were already known to have ended without completing.
     pub failed: BTreeSet<JobId>,
+    /// The tasks that would correspond to this array's in the arrays that it depends on, but that
+    /// those arrays never had.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unmatched: BTreeSet<JobId>,
     /// The bytes written on each node by the job that `--near` names. Only the parts of that job
     /// that had ended are counted.
     #[serde(default)]
@@ -143,6 +147,7 @@ impl Submission {
             user,
             spec,
             failed: BTreeSet::new(),
+            unmatched: BTreeSet::new(),
             footprint: DataFootprint::new(),
             is_limited_in_reservation: true,
             origin: Some(Origin::default()),
@@ -213,6 +218,9 @@ pub struct Start {
     /// must replay as they were first applied.
     #[serde(default)]
     pub(crate) ignores_doubtful_kind: bool,
+    /// For a job that waits in several partitions, the one that it starts in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) partition: Option<String>,
     /// How many times the job had been updated when the start was planned.
     #[serde(default)]
     pub(crate) job_updates: u32,
@@ -233,6 +241,7 @@ impl Start {
             placement_reason,
             certain_until_ms: None,
             ignores_doubtful_kind: false,
+            partition: None,
             job_updates: 0,
         }
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod accounting;
 pub(crate) mod calendar;
+pub(crate) mod choices;
 pub(crate) mod demand;
 pub(crate) mod event;
 pub(crate) mod external;
@@ -10,6 +11,7 @@ pub(crate) mod ledger;
 pub(crate) mod locality;
 pub(crate) mod node;
 pub(crate) mod origin;
+pub(crate) mod qos;
 pub(crate) mod reservation;
 pub(crate) mod rule_change;
 pub(crate) mod time_sharing;
@@ -49,7 +51,8 @@ pub struct Job {
     pub(crate) program: Option<Arc<Program>>,
     #[serde(rename = "payer")]
     pub(crate) association: AssociationId,
-    /// The dependencies that have not ended yet. An array holds these for all its tasks.
+    /// The dependencies that are not met yet. An array holds these for all its tasks, except for
+    /// those on corresponding tasks.
     pub(crate) awaits: Vec<Dependency>,
     pub(crate) is_held: bool,
     /// Whether only an admin may release the hold.
@@ -307,6 +310,9 @@ pub struct Scheduler {
     /// Pairs of a reservation and a job that has a deadline because of it.
     #[serde(default)]
     pub(crate) deadlines: BTreeSet<(JobId, JobId)>,
+    /// When the delay of a dependency is over, with the job that has the dependency.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) delays: BTreeSet<(Timestamp, JobId)>,
 }
 
 impl Scheduler {

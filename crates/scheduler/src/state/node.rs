@@ -128,6 +128,7 @@ impl Node {
         };
         is_open
             && !requested.not_on.contains(name)
+            && requested.tmp_bytes <= self.inventory.tmp_bytes
             && (requested.features.is_empty()
                 || requested.features.is_subset(&self.inventory.features))
     }

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use std::collections::BTreeSet;
+
+use anthill_protocol::config::qos::{License, Qos};
 use anthill_protocol::config::rules::{Account, Limits, Partition, QueuePolicy, RuleChange};
 use anthill_protocol::job::time_sharing::TimeSharing;
 use anthill_protocol::rpc::request::ApiError;
@@ -14,6 +17,8 @@ use super::time_sharing::MAX_JOBS_PER_CPU;
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_PARTITIONS: usize = 256;
+const MAX_CLASSES: usize = 1000;
+const MAX_LICENSES: usize = 1000;
 const MAX_MANAGERS: usize = 100;
 /// The most members that a manager may give an account.
 const MAX_MEMBERS: usize = 10_000;
@@ -89,8 +94,11 @@ impl Scheduler {
             "a time slice must be from 10 ms to a minute".into()
         })?;
         ensure(local_percent <= 90, || "the local share may be at most 90%".into())?;
-        let unknown =
-            partition.accounts.iter().find(|name| !self.rules.accounts.contains_key(*name));
+        self.check_accounts_exist(&partition.accounts)
+    }
+
+    fn check_accounts_exist(&self, names: &BTreeSet<String>) -> Result<(), ApiError> {
+        let unknown = names.iter().find(|name| !self.rules.accounts.contains_key(*name));
         unknown.map_or(Ok(()), |name| {
             Err(ApiError::Invalid(format!("there is no account {name:.70}")))
         })
@@ -99,9 +107,17 @@ impl Scheduler {
     fn check_unused(&self, kind: &str, name: &str, is_known: bool) -> Result<(), ApiError> {
         ensure(is_known, || format!("there is no {kind} {name:.70}"))?;
         let jobs = self.jobs.values().map(|job| &job.record).filter(|job| {
-            let used =
-                if kind == "account" { &job.resources.account } else { &job.resources.partition };
-            used == name && !job.state.is_finished() && job.array.is_none()
+            let requested = &job.resources;
+            let is_used = match kind {
+                "account" => requested.account == name,
+                "partition" => {
+                    requested.partition == name
+                        || requested.partitions.iter().any(|choice| choice.name == name)
+                }
+                "license" => requested.licenses.contains_key(name),
+                _ => requested.qos == name,
+            };
+            is_used && !job.state.is_finished() && job.array.is_none()
         });
         let count = jobs.count() as u64;
         ensure(count == 0, || {
@@ -120,6 +136,30 @@ impl Scheduler {
         account.added_by_managers.retain(|user| members.contains(user));
         account.added_by_managers.extend(members.difference(&account.users).cloned());
         account.users = members;
+        Ok(())
+    }
+
+    fn set_qos(&mut self, name: String, qos: Qos) -> Result<(), ApiError> {
+        check_name(&name).and(self.check_accounts_exist(&qos.accounts))?;
+        let all = &mut self.rules.qos;
+        ensure(all.len() < MAX_CLASSES || all.contains_key(&name), || {
+            format!("there can be at most {MAX_CLASSES}")
+        })?;
+        for other in all.values_mut() {
+            other.is_default &= !qos.is_default;
+        }
+        all.insert(name, qos);
+        Ok(())
+    }
+
+    fn set_license(&mut self, name: String, license: License) -> Result<(), ApiError> {
+        // Slurm names a license that its database serves as NAME@SERVER.
+        name.splitn(2, '@').try_for_each(check_name)?;
+        let all = &mut self.rules.licenses;
+        ensure(all.len() < MAX_LICENSES || all.contains_key(&name), || {
+            format!("there can be at most {MAX_LICENSES}")
+        })?;
+        all.insert(name, license);
         Ok(())
     }
 
@@ -171,7 +211,22 @@ impl Scheduler {
                         )
                     })?;
                 }
+                for (class, Qos { accounts, .. }) in &self.rules.qos {
+                    ensure(!accounts.contains(&name), || {
+                        format!("the class of service {class} lists {name}; remove it there first")
+                    })?;
+                }
                 self.rules.accounts.remove(&name);
+            }
+            RuleChange::Qos(name, Some(qos)) => self.set_qos(name, qos)?,
+            RuleChange::Qos(name, None) => {
+                self.check_unused("class of service", &name, self.rules.qos.contains_key(&name))?;
+                self.rules.qos.remove(&name);
+            }
+            RuleChange::License(name, Some(license)) => self.set_license(name, license)?,
+            RuleChange::License(name, None) => {
+                self.check_unused("license", &name, self.rules.licenses.contains_key(&name))?;
+                self.rules.licenses.remove(&name);
             }
             RuleChange::User(name, Some(limits)) => {
                 check_limits(&limits)?;

@@ -3,10 +3,11 @@
 use anthill_protocol::JobId;
 use anthill_protocol::api::view::PendingReason;
 use anthill_protocol::job::resources::Dependency;
-use anthill_protocol::units::format_count;
+use anthill_protocol::units::{format_count, format_size};
 use jiff::Timestamp;
 
 use super::accounting::ExceededLimit;
+use super::qos::QosScope;
 
 /// Why a job is pending. The `Display` text is shown to users.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -55,6 +56,20 @@ pub enum WaitReason {
         "waiting because it could cost more than its account's whole budget; see `anthill budgets`"
     )]
     OverBudget,
+    #[error(
+        "waiting because its class of service no longer allows its user, account, time limit or nodes"
+    )]
+    NotAllowedInQos,
+    #[error("waiting because its class of service allows at most {limit} {1}", limit = format_count(.0.max, .0.noun))]
+    QosLimit(ExceededLimit, QosScope),
+    #[error("waiting for free licenses; see `anthill license`")]
+    Licenses,
+    #[error("waiting for licenses that are being kept for job {0}")]
+    LicensesClaimed(JobId),
+    #[error("waiting because the cluster now has fewer licenses than it needs")]
+    TooFewLicenses,
+    #[error("waiting for a node with {} of temporary disk space", format_size(*.0))]
+    TmpSpace(u64),
     #[error("waiting until {0:.0}")]
     Begin(Timestamp),
     #[error("waiting for the nodes that it prefers, until {0:.0} at the latest")]
@@ -97,6 +112,11 @@ impl WaitReason {
                 PendingReason::Limit
             }
             Self::Budget { .. } | Self::OverBudget => PendingReason::Limit,
+            Self::NotAllowedInQos => PendingReason::QosAccess,
+            Self::QosLimit(..) => PendingReason::Qos,
+            Self::Licenses | Self::LicensesClaimed(_) | Self::TooFewLicenses => {
+                PendingReason::Licenses
+            }
             Self::Begin(_) => PendingReason::Begin,
             Self::Reservation(_) | Self::ReservationFull(_) | Self::NotReservationMember(_) => {
                 PendingReason::Reservation
@@ -107,6 +127,7 @@ impl WaitReason {
             Self::Cpus
             | Self::Memory
             | Self::Gpus
+            | Self::TmpSpace(_)
             | Self::ForeignLoad
             | Self::ForeignMemory
             | Self::Preference(_)
