@@ -6,6 +6,8 @@
  *   mpi until FILE     does rounds, and counts them in the file `rounds`, until FILE exists
  *   mpi hog RANK       that rank writes the time to `struck` and takes 300 MiB; the rest spin
  *   mpi crash RANK     the same, but that rank dies of SIGSEGV
+ *   mpi abort RANK     that rank calls MPI_Abort with code 9
+ *   mpi leave RANK     that rank exits with 0, and without MPI_Finalize
  *
  * A round is a ring exchange and an all-to-all, whose results are checked. At the end, each rank
  * prints its rank, the number of ranks, its node and its CPU time. With `skew`, each rank also prints
@@ -85,6 +87,8 @@ int main(int argc, char **argv) {
             MPI_Bcast(&is_done, 1, MPI_INT, 0, MPI_COMM_WORLD);
         }
     } else if (rank == atoi(argv[2])) {
+        if (!strcmp(argv[1], "abort")) MPI_Abort(MPI_COMM_WORLD, 9);
+        if (!strcmp(argv[1], "leave")) _exit(0);
         sleep(1);
         put("struck", seconds(CLOCK_REALTIME));
         if (!strcmp(argv[1], "crash")) {

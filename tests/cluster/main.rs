@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used)]
 
 mod accounting;
+mod applications;
 mod archives;
 mod as_root;
 mod budgets;
@@ -31,6 +32,7 @@ mod logins;
 mod mpi;
 mod oversized_input;
 mod placement;
+mod pmix;
 mod power_cuts;
 mod privileges;
 mod profile_commands;

@@ -95,11 +95,49 @@ fn mpich_and_open_mpi_run_across_nodes_and_each_ranks_cpu_is_its_own() {
         .output()
         .unwrap()
     };
-    let direct = run("mpich");
-    assert_eq!(text(&direct.stdout).matches(" 4 n").count(), 4, "{}", text(&direct.stderr));
-    let mistaken = text(&run("openmpi").stderr);
-    assert!(mistaken.contains("uses Open MPI") && mistaken.contains("`mpirun "), "{mistaken}");
-    assert!(!text(&direct.stderr).contains("warning"));
+    for family in ["mpich", "openmpi"] {
+        let direct = run(family);
+        assert_eq!(text(&direct.stdout).matches(" 4 n").count(), 4, "{}", text(&direct.stderr));
+        assert!(!text(&direct.stderr).contains("warning"));
+    }
+}
+
+#[test]
+#[ignore = "needs root and MPI"]
+fn open_mpi_is_started_directly_and_a_failed_rank_is_named_and_leaves_no_files() {
+    let site = EnrolledCluster::empty(Some(Network::create())).with(1, 2);
+    let cluster = site.on("n1");
+    let settings = "export OMPI_MCA_pml=ob1 OMPI_MCA_mpi_yield_when_idle=1";
+    // Without the exchange of all addresses at the start, each rank fetches those that it needs.
+    let on_demand = "OMPI_MCA_pmix_base_async_modex=1 OMPI_MCA_pmix_base_collect_data=0";
+    let id = cluster.run_slurm(&format!(
+        "{settings} {on_demand}; sbatch --parsable -N 2 -n 4 --wrap 'srun {}.openmpi work 0.3'",
+        program()
+    ));
+    assert_attributed(&cluster, &id, 4);
+    assert!(!cluster.job(&id)["findings"].to_string().contains("mpi_launcher_mismatch"));
+
+    cluster.write("absent", "[ $ANTHILL_RANK = 1 ] || exec \"$@\" work 0");
+    let script = format!(
+        "{settings} OMPI_MCA_btl_vader_backing_directory=$TMPDIR
+         run() {{ \"$ANTHILL\" run \"$@\" 2>&1 | grep '^anthill: ' >>said; }}
+         for fault in 'abort 2' 'crash 1' 'leave 3'; do run -- \"$MPI.openmpi\" $fault; done
+         run -- sh absent \"$MPI.openmpi\"
+         ls -A $TMPDIR >left
+         run --mpi pmi2 -- \"$MPI.openmpi\" work 0"
+    );
+    cluster.finished(&submit(&cluster, &["--tasks", "4"], &script));
+    let said = cluster.read("said");
+    for cause in [
+        "rank 2 on n2 called MPI_Abort with code 9",
+        "rank 1 on n1 was killed by SIGSEGV",
+        "rank 3 on n2 exited without calling MPI_Finalize",
+        "rank 1 on n1 exited while the others were waiting for it",
+        "cannot find each other without --mpi=pmix",
+    ] {
+        assert!(said.contains(cause), "no `{cause}` in {said}");
+    }
+    assert_eq!(cluster.read("left"), "");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
-use std::process::Stdio;
+use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
 use anthill_protocol::job::Program;
@@ -172,6 +172,16 @@ async fn connect((mut rank, greeting): Caller, server: SocketAddr) -> io::Result
     tokio::io::copy_bidirectional(&mut rank, &mut server).await.map(drop)
 }
 
+/// Waits for the server, which exits once its connection has closed.
+async fn reap(server: Option<&mut Child>) -> Option<ExitStatus> {
+    let server = server?;
+    let exited = timeout(STOP_TIMEOUT, server.wait()).await;
+    if exited.is_err() {
+        let _ = server.start_kill();
+    }
+    exited.ok()?.ok()
+}
+
 struct Relay {
     offer: PmixOffer,
     environment: Vec<(OsString, OsString)>,
@@ -184,7 +194,7 @@ impl Relay {
     async fn run(mut self, callers: Callers, mut stopped: watch::Receiver<()>) {
         let serve = async {
             let Err(error) = self.serve(callers).await;
-            let reason = match self.reap_server().await {
+            let reason = match reap(self.server.as_mut()).await {
                 Some(status) if !status.success() => format!("its server ended with {status}"),
                 _ => error.to_string(),
             };
@@ -194,17 +204,7 @@ impl Relay {
             () = serve => {}
             _ = stopped.changed() => {}
         }
-        self.reap_server().await;
-    }
-
-    /// Waits for the server, which exits once its connection has closed.
-    async fn reap_server(&mut self) -> Option<std::process::ExitStatus> {
-        let server = self.server.as_mut()?;
-        let exited = timeout(STOP_TIMEOUT, server.wait()).await;
-        if exited.is_err() {
-            let _ = server.start_kill();
-        }
-        exited.ok()?.ok()
+        reap(self.server.as_mut()).await;
     }
 
     fn start_server(&mut self) -> io::Result<UnixStream> {
@@ -277,5 +277,18 @@ mod tests {
             accepted.push(read_greeting(greeting.as_bytes(), "secret").await.is_some());
         }
         assert_eq!(accepted, [true, false, false]);
+    }
+
+    #[tokio::test]
+    async fn a_server_has_5_s_to_exit() {
+        let mut server = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        // Waiting would otherwise close the input, and so end the process.
+        let _input = server.stdin.take();
+        tokio::time::pause();
+        let start = tokio::time::Instant::now();
+        assert_eq!(reap(Some(&mut server)).await, None);
+        assert_eq!(start.elapsed().as_secs(), 5);
+        tokio::time::resume();
+        assert!(!server.wait().await.unwrap().success());
     }
 }
