@@ -17,12 +17,13 @@ use crate::api::stacks::{Snapshot, StackReport, StackSelection};
 use crate::api::status::Status;
 use crate::api::steps::JobSteps;
 use crate::api::usage::{UsageQuery, UsageReport};
-use crate::api::view::{FrameworkView, JobView, NodeView};
+use crate::api::view::{FrameworkView, JobView, NodeView, UpdatedJob};
 use crate::config::budget::BudgetView;
 use crate::config::rules::{RuleChange, RulesView};
 use crate::config::settings::{AdminAction, SettingsChange, SettingsView};
 use crate::ids::{JobId, Name, RandomId};
 use crate::job::JobSpec;
+use crate::job::change::JobChange;
 use crate::job::launch::Layout;
 use crate::job::resources::Signal;
 use crate::job::steps::StepSignal;
@@ -47,6 +48,12 @@ pub enum Request {
         id: RandomId,
         jobs: Vec<JobId>,
         action: JobAction,
+    },
+    /// Changes a job, or an array's unfinished tasks. Retries with the same `id` take effect once.
+    UpdateJob {
+        id: RandomId,
+        job: JobId,
+        change: Box<JobChange>,
     },
     /// Waits up to a second for the caller's job to begin, and returns its layout if it has. A job
     /// that is running without step daemons gets one now.
@@ -170,6 +177,7 @@ impl Request {
         use Request::*;
         match self {
             Act { jobs, .. } => jobs,
+            UpdateJob { job, .. } => std::slice::from_mut(job),
             Priorities(query) => &mut query.jobs,
             SignalStep { job, .. } => std::slice::from_mut(job),
             Record(job) | Job(job) | Wait(job) | Profile(job, _) | Script(job) | Output(job) => {
@@ -191,6 +199,11 @@ pub enum JobAction {
     /// Stops a running job, and puts it back in the queue.
     Requeue,
     Signal(Signal),
+    /// Freezes a running job and frees its CPUs, until an admin resumes it.
+    Suspend,
+    Resume,
+    /// Puts waiting jobs, in the order given, ahead of their users' other jobs.
+    Top,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -284,6 +297,7 @@ responses! {
     Nodes(Vec<NodeView>),
     Job(Box<JobView>),
     Jobs(Vec<JobView>),
+    UpdatedJob(Box<UpdatedJob>),
     Queue(QueueView),
     Priorities(Vec<JobPriority>),
     DryRun(DryRunView),
