@@ -1,7 +1,7 @@
 //! What a step offers to MPI, and what happens when libpmix is missing or crashes. `mpi.rs` has the
 //! tests that need a real MPI.
 
-use anthill_test_support::harness::{Cluster, refused};
+use anthill_test_support::harness::{Cluster, text};
 
 /// A task that sends its arguments to the address in its PMIx variables, and waits for the
 /// connection to close.
@@ -34,7 +34,9 @@ fn libpmix_is_loaded_only_when_a_rank_calls_and_its_failure_is_explained() {
     let stranger = run("crash", "bash caller $(printf %04096d 0)");
     assert!(stranger.status.success(), "{stranger:?}");
     for (library, cause) in [("crash", "SIGKILL"), ("empty", "install libpmix")] {
-        let message = refused(run(library, "bash caller $PMIX_NAMESPACE; exec sleep 600"), 1);
+        let failed = run(library, "bash caller $PMIX_NAMESPACE; exec sleep 600");
+        let message = text(&failed.stderr);
+        assert_eq!(failed.status.code(), Some(1), "{message}");
         assert!(message.contains("PMIx failed on node-1") && message.contains(cause), "{message}");
     }
 }
@@ -62,5 +64,5 @@ fn the_mpi_option_chooses_the_protocols_that_tasks_are_offered() {
     assert!(cluster.run_slurm("srun --mpi=list").ends_with("\tnone\n\tpmi2\n\tpmix"));
     let mistaken = cluster.slurm("srun --mpi=lam true");
     assert!(!mistaken.status.success());
-    assert!(String::from_utf8_lossy(&mistaken.stderr).contains("none, pmi2 and pmix"));
+    assert!(text(&mistaken.stderr).contains("none, pmi2 and pmix"));
 }
