@@ -37,6 +37,7 @@ use crate::cluster::enrolment::Enrolment;
 use crate::cluster::membership::MembershipWatcher;
 use crate::control::placement::Planner;
 use crate::control::publish::Publisher;
+use crate::control::settlements::Settler;
 use crate::control::summaries::Summariser;
 use crate::error::{BridgeError, Remedy};
 use crate::jobs::estimates::Estimates;
@@ -86,6 +87,7 @@ pub struct Bridge {
     membership: Arc<MembershipWatcher>,
     planner: Arc<Planner>,
     pub(crate) publisher: Arc<Publisher>,
+    settler: Arc<Settler>,
     summariser: Arc<Summariser>,
     pub(crate) slurm_sync: Arc<SlurmSync>,
     reaction_runner: Arc<ReactionRunner>,
@@ -217,6 +219,11 @@ impl Bridge {
         });
         let publisher =
             Arc::new(Publisher { consensus: consensus.clone(), history: history.records.clone() });
+        let settler = Arc::new(Settler {
+            consensus: consensus.clone(),
+            replicas: history.replicas.clone(),
+            usage: history.usage.clone(),
+        });
         let summariser = Arc::new(Summariser {
             consensus: consensus.clone(),
             profiles: history.profiles.clone(),
@@ -335,6 +342,7 @@ impl Bridge {
             membership,
             planner,
             publisher,
+            settler,
             summariser,
             slurm_sync,
             reaction_runner,
@@ -357,6 +365,7 @@ impl Bridge {
         tasks.spawn(&self.publisher, |it| async move { it.publish_records().await });
         tasks.spawn(&self.publisher, |it| async move { it.watch_for_lost_jobs().await });
         tasks.spawn(&self.publisher, |it| async move { it.archive_jobs().await });
+        tasks.spawn(&self.settler, |it| async move { it.settle_lost_attempts().await });
         tasks.spawn(&self.summariser, |it| async move { it.prepare_profiles().await });
         tasks.spawn(&self.reaction_runner, reactions::run_reactions);
         // Consensus stays in the caller's task, which in the daemon has a thread to itself. The

@@ -346,22 +346,30 @@ impl Profiles {
         }
     }
 
+    /// Whether all of an ended job's samples have arrived, and can be read.
+    pub(crate) fn has_all_samples(&self, job: &JobRecord) -> bool {
+        self.replicas.reaches_all() && self.safe_before(job) >= job_span(job).end
+    }
+
+    /// Whether to stop waiting for an ended job's samples, since a node or a collector may never
+    /// return.
+    pub(crate) fn is_overdue(&self, job: &JobRecord) -> bool {
+        let retention_seconds = self.mesh.settings().policy.retention_seconds as i64;
+        self.replicas.trusted_now() - job_span(job).end
+            > MAX_SAMPLE_WAIT_SECONDS.min(retention_seconds)
+    }
+
     /// Stores the summaries of the finished jobs that this collector is responsible for, once all
     /// their samples have arrived.
     pub(crate) async fn summarise_finished(&self) -> Result<()> {
-        let settings = self.mesh.settings();
-        let now = self.replicas.trusted_now();
         let mut entries = Vec::new();
         for id in self.store.blocking(|store| store.catalog.awaiting_summary()).await? {
             let Some(job) = self.records.job(id).await? else { continue };
-            let end = job_span(&job).end;
-            // Stop waiting eventually, because a node or a collector may never return.
-            let is_overdue =
-                now - end > MAX_SAMPLE_WAIT_SECONDS.min(settings.policy.retention_seconds as i64);
+            let job = job.with_uncorrected_end();
             let is_responsible =
                 job.shares.first().is_some_and(|it| self.replicas.is_responsible_for(&it.node));
-            let all_answer = self.replicas.reaches_all();
-            if is_responsible && (is_overdue || all_answer && self.safe_before(&job) >= end) {
+            let is_overdue = is_responsible && self.is_overdue(&job);
+            if is_overdue || is_responsible && self.has_all_samples(&job) {
                 let summary =
                     Summary { has_correct_weights: true, ..self.fresh_summary(&job).await? };
                 if !summary.is_partial || is_overdue && summary.downsampled.incomplete.is_none() {

@@ -93,7 +93,7 @@ impl Records {
         let mut archives = Vec::new();
         let mut checkpoints = Vec::new();
         let room = *self.store.stack_room.lock();
-        let may_archive = self.replicas.may_archive_stacks();
+        let may_archive = self.replicas.are_all_upgraded();
         if room == StackRoom::Exhausted && !may_archive {
             // Drop the profiles. They could be stored only as checkpoints, and those would pile up
             // while no archive can be written to replace them.

@@ -25,10 +25,10 @@ impl Replicas {
         peers.map(|(name, _)| name).collect()
     }
 
-    /// Whether stack profiles may be written to the journal. A peer with an earlier release could
-    /// not decode such an entry, and would stop copying the journal at that point until it was
-    /// upgraded.
-    pub(crate) fn may_archive_stacks(&self) -> bool {
+    /// Whether every collector, in reach or not, is known to have a release after the first. The
+    /// first release cannot decode the later kinds of entry in the journal or in Raft's log, and
+    /// would stop copying at such an entry until it was upgraded.
+    pub fn are_all_upgraded(&self) -> bool {
         let settings = self.mesh.settings();
         let reported = settings.collectors.keys().map(|name| self.mesh.stores_stacks(name));
         are_all_upgraded(reported, self.store.have_all_stored_stacks())
@@ -37,7 +37,7 @@ impl Replicas {
     /// Records on disk that every collector stores stacks, once that is true. After a restart,
     /// archiving then need not wait to hear from a collector that is down.
     pub(crate) async fn remember_upgrade(&self) -> Result<()> {
-        if !self.store.have_all_stored_stacks() && self.may_archive_stacks() {
+        if !self.store.have_all_stored_stacks() && self.are_all_upgraded() {
             self.store.blocking(|store| store.note_that_all_store_stacks()).await?;
         }
         Ok(())

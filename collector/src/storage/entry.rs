@@ -88,23 +88,28 @@ pub(super) fn all_shares(job: &JobRecord) -> impl Iterator<Item = &NodeShare> {
     job.past_attempts.iter().flat_map(|past| &past.shares).chain(&job.shares)
 }
 
+/// What a lost node's clock skew adds to a record's rank. This is more than any attempt's length,
+/// since knowing the skew can move a corrected end back.
+const RANK_OF_SKEW: u64 = 1 << 42;
+
 /// Orders records of the same revision. The rank grows whenever a figure is filled in, when a job
-/// that a recovery lost is given its end, when a lost node's clock skew is filled in, and when a
-/// lost attempt's end is corrected.
+/// that a recovery lost is given its end, when a lost node's clock skew is filled in, when a lost
+/// attempt's end is corrected, and when later samples move that end forward.
 pub(crate) fn measured_rank(job: &JobRecord) -> u64 {
     let figures = all_shares(job).map(NodeShare::usage).chain([job.usage]).flat_map(|usage| {
         [usage.cpu_seconds.map(|seconds| (seconds * 1000.0) as u64), usage.memory_peak_bytes]
     });
-    let for_its_end =
-        u64::from(job.state.is_finished()) + u64::from(job.uncorrected_end().is_some());
     let ends = all_shares(job).filter_map(|share| share.outcome.as_ref());
     let skews = ends.filter(|end| end.is_lost() && end.clock_skew_seconds.is_some());
     let corrected = job.past_attempts.iter().filter(|past| {
         let first = past.shares.first().and_then(|share| share.outcome.as_ref());
         first.is_some_and(|end| end.is_lost() && past.ended_at < end.ended_at)
     });
-    let for_corrections = (skews.count() + corrected.count()) as u64;
-    figures.flatten().fold(for_its_end + for_corrections, |rank, figure| {
-        rank.saturating_add(figure).saturating_add(1)
+    let last = job.uncorrected_end().and(job.started_at.zip(job.ended_at));
+    let spans = corrected.map(|past| (past.started_at, past.ended_at)).chain(last);
+    let lengths = spans.map(|(start, end)| end.duration_since(start).as_millis().max(0) as u64);
+    let parts = figures.flatten().chain(lengths).chain(skews.map(|_| RANK_OF_SKEW));
+    parts.fold(u64::from(job.state.is_finished()), |rank, part| {
+        rank.saturating_add(part).saturating_add(1)
     })
 }

@@ -140,23 +140,73 @@ fn a_job_that_lost_its_first_node_ends_at_its_last_sample_or_its_last_reported_e
     }
 }
 
+impl LoneCollector {
+    fn length_of_first_attempt(&self) -> Option<(i64, bool)> {
+        self.runtime.block_on(self.history.usage.lost_attempt_length(JobId::new(1), 0)).unwrap()
+    }
+}
+
 #[test]
-fn a_requeued_attempt_is_charged_until_its_last_sample_once_the_job_has_finished() {
+fn a_requeued_attempt_is_charged_until_its_last_sample_while_the_job_still_runs() {
     let collector = LoneCollector::new();
     let id = JobId::new(1);
-    collector.store(&frames(20..334, |n| busy_then_idle(id, 20, n)));
-    super::profiles::hear_from(&collector, &node(), 0);
+    let next_attempt = frames(10_001..10_005, |n| busy_then_idle(id, 10_000, n));
+    let frames = frames(20..334, |n| busy_then_idle(id, 20, n));
+    collector.store(&frames[..100]);
+    collector.store(&next_attempt);
     let job = JobRecord {
         past_attempts: lost_job().all_attempts(),
-        started_at: at(10_010.0),
-        ended_at: at(10_020.0),
-        ..ended(id, JobState::Completed, Some(1.0))
+        started_at: at(10_000.5),
+        ended_at: None,
+        ..job(9, JobState::Running)
     };
-    // The second round is a peer's uncorrected copy.
-    for _ in 0..2 {
-        collector.record(vec![job.clone()]);
-        assert_eq!(Some(collector.examined(id).past_attempts[0].ended_at), at(333.0));
+    collector.record(vec![job.clone()]);
+    assert_eq!(collector.length_of_first_attempt(), None);
+    let early = collector.examined(id);
+    assert_eq!(collector.length_of_first_attempt(), Some((99_000, false)));
+
+    // The node was only cut off. Peers' copies from before its return change nothing.
+    collector.store(&frames[100..]);
+    super::profiles::hear_from(&collector, &node(), 0);
+    assert_eq!(collector.length_of_first_attempt(), Some((313_000, true)));
+    collector.record(vec![job, early]);
+    assert_eq!(Some(collector.examined(id).past_attempts[0].ended_at), at(333.0));
+}
+
+#[test]
+fn a_lost_job_without_samples_ends_at_its_nodes_last_heartbeat_or_else_at_its_start() {
+    for (heard_at, expected) in
+        [(None, 20), (Some(10.0), 20), (Some(500.0), 500), (Some(10_500.0), 20)]
+    {
+        let collector = LoneCollector::new();
+        if let Some(heard_at) = heard_at.and_then(at) {
+            let age = Timestamp::now().duration_since(heard_at).unsigned_abs();
+            collector.history.mesh.live().record(&node(), Digest::default(), &node(), age);
+        }
+        let heartbeat = collector.history.mesh.live().heartbeat(&node());
+        // The heartbeat's time is later by however long it took to record.
+        let recorded = heartbeat.filter(|_| expected > 20).map(|it| it.at.as_second());
+        collector.record(vec![lost_job()]);
+        let end = collector.examined(JobId::new(1)).ended_at.unwrap().as_second();
+        assert_eq!(end, recorded.unwrap_or(*T0 + expected), "{heard_at:?}");
     }
+}
+
+#[test]
+fn a_job_that_ran_on_while_its_node_was_cut_off_gets_its_whole_length_back() {
+    let collector = LoneCollector::new();
+    let id = JobId::new(1);
+    let frames = frames(20..500, |n| busy_then_idle(id, 20, n));
+    collector.store(&frames[..200]);
+    collector.record(vec![ended(id, JobState::NodeFail, None)]);
+    let early = collector.examined(id);
+    assert_eq!(early.ended_at, at(219.0));
+    collector.store(&frames[200..]);
+    collector.store_summaries();
+    collector.examined(id);
+    collector.record(vec![early]);
+    let end = collector.examined(id).ended_at.unwrap();
+    assert_eq!(at(420.0).unwrap().duration_since(end).as_millis(), 1);
 }
 
 #[test]
@@ -165,7 +215,7 @@ fn a_lost_job_is_charged_until_its_last_sample_and_gets_one_email() {
     for (state, sampled_until, suspended_from, charged_seconds) in [
         (JobState::NodeFail, 333, None, 313.0),
         (JobState::NodeFail, 333, Some(300.0), 280.0),
-        (JobState::NodeFail, 0, None, 9980.0),
+        (JobState::NodeFail, 0, None, 0.0),
         (JobState::Cancelled, 333, None, 9980.0),
     ] {
         let collector = LoneCollector::new();
@@ -190,7 +240,7 @@ fn a_lost_job_is_charged_until_its_last_sample_and_gets_one_email() {
             assert_eq!(email_key(&stored), first_key);
             stored.elapsed_seconds(Timestamp::now()).unwrap()
         };
-        assert_eq!(charged(), job.elapsed_seconds(Timestamp::now()).unwrap(), "samples may follow");
+        assert!(charged() <= charged_seconds, "{state}");
 
         collector.store(late);
         collector.store_summaries();

@@ -12,6 +12,7 @@ use anthill_protocol::{JobId, Name};
 use jiff::{SignedDuration, Timestamp};
 
 use super::UsageReporter;
+use super::lost_end::as_job;
 use crate::error::Result;
 use crate::profile::summary::{FINDING_POINTS, Summary};
 use crate::query::grid::job_span;
@@ -100,31 +101,23 @@ impl UsageReporter {
             if !past.shares.iter().any(is_unmeasured) {
                 continue;
             }
-            let attempt = JobRecord {
-                shares: past.shares.clone(),
-                started_at: Some(past.started_at),
-                ended_at: Some(past.ended_at),
-                events: Vec::new(),
-                ..job.clone()
-            };
-            let summary = self
-                .profiles
-                .read_summary(&attempt, self.profiles.grid(job_span(&attempt), FINDING_POINTS))
-                .await?;
+            let attempt = as_job(&job, past).with_uncorrected_end();
+            // The samples after the attempt's end may be the next attempt's, on the same node.
+            let seconds = job_span(&attempt);
+            let grid = self.profiles.grid(seconds.start..seconds.end - 1, FINDING_POINTS);
+            let summary = self.profiles.read_summary(&attempt, grid).await?;
             fill_in(&mut job.past_attempts[index].shares, &summary);
-            // Waiting for the job's end gives the lost node time to deliver its samples.
-            if job.state.is_finished() {
-                self.correct_past_end(&mut job.past_attempts[index], &attempt, &summary).await?;
-            }
+            self.correct_past_end(&mut job.past_attempts[index], &attempt, &summary).await?;
         }
         if job.state.is_finished() && job.shares.iter().any(is_unmeasured) {
-            let summary = self.profiles.summary(&job).await?;
-            let summary = self.profiles.realigned(&job, summary).await?;
+            let uncorrected = job.with_uncorrected_end();
+            let summary = self.profiles.summary(&uncorrected).await?;
+            let summary = self.profiles.realigned(&uncorrected, summary).await?;
             fill_in(&mut job.shares, &summary);
             let of_shares =
                 job.shares.iter().map(NodeShare::usage).fold(Usage::default(), Usage::plus);
             job.usage = larger(job.usage, of_shares);
-            self.correct_lost_end(&mut job).await?;
+            self.correct_lost_end(&mut job, &summary).await?;
         }
         Ok(job)
     }
@@ -143,7 +136,7 @@ impl UsageReporter {
         Ok(())
     }
 
-    async fn fill_in_record(&self, id: JobId) -> Result<()> {
+    pub(super) async fn fill_in_record(&self, id: JobId) -> Result<()> {
         let Some(job) = self.store.blocking(move |store| store.job(id)).await? else {
             return Ok(());
         };

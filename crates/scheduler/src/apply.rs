@@ -79,6 +79,7 @@ impl Scheduler {
                     transition.on_silent(&node, attempt);
                 }
             }
+            Event::Settle(settlements) => transition.on_settle(settlements),
             Event::Archived(jobs) => {
                 for job in jobs {
                     transition.on_archived(job);

@@ -42,6 +42,7 @@ pub use planner::pending_reasons::PendingReasons;
 pub use replay::simulation::{ReplayScores, TraceReplay, replay};
 pub use replay::trace::{Trace, TraceError, TracedJob};
 pub use state::calendar::Deadline;
+pub use state::charge::{EndedAttempt, Settlement};
 pub use state::demand::Amount;
 pub use state::event::{
     BookerRole, Effect, Event, EventResult, EventStamp, JobUpdate, Plan, PresenceReport, Start,

@@ -3,4 +3,5 @@
 mod lost_jobs;
 pub(crate) mod placement;
 pub(crate) mod publish;
+pub(crate) mod settlements;
 pub(crate) mod summaries;

@@ -39,7 +39,7 @@ impl StackProfiles {
         let first_node = shares.first().map_or(&headers[0].node, |share| &share.node);
         if !has_ended(&job, attempt)
             || !self.replicas.is_responsible_for(first_node)
-            || !self.replicas.may_archive_stacks()
+            || !self.replicas.are_all_upgraded()
         {
             return Ok(false);
         }

@@ -135,6 +135,13 @@ impl JobRecord {
         (first.is_lost() && self.ended_at? < first.ended_at).then_some(first.ended_at)
     }
 
+    /// A copy that ends at [`Self::uncorrected_end`], so that it spans every sample that the job's
+    /// nodes may yet deliver.
+    pub fn with_uncorrected_end(&self) -> Self {
+        let noticed = self.uncorrected_end().filter(|_| !self.is_external());
+        Self { ended_at: noticed.or(self.ended_at), ..self.clone() }
+    }
+
     pub fn is_slurm_job(&self) -> bool {
         self.slurm_id.is_some()
     }

@@ -432,6 +432,7 @@ impl Transition<'_> {
         self.set_deadline(id, None);
         self.end_suspension(id);
         self.charge(id, -1);
+        self.note_overcharge(id);
         self.count_running(id, -1);
         self.record_use_in_reservation(id);
         let may_rerun = self.may_rerun(id);

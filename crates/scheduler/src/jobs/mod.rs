@@ -9,6 +9,7 @@ mod qos_admission;
 mod queue;
 mod recovery;
 mod remediation;
+pub(crate) mod settlement;
 mod suspension;
 mod timeline;
 mod what_if;

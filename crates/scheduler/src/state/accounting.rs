@@ -9,6 +9,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Scheduler;
+use super::charge::Charge;
 use super::ledger::Ledger;
 use super::qos::{LicenseHolders, QosUsage, licenses_held};
 
@@ -178,6 +179,30 @@ impl Accounting {
         charge(&mut self.associations[association].used);
         for owner_usage in self.owner_usage(association) {
             charge(&mut owner_usage.used);
+        }
+    }
+
+    /// Corrects past usage as if the charged attempt had ended at `to_ms` instead of `from_ms`.
+    pub(crate) fn move_end(
+        &mut self,
+        charge: &Charge,
+        [from_ms, to_ms]: [i64; 2],
+        now: Timestamp,
+        half_life: u64,
+    ) {
+        let now_ms = now.as_millisecond();
+        let accrued_since = |at_ms| {
+            DecayingUsage { cpu_seconds: 0.0, at_ms, cpus: charge.cpus as i64 }
+                .at(now_ms, half_life)
+        };
+        let change = accrued_since(from_ms) - accrued_since(to_ms);
+        let correct = |used: &mut DecayingUsage| {
+            used.cpu_seconds = (used.at(now_ms, half_life) + change).max(0.0);
+            used.at_ms = now_ms;
+        };
+        correct(&mut self.associations[charge.association].used);
+        for owner_usage in self.owner_usage(charge.association) {
+            correct(&mut owner_usage.used);
         }
     }
 

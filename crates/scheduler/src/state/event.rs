@@ -16,6 +16,7 @@ use anthill_protocol::{Address, AttemptId, JobId, Name, RandomId, Revision, User
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::charge::Settlement;
 use super::external::{FrameworkEvent, SlurmUpdate};
 use super::locality::DataFootprint;
 use super::origin::Origin;
@@ -87,6 +88,8 @@ pub enum Event {
     Ended(Vec<(Name, AttemptId, Outcome)>),
     /// These nodes, each with an attempt that it holds, have been silent for the node timeout.
     Silent(Vec<(Name, AttemptId)>),
+    /// Corrects what lost attempts were charged.
+    Settle(Vec<Settlement>),
     /// These finished jobs are stored safely in history, and can be removed from the state.
     Archived(Vec<JobId>),
     /// The state was recovered and later log entries have been lost. History has jobs up to

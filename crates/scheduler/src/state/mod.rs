@@ -2,6 +2,7 @@
 
 pub(crate) mod accounting;
 pub(crate) mod calendar;
+pub(crate) mod charge;
 pub(crate) mod choices;
 pub(crate) mod demand;
 pub(crate) mod event;
@@ -34,6 +35,7 @@ use serde::{Deserialize, Serialize};
 
 use accounting::{Accounting, AssociationId};
 use calendar::Deadline;
+use charge::UnsettledCharges;
 use external::{Framework, SlurmMirror};
 use job_table::JobTable;
 use locality::DataFootprint;
@@ -310,6 +312,9 @@ pub struct Scheduler {
     /// Pairs of a reservation and a job that has a deadline because of it.
     #[serde(default)]
     pub(crate) deadlines: BTreeSet<(JobId, JobId)>,
+    /// The charges of lost attempts that may still be corrected. `None` until corrections begin.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) unsettled: Option<UnsettledCharges>,
     /// When the delay of a dependency is over, with the job that has the dependency.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) delays: BTreeSet<(Timestamp, JobId)>,

@@ -15,6 +15,7 @@ mod reservation_limits;
 mod reservation_properties;
 mod reservations;
 mod reused_names;
+mod settlement;
 mod sharing;
 mod thresholds;
 mod updates;
