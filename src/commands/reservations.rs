@@ -172,8 +172,9 @@ fn describe(one: &ReservationView) -> String {
 
 fn print(all: &[ReservationView], format: Format) -> Result<()> {
     let line = |one: &ReservationView| {
-        let notes =
-            one.reason.iter().cloned().chain(one.intrusions.iter().map(ToString::to_string));
+        let giver = one.handed_over_by.iter().map(|user| format!("handed over by {user}"));
+        let intrusions = one.intrusions.iter().map(ToString::to_string);
+        let notes = giver.chain(one.reason.clone()).chain(intrusions);
         vec![
             one.id.to_string(),
             format!("{:.40}", one.name),

@@ -275,6 +275,10 @@ pub struct ReservationView {
     pub series: Option<JobId>,
     pub name: String,
     pub holder: String,
+    /// The user who booked it and handed it over. The reservation counts as that user's until the
+    /// holder accepts it.
+    #[serde(default)]
+    pub handed_over_by: Option<String>,
     /// The users who may use it besides the holder, including the members of the account `group`.
     pub users: BTreeSet<String>,
     pub group: Option<String>,

@@ -240,16 +240,9 @@ impl Transition<'_> {
         self.update_desired_state(id, |_| {});
     }
 
-    /// Returns the association whose fair share and job count the record is charged to. A
-    /// reservation that was handed over stays charged to the user who made it.
+    /// Returns the association whose fair share and job count the record is charged to.
     pub(crate) fn association_of(&mut self, record: &JobRecord) -> AssociationId {
-        match self.state.reservations.get(&record.id) {
-            Some(Reservation { booked_by: Some((name, account)), booker_uid, .. }) => {
-                let uid = booker_uid.unwrap_or(User::UNKNOWN_UID);
-                self.state.accounting.association(&User { name: name.clone(), uid }, account)
-            }
-            _ => self.state.accounting.association(&record.user, &record.resources.account),
-        }
+        self.state.accounting.association(&record.user, &record.resources.account)
     }
 
     /// Resends the active reservations to their nodes, since the rules determine their members and

@@ -385,7 +385,9 @@ impl Scheduler {
                         one.booker_uid = Some(one.holder.uid);
                     }
                     let booked_by = one.booked_by.take().or(Some(giver));
-                    one.booked_by = booked_by.filter(|_| role == Some(BookerRole::User));
+                    // A holder who hands a reservation to themselves accepts it.
+                    let is_unasked = role == Some(BookerRole::User) && to.name != one.holder.name;
+                    one.booked_by = booked_by.filter(|_| is_unasked);
                     one.holder = to.clone();
                     one.account = account.clone();
                     self.ensure_open_to_holder(one)?;

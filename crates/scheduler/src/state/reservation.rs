@@ -85,12 +85,25 @@ impl Reservation {
         self.allocations.values().map(|amount| amount.cpus).sum()
     }
 
+    /// The user and account that the reservation is charged to, and whose usage it is. After a
+    /// hand-over, these are the booker's until the new holder accepts the reservation.
+    pub(crate) fn payer(&self) -> (User, &str) {
+        match &self.booked_by {
+            Some((name, account)) => {
+                let uid = self.booker_uid.unwrap_or(User::UNKNOWN_UID);
+                (User { name: name.clone(), uid }, account)
+            }
+            None => (self.holder.clone(), &self.account),
+        }
+    }
+
     pub fn view(&self) -> ReservationView {
         ReservationView {
             id: self.id,
             series: self.series,
             name: self.name.clone(),
             holder: self.holder.name.clone(),
+            handed_over_by: self.booked_by.as_ref().map(|(name, _)| name.clone()),
             users: BTreeSet::clone(&self.users),
             group: self.group.clone(),
             state: self.state,
@@ -111,13 +124,14 @@ impl Reservation {
 
     /// Builds the job record under which the reservation is profiled, without any measured usage.
     pub fn record(&self) -> JobRecord {
+        let (user, account) = self.payer();
         let resources = Resources {
             nodes: Some(self.allocations.len() as u32),
             cpus: self.allocations.values().map(|amount| amount.cpus as u32).min(),
             gpus: self.allocations.values().map(|amount| amount.gpus as u32).min().unwrap_or(0),
             time_seconds: Some(self.seconds()),
             exclusive: self.extent.is_whole_nodes(),
-            account: self.account.clone(),
+            account: account.into(),
             partition: "reserved".into(),
             not_before: Some(self.from),
             requeue: Some(false),
@@ -144,7 +158,7 @@ impl Reservation {
             started_at: self.opened_at.map(|_| self.from),
             ended_at: self.state.is_over().then_some(self.until.min(self.changed_at)),
             reason: self.reason.clone().filter(|_| self.opened_at.is_none()),
-            ..JobRecord::new(self.id, self.holder.clone(), resources.into(), self.booked_at)
+            ..JobRecord::new(self.id, user, resources.into(), self.booked_at)
         }
     }
 }

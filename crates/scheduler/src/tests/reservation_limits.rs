@@ -234,6 +234,23 @@ fn a_handed_over_reservation_counts_against_its_new_holder_only_once_extended() 
 }
 
 #[test]
+fn a_handed_over_reservation_is_recorded_as_its_bookers_until_the_new_holder_accepts_it() {
+    let mut cluster = TestCluster::with_nodes(&["a"]);
+    let id = cluster.try_reserve("u1", reservation_request(0, 3, Some(1))).unwrap();
+    for (by, to, recorded) in
+        [("u1", "u2", "u1"), ("u2", "u3", "u1"), ("u3", "u3", "u3"), ("root", "u2", "u2")]
+    {
+        cluster.update_reservation_as(by, id, hand_over(to)).unwrap();
+        let view = cluster.scheduler.reservations()[&id].view();
+        assert_eq!((&*view.holder, cluster.record(id).user), (to, user(recorded)));
+        assert_eq!(view.handed_over_by.as_deref(), (recorded != to).then_some(recorded));
+    }
+    cluster.update_reservation_as("u2", id, hand_over("u4")).unwrap();
+    cluster.update_reservation_as("u4", id, ReservationUpdate::Release { onward: false }).unwrap();
+    assert_eq!(cluster.record(id).user, user("u2"));
+}
+
+#[test]
 fn jobs_inside_reservations_are_held_to_their_own_users_limits() {
     let mut cluster = TestCluster::with_nodes(&["a"]);
     cluster.limit_time_to_an_hour();
