@@ -64,6 +64,7 @@ pub(crate) fn start(
         let started = Instant::now();
         let mut last_second = None;
         loop {
+            attempts.check_clock();
             let now = Timestamp::now();
             if last_second.replace(now.as_second()) != Some(now.as_second()) {
                 let mut sample = Sample {

@@ -135,6 +135,7 @@ pub(crate) fn finished(
         errors: None,
         slurm_id: None,
         lent_cpu_ms: None,
+        clock_steps: Default::default(),
         placement: None,
     }
 }

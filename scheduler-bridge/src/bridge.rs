@@ -183,6 +183,7 @@ impl Bridge {
             agents: Default::default(),
         });
         let sessions = Arc::new(AgentSessions {
+            replicas: history.replicas.clone(),
             mesh: mesh.clone(),
             consensus: consensus.clone(),
             authority: authority.clone(),

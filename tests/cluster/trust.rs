@@ -96,6 +96,7 @@ fn an_agent_cannot_write_another_nodes_samples_or_end_its_jobs() {
         link::send(
             &mut reports,
             &AttemptReport {
+                clock_steps: Vec::new(),
                 attempt_profile: Default::default(),
                 stack_profile: None,
                 attempt,

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use anthill_protocol::AttemptId;
 use anthill_protocol::job::attempt_profile::{AgentQuery, AgentReply};
+use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::job::launch::Progress;
 use anthill_protocol::node::Inventory;
 use anthill_protocol::rpc::message::{
@@ -23,6 +24,9 @@ use tokio::sync::{Mutex, watch};
 /// The progress of each attempt that this node still tracks.
 pub type HeldAttempts = BTreeMap<AttemptId, Progress>;
 
+/// The steps of the node's clock during each attempt that has had any.
+pub type StepsByAttempt = BTreeMap<AttemptId, Vec<ClockStep>>;
+
 /// Runs a node's jobs. The agent implements this with supervisors, and the simulation with a
 /// stand-in.
 pub trait JobRunner: Send + Sync {
@@ -34,8 +38,21 @@ pub trait JobRunner: Send + Sync {
     /// Answers a query from a collector. This may block.
     fn answer_query(&self, query: AgentQuery) -> AgentReply;
 
+    /// A new step is signalled as a change of [`Self::held`].
+    fn clock_steps(&self) -> StepsByAttempt {
+        StepsByAttempt::new()
+    }
+
     /// The encoded stack profile that an ended attempt left, if any. This may block.
     fn final_stack_profile(&self, attempt: AttemptId) -> Option<Bytes>;
+}
+
+fn new_report(
+    attempt: AttemptId,
+    progress: Progress,
+    clock_steps: Vec<ClockStep>,
+) -> AttemptReport {
+    AttemptReport { attempt, progress, attempt_profile: None, stack_profile: None, clock_steps }
 }
 
 /// Adds the profiles that an ended attempt left to its report. This blocks.
@@ -82,6 +99,7 @@ impl ControlChannel {
     async fn report(&self, mut stream: SendStream) -> Result<Infallible, LinkError> {
         let mut held = self.jobs.held();
         let mut reported = BTreeMap::new();
+        let mut reported_steps = StepsByAttempt::new();
         loop {
             let mut reports = Vec::new();
             {
@@ -93,15 +111,19 @@ impl ControlChannel {
                 {
                     if reported.insert(attempt, progress.has_ended()) != Some(progress.has_ended())
                     {
-                        reports.push(AttemptReport {
-                            attempt,
-                            progress: progress.clone(),
-                            attempt_profile: None,
-                            stack_profile: None,
-                        });
+                        reports.push(new_report(attempt, progress.clone(), Vec::new()));
                     }
                 }
             }
+            // Steps are sent first, since a collector ignores those of an attempt that has ended.
+            let steps = self.jobs.clock_steps();
+            for (&attempt, own) in &steps {
+                if reported_steps.get(&attempt) != Some(own) {
+                    let report = new_report(attempt, Progress::Launched, own.clone());
+                    link::send(&mut stream, &report).await?;
+                }
+            }
+            reported_steps = steps;
             for mut report in reports {
                 if report.progress.has_ended() {
                     let jobs = self.jobs.clone();

@@ -34,9 +34,10 @@ use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use tracing::{Instrument, Span};
 
+use super::clock_steps::ClockSteps;
 use super::watchdog::{self, Watchdog};
 use crate::config::Config;
-use crate::connection::control::{HeldAttempts, JobRunner};
+use crate::connection::control::{HeldAttempts, JobRunner, StepsByAttempt};
 use crate::coscheduling::Coscheduler;
 use crate::external_jobs::{self, Watchers};
 use crate::metering::Metering;
@@ -57,6 +58,7 @@ pub(crate) struct Attempts {
     pub(crate) reservations: ReservationEnforcer,
     pub(crate) coscheduler: Arc<Coscheduler>,
     held: watch::Sender<HeldAttempts>,
+    clock_steps: Arc<ClockSteps>,
     pub(crate) metering: Mutex<Metering>,
 }
 
@@ -171,6 +173,10 @@ impl JobRunner for Attempts {
         }
     }
 
+    fn clock_steps(&self) -> StepsByAttempt {
+        self.clock_steps.by_attempt()
+    }
+
     fn final_stack_profile(&self, attempt: AttemptId) -> Option<Bytes> {
         saved_stack_profile(&self.dir_of(attempt))
     }
@@ -204,6 +210,7 @@ impl Attempts {
             watchdog: Watchdog::default(),
             fork_server: ForkServer::default(),
             held: watch::Sender::default(),
+            clock_steps: ClockSteps::open(dir),
             metering: Mutex::default(),
         });
         for (attempt, dir) in AttemptDir::list(dir) {
@@ -357,6 +364,7 @@ impl Attempts {
             tokio::task::spawn_blocking(move || {
                 let _span = span.entered();
                 attempts.coscheduler.remove_job(attempt);
+                attempts.check_clock();
                 let mut outcome =
                     dir.outcome().unwrap_or_else(|| supervisor::clean_up_orphaned_attempt(&dir));
                 attempts.watchdog.finish(attempt, &mut outcome);
@@ -472,6 +480,20 @@ impl Attempts {
             profiled.extend(external.await);
         }
         profiled
+    }
+
+    /// Notes a step of the node's clock for every running attempt, and has it reported.
+    pub(crate) fn check_clock(&self) {
+        let running = || {
+            let mut running = self.metering.lock().announced_attempts();
+            running.extend(self.running().into_iter().map(|(attempt, _)| attempt));
+            running.sort_unstable();
+            running.dedup();
+            running
+        };
+        if self.clock_steps.check(running, |attempt| self.held.borrow().contains_key(attempt)) {
+            self.held.send_modify(|_| {});
+        }
     }
 
     /// Adds the running jobs' series to `sample`. See [`Metering::sample_jobs`].

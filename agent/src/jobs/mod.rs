@@ -1,5 +1,6 @@
 //! Carries out the collector's orders, starts supervisors, and ends jobs whose supervisors hang.
 
 pub(crate) mod attempts;
+mod clock_steps;
 pub(crate) mod stack_checkpoints;
 pub mod watchdog;

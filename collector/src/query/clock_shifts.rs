@@ -2,13 +2,15 @@
 //!
 //! Each node timestamps its own samples. A running job's skews come from its nodes' heartbeats. A
 //! finished job's are in its record, since the clocks may have been corrected in the meantime.
-//! All skews are measured against the median of the collectors' clocks.
+//! All skews are measured against the median of the collectors' clocks. If a node's clock was set
+//! during the job, its earlier samples are first moved onto its latest clock.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anthill_protocol::Name;
 use anthill_protocol::api::status::TOLERATED_SKEW_SECONDS;
+use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::job::{JobRecord, NodeShare};
 use serde::{Deserialize, Serialize};
 
@@ -18,22 +20,28 @@ use super::scatter_gather::NodeBlocks;
 use crate::error::Result;
 use crate::storage::read_request::SeriesFilter;
 
-/// How many seconds each node's clock is ahead of a job's clock. Nodes that agree are left out.
+/// The corrections for the clocks of a job's nodes.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct ClockShifts(BTreeMap<Name, i64>);
+#[serde(default)]
+pub(crate) struct ClockShifts {
+    /// How many seconds each node's clock is ahead of the job's. Nodes that agree are left out.
+    ahead: BTreeMap<Name, i64>,
+    steps: BTreeMap<Name, Vec<ClockStep>>,
+}
 
 impl ClockShifts {
     pub(crate) fn of(&self, node: &Name) -> i64 {
-        self.0.get(node).copied().unwrap_or(0)
+        self.ahead.get(node).copied().unwrap_or(0)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.ahead.is_empty() && self.steps.is_empty()
     }
 
     /// Whether the two differ by more than rounding can explain.
     pub(crate) fn differ_from(&self, other: &Self) -> bool {
-        self.0.keys().chain(other.0.keys()).any(|node| self.of(node).abs_diff(other.of(node)) > 1)
+        let mut nodes = self.ahead.keys().chain(other.ahead.keys());
+        self.steps != other.steps || nodes.any(|node| self.of(node).abs_diff(other.of(node)) > 1)
     }
 }
 
@@ -68,7 +76,7 @@ impl QueryEngine {
             let is_wrong = shift.unsigned_abs() > TOLERATED_SKEW_SECONDS as u64;
             is_wrong.then(|| (share.node.clone(), shift))
         });
-        ClockShifts(shifts.collect())
+        ClockShifts { ahead: shifts.collect(), steps: job.clock_steps.clone() }
     }
 
     /// Like [`Self::gather`], but `seconds` are by a job's clock.
@@ -80,10 +88,21 @@ impl QueryEngine {
         shifts: &ClockShifts,
     ) -> Result<Vec<NodeBlocks>> {
         let mut all = Vec::new();
-        for nodes in nodes.chunk_by(|a, b| shifts.of(a) == shifts.of(b)) {
-            let clock_shift = shifts.of(&nodes[0]);
-            let gathered = self.gather(nodes, wanted, &shifted(seconds, clock_shift)).await?;
-            all.extend(gathered.into_iter().map(|one| NodeBlocks { clock_shift, ..one }));
+        let clock = |node: &Name| (shifts.of(node), shifts.steps.get(node));
+        for nodes in nodes.chunk_by(|a, b| clock(a) == clock(b)) {
+            let (clock_shift, steps) = clock(&nodes[0]);
+            let steps = steps.cloned().unwrap_or_default();
+            let mut on_node = shifted(seconds, clock_shift);
+            let mut gathered = self.gather(nodes, wanted, &on_node).await?;
+            for step in steps.iter().rev() {
+                on_node = shifted(&on_node, -step.seconds);
+                let earlier = self.gather(nodes, wanted, &on_node).await?;
+                for (later, earlier) in gathered.iter_mut().zip(earlier) {
+                    later.add(earlier);
+                }
+            }
+            let corrected = |one| NodeBlocks { clock_shift, clock_steps: steps.clone(), ..one };
+            all.extend(gathered.into_iter().map(corrected));
         }
         Ok(all)
     }

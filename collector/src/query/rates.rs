@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::time::Duration;
 
+use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::job::{JobRecord, Usage};
 use anthill_protocol::telemetry::metric::{self, MetricKind, SeriesKey};
 use anthill_protocol::telemetry::sample::ChunkId;
@@ -17,7 +18,7 @@ use super::scatter_gather::NodeBlocks;
 use crate::encoding::block;
 use crate::encoding::columns::Columns;
 use crate::storage::read_request::SeriesFilter;
-use crate::storage::segment::{Block, Resolution};
+use crate::storage::segment::{Block, Extent, Resolution};
 
 /// A job's tail, the time after its last sample, gets its own point only if it is at least this
 /// long. CPU time comes in 10 ms ticks, so a shorter tail could show a false spike and is merged
@@ -92,18 +93,25 @@ fn clocks(columns: &Columns) -> BTreeMap<Option<JobId>, Vec<Option<i64>>> {
     of_jobs.map(|(key, values)| (key.job, values.clone())).chain([of_node]).collect()
 }
 
+/// A chunk's first second, by the node's clock as it was after the `steps`.
+fn start_of(extent: &Extent, block: &[u8], steps: &[ClockStep]) -> i64 {
+    let columns = (!steps.is_empty()).then(|| block::decode(block, |_| false).unwrap_or_default());
+    let boot_ms = columns.and_then(|columns| columns.clocks_ms.first().copied());
+    ClockStep::on_latest_clock(steps, extent.seconds.start, boot_ms)
+}
+
 impl Selection<'_> {
     /// Like [`Self::read`], but corrects the readings' times for the node's clock.
     pub(crate) fn read_aligned(
         &self,
-        NodeBlocks { blocks, clock_shift, .. }: &NodeBlocks,
+        NodeBlocks { blocks, clock_shift, clock_steps, .. }: &NodeBlocks,
         mut take: impl FnMut(&SeriesKey, &[Reading]),
     ) {
         if *clock_shift == 0 {
-            return self.read(blocks, take);
+            return self.read_across(blocks, clock_steps, take);
         }
         let on_node = Selection { seconds: shifted(&self.seconds, *clock_shift), ..*self };
-        on_node.read(blocks, |key, readings| {
+        on_node.read_across(blocks, clock_steps, |key, readings| {
             let align = |one: &Reading| Reading { second: one.second - clock_shift, ..*one };
             take(key, &Vec::from_iter(readings.iter().map(align)));
         });
@@ -111,7 +119,17 @@ impl Selection<'_> {
 
     /// Calls `take` with every reading, one series and one block at a time. `blocks` must hold only
     /// one copy of each chunk.
-    pub(crate) fn read(&self, blocks: &[Block], mut take: impl FnMut(&SeriesKey, &[Reading])) {
+    pub(crate) fn read(&self, blocks: &[Block], take: impl FnMut(&SeriesKey, &[Reading])) {
+        self.read_across(blocks, &[], take);
+    }
+
+    /// Like [`Self::read`], by the node's clock as it was after the `steps`.
+    fn read_across(
+        &self,
+        blocks: &[Block],
+        steps: &[ClockStep],
+        mut take: impl FnMut(&SeriesKey, &[Reading]),
+    ) {
         let is_correct =
             |key: &SeriesKey| !key.is_misweighted() || self.job.is_some_and(|job| job.is_short);
         let is_wanted = |key: &SeriesKey| {
@@ -126,7 +144,16 @@ impl Selection<'_> {
             }
         };
         let rollups = Rollups::more_complete_than_chunks(blocks);
-        rollups.read(&self.seconds, &mut take);
+        if steps.is_empty() {
+            rollups.read(&self.seconds, &mut take);
+        } else {
+            rollups.read(&(0..i64::MAX), &mut |key: &SeriesKey, readings: &[Reading]| {
+                for one in readings {
+                    let second = ClockStep::on_latest_clock(steps, one.second, None);
+                    take(key, &[Reading { second, ..*one }]);
+                }
+            });
+        }
 
         let mut chunks: Vec<&Block> =
             blocks.iter().filter(|(e, _)| e.resolution == Resolution::Raw).collect();
@@ -134,8 +161,10 @@ impl Selection<'_> {
         // two incarnations.
         chunks.sort_by_key(|(extent, _)| extent.chunk);
         let mut starts = HashMap::new();
-        for (extent, _) in &chunks {
-            starts.entry(extent.chunk.incarnation).or_insert(extent.seconds.start);
+        for (extent, bytes) in &chunks {
+            starts
+                .entry(extent.chunk.incarnation)
+                .or_insert_with(|| start_of(extent, bytes, steps));
         }
         chunks.sort_by_key(|(extent, _)| starts[&extent.chunk.incarnation]);
 
@@ -143,6 +172,9 @@ impl Selection<'_> {
         let mut readings = Vec::new();
         for (extent, bytes) in chunks {
             let Ok(mut columns) = block::decode(bytes, |_| true) else { continue };
+            for (second, &boot_ms) in columns.seconds.iter_mut().zip(&columns.clocks_ms) {
+                *second = ClockStep::on_latest_clock(steps, *second, Some(boot_ms));
+            }
             let clocks = clocks(&columns);
             for (&job, clock) in &clocks {
                 let key = SeriesKey { job, ..metric::SAMPLES.of_node() };

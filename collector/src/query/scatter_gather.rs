@@ -4,11 +4,13 @@
 //! safe. Each is told what has been found so far, and sends only longer copies, reduced to the
 //! wanted series.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
 use anthill_protocol::Name;
+use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::telemetry::sample::MAX_STEP_SECONDS;
 use anthill_transport::mesh::CallError;
 
@@ -38,9 +40,22 @@ pub(crate) struct NodeBlocks {
     pub(crate) blocks: Vec<Block>,
     /// How many seconds the blocks' times are ahead of the reader's clock.
     pub(crate) clock_shift: i64,
+    /// The steps of the node's clock, before which the blocks' times are off by more.
+    pub(crate) clock_steps: Vec<ClockStep>,
     pub(crate) all_collectors_answered: bool,
     /// If present, why samples that were safe may be missing.
     pub(crate) incomplete: Option<String>,
+}
+
+impl NodeBlocks {
+    /// Adds the same node's blocks of another period, and keeps the longer copy of each chunk.
+    pub(super) fn add(&mut self, other: Self) {
+        self.blocks.extend(other.blocks);
+        self.blocks.sort_by_cached_key(|(extent, _)| (extent.key(), Reverse(extent.frames)));
+        self.blocks.dedup_by_key(|(extent, _)| extent.key());
+        self.all_collectors_answered &= other.all_collectors_answered;
+        self.incomplete = self.incomplete.take().or(other.incomplete);
+    }
 }
 
 impl QueryEngine {
@@ -129,6 +144,7 @@ impl QueryEngine {
             node: node.clone(),
             blocks: by_node.remove(node).unwrap_or_default(),
             clock_shift: 0,
+            clock_steps: Vec::new(),
             all_collectors_answered: silent.is_empty(),
             incomplete: self.incomplete_reason(&silent, node),
         });

@@ -82,6 +82,7 @@ fn job(revision: u64, state: JobState) -> JobRecord {
         array: None,
         suspended_ms: 0,
         lent_cpu_ms: None,
+        clock_steps: Default::default(),
         placement: None,
         containment: None,
         exit_code: None,

@@ -432,6 +432,45 @@ fn the_series_of_a_node_whose_clock_is_over_3_seconds_off_are_aligned() {
     }
 }
 
+#[test]
+fn the_series_of_a_node_whose_clock_was_set_in_mid_job_are_whole_and_aligned() {
+    use anthill_protocol::job::clock_step::ClockStep;
+    for sizes in [[30, 0], [-10, 0], [7200, 0], [-7200, 0], [-20, 3600]] {
+        let collector = LoneCollector::new();
+        let mut job = job_lasting(100.0, 1);
+        let steps = [(40, sizes[0]), (70, sizes[1])];
+        // The node's clock is right after the last step.
+        let second =
+            |n: i64| *T0 + n - steps.iter().filter(|it| n < it.0).map(|it| it.1).sum::<i64>();
+        let mut encoder = Encoder::new(RandomId::generate());
+        collector.store(&Vec::from_iter((0..=100).map(|n| {
+            let values = [
+                (metric::ELAPSED, 1000 * n),
+                (metric::MEMORY_USED, n),
+                (metric::CPU_USED, 1_000_000 * n),
+            ];
+            let values = values.map(|(metric, value)| (metric.of_job(job.id), value)).into();
+            encoder.encode(Sample { second: second(n), clock_ms: 1000 * n, values })
+        })));
+        let expected = Vec::from_iter((1..100).map(|n| Some(f64::from(n))));
+        assert_ne!(collector.values("memory_used_bytes", 1..100, Some(&job)), expected);
+
+        let steps = steps.iter().filter(|it| it.1 != 0).map(|&(n, seconds)| ClockStep {
+            seconds,
+            noticed_second: second(n),
+            noticed_boot_ms: 1000 * n,
+        });
+        job.clock_steps.insert(node(), steps.collect());
+        assert_eq!(
+            collector.values("memory_used_bytes", 1..100, Some(&job)),
+            expected,
+            "{sizes:?}"
+        );
+        assert_eq!(collector.values("memory_used_bytes", 5..7, Some(&job)), expected[4..6]);
+        assert_eq!(collector.values("cpu_used_cores", 1..100, Some(&job)), [Some(1.0); 99]);
+    }
+}
+
 /// Records five heartbeats from a node whose clock is `skew_ms` ahead.
 pub(super) fn hear_from(collector: &LoneCollector, sender: &Name, skew_ms: i64) {
     for number in 0..5 {

@@ -31,6 +31,7 @@ pub(super) fn as_job(job: &JobRecord, attempt: &PastAttempt) -> JobRecord {
         started_at: Some(attempt.started_at),
         ended_at: Some(attempt.ended_at),
         events: Vec::new(),
+        clock_steps: Default::default(),
         ..job.clone()
     }
 }

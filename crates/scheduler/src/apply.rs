@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::job::{JobState, Outcome};
 use anthill_protocol::node::Inventory;
 use anthill_protocol::rpc::request::{ApiError, DrainState};
@@ -69,6 +70,7 @@ impl Scheduler {
             }
             Event::Plan(plan) => transition.on_plan(plan),
             Event::Ready { node, attempt, address } => transition.on_ready(&node, attempt, address),
+            Event::ClockSet(node, attempt, steps) => transition.on_clock_set(node, attempt, steps),
             Event::Ended(ends) => {
                 for (node, attempt, end) in ends {
                     transition.on_ended(&node, attempt, end);
@@ -155,6 +157,12 @@ impl Transition<'_> {
         let outcome =
             Outcome::unmeasured(JobState::NodeFail, format!("{node} {why}"), self.stamp.at);
         self.end_share(id, node, outcome);
+    }
+
+    fn on_clock_set(&mut self, node: Name, attempt: AttemptId, steps: Vec<ClockStep>) {
+        if self.job_held_by(&node, attempt).is_some() {
+            self.update_job(attempt.job, |job| drop(job.record.clock_steps.insert(node, steps)));
+        }
     }
 
     fn on_silent(&mut self, node: &Name, attempt: AttemptId) {

@@ -25,7 +25,7 @@ const LAYERS: &[(&str, &str)] = &[
     ("crates/executor/src", "os containment usage attempt step supervisor"),
     ("crates/formats/src", "clustercockpit export prometheus"),
     ("crates/fuzz/src", ""),
-    ("crates/profiler/src", "process syscall files sampling"),
+    ("crates/profiler/src", "clock process syscall files sampling"),
     (
         "crates/protocol/src",
         "units ids encoding telemetry job alert config reservation node api rpc",

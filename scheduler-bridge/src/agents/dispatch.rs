@@ -15,13 +15,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anthill_collector::{FinalStacks, Records};
+use anthill_collector::{FinalStacks, Records, Replicas};
 use anthill_consensus::raft::Consensus;
 use anthill_consensus::state::ReplicatedState;
 use anthill_consensus::variant_name;
 use anthill_protocol::config::settings::{RevokedTokens, TokenRef};
 use anthill_protocol::encoding::codec;
 use anthill_protocol::job::attempt_profile::{AttemptProfile, MAX_ATTEMPT_PROFILE_BYTES};
+use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::job::launch::{Layout, Progress};
 use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
 use anthill_protocol::job::{JobRecord, Outcome};
@@ -96,6 +97,7 @@ pub(crate) struct AgentSessions {
     pub(crate) consensus: Arc<Consensus>,
     pub(crate) authority: Arc<Authority>,
     pub(crate) history: Arc<Records>,
+    pub(crate) replicas: Arc<Replicas>,
     pub(crate) registration_slots: MemoryBudget,
 }
 
@@ -251,7 +253,9 @@ impl AgentSessions {
             }
             let mut attempt_profiles = Vec::new();
             let mut final_stacks = Vec::new();
-            for AttemptReport { attempt, progress, attempt_profile, stack_profile } in batch {
+            for AttemptReport { attempt, progress, attempt_profile, stack_profile, clock_steps } in
+                batch
+            {
                 let _span = tracing::debug_span!("job", id = %attempt.job).entered();
                 let scheduler = self.consensus.scheduler();
                 let is_held = scheduler
@@ -259,6 +263,14 @@ impl AgentSessions {
                     .get(node)
                     .is_some_and(|node| node.holdings.contains_key(&attempt.job));
                 tracing::debug!(attempt = attempt.number, kind = %variant_name(&progress), is_held, "received a report");
+                if !clock_steps.is_empty()
+                    && ClockStep::are_valid(&clock_steps)
+                    && held_record(&scheduler, node, attempt)
+                        .is_some_and(|job| job.clock_steps.get(node) != Some(&clock_steps))
+                    && self.replicas.are_all_upgraded()
+                {
+                    events.push(Event::ClockSet(node.clone(), attempt, clock_steps));
+                }
                 match progress {
                     Progress::Ended(mut outcome) if is_held => {
                         outcome.clock_skew_seconds = self.mesh.node_skew_seconds(node);

@@ -9,6 +9,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use anthill_profiler::clock::{StepDetector, shift_time};
 use anthill_profiler::process::tree;
 use anthill_profiler::sampling::Subject;
 use anthill_protocol::Revision;
@@ -78,6 +79,7 @@ pub(super) struct EventLoop<'a> {
     tail: LogTail,
     freezer: Freezer<'a>,
     started_at: Timestamp,
+    clock: StepDetector,
     /// When the newest task started. `None` while only a step daemon has run, which needs no
     /// frequent checks.
     newest_task_at: Option<Instant>,
@@ -130,6 +132,7 @@ impl<'a> EventLoop<'a> {
             totals: UsageTotals::new(supervisor, cgroup),
             tail,
             freezer: Freezer::new(cgroup, spawner.spec.is_guest),
+            clock: StepDetector::starting_now(),
             started_at,
             newest_task_at: (launch.share == 0).then_some(now),
             next_check: now + MIN_CHECK_INTERVAL,
@@ -479,6 +482,9 @@ impl<'a> EventLoop<'a> {
 
     fn outcome(mut self, all_dead: bool) -> Outcome {
         let usage = self.totals.usage(self.recorder.uncounted_io_bytes());
+        if let Some(shift) = self.clock.take_shift() {
+            shift_time(&mut self.started_at, shift);
+        }
         let ended_at = Timestamp::now();
         let status = self.main_process.1;
         let () = with_close_timeout(|| drop(self.tasks));

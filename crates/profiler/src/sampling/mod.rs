@@ -33,6 +33,7 @@ use procfs::process::Stat;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+use crate::clock::StepDetector;
 use crate::process::{fd_cache, thread_cpu_time, tree};
 use cpu_samplers::{CpuSamplers, Wakeup};
 use observer::Observer;
@@ -76,6 +77,7 @@ pub struct Profiler {
     shared: Shared,
     pacing: Pacing,
     snapshots: Snapshots,
+    clock: StepDetector,
     interval_began_at: Instant,
     /// Whether any process ran in the last interval, and so may start others.
     is_awake: bool,
@@ -110,6 +112,7 @@ impl Profiler {
             shared,
             pacing: Pacing::new(Instant::now()),
             snapshots: Snapshots::new(subject.started_at),
+            clock: StepDetector::starting_now(),
             interval_began_at: Instant::now(),
             is_awake: true,
             frozen_since: None,
@@ -336,6 +339,7 @@ impl Profiler {
         if let Some(seconds) = job_cpu_seconds {
             self.record_short_lived(seconds);
         }
+        self.follow_clock();
         let at = mark.unwrap_or_else(Timestamp::now);
         self.shared.observer.recorder.end_interval(at, mark.is_some());
         // Count an interval in which the job was frozen as progress, so that a freeze is not
@@ -355,9 +359,18 @@ impl Profiler {
         fd_cache::begin_round();
     }
 
+    /// Moves everything that has been recorded onto the wall clock, if that has been set.
+    fn follow_clock(&mut self) {
+        if let Some(shift) = self.clock.take_shift() {
+            self.shared.observer.recorder.shift_times(shift.as_secs());
+            self.snapshots.shift_times(shift);
+        }
+    }
+
     /// Keeps where each thread was last seen. The threads are not looked at again, because they may
     /// already have been told to stop.
     pub fn keep_timeout_snapshot(&mut self, now: Instant) {
+        self.follow_clock();
         self.snapshots.keep_timeout(Timestamp::now(), Self::positions(&self.processes, now));
     }
 
@@ -382,6 +395,7 @@ impl Profiler {
     /// Encodes the profile up to the end of the last interval. With `now`, the profile also has a
     /// snapshot of where the threads are.
     pub fn encode(&mut self, now: Option<Instant>) -> Vec<u8> {
+        self.follow_clock();
         let current = now.map(|now| {
             let positions = Self::positions(&self.processes, now);
             self.snapshots.take(SnapshotTrigger::Request, Timestamp::now(), positions)

@@ -8,6 +8,7 @@ use anthill_stacks::Recorder;
 use jiff::{SignedDuration, Timestamp};
 
 use super::stack::Observation;
+use crate::clock::shift_time;
 
 /// A job has stalled on a node once it has made no progress there for this long.
 const MIN_STALL: SignedDuration = SignedDuration::from_secs(10);
@@ -137,6 +138,14 @@ impl Snapshots {
             self.stalls.remove(shortest);
         }
         self.stalls.push(snapshot);
+    }
+
+    pub(super) fn shift_times(&mut self, shift: SignedDuration) {
+        let kept = self.stalls.iter_mut().chain(&mut self.at_timeout);
+        let times = kept.flat_map(|snapshot| [&mut snapshot.at, &mut snapshot.progressed_at]);
+        for at in times.chain([&mut self.progressed_at, &mut self.interval_ended_at]) {
+            shift_time(at, shift);
+        }
     }
 
     pub(super) fn kept(&self) -> impl Iterator<Item = &Snapshot> {

@@ -3,6 +3,7 @@
 pub mod attempt_profile;
 pub mod change;
 pub mod choices;
+pub mod clock_step;
 pub mod launch;
 pub mod licenses;
 pub mod pattern;

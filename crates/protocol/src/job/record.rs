@@ -1,6 +1,7 @@
 //! A job's record: everything that history stores about a job, apart from its samples and job
 //! blobs.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::attempt_profile::TimelineEvent;
+use super::clock_step::ClockStep;
 use super::pattern::PatternVars;
 use super::placement::Placement;
 use super::resources::{MailEvent, Resources};
@@ -72,6 +74,9 @@ pub struct JobRecord {
     /// instead.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lent_cpu_ms: Option<i64>,
+    /// The steps of the nodes' clocks during this attempt, in order of time.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub clock_steps: BTreeMap<Name, Vec<ClockStep>>,
     /// Why the last attempt was placed where it was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<Box<Placement>>,
@@ -118,6 +123,7 @@ impl JobRecord {
             origin: None,
             slurm_id: None,
             lent_cpu_ms: None,
+            clock_steps: BTreeMap::new(),
             placement: None,
         }
     }

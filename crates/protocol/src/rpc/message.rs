@@ -13,6 +13,7 @@ use crate::alert::{AlertReport, Reactions, Remediation};
 use crate::config::settings::Roster;
 use crate::ids::{AttemptId, Name, User};
 use crate::job::attempt_profile::AttemptProfile;
+use crate::job::clock_step::ClockStep;
 use crate::job::launch::{DesiredState, Launch, Progress};
 use crate::node::{Digest, Inventory};
 use crate::reservation::active::ActiveReservation;
@@ -105,6 +106,9 @@ pub struct AttemptReport {
     /// The final encoded stack profile, which is also sent when the attempt has ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stack_profile: Option<Bytes>,
+    /// All the steps of the node's clock since the attempt began, if there has been a new one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clock_steps: Vec<ClockStep>,
 }
 
 /// A command from a collector to an agent. Every order is idempotent.

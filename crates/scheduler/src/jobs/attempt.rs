@@ -518,6 +518,7 @@ impl Transition<'_> {
             }));
             record.state = JobState::Pending;
             record.events = Vec::new();
+            record.clock_steps.clear();
             record.suspended_ms = 0;
             record.started_at = None;
             record.containment = None;

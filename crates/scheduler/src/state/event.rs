@@ -6,6 +6,7 @@ use anthill_protocol::alert::Remediation;
 use anthill_protocol::config::rules::RuleChange;
 use anthill_protocol::config::settings::{ReactionCap, SchedulerMode};
 use anthill_protocol::job::change::JobChange;
+use anthill_protocol::job::clock_step::ClockStep;
 use anthill_protocol::job::placement::PlacementReason;
 use anthill_protocol::job::{JobSpec, JobState, Outcome};
 use anthill_protocol::node::Inventory;
@@ -84,6 +85,8 @@ pub enum Event {
         attempt: AttemptId,
         address: Address,
     },
+    /// The node's clock has been set while it ran the attempt. Lists all such steps so far.
+    ClockSet(Name, AttemptId, Vec<ClockStep>),
     /// Nodes report that their shares of these attempts have ended.
     Ended(Vec<(Name, AttemptId, Outcome)>),
     /// These nodes, each with an attempt that it holds, have been silent for the node timeout.

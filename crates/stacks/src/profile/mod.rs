@@ -60,16 +60,12 @@ impl StackProfile {
 
     /// Moves every time back by `seconds`, for a node whose clock is that far ahead.
     pub fn correct_clock(&mut self, seconds: i64) {
-        let micros = seconds.saturating_mul(1_000_000);
         for node in &mut self.nodes {
             let intervals = node.intervals.iter_mut().map(|interval| &mut interval.span);
             let io = node.io.iter_mut().map(|entry| &mut entry.span);
             let snapshots = node.snapshots.iter_mut().map(|snapshot| &mut snapshot.span);
             for span in intervals.chain(io).chain(snapshots) {
-                // The encoding has no times before 1970, nor any that a timestamp cannot hold.
-                let latest = Timestamp::MAX.as_microsecond();
-                span.from = span.from.saturating_sub(micros).clamp(0, latest);
-                span.to = span.to.saturating_sub(micros).clamp(0, latest);
+                *span = span.shifted(seconds.saturating_neg());
             }
         }
     }
@@ -170,6 +166,13 @@ impl Span {
 
     pub(crate) fn intersection(self, other: Self) -> Self {
         Self { from: self.from.max(other.from), to: self.to.min(other.to) }
+    }
+
+    pub(crate) fn shifted(self, seconds: i64) -> Self {
+        // The encoding has no times before 1970, nor any that a timestamp cannot hold.
+        let latest = Timestamp::MAX.as_microsecond();
+        let shift = |at: i64| at.saturating_add(seconds.saturating_mul(1_000_000)).clamp(0, latest);
+        Self { from: shift(self.from), to: shift(self.to) }
     }
 
     /// The shortest span that holds both.

@@ -151,6 +151,15 @@ impl Recorder {
         self.close(at.as_microsecond(), is_mark);
     }
 
+    /// Moves every recorded time forward by `seconds`, because the clock has been set by as much.
+    pub fn shift_times(&mut self, seconds: i64) {
+        let intervals = self.history.intervals.iter_mut().map(|interval| &mut interval.span);
+        for span in intervals.chain(self.history.io.iter_mut().map(|entry| &mut entry.span)) {
+            *span = span.shifted(seconds);
+        }
+        self.open_from = Span { from: self.open_from, to: self.open_from }.shifted(seconds).from;
+    }
+
     fn bound_open_interval(&mut self) {
         if self.open_samples.len().max(self.open_io.len()) >= MAX_OPEN_ENTRIES {
             self.close(self.open_from, false);

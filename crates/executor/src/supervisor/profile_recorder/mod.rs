@@ -12,6 +12,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
+use anthill_profiler::clock::{StepDetector, shift_time};
 use anthill_profiler::process::tree;
 use anthill_profiler::sampling::Membership;
 use anthill_protocol::encoding::{codec, disk};
@@ -68,6 +69,7 @@ pub(super) struct ProfileRecorder<'a> {
     rank_peak_rss: HashMap<u32, u64>,
     memory_peak_bytes: Option<u64>,
     timeline: Vec<TimelineEvent>,
+    clock: StepDetector,
     /// For each running task, the index of its step in the timeline.
     tasks: HashMap<Pid, usize>,
     scanned_at: Option<Instant>,
@@ -109,6 +111,7 @@ impl<'a> ProfileRecorder<'a> {
             rank_peak_rss: HashMap::new(),
             memory_peak_bytes: None,
             timeline,
+            clock: StepDetector::starting_now(),
             tasks,
             scanned_at: None,
             next_scan_at,
@@ -252,7 +255,16 @@ impl<'a> ProfileRecorder<'a> {
         }
     }
 
+    /// Moves the timeline onto the wall clock, if that has been set.
+    fn follow_clock(&mut self) {
+        let Some(shift) = self.clock.take_shift() else { return };
+        for TimelineEvent { at, until, .. } in &mut self.timeline {
+            std::iter::once(at).chain(until).for_each(|at| shift_time(at, shift));
+        }
+    }
+
     fn add_event(&mut self, kind: TimelineEventKind, label: &str) -> Option<usize> {
+        self.follow_clock();
         let at = Timestamp::now();
         if self.timeline.iter().filter(|event| event.kind == kind).count() < MAX_TIMELINE_EVENTS {
             let label = label[..label.floor_char_boundary(MAX_LABEL_BYTES)].into();
@@ -309,6 +321,7 @@ impl<'a> ProfileRecorder<'a> {
         if let Some(place) =
             self.tasks.remove(&pid).filter(|place| !self.tasks.values().any(|other| other == place))
         {
+            self.follow_clock();
             self.timeline[place].until = Some(Timestamp::now());
         }
     }
@@ -316,6 +329,7 @@ impl<'a> ProfileRecorder<'a> {
     /// Writes the profile in place, as one checksummed record. Returns whether a profile was
     /// written.
     fn write(&mut self, output_tail: Option<String>) -> bool {
+        self.follow_clock();
         let totals = self.profilers.totals();
         let ranks = self.ranks.totals().map(|usage| {
             let seen = totals.ranks.get(&usage.rank).copied().unwrap_or_default();
