@@ -241,7 +241,10 @@ function onZoom(chart, change) {
 function zoomTo(seconds) {
   zoom = seconds;
   drawSeen();
-  if (!document.querySelector("[data-zoomable]")) return;
+  if (!document.querySelector("[data-zoomable]")) {
+    document.dispatchEvent(new CustomEvent("anthill:zoom", { detail: seconds }));
+    return;
+  }
   const address = new URL(location.href);
   ["from", "to"].forEach((name, n) => (seconds ? address.searchParams.set(name, String(seconds[n] + n)) : address.searchParams.delete(name)));
   document.dispatchEvent(new CustomEvent("anthill:go", { detail: address.href }));

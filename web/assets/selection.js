@@ -1,4 +1,4 @@
-// Applies the choice of a clock, rank, thread, step or command to the functions and the flame graph.
+// Applies the choice of a clock, rank, thread, step, command or period to the functions and the flame graph.
 // A served page keeps the choice in its query, and fetches itself again. A saved report keeps it in
 // the fragment, and has each view that it offers in a template.
 
@@ -25,8 +25,35 @@ function pairRanks(changed) {
   else rank.value = [rank.dataset.busiest, ...[...rank.options].map(({ value }) => value)].find((value) => value && value !== against.value) ?? "";
 }
 
+/** The menus that select a saved report's ranks, its threads and its periods. */
+const SAVED_PARTS = [["rank", "against"], ["thread"], ["period"]];
+
+/**
+ * Clears the other kinds of part, since a saved report has no view that combines two.
+ * @param {HTMLSelectElement} changed
+ */
+function selectOnly(changed) {
+  if (!changed.value || changed.name === "clock") return;
+  const others = SAVED_PARTS.filter((names) => !names.includes(changed.name)).flat();
+  for (const one of menus().filter(({ name }) => others.includes(name))) one.value = "";
+}
+
+/**
+ * Returns the saved period that is most like a zoomed range, or "" if the whole run is.
+ * @param {HTMLSelectElement} periods
+ * @param {[number, number]} seconds
+ */
+function nearestPeriod(periods, [from, to]) {
+  const saved = [...periods.options].slice(1).map(({ value }) => ({ value, ends: value.split("_").map((ms) => Number(ms) / 1000) }));
+  const all = saved.flatMap(({ ends }) => ends);
+  const whole = { value: "", ends: [Math.min(...all), Math.max(...all)] };
+  const likeness = (/** @type {number[]} */ [first, last]) =>
+    (Math.min(last, to) - Math.max(first, from)) / (Math.max(last, to) - Math.min(first, from));
+  return saved.reduce((best, one) => (likeness(one.ends) > likeness(best.ends) ? one : best), whole).value;
+}
+
 function showSavedView() {
-  const key = ["clock", "rank", "against"].map((name) => menu(name)?.value ?? "").join("-");
+  const key = menus().filter(({ value }) => value).map(({ name, value }) => `${name}=${value}`).join(",");
   const view = [...document.querySelectorAll("template")].find((template) => template.dataset.view === key);
   if (view) document.getElementById("functions")?.replaceChildren(view.content.cloneNode(true));
   document.dispatchEvent(new Event("anthill:change"));
@@ -46,6 +73,7 @@ document.addEventListener("change", ({ target }) => {
   pairRanks(target);
   const address = new URL(location.href);
   if (isSaved) {
+    selectOnly(target);
     address.hash = withChoices(new URLSearchParams(address.hash.slice(1)));
     history.replaceState(null, "", address);
     showSavedView();
@@ -53,6 +81,13 @@ document.addEventListener("change", ({ target }) => {
     address.search = withChoices(address.searchParams);
     document.dispatchEvent(new CustomEvent("anthill:go", { detail: address.href }));
   }
+});
+
+document.addEventListener("anthill:zoom", (event) => {
+  const periods = menu("period");
+  if (!periods || !(event instanceof CustomEvent)) return;
+  periods.value = event.detail ? nearestPeriod(periods, event.detail) : "";
+  periods.dispatchEvent(new Event("change", { bubbles: true }));
 });
 
 if (isSaved) {

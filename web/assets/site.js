@@ -1,6 +1,7 @@
 // Refreshes a live page, follows links within it without a full reload, and switches the theme.
 // This script sends the event "anthill:change" to the other scripts after each update.
 // charts.js and selection.js send "anthill:go" to load a page, and calendar.js sends "anthill:refresh".
+// In a saved report, charts.js sends "anthill:zoom" to selection.js instead.
 
 const REFRESH_MS = 2000;
 const notice = document.getElementById("freshness");

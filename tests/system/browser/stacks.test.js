@@ -97,7 +97,7 @@ test("a rank and a period are selected in the link, and ranks and jobs are compa
     await shoot(page, "stacks-jobs");
   }, { colorScheme: "dark" }));
 
-test("a saved report has the ranks and their difference, and no folders", () => {
+test("a saved report has the ranks, their difference and periods, and no folders", () => {
   anthill("report", uneven, "-o", "report.html");
   const text = readFileSync(join(folder, "report.html"), "utf8");
   assert.ok(profile.files.some(({ path }) => path === join(folder, "result.dat")) && row("refine").file.includes("tests/hotspot.c"));
@@ -107,6 +107,23 @@ test("a saved report has the ranks and their difference, and no folders", () => 
     await page.reload();
     await firstRow(page, "top-functions").getByRole("button", { name: "relax" }).waitFor();
     await assertRanksDiffer(page);
+
+    // Only rank 1 is still running in the second half, and it is then in `refine`.
+    const period = page.getByLabel(/^Period/);
+    await period.selectOption({ index: 2 });
+    await page.reload();
+    await firstRow(page, "top-functions").getByRole("button", { name: "refine" }).waitFor();
+    assert.match(await page.locator("#selected-time").innerText(), /from /);
+    assert.equal(await page.getByLabel(/^Rank/).inputValue(), "");
+    const second = await period.inputValue();
+    const plot = page.locator(".js-plotly-plot .nsewdrag").first();
+    await plot.scrollIntoViewIfNeeded();
+    const { x, y, width, height } = await plot.boundingBox();
+    await page.mouse.move(x + 0.02 * width, y + height / 2);
+    await page.mouse.down();
+    await page.mouse.move(x + 0.3 * width, y + height / 2, { steps: 4 });
+    await page.mouse.up();
+    await page.waitForURL(({ hash }) => hash.includes("period=") && !hash.includes(second));
   }, { offline: true });
 });
 

@@ -39,6 +39,14 @@ pub(super) fn clock(chosen: Clock) -> Menu {
     Menu { label: "Show", name: "clock", options: options.into(), chosen, busiest: None }
 }
 
+/// Builds a saved report's menu of periods, from their values and texts.
+pub(super) fn periods(mut options: Vec<(String, String)>) -> Option<Menu> {
+    (!options.is_empty()).then(|| {
+        options.insert(0, (String::new(), "whole run".into()));
+        Menu { label: "Period", name: "period", options, chosen: String::new(), busiest: None }
+    })
+}
+
 pub(super) fn for_job(
     job: &JobView,
     choices: &StackChoices,

@@ -6,11 +6,12 @@ mod flame;
 mod functions;
 mod menus;
 mod saved;
+mod saved_parts;
 pub(super) mod snapshot;
 
 use anthill_formats::export::stacks::labels;
 use anthill_protocol::JobId;
-use anthill_protocol::api::stacks::{Clock, StackReport, StackSelection};
+use anthill_protocol::api::stacks::{Clock, STACKS_EXPIRED, StackReport, StackSelection};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::rpc::request::{ApiError, Request};
 use askama::Template;
@@ -72,6 +73,15 @@ fn default_clock(job: &JobView) -> Clock {
 }
 
 impl StackSection {
+    /// Builds the section for a job that has no stacks to show, which says so if it once had them.
+    fn without_stacks(job: &JobView) -> Self {
+        let have_expired = job.analysis.as_ref().is_some_and(|it| it.have_stacks_expired);
+        Self {
+            notes: Vec::from_iter(have_expired.then(|| STACKS_EXPIRED.into())),
+            ..Self::default()
+        }
+    }
+
     /// Builds the section for a job's page. A failed query becomes a note, since the rest of the
     /// page is still useful.
     pub(super) async fn for_job(
@@ -80,7 +90,7 @@ impl StackSection {
         selection: &Selection,
     ) -> Result<Self, HttpError> {
         if job.analysis.as_ref().is_none_or(|analysis| analysis.wall_time.is_none()) {
-            return Ok(Self::default());
+            return Ok(Self::without_stacks(job));
         }
         let query = selection.stacks(selection.clock.unwrap_or_else(|| default_clock(job)))?;
         let ranks = selection.rank.zip(selection.against);

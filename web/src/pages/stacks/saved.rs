@@ -1,12 +1,10 @@
 //! The call stacks in a saved report. The report holds every view that its menus offer, and its
 //! paths have no folders.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 use anthill_formats::export::stacks::labels;
-use anthill_protocol::api::stacks::{
-    Clock, RankRow, StackChoices, StackReport, StackSelection, TreeSize,
-};
+use anthill_protocol::api::stacks::{Clock, StackChoices, StackReport, StackSelection};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::stacks::Frame;
 use anthill_protocol::rpc::request::ApiError;
@@ -14,29 +12,12 @@ use askama::Template;
 
 use super::details::Details;
 use super::functions::{Difference, Functions};
+use super::saved_parts::{MAX_SAVED_RANKS, Part, saved_ranks, threads_and_periods};
 use super::{StackSection, default_clock, flame, menus};
 use crate::pages::selection::Selection;
 
-/// The most ranks that a saved report has stacks for. Each adds two trees to the file, and a
-/// comparison with each other rank.
-const MAX_SAVED_RANKS: usize = 8;
-
-/// Returns the ranks to save. If there are too many, these are the ranks that spent the least and
-/// the most time in MPI. Ties, as in a job without MPI, are decided by the time spent computing.
-fn saved_ranks(rows: &[RankRow]) -> Vec<u32> {
-    let mut rows = Vec::from_iter(rows);
-    if rows.len() > MAX_SAVED_RANKS {
-        let times = |row: &RankRow| row.totals.wall_time;
-        rows.sort_by(|a, b| {
-            let by_mpi = times(a).mpi_seconds.total_cmp(&times(b).mpi_seconds);
-            by_mpi.then(times(b).computing_seconds.total_cmp(&times(a).computing_seconds))
-        });
-        rows.drain(MAX_SAVED_RANKS / 2..rows.len() - MAX_SAVED_RANKS / 2);
-    }
-    let mut ranks: Vec<u32> = rows.iter().map(|row| row.rank).collect();
-    ranks.sort_unstable();
-    ranks
-}
+/// No more threads or periods are saved once their flame graphs take this much of the file.
+const MAX_PART_BYTES: usize = 4 << 20;
 
 /// Cuts each absolute path in a text, such as the name of a JavaScript function, to its file name.
 fn shorten_paths(text: &mut String) {
@@ -91,18 +72,14 @@ fn without_folders(mut report: StackReport) -> StackReport {
     report
 }
 
-/// The reports on both clocks, for the whole job and for some of its ranks.
+/// The reports on both clocks, for the whole job and for some of its ranks, threads and periods.
 #[derive(Default)]
 pub(in crate::pages) struct SavedReports {
-    ranks: Vec<u32>,
+    parts: Vec<Part>,
     /// Each report, by the key of its view.
     reports: BTreeMap<String, StackReport>,
-}
-
-/// Returns the key that `assets/selection.js` makes from the menus' values.
-fn key(clock: Clock, rank: Option<u32>, against: Option<u32>) -> String {
-    let [rank, against] = [rank, against].map(|one| one.map(|n| n.to_string()).unwrap_or_default());
-    format!("{clock}-{rank}-{against}")
+    /// Whether some threads or periods were left out, to limit the file's size.
+    is_cut: bool,
 }
 
 const CLOCKS: [Clock; 2] = [Clock::Cpu, Clock::Wall];
@@ -116,86 +93,108 @@ impl SavedReports {
     where
         Fetch: Future<Output = Result<Box<StackReport>, ApiError>>,
     {
-        let mut saved = Self::default();
         if job.analysis.as_ref().is_none_or(|analysis| analysis.wall_time.is_none()) {
-            return Ok(saved);
+            return Ok(Self::default());
         }
-        let query = |clock, rank| StackSelection {
-            clock,
-            rank,
-            tree: TreeSize::Pruned,
-            ..StackSelection::default()
-        };
-        for clock in CLOCKS {
-            let whole = match fetch(query(clock, None)).await {
-                Err(ApiError::Forbidden(_)) => return Ok(Self::default()),
-                fetched => fetched?,
-            };
-            if saved.reports.is_empty() && whole.ranks.len() > 1 {
-                saved.ranks = saved_ranks(&whole.ranks);
-            }
-            saved.reports.insert(key(clock, None, None), without_folders(*whole));
-            for &rank in &saved.ranks {
-                let report = fetch(query(clock, Some(rank))).await?;
-                saved.reports.insert(key(clock, Some(rank), None), without_folders(*report));
-            }
+        match Self::fetch_parts(fetch).await {
+            Err(ApiError::Forbidden(_)) => Ok(Self::default()),
+            fetched => fetched,
         }
-        Ok(saved)
     }
 
-    /// Renders one view, and returns it with its key.
-    fn view(
+    async fn fetch_parts<Fetch>(fetch: impl Fn(StackSelection) -> Fetch) -> Result<Self, ApiError>
+    where
+        Fetch: Future<Output = Result<Box<StackReport>, ApiError>>,
+    {
+        let mut saved = Self::default();
+        let mut wanted = VecDeque::from([Part::Whole]);
+        let mut part_bytes = 0;
+        while part_bytes < MAX_PART_BYTES
+            && let Some(part) = wanted.pop_front()
+        {
+            for clock in CLOCKS {
+                let report = without_folders(*fetch(part.query(clock)).await?);
+                match part {
+                    Part::Whole if clock == Clock::Wall => {
+                        if report.ranks.len() > 1 {
+                            wanted.extend(saved_ranks(&report.ranks).into_iter().map(Part::Rank));
+                        }
+                        wanted.extend(threads_and_periods(&report));
+                    }
+                    Part::Whole | Part::Rank(_) => {}
+                    Part::Thread(_) | Part::Period(_) => part_bytes += flame::tree(&report).len(),
+                }
+                saved.reports.insert(part.key(clock), report);
+            }
+            saved.parts.push(part);
+        }
+        Ok(Self { is_cut: !wanted.is_empty(), ..saved })
+    }
+
+    /// Renders one part's view, and returns it with its key.
+    fn view(&self, clock: Clock, part: &Part) -> askama::Result<(String, String)> {
+        let key = part.key(clock);
+        let selection = part.selection();
+        let mut functions = Functions::new(&self.reports[&key], &selection);
+        functions.tree = key.clone();
+        Ok((key, functions.render()?))
+    }
+
+    fn comparison(
         &self,
         clock: Clock,
-        rank: Option<u32>,
-        against: Option<u32>,
+        rank: u32,
+        against: u32,
     ) -> askama::Result<(String, String)> {
-        let trees = [rank, against].map(|rank| key(clock, rank, None));
+        let trees = [rank, against].map(|rank| Part::Rank(rank).key(clock));
+        let key = format!("{},against={against}", trees[0]);
         let [report, baseline] = trees.each_ref().map(|tree| &self.reports[tree]);
-        let selection = Selection { rank, ..Selection::default() };
-        let html = match rank.zip(against) {
-            Some(ranks) => {
-                let mut difference = Difference::of_ranks(ranks, report, baseline);
-                difference.trees = trees;
-                difference.render()?
-            }
-            None => {
-                let mut functions = Functions::new(report, &selection);
-                functions.tree = trees[0].clone();
-                functions.render()?
-            }
-        };
-        Ok((key(clock, rank, against), html))
+        let mut difference = Difference::of_ranks((rank, against), report, baseline);
+        difference.trees = trees;
+        Ok((key, difference.render()?))
     }
 
     pub(in crate::pages) fn section(&self, job: &JobView) -> askama::Result<StackSection> {
         let clock = default_clock(job);
-        let Some(whole) = self.reports.get(&key(clock, None, None)) else {
-            return Ok(StackSection::default());
+        let Some(whole) = self.reports.get(&Part::Whole.key(clock)) else {
+            return Ok(StackSection::without_stacks(job));
         };
+        let mut choices = StackChoices::default();
+        let mut periods = Vec::new();
+        for part in &self.parts {
+            match part {
+                Part::Whole => {}
+                Part::Rank(rank) => choices.ranks.push(*rank),
+                Part::Thread(thread) => choices.threads.push(*thread),
+                Part::Period(period) => periods.push((period.value(), period.label.clone())),
+            }
+        }
         let mut saved_views = Vec::new();
         for clock in CLOCKS {
-            saved_views.push(self.view(clock, None, None)?);
-            for &rank in &self.ranks {
-                for &other in &self.ranks {
-                    // A rank is not compared with itself. That pair gives the view of the rank
-                    // alone.
-                    let against = (other != rank).then_some(other);
-                    saved_views.push(self.view(clock, Some(rank), against)?);
+            for part in &self.parts {
+                saved_views.push(self.view(clock, part)?);
+            }
+            for &rank in &choices.ranks {
+                for &other in choices.ranks.iter().filter(|&&other| other != rank) {
+                    saved_views.push(self.comparison(clock, rank, other)?);
                 }
             }
         }
         let mut notes = whole.notes.clone();
         let all_ranks = whole.choices.ranks.len();
         notes.extend((all_ranks > MAX_SAVED_RANKS).then(|| {
-            let saved = self.ranks.len();
+            let saved = choices.ranks.len();
             format!("Of the {all_ranks} ranks, this file can show the {saved} that differ most.")
         }));
-        let choices = StackChoices { ranks: self.ranks.clone(), ..StackChoices::default() };
+        if self.is_cut {
+            notes.push("Some threads or periods are left out, to keep this file small.".into());
+        }
+        let mut menus = menus::for_job(job, &choices, &Selection::default(), clock);
+        menus.extend(menus::periods(periods));
         let trees = self.reports.iter().map(|(key, report)| (key.clone(), flame::tree(report)));
         Ok(StackSection {
-            menus: menus::for_job(job, &choices, &Selection::default(), clock),
-            functions: self.view(clock, None, None)?.1,
+            menus,
+            functions: self.view(clock, &Part::Whole)?.1,
             saved_views,
             trees: trees.collect(),
             details: Details::new(whole, None).render()?,
@@ -207,22 +206,32 @@ impl SavedReports {
 
 #[cfg(test)]
 mod tests {
-    use anthill_protocol::api::stacks::TimeTotals;
+    use anthill_protocol::job::stacks::{CodeKind, FrameKind};
+    use jiff::Timestamp;
 
     use super::*;
 
-    #[test]
-    fn up_to_eight_ranks_are_all_saved_and_of_more_those_that_differ_most() {
-        let saved = |count: u32| {
-            let rows = (0..count).map(|rank| {
-                let mut totals = TimeTotals::default();
-                totals.wall_time.mpi_seconds = f64::from(rank * 2 % count);
-                RankRow { rank, node: "n1".parse().unwrap(), totals }
+    #[tokio::test]
+    async fn periods_are_left_out_once_their_flame_graphs_take_4_mib() {
+        // The run has two halves, and each has a tree on each clock.
+        for (name_bytes, parts) in [((2 << 20) - 1000, 3), (2 << 20, 2)] {
+            let mut report = StackReport {
+                from: Some(Timestamp::UNIX_EPOCH),
+                to: Timestamp::from_second(2).ok(),
+                ..StackReport::default()
+            };
+            report.tree.frames.push(Frame {
+                name: "f".repeat(name_bytes),
+                module: None,
+                file: None,
+                line: None,
+                kind: FrameKind::Native,
+                code: CodeKind::Program,
             });
-            saved_ranks(&rows.collect::<Vec<_>>())
-        };
-        assert_eq!(saved(8), [0, 1, 2, 3, 4, 5, 6, 7]);
-        assert_eq!(saved(9), [0, 1, 3, 4, 5, 6, 7, 8]);
+            let fetch = |_| std::future::ready(Ok(Box::new(report.clone())));
+            let saved = SavedReports::fetch_parts(fetch).await.unwrap();
+            assert_eq!((saved.parts.len(), saved.is_cut), (parts, parts < 3));
+        }
     }
 
     #[test]
