@@ -32,9 +32,11 @@ fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
     );
     cluster.ok(&["import", "sacct", "past"]);
 
+    let version = succeeded(slurm.shell(&site, "sinfo --version").output().unwrap());
+    let release = version.split_whitespace().last().unwrap();
     let script = |folder: &str| {
         format!(
-            "mkdir {folder}; cd {folder}; exec timeout 240 '{SCRIPTS_DIR}/compare.sh' >../{folder}.txt"
+            "mkdir {folder}; cd {folder}; exec timeout 240 '{SCRIPTS_DIR}/compare.sh' {release} >../{folder}.txt"
         )
     };
     let real = slurm.shell(&site, &script("real")).spawn().unwrap();
@@ -46,6 +48,15 @@ fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
     succeeded(real.wait_with_output().unwrap());
     let differences = text(&cluster.shell("diff -U2 real.txt ours.txt").output().unwrap().stdout);
     assert!(differences.is_empty(), "{differences}\n{}", cluster.read("ours/errors"));
+    let saved = std::fs::read_dir(cluster.path("real")).unwrap();
+    let saved = saved.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let differences = saved.filter(|name| name.ends_with(".json")).flat_map(|name| {
+        let [ours, real] = ["ours", "real"]
+            .map(|side| serde_json::from_str(&cluster.read(&format!("{side}/{name}"))).unwrap());
+        super::json_shape::differences(&name, &ours, &real)
+    });
+    let differences = Vec::from_iter(differences).join("\n");
+    assert!(differences.is_empty(), "{differences}");
     let transcript = cluster.read("real.txt");
     assert!(
         transcript.contains("\nhighest 2\n") && !transcript.contains("never was"),

@@ -6,4 +6,6 @@ mod beside;
 mod commands;
 mod daemons;
 mod in_place;
+mod json_shape;
+mod reports;
 mod scripts;

@@ -92,6 +92,8 @@ fn what_cannot_be_honoured_is_an_error_or_a_warning_that_names_its_line() {
         "--gres=fpga:1 --gpus=1",
         "--gres=gpu:1 --gpus-per-task=2",
         "--nonsense",
+        "--tres-per-task=license/a=1",
+        "--runtime=oci",
         "--mem",
         "--clusters=other",
         "hetjob",
@@ -99,6 +101,7 @@ fn what_cannot_be_honoured_is_an_error_or_a_warning_that_names_its_line() {
     let ignored = [
         "--qos=high",
         "--wckey=k",
+        "--segment=2",
         "--hint=nomultithread",
         "--mail-type=TIME_LIMIT_50",
         "-m cyclic",

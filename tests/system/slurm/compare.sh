@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
 # Prints what Slurm's commands say and do on two nodes of four CPUs, with job ids and times masked.
 # The output must be the same under a real Slurm and under Anthill. docs/slurm.md lists what is left out.
+#
+#   compare.sh RELEASE     RELEASE is the real Slurm's, such as 24.11.5, on both sides of the comparison
 # shellcheck disable=SC2016
 export LC_ALL=C
+release=$1
 ids=()
 
 # Masks times and the working directory, and replaces each job id with J and the id's index in $ids.
@@ -31,6 +34,10 @@ await() {
     done
     echo "job $1 never was $2"
 }
+# Succeeds if the real Slurm is of this release or a later one.
+since() { printf '%s\n' "$1" "$release" | sort -VC; }
+# save_json NAME COMMAND... saves what a command prints with --json. The test compares it field by field.
+save_json() { "${@:2}" --json >"$1.json" 2>>errors || echo "$2 --json failed"; }
 await_file() { for _ in {1..600}; do [[ -s $1 ]] || { sleep 0.1 && continue; }; return; done; }
 
 cat >variables <<'EOF'
@@ -152,6 +159,13 @@ echo "== srun and salloc"
 try sh -c 'srun -N2 -l hostname | sort'
 try srun -w n2 sh -c 'echo $SLURM_JOB_NAME $SLURM_PROCID $SLURM_NTASKS $SLURM_JOB_NODELIST; exit 7'
 try salloc -N2 -n2 sh -c 'echo $SLURM_JOB_NAME $SLURM_NTASKS $SLURM_JOB_NODELIST $SLURM_TASKS_PER_NODE; hostname; srun hostname | sort; srun -N1 -n1 printenv SLURM_STEP_ID; exit 4'
+
+# Each part begins and ends with an empty queue, and with both nodes up.
+for part in "$(dirname "$0")"/compare/*.sh; do
+    for _ in {1..600}; do [[ -z $(squeue -h) ]] && break; sleep 0.1; done
+    # shellcheck source=/dev/null
+    source "$part"
+done
 
 echo "== mistakes"
 echo 'echo no interpreter' >plain
