@@ -1,6 +1,6 @@
 // The job's ranks or threads all wait for each other, and did so until the job was stopped.
 let stall = stacks?.stall;
-if stall == () || job.state == "completed" || stall.nodes < nodes.len() { return; }
+if stall == () || stall.has_sleeper || job.state == "completed" || stall.nodes < nodes.len() { return; }
 // Wait longer before reporting calls that match, such as one collective on every rank. They may
 // just be moving a great deal of data.
 let least = if stall.may_be_transfer { 60.0 } else if job.state == "timeout" { 4.0 } else { 9.0 };

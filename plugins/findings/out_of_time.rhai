@@ -7,7 +7,7 @@ let stopped = `The job was stopped at its time limit of ${duration(limit)}.`;
 // Ranks may have been stuck for too short a time to be sure of a deadlock.
 let stall = stacks?.stall;
 let least = max(4.0, min(10.0, 0.1 * job.elapsed_seconds));
-if stall != () && stall.is_mpi && stall.nodes >= nodes.len() && stall.seconds >= least {
+if stall != () && stall.is_mpi && !stall.has_sleeper && stall.nodes >= nodes.len() && stall.seconds >= least {
     return #{
         severity: "critical",
         message: `${stopped} It had made no progress for ${duration(stall.seconds)}, and was waiting${within(stall.groups[0].place)}.`,

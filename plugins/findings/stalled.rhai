@@ -1,4 +1,28 @@
 // For a long stretch, no node of the job computed, read or wrote anything.
+
+// Ranks that wait in MPI usually spin, so their stall does not show in the CPU time. With a sleeping
+// thread beside them, it is not known to be a deadlock.
+let stall = stacks?.stall;
+if stall != () && stall.has_sleeper && job.state != "completed" && stall.nodes >= nodes.len()
+    && stall.seconds >= if job.state == "timeout" { 10.0 } else { 60.0 } {
+    let waits = "";
+    for group in stall.groups {
+        let noun = if group.are_ranks { "Rank" } else { "Thread" };
+        waits += ` ${noun}${if group.count > 1 { "s" } else { "" }} ${group.numbers} waited${within(group.place)}.`;
+    }
+    return #{
+        severity: if job.state == "timeout" { "critical" } else { "warning" },
+        message: `For ${duration(stall.seconds)}${if job.state == "timeout" { ", until its time limit," } else { "" }} `
+            + `every rank waited in MPI, while another of the program's threads slept.${waits}`,
+        advice: "Unless the sleeping thread sends what the ranks wait for, or their calls move a great deal of data, this is a deadlock. "
+            + "Check the order of the calls, and their ranks and tags.",
+        supersedes: ["out_of_time", "waiting_rank", "rank_imbalance", "mpi_bound"],
+        evidence: #{ idle_seconds: stall.seconds, elapsed_seconds: job.elapsed_seconds },
+        from: stall.from,
+        to: stall.to,
+    };
+}
+
 let cpu = series.cpu_used_cores?.max;
 if cpu == () { return; }
 let above = |line, level| (line?.max ?? []).filter(|point| point[1] > level).map(|point| point[0]);

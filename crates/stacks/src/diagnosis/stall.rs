@@ -51,6 +51,9 @@ pub(super) struct Stall {
     is_mpi: bool,
     /// Whether the calls could also be a very long transfer.
     may_be_transfer: bool,
+    /// Whether a rank also has a thread asleep in the program's code. That thread may be a mere
+    /// helper, or may yet send what the others wait for, so the stall is not known to be a deadlock.
+    has_sleeper: bool,
     groups: Vec<Waiters>,
     /// The number of groups that were left out of `groups`.
     more_groups: usize,
@@ -140,8 +143,13 @@ impl<'a> Waits<'a> {
                 || self.locking[thread.stack as usize] != EMPTY_STACK)
     }
 
-    /// The threads of one command that cannot go on by themselves.
-    fn stuck<'t>(&self, threads: &[&'t SnapshotThread]) -> Vec<&'t SnapshotThread> {
+    /// The threads of one command that cannot go on by themselves. A thread of the program that is
+    /// in one of the `waking` activities will go on.
+    fn stuck<'t>(
+        &self,
+        threads: &[&'t SnapshotThread],
+        waking: &[Activity],
+    ) -> Vec<&'t SnapshotThread> {
         // Threads that wait for a lock are stuck only if all of the command's threads wait. A
         // thread that sleeps or reads may hold the lock, and will release it.
         let all_wait =
@@ -149,8 +157,7 @@ impl<'a> Waits<'a> {
         // A thread in MPI may only be a listener, while the program goes on in another thread that
         // will wake by itself.
         let will_wake = threads.iter().any(|it| {
-            matches!(it.activity, Activity::Sleep | Activity::Network | Activity::Gpu)
-                && self.places.users[it.stack as usize] != EMPTY_STACK
+            waking.contains(&it.activity) && self.places.users[it.stack as usize] != EMPTY_STACK
         });
         let is_stuck = |thread: &&SnapshotThread| {
             !will_wake && self.mpi_call(thread).is_some() || all_wait && self.is_taking_lock(thread)
@@ -198,14 +205,18 @@ pub(super) fn last(places: &Places) -> Option<Stall> {
             commands.entry((thread.rank, node, command)).or_default().push(thread);
         }
     }
-    let stuck = Vec::from_iter(commands.values().flat_map(|threads| waits.stuck(threads)));
+    let all_stuck = |waking: &[Activity]| {
+        let stuck = Vec::from_iter(commands.values().flat_map(|all| waits.stuck(all, waking)));
+        let ranks = BTreeSet::from_iter(stuck.iter().map(|thread| thread.rank));
+        // There is no deadlock unless every rank is stuck, since any other rank may yet send what
+        // the rest wait for.
+        let are_all = commands.keys().all(|(rank, ..)| rank.is_none() || ranks.contains(rank));
+        (are_all && !stuck.is_empty()).then_some(stuck)
+    };
+    let deadlocked = all_stuck(&[Activity::Sleep, Activity::Network, Activity::Gpu]);
+    let has_sleeper = deadlocked.is_none();
+    let stuck = deadlocked.or_else(|| all_stuck(&[Activity::Network, Activity::Gpu]))?;
     let calls = BTreeSet::from_iter(stuck.iter().filter_map(|thread| waits.mpi_call(thread)));
-    let stuck_ranks = BTreeSet::from_iter(stuck.iter().map(|thread| thread.rank));
-    // There is no deadlock unless every rank is stuck, since any other rank may yet send what the
-    // rest wait for.
-    if commands.keys().any(|(rank, ..)| rank.is_some() && !stuck_ranks.contains(rank)) {
-        return None;
-    }
     let span = snapshots.iter().map(|snapshot| snapshot.span).reduce(Span::intersection)?;
     let micros = stuck.iter().map(|thread| thread.waited_micros).min()?.min(span.micros());
 
@@ -224,6 +235,7 @@ pub(super) fn last(places: &Places) -> Option<Stall> {
         is_mpi: !calls.is_empty(),
         may_be_transfer: may_be_transfer(&calls)
             && stuck.iter().all(|thread| thread.activity == Activity::Mpi),
+        has_sleeper,
         more_groups: groups.len().saturating_sub(MAX_GROUPS),
         groups: groups.iter().take(MAX_GROUPS).map(|threads| waiters(places, threads)).collect(),
     })

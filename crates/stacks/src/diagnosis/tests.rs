@@ -304,7 +304,8 @@ fn a_rank_is_not_stuck_while_a_thread_of_its_program_will_wake() {
     for activity in [Sleep, Network, Gpu] {
         for (stack, is_stuck) in [("work:3 libc/poll", false), ("libevent/loop libc/poll", true)] {
             let threads = [receiving(0), receiving(1), ((Some(1), 1), activity, stack)];
-            assert_eq!(stall(&threads, 0).is_object(), is_stuck, "{stack}");
+            let has_sleeper = (is_stuck || activity == Sleep).then_some(!is_stuck);
+            assert_eq!(stall(&threads, 0)["has_sleeper"].as_bool(), has_sleeper, "{stack}");
         }
     }
 }

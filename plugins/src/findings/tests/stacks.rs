@@ -78,6 +78,24 @@ fn a_deadlock_needs_4_s_at_a_time_out_9_s_otherwise_and_60_s_in_matching_calls()
 }
 
 #[test]
+fn ranks_beside_a_sleeping_thread_are_stalled_after_10_s_at_a_time_out_and_60_s_otherwise() {
+    let group =
+        json!({"numbers": "0-1", "are_ranks": true, "count": 2, "is_mpi": true, "place": place()});
+    let stall = json!({"stall": {
+        "seconds": 90.0, "nodes": 1, "is_mpi": true, "has_sleeper": true, "groups": [group],
+    }});
+    let state = |name: &str| [("/state", json!(name))];
+    check("stalled", &stall, &state("timeout"), &[("/stall/seconds", 9.9, 10.0)]);
+    check("stalled", &stall, &state("running"), &[("/stall/seconds", 59.9, 60.0)]);
+    let found = findings(&with_stacks(stall.clone(), &state("timeout")));
+    assert!(
+        matches!(&found[..], [one] if one.message.contains("Ranks 0-1 waited in")),
+        "{found:?}"
+    );
+    assert_eq!(severity("stalled", stall, &state("completed")), None);
+}
+
+#[test]
 fn a_rank_is_late_if_the_others_wait_for_a_fifth_of_the_run_and_one_and_a_half_seconds() {
     let ranks = json!({"ranks": {"count": 4, "latest": {
         "rank": 2, "node": "a", "activity": "sleep", "blocked_seconds": 50.0, "mpi_seconds": 0.0,
