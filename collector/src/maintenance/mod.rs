@@ -1,9 +1,11 @@
 //! The store's periodic tasks: sealing, summarising, archiving stacks, expiry and scrubbing.
 
 mod retention;
+mod stack_expiry;
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anthill_transport::mesh::Mesh;
@@ -26,6 +28,8 @@ const SEAL_WHEN_IDLE: Duration = Duration::from_secs(30);
 /// backlog, which arrives much faster than it was sampled.
 const MAX_UNSEALED_BYTES: usize = 512 << 20;
 const SCRUB_BYTES_PER_SECOND: f64 = 8e6;
+const CHECKPOINTS_ARE_FULL: &str = "does not keep new jobs' call stacks until every collector has \
+    been upgraded, because older stacks cannot expire until then";
 const PROBE_INTERVAL: Duration = Duration::from_secs(60);
 
 impl Store {
@@ -160,17 +164,22 @@ impl Maintenance {
     async fn expire(&self) -> Result<()> {
         let limits = self.replicas.age_limits();
         let budget = self.disk_budget_bytes;
+        // A collector that is still copying the journal has not seen which stacks have expired.
+        let may_choose = self.repairer.has_read_journals();
         let usage = self.store.blocking(move |store| -> Result<_> {
             let budget = budget.or(store.disk_guard.size_bytes().map(|size| size / 5 * 4));
-            Ok((store.expire(limits, budget.unwrap_or(u64::MAX))?, budget))
+            let stacks = store.expire_stacks(budget.unwrap_or(u64::MAX), may_choose);
+            Ok((store.expire(limits, budget.unwrap_or(u64::MAX))?, budget, stacks))
         });
-        let (used, budget) = usage.await?;
+        let (used, budget, stacks) = usage.await?;
+        let drops_stacks = self.store.are_checkpoints_full.load(Ordering::Relaxed)
+            && !self.replicas.are_all_upgraded();
         self.mesh.update_report(|report| {
             report.disk_bytes = Some(used);
             report.disk_budget_bytes = budget;
-            report.warning = self.store.stack_room.lock().warning();
+            report.warning = drops_stacks.then(|| CHECKPOINTS_ARE_FULL.into());
         });
-        Ok(())
+        stacks
     }
 
     /// Reads every file, so that corruption is found while a peer still has a good copy.

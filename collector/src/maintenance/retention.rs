@@ -13,10 +13,9 @@ use crate::query::{rollup, scatter_gather};
 use crate::storage::catalog::{self, HOUR};
 use crate::storage::samples::SEAL_BATCH_SIZE;
 use crate::storage::segment::Resolution;
-use crate::storage::stack_room::StackRoom;
 use crate::storage::store::Store;
 
-fn bytes_in(path: &Path) -> u64 {
+pub(super) fn bytes_in(path: &Path) -> u64 {
     let size = |entry: fs::DirEntry| match entry.metadata() {
         Ok(found) if found.is_dir() => bytes_in(&entry.path()),
         found => found.map_or(0, |found| found.len()),
@@ -79,8 +78,6 @@ impl Store {
     /// Expires what is older than `limits`, and then more until usage is within the budget. Returns
     /// the bytes used.
     pub(crate) fn expire(&self, limits: [i64; 2], budget_bytes: u64) -> Result<u64> {
-        let kept = ["journal", "checkpoints"].map(|name| bytes_in(&self.dir.join(name)));
-        *self.stack_room.lock() = StackRoom::new(kept.iter().sum(), budget_bytes);
         self.disk_guard.admit_records(0)?;
         for resolution in [Resolution::Raw, Resolution::Rollup] {
             while self.expire_oldest(resolution, limits[resolution as usize])? {}

@@ -157,6 +157,9 @@ impl Profiles {
         });
         let mut view =
             analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
+        let have_stacks_expired = stacks.as_ref().is_some_and(|stacks| stacks.have_expired());
+        view.analysis.get_or_insert_default().have_stacks_expired = have_stacks_expired;
+        let stacks = stacks.filter(|_| !have_stacks_expired);
         if let Some(stacks) = stacks.clone().filter(|_| may_see_names) {
             self.stacks.fill_in(view.analysis.get_or_insert_default(), stacks).await;
         }

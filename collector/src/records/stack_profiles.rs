@@ -1,7 +1,10 @@
 //! Stores the stack profiles that nodes send: as checkpoints while an attempt runs, and as one
 //! archive in the journal once it has ended.
 
-use anthill_protocol::{AttemptId, Name, RandomId};
+use std::sync::atomic::Ordering;
+
+use anthill_protocol::api::stacks::STACKS_EXPIRED;
+use anthill_protocol::{AttemptId, JobId, Name, RandomId};
 use anthill_stacks::StackProfile;
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -11,8 +14,7 @@ use super::Records;
 use crate::error::Result;
 use crate::replication::peer_rpc::PeerCall;
 use crate::storage::checkpoints::{Checkpoint, CheckpointHeader, CheckpointVersion};
-use crate::storage::entry::{BlobKind, JobBlob, JournalEntry};
-use crate::storage::stack_room::StackRoom;
+use crate::storage::entry::{BlobKind, EXPIRED_RANK, JobBlob, JournalEntry};
 use crate::storage::store::Store;
 
 /// An archive is split into pieces of this size, because a journal's record has a size limit.
@@ -26,16 +28,6 @@ pub(crate) struct StackArchive {
     pub(crate) notes: Vec<String>,
     /// False if the profile is as the attempt's only node sent it, so that the user may have forged it.
     pub(crate) is_merged: bool,
-}
-
-impl StackArchive {
-    /// What is stored in place of stacks for which there is no room.
-    pub(crate) fn without_room() -> Self {
-        let note =
-            "The job's call stacks were not kept, because the collectors are short of disk space.";
-        let profile = StackProfile::merge([]).encode().into();
-        Self { profile, notes: vec![note.into()], is_merged: true }
-    }
 }
 
 /// The content of a [`BlobKind::Stacks`] blob.
@@ -56,6 +48,16 @@ pub(crate) fn archive_rank(are_final: impl IntoIterator<Item = bool>) -> u64 {
 
 fn first_piece(attempt: AttemptId, rank: u64, piece: &FirstPiece) -> JournalEntry {
     JobBlob::entry(attempt.job, BlobKind::Stacks(attempt.number), rank, piece)
+}
+
+/// The entry that replaces an expired archive, or a piece of one.
+pub(crate) fn expired_stacks(job: JobId, kind: BlobKind) -> JournalEntry {
+    if matches!(kind, BlobKind::StacksPiece(_)) {
+        return JobBlob::entry(job, kind, EXPIRED_RANK, &Bytes::new());
+    }
+    let profile = StackProfile::merge([]).encode().into();
+    let start = StackArchive { profile, notes: vec![STACKS_EXPIRED.into()], is_merged: true };
+    JobBlob::entry(job, kind, EXPIRED_RANK, &FirstPiece { start, rest: Vec::new() })
 }
 
 /// The stack profile that a node sent with an attempt's outcome.
@@ -92,23 +94,15 @@ impl Records {
     pub async fn store_final_stacks(&self, node: &Name, finals: Vec<FinalStacks>) -> bool {
         let mut archives = Vec::new();
         let mut checkpoints = Vec::new();
-        let room = *self.store.stack_room.lock();
         let may_archive = self.replicas.are_all_upgraded();
-        if room == StackRoom::Exhausted && !may_archive {
-            // Drop the profiles. They could be stored only as checkpoints, and those would pile up
-            // while no archive can be written to replace them.
+        if !may_archive && self.store.are_checkpoints_full.load(Ordering::Relaxed) {
+            // Drop the profiles. During an upgrade they can be stored only as checkpoints, which
+            // do not expire.
             return true;
         }
         for FinalStacks { attempt, profile, is_only_node } in finals {
-            // The run's length is unknown here, so it is taken as zero. If room is scarce and the
-            // profile then does not fit, it is stored as a checkpoint, and the archiving task
-            // decides with the real length.
-            let fits = room.admits(profile.len(), 0.0);
-            if is_only_node && may_archive && (fits || room == StackRoom::Exhausted) {
-                let start = match fits {
-                    true => StackArchive { profile, notes: Vec::new(), is_merged: false },
-                    false => StackArchive::without_room(),
-                };
+            if is_only_node && may_archive {
+                let start = StackArchive { profile, notes: Vec::new(), is_merged: false };
                 let piece = FirstPiece { start, rest: Vec::new() };
                 archives.push(first_piece(attempt, archive_rank([true]), &piece));
             } else {

@@ -124,6 +124,14 @@ impl Repairer {
         Some((validity.0, lag))
     }
 
+    /// Whether this process has read the journal of each reachable peer to its end.
+    pub(crate) fn has_read_journals(&self) -> bool {
+        let peers = self.mesh.reachable();
+        let rounds = self.rounds.lock();
+        let is_alone = peers.is_empty() && self.mesh.has_peers();
+        !is_alone && peers.into_iter().all(|peer| rounds.contains_key(&(RepairKind::Journal, peer)))
+    }
+
     /// The peers with which a round has completed since this collector last lost data.
     pub(crate) async fn compared_with(&self) -> Result<BTreeSet<Name>> {
         let settings = self.mesh.settings();

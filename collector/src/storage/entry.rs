@@ -42,6 +42,16 @@ pub(crate) enum BlobKind {
     StacksPiece(RandomId),
 }
 
+impl BlobKind {
+    pub(crate) fn is_stacks(&self) -> bool {
+        matches!(self, Self::Stacks(_) | Self::StacksPiece(_))
+    }
+}
+
+/// The rank of the small blob that replaces an expired one. Nothing outranks it, so repair spreads
+/// the expiry, and cannot bring the old blob back.
+pub(crate) const EXPIRED_RANK: u64 = u64::MAX;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct JobBlob {
     pub(crate) job: JobId,

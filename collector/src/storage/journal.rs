@@ -1,5 +1,5 @@
 //! The journal: job records, job blobs, alerts and the admins' log, which every collector keeps
-//! permanently. The catalog is only an index of it.
+//! permanently, except that stack archives can expire. The catalog is only an index of it.
 //!
 //! An entry is appended only if it outranks the stored one, so collectors can replicate each
 //! other's journals indefinitely without echoing entries back.
@@ -18,14 +18,18 @@ use super::catalog::Catalog;
 use super::disk_guard::DiskGuard;
 use super::entry::{BlobKind, JobBlob, JournalEntry};
 use super::job_index::JobIndex;
-use super::log::{Gap, Log, LogPosition, Page, RecordLocation};
+use super::log::{Gap, Log, LogPosition, Page, RecordLocation, Unreadable};
 use super::unmeasured::UnmeasuredJobs;
 use crate::error::Result;
 
 const REWRITE_BATCH: usize = 256;
+/// A file is compacted once replaced stacks take at least its size divided by this.
+const COMPACTION_DIVISOR: u64 = 4;
 
 pub(crate) struct Journal {
     log: Mutex<Log>,
+    /// Held while entries are copied to new files, so that only one task does so at a time.
+    copying: Mutex<()>,
     files: NumberedFiles,
     catalog: Catalog,
     pub(crate) job_index: JobIndex,
@@ -47,7 +51,7 @@ impl Journal {
                 page.gaps.iter().try_for_each(|gap| catalog.record_journal_gap(gap.at))?;
                 catalog.invalidate_bookmarks()?;
             }
-            catalog.index_journal(&catalog.newer_entries(page.entries)?, page.next)
+            catalog.index_journal(&catalog.replayed_entries(page.entries)?, page.next)
         })?;
         if catalog.journal_start()?.is_none() {
             catalog.set_journal_start(log.reader().files.list()?.first().copied().unwrap_or(0))?;
@@ -56,6 +60,7 @@ impl Journal {
         let job_index = JobIndex::new(catalog.clone());
         Ok(Self {
             log: Mutex::new(log),
+            copying: Mutex::default(),
             files,
             catalog,
             job_index,
@@ -130,8 +135,16 @@ impl Journal {
     pub(crate) fn blobs(&self, job: JobId, kinds: &[BlobKind]) -> Result<Vec<JobBlob>> {
         let mut blobs = Vec::new();
         for kind in kinds {
-            if let Some(location) = self.catalog.blob_location(job, kind)? {
-                blobs.extend(self.blob_at(&location)?);
+            let mut tried = None;
+            // Compaction may move the blob between the look-up and the read.
+            while let Some(location) =
+                self.catalog.blob_location(job, kind)?.filter(|at| tried.as_ref() != Some(at))
+            {
+                if let Some(blob) = self.blob_at(&location)? {
+                    blobs.push(blob);
+                    break;
+                }
+                tried = Some(location);
             }
         }
         Ok(blobs)
@@ -175,6 +188,7 @@ impl Journal {
     /// Copies everything in the catalog into new files, and retires the old ones. The log is locked
     /// for one batch at a time, so new entries can be merged meanwhile.
     fn rewrite(&self) -> Result<()> {
+        let _copying = self.copying.lock();
         self.catalog.invalidate_bookmarks()?;
         let first_new = {
             let mut log = self.log.lock();
@@ -205,6 +219,47 @@ impl Journal {
             self.retire(file)?;
         }
         Ok(())
+    }
+
+    /// Frees the space of expired stacks, in the files of which they take a good part.
+    pub(crate) fn compact(&self) -> Result<()> {
+        let Some(_copying) = self.copying.try_lock() else { return Ok(()) };
+        for (file, replaced_bytes) in self.catalog.replaced_bytes()? {
+            let size = fs::metadata(self.files.path(file)).map_or(0, |found| found.len());
+            if replaced_bytes * COMPACTION_DIVISOR >= size {
+                if size > 0 {
+                    self.compact_file(file)?;
+                }
+                self.catalog.clear_replaced_bytes(file)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies a file's current entries to the end of the journal, and empties the file. A peer that
+    /// has not read them yet finds them there. The empty file stays, to show that none is missing.
+    fn compact_file(&self, file: u64) -> Result<()> {
+        {
+            let mut log = self.log.lock();
+            if log.end().file == file {
+                log.rotate();
+            }
+        }
+        let mut from = LogPosition { file, offset: 0 };
+        while from.file == file
+            && let Some(page) = self.page(from)?
+        {
+            for Gap { at, cause } in &page.gaps {
+                // Only a write that a crash cut short may be discarded. Damage is left to the scrub.
+                if !(matches!(cause, Unreadable::Tail) && self.catalog.has_journal_gap(*at)?) {
+                    return Ok(());
+                }
+            }
+            self.append_again(page.entries.into_iter().map(|(entry, _)| entry).collect())?;
+            from = page.next;
+        }
+        // The file is replaced and not truncated, so that a reader sees all of it or none.
+        Ok(disk::replace(&self.files.path(file), &[])?)
     }
 
     /// Re-appends entries read from the catalog, skipping any that a newer entry has replaced

@@ -24,7 +24,6 @@ pub(crate) mod remote_write_queue;
 pub(crate) mod samples;
 pub(crate) mod segment;
 mod segment_set;
-pub(crate) mod stack_room;
 pub(crate) mod store;
 pub(crate) mod unmeasured;
 pub(crate) mod watermarks;

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use anthill_protocol::config::settings::AdminAction;
@@ -11,7 +11,6 @@ use anthill_protocol::encoding::disk;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::{AttemptId, JobId};
 use anthill_transport::blocking::run_blocking;
-use parking_lot::Mutex;
 
 use super::cache_files::CacheFiles;
 use super::catalog::Catalog;
@@ -22,7 +21,6 @@ use super::journal::Journal;
 use super::latest::LatestSamples;
 use super::remote_write_queue::RemoteWriteQueues;
 use super::samples::SampleStore;
-use super::stack_room::StackRoom;
 use super::watermarks::RetentionWatermarks;
 use crate::error::Result;
 
@@ -37,8 +35,10 @@ pub struct Store {
     pub(crate) checkpoints: Checkpoints,
     pub(crate) partial_summaries: CacheFiles,
     pub(crate) premerged_stacks: CacheFiles,
-    /// How much room there is for stack archives, as of the last pass that expired samples.
-    pub(crate) stack_room: Mutex<StackRoom>,
+    /// Whether the checkpoints alone fill the room for stacks, as of the last pass of expiry.
+    pub(crate) are_checkpoints_full: AtomicBool,
+    /// The stacks cannot be over their limit until the journal is larger than this.
+    pub(crate) count_stacks_at_bytes: AtomicU64,
     have_all_stored_stacks: AtomicBool,
     pub(crate) latest: LatestSamples,
     pub(crate) remote_write_queues: RemoteWriteQueues,
@@ -60,7 +60,8 @@ impl Store {
             checkpoints: Checkpoints::open(dir.join("checkpoints"), disk_guard.clone())?,
             partial_summaries: CacheFiles::open(dir.join("summaries"))?,
             premerged_stacks: CacheFiles::open(dir.join("premerged"))?,
-            stack_room: Mutex::default(),
+            are_checkpoints_full: AtomicBool::default(),
+            count_stacks_at_bytes: AtomicU64::default(),
             have_all_stored_stacks: dir.join(ALL_STORE_STACKS).exists().into(),
             latest: LatestSamples::default(),
             remote_write_queues: RemoteWriteQueues::default(),

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anthill_protocol::api::stacks::{StackReport, StackSelection};
+use anthill_protocol::api::stacks::{STACKS_EXPIRED, StackReport, StackSelection};
 use anthill_protocol::job::Outcome;
 use anthill_protocol::job::stacks::{
     Activity, CodeKind, Frame, FrameKind, NodeSnapshot, SnapshotTrigger, ThreadStack,
@@ -13,7 +13,7 @@ use bytes::Bytes;
 use super::profiles::{input, job_lasting};
 use super::*;
 use crate::records::stack_profiles::{PIECE_BYTES, StackArchive};
-use crate::storage::stack_room::StackRoom;
+use crate::storage::log::LogPosition;
 
 const DAY_MS: i64 = 86_400_000;
 
@@ -341,43 +341,120 @@ fn a_snapshot_is_of_now_while_a_job_runs_and_the_last_kept_one_afterwards() {
     }
 }
 
-#[test]
-fn stacks_for_which_there_is_no_room_leave_only_a_note() {
-    let mut rng = fastrand::Rng::with_seed(1);
-    let mut name = || String::from_iter((0..100).map(|_| rng.alphanumeric()));
-    let large = encoded(0, &Vec::from_iter((0..1000).map(|_| name())), 1.0, &[]);
-    for (room, profile, seconds, is_kept) in [
-        (StackRoom::Ample, &large, 1.0, true),
-        (StackRoom::Scarce, &solving(0, 1.0), 1.0, true),
-        (StackRoom::Scarce, &large, 1.0, false),
-        (StackRoom::Scarce, &large, 10_000.0, true),
-        (StackRoom::Exhausted, &solving(0, 1.0), 10_000.0, false),
-    ] {
-        let collector = LoneCollector::new();
-        *collector.history.store.stack_room.lock() = room;
-        let job = JobRecord { ended_at: at(seconds), ..ended(&[true]) };
-        collector.final_stacks(&job, 0, profile.clone());
-        collector.record(vec![job.clone()]);
-        collector.archive();
-        assert_eq!(collector.files("checkpoints"), 0);
-        let (cpu_seconds, notes) = collector.stacks_of(&job);
-        assert_eq!(
-            (cpu_seconds > 0.0, notes.contains("were not kept")),
-            (is_kept, !is_kept),
-            "{room:?}"
-        );
+impl LoneCollector {
+    fn journal_bytes(&self) -> u64 {
+        let files = fs::read_dir(self.dir.path().join("journal")).unwrap();
+        files.map(|file| file.unwrap().metadata().unwrap().len()).sum()
+    }
+
+    /// Copies a peer's journal as repair does, from `cursor` on.
+    fn pull_journal(&self, peer: &Self, cursor: &mut LogPosition) {
+        while let Some(page) = peer.history.store.journal.page(*cursor).unwrap() {
+            let entries = page.entries.into_iter().map(|(entry, _)| entry).collect();
+            self.history.store.journal.merge(entries).unwrap();
+            *cursor = page.next;
+        }
+    }
+
+    /// Records a finished job of the given user, with stacks of about 15 KB.
+    fn run_job(&self, number: u64, user: &str) -> JobRecord {
+        let mut rng = fastrand::Rng::with_seed(number);
+        let mut name = || String::from_iter((0..200).map(|_| rng.alphanumeric()));
+        let names = Vec::from_iter((0..100).map(|_| name()));
+        let user = User { name: user.into(), uid: 1000 };
+        let job = JobRecord { id: JobId::new(number), user, ..ended(&[true]) };
+        self.final_stacks(&job, 0, encoded(0, &names, 1.0, &[]));
+        self.record(vec![job.clone()]);
+        job
+    }
+
+    fn jobs_with_stacks(&self, jobs: &[JobRecord]) -> Vec<u64> {
+        let has_stacks = |job: &&JobRecord| {
+            assert_eq!(self.history.store.job(job.id).unwrap().as_ref(), Some(*job));
+            let (seconds, notes) = self.stacks_of(job);
+            assert_eq!(notes, if seconds > 0.0 { "" } else { STACKS_EXPIRED });
+            seconds > 0.0
+        };
+        jobs.iter().filter(has_stacks).map(|job| job.id.number()).collect()
     }
 }
 
 #[test]
-fn the_journal_counts_against_the_room_for_stacks() {
+fn past_an_eighth_of_the_budget_stacks_expire_on_every_collector_and_their_space_is_freed() {
     let collector = LoneCollector::new();
-    collector.record(vec![ended(&[true])]);
+    let peer = LoneCollector::new();
     let store = &collector.history.store;
-    for (budget, room) in [(100, StackRoom::Exhausted), (u64::MAX, StackRoom::Ample)] {
-        store.expire([0, 0], budget).unwrap();
-        assert_eq!(*store.stack_room.lock(), room);
+    let mut jobs = Vec::from_iter(
+        (1..=8)
+            .map(|number| collector.run_job(number, if number <= 2 { "light" } else { "heavy" })),
+    );
+    let mut cursors = [LogPosition::default(); 2];
+    peer.pull_journal(&collector, &mut cursors[0]);
+    let stale = collector.copy(&["journal"]);
+    let full_bytes = collector.journal_bytes();
+    let stack_bytes: u64 = store.catalog.stack_blobs().unwrap().iter().map(|it| it.bytes).sum();
+    for (collector, budget, may_choose) in [(&stale, 8 * stack_bytes, true), (&collector, 0, false)]
+    {
+        collector.history.store.expire_stacks(budget, may_choose).unwrap();
+        assert_eq!(collector.jobs_with_stacks(&jobs).len(), 8);
     }
+
+    store.expire_stacks(5 * stack_bytes, true).unwrap();
+    for _ in 0..2 {
+        let before = [&collector, &peer].map(LoneCollector::journal_bytes);
+        peer.pull_journal(&collector, &mut cursors[0]);
+        peer.history.store.expire_stacks(u64::MAX, true).unwrap();
+        collector.pull_journal(&peer, &mut cursors[1]);
+        collector.pull_journal(&stale, &mut LogPosition::default());
+        assert_eq!(collector.journal_bytes(), before[0], "nothing comes back");
+    }
+    for one in [&collector, &peer, &collector.copy(&["journal"])] {
+        assert_eq!(one.jobs_with_stacks(&jobs), [1, 2, 7, 8]);
+        assert!(one.journal_bytes() < full_bytes * 2 / 3);
+        let loss_token = one.history.store.catalog.loss_token().unwrap();
+        one.history.store.journal.scrub(LogPosition::default()).unwrap();
+        assert_eq!(one.history.store.catalog.loss_token().unwrap(), loss_token);
+    }
+
+    jobs.extend((9..=10).map(|number| collector.run_job(number, "heavy")));
+    store.expire_stacks(5 * stack_bytes, true).unwrap();
+    assert_eq!(collector.jobs_with_stacks(&jobs), [1, 2, 9, 10]);
+
+    let profiles = &collector.history.profiles;
+    let described = profiles.describe(collector.input_with_stacks(&jobs[2]));
+    assert!(collector.runtime.block_on(described).unwrap().analysis.unwrap().have_stacks_expired);
+    let snapshot = collector.runtime.block_on(profiles.stacks.last_snapshot(&jobs[2]));
+    assert!(matches!(snapshot, Err(StackError::Expired(_))));
+}
+
+#[test]
+fn a_journal_file_is_compacted_once_a_quarter_of_it_has_expired() {
+    for (jobs, is_compacted) in [(3, true), (4, false)] {
+        let collector = LoneCollector::new();
+        for number in 1..=jobs {
+            collector.run_job(number, "u1");
+        }
+        let kind = crate::storage::entry::BlobKind::Stacks(1);
+        let expired = crate::records::stack_profiles::expired_stacks(JobId::new(1), kind);
+        let before = collector.journal_bytes();
+        collector.history.store.journal.merge(vec![expired]).unwrap();
+        collector.history.store.journal.compact().unwrap();
+        assert_eq!(collector.journal_bytes() < before, is_compacted);
+    }
+}
+
+#[test]
+fn a_catalog_that_has_forgotten_a_compaction_finds_the_moved_stacks() {
+    let collector = LoneCollector::new();
+    let jobs = [1, 2].map(|number| collector.run_job(number, "u1"));
+    let LoneCollector { dir, history, runtime } = collector.copy(&["journal"]);
+    history.store.catalog.flush().unwrap();
+    drop((history, runtime));
+    collector.history.store.expire_stacks(0, true).unwrap();
+    for file in fs::read_dir(collector.dir.path().join("journal")).unwrap().flatten() {
+        fs::copy(file.path(), dir.path().join("journal").join(file.file_name())).unwrap();
+    }
+    assert_eq!(LoneCollector::open(dir).jobs_with_stacks(&jobs), [2]);
 }
 
 #[test]

@@ -3,11 +3,10 @@
 
 use anthill_protocol::AttemptId;
 use anthill_protocol::job::JobRecord;
-use jiff::Timestamp;
 
 use super::{StackProfiles, has_ended, has_sent_final, premerged, shares_of};
 use crate::error::Result;
-use crate::records::stack_profiles::{StackArchive, archive_rank};
+use crate::records::stack_profiles::archive_rank;
 
 /// How long archiving waits for a collector that is down, counted from the attempt's last
 /// checkpoint.
@@ -66,12 +65,7 @@ impl StackProfiles {
         if self.store.checkpoints.of_attempt(attempt) != headers {
             return Ok(false);
         }
-        let mut archive = self.merges.run(move || stacks.to_archive()).await;
-        let node_seconds =
-            job.elapsed_seconds(Timestamp::now()).unwrap_or(0.0) * headers.len() as f64;
-        if !self.store.stack_room.lock().admits(archive.profile.len(), node_seconds) {
-            archive = StackArchive::without_room();
-        }
+        let archive = self.merges.run(move || stacks.to_archive()).await;
         let rank = archive_rank(headers.iter().map(|header| header.version.is_final));
         self.records.store_stack_archive(attempt, rank, archive).await?;
         tracing::debug!(%attempt, nodes = headers.len(), "archived a job's stacks");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anthill_protocol::api::stacks::{
-    FileRow, FunctionRow, MpiCallRow, Snapshot, StackReport, StackSelection,
+    FileRow, FunctionRow, MpiCallRow, STACKS_EXPIRED, Snapshot, StackReport, StackSelection,
 };
 use anthill_protocol::api::view::Analysis;
 use anthill_protocol::ids::hosts;
@@ -40,6 +40,8 @@ pub enum StackError {
          `anthill profile {0}` shows where its time went"
     )]
     NoSnapshot(JobId),
+    #[error("the call stacks of job {0} have been deleted, to make room for newer jobs' stacks")]
+    Expired(JobId),
     #[error("no node of job {0} sent its stacks; the job may be starting or ending")]
     NoAnswer(JobId),
     #[error("a reservation has no call stacks; name a job that runs in it")]
@@ -131,6 +133,10 @@ fn with_implied_rank(job: &JobRecord, mut snapshot: Snapshot) -> Snapshot {
 }
 
 impl JobStacks {
+    pub(crate) fn have_expired(&self) -> bool {
+        self.notes == [STACKS_EXPIRED]
+    }
+
     /// The snapshots that were taken at a stall or a time-out, oldest first.
     fn kept_snapshots(&self) -> Vec<Snapshot> {
         let mut snapshots = self.profile.snapshots();
@@ -163,6 +169,7 @@ impl JobStacks {
     ) -> Result<StackReport, StackError> {
         let mut report = self.profile.report(&selection, timeline);
         match (selection.rank, &report.choices.ranks[..]) {
+            _ if self.have_expired() => {}
             // A job that started no ranks is shown as rank 0 on its page.
             (Some(0), []) => {
                 return self.report(job, StackSelection { rank: None, ..selection }, timeline);
@@ -236,6 +243,9 @@ impl StackProfiles {
             return Err(StackError::NotStarted(job.id));
         }
         let stacks = self.stored(job).await?;
+        if stacks.as_ref().is_some_and(|stacks| stacks.have_expired()) {
+            return Err(StackError::Expired(job.id));
+        }
         let last = self.reads.run(move || stacks?.kept_snapshots().pop()).await;
         last.map(|last| with_implied_rank(job, last)).ok_or(StackError::NoSnapshot(job.id))
     }

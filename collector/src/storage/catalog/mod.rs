@@ -5,6 +5,7 @@
 //! share one tree, which makes a batch atomic.
 
 mod alerts;
+pub(crate) mod stacks;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -220,6 +221,23 @@ impl Catalog {
         &self,
         entries: Vec<(JournalEntry, T)>,
     ) -> Result<Vec<(JournalEntry, T)>> {
+        self.best_entries(entries, false)
+    }
+
+    /// Like [`Self::newer_entries`], for entries that are read back from the journal. A blob of the
+    /// same rank is then a copy, whose original may have been freed.
+    pub(crate) fn replayed_entries<T>(
+        &self,
+        entries: Vec<(JournalEntry, T)>,
+    ) -> Result<Vec<(JournalEntry, T)>> {
+        self.best_entries(entries, true)
+    }
+
+    fn best_entries<T>(
+        &self,
+        entries: Vec<(JournalEntry, T)>,
+        takes_copies: bool,
+    ) -> Result<Vec<(JournalEntry, T)>> {
         let mut best = BTreeMap::<Vec<u8>, (JournalEntry, T)>::new();
         for (entry, with) in entries {
             let key = entry_key(&entry);
@@ -227,7 +245,8 @@ impl Catalog {
                 Some((known, _)) => Some(known.rank()),
                 None => self.stored_rank(&entry)?,
             };
-            if known < Some(entry.rank()) {
+            let is_copy = matches!(entry, JournalEntry::Blob(_)) && known == Some(entry.rank());
+            if known < Some(entry.rank()) || takes_copies && is_copy {
                 best.insert(key, (entry, with));
             }
         }
@@ -249,7 +268,10 @@ impl Catalog {
                 self.db.apply_batch(std::mem::take(&mut batch))?;
             }
             let value = match entry {
-                JournalEntry::Blob(blob) => codec::encode_compact(&(blob.rank, location)),
+                JournalEntry::Blob(blob) => {
+                    self.count_replaced(blob, location)?;
+                    codec::encode_compact(&(blob.rank, location))
+                }
                 _ => codec::encode(entry),
             };
             batch.insert(entry_key(entry), value);
@@ -291,15 +313,15 @@ impl Catalog {
         self.db.scan_prefix(prefix).values().map(|value| Ok(codec::decode(&value?)?))
     }
 
-    /// Reads any number of entries in bounded memory, by looking each one up afresh.
+    /// Reads any number of keys and values in bounded memory, by looking each one up afresh.
     ///
     /// sled's own iterator would leave 16,000 pages in memory, whatever the cache's capacity. The
     /// reason is that sled evicts from each of its 256 cache shards only on every 64th use of the
     /// shard, and the iterator uses each page only once.
-    fn scan_entries(
+    fn scan(
         &self,
         prefix: &'static [u8],
-    ) -> impl Iterator<Item = Result<JournalEntry>> + use<> {
+    ) -> impl Iterator<Item = Result<(sled::IVec, sled::IVec)>> + use<> {
         let db = self.db.clone();
         let mut last_key = Some(sled::IVec::from(prefix));
         std::iter::from_fn(move || {
@@ -307,9 +329,16 @@ impl Catalog {
                 Ok(next) => next.filter(|(key, _)| key.starts_with(prefix))?,
                 Err(error) => return Some(Err(error.into())),
             };
-            last_key = Some(key);
-            Some(codec::decode(&value).map_err(Into::into))
+            last_key = Some(key.clone());
+            Some(Ok((key, value)))
         })
+    }
+
+    fn scan_entries(
+        &self,
+        prefix: &'static [u8],
+    ) -> impl Iterator<Item = Result<JournalEntry>> + use<> {
+        self.scan(prefix).map(|pair| Ok(codec::decode(&pair?.1)?))
     }
 
     /// Every entry except job blobs.

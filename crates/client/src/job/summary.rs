@@ -1,6 +1,7 @@
 //! Summarises a job in a few lines, for `run` and `job`.
 
 use anthill_formats::export::stacks::labels;
+use anthill_protocol::api::stacks::STACKS_EXPIRED;
 use anthill_protocol::api::view::{Analysis, JobView};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobState;
@@ -174,6 +175,8 @@ fn usage(job: &JobView, functions: &[String]) -> Vec<Vec<String>> {
     rows.extend((!lost.is_empty()).then(|| row("Lost", lost.join(", "))));
     let caveat = job.analysis.as_ref().and_then(|analysis| analysis.incomplete.as_ref());
     rows.extend(caveat.map(|caveat| row("Note", caveat)));
+    let have_stacks_expired = job.analysis.as_ref().is_some_and(|it| it.have_stacks_expired);
+    rows.extend(have_stacks_expired.then(|| row("Note", STACKS_EXPIRED)));
     rows.extend(
         job.annotations()
             .map(|note| row("Alert", format!("{}, {}", local_time(note.at), note.label))),

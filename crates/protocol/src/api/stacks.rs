@@ -11,6 +11,10 @@ use crate::ids::Name;
 use crate::ids::schema::Rfc3339;
 use crate::job::stacks::{Activity, CodeKind, Frame, FrameKind, SnapshotTrigger, WallTime};
 
+/// The note on a job whose call stacks are no longer stored.
+pub const STACKS_EXPIRED: &str = "The job's call stacks have been deleted to make room for newer \
+    jobs' stacks, so the findings that need them are missing too.";
+
 /// Which time is counted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]

@@ -164,6 +164,9 @@ pub struct Analysis {
     /// Where the threads were at each stall and before a time-out, oldest first.
     #[serde(default)]
     pub snapshots: Vec<Snapshot>,
+    /// Whether the job had call stacks, which have been deleted to make room for newer ones.
+    #[serde(default)]
+    pub have_stacks_expired: bool,
     pub timeline: Vec<TimelineEvent>,
     pub findings: Vec<Finding>,
     /// Whether some of the job's I/O on GPFS or Lustre may be missing from its figures.
