@@ -214,6 +214,7 @@ fn rule_change(rule_change: &RuleChange) -> Checked {
             user_names(&partition.users)
         }
         RuleChange::Account(_, Some(account)) => user_names(&account.users),
+        RuleChange::Members(_, users) => user_names(users),
         RuleChange::Qos(_, Some(qos)) => {
             duration("max_time_seconds", qos.max_time_seconds)?;
             require(PRIORITIES.contains(&qos.priority.into()), InvalidValue::Priority)?;
