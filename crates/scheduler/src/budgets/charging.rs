@@ -6,7 +6,7 @@ use anthill_protocol::job::JobState;
 
 use super::rate;
 use crate::state::demand::{Amount, signed_bytes};
-use crate::state::ledger::{Charge, Ledger};
+use crate::state::ledger::{ClosedCharge, Ledger, OpenCharge};
 use crate::state::transition::Transition;
 use crate::state::{Job, Scheduler};
 
@@ -27,7 +27,7 @@ impl Job {
     /// Returns the time up to which the job is charged. The report of its end may come long after
     /// the end, if its node or the collectors were down. The charge therefore stops after the run
     /// time that the node measured, or failing that, at the time limit.
-    pub(super) fn charged_until_ms(&self, charge: &Charge, now_ms: i64) -> i64 {
+    pub(super) fn charged_until_ms(&self, charge: &OpenCharge, now_ms: i64) -> i64 {
         let measured = || {
             let outcome = self.record.shares.first()?.outcome.as_ref()?;
             let ran = outcome.ended_at.duration_since(outcome.started_at?);
@@ -75,23 +75,26 @@ impl Transition<'_> {
         let Some(ledger) = state.accounting.ledgers.get_mut(&account) else { return };
         let rate = rate(&ledger.budget, held);
         let limit_ends_at_ms = job.limit_ends_at_ms();
-        ledger.charges.insert(id, Charge { rate, since_ms, limit_ends_at_ms });
+        ledger.charges.insert(id, OpenCharge { rate, since_ms, limit_ends_at_ms });
     }
 
     /// Settles what the job has used. A job that is only being suspended keeps its entry, since the
     /// rest of its time is still committed.
-    pub(crate) fn close_charge(&mut self, id: JobId) {
+    pub(crate) fn close_charge(&mut self, id: JobId) -> Option<ClosedCharge> {
         let now_ms = self.stamp.at.as_millisecond();
         let state = &mut *self.state;
         let job = &state.jobs[&id];
         let account = &state.accounting.associations[job.association].account;
-        let Some(ledger) = state.accounting.ledgers.get_mut(account) else { return };
-        let Some(charge) = ledger.charges.remove(&id) else { return };
+        let ledger = state.accounting.ledgers.get_mut(account)?;
+        let charge = ledger.charges.remove(&id)?;
+        let until_ms = job.charged_until_ms(&charge, now_ms);
         let period = ledger.period(now_ms);
-        ledger.settle(&period, charge.due(&period, job.charged_until_ms(&charge, now_ms)));
+        ledger.settle(&period, charge.due(&period, until_ms));
         if !id.is_reservation() && !job.has_ended_everywhere() {
-            ledger.charges.insert(id, Charge { since_ms: None, ..charge });
+            ledger.charges.insert(id, OpenCharge { since_ms: None, ..charge });
         }
+        let from_ms = job.record.started_at?.as_millisecond() + job.record.suspended_ms;
+        Some(ClosedCharge { rate: charge.rate, from_ms, until_ms })
     }
 
     /// Brings the ledgers into line with the rules, after those have changed.

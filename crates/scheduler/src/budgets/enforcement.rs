@@ -1,6 +1,7 @@
 //! Keeps accounts within their budgets: checks starts and reservations as they are committed, and
 //! stops the jobs that have no time limit once the balance is gone.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use anthill_protocol::JobId;
@@ -27,7 +28,12 @@ impl Scheduler {
             let Some(job) = self.jobs.get(&start.job).filter(|job| job.is_waiting()) else {
                 return false;
             };
-            let requested = &job.record.resources;
+            let mut requested = Cow::Borrowed(&*job.record.resources);
+            let mut choices = job.record.resources.partitions.iter();
+            if let Some(choice) = choices.find(|one| start.partition.as_ref() == Some(&one.name)) {
+                requested.to_mut().settle_partition(choice);
+            }
+            let requested = &*requested;
             let demand = Demand::of(requested).with_cpus(start.cpus_per_task);
             let amounts = start.tasks.iter().filter_map(|(name, tasks)| {
                 Some(demand.amount(*tasks, self.nodes.get(name)?.inventory.offered_cpus))

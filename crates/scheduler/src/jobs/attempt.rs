@@ -431,8 +431,9 @@ impl Transition<'_> {
     fn end_attempt(&mut self, id: JobId) {
         self.set_deadline(id, None);
         self.end_suspension(id);
+        let budget_charge = self.close_charge(id);
         self.charge(id, -1);
-        self.note_overcharge(id);
+        self.note_overcharge(id, budget_charge);
         self.count_running(id, -1);
         self.record_use_in_reservation(id);
         let may_rerun = self.may_rerun(id);

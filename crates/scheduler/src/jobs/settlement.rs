@@ -12,6 +12,7 @@ use anthill_protocol::job::LOST_IN_RECOVERY;
 
 use crate::state::Scheduler;
 use crate::state::charge::{Charge, EndedAttempt, Settlement};
+use crate::state::ledger::ClosedCharge;
 use crate::state::transition::Transition;
 
 /// A reported end is corrected only if it was committed later than this. Every attempt takes a
@@ -37,7 +38,7 @@ impl Scheduler {
 
 impl Transition<'_> {
     /// Looks at the attempt that has just ended on all its nodes, and has been charged until now.
-    pub(crate) fn note_overcharge(&mut self, id: JobId) {
+    pub(crate) fn note_overcharge(&mut self, id: JobId, budget: Option<ClosedCharge>) {
         let job = &self.state.jobs[&id];
         let record = &job.record;
         // A job in a reservation is not charged, since the reservation is.
@@ -48,12 +49,11 @@ impl Transition<'_> {
         let Some((start, first)) = record.started_at.zip(first) else { return };
         let started_at_ms = start.as_millisecond();
         let held_ms = (self.stamp.at.as_millisecond() - started_at_ms - record.suspended_ms).max(0);
-        let memory = record.shares.iter().filter_map(|share| share.memory_bytes);
         let mut charge = Charge {
             association: job.association,
             cpus: job.held_cpus(),
-            gpus: job.held_gpus(),
-            memory_bytes: memory.fold(0, u64::saturating_add),
+            // A budget is charged a reported attempt's measured length in the first place.
+            budget: budget.filter(|_| first.started_at.is_none()),
             started_at_ms,
             charged_ms: held_ms,
             held_ms,
@@ -97,6 +97,11 @@ impl Transition<'_> {
         let ends_ms = [charge.charged_ms, ran_ms].map(|ms| charge.started_at_ms + ms);
         let half_life = self.state.rules.policy.half_life_seconds;
         self.state.accounting.move_end(charge, ends_ms, self.stamp.at, half_life);
+        let accounting = &mut self.state.accounting;
+        let account = &accounting.associations[charge.association].account;
+        if let Some((ledger, closed)) = accounting.ledgers.get_mut(account).zip(charge.budget) {
+            ledger.recharge(&closed, [charge.charged_ms, ran_ms], self.stamp.at.as_millisecond());
+        }
         charge.charged_ms = ran_ms;
     }
 }

@@ -6,6 +6,7 @@ use anthill_protocol::JobId;
 use serde::{Deserialize, Serialize};
 
 use super::accounting::AssociationId;
+use super::ledger::ClosedCharge;
 
 /// A job, and an attempt's index in `JobRecord::all_attempts`.
 pub type EndedAttempt = (JobId, usize);
@@ -16,8 +17,9 @@ pub(crate) type UnsettledCharges = BTreeMap<EndedAttempt, Charge>;
 pub(crate) struct Charge {
     pub(crate) association: AssociationId,
     pub(crate) cpus: u64,
-    pub(crate) gpus: u64,
-    pub(crate) memory_bytes: u64,
+    /// What a lost attempt cost its account's budget, if that has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) budget: Option<ClosedCharge>,
     pub(crate) started_at_ms: i64,
     /// The length that the attempt is charged for now, without its suspensions.
     pub(crate) charged_ms: i64,

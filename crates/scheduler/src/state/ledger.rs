@@ -53,7 +53,7 @@ pub(crate) fn seconds_between(from_ms: i64, until_ms: i64) -> f64 {
 
 /// The charge for a job or reservation that has begun and not ended.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Charge {
+pub(crate) struct OpenCharge {
     /// The CPUs that the job counts as, with the weights of its GPUs and memory.
     pub(crate) rate: f64,
     /// The start of the time that has not been added to the ledger yet. `None` while the job is
@@ -64,12 +64,21 @@ pub(crate) struct Charge {
     pub(crate) limit_ends_at_ms: i64,
 }
 
-impl Charge {
+impl OpenCharge {
     /// Returns the CPU-seconds that are due for the part of the period before `until_ms`.
     pub(crate) fn due(&self, period: &Range<i64>, until_ms: i64) -> f64 {
         let seconds = |since_ms: i64| seconds_between(since_ms.max(period.start), until_ms);
         self.rate * self.since_ms.map_or(0.0, seconds)
     }
+}
+
+/// What a budget was charged for an attempt, which is kept while a lost attempt's end is in doubt.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ClosedCharge {
+    pub(crate) rate: f64,
+    /// The attempt's start, moved later by the length of its suspensions.
+    pub(crate) from_ms: i64,
+    pub(crate) until_ms: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -80,7 +89,7 @@ pub(crate) struct Ledger {
     /// The start of the period to which `settled_cpu_seconds` belongs.
     period_start_ms: i64,
     settled_cpu_seconds: f64,
-    pub(crate) charges: BTreeMap<JobId, Charge>,
+    pub(crate) charges: BTreeMap<JobId, OpenCharge>,
 }
 
 impl Ledger {
@@ -108,6 +117,17 @@ impl Ledger {
     pub(crate) fn settle(&mut self, period: &Range<i64>, cpu_seconds: f64) {
         self.settled_cpu_seconds = (self.settled(period) + cpu_seconds).max(0.0);
         self.period_start_ms = period.start;
+    }
+
+    /// Changes the run time of an attempt from the first length to the second. Only the part that
+    /// was charged to the current period is corrected.
+    pub(crate) fn recharge(&mut self, charge: &ClosedCharge, lengths_ms: [i64; 2], now_ms: i64) {
+        let period = self.period(now_ms);
+        let counted_from_ms = period.start.max(self.created_at_ms);
+        let [old, new] = lengths_ms.map(|ms| {
+            charge.rate * seconds_between(counted_from_ms, charge.until_ms.min(charge.from_ms + ms))
+        });
+        self.settle(&period, new - old);
     }
 }
 

@@ -2,6 +2,7 @@
 
 use anthill_protocol::config::budget::{Budget, BudgetPeriod, BudgetView};
 use anthill_protocol::config::rules::Account;
+use anthill_protocol::rpc::request::DrainState;
 
 use super::*;
 
@@ -179,6 +180,26 @@ fn an_end_that_is_reported_late_is_charged_as_measured_or_else_up_to_the_time_li
     cluster.report_end(&cluster.record(measured).nodes()[0], measured, outcome);
     cluster.end_as(lost, JobState::NodeFail);
     assert_eq!(cluster.budget_hours(), [3.0, 0.0, 97.0]);
+}
+
+#[test]
+fn a_lost_job_is_charged_in_the_end_for_what_history_shows() {
+    let mut cluster = TestCluster::with_budget(daily(100.0));
+    cluster.apply(Event::Settle(Vec::new())).unwrap();
+    cluster.second = 20 * HOUR;
+    let lost = cluster.submit(timed(2, 10));
+    cluster.schedule();
+    cluster.second = 40 * HOUR;
+    let node = cluster.record(lost).nodes().remove(0);
+    let down = DrainState { is_down: true, reason: String::new() };
+    cluster.apply(Event::SetDrainState(node, Some(down))).unwrap();
+    assert_eq!(cluster.budget_hours()[0], 12.0);
+    for (ran_hours, spent) in [(1, 0.0), (5, 2.0), (5, 2.0), (15, 12.0)] {
+        let ran_ms = ran_hours * 3_600_000;
+        let settlement = Settlement { attempt: (lost, 0), ran_ms, is_final: false };
+        cluster.apply(Event::Settle(vec![settlement])).unwrap();
+        assert_eq!(cluster.budget_hours()[0], spent, "after {ran_hours} hours");
+    }
 }
 
 #[test]
