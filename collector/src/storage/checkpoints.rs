@@ -1,7 +1,7 @@
 //! Checkpoints: the latest stack profile that each node has sent for an attempt.
 //!
-//! A profile is cumulative, so each checkpoint replaces the one before it. The journal never frees
-//! a replaced entry, so checkpoints are files of their own until the attempt's stacks are archived.
+//! A profile is cumulative, so each checkpoint replaces the one before it. The journal is slow to
+//! free a replaced entry, so checkpoints are files of their own until the stacks are archived.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
