@@ -85,7 +85,7 @@ mod tests {
                 user: String::new(),
                 account: String::new(),
                 partition: String::new(),
-                qos: String::new(),
+                qos: None,
                 tier: 0,
                 is_overdue,
                 waited_seconds: 5.0,

@@ -44,7 +44,7 @@ pub struct JobPriority {
     pub user: String,
     pub account: String,
     pub partition: String,
-    pub qos: String,
+    pub qos: Option<String>,
     /// Jobs of a higher tier go first. A job in a reservation has the highest tier.
     pub tier: i32,
     /// Within a tier, overdue jobs go first, in the order in which they became eligible.

@@ -12,6 +12,7 @@ pub(crate) mod pass;
 pub(crate) mod pending_reasons;
 mod preemption;
 mod priority;
+mod priority_list;
 mod qos;
 mod time_sharing;
 mod top;

@@ -8,10 +8,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anthill_protocol::JobId;
+use anthill_protocol::api::priority::PriorityTerms;
 use anthill_protocol::config::qos::Qos;
 use anthill_protocol::config::rules::{Algorithm, HeldResources, Limits, Partition};
 use anthill_protocol::job::JobState;
 use anthill_protocol::job::choices::PartitionChoice;
+use anthill_protocol::job::resources::Resources;
 use jiff::Timestamp;
 
 use super::top::put_top_jobs_first;
@@ -230,7 +232,56 @@ enum PriorityClass {
     Ordinary,
 }
 
+/// What decides a waiting job's place within its tier.
+pub(super) struct Standing {
+    since_ms: i64,
+    pub(super) waited_seconds: f64,
+    is_overdue: bool,
+    /// Whether being overdue puts the job ahead of those that are not.
+    pub(super) goes_first: bool,
+    pub(super) terms: PriorityTerms,
+}
+
+/// Returns a job's tier in a partition. A job in a reservation goes before all others.
+pub(super) fn tier_of(requested: &Resources, partition: &Partition) -> i32 {
+    if requested.reservation.is_some() { i32::MAX } else { partition.tier.min(i32::MAX - 1) }
+}
+
 impl Scheduler {
+    /// Computes the standing of a job that became eligible to start at `queued_at_ms`.
+    #[inline]
+    pub(super) fn standing(
+        &self,
+        job: &Job,
+        queued_at_ms: i64,
+        owners: &ActiveOwners,
+        now_ms: i64,
+    ) -> Option<Standing> {
+        let policy = &self.rules.policy;
+        let requested = &job.record.resources;
+        let owner = owners.by_association[job.association]?;
+        let since_ms = queued_at_ms.max(requested.not_before.map_or(0, Timestamp::as_millisecond));
+        let waited_seconds = (now_ms - since_ms) as f64 / 1000.0;
+        let is_overdue = waited_seconds >= policy.overdue_seconds as f64;
+        let is_by_priority = policy.algorithm == Algorithm::Default;
+        let mut terms = PriorityTerms {
+            requested: requested.priority.into(),
+            qos: self.rules.qos.get(&requested.qos).map_or(0.0, |qos| qos.priority.into()),
+            ..PriorityTerms::default()
+        };
+        if is_by_priority {
+            let seconds = requested.longest_time_seconds().unwrap_or(ASSUMED_TIME_LIMIT_SECONDS);
+            let size = Demand::of(requested).min_cpus().max(1) as f64 * seconds.max(1) as f64;
+            terms.age = waited_seconds / policy.ageing_seconds as f64;
+            terms.size = -policy.size_weight * size.log2();
+            terms.fair_share = -policy.fair_share_weight * owner.overuse_log2;
+        }
+        // An overdue job does not go first while its user holds half the cluster. Otherwise a user
+        // who flooded the queue would get the whole cluster once those jobs had waited long enough.
+        let goes_first = is_by_priority && is_overdue && !owner.holds_half_of_cluster;
+        Some(Standing { since_ms, waited_seconds, is_overdue, goes_first, terms })
+    }
+
     /// Returns when a job was last submitted, started or ended. Fair share is computed as of that
     /// time, so the queue's order cannot change between events and a forecast need not simulate
     /// every second.
@@ -246,7 +297,6 @@ impl Scheduler {
         owners: &ActiveOwners,
         now_ms: i64,
     ) -> impl Iterator<Item = QueueEntry<'_>> + use<'_> {
-        let policy = &self.rules.policy;
         let has_bookings = self.nodes.values().any(|node| !node.bookings.is_empty());
         let partitions: Vec<(&String, &Partition)> = self.rules.partitions.iter().collect();
         let mut entries = Vec::with_capacity(self.jobs.len());
@@ -257,31 +307,17 @@ impl Scheduler {
             let Some(since_ms) = job.queued_at_ms.or(is_suspended.then_some(0)) else { continue };
             has_top_jobs |= job.top > 0;
             let requested = &job.record.resources;
-            let Some(owner) = owners.by_association[job.association] else { continue };
+            let Some(standing) = self.standing(job, since_ms, owners, now_ms) else { continue };
+            let Standing { since_ms, is_overdue, .. } = standing;
             let qos = self.rules.qos.get(&requested.qos);
-            let points = requested.priority.saturating_add(qos.map_or(0, |qos| qos.priority));
             let demand = Demand::of(requested);
             let reservation = requested.reservation;
-            let since_ms = since_ms.max(requested.not_before.map_or(0, Timestamp::as_millisecond));
-            let waited = (now_ms - since_ms) as f64 / 1000.0;
-            let is_overdue = waited >= policy.overdue_seconds as f64;
             let (class, rank) = if is_suspended {
                 (PriorityClass::Suspended, 0)
-            } else if policy.algorithm != Algorithm::Default {
-                (PriorityClass::Ordinary, -i64::from(points))
-            // A job does not count as overdue while its user holds half the cluster. Otherwise a
-            // user who flooded the queue would get the whole cluster once those jobs had waited
-            // long enough.
-            } else if is_overdue && !owner.holds_half_of_cluster {
+            } else if standing.goes_first {
                 (PriorityClass::Overdue, since_ms)
             } else {
-                let seconds =
-                    requested.longest_time_seconds().unwrap_or(ASSUMED_TIME_LIMIT_SECONDS);
-                let size = demand.min_cpus().max(1) as f64 * seconds.max(1) as f64;
-                let priority = f64::from(points) + waited / policy.ageing_seconds as f64
-                    - policy.size_weight * size.log2()
-                    - policy.fair_share_weight * owner.overuse_log2;
-                (PriorityClass::Ordinary, (-priority * 1e9) as i64)
+                (PriorityClass::Ordinary, (-standing.terms.sum() * 1e9) as i64)
             };
             let is_unconstrained = requested.not_on.is_empty()
                 && requested.on.is_empty()
@@ -300,8 +336,7 @@ impl Scheduler {
                     continue;
                 };
                 let rules = partitions[partition].1;
-                let tier =
-                    if reservation.is_some() { i32::MAX } else { rules.tier.min(i32::MAX - 1) };
+                let tier = tier_of(requested, rules);
                 keys.push((Reverse(tier), class, rank, entries.len()));
                 let time_seconds = requested.time_seconds.or(choice.and_then(|it| it.time_seconds));
                 let until_ms = end_time_ms(now_ms, time_seconds);
