@@ -19,6 +19,7 @@ use anthill_client::job::options::{
 use anthill_client::lifecycle::options::Up;
 use anthill_client::terminal::output::{Format, note};
 use anthill_protocol::job::resources::Signal;
+use anthill_protocol::job::steps::JobOrStep;
 use anthill_protocol::units::{self, UnitError};
 use anthill_protocol::{JobId, Name};
 use clap::error::ErrorKind;
@@ -119,8 +120,11 @@ pub(crate) enum UserCommand {
         #[command(flatten)]
         step: StepOptions,
     },
-    /// Allocate a job, and open a shell on its first node
+    /// Allocate a job and open a shell on its first node, or open one in a running job
     Shell {
+        /// Enter this running job of yours; --on chooses one of its nodes
+        #[arg(long = "job", value_name = "ID")]
+        running_job: Option<JobId>,
         /// What to run in the terminal [default: $SHELL]
         #[arg(trailing_var_arg = true)]
         command: Vec<OsString>,
@@ -146,10 +150,11 @@ pub(crate) enum UserCommand {
         #[arg(required = true, value_name = "ID")]
         jobs: Vec<JobId>,
     },
-    /// Stop jobs, or take them off the queue
+    /// Stop jobs or steps, or take jobs off the queue
     Cancel {
+        /// A job such as 12, or a step such as 12.3
         #[arg(required = true, value_name = "ID")]
-        jobs: Vec<JobId>,
+        jobs: Vec<JobOrStep>,
     },
     /// Keep waiting jobs from starting
     Hold {
@@ -184,8 +189,9 @@ pub(crate) enum UserCommand {
         /// The signal, such as USR1; with the prefix B:, it always goes to the script
         #[arg(value_parser = options::parse_signal)]
         signal: Signal,
+        /// A job such as 12, or one step such as 12.3
         #[arg(required = true, value_name = "ID")]
-        jobs: Vec<JobId>,
+        jobs: Vec<JobOrStep>,
     },
     /// Print a job's output
     Logs {

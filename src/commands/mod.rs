@@ -24,6 +24,7 @@ mod sharing;
 pub(crate) mod simulate;
 mod stacks;
 mod status;
+mod steps;
 mod submit;
 mod top;
 mod update;
@@ -35,7 +36,7 @@ use std::process::ExitCode;
 use anthill_client::client::Client;
 use anthill_client::job::options::StepOptions;
 use anthill_client::job::submit::user_shell;
-use anthill_client::job::{foreground, step};
+use anthill_client::job::{enter, foreground, step};
 use anthill_client::lifecycle::lease::lease_existing_cluster;
 use anthill_client::terminal::output::Format;
 use anthill_protocol::Name;
@@ -150,9 +151,12 @@ pub(crate) async fn run(
         Run { options, step, command } => {
             return foreground::run(client, options, step, command, step::StepRole::Tasks).await;
         }
-        Shell { mut options, mut command } => {
-            reservations::fill_reservation(client, &mut options).await?;
+        Shell { running_job, mut options, mut command } => {
             command.extend(command.is_empty().then(user_shell));
+            if let Some(id) = running_job {
+                return enter::shell(client, id, options, command).await;
+            }
+            reservations::fill_reservation(client, &mut options).await?;
             return foreground::run(
                 client,
                 options,
@@ -166,14 +170,14 @@ pub(crate) async fn run(
             submit::submit(client, *options, script, command, dry_run, format).await?
         }
         Wait { jobs } => return jobs::wait(client, jobs, format).await,
-        Cancel { jobs } => jobs::act(client, JobAction::Cancel, jobs).await?,
+        Cancel { jobs } => steps::signal_or_cancel(client, None, jobs).await?,
         Hold { jobs } => jobs::act(client, JobAction::Hold, jobs).await?,
         Release { jobs } => jobs::act(client, JobAction::Release, jobs).await?,
         Requeue { jobs } => jobs::act(client, JobAction::Requeue, jobs).await?,
         Update(options) => update::update(client, *options, format).await?,
         Suspend { jobs } => jobs::act(client, JobAction::Suspend, jobs).await?,
         Resume { jobs } => jobs::act(client, JobAction::Resume, jobs).await?,
-        Signal { signal, jobs } => jobs::act(client, JobAction::Signal(signal), jobs).await?,
+        Signal { signal, jobs } => steps::signal_or_cancel(client, Some(signal), jobs).await?,
         Logs { id, follow } => logs::logs(client, id, follow).await?,
         Jobs(search) => jobs::list(client, search.into(), format).await?,
         Priority { jobs, user } => priority::priority(client, jobs, user, format).await?,

@@ -57,6 +57,7 @@ mod slurm;
 mod soak;
 mod stack_storage;
 mod stacks;
+mod step_records;
 mod steps;
 mod supervision;
 mod systemd;

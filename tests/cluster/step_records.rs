@@ -1,8 +1,6 @@
 //! The records of steps, their limits and signals, and entering a running job.
 
-use anthill_test_support::harness::{
-    Cluster, WORKLOAD, eventually, is_alive, number, text,
-};
+use anthill_test_support::harness::{Cluster, WORKLOAD, eventually, is_alive, number, text};
 use serde_json::{Value, json};
 
 /// Each step's name, state and exit code.
@@ -82,7 +80,8 @@ fn steps_are_recorded_limited_signalled_and_cancelled() {
 #[test]
 fn a_batch_job_on_one_node_can_be_entered() {
     let cluster = Cluster::start();
-    let script = "trap 'echo script >>heard' USR1; echo $$ >script; until [ -e go ]; do sleep 0.1; done";
+    let script =
+        "trap 'echo script >>heard' USR1; echo $$ >script; until [ -e go ]; do sleep 0.1; done";
     let id = cluster.submit(&[], script);
     let held = cluster.submit(&["--hold"], "true");
     cluster.pid_in("script");

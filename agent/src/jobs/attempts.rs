@@ -165,7 +165,7 @@ impl JobRunner for Attempts {
             }
             AgentQuery::OpenStepDaemon(attempt, credential) => {
                 let port = self.job_dir_of(attempt).open_step_daemon(credential);
-                AgentReply::StepDaemon(port.map(|port| Address { host: String::new(), port }))
+                AgentReply::StepDaemon(port.map(|port| Address { host: "localhost".into(), port }))
             }
             AgentQuery::StackProfile(attempt) => AgentReply::StackProfile(
                 self.supervisor_or_watcher_dir(attempt).and_then(|dir| fresh_stack_profile(&dir)),

@@ -8,6 +8,7 @@ use anthill_plugins::{Facts, GpuFacts, NodeFacts, RankFacts, SeriesFacts};
 use anthill_protocol::Name;
 use anthill_protocol::api::import::ImportedMetrics;
 use anthill_protocol::api::profile::Statistics;
+use anthill_protocol::api::steps::{JobSteps, StepView};
 use anthill_protocol::api::view::{Analysis, CommandUsage, JobView, RankView, TimeSpent};
 use anthill_protocol::job::attempt_profile::{
     AttemptProfile, RankUsage, TimeBreakdown, TimelineEvent, TimelineEventKind,
@@ -188,7 +189,16 @@ pub(crate) fn analyse(
         .iter()
         .filter(|(_, attempt_profile)| attempt_profile.was_killed_below_limit);
     let is_io_lower_bound = attempt_profiles.iter().any(|(_, one)| one.has_omitted_io);
+    let (mut steps, omitted_steps) = JobSteps::combine(job, attempt_profiles)
+        .map(|it| (it.steps, it.omitted))
+        .unwrap_or_default();
+    // The view has lost its command if the viewer may not read that, and steps' names are as private.
+    if view.command.is_empty() {
+        steps.iter_mut().for_each(StepView::redact);
+    }
     let analysis = Analysis {
+        steps,
+        omitted_steps,
         metrics: metrics
             .chain(recorded.clone().map(|(name, metric)| (name.clone(), metric.statistics)))
             .collect(),
@@ -273,7 +283,10 @@ pub(crate) fn facts(view: &mut JobView, summary: &Summary, points: usize) -> Fac
     let all = &mut view.analysis.get_or_insert_default().ranks;
     let ranks = RankFacts::of(all);
     let hidden = if all.len() > MAX_RANKS_FOR_SCRIPTS { std::mem::take(all) } else { Vec::new() };
+    // Scripts do not see the steps, of which there can be thousands.
+    let steps = std::mem::take(&mut view.analysis.get_or_insert_default().steps);
     let job = view.clone();
+    view.analysis.get_or_insert_default().steps = steps;
     view.analysis.get_or_insert_default().ranks.extend(hidden);
     let mut facts = Facts {
         nodes,

@@ -10,10 +10,12 @@ use anthill_protocol::job::attempt_profile::{
     AgentQuery, AgentReply, AttemptProfile, MAX_ATTEMPT_PROFILE_BYTES,
 };
 use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
+use anthill_protocol::job::steps::StepSignal;
 use anthill_protocol::job::{JobRecord, Usage};
-use anthill_protocol::{AttemptId, JobId, Name};
+use anthill_protocol::{Address, AttemptId, JobId, Name};
 use anthill_transport::link;
 use anthill_transport::mesh::{Mesh, Service};
+use bytes::Bytes;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use quinn::Connection;
@@ -24,13 +26,15 @@ use crate::agents::liveness::Liveness;
 /// How long a query waits for a node. A slower node is left out, so that one hung node does not
 /// block a page.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a query for stacks waits for a node. The wait is longer than `QUERY_TIMEOUT`, because
-/// the agent in turn waits for the job's supervisor.
-const STACKS_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a query for stacks, or an order about steps, waits for a node. The wait is longer than
+/// `QUERY_TIMEOUT`, because the agent in turn waits for the job's supervisor.
+const SUPERVISOR_TIMEOUT: Duration = Duration::from_secs(3);
 
-fn timeout_for(query: AgentQuery) -> Duration {
+fn timeout_for(query: &AgentQuery) -> Duration {
     match query {
-        AgentQuery::StackProfile(_) => STACKS_TIMEOUT,
+        AgentQuery::StackProfile(_)
+        | AgentQuery::SignalStep(..)
+        | AgentQuery::OpenStepDaemon(..) => SUPERVISOR_TIMEOUT,
         AgentQuery::AttemptProfile { .. } | AgentQuery::Totals => QUERY_TIMEOUT,
     }
 }
@@ -68,14 +72,19 @@ impl AgentQueries {
         nodes: Vec<Name>,
         query: AgentQuery,
     ) -> Vec<(Name, AgentReply)> {
+        let query = &query;
         let answers = nodes.into_iter().map(|node| async move {
             let connection = self.agents.lock().get(&node)?.clone();
             let answer = timeout(
                 timeout_for(query),
-                link::exchange(&connection, &query, MAX_ATTEMPT_PROFILE_BYTES),
+                link::exchange(&connection, query, MAX_ATTEMPT_PROFILE_BYTES),
             )
             .await;
-            Some((node, answer.ok()?.ok()?))
+            let mut reply: AgentReply = answer.ok()?.ok()?;
+            if let AgentReply::StepDaemon(Some(address)) = &mut reply {
+                address.host = connection.remote_address().ip().to_canonical().to_string();
+            }
+            Some((node, reply))
         });
         join_all(answers).await.into_iter().flatten().collect()
     }
@@ -91,9 +100,10 @@ impl AgentQueries {
         {
             by_collector.entry(heartbeat.via).or_default().push(node);
         }
+        let query = &query;
         let answers = by_collector.into_iter().map(|(collector, nodes)| async move {
             if collector == *self.mesh.own_name() {
-                return Some(self.query_connected_agents(nodes, query).await);
+                return Some(self.query_connected_agents(nodes, query.clone()).await);
             }
             let call =
                 self.mesh.call(&collector, Service::Agents, codec::encode(&(nodes, query)).into());
@@ -118,7 +128,7 @@ impl AgentQueries {
             .await;
         let attempt_profiles = answers.into_iter().filter_map(|(node, reply)| match reply {
             AgentReply::AttemptProfile(attempt_profile) => Some((node, *attempt_profile?)),
-            AgentReply::Totals(_) | AgentReply::StackProfile(_) => None,
+            _ => None,
         });
         attempt_profiles.collect()
     }
@@ -131,9 +141,42 @@ impl AgentQueries {
             AgentReply::StackProfile(profile) => {
                 Some((node, profile.filter(|it| it.len() <= MAX_STACK_PROFILE_BYTES)))
             }
-            AgentReply::Totals(_) | AgentReply::AttemptProfile(_) => None,
+            _ => None,
         });
         answers.collect()
+    }
+
+    /// Signals a step on each node on which the job is still running. Returns whether the step was
+    /// running on any of them, and the nodes that did not say.
+    pub(crate) async fn signal_step(
+        &self,
+        job: &JobRecord,
+        signal: StepSignal,
+    ) -> (bool, BTreeSet<Name>) {
+        let mut silent = BTreeSet::from_iter(running_nodes(job, usize::MAX));
+        let query = AgentQuery::SignalStep(job.attempt_id(), signal);
+        let mut was_running = false;
+        for (node, reply) in self.query_agents(silent.clone(), query).await {
+            if let AgentReply::SignalStep(Some(was_running_there)) = reply {
+                was_running |= was_running_there;
+                silent.remove(&node);
+            }
+        }
+        (was_running, silent)
+    }
+
+    /// Has a node start a step daemon for an attempt that has none, and returns its address.
+    pub(crate) async fn open_step_daemon(
+        &self,
+        node: Name,
+        attempt: AttemptId,
+        credential: Bytes,
+    ) -> Option<Address> {
+        let query = AgentQuery::OpenStepDaemon(attempt, credential);
+        match self.query_agents([node], query).await.pop()? {
+            (_, AgentReply::StepDaemon(address)) => address,
+            _ => None,
+        }
     }
 
     /// Fetches the usage so far of these running jobs, from each of their nodes that answers.

@@ -360,9 +360,11 @@ async fn receive_reports(
     }
 }
 
-/// Tells each attempt that has step daemons which of its user's tokens are revoked. Every `Steer`
-/// order carries the list. If the list differs from the one in `sent`, a `Steer` order is added to
-/// deliver it.
+/// Tells each attempt which of its user's tokens are revoked. Every `Steer` order carries the list.
+/// If the list differs from the one in `sent`, a `Steer` order is added to deliver it.
+///
+/// An attempt that is launched without step daemons is told only of later changes. It may get a
+/// step daemon later, but a token that is already revoked cannot obtain the credential for that.
 fn add_revocations(
     state: &ReplicatedState,
     node: &Name,
@@ -373,14 +375,18 @@ fn add_revocations(
     let sent_before = std::mem::take(sent);
     let held = scheduler.nodes().get(node).into_iter().flat_map(|node| node.holdings.keys());
     for job in held.filter_map(|id| scheduler.jobs().get(id)) {
-        if job.record.is_external() || job.is_stopping() || !scheduler.has_step_daemons(job) {
+        if job.record.is_external() || job.is_stopping() {
             continue;
         }
         let Some(desired_state) = job.desired_state() else { continue };
         let Some(revoked) = settings.revoked_tokens_of(&job.record.user.name) else { continue };
         let attempt = job.record.attempt_id();
         let steers_attempt = |order: &Order| matches!(order, Order::Steer(to, _) if *to == attempt);
-        if sent_before.get(&attempt) != Some(&revoked) || orders.iter().any(steers_attempt) {
+        let launches =
+            |order: &Order| matches!(order, Order::Launch(it) if it.attempt() == attempt);
+        let is_news = sent_before.get(&attempt) != Some(&revoked)
+            && (scheduler.has_step_daemons(job) || !orders.iter().any(launches));
+        if is_news || orders.iter().any(steers_attempt) {
             let mut desired_state = desired_state.clone();
             desired_state.revoked_tokens = Some(revoked.clone().into());
             orders.retain(|order| !steers_attempt(order));

@@ -279,8 +279,14 @@ impl Api {
         caller: &Caller,
         id: JobId,
     ) -> Result<Option<Layout>, ApiError> {
-        if self.views.record(caller, id).await?.user != caller.user {
+        let record = self.views.record(caller, id).await?;
+        if record.user != caller.user {
             return forbidden(format!("job {id} belongs to another user"));
+        }
+        if self.lacks_step_daemon(&record)? {
+            self.auth.check_nodes_open(caller, record.shares.iter().map(|share| &share.node))?;
+            let Some(layout) = self.open_step_daemon(id).await? else { return Ok(None) };
+            return with_credential(&self.authority, layout, caller.token.as_ref()).map(Some);
         }
         let begun = || {
             let scheduler = self.consensus.scheduler();

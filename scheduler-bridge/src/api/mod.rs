@@ -13,6 +13,7 @@ mod reservations;
 mod router;
 mod stacks;
 mod status;
+mod steps;
 
 use std::sync::Arc;
 

@@ -93,6 +93,10 @@ impl Api {
                 Response::UpdatedJob(self.update_job(caller, id, job, *change).await?.into())
             }
             Attach(id) => Response::Layout(self.attach(caller, id).await?),
+            Request::Steps(jobs) => Response::Steps(self.steps(caller, jobs).await?),
+            Request::SignalStep { job, signal } => {
+                Response::Text(self.signal_step(caller, job, signal).await.map(|()| String::new())?)
+            }
             Request::Jobs(filter) => Response::Jobs(self.jobs(caller, filter).await?),
             Request::Queue(query) => Response::Queue(self.queue_view(caller, query).await),
             Request::ArrayTasks(id) => Response::Tasks(self.array_tasks(caller, id).await?),

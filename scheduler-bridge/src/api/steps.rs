@@ -48,7 +48,8 @@ impl Api {
         if found.is_some() && job.shares.len() > 1 {
             found = self.steps_on_first(&job, usize::MAX).await?;
         }
-        if let Some(found) = found.as_mut().filter(|_| !self.views.is_owner_or_admin(caller, &job)) {
+        if let Some(found) = found.as_mut().filter(|_| !self.views.is_owner_or_admin(caller, &job))
+        {
             found.steps.iter_mut().for_each(StepView::redact);
         }
         Ok(found)
@@ -79,12 +80,17 @@ impl Api {
         let step = format!("step {id}.{}", signal.step);
         let (was_running, silent) = self.agent_queries.signal_step(&job, signal).await;
         if was_running && !caller.user.owns(&job.user) {
-            let verb = signal.number.map_or("cancelled".into(), |it| format!("sent signal {it} to"));
-            let action = caller.admin_action(signal.id, format!("{verb} {step} of {}", job.user.name));
+            let verb =
+                signal.number.map_or("cancelled".into(), |it| format!("sent signal {it} to"));
+            let action =
+                caller.admin_action(signal.id, format!("{verb} {step} of {}", job.user.name));
             self.history.record(Vec::new(), vec![action]).await?;
         }
         match (was_running, silent.first()) {
             (true, None) => Ok(()),
+            // One cancelled task makes the launcher end the rest. The job may then end before its
+            // other nodes have answered.
+            (true, Some(_)) if signal.number.is_none() => Ok(()),
             (false, None) => Err(ApiError::Invalid(format!("{step} is not running"))),
             (_, Some(node)) => Err(ApiError::Unavailable(format!(
                 "{step} may not have been reached on {node}: the node does not answer, or an \
@@ -114,8 +120,11 @@ impl Api {
         };
         let Some((layout, node, host)) = found else { return Ok(None) };
         let credential = with_credential(&self.authority, layout.clone(), None)?.credential;
-        let opening =
-            self.agent_queries.open_step_daemon(node, layout.attempt, credential.unwrap_or_default());
+        let opening = self.agent_queries.open_step_daemon(
+            node,
+            layout.attempt,
+            credential.unwrap_or_default(),
+        );
         let Some(mut address) = opening.await else { return Ok(None) };
         address.host = host.unwrap_or(address.host);
         Ok(Some(Layout { addresses: vec![address], ..layout }))

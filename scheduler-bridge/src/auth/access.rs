@@ -56,6 +56,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::Profile(..)
         | Request::StackReport { .. }
         | Request::Stacks(_)
+        | Request::Steps(_)
         | Request::Script(_)
         | Request::Output(_)
         | Request::Usage(_)
@@ -88,6 +89,7 @@ fn required_access(request: &Request, caller: &Caller) -> Access {
         | Request::DryRun(_)
         | Request::Act { .. }
         | Request::Attach(_)
+        | Request::SignalStep { .. }
         | Request::SetMembers { .. }
         | Request::SignIn(_)
         | Request::Revoke(Revocation::Token(_) | Revocation::AllOf(_)) => {

@@ -8,6 +8,7 @@ use anthill_protocol::api::profile::{Profile, Series};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::placement::WorkloadClass;
 use anthill_protocol::job::resources::{Dependency, Resources, Signal};
+use anthill_protocol::job::steps::JobOrStep;
 use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::rpc::request::{FromResponse, JobAction, Query, Request};
 use anthill_protocol::rpc::validation::PRIORITIES;
@@ -215,7 +216,17 @@ fn query(
 }
 
 pub(super) fn act(action: JobAction, id: &str) -> Result<Request, HttpError> {
-    Ok(Request::act(action, vec![id.parse()?]))
+    let JobOrStep { job, step } = id.parse()?;
+    match (step, action) {
+        (None, _) => Ok(Request::act(action, vec![job])),
+        (Some(step), JobAction::Cancel) => Ok(Request::signal_step(job, step, None)),
+        (Some(step), JobAction::Signal(Signal { number, to_script: false })) => {
+            Ok(Request::signal_step(job, step, Some(number)))
+        }
+        _ => {
+            Err(HttpError::bad_request("a step can only be cancelled, or have its tasks signalled"))
+        }
+    }
 }
 
 pub(super) fn routes(api: &mut ApiBuilder) {
@@ -254,7 +265,7 @@ pub(super) fn routes(api: &mut ApiBuilder) {
     });
     api.command_route(
         "POST /jobs/{id}/cancel",
-        "Stop a job, or take it off the queue",
+        "Stop a job or a step (such as 12.3), or take a job off the queue",
         |id, NoInput {}| act(JobAction::Cancel, id),
     );
     api.command_route("POST /jobs/{id}/hold", "Keep a job from starting", |id, NoInput {}| {
@@ -270,7 +281,7 @@ pub(super) fn routes(api: &mut ApiBuilder) {
     );
     api.command_route(
         "POST /jobs/{id}/signal",
-        "Send a job a signal",
+        "Send a signal to a job, or to a step (such as 12.3)",
         |id, SignalBody { number, to_script }| {
             act(JobAction::Signal(Signal { number, to_script }), id)
         },

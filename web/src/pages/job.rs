@@ -4,6 +4,7 @@
 use anthill_formats::export::stacks::labels;
 use anthill_protocol::api::profile::{Finding, Profile};
 use anthill_protocol::api::stacks::{Snapshot, StackReport, StackSelection};
+use anthill_protocol::api::steps::StepView;
 use anthill_protocol::api::view::{Analysis, JobView, RankView};
 use anthill_protocol::job::JobState;
 use anthill_protocol::job::attempt_profile::{TimeSplit, TimelineEvent};
@@ -29,6 +30,7 @@ const LIVE_AFTER_END: SignedDuration = SignedDuration::from_secs(3);
 /// The most ranks that are listed. With more, the busiest and the idlest each fill half of the
 /// list.
 const SHOWN_RANKS: usize = 32;
+const SHOWN_STEPS: usize = 100;
 const SHOWN_ANNOTATIONS: usize = 3;
 
 #[derive(Template)]
@@ -148,6 +150,10 @@ impl<'a> JobPage<'a> {
         let all = self.job.usage.cpu_seconds?;
         let listed = self.analysis.commands.iter().map(|one| one.cpu_seconds);
         Some(all - listed.sum::<f64>()).filter(|rest| *rest > 0.1 * all && *rest > 0.5)
+    }
+
+    fn steps(&self) -> Vec<&StepView> {
+        StepView::most_telling(&self.analysis.steps, SHOWN_STEPS)
     }
 
     fn ranks(&self) -> Vec<&RankView> {

@@ -209,6 +209,7 @@ pub enum AgentReply {
     StackProfile(Option<Bytes>),
     /// Whether the step was running on the node, or `None` if the supervisor did not answer.
     SignalStep(Option<bool>),
-    /// Where the step daemon listens. The agent's collector fills in the host.
+    /// Where the step daemon listens. The agent's collector replaces the host with the address
+    /// that the agent connected from.
     StepDaemon(Option<Address>),
 }
