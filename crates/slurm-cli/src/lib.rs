@@ -32,6 +32,7 @@ use anyhow::{Result, ensure};
 use args::getopt::{InfoText, UsageError};
 use commands::{
     accounts, sacct, salloc, sbatch, scancel, scontrol, seff, sinfo, sprio, squeue, sreport, srun,
+    sstat,
 };
 use format::print;
 
@@ -61,6 +62,7 @@ pub async fn run(name: &'static str, args: Vec<OsString>) -> Result<ExitCode> {
             "sinfo" => sinfo::run(&client, args).await,
             "sprio" => sprio::run(&client, args).await,
             "sreport" => sreport::run(&client, args).await,
+            "sstat" => sstat::run(&client, args).await,
             "squeue" => squeue::run(&client, args).await,
             _ => accounts::sshare(&client, args).await,
         }

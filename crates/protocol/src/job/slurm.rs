@@ -86,9 +86,9 @@ pub fn job_variables(layout: &Layout, compat: &SlurmCompat) -> Variables {
 }
 
 /// The names under which the binary acts as one of Slurm's commands.
-pub const COMMANDS: [&str; 13] = [
+pub const COMMANDS: [&str; 14] = [
     "sacct", "sacctmgr", "salloc", "sbatch", "scancel", "scontrol", "seff", "sinfo", "sprio",
-    "squeue", "sreport", "srun", "sshare",
+    "squeue", "sreport", "srun", "sshare", "sstat",
 ];
 
 /// Commands that start their own ranks.

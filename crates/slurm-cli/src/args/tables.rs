@@ -7,7 +7,7 @@ pub(crate) const JOB_OPTIONS: &str = "account,A= begin,b= chdir,D= clusters,M= c
     cpus-per-gpu= cpus-per-task,c= dependency,d= exclude,x= exclusive? extra= tres-per-task= gpus,G= gpus-per-node= \
     gpus-per-task= gres= hold,H job-name,J= mail-type= mail-user= mem= mem-per-cpu= mem-per-gpu= \
     nice? nodelist,w= nodes,N= ntasks,n= ntasks-per-gpu= ntasks-per-node= tasks-per-node= \
-    oversubscribe,s partition,p= quiet,Q reservation= signal= time,t= time-min= use-min-nodes verbose,v \
+    oom-kill-step? oversubscribe,s partition,p= quiet,Q reservation= signal= time,t= time-min= use-min-nodes verbose,v \
     wait-all-nodes= distribution,m=";
 
 pub(crate) const FILE_OPTIONS: &str = "error,e= export= input,i= open-mode= output,o=";
@@ -47,7 +47,7 @@ pub(crate) const VARIABLES: &str = "ACCOUNT ACCTG_FREQ ARRAY_INX=array BATCH CLU
     SEGMENT_SIZE=segment TRES_BIND TRES_PER_TASK";
 /// The environment variables, without their `SLURM_` prefix, that set options of any `srun`.
 pub(crate) const STEP_VARIABLES: &str = "BCAST CPU_FREQ_REQ=cpu-freq EPILOG EXACT \
-    KILL_BAD_EXIT=kill-on-bad-exit LABELIO=label MPI_TYPE=mpi OPEN_MODE OVERCOMMIT OVERLAP PROLOG \
+    KILL_BAD_EXIT=kill-on-bad-exit LABELIO=label MPI_TYPE=mpi OOM_KILL_STEP OPEN_MODE OVERCOMMIT OVERLAP PROLOG \
     REMOTE_CWD=chdir STDERRMODE=error STDINMODE=input STDOUTMODE=output TASK_EPILOG TASK_PROLOG \
     TIMELIMIT=time";
 /// Further `SLURM_` variables that set options of an `srun` outside a job. Inside a job, they

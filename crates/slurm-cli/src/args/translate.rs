@@ -147,6 +147,15 @@ impl JobArgs {
         self.get(names).map(ParsedOption::count).transpose()
     }
 
+    /// The value of `--oom-kill-step`, which is on if it is given without one.
+    pub(crate) fn oom_kills_step(&self) -> Result<Option<bool>, UsageError> {
+        self.read("oom-kill-step", |text| match text {
+            "" | "1" => Ok(true),
+            "0" => Ok(false),
+            _ => Err("write 0 or 1"),
+        })
+    }
+
     pub(crate) fn hosts(&self, name: &str) -> Result<BTreeSet<Name>, UsageError> {
         let list = |text: &str| match text.contains('/') {
             true => anyhow::Ok(hosts::parse(&std::fs::read_to_string(text)?)?),
@@ -459,6 +468,9 @@ impl JobArgs {
         ];
         extras.variables =
             repeated.into_iter().filter_map(|(it, name)| Some((it, self.text(name)?))).collect();
+        if let Some(kills) = self.oom_kills_step()? {
+            extras.variables.push(("SLURM_OOM_KILL_STEP", u8::from(kills).to_string()));
+        }
 
         if let Some(count) =
             self.text("cpus-per-task").filter(|_| self.get("tres-per-task").is_none())

@@ -10,5 +10,8 @@ pub(crate) mod seff;
 pub(crate) mod sinfo;
 pub(crate) mod sprio;
 pub(crate) mod squeue;
+mod squeue_steps;
 pub(crate) mod sreport;
 pub(crate) mod srun;
+pub(crate) mod sstat;
+mod step_rows;

@@ -1,8 +1,9 @@
-//! `sacct`. Each job is shown with one step, `batch`, which carries all of the job's usage.
+//! `sacct`, which lists jobs and their steps.
 
 use std::ffi::OsString;
 
 use anthill_client::client::Client;
+use anthill_client::terminal::output::note;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::JobState;
@@ -12,6 +13,7 @@ use anthill_slurm::size::format_size;
 use anthill_slurm::time::{cpu_time, format_instant, long_time, parse_instant};
 use anyhow::{Result, bail};
 
+use super::step_rows::{self, BATCH, NamedSteps, StepRow};
 use crate::args::getopt::{self, ParsedOption};
 use crate::cluster::current_user_name;
 use crate::format::columns::{FieldOf, TableLayout, field};
@@ -27,8 +29,11 @@ const LONG_FORMAT: &str = "jobid,jobidraw,jobname,partition,maxrss,ntasks,allocc
     reqmem,consumedenergy,maxdiskread,maxdiskwrite,reqtres,alloctres";
 
 struct Row {
+    /// The job or, in a step's row, the step described as a job.
     job: JobRow,
-    is_step: bool,
+    step: Option<Box<StepRow>>,
+    /// The worst exit status of the job's numbered steps.
+    derived_exit: ExitStatus,
     /// The unit for sizes, as a power of 1024, if `--units` gave one.
     unit: Option<usize>,
 }
@@ -37,11 +42,14 @@ const UNITS: &str = " KMGTP";
 
 impl Row {
     fn job_only(&self, text: impl ToString) -> String {
-        if self.is_step { String::new() } else { text.to_string() }
+        if self.step.is_some() { String::new() } else { text.to_string() }
     }
 
     fn with_step(&self, id: String) -> String {
-        if self.is_step { id + ".batch" } else { id }
+        match &self.step {
+            Some(step) => format!("{id}.{}", step.label),
+            None => id,
+        }
     }
 
     fn size(&self, bytes: u64, otherwise: impl Fn(u64) -> String) -> String {
@@ -52,28 +60,23 @@ impl Row {
 
     /// Formats a measured size. Only a step's row shows these.
     fn used(&self, bytes: Option<u64>) -> String {
-        let bytes = bytes.filter(|_| self.is_step);
+        let bytes = bytes.filter(|_| self.step.is_some());
         bytes.map_or(String::new(), |bytes| self.size(bytes, |bytes| format!("{}K", bytes >> 10)))
     }
 
     fn tres(&self) -> String {
         let mut tres = self.job.tres();
-        tres.retain(|amount| !(self.is_step && amount.starts_with("billing")));
+        tres.retain(|amount| !(self.step.is_some() && amount.starts_with("billing")));
         tres.sort();
         tres.join(",")
     }
 
-    /// Returns the row's state. The step stands for the script, which counts as cancelled whenever
-    /// a signal ended it.
     fn state(&self) -> String {
-        let was_killed = self.job.signal.is_some() && self.job.state != JobState::OutOfMemory;
-        if self.is_step && was_killed { "CANCELLED".into() } else { self.job.state_name() }
+        self.step.as_ref().map_or_else(|| self.job.state_name(), |step| step.state_name())
     }
 
     fn exit(&self) -> String {
-        let signal =
-            self.job.signal.filter(|_| self.is_step && self.job.state != JobState::OutOfMemory);
-        signal.map_or(self.job.exit(), |signal| ExitStatus { code: 0, signal }).to_string()
+        self.step.as_ref().map_or_else(|| self.job.exit(), |step| step.exit()).to_string()
     }
 
     fn cpu_seconds_held(&self) -> u64 {
@@ -95,6 +98,8 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("alloccpus", "AllocCPUS", 10, |row| row.job.cpus().to_string()),
     field("allocnodes", "AllocNodes", 10, |row| row.job.nodes.len().to_string()),
     field("alloctres", "AllocTRES", 10, |row| if row.job.nodes.is_empty() { String::new() } else { row.tres() }),
+    field("avecpu", "AveCPU", 10, |row| row.step.as_ref().and_then(|step| step.mean_cpu_seconds()).map_or(String::new(), long_time)),
+    field("averss", "AveRSS", 10, |row| row.used(row.step.as_ref().and_then(|step| step.mean_rss_bytes))),
     field("cluster", "Cluster", 10, |row| row.job.origin.as_ref().map_or(CLUSTER, |it| &it.cluster).into()),
     field("comment", "Comment", 14, |row| row.job_only(row.job.comment())),
     field("constraints", "Constraints", 19, |row| row.job_only(row.job.features().replace("(null)", ""))),
@@ -102,7 +107,7 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("consumedenergyraw", "ConsumedEnergyRaw", 17, Row::energy),
     field("cputime", "CPUTime", 10, |row| long_time(row.cpu_seconds_held())),
     field("cputimeraw", "CPUTimeRAW", 10, |row| row.cpu_seconds_held().to_string()),
-    field("derivedexitcode", "DerivedExitCode", 15, |row| row.job_only(row.exit())),
+    field("derivedexitcode", "DerivedExitCode", 15, |row| row.job_only(row.derived_exit)),
     field("elapsed", "Elapsed", 10, |row| long_time(row.job.seconds())),
     field("elapsedraw", "ElapsedRaw", 10, |row| row.job.seconds().to_string()),
     field("eligible", "Eligible", 19, |row| format_instant(row.job.requested.not_before.max(Some(row.job.submitted_at)), "")),
@@ -112,14 +117,14 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("group", "Group", 9, |row| row.job_only(&row.job.owner()[2])),
     field("jobid", "JobID", -12, |row| row.with_step(row.job.display_id())),
     field("jobidraw", "JobIDRaw", -12, |row| row.with_step(row.job.raw_id())),
-    field("jobname", "JobName", 10, |row| if row.is_step { "batch".into() } else { row.job.name.clone() }),
+    field("jobname", "JobName", 10, |row| row.job.name.clone()),
     field("maxdiskread", "MaxDiskRead", 12, |row| row.used(row.job.usage.read_bytes)),
     field("maxdiskwrite", "MaxDiskWrite", 12, |row| row.used(row.job.usage.written_bytes)),
-    field("maxrss", "MaxRSS", 10, |row| row.used(row.job.usage.memory_peak_bytes)),
+    field("maxrss", "MaxRSS", 10, |row| row.used(row.step.as_ref().and_then(|step| step.max_rss_bytes))),
     field("ncpus", "NCPUS", 10, |row| row.job.cpus().to_string()),
     field("nnodes", "NNodes", 8, |row| row.job.requested.nodes.to_string()),
     field("nodelist", "NodeList", 15, |row| non_empty_or(row.job.node_list(), "None assigned")),
-    field("ntasks", "NTasks", 8, |row| if row.is_step { "1".into() } else { String::new() }),
+    field("ntasks", "NTasks", 8, |row| if row.step.is_some() { row.job.requested.tasks.to_string() } else { String::new() }),
     field("partition", "Partition", 10, |row| row.job_only(&row.job.partition)),
     field("qos", "QOS", 10, |row| row.job_only("normal")),
     field("reason", "Reason", 22, |row| row.job_only(if row.job.state.is_finished() { "None".into() } else { row.job.reason_name() })),
@@ -140,10 +145,8 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("user", "User", 9, |row| row.job_only(&row.job.user)),
     field("workdir", "WorkDir", 20, |row| row.job_only(&row.job.folder)),
     // These fields are unknown, but are accepted so that scripts which ask for them still run.
-    field("avecpu", "AveCPU", 10, |_| String::new()),
     field("avediskread", "AveDiskRead", 14, |_| String::new()),
     field("avediskwrite", "AveDiskWrite", 14, |_| String::new()),
-    field("averss", "AveRSS", 10, |_| String::new()),
     field("avevmsize", "AveVMSize", 10, |_| String::new()),
     field("maxvmsize", "MaxVMSize", 10, |_| String::new()),
     field("priority", "Priority", 10, |_| String::new()),
@@ -182,15 +185,9 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let layout = TableLayout::ruled(FIELDS, &format(&options), &options)?;
     let mut selection = JobSelection::default();
     options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;
-    // Asking for a numbered step shows the job without its `batch` step.
-    let mut stepless = Vec::new();
-    for item in
-        options.iter().filter(|it| it.name == "jobs").flat_map(|it| selection::items(it.text()))
-    {
-        let (job, step) = item.split_once('.').unwrap_or((item, "batch"));
-        stepless.extend(selection::ids(job)?.into_iter().filter(|_| step != "batch"));
-        selection.add_ids(job)?;
-    }
+    let named =
+        NamedSteps::parse(options.iter().filter(|it| it.name == "jobs").map(ParsedOption::text))?;
+    selection.ids.extend(named.jobs());
     if selection.users.is_empty()
         && selection.ids.is_empty()
         && get("allusers").is_none()
@@ -221,12 +218,28 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         job.ended_at.is_none_or(|end| Some(end) >= from)
             && to.is_none_or(|to| job.submitted_at < to)
     });
+    let shows_steps = get("allocations").is_none();
+    let needs_steps =
+        shows_steps || layout.columns.iter().any(|it| it.field.names == "derivedexitcode");
+    let found = step_rows::fetch(client, if needs_steps { &jobs[..] } else { &[] }).await?;
     let mut rows = Vec::new();
     for job in selection::rows(client, jobs, &selection.ids, get("array").is_none()).await? {
-        let has_step =
-            get("allocations").is_none() && job.started_at.is_some() && !stepless.contains(&job.id);
-        let step = has_step.then(|| Row { job: job.clone(), is_step: true, unit });
-        rows.extend([Row { job, is_step: false, unit }].into_iter().chain(step));
+        let own = found.get(&job.id);
+        let mut steps = if needs_steps { step_rows::of_job(&job, own) } else { Vec::new() };
+        let exits = steps.iter().filter(|step| step.label != BATCH).map(StepRow::exit);
+        let derived_exit = exits.max_by_key(|exit| exit.to_wait_status());
+        let derived_exit = derived_exit.unwrap_or(ExitStatus { code: 0, signal: 0 });
+        if let Some(omitted) = own.filter(|_| shows_steps).and_then(|own| own.omitted.describe()) {
+            note(format_args!("sacct: in job {}, {omitted}", job.id));
+        }
+        steps.retain(|step| shows_steps && named.includes(step));
+        rows.push(Row { job, step: None, derived_exit, unit });
+        rows.extend(steps.into_iter().map(|step| Row {
+            job: step.job.clone(),
+            step: Some(step.into()),
+            derived_exit,
+            unit,
+        }));
     }
     layout.print_all(&options, &rows)
 }

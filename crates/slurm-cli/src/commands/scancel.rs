@@ -1,4 +1,4 @@
-//! `scancel`, which cancels or signals jobs.
+//! `scancel`, which cancels or signals jobs and steps.
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -12,9 +12,10 @@ use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::JobState;
 use anthill_protocol::job::resources::Signal;
 use anthill_protocol::rpc::request::{JobAction, Request};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::args::getopt;
+use super::step_rows::{BATCH, NamedSteps};
+use crate::args::getopt::{self, ParsedOption};
 use crate::selection::JobSelection;
 
 const OPTIONS: &str = "account,A= batch,b ctld full,f hurry,H jobname= me name,n= nodelist,w= \
@@ -32,14 +33,50 @@ pub(super) async fn act(client: &Client, action: JobAction, jobs: &[JobId]) -> R
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode> {
     let (options, ids) = getopt::parse_simple(OPTIONS, &[], args)?;
+    let signal = options.iter().rfind(|option| option.name == "signal");
+    let signal = signal.map(|option| option.read(options::parse_signal)).transpose()?;
+    let signal = signal.filter(|signal| signal.number != nix::libc::SIGKILL);
+    let (steps, jobs): (Vec<_>, Vec<_>) = NamedSteps::parse(ids.iter().map(String::as_str))?
+        .0
+        .into_iter()
+        .partition(|it| it.1.is_some());
+    let mut has_failed = false;
+    for (job, label) in &steps {
+        let label = label.as_deref().unwrap_or_default();
+        if let Err(error) = signal_step(client, *job, label, signal.map(|it| it.number)).await {
+            note(format_args!("scancel: error: {error:#}"));
+            has_failed = true;
+        }
+    }
+    if steps.is_empty() || !jobs.is_empty() {
+        let jobs = jobs.into_iter().map(|(job, _)| job).collect();
+        has_failed |= !signal_jobs(client, &options, jobs, signal).await?;
+    }
+    Ok(u8::from(has_failed).into())
+}
+
+/// Signals or cancels one step. Cancelling the script cancels its job.
+async fn signal_step(client: &Client, job: JobId, label: &str, number: Option<i32>) -> Result<()> {
+    if label == BATCH {
+        let signal = number.map(|number| Signal { number, to_script: true });
+        return act(client, signal.map_or(JobAction::Cancel, JobAction::Signal), &[job]).await;
+    }
+    let step = label.parse().ok().with_context(|| format!("job {job} has no step {label}"))?;
+    client.request::<String>(Request::signal_step(job, step, number)).await?;
+    Ok(())
+}
+
+/// Signals or cancels the jobs that `ids` and `options` select. Returns whether that succeeded.
+async fn signal_jobs(
+    client: &Client,
+    options: &[ParsedOption],
+    ids: Vec<JobId>,
+    signal: Option<Signal>,
+) -> Result<bool> {
     let mut selection = JobSelection::default();
     let get = |name| options.iter().rfind(|option| option.name == name);
     options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;
-    ensure!(
-        ids.iter().all(|id| !id.contains('.')),
-        "scancel cannot cancel a step; send a signal to the step's srun process instead"
-    );
-    ids.iter().try_for_each(|list| selection.add_ids(list))?;
+    selection.ids = ids;
     ensure!(
         !(selection.is_unfiltered() && selection.ids.is_empty()),
         "No job identification provided"
@@ -49,15 +86,13 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
     if selection.ids.is_empty() && selection.users.is_empty() && !nix::unistd::geteuid().is_root() {
         selection.users.push(crate::cluster::current_user_name());
     }
-    let signal = get("signal").map(|option| option.read(options::parse_signal)).transpose()?;
-    let signal = signal.filter(|signal| signal.number != nix::libc::SIGKILL);
     let mut jobs = selection.find(client, JobFilter::default()).await?;
     jobs.retain(|job| {
         !job.state.is_finished() && (signal.is_none() || job.state != JobState::Pending)
     });
     let found: Vec<JobId> = jobs.iter().map(|job| job.id).collect();
     let Some(Signal { number, .. }) = signal else {
-        return act(client, JobAction::Cancel, &found).await.map(|()| ExitCode::SUCCESS);
+        return act(client, JobAction::Cancel, &found).await.map(|()| true);
     };
     let is_full = get("full").is_some();
     let is_batch = get("batch").is_some();
@@ -72,5 +107,5 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
     for id in missed.iter() {
         note(format_args!("scancel: error: job {id} is not running"));
     }
-    Ok(u8::from(!missed.is_empty()).into())
+    Ok(missed.is_empty())
 }

@@ -20,7 +20,7 @@ use crate::selection::{self, JobRow, JobSelection, non_empty_or};
 use crate::{json, priority};
 
 const OPTIONS: &str = "account,A= all,a array,r format,o= Format,O= expand-patterns iterate,i= json? only-job-state jobs,j? long,l me \
-    name,n= noconvert nodelist,w= noheader,h partition,p= sort,S= start states,t= user,u=";
+    name,n= noconvert nodelist,w= noheader,h partition,p= sort,S= start states,t= steps,s? user,u=";
 const VARIABLES: [(&str, &str); 6] = [
     ("SQUEUE_FORMAT", "format"),
     ("SQUEUE_FORMAT2", "Format"),
@@ -123,6 +123,9 @@ fn sort(jobs: &mut Vec<JobRow>, order: &str) -> Result<()> {
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let (options, ids) = getopt::parse_simple(OPTIONS, &VARIABLES, args)?;
+    if options.iter().any(|option| option.name == "steps") {
+        return super::squeue_steps::run(client, &options, &ids).await;
+    }
     let mut selection = JobSelection::default();
     let get = |name| options.iter().rfind(|option| option.name == name);
     options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;

@@ -6,18 +6,20 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anthill_client::client::Client;
+use anthill_client::job::enter;
 use anthill_client::job::foreground::run_in_foreground;
 use anthill_client::job::options::StepOptions;
 use anthill_client::job::step::{self, StepLaunch, StepRole};
 use anthill_client::job::submit;
 use anthill_client::terminal::output::note;
 use anthill_executor::attempt::job_dir::JobDir;
-use anthill_executor::step::{JobRoute, SrunContext, StepRequest};
+use anthill_executor::step::{JobRoute, SrunContext, StepRequest, StepSettings};
 use anthill_protocol::JobId;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::launch::Layout;
 use anthill_protocol::job::slurm::{MPI_DAEMONS, SlurmCompat};
 use anthill_protocol::rpc::request::Request;
+use anthill_protocol::units;
 use anyhow::{Context, Result, ensure};
 
 use crate::args::getopt::{self, OptionTable, UsageError};
@@ -44,8 +46,8 @@ const INHERITED: [(&str, &str); 8] = [
     ("SRUN_EXPORT_ENV", "export"),
 ];
 /// Options that apply only to a new job. A step inherits these from its job.
-const JOB_ONLY_OPTIONS: &str = "account begin comment constraint cpus-per-gpu dependency extra hold job-name \
-    mail-type mail-user mem mem-per-cpu mem-per-gpu nice ntasks-per-gpu partition reservation signal";
+const JOB_ONLY_OPTIONS: &str = "account begin comment constraint cpus-per-gpu dependency extra hold \
+    mail-type mail-user mem-per-gpu nice ntasks-per-gpu partition reservation signal";
 const MPI_LIST: &str = "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix\n";
 
 fn variable<T: std::str::FromStr>(name: &str) -> Option<T> {
@@ -63,14 +65,7 @@ async fn route(client: &Client, job_args: &JobArgs) -> Result<Option<JobRoute>> 
     let Some(id) = named.or(variable("SLURM_JOB_ID")) else { return Ok(None) };
     let job: Box<JobView> = client.request(Request::Record(id)).await?;
     ensure!(!job.state.is_finished(), "job {id} has ended; leave its shell, or unset SLURM_JOB_ID");
-    let layout = client.request::<Option<Layout>>(Request::Attach(id)).await?;
-    let layout = layout.with_context(|| {
-        format!(
-            "job {id} has not started yet, or is a single-node batch job, whose steps can be \
-         started only from its script"
-        )
-    })?;
-    Ok(Some(JobRoute::without_ownership(layout)?))
+    enter::route_to(client, id).await.map(Some)
 }
 
 /// Works out the step's size. A step that gives no size takes its job's layout.
@@ -121,6 +116,13 @@ fn step_size(job_args: &JobArgs, layout: &Layout) -> Result<StepRequest, UsageEr
     let is_even = shares.iter().all(|one| one.cpus == shares[0].cpus);
     nodes = nodes.or(tasks.filter(|_| is_even).map(|tasks| tasks.min(usable)));
     Ok(StepRequest { nodes, tasks, cpus, on, overlaps, spreads: !is_exact })
+}
+
+/// Parses a step's memory limit. Zero means all of the job's memory.
+fn memory_limit(job_args: &JobArgs, name: &str) -> Result<Option<u64>, UsageError> {
+    let is_zero = |text: &str| text.trim().trim_end_matches(char::is_alphabetic) == "0";
+    let option = job_args.get(name).filter(|option| !is_zero(option.text()));
+    option.map(|option| option.read(units::parse_size)).transpose()
 }
 
 fn check_step_options(job_args: &JobArgs, is_daemon: bool) -> Result<(), UsageError> {
@@ -200,6 +202,12 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
         options,
         role,
         srun: Some(srun),
+        settings: StepSettings {
+            name: job_args.text("job-name"),
+            oom_kills_step: job_args.oom_kills_step()?.unwrap_or(false),
+            is_visitor: role == StepRole::Shell && job_args.get("jobid").is_some(),
+            ..StepSettings::default()
+        },
     };
     launch.program.output = output;
 
@@ -251,6 +259,8 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
                 .into());
         }
     }
+    launch.settings.memory_bytes = memory_limit(&job_args, "mem")?;
+    launch.settings.memory_per_cpu_bytes = memory_limit(&job_args, "mem-per-cpu")?;
     extras.apply_to_program(&mut launch.program)?;
     if let Some(cpus) = job_args.count("cpus-per-task")? {
         launch.program.environment.push(("SLURM_CPUS_PER_TASK".into(), cpus.to_string().into()));

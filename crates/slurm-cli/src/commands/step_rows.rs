@@ -122,7 +122,10 @@ impl StepRow {
 /// Fetches the steps of those jobs that have any.
 pub(super) async fn fetch(client: &Client, jobs: &[JobView]) -> Result<BTreeMap<JobId, JobSteps>> {
     let may_have_steps = |job: &&JobView| {
-        job.started_at.is_some() && !job.is_private && job.origin.is_none() && job.slurm_id.is_none()
+        job.started_at.is_some()
+            && !job.is_private
+            && job.origin.is_none()
+            && job.slurm_id.is_none()
     };
     let ids = Vec::from_iter(jobs.iter().filter(may_have_steps).map(|job| job.id));
     let mut all = BTreeMap::new();

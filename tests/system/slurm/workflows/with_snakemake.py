@@ -1,5 +1,6 @@
 """Runs a Snakemake workflow of two counts and their sum, a rule that fails, and a rule that is cancelled."""
 
+import csv
 import subprocess
 import time
 from pathlib import Path
@@ -24,6 +25,7 @@ rule endless:
     shell: "echo $ANTHILL_JOB_ID > started; sleep 600"
 """)
 options = "--executor slurm --jobs 8 --keep-going --slurm-init-seconds-before-status-checks 2 --seconds-between-status-checks 2"
+options += " --slurm-efficiency-report"
 with open("snakemake.log", "w") as log:
     snakemake = subprocess.Popen(["snakemake", *options.split()], stderr=log)
 started = Path("started")
@@ -37,3 +39,8 @@ assert status == 1
 assert Path("sum").read_text() == "7\n"
 assert "SLURM status is: 'FAILED'" in said
 assert "SLURM status is: 'CANCELLED'" in said
+with next(Path().glob("efficiency_report_*.csv")).open() as report:
+    rows = list(csv.DictReader(report))
+counts = [row for row in rows if "count" in row["RuleName"]]
+assert len(counts) == 2, rows
+assert all(float(row["CPU Efficiency (%)"]) > 0 and float(row["Memory Usage (%)"]) > 0 for row in counts), rows
