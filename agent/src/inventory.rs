@@ -87,6 +87,9 @@ pub(crate) fn collect(
         version: Some(anthill_protocol::VERSION.into()),
         has_owner: config.workstation.is_some(),
         root_cgroup: config.root_cgroup.clone(),
+        tmp_bytes: nix::sys::statvfs::statvfs(&config.temporary_dir)
+            .ok()
+            .map(|space| space.blocks().saturating_mul(space.fragment_size())),
     })
 }
 

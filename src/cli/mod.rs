@@ -3,6 +3,7 @@
 pub(crate) mod admin;
 pub(crate) mod history;
 pub(crate) mod monitoring;
+pub(crate) mod qos;
 pub(crate) mod reservations;
 pub(crate) mod rules;
 pub(crate) mod sharing;

@@ -16,6 +16,8 @@ use anthill_protocol::job::time_sharing::Coscheduling;
 use anthill_protocol::units::{parse_duration, parse_size, parse_time_limit};
 use clap::{Args, Subcommand, value_parser};
 
+use super::qos::{LicenseOptions, QosOptions};
+
 #[derive(Subcommand)]
 pub(crate) enum RulesCommand {
     /// List the partitions, or change one
@@ -38,6 +40,17 @@ pub(crate) enum RulesCommand {
     User {
         #[command(subcommand)]
         edit: Option<Edit<LimitsOptions>>,
+    },
+    /// List the classes of service, or change one
+    Qos {
+        #[command(subcommand)]
+        edit: Option<Edit<QosOptions>>,
+    },
+    /// List the licenses with their use, or change one
+    #[command(alias = "licenses")]
+    License {
+        #[command(subcommand)]
+        edit: Option<Edit<LicenseOptions>>,
     },
     /// Show or change how the queue is ordered and how reservations are enforced
     Policy {
@@ -80,7 +93,7 @@ pub(super) fn or_none<T, E: Display>(
     }
 }
 
-fn parse_count(text: &str) -> Result<u32, &'static str> {
+pub(super) fn parse_count(text: &str) -> Result<u32, &'static str> {
     text.trim().parse().map_err(|_| "write a whole number")
 }
 
@@ -107,7 +120,7 @@ pub(super) fn set_if_given<T>(field: &mut Option<T>, to: Option<Clearable<T>>) {
     }
 }
 
-fn set_list_if_given<T: Default>(field: &mut T, to: Option<Clearable<T>>) {
+pub(super) fn set_list_if_given<T: Default>(field: &mut T, to: Option<Clearable<T>>) {
     if let Some(Clearable(value)) = to {
         *field = value.unwrap_or_default();
     }

@@ -15,6 +15,7 @@ pub(crate) mod manual;
 mod plugins;
 mod priority;
 mod profile;
+mod qos;
 mod query;
 mod reservations;
 pub(crate) mod rules;

@@ -9,6 +9,7 @@ use anthill_client::terminal::output::{self, Format, note, or_dash};
 use anthill_protocol::api::status::Status;
 use anthill_protocol::api::view::{MachineState, NodeView};
 use anthill_protocol::config::rules::RulesView;
+use anthill_protocol::job::choices::NodeRange;
 use anthill_protocol::reservation::{
     Repeat, ReservationRequest, ReservationResources, ReservationUpdate, ReservationView,
     format_local_time,
@@ -303,10 +304,11 @@ fn show(one: &ReservationView, format: Format) -> Result<()> {
 /// Sizes a shell's job to fill its reservation, unless the options give a size.
 pub(super) async fn fill_reservation(client: &Client, options: &mut JobOptions) -> Result<()> {
     let JobOptions { nodes, tasks, cpus, gpus, on, .. } = &*options;
-    let has_size = nodes.or(*tasks).or(*gpus).is_some() || cpus.is_some() || !on.is_empty();
+    let has_size = nodes.is_some() || tasks.or(*gpus).is_some() || cpus.is_some() || !on.is_empty();
     let Some(id) = options.reservation.filter(|_| !has_size) else { return Ok(()) };
     let ReservationView { allocation, .. } = client.request(Request::Reservation(id)).await?;
-    options.nodes = Some(allocation.len() as u32).filter(|&count| count > 1);
+    options.nodes =
+        Some(allocation.len() as u32).filter(|&count| count > 1).map(NodeRange::exactly);
     options.cpus = allocation.iter().map(|share| (share.cpus, None)).min();
     options.gpus = allocation.iter().map(|share| share.gpus).min();
     options.on = vec![allocation.into_iter().map(|share| share.node).collect()];

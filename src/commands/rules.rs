@@ -1,4 +1,4 @@
-//! The `partition`, `account`, `user` and `policy` commands.
+//! The `partition`, `account`, `user`, `qos`, `license` and `policy` commands.
 
 use std::collections::BTreeSet;
 
@@ -23,7 +23,7 @@ const USAGE_COLUMNS: &str = "shares max_jobs max_cpus max_gpus max_queued jobs c
 const USAGE_HEADER: &str = "SHARES RUNNING CPUS GPUS QUEUED USED MAY-BOOK";
 
 pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client) -> Result<()> {
-    use crate::cli::rules::RulesCommand::{Account, Partition, Policy, User};
+    use crate::cli::rules::RulesCommand::{Account, License, Partition, Policy, Qos, User};
     let view: Box<RulesView> = client.request(Request::Rules).await?;
     let rules = &view.rules;
     let user =
@@ -47,6 +47,24 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
         }
         Account { edit: Some(Edit::Remove { name }) } => {
             RuleChange::Account(name.to_ascii_lowercase(), None)
+        }
+        Qos { edit: None | Some(Edit::List) } => return super::qos::classes(&view, format),
+        Qos { edit: Some(Edit::Remove { name }) } => {
+            RuleChange::Qos(name.to_ascii_lowercase(), None)
+        }
+        Qos { edit: Some(Edit::Set { name, options }) } => {
+            let name = name.to_ascii_lowercase();
+            let mut qos = rules.qos.get(&name).cloned().unwrap_or_default();
+            options.apply_to(&mut qos);
+            RuleChange::Qos(name, Some(qos))
+        }
+        License { edit: None | Some(Edit::List) } => return super::qos::licenses(&view, format),
+        License { edit: Some(Edit::Remove { name }) } => {
+            RuleChange::License(name.to_ascii_lowercase(), None)
+        }
+        License { edit: Some(Edit::Set { name, options }) } => {
+            let license = anthill_protocol::config::qos::License { count: options.count };
+            RuleChange::License(name.to_ascii_lowercase(), Some(license))
         }
         User { edit: Some(Edit::Remove { name }) } => RuleChange::User(user(name), None),
         Partition { edit: Some(Edit::Set { name, options }) } => {
@@ -82,7 +100,7 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
 }
 
 /// Merges several JSON objects into one.
-fn merged<const N: usize>(parts: [Value; N]) -> Value {
+pub(super) fn merged<const N: usize>(parts: [Value; N]) -> Value {
     parts
         .iter()
         .filter_map(Value::as_object)
@@ -99,18 +117,20 @@ fn join_names(names: &BTreeSet<String>) -> String {
     names.iter().cloned().collect::<Vec<_>>().join(",")
 }
 
-fn format_seconds(seconds: u64) -> String {
+/// Describes who may use a partition or a class of service.
+pub(super) fn format_access(users: &BTreeSet<String>, accounts: &BTreeSet<String>) -> String {
+    let accounts = join_names(accounts);
+    let accounts = if accounts.is_empty() { accounts } else { format!("accounts {accounts}") };
+    or_all([join_names(users), accounts].join(" ").trim().into())
+}
+
+pub(super) fn format_seconds(seconds: u64) -> String {
     format_duration(seconds as f64)
 }
 
 fn partitions(view: &RulesView, format: Format) -> Result<()> {
     let rows = view.rules.partitions.iter().map(|(name, one)| {
         let row = merged([json!({ "name": name }), json!(one)]);
-        let accounts = join_names(&one.accounts);
-        let access = [
-            join_names(&one.users),
-            if accounts.is_empty() { accounts } else { format!("accounts {accounts}") },
-        ];
         let cells = vec![
             format!("{name}{}", if one.is_default { "*" } else { "" }),
             or_all(hosts::fold(&one.nodes)),
@@ -121,7 +141,7 @@ fn partitions(view: &RulesView, format: Format) -> Result<()> {
             or_dash(one.max_time_seconds.map(format_seconds)),
             or_dash(one.max_nodes),
             or_dash(one.max_cpus),
-            or_all(access.join(" ").trim().into()),
+            format_access(&one.users, &one.accounts),
             or_dash(one.time_sharing.is_enabled().then(|| {
                 let TimeSharing { jobs_per_cpu, slice_ms, local_percent, .. } = one.time_sharing;
                 match row["time_sharing"]["coscheduling"].as_str().unwrap_or_default() {

@@ -6,7 +6,9 @@ use std::ops::Deref;
 use anthill_client::client::Client;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::{JobView, PendingReason};
+use anthill_protocol::config::qos::NORMAL;
 use anthill_protocol::ids::hosts;
+use anthill_protocol::job::licenses::format_licenses;
 use anthill_protocol::job::resources::{Array, DependencyCondition};
 use anthill_protocol::job::{JobState, slurm};
 use anthill_protocol::rpc::request::{ApiError, Request};
@@ -57,6 +59,7 @@ pub(super) struct JobSelection {
     names: Vec<String>,
     partitions: Vec<String>,
     accounts: Vec<String>,
+    classes: Vec<String>,
     nodes: BTreeSet<Name>,
 }
 
@@ -73,6 +76,7 @@ impl JobSelection {
             })),
             "name" | "jobname" => self.names.extend(option.list()),
             "partition" => self.partitions.extend(lower),
+            "qos" => self.classes.extend(lower),
             "account" | "accounts" => self.accounts.extend(lower),
             "nodelist" => self.nodes = option.read(hosts::parse)?,
             "state" | "states" => self.states = Some(option.read(job_state::parse_filter)?),
@@ -87,7 +91,7 @@ impl JobSelection {
 
     /// Returns whether there are no criteria, apart from any ids.
     pub(super) fn is_unfiltered(&self) -> bool {
-        [&self.users, &self.names, &self.partitions, &self.accounts]
+        [&self.users, &self.names, &self.partitions, &self.accounts, &self.classes]
             .iter()
             .all(|all| all.is_empty())
             && self.nodes.is_empty()
@@ -95,13 +99,12 @@ impl JobSelection {
     }
 
     fn matches(&self, job: &JobView) -> bool {
-        let lists = [
-            (&self.users, &job.user),
-            (&self.names, &job.name),
-            (&self.partitions, &job.partition),
-            (&self.accounts, &job.account),
-        ];
+        let lists =
+            [(&self.users, &job.user), (&self.names, &job.name), (&self.accounts, &job.account)];
         lists.iter().all(|(wanted, own)| wanted.is_empty() || wanted.contains(own))
+            && (self.partitions.is_empty()
+                || job.partition.split(',').any(|own| self.partitions.iter().any(|it| it == own)))
+            && (self.classes.is_empty() || self.classes.iter().any(|it| it == qos_name(job)))
             && self.states.as_ref().is_none_or(|states| states.contains(&job.state))
             && (self.nodes.is_empty() || job.nodes.iter().any(|node| self.nodes.contains(node)))
     }
@@ -213,6 +216,10 @@ pub(super) async fn rows(
     Ok(rows)
 }
 
+pub(super) fn qos_name(job: &JobView) -> &str {
+    job.requested.qos.as_deref().unwrap_or(NORMAL)
+}
+
 /// Returns `text`, or `otherwise` if that is empty.
 pub(super) fn non_empty_or(text: impl Into<String>, otherwise: &str) -> String {
     Some(text.into()).filter(|text| !text.is_empty()).unwrap_or(otherwise.into())
@@ -253,6 +260,9 @@ impl JobRow {
             (Some(PendingReason::Limit), _) => "AssociationResourceLimit",
             (Some(PendingReason::Partition), _) => "PartitionConfig",
             (Some(PendingReason::Reservation), _) => "Reservation",
+            (Some(PendingReason::Licenses), _) => "Licenses",
+            (Some(PendingReason::Qos), _) => "QOSResourceLimit",
+            (Some(PendingReason::QosAccess), _) => "QOSNotAllowed",
             (Some(PendingReason::Hold), _) => "JobHeldUser",
             (Some(PendingReason::AdminHold), _) => "JobHeldAdmin",
             (_, JobState::Failed) if self.signal.is_some() => "JobLaunchFailure",
@@ -327,6 +337,14 @@ impl JobRow {
         (self.requested.gpus > 0).then(|| format!("gres/gpu:{}", self.requested.gpus))
     }
 
+    pub(super) fn licenses(&self) -> String {
+        non_empty_or(format_licenses(&self.requested.licenses), "(null)")
+    }
+
+    pub(super) fn min_tmp_disk(&self) -> String {
+        self.requested.tmp_bytes.map_or("0".into(), format_size)
+    }
+
     pub(super) fn features(&self) -> String {
         non_empty_or(Vec::from_iter(self.requested.features.iter().cloned()).join("&"), "(null)")
     }
@@ -337,8 +355,15 @@ impl JobRow {
                 DependencyCondition::Ok => "ok",
                 DependencyCondition::Failed => "notok",
                 DependencyCondition::Any => "any",
+                DependencyCondition::Started => "",
+                DependencyCondition::Corresponding => "corr",
             };
-            format!("after{kind}:{}(unfulfilled)", one.job)
+            let delay = one.delay_seconds.map(|seconds| format!("+{}", seconds.div_ceil(60)));
+            let job = match one.condition {
+                DependencyCondition::Corresponding => format!("{}_*", one.job.submission()),
+                _ => one.job.to_string(),
+            };
+            format!("after{kind}:{job}{}(unfulfilled)", delay.unwrap_or_default())
         });
         non_empty_or(each.collect::<Vec<_>>().join(","), "(null)")
     }

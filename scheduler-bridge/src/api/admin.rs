@@ -40,6 +40,8 @@ fn describe_rule_change(rule_change: &RuleChange) -> String {
         RuleChange::Account(name, value) => entry("account", name, value.as_ref()),
         RuleChange::Members(name, members) => entry("members of the account", name, Some(members)),
         RuleChange::User(name, value) => entry("user", name, value.as_ref()),
+        RuleChange::Qos(name, value) => entry("class of service", name, value.as_ref()),
+        RuleChange::License(name, value) => entry("license", name, value.as_ref()),
     }
 }
 
@@ -200,6 +202,9 @@ impl Api {
                 if self.mesh.reports().contains_key(name) =>
             {
                 invalid(format!("{name} is running; stop it first, or add another collector and revoke this one"))
+            }
+            AdminRequest::Rule(RuleChange::Qos(..) | RuleChange::License(..)) => {
+                self.auth.require_upgraded_collectors("a class of service or a license")
             }
             AdminRequest::Change(_) | AdminRequest::Rule(_) => Ok(()),
         }

@@ -43,6 +43,9 @@ impl Api {
     ) -> Result<Submission, ApiError> {
         spec.resources.shares_cpus &= self.auth.is_admin(caller);
         self.check_priority(caller, spec.resources.priority)?;
+        if spec.resources.is_new_since_first_release() {
+            self.auth.require_upgraded_collectors("this job's request")?;
+        }
         // Default to one CPU, except on a local cluster, where a job that requests no CPUs runs as
         // it would outside Anthill.
         if !self.is_local_cluster && !spec.resources.shares_cpus {
@@ -74,7 +77,11 @@ impl Api {
             self.consensus.catch_up().await?;
             self.consensus.scheduler().check_submission(&submission)?;
         }
-        submission.failed = self.failed_dependencies(caller, &submission.spec.after).await?;
+        let JobSpec { after, array, .. } = &mut submission.spec;
+        let indexes = array.as_ref().map(|array| array.indexes.clone()).unwrap_or_default();
+        let facts = self.check_dependencies(caller, after, &indexes).await?;
+        submission.failed = facts.failed;
+        submission.unmatched = facts.unmatched;
         if let Some(near) = submission.spec.resources.near {
             submission.footprint = self.footprint(caller, near).await?;
         }

@@ -2,6 +2,7 @@
 
 mod accounts;
 mod admin;
+mod dependencies;
 mod import;
 mod job_updates;
 mod jobs;

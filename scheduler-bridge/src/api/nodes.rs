@@ -67,6 +67,7 @@ impl Api {
                 memory_allocated_bytes: allocated.memory_bytes as u64,
                 gpus: node.inventory.gpus,
                 gpus_allocated: allocated.gpus as u32,
+                tmp_bytes: node.inventory.tmp_bytes,
                 features: node.inventory.features.clone(),
                 partitions: partitions.map(|(name, _)| name.clone()).collect(),
                 pins_cpus: !node.inventory.numa_cpus.is_empty(),

@@ -169,7 +169,7 @@ impl JobViews {
         if record.state == JobState::Pending {
             let scheduler = self.consensus.scheduler();
             let job = |id| scheduler.jobs().get(&id);
-            view.after = job(record.id.submission()).map_or(Vec::new(), |job| job.awaits().into());
+            view.after = scheduler.dependencies_of(record.id).copied().collect();
             if job(record.id).is_some_and(|job| job.is_held()) {
                 let is_admin_hold = scheduler.is_held_by_admin(record.id);
                 view.waits_for = Some(if is_admin_hold {
@@ -255,7 +255,11 @@ impl JobViews {
                     .or(requested.memory_bytes),
                 memory_per_cpu_bytes: requested.memory_per_cpu_bytes,
                 gpus: requested.gpus,
-                time_seconds: requested.time_seconds,
+                time_seconds: requested.longest_time_seconds(),
+                max_nodes: requested.node_range.map(|range| range.most),
+                qos: Some(requested.qos.clone()).filter(|name| !name.is_empty()),
+                licenses: requested.licenses.clone(),
+                tmp_bytes: requested.tmp_bytes,
                 features: requested.features.clone(),
                 exclusive: requested.exclusive,
                 on: requested.on.clone(),

@@ -73,13 +73,13 @@ fn a_script_gives_the_same_job_however_it_was_saved() {
 fn what_cannot_be_honoured_is_an_error_or_a_warning_that_names_its_line() {
     let cluster = Cluster::start();
     let refused = [
-        "--licenses=matlab",
+        "--licenses=matlab:none",
         "--reservation=r",
         "--gres=fpga:1",
-        "--tmp=1G",
+        "--tmp=lots",
         "--mem=lots",
         "--time=soon",
-        "--dependency=aftercorr:1",
+        "--dependency=afterburstbuffer:1",
         "--constraint='[a*2&b]'",
         "--job-name two words",
         "–mem=1G",

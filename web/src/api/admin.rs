@@ -168,7 +168,7 @@ pub(super) fn routes(api: &mut ApiBuilder) {
 
     api.json_route::<_, Box<RulesView>>(
         "GET /rules",
-        "The policy, partitions, accounts and users",
+        "The policy, partitions, accounts, users, classes of service and licenses",
         |_, NoInput {}| Ok(Request::Rules),
     );
     api.command_route("PUT /policy", "Replace the queue's policy", |_, policy| {
@@ -201,6 +201,18 @@ pub(super) fn routes(api: &mut ApiBuilder) {
     );
     api.command_route("DELETE /accounts/{name}", "Remove an account", |name, NoInput {}| {
         rule(RuleChange::Account(name.into(), None))
+    });
+    api.command_route("PUT /qos/{name}", "Add or replace a class of service", |name, new| {
+        rule(RuleChange::Qos(name.into(), Some(new)))
+    });
+    api.command_route("DELETE /qos/{name}", "Remove a class of service", |name, NoInput {}| {
+        rule(RuleChange::Qos(name.into(), None))
+    });
+    api.command_route("PUT /licenses/{name}", "Add a license, or change its count", |name, new| {
+        rule(RuleChange::License(name.into(), Some(new)))
+    });
+    api.command_route("DELETE /licenses/{name}", "Remove a license", |name, NoInput {}| {
+        rule(RuleChange::License(name.into(), None))
     });
     api.command_route(
         "PUT /users/{name}",

@@ -6,6 +6,7 @@ use anthill_protocol::api::dry_run::DryRunView;
 use anthill_protocol::api::priority::{JobPriority, PriorityQuery};
 use anthill_protocol::api::profile::{Profile, Series};
 use anthill_protocol::api::view::JobView;
+use anthill_protocol::job::choices::NodeRange;
 use anthill_protocol::job::placement::WorkloadClass;
 use anthill_protocol::job::resources::{Dependency, Resources, Signal};
 use anthill_protocol::job::steps::JobOrStep;
@@ -36,6 +37,8 @@ struct Submission {
     /// The job's log file. The default is `anthill-%j.out`.
     output: Option<String>,
     nodes: Option<u32>,
+    /// With this, the job gets as many nodes as are free, from `nodes` up to this number.
+    max_nodes: Option<u32>,
     tasks: Option<u32>,
     cpus_per_task: Option<u32>,
     max_cpus_per_task: Option<u32>,
@@ -49,8 +52,15 @@ struct Submission {
     on: BTreeSet<Name>,
     features: BTreeSet<String>,
     exclusive: bool,
+    /// A partition, or several separated by commas.
     partition: String,
     account: String,
+    /// The class of service.
+    qos: String,
+    /// How many of each license the job needs.
+    licenses: BTreeMap<String, u32>,
+    /// The temporary disk space that each node must have.
+    tmp_bytes: Option<u64>,
     #[schemars(range(min = *PRIORITIES.start(), max = *PRIORITIES.end()))]
     priority: i32,
     /// The reservation to run in.
@@ -63,7 +73,7 @@ struct Submission {
     prefer_wait_seconds: Option<u64>,
     /// The indexes of an array, such as `1-100%10`.
     array: Option<String>,
-    /// Dependencies, such as `ok:12,any:14`.
+    /// Dependencies, such as `ok:12,any:14`, `started:12+5m` or `corresponding:12`.
     after: Option<String>,
     hold: bool,
     /// `true` acts as `--requeue`, and `false` as `--no-requeue`.
@@ -130,8 +140,17 @@ fn job_spec(job: Submission) -> Result<JobSpec, HttpError> {
     let Submission { exclusive, partition, account, priority, requeue, mail, .. } = job;
     let cpus = job.cpus_per_task;
     let max_cpus = job.max_cpus_per_task;
+    let node_range =
+        job.max_nodes.map(|most| NodeRange { most, ..NodeRange::exactly(nodes.unwrap_or(1)) });
+    if node_range.is_some_and(|range| range.most < range.fewest) {
+        return Err(HttpError::bad_request("`max_nodes` cannot be below `nodes`"));
+    }
     let resources = Resources {
-        nodes,
+        nodes: node_range.map(|range| range.fewest).or(nodes),
+        node_range,
+        qos: normalised(&job.qos),
+        licenses: job.licenses.iter().map(|(name, &count)| (normalised(name), count)).collect(),
+        tmp_bytes: job.tmp_bytes,
         tasks,
         cpus,
         max_cpus,

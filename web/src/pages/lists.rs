@@ -4,6 +4,8 @@ use anthill_protocol::api::listing::{QueueQuery, QueueView};
 use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
 use anthill_protocol::api::usage::{Grouping, UsageOrder, UsageQuery, UsageReport, UsageRow};
 use anthill_protocol::api::view::JobView;
+use anthill_protocol::config::qos::LicenseUse;
+use anthill_protocol::config::rules::RulesView;
 use anthill_protocol::job::JobState;
 use anthill_protocol::job::JobState::*;
 use anthill_protocol::rpc::request::Request;
@@ -81,6 +83,7 @@ struct QueuePage {
     queue: QueueView,
     waiting_pager: Pager,
     running_pager: Pager,
+    licenses: Vec<LicenseUse>,
 }
 
 pub(super) async fn queue(session: Extension<Session>, RawQuery(query): RawQuery) -> PageResult {
@@ -97,7 +100,15 @@ pub(super) async fn queue(session: Extension<Session>, RawQuery(query): RawQuery
     let running_pager = Pager::new(pages.running, QUEUE_ROWS, queue.total_running_jobs, |page| {
         parameters::written(&QueueParameters { running: Some(page), ..pages })
     });
-    render(QueuePage { frame: session.frame("Queue", true), queue, waiting_pager, running_pager })
+    let rules: Box<RulesView> = session.request(Request::Rules).await?;
+    let licenses = rules.license_uses().collect();
+    render(QueuePage {
+        licenses,
+        frame: session.frame("Queue", true),
+        queue,
+        waiting_pager,
+        running_pager,
+    })
 }
 
 #[derive(Template)]

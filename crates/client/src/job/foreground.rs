@@ -108,6 +108,7 @@ pub async fn run_in_foreground(
     };
     let is_srun = launch.srun.is_some();
     let is_plain = options.job.resources().counted_tasks() == 1
+        && options.job.nodes.is_none_or(|range| range.is_exact())
         && launch.role == StepRole::Tasks
         && !(launch.options.label || is_srun);
     let mut signals = intercept_signals()?;

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use anthill_executor::step::MpiSupport;
 use anthill_protocol::ids::hosts;
+use anthill_protocol::job::choices::NodeRange;
+use anthill_protocol::job::licenses::{LicenseCounts, parse_licenses};
 use anthill_protocol::job::placement::WorkloadClass;
 use anthill_protocol::job::resources::{Array, Dependency, Resources, Signal};
 use anthill_protocol::rpc::validation;
@@ -19,9 +21,10 @@ pub struct JobOptions {
     /// The job's name [default: the command's]
     #[arg(long)]
     pub name: Option<String>,
-    /// How many nodes to spread the tasks over [default: as few as possible]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    pub nodes: Option<u32>,
+    /// How many nodes to spread the tasks over, or a range such as 2-4 to take as many as are free
+    /// [default: as few as possible]
+    #[arg(long, value_name = "N")]
+    pub nodes: Option<NodeRange>,
     /// The number of tasks, or MPI ranks [default: one on each node]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub tasks: Option<u32>,
@@ -37,6 +40,12 @@ pub struct JobOptions {
     /// GPUs on each node
     #[arg(long, value_name = "N")]
     pub gpus: Option<u32>,
+    /// The licenses that the job needs, such as matlab or ansys:4,matlab
+    #[arg(long, value_name = "LIST", value_parser = parse_licenses)]
+    pub licenses: Option<LicenseCounts>,
+    /// Run only on nodes whose disk for temporary files is at least this large
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    pub tmp: Option<u64>,
     /// The time limit, such as 90s, 2h30m or 1-12:00:00; a bare number is minutes [default: the
     /// partition's]
     #[arg(long, value_name = "LIMIT", value_parser = units::parse_time_limit)]
@@ -66,19 +75,25 @@ pub struct JobOptions {
     /// Take whole nodes
     #[arg(long)]
     pub exclusive: bool,
-    /// The partition to run in [default: the cluster's]
+    /// The partition to run in, or several separated by commas to start in whichever has room first
+    /// [default: the cluster's]
     #[arg(long, value_name = "NAME", value_parser = parse_label)]
     pub partition: Option<String>,
     /// The account to charge [default: yours]
     #[arg(long, value_name = "NAME", value_parser = parse_label)]
     pub account: Option<String>,
+    /// The class of service, which sets a priority and limits; see `anthill qos` [default: the
+    /// cluster's]
+    #[arg(long, value_name = "NAME", value_parser = parse_label)]
+    pub qos: Option<String>,
     /// Run in this reservation, as soon as it has begun
     #[arg(long, value_name = "ID", value_parser = JobId::parse_reservation)]
     pub reservation: Option<JobId>,
     /// Adjust the priority: +1 doubles it and -1 halves it; only admins may go above 0
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = value_parser!(i32).range(validation::PRIORITIES))]
     pub priority: Option<i32>,
-    /// Start once these jobs have completed (ok), failed, or ended in any way
+    /// Start once these jobs have completed (ok), failed, or ended in any way; also
+    /// started:ID[+DELAY], and corresponding:ID to follow an array task by task
     #[arg(long, value_name = "[ok:|failed:|any:]ID", value_parser = Dependency::parse_list)]
     pub after: Vec<std::vec::Vec<Dependency>>,
     /// Send a signal this long before the time limit, such as USR1@5m; with B:, always to the
@@ -138,7 +153,11 @@ impl JobOptions {
 
     pub(crate) fn resources(&self) -> Resources {
         Resources {
-            nodes: self.nodes,
+            nodes: self.nodes.map(|range| range.fewest),
+            node_range: self.nodes.filter(|range| !range.is_exact()),
+            qos: self.qos.clone().unwrap_or_default(),
+            licenses: self.licenses.clone().unwrap_or_default(),
+            tmp_bytes: self.tmp,
             tasks: self.tasks,
             cpus: self.cpus.map(|(fewest, _)| fewest),
             max_cpus: self.cpus.and_then(|(_, most)| most),
@@ -174,7 +193,7 @@ impl SubmitOptions {
             ($($field:ident)*) => { $(job.$field = job.$field.take().or(more.$field);)* };
         }
         fill!(name nodes tasks cpus gpus time partition account reservation priority signal mail output);
-        fill!(kind prefer_nodes near prefer_wait);
+        fill!(kind prefer_nodes near prefer_wait qos licenses tmp);
         if job.mem.or(job.mem_per_cpu).is_none() {
             fill!(mem mem_per_cpu);
         }

@@ -225,6 +225,9 @@ pub(super) async fn run_inside_job(
         ("--exclusive", job.exclusive),
         ("--partition", job.partition.is_some()),
         ("--account", job.account.is_some()),
+        ("--qos", job.qos.is_some()),
+        ("--licenses", job.licenses.is_some()),
+        ("--tmp", job.tmp.is_some()),
         ("--priority", job.priority.is_some()),
         ("--after", !job.after.is_empty()),
         ("--signal", job.signal.is_some()),
@@ -254,8 +257,10 @@ pub(super) async fn run_inside_job(
              and not a new job"
         ));
     }
+    let route = JobRoute::from_inside(dir)?;
+    let usable = (route.layout().shares.len() as u32).min(job.tasks.unwrap_or(u32::MAX));
     let want = StepRequest {
-        nodes: job.nodes,
+        nodes: job.nodes.map(|range| range.best_within(usable)),
         tasks: job.tasks,
         cpus: job.cpus.map(|(cpus, _)| cpus),
         on: job.hosts(),

@@ -6,6 +6,7 @@ use anthill_protocol::api::view::{Analysis, JobView};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobState;
 use anthill_protocol::job::attempt_profile::TimeSplit;
+use anthill_protocol::job::licenses::format_licenses;
 use anthill_protocol::units::{format_count, format_duration, format_energy, format_size};
 use anyhow::Result;
 
@@ -46,6 +47,7 @@ fn requested_size(JobView { requested, array, .. }: &JobView) -> String {
         format_count(requested.cpus_per_task, "CPU")
     )];
     parts.extend((requested.nodes > 1).then(|| format!("on {} nodes", requested.nodes)));
+    parts.extend(requested.max_nodes.map(|most| format!("accepting up to {most} nodes")));
     parts.extend(
         (requested.gpus > 0)
             .then(|| format!("with {} on each node", format_count(requested.gpus, "GPU"))),
@@ -234,6 +236,10 @@ pub fn print_details(job: &JobView, functions: &[String]) -> Result<()> {
             .as_ref()
             .map(|origin| row("Imported", format!("job {} of {}", origin.job, origin.cluster))),
     );
+    let licenses = Some(&job.requested.licenses).filter(|all| !all.is_empty());
+    rows.extend(job.requested.qos.as_ref().map(|name| row("Class", name)));
+    rows.extend(licenses.map(|all| row("Licenses", format_licenses(all))));
+    rows.extend(job.requested.tmp_bytes.map(|bytes| row("Temporary disk", format_size(bytes))));
     rows.extend(job.placement.as_ref().map(|why| row("Placed", why)));
     rows.extend(job.requested.reservation.map(|id| row("Reservation", id)));
     rows.extend(job.requested.not_before.map(|at| row("Not before", local_time(at))));

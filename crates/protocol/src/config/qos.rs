@@ -62,3 +62,13 @@ pub struct License {
     /// How many the jobs may hold at once.
     pub count: u32,
 }
+
+/// How much of a license is in use.
+#[derive(Debug, Clone, Serialize)]
+pub struct LicenseUse {
+    pub name: String,
+    pub count: u64,
+    /// This exceeds `count` if the count was lowered while jobs held the license.
+    pub used: u64,
+    pub free: u64,
+}

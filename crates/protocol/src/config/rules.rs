@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
-use super::qos::{License, Qos};
+use super::qos::{License, LicenseUse, Qos};
 use crate::ids::{Name, User};
 use crate::job::time_sharing::TimeSharing;
 
@@ -313,6 +313,14 @@ pub struct Restriction {
 }
 
 impl RulesView {
+    pub fn license_uses(&self) -> impl Iterator<Item = LicenseUse> {
+        self.rules.licenses.iter().map(|(name, license)| {
+            let count = u64::from(license.count);
+            let used = self.licenses.get(name).copied().unwrap_or(0);
+            LicenseUse { name: name.clone(), count, used, free: count.saturating_sub(used) }
+        })
+    }
+
     /// The users who are named in the rules or have run jobs. There is no other list, because users
     /// need no registration.
     pub fn known_users(&self) -> BTreeSet<String> {

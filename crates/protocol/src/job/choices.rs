@@ -38,6 +38,11 @@ impl NodeRange {
         (self.fewest..=self.most).contains(&count)
     }
 
+    /// Returns the number of nodes that a step takes, if it could use `available`.
+    pub fn best_within(self, available: u32) -> u32 {
+        if self.prefers_fewest { self.fewest } else { self.most.min(available).max(self.fewest) }
+    }
+
     /// Returns the tasks that a job on `nodes` nodes names, given the number in its request.
     pub fn tasks_on(self, nodes: u32, tasks: Option<u32>) -> Option<u32> {
         self.tasks_per_node.map(|each| each.saturating_mul(nodes)).or(tasks)
@@ -77,6 +82,14 @@ pub fn join_partitions(all: &[PartitionChoice]) -> String {
 impl Resources {
     pub fn has_choices(&self) -> bool {
         self.node_range.is_some() || !self.partitions.is_empty()
+    }
+
+    /// Whether the request has a part that collectors of the first release would silently drop.
+    pub fn is_new_since_first_release(&self) -> bool {
+        self.node_range.is_some()
+            || self.partition.contains(',')
+            || self.tmp_bytes.is_some()
+            || !self.licenses.is_empty()
     }
 
     /// Returns the job's time limit or, while it waits in several partitions, the longest that it

@@ -146,7 +146,7 @@ fn any_spec() -> impl Strategy<Value = JobSpec> {
             not_before: not_before.map(second),
             ..lasting(count, seconds)
         };
-        let after = after.map(|(condition, id)| Dependency { condition, job: JobId::new(id) });
+        let after = after.map(|(condition, id)| Dependency::new(condition, JobId::new(id)));
         JobSpec {
             array: tasks.map(|(tasks, throttle)| format!("1-{tasks}%{throttle}").parse().unwrap()),
             after: after.into_iter().collect(),

@@ -54,7 +54,7 @@ fn any_spec() -> impl Strategy<Value = JobSpec> {
                 partition: ["default", "scavenger", "urgent"][partition].into(),
                 ..cpus(fewest)
             };
-            let after = after.map(|(condition, id)| Dependency { condition, job: JobId::new(id) });
+            let after = after.map(|(condition, id)| Dependency::new(condition, JobId::new(id)));
             JobSpec {
                 array: (oddity == 9).then(|| "1-5%2".parse().unwrap()),
                 after: after.into_iter().collect(),

@@ -102,7 +102,7 @@ fn a_failure_is_known_to_a_late_dependent_until_50_000_more_have_been_archived()
         cluster.apply(Event::Archived(vec![job])).unwrap();
         // Add the remaining failures directly, since submitting them all would be slow.
         cluster.scheduler.recent_failures.extend((1..count).map(|n| JobId::new(1000 + n)));
-        let after = vec![Dependency { condition: DependencyCondition::Ok, job: JobId::new(1) }];
+        let after = vec![Dependency::new(DependencyCondition::Ok, JobId::new(1))];
         let dependent = cluster.try_submit("u1", JobSpec { after, ..spec(cpus(1)) }).unwrap();
         cluster.state(dependent)
     };
@@ -221,8 +221,7 @@ fn a_job_is_admitted_at_each_limit_and_refused_past_it() {
         (4096, |n| with_program(Program { output: Some(text(n)), ..plain() })),
         (1_000_000, |n| spec(tasks(n as u32, None))),
         (10_000, |n| {
-            let after =
-                vec![Dependency { condition: DependencyCondition::Any, job: JobId::new(1) }; n];
+            let after = vec![Dependency::new(DependencyCondition::Any, JobId::new(1)); n];
             JobSpec { after, ..spec(cpus(1)) }
         }),
     ];

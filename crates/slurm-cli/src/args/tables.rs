@@ -8,7 +8,7 @@ pub(crate) const JOB_OPTIONS: &str = "account,A= begin,b= chdir,D= clusters,M= c
     gpus-per-task= gres= hold,H job-name,J= mail-type= mail-user= mem= mem-per-cpu= mem-per-gpu= \
     nice? nodelist,w= nodes,N= ntasks,n= ntasks-per-gpu= ntasks-per-node= tasks-per-node= \
     oom-kill-step? oversubscribe,s partition,p= quiet,Q reservation= signal= time,t= time-min= use-min-nodes verbose,v \
-    wait-all-nodes= distribution,m=";
+    wait-all-nodes= distribution,m= licenses,L= qos,q= tmp=";
 
 pub(crate) const FILE_OPTIONS: &str = "error,e= export= input,i= open-mode= output,o=";
 
@@ -23,7 +23,7 @@ pub(crate) const IGNORED: &str = "consolidate-segments mem-update= segment= spre
     tres-bind= accel-bind= acctg-freq= bell delay-boot= disable-status,X \
     get-user-env? gpu-bind= gres-flags= hint= kill-command? mcs-label= mem-bind= msg-timeout= \
     no-bell no-kill,k? ntasks-per-core= ntasks-per-socket= prefer= priority= profile= propagate? \
-    qos,q= quit-on-interrupt slurmd-debug= spread-job switches= threads-per-core= wckey=";
+    quit-on-interrupt slurmd-debug= spread-job switches= threads-per-core= wckey=";
 pub(crate) const IGNORED_BY_SRUN: &str =
     "bcast-exclude= compress? send-libs? threads,T= treewidth= wait,W=";
 
@@ -31,9 +31,9 @@ pub(crate) const IGNORED_BY_SRUN: &str =
 pub(crate) const UNSUPPORTED: &str = "container-id= resources= runtime= \
     batch= bb= bbf= bcast? cluster-constraint= container= contiguous \
     core-spec,S= cores-per-socket= cpu-freq= deadline= epilog= export-file= extra-node-info,B= gid= \
-    gpu-freq= gpus-per-socket= het-group= immediate,I? licenses,L= mincpus= multi-prog network= \
+    gpu-freq= gpus-per-socket= het-group= immediate,I? mincpus= multi-prog network= \
     no-allocate,Z no-shell nodefile,F= overcommit,O power= prolog= reboot relative,r= \
-    resv-ports? sockets-per-node= task-epilog= task-prolog= thread-spec= tmp= uid= x11?";
+    resv-ports? sockets-per-node= task-epilog= task-prolog= thread-spec= uid= x11?";
 pub(crate) const UNSUPPORTED_BY_SRUN: &str = "async ignore-signals= parsable wait-for-children";
 
 /// The environment variables that set options, without their `SBATCH_` or `SALLOC_` prefix. Each

@@ -9,7 +9,10 @@ use anthill_client::job::slurm_extras::SlurmExtras;
 use anthill_client::terminal::output::note;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::NodeView;
+use anthill_protocol::config::rules::RulesView;
 use anthill_protocol::ids::hosts;
+use anthill_protocol::job::choices::NodeRange;
+use anthill_protocol::job::licenses::parse_licenses;
 use anthill_protocol::job::resources::{Dependency, MailEvent};
 use anthill_protocol::rpc::request::Request;
 use anthill_protocol::{JobId, Name, units};
@@ -214,15 +217,9 @@ impl JobArgs {
         }
     }
 
-    /// Returns the job's shape, ignoring GPUs. Given a range of nodes, the job takes the fewest.
+    /// Returns the job's shape, ignoring GPUs. Given a range of nodes, this is its smallest shape.
     pub(crate) fn shape(&self) -> Result<Shape, UsageError> {
-        let range = self.read("nodes", |text| {
-            let (fewest, most) = text.split_once('-').unwrap_or((text, text));
-            let range = fewest.parse::<u32>().ok().zip(most.parse::<u32>().ok());
-            range
-                .filter(|&(a, b)| 0 < a && a <= b)
-                .ok_or("write a number above zero, or a range such as 2-4")
-        })?;
+        let range = self.read("nodes", str::parse::<NodeRange>)?.map(|it| (it.fewest, it.most));
         let named = self.hosts("nodelist")?.len() as u32;
         let mut tasks = self.count("ntasks")?;
         let mut nodes =
@@ -251,6 +248,57 @@ impl JobArgs {
             nodes = Some(tasks);
         }
         Ok((nodes, tasks, self.count("cpus-per-task")?))
+    }
+
+    /// Returns the numbers of nodes that the job accepts, if it accepts more than the `fewest` of
+    /// its shape. A job that names its nodes gets exactly those.
+    pub(crate) fn node_range(&self, fewest: Option<u32>) -> Result<Option<NodeRange>, UsageError> {
+        let given = self.read("nodes", str::parse::<NodeRange>)?;
+        let Some((given, fewest)) = given.zip(fewest).filter(|_| self.get("nodelist").is_none())
+        else {
+            return Ok(None);
+        };
+        let tasks = self.count("ntasks")?;
+        let range = NodeRange {
+            fewest,
+            most: given.most.min(tasks.unwrap_or(u32::MAX)),
+            tasks_per_node: self
+                .count("ntasks-per-node tasks-per-node")?
+                .filter(|_| tasks.is_none()),
+            prefers_fewest: self.get("use-min-nodes").is_some(),
+        };
+        Ok((range.fewest < range.most).then_some(range))
+    }
+
+    /// Returns the nodes of a new job whose smallest shape has `fewest`. GPUs are allocated per
+    /// node, so the number of nodes stays open only if the GPUs of each do not depend on it.
+    fn nodes(&self, fewest: Option<u32>) -> Result<Option<NodeRange>, UsageError> {
+        let range = self.node_range(fewest)?;
+        let per_task =
+            self.get("gpus-per-task cpus-per-gpu").filter(|_| self.get("ntasks").is_some());
+        let rival = self.get("gpus ntasks-per-gpu").or(per_task).filter(|_| range.is_some());
+        if let Some(option) = rival {
+            self.warn(option, "with this option, the job gets the fewest nodes of its range");
+        }
+        Ok(range.filter(|_| rival.is_none()).or(fewest.map(NodeRange::exactly)))
+    }
+
+    /// Returns the class of service. A script that names one still runs on a cluster that has none.
+    async fn qos(&self, client: &Client) -> Result<Option<String>> {
+        let Some(option) = self.get("qos") else { return Ok(None) };
+        let view: Box<RulesView> = client.request(Request::Rules).await?;
+        if view.rules.qos.is_empty() {
+            self.warn(option, "the cluster has no classes of service, so this is ignored");
+            return Ok(None);
+        }
+        // Slurm tries the classes of a list in order of their priority.
+        let names: Vec<String> = option.list().map(|name| name.to_ascii_lowercase()).collect();
+        let priority = |name: &&String| view.rules.qos.get(*name).map(|qos| qos.priority);
+        let highest = names.iter().rev().max_by_key(priority);
+        if let Some(name) = highest.filter(|_| names.len() > 1) {
+            self.warn(option, &format!("a job has only one class of service, so {name} is used"));
+        }
+        Ok(highest.cloned())
     }
 
     /// Returns the job's shape and its GPUs per node. Anthill allocates GPUs per node, so a count
@@ -339,13 +387,10 @@ impl JobArgs {
         let mut all = Vec::new();
         for item in option.list().map(|item| item.to_ascii_lowercase()) {
             let kind = item.split(':').next().unwrap_or_default();
-            if item.contains(['?', '+'])
-                || ["after", "aftercorr", "afterburstbuffer"].contains(&kind)
-            {
+            if item.contains('?') || kind == "afterburstbuffer" {
                 return Err(unsupported(
                     option,
-                    "dependencies other than afterok, afternotok, afterany and singleton, \
-                     joined by commas",
+                    "dependencies on burst buffers, or alternatives joined by ?",
                 )
                 .into());
             } else if item == "singleton" {
@@ -357,10 +402,10 @@ impl JobArgs {
                 let same_name =
                     client.jobs(filter).await?.into_iter().filter(|job| job.name == name);
                 let condition = anthill_protocol::job::resources::DependencyCondition::Any;
-                all.extend(same_name.map(|job| Dependency { condition, job: job.id }));
+                all.extend(same_name.map(|job| Dependency::new(condition, job.id)));
             } else {
                 let item = if item.contains(':') { item } else { format!("any:{item}") };
-                let how = "write afterok:ID, afternotok:ID, afterany:ID or singleton";
+                let how = "write afterok:ID, afternotok:ID, afterany:ID, aftercorr:ID, after:ID[+MINUTES] or singleton";
                 all.extend(Dependency::parse_list(&item).map_err(|_| option.error(how))?);
             }
         }
@@ -415,7 +460,15 @@ impl JobArgs {
         let (output, mut extras) = self.files()?;
         let (features, choices) = self.constraint()?;
         let job = &mut options.job;
-        job.nodes = nodes;
+        job.nodes = self.nodes(nodes)?;
+        job.qos = self.qos(client).await?;
+        job.licenses = self.read("licenses", parse_licenses)?;
+        job.tmp = self
+            .read("tmp", |text| {
+                let is_zero = text.trim().trim_end_matches(char::is_alphabetic) == "0";
+                (!is_zero).then(|| units::parse_size(text)).transpose()
+            })?
+            .flatten();
         job.tasks = tasks;
         job.cpus = cpus.map(|cpus| (cpus, None));
         job.gpus = (gpus > 0).then_some(gpus);
@@ -427,10 +480,8 @@ impl JobArgs {
             .collect();
         job.name = self.text("job-name");
         job.account = self.read("account", parse_label)?;
-        job.partition = self.get("partition").and_then(|it| parse_label(&it.list().next()?).ok());
-        if let Some(option) = self.get("partition").filter(|it| it.list().count() > 1) {
-            self.warn(option, "a job can wait in only one partition, so the first is used");
-        }
+        let partitions = self.get("partition").map(|it| it.list().collect::<Vec<_>>().join(","));
+        job.partition = partitions.and_then(|list| parse_label(&list).ok());
         job.exclusive = self.get("exclusive").is_some();
         if let Some(option) =
             self.get("exclusive").filter(|it| !["", "exclusive"].contains(&it.text()))
@@ -493,7 +544,9 @@ impl JobArgs {
                 (choices.is_empty() || choices.iter().any(|name| node.features.contains(name)))
                     && (on.is_empty() && !node.workstation || on.contains(&node.name))
                     && job.features.iter().all(|name| node.features.contains(name))
-                    && job.partition.iter().all(|name| node.partitions.contains(name))
+                    && job.partition.iter().all(|list| {
+                        list.split(',').any(|name| node.partitions.iter().any(|own| own == name))
+                    })
             });
             job.mem =
                 job.mem.or(nodes.iter().map(|node| node.memory_bytes).min().filter(|_| wants_all));

@@ -10,6 +10,7 @@ use anthill_protocol::rpc::request::Request;
 use anthill_slurm::CLUSTER;
 use anyhow::{Context, Result, bail, ensure};
 
+use super::qos;
 use crate::args::getopt::{self, ParsedOption};
 use crate::cluster::current_user_name;
 use crate::format::columns::{FieldOf, TableLayout, field};
@@ -21,6 +22,8 @@ struct Association {
     /// The user's name, or empty in the row of the account itself.
     user: String,
     default_account: String,
+    /// The classes of service that are open to the association.
+    classes: String,
     allowance: Limits,
     /// The association's fraction of all shares. `usage` is likewise its fraction of all usage.
     share: f64,
@@ -30,16 +33,12 @@ struct Association {
     budget: Option<Budget>,
 }
 
-fn number(value: Option<u32>) -> String {
+pub(super) fn number(value: Option<u32>) -> String {
     value.map_or(String::new(), |value| value.to_string())
 }
 
 fn limits(Association { allowance, .. }: &Association) -> String {
-    let all = [
-        allowance.max_cpus.map(|n| format!("cpu={n}")),
-        allowance.max_gpus.map(|n| format!("gres/gpu={n}")),
-    ];
-    all.into_iter().flatten().collect::<Vec<_>>().join(",")
+    qos::tres_limits(allowance.max_cpus, allowance.max_gpus, None)
 }
 
 #[rustfmt::skip]
@@ -59,11 +58,10 @@ static FIELDS: &[FieldOf<Association>] = &[
     field("maxsubmit maxsubmitjobs", "MaxSubmit", 9, |it| number(it.allowance.max_queued)),
     field("maxtres", "MaxTRES", 13, |_| String::new()),
     field("maxwall", "MaxWall", 11, |_| String::new()),
-    field("name", "Name", 10, |_| "normal".into()),
     field("normshares", "NormShares", 11, |it| format!("{:.6}", it.share)),
     field("organization", "Org", 20, |it| it.account.clone()),
     field("partition", "Partition", 10, |_| String::new()),
-    field("qos", "QOS", 20, |_| "normal".into()),
+    field("qos", "QOS", 20, |it| it.classes.clone()),
     field("rawshares", "RawShares", 10, |it| it.allowance.shares.unwrap_or(1).to_string()),
     field("rawusage", "RawUsage", 11, |it| format!("{:.0}", it.cpu_seconds)),
     field("share shares", "Share", 9, |it| it.allowance.shares.unwrap_or(1).to_string()),
@@ -85,7 +83,7 @@ fn visible_users(view: &RulesView, named: &[String]) -> BTreeSet<String> {
 /// empty. As with Slurm's `PrivateData`, a user whose figures are hidden from the caller has no
 /// row.
 fn associations(view: &RulesView, named: &[String]) -> Vec<Association> {
-    let RulesView { rules, accounts, users, restriction } = view;
+    let RulesView { rules, accounts, users, restriction, .. } = view;
     let names = visible_users(view, named);
     let shares = |allowance: &Limits| f64::from(allowance.shares.unwrap_or(1));
     let all_shares: f64 = rules.accounts.values().map(|it| shares(&it.allowance)).sum();
@@ -97,6 +95,7 @@ fn associations(view: &RulesView, named: &[String]) -> Vec<Association> {
         let usage = cpu_seconds / all_used;
         let whole = Association {
             account: name.clone(),
+            classes: qos::open_to(rules, "", name),
             allowance: account.allowance,
             budget: account.budget,
             share,
@@ -116,6 +115,7 @@ fn associations(view: &RulesView, named: &[String]) -> Vec<Association> {
             let cpu_seconds = users.get(user).map_or(0.0, |it| it.decayed_cpu_seconds);
             Association {
                 user: user.clone(),
+                classes: qos::open_to(rules, user, name),
                 budget: None,
                 default_account: rules.default_account(user).into(),
                 share: share * shares(&allowance) / members_shares,
@@ -153,6 +153,7 @@ pub(crate) async fn sacctmgr(client: &Client, args: Vec<OsString>) -> Result<()>
     let mut format = None;
     let mut users = Vec::new();
     let mut accounts = Vec::new();
+    let mut classes = Vec::new();
     for word in rest.iter().filter(|word| !word.eq_ignore_ascii_case("where")) {
         let (key, list) = word.split_once('=').unwrap_or(("names", word));
         let key = if is_prefix_of(key, "names") { kind } else { key };
@@ -163,11 +164,15 @@ pub(crate) async fn sacctmgr(client: &Client, args: Vec<OsString>) -> Result<()>
             names if is_prefix_of(key, "accounts") => {
                 accounts.extend(names.map(|name| name.to_ascii_lowercase()))
             }
+            names if kind == "qos" && key == kind => classes.extend(names),
             _ if is_prefix_of(key, "clusters") => crate::cluster::ensure_this_cluster(list)?,
             _ => bail!("Anthill's sacctmgr cannot choose by {word:.50}"),
         }
     }
     let view: Box<RulesView> = client.request(Request::Rules).await?;
+    if kind == "qos" {
+        return qos::print_classes(&view.rules, &classes, format, &options);
+    }
     let mut rows = associations(&view, &users);
     rows.retain(|it| accounts.is_empty() || accounts.contains(&it.account));
     let default_format = match kind {
@@ -179,11 +184,10 @@ pub(crate) async fn sacctmgr(client: &Client, args: Vec<OsString>) -> Result<()>
             "cluster,account,user,partition,share,maxjobs,maxsubmit,grptres,qos"
         }
         "accounts" => "account,description,organization",
-        "clusters" => "cluster",
-        _ => "name",
+        _ => "cluster",
     };
     match kind {
-        "clusters" | "qos" => rows = vec![Association::default()],
+        "clusters" => rows = vec![Association::default()],
         "users" => rows.retain(|it| {
             !it.user.is_empty() && (has_associations || it.account == it.default_account)
         }),
@@ -226,8 +230,14 @@ mod tests {
         let lab = Account { users: ["ann".into(), "bob".into()].into(), ..Account::default() };
         rules.accounts = [("lab".into(), lab)].into();
         rules.users.insert("bob".into(), Limits { shares: Some(3), ..Limits::default() });
-        let mut view =
-            RulesView { rules, accounts: [].into(), users: [].into(), restriction: None };
+        let mut view = RulesView {
+            rules,
+            accounts: [].into(),
+            users: [].into(),
+            qos: [].into(),
+            licenses: [].into(),
+            restriction: None,
+        };
         let shares = |view: &RulesView, named: &[String]| {
             let rows = associations(view, named).into_iter().filter(|row| !row.user.is_empty());
             Vec::from_iter(rows.map(|row| format!("{} {}", row.user, row.share)))

@@ -1,6 +1,7 @@
 //! Slurm's commands, each in its own module, except that `accounts` has `sacctmgr` and `sshare`.
 
 pub(crate) mod accounts;
+mod qos;
 pub(crate) mod sacct;
 pub(crate) mod salloc;
 pub(crate) mod sbatch;

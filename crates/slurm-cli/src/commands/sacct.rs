@@ -22,7 +22,7 @@ use crate::selection::{self, JobRow, JobSelection, non_empty_or};
 
 const OPTIONS: &str = "accounts,A= allclusters,L allocations,X allusers,a array brief,b delimiter= \
     duplicates,D endtime,E= fields= format,o= helpformat,e jobs,j= long,l name= noconvert nodelist,N= \
-    noheader,n parsable,p parsable2,P partition,r= starttime,S= state,s= uid= units= user,u=";
+    noheader,n parsable,p parsable2,P partition,r= qos,q= starttime,S= state,s= uid= units= user,u=";
 const DEFAULT_FORMAT: &str = "jobid,jobname,partition,account,alloccpus,state,exitcode";
 const BRIEF_FORMAT: &str = "jobid,state,exitcode";
 const LONG_FORMAT: &str = "jobid,jobidraw,jobname,partition,maxrss,ntasks,alloccpus,elapsed,state,exitcode,\
@@ -126,7 +126,7 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("nodelist", "NodeList", 15, |row| non_empty_or(row.job.node_list(), "None assigned")),
     field("ntasks", "NTasks", 8, |row| if row.step.is_some() { row.job.requested.tasks.to_string() } else { String::new() }),
     field("partition", "Partition", 10, |row| row.job_only(&row.job.partition)),
-    field("qos", "QOS", 10, |row| row.job_only("normal")),
+    field("qos", "QOS", 10, |row| row.job_only(selection::qos_name(&row.job))),
     field("reason", "Reason", 22, |row| row.job_only(if row.job.state.is_finished() { "None".into() } else { row.job.reason_name() })),
     field("reqcpus", "ReqCPUS", 8, |row| (u64::from(row.job.requested.tasks) * u64::from(row.job.requested.cpus_per_task)).to_string()),
     field("reqmem", "ReqMem", 10, |row| row.job_only(row.job.memory_bytes().map_or(String::new(), |all| row.size(all, format_size)))),

@@ -10,8 +10,11 @@ use anthill_client::job::foreground::{SUMMARY_TIMEOUT, allocate, intercept_signa
 use anthill_client::job::submit;
 use anthill_client::terminal::output::note;
 use anthill_executor::step::JobRoute;
+use anthill_protocol::api::view::JobView;
+use anthill_protocol::config::qos::NORMAL;
 use anthill_protocol::job::Program;
 use anthill_protocol::job::slurm::job_variables;
+use anthill_protocol::rpc::request::Request;
 use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -42,13 +45,24 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode
         Some(cluster) => cluster.acquire_lease().await?,
         None => None,
     };
+    let tasks_follow_nodes = options.job.nodes.is_some_and(|range| range.tasks_per_node.is_some());
     let mut signals = intercept_signals()?;
     let (job, layout) = allocate(client, options, &queued, &mut signals).await?;
     let Some(layout) = layout else { bail!("job {} ended before it began", job.id) };
     let mut variables = job_variables(&layout, &Default::default());
+    if tasks_follow_nodes {
+        let tasks: u32 = layout.shares.iter().map(|share| share.tasks).sum();
+        variables.extend(["SLURM_NTASKS", "SLURM_NPROCS"].map(|name| (name, tasks.to_string())));
+    }
+    // A job that waited in several partitions has started in one of them since it was submitted.
+    let partition = match job.partition.contains(',') {
+        true => client.request::<Box<JobView>>(Request::Record(job.id)).await?.partition,
+        false => job.partition,
+    };
     variables.extend([
         ("SLURM_JOB_NAME", job.name),
-        ("SLURM_JOB_PARTITION", job.partition),
+        ("SLURM_JOB_QOS", job.requested.qos.unwrap_or(NORMAL.into())),
+        ("SLURM_JOB_PARTITION", partition),
         ("SLURM_JOB_ACCOUNT", job.account),
     ]);
     let mut allocation = JobRoute::from_outside(layout)?.acquire_lease().await?;

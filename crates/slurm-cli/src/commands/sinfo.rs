@@ -130,7 +130,7 @@ static FIELDS: &[Field<Aggregation>] = &[
     field("z socketcorethread", "S:C:T", 0, Shared(|it| format!("{}:1:1", it.node.cpus))),
     field("c cpus", "CPUS", 0, Minimum(|node| node.cpus.into())),
     field("m memory", "MEMORY", 0, Minimum(|node| node.memory_bytes >> 20)),
-    field("d disk", "TMP_DISK", 0, Minimum(|_| 0)),
+    field("d disk", "TMP_DISK", 0, Minimum(|node| node.tmp_bytes.unwrap_or(0) >> 20)),
     field("w weight", "WEIGHT", 0, Minimum(|_| 1)),
     field("D nodes", "NODES", 0, Combined(|nodes| nodes.len().to_string())),
     field("N nodelist", "NODELIST", 0, Combined(|nodes| hosts::fold(nodes.iter().map(|node| &node.name)))),

@@ -20,7 +20,7 @@ use crate::selection::{self, JobRow, JobSelection, non_empty_or};
 use crate::{json, priority};
 
 const OPTIONS: &str = "account,A= all,a array,r format,o= Format,O= expand-patterns iterate,i= json? only-job-state jobs,j? long,l me \
-    name,n= noconvert nodelist,w= noheader,h partition,p= sort,S= start states,t= steps,s? user,u=";
+    name,n= noconvert nodelist,w= noheader,h partition,p= qos,q= sort,S= start states,t= steps,s? user,u=";
 const VARIABLES: [(&str, &str); 6] = [
     ("SQUEUE_FORMAT", "format"),
     ("SQUEUE_FORMAT2", "Format"),
@@ -76,7 +76,10 @@ static FIELDS: &[FieldOf<JobRow>] = &[
     field("P partition", "PARTITION", 0, |job| job.partition.clone()),
     field("p priority", "PRIORITY", 0, |job| job.priority().map_or("N/A".into(), priority::normalised)),
     field("Q prioritylong", "PRIORITY", 0, |job| job.priority().map_or("N/A".into(), |it| it.to_string())),
-    field("q qos", "QOS", 0, |_| "normal".into()),
+    field("q qos", "QOS", 0, |job| selection::qos_name(job).into()),
+    field("W licenses", "LICENSES", 0, JobRow::licenses),
+    field("d mintmpdisk", "MIN_TMP_DISK", 0, JobRow::min_tmp_disk),
+    field("maxnodes", "MAX_NODES", 0, |job| job.requested.max_nodes.unwrap_or(job.requested.nodes).to_string()),
     field("r reason", "REASON", 0, JobRow::reason_name),
     field("R reasonlist", "NODELIST(REASON)", 0, nodes_or_reason),
     field("n reqnodes", "REQ_NODES", 0, |job| hosts::fold(&job.requested.on)),

@@ -46,7 +46,7 @@ const INHERITED: [(&str, &str); 8] = [
     ("SRUN_EXPORT_ENV", "export"),
 ];
 /// Options that apply only to a new job. A step inherits these from its job.
-const JOB_ONLY_OPTIONS: &str = "account begin comment constraint cpus-per-gpu dependency extra hold \
+const JOB_ONLY_OPTIONS: &str = "account licenses qos tmp begin comment constraint cpus-per-gpu dependency extra hold \
     mail-type mail-user mem-per-gpu nice ntasks-per-gpu partition reservation signal";
 const MPI_LIST: &str = "MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix\n";
 
@@ -91,6 +91,11 @@ fn step_size(job_args: &JobArgs, layout: &Layout) -> Result<StepRequest, UsageEr
         }
     }
     let usable = if on.is_empty() { all_nodes } else { on.len() as u32 };
+    if let Some(range) = job_args.node_range(nodes)? {
+        let count = range.best_within(usable);
+        nodes = Some(count);
+        tasks = range.tasks_on(count, tasks);
+    }
     let each = job_args.count("ntasks-per-node tasks-per-node")?;
     if job_args.get("nodes nodelist ntasks").is_none() {
         nodes = each.and(Some(usable));

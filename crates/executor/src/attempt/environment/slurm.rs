@@ -4,9 +4,11 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 
+use anthill_protocol::config::qos::NORMAL;
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::Program;
 use anthill_protocol::job::launch::{Launch, Layout};
+use anthill_protocol::job::licenses::format_licenses;
 use anthill_protocol::job::slurm::{SlurmCompat, Variables, format_counts, job_variables};
 
 use super::joined;
@@ -29,6 +31,14 @@ pub(crate) fn for_job(spec: &AttemptSpec, program: &Program) -> Vec<(&'static st
         ("SLURM_JOB_UID", launch.user.uid.to_string()),
         ("SLURM_JOB_GID", nix::unistd::getgid().to_string()),
     ];
+    let requested = &launch.resources;
+    variables.push((
+        "SLURM_JOB_QOS",
+        Some(&*requested.qos).filter(|it| !it.is_empty()).unwrap_or(NORMAL).into(),
+    ));
+    if !requested.licenses.is_empty() {
+        variables.push(("SLURM_JOB_LICENSES", format_licenses(&requested.licenses)));
+    }
     if !grant.gpus.is_empty() {
         variables.push(("SLURM_GPUS_ON_NODE", grant.gpus.len().to_string()));
         variables.push(("SLURM_JOB_GPUS", joined(launch.gpu_slots.iter())));
@@ -55,6 +65,10 @@ pub(crate) fn for_script(launch: &Launch) -> Variables {
             launch.layout.shares.iter().map(|it| it.cpus / launch.layout.cpus_per_task.max(1));
         variables
             .push(("SLURM_TASKS_PER_NODE", format_counts(task_capacity.map(|tasks| tasks.max(1)))));
+    }
+    // The submitting command could not know how many tasks a range of nodes would give.
+    if let Some(tasks) = launch.resources.node_range.and(launch.resources.tasks) {
+        variables.extend(["SLURM_NTASKS", "SLURM_NPROCS"].map(|name| (name, tasks.to_string())));
     }
     let firsts = ["SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"];
     variables.extend(firsts.map(|name| (name, "0".into())));

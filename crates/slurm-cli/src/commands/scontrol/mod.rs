@@ -93,6 +93,7 @@ async fn show(client: &Client, words: &[String], is_one_line: bool) -> Result<()
         "hostnames",
         "hostlist",
         "hostlistsorted",
+        "licenses",
     ];
     let records = match resolve_keyword(kind, &kinds)
         .with_context(|| format!("cannot show {kind:.50}; {SUPPORTED}"))?
@@ -107,6 +108,7 @@ async fn show(client: &Client, words: &[String], is_one_line: bool) -> Result<()
             }
             records
         }
+        "licenses" => return super::qos::print_licenses(client, named, is_one_line).await,
         "config" => return print(show::config(client).await?),
         kind => {
             let own = std::env::var("SLURM_JOB_NODELIST").ok();
