@@ -38,6 +38,10 @@ impl ExitStatus {
         Self { code: (status >> 8).into(), signal: (status & 0x7f).into() }
     }
 
+    pub fn to_wait_status(self) -> i32 {
+        self.code << 8 | self.signal
+    }
+
     /// Returns the exit code that a shell would give, which for a signal is 128 plus its number.
     pub(crate) fn shell_code(self) -> i32 {
         match self.signal {

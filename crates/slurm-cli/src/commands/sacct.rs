@@ -18,10 +18,11 @@ use crate::args::getopt::{self, ParsedOption};
 use crate::cluster::current_user_name;
 use crate::format::columns::{FieldOf, TableLayout, field};
 use crate::format::print;
+use crate::json;
 use crate::selection::{self, JobRow, JobSelection, non_empty_or};
 
 const OPTIONS: &str = "accounts,A= allclusters,L allocations,X allusers,a array brief,b delimiter= \
-    duplicates,D endtime,E= fields= format,o= helpformat,e jobs,j= long,l name= noconvert nodelist,N= \
+    duplicates,D endtime,E= fields= format,o= helpformat,e json? jobs,j= long,l name= noconvert nodelist,N= \
     noheader,n parsable,p parsable2,P partition,r= qos,q= starttime,S= state,s= uid= units= user,u=";
 const DEFAULT_FORMAT: &str = "jobid,jobname,partition,account,alloccpus,state,exitcode";
 const BRIEF_FORMAT: &str = "jobid,state,exitcode";
@@ -174,6 +175,24 @@ fn format(options: &[ParsedOption]) -> String {
     non_empty_or(named.collect::<Vec<_>>().join(","), DEFAULT_FORMAT)
 }
 
+/// Prints each job with its steps, which follow it in `rows`.
+fn print_json(rows: &[Row]) -> Result<()> {
+    let mut owners = json::jobs::Owners::default();
+    let jobs = rows.chunk_by(|_, next| next.step.is_some()).map(|rows| {
+        let steps = rows.iter().filter_map(|row| row.step.as_deref()).map(|step| {
+            json::jobs::step(
+                &step.job,
+                step.id(),
+                step.state_name(),
+                step.exit(),
+                step.max_rss_bytes,
+            )
+        });
+        json::jobs::accounted(&rows[0].job, steps.collect(), &mut owners)
+    });
+    json::print("jobs", jobs)
+}
+
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let (options, stray) = getopt::parse_simple(OPTIONS, &[("SACCT_FORMAT", "format")], args)?;
     let get = |name| options.iter().rfind(|option| option.name == name);
@@ -241,7 +260,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
             unit,
         }));
     }
-    layout.print_all(&options, &rows)
+    if json::is_wanted(&options)? { print_json(&rows) } else { layout.print_all(&options, &rows) }
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobState;
 use anthill_slurm::CLUSTER;
+use anthill_slurm::exit::ExitStatus;
 use serde_json::{Value, json};
 
 use super::{exit_code, instant, limit, minutes, number, object, unix_seconds};
@@ -151,23 +152,26 @@ fn cpu_time(job: &JobRow) -> Value {
     json!({"seconds": microseconds / 1_000_000, "microseconds": microseconds % 1_000_000})
 }
 
-/// Describes a step as `sacct` does. `step` has the step's size, times and usage, and `shown` has
-/// its id, name and state.
-pub(crate) fn step(step: &JobRow, shown: [String; 3], exit: Value) -> Value {
-    let [id, name, state] = shown;
+/// Describes a step as `sacct` does. `step` has the step's name, size, times and usage.
+pub(crate) fn step(
+    step: &JobRow,
+    id: String,
+    state: String,
+    exit: ExitStatus,
+    max_rss_bytes: Option<u64>,
+) -> Value {
     // Slurm lists the peak memory and the bytes read under `requested`, and the bytes written under
     // `consumed`.
     let usage = &step.usage;
-    let taken_in =
-        tres_list([("mem", "", 2, usage.memory_peak_bytes), ("fs", "disk", 6, usage.read_bytes)]);
+    let taken_in = tres_list([("mem", "", 2, max_rss_bytes), ("fs", "disk", 6, usage.read_bytes)]);
     object([
-        ("exit_code", exit),
+        ("exit_code", exit_code(exit)),
         ("nodes/count", json!(step.nodes.len())),
         ("nodes/list", json!(step.nodes)),
         ("nodes/range", json!(step.node_list())),
         ("state", json!([state])),
         ("step/id", json!(id)),
-        ("step/name", json!(name)),
+        ("step/name", json!(step.name)),
         ("tasks/count", json!(step.requested.tasks)),
         ("time/elapsed", json!(step.seconds())),
         ("time/end", instant(step.ended_at)),

@@ -17,20 +17,13 @@ use anthill_protocol::{JobId, Name};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::scancel;
-use crate::args::getopt;
+use crate::args::getopt::{self, resolve_keyword};
 use crate::format::print;
 use crate::selection::{self, JobSelection};
 
 const OPTIONS: &str = "all,a details,d oneliner,o quiet,Q";
 const SUPPORTED: &str = "it can show job, node, partition, config, hostnames and hostlist; show reservation; \
     update jobs and nodes; hold, release, requeue, suspend, resume, top and ping; and write batch_script";
-
-/// Resolves a keyword as Slurm does, ignoring case and accepting any prefix.
-fn resolve_keyword(typed: &str, words: &[&'static str]) -> Option<&'static str> {
-    let typed = typed.to_ascii_lowercase();
-    let whole = words.iter().find(|word| **word == typed);
-    whole.or(words.iter().find(|word| !typed.is_empty() && word.starts_with(&typed))).copied()
-}
 
 /// Says why Slurm would refuse the action on a job in this state, if it would.
 fn why_unaffected(action: JobAction, state: JobState) -> Option<&'static str> {
