@@ -65,6 +65,7 @@ mod thresholds;
 mod trial;
 mod trust;
 mod tutorial;
+mod updates;
 mod upgrades;
 mod usage;
 mod web;

@@ -28,7 +28,8 @@ fn a_waiting_job_starts_as_it_was_changed_through_each_interface() {
     cluster.run("partition set short --max-time 1h");
     let first = cluster.submit(&["--hold"], "true");
     let script = "echo $SLURM_JOB_NAME $SLURM_JOB_PARTITION $SLURM_NTASKS; srun echo task";
-    let id = cluster.run_slurm(&format!("sbatch --parsable -t 2:00:00 -n 1 -d {first} --wrap '{script}'"));
+    let id = cluster
+        .run_slurm(&format!("sbatch --parsable -t 2:00:00 -n 1 -d {first} --wrap '{script}'"));
 
     cluster.refuses(&format!("update {id} --partition short"), 1, "at most 1h");
     cluster.refuses(&format!("update {id} --cpus 5"), 1, "needs 5 CPUs");
@@ -106,7 +107,8 @@ fn an_extended_job_outlives_its_old_limit_without_its_agent() {
         cluster.output(&["update", &id, "--time", "1h"]);
         let is_told = || has_new_limit(&id, "node-1") && has_new_limit(&id, "node-2");
         eventually("the nodes know the new limit", || is_told() || has_ended());
-        let started_at = cluster.job(&id)["started_at"].as_str().unwrap().parse::<jiff::Timestamp>();
+        let started_at =
+            cluster.job(&id)["started_at"].as_str().unwrap().parse::<jiff::Timestamp>();
         let started_at = (started_at.unwrap().as_millisecond() as f64 / 1000.0).min(submitted_at);
         if !is_told() || now() - started_at >= f64::from(seconds) {
             cluster.run(&format!("cancel {id}"));

@@ -6,6 +6,7 @@ use anthill_protocol::RandomId;
 use anthill_protocol::api::profile::Series;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::status::Status;
+use anthill_protocol::api::steps::{JobSteps, MAX_JOBS_PER_STEP_QUERY};
 use anthill_protocol::api::view::{JobView, MachineState, NodeView};
 use anthill_protocol::config::settings::SettingsChange;
 use anthill_protocol::job::JobState;
@@ -13,12 +14,16 @@ use anthill_protocol::rpc::request::{AdminRequest, ApiError, Query, Request, Res
 use jiff::Timestamp;
 
 use crate::cluster::SimCluster;
-use crate::scenario;
+use crate::fake_jobs::step_exit_code;
+use crate::{budgets, scenario, updates};
 
 const RECOVERY_SECONDS: u32 = 60;
 
 #[track_caller]
-fn eventually(sim: &mut SimCluster, mut fault: impl FnMut(&mut SimCluster) -> Option<String>) {
+pub(crate) fn eventually(
+    sim: &mut SimCluster,
+    mut fault: impl FnMut(&mut SimCluster) -> Option<String>,
+) {
     for _ in 0..RECOVERY_SECONDS {
         if fault(sim).is_none() {
             return;
@@ -89,12 +94,32 @@ fn find_miscount(
     })
 }
 
+pub(crate) fn all_jobs(sim: &mut SimCluster, collector: usize) -> Result<Vec<JobView>, ApiError> {
+    sim.send_request(collector, Request::Jobs(JobFilter { all: true, ..JobFilter::default() }))
+}
+
+/// Describes the first completed job of which the collector does not list each step once.
+fn find_wrong_steps(sim: &mut SimCluster, collector: usize, jobs: &[JobView]) -> Option<String> {
+    let completed: Vec<_> = jobs.iter().filter(|job| job.state == JobState::Completed).collect();
+    completed.chunks(MAX_JOBS_PER_STEP_QUERY).find_map(|jobs| {
+        let request = Request::Steps(jobs.iter().map(|job| job.id).collect());
+        let listed: Vec<JobSteps> = sim.send_request(collector, request).unwrap();
+        jobs.iter().find_map(|job| {
+            let steps = listed.iter().filter(|it| it.job == job.id).flat_map(|it| &it.steps);
+            let found: Vec<_> = steps.map(|step| (step.number, step.exit_code)).collect();
+            let ran = sim.seconds_run(&job.name);
+            let truth = (0..ran).map(|number| (number, Some(step_exit_code(number))));
+            (!truth.eq(found.iter().copied()))
+                .then(|| format!("{} ran {ran} steps, not {found:?}", job.id))
+        })
+    })
+}
+
 fn check_jobs(sim: &mut SimCluster) {
     let list = |sim: &mut SimCluster, collector| {
-        let jobs: Vec<JobView> = sim
-            .send_request(collector, Request::Jobs(JobFilter { all: true, ..JobFilter::default() }))
-            .unwrap();
-        jobs.into_iter().map(|job| (job.id, job.name, job.state, job.nodes)).collect::<Vec<_>>()
+        let jobs = all_jobs(sim, collector).unwrap().into_iter();
+        jobs.map(|job| (job.id, job.name, job.state, job.nodes, job.requested.time_seconds))
+            .collect::<Vec<_>>()
     };
     eventually(sim, |sim| {
         let lists: Vec<_> = (0..sim.collectors).map(|collector| list(sim, collector)).collect();
@@ -107,14 +132,14 @@ fn check_jobs(sim: &mut SimCluster) {
     let mut accepted = 0;
     let starts: Vec<String> =
         sim.hosts.iter().flat_map(|host| host.supervisors.starts.lock().clone()).collect();
-    for (name, answer) in sim.submissions.lock().iter() {
+    for (name, answer) in &sim.submissions {
         let records: Vec<_> = jobs.iter().filter(|job| job.1 == *name).collect();
         let started = starts.iter().filter(|start| *start == name).count();
         assert!(
             records.len() <= 1 && started <= records.len(),
             "{name} started {started} times, as {records:?}"
         );
-        match answer {
+        match &*answer.lock() {
             Some(Ok(Response::Job(job))) => {
                 accepted += 1;
                 assert_eq!(
@@ -129,7 +154,7 @@ fn check_jobs(sim: &mut SimCluster) {
             None | Some(Err(ApiError::Unavailable(_))) => {}
             Some(other) => panic!("{name} was answered with {other:?}"),
         }
-        for (_, _, state, nodes) in records {
+        for (_, _, state, nodes, _) in records {
             let was_lost = *state == JobState::NodeFail
                 && sim.hosts.iter().any(|host| host.was_wiped && nodes.contains(&host.name));
             assert!(
@@ -156,15 +181,23 @@ fn check_live_state(sim: &mut SimCluster) {
 }
 
 pub(crate) fn check(sim: &mut SimCluster) {
+    updates::finish_long_job(sim);
+    budgets::check_and_lift_tight_budget(sim);
     await_health(sim);
     // After this, every submitter has had an answer, or has died with its host.
     sim.advance(3000);
     await_health(sim);
     let truths: Vec<_> = sim.nodes().map(|node| (node, sim.hosts[node].samples.clone())).collect();
     check_jobs(sim);
+    let jobs = all_jobs(sim, 0).unwrap();
+    updates::check(sim, &jobs);
+    budgets::check_charges(sim, &jobs);
     check_live_state(sim);
     // Allow time for two rounds of repair.
     sim.advance(5000);
+    for collector in 0..sim.collectors {
+        eventually(sim, |sim| find_wrong_steps(sim, collector, &jobs));
+    }
     for (node, truth) in &truths {
         for collector in 0..sim.collectors {
             assert_eq!(find_miscount(sim, collector, *node, truth), None);

@@ -29,11 +29,15 @@ use tracing_subscriber::prelude::*;
 use crate::clock;
 use crate::fake_jobs::FakeSupervisors;
 use crate::network::{self, Network, SimSocket};
+use crate::updates::SentUpdate;
 
 const TICK_MS: u64 = 10;
 const EPOCH_MS: i64 = 1_800_000_000_000;
 const YEAR_SECONDS: u64 = 365 * 24 * 3600;
 const NODES: usize = 3;
+
+/// The answer to a request that was sent in the background, once there is one.
+pub(crate) type SharedAnswer = Arc<Mutex<Option<Answer>>>;
 
 enum Daemon {
     Collector(Arc<Bridge>),
@@ -63,7 +67,11 @@ pub(crate) struct SimCluster {
     pub(crate) collectors: usize,
     pub(crate) now_ms: u64,
     /// Each submitted job's name, with the answer that its submitter got, once there is one.
-    pub(crate) submissions: Arc<Mutex<BTreeMap<String, Option<Answer>>>>,
+    pub(crate) submissions: BTreeMap<String, SharedAnswer>,
+    pub(crate) updates: Vec<SentUpdate>,
+    /// The highest budget that has been requested for the tight account, in CPU-seconds.
+    pub(crate) tight_budget_seconds: u64,
+    pub(crate) has_skewed_a_collector: bool,
 
     membership: StaticMembership,
     _scratch: tempfile::TempDir,
@@ -129,7 +137,10 @@ impl SimCluster {
             hosts,
             collectors,
             now_ms: 0,
-            submissions: Arc::default(),
+            submissions: BTreeMap::new(),
+            updates: Vec::new(),
+            tight_budget_seconds: 0,
+            has_skewed_a_collector: false,
 
             _scratch: scratch,
         };
@@ -347,6 +358,28 @@ impl SimCluster {
             }
             None => {}
         }
+    }
+
+    /// Sends a request from a random host, without waiting for the answer.
+    pub(crate) fn send_from_any_host(&mut self, request: Request) -> SharedAnswer {
+        let host = self.random.usize(..self.hosts.len());
+        let shared = SharedAnswer::default();
+        let slot = shared.clone();
+        self.spawn_user(host, async move |client| {
+            let mut answer = client.send_request(request.clone()).await;
+            // Retry once if the outcome is unknown, as a user's script would.
+            if let Err(ApiError::Unavailable(why)) = answer {
+                answer = client.send_request(request).await.map_err(|_| ApiError::Unavailable(why));
+            }
+            *slot.lock() = Some(answer);
+        });
+        shared
+    }
+
+    /// Returns how many whole seconds a job that has ended really ran.
+    pub(crate) fn seconds_run(&self, job: &str) -> u64 {
+        let on = |host: &SimHost| host.supervisors.seconds_run.lock().get(job).copied();
+        self.hosts.iter().find_map(on).unwrap()
     }
 
     /// Sends a request to a host, and advances time until it answers.

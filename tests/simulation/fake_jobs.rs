@@ -92,9 +92,12 @@ impl FakeSupervisors {
     fn end(&self, attempt: AttemptId, state: JobState) {
         let mut outcome = Outcome::unmeasured(state, "", Timestamp::now());
         if let Some(job) = self.running.lock().remove(&attempt) {
-            outcome.started_at = Some(outcome.ended_at - SignedDuration::from_secs(job.seconds() as i64));
+            outcome.started_at =
+                Some(outcome.ended_at - SignedDuration::from_secs(job.seconds() as i64));
             outcome.has_attempt_profile = true;
-            self.seconds_run.lock().extend(job.is_first_node.then(|| (job.name.clone(), job.seconds())));
+            self.seconds_run
+                .lock()
+                .extend(job.is_first_node.then(|| (job.name.clone(), job.seconds())));
             self.ended.lock().insert(attempt, job);
         }
         self.held.send_modify(|held| {
@@ -119,7 +122,10 @@ impl FakeSupervisors {
     /// Returns the long job's time limit, if the job is running on this node.
     pub(crate) fn limit_of_long_job(&self) -> Option<Option<u64>> {
         let running = self.running.lock();
-        running.values().find(|job| job.name == LONG_JOB && job.has_begun).map(|job| job.limit_seconds)
+        running
+            .values()
+            .find(|job| job.name == LONG_JOB && job.has_begun)
+            .map(|job| job.limit_seconds)
     }
 
     pub(crate) fn finish_long_job(&self) {

@@ -3,12 +3,14 @@
 //!
 //! Everything runs as shipped, from QUIC and TLS to foca, Raft and the files. Only the `network`,
 //! the `clock`, the sensors and the supervisors are replaced. A `scenario` of faults is generated
-//! from a seed, and `checks` then verifies the guarantees on the simulated `cluster`.
+//! from a seed, and `checks` then verifies the guarantees on the simulated `cluster`. `updates` and
+//! `budgets` each add requests to the scenario, and check what those promise.
 //!
 //! `ANTHILL_SEEDS=0..2000` runs those seeds. `ANTHILL_SEED=7` runs one, with the daemons' logs.
 
 #![allow(clippy::unwrap_used)]
 
+mod budgets;
 mod checks;
 mod clock;
 mod cluster;
@@ -16,6 +18,7 @@ mod fake_jobs;
 mod network;
 mod scenario;
 mod thresholds;
+mod updates;
 
 use std::env;
 use std::process::Command;

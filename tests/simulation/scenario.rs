@@ -1,39 +1,45 @@
-//! Generates a run's faults from its seed, and submits jobs throughout.
+//! Generates a run's faults from its seed, and submits and changes jobs throughout.
 
 use std::sync::Arc;
 
 use anthill_protocol::RandomId;
+use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::{JobSpec, Program};
-use anthill_protocol::rpc::request::{ApiError, Request};
+use anthill_protocol::rpc::request::Request;
 
-use crate::checks;
 use crate::cluster::SimCluster;
+use crate::{budgets, checks, updates};
 
+pub(crate) const SHORT_JOB: &str = "job";
 const FAULTS: usize = 10;
 const HOUR_MS: i64 = 3_600_000;
 
-fn submit(sim: &mut SimCluster) {
-    let host = sim.random.usize(..sim.hosts.len());
-    let name = format!("job-{}", sim.now_ms);
+pub(crate) fn submit_as(sim: &mut SimCluster, name: String, resources: Resources) {
     let program = Arc::new(Program { arguments: vec!["true".into()], ..Program::default() });
-    let spec = JobSpec { name: name.clone(), program, ..JobSpec::default() }.into();
-    let request = Request::Submit { id: RandomId::generate(), spec };
-    let submissions = sim.submissions.clone();
-    submissions.lock().insert(name.clone(), None);
-    sim.spawn_user(host, async move |client| {
-        let mut answer = client.send_request(request.clone()).await;
-        // Retry once if the outcome is unknown, as a user's script would.
-        if let Err(ApiError::Unavailable(why)) = answer {
-            answer = client.send_request(request).await.map_err(|_| ApiError::Unavailable(why));
-        }
-        submissions.lock().insert(name, Some(answer));
-    });
+    let spec = JobSpec { name: name.clone(), resources, program, ..JobSpec::default() }.into();
+    let answer = sim.send_from_any_host(Request::Submit { id: RandomId::generate(), spec });
+    sim.submissions.insert(name, answer);
+}
+
+fn submit(sim: &mut SimCluster) {
+    let (prefix, account, seconds) = match sim.random.u8(..4) {
+        0 => (budgets::TIGHT_ACCOUNT, budgets::TIGHT_ACCOUNT, budgets::TIGHT_LIMIT_SECONDS),
+        _ => (SHORT_JOB, "", updates::BASE_LIMIT_SECONDS),
+    };
+    let resources =
+        Resources { account: account.into(), time_seconds: Some(seconds), ..Resources::default() };
+    submit_as(sim, format!("{prefix}-{}", sim.now_ms), resources);
 }
 
 fn work_for(sim: &mut SimCluster, ms: u64) {
     let end = sim.now_ms + ms;
     while sim.now_ms < end {
         submit(sim);
+        match sim.random.u8(..12) {
+            0 => budgets::top_up(sim),
+            1..8 => updates::extend_a_job(sim),
+            _ => {}
+        }
         let pause = sim.random.u64(50..1500);
         sim.advance(pause);
     }
@@ -109,6 +115,7 @@ fn inject_fault(sim: &mut SimCluster, may_wipe: &mut bool) -> String {
             // A collector's skew is large enough to expire every sample, if the cluster trusted its
             // clock.
             let most = if host < sim.collectors { 60 * 24 * HOUR_MS } else { HOUR_MS };
+            sim.has_skewed_a_collector |= host < sim.collectors;
             sim.hosts[host].skew_ms = sim.random.i64(-most..most);
             format!("set the clock of {host_name} off by {} ms", sim.hosts[host].skew_ms)
         }
@@ -133,6 +140,8 @@ fn inject_fault(sim: &mut SimCluster, may_wipe: &mut bool) -> String {
 
 pub(crate) fn run(sim: &mut SimCluster) {
     checks::await_health(sim);
+    budgets::set_up(sim);
+    updates::start_long_job(sim);
     work_for(sim, 1000);
     let mut may_wipe = true;
     for _ in 0..FAULTS {

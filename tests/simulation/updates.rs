@@ -43,7 +43,8 @@ fn limits_on_nodes(sim: &SimCluster) -> Vec<Option<u64>> {
 /// Starts a job on several nodes that runs through all the faults.
 pub(crate) fn start_long_job(sim: &mut SimCluster) {
     let nodes = Some(LONG_JOB_NODES as u32);
-    let resources = Resources { nodes, time_seconds: Some(BASE_LIMIT_SECONDS), ..Default::default() };
+    let resources =
+        Resources { nodes, time_seconds: Some(BASE_LIMIT_SECONDS), ..Default::default() };
     scenario::submit_as(sim, LONG_JOB.into(), resources);
     eventually(sim, |sim| {
         (limits_on_nodes(sim).len() < LONG_JOB_NODES).then(|| "the long job has not begun".into())
