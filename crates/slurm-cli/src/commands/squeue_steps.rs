@@ -7,7 +7,7 @@ use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::job::JobState;
 use anthill_slurm::CLUSTER;
 use anthill_slurm::time::{format_instant, short_time};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::step_rows::{self, BATCH, NamedSteps, StepRow};
 use crate::args::getopt::ParsedOption;
@@ -57,6 +57,7 @@ fn sort(steps: &mut [StepRow], order: &str) -> Result<()> {
 
 pub(super) async fn run(client: &Client, options: &[ParsedOption], ids: &[String]) -> Result<()> {
     let get = |name| options.iter().rfind(|option| option.name == name);
+    ensure!(get("json").is_none(), "--json cannot list steps; `anthill job ID --json` has them");
     let mut selection = JobSelection::default();
     options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;
     let lists = options.iter().filter(|option| ["jobs", "steps"].contains(&option.name));
