@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use anthill_protocol::JobId;
 use anthill_protocol::api::listing::{QueueQuery, QueueView, TaskSummary, WaitingRow};
+use anthill_protocol::api::priority::{JobPriority, PriorityQuery};
 use anthill_protocol::api::search::{JobFilter, MAX_JOBS_PER_PAGE};
 use anthill_protocol::api::view::FrameworkView;
 use anthill_protocol::job::{JobRecord, JobState};
@@ -127,6 +128,12 @@ impl Api {
         }
         view.running = self.views.listed_views(caller, viewer.as_ref(), running, true).await;
         view
+    }
+
+    pub(crate) fn priorities(&self, caller: &Caller, query: &PriorityQuery) -> Vec<JobPriority> {
+        let viewer = self.views.viewer(caller);
+        let is_visible = |job: &JobRecord| viewer.as_ref().is_none_or(|it| it.sees_record(job));
+        self.consensus.scheduler().priorities(query, is_visible, Timestamp::now())
     }
 
     /// Lists every task of an array, by index.

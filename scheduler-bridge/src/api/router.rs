@@ -81,14 +81,7 @@ impl Api {
                 Response::Jobs(self.act_on(caller, id, jobs, action).await?)
             }
             Request::DryRun(spec) => Response::DryRun(self.dry_run(caller, *spec).await?),
-            Request::Priorities(query) => {
-                let may_see = self.auth.may_see(caller);
-                Response::Priorities(self.consensus.scheduler().priorities(
-                    &query,
-                    may_see,
-                    Timestamp::now(),
-                ))
-            }
+            Request::Priorities(query) => Response::Priorities(self.priorities(caller, &query)),
             Request::UpdateJob { id, job, change } => {
                 Response::UpdatedJob(self.update_job(caller, id, job, *change).await?.into())
             }

@@ -36,7 +36,7 @@ fn a_waiting_job_shows_its_limits_its_priority_and_who_drained_its_node() {
     );
     let short = cluster.run_slurm("sbatch --parsable -t 10 -c 2 -a 1-3 -o /dev/null --wrap true");
     let shown = cluster.run(&format!("job {long}"));
-    assert!(shown.contains("1h20m, 64 MiB of memory on each node"), "{shown}");
+    assert!(shown.contains("1h 20m, 64 MiB of memory on each node"), "{shown}");
     let shown = cluster.run_slurm(&format!("scontrol -o show job {long}"));
     for field in ["CPUs/Task=2", "Extra=x", "MailUser=a@example.org MailType=BEGIN,END"] {
         assert!(shown.contains(field), "{shown}");

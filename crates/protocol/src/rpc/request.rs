@@ -351,8 +351,8 @@ pub enum AnswerSize {
     Exempt,
     /// A list, which is charged by its size.
     List,
-    /// An answer of up to millions of values. It is charged by its size, and only a few such
-    /// requests are served at once.
+    /// An answer of up to millions of values, or one that takes a forecast to compute. It is charged
+    /// by its size, and only a few such requests are served at once.
     Bulk,
 }
 
@@ -369,14 +369,14 @@ impl Request {
             | Self::Stacks(_)
             | Self::Usage(_)
             | Self::Exposition
-// The answer is small, but takes a forecast to compute.
-| Self::DryRun(_)
+            | Self::DryRun(_)
             | Self::Replay(_) => AnswerSize::Bulk,
             Self::Status
             | Self::Nodes
             | Self::Jobs(_)
             | Self::Job(_)
-            | Self::Queue(_) | Self::Priorities(_)
+            | Self::Queue(_)
+            | Self::Priorities(_)
             | Self::ArrayTasks(_)
             | Self::Steps(_)
             | Self::Script(_)

@@ -54,7 +54,8 @@ pub(crate) fn group(nodes: &[&NodeView], counts: [[u64; 4]; 2], partition: Value
             group[kind][name] = count.into();
         }
     }
-    for (end, pick) in [("minimum", u64::min as fn(u64, u64) -> u64), ("maximum", u64::max)] {
+    let picks: [fn(u64, u64) -> u64; 2] = [u64::min, u64::max];
+    for (end, pick) in ["minimum", "maximum"].into_iter().zip(picks) {
         let extreme = |each: fn(&NodeView) -> Option<u64>| {
             nodes.iter().filter_map(|node| each(node)).reduce(pick)
         };
