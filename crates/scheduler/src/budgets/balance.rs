@@ -199,6 +199,19 @@ impl Balances {
         balance.wait_reason(rate(&balance.budget, held), end_ms)
     }
 
+    /// Stops counting a running job as one that has no time limit.
+    pub(super) fn remove_untimed_job(&mut self, requested: &Resources, held: Amount) {
+        if let Some(balance) = self.0.get_mut(&requested.account)
+            && requested.reservation.is_none()
+        {
+            balance.untimed_rate -= rate(&balance.budget, held);
+        }
+    }
+
+    pub(crate) fn is_overdrawn(&self, account: &str) -> bool {
+        self.0.get(account).is_some_and(|balance| balance.left() < -TOLERANCE_CPU_SECONDS)
+    }
+
     /// Commits the time of a job that is about to start.
     pub(crate) fn add_job(&mut self, requested: &Resources, held: Amount, end_ms: i64) {
         if let Some(balance) = self.0.get_mut(&requested.account)

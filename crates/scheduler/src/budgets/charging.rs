@@ -11,7 +11,7 @@ use crate::state::transition::Transition;
 use crate::state::{Job, Scheduler};
 
 impl Job {
-    fn held_amount(&self) -> Amount {
+    pub(super) fn held_amount(&self) -> Amount {
         let memory = self.record.shares.iter().filter_map(|share| share.memory_bytes);
         Amount {
             cpus: self.held_cpus() as i64,

@@ -6,6 +6,8 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::JobId;
 use anthill_protocol::config::budget::format_cpu_hours;
+use anthill_protocol::job::JobState;
+use anthill_protocol::job::resources::Resources;
 use anthill_protocol::rpc::request::ApiError;
 use jiff::Timestamp;
 
@@ -47,6 +49,37 @@ impl Scheduler {
             is_covered
         });
         starts
+    }
+
+    /// Checks that the budgets cover the first time limits of jobs that started without one. Such a
+    /// job would have been stopped when the balance was gone, and with a limit it no longer is.
+    pub(crate) fn check_first_time_limits(
+        &self,
+        changed: &[(JobId, Resources)],
+        now: Timestamp,
+    ) -> Result<(), ApiError> {
+        let now_ms = now.as_millisecond();
+        let mut balances = self.balances(now_ms);
+        for (id, requested) in changed {
+            let job = &self.jobs[id];
+            if job.limit_ends_at_ms() != NEVER || requested.time_seconds.is_none() {
+                continue;
+            }
+            let held = job.held_amount();
+            if job.record.state == JobState::Running {
+                balances.remove_untimed_job(requested, held);
+            }
+            let ran_ms = (job.record.elapsed_seconds(now).unwrap_or(0.0) * 1000.0) as i64;
+            let end_ms = end_time_ms(now_ms - ran_ms, requested.time_seconds);
+            if end_ms > now_ms && balances.wait_reason(requested, held, end_ms).is_some() {
+                return Err(ApiError::Invalid(format!(
+                    "the budget of the account {} cannot cover that time limit",
+                    requested.account
+                )));
+            }
+            balances.add_job(requested, held, end_ms);
+        }
+        Ok(())
     }
 
     /// Checks that the budget covers reservations in each period that they fall in. The

@@ -1,5 +1,6 @@
 //! Changing, suspending and reordering jobs.
 
+use anthill_protocol::config::budget::Budget;
 use anthill_protocol::config::rules::{Account, Limits};
 use anthill_protocol::job::change::{JobChange, TimeChange};
 use anthill_protocol::job::choices::NodeRange;
@@ -190,6 +191,23 @@ fn an_owner_may_shorten_a_running_job_and_only_an_admin_may_extend_it() {
     let sent = cluster.scheduler.jobs()[&job].desired_state().unwrap().time_limit;
     assert_eq!(sent.unwrap().seconds, Some(5 * HOUR));
     assert_eq!(cluster.record(job).events.last().unwrap().label, "root changed time limit by +4h");
+}
+
+#[test]
+fn only_an_admin_may_give_a_running_job_a_limit_that_its_budget_cannot_cover() {
+    let mut cluster = TestCluster::with_nodes(&["a"]);
+    let budget = Some(Budget { cpu_hours: 4.0, ..Budget::default() });
+    cluster.change_rules(RuleChange::Account(
+        "default".into(),
+        Some(Account { budget, ..Account::default() }),
+    ));
+    let job = cluster.submit(cpus(2));
+    cluster.schedule();
+    cluster.second = HOUR;
+    cluster.refuses("u1", job, time(TimeChange::Set(2 * HOUR + 1)), "cannot cover");
+    assert_eq!(cluster.update("u1", job, time(TimeChange::Set(2 * HOUR))), Ok(Vec::new()));
+    let warnings = cluster.update("root", job, time(TimeChange::Extend(1))).unwrap();
+    assert_eq!(warnings, ["the account default is committed beyond its budget"]);
 }
 
 #[test]

@@ -123,6 +123,9 @@ impl Transition<'_> {
         let mut waiting = self.state.job_or_tasks(id);
         waiting.retain(|member| self.state.jobs[member].is_waiting());
         let running = self.state.changed_running_requests(update, spec, !waiting.is_empty())?;
+        if !update.is_admin {
+            self.state.check_first_time_limits(&running, self.stamp.at)?;
+        }
         let admitted = self.admit_again(update, spec, &waiting)?;
         let Some(&first) = waiting.first().or(running.first().map(|(task, _)| task)) else {
             return Err(ApiError::Invalid(format!("job {id} is being stopped")));

@@ -120,6 +120,11 @@ impl Scheduler {
         if overdue > 0 {
             warnings.push(format!("{subject} has already run for longer, so it ends now"));
         }
+        let started = self.started_members(id).next().filter(|_| change.time.is_some());
+        let account = started.map(|job| &job.record.resources.account);
+        if let Some(account) = account.filter(|it| self.balances(now_ms).is_overdrawn(it)) {
+            warnings.push(format!("the account {account} is committed beyond its budget"));
+        }
         if unchanged > 0 {
             let tasks = format_count(unchanged, "running task");
             warnings.push(format!("the waiting tasks took the whole change, but {tasks} did not"));

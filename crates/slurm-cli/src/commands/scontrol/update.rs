@@ -8,6 +8,7 @@ use anthill_protocol::api::view::{JobView, MachineState, NodeView, UpdatedJob};
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::change::{JobChange, TimeChange};
 use anthill_protocol::rpc::request::{AdminRequest, ApiError, DrainState, JobAction, Request};
+use anthill_protocol::rpc::validation::PRIORITIES;
 use anthill_protocol::{JobId, RandomId};
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
@@ -15,6 +16,7 @@ use jiff::Timestamp;
 use super::resolve_keyword;
 use crate::args::getopt::ParsedOption;
 use crate::args::translate::JobArgs;
+use crate::priority::{POINTS_PER_DOUBLING, SITE_POINTS};
 use crate::selection;
 
 /// The keys of a job, each with the option of `sbatch` that takes the same values, if there is one.
@@ -97,10 +99,11 @@ fn parse_time(text: &str) -> Result<TimeChange> {
     Ok(time)
 }
 
-/// Converts Slurm's absolute priority, which is above zero, to a number of doublings. 1,000 is the
-/// priority of an ordinary job.
+/// Returns the adjustment that gives an ordinary job about this priority, on `sprio`'s scale.
 fn doublings(priority: u32) -> i32 {
-    (f64::from(priority) / 1000.0).log2().round() as i32
+    let doublings =
+        ((i64::from(priority) - SITE_POINTS) as f64 / POINTS_PER_DOUBLING).round() as i64;
+    doublings.clamp(*PRIORITIES.start(), *PRIORITIES.end()) as i32
 }
 
 /// Builds the part of a change that `sbatch` has options for. An empty value clears its key.
