@@ -16,7 +16,7 @@ use super::parse_instant;
 pub(crate) enum HistoryCommand {
     /// Summarise the resources that jobs were allocated and used
     Usage(UsageOptions),
-    /// Import finished jobs from another system
+    /// Import finished jobs from another system, or the configuration of a Slurm cluster
     #[command(subcommand)]
     Import(Import),
     /// Export finished jobs for another system
@@ -141,6 +141,16 @@ pub(crate) enum Import {
         /// The cluster's name, if the file has no column for it
         #[arg(long, value_name = "NAME", default_value = "slurm")]
         cluster: String,
+    },
+    /// Show the partitions, accounts, limits and classes that a Slurm configuration comes to
+    SlurmConf {
+        /// slurm.conf, a file from `sacctmgr dump`, and the output of `sacctmgr --parsable2 show
+        /// qos`, in any order; - is standard input
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// Make the changes, instead of only showing them
+        #[arg(long)]
+        apply: bool,
     },
 }
 

@@ -202,6 +202,9 @@ pub(crate) struct AccountOptions {
     /// The account's members; with none, everyone may use it
     #[arg(long, value_name = "LIST", value_parser = or_none(names))]
     users: Option<Clearable<BTreeSet<String>>>,
+    /// The members whose jobs are charged to this account unless they name another
+    #[arg(long, value_name = "LIST", value_parser = or_none(names))]
+    default_for: Option<Clearable<BTreeSet<String>>>,
     /// The users who see and may cancel the account's jobs, and who may change its members
     #[arg(long, value_name = "LIST", value_parser = or_none(names))]
     managers: Option<Clearable<BTreeSet<String>>>,
@@ -238,6 +241,7 @@ impl AccountOptions {
             account.manager_uids.clear();
         }
         set_list_if_given(&mut account.users, self.users);
+        set_list_if_given(&mut account.default_for, self.default_for);
         set_list_if_given(&mut account.managers, self.managers);
         self.allowance.apply_to(&mut account.allowance);
         if let Some(Clearable(hours)) = self.budget {

@@ -8,6 +8,7 @@ mod clustercockpit;
 mod demo;
 mod doctor;
 mod import_sacct;
+mod import_slurm_conf;
 mod jobs;
 mod local_cluster;
 mod logs;
@@ -18,6 +19,7 @@ mod profile;
 mod qos;
 mod query;
 mod reservations;
+mod rule_diff;
 pub(crate) mod rules;
 mod sensors;
 mod setup;
@@ -91,6 +93,9 @@ pub(crate) async fn history(
         }
         HistoryCommand::Import(Import::Sacct { file, zone, cluster }) => {
             import_sacct::import(client, &file, (zone, cluster), formats.0).await
+        }
+        HistoryCommand::Import(Import::SlurmConf { files, apply }) => {
+            import_slurm_conf::import(client, &files, apply, formats.0).await
         }
         HistoryCommand::Export(Export::Clustercockpit { dir, cluster, jobs }) => {
             clustercockpit::export(client, &dir, &cluster, jobs.into()).await

@@ -4,7 +4,9 @@
 //! - `job_state`, `node_state`, `exit`, `time` and `size` each cover one kind of value.
 //! - `row` parses one row of `squeue` or `sacct` output into a job. Start reading here.
 //! - `sacct` reads a saved file of `sacct` output, even one that has been through a spreadsheet.
+//! - `config` translates `slurm.conf` and a `sacctmgr` dump into the queue's rules.
 
+pub mod config;
 pub mod exit;
 pub mod job_state;
 pub mod node_state;

@@ -34,7 +34,7 @@ const LAYERS: &[(&str, &str)] = &[
         "crates/scheduler/src",
         "state budgets jobs reservations update apply planner replay external",
     ),
-    ("crates/slurm/src", "node_state size time job_state exit row sacct"),
+    ("crates/slurm/src", "node_state size time job_state exit row sacct config"),
     ("crates/slurm-cli/src", "cluster args selection priority format json commands"),
     (
         "crates/stacks/src",

@@ -7,5 +7,6 @@ mod commands;
 mod daemons;
 mod in_place;
 mod json_shape;
+mod moving;
 mod reports;
 mod scripts;

@@ -46,14 +46,16 @@ impl Default for Rules {
 }
 
 impl Rules {
-    /// The account of a user's jobs that name none: the first in which an admin has listed the
+    /// The account of a user's jobs that name none: the one that is set as their default, or else
+    /// the first in which an admin has listed the
     /// user, or else the default account. An account to which a manager added the user is chosen
     /// only if the default account is closed to the user.
     pub fn default_account(&self, user: &str) -> &str {
         let mut own = self.accounts.iter().filter(|(_, one)| one.users.contains(user));
         let listed = own.clone().find(|(_, one)| !one.added_by_managers.contains(user));
         let may_use_default = self.accounts.get(DEFAULT).is_some_and(|one| one.is_open_to(user));
-        let chosen = listed.or_else(|| own.next().filter(|_| !may_use_default));
+        let preferred = own.clone().find(|(_, one)| one.default_for.contains(user));
+        let chosen = preferred.or(listed).or_else(|| own.next().filter(|_| !may_use_default));
         chosen.map_or(DEFAULT, |(name, _)| name)
     }
 
@@ -240,6 +242,9 @@ pub struct Account {
     /// manager could otherwise gain the right to see and cancel anyone's next job.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub added_by_managers: BTreeSet<String>,
+    /// The members whose jobs are charged to this account unless they name another.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub default_for: BTreeSet<String>,
 }
 
 impl Account {

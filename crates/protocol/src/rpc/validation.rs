@@ -198,7 +198,8 @@ fn job_change(change: &JobChange) -> Checked {
     resources(&absolute.applied_to(&Resources::default()).unwrap_or_default())
 }
 
-fn rule_change(rule_change: &RuleChange) -> Checked {
+/// Validates the values of a change to the queue's rules.
+pub fn rule_change(rule_change: &RuleChange) -> Checked {
     match rule_change {
         RuleChange::Policy(policy) => {
             duration("ageing_seconds", policy.ageing_seconds)?;
@@ -213,7 +214,9 @@ fn rule_change(rule_change: &RuleChange) -> Checked {
             size("default_memory_per_cpu_bytes", partition.default_memory_per_cpu_bytes)?;
             user_names(&partition.users)
         }
-        RuleChange::Account(_, Some(account)) => user_names(&account.users),
+        RuleChange::Account(_, Some(account)) => {
+            user_names(&account.users).and(user_names(&account.default_for))
+        }
         RuleChange::Members(_, users) => user_names(users),
         RuleChange::Qos(_, Some(qos)) => {
             duration("max_time_seconds", qos.max_time_seconds)?;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::collections::BTreeSet;
 
 use anthill_protocol::config::qos::{License, Qos};
-use anthill_protocol::config::rules::{Account, Limits, Partition, QueuePolicy, RuleChange};
+use anthill_protocol::config::rules::{Account, Limits, Partition, QueuePolicy, RuleChange, Rules};
 use anthill_protocol::job::time_sharing::TimeSharing;
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::format_count;
@@ -163,7 +163,12 @@ impl Scheduler {
         Ok(())
     }
 
-    pub(crate) fn change_rules(&mut self, rule_change: RuleChange) -> Result<(), ApiError> {
+    /// An empty scheduler with these rules, on which changes can be tried before they are requested.
+    pub fn with_rules(rules: Rules) -> Self {
+        Self { rules, ..Self::default() }
+    }
+
+    pub fn change_rules(&mut self, rule_change: RuleChange) -> Result<(), ApiError> {
         let full = |limit: usize| move || format!("there can be at most {limit}");
         match rule_change {
             RuleChange::Policy(policy) => {
