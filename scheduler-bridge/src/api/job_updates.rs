@@ -11,7 +11,7 @@ use anthill_protocol::api::view::UpdatedJob;
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobRecord;
 use anthill_protocol::job::change::JobChange;
-use anthill_protocol::job::resources::{Array, Resources};
+use anthill_protocol::job::resources::Resources;
 use anthill_protocol::rpc::request::{ApiError, JobAction, forbidden};
 use anthill_protocol::rpc::validation;
 use anthill_protocol::{JobId, RandomId};
@@ -73,25 +73,31 @@ impl Api {
         self.auth.require_upgraded_collectors("change a job")?;
         self.check_priority(caller, change.priority.unwrap_or(0))?;
         self.auth.check_nodes_open(caller, change.on.iter().flatten())?;
-        self.check_supervisors_and_output(record, change)?;
+        self.check_excluded_nodes(&change.not_on.clone().unwrap_or_default()).await?;
+        self.check_supervisors(record, change)?;
+        let spec = self.consensus.scheduler().changed_spec(record.id, change);
+        if let Some(spec) = spec.as_ref().filter(|_| change.output.is_some()) {
+            validation::job(spec)?;
+        }
         if let Some(to) = change.mail.as_mut().filter(|to| !to.is_empty()) {
             let mut resources = Resources { mail: Some(to.clone()), ..Resources::default() };
             self.alerting.validate_mail(&mut resources, &record.user.name).await?;
             *to = resources.mail.unwrap_or_default();
         }
-        let after = change.after.as_deref().unwrap_or_default();
-        update.failed = self.failed_dependencies(caller, after).await?;
+        if let Some(after) = &mut change.after {
+            let indexes = spec.and_then(|spec| spec.array).map(|array| array.indexes);
+            let facts =
+                self.check_dependencies(caller, after, &indexes.unwrap_or_default()).await?;
+            update.failed = facts.failed;
+            update.unmatched = facts.unmatched;
+        }
         if let Some(near) = change.near {
             update.footprint = self.footprint(caller, near).await?;
         }
         Ok(update)
     }
 
-    fn check_supervisors_and_output(
-        &self,
-        record: &JobRecord,
-        change: &JobChange,
-    ) -> Result<(), ApiError> {
+    fn check_supervisors(&self, record: &JobRecord, change: &JobChange) -> Result<(), ApiError> {
         let scheduler = self.consensus.scheduler();
         if change.time.is_some()
             && let Some(job) = scheduler.started_members(record.id).find(|it| it.has_fixed_limit())
@@ -100,15 +106,6 @@ impl Api {
                 "job {} was started by release 0.1, which cannot change a running job's time limit",
                 job.record.id
             )));
-        }
-        if change.output.is_some()
-            && let Some(mut spec) = scheduler.changed_spec(record.id, change)
-        {
-            // Validation needs to know only whether several tasks would share the log.
-            let indexes =
-                |tasks: u32| Array { indexes: (0..tasks.min(2)).collect(), throttle: None };
-            spec.array = record.array.map(|array| indexes(array.tasks));
-            validation::job(&spec)?;
         }
         Ok(())
     }

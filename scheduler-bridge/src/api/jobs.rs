@@ -11,10 +11,9 @@ use anthill_protocol::api::dry_run::DryRunView;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::launch::Layout;
-use anthill_protocol::job::resources::Dependency;
 use anthill_protocol::job::{JobRecord, JobSpec, JobState};
 use anthill_protocol::rpc::request::{ApiError, JobAction, forbidden};
-use anthill_protocol::{JobId, RandomId};
+use anthill_protocol::{JobId, Name, RandomId};
 use anthill_scheduler::{DataFootprint, Event, Submission};
 use jiff::Timestamp;
 
@@ -52,17 +51,7 @@ impl Api {
             spec.resources.cpus.get_or_insert(1);
         }
         self.auth.check_nodes_open(caller, spec.resources.on.iter())?;
-        // This check is not part of admission, because a log may hold such jobs from before it.
-        let unknown_excluded = || {
-            let settings = self.mesh.settings();
-            spec.resources.not_on.iter().find(|name| !settings.nodes.contains_key(*name)).cloned()
-        };
-        if unknown_excluded().is_some() {
-            self.consensus.catch_up().await?;
-            if let Some(name) = unknown_excluded() {
-                return Err(ApiError::NoSuchNode(name));
-            }
-        }
+        self.check_excluded_nodes(&spec.resources.not_on).await?;
         let closed = self.auth.nodes_closed_to(caller);
         if closed.len() == self.mesh.settings().nodes.len() {
             self.auth.check_nodes_open(caller, closed.iter())?;
@@ -132,36 +121,30 @@ impl Api {
         }))
     }
 
+    /// Refuses to exclude an unknown node. This check is not part of admission, because a log may
+    /// hold such jobs from before it.
+    pub(super) async fn check_excluded_nodes(
+        &self,
+        names: &BTreeSet<Name>,
+    ) -> Result<(), ApiError> {
+        let unknown_excluded = || {
+            let settings = self.mesh.settings();
+            names.iter().find(|name| !settings.nodes.contains_key(*name)).cloned()
+        };
+        if unknown_excluded().is_some() {
+            self.consensus.catch_up().await?;
+            if let Some(name) = unknown_excluded() {
+                return Err(ApiError::NoSuchNode(name));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn check_priority(&self, caller: &Caller, priority: i32) -> Result<(), ApiError> {
         if priority > 0 && !self.auth.is_admin(caller) {
             return forbidden("only an admin may give a job a priority above zero");
         }
         Ok(())
-    }
-
-    /// Checks that each dependency can still be met, and returns those that ended without
-    /// completing.
-    pub(super) async fn failed_dependencies(
-        &self,
-        caller: &Caller,
-        after: &[Dependency],
-    ) -> Result<BTreeSet<JobId>, ApiError> {
-        let mut failed = BTreeSet::new();
-        for dependency in after {
-            let JobRecord { id, state, .. } = self.views.record(caller, dependency.job).await?;
-            if id.is_reservation() {
-                return Err(ApiError::Invalid(format!("to run in {id}, use --reservation")));
-            }
-            if state.is_finished() && !dependency.condition.is_met(state == JobState::Completed) {
-                return Err(ApiError::Invalid(format!(
-                    "the job depends on {dependency}, but that job has already ended as {state}"
-                )));
-            }
-            if state.is_finished() && state != JobState::Completed {
-                failed.insert(id);
-            }
-        }
-        Ok(failed)
     }
 
     /// Returns how much a job, or all the tasks of an array, wrote on each node.

@@ -149,7 +149,7 @@ impl Transition<'_> {
     /// Makes a job or an array wait for `after`. Each task of an array holds its own dependencies
     /// on corresponding tasks. `unmatched` lists the corresponding tasks that never existed, and
     /// `failed` the jobs that are known to have ended without completing.
-    pub(super) fn await_jobs_and_tasks(
+    pub(crate) fn await_jobs_and_tasks(
         &mut self,
         id: JobId,
         mut after: Vec<Dependency>,

@@ -169,8 +169,9 @@ pub struct JobUpdate {
     pub is_admin: bool,
     pub job: JobId,
     pub change: JobChange,
-    /// This and the next two fields are as in a [`Submission`].
+    /// This and the next three fields are as in a [`Submission`].
     pub failed: BTreeSet<JobId>,
+    pub unmatched: BTreeSet<JobId>,
     pub footprint: DataFootprint,
     pub origin: Origin,
     /// The nodes that the job must stay off, whatever the change says. They are derived from the
@@ -181,8 +182,19 @@ pub struct JobUpdate {
 
 impl JobUpdate {
     pub fn new(request: RandomId, by: User, job: JobId, change: JobChange) -> Self {
-        let (failed, footprint, origin, closed_nodes) = Default::default();
-        Self { request, by, is_admin: false, job, change, failed, footprint, origin, closed_nodes }
+        let (failed, unmatched, footprint, origin, closed_nodes) = Default::default();
+        Self {
+            request,
+            by,
+            is_admin: false,
+            job,
+            change,
+            failed,
+            unmatched,
+            footprint,
+            origin,
+            closed_nodes,
+        }
     }
 }
 

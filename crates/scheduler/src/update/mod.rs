@@ -13,7 +13,7 @@ mod waiting;
 use anthill_protocol::JobId;
 use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
 use anthill_protocol::job::change::JobChange;
-use anthill_protocol::job::resources::Resources;
+use anthill_protocol::job::resources::{Array, Resources};
 use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::rpc::request::ApiError;
 
@@ -38,17 +38,24 @@ impl Scheduler {
         if let Some(output) = &change.output {
             program = Program { output: Some(output.clone()), ..Program::clone(&program) }.into();
         }
+        // Only these two changes are checked against the number of tasks, which is slow to find.
+        let needs_tasks = change.after.is_some() || change.output.is_some();
+        let array = record.array.filter(|_| needs_tasks).map(|counts| Array {
+            indexes: self.job_or_tasks(id).into_iter().filter_map(JobId::index).collect(),
+            throttle: counts.throttle,
+        });
         Some(JobSpec {
+            array,
             name: change.name.as_ref().unwrap_or(&record.name).clone(),
             resources: Resources::clone(&record.resources),
             program,
             after: change.after.clone().unwrap_or_default(),
-            ..JobSpec::default()
+            is_held: false,
         })
     }
 
-    /// Makes the checks that concern a job or an array as a whole, and returns its changed
-    /// specification.
+    /// Makes the checks that concern a job or an array as a whole, and returns the changed
+    /// specification of each of its members.
     fn check_update(&self, update: &JobUpdate) -> Result<JobSpec, ApiError> {
         let &JobUpdate { job: id, ref change, .. } = update;
         self.ensure_builtin()?;
@@ -82,7 +89,7 @@ impl Scheduler {
             )
         })?;
         self.check_no_cycle(id, &spec.after)?;
-        Ok(spec)
+        Ok(JobSpec { array: None, after: Vec::new(), ..spec })
     }
 }
 
@@ -138,7 +145,7 @@ impl Transition<'_> {
             self.change_running_job(member, update, requested, label);
         }
         if let Some(after) = &update.change.after {
-            self.replace_dependencies(id, after.clone(), &update.failed);
+            self.replace_dependencies(update, after.clone());
         }
         // An array's record shows what its tasks ask for.
         let Job { record, association, .. } = &self.state.jobs[&first];

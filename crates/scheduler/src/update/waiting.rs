@@ -92,8 +92,9 @@ impl Transition<'_> {
     }
 
     fn count_waiting(&mut self, id: JobId, change: i32) {
-        self.state.accounting.count_queued(self.state.jobs[&id].association, change);
-        self.state.count_queued_in_qos(id, change);
+        let job = &self.state.jobs[&id];
+        self.state.accounting.count_queued(job.association, change);
+        self.state.accounting.count_queued_in_qos(&job.record, change);
     }
 
     pub(super) fn change_waiting_jobs(
