@@ -211,8 +211,7 @@ mod tests {
 
     #[test]
     fn every_option_that_describes_a_submitted_job_can_be_updated() {
-        let mut missing = &long_names::<options::SubmitOptions>() - &long_names::<UpdateOptions>();
-        missing.remove("dry-run");
+        let missing = &long_names::<options::SubmitOptions>() - &long_names::<UpdateOptions>();
         assert_eq!(missing, BTreeSet::new());
     }
 }

@@ -70,7 +70,7 @@ impl Api {
         mut update: JobUpdate,
     ) -> Result<JobUpdate, ApiError> {
         let change = &mut update.change;
-        self.auth.require_upgraded_collectors("change a job")?;
+        self.auth.require_upgraded_collectors("changing a job")?;
         self.check_priority(caller, change.priority.unwrap_or(0))?;
         self.auth.check_nodes_open(caller, change.on.iter().flatten())?;
         self.check_excluded_nodes(&change.not_on.clone().unwrap_or_default()).await?;
@@ -119,7 +119,7 @@ impl Api {
         action: JobAction,
     ) -> Result<(), ApiError> {
         if matches!(action, JobAction::Suspend | JobAction::Resume | JobAction::Top) {
-            self.auth.require_upgraded_collectors("suspend, resume or reorder a job")?;
+            self.auth.require_upgraded_collectors("suspending, resuming or reordering a job")?;
         }
         if !matches!(action, JobAction::Top | JobAction::Requeue) || self.auth.is_admin(caller) {
             return Ok(());

@@ -85,12 +85,12 @@ impl Authenticator {
     }
 
     /// Refuses a request whose log entry a collector of the first release could not read. `what`
-    /// completes the sentence "you cannot".
+    /// is the subject of the error's sentence.
     pub(crate) fn require_upgraded_collectors(&self, what: &str) -> Result<(), ApiError> {
         if self.has_no_known_old_collector() {
             return Ok(());
         }
-        Err(ApiError::Invalid(format!("you cannot {what} until every collector is upgraded")))
+        Err(ApiError::Invalid(format!("{what} needs every collector to be upgraded first")))
     }
 
     pub(crate) fn origin_of(&self, caller: &Caller) -> Origin {

@@ -22,7 +22,7 @@ use crate::format::print;
 use crate::selection::{self, JobSelection};
 
 const OPTIONS: &str = "all,a details,d oneliner,o quiet,Q";
-const SUPPORTED: &str = "it can show job, node, partition, config, hostnames and hostlist; show reservation; \
+const SUPPORTED: &str = "it can show job, node, partition, reservation, config, hostnames and hostlist; \
     update jobs and nodes; hold, release, requeue, suspend, resume, top and ping; and write batch_script";
 
 /// Says why Slurm would refuse the action on a job in this state, if it would.

@@ -13,8 +13,7 @@ use anthill_protocol::{JobId, RandomId};
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
 
-use super::resolve_keyword;
-use crate::args::getopt::ParsedOption;
+use crate::args::getopt::{ParsedOption, resolve_keyword};
 use crate::args::translate::JobArgs;
 use crate::priority::{POINTS_PER_DOUBLING, SITE_POINTS};
 use crate::selection;
