@@ -25,7 +25,7 @@ use tokio::sync::{Mutex, watch};
 pub type HeldAttempts = BTreeMap<AttemptId, Progress>;
 
 /// The steps of the node's clock during each attempt that has had any.
-pub type StepsByAttempt = BTreeMap<AttemptId, Vec<ClockStep>>;
+pub(crate) type StepsByAttempt = BTreeMap<AttemptId, Vec<ClockStep>>;
 
 /// Runs a node's jobs. The agent implements this with supervisors, and the simulation with a
 /// stand-in.

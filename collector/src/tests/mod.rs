@@ -61,6 +61,7 @@ pub(crate) fn two_busy_cores(n: i64) -> Vec<(SeriesKey, i64)> {
 
 fn job(revision: u64, state: JobState) -> JobRecord {
     JobRecord {
+        changes: Default::default(),
         id: JobId::new(1),
         revision: Revision { epoch: 0, index: revision },
         name: "solve".into(),

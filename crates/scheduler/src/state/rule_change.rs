@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use std::collections::BTreeSet;
-
 use anthill_protocol::config::qos::{License, Qos};
 use anthill_protocol::config::rules::{Account, Limits, Partition, QueuePolicy, RuleChange, Rules};
 use anthill_protocol::job::time_sharing::TimeSharing;
