@@ -257,7 +257,6 @@ pub(super) async fn run_inside_job(
              and not a new job"
         ));
     }
-    let route = JobRoute::from_inside(dir)?;
     let usable = (route.layout().shares.len() as u32).min(job.tasks.unwrap_or(u32::MAX));
     let want = StepRequest {
         nodes: job.nodes.map(|range| range.best_within(usable)),
