@@ -39,6 +39,7 @@ mod profile_commands;
 mod profiles;
 mod programs;
 mod progress;
+mod qos;
 mod queue;
 mod reactions;
 mod receivers;

@@ -152,6 +152,13 @@ impl AgentSessions {
             .reserve(node.as_str(), self.registration_slots.max_request_bytes())
             .await;
         retry_until_quorum(|| self.consensus.catch_up()).await?;
+        // A collector of the first release would drop the size from its copy of the inventory, and
+        // after its upgrade would disagree with the others about which jobs to admit.
+        let is_old =
+            |name: &Name| self.mesh.version_of(name).is_some_and(|it| is_first_release(&it));
+        let has_old_collector = self.mesh.settings().active_collectors().any(is_old);
+        let tmp_bytes = inventory.tmp_bytes.filter(|_| !has_old_collector);
+        let inventory = &Inventory { tmp_bytes, ..inventory.clone() };
         let mut events = Vec::new();
         {
             let scheduler = self.consensus.scheduler();

@@ -204,7 +204,7 @@ impl Api {
                 invalid(format!("{name} is running; stop it first, or add another collector and revoke this one"))
             }
             AdminRequest::Rule(RuleChange::Qos(..) | RuleChange::License(..)) => {
-                self.auth.require_upgraded_collectors("a class of service or a license")
+                self.auth.require_upgraded_collectors("change classes of service or licenses")
             }
             AdminRequest::Change(_) | AdminRequest::Rule(_) => Ok(()),
         }

@@ -24,6 +24,8 @@ fn the_same_scripts_and_queries_give_what_a_real_slurm_gives() {
     ] {
         cluster.run_slurm(&format!("$ANTHILL partition {rule}"));
     }
+    cluster.run("qos set high --max-time 30m --max-cpus 4 --per-user jobs=2");
+    cluster.run("license set cad --count 3");
     // Advance the job ids, so that none can be mistaken for a count in the output.
     let past = (1..FIRST_JOB).map(|id| format!("{id}|u|COMPLETED|2020-01-01T00:00:00|0|n|1\n"));
     cluster.write(

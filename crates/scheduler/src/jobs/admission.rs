@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::config::rules::{Account, HeldResources, Partition};
 use anthill_protocol::config::settings::SchedulerMode;
-use anthill_protocol::job::resources::{DependencyCondition, Resources};
+use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::{JobSpec, MAX_ARGUMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::{format_count, format_duration, format_size};
 use anthill_protocol::{JobId, User};
 
 use super::choices::{narrow_node_range, reset_choices};
-use super::dependencies::MAX_TASK_DEPENDENCIES;
+use super::dependencies::check_task_dependencies;
 use crate::state::Scheduler;
 use crate::state::accounting::{ExceededLimit, exceeded_limit};
 use crate::state::demand::{Demand, FitCounter, MIN_MEMORY_BYTES};
@@ -446,13 +446,8 @@ pub(crate) fn check_spec(
     JobSpec { resources, program, array, after, .. }: &JobSpec,
 ) -> Result<(), ApiError> {
     check_resources(resources)?;
-    let by_task = after.iter().filter(|one| one.condition == DependencyCondition::Corresponding);
-    let tasks = array.as_ref().map_or(0, |array| array.indexes.len());
+    check_task_dependencies(after, array.as_ref().map_or(0, |array| array.indexes.len()))?;
     let faults = [
-        (
-            by_task.count() * tasks > MAX_TASK_DEPENDENCIES,
-            "an array's tasks may depend on at most 200,000 corresponding tasks in all",
-        ),
         (program.arguments.is_empty(), "the job has no command"),
         (
             array.as_ref().is_some_and(|array| !array.is_valid()),

@@ -6,13 +6,22 @@ use std::collections::BTreeSet;
 use anthill_protocol::JobId;
 use anthill_protocol::job::resources::{Dependency, DependencyCondition};
 use anthill_protocol::job::{ArrayCounts, JobState};
+use anthill_protocol::rpc::request::ApiError;
 use jiff::Timestamp;
 
 use crate::state::Scheduler;
+use crate::state::event::ensure;
 use crate::state::transition::Transition;
 
 /// The most dependencies that an array's tasks may have on corresponding tasks, in all.
-pub(super) const MAX_TASK_DEPENDENCIES: usize = 200_000;
+const MAX_TASK_DEPENDENCIES: usize = 200_000;
+
+pub(crate) fn check_task_dependencies(after: &[Dependency], tasks: usize) -> Result<(), ApiError> {
+    let by_task = after.iter().filter(|one| one.condition == DependencyCondition::Corresponding);
+    ensure(by_task.count() * tasks <= MAX_TASK_DEPENDENCIES, || {
+        "an array's tasks may depend on at most 200,000 corresponding tasks in all".into()
+    })
+}
 
 impl Scheduler {
     /// Lists the dependencies that a job or a task still waits for.
@@ -169,7 +178,8 @@ impl Transition<'_> {
         let by_task: Vec<Dependency> = after.extract_if(.., is_by_task).collect();
         let mut doomed = Vec::new();
         if !by_task.is_empty() {
-            let failed = self.state.recent_failures.iter().chain(failed).copied().collect();
+            let failed: BTreeSet<JobId> =
+                self.state.recent_failures.iter().chain(failed).copied().collect();
             for task in self.state.job_or_tasks(id) {
                 let Some(index) = task.index().filter(|_| self.state.jobs[&task].is_waiting())
                 else {

@@ -3,7 +3,7 @@
 pub(crate) mod admission;
 mod attempt;
 mod choices;
-mod dependencies;
+pub(crate) mod dependencies;
 mod owner_eviction;
 mod qos_admission;
 mod queue;

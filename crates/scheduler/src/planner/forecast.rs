@@ -288,7 +288,9 @@ impl Forecast {
         let wakeup_ms = self.wakeups_ms.range(self.now.as_millisecond() + 1..).next().copied();
         let ends_ms = self.scheduler.jobs.values().map(completes_at_ms);
         let exhaustion_ms = self.scheduler.next_exhaustion_ms(self.now.as_millisecond());
-        Timestamp::from_millisecond(ends_ms.chain(wakeup_ms).chain(exhaustion_ms).min()?).ok()
+        let next_ms = ends_ms.chain(wakeup_ms).chain(exhaustion_ms).min();
+        let next = next_ms.and_then(|at_ms| Timestamp::from_millisecond(at_ms).ok());
+        next.into_iter().chain(self.scheduler.next_delay_end()).min()
     }
 }
 

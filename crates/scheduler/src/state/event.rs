@@ -73,7 +73,7 @@ pub enum Event {
         role: Option<BookerRole>,
     },
     /// A reservation is due to begin or end, or jobs are due to be preempted for one or
-    /// stopped for their budget.
+    /// stopped for their budget, or a dependency's delay is over.
     Tick,
     #[serde(rename = "Witnessed")]
     Presence(Vec<PresenceReport>),

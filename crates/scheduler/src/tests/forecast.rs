@@ -158,7 +158,7 @@ fn any_spec() -> impl Strategy<Value = JobSpec> {
 fn any_step() -> impl Strategy<Value = Step> {
     let booking = (0..3_usize, 0..120_u64, 10..60_u64, weighted(0.6, 1..=4_u32));
     prop_oneof![
-        8 => (0..3_usize, any_spec()).prop_map(|(who, spec)| Step::Submit(who, spec.into())),
+        8 => (0..3_usize, properties::with_any_extras(any_spec())).prop_map(|(who, spec)| Step::Submit(who, spec.into())),
         2 => booking.prop_map(|(who, after, lasts, cpus)| Step::Reserve(who, after, lasts, cpus)),
         2 => (1..15_u64).prop_map(Step::Wait),
     ]
@@ -217,6 +217,7 @@ proptest! {
     ) {
         let mut cluster = TestCluster::with_nodes(&NODES);
         cluster.add_urgent_partition(preemption);
+        cluster.add_extras();
         cluster.change_rules(RuleChange::Policy(QueuePolicy { algorithm, overdue_seconds, ..QueuePolicy::default() }));
         cluster.change_rules(RuleChange::User(EVERYONE.into(), Some(Limits { max_jobs, max_cpus, ..Limits::default() })));
         for step in moves {

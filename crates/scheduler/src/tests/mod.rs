@@ -3,12 +3,15 @@
 mod affinity;
 mod attempts;
 mod budgets;
+mod choices;
+mod dependencies;
 mod dry_run;
 mod forecast;
 mod offers;
 mod placement;
 mod policy;
 mod properties;
+mod qos;
 mod queue;
 mod remediation;
 mod reservation_limits;

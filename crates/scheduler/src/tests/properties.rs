@@ -1,6 +1,7 @@
 //! Property tests over random scenarios. The invariants are recomputed from the jobs, never read
 //! from the accounting state.
 
+use anthill_protocol::config::qos::{Qos, QosLimits};
 use anthill_protocol::config::rules::{Account, Algorithm, EVERYONE, Limits, QueuePolicy};
 use anthill_protocol::encoding::codec;
 use anthill_protocol::job::resources::{Dependency, DependencyCondition};
@@ -14,6 +15,60 @@ use crate::state::demand::{Amount, Demand};
 const NODES: [&str; 3] = ["a", "b", "c"];
 const USER_LIMITS: [u32; 3] = [4, 8, 3];
 const ACCOUNT_LIMITS: [u32; 3] = [6, 10, 4];
+const LICENSES: u32 = 3;
+const CLASS_CPUS: u32 = 6;
+
+impl TestCluster {
+    /// Adds the class, the license and the temporary disk that [`with_any_extras`] asks for.
+    pub(super) fn add_extras(&mut self) {
+        let total = QosLimits { max_cpus: Some(CLASS_CPUS), ..QosLimits::default() };
+        let per_user = QosLimits { max_jobs: Some(2), ..QosLimits::default() };
+        self.set_qos(
+            "high",
+            Qos { priority: 2, max_nodes: Some(2), per_user, total, ..Qos::default() },
+        );
+        self.set_licenses(LICENSES);
+        for node in ["a", "b"] {
+            self.join(node, Inventory { tmp_bytes: Some(GIB), ..inventory(1) });
+        }
+    }
+}
+
+/// Sometimes gives a job a class, licenses, temporary disk space, a second partition, a range of
+/// nodes, or a dependency on a start or on corresponding tasks.
+pub(super) fn with_any_extras(
+    specs: impl Strategy<Value = JobSpec>,
+) -> impl Strategy<Value = JobSpec> {
+    let sometimes = || prop::bool::weighted(0.2);
+    let conditions = prop::sample::select(
+        &[DependencyCondition::Started, DependencyCondition::Corresponding][..],
+    );
+    let after = weighted(0.15, (conditions, 1..6_u64, weighted(0.5, 1..20_u64)));
+    let needs = (sometimes(), weighted(0.35, 1..=LICENSES), sometimes());
+    let choices =
+        (weighted(0.2, prop::sample::select(&["default", "urgent"][..])), weighted(0.2, 1..=2_u32));
+    (specs, needs, choices, after).prop_map(|(mut spec, needs, (partition, more_nodes), after)| {
+        let (is_high, licenses, needs_tmp) = needs;
+        let mut resources = spec.resources;
+        if let Some(count) = licenses {
+            resources = qos::licensed(count, resources);
+        }
+        if let Some(more) = more_nodes {
+            let fewest = resources.nodes.unwrap_or(1);
+            resources = choices::on_range(fewest, fewest + more, resources);
+        }
+        if let Some(name) = partition {
+            resources.partition = format!("{},{name}", resources.partition);
+        }
+        resources.qos = if is_high { "high" } else { "" }.into();
+        resources.tmp_bytes = needs_tmp.then_some(GIB);
+        spec.after.extend(after.map(|(condition, id, delay_seconds)| Dependency {
+            delay_seconds,
+            ..Dependency::new(condition, JobId::new(id))
+        }));
+        JobSpec { resources, ..spec }
+    })
+}
 
 #[derive(Debug, Clone)]
 enum Step {
@@ -71,7 +126,7 @@ fn any_step() -> impl Strategy<Value = Step> {
         &[JobAction::Cancel, JobAction::Hold, JobAction::Release, JobAction::Requeue][..],
     );
     prop_oneof![
-        8 => (0..3_usize, any_spec()).prop_map(|(who, spec)| Step::Submit(who, spec.into())),
+        8 => (0..3_usize, with_any_extras(any_spec())).prop_map(|(who, spec)| Step::Submit(who, spec.into())),
         6 => Just(Step::Schedule),
         2 => Just(Step::ScheduleLate),
         5 => (0..9_usize, 0..3_usize, states).prop_map(|(job, node, state)| Step::End(job, node, state)),
@@ -113,6 +168,10 @@ fn check_invariants(cluster: &TestCluster) {
                 resources.partition != "urgent"
                     || shares.iter().all(|share| share.node != name("c"))
             );
+            assert!(resources.tmp_bytes <= node.inventory.tmp_bytes);
+            assert!(resources.node_range.is_none_or(|range| range.contains(shares.len() as u32)));
+            assert!(resources.qos.is_empty() || shares.len() <= 2);
+            assert!(!resources.partition.contains(','));
             memory += resources.memory_bytes.unwrap_or(0);
         }
         assert!(memory <= 8 * GIB);
@@ -133,6 +192,12 @@ fn check_invariants(cluster: &TestCluster) {
         ];
         assert!(held.iter().zip(limits).all(|(held, most)| *held <= most), "{who} has {held:?}");
     }
+    let licenses = allocated.iter().flat_map(|job| job.resources.licenses.values());
+    assert!(licenses.sum::<u32>() <= LICENSES);
+    let in_class = allocated.iter().filter(|job| job.resources.qos == "high");
+    assert!(
+        in_class.flat_map(|job| &job.shares).map(|share| share.cpus).sum::<u32>() <= CLASS_CPUS
+    );
     for job in &allocated {
         assert!(allocated.iter().filter(|other| other.id.number() == job.id.number()).count() <= 2);
     }
@@ -147,6 +212,7 @@ fn cluster_with_limits(algorithm: Algorithm) -> TestCluster {
         ..Limits::default()
     };
     cluster.add_urgent_partition(Preemption::Suspend);
+    cluster.add_extras();
     let urgent =
         Partition { tier: 1, nodes: [name("a"), name("b")].into(), ..Partition::default() };
     let scavenger = Partition { tier: -1, preemption: Preemption::Requeue, ..Partition::default() };
@@ -216,6 +282,7 @@ proptest! {
         // Only running or stopping jobs are ended here, so a suspended job finishes only if it is
         // resumed.
         for _ in 0..1000 {
+            cluster.second += 1;
             cluster.schedule();
             check_invariants(&cluster);
             let jobs = cluster.scheduler.jobs();
@@ -230,6 +297,9 @@ proptest! {
         for Job { record, .. } in cluster.scheduler.jobs().values() {
             prop_assert!(record.state.is_finished(), "{record:?}");
         }
+        let Scheduler { accounting, dependents, delays, .. } = &cluster.scheduler;
+        prop_assert!(accounting.qos.is_empty() && accounting.licenses.is_empty());
+        prop_assert!(dependents.is_empty() && delays.is_empty());
 
         for (skipped, scheduler) in [(0, Scheduler::default()), (halfway.0, codec::decode(&halfway.1).unwrap())] {
             let mut replay = TestCluster { scheduler, log: cluster.log[..skipped].into(), ..TestCluster::default() };

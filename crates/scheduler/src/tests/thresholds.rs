@@ -256,6 +256,8 @@ fn full_rules_take_a_change_to_an_entry_but_no_new_one() {
         (255, |name| RuleChange::Partition(name, Some(Partition::default()))),
         (9999, |name| RuleChange::Account(name, Some(Default::default()))),
         (10_000, |name| RuleChange::User(name, Some(Limits::default()))),
+        (1000, |name| RuleChange::Qos(name, Some(Default::default()))),
+        (1000, |name| RuleChange::License(name, Some(Default::default()))),
     ];
     for (room, entry) in limits {
         let mut cluster = TestCluster::default();

@@ -18,6 +18,7 @@ use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::rpc::request::ApiError;
 
 use crate::jobs::admission::{check_sizes, check_spec};
+use crate::jobs::dependencies::check_task_dependencies;
 use crate::state::event::{JobUpdate, ensure};
 use crate::state::transition::Transition;
 use crate::state::{Job, Scheduler};
@@ -88,6 +89,10 @@ impl Scheduler {
                  cannot change; start it again with the new options"
             )
         })?;
+        check_task_dependencies(
+            &spec.after,
+            job.record.array.map_or(0, |array| array.tasks as usize),
+        )?;
         self.check_no_cycle(id, &spec.after)?;
         Ok(JobSpec { array: None, after: Vec::new(), ..spec })
     }

@@ -36,9 +36,10 @@ fn job(job: &JobRow) -> Vec<String> {
         format!("JobId={}{} JobName={}", job.raw_id(), array.unwrap_or_default(), job.name),
         format!("UserId={}({uid}) GroupId={group}({gid})", job.user),
         format!(
-            "Priority={} Account={} QOS=normal",
+            "Priority={} Account={} QOS={}",
             job.priority().map_or("N/A".into(), |it| it.to_string()),
-            non_empty_or(&job.account, "(null)")
+            non_empty_or(&job.account, "(null)"),
+            selection::qos_name(job)
         ),
         format!(
             "JobState={} Reason={} Dependency={}",
@@ -77,7 +78,10 @@ fn job(job: &JobRow) -> Vec<String> {
         job.nodes.first().map_or(String::new(), |node| format!("BatchHost={node}")),
         format!(
             "NumNodes={} NumCPUs={} NumTasks={} CPUs/Task={}",
-            wanted.nodes,
+            match wanted.max_nodes.filter(|_| job.nodes.is_empty()) {
+                Some(most) => format!("{}-{most}", wanted.nodes),
+                None => wanted.nodes.to_string(),
+            },
             job.cpus(),
             wanted.tasks,
             wanted.cpus_per_task
@@ -87,9 +91,13 @@ fn job(job: &JobRow) -> Vec<String> {
             "AllocTRES={}",
             if job.nodes.is_empty() { "(null)".into() } else { job.tres().join(",") }
         ),
-        format!("MinMemory{memory}={}", job.min_memory()),
+        format!("MinMemory{memory}={} MinTmpDiskNode={}", job.min_memory(), job.min_tmp_disk()),
         format!("Features={}", job.features()),
-        format!("OverSubscribe={}", if wanted.exclusive { "NO" } else { "OK" }),
+        format!(
+            "OverSubscribe={} Licenses={}",
+            if wanted.exclusive { "NO" } else { "OK" },
+            job.licenses()
+        ),
         format!("Command={}", non_empty_or(&job.command, "(null)")),
         format!("WorkDir={}", job.folder),
         Some(job.comment())
