@@ -43,7 +43,9 @@ impl Api {
         spec.resources.shares_cpus &= self.auth.is_admin(caller);
         self.check_priority(caller, spec.resources.priority)?;
         if spec.resources.is_new_since_first_release() {
-            self.auth.require_upgraded_collectors("this job's request")?;
+            self.auth.require_upgraded_collectors(
+                "ask for licenses, temporary disk space, several partitions or a range of nodes",
+            )?;
         }
         // Default to one CPU, except on a local cluster, where a job that requests no CPUs runs as
         // it would outside Anthill.

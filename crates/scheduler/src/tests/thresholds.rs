@@ -252,7 +252,7 @@ fn a_record_shows_1000_characters_of_its_command_and_marks_a_cut() {
 fn full_rules_take_a_change_to_an_entry_but_no_new_one() {
     type Entry = fn(String) -> RuleChange;
     // One partition and one account exist from the start.
-    let limits: [(usize, Entry); 3] = [
+    let limits: [(usize, Entry); 5] = [
         (255, |name| RuleChange::Partition(name, Some(Partition::default()))),
         (9999, |name| RuleChange::Account(name, Some(Default::default()))),
         (10_000, |name| RuleChange::User(name, Some(Limits::default()))),

@@ -171,6 +171,7 @@ fn node(node: &NodeView) -> Vec<String> {
             sinfo::free_memory(node)
         ),
         format!("State={}", node_state::flags(node).join("+")),
+        format!("TmpDisk={}", node.tmp_bytes.unwrap_or(0) >> 20),
         format!("Partitions={}", node.partitions.join(",")),
         format!("CfgTRES={}", tres(node.cpus.into(), node.memory_bytes, node.gpus.into())),
         format!(
