@@ -107,6 +107,7 @@ pub(crate) fn finished(
     };
     let account = format!("a{}", number % 50);
     JobRecord {
+        changes: Default::default(),
         id,
         revision: Revision { epoch: u64::MAX, index: 2 },
         name: format!("run-{number:07}"),

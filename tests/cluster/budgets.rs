@@ -69,7 +69,7 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
             assert_eq!(status, 200, "{page}");
             page
         });
-        lists.map(|list| succeeded(with_token(&n1, token, list))).concat() + &pages.concat()
+        lists.map(|list| succeeded(with_token(&n1, token, list))).concat() + pages.concat().as_str()
     };
     let listed = |token: &str, options: &str| -> Vec<Value> {
         let jobs = succeeded(with_token(&n1, token, &format!("jobs {options}--json")));
