@@ -175,10 +175,6 @@ impl Job {
         self.is_held
     }
 
-    pub fn awaits(&self) -> &[Dependency] {
-        &self.awaits
-    }
-
     pub fn is_stopping(&self) -> bool {
         self.run.as_ref().is_some_and(|run| run.stop.is_some())
     }

@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use anthill_client::client::Client;
 use anthill_client::job::priorities;
 use anthill_protocol::api::priority::{JobPriority, PriorityQuery};
+use anthill_protocol::config::qos::NORMAL;
 use anthill_slurm::CLUSTER;
 use anyhow::{Result, ensure};
 
@@ -40,7 +41,7 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("r", "PARTITION", 0, |row| row.job.partition.clone()),
     field("u", "USER", 0, |row| row.job.user.clone()),
     field("o", "ACCOUNT", 0, |row| row.job.account.clone()),
-    field("n", "QOSNAME", 0, |row| row.job.qos.clone().unwrap_or("normal".into())),
+    field("n", "QOSNAME", 0, |row| row.job.qos.clone().unwrap_or(NORMAL.into())),
     field("Y", "PRIORITY", 0, |row| row.factors.sum().to_string()),
     field("y", "PRIORITY", 0, |row| normalised(row.factors.sum())),
     field("S", "SITE", 0, |_| SITE_POINTS.to_string()),

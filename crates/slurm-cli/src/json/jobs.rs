@@ -56,7 +56,7 @@ fn errors_path(job: &JobRow) -> Value {
 }
 
 fn qos(job: &JobRow) -> Value {
-    json!(job.requested.qos.as_deref().unwrap_or("normal"))
+    json!(crate::selection::qos_name(job))
 }
 
 fn licenses(job: &JobRow) -> Value {
