@@ -268,9 +268,17 @@ fn a_step_credential_is_valid_only_as_long_as_the_token_that_obtained_it() {
     ));
     let mut step = step.env("ANTHILL_TOKEN", &revoked).spawn().unwrap();
     let task = c1.pid_in("step");
+    // A job on one node gets its step daemon only when it is entered.
+    let single = c1.submit(&[], anthill_test_support::enrolled::LONG_JOB);
+    c1.await_state(&single, "running");
+    let mut shell =
+        c1.command(&["shell", "--job", &single, "sh", "-c", "echo $$ >shell; exec sleep 600"]);
+    let mut shell = shell.env("ANTHILL_TOKEN", &revoked).spawn().unwrap();
+    let visitor = c1.pid_in("shell");
     c1.run(&format!("token revoke {revoked}"));
-    eventually("the step is killed", || !is_alive(task));
-    assert!(!step.wait().unwrap().success());
+    eventually("the step and the shell are killed", || !is_alive(task) && !is_alive(visitor));
+    assert!(!step.wait().unwrap().success() && !shell.wait().unwrap().success());
+    assert_eq!(c1.job(&single)["state"], "running");
     eventually("the brief token expires", || !with_token(&c1, &brief, "jobs").status.success());
     assert_eq!(layouts.each_ref().map(&mut is_let_in), [false, true, true]);
     assert!(!is_let_in(&expiring));
