@@ -172,7 +172,12 @@ fn programs_in_apptainer_have_named_functions_and_can_use_mpi() {
          done
          {path} APPTAINER_CACHEDIR=$PWD/cache apptainer --quiet build image.sif root; rm -r root"
     ));
-    let id = sbatch(&cluster, 2, &format!("{path} srun apptainer exec image.sif /opt/contained"));
+    // With `--userns`, root gets the container that an ordinary user would, mounted through FUSE.
+    let id = sbatch(
+        &cluster,
+        2,
+        &format!("{path} srun apptainer exec --userns image.sif /opt/contained"),
+    );
     let (_, log) = healthy(&cluster, &id);
     assert_eq!(log.matches("in a container").count(), 2, "{log}");
     let stacks = cluster.folded_stacks(&id);
@@ -184,7 +189,8 @@ fn programs_in_apptainer_have_named_functions_and_can_use_mpi() {
     build_mpi(&cluster, "OPENMPI5", "program");
     let binds = format!("--bind '{}':/opt/mpi,/lib/x86_64-linux-gnu", installed("OPENMPI5"));
     let variables = "--env OPAL_PREFIX=/opt/mpi,PMIX_PREFIX=/opt/mpi,LD_LIBRARY_PATH=/opt/mpi/lib";
-    let script =
-        format!("{path} srun apptainer exec {binds} {variables} image.sif ./program work 1");
+    let script = format!(
+        "{path} srun apptainer exec --userns {binds} {variables} image.sif ./program work 1"
+    );
     assert_attributed(&cluster, &sbatch(&cluster, 2, &script), 2);
 }

@@ -1,19 +1,62 @@
 //! Opens and reads files whose names and contents a job controls.
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
-use nix::libc::{O_NONBLOCK, O_PATH};
+use nix::libc::{O_NONBLOCK, O_PATH, S_IFMT, S_IFREG};
+use nix::sys::stat::{FileStat, fstat, lstat};
+
+/// What `stat` says of a file. The standard library's own asks `statx` for the time of birth too,
+/// and the FUSE driver with which Apptainer mounts an image may never answer that request.
+pub(crate) struct Metadata(FileStat);
+
+impl Metadata {
+    pub(crate) fn of(file: &File) -> Option<Self> {
+        fstat(file).ok().map(Self)
+    }
+
+    /// Describes what is at `path`, without following a final symbolic link.
+    pub(crate) fn at(path: &Path) -> Option<Self> {
+        lstat(path).ok().map(Self)
+    }
+
+    pub(crate) fn is_file(&self) -> bool {
+        self.0.st_mode & S_IFMT == S_IFREG
+    }
+
+    pub(crate) fn uid(&self) -> u32 {
+        self.0.st_uid
+    }
+
+    pub(crate) fn dev(&self) -> u64 {
+        self.0.st_dev
+    }
+
+    pub(crate) fn ino(&self) -> u64 {
+        self.0.st_ino
+    }
+
+    pub(crate) fn size(&self) -> u64 {
+        self.0.st_size as u64
+    }
+
+    /// A time before 1970 is given as 1970.
+    pub(crate) fn modified(&self) -> Option<SystemTime> {
+        let seconds = self.0.st_mtime.max(0) as u64;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, self.0.st_mtime_nsec as u32))
+    }
+}
 
 /// Opens a regular file. Merely opening a FIFO or a device can block or have effects, so the type
 /// is checked first, through a descriptor that pins the file without opening it.
 pub(crate) fn open_regular(path: &Path) -> Option<(File, Metadata)> {
     let open = |path: &Path, flags| File::options().read(true).custom_flags(flags).open(path).ok();
     let pinned = open(path, O_PATH)?;
-    let metadata = pinned.metadata().ok().filter(Metadata::is_file)?;
+    let metadata = Metadata::of(&pinned).filter(Metadata::is_file)?;
     let file = open(format!("/proc/self/fd/{}", pinned.as_raw_fd()).as_ref(), O_NONBLOCK)?;
     Some((file, metadata))
 }
@@ -37,8 +80,8 @@ impl Stamp {
         Self {
             device: metadata.dev(),
             inode: metadata.ino(),
-            size: metadata.len(),
-            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            size: metadata.size(),
+            modified: (metadata.0.st_mtime, metadata.0.st_mtime_nsec),
         }
     }
 }

@@ -6,7 +6,7 @@ mod layout;
 mod loaded;
 mod source;
 
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::ops::Range;
 
 pub(crate) use contents::MappedFile;
@@ -16,7 +16,7 @@ pub(crate) use loaded::MemoryAt;
 pub(crate) use source::FilePath;
 use source::{FileSource, Source};
 
-use crate::files::{ReadAt, Stamp, length, open_regular, span};
+use crate::files::{Metadata, ReadAt, Stamp, length, open_regular, span};
 
 /// An ELF file whose headers have been parsed. The file can be closed and opened again, and reads
 /// return nothing while it is closed.
@@ -81,7 +81,7 @@ impl Elf {
     /// Whether the file is open, and has not been overwritten since it was parsed.
     pub(crate) fn is_open(&self) -> bool {
         self.file().is_none_or(|source| {
-            let metadata = source.file.as_ref().and_then(|file| file.metadata().ok());
+            let metadata = source.file.as_ref().and_then(Metadata::of);
             metadata.is_some_and(|metadata| Stamp::of(&metadata) == source.stamp)
         })
     }
@@ -100,7 +100,7 @@ impl Elf {
                 id.is_some() && Layout::parse(file).is_some_and(|layout| layout.build_id == *id)
             };
             Stamp::of(metadata) == source.stamp
-                || (metadata.len() == source.stamp.size && has_same_id())
+                || (metadata.size() == source.stamp.size && has_same_id())
         });
         let Some((file, metadata)) = same else { return false };
         *source = FileSource::new(file, &metadata, source.path.clone());

@@ -1,13 +1,12 @@
 //! Where a module's bytes come from: its file, or a copy of parts of a process's memory.
 
-use std::fs::{File, Metadata};
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use nix::sys::statfs::{FUSE_SUPER_MAGIC, NFS_SUPER_MAGIC, fstatfs};
 use nix::unistd::geteuid;
 
-use crate::files::{ReadAt, Stamp, in_root_of};
+use crate::files::{Metadata, ReadAt, Stamp, in_root_of};
 
 pub(super) enum Source {
     File(FileSource),

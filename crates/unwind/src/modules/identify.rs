@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::MetadataExt;
 use std::time::SystemTime;
 
 use super::{Module, Modules};
@@ -65,7 +64,7 @@ impl FileMapping {
                 // The process may have exited, and a new file may have reused the inode. So also
                 // require that the file has not been modified since the mappings were listed.
                 None => {
-                    let is_older = metadata.modified().is_ok_and(|time| time <= self.listed_at);
+                    let is_older = metadata.modified().is_some_and(|time| time <= self.listed_at);
                     has_same_inode && is_older
                 }
             };

@@ -3,8 +3,7 @@
 //! that has no such file may have a jitdump instead.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Metadata};
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
@@ -12,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use rustc_hash::FxHashMap;
 
 use super::{AddressSpace, jitdump};
-use crate::files::{ReadAt, Stamp, in_root_of, open_regular};
+use crate::files::{Metadata, ReadAt, Stamp, in_root_of, open_regular};
 use crate::location::JitName;
 use crate::symbols::shortened;
 
@@ -85,7 +84,7 @@ impl Writer {
     fn wrote(&self, metadata: &Metadata) -> bool {
         metadata.is_file()
             && metadata.uid() == self.user
-            && metadata.modified().is_ok_and(|time| time >= self.started_at)
+            && metadata.modified().is_some_and(|time| time >= self.started_at)
     }
 }
 
@@ -131,7 +130,7 @@ impl PerfMap {
             writer.is_jitdump = true;
         }
         if let Some(writer) = &self.writer
-            && let Ok(listed) = writer.path.symlink_metadata()
+            && let Some(listed) = Metadata::at(&writer.path)
             && writer.wrote(&listed)
             && self.stamp != Some(Stamp::of(&listed))
             && let Some((file, opened)) = open_regular(&writer.path)
