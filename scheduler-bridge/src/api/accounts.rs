@@ -32,10 +32,10 @@ impl Api {
     /// change to another option cannot pass a manager's rights to a new user of the same name.
     pub(super) async fn complete_account(&self, account: &mut Account) -> Result<(), ApiError> {
         // A collector of the first release would drop these fields, and its state would diverge.
-        if (account.budget.is_some() || !account.managers.is_empty())
-            && is_being_upgraded(&self.mesh)
-        {
-            let why = "an account can have a budget or managers once every collector is upgraded";
+        let has_new_lists = !account.managers.is_empty() || !account.default_for.is_empty();
+        if (account.budget.is_some() || has_new_lists) && is_being_upgraded(&self.mesh) {
+            let why = "an account can be a default, or have a budget or managers, once every \
+                       collector is upgraded";
             return Err(ApiError::Invalid(why.into()));
         }
         account.added_by_managers.retain(|name| account.users.contains(name));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anthill_protocol::config::qos::License;
-use anthill_protocol::config::rules::Algorithm;
+use anthill_protocol::config::rules::{Algorithm, EVERYONE};
 use anthill_protocol::units::MAX_DURATION_SECONDS;
 
 use super::Translator;
@@ -123,6 +123,11 @@ impl Translator<'_> {
         let Some(mut global) = self.global.take() else { return Ok(()) };
         self.take_licenses(&mut global)?;
         self.take_priorities(&mut global)?;
+        if self.rules.limits_of(EVERYONE).max_reservations != Some(0) {
+            let why =
+                "Users may book nodes, until `anthill user set everyone --max-reservations 0`.";
+            self.report.note(Effect::Looser, CLUSTER, why);
+        }
         for setting in global.0.iter().filter(|setting| !setting.is_named(SHARED_KEYS)) {
             match global_difference(setting) {
                 Some((effect, why)) => self.report.add(effect, CLUSTER, setting, why),
