@@ -27,6 +27,7 @@ use anthill_protocol::job::launch::{Layout, Progress};
 use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
 use anthill_protocol::job::{JobRecord, Outcome};
 use anthill_protocol::node::Inventory;
+use anthill_protocol::node::is_first_release;
 use anthill_protocol::rpc::message::{AttemptReport, Hello, MAX_MESSAGE_BYTES, Order};
 use anthill_protocol::rpc::request::{ApiError, forbidden};
 use anthill_protocol::{Address, AttemptId, Identity, Name, Revision, Role};

@@ -8,6 +8,7 @@ use anthill_protocol::config::rules::{RuleChange, RulesView};
 use anthill_protocol::config::settings::{
     AdminAction, Departure, Invitation, Setting, Settings, SettingsChange, SettingsView,
 };
+use anthill_protocol::node::is_first_release;
 use anthill_protocol::rpc::request::{AdminRequest, ApiError, DrainState};
 use anthill_protocol::units::{format_count, format_duration};
 use anthill_protocol::{Name, RandomId, Revision, Role};
@@ -19,7 +20,6 @@ use serde::Serialize;
 use super::Api;
 use crate::alerting::alerts::validate_script;
 use crate::auth::caller::Caller;
-use crate::auth::rights::is_first_release;
 use crate::slurm::await_slurm_requests;
 
 /// The lifetime of an invitation's guest certificate. It is effectively unlimited, because the
