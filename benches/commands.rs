@@ -16,7 +16,7 @@ const ARRAYS: usize = 50;
 const ROUNDS: usize = 5;
 
 /// The commands. `RUNNING` and `WAITING` stand for jobs' ids, and `ROUND` for the round's number.
-const COMMANDS: [&str; 34] = [
+const COMMANDS: [&str; 37] = [
     // The first row is what starting a shell and making one request cost.
     "$ANTHILL nodes",
     "$ANTHILL update WAITING --time 1ROUND",
@@ -33,11 +33,14 @@ const COMMANDS: [&str; 34] = [
     "sstat -j RUNNING",
     "squeue -s",
     "srun --jobid RUNNING --overlap true",
+    "$ANTHILL shell --job RUNNING true </dev/null",
+    "scancel --signal CONT RUNNING.0",
     "$ANTHILL budgets",
     "$ANTHILL account set default --budget 1000000000ROUND",
     "$ANTHILL qos set fast --priority ROUND",
     "$ANTHILL license set solver --count 1ROUND",
     "scontrol show licenses",
+    "sacctmgr show qos",
     "$ANTHILL priority WAITING",
     "$ANTHILL priority",
     "sprio",

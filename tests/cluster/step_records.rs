@@ -39,7 +39,7 @@ fn steps_are_recorded_limited_signalled_and_cancelled() {
     await_output(&cluster, "squeue -sh -o '%i %j %N %A'", &running);
     let usage = format!("sstat -nP -j {id} -o jobid,ntasks,maxrss | sed 's/|[0-9]*K$/|SIZE/'");
     await_output(&cluster, &usage, &format!("{id}.4|2|SIZE"));
-    await_output(&cluster, &format!("sacct -nP -j {id}.1 -o state"), "RUNNING\nFAILED");
+    await_output(&cluster, &format!("sacct -nP -j {id}.1 -o state"), "FAILED");
     cluster.refuses(&format!("cancel {id}.1"), 1, "is not running");
     cluster.refuses(&format!("cancel {id}.x"), 2, "such as 12.3");
     cluster.ok(&["signal", "USR1", &format!("{id}.4")]);

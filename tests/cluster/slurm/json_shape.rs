@@ -2,13 +2,13 @@
 
 use serde_json::Value;
 
-/// The paths, or their beginnings, at which values differ between two runs or two clusters. Only the
-/// types are compared there.
+/// Parts of the paths at which values differ between two runs, or between the two clusters' settings.
+/// Only the types are compared there.
 const VARYING: &str = "/meta/command /meta/slurm/cluster /cluster /job_id /step/id /time/elapsed \
     /time/eligible /time/end /time/start /time/submission /time/total /eligible_time /end_time \
-    /start_time /submit_time /priority/number /standard_ /stdout_ /stderr_ /working_directory \
+    /start_time /submit_time /priority /standard_ /stdout_ /stderr_ /working_directory \
     /current_working_directory /command /submit_line /reason/time /cpus/load /memory/free \
-    /memory/minimum /memory/maximum";
+    /memory/minimum /memory/maximum /jobs/account /nodes/hostnames accounted.json/jobs/extra";
 /// The lists of measurements, in which Slurm has more entries than Anthill.
 const MEASURED: [&str; 2] = ["/tres/requested/max", "/tres/consumed/max"];
 

@@ -18,7 +18,8 @@ fn a_waiting_job_shows_its_limits_its_priority_and_who_drained_its_node() {
     assert!(refused(cluster.slurm("sbatch -x node-9 --wrap true"), 1).contains("no node node-9"));
 
     cluster.run("node drain node-1 --reason fan");
-    let trial = cluster.json(&["submit", "--dry-run", "--time", "5", "--", "true"]);
+    let trial = cluster.run("submit --json --dry-run --time 5 -- true");
+    let trial: Value = serde_json::from_str(&trial).unwrap();
     assert_eq!(json!([trial["time_seconds"], trial["expected_start_at"]]), json!([300, null]));
     assert_eq!(cluster.json(&["jobs", "--all"]), json!([]));
     assert_eq!(cluster.json(&["nodes"])[0]["drained_by"], me);

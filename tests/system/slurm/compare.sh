@@ -25,7 +25,7 @@ try() {
 submit() {
     id=$(sbatch --parsable "$@" 2>>errors)
     echo "sbatch $* gave status $?" | blot
-    ids+=("$id")
+    ids+=("${id:-none}")
 }
 await() {
     for _ in {1..600}; do
@@ -38,6 +38,7 @@ await() {
 since() { printf '%s\n' "$1" "$release" | sort -VC; }
 # save_json NAME COMMAND... saves what a command prints with --json. The test compares it field by field.
 save_json() { "${@:2}" --json >"$1.json" 2>>errors || echo "$2 --json failed"; }
+await_empty_queue() { for _ in {1..600}; do [[ -n $(squeue -h) ]] || return 0; sleep 0.1; done; }
 await_file() { for _ in {1..600}; do [[ -s $1 ]] || { sleep 0.1 && continue; }; return; done; }
 
 cat >variables <<'EOF'
@@ -162,7 +163,7 @@ try salloc -N2 -n2 sh -c 'echo $SLURM_JOB_NAME $SLURM_NTASKS $SLURM_JOB_NODELIST
 
 # Each part begins and ends with an empty queue, and with both nodes up.
 for part in "$(dirname "$0")"/compare/*.sh; do
-    for _ in {1..600}; do [[ -z $(squeue -h) ]] && break; sleep 0.1; done
+    await_empty_queue
     # shellcheck source=/dev/null
     source "$part"
 done

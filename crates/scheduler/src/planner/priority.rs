@@ -273,8 +273,9 @@ impl Scheduler {
             let seconds = requested.longest_time_seconds().unwrap_or(ASSUMED_TIME_LIMIT_SECONDS);
             let size = Demand::of(requested).min_cpus().max(1) as f64 * seconds.max(1) as f64;
             terms.age = waited_seconds / policy.ageing_seconds as f64;
-            terms.size = -policy.size_weight * size.log2();
-            terms.fair_share = -policy.fair_share_weight * owner.overuse_log2;
+            // Subtracting from zero keeps a term from being shown as a negative zero.
+            terms.size = 0.0 - policy.size_weight * size.log2();
+            terms.fair_share = 0.0 - policy.fair_share_weight * owner.overuse_log2;
         }
         // An overdue job does not go first while its user holds half the cluster. Otherwise a user
         // who flooded the queue would get the whole cluster once those jobs had waited long enough.

@@ -237,6 +237,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         job.ended_at.is_none_or(|end| Some(end) >= from)
             && to.is_none_or(|to| job.submitted_at < to)
     });
+    let is_json = json::is_wanted(&options)?;
     let shows_steps = get("allocations").is_none();
     let needs_steps =
         shows_steps || layout.columns.iter().any(|it| it.field.names == "derivedexitcode");
@@ -252,7 +253,9 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
             note(format_args!("sacct: in job {}, {omitted}", job.id));
         }
         steps.retain(|step| shows_steps && named.includes(step));
-        rows.push(Row { job, step: None, derived_exit, unit });
+        if is_json || !shows_steps || !named.has_only_steps_of(job.id) {
+            rows.push(Row { job, step: None, derived_exit, unit });
+        }
         rows.extend(steps.into_iter().map(|step| Row {
             job: step.job.clone(),
             step: Some(step.into()),
@@ -260,7 +263,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
             unit,
         }));
     }
-    if json::is_wanted(&options)? { print_json(&rows) } else { layout.print_all(&options, &rows) }
+    if is_json { print_json(&rows) } else { layout.print_all(&options, &rows) }
 }
 
 #[cfg(test)]

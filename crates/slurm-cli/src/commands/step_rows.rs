@@ -170,6 +170,14 @@ impl NamedSteps {
         self.0.iter().map(|(job, _)| *job)
     }
 
+    /// Whether the job is named only through some of its steps.
+    pub(super) fn has_only_steps_of(&self, job: JobId) -> bool {
+        let labels = [job, job.submission()]
+            .into_iter()
+            .filter_map(|id| self.0.range((id, None)..).next().filter(|(named, _)| *named == id));
+        labels.map(|(_, label)| label.is_some()).min() == Some(true)
+    }
+
     /// Whether the step, its job or its array is named. An empty list includes every step.
     pub(super) fn includes(&self, step: &StepRow) -> bool {
         let is_named = |job: JobId| {

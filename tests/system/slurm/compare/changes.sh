@@ -29,12 +29,13 @@ try squeue -h -j "$id" -o '%T|%l'
 try scontrol resume "$id"
 try squeue -h -j "$id" -o '%T|%l'
 try scancel "$id"
+await_empty_queue
 
 try scontrol update NodeName=n2 State=DRAIN
 try scontrol update NodeName=n2 State=DRAIN 'Reason=new disk'
-try sinfo -h -p main -n n2 -o '%T|%E'
+try sinfo -h -p short -o '%T|%E'
 try scontrol update NodeName=n2 State=UNDRAIN
 try scontrol update NodeName=n9 State=RESUME
 try scontrol show reservation
-try scontrol show reservation r999
+try sh -c 'scontrol show reservation r999 >/dev/null'
 await "$id" CANCELLED

@@ -9,7 +9,8 @@ submit -H -p main,short -t 5 -q high -L cad:2 --tmp 10M -d "after:$first+5" --wr
 held=$id
 try squeue -h -j "$held" -o '%P|%q|%W|%d'
 submit -H -a 1-2 -d "aftercorr:$first" --wrap true
-try squeue -h -j "$id" -o %E
+# Slurm may or may not have split the array into its tasks yet.
+try sh -c 'squeue -h -j "$0" -o %E | sort -u' "$id"
 try scancel "$id" "$held" "$first"
 submit -W -p short,main -t 20 -N1-2 --ntasks-per-node 2 -L cad:2 -o range \
     --wrap 'echo $SLURM_JOB_PARTITION $SLURM_NNODES $SLURM_NTASKS; scontrol show licenses'

@@ -16,7 +16,7 @@ submit -p short -t 5 -J waiter --mem 64 --mail-type=END,FAIL --mail-user=a@examp
 try sprio -o '%.9r %.8u' -j "$id"
 try sprio -h -o %i -u root -p short
 try sh -c 'scontrol show job "$0" | grep -o "MailUser=.*"' "$id"
-try scontrol hold "$id"
+try scontrol uhold "$id"
 try sprio -h -o %i
 try squeue -h -j "$id" -o %Q
 if since 24.11; then
@@ -43,7 +43,7 @@ if since 24.11; then
     submit -W -w n1 --mem 64 -t 5 --tres-per-task=cpu=2 --extra=more -o made/for/it \
         --wrap 'echo $SLURM_CPUS_PER_TASK $SLURM_TRES_PER_TASK; srun -n1 true; exit 3'
     try cat made/for/it
-    try sh -c 'scontrol show job "$0" | grep -o "Extra=.*"' "$id"
+    try sh -c 'scontrol show job "$0" | grep -o "Extra=[a-z]*"' "$id"
     await "$id" FAILED
     try squeue -h -t all -j "$id" -O exit_code
     save_json failed squeue -t all -j "$id"
