@@ -2,7 +2,7 @@
 
 use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
 use anthill_test_support::harness::{
-    Cluster, WORKLOAD, eventually, let_seconds_pass, number, succeeded,
+    Cluster, WORKLOAD, eventually, let_seconds_pass, now, number, succeeded,
 };
 use serde_json::{Value, json};
 
@@ -164,4 +164,54 @@ fn a_job_has_all_its_series_although_its_nodes_clocks_are_an_hour_off() {
     site.scratch.write("go", "");
     cluster.finished(&id);
     eventually("both nodes' series lie within the finished job", has_both_series);
+}
+
+#[test]
+fn a_job_keeps_its_length_and_series_when_its_clock_is_set_and_is_not_charged_once_its_node_dies() {
+    let mut site = EnrolledCluster::new(1, 0);
+    let cluster = site.on("c1");
+    let set = cluster.path("set");
+    let flags = format!("-shared -fPIC -DSECONDS=-7200 -DUNTIL_FILE='\"{}\"'", set.display());
+    cluster.compile(&format!("cc {flags}"), "tests/skew.c", "skew.so");
+    let preload = format!("LD_PRELOAD={}", cluster.path("skew.so").display());
+    site.launchers.insert("n1".into(), vec!["env".into(), preload]);
+    site.add("n1", "c1", &[]);
+    let sampled = |id: &str| {
+        let points = cluster.points(&["memory_used_bytes", "--job", id]).into_iter();
+        Vec::from_iter(points.filter_map(|(second, bytes)| bytes.and(Some(second))))
+    };
+    let second = |at: &Value| at.as_str().unwrap().parse::<jiff::Timestamp>().unwrap().as_second();
+
+    let submitted = now() as i64;
+    let id = cluster
+        .submit(&["--name", "set"], &format!("{} mark early; {LONG_JOB}", Cluster::binary()));
+    eventually("the job has samples", || site.starts("set") == 1 && sampled(&id).len() > 1);
+    let early = sampled(&id)[0] + 7200;
+    cluster.write("set", "");
+    eventually("the earlier samples have moved", || sampled(&id).contains(&early));
+    site.scratch.write("go", "");
+    let job = cluster.finished(&id);
+    let run = submitted..=now() as i64 + 1;
+    let mark = job["timeline"].as_array().unwrap().iter().find(|it| it["label"] == "early");
+    let stacks = cluster.json(&["profile", &id]);
+    for at in
+        [&job["started_at"], &job["ended_at"], &mark.unwrap()["at"], &stacks["from"], &stacks["to"]]
+    {
+        assert!(run.contains(&second(at)), "{at} is not in {run:?}");
+    }
+    assert!(sampled(&id).contains(&early));
+
+    std::fs::remove_file(cluster.path("go")).unwrap();
+    let id = site.start_long_job("n1");
+    eventually("the second job has samples", || !sampled(&id).is_empty());
+    site.kill("n1");
+    let died = now() as i64;
+    cluster.await_state(&id, "unreachable");
+    let charged = || number(&cluster.json(&["account"])[0]["decayed_cpu_seconds"]);
+    let charged_while_silent = charged();
+    cluster.run("node down n1");
+    // The job has been charged for at least 5 s of silence, and the figure is rounded.
+    eventually("the charge is corrected", || charged() <= charged_while_silent - 3.0);
+    eventually("the end is corrected", || second(&cluster.job(&id)["ended_at"]) <= died + 1);
+    site.scratch.write("go", "");
 }
