@@ -52,8 +52,7 @@ impl Transition<'_> {
         let mut charge = Charge {
             association: job.association,
             cpus: job.held_cpus(),
-            // A budget is charged a reported attempt's measured length in the first place.
-            budget: budget.filter(|_| first.started_at.is_none()),
+            budget,
             started_at_ms,
             charged_ms: held_ms,
             held_ms,

@@ -203,6 +203,20 @@ fn a_lost_job_is_charged_in_the_end_for_what_history_shows() {
 }
 
 #[test]
+fn a_job_whose_node_reports_its_loss_after_a_reboot_is_charged_for_what_history_shows() {
+    let mut cluster = TestCluster::with_budget(once(100.0));
+    cluster.apply(Event::Settle(Vec::new())).unwrap();
+    let lost = cluster.submit(timed(2, 10));
+    cluster.schedule();
+    cluster.second = 8 * HOUR;
+    let outcome = Outcome { started_at: Some(hour(0)), ..cluster.outcome(JobState::NodeFail) };
+    cluster.report_end(&cluster.record(lost).nodes()[0], lost, outcome);
+    let settlement = Settlement { attempt: (lost, 0), ran_ms: 3_600_000, is_final: true };
+    cluster.apply(Event::Settle(vec![settlement])).unwrap();
+    assert_eq!(cluster.budget_hours()[0], 2.0);
+}
+
+#[test]
 fn a_plan_that_the_balance_no_longer_covers_is_not_carried_out() {
     let mut cluster = TestCluster::with_budget(once(4.0));
     let jobs = [cluster.submit(timed(1, 2)), cluster.submit(timed(1, 2))];
