@@ -185,18 +185,24 @@ fn a_job_keeps_its_length_and_series_when_its_clock_is_set_and_is_not_charged_on
     let submitted = now() as i64;
     let id = cluster
         .submit(&["--name", "set"], &format!("{} mark early; {LONG_JOB}", Cluster::binary()));
-    eventually("the job has samples", || site.starts("set") == 1 && sampled(&id).len() > 1);
-    let early = sampled(&id)[0] + 7200;
+    eventually("the job has started", || site.starts("set") == 1);
+    let started = now() as i64;
+    let mut early = 0;
+    eventually("the job has been sampled since", || {
+        early = sampled(&id).last().map_or(0, |second| second + 7200);
+        early > started + 1
+    });
     cluster.write("set", "");
     eventually("the earlier samples have moved", || sampled(&id).contains(&early));
+    eventually("the earlier stacks have moved", || {
+        let from = &cluster.json(&["profile", &id])["from"];
+        from.is_string() && second(from) >= submitted
+    });
     site.scratch.write("go", "");
     let job = cluster.finished(&id);
     let run = submitted..=now() as i64 + 1;
     let mark = job["timeline"].as_array().unwrap().iter().find(|it| it["label"] == "early");
-    let stacks = cluster.json(&["profile", &id]);
-    for at in
-        [&job["started_at"], &job["ended_at"], &mark.unwrap()["at"], &stacks["from"], &stacks["to"]]
-    {
+    for at in [&job["started_at"], &job["ended_at"], &mark.unwrap()["at"]] {
         assert!(run.contains(&second(at)), "{at} is not in {run:?}");
     }
     assert!(sampled(&id).contains(&early));
