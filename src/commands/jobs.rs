@@ -117,8 +117,24 @@ pub(super) async fn list(client: &Client, filter: JobFilter, format: Format) -> 
     print(&client.jobs(filter).await?, format, folding)
 }
 
+/// Whether the queue shows an outline of the job, or of a task of its array.
+async fn is_in_queue(client: &Client, id: JobId) -> bool {
+    let filter = JobFilter {
+        array: Some(id),
+        includes_others: true,
+        limit: Some(1),
+        ..JobFilter::default()
+    };
+    client.jobs(filter).await.is_ok_and(|jobs| jobs.iter().any(|job| job.is_private))
+}
+
 pub(super) async fn show(client: &Client, id: JobId, format: Format) -> Result<()> {
-    let job: Box<JobView> = client.request(Request::Job(id)).await?;
+    let job: Box<JobView> = match client.request(Request::Job(id)).await {
+        Err(unknown @ ApiError::NoSuchJob(_)) if is_in_queue(client, id).await => {
+            bail!("{unknown} that you may look into; `anthill jobs` shows its outline")
+        }
+        answer => answer?,
+    };
     match format {
         Format::Json => output::json(&job),
         Format::Csv => output::csv(CSV_COLUMNS, [job]),

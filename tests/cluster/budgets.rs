@@ -85,6 +85,7 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
             assert_eq!(job["is_private"], true);
         }
         assert!(listed(token, "--name lab ").is_empty());
+        assert_refused(with_token(&n1, token, &format!("job {outside}")), "shows its outline");
         assert_refused(with_token(&n1, token, &format!("cancel {array}")), "there is no job");
         let change = with_token(&n1, token, "account set lab --users stranger");
         assert_refused(change, "is not a");
@@ -93,6 +94,10 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
     let shown =
         succeeded(n1.slurm_shell(&squeue).env("ANTHILL_TOKEN", &stranger).output().unwrap());
     assert_eq!(shown, format!("{array}_[1-2] private\n{outside} private\n{array}_2\n"));
+
+    let mut scontrol = n1.slurm_shell(&format!("scontrol show job {outside}"));
+    let shown = succeeded(scontrol.env("ANTHILL_TOKEN", &stranger).output().unwrap());
+    assert!(shown.contains("JobName=private") && !shown.contains("secret-"), "{shown}");
 
     let as_boss = |command: String| with_token(&n1, &boss, &command);
     let bearer = format!("Authorization: Bearer {boss}");

@@ -38,7 +38,7 @@ fn outline(job: &JobRecord) -> JobRecord {
         gpus: requested.gpus,
         licenses: requested.licenses.clone(),
         exclusive: requested.exclusive,
-        time_seconds: requested.time_seconds,
+        time_seconds: requested.longest_time_seconds(),
         not_before: requested.not_before,
         reservation: requested.reservation,
         slurm,

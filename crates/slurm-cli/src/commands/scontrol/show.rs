@@ -127,6 +127,7 @@ pub(super) async fn jobs(client: &Client, named: Option<&str>) -> Result<Records
     named.into_iter().try_for_each(|list| selection.add_ids(list))?;
     let filter = JobFilter {
         all: true,
+        includes_others: true,
         from: Some(selection::min_job_age_cutoff()),
         ..JobFilter::default()
     };
