@@ -93,6 +93,8 @@ echo "== a parallel job"
 submit -W parallel.sh 'one argument'
 try cat "two nodes-$id.out" err-n1-root-0-4294967294.txt step-1-0-0-n1.txt step-1-1-1-n2.txt
 await "$id" FAILED
+# If a step reaches Slurm 22.05's database before its job, the job's row is filled in up to 5 s later.
+for _ in {1..600}; do [[ $(sacct -nXP -j "$id" -o jobname) == allocation ]] || break; sleep 0.1; done
 try sacct -XP -j "$id" -o jobid,jobidraw,jobname,partition,user,uid,group,alloccpus,reqcpus,nnodes,nodelist,reqmem,timelimit,timelimitraw,state,exitcode,alloctres,workdir,comment,submit,start,end
 try sacct -X --job "$id" --format=state%20,jobname%-5,exitcode,nodelist
 try sh -c 'sacct -nP -j "$0" -o jobid,jobname,state,exitcode | head -2' "$id"

@@ -38,4 +38,3 @@ try scontrol update NodeName=n2 State=UNDRAIN
 try scontrol update NodeName=n9 State=RESUME
 try scontrol show reservation
 try sh -c 'scontrol show reservation r999 >/dev/null'
-await "$id" CANCELLED
