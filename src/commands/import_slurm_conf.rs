@@ -78,6 +78,11 @@ fn check(rules: &Rules, changes: &[PlannedChange]) -> Result<()> {
     Ok(())
 }
 
+/// Cuts a long setting, which would widen every row of the table.
+fn shortened(setting: &str) -> String {
+    if setting.chars().count() > 50 { format!("{setting:.49}…") } else { setting.into() }
+}
+
 /// The table's rows. Differences that have the same key and explanation share a row, since a dump
 /// can repeat one for thousands of users.
 fn difference_rows(differences: &[Difference]) -> Vec<Vec<String>> {
@@ -90,12 +95,7 @@ fn difference_rows(differences: &[Difference]) -> Vec<Vec<String>> {
     let mut rows = Vec::new();
     for ((effect, why, key), group) in groups {
         let row = |subject: String, setting: Option<&str>| {
-            vec![
-                effect.to_string(),
-                subject,
-                or_dash(setting.map(|text| format!("{text:.50}"))),
-                why.into(),
-            ]
+            vec![effect.to_string(), subject, or_dash(setting.map(shortened)), why.into()]
         };
         let separate = group.iter().take(MAX_SEPARATE_ROWS);
         rows.extend(separate.map(|one| row(one.subject.clone(), one.setting.as_deref())));
@@ -157,9 +157,13 @@ pub(super) async fn import(
     let view: Box<RulesView> = client.request(Request::Rules).await?;
     let translation = translate(client, config, &view.rules).await?;
     let changes = rule_diff::changes(&view.rules, &translation.rules);
-    // A reader such as `head` must not keep the changes from being made.
-    output::ignore_closed_stdout(print_plan(&changes, &translation, format))?;
-    check(&view.rules, &changes)?;
+    let checked = check(&view.rules, &changes);
+    // A preview is useful even if one of its changes would be refused.
+    if checked.is_ok() || !applies {
+        // A reader such as `head` must not keep the changes from being made.
+        output::ignore_closed_stdout(print_plan(&changes, &translation, format))?;
+    }
+    checked?;
     let looser = translation.differences.iter().filter(|one| one.effect == Effect::Looser).count();
     if looser > 0 {
         let count = format_count(looser as u64, "way");

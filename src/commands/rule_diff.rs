@@ -99,7 +99,8 @@ fn plan<T: Serialize + Default>(
     if new.is_some() {
         describe_fields("", &json!(old.unwrap_or(&T::default())), &value, &mut parts);
     }
-    PlannedChange { action, kind, name: name.cloned(), value, summary: parts.join("; "), request }
+    let summary = if parts.is_empty() { "-".into() } else { parts.join("; ") };
+    PlannedChange { action, kind, name: name.cloned(), value, summary, request }
 }
 
 /// The changes to one kind of entry, with the removals last.

@@ -41,6 +41,9 @@ impl SlurmConfig {
             self.database.add_dump(path, &text)
         } else if database::is_table_header(first) {
             self.database.add_qos_table(path, &text)
+        } else if !first.contains(['=', '\\']) && !first.to_ascii_lowercase().starts_with("include")
+        {
+            Err(ConfigError::UnknownKind(path.into()))
         } else if self.conf.is_some() {
             Err(ConfigError::SecondConf(path.into()))
         } else {

@@ -16,6 +16,11 @@ pub enum ConfigError {
     #[error("{0} has no settings")]
     Empty(PathBuf),
     #[error(
+        "{0} begins neither as a slurm.conf, nor as a file from `sacctmgr dump`, nor as the output \
+         of `sacctmgr --parsable2 show qos`"
+    )]
+    UnknownKind(PathBuf),
+    #[error(
         "{0} would be a second slurm.conf; the other files must come from `sacctmgr dump` or \
          `sacctmgr --parsable2 show qos`"
     )]

@@ -273,6 +273,7 @@ fn a_mistake_is_refused_with_its_place() {
         ),
         ("Include missing", "a, line 1: cannot read missing"),
         ("Include a", "does one include itself?"),
+        ("  Name  Priority\n------ ---------", "a begins neither as a slurm.conf"),
         ("# nothing", "a has no settings"),
         ("Cluster - c\nParent - nowhere", "line 2: no line above defines the account nowhere"),
         ("Cluster - c\nUser - 'ann':MaxJobs=many", "line 2: cannot read MaxJobs=many"),
