@@ -60,7 +60,9 @@ fn classes_and_licenses_hold_jobs_back_and_say_so() {
     cluster.run(&format!("wait {holder} {in_class} {licensed}"));
     assert_eq!(cluster.read(&format!("slurm-{holder}.out")), "debug cad:2\n");
     assert_eq!(cluster.run_slurm("sacct -nXP -q debug -o jobid"), format!("{holder}\n{in_class}"));
-    assert_eq!(cluster.http("DELETE /api/v1/licenses/cad", &cluster.bearer()).0 / 100, 2);
+    let remove = |header: &str| cluster.http("DELETE /api/v1/licenses/cad", header).0;
+    let as_admin = format!("Authorization: Bearer {}", cluster.run("token --admin"));
+    assert_eq!([remove(&cluster.bearer()), remove(&as_admin)], [403, 202]);
     assert_eq!(cluster.json(&["license"]), json!([]));
 }
 

@@ -12,7 +12,7 @@ submit -H -a 1-2 -d "aftercorr:$first" --wrap true
 # Slurm may or may not have split the array into its tasks yet.
 try sh -c 'squeue -h -j "$0" -o %E | sort -u' "$id"
 try scancel "$id" "$held" "$first"
-submit -W -p short,main -t 20 -N1-2 --ntasks-per-node 2 -L cad:2 -o range \
+submit -W -N1-2 --ntasks-per-node 2 -L cad:2 -o range \
     --wrap 'echo $SLURM_JOB_PARTITION $SLURM_NNODES $SLURM_NTASKS; scontrol show licenses'
 try cat range
 try sbatch -L cad:4 --wrap true
