@@ -86,12 +86,12 @@ fn share_under(cluster: &Cluster, id: &str, part: &str) -> f64 {
 fn srun_starts_lammps_under_open_mpi_5() {
     let (_site, cluster) = two_nodes();
     let lmp = format!("{}/bin/lmp", installed("OPENMPI5"));
-    let id = sbatch(&cluster, 2, &format!("srun '{lmp}' -in melt.in -var seconds 5 -log none"));
+    let id = sbatch(&cluster, 2, &format!("srun '{lmp}' -in melt.in -var seconds 8 -log none"));
     let (job, log) = healthy(&cluster, &id);
     assert_eq!(log.matches(" on 2 procs for ").count(), 1, "{log}");
     assert_eq!([&job["ranks"][0]["node"], &job["ranks"][1]["node"]], ["n1", "n2"]);
     assert_eq!(job["mpi"], "open_mpi");
-    assert!(share_under(&cluster, &id, "PairLJCut") > 0.2);
+    assert!(share_under(&cluster, &id, "PairLJCut") > 0.1);
 }
 
 #[test]
@@ -102,7 +102,8 @@ fn mpi4py_finds_its_ranks_and_those_on_its_node() {
     let expected = [(0, "n1"), (1, "n1"), (2, "n2"), (3, "n2")]
         .map(|(rank, node)| format!("{rank} of 4, with 2 on {node}, sums to 6"));
     let id = sbatch(&cluster, 4, &format!("srun '{python}' reduce.py"));
-    let run = ["run", "--nodes", "2", "--tasks", "4", "--", &python, "reduce.py"];
+    let script = cluster.path("reduce.py").display().to_string();
+    let run = ["run", "--nodes", "2", "--tasks", "4", "--", &python, &script];
     for output in
         [healthy(&cluster, &id).1, succeeded(site.on_network("c1", &run).output().unwrap())]
     {

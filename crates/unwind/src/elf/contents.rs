@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::ops::Range;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapOptions};
 use object::elf::{self, CompressionHeader64};
 use object::{LittleEndian as LE, pod};
 
@@ -45,9 +45,11 @@ impl Elf {
     #[allow(unsafe_code)]
     pub(crate) fn map(&self) -> Option<MappedFile> {
         let Source::File(source) = &self.source else { return None };
+        // Give the length, which memmap2 would otherwise get in the way that `Metadata` avoids.
+        let length = source.stamp.size as usize;
         // SAFETY: The mapping is only parsed, by safe code that checks its bounds. If the job
         // truncates the file during those milliseconds, SIGBUS ends the profiler and not the job.
-        unsafe { Mmap::map(source.file.as_ref()?) }.ok().map(MappedFile)
+        unsafe { MmapOptions::new().len(length).map(source.file.as_ref()?) }.ok().map(MappedFile)
     }
 }
 

@@ -123,7 +123,7 @@ impl PerfMap {
         self.polled_at = Some(now);
         self.writer = self.writer.take().or_else(|| Writer::of(pid));
         if self.offset == 0
-            && let Some(writer) = self.writer.as_mut().filter(|it| !it.path.exists())
+            && let Some(writer) = self.writer.as_mut().filter(|it| Metadata::at(&it.path).is_none())
             && let Some((_, dump)) = space.files().find(|(_, it)| jitdump::is_file_name(&it.name))
         {
             writer.path = in_root_of(pid, &dump.path.path);

@@ -5,7 +5,7 @@
 //! the remainder, and gives it back its registers with the total as the result.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 use nix::NixPath;
 use nix::libc::{self, user_regs_struct};
@@ -253,14 +253,14 @@ impl Remainder {
 
 impl Descriptor {
     fn of(tid: i32, descriptor: i32) -> Option<Self> {
-        let metadata = fs::metadata(format!("/proc/{tid}/fd/{descriptor}")).ok()?;
-        let kind = metadata.file_type();
-        match libc::major(metadata.rdev()) {
-            _ if kind.is_fifo() => Some(Self::Pipe),
-            _ if kind.is_socket() => Some(Self::Socket),
-            _ if kind.is_file() => Some(Self::File),
-            MEMORY_DEVICES if kind.is_char_device() => Some(Self::MemoryDevice),
-            4 | 5 | 136..=143 if kind.is_char_device() => Some(Self::Terminal),
+        // `fs::metadata` could hang on a file in a container, as `files::Metadata` explains.
+        let file = nix::sys::stat::stat(format!("/proc/{tid}/fd/{descriptor}").as_str()).ok()?;
+        match (file.st_mode & libc::S_IFMT, libc::major(file.st_rdev)) {
+            (libc::S_IFIFO, _) => Some(Self::Pipe),
+            (libc::S_IFSOCK, _) => Some(Self::Socket),
+            (libc::S_IFREG, _) => Some(Self::File),
+            (libc::S_IFCHR, MEMORY_DEVICES) => Some(Self::MemoryDevice),
+            (libc::S_IFCHR, 4 | 5 | 136..=143) => Some(Self::Terminal),
             _ => None,
         }
     }

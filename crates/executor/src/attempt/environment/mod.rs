@@ -37,6 +37,7 @@ const NOT_INHERITED: &[&str] = &[
     "PMIX_GDS_MODULE",
     "PMIX_BFROP_BUFFER_TYPE",
     "OMPI_MCA_schizo",
+    "MPIR_CVAR_PMI_VERSION",
     "HYDRA_LAUNCHER",
     "HYDRA_LAUNCHER_EXEC",
     "HYDRA_HOST_FILE",

@@ -90,6 +90,8 @@ impl PmixGateway {
             ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC"),
             // These two plugins of Open MPI 4 would conclude that the rank is running alone.
             ("OMPI_MCA_schizo", "^orte,slurm"),
+            // MPICH 5 refuses to choose when it finds the variables of both protocols.
+            ("MPIR_CVAR_PMI_VERSION", "1"),
         ];
         others.into_iter().map(|(name, value)| (name.into(), value.into())).chain(uris).collect()
     }
