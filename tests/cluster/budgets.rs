@@ -55,8 +55,9 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
     c1.run(&format!("account set lab --users {owner} --managers lab-boss"));
 
     let script = "echo secret-output";
-    let done = n1.submit(&["--name", "lab-name"], script);
-    n1.finished(&done);
+    let with_step = format!("'{}' run --name secret-step {script}", Cluster::binary());
+    let done = n1.submit(&["--name", "lab-name"], &with_step);
+    assert_eq!(n1.finished(&done)["steps"][0]["name"], "secret-step");
     let array = n1.submit(&["--name", "lab-name", "--hold", "--array", "1-2"], script);
     let outside = n1.submit(&["--name", "secret-name", "--hold", "--account", "default"], script);
 
@@ -111,6 +112,9 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
     for text in &seen {
         assert!(!text.contains("secret-"), "{text}");
     }
+    let mut sacct = n1.slurm_shell(&format!("sacct -nP -j {done}.0 -o jobid,jobname"));
+    let rows = succeeded(sacct.env("ANTHILL_TOKEN", &boss).output().unwrap());
+    assert_eq!(rows, format!("{done}|lab-name\n{done}.0|\n"));
     assert!(seen[..4].iter().all(|text| text.contains("lab-name")));
     assert_eq!(n1.finished(&format!("{array}_1"))["reason"], "cancelled by lab-boss");
     assert!(succeeded(as_boss("usage --by account".into())).contains("lab"));
