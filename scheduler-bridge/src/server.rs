@@ -2,7 +2,6 @@
 //! certificate, for as long as the settings admit it.
 
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -114,10 +113,7 @@ impl Server {
                 Role::Guest => self.enrolment.serve_guest(&peer, &connection).await,
                 // The settings never admit this role.
                 Role::Job => {}
-                Role::Node | Role::Workstation => {
-                    self.agent_queries.on_connected(&peer.machine, &connection);
-                    self.serve_agent(&peer, &connection).await;
-                }
+                Role::Node | Role::Workstation => self.serve_agent(&peer, &connection).await,
                 Role::Collector => {
                     connection.set_max_concurrent_bi_streams(link::MAX_STREAMS.into());
                     let server = self.clone();
@@ -167,7 +163,7 @@ impl Server {
                     if streams.len() == link::INITIAL_MAX_STREAMS as usize / 2 {
                         connection.set_max_concurrent_bi_streams(link::MAX_STREAMS.into());
                     }
-                    streams.spawn(self.clone().serve_stream(node.clone(), connection.remote_address().ip(), send, receive));
+                    streams.spawn(self.clone().serve_stream(node.clone(), connection.clone(), send, receive));
                 }
                 Some(ended) = streams.join_next() => {
                     let Ok(Err(error)) = ended else { continue };
@@ -183,7 +179,7 @@ impl Server {
     async fn serve_stream(
         self: Arc<Self>,
         node: Identity,
-        ip: IpAddr,
+        connection: Connection,
         mut send: SendStream,
         mut receive: RecvStream,
     ) -> Result<(), StreamError> {
@@ -206,6 +202,10 @@ impl Server {
                 return Err(self.ingestor.receive(&node.machine, send, receive).await.into());
             }
             StreamHeader::Control(hello) => {
+                // An agent answers queries only on the connection that has its control stream. Its
+                // other connections, such as probes, must not take that one's place.
+                self.agent_queries.on_connected(&node.machine, &connection);
+                let ip = connection.remote_address().ip();
                 let span = tracing::debug_span!("agent", node = %node.machine);
                 return Err(self
                     .sessions

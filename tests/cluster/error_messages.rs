@@ -107,7 +107,7 @@ fn an_unreachable_cluster_is_explained() {
 #[test]
 fn a_step_warns_of_each_job_option_that_it_ignores() {
     let cluster = Cluster::start();
-    let options = "--name a --reservation r1 --mail me --kind io --workstations \
+    let options = "--reservation r1 --mail me --kind io --workstations \
                    --prefer-nodes node-1 --prefer-wait 1m --near 1";
     let run = format!("'{}' run", Cluster::binary());
     let id = cluster.submit(&[], &format!("{run} true 2>quiet && {run} {options} true 2>warnings"));

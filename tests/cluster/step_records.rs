@@ -36,7 +36,7 @@ fn steps_are_recorded_limited_signalled_and_cancelled() {
     let children = ["child-0", "child-1"].map(|name| cluster.pid_in(name));
 
     let running = format!("{id}.4 long node-[1-2] 2\n{id}.batch batch node-1 1");
-    await_output(&cluster, "squeue -sh -o '%i %j %N %A'", &running);
+    await_output(&cluster, "squeue -s -h -o '%i %j %N %A'", &running);
     let usage = format!("sstat -nP -j {id} -o jobid,ntasks,maxrss | sed 's/|[0-9]*K$/|SIZE/'");
     await_output(&cluster, &usage, &format!("{id}.4|2|SIZE"));
     await_output(&cluster, &format!("sacct -nP -j {id}.1 -o state"), "FAILED");

@@ -22,6 +22,11 @@ use crate::usage::job_meter::run_throttled;
 /// The longest pause between checks while a step with a memory limit is running.
 const LIMIT_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
+/// How much a task may grow beyond the supervisor's size between `fork` and `exec`.
+const FORK_GROWTH_BYTES: u64 = 4 << 20;
+/// The kernel's flag for a process that has not called `exec` since it was forked.
+const PF_FORKNOEXEC: u32 = 0x40;
+
 #[derive(Default)]
 struct Task {
     cpu_seconds: f64,
@@ -80,6 +85,10 @@ impl LiveStep {
         let mut together = MemoryUsage::default();
         for (&pid, task) in &mut self.tasks {
             let processes = family(families, pid);
+            if processes.first().is_some_and(|it| it.pid == pid && it.flags & PF_FORKNOEXEC != 0) {
+                // The task's memory is still a copy of the supervisor's.
+                continue;
+            }
             let (memory, peak_bytes) = memory_and_peak(processes);
             task.cpu_seconds = task.cpu_seconds.max(tree::cpu_usec_of(processes) as f64 / 1e6);
             task.peak_bytes = task.peak_bytes.max(peak_bytes);
@@ -141,6 +150,11 @@ fn job_processes() -> Vec<Stat> {
     tree::descendants(std::process::id() as i32)
 }
 
+/// The most resident memory that a task can have had before it called `exec`.
+fn forked_size_bytes() -> u64 {
+    tree::peak_rss(std::process::id() as i32).map_or(0, |own| own.bytes + FORK_GROWTH_BYTES)
+}
+
 impl StepMeter {
     pub(super) fn new(capacity: usize) -> Self {
         Self {
@@ -176,7 +190,12 @@ impl StepMeter {
         let Some(step) = step else { return 0 };
         let mut task = step.tasks.remove(&pid).unwrap_or_default();
         task.cpu_seconds = task.cpu_seconds.max(reaped.cpu_seconds);
-        task.peak_bytes = task.peak_bytes.max(reaped.peak_rss_bytes.saturating_sub(mapped_files));
+        // The kernel's peak survives `exec`, so a small one may be that of the supervisor's copy.
+        // It is then used only for a task that ended before any scan saw it.
+        if task.peak_bytes == 0 || reaped.peak_rss_bytes > forked_size_bytes() {
+            let peak_bytes = reaped.peak_rss_bytes.saturating_sub(mapped_files);
+            task.peak_bytes = task.peak_bytes.max(peak_bytes);
+        }
         task.add_to(&mut step.usage);
         self.ended_cpu_seconds += task.cpu_seconds;
         let status = reaped.status;
@@ -325,6 +344,22 @@ mod tests {
             ..StepUsage::default()
         };
         assert_eq!(meter.all(), [expected]);
+    }
+
+    #[test]
+    fn a_scanned_tasks_final_peak_counts_only_above_the_supervisors_size() {
+        let recorded = |peak_rss_bytes| {
+            let mut meter = StepMeter::new(10);
+            let pid = Pid::this();
+            meter.add_task(pid, StepMember { step: 0, memory_bytes: None, oom_kills_step: false });
+            for task in meter.live.values_mut().flat_map(|step| step.tasks.values_mut()) {
+                task.peak_bytes = 5;
+            }
+            let status = ExitStatus::from_raw(0);
+            meter.note_reaped(&ReapedChild { pid, status, cpu_seconds: 0.0, peak_rss_bytes }, 0);
+            meter.all()[0].memory_peak_bytes
+        };
+        assert_eq!([forked_size_bytes() / 2, 1 << 50].map(recorded), [5, 1 << 50]);
     }
 
     #[test]
