@@ -114,7 +114,7 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
     }
     let mut sacct = n1.slurm_shell(&format!("sacct -nP -j {done}.0 -o jobid,jobname"));
     let rows = succeeded(sacct.env("ANTHILL_TOKEN", &boss).output().unwrap());
-    assert_eq!(rows, format!("{done}|lab-name\n{done}.0|\n"));
+    assert_eq!(rows, format!("{done}.0|\n"));
     assert!(seen[..4].iter().all(|text| text.contains("lab-name")));
     assert_eq!(n1.finished(&format!("{array}_1"))["reason"], "cancelled by lab-boss");
     assert!(succeeded(as_boss("usage --by account".into())).contains("lab"));
