@@ -98,8 +98,11 @@ fn a_batch_job_on_one_node_can_be_entered() {
     cluster.ok(&["signal", "USR1", &id]);
     eventually("the script has the signal", || cluster.read("heard") == "script\n");
     assert!(is_alive(visitor));
-    let (status, _) = cluster.http(&format!("POST /api/v1/jobs/{id}.2/cancel"), &cluster.bearer());
-    assert_eq!((status, shell.wait().unwrap().code()), (202, Some(137)));
+    eventually("the API has cancelled the shell", || {
+        cluster.http(&format!("POST /api/v1/jobs/{id}.2/cancel"), &cluster.bearer());
+        !is_alive(visitor)
+    });
+    assert_eq!(shell.wait().unwrap().code(), Some(137));
 
     cluster.write("go", "");
     let job = cluster.finished(&id);

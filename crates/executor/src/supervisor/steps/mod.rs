@@ -88,15 +88,16 @@ impl Steps {
         if log.is_empty() { StepLog::default() } else { log }
     }
 
-    /// Closes the steps that outlasted the job, and returns the final log. No figure in it exceeds
-    /// the job's own peak, for which there is better evidence of how much was mapped files.
+    /// Closes the steps that outlasted the job, and returns the final log. Its peaks are capped at
+    /// the job's own, for which there is better evidence of how much was mapped files.
     pub(super) fn finish(mut self, job_peak_bytes: Option<u64>) -> StepLog {
         self.records.close_all();
         self.meter.retire_ended();
         let mut log = self.log();
         let ceiling = job_peak_bytes.unwrap_or(u64::MAX);
         log.script_peak_bytes = log.script_peak_bytes.map(|bytes| bytes.min(ceiling));
-        for usage in &mut log.usage {
+        // A step that was killed for its memory was measured then, more closely than the job.
+        for usage in log.usage.iter_mut().filter(|usage| !usage.ran_out_of_memory) {
             let for_all_tasks = ceiling.saturating_mul(usage.tasks.into());
             usage.memory_peak_bytes = usage.memory_peak_bytes.min(ceiling);
             usage.task_peak_bytes = usage.task_peak_bytes.min(ceiling);
