@@ -12,6 +12,7 @@ use anthill_protocol::job::placement::WorkloadClass;
 use anthill_protocol::job::resources::{Array, Dependency, ParseListError, Signal};
 use anthill_protocol::rpc::validation;
 use anthill_protocol::{JobId, Name, units};
+use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
 use jiff::Timestamp;
 
@@ -58,11 +59,13 @@ pub(crate) struct UpdateOptions {
     features: Vec<String>,
     /// Run on workstations; --workstations=no undoes that
     #[arg(long, alias = "workstation", value_name = "yes|no", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "yes", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(default_missing_value = "yes", value_parser = BoolishValueParser::new())]
+    #[arg(hide_possible_values = true)]
     workstations: Option<bool>,
     /// Take whole nodes; --exclusive=no undoes that
     #[arg(long, value_name = "yes|no", num_args = 0..=1, require_equals = true)]
-    #[arg(default_missing_value = "yes", value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(default_missing_value = "yes", value_parser = BoolishValueParser::new())]
+    #[arg(hide_possible_values = true)]
     exclusive: Option<bool>,
     /// The job's bottleneck: cpu, memory, io or communication
     #[arg(long, value_parser = options::parse_kind)]

@@ -10,6 +10,11 @@ use serde_json::{Value, json};
 
 use crate::as_root::{U1, U2, as_user};
 
+/// Starts nodes that offer so many CPUs that other load on the machine cannot keep jobs off them.
+fn start_two_nodes() -> Cluster {
+    Cluster::start_with(&["--nodes", "2", "--cpus", "64"])
+}
+
 /// Sends an update through the HTTP API, and returns the status and the body.
 fn post_update(cluster: &Cluster, id: &str, body: &Value) -> (u16, Value) {
     let body = body.to_string();
@@ -53,6 +58,11 @@ fn a_waiting_job_starts_as_it_was_changed_through_each_interface() {
     assert_eq!(cluster.read("changed.log"), "<b> short 2\ntask\ntask\n");
     cluster.refuses(&format!("update {id} --name late"), 1, "has ended");
 
+    let array = cluster.run_slurm("sbatch --parsable -H -a 1-4 -t 5 --wrap true");
+    cluster.run_slurm(&format!("scontrol update JobId={array}_4 TimeLimit=7"));
+    let rows = cluster.run_slurm(&format!("squeue -h -S i -j {array} -o '%K %l'"));
+    assert_eq!(rows, "1-3 5:00\n4 7:00");
+
     cluster.run_slurm("scontrol update NodeName=node-1 State=DRAIN Reason='new disk'");
     assert_eq!(cluster.json(&["nodes"])[0]["reason"], "new disk");
     cluster.run_slurm("scontrol update NodeName=node-1 State=RESUME");
@@ -61,11 +71,14 @@ fn a_waiting_job_starts_as_it_was_changed_through_each_interface() {
 
 #[test]
 fn a_running_jobs_new_limit_reaches_every_node_even_one_whose_agent_was_down() {
-    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "1"]);
+    let cluster = start_two_nodes();
     let script = "trap 'echo >warned' USR1; echo $$ >pid; while :; do sleep 0.2; done";
     let id = cluster.submit(&["--nodes", "2", "--time", "1h", "--signal", "B:USR1@10m"], script);
     let pid = cluster.pid_in("pid");
-    let booking = cluster.run("reserve --at +2h --for 1h");
+    let on_first_node =
+        cluster.submit(&["--on", "node-1", "--time", "1h"], "echo $$ >other; exec sleep 600");
+    cluster.pid_in("other");
+    let booking = cluster.run("reserve --at +2h --for 1h --nodes 2");
     let shown = cluster.run_slurm("scontrol show reservation");
     assert!(shown.contains(&format!("ReservationName={booking} ")), "{shown}");
     let said = text(&cluster.output(&["update", &id, "--time", "+2h"]).stderr);
@@ -74,14 +87,16 @@ fn a_running_jobs_new_limit_reaches_every_node_even_one_whose_agent_was_down() {
     cluster.refuses(&format!("update {id} --cpus 2"), 1, "has started");
 
     cluster.run(&format!("suspend {id}"));
-    assert_eq!(cluster.job(&id)["state"], "suspended");
+    cluster.await_state(&id, "suspended");
     cluster.run(&format!("resume {id}"));
     cluster.run(&format!("update {id} --time 10m"));
     eventually("the warning has moved with the limit", || cluster.path("warned").exists());
 
     kill_and_wait(cluster.pid("nodes"));
     cluster.run(&format!("update {id} --time 1s"));
+    cluster.run(&format!("update {on_first_node} --time 1s"));
     cluster.run("up --detach");
+    assert_eq!(cluster.finished(&on_first_node)["state"], "timeout");
     let job = cluster.finished(&id);
     assert!(job["reason"].as_str().unwrap().contains("time limit of 1s"), "{job}");
     assert!(job["timeline"].to_string().contains("changed time limit by +2h"), "{job}");
@@ -90,7 +105,7 @@ fn a_running_jobs_new_limit_reaches_every_node_even_one_whose_agent_was_down() {
 
 #[test]
 fn an_extended_job_outlives_its_old_limit_without_its_agent() {
-    let cluster = Cluster::start_with(&["--nodes", "2", "--cpus", "1"]);
+    let cluster = start_two_nodes();
     let has_new_limit = |id: &str, node| {
         let state = std::fs::read(cluster.path(format!("cluster/{node}/attempts/{id}.1/steering")));
         state.is_ok_and(|state| text(&state).contains("time_limit"))
@@ -98,8 +113,8 @@ fn an_extended_job_outlives_its_old_limit_without_its_agent() {
     // On a slow machine the job may time out before it can be extended, so it then gets longer.
     for seconds in [3, 9, 27] {
         let script = format!("echo $$ >pid{seconds}; until [ -e go ]; do sleep 0.2; done");
-        let id = cluster.submit(&["--nodes", "2", "--time", &format!("{seconds}s")], &script);
         let submitted_at = now();
+        let id = cluster.submit(&["--nodes", "2", "--time", &format!("{seconds}s")], &script);
         let has_begun = || cluster.path(format!("pid{seconds}")).exists();
         let has_ended = || cluster.job(&id)["ended_at"].is_string();
         eventually("the job has begun", || has_begun() || has_ended());
@@ -107,10 +122,7 @@ fn an_extended_job_outlives_its_old_limit_without_its_agent() {
         cluster.output(&["update", &id, "--time", "1h"]);
         let is_told = || has_new_limit(&id, "node-1") && has_new_limit(&id, "node-2");
         eventually("the nodes know the new limit", || is_told() || has_ended());
-        let started_at =
-            cluster.job(&id)["started_at"].as_str().unwrap().parse::<jiff::Timestamp>();
-        let started_at = (started_at.unwrap().as_millisecond() as f64 / 1000.0).min(submitted_at);
-        if !is_told() || now() - started_at >= f64::from(seconds) {
+        if !is_told() || now() - submitted_at >= f64::from(seconds) {
             cluster.run(&format!("cancel {id}"));
             continue;
         }

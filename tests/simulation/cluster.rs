@@ -402,7 +402,9 @@ impl SimCluster {
     pub(crate) fn fingerprint(&self) -> String {
         let starts: Vec<_> =
             self.hosts.iter().map(|host| host.supervisors.starts.lock().clone()).collect();
-        format!("{} ms, {} packets, {starts:?}", self.now_ms, self.network.lock().sent)
+        let updates = self.updates.iter().filter(|update| update.was_accepted()).count();
+        let packets = self.network.lock().sent;
+        format!("{} ms, {packets} packets, {updates} updates, {starts:?}", self.now_ms)
     }
 }
 

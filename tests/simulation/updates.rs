@@ -25,6 +25,12 @@ pub(crate) struct SentUpdate {
     answer: SharedAnswer,
 }
 
+impl SentUpdate {
+    pub(crate) fn was_accepted(&self) -> bool {
+        matches!(*self.answer.lock(), Some(Ok(_)))
+    }
+}
+
 /// Returns the id of an accepted job whose name begins with `prefix`, the latest if there are several.
 fn accepted_job(sim: &SimCluster, prefix: &str) -> Option<JobId> {
     let named = sim.submissions.iter().filter(|(name, _)| name.starts_with(prefix));

@@ -173,6 +173,17 @@ impl Deref for JobRow {
     }
 }
 
+/// Whether one row can describe two of an array's tasks, either of which may have been updated.
+fn ask_for_the_same(a: &JobView, b: &JobView) -> bool {
+    let size = |job: &JobView| {
+        let requested = &job.requested;
+        let memory = (requested.memory_bytes, requested.memory_per_cpu_bytes);
+        (requested.nodes, job.cpus(), memory, requested.gpus, requested.time_seconds)
+    };
+    (&a.name, &a.partition, &a.account, &a.requested.qos, size(a))
+        == (&b.name, &b.partition, &b.account, &b.requested.qos, size(b))
+}
+
 /// Turns jobs into rows. With `folds`, the tasks of an array that have not started share a row. As
 /// in Slurm, a task that is in `named` and would be alone in that row keeps its own id.
 pub(super) async fn rows(
@@ -192,25 +203,28 @@ pub(super) async fn rows(
             tasks: None,
             priority: None,
         }));
-        let Some(&first) = waiting.first() else { continue };
-        let is_named = named.contains(&first.id);
-        if is_named && waiting.len() == 1 {
-            rows.push(JobRow { job: first.clone(), tasks: None, priority: None });
-        } else {
-            let mut throttle = None;
-            if !is_named && !first.is_private {
-                let array: Box<JobView> =
-                    client.request(Request::Record(first.id.submission())).await?;
-                throttle = array.array.and_then(|it| it.throttle);
+        for waiting in waiting.chunk_by(|a, b| ask_for_the_same(a, b)) {
+            let first = waiting[0];
+            let is_named = named.contains(&first.id);
+            if is_named && waiting.len() == 1 {
+                rows.push(JobRow { job: first.clone(), tasks: None, priority: None });
+            } else {
+                let mut throttle = None;
+                if !is_named && !first.is_private {
+                    let array: Box<JobView> =
+                        client.request(Request::Record(first.id.submission())).await?;
+                    throttle = array.array.and_then(|it| it.throttle);
+                }
+                let throttle = throttle.map_or(String::new(), |n| format!("%{n}"));
+                let indexes = slurm::format_indexes(
+                    &waiting.iter().filter_map(|job| job.id.index()).collect(),
+                );
+                rows.push(JobRow {
+                    job: first.clone(),
+                    tasks: Some(format!("{indexes}{throttle}")),
+                    priority: None,
+                });
             }
-            let throttle = throttle.map_or(String::new(), |n| format!("%{n}"));
-            let indexes =
-                slurm::format_indexes(&waiting.iter().filter_map(|job| job.id.index()).collect());
-            rows.push(JobRow {
-                job: first.clone(),
-                tasks: Some(format!("{indexes}{throttle}")),
-                priority: None,
-            });
         }
     }
     Ok(rows)
