@@ -70,6 +70,7 @@ fn the_api_gives_what_the_command_line_does_and_explains_refusals() {
             "on": [], "not_on": [], "not_before": null, "reservation": null, "may_requeue": true,
             "sends_mail": false, "slurm": null, "workstations": false, "prefer_nodes": [], "near": null,
             "memory_per_cpu_bytes": null, "features": [], "exclusive": false, "is_unconfined": true,
+            "max_nodes": null, "qos": null, "licenses": {}, "tmp_bytes": null, "mail_to": null, "mail_on": [],
         })
     );
     for (path, status, cause) in [
