@@ -38,7 +38,7 @@ fn two_nodes() -> (EnrolledCluster, Cluster) {
 fn build_mpi(cluster: &Cluster, installation: &str, program: &str) {
     let at = installed(installation);
     cluster.run_slurm(&format!(
-        "cc -O1 -o {program} '{TESTS}/mpi.c' -I'{at}/include' -L'{at}/lib' -Wl,-rpath,'{at}/lib' -lmpi"
+        "cc -O1 -g -o {program} '{TESTS}/mpi.c' -I'{at}/include' -L'{at}/lib' -Wl,-rpath,'{at}/lib' -lmpi"
     ));
 }
 
