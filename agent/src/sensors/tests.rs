@@ -167,7 +167,7 @@ fn a_driver_that_hangs_loses_only_its_own_metrics() {
     let mut tree = FakeRoot::new();
     tree.write("sys/devices/system/edac/mc/mc0/ce_count", "3");
     tree.write("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
-    assert_eq!(tree.read().len(), 2);
+    assert_eq!(tree.read()["infiniband_active:mlx5_0:1"], 1);
     // Opening a FIFO that has no writer blocks forever.
     let state = tree.root.path().join("sys/class/infiniband/mlx5_0/ports/1/state");
     fs::remove_file(&state).unwrap();
