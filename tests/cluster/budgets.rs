@@ -52,6 +52,7 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
     // The collector's user directory does not have the manager, so this job supplies the uid.
     let own = succeeded(with_token(&n1, &boss, "submit --hold -- true"));
     succeeded(with_token(&n1, &boss, &format!("cancel {}", own.trim())));
+    c1.refuses("account set lab --managers lab-bos", 1, "there is no user lab-bos");
     c1.run(&format!("account set lab --users {owner} --managers lab-boss"));
 
     let script = "echo secret-output";
@@ -134,6 +135,20 @@ fn a_manager_sees_and_cancels_the_accounts_jobs_and_others_see_only_their_outlin
     {
         assert_refused(as_boss(format!("account set {other}")), "is not an admin");
     }
+
+    // The tasks of one array may be in different accounts.
+    let [split, joined] = ["lab", "default"]
+        .map(|account| n1.submit(&["--hold", "--array", "1-2", "--account", account], "true"));
+    n1.run(&format!("update {split}_1 --account default"));
+    n1.run(&format!("update {joined}_2 --account lab"));
+    succeeded(as_boss("jobs".into()));
+    assert_refused(as_boss(format!("cancel {split}")), "in another account");
+    let mut scancel = n1.slurm_shell("scancel -A lab");
+    succeeded(scancel.env("ANTHILL_TOKEN", &boss).output().unwrap());
+    for task in [&array, &split, &joined].map(|id| format!("{id}_2")) {
+        assert_eq!(n1.finished(&task)["reason"], "cancelled by lab-boss");
+    }
+    assert_eq!(n1.job(&format!("{split}_1"))["state"], "pending");
 
     c1.run("policy --public-queue off");
     eventually("the queue is hidden", || listed(&stranger, "").is_empty());

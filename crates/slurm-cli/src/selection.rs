@@ -58,7 +58,7 @@ pub(super) struct JobSelection {
     pub(super) states: Option<Vec<JobState>>,
     names: Vec<String>,
     partitions: Vec<String>,
-    accounts: Vec<String>,
+    pub(super) accounts: Vec<String>,
     classes: Vec<String>,
     nodes: BTreeSet<Name>,
 }

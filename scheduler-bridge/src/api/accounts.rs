@@ -2,14 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use anthill_collector::look_up_uid;
 use anthill_protocol::RandomId;
 use anthill_protocol::config::rules::{Account, RuleChange};
 use anthill_protocol::rpc::request::{AdminRequest, ApiError, forbidden};
 
 use super::Api;
 use crate::auth::caller::Caller;
-use crate::control::placement::is_being_upgraded;
 
 impl Api {
     /// Replaces an account's members, for one of its managers. This is logged as an admin's action
@@ -28,24 +26,29 @@ impl Api {
         self.administer(caller, id, AdminRequest::Rule(RuleChange::Members(account, members))).await
     }
 
-    /// Fills in the uids of the account's managers. A uid that is already there is kept, so that a
-    /// change to another option cannot pass a manager's rights to a new user of the same name.
+    /// Fills in the uids of the account's managers, and refuses a manager whose uid is unknown. A
+    /// uid that is already there is kept, so that a change to another option cannot pass a
+    /// manager's rights to a new user of the same name.
     pub(super) async fn complete_account(&self, account: &mut Account) -> Result<(), ApiError> {
         // A collector of the first release would drop these fields, and its state would diverge.
         let has_new_lists = !account.managers.is_empty() || !account.default_for.is_empty();
-        if (account.budget.is_some() || has_new_lists) && is_being_upgraded(&self.mesh) {
-            let why = "an account can be a default, or have a budget or managers, once every \
-                       collector is upgraded";
-            return Err(ApiError::Invalid(why.into()));
+        if account.budget.is_some() || has_new_lists {
+            self.auth.require_upgraded_collectors(
+                "giving an account a budget or managers, or making it a user's default,",
+            )?;
         }
         account.added_by_managers.retain(|name| account.users.contains(name));
         account.manager_uids.retain(|name, _| account.managers.contains(name));
-        for name in &account.managers {
-            if !account.manager_uids.contains_key(name) {
-                let known = look_up_uid(name).await?;
-                let uid = known.or_else(|| self.consensus.scheduler().latest_uid(name));
-                account.manager_uids.extend(uid.map(|uid| (name.clone(), uid)));
-            }
+        let new = account.managers.iter().filter(|name| !account.manager_uids.contains_key(*name));
+        let new: BTreeSet<String> = new.cloned().collect();
+        for manager in self.known_users(new).await? {
+            let Some(uid) = self.best_known_uid(&manager) else {
+                return Err(ApiError::Invalid(format!(
+                    "the collector does not know the uid of {}, who must first submit a job",
+                    manager.name
+                )));
+            };
+            account.manager_uids.insert(manager.name, uid);
         }
         Ok(())
     }

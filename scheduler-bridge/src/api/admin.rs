@@ -204,7 +204,10 @@ impl Api {
                 invalid(format!("{name} is running; stop it first, or add another collector and revoke this one"))
             }
             AdminRequest::Rule(RuleChange::Qos(..) | RuleChange::License(..)) => {
-                self.auth.require_upgraded_collectors("change classes of service or licenses")
+                self.auth.require_upgraded_collectors("changing classes of service or licenses")
+            }
+            AdminRequest::Rule(RuleChange::Policy(policy)) if !policy.public_queue => {
+                self.auth.require_upgraded_collectors("turning the public queue off")
             }
             AdminRequest::Change(_) | AdminRequest::Rule(_) => Ok(()),
         }

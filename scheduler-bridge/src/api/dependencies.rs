@@ -46,7 +46,7 @@ impl Api {
                 | DependencyCondition::Failed
                 | DependencyCondition::Any => {}
                 DependencyCondition::Started => {
-                    self.auth.require_upgraded_collectors("wait for a job's start")?;
+                    self.auth.require_upgraded_collectors("waiting for a job's start")?;
                     if let Some(start) = record.started_at.or(record.ended_at) {
                         dependency.count_delay_from(start);
                     }
@@ -55,7 +55,7 @@ impl Api {
                     dependency.condition = DependencyCondition::Ok;
                 }
                 DependencyCondition::Corresponding => {
-                    self.auth.require_upgraded_collectors("wait for corresponding tasks")?;
+                    self.auth.require_upgraded_collectors("waiting for corresponding tasks")?;
                     if !indexes.is_empty() {
                         self.find_archived_tasks(caller, id, indexes, &mut facts).await?;
                         continue;

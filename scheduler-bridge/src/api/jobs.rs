@@ -44,7 +44,7 @@ impl Api {
         self.check_priority(caller, spec.resources.priority)?;
         if spec.resources.is_new_since_first_release() {
             self.auth.require_upgraded_collectors(
-                "ask for licenses, temporary disk space, several partitions or a range of nodes",
+                "asking for licenses, temporary disk space, several partitions or a range of nodes",
             )?;
         }
         // Default to one CPU, except on a local cluster, where a job that requests no CPUs runs as

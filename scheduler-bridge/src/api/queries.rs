@@ -59,11 +59,16 @@ impl Api {
             filter.page(records.into_values().rev(), |job| job.id).collect();
         for task in page.iter_mut().filter(|job| filter.folds_arrays && job.id.index().is_some()) {
             let array = task.id.submission();
-            *task = if filter.viewer.as_ref().is_none_or(|viewer| viewer.sees_record(task)) {
-                self.views.record(caller, array).await?
-            } else {
-                self.lookup.find_record(array).await?.ok_or(ApiError::NoSuchJob(array))?
-            };
+            if filter.viewer.as_ref().is_some_and(|viewer| !viewer.sees_record(task)) {
+                *task = self.lookup.find_record(array).await?.ok_or(ApiError::NoSuchJob(array))?;
+                continue;
+            }
+            match self.views.record(caller, array).await {
+                // A manager may see a task that was moved to their account, but not its array.
+                Err(ApiError::NoSuchJob(_) | ApiError::Forbidden(_)) if filter.viewer.is_some() => {
+                }
+                record => *task = record?,
+            }
         }
         self.usage_reporter.fill_in_just_ended(&mut page).await?;
         Ok(self.views.listed_views(caller, filter.viewer.as_ref(), page, filter.is_live).await)

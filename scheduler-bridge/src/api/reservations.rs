@@ -86,7 +86,7 @@ impl Api {
 
     /// Looks up users by name. A collector may not share the nodes' user directory, so anyone who
     /// has had a job is also accepted, though without a uid.
-    async fn known_users(&self, names: BTreeSet<String>) -> Result<Vec<User>, ApiError> {
+    pub(super) async fn known_users(&self, names: BTreeSet<String>) -> Result<Vec<User>, ApiError> {
         let mut users = Vec::new();
         let mut failure = None;
         for name in names {
@@ -110,7 +110,7 @@ impl Api {
 
     /// Returns the user's uid or, for a user who is known only by name, the uid that last used that
     /// name.
-    fn best_known_uid(&self, user: &User) -> Option<u32> {
+    pub(super) fn best_known_uid(&self, user: &User) -> Option<u32> {
         let own = Some(user.uid).filter(|&uid| uid != User::UNKNOWN_UID);
         own.or_else(|| self.consensus.scheduler().latest_uid(&user.name))
     }

@@ -107,6 +107,13 @@ impl JobViews {
         let record = self.record(caller, id).await?;
         if !self.is_manager(caller, &record.resources.account) {
             self.ensure_owner(caller, &record)?;
+        } else if record.array.is_some()
+            && !self.is_owner_or_admin(caller, &record)
+            && !self.manages_every_task(caller, id)
+        {
+            return forbidden(format!(
+                "some of the tasks of {id} are in another account, so name the tasks to cancel"
+            ));
         }
         Ok(record)
     }

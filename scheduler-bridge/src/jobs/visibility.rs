@@ -3,7 +3,8 @@
 //! Owners and admins see all of a job. Its account's managers see it redacted, and so does everyone
 //! if the site has opened its jobs up. Other users see only its outline, while it is in the queue.
 
-use anthill_protocol::api::search::Viewer;
+use anthill_protocol::JobId;
+use anthill_protocol::api::search::{JobFilter, Viewer};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::resources::Resources;
 use anthill_protocol::job::slurm::SlurmCompat;
@@ -76,6 +77,18 @@ impl JobViews {
     pub(crate) fn is_manager(&self, caller: &Caller, account: &str) -> bool {
         let scheduler = self.consensus.scheduler();
         scheduler.rules().accounts.get(account).is_some_and(|one| one.is_managed_by(&caller.user))
+    }
+
+    /// Whether the caller manages the account of each of an array's unfinished tasks. An update can
+    /// move a task to an account other than its array's.
+    pub(super) fn manages_every_task(&self, caller: &Caller, array: JobId) -> bool {
+        let scheduler = self.consensus.scheduler();
+        let accounts = &scheduler.rules().accounts;
+        let ids = JobFilter { array: Some(array), ..JobFilter::default() }.ids();
+        let tasks = scheduler.jobs().range(ids).map(|(_, job)| &job.record);
+        tasks.filter(|task| !task.state.is_finished()).all(|task| {
+            accounts.get(&task.resources.account).is_some_and(|one| one.is_managed_by(&caller.user))
+        })
     }
 
     /// Builds the view of each job in a list. With `is_live`, the views of the jobs that the viewer

@@ -47,9 +47,8 @@ impl Default for Rules {
 
 impl Rules {
     /// The account of a user's jobs that name none: the one that is set as their default, or else
-    /// the first in which an admin has listed the
-    /// user, or else the default account. An account to which a manager added the user is chosen
-    /// only if the default account is closed to the user.
+    /// the first in which an admin has listed the user, or else the default account. An account to
+    /// which a manager added the user is chosen only if the default account is closed to the user.
     pub fn default_account(&self, user: &str) -> &str {
         let mut own = self.accounts.iter().filter(|(_, one)| one.users.contains(user));
         let listed = own.clone().find(|(_, one)| !one.added_by_managers.contains(user));
@@ -235,7 +234,7 @@ pub struct Account {
     /// The users who see and may cancel the account's jobs, and who may change its members.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub managers: BTreeSet<String>,
-    /// The uid of each manager, where it is known. The collector looks up any that are left out.
+    /// The uid of each manager. The collector looks up any that are left out.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub manager_uids: BTreeMap<String, u32>,
     /// The members whom a manager added. The account does not become their default, since a
@@ -255,8 +254,7 @@ impl Account {
     /// Whether the user is a manager, and not just someone who has since been given a manager's
     /// name.
     pub fn is_managed_by(&self, user: &User) -> bool {
-        self.managers.contains(&user.name)
-            && self.manager_uids.get(&user.name).is_none_or(|uid| *uid == user.uid)
+        self.managers.contains(&user.name) && self.manager_uids.get(&user.name) == Some(&user.uid)
     }
 }
 

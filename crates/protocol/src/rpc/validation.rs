@@ -192,6 +192,7 @@ fn job_change(change: &JobChange) -> Checked {
     no_nul("name", change.name.as_deref().unwrap_or_default().as_bytes())?;
     let seconds = change.time.and_then(|mut time| time.seconds_mut().copied());
     duration("time_seconds", seconds)?;
+    change.after.iter().flatten().try_for_each(|one| delay("after", one.delay_seconds))?;
     require(change.nodes.is_none_or(|it| it.fewest <= it.most), InvalidValue::BackwardRange)?;
     // These two are the parts that cannot be applied to an empty request.
     let absolute = JobChange { time: None, comment: None, ..change.clone() };

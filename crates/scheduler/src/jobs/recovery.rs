@@ -91,7 +91,7 @@ impl Transition<'_> {
                 // The layout of a job with several tasks was lost with the log entry, so such a job
                 // is stopped.
                 && requested.counted_tasks() == 1
-&& requested.node_range.is_none()
+                && requested.node_range.is_none()
                 // Without this check, a workstation's owner could claim anyone's job.
                 && node.may_run(name, record)
             {

@@ -212,8 +212,8 @@ impl Accounting {
 }
 
 impl Scheduler {
-    /// Records which uid has the name now. Usage, workload classes and a manager's rights from
-    /// before any uid was recorded go to the name's first holder, and a later holder starts afresh.
+    /// Records which uid has the name now. Usage and workload classes from before any uid was
+    /// recorded go to the name's first holder, and a later holder starts afresh.
     pub(crate) fn note_uid(&mut self, user: &User) {
         if user.uid == User::UNKNOWN_UID {
             return;
@@ -224,10 +224,6 @@ impl Scheduler {
                     self.accounting.associations.iter_mut().filter(|one| one.user == user.name);
                 for one in own {
                     one.uid = Some(user.uid);
-                }
-                let accounts = self.rules.accounts.values_mut();
-                for managed in accounts.filter(|account| account.managers.contains(&user.name)) {
-                    managed.manager_uids.entry(user.name.clone()).or_insert(user.uid);
                 }
             }
             Some(former) if former != user.uid => self.workload_classes.forget(&user.name),

@@ -332,12 +332,14 @@ fn a_manager_who_adds_a_member_does_not_take_over_the_members_jobs() {
         Some(Account { users: ["root".into()].into(), ..Account::default() }),
     ));
     assert_eq!(account_of(&mut cluster, ""), "lab");
+}
 
-    // A manager whose uid was unknown gets the uid of the name's first job.
+#[test]
+fn a_manager_must_have_both_the_name_and_the_uid() {
+    let mut lab = Account { managers: ["boss".to_owned()].into(), ..Account::default() };
+    assert!(!lab.is_managed_by(&user("boss")));
+    lab.manager_uids.insert("boss".into(), 1);
     let namesake = User { uid: 2, ..user("boss") };
-    assert!(cluster.scheduler.rules().accounts["lab"].is_managed_by(&namesake));
-    cluster.try_submit("boss", spec(cpus(1))).unwrap();
-    let lab = &cluster.scheduler.rules().accounts["lab"];
     assert!(lab.is_managed_by(&user("boss")) && !lab.is_managed_by(&namesake));
 }
 

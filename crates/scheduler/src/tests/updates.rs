@@ -124,6 +124,19 @@ fn an_update_lifts_neither_a_hold_nor_the_exclusion_of_a_closed_node() {
 }
 
 #[test]
+fn a_new_output_path_cannot_reach_a_closed_node_through_a_running_task() {
+    let mut cluster = TestCluster::with_nodes(&["a", "b"]);
+    let array = cluster.submit_array("1-2%1", cpus(1));
+    cluster.schedule();
+    let change = JobChange { output: Some("/elsewhere/%a".into()), ..JobChange::default() };
+    let update = JobUpdate::new(RandomId(100), user("u1"), array, change);
+    let restricted = JobUpdate { closed_nodes: [name("a")].into(), ..update.clone() };
+    let refusal = cluster.apply(Event::UpdateJob(restricted.into())).unwrap_err().to_string();
+    assert!(refusal.contains("closed to you"), "{refusal}");
+    cluster.apply(Event::UpdateJob(update.into())).unwrap();
+}
+
+#[test]
 fn a_plan_from_before_an_update_does_not_start_the_job_at_its_old_size() {
     let mut cluster = TestCluster::with_nodes(&["a"]);
     let job = cluster.submit(cpus(1));

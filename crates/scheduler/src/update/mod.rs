@@ -89,6 +89,18 @@ impl Scheduler {
                  cannot change; start it again with the new options"
             )
         })?;
+        // A task that has started keeps its nodes, but would write to the new path if it were
+        // requeued. The path must not reach a node that is closed to whoever chose it.
+        let may_use_closed_node = |member: &JobId| {
+            let Job { run, record, .. } = &self.jobs[member];
+            run.is_some() && !update.closed_nodes.is_subset(&record.resources.not_on)
+        };
+        ensure(output.is_none() || !self.job_or_tasks(id).iter().any(may_use_closed_node), || {
+            format!(
+                "job {id} has started and may use nodes that are closed to you, so you cannot \
+                 change its output"
+            )
+        })?;
         check_task_dependencies(
             &spec.after,
             job.record.array.map_or(0, |array| array.tasks as usize),

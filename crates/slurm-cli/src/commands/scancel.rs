@@ -9,6 +9,7 @@ use anthill_client::terminal::output::note;
 use anthill_protocol::JobId;
 use anthill_protocol::api::search::JobFilter;
 use anthill_protocol::api::view::JobView;
+use anthill_protocol::config::rules::RulesView;
 use anthill_protocol::job::JobState;
 use anthill_protocol::job::resources::Signal;
 use anthill_protocol::rpc::request::{JobAction, Request};
@@ -16,6 +17,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::step_rows::{BATCH, NamedSteps};
 use crate::args::getopt::{self, ParsedOption};
+use crate::cluster::current_user_name;
 use crate::selection::JobSelection;
 
 const OPTIONS: &str = "account,A= batch,b ctld full,f hurry,H jobname= me name,n= nodelist,w= \
@@ -66,6 +68,19 @@ async fn signal_step(client: &Client, job: JobId, label: &str, number: Option<i3
     Ok(())
 }
 
+/// Returns those of the named accounts that the caller manages.
+async fn managed_accounts(client: &Client, named: &[String]) -> Result<Vec<String>> {
+    if named.is_empty() {
+        return Ok(Vec::new());
+    }
+    let view: Box<RulesView> = client.request(Request::Rules).await?;
+    let caller = view.restriction.as_ref().map_or_else(current_user_name, |it| it.user.clone());
+    let is_managed = |name: &&String| {
+        view.rules.accounts.get(*name).is_some_and(|account| account.managers.contains(&caller))
+    };
+    Ok(named.iter().filter(is_managed).cloned().collect())
+}
+
 /// Signals or cancels the jobs that `ids` and `options` select. Returns whether that succeeded.
 async fn signal_jobs(
     client: &Client,
@@ -82,11 +97,20 @@ async fn signal_jobs(
         "No job identification provided"
     );
     // Default to the caller's own jobs, since those of others may be visible without being
-    // cancellable.
-    if selection.ids.is_empty() && selection.users.is_empty() && !nix::unistd::geteuid().is_root() {
-        selection.users.push(crate::cluster::current_user_name());
+    // cancellable. A manager who names an account may also cancel that account's jobs.
+    let is_own_by_default =
+        selection.ids.is_empty() && selection.users.is_empty() && !nix::unistd::geteuid().is_root();
+    let managed = if is_own_by_default && signal.is_none() {
+        managed_accounts(client, &selection.accounts).await?
+    } else {
+        Vec::new()
+    };
+    let caller = current_user_name();
+    if is_own_by_default && managed.is_empty() {
+        selection.users.push(caller.clone());
     }
     let mut jobs = selection.find(client, JobFilter::default()).await?;
+    jobs.retain(|job| managed.is_empty() || job.user == caller || managed.contains(&job.account));
     jobs.retain(|job| {
         !job.state.is_finished() && (signal.is_none() || job.state != JobState::Pending)
     });
