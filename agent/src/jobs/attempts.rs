@@ -147,16 +147,22 @@ impl JobRunner for Attempts {
                     return AgentReply::AttemptProfile(None);
                 };
                 let tail = with_output.then(|| dir.request_log_tail()).flatten();
+                // The supervisor is asked first. If it exits in the meantime, the profile that is
+                // read next has the steps.
+                let wants_steps = !with_output && self.is_running(attempt);
+                let steps = wants_steps.then(|| self.job_dir_of(attempt).steps()).flatten();
+                let is_silent = wants_steps && steps.is_none() && dir.outcome().is_none();
                 let mut attempt_profile = dir.attempt_profile();
+                // A job without a profile has only just started, and its supervisor may not be
+                // listening yet.
+                if let Some(profile) = &mut attempt_profile {
+                    profile.lacks_steps = is_silent && profile.steps.is_empty();
+                }
                 if tail.is_some() {
                     attempt_profile.get_or_insert_default().output_tail = tail;
                 }
-                if !with_output && self.is_running(attempt) {
-                    // The steps of a job that has just ended are already in its profile.
-                    let steps = self.job_dir_of(attempt).steps().filter(|log| !log.is_empty());
-                    if let Some(steps) = steps {
-                        attempt_profile.get_or_insert_default().steps = steps;
-                    }
+                if let Some(steps) = steps.filter(|log| !log.is_empty()) {
+                    attempt_profile.get_or_insert_default().steps = steps;
                 }
                 AgentReply::AttemptProfile(attempt_profile.map(Box::new))
             }

@@ -68,6 +68,8 @@ pub struct ProfileInput {
     pub record: JobRecord,
     pub view: JobView,
     pub attempt_profiles: Vec<(Name, AttemptProfile)>,
+    /// Whether the job's first node was lost, or did not answer for the job's steps.
+    pub are_steps_missing: bool,
     pub stacks: Option<Arc<JobStacks>>,
     /// Whether the viewer may read the names of the job's functions and files.
     pub may_see_names: bool,
@@ -137,6 +139,7 @@ impl Profiles {
             record,
             view,
             mut attempt_profiles,
+            are_steps_missing,
             stacks,
             may_see_names,
         } = input;
@@ -157,6 +160,7 @@ impl Profiles {
         });
         let mut view =
             analysis::analyse(&record, view, summary, recording, (&mut attempt_profiles, notes));
+        view.analysis.get_or_insert_default().are_steps_missing = are_steps_missing;
         let have_stacks_expired = stacks.as_ref().is_some_and(|stacks| stacks.have_expired());
         view.analysis.get_or_insert_default().have_stacks_expired = have_stacks_expired;
         let stacks = stacks.filter(|_| !have_stacks_expired);

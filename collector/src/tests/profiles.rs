@@ -35,6 +35,7 @@ pub(super) fn input(record: &JobRecord) -> ProfileInput {
         record: record.clone(),
         view: view(),
         attempt_profiles: Vec::new(),
+        are_steps_missing: false,
         admission: None,
         node_cpus: None,
         stacks: None,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anthill_collector::NodeAnswers;
+use anthill_protocol::api::steps;
 use anthill_protocol::encoding::codec;
 use anthill_protocol::job::attempt_profile::{
     AgentQuery, AgentReply, AttemptProfile, MAX_ATTEMPT_PROFILE_BYTES,
@@ -44,6 +45,13 @@ fn running_nodes(job: &JobRecord, nodes: usize) -> Vec<Name> {
     let shares = job.shares.iter().take(nodes);
     let running = shares.filter(|share| share.outcome.is_none() && !job.state.is_finished());
     running.map(|share| share.node.clone()).collect()
+}
+
+/// What a job's nodes say of it while it is running on them.
+pub(crate) struct LiveProfiles {
+    pub(crate) attempt_profiles: Vec<(Name, AttemptProfile)>,
+    /// See [`steps::are_steps_missing`].
+    pub(crate) are_steps_missing: bool,
 }
 
 /// Asks agents about the jobs that they are running.
@@ -119,18 +127,28 @@ impl AgentQueries {
         job: &JobRecord,
         nodes: usize,
         with_output: bool,
-    ) -> Vec<(Name, AttemptProfile)> {
+    ) -> LiveProfiles {
         let answers = self
             .query_agents(
                 running_nodes(job, nodes),
                 AgentQuery::AttemptProfile { attempt: job.attempt_id(), with_output },
             )
             .await;
+        let first_node = job.shares.first().map(|share| &share.node);
+        let has_listed_steps = answers.iter().any(|(node, reply)| match reply {
+            AgentReply::AttemptProfile(profile) if Some(node) == first_node => {
+                profile.as_ref().is_none_or(|profile| !profile.lacks_steps)
+            }
+            _ => false,
+        });
         let attempt_profiles = answers.into_iter().filter_map(|(node, reply)| match reply {
             AgentReply::AttemptProfile(attempt_profile) => Some((node, *attempt_profile?)),
             _ => None,
         });
-        attempt_profiles.collect()
+        LiveProfiles {
+            attempt_profiles: attempt_profiles.collect(),
+            are_steps_missing: steps::are_steps_missing(job, has_listed_steps),
+        }
     }
 
     /// Has each node on which the job is still running save its stack profile now, and fetches them.

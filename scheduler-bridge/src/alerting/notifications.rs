@@ -274,6 +274,7 @@ impl Alerting {
             node_cpus: self.views.node_cpus(&record),
             view: view.clone(),
             attempt_profiles: Vec::new(),
+            are_steps_missing: false,
             stacks: self.profiles.stacks.stored(&record).await.ok().flatten(),
             // The e-mail may name functions and files, because the job's owner chose its recipient.
             may_see_names: true,

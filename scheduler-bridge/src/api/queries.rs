@@ -89,7 +89,7 @@ impl Api {
         record: JobRecord,
         patience: Patience,
     ) -> Result<ProfileInput, ApiError> {
-        let (attempt_profiles, stacks) = tokio::join!(
+        let (live, stacks) = tokio::join!(
             self.agent_queries.live_attempt_profiles(&record, usize::MAX, false),
             self.job_stacks(&record, patience),
         );
@@ -99,7 +99,8 @@ impl Api {
             node_cpus: self.views.node_cpus(&record),
             may_see_names: self.may_see_names(caller, &record),
             stacks: stacks?,
-            attempt_profiles,
+            attempt_profiles: live.attempt_profiles,
+            are_steps_missing: live.are_steps_missing,
             record,
         })
     }
@@ -121,7 +122,8 @@ impl Api {
 
     pub(crate) async fn output(&self, caller: &Caller, id: JobId) -> Result<String, ApiError> {
         let record = self.views.own_record(caller, id).await?;
-        let mut attempt_profiles = self.agent_queries.live_attempt_profiles(&record, 1, true).await;
+        let mut attempt_profiles =
+            self.agent_queries.live_attempt_profiles(&record, 1, true).await.attempt_profiles;
         attempt_profiles.extend(self.history.attempt_profiles(&record, 1).await?);
         Ok(attempt_profiles
             .pop()

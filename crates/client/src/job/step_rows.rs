@@ -1,6 +1,6 @@
 //! Describes a job's steps, for `anthill job`.
 
-use anthill_protocol::api::steps::StepView;
+use anthill_protocol::api::steps::{StepView, WHY_STEPS_ARE_MISSING};
 use anthill_protocol::api::view::Analysis;
 use anthill_protocol::ids::hosts;
 use anthill_protocol::units::{format_duration, format_size};
@@ -14,14 +14,19 @@ fn describe(step: &StepView) -> String {
     parts.extend((!step.name.is_empty()).then(|| step.name.clone()));
     parts.push(describe_state(step.state, step.reason.as_deref(), step.exit_code));
     let mut figures = vec![format_duration(step.elapsed_seconds)];
-    figures.extend(step.cpu_seconds.zip(step.memory_peak_bytes).map(|(seconds, bytes)| {
-        format!("{} of CPU and {}", format_duration(seconds), format_size(bytes))
+    figures.extend(step.cpu_seconds.map(|seconds| {
+        let peak = step.memory_peak_bytes.map(|bytes| format!(" and {}", format_size(bytes)));
+        format!("{} of CPU{}", format_duration(seconds), peak.unwrap_or_default())
     }));
     figures.extend((!step.nodes.is_empty()).then(|| format!("on {}", hosts::fold(&step.nodes))));
     format!("{} ({})", parts.join(" "), figures.join(", "))
 }
 
-pub(super) fn rows(Analysis { steps, omitted_steps, .. }: &Analysis) -> Vec<Vec<String>> {
+pub(super) fn rows(analysis: &Analysis) -> Vec<Vec<String>> {
+    let Analysis { steps, omitted_steps, are_steps_missing, .. } = analysis;
+    if *are_steps_missing {
+        return vec![row("Steps", format!("unknown, because {WHY_STEPS_ARE_MISSING}"))];
+    }
     let shown = StepView::most_telling(steps, MAX_STEPS_SHOWN).into_iter();
     let mut rows =
         Vec::from_iter(shown.map(|step| row(&format!("Step {}", step.number), describe(step))));

@@ -56,9 +56,11 @@ impl TaskServer {
     /// Accepts connections, forwards signals to tasks, and returns the requests that have arrived.
     pub(super) fn poll_requests(&mut self) -> Vec<(SupervisorRequest, Vec<OwnedFd>, UnixStream)> {
         for (caller, _) in std::iter::from_fn(|| self.listener.accept().ok()).take(MAX_CALLERS) {
-            let is_known = peer_uid(&caller) == Some(self.uid) || is_agent(&caller);
             let has_room = self.callers.len() + self.running.len() < MAX_CALLERS;
-            if is_known && has_room && caller.set_nonblocking(true).is_ok() {
+            // A job that has used all of its room must not keep the agent from cancelling a step.
+            let is_taken =
+                if peer_uid(&caller) == Some(self.uid) { has_room } else { is_agent(&caller) };
+            if is_taken && caller.set_nonblocking(true).is_ok() {
                 self.callers.push(caller);
             }
         }

@@ -16,6 +16,21 @@ use crate::units::format_count;
 /// The most jobs whose steps one request may ask for.
 pub const MAX_JOBS_PER_STEP_QUERY: usize = 200;
 
+/// Why a job's steps can be missing from an answer.
+pub const WHY_STEPS_ARE_MISSING: &str = "the job's first node was lost or did not report them";
+
+/// Whether a job may have steps that its first node has not reported. `has_answered` says whether
+/// that node has just listed them, and matters only while the job is running there.
+pub fn are_steps_missing(job: &JobRecord, has_answered: bool) -> bool {
+    let Some(first) = job.shares.first() else { return false };
+    let may_have_steps = job.started_at.is_some() && job.origin.is_none() && !job.is_external();
+    let is_unreported = match &first.outcome {
+        Some(outcome) => outcome.is_lost(),
+        None => !has_answered && !job.state.is_finished(),
+    };
+    may_have_steps && is_unreported
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StepView {
     /// The job's id and the step's number, such as `12.3`.
@@ -44,7 +59,8 @@ pub struct StepView {
     pub elapsed_seconds: f64,
     /// The sum over all tasks. This and the peaks are unknown unless every task was measured.
     pub cpu_seconds: Option<f64>,
-    /// The peak on the node that needed most, which is comparable with `--mem`.
+    /// The peak on the node that needed most, which is comparable with `--mem`. The peaks are also
+    /// unknown for a small step that ended before its memory was first read.
     pub memory_peak_bytes: Option<u64>,
     /// The highest peak of one task.
     pub task_memory_peak_bytes: Option<u64>,
@@ -71,7 +87,10 @@ impl StepView {
             .find(|&signal| record.exit_code.is_none_or(|code| code == code_of(signal)))
             .filter(|_| state.is_finished());
         let peaks_sum = each().map(|usage| usage.task_peaks_sum_bytes).fold(0, u64::saturating_add);
-        let highest = |of: fn(&StepUsage) -> u64| each().map(of).max().filter(|_| is_measured);
+        let highest = |of: fn(&StepUsage) -> u64| {
+            each().map(of).max().filter(|&bytes| is_measured && bytes > 0)
+        };
+        let has_every_peak = is_measured && each().all(|usage| usage.tasks_without_peak == 0);
         let mut names: Vec<Name> = on_nodes.iter().map(|(node, _)| Name::clone(node)).collect();
         names.sort();
         names.dedup();
@@ -95,7 +114,7 @@ impl StepView {
             cpu_seconds: is_measured.then(|| each().map(|usage| usage.cpu_seconds).sum()),
             memory_peak_bytes: highest(|usage| usage.memory_peak_bytes),
             task_memory_peak_bytes: highest(|usage| usage.task_peak_bytes),
-            task_memory_mean_bytes: is_measured.then(|| peaks_sum / measured_tasks),
+            task_memory_mean_bytes: has_every_peak.then(|| peaks_sum / measured_tasks),
         }
     }
 
@@ -129,9 +148,23 @@ pub struct JobSteps {
     pub script_peak_bytes: Option<u64>,
     /// Whether the job has no script.
     pub is_attached: bool,
+    /// Whether nothing is known of the job's steps. See [`are_steps_missing`].
+    pub are_missing: bool,
 }
 
 impl JobSteps {
+    pub fn missing(job: JobId) -> Self {
+        Self {
+            job,
+            steps: Vec::new(),
+            omitted: OmittedSteps::default(),
+            cpu_seconds: 0.0,
+            script_peak_bytes: None,
+            is_attached: false,
+            are_missing: true,
+        }
+    }
+
     /// Combines the logs in the attempt profiles of the job's nodes. Returns `None` if the first
     /// node has reported no steps.
     pub fn combine(job: &JobRecord, attempt_profiles: &[(Name, AttemptProfile)]) -> Option<Self> {
@@ -154,6 +187,7 @@ impl JobSteps {
             cpu_seconds: attempt_profiles.iter().map(|(_, one)| one.steps.cpu_seconds).sum(),
             script_peak_bytes: first.script_peak_bytes,
             is_attached: first.is_attached,
+            are_missing: false,
         })
     }
 }
@@ -176,8 +210,8 @@ impl OmittedSteps {
 mod tests {
     use super::*;
     use crate::ids::User;
-    use crate::job::NodeShare;
     use crate::job::steps::StepLog;
+    use crate::job::{NodeShare, Outcome};
 
     fn record(number: u64, state: JobState, exit_code: Option<i32>) -> StepRecord {
         StepRecord {
@@ -203,13 +237,19 @@ mod tests {
         }
     }
 
-    /// Combines the logs of a job whose first node is `b`, and whose second is `a`.
-    fn combine(records: Vec<StepRecord>, [first, second]: [Vec<StepUsage>; 2]) -> Vec<StepView> {
+    /// A job whose first node is `b`, and whose second is `a`.
+    fn job() -> JobRecord {
         let user = User { name: "u".into(), uid: 1 };
         let mut job = JobRecord::new(JobId::new(7), user, Default::default(), Timestamp::now());
         let [a, b] = ["a", "b"].map(|name| name.parse::<Name>().unwrap());
         let share = |node| NodeShare { node, tasks: 1, cpus: 1, memory_bytes: None, outcome: None };
-        job.shares = vec![share(b.clone()), share(a.clone())];
+        job.shares = vec![share(b), share(a)];
+        job
+    }
+
+    fn combine(records: Vec<StepRecord>, [first, second]: [Vec<StepUsage>; 2]) -> Vec<StepView> {
+        let job = job();
+        let [b, a] = [0, 1].map(|share: usize| job.shares[share].node.clone());
         let profile = |records, usage| AttemptProfile {
             steps: StepLog { records, usage, ..StepLog::default() },
             ..AttemptProfile::default()
@@ -227,6 +267,33 @@ mod tests {
         };
         assert_eq!((&*steps[0].id, figures(&steps[0])), ("7.0", (Some(3.0), Some(30), Some(20))));
         assert_eq!(figures(&steps[1]), (None, None, None));
+    }
+
+    #[test]
+    fn a_peak_that_was_not_measured_is_unknown() {
+        let records = [0, 1].map(|number| record(number, JobState::Completed, Some(0)));
+        let unseen = |number| StepUsage { tasks_without_peak: 1, ..usage(number, 0) };
+        let steps =
+            combine(records.into(), [vec![unseen(0), unseen(1)], vec![unseen(0), usage(1, 30)]]);
+        let figures = |step: &StepView| {
+            (step.cpu_seconds, step.memory_peak_bytes, step.task_memory_mean_bytes)
+        };
+        assert_eq!(figures(&steps[0]), (Some(3.0), None, None));
+        assert_eq!(figures(&steps[1]), (Some(3.0), Some(30), None));
+    }
+
+    #[test]
+    fn steps_are_missing_if_the_first_node_is_silent_or_was_lost() {
+        let mut job = job();
+        assert!(!are_steps_missing(&job, false), "the job has not started");
+        job.state = JobState::Running;
+        job.started_at = Some(Timestamp::UNIX_EPOCH);
+        assert_eq!([true, false].map(|answer| are_steps_missing(&job, answer)), [false, true]);
+        for (state, is_missing) in [(JobState::Failed, false), (JobState::NodeFail, true)] {
+            let outcome = Outcome::unmeasured(state, "a reason", Timestamp::UNIX_EPOCH);
+            job.shares[0].outcome = Some(outcome.into());
+            assert_eq!(are_steps_missing(&job, false), is_missing);
+        }
     }
 
     #[test]

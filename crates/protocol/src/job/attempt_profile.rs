@@ -171,6 +171,9 @@ pub struct AttemptProfile {
     /// The job's steps. While the job runs, the agent adds these when it is asked for the profile.
     #[serde(skip_serializing_if = "StepLog::is_empty")]
     pub steps: StepLog,
+    /// Whether the agent asked a running job's supervisor for its steps, and had no answer.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_steps: bool,
 }
 
 /// How long a supervisor has kept its job frozen, by cause.

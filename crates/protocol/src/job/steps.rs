@@ -90,6 +90,8 @@ pub struct StepUsage {
     pub number: u64,
     /// How many of the step's tasks the figures cover.
     pub tasks: u32,
+    /// How many of them have not had their memory measured. They add nothing to the peaks.
+    pub tasks_without_peak: u32,
     pub cpu_seconds: f64,
     pub memory_peak_bytes: u64,
     /// The highest of the single tasks' peaks, and their sum.

@@ -3,11 +3,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anthill_client::client::Client;
+use anthill_client::terminal::output::note;
 use anthill_protocol::JobId;
-use anthill_protocol::api::steps::{JobSteps, MAX_JOBS_PER_STEP_QUERY, StepView};
+use anthill_protocol::api::steps::{
+    JobSteps, MAX_JOBS_PER_STEP_QUERY, StepView, WHY_STEPS_ARE_MISSING,
+};
 use anthill_protocol::api::view::JobView;
 use anthill_protocol::job::{JobState, Usage};
 use anthill_protocol::rpc::request::Request;
+use anthill_protocol::units::format_count;
 use anthill_slurm::exit::ExitStatus;
 use anyhow::{Result, ensure};
 
@@ -119,7 +123,7 @@ impl StepRow {
     }
 }
 
-/// Fetches the steps of those jobs that have any.
+/// Fetches the steps of those jobs that have any, and warns if some jobs' steps are unknown.
 pub(super) async fn fetch(client: &Client, jobs: &[JobView]) -> Result<BTreeMap<JobId, JobSteps>> {
     let may_have_steps = |job: &&JobView| {
         job.started_at.is_some()
@@ -129,9 +133,23 @@ pub(super) async fn fetch(client: &Client, jobs: &[JobView]) -> Result<BTreeMap<
     };
     let ids = Vec::from_iter(jobs.iter().filter(may_have_steps).map(|job| job.id));
     let mut all = BTreeMap::new();
+    let mut missing = Vec::new();
     for batch in ids.chunks(MAX_JOBS_PER_STEP_QUERY) {
         let found: Vec<JobSteps> = client.request(Request::Steps(batch.into())).await?;
-        all.extend(found.into_iter().map(|steps| (steps.job, steps)));
+        for steps in found {
+            if steps.are_missing {
+                missing.push(steps.job);
+            } else {
+                all.insert(steps.job, steps);
+            }
+        }
+    }
+    if let Some((first, others)) = missing.split_first() {
+        let jobs = match others.len() as u64 {
+            0 => format!("job {first}"),
+            count => format!("job {first} and {}", format_count(count, "other job")),
+        };
+        note(format!("warning: the steps of {jobs} are unknown, because {WHY_STEPS_ARE_MISSING}"));
     }
     Ok(all)
 }

@@ -357,6 +357,7 @@ impl<'a> ProfileRecorder<'a> {
             output_tail,
             pauses: self.pauses,
             steps: self.steps.clone(),
+            lacks_steps: false,
             has_correct_weights: self.scanned_at.is_some(),
             memory_peak_bytes: self.scanned_at.and(self.memory_peak_bytes),
             uncounted_io_bytes: self.parallel_io.bytes,

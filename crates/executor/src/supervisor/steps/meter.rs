@@ -30,6 +30,7 @@ const PF_FORKNOEXEC: u32 = 0x40;
 #[derive(Default)]
 struct Task {
     cpu_seconds: f64,
+    /// Zero until the task's memory has been measured.
     peak_bytes: u64,
     /// The flags to add to the task's wait status.
     flags: i32,
@@ -38,6 +39,8 @@ struct Task {
 impl Task {
     fn add_to(&self, usage: &mut StepUsage) {
         usage.tasks = usage.tasks.saturating_add(1);
+        usage.tasks_without_peak =
+            usage.tasks_without_peak.saturating_add(u32::from(self.peak_bytes == 0));
         usage.cpu_seconds += self.cpu_seconds;
         usage.memory_peak_bytes = usage.memory_peak_bytes.max(self.peak_bytes);
         usage.task_peak_bytes = usage.task_peak_bytes.max(self.peak_bytes);
@@ -191,8 +194,7 @@ impl StepMeter {
         let mut task = step.tasks.remove(&pid).unwrap_or_default();
         task.cpu_seconds = task.cpu_seconds.max(reaped.cpu_seconds);
         // The kernel's peak survives `exec`, so a small one may be that of the supervisor's copy.
-        // It is then used only for a task that ended before any scan saw it.
-        if task.peak_bytes == 0 || reaped.peak_rss_bytes > forked_size_bytes() {
+        if reaped.peak_rss_bytes > forked_size_bytes() {
             let peak_bytes = reaped.peak_rss_bytes.saturating_sub(mapped_files);
             task.peak_bytes = task.peak_bytes.max(peak_bytes);
         }
@@ -319,6 +321,9 @@ mod tests {
 
     use super::*;
 
+    /// Far more than this process's own size.
+    const TIB: u64 = 1 << 40;
+
     /// Runs a task that ends with `status`. It is never signalled, so its pid does not matter.
     fn run(meter: &mut StepMeter, step: u64, status: i32, peak_rss_bytes: u64) {
         let pid = Pid::this();
@@ -330,7 +335,7 @@ mod tests {
     #[test]
     fn tasks_of_one_step_are_added_up_even_if_the_first_ends_before_the_second_starts() {
         let mut meter = StepMeter::new(10);
-        for peak in [30, 10] {
+        for peak in [30 * TIB, 10 * TIB] {
             run(&mut meter, 4, 0, peak);
             meter.retire_ended();
         }
@@ -338,9 +343,9 @@ mod tests {
             number: 4,
             tasks: 2,
             cpu_seconds: 2.0,
-            memory_peak_bytes: 30,
-            task_peak_bytes: 30,
-            task_peaks_sum_bytes: 40,
+            memory_peak_bytes: 30 * TIB,
+            task_peak_bytes: 30 * TIB,
+            task_peaks_sum_bytes: 40 * TIB,
             ..StepUsage::default()
         };
         assert_eq!(meter.all(), [expected]);
@@ -363,13 +368,21 @@ mod tests {
     }
 
     #[test]
+    fn a_small_task_that_no_scan_saw_has_no_peak() {
+        let mut meter = StepMeter::new(10);
+        run(&mut meter, 0, 0, forked_size_bytes() / 2);
+        let usage = meter.all().remove(0);
+        assert_eq!((usage.tasks_without_peak, usage.memory_peak_bytes), (1, 0));
+    }
+
+    #[test]
     fn a_jobs_lack_of_memory_is_put_down_to_a_killed_step_or_one_with_over_half_of_it() {
         let blamed = |steps: [(i32, u64); 2]| {
             let mut meter = StepMeter::new(10);
             for (step, (status, peak)) in (0..).zip(steps) {
-                run(&mut meter, step, status, peak);
+                run(&mut meter, step, status, peak * TIB);
             }
-            meter.blame_for_job_oom(Some(100));
+            meter.blame_for_job_oom(Some(100 * TIB));
             meter.all().iter().position(|usage| usage.ran_out_of_memory)
         };
         assert_eq!(blamed([(SIGKILL, 10), (0, 60)]), Some(0));

@@ -119,6 +119,7 @@ mod tests {
     use anthill_protocol::job::JobState;
     use anthill_protocol::job::attempt_profile::MAX_ATTEMPT_PROFILE_BYTES;
     use anthill_protocol::job::steps::{STEP_TIME_LIMIT, StepStart};
+    use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
     use super::*;
     use crate::attempt::job_dir::{MAX_STEP_TEXT_BYTES, StepEnd};
@@ -157,6 +158,35 @@ mod tests {
     }
 
     #[test]
+    fn a_retry_is_recognised_among_the_last_256_signals() {
+        let is_remembered = |signals: u64| {
+            let mut steps = Steps::with_capacity(10, false);
+            let mut launcher = begin(&mut steps, 0, "step");
+            // The step has no tasks, so no process is signalled.
+            let signal = |id| StepSignal { id: RandomId(id), step: 0, number: Some(0) };
+            assert!((0..signals).all(|id| steps.signal(signal(id))));
+            end(&mut steps, &mut launcher, 0, "");
+            steps.signal(signal(0))
+        };
+        assert_eq!([256, 257].map(is_remembered), [true, false]);
+    }
+
+    #[test]
+    fn up_to_4096_running_steps_are_recorded_and_they_fit_in_an_answer() {
+        // Each open record holds a descriptor.
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+        let mut steps = Steps::with_capacity(10, false);
+        let name = "x".repeat(MAX_STEP_TEXT_BYTES);
+        for number in 0..4097 {
+            drop(begin(&mut steps, number, &name));
+        }
+        let log = steps.log();
+        assert_eq!((log.records.len(), log.omitted.count), (4096, 1));
+        assert!(codec::encode(&log).len() < MAX_ATTEMPT_PROFILE_BYTES / 2);
+    }
+
+    #[test]
     fn the_log_of_a_job_with_many_steps_is_small_and_still_counts_all_of_their_cpu_time() {
         let mut steps = Steps::with_capacity(history::capacity(1), false);
         let text = "x".repeat(MAX_STEP_TEXT_BYTES + 1);
@@ -168,7 +198,7 @@ mod tests {
             steps.task_started(pid, Some(member));
             let code = if step == 1234 { 3 } else { 0 };
             let status = ExitStatus::from_raw(code << 8);
-            let reaped = ReapedChild { pid, status, cpu_seconds: 0.5, peak_rss_bytes: 9 };
+            let reaped = ReapedChild { pid, status, cpu_seconds: 0.5, peak_rss_bytes: 1 << 40 };
             steps.meter.note_reaped(&reaped, 0);
             steps.meter.retire_ended();
             end(&mut steps, &mut launcher, code, &text);

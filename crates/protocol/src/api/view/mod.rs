@@ -135,6 +135,10 @@ pub struct Analysis {
     pub steps: Vec<StepView>,
     #[serde(default)]
     pub omitted_steps: OmittedSteps,
+    /// Whether the job may have steps that are not listed, because its first node was lost or did
+    /// not answer.
+    #[serde(default)]
+    pub are_steps_missing: bool,
     /// Where the time of all the job's processes went.
     pub time: TimeSpent,
     pub lost: Slowdown,
