@@ -14,6 +14,8 @@ const LONG_QUEUE_JOBS: usize = 100_000;
 /// The waiting jobs are the tasks of this many arrays.
 const ARRAYS: usize = 50;
 const ROUNDS: usize = 5;
+/// A command gets no further round once its rounds have taken this long.
+const MAX_TOTAL_MS: f64 = 3000.0;
 
 /// The commands. `RUNNING` and `WAITING` stand for jobs' ids, and `ROUND` for the round's number.
 const COMMANDS: [&str; 37] = [
@@ -97,18 +99,20 @@ fn measure(jobs: usize) -> Vec<Timing> {
     let timings = COMMANDS.iter().map(|command| {
         let command = command.replace("RUNNING", &running).replace("WAITING", &waiting);
         // Let the collector's cached estimates expire, so that the first round pays for them.
-        thread::sleep(std::time::Duration::from_millis(if jobs > 10_000 { 1500 } else { 0 }));
+        thread::sleep(std::time::Duration::from_millis(if jobs > 10_000 { 1100 } else { 0 }));
         let mut bytes = 0;
-        let mut times_ms = Vec::from_iter((0..ROUNDS).map(|round| {
+        let mut times_ms = Vec::<f64>::new();
+        while times_ms.len() < ROUNDS && times_ms.iter().sum::<f64>() < MAX_TOTAL_MS {
             let since = Instant::now();
-            let output = cluster.slurm(&command.replace("ROUND", &round.to_string()));
+            let output = cluster.slurm(&command.replace("ROUND", &times_ms.len().to_string()));
+            times_ms.push(since.elapsed().as_secs_f64() * 1e3);
             assert!(output.status.success(), "{command}: {}", text(&output.stderr));
             bytes = output.stdout.len() + output.stderr.len();
-            since.elapsed().as_secs_f64() * 1e3
-        }));
+        }
+        eprintln!("{jobs} jobs, {command}: {times_ms:.0?} ms");
         let first_ms = times_ms[0];
         times_ms.sort_by(f64::total_cmp);
-        Timing { first_ms, median_ms: times_ms[ROUNDS / 2], bytes }
+        Timing { first_ms, median_ms: times_ms[times_ms.len() / 2], bytes }
     });
     timings.collect()
 }
