@@ -6,7 +6,8 @@
 //! - `connection` spools the samples and uploads them to a collector. It also receives the
 //!   collector's orders, and relays local users' requests.
 //! - `jobs` carries out those orders. It starts a supervisor (see the executor crate) for each
-//!   attempt, uploads its stack profile, and ends a job whose supervisor hangs.
+//!   attempt, uploads its stack profile, and ends a job whose supervisor hangs. It also notices when
+//!   the node's clock is set during an attempt.
 //! - `external_jobs` measures processes that Anthill did not start: Slurm's jobs, and the logins of
 //!   a reservation's users.
 //! - `reservations`, `coscheduling` and `workstation` are the node's policies. They enforce

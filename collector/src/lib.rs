@@ -14,7 +14,8 @@
 //! - `remote_write`: [`RemoteWriter`] sends samples to Prometheus-compatible receivers.
 //! - `profile`: [`Profiles`] makes job summaries, analyses and findings, and merges call stacks.
 //! - `usage`: [`UsageReporter`] computes usage statistics.
-//! - `maintenance`: the periodic tasks, such as sealing, rollups, retention and scrubbing.
+//! - `maintenance`: the periodic tasks, such as sealing, rollups, retention, the expiry of call
+//!   stacks, and scrubbing.
 
 mod encoding;
 mod error;

@@ -8,13 +8,15 @@
 //! - `error` and `urls`: why a collector stops, and where its pages are.
 //! - `auth`: callers, tokens and access rules.
 //! - `agents`: orders to agents, queries to them, and the load on their nodes.
-//! - `jobs`: finds job records, and builds the views that users see.
-//! - `control`: the loops that plan job starts and write job records to history.
+//! - `jobs`: finds job records, decides how much of each a user may see, and builds the views.
+//! - `control`: the loops that plan job starts, write job records to history, and correct the
+//!   charges of lost attempts.
 //! - `slurm`: mirrors Slurm's queue, and forwards actions to Slurm.
 //! - `alerting`: runs reactions, and handles alerts and e-mail notifications.
 //! - `cluster`: enrolment, backups, and the data directory of a collector that is not running.
 //! - `mesos`: the Mesos scheduler API, through which frameworks receive offers.
-//! - `api`: the router, and the handlers for jobs, reservations, queries and administration.
+//! - `api`: the router, and the handlers for jobs, their steps and updates, accounts, reservations,
+//!   queries and administration.
 //! - `server`: accepts connections from agents, peers and guests.
 //! - `bridge`: builds the services and runs their loops.
 //!

@@ -142,7 +142,7 @@ pub(crate) enum Import {
         #[arg(long, value_name = "NAME", default_value = "slurm")]
         cluster: String,
     },
-    /// Show the partitions, accounts, limits and classes that a Slurm configuration comes to
+    /// Translate a Slurm configuration into partitions, accounts, limits and classes of service
     SlurmConf {
         /// slurm.conf, a file from `sacctmgr dump`, and the output of `sacctmgr --parsable2 show
         /// qos`, in any order; - is standard input

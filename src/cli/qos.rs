@@ -26,16 +26,16 @@ pub(crate) struct QosOptions {
     /// The accounts whose jobs may use the class
     #[arg(long, value_name = "LIST", value_parser = or_none(|text| names(&text.to_ascii_lowercase())))]
     accounts: Option<Clearable<BTreeSet<String>>>,
-    /// The longest time limit of one job
+    /// The longest time limit that one job may have
     #[arg(long, value_name = "LIMIT", value_parser = or_none(parse_time_limit))]
     max_time: Option<Clearable<u64>>,
-    /// The most nodes of one job
+    /// The most nodes that one job may have
     #[arg(long, value_name = "N", value_parser = or_none(parse_count))]
     max_nodes: Option<Clearable<u32>>,
-    /// The most CPUs of one job
+    /// The most CPUs that one job may have
     #[arg(long, value_name = "N", value_parser = or_none(parse_count))]
     max_cpus: Option<Clearable<u32>>,
-    /// The most GPUs of one job
+    /// The most GPUs that one job may have
     #[arg(long, value_name = "N", value_parser = or_none(parse_count))]
     max_gpus: Option<Clearable<u32>>,
     /// The most that each user's jobs in the class may hold, such as jobs=2,cpus=64,gpus=4,queued=100

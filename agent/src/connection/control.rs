@@ -24,7 +24,7 @@ use tokio::sync::{Mutex, watch};
 /// The progress of each attempt that this node still tracks.
 pub type HeldAttempts = BTreeMap<AttemptId, Progress>;
 
-/// The steps of the node's clock during each attempt that has had any.
+/// The clock steps of each attempt during which the node's clock was set.
 pub(crate) type StepsByAttempt = BTreeMap<AttemptId, Vec<ClockStep>>;
 
 /// Runs a node's jobs. The agent implements this with supervisors, and the simulation with a
@@ -38,7 +38,7 @@ pub trait JobRunner: Send + Sync {
     /// Answers a query from a collector. This may block.
     fn answer_query(&self, query: AgentQuery) -> AgentReply;
 
-    /// A new step is signalled as a change of [`Self::held`].
+    /// A new clock step is signalled as a change of [`Self::held`].
     fn clock_steps(&self) -> StepsByAttempt {
         StepsByAttempt::new()
     }
@@ -115,7 +115,8 @@ impl ControlChannel {
                     }
                 }
             }
-            // Steps are sent first, since a collector ignores those of an attempt that has ended.
+            // Clock steps are sent first, since a collector ignores those of an attempt that has
+            // ended.
             let steps = self.jobs.clock_steps();
             for (&attempt, own) in &steps {
                 if reported_steps.get(&attempt) != Some(own) {

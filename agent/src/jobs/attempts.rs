@@ -488,7 +488,8 @@ impl Attempts {
         profiled
     }
 
-    /// Notes a step of the node's clock for every running attempt, and has it reported.
+    /// If the node's clock has been set, notes the clock step for every running attempt, and has it
+    /// reported.
     pub(crate) fn check_clock(&self) {
         let running = || {
             let mut running = self.metering.lock().announced_attempts();

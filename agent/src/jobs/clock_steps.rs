@@ -1,4 +1,5 @@
-//! Remembers the steps of the node's clock during each attempt, until the attempt is forgotten.
+//! Remembers each clock step, which is a jump of the node's wall clock, for the attempts that were
+//! running at the time.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::connection::control::StepsByAttempt;
 use crate::state_file;
 
-/// This is saved, so that a step is also noticed if it comes while the agent restarts.
+/// This is saved, so that a clock step is also noticed if it comes while the agent restarts.
 #[derive(Clone, Serialize, Deserialize)]
 struct Saved {
     boot: String,
@@ -23,7 +24,7 @@ struct Saved {
 }
 
 impl Saved {
-    /// Adds a step to the running attempts, and forgets the steps of those that are over.
+    /// Adds a clock step to the running attempts, and forgets the attempts that are over.
     fn add(
         &mut self,
         step: ClockStep,
@@ -69,7 +70,7 @@ impl ClockSteps {
         }
     }
 
-    /// Looks for a step, and returns whether there was one. This does not wait for the disk.
+    /// Looks for a clock step, and returns whether there was one. This does not wait for the disk.
     pub(super) fn check(
         self: &Arc<Self>,
         running: impl FnOnce() -> Vec<AttemptId>,

@@ -19,7 +19,7 @@ use crate::storage::store::Store;
 
 /// The stacks may take the disk budget divided by this.
 const BUDGET_DIVISOR: u64 = 8;
-/// Expiry frees the limit divided by this, beyond what it must, so that it runs seldom.
+/// Expiry also frees a margin of the limit divided by this, so that it seldom needs to run.
 const SLACK_DIVISOR: u64 = 8;
 const ENTRIES_PER_WRITE: usize = 1000;
 
@@ -118,7 +118,8 @@ impl Store {
 mod tests {
     use super::*;
 
-    /// The numbers of the jobs that expire, of jobs with these users and sizes from the oldest on.
+    /// Returns the numbers of the jobs that expire. `jobs` has each job's user and size, oldest
+    /// first.
     fn expired(jobs: &[(Symbol, u64)], limit_bytes: u64) -> Vec<u64> {
         let all = (1..).zip(jobs).map(|(number, &(user, bytes))| KeptStacks {
             ended_ms: number as i64,

@@ -192,7 +192,7 @@ pub(crate) fn analyse(
     let (mut steps, omitted_steps) = JobSteps::combine(job, attempt_profiles)
         .map(|it| (it.steps, it.omitted))
         .unwrap_or_default();
-    // The view has lost its command if the viewer may not read that, and steps' names are as private.
+    // An empty command means that the viewer may not read it. Steps' names are just as private.
     if view.command.is_empty() {
         steps.iter_mut().for_each(StepView::redact);
     }

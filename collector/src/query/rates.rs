@@ -93,7 +93,7 @@ fn clocks(columns: &Columns) -> BTreeMap<Option<JobId>, Vec<Option<i64>>> {
     of_jobs.map(|(key, values)| (key.job, values.clone())).chain([of_node]).collect()
 }
 
-/// A chunk's first second, by the node's clock as it was after the `steps`.
+/// A chunk's first second, by the node's clock as it was after the clock steps in `steps`.
 fn start_of(extent: &Extent, block: &[u8], steps: &[ClockStep]) -> i64 {
     let columns = (!steps.is_empty()).then(|| block::decode(block, |_| false).unwrap_or_default());
     let boot_ms = columns.and_then(|columns| columns.clocks_ms.first().copied());
@@ -123,7 +123,7 @@ impl Selection<'_> {
         self.read_across(blocks, &[], take);
     }
 
-    /// Like [`Self::read`], by the node's clock as it was after the `steps`.
+    /// Like [`Self::read`], by the node's clock as it was after the clock steps in `steps`.
     fn read_across(
         &self,
         blocks: &[Block],

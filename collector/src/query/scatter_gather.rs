@@ -40,7 +40,7 @@ pub(crate) struct NodeBlocks {
     pub(crate) blocks: Vec<Block>,
     /// How many seconds the blocks' times are ahead of the reader's clock.
     pub(crate) clock_shift: i64,
-    /// The steps of the node's clock, before which the blocks' times are off by more.
+    /// The node's clock steps. A sample from before a clock step must also be moved by that step.
     pub(crate) clock_steps: Vec<ClockStep>,
     pub(crate) all_collectors_answered: bool,
     /// If present, why samples that were safe may be missing.

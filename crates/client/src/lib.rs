@@ -8,7 +8,7 @@
 //! - `client` sends requests through the socket of any daemon on this machine. Start reading here.
 //! - `lifecycle` configures, starts and stops a local cluster.
 //! - `job` parses a job's options and script, submits it, and runs jobs and steps in the
-//!   foreground.
+//!   foreground. It also opens a shell in a running job.
 
 pub mod client;
 pub mod deployment;

@@ -1,4 +1,4 @@
-//! The boot-time clock, and the detection of steps of the wall clock against it.
+//! The boot-time clock, and its use to detect clock steps, which are jumps of the wall clock.
 
 use std::time::Duration;
 
@@ -8,7 +8,8 @@ use jiff::{SignedDuration, Timestamp};
 use nix::time::ClockId;
 use serde::{Deserialize, Serialize};
 
-/// The two clocks are read again if the thread was held up for longer than this in between.
+/// The wall clock and the boot-time clock are read again if more than this passed between the two
+/// readings.
 const MAX_READING_MS: i64 = 100;
 
 /// The boot-time clock (`CLOCK_BOOTTIME`) in milliseconds, which rates are computed against. It is

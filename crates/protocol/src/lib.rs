@@ -7,9 +7,9 @@
 //! - `ids`: job ids, machine names, addresses, certificate identities and tokens.
 //! - `encoding`: MessagePack, bit-level helpers and checksummed files.
 //! - `telemetry`: metrics, samples and their compressed forms.
-//! - `job`: what a job asks for, how it is launched, and its record.
-//! - `alert`, `config`, `reservation` and `node`: alerts, settings, queue rules, reservations and
-//!   nodes.
+//! - `job`: what a job asks for, how it is launched and changed, and its record and steps.
+//! - `alert`, `config`, `reservation` and `node`: alerts, settings, queue rules (with budgets,
+//!   classes of service and licenses), reservations and nodes.
 //! - `api`: the queries and views behind the commands and the HTTP API.
 //! - `rpc`: users' requests, and the messages between agents and collectors.
 //!

@@ -11,11 +11,12 @@
 //!
 //! - `state`: the replicated state (jobs, nodes and their calendars, accounting, reservations) and
 //!   the events that change it. The other folders add methods to these types.
-//! - `budgets`: charges jobs and reservations to their accounts, and works out the balances.
-//! - `jobs`: a job's life, from admission through its attempts to its end.
+//! - `budgets`: charges jobs and reservations to their accounts, and enforces the budgets.
+//! - `jobs`: a job's life, from admission and dependencies through its attempts to its end.
 //! - `reservations`: validation, limits, lifecycle, maintenance and job deadlines.
 //! - `update`: changes to a job after its submission.
-//! - `planner`: priorities, placement, backfill, preemption, pending reasons and forecasts.
+//! - `planner`: priorities, placement, classes of service, licenses, backfill, preemption, pending
+//!   reasons, forecasts and dry runs.
 //! - `external`: resource offers to frameworks, and the mirror of a Slurm cluster.
 //! - `apply`: dispatches each event to its handler.
 //! - `replay`: runs a workload trace through the scheduler in virtual time.

@@ -312,7 +312,8 @@ pub(super) fn answer<'a>(
     answers.clear();
     answers.extend(queries.iter().enumerate().map(|(place, query)| {
         if query.function == QueryFunction::CheckText {
-            // No script reads this answer, and an unknown one would call for the slower engine.
+            // No script reads this answer. It is zero because an unknown answer would need the
+            // slower engine.
             return 0.0;
         }
         let mut own = series.clone().filter(|tracked| tracked.query == place);

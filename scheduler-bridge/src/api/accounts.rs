@@ -10,8 +10,8 @@ use super::Api;
 use crate::auth::caller::Caller;
 
 impl Api {
-    /// Replaces an account's members, for one of its managers. This is logged as an admin's action
-    /// is.
+    /// Replaces an account's members, for one of its managers. The change goes into the admins'
+    /// log.
     pub(crate) async fn set_members(
         &self,
         caller: &Caller,

@@ -1,4 +1,5 @@
-//! The loops that plan job starts and write job records to history.
+//! The loops that plan job starts, write job records to history, and correct the charges of lost
+//! attempts.
 
 mod lost_jobs;
 pub(crate) mod placement;

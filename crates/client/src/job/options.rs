@@ -92,8 +92,9 @@ pub struct JobOptions {
     /// Adjust the priority: +1 doubles it and -1 halves it; only admins may go above 0
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = value_parser!(i32).range(validation::PRIORITIES))]
     pub priority: Option<i32>,
-    /// Start once these jobs have completed (ok), failed, or ended in any way; also
-    /// started:ID[+DELAY], and corresponding:ID to follow an array task by task
+    /// Start once these jobs have completed (ok), failed, or ended in any way. started:ID waits
+    /// only for a job's start, and started:ID+10m for ten minutes more. With corresponding:ID, each
+    /// task of an array waits for the task with the same index in that array
     #[arg(long, value_name = "[ok:|failed:|any:]ID", value_parser = Dependency::parse_list)]
     pub after: Vec<std::vec::Vec<Dependency>>,
     /// Send a signal this long before the time limit, such as USR1@5m; with B:, always to the

@@ -35,8 +35,8 @@ pub fn nodes_closed_to(settings: &Settings, user: &User, origin: Origin) -> BTre
     closed.map(|(name, _)| name.clone()).collect()
 }
 
-/// Keeps the jobs that `event` submits or updates off their closed nodes. The collector that proposed the
-/// event did so too, but the settings may have changed since.
+/// Keeps the jobs that `event` submits or updates off their closed nodes. The collector that
+/// proposed the event did so too, but the settings may have changed since.
 pub(super) fn exclude_closed_nodes(scheduler: &Scheduler, settings: &Settings, event: &mut Event) {
     let exclude = |spec: &mut JobSpec, user: &User, origin: Option<Origin>| {
         spec.resources.not_on.extend(nodes_closed_to(settings, user, origin.unwrap_or_default()));

@@ -3,8 +3,7 @@
 //! The `step_launcher` runs in the command that the user typed. It reserves `cpu_slots` on the
 //! job's first node, and then connects to the `step_daemon` on each node. That daemon has the
 //! supervisor start each `task`, and relays its input and output. On its own node, the launcher
-//! does the daemon's work itself. The launcher also answers the tasks' `pmi` and
-//! `pmix` requests.
+//! does the daemon's work itself. The launcher also answers the tasks' `pmi` and `pmix` requests.
 //!
 //! All of this runs as the job's user. The messages are defined in `wire`.
 

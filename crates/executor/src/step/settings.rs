@@ -1,5 +1,5 @@
-//! A step's name and limits, and how the job's first node tells its supervisor of the step's start
-//! and end.
+//! A step's name and limits, and the connection on which the step's start and end are reported to
+//! the supervisor on the job's first node.
 
 use std::io::{self, Write};
 

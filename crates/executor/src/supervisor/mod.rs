@@ -5,8 +5,9 @@
 //! survives an out-of-memory kill, and it is single-threaded so that it can fork.
 //!
 //! The `fork_server` starts each supervisor. Start reading at `lifecycle`, which has `exec` start
-//! the job and then runs the `event_loop`. A `watcher` is a supervisor that only measures, for
-//! processes that Anthill did not start. Each has a `profiler_process` sample call stacks for it.
+//! the job and then runs the `event_loop`. `steps` records and measures the job's steps. A
+//! `watcher` is a supervisor that only measures, for processes that Anthill did not start. Each has
+//! a `profiler_process` sample call stacks for it.
 
 mod attempt_resources;
 mod close_timeout;

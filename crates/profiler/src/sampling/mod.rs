@@ -359,7 +359,7 @@ impl Profiler {
         fd_cache::begin_round();
     }
 
-    /// Moves everything that has been recorded onto the wall clock, if that has been set.
+    /// If the wall clock has been set, shifts every recorded time by the same amount.
     fn follow_clock(&mut self) {
         if let Some(shift) = self.clock.take_shift() {
             self.shared.observer.recorder.shift_times(shift.as_secs());

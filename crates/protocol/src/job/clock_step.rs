@@ -1,4 +1,5 @@
-//! A step of a node's wall clock while a job ran there.
+//! A clock step: a jump of a node's wall clock, which was set while a job ran there. It is
+//! unrelated to the job's own steps.
 //!
 //! A job's times on a node are all given by the node's latest clock. The node moves the times that
 //! it still holds. Its samples have been sent already, so they are moved when they are read.

@@ -74,7 +74,7 @@ pub struct JobRecord {
     /// instead.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lent_cpu_ms: Option<i64>,
-    /// The steps of the nodes' clocks during this attempt, in order of time.
+    /// Each node's clock steps during this attempt, in order of time.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub clock_steps: BTreeMap<Name, Vec<ClockStep>>,
     /// Why the last attempt was placed where it was.

@@ -91,7 +91,8 @@ pub struct Resources {
     /// while the job waits, and afterwards the number that it got.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node_range: Option<NodeRange>,
-    /// If the job may start in several partitions, its terms in each. The scheduler fills this in.
+    /// If the job may start in several partitions, the defaults that it gets in each. The scheduler
+    /// fills this in.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub partitions: Vec<PartitionChoice>,
 }

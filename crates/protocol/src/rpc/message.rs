@@ -106,7 +106,7 @@ pub struct AttemptReport {
     /// The final encoded stack profile, which is also sent when the attempt has ended.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stack_profile: Option<Bytes>,
-    /// All the steps of the node's clock since the attempt began, if there has been a new one.
+    /// All the node's clock steps since the attempt began, if there has been a new one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clock_steps: Vec<ClockStep>,
 }

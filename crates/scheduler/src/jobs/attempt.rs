@@ -256,7 +256,8 @@ impl Transition<'_> {
     }
 
     /// Starts (`sign` = 1) or stops (`sign` = -1) counting the job's CPUs toward its owner's usage
-    /// and its account's budget. Jobs in a reservation are skipped, because the reservation is charged instead.
+    /// and its account's budget. Jobs in a reservation are skipped, because the reservation is
+    /// charged instead.
     pub(crate) fn charge(&mut self, id: JobId, sign: i64) {
         if sign > 0 {
             self.open_charge(id);

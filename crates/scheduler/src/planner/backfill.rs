@@ -44,7 +44,8 @@ impl FreeCapacity<'_> {
             from_ms = from_ms.max(release.at_ms);
         }
         let chosen = projection.arrange()?;
-        // Nodes would stand idle indefinitely for a job whose licenses have no time of return.
+        // Nodes would stand idle indefinitely for a job whose licenses are held by jobs with no
+        // time limit.
         if ready_ms == NEVER {
             return Some(NEVER);
         }

@@ -6,7 +6,7 @@ use crate::state::choices::fitting_node_counts;
 use crate::state::wait_reason::WaitReason;
 
 impl<'a> SchedulingPass<'a> {
-    /// Considers a job in those of its partitions that have one tier. The job starts in the first
+    /// Considers a job in those of its partitions that share one tier. The job starts in the first
     /// that has room. Only if none has does it preempt other jobs or claim nodes.
     pub(super) fn place_in_any(
         &mut self,
@@ -55,8 +55,8 @@ impl<'a> SchedulingPass<'a> {
         if !self.claimants.contains(&id) {
             return try_each(self);
         }
-        // What the job has claimed in a higher tier is not in its own way. Jobs that did not fit
-        // beside those claims therefore say nothing about whether this one fits.
+        // The job may use the nodes that it has claimed in a higher tier. Other jobs may not, so
+        // their failure to fit does not show that this job will fail too.
         let own = self.capacity.nodes.iter_mut().enumerate().filter_map(|(index, node)| {
             Some((index, node.claim.take_if(|claim| claim.job == id)?))
         });

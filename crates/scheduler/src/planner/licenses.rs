@@ -143,7 +143,7 @@ impl<'a> LicensePool<'a> {
     }
 
     /// Claims those of the job's licenses that no other job has claimed, from `from_ms`. As with
-    /// nodes, a claim for an unknown time leaves over only what is spare now.
+    /// nodes, if that time is unknown, later jobs may take only the licenses that are spare now.
     pub(super) fn claim(&mut self, entry: &QueueEntry, from_ms: i64) {
         for (name, wanted) in needs(entry) {
             let Some(stock) = self.stocks.get_mut(name) else { continue };

@@ -57,7 +57,8 @@ pub(crate) struct QueueEntry<'a> {
     /// The index of the job's partition.
     pub(crate) partition: usize,
     pub(crate) tier: i32,
-    /// For a job that waits in several partitions, its terms in this entry's.
+    /// For a job that waits in several partitions, the defaults that it gets in this entry's
+    /// partition.
     pub(crate) choice: Option<&'a PartitionChoice>,
     pub(crate) qos: Option<&'a Qos>,
     pub(crate) has_licenses: bool,

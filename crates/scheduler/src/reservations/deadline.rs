@@ -1,8 +1,9 @@
 //! Deadlines: the time by which a running job must end because a reservation needs its resources or
 //! its owner's limits.
 //!
-//! A job with no time limit gets a deadline when it starts ahead of a distant reservation, as
-//! does a job that is extended into one. Maintenance can give a deadline to any job, and only maintenance ever moves a deadline earlier.
+//! A job with no time limit gets a deadline when it starts ahead of a distant reservation, as does
+//! a job that is extended into one. Maintenance can give a deadline to any job, and only
+//! maintenance ever moves a deadline earlier.
 
 use anthill_protocol::JobId;
 use anthill_protocol::job::JobRecord;

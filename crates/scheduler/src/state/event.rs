@@ -85,7 +85,8 @@ pub enum Event {
         attempt: AttemptId,
         address: Address,
     },
-    /// The node's clock has been set while it ran the attempt. Lists all such steps so far.
+    /// The node's clock has been set while it ran the attempt. The list has all of the attempt's
+    /// clock steps so far.
     ClockSet(Name, AttemptId, Vec<ClockStep>),
     /// Nodes report that their shares of these attempts have ended.
     Ended(Vec<(Name, AttemptId, Outcome)>),

@@ -1,7 +1,7 @@
 //! The record of what an account has spent of its budget.
 //!
 //! A job's charge is opened when it starts or resumes, and closed when it ends or is suspended.
-//! Closing takes the start of the charge away, so no interval can be charged twice.
+//! Closing clears the charge's start time, so no interval can be charged twice.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -31,8 +31,8 @@ fn changed_request(job: &Job, change: &JobChange) -> Result<Resources, ApiError>
 }
 
 impl Scheduler {
-    /// Returns what the job would have been submitted as, had it had the change from the start.
-    /// Its request is left as it is, since an array's tasks need not all have the same.
+    /// Returns the job's specification with the change applied. The requested resources are left
+    /// unchanged, since they can differ between an array's tasks.
     pub fn changed_spec(&self, id: JobId, change: &JobChange) -> Option<JobSpec> {
         let record = &self.jobs.get(&id)?.record;
         let mut program = self.program(id)?.clone();

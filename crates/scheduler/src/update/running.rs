@@ -52,7 +52,8 @@ fn partial_change(job: &Job, change: &JobChange, is_admin: bool) -> Result<Resou
 
 /// Whether a running task took only part of a change that has been applied.
 fn was_partial(job: &Job, change: &JobChange, is_admin: bool) -> bool {
-    // The time limit is judged apart, because a second shortening may fail where the first did not.
+    // The time limit is judged separately, because a second shortening may fail where the first did
+    // not.
     let only_time = JobChange { time: change.time, ..JobChange::default() };
     let the_rest = JobChange { time: None, ..change.clone() };
     matches!(whole_change(job, &only_time, is_admin), Err(ApiError::Forbidden(_)))

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::ReadFile;
 use super::setting::{ConfigError, Place, Setting, Settings, placed_lines, read_text};
 
-/// The limit also ends a file that includes itself.
+/// The most files that may be included. This also stops the reading of a file that includes itself.
 const MAX_INCLUDES: usize = 500;
 
 /// A line that defines nodes, a set of nodes or a partition.

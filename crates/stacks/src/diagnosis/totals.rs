@@ -24,14 +24,15 @@ pub(super) struct ThreadTime<'a> {
 #[derive(Default)]
 pub(super) struct PathUse {
     pub io: FileIo,
-    /// Each waiting stack's part of the job's wall time.
+    /// The index of each stack that waited for the path, with its seconds of the job's wall time.
     pub stacks: Vec<(u32, f64)>,
     pub wait_seconds: f64,
 }
 
 pub(super) struct Totals<'a> {
     pub wall_time: WallTime,
-    /// Each stack's part of the job's wall time. An activity's parts add up to its wall time.
+    /// Each stack's index, with its seconds of the job's wall time. An activity's seconds add up to
+    /// its wall time.
     stacks: BTreeMap<Activity, Vec<(u32, f64)>>,
     pub paths: BTreeMap<u32, PathUse>,
     pub threads: Vec<ThreadTime<'a>>,

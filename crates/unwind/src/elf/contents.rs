@@ -45,7 +45,8 @@ impl Elf {
     #[allow(unsafe_code)]
     pub(crate) fn map(&self) -> Option<MappedFile> {
         let Source::File(source) = &self.source else { return None };
-        // Give the length, which memmap2 would otherwise get in the way that `Metadata` avoids.
+        // Give the length. memmap2 would otherwise call `statx`, which can hang; see
+        // `files::Metadata`.
         let length = source.stamp.size as usize;
         // SAFETY: The mapping is only parsed, by safe code that checks its bounds. If the job
         // truncates the file during those milliseconds, SIGBUS ends the profiler and not the job.

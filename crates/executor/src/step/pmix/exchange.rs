@@ -72,8 +72,8 @@ impl PmixExchange {
     }
 
     /// Whether other ranks would wait forever for this one, if it has exited. libpmix reports a
-    /// fence only once all of a node's members are in it, so a rank that never joined is missed
-    /// without any fence to show for it.
+    /// fence only once all of a node's members are in it, so the others can be waiting for a rank
+    /// that never joined although no fence has been reported.
     pub(in crate::step) fn is_waiting_for(&self, rank: u32) -> bool {
         let is_missed = !self.active.is_empty() && !self.joined.contains(&rank);
         is_missed

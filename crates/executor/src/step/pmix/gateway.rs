@@ -245,7 +245,8 @@ impl Relay {
                 }
             }
         };
-        // A failure to write is left to `read`, which may yet receive the server's own account.
+        // A failure to write is left to `read`, which may yet receive the server's own description
+        // of the error.
         let write = async {
             let _ = link::send(&mut to_server, offer).await;
             while let Some(reply) = from_launcher.recv().await {

@@ -255,7 +255,7 @@ impl<'a> ProfileRecorder<'a> {
         }
     }
 
-    /// Moves the timeline onto the wall clock, if that has been set.
+    /// If the wall clock has been set, shifts the timeline by the same amount.
     fn follow_clock(&mut self) {
         let Some(shift) = self.clock.take_shift() else { return };
         for TimelineEvent { at, until, .. } in &mut self.timeline {

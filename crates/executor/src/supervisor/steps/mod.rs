@@ -89,7 +89,7 @@ impl Steps {
     }
 
     /// Closes the steps that outlasted the job, and returns the final log. Its peaks are capped at
-    /// the job's own, for which there is better evidence of how much was mapped files.
+    /// the job's own peak, from which mapped files are subtracted more accurately.
     pub(super) fn finish(mut self, job_peak_bytes: Option<u64>) -> StepLog {
         self.records.close_all();
         self.meter.retire_ended();

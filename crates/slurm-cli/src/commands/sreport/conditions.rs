@@ -76,7 +76,7 @@ impl Conditions {
         let Some((key, value)) = word.split_once('=') else {
             let switches =
                 ["all_clusters", "acctasparent", "flatview", "group", "printjobcount", "tree"];
-            // A bare word that is too short to be sure of could as well be a user's name.
+            // A very short word is not taken as an abbreviation, since it could be a user's name.
             match resolve_keyword(word, &switches).filter(|_| word.len() >= 4) {
                 Some("group") => self.groups_accounts = true,
                 Some("printjobcount") => self.counts_jobs = true,

@@ -42,7 +42,7 @@ fn parse_weights(setting: Option<&Setting>) -> Result<(Weights, bool), ConfigErr
             "cpu" => weights.cpu = weight,
             "gres/gpu" => weights.gpu = weight,
             "mem" => {
-                // The weight is for one of the unit, which is a MiB by default.
+                // The weight is per unit of memory, and the default unit is a MiB.
                 let unit = text.chars().last().and_then(|unit| "kmgtp".find(unit)).unwrap_or(1);
                 weights.memory = weight * 1024_f64.powi(2 - unit as i32);
             }

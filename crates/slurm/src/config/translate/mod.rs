@@ -1,6 +1,6 @@
 //! Translates Slurm's settings into the queue's rules.
 //!
-//! Each step takes the settings that it can express, and `report` lists the rest. Where access
+//! Each submodule takes the settings that it can express, and `report` lists the rest. Where access
 //! cannot be expressed it is closed, and any setting that might be a limit is reported as looser.
 
 mod access;

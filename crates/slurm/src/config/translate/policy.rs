@@ -15,7 +15,7 @@ use crate::config::setting::{ConfigError, Setting, Settings};
 
 /// The keys that budgets and partitions have read without taking them.
 const SHARED_KEYS: &str = "PriorityUsageResetPeriod DefMemPerCPU PreemptMode";
-/// How the keys begin that only concern Slurm's own daemons, files and plugins.
+/// The prefixes of the keys that only concern Slurm's own daemons, files and plugins.
 const DAEMON_PREFIXES: &str = "accountingstor acctgather auth backup batchstarttimeout bcast certmgr \
     clustername communication completewait control cred crypto dataparser debugflags eiotimeout \
     epilogmsgtime fastschedule firstjobid getenvtimeout grestypes groupupdate hashplugin inactivelimit \
