@@ -51,8 +51,8 @@ impl Scheduler {
         starts
     }
 
-    /// Checks that the budgets cover the first time limits of jobs that started without one. Such a
-    /// job would have been stopped when the balance was gone, and with a limit it no longer is.
+    /// Checks that the budget covers the time limit that is being given to a running job that had
+    /// none. Once the job has a limit, it is no longer stopped when the balance is gone.
     pub(crate) fn check_first_time_limits(
         &self,
         changed: &[(JobId, Resources)],

@@ -1,4 +1,5 @@
-//! Writes a job's call stacks for other profilers' tools, and words them for people.
+//! Writes a job's call stacks for other profilers' tools, and describes them in text for people to
+//! read.
 
 pub mod difference;
 mod folded;
