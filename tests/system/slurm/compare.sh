@@ -166,6 +166,7 @@ try salloc -N2 -n2 sh -c 'echo $SLURM_JOB_NAME $SLURM_NTASKS $SLURM_JOB_NODELIST
 # Each part begins and ends with an empty queue, and with both nodes up.
 for part in "$(dirname "$0")"/compare/*.sh; do
     await_empty_queue
+    for _ in {1..600}; do [[ $(sinfo -h -o %t | sort -u) != idle ]] || break; sleep 0.1; done
     # shellcheck source=/dev/null
     source "$part"
 done

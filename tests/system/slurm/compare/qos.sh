@@ -12,7 +12,8 @@ submit -H -a 1-2 -d "aftercorr:$first" --wrap true
 # Slurm may or may not have split the array into its tasks yet.
 try sh -c 'squeue -h -j "$0" -o %E | sort -u' "$id"
 try scancel "$id" "$held" "$first"
-submit -W -N1-2 --ntasks-per-node 2 -L cad:2 -o range \
+# Only one count of the range fits. Given a choice, Slurm does not always take the most nodes.
+submit -W -N2-3 --ntasks-per-node 2 -L cad:2 -o range \
     --wrap 'echo $SLURM_JOB_PARTITION $SLURM_NNODES $SLURM_NTASKS; scontrol show licenses'
 try cat range
 try sbatch -L cad:4 --wrap true
