@@ -142,6 +142,8 @@ fn options(advice: &str) -> Vec<(&str, &str)> {
     let words: Vec<&str> =
         advice.split(' ').map(|word| word.trim_end_matches([',', '.'])).collect();
     let named = words.windows(3).filter(|some| some[1].starts_with("--") && some[0] != "out");
+    // `--mpi` says how to launch, and is no part of the request.
+    let named = named.filter(|some| !some[1].starts_with("--mpi="));
     named.map(|some| (some[1], some[2])).collect()
 }
 

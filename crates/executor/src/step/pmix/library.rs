@@ -2,7 +2,6 @@
 
 use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use procfs::process::{MMapPath, Process, all_processes};
@@ -41,7 +40,9 @@ fn is_libpmix(path: &Path) -> bool {
 
 /// Whether a path means the same file to this process as to the rank, which may be in a container.
 fn is_same_here(rank: &Process, path: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    // `Path::metadata` also asks for the time of birth, which Apptainer's FUSE driver may never give.
+    let identity =
+        |path: &Path| nix::sys::stat::stat(path).ok().map(|file| (file.st_dev, file.st_ino));
     let theirs = format!("/proc/{}/root{}", rank.pid, path.display());
     identity(path).is_some_and(|ours| Some(ours) == identity(Path::new(&theirs)))
 }
