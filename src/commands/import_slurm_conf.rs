@@ -51,7 +51,14 @@ fn group_lookup(users: BTreeSet<String>) -> impl Fn(&str) -> Option<BTreeSet<Str
     }
 }
 
-async fn translate(client: &Client, config: SlurmConfig, rules: &Rules) -> Result<Translation> {
+/// Whether the cluster or this machine knows the user. If the lookup fails, the collector decides.
+fn is_user(view: &RulesView, name: &str) -> bool {
+    view.users.contains_key(name)
+        || view.rules.accounts.values().any(|account| account.manager_uids.contains_key(name))
+        || !matches!(User::from_name(name), Ok(None))
+}
+
+async fn translate(client: &Client, config: SlurmConfig, view: &RulesView) -> Result<Translation> {
     let nodes: Vec<NodeView> = client.request(Request::Nodes).await?;
     let nodes = nodes.into_iter().map(|node| node.name).collect();
     let filter = JobFilter { partition: Some(DEFAULT.into()), ..JobFilter::default() };
@@ -59,10 +66,11 @@ async fn translate(client: &Client, config: SlurmConfig, rules: &Rules) -> Resul
     let group_members = group_lookup(config.users());
     let has_jobs_in_default = !jobs.is_empty();
     Ok(config.translate(&Target {
-        rules,
+        rules: &view.rules,
         nodes: &nodes,
         has_jobs_in_default,
         group_members: &group_members,
+        is_user: &|name: &str| is_user(view, name),
     })?)
 }
 
@@ -155,7 +163,7 @@ pub(super) async fn import(
         config.add_file(path, &mut |path: &Path| read_file(path, &mut remaining_bytes))?;
     }
     let view: Box<RulesView> = client.request(Request::Rules).await?;
-    let translation = translate(client, config, &view.rules).await?;
+    let translation = translate(client, config, &view).await?;
     let changes = rule_diff::changes(&view.rules, &translation.rules);
     let checked = check(&view.rules, &changes);
     // A preview is useful even if one of its changes would be refused.

@@ -3,7 +3,7 @@
 
 use anthill_protocol::JobId;
 use anthill_protocol::api::listing::TaskSummary;
-use anthill_protocol::api::search::JobFilter;
+use anthill_protocol::api::search::{JobFilter, Viewer};
 
 use super::Records;
 use crate::error::Result;
@@ -27,13 +27,23 @@ fn summarise(id: JobId, job: &IndexedJob) -> TaskSummary {
 }
 
 impl Records {
-    /// Every task of `array` that history has a record of, ordered by index.
-    pub async fn array_tasks(&self, array: JobId) -> Result<Vec<TaskSummary>> {
+    /// Every task of `array` that history has a record of, ordered by index. With a viewer, only
+    /// the tasks that the viewer may look into.
+    pub async fn array_tasks(
+        &self,
+        array: JobId,
+        viewer: Option<Viewer>,
+    ) -> Result<Vec<TaskSummary>> {
         let ids = JobFilter { array: Some(array), ..JobFilter::default() }.ids();
         self.store
             .blocking(move |store| {
                 let index = store.journal.job_index.read()?;
-                Ok(index.jobs.range(ids).map(|(&id, job)| summarise(id, job)).collect())
+                let is_visible = |job: &IndexedJob| {
+                    let [user, account] = [job.user, job.account].map(|it| index.names.text(it));
+                    viewer.as_ref().is_none_or(|it| it.sees(user, index.owner_uid(job), account))
+                };
+                let tasks = index.jobs.range(ids).filter(|(_, job)| is_visible(job));
+                Ok(tasks.map(|(&id, job)| summarise(id, job)).collect())
             })
             .await
     }

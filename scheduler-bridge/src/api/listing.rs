@@ -136,32 +136,38 @@ impl Api {
         self.consensus.scheduler().priorities(query, is_visible, Timestamp::now())
     }
 
-    /// Lists every task of an array, by index.
+    /// Lists the tasks of an array that the caller may look into, by index.
     pub(crate) async fn array_tasks(
         &self,
         caller: &Caller,
         array: JobId,
     ) -> Result<Vec<TaskSummary>, ApiError> {
-        if self.views.record(caller, array).await?.array.is_none() {
+        let record = self.views.record(caller, array).await?;
+        if record.array.is_none() {
             return Err(ApiError::Invalid(format!("job {array} is not an array")));
         }
         let filter = JobFilter { all: true, array: Some(array), ..JobFilter::default() };
         let now = Timestamp::now();
+        // An update can move a task to an account that the array's managers do not manage.
+        let viewer = self.views.viewer(caller).filter(|_| !caller.user.owns(&record.user));
+        let if_visible = |task: &JobRecord| {
+            viewer.as_ref().is_none_or(|it| it.sees_record(task)).then(|| summarise(task, now))
+        };
         // A record moves from the queue to the unpublished list and then to history. Reading them
         // in that order misses no task that moves meanwhile.
         let mut tasks = BTreeMap::new();
         for (&id, job) in self.consensus.scheduler().jobs().range(filter.ids()) {
             if id != array {
-                tasks.insert(id, summarise(&job.record, now));
+                tasks.insert(id, if_visible(&job.record));
             }
         }
         for job in self.consensus.unpublished_jobs() {
             let task = &job.record;
             if task.id != array && filter.ids().contains(&task.id) {
-                tasks.entry(task.id).or_insert_with(|| summarise(task, now));
+                tasks.entry(task.id).or_insert_with(|| if_visible(task));
             }
         }
-        for task in self.history.array_tasks(array).await? {
+        for task in self.history.array_tasks(array, viewer.clone()).await? {
             let Entry::Vacant(place) = tasks.entry(task.id) else { continue };
             // An unfinished task that is not in the queue has ended elsewhere or was lost in a
             // recovery.
@@ -170,9 +176,9 @@ impl Api {
             } else {
                 self.lookup.find_record(task.id).await?
             };
-            place.insert(newer.map_or(task, |record| summarise(&record, now)));
+            place.insert(newer.as_ref().map_or(Some(task), if_visible));
         }
-        Ok(tasks.into_values().collect())
+        Ok(tasks.into_values().flatten().collect())
     }
 
     pub(crate) fn framework_views(&self, caller: &Caller) -> Vec<FrameworkView> {

@@ -18,6 +18,7 @@ Account - 'physics':GrpTRESMins=cpu=6000
 Parent - 'first'
 User - 'ME':DefaultAccount='physics'
 Parent - 'physics'
+User - 'left-long-ago':Coordinator='physics'
 User - 'ME':DefaultAccount='physics':Coordinator='physics':QOS='+short'
 ";
 
@@ -45,6 +46,7 @@ fn a_slurm_configuration_is_shown_checked_whole_and_applied_once() {
         "{plan}"
     );
     assert!(has_row(["looser", "MaxMemPerNode=512"]), "{plan}");
+    assert!(has_row(["user left-long-ago", "no such user"]), "{plan}");
     assert_eq!(rules(), before);
 
     cluster.ok(&apply);

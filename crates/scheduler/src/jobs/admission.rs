@@ -97,7 +97,7 @@ impl Scheduler {
         self.check_licenses(&requested)?;
         reset_choices(&mut requested);
         if let Some(id) = requested.reservation {
-            let requested = self.admit_to_reservation(id, user, requested)?;
+            let mut requested = self.admit_to_reservation(id, user, requested)?;
             if submission.origin.is_some()
                 && let Some(id) = requested.reservation
                 && !self.may_use_reservation(id, user)
@@ -108,6 +108,7 @@ impl Scheduler {
             }
             if submission.is_limited_in_reservation {
                 self.check_limits_in_reservation(user, &requested, count as u32)?;
+                self.limit_node_range_in_reservation(user, &mut requested);
             }
             return self.admit_to_qos_in_reservation(user, requested, count as u32);
         }

@@ -175,6 +175,43 @@ impl Scheduler {
         Ok(())
     }
 
+    /// Checks that each reserved node that the job may use is in a partition that would accept the
+    /// job with this demand.
+    fn check_partitions_in_reservation(
+        &self,
+        one: &Reservation,
+        user: &User,
+        requested: &Resources,
+        demand: &Demand,
+    ) -> Result<(), ApiError> {
+        let size = JobSize { nodes: demand.nodes.unwrap_or(1), cpus: demand.min_cpus() };
+        let seconds = requested.time_seconds.unwrap_or(one.seconds());
+        let is_allowed = |name: &&Name| {
+            self.nodes.get(name).is_some_and(|node| node.is_allowed(name, user, requested))
+        };
+        for node in one.allocations.keys().filter(is_allowed) {
+            self.check_some_partition((&user.name, &requested.account), node, seconds, size)?;
+        }
+        Ok(())
+    }
+
+    /// Lowers the end of a job's range of nodes to the most that the partitions would accept. A
+    /// scheduling pass cannot do so, because a job in a reservation is in no one partition.
+    pub(crate) fn limit_node_range_in_reservation(&self, user: &User, requested: &mut Resources) {
+        let one = requested.reservation.and_then(|id| self.reservations.get(&id));
+        let one = one.filter(|one| !one.is_maintenance);
+        let (Some(one), Some(mut range)) = (one, requested.node_range) else { return };
+        let counts = Vec::from_iter(range.fewest..=range.most.min(one.allocations.len() as u32));
+        let accepted = counts.partition_point(|&nodes| {
+            let demand = Demand::of(requested).on_nodes(requested, nodes);
+            self.check_partitions_in_reservation(one, user, requested, &demand).is_ok()
+        });
+        if let Some(&refused) = counts.get(accepted) {
+            range.most = refused.saturating_sub(1).max(range.fewest);
+            requested.node_range = Some(range);
+        }
+    }
+
     /// Checks limits for `count` jobs that have been admitted to a reservation. Users who share a
     /// reservation may have tighter limits than its holder.
     pub(crate) fn check_limits_in_reservation(
@@ -190,14 +227,8 @@ impl Scheduler {
             return Ok(());
         }
         let demand = Demand::of(requested);
-        let size = JobSize { nodes: demand.nodes.unwrap_or(1), cpus: demand.min_cpus() };
-        let seconds = requested.time_seconds.unwrap_or(one.seconds());
-        let is_allowed = |name: &&Name| {
-            self.nodes.get(name).is_some_and(|node| node.is_allowed(name, user, requested))
-        };
-        for node in one.allocations.keys().filter(is_allowed) {
-            self.check_some_partition((&user.name, &requested.account), node, seconds, size)?;
-        }
+        self.check_partitions_in_reservation(one, user, requested, &demand)?;
+        let cpus = demand.min_cpus();
         let usage_and_limits = self.usage_and_limits(&user.name, &requested.account);
         for (owner, (held, limits)) in LimitOwner::user_and_account(&user.name, &requested.account)
             .into_iter()
@@ -213,11 +244,10 @@ impl Scheduler {
             });
             let queued = held.queued.saturating_sub(begun.count() as u32);
             let too_many = limits.max_queued.filter(|&most| queued + count > most);
-            let limit = too_many
-                .map(|most| ExceededLimit { noun: "unfinished job", max: most })
-                .or_else(|| {
-                    exceeded_limit(&HeldResources::default(), &limits, size.cpus, demand.min_gpus())
-                });
+            let limit =
+                too_many.map(|most| ExceededLimit { noun: "unfinished job", max: most }).or_else(
+                    || exceeded_limit(&HeldResources::default(), &limits, cpus, demand.min_gpus()),
+                );
             if let Some(limit) = limit {
                 return Err(ApiError::Invalid(limit_message(owner, limit)));
             }

@@ -82,6 +82,12 @@ pub struct Job {
     /// Above zero if the job has been moved to the top of its user's jobs. A later move is higher.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) top: u32,
+    /// The priority that an admin last gave the job. Only an admin may set a higher one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) max_priority: Option<i32>,
+    /// The throttle that an admin last gave the array. Only an admin may set a looser one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) max_throttle: Option<u32>,
 }
 
 fn is_zero(count: &u32) -> bool {
@@ -154,6 +160,8 @@ impl Job {
             origin: Origin::default(),
             updates: 0,
             top: 0,
+            max_priority: None,
+            max_throttle: None,
         }
     }
 

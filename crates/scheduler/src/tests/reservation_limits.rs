@@ -273,6 +273,24 @@ fn jobs_inside_reservations_are_held_to_their_own_users_limits() {
 }
 
 #[test]
+fn a_range_of_nodes_inside_a_reservation_ends_at_what_the_partitions_allow() {
+    let mut cluster = TestCluster::with_nodes(&["a", "b", "c"]);
+    let narrow = Partition { max_nodes: Some(2), ..Partition::default() };
+    cluster.change_rules(RuleChange::Partition("default".into(), Some(narrow)));
+    let own = Partition { users: ["u1".into()].into(), ..Partition::default() };
+    cluster.change_rules(RuleChange::Partition("wide".into(), Some(own)));
+    let mut shared =
+        ReservationRequest { users: ["u2".into()].into(), ..reservation_request(0, 5, Some(1)) };
+    shared.extent.nodes = Some(3);
+    let held = cluster.try_reserve("u1", shared).unwrap();
+    for (who, most) in [("u1", 3), ("u2", 2)] {
+        let wanted = within(held, super::choices::on_range(1, 3, cpus(1)));
+        let job = cluster.try_submit(who, spec(wanted)).unwrap();
+        assert_eq!(cluster.record(job).resources.node_range.unwrap().most, most);
+    }
+}
+
+#[test]
 fn a_job_with_no_limit_starts_if_it_has_an_hour_and_is_told_by_when_it_must_end() {
     for (from, starts) in [(HOUR + 5, false), (HOUR + 6, true), (9 * 365 * DAY, true)] {
         let mut cluster = TestCluster::with_nodes(&["a"]);

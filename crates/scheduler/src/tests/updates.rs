@@ -137,6 +137,25 @@ fn a_new_output_path_cannot_reach_a_closed_node_through_a_running_task() {
 }
 
 #[test]
+fn an_owner_cannot_go_above_the_priority_or_throttle_that_an_admin_set() {
+    let mut cluster = TestCluster::with_nodes(&["a"]);
+    let array = cluster.submit_array("1-4", cpus(1));
+    let priority = |points: i32| JobChange { priority: Some(points), ..JobChange::default() };
+    let throttle = |most: u32| JobChange { throttle: Some(most), ..JobChange::default() };
+    cluster.update("root", array.task(2), priority(-3)).unwrap();
+    cluster.update("root", array, throttle(2)).unwrap();
+    for change in [priority(-4), priority(-3), throttle(1), throttle(2)] {
+        cluster.update("u1", array, change).unwrap();
+    }
+    for change in [priority(-2), throttle(3), throttle(0)] {
+        cluster.refuses("u1", array, change, "only an admin");
+    }
+    cluster.update("u1", array.task(1), priority(0)).unwrap();
+    cluster.update("root", array, JobChange { throttle: Some(0), ..priority(0) }).unwrap();
+    cluster.update("u1", array, JobChange { throttle: Some(4), ..priority(0) }).unwrap();
+}
+
+#[test]
 fn a_plan_from_before_an_update_does_not_start_the_job_at_its_old_size() {
     let mut cluster = TestCluster::with_nodes(&["a"]);
     let job = cluster.submit(cpus(1));

@@ -15,7 +15,7 @@ use anthill_protocol::job::attempt_profile::{TimelineEvent, TimelineEventKind};
 use anthill_protocol::job::change::JobChange;
 use anthill_protocol::job::resources::{Array, Resources};
 use anthill_protocol::job::{JobSpec, Program};
-use anthill_protocol::rpc::request::ApiError;
+use anthill_protocol::rpc::request::{ApiError, forbidden};
 
 use crate::jobs::admission::{check_sizes, check_spec};
 use crate::jobs::dependencies::check_task_dependencies;
@@ -55,6 +55,28 @@ impl Scheduler {
         })
     }
 
+    /// Refuses a priority or a throttle above the one that an admin has set.
+    fn check_admins_maximums(&self, job: &Job, change: &JobChange) -> Result<(), ApiError> {
+        let id = job.record.id;
+        if let Some((most, asked)) = job.max_throttle.zip(change.throttle)
+            && !(1..=most).contains(&asked)
+        {
+            return forbidden(format!(
+                "an admin set the throttle of {id} to {most}, so only an admin may go above that"
+            ));
+        }
+        let Some(asked) = change.priority else { return Ok(()) };
+        for member in self.job_or_tasks(id) {
+            if let Some(most) = self.jobs[&member].max_priority.filter(|&most| most < asked) {
+                return forbidden(format!(
+                    "an admin set the priority of job {member} to {most}, so only an admin may go \
+                     above that"
+                ));
+            }
+        }
+        Ok(())
+    }
+
     /// Makes the checks that concern a job or an array as a whole, and returns the changed
     /// specification of each of its members.
     fn check_update(&self, update: &JobUpdate) -> Result<JobSpec, ApiError> {
@@ -77,6 +99,9 @@ impl Scheduler {
         ensure(change.throttle.is_none() || job.record.array.is_some(), || {
             format!("job {id} is not an array, so it has no throttle")
         })?;
+        if !update.is_admin {
+            self.check_admins_maximums(job, change)?;
+        }
         // The command that waits for a foreground job has prepared its connection and its step for
         // the layout that it asked for, and cannot follow the job into a second attempt.
         let JobChange { nodes, tasks, cpus, on, workstations, output, requeue, .. } = change;
@@ -124,10 +149,13 @@ impl Transition<'_> {
         }
         let event =
             TimelineEvent { kind: TimelineEventKind::Event, label, at: self.stamp.at, until: None };
-        self.update_job(id, |Job { record, .. }| {
+        self.update_job(id, |Job { record, max_throttle, .. }| {
             record.name = spec.name;
             if let Some((array, most)) = record.array.as_mut().zip(change.throttle) {
                 array.throttle = (most > 0).then_some(most);
+                if update.is_admin {
+                    *max_throttle = array.throttle;
+                }
             }
             record.changes.push(event);
             record.changes.drain(..record.changes.len().saturating_sub(MAX_RECORDED_CHANGES));

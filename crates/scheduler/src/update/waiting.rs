@@ -127,6 +127,9 @@ impl Transition<'_> {
             record.set_log_paths(&spec.program);
             // An array's task is published only when its own state changes.
             record.revision = revision;
+            if update.is_admin {
+                job.max_priority = update.change.priority.or(job.max_priority);
+            }
             job.updates = job.updates.wrapping_add(1).max(1);
             self.count_waiting(id, 1);
         }

@@ -120,8 +120,10 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let mut jobs = priorities::fetch(client, query).await?;
     jobs.retain(|job| {
         (selection.users.is_empty() || selection.users.contains(&job.user))
-            && get("partition")
-                .is_none_or(|it| it.list().any(|name| name.eq_ignore_ascii_case(&job.partition)))
+            && get("partition").is_none_or(|it| {
+                it.list()
+                    .any(|name| job.partition.split(',').any(|own| name.eq_ignore_ascii_case(own)))
+            })
     });
     if jobs.is_empty() && !selection.ids.is_empty() {
         return print(["Unable to find jobs matching user/id(s) specified".into()]);

@@ -81,6 +81,7 @@ fn import_into(
         nodes: &nodes,
         has_jobs_in_default: false,
         group_members: &group_members,
+        is_user: &|name: &str| name != "gone",
     })
 }
 
@@ -118,6 +119,16 @@ fn partitions_licenses_and_the_policy_come_from_slurm_conf() {
     let in_order = import(&["SchedulerType=sched/builtin"]).unwrap().rules;
     assert_eq!(in_order.policy.algorithm, Algorithm::Fcfs);
     assert_eq!(in_order.partitions, Rules::default().partitions);
+}
+
+#[test]
+fn a_coordinator_who_is_no_user_is_left_out_and_reported_once() {
+    let dump = format!("{DUMP}User - 'gone':Coordinator='science,zoo'\n");
+    let Translation { rules, differences, .. } = import(&[CONF, dump.as_str(), QOS]).unwrap();
+    assert_eq!(rules.accounts["physics"].managers, set("ann"));
+    assert!(rules.accounts["zoo"].managers.is_empty());
+    let skipped = differences.iter().filter(|one| one.why.contains("no such user"));
+    assert_eq!(Vec::from_iter(skipped.map(|one| one.subject.as_str())), ["user gone"]);
 }
 
 #[test]

@@ -286,6 +286,19 @@ impl Translator<'_> {
         }
     }
 
+    /// Removes and reports the coordinators who are not users, since a manager must be one.
+    fn drop_unknown_coordinators(&mut self, coordinators: &mut BTreeMap<String, BTreeSet<String>>) {
+        let mut unknown: BTreeSet<String> = coordinators.values().flatten().cloned().collect();
+        unknown.retain(|name| !(self.target.is_user)(name));
+        for names in coordinators.values_mut() {
+            names.retain(|name| !unknown.contains(name));
+        }
+        for name in unknown {
+            let why = "There is no such user, so this coordinator does not become a manager.";
+            self.report.note(Effect::Stricter, &format!("user {name}"), why);
+        }
+    }
+
     pub(super) fn accounts(
         &mut self,
         accounts: Vec<Record>,
@@ -320,6 +333,7 @@ impl Translator<'_> {
                 "Add admins with `anthill admin add`.",
             );
         }
+        self.drop_unknown_coordinators(&mut coordinators);
         self.set_users_limits(everyone, limits);
         self.report_shared_limits(&accounts);
         let shares = flat_shares(&accounts);

@@ -32,6 +32,8 @@ pub struct Target<'a> {
     pub has_jobs_in_default: bool,
     /// Returns the members of a Unix group, or `None` if the group is unknown.
     pub group_members: &'a dyn Fn(&str) -> Option<BTreeSet<String>>,
+    /// Whether a name is that of a user. A dump keeps the names of people who have left.
+    pub is_user: &'a dyn Fn(&str) -> bool,
 }
 
 pub struct Translation {
