@@ -148,3 +148,30 @@ fn a_checkpoint_is_taken_only_from_a_node_of_its_attempt_and_up_to_2_mib() {
     }
     site.scratch.write("go", "");
 }
+
+#[test]
+fn stacks_that_expire_under_one_collectors_budget_are_gone_from_the_page_of_another() {
+    let mut site = EnrolledCluster::new(2, 1);
+    let c1 = site.on("c1");
+    c1.compile("cc", "tests/marked_function.c", "app");
+    let ids = [(); 2].map(|()| c1.submit(&[], "./app"));
+    let have_stacks = |site: &EnrolledCluster| {
+        ids.each_ref().map(|id| has_function(&report(site, "c1", id, None)))
+    };
+    eventually("both jobs have been sampled", || have_stacks(&site) == [true; 2]);
+    site.scratch.write("go", "");
+    for id in &ids {
+        c1.finished(id);
+    }
+    site.stop("c2");
+    site.configure("c2", "[collector]\ndisk_budget = \"1K\"\n");
+    site.start("c2");
+    eventually("only the job that ended last has stacks", || {
+        matches!(have_stacks(&site), [true, false] | [false, true])
+    });
+    for (id, has_stacks) in ids.iter().zip(have_stacks(&site)) {
+        for text in [c1.get(&format!("/jobs/{id}")), c1.ok(&["job", id]), c1.ok(&["profile", id])] {
+            assert_eq!(text.contains("call stacks have been deleted"), !has_stacks, "{text}");
+        }
+    }
+}

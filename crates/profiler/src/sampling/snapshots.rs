@@ -31,6 +31,7 @@ pub(super) struct Progress {
 }
 
 /// Where one thread is.
+#[derive(Clone)]
 pub(super) struct Position {
     pub(super) rank: Option<u32>,
     pub(super) command: String,
@@ -94,6 +95,11 @@ impl Snapshots {
     }
 
     pub(super) fn keep_timeout(&mut self, now: Timestamp, positions: Vec<Position>) {
+        // On a busy node, some threads may already have been stopped. If the job is stalled, the
+        // stall's snapshot still has them all.
+        let stall = self.stalls.last().filter(|stall| stall.progressed_at == self.progressed_at);
+        let fuller = stall.filter(|stall| stall.positions.len() > positions.len());
+        let positions = fuller.map_or(positions, |stall| stall.positions.clone());
         self.at_timeout = Some(self.take(SnapshotTrigger::Timeout, now, positions));
     }
 
@@ -164,10 +170,8 @@ mod tests {
         stalls_on(1.0, runs)
     }
 
-    fn stalls_on(cpu_seconds: f64, runs: &[(i64, f64)]) -> Vec<i64> {
-        let mut now = Timestamp::UNIX_EPOCH;
-        let mut snapshots = Snapshots::new(now);
-        let position = || Position {
+    fn position() -> Position {
+        Position {
             rank: None,
             command: "solve".into(),
             thread: 0,
@@ -179,7 +183,12 @@ mod tests {
                 is_in_syscall: false,
             },
             waited: Duration::ZERO,
-        };
+        }
+    }
+
+    fn stalls_on(cpu_seconds: f64, runs: &[(i64, f64)]) -> Vec<i64> {
+        let mut now = Timestamp::UNIX_EPOCH;
+        let mut snapshots = Snapshots::new(now);
         for &(seconds, useful_seconds) in runs {
             for _ in 0..seconds {
                 now += SignedDuration::from_secs(1);
@@ -202,6 +211,20 @@ mod tests {
         assert_eq!(stalls_on(2.0, &[(5, 0.0), (1, 0.053), (6, 0.0)]), [12]);
         assert_eq!(stalls_on(32.0, &[(12, 0.3)]), [12]);
         assert_eq!(stalls_on(256.0, &[(12, 1.0)]), [0; 0]);
+    }
+
+    #[test]
+    fn a_time_out_during_a_stall_keeps_the_threads_that_have_just_been_stopped() {
+        for (useful_seconds, threads) in [(0.0, 2), (1.0, 1)] {
+            let at = |second| Timestamp::from_second(second).unwrap();
+            let mut snapshots = Snapshots::new(at(0));
+            for (second, useful_seconds) in [(10, 0.0), (11, useful_seconds)] {
+                let progress = Progress { useful_seconds, cpu_seconds: 1.0 };
+                snapshots.end_interval(at(second), progress, || vec![position(); 2]);
+            }
+            snapshots.keep_timeout(at(12), vec![position()]);
+            assert_eq!(snapshots.at_timeout.unwrap().positions.len(), threads);
+        }
     }
 
     #[test]
