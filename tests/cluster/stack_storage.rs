@@ -3,12 +3,15 @@
 use std::fs;
 
 use anthill_protocol::api::stacks::{Snapshot, StackReport, StackSelection};
-use anthill_protocol::job::stacks::MAX_STACK_PROFILE_BYTES;
+use anthill_protocol::job::stacks::{
+    Activity, CodeKind, Frame, FrameKind, MAX_STACK_PROFILE_BYTES,
+};
 use anthill_protocol::rpc::message::{MAX_MESSAGE_BYTES, StreamHeader};
 use anthill_protocol::rpc::request::{ApiError, FromResponse, Request};
-use anthill_protocol::{AttemptId, User};
-use anthill_test_support::enrolled::EnrolledCluster;
-use anthill_test_support::harness::{Cluster, eventually};
+use anthill_protocol::{AttemptId, RandomId, User};
+use anthill_stacks::{Recorder, Sample, ThreadKey};
+use anthill_test_support::enrolled::{EnrolledCluster, LONG_JOB};
+use anthill_test_support::harness::{Cluster, eventually, text};
 use anthill_transport::link;
 
 use crate::fake_agent::{ask, call, credentials_in, own_user};
@@ -149,28 +152,68 @@ fn a_checkpoint_is_taken_only_from_a_node_of_its_attempt_and_up_to_2_mib() {
     site.scratch.write("go", "");
 }
 
+/// A profile of about 100 KB, in which [`FUNCTION`] calls 700 others.
+fn large_profile() -> Vec<u8> {
+    let start = jiff::Timestamp::now();
+    let mut recorder = Recorder::new("n1".parse().unwrap(), start, 1);
+    let frame = |name: String, kind| Frame {
+        name,
+        module: None,
+        file: None,
+        line: None,
+        kind,
+        code: CodeKind::Program,
+    };
+    let command = recorder.frame(frame("app".into(), FrameKind::Command));
+    let caller = recorder.frame(frame(FUNCTION.into(), FrameKind::Native));
+    let key =
+        ThreadKey { rank: None, step: None, command: "app".into(), thread: 0, name: "app".into() };
+    let thread = recorder.thread(key);
+    for index in 0..=700 {
+        let name = String::from_iter((0..18).map(|_| RandomId::generate().to_string()));
+        let frames = [command, caller, recorder.frame(frame(name, FrameKind::Native))];
+        let stack = &frames[..if index == 0 { 2 } else { 3 }];
+        let seconds = if index == 0 { 1.0 } else { 0.01 };
+        let activity = Activity::Computing;
+        recorder.add(Sample { thread, stack, activity, is_on_cpu: true, file: None, seconds });
+    }
+    recorder.end_interval(start + jiff::SignedDuration::from_secs(8), false);
+    recorder.encode(&[], &[])
+}
+
 #[test]
 fn stacks_that_expire_under_one_collectors_budget_are_gone_from_the_page_of_another() {
     let mut site = EnrolledCluster::new(2, 1);
     let c1 = site.on("c1");
-    c1.compile("cc", "tests/marked_function.c", "app");
-    let ids = [(); 2].map(|()| c1.submit(&[], "./app"));
+    let ids = [(); 2].map(|()| c1.submit(&["--name", "long"], LONG_JOB));
+    eventually("both jobs run", || site.starts("long") == 2);
+    site.kill("n1");
+    site.scratch.write("go", "");
+    for id in &ids {
+        let attempt = AttemptId { job: id.parse().unwrap(), number: 1 };
+        let header = StreamHeader::Checkpoint { attempt, profile: large_profile().into() };
+        let answer = call(&c1, credentials_in(&site.dir("n1")), async |connection| {
+            link::exchange::<Result<(), ApiError>>(connection, &header, MAX_MESSAGE_BYTES).await
+        });
+        answer.unwrap().unwrap();
+    }
+    c1.run("node down n1");
+    eventually("the stacks have been archived", || {
+        ["c1", "c2"].iter().all(|collector| checkpoints(&site, collector) == 0)
+    });
     let have_stacks = |site: &EnrolledCluster| {
         ids.each_ref().map(|id| has_function(&report(site, "c1", id, None)))
     };
-    eventually("both jobs have been sampled", || have_stacks(&site) == [true; 2]);
-    site.scratch.write("go", "");
-    for id in &ids {
-        c1.finished(id);
-    }
+    assert_eq!(have_stacks(&site), [true; 2]);
     site.stop("c2");
-    site.configure("c2", "[collector]\ndisk_budget = \"1K\"\n");
+    site.configure("c2", "[collector]\ndisk_budget = \"1M\"\n");
     site.start("c2");
     eventually("only the job that ended last has stacks", || {
         matches!(have_stacks(&site), [true, false] | [false, true])
     });
     for (id, has_stacks) in ids.iter().zip(have_stacks(&site)) {
-        for text in [c1.get(&format!("/jobs/{id}")), c1.ok(&["job", id]), c1.ok(&["profile", id])] {
+        let notes = text(&c1.output(&["profile", id]).stderr);
+        for text in [c1.get(&format!("/jobs/{id}")), c1.ok(&["job", id]), notes] {
             assert_eq!(text.contains("call stacks have been deleted"), !has_stacks, "{text}");
         }
     }
