@@ -33,11 +33,15 @@ pub(crate) const DISCOVERY_INTERVAL: Duration = Duration::from_millis(500);
 const UNCLAIMED_RETENTION: SignedDuration = SignedDuration::from_hours(3 * 24);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const LAYOUT_CHECK_INTERVAL: Duration = Duration::from_secs(30);
+/// How often a watcher is told that its Slurm job is still running. This must be well under the
+/// hour for which an idle watcher waits.
+const CONFIRMATION_INTERVAL: Duration = Duration::from_secs(600);
 
 struct WatcherHandle {
     dir: AttemptDir,
     spec: WatchSpec,
     has_ended: bool,
+    confirmed_at: Option<Instant>,
 }
 
 /// All watchers on this node. Slurm does not tell a node the attempt number, so each job's watchers
@@ -56,6 +60,18 @@ fn of_job(job: JobId) -> std::ops::RangeInclusive<AttemptId> {
 }
 
 impl WatcherHandle {
+    fn new(dir: AttemptDir, spec: WatchSpec) -> Self {
+        Self { dir, spec, has_ended: false, confirmed_at: None }
+    }
+
+    /// Keeps one watcher on a job through any gap between its steps, so that it has one profile.
+    fn confirm_job_is_running(&mut self, now: Instant) {
+        if self.confirmed_at.is_none_or(|at| now >= at + CONFIRMATION_INTERVAL) {
+            self.confirmed_at = Some(now);
+            self.dir.send_command(SupervisorCommand::KeepWatching);
+        }
+    }
+
     fn ended_long_ago(&self) -> bool {
         if !self.has_ended {
             return false;
@@ -91,7 +107,7 @@ impl Watchers {
         let mut all = BTreeMap::new();
         for (key, dir) in AttemptDir::list_in(&agent_dir.join(WATCHERS_DIR)) {
             match dir.read_spec() {
-                Ok(spec) => drop(all.insert(key, WatcherHandle { dir, spec, has_ended: false })),
+                Ok(spec) => drop(all.insert(key, WatcherHandle::new(dir, spec))),
                 Err(_) => drop(dir.remove()),
             }
         }
@@ -117,9 +133,10 @@ impl Watchers {
         let found =
             if follows { CgroupMounts::mounted().jobs(self.node.as_str()) } else { [].into() };
         let mut all = self.all.lock();
+        let announced: BTreeSet<JobId> = metering.lock().announced_slurm_jobs().collect();
         // A job's totals are the sum over its watchers, so keep a watcher that ended early until
         // the job's other watchers have ended.
-        let mut current: BTreeSet<JobId> = metering.lock().announced_slurm_jobs().collect();
+        let mut current = announced.clone();
         current.extend(logins.keys());
         for (&key, watcher) in all.iter_mut() {
             watcher.check_for_exit(key, metering);
@@ -132,6 +149,8 @@ impl Watchers {
             };
             if !is_wanted {
                 watcher.dir.send_command(SupervisorCommand::Stop);
+            } else if announced.contains(&key.job) {
+                watcher.confirm_job_is_running(Instant::now());
             }
             if !watcher.ended_long_ago() {
                 current.insert(key.job);
@@ -198,7 +217,7 @@ impl Watchers {
         let dir = AttemptDir(parent.join(key.to_string()));
         dir.remove()?;
         fork_server.start_supervisor(&self.agent_dir, &dir, dir.create(&spec)?).at(&dir.0)?;
-        Ok(Some(WatcherHandle { dir, spec, has_ended: false }))
+        Ok(Some(WatcherHandle::new(dir, spec)))
     }
 
     /// Checks that Slurm names its cgroups in a way that Anthill knows. The check reads every
@@ -332,6 +351,20 @@ mod tests {
             watchers.reconcile(false, logins, &ForkServer::default(), &Mutex::default());
             assert_eq!(dir.0.exists(), is_kept, "{case}");
         }
+    }
+
+    #[test]
+    fn a_watcher_is_told_every_ten_minutes_that_its_job_is_running() {
+        let agent = tempfile::tempdir().unwrap();
+        let (dir, control) = watcher(agent.path(), 0, SignedDuration::ZERO);
+        let mut handle = WatcherHandle::new(dir.clone(), dir.read_spec().unwrap());
+        let start = Instant::now();
+        for seconds in [0, 599, 600] {
+            handle.confirm_job_is_running(start + Duration::from_secs(seconds));
+        }
+        let mut commands = [0; 8];
+        let count = std::io::Read::read(&mut &control, &mut commands).unwrap();
+        assert_eq!(commands[..count], [SupervisorCommand::KeepWatching as u8; 2]);
     }
 
     #[test]

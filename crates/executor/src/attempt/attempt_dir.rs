@@ -55,6 +55,8 @@ pub enum SupervisorCommand {
     Ping,
     /// Saves the stack profile now, with a snapshot of where each thread is.
     SaveStacks,
+    /// Tells a watcher that its Slurm job is still running, and so may start another step here.
+    KeepWatching,
 }
 
 pub const PAUSE_LEASE: Duration = Duration::from_secs(2);

@@ -32,8 +32,9 @@ use crate::usage::usage_meter::{UsageMeter, WatchSpec};
 const CHECK_AGE_DIVISOR: u32 = 50;
 const MIN_CHECK_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// How long a node that does not run the script waits for another step, unless a collector reports
-/// that the job is over.
+/// How long a node that does not run the script waits for another step. The wait starts again
+/// whenever the agent says that the job is still running, and ends when a collector says that it is
+/// over.
 const NEXT_STEP_TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_TASKS: usize = 512;
 /// What Slurm calls its copy of a job's script.
@@ -180,6 +181,7 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
     let began = Instant::now();
     let mut next_scan_at = Instant::now();
     let mut seen = (began, Timestamp::now());
+    let mut confirmed_at = began;
     let mut has_task_ended = true;
     loop {
         let cpu_usec = watcher.usage_meter.cpu_usec();
@@ -194,7 +196,7 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         if has_task_ended || !watcher.processes.is_empty() {
             seen = (Instant::now(), Timestamp::now());
         }
-        let is_over = expects_no_more_steps(watcher.has_script, seen.0.elapsed());
+        let is_over = expects_no_more_steps(watcher.has_script, seen.0.max(confirmed_at).elapsed());
         if is_slurm_job && is_over && watcher.processes.is_empty() {
             break;
         }
@@ -215,6 +217,9 @@ pub(super) fn run(dir: &AttemptDir) -> Result<(), FileError> {
         }
         if commands.contains(&(SupervisorCommand::Stop as u8)) {
             break;
+        }
+        if commands.contains(&(SupervisorCommand::KeepWatching as u8)) {
+            confirmed_at = Instant::now();
         }
         if commands.contains(&(SupervisorCommand::WriteLogTail as u8)) {
             watcher.tail.write_for_agent(dir);
