@@ -37,11 +37,13 @@ pub(super) fn narrow_node_range(
     fits: impl FnOnce(&Resources) -> Vec<u32>,
 ) {
     let Some(mut range) = requested.node_range else { return };
-    if let Some(&fewest) = fitting_node_counts(requested, fits(requested)).first() {
-        range.fewest = fewest;
-        requested.node_range = Some(range);
-        requested.settle_nodes(fewest);
-    }
+    let fits = fits(requested);
+    // If no number will do, the refusal should say what is lacking with the tasks spread thinnest.
+    let thinnest = range.most.min(fits.len() as u32).min(requested.counted_tasks());
+    let fewest = fitting_node_counts(requested, fits).first().copied();
+    range.fewest = fewest.unwrap_or(thinnest.max(range.fewest));
+    requested.node_range = Some(range);
+    requested.settle_nodes(range.fewest);
 }
 
 impl Scheduler {

@@ -11,7 +11,7 @@ use crate::state::demand::{Amount, Arrangement};
 impl FreeCapacity<'_> {
     /// Claims the unclaimed nodes on which the job can start soonest, and returns when that is.
     /// Claims nothing if the job could never fit on them. `ready_ms` is when the job's licenses will
-    /// be free.
+    /// be free. If that is `NEVER`, this only checks that the job could fit.
     pub(crate) fn claim_earliest(
         &mut self,
         entry: &QueueEntry,

@@ -18,6 +18,7 @@ use crate::state::{Job, NEVER, Scheduler};
 #[derive(Clone, Copy)]
 pub(super) struct LicenseClaim {
     job: JobId,
+    wanted: i64,
     from_ms: i64,
     /// How many will be left once the claiming job has started.
     spare: i64,
@@ -113,11 +114,12 @@ impl<'a> LicensePool<'a> {
     }
 
     /// Whether the job may have to wait for another that has claimed one of its licenses. Nothing
-    /// is then known about when the job can start, so it should claim nothing.
+    /// is then known about when the job can start, so it should claim and preempt nothing. What
+    /// running jobs will give back is not counted, because suspending them would undo that.
     pub(super) fn is_behind_claim(&self, entry: &QueueEntry) -> bool {
         needs(entry).any(|(name, wanted)| {
             self.stocks.get(name).is_some_and(|stock| {
-                stock.claim.is_some_and(|claim| claim.spare.min(stock.free) < wanted)
+                stock.claim.is_some_and(|claim| stock.free - claim.wanted < wanted)
             })
         })
     }
@@ -150,7 +152,7 @@ impl<'a> LicensePool<'a> {
             let due =
                 stock.releases.iter().filter(|(at_ms, _)| *at_ms <= from_ms && from_ms != NEVER);
             let spare = stock.free + due.map(|(_, count)| count).sum::<i64>() - wanted;
-            stock.claim.get_or_insert(LicenseClaim { job: entry.id, from_ms, spare });
+            stock.claim.get_or_insert(LicenseClaim { job: entry.id, wanted, from_ms, spare });
         }
     }
 

@@ -524,11 +524,15 @@ impl<'a> SchedulingPass<'a> {
             return Some(WaitReason::Preempting);
         }
         self.claims[entry.partition] += 1;
+        // Where later jobs may preempt, a job that lacks licenses claims no nodes yet. Its claim
+        // would move to the CPUs that their victims free, and keep the preempting jobs out. Once its
+        // licenses are free, it lends none of them, or it could lose its nodes again and again.
+        let ready_ms = self.licenses.available_at(entry);
+        let defers_nodes = may_preempt && ready_ms > self.now_ms;
         let from_ms = match self.scheduler.rules.policy.algorithm {
             Algorithm::Fcfs => self.capacity.claim_all(entry).then_some(NEVER),
-            _ => {
-                self.capacity.claim_earliest(entry, self.now_ms, self.licenses.available_at(entry))
-            }
+            _ if defers_nodes => self.capacity.claim_earliest(entry, self.now_ms, NEVER),
+            _ => self.capacity.claim_earliest(entry, self.now_ms, ready_ms),
         };
         // Count only claims that succeeded. Otherwise an array of jobs that can never run would use
         // up the partition's allowance of claims.
@@ -536,7 +540,12 @@ impl<'a> SchedulingPass<'a> {
             self.unsatisfiable.push(job_shape(entry));
             return None;
         };
-        self.licenses.claim(entry, from_ms);
+        let licenses_from_ms = match (defers_nodes, may_preempt) {
+            (true, _) => ready_ms,
+            (false, true) => NEVER,
+            (false, false) => from_ms,
+        };
+        self.licenses.claim(entry, licenses_from_ms);
         self.claimants.extend(entry.choice.map(|_| entry.id));
         None
     }

@@ -31,8 +31,10 @@ impl Scheduler {
         let SchedulingPass { capacity, .. } =
             SchedulingPass::run(self, live, now, |entry, reason| waiting.push((entry, reason)));
         let mut pending_reasons = PendingReasons { reasons: HashMap::with_capacity(waiting.len()) };
-        for (&id, _) in self.jobs.iter().filter(|(_, job)| job.record.state == JobState::Pending) {
-            let awaited = self.dependencies_of(id).next();
+        for (&id, job) in self.jobs.iter().filter(|(_, job)| job.record.state == JobState::Pending)
+        {
+            let of_array = || self.jobs.get(&id.index().map(|_| id.submission())?)?.awaits.first();
+            let awaited = job.awaits.first().or_else(of_array);
             pending_reasons
                 .reasons
                 .extend(awaited.map(|&first| (id, WaitReason::Dependency(first))));

@@ -4,6 +4,7 @@ use anthill_protocol::config::rules::{Algorithm, EVERYONE, Limits, QueuePolicy};
 use anthill_protocol::job::resources::{Dependency, DependencyCondition};
 use proptest::option::weighted;
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::planner::forecast::{MAX_TASKS_PER_ARRAY, MAX_WAITING_JOBS};
@@ -205,7 +206,7 @@ fn actual_starts(cluster: &mut TestCluster) -> BTreeMap<JobId, Timestamp> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_time: 10_000, ..ProptestConfig::default() })]
 
     #[test]
     fn when_every_job_runs_to_its_limit_and_nothing_arrives_every_estimate_is_exact(

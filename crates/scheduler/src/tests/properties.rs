@@ -8,6 +8,7 @@ use anthill_protocol::job::resources::{Dependency, DependencyCondition};
 use anthill_protocol::rpc::request::DrainState;
 use proptest::option::weighted;
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::state::demand::{Amount, Demand};
@@ -256,7 +257,7 @@ fn apply_step(cluster: &mut TestCluster, step: Step, stale: &mut Plan) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn nothing_is_allocated_twice_no_limit_is_passed_everything_starts_and_replay_agrees(

@@ -183,6 +183,20 @@ fn requeueing_frees_licenses_for_an_urgent_job_and_suspension_does_not() {
 }
 
 #[test]
+fn an_urgent_job_that_waits_for_licenses_lets_a_later_one_have_the_cpus_that_it_preempts() {
+    let mut cluster = TestCluster::with_nodes(&["a", "b"]);
+    cluster.add_urgent_partition(Preemption::Suspend);
+    cluster.set_licenses(1);
+    cluster.submit(urgent(licensed(1, timed(4, 1))));
+    cluster.submit(timed(4, 9));
+    cluster.schedule();
+    cluster.submit(Resources { priority: 9, ..urgent(licensed(1, timed(1, 1))) });
+    let job = cluster.submit(urgent(timed(4, 2)));
+    assert!(cluster.schedule().is_empty());
+    assert_eq!(cluster.schedule(), [job]);
+}
+
+#[test]
 fn a_stale_plan_takes_no_license_that_is_gone() {
     let mut cluster = TestCluster::with_nodes(&["a"]);
     cluster.set_licenses(2);
