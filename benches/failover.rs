@@ -38,7 +38,8 @@ impl Cluster {
 
     /// How many of the node's samples the collector shows in the hour that starts at `from`.
     fn samples(&self, collector: &str, node: &str, from: i64) -> f64 {
-        let (from, to) = (from.to_string(), (from + BACKLOG_SECONDS).to_string());
+        let to = (from + BACKLOG_SECONDS).to_string();
+        let from = from.to_string();
         let range = ["--from", &from, "--to", &to, "--interval", "1h"];
         let series = self.json(
             &[&["query", "samples", "--collector", collector, "--node", node], &range[..]].concat(),

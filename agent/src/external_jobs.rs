@@ -246,8 +246,9 @@ impl Watchers {
         self.all.lock().range(of_job(job)).next_back().map(|(_, watcher)| watcher.dir.clone())
     }
 
-    /// Stops the job's watchers that started before its next attempt, and leaves their combined
-    /// results in `place`, as a supervisor would have.
+    /// Stops the watchers of a job's attempt that has ended, and leaves their combined results in
+    /// the attempt's directory, `place`, as a supervisor would have. A watcher that started at or
+    /// after `next_start` belongs to the job's next attempt, and keeps running.
     pub(crate) fn finalize(
         &self,
         (job, next_start): (JobId, Option<Timestamp>),

@@ -71,18 +71,18 @@ pub(crate) fn measure() -> f64 {
     println!("Agent, MiB of private memory: {:.1}", mib(agent, "RssAnon"));
     println!("Agent, MiB of RSS with its mapped code: {:.1}", mib(agent, "VmRSS"));
 
-    cluster.submit(&["--array", &format!("1-{JOBS}")], "echo $PPID >>keepers; exec sleep 999");
-    eventually("all run", || cluster.read("keepers").lines().count() == JOBS);
+    cluster.submit(&["--array", &format!("1-{JOBS}")], "echo $PPID >>supervisors; exec sleep 999");
+    eventually("all run", || cluster.read("supervisors").lines().count() == JOBS);
     let supervisors: Vec<u32> =
-        cluster.read("keepers").lines().map(|pid| pid.parse().unwrap()).collect();
+        cluster.read("supervisors").lines().map(|pid| pid.parse().unwrap()).collect();
     // Wait until the jobs are older, because new jobs are sampled more often.
     sleep(Duration::from_secs(50));
     let ms = cost(&[&[agent], &supervisors[..]].concat(), || ());
     bound("Agent with 64 jobs, percent of a core", ms[0] / 10.0, 0.5);
-    bound("The same with their keepers", ms.iter().sum::<f64>() / 10.0, 0.5);
+    bound("The same with their supervisors", ms.iter().sum::<f64>() / 10.0, 0.5);
     let private =
         supervisors.iter().map(|&pid| mib(pid, "Private_Dirty") + mib(pid, "Private_Clean"));
-    bound("The largest keeper, MiB of private memory", private.fold(0.0, f64::max), 2.0);
+    bound("The largest supervisor, MiB of private memory", private.fold(0.0, f64::max), 2.0);
     cluster.write("scrape", scrape());
     let gzip = "grep -E '^(# [A-Z]+ )?node_' scrape | grep -v node_scrape_ | gzip";
     cluster.shell(gzip).output().unwrap().stdout.len() as f64

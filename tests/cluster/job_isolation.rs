@@ -26,10 +26,10 @@ fn a_job_that_blocks_its_supervisor_is_ended() {
     let cluster = Cluster::start();
     let id = cluster.submit(
         &[],
-        "echo $ANTHILL_JOB_DIR >dir; echo $PPID >keeper; echo $$ >pid; exec sleep 600",
+        "echo $ANTHILL_JOB_DIR >dir; echo $PPID >supervisor; echo $$ >pid; exec sleep 600",
     );
     let job = cluster.pid_in("pid");
-    let supervisor = cluster.pid_in("keeper");
+    let supervisor = cluster.pid_in("supervisor");
     let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut lingering = TcpStream::connect(deaf.local_addr().unwrap()).unwrap();
     lingering.set_nonblocking(true).unwrap();

@@ -98,8 +98,8 @@ fn what_a_script_leaves_running_is_killed() {
 #[test]
 fn a_killed_supervisor_leaves_nothing_behind() {
     let cluster = Cluster::start();
-    let id = cluster.submit(&[], &format!("{STRAYS}; echo $PPID >keeper; wait"));
-    let supervisor = cluster.pid_in("keeper");
+    let id = cluster.submit(&[], &format!("{STRAYS}; echo $PPID >supervisor; wait"));
+    let supervisor = cluster.pid_in("supervisor");
     let has_cgroups = cluster.job(&id)["containment"] != "process_tree";
     assert_eq!(!cgroups_left(&cluster.read("membership")).is_empty(), has_cgroups);
     kill_and_wait(supervisor);

@@ -104,7 +104,8 @@ fn time_suspended_is_neither_charged_nor_taken_for_idleness() {
     cluster.submit(&["--partition", "high", "--cpus", "4"], "until [ -e go ]; do sleep 0.1; done");
     cluster.await_state(&id, "suspended");
     let figures = || {
-        let (job, usage) = (cluster.job(&id), cluster.json(&["usage", "--by", "job"]));
+        let job = cluster.job(&id);
+        let usage = cluster.json(&["usage", "--by", "job"]);
         [&job["elapsed_seconds"], &usage[0]["cpu_seconds_allocated"]].map(number)
     };
     let before = figures();

@@ -11,9 +11,9 @@ use nix::sys::stat::Mode;
 
 /// Starts a sleeping job, and returns its id, its pid and its supervisor's pid.
 fn start_sleeper(cluster: &Cluster, name: &str, options: &[&str]) -> (String, u32, u32) {
-    let script = format!("echo $PPID >{name}-keeper; echo $$ >{name}; exec sleep 600");
+    let script = format!("echo $PPID >{name}-supervisor; echo $$ >{name}; exec sleep 600");
     let id = cluster.submit(options, &script);
-    (id, cluster.pid_in(name), cluster.pid_in(&format!("{name}-keeper")))
+    (id, cluster.pid_in(name), cluster.pid_in(&format!("{name}-supervisor")))
 }
 
 #[test]

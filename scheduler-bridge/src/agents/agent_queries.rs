@@ -50,7 +50,7 @@ fn running_nodes(job: &JobRecord, nodes: usize) -> Vec<Name> {
 /// What a job's nodes say of it while it is running on them.
 pub(crate) struct LiveProfiles {
     pub(crate) attempt_profiles: Vec<(Name, AttemptProfile)>,
-    /// See [`steps::are_steps_missing`].
+    /// Whether the job may have steps that its first node has not reported.
     pub(crate) are_steps_missing: bool,
 }
 

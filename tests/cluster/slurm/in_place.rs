@@ -108,8 +108,8 @@ fn workflow(name: &str) -> Vec<String> {
     );
     let jobs = cluster.json(&["jobs", "--all"]);
     let states = jobs.as_array().unwrap().iter().map(|job| {
-        let (id, job) =
-            (job["id"].as_str().unwrap(), cluster.finished(job["id"].as_str().unwrap()));
+        let id = job["id"].as_str().unwrap();
+        let job = cluster.finished(id);
         assert!(job["usage"]["cpu_seconds"].as_f64() > Some(0.0), "{job}");
         assert!(cluster.get(&format!("/jobs/{id}")).contains("Memory, at its peak"), "{job}");
         job["state"].as_str().unwrap().to_owned()

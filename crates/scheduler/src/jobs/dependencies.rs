@@ -56,7 +56,7 @@ impl Scheduler {
 
     /// Brings a dependency on a job's start up to date, and returns whether it must still be waited
     /// for. Only history knows when an archived job started, so its `due_at` is left as it came.
-    pub(super) fn still_awaits_start(&self, dependency: &mut Dependency, now: Timestamp) -> bool {
+    fn still_awaits_start(&self, dependency: &mut Dependency, now: Timestamp) -> bool {
         if !self.has_started(dependency.job) {
             dependency.due_at = None;
             return true;
@@ -72,7 +72,7 @@ impl Scheduler {
     }
 
     /// Indexes a dependency of the job `id` by what it waits for: a job, or the end of its delay.
-    pub(super) fn index_dependency(&mut self, id: JobId, dependency: &Dependency) {
+    fn index_dependency(&mut self, id: JobId, dependency: &Dependency) {
         match dependency.due_at {
             Some(at) => self.delays.insert((at, id)),
             None => self.dependents.insert((dependency.job, id)),

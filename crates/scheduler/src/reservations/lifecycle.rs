@@ -129,9 +129,8 @@ impl Scheduler {
     /// jobs are chosen first, the most recently started before the others. Next come jobs that
     /// would have ended in time if they had not been suspended.
     fn preemptions_on(&self, name: &Name, at: Timestamp) -> Vec<DueAction> {
-        let (Some(node), at_ms) = (self.nodes.get(name), at.as_millisecond()) else {
-            return Vec::new();
-        };
+        let Some(node) = self.nodes.get(name) else { return Vec::new() };
+        let at_ms = at.as_millisecond();
         let staying = node.holdings.iter().filter(|(_, held)| {
             held.reservation.is_none() && held.until_ms.saturating_add(EXIT_MARGIN_MS) > at_ms
         });
@@ -335,7 +334,8 @@ impl Transition<'_> {
     /// Ends a reservation. With a `reason`, it is released early.
     pub(crate) fn end_reservation(&mut self, id: JobId, reason: Option<String>) {
         let one = self.state.reservations.get(&id).filter(|one| !one.state.is_over());
-        let (Some(mut one), at) = (one.cloned(), self.stamp.at) else { return };
+        let Some(mut one) = one.cloned() else { return };
+        let at = self.stamp.at;
         for job in self.state.jobs_in(&one).collect::<BTreeSet<_>>() {
             self.record_use_in_reservation(job);
             self.stop(job, StopReason::Expired(id));

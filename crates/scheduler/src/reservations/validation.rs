@@ -20,6 +20,7 @@ use crate::jobs::admission::JobSize;
 use crate::state::calendar::EXIT_MARGIN_MS;
 use crate::state::demand::{Amount, MIN_MEMORY_BYTES, signed_bytes};
 use crate::state::event::{BookerRole, ensure};
+use crate::state::ledger::DAY_MS;
 use crate::state::node::Node;
 use crate::state::reservation::Reservation;
 use crate::state::rule_change::is_valid_user_name;
@@ -35,8 +36,6 @@ const MAX_HORIZON: SignedDuration = SignedDuration::from_hours(10 * 366 * 24);
 const START_TOLERANCE: SignedDuration = SignedDuration::from_mins(1);
 /// The number of calendar entries and jobs that the search for free start times may examine.
 const SEARCH_BUDGET: usize = 2_000_000;
-
-const DAY_MS: i64 = 24 * 3600 * 1000;
 
 /// A start and an end, in Unix milliseconds.
 type Period = (i64, i64);

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::NEVER;
 
-const DAY_MS: i64 = 24 * 3600 * 1000;
+pub(crate) const DAY_MS: i64 = 24 * 3600 * 1000;
 /// The first Monday of Unix time.
 const FIRST_MONDAY_MS: i64 = 4 * DAY_MS;
 

@@ -68,6 +68,11 @@ impl ParsedOption {
     }
 }
 
+/// Finds the last option with this name, which overrides any earlier one.
+pub(crate) fn last<'a>(options: &'a [ParsedOption], name: &str) -> Option<&'a ParsedOption> {
+    options.iter().rfind(|option| option.name == name)
+}
+
 struct OptionSpec {
     name: &'static str,
     letter: Option<char>,

@@ -203,7 +203,7 @@ pub(crate) async fn sshare(client: &Client, args: Vec<OsString>) -> Result<()> {
         "accounts,A= all,a format,o= long,l noheader,n parsable,p parsable2,P users,u= Users,U";
     let (options, stray) = getopt::parse_simple(table, &[], args)?;
     ensure!(stray.is_empty(), "{:.100?} is not an option", stray[0]);
-    let get = |name| options.iter().rfind(|option| option.name == name);
+    let get = |name| getopt::last(&options, name);
     let own = || get("all").is_none().then(current_user_name).into_iter().collect();
     let view: Box<RulesView> = client.request(Request::Rules).await?;
     let named: Vec<String> = get("users").map_or_else(own, |it| it.list().collect());

@@ -195,7 +195,7 @@ fn print_json(rows: &[Row]) -> Result<()> {
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let (options, stray) = getopt::parse_simple(OPTIONS, &[("SACCT_FORMAT", "format")], args)?;
-    let get = |name| options.iter().rfind(|option| option.name == name);
+    let get = |name| getopt::last(&options, name);
     if let Some(word) = stray.first() {
         bail!("{word:.100?} is not an option; jobs are named with --jobs");
     } else if get("helpformat").is_some() {

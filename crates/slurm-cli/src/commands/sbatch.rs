@@ -88,7 +88,7 @@ pub(super) async fn test_only(
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode> {
     let (typed, mut arguments) = getopt::read(TABLES, args, true, "")?;
-    let wrapped = typed.iter().rfind(|option| option.name == "wrap").map(ParsedOption::text);
+    let wrapped = getopt::last(&typed, "wrap").map(ParsedOption::text);
     let script = match (wrapped, arguments.first()) {
         (Some(_), Some(_)) => {
             return Err(UsageError("--wrap takes no script; quote the whole command".into()).into());

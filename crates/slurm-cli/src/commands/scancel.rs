@@ -35,7 +35,7 @@ pub(super) async fn act(client: &Client, action: JobAction, jobs: &[JobId]) -> R
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<ExitCode> {
     let (options, ids) = getopt::parse_simple(OPTIONS, &[], args)?;
-    let signal = options.iter().rfind(|option| option.name == "signal");
+    let signal = getopt::last(&options, "signal");
     let signal = signal.map(|option| option.read(options::parse_signal)).transpose()?;
     let signal = signal.filter(|signal| signal.number != nix::libc::SIGKILL);
     let (steps, jobs): (Vec<_>, Vec<_>) = NamedSteps::parse(ids.iter().map(String::as_str))?
@@ -89,7 +89,7 @@ async fn signal_jobs(
     signal: Option<Signal>,
 ) -> Result<bool> {
     let mut selection = JobSelection::default();
-    let get = |name| options.iter().rfind(|option| option.name == name);
+    let get = |name| getopt::last(options, name);
     options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;
     selection.ids = ids;
     ensure!(

@@ -161,7 +161,7 @@ fn default_format(has: impl Fn(&str) -> bool, members: &[PartitionNode]) -> Stri
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let variables = [("SINFO_FORMAT", "format"), ("SINFO_PARTITION", "partition")];
     let (options, stray) = getopt::parse_simple(OPTIONS, &variables, args)?;
-    let get = |name: &str| options.iter().rfind(|option| option.name == name);
+    let get = |name: &str| getopt::last(&options, name);
     if let Some(word) = stray.first() {
         bail!("{word:.100?} is not an option");
     }

@@ -94,7 +94,7 @@ fn sort(rows: &mut [Row], order: &str) -> Result<()> {
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let (options, ids) = getopt::parse_simple(OPTIONS, &[("SPRIO_FORMAT", "format")], args)?;
-    let get = |name| options.iter().rfind(|option| option.name == name);
+    let get = |name| getopt::last(&options, name);
     ensure!(ids.is_empty() || get("jobs").is_some(), "{:.100?} is not an option", ids[0]);
     let mut selection = JobSelection::default();
     options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;

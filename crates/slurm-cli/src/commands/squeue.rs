@@ -130,7 +130,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         return super::squeue_steps::run(client, &options, &ids).await;
     }
     let mut selection = JobSelection::default();
-    let get = |name| options.iter().rfind(|option| option.name == name);
+    let get = |name| getopt::last(&options, name);
     options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;
     let named = options.iter().filter(|option| option.name == "jobs").map(ParsedOption::text);
     named.chain(ids.iter().map(String::as_str)).try_for_each(|list| selection.add_ids(list))?;

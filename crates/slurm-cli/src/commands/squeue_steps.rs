@@ -10,7 +10,7 @@ use anthill_slurm::time::{format_instant, short_time};
 use anyhow::{Result, ensure};
 
 use super::step_rows::{self, BATCH, NamedSteps, StepRow};
-use crate::args::getopt::ParsedOption;
+use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
 use crate::format::print;
 use crate::selection::{self, JobSelection};
@@ -56,7 +56,7 @@ fn sort(steps: &mut [StepRow], order: &str) -> Result<()> {
 }
 
 pub(super) async fn run(client: &Client, options: &[ParsedOption], ids: &[String]) -> Result<()> {
-    let get = |name| options.iter().rfind(|option| option.name == name);
+    let get = |name| getopt::last(options, name);
     ensure!(get("json").is_none(), "--json cannot list steps; `anthill job ID --json` has them");
     let mut selection = JobSelection::default();
     options.iter().try_for_each(|option| selection.add_option(option).map(drop))?;

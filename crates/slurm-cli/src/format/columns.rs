@@ -4,7 +4,7 @@
 use anthill_formats::export::printable;
 use anyhow::{Context, Result, bail};
 
-use crate::args::getopt::ParsedOption;
+use crate::args::getopt::{self, ParsedOption};
 
 const MAX_WIDTH: usize = 10_000;
 
@@ -131,10 +131,7 @@ impl<Value> TableLayout<Value> {
         options: &[ParsedOption],
     ) -> Result<Self> {
         let style = options.iter().rfind(|option| option.name.starts_with("parsable"));
-        let delimiter = options
-            .iter()
-            .rfind(|option| option.name == "delimiter")
-            .map_or("|", ParsedOption::text);
+        let delimiter = getopt::last(options, "delimiter").map_or("|", ParsedOption::text);
         let columns = format.split([',', ' ']).filter(|item| !item.is_empty()).map(|item| {
             let (name, width) = item.split_once('%').unwrap_or((item, ""));
             let field = by_name(fields, name)?;

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use anthill_protocol::ids::hosts;
 use anthill_protocol::job::JobState;
+use anthill_protocol::job::licenses::format_licenses;
 use anthill_slurm::CLUSTER;
 use anthill_slurm::exit::ExitStatus;
 use serde_json::{Value, json};
@@ -60,8 +61,7 @@ fn qos(job: &JobRow) -> Value {
 }
 
 fn licenses(job: &JobRow) -> Value {
-    let each = job.requested.licenses.iter().map(|(name, count)| format!("{name}:{count}"));
-    json!(each.collect::<Vec<_>>().join(","))
+    json!(format_licenses(&job.requested.licenses))
 }
 
 /// Describes a job as `squeue` does.

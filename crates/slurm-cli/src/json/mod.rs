@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::args::getopt::{ParsedOption, UsageError};
+use crate::args::getopt::{self, ParsedOption, UsageError};
 use crate::cluster::{VERSION, current_user_name};
 
 const DATA_PARSER: &str = "v0.0.42";
@@ -21,7 +21,7 @@ const DATA_PARSER: &str = "v0.0.42";
 /// Returns whether the options ask for JSON, and refuses any shape other than the one that Anthill
 /// has.
 pub(crate) fn is_wanted(options: &[ParsedOption]) -> Result<bool, UsageError> {
-    let Some(option) = options.iter().rfind(|option| option.name == "json") else {
+    let Some(option) = getopt::last(options, "json") else {
         return Ok(false);
     };
     if !["", "latest", DATA_PARSER].contains(&option.text().trim_start_matches("data_parser/")) {

@@ -255,6 +255,7 @@ impl Row {
     }
 }
 
+/// The part of a row's time that was spent in one stack, on one file or on none.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Cell {
     pub stack: u32,

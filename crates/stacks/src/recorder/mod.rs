@@ -1,4 +1,6 @@
 //! Collects one node's samples, in memory that does not grow with the length of the run.
+//!
+//! That memory is counted in cells. A cell is one thread's time in one stack during one interval.
 
 mod export;
 mod history;

@@ -174,7 +174,8 @@ impl StepMeter {
     pub(super) fn add_task(&mut self, pid: Pid, member: StepMember) {
         let number = member.step;
         let step = self.live.entry(number).or_insert_with(|| {
-            // The step's first tasks can end before its next one has started.
+            // A step's first tasks can end before its other tasks have started. The step has then
+            // been counted as ended, so take it back.
             let earlier = self.ended.take(|usage| usage.number == number);
             let (usage, has_failed) =
                 earlier.unwrap_or((StepUsage { number, ..StepUsage::default() }, false));

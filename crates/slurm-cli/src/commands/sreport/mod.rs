@@ -81,7 +81,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         Some(_) => None,
         None => bail!(SUPPORTED),
     };
-    let get = |name| options.iter().rfind(|option| option.name == name);
+    let get = |name| getopt::last(&options, name);
     let time_format = get("time").map(|option| option.read(TimeFormat::parse)).transpose()?;
     let tres = get("tres").map(|option| option.read(amounts::parse_tres)).transpose()?;
     let invocation = Invocation {
