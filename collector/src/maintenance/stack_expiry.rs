@@ -33,7 +33,8 @@ struct KeptStacks {
     user: Option<Symbol>,
 }
 
-/// Chooses the jobs whose stacks expire. Each user keeps at least those of their newest job.
+/// Chooses the jobs whose stacks expire. Each user keeps at least those of their newest job. A job
+/// whose record has not arrived keeps them too, since it may have only just ended.
 fn choose(mut all: Vec<KeptStacks>, limit_bytes: u64) -> BTreeSet<JobId> {
     let mut expired = BTreeSet::new();
     let mut total: u64 = all.iter().map(|one| one.bytes).sum();
@@ -42,7 +43,7 @@ fn choose(mut all: Vec<KeptStacks>, limit_bytes: u64) -> BTreeSet<JobId> {
     }
     all.sort_unstable_by_key(|&one| Reverse(one));
     let mut by_user = BTreeMap::<Option<Symbol>, Vec<KeptStacks>>::new();
-    for one in all {
+    for one in all.into_iter().filter(|one| one.user.is_some()) {
         by_user.entry(one.user).or_default().push(one);
     }
     // The oldest job breaks a tie, so that every collector makes the same choice.
@@ -139,5 +140,12 @@ mod tests {
         assert_eq!(expired(&jobs, 78), [3, 4]);
         assert_eq!(expired(&jobs, 35), [1, 3, 4, 5, 6]);
         assert_eq!(expired(&jobs, 0), [1, 3, 4, 5, 6, 7], "each user keeps their newest");
+    }
+
+    #[test]
+    fn jobs_whose_records_have_not_arrived_keep_their_stacks() {
+        let unknown =
+            |number| KeptStacks { ended_ms: OPEN, job: JobId::new(number), bytes: 10, user: None };
+        assert!(choose(vec![unknown(1), unknown(2)], 0).is_empty());
     }
 }

@@ -99,6 +99,8 @@ fn sreport_adds_up_what_jobs_were_allocated_in_the_period() {
     assert_eq!(report(&format!("cluster user {columns}")), "art|ann|6 lab|bob|4 lab|ann|1");
     assert_eq!(report(&format!("user top group topcount=1 {columns}")), "art, lab|ann|7");
     assert_eq!(report("cluster utilization"), "anthill|11|||85||96");
+    assert!(report("cluster utilization 2>&1").contains("in which they were down"));
+    assert_eq!(report("-Q cluster utilization 2>&1"), "anthill|11|||85||96");
     assert_eq!(
         report("job sizesbyaccount grouping=2,4"),
         "anthill|art|0|6|0|6|54.55% anthill|lab|1|0|4|5|45.45%"

@@ -17,6 +17,7 @@ use crate::units::{self, MAX_DURATION_SECONDS, UnitError, format_duration, forma
 
 /// The most characters of one value that the description of a change quotes.
 const MAX_QUOTED_CHARS: usize = 80;
+const TRES_PER_TASK: &str = "SLURM_TRES_PER_TASK";
 
 /// A new time limit, given outright or relative to the current one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -286,22 +287,35 @@ impl Program {
         let mebibytes = |bytes: Option<u64>| bytes.map(|bytes| bytes.div_ceil(1 << 20));
         let if_set = |name, value: Option<u64>| (name, value.filter(|_| self.has_variable(name)));
         let has_cpus = cpus > 1 || self.has_variable("SLURM_CPUS_PER_TASK");
-        let variables = [
+        let cpus_per_task = (has_cpus && size.max_cpus.is_none()).then_some(cpus);
+        let numbers = [
             ("SLURM_NTASKS", size.tasks.map(u64::from)),
             ("SLURM_NPROCS", size.tasks.map(u64::from)),
-            ("SLURM_CPUS_PER_TASK", (has_cpus && size.max_cpus.is_none()).then_some(cpus)),
+            ("SLURM_CPUS_PER_TASK", cpus_per_task),
             ("SLURM_MEM_PER_NODE", mebibytes(size.memory_bytes)),
             ("SLURM_MEM_PER_CPU", mebibytes(size.memory_per_cpu_bytes)),
             if_set("SLURM_NTASKS_PER_NODE", tasks.is_multiple_of(nodes).then(|| tasks / nodes)),
             if_set("SLURM_GPUS", Some(gpus * nodes)),
             if_set("SLURM_GPUS_PER_NODE", Some(gpus)),
         ];
+        let texts = numbers.map(|(name, value)| (name, value.map(|value| value.to_string())));
+        let tres = (TRES_PER_TASK, self.tres_per_task_with(cpus_per_task));
         let mut program = self.clone();
-        for (name, value) in variables {
+        for (name, value) in texts.into_iter().chain([tres]) {
             program.environment.retain(|(other, _)| other != name);
-            program.environment.extend(value.map(|value| (name.into(), value.to_string().into())));
+            program.environment.extend(value.map(|value| (name.into(), value.into())));
         }
         program
+    }
+
+    /// The value of `SLURM_TRES_PER_TASK` with this number of CPUs, unless that would be empty.
+    fn tres_per_task_with(&self, cpus: Option<u64>) -> Option<String> {
+        let old = self.environment.iter().find(|(name, _)| name == TRES_PER_TASK);
+        let old = old.and_then(|(_, value)| value.to_str()).unwrap_or_default();
+        let is_kept = |item: &&str| !item.is_empty() && !item.to_lowercase().starts_with("cpu");
+        let mut items = Vec::from_iter(cpus.map(|cpus| format!("cpu={cpus}")));
+        items.extend(old.split(',').filter(is_kept).map(String::from));
+        (!items.is_empty()).then(|| items.join(","))
     }
 }
 
@@ -321,6 +335,22 @@ mod tests {
         assert_eq!(after("UNLIMITED", Some(60)), Ok(None));
         for text in ["", "+", "-", "0", "soon", "é"] {
             assert!(text.parse::<TimeChange>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn the_resources_of_a_task_follow_its_cpus_and_keep_its_gpus() {
+        for (old, cpus, new) in [
+            (Some("cpu=2"), 4, Some("cpu=4")),
+            (Some("gres/gpu=1,CPU:2"), 4, Some("cpu=4,gres/gpu=1")),
+            (None, 4, Some("cpu=4")),
+            (None, 1, None),
+        ] {
+            let environment = Vec::from_iter(old.map(|old| (TRES_PER_TASK.into(), old.into())));
+            let size = Resources { cpus: Some(cpus), ..Resources::default() };
+            let program = Program { environment, ..Program::default() }.with_slurm_size(&size);
+            let found = program.environment.iter().find(|(name, _)| name == TRES_PER_TASK);
+            assert_eq!(found.and_then(|(_, value)| value.to_str()), new);
         }
     }
 

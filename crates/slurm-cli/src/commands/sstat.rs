@@ -71,8 +71,13 @@ static FIELDS: &[FieldOf<StepRow>] = &[
 ];
 
 /// The running steps of a job, or of each task of an array. With `shows_script`, the usage of each
-/// job is fetched too, since the script's is what remains of it.
-async fn running_steps(client: &Client, id: JobId, shows_script: bool) -> Result<Vec<StepRow>> {
+/// job is fetched too, since the script's is what remains of it. Also returns whether the steps of
+/// all those jobs are known.
+async fn running_steps(
+    client: &Client,
+    id: JobId,
+    shows_script: bool,
+) -> Result<(Vec<StepRow>, bool)> {
     let mut selection = JobSelection::default();
     selection.ids.push(id);
     let mut jobs = selection.find(client, JobFilter::default()).await?;
@@ -85,7 +90,8 @@ async fn running_steps(client: &Client, id: JobId, shows_script: bool) -> Result
     let found = step_rows::fetch(client, &jobs).await?;
     let jobs = selection::rows(client, jobs, &[], false).await?;
     let steps = jobs.iter().flat_map(|job| step_rows::of_job(job, found.get(&job.id)));
-    Ok(steps.filter(StepRow::is_running).collect())
+    let are_known = found.values().all(|steps| !steps.are_missing);
+    Ok((steps.filter(StepRow::is_running).collect(), are_known))
 }
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
@@ -103,7 +109,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
     let mut rows = Vec::new();
     for (id, label) in named.0 {
         let shows_script = has("allsteps") || label.as_deref() == Some(BATCH);
-        let mut steps = running_steps(client, id, shows_script).await?;
+        let (mut steps, are_known) = running_steps(client, id, shows_script).await?;
         match &label {
             Some(label) => steps.retain(|step| step.label == *label),
             None if has("allsteps") => {}
@@ -113,7 +119,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
                 steps.dedup_by_key(|step| step.job.id);
             }
         }
-        if steps.is_empty() {
+        if steps.is_empty() && are_known {
             note(match label {
                 Some(label) => format!("sstat: error: step {id}.{label} is not running"),
                 None => format!("sstat: job {id} has no step running; its script is {id}.batch"),

@@ -34,7 +34,7 @@ pub(super) struct StepRow {
 }
 
 impl StepRow {
-    /// The script, which has whatever the job used outside its steps.
+    /// The script, which has whatever the job used outside its known steps.
     fn batch(mut job: JobRow, steps: Option<&JobSteps>) -> Self {
         let view = &mut job.job;
         view.name = BATCH.into();
@@ -42,7 +42,7 @@ impl StepRow {
         view.allocation.truncate(1);
         view.requested.nodes = 1;
         view.requested.tasks = 1;
-        if let Some(steps) = steps {
+        if let Some(steps) = steps.filter(|steps| !steps.are_missing) {
             let rest = |all: f64| (all - steps.cpu_seconds).max(0.0);
             view.usage.cpu_seconds = view.usage.cpu_seconds.map(rest);
             view.usage.memory_peak_bytes = steps.script_peak_bytes;
@@ -123,7 +123,7 @@ impl StepRow {
     }
 }
 
-/// Fetches the steps of those jobs that have any, and warns if some jobs' steps are unknown.
+/// Fetches the steps of those jobs that have any or may have, and warns if some are unknown.
 pub(super) async fn fetch(client: &Client, jobs: &[JobView]) -> Result<BTreeMap<JobId, JobSteps>> {
     let may_have_steps = |job: &&JobView| {
         job.started_at.is_some()
@@ -137,11 +137,8 @@ pub(super) async fn fetch(client: &Client, jobs: &[JobView]) -> Result<BTreeMap<
     for batch in ids.chunks(MAX_JOBS_PER_STEP_QUERY) {
         let found: Vec<JobSteps> = client.request(Request::Steps(batch.into())).await?;
         for steps in found {
-            if steps.are_missing {
-                missing.push(steps.job);
-            } else {
-                all.insert(steps.job, steps);
-            }
+            missing.extend(steps.are_missing.then_some(steps.job));
+            all.insert(steps.job, steps);
         }
     }
     if let Some((first, others)) = missing.split_first() {

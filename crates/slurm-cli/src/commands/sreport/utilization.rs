@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anthill_client::client::Client;
+use anthill_client::terminal::output::note;
 use anthill_protocol::api::usage::{Grouping, UsageRow};
 use anthill_protocol::api::view::NodeView;
 use anthill_protocol::rpc::request::Request;
@@ -14,6 +15,9 @@ use super::Invocation;
 use super::amounts::{CPU, TimeFormat};
 use super::conditions::Conditions;
 use crate::format::columns::{FieldOf, TableLayout, field};
+
+const IDLE_NOTE: &str = "sreport: note: Idle is all the time on today's nodes that was not \
+    allocated, including any in which they were down, drained or not yet in the cluster";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Report {
@@ -185,6 +189,9 @@ pub(super) async fn print(client: &Client, report: Report, invocation: &Invocati
                 !conditions.names_users() && !conditions.names_accounts(),
                 "this report cannot choose by user or account"
             );
+            if !options.iter().any(|option| option.name == "quiet") {
+                note(IDLE_NOTE);
+            }
             vec![group(String::new(), "", &associations)]
         }
         Report::AccountsByUser => accounts_by_user(&associations, conditions, usage.is_restricted),
