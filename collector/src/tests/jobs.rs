@@ -164,6 +164,24 @@ fn usage_splits_jobs_at_a_zones_midnights_and_counts_every_attempt() {
     };
     let days = report(UsageQuery { every: Some(UsagePeriod::Day), ..UsageQuery::default() });
     assert_eq!(days.rows[1].utilization, Some(0.2));
+    let utilization_with_late_nodes = |joined_at| {
+        let nodes = [node(), "late".parse().unwrap()];
+        let live = LiveUsage {
+            nodes: nodes.clone().map(|name| (name, 10)).into(),
+            joined_at: nodes.map(|name| (name, instant(joined_at))).into(),
+            ..LiveUsage::default()
+        };
+        let [from, to] = ["2025-03-30T00:00Z", "2025-03-30T10:00Z"].map(|at| Some(instant(at)));
+        let query = UsageQuery { from, to, ..UsageQuery::default() };
+        let report = collector.history.usage.report_at(query, live, instant("2025-03-31T10:00Z"));
+        collector.runtime.block_on(report).unwrap().totals[0].utilization
+    };
+    // The first node ran jobs before it joined again, so it counts throughout.
+    assert_eq!(
+        ["2025-03-31T00:00Z", "2025-03-30T04:00Z", "2025-03-01T00:00Z"]
+            .map(utilization_with_late_nodes),
+        [Some(0.2), Some(0.125), Some(0.1)]
+    );
     assert_eq!(
         hours(days),
         [

@@ -77,8 +77,8 @@ impl Calendar {
         &later[..later.iter().take_while(|&&edge| edge < end_ms).count()]
     }
 
-    /// The seconds of the period that lie within the given bounds.
-    pub(super) fn seconds(&self, period: usize, (from_ms, to_ms): (i64, i64)) -> f64 {
-        (self.edges[period + 1].min(to_ms) - self.edges[period].max(from_ms)).max(0) as f64 / 1000.0
+    /// The start and the end of a period.
+    pub(super) fn bounds_ms(&self, period: usize) -> (i64, i64) {
+        (self.edges[period], self.edges[period + 1])
     }
 }

@@ -5,6 +5,7 @@
 //! from samples. `lost_end` then corrects the end itself.
 
 mod calendar;
+mod capacity;
 mod curves;
 mod lost_end;
 mod splitting;
@@ -32,6 +33,7 @@ use crate::storage::curves::UsageCurves;
 use crate::storage::job_index::{AttemptPart, IndexedJob, IndexedJobs, OPEN, Symbol};
 use crate::storage::store::Store;
 use calendar::Calendar;
+use capacity::{Capacities, Capacity};
 use splitting::{Crossing, EdgeCache, SampledCurves};
 use sum::UsageSum;
 
@@ -43,9 +45,12 @@ const MAX_GROUPED_ROWS: usize = 400_000;
 /// The current state that a report needs, which only the queue and the nodes know.
 #[derive(Default)]
 pub struct LiveUsage {
-    /// The CPUs that each node and each partition offers.
+    /// The CPUs that each node offers.
     pub nodes: BTreeMap<Name, u64>,
-    pub partitions: BTreeMap<String, u64>,
+    /// When each node joined the cluster, where that is known.
+    pub joined_at: BTreeMap<Name, Timestamp>,
+    /// The nodes of each partition.
+    pub partitions: BTreeMap<String, Vec<Name>>,
     /// Each running job, with its usage so far on the nodes that reported it.
     pub running: HashMap<JobId, Vec<(Name, Usage)>>,
 }
@@ -283,17 +288,17 @@ impl UsagePass<'_> {
         self.keep_first(&mut rows, top.unwrap_or(usize::MAX));
         rows.sort_by_key(|((period, _), _)| *period);
 
-        let cpus = self.live.nodes.values().sum();
+        let capacities = Capacities::new(self.live, self.index, self.lifetime_ms.0);
         let totals = totals
             .iter()
             .enumerate()
-            .map(|(period, sum)| self.row("total".into(), period, sum, cpus));
-        let rows = rows.iter().map(|(key, sum)| self.keyed_row(*key, sum, cpus));
+            .map(|(period, sum)| self.row("total".into(), period, sum, Some(&capacities.cluster)));
+        let rows = rows.iter().map(|(key, sum)| self.keyed_row(*key, sum, &capacities));
         Ok(UsageReport {
             rows: rows.collect(),
             totals: totals.collect(),
             zone: self.zone.clone(),
-            cpus,
+            cpus: self.live.nodes.values().sum(),
             next,
             is_restricted: false,
         })
@@ -392,24 +397,32 @@ impl UsagePass<'_> {
         rows.truncate(count);
     }
 
-    fn row(&self, key: String, period: usize, sum: &UsageSum, cpus: u64) -> UsageRow {
-        let offered = cpus as f64 * self.calendar.seconds(period, self.lifetime_ms);
+    fn row(
+        &self,
+        key: String,
+        period: usize,
+        sum: &UsageSum,
+        capacity: Option<&Capacity>,
+    ) -> UsageRow {
+        let (from_ms, to_ms) = self.calendar.bounds_ms(period);
+        let until_now = (from_ms, to_ms.min(self.lifetime_ms.1));
+        let offered = capacity.map_or(0.0, |capacity| capacity.cpu_seconds(until_now));
         sum.row(key, self.calendar.labels[period].clone(), offered)
     }
 
-    fn keyed_row(&self, (period, key): Key, sum: &UsageSum, all_cpus: u64) -> UsageRow {
+    fn keyed_row(&self, (period, key): Key, sum: &UsageSum, capacities: &Capacities) -> UsageRow {
         if self.query.by == Grouping::Job {
             let id = JobId::from_key(key);
             return UsageRow {
                 job: self.job_columns(id),
-                ..self.row(id.to_string(), period, sum, all_cpus)
+                ..self.row(id.to_string(), period, sum, Some(&capacities.cluster))
             };
         }
         let name = self.index.names.text(key as Symbol);
-        let cpus = match self.query.by {
-            Grouping::Node => self.node_cpus.get(&(key as Symbol)).copied(),
-            Grouping::Partition => self.live.partitions.get(name).copied(),
-            _ => Some(all_cpus),
+        let capacity = match self.query.by {
+            Grouping::Node => capacities.nodes.get(name),
+            Grouping::Partition => capacities.partitions.get(name),
+            _ => Some(&capacities.cluster),
         };
         let label = match (key >> Symbol::BITS).checked_sub(1) {
             _ if self.query.by == Grouping::Association => {
@@ -418,7 +431,7 @@ impl UsagePass<'_> {
             Some(uid) => format!("{name} (uid {uid})"),
             None => name.into(),
         };
-        self.row(label, period, sum, cpus.unwrap_or(0))
+        self.row(label, period, sum, capacity)
     }
 
     fn job_columns(&self, id: JobId) -> Option<JobColumns> {

@@ -10,6 +10,7 @@ use anthill_protocol::{AttemptId, JobId, Name};
 
 use crate::state::event::{Effect, Event, EventResult, EventStamp};
 use crate::state::external::SlurmRequest;
+use crate::state::node::Node;
 use crate::state::transition::Transition;
 use crate::state::{Job, Scheduler, StopReason};
 
@@ -121,7 +122,9 @@ impl Transition<'_> {
         if self.state.nodes.get(&name).is_some_and(|node| node.inventory.disk != inventory.disk) {
             self.abandon_all_on(&name, "reconnected without its saved job state");
         }
-        let node = self.state.nodes.entry(name).or_default();
+        let joined_at = Some(self.stamp.at);
+        let node =
+            self.state.nodes.entry(name).or_insert_with(|| Node { joined_at, ..Node::default() });
         node.inventory = inventory;
         node.is_workstation = is_workstation;
     }

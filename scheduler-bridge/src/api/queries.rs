@@ -148,18 +148,13 @@ impl Api {
         live_usage.running = self.agent_queries.live_totals(running).await;
         {
             let scheduler = self.consensus.scheduler();
-            live_usage.nodes = scheduler
-                .nodes()
-                .iter()
-                .map(|(name, node)| (name.clone(), node.inventory.offered_cpus.into()))
-                .collect();
+            for (name, node) in scheduler.nodes() {
+                live_usage.nodes.insert(name.clone(), node.inventory.offered_cpus.into());
+                live_usage.joined_at.extend(node.joined_at.map(|at| (name.clone(), at)));
+            }
             for (name, partition) in &scheduler.rules().partitions {
-                let cpus = live_usage
-                    .nodes
-                    .iter()
-                    .filter(|(node, _)| partition.contains(node))
-                    .map(|(_, cpus)| cpus);
-                live_usage.partitions.insert(name.clone(), cpus.sum());
+                let nodes = live_usage.nodes.keys().filter(|node| partition.contains(node));
+                live_usage.partitions.insert(name.clone(), nodes.cloned().collect());
             }
         }
         self.usage_reporter.report(query, live_usage).await

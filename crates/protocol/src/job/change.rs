@@ -297,6 +297,10 @@ impl Program {
             if_set("SLURM_NTASKS_PER_NODE", tasks.is_multiple_of(nodes).then(|| tasks / nodes)),
             if_set("SLURM_GPUS", Some(gpus * nodes)),
             if_set("SLURM_GPUS_PER_NODE", Some(gpus)),
+            if_set(
+                "SLURM_GPUS_PER_TASK",
+                (gpus * nodes).is_multiple_of(tasks).then(|| gpus * nodes / tasks.max(1)),
+            ),
         ];
         let texts = numbers.map(|(name, value)| (name, value.map(|value| value.to_string())));
         let tres = (TRES_PER_TASK, self.tres_per_task_with(cpus_per_task));

@@ -74,6 +74,9 @@ pub struct Node {
     /// a snapshot of the first release lacks it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain_stamp: Option<DrainStamp>,
+    /// When the node first joined. Only reports use this, since a snapshot of the first release lacks it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub joined_at: Option<Timestamp>,
     /// The alerts that own the node's drain, each with its reason.
     pub(crate) drained_by: BTreeMap<String, String>,
     pub holdings: BTreeMap<JobId, Holding>,
