@@ -182,7 +182,7 @@ fn large_profile() -> Vec<u8> {
 }
 
 #[test]
-fn stacks_that_expire_under_one_collectors_budget_are_gone_from_the_page_of_another() {
+fn stacks_expire_under_the_largest_budget_and_the_page_says_so() {
     let mut site = EnrolledCluster::new(2, 1);
     let c1 = site.on("c1");
     let ids = [(); 2].map(|()| c1.submit(&["--name", "long"], LONG_JOB));
@@ -204,10 +204,15 @@ fn stacks_that_expire_under_one_collectors_budget_are_gone_from_the_page_of_anot
     let have_stacks = |site: &EnrolledCluster| {
         ids.each_ref().map(|id| has_function(&report(site, "c1", id, None)))
     };
-    assert_eq!(have_stacks(&site), [true; 2]);
-    site.stop("c2");
-    site.configure("c2", "[collector]\ndisk_budget = \"1M\"\n");
-    site.start("c2");
+    for (index, collector) in ["c1", "c2"].into_iter().enumerate() {
+        assert_eq!(have_stacks(&site), [true; 2], "the largest budget decides");
+        site.stop(collector);
+        site.configure(collector, "[collector]\ndisk_budget = \"1M\"\n");
+        site.start(collector);
+        site.await_status("c1", "the budget applies", |status| {
+            status["collectors"][index]["disk_budget_bytes"] == 1 << 20
+        });
+    }
     eventually("only the job that ended last has stacks", || {
         matches!(have_stacks(&site), [true, false] | [false, true])
     });

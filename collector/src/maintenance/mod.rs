@@ -165,10 +165,17 @@ impl Maintenance {
         let limits = self.replicas.age_limits();
         let budget = self.disk_budget_bytes;
         // A collector that is still copying the journal has not seen which stacks have expired.
-        let may_choose = self.repairer.has_read_journals();
+        let has_read_journals = self.repairer.has_read_journals();
+        // Stacks expire on every collector at once, so one small budget must not decide for all.
+        let mut reports = self.mesh.reports();
+        let peers_budget = self.mesh.reachable().iter().try_fold(0, |largest: u64, peer| {
+            Some(largest.max(reports.remove(peer)?.disk_budget_bytes?))
+        });
+        let may_choose = has_read_journals && peers_budget.is_some();
         let usage = self.store.blocking(move |store| -> Result<_> {
             let budget = budget.or(store.disk_guard.size_bytes().map(|size| size / 5 * 4));
-            let stacks = store.expire_stacks(budget.unwrap_or(u64::MAX), may_choose);
+            let largest = budget.unwrap_or(u64::MAX).max(peers_budget.unwrap_or(0));
+            let stacks = store.expire_stacks(largest, may_choose);
             Ok((store.expire(limits, budget.unwrap_or(u64::MAX))?, budget, stacks))
         });
         let (used, budget, stacks) = usage.await?;

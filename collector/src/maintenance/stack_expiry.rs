@@ -88,6 +88,9 @@ impl Store {
         // Counting the stacks reads much of the catalog. They grow no faster than the journal, so
         // they are counted again only when it has grown by the room that was left.
         let journal_bytes = size_of("journal");
+        if self.stack_limit_bytes.swap(limit_bytes, Relaxed) != limit_bytes {
+            self.count_stacks_at_bytes.store(0, Relaxed);
+        }
         let count_at_bytes = self.count_stacks_at_bytes.load(Relaxed).max(limit_bytes);
         let mut room_bytes = count_at_bytes.saturating_sub(journal_bytes);
         if may_choose && journal_bytes > count_at_bytes {

@@ -39,6 +39,8 @@ pub struct Store {
     pub(crate) are_checkpoints_full: AtomicBool,
     /// The stacks cannot be over their limit until the journal is larger than this.
     pub(crate) count_stacks_at_bytes: AtomicU64,
+    /// The limit on the stacks for which `count_stacks_at_bytes` was worked out.
+    pub(crate) stack_limit_bytes: AtomicU64,
     have_all_stored_stacks: AtomicBool,
     pub(crate) latest: LatestSamples,
     pub(crate) remote_write_queues: RemoteWriteQueues,
@@ -60,6 +62,7 @@ impl Store {
             checkpoints: Checkpoints::open(dir.join("checkpoints"), disk_guard.clone())?,
             partial_summaries: CacheFiles::open(dir.join("summaries"))?,
             premerged_stacks: CacheFiles::open(dir.join("premerged"))?,
+            stack_limit_bytes: AtomicU64::default(),
             are_checkpoints_full: AtomicBool::default(),
             count_stacks_at_bytes: AtomicU64::default(),
             have_all_stored_stacks: dir.join(ALL_STORE_STACKS).exists().into(),
