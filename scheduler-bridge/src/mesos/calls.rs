@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anthill_protocol::job::resources::Resources;
+use anthill_protocol::job::resources::{MIN_MEMORY_BYTES, Resources};
 use anthill_protocol::job::{JobSpec, Program};
 use anthill_protocol::rpc::validation::{self, InvalidValue};
 use anthill_protocol::{Name, RandomId};
@@ -12,7 +12,6 @@ use serde::{Deserialize, Deserializer};
 
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 const MAX_TASK_ID_BYTES: usize = 255;
-const MIN_MEMORY_MIB: f64 = 4.0;
 pub(super) const MIB: f64 = (1 << 20) as f64;
 
 /// Treats `null` as an unset field, as Mesos does. mesos-go sends `null` for an empty list.
@@ -298,7 +297,7 @@ impl TaskInfo {
         };
         let resources = Resources {
             cpus: Some(cpus.ceil() as u32),
-            memory_bytes: Some((mib.max(MIN_MEMORY_MIB) * MIB) as u64),
+            memory_bytes: Some(((mib * MIB) as u64).max(MIN_MEMORY_BYTES)),
             gpus: gpus as u32,
             ..Resources::default()
         };

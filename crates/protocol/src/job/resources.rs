@@ -15,6 +15,10 @@ use super::slurm::SlurmCompat;
 use crate::ids::{JobId, Name};
 use crate::units::{format_duration, parse_duration};
 
+/// The smallest memory request. Less cannot hold a shell, so the job would die before it could
+/// report anything useful.
+pub const MIN_MEMORY_BYTES: u64 = 4 << 20;
+
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Resources {

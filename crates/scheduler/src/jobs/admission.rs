@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::config::rules::{Account, HeldResources, Partition};
 use anthill_protocol::config::settings::SchedulerMode;
-use anthill_protocol::job::resources::Resources;
+use anthill_protocol::job::resources::{MIN_MEMORY_BYTES, Resources};
 use anthill_protocol::job::{JobSpec, MAX_ARGUMENT_BYTES, MAX_NAME_BYTES, MAX_SCRIPT_BYTES};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::{format_count, format_duration, format_size};
@@ -14,7 +14,7 @@ use super::choices::{narrow_node_range, reset_choices};
 use super::dependencies::check_task_dependencies;
 use crate::state::Scheduler;
 use crate::state::accounting::{ExceededLimit, exceeded_limit};
-use crate::state::demand::{Demand, FitCounter, MIN_MEMORY_BYTES};
+use crate::state::demand::{Demand, FitCounter};
 use crate::state::event::{Submission, ensure};
 use crate::state::node::Node;
 

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anthill_protocol::config::rules::Preemption;
+use anthill_protocol::job::time_sharing::MAX_JOBS_PER_CPU;
 use anthill_protocol::job::{JobRecord, JobState, Outcome};
 use anthill_protocol::reservation::{ReservationRequest, ReservationState, ReservationUpdate};
 use anthill_protocol::rpc::request::ApiError;
@@ -19,7 +20,6 @@ use crate::state::calendar::{CalendarEntry, EXIT_MARGIN_MS, PREEMPTION_LEAD_MS};
 use crate::state::demand::Amount;
 use crate::state::event::{BookerRole, EventResult};
 use crate::state::reservation::{Reservation, released_by};
-use crate::state::time_sharing::MAX_JOBS_PER_CPU;
 use crate::state::transition::Transition;
 use crate::state::wait_reason::WaitReason;
 use crate::state::{Scheduler, StopReason};

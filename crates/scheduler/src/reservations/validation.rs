@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anthill_protocol::config::rules::DEFAULT;
 use anthill_protocol::job::MAX_NAME_BYTES;
+use anthill_protocol::job::resources::MIN_MEMORY_BYTES;
 use anthill_protocol::reservation::{
     Conflict, MAX_OCCURRENCES, ReservationRequest, ReservationResources, ReservationState,
     ReservationUpdate,
@@ -18,7 +19,7 @@ use jiff::{SignedDuration, Timestamp};
 use super::reserved_load::LimitOwner;
 use crate::jobs::admission::JobSize;
 use crate::state::calendar::EXIT_MARGIN_MS;
-use crate::state::demand::{Amount, MIN_MEMORY_BYTES, signed_bytes};
+use crate::state::demand::{Amount, signed_bytes};
 use crate::state::event::{BookerRole, ensure};
 use crate::state::ledger::DAY_MS;
 use crate::state::node::Node;

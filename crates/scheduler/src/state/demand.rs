@@ -261,7 +261,3 @@ impl FitCounter {
             && self.nodes_fitting_extra >= (demand.tasks % nodes).into()
     }
 }
-
-/// The smallest memory request. Less cannot hold a shell, so the job would die before it could
-/// report anything useful.
-pub(crate) const MIN_MEMORY_BYTES: u64 = 4 << 20;

@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 
 use anthill_protocol::config::qos::{License, Qos};
 use anthill_protocol::config::rules::{Account, Limits, Partition, QueuePolicy, RuleChange, Rules};
-use anthill_protocol::job::time_sharing::TimeSharing;
+use anthill_protocol::job::resources::MIN_MEMORY_BYTES;
+use anthill_protocol::job::time_sharing::{MAX_JOBS_PER_CPU, TimeSharing};
 use anthill_protocol::rpc::request::ApiError;
 use anthill_protocol::units::format_count;
 
 use super::Scheduler;
-use super::demand::MIN_MEMORY_BYTES;
 use super::event::ensure;
-use super::time_sharing::MAX_JOBS_PER_CPU;
 
 const MAX_ENTRIES: usize = 10_000;
 const MAX_PARTITIONS: usize = 256;

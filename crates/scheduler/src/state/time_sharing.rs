@@ -13,8 +13,6 @@ use anthill_protocol::job::time_sharing::TimeShareSlot;
 use super::demand::Amount;
 use super::node::{Holding, Node};
 
-pub(crate) const MAX_JOBS_PER_CPU: u32 = 8;
-
 /// Returns the job's time-sharing assignment in `row`, or `None` if the job does not time-share.
 pub(crate) fn time_share(
     requested: &Resources,

@@ -6,6 +6,8 @@ use anthill_protocol::Name;
 use anthill_protocol::config::qos::Qos;
 use anthill_protocol::config::rules::{Account, DEFAULT, Partition, Preemption};
 use anthill_protocol::ids::hosts;
+use anthill_protocol::job::resources::MIN_MEMORY_BYTES;
+use anthill_protocol::job::time_sharing::MAX_JOBS_PER_CPU;
 
 use super::access::{self, Access, Association, only_root};
 use super::nodes::Nodes;
@@ -16,9 +18,6 @@ use super::{Translator, tighter};
 use crate::config::setting::{ConfigError, Setting, Settings};
 use crate::config::slurm_conf::Entry;
 
-/// The scheduler's bounds on a partition's default memory, and on the jobs that share a CPU.
-const MIN_MEMORY_MIB: u64 = 4;
-const MAX_JOBS_PER_CPU: u32 = 8;
 /// The keys that restrict no job. Any other key that is left over may be a limit.
 const HARMLESS_KEYS: &str = "Alternate CpuBind DefCPUPerGPU GraceTime Hidden LLN OverTimeLimit \
     PowerDownOnIdle PriorityJobFactor ResumeTimeout SelectTypeParameters SuspendTime SuspendTimeout \
@@ -272,7 +271,7 @@ impl Translator<'_> {
         let memory = settings.take("DefMemPerCPU").or_else(|| global.get("DefMemPerCPU").cloned());
         let mib = memory.map_or(Ok(None), |memory| memory.count::<u32>())?.filter(|mib| *mib > 0);
         partition.default_memory_per_cpu_bytes =
-            mib.map(|mib| u64::from(mib).max(MIN_MEMORY_MIB) << 20);
+            mib.map(|mib| (u64::from(mib) << 20).max(MIN_MEMORY_BYTES));
         for setting in &settings.0 {
             let is_neutral = is_off(setting)
                 || setting.is("all")
