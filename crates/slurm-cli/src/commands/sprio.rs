@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
-use crate::format::print;
+use crate::format::{print, sort_by_letters};
 use crate::priority::{Factors, POINTS_PER_DOUBLING, SITE_POINTS, normalised};
 use crate::selection::JobSelection;
 
@@ -75,21 +75,15 @@ fn weight(letters: &str) -> String {
 
 /// Sorts by a list of fields such as `r,-Y`.
 fn sort(rows: &mut [Row], order: &str) -> Result<()> {
-    for (at, letter) in order.char_indices().rev().filter(|(_, c)| c.is_alphabetic()) {
+    sort_by_letters(rows, order, |letter| {
         let is_text = "cruon".contains(letter);
         let letter = if is_text || letter == 'i' { letter } else { letter.to_ascii_uppercase() };
         let value = by_letter(FIELDS, &letter.to_string())?.value;
-        let key = |row: &Row| {
+        Ok(move |row: &Row| {
             let text = value(row);
             (text.parse::<i64>().ok().filter(|_| !is_text), text)
-        };
-        if order[..at].ends_with('-') {
-            rows.sort_by_cached_key(|row| std::cmp::Reverse(key(row)));
-        } else {
-            rows.sort_by_cached_key(key);
-        }
-    }
-    Ok(())
+        })
+    })
 }
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {

@@ -1,6 +1,5 @@
 //! `squeue`, which lists the queue.
 
-use std::cmp::Ordering;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -15,7 +14,7 @@ use anyhow::{Result, ensure};
 
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
-use crate::format::print;
+use crate::format::{print, sort_by_letters};
 use crate::selection::{self, JobRow, JobSelection, non_empty_or};
 use crate::{json, priority};
 
@@ -104,24 +103,17 @@ static FIELDS: &[FieldOf<JobRow>] = &[
 
 /// Sorts by a list of fields such as `P,-t`. Ids, counts and times compare as numbers, so the
 /// shorter text comes first.
-fn sort(jobs: &mut Vec<JobRow>, order: &str) -> Result<()> {
-    let letters: Vec<(usize, char)> =
-        order.char_indices().filter(|(_, c)| c.is_alphabetic()).collect();
-    for (at, letter) in letters.into_iter().rev() {
+fn sort(jobs: &mut [JobRow], order: &str) -> Result<()> {
+    sort_by_letters(jobs, order, |letter| {
         let value = by_letter(FIELDS, &letter.to_string())?.value;
-        let key = |job: &JobRow| match letter {
+        Ok(move |job: &JobRow| match letter {
             'i' | 'A' => (job.id.key(), String::new()),
             'C' | 'c' | 'D' | 'M' | 'L' | 'l' | 'U' | 'F' => (value(job).len() as u64, value(job)),
             'p' | 'Q' => (job.priority().unwrap_or(0) as u64, String::new()),
             'm' => (job.memory_bytes().unwrap_or(0), String::new()),
             _ => (0, value(job)),
-        };
-        let direction = if order[..at].ends_with('-') { Ordering::reverse } else { |order| order };
-        let mut keyed: Vec<_> = jobs.drain(..).map(|job| (key(&job), job)).collect();
-        keyed.sort_by(|a, b| direction(a.0.cmp(&b.0)));
-        jobs.extend(keyed.into_iter().map(|(_, job)| job));
-    }
-    Ok(())
+        })
+    })
 }
 
 pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {

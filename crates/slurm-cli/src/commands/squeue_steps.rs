@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use super::step_rows::{self, BATCH, NamedSteps, StepRow};
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
-use crate::format::print;
+use crate::format::{print, sort_by_letters};
 use crate::selection::{self, JobSelection};
 
 const DEFAULT_FORMAT: &str = "%.15i %.8j %.9P %.8u %.9M %N";
@@ -39,20 +39,14 @@ static FIELDS: &[FieldOf<StepRow>] = &[
 
 /// Sorts by a list of fields such as `P,-i`. As in Slurm, a job's script comes after its other steps.
 fn sort(steps: &mut [StepRow], order: &str) -> Result<()> {
-    for (at, letter) in order.rmatch_indices(char::is_alphabetic) {
-        let value = by_letter(FIELDS, letter)?.value;
-        let key = |step: &StepRow| match letter {
-            "i" => (step.job.id.key(), step.label.parse().unwrap_or(u64::MAX), String::new()),
-            "A" | "l" | "M" | "U" => (value(step).len() as u64, 0, value(step)),
+    sort_by_letters(steps, order, |letter| {
+        let value = by_letter(FIELDS, &letter.to_string())?.value;
+        Ok(move |step: &StepRow| match letter {
+            'i' => (step.job.id.key(), step.label.parse().unwrap_or(u64::MAX), String::new()),
+            'A' | 'l' | 'M' | 'U' => (value(step).len() as u64, 0, value(step)),
             _ => (0, 0, value(step)),
-        };
-        if order[..at].ends_with('-') {
-            steps.sort_by_cached_key(|step| std::cmp::Reverse(key(step)));
-        } else {
-            steps.sort_by_cached_key(key);
-        }
-    }
-    Ok(())
+        })
+    })
 }
 
 pub(super) async fn run(client: &Client, options: &[ParsedOption], ids: &[String]) -> Result<()> {
