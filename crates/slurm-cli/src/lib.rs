@@ -5,6 +5,7 @@
 //! - `cluster` has what the commands report about the cluster itself, such as Slurm's version.
 //! - `args` parses options and `#SBATCH` directives, and translates them into a job.
 //! - `format` lays out tables. The values in them are formatted by `anthill_slurm`.
+//! - `job_row` describes a job in Slurm's terms.
 //! - `selection` finds the jobs that a command refers to.
 //! - `priority` expresses a job's priority as Slurm's factors.
 //! - `json` builds the output of `--json`.
@@ -14,6 +15,7 @@ mod args;
 mod cluster;
 mod commands;
 mod format;
+mod job_row;
 mod json;
 mod priority;
 mod selection;

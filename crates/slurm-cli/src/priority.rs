@@ -8,7 +8,7 @@ use anthill_protocol::api::priority::{JobPriority, PriorityQuery};
 use anthill_protocol::job::JobState;
 use anyhow::Result;
 
-use crate::selection::JobRow;
+use crate::job_row::JobRow;
 
 /// The points that stand for a doubling of a job's priority.
 pub(crate) const POINTS_PER_DOUBLING: f64 = 1000.0;

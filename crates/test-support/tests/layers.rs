@@ -35,7 +35,7 @@ const LAYERS: &[(&str, &str)] = &[
         "state budgets jobs reservations update apply planner replay external",
     ),
     ("crates/slurm/src", "node_state size time job_state exit row sacct config"),
-    ("crates/slurm-cli/src", "cluster args selection priority format json commands"),
+    ("crates/slurm-cli/src", "cluster args job_row selection priority format json commands"),
     (
         "crates/stacks/src",
         "file_io tables profile encoding recorder samples snapshots report diagnosis",

@@ -18,8 +18,9 @@ use crate::args::getopt::{self, ParsedOption};
 use crate::cluster::current_user_name;
 use crate::format::columns::{FieldOf, TableLayout, field};
 use crate::format::print;
+use crate::job_row::{self, JobRow, non_empty_or};
 use crate::json;
-use crate::selection::{self, JobRow, JobSelection, non_empty_or};
+use crate::selection::JobSelection;
 
 const OPTIONS: &str = "accounts,A= allclusters,L allocations,X allusers,a array brief,b delimiter= \
     duplicates,D endtime,E= fields= format,o= helpformat,e json? jobs,j= long,l name= noconvert nodelist,N= \
@@ -127,7 +128,7 @@ static FIELDS: &[FieldOf<Row>] = &[
     field("nodelist", "NodeList", 15, |row| non_empty_or(row.job.node_list(), "None assigned")),
     field("ntasks", "NTasks", 8, |row| if row.step.is_some() { row.job.requested.tasks.to_string() } else { String::new() }),
     field("partition", "Partition", 10, |row| row.job_only(&row.job.partition)),
-    field("qos", "QOS", 10, |row| row.job_only(selection::qos_name(&row.job))),
+    field("qos", "QOS", 10, |row| row.job_only(job_row::qos_name(&row.job))),
     field("reason", "Reason", 22, |row| row.job_only(if row.job.state.is_finished() { "None".into() } else { row.job.reason_name() })),
     field("reqcpus", "ReqCPUS", 8, |row| (u64::from(row.job.requested.tasks) * u64::from(row.job.requested.cpus_per_task)).to_string()),
     field("reqmem", "ReqMem", 10, |row| row.job_only(row.job.memory_bytes().map_or(String::new(), |all| row.size(all, format_size)))),
@@ -243,7 +244,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
         shows_steps || layout.columns.iter().any(|it| it.field.names == "derivedexitcode");
     let found = step_rows::fetch(client, if needs_steps { &jobs[..] } else { &[] }).await?;
     let mut rows = Vec::new();
-    for job in selection::rows(client, jobs, &selection.ids, get("array").is_none()).await? {
+    for job in job_row::rows(client, jobs, &selection.ids, get("array").is_none()).await? {
         let own = found.get(&job.id);
         let mut steps = if needs_steps { step_rows::of_job(&job, own) } else { Vec::new() };
         let exits = steps.iter().filter(|step| step.label != BATCH).map(StepRow::exit);

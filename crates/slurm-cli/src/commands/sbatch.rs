@@ -21,7 +21,7 @@ use crate::args::getopt::{self, ParsedOption, UsageError};
 use crate::args::tables::{SBATCH_OPTIONS, TABLES, VARIABLES};
 use crate::args::translate::JobArgs;
 use crate::format::print;
-use crate::selection::non_empty_or;
+use crate::job_row::non_empty_or;
 
 fn read_directives(command: &str, script: &Script) -> Result<Option<Vec<ParsedOption>>> {
     directives::read(&script.with_original_line_numbers(), &script.name, |why| {

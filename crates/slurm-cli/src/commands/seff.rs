@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 
 use crate::args::getopt;
 use crate::format::print;
-use crate::selection::JobRow;
+use crate::job_row::JobRow;
 
 fn size(bytes: u64) -> String {
     let (unit, name) = anthill_protocol::units::size_unit(bytes.max(1 << 20) as f64);

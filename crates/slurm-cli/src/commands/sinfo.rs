@@ -16,8 +16,8 @@ use self::Aggregation::{Combined, Minimum, Shared};
 use crate::args::getopt;
 use crate::format::columns::{Field, TableLayout, field};
 use crate::format::print;
+use crate::job_row::non_empty_or;
 use crate::json;
-use crate::selection::non_empty_or;
 
 const OPTIONS: &str = "all,a exact,e format,o= Format,O= json? list-reasons,R long,l Node,N nodes,n= \
     noconvert noheader,h partition,p= responding,r states,t= summarize,s";

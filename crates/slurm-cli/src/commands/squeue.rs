@@ -15,7 +15,8 @@ use anyhow::{Result, ensure};
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
 use crate::format::{print, sort_by_letters};
-use crate::selection::{self, JobRow, JobSelection, non_empty_or};
+use crate::job_row::{self, JobRow, non_empty_or};
+use crate::selection::{self, JobSelection};
 use crate::{json, priority};
 
 const OPTIONS: &str = "account,A= all,a array,r format,o= Format,O= expand-patterns iterate,i= json? only-job-state jobs,j? long,l me \
@@ -75,7 +76,7 @@ static FIELDS: &[FieldOf<JobRow>] = &[
     field("P partition", "PARTITION", 0, |job| job.partition.clone()),
     field("p priority", "PRIORITY", 0, |job| job.priority().map_or("N/A".into(), priority::normalised)),
     field("Q prioritylong", "PRIORITY", 0, |job| job.priority().map_or("N/A".into(), |it| it.to_string())),
-    field("q qos", "QOS", 0, |job| selection::qos_name(job).into()),
+    field("q qos", "QOS", 0, |job| job_row::qos_name(job).into()),
     field("W licenses", "LICENSES", 0, JobRow::licenses),
     field("d mintmpdisk", "MIN_TMP_DISK", 0, JobRow::min_tmp_disk),
     field("maxnodes", "MAX_NODES", 0, |job| job.requested.max_nodes.unwrap_or(job.requested.nodes).to_string()),
@@ -157,8 +158,7 @@ pub(crate) async fn run(client: &Client, args: Vec<OsString>) -> Result<()> {
             "Invalid job id specified"
         );
         jobs.retain(|job| is_shown(&job.state));
-        let mut jobs =
-            selection::rows(client, jobs, &selection.ids, get("array").is_none()).await?;
+        let mut jobs = job_row::rows(client, jobs, &selection.ids, get("array").is_none()).await?;
         let order = get("sort").map_or("P,t", ParsedOption::text);
         let is_json = json::is_wanted(&options)?;
         let shows_priority = layout.columns.iter().any(|column| column.field.title == "PRIORITY");

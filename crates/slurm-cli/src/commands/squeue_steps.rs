@@ -13,7 +13,8 @@ use super::step_rows::{self, BATCH, NamedSteps, StepRow};
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, by_letter, field};
 use crate::format::{print, sort_by_letters};
-use crate::selection::{self, JobSelection};
+use crate::job_row;
+use crate::selection::JobSelection;
 
 const DEFAULT_FORMAT: &str = "%.15i %.8j %.9P %.8u %.9M %N";
 
@@ -76,7 +77,7 @@ pub(super) async fn run(client: &Client, options: &[ParsedOption], ids: &[String
         jobs.dedup_by_key(|job| job.id);
         jobs.retain(|job| job.started_at.is_some() && !job.state.is_finished());
         let found = step_rows::fetch(client, &jobs).await?;
-        let jobs = selection::rows(client, jobs, &[], false).await?;
+        let jobs = job_row::rows(client, jobs, &[], false).await?;
         let mut steps =
             Vec::from_iter(jobs.iter().flat_map(|job| step_rows::of_job(job, found.get(&job.id))));
         steps.retain(|step| step.is_running() && named.includes(step));

@@ -15,7 +15,8 @@ use super::step_rows::{self, BATCH, NamedSteps, StepRow};
 use crate::args::getopt::{self, ParsedOption};
 use crate::format::columns::{FieldOf, TableLayout, field};
 use crate::format::print;
-use crate::selection::{self, JobSelection, non_empty_or};
+use crate::job_row::{self, non_empty_or};
+use crate::selection::JobSelection;
 
 const OPTIONS: &str =
     "allsteps,a fields= format,o= helpformat,e jobs,j= noconvert noheader,n parsable,p parsable2,P";
@@ -88,7 +89,7 @@ async fn running_steps(
         }
     }
     let found = step_rows::fetch(client, &jobs).await?;
-    let jobs = selection::rows(client, jobs, &[], false).await?;
+    let jobs = job_row::rows(client, jobs, &[], false).await?;
     let steps = jobs.iter().flat_map(|job| step_rows::of_job(job, found.get(&job.id)));
     let are_known = found.values().all(|steps| !steps.are_missing);
     Ok((steps.filter(StepRow::is_running).collect(), are_known))

@@ -15,7 +15,8 @@ use anthill_protocol::units::format_count;
 use anthill_slurm::exit::ExitStatus;
 use anyhow::{Result, ensure};
 
-use crate::selection::{self, JobRow};
+use crate::job_row::JobRow;
+use crate::selection;
 
 /// What Slurm calls the step that runs a job's script.
 pub(super) const BATCH: &str = "batch";

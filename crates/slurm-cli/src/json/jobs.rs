@@ -10,7 +10,7 @@ use anthill_slurm::exit::ExitStatus;
 use serde_json::{Value, json};
 
 use super::{exit_code, instant, limit, minutes, number, object, unix_seconds};
-use crate::selection::{JobRow, non_empty_or};
+use crate::job_row::{JobRow, non_empty_or};
 
 /// The uid, gid and group name of each user seen so far. A lookup may ask a directory server.
 #[derive(Default)]
@@ -57,7 +57,7 @@ fn errors_path(job: &JobRow) -> Value {
 }
 
 fn qos(job: &JobRow) -> Value {
-    json!(crate::selection::qos_name(job))
+    json!(crate::job_row::qos_name(job))
 }
 
 fn licenses(job: &JobRow) -> Value {

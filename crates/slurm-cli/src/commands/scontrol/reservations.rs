@@ -9,7 +9,7 @@ use anthill_slurm::time::{format_instant, long_time};
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
 
-use crate::selection::non_empty_or;
+use crate::job_row::non_empty_or;
 
 fn record(reservation: &ReservationView) -> Vec<String> {
     let ReservationView { id, name, holder, users, group, from, until, allocation, .. } =

@@ -18,7 +18,8 @@ use jiff::Timestamp;
 
 use crate::cluster::{MIN_JOB_AGE_SECONDS, VERSION};
 use crate::commands::sinfo;
-use crate::selection::{self, JobRow, JobSelection, non_empty_or};
+use crate::job_row::{self, JobRow, non_empty_or};
+use crate::selection::{self, JobSelection};
 
 type Records = Vec<Vec<String>>;
 
@@ -39,7 +40,7 @@ fn job(job: &JobRow) -> Vec<String> {
             "Priority={} Account={} QOS={}",
             job.priority().map_or("N/A".into(), |it| it.to_string()),
             non_empty_or(&job.account, "(null)"),
-            selection::qos_name(job)
+            job_row::qos_name(job)
         ),
         format!(
             "JobState={} Reason={} Dependency={}",
@@ -132,8 +133,7 @@ pub(super) async fn jobs(client: &Client, named: Option<&str>) -> Result<Records
         ..JobFilter::default()
     };
     let mut jobs =
-        selection::rows(client, selection.find(client, filter).await?, &selection.ids, true)
-            .await?;
+        job_row::rows(client, selection.find(client, filter).await?, &selection.ids, true).await?;
     ensure!(named.is_none() || !jobs.is_empty(), "Invalid job id specified");
     crate::priority::fill_in(client, &mut jobs).await?;
     Ok(if jobs.is_empty() {
