@@ -13,7 +13,7 @@ use anthill_protocol::ids::hosts;
 use anthill_protocol::job::time_sharing::TimeSharing;
 use anthill_protocol::rpc::request::{AdminRequest, Request};
 use anthill_protocol::units::{format_count, format_duration, format_size};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::cli::rules::{Edit, PolicyOptions, ReservationPolicyOptions, RulesCommand};
@@ -96,7 +96,25 @@ pub(crate) async fn rules(command: RulesCommand, format: Format, client: &Client
             RuleChange::User(name, Some(limits))
         }
     };
+    refuse_if_it_would_be_dropped(client, &rule_change).await?;
     super::admin::send_admin_request(client, AdminRequest::Rule(rule_change)).await.map(drop)
+}
+
+/// A daemon of the first release silently drops the settings that it does not know. Such a daemon
+/// cannot read a request for the budgets, so that request shows whether one would handle the change.
+async fn refuse_if_it_would_be_dropped(client: &Client, change: &RuleChange) -> Result<()> {
+    let is_newer = match change {
+        RuleChange::Account(_, Some(account)) => account.has_newer_settings(),
+        RuleChange::Policy(policy) => !policy.public_queue,
+        _ => false,
+    };
+    if is_newer {
+        let answer = client.request::<Vec<BudgetView>>(Request::Budgets).await;
+        answer.context(
+            "this setting needs this machine's daemon and the collectors to be upgraded",
+        )?;
+    }
+    Ok(())
 }
 
 /// Merges several JSON objects into one.

@@ -31,8 +31,7 @@ impl Api {
     /// manager's rights to a new user of the same name.
     pub(super) async fn complete_account(&self, account: &mut Account) -> Result<(), ApiError> {
         // A collector of the first release would drop these fields, and its state would diverge.
-        let has_new_lists = !account.managers.is_empty() || !account.default_for.is_empty();
-        if account.budget.is_some() || has_new_lists {
+        if account.has_newer_settings() {
             self.auth.require_upgraded_collectors(
                 "giving an account a budget or managers, or making it a user's default,",
             )?;

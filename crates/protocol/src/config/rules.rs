@@ -247,6 +247,11 @@ pub struct Account {
 }
 
 impl Account {
+    /// Whether the account has a setting that a daemon of the first release would drop.
+    pub fn has_newer_settings(&self) -> bool {
+        self.budget.is_some() || !self.managers.is_empty() || !self.default_for.is_empty()
+    }
+
     pub fn is_open_to(&self, user: &str) -> bool {
         self.users.is_empty() || self.users.contains(user)
     }
