@@ -11,7 +11,7 @@ fn classes_and_licenses_hold_jobs_back_and_say_so() {
     let cluster = Cluster::start_with(&["--cpus", "4"]);
     cluster.run("qos set debug --priority 2 --max-time 30m --per-user jobs=1,queued=9");
     cluster.run("qos set debug --per-user queued=none");
-    cluster.run("qos set closed --users nobody");
+    cluster.run("qos set closed --users daemon");
     cluster.run("license set CAD --count 2");
     cluster.refuses("qos set debug --total cores=4", 2, "write limits such as");
     cluster.refuses("submit --qos closed -- true", 1, "open to this user and account are: debug");
