@@ -51,6 +51,12 @@ fn sbatch(cluster: &Cluster, tasks: u32, command: &str) -> String {
 /// share a machine, so what one of them says of its neighbours is true.
 #[track_caller]
 fn healthy(cluster: &Cluster, id: &str) -> (Value, String) {
+    completed(cluster, id, &["noisy_neighbour"])
+}
+
+/// Like [`healthy`], but allows the warnings that are true of this job.
+#[track_caller]
+fn completed(cluster: &Cluster, id: &str, true_warnings: &[&str]) -> (Value, String) {
     // Wait here first, because the harness's own wait could time out.
     cluster.output(&["wait", id]);
     let job = cluster.finished(id);
@@ -58,8 +64,9 @@ fn healthy(cluster: &Cluster, id: &str) -> (Value, String) {
     assert_eq!(job["state"], "completed", "{job}\n{log}");
     println!("{}{}", cluster.ok(&["job", id]), cluster.ok(&["profile", id]));
     let findings = job["findings"].as_array().unwrap().iter();
-    let warnings =
-        findings.filter(|it| it["severity"] != "hint" && it["kind"] != "noisy_neighbour");
+    let warnings = findings.filter(|it| {
+        it["severity"] != "hint" && true_warnings.iter().all(|kind| it["kind"] != *kind)
+    });
     assert_eq!(Vec::from_iter(warnings), [&Value::Null; 0]);
     (job, log)
 }
@@ -152,7 +159,8 @@ fn spark_counts_words_beside_an_mpi_job_and_each_has_its_own_profile() {
     healthy(&cluster, &mpi);
     assert_attributed(&cluster, &mpi, 2);
     assert!(share_under(&cluster, &mpi, "work_in_steps") > 0.7);
-    let (job, log) = healthy(&cluster, &spark);
+    // Four JVMs share the one CPU of the first node.
+    let (job, log) = completed(&cluster, &spark, &["noisy_neighbour", "oversubscribed"]);
     assert!(log.contains("counted on n1 n2"), "{log}");
     assert_cpu_as_printed(&job, &log);
     assert!(job["mpi"].is_null(), "{job}");
