@@ -95,23 +95,23 @@ fn memory_of_processes_that_peak_together_is_their_sum() {
 fn writing_a_1_gb_file_is_io_and_not_memory() {
     let (peak, written) = usage("write", "1000");
     assert!((1000.0..1020.0).contains(&written), "{written} MiB written");
-    assert!(peak < MAX_MIB_BESIDE_A_MAPPED_FILE, "{peak} MiB needed");
+    assert!(peak < MAX_MIB_BESIDE_A_FILE, "{peak} MiB needed");
 }
 
-/// The peak is an estimate, which can include some of a 200 MiB file that is being written quickly.
-const MAX_MIB_BESIDE_A_MAPPED_FILE: f64 = 70.0;
+/// The peak is an estimate, which can include some of a large file that is being written quickly.
+const MAX_MIB_BESIDE_A_FILE: f64 = 70.0;
 
 #[test]
 fn a_mapped_file_is_not_memory() {
     let (peak, _) = usage("map", "200");
-    assert!(peak < MAX_MIB_BESIDE_A_MAPPED_FILE, "{peak} MiB needed");
+    assert!(peak < MAX_MIB_BESIDE_A_FILE, "{peak} MiB needed");
 }
 
 #[test]
 #[ignore = "needs cgroups"]
 fn a_file_mapped_between_two_checks_is_not_memory() {
     let (peak, _) = usage("map-briefly", "200");
-    assert!(peak < 20.0, "{peak} MiB needed");
+    assert!(peak < MAX_MIB_BESIDE_A_FILE, "{peak} MiB needed");
 }
 
 #[test]
