@@ -5,9 +5,9 @@ const EXPECTED_GBITS = 0;
 const EACH = "port";
 const HOLD = "1m";
 
-fn speed(node) { node.value("infiniband_speed_bits_per_second") / 1e9 }
+fn speed(node) { node.value("infiniband_speed_bytes_per_second") * 8.0 / 1e9 }
 fn expected(node) {
-    let best = node.value("infiniband_best_speed_bits_per_second") / 1e9;
+    let best = node.value("infiniband_best_speed_bytes_per_second") * 8.0 / 1e9;
     if best < EXPECTED_GBITS { 1.0 * EXPECTED_GBITS } else { best }
 }
 

@@ -11,7 +11,7 @@ use super::{MAX_DEVICES, sysfs};
 /// What is remembered of a port that has been active.
 struct Link {
     dir: PathBuf,
-    best_bits_per_second: Option<u64>,
+    best_bytes_per_second: Option<u64>,
     /// Whether the port belongs to a physical adapter. Virtual functions and software devices come
     /// and go with virtual machines and containers, so their disappearance is no fault.
     is_physical: bool,
@@ -21,10 +21,10 @@ struct Link {
 #[derive(Default)]
 pub(super) struct Links(BTreeMap<String, Link>);
 
-/// Reads a port's rate, which the kernel prints as in `2.5 Gb/sec (1X SDR)`.
-fn bits_per_second(dir: &Path) -> Option<u64> {
+/// Reads a port's rate in bytes a second. The kernel prints it as in `2.5 Gb/sec (1X SDR)`.
+fn bytes_per_second(dir: &Path) -> Option<u64> {
     let gigabits: f64 = sysfs::text(dir.join("rate"))?.split_once(" Gb/sec")?.0.parse().ok()?;
-    Some((gigabits * 1e9) as u64)
+    Some((gigabits * 1e9 / 8.0) as u64)
 }
 
 impl Links {
@@ -37,16 +37,16 @@ impl Links {
         // activated it.
         let has_carrier = state.starts_with("2:") || state.starts_with("3:");
         // A port that is down reports a default rate, which says nothing about its link.
-        let speed = is_active.then(|| bits_per_second(dir)).flatten();
+        let speed = is_active.then(|| bytes_per_second(dir)).flatten();
         if is_active && self.0.len() < MAX_DEVICES && !self.0.contains_key(port) {
             let device = dir.join("../../device");
             let is_physical = device.exists() && !device.join("physfn").exists();
-            let link = Link { dir: dir.into(), best_bits_per_second: None, is_physical };
+            let link = Link { dir: dir.into(), best_bytes_per_second: None, is_physical };
             self.0.insert(port.into(), link);
         }
         let best = self.0.get_mut(port).and_then(|link| {
-            link.best_bits_per_second = link.best_bits_per_second.max(speed);
-            link.best_bits_per_second
+            link.best_bytes_per_second = link.best_bytes_per_second.max(speed);
+            link.best_bytes_per_second
         });
         let is_cabled = has_carrier || has_received || self.0.contains_key(port);
         let mut put =

@@ -468,10 +468,10 @@ fn an_infiniband_link_is_down_only_if_it_has_a_cable_and_keeps_its_best_speed() 
         tree.write(&format!("sys/class/infiniband/{device}/ports/1/rate"), rate);
     };
     let link = |values: &BTreeMap<String, i64>, device: &str| {
-        ["link_down", "speed_bits_per_second", "best_speed_bits_per_second"]
+        ["link_down", "speed_bytes_per_second", "best_speed_bytes_per_second"]
             .map(|metric| values.get(&format!("infiniband_{metric}:{device}:1")).copied())
     };
-    let full = Some(200_000_000_000);
+    let full = Some(25_000_000_000);
     let idle_rate = "10 Gb/sec (4X SDR)";
     for device in ["used", "virtual"] {
         set(&tree, device, "4: ACTIVE", "200 Gb/sec (4X HDR)");
@@ -491,7 +491,7 @@ fn an_infiniband_link_is_down_only_if_it_has_a_cable_and_keeps_its_best_speed() 
     set(&tree, "used", "1: DOWN", idle_rate);
     assert_eq!(link(&tree.read(), "used"), [Some(1), None, full]);
     set(&tree, "used", "4: ACTIVE", "2.5 Gb/sec (1X SDR)");
-    assert_eq!(link(&tree.read(), "used"), [Some(0), Some(2_500_000_000), full]);
+    assert_eq!(link(&tree.read(), "used"), [Some(0), Some(312_500_000), full]);
 
     fs::remove_dir_all(tree.root.path().join("sys/class/infiniband")).unwrap();
     let values = tree.read();

@@ -164,8 +164,8 @@ metrics! {
     INFINIBAND_ERRORS = Counter "infiniband_errors_per_second", 0;
     INFINIBAND_ACTIVE = Gauge "infiniband_active", 0;
     INFINIBAND_LINK_DOWN = Gauge "infiniband_link_down", 0;
-    INFINIBAND_SPEED = Gauge "infiniband_speed_bits_per_second", 0;
-    INFINIBAND_BEST_SPEED = Gauge "infiniband_best_speed_bits_per_second", 0;
+    INFINIBAND_SPEED = Gauge "infiniband_speed_bytes_per_second", 0;
+    INFINIBAND_BEST_SPEED = Gauge "infiniband_best_speed_bytes_per_second", 0;
     NFS_READ = Counter "nfs_read_bytes_per_second", 0;
     NFS_WRITTEN = Counter "nfs_written_bytes_per_second", 0;
     NFS_REQUESTS = Counter "nfs_requests_per_second", 0;
