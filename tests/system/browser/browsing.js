@@ -5,10 +5,17 @@ import { existsSync } from "node:fs";
 import { delimiter, join } from "node:path";
 import { after, before } from "node:test";
 
+import axe from "axe-core";
 import { chromium } from "playwright-core";
 
 const screenshots = join(import.meta.dirname, "../../../target/screenshots");
 let browser;
+
+/** Options for `visit`, by the kind of device. */
+export const DEVICES = {
+  desktop: { viewport: { width: 1280, height: 900 } },
+  phone: { viewport: { width: 390, height: 800 }, hasTouch: true, isMobile: true },
+};
 
 export function browse() {
   before(async () => {
@@ -21,13 +28,15 @@ export function browse() {
 }
 
 // Opens a page, and fails on any console error, dialog, or request for an address that does not
-// begin with `allowed`.
-async function visit(url, check, options = {}, allowed = url.startsWith("file:") ? url : `${new URL(url).origin}/`) {
+// begin with `allowed`. The option `expected` matches the console errors that a test causes on
+// purpose. The other options are those of a Playwright context.
+async function visit(url, check, { expected, ...options } = {}, allowed = url.startsWith("file:") ? url : `${new URL(url).origin}/`) {
   const context = await browser.newContext({ viewport: { width: 1280, height: 1400 }, ...options });
   const page = await context.newPage();
   const faults = [];
   // The calendar's test deliberately causes a conflict, and a hand-over to an unknown user.
   const isExpected = (message) =>
+    expected?.test(message.text()) ||
     message.text().includes("409 (Conflict)") ||
     (message.text().includes("400 (Bad Request)") && message.location().url.endsWith("/hand-over"));
   page.on("console", (message) => message.type() === "error" && !isExpected(message) && faults.push(message.text()));
@@ -36,10 +45,27 @@ async function visit(url, check, options = {}, allowed = url.startsWith("file:")
   page.on("request", (request) => {
     if (![allowed, "data:"].some((start) => request.url().startsWith(start))) faults.push(request.url());
   });
-  await page.goto(url);
-  await check(page);
-  await context.close();
+  try {
+    await page.goto(url);
+    await check(page);
+  } finally {
+    await context.close();
+  }
   assert.deepEqual(faults, []);
+}
+
+// Fails on any violation of WCAG 2.1 at level AA that axe finds.
+export async function assertAccessible(page) {
+  // The page's Content-Security-Policy would refuse a script element.
+  await page.evaluate(axe.source);
+  const { violations } = await page.evaluate(() => globalThis.axe.run({ runOnly: ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa"] }));
+  const found = violations.flatMap(({ id, nodes }) => nodes.map((node) => `${id}: ${node.html.slice(0, 200)}: ${node.failureSummary}`));
+  assert.deepEqual(found, [], `${page.url()}\n${found.join("\n")}`);
+}
+
+export async function assertFits(page) {
+  const width = await page.evaluate(() => document.documentElement.scrollWidth);
+  assert.ok(width <= page.viewportSize().width, `${page.url()} is ${width} pixels wide, so it scrolls sideways`);
 }
 
 export function shoot(page, name) {
